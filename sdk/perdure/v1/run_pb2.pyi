@@ -1,0 +1,229 @@
+import datetime
+
+from google.protobuf import timestamp_pb2 as _timestamp_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class RunStatus(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    RUN_STATUS_UNSPECIFIED: _ClassVar[RunStatus]
+    RUN_STATUS_RUNNING: _ClassVar[RunStatus]
+    RUN_STATUS_PAUSED: _ClassVar[RunStatus]
+    RUN_STATUS_CANCELLING: _ClassVar[RunStatus]
+    RUN_STATUS_COMPLETED: _ClassVar[RunStatus]
+    RUN_STATUS_FAILED: _ClassVar[RunStatus]
+    RUN_STATUS_CANCELLED: _ClassVar[RunStatus]
+
+class StageStatus(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    STAGE_STATUS_UNSPECIFIED: _ClassVar[StageStatus]
+    STAGE_STATUS_PENDING: _ClassVar[StageStatus]
+    STAGE_STATUS_READY: _ClassVar[StageStatus]
+    STAGE_STATUS_RUNNING: _ClassVar[StageStatus]
+    STAGE_STATUS_RETRY_SCHEDULED: _ClassVar[StageStatus]
+    STAGE_STATUS_SLEEPING: _ClassVar[StageStatus]
+    STAGE_STATUS_WAITING_FOR_APPROVAL: _ClassVar[StageStatus]
+    STAGE_STATUS_WAITING_FOR_SIGNAL: _ClassVar[StageStatus]
+    STAGE_STATUS_SUSPENDED: _ClassVar[StageStatus]
+    STAGE_STATUS_STALLED: _ClassVar[StageStatus]
+    STAGE_STATUS_COMPLETED: _ClassVar[StageStatus]
+    STAGE_STATUS_FAILED: _ClassVar[StageStatus]
+    STAGE_STATUS_SKIPPED: _ClassVar[StageStatus]
+    STAGE_STATUS_UPSTREAM_FAILED: _ClassVar[StageStatus]
+    STAGE_STATUS_CANCELLED: _ClassVar[StageStatus]
+
+class AttemptOutcome(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    ATTEMPT_OUTCOME_UNSPECIFIED: _ClassVar[AttemptOutcome]
+    ATTEMPT_OUTCOME_SUCCEEDED: _ClassVar[AttemptOutcome]
+    ATTEMPT_OUTCOME_FAILED: _ClassVar[AttemptOutcome]
+    ATTEMPT_OUTCOME_TIMED_OUT: _ClassVar[AttemptOutcome]
+    ATTEMPT_OUTCOME_LEASE_LOST: _ClassVar[AttemptOutcome]
+    ATTEMPT_OUTCOME_RELEASED: _ClassVar[AttemptOutcome]
+    ATTEMPT_OUTCOME_CANCELLED: _ClassVar[AttemptOutcome]
+
+class Disposition(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    DISPOSITION_UNSPECIFIED: _ClassVar[Disposition]
+    DISPOSITION_RETRYABLE: _ClassVar[Disposition]
+    DISPOSITION_TERMINAL: _ClassVar[Disposition]
+
+class StagePart(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    STAGE_PART_UNSPECIFIED: _ClassVar[StagePart]
+    STAGE_PART_INPUT: _ClassVar[StagePart]
+    STAGE_PART_OUTPUT: _ClassVar[StagePart]
+    STAGE_PART_PROGRESS: _ClassVar[StagePart]
+    STAGE_PART_ATTEMPTS: _ClassVar[StagePart]
+
+class LogLevel(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    LOG_LEVEL_UNSPECIFIED: _ClassVar[LogLevel]
+    LOG_LEVEL_DEBUG: _ClassVar[LogLevel]
+    LOG_LEVEL_INFO: _ClassVar[LogLevel]
+    LOG_LEVEL_WARNING: _ClassVar[LogLevel]
+    LOG_LEVEL_ERROR: _ClassVar[LogLevel]
+    LOG_LEVEL_CRITICAL: _ClassVar[LogLevel]
+RUN_STATUS_UNSPECIFIED: RunStatus
+RUN_STATUS_RUNNING: RunStatus
+RUN_STATUS_PAUSED: RunStatus
+RUN_STATUS_CANCELLING: RunStatus
+RUN_STATUS_COMPLETED: RunStatus
+RUN_STATUS_FAILED: RunStatus
+RUN_STATUS_CANCELLED: RunStatus
+STAGE_STATUS_UNSPECIFIED: StageStatus
+STAGE_STATUS_PENDING: StageStatus
+STAGE_STATUS_READY: StageStatus
+STAGE_STATUS_RUNNING: StageStatus
+STAGE_STATUS_RETRY_SCHEDULED: StageStatus
+STAGE_STATUS_SLEEPING: StageStatus
+STAGE_STATUS_WAITING_FOR_APPROVAL: StageStatus
+STAGE_STATUS_WAITING_FOR_SIGNAL: StageStatus
+STAGE_STATUS_SUSPENDED: StageStatus
+STAGE_STATUS_STALLED: StageStatus
+STAGE_STATUS_COMPLETED: StageStatus
+STAGE_STATUS_FAILED: StageStatus
+STAGE_STATUS_SKIPPED: StageStatus
+STAGE_STATUS_UPSTREAM_FAILED: StageStatus
+STAGE_STATUS_CANCELLED: StageStatus
+ATTEMPT_OUTCOME_UNSPECIFIED: AttemptOutcome
+ATTEMPT_OUTCOME_SUCCEEDED: AttemptOutcome
+ATTEMPT_OUTCOME_FAILED: AttemptOutcome
+ATTEMPT_OUTCOME_TIMED_OUT: AttemptOutcome
+ATTEMPT_OUTCOME_LEASE_LOST: AttemptOutcome
+ATTEMPT_OUTCOME_RELEASED: AttemptOutcome
+ATTEMPT_OUTCOME_CANCELLED: AttemptOutcome
+DISPOSITION_UNSPECIFIED: Disposition
+DISPOSITION_RETRYABLE: Disposition
+DISPOSITION_TERMINAL: Disposition
+STAGE_PART_UNSPECIFIED: StagePart
+STAGE_PART_INPUT: StagePart
+STAGE_PART_OUTPUT: StagePart
+STAGE_PART_PROGRESS: StagePart
+STAGE_PART_ATTEMPTS: StagePart
+LOG_LEVEL_UNSPECIFIED: LogLevel
+LOG_LEVEL_DEBUG: LogLevel
+LOG_LEVEL_INFO: LogLevel
+LOG_LEVEL_WARNING: LogLevel
+LOG_LEVEL_ERROR: LogLevel
+LOG_LEVEL_CRITICAL: LogLevel
+
+class Error(_message.Message):
+    __slots__ = ("code", "message", "traceback", "disposition", "details_json")
+    CODE_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    TRACEBACK_FIELD_NUMBER: _ClassVar[int]
+    DISPOSITION_FIELD_NUMBER: _ClassVar[int]
+    DETAILS_JSON_FIELD_NUMBER: _ClassVar[int]
+    code: str
+    message: str
+    traceback: str
+    disposition: Disposition
+    details_json: str
+    def __init__(self, code: _Optional[str] = ..., message: _Optional[str] = ..., traceback: _Optional[str] = ..., disposition: _Optional[_Union[Disposition, str]] = ..., details_json: _Optional[str] = ...) -> None: ...
+
+class RunSummary(_message.Message):
+    __slots__ = ("id", "name", "status", "waiting_on", "labels", "idempotency_key", "created_at", "ended_at", "failed_stage", "error", "stage_count", "open_stage_count")
+    class LabelsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    ID_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    STATUS_FIELD_NUMBER: _ClassVar[int]
+    WAITING_ON_FIELD_NUMBER: _ClassVar[int]
+    LABELS_FIELD_NUMBER: _ClassVar[int]
+    IDEMPOTENCY_KEY_FIELD_NUMBER: _ClassVar[int]
+    CREATED_AT_FIELD_NUMBER: _ClassVar[int]
+    ENDED_AT_FIELD_NUMBER: _ClassVar[int]
+    FAILED_STAGE_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    STAGE_COUNT_FIELD_NUMBER: _ClassVar[int]
+    OPEN_STAGE_COUNT_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    name: str
+    status: RunStatus
+    waiting_on: str
+    labels: _containers.ScalarMap[str, str]
+    idempotency_key: str
+    created_at: _timestamp_pb2.Timestamp
+    ended_at: _timestamp_pb2.Timestamp
+    failed_stage: str
+    error: Error
+    stage_count: int
+    open_stage_count: int
+    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., status: _Optional[_Union[RunStatus, str]] = ..., waiting_on: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., idempotency_key: _Optional[str] = ..., created_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., ended_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., failed_stage: _Optional[str] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., stage_count: _Optional[int] = ..., open_stage_count: _Optional[int] = ...) -> None: ...
+
+class StageView(_message.Message):
+    __slots__ = ("name", "handler", "status", "waiting_on", "input_json", "output_json", "progress_json", "attempts", "omitted", "retry_count", "next_retry_at", "error", "labels", "event", "appended_by", "position", "created_at", "ended_at")
+    class LabelsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    HANDLER_FIELD_NUMBER: _ClassVar[int]
+    STATUS_FIELD_NUMBER: _ClassVar[int]
+    WAITING_ON_FIELD_NUMBER: _ClassVar[int]
+    INPUT_JSON_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_JSON_FIELD_NUMBER: _ClassVar[int]
+    PROGRESS_JSON_FIELD_NUMBER: _ClassVar[int]
+    ATTEMPTS_FIELD_NUMBER: _ClassVar[int]
+    OMITTED_FIELD_NUMBER: _ClassVar[int]
+    RETRY_COUNT_FIELD_NUMBER: _ClassVar[int]
+    NEXT_RETRY_AT_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    LABELS_FIELD_NUMBER: _ClassVar[int]
+    EVENT_FIELD_NUMBER: _ClassVar[int]
+    APPENDED_BY_FIELD_NUMBER: _ClassVar[int]
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    CREATED_AT_FIELD_NUMBER: _ClassVar[int]
+    ENDED_AT_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    handler: str
+    status: StageStatus
+    waiting_on: str
+    input_json: str
+    output_json: str
+    progress_json: str
+    attempts: _containers.RepeatedCompositeFieldContainer[Attempt]
+    omitted: _containers.RepeatedScalarFieldContainer[StagePart]
+    retry_count: int
+    next_retry_at: _timestamp_pb2.Timestamp
+    error: Error
+    labels: _containers.ScalarMap[str, str]
+    event: bool
+    appended_by: str
+    position: int
+    created_at: _timestamp_pb2.Timestamp
+    ended_at: _timestamp_pb2.Timestamp
+    def __init__(self, name: _Optional[str] = ..., handler: _Optional[str] = ..., status: _Optional[_Union[StageStatus, str]] = ..., waiting_on: _Optional[str] = ..., input_json: _Optional[str] = ..., output_json: _Optional[str] = ..., progress_json: _Optional[str] = ..., attempts: _Optional[_Iterable[_Union[Attempt, _Mapping]]] = ..., omitted: _Optional[_Iterable[_Union[StagePart, str]]] = ..., retry_count: _Optional[int] = ..., next_retry_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., labels: _Optional[_Mapping[str, str]] = ..., event: _Optional[bool] = ..., appended_by: _Optional[str] = ..., position: _Optional[int] = ..., created_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., ended_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ...) -> None: ...
+
+class Attempt(_message.Message):
+    __slots__ = ("number", "execution_id", "worker_id", "started_at", "ended_at", "outcome", "error")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    EXECUTION_ID_FIELD_NUMBER: _ClassVar[int]
+    WORKER_ID_FIELD_NUMBER: _ClassVar[int]
+    STARTED_AT_FIELD_NUMBER: _ClassVar[int]
+    ENDED_AT_FIELD_NUMBER: _ClassVar[int]
+    OUTCOME_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    execution_id: str
+    worker_id: str
+    started_at: _timestamp_pb2.Timestamp
+    ended_at: _timestamp_pb2.Timestamp
+    outcome: AttemptOutcome
+    error: Error
+    def __init__(self, number: _Optional[int] = ..., execution_id: _Optional[str] = ..., worker_id: _Optional[str] = ..., started_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., ended_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., outcome: _Optional[_Union[AttemptOutcome, str]] = ..., error: _Optional[_Union[Error, _Mapping]] = ...) -> None: ...

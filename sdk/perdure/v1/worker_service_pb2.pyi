@@ -1,0 +1,290 @@
+import datetime
+
+from google.protobuf import timestamp_pb2 as _timestamp_pb2
+from perdure.v1 import pipeline_pb2 as _pipeline_pb2
+from perdure.v1 import run_pb2 as _run_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Verdict(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    VERDICT_UNSPECIFIED: _ClassVar[Verdict]
+    VERDICT_ACCEPTED: _ClassVar[Verdict]
+    VERDICT_FENCED: _ClassVar[Verdict]
+    VERDICT_INVALID: _ClassVar[Verdict]
+VERDICT_UNSPECIFIED: Verdict
+VERDICT_ACCEPTED: Verdict
+VERDICT_FENCED: Verdict
+VERDICT_INVALID: Verdict
+
+class LeaseRequest(_message.Message):
+    __slots__ = ("worker_id", "handlers", "max_tasks", "wait_seconds", "session_id")
+    WORKER_ID_FIELD_NUMBER: _ClassVar[int]
+    HANDLERS_FIELD_NUMBER: _ClassVar[int]
+    MAX_TASKS_FIELD_NUMBER: _ClassVar[int]
+    WAIT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    SESSION_ID_FIELD_NUMBER: _ClassVar[int]
+    worker_id: str
+    handlers: _containers.RepeatedCompositeFieldContainer[HandlerOffer]
+    max_tasks: int
+    wait_seconds: float
+    session_id: str
+    def __init__(self, worker_id: _Optional[str] = ..., handlers: _Optional[_Iterable[_Union[HandlerOffer, _Mapping]]] = ..., max_tasks: _Optional[int] = ..., wait_seconds: _Optional[float] = ..., session_id: _Optional[str] = ...) -> None: ...
+
+class HandlerOffer(_message.Message):
+    __slots__ = ("name", "max_tasks", "timeout_seconds", "progress_timeout_seconds", "retry")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    MAX_TASKS_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    PROGRESS_TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    RETRY_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    max_tasks: int
+    timeout_seconds: float
+    progress_timeout_seconds: float
+    retry: _pipeline_pb2.Retry
+    def __init__(self, name: _Optional[str] = ..., max_tasks: _Optional[int] = ..., timeout_seconds: _Optional[float] = ..., progress_timeout_seconds: _Optional[float] = ..., retry: _Optional[_Union[_pipeline_pb2.Retry, _Mapping]] = ...) -> None: ...
+
+class LeaseResponse(_message.Message):
+    __slots__ = ("tasks",)
+    TASKS_FIELD_NUMBER: _ClassVar[int]
+    tasks: _containers.RepeatedCompositeFieldContainer[Task]
+    def __init__(self, tasks: _Optional[_Iterable[_Union[Task, _Mapping]]] = ...) -> None: ...
+
+class Task(_message.Message):
+    __slots__ = ("lease_token", "lease_seconds", "run_id", "stage", "handler", "input_json", "attempt", "execution_id", "idempotency_key", "values_json", "secrets_json", "outputs", "next_page_token", "progress_json", "timeout_seconds", "progress_timeout_seconds")
+    class ValuesJsonEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    class SecretsJsonEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    LEASE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    LEASE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    RUN_ID_FIELD_NUMBER: _ClassVar[int]
+    STAGE_FIELD_NUMBER: _ClassVar[int]
+    HANDLER_FIELD_NUMBER: _ClassVar[int]
+    INPUT_JSON_FIELD_NUMBER: _ClassVar[int]
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    EXECUTION_ID_FIELD_NUMBER: _ClassVar[int]
+    IDEMPOTENCY_KEY_FIELD_NUMBER: _ClassVar[int]
+    VALUES_JSON_FIELD_NUMBER: _ClassVar[int]
+    SECRETS_JSON_FIELD_NUMBER: _ClassVar[int]
+    OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    PROGRESS_JSON_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    PROGRESS_TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    lease_token: str
+    lease_seconds: float
+    run_id: str
+    stage: str
+    handler: str
+    input_json: str
+    attempt: int
+    execution_id: str
+    idempotency_key: str
+    values_json: _containers.ScalarMap[str, str]
+    secrets_json: _containers.ScalarMap[str, str]
+    outputs: _containers.RepeatedCompositeFieldContainer[StageOutput]
+    next_page_token: str
+    progress_json: str
+    timeout_seconds: float
+    progress_timeout_seconds: float
+    def __init__(self, lease_token: _Optional[str] = ..., lease_seconds: _Optional[float] = ..., run_id: _Optional[str] = ..., stage: _Optional[str] = ..., handler: _Optional[str] = ..., input_json: _Optional[str] = ..., attempt: _Optional[int] = ..., execution_id: _Optional[str] = ..., idempotency_key: _Optional[str] = ..., values_json: _Optional[_Mapping[str, str]] = ..., secrets_json: _Optional[_Mapping[str, str]] = ..., outputs: _Optional[_Iterable[_Union[StageOutput, _Mapping]]] = ..., next_page_token: _Optional[str] = ..., progress_json: _Optional[str] = ..., timeout_seconds: _Optional[float] = ..., progress_timeout_seconds: _Optional[float] = ...) -> None: ...
+
+class StageOutput(_message.Message):
+    __slots__ = ("stage", "output_json")
+    STAGE_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_JSON_FIELD_NUMBER: _ClassVar[int]
+    stage: str
+    output_json: str
+    def __init__(self, stage: _Optional[str] = ..., output_json: _Optional[str] = ...) -> None: ...
+
+class Notes(_message.Message):
+    __slots__ = ("logs", "progress_json", "secrets_json")
+    LOGS_FIELD_NUMBER: _ClassVar[int]
+    PROGRESS_JSON_FIELD_NUMBER: _ClassVar[int]
+    SECRETS_JSON_FIELD_NUMBER: _ClassVar[int]
+    logs: _containers.RepeatedCompositeFieldContainer[LogLine]
+    progress_json: str
+    secrets_json: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, logs: _Optional[_Iterable[_Union[LogLine, _Mapping]]] = ..., progress_json: _Optional[str] = ..., secrets_json: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class LogLine(_message.Message):
+    __slots__ = ("message", "level", "time", "number")
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    LEVEL_FIELD_NUMBER: _ClassVar[int]
+    TIME_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    message: str
+    level: _run_pb2.LogLevel
+    time: _timestamp_pb2.Timestamp
+    number: int
+    def __init__(self, message: _Optional[str] = ..., level: _Optional[_Union[_run_pb2.LogLevel, str]] = ..., time: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., number: _Optional[int] = ...) -> None: ...
+
+class HeartbeatRequest(_message.Message):
+    __slots__ = ("leases", "wait_seconds")
+    LEASES_FIELD_NUMBER: _ClassVar[int]
+    WAIT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    leases: _containers.RepeatedCompositeFieldContainer[Renewal]
+    wait_seconds: float
+    def __init__(self, leases: _Optional[_Iterable[_Union[Renewal, _Mapping]]] = ..., wait_seconds: _Optional[float] = ...) -> None: ...
+
+class Renewal(_message.Message):
+    __slots__ = ("lease_token", "notes")
+    LEASE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    NOTES_FIELD_NUMBER: _ClassVar[int]
+    lease_token: str
+    notes: Notes
+    def __init__(self, lease_token: _Optional[str] = ..., notes: _Optional[_Union[Notes, _Mapping]] = ...) -> None: ...
+
+class HeartbeatResponse(_message.Message):
+    __slots__ = ("leases",)
+    LEASES_FIELD_NUMBER: _ClassVar[int]
+    leases: _containers.RepeatedCompositeFieldContainer[LeaseState]
+    def __init__(self, leases: _Optional[_Iterable[_Union[LeaseState, _Mapping]]] = ...) -> None: ...
+
+class LeaseState(_message.Message):
+    __slots__ = ("held", "lease_seconds", "outcome")
+    HELD_FIELD_NUMBER: _ClassVar[int]
+    LEASE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    OUTCOME_FIELD_NUMBER: _ClassVar[int]
+    held: bool
+    lease_seconds: float
+    outcome: _run_pb2.AttemptOutcome
+    def __init__(self, held: _Optional[bool] = ..., lease_seconds: _Optional[float] = ..., outcome: _Optional[_Union[_run_pb2.AttemptOutcome, str]] = ...) -> None: ...
+
+class ReportResultsRequest(_message.Message):
+    __slots__ = ("results",)
+    RESULTS_FIELD_NUMBER: _ClassVar[int]
+    results: _containers.RepeatedCompositeFieldContainer[Result]
+    def __init__(self, results: _Optional[_Iterable[_Union[Result, _Mapping]]] = ...) -> None: ...
+
+class Result(_message.Message):
+    __slots__ = ("lease_token", "success", "failure", "released", "patch", "notes")
+    LEASE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    SUCCESS_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    RELEASED_FIELD_NUMBER: _ClassVar[int]
+    PATCH_FIELD_NUMBER: _ClassVar[int]
+    NOTES_FIELD_NUMBER: _ClassVar[int]
+    lease_token: str
+    success: Success
+    failure: Failure
+    released: Released
+    patch: ContextPatch
+    notes: Notes
+    def __init__(self, lease_token: _Optional[str] = ..., success: _Optional[_Union[Success, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., released: _Optional[_Union[Released, _Mapping]] = ..., patch: _Optional[_Union[ContextPatch, _Mapping]] = ..., notes: _Optional[_Union[Notes, _Mapping]] = ...) -> None: ...
+
+class Success(_message.Message):
+    __slots__ = ("output_json", "append")
+    OUTPUT_JSON_FIELD_NUMBER: _ClassVar[int]
+    APPEND_FIELD_NUMBER: _ClassVar[int]
+    output_json: str
+    append: _containers.RepeatedCompositeFieldContainer[_pipeline_pb2.Stage]
+    def __init__(self, output_json: _Optional[str] = ..., append: _Optional[_Iterable[_Union[_pipeline_pb2.Stage, _Mapping]]] = ...) -> None: ...
+
+class Failure(_message.Message):
+    __slots__ = ("code", "message", "traceback", "retryable", "retry_after_seconds", "details_json")
+    CODE_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    TRACEBACK_FIELD_NUMBER: _ClassVar[int]
+    RETRYABLE_FIELD_NUMBER: _ClassVar[int]
+    RETRY_AFTER_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    DETAILS_JSON_FIELD_NUMBER: _ClassVar[int]
+    code: str
+    message: str
+    traceback: str
+    retryable: bool
+    retry_after_seconds: float
+    details_json: str
+    def __init__(self, code: _Optional[str] = ..., message: _Optional[str] = ..., traceback: _Optional[str] = ..., retryable: _Optional[bool] = ..., retry_after_seconds: _Optional[float] = ..., details_json: _Optional[str] = ...) -> None: ...
+
+class Released(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ContextPatch(_message.Message):
+    __slots__ = ("values_json", "secrets_json", "deleted")
+    class ValuesJsonEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    class SecretsJsonEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    VALUES_JSON_FIELD_NUMBER: _ClassVar[int]
+    SECRETS_JSON_FIELD_NUMBER: _ClassVar[int]
+    DELETED_FIELD_NUMBER: _ClassVar[int]
+    values_json: _containers.ScalarMap[str, str]
+    secrets_json: _containers.ScalarMap[str, str]
+    deleted: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, values_json: _Optional[_Mapping[str, str]] = ..., secrets_json: _Optional[_Mapping[str, str]] = ..., deleted: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class ReportResultsResponse(_message.Message):
+    __slots__ = ("answers",)
+    ANSWERS_FIELD_NUMBER: _ClassVar[int]
+    answers: _containers.RepeatedCompositeFieldContainer[ResultAnswer]
+    def __init__(self, answers: _Optional[_Iterable[_Union[ResultAnswer, _Mapping]]] = ...) -> None: ...
+
+class ResultAnswer(_message.Message):
+    __slots__ = ("verdict", "message")
+    VERDICT_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    verdict: Verdict
+    message: str
+    def __init__(self, verdict: _Optional[_Union[Verdict, str]] = ..., message: _Optional[str] = ...) -> None: ...
+
+class AppendStagesRequest(_message.Message):
+    __slots__ = ("lease_token", "stages", "notes")
+    LEASE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    STAGES_FIELD_NUMBER: _ClassVar[int]
+    NOTES_FIELD_NUMBER: _ClassVar[int]
+    lease_token: str
+    stages: _containers.RepeatedCompositeFieldContainer[_pipeline_pb2.Stage]
+    notes: Notes
+    def __init__(self, lease_token: _Optional[str] = ..., stages: _Optional[_Iterable[_Union[_pipeline_pb2.Stage, _Mapping]]] = ..., notes: _Optional[_Union[Notes, _Mapping]] = ...) -> None: ...
+
+class AppendStagesResponse(_message.Message):
+    __slots__ = ("added",)
+    ADDED_FIELD_NUMBER: _ClassVar[int]
+    added: int
+    def __init__(self, added: _Optional[int] = ...) -> None: ...
+
+class ReadTaskRequest(_message.Message):
+    __slots__ = ("lease_token", "page_token")
+    LEASE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    lease_token: str
+    page_token: str
+    def __init__(self, lease_token: _Optional[str] = ..., page_token: _Optional[str] = ...) -> None: ...
+
+class ReadTaskResponse(_message.Message):
+    __slots__ = ("outputs", "next_page_token")
+    OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    outputs: _containers.RepeatedCompositeFieldContainer[StageOutput]
+    next_page_token: str
+    def __init__(self, outputs: _Optional[_Iterable[_Union[StageOutput, _Mapping]]] = ..., next_page_token: _Optional[str] = ...) -> None: ...
