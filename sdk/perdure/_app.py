@@ -1,0 +1,143 @@
+"""A set of handlers, with the lifespan and middleware that surround them."""
+
+import inspect
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from contextlib import AbstractAsyncContextManager
+from typing import Any, TypeVar, overload
+
+from perdure._errors import InvalidRequest
+from perdure._handler import Handler
+from perdure._options import Duration, Retry
+from perdure._worker.context import Context
+
+In = TypeVar("In")
+Out = TypeVar("Out")
+Async = Coroutine[Any, Any, Out]
+
+Lifespan = AbstractAsyncContextManager[Any] | Callable[..., AbstractAsyncContextManager[Any]]
+Middleware = Callable[[Context, Callable[[], Awaitable[Any]]], Awaitable[Any]]
+M = TypeVar("M", bound=Middleware)
+
+
+class HandlerDecorator:
+    """Registers a function as a handler: `@app.handler`, or `@app.handler(...)` with options.
+
+    The function may be sync (it then runs on a thread) or async. It takes an input, a `Context`, both or
+    neither. `timeout`, `progress_timeout` and `retry` are defaults for its stages. `slots` caps how many
+    of them one worker runs at once.
+    """
+
+    def __init__(self, app: "App", options: dict[str, Any]) -> None:
+        self._app = app
+        self._options = options
+
+    @overload
+    def __call__(
+        self, fn: Callable[[], Async[Out]] | Callable[[Context], Async[Out]], /
+    ) -> Handler[Any, Out]: ...
+    @overload
+    def __call__(self, fn: Callable[[In, Context], Async[Out]], /) -> Handler[In, Out]: ...
+    @overload
+    def __call__(self, fn: Callable[[In], Async[Out]], /) -> Handler[In, Out]: ...
+    @overload
+    def __call__(self, fn: Callable[[Context, In], Async[Out]], /) -> Handler[In, Out]: ...
+    @overload
+    def __call__(self, fn: Callable[[], Out] | Callable[[Context], Out], /) -> Handler[Any, Out]: ...
+    @overload
+    def __call__(self, fn: Callable[[In, Context], Out], /) -> Handler[In, Out]: ...
+    @overload
+    def __call__(self, fn: Callable[[In], Out], /) -> Handler[In, Out]: ...
+    @overload
+    def __call__(self, fn: Callable[[Context, In], Out], /) -> Handler[In, Out]: ...
+    @overload
+    def __call__(
+        self,
+        *,
+        name: str | None = None,
+        timeout: Duration | None = None,
+        progress_timeout: Duration | None = None,
+        retry: Retry | None = None,
+        slots: int | None = None,
+    ) -> "HandlerDecorator": ...
+    def __call__(self, *functions: Any, **options: Any) -> Any:
+        if not functions:
+            return HandlerDecorator(self._app, options)
+
+        handler: Handler[Any, Any] = Handler(*functions, **self._options, **options)
+        self._app._add(handler)
+        return handler
+
+
+class App:
+    """The handlers that a worker serves.
+
+    `lifespan` is an async context manager, or a function that makes one from nothing or from the app. Each
+    worker enters it once, and what it yields is `ctx.state`.
+    """
+
+    def __init__(self, *, lifespan: Lifespan | None = None) -> None:
+        self._lifespan = lifespan
+        self._handlers: dict[str, Handler[Any, Any]] = {}
+        self._middleware: list[Middleware] = []
+        self._included: list[App] = []
+
+    @property
+    def handler(self) -> HandlerDecorator:
+        """The decorator that registers a function as a handler."""
+        return HandlerDecorator(self, {})
+
+    @property
+    def handlers(self) -> dict[str, Handler[Any, Any]]:
+        """Every handler by name, those of included apps too."""
+        found: dict[str, Handler[Any, Any]] = {}
+        for *_, app in self._lineages():
+            for name, handler in app._handlers.items():
+                if found.setdefault(name, handler) is not handler:
+                    raise InvalidRequest(f"there is already a handler named {name!r}")
+        return found
+
+    def middleware(self, fn: M) -> M:
+        """Wrap every attempt in `async def fn(ctx, call_next)`, which returns `await call_next()`.
+
+        The first one registered is the outermost.
+        """
+        is_async = inspect.iscoroutinefunction(fn)
+        if not is_async:
+            raise TypeError("middleware must be an async function of (ctx, call_next)")
+        self._middleware.append(fn)
+        return fn
+
+    def include(self, other: "App") -> None:
+        """Serve another app's handlers too, inside this app's middleware and then their own.
+
+        They get their own app's state if it has a lifespan, and otherwise this app's.
+        """
+        if any(app is self for *_, app in other._lineages()):
+            raise InvalidRequest("an app cannot include itself")
+
+        mine = self.handlers
+        for name, handler in other.handlers.items():
+            if mine.get(name, handler) is not handler:
+                raise InvalidRequest(f"there is already a handler named {name!r}")
+        self._included.append(other)
+
+    def _add(self, handler: Handler[Any, Any]) -> None:
+        if any(handler.name in app._handlers for *_, app in self._lineages()):
+            raise InvalidRequest(f"there is already a handler named {handler.name!r}")
+        self._handlers[handler.name] = handler
+
+    def _lineages(self) -> Iterator[tuple["App", ...]]:
+        """For this app and each that it includes: the chain of apps from here to there."""
+        yield (self,)
+        for included in self._included:
+            for lineage in included._lineages():
+                yield (self, *lineage)
+
+    def _open_lifespan(self) -> AbstractAsyncContextManager[Any] | None:
+        lifespan = self._lifespan
+        if lifespan is None or isinstance(lifespan, AbstractAsyncContextManager):
+            return lifespan
+
+        parameters = inspect.signature(lifespan).parameters.values()
+        wants_app = any(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)
+        return lifespan(self) if wants_app else lifespan()

@@ -1,0 +1,67 @@
+"""The client for asyncio."""
+
+from collections.abc import Iterable
+from typing import Any, Self, TypeVar, Unpack, overload
+
+from perdure._client.base import BaseClient
+from perdure._client.driving import Awaiting
+from perdure._client.run import AsyncRun
+from perdure._client.starting import StartOptions
+from perdure._handler import Handler
+from perdure._pipeline import HandlerOrName, Pipeline
+
+In = TypeVar("In")
+Out = TypeVar("Out")
+
+
+class AsyncClient(BaseClient, Awaiting):
+    """A `Client` whose methods are awaited. It is tied to no event loop."""
+
+    _run_type = AsyncRun
+
+    @overload
+    async def start(
+        self, work: Handler[In, Out], input: In = ..., **options: Unpack[StartOptions]
+    ) -> AsyncRun[Out]: ...
+    @overload
+    async def start(
+        self, work: Pipeline | str, input: Any = None, **options: Unpack[StartOptions]
+    ) -> AsyncRun[Any]: ...
+    async def start(
+        self, work: Pipeline | HandlerOrName, input: Any = None, **options: Unpack[StartOptions]
+    ) -> Any:
+        """See `Client.start`."""
+        return await self._drive(self._start(work, input, **options))
+
+    async def start_many(
+        self, pipelines: Iterable[Pipeline], *, idempotency_keys: Iterable[str | None] | None = None
+    ) -> list[AsyncRun[Any]]:
+        """See `Client.start_many`."""
+        return await self._drive(self._start_many(pipelines, idempotency_keys))
+
+    async def start_event(
+        self, name: str, handler: HandlerOrName, **options: Unpack[StartOptions]
+    ) -> AsyncRun[Any]:
+        """See `Client.start_event`."""
+        run: AsyncRun[Any] = await self._drive(self._start_event(name, handler, **options))
+        return run
+
+    async def get_run(self, id: str) -> AsyncRun[Any]:
+        """See `Client.get_run`."""
+        run: AsyncRun[Any] = await self._drive(self._get_run(id))
+        return run
+
+    async def find_run(self, idempotency_key: str) -> AsyncRun[Any] | None:
+        """See `Client.find_run`."""
+        run: AsyncRun[Any] | None = await self._drive(self._find_run(idempotency_key))
+        return run
+
+    async def close(self) -> None:
+        """See `Client.close`."""
+        self._connection.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()

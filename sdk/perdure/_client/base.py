@@ -1,0 +1,126 @@
+"""What `Client` and `AsyncClient` share: the whole of every call."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar, Unpack
+
+from perdure import _limits as limits
+from perdure._client import starting, views
+from perdure._client.driving import Call, Driven, Steps, operation, pages
+from perdure._client.requests import request_id
+from perdure._client.run import BaseRun
+from perdure._client.starting import StartOptions
+from perdure._enums import RunStatus
+from perdure._errors import BatchError, InvalidRequest, PerdureError
+from perdure._handler import Handler
+from perdure._levels import wire_level
+from perdure._options import Duration, names, seconds
+from perdure._pipeline import HandlerOrName, Pipeline, sendable_labels
+from perdure._transport import Connection
+from perdure.v1 import log_service_pb2
+from perdure.v1 import run_service_pb2 as wire
+
+
+class BaseClient(Driven):
+    _run_type: ClassVar[type[BaseRun]]
+
+    def __init__(self, address: str | None = None, *, timeout: Duration = 30) -> None:
+        self._timeout = seconds(timeout, "timeout")
+        limits.check_seconds(self._timeout, "timeout")
+        self._connection = Connection(address)
+
+    @property
+    def address(self) -> str:
+        """The server's address."""
+        return self._connection.address
+
+    @operation
+    def runs(
+        self,
+        *,
+        status: str | Iterable[str] | None = None,
+        name: str | None = None,
+        labels: Mapping[str, str] | None = None,
+        limit: int | None = None,
+    ) -> Steps[list[views.RunSummary]]:
+        """The runs that match every filter, newest first: all of them, or the first `limit`."""
+        limits.check_text(name or "", "name")
+        request = wire.ListRunsRequest(statuses=_statuses(status), name=name, labels=sendable_labels(labels))
+        return [views.run_summary(run) for run in (yield from pages("ListRuns", request, "runs", limit))]
+
+    @operation
+    def log(
+        self, message: str, level: int | str = "INFO", labels: Mapping[str, str] | None = None
+    ) -> Steps[None]:
+        """Store a log line that belongs to no run."""
+        request = log_service_pb2.WriteLogRequest(
+            message=limits.cut(str(message), limits.LOG_LINE_BYTES),
+            level=wire_level(level),
+            labels=sendable_labels(labels),
+            request_id=request_id(),
+        )
+        yield Call("WriteLog", request)
+
+    @operation
+    def logs(
+        self, *, labels: Mapping[str, str] | None = None, level: int | str = "DEBUG", limit: int | None = None
+    ) -> Steps[list[views.LogEntry]]:
+        """The lines that `log` stored, oldest first, with all of `labels`, of `level` and above."""
+        request = log_service_pb2.ListLogsRequest(labels=sendable_labels(labels), level=wire_level(level))
+        return [views.log_entry(entry) for entry in (yield from pages("ListLogs", request, "entries", limit))]
+
+    @operation
+    def workers(self) -> Steps[list[views.WorkerView]]:
+        """The workers that are asking the server for work."""
+        workers = yield from pages("ListWorkers", wire.ListWorkersRequest(), "workers")
+        return [views.worker_view(worker) for worker in workers]
+
+    # The calls below return a handle, whose type differs between the two clients.
+
+    def _start(
+        self, work: Pipeline | HandlerOrName, input: Any, **options: Unpack[StartOptions]
+    ) -> Steps[Any]:
+        reply = yield Call("StartRun", starting.start_request(starting.as_pipeline(work, input), **options))
+        handler = work if isinstance(work, Handler) else None
+        return self._run_type(self, reply.run_id, existed=reply.existed, handler=handler)
+
+    def _start_event(self, name: str, handler: HandlerOrName, **options: Unpack[StartOptions]) -> Steps[Any]:
+        return (yield from self._start(Pipeline(name).event(name, handler), None, **options))
+
+    def _start_many(
+        self, pipelines: Iterable[Pipeline], keys: Iterable[str | None] | None
+    ) -> Steps[list[Any]]:
+        outcomes = yield from starting.start_many(pipelines, keys)
+        errors = {index: each for index, each in enumerate(outcomes) if isinstance(each, PerdureError)}
+        runs = [
+            None
+            if isinstance(each, PerdureError)
+            else self._run_type(self, each.run_id, existed=each.existed)
+            for each in outcomes
+        ]
+        if not errors:
+            return runs
+
+        index, first = next(iter(errors.items()))
+        error = BatchError(
+            f"{len(errors)} of {len(runs)} pipelines were refused, and the others started; at index {index}: {first}"
+        )
+        error.runs, error.errors = runs, errors
+        raise error
+
+    def _get_run(self, run_id: str) -> Steps[Any]:
+        limits.check_text(run_id, "the run id")
+        yield Call("WaitRun", wire.WaitRunRequest(run_id=run_id))
+        return self._run_type(self, run_id)
+
+    def _find_run(self, idempotency_key: str) -> Steps[Any]:
+        limits.check_name(idempotency_key, "idempotency_key")
+        reply = yield Call("ListRuns", wire.ListRunsRequest(idempotency_key=idempotency_key))
+        return self._run_type(self, reply.runs[0].id) if reply.runs else None
+
+
+def _statuses(given: str | Iterable[str] | None) -> list[str]:
+    wanted = [] if given is None else [name.upper() for name in names(given, "status")]
+    for name in wanted:
+        if name not in RunStatus.__members__:
+            raise InvalidRequest(f"status must be one of {', '.join(RunStatus)}, not {name!r}")
+    return [f"RUN_STATUS_{name}" for name in wanted]

@@ -1,0 +1,68 @@
+"""The client for ordinary code."""
+
+from collections.abc import Iterable
+from typing import Any, Self, TypeVar, Unpack, overload
+
+from perdure._client.base import BaseClient
+from perdure._client.driving import Blocking
+from perdure._client.run import Run
+from perdure._client.starting import StartOptions
+from perdure._handler import Handler
+from perdure._pipeline import HandlerOrName, Pipeline
+
+In = TypeVar("In")
+Out = TypeVar("Out")
+
+
+class Client(BaseClient, Blocking):
+    """Starts and reads runs. It connects on first use, and threads may share it.
+
+    `address` defaults to PERDURE_ADDRESS, and then to 127.0.0.1:7420. A call is repeated through transient
+    errors for `timeout` and then raises `Unavailable`. No repeat is ever applied twice.
+    """
+
+    _run_type = Run
+
+    @overload
+    def start(self, work: Handler[In, Out], input: In = ..., **options: Unpack[StartOptions]) -> Run[Out]: ...
+    @overload
+    def start(self, work: Pipeline | str, input: Any = None, **options: Unpack[StartOptions]) -> Run[Any]: ...
+    def start(
+        self, work: Pipeline | HandlerOrName, input: Any = None, **options: Unpack[StartOptions]
+    ) -> Any:
+        """Start a pipeline, or one handler with its input. The run is on disk when this returns.
+
+        The same `idempotency_key` and request return the run that exists; another request raises `Conflict`.
+        """
+        return self._drive(self._start(work, input, **options))
+
+    def start_many(
+        self, pipelines: Iterable[Pipeline], *, idempotency_keys: Iterable[str | None] | None = None
+    ) -> list[Run[Any]]:
+        """Start many pipelines in few calls. If some are refused, the rest start and `BatchError` is raised."""
+        return self._drive(self._start_many(pipelines, idempotency_keys))
+
+    def start_event(self, name: str, handler: HandlerOrName, **options: Unpack[StartOptions]) -> Run[Any]:
+        """Start a run of one event stage. Its handler reads `values` from the context."""
+        run: Run[Any] = self._drive(self._start_event(name, handler, **options))
+        return run
+
+    def get_run(self, id: str) -> Run[Any]:
+        """The run with this id. Raises `NotFound` if there is none."""
+        run: Run[Any] = self._drive(self._get_run(id))
+        return run
+
+    def find_run(self, idempotency_key: str) -> Run[Any] | None:
+        """The run that was started with this key, if any."""
+        run: Run[Any] | None = self._drive(self._find_run(idempotency_key))
+        return run
+
+    def close(self) -> None:
+        """Close the connection. Runs go on."""
+        self._connection.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,95 @@
+"""The calls that start runs."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypedDict, Unpack
+
+from perdure import _limits as limits
+from perdure._client.driving import Call, Steps
+from perdure._client.requests import request_id
+from perdure._errors import InvalidRequest, PerdureError
+from perdure._pipeline import HandlerOrName, Pipeline, handler_name, pipeline_message
+from perdure._statuses import error_of
+from perdure.v1 import run_service_pb2 as wire
+
+_BATCH_BYTES = 4 * limits.MIB
+
+
+class StartOptions(TypedDict, total=False):
+    """The keyword arguments of `start`. The mappings add to the pipeline's own, for this run alone."""
+
+    idempotency_key: str | None
+    priority: int | None
+    labels: Mapping[str, str] | None
+    values: Mapping[str, Any] | None
+    secrets: Mapping[str, Any] | None
+
+
+def as_pipeline(work: Pipeline | HandlerOrName, input: Any) -> Pipeline:
+    if not isinstance(work, Pipeline):
+        name = handler_name(work)
+        return Pipeline(name).stage(name, work, input)
+    if input is not None:
+        raise InvalidRequest("a pipeline takes no input: give it to a stage, or pass values=")
+    return work
+
+
+def start_request(pipeline: Pipeline, **options: Unpack[StartOptions]) -> wire.StartRunRequest:
+    if unknown := options.keys() - StartOptions.__optional_keys__:
+        raise TypeError(f"start() got an unexpected keyword argument {min(unknown)!r}")
+
+    key = options.get("idempotency_key")
+    if key is not None:
+        limits.check_name(key, "idempotency_key")
+
+    message = pipeline_message(
+        pipeline,
+        options.get("labels"),
+        options.get("values"),
+        options.get("secrets"),
+        options.get("priority"),
+    )
+    return wire.StartRunRequest(pipeline=message, idempotency_key=key, request_id=request_id())
+
+
+def start_many(
+    pipelines: Iterable[Pipeline], idempotency_keys: Iterable[str | None] | None
+) -> Steps[list[wire.StartRunResponse | PerdureError]]:
+    """For each pipeline in order: its run, or why it was refused."""
+    given = list(pipelines)
+    keys = [None] * len(given) if idempotency_keys is None else list(idempotency_keys)
+    if len(keys) != len(given):
+        raise InvalidRequest(f"there are {len(given)} pipelines but {len(keys)} idempotency_keys")
+
+    requests = [
+        start_request(as_pipeline(each, None), idempotency_key=key)
+        for each, key in zip(given, keys, strict=True)
+    ]
+    outcomes: list[wire.StartRunResponse | PerdureError] = []
+    for batch in _batches(requests):
+        try:
+            reply = yield Call("StartRuns", wire.StartRunsRequest(requests=batch))
+        except InvalidRequest as too_large:
+            outcomes += [too_large] * len(batch)
+            continue
+
+        for answer in reply.answers:
+            refused = answer.HasField("refused")
+            outcomes.append(
+                error_of(answer.refused.code, answer.refused.message) if refused else answer.started
+            )
+    return outcomes
+
+
+def _batches(requests: Sequence[wire.StartRunRequest]) -> Iterator[list[wire.StartRunRequest]]:
+    """A request that is large goes by itself, so that it takes no other down with it."""
+    batch: list[wire.StartRunRequest] = []
+    room = _BATCH_BYTES
+    for request in requests:
+        size = request.ByteSize()
+        if batch and (size > room or len(batch) == limits.STARTS_PER_CALL):
+            yield batch
+            batch, room = [], _BATCH_BYTES
+        batch.append(request)
+        room -= size
+    if batch:
+        yield batch

@@ -1,0 +1,214 @@
+"""What can be seen of runs. In all of these, secrets read "[REDACTED]" and times are in UTC."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+from perdure._enums import AttemptOutcome, Disposition, ErrorCode, RunStatus, StageStatus
+from perdure.v1 import log_service_pb2, run_pb2, run_service_pb2
+
+
+@dataclass(frozen=True)
+class ErrorView:
+    """A recorded failure. `code` is an `ErrorCode`, or the string that a handler chose."""
+
+    code: str
+    message: str
+    disposition: Disposition
+    traceback: str | None
+    details: Any
+
+
+@dataclass(frozen=True)
+class AttemptView:
+    """One execution of a stage. `outcome` and `ended_at` are None while it runs."""
+
+    number: int
+    execution_id: str
+    worker: str
+    started_at: datetime
+    ended_at: datetime | None
+    outcome: AttemptOutcome | None
+    error: ErrorView | None
+
+
+@dataclass(frozen=True)
+class StageView:
+    """A stage. `waiting_on` says why it has not ended. `error` is its latest, unless it then completed."""
+
+    name: str
+    handler: str
+    status: StageStatus
+    waiting_on: str | None
+    input: Any
+    output: Any
+    progress: Any
+    attempts: list[AttemptView]
+    retry_count: int
+    next_retry_at: datetime | None
+    error: ErrorView | None
+    labels: Mapping[str, str]
+    is_event: bool
+    appended_by: str | None
+    created_at: datetime
+    ended_at: datetime | None
+
+
+@dataclass(frozen=True)
+class RunSummary:
+    """A run as it is listed. `error` is that of `failed_stage`, the first stage that failed for good."""
+
+    id: str
+    name: str
+    status: RunStatus
+    waiting_on: str | None
+    labels: Mapping[str, str]
+    idempotency_key: str | None
+    created_at: datetime
+    ended_at: datetime | None
+    failed_stage: str | None
+    error: ErrorView | None
+    stage_count: int
+    open_stage_count: int
+
+    @property
+    def is_terminal(self) -> bool:
+        """Whether the run has ended."""
+        return self.status.is_terminal
+
+
+@dataclass(frozen=True)
+class RunView(RunSummary):
+    """A run with its context, and its stages by name in order of creation."""
+
+    values: Mapping[str, Any]
+    stages: Mapping[str, StageView]
+
+
+@dataclass(frozen=True)
+class LogEntry:
+    """A log line. `level` is a name, such as "INFO". The last three are None outside a run."""
+
+    time: datetime
+    level: str
+    message: str
+    labels: Mapping[str, str]
+    run_id: str | None
+    stage: str | None
+    attempt: int | None
+
+
+@dataclass(frozen=True)
+class WorkerView:
+    """A worker that is asking for work."""
+
+    id: str
+    handlers: list[str]
+    last_seen_at: datetime
+
+
+def run_status(number: int) -> RunStatus:
+    return RunStatus(run_pb2.RunStatus.Name(number).removeprefix("RUN_STATUS_"))
+
+
+def error_view(error: run_pb2.Error) -> ErrorView:
+    return ErrorView(
+        code=ErrorCode.__members__.get(error.code, error.code),
+        message=error.message,
+        disposition=Disposition(run_pb2.Disposition.Name(error.disposition).removeprefix("DISPOSITION_")),
+        traceback=error.traceback or None,
+        details=_payload(error.details_json),
+    )
+
+
+def run_summary(run: run_pb2.RunSummary) -> RunSummary:
+    return RunSummary(
+        id=run.id,
+        name=run.name,
+        status=run_status(run.status),
+        waiting_on=run.waiting_on or None,
+        labels=dict(sorted(run.labels.items())),
+        idempotency_key=run.idempotency_key or None,
+        created_at=run.created_at.ToDatetime(UTC),
+        ended_at=_time(run, "ended_at"),
+        failed_stage=run.failed_stage or None,
+        error=_error(run),
+        stage_count=run.stage_count,
+        open_stage_count=run.open_stage_count,
+    )
+
+
+def run_view(first_page: run_service_pb2.GetRunResponse, stages: list[run_pb2.StageView]) -> RunView:
+    return RunView(
+        **vars(run_summary(first_page.run)),
+        values={key: _payload(text) for key, text in sorted(first_page.values_json.items())},
+        stages={stage.name: _stage_view(stage) for stage in stages},
+    )
+
+
+def log_entry(entry: log_service_pb2.LogEntry) -> LogEntry:
+    return LogEntry(
+        time=entry.time.ToDatetime(UTC),
+        level=run_pb2.LogLevel.Name(entry.level).removeprefix("LOG_LEVEL_"),
+        message=entry.message,
+        labels=dict(sorted(entry.labels.items())),
+        run_id=entry.run_id or None,
+        stage=entry.stage or None,
+        attempt=entry.attempt or None,
+    )
+
+
+def worker_view(worker: run_service_pb2.WorkerView) -> WorkerView:
+    return WorkerView(worker.id, list(worker.handlers), worker.last_seen_at.ToDatetime(UTC))
+
+
+def _stage_view(stage: run_pb2.StageView) -> StageView:
+    return StageView(
+        name=stage.name,
+        handler=stage.handler,
+        status=StageStatus(run_pb2.StageStatus.Name(stage.status).removeprefix("STAGE_STATUS_")),
+        waiting_on=stage.waiting_on or None,
+        input=_payload(stage.input_json),
+        output=_payload(stage.output_json),
+        progress=_payload(stage.progress_json),
+        attempts=[_attempt_view(attempt) for attempt in stage.attempts],
+        retry_count=stage.retry_count,
+        next_retry_at=_time(stage, "next_retry_at"),
+        error=_error(stage),
+        labels=dict(sorted(stage.labels.items())),
+        is_event=stage.event,
+        appended_by=stage.appended_by or None,
+        created_at=stage.created_at.ToDatetime(UTC),
+        ended_at=_time(stage, "ended_at"),
+    )
+
+
+def _attempt_view(attempt: run_pb2.Attempt) -> AttemptView:
+    outcome = run_pb2.AttemptOutcome.Name(attempt.outcome).removeprefix("ATTEMPT_OUTCOME_")
+    return AttemptView(
+        number=attempt.number,
+        execution_id=attempt.execution_id,
+        worker=attempt.worker_id,
+        started_at=attempt.started_at.ToDatetime(UTC),
+        ended_at=_time(attempt, "ended_at"),
+        outcome=AttemptOutcome(outcome) if attempt.outcome else None,
+        error=_error(attempt),
+    )
+
+
+def _payload(text: str) -> Any:
+    try:
+        return json.loads(text or "null")
+    except ValueError:
+        # Another language can store an integer too long for Python. The rest of the view must still open.
+        return text
+
+
+def _time(message: Any, field: str) -> datetime | None:
+    return getattr(message, field).ToDatetime(UTC) if message.HasField(field) else None
+
+
+def _error(message: Any) -> ErrorView | None:
+    return error_view(message.error) if message.HasField("error") else None

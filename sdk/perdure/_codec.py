@@ -1,0 +1,165 @@
+"""The one place where values become JSON and back. A value that would not come back equal is refused."""
+
+import dataclasses
+import json
+import math
+import re
+from collections import deque
+from collections.abc import Iterator, Mapping
+from decimal import Decimal
+from enum import Enum
+from typing import Any
+
+import pydantic_core
+from pydantic import BaseModel, Secret, SecretBytes, SecretStr, TypeAdapter, ValidationError
+
+from perdure._errors import InvalidRequest
+from perdure._limits import PAYLOAD_DEPTH
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+# Python refuses to read an integer of more than 4,300 digits.
+_LONGEST_INTEGER_BITS = 14_000
+_ERRORS_SHOWN = 5
+
+
+class Codec:
+    """Converts payloads by an annotation. With `Any`, it writes what it is given and reads plain values."""
+
+    def __init__(self, annotation: Any = Any) -> None:
+        self._adapter: TypeAdapter[Any] | None = None if annotation is Any else TypeAdapter(annotation)
+
+    def encode(self, value: Any, field: str) -> str:
+        inspection = _Inspection()
+        try:
+            inspection.visit(value, 0)
+        except _Unfit as unfit:
+            raise InvalidRequest(f"{_path(field, reversed(unfit.reversed_path))}: {unfit}") from None
+
+        options: dict[str, Any] = {"by_alias": inspection.aliases_read_back, "round_trip": True}
+        try:
+            if self._adapter is None:
+                return pydantic_core.to_json(value, **options).decode()
+            return self._adapter.dump_json(value, warnings="error", **options).decode()
+        except ValueError as error:
+            raise InvalidRequest(f"{field} cannot be encoded: {_without_values(error)}") from None
+
+    def decode(self, text: str, field: str) -> Any:
+        try:
+            if self._adapter is None:
+                return json.loads(text)
+            return self._adapter.validate_json(text, by_alias=True, by_name=True)
+        except ValidationError as error:
+            problems = [
+                f"{_path(field, each['loc'])}: {each['msg']}" for each in error.errors()[:_ERRORS_SHOWN]
+            ]
+            raise InvalidRequest("; ".join(problems)) from None
+        except ValueError as error:
+            raise InvalidRequest(f"{field} cannot be decoded: {error}") from None
+
+
+PLAIN = Codec()
+
+
+class _Unfit(Exception):
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.reversed_path: list[object] = []
+
+
+class _Inspection:
+    """Finds what pydantic would alter in silence."""
+
+    def __init__(self) -> None:
+        self.aliases_read_back = True
+
+    def visit(self, value: Any, depth: int) -> None:
+        if value is None or isinstance(value, str | int | float):
+            _check_scalar(value)
+            return
+
+        members = self._members(value)
+        if members is None:
+            _check_object(value)
+            return
+        if depth == PAYLOAD_DEPTH:
+            raise _Unfit(f"it is nested deeper than the limit of {PAYLOAD_DEPTH}, or contains itself")
+
+        for key, member in members:
+            try:
+                self.visit(member, depth + 1)
+            except _Unfit as unfit:
+                unfit.reversed_path.append(key)
+                raise
+
+    def _members(self, value: Any) -> Any:
+        if isinstance(value, list | tuple | set | frozenset | deque):
+            return enumerate(value)
+        if isinstance(value, Mapping):
+            _check_keys(value)
+            return value.items()
+
+        if isinstance(value, BaseModel):
+            members = list(value)
+        elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+            members = [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
+        else:
+            return None
+
+        fields = getattr(type(value), "__pydantic_fields__", {})
+        for name, field in fields.items():
+            # A field that is written under one name and read under another would be lost.
+            if field.serialization_alias not in (None, name, field.validation_alias):
+                self.aliases_read_back = False
+        return [(name, member) for name, member in members if not (name in fields and fields[name].exclude)]
+
+
+def _check_scalar(value: object) -> None:
+    if isinstance(value, str):
+        if not value.isascii() and _SURROGATE.search(value):
+            raise _Unfit("the string holds a lone surrogate, which is not Unicode text")
+    elif isinstance(value, float):
+        if not math.isfinite(value):
+            raise _Unfit(f"JSON has no {'NaN' if math.isnan(value) else 'infinity'}")
+    elif isinstance(value, int) and value.bit_length() > _LONGEST_INTEGER_BITS:
+        raise _Unfit(f"the integer has more than {_LONGEST_INTEGER_BITS} bits")
+
+
+def _check_object(value: object) -> None:
+    if isinstance(value, SecretStr | SecretBytes | Secret):
+        raise _Unfit(f"a {type(value).__name__} would be stored as stars; pass it among the run's secrets")
+    if isinstance(value, Decimal) and not value.is_finite():
+        raise _Unfit("JSON has no NaN or infinity")
+    if isinstance(value, Iterator):
+        raise _Unfit("an iterator would be used up; pass a list")
+    if isinstance(value, Enum):
+        _check_scalar(value.value)
+    elif not isinstance(value, bytes | bytearray):
+        pydantic_core.to_jsonable_python(value, fallback=_refuse_unknown)
+
+
+def _refuse_unknown(value: object) -> None:
+    raise _Unfit(f"a {type(value).__name__} has no JSON form")
+
+
+def _check_keys(mapping: Mapping[Any, Any]) -> None:
+    if all(type(key) is str and key.isascii() for key in mapping):
+        return
+
+    for key in mapping:
+        _check_scalar(key)
+    try:
+        as_text = pydantic_core.to_jsonable_python(dict.fromkeys(mapping))
+    except (TypeError, ValueError):
+        raise _Unfit("a key has no JSON form") from None
+    if len(as_text) < len(mapping):
+        raise _Unfit("two keys would become the same JSON string")
+
+
+def _path(field: str, steps: Any) -> str:
+    parts = [f"[{step}]" if isinstance(step, int) else f".{step!s:.60}" for step in steps]
+    return field + "".join(parts if len(parts) <= 12 else [*parts[:12], "..."])
+
+
+def _without_values(error: ValueError) -> str:
+    """Pydantic quotes a shortened value, and a shortened secret is one that masking can't find."""
+    return " ".join(re.sub(r"input_value=.*?, input_type=", "input_type=", str(error)).split())

@@ -1,0 +1,66 @@
+"""A server and a worker inside the calling process."""
+
+import asyncio
+from contextlib import AbstractContextManager, AsyncExitStack, ExitStack
+from typing import Any
+
+from perdure._app import App
+from perdure._background import in_background
+from perdure._client.awaiting import AsyncClient
+from perdure._client.blocking import Client
+from perdure._options import Duration, seconds
+from perdure._worker.worker import Worker
+
+
+class embedded:
+    """Run a server and a worker for `app` in this process, for the length of a `with` block.
+
+    The block gets a `Client`. With `async with` it gets an `AsyncClient`, and async handlers run on its
+    loop. Runs that are still open at the end go on the next time that `db` is served. The server listens on
+    `listen`, by default a free loopback port, which `client.address` gives.
+    """
+
+    def __init__(
+        self,
+        app: App,
+        db: str = "sqlite:///perdure.db",
+        *,
+        listen: str = "127.0.0.1:0",
+        lease_seconds: Duration = 30,
+        slots: int = 100,
+        drain_seconds: Duration = 30,
+    ) -> None:
+        self._app = app
+        self._server_options = (db, listen, seconds(lease_seconds, "lease_seconds"))
+        self._worker_options: dict[str, Any] = {"slots": slots, "drain_seconds": drain_seconds}
+
+    def __enter__(self) -> Client:
+        with ExitStack() as stack:
+            address = stack.enter_context(self._server())
+            client = stack.enter_context(Client(address))
+            stack.enter_context(in_background("worker", Worker(self._app, address, **self._worker_options)))
+            self._stack = stack.pop_all()
+        return client
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    async def __aenter__(self) -> AsyncClient:
+        async with AsyncExitStack() as stack:
+            server = ExitStack()
+            stack.push_async_callback(asyncio.to_thread, server.close)
+            address = await asyncio.to_thread(server.enter_context, self._server())
+
+            client = await stack.enter_async_context(AsyncClient(address))
+            await stack.enter_async_context(Worker(self._app, address, **self._worker_options))
+            self._async_stack = stack.pop_all()
+        return client
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._async_stack.aclose()
+
+    def _server(self) -> AbstractContextManager[str]:
+        """It has a loop to itself, so that a handler which blocks its own can't stop it."""
+        from perdure_server.server import serving
+
+        return in_background("server", serving(*self._server_options))

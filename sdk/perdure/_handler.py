@@ -1,0 +1,133 @@
+"""A function that stages can name, and what its signature says of its payloads."""
+
+import inspect
+import typing
+from collections.abc import Callable
+from functools import cached_property
+from types import SimpleNamespace
+from typing import Any, Generic, TypeVar
+
+from pydantic import PydanticUserError
+
+from perdure import _limits as limits
+from perdure._codec import Codec
+from perdure._errors import InvalidRequest
+from perdure._options import Duration, Retry, attempt_options, whole_number
+from perdure.v1.worker_service_pb2 import HandlerOffer
+
+Input = TypeVar("Input", contravariant=True)
+Output = TypeVar("Output", covariant=True)
+
+_EMPTY = inspect.Parameter.empty
+
+
+class Handler(Generic[Input, Output]):
+    """What `@app.handler` makes of a function. `fn` is the plain function, and `name` is what stages call it."""
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        *,
+        name: str | None = None,
+        timeout: Duration | None = None,
+        progress_timeout: Duration | None = None,
+        retry: Retry | None = None,
+        slots: int | None = None,
+    ) -> None:
+        if not callable(fn):
+            raise TypeError(f"a handler must be a function; to name one, write @app.handler(name={fn!r})")
+
+        self.fn = fn
+        self.name: str = getattr(fn, "__name__", "") if name is None else name
+        self.slots = slots
+        self.__doc__ = fn.__doc__
+
+        try:
+            limits.check_name(self.name, "name")
+            self._offer = HandlerOffer(name=self.name, **attempt_options(timeout, progress_timeout, retry))
+            limits.check_attempt_options(self._offer)
+            if slots is not None and whole_number(slots, "slots") < 1:
+                raise InvalidRequest(f"slots must be at least 1, not {slots}")
+        except InvalidRequest as error:
+            raise InvalidRequest(f"handler {self.name!r}: {error}") from None
+
+        self._signature = Signature(fn, self.name)
+
+    def __repr__(self) -> str:
+        return f"<Handler {self.name!r}>"
+
+
+class Signature:
+    """A handler takes an input, a context, both or neither."""
+
+    def __init__(self, fn: Callable[..., Any], name: str) -> None:
+        if inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
+            raise TypeError(f"handler {name!r} is a generator; it must return its output")
+
+        self.is_async = inspect.iscoroutinefunction(fn)
+        self._fn = fn
+        self._name = name
+        self._signature = inspect.signature(fn)
+
+        named = [
+            p for p in self._signature.parameters.values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+        ]
+        self._context = next((p for p in named if _is_context(p)), None)
+        inputs = [p for p in named if p is not self._context]
+        self._input = inputs[0] if inputs else None
+        if any(p.default is _EMPTY for p in inputs[1:]):
+            raise TypeError(
+                f"handler {name!r} has too many parameters: it may take one input and one Context. "
+                "Put several values in one model, dataclass or dict."
+            )
+
+    @property
+    def takes_context(self) -> bool:
+        return self._context is not None
+
+    # Annotations are read on first use, so that they may name what is defined further down the module.
+    @cached_property
+    def input(self) -> Codec:
+        return self._codec(_EMPTY if self._input is None else self._input.annotation)
+
+    @cached_property
+    def output(self) -> Codec:
+        return self._codec(self._signature.return_annotation)
+
+    def bind(self, input_json: str, context: object) -> tuple[list[Any], dict[str, Any]]:
+        """The arguments for one call. An input that does not fit raises `InvalidRequest`."""
+        given = {}
+        if self._context is not None:
+            given[self._context.name] = context
+        if self._input is not None:
+            uses_default = not input_json and self._input.default is not _EMPTY
+            given[self._input.name] = (
+                self._input.default if uses_default else self.input.decode(input_json or "null", "input")
+            )
+
+        parameters = self._signature.parameters.values()
+        positional = [given.pop(p.name, p.default) for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        return positional, given
+
+    def _codec(self, annotation: Any) -> Codec:
+        if annotation is _EMPTY:
+            return Codec()
+
+        # Only this annotation is resolved, so `Context` may be imported for type checking alone.
+        holder = SimpleNamespace(__annotations__={"payload": annotation})
+        module_names = getattr(inspect.unwrap(self._fn), "__globals__", {})
+        try:
+            resolved = typing.get_type_hints(holder, module_names, include_extras=True)["payload"]
+            return Codec(Any if resolved in (typing.NoReturn, typing.Never) else resolved)
+        except (NameError, PydanticUserError) as error:
+            reason = str(error).partition(". ")[0]
+            raise TypeError(
+                f"handler {self._name!r}: cannot convert JSON by {annotation!r}: {reason}"
+            ) from None
+
+
+def _is_context(parameter: inspect.Parameter) -> bool:
+    annotation = parameter.annotation
+    if isinstance(annotation, str):
+        return parameter.name == "ctx" or annotation.strip("'\"") in ("Context", "perdure.Context")
+    return parameter.name == "ctx" or getattr(annotation, "__module__", "") == "perdure._worker.context"

@@ -1,0 +1,164 @@
+"""The limits of the protocol, and the checks that the SDK and the server both make."""
+
+import json
+import re
+from collections.abc import Mapping
+from itertools import accumulate
+from typing import NoReturn
+
+from perdure._errors import InvalidRequest, TooLarge
+from perdure.v1 import pipeline_pb2, worker_service_pb2
+
+KIB = 1024
+MIB = 1024 * KIB
+
+PAYLOAD_BYTES = 2 * MIB
+PAYLOAD_DEPTH = 100
+CONTEXT_BYTES = MIB
+PROGRESS_BYTES = 256 * KIB
+REQUEST_BYTES = 32 * MIB
+# What a reply may be filled with, which leaves room for framing below gRPC's default of 4 MiB.
+REPLY_BYTES = 3 * MIB
+
+STAGES = 100_000
+NAME_LENGTH = 255
+LABELS = 64
+LONGEST_SECONDS = 100 * 365.25 * 86400
+
+STARTS_PER_CALL = 1_000
+LEASES_PER_CALL = 10_000
+HANDLERS_PER_WORKER = 1_000
+
+LOG_LINES = 10_000
+LOG_LINE_BYTES = 16 * KIB
+ERROR_MESSAGE_BYTES = 8 * KIB
+ERROR_DETAILS_BYTES = 8 * KIB
+TRACEBACK_BYTES = 16 * KIB
+CUT_MARKER = " [cut]"
+
+CONTROL_CHARACTERS = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+JSON_STRING = r'"(?:[^"\\]++|\\.)*+"'
+
+
+def size_of(text: str) -> int:
+    return len(text) if text.isascii() else len(text.encode())
+
+
+def cut(text: str, limit: int) -> str:
+    """`text` as valid Unicode of at most `limit` bytes, ending with a marker if some had to go."""
+    data = text[: limit + 1].encode(errors="backslashreplace")
+    if len(data) <= limit:
+        return data.decode()
+    return data[: limit - len(CUT_MARKER)].decode(errors="ignore") + CUT_MARKER
+
+
+def quoted(name: str) -> str:
+    """A user's name as it appears in a message: escaped, and of bounded length."""
+    return repr(name if len(name) <= NAME_LENGTH else name[:40] + "...")
+
+
+def check_size(size: int, limit: int, field: str) -> None:
+    if size > limit:
+        rounded = f"{limit // MIB} MiB" if limit >= MIB else f"{limit // KIB} KiB"
+        raise TooLarge(f"{field} is {size} bytes, over the limit of {limit} bytes ({rounded})")
+
+
+def check_count(count: int, limit: int, field: str) -> None:
+    if count > limit:
+        raise InvalidRequest(f"{field}: {count} is over the limit of {limit}")
+
+
+def check_text(text: str, field: str) -> None:
+    """The rule for names, keys and label values."""
+    if not isinstance(text, str):
+        raise InvalidRequest(f"{field} must be a string, not {type(text).__name__}")
+    if len(text) > NAME_LENGTH:
+        raise InvalidRequest(f"{field} has {len(text)} characters, over the limit of {NAME_LENGTH}")
+    if found := CONTROL_CHARACTERS.search(text):
+        raise InvalidRequest(f"{field} has a control character or lone surrogate, {found[0]!a}")
+
+
+def check_name(name: str, field: str) -> None:
+    check_text(name, field)
+    if not name.strip():
+        raise InvalidRequest(f"{field} must not be blank")
+
+
+def check_labels(labels: Mapping[str, str]) -> None:
+    check_count(len(labels), LABELS, "labels")
+    for key, value in labels.items():
+        check_name(key, "labels: a key")
+        check_text(value, f"labels[{quoted(key)}]")
+
+
+def check_seconds(seconds: float, field: str, *, zero_allowed: bool = False) -> None:
+    if not 0 <= seconds <= LONGEST_SECONDS or (seconds == 0 and not zero_allowed):
+        least = "at least 0" if zero_allowed else "more than 0"
+        raise InvalidRequest(f"{field} must be {least} seconds and at most 100 years, not {seconds:g}")
+
+
+def check_attempt_options(options: pipeline_pb2.Stage | worker_service_pb2.HandlerOffer) -> None:
+    """The options that a stage and a handler's defaults have in common."""
+    if options.HasField("timeout_seconds"):
+        check_seconds(options.timeout_seconds, "timeout")
+    if options.HasField("progress_timeout_seconds"):
+        check_seconds(options.progress_timeout_seconds, "progress_timeout")
+    if options.HasField("retry"):
+        _check_retry(options.retry)
+
+
+def _check_retry(retry: pipeline_pb2.Retry) -> None:
+    if retry.max_retries < 0:
+        raise InvalidRequest(f"retry.max_retries must be at least 0, not {retry.max_retries}")
+    if retry.backoff not in pipeline_pb2.Backoff.values():
+        raise InvalidRequest(f"retry.backoff must be fixed, linear or exponential, not {retry.backoff}")
+
+    interval = retry.interval_seconds if retry.HasField("interval_seconds") else 1
+    check_seconds(interval, "retry.interval", zero_allowed=True)
+    if retry.HasField("max_interval_seconds"):
+        check_seconds(retry.max_interval_seconds, "retry.max_interval", zero_allowed=True)
+        if retry.max_interval_seconds < interval:
+            raise InvalidRequest(
+                f"retry.max_interval ({retry.max_interval_seconds:g}) is below retry.interval ({interval:g})"
+            )
+
+    check_count(len(retry.on), LABELS, "retry.on")
+    for code in retry.on:
+        check_name(code, "retry.on: a code")
+
+
+def _refuse_constant(word: str) -> NoReturn:
+    raise ValueError(f"{word} is not a JSON number")
+
+
+# Numbers are left unconverted: any size is valid JSON, and converting a huge one is slow.
+_SYNTAX = json.JSONDecoder(parse_int=len, parse_float=len, parse_constant=_refuse_constant)
+_NOT_A_BRACKET = re.compile(rf'{JSON_STRING}|[^\[\]{{}}"]+')
+_DEPTH_CHANGE = {"[": 1, "{": 1, "]": -1, "}": -1}
+
+
+def check_json(text: str, field: str, limit: int = PAYLOAD_BYTES) -> int:
+    """Check a payload without interpreting it, and return its size in bytes."""
+    size = size_of(text)
+    check_size(size, limit, field)
+
+    try:
+        _SYNTAX.decode(text)
+    except ValueError as error:
+        raise InvalidRequest(f"{field} is not valid JSON: {error}") from None
+    except RecursionError:
+        raise InvalidRequest(f"{field} is nested far deeper than the limit of {PAYLOAD_DEPTH}") from None
+
+    if text.count("[") + text.count("{") > PAYLOAD_DEPTH:
+        brackets = _NOT_A_BRACKET.sub("", text)
+        depth = max(accumulate(map(_DEPTH_CHANGE.__getitem__, brackets)), default=0)
+        if depth > PAYLOAD_DEPTH:
+            raise InvalidRequest(f"{field} is nested {depth} deep, over the limit of {PAYLOAD_DEPTH}")
+    return size
+
+
+def page_number(page_token: str) -> int:
+    """The position that a numeric page token stands for. The first page has an empty one."""
+    if not re.fullmatch("[0-9]{0,9}", page_token):
+        raise InvalidRequest("page_token must be empty, or come from the previous page")
+    return int(page_token or 0)

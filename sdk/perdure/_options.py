@@ -1,0 +1,91 @@
+"""The options of stages and handlers."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, Literal
+
+from perdure._errors import InvalidRequest
+from perdure._limits import check_name
+from perdure.v1 import pipeline_pb2
+
+Duration = float | timedelta
+
+_INT32 = range(-(2**31), 2**31)
+
+
+def seconds(duration: Duration, field: str) -> float:
+    if isinstance(duration, timedelta):
+        return duration.total_seconds()
+    if isinstance(duration, bool) or not isinstance(duration, int | float):
+        raise InvalidRequest(
+            f"{field} must be a number of seconds or a timedelta, not {type(duration).__name__}"
+        )
+    return float(duration)
+
+
+def optional_seconds(duration: Duration | None, field: str) -> float | None:
+    return None if duration is None else seconds(duration, field)
+
+
+def whole_number(number: int, field: str) -> int:
+    if isinstance(number, bool) or not isinstance(number, int) or number not in _INT32:
+        raise InvalidRequest(f"{field} must be a whole number that fits in 32 bits, not {number!r}")
+    return number
+
+
+def names(given: str | Iterable[str], field: str) -> list[str]:
+    """One name, or several."""
+    listed = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    for name in listed:
+        check_name(name, f"{field}: a name")
+    return listed
+
+
+@dataclass(frozen=True)
+class Retry:
+    """When a failed stage runs again. `max_retries=4` allows five executions.
+
+    The delay before retry n is `interval` times 1 (fixed), n (linear) or 2**(n-1) (exponential). It varies
+    by 20% either way with `jitter`, and is capped at `max_interval`, by default the larger of 300 s and
+    30 intervals. `on` narrows retries to those error codes.
+    """
+
+    max_retries: int = 3
+    interval: Duration = 1
+    backoff: Literal["fixed", "linear", "exponential"] = "exponential"
+    max_interval: Duration | None = None
+    jitter: bool = True
+    on: Iterable[str] | None = None
+
+    def __post_init__(self) -> None:
+        if self.on is not None:
+            object.__setattr__(self, "on", tuple(names(self.on, "retry.on")))
+
+
+def attempt_options(timeout: Duration | None, progress_timeout: Duration | None, retry: Retry | None) -> Any:
+    """The fields that a stage and a handler's offer have in common."""
+    return {
+        "timeout_seconds": optional_seconds(timeout, "timeout"),
+        "progress_timeout_seconds": optional_seconds(progress_timeout, "progress_timeout"),
+        "retry": None if retry is None else _retry_message(retry),
+    }
+
+
+def _retry_message(retry: Retry) -> pipeline_pb2.Retry:
+    if not isinstance(retry, Retry):
+        raise InvalidRequest(
+            f"retry must be a Retry, such as Retry(max_retries=3), not {type(retry).__name__}"
+        )
+    if retry.backoff not in ("fixed", "linear", "exponential"):
+        raise InvalidRequest(f"retry.backoff must be fixed, linear or exponential, not {retry.backoff!r}")
+
+    return pipeline_pb2.Retry(
+        # On the wire no codes means all codes, so "retry on nothing" is said another way.
+        max_retries=0 if retry.on == () else whole_number(retry.max_retries, "retry.max_retries"),
+        interval_seconds=seconds(retry.interval, "retry.interval"),
+        backoff=f"BACKOFF_{retry.backoff.upper()}",
+        max_interval_seconds=optional_seconds(retry.max_interval, "retry.max_interval"),
+        jitter=bool(retry.jitter),
+        on=retry.on,
+    )

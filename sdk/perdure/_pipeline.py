@@ -1,0 +1,183 @@
+"""Definitions of work: stages, and the pipelines that they make up."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, Self, TypedDict, Unpack
+
+from perdure import _limits as limits
+from perdure._codec import PLAIN
+from perdure._errors import InvalidRequest
+from perdure._handler import Handler
+from perdure._options import Duration, Retry, attempt_options, names, whole_number
+from perdure.v1 import pipeline_pb2
+
+HandlerOrName = Handler[Any, Any] | str
+
+
+class StageOptions(TypedDict, total=False):
+    """The keyword arguments of `Stage`."""
+
+    depends_on: Iterable[str] | None
+    run_if_failed: bool
+    continue_on_failure: bool
+    timeout: Duration | None
+    progress_timeout: Duration | None
+    retry: Retry | None
+    priority: int | None
+    labels: Mapping[str, str] | None
+
+
+class Stage:
+    """One step: a handler, given by object or by name, with its input and options.
+
+    With no `depends_on` it waits for every stage before it; with `[]`, for none. `run_if_failed` runs it even
+    if those failed. `continue_on_failure` lets what depends on it run even if it fails. `timeout`,
+    `progress_timeout` and `retry` replace the handler's defaults. The input is encoded now, so later changes
+    to it are not seen.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        handler: HandlerOrName,
+        input: Any = None,
+        *,
+        depends_on: Iterable[str] | None = None,
+        run_if_failed: bool = False,
+        continue_on_failure: bool = False,
+        timeout: Duration | None = None,
+        progress_timeout: Duration | None = None,
+        retry: Retry | None = None,
+        priority: int | None = None,
+        labels: Mapping[str, str] | None = None,
+    ) -> None:
+        self.name = name
+        try:
+            self.handler = handler_name(handler)
+            self._message = pipeline_pb2.Stage(
+                name=_sendable(name, "name"),
+                handler=self.handler,
+                input_json=None if input is None else PLAIN.encode(input, "input"),
+                run_if_failed=bool(run_if_failed),
+                continue_on_failure=bool(continue_on_failure),
+                priority=None if priority is None else whole_number(priority, "priority"),
+                labels=sendable_labels(labels),
+                **attempt_options(timeout, progress_timeout, retry),
+            )
+            if depends_on is not None:
+                self._message.depends_on.SetInParent()
+                self._message.depends_on.extend(names(depends_on, "depends_on"))
+        except InvalidRequest as error:
+            raise InvalidRequest(f"stage {limits.quoted(str(name))}: {error}") from None
+
+    def __repr__(self) -> str:
+        return f"Stage({self.name!r}, {self.handler!r})"
+
+
+class Pipeline:
+    """Named stages, with labels and a starting context. Each method adds a stage and returns the pipeline.
+
+    Handlers read `values` and `secrets` alike, but views mask the secrets. The run's result is the output
+    of the stage that `result` names, or else of the last.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        labels: Mapping[str, str] | None = None,
+        values: Mapping[str, Any] | None = None,
+        secrets: Mapping[str, Any] | None = None,
+        result: str | None = None,
+    ) -> None:
+        self.name = name
+        self._message = pipeline_pb2.Pipeline(
+            name=_sendable(name, "the pipeline's name"),
+            result=None if result is None else _sendable(result, "result"),
+        )
+        _overlay(self._message, labels, values, secrets)
+
+    def add(self, *stages: Stage) -> Self:
+        """Add stages that were made apart."""
+        self._message.stages.extend(stage_messages(stages))
+        return self
+
+    def stage(
+        self, name: str, handler: HandlerOrName, input: Any = None, **options: Unpack[StageOptions]
+    ) -> Self:
+        """Add a stage, with the arguments of `Stage`."""
+        return self.add(Stage(name, handler, input, **options))
+
+    def event(self, name: str, handler: HandlerOrName, **options: Unpack[StageOptions]) -> Self:
+        """Add a stage that is flagged as an event. It has no input, and reads the context instead."""
+        self.stage(name, handler, None, **options)
+        self._message.stages[-1].event = True
+        return self
+
+    def __repr__(self) -> str:
+        return f"<Pipeline {self.name!r} of {len(self._message.stages)} stages>"
+
+
+def pipeline_message(
+    pipeline: Pipeline,
+    labels: Mapping[str, str] | None = None,
+    values: Mapping[str, Any] | None = None,
+    secrets: Mapping[str, Any] | None = None,
+    priority: int | None = None,
+) -> pipeline_pb2.Pipeline:
+    """The pipeline as one run of it is to start, leaving the pipeline itself as it was."""
+    message = pipeline_pb2.Pipeline()
+    message.CopyFrom(pipeline._message)
+    _overlay(message, labels, values, secrets)
+    if priority is not None:
+        message.priority = whole_number(priority, "priority")
+    return message
+
+
+def stage_messages(stages: Iterable[Stage | Iterable[Stage]]) -> list[pipeline_pb2.Stage]:
+    """From stages given one by one, or in lists."""
+    flat = [stage for given in stages for stage in (given if isinstance(given, Iterable) else [given])]
+    for stage in flat:
+        if not isinstance(stage, Stage):
+            raise InvalidRequest(f"expected a Stage(name, handler, ...), not a {type(stage).__name__}")
+    return [stage._message for stage in flat]
+
+
+def handler_name(handler: HandlerOrName) -> str:
+    if isinstance(handler, Handler):
+        return handler.name
+    if callable(handler):
+        raise InvalidRequest("handler is a plain function: decorate it with @app.handler, or give its name")
+    return _sendable(handler, "handler")
+
+
+def sendable_labels(labels: Mapping[str, str] | None) -> dict[str, str]:
+    return {
+        _sendable(key, "labels: a key"): _sendable(value, f"labels[{limits.quoted(key)}]")
+        for key, value in (labels or {}).items()
+    }
+
+
+def _sendable(text: str, field: str) -> str:
+    """Refuse what protobuf can't carry. The server judges the rest."""
+    if not (isinstance(text, str) and text.isascii()):
+        limits.check_text(text, field)
+    return text
+
+
+def _overlay(
+    message: pipeline_pb2.Pipeline,
+    labels: Mapping[str, str] | None,
+    values: Mapping[str, Any] | None,
+    secrets: Mapping[str, Any] | None,
+) -> None:
+    """A key that is given as a secret anywhere is a secret."""
+    message.labels.update(sendable_labels(labels))
+
+    for key, value in (values or {}).items():
+        is_secret = _sendable(key, "values: a key") in message.secrets_json
+        entries = message.secrets_json if is_secret else message.values_json
+        entries[key] = PLAIN.encode(value, f"values[{limits.quoted(key)}]")
+
+    for key, value in (secrets or {}).items():
+        message.values_json.pop(_sendable(key, "secrets: a key"), None)
+        message.secrets_json[key] = PLAIN.encode(value, f"secrets[{limits.quoted(key)}]")

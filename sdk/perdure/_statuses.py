@@ -1,0 +1,35 @@
+"""Which gRPC status stands for which error, in both directions."""
+
+from grpc import StatusCode
+
+from perdure import _errors as errors
+
+# A subclass comes before its base. Of an error's statuses, the first is the one that the server sends.
+_STATUSES: dict[type[errors.PerdureError], tuple[StatusCode, ...]] = {
+    errors.InvalidRequest: (StatusCode.INVALID_ARGUMENT,),
+    errors.NotFound: (StatusCode.NOT_FOUND,),
+    errors.AlreadyExists: (StatusCode.ALREADY_EXISTS,),
+    errors.Conflict: (StatusCode.FAILED_PRECONDITION,),
+    errors.Unauthorized: (StatusCode.UNAUTHENTICATED, StatusCode.PERMISSION_DENIED),
+    errors.Unavailable: (
+        StatusCode.UNAVAILABLE,
+        StatusCode.DEADLINE_EXCEEDED,
+        StatusCode.RESOURCE_EXHAUSTED,
+        # A connection that breaks in mid-call can show as either of these.
+        StatusCode.CANCELLED,
+        StatusCode.UNKNOWN,
+    ),
+}
+
+
+def status_of(error: errors.PerdureError) -> StatusCode:
+    return next(
+        (codes[0] for kind, codes in _STATUSES.items() if isinstance(error, kind)), StatusCode.INTERNAL
+    )
+
+
+def error_of(status_number: int, message: str) -> errors.PerdureError:
+    for kind, codes in _STATUSES.items():
+        if any(code.value[0] == status_number for code in codes):
+            return kind(message)
+    return errors.PerdureError(message)

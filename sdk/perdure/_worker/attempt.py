@@ -1,0 +1,49 @@
+"""One lease, from when it arrives until its handler has stopped and its result is answered."""
+
+import time
+from collections.abc import Callable
+from math import inf
+
+from perdure._enums import CancelReason
+from perdure._worker.cancellation import CancellationToken
+from perdure._worker.outbox import Outbox
+from perdure.v1 import worker_service_pb2 as wire
+
+
+class Attempt:
+    """Its times are on the monotonic clock, so they hold when the server is out of reach."""
+
+    def __init__(self, task: wire.Task, has_news: Callable[["Attempt"], None]) -> None:
+        self.task = task
+        self.handler: str = task.handler
+        self.received_at = time.monotonic()
+        self.expires_at = self.received_at + task.lease_seconds
+        self.timeout_at = self.received_at + task.timeout_seconds if task.timeout_seconds else inf
+
+        self.token = CancellationToken(self.timeout_at if task.timeout_seconds else None)
+        self.outbox = Outbox(task.lease_token, lambda: has_news(self))
+        self.renewing = True
+        self.stopped = False
+        self.answered = False
+
+    def finish(self, result: wire.Result) -> None:
+        """The handler has ended. If its token has fired, the stage is handed back instead."""
+        self.outbox.close(released() if self.token.cancelled else result)
+
+    def interrupt(self, reason: CancelReason) -> None:
+        """Ask the handler to stop. A result that it has already given stands."""
+        if not self.stopped:
+            self.token._fire(reason)
+
+    def give_up(self, reason: CancelReason, result: wire.Result) -> None:
+        """Report this without waiting for the handler to stop, unless it already has a result."""
+        if self.outbox.close(result):
+            self.interrupt(reason)
+
+
+def released() -> wire.Result:
+    return wire.Result(released=wire.Released())
+
+
+def failed(code: str, message: str) -> wire.Result:
+    return wire.Result(failure=wire.Failure(code=code, message=message))

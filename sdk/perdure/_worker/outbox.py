@@ -1,0 +1,131 @@
+"""What one attempt still has to tell the server. Handlers add to it without waiting."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+from perdure import _limits as limits
+from perdure._levels import wire_level
+from perdure.v1 import pipeline_pb2
+from perdure.v1 import worker_service_pb2 as wire
+
+Parcel = wire.Renewal | wire.AppendStagesRequest | wire.Result
+Item = TypeVar("Item")
+
+_NOTES_BYTES = limits.MIB
+_SPAWNS_BYTES = 24 * limits.MIB
+# What a result may weigh, so that it fits in a request together with its notes.
+RESULT_BYTES = 28 * limits.MIB
+
+
+class Outbox:
+    """Things leave in an order that no crash can make wrong.
+
+    A secret goes no later than text that may hold it, progress no earlier than the spawns before it, and
+    the result last.
+    """
+
+    def __init__(self, lease_token: str, notify: Callable[[], None]) -> None:
+        self._lease_token = lease_token
+        self._notify = notify
+        self._lock = threading.Lock()
+
+        self._secrets: deque[str] = deque()
+        self._logs: deque[wire.LogLine] = deque()
+        self._spawns: deque[pipeline_pb2.Stage] = deque()
+        self._progress = ""
+        self._result: wire.Result | None = None
+        self._log_count = 0
+        self._closed = False
+
+    def mask(self, secret_json: str) -> None:
+        with self._lock:
+            if not self._closed:
+                self._secrets.append(secret_json)
+        self._notify()
+
+    def log(self, message: str, level: int, time: float) -> None:
+        line = wire.LogLine(message=limits.cut(message, limits.LOG_LINE_BYTES), level=wire_level(level))
+        line.time.FromMicroseconds(int(time * 1e6))
+
+        with self._lock:
+            # One line more than the limit is sent, which the server turns into its marker.
+            if self._closed or self._log_count > limits.LOG_LINES:
+                return
+            line.number = self._log_count = self._log_count + 1
+            self._logs.append(line)
+        self._notify()
+
+    def spawn(self, stages: Iterable[pipeline_pb2.Stage]) -> None:
+        with self._lock:
+            if not self._closed:
+                self._spawns += stages
+        self._notify()
+
+    def save_progress(self, progress_json: str) -> None:
+        with self._lock:
+            if not self._closed:
+                self._progress = progress_json
+        self._notify()
+
+    def close(self, result: wire.Result) -> bool:
+        """End with this result, unless there already is one. Return whether it was taken."""
+        with self._lock:
+            if self._closed:
+                return False
+            self._closed, self._result = True, result
+        self._notify()
+        return True
+
+    def replace(self, refused: wire.AppendStagesRequest, result: wire.Result) -> None:
+        """A spawn was not taken, so all that the handler did after it is void, but for its logs."""
+        with self._lock:
+            self._secrets.extendleft(refused.notes.secrets_json)
+            self._logs.extendleft(reversed(refused.notes.logs))
+            self._spawns.clear()
+            self._closed, self._progress, self._result = True, "", result
+        self._notify()
+
+    def take(self) -> Parcel | None:
+        """The next thing to send. Its answer must come before `take` is called again."""
+        with self._lock:
+            notes = self._take_notes()
+            if self._secrets or self._logs:
+                return wire.Renewal(lease_token=self._lease_token, notes=notes)
+
+            stages = _take(self._spawns, _SPAWNS_BYTES, pipeline_pb2.Stage.ByteSize)
+            if self._progress and not self._spawns:
+                notes = notes or wire.Notes()
+                notes.progress_json, self._progress = self._progress, ""
+
+            if stages:
+                return wire.AppendStagesRequest(lease_token=self._lease_token, stages=stages, notes=notes)
+            if self._result is None:
+                return wire.Renewal(lease_token=self._lease_token, notes=notes) if notes else None
+
+            result, self._result = self._result, None
+            result.lease_token = self._lease_token
+            if notes:
+                result.notes.CopyFrom(notes)
+            return result
+
+    def detach(self) -> None:
+        """Break the cycle through the attempt, so that its payloads are freed at once."""
+        self._notify = lambda: None
+
+    def _take_notes(self) -> wire.Notes | None:
+        if not self._secrets and not self._logs:
+            return None
+
+        secrets = _take(self._secrets, _NOTES_BYTES, limits.size_of)
+        logs = [] if self._secrets else _take(self._logs, _NOTES_BYTES, wire.LogLine.ByteSize)
+        return wire.Notes(secrets_json=secrets, logs=logs)
+
+
+def _take(items: deque[Item], room: int, size_of: Callable[[Item], int]) -> list[Item]:
+    """As many from the front as fit, and at least one."""
+    taken: list[Item] = []
+    while items and ((room := room - size_of(items[0])) >= 0 or not taken):
+        taken.append(items.popleft())
+    return taken

@@ -1,0 +1,99 @@
+"""Turns what a handler returned or raised into a result. Nothing a handler does can make this fail."""
+
+import traceback
+from pathlib import Path
+from typing import Any
+
+from perdure import _limits as limits
+from perdure._codec import PLAIN, Codec
+from perdure._enums import ErrorCode
+from perdure._errors import Failure, InvalidRequest, TooLarge, Unavailable
+from perdure._options import optional_seconds
+from perdure._worker.context import Context
+from perdure._worker.outbox import RESULT_BYTES
+from perdure.v1 import worker_service_pb2 as wire
+
+_FRAMES = 30
+_SDK_FOLDER = str(Path(__file__).parent)
+
+# The first that fits decides.
+_CODES: list[tuple[type[BaseException], ErrorCode]] = [
+    (TooLarge, ErrorCode.PAYLOAD_TOO_LARGE),
+    (InvalidRequest, ErrorCode.VALIDATION_ERROR),
+    (TimeoutError, ErrorCode.TIMEOUT),
+    (ConnectionError, ErrorCode.TRANSPORT_UNAVAILABLE),
+    (Unavailable, ErrorCode.TRANSPORT_UNAVAILABLE),
+]
+
+
+def success(output: Any, codec: Codec, context: Context) -> wire.Result:
+    """Raises `InvalidRequest` if the output, the context or the appends can't be sent."""
+    output_json = codec.encode(output, "output")
+    limits.check_size(limits.size_of(output_json), limits.PAYLOAD_BYTES, "output")
+
+    result = wire.Result(
+        success=wire.Success(output_json=output_json, append=context._appended), patch=context._patch()
+    )
+    if context._appended and (size := result.ByteSize()) > RESULT_BYTES:
+        raise InvalidRequest(
+            f"the result with its appended stages is {size} bytes, over the limit of {RESULT_BYTES}; "
+            "ctx.spawn has no such limit"
+        )
+    return result
+
+
+def failure(error: BaseException, context: Context) -> wire.Result:
+    result = wire.Result()
+    report = result.failure
+    report.traceback = limits.cut(_traceback(error), limits.TRACEBACK_BYTES)
+
+    if isinstance(error, Failure):
+        message = _text(error)
+        try:
+            _add_choices(error, result, context)
+        except Exception as problem:
+            message += f" (part of this failure was dropped: {_text(problem)})"
+    else:
+        report.code = next(
+            (code for kind, code in _CODES if isinstance(error, kind)), ErrorCode.UNHANDLED_EXCEPTION
+        )
+        message = _text(error)
+        if not isinstance(error, InvalidRequest):
+            message = f"{type(error).__name__}: {message}".removesuffix(": ")
+
+    report.message = limits.cut(message, limits.ERROR_MESSAGE_BYTES)
+    return result
+
+
+def _add_choices(error: Failure, result: wire.Result, context: Context) -> None:
+    """Most important first, since one that can't be sent loses those after it."""
+    report = result.failure
+    report.code = limits.cut(str(getattr(error.code, "value", error.code)), 4 * limits.NAME_LENGTH)
+    if error.retryable is not None:
+        report.retryable = bool(error.retryable)
+    if (retry_after := optional_seconds(error.retry_after, "retry_after")) is not None:
+        report.retry_after_seconds = retry_after
+    if patch := context._patch():
+        result.patch.CopyFrom(patch)
+    if error.details is not None:
+        details = PLAIN.encode(error.details, "details")
+        limits.check_size(limits.size_of(details), limits.ERROR_DETAILS_BYTES, "details")
+        report.details_json = details
+
+
+def _text(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return "(the error has no readable text)"
+
+
+def _traceback(error: BaseException) -> str:
+    """From the user's first frame on. An error that their code had no part in has none."""
+    frame = error.__traceback__
+    while frame is not None and frame.tb_frame.f_code.co_filename.startswith(_SDK_FOLDER):
+        frame = frame.tb_next
+
+    if frame is None or frame.tb_frame.f_globals.get("__name__", "").startswith("perdure._"):
+        return ""
+    return "".join(traceback.format_exception(type(error), error, frame, limit=-_FRAMES))

@@ -1,0 +1,121 @@
+"""Keeps leases alive, and fires the token of an attempt that has lost its own."""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import grpc
+
+from perdure._enums import CancelReason, ErrorCode
+from perdure._errors import PerdureError
+from perdure._transport import Connection
+from perdure._worker.attempt import Attempt, failed
+from perdure._worker.slots import Slots
+from perdure.v1 import run_pb2
+from perdure.v1 import worker_service_pb2 as wire
+
+# An attempt that ends within a tick costs no heartbeat at all.
+_TICK_SECONDS = 0.15
+_WATCH_SECONDS = 30
+
+_REASONS = {
+    run_pb2.ATTEMPT_OUTCOME_CANCELLED: CancelReason.CANCELLED,
+    run_pb2.ATTEMPT_OUTCOME_TIMED_OUT: CancelReason.TIMEOUT,
+    run_pb2.ATTEMPT_OUTCOME_FAILED: CancelReason.REFUSED,
+}
+
+
+class Renewer:
+    """Makes two kinds of heartbeat, and waits for neither.
+
+    A renewal is answered at once, so the worker knows how long its leases last. A watch is held by the
+    server until it ends one of the attempts, and is replaced whenever there are new ones to watch.
+    """
+
+    def __init__(self, connection: Connection, slots: Slots, each_tick: Callable[[], None]) -> None:
+        self._connection = connection
+        self._slots = slots
+        self._each_tick = each_tick
+        self._stopped = threading.Event()
+
+        self._renewal: grpc.Future[Any] | None = None
+        self._watch: grpc.Future[Any] | None = None
+        self._watched: set[Attempt] = set()
+
+    def stop(self) -> None:
+        self._stopped.set()
+        self._slots.occupied.set()
+
+    def run(self) -> None:
+        while not self._stopped.is_set():
+            self._slots.occupied.clear()
+            attempts = self._slots.attempts()
+            if not attempts:
+                self._replace_watch([])
+                self._slots.occupied.wait(None if not self._stopped.is_set() else 0)
+                continue
+
+            tick = min(_TICK_SECONDS, attempts[0].task.lease_seconds / 10)
+            self._tick([attempt for attempt in attempts if attempt.renewing and not attempt.answered], tick)
+            self._each_tick()
+            self._stopped.wait(tick)
+
+    def _tick(self, attempts: list[Attempt], tick: float) -> None:
+        now = time.monotonic()
+        for attempt in attempts:
+            _enforce_limits(attempt, now)
+        lasting = [attempt for attempt in attempts if attempt.renewing and now - attempt.received_at >= tick]
+
+        is_due = any(attempt.expires_at - now <= attempt.task.lease_seconds * 2 / 3 for attempt in lasting)
+        if is_due and (self._renewal is None or self._renewal.done()):
+            self._renewal = self._send(lasting, wait=0)
+
+        if self._watch is None or self._watch.done() or not self._watched.issuperset(lasting):
+            self._replace_watch(lasting)
+
+    def _replace_watch(self, attempts: list[Attempt]) -> None:
+        if self._watch is not None:
+            self._watch.cancel()
+        self._watch = self._send(attempts, wait=_WATCH_SECONDS) if attempts else None
+        self._watched = set(attempts)
+
+    def _send(self, attempts: list[Attempt], wait: float) -> "grpc.Future[Any]":
+        leases = [wire.Renewal(lease_token=attempt.task.lease_token) for attempt in attempts]
+        request = wire.HeartbeatRequest(leases=leases, wait_seconds=wait)
+
+        sent_at = time.monotonic()
+        call = self._connection.send("Heartbeat", request, wait + attempts[0].task.lease_seconds)
+        call.add_done_callback(partial(self._hear, attempts, sent_at))
+        return call
+
+    def _hear(self, attempts: list[Attempt], sent_at: float, call: "grpc.Future[Any]") -> None:
+        try:
+            response = self._connection.reply(call)
+        except PerdureError:
+            # The next tick sends another, and the leaser is the one that logs an outage.
+            return
+        note_states(attempts, response.leases, sent_at)
+
+
+def note_states(attempts: Sequence[Attempt], states: Sequence[wire.LeaseState], sent_at: float) -> None:
+    for attempt, state in zip(attempts, states, strict=True):
+        if state.held:
+            attempt.expires_at = max(attempt.expires_at, sent_at + state.lease_seconds)
+        else:
+            attempt.renewing = False
+            attempt.interrupt(_REASONS.get(state.outcome, CancelReason.LEASE_LOST))
+
+
+def _enforce_limits(attempt: Attempt, now: float) -> None:
+    """The server does this too, but it may be out of reach."""
+    if attempt.stopped:
+        return
+
+    if now >= attempt.timeout_at and attempt.timeout_at <= attempt.expires_at:
+        message = f"the attempt did not finish within its timeout of {attempt.task.timeout_seconds:g} s"
+        attempt.give_up(CancelReason.TIMEOUT, failed(ErrorCode.TIMEOUT, message))
+    elif now >= attempt.expires_at:
+        attempt.renewing = False
+        attempt.interrupt(CancelReason.LEASE_LOST)

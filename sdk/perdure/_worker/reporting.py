@@ -1,0 +1,127 @@
+"""Empties the attempts' outboxes, in batches, and holds on to each parcel until the server answers."""
+
+import logging
+import threading
+import time
+from typing import Any
+
+from google.protobuf.message import Message
+
+from perdure import _limits as limits
+from perdure._enums import CancelReason, ErrorCode
+from perdure._errors import InvalidRequest, PerdureError, Unavailable
+from perdure._transport import Connection
+from perdure._worker.attempt import Attempt, failed, released
+from perdure._worker.renewing import note_states
+from perdure._worker.slots import Slots
+from perdure.v1 import worker_service_pb2 as wire
+
+log = logging.getLogger("perdure.worker")
+
+_BATCH_ITEMS = 1_000
+_BATCH_BYTES = 4 * limits.MIB
+_CALL_SECONDS = 120
+
+
+class Reporter:
+    """Batches form from load alone: each takes what came while the one before was on its way."""
+
+    def __init__(self, connection: Connection, slots: Slots) -> None:
+        self._connection = connection
+        self._slots = slots
+        self._lock = threading.Lock()
+        self._with_news: dict[Attempt, None] = {}
+        self._arrived = threading.Event()
+        self._stopped = False
+
+    def has_news(self, attempt: Attempt) -> None:
+        with self._lock:
+            self._with_news[attempt] = None
+        if not self._arrived.is_set():
+            self._arrived.set()
+
+    def stop(self) -> None:
+        self._stopped = True
+        self._arrived.set()
+
+    def run(self) -> None:
+        while not self._stopped:
+            self._arrived.wait()
+            self._arrived.clear()
+            with self._lock:
+                attempts, self._with_news = self._with_news, {}
+
+            results, renewals = [], []
+            for attempt in attempts:
+                parcel = attempt.outbox.take()
+                if isinstance(parcel, wire.Result):
+                    results.append((attempt, parcel))
+                elif parcel is not None:
+                    self.has_news(attempt)
+                    if isinstance(parcel, wire.Renewal):
+                        renewals.append((attempt, parcel))
+                    else:
+                        self._send_spawns(attempt, parcel)
+
+            for batch in _batches(results):
+                self._send_results(batch)
+            for batch in _batches(renewals):
+                self._send_notes(batch)
+
+    def _send_results(self, batch: dict[Attempt, Any]) -> None:
+        try:
+            response = self._deliver("ReportResults", wire.ReportResultsRequest(results=batch.values()))
+        except PerdureError as error:
+            self._log_loss(f"{len(batch)} results", error)
+        else:
+            for attempt, answer in zip(batch, response.answers, strict=True):
+                if answer.verdict == wire.VERDICT_FENCED and not attempt.token.cancelled:
+                    log.info("stage %r of run %s was superseded", attempt.task.stage, attempt.task.run_id)
+
+        for attempt in batch:
+            attempt.answered = True
+        self._slots.free_if_done(batch)
+
+    def _send_notes(self, batch: dict[Attempt, Any]) -> None:
+        sent_at = time.monotonic()
+        try:
+            response = self._deliver("Heartbeat", wire.HeartbeatRequest(leases=batch.values()))
+        except PerdureError as error:
+            self._log_loss(f"the notes of {len(batch)} attempts", error)
+        else:
+            note_states(list(batch), response.leases, sent_at)
+
+    def _send_spawns(self, attempt: Attempt, request: wire.AppendStagesRequest) -> None:
+        try:
+            self._deliver("AppendStages", request)
+        except InvalidRequest as error:
+            attempt.outbox.replace(request, failed(ErrorCode.VALIDATION_ERROR, str(error)))
+            attempt.interrupt(CancelReason.REFUSED)
+        except PerdureError:
+            # If the attempt is superseded, its next heartbeat says why, and that stops the handler.
+            attempt.outbox.replace(request, released())
+
+    def _deliver(self, method: str, request: Message) -> Any:
+        while True:
+            try:
+                return self._connection.call(method, request, _CALL_SECONDS)
+            except Unavailable:
+                if self._stopped:
+                    raise
+
+    def _log_loss(self, what: str, error: PerdureError) -> None:
+        if not self._stopped:
+            log.error("the server did not take %s: %s", what, error)
+
+
+def _batches(parcels: list[tuple[Attempt, Any]]) -> list[dict[Attempt, Any]]:
+    batches: list[dict[Attempt, Any]] = []
+    room = 0
+    for attempt, parcel in parcels:
+        size = parcel.ByteSize()
+        if size > room or len(batches[-1]) == _BATCH_ITEMS:
+            batches.append({})
+            room = _BATCH_BYTES
+        batches[-1][attempt] = parcel
+        room -= size
+    return batches

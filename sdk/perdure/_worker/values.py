@@ -1,0 +1,107 @@
+"""An attempt's snapshot of the run's context, and the patch that its changes come to."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import Any
+
+from perdure import _limits as limits
+from perdure._codec import PLAIN
+from perdure._errors import InvalidRequest
+from perdure.v1.worker_service_pb2 import ContextPatch
+
+
+class Values(MutableMapping[str, Any]):
+    """A value is decoded when it is first read. One that is never read can't have changed."""
+
+    def __init__(
+        self, values_json: Mapping[str, str], secrets_json: Mapping[str, str], mask: Callable[[str], None]
+    ) -> None:
+        self._original = {**values_json, **secrets_json}
+        self._keys = dict.fromkeys(sorted(self._original))
+        self._secret_keys = set(secrets_json)
+        self._decoded: dict[str, Any] = {}
+        self._assigned: set[str] = set()
+        self._deleted: set[str] = set()
+
+        self._mask = mask
+        self._masked = set(secrets_json.values())
+
+    def __getitem__(self, key: str) -> Any:
+        if key not in self._keys:
+            raise KeyError(key)
+        if key not in self._decoded:
+            self._decoded[key] = PLAIN.decode(self._original[key], _field(key))
+        return self._decoded[key]
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        limits.check_name(key, "values: a key")
+        self._keys[key] = None
+        self._decoded[key] = value
+        self._assigned.add(key)
+        if key in self._secret_keys:
+            self._mask_one(key)
+
+    def __delitem__(self, key: str) -> None:
+        del self._keys[key]
+        self._decoded.pop(key, None)
+        self._deleted.add(key)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._keys
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._keys)
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    def __repr__(self) -> str:
+        return repr({key: "[REDACTED]" if key in self._secret_keys else self[key] for key in self})
+
+    def set_secret(self, key: str, value: Any) -> None:
+        self._secret_keys.add(key)
+        self[key] = value
+
+    def mask_secrets(self) -> None:
+        """Catch up with secrets that were changed in place. Due before any text leaves the attempt."""
+        for key in self._secret_keys & self._decoded.keys():
+            if not isinstance(self._decoded[key], str):
+                self._mask_one(key)
+
+    def patch(self) -> ContextPatch | None:
+        deleted = sorted(self._deleted - self._keys.keys())
+        changed = [key for key in self._decoded if key in self._assigned or self._changed_in_place(key)]
+        if not deleted and not changed:
+            return None
+
+        patch, size = ContextPatch(deleted=deleted), 0
+        for key in changed:
+            text = PLAIN.encode(self._decoded[key], _field(key))
+            size += limits.size_of(text)
+            limits.check_size(size, limits.CONTEXT_BYTES, f"the context, with {_field(key)},")
+            (patch.secrets_json if key in self._secret_keys else patch.values_json)[key] = text
+        return patch
+
+    def _changed_in_place(self, key: str) -> bool:
+        """Compared as text, since to Python 1, 1.0 and True are all equal."""
+        if not isinstance(self._decoded[key], dict | list):
+            return False
+        try:
+            return json.dumps(self._decoded[key]) != json.dumps(json.loads(self._original[key]))
+        except (TypeError, ValueError, RecursionError):
+            return True
+
+    def _mask_one(self, key: str) -> None:
+        try:
+            text = PLAIN.encode(self._decoded[key], _field(key))
+        except InvalidRequest:
+            # The patch will say what is wrong. Until then, mask whatever strings can be reached.
+            text = json.dumps(self._decoded[key], default=str, skipkeys=True)
+
+        if text not in self._masked and len(text) <= limits.PAYLOAD_BYTES:
+            self._masked.add(text)
+            self._mask(text)
+
+
+def _field(key: str) -> str:
+    return f"values[{key!r}]"

@@ -1,0 +1,179 @@
+"""The worker, from its start to the end of its drain."""
+
+import asyncio
+import logging
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import AsyncExitStack
+from typing import Self
+
+from perdure import _limits as limits
+from perdure._app import App
+from perdure._enums import CancelReason
+from perdure._errors import InvalidRequest
+from perdure._options import Duration, seconds, whole_number
+from perdure._transport import Connection
+from perdure._worker.attempt import Attempt, released
+from perdure._worker.leasing import Leaser
+from perdure._worker.renewing import Renewer
+from perdure._worker.reporting import Reporter
+from perdure._worker.running import Runner, open_app
+from perdure._worker.slots import Slots
+from perdure.v1.worker_service_pb2 import Task
+
+log = logging.getLogger("perdure.worker")
+
+# After the drain: the time for handlers to heed their tokens, and then for the server to take them back.
+_HEED_SECONDS = 1
+_HAND_BACK_SECONDS = 2
+_LOOK_SECONDS = 0.005
+
+
+class Worker:
+    """Serves an app's handlers for the length of an `async with` block, on that block's event loop.
+
+    It runs up to `slots` attempts at once, outlives server restarts, and installs no signal handlers. On
+    exit it takes nothing new, gives running handlers `drain_seconds` to finish, and hands back the rest.
+    `address` defaults as in `Client`. `worker_id` is what views show, by default the host and process id.
+    """
+
+    def __init__(
+        self,
+        app: App,
+        address: str | None = None,
+        *,
+        slots: int = 100,
+        drain_seconds: Duration = 30,
+        worker_id: str | None = None,
+    ) -> None:
+        self.id = worker_id or f"{socket.gethostname()}:{os.getpid()}"
+        self._app = app
+        self._drain_seconds = seconds(drain_seconds, "drain_seconds")
+
+        limits.check_name(self.id, "worker_id")
+        limits.check_seconds(self._drain_seconds, "drain_seconds", zero_allowed=True)
+        if not 1 <= whole_number(slots, "slots") <= limits.LEASES_PER_CALL:
+            raise InvalidRequest(f"slots must be from 1 to {limits.LEASES_PER_CALL}, not {slots}")
+
+        self._connection = Connection(address)
+        self._slots = Slots(slots)
+        self._stack = AsyncExitStack()
+        self._entered = False
+        self._drain_ends: float | None = None
+        self._stop_asked = threading.Event()
+        self._drained: Future[None] = Future()
+        self._drained.set_running_or_notify_cancel()
+
+    async def __aenter__(self) -> Self:
+        if self._entered:
+            raise RuntimeError("a Worker runs once; make a new one")
+        self._entered = True
+
+        handlers = self._app.handlers
+        if not handlers:
+            raise InvalidRequest("the app has no handlers: add one with @app.handler")
+        limits.check_count(len(handlers), limits.HANDLERS_PER_WORKER, "handlers")
+
+        async with AsyncExitStack() as stack:
+            self._runner = Runner(await open_app(self._app, stack), self._connection, self._slots)
+            self._stack = stack.pop_all()
+
+        self._reporter = Reporter(self._connection, self._slots)
+        self._renewer = Renewer(self._connection, self._slots, self._runner.look_for_blocking)
+        self._leaser = Leaser(self._connection, self.id, handlers.values(), self._slots, self._accept)
+        self._reporting = _start_thread("reporter", self._reporter.run)
+        self._renewing = _start_thread("renewer", self._renewer.run)
+        self._leasing = _start_thread("leaser", self._leaser.run)
+        _start_thread("drain", self._drain_when_asked)
+
+        log.info("worker %s serves %s from %s", self.id, ", ".join(handlers), self._connection.address)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        async with self._stack:
+            self.stop()
+            try:
+                await asyncio.wrap_future(self._drained)
+            except asyncio.CancelledError:
+                self.stop(drain_seconds=0)
+                await asyncio.wrap_future(self._drained)
+                raise
+
+    async def run(self) -> None:
+        """Serve until `stop` is called, or this task is cancelled."""
+        async with self:
+            await asyncio.wrap_future(self._drained)
+
+    def stop(self, drain_seconds: Duration | None = None) -> None:
+        """Begin the drain, or shorten it, and return at once. Any thread or signal handler may call this."""
+        grace = self._drain_seconds if drain_seconds is None else seconds(drain_seconds, "drain_seconds")
+        ends = time.monotonic() + grace
+        self._drain_ends = ends if self._drain_ends is None else min(ends, self._drain_ends)
+        if not self._stop_asked.is_set():
+            self._stop_asked.set()
+
+    def _accept(self, tasks: Sequence[Task]) -> threading.Event:
+        """Called by the leaser. The event is set once the loop has begun the handlers."""
+        attempts = [Attempt(task, self._reporter.has_news) for task in tasks]
+        self._slots.take(attempts)
+        started = threading.Event()
+
+        def start() -> None:
+            for attempt in attempts:
+                self._runner.start(attempt)
+            started.set()
+
+        if self._drain_ends is None:
+            self._runner.loop.call_soon_threadsafe(start)
+        else:
+            for attempt in attempts:
+                attempt.stopped = True
+                attempt.outbox.close(released())
+            started.set()
+        return started
+
+    def _drain_when_asked(self) -> None:
+        """On a thread, so that it goes ahead even while a handler blocks the loop."""
+        self._stop_asked.wait()
+        try:
+            self._drain()
+        finally:
+            self._reporter.stop()
+            self._renewer.stop()
+            self._renewing.join()
+            self._connection.close()
+            self._reporting.join()
+            self._runner.threads.close()
+            self._drained.set_result(None)
+
+    def _drain(self) -> None:
+        self._leaser.stop()
+        self._leasing.join()
+
+        if count := len(self._slots.attempts()):
+            log.info("draining %d attempts", count)
+        self._wait_for(lambda each: each.answered and each.stopped, lambda: self._drain_ends or 0)
+
+        for attempt in self._slots.attempts():
+            attempt.interrupt(CancelReason.SHUTDOWN)
+        heed_by = time.monotonic() + _HEED_SECONDS
+        self._wait_for(lambda each: each.stopped, lambda: heed_by)
+
+        for attempt in self._slots.attempts():
+            attempt.outbox.close(released())
+        hand_back_by = time.monotonic() + _HAND_BACK_SECONDS
+        self._wait_for(lambda each: each.answered, lambda: hand_back_by)
+
+    def _wait_for(self, is_done: Callable[[Attempt], bool], deadline: Callable[[], float]) -> None:
+        while time.monotonic() < deadline() and not all(map(is_done, self._slots.attempts())):
+            time.sleep(_LOOK_SECONDS)
+
+
+def _start_thread(name: str, target: Callable[[], None]) -> threading.Thread:
+    thread = threading.Thread(target=target, name=f"perdure-{name}", daemon=True)
+    thread.start()
+    return thread

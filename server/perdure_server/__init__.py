@@ -1,0 +1,1 @@
+"""The Perdure server and command line. Nothing in this package is a public API."""

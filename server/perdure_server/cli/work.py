@@ -1,0 +1,82 @@
+"""`perdure worker`"""
+
+import asyncio
+import importlib
+import os
+import signal
+import sys
+import threading
+import traceback
+from typing import Annotated
+
+import typer
+
+from perdure import App, InvalidRequest, Worker
+from perdure._transport import DEFAULT_ADDRESS
+from perdure_server.cli.options import Address
+from perdure_server.cli.output import log_to_stderr
+
+# How long after the drain the process ends, whatever a handler or a lifespan is still doing.
+_EXIT_SECONDS = 4.5
+
+
+def worker(
+    target: Annotated[
+        str, typer.Argument(metavar="MODULE:APP", help="The App, found from the current folder.")
+    ],
+    address: Address = DEFAULT_ADDRESS,
+    slots: Annotated[int, typer.Option(envvar="PERDURE_SLOTS", help="How many attempts run at once.")] = 100,
+    drain_seconds: Annotated[
+        float, typer.Option(envvar="PERDURE_DRAIN_SECONDS", help="How long handlers may go on after SIGTERM.")
+    ] = 30,
+    worker_id: Annotated[
+        str | None, typer.Option(envvar="PERDURE_WORKER_ID", help="The name in views. By default HOST:PID.")
+    ] = None,
+) -> None:
+    """Run an app's handlers. SIGTERM or Ctrl-C drains; a second one cuts the drain short."""
+    app = load_app(target)
+    log_to_stderr()
+    serving = Worker(app, address, slots=slots, drain_seconds=drain_seconds, worker_id=worker_id)
+    graces = iter([drain_seconds])
+
+    def stop(*_: object) -> None:
+        grace = next(graces, 0)
+        serving.stop(grace)
+        last_resort = threading.Timer(grace + _EXIT_SECONDS, os._exit, [0])
+        last_resort.daemon = True
+        last_resort.start()
+
+    # Not the loop's own handlers, which would wait for a handler that is blocking it.
+    signal.signal(signal.SIGTERM, stop)
+    signal.signal(signal.SIGINT, stop)
+    asyncio.run(serving.run())
+
+
+def load_app(target: str) -> App:
+    module_name, _, attribute = target.partition(":")
+    module_name = module_name.removesuffix(".py").removeprefix("./").replace("/", ".")
+    attribute = attribute or "app"
+
+    sys.path.insert(0, os.getcwd())
+    try:
+        module = importlib.import_module(module_name)
+    except Exception as error:
+        raise InvalidRequest(f"cannot import {module_name!r}: {_explain(error)}") from None
+
+    app = getattr(module, attribute, None)
+    if not isinstance(app, App):
+        apps = [name for name, value in vars(module).items() if isinstance(value, App)]
+        hint = f"; did you mean {module_name}:{apps[0]}?" if apps else ""
+        raise InvalidRequest(f"module {module_name!r} has no perdure.App named {attribute!r}{hint}")
+    return app
+
+
+def _explain(error: Exception) -> str:
+    """The error, and the last line of the user's code that it came through."""
+    reason = f"{type(error).__name__}: {error}"
+    own = [frame for frame in traceback.extract_tb(error.__traceback__)[1:] if _is_users(frame.filename)]
+    return f"{reason} ({own[-1].filename}, line {own[-1].lineno})" if own else reason
+
+
+def _is_users(filename: str) -> bool:
+    return filename.startswith(os.getcwd()) and "site-packages" not in filename

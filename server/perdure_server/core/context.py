@@ -1,0 +1,69 @@
+"""Changes to a run's context, and the secrets that views must mask."""
+
+from collections.abc import Iterable
+
+from perdure import _limits as limits
+from perdure._errors import InvalidRequest
+from perdure._limits import quoted, size_of
+from perdure.v1.worker_service_pb2 import ContextPatch
+from perdure_server.core.model import Run
+from perdure_server.core.moment import Moment
+
+# Two quotes, a colon and a comma: the context is measured as one JSON object.
+_ENTRY_OVERHEAD = 4
+
+
+def check(run: Run, patch: ContextPatch) -> None:
+    for field, entries in (("values", patch.values_json), ("secrets", patch.secrets_json)):
+        for key, text in entries.items():
+            limits.check_name(key, f"{field}: a key")
+            limits.check_json(text, f"{field}[{quoted(key)}]", limits.CONTEXT_BYTES)
+
+    for key in patch.secrets_json:
+        if key in patch.values_json:
+            raise InvalidRequest(f"the key {quoted(key)} is in both values and secrets")
+    limits.check_size(_size_after(run, _writes(patch)), limits.CONTEXT_BYTES, "the context")
+
+
+def apply(run: Run, patch: ContextPatch, moment: Moment) -> None:
+    """Apply a patch that has passed `check`."""
+    context, writes = run.context, _writes(patch)
+    run.context_size = _size_after(run, writes)
+    mask_patch(run, patch, moment)
+
+    for key, text in writes.items():
+        if key in patch.secrets_json or key in context.secrets:
+            context.values.pop(key, None)
+            context.secrets[key] = text
+        elif text is not None:
+            context.values[key] = text
+        elif context.values.pop(key, None) is None:
+            continue
+        moment.changes.context_keys.add((run.id, key))
+        moment.touch(run)
+
+
+def mask_patch(run: Run, patch: ContextPatch, moment: Moment) -> None:
+    """Mask a patch's secrets, which is due whether or not it applies."""
+    overwritten = (text for key, text in patch.values_json.items() if key in run.context.secrets)
+    mask(run, [*patch.secrets_json.values(), *overwritten], moment)
+
+
+def mask(run: Run, secrets_json: Iterable[str], moment: Moment) -> None:
+    moment.changes.masks.update((run.id, text) for text in secrets_json)
+
+
+def _writes(patch: ContextPatch) -> dict[str, str | None]:
+    return {**dict.fromkeys(patch.deleted), **patch.values_json, **patch.secrets_json}
+
+
+def _size_after(run: Run, writes: dict[str, str | None]) -> int:
+    size = run.context_size
+    for key, text in writes.items():
+        before = run.context.values.get(key) or run.context.secrets.get(key)
+        size += _entry_size(key, text) - _entry_size(key, before)
+    return size
+
+
+def _entry_size(key: str, text: str | None) -> int:
+    return 0 if text is None else size_of(key) + size_of(text) + _ENTRY_OVERHEAD

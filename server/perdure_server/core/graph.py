@@ -1,0 +1,178 @@
+"""Grows a run's graph, and carries the consequences of each stage's end through it.
+
+Two things travel. Failure travels at once, so a doomed stage is shown as such without delay. Settling
+travels only when all is over, so a clean-up stage never overtakes work that is still going on.
+
+Both only ever go one way, and each edge is looked at a bounded number of times in a run's life.
+"""
+
+from collections import deque
+from collections.abc import Iterable, Sequence
+
+from perdure._enums import RunStatus, StageStatus
+from perdure._limits import size_of
+from perdure.v1 import pipeline_pb2
+from perdure_server.core import stages
+from perdure_server.core.definitions import Planned, dependency_names, in_sequence
+from perdure_server.core.fingerprints import fingerprint
+from perdure_server.core.model import Run, Stage
+from perdure_server.core.moment import Moment, Payload
+
+
+def add(
+    run: Run, planned: Sequence[Planned], parent: Stage | None, moment: Moment, *, spawned: bool = False
+) -> list[Stage]:
+    """Add the stages, as PENDING. The caller then advances them."""
+    added = [_create(run, new, parent, spawned, moment) for new in planned]
+    run.index(added)
+    run.next_position += len(added)
+    run.stage_count += len(added)
+    run.open_count += len(added)
+
+    for stage in added:
+        stage.follows_failure = any(_fails(earlier, stage) for earlier in run.at(stage.waits_for))
+    return added
+
+
+def advance(run: Run, changed: Iterable[Stage], moment: Moment) -> None:
+    """Do all that follows from these stages being added or ended, up to the end of the run."""
+    unreviewed = deque(changed)
+    while unreviewed:
+        stage = unreviewed.popleft()
+        if stage.status is StageStatus.PENDING:
+            _begin_or_doom(run, stage, moment)
+        if stage.status.is_terminal:
+            unreviewed += _spread_failure(run, stage, moment)
+            unreviewed += _settle(run, stage, moment)
+
+    if run.open_count == 0 and not run.status.is_terminal:
+        run.status = RunStatus.COMPLETED if run.failed_position is None else RunStatus.FAILED
+        run.ended_at = moment.now
+        moment.touch(run)
+
+
+def fail(run: Run, stage: Stage, error: bytes, moment: Moment) -> None:
+    """End an open stage as FAILED, and cancel what it spawned."""
+    stage.error = error
+    ended = [member for member in run.subtree(stage) if not member.status.is_terminal]
+    for member in ended:
+        stages.end(run, member, StageStatus.FAILED if member is stage else StageStatus.CANCELLED, moment)
+    advance(run, ended, moment)
+
+
+def sources(run: Run, stage: Stage) -> list[int]:
+    """The positions of the stages whose outputs `stage` reads."""
+    parent = run.parent_of(stage)
+    if not stage.in_sequence:
+        direct = [run.by_name[name] for name in dependency_names(stage.definition)]
+    elif stage.waits_for:
+        direct = [run.stages[stage.waits_for[-1]]]
+    else:
+        direct = [parent] if parent is not None and stage.fingerprint is None else []
+
+    found: dict[int, Stage] = {}
+    for source in direct:
+        # The only unsettled source is an ancestor, whose appends are this stage's own company.
+        if not source.settled:
+            found[source.position] = source
+        elif source.position not in found:
+            found.update((member.position, member) for member in run.subtree(source))
+    return [position for position, source in found.items() if source.status is StageStatus.COMPLETED]
+
+
+def _create(run: Run, new: Planned, parent: Stage | None, spawned: bool, moment: Moment) -> Stage:
+    spec, input_json = new.spec, new.spec.input_json
+    stored = pipeline_pb2.Stage()
+    stored.CopyFrom(spec)
+    stored.ClearField("input_json")
+
+    stage = Stage(
+        position=new.position,
+        name=spec.name,
+        parent=None if parent is None else parent.position,
+        waits_for=new.waits_for,
+        handler=spec.handler,
+        priority=spec.priority if spec.HasField("priority") else run.priority,
+        in_sequence=in_sequence(spec),
+        run_if_failed=spec.run_if_failed,
+        continue_on_failure=spec.continue_on_failure,
+        spec=stored.SerializeToString(),
+        fingerprint=fingerprint(spec) if spawned else None,
+        input_size=size_of(input_json),
+        created_at=moment.now,
+    )
+    if input_json:
+        moment.keep(run, stage, Payload.INPUT, input_json)
+    moment.changes.new_stages.add(stage)
+    moment.touch(run, stage)
+    return stage
+
+
+def _begin_or_doom(run: Run, stage: Stage, moment: Moment) -> None:
+    if stage.follows_failure and not stage.run_if_failed:
+        stages.end(run, stage, StageStatus.UPSTREAM_FAILED, moment)
+    elif _prerequisites_settled(run, stage):
+        stages.begin(run, stage, moment)
+
+
+def _fails(earlier: Stage, later: Stage) -> bool:
+    """Whether failure passes along this edge. Between two stages in sequence it stands for many edges."""
+    return earlier.failing or (earlier.follows_failure and earlier.in_sequence and later.in_sequence)
+
+
+def _spread_failure(run: Run, ended: Stage, moment: Moment) -> list[Stage]:
+    """Mark what fails with this stage, and return the stages that now follow a failure."""
+    if ended.status is StageStatus.FAILED:
+        satisfies = ended.continue_on_failure
+    else:
+        satisfies = ended.status in (StageStatus.COMPLETED, StageStatus.SKIPPED)
+    if satisfies:
+        return []
+
+    spreading = []
+    stage: Stage | None = ended
+    while stage is not None and not stage.failing:
+        stage.failing = True
+        moment.touch(run, stage)
+        spreading.append(stage)
+
+        # What was cancelled because its appender failed adds nothing to that failure.
+        stage = run.parent_of(stage)
+        if stage is not None and stage.status is StageStatus.FAILED:
+            break
+
+    reached = []
+    while spreading:
+        earlier = spreading.pop()
+        for later in run.at(earlier.dependents):
+            if not later.follows_failure and _fails(earlier, later):
+                later.follows_failure = True
+                moment.touch(run, later)
+                reached.append(later)
+                spreading.append(later)
+    return reached
+
+
+def _settle(run: Run, ended: Stage, moment: Moment) -> list[Stage]:
+    """Settle the stage if it can be, and return the stages that were waiting for that."""
+    if ended.settled or not _prerequisites_settled(run, ended):
+        return []
+
+    ended.settled_children = _count_settled(run, ended.children, ended.settled_children)
+    if ended.settled_children < len(ended.children):
+        return []
+
+    ended.settled = True
+    moment.touch(run, ended)
+    return list(run.at(ended.dependents if ended.parent is None else [*ended.dependents, ended.parent]))
+
+
+def _prerequisites_settled(run: Run, stage: Stage) -> bool:
+    stage.settled_prerequisites = _count_settled(run, stage.waits_for, stage.settled_prerequisites)
+    return stage.settled_prerequisites == len(stage.waits_for)
+
+
+def _count_settled(run: Run, positions: Sequence[int], known: int) -> int:
+    while known < len(positions) and run.stages[positions[known]].settled:
+        known += 1
+    return known

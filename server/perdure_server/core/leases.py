@@ -1,0 +1,163 @@
+"""The life of a lease: granted, renewed, and ended by failure, timeout or expiry."""
+
+from perdure._enums import AttemptOutcome, ErrorCode, StageStatus
+from perdure._errors import InvalidRequest
+from perdure.v1 import pipeline_pb2
+from perdure.v1.worker_service_pb2 import Failure, HandlerOffer, Notes
+from perdure_server.core import failures, graph, notes, stages
+from perdure_server.core.model import Lease, Run, Stage
+from perdure_server.core.moment import Moment
+from perdure_server.core.tokens import Token
+
+# A renewal that would add less than this share of a lease period is not worth a write.
+_LEAST_GAIN = 0.1
+
+
+def grant(run: Run, stage: Stage, worker_id: str, offer: HandlerOffer, moment: Moment) -> Token:
+    """Begin an attempt at a READY stage."""
+    # The stage's own options beat the handler's defaults.
+    options = (stage.definition, offer)
+    retry = next((each.retry for each in options if each.HasField("retry")), None)
+
+    stage.attempt_count += 1
+    stage.lease = lease = Lease(
+        nonce=f"{moment.random.getrandbits(64):016x}",
+        worker_id=worker_id,
+        started_at=moment.now,
+        expires_at=moment.now + moment.lease_seconds,
+        progress_at=moment.now,
+        timeout=options[0].timeout_seconds or offer.timeout_seconds or None,
+        progress_timeout=options[0].progress_timeout_seconds or offer.progress_timeout_seconds or None,
+        retry=None if retry is None else retry.SerializeToString(),
+    )
+    stages.move(run, stage, StageStatus.RUNNING, moment, due_at=lease.expires_at)
+    return Token(run.id, stage.position, stage.attempt_count, lease.nonce)
+
+
+def hear_from(run: Run, token: Token, moment: Moment) -> Stage | None:
+    """A worker names an attempt. Return its stage, unless the attempt is superseded, or is so now."""
+    stage = token.stage_in(run)
+    if stage is None:
+        return None
+
+    lease = stage.lease
+    assert lease is not None
+    if moment.now >= max(lease.deadline, _grace_ends(lease, moment)):
+        if stage.status is StageStatus.RUNNING:
+            _time_out(run, stage, lease, moment)
+        return None
+    return stage
+
+
+def renew(run: Run, token: Token, told: Notes, moment: Moment) -> None:
+    """Keep the notes, and extend the lease if it has not expired."""
+    stage = hear_from(run, token, moment)
+    if stage is None:
+        return
+
+    notes.keep_logs(run, stage, told, moment)
+    try:
+        notes.check(told)
+    except InvalidRequest as error:
+        fail(run, stage, failures.from_refusal(error), moment)
+        return
+
+    notes.keep_progress(run, stage, told, moment)
+    extend(run, stage, moment)
+
+
+def extend(run: Run, stage: Stage, moment: Moment) -> None:
+    lease = stage.lease
+    if lease is None or stage.status is not StageStatus.RUNNING:
+        return
+
+    expires_at = moment.now + moment.lease_seconds
+    gains_little = 0 <= expires_at - lease.expires_at < _LEAST_GAIN * moment.lease_seconds
+    if lease.confirmed and gains_little and stage not in moment.changes.stages:
+        return
+
+    lease.confirmed = True
+    lease.expires_at = expires_at
+    due_at = max(min(expires_at, lease.deadline), _grace_ends(lease, moment))
+    stages.move(run, stage, StageStatus.RUNNING, moment, due_at)
+
+
+def expire(run: Run, stage: Stage, moment: Moment) -> None:
+    """The timer of a RUNNING stage has come."""
+    lease = stage.lease
+    assert lease is not None
+
+    if moment.now < (grace_ends := _grace_ends(lease, moment)):
+        stages.move(run, stage, StageStatus.RUNNING, moment, due_at=grace_ends)
+    elif lease.confirmed and lease.deadline <= lease.expires_at:
+        _time_out(run, stage, lease, moment)
+    else:
+        _lose(run, stage, lease, moment)
+
+
+def release(run: Run, stage: Stage, moment: Moment) -> None:
+    """The worker hands the stage back, at no cost. A lease that has been lost stays lost."""
+    if stage.status is StageStatus.RUNNING:
+        stages.record_attempt(run, stage, AttemptOutcome.RELEASED, moment)
+        stage.lease = None
+        stages.put_back(run, stage, 0, moment)
+
+
+def fail(
+    run: Run, stage: Stage, failure: Failure, moment: Moment, outcome: AttemptOutcome = AttemptOutcome.FAILED
+) -> None:
+    """End the leased attempt with a failure. Schedule a retry, or else fail the stage."""
+    retry = retry_for(stage, failure)
+    error = failures.describe(failure).SerializeToString()
+    stages.record_attempt(run, stage, outcome, moment, error)
+    stage.lease = None
+
+    if retry is None:
+        graph.fail(run, stage, error, moment)
+        return
+
+    stage.error = error
+    stage.retry_count += 1
+    stage.max_retries = failures.max_retries(retry)
+    stages.put_back(
+        run, stage, failures.retry_delay(retry, stage.retry_count, failure, moment.random), moment
+    )
+
+
+def retry_for(stage: Stage, failure: Failure) -> pipeline_pb2.Retry | None:
+    """The policy under which the leased stage would run again after this failure, if any."""
+    assert stage.lease is not None
+    if stage.lease.retry is None:
+        return None
+
+    retry = pipeline_pb2.Retry.FromString(stage.lease.retry)
+    return retry if failures.allows(retry, failures.describe(failure), stage.retry_count) else None
+
+
+def _grace_ends(lease: Lease, moment: Moment) -> float:
+    """A worker could not reach a server that was away, so it gets one lease period to do so now."""
+    return moment.awake_since + moment.lease_seconds if lease.started_at < moment.awake_since else 0
+
+
+def _time_out(run: Run, stage: Stage, lease: Lease, moment: Moment) -> None:
+    if lease.timeout_at <= lease.deadline:
+        message = f"the attempt did not finish within its timeout of {lease.timeout:g} s"
+    else:
+        message = f"the attempt saved no progress for {lease.progress_timeout:g} s"
+    fail(run, stage, Failure(code=ErrorCode.TIMEOUT, message=message), moment, AttemptOutcome.TIMED_OUT)
+
+
+def _lose(run: Run, stage: Stage, lease: Lease, moment: Moment) -> None:
+    stage.loss_count += 1
+    message = f"worker {lease.worker_id!r} stopped renewing the lease (loss {stage.loss_count})"
+    failure = Failure(code=ErrorCode.LEASE_LOST, message=message)
+
+    if stage.loss_count >= failures.MOST_LOSSES:
+        fail(run, stage, failure, moment, AttemptOutcome.LEASE_LOST)
+        return
+
+    # The stage keeps its lease: expiry alone supersedes nothing, so a late result still counts.
+    error = failures.describe(failure).SerializeToString()
+    stages.record_attempt(run, stage, AttemptOutcome.LEASE_LOST, moment, error)
+    delay = failures.loss_delay(stage.loss_count, moment.lease_seconds, moment.random)
+    stages.put_back(run, stage, delay, moment)

@@ -1,0 +1,161 @@
+"""A run and its stages as the rules see them: everything but the payloads."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from math import inf
+
+from perdure._enums import RunStatus, StageStatus
+from perdure.v1 import pipeline_pb2
+
+
+@dataclass(slots=True)
+class Lease:
+    """The attempt that may still report. It outlives its expiry, until something supersedes it."""
+
+    nonce: str
+    worker_id: str
+    started_at: float
+    expires_at: float
+    progress_at: float
+    # The stage's options, or else the defaults that its worker offered.
+    timeout: float | None
+    progress_timeout: float | None
+    retry: bytes | None
+    # The worker has been heard from. Until then the lease can be lost, but cannot time out.
+    confirmed: bool = False
+    log_count: int = 0
+
+    @property
+    def timeout_at(self) -> float:
+        return inf if self.timeout is None else self.started_at + self.timeout
+
+    @property
+    def deadline(self) -> float:
+        """When the first of the two timeouts comes."""
+        if self.progress_timeout is None:
+            return self.timeout_at
+        return min(self.timeout_at, self.progress_at + self.progress_timeout)
+
+
+@dataclass(slots=True, eq=False)
+class Stage:
+    # Fixed when the stage is added. Stages refer to each other by position.
+    position: int
+    name: str
+    parent: int | None
+    waits_for: Sequence[int]
+    handler: str
+    priority: int
+    in_sequence: bool
+    run_if_failed: bool
+    continue_on_failure: bool
+    # The serialized definition, less its input.
+    spec: bytes
+    # Set on spawned stages alone, to recognise the same spawn from a later attempt.
+    fingerprint: str | None
+    input_size: int
+    created_at: float
+
+    status: StageStatus = StageStatus.PENDING
+    # It has ended, and so has all that it waited for and all that it appended.
+    settled: bool = False
+    # It, or something it appended, ended in a way that satisfies no dependency.
+    failing: bool = False
+    # Something that it waits for is failing.
+    follows_failure: bool = False
+    # Set exactly while a worker may lease it.
+    queued_at: float | None = None
+    # Its one timer. The status says what happens then.
+    due_at: float | None = None
+    ended_at: float | None = None
+    attempt_count: int = 0
+    retry_count: int = 0
+    max_retries: int = 0
+    loss_count: int = 0
+    error: bytes | None = None
+    output_size: int = 0
+    progress_size: int = 0
+    lease: Lease | None = None
+
+    # Derived from the above, and not stored.
+    dependents: list[int] = field(default_factory=list)
+    children: list[int] = field(default_factory=list)
+    # How many of `waits_for` and of `children`, from the front, are known to be settled.
+    settled_prerequisites: int = 0
+    settled_children: int = 0
+    # Whose outputs the present attempt reads.
+    sources: list[int] | None = None
+
+    @property
+    def definition(self) -> pipeline_pb2.Stage:
+        return pipeline_pb2.Stage.FromString(self.spec)
+
+
+@dataclass(slots=True)
+class Context:
+    """A run's shared values, as JSON text by key."""
+
+    values: dict[str, str] = field(default_factory=dict)
+    # A deleted secret stays as None, so that its key stays secret.
+    secrets: dict[str, str | None] = field(default_factory=dict)
+
+
+@dataclass(slots=True, eq=False)
+class Run:
+    id: str
+    app: str
+    name: str
+    labels: dict[str, str]
+    priority: int
+    idempotency_key: str | None
+    fingerprint: str | None
+    result_position: int
+    created_at: float
+
+    status: RunStatus = RunStatus.RUNNING
+    # Goes up with every transaction that changes the run.
+    version: int = 0
+    ended_at: float | None = None
+    failed_position: int | None = None
+    next_position: int = 0
+    stage_count: int = 0
+    open_count: int = 0
+    context_size: int = 0
+
+    context: Context = field(default_factory=Context)
+    stages: dict[int, Stage] = field(default_factory=dict)
+    by_name: dict[str, Stage] = field(default_factory=dict)
+    top_level: list[int] = field(default_factory=list)
+
+    def index(self, stages: Sequence[Stage]) -> None:
+        """Take in new stages, given in order of position."""
+        for stage in stages:
+            self.stages[stage.position] = self.by_name[stage.name] = stage
+
+        for stage in stages:
+            self.children_of(self.parent_of(stage)).append(stage.position)
+            for position in stage.waits_for:
+                self.stages[position].dependents.append(stage.position)
+
+    def at(self, positions: Iterable[int]) -> Iterator[Stage]:
+        return map(self.stages.__getitem__, positions)
+
+    def parent_of(self, stage: Stage) -> Stage | None:
+        return None if stage.parent is None else self.stages[stage.parent]
+
+    def children_of(self, parent: Stage | None) -> list[int]:
+        return self.top_level if parent is None else parent.children
+
+    def descends_from(self, stage: Stage, ancestor: Stage) -> bool:
+        """Whether `stage` is `ancestor`, or was appended under it."""
+        while stage.position > ancestor.position and stage.parent is not None:
+            stage = self.stages[stage.parent]
+        return stage is ancestor
+
+    def subtree(self, root: Stage) -> Iterator[Stage]:
+        """`root` and all that was appended under it, each stage before its children."""
+        unvisited = [root]
+        while unvisited:
+            stage = unvisited.pop()
+            yield stage
+            unvisited.extend(self.at(reversed(stage.children)))

@@ -1,0 +1,94 @@
+"""What a decision is given (time, chance, settings), and where it writes down what it changed."""
+
+from dataclasses import dataclass, field
+from enum import IntEnum
+from random import Random
+
+from perdure._enums import AttemptOutcome
+from perdure_server.core.model import Run, Stage
+
+
+class Payload(IntEnum):
+    INPUT = 1
+    OUTPUT = 2
+    PROGRESS = 3
+
+
+PayloadKey = tuple[str, int, int]
+AttemptKey = tuple[str, int, int]
+
+
+@dataclass(slots=True)
+class EndedAttempt:
+    run_id: str
+    position: int
+    number: int
+    worker_id: str
+    started_at: float
+    ended_at: float
+    outcome: AttemptOutcome
+    error: bytes | None = None
+    # If its worker reported it: enough to give the same result the same answer again.
+    result_digest: str | None = None
+    complaint: str | None = None
+
+
+@dataclass(slots=True)
+class LogLine:
+    id: str
+    app: str
+    time: float
+    level: int
+    message: str
+    labels: dict[str, str]
+    # Empty, and zeros, for a line that belongs to no run.
+    run_id: str = ""
+    position: int = 0
+    attempt: int = 0
+
+
+@dataclass(slots=True)
+class Changes:
+    """All that one transaction has to write."""
+
+    runs: dict[str, Run] = field(default_factory=dict)
+    stages: dict[Stage, Run] = field(default_factory=dict)
+    new_stages: set[Stage] = field(default_factory=set)
+    payloads: dict[PayloadKey, str] = field(default_factory=dict)
+    attempts: dict[AttemptKey, EndedAttempt] = field(default_factory=dict)
+    context_keys: set[tuple[str, str]] = field(default_factory=set)
+    # Each is a run's id and the JSON of a secret.
+    masks: set[tuple[str, str]] = field(default_factory=set)
+    logs: list[LogLine] = field(default_factory=list)
+
+
+class Ids:
+    """Makes ids that sort in the order of their making, which keeps index writes together."""
+
+    def __init__(self, random: Random) -> None:
+        self._random = random
+        self._last_micros = 0
+
+    def make(self, now: float) -> str:
+        self._last_micros = max(self._last_micros + 1, int(now * 1e6))
+        return f"{self._last_micros:014x}{self._random.getrandbits(48):012x}"
+
+
+@dataclass(slots=True)
+class Moment:
+    now: float
+    random: Random
+    ids: Ids
+    lease_seconds: float
+    # When this server started, or last regained its database.
+    awake_since: float
+    changes: Changes = field(default_factory=Changes)
+
+    def touch(self, run: Run, stage: Stage | None = None) -> None:
+        """Note that the run, and perhaps one of its stages, must be written."""
+        self.changes.runs[run.id] = run
+        if stage is not None:
+            self.changes.stages[stage] = run
+
+    def keep(self, run: Run, stage: Stage, kind: Payload, text: str) -> None:
+        self.changes.payloads[run.id, stage.position, kind.value] = text

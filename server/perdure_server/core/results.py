@@ -1,0 +1,120 @@
+"""What a worker's result, or its spawn, does to a run. Each is checked whole before any of it applies."""
+
+from collections.abc import Sequence
+
+from perdure import _limits as limits
+from perdure._enums import AttemptOutcome, StageStatus
+from perdure._errors import Conflict, InvalidRequest
+from perdure.v1 import pipeline_pb2
+from perdure.v1.worker_service_pb2 import ContextPatch, Failure, Notes, Result, Success
+from perdure_server.core import context, definitions, failures, graph, leases, notes, stages
+from perdure_server.core.fingerprints import fingerprint
+from perdure_server.core.model import Run, Stage
+from perdure_server.core.moment import Moment, Payload
+from perdure_server.core.tokens import Token
+
+SUPERSEDED = "the attempt is superseded, or the lease token is unknown"
+
+_COMPLAINT_BYTES = 300
+
+
+def report(run: Run, token: Token, result: Result, digest: str, moment: Moment) -> None:
+    """Apply a result, unless its attempt is superseded. The attempt's record says which happened."""
+    stage = leases.hear_from(run, token, moment)
+    if stage is None:
+        return
+
+    notes.keep_logs(run, stage, result.notes, moment)
+    context.mask_patch(run, result.patch, moment)
+
+    complaint = None
+    try:
+        _apply(run, stage, result, moment)
+    except InvalidRequest as error:
+        complaint = limits.cut(str(error), _COMPLAINT_BYTES)
+        leases.fail(run, stage, failures.from_refusal(error), moment)
+
+    if stage.lease is None:
+        attempt = moment.changes.attempts[token.key]
+        attempt.result_digest, attempt.complaint = digest, complaint
+
+
+def spawn(run: Run, token: Token, specs: Sequence[pipeline_pb2.Stage], told: Notes, moment: Moment) -> int:
+    """Add stages under one that is still running, and return how many were new."""
+    stage = leases.hear_from(run, token, moment)
+    if stage is None:
+        raise Conflict(SUPERSEDED)
+
+    notes.check(told)
+    planned = definitions.plan(run, _not_yet_spawned(run, stage, specs), stage)
+
+    notes.keep_logs(run, stage, told, moment)
+    notes.keep_progress(run, stage, told, moment)
+    leases.extend(run, stage, moment)
+    graph.advance(run, graph.add(run, planned, stage, moment, spawned=True), moment)
+    return len(planned)
+
+
+def _apply(run: Run, stage: Stage, result: Result, moment: Moment) -> None:
+    notes.check(result.notes)
+    notes.keep_progress(run, stage, result.notes, moment)
+
+    match result.WhichOneof("outcome"):
+        case "success":
+            _succeed(run, stage, result.success, result.patch, moment)
+        case "failure":
+            _fail(run, stage, result.failure, result.patch, moment)
+        case "released":
+            leases.release(run, stage, moment)
+        case _:
+            raise InvalidRequest("the result has no outcome: set success, failure or released")
+
+
+def _succeed(run: Run, stage: Stage, success: Success, patch: ContextPatch, moment: Moment) -> None:
+    output = success.output_json or "null"
+    output_size = limits.check_json(output, "output")
+    context.check(run, patch)
+    planned = definitions.plan(run, success.append, stage, parent_ends=True) if success.append else []
+
+    stages.record_attempt(run, stage, AttemptOutcome.SUCCEEDED, moment)
+    stage.lease = stage.error = None
+    stage.output_size = output_size
+    moment.keep(run, stage, Payload.OUTPUT, output)
+    context.apply(run, patch, moment)
+
+    stages.end(run, stage, StageStatus.COMPLETED, moment)
+    graph.advance(run, [stage, *graph.add(run, planned, stage, moment)], moment)
+
+
+def _fail(run: Run, stage: Stage, failure: Failure, patch: ContextPatch, moment: Moment) -> None:
+    if leases.retry_for(stage, failure) is None:
+        try:
+            context.check(run, patch)
+        except InvalidRequest as error:
+            # The handler's own failure matters more than its bad patch.
+            original, failure = failure, Failure()
+            failure.CopyFrom(original)
+            failure.message += f" (its context changes were dropped: {error})"
+        else:
+            context.apply(run, patch, moment)
+
+    leases.fail(run, stage, failure, moment)
+
+
+def _not_yet_spawned(
+    run: Run, parent: Stage, specs: Sequence[pipeline_pb2.Stage]
+) -> list[pipeline_pb2.Stage]:
+    fresh: list[pipeline_pb2.Stage] = []
+    in_this_call: dict[str, pipeline_pb2.Stage] = {}
+    for spec in specs:
+        if (known := run.by_name.get(spec.name)) is not None:
+            repeats = known.parent == parent.position and known.fingerprint == fingerprint(spec)
+        elif spec.name in in_this_call:
+            repeats = fingerprint(in_this_call[spec.name]) == fingerprint(spec)
+        else:
+            repeats = False
+            in_this_call[spec.name] = spec
+
+        if not repeats:
+            fresh.append(spec)
+    return fresh

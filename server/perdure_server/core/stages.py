@@ -1,0 +1,52 @@
+"""The stage state machine. Every change of a stage's status goes through here."""
+
+from perdure._enums import AttemptOutcome, StageStatus
+from perdure_server.core.model import Run, Stage
+from perdure_server.core.moment import EndedAttempt, Moment
+
+
+def move(run: Run, stage: Stage, status: StageStatus, moment: Moment, due_at: float | None = None) -> None:
+    """Give an open stage another open status."""
+    stage.status = status
+    stage.due_at = due_at
+    stage.queued_at = moment.now if status is StageStatus.READY else None
+    moment.touch(run, stage)
+
+
+def begin(run: Run, stage: Stage, moment: Moment) -> None:
+    """All that the stage waited for has settled."""
+    move(run, stage, StageStatus.READY, moment)
+
+
+def put_back(run: Run, stage: Stage, delay: float, moment: Moment) -> None:
+    """Offer the stage to workers again after `delay`."""
+    if delay > 0:
+        move(run, stage, StageStatus.RETRY_SCHEDULED, moment, due_at=moment.now + delay)
+    else:
+        move(run, stage, StageStatus.READY, moment)
+
+
+def end(run: Run, stage: Stage, status: StageStatus, moment: Moment) -> None:
+    """End an open stage, which supersedes its attempt. The caller then advances the graph."""
+    if stage.lease is not None and stage.status is StageStatus.RUNNING:
+        record_attempt(run, stage, AttemptOutcome.CANCELLED, moment)
+    stage.lease = stage.sources = None
+
+    move(run, stage, status, moment)
+    stage.ended_at = moment.now
+    run.open_count -= 1
+    if status is StageStatus.FAILED and run.failed_position is None:
+        run.failed_position = stage.position
+
+
+def record_attempt(
+    run: Run, stage: Stage, outcome: AttemptOutcome, moment: Moment, error: bytes | None = None
+) -> None:
+    """Write down how the leased attempt ended. A late result replaces the record of a lost lease."""
+    lease = stage.lease
+    assert lease is not None
+
+    key = (run.id, stage.position, stage.attempt_count)
+    moment.changes.attempts[key] = EndedAttempt(
+        *key, lease.worker_id, lease.started_at, moment.now, outcome, error
+    )

@@ -1,0 +1,45 @@
+"""The names of an attempt. A lease token says where its attempt is, so finding it needs no lookup."""
+
+import re
+from typing import NamedTuple
+
+from perdure_server.core.model import Run, Stage
+from perdure_server.core.moment import AttemptKey
+
+_FORM = re.compile(r"([0-9a-f]{26})\.([0-9]{1,9})\.([0-9]{1,9})\.([0-9a-f]{16})")
+
+
+class Token(NamedTuple):
+    run_id: str
+    position: int
+    attempt: int
+    nonce: str
+
+    @classmethod
+    def parse(cls, text: str) -> "Token":
+        """Text that is no token becomes one that names no run."""
+        if found := _FORM.fullmatch(text):
+            return cls(found[1], int(found[2]), int(found[3]), found[4])
+        return cls("", 0, 0, "")
+
+    @property
+    def key(self) -> AttemptKey:
+        return (self.run_id, self.position, self.attempt)
+
+    def __str__(self) -> str:
+        return f"{execution_id(*self.key)}.{self.nonce}"
+
+    def stage_in(self, run: Run) -> Stage | None:
+        """The attempt's stage, unless the attempt is superseded."""
+        stage = run.stages.get(self.position)
+        if stage is None or stage.lease is None:
+            return None
+        return stage if (stage.attempt_count, stage.lease.nonce) == (self.attempt, self.nonce) else None
+
+
+def execution_id(run_id: str, position: int, attempt: int) -> str:
+    return f"{run_id}.{position}.{attempt}"
+
+
+def idempotency_key(run: Run, stage: Stage) -> str:
+    return f"{run.id}-{stage.position}"

@@ -1,0 +1,93 @@
+"""What the commit loop can be asked to do."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Hashable, Iterable
+from typing import Any, Generic, TypeVar
+
+from google.protobuf.message import Message
+
+from perdure import _limits as limits
+from perdure._errors import AlreadyExists
+from perdure_server.core.fingerprints import digest
+from perdure_server.engine.step import Step
+from perdure_server.store.reads import Receipt
+
+Answer = TypeVar("Answer")
+Reply = TypeVar("Reply", bound=Message)
+
+
+class Command(ABC, Generic[Answer]):
+    """One request to the commit loop.
+
+    A step may fail and be tried again, so `decide` and `answer` must be safe to call anew.
+    """
+
+    # Its weight in a batch, in bytes.
+    size = 0
+    request_id = ""
+    # If it has no answer yet, it waits, and is asked again in each step that touches one of these.
+    topics: Collection[Hashable] = ()
+
+    def __init__(self, app: str) -> None:
+        self.app = app
+
+    def run_ids(self) -> Iterable[str]:
+        """The runs to load before `decide`."""
+        return ()
+
+    def decide(self, step: Step) -> None:
+        """Change the runs, or refuse with a `PerdureError` before changing anything."""
+
+    @abstractmethod
+    def answer(self, step: Step) -> Answer | None:
+        """Called when all of the step has been decided. None means that the command goes on waiting."""
+
+    def give_up(self) -> Answer:
+        """The answer when its wait runs out."""
+        raise NotImplementedError
+
+    def undo(self, answer: Answer) -> "Command[Any] | None":
+        """What to do if the caller was gone when the answer came."""
+        return None
+
+
+class Withdraw(Command[None]):
+    """Ends another command's wait, if it is still waiting. It needs no transaction, and gets no answer."""
+
+    def __init__(self, command: Command[Any]) -> None:
+        super().__init__(command.app)
+        self.command = command
+
+    def answer(self, step: Step) -> None:
+        return None
+
+
+class Mutation(Command[Reply]):
+    """A change that is made once per request id. A repeat gets the first reply."""
+
+    reply_type: type[Reply]
+
+    def __init__(self, app: str, request: Any) -> None:
+        super().__init__(app)
+        limits.check_text(request.request_id, "request_id")
+        self.request_id = request.request_id
+        self.size = request.ByteSize()
+        self._digest = f"{request.DESCRIPTOR.name}:{digest(request)}" if self.request_id else ""
+
+    @abstractmethod
+    def apply(self, step: Step) -> Reply: ...
+
+    def decide(self, step: Step) -> None:
+        receipt = step.receipt(self.app, self.request_id)
+        if receipt is None:
+            self._reply = self.apply(step)
+            if self.request_id:
+                answer = self._reply.SerializeToString()
+                step.keep_receipt(Receipt(self.app, self.request_id, self._digest, answer, step.moment.now))
+        elif receipt.digest == self._digest:
+            self._reply = self.reply_type.FromString(receipt.answer)
+        else:
+            raise AlreadyExists(f"request_id {self.request_id!r} was already used, for a different request")
+
+    def answer(self, step: Step) -> Reply:
+        return self._reply

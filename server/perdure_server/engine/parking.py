@@ -1,0 +1,46 @@
+"""The commands that are waiting for something, by what they wait for."""
+
+from collections.abc import Hashable, Iterator
+from typing import Any, NamedTuple
+
+from perdure_server.core.moment import Changes
+from perdure_server.engine.commands import Command
+
+
+class RunEnded(NamedTuple):
+    run_id: str
+
+
+class Parking:
+    def __init__(self) -> None:
+        # The inner dictionaries are ordered sets.
+        self._by_topic: dict[Hashable, dict[Command[Any], None]] = {}
+        self._parked: set[Command[Any]] = set()
+
+    def add(self, command: Command[Any]) -> None:
+        self._parked.add(command)
+        for topic in command.topics:
+            self._by_topic.setdefault(topic, {})[command] = None
+
+    def remove(self, command: Command[Any]) -> bool:
+        """Return whether it was waiting."""
+        if command not in self._parked:
+            return False
+
+        self._parked.remove(command)
+        for topic in command.topics:
+            waiting = self._by_topic[topic]
+            del waiting[command]
+            if not waiting:
+                del self._by_topic[topic]
+        return True
+
+    def woken_by(self, changes: Changes) -> Iterator[Command[Any]]:
+        for run in changes.runs.values():
+            if run.status.is_terminal:
+                yield from self._by_topic.get(RunEnded(run.id), ())
+
+        for key, attempt in changes.attempts.items():
+            # A worker need not be told of an end that it reported itself.
+            if attempt.result_digest is None:
+                yield from self._by_topic.get(key, ())

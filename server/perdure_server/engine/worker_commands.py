@@ -1,0 +1,151 @@
+"""What workers ask of the commit loop about leases that they hold."""
+
+from collections.abc import Iterable
+
+from perdure import _limits as limits
+from perdure._enums import StageStatus
+from perdure._errors import Conflict
+from perdure.v1 import worker_service_pb2 as wire
+from perdure_server.core import leases, results
+from perdure_server.core.fingerprints import digest
+from perdure_server.core.model import Run
+from perdure_server.core.moment import EndedAttempt
+from perdure_server.core.tokens import Token
+from perdure_server.engine import tasks
+from perdure_server.engine.commands import Command
+from perdure_server.engine.step import Step
+
+
+class Heartbeat(Command[wire.HeartbeatResponse]):
+    def __init__(self, app: str, request: wire.HeartbeatRequest) -> None:
+        super().__init__(app)
+        limits.check_count(len(request.leases), limits.LEASES_PER_CALL, "leases")
+        self.size = request.ByteSize()
+        self._renewals = request.leases
+        self._tokens = [Token.parse(renewal.lease_token) for renewal in request.leases]
+        self._waits = request.wait_seconds > 0
+        self.topics = {token.key for token in self._tokens} if self._waits else ()
+
+    def run_ids(self) -> Iterable[str]:
+        return (token.run_id for token in self._tokens)
+
+    def decide(self, step: Step) -> None:
+        self._states: list[wire.LeaseState] | None = None
+        for token, renewal in zip(self._tokens, self._renewals, strict=True):
+            if run := step.find(self.app, token.run_id):
+                leases.renew(run, token, renewal.notes, step.moment)
+
+    def answer(self, step: Step) -> wire.HeartbeatResponse | None:
+        if self._states is None:
+            states = self._states = self._look_up(step)
+        else:
+            ended = step.moment.changes.attempts
+            states = [
+                _not_held(ended[token.key]) if token.key in ended else state
+                for token, state in zip(self._tokens, self._states, strict=True)
+            ]
+
+        if self.topics and all(state.held for state in states):
+            return None
+        return wire.HeartbeatResponse(leases=states)
+
+    def give_up(self) -> wire.HeartbeatResponse:
+        return wire.HeartbeatResponse(leases=self._states)
+
+    def _look_up(self, step: Step) -> list[wire.LeaseState]:
+        known = [(token, run) for token in self._tokens if (run := step.find(self.app, token.run_id))]
+        held = {}
+        for token, run in known:
+            stage = token.stage_in(run)
+            if stage is not None and stage.lease is not None and stage.status is StageStatus.RUNNING:
+                held[token] = wire.LeaseState(
+                    held=True, lease_seconds=stage.lease.expires_at - step.moment.now
+                )
+
+        ended = step.attempts([token.key for token, _ in known if token not in held])
+        return [held[token] if token in held else _not_held(ended.get(token.key)) for token in self._tokens]
+
+
+def _not_held(attempt: EndedAttempt | None) -> wire.LeaseState:
+    return wire.LeaseState(outcome=f"ATTEMPT_OUTCOME_{attempt.outcome}" if attempt else None)
+
+
+class Report(Command[wire.ReportResultsResponse]):
+    def __init__(self, app: str, request: wire.ReportResultsRequest) -> None:
+        super().__init__(app)
+        limits.check_count(len(request.results), limits.LEASES_PER_CALL, "results")
+        self.size = request.ByteSize()
+        self._results = [(Token.parse(each.lease_token), each, digest(each)) for each in request.results]
+
+    def run_ids(self) -> Iterable[str]:
+        return (token.run_id for token, _, _ in self._results)
+
+    def decide(self, step: Step) -> None:
+        for token, result, result_digest in self._results:
+            if run := step.find(self.app, token.run_id):
+                results.report(run, token, result, result_digest, step.moment)
+
+    def answer(self, step: Step) -> wire.ReportResultsResponse:
+        """A first report and a repeated one are answered from the same record, so they always agree."""
+        ended = step.attempts(
+            [token.key for token, _, _ in self._results if step.find(self.app, token.run_id)]
+        )
+
+        response = wire.ReportResultsResponse()
+        for token, _, result_digest in self._results:
+            attempt = ended.get(token.key)
+            if attempt is None or attempt.result_digest != result_digest:
+                response.answers.add(verdict=wire.VERDICT_FENCED, message=results.SUPERSEDED)
+            elif attempt.complaint is not None:
+                response.answers.add(verdict=wire.VERDICT_INVALID, message=attempt.complaint)
+            else:
+                response.answers.add(verdict=wire.VERDICT_ACCEPTED)
+        return response
+
+
+class Spawn(Command[wire.AppendStagesResponse]):
+    def __init__(self, app: str, request: wire.AppendStagesRequest) -> None:
+        super().__init__(app)
+        self.size = request.ByteSize()
+        self._request = request
+        self._token = Token.parse(request.lease_token)
+
+    def run_ids(self) -> Iterable[str]:
+        return [self._token.run_id]
+
+    def decide(self, step: Step) -> None:
+        run = _run_of(self._token, self.app, step)
+        self._added = results.spawn(run, self._token, self._request.stages, self._request.notes, step.moment)
+
+    def answer(self, step: Step) -> wire.AppendStagesResponse:
+        return wire.AppendStagesResponse(added=self._added)
+
+
+class ReadOutputs(Command[wire.ReadTaskResponse]):
+    size = limits.REPLY_BYTES
+
+    def __init__(self, app: str, request: wire.ReadTaskRequest) -> None:
+        super().__init__(app)
+        self._token = Token.parse(request.lease_token)
+        self._offset = limits.page_number(request.page_token)
+
+    def run_ids(self) -> Iterable[str]:
+        return [self._token.run_id]
+
+    def decide(self, step: Step) -> None:
+        run = _run_of(self._token, self.app, step)
+        stage = self._token.stage_in(run)
+        if stage is None:
+            raise Conflict(results.SUPERSEDED)
+        self._page = tasks.page_of_outputs(run, stage, self._offset, limits.REPLY_BYTES)
+
+    def answer(self, step: Step) -> wire.ReadTaskResponse:
+        outputs = self._page.outputs(step.payloads(self._page.payload_keys()))
+        return wire.ReadTaskResponse(outputs=outputs, next_page_token=self._page.next_token)
+
+
+def _run_of(token: Token, app: str, step: Step) -> Run:
+    run = step.find(app, token.run_id)
+    if run is None:
+        raise Conflict(results.SUPERSEDED)
+    return run

@@ -1,0 +1,127 @@
+"""Runs the engine on its one thread, and lets coroutines ask it things."""
+
+import asyncio
+import threading
+import time
+from collections import deque
+from typing import Any
+
+from perdure import _limits as limits
+from perdure._errors import Unavailable
+from perdure_server.engine.commands import Answer, Command, Withdraw
+from perdure_server.engine.engine import Answers, Engine
+
+_BATCH_COMMANDS = 1_000
+_BATCH_BYTES = 8 * limits.MIB
+_LONGEST_WAIT = 60
+
+
+class Writer:
+    """Batches form from load alone: each step takes what arrived while the one before was committing."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._loop = asyncio.get_running_loop()
+        self._futures: dict[Command[Any], asyncio.Future[Any]] = {}
+        self._inbox: deque[Command[Any]] = deque()
+        self._arrived = threading.Event()
+        self._closing = False
+        self._stopped = False
+        self._thread = threading.Thread(target=self._run, name="perdure-writer", daemon=True)
+        self._thread.start()
+
+    async def ask(self, command: Command[Answer], wait_seconds: float | None = None) -> Answer:
+        """Return the command's answer. One that can wait is given `wait_seconds`, and then gives up."""
+        if self._closing:
+            raise Unavailable("the server is shutting down")
+
+        future = self._futures[command] = self._loop.create_future()
+        timer = None
+        if wait_seconds is None:
+            self._send(command)
+        elif wait_seconds > 0:
+            self._send(command)
+            timer = self._loop.call_later(min(wait_seconds, _LONGEST_WAIT), self.withdraw, command)
+        else:
+            self._send(command, Withdraw(command))
+
+        try:
+            answer: Answer = await future
+        except asyncio.CancelledError:
+            if future.cancelled():
+                self.withdraw(command)
+            elif future.exception() is None:
+                self._undo(command, future.result())
+            raise
+        finally:
+            if timer is not None:
+                timer.cancel()
+        return answer
+
+    def withdraw(self, command: Command[Any]) -> None:
+        """End the command's wait. Going through the queue, this can't cross an answer that is on its way."""
+        if command in self._futures:
+            self._send(Withdraw(command))
+
+    def close(self) -> None:
+        """Take no more commands, and end every wait."""
+        self._closing = True
+        for command in list(self._futures):
+            self.withdraw(command)
+
+    async def stop(self, timeout: float) -> None:
+        """Finish what was taken. If the database hangs that is given up, and none of it was acknowledged."""
+        self._stopped = True
+        self._arrived.set()
+        await asyncio.to_thread(self._thread.join, timeout)
+
+    def _send(self, *commands: Command[Any]) -> None:
+        self._inbox.extend(commands)
+        self._arrived.set()
+
+    def _undo(self, command: Command[Any], answer: Any) -> None:
+        if undoing := command.undo(answer):
+            self._send(undoing)
+
+    def _deliver(self, answers: Answers) -> None:
+        for command, answer in answers.items():
+            future = self._futures.pop(command, None)
+            if future is None:
+                continue
+
+            if future.cancelled():
+                if not isinstance(answer, Exception):
+                    self._undo(command, answer)
+            elif isinstance(answer, Exception):
+                future.set_exception(answer)
+            else:
+                future.set_result(answer)
+
+    def _run(self) -> None:
+        engine = self._engine
+        expected_at = time.time()
+
+        while self._inbox or not self._stopped:
+            if not self._inbox:
+                # The wall clock can jump, so even a distant timer is looked at now and then.
+                sleep = min(max(engine.wake_at - time.time(), 0), _LONGEST_WAIT)
+                expected_at += sleep
+                self._arrived.wait(sleep)
+            self._arrived.clear()
+
+            # A long step, a suspended process or a jump of the clock: no worker was heard meanwhile.
+            now = time.time()
+            if now - expected_at > engine.lease_seconds / 3:
+                engine.was_away()
+            expected_at = now
+
+            if answers := engine.step(self._take_batch(), now):
+                self._loop.call_soon_threadsafe(self._deliver, answers)
+
+    def _take_batch(self) -> list[Command[Any]]:
+        batch: list[Command[Any]] = []
+        size = 0
+        while self._inbox and len(batch) < _BATCH_COMMANDS and size < _BATCH_BYTES:
+            batch.append(self._inbox.popleft())
+            size += batch[-1].size
+        return batch

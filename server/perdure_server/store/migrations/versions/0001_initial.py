@@ -1,0 +1,173 @@
+"""The initial schema."""
+
+from typing import Any
+
+import sqlalchemy as sa
+from alembic import op
+
+revision = "0001"
+down_revision = None
+
+Key = sa.Text().with_variant(sa.Text(collation="C"), "postgresql")
+
+
+def _where(condition: str) -> dict[str, Any]:
+    return {"sqlite_where": sa.text(condition), "postgresql_where": sa.text(condition)}
+
+
+def upgrade() -> None:
+    op.create_table(
+        "perdure_runs",
+        sa.Column("id", Key, primary_key=True),
+        sa.Column("app", Key, nullable=False),
+        sa.Column("name", Key, nullable=False),
+        sa.Column("labels", sa.Text, nullable=False),
+        sa.Column("priority", sa.Integer, nullable=False),
+        sa.Column("idempotency_key", Key),
+        sa.Column("fingerprint", sa.Text),
+        sa.Column("result_position", sa.Integer, nullable=False),
+        sa.Column("created_at", sa.Double, nullable=False),
+        sa.Column("status", Key, nullable=False),
+        sa.Column("version", sa.BigInteger, nullable=False),
+        sa.Column("ended_at", sa.Double),
+        sa.Column("failed_position", sa.Integer),
+        sa.Column("next_position", sa.Integer, nullable=False),
+        sa.Column("stage_count", sa.Integer, nullable=False),
+        sa.Column("open_count", sa.Integer, nullable=False),
+        sa.Column("context_size", sa.Integer, nullable=False),
+        sqlite_with_rowid=False,
+    )
+    op.create_index("perdure_runs_by_app", "perdure_runs", ["app", "id"])
+    op.create_index(
+        "perdure_runs_by_key",
+        "perdure_runs",
+        ["app", "idempotency_key"],
+        unique=True,
+        **_where("idempotency_key IS NOT NULL"),
+    )
+    op.create_index("perdure_runs_by_name", "perdure_runs", ["app", "name", "id"])
+    op.create_index("perdure_runs_by_status", "perdure_runs", ["app", "status", "id"])
+
+    op.create_table(
+        "perdure_stages",
+        sa.Column("run_id", Key, primary_key=True),
+        sa.Column("position", sa.Integer, primary_key=True),
+        sa.Column("app", Key, nullable=False),
+        sa.Column("version", sa.BigInteger, nullable=False),
+        sa.Column("name", Key, nullable=False),
+        sa.Column("parent", sa.Integer),
+        sa.Column("handler", Key, nullable=False),
+        sa.Column("priority", sa.Integer, nullable=False),
+        sa.Column("in_sequence", sa.Boolean, nullable=False),
+        sa.Column("run_if_failed", sa.Boolean, nullable=False),
+        sa.Column("continue_on_failure", sa.Boolean, nullable=False),
+        sa.Column("fingerprint", sa.Text),
+        sa.Column("input_size", sa.Integer, nullable=False),
+        sa.Column("created_at", sa.Double, nullable=False),
+        sa.Column("status", Key, nullable=False),
+        sa.Column("settled", sa.Boolean, nullable=False),
+        sa.Column("failing", sa.Boolean, nullable=False),
+        sa.Column("follows_failure", sa.Boolean, nullable=False),
+        sa.Column("queued_at", sa.Double),
+        sa.Column("due_at", sa.Double),
+        sa.Column("ended_at", sa.Double),
+        sa.Column("attempt_count", sa.Integer, nullable=False),
+        sa.Column("retry_count", sa.Integer, nullable=False),
+        sa.Column("max_retries", sa.Integer, nullable=False),
+        sa.Column("loss_count", sa.Integer, nullable=False),
+        sa.Column("output_size", sa.Integer, nullable=False),
+        sa.Column("progress_size", sa.Integer, nullable=False),
+        sa.Column("error", sa.LargeBinary),
+        sa.Column("lease_nonce", sa.Text),
+        sa.Column("lease_worker_id", sa.Text),
+        sa.Column("lease_started_at", sa.Double),
+        sa.Column("lease_expires_at", sa.Double),
+        sa.Column("lease_progress_at", sa.Double),
+        sa.Column("lease_timeout", sa.Double),
+        sa.Column("lease_progress_timeout", sa.Double),
+        sa.Column("lease_retry", sa.LargeBinary),
+        sa.Column("lease_confirmed", sa.Boolean),
+        sa.Column("lease_log_count", sa.Integer),
+        sa.Column("waits_for", sa.LargeBinary, nullable=False),
+        sa.Column("spec", sa.LargeBinary, nullable=False),
+        sqlite_with_rowid=False,
+    )
+    op.create_index("perdure_stages_due", "perdure_stages", ["due_at"], **_where("due_at IS NOT NULL"))
+    op.create_index(
+        "perdure_stages_queued",
+        "perdure_stages",
+        ["app", "handler", sa.text("priority DESC"), "queued_at", "run_id", "position"],
+        **_where("queued_at IS NOT NULL"),
+    )
+
+    op.create_table(
+        "perdure_payloads",
+        sa.Column("run_id", Key, primary_key=True),
+        sa.Column("position", sa.Integer, primary_key=True),
+        sa.Column("kind", sa.Integer, primary_key=True),
+        sa.Column("json", sa.Text, nullable=False),
+    )
+
+    op.create_table(
+        "perdure_attempts",
+        sa.Column("run_id", Key, primary_key=True),
+        sa.Column("position", sa.Integer, primary_key=True),
+        sa.Column("number", sa.Integer, primary_key=True),
+        sa.Column("worker_id", sa.Text, nullable=False),
+        sa.Column("started_at", sa.Double, nullable=False),
+        sa.Column("ended_at", sa.Double, nullable=False),
+        sa.Column("outcome", sa.Text, nullable=False),
+        sa.Column("error", sa.LargeBinary),
+        sa.Column("result_digest", sa.Text),
+        sa.Column("complaint", sa.Text),
+        sqlite_with_rowid=False,
+    )
+
+    op.create_table(
+        "perdure_context",
+        sa.Column("run_id", Key, primary_key=True),
+        sa.Column("key", Key, primary_key=True),
+        sa.Column("secret", sa.Boolean, nullable=False),
+        sa.Column("json", sa.Text),
+    )
+
+    op.create_table(
+        "perdure_masks",
+        sa.Column("run_id", Key, primary_key=True),
+        sa.Column("digest", Key, primary_key=True),
+        sa.Column("json", sa.Text, nullable=False),
+    )
+
+    op.create_table(
+        "perdure_logs",
+        sa.Column("app", Key, primary_key=True),
+        sa.Column("run_id", Key, primary_key=True),
+        sa.Column("id", Key, primary_key=True),
+        sa.Column("position", sa.Integer, nullable=False),
+        sa.Column("attempt", sa.Integer, nullable=False),
+        sa.Column("time", sa.Double, nullable=False),
+        sa.Column("level", sa.Integer, nullable=False),
+        sa.Column("labels", sa.Text, nullable=False),
+        sa.Column("message", sa.LargeBinary, nullable=False),
+    )
+    op.create_index("perdure_logs_by_stage", "perdure_logs", ["run_id", "position", "id"])
+
+    op.create_table(
+        "perdure_labels",
+        sa.Column("app", Key, primary_key=True),
+        sa.Column("kind", Key, primary_key=True),
+        sa.Column("key", Key, primary_key=True),
+        sa.Column("value", Key, primary_key=True),
+        sa.Column("owner_id", Key, primary_key=True),
+        sqlite_with_rowid=False,
+    )
+
+    op.create_table(
+        "perdure_receipts",
+        sa.Column("app", Key, primary_key=True),
+        sa.Column("request_id", Key, primary_key=True),
+        sa.Column("digest", sa.Text, nullable=False),
+        sa.Column("answer", sa.LargeBinary, nullable=False),
+        sa.Column("created_at", sa.Double, nullable=False),
+        sqlite_with_rowid=False,
+    )

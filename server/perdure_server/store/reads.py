@@ -1,0 +1,133 @@
+"""The commit loop's queries. They see what their own transaction has written."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from operator import attrgetter
+from typing import NamedTuple
+
+import sqlalchemy as sa
+from sqlalchemy import Connection
+
+from perdure_server.core.model import Context, Run, Stage
+from perdure_server.core.moment import AttemptKey, EndedAttempt, PayloadKey
+from perdure_server.store import bulk, rows, tables
+
+
+class Receipt(NamedTuple):
+    app: str
+    request_id: str
+    digest: str
+    answer: bytes
+    created_at: float
+
+
+class Queued(NamedTuple):
+    """A stage that waits for a worker. These sort in the order in which they are to be leased."""
+
+    negated_priority: int
+    queued_at: float
+    run_id: str
+    position: int
+
+
+_stage = tables.stages.c
+_NOT_EXCLUDED = _stage.run_id.not_in(sa.bindparam("excluded", expanding=True))
+
+_QUEUED = (
+    sa.select(-_stage.priority, _stage.queued_at, _stage.run_id, _stage.position)
+    .where(_stage.app == sa.bindparam("app"), _stage.handler == sa.bindparam("handler"))
+    .where(_stage.queued_at.is_not(None))
+    .order_by(_stage.priority.desc(), _stage.queued_at, _stage.run_id, _stage.position)
+    .limit(sa.bindparam("limit"))
+)
+_TIMERS = (
+    sa.select(_stage.due_at, _stage.run_id, _stage.position)
+    .where(_stage.due_at.is_not(None))
+    .order_by(_stage.due_at)
+    .limit(sa.bindparam("limit"))
+)
+_CHANGED_STAGES = (
+    sa.select(tables.stages)
+    .where(_stage.run_id == sa.bindparam("run_id"), _stage.version > sa.bindparam("version"))
+    .order_by(_stage.position)
+)
+_BY_IDEMPOTENCY_KEY = sa.select(tables.runs).where(
+    tables.runs.c.app == sa.bindparam("app"), tables.runs.c.idempotency_key == sa.bindparam("key")
+)
+
+
+def runs(connection: Connection, run_ids: Iterable[str], lock: str = "") -> list[Run]:
+    """Runs without their stages or context. Locks are taken in order of id, so servers can't deadlock.
+
+    Text that can't be an id is not sent, because a database may refuse it.
+    """
+    keys = [(run_id,) for run_id in sorted(run_ids) if run_id.isalnum()]
+    return [rows.to_run(row) for row in bulk.select(connection, tables.runs, keys, lock)]
+
+
+def run_with_key(connection: Connection, app: str, idempotency_key: str) -> Run | None:
+    row = connection.execute(_BY_IDEMPOTENCY_KEY, {"app": app, "key": idempotency_key}).first()
+    return None if row is None else rows.to_run(row)
+
+
+def fill(connection: Connection, bare: Collection[Run]) -> None:
+    """Give runs their stages and context."""
+    found: dict[str, list[Stage]] = defaultdict(list)
+    for row in bulk.select(connection, tables.stages, [(run.id,) for run in bare]):
+        found[row[0]].append(rows.to_stage(row))
+
+    for run in bare:
+        run.index(sorted(found[run.id], key=attrgetter("position")))
+    fill_context(connection, bare)
+
+
+def catch_up(connection: Connection, run: Run, fresh: Run) -> None:
+    """Bring a cached run up to what another server made of it."""
+    added = []
+    for row in connection.execute(_CHANGED_STAGES, {"run_id": run.id, "version": run.version}):
+        stage = rows.to_stage(row)
+        if stage.position in run.stages:
+            rows.refresh_stage(run.stages[stage.position], stage)
+        else:
+            added.append(stage)
+
+    run.index(added)
+    rows.refresh_run(run, fresh)
+    fill_context(connection, [run])
+
+
+def fill_context(connection: Connection, runs: Collection[Run]) -> None:
+    by_id = {run.id: run for run in runs}
+    for run in runs:
+        run.context = Context()
+
+    for run_id, key, secret, text in bulk.select(connection, tables.context, [(run_id,) for run_id in by_id]):
+        context = by_id[run_id].context
+        (context.secrets if secret else context.values)[key] = text
+
+
+def queued(connection: Connection, app: str, handler: str, limit: int, excluded: list[str]) -> list[Queued]:
+    query = _QUEUED.where(_NOT_EXCLUDED) if excluded else _QUEUED
+    found = connection.execute(query, {"app": app, "handler": handler, "limit": limit, "excluded": excluded})
+    return [Queued(*row) for row in found.all()]
+
+
+def timers(connection: Connection, limit: int, excluded: list[str]) -> list[tuple[float, str, int]]:
+    """The earliest timers, each as its time, run id and stage position."""
+    query = _TIMERS.where(_NOT_EXCLUDED) if excluded else _TIMERS
+    found = connection.execute(query, {"limit": limit, "excluded": excluded})
+    return [(due_at, run_id, position) for due_at, run_id, position in found.all()]
+
+
+def payloads(connection: Connection, keys: Collection[PayloadKey]) -> dict[PayloadKey, str]:
+    found = bulk.select(connection, tables.payloads, list(keys))
+    return {(run_id, position, kind): text for run_id, position, kind, text in found}
+
+
+def attempts(connection: Connection, keys: Collection[AttemptKey]) -> dict[AttemptKey, EndedAttempt]:
+    found = map(rows.to_attempt, bulk.select(connection, tables.attempts, list(keys)))
+    return {(attempt.run_id, attempt.position, attempt.number): attempt for attempt in found}
+
+
+def receipts(connection: Connection, keys: Collection[tuple[str, str]]) -> dict[tuple[str, str], Receipt]:
+    return {(row[0], row[1]): Receipt(*row) for row in bulk.select(connection, tables.receipts, list(keys))}

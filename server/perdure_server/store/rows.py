@@ -1,0 +1,104 @@
+"""Turns the core's objects into rows, in the order of their tables' columns, and back."""
+
+import hashlib
+import json
+import struct
+from collections.abc import Sequence
+from dataclasses import fields
+from operator import attrgetter
+from typing import Any
+
+from perdure._enums import AttemptOutcome, RunStatus, StageStatus
+from perdure_server.core.model import Lease, Run, Stage
+from perdure_server.core.moment import EndedAttempt, LogLine
+from perdure_server.store import tables
+
+Row = Sequence[Any]
+
+
+def _between(table: Any, first: str, last: str) -> list[str]:
+    names: list[str] = table.columns.keys()
+    return names[names.index(first) : names.index(last) + 1]
+
+
+_RUN_COLUMNS = tables.runs.columns.keys()
+_STAGE_COLUMNS = _between(tables.stages, "name", "error")
+_LEASE_FIELDS = [field.name for field in fields(Lease)]
+assert _between(tables.stages, "lease_nonce", "lease_log_count") == [
+    f"lease_{name}" for name in _LEASE_FIELDS
+]
+
+
+def _getter(names: Sequence[str]) -> Any:
+    """Reads these attributes, and of an enum its plain string, which is all that a driver takes."""
+    return attrgetter(*(f"{name}._value_" if name in ("status", "outcome") else name for name in names))
+
+
+_run_fields = _getter(_between(tables.runs, "priority", _RUN_COLUMNS[-1]))
+_stage_fields = _getter(_STAGE_COLUMNS)
+_lease_fields = _getter(_LEASE_FIELDS)
+_NO_LEASE = (None,) * len(_LEASE_FIELDS)
+attempt_row = _getter(tables.attempts.columns.keys())
+
+
+def run_row(run: Run, is_new: bool) -> Row:
+    labels = json.dumps(run.labels) if is_new else ""
+    return (run.id, run.app, run.name, labels, *_run_fields(run))
+
+
+def stage_row(run: Run, stage: Stage, is_new: bool) -> Row:
+    lease = _NO_LEASE if stage.lease is None else _lease_fields(stage.lease)
+    # An update ignores fixed columns, so the ones that can be large are not sent again.
+    definition = (
+        (struct.pack(f"<{len(stage.waits_for)}i", *stage.waits_for), stage.spec) if is_new else (b"", b"")
+    )
+    return (run.id, stage.position, run.app, run.version, *_stage_fields(stage), *lease, *definition)
+
+
+def log_row(line: LogLine) -> Row:
+    place = (line.app, line.run_id, line.id, line.position, line.attempt)
+    return (*place, line.time, line.level, json.dumps(line.labels), line.message.encode())
+
+
+def mask_row(run_id: str, secret_json: str) -> Row:
+    return (run_id, hashlib.sha256(secret_json.encode()).hexdigest(), secret_json)
+
+
+def to_run(row: Row) -> Run:
+    """The run alone, without its stages or context."""
+    values = dict(zip(_RUN_COLUMNS, row, strict=True))
+    values["labels"] = json.loads(values["labels"])
+    values["status"] = RunStatus(values["status"])
+    return Run(**values)
+
+
+def to_stage(row: Row) -> Stage:
+    _, position, _, _, *rest, waits_for, spec = row
+    values = dict(zip(_STAGE_COLUMNS, rest, strict=False))
+    values["status"] = StageStatus(values["status"])
+    lease = rest[len(_STAGE_COLUMNS) :]
+
+    return Stage(
+        position=position,
+        waits_for=struct.unpack(f"<{len(waits_for) // 4}i", waits_for),
+        spec=spec,
+        lease=None if lease[0] is None else Lease(*lease),
+        **values,
+    )
+
+
+def to_attempt(row: Row) -> EndedAttempt:
+    attempt = EndedAttempt(*row)
+    attempt.outcome = AttemptOutcome(attempt.outcome)
+    return attempt
+
+
+def refresh_run(run: Run, fresh: Run) -> None:
+    for name in _RUN_COLUMNS:
+        setattr(run, name, getattr(fresh, name))
+
+
+def refresh_stage(stage: Stage, fresh: Stage) -> None:
+    for name in (*_STAGE_COLUMNS, "lease"):
+        setattr(stage, name, getattr(fresh, name))
+    stage.sources = None

@@ -1,0 +1,75 @@
+"""SQLite: one file, which one server holds by a lock."""
+
+import fcntl
+import os
+import sqlite3
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import sqlalchemy as sa
+
+from perdure_server.store.errors import CannotOpen
+
+_BUSY_SECONDS = 5
+
+
+@contextmanager
+def engines(url: sa.URL, readers: int) -> Iterator[tuple[sa.Engine, sa.Engine]]:
+    if url.database in (None, "", ":memory:") or url.host:
+        raise CannotOpen("SQLite needs a file: sqlite:///relative.db or sqlite:////absolute/path.db")
+    path = Path(url.database or "").expanduser().resolve()
+
+    with ExitStack() as stack:
+        stack.callback(os.close, _lock(path))
+        writer, reader = _engine(path, "BEGIN IMMEDIATE", 1), _engine(path, "BEGIN", readers)
+        stack.callback(writer.dispose)
+        stack.callback(reader.dispose)
+        yield writer, reader
+
+
+def prepare_for_migration(connection: sa.Connection) -> None:
+    """The file's lock already keeps other servers out."""
+
+
+def _lock(path: Path) -> int:
+    """Lock a file beside the database. Closing any handle on the database would drop SQLite's own locks."""
+    try:
+        if path.is_dir():
+            raise CannotOpen(f"cannot open the database {path}: it is a folder")
+        lock = os.open(f"{path}.lock", os.O_RDWR | os.O_CREAT, 0o600)
+    except OSError as error:
+        raise CannotOpen(f"cannot open the database {path}: {error.strerror}") from None
+
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        os.close(lock)
+        raise CannotOpen(f"the database {path} is locked: another Perdure server is using it") from None
+
+    if not path.exists():
+        # It will hold secrets in the clear.
+        path.touch(mode=0o600)
+    return lock
+
+
+def _engine(path: Path, begin: str, size: int) -> sa.Engine:
+    def connect() -> sqlite3.Connection:
+        # The driver's own transaction handling is off: it would open none for SELECT or DDL.
+        connection = sqlite3.connect(
+            path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False, cached_statements=256
+        )
+        for pragma in ("journal_mode=WAL", "synchronous=FULL", "fullfsync=ON", "journal_size_limit=67108864"):
+            connection.execute(f"PRAGMA {pragma}")
+        return connection
+
+    engine = sa.create_engine(
+        "sqlite://",
+        creator=connect,
+        poolclass=sa.QueuePool,
+        pool_size=size,
+        max_overflow=0,
+        hide_parameters=True,
+    )
+    sa.event.listen(engine, "begin", lambda connection: connection.exec_driver_sql(begin))
+    return engine

@@ -1,0 +1,207 @@
+"""The schema. A change here needs the same change in a migration, which a test checks.
+
+Times are seconds since the epoch. Free text is stored as bytes, because PostgreSQL's `text` refuses NUL;
+JSON can't hold a raw NUL, so it is text.
+"""
+
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy import BigInteger, Boolean, Column, Double, Index, Integer, LargeBinary, Table, Text
+
+metadata = sa.MetaData()
+
+# Compared as bytes on both databases, whatever the locale.
+Key = Text().with_variant(Text(collation="C"), "postgresql")
+
+
+def _key(name: str, kind: Any) -> Column[Any]:
+    return Column(name, kind, primary_key=True, autoincrement=False)
+
+
+def _required(name: str, kind: Any) -> Column[Any]:
+    return Column(name, kind, nullable=False)
+
+
+def _fixed(name: str, kind: Any, *, nullable: bool = False) -> Column[Any]:
+    """A column that is written when its row is made, and never again."""
+    return Column(name, kind, nullable=nullable, info={"fixed": True})
+
+
+def _where(condition: str) -> dict[str, Any]:
+    return {"sqlite_where": sa.text(condition), "postgresql_where": sa.text(condition)}
+
+
+runs = Table(
+    "perdure_runs",
+    metadata,
+    _key("id", Key),
+    _fixed("app", Key),
+    _fixed("name", Key),
+    _fixed("labels", Text),
+    _fixed("priority", Integer),
+    _fixed("idempotency_key", Key, nullable=True),
+    _fixed("fingerprint", Text, nullable=True),
+    _fixed("result_position", Integer),
+    _fixed("created_at", Double),
+    _required("status", Key),
+    _required("version", BigInteger),
+    Column("ended_at", Double),
+    Column("failed_position", Integer),
+    _required("next_position", Integer),
+    _required("stage_count", Integer),
+    _required("open_count", Integer),
+    _required("context_size", Integer),
+    Index("perdure_runs_by_app", "app", "id"),
+    Index("perdure_runs_by_status", "app", "status", "id"),
+    Index("perdure_runs_by_name", "app", "name", "id"),
+    Index(
+        "perdure_runs_by_key", "app", "idempotency_key", unique=True, **_where("idempotency_key IS NOT NULL")
+    ),
+    sqlite_with_rowid=False,
+)
+
+stages = Table(
+    "perdure_stages",
+    metadata,
+    _key("run_id", Key),
+    _key("position", Integer),
+    _fixed("app", Key),
+    # The run's version when this row last changed.
+    _required("version", BigInteger),
+    _fixed("name", Key),
+    _fixed("parent", Integer, nullable=True),
+    _fixed("handler", Key),
+    _fixed("priority", Integer),
+    _fixed("in_sequence", Boolean),
+    _fixed("run_if_failed", Boolean),
+    _fixed("continue_on_failure", Boolean),
+    _fixed("fingerprint", Text, nullable=True),
+    _fixed("input_size", Integer),
+    _fixed("created_at", Double),
+    _required("status", Key),
+    _required("settled", Boolean),
+    _required("failing", Boolean),
+    _required("follows_failure", Boolean),
+    Column("queued_at", Double),
+    Column("due_at", Double),
+    Column("ended_at", Double),
+    _required("attempt_count", Integer),
+    _required("retry_count", Integer),
+    _required("max_retries", Integer),
+    _required("loss_count", Integer),
+    _required("output_size", Integer),
+    _required("progress_size", Integer),
+    Column("error", LargeBinary),
+    Column("lease_nonce", Text),
+    Column("lease_worker_id", Text),
+    Column("lease_started_at", Double),
+    Column("lease_expires_at", Double),
+    Column("lease_progress_at", Double),
+    Column("lease_timeout", Double),
+    Column("lease_progress_timeout", Double),
+    Column("lease_retry", LargeBinary),
+    Column("lease_confirmed", Boolean),
+    Column("lease_log_count", Integer),
+    # Little-endian 32-bit positions.
+    _fixed("waits_for", LargeBinary),
+    _fixed("spec", LargeBinary),
+    Index("perdure_stages_due", "due_at", **_where("due_at IS NOT NULL")),
+    sqlite_with_rowid=False,
+)
+
+Index(
+    "perdure_stages_queued",
+    stages.c.app,
+    stages.c.handler,
+    stages.c.priority.desc(),
+    stages.c.queued_at,
+    stages.c.run_id,
+    stages.c.position,
+    **_where("queued_at IS NOT NULL"),
+)
+
+payloads = Table(
+    "perdure_payloads",
+    metadata,
+    _key("run_id", Key),
+    _key("position", Integer),
+    _key("kind", Integer),
+    _required("json", Text),
+)
+
+# Attempts that have ended. The one in progress is in its stage's row.
+attempts = Table(
+    "perdure_attempts",
+    metadata,
+    _key("run_id", Key),
+    _key("position", Integer),
+    _key("number", Integer),
+    _required("worker_id", Text),
+    _required("started_at", Double),
+    _required("ended_at", Double),
+    _required("outcome", Text),
+    Column("error", LargeBinary),
+    Column("result_digest", Text),
+    Column("complaint", Text),
+    sqlite_with_rowid=False,
+)
+
+context = Table(
+    "perdure_context",
+    metadata,
+    _key("run_id", Key),
+    _key("key", Key),
+    _required("secret", Boolean),
+    # NULL for a deleted secret.
+    Column("json", Text),
+)
+
+# Every value that was ever a secret of the run.
+masks = Table(
+    "perdure_masks",
+    metadata,
+    _key("run_id", Key),
+    _key("digest", Key),
+    _fixed("json", Text),
+)
+
+logs = Table(
+    "perdure_logs",
+    metadata,
+    _key("app", Key),
+    # Empty for a line that belongs to no run.
+    _key("run_id", Key),
+    _key("id", Key),
+    _fixed("position", Integer),
+    _fixed("attempt", Integer),
+    _fixed("time", Double),
+    _fixed("level", Integer),
+    _fixed("labels", Text),
+    _fixed("message", LargeBinary),
+    Index("perdure_logs_by_stage", "run_id", "position", "id"),
+)
+
+# Finds runs and log lines by label.
+labels = Table(
+    "perdure_labels",
+    metadata,
+    _key("app", Key),
+    _key("kind", Key),
+    _key("key", Key),
+    _key("value", Key),
+    _key("owner_id", Key),
+    sqlite_with_rowid=False,
+)
+
+# The first answer to each request id.
+receipts = Table(
+    "perdure_receipts",
+    metadata,
+    _key("app", Key),
+    _key("request_id", Key),
+    _fixed("digest", Text),
+    _fixed("answer", LargeBinary),
+    _fixed("created_at", Double),
+    sqlite_with_rowid=False,
+)

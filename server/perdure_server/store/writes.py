@@ -1,0 +1,59 @@
+"""Writes what a batch of decisions changed, with one statement per table."""
+
+from collections.abc import Sequence
+
+import sqlalchemy as sa
+from sqlalchemy import Connection
+
+from perdure_server.core.moment import Changes
+from perdure_server.store import bulk, rows, tables
+from perdure_server.store.reads import Receipt
+
+_DELETE_CONTEXT_KEY = sa.delete(tables.context).where(
+    tables.context.c.run_id == sa.bindparam("of_run"), tables.context.c.key == sa.bindparam("of_key")
+)
+
+
+def write(connection: Connection, changes: Changes, receipts: Sequence[Receipt]) -> None:
+    run_rows, label_rows = [], []
+    for run in changes.runs.values():
+        is_new = run.version == 0
+        run.version += 1
+        run_rows.append(rows.run_row(run, is_new))
+        if is_new:
+            label_rows += [(run.app, "run", key, value, run.id) for key, value in run.labels.items()]
+
+    for line in changes.logs:
+        label_rows += [(line.app, "log", key, value, line.id) for key, value in line.labels.items()]
+
+    stage_rows = [
+        rows.stage_row(run, stage, stage in changes.new_stages) for stage, run in changes.stages.items()
+    ]
+
+    bulk.upsert(connection, tables.runs, run_rows)
+    bulk.upsert(connection, tables.stages, stage_rows)
+    bulk.upsert(connection, tables.payloads, [(*key, text) for key, text in changes.payloads.items()])
+    bulk.upsert(connection, tables.attempts, [rows.attempt_row(each) for each in changes.attempts.values()])
+    bulk.upsert(connection, tables.masks, [rows.mask_row(*mask) for mask in changes.masks])
+    bulk.insert(connection, tables.logs, [rows.log_row(line) for line in changes.logs])
+    bulk.insert(connection, tables.labels, label_rows)
+    # If another server has just answered the same request, this fails, and the retry finds its receipt.
+    bulk.insert(connection, tables.receipts, receipts)
+    _write_context(connection, changes)
+
+
+def _write_context(connection: Connection, changes: Changes) -> None:
+    kept: list[rows.Row] = []
+    deleted = []
+    for run_id, key in changes.context_keys:
+        context = changes.runs[run_id].context
+        if key in context.secrets:
+            kept.append((run_id, key, True, context.secrets[key]))
+        elif key in context.values:
+            kept.append((run_id, key, False, context.values[key]))
+        else:
+            deleted.append({"of_run": run_id, "of_key": key})
+
+    bulk.upsert(connection, tables.context, kept)
+    if deleted:
+        connection.execute(_DELETE_CONTEXT_KEY, deleted)

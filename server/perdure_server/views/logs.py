@@ -1,0 +1,67 @@
+"""Views of log lines."""
+
+import json
+from typing import Any
+
+import sqlalchemy as sa
+
+from perdure import _limits as limits
+from perdure._errors import InvalidRequest, NotFound
+from perdure.v1 import log_service_pb2 as wire
+from perdure_server.store import tables
+from perdure_server.views.common import Look, fitting, timestamp, with_labels
+from perdure_server.views.masking import Masker
+
+_LARGEST_PAGE = 1_000
+_log, _stage = tables.logs.c, tables.stages.c
+
+
+def list_logs(look: Look, request: wire.ListLogsRequest) -> wire.ListLogsResponse:
+    if request.run_id and request.labels:
+        raise InvalidRequest("labels select among the lines outside runs: leave out run_id, or labels")
+    if request.stage and not request.run_id:
+        raise InvalidRequest("stage needs a run_id")
+
+    run_id = look.run(request.run_id).id if request.run_id else ""
+    stage_name = sa.select(_stage.name).where(_stage.run_id == _log.run_id, _stage.position == _log.position)
+    query: sa.Select[Any] = sa.select(tables.logs, stage_name.scalar_subquery().label("stage"))
+    query = query.where(_log.app == look.app, _log.run_id == run_id, _log.level >= request.level)
+
+    if request.stage:
+        query = query.where(_log.position == _position_of(look, run_id, request.stage))
+    query, line_id = with_labels(query, _log.id, look.app, "log", dict(request.labels))
+    limits.check_text(request.page_token, "page_token")
+
+    size = min(request.page_size, _LARGEST_PAGE) if request.page_size > 0 else _LARGEST_PAGE
+    found = look.connection.execute(
+        query.where(line_id > request.page_token).order_by(line_id).limit(size + 1)
+    )
+    lines = found.all()
+
+    masker = Masker.of_run(look.connection, run_id)
+    response = wire.ListLogsResponse(entries=fitting(_entry(line, masker) for line in lines[:size]))
+    if len(response.entries) < len(lines):
+        response.next_page_token = lines[len(response.entries) - 1].id
+    return response
+
+
+def _position_of(look: Look, run_id: str, name: str) -> int:
+    limits.check_text(name, "stage")
+    position = look.connection.scalar(
+        sa.select(_stage.position).where(_stage.run_id == run_id, _stage.name == name)
+    )
+    if position is None:
+        raise NotFound(f"run {run_id} has no stage {name!r}")
+    return int(position)
+
+
+def _entry(line: Any, masker: Masker) -> wire.LogEntry:
+    return wire.LogEntry(
+        time=timestamp(line.time),
+        level=line.level,
+        message=masker.text(line.message.decode()),
+        labels=json.loads(line.labels),
+        run_id=line.run_id,
+        stage=line.stage,
+        attempt=line.attempt,
+    )

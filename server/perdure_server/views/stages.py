@@ -1,0 +1,162 @@
+"""Views of stages. Rows know their payloads' sizes, so only what will be shown is read."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import sqlalchemy as sa
+
+from perdure import _limits as limits
+from perdure._enums import StageStatus
+from perdure._errors import InvalidRequest, NotFound
+from perdure.v1 import run_pb2
+from perdure.v1 import run_service_pb2 as wire
+from perdure_server.core import tokens
+from perdure_server.core.model import Run, Stage
+from perdure_server.core.moment import EndedAttempt, Payload, PayloadKey
+from perdure_server.store import bulk, reads, rows, tables
+from perdure_server.views.common import Look, fitting, timestamp
+from perdure_server.views.masking import Masker
+from perdure_server.views.waiting import Waits
+
+# Masking can make text 2.6 times as long. With that, a stage that is within these fits in a reply.
+_INLINE_BYTES = 128 * limits.KIB
+_INLINE_ATTEMPTS = 12
+
+_STAGES_PER_READ = 500
+_ATTEMPTS_PER_PAGE = 500
+_CHARACTERS_PER_PAGE = limits.REPLY_BYTES // 4
+
+_PAYLOAD_OF_PART = {
+    run_pb2.STAGE_PART_INPUT: Payload.INPUT,
+    run_pb2.STAGE_PART_OUTPUT: Payload.OUTPUT,
+    run_pb2.STAGE_PART_PROGRESS: Payload.PROGRESS,
+}
+
+
+def at_position(look: Look, run: Run, position: int) -> Stage:
+    for row in bulk.select(look.connection, tables.stages, [(run.id, position)]):
+        return rows.to_stage(row)
+    raise NotFound(f"run {run.id} has no stage at position {position}")
+
+
+def from_position(look: Look, run: Run, position: int, masker: Masker) -> Iterator[run_pb2.StageView]:
+    """The run's stages from there on, read as they are asked for."""
+    column = tables.stages.c
+    query = sa.select(tables.stages).where(column.run_id == run.id).order_by(column.position)
+
+    while found := look.connection.execute(
+        query.where(column.position >= position).limit(_STAGES_PER_READ)
+    ).all():
+        stages = _worth_reading([rows.to_stage(row) for row in found])
+        yield from _views(look, run, stages, masker)
+        position = stages[-1].position + 1
+
+
+def read_stage(look: Look, request: wire.ReadStageRequest) -> wire.ReadStageResponse:
+    run = look.run(request.run_id)
+    stage = at_position(look, run, request.position)
+    masker = Masker.of_run(look.connection, run.id)
+    offset = limits.page_number(request.page_token)
+
+    if request.part == run_pb2.STAGE_PART_ATTEMPTS:
+        numbers = range(offset + 1, min(offset + _ATTEMPTS_PER_PAGE, stage.attempt_count) + 1)
+        ended = reads.attempts(look.connection, [(run.id, stage.position, number) for number in numbers])
+        attempts = (_attempt(run, stage, number, ended, masker) for number in numbers)
+        response = wire.ReadStageResponse(attempts=fitting(attempts))
+        offset, total = offset + len(response.attempts), stage.attempt_count
+    elif request.part in _PAYLOAD_OF_PART:
+        key = (run.id, stage.position, _PAYLOAD_OF_PART[request.part].value)
+        text = masker.json(reads.payloads(look.connection, [key]).get(key, ""))
+        # Progress can change between pages, but even masked it never needs a second.
+        response = wire.ReadStageResponse(text=text[offset : offset + _CHARACTERS_PER_PAGE])
+        offset, total = offset + _CHARACTERS_PER_PAGE, len(text)
+    else:
+        raise InvalidRequest("part must be INPUT, OUTPUT, PROGRESS or ATTEMPTS")
+
+    response.next_page_token = str(offset) if offset < total else ""
+    return response
+
+
+def _sizes(stage: Stage) -> dict[run_pb2.StagePart, int]:
+    return dict(
+        zip(_PAYLOAD_OF_PART, (stage.input_size, stage.output_size, stage.progress_size), strict=True)
+    )
+
+
+def _worth_reading(stages: list[Stage]) -> list[Stage]:
+    """The first stages, up to where their payloads alone would fill a reply."""
+    room = limits.REPLY_BYTES
+    for count, stage in enumerate(stages, 1):
+        room -= sum(size for size in _sizes(stage).values() if size <= _INLINE_BYTES)
+        if room < 0:
+            return stages[:count]
+    return stages
+
+
+def _views(look: Look, run: Run, stages: Sequence[Stage], masker: Masker) -> Iterator[run_pb2.StageView]:
+    payload_keys, attempt_keys = [], []
+    for stage in stages:
+        small = (part for part, size in _sizes(stage).items() if 0 < size <= _INLINE_BYTES)
+        payload_keys += [(run.id, stage.position, _PAYLOAD_OF_PART[part].value) for part in small]
+        if stage.attempt_count <= _INLINE_ATTEMPTS:
+            attempt_keys += [(run.id, stage.position, n) for n in range(1, stage.attempt_count + 1)]
+
+    payloads = reads.payloads(look.connection, payload_keys)
+    ended = reads.attempts(look.connection, attempt_keys)
+    waits = Waits(look, run, stages)
+    parents = sorted({(run.id, stage.parent) for stage in stages if stage.parent is not None})
+    names = {row[1]: rows.to_stage(row).name for row in bulk.select(look.connection, tables.stages, parents)}
+
+    for stage in stages:
+        view = _view(run, stage, payloads, masker)
+        view.waiting_on = waits.of(stage)
+        view.appended_by = names.get(stage.parent, "")
+        if stage.attempt_count <= _INLINE_ATTEMPTS:
+            view.attempts.extend(
+                _attempt(run, stage, n, ended, masker) for n in range(1, stage.attempt_count + 1)
+            )
+        else:
+            view.omitted.append(run_pb2.STAGE_PART_ATTEMPTS)
+        yield view
+
+
+def _view(run: Run, stage: Stage, payloads: Mapping[PayloadKey, str], masker: Masker) -> run_pb2.StageView:
+    def payload(kind: Payload) -> str:
+        return masker.json(payloads.get((run.id, stage.position, kind.value), ""))
+
+    definition = stage.definition
+    return run_pb2.StageView(
+        name=stage.name,
+        handler=stage.handler,
+        status=f"STAGE_STATUS_{stage.status}",
+        input_json=payload(Payload.INPUT),
+        output_json=payload(Payload.OUTPUT),
+        progress_json=payload(Payload.PROGRESS),
+        omitted=[part for part, size in _sizes(stage).items() if size > _INLINE_BYTES],
+        retry_count=stage.retry_count,
+        next_retry_at=timestamp(stage.due_at) if stage.status is StageStatus.RETRY_SCHEDULED else None,
+        error=masker.error(stage.error),
+        labels=masker.labels(definition.labels.items()),
+        event=definition.event,
+        position=stage.position,
+        created_at=timestamp(stage.created_at),
+        ended_at=timestamp(stage.ended_at),
+    )
+
+
+def _attempt(
+    run: Run, stage: Stage, number: int, ended: Mapping[tuple[str, int, int], EndedAttempt], masker: Masker
+) -> run_pb2.Attempt:
+    key = (run.id, stage.position, number)
+    record = ended.get(key)
+    begun = record or stage.lease
+    assert begun is not None, "an attempt that has not ended holds the lease"
+
+    return run_pb2.Attempt(
+        number=number,
+        execution_id=tokens.execution_id(*key),
+        worker_id=begun.worker_id,
+        started_at=timestamp(begun.started_at),
+        ended_at=timestamp(record.ended_at) if record else None,
+        outcome=f"ATTEMPT_OUTCOME_{record.outcome}" if record else None,
+        error=masker.error(record.error) if record else None,
+    )
