@@ -1,0 +1,177 @@
+"""Real servers, workers and databases as child processes, for the tools and the tests."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+T = TypeVar("T")
+
+PERDURE = (sys.executable, "-m", "perdure")
+
+
+def wait_until(condition: Callable[[], T | None], what: str = "", seconds: float = 60) -> T:
+    """Return the condition's first true value."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"waited {seconds:g} s for {what or condition}")
+        time.sleep(0.01)
+    return value
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port: int = probe.getsockname()[1]
+        return port
+
+
+class Process:
+    """A child in a process group of its own, with its output in a file. It is killed when its block ends."""
+
+    def __init__(self, *command: object, env: Mapping[str, str] | None = None, **options: Any) -> None:
+        self.command = [str(word) for word in command]
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith("PERDURE_")}
+        self._options = {"env": inherited | dict(env or {}), **options}
+        self.start()
+
+    def start(self) -> None:
+        """Start it, or start it again after it has ended."""
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as this object)
+        self._child = subprocess.Popen(
+            self.command,
+            stdin=subprocess.DEVNULL,
+            stdout=self._log,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+            **self._options,
+        )
+
+    @property
+    def pid(self) -> int:
+        return self._child.pid
+
+    @property
+    def alive(self) -> bool:
+        return self._child.poll() is None
+
+    @property
+    def output(self) -> str:
+        size = os.fstat(self._log.fileno()).st_size
+        return os.pread(self._log.fileno(), size, 0).decode(errors="replace")
+
+    def wait_for_output(self, text: str) -> None:
+        wait_until(lambda: text in self.output or not self.alive, f"{text!r} from {self.command}")
+        if text not in self.output:
+            raise RuntimeError(f"{self.command} ended without printing {text!r}:\n{self.output}")
+
+    def send(self, number: signal.Signals) -> None:
+        self._child.send_signal(number)
+
+    def wait(self, seconds: float = 60) -> int:
+        return self._child.wait(seconds)
+
+    def kill(self) -> None:
+        """SIGKILL, to it and to whatever it started."""
+        if self.alive:
+            with suppress(ProcessLookupError):
+                os.killpg(self.pid, signal.SIGKILL)
+        self._child.wait()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.kill()
+
+
+class Server(Process):
+    """`perdure server` on a free port, which it keeps across restarts. `start` returns once it listens."""
+
+    def __init__(self, db: str, *flags: object, **options: Any) -> None:
+        self.db = db
+        self.address = "127.0.0.1:0"
+        self._flags = flags
+        super().__init__(**options)
+
+    def start(self) -> None:
+        self.command = [*PERDURE, "server", "--db", self.db, "--listen", self.address, *map(str, self._flags)]
+        super().start()
+        self.wait_for_output("listening on ")
+        self.address = self.output.partition("listening on ")[2].partition(",")[0]
+
+
+class Worker(Process):
+    """`perdure worker`. `start` returns once it has loaded its app."""
+
+    def __init__(self, target: str, address: str, *flags: object, **options: Any) -> None:
+        super().__init__(*PERDURE, "worker", target, "--address", address, *flags, **options)
+
+    def start(self) -> None:
+        super().start()
+        self.wait_for_output(" serves ")
+
+
+def postgres_programs() -> Path | None:
+    """The folder that holds PostgreSQL's server programs. Debian keeps them off the PATH."""
+    found = shutil.which("initdb") or max(Path("/usr/lib/postgresql").glob("*/bin/initdb"), default=None)
+    return None if found is None else Path(found).resolve().parent
+
+
+class Postgres(Process):
+    """A PostgreSQL server with its default durability, on loopback. Make one with `throwaway_postgres`."""
+
+    def __init__(self, programs: Path, folder: Path, **options: Any) -> None:
+        self.port = free_port()
+        self._databases = 0
+        settings = ["-h", "127.0.0.1", "-p", self.port, "-k", ""]
+        super().__init__(programs / "postgres", "-D", folder, *settings, **options)
+
+    def start(self) -> None:
+        super().start()
+        self.wait_for_output("ready to accept connections")
+
+    def kill(self) -> None:
+        """PostgreSQL's own crash stop: no checkpoint, but no orphaned backends or shared memory either."""
+        if self.alive:
+            self.send(signal.SIGQUIT)
+        self.wait()
+
+    def url(self, database: str = "postgres") -> str:
+        return f"postgresql://postgres@127.0.0.1:{self.port}/{database}"
+
+    def new_database(self, options: str = "") -> str:
+        import psycopg
+
+        self._databases += 1
+        with psycopg.connect(self.url(), autocommit=True) as connection:
+            connection.execute(f"CREATE DATABASE db{self._databases} {options}".encode())
+        return self.url(f"db{self._databases}")
+
+
+@contextmanager
+def throwaway_postgres() -> Iterator[Postgres]:
+    programs = postgres_programs()
+    if programs is None:
+        raise FileNotFoundError("PostgreSQL's server programs are not installed")
+
+    with tempfile.TemporaryDirectory(prefix="perdure-postgres-") as folder:
+        options: dict[str, Any] = {"cwd": folder}
+        if os.geteuid() == 0:
+            # PostgreSQL refuses to run as root.
+            options["user"] = "nobody"
+            shutil.chown(folder, "nobody")
+
+        data = Path(folder) / "data"
+        flags = ["--username=postgres", "--auth=trust", "--encoding=UTF8", "--no-locale", "--no-sync"]
+        subprocess.run([programs / "initdb", *flags, data], check=True, capture_output=True, **options)
+        with Postgres(programs, data, **options) as postgres:
+            yield postgres
