@@ -9,6 +9,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 VENV = ROOT / ".venv"
+PYTHON = str(VENV / "bin" / "python")
 PINS = ROOT / "tools" / "requirements"
 
 
@@ -28,8 +29,7 @@ def enter(*groups: str) -> None:
             if not _is_installed(group):
                 _install(group)
 
-    python = VENV / "bin" / "python"
-    os.execv(python, [python, *sys.argv])
+    os.execv(PYTHON, [PYTHON, *sys.argv])
 
 
 def _install(group: str) -> None:
@@ -37,7 +37,7 @@ def _install(group: str) -> None:
     if not (VENV / "bin" / "pip").exists():
         _run(sys.executable, "-m", "venv", "--clear", VENV)
 
-    pip = [VENV / "bin" / "python", "-m", "pip", "--disable-pip-version-check", "--quiet"]
+    pip = [PYTHON, "-m", "pip", "--disable-pip-version-check", "--quiet"]
     _run(*pip, "install", "--requirement", PINS / f"{group}.txt", "--editable", ROOT)
     (VENV / f"{group}.stamp").write_text(_stamp(group))
 

@@ -63,7 +63,7 @@ class HandlerDecorator:
         if not functions:
             return HandlerDecorator(self._app, options)
 
-        handler: Handler[Any, Any] = Handler(*functions, **self._options, **options)
+        handler: Handler[Any, Any] = Handler(functions[0], **self._options, **options)
         self._app._add(handler)
         return handler
 
