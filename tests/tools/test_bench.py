@@ -1,0 +1,43 @@
+"""The benchmark runs, and reports what it should. Nothing here depends on speed."""
+
+import json
+import subprocess
+import sys
+from typing import Any
+
+import pytest
+
+from _environment import ROOT
+
+
+def labels(figures: list[dict[str, Any]]) -> set[tuple[str, str]]:
+    return {(figure["subject"], figure["metric"]) for figure in figures}
+
+
+@pytest.mark.slow
+def test_every_scenario_reports_its_figures_as_json() -> None:
+    tiny = ["--repeats", "1", "--seconds", "0.2", "--fanout", "5", "20"]
+    command = [sys.executable, str(ROOT / "tools" / "bench"), *tiny, "--no-peers", "--json"]
+    report = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+
+    assert report["conditions"]["db"] == "sqlite"
+    steps, idle, fanout = (report["scenarios"][name] for name in ("steps", "idle", "fanout"))
+
+    assert labels(steps["figures"]) == {("Perdure", "steps_per_second"), ("Perdure", "latency_ms")}
+    assert steps["ratios"] == []
+    assert "SKIPPED Restate: --no-peers was given." in steps["notes"]
+
+    assert labels(idle["figures"]) == {
+        ("server", "resident_mib"),
+        ("server", "percent_of_a_core"),
+        ("worker", "resident_mib"),
+        ("worker", "percent_of_a_core"),
+    }
+
+    assert labels(fanout["figures"]) == {("5 stages", "seconds"), ("20 stages", "seconds")}
+    assert labels(fanout["ratios"]) == {("20 stages / 5 stages", "seconds")}
+
+    for scenario in report["scenarios"].values():
+        for figure in scenario["figures"] + scenario["ratios"]:
+            [sample] = figure["samples"]
+            assert figure["min"] == figure["median"] == figure["max"] == sample >= 0

@@ -1,0 +1,1 @@
+"""The benchmark that `tools/bench` runs. Scenarios are listed in `cli`, and peers in `steps`."""

@@ -1,0 +1,88 @@
+"""The command line, and the list of scenarios."""
+
+import argparse
+import math
+import signal
+import sys
+from collections.abc import Callable
+from contextlib import nullcontext
+
+from _processes import postgres_programs, throwaway_postgres
+from benchmark import fanout, idle, report, steps
+from benchmark.results import Result
+from benchmark.settings import Settings
+
+SCENARIOS: dict[str, Callable[[Settings], Result]] = {
+    "steps": steps.run,
+    "idle": idle.run,
+    "fanout": fanout.run,
+}
+
+
+def main() -> None:
+    arguments = _parse_arguments()
+
+    # The children have process groups of their own, so they end only if this process unwinds.
+    for ending in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(ending, signal.default_int_handler)
+
+    try:
+        _run(arguments)
+    except KeyboardInterrupt:
+        sys.exit("Interrupted.")
+
+
+def _run(arguments: argparse.Namespace) -> None:
+    with throwaway_postgres() if arguments.db == "postgresql" else nullcontext() as postgres:
+        settings = Settings(
+            postgres=postgres,
+            repeats=arguments.repeats,
+            seconds=arguments.seconds,
+            fanout_sizes=tuple(arguments.fanout),
+            with_peers=not arguments.no_peers,
+        )
+        scenarios = {name: SCENARIOS[name] for name in arguments.scenarios or SCENARIOS}
+
+        if arguments.json:
+            print(report.as_json(settings, {name: run(settings) for name, run in scenarios.items()}))
+            return
+
+        print(report.heading(settings), flush=True)
+        for name, run in scenarios.items():
+            print(report.table(name, run(settings)), flush=True)
+
+
+def _parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="tools/bench",
+        description="Measure Perdure on loopback, with client, server and worker in three processes.",
+        epilog="Every engine keeps its data under TMPDIR, so point that at the disk to be measured.",
+    )
+    add = parser.add_argument
+    add("scenarios", nargs="*", metavar="SCENARIO", help=f"{', '.join(SCENARIOS)} (default: all)")
+    add("--db", choices=["sqlite", "postgresql"], default="sqlite", help="default: %(default)s")
+    add("--repeats", type=int, default=3, metavar="N", help="rounds of each scenario (default: %(default)s)")
+    add("--seconds", type=float, default=4, metavar="S", help="length of a load (default: %(default)s)")
+    add(
+        "--fanout",
+        type=int,
+        nargs=2,
+        default=[2_000, 20_000],
+        metavar=("SMALL", "LARGE"),
+        help="the two widths that fanout compares (default: %(default)s)",
+    )
+    add("--no-peers", action="store_true", help="neither install nor run other engines")
+    add("--json", action="store_true", help="print one JSON document, with every sample")
+    arguments = parser.parse_args()
+
+    if unknown := [name for name in arguments.scenarios if name not in SCENARIOS]:
+        parser.error(f"no scenario is named {unknown[0]!r}: choose from {', '.join(SCENARIOS)}")
+    if arguments.repeats < 1:
+        parser.error("--repeats must be at least 1")
+    if not 0 < arguments.seconds < math.inf:
+        parser.error("--seconds must be a finite number above 0")
+    if not 0 < arguments.fanout[0] < arguments.fanout[1]:
+        parser.error("--fanout needs two widths above 0, the smaller first")
+    if arguments.db == "postgresql" and postgres_programs() is None:
+        parser.error("--db postgresql needs PostgreSQL's server programs, and initdb was not found")
+    return arguments

@@ -1,0 +1,42 @@
+# mypy: disable-error-code="import-not-found"
+"""Loads Restate and prints its speed. It runs in the peer's environment, whose packages mypy cannot see."""
+
+import asyncio
+import json
+import sys
+import time
+from dataclasses import asdict
+
+import aiohttp
+
+from benchmark.workload import Speed, measure
+
+_STARTUP_SECONDS = 60
+
+
+async def drive(ingress: int, admin: int, endpoint: int, mode: str, seconds: float) -> Speed:
+    async with aiohttp.ClientSession(raise_for_status=True) as http:
+
+        async def post(port: int, path: str, body: object) -> object:
+            async with http.post(f"http://127.0.0.1:{port}/{path}", json=body) as reply:
+                return await reply.json()
+
+        async def post_once_ready(port: int, path: str, body: object) -> object:
+            deadline = time.monotonic() + _STARTUP_SECONDS
+            while True:
+                try:
+                    return await post(port, path, body)
+                except aiohttp.ClientError:
+                    if time.monotonic() > deadline:
+                        raise
+                    await asyncio.sleep(0.2)
+
+        await post_once_ready(admin, "deployments", {"uri": f"http://127.0.0.1:{endpoint}"})
+        await post_once_ready(ingress, "bench/step", 0)
+        return await measure(lambda: post(ingress, f"bench/{mode}", 0), seconds)
+
+
+if __name__ == "__main__":
+    ingress, admin, endpoint, mode, seconds = sys.argv[1:]
+    speed = asyncio.run(drive(int(ingress), int(admin), int(endpoint), mode, float(seconds)))
+    print(json.dumps(asdict(speed)))

@@ -1,0 +1,30 @@
+"""What every scenario hands back."""
+
+import statistics
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Figure:
+    """One quantity, with a sample from each round."""
+
+    subject: str
+    metric: str
+    samples: list[float]
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.samples)
+
+    def over(self, other: "Figure") -> "Figure":
+        """The ratio, taken round by round so that a machine's drift cancels out."""
+        ratios = [ours / theirs for ours, theirs in zip(self.samples, other.samples, strict=True)]
+        return Figure(f"{self.subject} / {other.subject}", self.metric, ratios)
+
+
+@dataclass(frozen=True)
+class Result:
+    workload: str
+    figures: list[Figure]
+    ratios: list[Figure] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)

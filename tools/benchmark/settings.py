@@ -1,0 +1,27 @@
+"""What every scenario is told."""
+
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from _processes import Postgres
+
+
+@dataclass(frozen=True)
+class Settings:
+    postgres: Postgres | None
+    repeats: int
+    seconds: float
+    fanout_sizes: tuple[int, int]
+    with_peers: bool
+
+    @property
+    def db(self) -> str:
+        return "sqlite" if self.postgres is None else "postgresql"
+
+    def rounds(self, scenario: str) -> Iterator[int]:
+        """Count the repeats from 0, and show the progress on a terminal."""
+        for number in range(self.repeats):
+            if sys.stderr.isatty():
+                print(f"{scenario}: round {number + 1} of {self.repeats}", end="\r", file=sys.stderr)
+            yield number
