@@ -1,0 +1,20 @@
+import re
+import subprocess
+import sys
+
+from _environment import ROOT
+
+
+def test_the_order_ships_after_one_retry_under_one_key_and_shows_no_secret(tmp_path):
+    command = [sys.executable, ROOT / "examples" / "order.py"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=90)
+
+    assert done.returncode == 0, done.stderr
+    charges = re.findall(r"charge, attempt (\d): charging 12900 cents to (\S+) with key (\S+)", done.stdout)
+    key = charges[0][2]
+    assert charges == [("1", "[REDACTED]", key), ("2", "[REDACTED]", key)]
+    assert "tok-example" not in done.stdout + done.stderr
+
+    receipt = f"Receipt(order_id='order-42', payment_id='pay-{key}', insured=True)"
+    assert done.stdout.splitlines()[-1] == receipt
+    assert list(tmp_path.iterdir()) == []
