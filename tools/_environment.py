@@ -39,7 +39,9 @@ def _install(group: str) -> None:
 
     pip = [PYTHON, "-m", "pip", "--disable-pip-version-check", "--quiet"]
     _run(*pip, "install", "--requirement", PINS / f"{group}.txt", "--editable", ROOT)
-    (VENV / f"{group}.stamp").write_text(_stamp(group))
+    # Every group holds the runtime's packages.
+    for installed in {group, "runtime"}:
+        (VENV / f"{installed}.stamp").write_text(_stamp(installed))
 
 
 def _run(*command: "str | Path") -> None:

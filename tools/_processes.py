@@ -41,7 +41,13 @@ class Process:
         self.command = [str(word) for word in command]
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("PERDURE_")}
         self._options = {"env": inherited | dict(env or {}), **options}
-        self.start()
+        try:
+            self.start()
+        except BaseException:
+            # No block owns it yet.
+            if hasattr(self, "_child"):
+                self.kill()
+            raise
 
     def start(self) -> None:
         """Start it, or start it again after it has ended."""

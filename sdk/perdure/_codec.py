@@ -133,12 +133,14 @@ def _check_object(value: object) -> None:
         raise _Unfit("an iterator would be used up; pass a list")
     if isinstance(value, Enum):
         _check_scalar(value.value)
-    elif not isinstance(value, bytes | bytearray):
-        pydantic_core.to_jsonable_python(value, fallback=_refuse_unknown)
+        return
 
-
-def _refuse_unknown(value: object) -> None:
-    raise _Unfit(f"a {type(value).__name__} has no JSON form")
+    try:
+        pydantic_core.to_jsonable_python(value)
+    except ValueError:
+        if isinstance(value, bytes | bytearray):
+            raise _Unfit("the bytes are not UTF-8; encode them, for example as base64") from None
+        raise _Unfit(f"{type(value).__name__!r} objects have no JSON form") from None
 
 
 def _check_keys(mapping: Mapping[Any, Any]) -> None:

@@ -121,7 +121,7 @@ class Signature:
             return Codec(Any if resolved in (typing.NoReturn, typing.Never) else resolved)
         except (NameError, PydanticUserError) as error:
             reason = str(error).partition(". ")[0]
-            raise TypeError(
+            raise InvalidRequest(
                 f"handler {self._name!r}: cannot convert JSON by {annotation!r}: {reason}"
             ) from None
 

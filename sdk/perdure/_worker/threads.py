@@ -5,9 +5,8 @@ import contextlib
 import contextvars
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from queue import Empty, SimpleQueue
-from typing import Any, TypeVar
+from typing import TypeVar
 
 T = TypeVar("T")
 
@@ -29,14 +28,15 @@ class Threads:
     async def run(self, function: Callable[[], T]) -> T:
         """A thread can't be interrupted, so a cancellation is raised only once the function has returned."""
         loop, finished = asyncio.get_running_loop(), asyncio.Event()
-        outcome: Future[Any] = Future()
+        returned: list[T] = []
+        raised: list[BaseException] = []
         variables = contextvars.copy_context()
 
         def job() -> None:
             try:
-                outcome.set_result(variables.run(function))
+                returned.append(variables.run(function))
             except BaseException as error:
-                outcome.set_exception(error)
+                raised.append(error)
             with contextlib.suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
                 loop.call_soon_threadsafe(finished.set)
 
@@ -46,8 +46,9 @@ class Threads:
         except asyncio.CancelledError:
             await finished.wait()
             raise
-        result: T = outcome.result()
-        return result
+        if raised:
+            raise raised.pop()
+        return returned[0]
 
     def close(self) -> None:
         while self._idle.acquire(blocking=False):

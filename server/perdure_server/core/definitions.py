@@ -119,12 +119,15 @@ def _refuse_cycle_among(planned: list[Planned]) -> None:
     try:
         TopologicalSorter({new.position: new.waits_for for new in planned}).prepare()
     except CycleError as error:
-        names = {new.position: quoted(new.spec.name) for new in planned}
-        cycle = [names[position] for position in reversed(error.args[1])]
-        shown = " -> ".join(cycle[:_NAMES_SHOWN]) + (" -> ..." if len(cycle) > _NAMES_SHOWN else "")
-        raise InvalidRequest(
-            f"depends_on makes a cycle: {shown} (a stage with no depends_on waits for every stage before it)"
-        ) from None
+        specs = {new.position: new.spec for new in planned}
+        cycle = [specs[position] for position in reversed(error.args[1])]
+
+        shown = " -> ".join(quoted(spec.name) for spec in cycle[:_NAMES_SHOWN])
+        if len(cycle) > _NAMES_SHOWN:
+            shown += " -> ..."
+        if implicit := next(filter(in_sequence, cycle), None):
+            shown += f" ({quoted(implicit.name)} has no depends_on, so it waits for every stage before it)"
+        raise InvalidRequest(f"depends_on makes a cycle: {shown}") from None
 
 
 def _refuse_cycle_through(run: Run, parent: Stage, planned: list[Planned]) -> None:

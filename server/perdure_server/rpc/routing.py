@@ -9,13 +9,12 @@ from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message import DecodeError, Message
 from google.protobuf.message_factory import GetMessageClass
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
 
 from perdure import _limits as limits
 from perdure._errors import InvalidRequest, PerdureError
 from perdure._statuses import status_of
 from perdure._transport import SERVICES
-from perdure_server.rpc import services
+from perdure_server.rpc import reflection, services
 from perdure_server.rpc.backend import Backend
 
 log = logging.getLogger("perdure.server")
@@ -34,12 +33,11 @@ async def register(server: grpc.aio.Server, backend: Backend) -> Any:
         handlers = {method.name: _route(method, getattr(servicer, method.name)) for method in service.methods}
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service.full_name, handlers)])
 
-    names = [service.full_name for service in SERVICES]
     health_service = health.aio.HealthServicer()
-    for name in ("", *names):
+    for name in ("", *(service.full_name for service in SERVICES)):
         await health_service.set(name, health_pb2.HealthCheckResponse.SERVING)
     health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
-    reflection.enable_server_reflection([*names, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+    reflection.enable(server, [*SERVICES, health_pb2.DESCRIPTOR.services_by_name["Health"]])
     return health_service
 
 

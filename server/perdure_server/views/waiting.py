@@ -44,10 +44,7 @@ class Waits:
             case StageStatus.READY:
                 return f"no worker serves handler {stage.handler!r}"
             case StageStatus.RUNNING if lease is not None:
-                return (
-                    f"attempt {stage.attempt_count} has been running on worker {lease.worker_id!r} "
-                    f"since {self._time(lease.started_at)}"
-                )
+                return f"running on worker {lease.worker_id!r}, leased until {self._time(lease.expires_at)}"
             case StageStatus.RETRY_SCHEDULED if lease is not None:
                 return f"its lease was lost {stage.loss_count} times; it runs again at {self._time(stage.due_at)}"
             case StageStatus.RETRY_SCHEDULED:

@@ -1,0 +1,105 @@
+import signal
+import socket
+import stat
+
+import pytest
+import sqlalchemy as sa
+
+from _processes import PERDURE, Process, Server, free_port, wait_until
+from perdure.v1.worker_service_pb2 import LeaseRequest
+from tests.support.cluster import perdure
+
+
+def assert_fails_briefly(finished, *phrases):
+    assert finished.returncode == 1
+    (line,) = finished.stderr.splitlines()
+    for phrase in phrases:
+        assert phrase in line
+
+
+def test_by_default_it_keeps_a_private_sqlite_file_in_the_current_folder(tmp_path):
+    with Process(*PERDURE, "server", env={"PERDURE_LISTEN": "localhost:0"}, cwd=tmp_path) as server:
+        server.wait_for_output("listening on 127.0.0.1:")
+        assert {stat.S_IMODE(path.stat().st_mode) for path in tmp_path.glob("perdure.db*")} == {0o600}
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_it_stops_cleanly_on_a_signal_answering_those_that_wait(own_cluster, number):
+    cluster = own_cluster()
+    run = cluster.start("h")
+    waiting = cluster.raw.work.Lease.future(
+        LeaseRequest(worker_id="w", handlers=[{"name": "x"}], wait_seconds=60)
+    )
+    wait_until(cluster.client.workers)
+
+    cluster.server.send(number)
+    assert cluster.server.wait() == 0
+    assert list(waiting.result().tasks) == []
+    assert len(cluster.server.output.splitlines()) == 1
+
+    cluster.server.start()
+    assert run.view().stages["h"].status == "READY"
+
+
+def test_a_port_in_use_is_a_short_error(tmp_path):
+    with Server(f"sqlite:///{tmp_path}/a.db") as first:
+        second = perdure("server", "--db", f"sqlite:///{tmp_path}/b.db", "--listen", first.address)
+    assert_fails_briefly(second, f"cannot listen on {first.address}", "already in use")
+
+
+def test_a_second_server_on_one_sqlite_file_is_refused_by_whatever_path(tmp_path):
+    (tmp_path / "link.db").symlink_to(tmp_path / "a.db")
+    with Server(f"sqlite:///{tmp_path}/a.db"):
+        second = perdure("server", "--db", f"sqlite:///{tmp_path}/link.db", "--listen", "127.0.0.1:0")
+    assert_fails_briefly(second, "is locked: another Perdure server")
+
+
+@pytest.mark.parametrize("listen", ["0.0.0.0:0", "[::]:0"])
+def test_it_refuses_to_listen_beyond_loopback(tmp_path, listen):
+    assert_fails_briefly(perdure("server", "--listen", listen, cwd=tmp_path), "loopback only")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--db", "sqlite:///no/such/folder.db"], "No such file or directory"),
+        (["--db", "sqlite:///notes.txt"], "file is not a database"),
+        (["--db", "sqlite://"], "SQLite needs a file"),
+        (["--db", "perdure.db"], "the database URL must look like"),
+        (["--db", "mysql://user:hunter2@localhost/db"], "the database URL must look like"),
+        (["--listen", "7420"], "HOST:PORT"),
+        (["--lease-seconds", "0"], "the lease must be from"),
+    ],
+)
+def test_a_bad_setting_is_a_short_error(tmp_path, flags, message):
+    (tmp_path / "notes.txt").write_text("not a database " * 100)
+    finished = perdure("server", "--listen", "127.0.0.1:0", *flags, cwd=tmp_path)
+
+    assert_fails_briefly(finished, message)
+    assert "hunter2" not in finished.stderr
+    assert (tmp_path / "notes.txt").read_text() == "not a database " * 100
+
+
+def test_an_unreachable_postgresql_is_a_short_error_without_the_password():
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        db = f"postgresql://user:hunter2@127.0.0.1:{reserved.getsockname()[1]}/db?password=hunter2"
+        finished = perdure("server", "--db", db, "--listen", f"127.0.0.1:{free_port()}")
+
+    assert_fails_briefly(finished, "cannot open the database", "Connection refused")
+    assert "hunter2" not in finished.stderr
+
+
+def test_a_postgresql_database_that_could_not_hold_unicode_is_refused(postgres):
+    db = postgres.new_database("ENCODING 'LATIN1' TEMPLATE template0")
+    assert_fails_briefly(perdure("server", "--db", db, "--listen", "127.0.0.1:0"), "encoding is LATIN1")
+
+
+def test_a_newer_schema_is_refused(db):
+    Server(db).kill()
+    engine = sa.create_engine(db.replace("postgresql:", "postgresql+psycopg:"))
+    with engine.begin() as connection:
+        connection.exec_driver_sql("UPDATE perdure_version SET version_num = '9999'")
+    engine.dispose()
+
+    assert_fails_briefly(perdure("server", "--db", db, "--listen", "127.0.0.1:0"), "'9999', which is newer")

@@ -1,0 +1,94 @@
+import os
+import shutil
+from contextlib import ExitStack
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from _processes import Server, postgres_programs, throwaway_postgres
+from tests.support.cluster import Cluster
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the slow suites")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: runs only with --slow")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--slow"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("CI") == "true":
+        report.outcome = "failed"
+        report.longrepr = f"nothing may be skipped under CI=true: {report.longrepr}"
+    return report
+
+
+@pytest.fixture(scope="session")
+def needs_postgres():
+    if postgres_programs() is None:
+        pytest.skip("PostgreSQL's server programs are not installed")
+
+
+@pytest.fixture(scope="session")
+def postgres(needs_postgres):
+    with throwaway_postgres() as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def grpcurl():
+    return shutil.which("grpcurl") or pytest.skip("grpcurl is not installed")
+
+
+@pytest.fixture(scope="session", params=["sqlite", "postgresql"])
+def new_db(request, tmp_path_factory):
+    """Makes the URL of an empty database. A test that needs one runs on both kinds."""
+    if request.param == "postgresql":
+        return request.getfixturevalue("postgres").new_database
+    return lambda: f"sqlite:///{tmp_path_factory.mktemp('db')}/perdure.db"
+
+
+@pytest.fixture
+def db(new_db):
+    return new_db()
+
+
+@pytest.fixture(scope="session")
+def shared_server(new_db):
+    with Server(new_db()) as server:
+        yield server
+
+
+@pytest.fixture
+def cluster(shared_server, tmp_path):
+    """A real server with its default settings, which other tests have used and will use."""
+    with Cluster(shared_server, tmp_path) as made:
+        yield made
+        made.cancel_open_runs()
+    assert "Traceback" not in shared_server.output
+
+
+@pytest.fixture
+def own_cluster(db, tmp_path):
+    """Makes a server for this test alone, which it may kill."""
+    with ExitStack() as stack:
+
+        def make(lease_seconds=30, db=db):
+            server = stack.enter_context(Server(db, "--lease-seconds", lease_seconds))
+            return stack.enter_context(Cluster(server, tmp_path))
+
+        yield make

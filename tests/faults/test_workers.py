@@ -1,0 +1,166 @@
+"""Worker processes: blocked, cut off, and told to stop."""
+
+import signal
+import threading
+import time
+
+from _processes import wait_until
+from perdure import Context, Pipeline, Stage
+from tests.support.cluster import outcomes, stage_when
+from tests.support.proxy import Proxy
+
+
+def events(cluster):
+    return [event for event, *_ in cluster.ledger()]
+
+
+def start_gated(cluster, name="gate"):
+    """Start a run, and return it once its handler has begun, with the file that lets it finish."""
+    gate = cluster.folder / name
+    run = cluster.start("gated", str(gate))
+    wait_until(lambda: any(run_id == run.id for _, run_id, *_ in cluster.ledger()))
+    return run, gate
+
+
+def wait_for_lease_periods(seconds):
+    """Here the passing of time is itself the condition."""
+    until = time.monotonic() + seconds
+    wait_until(lambda: time.monotonic() > until)
+
+
+def test_an_async_handler_that_blocks_for_three_lease_periods_runs_once_and_is_named(own_cluster):
+    cluster = own_cluster(lease_seconds=1.5)
+    worker = cluster.worker_process()
+
+    stage = cluster.finish("blocks_the_loop", 4.5).stages["blocks_the_loop"]
+    assert (outcomes(stage), events(cluster)) == (["SUCCEEDED"], ["began"])
+    assert worker.output.count("WARNING") == 1
+    assert "async handler 'blocks_the_loop' is blocking the event loop" in worker.output
+
+
+def test_sigterm_drains_with_leases_renewed_and_takes_nothing_new(own_cluster):
+    cluster = own_cluster(lease_seconds=1.5)
+    worker = cluster.worker_process()
+    run, gate = start_gated(cluster)
+
+    worker.send(signal.SIGTERM)
+    worker.wait_for_output("draining 1 attempts")
+    later = cluster.start("count")
+    wait_for_lease_periods(3)
+    gate.touch()
+
+    assert worker.wait() == 0
+    assert outcomes(run.view().stages["gated"]) == ["SUCCEEDED"]
+    assert later.view().stages["count"].waiting_on == "no worker serves handler 'count'"
+
+
+def test_unfinished_work_restarts_at_once_on_a_new_worker_with_the_same_id(cluster):
+    old = cluster.worker_process("--worker-id", "same", "--drain-seconds", 60)
+    run, gate = start_gated(cluster)
+    deaf = cluster.start("deaf")
+    stage_when(deaf, "deaf", "RUNNING")
+    wait_until(lambda: events(cluster).count("began") == 2)
+
+    old.send(signal.SIGTERM)
+    old.wait_for_output("draining 2 attempts")
+    cluster.worker_process("--worker-id", "same")
+    assert cluster.start("count").result(30) == 1
+    assert outcomes(run.view().stages["gated"]) == [None]
+
+    old.send(signal.SIGTERM)
+    assert old.wait() == 0
+    gate.touch()
+
+    assert run.result(20) == 2
+    assert outcomes(run.view().stages["gated"]) == ["RELEASED", "SUCCEEDED"]
+    assert outcomes(deaf.view().stages["deaf"])[0] == "RELEASED"
+    assert "SHUTDOWN" in events(cluster)
+
+
+def test_a_worker_exits_after_its_drain_though_the_server_is_gone_and_its_loop_is_blocked(own_cluster):
+    cluster = own_cluster()
+    worker = cluster.worker_process("--drain-seconds", 0.2)
+    cluster.start("blocks_the_loop", 600)
+    wait_until(cluster.ledger)
+
+    cluster.server.kill()
+    worker.send(signal.SIGTERM)
+    assert worker.wait() == 0
+
+
+def test_a_worker_holds_a_finished_result_through_an_outage_longer_than_its_lease(own_cluster):
+    cluster = own_cluster(lease_seconds=2)
+    cluster.worker_process()
+    run, gate = start_gated(cluster)
+
+    cluster.server.kill()
+    gate.touch()
+    wait_for_lease_periods(2.5)
+    cluster.server.start()
+
+    assert run.result(30) == 1
+    assert events(cluster) == ["began", "finished"]
+
+
+def test_a_worker_that_is_cut_off_fires_the_token_by_its_own_clock_and_the_stage_does_not_fail(own_cluster):
+    cluster = own_cluster(lease_seconds=1.5)
+    proxy = cluster.enter_context(Proxy(cluster.address))
+    cluster.worker_process(address=proxy.address)
+    run, gate = start_gated(cluster)
+
+    proxy.refusing = True
+    proxy.cut()
+    wait_until(lambda: "LEASE_LOST" in events(cluster))
+    gate.touch()
+    proxy.refusing = False
+
+    assert run.result(30) == 2
+    assert run.view().stages["gated"].retry_count == 0
+
+
+def test_a_frozen_worker_is_fenced_when_it_wakes(own_cluster):
+    cluster = own_cluster(lease_seconds=1)
+    worker = cluster.worker_process()
+    run, gate = start_gated(cluster)
+
+    worker.send(signal.SIGSTOP)
+    cluster.raw.succeed(cluster.raw.lease("gated"), "from another worker")
+    gate.touch()
+    worker.send(signal.SIGCONT)
+
+    assert cluster.start("count").result(30) == 1
+    assert run.result(0) == "from another worker"
+
+
+def test_timing_out_200_sync_handlers_as_they_return_gives_every_slot_back(cluster):
+    all_running = threading.Barrier(50)
+
+    @cluster.handler(timeout=0.3)
+    def just_in_time(n: int, ctx: Context):
+        time.sleep(max(ctx.cancellation.remaining - 0.03 + n % 10 * 0.02, 0))
+
+    @cluster.handler
+    def meet():
+        all_running.wait(60)
+
+    cluster.serve(slots=50)
+    racing = cluster.finish(
+        Pipeline("p").add(*(Stage(f"s{n}", just_in_time, n, depends_on=[]) for n in range(200)))
+    )
+    assert {len(stage.attempts) for stage in racing.stages.values()} == {1}
+    assert racing.error.code == "TIMEOUT"
+
+    meeting = cluster.finish(Pipeline("p").add(*(Stage(f"s{n}", meet, depends_on=[]) for n in range(50))))
+    assert meeting.status == "COMPLETED"
+
+
+def test_a_thousand_parallel_stages_run_while_the_cli_reads(cluster):
+    cluster.worker_process("--slots", 5)
+    run = cluster.start(Pipeline("p").add(*(Stage(f"s{n}", "count", depends_on=[]) for n in range(1_000))))
+
+    reads = []
+    while not reads or "Status   COMPLETED" not in reads[-1].stdout:
+        reads += [cluster.cli("runs"), cluster.cli("show", run.id)]
+
+    assert [(read.returncode, "lock" in read.stderr) for read in reads] == [(0, False)] * len(reads)
+    assert len(cluster.ledger()) == 1_000

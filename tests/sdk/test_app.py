@@ -1,0 +1,166 @@
+import asyncio
+import contextvars
+import functools
+import threading
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+import pytest
+
+from _processes import wait_until
+from perdure import App, AsyncClient, Context, Failure, InvalidRequest, Pipeline, Stage, Worker
+from tests.support.cluster import stage_when
+
+
+@dataclass
+class Point:
+    x: int
+
+
+def passes_through(fn):
+    @functools.wraps(fn)
+    def wrapper(*args, **kwargs):
+        return fn(*args, **kwargs)
+
+    return wrapper
+
+
+def test_input_and_context_are_each_optional_in_sync_and_async_handlers(cluster):
+    @cluster.handler
+    def neither():
+        return threading.current_thread().name
+
+    @cluster.handler
+    async def context_only(context: Context):
+        return context.stage
+
+    @cluster.handler
+    def context_first(ctx, point: "Point") -> Point:
+        return Point(point.x + ctx.attempt)
+
+    @cluster.handler
+    @passes_through
+    async def decorated(point: Point, *, ctx: Context) -> int:
+        return point.x
+
+    @cluster.handler
+    def defaulted(n: int = 5):
+        return n
+
+    assert cluster.start(neither, "ignored").result(10) == "perdure-handler"
+    assert cluster.start(context_only).result(10) == "context_only"
+    assert cluster.start(context_first, Point(1)).result(10) == Point(2)
+    assert cluster.start("context_first", {"x": 1}).result(10) == {"x": 2}
+    assert cluster.start(decorated, Point(3)).result(10) == 3
+    assert [cluster.start(defaulted, n).result(10) for n in (None, 0)] == [5, 0]
+    assert defaulted.fn(7) == 7
+
+
+def test_mistakes_in_a_handlers_definition_are_refused_at_once():
+    app, other = App(), App()
+    app.handler(name="twice")(lambda: None)
+    other.handler(name="twice")(lambda: None)
+
+    with pytest.raises(InvalidRequest, match="already a handler named 'twice'"):
+        app.handler(name="twice")(lambda: None)
+    with pytest.raises(InvalidRequest, match="already a handler named 'twice'"):
+        app.include(other)
+    with pytest.raises(TypeError, match="too many parameters"):
+        app.handler(lambda a, b: None)
+    with pytest.raises(TypeError, match=r"write @app.handler\(name='x'\)"):
+        app.handler("x")
+    with pytest.raises(InvalidRequest, match="stage 'a': handler is a plain function"):
+        Stage("a", print)
+
+
+async def test_lifespans_are_entered_once_and_give_their_state(cluster):
+    history = []
+
+    def lifespan_of(name):
+        @asynccontextmanager
+        async def lifespan():
+            history.append(f"open {name}")
+            yield name
+            history.append(f"close {name}")
+
+        return lifespan
+
+    app, own, inheriting = App(lifespan=lifespan_of("main")), App(lifespan=lifespan_of("own")()), App()
+    for name, each in {"a": app, "b": own, "c": inheriting}.items():
+        each.handler(name=name)(lambda ctx: ctx.state)
+    app.include(own)
+    app.include(inheriting)
+
+    async with Worker(app, cluster.address), AsyncClient(cluster.address) as client:
+        assert [await (await client.start(name)).result(10) for name in "abca"] == [
+            "main",
+            "own",
+            "main",
+            "main",
+        ]
+    assert history == ["open main", "open own", "close own", "close main"]
+
+
+def test_middleware_wraps_every_attempt_outermost_first(cluster):
+    tenant = contextvars.ContextVar("tenant")
+
+    @cluster.app.middleware
+    async def outer(ctx, call_next):
+        tenant.set("acme")
+        try:
+            return f"outer({await call_next()})"
+        except KeyError as error:
+            raise Failure("mapped", code="LOOKUP") from error
+
+    @cluster.app.middleware
+    async def inner(ctx, call_next):
+        return f"inner {ctx.handler}({await call_next()})"
+
+    @cluster.handler
+    def look_up(key: str):
+        return {"tenant": tenant.get()}[key]
+
+    assert cluster.start(look_up, "tenant").result(10) == "outer(inner look_up(acme))"
+    assert cluster.finish(look_up, "other").error.code == "LOOKUP"
+
+
+def test_a_handlers_slots_cap_it_and_hold_up_no_other(cluster):
+    running, most, release = set(), [], threading.Event()
+
+    @cluster.handler(slots=2)
+    def capped(ctx: Context):
+        running.add(ctx.stage)
+        most.append(len(running))
+        release.wait(30)
+        running.remove(ctx.stage)
+
+    @cluster.handler
+    def free(): ...
+
+    run = cluster.start(Pipeline("p").add(*(Stage(f"s{n}", capped, depends_on=[]) for n in range(30))))
+    wait_until(lambda: len(running) == 2)
+    cluster.start(free).result(10)
+    assert [stage.status for stage in run.view().stages.values()].count("RUNNING") == 2
+
+    release.set()
+    assert run.wait(25).status == "COMPLETED"
+    assert max(most) == 2
+
+
+async def test_a_worker_in_a_service_uses_its_loop_and_drains_on_exit(cluster):
+    began, may_finish = asyncio.Event(), asyncio.Event()
+
+    @cluster.handler
+    async def slow():
+        began.set()
+        await may_finish.wait()
+        return "drained"
+
+    async with Worker(cluster.app, cluster.address, worker_id="in-service"):
+        run = cluster.client.start(slow)
+        await began.wait()
+        assert stage_when(run, "slow", "RUNNING").attempts[0].worker == "in-service"
+        asyncio.get_running_loop().call_later(0.2, may_finish.set)
+
+    assert run.result(0) == "drained"
+    assert "in-service" not in [worker.id for worker in cluster.client.workers()]

@@ -1,0 +1,60 @@
+"""Handlers for worker processes. They write down what they do in a file, which outlives a SIGKILL."""
+
+import asyncio
+import os
+import signal
+import time
+from pathlib import Path
+
+from perdure import App, Context
+
+app = App()
+
+
+def note(event, ctx):
+    with open(os.environ["LEDGER"], "a") as ledger:
+        ledger.write(f"{event} {ctx.run_id} {ctx.stage} {ctx.attempt}\n")
+
+
+@app.handler
+async def count(ctx: Context) -> int:
+    note("began", ctx)
+    await asyncio.sleep(0.01)
+    return sum(ctx.outputs.values()) + 1
+
+
+@app.handler
+async def gated(gate: str, ctx: Context) -> int:
+    """Runs until the file `gate` exists."""
+    note("began", ctx)
+    ctx.cancellation.on_cancel(lambda: note(ctx.cancellation.reason, ctx))
+    while not Path(gate).exists():
+        await asyncio.sleep(0.01)
+    note("finished", ctx)
+    return ctx.attempt
+
+
+@app.handler
+def deaf(ctx: Context) -> None:
+    note("began", ctx)
+    time.sleep(600)
+
+
+@app.handler
+async def blocks_the_loop(seconds: float, ctx: Context) -> None:
+    note("began", ctx)
+    time.sleep(seconds)
+
+
+@app.handler
+def kills_its_worker(ctx: Context) -> None:
+    note("began", ctx)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+@app.handler
+def learns_a_secret(secret: str, ctx: Context) -> None:
+    ctx.set_secret("token", secret)
+    ctx.log.info("got %s", secret)
+    ctx.save_progress({"done": 7})
+    time.sleep(600)
