@@ -3,6 +3,7 @@
 from grpc import StatusCode
 
 from perdure import _errors as errors
+from perdure._limits import KIB, cut
 
 # A subclass comes before its base. Of an error's statuses, the first is the one that the server sends.
 _STATUSES: dict[type[errors.PerdureError], tuple[StatusCode, ...]] = {
@@ -26,6 +27,11 @@ def status_of(error: errors.PerdureError) -> StatusCode:
     return next(
         (codes[0] for kind, codes in _STATUSES.items() if isinstance(error, kind)), StatusCode.INTERNAL
     )
+
+
+def details_of(error: errors.PerdureError) -> str:
+    """Details are percent-encoded, and gRPC turns more than 8 KB of them into RESOURCE_EXHAUSTED."""
+    return cut(str(error), 2 * KIB)
 
 
 def error_of(status_number: int, message: str) -> errors.PerdureError:

@@ -14,8 +14,9 @@ from google.protobuf.message_factory import GetMessageClass
 
 from perdure import _limits as limits
 from perdure._errors import InvalidRequest, PerdureError, Unavailable
+from perdure._exchange import Exchange
 from perdure._statuses import error_of
-from perdure.v1 import log_service_pb2, run_service_pb2, worker_service_pb2
+from perdure.v1 import batch_service_pb2, log_service_pb2, run_service_pb2, worker_service_pb2
 
 DEFAULT_ADDRESS = "127.0.0.1:7420"
 
@@ -24,6 +25,12 @@ SERVICES = [
     run_service_pb2.DESCRIPTOR.services_by_name["RunService"],
     log_service_pb2.DESCRIPTOR.services_by_name["LogService"],
 ]
+
+BATCH_SERVICE = batch_service_pb2.DESCRIPTOR.services_by_name["BatchService"]
+
+_RESPONSE_TYPES = {
+    method.name: GetMessageClass(method.output_type) for service in SERVICES for method in service.methods
+}
 
 _KEEPALIVE = [
     ("grpc.keepalive_time_ms", 10_000),
@@ -48,7 +55,8 @@ SERVER_OPTIONS = [
     *_KEEPALIVE,
     # Otherwise two servers bind one port without a word.
     ("grpc.so_reuseport", 0),
-    ("grpc.max_receive_message_length", limits.REQUEST_BYTES),
+    # With room for the framing of a request that comes on a stream.
+    ("grpc.max_receive_message_length", limits.REQUEST_BYTES + limits.KIB),
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
     ("grpc.keepalive_permit_without_calls", 1),
     # Otherwise a burst of more than 1,000 calls has some of them cancelled.
@@ -74,6 +82,7 @@ class Connection:
         split_address(self.address)
         self._lock = threading.Lock()
         self._channels: dict[int, tuple[grpc.Channel, dict[str, Any]]] = {}
+        self._exchanges: dict[asyncio.AbstractEventLoop, Exchange] = {}
         self._closed = False
 
     def send(self, method: str, request: Message, seconds: float) -> "grpc.Future[Any]":
@@ -104,13 +113,13 @@ class Connection:
             return tenacity.Retrying(**_retrying_until(deadline))(once)
 
     async def call_async(self, method: str, request: Message, seconds: float) -> Any:
-        """As `call`. An aio channel would be tied to one event loop; a bridged future is not."""
+        """As `call`, from any event loop. An aio channel would be tied to one."""
         deadline = time.monotonic() + seconds
+        data = _serialize(request)
 
         async def once() -> Any:
-            future = self.send(method, request, deadline - time.monotonic())
-            await _finished(future)
-            return self.reply(future)
+            answer = await self._exchange().call(method, data, deadline - time.monotonic())
+            return _RESPONSE_TYPES[method].FromString(answer)
 
         try:
             return await once()
@@ -127,9 +136,7 @@ class Connection:
             opened[0].close()
 
     def _try(self, method: str, request: Message, seconds: float, *, blocking: bool) -> Any:
-        data = request.SerializeToString()
-        limits.check_size(len(data), limits.REQUEST_BYTES, "the request")
-        stub = self._stubs()[method]
+        data, stub = _serialize(request), self._stubs()[method]
 
         try:
             return stub(data, timeout=seconds) if blocking else stub.future(data, timeout=seconds)
@@ -137,6 +144,16 @@ class Connection:
             raise self._translate(error) from None
         except ValueError:
             raise PerdureError("the client is closed") from None
+
+    def _exchange(self) -> Exchange:
+        loop, stub = asyncio.get_running_loop(), self._stubs()["Exchange"]
+        exchange = self._exchanges.get(loop)
+        if exchange is None or not exchange.is_open:
+            exchange = Exchange(stub, self._translate)
+            with self._lock:
+                self._exchanges = {each: other for each, other in self._exchanges.items() if other.is_open}
+                self._exchanges[loop] = exchange
+        return exchange
 
     def _stubs(self) -> dict[str, Any]:
         if opened := self._channels.get(os.getpid()):
@@ -158,15 +175,27 @@ class Connection:
         return Unavailable(f"cannot reach a Perdure server at {self.address} ({details.rpartition(': ')[2]})")
 
 
+def _serialize(request: Message) -> bytes:
+    data = request.SerializeToString()
+    limits.check_size(len(data), limits.REQUEST_BYTES, "the request")
+    return data
+
+
 def _stubs_of(channel: grpc.Channel) -> dict[str, Any]:
-    return {
+    stubs: dict[str, Any] = {
         method.name: channel.unary_unary(
             f"/{service.full_name}/{method.name}",
-            response_deserializer=GetMessageClass(method.output_type).FromString,
+            response_deserializer=_RESPONSE_TYPES[method.name].FromString,
         )
         for service in SERVICES
         for method in service.methods
     }
+    stubs["Exchange"] = channel.stream_stream(
+        f"/{BATCH_SERVICE.full_name}/Exchange",
+        batch_service_pb2.ExchangeRequest.SerializeToString,
+        batch_service_pb2.ExchangeResponse.FromString,
+    )
+    return stubs
 
 
 def _retrying_until(deadline: float) -> dict[str, Any]:
@@ -184,18 +213,3 @@ def _reporting(first_error: Unavailable) -> Any:
         yield
     except tenacity.RetryError:
         raise first_error from None
-
-
-async def _finished(future: "grpc.Future[Any]") -> None:
-    loop = asyncio.get_running_loop()
-    finished = asyncio.Event()
-
-    def wake(_: object) -> None:
-        with contextlib.suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
-            loop.call_soon_threadsafe(finished.set)
-
-    future.add_done_callback(wake)
-    try:
-        await finished.wait()
-    finally:
-        future.cancel()

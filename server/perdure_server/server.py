@@ -11,9 +11,10 @@ from perdure._errors import InvalidRequest
 from perdure._transport import SERVER_OPTIONS
 from perdure_server.engine.engine import Engine
 from perdure_server.engine.writer import Writer
-from perdure_server.rpc import listening, routing
+from perdure_server.rpc import listening
 from perdure_server.rpc.backend import Backend
 from perdure_server.rpc.roster import Roster
+from perdure_server.rpc.routing import Router
 from perdure_server.store.database import Database
 
 log = logging.getLogger("perdure.server")
@@ -41,12 +42,13 @@ async def serving(db: str, listen: str, lease_seconds: float) -> AsyncIterator[s
         stack.push_async_callback(writer.stop, _WRITER_GRACE_SECONDS)
         backend = Backend(database, writer, Roster(lease_seconds))
         stack.callback(backend.close)
-        health = await routing.register(server, backend)
+        router = Router(backend)
+        await router.register(server)
 
         await server.start()
         stack.push_async_callback(server.stop, _CALLS_GRACE_SECONDS)
         stack.callback(writer.close)
-        stack.push_async_callback(health.enter_graceful_shutdown)
+        stack.push_async_callback(router.close)
 
         log.info("listening on %s, with the database %s", address, database.name)
         yield address

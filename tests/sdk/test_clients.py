@@ -1,6 +1,7 @@
 import asyncio
 import inspect
 import pickle
+import signal
 import subprocess
 import sys
 import textwrap
@@ -137,3 +138,45 @@ def test_errors_survive_pickling():
     for error in (Failure("m", code="C", details=[1]), RunFailed("r", "s", "C", "m"), RunCancelled("r")):
         copy = pickle.loads(pickle.dumps(error))
         assert (str(copy), vars(copy)) == (str(error), vars(error))
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+async def test_awaited_calls_outlast_a_restart_of_the_server(own_cluster, number):
+    cluster = own_cluster()
+    async with AsyncClient(cluster.address) as client:
+        first = await client.start("h")
+        result = asyncio.create_task(first.result(60))
+        await first.view()
+
+        cluster.server.send(number)
+        second = asyncio.create_task(client.start("other"))
+        await asyncio.to_thread(cluster.server.wait)
+        assert "Traceback" not in cluster.server.output
+        await asyncio.to_thread(cluster.server.start)
+
+        cluster.raw.succeed(cluster.raw.lease(), "after the restart")
+        assert await result == "after the restart"
+        assert [run.id for run in await client.runs()] == [(await second).id, first.id]
+
+
+async def test_awaited_calls_may_be_large_refused_or_abandoned_side_by_side(cluster):
+    large = "x" * (2**21 - 2)
+    async with AsyncClient(cluster.address) as client:
+        runs = await asyncio.gather(*(client.start("h", large) for _ in range(20)))
+        abandoned = asyncio.create_task(runs[0].result())
+        *views, missing = await asyncio.gather(
+            *(run.view() for run in runs), client.get_run("nope"), return_exceptions=True
+        )
+        abandoned.cancel()
+
+        assert [view.stages["h"].input == large for view in views] == [True] * 20
+        assert isinstance(missing, perdure.NotFound)
+        await runs[0].cancel()
+
+
+def test_a_program_ends_though_its_async_client_was_never_closed(cluster):
+    source = (
+        "import asyncio, sys, perdure; print(asyncio.run(perdure.AsyncClient(sys.argv[1]).find_run('none')))"
+    )
+    finished = python(source, cluster.address)
+    assert (finished.stdout, finished.stderr, finished.returncode) == ("None\n", "", 0)

@@ -13,7 +13,10 @@ from perdure_server.core.moment import Moment
 _ENTRY_OVERHEAD = 4
 
 
-def check(run: Run, patch: ContextPatch) -> None:
+def check(run: Run, patch: ContextPatch | None) -> None:
+    if patch is None:
+        return
+
     for field, entries in (("values", patch.values_json), ("secrets", patch.secrets_json)):
         for key, text in entries.items():
             limits.check_name(key, f"{field}: a key")
@@ -25,8 +28,11 @@ def check(run: Run, patch: ContextPatch) -> None:
     limits.check_size(_size_after(run, _writes(patch)), limits.CONTEXT_BYTES, "the context")
 
 
-def apply(run: Run, patch: ContextPatch, moment: Moment) -> None:
+def apply(run: Run, patch: ContextPatch | None, moment: Moment) -> None:
     """Apply a patch that has passed `check`."""
+    if patch is None:
+        return
+
     context, writes = run.context, _writes(patch)
     run.context_size = _size_after(run, writes)
     mask_patch(run, patch, moment)
@@ -43,8 +49,11 @@ def apply(run: Run, patch: ContextPatch, moment: Moment) -> None:
         moment.touch(run)
 
 
-def mask_patch(run: Run, patch: ContextPatch, moment: Moment) -> None:
+def mask_patch(run: Run, patch: ContextPatch | None, moment: Moment) -> None:
     """Mask a patch's secrets, which is due whether or not it applies."""
+    if patch is None:
+        return
+
     overwritten = (text for key, text in patch.values_json.items() if key in run.context.secrets)
     mask(run, [*patch.secrets_json.values(), *overwritten], moment)
 

@@ -24,12 +24,14 @@ def report(run: Run, token: Token, result: Result, digest: str, moment: Moment) 
     if stage is None:
         return
 
-    notes.keep_logs(run, stage, result.notes, moment)
-    context.mask_patch(run, result.patch, moment)
+    if result.HasField("notes"):
+        notes.keep_logs(run, stage, result.notes, moment)
+    patch = result.patch if result.HasField("patch") else None
+    context.mask_patch(run, patch, moment)
 
     complaint = None
     try:
-        _apply(run, stage, result, moment)
+        _apply(run, stage, result, patch, moment)
     except InvalidRequest as error:
         complaint = limits.cut(str(error), _COMPLAINT_BYTES)
         leases.fail(run, stage, failures.from_refusal(error), moment)
@@ -55,22 +57,22 @@ def spawn(run: Run, token: Token, specs: Sequence[pipeline_pb2.Stage], told: Not
     return len(planned)
 
 
-def _apply(run: Run, stage: Stage, result: Result, moment: Moment) -> None:
+def _apply(run: Run, stage: Stage, result: Result, patch: ContextPatch | None, moment: Moment) -> None:
     notes.check(result.notes)
     notes.keep_progress(run, stage, result.notes, moment)
 
     match result.WhichOneof("outcome"):
         case "success":
-            _succeed(run, stage, result.success, result.patch, moment)
+            _succeed(run, stage, result.success, patch, moment)
         case "failure":
-            _fail(run, stage, result.failure, result.patch, moment)
+            _fail(run, stage, result.failure, patch, moment)
         case "released":
             leases.release(run, stage, moment)
         case _:
             raise InvalidRequest("the result has no outcome: set success, failure or released")
 
 
-def _succeed(run: Run, stage: Stage, success: Success, patch: ContextPatch, moment: Moment) -> None:
+def _succeed(run: Run, stage: Stage, success: Success, patch: ContextPatch | None, moment: Moment) -> None:
     output = success.output_json or "null"
     output_size = limits.check_json(output, "output")
     context.check(run, patch)
@@ -86,7 +88,7 @@ def _succeed(run: Run, stage: Stage, success: Success, patch: ContextPatch, mome
     graph.advance(run, [stage, *graph.add(run, planned, stage, moment)], moment)
 
 
-def _fail(run: Run, stage: Stage, failure: Failure, patch: ContextPatch, moment: Moment) -> None:
+def _fail(run: Run, stage: Stage, failure: Failure, patch: ContextPatch | None, moment: Moment) -> None:
     if leases.retry_for(stage, failure) is None:
         try:
             context.check(run, patch)

@@ -30,7 +30,9 @@ def start(app: str, pipeline: pipeline_pb2.Pipeline, idempotency_key: str, momen
     )
     planned = definitions.plan(run, pipeline.stages)
     run.result_position = _result_position(pipeline.result, planned)
-    patch = ContextPatch(values_json=pipeline.values_json, secrets_json=pipeline.secrets_json)
+    patch = None
+    if pipeline.values_json or pipeline.secrets_json:
+        patch = ContextPatch(values_json=pipeline.values_json, secrets_json=pipeline.secrets_json)
     context.check(run, patch)
 
     context.apply(run, patch, moment)

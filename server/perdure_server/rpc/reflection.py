@@ -4,15 +4,16 @@ Without them, grpcurl prints `run_id` where every other JSON form of protobuf ha
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import grpc
-from google.protobuf.descriptor import Descriptor, FileDescriptor, ServiceDescriptor
+from google.protobuf.descriptor import Descriptor, FileDescriptor
 from google.protobuf.descriptor_pb2 import DescriptorProto, FileDescriptorProto
 from google.protobuf.descriptor_pool import DescriptorPool
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 
-def enable(server: grpc.aio.Server, services: Sequence[ServiceDescriptor]) -> None:
+def enable(server: grpc.aio.Server, services: Sequence[Any]) -> None:
     services = [*services, reflection_pb2.DESCRIPTOR.services_by_name["ServerReflection"]]
     pool, added = DescriptorPool(), set[str]()
     for service in services:

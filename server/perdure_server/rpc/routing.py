@@ -1,65 +1,98 @@
-"""Binds the services to a gRPC server. Every call passes through `_route`."""
+"""Binds the services to a gRPC server. Every call, by itself or on a stream, passes through `Router.handle`."""
 
 import logging
-from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
 import grpc
-from google.protobuf.descriptor import MethodDescriptor
-from google.protobuf.message import DecodeError, Message
+from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
-from perdure import _limits as limits
 from perdure._errors import InvalidRequest, PerdureError
-from perdure._statuses import status_of
-from perdure._transport import SERVICES
+from perdure._statuses import details_of, status_of
+from perdure._transport import BATCH_SERVICE, SERVICES
+from perdure.v1.batch_service_pb2 import ExchangeRequest, ExchangeResponse
 from perdure_server.rpc import reflection, services
 from perdure_server.rpc.backend import Backend
+from perdure_server.rpc.exchange import Exchange
 
 log = logging.getLogger("perdure.server")
 
 # With no keys, every caller is this application.
 DEFAULT_APP = "default"
 
-# Details are percent-encoded, and gRPC turns more than 8 KB of them into RESOURCE_EXHAUSTED.
-_DETAILS_BYTES = 2 * limits.KIB
 
+class Router:
+    def __init__(self, backend: Backend) -> None:
+        self._health = health.aio.HealthServicer()
+        self._exchanges: set[Exchange] = set()
+        self._routes: dict[str, tuple[Any, Any]] = {}
+        for service in SERVICES:
+            servicer = getattr(services, service.name)(backend)
+            for method in service.methods:
+                self._routes[method.name] = (
+                    GetMessageClass(method.input_type),
+                    getattr(servicer, method.name),
+                )
 
-async def register(server: grpc.aio.Server, backend: Backend) -> Any:
-    """Add the services, with health and reflection, and return the health service."""
-    for service in SERVICES:
-        servicer = getattr(services, service.name)(backend)
-        handlers = {method.name: _route(method, getattr(servicer, method.name)) for method in service.methods}
-        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service.full_name, handlers)])
+    async def register(self, server: grpc.aio.Server) -> None:
+        """Add the services, with health and reflection."""
+        handlers: dict[str, dict[str, Any]] = {
+            service.full_name: {
+                method.name: grpc.unary_unary_rpc_method_handler(partial(self._serve_unary, method.name))
+                for method in service.methods
+            }
+            for service in SERVICES
+        }
+        exchange: Any = grpc.stream_stream_rpc_method_handler(
+            self._serve_exchange, ExchangeRequest.FromString, ExchangeResponse.SerializeToString
+        )
+        handlers[BATCH_SERVICE.full_name] = {"Exchange": exchange}
 
-    health_service = health.aio.HealthServicer()
-    for name in ("", *(service.full_name for service in SERVICES)):
-        await health_service.set(name, health_pb2.HealthCheckResponse.SERVING)
-    health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
-    reflection.enable(server, [*SERVICES, health_pb2.DESCRIPTOR.services_by_name["Health"]])
-    return health_service
+        for name, methods in handlers.items():
+            server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, methods)])
+        for name in ("", *handlers):
+            await self._health.set(name, health_pb2.HealthCheckResponse.SERVING)
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
+        reflection.enable(
+            server, [*SERVICES, BATCH_SERVICE, health_pb2.DESCRIPTOR.services_by_name["Health"]]
+        )
 
+    async def close(self) -> None:
+        await self._health.enter_graceful_shutdown()
+        for exchange in self._exchanges:
+            exchange.finish()
 
-def _route(
-    method: MethodDescriptor, serve: Callable[[str, Any], Awaitable[Message]]
-) -> "grpc.RpcMethodHandler[Any, Any]":
-    request_type = GetMessageClass(method.input_type)
+    async def handle(self, method: str, data: bytes) -> bytes:
+        if method not in self._routes:
+            raise InvalidRequest(f"there is no method {method[:100]!r}")
 
-    def parse(data: bytes) -> Message:
+        request_type, serve = self._routes[method]
         try:
-            return request_type.FromString(data)
+            request = request_type.FromString(data)
         except DecodeError:
-            raise InvalidRequest(f"the request is not a valid {method.input_type.full_name}") from None
+            raise InvalidRequest(f"the request is not a valid {request_type.DESCRIPTOR.full_name}") from None
 
-    async def handle(data: bytes, context: "grpc.aio.ServicerContext[Any, Any]") -> bytes:
         try:
-            return (await serve(DEFAULT_APP, parse(data))).SerializeToString()
-        except PerdureError as error:
-            code, details = status_of(error), limits.cut(str(error), _DETAILS_BYTES)
+            response: bytes = (await serve(DEFAULT_APP, request)).SerializeToString()
+        except PerdureError:
+            raise
         except Exception:
-            log.exception("%s failed", method.name)
-            code, details = grpc.StatusCode.INTERNAL, "the server failed at this request; its log says why"
-        return await context.abort(code, details)
+            log.exception("%s failed", method)
+            raise PerdureError("the server failed at this request; its log says why") from None
+        return response
 
-    return grpc.unary_unary_rpc_method_handler(handle)
+    async def _serve_unary(self, method: str, data: bytes, context: Any) -> Any:
+        try:
+            return await self.handle(method, data)
+        except PerdureError as error:
+            return await context.abort(status_of(error), details_of(error))
+
+    async def _serve_exchange(self, _requests: object, context: Any) -> None:
+        exchange = Exchange(context, self.handle)
+        self._exchanges.add(exchange)
+        try:
+            await exchange.serve()
+        finally:
+            self._exchanges.remove(exchange)

@@ -5,7 +5,7 @@ import asyncio
 from perdure import _limits as limits
 from perdure._enums import RunStatus
 from perdure._errors import PerdureError, Unavailable
-from perdure._statuses import status_of
+from perdure._statuses import details_of, status_of
 from perdure.v1 import log_service_pb2 as log_wire
 from perdure.v1 import run_service_pb2 as run_wire
 from perdure.v1 import worker_service_pb2 as worker_wire
@@ -16,7 +16,6 @@ from perdure_server.views import logs, runs, stages
 from perdure_server.views.common import fitting, timestamp
 
 _DEFAULT_LEASE_WAIT = 20
-_REFUSAL_BYTES = 2 * limits.KIB
 
 
 class Service:
@@ -69,8 +68,9 @@ class RunService(Service):
             if not isinstance(outcome, BaseException):
                 response.answers.add(started=outcome)
             elif isinstance(outcome, PerdureError) and not isinstance(outcome, Unavailable):
-                message = limits.cut(str(outcome), _REFUSAL_BYTES)
-                response.answers.add(refused={"code": status_of(outcome).value[0], "message": message})
+                response.answers.add(
+                    refused={"code": status_of(outcome).value[0], "message": details_of(outcome)}
+                )
             else:
                 raise outcome
         return response

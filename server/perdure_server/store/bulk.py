@@ -39,6 +39,9 @@ def select(connection: Connection, table: Table, keys: Sequence[Row], lock: str 
 
 def _chunks(connection: Connection, rows: Sequence[Row]) -> Iterator[tuple[int | None, tuple[Any, ...]]]:
     """For SQLite, a count of rows and their values. For PostgreSQL, no count, and an array per column."""
+    if not rows:
+        return
+
     if connection.dialect.name == "sqlite":
         for start in range(0, len(rows), _SQLITE_ROWS):
             chunk = rows[start : start + _SQLITE_ROWS]
