@@ -156,7 +156,8 @@ async def test_awaited_calls_outlast_a_restart_of_the_server(own_cluster, number
 
         cluster.raw.succeed(cluster.raw.lease(), "after the restart")
         assert await result == "after the restart"
-        assert [run.id for run in await client.runs()] == [(await second).id, first.id]
+        started = [(await second).id, first.id]
+        assert [run.id for run in await client.runs()] == started
 
 
 async def test_awaited_calls_may_be_large_refused_or_abandoned_side_by_side(cluster):
