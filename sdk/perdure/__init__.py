@@ -1,14 +1,37 @@
 """Perdure: work that finishes, through crashes, deploys and long waits."""
 
+import importlib
 import logging
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 from perdure._app import App
 from perdure._client.awaiting import AsyncClient
 from perdure._client.blocking import Client
 from perdure._client.run import AsyncRun, Run
-from perdure._client.views import AttemptView, ErrorView, LogEntry, RunSummary, RunView, StageView, WorkerView
+from perdure._client.schedules import ScheduleView, TickView
+from perdure._client.views import (
+    AttemptView,
+    DecisionView,
+    ErrorView,
+    LogEntry,
+    RunSummary,
+    RunView,
+    SignalView,
+    StageView,
+    WorkerView,
+)
 from perdure._embedded import embedded
-from perdure._enums import AttemptOutcome, CancelReason, Disposition, ErrorCode, RunStatus, StageStatus
+from perdure._enums import (
+    AttemptOutcome,
+    CancelReason,
+    Disposition,
+    ErrorCode,
+    RunStatus,
+    SignalResult,
+    StageStatus,
+    TickOutcome,
+)
 from perdure._errors import (
     BatchError,
     Conflict,
@@ -22,7 +45,7 @@ from perdure._errors import (
     Unavailable,
 )
 from perdure._handler import Handler
-from perdure._options import Retry
+from perdure._options import AwaitApproval, Poll, Retry
 from perdure._pipeline import Pipeline, Stage
 from perdure._worker.cancellation import CancellationToken
 from perdure._worker.context import Context
@@ -34,12 +57,14 @@ __all__ = [
     "AsyncRun",
     "AttemptOutcome",
     "AttemptView",
+    "AwaitApproval",
     "BatchError",
     "CancelReason",
     "CancellationToken",
     "Client",
     "Conflict",
     "Context",
+    "DecisionView",
     "Disposition",
     "ErrorCode",
     "ErrorView",
@@ -50,6 +75,7 @@ __all__ = [
     "NotFound",
     "PerdureError",
     "Pipeline",
+    "Poll",
     "Retry",
     "Run",
     "RunCancelled",
@@ -57,9 +83,14 @@ __all__ = [
     "RunStatus",
     "RunSummary",
     "RunView",
+    "ScheduleView",
+    "SignalResult",
+    "SignalView",
     "Stage",
     "StageStatus",
     "StageView",
+    "TickOutcome",
+    "TickView",
     "Unauthorized",
     "Unavailable",
     "Worker",
@@ -68,3 +99,13 @@ __all__ = [
 ]
 
 logging.getLogger("perdure").addHandler(logging.NullHandler())
+
+if TYPE_CHECKING:
+    from perdure import testing as testing
+else:
+
+    def __getattr__(name: str) -> ModuleType:
+        """`perdure.testing` loads the server, so it is imported only when it is used."""
+        if name != "testing":
+            raise AttributeError(f"module 'perdure' has no attribute {name!r}")
+        return importlib.import_module("perdure.testing")

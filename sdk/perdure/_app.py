@@ -7,7 +7,7 @@ from typing import Any, TypeVar, overload
 
 from perdure._errors import InvalidRequest
 from perdure._handler import Handler
-from perdure._options import Duration, Retry
+from perdure._options import Duration, Poll, Retry
 from perdure._worker.context import Context
 
 In = TypeVar("In")
@@ -23,8 +23,8 @@ class HandlerDecorator:
     """Registers a function as a handler: `@app.handler`, or `@app.handler(...)` with options.
 
     The function may be sync (it then runs on a thread) or async. It takes an input, a `Context`, both or
-    neither. `timeout`, `progress_timeout` and `retry` are defaults for its stages. `slots` caps how many
-    of them one worker runs at once.
+    neither. `timeout`, `progress_timeout`, `retry` and `poll` are defaults for its stages. `slots` caps how
+    many of them one worker runs at once.
     """
 
     def __init__(self, app: "App", options: dict[str, Any]) -> None:
@@ -57,6 +57,7 @@ class HandlerDecorator:
         timeout: Duration | None = None,
         progress_timeout: Duration | None = None,
         retry: Retry | None = None,
+        poll: Poll | None = None,
         slots: int | None = None,
     ) -> "HandlerDecorator": ...
     def __call__(self, *functions: Any, **options: Any) -> Any:

@@ -38,7 +38,10 @@ class embedded:
         with ExitStack() as stack:
             address = stack.enter_context(self._server())
             client = stack.enter_context(Client(address))
-            stack.enter_context(in_background("worker", Worker(self._app, address, **self._worker_options)))
+            if self._app.handlers:
+                stack.enter_context(
+                    in_background("worker", Worker(self._app, address, **self._worker_options))
+                )
             self._stack = stack.pop_all()
         return client
 
@@ -52,7 +55,8 @@ class embedded:
             address = await asyncio.to_thread(server.enter_context, self._server())
 
             client = await stack.enter_async_context(AsyncClient(address))
-            await stack.enter_async_context(Worker(self._app, address, **self._worker_options))
+            if self._app.handlers:
+                await stack.enter_async_context(Worker(self._app, address, **self._worker_options))
             self._async_stack = stack.pop_all()
         return client
 

@@ -55,6 +55,25 @@ class AttemptOutcome(StrEnum):
     LEASE_LOST = "LEASE_LOST"
     RELEASED = "RELEASED"
     CANCELLED = "CANCELLED"
+    SKIPPED = "SKIPPED"
+    RESET = "RESET"
+
+
+class SignalResult(StrEnum):
+    """What became of a signal."""
+
+    DELIVERED = "DELIVERED"
+    BUFFERED = "BUFFERED"
+    DUPLICATE = "DUPLICATE"
+
+
+class TickOutcome(StrEnum):
+    """What became of one of a schedule's times."""
+
+    STARTED = "STARTED"
+    QUEUED = "QUEUED"
+    SKIPPED = "SKIPPED"
+    FAILED = "FAILED"
 
 
 class ErrorCode(StrEnum):
@@ -85,6 +104,8 @@ class CancelReason(StrEnum):
     """Why a cancellation token fired."""
 
     CANCELLED = "CANCELLED"
+    SKIPPED = "SKIPPED"
+    RERUN = "RERUN"
     TIMEOUT = "TIMEOUT"
     LEASE_LOST = "LEASE_LOST"
     SHUTDOWN = "SHUTDOWN"

@@ -1,24 +1,34 @@
 """A function that stages can name, and what its signature says of its payloads."""
 
+import copy
 import inspect
 import typing
 from collections.abc import Callable
-from functools import cached_property
-from types import SimpleNamespace
+from functools import cached_property, reduce
+from operator import or_
+from types import SimpleNamespace, UnionType
 from typing import Any, Generic, TypeVar
 
 from pydantic import PydanticUserError
+from typing_extensions import TypedDict
 
 from perdure import _limits as limits
 from perdure._codec import Codec
 from perdure._errors import InvalidRequest
-from perdure._options import Duration, Retry, attempt_options, whole_number
+from perdure._options import AwaitApproval, Duration, Poll, Retry, attempt_options, whole_number
 from perdure.v1.worker_service_pb2 import HandlerOffer
 
 Input = TypeVar("Input", contravariant=True)
 Output = TypeVar("Output", covariant=True)
 
 _EMPTY = inspect.Parameter.empty
+
+
+class _Decision(TypedDict):
+    approved: bool
+    by: str | None
+    at: str
+    comment: str | None
 
 
 class Handler(Generic[Input, Output]):
@@ -32,6 +42,7 @@ class Handler(Generic[Input, Output]):
         timeout: Duration | None = None,
         progress_timeout: Duration | None = None,
         retry: Retry | None = None,
+        poll: Poll | None = None,
         slots: int | None = None,
     ) -> None:
         if not callable(fn):
@@ -44,7 +55,9 @@ class Handler(Generic[Input, Output]):
 
         try:
             limits.check_name(self.name, "name")
-            self._offer = HandlerOffer(name=self.name, **attempt_options(timeout, progress_timeout, retry))
+            self._offer = HandlerOffer(
+                name=self.name, **attempt_options(timeout, progress_timeout, retry, poll)
+            )
             limits.check_attempt_options(self._offer)
             if slots is not None and whole_number(slots, "slots") < 1:
                 raise InvalidRequest(f"slots must be at least 1, not {slots}")
@@ -56,18 +69,30 @@ class Handler(Generic[Input, Output]):
     def __repr__(self) -> str:
         return f"<Handler {self.name!r}>"
 
+    def _with_function(self, fn: Callable[..., Any]) -> "Handler[Any, Any]":
+        """The same name and options, for a stand-in."""
+        changed = copy.copy(self)
+        changed.fn, changed._signature = fn, Signature(fn, self.name, stands_in_for=self._signature)
+        return changed
+
 
 class Signature:
     """A handler takes an input, a context, both or neither."""
 
-    def __init__(self, fn: Callable[..., Any], name: str) -> None:
+    def __init__(self, fn: Callable[..., Any], name: str, stands_in_for: "Signature | None" = None) -> None:
         if inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
             raise TypeError(f"handler {name!r} is a generator; it must return its output")
 
         self.is_async = inspect.iscoroutinefunction(fn)
         self._fn = fn
         self._name = name
+        self._original = stands_in_for
         self._signature = inspect.signature(fn)
+        # A mock takes anything, so it is given what the original would be.
+        if stands_in_for and [p.kind for p in self._signature.parameters.values()][:1] == [
+            inspect.Parameter.VAR_POSITIONAL
+        ]:
+            self._fn, self._signature = stands_in_for._fn, stands_in_for._signature
 
         named = [
             p for p in self._signature.parameters.values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
@@ -88,7 +113,8 @@ class Signature:
     # Annotations are read on first use, so that they may name what is defined further down the module.
     @cached_property
     def input(self) -> Codec:
-        return self._codec(_EMPTY if self._input is None else self._input.annotation)
+        annotation = _EMPTY if self._input is None else self._input.annotation
+        return self._original.input if annotation is _EMPTY and self._original else self._codec(annotation)
 
     @cached_property
     def output(self) -> Codec:
@@ -118,12 +144,24 @@ class Signature:
         module_names = getattr(inspect.unwrap(self._fn), "__globals__", {})
         try:
             resolved = typing.get_type_hints(holder, module_names, include_extras=True)["payload"]
-            return Codec(Any if resolved in (typing.NoReturn, typing.Never) else resolved)
+            return Codec(_payload_type(resolved))
         except (NameError, PydanticUserError) as error:
             reason = str(error).partition(". ")[0]
             raise InvalidRequest(
                 f"handler {self._name!r}: cannot convert JSON by {annotation!r}: {reason}"
             ) from None
+
+
+def _payload_type(annotation: Any) -> Any:
+    """An approval's output is its decision, which is plain JSON."""
+    if annotation in (typing.NoReturn, typing.Never, AwaitApproval):
+        return Any
+    if typing.get_origin(annotation) in (typing.Union, UnionType) and AwaitApproval in typing.get_args(
+        annotation
+    ):
+        others = [each for each in typing.get_args(annotation) if each is not AwaitApproval]
+        return reduce(or_, [*others, _Decision])
+    return annotation
 
 
 def _is_context(parameter: inspect.Parameter) -> bool:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from itertools import accumulate
 from typing import NoReturn
+from zoneinfo import ZoneInfo
 
 from perdure._errors import InvalidRequest, TooLarge
 from perdure.v1 import pipeline_pb2, worker_service_pb2
@@ -21,6 +22,7 @@ REQUEST_BYTES = 32 * MIB
 REPLY_BYTES = 3 * MIB
 
 STAGES = 100_000
+UNREAD_SIGNALS = 100_000
 NAME_LENGTH = 255
 LABELS = 64
 LONGEST_SECONDS = 100 * 365.25 * 86400
@@ -31,6 +33,7 @@ HANDLERS_PER_WORKER = 1_000
 
 LOG_LINES = 10_000
 LOG_LINE_BYTES = 16 * KIB
+COMMENT_BYTES = 8 * KIB
 ERROR_MESSAGE_BYTES = 8 * KIB
 ERROR_DETAILS_BYTES = 8 * KIB
 TRACEBACK_BYTES = 16 * KIB
@@ -105,6 +108,32 @@ def check_attempt_options(options: pipeline_pb2.Stage | worker_service_pb2.Handl
         check_seconds(options.progress_timeout_seconds, "progress_timeout")
     if options.HasField("retry"):
         _check_retry(options.retry)
+    if options.HasField("poll"):
+        _check_poll(options.poll)
+
+
+def poll_interval(poll: pipeline_pb2.Poll) -> float:
+    return max(poll.interval_seconds, 1) if poll.HasField("interval_seconds") else 10
+
+
+def poll_timeout(poll: pipeline_pb2.Poll) -> float:
+    return poll.timeout_seconds if poll.HasField("timeout_seconds") else 300
+
+
+def _check_poll(poll: pipeline_pb2.Poll) -> None:
+    check_seconds(poll.interval_seconds, "poll.interval", zero_allowed=True)
+    interval, timeout = poll_interval(poll), poll_timeout(poll)
+    check_seconds(timeout, "poll.timeout")
+    if timeout < interval:
+        raise InvalidRequest(f"poll.timeout ({timeout:g}) is below poll.interval ({interval:g})")
+    if poll.HasField("min_attempts") and poll.min_attempts < 1:
+        raise InvalidRequest(f"poll.min_attempts must be at least 1, not {poll.min_attempts}")
+
+    check_size(size_of(poll.equals), COMMENT_BYTES, "poll.equals")
+    check_text(poll.path, "poll.path")
+    steps = poll.path.split(".")
+    if poll.HasField("path") and (steps[0] == "$" or any(not step.strip() or "[" in step for step in steps)):
+        raise InvalidRequest(f"poll.path must be dotted, as in 'parcels.0.state', not {poll.path!r}")
 
 
 def _check_retry(retry: pipeline_pb2.Retry) -> None:
@@ -162,3 +191,13 @@ def page_number(page_token: str) -> int:
     if not re.fullmatch("[0-9]{0,9}", page_token):
         raise InvalidRequest("page_token must be empty, or come from the previous page")
     return int(page_token or 0)
+
+
+def zone(name: str) -> ZoneInfo:
+    check_text(name, "timezone")
+    try:
+        return ZoneInfo(name or "UTC")
+    except (KeyError, ValueError, OSError):
+        raise InvalidRequest(
+            f"timezone must be an IANA name, such as 'Europe/Berlin', not {name!r}"
+        ) from None

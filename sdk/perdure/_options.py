@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Literal
 
+from perdure._codec import PLAIN
 from perdure._errors import InvalidRequest
-from perdure._limits import check_name
+from perdure._limits import COMMENT_BYTES, check_name, check_text, cut
 from perdure.v1 import pipeline_pb2
 
 Duration = float | timedelta
@@ -63,13 +64,70 @@ class Retry:
             object.__setattr__(self, "on", tuple(names(self.on, "retry.on")))
 
 
-def attempt_options(timeout: Duration | None, progress_timeout: Duration | None, retry: Retry | None) -> Any:
+@dataclass(frozen=True)
+class Poll:
+    """Runs a handler again every `interval` (at least 1 s) until its output meets a condition.
+
+    `path` is dotted, with numbers indexing lists. `equals` is compared with the value there as text, ignoring
+    case; without it, any value will do but None, False, a blank string, [] and {}. The condition is not looked
+    at before `min_attempts` fetches. `timeout` counts from the first attempt, and fails the stage with TIMEOUT.
+    """
+
+    path: str | None = None
+    equals: str | float | bool | None = None
+    interval: Duration = 10
+    timeout: Duration = 300
+    min_attempts: int = 1
+
+
+@dataclass(frozen=True)
+class AwaitApproval:
+    """Return this from a handler to make its stage wait for a person. The handler does not run again."""
+
+    message: str = ""
+    timeout: Duration | None = None
+
+
+def approval_message(message: str | None, timeout: Duration | None) -> pipeline_pb2.Approval:
+    return pipeline_pb2.Approval(
+        message=cut(str(message or ""), COMMENT_BYTES), timeout_seconds=optional_seconds(timeout, "timeout")
+    )
+
+
+def attempt_options(
+    timeout: Duration | None, progress_timeout: Duration | None, retry: Retry | None, poll: Poll | None
+) -> Any:
     """The fields that a stage and a handler's offer have in common."""
     return {
         "timeout_seconds": optional_seconds(timeout, "timeout"),
         "progress_timeout_seconds": optional_seconds(progress_timeout, "progress_timeout"),
         "retry": None if retry is None else _retry_message(retry),
+        "poll": None if poll is None else _poll_message(poll),
     }
+
+
+def _poll_message(poll: Poll) -> pipeline_pb2.Poll:
+    if not isinstance(poll, Poll):
+        raise InvalidRequest(f"poll must be a Poll, such as Poll(path='state'), not {type(poll).__name__}")
+    if poll.path is not None:
+        check_text(poll.path, "poll.path")
+
+    equals = None
+    if poll.equals is not None:
+        text = PLAIN.encode(poll.equals, "poll.equals")
+        if text[0] in "[{":
+            raise InvalidRequest(
+                "poll.equals must be a string, number or boolean; reach into the output by path"
+            )
+        equals = PLAIN.decode(text, "poll.equals") if text[0] == '"' else text
+
+    return pipeline_pb2.Poll(
+        path=poll.path,
+        equals=equals,
+        interval_seconds=seconds(poll.interval, "poll.interval"),
+        timeout_seconds=seconds(poll.timeout, "poll.timeout"),
+        min_attempts=whole_number(poll.min_attempts, "poll.min_attempts"),
+    )
 
 
 def _retry_message(retry: Retry) -> pipeline_pb2.Retry:

@@ -1,29 +1,46 @@
 """Definitions of work: stages, and the pipelines that they make up."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, Self, TypedDict, Unpack
 
 from perdure import _limits as limits
 from perdure._codec import PLAIN
 from perdure._errors import InvalidRequest
 from perdure._handler import Handler
-from perdure._options import Duration, Retry, attempt_options, names, whole_number
+from perdure._options import (
+    Duration,
+    Poll,
+    Retry,
+    approval_message,
+    attempt_options,
+    names,
+    optional_seconds,
+    seconds,
+    whole_number,
+)
 from perdure.v1 import pipeline_pb2
 
 HandlerOrName = Handler[Any, Any] | str
 
 
-class StageOptions(TypedDict, total=False):
-    """The keyword arguments of `Stage`."""
+class WaitOptions(TypedDict, total=False):
+    """The keyword arguments of `Stage` that a built-in wait takes too."""
 
     depends_on: Iterable[str] | None
     run_if_failed: bool
     continue_on_failure: bool
+    labels: Mapping[str, str] | None
+
+
+class StageOptions(WaitOptions, total=False):
+    """The keyword arguments of `Stage`."""
+
     timeout: Duration | None
     progress_timeout: Duration | None
     retry: Retry | None
+    poll: Poll | None
     priority: int | None
-    labels: Mapping[str, str] | None
 
 
 class Stage:
@@ -31,8 +48,8 @@ class Stage:
 
     With no `depends_on` it waits for every stage before it; with `[]`, for none. `run_if_failed` runs it even
     if those failed. `continue_on_failure` lets what depends on it run even if it fails. `timeout`,
-    `progress_timeout` and `retry` replace the handler's defaults. The input is encoded now, so later changes
-    to it are not seen.
+    `progress_timeout`, `retry` and `poll` replace the handler's defaults. The input is encoded now, so later
+    changes to it are not seen.
     """
 
     def __init__(
@@ -47,11 +64,12 @@ class Stage:
         timeout: Duration | None = None,
         progress_timeout: Duration | None = None,
         retry: Retry | None = None,
+        poll: Poll | None = None,
         priority: int | None = None,
         labels: Mapping[str, str] | None = None,
     ) -> None:
         self.name = name
-        try:
+        with _naming(name):
             self.handler = handler_name(handler)
             self._message = pipeline_pb2.Stage(
                 name=_sendable(name, "name"),
@@ -61,13 +79,65 @@ class Stage:
                 continue_on_failure=bool(continue_on_failure),
                 priority=None if priority is None else whole_number(priority, "priority"),
                 labels=sendable_labels(labels),
-                **attempt_options(timeout, progress_timeout, retry),
+                **attempt_options(timeout, progress_timeout, retry, poll),
             )
             if depends_on is not None:
                 self._message.depends_on.SetInParent()
                 self._message.depends_on.extend(names(depends_on, "depends_on"))
-        except InvalidRequest as error:
-            raise InvalidRequest(f"stage {limits.quoted(str(name))}: {error}") from None
+
+    @property
+    def input(self) -> Any:
+        """The input, as plain JSON."""
+        return PLAIN.decode(self._message.input_json or "null", "input")
+
+    @classmethod
+    def event(cls, name: str, handler: HandlerOrName, **options: Unpack[StageOptions]) -> Self:
+        """A stage that is flagged as an event. It has no input, and reads the context instead."""
+        stage = cls(name, handler, None, **options)
+        stage._message.event = True
+        return stage
+
+    @classmethod
+    def approval(
+        cls,
+        name: str,
+        message: str | None = None,
+        *,
+        timeout: Duration | None = None,
+        **options: Unpack[WaitOptions],
+    ) -> Self:
+        """A wait for `Run.approve` or `Run.reject`. The decision is its output."""
+        stage = cls(name, "", None, **options)
+        with _naming(name):
+            stage._message.approval.CopyFrom(approval_message(message, timeout))
+        return stage
+
+    @classmethod
+    def wait_for_signal(
+        cls,
+        name: str,
+        *,
+        signal: str | None = None,
+        timeout: Duration | None = None,
+        **options: Unpack[WaitOptions],
+    ) -> Self:
+        """A wait for one signal, by default of the stage's own name. The payload is its output."""
+        stage = cls(name, "", None, **options)
+        with _naming(name):
+            signal = None if signal is None else _sendable(signal, "signal")
+            wait = pipeline_pb2.SignalWait(
+                signal=signal, timeout_seconds=optional_seconds(timeout, "timeout")
+            )
+        stage._message.wait_for_signal.CopyFrom(wait)
+        return stage
+
+    @classmethod
+    def sleep(cls, name: str, duration: Duration, **options: Unpack[WaitOptions]) -> Self:
+        """A durable timer."""
+        stage = cls(name, "", None, **options)
+        with _naming(name):
+            stage._message.sleep_seconds = seconds(duration, "sleep")
+        return stage
 
     def __repr__(self) -> str:
         return f"Stage({self.name!r}, {self.handler!r})"
@@ -108,10 +178,34 @@ class Pipeline:
         return self.add(Stage(name, handler, input, **options))
 
     def event(self, name: str, handler: HandlerOrName, **options: Unpack[StageOptions]) -> Self:
-        """Add a stage that is flagged as an event. It has no input, and reads the context instead."""
-        self.stage(name, handler, None, **options)
-        self._message.stages[-1].event = True
-        return self
+        """Add a `Stage.event`."""
+        return self.add(Stage.event(name, handler, **options))
+
+    def approval(
+        self,
+        name: str,
+        message: str | None = None,
+        *,
+        timeout: Duration | None = None,
+        **options: Unpack[WaitOptions],
+    ) -> Self:
+        """Add a `Stage.approval`."""
+        return self.add(Stage.approval(name, message, timeout=timeout, **options))
+
+    def wait_for_signal(
+        self,
+        name: str,
+        *,
+        signal: str | None = None,
+        timeout: Duration | None = None,
+        **options: Unpack[WaitOptions],
+    ) -> Self:
+        """Add a `Stage.wait_for_signal`."""
+        return self.add(Stage.wait_for_signal(name, signal=signal, timeout=timeout, **options))
+
+    def sleep(self, name: str, duration: Duration, **options: Unpack[WaitOptions]) -> Self:
+        """Add a `Stage.sleep`."""
+        return self.add(Stage.sleep(name, duration, **options))
 
     def __repr__(self) -> str:
         return f"<Pipeline {self.name!r} of {len(self._message.stages)} stages>"
@@ -134,12 +228,16 @@ def pipeline_message(
 
 
 def stage_messages(stages: Iterable[Stage | Iterable[Stage]]) -> list[pipeline_pb2.Stage]:
+    return [stage._message for stage in flatten(stages)]
+
+
+def flatten(stages: Iterable[Stage | Iterable[Stage]]) -> list[Stage]:
     """From stages given one by one, or in lists."""
     flat = [stage for given in stages for stage in (given if isinstance(given, Iterable) else [given])]
     for stage in flat:
         if not isinstance(stage, Stage):
             raise InvalidRequest(f"expected a Stage(name, handler, ...), not a {type(stage).__name__}")
-    return [stage._message for stage in flat]
+    return flat
 
 
 def handler_name(handler: HandlerOrName) -> str:
@@ -155,6 +253,14 @@ def sendable_labels(labels: Mapping[str, str] | None) -> dict[str, str]:
         _sendable(key, "labels: a key"): _sendable(value, f"labels[{limits.quoted(key)}]")
         for key, value in (labels or {}).items()
     }
+
+
+@contextmanager
+def _naming(stage: str) -> Iterator[None]:
+    try:
+        yield
+    except InvalidRequest as error:
+        raise InvalidRequest(f"stage {limits.quoted(str(stage))}: {error}") from None
 
 
 def _sendable(text: str, field: str) -> str:

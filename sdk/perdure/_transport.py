@@ -16,7 +16,13 @@ from perdure import _limits as limits
 from perdure._errors import InvalidRequest, PerdureError, Unavailable
 from perdure._exchange import Exchange
 from perdure._statuses import error_of
-from perdure.v1 import batch_service_pb2, log_service_pb2, run_service_pb2, worker_service_pb2
+from perdure.v1 import (
+    batch_service_pb2,
+    log_service_pb2,
+    run_service_pb2,
+    schedule_service_pb2,
+    worker_service_pb2,
+)
 
 DEFAULT_ADDRESS = "127.0.0.1:7420"
 
@@ -24,6 +30,7 @@ SERVICES = [
     worker_service_pb2.DESCRIPTOR.services_by_name["WorkerService"],
     run_service_pb2.DESCRIPTOR.services_by_name["RunService"],
     log_service_pb2.DESCRIPTOR.services_by_name["LogService"],
+    schedule_service_pb2.DESCRIPTOR.services_by_name["ScheduleService"],
 ]
 
 BATCH_SERVICE = batch_service_pb2.DESCRIPTOR.services_by_name["BatchService"]

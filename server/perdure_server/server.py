@@ -1,7 +1,7 @@
 """Puts a server together, and takes it apart in the right order."""
 
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from random import SystemRandom
 
@@ -25,8 +25,15 @@ _WRITER_GRACE_SECONDS = 2
 
 
 @asynccontextmanager
-async def serving(db: str, listen: str, lease_seconds: float) -> AsyncIterator[str]:
-    """Serve for the length of the block, which is given the address."""
+async def serving(
+    db: str,
+    listen: str,
+    lease_seconds: float,
+    *,
+    scratch: bool = False,
+    make_writer: Callable[[Engine, Database], Writer] = lambda engine, _: Writer(engine),
+) -> AsyncIterator[str]:
+    """Serve for the length of the block, which is given the address. See `Database` for `scratch`."""
     if not _SHORTEST_LEASE <= lease_seconds <= _LONGEST_LEASE:
         raise InvalidRequest(
             f"the lease must be from {_SHORTEST_LEASE} to {_LONGEST_LEASE} seconds, not {lease_seconds:g}"
@@ -34,11 +41,11 @@ async def serving(db: str, listen: str, lease_seconds: float) -> AsyncIterator[s
 
     async with AsyncExitStack() as stack:
         server = grpc.aio.server(options=SERVER_OPTIONS)
-        database = Database(db)
+        database = Database(db, scratch=scratch)
         stack.callback(database.close)
         address = listening.bind(server, listen)
 
-        writer = Writer(Engine(database, lease_seconds, SystemRandom()))
+        writer = make_writer(Engine(database, lease_seconds, SystemRandom()), database)
         stack.push_async_callback(writer.stop, _WRITER_GRACE_SECONDS)
         backend = Backend(database, writer, Roster(lease_seconds))
         stack.callback(backend.close)

@@ -6,6 +6,7 @@ from typing import Any, Self, TypeVar, Unpack, overload
 from perdure._client.base import BaseClient
 from perdure._client.driving import Awaiting
 from perdure._client.run import AsyncRun
+from perdure._client.schedules import AsyncSchedules
 from perdure._client.starting import StartOptions
 from perdure._handler import Handler
 from perdure._pipeline import HandlerOrName, Pipeline
@@ -18,6 +19,11 @@ class AsyncClient(BaseClient, Awaiting):
     """A `Client` whose methods are awaited. It is tied to no event loop."""
 
     _run_type = AsyncRun
+
+    @property
+    def schedules(self) -> AsyncSchedules:
+        """Runs that start by the clock."""
+        return AsyncSchedules(self)
 
     @overload
     async def start(

@@ -40,11 +40,15 @@ class BaseClient(Driven):
         status: str | Iterable[str] | None = None,
         name: str | None = None,
         labels: Mapping[str, str] | None = None,
+        schedule: str | None = None,
         limit: int | None = None,
     ) -> Steps[list[views.RunSummary]]:
         """The runs that match every filter, newest first: all of them, or the first `limit`."""
         limits.check_text(name or "", "name")
-        request = wire.ListRunsRequest(statuses=_statuses(status), name=name, labels=sendable_labels(labels))
+        limits.check_text(schedule or "", "schedule")
+        request = wire.ListRunsRequest(
+            statuses=_statuses(status), name=name, labels=sendable_labels(labels), schedule=schedule
+        )
         return [views.run_summary(run) for run in (yield from pages("ListRuns", request, "runs", limit))]
 
     @operation

@@ -6,6 +6,7 @@ from typing import Any, Self, TypeVar, Unpack, overload
 from perdure._client.base import BaseClient
 from perdure._client.driving import Blocking
 from perdure._client.run import Run
+from perdure._client.schedules import Schedules
 from perdure._client.starting import StartOptions
 from perdure._handler import Handler
 from perdure._pipeline import HandlerOrName, Pipeline
@@ -22,6 +23,11 @@ class Client(BaseClient, Blocking):
     """
 
     _run_type = Run
+
+    @property
+    def schedules(self) -> Schedules:
+        """Runs that start by the clock."""
+        return Schedules(self)
 
     @overload
     def start(self, work: Handler[In, Out], input: In = ..., **options: Unpack[StartOptions]) -> Run[Out]: ...

@@ -1,19 +1,21 @@
 """Handles on runs."""
 
 import time
+from collections.abc import AsyncIterator, Iterable, Iterator
 from math import inf
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from perdure import _limits as limits
 from perdure._client import views
 from perdure._client.driving import Awaiting, Blocking, Call, Driven, Steps, operation, pages
 from perdure._client.requests import request_id
 from perdure._codec import PLAIN
-from perdure._enums import RunStatus
-from perdure._errors import RunCancelled, RunFailed, Unavailable
+from perdure._enums import RunStatus, SignalResult
+from perdure._errors import InvalidRequest, RunCancelled, RunFailed, Unavailable
 from perdure._handler import Handler
 from perdure._levels import wire_level
 from perdure._options import Duration, seconds
+from perdure._pipeline import Stage, stage_messages
 from perdure.v1 import log_service_pb2, run_pb2
 from perdure.v1 import run_service_pb2 as wire
 
@@ -22,12 +24,19 @@ Result = TypeVar("Result", covariant=True)
 _POLL_SECONDS = 30
 # Time for the answer to come back, once the server's wait has run out.
 _REPLY_SECONDS = 1
+_PAUSE_PER_READ = 4
+_LEAST_PAUSE = 0.25
 
 _FIELD_OF_PART = {
     run_pb2.STAGE_PART_INPUT: "input_json",
     run_pb2.STAGE_PART_OUTPUT: "output_json",
     run_pb2.STAGE_PART_PROGRESS: "progress_json",
 }
+
+
+class _Seen(NamedTuple):
+    view: views.RunView
+    cost: float
 
 
 class BaseRun(Driven):
@@ -65,7 +74,93 @@ class BaseRun(Driven):
     @operation
     def cancel(self, force: bool = False) -> Steps[None]:
         """End the open stages at once. It undoes nothing. A run that completed or failed raises `Conflict`."""
-        yield Call("CancelRun", wire.CancelRunRequest(run_id=self.id, force=force, request_id=request_id()))
+        yield from self._change("CancelRun", force=force)
+
+    @operation
+    def signal(self, name: str, payload: Any = None, *, id: str | None = None) -> Steps[SignalResult]:
+        """Give a signal to the stage that waits for it, or store it for the next. A repeated `id` is dropped."""
+        limits.check_name(name, "the signal's name")
+        if id is not None:
+            limits.check_name(id, "id")
+        reply = yield from self._change(
+            "SignalRun", name=name, payload_json=PLAIN.encode(payload, "payload"), id=id
+        )
+        return SignalResult(wire.SignalResult.Name(reply.result).removeprefix("SIGNAL_RESULT_"))
+
+    @operation
+    def approve(self, stage: str, *, by: str | None = None, comment: str | None = None) -> Steps[None]:
+        """Complete a stage that waits for approval. Raises `Conflict` if it was rejected, or is not waiting."""
+        yield from self._change("ApproveStage", stage=stage, by=by, comment=comment)
+
+    @operation
+    def reject(self, stage: str, reason: str = "", *, by: str | None = None) -> Steps[None]:
+        """Fail a stage that waits for approval, with BUSINESS_REJECTED. The reason must not be blank."""
+        yield from self._change("RejectStage", stage=stage, by=by, reason=reason)
+
+    @operation
+    def pause(self) -> Steps[None]:
+        """Stop new leases. Results, signals, decisions and timers still apply."""
+        yield from self._change("PauseRun")
+
+    @operation
+    def resume(self) -> Steps[None]:
+        """Undo a pause."""
+        yield from self._change("ResumeRun")
+
+    @operation
+    def rerun(self, stage: str | None = None, *, force: bool = False) -> Steps[None]:
+        """Reset a stage and all that follows from it, and reopen the run. By default, what made the run fail."""
+        yield from self._change("RerunStage", stage=stage, force=force)
+
+    @operation
+    def skip(self, stage: str) -> Steps[None]:
+        """End an open or failed stage as SKIPPED, and let its dependents run."""
+        yield from self._change("SkipStage", stage=stage)
+
+    @operation
+    def append(self, *stages: Stage | Iterable[Stage]) -> Steps[None]:
+        """Add stages at the end of an open run."""
+        yield from self._change("ExtendRun", stages=stage_messages(stages))
+
+    @operation
+    def delete(self) -> Steps[None]:
+        """Remove an ended run and all that it stored, which frees its idempotency key."""
+        yield from self._change("DeleteRun")
+
+    def _change(self, method: str, **fields: Any) -> Steps[Any]:
+        request = getattr(wire, f"{method}Request")(run_id=self.id, request_id=request_id())
+        for name, value in fields.items():
+            try:
+                request.MergeFrom(type(request)(**{name: value}))
+            except (TypeError, ValueError):
+                raise InvalidRequest(f"{name} cannot be {value!a:.60}") from None
+        return (yield Call(method, request))
+
+    def _next_view(self, seen: _Seen | None) -> Steps[_Seen]:
+        """The run once it has changed. A large one is read less often, so that watching costs the server little."""
+        while True:
+            try:
+                if seen is not None:
+                    yield from self._await_change(seen)
+                began = time.monotonic()
+                view = yield from self._view()
+            except Unavailable:
+                if seen is None:
+                    raise
+            else:
+                return _Seen(view, time.monotonic() - began)
+
+    def _await_change(self, seen: _Seen) -> Steps[None]:
+        if (pause := seen.cost * _PAUSE_PER_READ) > _LEAST_PAUSE:
+            yield Call(
+                "WaitRun", wire.WaitRunRequest(run_id=self.id, wait_seconds=pause), pause + self._timeout
+            )
+
+        request = wire.WaitRunRequest(
+            run_id=self.id, wait_seconds=_POLL_SECONDS, after_version=seen.view.version
+        )
+        while (yield Call("WaitRun", request, _POLL_SECONDS + _REPLY_SECONDS)).version == seen.view.version:
+            pass
 
     def _result(self, timeout: Duration | None) -> Steps[Any]:
         reply = yield from self._until_ended("GetResult", wire.GetResultRequest(run_id=self.id), timeout)
@@ -130,6 +225,13 @@ class Run(BaseRun, Blocking, Generic[Result]):
         result: Result = self._drive(self._result(timeout))
         return result
 
+    def watch(self) -> Iterator[views.RunView]:
+        """The run now, and again after it changes, until it ends. It goes on through any outage of the server."""
+        seen = None
+        while seen is None or not seen.view.is_terminal:
+            seen = self._drive(self._next_view(seen))
+            yield seen.view
+
 
 class AsyncRun(BaseRun, Awaiting, Generic[Result]):
     """A `Run` whose methods are awaited."""
@@ -138,3 +240,10 @@ class AsyncRun(BaseRun, Awaiting, Generic[Result]):
         """Wait for the run's result. Raises `RunFailed`, `RunCancelled`, or `TimeoutError` (the run goes on)."""
         result: Result = await self._drive(self._result(timeout))
         return result
+
+    async def watch(self) -> AsyncIterator[views.RunView]:
+        """See `Run.watch`. Use it with `async for`."""
+        seen = None
+        while seen is None or not seen.view.is_terminal:
+            seen = await self._drive(self._next_view(seen))
+            yield seen.view

@@ -7,6 +7,7 @@ from perdure import _limits as limits
 from perdure._client.driving import Call, Steps
 from perdure._client.requests import request_id
 from perdure._errors import InvalidRequest, PerdureError
+from perdure._options import Duration, optional_seconds
 from perdure._pipeline import HandlerOrName, Pipeline, handler_name, pipeline_message
 from perdure._statuses import error_of
 from perdure.v1 import run_service_pb2 as wire
@@ -18,6 +19,7 @@ class StartOptions(TypedDict, total=False):
     """The keyword arguments of `start`. The mappings add to the pipeline's own, for this run alone."""
 
     idempotency_key: str | None
+    delay: Duration | None
     priority: int | None
     labels: Mapping[str, str] | None
     values: Mapping[str, Any] | None
@@ -48,6 +50,7 @@ def start_request(pipeline: Pipeline, **options: Unpack[StartOptions]) -> wire.S
         options.get("secrets"),
         options.get("priority"),
     )
+    message.delay_seconds = optional_seconds(options.get("delay"), "delay") or 0
     return wire.StartRunRequest(pipeline=message, idempotency_key=key, request_id=request_id())
 
 

@@ -35,6 +35,27 @@ class AttemptView:
 
 
 @dataclass(frozen=True)
+class DecisionView:
+    """The answer to an approval. An approval may have a `comment`; a rejection has a `reason`."""
+
+    approved: bool
+    by: str | None
+    at: datetime
+    comment: str | None
+    reason: str | None
+
+
+@dataclass(frozen=True)
+class SignalView:
+    """A signal that no wait has taken. A payload over 1 KiB is not shown."""
+
+    name: str
+    id: str | None
+    sent_at: datetime
+    payload: Any
+
+
+@dataclass(frozen=True)
 class StageView:
     """A stage. `waiting_on` says why it has not ended. `error` is its latest, unless it then completed."""
 
@@ -52,6 +73,11 @@ class StageView:
     labels: Mapping[str, str]
     is_event: bool
     appended_by: str | None
+    approval_message: str | None
+    decision: DecisionView | None
+    poll_count: int
+    poll_started_at: datetime | None
+    deadline: datetime | None
     created_at: datetime
     ended_at: datetime | None
 
@@ -72,6 +98,10 @@ class RunSummary:
     error: ErrorView | None
     stage_count: int
     open_stage_count: int
+    unread_signal_count: int
+    schedule: str | None
+    scheduled_for: datetime | None
+    version: int
 
     @property
     def is_terminal(self) -> bool:
@@ -81,10 +111,11 @@ class RunSummary:
 
 @dataclass(frozen=True)
 class RunView(RunSummary):
-    """A run with its context, and its stages by name in order of creation."""
+    """A run with its context, its stages by name in order of creation, and its first 100 unread signals."""
 
     values: Mapping[str, Any]
     stages: Mapping[str, StageView]
+    unread_signals: list[SignalView]
 
 
 @dataclass(frozen=True)
@@ -137,6 +168,10 @@ def run_summary(run: run_pb2.RunSummary) -> RunSummary:
         error=_error(run),
         stage_count=run.stage_count,
         open_stage_count=run.open_stage_count,
+        unread_signal_count=run.unread_signal_count,
+        schedule=run.schedule or None,
+        scheduled_for=_time(run, "scheduled_for"),
+        version=run.version,
     )
 
 
@@ -145,6 +180,10 @@ def run_view(first_page: run_service_pb2.GetRunResponse, stages: list[run_pb2.St
         **vars(run_summary(first_page.run)),
         values={key: _payload(text) for key, text in sorted(first_page.values_json.items())},
         stages={stage.name: _stage_view(stage) for stage in stages},
+        unread_signals=[
+            SignalView(each.name, each.id or None, each.sent_at.ToDatetime(UTC), _payload(each.payload_json))
+            for each in first_page.unread_signals
+        ],
     )
 
 
@@ -180,8 +219,20 @@ def _stage_view(stage: run_pb2.StageView) -> StageView:
         labels=dict(sorted(stage.labels.items())),
         is_event=stage.event,
         appended_by=stage.appended_by or None,
+        approval_message=stage.approval_message or None,
+        decision=_decision_view(stage.decision) if stage.HasField("decision") else None,
+        poll_count=stage.poll_count,
+        poll_started_at=_time(stage, "poll_started_at"),
+        deadline=_time(stage, "deadline"),
         created_at=stage.created_at.ToDatetime(UTC),
         ended_at=_time(stage, "ended_at"),
+    )
+
+
+def _decision_view(decision: run_pb2.Decision) -> DecisionView:
+    comment, reason = (decision.comment or None, None) if decision.approved else (None, decision.comment)
+    return DecisionView(
+        decision.approved, decision.by or None, decision.decided_at.ToDatetime(UTC), comment, reason
     )
 
 

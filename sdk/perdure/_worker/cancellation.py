@@ -15,7 +15,7 @@ log = logging.getLogger("perdure.worker")
 
 
 class CancellationToken:
-    """Fires when the run is cancelled, the attempt times out, its lease is lost, or its worker must stop.
+    """Fires on a cancel, skip, rerun or timeout, when the lease is lost, or when the worker must stop.
 
     Whatever the handler returns or raises after that is discarded. An async handler also gets
     `asyncio.CancelledError`. A sync one can't be interrupted, so it should look here now and then.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, MutableMapping
+from datetime import UTC, datetime
 from functools import cached_property, lru_cache
 from logging import Logger
 from typing import TYPE_CHECKING, Any, TypeVar, overload
@@ -70,6 +71,11 @@ class Context:
     def outputs(self) -> Mapping[str, Any]:
         """By stage name: the outputs of those in `depends_on`, or of the one just before, and their appends."""
         return self._sources()
+
+    @property
+    def scheduled_for(self) -> datetime | None:
+        """The tick that started the run, in UTC, if a schedule did."""
+        return self._task.scheduled_for.ToDatetime(UTC) if self._task.HasField("scheduled_for") else None
 
     @property
     def progress(self) -> Any:

@@ -8,7 +8,7 @@ from perdure import _limits as limits
 from perdure._codec import PLAIN, Codec
 from perdure._enums import ErrorCode
 from perdure._errors import Failure, InvalidRequest, TooLarge, Unavailable
-from perdure._options import optional_seconds
+from perdure._options import AwaitApproval, approval_message, optional_seconds
 from perdure._worker.context import Context
 from perdure._worker.outbox import RESULT_BYTES
 from perdure.v1 import worker_service_pb2 as wire
@@ -28,12 +28,14 @@ _CODES: list[tuple[type[BaseException], ErrorCode]] = [
 
 def success(output: Any, codec: Codec, context: Context) -> wire.Result:
     """Raises `InvalidRequest` if the output, the context or the appends can't be sent."""
-    output_json = codec.encode(output, "output")
-    limits.check_size(limits.size_of(output_json), limits.PAYLOAD_BYTES, "output")
+    if isinstance(output, AwaitApproval):
+        outcome = wire.Success(await_approval=approval_message(output.message, output.timeout))
+    else:
+        outcome = wire.Success(output_json=codec.encode(output, "output"))
+        limits.check_size(limits.size_of(outcome.output_json), limits.PAYLOAD_BYTES, "output")
 
-    result = wire.Result(
-        success=wire.Success(output_json=output_json, append=context._appended), patch=context._patch()
-    )
+    outcome.append.extend(context._appended)
+    result = wire.Result(success=outcome, patch=context._patch())
     if context._appended and (size := result.ByteSize()) > RESULT_BYTES:
         raise InvalidRequest(
             f"the result with its appended stages is {size} bytes, over the limit of {RESULT_BYTES}; "

@@ -20,7 +20,7 @@ BACKOFF_LINEAR: Backoff
 BACKOFF_EXPONENTIAL: Backoff
 
 class Pipeline(_message.Message):
-    __slots__ = ("name", "stages", "labels", "values_json", "secrets_json", "result", "priority")
+    __slots__ = ("name", "stages", "labels", "values_json", "secrets_json", "result", "priority", "delay_seconds")
     class LabelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -49,6 +49,7 @@ class Pipeline(_message.Message):
     SECRETS_JSON_FIELD_NUMBER: _ClassVar[int]
     RESULT_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
+    DELAY_SECONDS_FIELD_NUMBER: _ClassVar[int]
     name: str
     stages: _containers.RepeatedCompositeFieldContainer[Stage]
     labels: _containers.ScalarMap[str, str]
@@ -56,10 +57,11 @@ class Pipeline(_message.Message):
     secrets_json: _containers.ScalarMap[str, str]
     result: str
     priority: int
-    def __init__(self, name: _Optional[str] = ..., stages: _Optional[_Iterable[_Union[Stage, _Mapping]]] = ..., labels: _Optional[_Mapping[str, str]] = ..., values_json: _Optional[_Mapping[str, str]] = ..., secrets_json: _Optional[_Mapping[str, str]] = ..., result: _Optional[str] = ..., priority: _Optional[int] = ...) -> None: ...
+    delay_seconds: float
+    def __init__(self, name: _Optional[str] = ..., stages: _Optional[_Iterable[_Union[Stage, _Mapping]]] = ..., labels: _Optional[_Mapping[str, str]] = ..., values_json: _Optional[_Mapping[str, str]] = ..., secrets_json: _Optional[_Mapping[str, str]] = ..., result: _Optional[str] = ..., priority: _Optional[int] = ..., delay_seconds: _Optional[float] = ...) -> None: ...
 
 class Stage(_message.Message):
-    __slots__ = ("name", "handler", "input_json", "depends_on", "run_if_failed", "continue_on_failure", "timeout_seconds", "progress_timeout_seconds", "retry", "priority", "labels", "event")
+    __slots__ = ("name", "handler", "input_json", "depends_on", "run_if_failed", "continue_on_failure", "timeout_seconds", "progress_timeout_seconds", "retry", "priority", "labels", "event", "poll", "approval", "wait_for_signal", "sleep_seconds")
     class LabelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -79,6 +81,10 @@ class Stage(_message.Message):
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     LABELS_FIELD_NUMBER: _ClassVar[int]
     EVENT_FIELD_NUMBER: _ClassVar[int]
+    POLL_FIELD_NUMBER: _ClassVar[int]
+    APPROVAL_FIELD_NUMBER: _ClassVar[int]
+    WAIT_FOR_SIGNAL_FIELD_NUMBER: _ClassVar[int]
+    SLEEP_SECONDS_FIELD_NUMBER: _ClassVar[int]
     name: str
     handler: str
     input_json: str
@@ -91,7 +97,41 @@ class Stage(_message.Message):
     priority: int
     labels: _containers.ScalarMap[str, str]
     event: bool
-    def __init__(self, name: _Optional[str] = ..., handler: _Optional[str] = ..., input_json: _Optional[str] = ..., depends_on: _Optional[_Union[_struct_pb2.ListValue, _Mapping]] = ..., run_if_failed: _Optional[bool] = ..., continue_on_failure: _Optional[bool] = ..., timeout_seconds: _Optional[float] = ..., progress_timeout_seconds: _Optional[float] = ..., retry: _Optional[_Union[Retry, _Mapping]] = ..., priority: _Optional[int] = ..., labels: _Optional[_Mapping[str, str]] = ..., event: _Optional[bool] = ...) -> None: ...
+    poll: Poll
+    approval: Approval
+    wait_for_signal: SignalWait
+    sleep_seconds: float
+    def __init__(self, name: _Optional[str] = ..., handler: _Optional[str] = ..., input_json: _Optional[str] = ..., depends_on: _Optional[_Union[_struct_pb2.ListValue, _Mapping]] = ..., run_if_failed: _Optional[bool] = ..., continue_on_failure: _Optional[bool] = ..., timeout_seconds: _Optional[float] = ..., progress_timeout_seconds: _Optional[float] = ..., retry: _Optional[_Union[Retry, _Mapping]] = ..., priority: _Optional[int] = ..., labels: _Optional[_Mapping[str, str]] = ..., event: _Optional[bool] = ..., poll: _Optional[_Union[Poll, _Mapping]] = ..., approval: _Optional[_Union[Approval, _Mapping]] = ..., wait_for_signal: _Optional[_Union[SignalWait, _Mapping]] = ..., sleep_seconds: _Optional[float] = ...) -> None: ...
+
+class Approval(_message.Message):
+    __slots__ = ("message", "timeout_seconds")
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    message: str
+    timeout_seconds: float
+    def __init__(self, message: _Optional[str] = ..., timeout_seconds: _Optional[float] = ...) -> None: ...
+
+class SignalWait(_message.Message):
+    __slots__ = ("signal", "timeout_seconds")
+    SIGNAL_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    signal: str
+    timeout_seconds: float
+    def __init__(self, signal: _Optional[str] = ..., timeout_seconds: _Optional[float] = ...) -> None: ...
+
+class Poll(_message.Message):
+    __slots__ = ("path", "equals", "interval_seconds", "timeout_seconds", "min_attempts")
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    EQUALS_FIELD_NUMBER: _ClassVar[int]
+    INTERVAL_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    MIN_ATTEMPTS_FIELD_NUMBER: _ClassVar[int]
+    path: str
+    equals: str
+    interval_seconds: float
+    timeout_seconds: float
+    min_attempts: int
+    def __init__(self, path: _Optional[str] = ..., equals: _Optional[str] = ..., interval_seconds: _Optional[float] = ..., timeout_seconds: _Optional[float] = ..., min_attempts: _Optional[int] = ...) -> None: ...
 
 class Retry(_message.Message):
     __slots__ = ("max_retries", "interval_seconds", "backoff", "max_interval_seconds", "jitter", "on")

@@ -47,6 +47,8 @@ class AttemptOutcome(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     ATTEMPT_OUTCOME_LEASE_LOST: _ClassVar[AttemptOutcome]
     ATTEMPT_OUTCOME_RELEASED: _ClassVar[AttemptOutcome]
     ATTEMPT_OUTCOME_CANCELLED: _ClassVar[AttemptOutcome]
+    ATTEMPT_OUTCOME_SKIPPED: _ClassVar[AttemptOutcome]
+    ATTEMPT_OUTCOME_RESET: _ClassVar[AttemptOutcome]
 
 class Disposition(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -99,6 +101,8 @@ ATTEMPT_OUTCOME_TIMED_OUT: AttemptOutcome
 ATTEMPT_OUTCOME_LEASE_LOST: AttemptOutcome
 ATTEMPT_OUTCOME_RELEASED: AttemptOutcome
 ATTEMPT_OUTCOME_CANCELLED: AttemptOutcome
+ATTEMPT_OUTCOME_SKIPPED: AttemptOutcome
+ATTEMPT_OUTCOME_RESET: AttemptOutcome
 DISPOSITION_UNSPECIFIED: Disposition
 DISPOSITION_RETRYABLE: Disposition
 DISPOSITION_TERMINAL: Disposition
@@ -129,7 +133,7 @@ class Error(_message.Message):
     def __init__(self, code: _Optional[str] = ..., message: _Optional[str] = ..., traceback: _Optional[str] = ..., disposition: _Optional[_Union[Disposition, str]] = ..., details_json: _Optional[str] = ...) -> None: ...
 
 class RunSummary(_message.Message):
-    __slots__ = ("id", "name", "status", "waiting_on", "labels", "idempotency_key", "created_at", "ended_at", "failed_stage", "error", "stage_count", "open_stage_count")
+    __slots__ = ("id", "name", "status", "waiting_on", "labels", "idempotency_key", "created_at", "ended_at", "failed_stage", "error", "stage_count", "open_stage_count", "version", "schedule", "scheduled_for", "unread_signal_count")
     class LabelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -149,6 +153,10 @@ class RunSummary(_message.Message):
     ERROR_FIELD_NUMBER: _ClassVar[int]
     STAGE_COUNT_FIELD_NUMBER: _ClassVar[int]
     OPEN_STAGE_COUNT_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    SCHEDULE_FIELD_NUMBER: _ClassVar[int]
+    SCHEDULED_FOR_FIELD_NUMBER: _ClassVar[int]
+    UNREAD_SIGNAL_COUNT_FIELD_NUMBER: _ClassVar[int]
     id: str
     name: str
     status: RunStatus
@@ -161,10 +169,38 @@ class RunSummary(_message.Message):
     error: Error
     stage_count: int
     open_stage_count: int
-    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., status: _Optional[_Union[RunStatus, str]] = ..., waiting_on: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., idempotency_key: _Optional[str] = ..., created_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., ended_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., failed_stage: _Optional[str] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., stage_count: _Optional[int] = ..., open_stage_count: _Optional[int] = ...) -> None: ...
+    version: int
+    schedule: str
+    scheduled_for: _timestamp_pb2.Timestamp
+    unread_signal_count: int
+    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., status: _Optional[_Union[RunStatus, str]] = ..., waiting_on: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., idempotency_key: _Optional[str] = ..., created_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., ended_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., failed_stage: _Optional[str] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., stage_count: _Optional[int] = ..., open_stage_count: _Optional[int] = ..., version: _Optional[int] = ..., schedule: _Optional[str] = ..., scheduled_for: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., unread_signal_count: _Optional[int] = ...) -> None: ...
+
+class SignalView(_message.Message):
+    __slots__ = ("name", "id", "sent_at", "payload_json")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    SENT_AT_FIELD_NUMBER: _ClassVar[int]
+    PAYLOAD_JSON_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    id: str
+    sent_at: _timestamp_pb2.Timestamp
+    payload_json: str
+    def __init__(self, name: _Optional[str] = ..., id: _Optional[str] = ..., sent_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., payload_json: _Optional[str] = ...) -> None: ...
+
+class Decision(_message.Message):
+    __slots__ = ("approved", "by", "comment", "decided_at")
+    APPROVED_FIELD_NUMBER: _ClassVar[int]
+    BY_FIELD_NUMBER: _ClassVar[int]
+    COMMENT_FIELD_NUMBER: _ClassVar[int]
+    DECIDED_AT_FIELD_NUMBER: _ClassVar[int]
+    approved: bool
+    by: str
+    comment: str
+    decided_at: _timestamp_pb2.Timestamp
+    def __init__(self, approved: _Optional[bool] = ..., by: _Optional[str] = ..., comment: _Optional[str] = ..., decided_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ...) -> None: ...
 
 class StageView(_message.Message):
-    __slots__ = ("name", "handler", "status", "waiting_on", "input_json", "output_json", "progress_json", "attempts", "omitted", "retry_count", "next_retry_at", "error", "labels", "event", "appended_by", "position", "created_at", "ended_at")
+    __slots__ = ("name", "handler", "status", "waiting_on", "input_json", "output_json", "progress_json", "attempts", "omitted", "retry_count", "next_retry_at", "error", "labels", "event", "appended_by", "position", "created_at", "ended_at", "approval_message", "decision", "poll_count", "poll_started_at", "deadline")
     class LabelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -190,6 +226,11 @@ class StageView(_message.Message):
     POSITION_FIELD_NUMBER: _ClassVar[int]
     CREATED_AT_FIELD_NUMBER: _ClassVar[int]
     ENDED_AT_FIELD_NUMBER: _ClassVar[int]
+    APPROVAL_MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    DECISION_FIELD_NUMBER: _ClassVar[int]
+    POLL_COUNT_FIELD_NUMBER: _ClassVar[int]
+    POLL_STARTED_AT_FIELD_NUMBER: _ClassVar[int]
+    DEADLINE_FIELD_NUMBER: _ClassVar[int]
     name: str
     handler: str
     status: StageStatus
@@ -208,7 +249,12 @@ class StageView(_message.Message):
     position: int
     created_at: _timestamp_pb2.Timestamp
     ended_at: _timestamp_pb2.Timestamp
-    def __init__(self, name: _Optional[str] = ..., handler: _Optional[str] = ..., status: _Optional[_Union[StageStatus, str]] = ..., waiting_on: _Optional[str] = ..., input_json: _Optional[str] = ..., output_json: _Optional[str] = ..., progress_json: _Optional[str] = ..., attempts: _Optional[_Iterable[_Union[Attempt, _Mapping]]] = ..., omitted: _Optional[_Iterable[_Union[StagePart, str]]] = ..., retry_count: _Optional[int] = ..., next_retry_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., labels: _Optional[_Mapping[str, str]] = ..., event: _Optional[bool] = ..., appended_by: _Optional[str] = ..., position: _Optional[int] = ..., created_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., ended_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ...) -> None: ...
+    approval_message: str
+    decision: Decision
+    poll_count: int
+    poll_started_at: _timestamp_pb2.Timestamp
+    deadline: _timestamp_pb2.Timestamp
+    def __init__(self, name: _Optional[str] = ..., handler: _Optional[str] = ..., status: _Optional[_Union[StageStatus, str]] = ..., waiting_on: _Optional[str] = ..., input_json: _Optional[str] = ..., output_json: _Optional[str] = ..., progress_json: _Optional[str] = ..., attempts: _Optional[_Iterable[_Union[Attempt, _Mapping]]] = ..., omitted: _Optional[_Iterable[_Union[StagePart, str]]] = ..., retry_count: _Optional[int] = ..., next_retry_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., labels: _Optional[_Mapping[str, str]] = ..., event: _Optional[bool] = ..., appended_by: _Optional[str] = ..., position: _Optional[int] = ..., created_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., ended_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., approval_message: _Optional[str] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., poll_count: _Optional[int] = ..., poll_started_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., deadline: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ...) -> None: ...
 
 class Attempt(_message.Message):
     __slots__ = ("number", "execution_id", "worker_id", "started_at", "ended_at", "outcome", "error")

@@ -4,12 +4,24 @@ from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from perdure.v1 import pipeline_pb2 as _pipeline_pb2
 from perdure.v1 import run_pb2 as _run_pb2
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from collections.abc import Iterable as _Iterable, Mapping as _Mapping
 from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+class SignalResult(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    SIGNAL_RESULT_UNSPECIFIED: _ClassVar[SignalResult]
+    SIGNAL_RESULT_DELIVERED: _ClassVar[SignalResult]
+    SIGNAL_RESULT_BUFFERED: _ClassVar[SignalResult]
+    SIGNAL_RESULT_DUPLICATE: _ClassVar[SignalResult]
+SIGNAL_RESULT_UNSPECIFIED: SignalResult
+SIGNAL_RESULT_DELIVERED: SignalResult
+SIGNAL_RESULT_BUFFERED: SignalResult
+SIGNAL_RESULT_DUPLICATE: SignalResult
 
 class StartRunRequest(_message.Message):
     __slots__ = ("pipeline", "idempotency_key", "request_id")
@@ -64,7 +76,7 @@ class GetRunRequest(_message.Message):
     def __init__(self, run_id: _Optional[str] = ..., page_token: _Optional[str] = ...) -> None: ...
 
 class GetRunResponse(_message.Message):
-    __slots__ = ("run", "values_json", "stages", "next_page_token")
+    __slots__ = ("run", "values_json", "stages", "next_page_token", "unread_signals")
     class ValuesJsonEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -76,11 +88,13 @@ class GetRunResponse(_message.Message):
     VALUES_JSON_FIELD_NUMBER: _ClassVar[int]
     STAGES_FIELD_NUMBER: _ClassVar[int]
     NEXT_PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    UNREAD_SIGNALS_FIELD_NUMBER: _ClassVar[int]
     run: _run_pb2.RunSummary
     values_json: _containers.ScalarMap[str, str]
     stages: _containers.RepeatedCompositeFieldContainer[_run_pb2.StageView]
     next_page_token: str
-    def __init__(self, run: _Optional[_Union[_run_pb2.RunSummary, _Mapping]] = ..., values_json: _Optional[_Mapping[str, str]] = ..., stages: _Optional[_Iterable[_Union[_run_pb2.StageView, _Mapping]]] = ..., next_page_token: _Optional[str] = ...) -> None: ...
+    unread_signals: _containers.RepeatedCompositeFieldContainer[_run_pb2.SignalView]
+    def __init__(self, run: _Optional[_Union[_run_pb2.RunSummary, _Mapping]] = ..., values_json: _Optional[_Mapping[str, str]] = ..., stages: _Optional[_Iterable[_Union[_run_pb2.StageView, _Mapping]]] = ..., next_page_token: _Optional[str] = ..., unread_signals: _Optional[_Iterable[_Union[_run_pb2.SignalView, _Mapping]]] = ...) -> None: ...
 
 class ReadStageRequest(_message.Message):
     __slots__ = ("run_id", "position", "part", "page_token")
@@ -105,7 +119,7 @@ class ReadStageResponse(_message.Message):
     def __init__(self, text: _Optional[str] = ..., attempts: _Optional[_Iterable[_Union[_run_pb2.Attempt, _Mapping]]] = ..., next_page_token: _Optional[str] = ...) -> None: ...
 
 class ListRunsRequest(_message.Message):
-    __slots__ = ("statuses", "name", "labels", "idempotency_key", "page_size", "page_token")
+    __slots__ = ("statuses", "name", "labels", "idempotency_key", "page_size", "page_token", "schedule")
     class LabelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -119,13 +133,15 @@ class ListRunsRequest(_message.Message):
     IDEMPOTENCY_KEY_FIELD_NUMBER: _ClassVar[int]
     PAGE_SIZE_FIELD_NUMBER: _ClassVar[int]
     PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    SCHEDULE_FIELD_NUMBER: _ClassVar[int]
     statuses: _containers.RepeatedScalarFieldContainer[_run_pb2.RunStatus]
     name: str
     labels: _containers.ScalarMap[str, str]
     idempotency_key: str
     page_size: int
     page_token: str
-    def __init__(self, statuses: _Optional[_Iterable[_Union[_run_pb2.RunStatus, str]]] = ..., name: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., idempotency_key: _Optional[str] = ..., page_size: _Optional[int] = ..., page_token: _Optional[str] = ...) -> None: ...
+    schedule: str
+    def __init__(self, statuses: _Optional[_Iterable[_Union[_run_pb2.RunStatus, str]]] = ..., name: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., idempotency_key: _Optional[str] = ..., page_size: _Optional[int] = ..., page_token: _Optional[str] = ..., schedule: _Optional[str] = ...) -> None: ...
 
 class ListRunsResponse(_message.Message):
     __slots__ = ("runs", "next_page_token")
@@ -156,18 +172,22 @@ class GetResultResponse(_message.Message):
     def __init__(self, status: _Optional[_Union[_run_pb2.RunStatus, str]] = ..., output_json: _Optional[str] = ..., failed_stage: _Optional[str] = ..., error: _Optional[_Union[_run_pb2.Error, _Mapping]] = ...) -> None: ...
 
 class WaitRunRequest(_message.Message):
-    __slots__ = ("run_id", "wait_seconds")
+    __slots__ = ("run_id", "wait_seconds", "after_version")
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
     WAIT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    AFTER_VERSION_FIELD_NUMBER: _ClassVar[int]
     run_id: str
     wait_seconds: float
-    def __init__(self, run_id: _Optional[str] = ..., wait_seconds: _Optional[float] = ...) -> None: ...
+    after_version: int
+    def __init__(self, run_id: _Optional[str] = ..., wait_seconds: _Optional[float] = ..., after_version: _Optional[int] = ...) -> None: ...
 
 class WaitRunResponse(_message.Message):
-    __slots__ = ("status",)
+    __slots__ = ("status", "version")
     STATUS_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
     status: _run_pb2.RunStatus
-    def __init__(self, status: _Optional[_Union[_run_pb2.RunStatus, str]] = ...) -> None: ...
+    version: int
+    def __init__(self, status: _Optional[_Union[_run_pb2.RunStatus, str]] = ..., version: _Optional[int] = ...) -> None: ...
 
 class CancelRunRequest(_message.Message):
     __slots__ = ("run_id", "force", "request_id")
@@ -184,6 +204,142 @@ class CancelRunResponse(_message.Message):
     STATUS_FIELD_NUMBER: _ClassVar[int]
     status: _run_pb2.RunStatus
     def __init__(self, status: _Optional[_Union[_run_pb2.RunStatus, str]] = ...) -> None: ...
+
+class SignalRunRequest(_message.Message):
+    __slots__ = ("run_id", "name", "payload_json", "id", "request_id")
+    RUN_ID_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    PAYLOAD_JSON_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    run_id: str
+    name: str
+    payload_json: str
+    id: str
+    request_id: str
+    def __init__(self, run_id: _Optional[str] = ..., name: _Optional[str] = ..., payload_json: _Optional[str] = ..., id: _Optional[str] = ..., request_id: _Optional[str] = ...) -> None: ...
+
+class SignalRunResponse(_message.Message):
+    __slots__ = ("result",)
+    RESULT_FIELD_NUMBER: _ClassVar[int]
+    result: SignalResult
+    def __init__(self, result: _Optional[_Union[SignalResult, str]] = ...) -> None: ...
+
+class ApproveStageRequest(_message.Message):
+    __slots__ = ("run_id", "stage", "by", "comment", "request_id")
+    RUN_ID_FIELD_NUMBER: _ClassVar[int]
+    STAGE_FIELD_NUMBER: _ClassVar[int]
+    BY_FIELD_NUMBER: _ClassVar[int]
+    COMMENT_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    run_id: str
+    stage: str
+    by: str
+    comment: str
+    request_id: str
+    def __init__(self, run_id: _Optional[str] = ..., stage: _Optional[str] = ..., by: _Optional[str] = ..., comment: _Optional[str] = ..., request_id: _Optional[str] = ...) -> None: ...
+
+class ApproveStageResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class RejectStageRequest(_message.Message):
+    __slots__ = ("run_id", "stage", "by", "reason", "request_id")
+    RUN_ID_FIELD_NUMBER: _ClassVar[int]
+    STAGE_FIELD_NUMBER: _ClassVar[int]
+    BY_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    run_id: str
+    stage: str
+    by: str
+    reason: str
+    request_id: str
+    def __init__(self, run_id: _Optional[str] = ..., stage: _Optional[str] = ..., by: _Optional[str] = ..., reason: _Optional[str] = ..., request_id: _Optional[str] = ...) -> None: ...
+
+class RejectStageResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class PauseRunRequest(_message.Message):
+    __slots__ = ("run_id", "request_id")
+    RUN_ID_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    run_id: str
+    request_id: str
+    def __init__(self, run_id: _Optional[str] = ..., request_id: _Optional[str] = ...) -> None: ...
+
+class PauseRunResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ResumeRunRequest(_message.Message):
+    __slots__ = ("run_id", "request_id")
+    RUN_ID_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    run_id: str
+    request_id: str
+    def __init__(self, run_id: _Optional[str] = ..., request_id: _Optional[str] = ...) -> None: ...
+
+class ResumeRunResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class RerunStageRequest(_message.Message):
+    __slots__ = ("run_id", "stage", "force", "request_id")
+    RUN_ID_FIELD_NUMBER: _ClassVar[int]
+    STAGE_FIELD_NUMBER: _ClassVar[int]
+    FORCE_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    run_id: str
+    stage: str
+    force: bool
+    request_id: str
+    def __init__(self, run_id: _Optional[str] = ..., stage: _Optional[str] = ..., force: _Optional[bool] = ..., request_id: _Optional[str] = ...) -> None: ...
+
+class RerunStageResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class SkipStageRequest(_message.Message):
+    __slots__ = ("run_id", "stage", "request_id")
+    RUN_ID_FIELD_NUMBER: _ClassVar[int]
+    STAGE_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    run_id: str
+    stage: str
+    request_id: str
+    def __init__(self, run_id: _Optional[str] = ..., stage: _Optional[str] = ..., request_id: _Optional[str] = ...) -> None: ...
+
+class SkipStageResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ExtendRunRequest(_message.Message):
+    __slots__ = ("run_id", "stages", "request_id")
+    RUN_ID_FIELD_NUMBER: _ClassVar[int]
+    STAGES_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    run_id: str
+    stages: _containers.RepeatedCompositeFieldContainer[_pipeline_pb2.Stage]
+    request_id: str
+    def __init__(self, run_id: _Optional[str] = ..., stages: _Optional[_Iterable[_Union[_pipeline_pb2.Stage, _Mapping]]] = ..., request_id: _Optional[str] = ...) -> None: ...
+
+class ExtendRunResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class DeleteRunRequest(_message.Message):
+    __slots__ = ("run_id", "request_id")
+    RUN_ID_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    run_id: str
+    request_id: str
+    def __init__(self, run_id: _Optional[str] = ..., request_id: _Optional[str] = ...) -> None: ...
+
+class DeleteRunResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
 
 class ListWorkersRequest(_message.Message):
     __slots__ = ("page_token",)

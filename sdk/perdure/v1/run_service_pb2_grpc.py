@@ -26,13 +26,13 @@ if _version_not_supported:
 
 
 class RunServiceStub:
-    """Starts, reads and cancels runs. What a call acknowledges is on disk.
+    """Starts, reads and controls runs. What a call acknowledges is on disk.
 
     A call that changes something takes a `request_id`: any unique string, which makes the call safe
     to repeat. A repeat gets the first answer and changes nothing. Another request under a used id is
     ALREADY_EXISTS.
 
-    An unknown run is NOT_FOUND. A paged reply has a `next_page_token` until the last page; send it
+    An unknown run or stage is NOT_FOUND. A paged reply has a `next_page_token` until the last page; send it
     back as `page_token` in an otherwise unchanged request.
     """
 
@@ -82,6 +82,51 @@ class RunServiceStub:
                 request_serializer=perdure_dot_v1_dot_run__service__pb2.CancelRunRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_run__service__pb2.CancelRunResponse.FromString,
                 _registered_method=True)
+        self.SignalRun = channel.unary_unary(
+                '/perdure.v1.RunService/SignalRun',
+                request_serializer=perdure_dot_v1_dot_run__service__pb2.SignalRunRequest.SerializeToString,
+                response_deserializer=perdure_dot_v1_dot_run__service__pb2.SignalRunResponse.FromString,
+                _registered_method=True)
+        self.ApproveStage = channel.unary_unary(
+                '/perdure.v1.RunService/ApproveStage',
+                request_serializer=perdure_dot_v1_dot_run__service__pb2.ApproveStageRequest.SerializeToString,
+                response_deserializer=perdure_dot_v1_dot_run__service__pb2.ApproveStageResponse.FromString,
+                _registered_method=True)
+        self.RejectStage = channel.unary_unary(
+                '/perdure.v1.RunService/RejectStage',
+                request_serializer=perdure_dot_v1_dot_run__service__pb2.RejectStageRequest.SerializeToString,
+                response_deserializer=perdure_dot_v1_dot_run__service__pb2.RejectStageResponse.FromString,
+                _registered_method=True)
+        self.PauseRun = channel.unary_unary(
+                '/perdure.v1.RunService/PauseRun',
+                request_serializer=perdure_dot_v1_dot_run__service__pb2.PauseRunRequest.SerializeToString,
+                response_deserializer=perdure_dot_v1_dot_run__service__pb2.PauseRunResponse.FromString,
+                _registered_method=True)
+        self.ResumeRun = channel.unary_unary(
+                '/perdure.v1.RunService/ResumeRun',
+                request_serializer=perdure_dot_v1_dot_run__service__pb2.ResumeRunRequest.SerializeToString,
+                response_deserializer=perdure_dot_v1_dot_run__service__pb2.ResumeRunResponse.FromString,
+                _registered_method=True)
+        self.RerunStage = channel.unary_unary(
+                '/perdure.v1.RunService/RerunStage',
+                request_serializer=perdure_dot_v1_dot_run__service__pb2.RerunStageRequest.SerializeToString,
+                response_deserializer=perdure_dot_v1_dot_run__service__pb2.RerunStageResponse.FromString,
+                _registered_method=True)
+        self.SkipStage = channel.unary_unary(
+                '/perdure.v1.RunService/SkipStage',
+                request_serializer=perdure_dot_v1_dot_run__service__pb2.SkipStageRequest.SerializeToString,
+                response_deserializer=perdure_dot_v1_dot_run__service__pb2.SkipStageResponse.FromString,
+                _registered_method=True)
+        self.ExtendRun = channel.unary_unary(
+                '/perdure.v1.RunService/ExtendRun',
+                request_serializer=perdure_dot_v1_dot_run__service__pb2.ExtendRunRequest.SerializeToString,
+                response_deserializer=perdure_dot_v1_dot_run__service__pb2.ExtendRunResponse.FromString,
+                _registered_method=True)
+        self.DeleteRun = channel.unary_unary(
+                '/perdure.v1.RunService/DeleteRun',
+                request_serializer=perdure_dot_v1_dot_run__service__pb2.DeleteRunRequest.SerializeToString,
+                response_deserializer=perdure_dot_v1_dot_run__service__pb2.DeleteRunResponse.FromString,
+                _registered_method=True)
         self.ListWorkers = channel.unary_unary(
                 '/perdure.v1.RunService/ListWorkers',
                 request_serializer=perdure_dot_v1_dot_run__service__pb2.ListWorkersRequest.SerializeToString,
@@ -90,13 +135,13 @@ class RunServiceStub:
 
 
 class RunServiceServicer:
-    """Starts, reads and cancels runs. What a call acknowledges is on disk.
+    """Starts, reads and controls runs. What a call acknowledges is on disk.
 
     A call that changes something takes a `request_id`: any unique string, which makes the call safe
     to repeat. A repeat gets the first answer and changes nothing. Another request under a used id is
     ALREADY_EXISTS.
 
-    An unknown run is NOT_FOUND. A paged reply has a `next_page_token` until the last page; send it
+    An unknown run or stage is NOT_FOUND. A paged reply has a `next_page_token` until the last page; send it
     back as `page_token` in an otherwise unchanged request.
     """
 
@@ -146,7 +191,7 @@ class RunServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def WaitRun(self, request, context):
-        """Waits for a run to end, and says only whether it has.
+        """Waits for a run to end, or to change. To watch a run, call this and GetRun in turn.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -157,6 +202,89 @@ class RunServiceServicer:
         cancelled run is fine.
 
         FAILED_PRECONDITION: the run has completed or failed.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SignalRun(self, request, context):
+        """Gives a signal to the first stage that waits for its name, in the same transaction, or else stores
+        it for the next. Signals of one name are first in, first out.
+
+        FAILED_PRECONDITION: the run has ended, or holds 100,000 unread signals.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ApproveStage(self, request, context):
+        """Completes a stage that waits for approval. Approving it again changes nothing.
+
+        FAILED_PRECONDITION: it was rejected, or is not waiting.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RejectStage(self, request, context):
+        """Fails a stage that waits for approval with BUSINESS_REJECTED. Rejecting it again changes nothing.
+
+        FAILED_PRECONDITION: it was approved, or is not waiting.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PauseRun(self, request, context):
+        """Stops new leases. Results, signals, decisions and timers still apply.
+
+        FAILED_PRECONDITION: the run has ended.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ResumeRun(self, request, context):
+        """Undoes a pause.
+
+        FAILED_PRECONDITION: the run has ended, and was not paused.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RerunStage(self, request, context):
+        """Resets a stage and all that follows from it, and reopens the run. Their appends, decisions,
+        deadlines and progress go; the context and earlier attempts stay. It lifts no pause.
+
+        FAILED_PRECONDITION: nothing has failed, or the stage depends on another that has.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SkipStage(self, request, context):
+        """Ends an open or failed stage as SKIPPED and lets its dependents run. It lifts no pause.
+
+        FAILED_PRECONDITION: the stage has completed, or the run is cancelled.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ExtendRun(self, request, context):
+        """Adds stages at the end of a run. They may depend on any of its stages.
+
+        FAILED_PRECONDITION: the run has ended.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeleteRun(self, request, context):
+        """Removes a run and all that it stored, and frees its idempotency key.
+
+        FAILED_PRECONDITION: the run is open.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -212,6 +340,51 @@ def add_RunServiceServicer_to_server(servicer, server):
                     request_deserializer=perdure_dot_v1_dot_run__service__pb2.CancelRunRequest.FromString,
                     response_serializer=perdure_dot_v1_dot_run__service__pb2.CancelRunResponse.SerializeToString,
             ),
+            'SignalRun': grpc.unary_unary_rpc_method_handler(
+                    servicer.SignalRun,
+                    request_deserializer=perdure_dot_v1_dot_run__service__pb2.SignalRunRequest.FromString,
+                    response_serializer=perdure_dot_v1_dot_run__service__pb2.SignalRunResponse.SerializeToString,
+            ),
+            'ApproveStage': grpc.unary_unary_rpc_method_handler(
+                    servicer.ApproveStage,
+                    request_deserializer=perdure_dot_v1_dot_run__service__pb2.ApproveStageRequest.FromString,
+                    response_serializer=perdure_dot_v1_dot_run__service__pb2.ApproveStageResponse.SerializeToString,
+            ),
+            'RejectStage': grpc.unary_unary_rpc_method_handler(
+                    servicer.RejectStage,
+                    request_deserializer=perdure_dot_v1_dot_run__service__pb2.RejectStageRequest.FromString,
+                    response_serializer=perdure_dot_v1_dot_run__service__pb2.RejectStageResponse.SerializeToString,
+            ),
+            'PauseRun': grpc.unary_unary_rpc_method_handler(
+                    servicer.PauseRun,
+                    request_deserializer=perdure_dot_v1_dot_run__service__pb2.PauseRunRequest.FromString,
+                    response_serializer=perdure_dot_v1_dot_run__service__pb2.PauseRunResponse.SerializeToString,
+            ),
+            'ResumeRun': grpc.unary_unary_rpc_method_handler(
+                    servicer.ResumeRun,
+                    request_deserializer=perdure_dot_v1_dot_run__service__pb2.ResumeRunRequest.FromString,
+                    response_serializer=perdure_dot_v1_dot_run__service__pb2.ResumeRunResponse.SerializeToString,
+            ),
+            'RerunStage': grpc.unary_unary_rpc_method_handler(
+                    servicer.RerunStage,
+                    request_deserializer=perdure_dot_v1_dot_run__service__pb2.RerunStageRequest.FromString,
+                    response_serializer=perdure_dot_v1_dot_run__service__pb2.RerunStageResponse.SerializeToString,
+            ),
+            'SkipStage': grpc.unary_unary_rpc_method_handler(
+                    servicer.SkipStage,
+                    request_deserializer=perdure_dot_v1_dot_run__service__pb2.SkipStageRequest.FromString,
+                    response_serializer=perdure_dot_v1_dot_run__service__pb2.SkipStageResponse.SerializeToString,
+            ),
+            'ExtendRun': grpc.unary_unary_rpc_method_handler(
+                    servicer.ExtendRun,
+                    request_deserializer=perdure_dot_v1_dot_run__service__pb2.ExtendRunRequest.FromString,
+                    response_serializer=perdure_dot_v1_dot_run__service__pb2.ExtendRunResponse.SerializeToString,
+            ),
+            'DeleteRun': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteRun,
+                    request_deserializer=perdure_dot_v1_dot_run__service__pb2.DeleteRunRequest.FromString,
+                    response_serializer=perdure_dot_v1_dot_run__service__pb2.DeleteRunResponse.SerializeToString,
+            ),
             'ListWorkers': grpc.unary_unary_rpc_method_handler(
                     servicer.ListWorkers,
                     request_deserializer=perdure_dot_v1_dot_run__service__pb2.ListWorkersRequest.FromString,
@@ -226,13 +399,13 @@ def add_RunServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class RunService:
-    """Starts, reads and cancels runs. What a call acknowledges is on disk.
+    """Starts, reads and controls runs. What a call acknowledges is on disk.
 
     A call that changes something takes a `request_id`: any unique string, which makes the call safe
     to repeat. A repeat gets the first answer and changes nothing. Another request under a used id is
     ALREADY_EXISTS.
 
-    An unknown run is NOT_FOUND. A paged reply has a `next_page_token` until the last page; send it
+    An unknown run or stage is NOT_FOUND. A paged reply has a `next_page_token` until the last page; send it
     back as `page_token` in an otherwise unchanged request.
     """
 
@@ -442,6 +615,249 @@ class RunService:
             '/perdure.v1.RunService/CancelRun',
             perdure_dot_v1_dot_run__service__pb2.CancelRunRequest.SerializeToString,
             perdure_dot_v1_dot_run__service__pb2.CancelRunResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SignalRun(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/perdure.v1.RunService/SignalRun',
+            perdure_dot_v1_dot_run__service__pb2.SignalRunRequest.SerializeToString,
+            perdure_dot_v1_dot_run__service__pb2.SignalRunResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ApproveStage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/perdure.v1.RunService/ApproveStage',
+            perdure_dot_v1_dot_run__service__pb2.ApproveStageRequest.SerializeToString,
+            perdure_dot_v1_dot_run__service__pb2.ApproveStageResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RejectStage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/perdure.v1.RunService/RejectStage',
+            perdure_dot_v1_dot_run__service__pb2.RejectStageRequest.SerializeToString,
+            perdure_dot_v1_dot_run__service__pb2.RejectStageResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PauseRun(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/perdure.v1.RunService/PauseRun',
+            perdure_dot_v1_dot_run__service__pb2.PauseRunRequest.SerializeToString,
+            perdure_dot_v1_dot_run__service__pb2.PauseRunResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ResumeRun(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/perdure.v1.RunService/ResumeRun',
+            perdure_dot_v1_dot_run__service__pb2.ResumeRunRequest.SerializeToString,
+            perdure_dot_v1_dot_run__service__pb2.ResumeRunResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RerunStage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/perdure.v1.RunService/RerunStage',
+            perdure_dot_v1_dot_run__service__pb2.RerunStageRequest.SerializeToString,
+            perdure_dot_v1_dot_run__service__pb2.RerunStageResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SkipStage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/perdure.v1.RunService/SkipStage',
+            perdure_dot_v1_dot_run__service__pb2.SkipStageRequest.SerializeToString,
+            perdure_dot_v1_dot_run__service__pb2.SkipStageResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ExtendRun(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/perdure.v1.RunService/ExtendRun',
+            perdure_dot_v1_dot_run__service__pb2.ExtendRunRequest.SerializeToString,
+            perdure_dot_v1_dot_run__service__pb2.ExtendRunResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeleteRun(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/perdure.v1.RunService/DeleteRun',
+            perdure_dot_v1_dot_run__service__pb2.DeleteRunRequest.SerializeToString,
+            perdure_dot_v1_dot_run__service__pb2.DeleteRunResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -38,18 +38,20 @@ class LeaseRequest(_message.Message):
     def __init__(self, worker_id: _Optional[str] = ..., handlers: _Optional[_Iterable[_Union[HandlerOffer, _Mapping]]] = ..., max_tasks: _Optional[int] = ..., wait_seconds: _Optional[float] = ..., session_id: _Optional[str] = ...) -> None: ...
 
 class HandlerOffer(_message.Message):
-    __slots__ = ("name", "max_tasks", "timeout_seconds", "progress_timeout_seconds", "retry")
+    __slots__ = ("name", "max_tasks", "timeout_seconds", "progress_timeout_seconds", "retry", "poll")
     NAME_FIELD_NUMBER: _ClassVar[int]
     MAX_TASKS_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     PROGRESS_TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     RETRY_FIELD_NUMBER: _ClassVar[int]
+    POLL_FIELD_NUMBER: _ClassVar[int]
     name: str
     max_tasks: int
     timeout_seconds: float
     progress_timeout_seconds: float
     retry: _pipeline_pb2.Retry
-    def __init__(self, name: _Optional[str] = ..., max_tasks: _Optional[int] = ..., timeout_seconds: _Optional[float] = ..., progress_timeout_seconds: _Optional[float] = ..., retry: _Optional[_Union[_pipeline_pb2.Retry, _Mapping]] = ...) -> None: ...
+    poll: _pipeline_pb2.Poll
+    def __init__(self, name: _Optional[str] = ..., max_tasks: _Optional[int] = ..., timeout_seconds: _Optional[float] = ..., progress_timeout_seconds: _Optional[float] = ..., retry: _Optional[_Union[_pipeline_pb2.Retry, _Mapping]] = ..., poll: _Optional[_Union[_pipeline_pb2.Poll, _Mapping]] = ...) -> None: ...
 
 class LeaseResponse(_message.Message):
     __slots__ = ("tasks",)
@@ -58,7 +60,7 @@ class LeaseResponse(_message.Message):
     def __init__(self, tasks: _Optional[_Iterable[_Union[Task, _Mapping]]] = ...) -> None: ...
 
 class Task(_message.Message):
-    __slots__ = ("lease_token", "lease_seconds", "run_id", "stage", "handler", "input_json", "attempt", "execution_id", "idempotency_key", "values_json", "secrets_json", "outputs", "next_page_token", "progress_json", "timeout_seconds", "progress_timeout_seconds")
+    __slots__ = ("lease_token", "lease_seconds", "run_id", "stage", "handler", "input_json", "attempt", "execution_id", "idempotency_key", "values_json", "secrets_json", "outputs", "next_page_token", "progress_json", "timeout_seconds", "progress_timeout_seconds", "scheduled_for")
     class ValuesJsonEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -89,6 +91,7 @@ class Task(_message.Message):
     PROGRESS_JSON_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     PROGRESS_TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    SCHEDULED_FOR_FIELD_NUMBER: _ClassVar[int]
     lease_token: str
     lease_seconds: float
     run_id: str
@@ -105,7 +108,8 @@ class Task(_message.Message):
     progress_json: str
     timeout_seconds: float
     progress_timeout_seconds: float
-    def __init__(self, lease_token: _Optional[str] = ..., lease_seconds: _Optional[float] = ..., run_id: _Optional[str] = ..., stage: _Optional[str] = ..., handler: _Optional[str] = ..., input_json: _Optional[str] = ..., attempt: _Optional[int] = ..., execution_id: _Optional[str] = ..., idempotency_key: _Optional[str] = ..., values_json: _Optional[_Mapping[str, str]] = ..., secrets_json: _Optional[_Mapping[str, str]] = ..., outputs: _Optional[_Iterable[_Union[StageOutput, _Mapping]]] = ..., next_page_token: _Optional[str] = ..., progress_json: _Optional[str] = ..., timeout_seconds: _Optional[float] = ..., progress_timeout_seconds: _Optional[float] = ...) -> None: ...
+    scheduled_for: _timestamp_pb2.Timestamp
+    def __init__(self, lease_token: _Optional[str] = ..., lease_seconds: _Optional[float] = ..., run_id: _Optional[str] = ..., stage: _Optional[str] = ..., handler: _Optional[str] = ..., input_json: _Optional[str] = ..., attempt: _Optional[int] = ..., execution_id: _Optional[str] = ..., idempotency_key: _Optional[str] = ..., values_json: _Optional[_Mapping[str, str]] = ..., secrets_json: _Optional[_Mapping[str, str]] = ..., outputs: _Optional[_Iterable[_Union[StageOutput, _Mapping]]] = ..., next_page_token: _Optional[str] = ..., progress_json: _Optional[str] = ..., timeout_seconds: _Optional[float] = ..., progress_timeout_seconds: _Optional[float] = ..., scheduled_for: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ...) -> None: ...
 
 class StageOutput(_message.Message):
     __slots__ = ("stage", "output_json")
@@ -192,12 +196,14 @@ class Result(_message.Message):
     def __init__(self, lease_token: _Optional[str] = ..., success: _Optional[_Union[Success, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., released: _Optional[_Union[Released, _Mapping]] = ..., patch: _Optional[_Union[ContextPatch, _Mapping]] = ..., notes: _Optional[_Union[Notes, _Mapping]] = ...) -> None: ...
 
 class Success(_message.Message):
-    __slots__ = ("output_json", "append")
+    __slots__ = ("output_json", "append", "await_approval")
     OUTPUT_JSON_FIELD_NUMBER: _ClassVar[int]
     APPEND_FIELD_NUMBER: _ClassVar[int]
+    AWAIT_APPROVAL_FIELD_NUMBER: _ClassVar[int]
     output_json: str
     append: _containers.RepeatedCompositeFieldContainer[_pipeline_pb2.Stage]
-    def __init__(self, output_json: _Optional[str] = ..., append: _Optional[_Iterable[_Union[_pipeline_pb2.Stage, _Mapping]]] = ...) -> None: ...
+    await_approval: _pipeline_pb2.Approval
+    def __init__(self, output_json: _Optional[str] = ..., append: _Optional[_Iterable[_Union[_pipeline_pb2.Stage, _Mapping]]] = ..., await_approval: _Optional[_Union[_pipeline_pb2.Approval, _Mapping]] = ...) -> None: ...
 
 class Failure(_message.Message):
     __slots__ = ("code", "message", "traceback", "retryable", "retry_after_seconds", "details_json")

@@ -37,9 +37,9 @@ class WorkerServiceStub:
     5. To shut down: stop leasing, go on renewing while handlers finish, and report the rest as
     `released`.
 
-    An attempt is superseded by a newer lease on its stage, by its timeout, or by its stage's end.
-    From then on its token changes nothing. Expiry alone does not supersede it: a late result still
-    counts if no other worker has taken the stage.
+    An attempt is superseded by a newer lease on its stage, by its timeout, by its stage's end or by a
+    rerun. From then on its token changes nothing. Expiry alone does not supersede it: a late result
+    still counts if no other worker has taken the stage.
 
     The lease token makes each of these calls safe to repeat, so they need no request id. A Lease
     whose reply is lost leaves leases that nobody renews; they expire and are offered again.
@@ -90,9 +90,9 @@ class WorkerServiceServicer:
     5. To shut down: stop leasing, go on renewing while handlers finish, and report the rest as
     `released`.
 
-    An attempt is superseded by a newer lease on its stage, by its timeout, or by its stage's end.
-    From then on its token changes nothing. Expiry alone does not supersede it: a late result still
-    counts if no other worker has taken the stage.
+    An attempt is superseded by a newer lease on its stage, by its timeout, by its stage's end or by a
+    rerun. From then on its token changes nothing. Expiry alone does not supersede it: a late result
+    still counts if no other worker has taken the stage.
 
     The lease token makes each of these calls safe to repeat, so they need no request id. A Lease
     whose reply is lost leaves leases that nobody renews; they expire and are offered again.
@@ -191,9 +191,9 @@ class WorkerService:
     5. To shut down: stop leasing, go on renewing while handlers finish, and report the rest as
     `released`.
 
-    An attempt is superseded by a newer lease on its stage, by its timeout, or by its stage's end.
-    From then on its token changes nothing. Expiry alone does not supersede it: a late result still
-    counts if no other worker has taken the stage.
+    An attempt is superseded by a newer lease on its stage, by its timeout, by its stage's end or by a
+    rerun. From then on its token changes nothing. Expiry alone does not supersede it: a late result
+    still counts if no other worker has taken the stage.
 
     The lease token makes each of these calls safe to repeat, so they need no request id. A Lease
     whose reply is lost leaves leases that nobody renews; they expire and are offered again.

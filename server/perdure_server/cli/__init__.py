@@ -1,11 +1,12 @@
 """The `perdure` command."""
 
 import sys
+from collections.abc import Callable
 
 import typer
 
 from perdure import PerdureError
-from perdure_server.cli import runs, serve, work
+from perdure_server.cli import control, runs, schedules, serve, work
 from perdure_server.cli.output import plain
 
 cli = typer.Typer(
@@ -16,8 +17,25 @@ cli = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-for command in (serve.server, work.worker, runs.runs, runs.show, runs.logs, runs.cancel):
-    cli.command()(command)
+_PANELS: dict[str, list[Callable[..., None]]] = {
+    "Serve": [serve.server, work.worker],
+    "Look": [runs.runs, runs.show, runs.watch, runs.logs, runs.workers],
+    "Start and answer": [control.start, control.signal, control.approve, control.reject],
+    "Control": [
+        control.cancel,
+        control.pause,
+        control.resume,
+        control.rerun,
+        control.skip,
+        control.append,
+        control.delete,
+    ],
+}
+
+for panel, commands in _PANELS.items():
+    for command in commands:
+        cli.command(rich_help_panel=panel)(command)
+cli.add_typer(schedules.commands, name="schedule", rich_help_panel="Start and answer")
 
 
 def main() -> None:

@@ -1,10 +1,12 @@
 """Options that several commands take."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from perdure import InvalidRequest
+from perdure._transport import DEFAULT_ADDRESS as DEFAULT_ADDRESS
 
 Address = Annotated[str, typer.Option(envvar="PERDURE_ADDRESS", metavar="HOST:PORT", help="The server.")]
 Timeout = Annotated[
@@ -13,6 +15,7 @@ Timeout = Annotated[
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 RunId = Annotated[str, typer.Argument(metavar="RUN", help="The run's id.")]
+PipelineFile = Annotated[Path, typer.Argument(help="A pipeline, in JSON.")]
 Labels = Annotated[
     list[str] | None,
     typer.Option("--label", metavar="KEY=VALUE", help="Only with this label. Can be repeated."),

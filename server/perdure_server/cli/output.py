@@ -4,6 +4,7 @@ import dataclasses
 import json
 import logging
 import re
+import sys
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import Any
@@ -23,6 +24,8 @@ _COLOURS = {
     "CRITICAL": "red",
     "RUNNING": "cyan",
     "RETRY_SCHEDULED": "yellow",
+    "WAITING_FOR_APPROVAL": "yellow",
+    "PAUSED": "yellow",
     "WARNING": "yellow",
     "CANCELLED": "magenta",
 }
@@ -49,6 +52,7 @@ def print_lines(lines: Iterable[Text]) -> None:
             console.print(line)
         else:
             print(line.plain)  # noqa: T201
+    sys.stdout.flush()
 
 
 def table(headings: Sequence[str] | None, rows: Iterable[Sequence[str | Text]]) -> list[Text]:
@@ -64,8 +68,8 @@ def table(headings: Sequence[str] | None, rows: Iterable[Sequence[str | Text]]) 
     return [Text("  ").join(row) for row in cells]
 
 
-def print_json(value: Any) -> None:
-    print(json.dumps(value, default=_jsonable, indent=2))  # noqa: T201
+def print_json(value: Any, indent: int | None = 2) -> None:
+    print(json.dumps(value, default=_jsonable, indent=indent), flush=True)  # noqa: T201
 
 
 def _jsonable(value: Any) -> Any:

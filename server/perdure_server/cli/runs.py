@@ -1,4 +1,4 @@
-"""The commands that look at runs, and cancel them."""
+"""The commands that look at runs."""
 
 import json
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 from rich.text import Text
 
-from perdure import Client, ErrorView, LogEntry, RunSummary, RunView, StageView
+from perdure import Client, ErrorView, LogEntry, RunStatus, RunSummary, RunView, StageView
 from perdure._transport import DEFAULT_ADDRESS
 from perdure_server.cli.options import DEFAULT_TIMEOUT, Address, AsJson, Labels, RunId, Timeout, parse_labels
 from perdure_server.cli.output import coloured, local_time, plain, print_json, print_lines, table
@@ -85,16 +85,42 @@ def logs(
         print_lines(table(None, (row for entry in entries for row in _log_rows(entry))))
 
 
-def cancel(
+def watch(
     run_id: RunId,
-    force: Annotated[bool, typer.Option("--force", help="Allow no clean-up.")] = False,
+    as_json: AsJson = False,
     address: Address = DEFAULT_ADDRESS,
     timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
-    """Cancel a run. What it has already done is not undone."""
+    """Print each change of a stage until the run ends. Exits with 1 unless it completed."""
+    shown: dict[str, object] = {}
     with Client(address, timeout=timeout) as client:
-        client.get_run(run_id).cancel(force=force)
-    typer.echo(f"Cancelled {run_id}.")
+        for view in client.get_run(run_id).watch():
+            states = {name: (stage.status, len(stage.attempts)) for name, stage in view.stages.items()}
+            if as_json:
+                print_json(view, indent=None)
+            else:
+                changed = (stage for name, stage in view.stages.items() if shown.get(name) != states[name])
+                print_lines(table(None, map(_stage_row, changed)))
+            shown.update(states)
+
+    if not as_json:
+        print_lines([Text.assemble(f"Run {view.id} ", coloured(view.status))])
+    raise typer.Exit(0 if view.status is RunStatus.COMPLETED else 1)
+
+
+def workers(
+    as_json: AsJson = False, address: Address = DEFAULT_ADDRESS, timeout: Timeout = DEFAULT_TIMEOUT
+) -> None:
+    """List the workers that are asking for work."""
+    with Client(address, timeout=timeout) as client:
+        found = client.workers()
+
+    if as_json:
+        print_json(found)
+    elif found:
+        print_lines(table(["ID", "HANDLERS"], ([each.id, ", ".join(each.handlers)] for each in found)))
+    else:
+        typer.echo("No workers.", err=True)
 
 
 def _run_row(run: RunSummary) -> list[str | Text]:
@@ -113,6 +139,8 @@ def _describe(run: RunView) -> Iterator[Text]:
         "Labels": _pairs(run.labels),
         "Started": local_time(run.created_at),
         "Ended": local_time(run.ended_at) if run.ended_at else None,
+        "Schedule": f"{run.schedule}, for {local_time(run.scheduled_for)}" if run.scheduled_for else None,
+        "Unread signals": _unread(run),
         "Context": _pairs({key: _preview(value) for key, value in run.values.items()}),
     }
     yield from table(None, ([name, fact] for name, fact in facts.items() if fact))
@@ -128,6 +156,11 @@ def _describe(run: RunView) -> Iterator[Text]:
             yield Text(f"  {plain(line)}")
 
 
+def _unread(run: RunView) -> str:
+    names = ", ".join(dict.fromkeys(signal.name for signal in run.unread_signals))
+    return f"{run.unread_signal_count} ({_shorten(names)})" if names else ""
+
+
 def _stage_row(stage: StageView) -> list[str | Text]:
     details = [stage.waiting_on, _error(stage.error) if stage.error else None]
     if stage.output is not None:
@@ -136,7 +169,7 @@ def _stage_row(stage: StageView) -> list[str | Text]:
         details.append(f"progress {_preview(stage.progress)}")
 
     detail = "; ".join(filter(None, details))
-    return [stage.name, stage.handler, coloured(stage.status), str(len(stage.attempts)), detail]
+    return [stage.name, stage.handler or "-", coloured(stage.status), str(len(stage.attempts)), detail]
 
 
 def _log_rows(entry: LogEntry) -> Iterator[list[str | Text]]:

@@ -11,6 +11,15 @@ from perdure.v1 import pipeline_pb2
 from perdure_server.core.model import Run, Stage
 
 _NAMES_SHOWN = 10
+_FOR_HANDLERS = {
+    "handler": "handler",
+    "input_json": "input",
+    "timeout_seconds": "a stage's timeout (the wait has its own)",
+    "progress_timeout_seconds": "progress_timeout",
+    "retry": "retry",
+    "poll": "poll",
+    "event": "event",
+}
 
 
 @dataclass(slots=True)
@@ -63,8 +72,11 @@ def dependency_names(spec: pipeline_pb2.Stage) -> list[str]:
 def _check(spec: pipeline_pb2.Stage, index: int) -> None:
     try:
         limits.check_name(spec.name, "name")
-        limits.check_name(spec.handler, "handler")
-        limits.check_attempt_options(spec)
+        if kind := spec.WhichOneof("wait"):
+            _check_wait(spec, kind)
+        else:
+            limits.check_name(spec.handler, "handler")
+            limits.check_attempt_options(spec)
         limits.check_labels(spec.labels)
         if spec.input_json:
             if spec.event:
@@ -75,6 +87,24 @@ def _check(spec: pipeline_pb2.Stage, index: int) -> None:
     except InvalidRequest as error:
         which = quoted(spec.name) if spec.name else f"at index {index}"
         raise InvalidRequest(f"stage {which}: {error}") from None
+
+
+def _check_wait(spec: pipeline_pb2.Stage, kind: str) -> None:
+    for field, _ in spec.ListFields():
+        if field.name in _FOR_HANDLERS:
+            raise InvalidRequest(f"{_FOR_HANDLERS[field.name]} does not go with a built-in wait")
+
+    if kind == "sleep_seconds":
+        limits.check_seconds(spec.sleep_seconds, "sleep", zero_allowed=True)
+    else:
+        check_wait_timeout(getattr(spec, kind))
+    if spec.wait_for_signal.signal:
+        limits.check_name(spec.wait_for_signal.signal, "signal")
+
+
+def check_wait_timeout(wait: pipeline_pb2.Approval | pipeline_pb2.SignalWait) -> None:
+    if wait.HasField("timeout_seconds"):
+        limits.check_seconds(wait.timeout_seconds, "timeout", zero_allowed=True)
 
 
 def _uncovered_siblings(run: Run, parent: Stage | None) -> list[int]:

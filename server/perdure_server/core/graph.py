@@ -12,11 +12,13 @@ from collections.abc import Iterable, Sequence
 from perdure._enums import RunStatus, StageStatus
 from perdure._limits import size_of
 from perdure.v1 import pipeline_pb2
-from perdure_server.core import stages
+from perdure_server.core import stages, waits
 from perdure_server.core.definitions import Planned, dependency_names, in_sequence
 from perdure_server.core.fingerprints import fingerprint
 from perdure_server.core.model import Run, Stage
 from perdure_server.core.moment import Moment, Payload
+
+_CUT_SHORT = (StageStatus.FAILED, StageStatus.SKIPPED)
 
 
 def add(
@@ -51,6 +53,13 @@ def advance(run: Run, changed: Iterable[Stage], moment: Moment) -> None:
         moment.touch(run)
 
 
+def complete(run: Run, stage: Stage, output_json: str, moment: Moment) -> None:
+    """End an open stage as COMPLETED, and go on with what it appended and what waits for it."""
+    stages.keep_output(run, stage, output_json, moment)
+    stages.end(run, stage, StageStatus.COMPLETED, moment)
+    advance(run, [stage, *run.at(stage.children)], moment)
+
+
 def fail(run: Run, stage: Stage, error: bytes, moment: Moment) -> None:
     """End an open stage as FAILED, and cancel what it spawned."""
     stage.error = error
@@ -64,11 +73,12 @@ def sources(run: Run, stage: Stage) -> list[int]:
     """The positions of the stages whose outputs `stage` reads."""
     parent = run.parent_of(stage)
     if not stage.in_sequence:
-        direct = [run.by_name[name] for name in dependency_names(stage.definition)]
+        # A rerun can have removed one.
+        direct = [run.by_name[name] for name in dependency_names(stage.definition) if name in run.by_name]
     elif stage.waits_for:
         direct = [run.stages[stage.waits_for[-1]]]
     else:
-        direct = [parent] if parent is not None and stage.fingerprint is None else []
+        direct = [parent] if parent is not None and not stage.spawned else []
 
     found: dict[int, Stage] = {}
     for source in direct:
@@ -92,6 +102,7 @@ def _create(run: Run, new: Planned, parent: Stage | None, spawned: bool, moment:
         parent=None if parent is None else parent.position,
         waits_for=new.waits_for,
         handler=spec.handler,
+        signal=(spec.wait_for_signal.signal or spec.name) if spec.HasField("wait_for_signal") else None,
         priority=spec.priority if spec.HasField("priority") else run.priority,
         in_sequence=in_sequence(spec),
         run_if_failed=spec.run_if_failed,
@@ -100,6 +111,7 @@ def _create(run: Run, new: Planned, parent: Stage | None, spawned: bool, moment:
         fingerprint=fingerprint(spec) if spawned else None,
         input_size=size_of(input_json),
         created_at=moment.now,
+        completions=run.former_completions.get(spec.name, 0),
     )
     if input_json:
         moment.keep(run, stage, Payload.INPUT, input_json)
@@ -111,8 +123,13 @@ def _create(run: Run, new: Planned, parent: Stage | None, spawned: bool, moment:
 def _begin_or_doom(run: Run, stage: Stage, moment: Moment) -> None:
     if stage.follows_failure and not stage.run_if_failed:
         stages.end(run, stage, StageStatus.UPSTREAM_FAILED, moment)
-    elif _prerequisites_settled(run, stage):
-        stages.begin(run, stage, moment)
+    elif _prerequisites_settled(run, stage) and not _is_held_by_appender(run, stage):
+        waits.begin(run, stage, moment)
+
+
+def _is_held_by_appender(run: Run, stage: Stage) -> bool:
+    """A handler can append, and then await approval."""
+    return stage.parent is not None and not stage.spawned and not run.stages[stage.parent].status.is_terminal
 
 
 def _fails(earlier: Stage, later: Stage) -> bool:
@@ -138,7 +155,7 @@ def _spread_failure(run: Run, ended: Stage, moment: Moment) -> list[Stage]:
 
         # What was cancelled because its appender failed adds nothing to that failure.
         stage = run.parent_of(stage)
-        if stage is not None and stage.status is StageStatus.FAILED:
+        if ended.status is StageStatus.CANCELLED and stage and stage.status in _CUT_SHORT:
             break
 
     reached = []
@@ -158,9 +175,10 @@ def _settle(run: Run, ended: Stage, moment: Moment) -> list[Stage]:
     if ended.settled or not _prerequisites_settled(run, ended):
         return []
 
-    ended.settled_children = _count_settled(run, ended.children, ended.settled_children)
-    if ended.settled_children < len(ended.children):
-        return []
+    while ended.settled_children < len(ended.children):
+        if not run.stages[ended.children[ended.settled_children]].settled:
+            return []
+        ended.settled_children += 1
 
     ended.settled = True
     moment.touch(run, ended)
@@ -168,11 +186,13 @@ def _settle(run: Run, ended: Stage, moment: Moment) -> list[Stage]:
 
 
 def _prerequisites_settled(run: Run, stage: Stage) -> bool:
-    stage.settled_prerequisites = _count_settled(run, stage.waits_for, stage.settled_prerequisites)
-    return stage.settled_prerequisites == len(stage.waits_for)
-
-
-def _count_settled(run: Run, positions: Sequence[int], known: int) -> int:
-    while known < len(positions) and run.stages[positions[known]].settled:
-        known += 1
-    return known
+    while stage.settled_prerequisites < len(stage.waits_for):
+        earlier = run.stages[stage.waits_for[stage.settled_prerequisites]]
+        # A stage that was skipped before its turn frees those that name it, but holds its place in a sequence.
+        skipped_early = (
+            earlier.status is StageStatus.SKIPPED and not earlier.children and not stage.in_sequence
+        )
+        if not earlier.settled and not skipped_early:
+            return False
+        stage.settled_prerequisites += 1
+    return True

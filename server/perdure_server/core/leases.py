@@ -1,23 +1,35 @@
 """The life of a lease: granted, renewed, and ended by failure, timeout or expiry."""
 
+from math import inf
+from typing import Any
+
 from perdure._enums import AttemptOutcome, ErrorCode, StageStatus
 from perdure._errors import InvalidRequest
+from perdure._limits import poll_timeout
 from perdure.v1 import pipeline_pb2
 from perdure.v1.worker_service_pb2 import Failure, HandlerOffer, Notes
-from perdure_server.core import failures, graph, notes, stages
+from perdure_server.core import failures, graph, notes, stages, waits
 from perdure_server.core.model import Lease, Run, Stage
 from perdure_server.core.moment import Moment
 from perdure_server.core.tokens import Token
 
 # A renewal that would add less than this share of a lease period is not worth a write.
 _LEAST_GAIN = 0.1
+_SHORTEST_TIMEOUT = 0.001
 
 
 def grant(run: Run, stage: Stage, worker_id: str, offer: HandlerOffer, moment: Moment) -> Token:
     """Begin an attempt at a READY stage."""
     # The stage's own options beat the handler's defaults.
-    options = (stage.definition, offer)
-    retry = next((each.retry for each in options if each.HasField("retry")), None)
+    own = stage.definition
+    options = HandlerOffer(retry=_option("retry", own, offer), poll=_option("poll", own, offer))
+    timeout = _option("timeout_seconds", own, offer)
+
+    if options.HasField("poll") and stage.poll_started_at is None:
+        stage.poll_started_at = moment.now
+        stage.deadline = moment.now + poll_timeout(options.poll)
+    if stage.deadline is not None:
+        timeout = min(timeout or inf, max(stage.deadline - moment.now, _SHORTEST_TIMEOUT))
 
     stage.attempt_count += 1
     stage.lease = lease = Lease(
@@ -26,9 +38,9 @@ def grant(run: Run, stage: Stage, worker_id: str, offer: HandlerOffer, moment: M
         started_at=moment.now,
         expires_at=moment.now + moment.lease_seconds,
         progress_at=moment.now,
-        timeout=options[0].timeout_seconds or offer.timeout_seconds or None,
-        progress_timeout=options[0].progress_timeout_seconds or offer.progress_timeout_seconds or None,
-        retry=None if retry is None else retry.SerializeToString(),
+        timeout=timeout,
+        progress_timeout=_option("progress_timeout_seconds", own, offer),
+        options=options.SerializeToString(),
     )
     stages.move(run, stage, StageStatus.RUNNING, moment, due_at=lease.expires_at)
     return Token(run.id, stage.position, stage.attempt_count, lease.nonce)
@@ -118,20 +130,26 @@ def fail(
 
     stage.error = error
     stage.retry_count += 1
+    stage.retries_in_a_row += 1
     stage.max_retries = failures.max_retries(retry)
     stages.put_back(
-        run, stage, failures.retry_delay(retry, stage.retry_count, failure, moment.random), moment
+        run, stage, failures.retry_delay(retry, stage.retries_in_a_row, failure, moment.random), moment
     )
 
 
 def retry_for(stage: Stage, failure: Failure) -> pipeline_pb2.Retry | None:
     """The policy under which the leased stage would run again after this failure, if any."""
     assert stage.lease is not None
-    if stage.lease.retry is None:
+    retry = stage.lease.retry
+    if retry is None or not failures.allows(retry, failures.describe(failure), stage.retries_in_a_row):
         return None
+    return retry
 
-    retry = pipeline_pb2.Retry.FromString(stage.lease.retry)
-    return retry if failures.allows(retry, failures.describe(failure), stage.retry_count) else None
+
+def _option(name: str, own: pipeline_pb2.Stage, offer: HandlerOffer) -> Any:
+    if own.HasField(name):
+        return getattr(own, name)
+    return getattr(offer, name) if offer.HasField(name) else None
 
 
 def _grace_ends(lease: Lease, moment: Moment) -> float:
@@ -140,6 +158,13 @@ def _grace_ends(lease: Lease, moment: Moment) -> float:
 
 
 def _time_out(run: Run, stage: Stage, lease: Lease, moment: Moment) -> None:
+    if stage.deadline is not None and stage.deadline <= moment.now + _SHORTEST_TIMEOUT:
+        error = waits.timeout_error(stage)
+        stages.record_attempt(run, stage, AttemptOutcome.TIMED_OUT, moment, error)
+        stage.lease = None
+        graph.fail(run, stage, error, moment)
+        return
+
     if lease.timeout_at <= lease.deadline:
         message = f"the attempt did not finish within its timeout of {lease.timeout:g} s"
     else:

@@ -2,10 +2,14 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from heapq import heappop, heappush
 from math import inf
 
 from perdure._enums import RunStatus, StageStatus
+from perdure._errors import Conflict, NotFound
+from perdure._limits import quoted
 from perdure.v1 import pipeline_pb2
+from perdure.v1.worker_service_pb2 import HandlerOffer
 
 
 @dataclass(slots=True)
@@ -20,10 +24,21 @@ class Lease:
     # The stage's options, or else the defaults that its worker offered.
     timeout: float | None
     progress_timeout: float | None
-    retry: bytes | None
+    # Likewise its retry and poll, as a serialized offer. Empty with neither.
+    options: bytes
     # The worker has been heard from. Until then the lease can be lost, but cannot time out.
     confirmed: bool = False
     log_count: int = 0
+
+    @property
+    def retry(self) -> pipeline_pb2.Retry | None:
+        offer = HandlerOffer.FromString(self.options)
+        return offer.retry if offer.HasField("retry") else None
+
+    @property
+    def poll(self) -> pipeline_pb2.Poll | None:
+        offer = HandlerOffer.FromString(self.options) if self.options else None
+        return offer.poll if offer and offer.HasField("poll") else None
 
     @property
     def timeout_at(self) -> float:
@@ -44,7 +59,10 @@ class Stage:
     name: str
     parent: int | None
     waits_for: Sequence[int]
+    # Empty for a built-in wait.
     handler: str
+    # The name that it waits for, if it waits for a signal.
+    signal: str | None
     priority: int
     in_sequence: bool
     run_if_failed: bool
@@ -67,10 +85,24 @@ class Stage:
     queued_at: float | None = None
     # Its one timer. The status says what happens then.
     due_at: float | None = None
+    # When its sleep ends, or its wait or poll times out, whatever its status then.
+    deadline: float | None = None
     ended_at: float | None = None
+    # A rerun of its appender took it out of the run.
+    removed: bool = False
+    # How often a stage of this name has completed in this run.
+    completions: int = 0
     attempt_count: int = 0
     retry_count: int = 0
+    # Each fetch of a poll has the retries to itself.
+    retries_in_a_row: int = 0
     max_retries: int = 0
+    poll_count: int = 0
+    poll_started_at: float | None = None
+    # The number of the signal that it took.
+    signal_number: int | None = None
+    approval_message: bytes | None = None
+    decision: bytes | None = None
     loss_count: int = 0
     error: bytes | None = None
     output_size: int = 0
@@ -87,8 +119,24 @@ class Stage:
     sources: list[int] | None = None
 
     @property
+    def spawned(self) -> bool:
+        return self.fingerprint is not None
+
+    @property
     def definition(self) -> pipeline_pb2.Stage:
         return pipeline_pb2.Stage.FromString(self.spec)
+
+
+@dataclass(slots=True, order=True)
+class Signal:
+    """Its payload is stored under its number, which counts the run's signals."""
+
+    number: int
+    name: str
+    size: int
+    id: str | None = None
+    sent_at: float = 0.0
+    unread: bool = True
 
 
 @dataclass(slots=True)
@@ -111,31 +159,79 @@ class Run:
     fingerprint: str | None
     result_position: int
     created_at: float
+    starts_at: float
+    schedule: str | None = None
+    scheduled_for: float | None = None
 
     status: RunStatus = RunStatus.RUNNING
     # Goes up with every transaction that changes the run.
     version: int = 0
+    # Goes up when the graph is reworked, after which another server's copy can't be patched up.
+    generation: int = 0
+    # It outlasts the run's end, so that a rerun lifts no pause.
+    paused: bool = False
     ended_at: float | None = None
     failed_position: int | None = None
     next_position: int = 0
     stage_count: int = 0
     open_count: int = 0
     context_size: int = 0
+    signal_count: int = 0
+    unread_count: int = 0
 
     context: Context = field(default_factory=Context)
     stages: dict[int, Stage] = field(default_factory=dict)
     by_name: dict[str, Stage] = field(default_factory=dict)
     top_level: list[int] = field(default_factory=list)
+    # By name: the completions of removed stages.
+    former_completions: dict[str, int] = field(default_factory=dict)
+    # By signal name, each as a heap: the unread signals, and the stages that may be waiting for one.
+    unread: dict[str, list[Signal]] = field(default_factory=dict)
+    signal_waits: dict[str, list[int]] = field(default_factory=dict)
 
     def index(self, stages: Sequence[Stage]) -> None:
         """Take in new stages, given in order of position."""
+        self.former_completions.update((stage.name, stage.completions) for stage in stages if stage.removed)
+        stages = [stage for stage in stages if not stage.removed]
         for stage in stages:
             self.stages[stage.position] = self.by_name[stage.name] = stage
 
         for stage in stages:
+            self.note_wait(stage)
             self.children_of(self.parent_of(stage)).append(stage.position)
             for position in stage.waits_for:
                 self.stages[position].dependents.append(stage.position)
+
+    def reindex(self) -> None:
+        """Derive everything anew, after stages were removed or reset."""
+        stages = list(self.stages.values())
+        self.stages, self.by_name, self.top_level, self.signal_waits = {}, {}, [], {}
+        for stage in stages:
+            stage.dependents, stage.children = [], []
+            stage.settled_prerequisites = stage.settled_children = 0
+        self.index(stages)
+
+    def note_wait(self, stage: Stage) -> None:
+        if stage.signal is not None and stage.status is StageStatus.WAITING_FOR_SIGNAL:
+            heappush(self.signal_waits.setdefault(stage.signal, []), stage.position)
+
+    def first_waiting_for(self, signal: str) -> Stage | None:
+        candidates = self.signal_waits.get(signal, [])
+        while candidates:
+            stage = self.stages[candidates[0]]
+            if stage.status is StageStatus.WAITING_FOR_SIGNAL:
+                return stage
+            heappop(candidates)
+        return None
+
+    def stage_named(self, name: str) -> Stage:
+        if name not in self.by_name:
+            raise NotFound(f"run {self.id} has no stage {quoted(name)}")
+        return self.by_name[name]
+
+    def require_open(self, consequence: str) -> None:
+        if self.status.is_terminal:
+            raise Conflict(f"run {self.id} has already ended as {self.status}, so {consequence}")
 
     def at(self, positions: Iterable[int]) -> Iterator[Stage]:
         return map(self.stages.__getitem__, positions)

@@ -5,13 +5,14 @@ from enum import IntEnum
 from random import Random
 
 from perdure._enums import AttemptOutcome
-from perdure_server.core.model import Run, Stage
+from perdure_server.core.model import Run, Signal, Stage
 
 
 class Payload(IntEnum):
     INPUT = 1
     OUTPUT = 2
     PROGRESS = 3
+    SIGNAL = 4
 
 
 PayloadKey = tuple[str, int, int]
@@ -55,11 +56,15 @@ class Changes:
     stages: dict[Stage, Run] = field(default_factory=dict)
     new_stages: set[Stage] = field(default_factory=set)
     payloads: dict[PayloadKey, str] = field(default_factory=dict)
+    # Payloads that are to be copies of stored ones, which the core never reads.
+    copies: dict[PayloadKey, PayloadKey] = field(default_factory=dict)
+    signals: dict[tuple[str, int], Signal] = field(default_factory=dict)
     attempts: dict[AttemptKey, EndedAttempt] = field(default_factory=dict)
     context_keys: set[tuple[str, str]] = field(default_factory=set)
     # Each is a run's id and the JSON of a secret.
     masks: set[tuple[str, str]] = field(default_factory=set)
     logs: list[LogLine] = field(default_factory=list)
+    deleted_runs: dict[str, Run] = field(default_factory=dict)
 
 
 class Ids:
@@ -91,4 +96,6 @@ class Moment:
             self.changes.stages[stage] = run
 
     def keep(self, run: Run, stage: Stage, kind: Payload, text: str) -> None:
-        self.changes.payloads[run.id, stage.position, kind.value] = text
+        key = (run.id, stage.position, kind.value)
+        self.changes.copies.pop(key, None)
+        self.changes.payloads[key] = text

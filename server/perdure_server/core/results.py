@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 
 from perdure import _limits as limits
-from perdure._enums import AttemptOutcome, StageStatus
+from perdure._enums import AttemptOutcome
 from perdure._errors import Conflict, InvalidRequest
 from perdure.v1 import pipeline_pb2
 from perdure.v1.worker_service_pb2 import ContextPatch, Failure, Notes, Result, Success
-from perdure_server.core import context, definitions, failures, graph, leases, notes, stages
+from perdure_server.core import context, definitions, failures, graph, leases, notes, polling, stages, waits
 from perdure_server.core.fingerprints import fingerprint
 from perdure_server.core.model import Run, Stage
-from perdure_server.core.moment import Moment, Payload
+from perdure_server.core.moment import Moment
 from perdure_server.core.tokens import Token
 
 SUPERSEDED = "the attempt is superseded, or the lease token is unknown"
@@ -74,18 +74,30 @@ def _apply(run: Run, stage: Stage, result: Result, patch: ContextPatch | None, m
 
 def _succeed(run: Run, stage: Stage, success: Success, patch: ContextPatch | None, moment: Moment) -> None:
     output = success.output_json or "null"
-    output_size = limits.check_json(output, "output")
+    limits.check_json(output, "output")
     context.check(run, patch)
-    planned = definitions.plan(run, success.append, stage, parent_ends=True) if success.append else []
+    definitions.check_wait_timeout(success.await_approval)
+
+    assert stage.lease is not None
+    awaits_approval = success.HasField("await_approval")
+    poll = None if awaits_approval else stage.lease.poll
+    polls_again = poll is not None and not polling.is_over(poll, stage.poll_count + 1, output)
+    appends = () if polls_again else success.append
+    planned = definitions.plan(run, appends, stage, parent_ends=True) if appends else []
 
     stages.record_attempt(run, stage, AttemptOutcome.SUCCEEDED, moment)
     stage.lease = stage.error = None
-    stage.output_size = output_size
-    moment.keep(run, stage, Payload.OUTPUT, output)
+    stage.poll_count += poll is not None
     context.apply(run, patch, moment)
+    added = graph.add(run, planned, stage, moment) if planned else []
 
-    stages.end(run, stage, StageStatus.COMPLETED, moment)
-    graph.advance(run, [stage, *graph.add(run, planned, stage, moment)], moment)
+    if awaits_approval:
+        waits.await_approval(run, stage, success.await_approval, moment)
+        graph.advance(run, added, moment)
+    elif poll is not None and polls_again:
+        polling.sleep_until_next(run, stage, poll, output, moment)
+    else:
+        graph.complete(run, stage, output, moment)
 
 
 def _fail(run: Run, stage: Stage, failure: Failure, patch: ContextPatch | None, moment: Moment) -> None:

@@ -1,11 +1,11 @@
-"""The life of a run: its start, its timers, and its cancellation."""
+"""The life of a run: its start, and its timers."""
 
 from perdure import _limits as limits
-from perdure._enums import RunStatus, StageStatus
-from perdure._errors import Conflict, InvalidRequest
+from perdure._enums import StageStatus
+from perdure._errors import InvalidRequest
 from perdure.v1 import pipeline_pb2
 from perdure.v1.worker_service_pb2 import ContextPatch
-from perdure_server.core import context, definitions, graph, leases, stages
+from perdure_server.core import context, definitions, graph, leases, waits
 from perdure_server.core.fingerprints import fingerprint
 from perdure_server.core.model import Run, Stage
 from perdure_server.core.moment import Moment
@@ -14,6 +14,7 @@ from perdure_server.core.moment import Moment
 def start(app: str, pipeline: pipeline_pb2.Pipeline, idempotency_key: str, moment: Moment) -> Run:
     limits.check_name(pipeline.name, "the pipeline's name")
     limits.check_labels(pipeline.labels)
+    limits.check_seconds(pipeline.delay_seconds, "delay", zero_allowed=True)
     if not pipeline.stages:
         raise InvalidRequest("stages: a pipeline needs at least one")
 
@@ -27,6 +28,7 @@ def start(app: str, pipeline: pipeline_pb2.Pipeline, idempotency_key: str, momen
         fingerprint=fingerprint(pipeline) if idempotency_key else None,
         result_position=0,
         created_at=moment.now,
+        starts_at=moment.now + pipeline.delay_seconds,
     )
     planned = definitions.plan(run, pipeline.stages)
     run.result_position = _result_position(pipeline.result, planned)
@@ -47,22 +49,13 @@ def wake(run: Run, stage: Stage, moment: Moment) -> None:
 
     if stage.status is StageStatus.RUNNING:
         leases.expire(run, stage, moment)
+    elif stage.deadline is None or stage.deadline > moment.now:
+        waits.begin(run, stage, moment)
+        graph.advance(run, [stage], moment)
+    elif stage.status is StageStatus.SLEEPING and not stage.handler:
+        graph.complete(run, stage, "null", moment)
     else:
-        stages.put_back(run, stage, 0, moment)
-
-
-def cancel(run: Run, moment: Moment) -> None:
-    if run.status is RunStatus.CANCELLED:
-        return
-    if run.status.is_terminal:
-        raise Conflict(f"run {run.id} has already ended as {run.status}, so it cannot be cancelled")
-
-    for stage in run.stages.values():
-        if not stage.status.is_terminal:
-            stages.end(run, stage, StageStatus.CANCELLED, moment)
-    run.status = RunStatus.CANCELLED
-    run.ended_at = moment.now
-    moment.touch(run)
+        graph.fail(run, stage, waits.timeout_error(stage), moment)
 
 
 def _result_position(name: str, planned: list[definitions.Planned]) -> int:

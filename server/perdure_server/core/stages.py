@@ -1,21 +1,21 @@
 """The stage state machine. Every change of a stage's status goes through here."""
 
 from perdure._enums import AttemptOutcome, StageStatus
+from perdure._limits import size_of
 from perdure_server.core.model import Run, Stage
-from perdure_server.core.moment import EndedAttempt, Moment
+from perdure_server.core.moment import EndedAttempt, Moment, Payload
 
 
 def move(run: Run, stage: Stage, status: StageStatus, moment: Moment, due_at: float | None = None) -> None:
     """Give an open stage another open status."""
+    # A lease's own timeout already ends by the deadline.
+    if stage.deadline is not None and status is not StageStatus.RUNNING:
+        due_at = stage.deadline if due_at is None else min(due_at, stage.deadline)
+
     stage.status = status
     stage.due_at = due_at
-    stage.queued_at = moment.now if status is StageStatus.READY else None
+    stage.queued_at = moment.now if status is StageStatus.READY and not run.paused else None
     moment.touch(run, stage)
-
-
-def begin(run: Run, stage: Stage, moment: Moment) -> None:
-    """All that the stage waited for has settled."""
-    move(run, stage, StageStatus.READY, moment)
 
 
 def put_back(run: Run, stage: Stage, delay: float, moment: Moment) -> None:
@@ -28,15 +28,30 @@ def put_back(run: Run, stage: Stage, delay: float, moment: Moment) -> None:
 
 def end(run: Run, stage: Stage, status: StageStatus, moment: Moment) -> None:
     """End an open stage, which supersedes its attempt. The caller then advances the graph."""
-    if stage.lease is not None and stage.status is StageStatus.RUNNING:
-        record_attempt(run, stage, AttemptOutcome.CANCELLED, moment)
-    stage.lease = stage.sources = None
+    skipped = status is StageStatus.SKIPPED
+    supersede(run, stage, AttemptOutcome.SKIPPED if skipped else AttemptOutcome.CANCELLED, moment)
 
+    stage.deadline = None
     move(run, stage, status, moment)
     stage.ended_at = moment.now
     run.open_count -= 1
     if status is StageStatus.FAILED and run.failed_position is None:
         run.failed_position = stage.position
+    if status is StageStatus.COMPLETED:
+        stage.completions += 1
+        stage.error = None
+
+
+def keep_output(run: Run, stage: Stage, output_json: str, moment: Moment) -> None:
+    stage.output_size = size_of(output_json)
+    moment.keep(run, stage, Payload.OUTPUT, output_json)
+
+
+def supersede(run: Run, stage: Stage, outcome: AttemptOutcome, moment: Moment) -> None:
+    """From now on the stage's attempt, if it has one, changes nothing."""
+    if stage.lease is not None and stage.status is StageStatus.RUNNING:
+        record_attempt(run, stage, outcome, moment)
+    stage.lease = stage.sources = None
 
 
 def record_attempt(

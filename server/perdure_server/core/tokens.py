@@ -1,5 +1,6 @@
 """The names of an attempt. A lease token says where its attempt is, so finding it needs no lookup."""
 
+import hashlib
 import re
 from typing import NamedTuple
 
@@ -42,4 +43,5 @@ def execution_id(run_id: str, position: int, attempt: int) -> str:
 
 
 def idempotency_key(run: Run, stage: Stage) -> str:
-    return f"{run.id}-{stage.position}"
+    """By name, so that it holds for a stage that a rerun removed and its appender then added again."""
+    return f"{run.id}-{hashlib.sha256(stage.name.encode()).hexdigest()[:20]}-{stage.completions}"

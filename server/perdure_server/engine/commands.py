@@ -25,6 +25,8 @@ class Command(ABC, Generic[Answer]):
     # Its weight in a batch, in bytes.
     size = 0
     request_id = ""
+    # The schedule to lock before `decide`.
+    schedule_key: tuple[str, str] | None = None
     # If it has no answer yet, it waits, and is asked again in each step that touches one of these.
     topics: Collection[Hashable] = ()
 
@@ -70,17 +72,19 @@ class Mutation(Command[Reply]):
     def __init__(self, app: str, request: Any) -> None:
         super().__init__(app)
         limits.check_text(request.request_id, "request_id")
+        self.request = request
         self.request_id = request.request_id
         self.size = request.ByteSize()
         self._digest = f"{request.DESCRIPTOR.name}:{digest(request)}" if self.request_id else ""
 
     @abstractmethod
-    def apply(self, step: Step) -> Reply: ...
+    def apply(self, step: Step) -> Reply | None:
+        """Make the change. None stands for an empty reply."""
 
     def decide(self, step: Step) -> None:
         receipt = step.receipt(self.app, self.request_id)
         if receipt is None:
-            self._reply = self.apply(step)
+            self._reply = self.apply(step) or self.reply_type()
             if self.request_id:
                 answer = self._reply.SerializeToString()
                 step.keep_receipt(Receipt(self.app, self.request_id, self._digest, answer, step.moment.now))

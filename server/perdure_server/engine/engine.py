@@ -13,6 +13,7 @@ from perdure_server.engine.commands import Command, Withdraw
 from perdure_server.engine.dispatch import Dispatcher
 from perdure_server.engine.parking import Parking
 from perdure_server.engine.polls import Poll
+from perdure_server.engine.scheduler import Scheduler
 from perdure_server.engine.step import Step
 from perdure_server.engine.timers import Timers
 from perdure_server.store.database import Database
@@ -34,6 +35,8 @@ class Engine:
 
     def __init__(self, database: Database, lease_seconds: float, random: Random) -> None:
         self.lease_seconds = lease_seconds
+        # How long to leave work that another server has locked.
+        self.locked_pause = _LOCKED_PAUSE
         self._database = database
         self._random = random
         self._ids = Ids(random)
@@ -42,6 +45,7 @@ class Engine:
         self._parking = Parking()
         self._dispatcher = Dispatcher()
         self._timers = Timers()
+        self._scheduler = Scheduler()
 
         # None until the first commit after a start or an outage.
         self._awake_since: float | None = None
@@ -52,8 +56,17 @@ class Engine:
 
     @property
     def wake_at(self) -> float:
-        due = -inf if self._dispatcher.has_work else min(self._timers.next_due, self._sweep_at)
+        due = (
+            -inf
+            if self._dispatcher.has_work
+            else min(self._timers.next_due, self._scheduler.next_due, self._sweep_at)
+        )
         return max(due, self._paused_until)
+
+    @property
+    def is_awaited(self) -> bool:
+        """Whether a caller is waiting for a run."""
+        return self._parking.has_run_waiters
 
     def was_away(self) -> None:
         """The server could not answer for a while, so workers get a lease period to be heard again."""
@@ -110,7 +123,9 @@ class Engine:
             log.info("the database is back")
         self._awake_since, self._in_outage = awake_since, False
         # With nothing changed, work that still seems due is locked by another server.
-        self._paused_until = -inf if moment.changes.runs or commands else now + _LOCKED_PAUSE
+        self._paused_until = (
+            -inf if moment.changes.runs or step.schedules or commands else now + self.locked_pause
+        )
 
         self._cache.put_back(step.runs.values(), now)
         for command in answers:
@@ -118,6 +133,8 @@ class Engine:
         return answers
 
     def _decide(self, step: Step, commands: list[Command[Any]], background: bool) -> Answers:
+        # Every server locks in this order: schedules, then runs.
+        step.load_schedules({command.schedule_key for command in commands if command.schedule_key})
         step.load(run_id for command in commands for run_id in command.run_ids())
         step.load_receipts({(command.app, command.request_id) for command in commands if command.request_id})
 
@@ -133,15 +150,20 @@ class Engine:
         if background:
             excluded = list(self._quarantined_until)
             self._timers.fire(step, excluded)
+            self._scheduler.tick(step)
             answers.update(self._dispatcher.dispatch(step, excluded).items())
 
         step.write()
         self._timers.note_set(step)
+        self._scheduler.note_changes(step, ticked=background)
         self._dispatcher.note_ready(step)
 
         for command in dict.fromkeys([*commands, *self._parking.woken_by(step.moment.changes)]):
-            if command not in answers and (answer := command.answer(step)) is not None:
-                answers[command] = answer
+            try:
+                if command not in answers and (answer := command.answer(step)) is not None:
+                    answers[command] = answer
+            except PerdureError as refusal:
+                answers[command] = refusal
         return answers
 
     def _park(self, command: Command[Any]) -> None:
@@ -159,8 +181,12 @@ class Engine:
         """The runs that the step took from the cache are gone already, with whatever it did to them."""
         for command in commands:
             self._unpark(command)
+        self._forget()
+
+    def _forget(self) -> None:
         self._dispatcher.forget()
         self._timers.forget()
+        self._scheduler.forget()
 
     def _note_outage(self, error: Unavailable, now: float) -> None:
         if not self._in_outage:
@@ -181,8 +207,7 @@ class Engine:
         if now < self._sweep_at:
             return
 
-        self._dispatcher.forget()
-        self._timers.forget()
+        self._forget()
         self._quarantined_until = {
             run: until for run, until in self._quarantined_until.items() if until > now
         }

@@ -1,13 +1,20 @@
 """The commands that are waiting for something, by what they wait for."""
 
 from collections.abc import Hashable, Iterator
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from perdure_server.core.moment import Changes
 from perdure_server.engine.commands import Command
 
 
-class RunEnded(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class RunEnded:
+    run_id: str
+
+
+@dataclass(frozen=True, slots=True)
+class RunChanged:
     run_id: str
 
 
@@ -16,6 +23,10 @@ class Parking:
         # The inner dictionaries are ordered sets.
         self._by_topic: dict[Hashable, dict[Command[Any], None]] = {}
         self._parked: set[Command[Any]] = set()
+
+    @property
+    def has_run_waiters(self) -> bool:
+        return any(isinstance(topic, RunEnded | RunChanged) for topic in self._by_topic)
 
     def add(self, command: Command[Any]) -> None:
         self._parked.add(command)
@@ -37,6 +48,7 @@ class Parking:
 
     def woken_by(self, changes: Changes) -> Iterator[Command[Any]]:
         for run in changes.runs.values():
+            yield from self._by_topic.get(RunChanged(run.id), ())
             if run.status.is_terminal:
                 yield from self._by_topic.get(RunEnded(run.id), ())
 

@@ -1,6 +1,7 @@
-"""What clients ask of the commit loop."""
+"""Starting runs, waiting for them, and logging outside them."""
 
 from collections.abc import Iterable
+from math import inf
 from typing import NamedTuple
 
 from perdure import _limits as limits
@@ -11,20 +12,16 @@ from perdure_server.core import notes, runs
 from perdure_server.core.fingerprints import fingerprint
 from perdure_server.core.moment import Payload
 from perdure_server.engine.commands import Command, Mutation
-from perdure_server.engine.parking import RunEnded
+from perdure_server.engine.parking import RunChanged, RunEnded
 from perdure_server.engine.step import Step
 
 
 class Start(Mutation[run_service_pb2.StartRunResponse]):
     reply_type = run_service_pb2.StartRunResponse
 
-    def __init__(self, app: str, request: run_service_pb2.StartRunRequest) -> None:
-        super().__init__(app, request)
-        limits.check_text(request.idempotency_key, "idempotency_key")
-        self._request = request
-
     def apply(self, step: Step) -> run_service_pb2.StartRunResponse:
-        pipeline, key = self._request.pipeline, self._request.idempotency_key
+        pipeline, key = self.request.pipeline, self.request.idempotency_key
+        limits.check_text(key, "idempotency_key")
 
         if key and (existing := step.run_with_key(self.app, key)):
             if existing.fingerprint != fingerprint(pipeline):
@@ -39,64 +36,42 @@ class Start(Mutation[run_service_pb2.StartRunResponse]):
         return self.reply_type(run_id=run.id)
 
 
-class Cancel(Mutation[run_service_pb2.CancelRunResponse]):
-    reply_type = run_service_pb2.CancelRunResponse
-
-    def __init__(self, app: str, request: run_service_pb2.CancelRunRequest) -> None:
-        super().__init__(app, request)
-        self._run_id = request.run_id
-
-    def run_ids(self) -> Iterable[str]:
-        return [self._run_id]
-
-    def apply(self, step: Step) -> run_service_pb2.CancelRunResponse:
-        run = step.get(self.app, self._run_id)
-        runs.cancel(run, step.moment)
-        return self.reply_type(status=f"RUN_STATUS_{run.status}")
-
-
 class WriteLog(Mutation[log_service_pb2.WriteLogResponse]):
     reply_type = log_service_pb2.WriteLogResponse
 
-    def __init__(self, app: str, request: log_service_pb2.WriteLogRequest) -> None:
-        super().__init__(app, request)
-        self._request = request
-
-    def apply(self, step: Step) -> log_service_pb2.WriteLogResponse:
-        request = self._request
+    def apply(self, step: Step) -> None:
+        request = self.request
         notes.log_outside_runs(self.app, request.message, request.level, request.labels, step.moment)
-        return self.reply_type()
 
 
-class Ending(NamedTuple):
+class Standing(NamedTuple):
     status: RunStatus
+    version: int
     output_json: str = ""
 
 
-class AwaitEnd(Command[Ending]):
-    """Waits for a run to end. Its status is open if the wait ran out."""
+class AwaitRun(Command[Standing]):
+    """Waits for a run to end or, given a version, to pass it."""
 
-    def __init__(self, app: str, run_id: str, *, with_output: bool) -> None:
+    def __init__(
+        self, app: str, run_id: str, *, with_output: bool = False, after_version: int | None = None
+    ) -> None:
         super().__init__(app)
-        self.topics = [RunEnded(run_id)]
+        self.topics = [RunEnded(run_id) if after_version is None else RunChanged(run_id)]
         self._run_id = run_id
         self._with_output = with_output
+        self._after_version = inf if after_version is None else after_version
 
     def run_ids(self) -> Iterable[str]:
         return [self._run_id]
 
-    def decide(self, step: Step) -> None:
-        self._status = step.get(self.app, self._run_id).status
-
-    def answer(self, step: Step) -> Ending | None:
+    def answer(self, step: Step) -> Standing | None:
         run = step.get(self.app, self._run_id)
-        if not run.status.is_terminal:
-            return None
-        if run.status is not RunStatus.COMPLETED or not self._with_output:
-            return Ending(run.status)
+        self._standing = Standing(run.status, run.version)
+        if run.status is RunStatus.COMPLETED and self._with_output:
+            key = (run.id, run.result_position, Payload.OUTPUT.value)
+            return Standing(run.status, run.version, step.payloads([key])[key])
+        return self._standing if run.status.is_terminal or run.version > self._after_version else None
 
-        key = (run.id, run.result_position, Payload.OUTPUT.value)
-        return Ending(run.status, step.payloads([key]).get(key, "null"))
-
-    def give_up(self) -> Ending:
-        return Ending(self._status)
+    def give_up(self) -> Standing:
+        return self._standing

@@ -8,9 +8,11 @@ from perdure._errors import NotFound
 from perdure._limits import quoted
 from perdure_server.core.model import Run
 from perdure_server.core.moment import AttemptKey, EndedAttempt, Moment, PayloadKey
+from perdure_server.core.schedules import Schedule
 from perdure_server.engine.cache import RunCache
-from perdure_server.store import reads, writes
+from perdure_server.store import reads, schedules, writes
 from perdure_server.store.reads import Receipt
+from perdure_server.store.schedules import ScheduleKey
 
 
 class Step:
@@ -20,12 +22,14 @@ class Step:
         # An open run is here whole. An ended one comes without its stages and context.
         self.runs: dict[str, Run] = {}
         self.wanted: set[str] = set()
+        self.schedules: dict[ScheduleKey, Schedule] = {}
 
         self._cache = cache
         self._shared = shared
         self._receipts: dict[tuple[str, str], Receipt] = {}
         self._new_receipts: list[Receipt] = []
         self._new_keys: dict[tuple[str, str], Run] = {}
+        self._new_signal_ids: set[tuple[str, str, str]] = set()
 
     def load(self, run_ids: Iterable[str], *, skip_locked: bool = False) -> None:
         """Bring runs into the step. On a shared database that locks them, and checks what was cached."""
@@ -39,16 +43,27 @@ class Step:
 
         unfilled = []
         for stored in reads.runs(self.connection, wanted, "FOR UPDATE" + " SKIP LOCKED" * skip_locked):
-            run = self.runs[stored.id] = cached.pop(stored.id, stored)
+            run = cached.pop(stored.id, stored)
+            self.runs[stored.id] = run = run if run.generation == stored.generation else stored
             if run.version != stored.version:
                 reads.catch_up(self.connection, run, stored)
             elif run is stored and not run.status.is_terminal:
                 unfilled.append(run)
         reads.fill(self.connection, unfilled)
 
+    def load_schedules(self, keys: Collection[ScheduleKey]) -> None:
+        for schedule in schedules.load(self.connection, list(keys), "FOR UPDATE"):
+            self.schedules[schedule.app, schedule.name] = schedule
+
+    def whole(self, run: Run) -> Run:
+        """The run with its stages, even if it has ended."""
+        if not run.stages:
+            reads.fill(self.connection, [run])
+        return run
+
     def find(self, app: str, run_id: str) -> Run | None:
         run = self.runs.get(run_id)
-        return run if run is not None and run.app == app else None
+        return run if run and run.app == app and run_id not in self.moment.changes.deleted_runs else None
 
     def get(self, app: str, run_id: str) -> Run:
         run = self.find(app, run_id)
@@ -64,6 +79,15 @@ class Step:
     def run_with_key(self, app: str, key: str) -> Run | None:
         return self._new_keys.get((app, key)) or reads.run_with_key(self.connection, app, key)
 
+    def has_signal(self, run: Run, name: str, signal_id: str) -> bool:
+        key = (run.id, name, signal_id)
+        return key in self._new_signal_ids or (
+            run.signal_count > 0 and reads.has_signal(self.connection, *key)
+        )
+
+    def note_signal(self, run: Run, name: str, signal_id: str) -> None:
+        self._new_signal_ids.add((run.id, name, signal_id))
+
     def load_receipts(self, keys: Collection[tuple[str, str]]) -> None:
         self._receipts |= reads.receipts(self.connection, keys)
 
@@ -75,6 +99,7 @@ class Step:
         self._new_receipts.append(receipt)
 
     def payloads(self, keys: Collection[PayloadKey]) -> dict[PayloadKey, str]:
+        self._make_copies()
         fresh = self.moment.changes.payloads
         stored = reads.payloads(self.connection, {key for key in keys if key not in fresh})
         return stored | {key: fresh[key] for key in keys if key in fresh}
@@ -85,4 +110,12 @@ class Step:
         return stored | {key: fresh[key] for key in keys if key in fresh}
 
     def write(self) -> None:
+        self._make_copies()
         writes.write(self.connection, self.moment.changes, self._new_receipts)
+
+    def _make_copies(self) -> None:
+        changes = self.moment.changes
+        if changes.copies:
+            copies, changes.copies = changes.copies, {}
+            originals = self.payloads(copies.values())
+            changes.payloads.update((key, originals[original]) for key, original in copies.items())

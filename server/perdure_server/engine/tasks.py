@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from datetime import UTC, datetime
 
 from perdure._limits import size_of
 from perdure.v1 import worker_service_pb2 as wire
@@ -91,4 +92,7 @@ class Grant:
             progress_json=payloads.get((run.id, stage.position, _PROGRESS)),
             timeout_seconds=lease.timeout,
             progress_timeout_seconds=lease.progress_timeout,
+            scheduled_for=None
+            if run.scheduled_for is None
+            else datetime.fromtimestamp(run.scheduled_for, UTC),
         )

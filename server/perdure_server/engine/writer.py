@@ -27,8 +27,12 @@ class Writer:
         self._arrived = threading.Event()
         self._closing = False
         self._stopped = False
+        self._expected_at = time.time()
         self._thread = threading.Thread(target=self._run, name="perdure-writer", daemon=True)
         self._thread.start()
+
+    def now(self) -> float:
+        return time.time()
 
     async def ask(self, command: Command[Answer], wait_seconds: float | None = None) -> Answer:
         """Return the command's answer. One that can wait is given `wait_seconds`, and then gives up."""
@@ -98,25 +102,27 @@ class Writer:
                 future.set_result(answer)
 
     def _run(self) -> None:
-        engine = self._engine
-        expected_at = time.time()
-
         while self._inbox or not self._stopped:
             if not self._inbox:
-                # The wall clock can jump, so even a distant timer is looked at now and then.
-                sleep = min(max(engine.wake_at - time.time(), 0), _LONGEST_WAIT)
-                expected_at += sleep
-                self._arrived.wait(sleep)
+                self._idle()
             self._arrived.clear()
 
-            # A long step, a suspended process or a jump of the clock: no worker was heard meanwhile.
-            now = time.time()
-            if now - expected_at > engine.lease_seconds / 3:
-                engine.was_away()
-            expected_at = now
-
-            if answers := engine.step(self._take_batch(), now):
+            self._watch_for_absence()
+            if answers := self._engine.step(self._take_batch(), self.now()):
                 self._loop.call_soon_threadsafe(self._deliver, answers)
+
+    def _idle(self) -> None:
+        # The wall clock can jump, so even a distant timer is looked at now and then.
+        sleep = min(max(self._engine.wake_at - time.time(), 0), _LONGEST_WAIT)
+        self._expected_at += sleep
+        self._arrived.wait(sleep)
+
+    def _watch_for_absence(self) -> None:
+        """After a long step, a suspended process or a jump of the clock, no worker was heard meanwhile."""
+        now = time.time()
+        if now - self._expected_at > self._engine.lease_seconds / 3:
+            self._engine.was_away()
+        self._expected_at = now
 
     def _take_batch(self) -> list[Command[Any]]:
         batch: list[Command[Any]] = []

@@ -1,7 +1,6 @@
 """What the edges work through: commands for the commit loop, and views."""
 
 import asyncio
-import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -27,7 +26,7 @@ class Backend:
 
         def look() -> View:
             with self._database.reading() as connection:
-                return read(Look(connection, app, time.time(), served), request)
+                return read(Look(connection, app, self.writer.now(), served), request)
 
         return await asyncio.get_running_loop().run_in_executor(self._readers, look)
 

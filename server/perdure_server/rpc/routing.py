@@ -27,14 +27,11 @@ class Router:
     def __init__(self, backend: Backend) -> None:
         self._health = health.aio.HealthServicer()
         self._exchanges: set[Exchange] = set()
-        self._routes: dict[str, tuple[Any, Any]] = {}
-        for service in SERVICES:
-            servicer = getattr(services, service.name)(backend)
-            for method in service.methods:
-                self._routes[method.name] = (
-                    GetMessageClass(method.input_type),
-                    getattr(servicer, method.name),
-                )
+        self._routes = {
+            method.name: (GetMessageClass(method.input_type), partial(services.METHODS[method.name], backend))
+            for service in SERVICES
+            for method in service.methods
+        }
 
     async def register(self, server: grpc.aio.Server) -> None:
         """Add the services, with health and reflection."""

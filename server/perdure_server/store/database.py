@@ -7,16 +7,19 @@ import sqlalchemy as sa
 from sqlalchemy.exc import ArgumentError, DBAPIError, InterfaceError, OperationalError
 
 from perdure._errors import Unavailable
-from perdure_server.store import postgresql, schema, sqlite
+from perdure_server.store import postgresql, schema, sqlite, tables
 from perdure_server.store.errors import CannotOpen, reason
 
 READERS = 4
 
 
 class Database:
-    """One connection that writes, used by one thread, and a few that read."""
+    """One connection that writes, used by one thread, and a few that read.
 
-    def __init__(self, url: str) -> None:
+    A `scratch` database is a new one that will be thrown away, so it needs no migration history.
+    """
+
+    def __init__(self, url: str, *, scratch: bool = False) -> None:
         parsed = _parse(url)
         # Other servers may be writing to it too.
         self.shared = parsed.get_backend_name() != "sqlite"
@@ -28,7 +31,7 @@ class Database:
             try:
                 with self._writer.begin() as connection:
                     backend.prepare_for_migration(connection)
-                    schema.upgrade(connection)
+                    (tables.metadata.create_all if scratch else schema.upgrade)(connection)
             except DBAPIError as error:
                 raise CannotOpen(f"cannot open the database {self.name}: {reason(error)}") from None
             self._opened = opened.pop_all()

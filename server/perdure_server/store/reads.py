@@ -8,7 +8,7 @@ from typing import NamedTuple
 import sqlalchemy as sa
 from sqlalchemy import Connection
 
-from perdure_server.core.model import Context, Run, Stage
+from perdure_server.core.model import Context, Run, Signal, Stage
 from perdure_server.core.moment import AttemptKey, EndedAttempt, PayloadKey
 from perdure_server.store import bulk, rows, tables
 
@@ -30,7 +30,7 @@ class Queued(NamedTuple):
     position: int
 
 
-_stage = tables.stages.c
+_stage, _signal = tables.stages.c, tables.signals.c
 _NOT_EXCLUDED = _stage.run_id.not_in(sa.bindparam("excluded", expanding=True))
 
 _QUEUED = (
@@ -50,6 +50,17 @@ _CHANGED_STAGES = (
     sa.select(tables.stages)
     .where(_stage.run_id == sa.bindparam("run_id"), _stage.version > sa.bindparam("version"))
     .order_by(_stage.position)
+)
+_SIGNAL_WITH_ID = sa.select(_signal.number).where(
+    _signal.run_id == sa.bindparam("run_id"),
+    _signal.name == sa.bindparam("name"),
+    _signal.id == sa.bindparam("id"),
+)
+_HAS_WORK = sa.select(
+    sa.exists().where(_stage.due_at.is_not(None), _stage.status == "RUNNING")
+    | sa.exists().where(
+        _stage.queued_at.is_not(None), _stage.handler.in_(sa.bindparam("handlers", expanding=True))
+    )
 )
 _BY_IDEMPOTENCY_KEY = sa.select(tables.runs).where(
     tables.runs.c.app == sa.bindparam("app"), tables.runs.c.idempotency_key == sa.bindparam("key")
@@ -71,13 +82,14 @@ def run_with_key(connection: Connection, app: str, idempotency_key: str) -> Run 
 
 
 def fill(connection: Connection, bare: Collection[Run]) -> None:
-    """Give runs their stages and context."""
+    """Give runs their stages, unread signals and context."""
     found: dict[str, list[Stage]] = defaultdict(list)
     for row in bulk.select(connection, tables.stages, [(run.id,) for run in bare]):
         found[row[0]].append(rows.to_stage(row))
 
     for run in bare:
         run.index(sorted(found[run.id], key=attrgetter("position")))
+        _fill_unread(connection, run)
     fill_context(connection, bare)
 
 
@@ -88,12 +100,35 @@ def catch_up(connection: Connection, run: Run, fresh: Run) -> None:
         stage = rows.to_stage(row)
         if stage.position in run.stages:
             rows.refresh_stage(run.stages[stage.position], stage)
+            run.note_wait(stage)
         else:
             added.append(stage)
 
     run.index(added)
     rows.refresh_run(run, fresh)
+    _fill_unread(connection, run)
     fill_context(connection, [run])
+
+
+def unread_signals(connection: Connection, run: Run, limit: int | None = None) -> list[Signal]:
+    """Oldest first."""
+    if not run.unread_count:
+        return []
+    query = sa.select(tables.signals).where(_signal.run_id == run.id, sa.text("unread"))
+    return [Signal(*row[1:]) for row in connection.execute(query.order_by(_signal.number).limit(limit))]
+
+
+def has_signal(connection: Connection, run_id: str, name: str, signal_id: str) -> bool:
+    return (
+        connection.execute(_SIGNAL_WITH_ID, {"run_id": run_id, "name": name, "id": signal_id}).first()
+        is not None
+    )
+
+
+def _fill_unread(connection: Connection, run: Run) -> None:
+    run.unread = {}
+    for signal in unread_signals(connection, run):
+        run.unread.setdefault(signal.name, []).append(signal)
 
 
 def fill_context(connection: Connection, runs: Collection[Run]) -> None:
@@ -117,6 +152,11 @@ def timers(connection: Connection, limit: int, excluded: list[str]) -> list[tupl
     query = _TIMERS.where(_NOT_EXCLUDED) if excluded else _TIMERS
     found = connection.execute(query, {"limit": limit, "excluded": excluded})
     return [(due_at, run_id, position) for due_at, run_id, position in found.all()]
+
+
+def has_work_for(connection: Connection, handlers: list[str]) -> bool:
+    """Whether any attempt is running, or any stage is ready for one of these handlers."""
+    return bool(connection.scalar(_HAS_WORK, {"handlers": handlers}))
 
 
 def payloads(connection: Connection, keys: Collection[PayloadKey]) -> dict[PayloadKey, str]:

@@ -9,7 +9,7 @@ from operator import attrgetter
 from typing import Any
 
 from perdure._enums import AttemptOutcome, RunStatus, StageStatus
-from perdure_server.core.model import Lease, Run, Stage
+from perdure_server.core.model import Lease, Run, Signal, Stage
 from perdure_server.core.moment import EndedAttempt, LogLine
 from perdure_server.store import tables
 
@@ -48,11 +48,14 @@ def run_row(run: Run, is_new: bool) -> Row:
 
 def stage_row(run: Run, stage: Stage, is_new: bool) -> Row:
     lease = _NO_LEASE if stage.lease is None else _lease_fields(stage.lease)
-    # An update ignores fixed columns, so the ones that can be large are not sent again.
-    definition = (
-        (struct.pack(f"<{len(stage.waits_for)}i", *stage.waits_for), stage.spec) if is_new else (b"", b"")
-    )
-    return (run.id, stage.position, run.app, run.version, *_stage_fields(stage), *lease, *definition)
+    waits_for = struct.pack(f"<{len(stage.waits_for)}i", *stage.waits_for)
+    # An update ignores fixed columns, so one that can be large is not sent again.
+    spec = stage.spec if is_new else b""
+    return (run.id, stage.position, run.app, run.version, *_stage_fields(stage), *lease, waits_for, spec)
+
+
+def signal_row(run_id: str, signal: Signal) -> Row:
+    return (run_id, signal.number, signal.name, signal.size, signal.id, signal.sent_at, signal.unread)
 
 
 def log_row(line: LogLine) -> Row:

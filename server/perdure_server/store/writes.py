@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import sqlalchemy as sa
 from sqlalchemy import Connection
 
+from perdure_server.core.model import Run
 from perdure_server.core.moment import Changes
 from perdure_server.store import bulk, rows, tables
 from perdure_server.store.reads import Receipt
@@ -34,12 +35,35 @@ def write(connection: Connection, changes: Changes, receipts: Sequence[Receipt])
     bulk.upsert(connection, tables.stages, stage_rows)
     bulk.upsert(connection, tables.payloads, [(*key, text) for key, text in changes.payloads.items()])
     bulk.upsert(connection, tables.attempts, [rows.attempt_row(each) for each in changes.attempts.values()])
+    bulk.upsert(
+        connection, tables.signals, [rows.signal_row(key[0], each) for key, each in changes.signals.items()]
+    )
     bulk.upsert(connection, tables.masks, [rows.mask_row(*mask) for mask in changes.masks])
     bulk.insert(connection, tables.logs, [rows.log_row(line) for line in changes.logs])
     bulk.insert(connection, tables.labels, label_rows)
     # If another server has just answered the same request, this fails, and the retry finds its receipt.
     bulk.insert(connection, tables.receipts, receipts)
     _write_context(connection, changes)
+    for run in changes.deleted_runs.values():
+        _delete(connection, run)
+
+
+def _delete(connection: Connection, run: Run) -> None:
+    for table in (
+        tables.stages,
+        tables.payloads,
+        tables.attempts,
+        tables.signals,
+        tables.context,
+        tables.masks,
+    ):
+        connection.execute(sa.delete(table).where(table.c.run_id == run.id))
+    connection.execute(sa.delete(tables.logs).filter_by(app=run.app, run_id=run.id))
+
+    for key, value in run.labels.items():
+        label = {"app": run.app, "kind": "run", "key": key, "value": value, "owner_id": run.id}
+        connection.execute(sa.delete(tables.labels).filter_by(**label))
+    connection.execute(sa.delete(tables.runs).filter_by(id=run.id))
 
 
 def _write_context(connection: Connection, changes: Changes) -> None:

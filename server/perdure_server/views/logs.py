@@ -28,7 +28,7 @@ def list_logs(look: Look, request: wire.ListLogsRequest) -> wire.ListLogsRespons
     query = query.where(_log.app == look.app, _log.run_id == run_id, _log.level >= request.level)
 
     if request.stage:
-        query = query.where(_log.position == _position_of(look, run_id, request.stage))
+        query = query.where(_log.position.in_(_positions_of(look, run_id, request.stage)))
     query, line_id = with_labels(query, _log.id, look.app, "log", dict(request.labels))
     limits.check_text(request.page_token, "page_token")
 
@@ -45,14 +45,14 @@ def list_logs(look: Look, request: wire.ListLogsRequest) -> wire.ListLogsRespons
     return response
 
 
-def _position_of(look: Look, run_id: str, name: str) -> int:
+def _positions_of(look: Look, run_id: str, name: str) -> list[int]:
+    """A name has several if a rerun removed its stage and it was appended again."""
     limits.check_text(name, "stage")
-    position = look.connection.scalar(
-        sa.select(_stage.position).where(_stage.run_id == run_id, _stage.name == name)
-    )
-    if position is None:
+    query = sa.select(_stage.position).where(_stage.run_id == run_id, _stage.name == name)
+    positions = list(look.connection.scalars(query))
+    if not positions:
         raise NotFound(f"run {run_id} has no stage {name!r}")
-    return int(position)
+    return positions
 
 
 def _entry(line: Any, masker: Masker) -> wire.LogEntry:

@@ -1,5 +1,7 @@
 """Views of whole runs."""
 
+from collections.abc import Iterator
+
 import sqlalchemy as sa
 
 from perdure import _limits as limits
@@ -7,6 +9,7 @@ from perdure._errors import InvalidRequest
 from perdure.v1 import run_pb2
 from perdure.v1 import run_service_pb2 as wire
 from perdure_server.core.model import Run
+from perdure_server.core.moment import Payload
 from perdure_server.store import reads, rows, tables
 from perdure_server.views import stages, waiting
 from perdure_server.views.common import Look, fitting, timestamp, with_labels
@@ -14,6 +17,7 @@ from perdure_server.views.masking import REDACTED_JSON, Masker
 
 _DEFAULT_PAGE = 100
 _LARGEST_PAGE = 1_000
+_SIGNALS_SHOWN = 100
 
 
 def get_run(look: Look, request: wire.GetRunRequest) -> wire.GetRunResponse:
@@ -25,15 +29,34 @@ def get_run(look: Look, request: wire.GetRunRequest) -> wire.GetRunResponse:
         reads.fill_context(look.connection, [run])
         response.values_json.update({key: masker.json(text) for key, text in run.context.values.items()})
         response.values_json.update({key: REDACTED_JSON for key, text in run.context.secrets.items() if text})
+        response.unread_signals.extend(_unread_signals(look, run, masker))
 
     first = limits.page_number(request.page_token)
-    views = stages.from_position(look, run, first, masker)
-    response.stages.extend(fitting(views, limits.REPLY_BYTES - response.ByteSize()))
-
-    following = response.stages[-1].position + 1 if response.stages else first
-    if following < run.next_position:
-        response.next_page_token = str(following)
+    room = limits.REPLY_BYTES - response.ByteSize()
+    for view in stages.from_position(look, run, first, masker):
+        if (room := room - view.ByteSize() - 8) < 0:
+            response.next_page_token = str(view.position)
+            break
+        response.stages.append(view)
     return response
+
+
+def _unread_signals(look: Look, run: Run, masker: Masker) -> Iterator[run_pb2.SignalView]:
+    signals = reads.unread_signals(look.connection, run, _SIGNALS_SHOWN)
+    keys = {
+        each.number: (run.id, each.number, Payload.SIGNAL.value)
+        for each in signals
+        if each.size <= limits.KIB
+    }
+    payloads = reads.payloads(look.connection, keys.values())
+
+    for signal in signals:
+        yield run_pb2.SignalView(
+            name=signal.name,
+            id=signal.id,
+            sent_at=timestamp(signal.sent_at),
+            payload_json=masker.json(payloads[keys[signal.number]]) if signal.number in keys else None,
+        )
 
 
 def get_summary(look: Look, run_id: str) -> run_pb2.RunSummary:
@@ -46,7 +69,7 @@ def list_runs(look: Look, request: wire.ListRunsRequest) -> wire.ListRunsRespons
 
     if request.statuses:
         query = query.where(column.status.in_({_status_name(status) for status in request.statuses}))
-    for field in ("name", "idempotency_key"):
+    for field in ("name", "idempotency_key", "schedule"):
         if wanted := getattr(request, field):
             limits.check_text(wanted, field)
             query = query.where(column[field] == wanted)
@@ -77,6 +100,10 @@ def _summary(look: Look, run: Run, masker: Masker | None = None) -> run_pb2.RunS
         name=run.name,
         status=f"RUN_STATUS_{run.status}",
         waiting_on=waiting.of_run(look, run),
+        version=run.version,
+        schedule=run.schedule,
+        scheduled_for=timestamp(run.scheduled_for),
+        unread_signal_count=run.unread_count,
         idempotency_key=run.idempotency_key,
         created_at=timestamp(run.created_at),
         ended_at=timestamp(run.ended_at),

@@ -41,7 +41,11 @@ def at_position(look: Look, run: Run, position: int) -> Stage:
 def from_position(look: Look, run: Run, position: int, masker: Masker) -> Iterator[run_pb2.StageView]:
     """The run's stages from there on, read as they are asked for."""
     column = tables.stages.c
-    query = sa.select(tables.stages).where(column.run_id == run.id).order_by(column.position)
+    query = (
+        sa.select(tables.stages)
+        .where(column.run_id == run.id, sa.not_(column.removed))
+        .order_by(column.position)
+    )
 
     while found := look.connection.execute(
         query.where(column.position >= position).limit(_STAGES_PER_READ)
@@ -65,7 +69,7 @@ def read_stage(look: Look, request: wire.ReadStageRequest) -> wire.ReadStageResp
         offset, total = offset + len(response.attempts), stage.attempt_count
     elif request.part in _PAYLOAD_OF_PART:
         key = (run.id, stage.position, _PAYLOAD_OF_PART[request.part].value)
-        text = masker.json(reads.payloads(look.connection, [key]).get(key, ""))
+        text = masker.json(reads.payloads(look.connection, [key])[key]) if _sizes(stage)[request.part] else ""
         # Progress can change between pages, but even masked it never needs a second.
         response = wire.ReadStageResponse(text=text[offset : offset + _CHARACTERS_PER_PAGE])
         offset, total = offset + _CHARACTERS_PER_PAGE, len(text)
@@ -102,7 +106,7 @@ def _views(look: Look, run: Run, stages: Sequence[Stage], masker: Masker) -> Ite
 
     payloads = reads.payloads(look.connection, payload_keys)
     ended = reads.attempts(look.connection, attempt_keys)
-    waits = Waits(look, run, stages)
+    waits = Waits(look, run, stages, masker)
     parents = sorted({(run.id, stage.parent) for stage in stages if stage.parent is not None})
     names = {row[1]: rows.to_stage(row).name for row in bulk.select(look.connection, tables.stages, parents)}
 
@@ -140,7 +144,20 @@ def _view(run: Run, stage: Stage, payloads: Mapping[PayloadKey, str], masker: Ma
         position=stage.position,
         created_at=timestamp(stage.created_at),
         ended_at=timestamp(stage.ended_at),
+        approval_message=masker.text((stage.approval_message or b"").decode()),
+        decision=_decision(stage, masker),
+        poll_count=stage.poll_count,
+        poll_started_at=timestamp(stage.poll_started_at),
+        deadline=timestamp(stage.deadline),
     )
+
+
+def _decision(stage: Stage, masker: Masker) -> run_pb2.Decision | None:
+    if stage.decision is None:
+        return None
+    decision = run_pb2.Decision.FromString(stage.decision)
+    decision.by, decision.comment = masker.text(decision.by), masker.text(decision.comment)
+    return decision
 
 
 def _attempt(

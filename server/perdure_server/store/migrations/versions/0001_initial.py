@@ -27,14 +27,21 @@ def upgrade() -> None:
         sa.Column("fingerprint", sa.Text),
         sa.Column("result_position", sa.Integer, nullable=False),
         sa.Column("created_at", sa.Double, nullable=False),
+        sa.Column("starts_at", sa.Double, nullable=False),
+        sa.Column("schedule", Key),
+        sa.Column("scheduled_for", sa.Double),
         sa.Column("status", Key, nullable=False),
         sa.Column("version", sa.BigInteger, nullable=False),
+        sa.Column("generation", sa.Integer, nullable=False),
+        sa.Column("paused", sa.Boolean, nullable=False),
         sa.Column("ended_at", sa.Double),
         sa.Column("failed_position", sa.Integer),
         sa.Column("next_position", sa.Integer, nullable=False),
         sa.Column("stage_count", sa.Integer, nullable=False),
         sa.Column("open_count", sa.Integer, nullable=False),
         sa.Column("context_size", sa.Integer, nullable=False),
+        sa.Column("signal_count", sa.Integer, nullable=False),
+        sa.Column("unread_count", sa.Integer, nullable=False),
         sqlite_with_rowid=False,
     )
     op.create_index("perdure_runs_by_app", "perdure_runs", ["app", "id"])
@@ -46,6 +53,12 @@ def upgrade() -> None:
         **_where("idempotency_key IS NOT NULL"),
     )
     op.create_index("perdure_runs_by_name", "perdure_runs", ["app", "name", "id"])
+    op.create_index(
+        "perdure_runs_by_schedule",
+        "perdure_runs",
+        ["app", "schedule", "status"],
+        **_where("schedule IS NOT NULL"),
+    )
     op.create_index("perdure_runs_by_status", "perdure_runs", ["app", "status", "id"])
 
     op.create_table(
@@ -57,6 +70,7 @@ def upgrade() -> None:
         sa.Column("name", Key, nullable=False),
         sa.Column("parent", sa.Integer),
         sa.Column("handler", Key, nullable=False),
+        sa.Column("signal", sa.Text),
         sa.Column("priority", sa.Integer, nullable=False),
         sa.Column("in_sequence", sa.Boolean, nullable=False),
         sa.Column("run_if_failed", sa.Boolean, nullable=False),
@@ -70,9 +84,18 @@ def upgrade() -> None:
         sa.Column("follows_failure", sa.Boolean, nullable=False),
         sa.Column("queued_at", sa.Double),
         sa.Column("due_at", sa.Double),
+        sa.Column("deadline", sa.Double),
         sa.Column("ended_at", sa.Double),
+        sa.Column("removed", sa.Boolean, nullable=False),
+        sa.Column("completions", sa.Integer, nullable=False),
+        sa.Column("poll_count", sa.Integer, nullable=False),
+        sa.Column("poll_started_at", sa.Double),
+        sa.Column("signal_number", sa.Integer),
+        sa.Column("approval_message", sa.LargeBinary),
+        sa.Column("decision", sa.LargeBinary),
         sa.Column("attempt_count", sa.Integer, nullable=False),
         sa.Column("retry_count", sa.Integer, nullable=False),
+        sa.Column("retries_in_a_row", sa.Integer, nullable=False),
         sa.Column("max_retries", sa.Integer, nullable=False),
         sa.Column("loss_count", sa.Integer, nullable=False),
         sa.Column("output_size", sa.Integer, nullable=False),
@@ -85,7 +108,7 @@ def upgrade() -> None:
         sa.Column("lease_progress_at", sa.Double),
         sa.Column("lease_timeout", sa.Double),
         sa.Column("lease_progress_timeout", sa.Double),
-        sa.Column("lease_retry", sa.LargeBinary),
+        sa.Column("lease_options", sa.LargeBinary),
         sa.Column("lease_confirmed", sa.Boolean),
         sa.Column("lease_log_count", sa.Integer),
         sa.Column("waits_for", sa.LargeBinary, nullable=False),
@@ -122,6 +145,22 @@ def upgrade() -> None:
         sa.Column("complaint", sa.Text),
         sqlite_with_rowid=False,
     )
+
+    op.create_table(
+        "perdure_signals",
+        sa.Column("run_id", Key, primary_key=True),
+        sa.Column("number", sa.Integer, primary_key=True),
+        sa.Column("name", Key, nullable=False),
+        sa.Column("size", sa.Integer, nullable=False),
+        sa.Column("id", Key),
+        sa.Column("sent_at", sa.Double, nullable=False),
+        sa.Column("unread", sa.Boolean, nullable=False),
+        sqlite_with_rowid=False,
+    )
+    op.create_index(
+        "perdure_signals_by_id", "perdure_signals", ["run_id", "name", "id"], **_where("id IS NOT NULL")
+    )
+    op.create_index("perdure_signals_unread", "perdure_signals", ["run_id", "number"], **_where("unread"))
 
     op.create_table(
         "perdure_context",
@@ -170,4 +209,42 @@ def upgrade() -> None:
         sa.Column("answer", sa.LargeBinary, nullable=False),
         sa.Column("created_at", sa.Double, nullable=False),
         sqlite_with_rowid=False,
+    )
+
+    op.create_table(
+        "perdure_schedules",
+        sa.Column("app", Key, primary_key=True),
+        sa.Column("name", Key, primary_key=True),
+        sa.Column("pipeline_name", sa.Text, nullable=False),
+        sa.Column("timing", sa.LargeBinary, nullable=False),
+        sa.Column("anchor", sa.Double, nullable=False),
+        sa.Column("paused", sa.Boolean, nullable=False),
+        sa.Column("next_at", sa.Double),
+        sa.Column("queued_count", sa.Integer, nullable=False),
+        sa.Column("pipeline", sa.LargeBinary, nullable=False),
+    )
+    op.create_index(
+        "perdure_schedules_due", "perdure_schedules", ["next_at"], **_where("next_at IS NOT NULL")
+    )
+    op.create_index(
+        "perdure_schedules_queued", "perdure_schedules", ["app", "name"], **_where("queued_count > 0")
+    )
+
+    op.create_table(
+        "perdure_ticks",
+        sa.Column("app", Key, primary_key=True),
+        sa.Column("schedule", Key, primary_key=True),
+        sa.Column("scheduled_for", sa.Double, primary_key=True),
+        sa.Column("trigger_id", Key, primary_key=True),
+        sa.Column("outcome", sa.Text, nullable=False),
+        sa.Column("backfilled", sa.Boolean, nullable=False),
+        sa.Column("run_id", sa.Text),
+        sa.Column("reason", sa.Text),
+        sqlite_with_rowid=False,
+    )
+    op.create_index(
+        "perdure_ticks_queued",
+        "perdure_ticks",
+        ["app", "schedule", "scheduled_for"],
+        **_where("outcome = 'QUEUED'"),
     )

@@ -1,0 +1,200 @@
+"""`client.schedules`: runs that start by the clock."""
+
+import builtins
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any, Literal
+
+from perdure import _limits as limits
+from perdure._client.driving import Awaiting, Blocking, Call, Driven, Steps, operation, pages
+from perdure._client.requests import request_id
+from perdure._client.run import AsyncRun, Run
+from perdure._client.starting import as_pipeline
+from perdure._enums import TickOutcome
+from perdure._errors import InvalidRequest
+from perdure._options import Duration, optional_seconds, whole_number
+from perdure._pipeline import HandlerOrName, Pipeline, pipeline_message
+from perdure.v1 import schedule_service_pb2 as wire
+
+
+@dataclass(frozen=True)
+class ScheduleView:
+    """A schedule. One of `cron`, `every` and `at` is set. `next_at` is None if it is paused or used up."""
+
+    name: str
+    pipeline: str
+    cron: str | None
+    every: float | None
+    at: datetime | None
+    timezone: str
+    overlap: str
+    catch_up: str
+    paused: bool
+    next_at: datetime | None
+    queued_ticks: int
+
+
+@dataclass(frozen=True)
+class TickView:
+    """One of a schedule's times: the run that it started, or the reason that it started none."""
+
+    scheduled_for: datetime
+    outcome: TickOutcome
+    run_id: str | None
+    reason: str | None
+
+
+class BaseSchedules(Driven):
+    """What `Schedules` and `AsyncSchedules` share."""
+
+    def __init__(self, client: Driven) -> None:
+        self._connection, self._timeout = client._connection, client._timeout
+
+    @operation
+    def put(
+        self,
+        name: str,
+        work: Pipeline | HandlerOrName,
+        input: Any = None,
+        *,
+        cron: str | None = None,
+        every: Duration | None = None,
+        at: datetime | None = None,
+        timezone: str | None = None,
+        overlap: Literal["skip", "queue", "replace", "allow"] = "skip",
+        catch_up: Literal["latest", "none", "all"] = "latest",
+        labels: Mapping[str, str] | None = None,
+    ) -> Steps[ScheduleView]:
+        """Make or replace a schedule, with one of `cron`, `every` and `at`. An unchanged put changes nothing.
+
+        `overlap` is what a tick does while an earlier run is open. `catch_up` is which ticks still count
+        after the server was down.
+        """
+        if [cron, every, at].count(None) != 2:
+            raise InvalidRequest("give one of cron, every and at")
+        limits.check_text(cron or "", "cron")
+        limits.check_text(timezone or "", "timezone")
+
+        timing = wire.Timing(
+            cron=cron,
+            every_seconds=optional_seconds(every, "every"),
+            at=None if at is None else _aware(at, "at", timezone),
+            timezone=timezone,
+            overlap=_choice(overlap, "overlap", ["skip", "queue", "replace", "allow"]),
+            catch_up=_choice(catch_up, "catch_up", ["latest", "none", "all"]),
+        )
+        pipeline = pipeline_message(as_pipeline(work, input), labels)
+        return _view((yield from _change("PutSchedule", name, pipeline=pipeline, timing=timing)).schedule)
+
+    @operation
+    def get(self, name: str) -> Steps[ScheduleView]:
+        """Raises `NotFound` if there is no such schedule."""
+        return _view((yield Call("GetSchedule", wire.GetScheduleRequest(name=_named(name)))).schedule)
+
+    @operation
+    def list(self) -> Steps[builtins.list[ScheduleView]]:
+        """Every schedule, in order of name."""
+        return [
+            _view(each)
+            for each in (yield from pages("ListSchedules", wire.ListSchedulesRequest(), "schedules"))
+        ]
+
+    @operation
+    def upcoming(self, name: str, count: int = 10) -> Steps[builtins.list[datetime]]:
+        """The schedule's next times, in UTC."""
+        request = wire.GetScheduleRequest(name=_named(name), upcoming=whole_number(count, "count"))
+        return [time.ToDatetime(UTC) for time in (yield Call("GetSchedule", request)).upcoming]
+
+    @operation
+    def ticks(self, name: str, limit: int | None = None) -> Steps[builtins.list[TickView]]:
+        """What became of its ticks, latest first."""
+        ticks = yield from pages("ListTicks", wire.ListTicksRequest(name=_named(name)), "ticks", limit)
+        return [_tick_view(tick) for tick in ticks]
+
+    @operation
+    def pause(self, name: str) -> Steps[None]:
+        """Stop its ticks. Its runs go on."""
+        yield from _change("PauseSchedule", name)
+
+    @operation
+    def resume(self, name: str) -> Steps[None]:
+        """Go on from now. Times that passed during the pause are not caught up."""
+        yield from _change("ResumeSchedule", name)
+
+    @operation
+    def backfill(self, name: str, start: datetime, end: datetime) -> Steps[int]:
+        """Queue the past ticks from `start` to `end`, both included, that have no run. Return how many."""
+        reply = yield from _change(
+            "BackfillSchedule", name, start=_aware(start, "start"), end=_aware(end, "end")
+        )
+        return int(reply.queued)
+
+    @operation
+    def delete(self, name: str) -> Steps[None]:
+        """Remove the schedule and its ticks. Its runs go on."""
+        yield from _change("DeleteSchedule", name)
+
+
+class Schedules(BaseSchedules, Blocking):
+    """A client's schedules."""
+
+    def trigger(self, name: str) -> Run[Any]:
+        """Start a run now, whatever `overlap` says, and even if the schedule is paused."""
+        return Run(self, self._drive(_change("TriggerSchedule", name)).run_id, existed=False)
+
+
+class AsyncSchedules(BaseSchedules, Awaiting):
+    """`Schedules` whose methods are awaited."""
+
+    async def trigger(self, name: str) -> AsyncRun[Any]:
+        """See `Schedules.trigger`."""
+        return AsyncRun(self, (await self._drive(_change("TriggerSchedule", name))).run_id, existed=False)
+
+
+def _change(method: str, name: str, **fields: Any) -> Steps[Any]:
+    request = getattr(wire, f"{method}Request")(name=_named(name), request_id=request_id(), **fields)
+    return (yield Call(method, request))
+
+
+def _named(name: str) -> str:
+    limits.check_name(name, "name")
+    return name
+
+
+def _choice(given: str, field: str, choices: list[str]) -> str:
+    if given not in choices:
+        raise InvalidRequest(f"{field} must be {', '.join(choices[:-1])} or {choices[-1]}, not {given!r}")
+    return f"{field}_{given}".upper()
+
+
+def _aware(time: datetime, field: str, timezone: str | None = None) -> datetime:
+    if not isinstance(time, datetime):
+        raise InvalidRequest(f"{field} must be a datetime, not {type(time).__name__}")
+    if time.tzinfo is not None:
+        return time
+    if timezone is None:
+        raise InvalidRequest(f"{field} needs a time zone, as in 2030-01-02T03:04+00:00")
+    return time.replace(tzinfo=limits.zone(timezone))
+
+
+def _view(schedule: wire.ScheduleView) -> ScheduleView:
+    timing = schedule.timing
+    return ScheduleView(
+        name=schedule.name,
+        pipeline=schedule.pipeline_name,
+        cron=timing.cron or None,
+        every=timing.every_seconds or None,
+        at=timing.at.ToDatetime(UTC) if timing.HasField("at") else None,
+        timezone=timing.timezone or "UTC",
+        overlap=wire.Overlap.Name(timing.overlap or wire.OVERLAP_SKIP).rpartition("_")[2].lower(),
+        catch_up=wire.CatchUp.Name(timing.catch_up or wire.CATCH_UP_LATEST).rpartition("_")[2].lower(),
+        paused=schedule.paused,
+        next_at=schedule.next_at.ToDatetime(UTC) if schedule.HasField("next_at") else None,
+        queued_ticks=schedule.queued_ticks,
+    )
+
+
+def _tick_view(tick: wire.Tick) -> TickView:
+    outcome = TickOutcome(wire.TickOutcome.Name(tick.outcome).removeprefix("TICK_OUTCOME_"))
+    return TickView(tick.scheduled_for.ToDatetime(UTC), outcome, tick.run_id or None, tick.reason or None)

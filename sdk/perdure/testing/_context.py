@@ -1,0 +1,78 @@
+"""A context for calling a handler's function directly."""
+
+import time
+from collections.abc import Iterable, Mapping
+from datetime import datetime
+from typing import Any
+
+from perdure._codec import PLAIN
+from perdure._enums import CancelReason
+from perdure._options import Duration, optional_seconds
+from perdure._pipeline import Stage, flatten
+from perdure._worker.cancellation import CancellationToken
+from perdure._worker.context import Context
+from perdure._worker.outbox import Outbox
+from perdure.v1.worker_service_pb2 import ReadTaskResponse, Task
+
+
+class RecordingContext(Context):
+    """A `Context` that reaches no server. What the handler did is in `appended`, `spawned` and `logged`."""
+
+    def __init__(self, task: Task, cancellation: CancellationToken, state: Any) -> None:
+        super().__init__(task, Outbox("", lambda: None), cancellation, state, lambda _: ReadTaskResponse())
+        self.appended: list[Stage] = []
+        self.spawned: list[Stage] = []
+        self.logged: list[str] = []
+
+    def append(self, *stages: Stage | Iterable[Stage]) -> None:
+        """Record the stages in `appended`."""
+        self.appended += flatten(stages)
+
+    def spawn(self, *stages: Stage | Iterable[Stage]) -> None:
+        """Record the stages in `spawned`."""
+        self.spawned += flatten(stages)
+
+    def cancel(self, reason: CancelReason = CancelReason.CANCELLED) -> None:
+        """Fire the cancellation token."""
+        self.cancellation._fire(reason)
+
+    def _write_log(self, message: str, level: int, time: float) -> None:
+        self.logged.append(message)
+
+
+def make_context(
+    *,
+    values: Mapping[str, Any] | None = None,
+    secrets: Mapping[str, Any] | None = None,
+    outputs: Mapping[str, Any] | None = None,
+    state: Any = None,
+    progress: Any = None,
+    attempt: int = 1,
+    stage: str = "stage",
+    run_id: str = "run",
+    idempotency_key: str | None = None,
+    scheduled_for: datetime | None = None,
+    timeout: Duration | None = None,
+) -> RecordingContext:
+    """A context to pass to `handler.fn`. Payloads go through JSON, as they do in a real run."""
+    task = Task(
+        run_id=run_id,
+        stage=stage,
+        handler=stage,
+        attempt=attempt,
+        execution_id=f"{run_id}.{stage}.{attempt}",
+        idempotency_key=idempotency_key or f"{run_id}-{stage}",
+        values_json=_encoded(values, "values"),
+        secrets_json=_encoded(secrets, "secrets"),
+        outputs=[{"stage": name, "output_json": text} for name, text in _encoded(outputs, "outputs").items()],
+        progress_json=PLAIN.encode(progress, "progress"),
+        scheduled_for=scheduled_for,
+    )
+    seconds = optional_seconds(timeout, "timeout")
+    return RecordingContext(
+        task, CancellationToken(None if seconds is None else time.monotonic() + seconds), state
+    )
+
+
+def _encoded(entries: Mapping[str, Any] | None, field: str) -> dict[str, str]:
+    return {key: PLAIN.encode(value, f"{field}[{key!r}]") for key, value in (entries or {}).items()}

@@ -1,0 +1,120 @@
+"""The real server and a real worker, in this process, on a virtual clock."""
+
+import asyncio
+import tempfile
+import time
+from collections.abc import AsyncIterator
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, asynccontextmanager
+from datetime import UTC, datetime
+from typing import Any, Self
+
+from perdure import _limits as limits
+from perdure._app import App
+from perdure._background import in_background
+from perdure._client.awaiting import AsyncClient
+from perdure._client.blocking import Client
+from perdure._embedded import embedded
+from perdure._options import Duration, seconds
+from perdure.testing._overrides import Overrides, with_overrides
+from perdure_server.engine.virtual_time import VirtualTimeWriter
+from perdure_server.server import serving
+
+_LEASE_SECONDS = 30
+
+
+class _OnVirtualTime(embedded):
+    writer: VirtualTimeWriter
+
+    def __init__(self, app: App, db: str | None, start: float) -> None:
+        super().__init__(app, drain_seconds=0)
+        self._db = db
+        self._start = start
+
+    def _server(self) -> AbstractContextManager[str]:
+        return in_background("server", self._serving())
+
+    @asynccontextmanager
+    async def _serving(self) -> AsyncIterator[str]:
+        def make_writer(engine: Any, database: Any) -> VirtualTimeWriter:
+            self.writer = VirtualTimeWriter(engine, database, self._start, self._app.handlers)
+            return self.writer
+
+        with tempfile.TemporaryDirectory(prefix="perdure-") as folder:
+            db = self._db or f"sqlite:///{folder}/test.db"
+            scratch = self._db is None
+            async with serving(
+                db, "127.0.0.1:0", _LEASE_SECONDS, scratch=scratch, make_writer=make_writer
+            ) as address:
+                yield address
+
+    def pass_time(self, duration: Duration) -> "Future[None]":
+        length = seconds(duration, "the duration")
+        limits.check_seconds(length, "the duration", zero_allowed=True)
+        return self.writer.advance(length)
+
+    @property
+    def now(self) -> datetime:
+        return datetime.fromtimestamp(self.writer.now(), UTC)
+
+
+class AsyncEnvironment:
+    """What `async with Environment(...)` gives. Async handlers run on the test's own loop."""
+
+    def __init__(self, client: AsyncClient, engine: _OnVirtualTime) -> None:
+        self.client = client
+        self._engine = engine
+
+    @property
+    def now(self) -> datetime:
+        """See `Environment.now`."""
+        return self._engine.now
+
+    async def advance(self, duration: Duration = 0) -> None:
+        """See `Environment.advance`."""
+        await asyncio.wrap_future(self._engine.pass_time(duration))
+
+
+class Environment:
+    """Runs `app` on the real engine and a virtual clock, for the length of a `with` or `async with` block.
+
+    The clock begins at `start` (by default now; UTC if it has no zone), and stands still while a handler
+    runs. It moves in `advance`, and skips idle time while `result`, `wait` or `watch` is waiting; their own
+    timeouts are in real seconds. `overrides` maps handlers, or their names, to the functions to run instead.
+    `db` is by default a temporary SQLite file.
+    """
+
+    client: Client
+
+    def __init__(
+        self,
+        app: App,
+        *,
+        start: datetime | None = None,
+        overrides: Overrides | None = None,
+        db: str | None = None,
+    ) -> None:
+        begins = int(time.time()) if start is None else start.replace(tzinfo=start.tzinfo or UTC).timestamp()
+        self._engine = _OnVirtualTime(with_overrides(app, overrides or {}), db, float(begins))
+
+    @property
+    def now(self) -> datetime:
+        """The virtual time, in UTC."""
+        return self._engine.now
+
+    def advance(self, duration: Duration = 0) -> None:
+        """Let this much time pass, with all that happens in it, and return once all has settled."""
+        self._engine.pass_time(duration).result()
+
+    def __enter__(self) -> Self:
+        self.client = self._engine.__enter__()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._engine.__exit__()
+
+    async def __aenter__(self) -> AsyncEnvironment:
+        return AsyncEnvironment(await self._engine.__aenter__(), self._engine)
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._engine.__aexit__()

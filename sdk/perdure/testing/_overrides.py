@@ -1,0 +1,36 @@
+"""An app with some of its handlers' functions replaced. The app itself is left as it was."""
+
+import copy
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from perdure._app import App
+from perdure._handler import Handler
+from perdure._pipeline import HandlerOrName, handler_name
+
+Overrides = Mapping[Any, Callable[..., Any] | Handler[Any, Any]]
+
+
+def with_overrides(
+    app: App, overrides: Mapping[HandlerOrName, Callable[..., Any] | Handler[Any, Any]]
+) -> App:
+    fakes = {
+        handler_name(key): fake.fn if isinstance(fake, Handler) else fake for key, fake in overrides.items()
+    }
+    changed = _copy(app, fakes, {})
+
+    # A name that the app lacks stands for a handler that another worker serves.
+    for name in fakes.keys() - changed.handlers.keys():
+        changed.handler(name=name)(fakes[name])
+    return changed
+
+
+def _copy(app: App, fakes: Mapping[str, Callable[..., Any]], copies: dict[App, App]) -> App:
+    if app not in copies:
+        copies[app] = changed = copy.copy(app)
+        changed._included = [_copy(included, fakes, copies) for included in app._included]
+        changed._handlers = {
+            name: handler._with_function(fakes[name]) if name in fakes else handler
+            for name, handler in app._handlers.items()
+        }
+    return copies[app]

@@ -1,0 +1,178 @@
+"""`perdure schedule ...`"""
+
+from datetime import datetime
+from typing import Annotated, Any
+from zoneinfo import ZoneInfo
+
+import typer
+from rich.text import Text
+
+from perdure import Client, InvalidRequest, ScheduleView
+from perdure_server.cli.options import (
+    DEFAULT_ADDRESS,
+    DEFAULT_TIMEOUT,
+    Address,
+    AsJson,
+    PipelineFile,
+    Timeout,
+)
+from perdure_server.cli.output import coloured, local_time, plain, print_json, print_lines, table
+from perdure_server.cli.pipeline_file import read_pipeline
+
+commands = typer.Typer(help="Start runs by the clock.", no_args_is_help=True)
+
+Name = Annotated[str, typer.Argument(help="The schedule's name.")]
+_TIME_HELP = "An ISO time with its offset, such as 2030-01-02T03:04+01:00."
+_HEADINGS = ["NAME", "PIPELINE", "WHEN", "OVERLAP", "NEXT", "QUEUED"]
+
+
+@commands.command()
+def put(
+    name: Name,
+    file: PipelineFile,
+    cron: Annotated[str | None, typer.Option(help="Five fields, or a word like @daily.")] = None,
+    every: Annotated[float | None, typer.Option(metavar="SECONDS", help="A fixed interval.")] = None,
+    at: Annotated[str | None, typer.Option(metavar="TIME", help=f"Once. {_TIME_HELP}")] = None,
+    timezone: Annotated[str | None, typer.Option(help="An IANA zone. By default UTC.")] = None,
+    overlap: Annotated[str, typer.Option(help="skip, queue, replace or allow.")] = "skip",
+    catch_up: Annotated[str, typer.Option(help="After downtime: latest, none or all.")] = "latest",
+    address: Address = DEFAULT_ADDRESS,
+    timeout: Timeout = DEFAULT_TIMEOUT,
+) -> None:
+    """Make or replace a schedule."""
+    rules: dict[str, Any] = {
+        "overlap": overlap,
+        "catch_up": catch_up,
+        "at": None if at is None else _time(at, "--at"),
+    }
+    with Client(address, timeout=timeout) as client:
+        schedule = client.schedules.put(
+            name, read_pipeline(file), cron=cron, every=every, timezone=timezone, **rules
+        )
+    print_lines(table(_HEADINGS, [_row(schedule)]))
+
+
+@commands.command("list")
+def list_all(
+    as_json: AsJson = False, address: Address = DEFAULT_ADDRESS, timeout: Timeout = DEFAULT_TIMEOUT
+) -> None:
+    """List the schedules."""
+    with Client(address, timeout=timeout) as client:
+        schedules = client.schedules.list()
+
+    if as_json:
+        print_json(schedules)
+    elif schedules:
+        print_lines(table(_HEADINGS, map(_row, schedules)))
+    else:
+        typer.echo("No schedules.", err=True)
+
+
+@commands.command()
+def show(
+    name: Name,
+    limit: Annotated[int, typer.Option(min=1, help="The most ticks to list.")] = 20,
+    as_json: AsJson = False,
+    address: Address = DEFAULT_ADDRESS,
+    timeout: Timeout = DEFAULT_TIMEOUT,
+) -> None:
+    """Show a schedule, and what became of its latest ticks."""
+    with Client(address, timeout=timeout) as client:
+        schedule, ticks = client.schedules.get(name), client.schedules.ticks(name, limit)
+
+    if as_json:
+        print_json({**vars(schedule), "ticks": ticks})
+        return
+
+    rows: list[list[str | Text]] = [
+        [local_time(tick.scheduled_for), coloured(tick.outcome), tick.run_id or tick.reason or ""]
+        for tick in ticks
+    ]
+    print_lines(
+        [*table(_HEADINGS, [_row(schedule)]), Text(), *table(["TICK", "OUTCOME", "RUN OR REASON"], rows)]
+    )
+
+
+@commands.command()
+def upcoming(
+    name: Name,
+    count: Annotated[int, typer.Option(min=1, help="How many.")] = 10,
+    as_json: AsJson = False,
+    address: Address = DEFAULT_ADDRESS,
+    timeout: Timeout = DEFAULT_TIMEOUT,
+) -> None:
+    """Print a schedule's next times, in its own zone."""
+    with Client(address, timeout=timeout) as client:
+        zone = ZoneInfo(client.schedules.get(name).timezone)
+        times = [time.astimezone(zone) for time in client.schedules.upcoming(name, count)]
+
+    if as_json:
+        print_json(times)
+    else:
+        print_lines(Text(time.isoformat(timespec="seconds")) for time in times)
+
+
+@commands.command()
+def pause(name: Name, address: Address = DEFAULT_ADDRESS, timeout: Timeout = DEFAULT_TIMEOUT) -> None:
+    """Stop a schedule's ticks."""
+    with Client(address, timeout=timeout) as client:
+        client.schedules.pause(name)
+    typer.echo(plain(f"Paused {name!r}."))
+
+
+@commands.command()
+def resume(name: Name, address: Address = DEFAULT_ADDRESS, timeout: Timeout = DEFAULT_TIMEOUT) -> None:
+    """Go on from now."""
+    with Client(address, timeout=timeout) as client:
+        client.schedules.resume(name)
+    typer.echo(plain(f"Resumed {name!r}."))
+
+
+@commands.command()
+def trigger(name: Name, address: Address = DEFAULT_ADDRESS, timeout: Timeout = DEFAULT_TIMEOUT) -> None:
+    """Start a run now, and print its id."""
+    with Client(address, timeout=timeout) as client:
+        typer.echo(client.schedules.trigger(name).id)
+
+
+@commands.command()
+def backfill(
+    name: Name,
+    start: Annotated[str, typer.Argument(help=_TIME_HELP)],
+    end: Annotated[str, typer.Argument(help="Likewise. Both ends are included.")],
+    address: Address = DEFAULT_ADDRESS,
+    timeout: Timeout = DEFAULT_TIMEOUT,
+) -> None:
+    """Queue the past ticks of a range that have no run."""
+    with Client(address, timeout=timeout) as client:
+        typer.echo(
+            f"Ticks queued: {client.schedules.backfill(name, _time(start, 'start'), _time(end, 'end'))}"
+        )
+
+
+@commands.command()
+def delete(name: Name, address: Address = DEFAULT_ADDRESS, timeout: Timeout = DEFAULT_TIMEOUT) -> None:
+    """Remove a schedule. Its runs go on."""
+    with Client(address, timeout=timeout) as client:
+        client.schedules.delete(name)
+    typer.echo(plain(f"Deleted {name!r}."))
+
+
+def _time(text: str, field: str) -> datetime:
+    try:
+        return datetime.fromisoformat(text)
+    except ValueError:
+        raise InvalidRequest(
+            f"{field} must be an ISO time, such as 2030-01-02T03:04+01:00, not {text!r}"
+        ) from None
+
+
+def _row(schedule: ScheduleView) -> list[str]:
+    if schedule.at:
+        when = f"once, at {local_time(schedule.at)}"
+    else:
+        when = f"{schedule.cron} ({schedule.timezone})" if schedule.cron else f"every {schedule.every:g} s"
+
+    never = "paused" if schedule.paused else "never"
+    following = local_time(schedule.next_at) if schedule.next_at else never
+    return [schedule.name, schedule.pipeline, when, schedule.overlap, following, str(schedule.queued_ticks)]

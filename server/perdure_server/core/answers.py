@@ -1,0 +1,66 @@
+"""What ends a wait from outside: a signal, or a person's decision.
+
+A deadline that has passed wins, even if its timer has not had its turn yet.
+"""
+
+import json
+from datetime import UTC, datetime
+
+from perdure import _limits as limits
+from perdure._enums import ErrorCode, SignalResult, StageStatus
+from perdure._errors import Conflict, InvalidRequest
+from perdure.v1 import run_pb2
+from perdure.v1.worker_service_pb2 import Failure
+from perdure_server.core import failures, graph, runs, waits
+from perdure_server.core.model import Run, Signal
+from perdure_server.core.moment import Moment, Payload
+
+
+def signal(run: Run, name: str, payload_json: str, signal_id: str, moment: Moment) -> SignalResult:
+    """Take a signal whose id, if it has one, is new."""
+    payload_json = payload_json or "null"
+    size = limits.check_json(payload_json, "payload")
+
+    while (stage := run.first_waiting_for(name)) and stage.due_at is not None and stage.due_at <= moment.now:
+        runs.wake(run, stage, moment)
+    run.require_open("it takes no more signals")
+    if stage is None and run.unread_count >= limits.UNREAD_SIGNALS:
+        raise Conflict(f"run {run.id} already holds {run.unread_count} unread signals, which is the limit")
+
+    run.signal_count += 1
+    moment.changes.payloads[run.id, run.signal_count, Payload.SIGNAL.value] = payload_json
+    waits.store_signal(run, Signal(run.signal_count, name, size, signal_id or None, moment.now), moment)
+    if stage is None:
+        return SignalResult.BUFFERED
+
+    waits.take_signal(run, stage, moment)
+    graph.advance(run, [stage], moment)
+    return SignalResult.DELIVERED
+
+
+def decide(run: Run, stage_name: str, by: str, comment: str, moment: Moment, *, approved: bool) -> None:
+    limits.check_text(by, "by")
+    limits.check_size(limits.size_of(comment), limits.COMMENT_BYTES, "comment" if approved else "reason")
+    if not approved and not comment.strip():
+        raise InvalidRequest("reason must not be blank")
+
+    stage = run.stage_named(stage_name)
+    if stage.decision is not None:
+        if run_pb2.Decision.FromString(stage.decision).approved != approved:
+            raise Conflict(f"stage {stage.name!r} was already {'rejected' if approved else 'approved'}")
+        return
+
+    runs.wake(run, stage, moment)
+    if stage.status is not StageStatus.WAITING_FOR_APPROVAL:
+        raise Conflict(f"stage {stage.name!r} is not waiting for approval: it is {stage.status}")
+
+    at = datetime.fromtimestamp(moment.now, UTC)
+    stage.decision = run_pb2.Decision(
+        approved=approved, by=by, comment=comment, decided_at=at
+    ).SerializeToString()
+    if approved:
+        output = {"approved": True, "by": by or None, "at": at.isoformat(), "comment": comment or None}
+        graph.complete(run, stage, json.dumps(output, ensure_ascii=False), moment)
+    else:
+        rejection = Failure(code=ErrorCode.BUSINESS_REJECTED, message=comment)
+        graph.fail(run, stage, failures.describe(rejection).SerializeToString(), moment)

@@ -1,0 +1,59 @@
+"""What an operator does to a whole run."""
+
+from collections.abc import Sequence
+
+from perdure._enums import RunStatus, StageStatus
+from perdure._errors import Conflict
+from perdure.v1 import pipeline_pb2
+from perdure_server.core import definitions, graph, stages
+from perdure_server.core.model import Run
+from perdure_server.core.moment import Moment
+
+
+def cancel(run: Run, moment: Moment) -> None:
+    if run.status is RunStatus.CANCELLED:
+        return
+    run.require_open("it cannot be cancelled")
+
+    for stage in run.stages.values():
+        if not stage.status.is_terminal:
+            stages.end(run, stage, StageStatus.CANCELLED, moment)
+    run.status, run.paused, run.ended_at = RunStatus.CANCELLED, False, moment.now
+    moment.touch(run)
+
+
+def pause(run: Run, moment: Moment) -> None:
+    run.require_open("it cannot be paused")
+    _set_paused(run, True, moment)
+
+
+def resume(run: Run, moment: Moment) -> None:
+    """Fine for a run whose last stages ended during its pause."""
+    if not run.paused:
+        run.require_open("it cannot be resumed")
+    _set_paused(run, False, moment)
+
+
+def extend(run: Run, specs: Sequence[pipeline_pb2.Stage], moment: Moment) -> None:
+    run.require_open("nothing can be appended to it")
+    graph.advance(run, graph.add(run, definitions.plan(run, specs), None, moment), moment)
+
+
+def delete(run: Run, moment: Moment) -> None:
+    if not run.status.is_terminal:
+        raise Conflict(f"run {run.id} is still {run.status}; cancel it before deleting it")
+    moment.changes.deleted_runs[run.id] = run
+
+
+def _set_paused(run: Run, paused: bool, moment: Moment) -> None:
+    if run.paused == paused:
+        return
+
+    run.paused = paused
+    if not run.status.is_terminal:
+        run.status = RunStatus.PAUSED if paused else RunStatus.RUNNING
+    moment.touch(run)
+
+    for stage in run.stages.values():
+        if stage.status is StageStatus.READY:
+            stages.move(run, stage, StageStatus.READY, moment)

@@ -1,0 +1,222 @@
+"""What a schedule's ticks do: start a run, queue, or be skipped."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from itertools import islice, takewhile
+from typing import Protocol
+
+from google.protobuf.message import DecodeError
+
+from perdure import _limits as limits
+from perdure._enums import TickOutcome
+from perdure._errors import Conflict, InvalidRequest
+from perdure.v1 import pipeline_pb2
+from perdure.v1 import schedule_service_pb2 as wire
+from perdure_server.core import control, runs, timing
+from perdure_server.core.model import Run
+from perdure_server.core.moment import Changes, Moment
+
+_TICKS_PER_STEP = 100
+_MOST_BACKFILLED = 10_000
+# A tick that is less late than this was not missed, even if the server has only just woken.
+_LATE_SECONDS = 1
+_BROKEN_RETRY_SECONDS = 3600
+
+
+@dataclass(slots=True)
+class Schedule:
+    app: str
+    name: str
+    pipeline_name: str
+    timing_bytes: bytes
+    anchor: float
+    paused: bool
+    next_at: float | None
+    queued_count: int
+    pipeline_bytes: bytes
+
+    @property
+    def timing(self) -> wire.Timing:
+        return wire.Timing.FromString(self.timing_bytes)
+
+    def time_after(self, time: float) -> float | None:
+        return next(timing.times_after(self.timing, self.anchor, time), None)
+
+
+@dataclass(slots=True)
+class Tick:
+    scheduled_for: float
+    # Empty for a time of the schedule's own, so that each of those has one record.
+    trigger_id: str = ""
+    outcome: TickOutcome = TickOutcome.QUEUED
+    backfilled: bool = False
+    run_id: str | None = None
+    reason: str | None = None
+
+
+class Ledger(Protocol):
+    """What one schedule has made so far, as of this transaction."""
+
+    def open_runs(self) -> Sequence[Run]: ...
+    def queued(self, limit: int, *, only_backfilled: bool) -> Sequence[Tick]: ...
+    def times_taken(self, start: float, end: float) -> set[float]: ...
+    def add_run(self, run: Run) -> None: ...
+    def record(self, tick: Tick) -> None: ...
+
+
+def put(app: str, request: wire.PutScheduleRequest, existing: Schedule | None, moment: Moment) -> Schedule:
+    timing.check(request.timing, moment.now)
+    # A rehearsal, whose changes go nowhere.
+    runs.start(app, request.pipeline, "", replace(moment, changes=Changes()))
+
+    schedule = Schedule(
+        app=app,
+        name=request.name,
+        pipeline_name=request.pipeline.name,
+        timing_bytes=request.timing.SerializeToString(),
+        anchor=moment.now,
+        paused=existing is not None and existing.paused,
+        next_at=None,
+        queued_count=existing.queued_count if existing else 0,
+        pipeline_bytes=request.pipeline.SerializeToString(),
+    )
+    if existing is not None and timing.same_times(existing.timing, request.timing):
+        schedule.anchor, schedule.next_at = existing.anchor, existing.next_at
+    elif not schedule.paused:
+        schedule.next_at = schedule.time_after(0 if request.timing.HasField("at") else moment.now)
+    return schedule
+
+
+def set_paused(schedule: Schedule, paused: bool, moment: Moment) -> None:
+    if schedule.paused != paused:
+        schedule.paused = paused
+        schedule.next_at = None if paused else schedule.time_after(moment.now)
+
+
+def trigger(schedule: Schedule, ledger: Ledger, moment: Moment) -> str:
+    tick = Tick(moment.now, trigger_id=moment.ids.make(moment.now))
+    _start(schedule, tick, ledger, moment)
+    if tick.run_id is None:
+        raise Conflict(f"schedule {schedule.name!r} cannot start its run: {tick.reason}")
+    return tick.run_id
+
+
+def backfill(schedule: Schedule, start: float, end: float, ledger: Ledger, moment: Moment) -> int:
+    if end < start:
+        raise InvalidRequest("end must not be before start")
+
+    def is_in_range(time: float) -> bool:
+        return time <= min(end, moment.now) and (schedule.next_at is None or time < schedule.next_at)
+
+    times = timing.times_after(schedule.timing, schedule.anchor, start - 1e-6)
+    in_range = list(islice(takewhile(is_in_range, times), _MOST_BACKFILLED + 1))
+    if len(in_range) > _MOST_BACKFILLED:
+        raise InvalidRequest(f"the range holds more ticks than the limit of {_MOST_BACKFILLED}")
+
+    taken = ledger.times_taken(start - 1e-6, end)
+    fresh = [time for time in in_range if time not in taken]
+    for time in fresh:
+        _queue(schedule, Tick(time, backfilled=True), ledger)
+    return len(fresh)
+
+
+def advance(schedule: Schedule, ledger: Ledger, moment: Moment) -> bool:
+    """Act on the ticks that are due, and start queued ones. Return whether more could start at once."""
+    if schedule.next_at is not None and schedule.next_at <= moment.now:
+        try:
+            _tick(schedule, schedule.next_at, ledger, moment)
+        except InvalidRequest as error:
+            # Its times can no longer be worked out, as when a machine lacks its zone.
+            ledger.record(Tick(schedule.next_at, outcome=TickOutcome.FAILED, reason=str(error)))
+            schedule.next_at = moment.now + _BROKEN_RETRY_SECONDS
+
+    together = schedule.timing.overlap == wire.OVERLAP_ALLOW
+    if not schedule.queued_count or (not together and ledger.open_runs()):
+        return False
+
+    startable = ledger.queued(_TICKS_PER_STEP if together else 1, only_backfilled=schedule.paused)
+    for tick in startable:
+        schedule.queued_count -= 1
+        _start(schedule, tick, ledger, moment)
+    return bool(startable) and schedule.queued_count > 0
+
+
+def _tick(schedule: Schedule, first: float, ledger: Ledger, moment: Moment) -> None:
+    rules = schedule.timing
+    last = timing.latest(rules, schedule.anchor, first, moment.now)
+    later = takewhile(lambda time: time <= last, timing.times_after(rules, schedule.anchor, first))
+    due = [first, *islice(later, _TICKS_PER_STEP - 1)]
+
+    def was_missed(time: float) -> bool:
+        return time < last or (time < moment.awake_since and time < moment.now - _LATE_SECONDS)
+
+    if rules.catch_up == wire.CATCH_UP_ALL and was_missed(first):
+        schedule.next_at = schedule.time_after(due[-1])
+        for time in due:
+            _queue(schedule, Tick(time), ledger)
+        return
+
+    schedule.next_at = schedule.time_after(last)
+    for time in due:
+        if time < last:
+            more = f", as were all until {_iso(last)}" if time == due[-1] else ""
+            _skip(time, f"it was missed while the server was away{more}", ledger)
+
+    if rules.catch_up == wire.CATCH_UP_NONE and was_missed(last):
+        _skip(last, "it was missed while the server was away", ledger)
+    else:
+        _apply_overlap(schedule, Tick(last), ledger, moment)
+
+
+def _apply_overlap(schedule: Schedule, tick: Tick, ledger: Ledger, moment: Moment) -> None:
+    overlap = schedule.timing.overlap
+    if overlap == wire.OVERLAP_QUEUE:
+        _queue(schedule, tick, ledger)
+        return
+
+    earlier = [] if overlap == wire.OVERLAP_ALLOW else ledger.open_runs()
+    if earlier and overlap != wire.OVERLAP_REPLACE:
+        _skip(tick.scheduled_for, f"run {earlier[0].id} was still open", ledger)
+    elif schedule.queued_count and not earlier and overlap != wire.OVERLAP_ALLOW:
+        _queue(schedule, tick, ledger)
+    else:
+        for run in earlier:
+            control.cancel(run, moment)
+        _start(schedule, tick, ledger, moment)
+
+
+def _start(schedule: Schedule, tick: Tick, ledger: Ledger, moment: Moment) -> None:
+    try:
+        run = runs.start(schedule.app, pipeline_pb2.Pipeline.FromString(schedule.pipeline_bytes), "", moment)
+    except (InvalidRequest, DecodeError) as error:
+        tick.outcome, tick.reason = TickOutcome.FAILED, limits.cut(str(error), limits.KIB)
+    else:
+        run.schedule, run.scheduled_for = schedule.name, tick.scheduled_for
+        tick.outcome, tick.run_id = TickOutcome.STARTED, run.id
+        ledger.add_run(run)
+    ledger.record(tick)
+
+
+def _queue(schedule: Schedule, tick: Tick, ledger: Ledger) -> None:
+    schedule.queued_count += 1
+    ledger.record(tick)
+
+
+def _skip(time: float, reason: str, ledger: Ledger) -> None:
+    ledger.record(Tick(time, outcome=TickOutcome.SKIPPED, reason=reason))
+
+
+def _iso(time: float) -> str:
+    return f"{datetime.fromtimestamp(time, UTC):%Y-%m-%d %H:%M:%S} UTC"
+
+
+def view(schedule: Schedule) -> wire.ScheduleView:
+    return wire.ScheduleView(
+        name=schedule.name,
+        pipeline_name=schedule.pipeline_name,
+        timing=schedule.timing,
+        paused=schedule.paused,
+        next_at=None if schedule.next_at is None else datetime.fromtimestamp(schedule.next_at, UTC),
+        queued_ticks=schedule.queued_count,
+    )

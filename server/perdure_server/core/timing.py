@@ -1,0 +1,96 @@
+"""The times at which a schedule ticks."""
+
+import math
+from collections.abc import Iterator
+from datetime import datetime
+from itertools import count, takewhile
+
+from cronsim import CronSim, CronSimError
+from google.protobuf.timestamp_pb2 import Timestamp
+
+from perdure import _limits as limits
+from perdure._errors import InvalidRequest
+from perdure.v1 import schedule_service_pb2 as wire
+
+_SHORTHANDS = {
+    "@hourly": "0 * * * *",
+    "@daily": "0 0 * * *",
+    "@midnight": "0 0 * * *",
+    "@weekly": "0 0 * * 0",
+    "@monthly": "0 0 1 * *",
+    "@yearly": "0 0 1 1 *",
+    "@annually": "0 0 1 1 *",
+}
+_YEAR_9000 = 221_845_392_000
+
+
+def check(timing: wire.Timing, now: float) -> None:
+    if timing.overlap not in wire.Overlap.values():
+        raise InvalidRequest("overlap must be skip, queue, replace or allow")
+    if timing.catch_up not in wire.CatchUp.values():
+        raise InvalidRequest("catch_up must be latest, none or all")
+    limits.zone(timing.timezone)
+
+    match timing.WhichOneof("kind"):
+        case "cron":
+            if next(times_after(timing, now, now), None) is None:
+                raise InvalidRequest(f"cron: {timing.cron!r} never comes")
+        case "every_seconds":
+            limits.check_seconds(timing.every_seconds, "every")
+            if timing.every_seconds < 1:
+                raise InvalidRequest(f"every must be at least 1 second, not {timing.every_seconds:g}")
+        case "at":
+            seconds_of(timing.at, "at")
+        case _:
+            raise InvalidRequest("give one of cron, every and at")
+
+
+def seconds_of(timestamp: Timestamp, field: str) -> float:
+    if not 0 < timestamp.seconds < _YEAR_9000:
+        raise InvalidRequest(f"{field} must be a time after 1970 and before the year 9000")
+    return timestamp.seconds + timestamp.nanos / 1e9
+
+
+def same_times(one: wire.Timing, other: wire.Timing) -> bool:
+    return all(
+        getattr(one, name) == getattr(other, name) for name in ("cron", "every_seconds", "at", "timezone")
+    )
+
+
+def times_after(timing: wire.Timing, anchor: float, after: float) -> Iterator[float]:
+    """In order. An interval counts from `anchor`, both ways."""
+    times: Iterator[float]
+    if timing.HasField("at"):
+        times = iter([seconds_of(timing.at, "at")])
+    elif timing.HasField("every_seconds"):
+        every = timing.every_seconds
+        times = (anchor + n * every for n in count(math.floor((after - anchor) / every)))
+    else:
+        times = (time.timestamp() for time in _cron(timing, after))
+
+    # In the second pass of a repeated hour, cron's next time of day can be one from the first.
+    return (time for time in times if time > after)
+
+
+def latest(timing: wire.Timing, anchor: float, first: float, now: float) -> float:
+    """The last time up to `now`, given that `first` is one. It costs little however many lie between."""
+    window = 1.0
+    while now - window >= first:
+        if recent := list(takewhile(lambda time: time <= now, times_after(timing, anchor, now - window))):
+            return recent[-1]
+        window *= 2
+    return max([first, *takewhile(lambda time: time <= now, times_after(timing, anchor, first))])
+
+
+def _cron(timing: wire.Timing, after: float) -> CronSim:
+    limits.check_text(timing.cron, "cron")
+    line = _SHORTHANDS.get(timing.cron.strip().lower(), timing.cron)
+    if len(line.split()) != 5:
+        raise InvalidRequest(
+            f"cron needs five fields (minute, hour, day, month, weekday) or a word like @daily, not {line!r}"
+        )
+
+    try:
+        return CronSim(line, datetime.fromtimestamp(after, limits.zone(timing.timezone)))
+    except CronSimError as error:
+        raise InvalidRequest(f"cron: {line!r} is refused: {error}") from None

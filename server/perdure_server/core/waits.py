@@ -1,0 +1,88 @@
+"""How a stage begins, and how it waits with no lease: for a time, a person or a signal."""
+
+from heapq import heappop, heappush
+
+from perdure import _limits as limits
+from perdure._enums import ErrorCode, StageStatus
+from perdure.v1 import pipeline_pb2
+from perdure.v1.worker_service_pb2 import Failure
+from perdure_server.core import failures, stages
+from perdure_server.core.model import Run, Signal, Stage
+from perdure_server.core.moment import Moment, Payload
+
+
+def begin(run: Run, stage: Stage, moment: Moment) -> None:
+    """Its turn has come. It may end at once, so the caller then advances the graph."""
+    if run.starts_at > max(moment.now, run.created_at):
+        stages.move(run, stage, StageStatus.SLEEPING, moment, due_at=run.starts_at)
+        return
+    if stage.handler:
+        stages.move(run, stage, StageStatus.READY, moment)
+        return
+
+    definition = stage.definition
+    if definition.HasField("approval"):
+        await_approval(run, stage, definition.approval, moment)
+    elif stage.signal is None:
+        stage.deadline = moment.now + definition.sleep_seconds
+        stages.move(run, stage, StageStatus.SLEEPING, moment)
+    elif run.unread.get(stage.signal):
+        take_signal(run, stage, moment)
+    else:
+        stage.deadline = _deadline(definition.wait_for_signal, moment)
+        stages.move(run, stage, StageStatus.WAITING_FOR_SIGNAL, moment)
+        run.note_wait(stage)
+
+
+def await_approval(run: Run, stage: Stage, approval: pipeline_pb2.Approval, moment: Moment) -> None:
+    stage.approval_message = limits.cut(approval.message, limits.COMMENT_BYTES).encode()
+    stage.deadline = _deadline(approval, moment)
+    stages.move(run, stage, StageStatus.WAITING_FOR_APPROVAL, moment)
+
+
+def store_signal(run: Run, signal: Signal, moment: Moment) -> None:
+    """Queue a signal as unread. One that comes back is older than the rest, and so goes to the front."""
+    signal = moment.changes.signals.setdefault((run.id, signal.number), signal)
+    signal.unread = True
+    heappush(run.unread.setdefault(signal.name, []), signal)
+    run.unread_count += 1
+    moment.touch(run)
+
+
+def take_signal(run: Run, stage: Stage, moment: Moment) -> None:
+    """Complete the stage with the oldest unread signal of its name."""
+    assert stage.signal is not None
+    signal = heappop(run.unread[stage.signal])
+    if not run.unread[stage.signal]:
+        del run.unread[stage.signal]
+
+    signal.unread = False
+    run.unread_count -= 1
+    moment.changes.signals[run.id, signal.number] = signal
+
+    stage.signal_number, stage.output_size = signal.number, signal.size
+    output_key = (run.id, stage.position, Payload.OUTPUT.value)
+    moment.changes.copies[output_key] = (run.id, signal.number, Payload.SIGNAL.value)
+    stages.end(run, stage, StageStatus.COMPLETED, moment)
+
+
+def give_back_signal(run: Run, stage: Stage, moment: Moment) -> None:
+    if stage.signal is not None and stage.signal_number is not None:
+        store_signal(run, Signal(stage.signal_number, stage.signal, stage.output_size), moment)
+        stage.signal_number = None
+        moment.touch(run, stage)
+
+
+def timeout_error(stage: Stage) -> bytes:
+    """For a stage whose deadline has come."""
+    if stage.status is StageStatus.WAITING_FOR_APPROVAL:
+        message = "nobody decided before the approval's timeout"
+    elif stage.status is StageStatus.WAITING_FOR_SIGNAL:
+        message = f"signal {stage.signal!r} did not come before the timeout"
+    else:
+        message = f"the poll's condition was not met before its timeout, in {stage.poll_count} fetches"
+    return failures.describe(Failure(code=ErrorCode.TIMEOUT, message=message)).SerializeToString()
+
+
+def _deadline(wait: pipeline_pb2.Approval | pipeline_pb2.SignalWait, moment: Moment) -> float | None:
+    return moment.now + wait.timeout_seconds if wait.HasField("timeout_seconds") else None

@@ -1,0 +1,110 @@
+"""What clients ask to be done to a run that exists."""
+
+from collections.abc import Iterable
+
+from perdure import _limits as limits
+from perdure._enums import SignalResult
+from perdure.v1 import run_service_pb2 as wire
+from perdure_server.core import answers, control, repair
+from perdure_server.core.model import Run
+from perdure_server.engine.commands import Mutation, Reply
+from perdure_server.engine.step import Step
+
+
+class RunMutation(Mutation[Reply]):
+    def run_ids(self) -> Iterable[str]:
+        return [self.request.run_id]
+
+    def run(self, step: Step) -> Run:
+        """With its stages only if it is open."""
+        return step.get(self.app, self.request.run_id)
+
+    def whole_run(self, step: Step) -> Run:
+        return step.whole(self.run(step))
+
+
+class Cancel(RunMutation[wire.CancelRunResponse]):
+    reply_type = wire.CancelRunResponse
+
+    def apply(self, step: Step) -> wire.CancelRunResponse:
+        control.cancel(run := self.run(step), step.moment)
+        return self.reply_type(status=f"RUN_STATUS_{run.status}")
+
+
+class Signal(RunMutation[wire.SignalRunResponse]):
+    reply_type = wire.SignalRunResponse
+
+    def apply(self, step: Step) -> wire.SignalRunResponse:
+        request = self.request
+        limits.check_name(request.name, "the signal's name")
+        limits.check_text(request.id, "id")
+
+        run = self.run(step)
+        if request.id and step.has_signal(run, request.name, request.id):
+            result = SignalResult.DUPLICATE
+        else:
+            result = answers.signal(run, request.name, request.payload_json, request.id, step.moment)
+            step.note_signal(run, request.name, request.id)
+        return self.reply_type(result=f"SIGNAL_RESULT_{result}")
+
+
+class Approve(RunMutation[wire.ApproveStageResponse]):
+    reply_type = wire.ApproveStageResponse
+
+    def apply(self, step: Step) -> None:
+        request = self.request
+        answers.decide(
+            self.whole_run(step), request.stage, request.by, request.comment, step.moment, approved=True
+        )
+
+
+class Reject(RunMutation[wire.RejectStageResponse]):
+    reply_type = wire.RejectStageResponse
+
+    def apply(self, step: Step) -> None:
+        request = self.request
+        answers.decide(
+            self.whole_run(step), request.stage, request.by, request.reason, step.moment, approved=False
+        )
+
+
+class Pause(RunMutation[wire.PauseRunResponse]):
+    reply_type = wire.PauseRunResponse
+
+    def apply(self, step: Step) -> None:
+        control.pause(self.run(step), step.moment)
+
+
+class Resume(RunMutation[wire.ResumeRunResponse]):
+    reply_type = wire.ResumeRunResponse
+
+    def apply(self, step: Step) -> None:
+        control.resume(self.run(step), step.moment)
+
+
+class Rerun(RunMutation[wire.RerunStageResponse]):
+    reply_type = wire.RerunStageResponse
+
+    def apply(self, step: Step) -> None:
+        repair.rerun(self.whole_run(step), self.request.stage, step.moment)
+
+
+class Skip(RunMutation[wire.SkipStageResponse]):
+    reply_type = wire.SkipStageResponse
+
+    def apply(self, step: Step) -> None:
+        repair.skip(self.whole_run(step), self.request.stage, step.moment)
+
+
+class Extend(RunMutation[wire.ExtendRunResponse]):
+    reply_type = wire.ExtendRunResponse
+
+    def apply(self, step: Step) -> None:
+        control.extend(self.run(step), self.request.stages, step.moment)
+
+
+class Delete(RunMutation[wire.DeleteRunResponse]):
+    reply_type = wire.DeleteRunResponse
+
+    def apply(self, step: Step) -> None:
+        control.delete(self.run(step), step.moment)

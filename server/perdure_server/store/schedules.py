@@ -1,0 +1,93 @@
+"""Reads and writes schedules and their ticks. They change seldom, so each change is written at once."""
+
+from collections.abc import Sequence
+from dataclasses import astuple
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy import Connection
+
+from perdure._enums import RunStatus, TickOutcome
+from perdure_server.core.schedules import Schedule, Tick
+from perdure_server.store import bulk, tables
+
+ScheduleKey = tuple[str, str]
+
+_schedule, _tick, _run = tables.schedules.c, tables.ticks.c, tables.runs.c
+_OPEN = [status.value for status in RunStatus if not status.is_terminal]
+
+
+def load(connection: Connection, keys: Sequence[ScheduleKey], lock: str = "") -> list[Schedule]:
+    return [Schedule(*row) for row in bulk.select(connection, tables.schedules, sorted(keys), lock)]
+
+
+def save(connection: Connection, schedule: Schedule) -> None:
+    bulk.upsert(connection, tables.schedules, [astuple(schedule)])
+
+
+def delete(connection: Connection, app: str, name: str) -> None:
+    connection.execute(sa.delete(tables.schedules).where(_schedule.app == app, _schedule.name == name))
+    connection.execute(sa.delete(tables.ticks).where(of_schedule(app, name)))
+
+
+def earliest(connection: Connection, limit: int) -> list[tuple[float, str, str]]:
+    query = sa.select(_schedule.next_at, _schedule.app, _schedule.name).where(_schedule.next_at.is_not(None))
+    return [
+        (at, app, name)
+        for at, app, name in connection.execute(query.order_by(_schedule.next_at).limit(limit))
+    ]
+
+
+def with_queued_ticks(connection: Connection) -> list[ScheduleKey]:
+    query = sa.select(_schedule.app, _schedule.name).where(sa.text("queued_count > 0"))
+    return [(app, name) for app, name in connection.execute(query)]
+
+
+def open_run_ids(connection: Connection, app: str, name: str) -> list[str]:
+    query = sa.select(_run.id).where(_run.app == app, _run.schedule == name, _run.status.in_(_OPEN))
+    return list(connection.scalars(query))
+
+
+def of_schedule(app: str, name: str) -> sa.ColumnElement[bool]:
+    return sa.and_(_tick.app == app, _tick.schedule == name)
+
+
+def to_tick(row: Any) -> Tick:
+    return Tick(
+        row.scheduled_for,
+        row.trigger_id,
+        TickOutcome(row.outcome),
+        bool(row.backfilled),
+        row.run_id,
+        row.reason,
+    )
+
+
+def queued(connection: Connection, app: str, name: str, limit: int, only_backfilled: bool) -> list[Tick]:
+    query = sa.select(tables.ticks).where(of_schedule(app, name), sa.text("outcome = 'QUEUED'"))
+    if only_backfilled:
+        query = query.where(_tick.backfilled)
+    return [to_tick(row) for row in connection.execute(query.order_by(_tick.scheduled_for).limit(limit))]
+
+
+def times_taken(connection: Connection, app: str, name: str, start: float, end: float) -> set[float]:
+    taken = _tick.outcome.in_([TickOutcome.STARTED.value, TickOutcome.QUEUED.value])
+    query = sa.select(_tick.scheduled_for).where(of_schedule(app, name), _tick.trigger_id == "", taken)
+    return set(connection.scalars(query.where(_tick.scheduled_for.between(start, end))))
+
+
+def record(connection: Connection, app: str, name: str, ticks: Sequence[Tick]) -> None:
+    rows = [
+        (
+            app,
+            name,
+            tick.scheduled_for,
+            tick.trigger_id,
+            tick.outcome.value,
+            tick.backfilled,
+            tick.run_id,
+            tick.reason,
+        )
+        for tick in ticks
+    ]
+    bulk.upsert(connection, tables.ticks, rows)
