@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 
 from _processes import Server, postgres_programs, throwaway_postgres
 from tests.support.cluster import Cluster
+from tests.support.timed import Timed
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -92,3 +93,10 @@ def own_cluster(db, tmp_path):
             return stack.enter_context(Cluster(server, tmp_path))
 
         yield make
+
+
+@pytest.fixture
+def timed(db):
+    """The real engine on a virtual clock. It starts when it is first used, with the handlers registered by then."""
+    with Timed(db) as made:
+        yield made

@@ -11,7 +11,7 @@ from enum import Enum
 from typing import Any
 
 import pydantic_core
-from pydantic import BaseModel, Secret, SecretBytes, SecretStr, TypeAdapter, ValidationError
+from pydantic import BaseModel, RootModel, Secret, SecretBytes, SecretStr, TypeAdapter, ValidationError
 
 from perdure._errors import InvalidRequest
 from perdure._limits import PAYLOAD_DEPTH
@@ -20,6 +20,9 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 # Python refuses to read an integer of more than 4,300 digits.
 _LONGEST_INTEGER_BITS = 14_000
 _ERRORS_SHOWN = 5
+
+# Pydantic quotes a shortened value, and a shortened secret is one that masking can't find.
+_QUOTED_VALUE = re.compile(r"input_value=.*?, input_type=")
 
 
 class Codec:
@@ -38,10 +41,16 @@ class Codec:
         options: dict[str, Any] = {"by_alias": inspection.aliases_read_back, "round_trip": True}
         try:
             if self._adapter is None:
-                return pydantic_core.to_json(value, **options).decode()
-            return self._adapter.dump_json(value, warnings="error", **options).decode()
+                data = pydantic_core.to_json(value, **options)
+            else:
+                data = self._adapter.dump_json(value, warnings="error", **options)
         except ValueError as error:
-            raise InvalidRequest(f"{field} cannot be encoded: {_without_values(error)}") from None
+            reason = " ".join(_QUOTED_VALUE.sub("input_type=", str(error)).split())
+            raise InvalidRequest(f"{field} cannot be encoded: {reason}") from None
+
+        if inspection.has_sets:
+            data = pydantic_core.to_json(_with_sets_sorted(value, json.loads(data)))
+        return data.decode()
 
     def decode(self, text: str, field: str) -> Any:
         try:
@@ -71,6 +80,7 @@ class _Inspection:
 
     def __init__(self) -> None:
         self.aliases_read_back = True
+        self.has_sets = False
 
     def visit(self, value: Any, depth: int) -> None:
         if value is None or isinstance(value, str | int | float):
@@ -93,6 +103,7 @@ class _Inspection:
 
     def _members(self, value: Any) -> Any:
         if isinstance(value, list | tuple | set | frozenset | deque):
+            self.has_sets |= isinstance(value, set | frozenset)
             return enumerate(value)
         if isinstance(value, Mapping):
             _check_keys(value)
@@ -110,6 +121,8 @@ class _Inspection:
             # A field that is written under one name and read under another would be lost.
             if field.serialization_alias not in (None, name, field.validation_alias):
                 self.aliases_read_back = False
+            if field.exclude and name in getattr(value, "model_fields_set", ()):
+                raise _Unfit(f"its field {name!r} is set, but would be lost, since it has exclude=True")
         return [(name, member) for name, member in members if not (name in fields and fields[name].exclude)]
 
 
@@ -148,6 +161,8 @@ def _check_keys(mapping: Mapping[Any, Any]) -> None:
         return
 
     for key in mapping:
+        if key is None or isinstance(key, tuple | frozenset):
+            raise _Unfit(f"a key of type {type(key).__name__} would come back as a string")
         _check_scalar(key)
     try:
         as_text = pydantic_core.to_jsonable_python(dict.fromkeys(mapping))
@@ -162,6 +177,34 @@ def _path(field: str, steps: Any) -> str:
     return field + "".join(parts if len(parts) <= 12 else [*parts[:12], "..."])
 
 
-def _without_values(error: ValueError) -> str:
-    """Pydantic quotes a shortened value, and a shortened secret is one that masking can't find."""
-    return " ".join(re.sub(r"input_value=.*?, input_type=", "input_type=", str(error)).split())
+def _with_sets_sorted(value: Any, plain: Any) -> Any:
+    """`plain` is the JSON of `value`. A set's order differs between processes, and a request's must not."""
+    if isinstance(value, RootModel):
+        return _with_sets_sorted(value.root, plain)
+
+    if (
+        isinstance(value, list | tuple | set | frozenset | deque)
+        and isinstance(plain, list)
+        and len(plain) == len(value)
+    ):
+        items = list(map(_with_sets_sorted, value, plain))
+        return sorted(items, key=json.dumps) if isinstance(value, set | frozenset) else items
+    if not isinstance(plain, dict):
+        return plain
+
+    if isinstance(value, Mapping):
+        members = dict(zip(plain, value.values(), strict=False))
+    else:
+        fields = getattr(type(value), "__pydantic_fields__", {})
+        names = {field.serialization_alias: name for name, field in fields.items()}
+        members = {key: getattr(value, names.get(key, key), None) for key in plain}
+    return {key: _with_sets_sorted(members.get(key), item) for key, item in plain.items()}
+
+
+def without_shortened_values(text: str) -> str:
+    return _QUOTED_VALUE.sub(lambda found: "input_type=" if "..." in found[0] else found[0], text)
+
+
+def revealed(secret: Any) -> Any:
+    """Among a run's secrets, pydantic's own kind is what it holds."""
+    return secret.get_secret_value() if isinstance(secret, SecretStr | SecretBytes | Secret) else secret

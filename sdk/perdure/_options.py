@@ -40,7 +40,7 @@ def names(given: str | Iterable[str], field: str) -> list[str]:
     listed = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     for name in listed:
         check_name(name, f"{field}: a name")
-    return listed
+    return sorted(listed) if isinstance(given, set | frozenset) else listed
 
 
 @dataclass(frozen=True)

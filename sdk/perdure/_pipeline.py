@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any, Self, TypedDict, Unpack
 
 from perdure import _limits as limits
-from perdure._codec import PLAIN
+from perdure._codec import PLAIN, revealed
 from perdure._errors import InvalidRequest
 from perdure._handler import Handler
 from perdure._options import (
@@ -251,8 +251,14 @@ def handler_name(handler: HandlerOrName) -> str:
 def sendable_labels(labels: Mapping[str, str] | None) -> dict[str, str]:
     return {
         _sendable(key, "labels: a key"): _sendable(value, f"labels[{limits.quoted(key)}]")
-        for key, value in (labels or {}).items()
+        for key, value in _entries(labels, "labels")
     }
+
+
+def _entries(mapping: Mapping[str, Any] | None, field: str) -> Iterable[tuple[str, Any]]:
+    if not isinstance(mapping, Mapping | None):
+        raise InvalidRequest(f"{field} must be a mapping, not a {type(mapping).__name__}")
+    return (mapping or {}).items()
 
 
 @contextmanager
@@ -279,11 +285,11 @@ def _overlay(
     """A key that is given as a secret anywhere is a secret."""
     message.labels.update(sendable_labels(labels))
 
-    for key, value in (values or {}).items():
+    for key, value in _entries(values, "values"):
         is_secret = _sendable(key, "values: a key") in message.secrets_json
         entries = message.secrets_json if is_secret else message.values_json
         entries[key] = PLAIN.encode(value, f"values[{limits.quoted(key)}]")
 
-    for key, value in (secrets or {}).items():
+    for key, value in _entries(secrets, "secrets"):
         message.values_json.pop(_sendable(key, "secrets: a key"), None)
-        message.secrets_json[key] = PLAIN.encode(value, f"secrets[{limits.quoted(key)}]")
+        message.secrets_json[key] = PLAIN.encode(revealed(value), f"secrets[{limits.quoted(key)}]")

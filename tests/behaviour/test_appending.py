@@ -127,7 +127,7 @@ def test_a_retried_attempt_spawns_no_duplicates(cluster):
 
     second = raw.lease()
     assert raw.spawn(second, stage("s", "other", input_json='{"y": 2, "x": 1}'), stage("t", "other")) == 1
-    with refused("INVALID_ARGUMENT", "'s': the name is already taken"):
+    with refused("INVALID_ARGUMENT", "'s': it was spawned earlier, with a different definition"):
         raw.spawn(second, stage("s", "other", input_json="3"))
     with refused("FAILED_PRECONDITION", "superseded"):
         raw.spawn(first, stage("from-the-old-attempt"))
@@ -186,3 +186,12 @@ def test_a_long_chain_of_appends_completes(cluster):
 
     run = cluster.start(Pipeline("p").stage("page-1", page, 1).stage("total", total))
     assert run.result(150) == depth * (depth + 1) // 2
+
+
+def test_a_spawn_may_not_depend_on_a_later_one_however_soon_that_follows(cluster):
+    @cluster.handler
+    async def parent(ctx: Context):
+        ctx.spawn(Stage("x", "h", depends_on=["y"]))
+        ctx.spawn(Stage("y", "h", depends_on=[]))
+
+    assert "names no stage 'y'" in cluster.finish(parent).error.message

@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from perdure import Conflict, Context, Pipeline, Retry, RunCancelled
+from perdure import Conflict, Context, InvalidRequest, Pipeline, Retry, RunCancelled
 from tests.support.cluster import outcomes, stage_when, statuses
 
 
@@ -92,6 +92,8 @@ def test_result_times_out_and_the_run_goes_on(cluster):
         run.result(0.1)
     with pytest.raises(TimeoutError):
         run.wait(0)
+    with pytest.raises(InvalidRequest, match="not NaN"):
+        run.wait(float("nan"))
 
     cluster.raw.succeed(cluster.raw.lease(), "later")
     assert run.result(10) == "later"

@@ -37,6 +37,7 @@ def delay_of(stage):
         (Failure("no", code="CARD_DECLINED"), "CARD_DECLINED", 3),
         (Failure("no", code="CARD_DECLINED", retryable=False), "CARD_DECLINED", 1),
         (Failure("no", code=ErrorCode.INVALID_STATE, retryable=True), "INVALID_STATE", 1),
+        (ExceptionGroup("tasks", [KeyError(), Failure("no", code="INVALID_STATE")]), "INVALID_STATE", 1),
         (TimeoutError(), "TIMEOUT", 3),
         (ConnectionResetError(), "TRANSPORT_UNAVAILABLE", 3),
         (KeyError("x"), "UNHANDLED_EXCEPTION", 3),

@@ -120,6 +120,8 @@ def test_one_oversized_output_fails_alone_and_forty_large_ones_complete(cluster)
 
     @cluster.handler
     def weigh(ctx: Context):
+        assert len(ctx.outputs["s39"]) == len(ctx.outputs["s3"]) == MIB - 2
+        assert "ghost" not in ctx.outputs
         return sum(map(len, ctx.outputs.values()))
 
     oversized = cluster.finish(produce, 3 * MIB).stages["produce"]
@@ -165,7 +167,11 @@ def test_one_bad_result_never_fails_its_batch(cluster):
     results = [
         {"lease_token": token["a"], "success": {"output_json": "{"}},
         {"lease_token": token["b"]},
-        {"lease_token": token["c"], "success": {}, "patch": {"values_json": {"\0": "1"}}},
+        {
+            "lease_token": token["c"],
+            "success": {},
+            "patch": {"values_json": {"\0": "1"}, "secrets_json": {"s": "\0"}},
+        },
         {"lease_token": token["d"], "success": {}, "notes": {"progress_json": "nope"}},
         {"lease_token": "junk", "success": {}},
         {"lease_token": token["e"], "failure": odd_failure, "patch": {"deleted": ["\0"]}},

@@ -131,8 +131,8 @@ def test_the_result_is_the_output_of_the_named_stage_or_else_the_last(cluster):
 
 
 def test_a_stage_of_higher_priority_is_leased_first(cluster):
-    cluster.start(Pipeline("p").stage("plain", "h").stage("low", "h", depends_on=[], priority=-1))
-    cluster.start(Pipeline("p").stage("urgent", "h"), priority=5)
+    cluster.start(Pipeline("p").stage("plain", "h").stage("low", "h", depends_on=[], priority=-(2**31)))
+    cluster.start(Pipeline("p").stage("urgent", "h"), priority=2**31 - 1)
 
     assert [cluster.raw.lease().stage for _ in range(3)] == ["urgent", "plain", "low"]
 

@@ -1,6 +1,7 @@
 import json
 
 import pytest
+from pydantic import SecretStr, TypeAdapter
 
 from _processes import wait_until
 from perdure import Context, Failure, Pipeline, Retry, RunFailed
@@ -123,3 +124,44 @@ def test_a_view_that_masking_makes_larger_still_fits_in_replies(cluster):
     view = run.view()
     assert view.stages["h"].input == "[REDACTED]" * 500_000
     assert view.values["v"] == "[REDACTED]" * 250_000
+
+
+def test_a_deleted_secrets_key_is_secret_when_set_again_by_an_attempt_that_crashes(cluster):
+    @cluster.handler
+    def drop(ctx: Context):
+        del ctx.values["token"]
+
+    @cluster.handler
+    def set_and_crash(ctx: Context):
+        ctx.values["token"] = token = "hunter" + "2-again"
+        ctx.log.info("got %s", token)
+        raise RuntimeError(token)
+
+    run = cluster.start(Pipeline("p", secrets={"token": "first"}).stage("a", drop).stage("b", set_and_crash))
+    assert run.wait(10).error.message == "RuntimeError: [REDACTED]"
+    assert run.logs()[0].message == "got [REDACTED]"
+
+
+def test_a_secret_is_masked_as_bytes_in_nested_json_and_when_pydantic_shortens_it(cluster):
+    @cluster.handler
+    def leak(ctx: Context):
+        token = ctx.values["token"]
+        ctx.log.info("%r %s", token.encode(), json.dumps(json.dumps(token)))
+        TypeAdapter(int).validate_python(token)
+
+    run = cluster.start(leak, secrets={"token": SecretStr(SECRET + "s" * 80)})
+    assert "valid integer" in run.wait(10).error.message
+    assert "hunter2" not in repr([run.view(), run.logs()])
+
+
+def test_a_secret_that_cannot_be_encoded_fails_its_stage_and_is_still_masked(cluster):
+    @cluster.handler
+    def knot(ctx: Context):
+        ctx.set_secret("s", secret := {"key": "hunter" + "2"})
+        secret["self"] = secret
+        secret["other"] = "hunter" + "3"
+        ctx.log.info("%s", secret["other"])
+
+    run = cluster.start(knot)
+    assert run.wait(10).error.code == "VALIDATION_ERROR"
+    assert run.logs()[0].message == "[REDACTED]"

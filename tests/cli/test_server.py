@@ -3,11 +3,10 @@ import socket
 import stat
 
 import pytest
-import sqlalchemy as sa
 
 from _processes import PERDURE, Process, Server, free_port, wait_until
 from perdure.v1.worker_service_pb2 import LeaseRequest
-from tests.support.cluster import perdure
+from tests.support.cluster import execute, perdure
 
 
 def assert_fails_briefly(finished, *phrases):
@@ -97,9 +96,6 @@ def test_a_postgresql_database_that_could_not_hold_unicode_is_refused(postgres):
 
 def test_a_newer_schema_is_refused(db):
     Server(db).kill()
-    engine = sa.create_engine(db.replace("postgresql:", "postgresql+psycopg:"))
-    with engine.begin() as connection:
-        connection.exec_driver_sql("UPDATE perdure_version SET version_num = '9999'")
-    engine.dispose()
+    execute(db, "UPDATE perdure_version SET version_num = '9999'")
 
     assert_fails_briefly(perdure("server", "--db", db, "--listen", "127.0.0.1:0"), "'9999', which is newer")

@@ -17,6 +17,11 @@ HEADER = "from perdure import App\napp = App()\n"
         ("\n1 / 0\n", "shop:app", "shop.py, line 2)"),
         (HEADER, "shop:application", "has no perdure.App named 'application'; did you mean shop:app?"),
         (HEADER, "shop:app", "the app has no handlers"),
+        (
+            HEADER.replace("App()", "App(lifespan=lambda: 1 / 0)") + "app.handler(id)",
+            "shop:app",
+            "lifespan failed: Zero",
+        ),
         (HEADER + "@app.handler\ndef f(x: 'Nowhere'): ...\n", "shop:app", "handler 'f': cannot convert JSON"),
     ],
 )

@@ -3,19 +3,11 @@
 import signal
 
 import pytest
-import sqlalchemy as sa
 
 from _processes import Server, wait_until
 from perdure import PerdureError, Pipeline
-from tests.support.cluster import Cluster
+from tests.support.cluster import Cluster, execute
 from tests.support.raw import outputs, stage
-
-
-def execute(db, statement):
-    engine = sa.create_engine(db.replace("postgresql:", "postgresql+psycopg:"))
-    with engine.begin() as connection:
-        connection.exec_driver_sql(statement)
-    engine.dispose()
 
 
 def test_a_damaged_run_holds_up_no_other(own_cluster):

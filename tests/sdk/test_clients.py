@@ -33,12 +33,15 @@ def public_methods(kind):
     }
 
 
-@pytest.mark.parametrize(("blocking", "awaiting"), [(Client, AsyncClient), (Run, AsyncRun)])
+@pytest.mark.parametrize(
+    ("blocking", "awaiting"),
+    [(Client, AsyncClient), (Run, AsyncRun), (type(Client().schedules), type(AsyncClient().schedules))],
+)
 def test_the_async_client_has_the_same_methods_awaited(blocking, awaiting):
     plain, awaited = public_methods(blocking), public_methods(awaiting)
     assert plain.keys() == awaited.keys()
     for name, method in awaited.items():
-        assert inspect.iscoroutinefunction(method)
+        assert inspect.iscoroutinefunction(method) or inspect.isasyncgenfunction(method)
         assert inspect.signature(method).parameters == inspect.signature(plain[name]).parameters
 
 

@@ -34,6 +34,11 @@ class WrittenOnly(BaseModel, extra="forbid"):
         return self.written * 2
 
 
+class Tagged(BaseModel):
+    tags: set[str] = Field(set(), alias="Tags")
+    hidden: int = Field(0, exclude=True)
+
+
 class Login(BaseModel):
     password: SecretStr
 
@@ -94,6 +99,8 @@ def containing_itself():
         ({"file": object()}, "input.file: 'object' objects have no JSON form"),
         ({"blob": b"\xff"}, "input.blob: the bytes are not UTF-8"),
         ({"m": {1: "a", "1": "b"}}, "input.m: two keys would become the same"),
+        ({"m": {None: 1}}, "input.m: a key of type NoneType would come back as a string"),
+        ([Tagged(hidden=1)], "input[0]: its field 'hidden' is set, but would be lost"),
         ({"rows": iter([1])}, "input.rows: an iterator would be used up"),
         ({"n": 10**5000}, "input.n: the integer has more than"),
         (containing_itself(), "nested deeper than the limit of 100, or contains itself"),
@@ -111,3 +118,9 @@ def test_errors_do_not_quote_values_which_may_be_secret():
         with pytest.raises(InvalidRequest) as caught:
             attempt()
         assert "hunter2" not in str(caught.value)
+
+
+def test_sets_are_written_in_one_order_whatever_the_hash_seed():
+    letters = list("abcdefghij")
+    text = PLAIN.encode({"model": Tagged(Tags=set(letters)), "nested": [{frozenset(letters)}]}, "x")
+    assert PLAIN.decode(text, "x") == {"model": {"Tags": letters}, "nested": [[letters]]}

@@ -4,6 +4,8 @@ import subprocess
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+import sqlalchemy as sa
+
 import _processes
 from _processes import PERDURE, wait_until
 from perdure import App, Client, Conflict, RunStatus, Worker
@@ -65,6 +67,14 @@ class Cluster(ExitStack):
 
 def perdure(*words, **options):
     return subprocess.run([*PERDURE, *map(str, words)], capture_output=True, text=True, timeout=60, **options)
+
+
+def execute(db, statement):
+    """Reach behind the server's back, and return the rows if there are any."""
+    engine = sa.create_engine(db.replace("postgresql:", "postgresql+psycopg:"), poolclass=sa.NullPool)
+    with engine.begin() as connection:
+        result = connection.exec_driver_sql(statement)
+        return result.all() if result.returns_rows else None
 
 
 def statuses(view):

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import AsyncIterator, Iterable, Iterator
-from math import inf
+from math import inf, isnan
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from perdure import _limits as limits
@@ -181,6 +181,8 @@ class BaseRun(Driven):
     def _until_ended(self, method: str, request: Any, timeout: Duration | None) -> Steps[Any]:
         """Waiting outlasts any outage of the server, as the run does."""
         allowed = inf if timeout is None else seconds(timeout, "timeout")
+        if isnan(allowed):
+            raise InvalidRequest("timeout must be a number of seconds, not NaN")
         deadline = time.monotonic() + allowed
 
         while True:

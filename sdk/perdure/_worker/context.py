@@ -126,7 +126,7 @@ class Context:
 
     def _snapshot(self) -> Values:
         if self._values is None:
-            self._values = Values(self._task.values_json, self._task.secrets_json, self._outbox.mask)
+            self._values = Values(self._task, self._outbox.mask)
         return self._values
 
     def _sources(self) -> Outputs:

@@ -33,7 +33,7 @@ class Outbox:
 
         self._secrets: deque[str] = deque()
         self._logs: deque[wire.LogLine] = deque()
-        self._spawns: deque[pipeline_pb2.Stage] = deque()
+        self._spawns: deque[list[pipeline_pb2.Stage]] = deque()
         self._progress = ""
         self._result: wire.Result | None = None
         self._log_count = 0
@@ -58,9 +58,13 @@ class Outbox:
         self._notify()
 
     def spawn(self, stages: Iterable[pipeline_pb2.Stage]) -> None:
+        unsplit, calls = deque(stages), []
+        while unsplit:
+            calls.append(_take(unsplit, _SPAWNS_BYTES, pipeline_pb2.Stage.ByteSize))
+
         with self._lock:
             if not self._closed:
-                self._spawns += stages
+                self._spawns += calls
         self._notify()
 
     def save_progress(self, progress_json: str) -> None:
@@ -94,7 +98,7 @@ class Outbox:
             if self._secrets or self._logs:
                 return wire.Renewal(lease_token=self._lease_token, notes=notes)
 
-            stages = _take(self._spawns, _SPAWNS_BYTES, pipeline_pb2.Stage.ByteSize)
+            stages = self._take_spawns()
             if self._progress and not self._spawns:
                 notes = notes or wire.Notes()
                 notes.progress_json, self._progress = self._progress, ""
@@ -113,6 +117,21 @@ class Outbox:
     def detach(self) -> None:
         """Break the cycle through the attempt, so that its payloads are freed at once."""
         self._notify = lambda: None
+
+    def _take_spawns(self) -> list[pipeline_pb2.Stage]:
+        """Calls go together, except where that would let one depend on a later one, by luck of timing."""
+        stages: list[pipeline_pb2.Stage] = []
+        named: set[str] = set()
+        room = _SPAWNS_BYTES
+
+        while self._spawns:
+            call = self._spawns[0]
+            room -= sum(stage.ByteSize() for stage in call)
+            if stages and (room < 0 or any(stage.name in named for stage in call)):
+                break
+            stages += self._spawns.popleft()
+            named.update(name.string_value for stage in call for name in stage.depends_on.values)
+        return stages
 
     def _take_notes(self) -> wire.Notes | None:
         if not self._secrets and not self._logs:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from perdure import _limits as limits
-from perdure._codec import PLAIN, Codec
+from perdure._codec import PLAIN, Codec, without_shortened_values
 from perdure._enums import ErrorCode
 from perdure._errors import Failure, InvalidRequest, TooLarge, Unavailable
 from perdure._options import AwaitApproval, approval_message, optional_seconds
@@ -47,7 +47,8 @@ def success(output: Any, codec: Codec, context: Context) -> wire.Result:
 def failure(error: BaseException, context: Context) -> wire.Result:
     result = wire.Result()
     report = result.failure
-    report.traceback = limits.cut(_traceback(error), limits.TRACEBACK_BYTES)
+    report.traceback = limits.cut(without_shortened_values(_traceback(error)), limits.TRACEBACK_BYTES)
+    error = _decisive(error)
 
     if isinstance(error, Failure):
         message = _text(error)
@@ -63,8 +64,15 @@ def failure(error: BaseException, context: Context) -> wire.Result:
         if not isinstance(error, InvalidRequest):
             message = f"{type(error).__name__}: {message}".removesuffix(": ")
 
-    report.message = limits.cut(message, limits.ERROR_MESSAGE_BYTES)
+    report.message = limits.cut(without_shortened_values(message), limits.ERROR_MESSAGE_BYTES)
     return result
+
+
+def _decisive(error: BaseException) -> BaseException:
+    """Of the errors from a task group: the first `Failure`, or else the first."""
+    while isinstance(error, BaseExceptionGroup):
+        error = (error.subgroup(Failure) or error).exceptions[0]
+    return error
 
 
 def _add_choices(error: Failure, result: wire.Result, context: Context) -> None:

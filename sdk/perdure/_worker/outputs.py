@@ -1,38 +1,76 @@
 """The outputs of the stages that an attempt depends on."""
 
 import threading
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from perdure._codec import PLAIN
 from perdure.v1.worker_service_pb2 import ReadTaskResponse, Task
 
+# A page is up to 3 MiB.
+_PAGES_KEPT = 8
+
 
 class Outputs(Mapping[str, Any]):
-    """Those that did not fit in the task are fetched when they are first needed."""
+    """Those that did not fit in the task are fetched as they are needed, and only a few pages are kept.
+
+    So a reducer that goes through them in order holds little, however much they come to.
+    """
 
     def __init__(self, task: Task, read_page: Callable[[str], ReadTaskResponse]) -> None:
-        self._texts = {each.stage: each.output_json for each in task.outputs}
-        self._next_page = task.next_page_token
+        self._inline = {each.stage: each.output_json for each in task.outputs}
+        self._names = list(self._inline)
+        self._next_token = task.next_page_token
         self._read_page = read_page
-        self._lock = threading.Lock()
+        self._token_of: dict[str, str] = {}
+        self._pages: OrderedDict[str, dict[str, str]] = OrderedDict()
+        self._lock = threading.RLock()
 
-    def fetch(self) -> dict[str, str]:
-        with self._lock:
-            while self._next_page:
-                page = self._read_page(self._next_page)
-                self._texts.update((each.stage, each.output_json) for each in page.outputs)
-                self._next_page = page.next_page_token
-        return self._texts
+    def prefetch(self) -> None:
+        for _ in range(_PAGES_KEPT):
+            self._read_next()
+
+    def __contains__(self, stage: object) -> bool:
+        while stage not in self._inline and stage not in self._token_of:
+            if not self._read_next():
+                return False
+        return True
 
     def __getitem__(self, stage: str) -> Any:
-        return PLAIN.decode(self._texts.get(stage) or self.fetch()[stage], f"outputs[{stage!r}]")
+        if stage not in self:
+            raise KeyError(stage)
+        text = self._inline.get(stage) or self._page(self._token_of[stage])[stage]
+        return PLAIN.decode(text, f"outputs[{stage!r}]")
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self.fetch())
+        index = 0
+        while index < len(self._names) or self._read_next():
+            yield self._names[index]
+            index += 1
 
     def __len__(self) -> int:
-        return len(self.fetch())
+        return sum(1 for _ in self)
 
     def __repr__(self) -> str:
         return repr(dict(self))
+
+    def _read_next(self) -> bool:
+        with self._lock:
+            return bool(self._next_token and self._page(self._next_token))
+
+    def _page(self, token: str) -> dict[str, str]:
+        with self._lock:
+            if token in self._pages:
+                return self._pages[token]
+
+            response = self._read_page(token)
+            page = self._pages[token] = {each.stage: each.output_json for each in response.outputs}
+            if len(self._pages) > _PAGES_KEPT:
+                self._pages.popitem(last=False)
+
+            if token == self._next_token:
+                self._names += page
+                self._token_of.update(dict.fromkeys(page, token))
+                self._next_token = response.next_page_token
+            return page

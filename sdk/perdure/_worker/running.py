@@ -130,7 +130,7 @@ class Runner:
 
         if signature.is_async:
             if signature.takes_context and task.next_page_token:
-                await self.threads.run(context._sources().fetch)
+                await self.threads.run(context._sources().prefetch)
             return await handler.fn(*args, **kwargs)
 
         output = await self.threads.run(partial(handler.fn, *args, **kwargs))

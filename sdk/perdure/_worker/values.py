@@ -1,30 +1,28 @@
 """An attempt's snapshot of the run's context, and the patch that its changes come to."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
 
 from perdure import _limits as limits
-from perdure._codec import PLAIN
+from perdure._codec import PLAIN, revealed
 from perdure._errors import InvalidRequest
-from perdure.v1.worker_service_pb2 import ContextPatch
+from perdure.v1.worker_service_pb2 import ContextPatch, Task
 
 
 class Values(MutableMapping[str, Any]):
     """A value is decoded when it is first read. One that is never read can't have changed."""
 
-    def __init__(
-        self, values_json: Mapping[str, str], secrets_json: Mapping[str, str], mask: Callable[[str], None]
-    ) -> None:
-        self._original = {**values_json, **secrets_json}
+    def __init__(self, task: Task, mask: Callable[[str], None]) -> None:
+        self._original = {**task.values_json, **task.secrets_json}
         self._keys = dict.fromkeys(sorted(self._original))
-        self._secret_keys = set(secrets_json)
+        self._secret_keys = {*task.secrets_json, *task.deleted_secrets}
         self._decoded: dict[str, Any] = {}
         self._assigned: set[str] = set()
         self._deleted: set[str] = set()
 
         self._mask = mask
-        self._masked = set(secrets_json.values())
+        self._masked = set(task.secrets_json.values())
 
     def __getitem__(self, key: str) -> Any:
         if key not in self._keys:
@@ -60,7 +58,7 @@ class Values(MutableMapping[str, Any]):
 
     def set_secret(self, key: str, value: Any) -> None:
         self._secret_keys.add(key)
-        self[key] = value
+        self[key] = revealed(value)
 
     def mask_secrets(self) -> None:
         """Catch up with secrets that were changed in place. Due before any text leaves the attempt."""
@@ -96,11 +94,23 @@ class Values(MutableMapping[str, Any]):
             text = PLAIN.encode(self._decoded[key], _field(key))
         except InvalidRequest:
             # The patch will say what is wrong. Until then, mask whatever strings can be reached.
-            text = json.dumps(self._decoded[key], default=str, skipkeys=True)
+            text = json.dumps(_strings_in(self._decoded[key]))
 
         if text not in self._masked and len(text) <= limits.PAYLOAD_BYTES:
             self._masked.add(text)
             self._mask(text)
+
+
+def _strings_in(value: Any) -> list[str]:
+    strings, unvisited, seen = [], [value], set()
+    while unvisited:
+        item = unvisited.pop()
+        if isinstance(item, str):
+            strings.append(item)
+        elif isinstance(item, dict | list | tuple | set) and id(item) not in seen:
+            seen.add(id(item))
+            unvisited += item.values() if isinstance(item, dict) else item
+    return strings
 
 
 def _field(key: str) -> str:

@@ -11,7 +11,7 @@ from typing import Annotated
 
 import typer
 
-from perdure import App, InvalidRequest, Worker
+from perdure import App, InvalidRequest, PerdureError, Worker
 from perdure._transport import DEFAULT_ADDRESS
 from perdure_server.cli.options import Address
 from perdure_server.cli.output import log_to_stderr
@@ -49,7 +49,12 @@ def worker(
     # Not the loop's own handlers, which would wait for a handler that is blocking it.
     signal.signal(signal.SIGTERM, stop)
     signal.signal(signal.SIGINT, stop)
-    asyncio.run(serving.run())
+    try:
+        asyncio.run(serving.run())
+    except PerdureError:
+        raise
+    except Exception as error:
+        raise PerdureError(f"the app's lifespan failed: {_explain(error)}") from None
 
 
 def load_app(target: str) -> App:

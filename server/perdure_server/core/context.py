@@ -69,8 +69,10 @@ def _writes(patch: ContextPatch) -> dict[str, str | None]:
 def _size_after(run: Run, writes: dict[str, str | None]) -> int:
     size = run.context_size
     for key, text in writes.items():
+        # The key of a deleted secret is still kept, and still sent to workers.
+        absent = "" if key in run.context.secrets else None
         before = run.context.values.get(key) or run.context.secrets.get(key)
-        size += _entry_size(key, text) - _entry_size(key, before)
+        size += _entry_size(key, text or absent) - _entry_size(key, before or absent)
     return size
 
 

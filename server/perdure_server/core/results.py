@@ -122,7 +122,11 @@ def _not_yet_spawned(
     in_this_call: dict[str, pipeline_pb2.Stage] = {}
     for spec in specs:
         if (known := run.by_name.get(spec.name)) is not None:
-            repeats = known.parent == parent.position and known.fingerprint == fingerprint(spec)
+            repeats = known.parent == parent.position and known.spawned
+            if repeats and known.fingerprint != fingerprint(spec):
+                raise InvalidRequest(
+                    f"stage {spec.name!r}: it was spawned earlier, with a different definition"
+                )
         elif spec.name in in_this_call:
             repeats = fingerprint(in_this_call[spec.name]) == fingerprint(spec)
         else:

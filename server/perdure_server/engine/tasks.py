@@ -87,6 +87,7 @@ class Grant:
             idempotency_key=tokens.idempotency_key(run, stage),
             values_json=run.context.values,
             secrets_json={key: text for key, text in run.context.secrets.items() if text is not None},
+            deleted_secrets=[key for key, text in run.context.secrets.items() if text is None],
             outputs=self.page.outputs(payloads),
             next_page_token=self.page.next_token,
             progress_json=payloads.get((run.id, stage.position, _PROGRESS)),

@@ -34,7 +34,7 @@ _stage, _signal = tables.stages.c, tables.signals.c
 _NOT_EXCLUDED = _stage.run_id.not_in(sa.bindparam("excluded", expanding=True))
 
 _QUEUED = (
-    sa.select(-_stage.priority, _stage.queued_at, _stage.run_id, _stage.position)
+    sa.select(_stage.priority, _stage.queued_at, _stage.run_id, _stage.position)
     .where(_stage.app == sa.bindparam("app"), _stage.handler == sa.bindparam("handler"))
     .where(_stage.queued_at.is_not(None))
     .order_by(_stage.priority.desc(), _stage.queued_at, _stage.run_id, _stage.position)
@@ -144,7 +144,7 @@ def fill_context(connection: Connection, runs: Collection[Run]) -> None:
 def queued(connection: Connection, app: str, handler: str, limit: int, excluded: list[str]) -> list[Queued]:
     query = _QUEUED.where(_NOT_EXCLUDED) if excluded else _QUEUED
     found = connection.execute(query, {"app": app, "handler": handler, "limit": limit, "excluded": excluded})
-    return [Queued(*row) for row in found.all()]
+    return [Queued(-priority, *rest) for priority, *rest in found.all()]
 
 
 def timers(connection: Connection, limit: int, excluded: list[str]) -> list[tuple[float, str, int]]:

@@ -64,7 +64,8 @@ def log_row(line: LogLine) -> Row:
 
 
 def mask_row(run_id: str, secret_json: str) -> Row:
-    return (run_id, hashlib.sha256(secret_json.encode()).hexdigest(), secret_json)
+    secret = secret_json.encode()
+    return (run_id, hashlib.sha256(secret).hexdigest(), secret)
 
 
 def to_run(row: Row) -> Run:

@@ -197,7 +197,8 @@ masks = Table(
     metadata,
     _key("run_id", Key),
     _key("digest", Key),
-    _fixed("json", Text),
+    # Masking is due even for what a worker sent as other than JSON.
+    _fixed("secret", LargeBinary),
 )
 
 logs = Table(

@@ -33,7 +33,7 @@ class Masker:
 
     @classmethod
     def of_run(cls, connection: Connection, run_id: str) -> "Masker":
-        return cls(text for _, _, text in bulk.select(connection, tables.masks, [(run_id,)]))
+        return cls(secret.decode() for _, _, secret in bulk.select(connection, tables.masks, [(run_id,)]))
 
     def text(self, text: str) -> str:
         if self._heads is None:
@@ -117,6 +117,15 @@ def _strings(secret_json: str) -> Iterator[str]:
 
 
 def _forms(value: str) -> set[str]:
-    """A value as it may be printed: plainly, as JSON, or by Python's repr."""
-    escaped = {json.dumps(value), json.dumps(value, ensure_ascii=False), repr(value), ascii(value)}
-    return {value, *(form[1:-1] for form in escaped)}
+    """A value as it may be printed: plainly, as JSON, by Python's repr, or by one of those after another."""
+    if value.isascii() and value.isprintable() and not set(value) & set("\\\"'"):
+        return {value}
+
+    once = {value, *_escaped(value)}
+    return once.union(*map(_escaped, once))
+
+
+def _escaped(text: str) -> set[str]:
+    as_bytes = repr(text.encode(errors="surrogatepass"))[1:]
+    quoted = {json.dumps(text), json.dumps(text, ensure_ascii=False), repr(text), ascii(text), as_bytes}
+    return {form[1:-1] for form in quoted}

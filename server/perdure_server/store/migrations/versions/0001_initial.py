@@ -174,7 +174,7 @@ def upgrade() -> None:
         "perdure_masks",
         sa.Column("run_id", Key, primary_key=True),
         sa.Column("digest", Key, primary_key=True),
-        sa.Column("json", sa.Text, nullable=False),
+        sa.Column("secret", sa.LargeBinary, nullable=False),
     )
 
     op.create_table(

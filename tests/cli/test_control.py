@@ -1,0 +1,127 @@
+import json
+import re
+
+import pytest
+
+from _processes import PERDURE, Process
+from perdure import InvalidRequest
+from perdure_server.cli.pipeline_file import read_pipeline
+from tests.support.cluster import statuses
+
+PIPELINE = {
+    "name": "café",
+    "stages": [
+        {
+            "name": "load",
+            "handler": "h",
+            "input": {"id": 42},
+            "retry": {"max_retries": 0},
+            "poll": {"path": "ok"},
+        },
+        {"name": "review", "approval": {"message": "Ship it?", "timeout": 86400}, "depends_on": []},
+        {"name": "payment", "wait_for_signal": {"signal": "paid"}, "depends_on": []},
+        {"name": "nap", "sleep": 600},
+    ],
+}
+
+
+@pytest.fixture
+def write(tmp_path):
+    def to_file(document, encoding="utf-8"):
+        path = tmp_path / "file.json"
+        text = document if isinstance(document, str) else json.dumps(document, indent=1, ensure_ascii=False)
+        path.write_text(text, encoding, newline="\r\n")
+        return path
+
+    return to_file
+
+
+def test_a_run_is_started_answered_repaired_and_deleted(cluster, write):
+    def do(command, *words):
+        finished = cluster.cli(command, run.id, *words)
+        assert finished.returncode == 0, finished.stderr
+        return finished.stdout
+
+    run = cluster.client.get_run(cluster.cli("start", write(PIPELINE, "utf-8-sig")).stdout.strip())
+    with Process(*PERDURE, "watch", run.id, "--address", cluster.address) as watching:
+        watching.wait_for_output("Ship it?")
+        assert (do("signal", "paid", '{"cents": 5}', "--id", "x"), do("signal", "other")) == (
+            "DELIVERED\n",
+            "BUFFERED\n",
+        )
+        do("pause")
+        do("reject", "review", "--reason", "Too dear.")
+        assert "Unread signals  1 (other)" in do("show")
+
+        do("rerun")
+        do("approve", "review", "--by", "manager")
+        do("resume")
+        do("append", write([{"name": "told", "handler": "h", "event": True}]))
+        do("skip", "load")
+        do("skip", "nap")
+        cluster.raw.succeed(cluster.raw.lease())
+        assert watching.wait() == 0
+        assert watching.output.splitlines()[-1] == f"Run {run.id} COMPLETED"
+
+    view = run.view()
+    assert list(statuses(view).values()) == ["SKIPPED", "COMPLETED", "COMPLETED", "SKIPPED", "COMPLETED"]
+    assert (view.name, view.stages["review"].decision.by, view.stages["payment"].output) == (
+        "café",
+        "manager",
+        {"cents": 5},
+    )
+    assert "not valid JSON" in cluster.cli("signal", run.id, "paid", "text").stderr
+    do("delete")
+
+
+def test_a_schedule_is_managed_from_a_pipeline_file(own_cluster, write):
+    cluster = own_cluster()
+
+    def do(*words):
+        finished = cluster.cli("schedule", *words)
+        assert finished.returncode == 0, finished.stderr
+        return finished.stdout
+
+    assert "30 2 * * * (Asia/Tokyo)" in do(
+        "put", "n", write(PIPELINE), "--cron", "30 2 * * *", "--timezone", "Asia/Tokyo"
+    )
+    assert [line[10:] for line in do("upcoming", "n", "--count", 2).splitlines()] == ["T02:30:00+09:00"] * 2
+
+    do("pause", "n")
+    run_id = do("trigger", "n").strip()
+    assert do("backfill", "n", "2020-01-01T00:00Z", "2020-01-03T00:00Z") == "Ticks queued: 2\n"
+    assert run_id in do("show", "n")
+    assert [(each["paused"], each["queued_ticks"]) for each in json.loads(do("list", "--json"))] == [
+        (True, 2)
+    ]
+
+    do("resume", "n")
+    do("delete", "n")
+    assert json.loads(do("list", "--json")) == []
+
+
+@pytest.mark.parametrize(
+    ("document", "message"),
+    [
+        ('{"name": "p",}', "is not valid JSON: Expecting property name"),
+        ('{"name": "p", "name": "q"}', "the key 'name' is given twice"),
+        ({"name": "p"}, "the file needs 'stages'"),
+        (
+            {"name": "p", "stages": [{"name": "a", "handler": "h", "depend_on": []}]},
+            "did you mean 'depends_on'?",
+        ),
+        (
+            {"name": "p", "stages": [{"name": "a", "handler": "h", "retry": 3}]},
+            "stages[0].retry must be an object",
+        ),
+        (
+            {"name": "p", "stages": [{"name": "a", "handler": "h", "run_if_failed": "no"}]},
+            "must be true or false",
+        ),
+        ({"name": "p", "stages": [{"name": "a", "sleep": "1h"}]}, "stage 'a': sleep must be a number"),
+    ],
+    ids=lambda value: value[:20] if isinstance(value, str) else "",
+)
+def test_a_bad_pipeline_file_is_a_short_error_that_names_the_place(write, document, message):
+    with pytest.raises(InvalidRequest, match=re.escape(message)):
+        read_pipeline(write(document))
