@@ -196,8 +196,8 @@ def _with_sets_sorted(value: Any, plain: Any) -> Any:
         members = dict(zip(plain, value.values(), strict=False))
     else:
         fields = getattr(type(value), "__pydantic_fields__", {})
-        names = {field.serialization_alias: name for name, field in fields.items()}
-        members = {key: getattr(value, names.get(key, key), None) for key in plain}
+        names = {field.serialization_alias or name: name for name, field in fields.items()}
+        members = {key: getattr(value, str(names.get(key, key)), None) for key in plain}
     return {key: _with_sets_sorted(members.get(key), item) for key, item in plain.items()}
 
 

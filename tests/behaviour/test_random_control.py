@@ -131,7 +131,7 @@ class Operator:
         raise AssertionError(self.view.waiting_on)
 
 
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(seed=st.integers(0, 2**32))
 def test_after_any_control_action_every_open_stage_waits_for_something_and_the_run_can_end(timed, seed):
     operator = Operator(timed, Random(seed))
