@@ -36,6 +36,7 @@ from perdure._errors import (
     BatchError,
     Conflict,
     Failure,
+    HistoryMismatch,
     InvalidRequest,
     NotFound,
     PerdureError,
@@ -50,6 +51,7 @@ from perdure._pipeline import Pipeline, Stage
 from perdure._worker.cancellation import CancellationToken
 from perdure._worker.context import Context
 from perdure._worker.worker import Worker
+from perdure._workflow.api import workflow
 
 __all__ = [
     "App",
@@ -70,6 +72,7 @@ __all__ = [
     "ErrorView",
     "Failure",
     "Handler",
+    "HistoryMismatch",
     "InvalidRequest",
     "LogEntry",
     "NotFound",
@@ -96,6 +99,7 @@ __all__ = [
     "Worker",
     "WorkerView",
     "embedded",
+    "workflow",
 ]
 
 logging.getLogger("perdure").addHandler(logging.NullHandler())

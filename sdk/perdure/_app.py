@@ -69,6 +69,31 @@ class HandlerDecorator:
         return handler
 
 
+class WorkflowDecorator:
+    """Registers an async function as a workflow: `@app.workflow`, or `@app.workflow(...)` with options.
+
+    Its code is replayed after a crash, so it must reach the world only through the handlers that it awaits.
+    `timeout` limits the whole workflow. With `retry`, one that fails starts afresh.
+    """
+
+    def __init__(self, app: "App", options: dict[str, Any]) -> None:
+        self._app = app
+        self._options = options
+
+    @overload
+    def __call__(self, fn: Callable[[In], Async[Out]], /) -> Handler[In, Out]: ...
+    @overload
+    def __call__(self, fn: Callable[[], Async[Out]], /) -> Handler[Any, Out]: ...
+    @overload
+    def __call__(
+        self, *, name: str | None = None, timeout: Duration | None = None, retry: Retry | None = None
+    ) -> "WorkflowDecorator": ...
+    def __call__(self, *functions: Any, **options: Any) -> Any:
+        if not functions:
+            return WorkflowDecorator(self._app, options)
+        return HandlerDecorator(self._app, {**self._options, **options, "is_workflow": True})(*functions)
+
+
 class App:
     """The handlers that a worker serves.
 
@@ -88,8 +113,13 @@ class App:
         return HandlerDecorator(self, {})
 
     @property
+    def workflow(self) -> WorkflowDecorator:
+        """The decorator that registers an async function as a workflow."""
+        return WorkflowDecorator(self, {})
+
+    @property
     def handlers(self) -> dict[str, Handler[Any, Any]]:
-        """Every handler by name, those of included apps too."""
+        """Every handler and workflow by name, those of included apps too."""
         found: dict[str, Handler[Any, Any]] = {}
         for *_, app in self._lineages():
             for name, handler in app._handlers.items():
@@ -98,7 +128,7 @@ class App:
         return found
 
     def middleware(self, fn: M) -> M:
-        """Wrap every attempt in `async def fn(ctx, call_next)`, which returns `await call_next()`.
+        """Wrap every attempt of a handler in `async def fn(ctx, call_next)`, which returns `await call_next()`.
 
         The first one registered is the outermost.
         """

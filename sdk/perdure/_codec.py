@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from decimal import Decimal
 from enum import Enum
+from functools import lru_cache
 from typing import Any
 
 import pydantic_core
@@ -67,6 +68,7 @@ class Codec:
 
 
 PLAIN = Codec()
+codec_for = lru_cache(maxsize=256)(Codec)
 
 
 class _Unfit(Exception):

@@ -57,6 +57,8 @@ class AttemptOutcome(StrEnum):
     CANCELLED = "CANCELLED"
     SKIPPED = "SKIPPED"
     RESET = "RESET"
+    SUSPENDED = "SUSPENDED"
+    STALLED = "STALLED"
 
 
 class SignalResult(StrEnum):
@@ -91,6 +93,7 @@ class ErrorCode(StrEnum):
     UNHANDLED_EXCEPTION = "UNHANDLED_EXCEPTION"
     LEASE_LOST = "LEASE_LOST"
     HANDLER_FAILED = "HANDLER_FAILED"
+    WORKFLOW_STALLED = "WORKFLOW_STALLED"
 
 
 class Disposition(StrEnum):

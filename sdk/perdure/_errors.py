@@ -78,8 +78,12 @@ class RunCancelled(PerdureError):
         return f"run {self.run_id} was cancelled"
 
 
+class HistoryMismatch(PerdureError):
+    """A workflow's code does not fit a recorded history. The message names the step and the difference."""
+
+
 class Failure(PerdureError):
-    """Raise this in a handler to fail on purpose.
+    """Raise this in a handler to fail on purpose. In a workflow, a step that failed raises it.
 
     `code` is an `ErrorCode` or any string. `retryable=False` makes the failure final whatever the code.
     `retry_after` replaces the delay before the next retry. `details` is JSON of at most 8 KiB.

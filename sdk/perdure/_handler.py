@@ -3,11 +3,11 @@
 import copy
 import inspect
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine, Mapping
 from functools import cached_property, reduce
 from operator import or_
 from types import SimpleNamespace, UnionType
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, Unpack
 
 from pydantic import PydanticUserError
 from typing_extensions import TypedDict
@@ -31,8 +31,24 @@ class _Decision(TypedDict):
     comment: str | None
 
 
+class StepOptions(TypedDict, total=False):
+    """A step's options. `name` is its stage's, by default the handler's."""
+
+    name: str | None
+    timeout: Duration | None
+    progress_timeout: Duration | None
+    retry: Retry | None
+    poll: Poll | None
+    priority: int | None
+    labels: Mapping[str, str] | None
+
+
 class Handler(Generic[Input, Output]):
-    """What `@app.handler` makes of a function. `fn` is the plain function, and `name` is what stages call it."""
+    """What `@app.handler` or `@app.workflow` makes of a function.
+
+    `fn` is the plain function, and `name` is what stages call it. Inside a workflow, call it and await the
+    result, which makes a durable step.
+    """
 
     def __init__(
         self,
@@ -44,6 +60,7 @@ class Handler(Generic[Input, Output]):
         retry: Retry | None = None,
         poll: Poll | None = None,
         slots: int | None = None,
+        is_workflow: bool = False,
     ) -> None:
         if not callable(fn):
             raise TypeError(f"a handler must be a function; to name one, write @app.handler(name={fn!r})")
@@ -56,7 +73,9 @@ class Handler(Generic[Input, Output]):
         try:
             limits.check_name(self.name, "name")
             self._offer = HandlerOffer(
-                name=self.name, **attempt_options(timeout, progress_timeout, retry, poll)
+                name=self.name,
+                workflow=is_workflow,
+                **attempt_options(timeout, progress_timeout, retry, poll),
             )
             limits.check_attempt_options(self._offer)
             if slots is not None and whole_number(slots, "slots") < 1:
@@ -65,6 +84,27 @@ class Handler(Generic[Input, Output]):
             raise InvalidRequest(f"handler {self.name!r}: {error}") from None
 
         self._signature = Signature(fn, self.name)
+        self._step_options: StepOptions = {}
+        if is_workflow and not self._signature.is_async:
+            raise TypeError(
+                f"workflow {self.name!r} must be an async def; a plain function can be an @app.handler"
+            )
+        if is_workflow and self._signature.takes_context:
+            raise TypeError(f"workflow {self.name!r} takes no Context; use perdure.workflow instead")
+
+    def __call__(self, input: Input = None) -> Coroutine[Any, Any, Output]:  # type: ignore[assignment]
+        """A step of the calling workflow. If it fails, the await raises `Failure`."""
+        # The steps are built from stages, which are built from handlers.
+        from perdure._workflow.calls import call_handler
+
+        options = dict(self._step_options)
+        return call_handler(self, input, options.pop("name", None), options)
+
+    def options(self, **options: Unpack[StepOptions]) -> "Handler[Input, Output]":
+        """For calling it as a step with a stage's options, as in `await ship.options(retry=Retry(9))(order)`."""
+        changed = copy.copy(self)
+        changed._step_options = self._step_options | options
+        return changed
 
     def __repr__(self) -> str:
         return f"<Handler {self.name!r}>"
@@ -73,6 +113,9 @@ class Handler(Generic[Input, Output]):
         """The same name and options, for a stand-in."""
         changed = copy.copy(self)
         changed.fn, changed._signature = fn, Signature(fn, self.name, stands_in_for=self._signature)
+        # Only an async function can stand in for a workflow as a workflow.
+        changed._offer = copy.copy(self._offer)
+        changed._offer.workflow &= changed._signature.is_async and not changed._signature.takes_context
         return changed
 
 

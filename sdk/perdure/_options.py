@@ -22,7 +22,7 @@ def seconds(duration: Duration, field: str) -> float:
         raise InvalidRequest(
             f"{field} must be a number of seconds or a timedelta, not {type(duration).__name__}"
         )
-    return float(duration)
+    return float(min(max(duration, -1e300), 1e300)) if isinstance(duration, int) else duration
 
 
 def optional_seconds(duration: Duration | None, field: str) -> float | None:

@@ -241,6 +241,8 @@ def flatten(stages: Iterable[Stage | Iterable[Stage]]) -> list[Stage]:
 
 
 def handler_name(handler: HandlerOrName) -> str:
+    if isinstance(handler, Handler) and handler._step_options:
+        raise InvalidRequest(".options(...) is for a workflow's steps; give the options to the stage instead")
     if isinstance(handler, Handler):
         return handler.name
     if callable(handler):

@@ -16,6 +16,7 @@ from perdure import _limits as limits
 from perdure._errors import InvalidRequest, PerdureError, Unavailable
 from perdure._exchange import Exchange
 from perdure._statuses import error_of
+from perdure._workflow.loop import refuse_in_workflow
 from perdure.v1 import (
     batch_service_pb2,
     log_service_pb2,
@@ -183,6 +184,7 @@ class Connection:
 
 
 def _serialize(request: Message) -> bytes:
+    refuse_in_workflow("a client")
     data = request.SerializeToString()
     limits.check_size(len(data), limits.REQUEST_BYTES, "the request")
     return data

@@ -183,8 +183,9 @@ def test_skipping_a_failed_stage_reopens_the_run_and_lets_its_dependents_run(clu
 
     run.skip("bad")
     run.skip("bad")
-    assert statuses(run.view()) == {"bad": "SKIPPED", "after": "READY", "clean-up": "COMPLETED"}
-    raw.succeed(raw.lease())
+    assert statuses(run.view()) == {"bad": "SKIPPED", "after": "READY", "clean-up": "PENDING"}
+    raw.succeed(raw.ready()["after"])
+    raw.succeed(raw.ready()["clean-up"])
     assert run.wait(10).status == "COMPLETED"
     with pytest.raises(Conflict, match="already completed"):
         run.skip("after")
@@ -227,3 +228,38 @@ def test_neither_lifts_a_pause_even_if_the_run_ended_during_it(cluster, action):
     assert (run.view().status, cluster.raw.ready()) == ("PAUSED", {})
     run.resume()
     assert len(cluster.raw.ready()) == 1
+
+
+def gate_with_payout(cluster):
+    run = cluster.start(Pipeline("p").stage("gate", "h").wait_for_signal("hold", depends_on=[]))
+    cluster.raw.report(cluster.raw.lease(), success={"await_approval": {}, "append": [stage("payout")]})
+    return run
+
+
+def test_rerun_does_not_get_round_a_rejection(cluster):
+    run = gate_with_payout(cluster)
+    run.reject("gate", reason="Fraud.")
+    with pytest.raises(Conflict, match="'payout' comes from 'gate', which is FAILED"):
+        run.rerun("payout")
+
+
+@pytest.mark.parametrize("rejected", [False, True])
+def test_skipping_a_gate_skips_what_it_held_back(cluster, rejected):
+    run = gate_with_payout(cluster)
+    run.append(Stage("receipt", "h", depends_on=["payout"]))
+    if rejected:
+        run.reject("gate", reason="Fraud.")
+
+    run.skip("gate")
+    assert (statuses(run.view())["payout"], cluster.raw.ready().keys()) == ("SKIPPED", {"receipt"})
+
+
+def test_an_append_that_a_rerun_would_turn_into_a_cycle_is_refused(cluster):
+    raw = cluster.raw
+    run = cluster.start(Pipeline("p").stage("a", "h").stage("b", "h").stage("c", "h", depends_on=["b"]))
+    run.skip("b")
+    tasks = raw.ready()
+    raw.succeed(tasks["c"])
+
+    assert raw.succeed(tasks["a"], append=[stage("x", depends_on=["c"])]) == "INVALID"
+    assert "cycle" in run.view().error.message

@@ -1,4 +1,4 @@
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from zoneinfo import ZoneInfo
 
 import pytest
@@ -228,3 +228,25 @@ def test_a_bad_schedule_is_refused_when_given_naming_the_field(cluster, options,
     with pytest.raises(InvalidRequest, match=message):
         cluster.client.schedules.put("refused", **{"work": QUICK, **options})
     assert "refused" not in [each.name for each in cluster.client.schedules.list()]
+
+
+def test_a_single_time_never_fires_twice_and_one_in_the_past_counts_as_missed(timed):
+    timed.advance(HOUR)
+    for changes in ({}, {"timezone": "UTC"}, {"at": at(2 * HOUR)}, {}):
+        timed.schedules.put("s", QUICK, **{"at": at(60), **changes})
+        timed.advance()
+    timed.schedules.put("late", QUICK, at=at(60), catch_up="none")
+    timed.advance()
+
+    assert (history(timed), len(timed.client.runs()), history(timed, "late")) == (
+        [(60, "STARTED")],
+        1,
+        [(60, "SKIPPED")],
+    )
+
+
+def test_a_backfill_includes_both_ends_on_a_real_clock(own_cluster):
+    schedules = own_cluster().client.schedules
+    for name in map(str, range(20)):
+        tick = schedules.put(name, SLOW, every=HOUR).next_at - timedelta(hours=2)
+        assert schedules.backfill(name, tick, tick) == 1

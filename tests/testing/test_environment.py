@@ -6,7 +6,7 @@ from unittest.mock import AsyncMock
 import pytest
 
 import perdure
-from perdure import App, Context, Pipeline, Retry
+from perdure import App, Context, Pipeline, Retry, Stage
 from perdure.testing import Environment
 
 app, carriers = App(), App()
@@ -86,3 +86,20 @@ async def test_it_works_in_async_tests_with_a_mock():
         await env.advance(1)
         assert (await run.view()).status == "COMPLETED"
         assert fake.await_args.args[0] == Parcel("p-1")
+
+
+def test_watching_a_large_run_moves_time_only_from_one_change_to_the_next():
+    pipeline = Pipeline("p").sleep("nap", 60).approval("review", timeout=86400)
+    pipeline.add(*(Stage.sleep(f"s{n}", 0, depends_on=[]) for n in range(2_000)))
+    with Environment(app) as env:
+        run = env.client.start(pipeline)
+        for view in run.watch():
+            if view.stages["review"].status == "WAITING_FOR_APPROVAL":
+                run.approve("review")
+        assert view.status == "COMPLETED"
+
+
+def test_a_handlers_timeouts_count_real_seconds():
+    with Environment(app, overrides={"silent": lambda ctx: ctx.cancellation.wait(60)}) as env:
+        run = env.client.start(Pipeline("p").stage("a", "silent", progress_timeout=0.2))
+        assert run.wait(30).error.message == "the attempt saved no progress for 0.2 s"

@@ -1,5 +1,7 @@
 """Runs operations: generators that yield the calls they need, and are sent the replies."""
 
+import asyncio
+import time
 from collections.abc import Callable, Coroutine, Generator
 from functools import wraps
 from types import MethodType
@@ -21,7 +23,11 @@ class Call(NamedTuple):
     seconds: float | None = None
 
 
-Steps = Generator[Call, Any, T]
+class Pause(NamedTuple):
+    seconds: float
+
+
+Steps = Generator[Call | Pause, Any, T]
 
 
 class Driven:
@@ -32,12 +38,17 @@ class Driven:
 
 
 class Blocking(Driven):
+    def _do(self, call: Call | Pause) -> Any:
+        if isinstance(call, Pause):
+            return time.sleep(call.seconds)
+        return self._connection.call(call.method, call.request, call.seconds or self._timeout)
+
     def _drive(self, steps: Steps[T]) -> T:
         try:
             call = next(steps)
             while True:
                 try:
-                    reply = self._connection.call(call.method, call.request, call.seconds or self._timeout)
+                    reply = self._do(call)
                 except PerdureError as error:
                     call = steps.throw(error)
                 else:
@@ -48,13 +59,17 @@ class Blocking(Driven):
 
 
 class Awaiting(Driven):
+    async def _do(self, call: Call | Pause) -> Any:
+        if isinstance(call, Pause):
+            return await asyncio.sleep(call.seconds)
+        return await self._connection.call_async(call.method, call.request, call.seconds or self._timeout)
+
     async def _drive(self, steps: Steps[T]) -> T:
         try:
             call = next(steps)
             while True:
                 try:
-                    seconds = call.seconds or self._timeout
-                    reply = await self._connection.call_async(call.method, call.request, seconds)
+                    reply = await self._do(call)
                 except PerdureError as error:
                     call = steps.throw(error)
                 else:

@@ -5,9 +5,11 @@ from collections.abc import AsyncIterator, Iterable, Iterator
 from math import inf, isnan
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from google.protobuf.json_format import MessageToDict
+
 from perdure import _limits as limits
 from perdure._client import views
-from perdure._client.driving import Awaiting, Blocking, Call, Driven, Steps, operation, pages
+from perdure._client.driving import Awaiting, Blocking, Call, Driven, Pause, Steps, operation, pages
 from perdure._client.requests import request_id
 from perdure._codec import PLAIN
 from perdure._enums import RunStatus, SignalResult
@@ -24,6 +26,7 @@ Result = TypeVar("Result", covariant=True)
 _POLL_SECONDS = 30
 # Time for the answer to come back, once the server's wait has run out.
 _REPLY_SECONDS = 1
+_PAST_THE_STAGES = "999999999"
 _PAUSE_PER_READ = 4
 _LEAST_PAUSE = 0.25
 
@@ -72,8 +75,27 @@ class BaseRun(Driven):
         return [views.log_entry(entry) for entry in (yield from pages("ListLogs", request, "entries"))]
 
     @operation
+    def history(self) -> Steps[dict[str, Any]]:
+        """The histories of the run's workflows, as plain JSON with no secret in it, for `testing.replay`."""
+        run = (yield Call("GetRun", wire.GetRunRequest(run_id=self.id, page_token=_PAST_THE_STAGES))).run
+        pieces: dict[int, list[bytes]] = {}
+        for piece in (yield from pages("GetHistory", wire.GetHistoryRequest(run_id=self.id), "pieces")):
+            pieces.setdefault(piece.position, []).append(piece.data)
+
+        tick = views.run_summary(run).scheduled_for
+        histories = (wire.WorkflowHistory.FromString(b"".join(data)) for data in pieces.values())
+        return {
+            "run_id": self.id,
+            "scheduled_for": tick and tick.isoformat(),
+            "workflows": [MessageToDict(each, preserving_proto_field_name=True) for each in histories],
+        }
+
+    @operation
     def cancel(self, force: bool = False) -> Steps[None]:
-        """End the open stages at once. It undoes nothing. A run that completed or failed raises `Conflict`."""
+        """End the open stages at once. A workflow may first compensate, unless `force` is given.
+
+        A run that completed or failed raises `Conflict`.
+        """
         yield from self._change("CancelRun", force=force)
 
     @operation
@@ -109,7 +131,10 @@ class BaseRun(Driven):
 
     @operation
     def rerun(self, stage: str | None = None, *, force: bool = False) -> Steps[None]:
-        """Reset a stage and all that follows from it, and reopen the run. By default, what made the run fail."""
+        """Reset a stage and all that follows from it, and reopen the run. By default, what made the run fail.
+
+        A workflow goes on from where it failed. If it has compensated since, that takes `force`.
+        """
         yield from self._change("RerunStage", stage=stage, force=force)
 
     @operation
@@ -152,9 +177,7 @@ class BaseRun(Driven):
 
     def _await_change(self, seen: _Seen) -> Steps[None]:
         if (pause := seen.cost * _PAUSE_PER_READ) > _LEAST_PAUSE:
-            yield Call(
-                "WaitRun", wire.WaitRunRequest(run_id=self.id, wait_seconds=pause), pause + self._timeout
-            )
+            yield Pause(pause)
 
         request = wire.WaitRunRequest(
             run_id=self.id, wait_seconds=_POLL_SECONDS, after_version=seen.view.version

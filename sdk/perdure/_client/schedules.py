@@ -171,6 +171,8 @@ def _choice(given: str, field: str, choices: list[str]) -> str:
 def _aware(time: datetime, field: str, timezone: str | None = None) -> datetime:
     if not isinstance(time, datetime):
         raise InvalidRequest(f"{field} must be a datetime, not {type(time).__name__}")
+    if not 1970 < time.year < 9000:
+        raise InvalidRequest(f"{field} must be a time after 1970 and before the year 9000")
     if time.tzinfo is not None:
         return time
     if timezone is None:

@@ -72,6 +72,7 @@ class StageView:
     error: ErrorView | None
     labels: Mapping[str, str]
     is_event: bool
+    is_workflow: bool
     appended_by: str | None
     approval_message: str | None
     decision: DecisionView | None
@@ -218,6 +219,7 @@ def _stage_view(stage: run_pb2.StageView) -> StageView:
         error=_error(stage),
         labels=dict(sorted(stage.labels.items())),
         is_event=stage.event,
+        is_workflow=stage.workflow,
         appended_by=stage.appended_by or None,
         approval_message=stage.approval_message or None,
         decision=_decision_view(stage.decision) if stage.HasField("decision") else None,

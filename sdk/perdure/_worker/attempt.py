@@ -2,12 +2,20 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from math import inf
 
 from perdure._enums import CancelReason
 from perdure._worker.cancellation import CancellationToken
 from perdure._worker.outbox import Outbox
 from perdure.v1 import worker_service_pb2 as wire
+
+
+@dataclass(slots=True)
+class Receipt:
+    """Says whether the server took the result, to whoever outlives the attempt."""
+
+    accepted: bool = False
 
 
 class Attempt:
@@ -22,6 +30,7 @@ class Attempt:
 
         self.token = CancellationToken(self.timeout_at if task.timeout_seconds else None)
         self.outbox = Outbox(task.lease_token, lambda: has_news(self))
+        self.receipt = Receipt()
         self.renewing = True
         self.stopped = False
         self.answered = False

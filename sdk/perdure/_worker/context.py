@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, MutableMapping
 from datetime import UTC, datetime
-from functools import cached_property, lru_cache
+from functools import cached_property
 from logging import Logger
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from perdure import _limits as limits
-from perdure._codec import PLAIN, Codec
+from perdure._codec import PLAIN, codec_for
 from perdure._errors import InvalidRequest
 from perdure._pipeline import Stage, stage_messages
 from perdure._worker.log import AttemptLogger
@@ -25,8 +25,6 @@ if TYPE_CHECKING:
     from perdure.v1.worker_service_pb2 import ContextPatch, ReadTaskResponse, Task
 
 T = TypeVar("T")
-
-_codec_for = lru_cache(maxsize=256)(Codec)
 
 
 class Context:
@@ -95,7 +93,7 @@ class Context:
         """A context value, converted to `type`. None if it is absent or can't be converted."""
         try:
             value = self.values.get(key)
-            return value if type is Any else _codec_for(type).decode(PLAIN.encode(value, key), key)
+            return value if type is Any else codec_for(type).decode(PLAIN.encode(value, key), key)
         except InvalidRequest:
             return None
 

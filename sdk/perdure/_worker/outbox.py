@@ -3,6 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
+from time import monotonic
 from typing import TypeVar
 
 from perdure import _limits as limits
@@ -37,6 +38,7 @@ class Outbox:
         self._progress = ""
         self._result: wire.Result | None = None
         self._log_count = 0
+        self.progress_at = monotonic()
         self._closed = False
 
     def mask(self, secret_json: str) -> None:
@@ -70,7 +72,7 @@ class Outbox:
     def save_progress(self, progress_json: str) -> None:
         with self._lock:
             if not self._closed:
-                self._progress = progress_json
+                self._progress, self.progress_at = progress_json, monotonic()
         self._notify()
 
     def close(self, result: wire.Result) -> bool:

@@ -1,7 +1,6 @@
 """Turns what a handler returned or raised into a result. Nothing a handler does can make this fail."""
 
 import traceback
-from pathlib import Path
 from typing import Any
 
 from perdure import _limits as limits
@@ -14,7 +13,6 @@ from perdure._worker.outbox import RESULT_BYTES
 from perdure.v1 import worker_service_pb2 as wire
 
 _FRAMES = 30
-_SDK_FOLDER = str(Path(__file__).parent)
 
 # The first that fits decides.
 _CODES: list[tuple[type[BaseException], ErrorCode]] = [
@@ -45,27 +43,39 @@ def success(output: Any, codec: Codec, context: Context) -> wire.Result:
 
 
 def failure(error: BaseException, context: Context) -> wire.Result:
-    result = wire.Result()
-    report = result.failure
-    report.traceback = limits.cut(without_shortened_values(_traceback(error)), limits.TRACEBACK_BYTES)
+    """A `Failure` takes its changes to the context with it. A crash does not."""
+    if not isinstance(_decisive(error), Failure):
+        return wire.Result(failure=describe(error))
+
+    try:
+        return wire.Result(failure=describe(error), patch=context._patch())
+    except InvalidRequest as problem:
+        return wire.Result(failure=describe(error, dropped=problem))
+
+
+def describe(error: BaseException, dropped: Exception | None = None) -> wire.Failure:
+    report = wire.Failure(
+        traceback=limits.cut(without_shortened_values(_traceback(error)), limits.TRACEBACK_BYTES)
+    )
     error = _decisive(error)
+    message = _text(error)
 
     if isinstance(error, Failure):
-        message = _text(error)
         try:
-            _add_choices(error, result, context)
+            _add_choices(error, report)
         except Exception as problem:
-            message += f" (part of this failure was dropped: {_text(problem)})"
+            dropped = problem
     else:
         report.code = next(
             (code for kind, code in _CODES if isinstance(error, kind)), ErrorCode.UNHANDLED_EXCEPTION
         )
-        message = _text(error)
         if not isinstance(error, InvalidRequest):
             message = f"{type(error).__name__}: {message}".removesuffix(": ")
 
+    if dropped is not None:
+        message += f" (part of this failure was dropped: {_text(dropped)})"
     report.message = limits.cut(without_shortened_values(message), limits.ERROR_MESSAGE_BYTES)
-    return result
+    return report
 
 
 def _decisive(error: BaseException) -> BaseException:
@@ -75,16 +85,13 @@ def _decisive(error: BaseException) -> BaseException:
     return error
 
 
-def _add_choices(error: Failure, result: wire.Result, context: Context) -> None:
+def _add_choices(error: Failure, report: wire.Failure) -> None:
     """Most important first, since one that can't be sent loses those after it."""
-    report = result.failure
     report.code = limits.cut(str(getattr(error.code, "value", error.code)), 4 * limits.NAME_LENGTH)
     if error.retryable is not None:
         report.retryable = bool(error.retryable)
     if (retry_after := optional_seconds(error.retry_after, "retry_after")) is not None:
         report.retry_after_seconds = retry_after
-    if patch := context._patch():
-        result.patch.CopyFrom(patch)
     if error.details is not None:
         details = PLAIN.encode(error.details, "details")
         limits.check_size(limits.size_of(details), limits.ERROR_DETAILS_BYTES, "details")
@@ -101,9 +108,9 @@ def _text(error: BaseException) -> str:
 def _traceback(error: BaseException) -> str:
     """From the user's first frame on. An error that their code had no part in has none."""
     frame = error.__traceback__
-    while frame is not None and frame.tb_frame.f_code.co_filename.startswith(_SDK_FOLDER):
+    while frame is not None and frame.tb_frame.f_globals.get("__name__", "").startswith("perdure._"):
         frame = frame.tb_next
 
-    if frame is None or frame.tb_frame.f_globals.get("__name__", "").startswith("perdure._"):
+    if frame is None:
         return ""
     return "".join(traceback.format_exception(type(error), error, frame, limit=-_FRAMES))

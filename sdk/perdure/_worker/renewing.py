@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
+from math import inf
 from typing import Any
 
 import grpc
@@ -74,8 +75,9 @@ class Renewer:
         if is_due and (self._renewal is None or self._renewal.done()):
             self._renewal = self._send(lasting, wait=0)
 
-        if self._watch is None or self._watch.done() or not self._watched.issuperset(lasting):
-            self._replace_watch(lasting)
+        wanted = [attempt for attempt in lasting if not attempt.token.cancelled]
+        if self._watch is None or self._watch.done() or not self._watched.issuperset(wanted):
+            self._replace_watch(wanted)
 
     def _replace_watch(self, attempts: list[Attempt]) -> None:
         if self._watch is not None:
@@ -103,10 +105,10 @@ class Renewer:
 
 def note_states(attempts: Sequence[Attempt], states: Sequence[wire.LeaseState], sent_at: float) -> None:
     for attempt, state in zip(attempts, states, strict=True):
-        if state.held:
-            attempt.expires_at = max(attempt.expires_at, sent_at + state.lease_seconds)
-        else:
-            attempt.renewing = False
+        attempt.expires_at = max(attempt.expires_at, sent_at + state.lease_seconds)
+        if not state.held:
+            # A workflow may be waiting for this handler to stop, for as long as its lease is renewed.
+            attempt.renewing = state.lease_seconds > 0
             attempt.interrupt(_REASONS.get(state.outcome, CancelReason.LEASE_LOST))
 
 
@@ -115,8 +117,13 @@ def _enforce_limits(attempt: Attempt, now: float) -> None:
     if attempt.stopped:
         return
 
-    if now >= attempt.timeout_at and attempt.timeout_at <= attempt.expires_at:
-        message = f"the attempt did not finish within its timeout of {attempt.task.timeout_seconds:g} s"
+    task = attempt.task
+    silent_until = attempt.outbox.progress_at + (task.progress_timeout_seconds or inf)
+    if min(attempt.timeout_at, silent_until) <= min(now, attempt.expires_at) and not attempt.token.cancelled:
+        if attempt.timeout_at <= silent_until:
+            message = f"the attempt did not finish within its timeout of {task.timeout_seconds:g} s"
+        else:
+            message = f"the attempt saved no progress for {task.progress_timeout_seconds:g} s"
         attempt.give_up(CancelReason.TIMEOUT, failed(ErrorCode.TIMEOUT, message))
     elif now >= attempt.expires_at:
         attempt.renewing = False

@@ -75,6 +75,9 @@ class Reporter:
             self._log_loss(f"{len(batch)} results", error)
         else:
             for attempt, answer in zip(batch, response.answers, strict=True):
+                attempt.receipt.accepted = answer.verdict == wire.VERDICT_ACCEPTED and batch[
+                    attempt
+                ].HasField("turn")
                 if answer.verdict == wire.VERDICT_FENCED and not attempt.token.cancelled:
                     log.info("stage %r of run %s was superseded", attempt.task.stage, attempt.task.run_id)
 

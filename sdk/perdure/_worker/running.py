@@ -20,6 +20,7 @@ from perdure._worker.attempt import Attempt, released
 from perdure._worker.context import Context
 from perdure._worker.slots import Slots
 from perdure._worker.threads import Threads
+from perdure._worker.turns import Turns
 from perdure.v1 import worker_service_pb2 as wire
 
 log = logging.getLogger("perdure.worker")
@@ -59,7 +60,10 @@ async def open_app(app: App, stack: AsyncExitStack) -> dict[str, Served]:
 
 
 class Runner:
-    def __init__(self, served: Mapping[str, Served], connection: Connection, slots: Slots) -> None:
+    def __init__(
+        self, served: Mapping[str, Served], connection: Connection, slots: Slots, turns: Turns
+    ) -> None:
+        self._turns = turns
         self.loop = asyncio.get_running_loop()
         self.threads = Threads()
         self._served = served
@@ -70,13 +74,15 @@ class Runner:
         self._warned: set[str] = set()
 
     def start(self, attempt: Attempt) -> None:
-        task = self.loop.create_task(self._run(attempt), name=f"perdure:{attempt.handler}")
+        run = self._take_turn if attempt.task.HasField("turn") else self._run
+        task = self.loop.create_task(run(attempt), name=f"perdure:{attempt.handler}")
         self._running[task] = attempt
         task.add_done_callback(self._stopped)
         attempt.token._listen(partial(self.loop.call_soon_threadsafe, task.cancel))
 
     def look_for_blocking(self) -> None:
         """Called from another thread: warn, once for each, of handlers that keep the loop to themselves."""
+        self._turns.look_for_hogs()
         pinged_at = self._pinged_at
         if pinged_at is None:
             self._pinged_at = time.monotonic()
@@ -97,6 +103,12 @@ class Runner:
                 "await its slow calls, or make it a plain def so that it runs on a thread",
                 attempt.handler,
             )
+
+    async def _take_turn(self, attempt: Attempt) -> None:
+        handler = self._served[attempt.handler].handler
+        attempt.finish(
+            await self.threads.run(partial(self._turns.take, handler, attempt, partial(self._read, attempt)))
+        )
 
     async def _run(self, attempt: Attempt) -> None:
         served = self._served[attempt.handler]
@@ -152,7 +164,10 @@ class Runner:
         self._slots.free_if_done([attempt])
 
     def _read_outputs(self, attempt: Attempt, page_token: str) -> wire.ReadTaskResponse:
-        request = wire.ReadTaskRequest(lease_token=attempt.task.lease_token, page_token=page_token)
+        return self._read(attempt, wire.ReadTaskRequest(page_token=page_token))
+
+    def _read(self, attempt: Attempt, request: wire.ReadTaskRequest) -> wire.ReadTaskResponse:
+        request.lease_token = attempt.task.lease_token
         while True:
             attempt.token.raise_if_cancelled()
             try:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator, MutableMapping
+from contextlib import suppress
 from typing import Any
 
 from perdure import _limits as limits
@@ -80,13 +81,22 @@ class Values(MutableMapping[str, Any]):
             (patch.secrets_json if key in self._secret_keys else patch.values_json)[key] = text
         return patch
 
+    def rebase(self) -> None:
+        """Take the values as they are now for the snapshot, so that the next patch holds only later changes."""
+        for key in self._decoded:
+            if key in self._assigned or self._changed_in_place(key):
+                with suppress(InvalidRequest):
+                    self._original[key] = PLAIN.encode(self._decoded[key], _field(key))
+        self._assigned.clear()
+        self._deleted.clear()
+
     def _changed_in_place(self, key: str) -> bool:
         """Compared as text, since to Python 1, 1.0 and True are all equal."""
         if not isinstance(self._decoded[key], dict | list):
             return False
         try:
             return json.dumps(self._decoded[key]) != json.dumps(json.loads(self._original[key]))
-        except (TypeError, ValueError, RecursionError):
+        except (KeyError, TypeError, ValueError, RecursionError):
             return True
 
     def _mask_one(self, key: str) -> None:

@@ -23,6 +23,7 @@ from perdure._worker.renewing import Renewer
 from perdure._worker.reporting import Reporter
 from perdure._worker.running import Runner, open_app
 from perdure._worker.slots import Slots
+from perdure._worker.turns import Turns
 from perdure.v1.worker_service_pb2 import Task
 
 log = logging.getLogger("perdure.worker")
@@ -39,6 +40,7 @@ class Worker:
     It runs up to `slots` attempts at once, outlives server restarts, and installs no signal handlers. On
     exit it takes nothing new, gives running handlers `drain_seconds` to finish, and hands back the rest.
     `address` defaults as in `Client`. `worker_id` is what views show, by default the host and process id.
+    Up to `cached_workflows` are kept in memory between their turns; any other is replayed.
     """
 
     def __init__(
@@ -49,6 +51,7 @@ class Worker:
         slots: int = 100,
         drain_seconds: Duration = 30,
         worker_id: str | None = None,
+        cached_workflows: int = 2_000,
     ) -> None:
         self.id = worker_id or f"{socket.gethostname()}:{os.getpid()}"
         self._app = app
@@ -61,6 +64,7 @@ class Worker:
 
         self._connection = Connection(address)
         self._slots = Slots(slots)
+        self._turns = Turns(max(whole_number(cached_workflows, "cached_workflows"), 0))
         self._stack = AsyncExitStack()
         self._entered = False
         self._drain_ends: float | None = None
@@ -79,7 +83,9 @@ class Worker:
         limits.check_count(len(handlers), limits.HANDLERS_PER_WORKER, "handlers")
 
         async with AsyncExitStack() as stack:
-            self._runner = Runner(await open_app(self._app, stack), self._connection, self._slots)
+            self._runner = Runner(
+                await open_app(self._app, stack), self._connection, self._slots, self._turns
+            )
             self._stack = stack.pop_all()
 
         self._reporter = Reporter(self._connection, self._slots)
@@ -147,6 +153,7 @@ class Worker:
             self._renewing.join()
             self._connection.close()
             self._reporting.join()
+            self._turns.close()
             self._runner.threads.close()
             self._drained.set_result(None)
 

@@ -49,6 +49,8 @@ class AttemptOutcome(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     ATTEMPT_OUTCOME_CANCELLED: _ClassVar[AttemptOutcome]
     ATTEMPT_OUTCOME_SKIPPED: _ClassVar[AttemptOutcome]
     ATTEMPT_OUTCOME_RESET: _ClassVar[AttemptOutcome]
+    ATTEMPT_OUTCOME_SUSPENDED: _ClassVar[AttemptOutcome]
+    ATTEMPT_OUTCOME_STALLED: _ClassVar[AttemptOutcome]
 
 class Disposition(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -103,6 +105,8 @@ ATTEMPT_OUTCOME_RELEASED: AttemptOutcome
 ATTEMPT_OUTCOME_CANCELLED: AttemptOutcome
 ATTEMPT_OUTCOME_SKIPPED: AttemptOutcome
 ATTEMPT_OUTCOME_RESET: AttemptOutcome
+ATTEMPT_OUTCOME_SUSPENDED: AttemptOutcome
+ATTEMPT_OUTCOME_STALLED: AttemptOutcome
 DISPOSITION_UNSPECIFIED: Disposition
 DISPOSITION_RETRYABLE: Disposition
 DISPOSITION_TERMINAL: Disposition
@@ -200,7 +204,7 @@ class Decision(_message.Message):
     def __init__(self, approved: _Optional[bool] = ..., by: _Optional[str] = ..., comment: _Optional[str] = ..., decided_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ...) -> None: ...
 
 class StageView(_message.Message):
-    __slots__ = ("name", "handler", "status", "waiting_on", "input_json", "output_json", "progress_json", "attempts", "omitted", "retry_count", "next_retry_at", "error", "labels", "event", "appended_by", "position", "created_at", "ended_at", "approval_message", "decision", "poll_count", "poll_started_at", "deadline")
+    __slots__ = ("name", "handler", "status", "waiting_on", "input_json", "output_json", "progress_json", "attempts", "omitted", "retry_count", "next_retry_at", "error", "labels", "event", "appended_by", "position", "created_at", "ended_at", "approval_message", "decision", "poll_count", "poll_started_at", "deadline", "workflow")
     class LabelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -231,6 +235,7 @@ class StageView(_message.Message):
     POLL_COUNT_FIELD_NUMBER: _ClassVar[int]
     POLL_STARTED_AT_FIELD_NUMBER: _ClassVar[int]
     DEADLINE_FIELD_NUMBER: _ClassVar[int]
+    WORKFLOW_FIELD_NUMBER: _ClassVar[int]
     name: str
     handler: str
     status: StageStatus
@@ -254,7 +259,8 @@ class StageView(_message.Message):
     poll_count: int
     poll_started_at: _timestamp_pb2.Timestamp
     deadline: _timestamp_pb2.Timestamp
-    def __init__(self, name: _Optional[str] = ..., handler: _Optional[str] = ..., status: _Optional[_Union[StageStatus, str]] = ..., waiting_on: _Optional[str] = ..., input_json: _Optional[str] = ..., output_json: _Optional[str] = ..., progress_json: _Optional[str] = ..., attempts: _Optional[_Iterable[_Union[Attempt, _Mapping]]] = ..., omitted: _Optional[_Iterable[_Union[StagePart, str]]] = ..., retry_count: _Optional[int] = ..., next_retry_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., labels: _Optional[_Mapping[str, str]] = ..., event: _Optional[bool] = ..., appended_by: _Optional[str] = ..., position: _Optional[int] = ..., created_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., ended_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., approval_message: _Optional[str] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., poll_count: _Optional[int] = ..., poll_started_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., deadline: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ...) -> None: ...
+    workflow: bool
+    def __init__(self, name: _Optional[str] = ..., handler: _Optional[str] = ..., status: _Optional[_Union[StageStatus, str]] = ..., waiting_on: _Optional[str] = ..., input_json: _Optional[str] = ..., output_json: _Optional[str] = ..., progress_json: _Optional[str] = ..., attempts: _Optional[_Iterable[_Union[Attempt, _Mapping]]] = ..., omitted: _Optional[_Iterable[_Union[StagePart, str]]] = ..., retry_count: _Optional[int] = ..., next_retry_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., labels: _Optional[_Mapping[str, str]] = ..., event: _Optional[bool] = ..., appended_by: _Optional[str] = ..., position: _Optional[int] = ..., created_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., ended_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., approval_message: _Optional[str] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., poll_count: _Optional[int] = ..., poll_started_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., deadline: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., workflow: _Optional[bool] = ...) -> None: ...
 
 class Attempt(_message.Message):
     __slots__ = ("number", "execution_id", "worker_id", "started_at", "ended_at", "outcome", "error")

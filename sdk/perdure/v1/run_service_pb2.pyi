@@ -3,6 +3,7 @@ import datetime
 from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from perdure.v1 import pipeline_pb2 as _pipeline_pb2
 from perdure.v1 import run_pb2 as _run_pb2
+from perdure.v1 import workflow_pb2 as _workflow_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
@@ -117,6 +118,52 @@ class ReadStageResponse(_message.Message):
     attempts: _containers.RepeatedCompositeFieldContainer[_run_pb2.Attempt]
     next_page_token: str
     def __init__(self, text: _Optional[str] = ..., attempts: _Optional[_Iterable[_Union[_run_pb2.Attempt, _Mapping]]] = ..., next_page_token: _Optional[str] = ...) -> None: ...
+
+class GetHistoryRequest(_message.Message):
+    __slots__ = ("run_id", "page_token")
+    RUN_ID_FIELD_NUMBER: _ClassVar[int]
+    PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    run_id: str
+    page_token: str
+    def __init__(self, run_id: _Optional[str] = ..., page_token: _Optional[str] = ...) -> None: ...
+
+class GetHistoryResponse(_message.Message):
+    __slots__ = ("pieces", "next_page_token")
+    class Piece(_message.Message):
+        __slots__ = ("position", "data")
+        POSITION_FIELD_NUMBER: _ClassVar[int]
+        DATA_FIELD_NUMBER: _ClassVar[int]
+        position: int
+        data: bytes
+        def __init__(self, position: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
+    PIECES_FIELD_NUMBER: _ClassVar[int]
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    pieces: _containers.RepeatedCompositeFieldContainer[GetHistoryResponse.Piece]
+    next_page_token: str
+    def __init__(self, pieces: _Optional[_Iterable[_Union[GetHistoryResponse.Piece, _Mapping]]] = ..., next_page_token: _Optional[str] = ...) -> None: ...
+
+class WorkflowHistory(_message.Message):
+    __slots__ = ("stage", "handler", "status", "replay_until", "patches", "records")
+    class PatchesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    STAGE_FIELD_NUMBER: _ClassVar[int]
+    HANDLER_FIELD_NUMBER: _ClassVar[int]
+    STATUS_FIELD_NUMBER: _ClassVar[int]
+    REPLAY_UNTIL_FIELD_NUMBER: _ClassVar[int]
+    PATCHES_FIELD_NUMBER: _ClassVar[int]
+    RECORDS_FIELD_NUMBER: _ClassVar[int]
+    stage: str
+    handler: str
+    status: _run_pb2.StageStatus
+    replay_until: int
+    patches: _containers.ScalarMap[str, int]
+    records: _containers.RepeatedCompositeFieldContainer[_workflow_pb2.HistoryRecord]
+    def __init__(self, stage: _Optional[str] = ..., handler: _Optional[str] = ..., status: _Optional[_Union[_run_pb2.StageStatus, str]] = ..., replay_until: _Optional[int] = ..., patches: _Optional[_Mapping[str, int]] = ..., records: _Optional[_Iterable[_Union[_workflow_pb2.HistoryRecord, _Mapping]]] = ...) -> None: ...
 
 class ListRunsRequest(_message.Message):
     __slots__ = ("statuses", "name", "labels", "idempotency_key", "page_size", "page_token", "schedule")

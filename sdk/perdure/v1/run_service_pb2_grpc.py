@@ -62,6 +62,11 @@ class RunServiceStub:
                 request_serializer=perdure_dot_v1_dot_run__service__pb2.ReadStageRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_run__service__pb2.ReadStageResponse.FromString,
                 _registered_method=True)
+        self.GetHistory = channel.unary_unary(
+                '/perdure.v1.RunService/GetHistory',
+                request_serializer=perdure_dot_v1_dot_run__service__pb2.GetHistoryRequest.SerializeToString,
+                response_deserializer=perdure_dot_v1_dot_run__service__pb2.GetHistoryResponse.FromString,
+                _registered_method=True)
         self.ListRuns = channel.unary_unary(
                 '/perdure.v1.RunService/ListRuns',
                 request_serializer=perdure_dot_v1_dot_run__service__pb2.ListRunsRequest.SerializeToString,
@@ -176,6 +181,15 @@ class RunServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetHistory(self, request, context):
+        """Pages the histories of a run's workflows, one after another. Each secret is a placeholder.
+
+        FAILED_PRECONDITION: a rerun or a continuation rewrote them between pages. Start again.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ListRuns(self, request, context):
         """Runs that match every filter given, newest first.
         """
@@ -199,7 +213,8 @@ class RunServiceServicer:
 
     def CancelRun(self, request, context):
         """Ends the open stages at once and fences their results. It undoes nothing. Cancelling a
-        cancelled run is fine.
+        cancelled run is fine. A workflow that has started is told instead, and the run is CANCELLING
+        while it compensates.
 
         FAILED_PRECONDITION: the run has completed or failed.
         """
@@ -319,6 +334,11 @@ def add_RunServiceServicer_to_server(servicer, server):
                     servicer.ReadStage,
                     request_deserializer=perdure_dot_v1_dot_run__service__pb2.ReadStageRequest.FromString,
                     response_serializer=perdure_dot_v1_dot_run__service__pb2.ReadStageResponse.SerializeToString,
+            ),
+            'GetHistory': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetHistory,
+                    request_deserializer=perdure_dot_v1_dot_run__service__pb2.GetHistoryRequest.FromString,
+                    response_serializer=perdure_dot_v1_dot_run__service__pb2.GetHistoryResponse.SerializeToString,
             ),
             'ListRuns': grpc.unary_unary_rpc_method_handler(
                     servicer.ListRuns,
@@ -507,6 +527,33 @@ class RunService:
             '/perdure.v1.RunService/ReadStage',
             perdure_dot_v1_dot_run__service__pb2.ReadStageRequest.SerializeToString,
             perdure_dot_v1_dot_run__service__pb2.ReadStageResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetHistory(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/perdure.v1.RunService/GetHistory',
+            perdure_dot_v1_dot_run__service__pb2.GetHistoryRequest.SerializeToString,
+            perdure_dot_v1_dot_run__service__pb2.GetHistoryResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -3,6 +3,7 @@ import datetime
 from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from perdure.v1 import pipeline_pb2 as _pipeline_pb2
 from perdure.v1 import run_pb2 as _run_pb2
+from perdure.v1 import workflow_pb2 as _workflow_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
@@ -38,20 +39,22 @@ class LeaseRequest(_message.Message):
     def __init__(self, worker_id: _Optional[str] = ..., handlers: _Optional[_Iterable[_Union[HandlerOffer, _Mapping]]] = ..., max_tasks: _Optional[int] = ..., wait_seconds: _Optional[float] = ..., session_id: _Optional[str] = ...) -> None: ...
 
 class HandlerOffer(_message.Message):
-    __slots__ = ("name", "max_tasks", "timeout_seconds", "progress_timeout_seconds", "retry", "poll")
+    __slots__ = ("name", "max_tasks", "timeout_seconds", "progress_timeout_seconds", "retry", "poll", "workflow")
     NAME_FIELD_NUMBER: _ClassVar[int]
     MAX_TASKS_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     PROGRESS_TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     RETRY_FIELD_NUMBER: _ClassVar[int]
     POLL_FIELD_NUMBER: _ClassVar[int]
+    WORKFLOW_FIELD_NUMBER: _ClassVar[int]
     name: str
     max_tasks: int
     timeout_seconds: float
     progress_timeout_seconds: float
     retry: _pipeline_pb2.Retry
     poll: _pipeline_pb2.Poll
-    def __init__(self, name: _Optional[str] = ..., max_tasks: _Optional[int] = ..., timeout_seconds: _Optional[float] = ..., progress_timeout_seconds: _Optional[float] = ..., retry: _Optional[_Union[_pipeline_pb2.Retry, _Mapping]] = ..., poll: _Optional[_Union[_pipeline_pb2.Poll, _Mapping]] = ...) -> None: ...
+    workflow: bool
+    def __init__(self, name: _Optional[str] = ..., max_tasks: _Optional[int] = ..., timeout_seconds: _Optional[float] = ..., progress_timeout_seconds: _Optional[float] = ..., retry: _Optional[_Union[_pipeline_pb2.Retry, _Mapping]] = ..., poll: _Optional[_Union[_pipeline_pb2.Poll, _Mapping]] = ..., workflow: _Optional[bool] = ...) -> None: ...
 
 class LeaseResponse(_message.Message):
     __slots__ = ("tasks",)
@@ -60,7 +63,7 @@ class LeaseResponse(_message.Message):
     def __init__(self, tasks: _Optional[_Iterable[_Union[Task, _Mapping]]] = ...) -> None: ...
 
 class Task(_message.Message):
-    __slots__ = ("lease_token", "lease_seconds", "run_id", "stage", "handler", "input_json", "attempt", "execution_id", "idempotency_key", "values_json", "secrets_json", "outputs", "next_page_token", "progress_json", "timeout_seconds", "progress_timeout_seconds", "scheduled_for", "deleted_secrets")
+    __slots__ = ("lease_token", "lease_seconds", "run_id", "stage", "handler", "input_json", "attempt", "execution_id", "idempotency_key", "values_json", "secrets_json", "outputs", "next_page_token", "progress_json", "timeout_seconds", "progress_timeout_seconds", "scheduled_for", "deleted_secrets", "turn")
     class ValuesJsonEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -93,6 +96,7 @@ class Task(_message.Message):
     PROGRESS_TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     SCHEDULED_FOR_FIELD_NUMBER: _ClassVar[int]
     DELETED_SECRETS_FIELD_NUMBER: _ClassVar[int]
+    TURN_FIELD_NUMBER: _ClassVar[int]
     lease_token: str
     lease_seconds: float
     run_id: str
@@ -111,7 +115,8 @@ class Task(_message.Message):
     progress_timeout_seconds: float
     scheduled_for: _timestamp_pb2.Timestamp
     deleted_secrets: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, lease_token: _Optional[str] = ..., lease_seconds: _Optional[float] = ..., run_id: _Optional[str] = ..., stage: _Optional[str] = ..., handler: _Optional[str] = ..., input_json: _Optional[str] = ..., attempt: _Optional[int] = ..., execution_id: _Optional[str] = ..., idempotency_key: _Optional[str] = ..., values_json: _Optional[_Mapping[str, str]] = ..., secrets_json: _Optional[_Mapping[str, str]] = ..., outputs: _Optional[_Iterable[_Union[StageOutput, _Mapping]]] = ..., next_page_token: _Optional[str] = ..., progress_json: _Optional[str] = ..., timeout_seconds: _Optional[float] = ..., progress_timeout_seconds: _Optional[float] = ..., scheduled_for: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., deleted_secrets: _Optional[_Iterable[str]] = ...) -> None: ...
+    turn: _workflow_pb2.Turn
+    def __init__(self, lease_token: _Optional[str] = ..., lease_seconds: _Optional[float] = ..., run_id: _Optional[str] = ..., stage: _Optional[str] = ..., handler: _Optional[str] = ..., input_json: _Optional[str] = ..., attempt: _Optional[int] = ..., execution_id: _Optional[str] = ..., idempotency_key: _Optional[str] = ..., values_json: _Optional[_Mapping[str, str]] = ..., secrets_json: _Optional[_Mapping[str, str]] = ..., outputs: _Optional[_Iterable[_Union[StageOutput, _Mapping]]] = ..., next_page_token: _Optional[str] = ..., progress_json: _Optional[str] = ..., timeout_seconds: _Optional[float] = ..., progress_timeout_seconds: _Optional[float] = ..., scheduled_for: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., deleted_secrets: _Optional[_Iterable[str]] = ..., turn: _Optional[_Union[_workflow_pb2.Turn, _Mapping]] = ...) -> None: ...
 
 class StageOutput(_message.Message):
     __slots__ = ("stage", "output_json")
@@ -182,20 +187,22 @@ class ReportResultsRequest(_message.Message):
     def __init__(self, results: _Optional[_Iterable[_Union[Result, _Mapping]]] = ...) -> None: ...
 
 class Result(_message.Message):
-    __slots__ = ("lease_token", "success", "failure", "released", "patch", "notes")
+    __slots__ = ("lease_token", "success", "failure", "released", "turn", "patch", "notes")
     LEASE_TOKEN_FIELD_NUMBER: _ClassVar[int]
     SUCCESS_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     RELEASED_FIELD_NUMBER: _ClassVar[int]
+    TURN_FIELD_NUMBER: _ClassVar[int]
     PATCH_FIELD_NUMBER: _ClassVar[int]
     NOTES_FIELD_NUMBER: _ClassVar[int]
     lease_token: str
     success: Success
     failure: Failure
     released: Released
+    turn: TurnResult
     patch: ContextPatch
     notes: Notes
-    def __init__(self, lease_token: _Optional[str] = ..., success: _Optional[_Union[Success, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., released: _Optional[_Union[Released, _Mapping]] = ..., patch: _Optional[_Union[ContextPatch, _Mapping]] = ..., notes: _Optional[_Union[Notes, _Mapping]] = ...) -> None: ...
+    def __init__(self, lease_token: _Optional[str] = ..., success: _Optional[_Union[Success, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., released: _Optional[_Union[Released, _Mapping]] = ..., turn: _Optional[_Union[TurnResult, _Mapping]] = ..., patch: _Optional[_Union[ContextPatch, _Mapping]] = ..., notes: _Optional[_Union[Notes, _Mapping]] = ...) -> None: ...
 
 class Success(_message.Message):
     __slots__ = ("output_json", "append", "await_approval")
@@ -222,6 +229,39 @@ class Failure(_message.Message):
     retry_after_seconds: float
     details_json: str
     def __init__(self, code: _Optional[str] = ..., message: _Optional[str] = ..., traceback: _Optional[str] = ..., retryable: _Optional[bool] = ..., retry_after_seconds: _Optional[float] = ..., details_json: _Optional[str] = ...) -> None: ...
+
+class TurnResult(_message.Message):
+    __slots__ = ("consumed", "steps", "more", "cancels", "patches", "output_json", "failure", "cancelled", "continue_input_json", "stalled", "failed_at")
+    class PatchesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    CONSUMED_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    MORE_FIELD_NUMBER: _ClassVar[int]
+    CANCELS_FIELD_NUMBER: _ClassVar[int]
+    PATCHES_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_JSON_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    CANCELLED_FIELD_NUMBER: _ClassVar[int]
+    CONTINUE_INPUT_JSON_FIELD_NUMBER: _ClassVar[int]
+    STALLED_FIELD_NUMBER: _ClassVar[int]
+    FAILED_AT_FIELD_NUMBER: _ClassVar[int]
+    consumed: int
+    steps: _containers.RepeatedCompositeFieldContainer[_workflow_pb2.NewStep]
+    more: bool
+    cancels: _containers.RepeatedCompositeFieldContainer[_workflow_pb2.CancelStep]
+    patches: _containers.ScalarMap[str, int]
+    output_json: str
+    failure: Failure
+    cancelled: _workflow_pb2.HistoryEntry.Cancelled
+    continue_input_json: str
+    stalled: str
+    failed_at: int
+    def __init__(self, consumed: _Optional[int] = ..., steps: _Optional[_Iterable[_Union[_workflow_pb2.NewStep, _Mapping]]] = ..., more: _Optional[bool] = ..., cancels: _Optional[_Iterable[_Union[_workflow_pb2.CancelStep, _Mapping]]] = ..., patches: _Optional[_Mapping[str, int]] = ..., output_json: _Optional[str] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., cancelled: _Optional[_Union[_workflow_pb2.HistoryEntry.Cancelled, _Mapping]] = ..., continue_input_json: _Optional[str] = ..., stalled: _Optional[str] = ..., failed_at: _Optional[int] = ...) -> None: ...
 
 class Released(_message.Message):
     __slots__ = ()
@@ -282,17 +322,21 @@ class AppendStagesResponse(_message.Message):
     def __init__(self, added: _Optional[int] = ...) -> None: ...
 
 class ReadTaskRequest(_message.Message):
-    __slots__ = ("lease_token", "page_token")
+    __slots__ = ("lease_token", "page_token", "history")
     LEASE_TOKEN_FIELD_NUMBER: _ClassVar[int]
     PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    HISTORY_FIELD_NUMBER: _ClassVar[int]
     lease_token: str
     page_token: str
-    def __init__(self, lease_token: _Optional[str] = ..., page_token: _Optional[str] = ...) -> None: ...
+    history: _workflow_pb2.HistoryCursor
+    def __init__(self, lease_token: _Optional[str] = ..., page_token: _Optional[str] = ..., history: _Optional[_Union[_workflow_pb2.HistoryCursor, _Mapping]] = ...) -> None: ...
 
 class ReadTaskResponse(_message.Message):
-    __slots__ = ("outputs", "next_page_token")
+    __slots__ = ("outputs", "next_page_token", "records")
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     NEXT_PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    RECORDS_FIELD_NUMBER: _ClassVar[int]
     outputs: _containers.RepeatedCompositeFieldContainer[StageOutput]
     next_page_token: str
-    def __init__(self, outputs: _Optional[_Iterable[_Union[StageOutput, _Mapping]]] = ..., next_page_token: _Optional[str] = ...) -> None: ...
+    records: _containers.RepeatedCompositeFieldContainer[_workflow_pb2.HistoryRecord]
+    def __init__(self, outputs: _Optional[_Iterable[_Union[StageOutput, _Mapping]]] = ..., next_page_token: _Optional[str] = ..., records: _Optional[_Iterable[_Union[_workflow_pb2.HistoryRecord, _Mapping]]] = ...) -> None: ...

@@ -135,7 +135,7 @@ class WorkerServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ReadTask(self, request, context):
-        """Pages the outputs that did not fit in a task.
+        """Pages the outputs, or the history, that did not fit in a task.
 
         FAILED_PRECONDITION: the attempt is superseded. Stop the handler.
         """

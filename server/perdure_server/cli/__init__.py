@@ -6,7 +6,7 @@ from collections.abc import Callable
 import typer
 
 from perdure import PerdureError
-from perdure_server.cli import control, runs, schedules, serve, work
+from perdure_server.cli import control, histories, runs, schedules, serve, work
 from perdure_server.cli.output import plain
 
 cli = typer.Typer(
@@ -18,8 +18,8 @@ cli = typer.Typer(
 )
 
 _PANELS: dict[str, list[Callable[..., None]]] = {
-    "Serve": [serve.server, work.worker],
-    "Look": [runs.runs, runs.show, runs.watch, runs.logs, runs.workers],
+    "Serve": [serve.server, work.worker, histories.replay],
+    "Look": [runs.runs, runs.show, runs.watch, runs.logs, runs.workers, histories.history],
     "Start and answer": [control.start, control.signal, control.approve, control.reject],
     "Control": [
         control.cancel,

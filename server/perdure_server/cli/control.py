@@ -93,7 +93,7 @@ def reject(
 
 def cancel(
     run_id: RunId,
-    force: Annotated[bool, typer.Option("--force", help="Allow no clean-up.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Let no workflow compensate.")] = False,
     address: Address = DEFAULT_ADDRESS,
     timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:

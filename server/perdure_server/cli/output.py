@@ -25,6 +25,7 @@ _COLOURS = {
     "RUNNING": "cyan",
     "RETRY_SCHEDULED": "yellow",
     "WAITING_FOR_APPROVAL": "yellow",
+    "STALLED": "red",
     "PAUSED": "yellow",
     "WARNING": "yellow",
     "CANCELLED": "magenta",

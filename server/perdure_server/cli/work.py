@@ -16,14 +16,14 @@ from perdure._transport import DEFAULT_ADDRESS
 from perdure_server.cli.options import Address
 from perdure_server.cli.output import log_to_stderr
 
+Target = Annotated[str, typer.Argument(metavar="MODULE:APP", help="The App, found from the current folder.")]
+
 # How long after the drain the process ends, whatever a handler or a lifespan is still doing.
 _EXIT_SECONDS = 4.5
 
 
 def worker(
-    target: Annotated[
-        str, typer.Argument(metavar="MODULE:APP", help="The App, found from the current folder.")
-    ],
+    target: Target,
     address: Address = DEFAULT_ADDRESS,
     slots: Annotated[int, typer.Option(envvar="PERDURE_SLOTS", help="How many attempts run at once.")] = 100,
     drain_seconds: Annotated[
@@ -32,11 +32,24 @@ def worker(
     worker_id: Annotated[
         str | None, typer.Option(envvar="PERDURE_WORKER_ID", help="The name in views. By default HOST:PID.")
     ] = None,
+    cached_workflows: Annotated[
+        int,
+        typer.Option(
+            envvar="PERDURE_CACHED_WORKFLOWS", help="How many workflows stay in memory between turns."
+        ),
+    ] = 2_000,
 ) -> None:
     """Run an app's handlers. SIGTERM or Ctrl-C drains; a second one cuts the drain short."""
     app = load_app(target)
     log_to_stderr()
-    serving = Worker(app, address, slots=slots, drain_seconds=drain_seconds, worker_id=worker_id)
+    serving = Worker(
+        app,
+        address,
+        slots=slots,
+        drain_seconds=drain_seconds,
+        worker_id=worker_id,
+        cached_workflows=cached_workflows,
+    )
     graces = iter([drain_seconds])
 
     def stop(*_: object) -> None:

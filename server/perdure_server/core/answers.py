@@ -45,6 +45,8 @@ def decide(run: Run, stage_name: str, by: str, comment: str, moment: Moment, *, 
         raise InvalidRequest("reason must not be blank")
 
     stage = run.stage_named(stage_name)
+    if stage.in_workflow and stage.status.is_terminal:
+        _refuse_if_repeated(run, stage.name)
     if stage.decision is not None:
         if run_pb2.Decision.FromString(stage.decision).approved != approved:
             raise Conflict(f"stage {stage.name!r} was already {'rejected' if approved else 'approved'}")
@@ -64,3 +66,11 @@ def decide(run: Run, stage_name: str, by: str, comment: str, moment: Moment, *, 
     else:
         rejection = Failure(code=ErrorCode.BUSINESS_REJECTED, message=comment)
         graph.fail(run, stage, failures.describe(rejection).SerializeToString(), moment)
+
+
+def _refuse_if_repeated(run: Run, name: str) -> None:
+    """A decision that was meant for the gate now waiting must not pass as a repeat of an old one."""
+    gate = name.partition("#")[0]
+    for stage in run.stages.values():
+        if stage.status is StageStatus.WAITING_FOR_APPROVAL and stage.name.partition("#")[0] == gate:
+            raise Conflict(f"stage {name!r} is over; the workflow is now waiting at {stage.name!r}")

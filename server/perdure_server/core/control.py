@@ -5,25 +5,25 @@ from collections.abc import Sequence
 from perdure._enums import RunStatus, StageStatus
 from perdure._errors import Conflict
 from perdure.v1 import pipeline_pb2
-from perdure_server.core import definitions, graph, stages
+from perdure_server.core import cancelling, definitions, graph, stages
 from perdure_server.core.model import Run
 from perdure_server.core.moment import Moment
 
 
-def cancel(run: Run, moment: Moment) -> None:
+def cancel(run: Run, moment: Moment, *, force: bool = False) -> None:
     if run.status is RunStatus.CANCELLED:
         return
     run.require_open("it cannot be cancelled")
 
-    for stage in run.stages.values():
-        if not stage.status.is_terminal:
-            stages.end(run, stage, StageStatus.CANCELLED, moment)
-    run.status, run.paused, run.ended_at = RunStatus.CANCELLED, False, moment.now
+    _set_paused(run, False, moment)
+    run.status = RunStatus.CANCELLING
     moment.touch(run)
+    graph.advance(run, cancelling.cancel(run, run.at(run.top_level), moment, force=force), moment)
 
 
 def pause(run: Run, moment: Moment) -> None:
     run.require_open("it cannot be paused")
+    run.refuse_while_cancelling()
     _set_paused(run, True, moment)
 
 
@@ -36,6 +36,7 @@ def resume(run: Run, moment: Moment) -> None:
 
 def extend(run: Run, specs: Sequence[pipeline_pb2.Stage], moment: Moment) -> None:
     run.require_open("nothing can be appended to it")
+    run.refuse_while_cancelling()
     graph.advance(run, graph.add(run, definitions.plan(run, specs), None, moment), moment)
 
 

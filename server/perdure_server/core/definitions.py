@@ -161,7 +161,10 @@ def _refuse_cycle_among(planned: list[Planned]) -> None:
 
 
 def _refuse_cycle_through(run: Run, parent: Stage, planned: list[Planned]) -> None:
-    """An ended stage can still be waiting for its appends, and those for `parent`."""
+    """An ended stage can still be waiting for its appends, and those for `parent`.
+
+    After a skip even a settled stage can come after `parent`, and a rerun would make it wait again.
+    """
     seen: set[int] = set()
     for new in planned:
         existing = run.at(position for position in new.waits_for if position < run.next_position)
@@ -173,6 +176,6 @@ def _refuse_cycle_through(run: Run, parent: Stage, planned: list[Planned]) -> No
                     f"stage {quoted(new.spec.name)}: depends_on makes a cycle, "
                     f"through a stage that is itself waiting for {quoted(parent.name)}"
                 )
-            if not stage.settled and stage.position not in seen:
+            if (run.has_skipped or not stage.settled) and stage.position not in seen:
                 seen.add(stage.position)
                 unvisited += [*run.at(stage.waits_for), *run.at(stage.children)]

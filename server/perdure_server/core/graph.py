@@ -9,16 +9,19 @@ Both only ever go one way, and each edge is looked at a bounded number of times 
 from collections import deque
 from collections.abc import Iterable, Sequence
 
-from perdure._enums import RunStatus, StageStatus
+from perdure._enums import ErrorCode, RunStatus, StageStatus
 from perdure._limits import size_of
 from perdure.v1 import pipeline_pb2
-from perdure_server.core import stages, waits
+from perdure.v1.worker_service_pb2 import Failure
+from perdure_server.core import cancelling, failures, history, stages, waits
 from perdure_server.core.definitions import Planned, dependency_names, in_sequence
 from perdure_server.core.fingerprints import fingerprint
 from perdure_server.core.model import Run, Stage
 from perdure_server.core.moment import Moment, Payload
 
-_CUT_SHORT = (StageStatus.FAILED, StageStatus.SKIPPED)
+_DOOMED = failures.describe(
+    Failure(code=ErrorCode.INVALID_STATE, message="a stage that it depends on did not complete")
+).SerializeToString()
 
 
 def add(
@@ -46,11 +49,19 @@ def advance(run: Run, changed: Iterable[Stage], moment: Moment) -> None:
         if stage.status.is_terminal:
             unreviewed += _spread_failure(run, stage, moment)
             unreviewed += _settle(run, stage, moment)
+        else:
+            history.enter_cancellation(run, stage, moment)
 
     if run.open_count == 0 and not run.status.is_terminal:
-        run.status = RunStatus.COMPLETED if run.failed_position is None else RunStatus.FAILED
-        run.ended_at = moment.now
-        moment.touch(run)
+        _end_run(run, moment)
+
+
+def deliver_unread_signals(run: Run, moment: Moment) -> None:
+    """For signals that were given back while other stages were waiting."""
+    for name in list(run.unread):
+        while name in run.unread and (stage := run.first_waiting_for(name)):
+            waits.take_signal(run, stage, moment)
+            advance(run, [stage], moment)
 
 
 def complete(run: Run, stage: Stage, output_json: str, moment: Moment) -> None:
@@ -63,10 +74,8 @@ def complete(run: Run, stage: Stage, output_json: str, moment: Moment) -> None:
 def fail(run: Run, stage: Stage, error: bytes, moment: Moment) -> None:
     """End an open stage as FAILED, and cancel what it spawned."""
     stage.error = error
-    ended = [member for member in run.subtree(stage) if not member.status.is_terminal]
-    for member in ended:
-        stages.end(run, member, StageStatus.FAILED if member is stage else StageStatus.CANCELLED, moment)
-    advance(run, ended, moment)
+    stages.end(run, stage, StageStatus.FAILED, moment)
+    advance(run, [stage, *cancelling.cancel(run, run.at(stage.children), moment)], moment)
 
 
 def sources(run: Run, stage: Stage) -> list[int]:
@@ -86,7 +95,7 @@ def sources(run: Run, stage: Stage) -> list[int]:
         if not source.settled:
             found[source.position] = source
         elif source.position not in found:
-            found.update((member.position, member) for member in run.subtree(source))
+            found.update((member.position, member) for member in run.own_subtree(source))
     return [position for position, source in found.items() if source.status is StageStatus.COMPLETED]
 
 
@@ -109,6 +118,8 @@ def _create(run: Run, new: Planned, parent: Stage | None, spawned: bool, moment:
         continue_on_failure=spec.continue_on_failure,
         spec=stored.SerializeToString(),
         fingerprint=fingerprint(spec) if spawned else None,
+        in_workflow=parent is not None and (parent.in_workflow or parent.workflow is not None),
+        era=run.era,
         input_size=size_of(input_json),
         created_at=moment.now,
         completions=run.former_completions.get(spec.name, 0),
@@ -118,6 +129,29 @@ def _create(run: Run, new: Planned, parent: Stage | None, spawned: bool, moment:
     moment.changes.new_stages.add(stage)
     moment.touch(run, stage)
     return stage
+
+
+def _end_run(run: Run, moment: Moment) -> None:
+    for stage in run.stages.values():
+        # An ended run has no timers.
+        if stage.lease is not None:
+            stages.note_stopped(run, stage, moment)
+
+        # Only a stage that names a workflow's step can be doomed with no failure of the run's own to show.
+        if (
+            stage.status is StageStatus.UPSTREAM_FAILED
+            and not stage.in_workflow
+            and run.failed_position is None
+        ):
+            run.failed_position, stage.error = stage.position, _DOOMED
+            moment.touch(run, stage)
+
+    if run.status is RunStatus.CANCELLING:
+        run.status = RunStatus.CANCELLED
+    else:
+        run.status = RunStatus.COMPLETED if run.failed_position is None else RunStatus.FAILED
+    run.ended_at = moment.now
+    moment.touch(run)
 
 
 def _begin_or_doom(run: Run, stage: Stage, moment: Moment) -> None:
@@ -153,9 +187,12 @@ def _spread_failure(run: Run, ended: Stage, moment: Moment) -> list[Stage]:
         moment.touch(run, stage)
         spreading.append(stage)
 
+        if stage.step is not None:
+            break
+
         # What was cancelled because its appender failed adds nothing to that failure.
         stage = run.parent_of(stage)
-        if ended.status is StageStatus.CANCELLED and stage and stage.status in _CUT_SHORT:
+        if ended.status is StageStatus.CANCELLED and stage and stage.status is StageStatus.FAILED:
             break
 
     reached = []
@@ -172,7 +209,7 @@ def _spread_failure(run: Run, ended: Stage, moment: Moment) -> list[Stage]:
 
 def _settle(run: Run, ended: Stage, moment: Moment) -> list[Stage]:
     """Settle the stage if it can be, and return the stages that were waiting for that."""
-    if ended.settled or not _prerequisites_settled(run, ended):
+    if ended.settled or ended.lease is not None or not _prerequisites_settled(run, ended):
         return []
 
     while ended.settled_children < len(ended.children):
@@ -182,6 +219,8 @@ def _settle(run: Run, ended: Stage, moment: Moment) -> list[Stage]:
 
     ended.settled = True
     moment.touch(run, ended)
+    if ended.step is not None:
+        history.enter_outcome(run, ended, moment)
     return list(run.at(ended.dependents if ended.parent is None else [*ended.dependents, ended.parent]))
 
 

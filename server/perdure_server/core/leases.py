@@ -8,7 +8,7 @@ from perdure._errors import InvalidRequest
 from perdure._limits import poll_timeout
 from perdure.v1 import pipeline_pb2
 from perdure.v1.worker_service_pb2 import Failure, HandlerOffer, Notes
-from perdure_server.core import failures, graph, notes, stages, waits
+from perdure_server.core import failures, graph, history, notes, stages, waits
 from perdure_server.core.model import Lease, Run, Stage
 from perdure_server.core.moment import Moment
 from perdure_server.core.tokens import Token
@@ -25,7 +25,13 @@ def grant(run: Run, stage: Stage, worker_id: str, offer: HandlerOffer, moment: M
     options = HandlerOffer(retry=_option("retry", own, offer), poll=_option("poll", own, offer))
     timeout = _option("timeout_seconds", own, offer)
 
-    if options.HasField("poll") and stage.poll_started_at is None:
+    if offer.workflow or stage.workflow is not None:
+        if stage.workflow is None:
+            history.begin(run, stage, moment)
+        if stage.deadline is None and timeout is not None:
+            stage.deadline = moment.now + timeout
+        timeout = None
+    elif options.HasField("poll") and stage.poll_started_at is None:
         stage.poll_started_at = moment.now
         stage.deadline = moment.now + poll_timeout(options.poll)
     if stage.deadline is not None:
@@ -63,6 +69,10 @@ def hear_from(run: Run, token: Token, moment: Moment) -> Stage | None:
 
 def renew(run: Run, token: Token, told: Notes, moment: Moment) -> None:
     """Keep the notes, and extend the lease if it has not expired."""
+    if (stopping := token.stopping_in(run)) and stopping.lease is not None:
+        stopping.due_at = stopping.lease.expires_at = moment.now + moment.lease_seconds
+        moment.touch(run, stopping)
+
     stage = hear_from(run, token, moment)
     if stage is None:
         return
@@ -140,6 +150,9 @@ def fail(
 def retry_for(stage: Stage, failure: Failure) -> pipeline_pb2.Retry | None:
     """The policy under which the leased stage would run again after this failure, if any."""
     assert stage.lease is not None
+    if stage.workflow is not None and stage.workflow.cancel_entry is not None:
+        return None
+
     retry = stage.lease.retry
     if retry is None or not failures.allows(retry, failures.describe(failure), stage.retries_in_a_row):
         return None

@@ -11,6 +11,9 @@ from perdure._limits import quoted
 from perdure.v1 import pipeline_pb2
 from perdure.v1.worker_service_pb2 import HandlerOffer
 
+# In place of an entry's number: the matter is settled, or under way, but the history holds no entry for it.
+NO_ENTRY = 0
+
 
 @dataclass(slots=True)
 class Lease:
@@ -52,6 +55,44 @@ class Lease:
         return min(self.timeout_at, self.progress_at + self.progress_timeout)
 
 
+@dataclass(slots=True)
+class Workflow:
+    """What a stage has once it has started as a workflow."""
+
+    seed: str
+    started_at: float
+    last_entry_at: float
+    context_size: int
+    entry_count: int = 1
+    # The last entry that its code has seen, and the attempt in which it did.
+    consumed: int = 0
+    last_turn: int = 0
+    # Goes up when a rerun rewrites the history.
+    epoch: int = 0
+    patches: dict[str, int] = field(default_factory=dict)
+    # NO_ENTRY from when it is to be cancelled until its steps have stopped.
+    cancel_entry: int | None = None
+    cancel_entry_at: float = 0.0
+    failed_at: int = 0
+    stalls: int = 0
+
+
+@dataclass(slots=True)
+class Step:
+    """What a workflow's child has. `asked_at` and `given_up_at` are numbers of the workflow's entries."""
+
+    number: int
+    kind: int
+    target: str
+    asked_at: int
+    input_size: int
+    input_replaced: bool = False
+    # The entry that tells of its end.
+    entry: int | None = None
+    entry_at: float = 0.0
+    given_up_at: int | None = None
+
+
 @dataclass(slots=True, eq=False)
 class Stage:
     # Fixed when the stage is added. Stages refer to each other by position.
@@ -71,9 +112,12 @@ class Stage:
     spec: bytes
     # Set on spawned stages alone, to recognise the same spawn from a later attempt.
     fingerprint: str | None
-    input_size: int
+    # It is under a workflow, so its failure is that workflow's to handle.
+    in_workflow: bool
+    era: int
     created_at: float
 
+    input_size: int
     status: StageStatus = StageStatus.PENDING
     # It has ended, and so has all that it waited for and all that it appended.
     settled: bool = False
@@ -90,6 +134,8 @@ class Stage:
     ended_at: float | None = None
     # A rerun of its appender took it out of the run.
     removed: bool = False
+    # It has started as a workflow at some time, whether or not it has a history now.
+    is_workflow: bool = False
     # How often a stage of this name has completed in this run.
     completions: int = 0
     attempt_count: int = 0
@@ -107,7 +153,10 @@ class Stage:
     error: bytes | None = None
     output_size: int = 0
     progress_size: int = 0
+    # A step that was cancelled keeps its lease until its attempt has stopped.
     lease: Lease | None = None
+    workflow: Workflow | None = None
+    step: Step | None = None
 
     # Derived from the above, and not stored.
     dependents: list[int] = field(default_factory=list)
@@ -117,10 +166,17 @@ class Stage:
     settled_children: int = 0
     # Whose outputs the present attempt reads.
     sources: list[int] | None = None
+    # For a workflow: its history's index, and the steps that its cancellation may be waiting for.
+    entries: list[int | None] | None = None
+    stopping_steps: list[int] | None = None
 
     @property
     def spawned(self) -> bool:
-        return self.fingerprint is not None
+        """It does not wait for its parent to end."""
+        return self.fingerprint is not None or self.step is not None
+
+    def forget_derived(self) -> None:
+        self.sources = self.entries = self.stopping_steps = None
 
     @property
     def definition(self) -> pipeline_pb2.Stage:
@@ -168,8 +224,11 @@ class Run:
     version: int = 0
     # Goes up when the graph is reworked, after which another server's copy can't be patched up.
     generation: int = 0
+    # Goes up when a workflow continues as new, after which names are used again.
+    era: int = 0
     # It outlasts the run's end, so that a rerun lifts no pause.
     paused: bool = False
+    has_skipped: bool = False
     ended_at: float | None = None
     failed_position: int | None = None
     next_position: int = 0
@@ -185,6 +244,8 @@ class Run:
     top_level: list[int] = field(default_factory=list)
     # By name: the completions of removed stages.
     former_completions: dict[str, int] = field(default_factory=dict)
+    # By name: the last number that a workflow's step got for repeating it.
+    name_counts: dict[str, int] = field(default_factory=dict)
     # By signal name, each as a heap: the unread signals, and the stages that may be waiting for one.
     unread: dict[str, list[Signal]] = field(default_factory=dict)
     signal_waits: dict[str, list[int]] = field(default_factory=dict)
@@ -206,8 +267,10 @@ class Run:
         """Derive everything anew, after stages were removed or reset."""
         stages = list(self.stages.values())
         self.stages, self.by_name, self.top_level, self.signal_waits = {}, {}, [], {}
+        self.name_counts = {}
         for stage in stages:
             stage.dependents, stage.children = [], []
+            stage.forget_derived()
             stage.settled_prerequisites = stage.settled_children = 0
         self.index(stages)
 
@@ -233,6 +296,10 @@ class Run:
         if self.status.is_terminal:
             raise Conflict(f"run {self.id} has already ended as {self.status}, so {consequence}")
 
+    def refuse_while_cancelling(self) -> None:
+        if self.status is RunStatus.CANCELLING:
+            raise Conflict(f"run {self.id} is being cancelled")
+
     def at(self, positions: Iterable[int]) -> Iterator[Stage]:
         return map(self.stages.__getitem__, positions)
 
@@ -248,10 +315,15 @@ class Run:
             stage = self.stages[stage.parent]
         return stage is ancestor
 
-    def subtree(self, root: Stage) -> Iterator[Stage]:
+    def own_subtree(self, root: Stage) -> Iterator[Stage]:
+        """Without the steps of workflows, which are their own affair."""
+        return self.subtree(root, with_steps=False)
+
+    def subtree(self, root: Stage, *, with_steps: bool = True) -> Iterator[Stage]:
         """`root` and all that was appended under it, each stage before its children."""
         unvisited = [root]
         while unvisited:
             stage = unvisited.pop()
             yield stage
-            unvisited.extend(self.at(reversed(stage.children)))
+            if with_steps or stage.workflow is None:
+                unvisited.extend(self.at(reversed(stage.children)))

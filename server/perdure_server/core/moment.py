@@ -13,6 +13,9 @@ class Payload(IntEnum):
     OUTPUT = 2
     PROGRESS = 3
     SIGNAL = 4
+    # For a workflow: the context at its start, and the input that it had before it continued as new.
+    CONTEXT = 5
+    FIRST_INPUT = 6
 
 
 PayloadKey = tuple[str, int, int]
@@ -56,7 +59,7 @@ class Changes:
     stages: dict[Stage, Run] = field(default_factory=dict)
     new_stages: set[Stage] = field(default_factory=set)
     payloads: dict[PayloadKey, str] = field(default_factory=dict)
-    # Payloads that are to be copies of stored ones, which the core never reads.
+    # Payloads that are to be copies of ones stored before this transaction, which the core never reads.
     copies: dict[PayloadKey, PayloadKey] = field(default_factory=dict)
     signals: dict[tuple[str, int], Signal] = field(default_factory=dict)
     attempts: dict[AttemptKey, EndedAttempt] = field(default_factory=dict)
@@ -64,6 +67,9 @@ class Changes:
     # Each is a run's id and the JSON of a secret.
     masks: set[tuple[str, str]] = field(default_factory=set)
     logs: list[LogLine] = field(default_factory=list)
+    dropped_stages: list[tuple[str, int]] = field(default_factory=list)
+    # Each stands for its stage's attempts up to that number.
+    dropped_attempts: list[AttemptKey] = field(default_factory=list)
     deleted_runs: dict[str, Run] = field(default_factory=dict)
 
 
@@ -94,6 +100,14 @@ class Moment:
         self.changes.runs[run.id] = run
         if stage is not None:
             self.changes.stages[stage] = run
+
+    def copy(self, original: PayloadKey, key: PayloadKey) -> None:
+        """Copy a payload as it is now."""
+        if original in self.changes.payloads:
+            self.changes.payloads[key] = self.changes.payloads[original]
+            self.changes.copies.pop(key, None)
+        else:
+            self.changes.copies[key] = original
 
     def keep(self, run: Run, stage: Stage, kind: Payload, text: str) -> None:
         key = (run.id, stage.position, kind.value)

@@ -3,64 +3,101 @@
 Everywhere else failure and settling only spread, so these end by working both out again from the statuses.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from perdure._enums import AttemptOutcome, RunStatus, StageStatus
 from perdure._errors import Conflict
-from perdure_server.core import graph, stages, waits
+from perdure_server.core import cancelling, graph, rewinding, stages, waits
 from perdure_server.core.model import Run, Stage
 from perdure_server.core.moment import Moment, Payload
 
 
-def rerun(run: Run, stage_name: str, moment: Moment) -> None:
+def rerun(run: Run, stage_name: str, moment: Moment, *, force: bool) -> None:
+    run.refuse_while_cancelling()
     named = run.stage_named(stage_name) if stage_name else None
-    roots = _cancelled_with_the_run(run)
-    if named is None:
-        roots += [stage for stage in run.stages.values() if stage.status is StageStatus.FAILED]
-    elif named.follows_failure and not named.run_if_failed:
-        raise Conflict(f"stage {named.name!r} depends on a stage that failed; rerun or skip that one")
-    else:
-        roots.append(named)
-    if not roots:
+    if named is not None:
+        _refuse_if_cut_off(run, named)
+
+    plan = rewinding.Plan(run, force)
+    if named is not None:
+        plan.name(named)
+    for stage in _left_undone(run, failed_too=named is None):
+        if stage is not named and stage not in plan.rewinds:
+            plan.retry(stage)
+    if not plan.resets and not plan.rewinds:
         raise Conflict(f"nothing has failed in run {run.id}; name the stage to rerun")
 
     if named is not None:
         # Rerunning a wait by name asks for another signal than the one it had.
         named.signal_number = None
-    reset(run, _followers(run, roots), moment)
+    reset(run, _followers(run, plan.resets, after=plan.rewinds), moment)
+    _rewind(run, plan, moment)
+    rework(run, moment)
+
+
+def restart(run: Run, workflow: Stage, moment: Moment) -> None:
+    """Take away an open workflow's steps and history. The signals that they took stay taken."""
+    for stage in run.subtree(workflow):
+        stage.signal_number = None
+    _remove(run, run.at(workflow.children), moment)
+    workflow.workflow = None
     rework(run, moment)
 
 
 def skip(run: Run, stage_name: str, moment: Moment) -> None:
+    run.refuse_while_cancelling()
     stage = run.stage_named(stage_name)
     if stage.status is StageStatus.SKIPPED:
         return
+    if stage.in_workflow:
+        raise Conflict(f"stage {stage.name!r} is a step of a workflow, whose code needs its result")
     if stage.status is StageStatus.COMPLETED:
         raise Conflict(f"stage {stage.name!r} has already completed")
     if run.status is RunStatus.CANCELLED:
         raise Conflict(f"run {run.id} was cancelled; rerun it before skipping a stage")
 
-    had_ended = stage.status.is_terminal
-    run.open_count += had_ended
-    stages.end(run, stage, StageStatus.SKIPPED, moment)
-    stage.output_size = 0
-    moment.keep(run, stage, Payload.OUTPUT, "null")
-
+    had_ended, run.has_skipped = stage.status.is_terminal, True
+    changed = _skip_with_its_appends(run, stage, moment)
     if had_ended:
-        doomed = (each for each in _followers(run, [stage]) if each.status is StageStatus.UPSTREAM_FAILED)
-        reset(run, doomed, moment)
+        reset(run, _revived_by_skipping(run, stage), moment)
         rework(run, moment)
     else:
-        graph.advance(run, [stage, *run.at(stage.children), *run.at(stage.dependents)], moment)
+        graph.advance(
+            run, [*changed, *(later for each in changed for later in run.at(each.dependents))], moment
+        )
+
+
+def _skip_with_its_appends(run: Run, stage: Stage, moment: Moment) -> list[Stage]:
+    """What it spawned, or appended pending approval, is not left to run without it."""
+    changed = []
+    for member in run.own_subtree(stage):
+        if member is stage or not member.status.is_terminal or member.status is StageStatus.CANCELLED:
+            run.open_count += member.status.is_terminal
+            stages.end(run, member, StageStatus.SKIPPED, moment)
+            member.output_size = 0
+            moment.keep(run, member, Payload.OUTPUT, "null")
+            changed.append(member)
+            if member.workflow is not None:
+                changed += cancelling.cancel(run, run.at(member.children), moment)
+    return changed
+
+
+def _revived_by_skipping(run: Run, skipped: Stage) -> Iterator[Stage]:
+    """The stages that it had doomed, and the clean-up after those, which must come after them again."""
+    doomed = [each for each in _followers(run, [skipped]) if each.status is StageStatus.UPSTREAM_FAILED]
+    still_failed = (each for each in _left_undone(run, failed_too=True) if each.failing)
+    still_doomed = _followers(run, [], after=still_failed)
+
+    revived = _followers(run, [each for each in doomed if each not in still_doomed])
+    return (each for each in {*doomed, *revived} if each.status is not StageStatus.SKIPPED)
 
 
 def reset(run: Run, to_reset: Iterable[Stage], moment: Moment) -> None:
     """Make stages PENDING again, and remove what they appended. The caller then reworks the run."""
     for stage in sorted(to_reset, key=lambda stage: stage.position):
         if not stage.removed:
-            for member in run.subtree(stage):
-                _clear(run, member, moment)
-                member.removed = member is not stage
+            _remove(run, run.at(stage.children), moment)
+            _clear(run, stage, moment)
 
 
 def rework(run: Run, moment: Moment) -> None:
@@ -68,10 +105,12 @@ def rework(run: Run, moment: Moment) -> None:
     _bypass_removed(run, moment)
     run.reindex()
     run.generation += 1
-    run.status, run.ended_at = RunStatus.PAUSED if run.paused else RunStatus.RUNNING, None
+    if run.status.is_terminal:
+        run.status, run.ended_at = RunStatus.PAUSED if run.paused else RunStatus.RUNNING, None
+    moment.touch(run)
 
     all_stages = list(run.stages.values())
-    failed = [stage for stage in all_stages if stage.status is StageStatus.FAILED]
+    failed = [stage for stage in all_stages if stage.status is StageStatus.FAILED and not stage.in_workflow]
     run.failed_position = min(failed, key=lambda stage: stage.ended_at or 0).position if failed else None
     run.stage_count = len(all_stages)
     run.open_count = sum(not stage.status.is_terminal for stage in all_stages)
@@ -86,41 +125,97 @@ def rework(run: Run, moment: Moment) -> None:
             moment.changes.stages.pop(stage, None)
         else:
             moment.touch(run, stage)
-    _deliver_returned_signals(run, moment)
+    graph.deliver_unread_signals(run, moment)
 
 
 def _standing(stage: Stage) -> tuple[object, ...]:
-    return (stage.status, stage.settled, stage.failing, stage.follows_failure)
+    return (
+        stage.status,
+        stage.settled,
+        stage.failing,
+        stage.follows_failure,
+        stage.step and stage.step.entry,
+        stage.workflow and stage.workflow.entry_count,
+    )
 
 
-def _cancelled_with_the_run(run: Run) -> list[Stage]:
-    """Those that a cancelled run needs back if it is ever to end well."""
-    if run.status is not RunStatus.CANCELLED:
-        return []
-    cancelled = (stage for stage in run.stages.values() if stage.status is StageStatus.CANCELLED)
-    return [stage for stage in cancelled if stage.ended_at == run.ended_at]
+def _refuse_if_cut_off(run: Run, stage: Stage) -> None:
+    # What a cancel ended comes back with any rerun, so in a cancelled run only real failures count.
+    only_cancelled = run.status is RunStatus.CANCELLED and stage.status is not StageStatus.UPSTREAM_FAILED
+    if stage.follows_failure and not stage.run_if_failed and not only_cancelled:
+        raise Conflict(f"stage {stage.name!r} depends on a stage that failed; rerun or skip that one")
+
+    appender = run.parent_of(stage)
+    while appender is not None:
+        if appender.status is StageStatus.SKIPPED or (
+            appender.status is StageStatus.FAILED and not appender.workflow
+        ):
+            raise Conflict(
+                f"stage {stage.name!r} comes from {appender.name!r}, which is {appender.status}; rerun that one"
+            )
+        appender = run.parent_of(appender)
 
 
-def _followers(run: Run, roots: Iterable[Stage]) -> set[Stage]:
-    """The roots, what they appended, and all that waits for any of that, however indirectly."""
-    found: set[Stage] = set()
-    ancestors: set[Stage] = set()
-    unvisited = list(roots)
-
+def _left_undone(run: Run, *, failed_too: bool) -> Iterator[Stage]:
+    """What made the run fail, and what a cancelled run needs back if it is ever to end well."""
+    unvisited = list(run.at(run.top_level))
     while unvisited:
         stage = unvisited.pop()
-        if stage in found:
-            continue
-        found.add(stage)
-        unvisited += [*run.at(stage.children), *run.at(stage.dependents)]
+        if stage.status is StageStatus.FAILED:
+            yield from [stage] if failed_too else []
+        elif stage.status is StageStatus.CANCELLED:
+            yield from [stage] if run.status is RunStatus.CANCELLED else []
+        elif stage.workflow is None:
+            unvisited += run.at(stage.children)
 
+
+def _followers(run: Run, roots: Iterable[Stage], after: Iterable[Stage] = ()) -> set[Stage]:
+    """The roots, what they appended, and all that waits for any of that or for `after`, however indirectly."""
+    found: set[Stage] = set()
+    awaited: set[Stage] = set()
+    unvisited = list(roots)
+
+    def follow(stage: Stage | None) -> None:
         # An appender is not run again for its append's sake, but what waits for it waits for that too.
-        ancestor = run.parent_of(stage)
-        while ancestor is not None and ancestor not in ancestors:
-            ancestors.add(ancestor)
-            unvisited += run.at(ancestor.dependents)
-            ancestor = run.parent_of(ancestor)
+        while stage is not None and stage not in awaited:
+            awaited.add(stage)
+            unvisited.extend(run.at(stage.dependents))
+            stage = run.parent_of(stage)
+
+    for stage in after:
+        follow(stage)
+    while unvisited:
+        stage = unvisited.pop()
+        if stage not in found:
+            found.add(stage)
+            unvisited += run.at(stage.children)
+            follow(stage)
     return found
+
+
+def _rewind(run: Run, plan: rewinding.Plan, moment: Moment) -> None:
+    _remove(run, plan.removals, moment)
+    for stage in plan.reopened:
+        if stage.step is not None:
+            stage.step.entry = stage.step.given_up_at = None
+            moment.touch(run, stage)
+
+    for stage, entry in plan.rewinds.items():
+        # One that follows from another reset has lost its history already.
+        if stage.workflow is not None:
+            rewinding.renumber(plan, stage, entry)
+            stages.supersede(run, stage, AttemptOutcome.RESET, moment)
+            stage.error = stage.ended_at = stage.deadline = None
+            stage.output_size = stage.loss_count = 0
+            stages.move(run, stage, StageStatus.READY, moment)
+            for child in run.at(stage.children):
+                moment.touch(run, child)
+
+
+def _remove(run: Run, roots: Iterable[Stage], moment: Moment) -> None:
+    for member in [member for root in roots for member in run.subtree(root)]:
+        _clear(run, member, moment)
+        member.removed = True
 
 
 def _clear(run: Run, stage: Stage, moment: Moment) -> None:
@@ -128,7 +223,7 @@ def _clear(run: Run, stage: Stage, moment: Moment) -> None:
     waits.give_back_signal(run, stage, moment)
 
     stage.deadline = stage.ended_at = stage.poll_started_at = None
-    stage.error = stage.approval_message = stage.decision = None
+    stage.error = stage.approval_message = stage.decision = stage.workflow = None
     stage.retry_count = stage.retries_in_a_row = stage.loss_count = stage.poll_count = 0
     stage.output_size = stage.progress_size = 0
     stages.move(run, stage, StageStatus.PENDING, moment)
@@ -147,10 +242,3 @@ def _bypass_removed(run: Run, moment: Moment) -> None:
                 dict.fromkeys(survivor.get(position, position) for position in stage.waits_for)
             )
             moment.touch(run, stage)
-
-
-def _deliver_returned_signals(run: Run, moment: Moment) -> None:
-    for name in list(run.unread):
-        while name in run.unread and (stage := run.first_waiting_for(name)):
-            waits.take_signal(run, stage, moment)
-            graph.advance(run, [stage], moment)

@@ -7,7 +7,18 @@ from perdure._enums import AttemptOutcome
 from perdure._errors import Conflict, InvalidRequest
 from perdure.v1 import pipeline_pb2
 from perdure.v1.worker_service_pb2 import ContextPatch, Failure, Notes, Result, Success
-from perdure_server.core import context, definitions, failures, graph, leases, notes, polling, stages, waits
+from perdure_server.core import (
+    context,
+    definitions,
+    failures,
+    graph,
+    leases,
+    notes,
+    polling,
+    stages,
+    turns,
+    waits,
+)
 from perdure_server.core.fingerprints import fingerprint
 from perdure_server.core.model import Run, Stage
 from perdure_server.core.moment import Moment
@@ -20,6 +31,10 @@ _COMPLAINT_BYTES = 300
 
 def report(run: Run, token: Token, result: Result, digest: str, moment: Moment) -> None:
     """Apply a result, unless its attempt is superseded. The attempt's record says which happened."""
+    if stopped := token.stopping_in(run):
+        stages.note_stopped(run, stopped, moment)
+        graph.advance(run, [stopped], moment)
+
     stage = leases.hear_from(run, token, moment)
     if stage is None:
         return
@@ -47,6 +62,8 @@ def spawn(run: Run, token: Token, specs: Sequence[pipeline_pb2.Stage], told: Not
     if stage is None:
         raise Conflict(SUPERSEDED)
 
+    if stage.workflow is not None:
+        raise InvalidRequest("a workflow adds stages by its turns")
     notes.check(told)
     planned = definitions.plan(run, _not_yet_spawned(run, stage, specs), stage)
 
@@ -62,6 +79,10 @@ def _apply(run: Run, stage: Stage, result: Result, patch: ContextPatch | None, m
     notes.keep_progress(run, stage, result.notes, moment)
 
     match result.WhichOneof("outcome"):
+        case "turn":
+            turns.apply(run, stage, result.turn, patch, moment)
+        case "success" if stage.workflow is not None:
+            raise InvalidRequest("the stage is a workflow, so its result must be a turn")
         case "success":
             _succeed(run, stage, result.success, patch, moment)
         case "failure":

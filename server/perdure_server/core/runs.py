@@ -5,7 +5,7 @@ from perdure._enums import StageStatus
 from perdure._errors import InvalidRequest
 from perdure.v1 import pipeline_pb2
 from perdure.v1.worker_service_pb2 import ContextPatch
-from perdure_server.core import context, definitions, graph, leases, waits
+from perdure_server.core import context, definitions, graph, leases, stages, waits
 from perdure_server.core.fingerprints import fingerprint
 from perdure_server.core.model import Run, Stage
 from perdure_server.core.moment import Moment
@@ -47,7 +47,10 @@ def wake(run: Run, stage: Stage, moment: Moment) -> None:
     if stage.due_at is None or stage.due_at > moment.now:
         return
 
-    if stage.status is StageStatus.RUNNING:
+    if stage.status.is_terminal:
+        stages.note_stopped(run, stage, moment)
+        graph.advance(run, [stage], moment)
+    elif stage.status is StageStatus.RUNNING:
         leases.expire(run, stage, moment)
     elif stage.deadline is None or stage.deadline > moment.now:
         waits.begin(run, stage, moment)

@@ -1,5 +1,6 @@
 """What a schedule's ticks do: start a run, queue, or be skipped."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
@@ -21,6 +22,8 @@ _TICKS_PER_STEP = 100
 _MOST_BACKFILLED = 10_000
 # A tick that is less late than this was not missed, even if the server has only just woken.
 _LATE_SECONDS = 1
+# Times lose their last digits on the way to a caller and back.
+_TOLERANCE = 1e-5
 _BROKEN_RETRY_SECONDS = 3600
 
 
@@ -75,7 +78,7 @@ def put(app: str, request: wire.PutScheduleRequest, existing: Schedule | None, m
         name=request.name,
         pipeline_name=request.pipeline.name,
         timing_bytes=request.timing.SerializeToString(),
-        anchor=moment.now,
+        anchor=math.floor(moment.now * 1000) / 1000,
         paused=existing is not None and existing.paused,
         next_at=None,
         queued_count=existing.queued_count if existing else 0,
@@ -107,14 +110,16 @@ def backfill(schedule: Schedule, start: float, end: float, ledger: Ledger, momen
         raise InvalidRequest("end must not be before start")
 
     def is_in_range(time: float) -> bool:
-        return time <= min(end, moment.now) and (schedule.next_at is None or time < schedule.next_at)
+        return time <= min(end + _TOLERANCE, moment.now) and (
+            schedule.next_at is None or time < schedule.next_at
+        )
 
-    times = timing.times_after(schedule.timing, schedule.anchor, start - 1e-6)
+    times = timing.times_after(schedule.timing, schedule.anchor, start - _TOLERANCE)
     in_range = list(islice(takewhile(is_in_range, times), _MOST_BACKFILLED + 1))
     if len(in_range) > _MOST_BACKFILLED:
         raise InvalidRequest(f"the range holds more ticks than the limit of {_MOST_BACKFILLED}")
 
-    taken = ledger.times_taken(start - 1e-6, end)
+    taken = ledger.times_taken(start - _TOLERANCE, end + _TOLERANCE)
     fresh = [time for time in in_range if time not in taken]
     for time in fresh:
         _queue(schedule, Tick(time, backfilled=True), ledger)
@@ -144,12 +149,18 @@ def advance(schedule: Schedule, ledger: Ledger, moment: Moment) -> bool:
 
 def _tick(schedule: Schedule, first: float, ledger: Ledger, moment: Moment) -> None:
     rules = schedule.timing
+    if rules.HasField("at") and ledger.times_taken(first, first):
+        schedule.next_at = None
+        return
+
     last = timing.latest(rules, schedule.anchor, first, moment.now)
     later = takewhile(lambda time: time <= last, timing.times_after(rules, schedule.anchor, first))
     due = [first, *islice(later, _TICKS_PER_STEP - 1)]
 
     def was_missed(time: float) -> bool:
-        return time < last or (time < moment.awake_since and time < moment.now - _LATE_SECONDS)
+        return time < last or (
+            time < max(moment.awake_since, schedule.anchor) and time < moment.now - _LATE_SECONDS
+        )
 
     if rules.catch_up == wire.CATCH_UP_ALL and was_missed(first):
         schedule.next_at = schedule.time_after(due[-1])
@@ -164,7 +175,7 @@ def _tick(schedule: Schedule, first: float, ledger: Ledger, moment: Moment) -> N
             _skip(time, f"it was missed while the server was away{more}", ledger)
 
     if rules.catch_up == wire.CATCH_UP_NONE and was_missed(last):
-        _skip(last, "it was missed while the server was away", ledger)
+        _skip(last, "it was missed, and catch_up is none", ledger)
     else:
         _apply_overlap(schedule, Tick(last), ledger, moment)
 

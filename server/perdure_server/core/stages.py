@@ -28,18 +28,28 @@ def put_back(run: Run, stage: Stage, delay: float, moment: Moment) -> None:
 
 def end(run: Run, stage: Stage, status: StageStatus, moment: Moment) -> None:
     """End an open stage, which supersedes its attempt. The caller then advances the graph."""
+    # A workflow must not compensate while the step that it cancelled is still at work.
+    is_at_work = stage.status is StageStatus.RUNNING and stage.in_workflow and stage.workflow is None
+    stopping = stage.lease if is_at_work and status is StageStatus.CANCELLED else None
+
     skipped = status is StageStatus.SKIPPED
     supersede(run, stage, AttemptOutcome.SKIPPED if skipped else AttemptOutcome.CANCELLED, moment)
 
-    stage.deadline = None
-    move(run, stage, status, moment)
+    stage.deadline, stage.lease = None, stopping
+    move(run, stage, status, moment, due_at=stopping.expires_at if stopping else None)
     stage.ended_at = moment.now
     run.open_count -= 1
-    if status is StageStatus.FAILED and run.failed_position is None:
+    if status is StageStatus.FAILED and run.failed_position is None and not stage.in_workflow:
         run.failed_position = stage.position
     if status is StageStatus.COMPLETED:
         stage.completions += 1
         stage.error = None
+
+
+def note_stopped(run: Run, stage: Stage, moment: Moment) -> None:
+    """The attempt of a cancelled step has stopped, or lost its lease. The caller then advances the graph."""
+    stage.lease = stage.due_at = None
+    moment.touch(run, stage)
 
 
 def keep_output(run: Run, stage: Stage, output_json: str, moment: Moment) -> None:

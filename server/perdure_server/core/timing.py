@@ -52,9 +52,10 @@ def seconds_of(timestamp: Timestamp, field: str) -> float:
 
 
 def same_times(one: wire.Timing, other: wire.Timing) -> bool:
-    return all(
-        getattr(one, name) == getattr(other, name) for name in ("cron", "every_seconds", "at", "timezone")
-    )
+    def times(timing: wire.Timing) -> tuple[object, ...]:
+        return (timing.cron, timing.cron and (timing.timezone or "UTC"), timing.every_seconds, timing.at)
+
+    return times(one) == times(other)
 
 
 def times_after(timing: wire.Timing, anchor: float, after: float) -> Iterator[float]:
@@ -64,12 +65,12 @@ def times_after(timing: wire.Timing, anchor: float, after: float) -> Iterator[fl
         times = iter([seconds_of(timing.at, "at")])
     elif timing.HasField("every_seconds"):
         every = timing.every_seconds
-        times = (anchor + n * every for n in count(math.floor((after - anchor) / every)))
+        times = (round(anchor + n * every, 3) for n in count(math.floor((after - anchor) / every)))
     else:
         times = (time.timestamp() for time in _cron(timing, after))
 
     # In the second pass of a repeated hour, cron's next time of day can be one from the first.
-    return (time for time in times if time > after)
+    return (time for time in takewhile(lambda time: time < _YEAR_9000, times) if time > after)
 
 
 def latest(timing: wire.Timing, anchor: float, first: float, now: float) -> float:

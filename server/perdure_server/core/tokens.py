@@ -32,6 +32,15 @@ class Token(NamedTuple):
 
     def stage_in(self, run: Run) -> Stage | None:
         """The attempt's stage, unless the attempt is superseded."""
+        stage = self._leased_in(run)
+        return None if stage is None or stage.status.is_terminal else stage
+
+    def stopping_in(self, run: Run) -> Stage | None:
+        """The attempt's stage, if that is a cancelled step whose workflow waits for the attempt to stop."""
+        stage = self._leased_in(run)
+        return stage if stage is not None and stage.status.is_terminal else None
+
+    def _leased_in(self, run: Run) -> Stage | None:
         stage = run.stages.get(self.position)
         if stage is None or stage.lease is None:
             return None
@@ -44,4 +53,4 @@ def execution_id(run_id: str, position: int, attempt: int) -> str:
 
 def idempotency_key(run: Run, stage: Stage) -> str:
     """By name, so that it holds for a stage that a rerun removed and its appender then added again."""
-    return f"{run.id}-{hashlib.sha256(stage.name.encode()).hexdigest()[:20]}-{stage.completions}"
+    return f"{run.id}-{hashlib.sha256(stage.name.encode()).hexdigest()[:20]}-{stage.era}-{stage.completions}"

@@ -61,8 +61,7 @@ def take_signal(run: Run, stage: Stage, moment: Moment) -> None:
     moment.changes.signals[run.id, signal.number] = signal
 
     stage.signal_number, stage.output_size = signal.number, signal.size
-    output_key = (run.id, stage.position, Payload.OUTPUT.value)
-    moment.changes.copies[output_key] = (run.id, signal.number, Payload.SIGNAL.value)
+    moment.copy((run.id, signal.number, Payload.SIGNAL.value), (run.id, stage.position, Payload.OUTPUT.value))
     stages.end(run, stage, StageStatus.COMPLETED, moment)
 
 
@@ -79,6 +78,8 @@ def timeout_error(stage: Stage) -> bytes:
         message = "nobody decided before the approval's timeout"
     elif stage.status is StageStatus.WAITING_FOR_SIGNAL:
         message = f"signal {stage.signal!r} did not come before the timeout"
+    elif stage.workflow is not None:
+        message = "the workflow did not finish within its timeout"
     else:
         message = f"the poll's condition was not met before its timeout, in {stage.poll_count} fetches"
     return failures.describe(Failure(code=ErrorCode.TIMEOUT, message=message)).SerializeToString()

@@ -27,7 +27,7 @@ class Cancel(RunMutation[wire.CancelRunResponse]):
     reply_type = wire.CancelRunResponse
 
     def apply(self, step: Step) -> wire.CancelRunResponse:
-        control.cancel(run := self.run(step), step.moment)
+        control.cancel(run := self.run(step), step.moment, force=self.request.force)
         return self.reply_type(status=f"RUN_STATUS_{run.status}")
 
 
@@ -86,7 +86,7 @@ class Rerun(RunMutation[wire.RerunStageResponse]):
     reply_type = wire.RerunStageResponse
 
     def apply(self, step: Step) -> None:
-        repair.rerun(self.whole_run(step), self.request.stage, step.moment)
+        repair.rerun(self.whole_run(step), self.request.stage, step.moment, force=self.request.force)
 
 
 class Skip(RunMutation[wire.SkipStageResponse]):

@@ -2,11 +2,14 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from itertools import chain
 
 from perdure import _limits as limits
+from perdure._enums import StageStatus
 from perdure.v1 import worker_service_pb2 as wire
 from perdure_server.core import leases
 from perdure_server.engine import tasks
+from perdure_server.engine.affinity import Affinity
 from perdure_server.engine.polls import Poll, Queue
 from perdure_server.engine.step import Step
 from perdure_server.store import reads
@@ -22,6 +25,7 @@ class _Share:
 
     stages: list[tuple[Queued, Queue]] = field(default_factory=list)
     per_queue: Counter[Queue] = field(default_factory=Counter)
+    size: int = 0
 
 
 class Dispatcher:
@@ -32,6 +36,7 @@ class Dispatcher:
         self._drained: set[Queue] = set()
         # The other queues, if a poll is waiting on them.
         self._backlogged: set[Queue] = set()
+        self._affinity = Affinity()
 
     @property
     def has_work(self) -> bool:
@@ -60,7 +65,7 @@ class Dispatcher:
     def dispatch(self, step: Step, excluded: list[str]) -> dict[Poll, wire.LeaseResponse]:
         """Grant leases. The caller removes the answered polls once the step is committed."""
         candidates, exhausted = self._candidates(step, excluded)
-        shares = self._share_out(sorted(candidates.items()))
+        shares = self._share_out(sorted(candidates.items()), step.moment.now)
 
         step.load(
             (queued.run_id for share in shares.values() for queued, _ in share.stages), skip_locked=True
@@ -68,8 +73,8 @@ class Dispatcher:
         grants: dict[Poll, list[tasks.Grant]] = {}
         size = 0
         for poll, share in shares.items():
-            grants[poll] = _grant(step, poll, share, candidates)
-            size += sum(grant.size for grant in grants[poll])
+            grants[poll] = self._grant(step, poll, share, candidates)
+            size += share.size
             if size > _BYTES_PER_STEP:
                 break
 
@@ -90,6 +95,10 @@ class Dispatcher:
         left = {Queue(run.app, stage.handler) for stage, run in changed if stage.queued_at is not None}
         self._note_backlog(drained=set(), left=left)
 
+        for stage, run in changed:
+            if stage.status is StageStatus.STALLED:
+                self._affinity.note_stall(run.id, stage.position)
+
     def _candidates(self, step: Step, excluded: list[str]) -> tuple[dict[Queued, Queue], set[Queue]]:
         """The stages that waiting workers could take, and the queues of which those are all."""
         candidates, exhausted = {}, set()
@@ -105,7 +114,7 @@ class Dispatcher:
                 candidates[Queued(-stage.priority, stage.queued_at, run.id, stage.position)] = queue
         return candidates, exhausted
 
-    def _share_out(self, candidates: list[tuple[Queued, Queue]]) -> dict[Poll, _Share]:
+    def _share_out(self, candidates: list[tuple[Queued, Queue]], now: float) -> dict[Poll, _Share]:
         """Deal the stages round the polls in turn, so that work spreads over the workers."""
         shares: dict[Poll, _Share] = {}
         full: set[Queue] = set()
@@ -116,9 +125,11 @@ class Dispatcher:
                 continue
 
             waiting = self._polls[queue]
-            poll = next((poll for poll in waiting if _has_room(poll, shares.get(poll), queue)), None)
-            if poll is None:
+            with_room = (poll for poll in waiting if _has_room(poll, shares.get(poll), queue))
+            if (first := next(with_room, None)) is None:
                 full.add(queue)
+                continue
+            if (poll := self._affinity.choose(queued, chain([first], with_room), now)) is None:
                 continue
 
             waiting[poll] = waiting.pop(poll)
@@ -129,6 +140,31 @@ class Dispatcher:
                 break
         return shares
 
+    def _grant(
+        self, step: Step, poll: Poll, share: _Share, candidates: dict[Queued, Queue]
+    ) -> list[tasks.Grant]:
+        """Lease as much of the share as fits in a reply, and strike it from the candidates."""
+        granted: list[tasks.Grant] = []
+        for queued, queue in share.stages:
+            run = step.runs.get(queued.run_id)
+            if run is None:
+                continue
+
+            # The database's list is from before this step, which may have taken the stage off it.
+            stage = run.stages.get(queued.position)
+            if stage is not None and stage.queued_at is not None:
+                size = share.size + tasks.least_size(run, stage, poll.offers[queue])
+                if granted and size > limits.REPLY_BYTES:
+                    break
+
+                token = leases.grant(run, stage, poll.worker_id, poll.offers[queue], step.moment)
+                granted.append(tasks.Grant(run, stage, token, limits.REPLY_BYTES - size))
+                share.size = size + granted[-1].page.size
+                if stage.workflow is not None:
+                    self._affinity.note_turn(run.id, stage.position, poll.session, stage.workflow.entry_count)
+            del candidates[queued]
+        return granted
+
     def _note_backlog(self, drained: set[Queue], left: set[Queue]) -> None:
         self._drained |= drained
         self._drained -= left
@@ -138,28 +174,3 @@ class Dispatcher:
 
 def _has_room(poll: Poll, share: _Share | None, queue: Queue) -> bool:
     return share is None or (len(share.stages) < poll.room and share.per_queue[queue] < poll.rooms[queue])
-
-
-def _grant(step: Step, poll: Poll, share: _Share, candidates: dict[Queued, Queue]) -> list[tasks.Grant]:
-    """Lease as much of the share as fits in a reply, and strike it from the candidates."""
-    granted: list[tasks.Grant] = []
-    room = limits.REPLY_BYTES
-
-    for queued, queue in share.stages:
-        run = step.runs.get(queued.run_id)
-        if run is None:
-            continue
-
-        # The database's list is from before this step, which may have taken the stage off it.
-        stage = run.stages.get(queued.position)
-        if stage is not None and stage.queued_at is not None:
-            size = tasks.size_without_outputs(run, stage)
-            if granted and size > room:
-                break
-
-            token = leases.grant(run, stage, poll.worker_id, poll.offers[queue], step.moment)
-            page = tasks.page_of_outputs(run, stage, 0, room - size)
-            granted.append(tasks.Grant(run, stage, token, page, size + page.size))
-            room -= size + page.size
-        del candidates[queued]
-    return granted

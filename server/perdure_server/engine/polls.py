@@ -20,6 +20,7 @@ class Poll(Command[wire.LeaseResponse]):
         super().__init__(app)
         _check(request)
         self.worker_id = request.worker_id
+        self.session = request.session_id or request.worker_id
         self.room = request.max_tasks if request.HasField("max_tasks") else 1
         self.offers = {Queue(app, offer.name): offer for offer in request.handlers}
         self.rooms = {

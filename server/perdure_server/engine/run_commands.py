@@ -67,11 +67,15 @@ class AwaitRun(Command[Standing]):
 
     def answer(self, step: Step) -> Standing | None:
         run = step.get(self.app, self._run_id)
-        self._standing = Standing(run.status, run.version)
         if run.status is RunStatus.COMPLETED and self._with_output:
             key = (run.id, run.result_position, Payload.OUTPUT.value)
             return Standing(run.status, run.version, step.payloads([key])[key])
-        return self._standing if run.status.is_terminal or run.version > self._after_version else None
+        if run.status.is_terminal or run.version > self._after_version:
+            return Standing(run.status, run.version)
+
+        # Only what calls for no answer is kept, since this step may yet be rolled back.
+        self._standing = Standing(run.status, run.version)
+        return None
 
     def give_up(self) -> Standing:
         return self._standing

@@ -33,6 +33,7 @@ class Step:
 
     def load(self, run_ids: Iterable[str], *, skip_locked: bool = False) -> None:
         """Bring runs into the step. On a shared database that locks them, and checks what was cached."""
+        self.runs |= self.moment.changes.runs
         wanted = {run_id for run_id in run_ids if run_id and run_id not in self.runs}
         self.wanted |= wanted
         cached = {run_id: run for run_id in wanted if (run := self._cache.take(run_id))}
@@ -111,11 +112,12 @@ class Step:
 
     def write(self) -> None:
         self._make_copies()
+        self.runs |= self.moment.changes.runs
         writes.write(self.connection, self.moment.changes, self._new_receipts)
 
     def _make_copies(self) -> None:
         changes = self.moment.changes
         if changes.copies:
             copies, changes.copies = changes.copies, {}
-            originals = self.payloads(copies.values())
+            originals = reads.payloads(self.connection, set(copies.values()))
             changes.payloads.update((key, originals[original]) for key, original in copies.items())

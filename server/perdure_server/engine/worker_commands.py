@@ -6,14 +6,16 @@ from perdure import _limits as limits
 from perdure._enums import StageStatus
 from perdure._errors import Conflict
 from perdure.v1 import worker_service_pb2 as wire
-from perdure_server.core import leases, results
+from perdure_server.core import history, leases, results
 from perdure_server.core.fingerprints import digest
 from perdure_server.core.model import Run
-from perdure_server.core.moment import EndedAttempt
 from perdure_server.core.tokens import Token
 from perdure_server.engine import tasks
 from perdure_server.engine.commands import Command
 from perdure_server.engine.step import Step
+
+# Small enough that a long replay holds up the commit loop only briefly at a time.
+_HISTORY_PAGE_BYTES = 256 * limits.KIB
 
 
 class Heartbeat(Command[wire.HeartbeatResponse]):
@@ -37,12 +39,12 @@ class Heartbeat(Command[wire.HeartbeatResponse]):
 
     def answer(self, step: Step) -> wire.HeartbeatResponse | None:
         if self._states is None:
-            states = self._states = self._look_up(step)
+            states = self._states = self._look_up(step, self._tokens)
         else:
-            ended = step.moment.changes.attempts
+            ended = [token for token in self._tokens if token.key in step.moment.changes.attempts]
+            changed = dict(zip(ended, self._look_up(step, ended), strict=True))
             states = [
-                _not_held(ended[token.key]) if token.key in ended else state
-                for token, state in zip(self._tokens, self._states, strict=True)
+                changed.get(token, state) for token, state in zip(self._tokens, self._states, strict=True)
             ]
 
         if self.topics and all(state.held for state in states):
@@ -52,22 +54,23 @@ class Heartbeat(Command[wire.HeartbeatResponse]):
     def give_up(self) -> wire.HeartbeatResponse:
         return wire.HeartbeatResponse(leases=self._states)
 
-    def _look_up(self, step: Step) -> list[wire.LeaseState]:
-        known = [(token, run) for token in self._tokens if (run := step.find(self.app, token.run_id))]
-        held = {}
+    def _look_up(self, step: Step, tokens: list[Token]) -> list[wire.LeaseState]:
+        states = {token: wire.LeaseState() for token in tokens}
+        known = [(token, run) for token in tokens if (run := step.find(self.app, token.run_id))]
+
         for token, run in known:
-            stage = token.stage_in(run)
-            if stage is not None and stage.lease is not None and stage.status is StageStatus.RUNNING:
-                held[token] = wire.LeaseState(
-                    held=True, lease_seconds=stage.lease.expires_at - step.moment.now
+            stage = token.stage_in(run) or token.stopping_in(run)
+            if stage and stage.lease and stage.status in (StageStatus.RUNNING, StageStatus.CANCELLED):
+                states[token].held = stage.status is StageStatus.RUNNING
+                states[token].lease_seconds = max(stage.lease.expires_at - step.moment.now, 0)
+
+        ended = step.attempts([token.key for token, _ in known if not states[token].held])
+        for token, _ in known:
+            if token.key in ended and not states[token].held:
+                states[token].MergeFrom(
+                    wire.LeaseState(outcome=f"ATTEMPT_OUTCOME_{ended[token.key].outcome}")
                 )
-
-        ended = step.attempts([token.key for token, _ in known if token not in held])
-        return [held[token] if token in held else _not_held(ended.get(token.key)) for token in self._tokens]
-
-
-def _not_held(attempt: EndedAttempt | None) -> wire.LeaseState:
-    return wire.LeaseState(outcome=f"ATTEMPT_OUTCOME_{attempt.outcome}" if attempt else None)
+        return [states[token] for token in tokens]
 
 
 class Report(Command[wire.ReportResultsResponse]):
@@ -121,13 +124,14 @@ class Spawn(Command[wire.AppendStagesResponse]):
         return wire.AppendStagesResponse(added=self._added)
 
 
-class ReadOutputs(Command[wire.ReadTaskResponse]):
+class ReadTask(Command[wire.ReadTaskResponse]):
     size = limits.REPLY_BYTES
 
     def __init__(self, app: str, request: wire.ReadTaskRequest) -> None:
         super().__init__(app)
         self._token = Token.parse(request.lease_token)
         self._offset = limits.page_number(request.page_token)
+        self._cursor = (request.history.entries, request.history.steps)
 
     def run_ids(self) -> Iterable[str]:
         return [self._token.run_id]
@@ -137,11 +141,19 @@ class ReadOutputs(Command[wire.ReadTaskResponse]):
         stage = self._token.stage_in(run)
         if stage is None:
             raise Conflict(results.SUPERSEDED)
-        self._page = tasks.page_of_outputs(run, stage, self._offset, limits.REPLY_BYTES)
+
+        if stage.workflow is None:
+            page = tasks.page_of_outputs(run, stage, self._offset, limits.REPLY_BYTES)
+            outputs = page.outputs(step.payloads(page.payload_keys()))
+            self._response = wire.ReadTaskResponse(outputs=outputs, next_page_token=page.next_token)
+        else:
+            records = history.page(run, stage, *self._cursor, _HISTORY_PAGE_BYTES, at_least_one=True)
+            self._response = wire.ReadTaskResponse(
+                records=records.records(step.payloads(records.payload_keys()))
+            )
 
     def answer(self, step: Step) -> wire.ReadTaskResponse:
-        outputs = self._page.outputs(step.payloads(self._page.payload_keys()))
-        return wire.ReadTaskResponse(outputs=outputs, next_page_token=self._page.next_token)
+        return self._response
 
 
 def _run_of(token: Token, app: str, step: Step) -> Run:

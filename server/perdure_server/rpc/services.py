@@ -16,7 +16,7 @@ from perdure_server.engine import control_commands, run_commands, schedule_comma
 from perdure_server.engine.commands import Command
 from perdure_server.engine.polls import Poll
 from perdure_server.rpc.backend import Backend
-from perdure_server.views import logs, runs, schedules, stages
+from perdure_server.views import histories, logs, runs, schedules, stages
 from perdure_server.views.common import Look, fitting, timestamp
 
 Serve = Callable[[Backend, str, Any], Awaitable[Message]]
@@ -107,12 +107,13 @@ METHODS: dict[str, Serve] = {
     "Heartbeat": _heartbeat,
     "ReportResults": _command(worker_commands.Report),
     "AppendStages": _command(worker_commands.Spawn),
-    "ReadTask": _command(worker_commands.ReadOutputs),
+    "ReadTask": _command(worker_commands.ReadTask),
     # RunService
     "StartRun": _command(run_commands.Start),
     "StartRuns": _start_runs,
     "GetRun": _view(runs.get_run),
     "ReadStage": _view(stages.read_stage),
+    "GetHistory": _view(histories.get_history),
     "ListRuns": _view(runs.list_runs),
     "GetResult": _get_result,
     "WaitRun": _wait_run,

@@ -57,7 +57,11 @@ _SIGNAL_WITH_ID = sa.select(_signal.number).where(
     _signal.id == sa.bindparam("id"),
 )
 _HAS_WORK = sa.select(
-    sa.exists().where(_stage.due_at.is_not(None), _stage.status == "RUNNING")
+    sa.exists().where(
+        _stage.due_at.is_not(None),
+        _stage.lease_nonce.is_not(None),
+        _stage.status.in_(["RUNNING", "CANCELLED"]),
+    )
     | sa.exists().where(
         _stage.queued_at.is_not(None), _stage.handler.in_(sa.bindparam("handlers", expanding=True))
     )

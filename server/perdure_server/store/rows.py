@@ -9,7 +9,7 @@ from operator import attrgetter
 from typing import Any
 
 from perdure._enums import AttemptOutcome, RunStatus, StageStatus
-from perdure_server.core.model import Lease, Run, Signal, Stage
+from perdure_server.core.model import Lease, Run, Signal, Stage, Step, Workflow
 from perdure_server.core.moment import EndedAttempt, LogLine
 from perdure_server.store import tables
 
@@ -37,6 +37,8 @@ def _getter(names: Sequence[str]) -> Any:
 _run_fields = _getter(_between(tables.runs, "priority", _RUN_COLUMNS[-1]))
 _stage_fields = _getter(_STAGE_COLUMNS)
 _lease_fields = _getter(_LEASE_FIELDS)
+_workflow_fields = _getter([field.name for field in fields(Workflow)])
+_step_fields = _getter([field.name for field in fields(Step)])
 _NO_LEASE = (None,) * len(_LEASE_FIELDS)
 attempt_row = _getter(tables.attempts.columns.keys())
 
@@ -48,10 +50,24 @@ def run_row(run: Run, is_new: bool) -> Row:
 
 def stage_row(run: Run, stage: Stage, is_new: bool) -> Row:
     lease = _NO_LEASE if stage.lease is None else _lease_fields(stage.lease)
+    roles = (
+        stage.workflow and json.dumps(_workflow_fields(stage.workflow)),
+        stage.step and json.dumps(_step_fields(stage.step)),
+    )
     waits_for = struct.pack(f"<{len(stage.waits_for)}i", *stage.waits_for)
     # An update ignores fixed columns, so one that can be large is not sent again.
     spec = stage.spec if is_new else b""
-    return (run.id, stage.position, run.app, run.version, *_stage_fields(stage), *lease, waits_for, spec)
+    return (
+        run.id,
+        stage.position,
+        run.app,
+        run.version,
+        *_stage_fields(stage),
+        *lease,
+        *roles,
+        waits_for,
+        spec,
+    )
 
 
 def signal_row(run_id: str, signal: Signal) -> Row:
@@ -77,7 +93,7 @@ def to_run(row: Row) -> Run:
 
 
 def to_stage(row: Row) -> Stage:
-    _, position, _, _, *rest, waits_for, spec = row
+    _, position, _, _, *rest, workflow, step, waits_for, spec = row
     values = dict(zip(_STAGE_COLUMNS, rest, strict=False))
     values["status"] = StageStatus(values["status"])
     lease = rest[len(_STAGE_COLUMNS) :]
@@ -87,6 +103,8 @@ def to_stage(row: Row) -> Stage:
         waits_for=struct.unpack(f"<{len(waits_for) // 4}i", waits_for),
         spec=spec,
         lease=None if lease[0] is None else Lease(*lease),
+        workflow=workflow and Workflow(*json.loads(workflow)),
+        step=step and Step(*json.loads(step)),
         **values,
     )
 
@@ -103,6 +121,6 @@ def refresh_run(run: Run, fresh: Run) -> None:
 
 
 def refresh_stage(stage: Stage, fresh: Stage) -> None:
-    for name in (*_STAGE_COLUMNS, "lease"):
+    for name in (*_STAGE_COLUMNS, "lease", "workflow", "step"):
         setattr(stage, name, getattr(fresh, name))
-    stage.sources = None
+    stage.forget_derived()

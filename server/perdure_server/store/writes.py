@@ -6,13 +6,26 @@ import sqlalchemy as sa
 from sqlalchemy import Connection
 
 from perdure_server.core.model import Run
-from perdure_server.core.moment import Changes
+from perdure_server.core.moment import Changes, Payload
 from perdure_server.store import bulk, rows, tables
 from perdure_server.store.reads import Receipt
 
 _DELETE_CONTEXT_KEY = sa.delete(tables.context).where(
     tables.context.c.run_id == sa.bindparam("of_run"), tables.context.c.key == sa.bindparam("of_key")
 )
+
+
+def _of_stage(table: sa.Table) -> sa.Delete:
+    return sa.delete(table).where(
+        table.c.run_id == sa.bindparam("of_run"), table.c.position == sa.bindparam("at")
+    )
+
+
+_DROP_STAGE = [
+    _of_stage(tables.stages),
+    _of_stage(tables.attempts),
+    _of_stage(tables.payloads).where(tables.payloads.c.kind != Payload.SIGNAL.value),
+]
 
 
 def write(connection: Connection, changes: Changes, receipts: Sequence[Receipt]) -> None:
@@ -44,8 +57,21 @@ def write(connection: Connection, changes: Changes, receipts: Sequence[Receipt])
     # If another server has just answered the same request, this fails, and the retry finds its receipt.
     bulk.insert(connection, tables.receipts, receipts)
     _write_context(connection, changes)
+    _drop(connection, changes)
     for run in changes.deleted_runs.values():
         _delete(connection, run)
+
+
+def _drop(connection: Connection, changes: Changes) -> None:
+    if changes.dropped_stages:
+        keys = [{"of_run": run_id, "at": position} for run_id, position in changes.dropped_stages]
+        for statement in _DROP_STAGE:
+            connection.execute(statement, keys)
+
+    attempt = tables.attempts.c
+    for run_id, position, number in changes.dropped_attempts:
+        of_stage = sa.delete(tables.attempts).where(attempt.run_id == run_id, attempt.position == position)
+        connection.execute(of_stage.where(attempt.number <= number))
 
 
 def _delete(connection: Connection, run: Run) -> None:

@@ -62,6 +62,6 @@ def _entry(line: Any, masker: Masker) -> wire.LogEntry:
         message=masker.text(line.message.decode()),
         labels=json.loads(line.labels),
         run_id=line.run_id,
-        stage=line.stage,
+        stage=line.stage or "",
         attempt=line.attempt,
     )

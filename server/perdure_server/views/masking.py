@@ -19,8 +19,14 @@ _STRING_OR_NUMBER = re.compile(rf"{JSON_STRING}|-?[0-9][0-9.eE+-]*")
 
 
 class Masker:
-    def __init__(self, secrets_json: Iterable[str]) -> None:
-        self._secrets = {form for text in secrets_json for value in _strings(text) for form in _forms(value)}
+    def __init__(self, secrets_json: Iterable[str], *, numbered: bool = False) -> None:
+        """With `numbered`, different secrets get different placeholders, so code can still tell them apart."""
+        values = dict.fromkeys(value for text in secrets_json for value in _strings(text))
+        self._secrets = {
+            form: f"[REDACTED-{number}]" if numbered else REDACTED
+            for number, value in enumerate(values, 1)
+            for form in _forms(value)
+        }
 
         # Looking secrets up by their first characters keeps the cost apart from how many there are.
         lengths = defaultdict(set)
@@ -32,8 +38,9 @@ class Masker:
         self._heads = re.compile("".join(f"[{column}]" for column in columns)) if lengths else None
 
     @classmethod
-    def of_run(cls, connection: Connection, run_id: str) -> "Masker":
-        return cls(secret.decode() for _, _, secret in bulk.select(connection, tables.masks, [(run_id,)]))
+    def of_run(cls, connection: Connection, run_id: str, *, numbered: bool = False) -> "Masker":
+        found = sorted(map(tuple, bulk.select(connection, tables.masks, [(run_id,)])))
+        return cls((secret.decode() for _, _, secret in found), numbered=numbered)
 
     def text(self, text: str) -> str:
         if self._heads is None:
@@ -42,7 +49,7 @@ class Masker:
         pieces, shown_from = [], 0
         for start, end in self._spans(text, self._heads):
             if start >= shown_from:
-                pieces += [text[shown_from:start], REDACTED]
+                pieces += [text[shown_from:start], self._secrets.get(text[start:end], REDACTED)]
             shown_from = max(shown_from, end)
         return "".join(pieces) + text[shown_from:]
 

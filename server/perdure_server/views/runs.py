@@ -53,7 +53,7 @@ def _unread_signals(look: Look, run: Run, masker: Masker) -> Iterator[run_pb2.Si
     for signal in signals:
         yield run_pb2.SignalView(
             name=signal.name,
-            id=signal.id,
+            id=masker.text(signal.id or ""),
             sent_at=timestamp(signal.sent_at),
             payload_json=masker.json(payloads[keys[signal.number]]) if signal.number in keys else None,
         )

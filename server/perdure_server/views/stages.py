@@ -19,7 +19,7 @@ from perdure_server.views.waiting import Waits
 
 # Masking can make text 2.6 times as long. With that, a stage that is within these fits in a reply.
 _INLINE_BYTES = 128 * limits.KIB
-_INLINE_ATTEMPTS = 12
+_INLINE_ATTEMPTS = limits.TURNS_SHOWN
 
 _STAGES_PER_READ = 500
 _ATTEMPTS_PER_PAGE = 500
@@ -62,6 +62,7 @@ def read_stage(look: Look, request: wire.ReadStageRequest) -> wire.ReadStageResp
     offset = limits.page_number(request.page_token)
 
     if request.part == run_pb2.STAGE_PART_ATTEMPTS:
+        offset = max(offset, _first_attempt_shown(stage) - 1)
         numbers = range(offset + 1, min(offset + _ATTEMPTS_PER_PAGE, stage.attempt_count) + 1)
         ended = reads.attempts(look.connection, [(run.id, stage.position, number) for number in numbers])
         attempts = (_attempt(run, stage, number, ended, masker) for number in numbers)
@@ -101,8 +102,7 @@ def _views(look: Look, run: Run, stages: Sequence[Stage], masker: Masker) -> Ite
     for stage in stages:
         small = (part for part, size in _sizes(stage).items() if 0 < size <= _INLINE_BYTES)
         payload_keys += [(run.id, stage.position, _PAYLOAD_OF_PART[part].value) for part in small]
-        if stage.attempt_count <= _INLINE_ATTEMPTS:
-            attempt_keys += [(run.id, stage.position, n) for n in range(1, stage.attempt_count + 1)]
+        attempt_keys += [(run.id, stage.position, number) for number in _inline_attempts(stage)]
 
     payloads = reads.payloads(look.connection, payload_keys)
     ended = reads.attempts(look.connection, attempt_keys)
@@ -114,13 +114,22 @@ def _views(look: Look, run: Run, stages: Sequence[Stage], masker: Masker) -> Ite
         view = _view(run, stage, payloads, masker)
         view.waiting_on = waits.of(stage)
         view.appended_by = names.get(stage.parent, "")
-        if stage.attempt_count <= _INLINE_ATTEMPTS:
-            view.attempts.extend(
-                _attempt(run, stage, n, ended, masker) for n in range(1, stage.attempt_count + 1)
-            )
-        else:
+        view.attempts.extend(
+            _attempt(run, stage, number, ended, masker) for number in _inline_attempts(stage)
+        )
+        if stage.attempt_count and not view.attempts:
             view.omitted.append(run_pb2.STAGE_PART_ATTEMPTS)
         yield view
+
+
+def _first_attempt_shown(stage: Stage) -> int:
+    """A workflow's earlier turns tell nothing that its steps don't, and continuing as new deletes them."""
+    return max(stage.attempt_count - limits.TURNS_SHOWN, 0) + 1 if stage.is_workflow else 1
+
+
+def _inline_attempts(stage: Stage) -> range:
+    numbers = range(_first_attempt_shown(stage), stage.attempt_count + 1)
+    return numbers if len(numbers) <= _INLINE_ATTEMPTS else range(0)
 
 
 def _view(run: Run, stage: Stage, payloads: Mapping[PayloadKey, str], masker: Masker) -> run_pb2.StageView:
@@ -137,10 +146,13 @@ def _view(run: Run, stage: Stage, payloads: Mapping[PayloadKey, str], masker: Ma
         progress_json=payload(Payload.PROGRESS),
         omitted=[part for part, size in _sizes(stage).items() if size > _INLINE_BYTES],
         retry_count=stage.retry_count,
-        next_retry_at=timestamp(stage.due_at) if stage.status is StageStatus.RETRY_SCHEDULED else None,
+        next_retry_at=timestamp(stage.due_at)
+        if stage.status in (StageStatus.RETRY_SCHEDULED, StageStatus.STALLED)
+        else None,
         error=masker.error(stage.error),
         labels=masker.labels(definition.labels.items()),
         event=definition.event,
+        workflow=stage.is_workflow,
         position=stage.position,
         created_at=timestamp(stage.created_at),
         ended_at=timestamp(stage.ended_at),

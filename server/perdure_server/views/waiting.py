@@ -1,11 +1,11 @@
 """Says, in one sentence, why a stage or a run has not ended."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from datetime import UTC, datetime
 
 import sqlalchemy as sa
 
-from perdure._enums import StageStatus
+from perdure._enums import RunStatus, StageStatus
 from perdure_server.core.model import Run, Stage
 from perdure_server.store import rows, tables
 from perdure_server.views.common import Look
@@ -13,18 +13,20 @@ from perdure_server.views.masking import Masker
 
 _NAMES_SHOWN = 3
 _QUESTION_LENGTH = 200
+_STALL_LENGTH = 500
 _CHUNK = 5_000
 _ACTIVE = [
     status.value for status in StageStatus if not status.is_terminal and status is not StageStatus.PENDING
 ]
 _PAUSED = "the run is paused; resume it to go on"
+_RANKS = {"STALLED": 0, "WAITING_FOR_APPROVAL": 1, "SLEEPING": 3, "SUSPENDED": 4}
 _column = tables.stages.c
 
 
 class Waits:
     """The sentences for some stages of one run."""
 
-    def __init__(self, look: Look, run: Run, stages: Iterable[Stage], masker: Masker) -> None:
+    def __init__(self, look: Look, run: Run, stages: Sequence[Stage], masker: Masker) -> None:
         self._look = look
         self._run = run
         self._masker = masker
@@ -38,6 +40,16 @@ class Waits:
             chunk = query.where(_column.position.in_(awaited[start : start + _CHUNK]))
             for position, name, status in look.connection.execute(chunk):
                 self._unsettled[position] = (name, StageStatus(status))
+
+        self._steps: dict[int, list[tuple[str, StageStatus]]] = {
+            stage.position: [] for stage in stages if stage.status is StageStatus.SUSPENDED
+        }
+        if self._steps:
+            steps = query.add_columns(_column.parent).where(
+                _column.parent.in_(self._steps), sa.not_(_column.removed)
+            )
+            for _, name, status, parent in look.connection.execute(steps.order_by(_column.position)):
+                self._steps[parent].append((name, StageStatus(status)))
 
     def of(self, stage: Stage) -> str:
         lease = stage.lease
@@ -58,13 +70,27 @@ class Waits:
                 return f"waiting for signal {stage.signal!r}{self._until(stage)}"
             case StageStatus.SLEEPING | StageStatus.RETRY_SCHEDULED:
                 return self._timer(stage)
+            case StageStatus.SUSPENDED if self._steps[stage.position]:
+                return _waiting_for(self._steps[stage.position], "its step")
+            case StageStatus.SUSPENDED:
+                return "its code awaits something that no step will bring, so only a cancel can end it"
+            case StageStatus.STALLED:
+                error = self._masker.error(stage.error)
+                why = _one_line(error.message if error else "", _STALL_LENGTH)
+                return (
+                    f"stalled until matching code is deployed (next try at {self._time(stage.due_at)}): {why}"
+                )
             case _:
                 return ""
 
     def _timer(self, stage: Stage) -> str:
         time = self._time(stage.due_at)
         if stage.due_at == stage.deadline:
-            return f"its poll times out at {time}" if stage.handler else f"sleeping until {time}"
+            return (
+                f"{'it' if stage.is_workflow else 'its poll'} times out at {time}"
+                if stage.handler
+                else f"sleeping until {time}"
+            )
         if stage.status is StageStatus.SLEEPING and not stage.poll_count:
             return f"the run's start is delayed until {time}"
 
@@ -84,20 +110,13 @@ class Waits:
             appender = self._unsettled[stage.parent]
             unsettled = unsettled if appender[1].is_terminal else [appender]
 
-        phrases = [_phrase(name, status) for name, status in unsettled[:_NAMES_SHOWN]]
-        if len(unsettled) > _NAMES_SHOWN:
-            phrases.append(f"{len(unsettled) - _NAMES_SHOWN} more")
-
-        *others, last = phrases
-        return f"waiting for {', '.join(others)} and {last}" if others else f"waiting for {last}"
+        return _waiting_for(unsettled, "stage")
 
     def _until(self, stage: Stage) -> str:
         return "" if stage.deadline is None else f", until {self._time(stage.deadline)}"
 
     def _question(self, stage: Stage) -> str:
-        question = " ".join(self._masker.text((stage.approval_message or b"").decode()).split())
-        if len(question) > _QUESTION_LENGTH:
-            question = question[:_QUESTION_LENGTH] + "..."
+        question = _one_line(self._masker.text((stage.approval_message or b"").decode()), _QUESTION_LENGTH)
         return f": {question}" if question else ""
 
     def _time(self, seconds: float | None) -> str:
@@ -105,9 +124,25 @@ class Waits:
         return f"{time:%H:%M:%S} UTC" if time.date() == now.date() else f"{time:%Y-%m-%d %H:%M:%S} UTC"
 
 
-def _phrase(name: str, status: StageStatus) -> str:
+def _one_line(text: str, length: int) -> str:
+    line = " ".join(text.split())
+    return line if len(line) <= length else line[:length] + "..."
+
+
+def _waiting_for(unsettled: list[tuple[str, StageStatus]], noun: str) -> str:
+    phrases = [_phrase(name, status, noun) for name, status in unsettled[:_NAMES_SHOWN]]
+    if len(unsettled) > _NAMES_SHOWN:
+        phrases.append(f"{len(unsettled) - _NAMES_SHOWN} more")
+
+    *others, last = phrases
+    return f"waiting for {', '.join(others)} and {last}" if others else f"waiting for {last}"
+
+
+def _phrase(name: str, status: StageStatus, noun: str) -> str:
     if not status.is_terminal:
-        return f"stage {name!r}"
+        return f"{noun} {name!r}"
+    if status is StageStatus.CANCELLED:
+        return f"{noun} {name!r} to stop"
     if status is StageStatus.COMPLETED:
         return f"the stages that {name!r} appended"
     return f"the stages before {name!r}"
@@ -121,13 +156,12 @@ def of_run(look: Look, run: Run) -> str:
         return _PAUSED
 
     unserved = _column.queued_at.is_not(None) & _column.handler.not_in(look.served)
-    needs_a_person = sa.case(
-        (unserved, 0), (_column.status == StageStatus.WAITING_FOR_APPROVAL.value, 1), else_=2
-    )
+    needs_a_person = sa.case((unserved, 0), else_=sa.case(_RANKS, value=_column.status, else_=2))
     active = sa.select(tables.stages).where(_column.run_id == run.id, _column.status.in_(_ACTIVE))
     stage = rows.to_stage(
         look.connection.execute(active.order_by(needs_a_person, _column.position).limit(1)).one()
     )
 
-    masker = Masker.of_run(look.connection, run.id) if stage.approval_message else Masker([])
-    return f"stage {stage.name!r}: {Waits(look, run, [], masker).of(stage)}"
+    masker = Masker.of_run(look.connection, run.id) if stage.approval_message or stage.error else Masker([])
+    sentence = f"stage {stage.name!r}: {Waits(look, run, [stage], masker).of(stage)}"
+    return f"cancelling; {sentence}" if run.status is RunStatus.CANCELLING else sentence

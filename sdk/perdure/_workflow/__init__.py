@@ -1,0 +1,1 @@
+"""Runs workflow code deterministically: history in, steps out. There is no I/O here."""

@@ -1,0 +1,139 @@
+"""`perdure.workflow`: what workflow code can do besides awaiting handlers."""
+
+from collections.abc import Coroutine, Mapping, MutableMapping
+from datetime import datetime
+from logging import Logger
+from typing import Any, NoReturn, TypeVar, Unpack, overload
+from uuid import UUID
+
+from perdure import _limits as limits
+from perdure._client.starting import as_pipeline
+from perdure._client.views import DecisionView
+from perdure._codec import PLAIN, codec_for
+from perdure._handler import Handler, StepOptions
+from perdure._options import Duration, optional_seconds
+from perdure._pipeline import HandlerOrName, Pipeline, Stage, pipeline_message
+from perdure._workflow import calls
+from perdure._workflow.execution import ContinueAsNew
+from perdure._workflow.loop import current
+from perdure.v1 import workflow_pb2 as wire
+
+T = TypeVar("T")
+Step = Coroutine[Any, Any, T]
+
+
+class _Workflow:
+    """What the code of an `@app.workflow` can do. All of it gives the same answers on every replay."""
+
+    @property
+    def run_id(self) -> str:
+        """The id of the run."""
+        return current("workflow.run_id").run_id
+
+    @property
+    def scheduled_for(self) -> datetime | None:
+        """The tick that started the run, in UTC, if a schedule did."""
+        return current("workflow.scheduled_for").scheduled_for
+
+    @property
+    def values(self) -> MutableMapping[str, Any]:
+        """The run's context as it was at the start, with the workflow's own writes, which views then show."""
+        return current("workflow.values").values
+
+    @property
+    def log(self) -> Logger:
+        """A standard logger whose lines are stored with the run, and not repeated on replay."""
+        return current("workflow.log").log
+
+    def now(self) -> datetime:
+        """The time of the latest thing that happened to the workflow, in UTC."""
+        return current("workflow.now()").now
+
+    def random(self) -> float:
+        """A number from 0 up to 1. For more, seed a `random.Random` with it."""
+        return current("workflow.random()").random.random()
+
+    def uuid(self) -> UUID:
+        """A version 4 UUID."""
+        return UUID(int=current("workflow.uuid()").uuids.getrandbits(128), version=4)
+
+    def patched(self, id: str) -> bool:
+        """Whether to take the new path of a change: False where replay finds no marker, else True."""
+        limits.check_name(id, "the patch's id")
+        return current("workflow.patched()").patched(id)
+
+    def continue_as_new(self, input: Any = None) -> NoReturn:
+        """Start the workflow again with this input, under the same run id, with an empty history."""
+        current("workflow.continue_as_new()")
+        raise ContinueAsNew("" if input is None else PLAIN.encode(input, "input"))
+
+    @overload
+    def call(
+        self, handler: str, input: Any = None, *, returns: type[T], **options: Unpack[StepOptions]
+    ) -> Step[T]: ...
+    @overload
+    def call(
+        self, handler: str, input: Any = None, *, returns: Any = Any, **options: Unpack[StepOptions]
+    ) -> Step[Any]: ...
+    def call(self, handler: str, input: Any = None, *, returns: Any = Any, **options: Any) -> Step[Any]:
+        """A step for a handler by name, such as one in another language. Its output is converted to `returns`."""
+        stage = Stage(options.pop("name", None) or handler, handler, input, **options)
+        return calls.step("workflow.call()", wire.STEP_KIND_HANDLER, stage.handler, stage, codec_for(returns))
+
+    @overload
+    def wait_for_signal(self, name: str, type: type[T], *, timeout: Duration | None = None) -> Step[T]: ...
+    @overload
+    def wait_for_signal(
+        self, name: str, type: Any = Any, *, timeout: Duration | None = None
+    ) -> Step[Any]: ...
+    def wait_for_signal(self, name: str, type: Any = Any, *, timeout: Duration | None = None) -> Step[Any]:
+        """The payload of the next signal with this name, as `type`. A timeout raises `Failure`."""
+        stage = Stage.wait_for_signal(name, signal=name, timeout=timeout)
+        return calls.step("workflow.wait_for_signal()", wire.STEP_KIND_SIGNAL, name, stage, codec_for(type))
+
+    async def approval(
+        self, name: str, message: str | None = None, *, timeout: Duration | None = None
+    ) -> DecisionView:
+        """Wait for `run.approve(name)`. A rejection or a timeout raises `Failure`."""
+        stage = Stage.approval(name, message, timeout=timeout)
+        output = await calls.step("workflow.approval()", wire.STEP_KIND_APPROVAL, name, stage, PLAIN)
+        return DecisionView(True, output["by"], datetime.fromisoformat(output["at"]), output["comment"], None)
+
+    @overload
+    def start(
+        self,
+        work: Handler[T, Any],
+        input: T = ...,
+        *,
+        delay: Duration | None = None,
+        labels: Mapping[str, str] | None = None,
+    ) -> Step[str]: ...
+    @overload
+    def start(
+        self,
+        work: Pipeline | str,
+        input: Any = None,
+        *,
+        delay: Duration | None = None,
+        labels: Mapping[str, str] | None = None,
+    ) -> Step[str]: ...
+    def start(
+        self,
+        work: Pipeline | HandlerOrName,
+        input: Any = None,
+        *,
+        delay: Duration | None = None,
+        labels: Mapping[str, str] | None = None,
+    ) -> Step[str]:
+        """Start a separate run, exactly once, and give its id. That run outlives this one."""
+        pipeline = pipeline_message(as_pipeline(work, input), labels)
+        pipeline.delay_seconds = optional_seconds(delay, "delay") or 0
+
+        stage = Stage(f"start {pipeline.name}"[: limits.NAME_LENGTH], "", input)
+        input_codec = work._signature.input if isinstance(work, Handler) else PLAIN
+        return calls.step(
+            "workflow.start()", wire.STEP_KIND_START, pipeline.name, stage, PLAIN, input_codec, pipeline
+        )
+
+
+workflow = _Workflow()

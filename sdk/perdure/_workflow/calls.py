@@ -1,0 +1,61 @@
+"""The awaitables that become steps. Nothing starts until one is awaited, as with any coroutine."""
+
+from collections.abc import Coroutine
+from typing import Any
+
+from perdure import _limits as limits
+from perdure._codec import PLAIN, Codec
+from perdure._enums import ErrorCode
+from perdure._errors import Failure, InvalidRequest, TooLarge
+from perdure._pipeline import Stage
+from perdure._workflow.loop import current
+from perdure.v1 import pipeline_pb2
+from perdure.v1 import workflow_pb2 as wire
+
+
+def step(
+    what: str,
+    kind: int,
+    target: str,
+    stage: Stage,
+    output: Codec,
+    input_codec: Codec = PLAIN,
+    start_run: pipeline_pb2.Pipeline | None = None,
+) -> Coroutine[Any, Any, Any]:
+    """A mistake in the step is raised here, at the line that made it."""
+    execution = current(what)
+    _check(stage._message, kind)
+    new = wire.NewStep(stage=stage._message, start_run=start_run)
+
+    async def awaited(_call_number: int) -> Any:
+        output_json = await execution.ask(kind, target, new, input_codec)
+        try:
+            return output.decode(output_json, f"the output of {stage.name!r}")
+        except InvalidRequest as error:
+            raise Failure(str(error), code=ErrorCode.VALIDATION_ERROR) from None
+
+    awaited.__qualname__ = f"step {stage.name}"
+    return awaited(execution.next_number())
+
+
+def call_handler(handler: Any, input: Any, name: Any, options: Any) -> Coroutine[Any, Any, Any]:
+    what = f"calling handler {handler.name!r}"
+    current(what, "; start it with client.start, or call its plain function, .fn")
+    signature = handler._signature
+    stage = Stage(name or handler.name, handler.name, input, **options)
+    return step(what, wire.STEP_KIND_HANDLER, handler.name, stage, signature.output, signature.input)
+
+
+def _check(spec: pipeline_pb2.Stage, kind: int) -> None:
+    try:
+        limits.check_name(spec.name, "name")
+        limits.check_size(limits.size_of(spec.input_json), limits.PAYLOAD_BYTES, "input")
+        limits.check_labels(spec.labels)
+        if kind == wire.STEP_KIND_HANDLER:
+            limits.check_name(spec.handler, "handler")
+            limits.check_attempt_options(spec)
+        for wait in (spec.approval, spec.wait_for_signal):
+            limits.check_seconds(wait.timeout_seconds, "timeout", zero_allowed=True)
+    except InvalidRequest as error:
+        kind_of_error = TooLarge if isinstance(error, TooLarge) else InvalidRequest
+        raise kind_of_error(f"step {limits.quoted(spec.name)}: {error}") from None

@@ -1,0 +1,88 @@
+"""A step that workflow code has asked for, and whether it is the one that the history holds."""
+
+import json
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from perdure._codec import PLAIN, Codec
+from perdure._errors import InvalidRequest
+from perdure.v1 import workflow_pb2 as wire
+
+_PLACEHOLDER = re.compile(r"\[REDACTED(?:-[0-9]+)?\]")
+_SHOWN_LENGTH = 120
+
+_KIND_WORDS: dict[int, str] = {
+    wire.STEP_KIND_HANDLER: "a call of",
+    wire.STEP_KIND_SLEEP: "a sleep",
+    wire.STEP_KIND_SIGNAL: "a wait for signal",
+    wire.STEP_KIND_APPROVAL: "approval",
+    wire.STEP_KIND_START: "the start of",
+}
+
+
+@dataclass(slots=True)
+class Asked:
+    number: int
+    kind: int
+    target: str
+    new: wire.NewStep
+    input_codec: Codec = PLAIN
+
+    def __str__(self) -> str:
+        return describe(self.kind, self.target)
+
+    def difference(self, recorded: wire.RecordedStep) -> str | None:
+        if (self.kind, self.target) != (recorded.kind, recorded.target):
+            return f"the code now asks for {self}"
+
+        before, now = recorded.input_json or "null", self.new.stage.input_json or "null"
+        if before == now:
+            return None
+        return _first_difference(self._read(before), self._read(now), "its input")
+
+    def _read(self, text: str) -> Any:
+        """Through today's annotation, so that a new field with a default, say, is no difference."""
+        with suppress(InvalidRequest):
+            text = self.input_codec.encode(self.input_codec.decode(text, "input"), "input")
+        return PLAIN.decode(text, "input")
+
+
+def describe(kind: int, target: str) -> str:
+    return f"{_KIND_WORDS[kind]} {target!r}" if target else _KIND_WORDS[kind]
+
+
+def _first_difference(before: Any, now: Any, path: str) -> str | None:
+    if isinstance(before, dict) and isinstance(now, dict):
+        pairs = [(before.get(key, ...), now.get(key, ...), f"{path}.{key}") for key in {**before, **now}]
+    elif isinstance(before, list) and isinstance(now, list) and len(before) == len(now):
+        pairs = [
+            (old, new, f"{path}[{index}]") for index, (old, new) in enumerate(zip(before, now, strict=True))
+        ]
+    elif (
+        (before == now and isinstance(before, bool) == isinstance(now, bool))
+        or _hides(before, now)
+        or _hides(now, before)
+    ):
+        return None
+    else:
+        return f"{path} was {_show(before)} and is now {_show(now)}"
+    return next(filter(None, (_first_difference(*pair) for pair in pairs)), None)
+
+
+def _hides(masked: Any, other: Any) -> bool:
+    """In an exported history, a placeholder stands for whatever the secret was."""
+    if not isinstance(masked, str) or len(shown := _PLACEHOLDER.split(masked)) == 1:
+        return False
+    if not isinstance(other, str):
+        return not any(shown)
+    return other.startswith(shown[0]) and other.endswith(shown[-1]) and all(piece in other for piece in shown)
+
+
+def _show(value: Any) -> str:
+    """Whole or not at all, since a secret that was cut short could not be masked."""
+    if value is ...:
+        return "absent"
+    text = json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= _SHOWN_LENGTH else f"a {type(value).__name__} of {len(text)} characters"

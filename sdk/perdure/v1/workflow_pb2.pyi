@@ -1,0 +1,152 @@
+import datetime
+
+from google.protobuf import timestamp_pb2 as _timestamp_pb2
+from perdure.v1 import pipeline_pb2 as _pipeline_pb2
+from perdure.v1 import run_pb2 as _run_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class StepKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    STEP_KIND_UNSPECIFIED: _ClassVar[StepKind]
+    STEP_KIND_HANDLER: _ClassVar[StepKind]
+    STEP_KIND_SLEEP: _ClassVar[StepKind]
+    STEP_KIND_SIGNAL: _ClassVar[StepKind]
+    STEP_KIND_APPROVAL: _ClassVar[StepKind]
+    STEP_KIND_START: _ClassVar[StepKind]
+STEP_KIND_UNSPECIFIED: StepKind
+STEP_KIND_HANDLER: StepKind
+STEP_KIND_SLEEP: StepKind
+STEP_KIND_SIGNAL: StepKind
+STEP_KIND_APPROVAL: StepKind
+STEP_KIND_START: StepKind
+
+class Turn(_message.Message):
+    __slots__ = ("execution", "last_turn", "replay_until", "entry_count", "step_count", "records", "patches")
+    class PatchesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    EXECUTION_FIELD_NUMBER: _ClassVar[int]
+    LAST_TURN_FIELD_NUMBER: _ClassVar[int]
+    REPLAY_UNTIL_FIELD_NUMBER: _ClassVar[int]
+    ENTRY_COUNT_FIELD_NUMBER: _ClassVar[int]
+    STEP_COUNT_FIELD_NUMBER: _ClassVar[int]
+    RECORDS_FIELD_NUMBER: _ClassVar[int]
+    PATCHES_FIELD_NUMBER: _ClassVar[int]
+    execution: str
+    last_turn: int
+    replay_until: int
+    entry_count: int
+    step_count: int
+    records: _containers.RepeatedCompositeFieldContainer[HistoryRecord]
+    patches: _containers.ScalarMap[str, int]
+    def __init__(self, execution: _Optional[str] = ..., last_turn: _Optional[int] = ..., replay_until: _Optional[int] = ..., entry_count: _Optional[int] = ..., step_count: _Optional[int] = ..., records: _Optional[_Iterable[_Union[HistoryRecord, _Mapping]]] = ..., patches: _Optional[_Mapping[str, int]] = ...) -> None: ...
+
+class HistoryCursor(_message.Message):
+    __slots__ = ("entries", "steps")
+    ENTRIES_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    entries: int
+    steps: int
+    def __init__(self, entries: _Optional[int] = ..., steps: _Optional[int] = ...) -> None: ...
+
+class HistoryRecord(_message.Message):
+    __slots__ = ("entry", "step")
+    ENTRY_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    entry: HistoryEntry
+    step: RecordedStep
+    def __init__(self, entry: _Optional[_Union[HistoryEntry, _Mapping]] = ..., step: _Optional[_Union[RecordedStep, _Mapping]] = ...) -> None: ...
+
+class HistoryEntry(_message.Message):
+    __slots__ = ("number", "time", "started", "step_ended", "cancelled")
+    class Started(_message.Message):
+        __slots__ = ("input_json", "values_json", "secrets_json", "seed")
+        class ValuesJsonEntry(_message.Message):
+            __slots__ = ("key", "value")
+            KEY_FIELD_NUMBER: _ClassVar[int]
+            VALUE_FIELD_NUMBER: _ClassVar[int]
+            key: str
+            value: str
+            def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+        class SecretsJsonEntry(_message.Message):
+            __slots__ = ("key", "value")
+            KEY_FIELD_NUMBER: _ClassVar[int]
+            VALUE_FIELD_NUMBER: _ClassVar[int]
+            key: str
+            value: str
+            def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+        INPUT_JSON_FIELD_NUMBER: _ClassVar[int]
+        VALUES_JSON_FIELD_NUMBER: _ClassVar[int]
+        SECRETS_JSON_FIELD_NUMBER: _ClassVar[int]
+        SEED_FIELD_NUMBER: _ClassVar[int]
+        input_json: str
+        values_json: _containers.ScalarMap[str, str]
+        secrets_json: _containers.ScalarMap[str, str]
+        seed: str
+        def __init__(self, input_json: _Optional[str] = ..., values_json: _Optional[_Mapping[str, str]] = ..., secrets_json: _Optional[_Mapping[str, str]] = ..., seed: _Optional[str] = ...) -> None: ...
+    class StepEnded(_message.Message):
+        __slots__ = ("step", "output_json", "error")
+        STEP_FIELD_NUMBER: _ClassVar[int]
+        OUTPUT_JSON_FIELD_NUMBER: _ClassVar[int]
+        ERROR_FIELD_NUMBER: _ClassVar[int]
+        step: int
+        output_json: str
+        error: _run_pb2.Error
+        def __init__(self, step: _Optional[int] = ..., output_json: _Optional[str] = ..., error: _Optional[_Union[_run_pb2.Error, _Mapping]] = ...) -> None: ...
+    class Cancelled(_message.Message):
+        __slots__ = ()
+        def __init__(self) -> None: ...
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    TIME_FIELD_NUMBER: _ClassVar[int]
+    STARTED_FIELD_NUMBER: _ClassVar[int]
+    STEP_ENDED_FIELD_NUMBER: _ClassVar[int]
+    CANCELLED_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    time: _timestamp_pb2.Timestamp
+    started: HistoryEntry.Started
+    step_ended: HistoryEntry.StepEnded
+    cancelled: HistoryEntry.Cancelled
+    def __init__(self, number: _Optional[int] = ..., time: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., started: _Optional[_Union[HistoryEntry.Started, _Mapping]] = ..., step_ended: _Optional[_Union[HistoryEntry.StepEnded, _Mapping]] = ..., cancelled: _Optional[_Union[HistoryEntry.Cancelled, _Mapping]] = ...) -> None: ...
+
+class RecordedStep(_message.Message):
+    __slots__ = ("number", "kind", "target", "input_json", "stage")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    TARGET_FIELD_NUMBER: _ClassVar[int]
+    INPUT_JSON_FIELD_NUMBER: _ClassVar[int]
+    STAGE_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    kind: StepKind
+    target: str
+    input_json: str
+    stage: str
+    def __init__(self, number: _Optional[int] = ..., kind: _Optional[_Union[StepKind, str]] = ..., target: _Optional[str] = ..., input_json: _Optional[str] = ..., stage: _Optional[str] = ...) -> None: ...
+
+class NewStep(_message.Message):
+    __slots__ = ("entry", "stage", "start_run")
+    ENTRY_FIELD_NUMBER: _ClassVar[int]
+    STAGE_FIELD_NUMBER: _ClassVar[int]
+    START_RUN_FIELD_NUMBER: _ClassVar[int]
+    entry: int
+    stage: _pipeline_pb2.Stage
+    start_run: _pipeline_pb2.Pipeline
+    def __init__(self, entry: _Optional[int] = ..., stage: _Optional[_Union[_pipeline_pb2.Stage, _Mapping]] = ..., start_run: _Optional[_Union[_pipeline_pb2.Pipeline, _Mapping]] = ...) -> None: ...
+
+class CancelStep(_message.Message):
+    __slots__ = ("step", "entry")
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    ENTRY_FIELD_NUMBER: _ClassVar[int]
+    step: int
+    entry: int
+    def __init__(self, step: _Optional[int] = ..., entry: _Optional[int] = ...) -> None: ...

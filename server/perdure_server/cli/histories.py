@@ -1,0 +1,59 @@
+"""The commands that export workflow histories, and check code against them."""
+
+import typer
+
+from perdure import App, Client, Conflict, HistoryMismatch, NotFound, RunStatus, StageStatus
+from perdure._workflow.replay import replay as replay_history
+from perdure_server.cli.options import DEFAULT_ADDRESS, DEFAULT_TIMEOUT, Address, RunId, Timeout
+from perdure_server.cli.output import plain, print_json
+from perdure_server.cli.work import Target, load_app
+
+_READS = 5
+
+
+def history(run_id: RunId, address: Address = DEFAULT_ADDRESS, timeout: Timeout = DEFAULT_TIMEOUT) -> None:
+    """Print a run's workflow histories as JSON, with no secret in it."""
+    with Client(address, timeout=timeout) as client:
+        print_json(client.get_run(run_id).history())
+
+
+def replay(target: Target, address: Address = DEFAULT_ADDRESS, timeout: Timeout = DEFAULT_TIMEOUT) -> None:
+    """Check an app's workflows against the open runs, changing nothing. Exits with 1 if one would stall."""
+    app = load_app(target)
+    checked, misfits, others = 0, 0, set[str]()
+
+    with Client(address, timeout=timeout) as client:
+        for run in client.runs(status=[status for status in RunStatus if not status.is_terminal]):
+            try:
+                checked += _check(app, client, run.id, others)
+            except HistoryMismatch as mismatch:
+                checked, misfits = checked + 1, misfits + 1
+                typer.echo(plain(f"{run.id}: {mismatch}"))
+
+    if others:
+        typer.echo(plain(f"Not checked, since the app has no such workflow: {', '.join(sorted(others))}"))
+    typer.echo(f"Open runs checked: {checked}. Would stall: {misfits}.")
+    raise typer.Exit(1 if misfits else 0)
+
+
+def _check(app: App, client: Client, run_id: str, others: set[str]) -> bool:
+    """Return whether the run has an open workflow of this app. The names of others are added to `others`."""
+    for reads_left in reversed(range(_READS)):
+        try:
+            recorded = client.get_run(run_id).history()
+            break
+        except NotFound:
+            return False
+        except Conflict:
+            if not reads_left:
+                raise
+
+    still_open = [each for each in recorded["workflows"] if not _status(each["status"]).is_terminal]
+    others.update(each["handler"] for each in still_open if each["handler"] not in app.handlers)
+    ours = [each for each in still_open if each["handler"] in app.handlers]
+    replay_history(app, {**recorded, "workflows": ours})
+    return bool(ours)
+
+
+def _status(wire_name: str) -> StageStatus:
+    return StageStatus(wire_name.removeprefix("STAGE_STATUS_"))

@@ -1,0 +1,113 @@
+"""A run's workflow histories, with placeholders for its secrets."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from perdure import _limits as limits
+from perdure._errors import Conflict, InvalidRequest
+from perdure.v1 import run_service_pb2 as wire
+from perdure.v1.workflow_pb2 import HistoryRecord
+from perdure_server.core import history
+from perdure_server.core.model import Run, Stage
+from perdure_server.store import reads
+from perdure_server.views.common import Look
+from perdure_server.views.masking import REDACTED, Masker
+
+
+class _Place(NamedTuple):
+    """Masking can make a record larger than a reply, so a page can end inside one."""
+
+    generation: int
+    position: int = 0
+    entries: int = 0
+    steps: int = 0
+    offset: int = 0
+
+
+def get_history(look: Look, request: wire.GetHistoryRequest) -> wire.GetHistoryResponse:
+    run = look.run(request.run_id)
+    start = _parse(request.page_token) if request.page_token else _Place(run.generation)
+    if start.generation != run.generation:
+        raise Conflict(f"the history of run {run.id} was rewritten while it was being read")
+
+    reads.fill(look.connection, [run])
+    masker = Masker.of_run(look.connection, run.id, numbered=True)
+    response, room = wire.GetHistoryResponse(), limits.REPLY_BYTES
+    data: dict[int, list[bytes]] = {}
+
+    for place, serialized in _parts(look, run, start, masker):
+        piece = serialized[place.offset : place.offset + max(room, 0)]
+        data.setdefault(place.position, []).append(piece)
+        room -= len(piece) + 16
+        if place.offset + len(piece) < len(serialized):
+            response.next_page_token = " ".join(map(str, place._replace(offset=place.offset + len(piece))))
+            break
+
+    for position, pieces in data.items():
+        response.pieces.add(position=position, data=b"".join(pieces))
+    return response
+
+
+def _parse(page_token: str) -> _Place:
+    if not re.fullmatch("[0-9]{1,9}( [0-9]{1,9}){4}", page_token):
+        raise InvalidRequest("page_token must be empty, or come from the previous page")
+    return _Place(*map(int, page_token.split()))
+
+
+def _parts(look: Look, run: Run, start: _Place, masker: Masker) -> Iterator[tuple[_Place, bytes]]:
+    """Serialized messages that merge, when joined, into each workflow's history."""
+    for stage in run.stages.values():
+        if stage.workflow is not None and stage.position >= start.position:
+            place = start if stage.position == start.position else _Place(start.generation, stage.position)
+            yield from _parts_of(look, run, stage, place, masker)
+
+
+def _parts_of(
+    look: Look, run: Run, stage: Stage, place: _Place, masker: Masker
+) -> Iterator[tuple[_Place, bytes]]:
+    assert stage.workflow is not None
+    # It goes last, so that it is as new as the records, which may grow between pages.
+    summary = wire.WorkflowHistory(
+        stage=stage.name,
+        handler=stage.handler,
+        status=f"STAGE_STATUS_{stage.status}",
+        replay_until=stage.workflow.consumed,
+        patches=stage.workflow.patches,
+    )
+
+    while (
+        page := history.page(run, stage, place.entries, place.steps, limits.MIB, at_least_one=True)
+    ).drafts:
+        for record in page.records(reads.payloads(look.connection, set(page.payload_keys()))):
+            _mask(record, masker)
+            yield place, wire.WorkflowHistory(records=[record]).SerializeToString(deterministic=True)
+            is_step = record.HasField("step")
+            place = place._replace(
+                entries=place.entries + (not is_step), steps=place.steps + is_step, offset=0
+            )
+    yield place, summary.SerializeToString(deterministic=True)
+
+
+def _mask(record: HistoryRecord, masker: Masker) -> None:
+    started, ended = record.entry.started, record.entry.step_ended
+    for message, field in ((record.step, "input_json"), (started, "input_json"), (ended, "output_json")):
+        if text := getattr(message, field):
+            setattr(message, field, masker.json(text))
+
+    if ended.HasField("error"):
+        ended.error.MergeFrom(masker.error(ended.error.SerializeToString()) or ended.error)
+    for key, text in list(started.values_json.items()):
+        started.values_json[key] = masker.json(text)
+    for key, text in list(started.secrets_json.items()):
+        started.secrets_json[key] = json.dumps(_hidden(json.loads(text, parse_int=len), masker))
+
+
+def _hidden(secret: Any, masker: Masker) -> Any:
+    """The shape of a secret, so that code can still reach into it, with nothing of its content."""
+    if isinstance(secret, dict):
+        return {masker.text(key): _hidden(value, masker) for key, value in secret.items()}
+    if isinstance(secret, list):
+        return [_hidden(value, masker) for value in secret]
+    return masked if isinstance(secret, str) and (masked := masker.text(secret)) != secret else REDACTED
