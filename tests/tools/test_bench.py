@@ -17,11 +17,15 @@ def labels(figures: list[dict[str, Any]]) -> set[tuple[str, str]]:
 @pytest.mark.slow
 def test_every_scenario_reports_its_figures_as_json() -> None:
     tiny = ["--repeats", "1", "--seconds", "0.2", "--fanout", "5", "20"]
+    tiny += ["--waiting", "7", "--timers", "120", "--days", "5"]
     command = [sys.executable, str(ROOT / "tools" / "bench"), *tiny, "--no-peers", "--json"]
     report = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
 
     assert report["conditions"]["db"] == "sqlite"
     steps, idle, fanout = (report["scenarios"][name] for name in ("steps", "idle", "fanout"))
+    signal, waiting, timers, environment = (
+        report["scenarios"][name] for name in ("signal", "waiting", "timers", "environment")
+    )
 
     assert labels(steps["figures"]) == {("Perdure", "steps_per_second"), ("Perdure", "latency_ms")}
     assert steps["ratios"] == []
@@ -36,6 +40,26 @@ def test_every_scenario_reports_its_figures_as_json() -> None:
 
     assert labels(fanout["figures"]) == {("5 stages", "seconds"), ("20 stages", "seconds")}
     assert labels(fanout["ratios"]) == {("20 stages / 5 stages", "seconds")}
+
+    assert labels(signal["figures"]) == {("after a signal", "latency_ms"), ("after a handler", "latency_ms")}
+    assert labels(signal["ratios"]) == {("after a signal / after a handler", "latency_ms")}
+
+    assert waiting["workload"].startswith("7 runs")
+    assert labels(waiting["figures"]) == {("server", "resident_mib"), ("server", "percent_of_a_core")}
+
+    assert timers["workload"].startswith("120 runs")
+    assert labels(timers["figures"]) == {
+        ("after timers", "stages_per_second"),
+        ("ready", "stages_per_second"),
+        ("due times", "spread_ms"),
+    }
+    assert labels(timers["ratios"]) == {("after timers / ready", "stages_per_second")}
+
+    assert labels(environment["figures"]) == {
+        ("import", "seconds"),
+        ("start", "seconds"),
+        ("5 days", "seconds"),
+    }
 
     for scenario in report["scenarios"].values():
         for figure in scenario["figures"] + scenario["ratios"]:

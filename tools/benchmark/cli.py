@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 
 from _processes import postgres_programs, throwaway_postgres
-from benchmark import fanout, idle, report, steps
+from benchmark import environment, fanout, idle, long_process, report, signals, steps, timers, waiting
 from benchmark.results import Result
 from benchmark.settings import Settings
 
@@ -16,6 +16,10 @@ SCENARIOS: dict[str, Callable[[Settings], Result]] = {
     "steps": steps.run,
     "idle": idle.run,
     "fanout": fanout.run,
+    "signal": signals.run,
+    "waiting": waiting.run,
+    "timers": timers.run,
+    "environment": environment.run,
 }
 
 
@@ -39,6 +43,9 @@ def _run(arguments: argparse.Namespace) -> None:
             repeats=arguments.repeats,
             seconds=arguments.seconds,
             fanout_sizes=tuple(arguments.fanout),
+            waiting_runs=arguments.waiting,
+            timers=arguments.timers,
+            days=arguments.days,
             with_peers=not arguments.no_peers,
         )
         scenarios = {name: SCENARIOS[name] for name in arguments.scenarios or SCENARIOS}
@@ -71,6 +78,9 @@ def _parse_arguments() -> argparse.Namespace:
         metavar=("SMALL", "LARGE"),
         help="the two widths that fanout compares (default: %(default)s)",
     )
+    add("--waiting", type=int, default=100_000, metavar="N", help="runs that wait (default: %(default)s)")
+    add("--timers", type=int, default=10_000, metavar="N", help="timers due at once (default: %(default)s)")
+    add("--days", type=int, default=30, metavar="N", help="days that environment runs (default: %(default)s)")
     add("--no-peers", action="store_true", help="neither install nor run other engines")
     add("--json", action="store_true", help="print one JSON document, with every sample")
     arguments = parser.parse_args()
@@ -83,6 +93,12 @@ def _parse_arguments() -> argparse.Namespace:
         parser.error("--seconds must be a finite number above 0")
     if not 0 < arguments.fanout[0] < arguments.fanout[1]:
         parser.error("--fanout needs two widths above 0, the smaller first")
+    if arguments.waiting < len(waiting.KINDS):
+        parser.error(f"--waiting must be at least {len(waiting.KINDS)}, one for each kind of wait")
+    if arguments.timers < 1:
+        parser.error("--timers must be at least 1")
+    if arguments.days <= long_process.DAYS_WITHOUT_POLLING:
+        parser.error(f"--days must be above {long_process.DAYS_WITHOUT_POLLING}")
     if arguments.db == "postgresql" and postgres_programs() is None:
         parser.error("--db postgresql needs PostgreSQL's server programs, and initdb was not found")
     return arguments

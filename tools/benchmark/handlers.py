@@ -1,5 +1,7 @@
 """The app that the benchmark's worker serves."""
 
+import time
+
 from perdure import App, Context, Stage
 
 app = App()
@@ -23,6 +25,12 @@ def split(width: int, ctx: Context) -> int:
 @app.handler
 async def echo(number: int) -> int:
     return number
+
+
+@app.handler
+async def clock() -> float:
+    """When it ran, by the one clock that the client, the server and the worker share."""
+    return time.time()
 
 
 @app.handler

@@ -1,6 +1,7 @@
 """What every scenario hands back."""
 
 import statistics
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 
@@ -20,6 +21,11 @@ class Figure:
         """The ratio, taken round by round so that a machine's drift cancels out."""
         ratios = [ours / theirs for ours, theirs in zip(self.samples, other.samples, strict=True)]
         return Figure(f"{self.subject} / {other.subject}", self.metric, ratios)
+
+
+def figures_of(rounds: Sequence[Mapping[tuple[str, str], float]]) -> list[Figure]:
+    """From each round's samples, keyed by subject and metric."""
+    return [Figure(*label, [samples[label] for samples in rounds]) for label in rounds[0]]
 
 
 @dataclass(frozen=True)

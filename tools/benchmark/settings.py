@@ -13,6 +13,9 @@ class Settings:
     repeats: int
     seconds: float
     fanout_sizes: tuple[int, int]
+    waiting_runs: int
+    timers: int
+    days: int
     with_peers: bool
 
     @property

@@ -1,0 +1,28 @@
+"""Scenario: how long a test waits for an `Environment`, and for a long process on it."""
+
+import json
+import subprocess
+import sys
+
+from _environment import ROOT
+from benchmark.results import Result, figures_of
+from benchmark.settings import Settings
+
+_TIMEOUT_SECONDS = 600
+
+
+def run(settings: Settings) -> Result:
+    rounds = [_time_in_a_fresh_process(settings) for _ in settings.rounds("environment")]
+    return Result(
+        f"a fresh Python runs {settings.days} days of sleeps, an approval, a daily poll and a daily schedule",
+        figures=figures_of(rounds),
+    )
+
+
+def _time_in_a_fresh_process(settings: Settings) -> dict[tuple[str, str], float]:
+    command = [sys.executable, "-m", "benchmark.environment_timing", str(settings.days)]
+    if settings.postgres:
+        command.append(settings.postgres.new_database())
+
+    output = subprocess.check_output(command, cwd=ROOT / "tools", timeout=_TIMEOUT_SECONDS)
+    return {(subject, "seconds"): seconds for subject, seconds in json.loads(output).items()}

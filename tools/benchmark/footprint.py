@@ -1,0 +1,41 @@
+"""The CPU and memory that processes use while they are left alone."""
+
+import time
+from collections.abc import Mapping
+
+import psutil
+
+from _processes import Process
+from benchmark.settings import Settings
+
+_SETTLING_SECONDS = 1
+
+# CPU time is counted in ticks of about 10 ms, so a small share needs a longer look than a load does.
+_WATCH_FACTOR = 3
+
+
+def watch_seconds(settings: Settings) -> float:
+    return settings.seconds * _WATCH_FACTOR
+
+
+def watch(settings: Settings, children: Mapping[str, Process]) -> dict[tuple[str, str], float]:
+    """One sample for each process's name and metric."""
+    processes = {name: psutil.Process(child.pid) for name, child in children.items()}
+    time.sleep(_SETTLING_SECONDS)
+
+    # Each call of cpu_percent reports on the time since the one before.
+    for process in processes.values():
+        process.cpu_percent()
+    time.sleep(watch_seconds(settings))
+
+    samples = {}
+    for name, process in processes.items():
+        if not children[name].alive:
+            raise RuntimeError(f"the {name} ended while it was watched")
+        samples[name, "percent_of_a_core"] = process.cpu_percent()
+        samples[name, "resident_mib"] = process.memory_info().rss / 2**20
+    return samples
+
+
+def notes(settings: Settings) -> list[str]:
+    return ["PostgreSQL's own processes are not counted."] if settings.postgres else []

@@ -1,0 +1,60 @@
+"""Scenario: what a server costs while it holds many runs that wait."""
+
+from datetime import timedelta
+from itertools import cycle, islice
+from typing import Any
+
+from benchmark import footprint
+from benchmark.deployment import deploy
+from benchmark.handlers import echo
+from benchmark.results import Result, figures_of
+from benchmark.settings import Settings
+from perdure import Client, Pipeline, Run, RunStatus, StageStatus
+
+_WAIT = timedelta(days=30)
+_TIMEOUT_SECONDS = 60
+
+KINDS = {
+    StageStatus.WAITING_FOR_SIGNAL: Pipeline("signal")
+    .wait_for_signal("wait", timeout=_WAIT)
+    .stage("then", echo, 1),
+    StageStatus.WAITING_FOR_APPROVAL: Pipeline("approval").approval("wait").stage("then", echo, 2),
+    StageStatus.SLEEPING: Pipeline("sleep").sleep("wait", _WAIT).stage("then", echo, 3),
+}
+
+
+def run(settings: Settings) -> Result:
+    rounds = []
+    for _ in settings.rounds("waiting"):
+        with deploy(settings) as deployment, Client(deployment.server.address) as client:
+            runs = client.start_many(islice(cycle(KINDS.values()), settings.waiting_runs))
+            rounds.append(footprint.watch(settings, {"server": deployment.server}))
+
+            # The checks come last, so that the memory they take is not counted.
+            _check_all_are_open(client, len(runs))
+            _check_each_kind_wakes(runs[: len(KINDS)])
+
+    return Result(
+        f"{settings.waiting_runs:,} runs wait, a third each for a signal with a timeout, an approval and a sleep; "
+        f"watched for {footprint.watch_seconds(settings):g} s",
+        figures=figures_of(rounds),
+        notes=footprint.notes(settings),
+    )
+
+
+def _check_all_are_open(client: Client, started: int) -> None:
+    if (still_open := len(client.runs(status=RunStatus.RUNNING))) != started:
+        raise RuntimeError(f"of {started} waiting runs, {still_open} are open")
+
+
+def _check_each_kind_wakes(runs: list[Run[Any]]) -> None:
+    if (statuses := [each.view().stages["wait"].status for each in runs]) != list(KINDS):
+        raise RuntimeError(f"the three kinds of wait are {statuses}")
+
+    for_signal, for_approval, sleeping = runs
+    for_signal.signal("wait")
+    for_approval.approve("wait")
+    sleeping.skip("wait")
+
+    if (results := [each.result(timeout=_TIMEOUT_SECONDS) for each in runs]) != [1, 2, 3]:
+        raise RuntimeError(f"the woken runs gave {results}")
