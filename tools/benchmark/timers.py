@@ -105,8 +105,10 @@ def _batch_sizes(count: int) -> list[int]:
 
 def _served_at(runs: list[Run[Any]]) -> dict[str, float]:
     """When each run's handler ran. A run that did not complete raises."""
-    # Reading results would load the server, so first wait for the runs that are served last.
-    runs[-1].wait(_TIMEOUT_SECONDS)
+    # Reading every result would load the server while it is timed, so first wait for one run of each batch.
+    for each in runs[::-_BATCH]:
+        each.result(_TIMEOUT_SECONDS)
+
     return {each.id: each.result(_TIMEOUT_SECONDS) for each in runs}
 
 

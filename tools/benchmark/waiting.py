@@ -31,7 +31,7 @@ def run(settings: Settings) -> Result:
             rounds.append(footprint.watch(settings, {"server": deployment.server}))
 
             # The checks come last, so that the memory they take is not counted.
-            _check_all_are_open(client, len(runs))
+            _check_none_has_ended(client)
             _check_each_kind_wakes(runs[: len(KINDS)])
 
     return Result(
@@ -42,9 +42,9 @@ def run(settings: Settings) -> Result:
     )
 
 
-def _check_all_are_open(client: Client, started: int) -> None:
-    if (still_open := len(client.runs(status=RunStatus.RUNNING))) != started:
-        raise RuntimeError(f"of {started} waiting runs, {still_open} are open")
+def _check_none_has_ended(client: Client) -> None:
+    if ended := client.runs(status=[status for status in RunStatus if status.is_terminal], limit=1):
+        raise RuntimeError(f"a run that should be waiting has ended: {ended[0]}")
 
 
 def _check_each_kind_wakes(runs: list[Run[Any]]) -> None:
