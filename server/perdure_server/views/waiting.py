@@ -22,6 +22,17 @@ _PAUSED = "the run is paused; resume it to go on"
 _RANKS = {"STALLED": 0, "WAITING_FOR_APPROVAL": 1, "SLEEPING": 3, "SUSPENDED": 4}
 _column = tables.stages.c
 
+_IS_UNSERVED = _column.queued_at.is_not(None) & _column.handler.not_in(sa.bindparam("served", expanding=True))
+_MOST_TELLING = (
+    sa.select(tables.stages)
+    .where(_column.run_id == sa.bindparam("run_id"), _column.status.in_(_ACTIVE))
+    .order_by(
+        sa.case((_IS_UNSERVED, 0), else_=sa.case(_RANKS, value=_column.status, else_=2)), _column.position
+    )
+    .limit(1)
+)
+_UNSETTLED = sa.select(_column.position, _column.name, _column.status).where(sa.not_(_column.settled))
+
 
 class Waits:
     """The sentences for some stages of one run."""
@@ -34,10 +45,10 @@ class Waits:
 
         pending = [stage for stage in stages if stage.status is StageStatus.PENDING]
         awaited = sorted({each for stage in pending for each in (*stage.waits_for, stage.parent or 0)})
-        query = sa.select(_column.position, _column.name, _column.status)
-        query = query.where(_column.run_id == run.id, sa.not_(_column.settled))
         for start in range(0, len(awaited), _CHUNK):
-            chunk = query.where(_column.position.in_(awaited[start : start + _CHUNK]))
+            chunk = _UNSETTLED.where(
+                _column.run_id == run.id, _column.position.in_(awaited[start : start + _CHUNK])
+            )
             for position, name, status in look.connection.execute(chunk):
                 self._unsettled[position] = (name, StageStatus(status))
 
@@ -45,8 +56,8 @@ class Waits:
             stage.position: [] for stage in stages if stage.status is StageStatus.SUSPENDED
         }
         if self._steps:
-            steps = query.add_columns(_column.parent).where(
-                _column.parent.in_(self._steps), sa.not_(_column.removed)
+            steps = _UNSETTLED.add_columns(_column.parent).where(
+                _column.run_id == run.id, _column.parent.in_(self._steps), sa.not_(_column.removed)
             )
             for _, name, status, parent in look.connection.execute(steps.order_by(_column.position)):
                 self._steps[parent].append((name, StageStatus(status)))
@@ -155,13 +166,11 @@ def of_run(look: Look, run: Run) -> str:
     if run.paused:
         return _PAUSED
 
-    unserved = _column.queued_at.is_not(None) & _column.handler.not_in(look.served)
-    needs_a_person = sa.case((unserved, 0), else_=sa.case(_RANKS, value=_column.status, else_=2))
-    active = sa.select(tables.stages).where(_column.run_id == run.id, _column.status.in_(_ACTIVE))
-    stage = rows.to_stage(
-        look.connection.execute(active.order_by(needs_a_person, _column.position).limit(1)).one()
-    )
+    found = look.connection.execute(_MOST_TELLING, {"run_id": run.id, "served": list(look.served)})
+    if (row := found.first()) is None:
+        return "none of its stages can begin; rerun or skip one"
 
+    stage = rows.to_stage(row)
     masker = Masker.of_run(look.connection, run.id) if stage.approval_message or stage.error else Masker([])
     sentence = f"stage {stage.name!r}: {Waits(look, run, [stage], masker).of(stage)}"
     return f"cancelling; {sentence}" if run.status is RunStatus.CANCELLING else sentence

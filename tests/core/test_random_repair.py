@@ -1,0 +1,101 @@
+"""Thousands of random lives of a run, on the pure core, which is quick enough to reach the rare ones."""
+
+from contextlib import suppress
+from random import Random
+
+import pytest
+
+from perdure import PerdureError
+from perdure.v1.pipeline_pb2 import Pipeline, Stage
+from perdure.v1.worker_service_pb2 import HandlerOffer, Notes, Result
+from perdure_server.core import answers, control, leases, repair, results, runs
+from perdure_server.core.moment import Changes, Ids, Moment
+from tests.support.graphs import random_stages
+
+
+class Life:
+    def __init__(self, seed):
+        self.random = random = Random(seed)
+        self.moment = Moment(1000.0, random, Ids(random), lease_seconds=1e6, awake_since=0)
+        self.run = runs.start("app", Pipeline(name="p", stages=random_stages(random, "s")), "", self.moment)
+        self.leased = []
+
+    def act(self):
+        run, moment, name = self.run, self.moment, self.random.choice(list(self.run.by_name))
+        moment.now, moment.changes = moment.now + 0.01, Changes()
+        depends_on = self.random.choice([None, [], [name]])
+        actions = [
+            *[self.work] * 9,
+            *[lambda: repair.skip(run, name, moment)] * 2,
+            *[lambda: answers.decide(run, name, "", "because", moment, approved=self.random.random() < 0.7)]
+            * 3,
+            *[lambda: answers.signal(run, "s", "1", "", moment)] * 2,
+            lambda: repair.rerun(run, name, moment, force=False),
+            lambda: repair.rerun(run, "", moment, force=False),
+            lambda: control.extend(
+                run, [Stage(name=f"x{moment.now}", handler="h", depends_on=depends_on)], moment
+            ),
+            lambda: control.cancel(run, moment),
+            self.pass_time,
+        ]
+        with suppress(PerdureError):
+            self.random.choice(actions)()
+
+    def work(self):
+        run, random, moment = self.run, self.random, self.moment
+        for stage in list(run.stages.values()):
+            if stage.queued_at is not None and random.random() < 0.7:
+                self.leased.append((stage.name, leases.grant(run, stage, "w", HandlerOffer(), moment)))
+        if not self.leased:
+            return
+
+        name, token = random.choice(self.leased)
+        ended = [stage.name for stage in run.stages.values() if stage.status.is_terminal]
+        more = random_stages(random, f"{name}.", ended or [name])
+        if random.random() < 0.2:
+            results.spawn(run, token, [Stage(**each) for each in more], Notes(), moment)
+            return
+
+        self.leased.remove((name, token))
+        successes = [
+            {"output_json": "1"},
+            {"output_json": "1", "append": more},
+            {"await_approval": {}, "append": more},
+        ]
+        outcome = random.choice([{"failure": {}}, *({"success": each} for each in successes)])
+        results.report(run, token, Result(**outcome), "digest", moment)
+
+    def pass_time(self):
+        self.moment.now += 30
+        for stage in list(self.run.stages.values()):
+            runs.wake(self.run, stage, self.moment)
+
+    def check(self):
+        run = self.run
+        still_open = [stage for stage in run.stages.values() if not stage.status.is_terminal]
+        assert (run.open_count, run.status.is_terminal) == (len(still_open), not still_open)
+        assert not still_open or any(stage.status != "PENDING" for stage in still_open)
+        if run.status == "COMPLETED":
+            assert {stage.status for stage in run.stages.values()} <= {"COMPLETED", "SKIPPED"}
+
+        for stage in still_open:
+            parent, awaited = run.parent_of(stage), list(run.at(stage.waits_for))
+            assert parent is None or not parent.settled
+            if stage.status == "PENDING":
+                is_held = parent is not None and not stage.spawned and not parent.status.is_terminal
+                assert is_held or not all(each.settled for each in awaited)
+            else:
+                assert all(each.status.is_terminal for each in awaited)
+
+
+@pytest.mark.parametrize("batch", range(4))
+def test_no_sequence_of_repairs_strands_a_stage_or_lets_one_run_early(batch):
+    for seed in range(batch * 1_000, (batch + 1) * 1_000):
+        life = Life(seed)
+        try:
+            for _ in range(45):
+                life.act()
+                life.check()
+        except Exception as error:
+            error.add_note(f"seed {seed}")
+            raise
