@@ -32,3 +32,8 @@ def test_a_python_block_prints_what_it_says(block, tmp_path):
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_readme_begins_with_a_whole_workflow_in_twelve_lines():
+    first = BLOCKS["README.md-1"]
+    assert ("@app.workflow" in first, len(first.splitlines()) <= 12) == (True, True)

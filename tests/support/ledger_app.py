@@ -58,3 +58,8 @@ def learns_a_secret(secret: str, ctx: Context) -> None:
     ctx.log.info("got %s", secret)
     ctx.save_progress({"done": 7})
     time.sleep(600)
+
+
+@app.workflow
+async def counts_up(rounds: int) -> int:
+    return sum([sum(await asyncio.gather(count(), count())) for _ in range(rounds)])

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from perdure._enums import ErrorCode
 from perdure._errors import Failure, PerdureError
-from perdure._workflow.ordering import order_given_to_as_completed
+from perdure._workflow.ordering import AsCompletedOrder
 
 if TYPE_CHECKING:
     from perdure._workflow.execution import Execution
@@ -104,6 +104,7 @@ class WorkflowLoop(_Loop):  # type: ignore[misc]
         # Held strongly: one that was collected would run its `finally` in the middle of other code.
         self.tasks: dict[asyncio.Task[Any], None] = {}
         self._ready: deque[asyncio.Handle] = deque()
+        self._as_completed = AsCompletedOrder()
         self._misordered: list[tuple[Any, asyncio.Handle]] = []
 
     def run_until_idle(self) -> None:
@@ -156,7 +157,7 @@ class WorkflowLoop(_Loop):  # type: ignore[misc]
         self.tasks[task] = None
         task.add_done_callback(self.tasks.pop)
 
-        if (place := order_given_to_as_completed(coro, sys._getframe(1))) is not None:
+        if (place := self._as_completed.key(coro, sys._getframe(1))) is not None:
             self._misordered.append((place, self._ready[-1]))
         return task
 
@@ -165,7 +166,7 @@ class WorkflowLoop(_Loop):  # type: ignore[misc]
         in_order = iter([handle for _, handle in sorted(self._misordered, key=lambda each: each[0])])
         moved = {id(handle) for _, handle in self._misordered}
         self._ready = deque(next(in_order) if id(handle) in moved else handle for handle in self._ready)
-        self._misordered.clear()
+        self._misordered, self._as_completed = [], AsCompletedOrder()
 
     def call_exception_handler(self, context: dict[str, Any]) -> None:
         # This is also called when a task is collected, which can be anywhere.

@@ -1,0 +1,189 @@
+import asyncio
+
+import pytest
+
+from perdure import Conflict, Context, Failure, Pipeline, workflow
+from tests.support.cluster import execute, statuses
+from tests.support.timed import HOUR
+
+
+@pytest.fixture
+def work(timed):
+    """A handler that fails for the names in `work.broken`, and notes each call in `work.calls`."""
+
+    @timed.handler
+    def do(name: str, ctx: Context):
+        do.calls.append(name)
+        do.keys.append(ctx.idempotency_key)
+        if name in do.broken:
+            raise Failure(f"{name} is broken")
+        return name
+
+    do.calls, do.keys, do.broken = [], [], set()
+    return do
+
+
+def test_a_failed_workflow_goes_on_from_the_step_that_failed(timed, work):
+    @timed.app.workflow
+    async def child():
+        return [await work("b"), await work("c")]
+
+    @timed.app.workflow
+    async def main():
+        return [await work("a"), await child(), await work("d")]
+
+    work.broken.add("c")
+    run = timed.start(Pipeline("p").stage("main", main).stage("after", "echo"))
+    assert run.wait(10).status == "FAILED"
+
+    work.broken.clear()
+    run.rerun()
+    assert run.result(10) == {"main": ["a", ["b", "c"], "d"]}
+    assert (work.calls, work.keys[2]) == (["a", "b", "c", "c", "d"], work.keys[3])
+
+
+def test_parallel_steps_that_finished_are_kept_and_those_that_were_cut_short_go_on(timed, work):
+    @timed.app.workflow
+    async def main():
+        return await asyncio.gather(work("bad"), work("good"), workflow.wait_for_signal("s"))
+
+    work.broken.add("bad")
+    run = timed.start(main)
+    assert statuses(run.wait(10))["s"] == "CANCELLED"
+    good_had_finished = statuses(run.view())["do#2"] == "COMPLETED"
+
+    work.broken.clear()
+    run.rerun()
+    run.signal("s", 1)
+    assert run.result(10) == ["bad", "good", 1]
+    assert work.calls.count("good") == 1 or not good_had_finished
+
+
+def test_it_goes_on_from_the_line_that_failed_once_that_is_mended(timed, work):
+    @timed.app.workflow
+    async def main():
+        first = await work("a")
+        assert not work.broken
+        return [first, await work("b")]
+
+    work.broken.add("the code")
+    run = timed.start(main)
+    assert run.wait(10).error.code == "UNHANDLED_EXCEPTION"
+
+    work.broken.clear()
+    run.rerun()
+    assert (run.result(10), work.calls) == (["a", "b"], ["a", "b"])
+
+
+@pytest.mark.parametrize("broken", ["ship", "the code"])
+def test_a_workflow_that_compensated_is_rerun_only_by_force_or_afresh(timed, work, broken):
+    @timed.app.workflow
+    async def main():
+        await work("reserve")
+        try:
+            assert "the code" not in work.broken
+            return await work("ship")
+        except Exception:
+            await work("release")
+            raise
+
+    work.broken.add(broken)
+    forced, afresh = timed.start(main), timed.start(main)
+    before = forced.wait(10)
+    work.broken.clear()
+    with pytest.raises(Conflict, match=r"went on to start step 'do#\d', perhaps to compensate"):
+        forced.rerun()
+    assert forced.view() == before
+
+    work.calls.clear()
+    forced.rerun(force=True)
+    assert (forced.result(10), work.calls) == ("ship", ["ship"])
+    afresh.rerun("main")
+    assert (afresh.result(10), work.calls) == ("ship", ["ship", "reserve", "ship"])
+
+
+def test_a_timeout_that_failed_it_counts_anew(timed):
+    @timed.app.workflow
+    async def main():
+        async with asyncio.timeout(HOUR):
+            return await workflow.wait_for_signal("s")
+
+    run = timed.start(main)
+    assert run.wait(10).error.code == "TIMEOUT"
+
+    run.rerun()
+    timed.advance(HOUR - 1)
+    assert (run.signal("s", 1), run.result(10)) == ("DELIVERED", 1)
+
+
+def test_a_step_can_be_rerun_by_name_but_not_skipped(timed, work):
+    @timed.app.workflow
+    async def main():
+        await workflow.approval("review")
+        return await work("a")
+
+    run = timed.start(main)
+    with pytest.raises(Conflict, match="is a step of a workflow"):
+        run.skip("review")
+    run.reject("review", reason="Not yet.")
+    assert run.wait(10).status == "FAILED"
+
+    run.rerun("review")
+    run.approve("review")
+    assert run.result(10) == "a"
+
+    with pytest.raises(Conflict, match="went on to start step 'do'"):
+        run.rerun("review")
+    run.rerun("do")
+    assert (run.result(10), work.calls) == ("a", ["a", "a"])
+
+
+def test_skipping_a_workflow_cancels_its_steps(timed):
+    @timed.app.workflow
+    async def main():
+        await workflow.approval("review")
+
+    run = timed.start(Pipeline("p").stage("main", main).stage("after", "echo"))
+    run.skip("main")
+    assert statuses(run.wait(10)) == {"main": "SKIPPED", "after": "COMPLETED", "review": "CANCELLED"}
+
+
+def test_continue_as_new_keeps_the_run_its_context_and_unread_signals_and_nothing_else(timed, work, db):
+    @timed.app.workflow
+    async def count(n: int):
+        workflow.values["seen"] = [*workflow.values.get("seen", []), await workflow.wait_for_signal("s")]
+        listening = asyncio.create_task(workflow.wait_for_signal("other"))
+        await work("a")
+        return [n, listening.done()] if n == 20 else workflow.continue_as_new(n + 1)
+
+    @timed.app.workflow
+    async def main():
+        return await count(1)
+
+    run_id = timed.start(main).id
+    for n in range(19):
+        timed.client.get_run(run_id).signal("s", n, id=str(n))
+    timed.restart(after=1)
+
+    run = timed.client.get_run(run_id)
+    assert (list(run.view().stages), run.signal("s", id="0")) == (["main", "count", "s"], "DUPLICATE")
+    run.signal("s", 19)
+    assert run.result(10) == [20, False]
+    assert (run.view().values["seen"], len(set(work.keys))) == (list(range(20)), 20)
+    assert execute(db, "SELECT count(*) FROM perdure_stages") == [(5,)]
+
+
+def test_a_signal_that_comes_as_it_continues_is_carried_over(timed):
+    @timed.app.workflow
+    async def main(first: bool):
+        listening = asyncio.create_task(workflow.wait_for_signal("s"))
+        if first:
+            await workflow.wait_for_signal("roll over")
+            workflow.continue_as_new(False)
+        return await listening
+
+    run = timed.start(main, True)
+    run.pause()
+    assert [run.signal("roll over"), run.signal("s", "carried")] == ["DELIVERED"] * 2
+    run.resume()
+    assert run.result(10) == "carried"
