@@ -29,7 +29,7 @@ def python(source, *args, **options):
 
 def public_methods(kind):
     return {
-        name: getattr(kind, name) for name in dir(kind) if name[0] != "_" and callable(getattr(kind, name))
+        name: getattr(kind, name) for name in dir(kind) if name[0] != "_" and callable(getattr(kind, name, None))
     }
 
 

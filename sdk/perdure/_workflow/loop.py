@@ -24,11 +24,15 @@ _FORBIDDEN = {
 }
 
 
+class _OutsideWorkflow(PerdureError, AttributeError):
+    """An `AttributeError` too, so that tools which look over the `workflow` object pass by its properties."""
+
+
 def current(what: str, hint: str = "") -> "Execution":
     """The execution whose code is running. `what` is for the error if there is none."""
     loop = asyncio._get_running_loop()
     if not isinstance(loop, WorkflowLoop):
-        raise PerdureError(f"{what} works only inside an @app.workflow{hint}")
+        raise _OutsideWorkflow(f"{what} works only inside an @app.workflow{hint}")
     return loop.execution
 
 
