@@ -29,7 +29,9 @@ def python(source, *args, **options):
 
 def public_methods(kind):
     return {
-        name: getattr(kind, name) for name in dir(kind) if name[0] != "_" and callable(getattr(kind, name, None))
+        name: getattr(kind, name)
+        for name in dir(kind)
+        if name[0] != "_" and callable(getattr(kind, name, None))
     }
 
 

@@ -1,11 +1,12 @@
 import asyncio
+import gc
 import threading
 import time
 
 import pytest
 
 from _processes import wait_until
-from perdure import Conflict, Context, RunCancelled, workflow
+from perdure import Conflict, Context, Failure, RunCancelled, workflow
 from tests.support.cluster import stage_when, statuses
 from tests.support.timed import DAY
 
@@ -178,3 +179,98 @@ def test_eviction_schedules_nothing_not_even_from_finally(cluster):
         run.signal("go")
         run.result(30)
     assert ran == ["a", "b", "c"]
+
+
+def test_a_parent_compensates_though_its_child_fails_to(timed):
+    @timed.app.workflow
+    async def child():
+        try:
+            await workflow.wait_for_signal("never")
+        finally:
+            raise Failure("The undo failed.")
+
+    @timed.app.workflow
+    async def main():
+        try:
+            await child()
+        except (Exception, asyncio.CancelledError):
+            await workflow.call("echo")
+            raise
+
+    run = timed.start(main)
+    run.cancel()
+    assert statuses(run.wait(10)) == {
+        "main": "CANCELLED",
+        "child": "FAILED",
+        "never": "CANCELLED",
+        "echo": "COMPLETED",
+    }
+
+
+def test_a_task_groups_child_is_cancelled_once_and_compensates(timed):
+    async def saga():
+        try:
+            await workflow.call("unserved")
+        finally:
+            await workflow.call("echo")
+
+    @timed.app.workflow
+    async def main():
+        async with asyncio.TaskGroup() as group:
+            group.create_task(saga())
+            await asyncio.sleep(1)
+            await workflow.call("unserved")
+
+    run = timed.start(main)
+    timed.advance(1)
+    run.cancel()
+    assert statuses(run.wait(10))["echo"] == "COMPLETED"
+
+
+def test_compensation_waits_for_every_step_of_a_gather_to_stop(cluster):
+    @cluster.app.workflow
+    async def main():
+        both = asyncio.gather(workflow.call("h"), asyncio.sleep(DAY))
+        await workflow.wait_for_signal("give up")
+        both.cancel()
+        try:
+            await both
+        finally:
+            await asyncio.gather(workflow.call("undo"))
+
+    run = cluster.start(main)
+    slow = cluster.raw.lease()
+    run.signal("give up")
+    assert stage_when(run, "undo", "PENDING").waiting_on == "waiting for stage 'h' to stop"
+
+    cluster.raw.report(slow, released={})
+    cluster.raw.succeed(cluster.raw.lease("undo"))
+
+
+def test_an_abandoned_async_generator_never_runs_in_another_workflow(timed):
+    closed = []
+
+    async def pages():
+        try:
+            yield 1
+        finally:
+            closed.append(workflow.run_id)
+            await workflow.call("echo")
+
+    @timed.app.workflow
+    async def abandons():
+        cycle = [pages()]
+        cycle.append(cycle)
+        await anext(cycle[0])
+
+    @timed.app.workflow
+    async def collects():
+        gc.collect()
+        await asyncio.sleep(1)
+
+    first, second = timed.start(abandons), timed.start(collects)
+    assert (closed, list(first.view().stages), list(second.wait(10).stages)) == (
+        [first.id],
+        ["abandons"],
+        ["collects", "sleep"],
+    )

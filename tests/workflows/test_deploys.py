@@ -292,3 +292,15 @@ def test_workflows_finish_through_sigkills_of_server_and_worker(own_cluster):
     assert len(steps) == 20 * 16
     assert all(outcomes(stage).index("SUCCEEDED") == len(stage.attempts) - 1 for stage in steps)
     assert len(cluster.ledger()) <= 20 * 16 + 3 * 10
+
+
+def test_the_replay_command_passes_code_that_computes_with_a_secret(own_cluster, tmp_path):
+    cluster = own_cluster()
+    (tmp_path / "shop.py").write_text(
+        SHOP.replace('"NAME"', '"NAME", timeout=int(workflow.values["seconds"])')
+    )
+    with Worker("shop:app", cluster.address, cwd=tmp_path):
+        stage_when(cluster.start("main", secrets={"seconds": "86400"}), "NAME", "WAITING_FOR_SIGNAL")
+
+    checked = perdure("replay", "shop:app", "--address", cluster.address, cwd=tmp_path)
+    assert (checked.returncode, checked.stdout) == (0, "Open runs checked: 1. Would stall: 0.\n")

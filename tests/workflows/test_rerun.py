@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from perdure import Conflict, Context, Failure, Pipeline, workflow
+from perdure import Conflict, Context, Failure, Pipeline, Retry, workflow
 from tests.support.cluster import execute, statuses
 from tests.support.timed import HOUR
 
@@ -187,3 +187,30 @@ def test_a_signal_that_comes_as_it_continues_is_carried_over(timed):
     assert [run.signal("roll over"), run.signal("s", "carried")] == ["DELIVERED"] * 2
     run.resume()
     assert run.result(10) == "carried"
+
+
+def test_a_step_that_a_cancel_ended_can_be_rerun_by_name(timed):
+    @timed.app.workflow
+    async def main():
+        return (await workflow.approval("review")).by
+
+    run = timed.start(main)
+    run.cancel()
+    run.wait(10)
+
+    run.rerun("review")
+    run.approve("review", by="manager")
+    assert run.result(10) == "manager"
+
+
+def test_a_workflow_that_is_retried_gets_its_signals_again(timed, work):
+    @timed.app.workflow(retry=Retry())
+    async def main():
+        return await work(await workflow.wait_for_signal("s"))
+
+    work.broken.add("paid")
+    run = timed.start(main)
+    run.signal("s", "paid")
+    timed.advance()
+    work.broken.clear()
+    assert run.result(10) == "paid"

@@ -19,6 +19,7 @@ from perdure import (
     Stage,
     workflow,
 )
+from perdure.testing import replay
 from tests.support.cluster import statuses
 from tests.support.timed import DAY, HOUR, at
 
@@ -322,3 +323,53 @@ def test_mistakes_outside_a_workflow_are_refused_at_once():
 
         @app.workflow
         async def main(ctx: Context): ...
+
+
+def test_sys_exit_fails_the_workflow_and_not_the_worker(timed):
+    @timed.app.workflow
+    async def main():
+        raise SystemExit(2)
+
+    assert timed.start(main).wait(10).error.message == "SystemExit: 2"
+    assert timed.start("echo").result(10) == {}
+
+
+def test_after_a_delay_now_is_the_present_so_a_sleep_until_a_time_ends_then(timed):
+    @timed.app.workflow
+    async def main():
+        await workflow.wait_for_signal("go")
+        await asyncio.sleep((at(DAY) - workflow.now()).total_seconds())
+
+    run = timed.start(main)
+    run.pause()
+    run.signal("go")
+    timed.advance(8 * HOUR)
+    run.resume()
+    assert run.wait(10).ended_at == at(DAY)
+    replay(timed.app, run.history())
+
+
+@pytest.mark.parametrize("container", [list, dict.fromkeys, set, iter])
+def test_as_completed_starts_coroutines_in_the_same_order_on_every_replay(timed, container):
+    @timed.app.workflow
+    async def main():
+        calls = container([asyncio.wait_for(workflow.call("echo", n), 60) for n in range(8)])
+        return [await each for each in asyncio.as_completed(calls)]
+
+    run = timed.start(main)
+    assert [stage.input for stage in run.wait(10).stages.values() if stage.handler == "echo"] == list(
+        range(8)
+    )
+    for _ in range(5):
+        replay(timed.app, run.history())
+
+
+def test_a_run_that_a_workflow_starts_masks_its_secrets_too(timed):
+    @timed.app.workflow
+    async def main():
+        await workflow.call("echo", name=f"use {workflow.values['token']}")
+        return await workflow.start("echo", workflow.values["token"])
+
+    run = timed.start(main, secrets={"token": "hunter2"})
+    assert timed.client.get_run(run.result(10)).view().stages["echo"].input == "[REDACTED]"
+    assert "hunter2" not in str(run.history())

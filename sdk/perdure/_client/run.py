@@ -75,11 +75,18 @@ class BaseRun(Driven):
         return [views.log_entry(entry) for entry in (yield from pages("ListLogs", request, "entries"))]
 
     @operation
-    def history(self) -> Steps[dict[str, Any]]:
-        """The histories of the run's workflows, as plain JSON with no secret in it, for `testing.replay`."""
+    def history(self, *, unmasked: bool = False) -> Steps[dict[str, Any]]:
+        """The histories of the run's workflows, as plain JSON with no secret in it, for `testing.replay`.
+
+        `unmasked` leaves the secrets in, for code that computes with them. Never commit that.
+        """
         run = (yield Call("GetRun", wire.GetRunRequest(run_id=self.id, page_token=_PAST_THE_STAGES))).run
         pieces: dict[int, list[bytes]] = {}
-        for piece in (yield from pages("GetHistory", wire.GetHistoryRequest(run_id=self.id), "pieces")):
+        for piece in (
+            yield from pages(
+                "GetHistory", wire.GetHistoryRequest(run_id=self.id, unmasked=unmasked), "pieces"
+            )
+        ):
             pieces.setdefault(piece.position, []).append(piece.data)
 
         tick = views.run_summary(run).scheduled_for

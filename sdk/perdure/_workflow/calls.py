@@ -26,6 +26,8 @@ def step(
     execution = current(what)
     _check(stage._message, kind)
     new = wire.NewStep(stage=stage._message, start_run=start_run)
+    # It may be awaited by another task, which does not see the error that this one is handling.
+    execution.note_handling(new)
 
     async def awaited(_call_number: int) -> Any:
         output_json = await execution.ask(kind, target, new, input_codec)

@@ -126,6 +126,9 @@ class Execution:
         self._muted, self.is_broken = True, False
         for _ in range(_DRAIN_ROUNDS):
             if not self._loop.tasks:
+                self._loop.close_generators()
+                self._loop.run_until_idle()
+            if not self._loop.tasks:
                 return
             for task in list(self._loop.tasks):
                 task.cancel()
@@ -160,11 +163,14 @@ class Execution:
     def next_number(self) -> int:
         return next(self._loop.numbers)
 
-    def _record(self, kind: int, target: str, new: wire.NewStep, input_codec: Codec) -> int:
-        # A step that is asked for while an error is being handled may be its compensation.
+    def note_handling(self, new: wire.NewStep) -> None:
+        """A step that is made while an error is being handled may be its compensation."""
         if (handling := sys.exception()) is not None:
             vars(handling).setdefault(_MET_AT, self.met_at(handling))
+            new.may_compensate = True
 
+    def _record(self, kind: int, target: str, new: wire.NewStep, input_codec: Codec) -> int:
+        self.note_handling(new)
         self._step_count += 1
         new.entry = self.entries
         if not self._muted:
@@ -256,6 +262,10 @@ class Execution:
         stopped = list(self._awaited)
         self._loop.call_soon(self.main.cancel)
         self._loop.run_until_idle()
+
+        while reached := [n for n in stopped if getattr(self._awaited.get(n), "is_given_up", False)]:
+            self._end_awaits(reached)
+            self._loop.run_until_idle()
         self._end_awaits(stopped)
 
     def _end_awaits(self, numbers: list[int]) -> None:

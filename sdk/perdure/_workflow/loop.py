@@ -6,6 +6,7 @@ import itertools
 import sys
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from perdure._enums import ErrorCode
@@ -107,21 +108,41 @@ class WorkflowLoop(_Loop):  # type: ignore[misc]
         self.numbers = itertools.count(1)
         # Held strongly: one that was collected would run its `finally` in the middle of other code.
         self.tasks: dict[asyncio.Task[Any], None] = {}
+        self._generators: list[Any] = []
+        self._prune_at = 16
         self._ready: deque[asyncio.Handle] = deque()
         self._as_completed = AsCompletedOrder()
         self._misordered: list[tuple[Any, asyncio.Handle]] = []
 
     def run_until_idle(self) -> None:
+        hooks = sys.get_asyncgen_hooks()
+        sys.set_asyncgen_hooks(firstiter=self._hold_generator, finalizer=None)
         asyncio._set_running_loop(self)
         try:
             while self._ready and not self.execution.is_broken:
                 handle = self._ready.popleft()
                 if not handle.cancelled():
-                    handle._run()
+                    # These two escape a task, but it has kept them as its exception like any other.
+                    with suppress(SystemExit, KeyboardInterrupt):
+                        handle._run()
                 if self._misordered:
                     self._restore_order()
         finally:
             asyncio._set_running_loop(None)
+            sys.set_asyncgen_hooks(*hooks)
+
+    def close_generators(self) -> None:
+        """Make tasks that finish the async generators which the code left half way."""
+        generators, self._generators = self._generators, []
+        for generator in generators:
+            if generator.ag_frame is not None:
+                self.create_task(_close(generator))
+
+    def _hold_generator(self, generator: Any) -> None:
+        if len(self._generators) >= self._prune_at:
+            self._generators = [each for each in self._generators if each.ag_frame is not None]
+            self._prune_at = 2 * len(self._generators) + 16
+        self._generators.append(generator)
 
     def fire(self, timer: Timer) -> None:
         timer.on_cancel = None
@@ -185,6 +206,11 @@ class WorkflowLoop(_Loop):  # type: ignore[misc]
 
     def is_closed(self) -> bool:
         return False
+
+
+async def _close(generator: Any) -> None:
+    with suppress(Exception):
+        await generator.aclose()
 
 
 for _what, _methods in _FORBIDDEN.items():

@@ -4,6 +4,8 @@ A coroutine's hash can't be changed, so the loop asks here for the order that th
 """
 
 import asyncio
+from collections.abc import Collection
+from contextlib import suppress
 from types import FrameType
 from typing import Any
 
@@ -13,6 +15,7 @@ from perdure._errors import InvalidRequest
 # Where the tasks are made, before Python 3.13 and since, and what the argument is called there.
 _ARGUMENT_IN = {"as_completed": "fs", "_AsCompletedIterator.__init__": "aws"}
 _FRAMES_BETWEEN = 4
+_DEPTH = 4
 
 
 class AsCompletedOrder:
@@ -31,20 +34,27 @@ class AsCompletedOrder:
         return None
 
     def _key(self, coroutine: Any, given: Any) -> tuple[int, str]:
-        if isinstance(given, list | tuple):
+        if isinstance(given, Collection) and not isinstance(given, set | frozenset):
             if given is not self._listed or id(coroutine) not in self._index:
                 self._listed, self._index = given, {id(each): index for index, each in enumerate(given)}
             return self._index[id(coroutine)], ""
 
-        # An iterator is used up by now. Coroutines that have the same code and arguments may go in any order.
-        arguments = getattr(getattr(coroutine, "cr_frame", None), "f_locals", {})
-        if isinstance(number := arguments.get("_call_number"), int):
-            return number, ""
-        return 0, repr([getattr(coroutine, "__qualname__", ""), *map(_describe, arguments.values())])
+        # An iterator is used up by now, and a set never had an order.
+        # Coroutines that have the same code and arguments may go in any order.
+        return 0, _describe(coroutine, _DEPTH)
 
 
-def _describe(value: Any) -> str:
-    try:
+def _describe(value: Any, depth: int) -> str:
+    """Text that tells values apart, and does not depend on their addresses."""
+    frame = getattr(value, "cr_frame", None)
+    if frame is not None and "_call_number" in frame.f_locals:
+        return f"{frame.f_locals['_call_number']:012}"
+
+    with suppress(InvalidRequest):
         return PLAIN.encode(value, "an argument")
-    except InvalidRequest:
-        return getattr(value, "__qualname__", type(value).__name__)
+
+    members = frame.f_locals if frame is not None else getattr(value, "__dict__", {})
+    name: str = getattr(value, "__qualname__", type(value).__name__)
+    if depth == 0 or callable(value):
+        return name
+    return name + repr([_describe(each, depth - 1) for key, each in members.items() if key != "self"])

@@ -34,7 +34,7 @@ class Asked:
         return describe(self.kind, self.target)
 
     def difference(self, recorded: wire.RecordedStep) -> str | None:
-        if (self.kind, self.target) != (recorded.kind, recorded.target):
+        if self.kind != recorded.kind or _first_difference(recorded.target, self.target, ""):
             return f"the code now asks for {self}"
 
         before, now = recorded.input_json or "null", self.new.stage.input_json or "null"

@@ -120,12 +120,14 @@ class ReadStageResponse(_message.Message):
     def __init__(self, text: _Optional[str] = ..., attempts: _Optional[_Iterable[_Union[_run_pb2.Attempt, _Mapping]]] = ..., next_page_token: _Optional[str] = ...) -> None: ...
 
 class GetHistoryRequest(_message.Message):
-    __slots__ = ("run_id", "page_token")
+    __slots__ = ("run_id", "page_token", "unmasked")
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
     PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    UNMASKED_FIELD_NUMBER: _ClassVar[int]
     run_id: str
     page_token: str
-    def __init__(self, run_id: _Optional[str] = ..., page_token: _Optional[str] = ...) -> None: ...
+    unmasked: bool
+    def __init__(self, run_id: _Optional[str] = ..., page_token: _Optional[str] = ..., unmasked: _Optional[bool] = ...) -> None: ...
 
 class GetHistoryResponse(_message.Message):
     __slots__ = ("pieces", "next_page_token")

@@ -38,9 +38,18 @@ def replay(target: Target, address: Address = DEFAULT_ADDRESS, timeout: Timeout 
 
 def _check(app: App, client: Client, run_id: str, others: set[str]) -> bool:
     """Return whether the run has an open workflow of this app. The names of others are added to `others`."""
+    try:
+        return _replay_open(app, client, run_id, others, unmasked=True)
+    except HistoryMismatch:
+        # The true history decides, but what is printed comes from the masked one.
+        _replay_open(app, client, run_id, others, unmasked=False)
+        raise HistoryMismatch("its workflow does not fit its history, in a value that is secret") from None
+
+
+def _replay_open(app: App, client: Client, run_id: str, others: set[str], *, unmasked: bool) -> bool:
     for reads_left in reversed(range(_READS)):
         try:
-            recorded = client.get_run(run_id).history()
+            recorded = client.get_run(run_id).history(unmasked=unmasked)
             break
         except NotFound:
             return False

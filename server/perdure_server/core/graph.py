@@ -146,7 +146,9 @@ def _end_run(run: Run, moment: Moment) -> None:
             run.failed_position, stage.error = stage.position, _DOOMED
             moment.touch(run, stage)
 
-    if run.status is RunStatus.CANCELLING:
+    # A rerun of a workflow's compensation reopens the run, but the workflow is still being cancelled.
+    was_cancelled = any(stage.status is StageStatus.CANCELLED for stage in run.at(run.top_level))
+    if run.status is RunStatus.CANCELLING or was_cancelled:
         run.status = RunStatus.CANCELLED
     else:
         run.status = RunStatus.COMPLETED if run.failed_position is None else RunStatus.FAILED

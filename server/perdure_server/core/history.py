@@ -13,6 +13,7 @@ from perdure_server.core.moment import Moment, Payload, PayloadKey
 
 # Room for a record's numbers, names and framing.
 _RECORD_OVERHEAD = 48
+_STALE_SECONDS = 1
 
 
 def begin(run: Run, stage: Stage, moment: Moment) -> None:
@@ -33,14 +34,38 @@ def enter_outcome(run: Run, stage: Stage, moment: Moment) -> None:
     if step.entry is not None:
         return
 
-    # The code needs no word of a wait that it gave up, nor of what its own cancellation ended.
-    unspoken = stage.status is StageStatus.CANCELLED and (
-        not stage.handler or owner.workflow.cancel_entry == NO_ENTRY
+    # The code needs no word of a wait that it gave up, nor of how the steps ended that its own
+    # cancellation stopped: it would begin to compensate, only to be cancelled in that.
+    unspoken = (
+        owner.workflow.cancel_entry == NO_ENTRY if stage.handler else stage.status is StageStatus.CANCELLED
     )
     if unspoken or owner.status.is_terminal:
         step.entry = NO_ENTRY
     else:
         step.entry, step.entry_at = _enter(run, owner, stage.position, moment)
+
+
+def bring_up_to_date(run: Run, stage: Stage, moment: Moment) -> None:
+    """After a pause or an outage, the entries that the code has yet to see take the present time.
+
+    Its timers count from now, so `now()` must not be far behind.
+    """
+    workflow = stage.workflow
+    assert workflow is not None
+    unseen = range(workflow.consumed + 1, workflow.entry_count + 1)
+    if not unseen or moment.now - _time_of(run, stage, unseen[0]) < _STALE_SECONDS:
+        return
+
+    workflow.last_entry_at = now = max(workflow.last_entry_at, moment.now)
+    for number in unseen:
+        child = _step_of(run, stage, number)
+        if child is not None and child.step is not None:
+            child.step.entry_at = now
+            moment.touch(run, child)
+        elif number == 1:
+            workflow.started_at = now
+        else:
+            workflow.cancel_entry_at = now
 
 
 def enter_cancellation(run: Run, stage: Stage, moment: Moment) -> None:
@@ -154,21 +179,20 @@ def _entry_draft(run: Run, stage: Stage, number: int) -> Draft:
     entry = draft.record.entry
 
     if number == 1:
-        time, entry.started.seed = workflow.started_at, workflow.seed
+        entry.started.seed = workflow.seed
         draft.payload = (run.id, stage.position, Payload.INPUT.value) if stage.input_size else None
         draft.context = (run.id, stage.position, Payload.CONTEXT.value) if workflow.context_size else None
         draft.size += stage.input_size + workflow.context_size * 4 // 3
-    elif (position := _entries(run, stage)[number - 1]) is None:
-        time = workflow.cancel_entry_at
-        entry.cancelled.SetInParent()
+    elif child := _step_of(run, stage, number):
+        _describe_outcome(run, child, draft)
     else:
-        time = _describe_outcome(run, run.stages[position], draft)
+        entry.cancelled.SetInParent()
 
-    entry.time.FromMicroseconds(round(time * 1e6))
+    entry.time.FromMicroseconds(round(_time_of(run, stage, number) * 1e6))
     return draft
 
 
-def _describe_outcome(run: Run, child: Stage, draft: Draft) -> float:
+def _describe_outcome(run: Run, child: Stage, draft: Draft) -> None:
     assert child.step is not None
     ended = draft.record.entry.step_ended
     ended.step = child.step.number
@@ -182,15 +206,24 @@ def _describe_outcome(run: Run, child: Stage, draft: Draft) -> float:
         ended.error.CopyFrom(run_pb2.Error.FromString(error))
         ended.error.ClearField("traceback")
         draft.size += len(error)
-    return child.step.entry_at
 
 
-def _entries(run: Run, stage: Stage) -> list[int | None]:
-    """For each entry in order, the position of the step that it is about, if any."""
+def _time_of(run: Run, stage: Stage, number: int) -> float:
+    assert stage.workflow is not None
+    child = _step_of(run, stage, number)
+    if child is not None and child.step is not None:
+        return child.step.entry_at
+    return stage.workflow.started_at if number == 1 else stage.workflow.cancel_entry_at
+
+
+def _step_of(run: Run, stage: Stage, number: int) -> Stage | None:
+    """The step that this entry is about, if any."""
     assert stage.workflow is not None
     if stage.entries is None:
         stage.entries = [None] * stage.workflow.entry_count
         for child in run.at(stage.children):
             if child.step is not None and child.step.entry:
                 stage.entries[child.step.entry - 1] = child.position
-    return stage.entries
+
+    position = stage.entries[number - 1]
+    return None if position is None else run.stages[position]

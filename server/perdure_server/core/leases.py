@@ -28,6 +28,7 @@ def grant(run: Run, stage: Stage, worker_id: str, offer: HandlerOffer, moment: M
     if offer.workflow or stage.workflow is not None:
         if stage.workflow is None:
             history.begin(run, stage, moment)
+        history.bring_up_to_date(run, stage, moment)
         if stage.deadline is None and timeout is not None:
             stage.deadline = moment.now + timeout
         timeout = None

@@ -75,6 +75,8 @@ class Workflow:
     cancel_entry_at: float = 0.0
     failed_at: int = 0
     stalls: int = 0
+    # The positions of steps that its code has cancelled, and that may not have stopped.
+    unstopped: list[int] = field(default_factory=list)
 
 
 @dataclass(slots=True)
@@ -274,6 +276,17 @@ class Run:
             stage.settled_prerequisites = stage.settled_children = 0
         self.index(stages)
 
+    def unindex_children(self, parent: Stage, removed: Sequence[Stage]) -> None:
+        """Let go of all that was under `parent`, provided that nothing else waits for any of it."""
+        for stage in removed:
+            del self.stages[stage.position], self.by_name[stage.name]
+            self.former_completions[stage.name] = stage.completions
+        parent.children, parent.settled_children = [], 0
+
+        # Numbering starts again, unless so many names remain that finding the free ones would be slow.
+        if len(removed) * 10 >= len(self.stages):
+            self.name_counts = {}
+
     def note_wait(self, stage: Stage) -> None:
         if stage.signal is not None and stage.status is StageStatus.WAITING_FOR_SIGNAL:
             heappush(self.signal_waits.setdefault(stage.signal, []), stage.position)
@@ -281,8 +294,8 @@ class Run:
     def first_waiting_for(self, signal: str) -> Stage | None:
         candidates = self.signal_waits.get(signal, [])
         while candidates:
-            stage = self.stages[candidates[0]]
-            if stage.status is StageStatus.WAITING_FOR_SIGNAL:
+            stage = self.stages.get(candidates[0])
+            if stage is not None and stage.status is StageStatus.WAITING_FOR_SIGNAL:
                 return stage
             heappop(candidates)
         return None

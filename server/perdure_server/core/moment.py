@@ -66,6 +66,8 @@ class Changes:
     context_keys: set[tuple[str, str]] = field(default_factory=set)
     # Each is a run's id and the JSON of a secret.
     masks: set[tuple[str, str]] = field(default_factory=set)
+    # Each is a new run's id, and the id of the run whose secrets it may have been given.
+    inherited_masks: list[tuple[str, str]] = field(default_factory=list)
     logs: list[LogLine] = field(default_factory=list)
     dropped_stages: list[tuple[str, int]] = field(default_factory=list)
     # Each stands for its stage's attempts up to that number.

@@ -36,12 +36,21 @@ def rerun(run: Run, stage_name: str, moment: Moment, *, force: bool) -> None:
 
 
 def restart(run: Run, workflow: Stage, moment: Moment) -> None:
-    """Take away an open workflow's steps and history. The signals that they took stay taken."""
-    for stage in run.subtree(workflow):
-        stage.signal_number = None
+    """Take away an open workflow's steps and history, and give back the signals that they took."""
+    _, *below = run.subtree(workflow)
+    still_open = sum(not stage.status.is_terminal for stage in below)
     _remove(run, run.at(workflow.children), moment)
     workflow.workflow = None
-    rework(run, moment)
+
+    # Usually no edge leads out of it, and then the rest of the run need not be looked at.
+    neighbours = (other for stage in below for other in run.at([*stage.dependents, *stage.waits_for]))
+    if all(other.removed for other in neighbours):
+        run.unindex_children(workflow, below)
+        run.stage_count -= len(below)
+        run.open_count -= still_open
+        run.generation += 1
+    else:
+        rework(run, moment)
 
 
 def skip(run: Run, stage_name: str, moment: Moment) -> None:

@@ -46,9 +46,10 @@ class Plan:
             if below.step is not None and owner.workflow is not None:
                 self.reopened.add(below)
                 if below.step.entry or owner.status.is_terminal:
-                    self._rewind(
-                        owner, below.step.entry or owner.workflow.failed_at or owner.workflow.consumed + 1
+                    ended_at = (
+                        owner.workflow.cancel_entry or owner.workflow.failed_at or owner.workflow.consumed + 1
                     )
+                    self._rewind(owner, below.step.entry or ended_at)
             below, owner = owner, self.run.parent_of(owner)
 
     def _rewind(self, owner: Stage, entry: int) -> None:

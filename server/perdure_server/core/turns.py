@@ -126,10 +126,34 @@ def _suspend(
     is_behind = turn.more or workflow.consumed < workflow.entry_count
     stages.move(run, stage, StageStatus.READY if is_behind else StageStatus.SUSPENDED, moment)
 
+    recorded = len(stage.children)
+    graph.advance(
+        run,
+        _cancel_steps(run, stage, [each for each in turn.cancels if each.step <= recorded], moment),
+        moment,
+    )
+    _hold_back_compensation(run, workflow, turn, planned)
+
     changed = _add_steps(run, stage, workflow, turn, planned, moment)
-    changed += _cancel_steps(run, stage, turn.cancels, moment)
+    changed += _cancel_steps(run, stage, [each for each in turn.cancels if each.step > recorded], moment)
     graph.advance(run, changed, moment)
     graph.deliver_unread_signals(run, moment)
+
+
+def _hold_back_compensation(
+    run: Run, workflow: Workflow, turn: TurnResult, planned: list[definitions.Planned]
+) -> None:
+    """`gather` raises when its first step has stopped, so the await alone would not keep the order."""
+    unstopped = (run.stages.get(position) for position in workflow.unstopped)
+    workflow.unstopped = [
+        step.position
+        for step in unstopped
+        if step and step.step and step.step.given_up_at and not step.settled
+    ]
+
+    for new, place in zip(turn.steps, planned, strict=True):
+        if new.may_compensate and new.stage.handler and workflow.unstopped:
+            place.waits_for, place.spec.run_if_failed = list(workflow.unstopped), True
 
 
 def _add_steps(
@@ -180,6 +204,7 @@ def _start_run(run: Run, child: Stage, pipeline: pipeline_pb2.Pipeline, moment: 
         child.error = failures.describe(failures.from_refusal(error)).SerializeToString()
         stages.end(run, child, StageStatus.FAILED, moment)
     else:
+        moment.changes.inherited_masks.append((started.id, run.id))
         stages.keep_output(run, child, json.dumps(started.id), moment)
         stages.end(run, child, StageStatus.COMPLETED, moment)
 
@@ -193,6 +218,8 @@ def _cancel_steps(run: Run, stage: Stage, cancels: Sequence[wire.CancelStep], mo
             moment.touch(run, child)
             waits.give_back_signal(run, child, moment)
             unwanted.append(child)
+            if stage.workflow is not None and child.handler:
+                stage.workflow.unstopped.append(child.position)
     return cancelling.cancel(run, unwanted, moment)
 
 
@@ -241,9 +268,10 @@ def _continue_as_new(run: Run, stage: Stage, input_json: str, moment: Moment) ->
         moment.keep(run, stage, Payload.INPUT, input_json)
 
     # Its old steps are deleted, not hidden as by a rerun, so that it can go on for years in bounded space.
-    moment.changes.dropped_stages += [
-        (run.id, each.position) for each in run.subtree(stage) if each is not stage
-    ]
+    _, *below = run.subtree(stage)
+    for each in below:
+        each.signal_number = None
+        moment.changes.dropped_stages.append((run.id, each.position))
     moment.changes.dropped_attempts.append((run.id, stage.position, stage.attempt_count - limits.TURNS_SHOWN))
     run.era += 1
     stages.move(run, stage, StageStatus.READY, moment)

@@ -1,5 +1,6 @@
 """Writes what a batch of decisions changed, with one statement per table."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 import sqlalchemy as sa
@@ -52,6 +53,7 @@ def write(connection: Connection, changes: Changes, receipts: Sequence[Receipt])
         connection, tables.signals, [rows.signal_row(key[0], each) for key, each in changes.signals.items()]
     )
     bulk.upsert(connection, tables.masks, [rows.mask_row(*mask) for mask in changes.masks])
+    _inherit_masks(connection, changes)
     bulk.insert(connection, tables.logs, [rows.log_row(line) for line in changes.logs])
     bulk.insert(connection, tables.labels, label_rows)
     # If another server has just answered the same request, this fails, and the retry finds its receipt.
@@ -60,6 +62,18 @@ def write(connection: Connection, changes: Changes, receipts: Sequence[Receipt])
     _drop(connection, changes)
     for run in changes.deleted_runs.values():
         _delete(connection, run)
+
+
+def _inherit_masks(connection: Connection, changes: Changes) -> None:
+    givers = sorted({(giver,) for _, giver in changes.inherited_masks})
+    masks = defaultdict(list)
+    for giver, digest, secret in bulk.select(connection, tables.masks, givers):
+        masks[giver].append((digest, secret))
+    bulk.upsert(
+        connection,
+        tables.masks,
+        [(heir, *mask) for heir, giver in changes.inherited_masks for mask in masks[giver]],
+    )
 
 
 def _drop(connection: Connection, changes: Changes) -> None:

@@ -33,7 +33,7 @@ def get_history(look: Look, request: wire.GetHistoryRequest) -> wire.GetHistoryR
         raise Conflict(f"the history of run {run.id} was rewritten while it was being read")
 
     reads.fill(look.connection, [run])
-    masker = Masker.of_run(look.connection, run.id, numbered=True)
+    masker = None if request.unmasked else Masker.of_run(look.connection, run.id, numbered=True)
     response, room = wire.GetHistoryResponse(), limits.REPLY_BYTES
     data: dict[int, list[bytes]] = {}
 
@@ -56,7 +56,7 @@ def _parse(page_token: str) -> _Place:
     return _Place(*map(int, page_token.split()))
 
 
-def _parts(look: Look, run: Run, start: _Place, masker: Masker) -> Iterator[tuple[_Place, bytes]]:
+def _parts(look: Look, run: Run, start: _Place, masker: Masker | None) -> Iterator[tuple[_Place, bytes]]:
     """Serialized messages that merge, when joined, into each workflow's history."""
     for stage in run.stages.values():
         if stage.workflow is not None and stage.position >= start.position:
@@ -65,12 +65,12 @@ def _parts(look: Look, run: Run, start: _Place, masker: Masker) -> Iterator[tupl
 
 
 def _parts_of(
-    look: Look, run: Run, stage: Stage, place: _Place, masker: Masker
+    look: Look, run: Run, stage: Stage, place: _Place, masker: Masker | None
 ) -> Iterator[tuple[_Place, bytes]]:
     assert stage.workflow is not None
     # It goes last, so that it is as new as the records, which may grow between pages.
     summary = wire.WorkflowHistory(
-        stage=stage.name,
+        stage=masker.text(stage.name) if masker else stage.name,
         handler=stage.handler,
         status=f"STAGE_STATUS_{stage.status}",
         replay_until=stage.workflow.consumed,
@@ -81,7 +81,8 @@ def _parts_of(
         page := history.page(run, stage, place.entries, place.steps, limits.MIB, at_least_one=True)
     ).drafts:
         for record in page.records(reads.payloads(look.connection, set(page.payload_keys()))):
-            _mask(record, masker)
+            if masker is not None:
+                _mask(record, masker)
             yield place, wire.WorkflowHistory(records=[record]).SerializeToString(deterministic=True)
             is_step = record.HasField("step")
             place = place._replace(
@@ -96,6 +97,11 @@ def _mask(record: HistoryRecord, masker: Masker) -> None:
         if text := getattr(message, field):
             setattr(message, field, masker.json(text))
 
+    if record.HasField("step"):
+        record.step.stage, record.step.target = (
+            masker.text(record.step.stage),
+            masker.text(record.step.target),
+        )
     if ended.HasField("error"):
         ended.error.MergeFrom(masker.error(ended.error.SerializeToString()) or ended.error)
     for key, text in list(started.values_json.items()):
@@ -110,4 +116,6 @@ def _hidden(secret: Any, masker: Masker) -> Any:
         return {masker.text(key): _hidden(value, masker) for key, value in secret.items()}
     if isinstance(secret, list):
         return [_hidden(value, masker) for value in secret]
-    return masked if isinstance(secret, str) and (masked := masker.text(secret)) != secret else REDACTED
+    if isinstance(secret, str):
+        return masked if (masked := masker.text(secret)) != secret else REDACTED
+    return secret if secret is None else type(secret)(1)
