@@ -18,6 +18,7 @@ def labels(figures: list[dict[str, Any]]) -> set[tuple[str, str]]:
 def test_every_scenario_reports_its_figures_as_json() -> None:
     tiny = ["--repeats", "1", "--seconds", "0.2", "--fanout", "5", "20"]
     tiny += ["--waiting", "7", "--timers", "120", "--days", "5"]
+    tiny += ["--history", "3", "12", "--gather", "15", "--suspended", "9"]
     command = [sys.executable, str(ROOT / "tools" / "bench"), *tiny, "--no-peers", "--json"]
     report = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
 
@@ -26,9 +27,18 @@ def test_every_scenario_reports_its_figures_as_json() -> None:
     signal, waiting, timers, environment = (
         report["scenarios"][name] for name in ("signal", "waiting", "timers", "environment")
     )
+    history, gather, suspended = (report["scenarios"][name] for name in ("history", "gather", "suspended"))
 
-    assert labels(steps["figures"]) == {("Perdure", "steps_per_second"), ("Perdure", "latency_ms")}
-    assert steps["ratios"] == []
+    assert labels(steps["figures"]) == {
+        ("Perdure", "steps_per_second"),
+        ("Perdure", "latency_ms"),
+        ("Perdure workflow", "steps_per_second"),
+        ("Perdure workflow", "latency_ms"),
+    }
+    assert labels(steps["ratios"]) == {
+        ("Perdure workflow / Perdure", "steps_per_second"),
+        ("Perdure workflow / Perdure", "latency_ms"),
+    }
     assert "SKIPPED Restate: --no-peers was given." in steps["notes"]
 
     assert labels(idle["figures"]) == {
@@ -60,6 +70,19 @@ def test_every_scenario_reports_its_figures_as_json() -> None:
         ("start", "seconds"),
         ("5 days", "seconds"),
     }
+
+    assert labels(history["figures"]) == {
+        ("3 steps", "ms_per_step"),
+        ("12 steps", "ms_per_step"),
+        ("cold replay of 3", "seconds"),
+        ("cold replay of 12", "seconds"),
+    }
+    assert labels(history["ratios"]) == {("12 steps / 3 steps", "ms_per_step")}
+
+    assert labels(gather["figures"]) == {("15 steps", "seconds")}
+
+    assert suspended["workload"].startswith("9 workflows")
+    assert labels(suspended["figures"]) == labels(idle["figures"])
 
     for scenario in report["scenarios"].values():
         for figure in scenario["figures"] + scenario["ratios"]:

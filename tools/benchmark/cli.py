@@ -8,7 +8,20 @@ from collections.abc import Callable
 from contextlib import nullcontext
 
 from _processes import postgres_programs, throwaway_postgres
-from benchmark import environment, fanout, idle, long_process, report, signals, steps, timers, waiting
+from benchmark import (
+    environment,
+    fanout,
+    gather,
+    history,
+    idle,
+    long_process,
+    report,
+    signals,
+    steps,
+    suspended,
+    timers,
+    waiting,
+)
 from benchmark.results import Result
 from benchmark.settings import Settings
 
@@ -20,6 +33,9 @@ SCENARIOS: dict[str, Callable[[Settings], Result]] = {
     "waiting": waiting.run,
     "timers": timers.run,
     "environment": environment.run,
+    "history": history.run,
+    "gather": gather.run,
+    "suspended": suspended.run,
 }
 
 
@@ -46,6 +62,9 @@ def _run(arguments: argparse.Namespace) -> None:
             waiting_runs=arguments.waiting,
             timers=arguments.timers,
             days=arguments.days,
+            workflow_lengths=tuple(arguments.history),
+            gather_width=arguments.gather,
+            suspended_workflows=arguments.suspended,
             with_peers=not arguments.no_peers,
         )
         scenarios = {name: SCENARIOS[name] for name in arguments.scenarios or SCENARIOS}
@@ -81,6 +100,16 @@ def _parse_arguments() -> argparse.Namespace:
     add("--waiting", type=int, default=100_000, metavar="N", help="runs that wait (default: %(default)s)")
     add("--timers", type=int, default=10_000, metavar="N", help="timers due at once (default: %(default)s)")
     add("--days", type=int, default=30, metavar="N", help="days that environment runs (default: %(default)s)")
+    add(
+        "--history",
+        type=int,
+        nargs=2,
+        default=[1_000, 10_000],
+        metavar=("SHORT", "LONG"),
+        help="the steps in the two workflows that history compares (default: %(default)s)",
+    )
+    add("--gather", type=int, default=10_000, metavar="N", help="steps in one gather (default: %(default)s)")
+    add("--suspended", type=int, default=100_000, metavar="N", help="idle workflows (default: %(default)s)")
     add("--no-peers", action="store_true", help="neither install nor run other engines")
     add("--json", action="store_true", help="print one JSON document, with every sample")
     arguments = parser.parse_args()
@@ -99,6 +128,12 @@ def _parse_arguments() -> argparse.Namespace:
         parser.error("--timers must be at least 1")
     if arguments.days <= long_process.DAYS_WITHOUT_POLLING:
         parser.error(f"--days must be above {long_process.DAYS_WITHOUT_POLLING}")
+    if not 0 < arguments.history[0] < arguments.history[1]:
+        parser.error("--history needs two lengths above 0, the shorter first")
+    if arguments.gather < 1:
+        parser.error("--gather must be at least 1")
+    if arguments.suspended < 1:
+        parser.error("--suspended must be at least 1")
     if arguments.db == "postgresql" and postgres_programs() is None:
         parser.error("--db postgresql needs PostgreSQL's server programs, and initdb was not found")
     return arguments

@@ -16,6 +16,9 @@ class Settings:
     waiting_runs: int
     timers: int
     days: int
+    workflow_lengths: tuple[int, int]
+    gather_width: int
+    suspended_workflows: int
     with_peers: bool
 
     @property

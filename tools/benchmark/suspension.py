@@ -1,0 +1,26 @@
+"""Telling that a workflow has come to its wait for a signal, without reading its stages."""
+
+import time
+
+from perdure import Client, RunSummary
+
+# Seldom enough that the looking adds little to the server's load.
+_POLL_SECONDS = 0.25
+_TIMEOUT_SECONDS = 1800
+
+
+def is_suspended(run: RunSummary, steps: int) -> bool:
+    """After its steps, the only open stages are the workflow's own and its wait."""
+    return (run.stage_count, run.open_stage_count) == (steps + 2, 2)
+
+
+def wait_for_suspension(client: Client, steps: int) -> None:
+    """Return once the newest run has taken this many steps and waits."""
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
+    while True:
+        [newest] = client.runs(limit=1)
+        if is_suspended(newest, steps):
+            return
+        if newest.is_terminal or time.monotonic() > deadline:
+            raise RuntimeError(f"a workflow did not come to its wait: {newest}")
+        time.sleep(_POLL_SECONDS)
