@@ -3,7 +3,7 @@
 import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
-from random import SystemRandom
+from random import Random
 
 import grpc
 
@@ -45,7 +45,7 @@ async def serving(
         stack.callback(database.close)
         address = listening.bind(server, listen)
 
-        writer = make_writer(Engine(database, lease_seconds, SystemRandom()), database)
+        writer = make_writer(Engine(database, lease_seconds, Random()), database)
         stack.push_async_callback(writer.stop, _WRITER_GRACE_SECONDS)
         backend = Backend(database, writer, Roster(lease_seconds))
         stack.callback(backend.close)

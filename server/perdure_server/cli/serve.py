@@ -1,6 +1,7 @@
 """`perdure server`"""
 
 import asyncio
+import gc
 import signal
 from typing import Annotated
 
@@ -35,4 +36,7 @@ async def _serve(db: str, listen: str, lease_seconds: float) -> None:
     from perdure_server.server import serving
 
     async with serving(db, listen, lease_seconds):
+        # What is loaded by now lives for ever, so the collector need not keep going through it.
+        gc.freeze()
+        gc.set_threshold(20_000)
         await stop.wait()

@@ -22,7 +22,7 @@ def grant(run: Run, stage: Stage, worker_id: str, offer: HandlerOffer, moment: M
     """Begin an attempt at a READY stage."""
     # The stage's own options beat the handler's defaults.
     own = stage.definition
-    options = HandlerOffer(retry=_option("retry", own, offer), poll=_option("poll", own, offer))
+    retry, poll = _option("retry", own, offer), _option("poll", own, offer)
     timeout = _option("timeout_seconds", own, offer)
 
     if offer.workflow or stage.workflow is not None:
@@ -32,9 +32,9 @@ def grant(run: Run, stage: Stage, worker_id: str, offer: HandlerOffer, moment: M
         if stage.deadline is None and timeout is not None:
             stage.deadline = moment.now + timeout
         timeout = None
-    elif options.HasField("poll") and stage.poll_started_at is None:
+    elif poll is not None and stage.poll_started_at is None:
         stage.poll_started_at = moment.now
-        stage.deadline = moment.now + poll_timeout(options.poll)
+        stage.deadline = moment.now + poll_timeout(poll)
     if stage.deadline is not None:
         timeout = min(timeout or inf, max(stage.deadline - moment.now, _SHORTEST_TIMEOUT))
 
@@ -47,7 +47,7 @@ def grant(run: Run, stage: Stage, worker_id: str, offer: HandlerOffer, moment: M
         progress_at=moment.now,
         timeout=timeout,
         progress_timeout=_option("progress_timeout_seconds", own, offer),
-        options=options.SerializeToString(),
+        options=HandlerOffer(retry=retry, poll=poll).SerializeToString() if retry or poll else b"",
     )
     stages.move(run, stage, StageStatus.RUNNING, moment, due_at=lease.expires_at)
     return Token(run.id, stage.position, stage.attempt_count, lease.nonce)

@@ -19,16 +19,16 @@ NO_ENTRY = 0
 class Lease:
     """The attempt that may still report. It outlives its expiry, until something supersedes it."""
 
+    # Its retry and poll, as a serialized offer. Empty with neither.
+    options: bytes
     nonce: str
     worker_id: str
     started_at: float
     expires_at: float
     progress_at: float
-    # The stage's options, or else the defaults that its worker offered.
+    # Like `options`, these are the stage's own, or else the defaults that its worker offered.
     timeout: float | None
     progress_timeout: float | None
-    # Likewise its retry and poll, as a serialized offer. Empty with neither.
-    options: bytes
     # The worker has been heard from. Until then the lease can be lost, but cannot time out.
     confirmed: bool = False
     log_count: int = 0

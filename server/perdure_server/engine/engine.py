@@ -73,7 +73,13 @@ class Engine:
         self._awake_since = None
 
     def step(self, commands: Sequence[Command[Any]], now: float) -> Answers:
-        to_decide = [command for command in commands if not isinstance(command, Withdraw)]
+        to_decide = [command for command in commands if not isinstance(command, Withdraw | Poll)]
+        # A poll needs no transaction unless there may be work for it.
+        for poll in (command for command in commands if isinstance(command, Poll)):
+            self._parking.add(poll)
+            self._dispatcher.add(poll)
+            self._paused_until = self._paused_until if self._in_outage else -inf
+
         answers: Answers = {}
         if to_decide or now >= self.wake_at:
             self._sweep(now)
@@ -145,7 +151,7 @@ class Engine:
             except PerdureError as refusal:
                 answers[command] = refusal
             else:
-                self._park(command)
+                self._parking.add(command)
 
         if background:
             excluded = list(self._quarantined_until)
@@ -165,11 +171,6 @@ class Engine:
             except PerdureError as refusal:
                 answers[command] = refusal
         return answers
-
-    def _park(self, command: Command[Any]) -> None:
-        self._parking.add(command)
-        if isinstance(command, Poll):
-            self._dispatcher.add(command)
 
     def _unpark(self, command: Command[Any]) -> bool:
         was_parked = self._parking.remove(command)

@@ -16,7 +16,8 @@ READERS = 4
 class Database:
     """One connection that writes, used by one thread, and a few that read.
 
-    A `scratch` database is a new one that will be thrown away, so it needs no migration history.
+    A `scratch` database is a new SQLite file that will be thrown away, so it needs no migration history
+    and no waiting for the disk.
     """
 
     def __init__(self, url: str, *, scratch: bool = False) -> None:
@@ -28,6 +29,8 @@ class Database:
         with ExitStack() as opened:
             backend = postgresql if self.shared else sqlite
             self._writer, self._reader = opened.enter_context(backend.engines(parsed, READERS))
+            if scratch:
+                sa.event.listen(self._writer, "connect", sqlite.never_sync)
             try:
                 with self._writer.begin() as connection:
                     backend.prepare_for_migration(connection)

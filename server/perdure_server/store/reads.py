@@ -59,7 +59,6 @@ _SIGNAL_WITH_ID = sa.select(_signal.number).where(
 _HAS_WORK = sa.select(
     sa.exists().where(
         _stage.due_at.is_not(None),
-        _stage.lease_nonce.is_not(None),
         _stage.status.in_(["RUNNING", "CANCELLED"]),
     )
     | sa.exists().where(

@@ -15,6 +15,12 @@ ScheduleKey = tuple[str, str]
 
 _schedule, _tick, _run = tables.schedules.c, tables.ticks.c, tables.runs.c
 _OPEN = [status.value for status in RunStatus if not status.is_terminal]
+_EARLIEST = (
+    sa.select(_schedule.next_at, _schedule.app, _schedule.name)
+    .where(_schedule.next_at.is_not(None))
+    .order_by(_schedule.next_at)
+    .limit(sa.bindparam("limit"))
+)
 
 
 def load(connection: Connection, keys: Sequence[ScheduleKey], lock: str = "") -> list[Schedule]:
@@ -31,11 +37,7 @@ def delete(connection: Connection, app: str, name: str) -> None:
 
 
 def earliest(connection: Connection, limit: int) -> list[tuple[float, str, str]]:
-    query = sa.select(_schedule.next_at, _schedule.app, _schedule.name).where(_schedule.next_at.is_not(None))
-    return [
-        (at, app, name)
-        for at, app, name in connection.execute(query.order_by(_schedule.next_at).limit(limit))
-    ]
+    return [(at, app, name) for at, app, name in connection.execute(_EARLIEST, {"limit": limit})]
 
 
 def with_queued_ticks(connection: Connection) -> list[ScheduleKey]:

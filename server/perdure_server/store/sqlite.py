@@ -32,6 +32,10 @@ def prepare_for_migration(connection: sa.Connection) -> None:
     """The file's lock already keeps other servers out."""
 
 
+def never_sync(connection: sqlite3.Connection, _record: object) -> None:
+    connection.execute("PRAGMA synchronous=OFF")
+
+
 def _lock(path: Path) -> int:
     """Lock a file beside the database. Closing any handle on the database would drop SQLite's own locks."""
     try:
