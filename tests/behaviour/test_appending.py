@@ -171,6 +171,7 @@ def test_an_invalid_spawn_fails_the_spawner(cluster, returns_at_once):
     assert [line.message for line in run.logs()] == ["about to spawn"]
 
 
+@pytest.mark.slow
 def test_a_long_chain_of_appends_completes(cluster):
     depth = 1_100
 

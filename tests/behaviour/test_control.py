@@ -166,6 +166,7 @@ async def test_the_async_client_watches_and_controls_too(cluster):
     assert seen == ["stage 'a'", "stage 'b'", "stage 'c'", None]
 
 
+@pytest.mark.slow
 def test_runs_are_filtered_and_paged(cluster):
     name = str(cluster.folder)
     runs = cluster.client.start_many(

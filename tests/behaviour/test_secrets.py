@@ -119,6 +119,7 @@ def test_short_secrets_are_masked_by_key_alone_and_json_stays_exact(cluster):
     assert cluster.raw.lease().input_json == text
 
 
+@pytest.mark.slow
 def test_a_view_that_masking_makes_larger_still_fits_in_replies(cluster):
     run = cluster.start("h", "abcd" * 500_000, values={"v": "abcd" * 250_000}, secrets={"s": "abcd"})
     view = run.view()

@@ -4,6 +4,8 @@ import signal
 import threading
 import time
 
+import pytest
+
 from _processes import wait_until
 from perdure import Context, Pipeline, Stage
 from tests.support.cluster import outcomes, stage_when
@@ -77,6 +79,7 @@ def test_unfinished_work_restarts_at_once_on_a_new_worker_with_the_same_id(clust
     assert "SHUTDOWN" in events(cluster)
 
 
+@pytest.mark.slow
 def test_a_worker_exits_after_its_drain_though_the_server_is_gone_and_its_loop_is_blocked(own_cluster):
     cluster = own_cluster()
     worker = cluster.worker_process("--drain-seconds", 0.2)
@@ -154,6 +157,7 @@ def test_timing_out_200_sync_handlers_as_they_return_gives_every_slot_back(clust
     assert meeting.status == "COMPLETED"
 
 
+@pytest.mark.slow
 def test_a_thousand_parallel_stages_run_while_the_cli_reads(cluster):
     cluster.worker_process("--slots", 5)
     run = cluster.start(Pipeline("p").add(*(Stage(f"s{n}", "count", depends_on=[]) for n in range(1_000))))

@@ -120,6 +120,7 @@ def pyright_errors(program: Path) -> dict[int, str]:
 
 @pytest.mark.slow
 @pytest.mark.parametrize("errors_in", [mypy_errors, pyright_errors], ids=["mypy", "pyright"])
+@pytest.mark.slow
 def test_the_wrong_lines_are_errors_and_no_others(errors_in, tmp_path):
     program = tmp_path / "program.py"
     program.write_text(PROGRAM)

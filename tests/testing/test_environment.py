@@ -88,6 +88,7 @@ async def test_it_works_in_async_tests_with_a_mock():
         assert fake.await_args.args[0] == Parcel("p-1")
 
 
+@pytest.mark.slow
 def test_watching_a_large_run_moves_time_only_from_one_change_to_the_next():
     pipeline = Pipeline("p").sleep("nap", 60).approval("review", timeout=86400)
     pipeline.add(*(Stage.sleep(f"s{n}", 0, depends_on=[]) for n in range(2_000)))

@@ -206,6 +206,7 @@ async def test_replay_knows_how_a_run_ended_and_works_inside_an_event_loop(timed
         replay(version(goes_on), completed.history())
 
 
+@pytest.mark.slow
 def test_a_large_history_is_paged_for_replay_and_for_export(timed):
     timed.handler(name="inflate")(lambda n: "abcd" * 400_000)
 
@@ -259,6 +260,7 @@ def test_the_replay_command_checks_open_runs_and_changes_nothing(own_cluster, tm
     assert (run.view(), json.loads(cluster.cli("history", run.id).stdout)) == (before, run.history())
 
 
+@pytest.mark.slow
 def test_a_workflow_that_never_yields_is_named_and_other_leases_are_renewed(own_cluster, tmp_path):
     cluster = own_cluster(lease_seconds=3)
     (tmp_path / "shop.py").write_text(SHOP)
@@ -274,6 +276,7 @@ def test_a_workflow_that_never_yields_is_named_and_other_leases_are_renewed(own_
         assert outcomes(other.wait(30).stages["slow"]) == ["SUCCEEDED"]
 
 
+@pytest.mark.slow
 def test_workflows_finish_through_sigkills_of_server_and_worker(own_cluster):
     cluster = own_cluster(lease_seconds=2)
     worker = cluster.worker_process("--slots", 10)

@@ -269,6 +269,7 @@ def test_a_workflows_timeout_limits_all_of_it_and_its_retry_starts_it_afresh(tim
     assert (timed.start(flaky).result(10), starts[1] - starts[0]) == (1, timedelta(seconds=61))
 
 
+@pytest.mark.slow
 def test_a_wide_gather_whose_inputs_outgrow_a_request_completes(cluster):
     @cluster.handler
     def weigh(text: str) -> int:

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from perdure import Client, InvalidRequest, Run
+from perdure import Client, InvalidRequest, Run, RunCancelled
 from perdure_server.cli.options import DEFAULT_ADDRESS, DEFAULT_TIMEOUT, Address, PipelineFile, RunId, Timeout
 from perdure_server.cli.output import plain, print_json
 from perdure_server.cli.pipeline_file import parse_json, read_pipeline, read_stages
@@ -98,8 +98,14 @@ def cancel(
     timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
     """Cancel a run. What it has already done is not undone."""
-    with _run(run_id, address, timeout, f"Cancelled {run_id}.") as run:
+    with _run(run_id, address, timeout) as run:
         run.cancel(force=force)
+        try:
+            run.result(timeout=0)
+        except RunCancelled:
+            typer.echo(f"Cancelled {run_id}.")
+        except TimeoutError:
+            typer.echo(f"Cancelling {run_id}: its workflow may compensate first. Add --force to skip that.")
 
 
 def pause(run_id: RunId, address: Address = DEFAULT_ADDRESS, timeout: Timeout = DEFAULT_TIMEOUT) -> None:
