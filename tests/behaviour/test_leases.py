@@ -187,3 +187,15 @@ def test_a_finished_stage_and_the_lease_on_its_successor_share_a_commit(cluster)
     assert waiting.result(20).tasks[0].stage == "b"
     stages = run.view().stages
     assert stages["b"].attempts[0].started_at == stages["a"].ended_at
+
+
+def test_stages_that_keep_being_lost_together_are_parted_however_late_a_worker_comes(own_cluster):
+    cluster = own_cluster(lease_seconds=0.5)
+    run = cluster.start(Pipeline("p").add(*(Stage(name, "h", depends_on=[]) for name in "abcde")))
+
+    for _ in range(2):
+        assert len(cluster.raw.lease_all()) == 5
+        wait_until(lambda: {stage.status for stage in run.view().stages.values()} == {"READY"})
+
+    assert cluster.raw.lease_all() == []
+    assert cluster.raw.lease().attempt == 3

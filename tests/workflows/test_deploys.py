@@ -1,3 +1,4 @@
+import asyncio
 import json
 
 import pytest
@@ -141,22 +142,22 @@ def test_a_stalled_workflow_is_tried_on_another_worker(cluster):
 
 
 def test_turns_go_to_the_worker_that_has_the_workflow_cached(cluster):
-    starts = []
-
     @cluster.app.workflow
     async def main():
-        starts.append(1)
-        for _ in range(10):
+        # With this much history, the server also waits a moment for a worker that is between two polls.
+        await asyncio.gather(*(asyncio.sleep(0.001) for _ in range(60)))
+        for _ in range(12):
             await workflow.wait_for_signal("s")
 
     for name in "abc":
         cluster.serve(worker_id=name)
     run = cluster.start(main)
-    for n in range(1, 11):
-        wait_until(lambda n=n: run.view().stage_count == n + 1)
+    for n in range(1, 13):
+        wait_until(lambda n=n: run.view().stage_count == 61 + n)
         run.signal("s")
 
-    assert len({turn.worker for turn in run.wait(10).stages["main"].attempts}) == len(starts) == 1
+    turns = run.wait(10).stages["main"].attempts
+    assert (len(turns), len({turn.worker for turn in turns})) == (12, 1)
 
 
 def test_a_history_is_a_file_with_no_secret_that_replay_accepts(timed, tmp_path):

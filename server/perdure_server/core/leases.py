@@ -53,6 +53,23 @@ def grant(run: Run, stage: Stage, worker_id: str, offer: HandlerOffer, moment: M
     return Token(run.id, stage.position, stage.attempt_count, lease.nonce)
 
 
+def back_off_again(run: Run, stage: Stage, moment: Moment) -> bool:
+    """Put off a READY stage, once, if its backoff after repeated losses ran out with no worker there.
+
+    Otherwise a worker that is slow to restart would get the stage that kills it together with its
+    neighbours, every time. Return whether it was put off.
+    """
+    lease = stage.lease
+    if lease is None or lease.backed_off_again or stage.loss_count < 2 or stage.queued_at == moment.now:
+        return False
+
+    lease.backed_off_again = True
+    stages.put_back(
+        run, stage, failures.loss_delay(stage.loss_count, moment.lease_seconds, moment.random), moment
+    )
+    return True
+
+
 def hear_from(run: Run, token: Token, moment: Moment) -> Stage | None:
     """A worker names an attempt. Return its stage, unless the attempt is superseded, or is so now."""
     stage = token.stage_in(run)

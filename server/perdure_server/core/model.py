@@ -32,6 +32,8 @@ class Lease:
     # The worker has been heard from. Until then the lease can be lost, but cannot time out.
     confirmed: bool = False
     log_count: int = 0
+    # After its loss, the stage has backed off a second time.
+    backed_off_again: bool = False
 
     @property
     def retry(self) -> pipeline_pb2.Retry | None:

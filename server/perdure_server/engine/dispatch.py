@@ -152,7 +152,11 @@ class Dispatcher:
 
             # The database's list is from before this step, which may have taken the stage off it.
             stage = run.stages.get(queued.position)
-            if stage is not None and stage.queued_at is not None:
+            if (
+                stage is not None
+                and stage.queued_at is not None
+                and not leases.back_off_again(run, stage, step.moment)
+            ):
                 size = share.size + tasks.least_size(run, stage, poll.offers[queue])
                 if granted and size > limits.REPLY_BYTES:
                     break
