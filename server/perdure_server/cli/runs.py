@@ -8,8 +8,16 @@ import typer
 from rich.text import Text
 
 from perdure import Client, ErrorView, LogEntry, RunStatus, RunSummary, RunView, StageView
-from perdure._transport import DEFAULT_ADDRESS
-from perdure_server.cli.options import DEFAULT_TIMEOUT, Address, AsJson, Labels, RunId, Timeout, parse_labels
+from perdure_server.cli.options import (
+    DEFAULT_ADDRESS,
+    DEFAULT_TIMEOUT,
+    Address,
+    AsJson,
+    Labels,
+    RunId,
+    Timeout,
+    parse_labels,
+)
 from perdure_server.cli.output import coloured, local_time, plain, print_json, print_lines, table
 
 _PREVIEW_LENGTH = 80

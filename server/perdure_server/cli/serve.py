@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from perdure._transport import DEFAULT_ADDRESS
+from perdure_server.cli.options import DEFAULT_ADDRESS
 from perdure_server.cli.output import log_to_stderr
 
 

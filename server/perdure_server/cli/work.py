@@ -12,8 +12,7 @@ from typing import Annotated
 import typer
 
 from perdure import App, InvalidRequest, PerdureError, Worker
-from perdure._transport import DEFAULT_ADDRESS
-from perdure_server.cli.options import Address
+from perdure_server.cli.options import DEFAULT_ADDRESS, Address
 from perdure_server.cli.output import log_to_stderr
 
 Target = Annotated[str, typer.Argument(metavar="MODULE:APP", help="The App, found from the current folder.")]

@@ -65,7 +65,7 @@ def decide(run: Run, stage_name: str, by: str, comment: str, moment: Moment, *, 
         graph.complete(run, stage, json.dumps(output, ensure_ascii=False), moment)
     else:
         rejection = Failure(code=ErrorCode.BUSINESS_REJECTED, message=comment)
-        graph.fail(run, stage, failures.describe(rejection).SerializeToString(), moment)
+        graph.fail(run, stage, failures.stored(rejection), moment)
 
 
 def _refuse_if_repeated(run: Run, name: str) -> None:

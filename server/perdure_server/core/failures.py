@@ -47,6 +47,11 @@ def describe(failure: Failure) -> run_pb2.Error:
     )
 
 
+def stored(failure: Failure) -> bytes:
+    """The error as a stage or an attempt keeps it."""
+    return describe(failure).SerializeToString()
+
+
 def max_retries(retry: pipeline_pb2.Retry) -> int:
     return retry.max_retries if retry.HasField("max_retries") else 3
 

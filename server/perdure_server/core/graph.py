@@ -19,9 +19,9 @@ from perdure_server.core.fingerprints import fingerprint
 from perdure_server.core.model import Run, Stage
 from perdure_server.core.moment import Moment, Payload
 
-_DOOMED = failures.describe(
+_DOOMED = failures.stored(
     Failure(code=ErrorCode.INVALID_STATE, message="a stage that it depends on did not complete")
-).SerializeToString()
+)
 
 
 def add(

@@ -148,7 +148,7 @@ def fail(
 ) -> None:
     """End the leased attempt with a failure. Schedule a retry, or else fail the stage."""
     retry = retry_for(stage, failure)
-    error = failures.describe(failure).SerializeToString()
+    error = failures.stored(failure)
     stages.record_attempt(run, stage, outcome, moment, error)
     stage.lease = None
 
@@ -213,7 +213,7 @@ def _lose(run: Run, stage: Stage, lease: Lease, moment: Moment) -> None:
         return
 
     # The stage keeps its lease: expiry alone supersedes nothing, so a late result still counts.
-    error = failures.describe(failure).SerializeToString()
+    error = failures.stored(failure)
     stages.record_attempt(run, stage, AttemptOutcome.LEASE_LOST, moment, error)
     delay = failures.loss_delay(stage.loss_count, moment.lease_seconds, moment.random)
     stages.put_back(run, stage, delay, moment)

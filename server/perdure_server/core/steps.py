@@ -145,7 +145,7 @@ def _start_run(run: Run, child: Stage, pipeline: pipeline_pb2.Pipeline, moment: 
     try:
         started = runs.start(run.app, pipeline, "", moment)
     except InvalidRequest as error:
-        child.error = failures.describe(failures.from_refusal(error)).SerializeToString()
+        child.error = failures.stored(failures.from_refusal(error))
         stages.end(run, child, StageStatus.FAILED, moment)
     else:
         moment.changes.inherited_masks.append((started.id, run.id))

@@ -141,7 +141,7 @@ def _continue_as_new(run: Run, stage: Stage, input_json: str, moment: Moment) ->
 
 
 def _stall(run: Run, stage: Stage, workflow: Workflow, why: str, moment: Moment) -> None:
-    error = failures.describe(Failure(code=ErrorCode.WORKFLOW_STALLED, message=why)).SerializeToString()
+    error = failures.stored(Failure(code=ErrorCode.WORKFLOW_STALLED, message=why))
     stages.record_attempt(run, stage, AttemptOutcome.STALLED, moment, error)
     stage.lease, stage.error = None, error
 

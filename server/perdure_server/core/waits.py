@@ -82,7 +82,7 @@ def timeout_error(stage: Stage) -> bytes:
         message = "the workflow did not finish within its timeout"
     else:
         message = f"the poll's condition was not met before its timeout, in {stage.poll_count} fetches"
-    return failures.describe(Failure(code=ErrorCode.TIMEOUT, message=message)).SerializeToString()
+    return failures.stored(Failure(code=ErrorCode.TIMEOUT, message=message))
 
 
 def _deadline(wait: pipeline_pb2.Approval | pipeline_pb2.SignalWait, moment: Moment) -> float | None:

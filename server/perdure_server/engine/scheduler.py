@@ -35,9 +35,6 @@ class StepLedger:
         self.flush()
         return stored.times_taken(self._step.connection, *self._key, start, end)
 
-    def add_run(self, run: Run) -> None:
-        self._step.add(run)
-
     def record(self, tick: Tick) -> None:
         self._unwritten[tick.scheduled_for, tick.trigger_id] = tick
 

@@ -33,6 +33,7 @@ class Step:
 
     def load(self, run_ids: Iterable[str], *, skip_locked: bool = False) -> None:
         """Bring runs into the step. On a shared database that locks them, and checks what was cached."""
+        # The core starts runs of its own, for a schedule's tick or a workflow's step.
         self.runs |= self.moment.changes.runs
         wanted = {run_id for run_id in run_ids if run_id and run_id not in self.runs}
         self.wanted |= wanted
