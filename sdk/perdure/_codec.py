@@ -85,7 +85,7 @@ class _Inspection:
         self.has_sets = False
 
     def visit(self, value: Any, depth: int) -> None:
-        if value is None or isinstance(value, str | int | float):
+        if value is None or isinstance(value, (str, int, float)):
             _check_scalar(value)
             return
 

@@ -52,6 +52,10 @@ class Unavailable(PerdureError):
     """The server or its database could not be reached in time. The request may have been applied."""
 
 
+class Overloaded(Unavailable):
+    """The server has more new work than it can take. The request was not applied."""
+
+
 class RunFailed(PerdureError):
     """The run ended FAILED. `stage`, `code`, `message` and `details` describe its first failure."""
 

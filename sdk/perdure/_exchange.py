@@ -1,16 +1,17 @@
-"""Carries one event loop's concurrent calls on a stream, several to a message.
+"""Carries concurrent calls on one stream, several to a message.
 
-gRPC's cost is per message, and it is several times what the server spends on a call.
+gRPC's cost is per message, and a unary call's is several times what the server spends on serving it.
 """
 
 import asyncio
 import atexit
+import concurrent.futures
 import contextlib
 import itertools
 import threading
 from collections.abc import Callable, Iterator
 from queue import Empty, SimpleQueue
-from typing import Any
+from typing import Any, NamedTuple
 
 import grpc
 
@@ -18,26 +19,40 @@ from perdure._errors import PerdureError, Unavailable
 from perdure._statuses import error_of
 from perdure.v1.batch_service_pb2 import ExchangeRequest, ExchangeResponse
 
+# It gets the serialized response.
+Answer = asyncio.Future[bytes] | concurrent.futures.Future[bytes]
+
 _MESSAGE_BYTES = 256 * 1024
 _CALL_OVERHEAD = 64
 _IDLE_SECONDS = 1
 
 
+class _Call(NamedTuple):
+    id: int
+    # Empty to cancel the call with this id.
+    method: str = ""
+    request: bytes = b""
+
+
 class Exchange:
     """It ends by itself when it is idle or its stream breaks, and the next call opens another.
 
-    Only the loop's thread touches the calls. Two other threads just move messages.
+    Answers are given on `loop`, or with none, on the thread that receives them.
     """
 
-    def __init__(self, stub: Any, translate: Callable[[grpc.RpcError], PerdureError]) -> None:
+    def __init__(
+        self,
+        stub: Any,
+        translate: Callable[[grpc.RpcError], PerdureError],
+        loop: asyncio.AbstractEventLoop | None,
+    ) -> None:
         self.is_open = True
-        self._loop = asyncio.get_running_loop()
+        self._loop = loop
         self._translate = translate
         self._ids = itertools.count()
-        self._waiting: dict[int, asyncio.Future[bytes]] = {}
-        self._unsent: ExchangeRequest | None = None
-        self._room = 0
-        self._outgoing: SimpleQueue[ExchangeRequest | None] = SimpleQueue()
+        self._waiting: dict[int, Answer] = {}
+        self._outgoing: SimpleQueue[_Call | None] = SimpleQueue()
+        self._error: PerdureError | None = None
 
         self._stream = stub(self._messages())
         self._receiver = threading.Thread(target=self._receive, name="perdure-exchange", daemon=True)
@@ -45,35 +60,21 @@ class Exchange:
         atexit.register(self._abandon)
         self._receiver.start()
 
-    async def call(self, method: str, request: bytes, seconds: float) -> bytes:
+    def send(self, method: str, request: bytes, answer: Answer) -> int:
+        """Return the call's id."""
         call_id = next(self._ids)
-        answer: asyncio.Future[bytes] = self._loop.create_future()
         self._waiting[call_id] = answer
-        self._next_message(len(request)).calls.add(id=call_id, method=method, request=request)
+        self._outgoing.put(_Call(call_id, method, request))
+        if self._error is not None:
+            self._fail_all(self._error)
+        return call_id
 
-        try:
-            async with asyncio.timeout(seconds):
-                return await answer
-        except TimeoutError:
-            raise Unavailable("the server did not answer in time") from None
-        finally:
-            if self._waiting.pop(call_id, None) is not None:
-                self._next_message(0).cancelled.append(call_id)
-
-    def _next_message(self, size: int) -> ExchangeRequest:
-        """All that is asked in one turn of the loop goes together, as far as it fits."""
-        if size > self._room:
-            self._flush()
-        if self._unsent is None:
-            self._unsent, self._room = ExchangeRequest(), _MESSAGE_BYTES
-            self._loop.call_soon(self._flush)
-        self._room -= size + _CALL_OVERHEAD
-        return self._unsent
-
-    def _flush(self) -> None:
-        if self._unsent is not None:
-            self._outgoing.put(self._unsent)
-            self._unsent = None
+    def give_up(self, call_id: int, why: str) -> None:
+        """Fail the call, unless it has been answered."""
+        if (answer := self._waiting.pop(call_id, None)) is not None:
+            self._outgoing.put(_Call(call_id))
+            if not answer.done():
+                answer.set_exception(Unavailable(why))
 
     def _deliver(self, response: ExchangeResponse) -> None:
         for each in response.answers:
@@ -85,43 +86,64 @@ class Exchange:
             else:
                 answer.set_result(each.response)
 
-    def _end(self, error: PerdureError) -> None:
-        self.is_open = False
-        while self._waiting:
-            _, answer = self._waiting.popitem()
-            if not answer.done():
+    def _fail_all(self, error: PerdureError) -> None:
+        self._error = error
+        for call_id in list(self._waiting):
+            answer = self._waiting.pop(call_id, None)
+            if answer is not None and not answer.done():
                 answer.set_exception(type(error)(*error.args))
 
     def _messages(self) -> Iterator[ExchangeRequest]:
+        """Each takes all that was sent while the one before was on its way, as far as it fits."""
+        message, room = ExchangeRequest(), _MESSAGE_BYTES
+        while call := self._next_call():
+            size = len(call.request) + _CALL_OVERHEAD
+            if size > room and room < _MESSAGE_BYTES:
+                yield message
+                message, room = ExchangeRequest(), _MESSAGE_BYTES
+
+            room -= size
+            if call.method:
+                message.calls.add(id=call.id, method=call.method, request=call.request)
+            else:
+                message.cancelled.append(call.id)
+
+            if self._outgoing.empty():
+                yield message
+                message, room = ExchangeRequest(), _MESSAGE_BYTES
+
+    def _next_call(self) -> _Call | None:
         while True:
             try:
-                message = self._outgoing.get(timeout=_IDLE_SECONDS)
+                return self._outgoing.get(timeout=_IDLE_SECONDS)
             except Empty:
                 # A call that slips in just now finds the stream ended, and is repeated on the next.
-                if not self._waiting or self._loop.is_closed():
+                if not self._waiting or (self._loop is not None and self._loop.is_closed()):
                     self.is_open = False
-                    return
-                continue
-
-            if message is None:
-                return
-            yield message
+                    return None
 
     def _receive(self) -> None:
         error: PerdureError = Unavailable("the server ended the stream")
         with contextlib.suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
             try:
                 for response in self._stream:
-                    self._loop.call_soon_threadsafe(self._deliver, response)
+                    self._hand_over(self._deliver, response)
             except grpc.RpcError as broken:
                 error = self._translate(broken)
-            self._loop.call_soon_threadsafe(self._end, error)
+            self.is_open = False
+            self._hand_over(self._fail_all, error)
 
         self.is_open = False
         self._outgoing.put(None)
         self._stream.cancel()
         self._stream = None
         atexit.unregister(self._abandon)
+
+    def _hand_over(self, give: Callable[[Any], None], news: Any) -> None:
+        if self._loop is None:
+            give(news)
+        else:
+            self._loop.call_soon_threadsafe(give, news)
 
     def _abandon(self) -> None:
         if stream := self._stream:

@@ -16,6 +16,7 @@ from perdure import _limits as limits
 from perdure._codec import Codec
 from perdure._errors import InvalidRequest
 from perdure._options import AwaitApproval, Duration, Poll, Retry, attempt_options, whole_number
+from perdure.v1.pipeline_pb2 import Stage
 from perdure.v1.worker_service_pb2 import HandlerOffer
 
 Input = TypeVar("Input", contravariant=True)
@@ -85,6 +86,8 @@ class Handler(Generic[Input, Output]):
 
         self._signature = Signature(fn, self.name)
         self._step_options: StepOptions = {}
+        # Its definition as a step, once it has been called as one.
+        self._step: Stage | None = None
         if is_workflow and not self._signature.is_async:
             raise TypeError(
                 f"workflow {self.name!r} must be an async def; a plain function can be an @app.handler"
@@ -95,15 +98,14 @@ class Handler(Generic[Input, Output]):
     def __call__(self, input: Input = None) -> Coroutine[Any, Any, Output]:  # type: ignore[assignment]
         """A step of the calling workflow. If it fails, the await raises `Failure`."""
         # The steps are built from stages, which are built from handlers.
-        from perdure._workflow.calls import call_handler
+        import perdure._workflow.calls as calls
 
-        options = dict(self._step_options)
-        return call_handler(self, input, options.pop("name", None), options)
+        return calls.call_handler(self, input)
 
     def options(self, **options: Unpack[StepOptions]) -> "Handler[Input, Output]":
         """For calling it as a step with a stage's options, as in `await ship.options(retry=Retry(9))(order)`."""
         changed = copy.copy(self)
-        changed._step_options = self._step_options | options
+        changed._step_options, changed._step = self._step_options | options, None
         return changed
 
     def __repr__(self) -> str:
@@ -143,6 +145,7 @@ class Signature:
         self._context = next((p for p in named if _is_context(p)), None)
         inputs = [p for p in named if p is not self._context]
         self._input = inputs[0] if inputs else None
+        self._positional = [(p.name, p.default) for p in named if p.kind <= p.POSITIONAL_OR_KEYWORD]
         if any(p.default is _EMPTY for p in inputs[1:]):
             raise TypeError(
                 f"handler {name!r} has too many parameters: it may take one input and one Context. "
@@ -174,9 +177,7 @@ class Signature:
                 self._input.default if uses_default else self.input.decode(input_json or "null", "input")
             )
 
-        parameters = self._signature.parameters.values()
-        positional = [given.pop(p.name, p.default) for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
-        return positional, given
+        return [given.pop(name, default) for name, default in self._positional], given
 
     def _codec(self, annotation: Any) -> Codec:
         if annotation is _EMPTY:

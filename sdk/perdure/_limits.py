@@ -30,6 +30,8 @@ LONGEST_SECONDS = 100 * 365.25 * 86400
 
 STARTS_PER_CALL = 1_000
 LEASES_PER_CALL = 10_000
+# So that their verdicts fit in a reply beside the largest task.
+RESULTS_WITH_LEASE = 1_000
 HANDLERS_PER_WORKER = 1_000
 
 LOG_LINES = 10_000

@@ -12,10 +12,10 @@ _STATUSES: dict[type[errors.PerdureError], tuple[StatusCode, ...]] = {
     errors.AlreadyExists: (StatusCode.ALREADY_EXISTS,),
     errors.Conflict: (StatusCode.FAILED_PRECONDITION,),
     errors.Unauthorized: (StatusCode.UNAUTHENTICATED, StatusCode.PERMISSION_DENIED),
+    errors.Overloaded: (StatusCode.RESOURCE_EXHAUSTED,),
     errors.Unavailable: (
         StatusCode.UNAVAILABLE,
         StatusCode.DEADLINE_EXCEEDED,
-        StatusCode.RESOURCE_EXHAUSTED,
         # A connection that breaks in mid-call can show as either of these.
         StatusCode.CANCELLED,
         StatusCode.UNKNOWN,

@@ -5,7 +5,10 @@ import contextlib
 import os
 import threading
 import time
-from typing import Any
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from typing import Any, NamedTuple
 
 import grpc
 import tenacity
@@ -72,6 +75,8 @@ SERVER_OPTIONS = [
     ("grpc.server.max_pending_requests_hard_limit", 30_000),
 ]
 
+_TOO_LATE = "the server did not answer in time"
+
 RETRY_PAUSES = tenacity.wait_random_exponential(multiplier=0.02, max=0.5)
 
 
@@ -82,6 +87,13 @@ def split_address(address: str) -> tuple[str, int]:
     return host.strip("[]"), int(port)
 
 
+class Sent(NamedTuple):
+    """A call that is on a stream. Its answer is the serialized response."""
+
+    answer: Future[bytes]
+    give_up: Callable[[str], None]
+
+
 class Connection:
     """A channel that opens on first use, once in each process. Threads and event loops may share it."""
 
@@ -90,7 +102,7 @@ class Connection:
         split_address(self.address)
         self._lock = threading.Lock()
         self._channels: dict[int, tuple[grpc.Channel, dict[str, Any]]] = {}
-        self._exchanges: dict[asyncio.AbstractEventLoop, Exchange] = {}
+        self._exchanges: dict[asyncio.AbstractEventLoop | None, Exchange] = {}
         self._closed = False
 
     def send(self, method: str, request: Message, seconds: float) -> "grpc.Future[Any]":
@@ -105,6 +117,12 @@ class Connection:
             raise self._translate(error) from None
         except grpc.FutureCancelledError:
             raise Unavailable("the call was cancelled") from None
+
+    def send_on_stream(self, method: str, request: Message) -> Sent:
+        """Make one try, with no deadline, on a stream that threads share."""
+        answer: Future[bytes] = Future()
+        exchange = self._exchange(None)
+        return Sent(answer, partial(exchange.give_up, exchange.send(method, _serialize(request), answer)))
 
     def call(self, method: str, request: Message, seconds: float) -> Any:
         """Make the call, and repeat it through transient errors for `seconds`."""
@@ -126,8 +144,15 @@ class Connection:
         data = _serialize(request)
 
         async def once() -> Any:
-            answer = await self._exchange().call(method, data, deadline - time.monotonic())
-            return _RESPONSE_TYPES[method].FromString(answer)
+            loop = asyncio.get_running_loop()
+            exchange, answer = self._exchange(loop), loop.create_future()
+            call_id = exchange.send(method, data, answer)
+            timer = loop.call_later(deadline - time.monotonic(), exchange.give_up, call_id, _TOO_LATE)
+            try:
+                return _RESPONSE_TYPES[method].FromString(await answer)
+            finally:
+                timer.cancel()
+                exchange.give_up(call_id, _TOO_LATE)
 
         try:
             return await once()
@@ -153,11 +178,13 @@ class Connection:
         except ValueError:
             raise PerdureError("the client is closed") from None
 
-    def _exchange(self) -> Exchange:
-        loop, stub = asyncio.get_running_loop(), self._stubs()["Exchange"]
-        exchange = self._exchanges.get(loop)
+    def _exchange(self, loop: asyncio.AbstractEventLoop | None) -> Exchange:
+        stub, exchange = self._stubs()["Exchange"], self._exchanges.get(loop)
         if exchange is None or not exchange.is_open:
-            exchange = Exchange(stub, self._translate)
+            try:
+                exchange = Exchange(stub, self._translate, loop)
+            except ValueError:
+                raise PerdureError("the client is closed") from None
             with self._lock:
                 self._exchanges = {each: other for each, other in self._exchanges.items() if other.is_open}
                 self._exchanges[loop] = exchange

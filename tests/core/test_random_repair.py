@@ -7,7 +7,7 @@ import pytest
 
 from perdure import PerdureError
 from perdure.v1.pipeline_pb2 import Pipeline, Stage
-from perdure.v1.worker_service_pb2 import HandlerOffer, Notes, Result
+from perdure.v1.worker_service_pb2 import Notes, Result
 from perdure_server.core import answers, control, leases, repair, results, runs
 from perdure_server.core.moment import Changes, Ids, Moment
 from tests.support.graphs import random_stages
@@ -45,7 +45,7 @@ class Life:
         run, random, moment = self.run, self.random, self.moment
         for stage in list(run.stages.values()):
             if stage.queued_at is not None and random.random() < 0.7:
-                self.leased.append((stage.name, leases.grant(run, stage, "w", HandlerOffer(), moment)))
+                self.leased.append((stage.name, leases.grant(run, stage, "w", leases.Offer(), moment)))
         if not self.leased:
             return
 
@@ -77,6 +77,9 @@ class Life:
         assert not still_open or any(stage.status != "PENDING" for stage in still_open)
         if run.status == "COMPLETED":
             assert {stage.status for stage in run.stages.values()} <= {"COMPLETED", "SKIPPED"}
+
+        ready = [stage for stage in still_open if stage.status == "READY"]
+        assert not ready or any(stage.queued_at is not None for stage in ready)
 
         for stage in still_open:
             parent, awaited = run.parent_of(stage), list(run.at(stage.waits_for))

@@ -1,7 +1,7 @@
-from dataclasses import fields
+from dataclasses import MISSING, fields
 from itertools import count
 
-from perdure import StageStatus
+from perdure import RunStatus, StageStatus
 from perdure_server.core.model import Lease, Run, Stage, Step, Workflow
 from perdure_server.store import rows, tables
 
@@ -14,17 +14,32 @@ DERIVED = {
     "entries",
     "stopping_steps",
 }
+NUMBERS = count(1)
+
+
+def filled(kind, leave=(), **given):
+    return kind(**{each.name: next(NUMBERS) for each in fields(kind) if each.name not in leave} | given)
+
+
+def a_run():
+    derived = [each.name for each in fields(Run) if each.default_factory is not MISSING]
+    return filled(Run, derived, status=RunStatus.PAUSED, labels={"k": "é"}, created_at=0.1 + 0.2)
+
+
+def test_every_field_of_a_run_that_is_not_derived_comes_back_from_its_row():
+    run = a_run()
+    row = rows.run_row(run, is_new=True)
+
+    assert len(row) == len(tables.runs.columns)
+    assert repr(rows.to_run(row)) == repr(run)
 
 
 def test_every_field_of_a_stage_that_is_not_derived_comes_back_from_its_row():
-    numbers = count(1)
+    data = {name: name.encode() + b"\0\xfb\xff" for name in ("error", "approval_message", "decision", "spec")}
+    parts = {"lease": filled(Lease, options=b"\xff"), "workflow": filled(Workflow), "step": filled(Step)}
+    plain = {"status": StageStatus.RUNNING, "waits_for": [1, 2], "settled": True, "removed": False}
+    stage = filled(Stage, DERIVED, **plain, **data, **parts)
+    *row, spec = rows.stage_row(a_run(), stage, is_new=True)
 
-    def filled(kind, **given):
-        return kind(**{each.name: next(numbers) for each in fields(kind) if each.name not in DERIVED} | given)
-
-    parts = {"lease": filled(Lease, started_at=0.1 + 0.2), "workflow": filled(Workflow), "step": filled(Step)}
-    stage = filled(Stage, status=StageStatus.RUNNING, waits_for=(1, 2), **parts)
-    row = rows.stage_row(Run("id", "app", "p", {}, 0, None, None, 0, 0.0, 0.0), stage, is_new=True)
-
-    assert len(row) == len(tables.stages.columns)
-    assert repr(rows.to_stage(row)) == repr(stage)
+    assert len(row) + 1 == len(tables.stages.columns)
+    assert repr(rows.to_stage([*row, bytes(spec)])) == repr(stage)

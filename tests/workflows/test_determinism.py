@@ -15,9 +15,11 @@ from perdure._worker.turns import Turns
 from perdure.testing import Environment, replay
 from perdure.v1 import worker_service_pb2 as wire
 from perdure.v1.pipeline_pb2 import Pipeline
-from perdure_server.core import answers, control, history, leases, results, runs
+from perdure_server.core import answers, control, history, results, runs
 from perdure_server.core.moment import Changes, Ids, Moment, Payload
-from perdure_server.engine.tasks import Grant
+from perdure_server.core.tokens import Token
+from perdure_server.engine.polls import Poll, Queue
+from perdure_server.engine.tasks import Hand
 from tests.support import programs
 from tests.support.cluster import ROOT
 from tests.support.raw import Raw
@@ -43,9 +45,11 @@ class InMemory:
         self.payloads |= changes.payloads | {key: self.payloads[old] for key, old in changes.copies.items()}
 
     def lease(self, stage, offer):
-        grant = Grant(self.run, stage, token := leases.grant(self.run, stage, "w", offer, self.moment), 2**20)
+        hand = Hand(Poll("app", wire.LeaseRequest(worker_id="w", handlers=[offer])))
+        hand.take(self.run, stage, Queue("app", offer.name), self.moment)
         self.commit()
-        return token, grant.task({key: self.payloads[key] for key in grant.payload_keys()})
+        (task,) = hand.tasks({key: self.payloads[key] for key in hand.payload_keys()})
+        return Token.parse(task.lease_token), task
 
     def settle(self):
         """Take turns until no workflow is ready."""
@@ -74,7 +78,7 @@ class InMemory:
     def act(self, random):
         run, moment = self.run, self.moment
         for stage in [each for each in run.stages.values() if each.queued_at and each.handler == "h"]:
-            self.running[stage.name] = self.lease(stage, wire.HandlerOffer())
+            self.running[stage.name] = self.lease(stage, wire.HandlerOffer(name=stage.handler))
 
         choice = random.random()
         if choice < 0.7 and self.running:

@@ -23,6 +23,7 @@ class Attempt:
 
     def __init__(self, task: wire.Task, has_news: Callable[["Attempt"], None]) -> None:
         self.task = task
+        self.context_source = task
         self.handler: str = task.handler
         self.received_at = time.monotonic()
         self.expires_at = self.received_at + task.lease_seconds
@@ -37,6 +38,7 @@ class Attempt:
 
     def finish(self, result: wire.Result) -> None:
         """The handler has ended. If its token has fired, the stage is handed back instead."""
+        self.stopped = True
         self.outbox.close(released() if self.token.cancelled else result)
 
     def interrupt(self, reason: CancelReason) -> None:

@@ -42,6 +42,7 @@ class Context:
         cancellation: CancellationToken,
         state: Any,
         read_outputs: Callable[[str], ReadTaskResponse],
+        context_source: Task | None = None,
     ) -> None:
         self.run_id: str = task.run_id
         self.stage: str = task.stage
@@ -53,6 +54,7 @@ class Context:
         self.state = state
 
         self._task = task
+        self._context_source = context_source or task
         self._outbox = outbox
         self._read_outputs = read_outputs
         self._progress_json = task.progress_json
@@ -124,7 +126,7 @@ class Context:
 
     def _snapshot(self) -> Values:
         if self._values is None:
-            self._values = Values(self._task, self._outbox.mask)
+            self._values = Values(self._context_source, self._outbox.mask)
         return self._values
 
     def _sources(self) -> Outputs:

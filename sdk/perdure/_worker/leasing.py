@@ -1,21 +1,23 @@
 """Asks the server for as much work as there is room for."""
 
 import logging
-import os
-import threading
 import time
-from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from concurrent import futures
+from contextlib import suppress
 
-import grpc
-
+from perdure._bell import Bell
 from perdure._errors import PerdureError
-from perdure._handler import Handler
-from perdure._transport import Connection
-from perdure._worker.slots import Slots
+from perdure._transport import Connection, Sent
+from perdure._worker.attempt import Attempt
+from perdure._worker.slots import Claim, Slots
 from perdure.v1 import worker_service_pb2 as wire
 
 log = logging.getLogger("perdure.worker")
+
+# Puts the tasks that answer a claim in their slots, frees those of the attempts that were answered,
+# and begins the tasks. The bell rings once the event loop has come to them.
+Accept = Callable[[Claim, Sequence[wire.Task], Sequence[Attempt]], Bell]
 
 _WAIT_SECONDS = 30
 _CHECK_IN_SECONDS = 2
@@ -24,96 +26,75 @@ _FAREWELL_SECONDS = 1
 
 
 class Leaser:
-    def __init__(
-        self,
-        connection: Connection,
-        worker_id: str,
-        handlers: Collection[Handler[Any, Any]],
-        slots: Slots,
-        accept: Callable[[Sequence[wire.Task]], threading.Event],
-    ) -> None:
+    def __init__(self, connection: Connection, slots: Slots, accept: Accept) -> None:
         self._connection = connection
         self._slots = slots
         self._accept = accept
-        self._caps = {index: (each.name, each.slots) for index, each in enumerate(handlers) if each.slots}
-        self._template = wire.LeaseRequest(
-            worker_id=worker_id,
-            session_id=os.urandom(12).hex(),
-            handlers=[handler._offer for handler in handlers],
-            wait_seconds=_WAIT_SECONDS,
-        )
         self._stop_by: float | None = None
         self._problem: str | None = None
 
     def stop(self) -> None:
         self._stop_by = self._stop_by or time.monotonic() + _FAREWELL_SECONDS
-        self._slots.freed.set()
+        self._slots.freed.ring()
 
     def run(self) -> None:
-        while True:
-            self._slots.freed.clear()
-            if self._stop_by:
-                break
-
-            request = self._request()
-            if request.max_tasks == 0 and self._slots.freed.wait(_CHECK_IN_SECONDS):
+        check_in_at = 0.0
+        while not self._stop_by:
+            self._slots.wants_room = True
+            claim = self._slots.claim_free()
+            if not claim.request.max_tasks and (pause := check_in_at - time.monotonic()) > 0:
+                self._slots.freed.wait(pause)
                 continue
 
             try:
-                tasks = self._poll(request).tasks
+                tasks: Sequence[wire.Task] = self._poll(claim.request).tasks
             except PerdureError as error:
+                self._slots.settle(claim)
                 self._note_problem(error)
                 continue
 
-            if tasks:
-                # A blocked event loop should not be given more while other workers could have it.
-                started = self._accept(tasks)
-                while not started.wait(_PAUSE_SECONDS) and not self._stop_by:
-                    pass
+            # A blocked event loop should not be given more while other workers could have it.
+            started = self._accept(claim, tasks, ())
+            while not started.wait(_PAUSE_SECONDS) and not self._stop_by:
+                pass
+            check_in_at = time.monotonic() + _CHECK_IN_SECONDS
         self._end_wait()
 
-    def _request(self) -> wire.LeaseRequest:
-        request = wire.LeaseRequest()
-        request.CopyFrom(self._template)
-        request.max_tasks = self._slots.free
-        for index, (name, cap) in self._caps.items():
-            request.handlers[index].max_tasks = cap - self._slots.taken_by(name)
-        return request
-
     def _poll(self, request: wire.LeaseRequest) -> wire.LeaseResponse:
-        if self._problem:
-            # Being answered at once is how the worker learns that the server is back.
-            request.wait_seconds = 0
+        # Being answered at once is how the worker learns that the server is back.
+        request.wait_seconds = 0 if self._problem else _WAIT_SECONDS
+        left_out = [
+            each.name for each in request.handlers if each.HasField("max_tasks") and not each.max_tasks
+        ]
+        self._slots.wants_room = bool(left_out)
 
-        call = self._connection.send("Lease", request, _WAIT_SECONDS + 10)
-        call.add_done_callback(lambda _: self._slots.freed.set())
-        self._await(call, [cap for index, cap in self._caps.items() if not request.handlers[index].max_tasks])
+        call = self._connection.send_on_stream("Lease", request)
+        call.answer.add_done_callback(lambda _: self._slots.freed.ring())
+        self._await(call, left_out if request.max_tasks else [])
 
-        response: wire.LeaseResponse = self._connection.reply(call)
+        response = wire.LeaseResponse.FromString(call.answer.result())
         if self._problem:
             self._problem = None
             log.info("connected to the server at %s", self._connection.address)
         return response
 
-    def _await(self, call: "grpc.Future[Any]", left_out: list[tuple[str, int]]) -> None:
+    def _await(self, call: Sent, left_out: list[str]) -> None:
         """Wait for the call. Cut it short to stop, or when a handler that it left out has room again."""
-        while not call.done():
+        while not call.answer.done():
             if self._stop_by and time.monotonic() > self._stop_by:
-                call.cancel()
-            elif self._stop_by or any(self._slots.taken_by(name) < cap for name, cap in left_out):
-                # This can overtake the call that it is meant to end, so it is repeated.
+                call.give_up("the worker is stopping")
+            elif self._stop_by or any(map(self._slots.has_room_for, left_out)):
                 self._end_wait()
                 self._slots.freed.wait(_PAUSE_SECONDS)
             else:
                 self._slots.freed.wait()
-            self._slots.freed.clear()
 
     def _end_wait(self) -> None:
-        request = self._request()
-        request.max_tasks = 0
+        request = self._slots.request(max_tasks=0)
         if self._stop_by:
             del request.handlers[:]
-        self._connection.send("Lease", request, _FAREWELL_SECONDS / 2).exception()
+        with suppress(PerdureError):
+            futures.wait([self._connection.send_on_stream("Lease", request).answer], _FAREWELL_SECONDS / 2)
 
     def _note_problem(self, error: PerdureError) -> None:
         if self._stop_by:

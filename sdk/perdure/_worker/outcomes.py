@@ -32,7 +32,8 @@ def success(output: Any, codec: Codec, context: Context) -> wire.Result:
         outcome = wire.Success(output_json=codec.encode(output, "output"))
         limits.check_size(limits.size_of(outcome.output_json), limits.PAYLOAD_BYTES, "output")
 
-    outcome.append.extend(context._appended)
+    if context._appended:
+        outcome.append.extend(context._appended)
     result = wire.Result(success=outcome, patch=context._patch())
     if context._appended and (size := result.ByteSize()) > RESULT_BYTES:
         raise InvalidRequest(

@@ -49,15 +49,14 @@ class Renewer:
 
     def stop(self) -> None:
         self._stopped.set()
-        self._slots.occupied.set()
+        self._slots.occupied.ring()
 
     def run(self) -> None:
         while not self._stopped.is_set():
-            self._slots.occupied.clear()
             attempts = self._slots.attempts()
             if not attempts:
                 self._replace_watch([])
-                self._slots.occupied.wait(None if not self._stopped.is_set() else 0)
+                self._slots.occupied.wait()
                 continue
 
             tick = min(_TICK_SECONDS, attempts[0].task.lease_seconds / 10)

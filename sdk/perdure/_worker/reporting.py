@@ -8,46 +8,47 @@ from typing import Any
 from google.protobuf.message import Message
 
 from perdure import _limits as limits
+from perdure._bell import Bell
 from perdure._enums import CancelReason, ErrorCode
 from perdure._errors import InvalidRequest, PerdureError, Unavailable
 from perdure._transport import Connection
 from perdure._worker.attempt import Attempt, failed, released
+from perdure._worker.leasing import Accept
 from perdure._worker.renewing import note_states
 from perdure._worker.slots import Slots
 from perdure.v1 import worker_service_pb2 as wire
 
 log = logging.getLogger("perdure.worker")
 
-_BATCH_ITEMS = 1_000
+_BATCH_ITEMS = limits.RESULTS_WITH_LEASE
 _BATCH_BYTES = 4 * limits.MIB
-_CALL_SECONDS = 120
+_PAUSE_SECONDS = 0.1
 
 
 class Reporter:
     """Batches form from load alone: each takes what came while the one before was on its way."""
 
-    def __init__(self, connection: Connection, slots: Slots) -> None:
+    def __init__(self, connection: Connection, slots: Slots, accept: Accept) -> None:
+        self._accept = accept
         self._connection = connection
         self._slots = slots
         self._lock = threading.Lock()
         self._with_news: dict[Attempt, None] = {}
-        self._arrived = threading.Event()
+        self._arrived = Bell()
         self._stopped = False
 
     def has_news(self, attempt: Attempt) -> None:
         with self._lock:
             self._with_news[attempt] = None
-        if not self._arrived.is_set():
-            self._arrived.set()
+        self._arrived.ring()
 
     def stop(self) -> None:
         self._stopped = True
-        self._arrived.set()
+        self._arrived.ring()
 
     def run(self) -> None:
         while not self._stopped:
             self._arrived.wait()
-            self._arrived.clear()
             with self._lock:
                 attempts, self._with_news = self._with_news, {}
 
@@ -69,21 +70,21 @@ class Reporter:
                 self._send_notes(batch)
 
     def _send_results(self, batch: dict[Attempt, Any]) -> None:
+        """The reply brings tasks for the slots that these leave, often the very stages that follow them."""
+        claim = self._slots.claim_in_place_of([attempt for attempt in batch if attempt.stopped])
+        request = wire.ReportResultsRequest(results=batch.values(), lease=claim.request)
+
+        response = wire.ReportResultsResponse()
         try:
-            response = self._deliver("ReportResults", wire.ReportResultsRequest(results=batch.values()))
+            response.ParseFromString(self._deliver("ReportResults", request))
         except PerdureError as error:
             self._log_loss(f"{len(batch)} results", error)
-        else:
-            for attempt, answer in zip(batch, response.answers, strict=True):
-                attempt.receipt.accepted = answer.verdict == wire.VERDICT_ACCEPTED and batch[
-                    attempt
-                ].HasField("turn")
-                if answer.verdict == wire.VERDICT_FENCED and not attempt.token.cancelled:
-                    log.info("stage %r of run %s was superseded", attempt.task.stage, attempt.task.run_id)
 
-        for attempt in batch:
-            attempt.answered = True
-        self._slots.free_if_done(batch)
+        for (attempt, result), answer in zip(batch.items(), response.answers, strict=False):
+            attempt.receipt.accepted = answer.verdict == wire.VERDICT_ACCEPTED and result.HasField("turn")
+            if answer.verdict == wire.VERDICT_FENCED and not attempt.token.cancelled:
+                log.info("stage %r of run %s was superseded", attempt.task.stage, attempt.task.run_id)
+        self._accept(claim, response.tasks, list(batch))
 
     def _send_notes(self, batch: dict[Attempt, Any]) -> None:
         sent_at = time.monotonic()
@@ -92,7 +93,7 @@ class Reporter:
         except PerdureError as error:
             self._log_loss(f"the notes of {len(batch)} attempts", error)
         else:
-            note_states(list(batch), response.leases, sent_at)
+            note_states(list(batch), wire.HeartbeatResponse.FromString(response).leases, sent_at)
 
     def _send_spawns(self, attempt: Attempt, request: wire.AppendStagesRequest) -> None:
         try:
@@ -104,13 +105,14 @@ class Reporter:
             # If the attempt is superseded, its next heartbeat says why, and that stops the handler.
             attempt.outbox.replace(request, released())
 
-    def _deliver(self, method: str, request: Message) -> Any:
+    def _deliver(self, method: str, request: Message) -> bytes:
         while True:
             try:
-                return self._connection.call(method, request, _CALL_SECONDS)
+                return self._connection.send_on_stream(method, request).answer.result()
             except Unavailable:
                 if self._stopped:
                     raise
+                time.sleep(_PAUSE_SECONDS)
 
     def _log_loss(self, what: str, error: PerdureError) -> None:
         if not self._stopped:

@@ -1,9 +1,11 @@
-"""Runs handlers on the worker's event loop."""
+"""Runs handlers on the worker's event loop, and workflows' turns on threads."""
 
 import asyncio
+import copy
 import inspect
 import logging
 import time
+from collections import deque
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
@@ -11,6 +13,7 @@ from functools import partial
 from typing import Any
 
 from perdure._app import App, Middleware
+from perdure._bell import Bell
 from perdure._enums import CancelReason
 from perdure._errors import Conflict, Unavailable
 from perdure._handler import Handler
@@ -27,6 +30,7 @@ log = logging.getLogger("perdure.worker")
 
 _BLOCKED_SECONDS = 1
 _READ_SECONDS = 10
+_TURN_WAIT_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,12 @@ class Served:
     handler: Handler[Any, Any]
     middleware: Sequence[Middleware]
     state: Any
+
+    @property
+    def offer(self) -> wire.HandlerOffer:
+        offer = copy.copy(self.handler._offer)
+        offer.input_only = not self.middleware and not self.handler._signature.takes_context
+        return offer
 
 
 async def open_app(app: App, stack: AsyncExitStack) -> dict[str, Served]:
@@ -70,19 +80,38 @@ class Runner:
         self._connection = connection
         self._slots = slots
         self._running: dict[asyncio.Task[None], Attempt] = {}
+        self._waiting_turns: deque[Attempt] = deque()
         self._pinged_at: float | None = None
         self._warned: set[str] = set()
 
-    def start(self, attempt: Attempt) -> None:
-        run = self._take_turn if attempt.task.HasField("turn") else self._run
-        task = self.loop.create_task(run(attempt), name=f"perdure:{attempt.handler}")
-        self._running[task] = attempt
-        task.add_done_callback(self._stopped)
-        attempt.token._listen(partial(self.loop.call_soon_threadsafe, task.cancel))
+    def begin(self, attempts: Sequence[Attempt]) -> Bell:
+        """From any thread. The bell rings once the loop has come to those that need it."""
+        begun, for_loop = Bell(), list[Attempt]()
+        for attempt in attempts:
+            (self._waiting_turns if attempt.task.HasField("turn") else for_loop).append(attempt)
+
+        def start() -> None:
+            for attempt in for_loop:
+                task = self.loop.create_task(self._run(attempt), name=f"perdure:{attempt.handler}")
+                self._running[task] = attempt
+                task.add_done_callback(self._task_ended)
+                attempt.token._listen(partial(self.loop.call_soon_threadsafe, task.cancel))
+            begun.ring()
+
+        if for_loop:
+            self.loop.call_soon_threadsafe(start)
+        else:
+            begun.ring()
+        self._share_turns()
+        return begun
 
     def look_for_blocking(self) -> None:
         """Called from another thread: warn, once for each, of handlers that keep the loop to themselves."""
         self._turns.look_for_hogs()
+        for turn in self._waiting_turns.copy():
+            if time.monotonic() > turn.received_at + _TURN_WAIT_SECONDS:
+                self._share_turns()
+
         pinged_at = self._pinged_at
         if pinged_at is None:
             self._pinged_at = time.monotonic()
@@ -104,16 +133,31 @@ class Runner:
                 attempt.handler,
             )
 
-    async def _take_turn(self, attempt: Attempt) -> None:
-        handler = self._served[attempt.handler].handler
-        attempt.finish(
-            await self.threads.run(partial(self._turns.take, handler, attempt, partial(self._read, attempt)))
-        )
+    def _share_turns(self) -> None:
+        """Turns are short, so one thread takes many. Another joins in when that one may be held up."""
+        if self._waiting_turns:
+            self.threads.start(self._take_turns)
+
+    def _take_turns(self) -> None:
+        while True:
+            try:
+                attempt = self._waiting_turns.popleft()
+            except IndexError:
+                return
+
+            handler = self._served[attempt.handler].handler
+            try:
+                attempt.finish(self._turns.take(handler, attempt, partial(self._read, attempt)))
+            except BaseException:
+                self._note_no_result(attempt)
+            self._note_stopped(attempt)
 
     async def _run(self, attempt: Attempt) -> None:
         served = self._served[attempt.handler]
         read_outputs = partial(self._read_outputs, attempt)
-        context = Context(attempt.task, attempt.outbox, attempt.token, served.state, read_outputs)
+        context = Context(
+            attempt.task, attempt.outbox, attempt.token, served.state, read_outputs, attempt.context_source
+        )
 
         call: Callable[[], Awaitable[Any]] = partial(self._call, served.handler, attempt.task, context)
         for middleware in reversed(served.middleware):
@@ -149,25 +193,33 @@ class Runner:
         # A decorator can make an async function look like a plain one.
         return await output if inspect.iscoroutine(output) else output
 
-    def _stopped(self, task: "asyncio.Task[None]") -> None:
+    def _task_ended(self, task: "asyncio.Task[None]") -> None:
         attempt = self._running.pop(task)
-        attempt.stopped = True
+        if task.cancelled() or task.exception():
+            self._note_no_result(attempt)
+        self._note_stopped(attempt)
 
+    def _note_no_result(self, attempt: Attempt) -> None:
         if attempt.token.cancelled:
-            attempt.outbox.close(released())
-        elif task.cancelled() or task.exception():
+            attempt.finish(released())
+        else:
             # Not the handler's failure, but handing it back free of cost could go on for ever.
             log.warning(
                 "the task of handler %r was ended from outside, so its lease will expire", attempt.handler
             )
-            attempt.answered = True
-        self._slots.free_if_done([attempt])
+            attempt.stopped = attempt.answered = True
+
+    def _note_stopped(self, attempt: Attempt) -> None:
+        """Usually its answer is still to come, and it is that which frees its slot."""
+        if attempt.answered:
+            self._slots.settle(stopped=[attempt])
 
     def _read_outputs(self, attempt: Attempt, page_token: str) -> wire.ReadTaskResponse:
         return self._read(attempt, wire.ReadTaskRequest(page_token=page_token))
 
     def _read(self, attempt: Attempt, request: wire.ReadTaskRequest) -> wire.ReadTaskResponse:
         request.lease_token = attempt.task.lease_token
+        self._share_turns()
         while True:
             attempt.token.raise_if_cancelled()
             try:

@@ -1,46 +1,109 @@
 """The attempts that a worker holds. Each takes a slot until its handler stops and its result is answered."""
 
+import os
 import threading
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
+from perdure._bell import Bell
 from perdure._worker.attempt import Attempt
+from perdure.v1 import worker_service_pb2 as wire
+
+
+class Claim(NamedTuple):
+    """A request for tasks, and the room that is held for them under each handler's own cap."""
+
+    request: wire.LeaseRequest
+    held: Mapping[str, int]
 
 
 class Slots:
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, worker_id: str) -> None:
         self._size = size
         self._lock = threading.Lock()
         self._attempts: set[Attempt] = set()
-        self._per_handler: Counter[str] = Counter()
+        # For the handlers that have a cap: what is neither taken nor claimed.
+        self._room: dict[str, int] = {}
+        self._request = wire.LeaseRequest(
+            worker_id=worker_id, session_id=os.urandom(12).hex(), shares_contexts=True
+        )
 
-        self.freed = threading.Event()
-        self.occupied = threading.Event()
+        self.is_closed = False
+        # Rung when there may be room to ask for, if `wants_room` is set.
+        self.freed = Bell()
+        self.wants_room = True
+        self.occupied = Bell()
 
-    @property
-    def free(self) -> int:
-        return self._size - len(self._attempts)
+    def offer(self, offer: wire.HandlerOffer, cap: int | None) -> None:
+        self._request.handlers.append(offer)
+        if cap is not None:
+            self._room[offer.name] = cap
 
-    def taken_by(self, handler: str) -> int:
-        return self._per_handler[handler]
+    def has_room_for(self, handler: str) -> bool:
+        return self._room[handler] > 0
 
     def attempts(self) -> list[Attempt]:
         with self._lock:
             return list(self._attempts)
 
-    def take(self, attempts: Iterable[Attempt]) -> None:
-        with self._lock:
-            for attempt in attempts:
-                self._attempts.add(attempt)
-                self._per_handler[attempt.handler] += 1
-        self.occupied.set()
+    def request(self, max_tasks: int) -> wire.LeaseRequest:
+        request = wire.LeaseRequest()
+        request.CopyFrom(self._request)
+        request.max_tasks = max_tasks
+        return request
 
-    def free_if_done(self, attempts: Iterable[Attempt]) -> None:
+    def claim_free(self) -> Claim:
         with self._lock:
-            done = [each for each in attempts if each.stopped and each.answered and each in self._attempts]
-            for attempt in done:
-                self._attempts.remove(attempt)
-                self._per_handler[attempt.handler] -= 1
-                attempt.outbox.detach()
-        if done:
-            self.freed.set()
+            free = self._size - len(self._attempts)
+        return self._claim(free, ())
+
+    def claim_in_place_of(self, leaving: Collection[Attempt]) -> Claim:
+        """For the slots of attempts that have stopped, and that need only their answer."""
+        return self._claim(len(leaving), leaving)
+
+    def settle(
+        self,
+        claim: Claim | None = None,
+        *,
+        granted: Sequence[Attempt] = (),
+        answered: Sequence[Attempt] = (),
+        stopped: Sequence[Attempt] = (),
+    ) -> None:
+        """End a claim, and free the slots of those that are done. It is one move, so no room is asked for twice."""
+        with self._lock:
+            self._attempts.update(granted)
+            for attempt in answered:
+                attempt.answered = True
+            freed = [
+                each
+                for each in (*answered, *stopped)
+                if each.stopped and each.answered and each in self._attempts
+            ]
+            self._attempts.difference_update(freed)
+
+            if self._room:
+                change = Counter(claim.held if claim else {})
+                change.update(each.handler for each in freed)
+                change.subtract(each.handler for each in granted)
+                for handler in change.keys() & self._room.keys():
+                    self._room[handler] += change[handler]
+
+        for attempt in freed:
+            attempt.outbox.detach()
+        if granted:
+            self.occupied.ring()
+        if self.wants_room:
+            self.freed.ring()
+
+    def _claim(self, count: int, leaving: Iterable[Attempt]) -> Claim:
+        request, held = self.request(0 if self.is_closed else count), {}
+        if self._room:
+            given_up = Counter(each.handler for each in leaving)
+            with self._lock:
+                for offer in request.handlers:
+                    if (name := offer.name) in self._room:
+                        offer.max_tasks = min(self._room[name] + given_up[name], request.max_tasks)
+                        held[name] = max(offer.max_tasks - given_up[name], 0)
+                        self._room[name] -= held[name]
+        return Claim(request, held)

@@ -17,27 +17,31 @@ def stalled(why: str) -> wire.Result:
 
 
 def turn_result(execution: Execution) -> wire.Result:
-    result = wire.Result(turn=wire.TurnResult(consumed=execution.entries))
+    result, values = wire.Result(), execution.values_in_use
+    turn = result.turn
+    turn.consumed = execution.entries
     try:
-        if not execution.is_replaying and (patch := execution.values.patch()):
-            result.patch.CopyFrom(patch)
-        execution.values.rebase()
+        if values is not None:
+            if not execution.is_replaying and (patch := values.patch()):
+                result.patch.CopyFrom(patch)
+            values.rebase()
 
         if execution.has_ended:
-            _add_ending(execution, result.turn)
+            _add_ending(execution, turn)
         else:
-            _add_steps(execution, result.turn)
+            _add_steps(execution, turn)
     except InvalidRequest as error:
-        result.turn.failure.CopyFrom(outcomes.describe(error))
+        turn.failure.CopyFrom(outcomes.describe(error))
 
-    execution.values.mask_secrets()
+    if values is not None:
+        values.mask_secrets()
     told = execution.told
-    unsent = [each for each in told.cancels if each.step > execution.recorded_steps]
-    execution.told = Told(unsent, {}, [], [])
+    if told.cancels or told.patches or told.logs or told.secrets:
+        unsent = [each for each in told.cancels if each.step > execution.recorded_steps]
+        execution.told = Told(unsent, {}, [], [])
 
-    result.turn.cancels.extend(each for each in told.cancels if each.step <= execution.recorded_steps)
-    result.turn.patches.update(told.patches)
-    if told.logs or told.secrets:
+        turn.cancels.extend(each for each in told.cancels if each.step <= execution.recorded_steps)
+        turn.patches.update(told.patches)
         _add_notes(told, result.notes)
     return result
 

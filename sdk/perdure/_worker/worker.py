@@ -13,6 +13,7 @@ from typing import Self
 
 from perdure import _limits as limits
 from perdure._app import App
+from perdure._bell import Bell
 from perdure._enums import CancelReason
 from perdure._errors import InvalidRequest
 from perdure._options import Duration, seconds, whole_number
@@ -22,7 +23,7 @@ from perdure._worker.leasing import Leaser
 from perdure._worker.renewing import Renewer
 from perdure._worker.reporting import Reporter
 from perdure._worker.running import Runner, open_app
-from perdure._worker.slots import Slots
+from perdure._worker.slots import Claim, Slots
 from perdure._worker.turns import Turns
 from perdure.v1.worker_service_pb2 import Task
 
@@ -63,7 +64,7 @@ class Worker:
             raise InvalidRequest(f"slots must be from 1 to {limits.LEASES_PER_CALL}, not {slots}")
 
         self._connection = Connection(address)
-        self._slots = Slots(slots)
+        self._slots = Slots(slots, self.id)
         self._turns = Turns(max(whole_number(cached_workflows, "cached_workflows"), 0))
         self._stack = AsyncExitStack()
         self._entered = False
@@ -83,14 +84,16 @@ class Worker:
         limits.check_count(len(handlers), limits.HANDLERS_PER_WORKER, "handlers")
 
         async with AsyncExitStack() as stack:
-            self._runner = Runner(
-                await open_app(self._app, stack), self._connection, self._slots, self._turns
-            )
+            served = await open_app(self._app, stack)
             self._stack = stack.pop_all()
 
-        self._reporter = Reporter(self._connection, self._slots)
+        for each in served.values():
+            self._slots.offer(each.offer, each.handler.slots)
+        self._runner = Runner(served, self._connection, self._slots, self._turns)
+
+        self._reporter = Reporter(self._connection, self._slots, self._accept)
         self._renewer = Renewer(self._connection, self._slots, self._runner.look_for_blocking)
-        self._leaser = Leaser(self._connection, self.id, handlers.values(), self._slots, self._accept)
+        self._leaser = Leaser(self._connection, self._slots, self._accept)
         self._reporting = _start_thread("reporter", self._reporter.run)
         self._renewing = _start_thread("renewer", self._renewer.run)
         self._leasing = _start_thread("leaser", self._leaser.run)
@@ -119,28 +122,22 @@ class Worker:
         grace = self._drain_seconds if drain_seconds is None else seconds(drain_seconds, "drain_seconds")
         ends = time.monotonic() + grace
         self._drain_ends = ends if self._drain_ends is None else min(ends, self._drain_ends)
+        self._slots.is_closed = True
         if not self._stop_asked.is_set():
             self._stop_asked.set()
 
-    def _accept(self, tasks: Sequence[Task]) -> threading.Event:
-        """Called by the leaser. The event is set once the loop has begun the handlers."""
+    def _accept(self, claim: Claim, tasks: Sequence[Task], answered: Sequence[Attempt]) -> Bell:
+        """Called by the leaser and the reporter."""
         attempts = [Attempt(task, self._reporter.has_news) for task in tasks]
-        self._slots.take(attempts)
-        started = threading.Event()
+        for attempt in attempts:
+            if attempt.task.HasField("same_context"):
+                attempt.context_source = tasks[attempt.task.same_context]
+        self._slots.settle(claim, granted=attempts, answered=answered)
 
-        def start() -> None:
-            for attempt in attempts:
-                self._runner.start(attempt)
-            started.set()
-
-        if self._drain_ends is None:
-            self._runner.loop.call_soon_threadsafe(start)
-        else:
-            for attempt in attempts:
-                attempt.stopped = True
-                attempt.outbox.close(released())
-            started.set()
-        return started
+        if self._slots.is_closed:
+            while attempts:
+                attempts.pop().finish(released())
+        return self._runner.begin(attempts)
 
     def _drain_when_asked(self) -> None:
         """On a thread, so that it goes ahead even while a handler blocks the loop."""

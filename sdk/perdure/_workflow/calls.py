@@ -1,7 +1,7 @@
 """The awaitables that become steps. Nothing starts until one is awaited, as with any coroutine."""
 
 from collections.abc import Coroutine
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from perdure import _limits as limits
 from perdure._codec import PLAIN, Codec
@@ -11,6 +11,11 @@ from perdure._pipeline import Stage
 from perdure._workflow.loop import current
 from perdure.v1 import pipeline_pb2
 from perdure.v1 import workflow_pb2 as wire
+
+if TYPE_CHECKING:
+    from perdure._workflow.execution import Execution
+
+_HOW_ELSE = "; start it with client.start, or call its plain function, .fn"
 
 
 def step(
@@ -26,26 +31,45 @@ def step(
     execution = current(what)
     _check(stage._message, kind)
     new = wire.NewStep(stage=stage._message, start_run=start_run)
+    return _awaitable(execution, kind, target, new, output, input_codec)
+
+
+def call_handler(handler: Any, input: Any) -> Coroutine[Any, Any, Any]:
+    execution = current(f"calling handler {handler.name!r}", _HOW_ELSE)
+    if handler._step is None:
+        options = dict(handler._step_options)
+        message = Stage(options.pop("name", None) or handler.name, handler.name, **options)._message
+        _check(message, wire.STEP_KIND_HANDLER)
+        handler._step = message
+
+    new = wire.NewStep(stage=handler._step)
+    if input is not None:
+        try:
+            new.stage.input_json = text = PLAIN.encode(input, "input")
+            limits.check_size(limits.size_of(text), limits.PAYLOAD_BYTES, "input")
+        except InvalidRequest as error:
+            raise _about(new.stage.name, error) from None
+
+    signature = handler._signature
+    return _awaitable(execution, wire.STEP_KIND_HANDLER, handler.name, new, signature.output, signature.input)
+
+
+def _awaitable(
+    execution: "Execution", kind: int, target: str, new: wire.NewStep, output: Codec, input_codec: Codec
+) -> Coroutine[Any, Any, Any]:
+    name = new.stage.name
     # It may be awaited by another task, which does not see the error that this one is handling.
     execution.note_handling(new)
 
     async def awaited(_call_number: int) -> Any:
         output_json = await execution.ask(kind, target, new, input_codec)
         try:
-            return output.decode(output_json, f"the output of {stage.name!r}")
+            return output.decode(output_json, f"the output of {name!r}")
         except InvalidRequest as error:
             raise Failure(str(error), code=ErrorCode.VALIDATION_ERROR) from None
 
-    awaited.__qualname__ = f"step {stage.name}"
+    awaited.__qualname__ = f"step {name}"
     return awaited(execution.next_number())
-
-
-def call_handler(handler: Any, input: Any, name: Any, options: Any) -> Coroutine[Any, Any, Any]:
-    what = f"calling handler {handler.name!r}"
-    current(what, "; start it with client.start, or call its plain function, .fn")
-    signature = handler._signature
-    stage = Stage(name or handler.name, handler.name, input, **options)
-    return step(what, wire.STEP_KIND_HANDLER, handler.name, stage, signature.output, signature.input)
 
 
 def _check(spec: pipeline_pb2.Stage, kind: int) -> None:
@@ -59,5 +83,9 @@ def _check(spec: pipeline_pb2.Stage, kind: int) -> None:
         for wait in (spec.approval, spec.wait_for_signal):
             limits.check_seconds(wait.timeout_seconds, "timeout", zero_allowed=True)
     except InvalidRequest as error:
-        kind_of_error = TooLarge if isinstance(error, TooLarge) else InvalidRequest
-        raise kind_of_error(f"step {limits.quoted(spec.name)}: {error}") from None
+        raise _about(spec.name, error) from None
+
+
+def _about(name: str, error: InvalidRequest) -> InvalidRequest:
+    kind = TooLarge if isinstance(error, TooLarge) else InvalidRequest
+    return kind(f"step {limits.quoted(name)}: {error}")

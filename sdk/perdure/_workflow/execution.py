@@ -6,8 +6,8 @@ import sys
 import time
 from collections import deque
 from dataclasses import dataclass
-from datetime import UTC, datetime
-from functools import partial
+from datetime import UTC, datetime, timedelta
+from functools import cached_property, partial
 from random import Random
 from typing import Any
 
@@ -24,6 +24,7 @@ from perdure.v1 import pipeline_pb2, run_pb2
 from perdure.v1 import workflow_pb2 as wire
 from perdure.v1.worker_service_pb2 import Task
 
+_EPOCH = datetime.fromtimestamp(0, UTC)
 _DRAIN_ROUNDS = 100
 _MET_AT = "_perdure_entry"
 
@@ -54,7 +55,6 @@ class Execution:
         self.handler = handler
         self.run_id = run_id
         self.scheduled_for = scheduled_for
-        self.log = AttemptLogger(f"perdure.workflow.{handler.name}", self._write_log)
 
         # How much of the history it has seen.
         self.entries = 0
@@ -68,14 +68,40 @@ class Execution:
         self.is_broken = False
         self.busy_since: float | None = None
         self.main: asyncio.Task[Any] | None = None
-        self.values = Values(Task(), lambda _: None)
+        # None until the code asks for them.
+        self.values_in_use: Values | None = None
 
         self._loop = WorkflowLoop(self)
         self._step_count = 0
         self._awaited: dict[int, StepFuture | Timer] = {}
+        self._snapshot: Task | None = None
         self._muted = False
         self._last_timer_entry = 0
         self._has_replayed_writes = False
+
+    @cached_property
+    def log(self) -> AttemptLogger:
+        return AttemptLogger(f"perdure.workflow.{self.handler.name}", self._write_log)
+
+    @cached_property
+    def random(self) -> Random:
+        return Random(self._seed)
+
+    @cached_property
+    def uuids(self) -> Random:
+        return Random(f"uuid {self._seed}")
+
+    @property
+    def values(self) -> Values:
+        if self.values_in_use is None:
+            self.values_in_use = Values(
+                self._snapshot or Task(), lambda secret: self.told.secrets.append(secret)
+            )
+        return self.values_in_use
+
+    @property
+    def now(self) -> datetime:
+        return _EPOCH + timedelta(microseconds=self._now_micros)
 
     @property
     def is_replaying(self) -> bool:
@@ -94,7 +120,7 @@ class Execution:
 
     @property
     def elapsed(self) -> float:
-        return (self.now - self._started_at).total_seconds()
+        return (self._now_micros - self._started_micros) / 1e6
 
     def read(self, record: wire.HistoryRecord) -> None:
         """Take the history's next record. Raises `HistoryMismatch` if the code does not fit it."""
@@ -184,7 +210,8 @@ class Execution:
 
     def _write_log(self, message: str, level: int, _time: float) -> None:
         if not self.is_replaying and not self._muted and len(self.told.logs) <= limits.LOG_LINES:
-            self.values.mask_secrets()
+            if self.values_in_use is not None:
+                self.values_in_use.mask_secrets()
             self.told.logs.append((limits.cut(message, limits.LOG_LINE_BYTES), level))
 
     # What the history does to the code.
@@ -204,12 +231,15 @@ class Execution:
         self.recorded_steps += 1
 
     def _feed(self, entry: wire.HistoryEntry) -> None:
-        if self._has_replayed_writes and entry.number > self.replay_until:
+        if self._has_replayed_writes and entry.number > self.replay_until and self.values_in_use is not None:
             # What the code wrote until now was published when it first did.
-            self.values.rebase()
+            self.values_in_use.rebase()
         self._has_replayed_writes = entry.number <= self.replay_until
 
-        self.entries, self.now = entry.number, entry.time.ToDatetime(UTC)
+        self.entries, self._now_micros = (
+            entry.number,
+            entry.time.seconds * 1_000_000 + entry.time.nanos // 1_000,
+        )
         match entry.WhichOneof("event"):
             case "started":
                 self._begin(entry.started)
@@ -220,10 +250,10 @@ class Execution:
         self._loop.run_until_idle()
 
     def _begin(self, started: wire.HistoryEntry.Started) -> None:
-        self._started_at = self.now
-        self.random, self.uuids = Random(started.seed), Random(f"uuid {started.seed}")
-        snapshot = Task(values_json=started.values_json, secrets_json=started.secrets_json)
-        self.values = Values(snapshot, lambda secret: self.told.secrets.append(secret))
+        self._started_micros, self._seed = self._now_micros, started.seed
+        # A copy, so that the whole reply in which it came need not be kept.
+        if started.values_json or started.secrets_json:
+            self._snapshot = Task(values_json=started.values_json, secrets_json=started.secrets_json)
 
         async def main(input_json: str) -> Any:
             args, kwargs = self.handler._signature.bind(input_json, None)

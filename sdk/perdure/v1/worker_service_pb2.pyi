@@ -25,21 +25,23 @@ VERDICT_FENCED: Verdict
 VERDICT_INVALID: Verdict
 
 class LeaseRequest(_message.Message):
-    __slots__ = ("worker_id", "handlers", "max_tasks", "wait_seconds", "session_id")
+    __slots__ = ("worker_id", "handlers", "max_tasks", "wait_seconds", "session_id", "shares_contexts")
     WORKER_ID_FIELD_NUMBER: _ClassVar[int]
     HANDLERS_FIELD_NUMBER: _ClassVar[int]
     MAX_TASKS_FIELD_NUMBER: _ClassVar[int]
     WAIT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     SESSION_ID_FIELD_NUMBER: _ClassVar[int]
+    SHARES_CONTEXTS_FIELD_NUMBER: _ClassVar[int]
     worker_id: str
     handlers: _containers.RepeatedCompositeFieldContainer[HandlerOffer]
     max_tasks: int
     wait_seconds: float
     session_id: str
-    def __init__(self, worker_id: _Optional[str] = ..., handlers: _Optional[_Iterable[_Union[HandlerOffer, _Mapping]]] = ..., max_tasks: _Optional[int] = ..., wait_seconds: _Optional[float] = ..., session_id: _Optional[str] = ...) -> None: ...
+    shares_contexts: bool
+    def __init__(self, worker_id: _Optional[str] = ..., handlers: _Optional[_Iterable[_Union[HandlerOffer, _Mapping]]] = ..., max_tasks: _Optional[int] = ..., wait_seconds: _Optional[float] = ..., session_id: _Optional[str] = ..., shares_contexts: _Optional[bool] = ...) -> None: ...
 
 class HandlerOffer(_message.Message):
-    __slots__ = ("name", "max_tasks", "timeout_seconds", "progress_timeout_seconds", "retry", "poll", "workflow")
+    __slots__ = ("name", "max_tasks", "timeout_seconds", "progress_timeout_seconds", "retry", "poll", "workflow", "input_only")
     NAME_FIELD_NUMBER: _ClassVar[int]
     MAX_TASKS_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
@@ -47,6 +49,7 @@ class HandlerOffer(_message.Message):
     RETRY_FIELD_NUMBER: _ClassVar[int]
     POLL_FIELD_NUMBER: _ClassVar[int]
     WORKFLOW_FIELD_NUMBER: _ClassVar[int]
+    INPUT_ONLY_FIELD_NUMBER: _ClassVar[int]
     name: str
     max_tasks: int
     timeout_seconds: float
@@ -54,7 +57,8 @@ class HandlerOffer(_message.Message):
     retry: _pipeline_pb2.Retry
     poll: _pipeline_pb2.Poll
     workflow: bool
-    def __init__(self, name: _Optional[str] = ..., max_tasks: _Optional[int] = ..., timeout_seconds: _Optional[float] = ..., progress_timeout_seconds: _Optional[float] = ..., retry: _Optional[_Union[_pipeline_pb2.Retry, _Mapping]] = ..., poll: _Optional[_Union[_pipeline_pb2.Poll, _Mapping]] = ..., workflow: _Optional[bool] = ...) -> None: ...
+    input_only: bool
+    def __init__(self, name: _Optional[str] = ..., max_tasks: _Optional[int] = ..., timeout_seconds: _Optional[float] = ..., progress_timeout_seconds: _Optional[float] = ..., retry: _Optional[_Union[_pipeline_pb2.Retry, _Mapping]] = ..., poll: _Optional[_Union[_pipeline_pb2.Poll, _Mapping]] = ..., workflow: _Optional[bool] = ..., input_only: _Optional[bool] = ...) -> None: ...
 
 class LeaseResponse(_message.Message):
     __slots__ = ("tasks",)
@@ -63,7 +67,7 @@ class LeaseResponse(_message.Message):
     def __init__(self, tasks: _Optional[_Iterable[_Union[Task, _Mapping]]] = ...) -> None: ...
 
 class Task(_message.Message):
-    __slots__ = ("lease_token", "lease_seconds", "run_id", "stage", "handler", "input_json", "attempt", "execution_id", "idempotency_key", "values_json", "secrets_json", "outputs", "next_page_token", "progress_json", "timeout_seconds", "progress_timeout_seconds", "scheduled_for", "deleted_secrets", "turn")
+    __slots__ = ("lease_token", "lease_seconds", "run_id", "stage", "handler", "input_json", "attempt", "execution_id", "idempotency_key", "values_json", "secrets_json", "outputs", "next_page_token", "progress_json", "timeout_seconds", "progress_timeout_seconds", "scheduled_for", "deleted_secrets", "turn", "same_context")
     class ValuesJsonEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -97,6 +101,7 @@ class Task(_message.Message):
     SCHEDULED_FOR_FIELD_NUMBER: _ClassVar[int]
     DELETED_SECRETS_FIELD_NUMBER: _ClassVar[int]
     TURN_FIELD_NUMBER: _ClassVar[int]
+    SAME_CONTEXT_FIELD_NUMBER: _ClassVar[int]
     lease_token: str
     lease_seconds: float
     run_id: str
@@ -116,7 +121,8 @@ class Task(_message.Message):
     scheduled_for: _timestamp_pb2.Timestamp
     deleted_secrets: _containers.RepeatedScalarFieldContainer[str]
     turn: _workflow_pb2.Turn
-    def __init__(self, lease_token: _Optional[str] = ..., lease_seconds: _Optional[float] = ..., run_id: _Optional[str] = ..., stage: _Optional[str] = ..., handler: _Optional[str] = ..., input_json: _Optional[str] = ..., attempt: _Optional[int] = ..., execution_id: _Optional[str] = ..., idempotency_key: _Optional[str] = ..., values_json: _Optional[_Mapping[str, str]] = ..., secrets_json: _Optional[_Mapping[str, str]] = ..., outputs: _Optional[_Iterable[_Union[StageOutput, _Mapping]]] = ..., next_page_token: _Optional[str] = ..., progress_json: _Optional[str] = ..., timeout_seconds: _Optional[float] = ..., progress_timeout_seconds: _Optional[float] = ..., scheduled_for: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., deleted_secrets: _Optional[_Iterable[str]] = ..., turn: _Optional[_Union[_workflow_pb2.Turn, _Mapping]] = ...) -> None: ...
+    same_context: int
+    def __init__(self, lease_token: _Optional[str] = ..., lease_seconds: _Optional[float] = ..., run_id: _Optional[str] = ..., stage: _Optional[str] = ..., handler: _Optional[str] = ..., input_json: _Optional[str] = ..., attempt: _Optional[int] = ..., execution_id: _Optional[str] = ..., idempotency_key: _Optional[str] = ..., values_json: _Optional[_Mapping[str, str]] = ..., secrets_json: _Optional[_Mapping[str, str]] = ..., outputs: _Optional[_Iterable[_Union[StageOutput, _Mapping]]] = ..., next_page_token: _Optional[str] = ..., progress_json: _Optional[str] = ..., timeout_seconds: _Optional[float] = ..., progress_timeout_seconds: _Optional[float] = ..., scheduled_for: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., deleted_secrets: _Optional[_Iterable[str]] = ..., turn: _Optional[_Union[_workflow_pb2.Turn, _Mapping]] = ..., same_context: _Optional[int] = ...) -> None: ...
 
 class StageOutput(_message.Message):
     __slots__ = ("stage", "output_json")
@@ -181,10 +187,12 @@ class LeaseState(_message.Message):
     def __init__(self, held: _Optional[bool] = ..., lease_seconds: _Optional[float] = ..., outcome: _Optional[_Union[_run_pb2.AttemptOutcome, str]] = ...) -> None: ...
 
 class ReportResultsRequest(_message.Message):
-    __slots__ = ("results",)
+    __slots__ = ("results", "lease")
     RESULTS_FIELD_NUMBER: _ClassVar[int]
+    LEASE_FIELD_NUMBER: _ClassVar[int]
     results: _containers.RepeatedCompositeFieldContainer[Result]
-    def __init__(self, results: _Optional[_Iterable[_Union[Result, _Mapping]]] = ...) -> None: ...
+    lease: LeaseRequest
+    def __init__(self, results: _Optional[_Iterable[_Union[Result, _Mapping]]] = ..., lease: _Optional[_Union[LeaseRequest, _Mapping]] = ...) -> None: ...
 
 class Result(_message.Message):
     __slots__ = ("lease_token", "success", "failure", "released", "turn", "patch", "notes")
@@ -292,10 +300,12 @@ class ContextPatch(_message.Message):
     def __init__(self, values_json: _Optional[_Mapping[str, str]] = ..., secrets_json: _Optional[_Mapping[str, str]] = ..., deleted: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class ReportResultsResponse(_message.Message):
-    __slots__ = ("answers",)
+    __slots__ = ("answers", "tasks")
     ANSWERS_FIELD_NUMBER: _ClassVar[int]
+    TASKS_FIELD_NUMBER: _ClassVar[int]
     answers: _containers.RepeatedCompositeFieldContainer[ResultAnswer]
-    def __init__(self, answers: _Optional[_Iterable[_Union[ResultAnswer, _Mapping]]] = ...) -> None: ...
+    tasks: _containers.RepeatedCompositeFieldContainer[Task]
+    def __init__(self, answers: _Optional[_Iterable[_Union[ResultAnswer, _Mapping]]] = ..., tasks: _Optional[_Iterable[_Union[Task, _Mapping]]] = ...) -> None: ...
 
 class ResultAnswer(_message.Message):
     __slots__ = ("verdict", "message")

@@ -33,7 +33,8 @@ class WorkerServiceStub:
     `lease_seconds`. Send the first at once if a timeout would come before that.
     3. Stop a handler when a Heartbeat says that its lease is not held, or when no Heartbeat has been
     answered for a whole lease period by the worker's monotonic clock. Discard what it returns.
-    4. Send each outcome with ReportResults, again and again until it is answered.
+    4. Send each outcome with ReportResults, again and again until it is answered. To save a round
+    trip, ask there for tasks to fill the room that those outcomes leave.
     5. To shut down: stop leasing, go on renewing while handlers finish, and report the rest as
     `released`.
 
@@ -86,7 +87,8 @@ class WorkerServiceServicer:
     `lease_seconds`. Send the first at once if a timeout would come before that.
     3. Stop a handler when a Heartbeat says that its lease is not held, or when no Heartbeat has been
     answered for a whole lease period by the worker's monotonic clock. Discard what it returns.
-    4. Send each outcome with ReportResults, again and again until it is answered.
+    4. Send each outcome with ReportResults, again and again until it is answered. To save a round
+    trip, ask there for tasks to fill the room that those outcomes leave.
     5. To shut down: stop leasing, go on renewing while handlers finish, and report the rest as
     `released`.
 
@@ -187,7 +189,8 @@ class WorkerService:
     `lease_seconds`. Send the first at once if a timeout would come before that.
     3. Stop a handler when a Heartbeat says that its lease is not held, or when no Heartbeat has been
     answered for a whole lease period by the worker's monotonic clock. Discard what it returns.
-    4. Send each outcome with ReportResults, again and again until it is answered.
+    4. Send each outcome with ReportResults, again and again until it is answered. To save a round
+    trip, ask there for tasks to fill the room that those outcomes leave.
     5. To shut down: stop leasing, go on renewing while handlers finish, and report the rest as
     `released`.
 

@@ -6,6 +6,7 @@ import signal
 from typing import Annotated
 
 import typer
+import uvloop
 
 from perdure_server.cli.options import DEFAULT_ADDRESS
 from perdure_server.cli.output import log_to_stderr
@@ -24,7 +25,7 @@ def server(
 ) -> None:
     """Store and schedule runs, until SIGTERM or Ctrl-C."""
     log_to_stderr()
-    asyncio.run(_serve(db, listen, lease_seconds))
+    uvloop.run(_serve(db, listen, lease_seconds))
 
 
 async def _serve(db: str, listen: str, lease_seconds: float) -> None:

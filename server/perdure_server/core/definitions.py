@@ -1,4 +1,4 @@
-"""Checks stage definitions and works out what each waits for. Nothing here changes a run."""
+"""Works out what each new stage waits for. Nothing here changes a run."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,103 +8,71 @@ from perdure import _limits as limits
 from perdure._errors import InvalidRequest
 from perdure._limits import quoted
 from perdure.v1 import pipeline_pb2
+from perdure_server.core import specs
 from perdure_server.core.model import Run, Stage
+from perdure_server.core.specs import Spec
 
 _NAMES_SHOWN = 10
-_FOR_HANDLERS = {
-    "handler": "handler",
-    "input_json": "input",
-    "timeout_seconds": "a stage's timeout (the wait has its own)",
-    "progress_timeout_seconds": "progress_timeout",
-    "retry": "retry",
-    "poll": "poll",
-    "event": "event",
-}
 
 
 @dataclass(slots=True)
 class Planned:
     """A valid definition, and the place that it will take in its run."""
 
-    spec: pipeline_pb2.Stage
+    spec: Spec
+    input_json: str
     position: int
-    waits_for: list[int]
+    run_if_failed: bool
+    waits_for: Sequence[int] = ()
+    # Of a stage that is spawned.
+    fingerprint: str | None = None
 
 
 def plan(
-    run: Run, specs: Sequence[pipeline_pb2.Stage], parent: Stage | None = None, *, parent_ends: bool = False
+    run: Run,
+    messages: Sequence[pipeline_pb2.Stage],
+    parent: Stage | None = None,
+    *,
+    parent_ends: bool = False,
 ) -> list[Planned]:
-    """Place `specs` after the stages that `parent` has appended so far, or else at the run's end."""
-    limits.check_count(run.stage_count + len(specs), limits.STAGES, "stages in the run")
+    """Place stages after those that `parent` has appended so far, or else at the run's end."""
+    limits.check_count(run.stage_count + len(messages), limits.STAGES, "stages in the run")
 
     planned: dict[str, Planned] = {}
-    for index, spec in enumerate(specs):
-        _check(spec, index)
-        if spec.name in planned or spec.name in run.by_name:
-            raise InvalidRequest(f"stage {quoted(spec.name)}: the name is already taken in this run")
-        planned[spec.name] = Planned(spec, run.next_position + index, [])
+    for index, message in enumerate(messages):
+        new = checked(*specs.split(message), run, index)
+        if new.spec.name in planned or new.spec.name in run.by_name:
+            raise InvalidRequest(f"stage {quoted(new.spec.name)}: the name is already taken in this run")
+        planned[new.spec.name] = new
 
     # A stage in sequence waits for all before it, but the previous one in sequence stands for all
     # before *that*. So the edges of a whole run are no more than its stages.
-    uncovered = _uncovered_siblings(run, parent) if any(map(in_sequence, specs)) else []
-    for new in planned.values():
-        if in_sequence(new.spec):
+    ordered = list(planned.values())
+    uncovered = (
+        _uncovered_siblings(run, parent) if any(new.spec.depends_on is None for new in ordered) else []
+    )
+    for new in ordered:
+        if new.spec.depends_on is None:
             new.waits_for, uncovered = uncovered, []
-        else:
+        elif new.spec.depends_on:
             new.waits_for = _resolve(run, new.spec, planned, parent, parent_ends)
         uncovered.append(new.position)
 
-    ordered = list(planned.values())
-    _refuse_cycle_among(ordered)
-    if parent is not None:
-        _refuse_cycle_through(run, parent, ordered)
+    if any(new.spec.depends_on for new in ordered):
+        _refuse_cycle_among(ordered)
+        if parent is not None:
+            _refuse_cycle_through(run, parent, ordered)
     return ordered
 
 
-def in_sequence(spec: pipeline_pb2.Stage) -> bool:
-    return not spec.HasField("depends_on")
-
-
-def dependency_names(spec: pipeline_pb2.Stage) -> list[str]:
-    return list(dict.fromkeys(value.string_value for value in spec.depends_on.values))
-
-
-def _check(spec: pipeline_pb2.Stage, index: int) -> None:
+def checked(spec: Spec, input_json: str, run: Run, index: int) -> Planned:
+    """The stage at this index among some new ones, waiting for nothing as yet."""
     try:
-        limits.check_name(spec.name, "name")
-        if kind := spec.WhichOneof("wait"):
-            _check_wait(spec, kind)
-        else:
-            limits.check_name(spec.handler, "handler")
-            limits.check_attempt_options(spec)
-        limits.check_labels(spec.labels)
-        if spec.input_json:
-            if spec.event:
-                raise InvalidRequest("input: an event takes none")
-            limits.check_json(spec.input_json, "input")
-        if not all(value.HasField("string_value") for value in spec.depends_on.values):
-            raise InvalidRequest("depends_on must hold stage names, as strings")
+        spec.check(input_json)
     except InvalidRequest as error:
         which = quoted(spec.name) if spec.name else f"at index {index}"
         raise InvalidRequest(f"stage {which}: {error}") from None
-
-
-def _check_wait(spec: pipeline_pb2.Stage, kind: str) -> None:
-    for field, _ in spec.ListFields():
-        if field.name in _FOR_HANDLERS:
-            raise InvalidRequest(f"{_FOR_HANDLERS[field.name]} does not go with a built-in wait")
-
-    if kind == "sleep_seconds":
-        limits.check_seconds(spec.sleep_seconds, "sleep", zero_allowed=True)
-    else:
-        check_wait_timeout(getattr(spec, kind))
-    if spec.wait_for_signal.signal:
-        limits.check_name(spec.wait_for_signal.signal, "signal")
-
-
-def check_wait_timeout(wait: pipeline_pb2.Approval | pipeline_pb2.SignalWait) -> None:
-    if wait.HasField("timeout_seconds"):
-        limits.check_seconds(wait.timeout_seconds, "timeout", zero_allowed=True)
+    return Planned(spec, input_json, run.next_position + index, spec.message.run_if_failed)
 
 
 def _uncovered_siblings(run: Run, parent: Stage | None) -> list[int]:
@@ -117,10 +85,10 @@ def _uncovered_siblings(run: Run, parent: Stage | None) -> list[int]:
 
 
 def _resolve(
-    run: Run, spec: pipeline_pb2.Stage, planned: dict[str, Planned], parent: Stage | None, parent_ends: bool
+    run: Run, spec: Spec, planned: dict[str, Planned], parent: Stage | None, parent_ends: bool
 ) -> list[int]:
     positions = []
-    for name in dependency_names(spec):
+    for name in spec.depends_on or ():
         if name in planned:
             positions.append(planned[name].position)
             continue
@@ -149,13 +117,13 @@ def _refuse_cycle_among(planned: list[Planned]) -> None:
     try:
         TopologicalSorter({new.position: new.waits_for for new in planned}).prepare()
     except CycleError as error:
-        specs = {new.position: new.spec for new in planned}
-        cycle = [specs[position] for position in reversed(error.args[1])]
+        spec_at = {new.position: new.spec for new in planned}
+        cycle = [spec_at[position] for position in reversed(error.args[1])]
 
         shown = " -> ".join(quoted(spec.name) for spec in cycle[:_NAMES_SHOWN])
         if len(cycle) > _NAMES_SHOWN:
             shown += " -> ..."
-        if implicit := next(filter(in_sequence, cycle), None):
+        if implicit := next((spec for spec in cycle if spec.depends_on is None), None):
             shown += f" ({quoted(implicit.name)} has no depends_on, so it waits for every stage before it)"
         raise InvalidRequest(f"depends_on makes a cycle: {shown}") from None
 

@@ -11,31 +11,29 @@ from collections.abc import Iterable, Sequence
 
 from perdure._enums import ErrorCode, RunStatus, StageStatus
 from perdure._limits import size_of
-from perdure.v1 import pipeline_pb2
 from perdure.v1.worker_service_pb2 import Failure
-from perdure_server.core import cancelling, failures, history, stages, waits
-from perdure_server.core.definitions import Planned, dependency_names, in_sequence
-from perdure_server.core.fingerprints import fingerprint
+from perdure_server.core import cancelling, failures, history, specs, stages, waits
+from perdure_server.core.definitions import Planned
 from perdure_server.core.model import Run, Stage
 from perdure_server.core.moment import Moment, Payload
 
+_SATISFYING = (StageStatus.COMPLETED, StageStatus.SKIPPED)
 _DOOMED = failures.stored(
     Failure(code=ErrorCode.INVALID_STATE, message="a stage that it depends on did not complete")
 )
 
 
-def add(
-    run: Run, planned: Sequence[Planned], parent: Stage | None, moment: Moment, *, spawned: bool = False
-) -> list[Stage]:
+def add(run: Run, planned: Sequence[Planned], parent: Stage | None, moment: Moment) -> list[Stage]:
     """Add the stages, as PENDING. The caller then advances them."""
-    added = [_create(run, new, parent, spawned, moment) for new in planned]
+    added = [_create(run, new, parent, moment) for new in planned]
     run.index(added)
     run.next_position += len(added)
     run.stage_count += len(added)
     run.open_count += len(added)
 
     for stage in added:
-        stage.follows_failure = any(_fails(earlier, stage) for earlier in run.at(stage.waits_for))
+        for position in stage.waits_for:
+            stage.follows_failure |= _fails(run.stages[position], stage)
     return added
 
 
@@ -49,7 +47,7 @@ def advance(run: Run, changed: Iterable[Stage], moment: Moment) -> None:
         if stage.status.is_terminal:
             unreviewed += _spread_failure(run, stage, moment)
             unreviewed += _settle(run, stage, moment)
-        else:
+        elif stage.workflow is not None:
             history.enter_cancellation(run, stage, moment)
 
     if run.open_count == 0 and not run.status.is_terminal:
@@ -83,7 +81,9 @@ def sources(run: Run, stage: Stage) -> list[int]:
     parent = run.parent_of(stage)
     if not stage.in_sequence:
         # A rerun can have removed one.
-        direct = [run.by_name[name] for name in dependency_names(stage.definition) if name in run.by_name]
+        direct = [
+            run.by_name[name] for name in specs.read(stage.spec).depends_on or () if name in run.by_name
+        ]
     elif stage.waits_for:
         direct = [run.stages[stage.waits_for[-1]]]
     else:
@@ -99,25 +99,21 @@ def sources(run: Run, stage: Stage) -> list[int]:
     return [position for position, source in found.items() if source.status is StageStatus.COMPLETED]
 
 
-def _create(run: Run, new: Planned, parent: Stage | None, spawned: bool, moment: Moment) -> Stage:
-    spec, input_json = new.spec, new.spec.input_json
-    stored = pipeline_pb2.Stage()
-    stored.CopyFrom(spec)
-    stored.ClearField("input_json")
-
+def _create(run: Run, new: Planned, parent: Stage | None, moment: Moment) -> Stage:
+    spec, input_json = new.spec, new.input_json
     stage = Stage(
         position=new.position,
         name=spec.name,
         parent=None if parent is None else parent.position,
         waits_for=new.waits_for,
         handler=spec.handler,
-        signal=(spec.wait_for_signal.signal or spec.name) if spec.HasField("wait_for_signal") else None,
-        priority=spec.priority if spec.HasField("priority") else run.priority,
-        in_sequence=in_sequence(spec),
-        run_if_failed=spec.run_if_failed,
-        continue_on_failure=spec.continue_on_failure,
-        spec=stored.SerializeToString(),
-        fingerprint=fingerprint(spec) if spawned else None,
+        signal=spec.signal,
+        priority=run.priority if spec.priority is None else spec.priority,
+        in_sequence=spec.depends_on is None,
+        run_if_failed=new.run_if_failed,
+        continue_on_failure=spec.message.continue_on_failure,
+        spec=spec.data,
+        fingerprint=new.fingerprint,
         in_workflow=parent is not None and (parent.in_workflow or parent.workflow is not None),
         era=run.era,
         input_size=size_of(input_json),
@@ -175,11 +171,7 @@ def _fails(earlier: Stage, later: Stage) -> bool:
 
 def _spread_failure(run: Run, ended: Stage, moment: Moment) -> list[Stage]:
     """Mark what fails with this stage, and return the stages that now follow a failure."""
-    if ended.status is StageStatus.FAILED:
-        satisfies = ended.continue_on_failure
-    else:
-        satisfies = ended.status in (StageStatus.COMPLETED, StageStatus.SKIPPED)
-    if satisfies:
+    if ended.status in _SATISFYING or (ended.continue_on_failure and ended.status is StageStatus.FAILED):
         return []
 
     spreading = []

@@ -175,8 +175,9 @@ def _step_draft(run: Run, child: Stage) -> Draft:
 def _entry_draft(run: Run, stage: Stage, number: int) -> Draft:
     workflow = stage.workflow
     assert workflow is not None
-    draft = Draft(wire.HistoryRecord(entry={"number": number}), _RECORD_OVERHEAD)
+    draft = Draft(wire.HistoryRecord(), _RECORD_OVERHEAD)
     entry = draft.record.entry
+    entry.number = number
 
     if number == 1:
         entry.started.seed = workflow.seed
@@ -188,7 +189,8 @@ def _entry_draft(run: Run, stage: Stage, number: int) -> Draft:
     else:
         entry.cancelled.SetInParent()
 
-    entry.time.FromMicroseconds(round(_time_of(run, stage, number) * 1e6))
+    time, (seconds, micros) = entry.time, divmod(round(_time_of(run, stage, number) * 1e6), 1_000_000)
+    time.seconds, time.nanos = seconds, micros * 1_000
     return draft
 
 

@@ -1,14 +1,15 @@
 """The life of a lease: granted, renewed, and ended by failure, timeout or expiry."""
 
+from collections.abc import Mapping
 from math import inf
-from typing import Any
+from typing import Any, NamedTuple
 
 from perdure._enums import AttemptOutcome, ErrorCode, StageStatus
 from perdure._errors import InvalidRequest
 from perdure._limits import poll_timeout
 from perdure.v1 import pipeline_pb2
 from perdure.v1.worker_service_pb2 import Failure, HandlerOffer, Notes
-from perdure_server.core import failures, graph, history, notes, stages, waits
+from perdure_server.core import failures, graph, history, notes, specs, stages, waits
 from perdure_server.core.model import Lease, Run, Stage
 from perdure_server.core.moment import Moment
 from perdure_server.core.tokens import Token
@@ -18,12 +19,23 @@ _LEAST_GAIN = 0.1
 _SHORTEST_TIMEOUT = 0.001
 
 
-def grant(run: Run, stage: Stage, worker_id: str, offer: HandlerOffer, moment: Moment) -> Token:
+class Offer(NamedTuple):
+    """A handler as a worker serves it."""
+
+    defaults: Mapping[str, Any] = {}
+    workflow: bool = False
+    input_only: bool = False
+
+    @classmethod
+    def of(cls, message: HandlerOffer) -> "Offer":
+        return cls(specs.attempt_options(message), message.workflow, message.input_only)
+
+
+def grant(run: Run, stage: Stage, worker_id: str, offer: Offer, moment: Moment) -> Token:
     """Begin an attempt at a READY stage."""
     # The stage's own options beat the handler's defaults.
-    own = stage.definition
-    retry, poll = _option("retry", own, offer), _option("poll", own, offer)
-    timeout = _option("timeout_seconds", own, offer)
+    options = {**offer.defaults, **specs.read(stage.spec).options}
+    retry, poll, timeout = options.get("retry"), options.get("poll"), options.get("timeout_seconds")
 
     if offer.workflow or stage.workflow is not None:
         if stage.workflow is None:
@@ -46,7 +58,7 @@ def grant(run: Run, stage: Stage, worker_id: str, offer: HandlerOffer, moment: M
         expires_at=moment.now + moment.lease_seconds,
         progress_at=moment.now,
         timeout=timeout,
-        progress_timeout=_option("progress_timeout_seconds", own, offer),
+        progress_timeout=options.get("progress_timeout_seconds"),
         options=HandlerOffer(retry=retry, poll=poll).SerializeToString() if retry or poll else b"",
     )
     stages.move(run, stage, StageStatus.RUNNING, moment, due_at=lease.expires_at)
@@ -78,7 +90,7 @@ def hear_from(run: Run, token: Token, moment: Moment) -> Stage | None:
 
     lease = stage.lease
     assert lease is not None
-    if moment.now >= max(lease.deadline, _grace_ends(lease, moment)):
+    if moment.now >= lease.deadline and moment.now >= _grace_ends(lease, moment):
         if stage.status is StageStatus.RUNNING:
             _time_out(run, stage, lease, moment)
         return None
@@ -175,12 +187,6 @@ def retry_for(stage: Stage, failure: Failure) -> pipeline_pb2.Retry | None:
     if retry is None or not failures.allows(retry, failures.describe(failure), stage.retries_in_a_row):
         return None
     return retry
-
-
-def _option(name: str, own: pipeline_pb2.Stage, offer: HandlerOffer) -> Any:
-    if own.HasField(name):
-        return getattr(own, name)
-    return getattr(offer, name) if offer.HasField(name) else None
 
 
 def _grace_ends(lease: Lease, moment: Moment) -> float:

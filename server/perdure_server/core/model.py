@@ -1,5 +1,6 @@
 """A run and its stages as the rules see them: everything but the payloads."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from heapq import heappop, heappush
@@ -129,7 +130,7 @@ class Stage:
     failing: bool = False
     # Something that it waits for is failing.
     follows_failure: bool = False
-    # Set exactly while a worker may lease it.
+    # Set while it is in the workers' queue: it is READY, its run is not paused, and it is first in its line.
     queued_at: float | None = None
     # Its one timer. The status says what happens then.
     due_at: float | None = None
@@ -182,10 +183,6 @@ class Stage:
     def forget_derived(self) -> None:
         self.sources = self.entries = self.stopping_steps = None
 
-    @property
-    def definition(self) -> pipeline_pb2.Stage:
-        return pipeline_pb2.Stage.FromString(self.spec)
-
 
 @dataclass(slots=True, order=True)
 class Signal:
@@ -197,6 +194,14 @@ class Signal:
     id: str | None = None
     sent_at: float = 0.0
     unread: bool = True
+
+
+@dataclass(slots=True)
+class Line:
+    """The positions of a run's READY stages of one handler and priority. Some behind may have left since."""
+
+    first: int
+    behind: deque[int] = field(default_factory=deque)
 
 
 @dataclass(slots=True)
@@ -253,15 +258,19 @@ class Run:
     # By signal name, each as a heap: the unread signals, and the stages that may be waiting for one.
     unread: dict[str, list[Signal]] = field(default_factory=dict)
     signal_waits: dict[str, list[int]] = field(default_factory=dict)
+    lines: dict[tuple[str, int], Line] = field(default_factory=dict)
 
     def index(self, stages: Sequence[Stage]) -> None:
         """Take in new stages, given in order of position."""
-        self.former_completions.update((stage.name, stage.completions) for stage in stages if stage.removed)
-        stages = [stage for stage in stages if not stage.removed]
+        kept = []
         for stage in stages:
-            self.stages[stage.position] = self.by_name[stage.name] = stage
+            if stage.removed:
+                self.former_completions[stage.name] = stage.completions
+            else:
+                self.stages[stage.position] = self.by_name[stage.name] = stage
+                kept.append(stage)
 
-        for stage in stages:
+        for stage in kept:
             self.note_wait(stage)
             self.children_of(self.parent_of(stage)).append(stage.position)
             for position in stage.waits_for:
@@ -271,7 +280,7 @@ class Run:
         """Derive everything anew, after stages were removed or reset."""
         stages = list(self.stages.values())
         self.stages, self.by_name, self.top_level, self.signal_waits = {}, {}, [], {}
-        self.name_counts = {}
+        self.name_counts, self.lines = {}, {}
         for stage in stages:
             stage.dependents, stage.children = [], []
             stage.forget_derived()
@@ -290,8 +299,15 @@ class Run:
             self.name_counts = {}
 
     def note_wait(self, stage: Stage) -> None:
+        """Index a stage that waits for a signal or a worker."""
         if stage.signal is not None and stage.status is StageStatus.WAITING_FOR_SIGNAL:
             heappush(self.signal_waits.setdefault(stage.signal, []), stage.position)
+        elif stage.status is StageStatus.READY and stage.lease is None:
+            line = self.lines.setdefault((stage.handler, stage.priority), Line(stage.position))
+            if stage.queued_at is None:
+                line.behind.append(stage.position)
+            else:
+                line.first = stage.position
 
     def first_waiting_for(self, signal: str) -> Stage | None:
         candidates = self.signal_waits.get(signal, [])

@@ -15,6 +15,7 @@ from perdure_server.core import (
     leases,
     notes,
     polling,
+    specs,
     stages,
     turns,
     waits,
@@ -56,7 +57,7 @@ def report(run: Run, token: Token, result: Result, digest: str, moment: Moment) 
         attempt.result_digest, attempt.complaint = digest, complaint
 
 
-def spawn(run: Run, token: Token, specs: Sequence[pipeline_pb2.Stage], told: Notes, moment: Moment) -> int:
+def spawn(run: Run, token: Token, given: Sequence[pipeline_pb2.Stage], told: Notes, moment: Moment) -> int:
     """Add stages under one that is still running, and return how many were new."""
     stage = leases.hear_from(run, token, moment)
     if stage is None:
@@ -65,18 +66,22 @@ def spawn(run: Run, token: Token, specs: Sequence[pipeline_pb2.Stage], told: Not
     if stage.workflow is not None:
         raise InvalidRequest("a workflow adds stages by its turns")
     notes.check(told)
-    planned = definitions.plan(run, _not_yet_spawned(run, stage, specs), stage)
+    fresh = _not_yet_spawned(run, stage, given)
+    planned = definitions.plan(run, fresh, stage)
+    for new, message in zip(planned, fresh, strict=True):
+        new.fingerprint = fingerprint(message)
 
     notes.keep_logs(run, stage, told, moment)
     notes.keep_progress(run, stage, told, moment)
     leases.extend(run, stage, moment)
-    graph.advance(run, graph.add(run, planned, stage, moment, spawned=True), moment)
+    graph.advance(run, graph.add(run, planned, stage, moment), moment)
     return len(planned)
 
 
 def _apply(run: Run, stage: Stage, result: Result, patch: ContextPatch | None, moment: Moment) -> None:
-    notes.check(result.notes)
-    notes.keep_progress(run, stage, result.notes, moment)
+    if result.HasField("notes"):
+        notes.check(result.notes)
+        notes.keep_progress(run, stage, result.notes, moment)
 
     match result.WhichOneof("outcome"):
         case "turn":
@@ -97,10 +102,10 @@ def _succeed(run: Run, stage: Stage, success: Success, patch: ContextPatch | Non
     output = success.output_json or "null"
     limits.check_json(output, "output")
     context.check(run, patch)
-    definitions.check_wait_timeout(success.await_approval)
+    if awaits_approval := success.HasField("await_approval"):
+        specs.check_wait_timeout(success.await_approval)
 
     assert stage.lease is not None
-    awaits_approval = success.HasField("await_approval")
     poll = None if awaits_approval else stage.lease.poll
     polls_again = poll is not None and not polling.is_over(poll, stage.poll_count + 1, output)
     appends = () if polls_again else success.append
@@ -137,11 +142,11 @@ def _fail(run: Run, stage: Stage, failure: Failure, patch: ContextPatch | None, 
 
 
 def _not_yet_spawned(
-    run: Run, parent: Stage, specs: Sequence[pipeline_pb2.Stage]
+    run: Run, parent: Stage, given: Sequence[pipeline_pb2.Stage]
 ) -> list[pipeline_pb2.Stage]:
     fresh: list[pipeline_pb2.Stage] = []
     in_this_call: dict[str, pipeline_pb2.Stage] = {}
-    for spec in specs:
+    for spec in given:
         if (known := run.by_name.get(spec.name)) is not None:
             repeats = known.parent == parent.position and known.spawned
             if repeats and known.fingerprint != fingerprint(spec):

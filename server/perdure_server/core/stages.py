@@ -2,6 +2,7 @@
 
 from perdure._enums import AttemptOutcome, StageStatus
 from perdure._limits import size_of
+from perdure_server.core import lines
 from perdure_server.core.model import Run, Stage
 from perdure_server.core.moment import EndedAttempt, Moment, Payload
 
@@ -12,9 +13,12 @@ def move(run: Run, stage: Stage, status: StageStatus, moment: Moment, due_at: fl
     if stage.deadline is not None and status is not StageStatus.RUNNING:
         due_at = stage.deadline if due_at is None else min(due_at, stage.deadline)
 
+    if stage.queued_at is not None:
+        lines.leave(run, stage, moment)
     stage.status = status
     stage.due_at = due_at
-    stage.queued_at = moment.now if status is StageStatus.READY and not run.paused else None
+    if status is StageStatus.READY and not run.paused:
+        lines.join(run, stage, moment)
     moment.touch(run, stage)
 
 

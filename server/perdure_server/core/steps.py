@@ -3,6 +3,8 @@
 import json
 from collections.abc import Sequence
 
+from google.protobuf.struct_pb2 import ListValue
+
 from perdure import _limits as limits
 from perdure._enums import StageStatus
 from perdure._errors import InvalidRequest
@@ -15,6 +17,7 @@ from perdure_server.core import (
     failures,
     graph,
     runs,
+    specs,
     stages,
     waits,
 )
@@ -22,6 +25,8 @@ from perdure_server.core.model import NO_ENTRY, Run, Stage, Step, Workflow
 from perdure_server.core.moment import Moment
 
 _SUFFIX_ROOM = len("#1000000")
+
+_NOTHING = ListValue()
 
 _KIND_OF_WAIT = {
     None: wire.STEP_KIND_HANDLER,
@@ -31,26 +36,26 @@ _KIND_OF_WAIT = {
 }
 
 
-def plan(run: Run, stage: Stage, new_steps: Sequence[wire.NewStep]) -> list[definitions.Planned]:
+def plan(run: Run, new_steps: Sequence[wire.NewStep]) -> list[definitions.Planned]:
     if run.stage_count + len(new_steps) > limits.STAGES:
         raise InvalidRequest(
             f"the run would have {run.stage_count + len(new_steps)} stages, over the limit of {limits.STAGES}; "
             "a workflow that goes on for long should call continue_as_new"
         )
 
-    specs, taken = [], set[str]()
-    for new in new_steps:
+    planned, taken = [], set[str]()
+    for index, new in enumerate(new_steps):
         spec = pipeline_pb2.Stage()
         spec.CopyFrom(new.stage)
+        input_json, spec.input_json = spec.input_json, ""
         spec.name = _free_name(run, spec.name[: limits.NAME_LENGTH - _SUFFIX_ROOM], taken)
-        spec.depends_on.Clear()
-        spec.depends_on.SetInParent()
+        spec.depends_on.CopyFrom(_NOTHING)
         spec.continue_on_failure = False
         if new.HasField("start_run"):
             # It ends as it is added. The name only gets it past the checks, and is then taken away.
             spec.handler = "start"
-        specs.append(spec)
-    return definitions.plan(run, specs, stage)
+        planned.append(definitions.checked(specs.read(spec.SerializeToString()), input_json, run, index))
+    return planned
 
 
 def _free_name(run: Run, wanted: str, taken: set[str]) -> str:
@@ -73,15 +78,17 @@ def apply(
     moment: Moment,
 ) -> None:
     """Cancel the steps that the code gave up, and add those that it asked for."""
-    recorded = len(stage.children)
-    of_recorded = [each for each in turn.cancels if each.step <= recorded]
-    of_new = [each for each in turn.cancels if each.step > recorded]
+    recorded, cancels = len(stage.children), turn.cancels
+    if cancels:
+        of_recorded = [each for each in cancels if each.step <= recorded]
+        graph.advance(run, cancel(run, stage, of_recorded, moment), moment)
+    if workflow.unstopped:
+        _hold_back_compensation(run, workflow, turn, planned)
 
-    graph.advance(run, cancel(run, stage, of_recorded, moment), moment)
-    _hold_back_compensation(run, workflow, turn, planned)
-
-    added = _add_steps(run, stage, workflow, turn, planned, moment)
-    graph.advance(run, [*added, *cancel(run, stage, of_new, moment)], moment)
+    changed = _add_steps(run, stage, workflow, turn, planned, moment)
+    if cancels:
+        changed += cancel(run, stage, [each for each in cancels if each.step > recorded], moment)
+    graph.advance(run, changed, moment)
     graph.deliver_unread_signals(run, moment)
 
 
@@ -98,7 +105,7 @@ def _hold_back_compensation(
 
     for new, place in zip(turn.steps, planned, strict=True):
         if new.may_compensate and new.stage.handler and workflow.unstopped:
-            place.waits_for, place.spec.run_if_failed = list(workflow.unstopped), True
+            place.waits_for, place.run_if_failed = list(workflow.unstopped), True
 
 
 def _add_steps(

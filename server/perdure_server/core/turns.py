@@ -36,11 +36,12 @@ def apply(run: Run, stage: Stage, turn: TurnResult, patch: ContextPatch | None, 
     new_steps = () if ending else turn.steps
     _check(stage, workflow, turn, len(new_steps))
     context.check(run, patch)
-    planned = steps.plan(run, stage, new_steps)
+    planned = steps.plan(run, new_steps)
 
     context.apply(run, patch, moment)
     workflow.consumed, workflow.last_turn = turn.consumed, stage.attempt_count
-    workflow.patches = {**turn.patches, **workflow.patches}
+    if turn.patches:
+        workflow.patches = {**turn.patches, **workflow.patches}
     workflow.stalls = stage.loss_count = 0
     stage.error = None
 
@@ -55,12 +56,13 @@ def _check(stage: Stage, workflow: Workflow, turn: TurnResult, new_steps: int) -
         raise InvalidRequest(f"consumed must be from 1 to {workflow.entry_count}, not {turn.consumed}")
     if turn.consumed < workflow.consumed and not turn.HasField("end"):
         raise InvalidRequest(f"consumed must not go back from {workflow.consumed} to {turn.consumed}")
-    if any(not 1 <= each.step <= len(stage.children) + new_steps for each in turn.cancels):
+    if turn.cancels and any(not 1 <= each.step <= len(stage.children) + new_steps for each in turn.cancels):
         raise InvalidRequest("cancels names a step that there is not")
 
-    limits.check_count(len(workflow.patches) + len(turn.patches), _MOST_PATCHES, "patches")
-    for patch_id in turn.patches:
-        limits.check_name(patch_id, "a patch's id")
+    if turn.patches:
+        limits.check_count(len(workflow.patches) + len(turn.patches), _MOST_PATCHES, "patches")
+        for patch_id in turn.patches:
+            limits.check_name(patch_id, "a patch's id")
 
     if turn.output_json:
         limits.check_json(turn.output_json, "output")

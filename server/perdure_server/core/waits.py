@@ -6,7 +6,7 @@ from perdure import _limits as limits
 from perdure._enums import ErrorCode, StageStatus
 from perdure.v1 import pipeline_pb2
 from perdure.v1.worker_service_pb2 import Failure
-from perdure_server.core import failures, stages
+from perdure_server.core import failures, specs, stages
 from perdure_server.core.model import Run, Signal, Stage
 from perdure_server.core.moment import Moment, Payload
 
@@ -20,7 +20,7 @@ def begin(run: Run, stage: Stage, moment: Moment) -> None:
         stages.move(run, stage, StageStatus.READY, moment)
         return
 
-    definition = stage.definition
+    definition = specs.read(stage.spec).message
     if definition.HasField("approval"):
         await_approval(run, stage, definition.approval, moment)
     elif stage.signal is None:

@@ -9,6 +9,7 @@ from google.protobuf.message import Message
 from perdure import _limits as limits
 from perdure._errors import AlreadyExists
 from perdure_server.core.fingerprints import digest
+from perdure_server.engine.polls import Poll
 from perdure_server.engine.step import Step
 from perdure_server.store.reads import Receipt
 
@@ -29,6 +30,10 @@ class Command(ABC, Generic[Answer]):
     schedule_key: tuple[str, str] | None = None
     # If it has no answer yet, it waits, and is asked again in each step that touches one of these.
     topics: Collection[Hashable] = ()
+    # Its request for tasks, which the dispatcher answers in `Step.tasks`.
+    poll: Poll | None = None
+    # It brings new work, so it goes after the rest, and is refused when too many such are waiting.
+    is_sheddable = False
 
     def __init__(self, app: str) -> None:
         self.app = app

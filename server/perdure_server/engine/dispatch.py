@@ -1,38 +1,31 @@
 """Hands ready stages to waiting workers, in the transaction that made them ready where it can."""
 
-from collections import Counter
-from dataclasses import dataclass, field
-from itertools import chain
+from collections.abc import Sequence
+from heapq import heappop, heappush, nsmallest
 
 from perdure import _limits as limits
 from perdure._enums import StageStatus
-from perdure.v1 import worker_service_pb2 as wire
-from perdure_server.core import leases
-from perdure_server.engine import tasks
+from perdure_server.core import leases, lines
+from perdure_server.core.model import Run, Stage
 from perdure_server.engine.affinity import Affinity
 from perdure_server.engine.polls import Poll, Queue
 from perdure_server.engine.step import Step
+from perdure_server.engine.tasks import Hand
 from perdure_server.store import reads
 from perdure_server.store.reads import Queued
 
 _GRANTS_PER_STEP = 1_000
 _BYTES_PER_STEP = 32 * limits.MIB
+_RUNS_LOADED_TOGETHER = 100
 
-
-@dataclass(slots=True)
-class _Share:
-    """What one poll gets in this step."""
-
-    stages: list[tuple[Queued, Queue]] = field(default_factory=list)
-    per_queue: Counter[Queue] = field(default_factory=Counter)
-    size: int = 0
+# The inner dictionaries are ordered sets, with the poll whose turn is next at the front.
+_Waiting = dict[Queue, dict[Poll, None]]
 
 
 class Dispatcher:
     def __init__(self) -> None:
-        # The inner dictionaries are ordered sets, with the poll whose turn is next at the front.
-        self._polls: dict[Queue, dict[Poll, None]] = {}
-        # Queues that are known to have no ready stage in the database, and so need no query.
+        self._polls: _Waiting = {}
+        # Queues that are known to have no stage in the database, and so need no query.
         self._drained: set[Queue] = set()
         # The other queues, if a poll is waiting on them.
         self._backlogged: set[Queue] = set()
@@ -44,13 +37,13 @@ class Dispatcher:
         return bool(self._backlogged)
 
     def add(self, poll: Poll) -> None:
-        for queue in poll.queues:
+        for queue in poll.menu.queues:
             self._polls.setdefault(queue, {})[poll] = None
             if queue not in self._drained:
                 self._backlogged.add(queue)
 
     def remove(self, poll: Poll) -> None:
-        for queue in poll.queues:
+        for queue in poll.menu.queues:
             waiting = self._polls[queue]
             del waiting[poll]
             if not waiting:
@@ -62,48 +55,37 @@ class Dispatcher:
         self._drained.clear()
         self._backlogged = set(self._polls)
 
-    def dispatch(self, step: Step, excluded: list[str]) -> dict[Poll, wire.LeaseResponse]:
-        """Grant leases. The caller removes the answered polls once the step is committed."""
-        candidates, exhausted = self._candidates(step, excluded)
-        shares = self._share_out(sorted(candidates.items()), step.moment.now)
+    def dispatch(self, step: Step, passing: Sequence[Poll], excluded: list[str]) -> None:
+        """Grant leases, to the waiting polls and to those that are only `passing` with a report."""
+        for poll in passing:
+            self.add(poll)
+        try:
+            candidates, exhausted = self._candidates(step, excluded)
+            deal = _Deal(step, self._polls, passing, self._affinity)
+            self._note_backlog(drained=exhausted, left=deal.deal(candidates))
+        finally:
+            for poll in passing:
+                self.remove(poll)
 
-        step.load(
-            (queued.run_id for share in shares.values() for queued, _ in share.stages), skip_locked=True
-        )
-        grants: dict[Poll, list[tasks.Grant]] = {}
-        size = 0
-        for poll, share in shares.items():
-            grants[poll] = self._grant(step, poll, share, candidates)
-            size += share.size
-            if size > _BYTES_PER_STEP:
-                break
-
-        self._note_backlog(drained=exhausted, left=set(candidates.values()))
-
-        payloads = step.payloads(
-            [key for granted in grants.values() for grant in granted for key in grant.payload_keys()]
-        )
-        return {
-            poll: wire.LeaseResponse(tasks=[grant.task(payloads) for grant in granted])
-            for poll, granted in grants.items()
-            if granted
-        }
+        payloads = step.payloads([key for hand in deal.hands.values() for key in hand.payload_keys()])
+        step.tasks = {poll: hand.tasks(payloads) for poll, hand in deal.hands.items()}
 
     def note_ready(self, step: Step) -> None:
-        """Remember the stages that this step leaves ready."""
-        changed = step.moment.changes.stages.items()
-        left = {Queue(run.app, stage.handler) for stage, run in changed if stage.queued_at is not None}
-        self._note_backlog(drained=set(), left=left)
-
-        for stage, run in changed:
-            if stage.status is StageStatus.STALLED:
+        """Remember the stages that this step leaves in the queue."""
+        left = set()
+        for stage, run in step.moment.changes.stages.items():
+            if stage.queued_at is not None:
+                left.add(Queue(run.app, stage.handler))
+            elif stage.workflow is not None and stage.status is StageStatus.STALLED:
                 self._affinity.note_stall(run.id, stage.position)
+        self._note_backlog(drained=set(), left=left)
 
     def _candidates(self, step: Step, excluded: list[str]) -> tuple[dict[Queued, Queue], set[Queue]]:
         """The stages that waiting workers could take, and the queues of which those are all."""
         candidates, exhausted = {}, set()
         for queue in sorted(self._backlogged):
-            limit = min(sum(poll.rooms[queue] for poll in self._polls[queue]), _GRANTS_PER_STEP)
+            rooms = (min(poll.room, poll.menu.caps.get(queue, poll.room)) for poll in self._polls[queue])
+            limit = min(sum(rooms), _GRANTS_PER_STEP)
             stored = reads.queued(step.connection, *queue, limit + 1, excluded)
             candidates.update(dict.fromkeys(stored, queue))
             if len(stored) <= limit:
@@ -111,63 +93,8 @@ class Dispatcher:
 
         for stage, run in step.moment.changes.stages.items():
             if stage.queued_at is not None and (queue := Queue(run.app, stage.handler)) in self._polls:
-                candidates[Queued(-stage.priority, stage.queued_at, run.id, stage.position)] = queue
+                candidates[_place(run, stage)] = queue
         return candidates, exhausted
-
-    def _share_out(self, candidates: list[tuple[Queued, Queue]], now: float) -> dict[Poll, _Share]:
-        """Deal the stages round the polls in turn, so that work spreads over the workers."""
-        shares: dict[Poll, _Share] = {}
-        full: set[Queue] = set()
-        dealt = 0
-
-        for queued, queue in candidates:
-            if queue in full:
-                continue
-
-            waiting = self._polls[queue]
-            with_room = (poll for poll in waiting if _has_room(poll, shares.get(poll), queue))
-            if (first := next(with_room, None)) is None:
-                full.add(queue)
-                continue
-            if (poll := self._affinity.choose(queued, chain([first], with_room), now)) is None:
-                continue
-
-            waiting[poll] = waiting.pop(poll)
-            share = shares.get(poll) or shares.setdefault(poll, _Share())
-            share.stages.append((queued, queue))
-            share.per_queue[queue] += 1
-            if (dealt := dealt + 1) == _GRANTS_PER_STEP:
-                break
-        return shares
-
-    def _grant(
-        self, step: Step, poll: Poll, share: _Share, candidates: dict[Queued, Queue]
-    ) -> list[tasks.Grant]:
-        """Lease as much of the share as fits in a reply, and strike it from the candidates."""
-        granted: list[tasks.Grant] = []
-        for queued, queue in share.stages:
-            run = step.runs.get(queued.run_id)
-            if run is None:
-                continue
-
-            # The database's list is from before this step, which may have taken the stage off it.
-            stage = run.stages.get(queued.position)
-            if (
-                stage is not None
-                and stage.queued_at is not None
-                and not leases.back_off_again(run, stage, step.moment)
-            ):
-                size = share.size + tasks.least_size(run, stage, poll.offers[queue])
-                if granted and size > limits.REPLY_BYTES:
-                    break
-
-                token = leases.grant(run, stage, poll.worker_id, poll.offers[queue], step.moment)
-                granted.append(tasks.Grant(run, stage, token, limits.REPLY_BYTES - size))
-                share.size = size + granted[-1].page.size
-                if stage.workflow is not None:
-                    self._affinity.note_turn(run.id, stage.position, poll.session, stage.workflow.entry_count)
-            del candidates[queued]
-        return granted
 
     def _note_backlog(self, drained: set[Queue], left: set[Queue]) -> None:
         self._drained |= drained
@@ -176,5 +103,93 @@ class Dispatcher:
         self._backlogged |= left & self._polls.keys()
 
 
-def _has_room(poll: Poll, share: _Share | None, queue: Queue) -> bool:
-    return share is None or (len(share.stages) < poll.room and share.per_queue[queue] < poll.rooms[queue])
+class _Deal:
+    """One step's dealing. It goes round the polls in turn, so that work spreads over the workers."""
+
+    def __init__(self, step: Step, polls: _Waiting, passing: Sequence[Poll], affinity: Affinity) -> None:
+        self.hands: dict[Poll, Hand] = {}
+        self._step = step
+        self._polls = polls
+        self._passing = {poll.session: poll for poll in passing}
+        self._affinity = affinity
+        # A heap. Its numbers send a run that has just been served behind all that are as new.
+        self._candidates: list[tuple[tuple[int, float, int], Queued, Queue]] = []
+        self._full: set[Queue] = set()
+        self._count = self._size = 0
+
+    def deal(self, candidates: dict[Queued, Queue]) -> set[Queue]:
+        """Return the queues in which stages are left."""
+        self._candidates = sorted(((*queued[:2], 0), queued, queue) for queued, queue in candidates.items())
+        left = set()
+
+        while self._candidates and self._count < _GRANTS_PER_STEP and self._size < _BYTES_PER_STEP:
+            _, queued, queue = heappop(self._candidates)
+            if queue in self._full or not self._lease(queued, queue):
+                left.add(queue)
+        return left | {queue for _, _, queue in self._candidates}
+
+    def _lease(self, queued: Queued, queue: Queue) -> bool:
+        """Return whether the stage has left the queue."""
+        moment = self._step.moment
+        while poll := self._choose(queued, queue):
+            if (run := self._run_of(queued)) is None:
+                return False
+
+            # The database's list is from before this step, which may have taken the stage off it.
+            stage = run.stages.get(queued.position)
+            if stage is None or stage.queued_at is None or leases.back_off_again(run, stage, moment):
+                return True
+
+            hand = self.hands.get(poll) or self.hands.setdefault(poll, Hand(poll))
+            size = hand.size
+            if hand.take(run, stage, queue, moment):
+                self._count, self._size = self._count + 1, self._size + hand.size - size
+                self._follow_up(run, stage, queue, poll)
+                return True
+        return False
+
+    def _follow_up(self, run: Run, leased: Stage, queue: Queue, poll: Poll) -> None:
+        if leased.workflow is not None:
+            self._affinity.note_turn(run.id, leased.position, poll.session, leased.workflow.entry_count)
+        if following := lines.first(run, leased):
+            queued = _place(run, following)
+            heappush(self._candidates, ((*queued[:2], self._count), queued, queue))
+
+    def _choose(self, queued: Queued, queue: Queue) -> Poll | None:
+        """The poll whose turn it is, or the one that suits a workflow. None leaves the stage for later."""
+        waiting, hint = self._polls[queue], self._affinity.hint(queued)
+        chosen = None
+        for poll in waiting:
+            if self._has_room(poll, queue):
+                if hint is None or hint.suits(poll):
+                    chosen, hint = poll, None
+                    break
+                chosen = chosen or poll
+
+        if chosen is None:
+            self._full.add(queue)
+            return None
+        if hint is not None and hint.is_worth_a_wait(self._step.moment.now - queued.queued_at):
+            return None
+        waiting[chosen] = waiting.pop(chosen)
+
+        # A worker's report is to be answered anyway, so its waiting call is spared.
+        passing = self._passing.get(chosen.session, chosen)
+        return passing if passing in waiting and self._has_room(passing, queue) else chosen
+
+    def _has_room(self, poll: Poll, queue: Queue) -> bool:
+        hand = self.hands.get(poll)
+        return hand is None or hand.has_room(queue)
+
+    def _run_of(self, queued: Queued) -> Run | None:
+        """None if another server has it locked."""
+        step = self._step
+        if queued.run_id not in step.runs and queued.run_id not in step.wanted:
+            coming = (each.run_id for _, each, _ in nsmallest(_RUNS_LOADED_TOGETHER, self._candidates))
+            step.load([queued.run_id, *coming], skip_locked=True)
+        return step.runs.get(queued.run_id)
+
+
+def _place(run: Run, stage: Stage) -> Queued:
+    assert stage.queued_at is not None
+    return Queued(-stage.priority, stage.queued_at, run.id, stage.position)

@@ -12,10 +12,10 @@ from perdure_server.engine.cache import RunCache
 from perdure_server.engine.commands import Command, Withdraw
 from perdure_server.engine.dispatch import Dispatcher
 from perdure_server.engine.parking import Parking
-from perdure_server.engine.polls import Poll
 from perdure_server.engine.scheduler import Scheduler
 from perdure_server.engine.step import Step
 from perdure_server.engine.timers import Timers
+from perdure_server.engine.worker_commands import Lease
 from perdure_server.store.database import Database
 
 log = logging.getLogger("perdure.server")
@@ -73,11 +73,11 @@ class Engine:
         self._awake_since = None
 
     def step(self, commands: Sequence[Command[Any]], now: float) -> Answers:
-        to_decide = [command for command in commands if not isinstance(command, Withdraw | Poll)]
-        # A poll needs no transaction unless there may be work for it.
-        for poll in (command for command in commands if isinstance(command, Poll)):
-            self._parking.add(poll)
-            self._dispatcher.add(poll)
+        to_decide = [command for command in commands if not isinstance(command, (Withdraw, Lease))]
+        # A request for tasks needs no transaction unless there may be work for it.
+        for lease in (command for command in commands if isinstance(command, Lease)):
+            self._parking.add(lease)
+            self._dispatcher.add(lease.poll)
             self._paused_until = self._paused_until if self._in_outage else -inf
 
         answers: Answers = {}
@@ -157,14 +157,15 @@ class Engine:
             excluded = list(self._quarantined_until)
             self._timers.fire(step, excluded)
             self._scheduler.tick(step)
-            answers.update(self._dispatcher.dispatch(step, excluded).items())
+            passing = [each.poll for each in commands if each.poll and each not in answers]
+            self._dispatcher.dispatch(step, passing, excluded)
 
         step.write()
         self._timers.note_set(step)
         self._scheduler.note_changes(step, ticked=background)
         self._dispatcher.note_ready(step)
 
-        for command in dict.fromkeys([*commands, *self._parking.woken_by(step.moment.changes)]):
+        for command in dict.fromkeys([*commands, *self._parking.woken_by(step)]):
             try:
                 if command not in answers and (answer := command.answer(step)) is not None:
                     answers[command] = answer
@@ -174,8 +175,8 @@ class Engine:
 
     def _unpark(self, command: Command[Any]) -> bool:
         was_parked = self._parking.remove(command)
-        if was_parked and isinstance(command, Poll):
-            self._dispatcher.remove(command)
+        if was_parked and isinstance(command, Lease):
+            self._dispatcher.remove(command.poll)
         return was_parked
 
     def _roll_back(self, commands: list[Command[Any]]) -> None:

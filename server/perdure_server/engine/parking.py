@@ -1,21 +1,13 @@
 """The commands that are waiting for something, by what they wait for."""
 
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
-from perdure_server.core.moment import Changes
 from perdure_server.engine.commands import Command
+from perdure_server.engine.step import Step
 
-
-@dataclass(frozen=True, slots=True)
-class RunEnded:
-    run_id: str
-
-
-@dataclass(frozen=True, slots=True)
-class RunChanged:
-    run_id: str
+# A topic is one of these with a run's id, or an attempt's key, or a poll.
+RUN_ENDED, RUN_CHANGED = "ended", "changed"
 
 
 class Parking:
@@ -26,7 +18,9 @@ class Parking:
 
     @property
     def has_run_waiters(self) -> bool:
-        return any(isinstance(topic, RunEnded | RunChanged) for topic in self._by_topic)
+        return any(
+            isinstance(topic, tuple) and topic[0] in (RUN_ENDED, RUN_CHANGED) for topic in self._by_topic
+        )
 
     def add(self, command: Command[Any]) -> None:
         self._parked.add(command)
@@ -46,11 +40,15 @@ class Parking:
                 del self._by_topic[topic]
         return True
 
-    def woken_by(self, changes: Changes) -> Iterator[Command[Any]]:
+    def woken_by(self, step: Step) -> Iterator[Command[Any]]:
+        changes = step.moment.changes
+        for poll in step.tasks:
+            yield from self._by_topic.get(poll, ())
+
         for run in changes.runs.values():
-            yield from self._by_topic.get(RunChanged(run.id), ())
+            yield from self._by_topic.get((RUN_CHANGED, run.id), ())
             if run.status.is_terminal:
-                yield from self._by_topic.get(RunEnded(run.id), ())
+                yield from self._by_topic.get((RUN_ENDED, run.id), ())
 
         for key, attempt in changes.attempts.items():
             # A worker need not be told of an end that it reported itself.

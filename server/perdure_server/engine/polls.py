@@ -1,13 +1,12 @@
 """A worker's request for tasks."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from perdure import _limits as limits
 from perdure._errors import InvalidRequest
 from perdure.v1 import worker_service_pb2 as wire
-from perdure_server.engine.commands import Command
-from perdure_server.engine.step import Step
-from perdure_server.engine.worker_commands import Report
+from perdure_server.core.leases import Offer
 
 
 class Queue(NamedTuple):
@@ -15,43 +14,44 @@ class Queue(NamedTuple):
     handler: str
 
 
-class Poll(Command[wire.LeaseResponse]):
-    def __init__(self, app: str, request: wire.LeaseRequest) -> None:
-        super().__init__(app)
-        _check(request)
+class Menu:
+    """A worker's handlers. They seldom change between its calls, so this is kept rather than made anew."""
+
+    def __init__(self, app: str, handlers: Sequence[wire.HandlerOffer]) -> None:
+        limits.check_count(len(handlers), limits.HANDLERS_PER_WORKER, "handlers")
+        for each in handlers:
+            _check(each)
+
+        self.messages = handlers
+        self.offers = {Queue(app, each.name): Offer.of(each) for each in handlers}
+        self.caps = {Queue(app, each.name): each.max_tasks for each in handlers if each.HasField("max_tasks")}
+        self.queues = [queue for queue in self.offers if self.caps.get(queue) != 0]
+
+
+class Poll:
+    def __init__(self, app: str, request: wire.LeaseRequest, known: Menu | None = None) -> None:
+        limits.check_name(request.worker_id, "worker_id")
+        limits.check_text(request.session_id, "session_id")
+        self.app = app
         self.worker_id = request.worker_id
-        self.session = request.session_id or request.worker_id
+        self.session = (app, request.session_id or request.worker_id)
+        self.shares_contexts = request.shares_contexts
+
         self.room = request.max_tasks if request.HasField("max_tasks") else 1
-        self.offers = {Queue(app, offer.name): offer for offer in request.handlers}
-        self.rooms = {
-            queue: min(offer.max_tasks, self.room) if offer.HasField("max_tasks") else self.room
-            for queue, offer in self.offers.items()
-        }
-        self.queues = [queue for queue, room in self.rooms.items() if room > 0]
+        if self.room < 0:
+            raise InvalidRequest("max_tasks must be at least 0")
+        if self.room and not request.handlers:
+            raise InvalidRequest('handlers is empty: name at least one, as in [{"name": "greet"}]')
 
-    def answer(self, step: Step) -> None:
-        """The dispatcher answers, when it has tasks."""
-
-    def give_up(self) -> wire.LeaseResponse:
-        return wire.LeaseResponse()
-
-    def undo(self, answer: wire.LeaseResponse) -> Command[Any] | None:
-        results = [wire.Result(lease_token=task.lease_token, released={}) for task in answer.tasks]
-        return Report(self.app, wire.ReportResultsRequest(results=results)) if results else None
+        is_known = known is not None and known.messages == request.handlers
+        self.menu = known if known is not None and is_known else Menu(app, request.handlers)
 
 
-def _check(request: wire.LeaseRequest) -> None:
-    limits.check_name(request.worker_id, "worker_id")
-    limits.check_text(request.session_id, "session_id")
-    limits.check_count(len(request.handlers), limits.HANDLERS_PER_WORKER, "handlers")
-    if not request.handlers and (request.max_tasks or not request.HasField("max_tasks")):
-        raise InvalidRequest('handlers is empty: name at least one, as in [{"name": "greet"}]')
-    if request.max_tasks < 0 or any(offer.max_tasks < 0 for offer in request.handlers):
-        raise InvalidRequest("max_tasks must be at least 0")
-
-    for offer in request.handlers:
-        try:
-            limits.check_name(offer.name, "name")
-            limits.check_attempt_options(offer)
-        except InvalidRequest as error:
-            raise InvalidRequest(f"handler {limits.quoted(offer.name)}: {error}") from None
+def _check(offer: wire.HandlerOffer) -> None:
+    try:
+        limits.check_name(offer.name, "name")
+        limits.check_attempt_options(offer)
+        if offer.max_tasks < 0:
+            raise InvalidRequest("max_tasks must be at least 0")
+    except InvalidRequest as error:
+        raise InvalidRequest(f"handler {limits.quoted(offer.name)}: {error}") from None

@@ -12,12 +12,13 @@ from perdure_server.core import notes, runs
 from perdure_server.core.fingerprints import fingerprint
 from perdure_server.core.moment import Payload
 from perdure_server.engine.commands import Command, Mutation
-from perdure_server.engine.parking import RunChanged, RunEnded
+from perdure_server.engine.parking import RUN_CHANGED, RUN_ENDED
 from perdure_server.engine.step import Step
 
 
 class Start(Mutation[run_service_pb2.StartRunResponse]):
     reply_type = run_service_pb2.StartRunResponse
+    is_sheddable = True
 
     def apply(self, step: Step) -> run_service_pb2.StartRunResponse:
         pipeline, key = self.request.pipeline, self.request.idempotency_key
@@ -57,7 +58,7 @@ class AwaitRun(Command[Standing]):
         self, app: str, run_id: str, *, with_output: bool = False, after_version: int | None = None
     ) -> None:
         super().__init__(app)
-        self.topics = [RunEnded(run_id) if after_version is None else RunChanged(run_id)]
+        self.topics = [(RUN_ENDED if after_version is None else RUN_CHANGED, run_id)]
         self._run_id = run_id
         self._with_output = with_output
         self._after_version = inf if after_version is None else after_version

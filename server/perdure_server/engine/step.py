@@ -6,10 +6,12 @@ from sqlalchemy import Connection
 
 from perdure._errors import NotFound
 from perdure._limits import quoted
+from perdure.v1.worker_service_pb2 import Task
 from perdure_server.core.model import Run
 from perdure_server.core.moment import AttemptKey, EndedAttempt, Moment, PayloadKey
 from perdure_server.core.schedules import Schedule
 from perdure_server.engine.cache import RunCache
+from perdure_server.engine.polls import Poll
 from perdure_server.store import reads, schedules, writes
 from perdure_server.store.reads import Receipt
 from perdure_server.store.schedules import ScheduleKey
@@ -23,6 +25,8 @@ class Step:
         self.runs: dict[str, Run] = {}
         self.wanted: set[str] = set()
         self.schedules: dict[ScheduleKey, Schedule] = {}
+        # What the dispatcher has granted.
+        self.tasks: dict[Poll, list[Task]] = {}
 
         self._cache = cache
         self._shared = shared

@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any
 
-from perdure._limits import size_of
+from perdure._limits import REPLY_BYTES, size_of
 from perdure.v1 import worker_service_pb2 as wire
 from perdure.v1.workflow_pb2 import Turn
-from perdure_server.core import graph, history, tokens
+from perdure_server.core import graph, history, leases, tokens
 from perdure_server.core.model import Run, Stage
-from perdure_server.core.moment import Payload, PayloadKey
+from perdure_server.core.moment import Moment, Payload, PayloadKey
+from perdure_server.engine.polls import Poll, Queue
 
 _INPUT, _OUTPUT, _PROGRESS = Payload.INPUT.value, Payload.OUTPUT.value, Payload.PROGRESS.value
 
@@ -52,81 +52,137 @@ def page_of_outputs(run: Run, stage: Stage, offset: int, room: int) -> OutputsPa
     return page
 
 
-def least_size(run: Run, stage: Stage, offer: wire.HandlerOffer) -> int:
-    """What its task takes, without the part that can be paged."""
-    if stage.workflow is not None or offer.workflow:
-        return _TASK_OVERHEAD + (
-            sum(size_of(name) + 16 for name in stage.workflow.patches) if stage.workflow else 0
-        )
-    # On the wire, a context of many tiny entries is up to a third larger than as JSON.
-    return _TASK_OVERHEAD + stage.input_size + stage.progress_size + run.context_size * 4 // 3
+class Hand:
+    """The leases that one poll gets in one step, and the tasks that will tell of them."""
 
+    def __init__(self, poll: Poll) -> None:
+        self.poll = poll
+        self.size = 0
+        self._grants: list[_Grant] = []
+        self._room = poll.room
+        self._caps = dict(poll.menu.caps)
+        # By run: the index of the task that carries its context.
+        self._contexts: dict[str, int] = {}
 
-class Grant:
-    """A lease that was just granted, and the task that will tell of it."""
+    def has_room(self, queue: Queue) -> bool:
+        return self._room > 0 and self._caps.get(queue, 1) > 0
 
-    def __init__(self, run: Run, stage: Stage, token: tokens.Token, room: int) -> None:
-        self._run, self._stage, self._token = run, stage, token
-        self.page: OutputsPage | history.Page
-        if stage.workflow is None:
-            self.page = page_of_outputs(run, stage, 0, room)
-        else:
+    def take(self, run: Run, stage: Stage, queue: Queue, moment: Moment) -> bool:
+        """Lease the stage, unless its task would not fit in the reply. Then the hand is full."""
+        offer = self.poll.menu.offers[queue]
+        is_turn = offer.workflow or stage.workflow is not None
+        with_context = not is_turn and not offer.input_only
+        same_context = self._contexts.get(run.id) if with_context else None
+
+        size = self.size + _TASK_OVERHEAD
+        if stage.workflow is not None:
+            size += sum(size_of(name) + 16 for name in stage.workflow.patches)
+        elif not is_turn:
+            size += stage.input_size + stage.progress_size
+        if with_context and same_context is None:
+            # On the wire, a context of many tiny entries is up to a third larger than as JSON.
+            size += run.context_size * 4 // 3
+        if self._grants and size > REPLY_BYTES:
+            self._room = 0
+            return False
+
+        token = leases.grant(run, stage, self.poll.worker_id, offer, moment)
+        page: OutputsPage | history.Page | None = None
+        if stage.workflow is not None:
             seen = (stage.workflow.consumed, len(stage.children))
-            self.page = history.page(run, stage, *seen, room, at_least_one=False)
+            page = history.page(run, stage, *seen, REPLY_BYTES - size, at_least_one=False)
+        elif with_context:
+            page = page_of_outputs(run, stage, 0, REPLY_BYTES - size)
+            if run.context_size and self.poll.shares_contexts:
+                self._contexts.setdefault(run.id, len(self._grants))
+
+        self._grants.append(_Grant(run, stage, token, page, same_context))
+        self.size = size + (page.size if page else 0)
+        self._room -= 1
+        if queue in self._caps:
+            self._caps[queue] -= 1
+        return True
 
     def payload_keys(self) -> list[PayloadKey]:
-        keys, stage = self.page.payload_keys(), self._stage
+        return [key for grant in self._grants for key in grant.payload_keys()]
+
+    def tasks(self, payloads: Mapping[PayloadKey, str]) -> list[wire.Task]:
+        return [grant.task(payloads) for grant in self._grants]
+
+
+@dataclass(slots=True)
+class _Grant:
+    run: Run
+    stage: Stage
+    token: tokens.Token
+    # None for a handler that reads only its input.
+    page: OutputsPage | history.Page | None
+    same_context: int | None
+
+    def payload_keys(self) -> list[PayloadKey]:
+        keys, stage = self.page.payload_keys() if self.page else [], self.stage
         if stage.input_size and stage.workflow is None:
-            keys.append((self._run.id, stage.position, _INPUT))
-        if stage.progress_size:
-            keys.append((self._run.id, stage.position, _PROGRESS))
+            keys.append((self.run.id, stage.position, _INPUT))
+        if stage.progress_size and self.page:
+            keys.append((self.run.id, stage.position, _PROGRESS))
         return keys
 
     def task(self, payloads: Mapping[PayloadKey, str]) -> wire.Task:
-        run, stage, lease = self._run, self._stage, self._stage.lease
+        run, stage, lease = self.run, self.stage, self.stage.lease
         assert lease is not None
-        is_turn = isinstance(self.page, history.Page)
 
-        return wire.Task(
-            lease_token=str(self._token),
+        task = wire.Task(
+            lease_token=str(self.token),
             lease_seconds=round(lease.expires_at - lease.started_at, 3),
             run_id=run.id,
             stage=stage.name,
             handler=stage.handler,
             attempt=stage.attempt_count,
-            execution_id=tokens.execution_id(*self._token.key),
+            execution_id=tokens.execution_id(*self.token.key),
             idempotency_key=tokens.idempotency_key(run, stage),
-            timeout_seconds=lease.timeout,
-            progress_timeout_seconds=lease.progress_timeout,
-            scheduled_for=None
-            if run.scheduled_for is None
-            else datetime.fromtimestamp(run.scheduled_for, UTC),
-            **(self._for_turn(payloads) if is_turn else self._for_handler(payloads)),
         )
+        if lease.timeout is not None:
+            task.timeout_seconds = lease.timeout
+        if lease.progress_timeout is not None:
+            task.progress_timeout_seconds = lease.progress_timeout
+        if run.scheduled_for is not None:
+            task.scheduled_for.FromDatetime(datetime.fromtimestamp(run.scheduled_for, UTC))
 
-    def _for_handler(self, payloads: Mapping[PayloadKey, str]) -> dict[str, Any]:
-        assert isinstance(self.page, OutputsPage)
-        run, secrets = self._run, self._run.context.secrets
-        return {
-            "input_json": payloads.get((run.id, self._stage.position, _INPUT)),
-            "progress_json": payloads.get((run.id, self._stage.position, _PROGRESS)),
-            "values_json": run.context.values,
-            "secrets_json": {key: text for key, text in secrets.items() if text is not None},
-            "deleted_secrets": [key for key, text in secrets.items() if text is None],
-            "outputs": self.page.outputs(payloads),
-            "next_page_token": self.page.next_token,
-        }
+        if isinstance(self.page, history.Page):
+            self._add_turn(task.turn, self.page, payloads)
+            return task
 
-    def _for_turn(self, payloads: Mapping[PayloadKey, str]) -> dict[str, Any]:
-        workflow = self._stage.workflow
-        assert workflow is not None and isinstance(self.page, history.Page)
-        turn = Turn(
-            execution=f"{workflow.seed}.{workflow.epoch}",
-            last_turn=workflow.last_turn,
-            replay_until=workflow.consumed,
-            entry_count=workflow.entry_count,
-            step_count=len(self._stage.children),
-            records=self.page.records(payloads),
-            patches=workflow.patches,
-        )
-        return {"turn": turn}
+        if stage.input_size:
+            task.input_json = payloads[run.id, stage.position, _INPUT]
+        if self.page is not None:
+            self._add_surroundings(task, self.page, payloads)
+        return task
+
+    def _add_surroundings(
+        self, task: wire.Task, page: OutputsPage, payloads: Mapping[PayloadKey, str]
+    ) -> None:
+        run = self.run
+        task.outputs.extend(page.outputs(payloads))
+        task.next_page_token = page.next_token
+        if self.stage.progress_size:
+            task.progress_json = payloads[run.id, self.stage.position, _PROGRESS]
+
+        if self.same_context is not None:
+            task.same_context = self.same_context
+        elif run.context_size:
+            secrets = run.context.secrets
+            task.values_json.update(run.context.values)
+            task.secrets_json.update({key: text for key, text in secrets.items() if text is not None})
+            task.deleted_secrets.extend(key for key, text in secrets.items() if text is None)
+
+    def _add_turn(self, turn: Turn, page: history.Page, payloads: Mapping[PayloadKey, str]) -> None:
+        workflow = self.stage.workflow
+        assert workflow is not None
+        turn.execution = f"{workflow.seed}.{workflow.epoch}"
+        turn.last_turn = workflow.last_turn
+        turn.replay_until = workflow.consumed
+        turn.entry_count = workflow.entry_count
+        turn.step_count = len(self.stage.children)
+        turn.records.extend(page.records(payloads))
+        if workflow.patches:
+            turn.patches.update(workflow.patches)

@@ -31,7 +31,7 @@ class VirtualTimeWriter(Writer):
         settled: Future[None] = Future()
         settled.set_running_or_notify_cancel()
         self._requests.put((seconds, settled))
-        self._arrived.set()
+        self._arrived.ring()
         return settled
 
     def _watch_for_absence(self) -> None:

@@ -1,4 +1,4 @@
-"""What workers ask of the commit loop about leases that they hold."""
+"""What workers ask of the commit loop."""
 
 from collections.abc import Iterable
 
@@ -12,10 +12,30 @@ from perdure_server.core.model import Run
 from perdure_server.core.tokens import Token
 from perdure_server.engine import tasks
 from perdure_server.engine.commands import Command
+from perdure_server.engine.polls import Poll
 from perdure_server.engine.step import Step
 
 # Small enough that a long replay holds up the commit loop only briefly at a time.
 _HISTORY_PAGE_BYTES = 256 * limits.KIB
+
+
+class Lease(Command[wire.LeaseResponse]):
+    poll: Poll
+
+    def __init__(self, poll: Poll) -> None:
+        super().__init__(poll.app)
+        self.poll = poll
+        self.topics = [poll]
+
+    def answer(self, step: Step) -> wire.LeaseResponse | None:
+        granted = step.tasks.get(self.poll)
+        return wire.LeaseResponse(tasks=granted) if granted else None
+
+    def give_up(self) -> wire.LeaseResponse:
+        return wire.LeaseResponse()
+
+    def undo(self, answer: wire.LeaseResponse) -> "Report | None":
+        return _hand_back(self.app, answer.tasks)
 
 
 class Heartbeat(Command[wire.HeartbeatResponse]):
@@ -74,9 +94,11 @@ class Heartbeat(Command[wire.HeartbeatResponse]):
 
 
 class Report(Command[wire.ReportResultsResponse]):
-    def __init__(self, app: str, request: wire.ReportResultsRequest) -> None:
+    def __init__(self, app: str, request: wire.ReportResultsRequest, poll: Poll | None = None) -> None:
         super().__init__(app)
-        limits.check_count(len(request.results), limits.LEASES_PER_CALL, "results")
+        most = limits.LEASES_PER_CALL if poll is None else limits.RESULTS_WITH_LEASE
+        limits.check_count(len(request.results), most, "results")
+        self.poll = poll if poll is not None and poll.room else None
         self.size = request.ByteSize()
         self._results = [(Token.parse(each.lease_token), each, digest(each)) for each in request.results]
 
@@ -94,7 +116,7 @@ class Report(Command[wire.ReportResultsResponse]):
             [token.key for token, _, _ in self._results if step.find(self.app, token.run_id)]
         )
 
-        response = wire.ReportResultsResponse()
+        response = wire.ReportResultsResponse(tasks=step.tasks.get(self.poll) if self.poll else None)
         for token, _, result_digest in self._results:
             attempt = ended.get(token.key)
             if attempt is None or attempt.result_digest != result_digest:
@@ -104,6 +126,9 @@ class Report(Command[wire.ReportResultsResponse]):
             else:
                 response.answers.add(verdict=wire.VERDICT_ACCEPTED)
         return response
+
+    def undo(self, answer: wire.ReportResultsResponse) -> "Report | None":
+        return _hand_back(self.app, answer.tasks)
 
 
 class Spawn(Command[wire.AppendStagesResponse]):
@@ -154,6 +179,11 @@ class ReadTask(Command[wire.ReadTaskResponse]):
 
     def answer(self, step: Step) -> wire.ReadTaskResponse:
         return self._response
+
+
+def _hand_back(app: str, unsent: Iterable[wire.Task]) -> Report | None:
+    released = [wire.Result(lease_token=task.lease_token, released={}) for task in unsent]
+    return Report(app, wire.ReportResultsRequest(results=released)) if released else None
 
 
 def _run_of(token: Token, app: str, step: Step) -> Run:

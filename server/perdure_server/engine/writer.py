@@ -3,16 +3,14 @@
 import asyncio
 import threading
 import time
-from collections import deque
 from typing import Any
 
-from perdure import _limits as limits
+from perdure._bell import Bell
 from perdure._errors import Unavailable
 from perdure_server.engine.commands import Answer, Command, Withdraw
 from perdure_server.engine.engine import Answers, Engine
+from perdure_server.engine.inbox import Inbox
 
-_BATCH_COMMANDS = 1_000
-_BATCH_BYTES = 8 * limits.MIB
 _LONGEST_WAIT = 60
 
 
@@ -23,8 +21,8 @@ class Writer:
         self._engine = engine
         self._loop = asyncio.get_running_loop()
         self._futures: dict[Command[Any], asyncio.Future[Any]] = {}
-        self._inbox: deque[Command[Any]] = deque()
-        self._arrived = threading.Event()
+        self._inbox = Inbox()
+        self._arrived = Bell()
         self._closing = False
         self._stopped = False
         self._expected_at = time.time()
@@ -33,6 +31,10 @@ class Writer:
 
     def now(self) -> float:
         return time.time()
+
+    def admit(self) -> None:
+        """Raises `Overloaded` unless there is room for new work."""
+        self._inbox.admit()
 
     async def ask(self, command: Command[Answer], wait_seconds: float | None = None) -> Answer:
         """Return the command's answer. One that can wait is given `wait_seconds`, and then gives up."""
@@ -76,12 +78,12 @@ class Writer:
     async def stop(self, timeout: float) -> None:
         """Finish what was taken. If the database hangs that is given up, and none of it was acknowledged."""
         self._stopped = True
-        self._arrived.set()
+        self._arrived.ring()
         await asyncio.to_thread(self._thread.join, timeout)
 
     def _send(self, *commands: Command[Any]) -> None:
-        self._inbox.extend(commands)
-        self._arrived.set()
+        self._inbox.put(*commands)
+        self._arrived.ring()
 
     def _undo(self, command: Command[Any], answer: Any) -> None:
         if undoing := command.undo(answer):
@@ -105,10 +107,9 @@ class Writer:
         while self._inbox or not self._stopped:
             if not self._inbox:
                 self._idle()
-            self._arrived.clear()
 
             self._watch_for_absence()
-            if answers := self._engine.step(self._take_batch(), self.now()):
+            if answers := self._engine.step(self._inbox.take_batch(), self.now()):
                 self._loop.call_soon_threadsafe(self._deliver, answers)
 
     def _idle(self) -> None:
@@ -123,11 +124,3 @@ class Writer:
         if now - self._expected_at > self._engine.lease_seconds / 3:
             self._engine.was_away()
         self._expected_at = now
-
-    def _take_batch(self) -> list[Command[Any]]:
-        batch: list[Command[Any]] = []
-        size = 0
-        while self._inbox and len(batch) < _BATCH_COMMANDS and size < _BATCH_BYTES:
-            batch.append(self._inbox.popleft())
-            size += batch[-1].size
-        return batch

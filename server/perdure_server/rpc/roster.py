@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from perdure.v1 import worker_service_pb2
-from perdure_server.engine.polls import Poll
+from perdure_server.engine.polls import Menu, Poll
+from perdure_server.engine.worker_commands import Lease
 
 # Workers with no room check in every third of a lease period; this keeps a tiny period from hiding them.
 _LEAST_MEMORY_SECONDS = 5
@@ -16,9 +17,13 @@ _LEAST_MEMORY_SECONDS = 5
 class Member:
     app: str
     worker_id: str
-    handlers: list[str]
+    menu: Menu
     last_seen: float
-    poll: Poll | None
+    call: Lease | None
+
+    @property
+    def handlers(self) -> list[str]:
+        return [queue.handler for queue in self.menu.offers]
 
 
 class Roster:
@@ -27,18 +32,20 @@ class Roster:
         self._members: dict[tuple[str, ...], Member] = {}
         self._prune_at = 0.0
 
-    def waiting_poll(self, app: str, request: worker_service_pb2.LeaseRequest) -> Poll | None:
+    def poll(self, app: str, request: worker_service_pb2.LeaseRequest) -> Poll:
+        member = self._members.get(_key(app, request))
+        return Poll(app, request, member.menu if member else None)
+
+    def waiting_call(self, app: str, request: worker_service_pb2.LeaseRequest) -> Lease | None:
         """The call that this worker's session has open."""
         member = self._members.get(_key(app, request)) if request.session_id else None
-        return member.poll if member else None
+        return member.call if member else None
 
     @contextmanager
-    def attend(self, request: worker_service_pb2.LeaseRequest, poll: Poll) -> Iterator[None]:
+    def attend(self, request: worker_service_pb2.LeaseRequest, call: Lease) -> Iterator[None]:
         """The worker is present during the call, and for a while after it unless it hung up."""
-        key = _key(poll.app, request)
-        member = Member(
-            poll.app, request.worker_id, [queue.handler for queue in poll.offers], time.time(), poll
-        )
+        key = _key(call.app, request)
+        member = Member(call.app, request.worker_id, call.poll.menu, time.time(), call)
         self._members[key] = member
         if member.last_seen > self._prune_at:
             self._prune()
@@ -49,11 +56,11 @@ class Roster:
             if self._members.get(key) is member:
                 del self._members[key]
             raise
-        member.poll, member.last_seen = None, time.time()
+        member.call, member.last_seen = None, time.time()
 
     def members(self, app: str) -> list[Member]:
         self._prune()
-        return [member for member in self._members.values() if member.app == app and member.handlers]
+        return [member for member in self._members.values() if member.app == app and member.menu.offers]
 
     def served(self, app: str) -> frozenset[str]:
         return frozenset(handler for member in self.members(app) for handler in member.handlers)
@@ -64,7 +71,7 @@ class Roster:
         self._members = {
             key: member
             for key, member in self._members.items()
-            if member.poll is not None or member.last_seen > now - self._memory
+            if member.call is not None or member.last_seen > now - self._memory
         }
 
 

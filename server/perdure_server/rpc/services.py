@@ -14,9 +14,8 @@ from perdure.v1 import run_service_pb2 as run_wire
 from perdure.v1 import worker_service_pb2 as worker_wire
 from perdure_server.engine import control_commands, run_commands, schedule_commands, worker_commands
 from perdure_server.engine.commands import Command
-from perdure_server.engine.polls import Poll
 from perdure_server.rpc.backend import Backend
-from perdure_server.views import histories, logs, runs, schedules, stages
+from perdure_server.views import histories, listing, logs, runs, schedules, stages
 from perdure_server.views.common import Look, fitting, timestamp
 
 Serve = Callable[[Backend, str, Any], Awaitable[Message]]
@@ -33,21 +32,32 @@ def _view(read: Callable[[Look, Any], Message]) -> Serve:
 
 
 async def _lease(backend: Backend, app: str, request: worker_wire.LeaseRequest) -> Message:
-    poll = Poll(app, request)
-    if earlier := backend.roster.waiting_poll(app, request):
+    command = worker_commands.Lease(backend.roster.poll(app, request))
+    if earlier := backend.roster.waiting_call(app, request):
         backend.writer.withdraw(earlier)
 
     wait = request.wait_seconds if request.HasField("wait_seconds") else _DEFAULT_LEASE_WAIT
-    with backend.roster.attend(request, poll):
-        return await backend.writer.ask(poll, wait) if poll.room else poll.give_up()
+    with backend.roster.attend(request, command):
+        return await backend.writer.ask(command, wait) if command.poll.room else command.give_up()
+
+
+async def _report(backend: Backend, app: str, request: worker_wire.ReportResultsRequest) -> Message:
+    poll = backend.roster.poll(app, request.lease) if request.HasField("lease") else None
+    return await backend.writer.ask(worker_commands.Report(app, request, poll))
 
 
 async def _heartbeat(backend: Backend, app: str, request: worker_wire.HeartbeatRequest) -> Message:
     return await backend.writer.ask(worker_commands.Heartbeat(app, request), request.wait_seconds)
 
 
+async def _start_run(backend: Backend, app: str, request: run_wire.StartRunRequest) -> Message:
+    backend.writer.admit()
+    return await backend.writer.ask(run_commands.Start(app, request))
+
+
 async def _start_runs(backend: Backend, app: str, request: run_wire.StartRunsRequest) -> Message:
     limits.check_count(len(request.requests), limits.STARTS_PER_CALL, "requests")
+    backend.writer.admit()
 
     async def start(each: run_wire.StartRunRequest) -> run_wire.StartRunResponse:
         return await backend.writer.ask(run_commands.Start(app, each))
@@ -105,16 +115,16 @@ METHODS: dict[str, Serve] = {
     # WorkerService
     "Lease": _lease,
     "Heartbeat": _heartbeat,
-    "ReportResults": _command(worker_commands.Report),
+    "ReportResults": _report,
     "AppendStages": _command(worker_commands.Spawn),
     "ReadTask": _command(worker_commands.ReadTask),
     # RunService
-    "StartRun": _command(run_commands.Start),
+    "StartRun": _start_run,
     "StartRuns": _start_runs,
     "GetRun": _view(runs.get_run),
     "ReadStage": _view(stages.read_stage),
     "GetHistory": _view(histories.get_history),
-    "ListRuns": _view(runs.list_runs),
+    "ListRuns": _view(listing.list_runs),
     "GetResult": _get_result,
     "WaitRun": _wait_run,
     "CancelRun": _command(control_commands.Cancel),

@@ -1,6 +1,7 @@
 """Reads and writes many rows with one statement, which the two databases spell differently.
 
-`executemany` is several times slower on PostgreSQL, and on SQLite it gives up the GIL at every row.
+`executemany` is several times slower on PostgreSQL, and on SQLite it gives up the GIL at every row. These
+statements go straight to the driver, because SQLAlchemy's own work on one takes longer than the database's.
 """
 
 from collections.abc import Iterator, Sequence
@@ -8,56 +9,84 @@ from functools import lru_cache
 from itertools import chain
 from typing import Any
 
-from sqlalchemy import Column, Connection, Table
+from pydantic_core import to_json
+from sqlalchemy import Column, Connection, LargeBinary, Table
 from sqlalchemy.dialects import postgresql
+from sqlalchemy.exc import DBAPIError
 
 from perdure_server.store.rows import Row
 
-_SQLITE_ROWS = 256
+# Each count of rows is another statement to prepare and keep, so there are few: these, and all below them.
+_SQLITE_ROWS_LARGE, _SQLITE_ROWS_SMALL = 256, 32
 _POSTGRESQL_ROWS = 5_000
 
 
 def upsert(connection: Connection, table: Table, rows: Sequence[Row]) -> None:
     """Insert whole rows. Where the key exists, update all but the fixed columns."""
-    for count, parameters in _chunks(connection, rows):
-        connection.exec_driver_sql(_write_sql(table, count, update=True), parameters)
+    if rows:
+        for count, parameters in _chunks(connection, rows):
+            execute(connection, _write_sql(table, count, True), parameters)
 
 
 def insert(connection: Connection, table: Table, rows: Sequence[Row]) -> None:
     """Insert whole rows. A key that exists is an error."""
-    for count, parameters in _chunks(connection, rows):
-        connection.exec_driver_sql(_write_sql(table, count, update=False), parameters)
+    if rows:
+        for count, parameters in _chunks(connection, rows):
+            execute(connection, _write_sql(table, count, False), parameters)
 
 
 def select(connection: Connection, table: Table, keys: Sequence[Row], lock: str = "") -> list[Row]:
     """Whole rows whose primary key begins with one of `keys`. PostgreSQL takes `lock` in their order."""
     found: list[Row] = []
-    for count, parameters in _chunks(connection, keys):
-        found += connection.exec_driver_sql(_select_sql(table, len(keys[0]), count, lock), parameters).all()
+    if keys:
+        for count, parameters in _chunks(connection, keys):
+            found += execute(
+                connection, _select_sql(table, len(keys[0]), count, lock), parameters, fetch=True
+            )
     return found
 
 
-def _chunks(connection: Connection, rows: Sequence[Row]) -> Iterator[tuple[int | None, tuple[Any, ...]]]:
-    """For SQLite, a count of rows and their values. For PostgreSQL, no count, and an array per column."""
-    if not rows:
-        return
+def execute(
+    connection: Connection, sql: str, parameters: Sequence[Any] = (), *, fetch: bool = False
+) -> list[Row]:
+    driver: Any = connection.connection.driver_connection
+    try:
+        cursor = driver.execute(sql, parameters)
+        return cursor.fetchall() if fetch else []
+    except driver.Error as error:
+        raise DBAPIError.instance(None, None, error, driver.Error) from None
+
+
+def _chunks(connection: Connection, rows: Sequence[Row]) -> Iterator[tuple[int | None, Sequence[Any]]]:
+    """For SQLite, a count of rows and their values. For PostgreSQL, no count, and the rows as JSON."""
+    if not connection.in_transaction():
+        connection.begin()
 
     if connection.dialect.name == "sqlite":
-        for start in range(0, len(rows), _SQLITE_ROWS):
-            chunk = rows[start : start + _SQLITE_ROWS]
-            yield len(chunk), tuple(chain.from_iterable(chunk))
+        start = 0
+        while left := len(rows) - start:
+            count = _SQLITE_ROWS_LARGE if left >= _SQLITE_ROWS_LARGE else min(left, _SQLITE_ROWS_SMALL)
+            chunk, start = rows[start : start + count], start + count
+            yield count, list(chain.from_iterable(chunk))
     else:
+        # The driver would convert arrays value by value, in Python.
         for start in range(0, len(rows), _POSTGRESQL_ROWS):
-            yield None, tuple(map(list, zip(*rows[start : start + _POSTGRESQL_ROWS], strict=True)))
+            yield None, [to_json(rows[start : start + _POSTGRESQL_ROWS], bytes_mode="hex").decode()]
 
 
 def _source(columns: Sequence[Column[Any]], count: int | None) -> str:
     if count is not None:
         return "VALUES " + ",".join([f"({','.join('?' * len(columns))})"] * count)
 
+    values = ", ".join(_from_json(f"given->>{index}", column) for index, column in enumerate(columns))
+    return f"SELECT {values} FROM jsonb_array_elements(%s::jsonb) given"
+
+
+def _from_json(text: str, column: Column[Any]) -> str:
+    if isinstance(column.type, LargeBinary):
+        return f"decode({text}, 'hex')"
     dialect = postgresql.dialect()  # type: ignore[no-untyped-call]
-    types = [column.type.compile(dialect).partition(" COLLATE")[0] for column in columns]
-    return f"SELECT * FROM unnest({', '.join(f'%b::{name}[]' for name in types)})"
+    return f"({text})::{column.type.compile(dialect).partition(' COLLATE')[0]}"
 
 
 def _names(columns: Any) -> str:
@@ -65,7 +94,7 @@ def _names(columns: Any) -> str:
 
 
 @lru_cache(maxsize=2048)
-def _write_sql(table: Table, count: int | None, *, update: bool) -> str:
+def _write_sql(table: Table, count: int | None, update: bool) -> str:
     statement = f"INSERT INTO {table.name} ({_names(table.columns)}) {_source(list(table.columns), count)}"
     if not update:
         return statement

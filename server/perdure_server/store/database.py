@@ -38,12 +38,22 @@ class Database:
             except DBAPIError as error:
                 raise CannotOpen(f"cannot open the database {self.name}: {reason(error)}") from None
             self._opened = opened.pop_all()
+        self._writing: sa.Connection | None = None
 
     @contextmanager
     def writing(self) -> Iterator[sa.Connection]:
-        """A transaction that is on disk when the block ends."""
-        with _outages(), self._writer.begin() as connection:
-            yield connection
+        """A transaction that is on disk when the block ends. It begins with its first statement, if any."""
+        with _outages():
+            connection, self._writing = self._writing or self._writer.connect(), None
+            try:
+                yield connection
+                connection.commit()
+            except BaseException:
+                # Hanging up rolls back, whatever state the connection is in.
+                connection.invalidate()
+                connection.close()
+                raise
+            self._writing = connection
 
     @contextmanager
     def reading(self) -> Iterator[sa.Connection]:
@@ -52,6 +62,8 @@ class Database:
             yield connection
 
     def close(self) -> None:
+        if self._writing is not None:
+            self._writing.close()
         self._opened.close()
 
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-import struct
+from base64 import urlsafe_b64decode
 from collections.abc import Sequence
 from dataclasses import fields
 from operator import attrgetter
@@ -17,8 +17,28 @@ from perdure_server.store import tables
 
 Row = Sequence[Any]
 
-# A stage's `state` is a JSON list of these, and then of its lease, workflow and step, each a list of its
-# class's fields. That order is the stored format: add only at the end of a list, and with a default.
+# A `state` is a JSON list of these. A stage's is followed by its lease, workflow and step, each a list of
+# its class's fields. That order is the stored format: add only at the end of a list, and with a default.
+_RUN_STATE = [
+    "priority",
+    "fingerprint",
+    "result_position",
+    "created_at",
+    "starts_at",
+    "scheduled_for",
+    "generation",
+    "era",
+    "paused",
+    "has_skipped",
+    "ended_at",
+    "failed_position",
+    "next_position",
+    "stage_count",
+    "open_count",
+    "context_size",
+    "signal_count",
+    "unread_count",
+]
 _STAGE_STATE = [
     "signal",
     "in_sequence",
@@ -45,12 +65,15 @@ _STAGE_STATE = [
     "loss_count",
     "output_size",
     "progress_size",
+    "waits_for",
+    "error",
+    "approval_message",
+    "decision",
 ]
+_STAGE_BYTES = ["error", "approval_message", "decision"]
 
-
-def _between(table: Any, first: str, last: str) -> list[str]:
-    names: list[str] = table.columns.keys()
-    return names[names.index(first) : names.index(last) + 1]
+_RUN_COLUMNS = ["id", "app", "name", "idempotency_key", "schedule", "status", "version"]
+_STAGE_COLUMNS = ["name", "parent", "handler", "priority", "status", "queued_at", "due_at"]
 
 
 def _getter(names: Sequence[str]) -> Any:
@@ -58,21 +81,18 @@ def _getter(names: Sequence[str]) -> Any:
     return attrgetter(*(f"{name}._value_" if name in ("status", "outcome") else name for name in names))
 
 
-_RUN_COLUMNS = tables.runs.columns.keys()
-_STAGE_COLUMNS = _between(tables.stages, "name", "decision")
-
-_run_columns = _getter(_between(tables.runs, "priority", _RUN_COLUMNS[-1]))
-_stage_columns = _getter(_STAGE_COLUMNS)
-_stage_state = _getter(_STAGE_STATE)
-_lease_state = _getter([field.name for field in fields(Lease)][1:])
-_workflow_state = _getter([field.name for field in fields(Workflow)])
-_step_state = _getter([field.name for field in fields(Step)])
+_run_columns, _run_state = _getter(_RUN_COLUMNS), _getter(_RUN_STATE)
+_stage_columns, _stage_state = _getter(_STAGE_COLUMNS), _getter(_STAGE_STATE)
+_lease_state, _workflow_state, _step_state = (
+    _getter([field.name for field in fields(kind)]) for kind in (Lease, Workflow, Step)
+)
 attempt_row = _getter(tables.attempts.columns.keys())
 
 
 def run_row(run: Run, is_new: bool) -> Row:
-    labels = json.dumps(run.labels) if is_new else ""
-    return (run.id, run.app, run.name, labels, *_run_columns(run))
+    # An update ignores fixed columns, so one that can be large is not sent again.
+    labels = to_json(run.labels).decode() if is_new else ""
+    return (*_run_columns(run), to_json(_run_state(run)).decode(), labels)
 
 
 def stage_row(run: Run, stage: Stage, is_new: bool) -> Row:
@@ -83,12 +103,19 @@ def stage_row(run: Run, stage: Stage, is_new: bool) -> Row:
         workflow and _workflow_state(workflow),
         step and _step_state(step),
     )
-    waits_for = struct.pack(f"<{len(stage.waits_for)}i", *stage.waits_for)
-    # An update ignores fixed columns, so one that can be large is not sent again.
-    spec = stage.spec if is_new else b""
 
-    key = (run.id, stage.position, run.app, run.version)
-    return (*key, *_stage_columns(stage), lease and lease.options, to_json(state).decode(), waits_for, spec)
+    # SQLite's driver is ten times as quick to bind an int or a bytearray as a bool or bytes.
+    return (
+        run.id,
+        stage.position,
+        run.app,
+        run.version,
+        *_stage_columns(stage),
+        int(stage.settled),
+        int(stage.removed),
+        to_json(state, bytes_mode="base64").decode(),
+        bytearray(stage.spec if is_new else b""),
+    )
 
 
 def signal_row(run_id: str, signal: Signal) -> Row:
@@ -107,23 +134,27 @@ def mask_row(run_id: str, secret_json: str) -> Row:
 
 def to_run(row: Row) -> Run:
     """The run alone, without its stages or context."""
-    values = dict(zip(_RUN_COLUMNS, row, strict=True))
-    values["labels"] = json.loads(values["labels"])
-    values["status"] = RunStatus(values["status"])
-    return Run(**values)
+    *columns, state_json, labels_json = row
+    values = dict(zip(_RUN_COLUMNS, columns, strict=True))
+    values.update(zip(_RUN_STATE, from_json(state_json), strict=False), status=RunStatus(values["status"]))
+    return Run(labels=from_json(labels_json), **values)
 
 
 def to_stage(row: Row) -> Stage:
-    _, position, _, _, *columns, lease_options, state_json, waits_for, spec = row
+    _, position, _, _, *columns, settled, removed, state_json, spec = row
     state, lease, workflow, step = from_json(state_json)
     values = dict(zip(_STAGE_COLUMNS, columns, strict=True))
     values.update(zip(_STAGE_STATE, state, strict=False), status=StageStatus(values["status"]))
+    for name in _STAGE_BYTES:
+        if values[name] is not None:
+            values[name] = urlsafe_b64decode(values[name])
 
     return Stage(
         position=position,
-        waits_for=struct.unpack(f"<{len(waits_for) // 4}i", waits_for),
+        settled=bool(settled),
+        removed=bool(removed),
         spec=spec,
-        lease=lease and Lease(lease_options, *lease),
+        lease=lease and Lease(urlsafe_b64decode(lease[0]), *lease[1:]),
         workflow=workflow and Workflow(*workflow),
         step=step and Step(*step),
         **values,
@@ -137,11 +168,11 @@ def to_attempt(row: Row) -> EndedAttempt:
 
 
 def refresh_run(run: Run, fresh: Run) -> None:
-    for name in _RUN_COLUMNS:
+    for name in (*_RUN_COLUMNS, *_RUN_STATE):
         setattr(run, name, getattr(fresh, name))
 
 
 def refresh_stage(stage: Stage, fresh: Stage) -> None:
-    for name in (*_STAGE_COLUMNS, *_STAGE_STATE, "lease", "workflow", "step"):
+    for name in (*_STAGE_COLUMNS, *_STAGE_STATE, "settled", "removed", "lease", "workflow", "step"):
         setattr(stage, name, getattr(fresh, name))
     stage.forget_derived()

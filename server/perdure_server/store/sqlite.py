@@ -9,9 +9,18 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
+from perdure_server.store import bulk
 from perdure_server.store.errors import CannotOpen
 
 _BUSY_SECONDS = 5
+_PRAGMAS = (
+    "journal_mode=WAL",
+    "synchronous=FULL",
+    "fullfsync=ON",
+    "journal_size_limit=67108864",
+    # A statement of many rows keeps a journal of its own, which would otherwise spill into a file.
+    "temp_store=MEMORY",
+)
 
 
 @contextmanager
@@ -61,9 +70,9 @@ def _engine(path: Path, begin: str, size: int) -> sa.Engine:
     def connect() -> sqlite3.Connection:
         # The driver's own transaction handling is off: it would open none for SELECT or DDL.
         connection = sqlite3.connect(
-            path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False, cached_statements=256
+            path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False, cached_statements=512
         )
-        for pragma in ("journal_mode=WAL", "synchronous=FULL", "fullfsync=ON", "journal_size_limit=67108864"):
+        for pragma in _PRAGMAS:
             connection.execute(f"PRAGMA {pragma}")
         return connection
 
@@ -75,5 +84,5 @@ def _engine(path: Path, begin: str, size: int) -> sa.Engine:
         max_overflow=0,
         hide_parameters=True,
     )
-    sa.event.listen(engine, "begin", lambda connection: connection.exec_driver_sql(begin))
+    sa.event.listen(engine, "begin", lambda connection: bulk.execute(connection, begin))
     return engine

@@ -1,7 +1,8 @@
 """The schema. A change here needs the same change in a migration, which a test checks.
 
 Times are seconds since the epoch. Free text is stored as bytes, because PostgreSQL's `text` refuses NUL;
-JSON can't hold a raw NUL, so it is text.
+JSON can't hold a raw NUL, so it is text. A `state` column holds, as JSON, all that no query looks at (see
+rows.py): a column for each would double the cost of a write.
 """
 
 from typing import Any
@@ -38,33 +39,16 @@ runs = Table(
     _key("id", Key),
     _fixed("app", Key),
     _fixed("name", Key),
-    _fixed("labels", Text),
-    _fixed("priority", Integer),
     _fixed("idempotency_key", Key, nullable=True),
-    _fixed("fingerprint", Text, nullable=True),
-    _fixed("result_position", Integer),
-    _fixed("created_at", Double),
-    _fixed("starts_at", Double),
     _fixed("schedule", Key, nullable=True),
-    _fixed("scheduled_for", Double, nullable=True),
     _required("status", Key),
     _required("version", BigInteger),
-    _required("generation", Integer),
-    _required("era", Integer),
-    _required("paused", Boolean),
-    _required("has_skipped", Boolean),
-    Column("ended_at", Double),
-    Column("failed_position", Integer),
-    _required("next_position", Integer),
-    _required("stage_count", Integer),
-    _required("open_count", Integer),
-    _required("context_size", Integer),
-    _required("signal_count", Integer),
-    _required("unread_count", Integer),
-    Index("perdure_runs_by_schedule", "app", "schedule", "status", **_where("schedule IS NOT NULL")),
-    Index("perdure_runs_by_app", "app", "id"),
+    _required("state", Text),
+    _fixed("labels", Text),
+    # A list merges one range of these for each status that it wants.
     Index("perdure_runs_by_status", "app", "status", "id"),
-    Index("perdure_runs_by_name", "app", "name", "id"),
+    Index("perdure_runs_by_name", "app", "name", "status", "id"),
+    Index("perdure_runs_by_schedule", "app", "schedule", "status", "id", **_where("schedule IS NOT NULL")),
     Index(
         "perdure_runs_by_key", "app", "idempotency_key", unique=True, **_where("idempotency_key IS NOT NULL")
     ),
@@ -84,18 +68,11 @@ stages = Table(
     _fixed("handler", Key),
     _fixed("priority", Integer),
     _required("status", Key),
-    _required("settled", Boolean),
-    _required("removed", Boolean),
     Column("queued_at", Double),
     Column("due_at", Double),
-    Column("error", LargeBinary),
-    Column("approval_message", LargeBinary),
-    Column("decision", LargeBinary),
-    Column("lease_options", LargeBinary),
-    # All that no query looks at, as JSON (see rows.py). A column each would double the cost of a write.
+    _required("settled", Boolean),
+    _required("removed", Boolean),
     _required("state", Text),
-    # Little-endian 32-bit positions.
-    _required("waits_for", LargeBinary),
     _fixed("spec", LargeBinary),
     Index("perdure_stages_due", "due_at", **_where("due_at IS NOT NULL")),
     sqlite_with_rowid=False,

@@ -2,28 +2,23 @@
 
 from collections.abc import Iterator
 
-import sqlalchemy as sa
-
 from perdure import _limits as limits
-from perdure._errors import InvalidRequest
 from perdure.v1 import run_pb2
 from perdure.v1 import run_service_pb2 as wire
 from perdure_server.core.model import Run
 from perdure_server.core.moment import Payload
-from perdure_server.store import reads, rows, tables
+from perdure_server.store import reads
 from perdure_server.views import stages, waiting
-from perdure_server.views.common import Look, fitting, timestamp, with_labels
+from perdure_server.views.common import Look, timestamp
 from perdure_server.views.masking import REDACTED_JSON, Masker
 
-_DEFAULT_PAGE = 100
-_LARGEST_PAGE = 1_000
 _SIGNALS_SHOWN = 100
 
 
 def get_run(look: Look, request: wire.GetRunRequest) -> wire.GetRunResponse:
     run = look.run(request.run_id)
     masker = Masker.of_run(look.connection, run.id)
-    response = wire.GetRunResponse(run=_summary(look, run, masker))
+    response = wire.GetRunResponse(run=summary(look, run, masker))
 
     if not request.page_token:
         reads.fill_context(look.connection, [run])
@@ -60,42 +55,11 @@ def _unread_signals(look: Look, run: Run, masker: Masker) -> Iterator[run_pb2.Si
 
 
 def get_summary(look: Look, run_id: str) -> run_pb2.RunSummary:
-    return _summary(look, look.run(run_id))
+    return summary(look, look.run(run_id))
 
 
-def list_runs(look: Look, request: wire.ListRunsRequest) -> wire.ListRunsResponse:
-    column = tables.runs.c
-    query = sa.select(tables.runs).where(column.app == look.app)
-
-    if request.statuses:
-        query = query.where(column.status.in_({_status_name(status) for status in request.statuses}))
-    for field in ("name", "idempotency_key", "schedule"):
-        if wanted := getattr(request, field):
-            limits.check_text(wanted, field)
-            query = query.where(column[field] == wanted)
-
-    query, run_id = with_labels(query, column.id, look.app, "run", dict(request.labels))
-    if request.page_token:
-        limits.check_text(request.page_token, "page_token")
-        query = query.where(run_id < request.page_token)
-
-    size = min(request.page_size, _LARGEST_PAGE) if request.page_size > 0 else _DEFAULT_PAGE
-    found = look.connection.execute(query.order_by(run_id.desc()).limit(size + 1)).all()
-
-    response = wire.ListRunsResponse(runs=fitting(_summary(look, rows.to_run(row)) for row in found[:size]))
-    if len(response.runs) < len(found):
-        response.next_page_token = response.runs[-1].id
-    return response
-
-
-def _status_name(status: int) -> str:
-    if not status or status not in run_pb2.RunStatus.values():
-        raise InvalidRequest(f"statuses: {status} is not a run status")
-    return run_pb2.RunStatus.Name(status).removeprefix("RUN_STATUS_")
-
-
-def _summary(look: Look, run: Run, masker: Masker | None = None) -> run_pb2.RunSummary:
-    summary = run_pb2.RunSummary(
+def summary(look: Look, run: Run, masker: Masker | None = None) -> run_pb2.RunSummary:
+    view = run_pb2.RunSummary(
         id=run.id,
         name=run.name,
         status=f"RUN_STATUS_{run.status}",
@@ -111,11 +75,11 @@ def _summary(look: Look, run: Run, masker: Masker | None = None) -> run_pb2.RunS
         open_stage_count=run.open_count,
     )
     if not run.labels and run.failed_position is None:
-        return summary
+        return view
 
     masker = masker or Masker.of_run(look.connection, run.id)
-    summary.labels.update(masker.labels(run.labels.items()))
+    view.labels.update(masker.labels(run.labels.items()))
     if run.failed_position is not None:
         failed = stages.at_position(look, run, run.failed_position)
-        summary.MergeFrom(run_pb2.RunSummary(failed_stage=failed.name, error=masker.error(failed.error)))
-    return summary
+        view.MergeFrom(run_pb2.RunSummary(failed_stage=failed.name, error=masker.error(failed.error)))
+    return view

@@ -9,7 +9,7 @@ from perdure._enums import StageStatus
 from perdure._errors import InvalidRequest, NotFound
 from perdure.v1 import run_pb2
 from perdure.v1 import run_service_pb2 as wire
-from perdure_server.core import tokens
+from perdure_server.core import specs, tokens
 from perdure_server.core.model import Run, Stage
 from perdure_server.core.moment import EndedAttempt, Payload, PayloadKey
 from perdure_server.store import bulk, reads, rows, tables
@@ -136,7 +136,7 @@ def _view(run: Run, stage: Stage, payloads: Mapping[PayloadKey, str], masker: Ma
     def payload(kind: Payload) -> str:
         return masker.json(payloads.get((run.id, stage.position, kind.value), ""))
 
-    definition = stage.definition
+    definition = specs.read(stage.spec).message
     return run_pb2.StageView(
         name=stage.name,
         handler=stage.handler,

@@ -21,32 +21,14 @@ def upgrade() -> None:
         sa.Column("id", Key, primary_key=True),
         sa.Column("app", Key, nullable=False),
         sa.Column("name", Key, nullable=False),
-        sa.Column("labels", sa.Text, nullable=False),
-        sa.Column("priority", sa.Integer, nullable=False),
         sa.Column("idempotency_key", Key),
-        sa.Column("fingerprint", sa.Text),
-        sa.Column("result_position", sa.Integer, nullable=False),
-        sa.Column("created_at", sa.Double, nullable=False),
-        sa.Column("starts_at", sa.Double, nullable=False),
         sa.Column("schedule", Key),
-        sa.Column("scheduled_for", sa.Double),
         sa.Column("status", Key, nullable=False),
         sa.Column("version", sa.BigInteger, nullable=False),
-        sa.Column("generation", sa.Integer, nullable=False),
-        sa.Column("era", sa.Integer, nullable=False),
-        sa.Column("paused", sa.Boolean, nullable=False),
-        sa.Column("has_skipped", sa.Boolean, nullable=False),
-        sa.Column("ended_at", sa.Double),
-        sa.Column("failed_position", sa.Integer),
-        sa.Column("next_position", sa.Integer, nullable=False),
-        sa.Column("stage_count", sa.Integer, nullable=False),
-        sa.Column("open_count", sa.Integer, nullable=False),
-        sa.Column("context_size", sa.Integer, nullable=False),
-        sa.Column("signal_count", sa.Integer, nullable=False),
-        sa.Column("unread_count", sa.Integer, nullable=False),
+        sa.Column("state", sa.Text, nullable=False),
+        sa.Column("labels", sa.Text, nullable=False),
         sqlite_with_rowid=False,
     )
-    op.create_index("perdure_runs_by_app", "perdure_runs", ["app", "id"])
     op.create_index(
         "perdure_runs_by_key",
         "perdure_runs",
@@ -54,11 +36,11 @@ def upgrade() -> None:
         unique=True,
         **_where("idempotency_key IS NOT NULL"),
     )
-    op.create_index("perdure_runs_by_name", "perdure_runs", ["app", "name", "id"])
+    op.create_index("perdure_runs_by_name", "perdure_runs", ["app", "name", "status", "id"])
     op.create_index(
         "perdure_runs_by_schedule",
         "perdure_runs",
-        ["app", "schedule", "status"],
+        ["app", "schedule", "status", "id"],
         **_where("schedule IS NOT NULL"),
     )
     op.create_index("perdure_runs_by_status", "perdure_runs", ["app", "status", "id"])
@@ -74,16 +56,11 @@ def upgrade() -> None:
         sa.Column("handler", Key, nullable=False),
         sa.Column("priority", sa.Integer, nullable=False),
         sa.Column("status", Key, nullable=False),
-        sa.Column("settled", sa.Boolean, nullable=False),
-        sa.Column("removed", sa.Boolean, nullable=False),
         sa.Column("queued_at", sa.Double),
         sa.Column("due_at", sa.Double),
-        sa.Column("error", sa.LargeBinary),
-        sa.Column("approval_message", sa.LargeBinary),
-        sa.Column("decision", sa.LargeBinary),
-        sa.Column("lease_options", sa.LargeBinary),
+        sa.Column("settled", sa.Boolean, nullable=False),
+        sa.Column("removed", sa.Boolean, nullable=False),
         sa.Column("state", sa.Text, nullable=False),
-        sa.Column("waits_for", sa.LargeBinary, nullable=False),
         sa.Column("spec", sa.LargeBinary, nullable=False),
         sqlite_with_rowid=False,
     )

@@ -1,0 +1,115 @@
+"""A stage's definition, less its input. The same few come again and again, so each is read and checked once."""
+
+from functools import lru_cache
+from typing import Any
+
+from perdure import _limits as limits
+from perdure._errors import InvalidRequest
+from perdure.v1 import pipeline_pb2
+from perdure.v1.worker_service_pb2 import HandlerOffer
+
+_LARGEST_KEPT = limits.KIB
+_ATTEMPT_OPTIONS = ("retry", "poll", "timeout_seconds", "progress_timeout_seconds")
+_FOR_HANDLERS = {
+    "handler": "handler",
+    "timeout_seconds": "a stage's timeout (the wait has its own)",
+    "progress_timeout_seconds": "progress_timeout",
+    "retry": "retry",
+    "poll": "poll",
+    "event": "event",
+}
+
+
+class Spec:
+    """Many stages share one, so nothing may change it, nor its message."""
+
+    __slots__ = (
+        "_is_valid",
+        "data",
+        "depends_on",
+        "handler",
+        "message",
+        "name",
+        "options",
+        "priority",
+        "signal",
+    )
+
+    def __init__(self, data: bytes) -> None:
+        self.data = data
+        self.message = message = pipeline_pb2.Stage.FromString(data)
+        self.name, self.handler = message.name, message.handler
+        self.options = attempt_options(message)
+        self.priority = message.priority if message.HasField("priority") else None
+        self.signal = (
+            (message.wait_for_signal.signal or self.name) if message.HasField("wait_for_signal") else None
+        )
+
+        # None for a stage in sequence.
+        self.depends_on: list[str] | None = None
+        if message.HasField("depends_on"):
+            self.depends_on = list(dict.fromkeys(value.string_value for value in message.depends_on.values))
+        self._is_valid = False
+
+    def check(self, input_json: str) -> None:
+        if not self._is_valid:
+            _check(self.message)
+            self._is_valid = True
+
+        if input_json:
+            if not self.handler:
+                raise InvalidRequest("input does not go with a built-in wait")
+            if self.message.event:
+                raise InvalidRequest("input: an event takes none")
+            limits.check_json(input_json, "input")
+
+
+_kept = lru_cache(maxsize=2_000)(Spec)
+
+
+def read(data: bytes) -> Spec:
+    return _kept(data) if len(data) <= _LARGEST_KEPT else Spec(data)
+
+
+def split(message: pipeline_pb2.Stage) -> tuple[Spec, str]:
+    """A definition's spec, and its input."""
+    if input_json := message.input_json:
+        given, message = message, pipeline_pb2.Stage()
+        message.CopyFrom(given)
+        message.ClearField("input_json")
+    return read(message.SerializeToString()), input_json
+
+
+def attempt_options(message: pipeline_pb2.Stage | HandlerOffer) -> dict[str, Any]:
+    return {name: getattr(message, name) for name in _ATTEMPT_OPTIONS if message.HasField(name)}
+
+
+def check_wait_timeout(wait: pipeline_pb2.Approval | pipeline_pb2.SignalWait) -> None:
+    if wait.HasField("timeout_seconds"):
+        limits.check_seconds(wait.timeout_seconds, "timeout", zero_allowed=True)
+
+
+def _check(message: pipeline_pb2.Stage) -> None:
+    limits.check_name(message.name, "name")
+    if kind := message.WhichOneof("wait"):
+        _check_wait(message, kind)
+    else:
+        limits.check_name(message.handler, "handler")
+        limits.check_attempt_options(message)
+
+    limits.check_labels(message.labels)
+    if not all(value.HasField("string_value") for value in message.depends_on.values):
+        raise InvalidRequest("depends_on must hold stage names, as strings")
+
+
+def _check_wait(message: pipeline_pb2.Stage, kind: str) -> None:
+    for field, _ in message.ListFields():
+        if field.name in _FOR_HANDLERS:
+            raise InvalidRequest(f"{_FOR_HANDLERS[field.name]} does not go with a built-in wait")
+
+    if kind == "sleep_seconds":
+        limits.check_seconds(message.sleep_seconds, "sleep", zero_allowed=True)
+    else:
+        check_wait_timeout(getattr(message, kind))
+    if message.wait_for_signal.signal:
+        limits.check_name(message.wait_for_signal.signal, "signal")
