@@ -85,6 +85,11 @@ class Process:
     def wait(self, seconds: float = 60) -> int:
         return self._child.wait(seconds)
 
+    def stop(self) -> None:
+        """SIGTERM, and wait for it to end."""
+        self.send(signal.SIGTERM)
+        self.wait()
+
     def kill(self) -> None:
         """SIGKILL, to it and to whatever it started."""
         if self.alive:
@@ -155,12 +160,18 @@ class Postgres(Process):
         return f"postgresql://postgres@127.0.0.1:{self.port}/{database}"
 
     def new_database(self, options: str = "") -> str:
+        self._databases += 1
+        self._execute(f"CREATE DATABASE db{self._databases} {options}")
+        return self.url(f"db{self._databases}")
+
+    def drop_database(self, url: str) -> None:
+        self._execute(f"DROP DATABASE {url.rpartition('/')[2]} WITH (FORCE)")
+
+    def _execute(self, statement: str) -> None:
         import psycopg
 
-        self._databases += 1
         with psycopg.connect(self.url(), autocommit=True) as connection:
-            connection.execute(f"CREATE DATABASE db{self._databases} {options}".encode())
-        return self.url(f"db{self._databases}")
+            connection.execute(statement.encode())
 
 
 @contextmanager

@@ -19,7 +19,7 @@ def test_every_scenario_reports_its_figures_as_json() -> None:
     tiny = ["--repeats", "1", "--seconds", "0.2", "--fanout", "5", "20"]
     tiny += ["--waiting", "7", "--timers", "120", "--days", "5"]
     tiny += ["--history", "3", "12", "--gather", "15", "--suspended", "9"]
-    command = [sys.executable, str(ROOT / "tools" / "bench"), *tiny, "--no-peers", "--json"]
+    command = [sys.executable, str(ROOT / "tools" / "bench"), *tiny, "--db", "sqlite", "--no-peers", "--json"]
     report = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
 
     assert report["conditions"]["db"] == "sqlite"
@@ -30,14 +30,15 @@ def test_every_scenario_reports_its_figures_as_json() -> None:
     history, gather, suspended = (report["scenarios"][name] for name in ("history", "gather", "suspended"))
 
     assert labels(steps["figures"]) == {
-        ("Perdure", "steps_per_second"),
-        ("Perdure", "latency_ms"),
-        ("Perdure workflow", "steps_per_second"),
-        ("Perdure workflow", "latency_ms"),
-    }
-    assert labels(steps["ratios"]) == {
-        ("Perdure workflow / Perdure", "steps_per_second"),
-        ("Perdure workflow / Perdure", "latency_ms"),
+        (f"Perdure {kind}, SQLite", metric)
+        for kind in ("pipeline", "workflow")
+        for metric in (
+            "steps_per_second",
+            "latency_ms",
+            "p99_latency_ms",
+            "cpu_ms_per_step",
+            "bytes_per_step",
+        )
     }
     assert "SKIPPED Restate: --no-peers was given." in steps["notes"]
 

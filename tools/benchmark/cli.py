@@ -6,9 +6,11 @@ import signal
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext
+from pathlib import Path
 
 from _processes import postgres_programs, throwaway_postgres
 from benchmark import (
+    chart,
     environment,
     fanout,
     gather,
@@ -55,6 +57,7 @@ def main() -> None:
 def _run(arguments: argparse.Namespace) -> None:
     with throwaway_postgres() if arguments.db == "postgresql" else nullcontext() as postgres:
         settings = Settings(
+            db=arguments.db,
             postgres=postgres,
             repeats=arguments.repeats,
             seconds=arguments.seconds,
@@ -67,15 +70,19 @@ def _run(arguments: argparse.Namespace) -> None:
             suspended_workflows=arguments.suspended,
             with_peers=not arguments.no_peers,
         )
-        scenarios = {name: SCENARIOS[name] for name in arguments.scenarios or SCENARIOS}
+        if not arguments.json:
+            print(report.heading(settings), flush=True)
+
+        results = {}
+        for name in arguments.scenarios or SCENARIOS:
+            results[name] = SCENARIOS[name](settings)
+            if not arguments.json:
+                print(report.table(name, results[name]), flush=True)
+            if arguments.chart and name == "steps":
+                arguments.chart.write_text(chart.svg(results[name]))
 
         if arguments.json:
-            print(report.as_json(settings, {name: run(settings) for name, run in scenarios.items()}))
-            return
-
-        print(report.heading(settings), flush=True)
-        for name, run in scenarios.items():
-            print(report.table(name, run(settings)), flush=True)
+            print(report.as_json(settings, results))
 
 
 def _parse_arguments() -> argparse.Namespace:
@@ -86,7 +93,7 @@ def _parse_arguments() -> argparse.Namespace:
     )
     add = parser.add_argument
     add("scenarios", nargs="*", metavar="SCENARIO", help=f"{', '.join(SCENARIOS)} (default: all)")
-    add("--db", choices=["sqlite", "postgresql"], default="sqlite", help="default: %(default)s")
+    add("--db", choices=["sqlite", "postgresql"], help="default: both for steps, and sqlite for the rest")
     add("--repeats", type=int, default=3, metavar="N", help="rounds of each scenario (default: %(default)s)")
     add("--seconds", type=float, default=4, metavar="S", help="length of a load (default: %(default)s)")
     add(
@@ -112,6 +119,7 @@ def _parse_arguments() -> argparse.Namespace:
     add("--suspended", type=int, default=100_000, metavar="N", help="idle workflows (default: %(default)s)")
     add("--no-peers", action="store_true", help="neither install nor run other engines")
     add("--json", action="store_true", help="print one JSON document, with every sample")
+    add("--chart", type=Path, metavar="FILE", help="draw the result of steps as an SVG")
     arguments = parser.parse_args()
 
     if unknown := [name for name in arguments.scenarios if name not in SCENARIOS]:
@@ -134,6 +142,10 @@ def _parse_arguments() -> argparse.Namespace:
         parser.error("--gather must be at least 1")
     if arguments.suspended < 1:
         parser.error("--suspended must be at least 1")
+    if arguments.chart and "steps" not in (arguments.scenarios or SCENARIOS):
+        parser.error("--chart draws the steps scenario, which was not named")
+    if arguments.chart and (arguments.chart.is_dir() or not arguments.chart.parent.is_dir()):
+        parser.error(f"--chart needs a file in a folder that exists, not {arguments.chart}")
     if arguments.db == "postgresql" and postgres_programs() is None:
         parser.error("--db postgresql needs PostgreSQL's server programs, and initdb was not found")
     return arguments

@@ -40,12 +40,12 @@ def table(scenario: str, result: Result) -> str:
     lines = ["", f"== {scenario}: {result.workload}"]
     for figure, suffix in rows:
         label = f"{figure.subject:{subject_width}}  {figure.metric:{metric_width}}"
-        spread = f"{_rounded(min(figure.samples))} to {_rounded(max(figure.samples))}"
-        lines.append(f"{label}  {_rounded(figure.median):>7}{suffix:1}  ({spread})")
+        spread = f"{rounded(min(figure.samples))} to {rounded(max(figure.samples))}"
+        lines.append(f"{label}  {rounded(figure.median):>7}{suffix:1}  ({spread})")
     return "\n".join(lines + result.notes)
 
 
-def _rounded(number: float) -> str:
+def rounded(number: float) -> str:
     decimals = 0 if number >= 100 else 1 if number >= 10 else 2
     return f"{number:,.{decimals}f}"
 
@@ -64,7 +64,7 @@ def _summary(figure: Figure) -> dict[str, object]:
 def _conditions(settings: Settings) -> dict[str, object]:
     return {
         "perdure": version("perdure"),
-        "db": settings.db,
+        "db": settings.db or "sqlite (both in steps)",
         "repeats": settings.repeats,
         "seconds": settings.seconds,
         "python": platform.python_version(),

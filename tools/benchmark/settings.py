@@ -9,6 +9,8 @@ from _processes import Postgres
 
 @dataclass(frozen=True)
 class Settings:
+    # With none chosen, `steps` measures both databases and the rest use SQLite.
+    db: str | None
     postgres: Postgres | None
     repeats: int
     seconds: float
@@ -20,10 +22,6 @@ class Settings:
     gather_width: int
     suspended_workflows: int
     with_peers: bool
-
-    @property
-    def db(self) -> str:
-        return "sqlite" if self.postgres is None else "postgresql"
 
     def rounds(self, scenario: str) -> Iterator[int]:
         """Count the repeats from 0, and show the progress on a terminal."""

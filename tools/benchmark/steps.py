@@ -1,63 +1,80 @@
-"""Scenario: throughput and latency of short runs, beside the peers."""
+"""Scenario: throughput, latency and cost of short runs, beside the peers."""
 
-import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
-from itertools import product
 
-from benchmark import handlers
+from _processes import postgres_programs, throwaway_postgres
+from benchmark import load
+from benchmark.database import stored_bytes
 from benchmark.deployment import deploy
-from benchmark.peers import restate
-from benchmark.peers.peer import Contender, Peer, PeerUnavailable
-from benchmark.results import Figure, Result
+from benchmark.peers import dbos, restate, temporal
+from benchmark.peers.peer import Contender, Measurement, Peer, PeerUnavailable
+from benchmark.results import Figure, Result, figures_of
 from benchmark.settings import Settings
-from benchmark.workload import IN_FLIGHT, STEPS, Speed, measure
-from perdure import AsyncClient, AsyncRun, Pipeline
+from benchmark.workload import IN_FLIGHT, STEPS
 
-_Start = Callable[[AsyncClient], Awaitable[AsyncRun[int]]]
+RATE = "steps_per_second"
+LATENCY = "latency_ms"
 
-PEERS: dict[str, Callable[[], Peer]] = {
-    "Restate": restate.prepare,
-}
+_METRICS = (RATE, LATENCY, "p99_latency_ms", "cpu_ms_per_step", "bytes_per_step")
+
+# Ours is set against the one of theirs with the highest median.
+_RATIOS = [
+    (RATE, "Perdure pipeline, SQLite", ["Restate inline"]),
+    (RATE, "Perdure pipeline, SQLite", ["Temporal activities"]),
+    (RATE, "Perdure workflow, SQLite", ["Restate dispatched"]),
+    (LATENCY, "Perdure pipeline, SQLite", ["Restate inline"]),
+    (RATE, "Perdure pipeline, PostgreSQL", ["DBOS in-process", "DBOS queued"]),
+    (RATE, "Perdure workflow, PostgreSQL", ["DBOS in-process", "DBOS queued"]),
+    (LATENCY, "Perdure pipeline, PostgreSQL", ["DBOS queued"]),
+]
 
 
 def run(settings: Settings) -> Result:
-    peers, notes = _prepare_peers(settings)
-    ours: dict[str, Contender] = {
-        "Perdure": partial(_measure_perdure, settings, partial(_start_pipeline, _pipeline())),
-        "Perdure workflow": partial(_measure_perdure, settings, _start_workflow),
-    }
-    contenders = ours | peers
+    with ExitStack() as stack:
+        postgres = settings.postgres
+        if settings.db is None and postgres_programs():
+            postgres = stack.enter_context(throwaway_postgres())
 
-    names = list(contenders)
-    speeds: dict[str, list[Speed]] = {name: [] for name in names}
-    for number in settings.rounds("steps"):
-        # The order rotates, so that no engine always follows the same one.
-        first = number % len(names)
-        for name in names[first:] + names[:first]:
-            speeds[name].append(contenders[name](settings.seconds))
+        contenders, notes = _line_up(replace(settings, postgres=postgres))
+        rounds = [_round(contenders, number, settings.seconds) for number in settings.rounds("steps")]
 
-    rates = {
-        name: Figure(name, "steps_per_second", [s.steps_per_second for s in speeds[name]]) for name in names
-    }
-    latencies = {name: Figure(name, "latency_ms", [s.latency_ms for s in speeds[name]]) for name in names}
-    pairs = [("Perdure workflow", "Perdure"), *product(ours, peers)]
+    figures = figures_of([_samples(each) for each in rounds])
+    fewest = min(measurement.speed.lone_runs for each in rounds for measurement in each.values())
     return Result(
-        f"runs of {STEPS} no-op steps; throughput with {IN_FLIGHT} in flight, median latency of a lone run",
-        figures=[*rates.values(), *latencies.values()],
-        ratios=[figures[one].over(figures[other]) for figures in (rates, latencies) for one, other in pairs],
-        notes=notes,
+        f"runs of {STEPS} no-op steps; throughput and CPU with {IN_FLIGHT} in flight, latency of a lone run",
+        figures=sorted(figures, key=lambda figure: _METRICS.index(figure.metric)),
+        ratios=_ratios(figures),
+        notes=[
+            "CPU is summed over the client, the server, the worker and PostgreSQL. "
+            "Bytes are the database's growth, without its log.",
+            f"The fewest lone runs in a round were {fewest:,}. With under 100, the p99 is the slowest.",
+            *notes,
+        ],
     )
 
 
-def _prepare_peers(settings: Settings) -> tuple[dict[str, Contender], list[str]]:
-    if not settings.with_peers:
-        return {}, [f"SKIPPED {name}: --no-peers was given." for name in PEERS]
-
+def _line_up(settings: Settings) -> tuple[dict[str, Contender], list[str]]:
+    """Each database brings the peers that Perdure is compared with on it."""
     contenders: dict[str, Contender] = {}
+    peers: dict[str, Callable[[], Peer]] = {}
     notes = []
-    for name, prepare in PEERS.items():
+
+    if settings.db != "postgresql":
+        contenders |= _perdure("SQLite", replace(settings, postgres=None))
+        peers |= {"Restate": restate.prepare, "Temporal": temporal.prepare}
+    if settings.postgres:
+        contenders |= _perdure("PostgreSQL", settings)
+        peers |= {"DBOS": partial(dbos.prepare, settings.postgres)}
+    elif settings.db is None:
+        notes.append("SKIPPED Perdure on PostgreSQL, and DBOS: PostgreSQL's initdb was not found.")
+
+    for name, prepare in peers.items():
         try:
+            if not settings.with_peers:
+                raise PeerUnavailable("--no-peers was given")
             peer = prepare()
         except PeerUnavailable as reason:
             notes.append(f"SKIPPED {name}: {reason}.")
@@ -67,31 +84,47 @@ def _prepare_peers(settings: Settings) -> tuple[dict[str, Contender], list[str]]
     return contenders, notes
 
 
-def _pipeline() -> Pipeline:
-    pipeline = Pipeline("steps")
-    for number in range(STEPS):
-        pipeline.stage(f"step-{number}", handlers.count)
-    return pipeline
+def _perdure(db: str, settings: Settings) -> dict[str, Contender]:
+    return {
+        f"Perdure pipeline, {db}": partial(_measure_perdure, settings, load.PIPELINE),
+        f"Perdure workflow, {db}": partial(_measure_perdure, settings, load.WORKFLOW),
+    }
 
 
-async def _start_pipeline(pipeline: Pipeline, client: AsyncClient) -> AsyncRun[int]:
-    return await client.start(pipeline)
-
-
-async def _start_workflow(client: AsyncClient) -> AsyncRun[int]:
-    return await client.start(handlers.count_to, STEPS)
-
-
-def _measure_perdure(settings: Settings, start: _Start, seconds: float) -> Speed:
+def _measure_perdure(settings: Settings, run_once: load.RunOnce, seconds: float) -> Measurement:
     with deploy(settings) as deployment:
-        return asyncio.run(_drive(deployment.server.address, start, seconds))
+        server = deployment.server
+        pids = [each.pid for each in (server, deployment.worker, settings.postgres) if each]
+
+        empty = stored_bytes(server.db)
+        speed = load.drive(server.address, run_once, seconds, pids)
+        server.stop()
+        return Measurement(speed, stored_bytes(server.db) - empty)
 
 
-async def _drive(address: str, start: _Start, seconds: float) -> Speed:
-    async with AsyncClient(address) as client:
+def _round(contenders: Mapping[str, Contender], number: int, seconds: float) -> dict[str, Measurement]:
+    # The order rotates, so that no engine always has the same place.
+    names = list(contenders)
+    first = number % len(names)
+    return {name: contenders[name](seconds) for name in names[first:] + names[:first]}
 
-        async def run_once() -> object:
-            started = await start(client)
-            return await started.result()
 
-        return await measure(run_once, seconds)
+def _samples(measurements: Mapping[str, Measurement]) -> dict[tuple[str, str], float]:
+    samples = {}
+    for name, (speed, grown_bytes) in measurements.items():
+        samples[name, RATE] = speed.steps_per_second
+        samples[name, LATENCY] = speed.latency_ms
+        samples[name, "p99_latency_ms"] = speed.p99_latency_ms
+        samples[name, "cpu_ms_per_step"] = speed.cpu_ms_per_step
+        if grown_bytes is not None:
+            samples[name, "bytes_per_step"] = grown_bytes / speed.steps_done
+    return samples
+
+
+def _ratios(figures: list[Figure]) -> list[Figure]:
+    found = {(figure.subject, figure.metric): figure for figure in figures}
+    return [
+        found[ours, metric].over(max((found[name, metric] for name in theirs), key=lambda each: each.median))
+        for metric, ours, theirs in _RATIOS
+        if all((name, metric) in found for name in (ours, *theirs))
+    ]

@@ -1,6 +1,5 @@
 """Scenario: how fast stages are served when their timers all fall due at once, and when they are simply ready."""
 
-import signal
 import time
 from typing import Any, NamedTuple
 
@@ -58,8 +57,7 @@ def _serve_ready(settings: Settings) -> _Ready:
 
     with deploy(settings) as deployment, Client(deployment.server.address) as client:
         # With the worker away the stages pile up, so that starting them is no part of the rate.
-        deployment.worker.send(signal.SIGTERM)
-        deployment.worker.wait()
+        deployment.worker.stop()
 
         began = time.perf_counter()
         runs = [

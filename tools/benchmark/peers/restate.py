@@ -1,20 +1,15 @@
 """Restate: its server, a Python service on Granian, and a client, in three processes."""
 
-import json
 import tempfile
 from functools import partial
-from importlib.metadata import distributions
 from pathlib import Path
 
-from _environment import ROOT
 from _processes import Process, free_port
-from benchmark.peers.install import install
-from benchmark.peers.peer import Peer, PeerUnavailable
-from benchmark.workload import Speed
+from benchmark.peers.install import install, installed_version
+from benchmark.peers.peer import Measurement, Peer, PeerUnavailable, run_client, start_module
 
 _SERVER_VERSION = "1.8.1"
 _PARTITIONS = 2
-_SPARE_SECONDS = 240
 
 
 def prepare() -> Peer:
@@ -24,32 +19,38 @@ def prepare() -> Peer:
     if program is None:
         raise PeerUnavailable("npm has no build of its server for this platform")
 
-    [sdk] = distributions(name="restate-sdk", path=[str(path) for path in home.glob("lib/*/site-packages")])
+    sdk = installed_version(home, "restate-sdk")
     return Peer(
-        f"Restate {_SERVER_VERSION} with {_PARTITIONS} partitions, and its Python SDK {sdk.version} on Granian. "
-        "An inline step runs in its caller.\nA dispatched one is a service call, sent by the server as Perdure's are.",
-        modes={
-            mode: partial(_measure, program, home / "bin" / "python", mode)
-            for mode in ("inline", "dispatched")
-        },
+        f"Restate {_SERVER_VERSION} with {_PARTITIONS} partitions, and its Python SDK {sdk} on Granian. "
+        "An inline step runs in its caller.\nA dispatched one is a service call, sent by the server as Perdure's are.\n"
+        "Its bytes are left out: after a short load its folder is mostly logs that it would later trim and compact.",
+        modes={mode: partial(_measure, home, program, mode) for mode in ("inline", "dispatched")},
     )
 
 
-def _measure(program: Path, python: Path, mode: str, seconds: float) -> Speed:
+def _measure(home: Path, program: Path, mode: str, seconds: float) -> Measurement:
     node, ingress, admin, endpoint = (free_port() for _ in range(4))
-    granian = [python, "-m", "granian", "--interface", "asgi", "--http", "2", "--loop", "uvloop"]
-    granian += ["--host", "127.0.0.1", "--port", str(endpoint), "benchmark.peers.restate_service:app"]
-    driver = [python, "-m", "benchmark.peers.restate_client", ingress, admin, endpoint, mode, seconds]
+    flags = [
+        "--interface",
+        "asgi",
+        "--http",
+        "2",
+        "--loop",
+        "uvloop",
+        "--host",
+        "127.0.0.1",
+        "--port",
+        endpoint,
+    ]
+    options = {"ingress": ingress, "admin": admin, "endpoint": endpoint, "mode": mode}
 
     with (
         tempfile.TemporaryDirectory(prefix="perdure-bench-") as folder,
         Process(program, env=_server_settings(folder, node, ingress, admin), cwd=folder) as server,
-        Process(*granian, cwd=ROOT / "tools") as service,
-        Process(*driver, cwd=ROOT / "tools") as client,
+        start_module(home, "granian", *flags, "benchmark.peers.restate_service:app") as service,
     ):
-        if client.wait(2 * seconds + _SPARE_SECONDS):
-            raise RuntimeError("\n".join(["Restate failed:", server.output, service.output, client.output]))
-        return Speed(**json.loads(client.output.splitlines()[-1]))
+        speed = run_client(home, "benchmark.peers.restate_client", seconds, [server, service], **options)
+        return Measurement(speed, grown_bytes=None)
 
 
 def _server_settings(folder: str, node: int, ingress: int, admin: int) -> dict[str, str]:

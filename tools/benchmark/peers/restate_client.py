@@ -2,19 +2,17 @@
 """Loads Restate and prints its speed. It runs in the peer's environment, whose packages mypy cannot see."""
 
 import asyncio
-import json
-import sys
 import time
-from dataclasses import asdict
 
 import aiohttp
 
+from benchmark.peers.client import main
 from benchmark.workload import Speed, measure
 
 _STARTUP_SECONDS = 60
 
 
-async def drive(ingress: int, admin: int, endpoint: int, mode: str, seconds: float) -> Speed:
+async def drive(seconds: float, pids: list[int], ingress: int, admin: int, endpoint: int, mode: str) -> Speed:
     async with aiohttp.ClientSession(raise_for_status=True) as http:
 
         async def post(port: int, path: str, body: object) -> object:
@@ -33,10 +31,8 @@ async def drive(ingress: int, admin: int, endpoint: int, mode: str, seconds: flo
 
         await post_once_ready(admin, "deployments", {"uri": f"http://127.0.0.1:{endpoint}"})
         await post_once_ready(ingress, "bench/step", 0)
-        return await measure(lambda: post(ingress, f"bench/{mode}", 0), seconds)
+        return await measure(lambda: post(ingress, f"bench/{mode}", 0), seconds, pids)
 
 
 if __name__ == "__main__":
-    ingress, admin, endpoint, mode, seconds = sys.argv[1:]
-    speed = asyncio.run(drive(int(ingress), int(admin), int(endpoint), mode, float(seconds)))
-    print(json.dumps(asdict(speed)))
+    main(drive)

@@ -1,0 +1,37 @@
+"""An empty database for one measurement, and how much it holds."""
+
+import sqlite3
+import tempfile
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+
+import psycopg
+
+from _processes import Postgres
+
+SQLITE = "sqlite:///"
+
+
+@contextmanager
+def new_database(postgres: Postgres | None) -> Iterator[str]:
+    if postgres is None:
+        with tempfile.TemporaryDirectory(prefix="perdure-bench-") as folder:
+            yield f"{SQLITE}{folder}/bench.db"
+        return
+
+    url = postgres.new_database()
+    yield url
+
+    # If it stayed, it would be vacuumed and checkpointed during the next measurement.
+    postgres.drop_database(url)
+
+
+def stored_bytes(url: str) -> int:
+    """With indexes and free space, but not the write-ahead log."""
+    if url.startswith(SQLITE):
+        with closing(sqlite3.connect(url.removeprefix(SQLITE))) as file:
+            [[size]] = file.execute("SELECT page_count * page_size FROM pragma_page_count, pragma_page_size")
+    else:
+        with psycopg.connect(url) as connection:
+            [[size]] = connection.execute("SELECT pg_database_size(current_database())")
+    return int(size)
