@@ -16,9 +16,7 @@ def labels(figures: list[dict[str, Any]]) -> set[tuple[str, str]]:
 
 @pytest.mark.slow
 def test_every_scenario_reports_its_figures_as_json() -> None:
-    tiny = ["--repeats", "1", "--seconds", "0.2", "--fanout", "5", "20"]
-    tiny += ["--waiting", "7", "--timers", "120", "--days", "5"]
-    tiny += ["--history", "3", "12", "--gather", "15", "--suspended", "9"]
+    tiny = ["--repeats", "1", "--seconds", "0.2", "--scale", "0.001"]
     command = [sys.executable, str(ROOT / "tools" / "bench"), *tiny, "--db", "sqlite", "--no-peers", "--json"]
     report = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
 
@@ -49,16 +47,16 @@ def test_every_scenario_reports_its_figures_as_json() -> None:
         ("worker", "percent_of_a_core"),
     }
 
-    assert labels(fanout["figures"]) == {("5 stages", "seconds"), ("20 stages", "seconds")}
-    assert labels(fanout["ratios"]) == {("20 stages / 5 stages", "seconds")}
+    assert labels(fanout["figures"]) == {("2 stages", "seconds"), ("20 stages", "seconds")}
+    assert labels(fanout["ratios"]) == {("20 stages / 2 stages", "seconds")}
 
     assert labels(signal["figures"]) == {("after a signal", "latency_ms"), ("after a handler", "latency_ms")}
     assert labels(signal["ratios"]) == {("after a signal / after a handler", "latency_ms")}
 
-    assert waiting["workload"].startswith("7 runs")
+    assert waiting["workload"].startswith("100 runs")
     assert labels(waiting["figures"]) == {("server", "resident_mib"), ("server", "percent_of_a_core")}
 
-    assert timers["workload"].startswith("120 runs")
+    assert timers["workload"].startswith("10 runs")
     assert labels(timers["figures"]) == {
         ("after timers", "stages_per_second"),
         ("ready", "stages_per_second"),
@@ -69,20 +67,20 @@ def test_every_scenario_reports_its_figures_as_json() -> None:
     assert labels(environment["figures"]) == {
         ("import", "seconds"),
         ("start", "seconds"),
-        ("5 days", "seconds"),
+        ("4 days", "seconds"),
     }
 
     assert labels(history["figures"]) == {
-        ("3 steps", "ms_per_step"),
-        ("12 steps", "ms_per_step"),
-        ("cold replay of 3", "seconds"),
-        ("cold replay of 12", "seconds"),
+        ("1 steps", "ms_per_step"),
+        ("10 steps", "ms_per_step"),
+        ("cold replay of 1", "seconds"),
+        ("cold replay of 10", "seconds"),
     }
-    assert labels(history["ratios"]) == {("12 steps / 3 steps", "ms_per_step")}
+    assert labels(history["ratios"]) == {("10 steps / 1 steps", "ms_per_step")}
 
-    assert labels(gather["figures"]) == {("15 steps", "seconds")}
+    assert labels(gather["figures"]) == {("10 steps", "seconds")}
 
-    assert suspended["workload"].startswith("9 workflows")
+    assert suspended["workload"].startswith("100 workflows")
     assert labels(suspended["figures"]) == labels(idle["figures"])
 
     for scenario in report["scenarios"].values():

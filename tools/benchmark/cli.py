@@ -16,7 +16,6 @@ from benchmark import (
     gather,
     history,
     idle,
-    long_process,
     report,
     signals,
     steps,
@@ -61,13 +60,7 @@ def _run(arguments: argparse.Namespace) -> None:
             postgres=postgres,
             repeats=arguments.repeats,
             seconds=arguments.seconds,
-            fanout_sizes=tuple(arguments.fanout),
-            waiting_runs=arguments.waiting,
-            timers=arguments.timers,
-            days=arguments.days,
-            workflow_lengths=tuple(arguments.history),
-            gather_width=arguments.gather,
-            suspended_workflows=arguments.suspended,
+            scale=arguments.scale,
             with_peers=not arguments.no_peers,
         )
         if not arguments.json:
@@ -96,27 +89,7 @@ def _parse_arguments() -> argparse.Namespace:
     add("--db", choices=["sqlite", "postgresql"], help="default: both for steps, and sqlite for the rest")
     add("--repeats", type=int, default=3, metavar="N", help="rounds of each scenario (default: %(default)s)")
     add("--seconds", type=float, default=4, metavar="S", help="length of a load (default: %(default)s)")
-    add(
-        "--fanout",
-        type=int,
-        nargs=2,
-        default=[2_000, 20_000],
-        metavar=("SMALL", "LARGE"),
-        help="the two widths that fanout compares (default: %(default)s)",
-    )
-    add("--waiting", type=int, default=100_000, metavar="N", help="runs that wait (default: %(default)s)")
-    add("--timers", type=int, default=10_000, metavar="N", help="timers due at once (default: %(default)s)")
-    add("--days", type=int, default=30, metavar="N", help="days that environment runs (default: %(default)s)")
-    add(
-        "--history",
-        type=int,
-        nargs=2,
-        default=[1_000, 10_000],
-        metavar=("SHORT", "LONG"),
-        help="the steps in the two workflows that history compares (default: %(default)s)",
-    )
-    add("--gather", type=int, default=10_000, metavar="N", help="steps in one gather (default: %(default)s)")
-    add("--suspended", type=int, default=100_000, metavar="N", help="idle workflows (default: %(default)s)")
+    add("--scale", type=float, default=1, metavar="F", help="multiplies every size (default: %(default)s)")
     add("--no-peers", action="store_true", help="neither install nor run other engines")
     add("--json", action="store_true", help="print one JSON document, with every sample")
     add("--chart", type=Path, metavar="FILE", help="draw the result of steps as an SVG")
@@ -128,20 +101,8 @@ def _parse_arguments() -> argparse.Namespace:
         parser.error("--repeats must be at least 1")
     if not 0 < arguments.seconds < math.inf:
         parser.error("--seconds must be a finite number above 0")
-    if not 0 < arguments.fanout[0] < arguments.fanout[1]:
-        parser.error("--fanout needs two widths above 0, the smaller first")
-    if arguments.waiting < len(waiting.KINDS):
-        parser.error(f"--waiting must be at least {len(waiting.KINDS)}, one for each kind of wait")
-    if arguments.timers < 1:
-        parser.error("--timers must be at least 1")
-    if arguments.days <= long_process.DAYS_WITHOUT_POLLING:
-        parser.error(f"--days must be above {long_process.DAYS_WITHOUT_POLLING}")
-    if not 0 < arguments.history[0] < arguments.history[1]:
-        parser.error("--history needs two lengths above 0, the shorter first")
-    if arguments.gather < 1:
-        parser.error("--gather must be at least 1")
-    if arguments.suspended < 1:
-        parser.error("--suspended must be at least 1")
+    if not 0 < arguments.scale <= 1:
+        parser.error("--scale must be above 0 and at most 1: some full sizes are the engine's limits")
     if arguments.chart and "steps" not in (arguments.scenarios or SCENARIOS):
         parser.error("--chart draws the steps scenario, which was not named")
     if arguments.chart and (arguments.chart.is_dir() or not arguments.chart.parent.is_dir()):

@@ -5,22 +5,25 @@ import subprocess
 import sys
 
 from _environment import ROOT
+from benchmark.long_process import DAYS_WITHOUT_POLLING
 from benchmark.results import Result, figures_of
 from benchmark.settings import Settings
 
+_DAYS = 30
 _TIMEOUT_SECONDS = 600
 
 
 def run(settings: Settings) -> Result:
-    rounds = [_time_in_a_fresh_process(settings) for _ in settings.rounds("environment")]
+    days = settings.size(_DAYS, least=DAYS_WITHOUT_POLLING + 1)
+    rounds = [_time_in_a_fresh_process(settings, days) for _ in settings.rounds("environment")]
     return Result(
-        f"a fresh Python runs {settings.days} days of sleeps, an approval, a daily poll and a daily schedule",
+        f"a fresh Python runs {days} days of sleeps, an approval, a daily poll and a daily schedule",
         figures=figures_of(rounds),
     )
 
 
-def _time_in_a_fresh_process(settings: Settings) -> dict[tuple[str, str], float]:
-    command = [sys.executable, "-m", "benchmark.environment_timing", str(settings.days)]
+def _time_in_a_fresh_process(settings: Settings, days: int) -> dict[tuple[str, str], float]:
+    command = [sys.executable, "-m", "benchmark.environment_timing", str(days)]
     if settings.postgres:
         command.append(settings.postgres.new_database())
 

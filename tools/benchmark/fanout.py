@@ -8,12 +8,13 @@ from benchmark.results import Figure, Result
 from benchmark.settings import Settings
 from perdure import Client, Pipeline
 
+_WIDTH = 20_000
 _WARM_UP_WIDTH = 10
 _TIMEOUT_SECONDS = 600
 
 
 def run(settings: Settings) -> Result:
-    times: dict[int, list[float]] = {width: [] for width in settings.fanout_sizes}
+    times: dict[int, list[float]] = {width: [] for width in settings.sizes(_WIDTH)}
 
     for _ in settings.rounds("fanout"):
         for width, samples in times.items():
@@ -22,7 +23,7 @@ def run(settings: Settings) -> Result:
                 samples.append(_timed_run(client, width))
 
     narrow, wide = (Figure(f"{width:,} stages", "seconds", samples) for width, samples in times.items())
-    smaller, larger = settings.fanout_sizes
+    smaller, larger = settings.sizes(_WIDTH)
     return Result(
         "one stage appends many independent ones, and a last stage sums their outputs",
         figures=[narrow, wide],

@@ -8,20 +8,23 @@ from benchmark.results import Figure, Result
 from benchmark.settings import Settings
 from perdure import Client
 
+_WIDTH = 10_000
 _WARM_UP_WIDTH = 10
 _TIMEOUT_SECONDS = 600
 
 
 def run(settings: Settings) -> Result:
+    width = settings.size(_WIDTH)
+
     samples = []
     for _ in settings.rounds("gather"):
         with deploy(settings) as deployment, Client(deployment.server.address) as client:
             _timed_run(client, _WARM_UP_WIDTH)
-            samples.append(_timed_run(client, settings.gather_width))
+            samples.append(_timed_run(client, width))
 
     return Result(
         "a workflow awaits one asyncio.gather of no-op steps, from its start to its result",
-        figures=[Figure(f"{settings.gather_width:,} steps", "seconds", samples)],
+        figures=[Figure(f"{width:,} steps", "seconds", samples)],
     )
 
 

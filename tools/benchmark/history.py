@@ -11,6 +11,7 @@ from benchmark.settings import Settings
 from benchmark.suspension import wait_for_suspension
 from perdure import Client, Run
 
+_STEPS = 10_000
 _WARM_UP_STEPS = 50
 _TIMEOUT_SECONDS = 600
 
@@ -21,7 +22,7 @@ class _Times(NamedTuple):
 
 
 def run(settings: Settings) -> Result:
-    times: dict[int, list[_Times]] = {steps: [] for steps in settings.workflow_lengths}
+    times: dict[int, list[_Times]] = {steps: [] for steps in settings.sizes(_STEPS)}
 
     for _ in settings.rounds("history"):
         for steps, samples in times.items():

@@ -67,6 +67,7 @@ def _conditions(settings: Settings) -> dict[str, object]:
         "db": settings.db or "sqlite (both in steps)",
         "repeats": settings.repeats,
         "seconds": settings.seconds,
+        "scale": settings.scale,
         "python": platform.python_version(),
         "system": f"{platform.system()} {platform.machine()}",
         "cores": len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count(),

@@ -14,14 +14,16 @@ class Settings:
     postgres: Postgres | None
     repeats: int
     seconds: float
-    fanout_sizes: tuple[int, int]
-    waiting_runs: int
-    timers: int
-    days: int
-    workflow_lengths: tuple[int, int]
-    gather_width: int
-    suspended_workflows: int
+    scale: float
     with_peers: bool
+
+    def size(self, full: int, least: int = 1) -> int:
+        return max(round(full * self.scale), least)
+
+    def sizes(self, full: int, least: int = 10) -> tuple[int, int]:
+        """A tenth of the size, and the size."""
+        size = self.size(full, least)
+        return size // 10, size
 
     def rounds(self, scenario: str) -> Iterator[int]:
         """Count the repeats from 0, and show the progress on a terminal."""

@@ -10,11 +10,12 @@ from benchmark.settings import Settings
 from benchmark.suspension import is_suspended, wait_for_suspension
 from perdure import Client, Pipeline, Run
 
+_WORKFLOWS = 100_000
 _TIMEOUT_SECONDS = 60
 
 
 def run(settings: Settings) -> Result:
-    count = settings.suspended_workflows
+    count = settings.size(_WORKFLOWS)
 
     rounds = []
     for _ in settings.rounds("suspended"):

@@ -9,6 +9,8 @@ from benchmark.results import Figure, Result
 from benchmark.settings import Settings
 from perdure import Client, Pipeline, Run
 
+_RUNS = 10_000
+
 # A sleep has a length and not an end, so the length is worked out anew for each small batch.
 _BATCH = 100
 
@@ -33,17 +35,19 @@ class _Timed(NamedTuple):
 
 
 def run(settings: Settings) -> Result:
+    count = settings.size(_RUNS, least=10)
+
     ready_rounds, timed_rounds = [], []
     for _ in settings.rounds("timers"):
-        ready_rounds.append(_serve_ready(settings))
+        ready_rounds.append(_serve_ready(settings, count))
         lead_seconds = ready_rounds[-1].seconds_to_start * _LEAD_FACTOR + _LEAD_MARGIN_SECONDS
-        timed_rounds.append(_serve_timed(settings, lead_seconds))
+        timed_rounds.append(_serve_timed(settings, count, lead_seconds))
 
     timed = Figure("after timers", "stages_per_second", [each.stages_per_second for each in timed_rounds])
     ready = Figure("ready", "stages_per_second", [each.stages_per_second for each in ready_rounds])
     spread = Figure("due times", "spread_ms", [each.spread_ms for each in timed_rounds])
     return Result(
-        f"{settings.timers:,} runs of a no-op stage, behind sleeps that end at one instant, or ready for a worker",
+        f"{count:,} runs of a no-op stage, behind sleeps that end at one instant, or ready for a worker",
         figures=[timed, ready, spread],
         ratios=[timed.over(ready)],
         notes=[
@@ -52,7 +56,7 @@ def run(settings: Settings) -> Result:
     )
 
 
-def _serve_ready(settings: Settings) -> _Ready:
+def _serve_ready(settings: Settings, count: int) -> _Ready:
     pipeline = Pipeline("ready").stage("serve", handlers.clock)
 
     with deploy(settings) as deployment, Client(deployment.server.address) as client:
@@ -60,9 +64,7 @@ def _serve_ready(settings: Settings) -> _Ready:
         deployment.worker.stop()
 
         began = time.perf_counter()
-        runs = [
-            each for size in _batch_sizes(settings.timers) for each in client.start_many([pipeline] * size)
-        ]
+        runs = [each for size in _batch_sizes(count) for each in client.start_many([pipeline] * size)]
         seconds_to_start = time.perf_counter() - began
 
         deployment.worker.start()
@@ -70,9 +72,9 @@ def _serve_ready(settings: Settings) -> _Ready:
         return _Ready(len(runs) / (_last_end(client) - first_served_at), seconds_to_start)
 
 
-def _serve_timed(settings: Settings, lead_seconds: float) -> _Timed:
+def _serve_timed(settings: Settings, count: int, lead_seconds: float) -> _Timed:
     with deploy(settings) as deployment, Client(deployment.server.address) as client:
-        sleeps = _start_sleeping(client, settings.timers, until=time.time() + lead_seconds)
+        sleeps = _start_sleeping(client, count, until=time.time() + lead_seconds)
         served_at = _served_at(list(sleeps))
 
         created_at = {summary.id: summary.created_at.timestamp() for summary in client.runs()}

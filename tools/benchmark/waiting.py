@@ -11,10 +11,11 @@ from benchmark.results import Result, figures_of
 from benchmark.settings import Settings
 from perdure import Client, Pipeline, Run, RunStatus, StageStatus
 
+_RUNS = 100_000
 _WAIT = timedelta(days=30)
 _TIMEOUT_SECONDS = 60
 
-KINDS = {
+_KINDS = {
     StageStatus.WAITING_FOR_SIGNAL: Pipeline("signal")
     .wait_for_signal("wait", timeout=_WAIT)
     .stage("then", echo, 1),
@@ -24,18 +25,20 @@ KINDS = {
 
 
 def run(settings: Settings) -> Result:
+    count = settings.size(_RUNS, least=len(_KINDS))
+
     rounds = []
     for _ in settings.rounds("waiting"):
         with deploy(settings) as deployment, Client(deployment.server.address) as client:
-            runs = client.start_many(islice(cycle(KINDS.values()), settings.waiting_runs))
+            runs = client.start_many(islice(cycle(_KINDS.values()), count))
             rounds.append(footprint.watch(settings, {"server": deployment.server}))
 
             # The checks come last, so that the memory they take is not counted.
             _check_none_has_ended(client)
-            _check_each_kind_wakes(runs[: len(KINDS)])
+            _check_each_kind_wakes(runs[: len(_KINDS)])
 
     return Result(
-        f"{settings.waiting_runs:,} runs wait, a third each for a signal with a timeout, an approval and a sleep; "
+        f"{count:,} runs wait, a third each for a signal with a timeout, an approval and a sleep; "
         f"watched for {footprint.watch_seconds(settings):g} s",
         figures=figures_of(rounds),
         notes=footprint.notes(settings),
@@ -48,7 +51,7 @@ def _check_none_has_ended(client: Client) -> None:
 
 
 def _check_each_kind_wakes(runs: list[Run[Any]]) -> None:
-    if (statuses := [each.view().stages["wait"].status for each in runs]) != list(KINDS):
+    if (statuses := [each.view().stages["wait"].status for each in runs]) != list(_KINDS):
         raise RuntimeError(f"the three kinds of wait are {statuses}")
 
     for_signal, for_approval, sleeping = runs
