@@ -3,87 +3,154 @@
 import json
 import subprocess
 import sys
+from collections.abc import Iterable
+from itertools import product
+from pathlib import Path
 from typing import Any
+from xml.etree import ElementTree
 
+import grpc
 import pytest
 
 from _environment import ROOT
+from _processes import postgres_programs
+from benchmark import offering
+from benchmark.cli import SCENARIOS
+from perdure.v1 import run_service_pb2 as wire
+from perdure.v1 import run_service_pb2_grpc as services
+
+Labels = set[tuple[str, str]]
+
+RATE, LATENCY, PEAK = "steps_per_second", "latency_ms", "server_peak_mib"
 
 
-def labels(figures: list[dict[str, Any]]) -> set[tuple[str, str]]:
+def grid(subjects: Iterable[str], *metrics: str) -> Labels:
+    return set(product(subjects, metrics))
+
+
+FOOTPRINT = ("resident_mib", "percent_of_a_core")
+SHAPES = ("chain", "fan-out", "queued")
+STORED = ("200 runs", "2,000 runs")
+PAYLOADS = ("payloads of 100 bytes", "payloads of 1,049 bytes")
+CONTEXTS = ("context of 102 bytes", "context of 1,049 bytes")
+LISTS = (
+    *("no filter", "common status", "rare status", "several statuses", "open runs", "common name"),
+    *("rare name", "label", "label and status", "name and status", "idempotency key"),
+)
+
+FIGURES = {
+    "steps": grid(
+        (f"Perdure {kind}, SQLite" for kind in ("pipeline", "workflow")),
+        *(RATE, LATENCY, "p99_latency_ms", "cpu_ms_per_step", "bytes_per_step"),
+    ),
+    "idle": grid(["server", "worker"], *FOOTPRINT),
+    "signal": grid(["after a signal", "after a handler"], LATENCY),
+    "waiting": grid(["server"], *FOOTPRINT),
+    "timers": grid(["after timers", "ready"], "stages_per_second") | {("due times", "spread_ms")},
+    "environment": grid(["import", "start", "4 days"], "seconds"),
+    "history": grid(["2 steps", "20 steps"], "ms_per_step")
+    | grid(["cold replay of 2", "cold replay of 20"], "seconds"),
+    "gather": {("10 steps", "seconds")},
+    "suspended": grid(["server", "worker"], *FOOTPRINT),
+    "stored": grid(["empty", *STORED], RATE, "start_seconds", PEAK)
+    | grid(map(", ".join, product(STORED, LISTS)), "page_ms"),
+    "large": grid(
+        (f"{shape} of {stages}" for shape in SHAPES for stages in (10, 100)),
+        *("seconds", "ms_per_stage", "small_median_ms", "small_worst_ms", "early_small_worst_ms", PEAK),
+    ),
+    "workers": grid(
+        ["1 worker", "2 workers", "20 workers"],
+        *(RATE, LATENCY, "idle_server_percent_of_a_core", "idle_server_mib", PEAK),
+    ),
+    "handlers": grid(["async", "sync", *PAYLOADS], RATE, LATENCY, PEAK)
+    | grid(PAYLOADS, "mib_per_second")
+    | grid(["no context", *CONTEXTS], "seconds", PEAK),
+    "overload": {("capacity", "accepted_per_second")}
+    | grid(
+        ["0.3 x capacity", "3 x capacity"],
+        *("offered_per_second", "accepted_per_second", "refused_per_second", "other_statuses"),
+        *("withheld", "slowest_answer_ms", PEAK, "leases_lost"),
+    ),
+    "startup": grid(["import perdure", "first result"], "seconds"),
+}
+
+RATIOS = {
+    "signal": {("after a signal / after a handler", LATENCY)},
+    "timers": {("after timers / ready", "stages_per_second")},
+    "history": {("20 steps / 2 steps", "ms_per_step")},
+    "stored": grid((f"{size} / empty" for size in STORED), RATE),
+    "large": grid((f"{shape} of 100 / {shape} of 10" for shape in SHAPES), "ms_per_stage"),
+    "workers": grid(["2 workers / 1 worker", "20 workers / 1 worker"], RATE, LATENCY),
+    "handlers": grid(["sync / async"], RATE, LATENCY)
+    | grid((f"{context} / no context" for context in CONTEXTS), "seconds"),
+}
+
+
+def bench(scenario: str, *flags: str) -> dict[str, Any]:
+    tiny = ["--repeats", "1", "--seconds", "0.2", "--scale", "0.001", "--no-peers", "--json"]
+    command = [sys.executable, str(ROOT / "tools" / "bench"), scenario, *tiny, *flags]
+    return json.loads(subprocess.check_output(command))["scenarios"][scenario]
+
+
+def labels(figures: list[dict[str, Any]]) -> Labels:
     return {(figure["subject"], figure["metric"]) for figure in figures}
 
 
 @pytest.mark.slow
-def test_every_scenario_reports_its_figures_as_json() -> None:
-    tiny = ["--repeats", "1", "--seconds", "0.2", "--scale", "0.001"]
-    command = [sys.executable, str(ROOT / "tools" / "bench"), *tiny, "--db", "sqlite", "--no-peers", "--json"]
-    report = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_a_scenario_reports_its_figures_as_json(scenario: str) -> None:
+    result = bench(scenario, "--db", "sqlite")
 
-    assert report["conditions"]["db"] == "sqlite"
-    steps, idle, fanout = (report["scenarios"][name] for name in ("steps", "idle", "fanout"))
-    signal, waiting, timers, environment = (
-        report["scenarios"][name] for name in ("signal", "waiting", "timers", "environment")
-    )
-    history, gather, suspended = (report["scenarios"][name] for name in ("history", "gather", "suspended"))
+    assert labels(result["figures"]) == FIGURES[scenario]
+    assert labels(result["ratios"]) == RATIOS.get(scenario, set())
 
-    assert labels(steps["figures"]) == {
-        (f"Perdure {kind}, SQLite", metric)
-        for kind in ("pipeline", "workflow")
-        for metric in (
-            "steps_per_second",
-            "latency_ms",
-            "p99_latency_ms",
-            "cpu_ms_per_step",
-            "bytes_per_step",
-        )
-    }
-    assert "SKIPPED Restate: --no-peers was given." in steps["notes"]
+    for figure in result["figures"] + result["ratios"]:
+        [sample] = figure["samples"]
+        assert figure["min"] == figure["median"] == figure["max"] == sample >= 0
 
-    assert labels(idle["figures"]) == {
-        ("server", "resident_mib"),
-        ("server", "percent_of_a_core"),
-        ("worker", "resident_mib"),
-        ("worker", "percent_of_a_core"),
-    }
 
-    assert labels(fanout["figures"]) == {("2 stages", "seconds"), ("20 stages", "seconds")}
-    assert labels(fanout["ratios"]) == {("20 stages / 2 stages", "seconds")}
+@pytest.mark.slow
+@pytest.mark.skipif(postgres_programs() is None, reason="PostgreSQL is not installed")
+def test_steps_measures_and_charts_both_databases(tmp_path: Path) -> None:
+    result = bench("steps", "--chart", str(tmp_path / "chart.svg"))
 
-    assert labels(signal["figures"]) == {("after a signal", "latency_ms"), ("after a handler", "latency_ms")}
-    assert labels(signal["ratios"]) == {("after a signal / after a handler", "latency_ms")}
+    drawn = set(ElementTree.parse(tmp_path / "chart.svg").getroot().itertext())
+    for kind, db in product(["pipeline", "workflow"], ["SQLite", "PostgreSQL"]):
+        assert f"Perdure {kind}, {db}" in drawn
+    for peer in ("Restate", "Temporal", "DBOS"):
+        assert f"SKIPPED {peer}: --no-peers was given." in result["notes"]
 
-    assert waiting["workload"].startswith("100 runs")
-    assert labels(waiting["figures"]) == {("server", "resident_mib"), ("server", "percent_of_a_core")}
 
-    assert timers["workload"].startswith("10 runs")
-    assert labels(timers["figures"]) == {
-        ("after timers", "stages_per_second"),
-        ("ready", "stages_per_second"),
-        ("due times", "spread_ms"),
-    }
-    assert labels(timers["ratios"]) == {("after timers / ready", "stages_per_second")}
+class Refusing(services.RunServiceServicer):
+    """Refuses its first call whole. Of each later one it accepts a start, fails another and refuses the rest."""
 
-    assert labels(environment["figures"]) == {
-        ("import", "seconds"),
-        ("start", "seconds"),
-        ("4 days", "seconds"),
-    }
+    calls = 0
 
-    assert labels(history["figures"]) == {
-        ("1 steps", "ms_per_step"),
-        ("10 steps", "ms_per_step"),
-        ("cold replay of 1", "seconds"),
-        ("cold replay of 10", "seconds"),
-    }
-    assert labels(history["ratios"]) == {("10 steps / 1 steps", "ms_per_step")}
+    async def StartRuns(self, request: wire.StartRunsRequest, context: Any) -> wire.StartRunsResponse:
+        self.calls += 1
+        if self.calls == 1:
+            await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "busy")
 
-    assert labels(gather["figures"]) == {("10 steps", "seconds")}
+        reply = wire.StartRunsResponse()
+        reply.answers.add().started.run_id = "accepted"
+        reply.answers.add().refused.code = grpc.StatusCode.UNAVAILABLE.value[0]
+        for _ in request.requests[2:]:
+            reply.answers.add().refused.code = grpc.StatusCode.RESOURCE_EXHAUSTED.value[0]
+        return reply
 
-    assert suspended["workload"].startswith("100 workflows")
-    assert labels(suspended["figures"]) == labels(idle["figures"])
 
-    for scenario in report["scenarios"].values():
-        for figure in scenario["figures"] + scenario["ratios"]:
-            [sample] = figure["samples"]
-            assert figure["min"] == figure["median"] == figure["max"] == sample >= 0
+async def test_a_start_counts_as_refused_whether_it_or_its_call_was() -> None:
+    server, service = grpc.aio.server(), Refusing()
+    services.add_RunServiceServicer_to_server(service, server)
+    port = server.add_insecure_port("127.0.0.1:0")
+
+    await server.start()
+    try:
+        tally = await offering.at_rate(f"127.0.0.1:{port}", 0.3, starts_per_second=20 * offering.BATCH)
+    finally:
+        await server.stop(None)
+
+    answered = service.calls - 1
+    assert tally.offered == service.calls * offering.BATCH
+    assert len(tally.accepted) == tally.errors["UNAVAILABLE"] == answered
+    assert tally.errors["RESOURCE_EXHAUSTED"] == tally.offered - 2 * answered

@@ -12,16 +12,21 @@ from _processes import postgres_programs, throwaway_postgres
 from benchmark import (
     chart,
     environment,
-    fanout,
     gather,
+    handling,
     history,
     idle,
+    large,
+    overload,
     report,
     signals,
+    startup,
     steps,
+    stored,
     suspended,
     timers,
     waiting,
+    workers,
 )
 from benchmark.results import Result
 from benchmark.settings import Settings
@@ -29,7 +34,6 @@ from benchmark.settings import Settings
 SCENARIOS: dict[str, Callable[[Settings], Result]] = {
     "steps": steps.run,
     "idle": idle.run,
-    "fanout": fanout.run,
     "signal": signals.run,
     "waiting": waiting.run,
     "timers": timers.run,
@@ -37,6 +41,12 @@ SCENARIOS: dict[str, Callable[[Settings], Result]] = {
     "history": history.run,
     "gather": gather.run,
     "suspended": suspended.run,
+    "stored": stored.run,
+    "large": large.run,
+    "workers": workers.run,
+    "handlers": handling.run,
+    "overload": overload.run,
+    "startup": startup.run,
 }
 
 

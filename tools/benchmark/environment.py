@@ -6,7 +6,7 @@ import sys
 
 from _environment import ROOT
 from benchmark.long_process import DAYS_WITHOUT_POLLING
-from benchmark.results import Result, figures_of
+from benchmark.results import Result, Samples, figures_of
 from benchmark.settings import Settings
 
 _DAYS = 30
@@ -22,7 +22,7 @@ def run(settings: Settings) -> Result:
     )
 
 
-def _time_in_a_fresh_process(settings: Settings, days: int) -> dict[tuple[str, str], float]:
+def _time_in_a_fresh_process(settings: Settings, days: int) -> Samples:
     command = [sys.executable, "-m", "benchmark.environment_timing", str(days)]
     if settings.postgres:
         command.append(settings.postgres.new_database())

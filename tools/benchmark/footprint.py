@@ -1,11 +1,14 @@
-"""The CPU and memory that processes use while they are left alone."""
+"""The CPU and memory that processes use while they are left alone, and the most memory that one has held."""
 
+import re
 import time
 from collections.abc import Mapping
+from pathlib import Path
 
 import psutil
 
 from _processes import Process
+from benchmark.results import Samples
 from benchmark.settings import Settings
 
 _SETTLING_SECONDS = 1
@@ -18,7 +21,7 @@ def watch_seconds(settings: Settings) -> float:
     return settings.seconds * _WATCH_FACTOR
 
 
-def watch(settings: Settings, children: Mapping[str, Process]) -> dict[tuple[str, str], float]:
+def watch(settings: Settings, children: Mapping[str, Process]) -> Samples:
     """One sample for each process's name and metric."""
     processes = {name: psutil.Process(child.pid) for name, child in children.items()}
     time.sleep(_SETTLING_SECONDS)
@@ -35,6 +38,15 @@ def watch(settings: Settings, children: Mapping[str, Process]) -> dict[tuple[str
         samples[name, "percent_of_a_core"] = process.cpu_percent()
         samples[name, "resident_mib"] = process.memory_info().rss / 2**20
     return samples
+
+
+def peak_mib(child: Process) -> float:
+    """Only Linux keeps the peak. Elsewhere this is the present size."""
+    if not psutil.LINUX:
+        return psutil.Process(child.pid).memory_info().rss / 2**20
+
+    [kib] = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{child.pid}/status").read_text())
+    return int(kib) / 2**10
 
 
 def notes(settings: Settings) -> list[str]:

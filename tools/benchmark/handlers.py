@@ -1,8 +1,10 @@
 """The app that the benchmark's worker serves."""
 
 import asyncio
+import random
 import time
 from dataclasses import dataclass
+from functools import cache
 
 from perdure import App, Context, Stage, workflow
 
@@ -14,6 +16,34 @@ async def count(ctx: Context) -> int:
     """One more than the stage before."""
     counted: int = sum(ctx.outputs.values())
     return counted + 1
+
+
+@app.handler
+def count_on_a_thread(ctx: Context) -> int:
+    return 1 + int(sum(ctx.outputs.values()))
+
+
+@app.handler
+async def count_in_text(size: int, ctx: Context) -> str:
+    """The count is the first character, and the rest is carried from stage to stage."""
+    text: str = next(iter(ctx.outputs.values()), None) or counted_text(0, size)
+    return f"{int(text[0]) + 1}{text[1:]}"
+
+
+@cache
+def counted_text(counted: int, size: int) -> str:
+    """Random, so that a database can't compress it away."""
+    return f"{counted}{random.Random(0).randbytes(size).hex()}"[:size]
+
+
+@app.handler
+async def context_length(ctx: Context) -> int:
+    return len(ctx.values.get("text", ""))
+
+
+@app.handler
+async def hold_lease() -> None:
+    await asyncio.Event().wait()
 
 
 @app.handler

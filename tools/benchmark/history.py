@@ -22,7 +22,7 @@ class _Times(NamedTuple):
 
 
 def run(settings: Settings) -> Result:
-    times: dict[int, list[_Times]] = {steps: [] for steps in settings.sizes(_STEPS)}
+    times: dict[int, list[_Times]] = {steps: [] for steps in settings.sizes(_STEPS, least=20)}
 
     for _ in settings.rounds("history"):
         for steps, samples in times.items():

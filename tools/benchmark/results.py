@@ -1,8 +1,11 @@
 """What every scenario hands back."""
 
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+
+# One round's figures, keyed by subject and metric.
+Samples = dict[tuple[str, str], float]
 
 
 @dataclass(frozen=True)
@@ -23,9 +26,19 @@ class Figure:
         return Figure(f"{self.subject} / {other.subject}", self.metric, ratios)
 
 
-def figures_of(rounds: Sequence[Mapping[tuple[str, str], float]]) -> list[Figure]:
-    """From each round's samples, keyed by subject and metric."""
+def figures_of(rounds: Sequence[Samples]) -> list[Figure]:
     return [Figure(*label, [samples[label] for samples in rounds]) for label in rounds[0]]
+
+
+def ratio_of(rounds: Sequence[Samples], metric: str, subject: str, baseline: str) -> Figure:
+    one, other = (
+        Figure(name, metric, [each[name, metric] for each in rounds]) for name in (subject, baseline)
+    )
+    return one.over(other)
+
+
+def about(subject: str, **metrics: float) -> Samples:
+    return {(subject, metric): sample for metric, sample in metrics.items()}
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from benchmark.database import stored_bytes
 from benchmark.deployment import deploy
 from benchmark.peers import dbos, restate, temporal
 from benchmark.peers.peer import Contender, Measurement, Peer, PeerUnavailable
-from benchmark.results import Figure, Result, figures_of
+from benchmark.results import Figure, Result, Samples, figures_of
 from benchmark.settings import Settings
 from benchmark.workload import IN_FLIGHT, STEPS
 
@@ -109,7 +109,7 @@ def _round(contenders: Mapping[str, Contender], number: int, seconds: float) -> 
     return {name: contenders[name](seconds) for name in names[first:] + names[:first]}
 
 
-def _samples(measurements: Mapping[str, Measurement]) -> dict[tuple[str, str], float]:
+def _samples(measurements: Mapping[str, Measurement]) -> Samples:
     samples = {}
     for name, (speed, grown_bytes) in measurements.items():
         samples[name, RATE] = speed.steps_per_second

@@ -1,0 +1,67 @@
+"""Fills a database quickly, by copying its runs with SQL. It knows the tables only by their ids."""
+
+from typing import Any
+
+import sqlalchemy as sa
+
+from perdure_server.store import tables
+
+# A copy's number takes the place of an id's first digits. Those tell the time, so copies sort into the past.
+_DIGITS = 8
+_COPIES_PER_COMMIT = 100
+
+_REFERENCES = {"run_id", "owner_id", "request_id"}
+
+_prefixes = sa.Table("prefixes", sa.MetaData(), sa.Column("prefix", sa.Text), prefixes=["TEMPORARY"])
+
+
+def prefix(copy: int) -> str:
+    """What the ids and idempotency keys of this copy begin with."""
+    return f"{copy:0{_DIGITS}x}"
+
+
+def multiply(db: str, copies: int) -> None:
+    """Add this many copies of every run. No server may be using the database."""
+    engine = sa.create_engine(db.replace("postgresql:", "postgresql+psycopg:"), poolclass=sa.NullPool)
+
+    with engine.connect() as connection:
+        _prefixes.create(connection)
+        inserts = [
+            _copier(connection, table)
+            for table in tables.metadata.sorted_tables
+            if any(map(_is_id, table.columns))
+        ]
+
+        for first in range(0, copies, _COPIES_PER_COMMIT):
+            numbers = range(first, min(first + _COPIES_PER_COMMIT, copies))
+            connection.execute(_prefixes.delete())
+            connection.execute(_prefixes.insert(), [{"prefix": prefix(number)} for number in numbers])
+            for insert in inserts:
+                connection.execute(insert)
+            connection.commit()
+
+        if engine.name == "postgresql":
+            # Otherwise it does this by itself, during the measurement.
+            connection.execution_options(isolation_level="AUTOCOMMIT").exec_driver_sql("VACUUM ANALYZE")
+
+
+def _copier(connection: sa.Connection, table: sa.Table) -> sa.Insert:
+    """Set the table's present rows aside, and return what inserts them once for each prefix."""
+    originals = sa.table(f"original_{table.name}", *map(sa.column, table.columns.keys()))
+    connection.exec_driver_sql(f"CREATE TEMPORARY TABLE {originals.name} AS SELECT * FROM {table.name}")
+
+    values = [_copied(column, originals.c[column.name]) for column in table.columns]
+    rows = sa.select(*values).join_from(_prefixes, originals, sa.true()).order_by(_prefixes.c.prefix)
+    return table.insert().from_select(table.columns.keys(), rows)
+
+
+def _copied(column: sa.Column[Any], original: sa.ColumnElement[Any]) -> sa.ColumnElement[Any]:
+    if _is_id(column):
+        return _prefixes.c.prefix.concat(sa.func.substr(original, _DIGITS + 1))
+    if column.name == "idempotency_key":
+        return _prefixes.c.prefix.concat(original)
+    return original
+
+
+def _is_id(column: sa.Column[Any]) -> bool:
+    return column.name in _REFERENCES or column is tables.runs.c.id
