@@ -51,7 +51,8 @@ class Exchange:
         self._translate = translate
         self._ids = itertools.count()
         self._waiting: dict[int, Answer] = {}
-        self._outgoing: SimpleQueue[_Call | None] = SimpleQueue()
+        self._held: list[_Call] = []
+        self._outgoing: SimpleQueue[list[_Call] | None] = SimpleQueue()
         self._error: PerdureError | None = None
 
         self._stream = stub(self._messages())
@@ -64,7 +65,7 @@ class Exchange:
         """Return the call's id."""
         call_id = next(self._ids)
         self._waiting[call_id] = answer
-        self._outgoing.put(_Call(call_id, method, request))
+        self._put(_Call(call_id, method, request))
         if self._error is not None:
             self._fail_all(self._error)
         return call_id
@@ -72,9 +73,23 @@ class Exchange:
     def give_up(self, call_id: int, why: str) -> None:
         """Fail the call, unless it has been answered."""
         if (answer := self._waiting.pop(call_id, None)) is not None:
-            self._outgoing.put(_Call(call_id))
+            self._put(_Call(call_id))
             if not answer.done():
                 answer.set_exception(Unavailable(why))
+
+    def _put(self, call: _Call) -> None:
+        """All that is asked in one turn of a loop goes together."""
+        if self._loop is None:
+            self._outgoing.put([call])
+            return
+
+        if not self._held:
+            self._loop.call_soon(self._flush)
+        self._held.append(call)
+
+    def _flush(self) -> None:
+        self._outgoing.put(self._held)
+        self._held = []
 
     def _deliver(self, response: ExchangeResponse) -> None:
         for each in response.answers:
@@ -96,23 +111,24 @@ class Exchange:
     def _messages(self) -> Iterator[ExchangeRequest]:
         """Each takes all that was sent while the one before was on its way, as far as it fits."""
         message, room = ExchangeRequest(), _MESSAGE_BYTES
-        while call := self._next_call():
-            size = len(call.request) + _CALL_OVERHEAD
-            if size > room and room < _MESSAGE_BYTES:
-                yield message
-                message, room = ExchangeRequest(), _MESSAGE_BYTES
+        while calls := self._next_calls():
+            for call in calls:
+                size = len(call.request) + _CALL_OVERHEAD
+                if size > room and room < _MESSAGE_BYTES:
+                    yield message
+                    message, room = ExchangeRequest(), _MESSAGE_BYTES
 
-            room -= size
-            if call.method:
-                message.calls.add(id=call.id, method=call.method, request=call.request)
-            else:
-                message.cancelled.append(call.id)
+                room -= size
+                if call.method:
+                    message.calls.add(id=call.id, method=call.method, request=call.request)
+                else:
+                    message.cancelled.append(call.id)
 
             if self._outgoing.empty():
                 yield message
                 message, room = ExchangeRequest(), _MESSAGE_BYTES
 
-    def _next_call(self) -> _Call | None:
+    def _next_calls(self) -> list[_Call] | None:
         while True:
             try:
                 return self._outgoing.get(timeout=_IDLE_SECONDS)

@@ -121,7 +121,11 @@ class Connection:
     def send_on_stream(self, method: str, request: Message) -> Sent:
         """Make one try, with no deadline, on a stream that threads share."""
         answer: Future[bytes] = Future()
-        exchange = self._exchange(None)
+        try:
+            exchange = self._exchange(None)
+        except PerdureError as error:
+            answer.set_exception(error)
+            return Sent(answer, lambda _: None)
         return Sent(answer, partial(exchange.give_up, exchange.send(method, _serialize(request), answer)))
 
     def call(self, method: str, request: Message, seconds: float) -> Any:

@@ -23,7 +23,14 @@ def filled(kind, leave=(), **given):
 
 def a_run():
     derived = [each.name for each in fields(Run) if each.default_factory is not MISSING]
-    return filled(Run, derived, status=RunStatus.PAUSED, labels={"k": "é"}, created_at=0.1 + 0.2)
+    return filled(
+        Run,
+        derived,
+        status=RunStatus.PAUSED,
+        stored_status=RunStatus.PAUSED,
+        labels={"k": "é"},
+        created_at=0.1 + 0.2,
+    )
 
 
 def test_every_field_of_a_run_that_is_not_derived_comes_back_from_its_row():

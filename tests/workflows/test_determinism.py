@@ -54,7 +54,7 @@ class InMemory:
     def settle(self):
         """Take turns until no workflow is ready."""
         while stage := next(
-            (s for s in self.run.stages.values() if s.queued_at and s.handler == "interpret"), None
+            (s for s in self.run.stages.values() if s.status == "READY" and s.handler == "interpret"), None
         ):
             token, task = self.lease(stage, programs.interpret._offer)
             attempt = Attempt(task, lambda _: None)

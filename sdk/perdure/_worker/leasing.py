@@ -4,7 +4,6 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from concurrent import futures
-from contextlib import suppress
 
 from perdure._bell import Bell
 from perdure._errors import PerdureError
@@ -93,8 +92,7 @@ class Leaser:
         request = self._slots.request(max_tasks=0)
         if self._stop_by:
             del request.handlers[:]
-        with suppress(PerdureError):
-            futures.wait([self._connection.send_on_stream("Lease", request).answer], _FAREWELL_SECONDS / 2)
+        futures.wait([self._connection.send_on_stream("Lease", request).answer], _FAREWELL_SECONDS / 2)
 
     def _note_problem(self, error: PerdureError) -> None:
         if self._stop_by:

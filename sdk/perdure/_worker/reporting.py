@@ -3,6 +3,9 @@
 import logging
 import threading
 import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 from google.protobuf.message import Message
@@ -15,7 +18,7 @@ from perdure._transport import Connection
 from perdure._worker.attempt import Attempt, failed, released
 from perdure._worker.leasing import Accept
 from perdure._worker.renewing import note_states
-from perdure._worker.slots import Slots
+from perdure._worker.slots import Claim, Slots
 from perdure.v1 import worker_service_pb2 as wire
 
 log = logging.getLogger("perdure.worker")
@@ -23,6 +26,8 @@ log = logging.getLogger("perdure.worker")
 _BATCH_ITEMS = limits.RESULTS_WITH_LEASE
 _BATCH_BYTES = 4 * limits.MIB
 _PAUSE_SECONDS = 0.1
+# So that the server finds the next waiting when it has answered one.
+_REPORTS_AT_ONCE = 2
 
 
 class Reporter:
@@ -35,6 +40,8 @@ class Reporter:
         self._lock = threading.Lock()
         self._with_news: dict[Attempt, None] = {}
         self._arrived = Bell()
+        self._reports_out: list[None] = []
+        self._to_repeat: list[Callable[[], None]] = []
         self._stopped = False
 
     def has_news(self, attempt: Attempt) -> None:
@@ -49,6 +56,12 @@ class Reporter:
     def run(self) -> None:
         while not self._stopped:
             self._arrived.wait()
+            while self._to_repeat and not self._stopped:
+                time.sleep(_PAUSE_SECONDS)
+                self._to_repeat.pop(0)()
+            if len(self._reports_out) >= _REPORTS_AT_ONCE:
+                continue
+
             with self._lock:
                 attempts, self._with_news = self._with_news, {}
 
@@ -73,18 +86,35 @@ class Reporter:
         """The reply brings tasks for the slots that these leave, often the very stages that follow them."""
         claim = self._slots.claim_in_place_of([attempt for attempt in batch if attempt.stopped])
         request = wire.ReportResultsRequest(results=batch.values(), lease=claim.request)
+        self._reports_out.append(None)
+        self._try_report(batch, claim, request)
 
+    def _try_report(self, batch: dict[Attempt, Any], claim: Claim, request: Message) -> None:
+        answer = self._connection.send_on_stream("ReportResults", request).answer
+        answer.add_done_callback(partial(self._hear_verdicts, batch, claim, request))
+
+    def _hear_verdicts(
+        self, batch: dict[Attempt, Any], claim: Claim, request: Message, answer: Future[bytes]
+    ) -> None:
         response = wire.ReportResultsResponse()
         try:
-            response.ParseFromString(self._deliver("ReportResults", request))
+            response.ParseFromString(answer.result())
         except PerdureError as error:
+            if isinstance(error, Unavailable) and not self._stopped:
+                self._to_repeat.append(partial(self._try_report, batch, claim, request))
+                self._arrived.ring()
+                return
             self._log_loss(f"{len(batch)} results", error)
 
-        for (attempt, result), answer in zip(batch.items(), response.answers, strict=False):
-            attempt.receipt.accepted = answer.verdict == wire.VERDICT_ACCEPTED and result.HasField("turn")
-            if answer.verdict == wire.VERDICT_FENCED and not attempt.token.cancelled:
+        for (attempt, result), told in zip(batch.items(), response.answers, strict=False):
+            attempt.receipt.accepted = told.verdict == wire.VERDICT_ACCEPTED and result.HasField("turn")
+            if told.verdict == wire.VERDICT_FENCED and not attempt.token.cancelled:
                 log.info("stage %r of run %s was superseded", attempt.task.stage, attempt.task.run_id)
         self._accept(claim, response.tasks, list(batch))
+
+        self._reports_out.pop()
+        if self._with_news:
+            self._arrived.ring()
 
     def _send_notes(self, batch: dict[Attempt, Any]) -> None:
         sent_at = time.monotonic()

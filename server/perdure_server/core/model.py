@@ -246,6 +246,8 @@ class Run:
     context_size: int = 0
     signal_count: int = 0
     unread_count: int = 0
+    # The status that its row has.
+    stored_status: RunStatus | None = None
 
     context: Context = field(default_factory=Context)
     stages: dict[int, Stage] = field(default_factory=dict)

@@ -57,6 +57,9 @@ class Dispatcher:
 
     def dispatch(self, step: Step, passing: Sequence[Poll], excluded: list[str]) -> None:
         """Grant leases, to the waiting polls and to those that are only `passing` with a report."""
+        if not self._backlogged and not passing and not step.moment.changes.stages:
+            return
+
         for poll in passing:
             self.add(poll)
         try:

@@ -1,6 +1,7 @@
 """One transaction of the commit loop, as the commands in it see it."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
+from typing import TypeVar
 
 from sqlalchemy import Connection
 
@@ -15,6 +16,9 @@ from perdure_server.engine.polls import Poll
 from perdure_server.store import reads, schedules, writes
 from perdure_server.store.reads import Receipt
 from perdure_server.store.schedules import ScheduleKey
+
+Key = TypeVar("Key")
+Row = TypeVar("Row")
 
 
 class Step:
@@ -46,6 +50,8 @@ class Step:
         if not self._shared:
             self.runs |= cached
             wanted -= cached.keys()
+        if not wanted:
+            return
 
         unfilled = []
         for stored in reads.runs(self.connection, wanted, "FOR UPDATE" + " SKIP LOCKED" * skip_locked):
@@ -58,7 +64,7 @@ class Step:
         reads.fill(self.connection, unfilled)
 
     def load_schedules(self, keys: Collection[ScheduleKey]) -> None:
-        for schedule in schedules.load(self.connection, list(keys), "FOR UPDATE"):
+        for schedule in schedules.load(self.connection, list(keys), "FOR UPDATE") if keys else ():
             self.schedules[schedule.app, schedule.name] = schedule
 
     def whole(self, run: Run) -> Run:
@@ -95,7 +101,8 @@ class Step:
         self._new_signal_ids.add((run.id, name, signal_id))
 
     def load_receipts(self, keys: Collection[tuple[str, str]]) -> None:
-        self._receipts |= reads.receipts(self.connection, keys)
+        if keys:
+            self._receipts |= reads.receipts(self.connection, keys)
 
     def receipt(self, app: str, request_id: str) -> Receipt | None:
         return self._receipts.get((app, request_id))
@@ -106,19 +113,26 @@ class Step:
 
     def payloads(self, keys: Collection[PayloadKey]) -> dict[PayloadKey, str]:
         self._make_copies()
-        fresh = self.moment.changes.payloads
-        stored = reads.payloads(self.connection, {key for key in keys if key not in fresh})
-        return stored | {key: fresh[key] for key in keys if key in fresh}
+        return self._fresh_or_stored(keys, self.moment.changes.payloads, reads.payloads)
 
     def attempts(self, keys: Collection[AttemptKey]) -> dict[AttemptKey, EndedAttempt]:
-        fresh = self.moment.changes.attempts
-        stored = reads.attempts(self.connection, {key for key in keys if key not in fresh})
-        return stored | {key: fresh[key] for key in keys if key in fresh}
+        return self._fresh_or_stored(keys, self.moment.changes.attempts, reads.attempts)
 
     def write(self) -> None:
         self._make_copies()
         self.runs |= self.moment.changes.runs
         writes.write(self.connection, self.moment.changes, self._new_receipts)
+
+    def _fresh_or_stored(
+        self,
+        keys: Collection[Key],
+        fresh: dict[Key, Row],
+        read: Callable[[Connection, set[Key]], dict[Key, Row]],
+    ) -> dict[Key, Row]:
+        found = {key: fresh[key] for key in keys if key in fresh}
+        if len(found) < len(keys):
+            found |= read(self.connection, set(keys) - found.keys())
+        return found
 
     def _make_copies(self) -> None:
         changes = self.moment.changes

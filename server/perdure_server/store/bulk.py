@@ -21,18 +21,18 @@ _SQLITE_ROWS_LARGE, _SQLITE_ROWS_SMALL = 256, 32
 _POSTGRESQL_ROWS = 5_000
 
 
-def upsert(connection: Connection, table: Table, rows: Sequence[Row]) -> None:
-    """Insert whole rows. Where the key exists, update all but the fixed columns."""
+def upsert(connection: Connection, table: Table, rows: Sequence[Row], *, leave: str = "") -> None:
+    """Insert whole rows. Where the key exists, update all but the fixed columns, and the one to `leave`."""
     if rows:
         for count, parameters in _chunks(connection, rows):
-            execute(connection, _write_sql(table, count, True), parameters)
+            execute(connection, _write_sql(table, count, True, leave), parameters)
 
 
 def insert(connection: Connection, table: Table, rows: Sequence[Row]) -> None:
     """Insert whole rows. A key that exists is an error."""
     if rows:
         for count, parameters in _chunks(connection, rows):
-            execute(connection, _write_sql(table, count, False), parameters)
+            execute(connection, _write_sql(table, count, False, ""), parameters)
 
 
 def select(connection: Connection, table: Table, keys: Sequence[Row], lock: str = "") -> list[Row]:
@@ -94,12 +94,14 @@ def _names(columns: Any) -> str:
 
 
 @lru_cache(maxsize=2048)
-def _write_sql(table: Table, count: int | None, update: bool) -> str:
+def _write_sql(table: Table, count: int | None, update: bool, leave: str) -> str:
     statement = f"INSERT INTO {table.name} ({_names(table.columns)}) {_source(list(table.columns), count)}"
     if not update:
         return statement
 
-    changing = [column.name for column in table.columns if not column.primary_key and not column.info]
+    changing = [
+        each.name for each in table.columns if not (each.primary_key or each.info or each.name == leave)
+    ]
     assignments = ", ".join(f'"{name}" = excluded."{name}"' for name in changing)
     action = f"UPDATE SET {assignments}" if changing else "NOTHING"
     return f"{statement} ON CONFLICT ({_names(table.primary_key)}) DO {action}"

@@ -137,7 +137,7 @@ def to_run(row: Row) -> Run:
     *columns, state_json, labels_json = row
     values = dict(zip(_RUN_COLUMNS, columns, strict=True))
     values.update(zip(_RUN_STATE, from_json(state_json), strict=False), status=RunStatus(values["status"]))
-    return Run(labels=from_json(labels_json), **values)
+    return Run(labels=from_json(labels_json), stored_status=values["status"], **values)
 
 
 def to_stage(row: Row) -> Stage:
@@ -168,7 +168,7 @@ def to_attempt(row: Row) -> EndedAttempt:
 
 
 def refresh_run(run: Run, fresh: Run) -> None:
-    for name in (*_RUN_COLUMNS, *_RUN_STATE):
+    for name in (*_RUN_COLUMNS, *_RUN_STATE, "stored_status"):
         setattr(run, name, getattr(fresh, name))
 
 

@@ -30,12 +30,14 @@ _DROP_STAGE = [
 
 
 def write(connection: Connection, changes: Changes, receipts: Sequence[Receipt]) -> None:
-    run_rows, label_rows = [], []
+    run_rows: dict[bool, list[rows.Row]] = {True: [], False: []}
+    label_rows = []
     for run in changes.runs.values():
         is_new = run.version == 0
         run.version += 1
-        run_rows.append(rows.run_row(run, is_new))
-        if is_new:
+        run_rows[is_new or run.status is run.stored_status].append(rows.run_row(run, is_new))
+        run.stored_status = run.status
+        if is_new and run.labels:
             label_rows += [(run.app, "run", key, value, run.id) for key, value in run.labels.items()]
 
     for line in changes.logs:
@@ -45,26 +47,36 @@ def write(connection: Connection, changes: Changes, receipts: Sequence[Receipt])
         rows.stage_row(run, stage, stage in changes.new_stages) for stage, run in changes.stages.items()
     ]
 
-    bulk.upsert(connection, tables.runs, run_rows)
+    # SQLite rewrites the indexes of every column that is set, even to the value that it has.
+    bulk.upsert(connection, tables.runs, run_rows[True], leave="status")
+    bulk.upsert(connection, tables.runs, run_rows[False])
     bulk.upsert(connection, tables.stages, stage_rows)
     bulk.upsert(connection, tables.payloads, [(*key, text) for key, text in changes.payloads.items()])
     bulk.upsert(connection, tables.attempts, [rows.attempt_row(each) for each in changes.attempts.values()])
-    bulk.upsert(
-        connection, tables.signals, [rows.signal_row(key[0], each) for key, each in changes.signals.items()]
-    )
-    bulk.upsert(connection, tables.masks, [rows.mask_row(*mask) for mask in changes.masks])
-    _inherit_masks(connection, changes)
-    bulk.insert(connection, tables.logs, [rows.log_row(line) for line in changes.logs])
+    if changes.signals:
+        bulk.upsert(
+            connection,
+            tables.signals,
+            [rows.signal_row(key[0], each) for key, each in changes.signals.items()],
+        )
+    if changes.masks or changes.inherited_masks:
+        _write_masks(connection, changes)
+    if changes.logs:
+        bulk.insert(connection, tables.logs, [rows.log_row(line) for line in changes.logs])
     bulk.insert(connection, tables.labels, label_rows)
     # If another server has just answered the same request, this fails, and the retry finds its receipt.
     bulk.insert(connection, tables.receipts, receipts)
-    _write_context(connection, changes)
-    _drop(connection, changes)
+    if changes.context_keys:
+        _write_context(connection, changes)
+    if changes.dropped_stages or changes.dropped_attempts:
+        _drop(connection, changes)
     for run in changes.deleted_runs.values():
         _delete(connection, run)
 
 
-def _inherit_masks(connection: Connection, changes: Changes) -> None:
+def _write_masks(connection: Connection, changes: Changes) -> None:
+    bulk.upsert(connection, tables.masks, [rows.mask_row(*mask) for mask in changes.masks])
+
     givers = sorted({(giver,) for _, giver in changes.inherited_masks})
     masks = defaultdict(list)
     for giver, digest, secret in bulk.select(connection, tables.masks, givers):
