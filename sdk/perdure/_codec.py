@@ -11,8 +11,9 @@ from enum import Enum
 from functools import lru_cache
 from typing import Any
 
+# Most of pydantic loads when one of its names is first used, which is put off for a quick import.
+import pydantic
 import pydantic_core
-from pydantic import BaseModel, RootModel, Secret, SecretBytes, SecretStr, TypeAdapter, ValidationError
 
 from perdure._errors import InvalidRequest
 from perdure._limits import PAYLOAD_DEPTH
@@ -30,7 +31,7 @@ class Codec:
     """Converts payloads by an annotation. With `Any`, it writes what it is given and reads plain values."""
 
     def __init__(self, annotation: Any = Any) -> None:
-        self._adapter: TypeAdapter[Any] | None = None if annotation is Any else TypeAdapter(annotation)
+        self._adapter = None if annotation is Any else pydantic.TypeAdapter(annotation)
 
     def encode(self, value: Any, field: str) -> str:
         inspection = _Inspection()
@@ -58,7 +59,7 @@ class Codec:
             if self._adapter is None:
                 return json.loads(text)
             return self._adapter.validate_json(text, by_alias=True, by_name=True)
-        except ValidationError as error:
+        except pydantic_core.ValidationError as error:
             problems = [
                 f"{_path(field, each['loc'])}: {each['msg']}" for each in error.errors()[:_ERRORS_SHOWN]
             ]
@@ -111,7 +112,7 @@ class _Inspection:
             _check_keys(value)
             return value.items()
 
-        if isinstance(value, BaseModel):
+        if isinstance(value, pydantic.BaseModel):
             members = list(value)
         elif dataclasses.is_dataclass(value) and not isinstance(value, type):
             members = [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
@@ -140,7 +141,7 @@ def _check_scalar(value: object) -> None:
 
 
 def _check_object(value: object) -> None:
-    if isinstance(value, SecretStr | SecretBytes | Secret):
+    if isinstance(value, pydantic.SecretStr | pydantic.SecretBytes | pydantic.Secret):
         raise _Unfit(f"a {type(value).__name__} would be stored as stars; pass it among the run's secrets")
     if isinstance(value, Decimal) and not value.is_finite():
         raise _Unfit("JSON has no NaN or infinity")
@@ -181,7 +182,7 @@ def _path(field: str, steps: Any) -> str:
 
 def _with_sets_sorted(value: Any, plain: Any) -> Any:
     """`plain` is the JSON of `value`. A set's order differs between processes, and a request's must not."""
-    if isinstance(value, RootModel):
+    if isinstance(value, pydantic.RootModel):
         return _with_sets_sorted(value.root, plain)
 
     if (
@@ -209,4 +210,4 @@ def without_shortened_values(text: str) -> str:
 
 def revealed(secret: Any) -> Any:
     """Among a run's secrets, pydantic's own kind is what it holds."""
-    return secret.get_secret_value() if isinstance(secret, SecretStr | SecretBytes | Secret) else secret
+    return secret.get_secret_value() if isinstance(secret, pydantic.SecretStr | pydantic.SecretBytes | pydantic.Secret) else secret

@@ -96,7 +96,7 @@ class Runner:
                 self._running[task] = attempt
                 task.add_done_callback(self._task_ended)
                 attempt.token._listen(partial(self.loop.call_soon_threadsafe, task.cancel))
-            begun.ring()
+            self.loop.call_soon(begun.ring)
 
         if for_loop:
             self.loop.call_soon_threadsafe(start)

@@ -1,6 +1,6 @@
 """What the commit loop can be asked to do."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Collection, Hashable, Iterable
 from typing import Any, Generic, TypeVar
 
@@ -17,7 +17,7 @@ Answer = TypeVar("Answer")
 Reply = TypeVar("Reply", bound=Message)
 
 
-class Command(ABC, Generic[Answer]):
+class Command(Generic[Answer]):
     """One request to the commit loop.
 
     A step may fail and be tried again, so `decide` and `answer` must be safe to call anew.

@@ -165,7 +165,7 @@ class Engine:
         self._scheduler.note_changes(step, ticked=background)
         self._dispatcher.note_ready(step)
 
-        for command in dict.fromkeys([*commands, *self._parking.woken_by(step)]):
+        for command in dict.fromkeys([*self._parking.woken_by(step), *commands]):
             try:
                 if command not in answers and (answer := command.answer(step)) is not None:
                     answers[command] = answer
