@@ -9,7 +9,6 @@ from operator import or_
 from types import SimpleNamespace, UnionType
 from typing import Any, Generic, TypeVar, Unpack
 
-import pydantic
 from typing_extensions import TypedDict
 
 from perdure import _limits as limits
@@ -189,7 +188,7 @@ class Signature:
         try:
             resolved = typing.get_type_hints(holder, module_names, include_extras=True)["payload"]
             return Codec(_payload_type(resolved))
-        except (NameError, pydantic.PydanticUserError) as error:
+        except (NameError, TypeError) as error:
             reason = str(error).partition(". ")[0]
             raise InvalidRequest(
                 f"handler {self._name!r}: cannot convert JSON by {annotation!r}: {reason}"

@@ -60,6 +60,14 @@ class Raw:
     def succeed(self, task, output=None, append=(), **fields):
         return self.report(task, success={"output_json": json.dumps(output), "append": append}, **fields)
 
+    def successes(self, tasks, **fields):
+        results = [{"lease_token": task.lease_token, "success": {}} for task in tasks]
+        return wire.ReportResultsRequest(results=results, **fields)
+
+    def succeed_and_lease(self, tasks, **fields):
+        lease = {"worker_id": "raw", "handlers": [{"name": "h"}], "max_tasks": len(tasks), **fields}
+        return list(self.work.ReportResults(self.successes(tasks, lease=lease)).tasks)
+
     def fail(self, task, code="BROKEN", patch=None, **failure):
         return self.report(task, failure={"code": code, **failure}, patch=patch)
 

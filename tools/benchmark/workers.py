@@ -54,7 +54,7 @@ def _measure(settings: Settings, subject: str, count: int) -> Samples:
 
         _wait_for_all(server, pools, count)
         idle = footprint.watch(settings, {"server": server})
-        speed = load.drive(server.address, load.PIPELINE, settings.seconds)
+        speed = load.drive(server.address, load.PIPELINE, settings.seconds, [server.pid])
         peak_mib = footprint.peak_mib(server)
         _wait_for_all(server, pools, count)
 
@@ -62,6 +62,7 @@ def _measure(settings: Settings, subject: str, count: int) -> Samples:
         subject,
         steps_per_second=speed.steps_per_second,
         latency_ms=speed.latency_ms,
+        server_and_client_cpu_ms_per_step=speed.cpu_ms_per_step,
         idle_server_percent_of_a_core=idle["server", "percent_of_a_core"],
         idle_server_mib=idle["server", "resident_mib"],
         server_peak_mib=peak_mib,

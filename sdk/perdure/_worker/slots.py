@@ -3,7 +3,7 @@
 import os
 import threading
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from perdure._bell import Bell
@@ -96,8 +96,9 @@ class Slots:
         if self.wants_room:
             self.freed.ring()
 
-    def _claim(self, count: int, leaving: Iterable[Attempt]) -> Claim:
+    def _claim(self, count: int, leaving: Collection[Attempt]) -> Claim:
         request, held = self.request(0 if self.is_closed else count), {}
+        request.held_tasks = len(self._attempts) - len(leaving)
         if self._room:
             given_up = Counter(each.handler for each in leaving)
             with self._lock:

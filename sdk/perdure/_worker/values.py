@@ -15,8 +15,9 @@ class Values(MutableMapping[str, Any]):
     """A value is decoded when it is first read. One that is never read can't have changed."""
 
     def __init__(self, task: Task, mask: Callable[[str], None]) -> None:
-        self._original = {**task.values_json, **task.secrets_json}
-        self._keys = dict.fromkeys(sorted(self._original))
+        self._task = task
+        self._rebased: dict[str, str] = {}
+        self._keys = dict.fromkeys(sorted([*task.values_json, *task.secrets_json]))
         self._secret_keys = {*task.secrets_json, *task.deleted_secrets}
         self._decoded: dict[str, Any] = {}
         self._assigned: set[str] = set()
@@ -29,7 +30,7 @@ class Values(MutableMapping[str, Any]):
         if key not in self._keys:
             raise KeyError(key)
         if key not in self._decoded:
-            self._decoded[key] = PLAIN.decode(self._original[key], _field(key))
+            self._decoded[key] = PLAIN.decode(self._original(key), _field(key))
         return self._decoded[key]
 
     def __setitem__(self, key: str, value: Any) -> None:
@@ -86,17 +87,22 @@ class Values(MutableMapping[str, Any]):
         for key in self._decoded:
             if key in self._assigned or self._changed_in_place(key):
                 with suppress(InvalidRequest):
-                    self._original[key] = PLAIN.encode(self._decoded[key], _field(key))
+                    self._rebased[key] = PLAIN.encode(self._decoded[key], _field(key))
         self._assigned.clear()
         self._deleted.clear()
+
+    def _original(self, key: str) -> str:
+        return (
+            self._rebased.get(key) or self._task.values_json.get(key) or self._task.secrets_json.get(key, "")
+        )
 
     def _changed_in_place(self, key: str) -> bool:
         """Compared as text, since to Python 1, 1.0 and True are all equal."""
         if not isinstance(self._decoded[key], dict | list):
             return False
         try:
-            return json.dumps(self._decoded[key]) != json.dumps(json.loads(self._original[key]))
-        except (KeyError, TypeError, ValueError, RecursionError):
+            return json.dumps(self._decoded[key]) != json.dumps(json.loads(self._original(key)))
+        except (TypeError, ValueError, RecursionError):
             return True
 
     def _mask_one(self, key: str) -> None:

@@ -25,20 +25,22 @@ VERDICT_FENCED: Verdict
 VERDICT_INVALID: Verdict
 
 class LeaseRequest(_message.Message):
-    __slots__ = ("worker_id", "handlers", "max_tasks", "wait_seconds", "session_id", "shares_contexts")
+    __slots__ = ("worker_id", "handlers", "max_tasks", "wait_seconds", "session_id", "shares_contexts", "held_tasks")
     WORKER_ID_FIELD_NUMBER: _ClassVar[int]
     HANDLERS_FIELD_NUMBER: _ClassVar[int]
     MAX_TASKS_FIELD_NUMBER: _ClassVar[int]
     WAIT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     SESSION_ID_FIELD_NUMBER: _ClassVar[int]
     SHARES_CONTEXTS_FIELD_NUMBER: _ClassVar[int]
+    HELD_TASKS_FIELD_NUMBER: _ClassVar[int]
     worker_id: str
     handlers: _containers.RepeatedCompositeFieldContainer[HandlerOffer]
     max_tasks: int
     wait_seconds: float
     session_id: str
     shares_contexts: bool
-    def __init__(self, worker_id: _Optional[str] = ..., handlers: _Optional[_Iterable[_Union[HandlerOffer, _Mapping]]] = ..., max_tasks: _Optional[int] = ..., wait_seconds: _Optional[float] = ..., session_id: _Optional[str] = ..., shares_contexts: _Optional[bool] = ...) -> None: ...
+    held_tasks: int
+    def __init__(self, worker_id: _Optional[str] = ..., handlers: _Optional[_Iterable[_Union[HandlerOffer, _Mapping]]] = ..., max_tasks: _Optional[int] = ..., wait_seconds: _Optional[float] = ..., session_id: _Optional[str] = ..., shares_contexts: _Optional[bool] = ..., held_tasks: _Optional[int] = ...) -> None: ...
 
 class HandlerOffer(_message.Message):
     __slots__ = ("name", "max_tasks", "timeout_seconds", "progress_timeout_seconds", "retry", "poll", "workflow", "input_only")

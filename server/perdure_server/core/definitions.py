@@ -72,7 +72,7 @@ def checked(spec: Spec, input_json: str, run: Run, index: int) -> Planned:
     except InvalidRequest as error:
         which = quoted(spec.name) if spec.name else f"at index {index}"
         raise InvalidRequest(f"stage {which}: {error}") from None
-    return Planned(spec, input_json, run.next_position + index, spec.message.run_if_failed)
+    return Planned(spec, input_json, run.next_position + index, spec.run_if_failed)
 
 
 def _uncovered_siblings(run: Run, parent: Stage | None) -> list[int]:

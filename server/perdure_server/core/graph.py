@@ -111,7 +111,7 @@ def _create(run: Run, new: Planned, parent: Stage | None, moment: Moment) -> Sta
         priority=run.priority if spec.priority is None else spec.priority,
         in_sequence=spec.depends_on is None,
         run_if_failed=new.run_if_failed,
-        continue_on_failure=spec.message.continue_on_failure,
+        continue_on_failure=spec.continue_on_failure,
         spec=spec.data,
         fingerprint=new.fingerprint,
         in_workflow=parent is not None and (parent.in_workflow or parent.workflow is not None),

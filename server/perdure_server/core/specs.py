@@ -21,24 +21,13 @@ _FOR_HANDLERS = {
 
 
 class Spec:
-    """Many stages share one, so nothing may change it, nor its message."""
-
-    __slots__ = (
-        "_is_valid",
-        "data",
-        "depends_on",
-        "handler",
-        "message",
-        "name",
-        "options",
-        "priority",
-        "signal",
-    )
+    """Many stages share one, so nothing may change it."""
 
     def __init__(self, data: bytes) -> None:
         self.data = data
-        self.message = message = pipeline_pb2.Stage.FromString(data)
-        self.name, self.handler = message.name, message.handler
+        message = self.message()
+        self.name, self.handler, self.is_event = message.name, message.handler, message.event
+        self.run_if_failed, self.continue_on_failure = message.run_if_failed, message.continue_on_failure
         self.options = attempt_options(message)
         self.priority = message.priority if message.HasField("priority") else None
         self.signal = (
@@ -46,20 +35,29 @@ class Spec:
         )
 
         # None for a stage in sequence.
-        self.depends_on: list[str] | None = None
+        self.depends_on: tuple[str, ...] | None = None
         if message.HasField("depends_on"):
-            self.depends_on = list(dict.fromkeys(value.string_value for value in message.depends_on.values))
-        self._is_valid = False
+            self.depends_on = tuple(
+                dict.fromkeys([value.string_value for value in message.depends_on.values])
+            )
+
+        self._problem = None
+        try:
+            _check(message, self)
+        except InvalidRequest as error:
+            self._problem = str(error)
+
+    def message(self) -> pipeline_pb2.Stage:
+        return pipeline_pb2.Stage.FromString(self.data)
 
     def check(self, input_json: str) -> None:
-        if not self._is_valid:
-            _check(self.message)
-            self._is_valid = True
+        if self._problem is not None:
+            raise InvalidRequest(self._problem)
 
         if input_json:
             if not self.handler:
                 raise InvalidRequest("input does not go with a built-in wait")
-            if self.message.event:
+            if self.is_event:
                 raise InvalidRequest("input: an event takes none")
             limits.check_json(input_json, "input")
 
@@ -89,16 +87,18 @@ def check_wait_timeout(wait: pipeline_pb2.Approval | pipeline_pb2.SignalWait) ->
         limits.check_seconds(wait.timeout_seconds, "timeout", zero_allowed=True)
 
 
-def _check(message: pipeline_pb2.Stage) -> None:
-    limits.check_name(message.name, "name")
+def _check(message: pipeline_pb2.Stage, spec: Spec) -> None:
+    limits.check_name(spec.name, "name")
     if kind := message.WhichOneof("wait"):
         _check_wait(message, kind)
     else:
-        limits.check_name(message.handler, "handler")
+        limits.check_name(spec.handler, "handler")
+    if spec.options:
         limits.check_attempt_options(message)
 
-    limits.check_labels(message.labels)
-    if not all(value.HasField("string_value") for value in message.depends_on.values):
+    if message.labels:
+        limits.check_labels(message.labels)
+    if spec.depends_on and not all(value.HasField("string_value") for value in message.depends_on.values):
         raise InvalidRequest("depends_on must hold stage names, as strings")
 
 

@@ -20,7 +20,7 @@ def begin(run: Run, stage: Stage, moment: Moment) -> None:
         stages.move(run, stage, StageStatus.READY, moment)
         return
 
-    definition = specs.read(stage.spec).message
+    definition = specs.read(stage.spec).message()
     if definition.HasField("approval"):
         await_approval(run, stage, definition.approval, moment)
     elif stage.signal is None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from heapq import heappop, heappush, nsmallest
+from itertools import chain
 
 from perdure import _limits as limits
 from perdure._enums import StageStatus
@@ -113,7 +114,7 @@ class _Deal:
         self.hands: dict[Poll, Hand] = {}
         self._step = step
         self._polls = polls
-        self._passing = {poll.session: poll for poll in passing}
+        self._passing = passing
         self._affinity = affinity
         # A heap. Its numbers send a run that has just been served behind all that are as new.
         self._candidates: list[tuple[tuple[int, float, int], Queued, Queue]] = []
@@ -143,7 +144,8 @@ class _Deal:
             if stage is None or stage.queued_at is None or leases.back_off_again(run, stage, moment):
                 return True
 
-            hand = self.hands.get(poll) or self.hands.setdefault(poll, Hand(poll))
+            if (hand := self.hands.get(poll)) is None:
+                hand = self.hands[poll] = Hand(poll)
             size = hand.size
             if hand.take(run, stage, queue, moment):
                 self._count, self._size = self._count + 1, self._size + hand.size - size
@@ -159,26 +161,35 @@ class _Deal:
             heappush(self._candidates, ((*queued[:2], self._count), queued, queue))
 
     def _choose(self, queued: Queued, queue: Queue) -> Poll | None:
-        """The poll whose turn it is, or the one that suits a workflow. None leaves the stage for later."""
-        waiting, hint = self._polls[queue], self._affinity.hint(queued)
-        chosen = None
-        for poll in waiting:
-            if self._has_room(poll, queue):
-                if hint is None or hint.suits(poll):
-                    chosen, hint = poll, None
-                    break
-                chosen = chosen or poll
-
-        if chosen is None:
+        """None leaves the stage for later."""
+        waiting = self._polls[queue]
+        for next_in_turn in waiting:
+            if self._has_room(next_in_turn, queue):
+                break
+        else:
             self._full.add(queue)
             return None
-        if hint is not None and hint.is_worth_a_wait(self._step.moment.now - queued.queued_at):
-            return None
-        waiting[chosen] = waiting.pop(chosen)
 
-        # A worker's report is to be answered anyway, so its waiting call is spared.
-        passing = self._passing.get(chosen.session, chosen)
-        return passing if passing in waiting and self._has_room(passing, queue) else chosen
+        if hint := self._affinity.hint(queued):
+            for poll in chain(self._passing, waiting):
+                if hint.suits(poll) and poll in waiting and self._has_room(poll, queue):
+                    return poll
+            if hint.is_worth_a_wait(self._step.moment.now - queued.queued_at):
+                return None
+
+        # A report is to be answered anyway, so using it spares a waiting call, and the call after that.
+        for poll in self._passing:
+            is_no_busier = poll.session == next_in_turn.session or self._load(poll) <= self._load(
+                next_in_turn
+            )
+            if is_no_busier and poll in waiting and self._has_room(poll, queue):
+                return poll
+
+        waiting[next_in_turn] = waiting.pop(next_in_turn)
+        return next_in_turn
+
+    def _load(self, poll: Poll) -> int:
+        return poll.held + len(self.hands.get(poll, ()))
 
     def _has_room(self, poll: Poll, queue: Queue) -> bool:
         hand = self.hands.get(poll)

@@ -36,6 +36,7 @@ class Poll:
         self.worker_id = request.worker_id
         self.session = (app, request.session_id or request.worker_id)
         self.shares_contexts = request.shares_contexts
+        self.held = request.held_tasks
 
         self.room = request.max_tasks if request.HasField("max_tasks") else 1
         if self.room < 0:

@@ -64,6 +64,9 @@ class Hand:
         # By run: the index of the task that carries its context.
         self._contexts: dict[str, int] = {}
 
+    def __len__(self) -> int:
+        return len(self._grants)
+
     def has_room(self, queue: Queue) -> bool:
         return self._room > 0 and self._caps.get(queue, 1) > 0
 

@@ -46,6 +46,13 @@ def select(connection: Connection, table: Table, keys: Sequence[Row], lock: str 
     return found
 
 
+def delete(connection: Connection, table: Table, keys: Sequence[Row]) -> None:
+    """The rows whose primary key begins with one of `keys`."""
+    if keys:
+        for count, parameters in _chunks(connection, keys):
+            execute(connection, _delete_sql(table, len(keys[0]), count), parameters)
+
+
 def execute(
     connection: Connection, sql: str, parameters: Sequence[Any] = (), *, fetch: bool = False
 ) -> list[Row]:
@@ -108,11 +115,11 @@ def _write_sql(table: Table, count: int | None, update: bool, leave: str) -> str
 
 
 @lru_cache(maxsize=2048)
-def _select_sql(table: Table, width: int, count: int | None, lock: str) -> str:
+def _select_sql(table: Table, width: int, count: int | None, lock: str, columns: str = "") -> str:
     """Both forms force one index lookup per key, whatever the planner believes of the table's size."""
     key = list(table.primary_key)[:width]
     match = " AND ".join(f'found."{column.name}" = wanted.column{n}' for n, column in enumerate(key, 1))
-    columns = ", ".join(f'found."{column.name}"' for column in table.columns)
+    columns = columns or ", ".join(f'found."{column.name}"' for column in table.columns)
 
     if count is not None:
         return (
@@ -120,5 +127,16 @@ def _select_sql(table: Table, width: int, count: int | None, lock: str) -> str:
         )
 
     aliases = ", ".join(f"column{n}" for n in range(1, width + 1))
-    lookup = f"SELECT * FROM {table.name} found WHERE {match} OFFSET 0 {lock}"
-    return f"SELECT {columns} FROM ({_source(key, None)}) wanted({aliases}), LATERAL ({lookup}) found"
+    lookup = f"SELECT {columns} FROM {table.name} found WHERE {match} OFFSET 0 {lock}"
+    return f"SELECT found.* FROM ({_source(key, None)}) wanted({aliases}), LATERAL ({lookup}) found"
+
+
+@lru_cache(maxsize=2048)
+def _delete_sql(table: Table, width: int, count: int | None) -> str:
+    if count is None:
+        return (
+            f"DELETE FROM {table.name} WHERE ctid = ANY(ARRAY({_select_sql(table, width, None, '', 'ctid')}))"
+        )
+
+    key = list(table.primary_key)[:width]
+    return f"DELETE FROM {table.name} WHERE ({_names(key)}) IN (SELECT * FROM ({_source(key, count)}))"

@@ -20,6 +20,8 @@ _PRAGMAS = (
     "journal_size_limit=67108864",
     # A statement of many rows keeps a journal of its own, which would otherwise spill into a file.
     "temp_store=MEMORY",
+    # In KiB. It holds the upper levels of every index, with millions of runs stored.
+    "cache_size=-8192",
 )
 
 

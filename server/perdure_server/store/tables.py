@@ -172,6 +172,7 @@ labels = Table(
     "perdure_labels",
     metadata,
     _key("app", Key),
+    # For a run, its status. For a line, "log".
     _key("kind", Key),
     _key("key", Key),
     _key("value", Key),

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import sqlalchemy as sa
 from google.protobuf.message import Message
@@ -11,7 +11,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from perdure import _limits as limits
 from perdure._errors import NotFound
 from perdure_server.core.model import Run
-from perdure_server.store import reads, tables
+from perdure_server.store import reads
 
 Item = TypeVar("Item", bound=Message)
 
@@ -48,22 +48,3 @@ def fitting(items: Iterable[Item], room: int = limits.REPLY_BYTES) -> Iterator[I
         if room < 0:
             return
         yield item
-
-
-def with_labels(
-    query: sa.Select[Any], owner_id: sa.ColumnElement[str], app: str, kind: str, labels: dict[str, str]
-) -> tuple[sa.Select[Any], sa.ColumnElement[str]]:
-    """Narrow `query` to owners that have all of `labels`. Also return the id column to page and order by.
-
-    That is the first label's, so that its index drives the query and a page costs no more than its rows.
-    """
-    limits.check_labels(labels)
-    order_by = owner_id
-    for index, (key, value) in enumerate(sorted(labels.items())):
-        label = tables.labels.alias().c
-        match = (label.app == app, label.kind == kind, label.key == key, label.value == value)
-        if index == 0:
-            query, order_by = query.where(*match, label.owner_id == owner_id), label.owner_id
-        else:
-            query = query.where(sa.exists().where(*match, label.owner_id == owner_id))
-    return query, order_by

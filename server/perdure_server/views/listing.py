@@ -20,7 +20,7 @@ _MOST_LOOKED_AT = 5_000
 
 
 class _Filter(NamedTuple):
-    """A condition that an index can answer in order of id: as one range, or as one for each status."""
+    """A condition that an index answers in order of id, as one range for each status."""
 
     id: sa.ColumnElement[str]
     ranges: Sequence[sa.ColumnElement[bool]]
@@ -86,14 +86,14 @@ def _filters(look: Look, request: wire.ListRunsRequest) -> list[_Filter]:
         if wanted := getattr(request, field):
             limits.check_text(wanted, field)
             filters.append(_among_runs(look, statuses, field, wanted))
-    if not filters and (request.statuses or not request.labels):
+    if not filters and not request.labels:
         filters.append(_among_runs(look, statuses))
 
     limits.check_labels(request.labels)
     for key, value in sorted(request.labels.items()):
         label = tables.labels.alias().c
-        match = sa.and_(label.app == look.app, label.kind == "run", label.key == key, label.value == value)
-        filters.append(_Filter(label.owner_id, [match]))
+        match = sa.and_(label.app == look.app, label.key == key, label.value == value)
+        filters.append(_Filter(label.owner_id, [match & (label.kind == status) for status in statuses]))
     return filters
 
 

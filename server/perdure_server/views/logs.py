@@ -9,7 +9,7 @@ from perdure import _limits as limits
 from perdure._errors import InvalidRequest, NotFound
 from perdure.v1 import log_service_pb2 as wire
 from perdure_server.store import tables
-from perdure_server.views.common import Look, fitting, timestamp, with_labels
+from perdure_server.views.common import Look, fitting, timestamp
 from perdure_server.views.masking import Masker
 
 _LARGEST_PAGE = 1_000
@@ -29,7 +29,7 @@ def list_logs(look: Look, request: wire.ListLogsRequest) -> wire.ListLogsRespons
 
     if request.stage:
         query = query.where(_log.position.in_(_positions_of(look, run_id, request.stage)))
-    query, line_id = with_labels(query, _log.id, look.app, "log", dict(request.labels))
+    query, line_id = _with_labels(query, look.app, dict(request.labels))
     limits.check_text(request.page_token, "page_token")
 
     size = min(request.page_size, _LARGEST_PAGE) if request.page_size > 0 else _LARGEST_PAGE
@@ -43,6 +43,25 @@ def list_logs(look: Look, request: wire.ListLogsRequest) -> wire.ListLogsRespons
     if len(response.entries) < len(lines):
         response.next_page_token = lines[len(response.entries) - 1].id
     return response
+
+
+def _with_labels(
+    query: sa.Select[Any], app: str, labels: dict[str, str]
+) -> tuple[sa.Select[Any], sa.ColumnElement[str]]:
+    """Narrow `query` to lines that have all of `labels`. Also return the id column to page and order by.
+
+    That is the first label's, so that its index drives the query and a page costs no more than its rows.
+    """
+    limits.check_labels(labels)
+    order_by: sa.ColumnElement[str] = _log.id
+    for index, (key, value) in enumerate(sorted(labels.items())):
+        label = tables.labels.alias().c
+        match = (label.app == app, label.kind == "log", label.key == key, label.value == value)
+        if index == 0:
+            query, order_by = query.where(*match, label.owner_id == _log.id), label.owner_id
+        else:
+            query = query.where(sa.exists().where(*match, label.owner_id == _log.id))
+    return query, order_by
 
 
 def _positions_of(look: Look, run_id: str, name: str) -> list[int]:

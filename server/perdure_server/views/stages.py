@@ -136,7 +136,7 @@ def _view(run: Run, stage: Stage, payloads: Mapping[PayloadKey, str], masker: Ma
     def payload(kind: Payload) -> str:
         return masker.json(payloads.get((run.id, stage.position, kind.value), ""))
 
-    definition = specs.read(stage.spec).message
+    definition = specs.read(stage.spec).message()
     return run_pb2.StageView(
         name=stage.name,
         handler=stage.handler,
