@@ -45,15 +45,15 @@ class Costs:
         def tally(connection, **counts):
             self._transactions[connection.get_transaction() or connection.begin()].update(counts)
 
-        def note_rows(connection, table, rows):
-            if rows:
-                tally(connection, statements=1, rows=len(rows), **{table.name: 1})
+        def note_rows(connection, *writes):
+            for each in writes:
+                if each.rows:
+                    tally(connection, statements=1, rows=len(each.rows), **{each.table.name: 1})
 
         watch(Router, "handle", lambda _, method, *rest: self.calls.update([method]))
         watch(reads, "queued", lambda connection, *_: tally(connection, statements=1))
         watch(bulk, "select", lambda connection, table, keys, *_: keys and tally(connection, statements=1))
-        for name in ("upsert", "insert", "delete"):
-            watch(bulk, name, note_rows)
+        watch(bulk, "write", note_rows)
 
     def of_results(self):
         """The statements and the rows written, for each commit that ended an attempt."""

@@ -4,10 +4,10 @@
 statements go straight to the driver, because SQLAlchemy's own work on one takes longer than the database's.
 """
 
-from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache, partial
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic_core import to_json
 from sqlalchemy import Column, Connection, LargeBinary, Table
@@ -21,18 +21,41 @@ _SQLITE_ROWS_LARGE, _SQLITE_ROWS_SMALL = 256, 32
 _POSTGRESQL_ROWS = 5_000
 
 
-def upsert(connection: Connection, table: Table, rows: Sequence[Row], *, leave: str = "") -> None:
+class Write(NamedTuple):
+    # Given a count of rows, or None for PostgreSQL.
+    sql: Callable[[int | None], str]
+    table: Table
+    rows: Sequence[Row]
+
+
+def upsert(table: Table, rows: Sequence[Row], *, leave: str = "") -> Write:
     """Insert whole rows. Where the key exists, update all but the fixed columns, and the one to `leave`."""
-    if rows:
-        for count, parameters in _chunks(connection, rows):
-            execute(connection, _write_sql(table, count, True, leave), parameters)
+    return Write(partial(_write_sql, table, True, leave), table, rows)
 
 
-def insert(connection: Connection, table: Table, rows: Sequence[Row]) -> None:
+def insert(table: Table, rows: Sequence[Row]) -> Write:
     """Insert whole rows. A key that exists is an error."""
-    if rows:
-        for count, parameters in _chunks(connection, rows):
-            execute(connection, _write_sql(table, count, False, ""), parameters)
+    return Write(partial(_write_sql, table, False, ""), table, rows)
+
+
+def delete(table: Table, keys: Sequence[Row]) -> Write:
+    """The rows whose primary key begins with one of `keys`."""
+    return Write(partial(_delete_sql, table, len(keys[0]) if keys else 0), table, keys)
+
+
+def write(connection: Connection, *writes: Write) -> None:
+    """No two may touch the same row, since PostgreSQL gets them as one statement, for one round trip."""
+    together: list[tuple[str, Sequence[Any]]] = []
+    for each in writes:
+        for count, parameters in _chunks(connection, each.rows) if each.rows else ():
+            if count is None and len(each.rows) <= _POSTGRESQL_ROWS:
+                together.append((each.sql(count), parameters))
+            else:
+                execute(connection, each.sql(count), parameters)
+
+    if together:
+        parts = ", ".join(f"write{number} AS ({sql})" for number, (sql, _) in enumerate(together))
+        execute(connection, f"WITH {parts} SELECT", [text for _, (text,) in together])
 
 
 def select(connection: Connection, table: Table, keys: Sequence[Row], lock: str = "") -> list[Row]:
@@ -44,13 +67,6 @@ def select(connection: Connection, table: Table, keys: Sequence[Row], lock: str 
                 connection, _select_sql(table, len(keys[0]), count, lock), parameters, fetch=True
             )
     return found
-
-
-def delete(connection: Connection, table: Table, keys: Sequence[Row]) -> None:
-    """The rows whose primary key begins with one of `keys`."""
-    if keys:
-        for count, parameters in _chunks(connection, keys):
-            execute(connection, _delete_sql(table, len(keys[0]), count), parameters)
 
 
 def execute(
@@ -101,7 +117,7 @@ def _names(columns: Any) -> str:
 
 
 @lru_cache(maxsize=2048)
-def _write_sql(table: Table, count: int | None, update: bool, leave: str) -> str:
+def _write_sql(table: Table, update: bool, leave: str, count: int | None) -> str:
     statement = f"INSERT INTO {table.name} ({_names(table.columns)}) {_source(list(table.columns), count)}"
     if not update:
         return statement

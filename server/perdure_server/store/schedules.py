@@ -28,7 +28,7 @@ def load(connection: Connection, keys: Sequence[ScheduleKey], lock: str = "") ->
 
 
 def save(connection: Connection, schedule: Schedule) -> None:
-    bulk.upsert(connection, tables.schedules, [astuple(schedule)])
+    bulk.write(connection, bulk.upsert(tables.schedules, [astuple(schedule)]))
 
 
 def delete(connection: Connection, app: str, name: str) -> None:
@@ -92,4 +92,4 @@ def record(connection: Connection, app: str, name: str, ticks: Sequence[Tick]) -
         )
         for tick in ticks
     ]
-    bulk.upsert(connection, tables.ticks, rows)
+    bulk.write(connection, bulk.upsert(tables.ticks, rows))

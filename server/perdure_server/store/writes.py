@@ -16,35 +16,39 @@ _OF_A_RUN = (tables.stages, tables.payloads, tables.attempts, tables.signals, ta
 
 
 def write(connection: Connection, changes: Changes, receipts: Sequence[Receipt]) -> None:
-    _write_runs(connection, changes.runs.values())
+    writes = _runs(changes.runs.values())
     stage_rows = [
         rows.stage_row(run, stage, stage in changes.new_stages) for stage, run in changes.stages.items()
     ]
-    bulk.upsert(connection, tables.stages, stage_rows)
-    bulk.upsert(connection, tables.payloads, [(*key, text) for key, text in changes.payloads.items()])
-    bulk.upsert(connection, tables.attempts, list(map(rows.attempt_row, changes.attempts.values())))
-    # If another server has just answered the same request, this fails, and the retry finds its receipt.
-    bulk.insert(connection, tables.receipts, receipts)
+    writes += [
+        bulk.upsert(tables.stages, stage_rows),
+        bulk.upsert(tables.payloads, [(*key, text) for key, text in changes.payloads.items()]),
+        bulk.upsert(tables.attempts, list(map(rows.attempt_row, changes.attempts.values()))),
+        # If another server has just answered the same request, this fails, and the retry finds its receipt.
+        bulk.insert(tables.receipts, receipts),
+    ]
 
     if changes.signals:
-        bulk.upsert(
-            connection,
-            tables.signals,
-            [rows.signal_row(key[0], each) for key, each in changes.signals.items()],
-        )
-    if changes.masks or changes.inherited_masks:
-        _write_masks(connection, changes)
+        signal_rows = [rows.signal_row(key[0], each) for key, each in changes.signals.items()]
+        writes.append(bulk.upsert(tables.signals, signal_rows))
+    if changes.masks:
+        writes.append(bulk.upsert(tables.masks, [rows.mask_row(*mask) for mask in changes.masks]))
     if changes.logs:
-        _write_logs(connection, changes)
+        writes += _logs(changes)
     if changes.context_keys:
-        _write_context(connection, changes)
+        writes += _context(changes)
+    bulk.write(connection, *writes)
+
+    # These may touch rows that were just written.
+    if changes.inherited_masks:
+        _inherit_masks(connection, changes)
     if changes.dropped_stages or changes.dropped_attempts:
         _drop(connection, changes)
     if changes.deleted_runs:
         _delete(connection, changes.deleted_runs.values())
 
 
-def _write_runs(connection: Connection, runs: Collection[Run]) -> None:
+def _runs(runs: Collection[Run]) -> list[bulk.Write]:
     same_status, other_status = [], []
     old_labels, new_labels = [], []
 
@@ -62,10 +66,10 @@ def _write_runs(connection: Connection, runs: Collection[Run]) -> None:
         run.stored_status = run.status
 
     # SQLite rewrites the indexes of every column that is set, even to the value that it has.
-    bulk.upsert(connection, tables.runs, same_status, leave="status")
-    bulk.upsert(connection, tables.runs, other_status)
-    bulk.delete(connection, tables.labels, old_labels)
-    bulk.insert(connection, tables.labels, new_labels)
+    writes = [bulk.upsert(tables.runs, same_status, leave="status"), bulk.upsert(tables.runs, other_status)]
+    if new_labels:
+        writes += [bulk.delete(tables.labels, old_labels), bulk.insert(tables.labels, new_labels)]
+    return writes
 
 
 def _label_rows(run: Run, status: RunStatus | None) -> list[rows.Row]:
@@ -74,27 +78,15 @@ def _label_rows(run: Run, status: RunStatus | None) -> list[rows.Row]:
     )
 
 
-def _write_logs(connection: Connection, changes: Changes) -> None:
-    bulk.insert(connection, tables.logs, [rows.log_row(line) for line in changes.logs])
+def _logs(changes: Changes) -> list[bulk.Write]:
     labels = [(line.app, "log", *label, line.id) for line in changes.logs for label in line.labels.items()]
-    bulk.insert(connection, tables.labels, labels)
+    return [
+        bulk.insert(tables.logs, list(map(rows.log_row, changes.logs))),
+        bulk.insert(tables.labels, labels),
+    ]
 
 
-def _write_masks(connection: Connection, changes: Changes) -> None:
-    bulk.upsert(connection, tables.masks, [rows.mask_row(*mask) for mask in changes.masks])
-
-    givers = sorted({(giver,) for _, giver in changes.inherited_masks})
-    masks = defaultdict(list)
-    for giver, digest, secret in bulk.select(connection, tables.masks, givers):
-        masks[giver].append((digest, secret))
-    bulk.upsert(
-        connection,
-        tables.masks,
-        [(heir, *mask) for heir, giver in changes.inherited_masks for mask in masks[giver]],
-    )
-
-
-def _write_context(connection: Connection, changes: Changes) -> None:
+def _context(changes: Changes) -> list[bulk.Write]:
     kept: list[rows.Row] = []
     deleted = []
     for run_id, key in changes.context_keys:
@@ -105,17 +97,26 @@ def _write_context(connection: Connection, changes: Changes) -> None:
             kept.append((run_id, key, False, context.values[key]))
         else:
             deleted.append((run_id, key))
+    return [bulk.upsert(tables.context, kept), bulk.delete(tables.context, deleted)]
 
-    bulk.upsert(connection, tables.context, kept)
-    bulk.delete(connection, tables.context, deleted)
+
+def _inherit_masks(connection: Connection, changes: Changes) -> None:
+    givers = sorted({(giver,) for _, giver in changes.inherited_masks})
+    masks = defaultdict(list)
+    for giver, digest, secret in bulk.select(connection, tables.masks, givers):
+        masks[giver].append((digest, secret))
+
+    inherited = [(heir, *mask) for heir, giver in changes.inherited_masks for mask in masks[giver]]
+    bulk.write(connection, bulk.upsert(tables.masks, inherited))
 
 
 def _drop(connection: Connection, changes: Changes) -> None:
     kinds = [kind.value for kind in Payload if kind is not Payload.SIGNAL]
-    bulk.delete(connection, tables.stages, changes.dropped_stages)
-    bulk.delete(connection, tables.attempts, changes.dropped_stages)
-    bulk.delete(
-        connection, tables.payloads, [(*key, kind) for key in changes.dropped_stages for kind in kinds]
+    bulk.write(
+        connection,
+        bulk.delete(tables.stages, changes.dropped_stages),
+        bulk.delete(tables.attempts, changes.dropped_stages),
+        bulk.delete(tables.payloads, [(*key, kind) for key in changes.dropped_stages for kind in kinds]),
     )
 
     attempt = tables.attempts.c
@@ -125,7 +126,9 @@ def _drop(connection: Connection, changes: Changes) -> None:
 
 
 def _delete(connection: Connection, runs: Collection[Run]) -> None:
-    for table in (*_OF_A_RUN, tables.runs):
-        bulk.delete(connection, table, [(run.id,) for run in runs])
-    bulk.delete(connection, tables.logs, [(run.app, run.id) for run in runs])
-    bulk.delete(connection, tables.labels, [row for run in runs for row in _label_rows(run, run.status)])
+    bulk.write(
+        connection,
+        *(bulk.delete(table, [(run.id,) for run in runs]) for table in (*_OF_A_RUN, tables.runs)),
+        bulk.delete(tables.logs, [(run.app, run.id) for run in runs]),
+        bulk.delete(tables.labels, [row for run in runs for row in _label_rows(run, run.status)]),
+    )
