@@ -1,6 +1,7 @@
 """Real servers, workers and databases as child processes, for the tools and the tests."""
 
 import os
+import re
 import shutil
 import signal
 import socket
@@ -114,10 +115,21 @@ class Server(Process):
         super().__init__(**options)
 
     def start(self) -> None:
-        self.command = [*PERDURE, "server", "--db", self.db, "--listen", self.address, *map(str, self._flags)]
+        self.command = [
+            *PERDURE,
+            "server",
+            "--db",
+            self.db,
+            "--listen",
+            self.address,
+            "--http",
+            "127.0.0.1:0",
+            *map(str, self._flags),
+        ]
         super().start()
         self.wait_for_output("listening on ")
         self.address = self.output.partition("listening on ")[2].partition(",")[0]
+        self.url = next(iter(re.findall(r"metrics are at (https?://[0-9.:]+)", self.output)), None)
 
 
 class Worker(Process):

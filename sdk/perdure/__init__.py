@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 from perdure._app import App
 from perdure._client.awaiting import AsyncClient
 from perdure._client.blocking import Client
+from perdure._client.keys import KeyView, NewKey
+from perdure._client.policies import Breaker, Policy, PolicyView, Rate
 from perdure._client.run import AsyncRun, Run
 from perdure._client.schedules import ScheduleView, TickView
 from perdure._client.views import (
@@ -27,6 +29,7 @@ from perdure._enums import (
     CancelReason,
     Disposition,
     ErrorCode,
+    Role,
     RunStatus,
     SignalResult,
     StageStatus,
@@ -61,6 +64,7 @@ __all__ = [
     "AttemptView",
     "AwaitApproval",
     "BatchError",
+    "Breaker",
     "CancelReason",
     "CancellationToken",
     "Client",
@@ -74,12 +78,18 @@ __all__ = [
     "Handler",
     "HistoryMismatch",
     "InvalidRequest",
+    "KeyView",
     "LogEntry",
+    "NewKey",
     "NotFound",
     "PerdureError",
     "Pipeline",
+    "Policy",
+    "PolicyView",
     "Poll",
+    "Rate",
     "Retry",
+    "Role",
     "Run",
     "RunCancelled",
     "RunFailed",

@@ -17,7 +17,8 @@ class embedded:
 
     The block gets a `Client`. With `async with` it gets an `AsyncClient`, and async handlers run on its
     loop. Runs that are still open at the end go on the next time that `db` is served. The server listens on
-    `listen`, by default a free loopback port, which `client.address` gives.
+    `listen`, by default a free loopback port, which `client.address` gives. If `db` has keys, `api_key` must
+    be an admin's.
     """
 
     def __init__(
@@ -26,18 +27,25 @@ class embedded:
         db: str = "sqlite:///perdure.db",
         *,
         listen: str = "127.0.0.1:0",
+        api_key: str | None = None,
         lease_seconds: Duration = 30,
         slots: int = 100,
         drain_seconds: Duration = 30,
     ) -> None:
         self._app = app
+        # The environment's key and TLS are for some other server.
+        self._access: dict[str, Any] = {"api_key": api_key or "", "tls": False}
         self._server_options = (db, listen, seconds(lease_seconds, "lease_seconds"))
-        self._worker_options: dict[str, Any] = {"slots": slots, "drain_seconds": drain_seconds}
+        self._worker_options: dict[str, Any] = {
+            "slots": slots,
+            "drain_seconds": drain_seconds,
+            **self._access,
+        }
 
     def __enter__(self) -> Client:
         with ExitStack() as stack:
             address = stack.enter_context(self._server())
-            client = stack.enter_context(Client(address))
+            client = stack.enter_context(Client(address, **self._access))
             if self._app.handlers:
                 stack.enter_context(
                     in_background("worker", Worker(self._app, address, **self._worker_options))
@@ -54,7 +62,7 @@ class embedded:
             stack.push_async_callback(asyncio.to_thread, server.close)
             address = await asyncio.to_thread(server.enter_context, self._server())
 
-            client = await stack.enter_async_context(AsyncClient(address))
+            client = await stack.enter_async_context(AsyncClient(address, **self._access))
             if self._app.handlers:
                 await stack.enter_async_context(Worker(self._app, address, **self._worker_options))
             self._async_stack = stack.pop_all()
@@ -65,6 +73,6 @@ class embedded:
 
     def _server(self) -> AbstractContextManager[str]:
         """It has a loop to itself, so that a handler which blocks its own can't stop it."""
-        from perdure_server.server import serving
+        from perdure_server.server import Settings, serving
 
-        return in_background("server", serving(*self._server_options))
+        return in_background("server", serving(Settings(*self._server_options)))

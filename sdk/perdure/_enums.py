@@ -61,6 +61,15 @@ class AttemptOutcome(StrEnum):
     STALLED = "STALLED"
 
 
+class Role(StrEnum):
+    """What an API key may do."""
+
+    VIEWER = "VIEWER"
+    WORKER = "WORKER"
+    OPERATOR = "OPERATOR"
+    ADMIN = "ADMIN"
+
+
 class SignalResult(StrEnum):
     """What became of a signal."""
 

@@ -45,7 +45,11 @@ class AlreadyExists(Conflict):
 
 
 class Unauthorized(PerdureError):
-    """The caller may not do this."""
+    """The key is missing, wrong or revoked, or its role does not allow this."""
+
+
+class Forbidden(Unauthorized):
+    """The key is good, but its role does not allow this."""
 
 
 class Unavailable(PerdureError):

@@ -33,6 +33,8 @@ LEASES_PER_CALL = 10_000
 # So that their verdicts fit in a reply beside the largest task.
 RESULTS_WITH_LEASE = 1_000
 HANDLERS_PER_WORKER = 1_000
+POLICIES = 200
+CONCURRENCY = 10_000
 
 LOG_LINES = 10_000
 LOG_LINE_BYTES = 16 * KIB

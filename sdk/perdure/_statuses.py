@@ -11,7 +11,8 @@ _STATUSES: dict[type[errors.PerdureError], tuple[StatusCode, ...]] = {
     errors.NotFound: (StatusCode.NOT_FOUND,),
     errors.AlreadyExists: (StatusCode.ALREADY_EXISTS,),
     errors.Conflict: (StatusCode.FAILED_PRECONDITION,),
-    errors.Unauthorized: (StatusCode.UNAUTHENTICATED, StatusCode.PERMISSION_DENIED),
+    errors.Forbidden: (StatusCode.PERMISSION_DENIED,),
+    errors.Unauthorized: (StatusCode.UNAUTHENTICATED,),
     errors.Overloaded: (StatusCode.RESOURCE_EXHAUSTED,),
     errors.Unavailable: (
         StatusCode.UNAVAILABLE,

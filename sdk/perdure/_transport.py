@@ -1,11 +1,12 @@
-"""The connection to a server, and every gRPC option of both ends. The defaults would break our promises."""
+"""The connection to a server: it repeats calls through transient errors, and fails over to another."""
 
 import asyncio
 import contextlib
 import os
+import random
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,78 +14,18 @@ from typing import Any, NamedTuple
 import grpc
 import tenacity
 from google.protobuf.message import Message
-from google.protobuf.message_factory import GetMessageClass
 
 from perdure import _limits as limits
-from perdure._errors import InvalidRequest, PerdureError, Unavailable
-from perdure._exchange import Exchange
-from perdure._statuses import error_of
+from perdure._channel import RESPONSE_TYPES, Channel
+from perdure._endpoints import Endpoints
+from perdure._errors import Overloaded, PerdureError, Unavailable
 from perdure._workflow.loop import refuse_in_workflow
-from perdure.v1 import (
-    batch_service_pb2,
-    log_service_pb2,
-    run_service_pb2,
-    schedule_service_pb2,
-    worker_service_pb2,
-)
-
-DEFAULT_ADDRESS = "127.0.0.1:7420"
-
-SERVICES = [
-    worker_service_pb2.DESCRIPTOR.services_by_name["WorkerService"],
-    run_service_pb2.DESCRIPTOR.services_by_name["RunService"],
-    log_service_pb2.DESCRIPTOR.services_by_name["LogService"],
-    schedule_service_pb2.DESCRIPTOR.services_by_name["ScheduleService"],
-]
-
-BATCH_SERVICE = batch_service_pb2.DESCRIPTOR.services_by_name["BatchService"]
-
-_RESPONSE_TYPES = {
-    method.name: GetMessageClass(method.output_type) for service in SERVICES for method in service.methods
-}
-
-_KEEPALIVE = [
-    ("grpc.keepalive_time_ms", 10_000),
-    ("grpc.keepalive_timeout_ms", 10_000),
-    ("grpc.http2.ping_timeout_ms", 10_000),
-    ("grpc.http2.max_pings_without_data", 0),
-]
-
-CHANNEL_OPTIONS = [
-    *_KEEPALIVE,
-    # A restarted server is found within half a second.
-    ("grpc.initial_reconnect_backoff_ms", 100),
-    ("grpc.max_reconnect_backoff_ms", 500),
-    ("grpc.dns_min_time_between_resolutions_ms", 1_000),
-    # Otherwise https_proxy captures even localhost.
-    ("grpc.enable_http_proxy", 0),
-    # Otherwise a forked child shares its parent's socket.
-    ("grpc.use_local_subchannel_pool", 1),
-]
-
-SERVER_OPTIONS = [
-    *_KEEPALIVE,
-    # Otherwise two servers bind one port without a word.
-    ("grpc.so_reuseport", 0),
-    # With room for the framing of a request that comes on a stream.
-    ("grpc.max_receive_message_length", limits.REQUEST_BYTES + limits.KIB),
-    ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
-    ("grpc.keepalive_permit_without_calls", 1),
-    # Otherwise a burst of more than 1,000 calls has some of them cancelled.
-    ("grpc.server.max_pending_requests", 20_000),
-    ("grpc.server.max_pending_requests_hard_limit", 30_000),
-]
 
 _TOO_LATE = "the server did not answer in time"
+# With other servers to turn to, one that is silent for this long is left. Each further try gets as much more.
+_PATIENCE_SECONDS = 5
 
 RETRY_PAUSES = tenacity.wait_random_exponential(multiplier=0.02, max=0.5)
-
-
-def split_address(address: str) -> tuple[str, int]:
-    host, _, port = address.rpartition(":")
-    if not host or "/" in host or not (port.isascii() and port.isdigit() and int(port) < 65536):
-        raise InvalidRequest(f"the address must be HOST:PORT, such as {DEFAULT_ADDRESS}, not {address!r}")
-    return host.strip("[]"), int(port)
 
 
 class Sent(NamedTuple):
@@ -95,45 +36,29 @@ class Sent(NamedTuple):
 
 
 class Connection:
-    """A channel that opens on first use, once in each process. Threads and event loops may share it."""
+    """It opens on first use, once in each process. Threads and event loops may share it."""
 
-    def __init__(self, address: str | None) -> None:
-        self.address = address or os.environ.get("PERDURE_ADDRESS") or DEFAULT_ADDRESS
-        split_address(self.address)
+    def __init__(self, endpoints: Endpoints) -> None:
+        self._endpoints = endpoints
+        self.has_spares = len(endpoints.addresses) > 1
+        # At random, which spreads callers over the servers.
+        self._index = random.SystemRandom().randrange(len(endpoints.addresses))
         self._lock = threading.Lock()
-        self._channels: dict[int, tuple[grpc.Channel, dict[str, Any]]] = {}
-        self._exchanges: dict[asyncio.AbstractEventLoop | None, Exchange] = {}
+        self._channels: dict[int, Channel] = {}
         self._closed = False
 
-    def send(self, method: str, request: Message, seconds: float) -> "grpc.Future[Any]":
-        """Make one try without waiting. `reply` unwraps the finished future."""
-        future: grpc.Future[Any] = self._try(method, request, seconds, blocking=False)
-        return future
-
-    def reply(self, future: "grpc.Future[Any]") -> Any:
-        try:
-            return future.result()
-        except grpc.RpcError as error:
-            raise self._translate(error) from None
-        except grpc.FutureCancelledError:
-            raise Unavailable("the call was cancelled") from None
-
-    def send_on_stream(self, method: str, request: Message) -> Sent:
-        """Make one try, with no deadline, on a stream that threads share."""
-        answer: Future[bytes] = Future()
-        try:
-            exchange = self._exchange(None)
-        except PerdureError as error:
-            answer.set_exception(error)
-            return Sent(answer, lambda _: None)
-        return Sent(answer, partial(exchange.give_up, exchange.send(method, _serialize(request), answer)))
+    @property
+    def address(self) -> str:
+        return self._endpoints.addresses[self._index]
 
     def call(self, method: str, request: Message, seconds: float) -> Any:
         """Make the call, and repeat it through transient errors for `seconds`."""
+        data, allowances = _serialize(request), self._allowances(request, seconds)
         deadline = time.monotonic() + seconds
 
         def once() -> Any:
-            return self._try(method, request, deadline - time.monotonic(), blocking=True)
+            with self._using() as channel:
+                return channel.call(method, data, next(allowances))
 
         try:
             return once()
@@ -144,19 +69,19 @@ class Connection:
 
     async def call_async(self, method: str, request: Message, seconds: float) -> Any:
         """As `call`, from any event loop. An aio channel would be tied to one."""
-        deadline = time.monotonic() + seconds
-        data = _serialize(request)
+        data, allowances = _serialize(request), self._allowances(request, seconds)
+        deadline, loop = time.monotonic() + seconds, asyncio.get_running_loop()
 
         async def once() -> Any:
-            loop = asyncio.get_running_loop()
-            exchange, answer = self._exchange(loop), loop.create_future()
-            call_id = exchange.send(method, data, answer)
-            timer = loop.call_later(deadline - time.monotonic(), exchange.give_up, call_id, _TOO_LATE)
-            try:
-                return _RESPONSE_TYPES[method].FromString(await answer)
-            finally:
-                timer.cancel()
-                exchange.give_up(call_id, _TOO_LATE)
+            with self._using() as channel:
+                exchange, answer = channel.exchange(loop), loop.create_future()
+                call_id = exchange.send(method, data, answer)
+                timer = loop.call_later(next(allowances), exchange.give_up, call_id, _TOO_LATE)
+                try:
+                    return RESPONSE_TYPES[method].FromString(await answer)
+                finally:
+                    timer.cancel()
+                    exchange.give_up(call_id, _TOO_LATE)
 
         try:
             return await once()
@@ -165,53 +90,88 @@ class Connection:
         with _reporting(first_error):
             return await tenacity.AsyncRetrying(**_retrying_until(deadline))(once)
 
+    def send(
+        self, method: str, request: Message, seconds: float, hear: Callable[[Any], None]
+    ) -> "grpc.Future[Any] | None":
+        """Make one try without waiting. If it succeeds, `hear` gets the response."""
+        try:
+            channel = self._channel()
+            call = channel.send(method, _serialize(request), seconds)
+        except PerdureError:
+            return None
+
+        def end(_: object) -> None:
+            if call.cancelled():
+                return
+            if isinstance(error := call.exception(), grpc.RpcError):
+                self._note_error(channel, channel.translate(error))
+            else:
+                hear(call.result())
+
+        call.add_done_callback(end)
+        return call
+
+    def send_on_stream(self, method: str, request: Message) -> Sent:
+        """Make one try, with no deadline, on a stream that threads share."""
+        answer: Future[bytes] = Future()
+        try:
+            channel = self._channel()
+            data, exchange = _serialize(request), channel.exchange(None)
+        except PerdureError as error:
+            answer.set_exception(error)
+            return Sent(answer, lambda _: None)
+
+        if self.has_spares:
+            answer.add_done_callback(lambda _: self._note_error(channel, answer.exception()))
+        return Sent(answer, partial(exchange.give_up, exchange.send(method, data, answer)))
+
     def close(self) -> None:
         with self._lock:
             self._closed = True
-            opened = self._channels.pop(os.getpid(), None)
-        if opened:
-            opened[0].close()
+            channel = self._channels.pop(os.getpid(), None)
+        if channel:
+            channel.close()
 
-    def _try(self, method: str, request: Message, seconds: float, *, blocking: bool) -> Any:
-        data, stub = _serialize(request), self._stubs()[method]
-
-        try:
-            return stub(data, timeout=seconds) if blocking else stub.future(data, timeout=seconds)
-        except grpc.RpcError as error:
-            raise self._translate(error) from None
-        except ValueError:
-            raise PerdureError("the client is closed") from None
-
-    def _exchange(self, loop: asyncio.AbstractEventLoop | None) -> Exchange:
-        stub, exchange = self._stubs()["Exchange"], self._exchanges.get(loop)
-        if exchange is None or not exchange.is_open:
-            try:
-                exchange = Exchange(stub, self._translate, loop)
-            except ValueError:
-                raise PerdureError("the client is closed") from None
-            with self._lock:
-                self._exchanges = {each: other for each, other in self._exchanges.items() if other.is_open}
-                self._exchanges[loop] = exchange
-        return exchange
-
-    def _stubs(self) -> dict[str, Any]:
-        if opened := self._channels.get(os.getpid()):
-            return opened[1]
+    def _channel(self) -> Channel:
+        if channel := self._channels.get(os.getpid()):
+            return channel
 
         with self._lock:
             if self._closed:
                 raise PerdureError("the client is closed")
             if os.getpid() not in self._channels:
-                channel = grpc.insecure_channel(self.address, CHANNEL_OPTIONS)
-                self._channels[os.getpid()] = (channel, _stubs_of(channel))
-            return self._channels[os.getpid()][1]
+                self._channels[os.getpid()] = Channel(self._endpoints, self.address)
+            return self._channels[os.getpid()]
 
-    def _translate(self, error: grpc.RpcError) -> PerdureError:
-        details = error.details() or ""
-        translated = error_of(error.code().value[0], details)
-        if not isinstance(translated, Unavailable) or details.startswith("the server"):
-            return translated
-        return Unavailable(f"cannot reach a Perdure server at {self.address} ({details.rpartition(': ')[2]})")
+    @contextlib.contextmanager
+    def _using(self) -> Iterator[Channel]:
+        channel = self._channel()
+        try:
+            yield channel
+        except Unavailable as error:
+            self._note_error(channel, error)
+            raise
+
+    def _note_error(self, channel: Channel, error: BaseException | None) -> None:
+        """Leave a server that fails. Closing its channel sends every other call that is waiting there on too."""
+        if not self.has_spares or not isinstance(error, Unavailable) or isinstance(error, Overloaded):
+            return
+
+        with self._lock:
+            if self._channels.get(os.getpid()) is not channel:
+                return
+            del self._channels[os.getpid()]
+            self._index = (self._index + 1) % len(self._endpoints.addresses)
+        # This may be one of the channel's own threads, which closing waits for.
+        threading.Thread(target=channel.close, name="perdure-close", daemon=True).start()
+
+    def _allowances(self, request: Message, seconds: float) -> Iterator[float]:
+        """How long each try may take."""
+        deadline, patience = time.monotonic() + seconds, getattr(request, "wait_seconds", 0)
+        while True:
+            patience += _PATIENCE_SECONDS
+            left = deadline - time.monotonic()
+            yield min(left, patience) if self.has_spares else left
 
 
 def _serialize(request: Message) -> bytes:
@@ -219,23 +179,6 @@ def _serialize(request: Message) -> bytes:
     data = request.SerializeToString()
     limits.check_size(len(data), limits.REQUEST_BYTES, "the request")
     return data
-
-
-def _stubs_of(channel: grpc.Channel) -> dict[str, Any]:
-    stubs: dict[str, Any] = {
-        method.name: channel.unary_unary(
-            f"/{service.full_name}/{method.name}",
-            response_deserializer=_RESPONSE_TYPES[method.name].FromString,
-        )
-        for service in SERVICES
-        for method in service.methods
-    }
-    stubs["Exchange"] = channel.stream_stream(
-        f"/{BATCH_SERVICE.full_name}/Exchange",
-        batch_service_pb2.ExchangeRequest.SerializeToString,
-        batch_service_pb2.ExchangeResponse.FromString,
-    )
-    return stubs
 
 
 def _retrying_until(deadline: float) -> dict[str, Any]:

@@ -1,18 +1,25 @@
 """Puts a server together, and takes it apart in the right order."""
 
+import asyncio
 import logging
+import secrets
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass, field
 from random import Random
 
 import grpc
 
-from perdure._errors import InvalidRequest
-from perdure._transport import SERVER_OPTIONS
+from perdure import _limits as limits
+from perdure._errors import InvalidRequest, Unavailable
+from perdure._wiring import SERVER_OPTIONS
+from perdure_server import upkeep
 from perdure_server.engine.engine import Engine
+from perdure_server.engine.neighbours import Neighbours
 from perdure_server.engine.writer import Writer
 from perdure_server.rpc import listening
 from perdure_server.rpc.backend import Backend
+from perdure_server.rpc.listening import Protection
 from perdure_server.rpc.roster import Roster
 from perdure_server.rpc.routing import Router
 from perdure_server.store.database import Database
@@ -24,33 +31,49 @@ _CALLS_GRACE_SECONDS = 2
 _WRITER_GRACE_SECONDS = 2
 
 
+@dataclass(frozen=True)
+class Settings:
+    db: str
+    listen: str
+    lease_seconds: float
+    http: str | None = None
+    # If nobody asked for that port, the server can do without it.
+    needs_http: bool = False
+    retention: float | None = None
+    protection: Protection = field(default_factory=Protection)
+
+    def __post_init__(self) -> None:
+        if not _SHORTEST_LEASE <= self.lease_seconds <= _LONGEST_LEASE:
+            raise InvalidRequest(
+                f"the lease must be from {_SHORTEST_LEASE} to {_LONGEST_LEASE} seconds, not {self.lease_seconds:g}"
+            )
+        if self.retention is not None:
+            limits.check_seconds(self.retention, "--retention")
+
+
 @asynccontextmanager
 async def serving(
-    db: str,
-    listen: str,
-    lease_seconds: float,
-    *,
-    scratch: bool = False,
-    make_writer: Callable[[Engine, Database], Writer] = lambda engine, _: Writer(engine),
+    settings: Settings, *, scratch: bool = False, make_writer: Callable[[Engine, Database], Writer] = Writer
 ) -> AsyncIterator[str]:
     """Serve for the length of the block, which is given the address. See `Database` for `scratch`."""
-    if not _SHORTEST_LEASE <= lease_seconds <= _LONGEST_LEASE:
-        raise InvalidRequest(
-            f"the lease must be from {_SHORTEST_LEASE} to {_LONGEST_LEASE} seconds, not {lease_seconds:g}"
-        )
-
     async with AsyncExitStack() as stack:
-        server = grpc.aio.server(options=SERVER_OPTIONS)
-        database = Database(db, scratch=scratch)
+        database = Database(settings.db, scratch=scratch)
         stack.callback(database.close)
-        address = listening.bind(server, listen)
 
-        writer = make_writer(Engine(database, lease_seconds, Random()), database)
+        engine = Engine(database, settings.lease_seconds, Random())
+        writer = make_writer(engine, database)
         stack.push_async_callback(writer.stop, _WRITER_GRACE_SECONDS)
-        backend = Backend(database, writer, Roster(lease_seconds))
+        backend = Backend(database, writer, Roster(secrets.token_hex(8), settings.lease_seconds))
         stack.callback(backend.close)
-        router = Router(backend)
+
+        has_keys = await backend.keyring.has_keys()
+        server, router = grpc.aio.server(options=SERVER_OPTIONS), Router(backend)
+        address = listening.bind(server, settings.listen, settings.protection, has_keys=has_keys)
         await router.register(server)
+
+        if settings.http:
+            await _serve_http(stack, settings, engine, backend, has_keys=has_keys)
+        _keep_house(stack, settings, engine, backend)
 
         await server.start()
         stack.push_async_callback(server.stop, _CALLS_GRACE_SECONDS)
@@ -59,3 +82,39 @@ async def serving(
 
         log.info("listening on %s, with the database %s", address, database.name)
         yield address
+
+
+async def _serve_http(
+    stack: AsyncExitStack, settings: Settings, engine: Engine, backend: Backend, *, has_keys: bool
+) -> None:
+    # Imported here, so that an embedded server starts without the web libraries.
+    from perdure_server.web import metrics, site
+
+    try:
+        listener = stack.enter_context(
+            listening.listen(settings.http or "", settings.protection, has_keys=has_keys)
+        )
+    except Unavailable as error:
+        if settings.needs_http:
+            raise
+        log.warning("%s; going on without health and metrics (choose a port with --http)", error)
+        return
+
+    counted = metrics.Metrics()
+    engine.observers.append(counted.observe)
+    await stack.enter_async_context(site.serving(site.Site(backend, counted), listener, settings.protection))
+
+    scheme = "http" if settings.protection.certificate is None else "https"
+    log.info("health and metrics are at %s://%s", scheme, listening.address_of(listener))
+
+
+def _keep_house(stack: AsyncExitStack, settings: Settings, engine: Engine, backend: Backend) -> None:
+    jobs = [upkeep.purge(backend, settings.retention)]
+    if backend.database.shared:
+        neighbours = Neighbours(backend.database, backend.writer, backend.roster.server)
+        engine.observers.append(neighbours.observe)
+        stack.callback(neighbours.stop)
+        jobs.append(upkeep.share_roster(backend))
+
+    for job in jobs:
+        stack.callback(asyncio.create_task(job).cancel)

@@ -13,7 +13,7 @@ from benchmark.settings import Settings
 from perdure import Client
 
 _WORKERS = 500
-_PROCESSES = 4
+_PROCESSES = 20
 _LOOK_SECONDS = 0.25
 _TIMEOUT_SECONDS = 120
 

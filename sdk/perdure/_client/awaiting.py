@@ -5,6 +5,8 @@ from typing import Any, Self, TypeVar, Unpack, overload
 
 from perdure._client.base import BaseClient
 from perdure._client.driving import Awaiting
+from perdure._client.keys import AsyncKeys
+from perdure._client.policies import AsyncPolicies
 from perdure._client.run import AsyncRun
 from perdure._client.schedules import AsyncSchedules
 from perdure._client.starting import StartOptions
@@ -24,6 +26,16 @@ class AsyncClient(BaseClient, Awaiting):
     def schedules(self) -> AsyncSchedules:
         """Runs that start by the clock."""
         return AsyncSchedules(self)
+
+    @property
+    def policies(self) -> AsyncPolicies:
+        """Retries, timeouts and limits that the server enforces."""
+        return AsyncPolicies(self)
+
+    @property
+    def keys(self) -> AsyncKeys:
+        """The application's API keys."""
+        return AsyncKeys(self)
 
     @overload
     async def start(

@@ -9,6 +9,7 @@ from perdure._client.driving import Call, Driven, Steps, operation, pages
 from perdure._client.requests import request_id
 from perdure._client.run import BaseRun
 from perdure._client.starting import StartOptions
+from perdure._endpoints import Addresses, Endpoints, Tls
 from perdure._enums import RunStatus
 from perdure._errors import BatchError, InvalidRequest, PerdureError
 from perdure._handler import Handler
@@ -23,14 +24,21 @@ from perdure.v1 import run_service_pb2 as wire
 class BaseClient(Driven):
     _run_type: ClassVar[type[BaseRun]]
 
-    def __init__(self, address: str | None = None, *, timeout: Duration = 30) -> None:
+    def __init__(
+        self,
+        address: Addresses | None = None,
+        *,
+        api_key: str | None = None,
+        tls: Tls | None = None,
+        timeout: Duration = 30,
+    ) -> None:
         self._timeout = seconds(timeout, "timeout")
         limits.check_seconds(self._timeout, "timeout")
-        self._connection = Connection(address)
+        self._connection = Connection(Endpoints(address, api_key, tls))
 
     @property
     def address(self) -> str:
-        """The server's address."""
+        """The address of the server that is in use."""
         return self._connection.address
 
     @operation

@@ -5,6 +5,8 @@ from typing import Any, Self, TypeVar, Unpack, overload
 
 from perdure._client.base import BaseClient
 from perdure._client.driving import Blocking
+from perdure._client.keys import Keys
+from perdure._client.policies import Policies
 from perdure._client.run import Run
 from perdure._client.schedules import Schedules
 from perdure._client.starting import StartOptions
@@ -18,8 +20,12 @@ Out = TypeVar("Out")
 class Client(BaseClient, Blocking):
     """Starts and reads runs. It connects on first use, and threads may share it.
 
-    `address` defaults to PERDURE_ADDRESS, and then to 127.0.0.1:7420. A call is repeated through transient
-    errors for `timeout` and then raises `Unavailable`. No repeat is ever applied twice.
+    `address` is one server, or several to fail over between. It defaults to PERDURE_ADDRESS, and then to
+    127.0.0.1:7420. `api_key` defaults to PERDURE_API_KEY. `tls` is True, False, or the path of a certificate
+    authority's PEM file; it defaults to PERDURE_TLS, and then to True if a key would leave this machine.
+
+    A call is repeated through transient errors for `timeout` and then raises `Unavailable`. No repeat is
+    ever applied twice.
     """
 
     _run_type = Run
@@ -28,6 +34,16 @@ class Client(BaseClient, Blocking):
     def schedules(self) -> Schedules:
         """Runs that start by the clock."""
         return Schedules(self)
+
+    @property
+    def policies(self) -> Policies:
+        """Retries, timeouts and limits that the server enforces."""
+        return Policies(self)
+
+    @property
+    def keys(self) -> Keys:
+        """The application's API keys."""
+        return Keys(self)
 
     @overload
     def start(self, work: Handler[In, Out], input: In = ..., **options: Unpack[StartOptions]) -> Run[Out]: ...

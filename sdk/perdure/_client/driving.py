@@ -37,6 +37,13 @@ class Driven:
     _timeout: float
 
 
+class Part(Driven):
+    """A group of a client's calls, such as `client.schedules`."""
+
+    def __init__(self, client: Driven) -> None:
+        self._connection, self._timeout = client._connection, client._timeout
+
+
 class Blocking(Driven):
     def _do(self, call: Call | Pause) -> Any:
         if isinstance(call, Pause):

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from typing import Any, Literal
 
 from perdure import _limits as limits
-from perdure._client.driving import Awaiting, Blocking, Call, Driven, Steps, operation, pages
+from perdure._client.driving import Awaiting, Blocking, Call, Part, Steps, operation, pages
 from perdure._client.requests import request_id
 from perdure._client.run import AsyncRun, Run
 from perdure._client.starting import as_pipeline
@@ -45,11 +45,8 @@ class TickView:
     reason: str | None
 
 
-class BaseSchedules(Driven):
+class BaseSchedules(Part):
     """What `Schedules` and `AsyncSchedules` share."""
-
-    def __init__(self, client: Driven) -> None:
-        self._connection, self._timeout = client._connection, client._timeout
 
     @operation
     def put(

@@ -10,6 +10,7 @@ from perdure._errors import InvalidRequest, PerdureError
 from perdure._options import Duration, optional_seconds
 from perdure._pipeline import HandlerOrName, Pipeline, handler_name, pipeline_message
 from perdure._statuses import error_of
+from perdure._tracing import start_span
 from perdure.v1 import run_service_pb2 as wire
 
 _BATCH_BYTES = 4 * limits.MIB
@@ -51,7 +52,9 @@ def start_request(pipeline: Pipeline, **options: Unpack[StartOptions]) -> wire.S
         options.get("priority"),
     )
     message.delay_seconds = optional_seconds(options.get("delay"), "delay") or 0
-    return wire.StartRunRequest(pipeline=message, idempotency_key=key, request_id=request_id())
+    return wire.StartRunRequest(
+        pipeline=message, idempotency_key=key, request_id=request_id(), traceparent=start_span(message.name)
+    )
 
 
 def start_many(

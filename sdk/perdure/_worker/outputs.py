@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from perdure._codec import PLAIN
+from perdure._limits import MIB, REPLY_BYTES
 from perdure.v1.worker_service_pb2 import ReadTaskResponse, Task
 
-# A page is up to 3 MiB.
-_PAGES_KEPT = 8
+_BYTES_KEPT = 24 * MIB
 
 
 class Outputs(Mapping[str, Any]):
@@ -25,11 +25,12 @@ class Outputs(Mapping[str, Any]):
         self._read_page = read_page
         self._token_of: dict[str, str] = {}
         self._pages: OrderedDict[str, dict[str, str]] = OrderedDict()
+        self._sizes: dict[str, int] = {}
         self._lock = threading.RLock()
 
     def prefetch(self) -> None:
-        for _ in range(_PAGES_KEPT):
-            self._read_next()
+        while sum(self._sizes.values()) + REPLY_BYTES <= _BYTES_KEPT and self._read_next():
+            pass
 
     def __contains__(self, stage: object) -> bool:
         while stage not in self._inline and stage not in self._token_of:
@@ -66,8 +67,9 @@ class Outputs(Mapping[str, Any]):
 
             response = self._read_page(token)
             page = self._pages[token] = {each.stage: each.output_json for each in response.outputs}
-            if len(self._pages) > _PAGES_KEPT:
-                self._pages.popitem(last=False)
+            self._sizes[token] = response.ByteSize()
+            while sum(self._sizes.values()) > _BYTES_KEPT:
+                del self._sizes[self._pages.popitem(last=False)[0]]
 
             if token == self._next_token:
                 self._names += page

@@ -3,14 +3,12 @@
 import threading
 import time
 from collections.abc import Callable, Sequence
-from functools import partial
 from math import inf
 from typing import Any
 
 import grpc
 
 from perdure._enums import CancelReason, ErrorCode
-from perdure._errors import PerdureError
 from perdure._transport import Connection
 from perdure._worker.attempt import Attempt, failed
 from perdure._worker.slots import Slots
@@ -84,22 +82,20 @@ class Renewer:
         self._watch = self._send(attempts, wait=_WATCH_SECONDS) if attempts else None
         self._watched = set(attempts)
 
-    def _send(self, attempts: list[Attempt], wait: float) -> "grpc.Future[Any]":
+    def _send(self, attempts: list[Attempt], wait: float) -> "grpc.Future[Any] | None":
+        """If it fails, the next tick sends another. The leaser is the one that logs an outage."""
         leases = [wire.Renewal(lease_token=attempt.task.lease_token) for attempt in attempts]
         request = wire.HeartbeatRequest(leases=leases, wait_seconds=wait)
 
+        # A server that has gone silent must be left while there is still time to renew at another.
+        allowed = attempts[0].task.lease_seconds / (4 if self._connection.has_spares else 1)
         sent_at = time.monotonic()
-        call = self._connection.send("Heartbeat", request, wait + attempts[0].task.lease_seconds)
-        call.add_done_callback(partial(self._hear, attempts, sent_at))
-        return call
-
-    def _hear(self, attempts: list[Attempt], sent_at: float, call: "grpc.Future[Any]") -> None:
-        try:
-            response = self._connection.reply(call)
-        except PerdureError:
-            # The next tick sends another, and the leaser is the one that logs an outage.
-            return
-        note_states(attempts, response.leases, sent_at)
+        return self._connection.send(
+            "Heartbeat",
+            request,
+            wait + allowed,
+            lambda response: note_states(attempts, response.leases, sent_at),
+        )
 
 
 def note_states(attempts: Sequence[Attempt], states: Sequence[wire.LeaseState], sent_at: float) -> None:

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from perdure import _tracing as tracing
 from perdure._app import App, Middleware
 from perdure._bell import Bell
 from perdure._enums import CancelReason
@@ -147,12 +148,21 @@ class Runner:
 
             handler = self._served[attempt.handler].handler
             try:
-                attempt.finish(self._turns.take(handler, attempt, partial(self._read, attempt)))
+                with tracing.attempt_span(attempt.task) as span:
+                    result = self._turns.take(handler, attempt, partial(self._read, attempt))
+                    tracing.note_result(span, result)
+                attempt.finish(result)
             except BaseException:
                 self._note_no_result(attempt)
             self._note_stopped(attempt)
 
     async def _run(self, attempt: Attempt) -> None:
+        with tracing.attempt_span(attempt.task) as span:
+            result = await self._result_of(attempt)
+            tracing.note_result(span, result)
+        attempt.finish(result)
+
+    async def _result_of(self, attempt: Attempt) -> wire.Result:
         served = self._served[attempt.handler]
         read_outputs = partial(self._read_outputs, attempt)
         context = Context(
@@ -177,8 +187,7 @@ class Runner:
                 )
         finally:
             context._mask_secrets()
-
-        attempt.finish(result)
+        return result
 
     async def _call(self, handler: Handler[Any, Any], task: wire.Task, context: Context) -> Any:
         signature = handler._signature

@@ -14,6 +14,7 @@ from typing import Self
 from perdure import _limits as limits
 from perdure._app import App
 from perdure._bell import Bell
+from perdure._endpoints import Addresses, Endpoints, Tls
 from perdure._enums import CancelReason
 from perdure._errors import InvalidRequest
 from perdure._options import Duration, seconds, whole_number
@@ -40,15 +41,17 @@ class Worker:
 
     It runs up to `slots` attempts at once, outlives server restarts, and installs no signal handlers. On
     exit it takes nothing new, gives running handlers `drain_seconds` to finish, and hands back the rest.
-    `address` defaults as in `Client`. `worker_id` is what views show, by default the host and process id.
-    Up to `cached_workflows` are kept in memory between their turns; any other is replayed.
+    `address`, `api_key` and `tls` are as in `Client`. `worker_id` is what views show, by default the host
+    and process id. Up to `cached_workflows` are kept in memory between their turns; any other is replayed.
     """
 
     def __init__(
         self,
         app: App,
-        address: str | None = None,
+        address: Addresses | None = None,
         *,
+        api_key: str | None = None,
+        tls: Tls | None = None,
         slots: int = 100,
         drain_seconds: Duration = 30,
         worker_id: str | None = None,
@@ -63,7 +66,7 @@ class Worker:
         if not 1 <= whole_number(slots, "slots") <= limits.LEASES_PER_CALL:
             raise InvalidRequest(f"slots must be from 1 to {limits.LEASES_PER_CALL}, not {slots}")
 
-        self._connection = Connection(address)
+        self._connection = Connection(Endpoints(address, api_key, tls))
         self._slots = Slots(slots, self.id)
         self._turns = Turns(max(whole_number(cached_workflows, "cached_workflows"), 0))
         self._stack = AsyncExitStack()

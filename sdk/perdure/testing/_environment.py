@@ -18,7 +18,7 @@ from perdure._embedded import embedded
 from perdure._options import Duration, seconds
 from perdure.testing._overrides import Overrides, with_overrides
 from perdure_server.engine.virtual_time import VirtualTimeWriter
-from perdure_server.server import serving
+from perdure_server.server import Settings, serving
 
 _LEASE_SECONDS = 30
 
@@ -44,7 +44,7 @@ class _OnVirtualTime(embedded):
             db = self._db or f"sqlite:///{folder}/test.db"
             scratch = self._db is None
             async with serving(
-                db, "127.0.0.1:0", _LEASE_SECONDS, scratch=scratch, make_writer=make_writer
+                Settings(db, "127.0.0.1:0", _LEASE_SECONDS), scratch=scratch, make_writer=make_writer
             ) as address:
                 yield address
 

@@ -25,14 +25,16 @@ SIGNAL_RESULT_BUFFERED: SignalResult
 SIGNAL_RESULT_DUPLICATE: SignalResult
 
 class StartRunRequest(_message.Message):
-    __slots__ = ("pipeline", "idempotency_key", "request_id")
+    __slots__ = ("pipeline", "idempotency_key", "request_id", "traceparent")
     PIPELINE_FIELD_NUMBER: _ClassVar[int]
     IDEMPOTENCY_KEY_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
     pipeline: _pipeline_pb2.Pipeline
     idempotency_key: str
     request_id: str
-    def __init__(self, pipeline: _Optional[_Union[_pipeline_pb2.Pipeline, _Mapping]] = ..., idempotency_key: _Optional[str] = ..., request_id: _Optional[str] = ...) -> None: ...
+    traceparent: str
+    def __init__(self, pipeline: _Optional[_Union[_pipeline_pb2.Pipeline, _Mapping]] = ..., idempotency_key: _Optional[str] = ..., request_id: _Optional[str] = ..., traceparent: _Optional[str] = ...) -> None: ...
 
 class StartRunResponse(_message.Message):
     __slots__ = ("run_id", "existed")

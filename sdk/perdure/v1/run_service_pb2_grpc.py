@@ -155,6 +155,7 @@ class RunServiceServicer:
 
         INVALID_ARGUMENT: the pipeline is refused whole; the message names the stage and the field.
         ALREADY_EXISTS: the idempotency key belongs to a run that was started with another pipeline.
+        RESOURCE_EXHAUSTED: the server is overloaded. Repeat the call after a pause.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -306,7 +307,7 @@ class RunServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ListWorkers(self, request, context):
-        """The workers that are asking this server for work.
+        """The workers that are asking any server for work.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import typer
 
 from perdure import PerdureError
-from perdure_server.cli import control, histories, runs, schedules, serve, work
+from perdure_server.cli import control, databases, histories, keys, policies, runs, schedules, serve, work
 from perdure_server.cli.output import plain
 
 cli = typer.Typer(
@@ -36,6 +36,9 @@ for panel, commands in _PANELS.items():
     for command in commands:
         cli.command(rich_help_panel=panel)(command)
 cli.add_typer(schedules.commands, name="schedule", rich_help_panel="Start and answer")
+cli.add_typer(policies.commands, name="policy", rich_help_panel="Administer")
+cli.add_typer(keys.commands, name="key", rich_help_panel="Administer")
+cli.add_typer(databases.commands, name="db", rich_help_panel="Administer")
 
 
 def main() -> None:

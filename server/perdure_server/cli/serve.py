@@ -3,41 +3,78 @@
 import asyncio
 import gc
 import signal
+from pathlib import Path
 from typing import Annotated
 
 import typer
 import uvloop
 
-from perdure_server.cli.options import DEFAULT_ADDRESS
+from perdure_server.cli.options import DEFAULT_ADDRESS, DEFAULT_DB, Db, JsonLogs, parse_duration
 from perdure_server.cli.output import log_to_stderr
+
+_DEFAULT_HTTP = "127.0.0.1:7421"
 
 
 def server(
-    db: Annotated[
-        str, typer.Option(envvar="PERDURE_DB", metavar="URL", help="sqlite:///FILE or postgresql://...")
-    ] = "sqlite:///perdure.db",
+    db: Db = DEFAULT_DB,
     listen: Annotated[
-        str, typer.Option(envvar="PERDURE_LISTEN", metavar="HOST:PORT", help="A loopback address for gRPC.")
+        str, typer.Option(envvar="PERDURE_LISTEN", metavar="HOST:PORT", help="The address for gRPC.")
     ] = DEFAULT_ADDRESS,
+    http: Annotated[
+        str | None,
+        typer.Option(
+            envvar="PERDURE_HTTP",
+            metavar="HOST:PORT",
+            help="The address for health and metrics, or 'off'.",
+            show_default=_DEFAULT_HTTP,
+        ),
+    ] = None,
     lease_seconds: Annotated[
         float, typer.Option(envvar="PERDURE_LEASE_SECONDS", help="How long a silent worker keeps a stage.")
     ] = 30,
+    retention: Annotated[
+        str | None,
+        typer.Option(
+            envvar="PERDURE_RETENTION",
+            metavar="TIME",
+            help="Delete runs this long after they end, as in 30d.",
+        ),
+    ] = None,
+    tls_cert: Annotated[
+        Path | None, typer.Option(envvar="PERDURE_TLS_CERT", help="A PEM certificate chain.")
+    ] = None,
+    tls_key: Annotated[Path | None, typer.Option(envvar="PERDURE_TLS_KEY", help="Its private key.")] = None,
+    behind_tls_proxy: Annotated[
+        bool,
+        typer.Option("--behind-tls-proxy", envvar="PERDURE_BEHIND_TLS_PROXY", help="A proxy provides TLS."),
+    ] = False,
+    json_logs: JsonLogs = False,
 ) -> None:
     """Store and schedule runs, until SIGTERM or Ctrl-C."""
-    log_to_stderr()
-    uvloop.run(_serve(db, listen, lease_seconds))
+    log_to_stderr(as_json=json_logs)
 
+    async def serve() -> None:
+        stop = asyncio.Event()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
 
-async def _serve(db: str, listen: str, lease_seconds: float) -> None:
-    stop = asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        # Imported here, so that the other commands start without the database libraries.
+        from perdure_server.rpc.listening import Protection
+        from perdure_server.server import Settings, serving
 
-    # Imported here, so that the other commands start without the database libraries.
-    from perdure_server.server import serving
+        settings = Settings(
+            db,
+            listen,
+            lease_seconds,
+            http=None if http == "off" else http or _DEFAULT_HTTP,
+            needs_http=bool(http),
+            retention=parse_duration(retention, "--retention"),
+            protection=Protection(tls_cert, tls_key, behind_tls_proxy),
+        )
+        async with serving(settings):
+            # What is loaded by now lives for ever, so the collector need not keep going through it.
+            gc.freeze()
+            gc.set_threshold(20_000)
+            await stop.wait()
 
-    async with serving(db, listen, lease_seconds):
-        # What is loaded by now lives for ever, so the collector need not keep going through it.
-        gc.freeze()
-        gc.set_threshold(20_000)
-        await stop.wait()
+    uvloop.run(serve())

@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 from perdure import App, InvalidRequest, PerdureError, Worker
-from perdure_server.cli.options import DEFAULT_ADDRESS, Address
+from perdure_server.cli.options import DEFAULT_ADDRESS, Address, JsonLogs
 from perdure_server.cli.output import log_to_stderr
 
 Target = Annotated[str, typer.Argument(metavar="MODULE:APP", help="The App, found from the current folder.")]
@@ -37,10 +37,11 @@ def worker(
             envvar="PERDURE_CACHED_WORKFLOWS", help="How many workflows stay in memory between turns."
         ),
     ] = 2_000,
+    json_logs: JsonLogs = False,
 ) -> None:
     """Run an app's handlers. SIGTERM or Ctrl-C drains; a second one cuts the drain short."""
     app = load_app(target)
-    log_to_stderr()
+    log_to_stderr(as_json=json_logs)
     serving = Worker(
         app,
         address,

@@ -92,7 +92,7 @@ def sources(run: Run, stage: Stage) -> list[int]:
     found: dict[int, Stage] = {}
     for source in direct:
         # The only unsettled source is an ancestor, whose appends are this stage's own company.
-        if not source.settled:
+        if not source.settled or not source.children:
             found[source.position] = source
         elif source.position not in found:
             found.update((member.position, member) for member in run.own_subtree(source))

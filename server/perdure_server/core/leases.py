@@ -37,7 +37,11 @@ def grant(run: Run, stage: Stage, worker_id: str, offer: Offer, moment: Moment) 
     options = {**offer.defaults, **specs.read(stage.spec).options}
     retry, poll, timeout = options.get("retry"), options.get("poll"), options.get("timeout_seconds")
 
-    if offer.workflow or stage.workflow is not None:
+    is_workflow = offer.workflow or stage.workflow is not None
+    if moment.policies:
+        timeout = moment.policies.timeout(run, stage, is_workflow, timeout)
+
+    if is_workflow:
         if stage.workflow is None:
             history.begin(run, stage, moment)
         history.bring_up_to_date(run, stage, moment)
@@ -159,7 +163,7 @@ def fail(
     run: Run, stage: Stage, failure: Failure, moment: Moment, outcome: AttemptOutcome = AttemptOutcome.FAILED
 ) -> None:
     """End the leased attempt with a failure. Schedule a retry, or else fail the stage."""
-    retry = retry_for(stage, failure)
+    retry = retry_for(run, stage, failure, moment)
     error = failures.stored(failure)
     stages.record_attempt(run, stage, outcome, moment, error)
     stage.lease = None
@@ -177,13 +181,13 @@ def fail(
     )
 
 
-def retry_for(stage: Stage, failure: Failure) -> pipeline_pb2.Retry | None:
-    """The policy under which the leased stage would run again after this failure, if any."""
+def retry_for(run: Run, stage: Stage, failure: Failure, moment: Moment) -> pipeline_pb2.Retry | None:
+    """The rule under which the leased stage would run again after this failure, if any."""
     assert stage.lease is not None
     if stage.workflow is not None and stage.workflow.cancel_entry is not None:
         return None
 
-    retry = stage.lease.retry
+    retry = moment.policies.retry(run, stage) or stage.lease.retry
     if retry is None or not failures.allows(retry, failures.describe(failure), stage.retries_in_a_row):
         return None
     return retry

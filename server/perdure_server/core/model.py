@@ -15,6 +15,8 @@ from perdure.v1.worker_service_pb2 import HandlerOffer
 # In place of an entry's number: the matter is settled, or under way, but the history holds no entry for it.
 NO_ENTRY = 0
 
+LineKey = tuple[str, int, str]
+
 
 @dataclass(slots=True)
 class Lease:
@@ -132,6 +134,9 @@ class Stage:
     follows_failure: bool = False
     # Set while it is in the workers' queue: it is READY, its run is not paused, and it is first in its line.
     queued_at: float | None = None
+    # Since when it has been READY, in a run that is not paused, and the gate at which a policy holds it.
+    ready_at: float | None = None
+    gate: str = ""
     # Its one timer. The status says what happens then.
     due_at: float | None = None
     # When its sleep ends, or its wait or poll times out, whatever its status then.
@@ -154,6 +159,8 @@ class Stage:
     signal_number: int | None = None
     approval_message: bytes | None = None
     decision: bytes | None = None
+    # When it began to wait for a signal or a decision.
+    waiting_since: float | None = None
     loss_count: int = 0
     error: bytes | None = None
     output_size: int = 0
@@ -180,6 +187,10 @@ class Stage:
         """It does not wait for its parent to end."""
         return self.fingerprint is not None or self.step is not None
 
+    @property
+    def line_key(self) -> LineKey:
+        return (self.handler, self.priority, self.gate)
+
     def forget_derived(self) -> None:
         self.sources = self.entries = self.stopping_steps = None
 
@@ -198,7 +209,7 @@ class Signal:
 
 @dataclass(slots=True)
 class Line:
-    """The positions of a run's READY stages of one handler and priority. Some behind may have left since."""
+    """The positions of a run's READY stages of one handler, priority and gate. Some may have left since."""
 
     first: int
     behind: deque[int] = field(default_factory=deque)
@@ -227,6 +238,8 @@ class Run:
     starts_at: float
     schedule: str | None = None
     scheduled_for: float | None = None
+    # The W3C trace context of whoever started it.
+    traceparent: str = ""
 
     status: RunStatus = RunStatus.RUNNING
     # Goes up with every transaction that changes the run.
@@ -260,7 +273,7 @@ class Run:
     # By signal name, each as a heap: the unread signals, and the stages that may be waiting for one.
     unread: dict[str, list[Signal]] = field(default_factory=dict)
     signal_waits: dict[str, list[int]] = field(default_factory=dict)
-    lines: dict[tuple[str, int], Line] = field(default_factory=dict)
+    lines: dict[LineKey, Line] = field(default_factory=dict)
 
     def index(self, stages: Sequence[Stage]) -> None:
         """Take in new stages, given in order of position."""
@@ -305,7 +318,7 @@ class Run:
         if stage.signal is not None and stage.status is StageStatus.WAITING_FOR_SIGNAL:
             heappush(self.signal_waits.setdefault(stage.signal, []), stage.position)
         elif stage.status is StageStatus.READY and stage.lease is None:
-            line = self.lines.setdefault((stage.handler, stage.priority), Line(stage.position))
+            line = self.lines.setdefault(stage.line_key, Line(stage.position))
             if stage.queued_at is None:
                 line.behind.append(stage.position)
             else:
@@ -358,5 +371,5 @@ class Run:
         while unvisited:
             stage = unvisited.pop()
             yield stage
-            if with_steps or stage.workflow is None:
+            if stage.children and (with_steps or stage.workflow is None):
                 unvisited.extend(self.at(reversed(stage.children)))

@@ -4,8 +4,9 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from random import Random
 
-from perdure._enums import AttemptOutcome
+from perdure._enums import AttemptOutcome, StageStatus
 from perdure_server.core.model import Run, Signal, Stage
+from perdure_server.core.policies import Policies
 
 
 class Payload(IntEnum):
@@ -74,6 +75,12 @@ class Changes:
     dropped_attempts: list[AttemptKey] = field(default_factory=list)
     deleted_runs: dict[str, Run] = field(default_factory=dict)
 
+    # Not written, but told to gates and metrics: the attempts with their stages, the waits that have
+    # ended with their application and length, and by how much each timer was late.
+    ended: list[tuple[Run, Stage, EndedAttempt]] = field(default_factory=list)
+    waits: list[tuple[str, StageStatus, float]] = field(default_factory=list)
+    lateness: list[float] = field(default_factory=list)
+
 
 class Ids:
     """Makes ids that sort in the order of their making, which keeps index writes together."""
@@ -81,6 +88,11 @@ class Ids:
     def __init__(self, random: Random) -> None:
         self._random = random
         self._last_micros = 0
+
+    @staticmethod
+    def first_at(time: float) -> str:
+        """It sorts before every id that was made from then on."""
+        return f"{int(time * 1e6):014x}"
 
     def make(self, now: float) -> str:
         self._last_micros = max(self._last_micros + 1, int(now * 1e6))
@@ -95,6 +107,7 @@ class Moment:
     lease_seconds: float
     # When this server started, or last regained its database.
     awake_since: float
+    policies: Policies = field(default_factory=Policies)
     changes: Changes = field(default_factory=Changes)
 
     def touch(self, run: Run, stage: Stage | None = None) -> None:

@@ -231,7 +231,7 @@ def _clear(run: Run, stage: Stage, moment: Moment) -> None:
     stages.supersede(run, stage, AttemptOutcome.RESET, moment)
     waits.give_back_signal(run, stage, moment)
 
-    stage.deadline = stage.ended_at = stage.poll_started_at = None
+    stage.deadline = stage.ended_at = stage.poll_started_at = stage.waiting_since = None
     stage.error = stage.approval_message = stage.decision = stage.workflow = None
     stage.retry_count = stage.retries_in_a_row = stage.loss_count = stage.poll_count = 0
     stage.output_size = stage.progress_size = 0

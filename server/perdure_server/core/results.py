@@ -127,7 +127,7 @@ def _succeed(run: Run, stage: Stage, success: Success, patch: ContextPatch | Non
 
 
 def _fail(run: Run, stage: Stage, failure: Failure, patch: ContextPatch | None, moment: Moment) -> None:
-    if leases.retry_for(stage, failure) is None:
+    if leases.retry_for(run, stage, failure, moment) is None:
         try:
             context.check(run, patch)
         except InvalidRequest as error:

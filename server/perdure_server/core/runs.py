@@ -1,5 +1,7 @@
 """The life of a run: its start, and its timers."""
 
+import re
+
 from perdure import _limits as limits
 from perdure._enums import StageStatus
 from perdure._errors import InvalidRequest
@@ -10,8 +12,12 @@ from perdure_server.core.fingerprints import fingerprint
 from perdure_server.core.model import Run, Stage
 from perdure_server.core.moment import Moment
 
+_TRACEPARENT = re.compile("[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
 
-def start(app: str, pipeline: pipeline_pb2.Pipeline, idempotency_key: str, moment: Moment) -> Run:
+
+def start(
+    app: str, pipeline: pipeline_pb2.Pipeline, idempotency_key: str, moment: Moment, traceparent: str = ""
+) -> Run:
     limits.check_name(pipeline.name, "the pipeline's name")
     limits.check_labels(pipeline.labels)
     limits.check_seconds(pipeline.delay_seconds, "delay", zero_allowed=True)
@@ -28,6 +34,7 @@ def start(app: str, pipeline: pipeline_pb2.Pipeline, idempotency_key: str, momen
         fingerprint=fingerprint(pipeline) if idempotency_key else None,
         result_position=0,
         created_at=moment.now,
+        traceparent=traceparent if _TRACEPARENT.fullmatch(traceparent) else "",
         starts_at=moment.now + pipeline.delay_seconds,
     )
     planned = definitions.plan(run, pipeline.stages)
@@ -47,6 +54,7 @@ def wake(run: Run, stage: Stage, moment: Moment) -> None:
     if stage.due_at is None or stage.due_at > moment.now:
         return
 
+    moment.changes.lateness.append(moment.now - stage.due_at)
     if stage.status.is_terminal:
         stages.note_stopped(run, stage, moment)
         graph.advance(run, [stage], moment)

@@ -8,7 +8,8 @@ from perdure._errors import InvalidRequest
 from perdure.v1 import pipeline_pb2
 from perdure.v1.worker_service_pb2 import HandlerOffer
 
-_LARGEST_KEPT = limits.KIB
+_SMALL_BYTES = limits.KIB
+_NO_LABELS: dict[str, str] = {}
 _ATTEMPT_OPTIONS = ("retry", "poll", "timeout_seconds", "progress_timeout_seconds")
 _FOR_HANDLERS = {
     "handler": "handler",
@@ -28,6 +29,7 @@ class Spec:
         message = self.message()
         self.name, self.handler, self.is_event = message.name, message.handler, message.event
         self.run_if_failed, self.continue_on_failure = message.run_if_failed, message.continue_on_failure
+        self.labels = dict(message.labels) if message.labels else _NO_LABELS
         self.options = attempt_options(message)
         self.priority = message.priority if message.HasField("priority") else None
         self.signal = (
@@ -62,11 +64,11 @@ class Spec:
             limits.check_json(input_json, "input")
 
 
-_kept = lru_cache(maxsize=2_000)(Spec)
+_small, _large = lru_cache(maxsize=2_000)(Spec), lru_cache(maxsize=1)(Spec)
 
 
 def read(data: bytes) -> Spec:
-    return _kept(data) if len(data) <= _LARGEST_KEPT else Spec(data)
+    return _small(data) if len(data) <= _SMALL_BYTES else _large(data)
 
 
 def split(message: pipeline_pb2.Stage) -> tuple[Spec, str]:
@@ -96,8 +98,8 @@ def _check(message: pipeline_pb2.Stage, spec: Spec) -> None:
     if spec.options:
         limits.check_attempt_options(message)
 
-    if message.labels:
-        limits.check_labels(message.labels)
+    if spec.labels:
+        limits.check_labels(spec.labels)
     if spec.depends_on and not all(value.HasField("string_value") for value in message.depends_on.values):
         raise InvalidRequest("depends_on must hold stage names, as strings")
 

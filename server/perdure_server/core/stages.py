@@ -17,8 +17,10 @@ def move(run: Run, stage: Stage, status: StageStatus, moment: Moment, due_at: fl
         lines.leave(run, stage, moment)
     stage.status = status
     stage.due_at = due_at
+    stage.ready_at, stage.gate = None, ""
     if status is StageStatus.READY and not run.paused:
-        lines.join(run, stage, moment)
+        stage.ready_at = moment.now
+        lines.join(run, stage, moment.now)
     moment.touch(run, stage)
 
 
@@ -35,6 +37,10 @@ def end(run: Run, stage: Stage, status: StageStatus, moment: Moment) -> None:
     # A workflow must not compensate while the step that it cancelled is still at work.
     is_at_work = stage.status is StageStatus.RUNNING and stage.in_workflow and stage.workflow is None
     stopping = stage.lease if is_at_work and status is StageStatus.CANCELLED else None
+
+    if stage.waiting_since is not None:
+        moment.changes.waits.append((run.app, stage.status, moment.now - stage.waiting_since))
+        stage.waiting_since = None
 
     skipped = status is StageStatus.SKIPPED
     supersede(run, stage, AttemptOutcome.SKIPPED if skipped else AttemptOutcome.CANCELLED, moment)
@@ -76,6 +82,6 @@ def record_attempt(
     assert lease is not None
 
     key = (run.id, stage.position, stage.attempt_count)
-    moment.changes.attempts[key] = EndedAttempt(
-        *key, lease.worker_id, lease.started_at, moment.now, outcome, error
-    )
+    attempt = EndedAttempt(*key, lease.worker_id, lease.started_at, moment.now, outcome, error)
+    moment.changes.attempts[key] = attempt
+    moment.changes.ended.append((run, stage, attempt))

@@ -150,7 +150,7 @@ def _kind_and_target(new: wire.NewStep) -> tuple[int, str]:
 
 def _start_run(run: Run, child: Stage, pipeline: pipeline_pb2.Pipeline, moment: Moment) -> None:
     try:
-        started = runs.start(run.app, pipeline, "", moment)
+        started = runs.start(run.app, pipeline, "", moment, run.traceparent)
     except InvalidRequest as error:
         child.error = failures.stored(failures.from_refusal(error))
         stages.end(run, child, StageStatus.FAILED, moment)

@@ -51,6 +51,12 @@ def execution_id(run_id: str, position: int, attempt: int) -> str:
     return f"{run_id}.{position}.{attempt}"
 
 
+def place_of(execution_id: str) -> tuple[str, int]:
+    """The run's id and the stage's position."""
+    run_id, position, _ = execution_id.split(".")
+    return run_id, int(position)
+
+
 def idempotency_key(run: Run, stage: Stage) -> str:
     """By name, so that it holds for a stage that a rerun removed and its appender then added again."""
     return f"{run.id}-{hashlib.sha256(stage.name.encode()).hexdigest()[:20]}-{stage.era}-{stage.completions}"

@@ -30,13 +30,14 @@ def begin(run: Run, stage: Stage, moment: Moment) -> None:
         take_signal(run, stage, moment)
     else:
         stage.deadline = _deadline(definition.wait_for_signal, moment)
+        stage.waiting_since = moment.now
         stages.move(run, stage, StageStatus.WAITING_FOR_SIGNAL, moment)
         run.note_wait(stage)
 
 
 def await_approval(run: Run, stage: Stage, approval: pipeline_pb2.Approval, moment: Moment) -> None:
     stage.approval_message = limits.cut(approval.message, limits.COMMENT_BYTES).encode()
-    stage.deadline = _deadline(approval, moment)
+    stage.deadline, stage.waiting_since = _deadline(approval, moment), moment.now
     stages.move(run, stage, StageStatus.WAITING_FOR_APPROVAL, moment)
 
 

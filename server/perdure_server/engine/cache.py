@@ -39,6 +39,10 @@ class RunCache:
             entry = self._spared.pop(run_id, None)
         return entry.run if entry else None
 
+    def peek(self, run_id: str) -> Run | None:
+        entry = self._recent.get(run_id) or self._spared.get(run_id)
+        return entry.run if entry else None
+
     def put_back(self, runs: Iterable[Run], now: float) -> None:
         for run in runs:
             if not run.status.is_terminal:

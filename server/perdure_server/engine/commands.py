@@ -30,6 +30,8 @@ class Command(Generic[Answer]):
     schedule_key: tuple[str, str] | None = None
     # If it has no answer yet, it waits, and is asked again in each step that touches one of these.
     topics: Collection[Hashable] = ()
+    # The run to peek at before `answer`, if it needs no lock.
+    watched_run = ""
     # Its request for tasks, which the dispatcher answers in `Step.tasks`.
     poll: Poll | None = None
     # It brings new work, so it goes after the rest, and is refused when too many such are waiting.
@@ -41,6 +43,10 @@ class Command(Generic[Answer]):
     def run_ids(self) -> Iterable[str]:
         """The runs to load before `decide`."""
         return ()
+
+    def can_do_without(self, locked: set[str]) -> bool:
+        """If not, it is put off until another server has let go of these runs."""
+        return locked.isdisjoint(self.run_ids())
 
     def decide(self, step: Step) -> None:
         """Change the runs, or refuse with a `PerdureError` before changing anything."""

@@ -1,22 +1,28 @@
 """Group commit: one synchronous step decides all that has arrived, writes it, and only then answers."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import inf
 from random import Random
 from typing import Any
 
+from sqlalchemy import Connection
+
 from perdure._errors import PerdureError, Unavailable
 from perdure_server.core.moment import Ids, Moment
+from perdure_server.core.policies import Policies
+from perdure_server.engine import news
+from perdure_server.engine.agenda import Agenda
 from perdure_server.engine.cache import RunCache
 from perdure_server.engine.commands import Command, Withdraw
-from perdure_server.engine.dispatch import Dispatcher
+from perdure_server.engine.deferrals import Deferrals
+from perdure_server.engine.news import Doubts, Hear
 from perdure_server.engine.parking import Parking
-from perdure_server.engine.scheduler import Scheduler
 from perdure_server.engine.step import Step
-from perdure_server.engine.timers import Timers
 from perdure_server.engine.worker_commands import Lease
-from perdure_server.store.database import Database
+from perdure_server.store import policies
+from perdure_server.store.database import STALE_SECONDS, Database
+from perdure_server.store.errors import Contended
 
 log = logging.getLogger("perdure.server")
 
@@ -24,9 +30,9 @@ log = logging.getLogger("perdure.server")
 Answers = dict[Command[Any], Any]
 
 _OUTAGE_PAUSE = 0.5
-_LOCKED_PAUSE = 0.05
-# How often a shared database is looked over for what another server left.
-_SWEEP_SECONDS = 5
+_LOCKED_PAUSE = 0.02
+# How often a shared database is looked over for what another server left. No news comes through a pooler.
+_SWEEP_SECONDS, _POOLED_SWEEP_SECONDS = 5, 0.25
 _QUARANTINE_SECONDS = (1, 10)
 
 
@@ -37,30 +43,31 @@ class Engine:
         self.lease_seconds = lease_seconds
         # How long to leave work that another server has locked.
         self.locked_pause = _LOCKED_PAUSE
+        # Each is shown every step that is committed.
+        self.observers: list[Callable[[Step], None]] = []
         self._database = database
         self._random = random
         self._ids = Ids(random)
 
         self._cache = RunCache()
         self._parking = Parking()
-        self._dispatcher = Dispatcher()
-        self._timers = Timers()
-        self._scheduler = Scheduler()
+        self._agenda = Agenda()
+        self._deferrals = Deferrals()
+        self._doubts = Doubts()
+
+        self._policies = Policies()
+        self._policy_rows: list[tuple[str, str, bytes]] = []
+        self._policies_read_at: float | None = None
 
         # None until the first commit after a start or an outage.
         self._awake_since: float | None = None
-        self._in_outage = False
-        self._paused_until = -inf
-        self._sweep_at = -inf
+        self.in_outage = False
+        self._paused_until = self._sweep_at = self._last_now = -inf
         self._quarantined_until: dict[str, float] = {}
 
     @property
     def wake_at(self) -> float:
-        due = (
-            -inf
-            if self._dispatcher.has_work
-            else min(self._timers.next_due, self._scheduler.next_due, self._sweep_at)
-        )
+        due = -inf if self._doubts else min(self._agenda.next_due, self._sweep_at, self._deferrals.next_due)
         return max(due, self._paused_until)
 
     @property
@@ -73,76 +80,122 @@ class Engine:
         self._awake_since = None
 
     def step(self, commands: Sequence[Command[Any]], now: float) -> Answers:
-        to_decide = [command for command in commands if not isinstance(command, (Withdraw, Lease))]
-        # A request for tasks needs no transaction unless there may be work for it.
-        for lease in (command for command in commands if isinstance(command, Lease)):
-            self._parking.add(lease)
-            self._dispatcher.add(lease.poll)
-            self._paused_until = self._paused_until if self._in_outage else -inf
+        if now < self._last_now:
+            # The clock went back, which must not stretch a pause.
+            self._paused_until = self._sweep_at = -inf
+            self._policies_read_at = None
+        self._last_now = now
 
+        to_decide = [command for command in commands if not self._take_in(command)]
         answers: Answers = {}
         if to_decide or now >= self.wake_at:
             self._sweep(now)
-            answers = self._commit_what_can_be(to_decide, now)
+            together, alone = self._deferrals.take_due(now)
+            answers = self._commit_what_can_be(together + to_decide, alone, now)
 
-        for command in commands:
-            if isinstance(command, Withdraw) and self._unpark(command.command):
-                answers[command.command] = command.command.give_up()
+        for withdrawn in (command.command for command in commands if isinstance(command, Withdraw)):
+            if self._unpark(withdrawn):
+                answers[withdrawn] = withdrawn.give_up()
+            elif self._deferrals.remove(withdrawn):
+                answers[withdrawn] = Unavailable("the server is waiting for another, which holds a lock")
         return answers
 
-    def _commit_what_can_be(self, commands: list[Command[Any]], now: float) -> Answers:
+    def _take_in(self, command: Command[Any]) -> bool:
+        """Deal with a command that needs no transaction of its own. Return whether it was one."""
+        if isinstance(command, Lease):
+            self._parking.add(command)
+            self._agenda.dispatcher.add(command.poll)
+        elif isinstance(command, Hear):
+            heard = news.read(command.items, self._parking, self._doubts)
+            self._agenda.hear(heard)
+            self._sweep_at = -inf if heard.calls_for_a_sweep else self._sweep_at
+        else:
+            return isinstance(command, Withdraw)
+
+        self._paused_until = self._paused_until if self.in_outage else -inf
+        return True
+
+    def _commit_what_can_be(
+        self, together: list[Command[Any]], alone: list[Command[Any]], now: float
+    ) -> Answers:
+        answers: Answers = {}
         try:
-            return self._commit(commands, now, background=True)
+            try:
+                answers = self._commit(together, now, background=True, patient=True)
+            except Contended:
+                answers = self._commit(together, now, background=True, patient=False)
         except Exception:
             log.debug("a batch failed, so its commands are tried one by one", exc_info=True)
+            alone = alone + together
 
-        answers: Answers = {}
-        for command in commands:
+        for command in alone:
             try:
-                answers |= self._commit([command], now, background=False)
+                answers |= self._commit([command], now, background=False, patient=False)
+            except Contended:
+                self._deferrals.defer(command, now, solitary=True)
             except Exception:
                 log.exception("a %s command failed", type(command).__name__)
                 answers[command] = PerdureError("the server failed at this request; its log says why")
         return answers
 
-    def _commit(self, commands: list[Command[Any]], now: float, *, background: bool) -> Answers:
+    def _commit(
+        self, commands: list[Command[Any]], now: float, *, background: bool, patient: bool
+    ) -> Answers:
         """One transaction. With `background`, it also fires timers and grants leases."""
         awake_since = now if self._awake_since is None else self._awake_since
-        moment = Moment(now, self._random, self._ids, self.lease_seconds, awake_since)
         step = None
 
         try:
-            with self._database.writing() as connection:
+            with self._database.writing(patient=patient) as connection:
+                in_force = self._policies_in_force(connection, now)
+                moment = Moment(now, self._random, self._ids, self.lease_seconds, awake_since, in_force)
                 step = Step(connection, self._cache, moment, shared=self._database.shared)
-                answers = self._decide(step, commands, background)
+                deferred = self._lock(step, commands, patient)
+                answers = self._decide(step, [each for each in commands if each not in deferred], background)
         except Unavailable as error:
             self._roll_back(commands)
             self._note_outage(error, now)
             return dict.fromkeys(commands, error)
-        except Exception:
+        except Exception as error:
             self._roll_back(commands)
-            if not commands:
+            self._paused_until = now + _LOCKED_PAUSE
+            if not commands and not isinstance(error, Contended):
                 self._quarantine(step.wanted if step else set(), now)
             raise
 
-        if self._in_outage:
+        if self.in_outage:
             log.info("the database is back")
-        self._awake_since, self._in_outage = awake_since, False
+        self._awake_since, self.in_outage = awake_since, False
         # With nothing changed, work that still seems due is locked by another server.
-        self._paused_until = (
-            -inf if moment.changes.runs or step.schedules or commands else now + self.locked_pause
-        )
+        has_changed = moment.changes.runs or step.schedules or len(deferred) < len(commands)
+        self._paused_until = -inf if has_changed else now + self.locked_pause
 
-        self._cache.put_back(step.runs.values(), now)
-        for command in answers:
-            self._unpark(command)
+        self._note_commit(step, answers, deferred, background)
         return answers
 
-    def _decide(self, step: Step, commands: list[Command[Any]], background: bool) -> Answers:
-        # Every server locks in this order: schedules, then runs.
+    def _policies_in_force(self, connection: Connection, now: float) -> Policies:
+        read_at = self._policies_read_at
+        if read_at is None or (self._database.shared and now - read_at > STALE_SECONDS):
+            self._policies_read_at = now
+            if (rows := policies.load(connection)) != self._policy_rows:
+                self._policies, self._policy_rows = Policies(rows), rows
+        return self._policies
+
+    def _lock(self, step: Step, commands: list[Command[Any]], patient: bool) -> Sequence[Command[Any]]:
+        """Return the commands that must be put off. Every server locks in this order: schedules, runs, gates."""
         step.load_schedules({command.schedule_key for command in commands if command.schedule_key})
-        step.load(run_id for command in commands for run_id in command.run_ids())
+
+        run_ids = {run_id for command in commands for run_id in command.run_ids()}
+        stuck = set(filter(self._deferrals.is_stuck, run_ids)) if patient else run_ids
+        step.load(run_ids - stuck)
+        if stuck:
+            step.load_if_free(stuck)
+        return [each for each in commands if not each.can_do_without(step.locked)] if step.locked else ()
+
+    def _decide(self, step: Step, commands: list[Command[Any]], background: bool) -> Answers:
         step.load_receipts({(command.app, command.request_id) for command in commands if command.request_id})
+        doubted = self._look_into_doubts(step) if background and self._doubts else []
+        step.peek(each.watched_run for each in (*commands, *doubted) if each.watched_run)
 
         answers: Answers = {}
         for command in commands:
@@ -154,18 +207,11 @@ class Engine:
                 self._parking.add(command)
 
         if background:
-            excluded = list(self._quarantined_until)
-            self._timers.fire(step, excluded)
-            self._scheduler.tick(step)
             passing = [each.poll for each in commands if each.poll and each not in answers]
-            self._dispatcher.dispatch(step, passing, excluded)
+            self._agenda.work(step, passing, list(self._quarantined_until))
+        self._agenda.write(step, has_worked=background)
 
-        step.write()
-        self._timers.note_set(step)
-        self._scheduler.note_changes(step, ticked=background)
-        self._dispatcher.note_ready(step)
-
-        for command in dict.fromkeys([*self._parking.woken_by(step), *commands]):
+        for command in dict.fromkeys([*self._parking.woken_by(step), *commands, *doubted]):
             try:
                 if command not in answers and (answer := command.answer(step)) is not None:
                     answers[command] = answer
@@ -173,28 +219,53 @@ class Engine:
                 answers[command] = refusal
         return answers
 
+    def _look_into_doubts(self, step: Step) -> list[Command[Any]]:
+        ended = [
+            key for key, attempt in step.attempts(self._doubts.attempts).items() if not attempt.result_digest
+        ]
+        step.load_if_free({run_id for run_id, _, _ in ended})
+        step.ended_elsewhere = set(ended)
+        return [command for command in self._doubts.waiters if command in self._parking]
+
+    def _note_commit(
+        self, step: Step, answers: Answers, deferred: Sequence[Command[Any]], background: bool
+    ) -> None:
+        now = step.moment.now
+        self._cache.put_back(step.runs.values(), now)
+        self._agenda.note_commit(step)
+        if step.has_changed_policies:
+            self._policies_read_at = None
+        if background and self._doubts:
+            self._doubts = Doubts(attempts={key for key in step.ended_elsewhere if key[0] in step.locked})
+
+        self._deferrals.note_locks(step.locked, set(step.runs), now)
+        for command in deferred:
+            self._deferrals.defer(command, now)
+        for command in answers:
+            self._unpark(command)
+        for observe in self.observers:
+            observe(step)
+
     def _unpark(self, command: Command[Any]) -> bool:
         was_parked = self._parking.remove(command)
         if was_parked and isinstance(command, Lease):
-            self._dispatcher.remove(command.poll)
+            self._agenda.dispatcher.remove(command.poll)
         return was_parked
 
     def _roll_back(self, commands: list[Command[Any]]) -> None:
         """The runs that the step took from the cache are gone already, with whatever it did to them."""
         for command in commands:
             self._unpark(command)
-        self._forget()
-
-    def _forget(self) -> None:
-        self._dispatcher.forget()
-        self._timers.forget()
-        self._scheduler.forget()
+        self._agenda.forget()
+        self._policies_read_at = None
 
     def _note_outage(self, error: Unavailable, now: float) -> None:
-        if not self._in_outage:
+        if not self.in_outage:
             log.warning("%s", error)
-        self._in_outage = True
+        self.in_outage = True
         self._paused_until = now + _OUTAGE_PAUSE
+        # The commit may have gone through all the same.
+        self._sweep_at = -inf
         self.was_away()
 
     def _quarantine(self, run_ids: set[str], now: float) -> None:
@@ -209,9 +280,13 @@ class Engine:
         if now < self._sweep_at:
             return
 
-        self._forget()
+        self._agenda.forget()
+        self._doubts = Doubts(set(self._parking.run_waiters()), set(self._parking.watched_attempts()))
         self._quarantined_until = {
             run: until for run, until in self._quarantined_until.items() if until > now
         }
-        regular = now + _SWEEP_SECONDS if self._database.shared else inf
-        self._sweep_at = min([regular, *self._quarantined_until.values()])
+
+        regular = _POOLED_SWEEP_SECONDS if self._database.is_pooled else _SWEEP_SECONDS
+        self._sweep_at = min(
+            [now + regular if self._database.shared else inf, *self._quarantined_until.values()]
+        )

@@ -1,8 +1,9 @@
 """The commands that are waiting for something, by what they wait for."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterator
 from typing import Any
 
+from perdure_server.core.moment import AttemptKey
 from perdure_server.engine.commands import Command
 from perdure_server.engine.step import Step
 
@@ -18,9 +19,10 @@ class Parking:
 
     @property
     def has_run_waiters(self) -> bool:
-        return any(
-            isinstance(topic, tuple) and topic[0] in (RUN_ENDED, RUN_CHANGED) for topic in self._by_topic
-        )
+        return any(command.watched_run for command in self._parked)
+
+    def __contains__(self, command: Command[Any]) -> bool:
+        return command in self._parked
 
     def add(self, command: Command[Any]) -> None:
         self._parked.add(command)
@@ -40,6 +42,15 @@ class Parking:
                 del self._by_topic[topic]
         return True
 
+    def waiting_for(self, topic: Hashable) -> Collection[Command[Any]]:
+        return self._by_topic.get(topic, ())
+
+    def run_waiters(self) -> list[Command[Any]]:
+        return [command for command in self._parked if command.watched_run]
+
+    def watched_attempts(self) -> list[AttemptKey]:
+        return [topic for topic in self._by_topic if isinstance(topic, tuple) and len(topic) == 3]
+
     def woken_by(self, step: Step) -> Iterator[Command[Any]]:
         changes = step.moment.changes
         for poll in step.tasks:
@@ -50,6 +61,8 @@ class Parking:
             if run.status.is_terminal:
                 yield from self._by_topic.get((RUN_ENDED, run.id), ())
 
+        for key in step.ended_elsewhere:
+            yield from self._by_topic.get(key, ())
         for key, attempt in changes.attempts.items():
             # A worker need not be told of an end that it reported itself.
             if attempt.result_digest is None:

@@ -24,6 +24,7 @@ class Menu:
 
         self.messages = handlers
         self.offers = {Queue(app, each.name): Offer.of(each) for each in handlers}
+        self.handlers = [queue.handler for queue in self.offers]
         self.caps = {Queue(app, each.name): each.max_tasks for each in handlers if each.HasField("max_tasks")}
         self.queues = [queue for queue in self.offers if self.caps.get(queue) != 0]
 

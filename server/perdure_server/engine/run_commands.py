@@ -1,6 +1,5 @@
 """Starting runs, waiting for them, and logging outside them."""
 
-from collections.abc import Iterable
 from math import inf
 from typing import NamedTuple
 
@@ -32,7 +31,7 @@ class Start(Mutation[run_service_pb2.StartRunResponse]):
                 )
             return self.reply_type(run_id=existing.id, existed=True)
 
-        run = runs.start(self.app, pipeline, key, step.moment)
+        run = runs.start(self.app, pipeline, key, step.moment, self.request.traceparent)
         step.add(run)
         return self.reply_type(run_id=run.id)
 
@@ -59,15 +58,12 @@ class AwaitRun(Command[Standing]):
     ) -> None:
         super().__init__(app)
         self.topics = [(RUN_ENDED if after_version is None else RUN_CHANGED, run_id)]
-        self._run_id = run_id
+        self.watched_run = run_id
         self._with_output = with_output
         self._after_version = inf if after_version is None else after_version
 
-    def run_ids(self) -> Iterable[str]:
-        return [self._run_id]
-
     def answer(self, step: Step) -> Standing | None:
-        run = step.get(self.app, self._run_id)
+        run = step.glimpse(self.app, self.watched_run)
         if run.status is RunStatus.COMPLETED and self._with_output:
             key = (run.id, run.result_position, Payload.OUTPUT.value)
             return Standing(run.status, run.version, step.payloads([key])[key])

@@ -12,8 +12,10 @@ from perdure_server.core.model import Run
 from perdure_server.core.moment import AttemptKey, EndedAttempt, Moment, PayloadKey
 from perdure_server.core.schedules import Schedule
 from perdure_server.engine.cache import RunCache
-from perdure_server.engine.polls import Poll
+from perdure_server.engine.polls import Poll, Queue
+from perdure_server.engine.taken_gates import TakenGates
 from perdure_server.store import reads, schedules, writes
+from perdure_server.store.errors import Contended
 from perdure_server.store.reads import Receipt
 from perdure_server.store.schedules import ScheduleKey
 
@@ -31,9 +33,16 @@ class Step:
         self.schedules: dict[ScheduleKey, Schedule] = {}
         # What the dispatcher has granted.
         self.tasks: dict[Poll, list[Task]] = {}
+        self.left_queued: set[Queue] = set()
+        self.gates = TakenGates(connection, shared=shared)
+        self.has_changed_policies = False
+        self.locked: set[str] = set()
+        # Attempts that workers here are watching, and that another server has ended.
+        self.ended_elsewhere: set[AttemptKey] = set()
 
         self._cache = cache
         self._shared = shared
+        self._peeked: dict[str, Run] = {}
         self._receipts: dict[tuple[str, str], Receipt] = {}
         self._new_receipts: list[Receipt] = []
         self._new_keys: dict[tuple[str, str], Run] = {}
@@ -45,9 +54,9 @@ class Step:
         self.runs |= self.moment.changes.runs
         wanted = {run_id for run_id in run_ids if run_id and run_id not in self.runs}
         self.wanted |= wanted
-        cached = {run_id: run for run_id in wanted if (run := self._cache.take(run_id))}
 
         if not self._shared:
+            cached = {run_id: run for run_id in wanted if (run := self._cache.take(run_id))}
             self.runs |= cached
             wanted -= cached.keys()
         if not wanted:
@@ -55,13 +64,32 @@ class Step:
 
         unfilled = []
         for stored in reads.runs(self.connection, wanted, "FOR UPDATE" + " SKIP LOCKED" * skip_locked):
-            run = cached.pop(stored.id, stored)
+            run = self._cache.take(stored.id) or stored
             self.runs[stored.id] = run = run if run.generation == stored.generation else stored
             if run.version != stored.version:
                 reads.catch_up(self.connection, run, stored)
             elif run is stored and not run.status.is_terminal:
                 unfilled.append(run)
         reads.fill(self.connection, unfilled)
+
+    def load_if_free(self, run_ids: Collection[str]) -> None:
+        """Put those that another server has locked in `locked`."""
+        self.load(run_ids, skip_locked=True)
+        if self._shared and (missing := [run_id for run_id in run_ids if run_id not in self.runs]):
+            self.locked.update(run.id for run in reads.runs(self.connection, missing))
+
+    def peek(self, run_ids: Iterable[str]) -> None:
+        """Read runs as they were last committed, without their stages or a lock, for `glimpse`."""
+        wanted = {run_id for run_id in run_ids if run_id not in self.runs}
+        if not self._shared:
+            self._peeked |= {run_id: run for run_id in wanted if (run := self._cache.peek(run_id))}
+        if wanted := wanted - self._peeked.keys():
+            self._peeked |= {run.id: run for run in reads.runs(self.connection, wanted)}
+
+    def glimpse(self, app: str, run_id: str) -> Run:
+        """A run that was loaded or peeked at. It must not be changed."""
+        run = None if run_id in self.runs else self._peeked.get(run_id)
+        return run if run is not None and run.app == app else self.get(app, run_id)
 
     def load_schedules(self, keys: Collection[ScheduleKey]) -> None:
         for schedule in schedules.load(self.connection, list(keys), "FOR UPDATE") if keys else ():
@@ -89,7 +117,11 @@ class Step:
             self._new_keys[run.app, run.idempotency_key] = run
 
     def run_with_key(self, app: str, key: str) -> Run | None:
-        return self._new_keys.get((app, key)) or reads.run_with_key(self.connection, app, key)
+        """If this very step deletes that run, its key is free only once that is committed."""
+        run = self._new_keys.get((app, key)) or reads.run_with_key(self.connection, app, key)
+        if run is not None and run.id in self.moment.changes.deleted_runs:
+            raise Contended
+        return run
 
     def has_signal(self, run: Run, name: str, signal_id: str) -> bool:
         key = (run.id, name, signal_id)
@@ -121,7 +153,8 @@ class Step:
     def write(self) -> None:
         self._make_copies()
         self.runs |= self.moment.changes.runs
-        writes.write(self.connection, self.moment.changes, self._new_receipts)
+        gate_writes = self.gates.writes() if self.gates.taken else []
+        writes.write(self.connection, self.moment.changes, self._new_receipts, gate_writes)
 
     def _fresh_or_stored(
         self,

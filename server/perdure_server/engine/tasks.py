@@ -17,6 +17,8 @@ _INPUT, _OUTPUT, _PROGRESS = Payload.INPUT.value, Payload.OUTPUT.value, Payload.
 # Room for a task's ids and names, and for the framing of one output.
 _TASK_OVERHEAD = 2_400
 _OUTPUT_OVERHEAD = 16
+# Few enough that a wide reduce holds up the commit loop only briefly at a time.
+_OUTPUTS_PER_PAGE = 5_000
 
 
 @dataclass(slots=True)
@@ -44,7 +46,7 @@ def page_of_outputs(run: Run, stage: Stage, offset: int, room: int) -> OutputsPa
     for index in range(offset, len(stage.sources)):
         source = run.stages[stage.sources[index]]
         size = source.output_size + size_of(source.name) + _OUTPUT_OVERHEAD
-        if page.size + size > room:
+        if page.size + size > room or len(page.sources) == _OUTPUTS_PER_PAGE:
             page.next_token = str(index)
             break
         page.sources.append(source)
@@ -144,6 +146,8 @@ class _Grant:
             execution_id=tokens.execution_id(*self.token.key),
             idempotency_key=tokens.idempotency_key(run, stage),
         )
+        if run.traceparent:
+            task.traceparent = run.traceparent
         if lease.timeout is not None:
             task.timeout_seconds = lease.timeout
         if lease.progress_timeout is not None:

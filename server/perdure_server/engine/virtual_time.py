@@ -7,7 +7,7 @@ from queue import SimpleQueue
 
 from perdure_server.engine.engine import Engine
 from perdure_server.engine.writer import Writer
-from perdure_server.store import reads, schedules
+from perdure_server.store import policies, reads, schedules
 from perdure_server.store.database import Database
 
 
@@ -15,13 +15,12 @@ class VirtualTimeWriter(Writer):
     """Time passes during `advance`, and while a caller waits for a run. It never passes during an attempt."""
 
     def __init__(self, engine: Engine, database: Database, start: float, served: Collection[str]) -> None:
-        self._database = database
         self._served = list(served)
         self._now = start
         self._requests: SimpleQueue[tuple[float, Future[None]]] = SimpleQueue()
         self._goal: tuple[float, Future[None]] | None = None
         engine.locked_pause = 0
-        super().__init__(engine)
+        super().__init__(engine, database)
 
     def now(self) -> float:
         return self._now
@@ -52,7 +51,11 @@ class VirtualTimeWriter(Writer):
         with self._database.reading() as connection:
             if reads.has_work_for(connection, self._served):
                 return False
-            timers = [*reads.timers(connection, 1, []), *schedules.earliest(connection, 1)]
+            timers = [
+                *reads.timers(connection, 1, []),
+                *schedules.earliest(connection, 1),
+                *policies.earliest_gates(connection, 1),
+            ]
 
         due = min((timer[0] for timer in timers), default=inf)
 

@@ -35,7 +35,7 @@ class Lease(Command[wire.LeaseResponse]):
         return wire.LeaseResponse()
 
     def undo(self, answer: wire.LeaseResponse) -> "Report | None":
-        return _hand_back(self.app, answer.tasks)
+        return hand_back(self.app, answer.tasks)
 
 
 class Heartbeat(Command[wire.HeartbeatResponse]):
@@ -51,6 +51,11 @@ class Heartbeat(Command[wire.HeartbeatResponse]):
     def run_ids(self) -> Iterable[str]:
         return (token.run_id for token in self._tokens)
 
+    def can_do_without(self, locked: set[str]) -> bool:
+        """One locked run must not cost a worker its other leases. That one is just not renewed this time."""
+        pairs = zip(self._tokens, self._renewals, strict=True)
+        return not any(token.run_id in locked and renewal.notes.ByteSize() for token, renewal in pairs)
+
     def decide(self, step: Step) -> None:
         self._states: list[wire.LeaseState] | None = None
         for token, renewal in zip(self._tokens, self._renewals, strict=True):
@@ -61,7 +66,11 @@ class Heartbeat(Command[wire.HeartbeatResponse]):
         if self._states is None:
             states = self._states = self._look_up(step, self._tokens)
         else:
-            ended = [token for token in self._tokens if token.key in step.moment.changes.attempts]
+            ended = [
+                token
+                for token in self._tokens
+                if token.key in step.moment.changes.attempts or token.key in step.ended_elsewhere
+            ]
             changed = dict(zip(ended, self._look_up(step, ended), strict=True))
             states = [
                 changed.get(token, state) for token, state in zip(self._tokens, self._states, strict=True)
@@ -75,7 +84,7 @@ class Heartbeat(Command[wire.HeartbeatResponse]):
         return wire.HeartbeatResponse(leases=self._states)
 
     def _look_up(self, step: Step, tokens: list[Token]) -> list[wire.LeaseState]:
-        states = {token: wire.LeaseState() for token in tokens}
+        states = {token: wire.LeaseState(held=token.run_id in step.locked) for token in tokens}
         known = [(token, run) for token in tokens if (run := step.find(self.app, token.run_id))]
 
         for token, run in known:
@@ -128,7 +137,7 @@ class Report(Command[wire.ReportResultsResponse]):
         return response
 
     def undo(self, answer: wire.ReportResultsResponse) -> "Report | None":
-        return _hand_back(self.app, answer.tasks)
+        return hand_back(self.app, answer.tasks)
 
 
 class Spawn(Command[wire.AppendStagesResponse]):
@@ -181,7 +190,7 @@ class ReadTask(Command[wire.ReadTaskResponse]):
         return self._response
 
 
-def _hand_back(app: str, unsent: Iterable[wire.Task]) -> Report | None:
+def hand_back(app: str, unsent: Iterable[wire.Task]) -> Report | None:
     released = [wire.Result(lease_token=task.lease_token, released={}) for task in unsent]
     return Report(app, wire.ReportResultsRequest(results=released)) if released else None
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import threading
-import time
 from typing import Any
 
 from perdure._bell import Bell
@@ -10,6 +9,7 @@ from perdure._errors import Unavailable
 from perdure_server.engine.commands import Answer, Command, Withdraw
 from perdure_server.engine.engine import Answers, Engine
 from perdure_server.engine.inbox import Inbox
+from perdure_server.store.database import Database
 
 _LONGEST_WAIT = 60
 
@@ -17,7 +17,8 @@ _LONGEST_WAIT = 60
 class Writer:
     """Batches form from load alone: each step takes what arrived while the one before was committing."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, database: Database) -> None:
+        self._database = database
         self._engine = engine
         self._loop = asyncio.get_running_loop()
         self._futures: dict[Command[Any], asyncio.Future[Any]] = {}
@@ -25,12 +26,20 @@ class Writer:
         self._arrived = Bell()
         self._closing = False
         self._stopped = False
-        self._expected_at = time.time()
+        self._expected_at = self.now()
         self._thread = threading.Thread(target=self._run, name="perdure-writer", daemon=True)
         self._thread.start()
 
     def now(self) -> float:
-        return time.time()
+        return self._database.clock.now()
+
+    @property
+    def is_alive(self) -> bool:
+        return self._thread.is_alive()
+
+    @property
+    def is_well(self) -> bool:
+        return self.is_alive and not self._engine.in_outage
 
     def admit(self) -> None:
         """Raises `Overloaded` unless there is room for new work."""
@@ -63,6 +72,10 @@ class Writer:
             if timer is not None:
                 timer.cancel()
         return answer
+
+    def tell(self, command: Command[Any]) -> None:
+        """From any thread: a command whose answer is of no interest."""
+        self._send(command)
 
     def withdraw(self, command: Command[Any]) -> None:
         """End the command's wait. Going through the queue, this can't cross an answer that is on its way."""
@@ -114,13 +127,13 @@ class Writer:
 
     def _idle(self) -> None:
         # The wall clock can jump, so even a distant timer is looked at now and then.
-        sleep = min(max(self._engine.wake_at - time.time(), 0), _LONGEST_WAIT)
+        sleep = min(max(self._engine.wake_at - self.now(), 0), _LONGEST_WAIT)
         self._expected_at += sleep
         self._arrived.wait(sleep)
 
     def _watch_for_absence(self) -> None:
         """After a long step, a suspended process or a jump of the clock, no worker was heard meanwhile."""
-        now = time.time()
+        now = self.now()
         if now - self._expected_at > self._engine.lease_seconds / 3:
             self._engine.was_away()
         self._expected_at = now

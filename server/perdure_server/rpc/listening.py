@@ -1,35 +1,84 @@
-"""Where the server may listen."""
+"""Where the server may listen, and with what protection."""
 
-import ipaddress
 import socket
+import ssl
+from dataclasses import dataclass
+from pathlib import Path
 
 import grpc
 
+from perdure._endpoints import is_loopback, split_address
 from perdure._errors import InvalidRequest, Unavailable
-from perdure._transport import split_address
 
 
-def bind(server: grpc.aio.Server, address: str) -> str:
-    """Listen on a loopback address, and return it with the port that was chosen."""
+@dataclass(frozen=True)
+class Protection:
+    certificate: Path | None = None
+    private_key: Path | None = None
+    behind_tls_proxy: bool = False
+
+    def __post_init__(self) -> None:
+        if (self.certificate is None) != (self.private_key is None):
+            raise InvalidRequest("give both --tls-cert and --tls-key, or neither")
+
+        if self.certificate is not None:
+            # gRPC's own failure gives no reason.
+            try:
+                ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(
+                    self.certificate, self.private_key, password=""
+                )
+            except OSError as error:
+                why = (
+                    "they are not a PEM certificate and its unencrypted key"
+                    if isinstance(error, ssl.SSLError)
+                    else error.strerror
+                )
+                raise InvalidRequest(
+                    f"cannot use {self.certificate} and {self.private_key} for TLS: {why}"
+                ) from None
+
+
+def listen(address: str, protection: Protection, *, has_keys: bool) -> socket.socket:
+    """Refuses any address but loopback, unless there are keys, and TLS here or in front."""
     host, port = split_address(address)
     try:
         family, _, _, _, (ip, *_) = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
     except (OSError, UnicodeError) as error:
         raise InvalidRequest(f"cannot listen on {address}: {error}") from None
 
-    if not ipaddress.ip_address(ip).is_loopback:
+    lacking = [] if has_keys else ["keys (make one with `perdure key create --db URL`)"]
+    if protection.certificate is None and not protection.behind_tls_proxy:
+        lacking.append("TLS (give --tls-cert and --tls-key, or --behind-tls-proxy)")
+    if lacking and not is_loopback(str(ip)):
         raise InvalidRequest(
-            f"refusing to listen on {address}: with no keys and no TLS, the server listens on loopback only"
+            f"refusing to listen on {address}: "
+            f"the server listens on loopback only, unless it has {' and '.join(lacking)}"
         )
 
-    shown = f"[{ip}]" if family == socket.AF_INET6 else ip
     try:
-        # gRPC's own failure gives no reason, and prints a long line of its own.
-        socket.create_server((str(ip), port), family=family).close()
-        return f"{shown}:{server.add_insecure_port(f'{shown}:{port}')}"
+        return socket.create_server((str(ip), port), family=family)
     except OSError as error:
         raise Unavailable(
             f"cannot listen on {address}: {(error.strerror or '').partition(' (')[0]}"
         ) from None
+
+
+def address_of(listener: socket.socket) -> str:
+    ip, port, *_ = listener.getsockname()
+    return f"[{ip}]:{port}" if listener.family == socket.AF_INET6 else f"{ip}:{port}"
+
+
+def bind(server: grpc.aio.Server, address: str, protection: Protection, *, has_keys: bool) -> str:
+    """Return the address, with the port that was chosen."""
+    # gRPC's own failure gives no reason, and prints a long line of its own.
+    with listen(address, protection, has_keys=has_keys) as trial:
+        host = address_of(trial).rpartition(":")[0]
+    wanted = f"{host}:{split_address(address)[1]}"
+
+    try:
+        if protection.certificate is None or protection.private_key is None:
+            return f"{host}:{server.add_insecure_port(wanted)}"
+        pair = (protection.private_key.read_bytes(), protection.certificate.read_bytes())
+        return f"{host}:{server.add_secure_port(wanted, grpc.ssl_server_credentials([pair]))}"
     except RuntimeError:
         raise Unavailable(f"cannot listen on {address}: Address already in use") from None

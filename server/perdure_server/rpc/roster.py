@@ -1,5 +1,6 @@
 """Which workers are asking this server for work. It belongs to the event loop."""
 
+import asyncio
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,6 +9,7 @@ from dataclasses import dataclass
 from perdure.v1 import worker_service_pb2
 from perdure_server.engine.polls import Menu, Poll
 from perdure_server.engine.worker_commands import Lease
+from perdure_server.store.rosters import LocalRoster, Presence
 
 # Workers with no room check in every third of a lease period; this keeps a tiny period from hiding them.
 _LEAST_MEMORY_SECONDS = 5
@@ -21,16 +23,15 @@ class Member:
     last_seen: float
     call: Lease | None
 
-    @property
-    def handlers(self) -> list[str]:
-        return [queue.handler for queue in self.menu.offers]
-
 
 class Roster:
-    def __init__(self, lease_seconds: float) -> None:
+    def __init__(self, server: str, lease_seconds: float) -> None:
         self._memory = max(lease_seconds, _LEAST_MEMORY_SECONDS)
         self._members: dict[tuple[str, ...], Member] = {}
         self._prune_at = 0.0
+        self.server = server
+        # Set when a worker comes or goes.
+        self.changed = asyncio.Event()
 
     def poll(self, app: str, request: worker_service_pb2.LeaseRequest) -> Poll:
         member = self._members.get(_key(app, request))
@@ -46,6 +47,8 @@ class Roster:
         """The worker is present during the call, and for a while after it unless it hung up."""
         key = _key(call.app, request)
         member = Member(call.app, request.worker_id, call.poll.menu, time.time(), call)
+        if (before := self._members.get(key)) is None or before.menu.handlers != member.menu.handlers:
+            self.changed.set()
         self._members[key] = member
         if member.last_seen > self._prune_at:
             self._prune()
@@ -55,15 +58,22 @@ class Roster:
         except BaseException:
             if self._members.get(key) is member:
                 del self._members[key]
+                self.changed.set()
             raise
         member.call, member.last_seen = None, time.time()
 
-    def members(self, app: str) -> list[Member]:
-        self._prune()
-        return [member for member in self._members.values() if member.app == app and member.menu.offers]
+    def local(self, app: str) -> LocalRoster:
+        return LocalRoster(self.server, self.by_app().get(app, []))
 
-    def served(self, app: str) -> frozenset[str]:
-        return frozenset(handler for member in self.members(app) for handler in member.handlers)
+    def by_app(self) -> dict[str, list[Presence]]:
+        self._prune()
+        found: dict[str, list[Presence]] = {}
+        for member in self._members.values():
+            if member.menu.handlers:
+                found.setdefault(member.app, []).append(
+                    Presence(member.worker_id, member.menu.handlers, member.last_seen)
+                )
+        return found
 
     def _prune(self) -> None:
         now = time.time()

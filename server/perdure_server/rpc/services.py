@@ -1,39 +1,58 @@
-"""What serves each RPC of proto/. Each gets the backend, the caller's application and the request."""
+"""What serves each RPC of proto/. Each gets the backend, the caller and the request."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from google.protobuf.message import Message
 
 from perdure import _limits as limits
 from perdure._enums import RunStatus
 from perdure._errors import PerdureError, Unavailable
+from perdure._keys import new_key
 from perdure._statuses import details_of, status_of
+from perdure.v1 import key_service_pb2 as key_wire
+from perdure.v1 import policy_service_pb2 as policy_wire
 from perdure.v1 import run_service_pb2 as run_wire
 from perdure.v1 import worker_service_pb2 as worker_wire
-from perdure_server.engine import control_commands, run_commands, schedule_commands, worker_commands
+from perdure_server.core import keys
+from perdure_server.engine import (
+    admin_commands,
+    control_commands,
+    run_commands,
+    schedule_commands,
+    worker_commands,
+)
 from perdure_server.engine.commands import Command
+from perdure_server.rpc.access import ADMINS, OPERATORS, VIEWERS, WORKERS, Caller, Roles
 from perdure_server.rpc.backend import Backend
-from perdure_server.views import histories, listing, logs, runs, schedules, stages
-from perdure_server.views.common import Look, fitting, timestamp
+from perdure_server.store.database import STALE_SECONDS
+from perdure_server.views import callers, histories, listing, logs, policies, runs, schedules, stages
+from perdure_server.views.common import Look
 
-Serve = Callable[[Backend, str, Any], Awaitable[Message]]
+Serve = Callable[[Backend, Caller, Any], Awaitable[Message]]
 
 _DEFAULT_LEASE_WAIT = 20
 
 
+class Method(NamedTuple):
+    roles: Roles
+    serve: Serve
+    # Its answer can come long after the call, so the key is checked again before it goes out.
+    waits: bool = False
+
+
 def _command(make: Callable[[str, Any], Command[Any]]) -> Serve:
-    return lambda backend, app, request: backend.writer.ask(make(app, request))
+    return lambda backend, caller, request: backend.writer.ask(make(caller.app, request))
 
 
 def _view(read: Callable[[Look, Any], Message]) -> Serve:
-    return lambda backend, app, request: backend.view(app, read, request)
+    return lambda backend, caller, request: backend.view(caller.app, read, request)
 
 
-async def _lease(backend: Backend, app: str, request: worker_wire.LeaseRequest) -> Message:
-    command = worker_commands.Lease(backend.roster.poll(app, request))
-    if earlier := backend.roster.waiting_call(app, request):
+async def _lease(backend: Backend, caller: Caller, request: worker_wire.LeaseRequest) -> Message:
+    command = worker_commands.Lease(backend.roster.poll(caller.app, request))
+    if earlier := backend.roster.waiting_call(caller.app, request):
         backend.writer.withdraw(earlier)
 
     wait = request.wait_seconds if request.HasField("wait_seconds") else _DEFAULT_LEASE_WAIT
@@ -41,26 +60,28 @@ async def _lease(backend: Backend, app: str, request: worker_wire.LeaseRequest) 
         return await backend.writer.ask(command, wait) if command.poll.room else command.give_up()
 
 
-async def _report(backend: Backend, app: str, request: worker_wire.ReportResultsRequest) -> Message:
-    poll = backend.roster.poll(app, request.lease) if request.HasField("lease") else None
-    return await backend.writer.ask(worker_commands.Report(app, request, poll))
+async def _report(backend: Backend, caller: Caller, request: worker_wire.ReportResultsRequest) -> Message:
+    poll = backend.roster.poll(caller.app, request.lease) if request.HasField("lease") else None
+    return await backend.writer.ask(worker_commands.Report(caller.app, request, poll))
 
 
-async def _heartbeat(backend: Backend, app: str, request: worker_wire.HeartbeatRequest) -> Message:
-    return await backend.writer.ask(worker_commands.Heartbeat(app, request), request.wait_seconds)
+async def _heartbeat(backend: Backend, caller: Caller, request: worker_wire.HeartbeatRequest) -> Message:
+    return await backend.writer.ask(
+        worker_commands.Heartbeat(caller.app, request), request.wait_seconds or None
+    )
 
 
-async def _start_run(backend: Backend, app: str, request: run_wire.StartRunRequest) -> Message:
+async def _start_run(backend: Backend, caller: Caller, request: run_wire.StartRunRequest) -> Message:
     backend.writer.admit()
-    return await backend.writer.ask(run_commands.Start(app, request))
+    return await backend.writer.ask(run_commands.Start(caller.app, request))
 
 
-async def _start_runs(backend: Backend, app: str, request: run_wire.StartRunsRequest) -> Message:
+async def _start_runs(backend: Backend, caller: Caller, request: run_wire.StartRunsRequest) -> Message:
     limits.check_count(len(request.requests), limits.STARTS_PER_CALL, "requests")
     backend.writer.admit()
 
     async def start(each: run_wire.StartRunRequest) -> run_wire.StartRunResponse:
-        return await backend.writer.ask(run_commands.Start(app, each))
+        return await backend.writer.ask(run_commands.Start(caller.app, each))
 
     response = run_wire.StartRunsResponse()
     for outcome in await asyncio.gather(*map(start, request.requests), return_exceptions=True):
@@ -75,80 +96,115 @@ async def _start_runs(backend: Backend, app: str, request: run_wire.StartRunsReq
     return response
 
 
-async def _get_result(backend: Backend, app: str, request: run_wire.GetResultRequest) -> Message:
-    command = run_commands.AwaitRun(app, request.run_id, with_output=True)
+async def _get_result(backend: Backend, caller: Caller, request: run_wire.GetResultRequest) -> Message:
+    command = run_commands.AwaitRun(caller.app, request.run_id, with_output=True)
     standing = await backend.writer.ask(command, request.wait_seconds)
     if standing.status is not RunStatus.FAILED:
         return run_wire.GetResultResponse(
             status=f"RUN_STATUS_{standing.status}", output_json=standing.output_json
         )
 
-    run = await backend.view(app, runs.get_summary, request.run_id)
+    run = await backend.view(caller.app, runs.get_summary, request.run_id)
     if not run.HasField("error"):
         # It has been rerun in the meantime, so the caller is to ask again.
         return run_wire.GetResultResponse(status="RUN_STATUS_RUNNING")
     return run_wire.GetResultResponse(status=run.status, failed_stage=run.failed_stage, error=run.error)
 
 
-async def _wait_run(backend: Backend, app: str, request: run_wire.WaitRunRequest) -> Message:
+async def _wait_run(backend: Backend, caller: Caller, request: run_wire.WaitRunRequest) -> Message:
     after_version = request.after_version if request.HasField("after_version") else None
-    command = run_commands.AwaitRun(app, request.run_id, after_version=after_version)
+    command = run_commands.AwaitRun(caller.app, request.run_id, after_version=after_version)
     standing = await backend.writer.ask(command, request.wait_seconds)
     return run_wire.WaitRunResponse(status=f"RUN_STATUS_{standing.status}", version=standing.version)
 
 
-async def _list_workers(backend: Backend, app: str, request: run_wire.ListWorkersRequest) -> Message:
-    members = sorted(backend.roster.members(app), key=lambda member: member.worker_id)
-    first = limits.page_number(request.page_token)
-    views = (
-        run_wire.WorkerView(id=each.worker_id, handlers=each.handlers, last_seen_at=timestamp(each.last_seen))
-        for each in members[first:]
-    )
-
-    response = run_wire.ListWorkersResponse(workers=fitting(views))
-    if (following := first + len(response.workers)) < len(members):
-        response.next_page_token = str(following)
-    return response
+async def _get_history(backend: Backend, caller: Caller, request: run_wire.GetHistoryRequest) -> Message:
+    if request.unmasked:
+        caller.require(OPERATORS, "an unmasked history")
+    return await backend.view(caller.app, histories.get_history, request)
 
 
-METHODS: dict[str, Serve] = {
+async def _put_policy(backend: Backend, caller: Caller, request: policy_wire.PutPolicyRequest) -> Message:
+    return await _change_policy(backend, admin_commands.Put(caller.app, request), request.policy.name)
+
+
+async def _delete_policy(
+    backend: Backend, caller: Caller, request: policy_wire.DeletePolicyRequest
+) -> Message:
+    return await _change_policy(backend, admin_commands.Delete(caller.app, request), request.name)
+
+
+async def _change_policy(backend: Backend, command: Command[Any], name: str) -> Message:
+    async def change() -> Message:
+        response: Message = await backend.writer.ask(command)
+        if backend.database.shared:
+            await asyncio.sleep(STALE_SECONDS)
+        await backend.writer.ask(admin_commands.Recount(command.app, name))
+        return response
+
+    # It is seen through, even if the caller leaves.
+    return await asyncio.shield(change())
+
+
+async def _create_key(backend: Backend, caller: Caller, request: key_wire.CreateKeyRequest) -> Message:
+    text = request.key or new_key()
+    reply = await backend.writer.ask(admin_commands.CreateKey(caller.app, request, text))
+    await asyncio.sleep(STALE_SECONDS)
+    return key_wire.CreateKeyResponse(view=reply.view, key=text if reply.view.id == keys.id_of(text) else "")
+
+
+async def _revoke_key(backend: Backend, caller: Caller, request: key_wire.RevokeKeyRequest) -> Message:
+    reply = await backend.writer.ask(admin_commands.RevokeKey(caller.app, request))
+    await asyncio.sleep(STALE_SECONDS)
+    return reply
+
+
+METHODS: dict[str, Method] = {
     # WorkerService
-    "Lease": _lease,
-    "Heartbeat": _heartbeat,
-    "ReportResults": _report,
-    "AppendStages": _command(worker_commands.Spawn),
-    "ReadTask": _command(worker_commands.ReadTask),
+    "Lease": Method(WORKERS, _lease, waits=True),
+    "Heartbeat": Method(WORKERS, _heartbeat),
+    "ReportResults": Method(WORKERS, _report),
+    "AppendStages": Method(WORKERS, _command(worker_commands.Spawn)),
+    "ReadTask": Method(WORKERS, _command(worker_commands.ReadTask)),
     # RunService
-    "StartRun": _start_run,
-    "StartRuns": _start_runs,
-    "GetRun": _view(runs.get_run),
-    "ReadStage": _view(stages.read_stage),
-    "GetHistory": _view(histories.get_history),
-    "ListRuns": _view(listing.list_runs),
-    "GetResult": _get_result,
-    "WaitRun": _wait_run,
-    "CancelRun": _command(control_commands.Cancel),
-    "SignalRun": _command(control_commands.Signal),
-    "ApproveStage": _command(control_commands.Approve),
-    "RejectStage": _command(control_commands.Reject),
-    "PauseRun": _command(control_commands.Pause),
-    "ResumeRun": _command(control_commands.Resume),
-    "RerunStage": _command(control_commands.Rerun),
-    "SkipStage": _command(control_commands.Skip),
-    "ExtendRun": _command(control_commands.Extend),
-    "DeleteRun": _command(control_commands.Delete),
-    "ListWorkers": _list_workers,
+    "StartRun": Method(OPERATORS, _start_run),
+    "StartRuns": Method(OPERATORS, _start_runs),
+    "GetRun": Method(VIEWERS, _view(runs.get_run)),
+    "ReadStage": Method(VIEWERS, _view(stages.read_stage)),
+    "GetHistory": Method(VIEWERS, _get_history),
+    "ListRuns": Method(VIEWERS, _view(listing.list_runs)),
+    "GetResult": Method(OPERATORS, _get_result, waits=True),
+    "WaitRun": Method(VIEWERS, _wait_run, waits=True),
+    "CancelRun": Method(OPERATORS, _command(control_commands.Cancel)),
+    "SignalRun": Method(OPERATORS, _command(control_commands.Signal)),
+    "ApproveStage": Method(OPERATORS, _command(control_commands.Approve)),
+    "RejectStage": Method(OPERATORS, _command(control_commands.Reject)),
+    "PauseRun": Method(OPERATORS, _command(control_commands.Pause)),
+    "ResumeRun": Method(OPERATORS, _command(control_commands.Resume)),
+    "RerunStage": Method(OPERATORS, _command(control_commands.Rerun)),
+    "SkipStage": Method(OPERATORS, _command(control_commands.Skip)),
+    "ExtendRun": Method(OPERATORS, _command(control_commands.Extend)),
+    "DeleteRun": Method(OPERATORS, _command(control_commands.Delete)),
+    "ListWorkers": Method(VIEWERS, _view(callers.list_workers)),
     # LogService
-    "WriteLog": _command(run_commands.WriteLog),
-    "ListLogs": _view(logs.list_logs),
+    "WriteLog": Method(OPERATORS | WORKERS, _command(run_commands.WriteLog)),
+    "ListLogs": Method(VIEWERS | WORKERS, _view(logs.list_logs)),
     # ScheduleService
-    "PutSchedule": _command(schedule_commands.Put),
-    "GetSchedule": _view(schedules.get_schedule),
-    "ListSchedules": _view(schedules.list_schedules),
-    "ListTicks": _view(schedules.list_ticks),
-    "PauseSchedule": _command(schedule_commands.Pause),
-    "ResumeSchedule": _command(schedule_commands.Resume),
-    "TriggerSchedule": _command(schedule_commands.Trigger),
-    "BackfillSchedule": _command(schedule_commands.Backfill),
-    "DeleteSchedule": _command(schedule_commands.Delete),
+    "GetSchedule": Method(VIEWERS, _view(schedules.get_schedule)),
+    "ListSchedules": Method(VIEWERS, _view(schedules.list_schedules)),
+    "ListTicks": Method(VIEWERS, _view(schedules.list_ticks)),
+    "PutSchedule": Method(OPERATORS, _command(schedule_commands.Put)),
+    "PauseSchedule": Method(OPERATORS, _command(schedule_commands.Pause)),
+    "ResumeSchedule": Method(OPERATORS, _command(schedule_commands.Resume)),
+    "TriggerSchedule": Method(OPERATORS, _command(schedule_commands.Trigger)),
+    "BackfillSchedule": Method(OPERATORS, _command(schedule_commands.Backfill)),
+    "DeleteSchedule": Method(OPERATORS, _command(schedule_commands.Delete)),
+    # PolicyService
+    "ListPolicies": Method(VIEWERS, _view(policies.list_policies)),
+    "PutPolicy": Method(ADMINS, _put_policy),
+    "DeletePolicy": Method(ADMINS, _delete_policy),
+    # KeyService
+    "ListKeys": Method(ADMINS, _view(callers.list_keys)),
+    "CreateKey": Method(ADMINS, _create_key),
+    "RevokeKey": Method(ADMINS, _revoke_key),
 }

@@ -28,14 +28,14 @@ class Write(NamedTuple):
     rows: Sequence[Row]
 
 
-def upsert(table: Table, rows: Sequence[Row], *, leave: str = "") -> Write:
-    """Insert whole rows. Where the key exists, update all but the fixed columns, and the one to `leave`."""
+def upsert(table: Table, rows: Sequence[Row], *, leave: tuple[str, ...] = ()) -> Write:
+    """Insert whole rows. Where the key exists, update all but the fixed columns, and those to `leave`."""
     return Write(partial(_write_sql, table, True, leave), table, rows)
 
 
 def insert(table: Table, rows: Sequence[Row]) -> Write:
     """Insert whole rows. A key that exists is an error."""
-    return Write(partial(_write_sql, table, False, ""), table, rows)
+    return Write(partial(_write_sql, table, False, ()), table, rows)
 
 
 def delete(table: Table, keys: Sequence[Row]) -> Write:
@@ -117,13 +117,13 @@ def _names(columns: Any) -> str:
 
 
 @lru_cache(maxsize=2048)
-def _write_sql(table: Table, update: bool, leave: str, count: int | None) -> str:
+def _write_sql(table: Table, update: bool, leave: tuple[str, ...], count: int | None) -> str:
     statement = f"INSERT INTO {table.name} ({_names(table.columns)}) {_source(list(table.columns), count)}"
     if not update:
         return statement
 
     changing = [
-        each.name for each in table.columns if not (each.primary_key or each.info or each.name == leave)
+        each.name for each in table.columns if not (each.primary_key or each.info or each.name in leave)
     ]
     assignments = ", ".join(f'"{name}" = excluded."{name}"' for name in changing)
     action = f"UPDATE SET {assignments}" if changing else "NOTHING"

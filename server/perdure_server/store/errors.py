@@ -9,6 +9,10 @@ class CannotOpen(Unavailable):
     """The server cannot start on this database."""
 
 
+class Contended(Exception):
+    """Another server holds a lock that this transaction needs, or got there first. It is to be tried again."""
+
+
 def reason(error: DBAPIError) -> str:
     """The driver's first line, which holds no statement and no data."""
     return str(error.orig).strip().partition("\n")[0]

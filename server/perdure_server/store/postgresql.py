@@ -7,7 +7,13 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from perdure_server.store import bulk
 from perdure_server.store.errors import CannotOpen
+
+# The keys of a connection's `info`.
+IS_PATIENT, IS_POOLED = "is_patient", "is_pooled"
+# A lock was not to be had, there was a deadlock, or another transaction had just inserted the same key.
+CONTENTION = ("55P03", "40P01", "23505")
 
 _MIGRATION_LOCK = int.from_bytes(b"perdure")
 
@@ -22,16 +28,23 @@ _CONNECTION_DEFAULTS = {
     "tcp_user_timeout": "15000",
 }
 
-_WRITER_SETTINGS = (
-    # An acknowledged commit is on disk, whatever the database's default. A stricter setting stands.
-    "SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'",
-    # A frozen server must not keep its locks.
-    "SET idle_in_transaction_session_timeout = '60s'",
-    # Every query here has an index, and a plan made while a table was empty would go on scanning it.
-    "SET enable_seqscan = off",
-    "SET enable_bitmapscan = off",
-    "SET jit = off",
+# These are set for each transaction, since behind a pooler a session is not ours.
+_BEGIN = "; ".join(
+    [
+        "BEGIN ISOLATION LEVEL READ COMMITTED",
+        # A frozen server must not keep its locks.
+        "SET LOCAL idle_in_transaction_session_timeout = '20s'",
+        # Every query here has an index, and a plan made while a table was empty would go on scanning it.
+        "SET LOCAL enable_seqscan = off",
+        "SET LOCAL enable_bitmapscan = off",
+        "SET LOCAL jit = off",
+        # An acknowledged commit is on disk, whatever the database's default. A stricter setting stands.
+        "SELECT set_config('synchronous_commit', 'on', true) WHERE current_setting('synchronous_commit') = 'off'",
+        "SET LOCAL lock_timeout = ",
+    ]
 )
+# Long enough for another server's ordinary step to end, and short enough that a frozen one holds nobody up.
+_BEGIN_PATIENTLY, _BEGIN_IMPATIENTLY = _BEGIN + "'200ms'", _BEGIN + "'5ms'"
 
 
 @contextmanager
@@ -40,12 +53,9 @@ def engines(url: sa.URL, readers: int) -> Iterator[tuple[sa.Engine, sa.Engine]]:
         raise CannotOpen("PostgreSQL needs the postgres extra: pip install 'psycopg[binary]'")
 
     url = url.set(drivername="postgresql+psycopg", query={**_CONNECTION_DEFAULTS, **url.query})
-    options: dict[str, Any] = {"max_overflow": 0, "hide_parameters": True, "use_native_hstore": False}
-    writer = sa.create_engine(url, pool_size=1, isolation_level="READ COMMITTED", **options)
-    reader = sa.create_engine(
-        url, pool_size=readers, pool_pre_ping=True, isolation_level="REPEATABLE READ", **options
-    )
-    sa.event.listen(writer, "connect", _configure_writer)
+    writer = engine(url, pool_size=1, isolation_level="AUTOCOMMIT")
+    reader = engine(url, pool_size=readers, pool_pre_ping=True, isolation_level="REPEATABLE READ")
+    sa.event.listen(writer, "begin", _begin)
 
     try:
         yield writer, reader
@@ -54,16 +64,33 @@ def engines(url: sa.URL, readers: int) -> Iterator[tuple[sa.Engine, sa.Engine]]:
         writer.dispose()
 
 
+def engine(url: sa.URL, **options: Any) -> sa.Engine:
+    made = sa.create_engine(url, max_overflow=0, hide_parameters=True, use_native_hstore=False, **options)
+    sa.event.listen(made, "connect", _look_for_a_pooler, insert=True)
+    return made
+
+
 def prepare_for_migration(connection: sa.Connection) -> None:
     encoding = connection.exec_driver_sql("SHOW server_encoding").scalar()
     if encoding != "UTF8":
         raise CannotOpen(f"the database's encoding is {encoding}; create it with ENCODING 'UTF8'")
 
     # Servers that start together take turns.
+    connection.exec_driver_sql("SET LOCAL lock_timeout = 0")
     connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
 
 
-def _configure_writer(connection: Any, _record: object) -> None:
-    for statement in _WRITER_SETTINGS:
-        connection.execute(statement)
-    connection.commit()
+def _begin(connection: sa.Connection) -> None:
+    bulk.execute(
+        connection, _BEGIN_PATIENTLY if connection.info.get(IS_PATIENT, True) else _BEGIN_IMPATIENTLY
+    )
+
+
+def _look_for_a_pooler(connection: Any, record: Any) -> None:
+    """A pooler makes up a process id. It may give each transaction another session, with nothing prepared."""
+    (process_id,) = connection.execute("SELECT pg_backend_pid()").fetchone()
+    connection.rollback()
+
+    record.info[IS_POOLED] = process_id != connection.info.backend_pid
+    if record.info[IS_POOLED]:
+        connection.prepare_threshold = None

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import sqlalchemy as sa
 from sqlalchemy import Connection
 
+from perdure_server.core.gates import AJAR
 from perdure_server.core.model import Context, Run, Signal, Stage
 from perdure_server.core.moment import AttemptKey, EndedAttempt, PayloadKey
 from perdure_server.store import bulk, rows, tables
@@ -28,6 +29,7 @@ class Queued(NamedTuple):
     queued_at: float
     run_id: str
     position: int
+    gate: str
 
 
 _stage, _signal = tables.stages.c, tables.signals.c
@@ -36,7 +38,7 @@ _NOT_EXCLUDED = _stage.run_id.not_in(sa.bindparam("excluded", expanding=True))
 _QUEUED = (
     sa.select(_stage.priority, _stage.queued_at, _stage.run_id, _stage.position)
     .where(_stage.app == sa.bindparam("app"), _stage.handler == sa.bindparam("handler"))
-    .where(_stage.queued_at.is_not(None))
+    .where(_stage.gate == sa.bindparam("gate"), _stage.queued_at.is_not(None))
     .order_by(_stage.priority.desc(), _stage.queued_at, _stage.run_id, _stage.position)
     .limit(sa.bindparam("limit"))
 )
@@ -62,7 +64,10 @@ _HAS_WORK = sa.select(
         _stage.status.in_(["RUNNING", "CANCELLED"]),
     )
     | sa.exists().where(
-        _stage.queued_at.is_not(None), _stage.handler.in_(sa.bindparam("handlers", expanding=True))
+        _stage.queued_at.is_not(None),
+        _stage.handler.in_(sa.bindparam("handlers", expanding=True)),
+        (_stage.gate == "")
+        | _stage.gate.in_(sa.select(tables.gates.c.name).where(tables.gates.c.due_at == AJAR)),
     )
 )
 _BY_IDEMPOTENCY_KEY = sa.select(tables.runs).where(
@@ -144,10 +149,14 @@ def fill_context(connection: Connection, runs: Collection[Run]) -> None:
         (context.secrets if secret else context.values)[key] = text
 
 
-def queued(connection: Connection, app: str, handler: str, limit: int, excluded: list[str]) -> list[Queued]:
+def queued(
+    connection: Connection, app: str, handler: str, gate: str, limit: int, excluded: list[str]
+) -> list[Queued]:
     query = _QUEUED.where(_NOT_EXCLUDED) if excluded else _QUEUED
-    found = connection.execute(query, {"app": app, "handler": handler, "limit": limit, "excluded": excluded})
-    return [Queued(-priority, *rest) for priority, *rest in found.all()]
+    found = connection.execute(
+        query, {"app": app, "handler": handler, "gate": gate, "limit": limit, "excluded": excluded}
+    )
+    return [Queued(-priority, at, run_id, position, gate) for priority, at, run_id, position in found.all()]
 
 
 def timers(connection: Connection, limit: int, excluded: list[str]) -> list[tuple[float, str, int]]:
@@ -158,7 +167,7 @@ def timers(connection: Connection, limit: int, excluded: list[str]) -> list[tupl
 
 
 def has_work_for(connection: Connection, handlers: list[str]) -> bool:
-    """Whether any attempt is running, or any stage is ready for one of these handlers."""
+    """Whether any attempt is running, or any stage could be leased by one of these handlers."""
     return bool(connection.scalar(_HAS_WORK, {"handlers": handlers}))
 
 

@@ -30,7 +30,6 @@ _RUN_STATE = [
     "era",
     "paused",
     "has_skipped",
-    "ended_at",
     "failed_position",
     "next_position",
     "stage_count",
@@ -38,6 +37,7 @@ _RUN_STATE = [
     "context_size",
     "signal_count",
     "unread_count",
+    "traceparent",
 ]
 _STAGE_STATE = [
     "signal",
@@ -69,11 +69,22 @@ _STAGE_STATE = [
     "error",
     "approval_message",
     "decision",
+    "waiting_since",
 ]
 _STAGE_BYTES = ["error", "approval_message", "decision"]
 
-_RUN_COLUMNS = ["id", "app", "name", "idempotency_key", "schedule", "status", "version"]
-_STAGE_COLUMNS = ["name", "parent", "handler", "priority", "status", "queued_at", "due_at"]
+_RUN_COLUMNS = ["id", "app", "name", "idempotency_key", "schedule", "status", "version", "ended_at"]
+_STAGE_COLUMNS = [
+    "name",
+    "parent",
+    "handler",
+    "priority",
+    "status",
+    "gate",
+    "ready_at",
+    "queued_at",
+    "due_at",
+]
 
 
 def _getter(names: Sequence[str]) -> Any:

@@ -26,13 +26,12 @@ _PRAGMAS = (
 
 
 @contextmanager
-def engines(url: sa.URL, readers: int) -> Iterator[tuple[sa.Engine, sa.Engine]]:
-    if url.database in (None, "", ":memory:") or url.host:
-        raise CannotOpen("SQLite needs a file: sqlite:///relative.db or sqlite:////absolute/path.db")
-    path = Path(url.database or "").expanduser().resolve()
-
+def engines(url: sa.URL, readers: int, *, exclusive: bool) -> Iterator[tuple[sa.Engine, sa.Engine]]:
+    path = path_of(url)
     with ExitStack() as stack:
-        stack.callback(os.close, _lock(path))
+        if exclusive:
+            stack.enter_context(locked(path))
+        make_private(path)
         writer, reader = _engine(path, "BEGIN IMMEDIATE", 1), _engine(path, "BEGIN", readers)
         stack.callback(writer.dispose)
         stack.callback(reader.dispose)
@@ -47,25 +46,39 @@ def never_sync(connection: sqlite3.Connection, _record: object) -> None:
     connection.execute("PRAGMA synchronous=OFF")
 
 
-def _lock(path: Path) -> int:
+def path_of(url: sa.URL) -> Path:
+    if url.database in (None, "", ":memory:") or url.host:
+        raise CannotOpen("SQLite needs a file: sqlite:///relative.db or sqlite:////absolute/path.db")
+
+    path = Path(url.database or "").expanduser().resolve()
+    if path.is_dir():
+        raise CannotOpen(f"cannot open the database {path}: it is a folder")
+    return path
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
     """Lock a file beside the database. Closing any handle on the database would drop SQLite's own locks."""
     try:
-        if path.is_dir():
-            raise CannotOpen(f"cannot open the database {path}: it is a folder")
         lock = os.open(f"{path}.lock", os.O_RDWR | os.O_CREAT, 0o600)
     except OSError as error:
         raise CannotOpen(f"cannot open the database {path}: {error.strerror}") from None
 
-    try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError:
-        os.close(lock)
-        raise CannotOpen(f"the database {path} is locked: another Perdure server is using it") from None
+    with open(lock, "rb") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            raise CannotOpen(f"the database {path} is locked: another Perdure server is using it") from None
+        yield
 
-    if not path.exists():
-        # It will hold secrets in the clear.
-        path.touch(mode=0o600)
-    return lock
+
+def make_private(path: Path) -> None:
+    """A new file is its owner's alone, since it will hold secrets in the clear."""
+    try:
+        if not path.exists():
+            path.touch(mode=0o600)
+    except OSError as error:
+        raise CannotOpen(f"cannot open the database {path}: {error.strerror}") from None
 
 
 def _engine(path: Path, begin: str, size: int) -> sa.Engine:

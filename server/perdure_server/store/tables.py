@@ -15,6 +15,8 @@ metadata = sa.MetaData()
 # Compared as bytes on both databases, whatever the locale.
 Key = Text().with_variant(Text(collation="C"), "postgresql")
 
+NEEDS_A_PERSON = "status IN ('STALLED', 'WAITING_FOR_APPROVAL')"
+
 
 def _key(name: str, kind: Any) -> Column[Any]:
     return Column(name, kind, primary_key=True, autoincrement=False)
@@ -43,12 +45,14 @@ runs = Table(
     _fixed("schedule", Key, nullable=True),
     _required("status", Key),
     _required("version", BigInteger),
+    Column("ended_at", Double),
     _required("state", Text),
     _fixed("labels", Text),
     # A list merges one range of these for each status that it wants.
     Index("perdure_runs_by_status", "app", "status", "id"),
     Index("perdure_runs_by_name", "app", "name", "status", "id"),
     Index("perdure_runs_by_schedule", "app", "schedule", "status", "id", **_where("schedule IS NOT NULL")),
+    Index("perdure_runs_ended", "ended_at", **_where("ended_at IS NOT NULL")),
     Index(
         "perdure_runs_by_key", "app", "idempotency_key", unique=True, **_where("idempotency_key IS NOT NULL")
     ),
@@ -68,6 +72,8 @@ stages = Table(
     _fixed("handler", Key),
     _fixed("priority", Integer),
     _required("status", Key),
+    _required("gate", Key),
+    Column("ready_at", Double),
     Column("queued_at", Double),
     Column("due_at", Double),
     _required("settled", Boolean),
@@ -75,6 +81,8 @@ stages = Table(
     _required("state", Text),
     _fixed("spec", LargeBinary),
     Index("perdure_stages_due", "due_at", **_where("due_at IS NOT NULL")),
+    Index("perdure_stages_ready", "app", "gate", "handler", "ready_at", **_where("ready_at IS NOT NULL")),
+    Index("perdure_stages_needing_a_person", "app", "status", "run_id", **_where(NEEDS_A_PERSON)),
     sqlite_with_rowid=False,
 )
 
@@ -82,6 +90,7 @@ Index(
     "perdure_stages_queued",
     stages.c.app,
     stages.c.handler,
+    stages.c.gate,
     stages.c.priority.desc(),
     stages.c.queued_at,
     stages.c.run_id,
@@ -189,6 +198,7 @@ receipts = Table(
     _fixed("digest", Text),
     _fixed("answer", LargeBinary),
     _fixed("created_at", Double),
+    Index("perdure_receipts_by_age", "created_at"),
     sqlite_with_rowid=False,
 )
 
@@ -220,5 +230,46 @@ ticks = Table(
     Column("run_id", Text),
     Column("reason", Text),
     Index("perdure_ticks_queued", "app", "schedule", "scheduled_for", **_where("outcome = 'QUEUED'")),
+    Index("perdure_ticks_by_age", "scheduled_for", **_where("outcome != 'QUEUED'")),
     sqlite_with_rowid=False,
+)
+
+policies = Table(
+    "perdure_policies",
+    metadata,
+    _key("app", Key),
+    _key("name", Key),
+    _required("definition", LargeBinary),
+)
+
+gates = Table(
+    "perdure_gates",
+    metadata,
+    _key("app", Key),
+    _key("name", Key),
+    _required("due_at", Double),
+    _required("state", Text),
+    Index("perdure_gates_due", "due_at"),
+)
+
+keys = Table(
+    "perdure_keys",
+    metadata,
+    _key("id", Key),
+    _fixed("digest", Text),
+    _fixed("app", Key),
+    _fixed("role", Text),
+    _fixed("name", Text),
+    _fixed("created_at", Double),
+    Column("revoked_at", Double),
+)
+
+# The workers that each server of a shared database is hearing from.
+rosters = Table(
+    "perdure_rosters",
+    metadata,
+    _key("app", Key),
+    _key("server", Key),
+    _required("expires_at", Double),
+    _required("workers", Text),
 )

@@ -15,8 +15,10 @@ from perdure_server.store.reads import Receipt
 _OF_A_RUN = (tables.stages, tables.payloads, tables.attempts, tables.signals, tables.context, tables.masks)
 
 
-def write(connection: Connection, changes: Changes, receipts: Sequence[Receipt]) -> None:
-    writes = _runs(changes.runs.values())
+def write(
+    connection: Connection, changes: Changes, receipts: Sequence[Receipt], others: list[bulk.Write]
+) -> None:
+    writes = others + _runs(changes.runs.values())
     stage_rows = [
         rows.stage_row(run, stage, stage in changes.new_stages) for stage, run in changes.stages.items()
     ]
@@ -55,7 +57,7 @@ def _runs(runs: Collection[Run]) -> list[bulk.Write]:
     for run in runs:
         is_new = run.stored_status is None
         run.version += 1
-        if is_new or run.status is run.stored_status:
+        if is_new or (run.status is run.stored_status and run.ended_at is None):
             same_status.append(rows.run_row(run, is_new))
         else:
             other_status.append(rows.run_row(run, is_new))
@@ -66,7 +68,10 @@ def _runs(runs: Collection[Run]) -> list[bulk.Write]:
         run.stored_status = run.status
 
     # SQLite rewrites the indexes of every column that is set, even to the value that it has.
-    writes = [bulk.upsert(tables.runs, same_status, leave="status"), bulk.upsert(tables.runs, other_status)]
+    writes = [
+        bulk.upsert(tables.runs, same_status, leave=("status", "ended_at")),
+        bulk.upsert(tables.runs, other_status),
+    ]
     if new_labels:
         writes += [bulk.delete(tables.labels, old_labels), bulk.insert(tables.labels, new_labels)]
     return writes

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TypeVar
 
 import sqlalchemy as sa
@@ -11,7 +12,8 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from perdure import _limits as limits
 from perdure._errors import NotFound
 from perdure_server.core.model import Run
-from perdure_server.store import reads
+from perdure_server.store import reads, rosters
+from perdure_server.store.rosters import LocalRoster, Presence
 
 Item = TypeVar("Item", bound=Message)
 
@@ -23,8 +25,20 @@ class Look:
     connection: sa.Connection
     app: str
     now: float
-    # The handlers that some worker is offering.
-    served: frozenset[str]
+    local: LocalRoster
+
+    @cached_property
+    def workers(self) -> list[Presence]:
+        """Those of every server."""
+        return [
+            *self.local.workers,
+            *rosters.of_others(self.connection, self.app, self.local.server, self.now),
+        ]
+
+    @cached_property
+    def served(self) -> frozenset[str]:
+        """The handlers that some worker is offering."""
+        return frozenset(handler for worker in self.workers for handler in worker.handlers)
 
     def run(self, run_id: str) -> Run:
         """The run, without its stages or context."""

@@ -7,7 +7,9 @@ import sqlalchemy as sa
 
 from perdure._enums import RunStatus, StageStatus
 from perdure_server.core.model import Run, Stage
+from perdure_server.core.policies import split_gate
 from perdure_server.store import rows, tables
+from perdure_server.views import policies
 from perdure_server.views.common import Look
 from perdure_server.views.masking import Masker
 
@@ -41,6 +43,7 @@ class Waits:
         self._look = look
         self._run = run
         self._masker = masker
+        self._reasons: dict[str, str] = {}
         self._unsettled: dict[int, tuple[str, StageStatus]] = {}
 
         pending = [stage for stage in stages if stage.status is StageStatus.PENDING]
@@ -69,6 +72,8 @@ class Waits:
                 return self._prerequisites(stage)
             case StageStatus.READY if self._run.paused:
                 return _PAUSED
+            case StageStatus.READY if stage.gate and stage.handler in self._look.served:
+                return self._held(stage.gate)
             case StageStatus.READY if stage.handler in self._look.served:
                 return f"waiting for a free worker that serves handler {stage.handler!r}"
             case StageStatus.READY:
@@ -93,6 +98,13 @@ class Waits:
                 )
             case _:
                 return ""
+
+    def _held(self, gate: str) -> str:
+        name, value = split_gate(gate)
+        if gate not in self._reasons:
+            self._reasons[gate] = policies.why_shut(self._look, gate, self._time)
+        which = f" for {self._masker.text(value)!r}" if value else ""
+        return f"held by policy {name!r}{which}: {self._reasons[gate]}"
 
     def _timer(self, stage: Stage) -> str:
         time = self._time(stage.due_at)
@@ -171,6 +183,10 @@ def of_run(look: Look, run: Run) -> str:
         return "none of its stages can begin; rerun or skip one"
 
     stage = rows.to_stage(row)
-    masker = Masker.of_run(look.connection, run.id) if stage.approval_message or stage.error else Masker([])
+    masker = (
+        Masker.of_run(look.connection, run.id)
+        if stage.approval_message or stage.error or stage.gate
+        else Masker([])
+    )
     sentence = f"stage {stage.name!r}: {Waits(look, run, [stage], masker).of(stage)}"
     return f"cancelling; {sentence}" if run.status is RunStatus.CANCELLING else sentence

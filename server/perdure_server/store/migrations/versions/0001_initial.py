@@ -25,6 +25,7 @@ def upgrade() -> None:
         sa.Column("schedule", Key),
         sa.Column("status", Key, nullable=False),
         sa.Column("version", sa.BigInteger, nullable=False),
+        sa.Column("ended_at", sa.Double),
         sa.Column("state", sa.Text, nullable=False),
         sa.Column("labels", sa.Text, nullable=False),
         sqlite_with_rowid=False,
@@ -44,6 +45,7 @@ def upgrade() -> None:
         **_where("schedule IS NOT NULL"),
     )
     op.create_index("perdure_runs_by_status", "perdure_runs", ["app", "status", "id"])
+    op.create_index("perdure_runs_ended", "perdure_runs", ["ended_at"], **_where("ended_at IS NOT NULL"))
 
     op.create_table(
         "perdure_stages",
@@ -56,6 +58,8 @@ def upgrade() -> None:
         sa.Column("handler", Key, nullable=False),
         sa.Column("priority", sa.Integer, nullable=False),
         sa.Column("status", Key, nullable=False),
+        sa.Column("gate", Key, nullable=False),
+        sa.Column("ready_at", sa.Double),
         sa.Column("queued_at", sa.Double),
         sa.Column("due_at", sa.Double),
         sa.Column("settled", sa.Boolean, nullable=False),
@@ -66,10 +70,22 @@ def upgrade() -> None:
     )
     op.create_index("perdure_stages_due", "perdure_stages", ["due_at"], **_where("due_at IS NOT NULL"))
     op.create_index(
+        "perdure_stages_needing_a_person",
+        "perdure_stages",
+        ["app", "status", "run_id"],
+        **_where("status IN ('STALLED', 'WAITING_FOR_APPROVAL')"),
+    )
+    op.create_index(
         "perdure_stages_queued",
         "perdure_stages",
-        ["app", "handler", sa.text("priority DESC"), "queued_at", "run_id", "position"],
+        ["app", "handler", "gate", sa.text("priority DESC"), "queued_at", "run_id", "position"],
         **_where("queued_at IS NOT NULL"),
+    )
+    op.create_index(
+        "perdure_stages_ready",
+        "perdure_stages",
+        ["app", "gate", "handler", "ready_at"],
+        **_where("ready_at IS NOT NULL"),
     )
 
     op.create_table(
@@ -159,6 +175,7 @@ def upgrade() -> None:
         sa.Column("created_at", sa.Double, nullable=False),
         sqlite_with_rowid=False,
     )
+    op.create_index("perdure_receipts_by_age", "perdure_receipts", ["created_at"])
 
     op.create_table(
         "perdure_schedules",
@@ -192,8 +209,46 @@ def upgrade() -> None:
         sqlite_with_rowid=False,
     )
     op.create_index(
+        "perdure_ticks_by_age", "perdure_ticks", ["scheduled_for"], **_where("outcome != 'QUEUED'")
+    )
+    op.create_index(
         "perdure_ticks_queued",
         "perdure_ticks",
         ["app", "schedule", "scheduled_for"],
         **_where("outcome = 'QUEUED'"),
+    )
+
+    op.create_table(
+        "perdure_policies",
+        sa.Column("app", Key, primary_key=True),
+        sa.Column("name", Key, primary_key=True),
+        sa.Column("definition", sa.LargeBinary, nullable=False),
+    )
+
+    op.create_table(
+        "perdure_gates",
+        sa.Column("app", Key, primary_key=True),
+        sa.Column("name", Key, primary_key=True),
+        sa.Column("due_at", sa.Double, nullable=False),
+        sa.Column("state", sa.Text, nullable=False),
+    )
+    op.create_index("perdure_gates_due", "perdure_gates", ["due_at"])
+
+    op.create_table(
+        "perdure_keys",
+        sa.Column("id", Key, primary_key=True),
+        sa.Column("digest", sa.Text, nullable=False),
+        sa.Column("app", Key, nullable=False),
+        sa.Column("role", sa.Text, nullable=False),
+        sa.Column("name", sa.Text, nullable=False),
+        sa.Column("created_at", sa.Double, nullable=False),
+        sa.Column("revoked_at", sa.Double),
+    )
+
+    op.create_table(
+        "perdure_rosters",
+        sa.Column("app", Key, primary_key=True),
+        sa.Column("server", Key, primary_key=True),
+        sa.Column("expires_at", sa.Double, nullable=False),
+        sa.Column("workers", sa.Text, nullable=False),
     )

@@ -1,0 +1,77 @@
+"""`client.keys`: who may call the server."""
+
+import builtins
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+
+from perdure import _limits as limits
+from perdure._client.driving import Awaiting, Blocking, Call, Part, Steps, operation, pages
+from perdure._client.requests import request_id
+from perdure._enums import Role
+from perdure._errors import InvalidRequest
+from perdure._keys import new_key
+from perdure.v1 import key_service_pb2 as wire
+
+
+@dataclass(frozen=True)
+class KeyView:
+    """What is known of an API key. `id` names it, and is no secret."""
+
+    id: str
+    app: str
+    role: Role
+    name: str
+    created_at: datetime
+    revoked_at: datetime | None
+
+
+@dataclass(frozen=True)
+class NewKey(KeyView):
+    """A key that was just made. The server keeps only its hash, so `key` can't be had again."""
+
+    key: str = field(repr=False)
+
+
+class BaseKeys(Part):
+    """What `Keys` and `AsyncKeys` share."""
+
+    @operation
+    def create(self, role: str, *, name: str = "", app: str | None = None) -> Steps[NewKey]:
+        """Make a key with the role viewer, worker, operator or admin. From the first on, every call needs one.
+
+        It is for this client's application. Only the very first can be for another `app`.
+        """
+        if str(role).upper() not in Role.__members__:
+            raise InvalidRequest(f"role must be viewer, worker, operator or admin, not {role!r}")
+        limits.check_text(name, "name")
+        limits.check_text(app or "", "app")
+
+        request = wire.CreateKeyRequest(
+            role=f"ROLE_{role.upper()}", name=name, app=app, key=new_key(), request_id=request_id()
+        )
+        return NewKey(**vars(key_view((yield Call("CreateKey", request)).view)), key=request.key)
+
+    @operation
+    def list(self) -> Steps[builtins.list[KeyView]]:
+        """The application's keys, oldest first, revoked ones too."""
+        return [key_view(each) for each in (yield from pages("ListKeys", wire.ListKeysRequest(), "keys"))]
+
+    @operation
+    def revoke(self, id: str) -> Steps[None]:
+        """Revoke a key for good. When this returns, no server accepts it."""
+        limits.check_text(id, "id")
+        yield Call("RevokeKey", wire.RevokeKeyRequest(id=id, request_id=request_id()))
+
+
+class Keys(BaseKeys, Blocking):
+    """A client's API keys."""
+
+
+class AsyncKeys(BaseKeys, Awaiting):
+    """`Keys` whose methods are awaited."""
+
+
+def key_view(view: wire.KeyView) -> KeyView:
+    revoked_at = view.revoked_at.ToDatetime(UTC) if view.HasField("revoked_at") else None
+    role = Role(wire.Role.Name(view.role).removeprefix("ROLE_"))
+    return KeyView(view.id, view.app, role, view.name, view.created_at.ToDatetime(UTC), revoked_at)

@@ -1,0 +1,183 @@
+"""`client.policies`: rules that the server holds stages to."""
+
+import builtins
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from perdure import _limits as limits
+from perdure._client.driving import Awaiting, Blocking, Call, Part, Steps, operation, pages
+from perdure._client.requests import request_id
+from perdure._errors import InvalidRequest, NotFound
+from perdure._options import Duration, Retry, attempt_options, seconds, whole_number
+from perdure._pipeline import HandlerOrName, handler_name, sendable_labels
+from perdure.v1 import pipeline_pb2
+from perdure.v1 import policy_service_pb2 as wire
+
+
+@dataclass(frozen=True)
+class Rate:
+    """At most `count` attempts begin in any span of `per`."""
+
+    count: int
+    per: Duration = 1
+
+
+@dataclass(frozen=True)
+class Breaker:
+    """Opens after `failures` retryable failures in a row. After `cooldown`, one probe closes it or opens it again."""
+
+    failures: int = 5
+    cooldown: Duration = 30
+
+
+@dataclass(frozen=True)
+class Policy:
+    """Rules for the stages that match all of `handler`, `pipeline` and `labels` that are given.
+
+    `retry` replaces the stage's, and `timeout` holds if it is the shortest. `concurrency`, `rate` and
+    `breaker` hold stages back: all together or, with `per_label`, for each value of that label by itself.
+    """
+
+    name: str
+    _: KW_ONLY
+    handler: HandlerOrName | None = None
+    pipeline: str | None = None
+    labels: Mapping[str, str] | None = None
+    retry: Retry | None = None
+    timeout: Duration | None = None
+    concurrency: int | None = None
+    rate: Rate | None = None
+    breaker: Breaker | None = None
+    per_label: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class PolicyView(Policy):
+    """A policy, with the stages that it holds back now, and the attempts that count against its concurrency."""
+
+    held: int
+    running: int
+    breaker_open: bool
+
+
+class BasePolicies(Part):
+    """What `Policies` and `AsyncPolicies` share."""
+
+    @operation
+    def put(self, policy: Policy) -> Steps[None]:
+        """Make or replace the policy of this name. When this returns, it is in force on every server."""
+        yield Call("PutPolicy", wire.PutPolicyRequest(policy=_message(policy), request_id=request_id()))
+
+    @operation
+    def list(self) -> Steps[builtins.list[PolicyView]]:
+        """Every policy, in order of name."""
+        return (yield from _all())
+
+    @operation
+    def get(self, name: str) -> Steps[PolicyView]:
+        """Raises `NotFound` if there is no such policy."""
+        for policy in (yield from _all()):
+            if policy.name == name:
+                return policy
+        raise NotFound(f"there is no policy {name!r}")
+
+    @operation
+    def delete(self, name: str) -> Steps[None]:
+        """Remove a policy, and let go of the stages that it holds."""
+        limits.check_name(name, "name")
+        yield Call("DeletePolicy", wire.DeletePolicyRequest(name=name, request_id=request_id()))
+
+
+class Policies(BasePolicies, Blocking):
+    """A client's policies."""
+
+
+class AsyncPolicies(BasePolicies, Awaiting):
+    """`Policies` whose methods are awaited."""
+
+
+def _all() -> Steps[list[PolicyView]]:
+    return [
+        _view(each) for each in (yield from pages("ListPolicies", wire.ListPoliciesRequest(), "policies"))
+    ]
+
+
+def _message(policy: Policy) -> wire.Policy:
+    if not isinstance(policy, Policy):
+        raise InvalidRequest(f"expected a Policy(name, ...), not a {type(policy).__name__}")
+
+    limits.check_name(policy.name, "name")
+    for field in ("pipeline", "per_label"):
+        if getattr(policy, field) is not None:
+            limits.check_name(getattr(policy, field), field)
+
+    options = attempt_options(policy.timeout, None, policy.retry, None)
+    return wire.Policy(
+        name=policy.name,
+        handler=None if policy.handler is None else handler_name(policy.handler),
+        pipeline=policy.pipeline,
+        labels=sendable_labels(policy.labels),
+        retry=options["retry"],
+        timeout_seconds=options["timeout_seconds"],
+        concurrency=None if policy.concurrency is None else whole_number(policy.concurrency, "concurrency"),
+        rate=None if policy.rate is None else _rate(policy.rate),
+        breaker=None if policy.breaker is None else _breaker(policy.breaker),
+        per_label=policy.per_label,
+    )
+
+
+def _rate(rate: Rate) -> wire.Rate:
+    if not isinstance(rate, Rate):
+        raise InvalidRequest(f"rate must be a Rate, such as Rate(10, per=1), not {type(rate).__name__}")
+    return wire.Rate(count=whole_number(rate.count, "rate.count"), per_seconds=seconds(rate.per, "rate.per"))
+
+
+def _breaker(breaker: Breaker) -> wire.Breaker:
+    if not isinstance(breaker, Breaker):
+        raise InvalidRequest(
+            f"breaker must be a Breaker, such as Breaker(failures=5), not {type(breaker).__name__}"
+        )
+    return wire.Breaker(
+        failures=whole_number(breaker.failures, "breaker.failures"),
+        cooldown_seconds=seconds(breaker.cooldown, "breaker.cooldown"),
+    )
+
+
+def _view(view: wire.PolicyView) -> PolicyView:
+    policy, rate, breaker = view.policy, view.policy.rate, view.policy.breaker
+    return PolicyView(
+        policy.name,
+        handler=policy.handler or None,
+        pipeline=policy.pipeline or None,
+        labels=dict(policy.labels) or None,
+        retry=_retry(policy.retry) if policy.HasField("retry") else None,
+        timeout=policy.timeout_seconds or None,
+        concurrency=policy.concurrency or None,
+        rate=Rate(rate.count, **_given(rate, per="per_seconds")) if policy.HasField("rate") else None,
+        breaker=Breaker(**_given(breaker, failures="failures", cooldown="cooldown_seconds"))
+        if policy.HasField("breaker")
+        else None,
+        per_label=policy.per_label or None,
+        held=view.held,
+        running=view.running,
+        breaker_open=view.breaker_open,
+    )
+
+
+def _retry(retry: pipeline_pb2.Retry) -> Retry:
+    given = _given(
+        retry,
+        max_retries="max_retries",
+        interval="interval_seconds",
+        max_interval="max_interval_seconds",
+        jitter="jitter",
+    )
+    if retry.backoff:
+        given["backoff"] = pipeline_pb2.Backoff.Name(retry.backoff).removeprefix("BACKOFF_").lower()
+    return Retry(**given, on=retry.on or None)
+
+
+def _given(message: Any, **fields: str) -> dict[str, Any]:
+    """The fields that are set, under their Python names. The rest default the same on both sides."""
+    return {name: getattr(message, field) for name, field in fields.items() if message.HasField(field)}

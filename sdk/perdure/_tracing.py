@@ -1,0 +1,65 @@
+"""OpenTelemetry, for a process that has loaded it. Any other pays nothing, not even the import."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+from perdure.v1.worker_service_pb2 import Result, Task
+
+_NO_SPAN = nullcontext()
+
+
+def _is_loaded() -> bool:
+    return "opentelemetry.trace" in sys.modules
+
+
+def start_span(name: str) -> str:
+    """Mark the start of a run in the caller's trace, and return the `traceparent` for its attempts."""
+    if not _is_loaded():
+        return ""
+
+    from opentelemetry import trace
+    from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+    carrier: dict[str, str] = {}
+    with trace.get_tracer("perdure").start_as_current_span(f"start {name}", kind=trace.SpanKind.PRODUCER):
+        TraceContextTextMapPropagator().inject(carrier)
+    return carrier.get("traceparent", "")
+
+
+def attempt_span(task: Task) -> AbstractContextManager[Any]:
+    return _attempt_span(task) if _is_loaded() else _NO_SPAN
+
+
+def note_result(span: Any, result: Result) -> None:
+    """Only a failure's code is told. Its message may hold a secret."""
+    if span is None:
+        return
+
+    from opentelemetry.trace import StatusCode
+
+    failure = result.turn.failure if result.HasField("turn") else result.failure
+    if code := failure.code or (result.turn.stalled and "WORKFLOW_STALLED"):
+        span.set_attribute("error.type", code)
+        span.set_status(StatusCode.ERROR)
+
+
+@contextmanager
+def _attempt_span(task: Task) -> Iterator[Any]:
+    from opentelemetry import trace
+    from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+    with trace.get_tracer("perdure").start_as_current_span(
+        f"{'turn' if task.HasField('turn') else 'attempt'} {task.handler}",
+        context=TraceContextTextMapPropagator().extract({"traceparent": task.traceparent}),
+        kind=trace.SpanKind.CONSUMER,
+        attributes={
+            "perdure.run_id": task.run_id,
+            "perdure.stage": task.stage,
+            "perdure.attempt": task.attempt,
+        },
+        record_exception=False,
+        set_status_on_exception=False,
+    ) as span:
+        yield span

@@ -1,0 +1,41 @@
+"""Keys, managed straight in the database. Whoever can open that may do this for any application."""
+
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+
+from sqlalchemy import Connection
+
+from perdure._client.keys import KeyView, NewKey, key_view
+from perdure._keys import new_key
+from perdure_server.core import keys
+from perdure_server.store import keys as stored
+from perdure_server.store.database import STALE_SECONDS, Database
+
+
+class DirectKeys:
+    """It has the methods of `client.keys`."""
+
+    def __init__(self, url: str) -> None:
+        self._url = url
+
+    def create(self, role: str, *, name: str = "", app: str | None = None) -> NewKey:
+        text = new_key()
+        key = keys.make(text, app or keys.DEFAULT_APP, role.upper(), name, time.time())
+        with self._changing() as connection:
+            stored.add(connection, key)
+        return NewKey(**vars(key_view(keys.view(key))), key=text)
+
+    def list(self) -> list[KeyView]:
+        with closing(Database(self._url, exclusive=False)) as database, database.reading() as connection:
+            return [key_view(keys.view(key)) for key in stored.load(connection)]
+
+    def revoke(self, id: str) -> None:
+        with self._changing() as connection:
+            stored.revoke(connection, id, None, time.time())
+
+    @contextmanager
+    def _changing(self) -> Iterator[Connection]:
+        with closing(Database(self._url, exclusive=False)) as database, database.writing() as connection:
+            yield connection
+        time.sleep(STALE_SECONDS)

@@ -1,0 +1,127 @@
+"""`perdure policy ...`"""
+
+from typing import Annotated, Any
+
+import typer
+
+from perdure import Breaker, Client, InvalidRequest, Policy, PolicyView, Rate, Retry
+from perdure_server.cli.options import (
+    DEFAULT_ADDRESS,
+    DEFAULT_TIMEOUT,
+    Address,
+    AsJson,
+    Labels,
+    Timeout,
+    parse_duration,
+    parse_labels,
+)
+from perdure_server.cli.output import plain, print_json, print_lines, table
+
+commands = typer.Typer(help="Set retries, timeouts and limits on the server.", no_args_is_help=True)
+
+Name = Annotated[str, typer.Argument(help="The policy's name.")]
+
+
+def _time(text: str) -> Any:
+    return typer.Option(metavar="TIME", help=text)
+
+
+@commands.command()
+def put(
+    name: Name,
+    handler: Annotated[str | None, typer.Option(help="Only this handler.")] = None,
+    pipeline: Annotated[str | None, typer.Option(help="Only runs of this name.")] = None,
+    labels: Labels = None,
+    concurrency: Annotated[int | None, typer.Option(help="The most attempts at once.")] = None,
+    rate: Annotated[str | None, typer.Option(metavar="COUNT/TIME", help="As in 10/1s or 500/h.")] = None,
+    breaker: Annotated[
+        int | None, typer.Option(metavar="FAILURES", help="Open after this many in a row.")
+    ] = None,
+    cooldown: Annotated[str | None, _time("How long the breaker stays open. By default 30s.")] = None,
+    per_label: Annotated[
+        str | None, typer.Option(metavar="KEY", help="Limit each value of it by itself.")
+    ] = None,
+    max_retries: Annotated[int | None, typer.Option(help="Replace the stage's retry.")] = None,
+    retry_interval: Annotated[str | None, _time("The first delay of that retry. By default 1s.")] = None,
+    attempt_timeout: Annotated[str | None, _time("The longest that an attempt may take.")] = None,
+    address: Address = DEFAULT_ADDRESS,
+    timeout: Timeout = DEFAULT_TIMEOUT,
+) -> None:
+    """Make or replace a policy. It is in force when this returns."""
+    if cooldown is not None and breaker is None:
+        raise InvalidRequest("--cooldown needs --breaker")
+    if retry_interval is not None and max_retries is None:
+        raise InvalidRequest("--retry-interval needs --max-retries")
+
+    policy = Policy(
+        name,
+        handler=handler,
+        pipeline=pipeline,
+        labels=parse_labels(labels),
+        retry=None
+        if max_retries is None
+        else Retry(max_retries, _seconds(retry_interval or "1", "--retry-interval")),
+        timeout=parse_duration(attempt_timeout, "--attempt-timeout"),
+        concurrency=concurrency,
+        rate=None if rate is None else _rate(rate),
+        breaker=None if breaker is None else Breaker(breaker, _seconds(cooldown or "30", "--cooldown")),
+        per_label=per_label,
+    )
+    with Client(address, timeout=timeout) as client:
+        client.policies.put(policy)
+    typer.echo(plain(f"Policy {name!r} is in force: {_limits(policy)}."))
+
+
+@commands.command("list")
+def list_all(
+    as_json: AsJson = False, address: Address = DEFAULT_ADDRESS, timeout: Timeout = DEFAULT_TIMEOUT
+) -> None:
+    """List the policies, with what each is holding back."""
+    with Client(address, timeout=timeout) as client:
+        policies = client.policies.list()
+
+    if as_json:
+        print_json(policies)
+    elif policies:
+        print_lines(table(["NAME", "MATCHES", "RUNNING", "HELD", "SETS"], map(_row, policies)))
+    else:
+        typer.echo("No policies.", err=True)
+
+
+@commands.command()
+def delete(name: Name, address: Address = DEFAULT_ADDRESS, timeout: Timeout = DEFAULT_TIMEOUT) -> None:
+    """Remove a policy, and let go of what it holds."""
+    with Client(address, timeout=timeout) as client:
+        client.policies.delete(name)
+    typer.echo(plain(f"Deleted {name!r}."))
+
+
+def _seconds(text: str, flag: str) -> float:
+    return parse_duration(text, flag) or 0
+
+
+def _rate(text: str) -> Rate:
+    count, _, per = (part.strip() for part in text.partition("/"))
+    if not (count.isascii() and count.isdigit()):
+        raise InvalidRequest(f"--rate takes COUNT/TIME, as in 10/1s or 500/h, not {text!r}")
+    return Rate(int(count), per=_seconds(per if per[:1].isdigit() else f"1{per}", "--rate"))
+
+
+def _row(view: PolicyView) -> list[str]:
+    matches = [f"{field} {value}" for field in ("handler", "pipeline") if (value := getattr(view, field))]
+    matches += [f"{key}={value}" for key, value in (view.labels or {}).items()]
+    running = str(view.running) if view.concurrency else "-"
+    sets = _limits(view) + (" (the breaker is OPEN)" if view.breaker_open else "")
+    return [view.name, ", ".join(matches) or "everything", running, str(view.held), sets]
+
+
+def _limits(policy: Policy) -> str:
+    parts = [
+        policy.concurrency and f"{policy.concurrency} at once",
+        policy.rate and f"{policy.rate.count} in {policy.rate.per:g} s",
+        policy.breaker and f"a breaker at {policy.breaker.failures} failures",
+        policy.per_label and f"for each {policy.per_label}",
+        policy.retry and f"{policy.retry.max_retries} retries",
+        policy.timeout and f"a timeout of {policy.timeout:g} s",
+    ]
+    return ", ".join(str(part) for part in parts if part)

@@ -1,0 +1,106 @@
+"""What administrators ask of policies and keys."""
+
+from perdure import _limits as limits
+from perdure._errors import Forbidden, NotFound
+from perdure.v1 import key_service_pb2 as key_wire
+from perdure.v1 import policy_service_pb2 as wire
+from perdure_server.core import keys, policies, tokens
+from perdure_server.engine.commands import Command, Mutation
+from perdure_server.engine.step import Step
+from perdure_server.store import keys as stored_keys
+from perdure_server.store import policies as stored
+from perdure_server.store import reads
+from perdure_server.store.errors import Contended
+
+
+class Put(Mutation[wire.PutPolicyResponse]):
+    reply_type = wire.PutPolicyResponse
+
+    def apply(self, step: Step) -> None:
+        policy = self.request.policy
+        policies.check(policy)
+        names = {policy.name, *(name for _, name, _ in stored.load(step.connection, self.app))}
+        limits.check_count(len(names), limits.POLICIES, "policies")
+
+        stored.put(step.connection, self.app, policy.name, policy.SerializeToString())
+        step.has_changed_policies = True
+
+
+class Delete(Mutation[wire.DeletePolicyResponse]):
+    reply_type = wire.DeletePolicyResponse
+
+    def apply(self, step: Step) -> None:
+        limits.check_name(self.request.name, "name")
+        if not stored.delete(step.connection, self.app, self.request.name):
+            raise NotFound(f"there is no policy {self.request.name!r}")
+        step.has_changed_policies = True
+
+
+class Recount(Command[bool]):
+    """Fits a policy's gates to what it now says. It comes once every server is going by that."""
+
+    def __init__(self, app: str, name: str) -> None:
+        super().__init__(app)
+        self._name = name
+
+    def decide(self, step: Step) -> None:
+        known = [
+            (self.app, gate.name) for gate in stored.gates_of_policy(step.connection, self.app, self._name)
+        ]
+        step.gates.take(known)
+
+        inside = self._leases_by_gate(step)
+        step.gates.take(inside)
+        if not step.gates.locked.isdisjoint([*known, *inside]):
+            raise Contended
+
+        for key in {*known, *inside}:
+            gate = step.gates.taken[key]
+            gate.leases = {each: gate.leases.get(each, False) for each in inside.get(key, [])}
+
+    def answer(self, step: Step) -> bool:
+        return True
+
+    def _leases_by_gate(self, step: Step) -> dict[stored.GateKey, list[str]]:
+        running = list(stored.running_stages(step.connection, self.app))
+        runs = {run.id: run for run in reads.runs(step.connection, {run_id for run_id, _ in running})}
+
+        found: dict[stored.GateKey, list[str]] = {}
+        for run_id, stage in running:
+            its_gates = (
+                step.moment.policies.gates(runs[run_id], stage, stage.is_workflow) if run_id in runs else {}
+            )
+            for name, policy in its_gates.items():
+                if policy.name == self._name and policy.concurrency is not None:
+                    execution_id = tokens.execution_id(run_id, stage.position, stage.attempt_count)
+                    found.setdefault((self.app, name), []).append(execution_id)
+        return found
+
+
+class CreateKey(Mutation[key_wire.CreateKeyResponse]):
+    """Its reply is stored, so the key itself is not in it."""
+
+    reply_type = key_wire.CreateKeyResponse
+
+    def __init__(self, app: str, request: key_wire.CreateKeyRequest, text: str) -> None:
+        super().__init__(app, request)
+        self._text = text
+
+    def apply(self, step: Step) -> key_wire.CreateKeyResponse:
+        request = self.request
+        if request.app not in ("", self.app) and stored_keys.revision(step.connection):
+            raise Forbidden("a key can make keys only for its own application; use `perdure key create --db`")
+
+        role = key_wire.Role.Name(request.role) if request.role in key_wire.Role.values() else ""
+        key = keys.make(
+            self._text, request.app or self.app, role.removeprefix("ROLE_"), request.name, step.moment.now
+        )
+        stored_keys.add(step.connection, key)
+        return self.reply_type(view=keys.view(key))
+
+
+class RevokeKey(Mutation[key_wire.RevokeKeyResponse]):
+    reply_type = key_wire.RevokeKeyResponse
+
+    def apply(self, step: Step) -> None:
+        stored_keys.revoke(step.connection, self.request.id, self.app, step.moment.now)

@@ -1,0 +1,214 @@
+"""Holds stages to their policies' limits. A held stage waits in its gate's own queue, in nobody's way."""
+
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+from math import inf
+from typing import NamedTuple
+
+from perdure._enums import StageStatus
+from perdure_server.core import gates, lines, tokens
+from perdure_server.core.gates import AJAR, Gate
+from perdure_server.core.model import Run, Stage
+from perdure_server.core.policies import Policy
+from perdure_server.engine.polls import Queue
+from perdure_server.engine.step import Step
+from perdure_server.store import bulk, policies, reads, rows, tables
+from perdure_server.store.policies import GateKey
+from perdure_server.store.reads import Queued
+
+_DUE_PER_STEP = 200
+_AJAR_PER_QUEUE = 20
+# How soon a gate is looked at again, when its stages are waiting for another gate.
+_SECOND_LOOK_SECONDS = 2
+_EMPTY_KEPT_SECONDS = 30
+
+
+class _Departure(NamedTuple):
+    gate: GateKey
+    execution_id: str
+    is_healthy: bool | None
+
+
+@dataclass(slots=True)
+class _Round:
+    """What is learnt in one step, which counts only if that is committed."""
+
+    untold: list[_Departure] = field(default_factory=list)
+    audited: set[GateKey] = field(default_factory=set)
+    # A gate and a handler, whose stages there are all stopped by another gate.
+    stopped: set[tuple[GateKey, str]] = field(default_factory=set)
+    ajar: dict[GateKey, list[str]] = field(default_factory=dict)
+
+
+class Admission:
+    def __init__(self) -> None:
+        # By queue, as ordered sets: the gates that may have both room and stages waiting.
+        self.ajar: dict[Queue, dict[str, None]] = {}
+        self._next_due = -inf
+        # Ends of attempts that their gates have not been told of, because another server had them locked.
+        self._untold: list[_Departure] = []
+        self._round = _Round()
+
+    @property
+    def next_due(self) -> float:
+        return -inf if self._untold else self._next_due
+
+    def forget(self) -> None:
+        self._next_due = -inf
+
+    def note_due(self, time: float) -> None:
+        self._next_due = min(self._next_due, time)
+
+    def begin(self, step: Step) -> None:
+        """Tell the gates of the attempts that have ended, and look at those that are due."""
+        self._round = _Round()
+        moment, departures = step.moment, [*self._untold, *_departures(step)]
+        due = self._due_gates(step) if moment.now >= self._next_due else []
+        if not departures and not due:
+            return
+
+        step.gates.take([*due, *(each.gate for each in departures)])
+        for each in departures:
+            if gate := step.gates.taken.get(each.gate):
+                gate.leave(
+                    moment.policies.of_gate(*each.gate), each.execution_id, each.is_healthy, moment.now
+                )
+            else:
+                self._round.untold.append(each)
+
+        self._round.audited = step.gates.taken.keys() & due
+        _audit(step, [step.gates.taken[key] for key in self._round.audited])
+        for gate in step.gates.taken.values():
+            if gate.held and gate.room(moment.policies.of_gate(gate.app, gate.name), moment.now):
+                self.note_ajar(gate.app, gate.name, gate.held)
+
+    def note_ajar(self, app: str, gate: str, handlers: Iterable[str]) -> None:
+        for handler in handlers:
+            self.ajar.setdefault(Queue(app, handler), {})[gate] = None
+
+    def candidates(self, step: Step, queue: Queue, limit: int, excluded: list[str]) -> Iterator[Queued]:
+        """The first stages at some of the queue's gates that have room. The gates take turns."""
+        ajar, moment = self.ajar[queue], step.moment
+        names = list(islice(ajar, _AJAR_PER_QUEUE))
+        step.gates.take((queue.app, name) for name in names)
+
+        for name in names:
+            ajar[name] = ajar.pop(name)
+            gate = step.gates.taken.get((queue.app, name))
+            if gate and (room := gate.room(moment.policies.of_gate(queue.app, name), moment.now)):
+                found = reads.queued(step.connection, *queue, name, int(min(room, limit)), excluded)
+                if not found and not excluded and queue.handler in gate.held:
+                    gate.held.remove(queue.handler)
+                yield from found
+
+    def gates_for(self, step: Step, coming: Iterable[Queued]) -> list[GateKey]:
+        """Those of these stages, where their runs are at hand."""
+        keys = []
+        for queued in coming:
+            if (run := step.runs.get(queued.run_id)) and (stage := run.stages.get(queued.position)):
+                keys += [
+                    (run.app, name) for name in step.moment.policies.gates(run, stage, stage.is_workflow)
+                ]
+        return keys
+
+    def admits(self, step: Step, run: Run, stage: Stage, its_gates: dict[str, Policy]) -> bool:
+        """If not, the stage is now held, unless it has to stay where it is for the moment."""
+        taken, moment = step.gates.taken, step.moment
+        if stage.gate and ((run.app, stage.gate), stage.handler) in self._round.stopped:
+            return False
+        if any((run.app, name) not in taken for name in its_gates):
+            return False
+
+        shut = [
+            name for name, policy in its_gates.items() if not taken[run.app, name].room(policy, moment.now)
+        ]
+        if not shut or stage.gate in shut:
+            return not shut
+
+        # Of two limits that both bind, the narrower keeps the line, so that it doesn't go back and forth.
+        present = its_gates.get(stage.gate)
+        if present is not None and its_gates[shut[0]].covers(present):
+            self._round.stopped.add(((run.app, stage.gate), stage.handler))
+        lines.hold(run, stage, shut[0], moment)
+        return False
+
+    def note_lease(self, step: Step, run: Run, stage: Stage, its_gates: dict[str, Policy]) -> None:
+        execution_id = tokens.execution_id(run.id, stage.position, stage.attempt_count)
+        for name, policy in its_gates.items():
+            step.gates.taken[run.app, name].enter(policy, execution_id, step.moment.now)
+
+    def finish(self, step: Step, *, has_begun: bool) -> None:
+        """Work out when each gate is next due. It comes before the write."""
+        if not has_begun:
+            self._round = _Round([*self._untold, *_departures(step)])
+        if not step.gates.taken:
+            return
+
+        for stage, run in step.moment.changes.stages.items():
+            gate = step.gates.taken.get((run.app, stage.gate)) if stage.gate else None
+            if gate is not None and stage.handler not in gate.held:
+                gate.held.append(stage.handler)
+
+        now = step.moment.now
+        for key, gate in step.gates.taken.items():
+            due_at = gate.next_look(step.moment.policies.of_gate(*key), now)
+            if due_at == AJAR:
+                self._round.ajar[key] = [each for each in gate.held if (key, each) not in self._round.stopped]
+                if self._round.ajar[key] != gate.held:
+                    due_at = now + _SECOND_LOOK_SECONDS
+            if due_at is None and key in self._round.audited:
+                step.gates.unwanted.add(key)
+            gate.due_at = now + _EMPTY_KEPT_SECONDS if due_at is None else due_at
+
+    def note_commit(self, step: Step) -> None:
+        self._untold = self._round.untold
+        if not step.gates.taken:
+            return
+
+        for queue, ajar in list(self.ajar.items()):
+            for app, name in step.gates.taken:
+                if app == queue.app:
+                    ajar.pop(name, None)
+            if not ajar:
+                del self.ajar[queue]
+
+        for key, handlers in self._round.ajar.items():
+            self.note_ajar(*key, handlers)
+        for key, gate in step.gates.taken.items():
+            if gate.due_at != AJAR and key not in step.gates.unwanted:
+                self.note_due(gate.due_at)
+
+    def _due_gates(self, step: Step) -> list[GateKey]:
+        if self._next_due == -inf:
+            for gate in policies.ajar_gates(step.connection):
+                self.note_ajar(gate.app, gate.name, gate.held)
+
+        earliest = policies.earliest_gates(step.connection, _DUE_PER_STEP + 1)
+        due = [(app, name) for due_at, app, name in earliest[:_DUE_PER_STEP] if due_at <= step.moment.now]
+        step.gates.take(due)
+
+        later = [due_at for due_at, app, name in earliest if (app, name) not in step.gates.taken]
+        self._next_due = min(later, default=step.moment.now if len(earliest) > _DUE_PER_STEP else inf)
+        return due
+
+
+def _departures(step: Step) -> Iterator[_Departure]:
+    if step.moment.policies:
+        for run, stage, attempt in step.moment.changes.ended:
+            if its_gates := step.moment.policies.gates(run, stage, stage.is_workflow):
+                execution_id = tokens.execution_id(run.id, stage.position, attempt.number)
+                is_healthy = gates.health(attempt)
+                yield from (_Departure((run.app, name), execution_id, is_healthy) for name in its_gates)
+
+
+def _audit(step: Step, due: Collection[Gate]) -> None:
+    """Keep only the leases that are live."""
+    places = {tokens.place_of(execution_id) for gate in due for execution_id in gate.leases}
+    live = {
+        tokens.execution_id(row[0], stage.position, stage.attempt_count)
+        for row in bulk.select(step.connection, tables.stages, sorted(places))
+        if (stage := rows.to_stage(row)).status is StageStatus.RUNNING
+    }
+    for gate in due:
+        gate.leases = {each: is_probe for each, is_probe in gate.leases.items() if each in live}

@@ -1,0 +1,61 @@
+"""What the commit loop does unasked: it fires timers and schedules, and grants leases."""
+
+from collections.abc import Sequence
+from math import inf
+
+from perdure_server.engine.admission import Admission
+from perdure_server.engine.dispatch import Dispatcher
+from perdure_server.engine.news import News
+from perdure_server.engine.polls import Poll
+from perdure_server.engine.scheduler import Scheduler
+from perdure_server.engine.step import Step
+from perdure_server.engine.timers import Timers
+
+
+class Agenda:
+    """It remembers just enough of the database to know when there is nothing to do."""
+
+    def __init__(self) -> None:
+        self._admission = Admission()
+        self._timers = Timers()
+        self._scheduler = Scheduler()
+        self.dispatcher = Dispatcher(self._admission)
+
+    @property
+    def next_due(self) -> float:
+        if self.dispatcher.has_work:
+            return -inf
+        return min(self._timers.next_due, self._scheduler.next_due, self._admission.next_due)
+
+    def work(self, step: Step, passing: Sequence[Poll], excluded: list[str]) -> None:
+        self._timers.fire(step, excluded)
+        self._scheduler.tick(step)
+        self._admission.begin(step)
+        self.dispatcher.dispatch(step, passing, excluded)
+
+    def write(self, step: Step, *, has_worked: bool) -> None:
+        self._admission.finish(step, has_begun=has_worked)
+        step.write()
+        self._timers.note_set(step)
+        self._scheduler.note_changes(step, ticked=has_worked)
+        self.dispatcher.note_ready(step)
+
+    def note_commit(self, step: Step) -> None:
+        self._admission.note_commit(step)
+
+    def hear(self, news: News) -> None:
+        self.dispatcher.note_backlog(news.queues)
+        for app, gate, handler in news.ajar:
+            self._admission.note_ajar(app, gate, [handler])
+
+        self._timers.next_due = min(self._timers.next_due, news.due)
+        self._admission.note_due(news.due)
+        if news.about_schedules:
+            self._scheduler.forget()
+
+    def forget(self) -> None:
+        """Trust nothing that is remembered of the database."""
+        self.dispatcher.forget()
+        self._timers.forget()
+        self._scheduler.forget()
+        self._admission.forget()

@@ -1,0 +1,64 @@
+"""What a server does for itself, through the commit loop like everything else."""
+
+from collections.abc import Mapping, Sequence
+
+from perdure_server.core import control
+from perdure_server.core.moment import Ids
+from perdure_server.engine.commands import Command
+from perdure_server.engine.step import Step
+from perdure_server.store import purging, rosters
+from perdure_server.store.rosters import Presence
+
+_RECEIPTS_KEPT_SECONDS = 7 * 86400
+_RUNS_AT_ONCE = 100
+_STAGES_AT_ONCE = 2_000
+
+
+class Purge(Command[bool]):
+    """Removes a small batch of what is too old. The answer is whether there was any."""
+
+    def __init__(self, retention: float | None) -> None:
+        super().__init__("")
+        self._retention = retention
+
+    def decide(self, step: Step) -> None:
+        connection, now = step.connection, step.moment.now
+        self._count = purging.receipts(connection, now - _RECEIPTS_KEPT_SECONDS) + purging.rosters(
+            connection, now
+        )
+
+        if self._retention is not None:
+            before = max(now - self._retention, 0)
+            self._count += purging.ticks(connection, before)
+            self._count += purging.lines_outside_runs(connection, Ids.first_at(before))
+            self._count += _purge_runs(step, before)
+
+    def answer(self, step: Step) -> bool:
+        return self._count > 0
+
+
+def _purge_runs(step: Step, before: float) -> int:
+    # One that this step is busy with may be about to be rerun.
+    old = [
+        each for each in purging.ended_before(step.connection, before, _RUNS_AT_ONCE) if each not in step.runs
+    ]
+    step.load(old, skip_locked=True)
+
+    room, count = _STAGES_AT_ONCE, 0
+    for run in filter(None, map(step.runs.get, old)):
+        if room > 0 and run.ended_at is not None and run.ended_at < before:
+            control.delete(run, step.moment)
+            room, count = room - run.next_position, count + 1
+    return count
+
+
+class ShareRoster(Command[bool]):
+    def __init__(self, server: str, by_app: Mapping[str, Sequence[Presence]], seconds: float) -> None:
+        super().__init__("")
+        self._server, self._by_app, self._seconds = server, by_app, seconds
+
+    def decide(self, step: Step) -> None:
+        rosters.replace(step.connection, self._server, self._by_app, step.moment.now + self._seconds)
+
+    def answer(self, step: Step) -> bool:
+        return True

@@ -1,0 +1,99 @@
+"""Who is calling, and whether they may. Every edge asks here."""
+
+import asyncio
+import time
+from concurrent.futures import ThreadPoolExecutor
+from math import inf
+from typing import NamedTuple
+
+from perdure._enums import Role
+from perdure._errors import Forbidden, Unauthorized
+from perdure_server.core.keys import DEFAULT_APP, Key, digest_of
+from perdure_server.store import keys
+from perdure_server.store.database import STALE_SECONDS, Database
+
+Roles = frozenset[Role]
+
+ADMINS = frozenset({Role.ADMIN})
+OPERATORS = ADMINS | {Role.OPERATOR}
+VIEWERS = OPERATORS | {Role.VIEWER}
+WORKERS = ADMINS | {Role.WORKER}
+
+
+class Caller(NamedTuple):
+    app: str
+    role: Role
+
+    def require(self, roles: Roles, what: str) -> None:
+        if self.role not in roles:
+            allowed = " or ".join(role.lower() for role in Role if role in roles)
+            raise Forbidden(
+                f"{what} needs a key with the role {allowed}, and this one is {self.role.lower()}"
+            )
+
+
+_ANYONE = Caller(DEFAULT_APP, Role.ADMIN)
+
+
+def credential(authorization: str | bytes | None) -> str | None:
+    """The digest of the key in an `authorization` header."""
+    if not isinstance(authorization, str):
+        return None
+    scheme, _, text = authorization.partition(" ")
+    return digest_of(text.strip() if scheme.lower() == "bearer" else "")
+
+
+class Keyring:
+    """It belongs to the event loop. The keys are read again as calls come, and never trusted when stale."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        # Its own, so that no slow view holds up every call.
+        self._reader = ThreadPoolExecutor(1, thread_name_prefix="perdure-keys")
+        self._by_digest: dict[str, Key] = {}
+        self._revision = 0
+        self._read_at = -inf
+        self._reading: asyncio.Future[None] | None = None
+
+    async def has_keys(self) -> bool:
+        await self._refresh()
+        return bool(self._by_digest)
+
+    async def identify(self, digest: str | None) -> Caller:
+        if time.monotonic() - self._read_at > STALE_SECONDS / 2:
+            await self._refresh()
+
+        if not self._by_digest and digest is None:
+            return _ANYONE
+        if digest is None:
+            raise Unauthorized("this server needs an API key: set PERDURE_API_KEY, or pass api_key=")
+
+        key = self._by_digest.get(digest)
+        if key is None:
+            raise Unauthorized("the API key is not one of this server's")
+        if key.revoked_at is not None:
+            raise Unauthorized("the API key has been revoked")
+        return Caller(key.app, Role(key.role))
+
+    def close(self) -> None:
+        self._reader.shutdown(wait=False, cancel_futures=True)
+
+    async def _refresh(self) -> None:
+        """Under steady calls the read is ahead of need, and nobody waits for it."""
+        asked_at = time.monotonic()
+        while True:
+            if self._reading is None or self._reading.done():
+                self._reading = asyncio.get_running_loop().run_in_executor(self._reader, self._read)
+                self._reading.add_done_callback(lambda done: done.cancelled() or done.exception())
+            if self._read_at >= asked_at - STALE_SECONDS:
+                return
+            await asyncio.shield(self._reading)
+            if self._read_at >= asked_at - STALE_SECONDS:
+                return
+
+    def _read(self) -> None:
+        began = time.monotonic()
+        with self._database.reading() as connection:
+            if (revision := keys.revision(connection)) != self._revision:
+                self._by_digest = {key.digest: key for key in keys.load(connection)}
+        self._revision, self._read_at = revision, began

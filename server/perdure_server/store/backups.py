@@ -1,0 +1,67 @@
+"""Copies of a SQLite database, each as it was at one instant."""
+
+import os
+import sqlite3
+import tempfile
+from contextlib import closing
+from pathlib import Path
+
+from perdure._errors import Conflict, InvalidRequest
+from perdure_server.store import schema, sqlite
+from perdure_server.store.database import parse
+from perdure_server.store.errors import CannotOpen
+
+
+def back_up(url: str, target: Path) -> None:
+    """A server may be running meanwhile."""
+    _copy(_file_of(url), target)
+
+
+def restore(source: Path, url: str) -> None:
+    target = _file_of(url)
+    with sqlite.locked(target):
+        # A log that was left from the old file would be played into the new one.
+        if (log := Path(f"{target}-wal")).exists():
+            raise Conflict(f"{log} exists; move it away, with the database that it belongs to")
+        _copy(source, target)
+
+
+def _file_of(url: str) -> Path:
+    parsed = parse(url)
+    if parsed.get_backend_name() != "sqlite":
+        raise InvalidRequest("this is for SQLite; for PostgreSQL, use pg_dump or its continuous archiving")
+    return sqlite.path_of(parsed)
+
+
+def _copy(source: Path, target: Path) -> None:
+    """The target appears whole and on disk, or not at all. It is never one that exists."""
+    if target.exists():
+        raise Conflict(f"{target} exists; move it away, or choose another name")
+    if not source.is_file():
+        raise CannotOpen(f"there is no file {source}")
+
+    try:
+        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".perdure-") as folder:
+            sqlite.make_private(partial := Path(folder) / "copy")
+            with closing(sqlite3.connect(source)) as reader, closing(sqlite3.connect(partial)) as writer:
+                reader.backup(writer)
+                _verify(writer, source)
+            os.replace(partial, target)
+        _sync(target.parent)
+    except (sqlite3.Error, OSError) as error:
+        raise CannotOpen(f"cannot copy {source} to {target}: {getattr(error, 'strerror', error)}") from None
+
+
+def _verify(copy: sqlite3.Connection, source: Path) -> None:
+    if not copy.execute("SELECT 1 FROM sqlite_master WHERE name = ?", [schema.VERSION_TABLE]).fetchall():
+        raise CannotOpen(f"{source} is not a Perdure database")
+    if copy.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
+        raise CannotOpen(f"{source} is damaged")
+
+
+def _sync(folder: Path) -> None:
+    handle = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(handle)
+    finally:
+        os.close(handle)

@@ -1,0 +1,26 @@
+"""The time that the engine goes by."""
+
+import time
+
+from sqlalchemy import Connection
+
+_LEAST_CORRECTION = 0.005
+
+
+class Clock:
+    """This machine's, until it is set by a shared database. Then every server has the same, whatever its own says."""
+
+    def __init__(self) -> None:
+        self._offset: float | None = None
+
+    def now(self) -> float:
+        return time.time() if self._offset is None else time.monotonic() + self._offset
+
+    def set_by(self, connection: Connection) -> None:
+        asked_at = time.monotonic()
+        told = connection.exec_driver_sql("SELECT extract(epoch FROM clock_timestamp())::float8").scalar_one()
+        took = time.monotonic() - asked_at
+
+        offset = told - (asked_at + took / 2)
+        if self._offset is None or abs(offset - self._offset) > max(took, _LEAST_CORRECTION):
+            self._offset = offset

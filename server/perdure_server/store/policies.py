@@ -1,0 +1,76 @@
+"""Reads and writes policies and their gates."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import fields
+from operator import attrgetter
+
+import sqlalchemy as sa
+from pydantic_core import from_json, to_json
+from sqlalchemy import Connection
+
+from perdure_server.core.gates import AJAR, Gate
+from perdure_server.core.model import Stage
+from perdure_server.core.policies import gates_of
+from perdure_server.store import bulk, rows, tables
+
+GateKey = tuple[str, str]
+
+_policy, _gate, _stage = tables.policies.c, tables.gates.c, tables.stages.c
+_ALL = sa.select(tables.policies).order_by(_policy.app, _policy.name)
+_AJAR = sa.select(tables.gates).where(_gate.due_at == AJAR)
+_EARLIEST = (
+    sa.select(_gate.due_at, _gate.app, _gate.name)
+    .where(_gate.due_at > AJAR)
+    .order_by(_gate.due_at)
+    .limit(sa.bindparam("limit"))
+)
+# The order of the fields is the stored format, as in rows.py.
+_gate_state = attrgetter(*[field.name for field in fields(Gate)][3:])
+
+
+def load(connection: Connection, app: str | None = None) -> list[tuple[str, str, bytes]]:
+    found = connection.execute(_ALL if app is None else _ALL.where(_policy.app == app))
+    return [(app, name, definition) for app, name, definition in found]
+
+
+def put(connection: Connection, app: str, name: str, definition: bytes) -> None:
+    bulk.write(connection, bulk.upsert(tables.policies, [(app, name, definition)]))
+
+
+def delete(connection: Connection, app: str, name: str) -> bool:
+    return bool(connection.execute(sa.delete(tables.policies).filter_by(app=app, name=name)).rowcount)
+
+
+def gates(connection: Connection, keys: Collection[GateKey], lock: str = "") -> list[Gate]:
+    return list(map(_to_gate, bulk.select(connection, tables.gates, sorted(keys), lock)))
+
+
+def gates_of_policy(connection: Connection, app: str, name: str) -> list[Gate]:
+    first, end = gates_of(name)
+    query = sa.select(tables.gates).where(_gate.app == app, _gate.name >= first, _gate.name < end)
+    return list(map(_to_gate, connection.execute(query)))
+
+
+def ajar_gates(connection: Connection) -> list[Gate]:
+    return list(map(_to_gate, connection.execute(_AJAR)))
+
+
+def earliest_gates(connection: Connection, limit: int) -> list[tuple[float, str, str]]:
+    return [(due_at, app, name) for due_at, app, name in connection.execute(_EARLIEST, {"limit": limit})]
+
+
+def gate_row(gate: Gate) -> rows.Row:
+    return (gate.app, gate.name, gate.due_at, to_json(_gate_state(gate)).decode())
+
+
+def running_stages(connection: Connection, app: str) -> Iterator[tuple[str, Stage]]:
+    """Each with its run's id."""
+    query = sa.select(tables.stages).where(
+        _stage.due_at.is_not(None), _stage.status == "RUNNING", _stage.app == app
+    )
+    return ((row[0], rows.to_stage(row)) for row in connection.execute(query))
+
+
+def _to_gate(row: rows.Row) -> Gate:
+    app, name, due_at, state_json = row
+    return Gate(app, name, due_at, *from_json(state_json))

@@ -1,0 +1,54 @@
+"""Finds and removes what is too old to keep, a little at a time."""
+
+import json
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy import Connection
+
+from perdure_server.store import bulk, tables
+
+_ROWS = 500
+
+
+def ended_before(connection: Connection, time: float, limit: int) -> list[str]:
+    run = tables.runs.c
+    return list(
+        connection.scalars(sa.select(run.id).where(run.ended_at < time).order_by(run.ended_at).limit(limit))
+    )
+
+
+def receipts(connection: Connection, before: float) -> int:
+    return _delete_some(connection, tables.receipts, tables.receipts.c.created_at < before)
+
+
+def rosters(connection: Connection, before: float) -> int:
+    return _delete_some(connection, tables.rosters, tables.rosters.c.expires_at < before)
+
+
+def ticks(connection: Connection, before: float) -> int:
+    return _delete_some(
+        connection, tables.ticks, tables.ticks.c.scheduled_for < before, sa.text("outcome != 'QUEUED'")
+    )
+
+
+def lines_outside_runs(connection: Connection, before_id: str) -> int:
+    log = tables.logs.c
+    query = sa.select(log.app, log.id, log.labels).where(
+        log.run_id == "", log.position == 0, log.id < before_id
+    )
+    lines = connection.execute(query.limit(_ROWS).with_for_update(skip_locked=True)).all()
+
+    labels = [
+        (app, "log", *label, line_id) for app, line_id, text in lines for label in json.loads(text).items()
+    ]
+    keys = [(app, "", line_id) for app, line_id, _ in lines]
+    bulk.write(connection, bulk.delete(tables.logs, keys), bulk.delete(tables.labels, labels))
+    return len(lines)
+
+
+def _delete_some(connection: Connection, table: sa.Table, *conditions: Any) -> int:
+    query = sa.select(*table.primary_key).where(*conditions).limit(_ROWS).with_for_update(skip_locked=True)
+    keys = [tuple(row) for row in connection.execute(query)]
+    bulk.write(connection, bulk.delete(table, keys))
+    return len(keys)

@@ -1,0 +1,98 @@
+"""What the HTTP port serves."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+
+import uvicorn
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, Response
+from starlette.routing import Route
+
+from perdure._endpoints import is_loopback
+from perdure._errors import Forbidden, PerdureError, Unauthorized, Unavailable
+from perdure_server.rpc.access import VIEWERS, Caller, credential
+from perdure_server.rpc.backend import Backend
+from perdure_server.rpc.listening import Protection
+from perdure_server.views.backlog import backlog
+from perdure_server.web.metrics import Metrics
+
+_READY_SECONDS = 3
+# The first that fits decides.
+_STATUSES: list[tuple[type[PerdureError], int]] = [(Forbidden, 403), (Unauthorized, 401), (Unavailable, 503)]
+
+
+class Site:
+    def __init__(self, backend: Backend, metrics: Metrics) -> None:
+        self._backend = backend
+        self._metrics = metrics
+        routes = [Route("/livez", self._live), Route("/readyz", self._ready), Route("/metrics", self._scrape)]
+        self.application = Starlette(routes=routes, exception_handlers={PerdureError: _refuse})
+
+    async def _live(self, _request: Request) -> Response:
+        if not self._backend.writer.is_alive:
+            raise Unavailable("the commit loop has ended")
+        return PlainTextResponse("ok\n")
+
+    async def _ready(self, _request: Request) -> Response:
+        """It needs no key, so it tells nothing of why."""
+        try:
+            async with asyncio.timeout(_READY_SECONDS):
+                await self._backend.keyring.has_keys()
+            is_ready = self._backend.writer.is_well and not self._backend.is_closing
+        except (Unavailable, TimeoutError):
+            is_ready = False
+        return PlainTextResponse("ok\n") if is_ready else PlainTextResponse("not ready\n", 503)
+
+    async def _scrape(self, request: Request) -> Response:
+        caller = await self._identify(request)
+        caller.require(VIEWERS, "/metrics")
+        text = self._metrics.render(caller.app, await self._backend.view(caller.app, backlog, None))
+        return Response(text, media_type=CONTENT_TYPE_LATEST)
+
+    async def _identify(self, request: Request) -> Caller:
+        digest = credential(request.headers.get("authorization"))
+        caller = await self._backend.keyring.identify(digest)
+        if digest is None and not is_loopback(request.url.hostname or ""):
+            # A web page could otherwise reach loopback, by a name of its own that it points there.
+            raise Forbidden("with no keys, this server answers only to localhost or a loopback address")
+        return caller
+
+
+async def _refuse(_request: Request, error: Exception) -> Response:
+    status = next((status for kind, status in _STATUSES if isinstance(error, kind)), 500)
+    return PlainTextResponse(f"{error}\n", status, {"WWW-Authenticate": "Bearer"} if status == 401 else None)
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """They are the whole process's."""
+        yield
+
+
+@asynccontextmanager
+async def serving(site: Site, listener: socket.socket, protection: Protection) -> AsyncIterator[None]:
+    logging.getLogger("uvicorn").setLevel(logging.WARNING)
+    config = uvicorn.Config(
+        site.application,
+        log_config=None,
+        access_log=False,
+        lifespan="off",
+        ws="none",
+        server_header=False,
+        timeout_graceful_shutdown=1,
+        ssl_certfile=protection.certificate,
+        ssl_keyfile=protection.private_key,
+    )
+    server = _Server(config)
+    running = asyncio.create_task(server.serve([listener]))
+    try:
+        yield
+    finally:
+        server.should_exit = True
+        await running

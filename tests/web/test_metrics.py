@@ -1,0 +1,112 @@
+from urllib.error import HTTPError
+from urllib.request import ProxyHandler, Request, build_opener
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from _processes import Server, throwaway_postgres, wait_until
+from perdure import Client, Pipeline, Stage
+from tests.support.cluster import Cluster, stage_when
+
+
+def get(server, path, **headers):
+    try:
+        with build_opener(ProxyHandler({})).open(Request(server.url + path, headers=headers)) as reply:
+            return reply.status, reply.read().decode()
+    except HTTPError as error:
+        return error.code, error.read().decode()
+
+
+def scrape(server, **headers):
+    families = text_string_to_metric_families(get(server, "/metrics", **headers)[1])
+    return {(each.name, *each.labels.values()): each.value for family in families for each in family.samples}
+
+
+def test_metrics_tell_of_queues_attempts_losses_timers_and_waits(own_cluster):
+    cluster = own_cluster(lease_seconds=0.5)
+    odd = 'un"served\\'
+    cluster.start(Pipeline("p").add(*(Stage(f"s{n}", odd, depends_on=[]) for n in range(3))))
+    run = cluster.start(Pipeline("p").stage("a", "h").wait_for_signal("go").approval("ok").approval("open"))
+    cluster.raw.lease()
+    cluster.raw.succeed(cluster.raw.lease())
+    run.signal("go")
+    run.approve("ok")
+
+    stalling = cluster.start("w")
+    cluster.raw.report(cluster.raw.lease("w", workflow=True), turn={"stalled": "changed"})
+    stalling.pause()
+
+    found = scrape(cluster.server)
+    assert (found["perdure_queue_depth", odd], found["perdure_queue_depth", "h"]) == (3, 0)
+    assert found["perdure_queue_oldest_seconds", odd] >= 0.5
+    assert found["perdure_attempts_total", "h", "SUCCEEDED"] == found["perdure_lease_losses_total", "h"] == 1
+    assert found["perdure_attempt_seconds_count", "h"] == 2
+    assert (
+        found["perdure_wait_seconds_count", "signal"] == found["perdure_wait_seconds_count", "approval"] == 1
+    )
+    assert found["perdure_timer_lateness_seconds_count",] >= 1
+    assert found["perdure_pending_approvals",] == 1
+
+
+def test_a_stalled_workflow_is_counted(own_cluster):
+    cluster = own_cluster()
+    run = cluster.start("w")
+
+    def is_counted():
+        for task in cluster.raw.lease_all("w", workflow=True):
+            cluster.raw.report(task, turn={"stalled": "changed"})
+        return scrape(cluster.server)["perdure_stalled_workflows",] == 1
+
+    wait_until(is_counted)
+    run.cancel(force=True)
+    stage_when(run, "w", "CANCELLED")
+    assert scrape(cluster.server)["perdure_stalled_workflows",] == 0
+
+
+def test_however_many_handlers_are_named_the_labels_are_bounded(own_cluster):
+    cluster = own_cluster()
+    cluster.start(Pipeline("p").add(*(Stage(f"s{n}", f"h{n}", depends_on=[]) for n in range(300))))
+    depths = {
+        key[1]: value for key, value in scrape(cluster.server).items() if key[0] == "perdure_queue_depth"
+    }
+    assert (len(depths), sum(depths.values())) == (201, 300)
+
+    for number in range(300):
+        cluster.raw.succeed(cluster.raw.lease(f"h{number}"))
+    counts = [value for key, value in scrape(cluster.server).items() if key[0] == "perdure_attempts_total"]
+    assert (len(counts), sum(counts)) == (201, 300)
+
+
+def test_metrics_follow_the_keys_and_health_needs_none(own_cluster):
+    cluster = own_cluster()
+    server = cluster.server
+    cluster.start("of-default")
+    assert get(server, "/metrics", Host="evil.example")[0] == 403
+
+    with Client(cluster.address, api_key=cluster.client.keys.create("admin", app="shop").key) as admin:
+        admin.start("of-shop")
+        viewer, worker = (f"Bearer {admin.keys.create(role).key}" for role in ("viewer", "worker"))
+
+    assert [get(server, "/metrics", Authorization=each)[0] for each in ("", worker, viewer)] == [
+        401,
+        403,
+        200,
+    ]
+    assert [key[1] for key in scrape(server, Authorization=viewer) if key[0] == "perdure_queue_depth"] == [
+        "of-shop"
+    ]
+    assert get(server, "/livez") == get(server, "/readyz") == (200, "ok\n")
+
+
+def test_a_server_without_its_database_is_live_but_not_ready_and_recovers(needs_postgres, tmp_path):
+    with throwaway_postgres() as postgres:
+        db = postgres.url().replace("postgres@", "postgres:hunter22@")
+        with Server(db) as server, Cluster(server, tmp_path) as cluster:
+            postgres.kill()
+            wait_until(lambda: get(server, "/readyz")[0] == 503)
+            status, text = get(server, "/metrics")
+            assert (get(server, "/livez")[0], status) == (200, 503)
+
+            postgres.start()
+            wait_until(lambda: get(server, "/readyz")[0] == 200)
+            assert cluster.start("h").view().status == "RUNNING"
+            assert "hunter22" not in text + server.output
