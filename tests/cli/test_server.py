@@ -34,7 +34,7 @@ def test_it_stops_cleanly_on_a_signal_answering_those_that_wait(own_cluster, num
     cluster.server.send(number)
     assert cluster.server.wait() == 0
     assert list(waiting.result().tasks) == []
-    assert len(cluster.server.output.splitlines()) == 1
+    assert [line.split()[2] for line in cluster.server.output.splitlines()] == ["INFO", "INFO"]
 
     cluster.server.start()
     assert run.view().stages["h"].status == "READY"
