@@ -1,6 +1,7 @@
 """One process's channel to one server."""
 
 import asyncio
+import re
 import threading
 from functools import partial
 from typing import Any
@@ -19,11 +20,20 @@ RESPONSE_TYPES = {
     method.name: GetMessageClass(method.output_type) for service in SERVICES for method in service.methods
 }
 
+_HUNG_UP = re.compile("(?i)socket closed|reset by peer")
+_TLS_TROUBLES = {
+    "CERTIFICATE_VERIFY_FAILED": "its certificate is not trusted; give its authority in PERDURE_TLS or tls=",
+    "(?i)hostname|peer name": "its TLS certificate is not for this host",
+    "WRONG_VERSION_NUMBER": "it does not use TLS; set PERDURE_TLS=false or tls=False",
+    "(?i)handshake": "the TLS handshake failed",
+}
+
 
 class Channel:
     def __init__(self, endpoints: Endpoints, address: str) -> None:
         self.address = address
-        self._metadata = endpoints.metadata
+        self._metadata, self._uses_tls = endpoints.metadata, endpoints.uses_tls
+        self.is_doubted = False
         self._channel = channel = endpoints.open(address, CHANNEL_OPTIONS)
         self._lock = threading.Lock()
         self._exchanges: dict[asyncio.AbstractEventLoop | None, Exchange] = {}
@@ -80,10 +90,24 @@ class Channel:
         translated = error_of(error.code().value[0], details)
         if not isinstance(translated, Unavailable) or details.startswith("the server"):
             return translated
-        return Unavailable(f"cannot reach a Perdure server at {self.address} ({details.rpartition(': ')[2]})")
+        return type(translated)(f"cannot reach a Perdure server at {self.address} ({self._cause(details)})")
+
+    def is_alive(self, seconds: float) -> bool:
+        """Whether the server's process answers at all, however far behind it may be with its work."""
+        try:
+            self._channel.unary_unary("/grpc.health.v1.Health/Check")(b"", timeout=seconds)
+        except (grpc.RpcError, ValueError):
+            return False
+        return True
 
     def close(self) -> None:
         self._channel.close()
+
+    def _cause(self, details: str) -> str:
+        cause = details.rpartition(": ")[2]
+        if not self._uses_tls:
+            return f"{cause}; if it uses TLS, set PERDURE_TLS or tls=" if _HUNG_UP.search(details) else cause
+        return next((meaning for sign, meaning in _TLS_TROUBLES.items() if re.search(sign, details)), cause)
 
     def _closed(self) -> Unavailable:
         return Unavailable(f"the connection to {self.address} was closed")

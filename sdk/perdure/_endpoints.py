@@ -41,11 +41,11 @@ class Endpoints:
             # A key leaves this machine in the clear only if that is asked for.
             tls = os.environ.get("PERDURE_TLS") or (bool(key) and not all(map(is_loopback, hosts)))
         tls = _WORDS.get(tls.strip().lower(), tls) if isinstance(tls, str) else tls
-        self._uses_tls = tls is not False
+        self.uses_tls = tls is not False
         self._authority = None if isinstance(tls, bool) else _read_authority(Path(tls))
 
     def open(self, address: str, options: Sequence[tuple[str, int]]) -> grpc.Channel:
-        if self._uses_tls:
+        if self.uses_tls:
             return grpc.secure_channel(address, grpc.ssl_channel_credentials(self._authority), options)
         return grpc.insecure_channel(address, options)
 

@@ -56,6 +56,10 @@ class Unavailable(PerdureError):
     """The server or its database could not be reached in time. The request may have been applied."""
 
 
+class Unanswered(Unavailable):
+    """The call ran out of time. The server may be dead, or just slow."""
+
+
 class Overloaded(Unavailable):
     """The server has more new work than it can take. The request was not applied."""
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import grpc
 
-from perdure._errors import PerdureError, Unavailable
+from perdure._errors import PerdureError, Unanswered, Unavailable
 from perdure._statuses import error_of
 from perdure.v1.batch_service_pb2 import ExchangeRequest, ExchangeResponse
 
@@ -75,7 +75,7 @@ class Exchange:
         if (answer := self._waiting.pop(call_id, None)) is not None:
             self._put(_Call(call_id))
             if not answer.done():
-                answer.set_exception(Unavailable(why))
+                answer.set_exception(Unanswered(why))
 
     def _put(self, call: _Call) -> None:
         """All that is asked in one turn of a loop goes together."""

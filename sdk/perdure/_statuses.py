@@ -13,10 +13,10 @@ _STATUSES: dict[type[errors.PerdureError], tuple[StatusCode, ...]] = {
     errors.Conflict: (StatusCode.FAILED_PRECONDITION,),
     errors.Forbidden: (StatusCode.PERMISSION_DENIED,),
     errors.Unauthorized: (StatusCode.UNAUTHENTICATED,),
+    errors.Unanswered: (StatusCode.DEADLINE_EXCEEDED,),
     errors.Overloaded: (StatusCode.RESOURCE_EXHAUSTED,),
     errors.Unavailable: (
         StatusCode.UNAVAILABLE,
-        StatusCode.DEADLINE_EXCEEDED,
         # A connection that breaks in mid-call can show as either of these.
         StatusCode.CANCELLED,
         StatusCode.UNKNOWN,

@@ -18,12 +18,13 @@ from google.protobuf.message import Message
 from perdure import _limits as limits
 from perdure._channel import RESPONSE_TYPES, Channel
 from perdure._endpoints import Endpoints
-from perdure._errors import Overloaded, PerdureError, Unavailable
+from perdure._errors import Overloaded, PerdureError, Unanswered, Unavailable
 from perdure._workflow.loop import refuse_in_workflow
 
 _TOO_LATE = "the server did not answer in time"
-# With other servers to turn to, one that is silent for this long is left. Each further try gets as much more.
+# With other servers to turn to, one that is silent for this long is probed. Each further try gets as much more.
 _PATIENCE_SECONDS = 5
+_PROBE_SECONDS = 2
 
 RETRY_PAUSES = tenacity.wait_random_exponential(multiplier=0.02, max=0.5)
 
@@ -104,7 +105,7 @@ class Connection:
             if call.cancelled():
                 return
             if isinstance(error := call.exception(), grpc.RpcError):
-                self._note_error(channel, channel.translate(error))
+                self._note_error(channel, channel.translate(error), min(seconds, _PROBE_SECONDS))
             else:
                 hear(call.result())
 
@@ -152,18 +153,33 @@ class Connection:
             self._note_error(channel, error)
             raise
 
-    def _note_error(self, channel: Channel, error: BaseException | None) -> None:
-        """Leave a server that fails. Closing its channel sends every other call that is waiting there on too."""
+    def _note_error(
+        self, channel: Channel, error: BaseException | None, patience: float = _PROBE_SECONDS
+    ) -> None:
+        """Leave a server that fails, but not one that is only slow: moving its calls would add to the load."""
         if not self.has_spares or not isinstance(error, Unavailable) or isinstance(error, Overloaded):
             return
 
+        if not isinstance(error, Unanswered):
+            self._leave(channel)
+        elif not channel.is_doubted:
+            channel.is_doubted = True
+            _in_the_background(self._leave_if_dead, channel, patience)
+
+    def _leave_if_dead(self, channel: Channel, patience: float) -> None:
+        if not channel.is_alive(patience):
+            self._leave(channel)
+        channel.is_doubted = False
+
+    def _leave(self, channel: Channel) -> None:
+        """Closing the channel sends every other call that is waiting there on to the next server too."""
         with self._lock:
             if self._channels.get(os.getpid()) is not channel:
                 return
             del self._channels[os.getpid()]
             self._index = (self._index + 1) % len(self._endpoints.addresses)
         # This may be one of the channel's own threads, which closing waits for.
-        threading.Thread(target=channel.close, name="perdure-close", daemon=True).start()
+        _in_the_background(channel.close)
 
     def _allowances(self, request: Message, seconds: float) -> Iterator[float]:
         """How long each try may take."""
@@ -172,6 +188,10 @@ class Connection:
             patience += _PATIENCE_SECONDS
             left = deadline - time.monotonic()
             yield min(left, patience) if self.has_spares else left
+
+
+def _in_the_background(job: Callable[..., None], *arguments: Any) -> None:
+    threading.Thread(target=job, args=arguments, name="perdure-failover", daemon=True).start()
 
 
 def _serialize(request: Message) -> bytes:

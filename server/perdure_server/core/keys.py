@@ -37,6 +37,7 @@ def id_of(text: str) -> str:
 
 def make(text: str, app: str, role: str, name: str, now: float) -> Key:
     limits.check_name(app, "app")
+    limits.check_count(len(app), limits.APP_NAME_LENGTH, "the characters in app")
     limits.check_text(name, "name")
     if role not in Role.__members__:
         raise InvalidRequest("role must be viewer, worker, operator or admin")

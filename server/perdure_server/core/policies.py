@@ -1,5 +1,6 @@
 """Which policies apply to a stage, and what they come to."""
 
+import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
@@ -13,6 +14,8 @@ from perdure_server.core.model import Run, Stage
 
 # No name or label has a control character, so this parts a policy's name from a label's value.
 _IN_GATE_NAME = "\n"
+# With the longest names beside it, this fits in an entry of a PostgreSQL index.
+_LONGEST_VALUE_BYTES = 200
 
 
 class Rate(NamedTuple):
@@ -43,7 +46,10 @@ class Policy:
         return (conditions, bool(self.handler), bool(self.pipeline))
 
     def gate_for(self, labels: Mapping[str, str]) -> str:
-        return self.name + _IN_GATE_NAME + (labels.get(self.per_label, "") if self.per_label else "")
+        value = labels.get(self.per_label, "") if self.per_label else ""
+        if limits.size_of(value) > _LONGEST_VALUE_BYTES:
+            value = f"the value with SHA-256 {hashlib.sha256(value.encode()).hexdigest()}"
+        return self.name + _IN_GATE_NAME + value
 
     def covers(self, other: "Policy") -> bool:
         """Whether a gate of this policy that stops one of a handler's stages at a gate of `other` stops them all."""

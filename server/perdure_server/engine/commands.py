@@ -26,6 +26,9 @@ class Command(Generic[Answer]):
     # Its weight in a batch, in bytes.
     size = 0
     request_id = ""
+    idempotency_key = ""
+    # Its caller has gone.
+    is_abandoned = False
     # The schedule to lock before `decide`.
     schedule_key: tuple[str, str] | None = None
     # If it has no answer yet, it waits, and is asked again in each step that touches one of these.
@@ -43,6 +46,10 @@ class Command(Generic[Answer]):
     def run_ids(self) -> Iterable[str]:
         """The runs to load before `decide`."""
         return ()
+
+    def is_still_wanted(self) -> bool:
+        """Asked as it leaves the inbox. A server that is behind must not fall further behind for nobody."""
+        return not self.is_abandoned
 
     def can_do_without(self, locked: set[str]) -> bool:
         """If not, it is put off until another server has let go of these runs."""

@@ -142,7 +142,7 @@ class Engine:
         self, commands: list[Command[Any]], now: float, *, background: bool, patient: bool
     ) -> Answers:
         """One transaction. With `background`, it also fires timers and grants leases."""
-        awake_since = now if self._awake_since is None else self._awake_since
+        awake_since = now if self._awake_since is None else min(self._awake_since, now)
         step = None
 
         try:
@@ -194,6 +194,9 @@ class Engine:
 
     def _decide(self, step: Step, commands: list[Command[Any]], background: bool) -> Answers:
         step.load_receipts({(command.app, command.request_id) for command in commands if command.request_id})
+        step.load_runs_with_keys(
+            {(each.app, each.idempotency_key) for each in commands if each.idempotency_key}
+        )
         doubted = self._look_into_doubts(step) if background and self._doubts else []
         step.peek(each.watched_run for each in (*commands, *doubted) if each.watched_run)
 

@@ -19,10 +19,13 @@ class Start(Mutation[run_service_pb2.StartRunResponse]):
     reply_type = run_service_pb2.StartRunResponse
     is_sheddable = True
 
-    def apply(self, step: Step) -> run_service_pb2.StartRunResponse:
-        pipeline, key = self.request.pipeline, self.request.idempotency_key
-        limits.check_text(key, "idempotency_key")
+    def __init__(self, app: str, request: run_service_pb2.StartRunRequest) -> None:
+        super().__init__(app, request)
+        limits.check_text(request.idempotency_key, "idempotency_key")
+        self.idempotency_key = request.idempotency_key
 
+    def apply(self, step: Step) -> run_service_pb2.StartRunResponse:
+        pipeline, key = self.request.pipeline, self.idempotency_key
         if key and (existing := step.run_with_key(self.app, key)):
             if existing.fingerprint != fingerprint(pipeline):
                 raise AlreadyExists(

@@ -45,7 +45,7 @@ class Step:
         self._peeked: dict[str, Run] = {}
         self._receipts: dict[tuple[str, str], Receipt] = {}
         self._new_receipts: list[Receipt] = []
-        self._new_keys: dict[tuple[str, str], Run] = {}
+        self._by_key: dict[tuple[str, str], Run] = {}
         self._new_signal_ids: set[tuple[str, str, str]] = set()
 
     def load(self, run_ids: Iterable[str], *, skip_locked: bool = False) -> None:
@@ -114,11 +114,15 @@ class Step:
     def add(self, run: Run) -> None:
         self.runs[run.id] = run
         if run.idempotency_key is not None:
-            self._new_keys[run.app, run.idempotency_key] = run
+            self._by_key[run.app, run.idempotency_key] = run
+
+    def load_runs_with_keys(self, keys: Collection[tuple[str, str]]) -> None:
+        if keys:
+            self._by_key |= reads.runs_with_keys(self.connection, keys)
 
     def run_with_key(self, app: str, key: str) -> Run | None:
         """If this very step deletes that run, its key is free only once that is committed."""
-        run = self._new_keys.get((app, key)) or reads.run_with_key(self.connection, app, key)
+        run = self._by_key.get((app, key))
         if run is not None and run.id in self.moment.changes.deleted_runs:
             raise Contended
         return run

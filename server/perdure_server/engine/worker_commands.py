@@ -114,6 +114,11 @@ class Report(Command[wire.ReportResultsResponse]):
     def run_ids(self) -> Iterable[str]:
         return (token.run_id for token, _, _ in self._results)
 
+    def is_still_wanted(self) -> bool:
+        if self.is_abandoned:
+            self.poll = None
+        return True
+
     def decide(self, step: Step) -> None:
         for token, result, result_digest in self._results:
             if run := step.find(self.app, token.run_id):

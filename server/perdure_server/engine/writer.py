@@ -64,6 +64,7 @@ class Writer:
             answer: Answer = await future
         except asyncio.CancelledError:
             if future.cancelled():
+                command.is_abandoned = True
                 self.withdraw(command)
             elif future.exception() is None:
                 self._undo(command, future.result())
@@ -122,7 +123,14 @@ class Writer:
                 self._idle()
 
             self._watch_for_absence()
-            if answers := self._engine.step(self._inbox.take_batch(), self.now()):
+            batch, answers = [], Answers()
+            for command in self._inbox.take_batch():
+                if command.is_still_wanted():
+                    batch.append(command)
+                else:
+                    answers[command] = Unavailable("the server dropped a call whose caller had gone")
+
+            if answers := answers | self._engine.step(batch, self.now()):
                 self._loop.call_soon_threadsafe(self._deliver, answers)
 
     def _idle(self) -> None:

@@ -58,13 +58,18 @@ def write(connection: Connection, *writes: Write) -> None:
         execute(connection, f"WITH {parts} SELECT", [text for _, (text,) in together])
 
 
-def select(connection: Connection, table: Table, keys: Sequence[Row], lock: str = "") -> list[Row]:
-    """Whole rows whose primary key begins with one of `keys`. PostgreSQL takes `lock` in their order."""
+def select(
+    connection: Connection, table: Table, keys: Sequence[Row], lock: str = "", *, by: tuple[str, ...] = ()
+) -> list[Row]:
+    """Whole rows whose primary key, or the index `by`, begins with one of `keys`.
+
+    PostgreSQL takes `lock` in their order.
+    """
     found: list[Row] = []
     if keys:
         for count, parameters in _chunks(connection, keys):
             found += execute(
-                connection, _select_sql(table, len(keys[0]), count, lock), parameters, fetch=True
+                connection, _select_sql(table, by or len(keys[0]), count, lock), parameters, fetch=True
             )
     return found
 
@@ -131,9 +136,11 @@ def _write_sql(table: Table, update: bool, leave: tuple[str, ...], count: int | 
 
 
 @lru_cache(maxsize=2048)
-def _select_sql(table: Table, width: int, count: int | None, lock: str, columns: str = "") -> str:
+def _select_sql(
+    table: Table, by: int | tuple[str, ...], count: int | None, lock: str, columns: str = ""
+) -> str:
     """Both forms force one index lookup per key, whatever the planner believes of the table's size."""
-    key = list(table.primary_key)[:width]
+    key = list(table.primary_key)[:by] if isinstance(by, int) else [table.c[name] for name in by]
     match = " AND ".join(f'found."{column.name}" = wanted.column{n}' for n, column in enumerate(key, 1))
     columns = columns or ", ".join(f'found."{column.name}"' for column in table.columns)
 
@@ -142,7 +149,7 @@ def _select_sql(table: Table, width: int, count: int | None, lock: str, columns:
             f"SELECT {columns} FROM ({_source(key, count)}) wanted CROSS JOIN {table.name} found ON {match}"
         )
 
-    aliases = ", ".join(f"column{n}" for n in range(1, width + 1))
+    aliases = ", ".join(f"column{n}" for n in range(1, len(key) + 1))
     lookup = f"SELECT {columns} FROM {table.name} found WHERE {match} OFFSET 0 {lock}"
     return f"SELECT found.* FROM ({_source(key, None)}) wanted({aliases}), LATERAL ({lookup}) found"
 

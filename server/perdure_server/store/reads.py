@@ -70,9 +70,6 @@ _HAS_WORK = sa.select(
         | _stage.gate.in_(sa.select(tables.gates.c.name).where(tables.gates.c.due_at == AJAR)),
     )
 )
-_BY_IDEMPOTENCY_KEY = sa.select(tables.runs).where(
-    tables.runs.c.app == sa.bindparam("app"), tables.runs.c.idempotency_key == sa.bindparam("key")
-)
 
 
 def runs(connection: Connection, run_ids: Iterable[str], lock: str = "") -> list[Run]:
@@ -84,9 +81,10 @@ def runs(connection: Connection, run_ids: Iterable[str], lock: str = "") -> list
     return [rows.to_run(row) for row in bulk.select(connection, tables.runs, keys, lock)]
 
 
-def run_with_key(connection: Connection, app: str, idempotency_key: str) -> Run | None:
-    row = connection.execute(_BY_IDEMPOTENCY_KEY, {"app": app, "key": idempotency_key}).first()
-    return None if row is None else rows.to_run(row)
+def runs_with_keys(connection: Connection, keys: Collection[tuple[str, str]]) -> dict[tuple[str, str], Run]:
+    """By application and idempotency key."""
+    found = bulk.select(connection, tables.runs, list(keys), by=("app", "idempotency_key"))
+    return {(run.app, run.idempotency_key or ""): run for run in map(rows.to_run, found)}
 
 
 def fill(connection: Connection, bare: Collection[Run]) -> None:
@@ -97,7 +95,7 @@ def fill(connection: Connection, bare: Collection[Run]) -> None:
 
     for run in bare:
         run.index(sorted(found[run.id], key=attrgetter("position")))
-        _fill_unread(connection, run)
+    _fill_unread(connection, bare)
     fill_context(connection, bare)
 
 
@@ -114,11 +112,11 @@ def catch_up(connection: Connection, run: Run, fresh: Run) -> None:
 
     run.index(added)
     rows.refresh_run(run, fresh)
-    _fill_unread(connection, run)
+    _fill_unread(connection, [run])
     fill_context(connection, [run])
 
 
-def unread_signals(connection: Connection, run: Run, limit: int | None = None) -> list[Signal]:
+def unread_signals(connection: Connection, run: Run, limit: int) -> list[Signal]:
     """Oldest first."""
     if not run.unread_count:
         return []
@@ -133,14 +131,20 @@ def has_signal(connection: Connection, run_id: str, name: str, signal_id: str) -
     )
 
 
-def _fill_unread(connection: Connection, run: Run) -> None:
-    run.unread = {}
-    for signal in unread_signals(connection, run):
-        run.unread.setdefault(signal.name, []).append(signal)
+def _fill_unread(connection: Connection, runs: Collection[Run]) -> None:
+    by_id = {run.id: run for run in runs if run.unread_count}
+    for run in runs:
+        run.unread = {}
+
+    if by_id:
+        query = sa.select(tables.signals).where(_signal.run_id.in_(by_id), sa.text("unread"))
+        for run_id, *columns in connection.execute(query.order_by(_signal.run_id, _signal.number)):
+            signal = Signal(*columns)
+            by_id[run_id].unread.setdefault(signal.name, []).append(signal)
 
 
 def fill_context(connection: Connection, runs: Collection[Run]) -> None:
-    by_id = {run.id: run for run in runs}
+    by_id = {run.id: run for run in runs if run.context_size}
     for run in runs:
         run.context = Context()
 
