@@ -95,7 +95,8 @@ class Channel:
     def is_alive(self, seconds: float) -> bool:
         """Whether the server's process answers at all, however far behind it may be with its work."""
         try:
-            self._channel.unary_unary("/grpc.health.v1.Health/Check")(b"", timeout=seconds)
+            check: Any = self._channel.unary_unary("/grpc.health.v1.Health/Check")
+            check(b"", timeout=seconds)
         except (grpc.RpcError, ValueError):
             return False
         return True

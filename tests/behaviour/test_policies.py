@@ -218,6 +218,17 @@ def test_a_breaker_holds_stages_while_open_and_lets_one_probe_through(timed):
     assert not timed.client.policies.get("partner").breaker_open
 
 
+def test_deleting_a_policy_and_putting_it_again_closes_its_breaker(cluster, policies):
+    policies.put(policy := Policy("partner", breaker=Breaker(failures=1, cooldown=3600)))
+    cluster.start(wide(2))
+    cluster.raw.fail(cluster.raw.lease())
+    assert cluster.raw.lease_all() == []
+
+    policies.delete("partner")
+    policies.put(policy)
+    assert names(cluster.raw.lease_all()) == ["s1"]
+
+
 def test_a_final_failure_does_not_open_a_breaker(timed):
     @timed.handler
     def call():

@@ -1,3 +1,5 @@
+from datetime import UTC, datetime
+
 import pytest
 
 from _processes import Server, wait_until
@@ -48,3 +50,19 @@ def test_a_run_stays_until_its_own_end_is_old_enough_and_so_does_a_request_id(db
         wait_until(lambda: len(cluster.client.runs()) < 3)
         assert {run.id for run in cluster.client.runs()} == {young.id, reopened.id} != {old.id}
         assert execute(db, "SELECT count(*) FROM perdure_receipts") == [(2,)]
+
+
+def test_a_backfilled_tick_is_kept_as_long_as_its_run_so_that_it_is_not_started_again(db, tmp_path):
+    year = (datetime(2020, 6, 1, tzinfo=UTC), datetime(2021, 6, 1, tzinfo=UTC))
+    with Server(db, "--retention", "0.2") as server, Cluster(server, tmp_path) as cluster:
+        schedules = cluster.client.schedules
+        schedules.put("yearly", "h", cron="@yearly")
+        assert schedules.backfill("yearly", *year) == 1
+        task = cluster.raw.lease()
+
+        cluster.client.log("younger than the tick")
+        wait_until(lambda: not cluster.client.logs())
+        assert schedules.backfill("yearly", *year) == 0
+
+        cluster.raw.succeed(task)
+        wait_until(lambda: not schedules.ticks("yearly"))

@@ -53,6 +53,24 @@ def test_keys_are_managed_in_the_database_while_its_server_runs(own_cluster):
             client.runs()
 
 
+def test_a_mistyped_database_does_not_pass_unnoticed_when_keys_are_managed(tmp_path):
+    db = ["--db", f"sqlite:///{tmp_path}/typo.db"]
+    assert "there is no database" in perdure("key", "list", *db).stderr
+    assert "a new one was made" in perdure("key", "create", *db).stderr
+
+
+def test_the_first_key_is_an_admins_and_a_worker_without_one_says_so(own_cluster):
+    cluster = own_cluster()
+    assert "must be an admin's" in cluster.cli("key", "create", "--role", "worker").stderr
+    assert cluster.cli("key", "create").returncode == 0
+
+    cluster.server.kill()
+    worker = cluster.worker_process()
+    worker.wait_for_output("cannot reach")
+    cluster.server.start()
+    worker.wait_for_output("refuses this worker: this server needs an API key")
+
+
 def test_migrate_makes_the_schema_once(db):
     assert ["is at schema version" in perdure("db", "migrate", "--db", db).stdout for _ in range(2)] == [
         True

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from concurrent import futures
 
 from perdure._bell import Bell
-from perdure._errors import PerdureError
+from perdure._errors import PerdureError, Unavailable
 from perdure._transport import Connection, Sent
 from perdure._worker.attempt import Attempt
 from perdure._worker.slots import Claim, Slots
@@ -21,6 +21,7 @@ Accept = Callable[[Claim, Sequence[wire.Task], Sequence[Attempt]], Bell]
 _WAIT_SECONDS = 30
 _CHECK_IN_SECONDS = 2
 _PAUSE_SECONDS = 0.2
+_REFUSED_PAUSE_SECONDS = 1
 _FAREWELL_SECONDS = 1
 
 
@@ -30,7 +31,7 @@ class Leaser:
         self._slots = slots
         self._accept = accept
         self._stop_by: float | None = None
-        self._problem: str | None = None
+        self._problem: PerdureError | None = None
 
     def stop(self) -> None:
         self._stop_by = self._stop_by or time.monotonic() + _FAREWELL_SECONDS
@@ -97,7 +98,12 @@ class Leaser:
     def _note_problem(self, error: PerdureError) -> None:
         if self._stop_by:
             return
-        if self._problem is None:
-            log.warning("%s; trying again until it answers", error)
-        self._problem = str(error)
-        time.sleep(_PAUSE_SECONDS)
+        if isinstance(error, Unavailable):
+            if not isinstance(self._problem, Unavailable):
+                log.warning("%s; trying again until it answers", error)
+            time.sleep(_PAUSE_SECONDS)
+        else:
+            if str(error) != str(self._problem):
+                log.error("the server refuses this worker: %s", error)
+            time.sleep(_REFUSED_PAUSE_SECONDS)
+        self._problem = error

@@ -74,6 +74,8 @@ class KeyServiceServicer:
 
     def CreateKey(self, request, context):
         """Makes a key. Only its hash is stored.
+
+        FAILED_PRECONDITION: it would be the first, and is not an admin's.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -4,13 +4,17 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
+import typer
 from sqlalchemy import Connection
 
 from perdure._client.keys import KeyView, NewKey, key_view
+from perdure._errors import NotFound
 from perdure._keys import new_key
+from perdure_server.cli.output import plain
 from perdure_server.core import keys
 from perdure_server.store import keys as stored
-from perdure_server.store.database import STALE_SECONDS, Database
+from perdure_server.store import sqlite
+from perdure_server.store.database import STALE_SECONDS, Database, parse
 
 
 class DirectKeys:
@@ -18,21 +22,33 @@ class DirectKeys:
 
     def __init__(self, url: str) -> None:
         self._url = url
+        parsed = parse(url)
+        is_a_file = parsed.get_backend_name() == "sqlite"
+        self._missing = sqlite.path_of(parsed) if is_a_file and not sqlite.path_of(parsed).exists() else None
 
     def create(self, role: str, *, name: str = "", app: str | None = None) -> NewKey:
         text = new_key()
         key = keys.make(text, app or keys.DEFAULT_APP, role.upper(), name, time.time())
         with self._changing() as connection:
             stored.add(connection, key)
+        if self._missing:
+            # If the path was mistyped, the real database still has no keys.
+            typer.echo(plain(f"There was no database at {self._missing}, so a new one was made."), err=True)
         return NewKey(**vars(key_view(keys.view(key))), key=text)
 
     def list(self) -> list[KeyView]:
+        self._require_database()
         with closing(Database(self._url, exclusive=False)) as database, database.reading() as connection:
             return [key_view(keys.view(key)) for key in stored.load(connection)]
 
     def revoke(self, id: str) -> None:
+        self._require_database()
         with self._changing() as connection:
             stored.revoke(connection, id, None, time.time())
+
+    def _require_database(self) -> None:
+        if self._missing:
+            raise NotFound(f"there is no database at {self._missing}")
 
     @contextmanager
     def _changing(self) -> Iterator[Connection]:

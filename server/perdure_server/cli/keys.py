@@ -16,7 +16,6 @@ Direct = Annotated[
     str | None,
     typer.Option(
         "--db",
-        envvar="PERDURE_DB",
         metavar="URL",
         help="Work on the database itself, for any application, with no key.",
     ),

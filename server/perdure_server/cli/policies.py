@@ -43,9 +43,8 @@ def put(
     ] = None,
     max_retries: Annotated[int | None, typer.Option(help="Replace the stage's retry.")] = None,
     retry_interval: Annotated[str | None, _time("The first delay of that retry. By default 1s.")] = None,
-    attempt_timeout: Annotated[str | None, _time("The longest that an attempt may take.")] = None,
+    timeout: Annotated[str | None, _time("The longest that an attempt may take.")] = None,
     address: Address = DEFAULT_ADDRESS,
-    timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
     """Make or replace a policy. It is in force when this returns."""
     if cooldown is not None and breaker is None:
@@ -61,13 +60,13 @@ def put(
         retry=None
         if max_retries is None
         else Retry(max_retries, _seconds(retry_interval or "1", "--retry-interval")),
-        timeout=parse_duration(attempt_timeout, "--attempt-timeout"),
+        timeout=parse_duration(timeout, "--timeout"),
         concurrency=concurrency,
         rate=None if rate is None else _rate(rate),
         breaker=None if breaker is None else Breaker(breaker, _seconds(cooldown or "30", "--cooldown")),
         per_label=per_label,
     )
-    with Client(address, timeout=timeout) as client:
+    with Client(address, timeout=DEFAULT_TIMEOUT) as client:
         client.policies.put(policy)
     typer.echo(plain(f"Policy {name!r} is in force: {_limits(policy)}."))
 

@@ -49,6 +49,13 @@ class Gate:
             room = min(room, may_probe)
         return max(room, 0)
 
+    def fit(self, policy: Policy | None) -> None:
+        """Forget what its policy, as it now is, has no use for."""
+        if policy is None or policy.breaker is None:
+            self.failures, self.failed_at = 0, 0.0
+        if policy is None or policy.rate is None:
+            self.starts, self.start_count = [], 0
+
     def is_tripped(self, policy: Policy) -> bool:
         return policy.breaker is not None and self.failures >= policy.breaker.failures
 

@@ -1,7 +1,8 @@
 """What administrators ask of policies and keys."""
 
 from perdure import _limits as limits
-from perdure._errors import Forbidden, NotFound
+from perdure._enums import Role
+from perdure._errors import Conflict, Forbidden, NotFound
 from perdure.v1 import key_service_pb2 as key_wire
 from perdure.v1 import policy_service_pb2 as wire
 from perdure_server.core import keys, policies, tokens
@@ -57,6 +58,7 @@ class Recount(Command[bool]):
         for key in {*known, *inside}:
             gate = step.gates.taken[key]
             gate.leases = {each: gate.leases.get(each, False) for each in inside.get(key, [])}
+            gate.fit(step.moment.policies.of_gate(*key))
 
     def answer(self, step: Step) -> bool:
         return True
@@ -88,13 +90,17 @@ class CreateKey(Mutation[key_wire.CreateKeyResponse]):
 
     def apply(self, step: Step) -> key_wire.CreateKeyResponse:
         request = self.request
-        if request.app not in ("", self.app) and stored_keys.revision(step.connection):
+        is_first = not stored_keys.revision(step.connection)
+        if request.app not in ("", self.app) and not is_first:
             raise Forbidden("a key can make keys only for its own application; use `perdure key create --db`")
 
         role = key_wire.Role.Name(request.role) if request.role in key_wire.Role.values() else ""
         key = keys.make(
             self._text, request.app or self.app, role.removeprefix("ROLE_"), request.name, step.moment.now
         )
+        if is_first and key.role != Role.ADMIN:
+            raise Conflict("the first key must be an admin's, or nobody could make another")
+
         stored_keys.add(step.connection, key)
         return self.reply_type(view=keys.view(key))
 

@@ -9,6 +9,7 @@ from google.protobuf.message import Message
 from perdure import _limits as limits
 from perdure._errors import AlreadyExists
 from perdure_server.core.fingerprints import digest
+from perdure_server.core.moment import PayloadKey
 from perdure_server.engine.polls import Poll
 from perdure_server.engine.step import Step
 from perdure_server.store.reads import Receipt
@@ -57,6 +58,10 @@ class Command(Generic[Answer]):
 
     def decide(self, step: Step) -> None:
         """Change the runs, or refuse with a `PerdureError` before changing anything."""
+
+    def payload_keys(self, step: Step) -> Iterable[PayloadKey]:
+        """What `answer` needs. It finds them in `Step.for_answers`, read together with those of the others."""
+        return ()
 
     @abstractmethod
     def answer(self, step: Step) -> Answer | None:

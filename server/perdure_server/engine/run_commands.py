@@ -5,14 +5,16 @@ from typing import NamedTuple
 
 from perdure import _limits as limits
 from perdure._enums import RunStatus
-from perdure._errors import AlreadyExists
+from perdure._errors import AlreadyExists, NotFound
 from perdure.v1 import log_service_pb2, run_service_pb2
 from perdure_server.core import notes, runs
 from perdure_server.core.fingerprints import fingerprint
-from perdure_server.core.moment import Payload
+from perdure_server.core.moment import Payload, PayloadKey
 from perdure_server.engine.commands import Command, Mutation
 from perdure_server.engine.parking import RUN_CHANGED, RUN_ENDED
 from perdure_server.engine.step import Step
+
+_OUTPUT = Payload.OUTPUT.value
 
 
 class Start(Mutation[run_service_pb2.StartRunResponse]):
@@ -65,11 +67,19 @@ class AwaitRun(Command[Standing]):
         self._with_output = with_output
         self._after_version = inf if after_version is None else after_version
 
-    def answer(self, step: Step) -> Standing | None:
+    def payload_keys(self, step: Step) -> list[PayloadKey]:
         run = step.glimpse(self.app, self.watched_run)
+        if run is None or run.status is not RunStatus.COMPLETED or not self._with_output:
+            return []
+        return [(run.id, run.result_position, _OUTPUT)]
+
+    def answer(self, step: Step) -> Standing | None:
+        run = step.glimpse(self.app, self.watched_run) or step.get(self.app, self.watched_run)
         if run.status is RunStatus.COMPLETED and self._with_output:
-            key = (run.id, run.result_position, Payload.OUTPUT.value)
-            return Standing(run.status, run.version, step.payloads([key])[key])
+            # It was read with no lock, so another server may have deleted it since.
+            if (output := step.for_answers.get((run.id, run.result_position, _OUTPUT))) is None:
+                raise NotFound(f"there is no run {limits.quoted(run.id)}")
+            return Standing(run.status, run.version, output)
         if run.status.is_terminal or run.version > self._after_version:
             return Standing(run.status, run.version)
 

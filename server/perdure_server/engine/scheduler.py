@@ -39,7 +39,9 @@ class StepLedger:
         self._unwritten[tick.scheduled_for, tick.trigger_id] = tick
 
     def flush(self) -> None:
-        stored.record(self._step.connection, *self._key, list(self._unwritten.values()))
+        stored.record(
+            self._step.connection, *self._key, list(self._unwritten.values()), self._step.moment.now
+        )
         self._unwritten.clear()
 
 

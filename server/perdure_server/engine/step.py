@@ -19,6 +19,9 @@ from perdure_server.store.errors import Contended
 from perdure_server.store.reads import Receipt
 from perdure_server.store.schedules import ScheduleKey
 
+# A stale run with fewer is read anew, along with the others, rather than patched up by itself.
+_FEW_STAGES = 30
+
 Key = TypeVar("Key")
 Row = TypeVar("Row")
 
@@ -33,6 +36,7 @@ class Step:
         self.schedules: dict[ScheduleKey, Schedule] = {}
         # What the dispatcher has granted.
         self.tasks: dict[Poll, list[Task]] = {}
+        self.for_answers: dict[PayloadKey, str] = {}
         self.left_queued: set[Queue] = set()
         self.gates = TakenGates(connection, shared=shared)
         self.has_changed_policies = False
@@ -65,7 +69,11 @@ class Step:
         unfilled = []
         for stored in reads.runs(self.connection, wanted, "FOR UPDATE" + " SKIP LOCKED" * skip_locked):
             run = self._cache.take(stored.id) or stored
-            self.runs[stored.id] = run = run if run.generation == stored.generation else stored
+            if run.generation != stored.generation or (
+                run.version != stored.version and run.stage_count < _FEW_STAGES
+            ):
+                run = stored
+            self.runs[stored.id] = run
             if run.version != stored.version:
                 reads.catch_up(self.connection, run, stored)
             elif run is stored and not run.status.is_terminal:
@@ -86,10 +94,10 @@ class Step:
         if wanted := wanted - self._peeked.keys():
             self._peeked |= {run.id: run for run in reads.runs(self.connection, wanted)}
 
-    def glimpse(self, app: str, run_id: str) -> Run:
+    def glimpse(self, app: str, run_id: str) -> Run | None:
         """A run that was loaded or peeked at. It must not be changed."""
         run = None if run_id in self.runs else self._peeked.get(run_id)
-        return run if run is not None and run.app == app else self.get(app, run_id)
+        return run if run is not None and run.app == app else self.find(app, run_id)
 
     def load_schedules(self, keys: Collection[ScheduleKey]) -> None:
         for schedule in schedules.load(self.connection, list(keys), "FOR UPDATE") if keys else ():

@@ -109,6 +109,8 @@ class Router:
         self._exchanges.add(exchange)
         try:
             await exchange.serve()
+        except PerdureError as error:
+            await context.abort(status_of(error), details_of(error))
         finally:
             self._exchanges.remove(exchange)
 

@@ -27,8 +27,11 @@ def rosters(connection: Connection, before: float) -> int:
 
 
 def ticks(connection: Connection, before: float) -> int:
+    """One stays as long as its run does, so that a backfill doesn't start that again."""
+    tick = tables.ticks.c
+    has_run = sa.exists().where(tables.runs.c.id == tick.run_id)
     return _delete_some(
-        connection, tables.ticks, tables.ticks.c.scheduled_for < before, sa.text("outcome != 'QUEUED'")
+        connection, tables.ticks, tick.recorded_at < before, sa.text("outcome != 'QUEUED'"), ~has_run
     )
 
 

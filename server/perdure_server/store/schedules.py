@@ -78,7 +78,7 @@ def times_taken(connection: Connection, app: str, name: str, start: float, end: 
     return set(connection.scalars(query.where(_tick.scheduled_for.between(start, end))))
 
 
-def record(connection: Connection, app: str, name: str, ticks: Sequence[Tick]) -> None:
+def record(connection: Connection, app: str, name: str, ticks: Sequence[Tick], now: float) -> None:
     rows = [
         (
             app,
@@ -89,6 +89,7 @@ def record(connection: Connection, app: str, name: str, ticks: Sequence[Tick]) -
             tick.backfilled,
             tick.run_id,
             tick.reason,
+            now,
         )
         for tick in ticks
     ]

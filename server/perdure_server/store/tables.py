@@ -227,10 +227,11 @@ ticks = Table(
     _key("trigger_id", Key),
     _required("outcome", Text),
     _required("backfilled", Boolean),
-    Column("run_id", Text),
+    Column("run_id", Key),
     Column("reason", Text),
+    _required("recorded_at", Double),
     Index("perdure_ticks_queued", "app", "schedule", "scheduled_for", **_where("outcome = 'QUEUED'")),
-    Index("perdure_ticks_by_age", "scheduled_for", **_where("outcome != 'QUEUED'")),
+    Index("perdure_ticks_by_age", "recorded_at", **_where("outcome != 'QUEUED'")),
     sqlite_with_rowid=False,
 )
 

@@ -1,5 +1,6 @@
 """Lists of runs, newest first. A page looks at a bounded number of rows, however many are stored."""
 
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -37,7 +38,9 @@ class _Filter(NamedTuple):
 
 
 def list_runs(look: Look, request: wire.ListRunsRequest) -> wire.ListRunsResponse:
-    limits.check_text(request.page_token, "page_token")
+    if not re.fullmatch("([0-9a-f]{26})?", request.page_token):
+        raise InvalidRequest("page_token must be empty, or come from the previous page")
+
     size = min(request.page_size, _LARGEST_PAGE) if request.page_size > 0 else _DEFAULT_PAGE
     ids, looked_as_far_as = _matching(look, _filters(look, request), request.page_token or "~", size + 1)
 

@@ -43,12 +43,13 @@ def _view(look: Look, message: wire.Policy, held: Counter[str]) -> wire.PolicyVi
     )
 
 
-def why_shut(look: Look, gate_name: str, show_time: Callable[[float], str]) -> str:
+def why_shut(look: Look, gate_name: str, show_time: Callable[[float], str]) -> str | None:
+    """None if the gate has room."""
     definitions = bulk.select(look.connection, tables.policies, [(look.app, split_gate(gate_name)[0])])
     gates = stored.gates(look.connection, [(look.app, gate_name)])
     policy = Policy(wire.Policy.FromString(definitions[0][2])) if definitions else None
     if policy is None or not gates or gates[0].room(policy, look.now):
-        return "it has room now, so the stage is waiting for its turn"
+        return None
 
     gate = gates[0]
     if gate.is_tripped(policy):

@@ -43,7 +43,7 @@ class Waits:
         self._look = look
         self._run = run
         self._masker = masker
-        self._reasons: dict[str, str] = {}
+        self._reasons: dict[str, str | None] = {}
         self._unsettled: dict[int, tuple[str, StageStatus]] = {}
 
         pending = [stage for stage in stages if stage.status is StageStatus.PENDING]
@@ -72,8 +72,8 @@ class Waits:
                 return self._prerequisites(stage)
             case StageStatus.READY if self._run.paused:
                 return _PAUSED
-            case StageStatus.READY if stage.gate and stage.handler in self._look.served:
-                return self._held(stage.gate)
+            case StageStatus.READY if stage.gate and (held := self._held(stage.gate)):
+                return held
             case StageStatus.READY if stage.handler in self._look.served:
                 return f"waiting for a free worker that serves handler {stage.handler!r}"
             case StageStatus.READY:
@@ -99,12 +99,12 @@ class Waits:
             case _:
                 return ""
 
-    def _held(self, gate: str) -> str:
+    def _held(self, gate: str) -> str | None:
         name, value = split_gate(gate)
         if gate not in self._reasons:
             self._reasons[gate] = policies.why_shut(self._look, gate, self._time)
         which = f" for {self._masker.text(value)!r}" if value else ""
-        return f"held by policy {name!r}{which}: {self._reasons[gate]}"
+        return self._reasons[gate] and f"held by policy {name!r}{which}: {self._reasons[gate]}"
 
     def _timer(self, stage: Stage) -> str:
         time = self._time(stage.due_at)

@@ -204,13 +204,12 @@ def upgrade() -> None:
         sa.Column("trigger_id", Key, primary_key=True),
         sa.Column("outcome", sa.Text, nullable=False),
         sa.Column("backfilled", sa.Boolean, nullable=False),
-        sa.Column("run_id", sa.Text),
+        sa.Column("run_id", Key),
         sa.Column("reason", sa.Text),
+        sa.Column("recorded_at", sa.Double, nullable=False),
         sqlite_with_rowid=False,
     )
-    op.create_index(
-        "perdure_ticks_by_age", "perdure_ticks", ["scheduled_for"], **_where("outcome != 'QUEUED'")
-    )
+    op.create_index("perdure_ticks_by_age", "perdure_ticks", ["recorded_at"], **_where("outcome != 'QUEUED'"))
     op.create_index(
         "perdure_ticks_queued",
         "perdure_ticks",
