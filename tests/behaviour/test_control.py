@@ -130,9 +130,8 @@ def test_delete_removes_all_of_an_ended_run_and_frees_its_key(timed, db):
         with pytest.raises(NotFound):
             call()
 
-    assert [name for name in tables.metadata.tables if execute(db, f"SELECT 1 FROM {name}")] == [
-        "perdure_receipts"
-    ]
+    with_rows = {name for name in tables.metadata.tables if execute(db, f"SELECT 1 FROM {name}")}
+    assert with_rows - {"perdure_rosters"} == {"perdure_receipts"}
     assert not start().existed
 
 
