@@ -1,5 +1,6 @@
 """A gate is a policy's limits at work, for one value of its label: who is inside, and whether more may enter."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from math import inf
 
@@ -49,8 +50,12 @@ class Gate:
             room = min(room, may_probe)
         return max(room, 0)
 
-    def fit(self, policy: Policy | None) -> None:
-        """Forget what its policy, as it now is, has no use for."""
+    def fit(self, policy: Policy | None, live_leases: Iterable[str]) -> None:
+        """Keep what its policy, as it now is, has a use for."""
+        counts_all = policy is not None and policy.concurrency is not None
+        known = self.leases
+        self.leases = {each: known.get(each, False) for each in live_leases if counts_all or known.get(each)}
+
         if policy is None or policy.breaker is None:
             self.failures, self.failed_at = 0, 0.0
         if policy is None or policy.rate is None:

@@ -56,9 +56,7 @@ class Recount(Command[bool]):
             raise Contended
 
         for key in {*known, *inside}:
-            gate = step.gates.taken[key]
-            gate.leases = {each: gate.leases.get(each, False) for each in inside.get(key, [])}
-            gate.fit(step.moment.policies.of_gate(*key))
+            step.gates.taken[key].fit(step.moment.policies.of_gate(*key), inside.get(key, []))
 
     def answer(self, step: Step) -> bool:
         return True
@@ -73,7 +71,7 @@ class Recount(Command[bool]):
                 step.moment.policies.gates(runs[run_id], stage, stage.is_workflow) if run_id in runs else {}
             )
             for name, policy in its_gates.items():
-                if policy.name == self._name and policy.concurrency is not None:
+                if policy.name == self._name:
                     execution_id = tokens.execution_id(run_id, stage.position, stage.attempt_count)
                     found.setdefault((self.app, name), []).append(execution_id)
         return found
