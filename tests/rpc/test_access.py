@@ -1,0 +1,373 @@
+"""Every RPC, by itself and on a stream, against every kind of caller."""
+
+import secrets
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+from queue import SimpleQueue
+
+import pytest
+
+from _processes import Server, wait_until
+from perdure.v1.batch_service_pb2 import ExchangeRequest
+from perdure_server.store import tables
+from tests.support.calls import METHODS, PRIVATE, SECRET, Caller, Things, admin_key, request_for
+from tests.support.cluster import execute
+
+ROLES = ["viewer", "worker", "operator", "admin"]
+
+ADMIN = {"admin"}
+WORK = {"worker", "admin"}
+OPERATE = {"operator", "admin"}
+VIEW = {"viewer", "operator", "admin"}
+
+# The roles that may call it, and what another application's admin gets for naming this one's things.
+EXPECTED = {
+    "Lease": (WORK, "OK"),
+    "Heartbeat": (WORK, "OK"),
+    "ReportResults": (WORK, "OK"),
+    "AppendStages": (WORK, "FAILED_PRECONDITION"),
+    "ReadTask": (WORK, "FAILED_PRECONDITION"),
+    "GetRun": (VIEW, "NOT_FOUND"),
+    "ReadStage": (VIEW, "NOT_FOUND"),
+    "GetHistory": (VIEW, "NOT_FOUND"),
+    "ListRuns": (VIEW, "OK"),
+    "WaitRun": (VIEW, "NOT_FOUND"),
+    "ListWorkers": (VIEW, "OK"),
+    "GetResult": (OPERATE, "NOT_FOUND"),
+    "StartRun": (OPERATE, "OK"),
+    "StartRuns": (OPERATE, "OK"),
+    "CancelRun": (OPERATE, "NOT_FOUND"),
+    "SignalRun": (OPERATE, "NOT_FOUND"),
+    "ApproveStage": (OPERATE, "NOT_FOUND"),
+    "RejectStage": (OPERATE, "NOT_FOUND"),
+    "PauseRun": (OPERATE, "NOT_FOUND"),
+    "ResumeRun": (OPERATE, "NOT_FOUND"),
+    "RerunStage": (OPERATE, "NOT_FOUND"),
+    "SkipStage": (OPERATE, "NOT_FOUND"),
+    "ExtendRun": (OPERATE, "NOT_FOUND"),
+    "DeleteRun": (OPERATE, "NOT_FOUND"),
+    "WriteLog": (OPERATE | WORK, "OK"),
+    "ListLogs": (VIEW | WORK, "NOT_FOUND"),
+    "GetSchedule": (VIEW, "NOT_FOUND"),
+    "ListSchedules": (VIEW, "OK"),
+    "ListTicks": (VIEW, "NOT_FOUND"),
+    "PauseSchedule": (OPERATE, "NOT_FOUND"),
+    "ResumeSchedule": (OPERATE, "NOT_FOUND"),
+    "TriggerSchedule": (OPERATE, "NOT_FOUND"),
+    "BackfillSchedule": (OPERATE, "NOT_FOUND"),
+    "DeleteSchedule": (OPERATE, "NOT_FOUND"),
+    "ListPolicies": (VIEW, "OK"),
+    "DeletePolicy": (ADMIN, "NOT_FOUND"),
+    "ListKeys": (ADMIN, "OK"),
+    "CreateKey": (ADMIN, "OK"),
+    "RevokeKey": (ADMIN, "NOT_FOUND"),
+    # These two are last, because they give the caller things of its own under the same names.
+    "PutSchedule": (OPERATE, "OK"),
+    "PutPolicy": (ADMIN, "OK"),
+}
+
+both_ways = pytest.mark.parametrize("way", [Caller.unary, Caller.streamed], ids=["unary", "streamed"])
+
+
+class Estate(ExitStack):
+    """A server whose first key is an admin's."""
+
+    def __init__(self, db):
+        super().__init__()
+        self.db = db
+        self.server = self.enter_context(Server(db))
+        self.admin = self.caller(self.caller()("CreateKey", role="ROLE_ADMIN", app="shop").key)
+
+    def caller(self, key=None):
+        return self.enter_context(Caller(self.server.address, key))
+
+    def new_key(self, role):
+        return self.admin("CreateKey", role=f"ROLE_{role.upper()}")
+
+
+@pytest.fixture(scope="module")
+def estate(tmp_path_factory):
+    with Estate(f"sqlite:///{tmp_path_factory.mktemp('db')}/perdure.db") as made:
+        yield made
+        assert "Traceback" not in made.server.output
+
+
+@pytest.fixture(scope="module")
+def callers(estate):
+    with ThreadPoolExecutor() as pool:
+        *keys, revoked = pool.map(estate.new_key, [*ROLES, "admin"])
+    estate.admin("RevokeKey", id=revoked.view.id)
+
+    return {role: estate.caller(made.key) for role, made in zip(ROLES, keys, strict=True)} | {
+        "missing": estate.caller(),
+        "wrong": estate.caller(unused_key()),
+        "revoked": estate.caller(revoked.key),
+    }
+
+
+@pytest.fixture(scope="module")
+def neighbours(new_db):
+    """A server, and the admin of a second application on it."""
+    with Estate(new_db()) as made:
+        yield made, made.caller(admin_key(made.db, "other"))
+        assert "Traceback" not in made.server.output
+
+
+def unused_key():
+    return f"pdk_{secrets.token_hex(32)}"
+
+
+def all_that_shows(things):
+    owner = things.owner
+    return [
+        *(owner("GetRun", run_id=run_id) for run_id in things.run_ids),
+        *(owner(method) for method in ("ListRuns", "ListSchedules", "ListPolicies", "ListKeys", "ListLogs")),
+        owner("ListLogs", labels=things.used_log),
+        owner("ListTicks", name=things.schedule),
+    ]
+
+
+def code_of(caller, method="ListRuns", **fields):
+    return caller.unary(method, request_for(method, **fields)).code
+
+
+def test_every_rpc_has_its_expectations():
+    assert EXPECTED.keys() == METHODS.keys()
+
+
+def test_a_missing_wrong_or_revoked_key_is_unauthenticated_and_changes_nothing(estate, callers):
+    things = Things(estate.admin)
+    requests = {method: things.request(method) for method in METHODS}
+    before = all_that_shows(things)
+
+    for kind, why in {"missing": "needs an API key", "wrong": "not one of", "revoked": "revoked"}.items():
+        for method, request in requests.items():
+            for answer in (callers[kind].unary(method, request), callers[kind].streamed(method, request)):
+                assert answer.code == "UNAUTHENTICATED", (kind, method)
+                assert why in answer.message
+
+    assert all_that_shows(things) == before
+
+
+def test_a_role_that_is_too_weak_is_denied_and_changes_nothing(estate, callers):
+    things = Things(estate.admin)
+    requests = {method: things.request(method) for method in METHODS}
+    before = all_that_shows(things)
+
+    for method, request in requests.items():
+        for role in set(ROLES) - EXPECTED[method][0]:
+            for answer in (callers[role].unary(method, request), callers[role].streamed(method, request)):
+                assert answer.code == "PERMISSION_DENIED", (role, method)
+                assert f"this one is {role}" in answer.message
+
+    assert all_that_shows(things) == before
+
+
+@both_ways
+def test_a_role_that_is_strong_enough_is_served(estate, callers, way):
+    def call(role, method):
+        return way(callers[role], method, Things(estate.admin).request(method))
+
+    with ThreadPoolExecutor(8) as pool:
+        calls = {
+            (role, method): pool.submit(call, role, method)
+            for method in METHODS
+            for role in EXPECTED[method][0]
+        }
+
+    assert {which: each.result() for which, each in calls.items() if each.result().code != "OK"} == {}
+
+
+@both_ways
+def test_a_viewer_sees_no_secret_and_gets_no_unmasked_history(estate, callers, way):
+    things = Things(estate.admin)
+    for method in METHODS:
+        if "viewer" in EXPECTED[method][0]:
+            assert SECRET not in str(way(callers["viewer"], method, things.request(method))), method
+
+    unmasked = request_for("GetHistory", run_id=things.workflow_run, unmasked=True)
+    assert way(callers["viewer"], "GetHistory", unmasked).code == "PERMISSION_DENIED"
+    assert SECRET in str(way(callers["operator"], "GetHistory", unmasked))
+    assert SECRET in str(way(callers["operator"], "GetResult", things.request("GetResult")))
+
+
+@pytest.mark.slow
+def test_keys_stay_required_after_all_are_revoked(tmp_path):
+    with Estate(f"sqlite:///{tmp_path}/perdure.db") as estate:
+        (only,) = estate.admin("ListKeys").keys
+        estate.admin("RevokeKey", id=only.id)
+
+        def check():
+            assert code_of(estate.caller(estate.admin.key)) == "UNAUTHENTICATED"
+            assert code_of(estate.caller()) == "UNAUTHENTICATED"
+            assert code_of(estate.caller(), "CreateKey", role="ROLE_ADMIN") == "UNAUTHENTICATED"
+
+        check()
+        estate.server.kill()
+        estate.server.start()
+        check()
+
+
+@both_ways
+def test_a_revoked_key_s_waiting_lease_gets_no_task_and_another_worker_does(estate, way):
+    admin, things, made = estate.admin, Things(estate.admin), estate.new_key("worker")
+    offer = things.offer(things.name) | {"wait_seconds": 20}
+
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(way, estate.caller(made.key), "Lease", request_for("Lease", **offer))
+        wait_until(lambda: things.name in str(admin("ListWorkers")), "the worker to wait")
+        admin("RevokeKey", id=made.view.id)
+        run_id = admin("StartRun", pipeline=things.pipeline(things.name)).run_id
+
+        assert waiting.result().code == "UNAUTHENTICATED"
+
+    # Far less than a lease lasts.
+    (task,) = admin("Lease", **offer | {"session_id": "another", "wait_seconds": 5}).tasks
+    assert task.run_id == run_id
+
+
+def test_a_stream_that_is_open_stops_serving_a_key_once_it_is_revoked(estate):
+    made, outgoing = estate.new_key("viewer"), SimpleQueue()
+    responses = estate.caller(made.key).exchange(iter(outgoing.get, None))
+
+    def call(number):
+        outgoing.put(ExchangeRequest(calls=[{"id": number, "method": "ListWorkers"}]))
+        return next(responses).answers[0]
+
+    try:
+        assert not call(1).code
+        estate.admin("RevokeKey", id=made.view.id)
+        assert "revoked" in call(2).message
+    finally:
+        outgoing.put(None)
+
+
+@pytest.mark.slow
+def test_a_key_made_or_revoked_on_one_server_holds_on_another_when_the_call_returns(postgres):
+    db = postgres.new_database()
+    with Server(db) as second, Caller(second.address) as keyless:
+        assert code_of(keyless) == "OK"
+
+        with Estate(db) as first:
+            assert code_of(keyless) == "UNAUTHENTICATED"
+
+            made = first.new_key("viewer")
+            with Caller(second.address, made.key) as viewer:
+                assert code_of(viewer) == "OK"
+                first.admin("RevokeKey", id=made.view.id)
+                assert code_of(viewer) == "UNAUTHENTICATED"
+
+
+def test_a_repeated_create_key_makes_one_key(estate):
+    chosen = {"role": "ROLE_VIEWER", "name": "chosen", "key": unused_key(), "request_id": "chosen"}
+    first, again = (estate.admin("CreateKey", **chosen) for _ in range(2))
+
+    assert first == again
+    assert again.key == chosen["key"]
+    assert code_of(estate.admin, "CreateKey", **chosen | {"role": "ROLE_ADMIN"}) == "ALREADY_EXISTS"
+    assert code_of(estate.admin, "CreateKey", **chosen | {"request_id": "another"}) == "ALREADY_EXISTS"
+    assert [key for key in estate.admin("ListKeys").keys if key.name == "chosen"] == [first.view]
+
+
+def test_a_key_that_the_server_drew_is_not_told_to_a_repeat(estate):
+    first, again = (estate.admin("CreateKey", role="ROLE_VIEWER", request_id="drawn") for _ in range(2))
+
+    assert again.view == first.view
+    assert not again.key
+    assert code_of(estate.caller(first.key)) == "OK"
+
+
+@both_ways
+def test_another_application_sees_nothing_and_changes_nothing(neighbours, way):
+    estate, stranger = neighbours
+    things = Things(estate.admin)
+    requests = {method: things.request(method) for method in EXPECTED}
+    before = all_that_shows(things)
+
+    answers = {method: way(stranger, method, request) for method, request in requests.items()}
+
+    assert {method: answer.code for method, answer in answers.items()} == {
+        method: code for method, (_, code) in EXPECTED.items()
+    }
+    for method, answer in answers.items():
+        assert PRIVATE not in str(answer), method
+        assert not [each for each in (*things.run_ids, things.key_id) if each in str(answer.response)], method
+
+    assert not answers["Lease"].response.tasks
+    assert not answers["ListRuns"].response.runs
+    assert not answers["Heartbeat"].response.leases[0].held
+    assert "VERDICT_FENCED" in str(answers["ReportResults"].response)
+    assert not answers["StartRuns"].response.answers[0].started.existed
+    assert PRIVATE not in str([stranger("ListRuns"), stranger("ListLogs", labels=things.used_log)])
+
+    assert all_that_shows(things) == before
+    assert "VERDICT_ACCEPTED" in str(estate.admin.unary("ReportResults", requests["ReportResults"]))
+
+
+def test_another_application_s_run_is_refused_in_the_same_words_as_none(neighbours):
+    estate, stranger = neighbours
+    run_id = Things(estate.admin).open_run
+    unknown = run_id[:-4] + ("0000" if run_id[-4:] != "0000" else "1111")
+
+    for method, descriptor in METHODS.items():
+        if "run_id" in descriptor.input_type.fields_by_name:
+            theirs, none = (
+                stranger.unary(method, request_for(method, run_id=each)) for each in (run_id, unknown)
+            )
+            assert str(theirs).replace(run_id, unknown) == str(none), method
+
+
+def test_a_request_id_or_idempotency_key_of_another_application_is_free(neighbours):
+    estate, stranger = neighbours
+    things = Things(estate.admin)
+
+    started = stranger("StartRun", **things.used_start | {"pipeline": things.pipeline("another")})
+
+    assert not started.existed
+    assert started.run_id not in things.run_ids
+    assert estate.admin("StartRun", **things.used_start).run_id == things.run_ids[0]
+
+
+def test_another_application_s_policy_holds_nothing_back(neighbours):
+    estate, stranger = neighbours
+    things = Things(estate.admin)
+    stranger("PutPolicy", policy={"name": "one", "handler": things.name, "concurrency": 1})
+
+    for _ in range(2):
+        estate.admin("StartRun", pipeline=things.pipeline(things.name))
+
+    assert len(estate.admin("Lease", **things.offer(things.name), max_tasks=2).tasks) == 2
+
+
+def test_an_admin_makes_no_key_for_another_application(neighbours):
+    _, stranger = neighbours
+    assert code_of(stranger, "CreateKey", role="ROLE_ADMIN", app="shop") == "PERMISSION_DENIED"
+
+
+def test_no_key_is_stored_or_printed(neighbours):
+    estate, stranger = neighbours
+    chosen, wrong = unused_key(), unused_key()
+    estate.admin("CreateKey", role="ROLE_VIEWER", key=chosen, request_id="chosen")
+    drawn = estate.admin("CreateKey", role="ROLE_VIEWER", request_id="drawn").key
+
+    shown = [
+        estate.admin("ListKeys"),
+        estate.caller(wrong).unary("ListRuns", b""),
+        estate.admin.unary("RevokeKey", request_for("RevokeKey", id=chosen)),
+        estate.admin.unary("CreateKey", request_for("CreateKey", role="ROLE_VIEWER", key=chosen)),
+        estate.admin.unary("CreateKey", request_for("CreateKey", role="ROLE_VIEWER", key=f"{chosen}!")),
+        estate.server.output,
+        *(
+            execute(estate.db, f"SELECT * FROM {table.fullname}")
+            for table in tables.keys.metadata.sorted_tables
+        ),
+    ]
+    # A row's own repr cuts long values short.
+    text = str([[*map(tuple, each)] if isinstance(each, list) else each for each in shown])
+    if estate.db.startswith("sqlite:///"):
+        file = Path(estate.db.removeprefix("sqlite:///"))
+        text += "".join(each.read_text("latin-1") for each in file.parent.glob(f"{file.name}*"))
+
+    for key in (estate.admin.key, stranger.key, chosen, drawn, wrong):
+        assert key[-32:] not in text
