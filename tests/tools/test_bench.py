@@ -72,6 +72,7 @@ FIGURES = {
         *("withheld", "slowest_answer_ms", PEAK, "leases_lost"),
     ),
     "startup": grid(["import perdure", "first result"], "seconds"),
+    "guarded": grid(["plain", "guarded"], RATE, LATENCY, "cpu_ms_per_step"),
 }
 
 RATIOS = {
@@ -83,6 +84,7 @@ RATIOS = {
     "workers": grid(["2 workers / 1 worker", "20 workers / 1 worker"], RATE, LATENCY),
     "handlers": grid(["sync / async"], RATE, LATENCY)
     | grid((f"{context} / no context" for context in CONTEXTS), "seconds"),
+    "guarded": grid(["guarded / plain"], RATE, LATENCY, "cpu_ms_per_step"),
 }
 
 

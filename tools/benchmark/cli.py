@@ -13,6 +13,7 @@ from benchmark import (
     chart,
     environment,
     gather,
+    guarded,
     handling,
     history,
     idle,
@@ -47,6 +48,7 @@ SCENARIOS: dict[str, Callable[[Settings], Result]] = {
     "handlers": handling.run,
     "overload": overload.run,
     "startup": startup.run,
+    "guarded": guarded.run,
 }
 
 
