@@ -1,0 +1,84 @@
+"""Plays seeds, and tells how to replay one that fails."""
+
+# ruff: noqa: T201
+
+import argparse
+import gc
+import hashlib
+import sys
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+
+from tests.simulation.timeline import Broken
+from tests.simulation.world import World
+
+
+@dataclass
+class Batch:
+    tally: Counter = field(default_factory=Counter)
+    faults: Counter = field(default_factory=Counter)
+    failed: list = field(default_factory=list)
+
+    def play(self, seed, on_trace=None):
+        world = World(seed)
+        try:
+            world.play()
+        except (Broken, Exception) as error:
+            self.failed.append(seed)
+            raise AssertionError(
+                f"seed {seed}, at {world.timeline.now:.3f} s: {error}\n"
+                f"Replay it with: tools/simulate --first {seed} --count 1 --trace"
+            ) from error
+        finally:
+            if on_trace is not None:
+                on_trace([" ".join(" ".join(map(str, each)).split()) for each in world.timeline.trace])
+
+        self.tally.update(world.tally, seeds=1)
+        self.faults.update(world.faults.counts)
+
+
+def main():
+    parser = argparse.ArgumentParser(description="Play seeds of the simulation, on one core.")
+    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--count", type=int, default=1_000, help="how many seeds")
+    parser.add_argument("--keep-going", action="store_true", help="go on after a seed has failed")
+    shown = parser.add_mutually_exclusive_group()
+    shown.add_argument("--trace", action="store_true", help="print all that happens")
+    shown.add_argument("--digests", action="store_true", help="print only a digest of each seed's trace")
+    options = parser.parse_args()
+
+    batch, began = Batch(), time.monotonic()
+    gc.freeze()
+    try:
+        _play_all(batch, options)
+    except KeyboardInterrupt:
+        print("Interrupted. So far:")
+
+    if not options.digests:
+        for name, count in [*sorted(batch.tally.items()), *sorted(batch.faults.items())]:
+            print(f"{count:>12,}  {name}")
+        took = f"{time.monotonic() - began:.0f} s ({time.process_time():.0f} s of CPU)"
+        print(f"{len(batch.failed)} failed, in {took}")
+    sys.exit(bool(batch.failed))
+
+
+def _play_all(batch, options):
+    on_trace = _print_trace if options.trace else _print_digest if options.digests else None
+    for seed in range(options.first, options.first + options.count):
+        try:
+            batch.play(seed, on_trace)
+        except AssertionError as failure:
+            if not isinstance(failure.__cause__, Broken):
+                raise
+            print(failure, file=sys.stderr, flush=True)
+            if not options.keep_going:
+                return
+
+
+def _print_trace(lines):
+    print("\n".join(lines), flush=True)
+
+
+def _print_digest(lines):
+    print(hashlib.sha256("\n".join(lines).encode()).hexdigest())

@@ -1,0 +1,61 @@
+"""In calm times nothing is overdue. Otherwise the next sweep or poll would hide a lost wake-up."""
+
+from math import inf
+
+from perdure_server.engine.run_commands import AwaitRun
+from perdure_server.engine.worker_commands import Lease
+from tests.simulation.timeline import require
+
+_SLACK_SECONDS = 1
+# News that a fault has lost is made up for by a sweep.
+_SWEEP_SECONDS = 5
+# Longer than any rate's period or breaker's cooldown here, with a second look at the gate after it.
+_LONGEST_HOLD = 4
+
+
+def check(world, clock):
+    now, stored = world.timeline.now, world.stored
+    if now < world.faults.felt_until + _SWEEP_SECONDS * world.database.shared + _SLACK_SECONDS:
+        return
+
+    waiting = [
+        command
+        for server in world.servers
+        for command, call in server.calls.items()
+        if call.arrived_at < now - _SLACK_SECONDS
+    ]
+    for command in waiting:
+        if isinstance(command, AwaitRun):
+            has_ended = stored.runs[command.watched_run].status.is_terminal
+            is_late = has_ended and world.changed_at[command.watched_run] < now - _SLACK_SECONDS
+            require(not is_late, "a caller still waits for a run that has ended:", command.watched_run)
+
+    has_idle_worker = any(isinstance(command, Lease) for command in waiting)
+    for run in stored.open_runs():
+        is_neglected = has_idle_worker and world.changed_at[run.id] < now - _SLACK_SECONDS
+        for stage in stored.stages[run.id].values():
+            require((stage.due_at or inf) > clock - _SLACK_SECONDS, "a timer is overdue:", run.id, stage.name)
+            if is_neglected and stage.queued_at is not None:
+                require(stage.gate, "a stage is queued while a worker is idle:", run.id, stage.name)
+
+    if has_idle_worker and world.gates_hear_at_once:
+        _check_gates(world)
+
+
+def check_leases(commit, clock, lease_seconds):
+    """A lease that nobody renews must not hold its stage for longer than a period."""
+    for key, stage in commit.stages.items():
+        if stage.status == "RUNNING" and stage.due_at != getattr(commit.former_stages[key], "due_at", None):
+            lasts = stage.due_at - clock
+            require(lasts < lease_seconds + _SLACK_SECONDS, "a lease lasts too long:", key, round(lasts, 3))
+
+
+def _check_gates(world):
+    quiet_since = max([world.faults.felt_until + _SWEEP_SECONDS, *world.changed_at.values()])
+    if world.timeline.now < quiet_since + _LONGEST_HOLD:
+        return
+
+    stages = [stage for run in world.stored.open_runs() for stage in world.stored.stages[run.id].values()]
+    if not any(stage.status == "RUNNING" for stage in stages):
+        held = [(stage.name, stage.gate) for stage in stages if stage.gate]
+        require(not held, "stages are held while nothing runs:", held)

@@ -1,0 +1,88 @@
+"""Every open stage has a lease, a timer or something that it truly waits for, and `waiting_on` says which."""
+
+import re
+
+from perdure_server.store.rosters import LocalRoster, Presence
+from perdure_server.views.common import Look
+from perdure_server.views.masking import Masker
+from perdure_server.views.waiting import Waits
+from tests.simulation.timeline import require
+from tests.simulation.workload import APP, HANDLERS
+
+_ROSTER = LocalRoster("", [Presence("worker", [*HANDLERS, "interpret"], 0)])
+_PHRASES = {
+    "PENDING": "waiting for",
+    "SUSPENDED": "waiting for",
+    "READY": "paused|held by policy|a free worker",
+    "RUNNING": "running on worker",
+    "RETRY_SCHEDULED": "retry|runs again",
+    "SLEEPING": "sleeping until|delayed until",
+    "WAITING_FOR_SIGNAL": "waiting for signal",
+}
+
+
+def check(stored, run):
+    """Since it holds after every commit, a wake-up can't be in another transaction than its cause."""
+    stages, signals = stored.stages[run.id], stored.signals[run.id]
+    unended = [stage for stage in stages.values() if not stage.status.is_terminal]
+    require(
+        bool(unended) != run.status.is_terminal, "a run does not end with its stages:", run.id, run.status
+    )
+
+    for stage in unended:
+        is_sound = _has_a_reason(run, stage, stages, signals)
+        require(is_sound, "a stage waits for nothing:", run.id, stage.name, stage.status)
+        if stage.status != "PENDING":
+            is_due = all(_is_over(stages[each], stages) for each in stage.waits_for)
+            require(is_due, "a stage began before its turn:", run.id, stage.name)
+
+    taken = sorted(stage.signal_number for stage in stages.values() if stage.signal_number is not None)
+    read = sorted(number for number, is_unread in signals.items() if not is_unread)
+    require(taken == read, "a signal did not go to exactly one wait:", run.id, taken, read)
+
+
+def check_sentences(stored, run, connection, now):
+    stages = stored.stages[run.id]
+    by_name = {stage.name: stage for stage in stages.values()}
+    unended = [stage for stage in stages.values() if not stage.status.is_terminal]
+    waits = Waits(Look(connection, APP, now, _ROSTER), run, unended, Masker([]))
+
+    for stage in unended:
+        sentence = waits.of(stage)
+        is_true = re.search(_PHRASES[stage.status], sentence)
+        if stage.status in ("PENDING", "SUSPENDED"):
+            named = [by_name[name] for name in re.findall("'(.+?)'", sentence)]
+            is_true = is_true and named and not any(_is_over(each, stages) for each in named)
+        require(is_true, "waiting_on is untrue:", run.id, stage.name, stage.status, sentence)
+
+
+def _has_a_reason(run, stage, stages, signals):
+    match stage.status:
+        case "PENDING":
+            return not all(_is_over(stages[each], stages) for each in stage.waits_for)
+        case "READY":
+            line = [each for each in stages.values() if each.line_key == stage.line_key]
+            return run.paused != any(each.queued_at is not None for each in line)
+        case "RUNNING":
+            return stage.lease is not None and stage.due_at is not None
+        case "SLEEPING" | "RETRY_SCHEDULED":
+            return stage.due_at is not None
+        case "WAITING_FOR_SIGNAL":
+            return not any(signals.values()) and stage.due_at == stage.deadline
+        case "SUSPENDED":
+            has_seen_all = stage.workflow.consumed == stage.workflow.entry_count
+            return has_seen_all and not all(_is_over(each, stages) for each in _children(stage, stages))
+        case _:
+            return False
+
+
+def _is_over(stage, stages):
+    if not stage.status.is_terminal or stage.lease is not None:
+        return False
+    return all(
+        _is_over(each, stages) for each in [*map(stages.get, stage.waits_for), *_children(stage, stages)]
+    )
+
+
+def _children(parent, stages):
+    return [stage for stage in stages.values() if stage.parent == parent.position]

@@ -1,0 +1,109 @@
+"""Stands in for `Database`: SQLite in memory, with commits that go wrong and rows that seem locked."""
+
+import sqlite3
+from contextlib import contextmanager
+from functools import cache
+from unittest.mock import patch
+
+import sqlalchemy as sa
+
+from perdure._errors import Unavailable
+from perdure_server.store import bulk, tables
+from perdure_server.store.errors import Contended
+
+_WATCHED = (tables.runs, tables.stages, tables.attempts, tables.payloads, tables.context, tables.signals)
+
+
+class Crash(BaseException):
+    """The server dies in the middle of a step."""
+
+
+class FaultyDatabase:
+    is_pooled = False
+
+    def __init__(self, timeline, faults, on_commit, *, shared):
+        self.shared = shared
+        self.connection, self._written = _scratch()
+        self._timeline = timeline
+        self._faults = faults
+        self._on_commit = on_commit
+        self._select = bulk.select
+        # By table and key. They stand for the transaction of a server that has frozen.
+        self._locked_until = {}
+
+    @contextmanager
+    def opened(self):
+        self.connection.rollback()
+        for table in tables.metadata.tables:
+            bulk.execute(self.connection, f"DELETE FROM {table}")
+        with patch.object(bulk, "select", self._select_unless_locked):
+            yield
+
+    @contextmanager
+    def writing(self, *, patient=True):
+        strikes = self._faults.strikes
+        self._written.clear()
+        try:
+            yield self.connection
+            if strikes("contended"):
+                raise Contended
+            if strikes("failed commit"):
+                raise Unavailable("the commit failed")
+            if strikes("crash before commit"):
+                raise Crash
+        except BaseException:
+            self.connection.rollback()
+            raise
+
+        self.connection.commit()
+        self._on_commit(self._written)
+
+        if strikes("ambiguous commit"):
+            raise Unavailable("the connection broke during the commit")
+        if strikes("crash after commit"):
+            raise Crash
+
+    def keys(self, table):
+        columns = ", ".join(column.name for column in table.primary_key)
+        return bulk.execute(
+            self.connection, f"SELECT {columns} FROM {table.name} ORDER BY {columns}", fetch=True
+        )
+
+    def lock(self, table, key, seconds):
+        self._locked_until[table, key] = self._timeline.now + seconds
+
+    def _select_unless_locked(self, connection, table, keys, lock="", **options):
+        if lock and self._locked_until:
+            free = [key for key in keys if self._locked_until.get((table, key), 0) <= self._timeline.now]
+            if len(free) < len(keys):
+                self._faults.count("locked run" if table is tables.runs else "locked gate")
+                if "SKIP LOCKED" not in lock:
+                    raise Contended
+            keys = free
+        return self._select(connection, table, keys, lock, **options)
+
+
+@cache
+def _scratch():
+    """One for all seeds, since making the tables costs as much as a seed does.
+
+    Triggers list the rows that a transaction writes, so that the checks go by those and not by the engine's word.
+    """
+    written = []
+    driver = sqlite3.connect(":memory:", isolation_level=None, cached_statements=1024)
+    driver.create_function("note_written", -1, lambda *row: written.append(row))
+
+    engine = sa.create_engine("sqlite://", creator=lambda: driver, poolclass=sa.StaticPool)
+    sa.event.listen(engine, "begin", lambda _: driver.execute("BEGIN"))
+    connection = engine.connect()
+    tables.metadata.create_all(connection)
+    connection.commit()
+
+    for table in _WATCHED:
+        row = ", ".join(f'NEW."{column.name}"' for column in table.columns)
+        for event in ("INSERT", "UPDATE"):
+            driver.execute(
+                f"CREATE TRIGGER {table.name}_{event} AFTER {event} ON {table.name} "
+                f"BEGIN SELECT note_written('{table.name}', {row}); END"
+            )
+    return connection, written

@@ -1,0 +1,71 @@
+"""Which faults a seed has, and when they strike."""
+
+from collections import Counter
+
+STORM_SECONDS = 8
+
+# The chance of each, whenever there is an occasion for it.
+CHANCES = {
+    "failed commit": 0.04,
+    "ambiguous commit": 0.06,
+    "crash before commit": 0.02,
+    "crash after commit": 0.02,
+    "contended": 0.1,
+    "lost request": 0.06,
+    "repeated request": 0.12,
+    "late request": 0.06,
+    "lost reply": 0.06,
+    "late reply": 0.06,
+    "lost news": 0.25,
+    "repeated news": 0.1,
+    "late news": 0.15,
+}
+# These come at times of their own.
+BLOWS = [
+    "server crash",
+    "worker crash",
+    "worker stall",
+    "clock forward",
+    "clock back",
+    "locked run",
+    "locked gate",
+]
+KINDS = [*CHANCES, *BLOWS]
+
+_NEED_NEIGHBOURS = ("contended", "lost news", "repeated news", "late news", "locked run", "locked gate")
+
+
+class Faults:
+    """A seed has only some kinds, since one fault often hides what another would have done."""
+
+    def __init__(self, timeline, random, *, shared):
+        share = random.choice([0.1, 0.4, 0.6, 1])
+        possible = [kind for kind in KINDS if shared or kind not in _NEED_NEIGHBOURS]
+        self.kinds = [kind for kind in possible if random.random() < share]
+        self.counts = Counter()
+        # When the last fault so far is over.
+        self.felt_until = 0.0
+
+        self._timeline = timeline
+        self._random = random
+        self._chances = {kind: CHANCES[kind] for kind in self.kinds if kind in CHANCES}
+
+    def strikes(self, kind):
+        if self._timeline.now > STORM_SECONDS or kind not in self._chances:
+            return False
+        if self._random.random() >= self._chances[kind]:
+            return False
+
+        self.count(kind)
+        return True
+
+    def count(self, kind):
+        self.counts[kind] += 1
+        self._timeline.note("fault", kind)
+        self.lasting(0)
+
+    def lasting(self, least, most=None):
+        """Choose how long a fault lasts."""
+        seconds = least if most is None else self._random.uniform(least, most)
+        self.felt_until = max(self.felt_until, self._timeline.now + seconds)
+        return seconds

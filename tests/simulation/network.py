@@ -1,0 +1,64 @@
+"""Carries calls to any server, badly, and repeats each until it is answered, as the SDK does."""
+
+from functools import partial
+
+from perdure._errors import Unavailable
+
+_LATENCY = (0.001, 0.02)
+_PATIENCE = (0.2, 1)
+
+
+class Call:
+    """`make` gives a new command for each copy of the request that arrives.
+
+    `then` is what the server goes on to do before it replies. It gets the server, the answer and the way to reply.
+    """
+
+    def __init__(self, world, make, on_answer, *, wait=None, is_wanted=lambda: True, then=None):
+        self._world = world
+        self._make = make
+        self._on_answer = on_answer
+        self._wait = wait
+        self._is_wanted = is_wanted
+        self._then = then
+
+    def send(self):
+        if not self._is_wanted():
+            return
+
+        faults, after = self._world.faults, self._world.timeline.after
+        if faults.strikes("repeated request"):
+            after(faults.lasting(0, 0.05) * self._world.random.choice([1, 40]), self._arrive, False)
+
+        if faults.strikes("lost request"):
+            self._send_again()
+        elif faults.strikes("late request"):
+            after(faults.lasting(1, 6), self._arrive, False)
+            self._send_again()
+        else:
+            after(self._world.random.uniform(*_LATENCY), self._arrive, True)
+
+    def _send_again(self):
+        self._world.timeline.after(self._world.random.uniform(*_PATIENCE), self.send)
+
+    def _arrive(self, is_awaited):
+        server, command = self._world.random.choice(self._world.servers), self._make()
+        reply = self._reply if is_awaited else partial(self._reply_to_nobody, server, command)
+        wait = self._wait if is_awaited or self._wait is None else 0.5
+        server.ask(command, partial(self._then, server, reply) if self._then else reply, wait)
+
+    def _reply(self, answer):
+        faults, after = self._world.faults, self._world.timeline.after
+        if isinstance(answer, Unavailable) or faults.strikes("lost reply"):
+            self._send_again()
+        elif faults.strikes("late reply"):
+            after(faults.lasting(0.5, 5), self._on_answer, answer)
+        else:
+            after(self._world.random.uniform(*_LATENCY), self._on_answer, answer)
+
+    def _reply_to_nobody(self, server, command, answer):
+        """The server does not always know that its caller has gone."""
+        if isinstance(answer, Exception) or self._world.random.random() < 0.3:
+            return
+        if undoing := command.undo(answer):
+            self._world.timeline.after(0, server.ask, undoing, lambda _: None)

@@ -1,0 +1,55 @@
+"""The four promises and the policies' limits hold under seeded faults, and every run ends once those stop."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.simulation.batch import Batch
+from tests.simulation.faults import KINDS
+from tests.support.cluster import ROOT
+
+# A batch in which one of these never happened would have proved little.
+OCCASIONS = [
+    "runs completed",
+    "runs failed",
+    "runs cancelled",
+    "workflows",
+    "results fenced",
+    "repeats answered",
+    "concurrency limits reached",
+    "rate limits reached",
+    "breaker probes",
+]
+
+
+@pytest.mark.parametrize(
+    "seeds",
+    [pytest.param(range(80), id="quick"), pytest.param(range(80, 550), id="long", marks=pytest.mark.slow)],
+)
+def test_the_promises_hold_under_faults(seeds):
+    batch = Batch()
+    for seed in seeds:
+        batch.play(seed)
+
+    assert [kind for kind in KINDS if not batch.faults[kind]] == []
+    assert [occasion for occasion in OCCASIONS if not batch.tally[occasion]] == []
+
+
+def digests(hash_seed, first, count):
+    source = "from tests.simulation.batch import main; main()"
+    return subprocess.run(
+        [sys.executable, "-c", source, "--digests", f"--first={first}", f"--count={count}"],
+        env={**os.environ, "PYTHONHASHSEED": hash_seed, "PYTHONPATH": str(ROOT / "tools")},
+        cwd=ROOT,
+        stdout=subprocess.PIPE,
+        text=True,
+        check=True,
+    ).stdout.split()
+
+
+def test_a_seed_gives_the_same_trace_whatever_the_hash_seed_and_the_seeds_before_it():
+    traces = digests("1", first=0, count=20)
+    assert len(set(traces)) == 20
+    assert digests("4242", first=5, count=15) == traces[5:]

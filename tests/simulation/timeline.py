@@ -1,0 +1,31 @@
+"""Simulated time, which never jumps, and the record of what happened in it."""
+
+from heapq import heappop, heappush
+from itertools import count
+
+
+class Broken(BaseException):
+    """A promise was broken. It is no `Exception`, since the engine would take that for a fault to survive."""
+
+
+def require(condition, promise, *details):
+    if not condition:
+        raise Broken(" ".join([promise, *map(repr, details)]))
+
+
+class Timeline:
+    def __init__(self):
+        self.now = 0.0
+        self.trace = []
+        self._events = []
+        self._numbers = count()
+
+    def after(self, seconds, action, *arguments):
+        heappush(self._events, (self.now + seconds, next(self._numbers), action, arguments))
+
+    def advance(self):
+        self.now, _, action, arguments = heappop(self._events)
+        action(*arguments)
+
+    def note(self, *what):
+        self.trace.append((round(self.now, 4), *what))

@@ -1,0 +1,102 @@
+"""Random pipelines, workflows, policies and results.
+
+Whatever a result brings bears the mark of its attempt, so that the checks can tell where it came from.
+"""
+
+import json
+
+from perdure.v1 import worker_service_pb2 as wire
+from perdure.v1.pipeline_pb2 import Pipeline, Stage
+from perdure.v1.policy_service_pb2 import Policy
+from tests.support import programs
+
+APP = "app"
+SIGNAL = "s"
+# Workflows call "h".
+HANDLERS = ["h", "flaky"]
+POLICY_NAMES = ["overall", "tenants", "handler", "rate", "breaker"]
+
+_FAILURE_CHANCES = {"h": 0.1, "flaky": 0.55}
+
+
+def mark(stage_name, attempt):
+    return f"{stage_name}@{attempt}"
+
+
+def pipeline(name, random):
+    """Return it, and how many signals it needs to end."""
+    made = Pipeline(name=name, labels={"tenant": random.choice("xy")}, priority=random.choice([0, 0, 1]))
+    if random.random() < 0.3:
+        program = _shortened(programs.random_program(random, random.choice([1, 1, 1, 2])))
+        made.stages.add(name="w", handler="interpret", input_json=json.dumps(program))
+        return made, made.stages[0].input_json.count('"signal"')
+
+    fans_out = random.random() < 0.5
+    for number in range(random.randint(1, 4)):
+        made.stages.append(_stage(f"s{number}", random))
+        if fans_out and number < 3:
+            made.stages[-1].depends_on.SetInParent()
+    made.delay_seconds = random.choice([0, 0, 0, 1])
+    return made, sum(stage.HasField("wait_for_signal") for stage in made.stages)
+
+
+def _shortened(node):
+    kind, label, *parts = node
+    return [kind, label, *(_shortened(part) if isinstance(part, list) else part / 5 for part in parts)]
+
+
+def _stage(name, random):
+    choice = random.random()
+    if choice < 0.1:
+        return Stage(name=name, sleep_seconds=random.uniform(0.1, 4))
+    if choice < 0.22:
+        return Stage(
+            name=name, wait_for_signal={"signal": SIGNAL, "timeout_seconds": random.choice([None, 2])}
+        )
+
+    return Stage(
+        name=name,
+        handler=random.choice(HANDLERS),
+        input_json=json.dumps(random.choice(["plain"] * 5 + ["append", "append", "spawn"])),
+        retry={"max_retries": random.randint(1, 3), "interval_seconds": 0.3} if choice < 0.85 else None,
+        timeout_seconds=random.choice([None, None, None, 1.5]),
+        run_if_failed=random.random() < 0.1,
+        continue_on_failure=random.random() < 0.2,
+    )
+
+
+def policy(name, random):
+    few = random.randint(1, 2)
+    match name:
+        case "overall":
+            return Policy(name=name, concurrency=few + 1)
+        case "tenants":
+            return Policy(name=name, concurrency=few, per_label="tenant")
+        case "handler":
+            return Policy(name=name, concurrency=few, handler=random.choice([*HANDLERS, "interpret"]))
+        case "rate":
+            rate = {"count": few + 1, "per_seconds": random.choice([0.5, 1])}
+            return Policy(name=name, rate=rate, per_label=random.choice(["", "tenant"]))
+        case _:
+            return Policy(name=name, handler="flaky", breaker={"failures": few, "cooldown_seconds": 1.5})
+
+
+def duration(random):
+    return random.uniform(1, 4) if random.random() < 0.15 else random.uniform(0.005, 0.4)
+
+
+def spawned(task):
+    return [Stage(name=f"{mark(task.stage, task.attempt)}/spawned", handler="h")]
+
+
+def result(task, random):
+    its_mark = mark(task.stage, task.attempt)
+    if random.random() < _FAILURE_CHANCES[task.handler]:
+        return wire.Result(failure={"code": "UPSTREAM_ERROR", "retryable": random.random() < 0.9})
+
+    made = wire.Result(success={"output_json": json.dumps(its_mark)}, patch={"values_json": {its_mark: "1"}})
+    for number in range(random.randint(1, 2) if '"append"' in task.input_json else 0):
+        appended = made.success.append.add(name=f"{its_mark}/{number}", handler="h")
+        if random.random() < 0.5:
+            appended.depends_on.SetInParent()
+    return made
