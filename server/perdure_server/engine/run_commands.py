@@ -67,6 +67,9 @@ class AwaitRun(Command[Standing]):
         self._with_output = with_output
         self._after_version = inf if after_version is None else after_version
 
+    def decide(self, step: Step) -> None:
+        self._standing: Standing | None = None
+
     def payload_keys(self, step: Step) -> list[PayloadKey]:
         run = step.glimpse(self.app, self.watched_run)
         if run is None or run.status is not RunStatus.COMPLETED or not self._with_output:
@@ -83,9 +86,10 @@ class AwaitRun(Command[Standing]):
         if run.status.is_terminal or run.version > self._after_version:
             return Standing(run.status, run.version)
 
-        # Only what calls for no answer is kept, since this step may yet be rolled back.
-        self._standing = Standing(run.status, run.version)
+        # Only what its own step saw is kept. A later one may be rolled back while this goes on waiting.
+        self._standing = self._standing or Standing(run.status, run.version)
         return None
 
     def give_up(self) -> Standing:
+        assert self._standing is not None
         return self._standing
