@@ -4,9 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from _processes import wait_until
+from _proxy import Proxy
 from perdure import Client, Conflict, Pipeline
 from perdure.v1.log_service_pb2 import WriteLogRequest
-from tests.support.proxy import Proxy
 from tests.support.raw import refused, stage
 
 

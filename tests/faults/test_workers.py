@@ -7,9 +7,9 @@ import time
 import pytest
 
 from _processes import wait_until
+from _proxy import Proxy
 from perdure import Context, Pipeline, Stage
 from tests.support.cluster import outcomes, stage_when
-from tests.support.proxy import Proxy
 
 
 def events(cluster):
