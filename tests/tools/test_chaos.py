@@ -1,0 +1,146 @@
+import asyncio
+import signal
+import sys
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+
+import psutil
+import pytest
+
+from _environment import ROOT
+from _processes import Process, wait_until
+from mayhem import checks, workload
+from mayhem.callers import Callers
+from mayhem.deployment import Deployment, addresses
+from mayhem.evidence import Evidence, read_runs
+from mayhem.ledger import Event, Reader, Writer
+from perdure import AsyncClient, AttemptOutcome, RunStatus
+
+
+def is_at_work(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+class Chaos(Process):
+    """`tools/chaos`, with a record of its children."""
+
+    def __init__(self, *flags):
+        self.children = set()
+        super().__init__(sys.executable, ROOT / "tools" / "chaos", *flags)
+
+    def watch_until(self, condition):
+        def look():
+            with suppress(psutil.NoSuchProcess):
+                self.children.update(psutil.Process(self.pid).children())
+            return condition()
+
+        wait_until(look, seconds=280)
+
+    def finish(self):
+        self.watch_until(lambda: not self.alive)
+        # The resource tracker of multiprocessing ends by itself, just after its parent.
+        wait_until(lambda: not any(map(is_at_work, self.children)), "its children to end", seconds=10)
+        return self.wait()
+
+    def __exit__(self, *_):
+        # A SIGKILL would orphan its children.
+        self.stop()
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(300)
+@pytest.mark.parametrize("db", ["sqlite", "postgresql"])
+def test_a_short_run_keeps_every_promise(db, request):
+    if db == "postgresql":
+        request.getfixturevalue("needs_postgres")
+
+    with Chaos("--db", db, "--runs", 400, "--least-hits", 2, "--seed", 1) as chaos:
+        assert chaos.finish() == 0, chaos.output
+        assert "ok      every kind of fault hit 2 or more times" in chaos.output
+
+
+@pytest.mark.slow
+def test_a_sigterm_among_the_faults_leaves_no_process_behind():
+    with Chaos("--db", "sqlite", "--seed", 1) as chaos:
+        chaos.watch_until(lambda: len(chaos.children) > 4 and "prlimit" in chaos.output)
+        chaos.send(signal.SIGTERM)
+
+        assert chaos.finish() == 1
+        assert chaos.output.endswith("Interrupted.\n")
+
+
+@pytest.fixture(scope="module")
+def honest(tmp_path_factory):
+    """The evidence of one real run of each shape, with no faults."""
+    count = len(workload.SHAPES)
+
+    async def gather(deployment):
+        async with AsyncClient(addresses(deployment.callers_links)) as client:
+            callers = Callers(client, Writer(deployment.ledger), seed=0)
+            await asyncio.gather(*map(callers.call, range(count)))
+            return Evidence(Reader(deployment.ledger).entries(), await read_runs(client), count)
+
+    with ExitStack() as stack:
+        return asyncio.run(gather(Deployment("sqlite", tmp_path_factory.mktemp("chaos"), stack)))
+
+
+def broken(evidence):
+    return [promise for promise, found in checks.violations(evidence).items() if found]
+
+
+def test_the_checker_accepts_an_honest_ledger(honest):
+    assert broken(honest) == []
+
+
+@pytest.mark.parametrize(
+    ("event", "changes", "promise"),
+    [
+        (Event.STARTED, {"run": "gone"}, "no acknowledged run lost or doubled"),
+        (Event.SIGNALLED, {"detail": {"value": -1}}, "no acknowledged signal lost or doubled"),
+        (Event.BEGAN, {}, "no finished step repeated"),
+        (Event.BEGAN, {"attempt": 9}, "no finished step repeated"),
+        (Event.ANSWERED, {"detail": {"value": -1}}, "every result right"),
+        (Event.REFUSED, {"detail": "NotFound"}, "every result right"),
+    ],
+)
+def test_the_checker_rejects_a_ledger_with_a_false_entry(honest, event, changes, promise):
+    model = (honest.entries(event) or honest.ledger)[0]
+    forged = model._replace(event=event, **changes)
+
+    assert broken(replace(honest, ledger=[*honest.ledger, forged])) == [promise]
+
+
+def test_the_checker_rejects_a_handler_that_was_given_another_outcome(honest):
+    def doctor(entry):
+        if entry.event != Event.BEGAN:
+            return entry
+        return entry._replace(detail=[seen | {"attempt": 9} for seen in entry.detail])
+
+    assert broken(replace(honest, ledger=list(map(doctor, honest.ledger)))) == ["no stage with two outcomes"]
+
+
+def test_a_late_beginning_is_excused_only_by_a_lost_lease_and_a_fault_that_held_it_up(honest):
+    run = next(run for run in honest.runs.values() if run.name == "retrying")
+    stage = run.stages["a"]
+    late = stage.ended_at.timestamp() + 1
+    ledger = [each._replace(at=late) if each.key == (run.id, "a", 1) else each for each in honest.ledger]
+
+    attempts = [replace(stage.attempts[0], outcome=AttemptOutcome.LEASE_LOST), *stage.attempts[1:]]
+    lost = {
+        **honest.runs,
+        run.id: replace(run, stages={**run.stages, "a": replace(stage, attempts=attempts)}),
+    }
+    delays = [(run.created_at.timestamp(), late)]
+
+    assert broken(replace(honest, ledger=ledger, runs=lost)) == ["no finished step repeated"]
+    assert broken(replace(honest, ledger=ledger, delays=delays)) == ["no finished step repeated"]
+    assert broken(replace(honest, ledger=ledger, runs=lost, delays=delays)) == []
+
+
+def test_the_checker_rejects_an_open_run(honest):
+    run = next(iter(honest.runs.values()))
+    runs = {**honest.runs, run.id: replace(run, status=RunStatus.RUNNING)}
+
+    assert broken(replace(honest, runs=runs)) == ["no run left open"]

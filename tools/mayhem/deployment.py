@@ -1,0 +1,125 @@
+"""The processes under test, with a proxy on every connection between them."""
+
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from _environment import ROOT
+from _processes import Process, Server, Worker, throwaway_postgres
+from _proxy import Proxy
+from mayhem.ledger import PATH_VARIABLE
+from mayhem.relay import Relay
+
+LEASE_SECONDS = 3
+
+_WORKERS = 3
+_RECENT_SECONDS = 1
+_RESTART_SECONDS = 60
+
+
+@dataclass(eq=False)
+class Node:
+    name: str
+    process: Process
+    # Where the output of each of its lives is kept.
+    folder: Path
+    # A worker's way to each server, in order.
+    links: Sequence[Proxy] = ()
+    # It is killed or frozen on purpose, or still starting.
+    is_down: bool = False
+    mishaps: list[str] = field(default_factory=list)
+
+    def restart(self) -> None:
+        """A server exits if it can't reach its database at the start, so keep trying, as a supervisor would."""
+        deadline = time.monotonic() + _RESTART_SECONDS
+        while True:
+            try:
+                return self.process.start()
+            except RuntimeError:
+                self.process.kill()
+                self.inspect(may_have_ended=True)
+                if time.monotonic() > deadline:
+                    raise
+
+    def inspect(self, *, may_have_ended: bool = False) -> None:
+        """Call this once in each life of the process, at the end."""
+        output = self.process.output
+        with (self.folder / f"{self.name.replace(' ', '-')}.log").open("a") as log:
+            log.write(output)
+
+        if not self.process.alive and not may_have_ended:
+            self.mishaps.append(f"{self.name} ended by itself:\n{output[-2000:]}")
+        elif (place := output.find("Traceback")) >= 0:
+            self.mishaps.append(f"{self.name} logged a traceback:\n{output[max(place - 200, 0) :][:6000]}")
+
+
+class Deployment:
+    """It ends with `stack`."""
+
+    def __init__(self, db: str, folder: Path, stack: ExitStack) -> None:
+        self._stack = stack
+        self._folder = folder
+        self.ledger = folder / "ledger"
+        self.ledger.touch()
+
+        self.database: Node | None = None
+        self.database_links: dict[Node, Relay] = {}
+        if db == "sqlite":
+            self.servers = [self._server(1, f"sqlite:///{folder}/perdure.db")]
+        else:
+            postgres = stack.enter_context(throwaway_postgres())
+            self.database = Node("PostgreSQL", postgres, folder)
+            self.servers = []
+            for number in (1, 2):
+                relay = stack.enter_context(Relay(f"127.0.0.1:{postgres.port}"))
+                self.servers.append(self._server(number, f"postgresql://postgres@{relay.address}/postgres"))
+                self.database_links[self.servers[-1]] = relay
+
+        self.callers_links = self._links_to_servers()
+        self.workers = [self._worker(number + 1) for number in range(_WORKERS)]
+
+    def links_to(self, server: Node) -> list[Proxy]:
+        index = self.servers.index(server)
+        return [self.callers_links[index], *(worker.links[index] for worker in self.workers)]
+
+    def workers_behind(self, node: Node) -> list[Node]:
+        """The workers whose work depends on this node just now."""
+        return [
+            worker
+            for worker in self.workers
+            if (server := self._server_of(worker)) and node in (worker, server, self.database)
+        ]
+
+    def mishaps(self) -> list[str]:
+        nodes = [*self.servers, *self.workers]
+        for node in nodes:
+            node.inspect()
+        return [mishap for node in nodes for mishap in node.mishaps]
+
+    def _server_of(self, worker: Node) -> Node | None:
+        """The server that the worker is talking to, if any."""
+        link, server = max(
+            zip(worker.links, self.servers, strict=True), key=lambda way: way[0].last_request_at
+        )
+        is_recent = time.monotonic() - link.last_request_at < _RECENT_SECONDS
+        return server if is_recent and not (link.is_silent or worker.is_down or server.is_down) else None
+
+    def _server(self, number: int, url: str) -> Node:
+        server = self._stack.enter_context(Server(url, "--lease-seconds", LEASE_SECONDS))
+        return Node(f"server {number}", server, self._folder)
+
+    def _worker(self, number: int) -> Node:
+        links = self._links_to_servers()
+        env = {PATH_VARIABLE: str(self.ledger)}
+        worker = Worker("mayhem.handlers:app", addresses(links), env=env, cwd=ROOT / "tools")
+        return Node(f"worker {number}", self._stack.enter_context(worker), self._folder, links)
+
+    def _links_to_servers(self) -> list[Proxy]:
+        servers = [node.process for node in self.servers if isinstance(node.process, Server)]
+        return [self._stack.enter_context(Proxy(server.address)) for server in servers]
+
+
+def addresses(links: Sequence[Proxy]) -> str:
+    return ",".join(link.address for link in links)

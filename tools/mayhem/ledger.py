@@ -1,0 +1,92 @@
+"""What handlers and callers saw for themselves, in a file that outlives a SIGKILL."""
+
+import json
+import os
+import threading
+import time
+from collections.abc import Collection
+from enum import StrEnum
+from pathlib import Path
+from typing import Any, NamedTuple
+
+PATH_VARIABLE = "CHAOS_LEDGER"
+
+AttemptKey = tuple[str, str, int]
+
+
+class Event(StrEnum):
+    # By a handler. The detail of BEGAN is the outputs that it was given.
+    BEGAN = "began"
+    RETURNED = "returned"
+    RAISED = "raised"
+    # By a caller, once a server has answered. The details are the run's number, the payload, and the result.
+    STARTED = "started"
+    SIGNALLED = "signalled"
+    ANSWERED = "answered"
+    REFUSED = "refused"
+
+
+class Entry(NamedTuple):
+    event: str
+    at: float
+    pid: int
+    run: str
+    stage: str
+    attempt: int
+    detail: Any
+
+    @property
+    def key(self) -> AttemptKey:
+        return (self.run, self.stage, self.attempt)
+
+
+class Writer:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def note(self, event: Event, run: str, stage: str = "", attempt: int = 0, detail: Any = None) -> None:
+        entry = Entry(event, time.time(), os.getpid(), run, stage, attempt, detail)
+        # One write, so that processes don't mix their lines. A kill can still cut it short, hence the first newline.
+        with self._path.open("ab", buffering=0) as file:
+            file.write(f"\n{json.dumps(entry)}\n".encode())
+
+
+class Reader:
+    """Follows the ledger as it grows. Threads may share it."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._lock = threading.Lock()
+        self._offset = 0
+        self._entries: list[Entry] = []
+        self._unfinished: dict[AttemptKey, Entry] = {}
+
+    def entries(self) -> list[Entry]:
+        with self._lock:
+            self._read_on()
+            return list(self._entries)
+
+    def in_flight(self, pids: Collection[int]) -> int:
+        """How many handlers in these processes began before this call, and have still not ended."""
+        now = time.time()
+        with self._lock:
+            self._read_on()
+            return sum(entry.pid in pids and entry.at < now for entry in self._unfinished.values())
+
+    def _read_on(self) -> None:
+        with self._path.open("rb") as file:
+            file.seek(self._offset)
+            whole, newline, _ = file.read().rpartition(b"\n")
+        self._offset += len(whole + newline)
+
+        for line in filter(None, whole.splitlines()):
+            try:
+                entry = Entry(*json.loads(line))
+            except ValueError:
+                continue
+
+            self._entries.append(entry)
+            if entry.event == Event.BEGAN:
+                self._unfinished[entry.key] = entry
+            else:
+                self._unfinished.pop(entry.key, None)
