@@ -204,3 +204,34 @@ def throwaway_postgres() -> Iterator[Postgres]:
         subprocess.run([programs / "initdb", *flags, data], check=True, capture_output=True, **options)
         with Postgres(programs, data, **options) as postgres:
             yield postgres
+
+
+def pgbouncer_program() -> str | None:
+    """Debian keeps it off an ordinary user's PATH."""
+    return shutil.which("pgbouncer") or shutil.which("pgbouncer", path="/usr/sbin")
+
+
+@contextmanager
+def pgbouncer(postgres: Postgres, pool_mode: str) -> Iterator[int]:
+    """PgBouncer in front of every database of `postgres`, with its default pool sizes. Gives its port."""
+    port = free_port()
+    settings = f"""
+[databases]
+* = host=127.0.0.1 port={postgres.port} user=postgres
+
+[pgbouncer]
+listen_addr = 127.0.0.1
+listen_port = {port}
+unix_socket_dir =
+auth_type = any
+pool_mode = {pool_mode}
+"""
+    # It refuses to run as root.
+    user = "nobody" if os.geteuid() == 0 else None
+    with tempfile.NamedTemporaryFile("w", prefix="perdure-pgbouncer-", suffix=".ini") as file:
+        file.write(settings)
+        file.flush()
+        os.chmod(file.name, 0o644)
+        with Process(pgbouncer_program(), file.name, user=user) as pooler:
+            pooler.wait_for_output("process up")
+            yield port
