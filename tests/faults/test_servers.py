@@ -145,6 +145,30 @@ def test_a_client_and_a_worker_fail_over_without_losing_a_lease(pair, fault):
         assert outcomes(run.wait(60).stages["held"]) == ["SUCCEEDED"]
 
 
+def test_a_worker_stays_with_a_server_that_is_only_slow(pair):
+    clusters = pair("--lease-seconds", 8)
+    app, finished = App(), []
+
+    @app.handler
+    def held(ctx: Context) -> None:
+        wait_until(lambda: finished or ctx.cancellation.cancelled)
+
+    worker = Worker(app, [each.address for each in clusters], drain_seconds=0)
+    with in_background("worker", worker), psycopg.connect(clusters[0].server.db) as outside:
+        stage_when(clusters[0].client.start(held), "held", "RUNNING")
+        channel = worker._connection._channel()
+
+        # No renewal is answered now, so each runs out of time.
+        outside.execute("LOCK TABLE perdure_runs")
+        probes, is_alive = [], channel.is_alive
+        channel.is_alive = lambda seconds: probes.append(is_alive(seconds)) or probes[-1]
+        wait_until(lambda: probes or worker._connection._channel() is not channel)
+        wait_until(lambda: not channel.is_doubted)
+
+        assert (probes[:1], worker._connection._channel()) == ([True], channel)
+        finished.append(True)
+
+
 @pytest.mark.slow
 def test_a_rolling_restart_fails_no_run_and_repeats_no_step(pair):
     clusters = pair()
