@@ -81,9 +81,9 @@ class Gate:
             self.starts.append((now, count))
             self.start_count += 1
 
-    def leave(self, policy: Policy | None, execution_id: str, is_healthy: bool | None, now: float) -> None:
+    def leave(self, policy: Policy, execution_id: str, is_healthy: bool | None, now: float) -> None:
         was_probe = self.leases.pop(execution_id, False)
-        if policy is None or policy.breaker is None or is_healthy is None:
+        if policy.breaker is None or is_healthy is None or (is_healthy and not self.failures):
             return
 
         # Once it is open, attempts from before that tell nothing new.

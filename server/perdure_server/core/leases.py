@@ -38,8 +38,8 @@ def grant(run: Run, stage: Stage, worker_id: str, offer: Offer, moment: Moment) 
     retry, poll, timeout = options.get("retry"), options.get("poll"), options.get("timeout_seconds")
 
     is_workflow = offer.workflow or stage.workflow is not None
-    if moment.policies:
-        timeout = moment.policies.timeout(run, stage, is_workflow, timeout)
+    if moment.policies and (limit := moment.policies.ruling(run, stage, is_workflow=is_workflow).timeout):
+        timeout = min(timeout or inf, limit)
 
     if is_workflow:
         if stage.workflow is None:
@@ -187,7 +187,7 @@ def retry_for(run: Run, stage: Stage, failure: Failure, moment: Moment) -> pipel
     if stage.workflow is not None and stage.workflow.cancel_entry is not None:
         return None
 
-    retry = moment.policies.retry(run, stage) or stage.lease.retry
+    retry = moment.policies.ruling(run, stage).retry or stage.lease.retry
     if retry is None or not failures.allows(retry, failures.describe(failure), stage.retries_in_a_row):
         return None
     return retry

@@ -3,6 +3,7 @@
 import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from typing import NamedTuple
 
 from perdure import _limits as limits
@@ -16,6 +17,7 @@ from perdure_server.core.model import Run, Stage
 _IN_GATE_NAME = "\n"
 # With the longest names beside it, this fits in an entry of a PostgreSQL index.
 _LONGEST_VALUE_BYTES = 200
+_RULINGS_KEPT = 10_000
 
 
 class Rate(NamedTuple):
@@ -71,14 +73,27 @@ def gates_of(policy_name: str) -> tuple[str, str]:
     return policy_name + _IN_GATE_NAME, policy_name + chr(ord(_IN_GATE_NAME) + 1)
 
 
+class Ruling(NamedTuple):
+    """What the policies that apply to a stage come to."""
+
+    retry: pipeline_pb2.Retry | None
+    timeout: float | None
+    # By name, those that it must pass.
+    gates: Mapping[str, Policy]
+
+
 class Policies:
     """Those of every application."""
 
     def __init__(self, stored: Iterable[tuple[str, str, bytes]] = ()) -> None:
         self._by_name = {(app, name): Policy(wire.Policy.FromString(data)) for app, name, data in stored}
-        self._by_handler: dict[tuple[str, str], list[Policy]] = defaultdict(list)
+        self._by_app: dict[str, list[Policy]] = defaultdict(list)
+        self._label_keys: dict[str, set[str]] = defaultdict(set)
         for (app, _), policy in sorted(self._by_name.items()):
-            self._by_handler[app, policy.handler].append(policy)
+            self._by_app[app].append(policy)
+            self._label_keys[app].update(policy.labels, [policy.per_label])
+
+        self._ruling = lru_cache(_RULINGS_KEPT)(self._work_out)
 
     def __bool__(self) -> bool:
         return bool(self._by_name)
@@ -86,32 +101,37 @@ class Policies:
     def of_gate(self, app: str, gate: str) -> Policy | None:
         return self._by_name.get((app, split_gate(gate)[0]))
 
-    def retry(self, run: Run, stage: Stage) -> pipeline_pb2.Retry | None:
-        with_retry = [each for each in self._matching(run, stage, stage.is_workflow)[0] if each.retry]
-        return max(with_retry, key=lambda policy: policy.specificity).retry if with_retry else None
+    def ruling(self, run: Run, stage: Stage, *, is_workflow: bool = False) -> Ruling:
+        """`is_workflow` is for a stage that has yet to start as one."""
+        labels: tuple[tuple[str, str], ...] = ()
+        if (own := specs.read(stage.spec).labels) or run.labels:
+            telling = self._label_keys.get(run.app, ())
+            labels = tuple(label for label in (run.labels | own).items() if label[0] in telling)
+        return self._ruling(run.app, run.name, stage.handler, is_workflow or stage.is_workflow, labels)
 
-    def timeout(self, run: Run, stage: Stage, is_workflow: bool, own: float | None) -> float | None:
-        timeouts = [own, *(each.timeout for each in self._matching(run, stage, is_workflow)[0])]
-        return min(filter(None, timeouts), default=None)
-
-    def gates(self, run: Run, stage: Stage, is_workflow: bool) -> dict[str, Policy]:
-        """By name, the gates that the stage must pass."""
-        matching, labels = self._matching(run, stage, is_workflow)
-        return {each.gate_for(labels): each for each in matching if each.has_gates}
-
-    def _matching(self, run: Run, stage: Stage, is_workflow: bool) -> tuple[list[Policy], Mapping[str, str]]:
-        possible = self._by_handler.get((run.app, stage.handler), [])
-        if not is_workflow:
-            possible = possible + self._by_handler.get((run.app, ""), [])
-        if not possible:
-            return [], {}
-
-        labels = run.labels | specs.read(stage.spec).labels
-        return [
+    def _work_out(
+        self,
+        app: str,
+        pipeline: str,
+        handler: str,
+        is_workflow: bool,
+        label_pairs: tuple[tuple[str, str], ...],
+    ) -> Ruling:
+        labels, handlers = dict(label_pairs), (handler,) if is_workflow else (handler, "")
+        matching = [
             each
-            for each in possible
-            if each.pipeline in ("", run.name) and each.labels.items() <= labels.items()
-        ], labels
+            for each in self._by_app.get(app, [])
+            if each.handler in handlers
+            and each.pipeline in ("", pipeline)
+            and each.labels.items() <= labels.items()
+        ]
+
+        with_retry = [each for each in matching if each.retry]
+        return Ruling(
+            max(with_retry, key=lambda policy: policy.specificity).retry if with_retry else None,
+            min((each.timeout for each in matching if each.timeout), default=None),
+            {each.gate_for(labels): each for each in matching if each.has_gates},
+        )
 
 
 def check(message: wire.Policy) -> None:

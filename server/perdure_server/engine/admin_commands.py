@@ -67,9 +67,7 @@ class Recount(Command[bool]):
 
         found: dict[stored.GateKey, list[str]] = {}
         for run_id, stage in running:
-            its_gates = (
-                step.moment.policies.gates(runs[run_id], stage, stage.is_workflow) if run_id in runs else {}
-            )
+            its_gates = step.moment.policies.ruling(runs[run_id], stage).gates if run_id in runs else {}
             for name, policy in its_gates.items():
                 if policy.name == self._name:
                     execution_id = tokens.execution_id(run_id, stage.position, stage.attempt_count)

@@ -1,10 +1,9 @@
 """Holds stages to their policies' limits. A held stage waits in its gate's own queue, in nobody's way."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
 from math import inf
-from typing import NamedTuple
 
 from perdure._enums import StageStatus
 from perdure_server.core import gates, lines, tokens
@@ -24,10 +23,8 @@ _SECOND_LOOK_SECONDS = 2
 _EMPTY_KEPT_SECONDS = 30
 
 
-class _Departure(NamedTuple):
-    gate: GateKey
-    execution_id: str
-    is_healthy: bool | None
+# The end of an attempt, for one gate: its policy, the execution id, and what it tells a breaker.
+_Departure = tuple[GateKey, Policy, str, bool | None]
 
 
 @dataclass(slots=True)
@@ -68,14 +65,13 @@ class Admission:
         if not departures and not due:
             return
 
-        step.gates.take([*due, *(each.gate for each in departures)])
-        for each in departures:
-            if gate := step.gates.taken.get(each.gate):
-                gate.leave(
-                    moment.policies.of_gate(*each.gate), each.execution_id, each.is_healthy, moment.now
-                )
+        step.gates.take({*due, *(departure[0] for departure in departures)})
+        for departure in departures:
+            key, policy, execution_id, is_healthy = departure
+            if gate := step.gates.taken.get(key):
+                gate.leave(policy, execution_id, is_healthy, moment.now)
             else:
-                self._round.untold.append(each)
+                self._round.untold.append(departure)
 
         self._round.audited = step.gates.taken.keys() & due
         _audit(step, [step.gates.taken[key] for key in self._round.audited])
@@ -102,22 +98,20 @@ class Admission:
                     gate.held.remove(queue.handler)
                 yield from found
 
-    def gates_for(self, step: Step, coming: Iterable[Queued]) -> list[GateKey]:
+    def gates_for(self, step: Step, coming: Iterable[Queued]) -> set[GateKey]:
         """Those of these stages, where their runs are at hand."""
-        keys = []
+        keys = set()
         for queued in coming:
             if (run := step.runs.get(queued.run_id)) and (stage := run.stages.get(queued.position)):
-                keys += [
-                    (run.app, name) for name in step.moment.policies.gates(run, stage, stage.is_workflow)
-                ]
+                keys.update([(run.app, name) for name in step.moment.policies.ruling(run, stage).gates])
         return keys
 
-    def admits(self, step: Step, run: Run, stage: Stage, its_gates: dict[str, Policy]) -> bool:
+    def admits(self, step: Step, run: Run, stage: Stage, its_gates: Mapping[str, Policy]) -> bool:
         """If not, the stage is now held, unless it has to stay where it is for the moment."""
         taken, moment = step.gates.taken, step.moment
         if stage.gate and ((run.app, stage.gate), stage.handler) in self._round.stopped:
             return False
-        if any((run.app, name) not in taken for name in its_gates):
+        if step.gates.locked and any((run.app, name) in step.gates.locked for name in its_gates):
             return False
 
         shut = [
@@ -133,7 +127,7 @@ class Admission:
         lines.hold(run, stage, shut[0], moment)
         return False
 
-    def note_lease(self, step: Step, run: Run, stage: Stage, its_gates: dict[str, Policy]) -> None:
+    def note_lease(self, step: Step, run: Run, stage: Stage, its_gates: Mapping[str, Policy]) -> None:
         execution_id = tokens.execution_id(run.id, stage.position, stage.attempt_count)
         for name, policy in its_gates.items():
             step.gates.taken[run.app, name].enter(policy, execution_id, step.moment.now)
@@ -196,10 +190,11 @@ class Admission:
 def _departures(step: Step) -> Iterator[_Departure]:
     if step.moment.policies:
         for run, stage, attempt in step.moment.changes.ended:
-            if its_gates := step.moment.policies.gates(run, stage, stage.is_workflow):
+            if its_gates := step.moment.policies.ruling(run, stage).gates:
                 execution_id = tokens.execution_id(run.id, stage.position, attempt.number)
                 is_healthy = gates.health(attempt)
-                yield from (_Departure((run.app, name), execution_id, is_healthy) for name in its_gates)
+                for name, policy in its_gates.items():
+                    yield (run.app, name), policy, execution_id, is_healthy
 
 
 def _audit(step: Step, due: Collection[Gate]) -> None:

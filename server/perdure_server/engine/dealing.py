@@ -1,6 +1,6 @@
 """One step's dealing of queued stages. It goes round the polls in turn, so that work spreads over the workers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from heapq import heappop, heappush, nsmallest
 from itertools import chain
 
@@ -82,12 +82,12 @@ class Deal:
             return True
         return False
 
-    def _gates_of(self, run: Run, stage: Stage, poll: Poll, queue: Queue) -> dict[str, Policy]:
+    def _gates_of(self, run: Run, stage: Stage, poll: Poll, queue: Queue) -> Mapping[str, Policy]:
         step = self._step
         if not step.moment.policies:
             return {}
 
-        found = step.moment.policies.gates(run, stage, stage.is_workflow or poll.menu.offers[queue].workflow)
+        found = step.moment.policies.ruling(run, stage, is_workflow=poll.menu.offers[queue].workflow).gates
         if untried := [(run.app, name) for name in found if not step.gates.has_tried((run.app, name))]:
             step.gates.take([*untried, *self._admission.gates_for(step, self._coming())])
         return found

@@ -6,11 +6,8 @@ from math import inf
 from random import Random
 from typing import Any
 
-from sqlalchemy import Connection
-
 from perdure._errors import PerdureError, Unavailable
 from perdure_server.core.moment import Ids, Moment
-from perdure_server.core.policies import Policies
 from perdure_server.engine import news
 from perdure_server.engine.agenda import Agenda
 from perdure_server.engine.cache import RunCache
@@ -18,10 +15,10 @@ from perdure_server.engine.commands import Command, Withdraw
 from perdure_server.engine.deferrals import Deferrals
 from perdure_server.engine.news import Doubts, Hear
 from perdure_server.engine.parking import Parking
+from perdure_server.engine.rulebook import Rulebook
 from perdure_server.engine.step import Step
 from perdure_server.engine.worker_commands import Lease
-from perdure_server.store import policies
-from perdure_server.store.database import STALE_SECONDS, Database
+from perdure_server.store.database import Database
 from perdure_server.store.errors import Contended
 
 log = logging.getLogger("perdure.server")
@@ -54,10 +51,7 @@ class Engine:
         self._agenda = Agenda()
         self._deferrals = Deferrals()
         self._doubts = Doubts()
-
-        self._policies = Policies()
-        self._policy_rows: list[tuple[str, str, bytes]] = []
-        self._policies_read_at: float | None = None
+        self._rulebook = Rulebook(shared=database.shared)
 
         # None until the first commit after a start or an outage.
         self._awake_since: float | None = None
@@ -83,7 +77,7 @@ class Engine:
         if now < self._last_now:
             # The clock went back, which must not stretch a pause.
             self._paused_until = self._sweep_at = -inf
-            self._policies_read_at = None
+            self._rulebook.forget()
         self._last_now = now
 
         to_decide = [command for command in commands if not self._take_in(command)]
@@ -147,7 +141,7 @@ class Engine:
 
         try:
             with self._database.writing(patient=patient) as connection:
-                in_force = self._policies_in_force(connection, now)
+                in_force = self._rulebook.in_force(connection, now)
                 moment = Moment(now, self._random, self._ids, self.lease_seconds, awake_since, in_force)
                 step = Step(connection, self._cache, moment, shared=self._database.shared)
                 deferred = self._lock(step, commands, patient)
@@ -172,14 +166,6 @@ class Engine:
 
         self._note_commit(step, answers, deferred, background)
         return answers
-
-    def _policies_in_force(self, connection: Connection, now: float) -> Policies:
-        read_at = self._policies_read_at
-        if read_at is None or (self._database.shared and now - read_at > STALE_SECONDS):
-            self._policies_read_at = now
-            if (rows := policies.load(connection)) != self._policy_rows:
-                self._policies, self._policy_rows = Policies(rows), rows
-        return self._policies
 
     def _lock(self, step: Step, commands: list[Command[Any]], patient: bool) -> Sequence[Command[Any]]:
         """Return the commands that must be put off. Every server locks in this order: schedules, runs, gates."""
@@ -239,7 +225,7 @@ class Engine:
         self._cache.put_back(step.runs.values(), now)
         self._agenda.note_commit(step)
         if step.has_changed_policies:
-            self._policies_read_at = None
+            self._rulebook.forget()
         if background and self._doubts:
             self._doubts = Doubts(attempts={key for key in step.ended_elsewhere if key[0] in step.locked})
 
@@ -262,7 +248,7 @@ class Engine:
         for command in commands:
             self._unpark(command)
         self._agenda.forget()
-        self._policies_read_at = None
+        self._rulebook.forget()
 
     def _note_outage(self, error: Unavailable, now: float) -> None:
         if not self.in_outage:
