@@ -26,7 +26,8 @@ class Caller(NamedTuple):
 
     def require(self, roles: Roles, what: str) -> None:
         if self.role not in roles:
-            allowed = " or ".join(role.lower() for role in Role if role in roles)
+            *others, last = (role.lower() for role in Role if role in roles)
+            allowed = f"{', '.join(others)} or {last}" if others else last
             raise Forbidden(
                 f"{what} needs a key with the role {allowed}, and this one is {self.role.lower()}"
             )
