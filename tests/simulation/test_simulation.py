@@ -22,11 +22,16 @@ OCCASIONS = [
     "rate limits reached",
     "breaker probes",
 ]
+# These reach a wait that runs out after a rollback, and a step that is cancelled during the grace after an outage.
+RARE = [3102, 3276, 3636, 6028]
 
 
 @pytest.mark.parametrize(
     "seeds",
-    [pytest.param(range(80), id="quick"), pytest.param(range(80, 550), id="long", marks=pytest.mark.slow)],
+    [
+        pytest.param([*range(80), *RARE], id="quick"),
+        pytest.param(range(80, 550), id="long", marks=pytest.mark.slow),
+    ],
 )
 def test_the_promises_hold_under_faults(seeds):
     batch = Batch()

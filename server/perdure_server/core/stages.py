@@ -46,7 +46,9 @@ def end(run: Run, stage: Stage, status: StageStatus, moment: Moment) -> None:
     supersede(run, stage, AttemptOutcome.SKIPPED if skipped else AttemptOutcome.CANCELLED, moment)
 
     stage.deadline, stage.lease = None, stopping
-    move(run, stage, status, moment, due_at=stopping.expires_at if stopping else None)
+    # After an outage its timer is later than its lease's end, and its worker keeps that grace.
+    gone_at = max(stopping.expires_at, stage.due_at or 0, moment.now) if stopping else None
+    move(run, stage, status, moment, due_at=gone_at)
     stage.ended_at = moment.now
     run.open_count -= 1
     if status is StageStatus.FAILED and run.failed_position is None and not stage.in_workflow:
