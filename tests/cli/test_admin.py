@@ -36,6 +36,7 @@ def test_policies_are_put_listed_and_deleted(cluster):
     assert cluster.client.policies.list() == []
 
 
+@pytest.mark.slow
 def test_keys_are_managed_in_the_database_while_its_server_runs(own_cluster):
     cluster = own_cluster()
     db = ["--db", cluster.server.db]
@@ -59,6 +60,7 @@ def test_a_mistyped_database_does_not_pass_unnoticed_when_keys_are_managed(tmp_p
     assert "a new one was made" in perdure("key", "create", *db).stderr
 
 
+@pytest.mark.slow
 def test_the_first_key_is_an_admins_and_a_worker_without_one_says_so(own_cluster):
     cluster = own_cluster()
     assert "must be an admin's" in cluster.cli("key", "create", "--role", "worker").stderr
@@ -77,6 +79,7 @@ def test_migrate_makes_the_schema_once(db):
     ] * 2
 
 
+@pytest.mark.slow
 def test_a_backup_taken_under_load_restores_whole_and_its_open_runs_finish(tmp_path):
     backup, restored = tmp_path / "backup.db", f"sqlite:///{tmp_path}/restored.db"
     pipeline = Pipeline("p").stage("a", "count").wait_for_signal("go").stage("b", "count")
@@ -113,6 +116,7 @@ def test_a_backup_taken_under_load_restores_whole_and_its_open_runs_finish(tmp_p
         assert {run.result(60) for run in waiting} == {6}
 
 
+@pytest.mark.slow
 def test_a_file_that_is_no_backup_is_refused_and_nothing_is_made(tmp_path):
     (tmp_path / "notes.txt").write_text("not a database, but long enough to look at" * 50)
     (tmp_path / "empty").touch()

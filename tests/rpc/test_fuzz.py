@@ -224,6 +224,7 @@ def send_spoilt(target, things, method, spoilings, way):
         things.run_ids.append(run_id)
 
 
+@pytest.mark.slow
 def test_spoilt_requests_in_a_row_are_served_or_refused(target):
     @examples(3)
     @given(st.tuples(*map(spoilt_requests, METHODS)))

@@ -54,6 +54,7 @@ def digests(hash_seed, first, count):
     ).stdout.split()
 
 
+@pytest.mark.slow
 def test_a_seed_gives_the_same_trace_whatever_the_hash_seed_and_the_seeds_before_it():
     traces = digests("1", first=0, count=20)
     assert len(set(traces)) == 20

@@ -61,6 +61,7 @@ FIGURES = {
     "workers": grid(
         ["1 worker", "2 workers", "20 workers"],
         *(RATE, LATENCY, "idle_server_percent_of_a_core", "idle_server_mib", PEAK),
+        "server_and_client_cpu_ms_per_step",
     ),
     "handlers": grid(["async", "sync", *PAYLOADS], RATE, LATENCY, PEAK)
     | grid(PAYLOADS, "mib_per_second")

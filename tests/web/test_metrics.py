@@ -1,6 +1,7 @@
 from urllib.error import HTTPError
 from urllib.request import ProxyHandler, Request, build_opener
 
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from _processes import Server, throwaway_postgres, wait_until
@@ -62,6 +63,7 @@ def test_a_stalled_workflow_is_counted(own_cluster):
     assert scrape(cluster.server)["perdure_stalled_workflows",] == 0
 
 
+@pytest.mark.slow
 def test_however_many_handlers_are_named_the_labels_are_bounded(own_cluster):
     cluster = own_cluster()
     cluster.start(Pipeline("p").add(*(Stage(f"s{n}", f"h{n}", depends_on=[]) for n in range(300))))
@@ -97,6 +99,7 @@ def test_metrics_follow_the_keys_and_health_needs_none(own_cluster):
     assert get(server, "/livez") == get(server, "/readyz") == (200, "ok\n")
 
 
+@pytest.mark.slow
 def test_a_server_without_its_database_is_live_but_not_ready_and_recovers(needs_postgres, tmp_path):
     with throwaway_postgres() as postgres:
         db = postgres.url().replace("postgres@", "postgres:hunter22@")
