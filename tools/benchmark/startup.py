@@ -1,5 +1,6 @@
 """Scenario: how soon a new process has imported Perdure, and how soon it has a result from `embedded`."""
 
+import os
 import statistics
 import subprocess
 import sys
@@ -47,6 +48,9 @@ if result != 42:
 def run(settings: Settings) -> Result:
     launches = range(settings.size(_LAUNCHES))
 
+    # An installed package has its bytecode. A checkout gets it from a first launch.
+    _time_embedded()
+
     rounds = []
     for _ in settings.rounds("startup"):
         importing = statistics.median(_time(_IMPORT) - _time(_BARE) for _ in launches)
@@ -66,6 +70,9 @@ def _time_embedded() -> float:
 
 
 def _time(program: str, *arguments: str) -> float:
+    env = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
     launched = time.time()
-    done = subprocess.check_output([sys.executable, "-c", program, *arguments], timeout=_TIMEOUT_SECONDS)
+    done = subprocess.check_output(
+        [sys.executable, "-c", program, *arguments], env=env, timeout=_TIMEOUT_SECONDS
+    )
     return float(done) - launched
