@@ -40,6 +40,7 @@ class Reporter:
         self._lock = threading.Lock()
         self._with_news: dict[Attempt, None] = {}
         self._arrived = Bell()
+        # An entry for each. Two threads change it, and a list needs no lock for that.
         self._reports_out: list[None] = []
         self._to_repeat: list[Callable[[], None]] = []
         self._stopped = False

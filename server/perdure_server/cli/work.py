@@ -1,7 +1,6 @@
 """`perdure worker`"""
 
 import asyncio
-import gc
 import importlib
 import os
 import signal
@@ -63,9 +62,6 @@ def worker(
     # Not the loop's own handlers, which would wait for a handler that is blocking it.
     signal.signal(signal.SIGTERM, stop)
     signal.signal(signal.SIGINT, stop)
-    # What is loaded by now lives for ever, so the collector need not keep going through it.
-    gc.freeze()
-    gc.set_threshold(10_000)
     try:
         asyncio.run(serving.run())
     except PerdureError:
