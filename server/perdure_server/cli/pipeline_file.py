@@ -6,10 +6,12 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from difflib import get_close_matches
 from pathlib import Path
+from random import Random
 from typing import Any
 
 from perdure import InvalidRequest, Pipeline, Poll, Retry, Stage
-from perdure._pipeline import WaitOptions
+from perdure import _limits as limits
+from perdure._pipeline import WaitOptions, pipeline_message
 
 _WAITS = ("approval", "wait_for_signal", "sleep")
 _SHAPES: dict[str, Any] = {
@@ -40,6 +42,19 @@ def read_pipeline(path: Path) -> Pipeline:
 def read_stages(path: Path) -> list[Stage]:
     stages: list[Stage] = _read(path, _stages)
     return stages
+
+
+def check_pipeline(pipeline: Pipeline) -> None:
+    """Raise `InvalidRequest` for whatever a server would refuse, by starting a run that is then dropped."""
+    # Imported here, so that the other commands start without the engine's rules.
+    from perdure_server.core import runs
+    from perdure_server.core.moment import Ids, Moment
+
+    message = pipeline_message(pipeline)
+    limits.check_size(message.ByteSize(), limits.REQUEST_BYTES, "the request")
+
+    random = Random()
+    runs.start("", message, "", Moment(0, random, Ids(random), lease_seconds=30, awake_since=0))
 
 
 def parse_json(text: str | bytes) -> Any:
