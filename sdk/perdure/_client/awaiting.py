@@ -1,15 +1,17 @@
 """The client for asyncio."""
 
-from collections.abc import Iterable
+from collections.abc import AsyncIterator, Iterable, Mapping
 from typing import Any, Self, TypeVar, Unpack, overload
 
 from perdure._client.base import BaseClient
 from perdure._client.driving import Awaiting
 from perdure._client.keys import AsyncKeys
+from perdure._client.logs import LogReader
 from perdure._client.policies import AsyncPolicies
 from perdure._client.run import AsyncRun
 from perdure._client.schedules import AsyncSchedules
 from perdure._client.starting import StartOptions
+from perdure._client.views import LogEntry
 from perdure._handler import Handler
 from perdure._pipeline import HandlerOrName, Pipeline
 
@@ -73,6 +75,12 @@ class AsyncClient(BaseClient, Awaiting):
         """See `Client.find_run`."""
         run: AsyncRun[Any] | None = await self._drive(self._find_run(idempotency_key))
         return run
+
+    def follow_logs(
+        self, *, labels: Mapping[str, str] | None = None, level: int | str = "DEBUG", tail: int | None = None
+    ) -> AsyncIterator[LogEntry]:
+        """See `Client.follow_logs`. Use it with `async for`."""
+        return LogReader(labels=labels, level=level, tail=tail).follow_async(self)
 
     async def close(self) -> None:
         """See `Client.close`."""

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Unpack
 from perdure import _limits as limits
 from perdure._client import starting, views
 from perdure._client.driving import Call, Driven, Steps, operation, pages
+from perdure._client.logs import LogReader
 from perdure._client.requests import request_id
 from perdure._client.run import BaseRun
 from perdure._client.starting import StartOptions
@@ -74,11 +75,18 @@ class BaseClient(Driven):
 
     @operation
     def logs(
-        self, *, labels: Mapping[str, str] | None = None, level: int | str = "DEBUG", limit: int | None = None
+        self,
+        *,
+        labels: Mapping[str, str] | None = None,
+        level: int | str = "DEBUG",
+        limit: int | None = None,
+        tail: int | None = None,
     ) -> Steps[list[views.LogEntry]]:
-        """The lines that `log` stored, oldest first, with all of `labels`, of `level` and above."""
-        request = log_service_pb2.ListLogsRequest(labels=sendable_labels(labels), level=wire_level(level))
-        return [views.log_entry(entry) for entry in (yield from pages("ListLogs", request, "entries", limit))]
+        """The lines that `log` stored, oldest first, with all of `labels`, of `level` and above.
+
+        `limit` keeps only that many of the first, and `tail` that many of the last.
+        """
+        return (yield from LogReader(labels=labels, level=level, tail=tail).stored(limit))
 
     @operation
     def workers(self) -> Steps[list[views.WorkerView]]:

@@ -1,15 +1,17 @@
 """The client for ordinary code."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self, TypeVar, Unpack, overload
 
 from perdure._client.base import BaseClient
 from perdure._client.driving import Blocking
 from perdure._client.keys import Keys
+from perdure._client.logs import LogReader
 from perdure._client.policies import Policies
 from perdure._client.run import Run
 from perdure._client.schedules import Schedules
 from perdure._client.starting import StartOptions
+from perdure._client.views import LogEntry
 from perdure._handler import Handler
 from perdure._pipeline import HandlerOrName, Pipeline
 
@@ -78,6 +80,12 @@ class Client(BaseClient, Blocking):
         """The run that was started with this key, if any."""
         run: Run[Any] | None = self._drive(self._find_run(idempotency_key))
         return run
+
+    def follow_logs(
+        self, *, labels: Mapping[str, str] | None = None, level: int | str = "DEBUG", tail: int | None = None
+    ) -> Iterator[LogEntry]:
+        """What `logs` gives, and then each new line, without end. It goes on through any outage."""
+        return LogReader(labels=labels, level=level, tail=tail).follow(self)
 
     def close(self) -> None:
         """Close the connection. Runs go on."""

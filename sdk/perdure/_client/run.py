@@ -10,15 +10,15 @@ from google.protobuf.json_format import MessageToDict
 from perdure import _limits as limits
 from perdure._client import views
 from perdure._client.driving import Awaiting, Blocking, Call, Driven, Pause, Steps, operation, pages
+from perdure._client.logs import LogReader
 from perdure._client.requests import request_id
 from perdure._codec import PLAIN
 from perdure._enums import RunStatus, SignalResult
 from perdure._errors import InvalidRequest, RunCancelled, RunFailed, Unavailable
 from perdure._handler import Handler
-from perdure._levels import wire_level
 from perdure._options import Duration, seconds
 from perdure._pipeline import Stage, stage_messages
-from perdure.v1 import log_service_pb2, run_pb2
+from perdure.v1 import run_pb2
 from perdure.v1 import run_service_pb2 as wire
 
 Result = TypeVar("Result", covariant=True)
@@ -68,11 +68,11 @@ class BaseRun(Driven):
         return (yield from self._view())
 
     @operation
-    def logs(self, stage: str | None = None, *, level: int | str = "DEBUG") -> Steps[list[views.LogEntry]]:
-        """The lines that the run's handlers logged, oldest first, of `level` and above."""
-        limits.check_text(stage or "", "stage")
-        request = log_service_pb2.ListLogsRequest(run_id=self.id, stage=stage, level=wire_level(level))
-        return [views.log_entry(entry) for entry in (yield from pages("ListLogs", request, "entries"))]
+    def logs(
+        self, stage: str | None = None, *, level: int | str = "DEBUG", tail: int | None = None
+    ) -> Steps[list[views.LogEntry]]:
+        """The lines that the run's handlers logged, oldest first, of `level` and above: all, or the last `tail`."""
+        return (yield from LogReader(run_id=self.id, stage=stage, level=level, tail=tail).stored())
 
     @operation
     def history(self, *, unmasked: bool = False) -> Steps[dict[str, Any]]:
@@ -264,6 +264,12 @@ class Run(BaseRun, Blocking, Generic[Result]):
             seen = self._drive(self._next_view(seen))
             yield seen.view
 
+    def follow_logs(
+        self, stage: str | None = None, *, level: int | str = "DEBUG", tail: int | None = None
+    ) -> Iterator[views.LogEntry]:
+        """What `logs` gives, and then each new line, until the run ends. It goes on through any outage."""
+        return LogReader(run_id=self.id, stage=stage, level=level, tail=tail).follow(self)
+
 
 class AsyncRun(BaseRun, Awaiting, Generic[Result]):
     """A `Run` whose methods are awaited."""
@@ -279,3 +285,9 @@ class AsyncRun(BaseRun, Awaiting, Generic[Result]):
         while seen is None or not seen.view.is_terminal:
             seen = await self._drive(self._next_view(seen))
             yield seen.view
+
+    def follow_logs(
+        self, stage: str | None = None, *, level: int | str = "DEBUG", tail: int | None = None
+    ) -> AsyncIterator[views.LogEntry]:
+        """See `Run.follow_logs`. Use it with `async for`."""
+        return LogReader(run_id=self.id, stage=stage, level=level, tail=tail).follow_async(self)

@@ -26,7 +26,7 @@ from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__
 from perdure.v1 import run_pb2 as perdure_dot_v1_dot_run__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cperdure/v1/log_service.proto\x12\nperdure.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x14perdure/v1/run.proto\"\xc3\x01\n\x0fWriteLogRequest\x12\x0f\n\x07message\x18\x01 \x01(\t\x12#\n\x05level\x18\x02 \x01(\x0e\x32\x14.perdure.v1.LogLevel\x12\x37\n\x06labels\x18\x03 \x03(\x0b\x32\'.perdure.v1.WriteLogRequest.LabelsEntry\x12\x12\n\nrequest_id\x18\x04 \x01(\t\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x12\n\x10WriteLogResponse\"\xe4\x01\n\x0fListLogsRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\r\n\x05stage\x18\x02 \x01(\t\x12\x37\n\x06labels\x18\x03 \x03(\x0b\x32\'.perdure.v1.ListLogsRequest.LabelsEntry\x12#\n\x05level\x18\x04 \x01(\x0e\x32\x14.perdure.v1.LogLevel\x12\x11\n\tpage_size\x18\x05 \x01(\x05\x12\x12\n\npage_token\x18\x06 \x01(\t\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"R\n\x10ListLogsResponse\x12%\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x14.perdure.v1.LogEntry\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\xfb\x01\n\x08LogEntry\x12(\n\x04time\x18\x01 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12#\n\x05level\x18\x02 \x01(\x0e\x32\x14.perdure.v1.LogLevel\x12\x0f\n\x07message\x18\x03 \x01(\t\x12\x30\n\x06labels\x18\x04 \x03(\x0b\x32 .perdure.v1.LogEntry.LabelsEntry\x12\x0e\n\x06run_id\x18\x05 \x01(\t\x12\r\n\x05stage\x18\x06 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x07 \x01(\x05\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x32\x9a\x01\n\nLogService\x12\x45\n\x08WriteLog\x12\x1b.perdure.v1.WriteLogRequest\x1a\x1c.perdure.v1.WriteLogResponse\x12\x45\n\x08ListLogs\x12\x1b.perdure.v1.ListLogsRequest\x1a\x1c.perdure.v1.ListLogsResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cperdure/v1/log_service.proto\x12\nperdure.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x14perdure/v1/run.proto\"\xc3\x01\n\x0fWriteLogRequest\x12\x0f\n\x07message\x18\x01 \x01(\t\x12#\n\x05level\x18\x02 \x01(\x0e\x32\x14.perdure.v1.LogLevel\x12\x37\n\x06labels\x18\x03 \x03(\x0b\x32\'.perdure.v1.WriteLogRequest.LabelsEntry\x12\x12\n\nrequest_id\x18\x04 \x01(\t\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x12\n\x10WriteLogResponse\"\xa2\x02\n\x0fListLogsRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\r\n\x05stage\x18\x02 \x01(\t\x12\x37\n\x06labels\x18\x03 \x03(\x0b\x32\'.perdure.v1.ListLogsRequest.LabelsEntry\x12#\n\x05level\x18\x04 \x01(\x0e\x32\x14.perdure.v1.LogLevel\x12\x11\n\tpage_size\x18\x05 \x01(\x05\x12\x12\n\npage_token\x18\x06 \x01(\t\x12\x14\n\x0cnewest_first\x18\x07 \x01(\x08\x12\x12\n\nafter_mark\x18\x08 \x01(\t\x12\x12\n\nuntil_mark\x18\t \x01(\t\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"s\n\x10ListLogsResponse\x12%\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x14.perdure.v1.LogEntry\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12\x0c\n\x04mark\x18\x03 \x01(\t\x12\x11\n\trun_ended\x18\x04 \x01(\x08\"\xfb\x01\n\x08LogEntry\x12(\n\x04time\x18\x01 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12#\n\x05level\x18\x02 \x01(\x0e\x32\x14.perdure.v1.LogLevel\x12\x0f\n\x07message\x18\x03 \x01(\t\x12\x30\n\x06labels\x18\x04 \x03(\x0b\x32 .perdure.v1.LogEntry.LabelsEntry\x12\x0e\n\x06run_id\x18\x05 \x01(\t\x12\r\n\x05stage\x18\x06 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x07 \x01(\x05\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x32\x9a\x01\n\nLogService\x12\x45\n\x08WriteLog\x12\x1b.perdure.v1.WriteLogRequest\x1a\x1c.perdure.v1.WriteLogResponse\x12\x45\n\x08ListLogs\x12\x1b.perdure.v1.ListLogsRequest\x1a\x1c.perdure.v1.ListLogsResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -46,15 +46,15 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_WRITELOGRESPONSE']._serialized_start=297
   _globals['_WRITELOGRESPONSE']._serialized_end=315
   _globals['_LISTLOGSREQUEST']._serialized_start=318
-  _globals['_LISTLOGSREQUEST']._serialized_end=546
+  _globals['_LISTLOGSREQUEST']._serialized_end=608
   _globals['_LISTLOGSREQUEST_LABELSENTRY']._serialized_start=250
   _globals['_LISTLOGSREQUEST_LABELSENTRY']._serialized_end=295
-  _globals['_LISTLOGSRESPONSE']._serialized_start=548
-  _globals['_LISTLOGSRESPONSE']._serialized_end=630
-  _globals['_LOGENTRY']._serialized_start=633
-  _globals['_LOGENTRY']._serialized_end=884
+  _globals['_LISTLOGSRESPONSE']._serialized_start=610
+  _globals['_LISTLOGSRESPONSE']._serialized_end=725
+  _globals['_LOGENTRY']._serialized_start=728
+  _globals['_LOGENTRY']._serialized_end=979
   _globals['_LOGENTRY_LABELSENTRY']._serialized_start=250
   _globals['_LOGENTRY_LABELSENTRY']._serialized_end=295
-  _globals['_LOGSERVICE']._serialized_start=887
-  _globals['_LOGSERVICE']._serialized_end=1041
+  _globals['_LOGSERVICE']._serialized_start=982
+  _globals['_LOGSERVICE']._serialized_end=1136
 # @@protoc_insertion_point(module_scope)

@@ -34,7 +34,7 @@ class WriteLogResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class ListLogsRequest(_message.Message):
-    __slots__ = ("run_id", "stage", "labels", "level", "page_size", "page_token")
+    __slots__ = ("run_id", "stage", "labels", "level", "page_size", "page_token", "newest_first", "after_mark", "until_mark")
     class LabelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -48,21 +48,31 @@ class ListLogsRequest(_message.Message):
     LEVEL_FIELD_NUMBER: _ClassVar[int]
     PAGE_SIZE_FIELD_NUMBER: _ClassVar[int]
     PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    NEWEST_FIRST_FIELD_NUMBER: _ClassVar[int]
+    AFTER_MARK_FIELD_NUMBER: _ClassVar[int]
+    UNTIL_MARK_FIELD_NUMBER: _ClassVar[int]
     run_id: str
     stage: str
     labels: _containers.ScalarMap[str, str]
     level: _run_pb2.LogLevel
     page_size: int
     page_token: str
-    def __init__(self, run_id: _Optional[str] = ..., stage: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., level: _Optional[_Union[_run_pb2.LogLevel, str]] = ..., page_size: _Optional[int] = ..., page_token: _Optional[str] = ...) -> None: ...
+    newest_first: bool
+    after_mark: str
+    until_mark: str
+    def __init__(self, run_id: _Optional[str] = ..., stage: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., level: _Optional[_Union[_run_pb2.LogLevel, str]] = ..., page_size: _Optional[int] = ..., page_token: _Optional[str] = ..., newest_first: _Optional[bool] = ..., after_mark: _Optional[str] = ..., until_mark: _Optional[str] = ...) -> None: ...
 
 class ListLogsResponse(_message.Message):
-    __slots__ = ("entries", "next_page_token")
+    __slots__ = ("entries", "next_page_token", "mark", "run_ended")
     ENTRIES_FIELD_NUMBER: _ClassVar[int]
     NEXT_PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    MARK_FIELD_NUMBER: _ClassVar[int]
+    RUN_ENDED_FIELD_NUMBER: _ClassVar[int]
     entries: _containers.RepeatedCompositeFieldContainer[LogEntry]
     next_page_token: str
-    def __init__(self, entries: _Optional[_Iterable[_Union[LogEntry, _Mapping]]] = ..., next_page_token: _Optional[str] = ...) -> None: ...
+    mark: str
+    run_ended: bool
+    def __init__(self, entries: _Optional[_Iterable[_Union[LogEntry, _Mapping]]] = ..., next_page_token: _Optional[str] = ..., mark: _Optional[str] = ..., run_ended: _Optional[bool] = ...) -> None: ...
 
 class LogEntry(_message.Message):
     __slots__ = ("time", "level", "message", "labels", "run_id", "stage", "attempt")

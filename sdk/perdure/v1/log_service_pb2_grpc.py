@@ -63,6 +63,10 @@ class LogServiceServicer:
     def ListLogs(self, request, context):
         """Lines that match every filter given, oldest first, with secrets masked.
 
+        To follow a log, read in rounds. A round takes the `mark` of its first page, and sends it as
+        `until_mark` for its other pages. The next round sends it as `after_mark`. No line is then
+        missed or repeated, though servers that share a database commit theirs out of order.
+
         NOT_FOUND: there is no such run, or it has no such stage.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

@@ -10,6 +10,7 @@ from perdure._errors import InvalidRequest, NotFound
 from perdure.v1 import log_service_pb2 as wire
 from perdure_server.store import tables
 from perdure_server.views.common import Look, fitting, timestamp
+from perdure_server.views.log_marks import Mark
 from perdure_server.views.masking import Masker
 
 _LARGEST_PAGE = 1_000
@@ -22,7 +23,8 @@ def list_logs(look: Look, request: wire.ListLogsRequest) -> wire.ListLogsRespons
     if request.stage and not request.run_id:
         raise InvalidRequest("stage needs a run_id")
 
-    run_id = look.run(request.run_id).id if request.run_id else ""
+    run = look.run(request.run_id) if request.run_id else None
+    run_id = run.id if run else ""
     stage_name = sa.select(_stage.name).where(_stage.run_id == _log.run_id, _stage.position == _log.position)
     query: sa.Select[Any] = sa.select(tables.logs, stage_name.scalar_subquery().label("stage"))
     query = query.where(_log.app == look.app, _log.run_id == run_id, _log.level >= request.level)
@@ -30,19 +32,32 @@ def list_logs(look: Look, request: wire.ListLogsRequest) -> wire.ListLogsRespons
     if request.stage:
         query = query.where(_log.position.in_(_positions_of(look, run_id, request.stage)))
     query, line_id = _with_labels(query, look.app, dict(request.labels))
-    limits.check_text(request.page_token, "page_token")
+    if request.after_mark:
+        query = query.where(Mark.parse(request.after_mark, "after_mark").lacks(look, line_id))
+    if request.until_mark:
+        query = query.where(~Mark.parse(request.until_mark, "until_mark").lacks(look, line_id))
 
     size = min(request.page_size, _LARGEST_PAGE) if request.page_size > 0 else _LARGEST_PAGE
-    found = look.connection.execute(
-        query.where(line_id > request.page_token).order_by(line_id).limit(size + 1)
-    )
-    lines = found.all()
+    lines = look.connection.execute(_from_token(query, line_id, request).limit(size + 1)).all()
 
     masker = Masker.of_run(look.connection, run_id)
-    response = wire.ListLogsResponse(entries=fitting(_entry(line, masker) for line in lines[:size]))
+    response = wire.ListLogsResponse(
+        entries=fitting(_entry(line, masker) for line in lines[:size]),
+        mark=str(Mark.present(look, run_id)),
+        run_ended=run is not None and run.status.is_terminal,
+    )
     if len(response.entries) < len(lines):
         response.next_page_token = lines[len(response.entries) - 1].id
     return response
+
+
+def _from_token(
+    query: sa.Select[Any], line_id: sa.ColumnElement[str], request: wire.ListLogsRequest
+) -> sa.Select[Any]:
+    limits.check_text(request.page_token, "page_token")
+    if request.newest_first:
+        return query.where(line_id < (request.page_token or "~")).order_by(line_id.desc())
+    return query.where(line_id > request.page_token).order_by(line_id)
 
 
 def _with_labels(
