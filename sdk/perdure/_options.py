@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Any, Literal
 
 from perdure._codec import PLAIN
 from perdure._errors import InvalidRequest
-from perdure._limits import COMMENT_BYTES, check_name, check_text, cut
+from perdure._limits import COMMENT_BYTES, check_name, check_text, cut, zone
 from perdure.v1 import pipeline_pb2
 
 Duration = float | timedelta
@@ -27,6 +27,18 @@ def seconds(duration: Duration, field: str) -> float:
 
 def optional_seconds(duration: Duration | None, field: str) -> float | None:
     return None if duration is None else seconds(duration, field)
+
+
+def aware(time: datetime, field: str, timezone: str | None = None) -> datetime:
+    if not isinstance(time, datetime):
+        raise InvalidRequest(f"{field} must be a datetime, not {type(time).__name__}")
+    if not 1970 < time.year < 9000:
+        raise InvalidRequest(f"{field} must be a time after 1970 and before the year 9000")
+    if time.tzinfo is not None:
+        return time
+    if timezone is None:
+        raise InvalidRequest(f"{field} needs a time zone, as in 2030-01-02T03:04+00:00")
+    return time.replace(tzinfo=zone(timezone))
 
 
 def whole_number(number: int, field: str) -> int:

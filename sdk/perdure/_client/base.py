@@ -1,6 +1,7 @@
 """What `Client` and `AsyncClient` share: the whole of every call."""
 
 from collections.abc import Iterable, Mapping
+from datetime import datetime
 from typing import Any, ClassVar, Unpack
 
 from perdure import _limits as limits
@@ -15,7 +16,7 @@ from perdure._enums import RunStatus
 from perdure._errors import BatchError, InvalidRequest, PerdureError
 from perdure._handler import Handler
 from perdure._levels import wire_level
-from perdure._options import Duration, names, seconds
+from perdure._options import Duration, aware, names, seconds
 from perdure._pipeline import HandlerOrName, Pipeline, sendable_labels
 from perdure._transport import Connection
 from perdure.v1 import log_service_pb2
@@ -50,13 +51,23 @@ class BaseClient(Driven):
         name: str | None = None,
         labels: Mapping[str, str] | None = None,
         schedule: str | None = None,
+        id_prefix: str | None = None,
+        created_after: datetime | None = None,
+        created_before: datetime | None = None,
         limit: int | None = None,
     ) -> Steps[list[views.RunSummary]]:
         """The runs that match every filter, newest first: all of them, or the first `limit`."""
         limits.check_text(name or "", "name")
         limits.check_text(schedule or "", "schedule")
+        limits.check_text(id_prefix or "", "id_prefix")
         request = wire.ListRunsRequest(
-            statuses=_statuses(status), name=name, labels=sendable_labels(labels), schedule=schedule
+            statuses=_statuses(status),
+            name=name,
+            labels=sendable_labels(labels),
+            schedule=schedule,
+            id_prefix=id_prefix,
+            created_after=created_after and aware(created_after, "created_after"),
+            created_before=created_before and aware(created_before, "created_before"),
         )
         return [views.run_summary(run) for run in (yield from pages("ListRuns", request, "runs", limit))]
 

@@ -145,6 +145,13 @@ class BaseRun(Driven):
         yield from self._change("RerunStage", stage=stage, force=force)
 
     @operation
+    def preview_rerun(self, stage: str | None = None, *, force: bool = False) -> Steps[views.RerunPreview]:
+        """What `rerun` would do now. It changes nothing, and raises what that would."""
+        limits.check_text(stage or "", "stage")
+        request = wire.PreviewRerunRequest(run_id=self.id, stage=stage, force=force)
+        return views.rerun_preview((yield Call("PreviewRerun", request)))
+
+    @operation
     def skip(self, stage: str) -> Steps[None]:
         """End an open or failed stage as SKIPPED, and let its dependents run."""
         yield from self._change("SkipStage", stage=stage)

@@ -13,7 +13,7 @@ from perdure._client.run import AsyncRun, Run
 from perdure._client.starting import as_pipeline
 from perdure._enums import TickOutcome
 from perdure._errors import InvalidRequest
-from perdure._options import Duration, optional_seconds, whole_number
+from perdure._options import Duration, aware, optional_seconds, whole_number
 from perdure._pipeline import HandlerOrName, Pipeline, pipeline_message
 from perdure.v1 import schedule_service_pb2 as wire
 
@@ -76,7 +76,7 @@ class BaseSchedules(Part):
         timing = wire.Timing(
             cron=cron,
             every_seconds=optional_seconds(every, "every"),
-            at=None if at is None else _aware(at, "at", timezone),
+            at=None if at is None else aware(at, "at", timezone),
             timezone=timezone,
             overlap=_choice(overlap, "overlap", ["skip", "queue", "replace", "allow"]),
             catch_up=_choice(catch_up, "catch_up", ["latest", "none", "all"]),
@@ -123,7 +123,7 @@ class BaseSchedules(Part):
     def backfill(self, name: str, start: datetime, end: datetime) -> Steps[int]:
         """Queue the past ticks from `start` to `end`, both included, that have no run. Return how many."""
         reply = yield from _change(
-            "BackfillSchedule", name, start=_aware(start, "start"), end=_aware(end, "end")
+            "BackfillSchedule", name, start=aware(start, "start"), end=aware(end, "end")
         )
         return int(reply.queued)
 
@@ -163,18 +163,6 @@ def _choice(given: str, field: str, choices: list[str]) -> str:
     if given not in choices:
         raise InvalidRequest(f"{field} must be {', '.join(choices[:-1])} or {choices[-1]}, not {given!r}")
     return f"{field}_{given}".upper()
-
-
-def _aware(time: datetime, field: str, timezone: str | None = None) -> datetime:
-    if not isinstance(time, datetime):
-        raise InvalidRequest(f"{field} must be a datetime, not {type(time).__name__}")
-    if not 1970 < time.year < 9000:
-        raise InvalidRequest(f"{field} must be a time after 1970 and before the year 9000")
-    if time.tzinfo is not None:
-        return time
-    if timezone is None:
-        raise InvalidRequest(f"{field} needs a time zone, as in 2030-01-02T03:04+00:00")
-    return time.replace(tzinfo=limits.zone(timezone))
 
 
 def _view(schedule: wire.ScheduleView) -> ScheduleView:

@@ -76,6 +76,7 @@ class StageView:
     appended_by: str | None
     approval_message: str | None
     decision: DecisionView | None
+    signal: str | None
     poll_count: int
     poll_started_at: datetime | None
     deadline: datetime | None
@@ -117,6 +118,22 @@ class RunView(RunSummary):
     values: Mapping[str, Any]
     stages: Mapping[str, StageView]
     unread_signals: list[SignalView]
+
+
+@dataclass(frozen=True)
+class RerunPreview:
+    """What a rerun would do. Each list has the first 500 names, and its count tells of all.
+
+    `reset` stages run again. `removed` ones go, because what appended them runs again. `resumed` workflows go on
+    from a point in their history, and keep the steps before it.
+    """
+
+    reset: list[str]
+    reset_count: int
+    removed: list[str]
+    removed_count: int
+    resumed: list[str]
+    resumed_count: int
 
 
 @dataclass(frozen=True)
@@ -188,6 +205,17 @@ def run_view(first_page: run_service_pb2.GetRunResponse, stages: list[run_pb2.St
     )
 
 
+def rerun_preview(reply: run_service_pb2.PreviewRerunResponse) -> RerunPreview:
+    return RerunPreview(
+        reset=list(reply.reset),
+        reset_count=reply.reset_count,
+        removed=list(reply.removed),
+        removed_count=reply.removed_count,
+        resumed=list(reply.resumed),
+        resumed_count=reply.resumed_count,
+    )
+
+
 def log_entry(entry: log_service_pb2.LogEntry) -> LogEntry:
     return LogEntry(
         time=entry.time.ToDatetime(UTC),
@@ -223,6 +251,7 @@ def _stage_view(stage: run_pb2.StageView) -> StageView:
         appended_by=stage.appended_by or None,
         approval_message=stage.approval_message or None,
         decision=_decision_view(stage.decision) if stage.HasField("decision") else None,
+        signal=stage.signal or None,
         poll_count=stage.poll_count,
         poll_started_at=_time(stage, "poll_started_at"),
         deadline=_time(stage, "deadline"),

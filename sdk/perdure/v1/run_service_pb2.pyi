@@ -170,7 +170,7 @@ class WorkflowHistory(_message.Message):
     def __init__(self, stage: _Optional[str] = ..., handler: _Optional[str] = ..., status: _Optional[_Union[_run_pb2.StageStatus, str]] = ..., replay_until: _Optional[int] = ..., patches: _Optional[_Mapping[str, int]] = ..., records: _Optional[_Iterable[_Union[_workflow_pb2.HistoryRecord, _Mapping]]] = ...) -> None: ...
 
 class ListRunsRequest(_message.Message):
-    __slots__ = ("statuses", "name", "labels", "idempotency_key", "page_size", "page_token", "schedule")
+    __slots__ = ("statuses", "name", "labels", "idempotency_key", "page_size", "page_token", "schedule", "id_prefix", "idempotency_key_part", "created_after", "created_before", "failed_handler", "failed_code")
     class LabelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -185,6 +185,12 @@ class ListRunsRequest(_message.Message):
     PAGE_SIZE_FIELD_NUMBER: _ClassVar[int]
     PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
     SCHEDULE_FIELD_NUMBER: _ClassVar[int]
+    ID_PREFIX_FIELD_NUMBER: _ClassVar[int]
+    IDEMPOTENCY_KEY_PART_FIELD_NUMBER: _ClassVar[int]
+    CREATED_AFTER_FIELD_NUMBER: _ClassVar[int]
+    CREATED_BEFORE_FIELD_NUMBER: _ClassVar[int]
+    FAILED_HANDLER_FIELD_NUMBER: _ClassVar[int]
+    FAILED_CODE_FIELD_NUMBER: _ClassVar[int]
     statuses: _containers.RepeatedScalarFieldContainer[_run_pb2.RunStatus]
     name: str
     labels: _containers.ScalarMap[str, str]
@@ -192,7 +198,13 @@ class ListRunsRequest(_message.Message):
     page_size: int
     page_token: str
     schedule: str
-    def __init__(self, statuses: _Optional[_Iterable[_Union[_run_pb2.RunStatus, str]]] = ..., name: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., idempotency_key: _Optional[str] = ..., page_size: _Optional[int] = ..., page_token: _Optional[str] = ..., schedule: _Optional[str] = ...) -> None: ...
+    id_prefix: str
+    idempotency_key_part: str
+    created_after: _timestamp_pb2.Timestamp
+    created_before: _timestamp_pb2.Timestamp
+    failed_handler: str
+    failed_code: str
+    def __init__(self, statuses: _Optional[_Iterable[_Union[_run_pb2.RunStatus, str]]] = ..., name: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., idempotency_key: _Optional[str] = ..., page_size: _Optional[int] = ..., page_token: _Optional[str] = ..., schedule: _Optional[str] = ..., id_prefix: _Optional[str] = ..., idempotency_key_part: _Optional[str] = ..., created_after: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., created_before: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., failed_handler: _Optional[str] = ..., failed_code: _Optional[str] = ...) -> None: ...
 
 class ListRunsResponse(_message.Message):
     __slots__ = ("runs", "next_page_token")
@@ -351,6 +363,32 @@ class RerunStageRequest(_message.Message):
 class RerunStageResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
+
+class PreviewRerunRequest(_message.Message):
+    __slots__ = ("run_id", "stage", "force")
+    RUN_ID_FIELD_NUMBER: _ClassVar[int]
+    STAGE_FIELD_NUMBER: _ClassVar[int]
+    FORCE_FIELD_NUMBER: _ClassVar[int]
+    run_id: str
+    stage: str
+    force: bool
+    def __init__(self, run_id: _Optional[str] = ..., stage: _Optional[str] = ..., force: _Optional[bool] = ...) -> None: ...
+
+class PreviewRerunResponse(_message.Message):
+    __slots__ = ("reset", "reset_count", "removed", "removed_count", "resumed", "resumed_count")
+    RESET_FIELD_NUMBER: _ClassVar[int]
+    RESET_COUNT_FIELD_NUMBER: _ClassVar[int]
+    REMOVED_FIELD_NUMBER: _ClassVar[int]
+    REMOVED_COUNT_FIELD_NUMBER: _ClassVar[int]
+    RESUMED_FIELD_NUMBER: _ClassVar[int]
+    RESUMED_COUNT_FIELD_NUMBER: _ClassVar[int]
+    reset: _containers.RepeatedScalarFieldContainer[str]
+    reset_count: int
+    removed: _containers.RepeatedScalarFieldContainer[str]
+    removed_count: int
+    resumed: _containers.RepeatedScalarFieldContainer[str]
+    resumed_count: int
+    def __init__(self, reset: _Optional[_Iterable[str]] = ..., reset_count: _Optional[int] = ..., removed: _Optional[_Iterable[str]] = ..., removed_count: _Optional[int] = ..., resumed: _Optional[_Iterable[str]] = ..., resumed_count: _Optional[int] = ...) -> None: ...
 
 class SkipStageRequest(_message.Message):
     __slots__ = ("run_id", "stage", "request_id")

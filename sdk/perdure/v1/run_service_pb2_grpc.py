@@ -117,6 +117,11 @@ class RunServiceStub:
                 request_serializer=perdure_dot_v1_dot_run__service__pb2.RerunStageRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_run__service__pb2.RerunStageResponse.FromString,
                 _registered_method=True)
+        self.PreviewRerun = channel.unary_unary(
+                '/perdure.v1.RunService/PreviewRerun',
+                request_serializer=perdure_dot_v1_dot_run__service__pb2.PreviewRerunRequest.SerializeToString,
+                response_deserializer=perdure_dot_v1_dot_run__service__pb2.PreviewRerunResponse.FromString,
+                _registered_method=True)
         self.SkipStage = channel.unary_unary(
                 '/perdure.v1.RunService/SkipStage',
                 request_serializer=perdure_dot_v1_dot_run__service__pb2.SkipStageRequest.SerializeToString,
@@ -279,6 +284,13 @@ class RunServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def PreviewRerun(self, request, context):
+        """What RerunStage would do now. It changes nothing, and refuses what that would.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def SkipStage(self, request, context):
         """Ends an open or failed stage as SKIPPED and lets its dependents run. It lifts no pause.
 
@@ -390,6 +402,11 @@ def add_RunServiceServicer_to_server(servicer, server):
                     servicer.RerunStage,
                     request_deserializer=perdure_dot_v1_dot_run__service__pb2.RerunStageRequest.FromString,
                     response_serializer=perdure_dot_v1_dot_run__service__pb2.RerunStageResponse.SerializeToString,
+            ),
+            'PreviewRerun': grpc.unary_unary_rpc_method_handler(
+                    servicer.PreviewRerun,
+                    request_deserializer=perdure_dot_v1_dot_run__service__pb2.PreviewRerunRequest.FromString,
+                    response_serializer=perdure_dot_v1_dot_run__service__pb2.PreviewRerunResponse.SerializeToString,
             ),
             'SkipStage': grpc.unary_unary_rpc_method_handler(
                     servicer.SkipStage,
@@ -825,6 +842,33 @@ class RunService:
             '/perdure.v1.RunService/RerunStage',
             perdure_dot_v1_dot_run__service__pb2.RerunStageRequest.SerializeToString,
             perdure_dot_v1_dot_run__service__pb2.RerunStageResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PreviewRerun(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/perdure.v1.RunService/PreviewRerun',
+            perdure_dot_v1_dot_run__service__pb2.PreviewRerunRequest.SerializeToString,
+            perdure_dot_v1_dot_run__service__pb2.PreviewRerunResponse.FromString,
             options,
             channel_credentials,
             insecure,

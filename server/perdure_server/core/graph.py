@@ -11,6 +11,7 @@ from collections.abc import Iterable, Sequence
 
 from perdure._enums import ErrorCode, RunStatus, StageStatus
 from perdure._limits import size_of
+from perdure.v1.run_pb2 import Error
 from perdure.v1.worker_service_pb2 import Failure
 from perdure_server.core import cancelling, failures, history, specs, stages, waits
 from perdure_server.core.definitions import Planned
@@ -148,6 +149,9 @@ def _end_run(run: Run, moment: Moment) -> None:
         run.status = RunStatus.CANCELLED
     else:
         run.status = RunStatus.COMPLETED if run.failed_position is None else RunStatus.FAILED
+    if run.status is RunStatus.FAILED and run.failed_position is not None:
+        failed = run.stages[run.failed_position]
+        run.failed_handler, run.failed_code = failed.handler, Error.FromString(failed.error or b"").code
     run.ended_at = moment.now
     moment.touch(run)
 

@@ -58,6 +58,7 @@ def grant(run: Run, stage: Stage, worker_id: str, offer: Offer, moment: Moment) 
     stage.lease = lease = Lease(
         nonce=f"{moment.random.getrandbits(64):016x}",
         worker_id=worker_id,
+        ready_at=stage.ready_at or moment.now,
         started_at=moment.now,
         expires_at=moment.now + moment.lease_seconds,
         progress_at=moment.now,

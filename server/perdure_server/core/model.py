@@ -37,6 +37,8 @@ class Lease:
     log_count: int = 0
     # After its loss, the stage has backed off a second time.
     backed_off_again: bool = False
+    # Since when its stage had been READY.
+    ready_at: float = 0.0
 
     @property
     def retry(self) -> pipeline_pb2.Retry | None:
@@ -141,6 +143,8 @@ class Stage:
     due_at: float | None = None
     # When its sleep ends, or its wait or poll times out, whatever its status then.
     deadline: float | None = None
+    # When its turn came: all that it waits for had ended.
+    began_at: float | None = None
     ended_at: float | None = None
     # A rerun of its appender took it out of the run.
     removed: bool = False
@@ -253,6 +257,9 @@ class Run:
     has_skipped: bool = False
     ended_at: float | None = None
     failed_position: int | None = None
+    # Those of that stage and its error, while the run is FAILED.
+    failed_handler: str | None = None
+    failed_code: str | None = None
     next_position: int = 0
     stage_count: int = 0
     open_count: int = 0

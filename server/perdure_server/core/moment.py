@@ -29,6 +29,7 @@ class EndedAttempt:
     position: int
     number: int
     worker_id: str
+    ready_at: float
     started_at: float
     ended_at: float
     outcome: AttemptOutcome

@@ -4,6 +4,7 @@ Everywhere else failure and settling only spread, so these end by working both o
 """
 
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from perdure._enums import AttemptOutcome, RunStatus, StageStatus
 from perdure._errors import Conflict
@@ -12,7 +13,38 @@ from perdure_server.core.model import Run, Stage
 from perdure_server.core.moment import Moment, Payload
 
 
+class Effect(NamedTuple):
+    """What a rerun would do. Each list is in order of position."""
+
+    reset: list[Stage]
+    removed: list[Stage]
+    # Workflows that go on from a point in their history.
+    resumed: list[Stage]
+
+
 def rerun(run: Run, stage_name: str, moment: Moment, *, force: bool) -> None:
+    plan = _plan(run, stage_name, force)
+    if stage_name:
+        # Rerunning a wait by name asks for another signal than the one it had.
+        run.stage_named(stage_name).signal_number = None
+
+    reset(run, _followers(run, plan.resets, after=plan.rewinds), moment)
+    _rewind(run, plan, moment)
+    rework(run, moment)
+
+
+def preview_rerun(run: Run, stage_name: str, *, force: bool) -> Effect:
+    """It changes nothing, and refuses what `rerun` would."""
+    plan = _plan(run, stage_name, force)
+    followers = _followers(run, plan.resets, after=plan.rewinds)
+
+    removed = {stage for stage in followers if run.parent_of(stage) in followers}
+    removed.update(member for root in plan.removals for member in run.subtree(root))
+    groups = (followers - removed, removed, plan.rewinds.keys() - followers - removed)
+    return Effect(*(sorted(group, key=lambda stage: stage.position) for group in groups))
+
+
+def _plan(run: Run, stage_name: str, force: bool) -> rewinding.Plan:
     run.refuse_while_cancelling()
     named = run.stage_named(stage_name) if stage_name else None
     if named is not None:
@@ -26,13 +58,7 @@ def rerun(run: Run, stage_name: str, moment: Moment, *, force: bool) -> None:
             plan.retry(stage)
     if not plan.resets and not plan.rewinds:
         raise Conflict(f"nothing has failed in run {run.id}; name the stage to rerun")
-
-    if named is not None:
-        # Rerunning a wait by name asks for another signal than the one it had.
-        named.signal_number = None
-    reset(run, _followers(run, plan.resets, after=plan.rewinds), moment)
-    _rewind(run, plan, moment)
-    rework(run, moment)
+    return plan
 
 
 def restart(run: Run, workflow: Stage, moment: Moment) -> None:
@@ -116,6 +142,7 @@ def rework(run: Run, moment: Moment) -> None:
     run.generation += 1
     if run.status.is_terminal:
         run.status, run.ended_at = RunStatus.PAUSED if run.paused else RunStatus.RUNNING, None
+        run.failed_handler = run.failed_code = None
     moment.touch(run)
 
     all_stages = list(run.stages.values())
@@ -231,7 +258,7 @@ def _clear(run: Run, stage: Stage, moment: Moment) -> None:
     stages.supersede(run, stage, AttemptOutcome.RESET, moment)
     waits.give_back_signal(run, stage, moment)
 
-    stage.deadline = stage.ended_at = stage.poll_started_at = stage.waiting_since = None
+    stage.deadline = stage.began_at = stage.ended_at = stage.poll_started_at = stage.waiting_since = None
     stage.error = stage.approval_message = stage.decision = stage.workflow = None
     stage.retry_count = stage.retries_in_a_row = stage.loss_count = stage.poll_count = 0
     stage.output_size = stage.progress_size = 0

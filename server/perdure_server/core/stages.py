@@ -84,6 +84,8 @@ def record_attempt(
     assert lease is not None
 
     key = (run.id, stage.position, stage.attempt_count)
-    attempt = EndedAttempt(*key, lease.worker_id, lease.started_at, moment.now, outcome, error)
+    attempt = EndedAttempt(
+        *key, lease.worker_id, lease.ready_at, lease.started_at, moment.now, outcome, error
+    )
     moment.changes.attempts[key] = attempt
     moment.changes.ended.append((run, stage, attempt))

@@ -13,6 +13,7 @@ from perdure_server.core.moment import Moment, Payload
 
 def begin(run: Run, stage: Stage, moment: Moment) -> None:
     """Its turn has come. It may end at once, so the caller then advances the graph."""
+    stage.began_at = stage.began_at or moment.now
     if run.starts_at > max(moment.now, run.created_at):
         stages.move(run, stage, StageStatus.SLEEPING, moment, due_at=run.starts_at)
         return

@@ -182,6 +182,7 @@ METHODS: dict[str, Method] = {
     "PauseRun": Method(OPERATORS, _command(control_commands.Pause)),
     "ResumeRun": Method(OPERATORS, _command(control_commands.Resume)),
     "RerunStage": Method(OPERATORS, _command(control_commands.Rerun)),
+    "PreviewRerun": Method(VIEWERS, _view(runs.preview_rerun)),
     "SkipStage": Method(OPERATORS, _command(control_commands.Skip)),
     "ExtendRun": Method(OPERATORS, _command(control_commands.Extend)),
     "DeleteRun": Method(OPERATORS, _command(control_commands.Delete)),

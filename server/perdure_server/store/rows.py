@@ -70,10 +70,22 @@ _STAGE_STATE = [
     "approval_message",
     "decision",
     "waiting_since",
+    "began_at",
 ]
 _STAGE_BYTES = ["error", "approval_message", "decision"]
 
-_RUN_COLUMNS = ["id", "app", "name", "idempotency_key", "schedule", "status", "version", "ended_at"]
+_RUN_COLUMNS = [
+    "id",
+    "app",
+    "name",
+    "idempotency_key",
+    "schedule",
+    "status",
+    "version",
+    "ended_at",
+    "failed_handler",
+    "failed_code",
+]
 _STAGE_COLUMNS = [
     "name",
     "parent",

@@ -46,13 +46,24 @@ runs = Table(
     _required("status", Key),
     _required("version", BigInteger),
     Column("ended_at", Double),
+    Column("failed_handler", Key),
+    Column("failed_code", Key),
     _required("state", Text),
     _fixed("labels", Text),
     # A list merges one range of these for each status that it wants.
     Index("perdure_runs_by_status", "app", "status", "id"),
     Index("perdure_runs_by_name", "app", "name", "status", "id"),
     Index("perdure_runs_by_schedule", "app", "schedule", "status", "id", **_where("schedule IS NOT NULL")),
-    Index("perdure_runs_ended", "ended_at", **_where("ended_at IS NOT NULL")),
+    Index("perdure_runs_ended", "ended_at", "app", "status", **_where("ended_at IS NOT NULL")),
+    Index(
+        "perdure_runs_by_failure",
+        "app",
+        "failed_handler",
+        "failed_code",
+        "id",
+        "ended_at",
+        **_where("failed_code IS NOT NULL"),
+    ),
     Index(
         "perdure_runs_by_key", "app", "idempotency_key", unique=True, **_where("idempotency_key IS NOT NULL")
     ),
@@ -116,6 +127,7 @@ attempts = Table(
     _key("position", Integer),
     _key("number", Integer),
     _required("worker_id", Text),
+    _required("ready_at", Double),
     _required("started_at", Double),
     _required("ended_at", Double),
     _required("outcome", Text),

@@ -69,7 +69,7 @@ def _runs(runs: Collection[Run]) -> list[bulk.Write]:
 
     # SQLite rewrites the indexes of every column that is set, even to the value that it has.
     writes = [
-        bulk.upsert(tables.runs, same_status, leave=("status", "ended_at")),
+        bulk.upsert(tables.runs, same_status, leave=("status", "ended_at", "failed_handler", "failed_code")),
         bulk.upsert(tables.runs, other_status),
     ]
     if new_labels:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from perdure import _limits as limits
 from perdure.v1 import run_pb2
 from perdure.v1 import run_service_pb2 as wire
+from perdure_server.core import repair
 from perdure_server.core.model import Run
 from perdure_server.core.moment import Payload
 from perdure_server.store import reads
@@ -13,6 +14,7 @@ from perdure_server.views.common import Look, timestamp
 from perdure_server.views.masking import REDACTED_JSON, Masker
 
 _SIGNALS_SHOWN = 100
+_NAMES_PREVIEWED = 500
 
 
 def get_run(look: Look, request: wire.GetRunRequest) -> wire.GetRunResponse:
@@ -52,6 +54,22 @@ def _unread_signals(look: Look, run: Run, masker: Masker) -> Iterator[run_pb2.Si
             sent_at=timestamp(signal.sent_at),
             payload_json=masker.json(payloads[keys[signal.number]]) if signal.number in keys else None,
         )
+
+
+def preview_rerun(look: Look, request: wire.PreviewRerunRequest) -> wire.PreviewRerunResponse:
+    run = look.run(request.run_id)
+    reads.fill(look.connection, [run])
+    effect = repair.preview_rerun(run, request.stage, force=request.force)
+
+    reset, removed, resumed = ([stage.name for stage in group[:_NAMES_PREVIEWED]] for group in effect)
+    return wire.PreviewRerunResponse(
+        reset=reset,
+        reset_count=len(effect.reset),
+        removed=removed,
+        removed_count=len(effect.removed),
+        resumed=resumed,
+        resumed_count=len(effect.resumed),
+    )
 
 
 def get_summary(look: Look, run_id: str) -> run_pb2.RunSummary:

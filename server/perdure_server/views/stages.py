@@ -161,6 +161,9 @@ def _view(run: Run, stage: Stage, payloads: Mapping[PayloadKey, str], masker: Ma
         poll_count=stage.poll_count,
         poll_started_at=timestamp(stage.poll_started_at),
         deadline=timestamp(stage.deadline),
+        began_at=timestamp(stage.began_at),
+        ready_at=timestamp(stage.ready_at),
+        signal=stage.signal,
     )
 
 
@@ -184,6 +187,7 @@ def _attempt(
         number=number,
         execution_id=tokens.execution_id(*key),
         worker_id=begun.worker_id,
+        ready_at=timestamp(begun.ready_at),
         started_at=timestamp(begun.started_at),
         ended_at=timestamp(record.ended_at) if record else None,
         outcome=f"ATTEMPT_OUTCOME_{record.outcome}" if record else None,

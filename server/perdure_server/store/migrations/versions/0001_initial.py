@@ -26,6 +26,8 @@ def upgrade() -> None:
         sa.Column("status", Key, nullable=False),
         sa.Column("version", sa.BigInteger, nullable=False),
         sa.Column("ended_at", sa.Double),
+        sa.Column("failed_handler", Key),
+        sa.Column("failed_code", Key),
         sa.Column("state", sa.Text, nullable=False),
         sa.Column("labels", sa.Text, nullable=False),
         sqlite_with_rowid=False,
@@ -45,7 +47,15 @@ def upgrade() -> None:
         **_where("schedule IS NOT NULL"),
     )
     op.create_index("perdure_runs_by_status", "perdure_runs", ["app", "status", "id"])
-    op.create_index("perdure_runs_ended", "perdure_runs", ["ended_at"], **_where("ended_at IS NOT NULL"))
+    op.create_index(
+        "perdure_runs_ended", "perdure_runs", ["ended_at", "app", "status"], **_where("ended_at IS NOT NULL")
+    )
+    op.create_index(
+        "perdure_runs_by_failure",
+        "perdure_runs",
+        ["app", "failed_handler", "failed_code", "id", "ended_at"],
+        **_where("failed_code IS NOT NULL"),
+    )
 
     op.create_table(
         "perdure_stages",
@@ -102,6 +112,7 @@ def upgrade() -> None:
         sa.Column("position", sa.Integer, primary_key=True),
         sa.Column("number", sa.Integer, primary_key=True),
         sa.Column("worker_id", sa.Text, nullable=False),
+        sa.Column("ready_at", sa.Double, nullable=False),
         sa.Column("started_at", sa.Double, nullable=False),
         sa.Column("ended_at", sa.Double, nullable=False),
         sa.Column("outcome", sa.Text, nullable=False),
