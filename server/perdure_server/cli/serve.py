@@ -12,26 +12,29 @@ import uvloop
 from perdure_server.cli.options import DEFAULT_ADDRESS, DEFAULT_DB, Db, JsonLogs, parse_duration
 from perdure_server.cli.output import log_to_stderr
 
-_DEFAULT_HTTP = "127.0.0.1:7421"
+DEFAULT_HTTP = "127.0.0.1:7421"
+
+Listen = Annotated[
+    str, typer.Option(envvar="PERDURE_LISTEN", metavar="HOST:PORT", help="The address for gRPC.")
+]
+LeaseSeconds = Annotated[
+    float, typer.Option(envvar="PERDURE_LEASE_SECONDS", help="How long a silent worker keeps a stage.")
+]
 
 
 def server(
     db: Db = DEFAULT_DB,
-    listen: Annotated[
-        str, typer.Option(envvar="PERDURE_LISTEN", metavar="HOST:PORT", help="The address for gRPC.")
-    ] = DEFAULT_ADDRESS,
+    listen: Listen = DEFAULT_ADDRESS,
     http: Annotated[
         str | None,
         typer.Option(
             envvar="PERDURE_HTTP",
             metavar="HOST:PORT",
             help="The address for health and metrics, or 'off'.",
-            show_default=_DEFAULT_HTTP,
+            show_default=DEFAULT_HTTP,
         ),
     ] = None,
-    lease_seconds: Annotated[
-        float, typer.Option(envvar="PERDURE_LEASE_SECONDS", help="How long a silent worker keeps a stage.")
-    ] = 30,
+    lease_seconds: LeaseSeconds = 30,
     retention: Annotated[
         str | None,
         typer.Option(
@@ -54,9 +57,7 @@ def server(
     log_to_stderr(as_json=json_logs)
 
     async def serve() -> None:
-        stop = asyncio.Event()
-        for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        stop = set_by(signal.SIGTERM, signal.SIGINT)
 
         # Imported here, so that the other commands start without the database libraries.
         from perdure_server.rpc.listening import Protection
@@ -66,7 +67,7 @@ def server(
             db,
             listen,
             lease_seconds,
-            http=None if http == "off" else http or _DEFAULT_HTTP,
+            http=None if http == "off" else http or DEFAULT_HTTP,
             needs_http=bool(http),
             retention=parse_duration(retention, "--retention"),
             protection=Protection(tls_cert, tls_key, behind_tls_proxy),
@@ -78,3 +79,10 @@ def server(
             await stop.wait()
 
     uvloop.run(serve())
+
+
+def set_by(*signals: signal.Signals) -> asyncio.Event:
+    event = asyncio.Event()
+    for number in signals:
+        asyncio.get_running_loop().add_signal_handler(number, event.set)
+    return event
