@@ -5,6 +5,7 @@ from perdure.v1 import (
     batch_service_pb2,
     key_service_pb2,
     log_service_pb2,
+    outline_service_pb2,
     policy_service_pb2,
     run_service_pb2,
     schedule_service_pb2,
@@ -14,6 +15,7 @@ from perdure.v1 import (
 SERVICES = [
     worker_service_pb2.DESCRIPTOR.services_by_name["WorkerService"],
     run_service_pb2.DESCRIPTOR.services_by_name["RunService"],
+    outline_service_pb2.DESCRIPTOR.services_by_name["OutlineService"],
     log_service_pb2.DESCRIPTOR.services_by_name["LogService"],
     schedule_service_pb2.DESCRIPTOR.services_by_name["ScheduleService"],
     policy_service_pb2.DESCRIPTOR.services_by_name["PolicyService"],

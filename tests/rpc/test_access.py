@@ -29,6 +29,7 @@ EXPECTED = {
     "AppendStages": (WORK, "FAILED_PRECONDITION"),
     "ReadTask": (WORK, "FAILED_PRECONDITION"),
     "GetRun": (VIEW, "NOT_FOUND"),
+    "GetOutline": (VIEW, "NOT_FOUND"),
     "ReadStage": (VIEW, "NOT_FOUND"),
     "GetHistory": (VIEW, "NOT_FOUND"),
     "ListRuns": (VIEW, "OK"),

@@ -217,6 +217,7 @@ _REQUESTS = {
     "StartRun": lambda has: {"pipeline": has.pipeline(f"ready-{has.name}")},
     "StartRuns": lambda has: {"requests": [has.used_start]},
     "GetRun": lambda has: {"run_id": has.ended_run},
+    "GetOutline": lambda has: {"run_id": has.open_run, "max_stages": 2},
     "ReadStage": lambda has: {"run_id": has.ended_run, "part": "STAGE_PART_OUTPUT"},
     "GetHistory": lambda has: {"run_id": has.workflow_run},
     "ListRuns": lambda has: {"idempotency_key": has.used_start["idempotency_key"]},

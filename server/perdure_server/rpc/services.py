@@ -27,7 +27,17 @@ from perdure_server.engine.commands import Command
 from perdure_server.rpc.access import ADMINS, OPERATORS, VIEWERS, WORKERS, Caller, Roles
 from perdure_server.rpc.backend import Backend
 from perdure_server.store.database import STALE_SECONDS
-from perdure_server.views import callers, histories, listing, logs, policies, runs, schedules, stages
+from perdure_server.views import (
+    callers,
+    histories,
+    listing,
+    logs,
+    outlines,
+    policies,
+    runs,
+    schedules,
+    stages,
+)
 from perdure_server.views.common import Look
 
 Serve = Callable[[Backend, Caller, Any], Awaitable[Message]]
@@ -187,6 +197,8 @@ METHODS: dict[str, Method] = {
     "ExtendRun": Method(OPERATORS, _command(control_commands.Extend)),
     "DeleteRun": Method(OPERATORS, _command(control_commands.Delete)),
     "ListWorkers": Method(VIEWERS, _view(callers.list_workers)),
+    # OutlineService
+    "GetOutline": Method(VIEWERS, _view(outlines.get_outline)),
     # LogService
     "WriteLog": Method(OPERATORS | WORKERS, _command(run_commands.WriteLog)),
     "ListLogs": Method(VIEWERS | WORKERS, _view(logs.list_logs)),

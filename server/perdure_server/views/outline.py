@@ -1,0 +1,161 @@
+"""A run as a person takes it in: what holds it up, its shape, and a page of its stages, however many it has."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from perdure import _limits as limits
+from perdure._enums import StageStatus
+from perdure.v1 import run_pb2
+from perdure.v1 import run_service_pb2 as wire
+from perdure_server.core.model import Run, Stage
+from perdure_server.store import rows, tables
+from perdure_server.views import folding, runs, stages
+from perdure_server.views.common import Look
+from perdure_server.views.masking import Masker
+
+ROWS_PER_PAGE = 50
+# A whole number of pages. The graph and the nesting are worked out for one part at a time.
+STAGES_PER_PART = 2_000
+
+_MOST_LEADS = 4
+_LEADING = ["FAILED", "STALLED", "WAITING_FOR_APPROVAL", "RETRY_SCHEDULED", "WAITING_FOR_SIGNAL"]
+_column = tables.stages.c
+
+
+class Choice(NamedTuple):
+    """Which stages to list: all as a tree, those that match, or those of the node that has a position."""
+
+    run_id: str
+    offset: int = 0
+    status: StageStatus | None = None
+    name_part: str = ""
+    beside: int | None = None
+
+
+class Row(NamedTuple):
+    depth: int
+    stage: run_pb2.StageView
+
+
+@dataclass(frozen=True)
+class Outline:
+    head: wire.GetRunResponse
+    counts: dict[StageStatus, int]
+    # The stages that a person could do something about, most pressing first.
+    leads: list[run_pb2.StageView]
+    unserved: list[str]
+    graph: list[folding.Column]
+    # The offset of the part that the graph shows.
+    graph_offset: int
+    rows: list[Row]
+    row_count: int
+
+
+def outline(look: Look, choice: Choice) -> Outline:
+    run = look.run(choice.run_id)
+    masker = Masker.of_run(look.connection, run.id)
+    counts, unserved = _tally(look, run)
+
+    is_tree = choice.beside is None and not choice.status and not choice.name_part
+    among_all = choice.offset if is_tree else _count(look, run, _column.position < (choice.beside or 0))
+    graph_offset = among_all - among_all % STAGES_PER_PART
+    part = _read(look, run, graph_offset, STAGES_PER_PART)
+    graph = folding.fold(part)
+
+    if is_tree:
+        listed, row_count = _page_of_tree(look, run, part, choice.offset - graph_offset), sum(counts.values())
+    else:
+        found, row_count = _chosen(look, run, choice, part, graph)
+        listed = [(0, stage) for stage in found]
+
+    views = stages.briefly(look, run, [stage for _, stage in listed], masker)
+    return Outline(
+        head=runs.head(look, run, masker),
+        counts=counts,
+        leads=stages.briefly(look, run, _leads(look, run, counts), masker),
+        unserved=unserved,
+        graph=graph,
+        graph_offset=graph_offset,
+        rows=[Row(depth, view) for (depth, _), view in zip(listed, views, strict=True)],
+        row_count=row_count,
+    )
+
+
+def _tally(look: Look, run: Run) -> tuple[dict[StageStatus, int], list[str]]:
+    """The stages in each status, and the handlers that READY ones ask for in vain."""
+    ready_handler = sa.case((_column.ready_at.is_not(None), _column.handler))
+    of_stages = sa.select(_column.status, ready_handler.label("handler")).where(_of(run)).subquery()
+    query = sa.select(*of_stages.c, sa.func.count()).group_by(*of_stages.c)
+
+    counts, unserved = dict.fromkeys(StageStatus, 0), set()
+    for status, handler, count in look.connection.execute(query):
+        counts[StageStatus(status)] += count
+        if handler is not None and handler not in look.served:
+            unserved.add(handler)
+    return {status: count for status, count in counts.items() if count}, sorted(unserved)
+
+
+def _leads(look: Look, run: Run, counts: dict[StageStatus, int]) -> list[Stage]:
+    leads = [] if run.failed_position is None else [stages.at_position(look, run, run.failed_position)]
+    for status in filter(counts.__contains__, _LEADING):
+        found = _read(look, run, 0, _MOST_LEADS, _column.status == status)
+        # A step's failure is its workflow's to handle.
+        leads += [
+            stage
+            for stage in found
+            if stage.position != run.failed_position and not (stage.in_workflow and stage.status.is_terminal)
+        ]
+    return leads[:_MOST_LEADS]
+
+
+def _page_of_tree(look: Look, run: Run, part: list[Stage], first: int) -> list[tuple[int, Stage]]:
+    """With its depth, each stage under its parent. The page begins with the parent of its first, if that is elsewhere."""
+    by_position = {stage.position: stage for stage in part}
+    children = defaultdict(list)
+    for stage in part:
+        children[stage.parent if stage.parent in by_position else None].append(stage)
+
+    tree = []
+    unvisited = [(int(stage.parent is not None), stage) for stage in reversed(children[None])]
+    while unvisited:
+        depth, stage = unvisited.pop()
+        tree.append((depth, stage))
+        unvisited += [(depth + 1, child) for child in reversed(children[stage.position])]
+
+    page = tree[first : first + ROWS_PER_PAGE]
+    if page and (parent := page[0][1].parent) is not None:
+        page.insert(0, (page[0][0] - 1, stages.at_position(look, run, parent)))
+    return page
+
+
+def _chosen(
+    look: Look, run: Run, choice: Choice, part: list[Stage], graph: list[folding.Column]
+) -> tuple[Sequence[Stage], int]:
+    """A page of the stages, and how many there are."""
+    if choice.beside is not None:
+        nodes = ({member.position for member in node.members} for column in graph for node in column)
+        positions = next((each for each in nodes if choice.beside in each), set())
+        members = [stage for stage in part if stage.position in positions]
+        return members[choice.offset : choice.offset + ROWS_PER_PAGE], len(members)
+
+    limits.check_text(choice.name_part, "the name to find")
+    conditions = [_column.name.icontains(choice.name_part, autoescape=True)] if choice.name_part else []
+    conditions += [_column.status == choice.status.value] if choice.status else []
+    return _read(look, run, choice.offset, ROWS_PER_PAGE, *conditions), _count(look, run, *conditions)
+
+
+def _of(run: Run) -> sa.ColumnElement[bool]:
+    return sa.and_(_column.run_id == run.id, sa.not_(_column.removed))
+
+
+def _read(look: Look, run: Run, offset: int, count: int, *conditions: sa.ColumnElement[bool]) -> list[Stage]:
+    query = sa.select(tables.stages).where(_of(run), *conditions).order_by(_column.position)
+    return [rows.to_stage(row) for row in look.connection.execute(query.offset(offset).limit(count)).all()]
+
+
+def _count(look: Look, run: Run, *conditions: sa.ColumnElement[bool]) -> int:
+    return look.connection.scalar(sa.select(sa.func.count()).where(_of(run), *conditions)) or 0

@@ -1,0 +1,152 @@
+"""A run at a glance: a bounded number of its stages, each in brief, and counts of the others."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import sqlalchemy as sa
+
+from perdure import _limits as limits
+from perdure._enums import StageStatus
+from perdure.v1 import outline_service_pb2 as wire
+from perdure.v1 import run_pb2
+from perdure_server.core.model import Run, Stage
+from perdure_server.core.moment import Payload, PayloadKey
+from perdure_server.store import reads, rows, tables
+from perdure_server.views import outline_choice, runs
+from perdure_server.views.common import Look, fitting, timestamp
+from perdure_server.views.masking import REDACTED_JSON, Masker
+from perdure_server.views.outline_choice import present_in
+from perdure_server.views.waiting import Waits
+
+_DEFAULT_STAGES = 50
+_MOST_STAGES = 500
+_STAGES_PER_PAGE = 2_000
+_VALUES_SHOWN = 20
+_SIGNALS_LOOKED_AT = 100
+
+_PREVIEW_LENGTH = 200
+# A payload must be masked whole before it is cut, so a larger one is not read at all.
+_PREVIEWED_BYTES = 16 * limits.KIB
+
+_stage = tables.stages.c
+
+
+def get_outline(look: Look, request: wire.GetOutlineRequest) -> wire.GetOutlineResponse:
+    run = look.run(request.run_id)
+    masker = Masker.of_run(look.connection, run.id)
+    first = limits.page_number(request.page_token)
+    room = min(request.max_stages, _MOST_STAGES) if request.max_stages > 0 else _DEFAULT_STAGES
+
+    if request.page_token:
+        return _with_page(wire.GetOutlineResponse(), look, run, first, masker)
+
+    by_status = outline_choice.tallies(look, run)
+    response = _heading(look, run, masker)
+    response.totals.extend(_count(status, tally.total) for status, tally in by_status.items())
+    if request.every_stage or sum(tally.total for tally in by_status.values()) <= room:
+        return _with_page(response, look, run, first, masker)
+
+    chosen = outline_choice.most_telling(look, run, by_status, room)
+    stages = _read(look, run, _stage.position.in_(sorted(chosen)), room)
+    response.stages.extend(_outlines(look, run, stages, masker))
+    response.left_out.extend(_left_out(look, run, stages))
+    return response
+
+
+def _heading(look: Look, run: Run, masker: Masker) -> wire.GetOutlineResponse:
+    reads.fill_context(look.connection, [run])
+    values = run.context.values | {key: REDACTED_JSON for key, text in run.context.secrets.items() if text}
+    signals = reads.unread_signals(look.connection, run, _SIGNALS_LOOKED_AT)
+
+    return wire.GetOutlineResponse(
+        run=runs.summary(look, run, masker),
+        value_previews={key: _cut(masker.json(values[key])) for key in sorted(values)[:_VALUES_SHOWN]},
+        value_count=len(values),
+        unread_signals=list(dict.fromkeys(signal.name for signal in signals)),
+    )
+
+
+def _with_page(
+    response: wire.GetOutlineResponse, look: Look, run: Run, first: int, masker: Masker
+) -> wire.GetOutlineResponse:
+    stages = _read(look, run, _stage.position >= first, _STAGES_PER_PAGE + 1)
+    outlines = _outlines(look, run, stages[:_STAGES_PER_PAGE], masker)
+
+    response.stages.extend(fitting(outlines, limits.REPLY_BYTES - response.ByteSize()))
+    if len(response.stages) < len(stages):
+        response.next_page_token = str(stages[len(response.stages)].position)
+    return response
+
+
+def _read(look: Look, run: Run, condition: sa.ColumnElement[bool], count: int) -> list[Stage]:
+    query = sa.select(tables.stages).where(present_in(run), condition).order_by(_stage.position)
+    return [rows.to_stage(row) for row in look.connection.execute(query.limit(count))]
+
+
+def _left_out(look: Look, run: Run, shown: Sequence[Stage]) -> Iterator[wire.StageCount]:
+    names = {stage.position: stage.name for stage in shown}
+    query = sa.select(_stage.parent, _stage.status, sa.func.count()).where(
+        present_in(run),
+        _stage.position.not_in(list(names)),
+        _stage.parent.is_(None) | _stage.parent.in_(list(names)),
+    )
+    for parent, status, count in look.connection.execute(query.group_by(_stage.parent, _stage.status)):
+        yield _count(status, count, names.get(parent, ""))
+
+
+def _count(status: str, count: int, appended_by: str = "") -> wire.StageCount:
+    return wire.StageCount(status=f"STAGE_STATUS_{status}", count=count, appended_by=appended_by)
+
+
+def _outlines(look: Look, run: Run, stages: Sequence[Stage], masker: Masker) -> Iterator[wire.StageOutline]:
+    waits = Waits(look, run, stages, masker)
+    previews = _previews(look, run, stages, masker)
+    parents = _parents_names(look, run, stages)
+
+    for stage in stages:
+        is_ready = stage.status is StageStatus.READY
+        yield wire.StageOutline(
+            name=stage.name,
+            handler=stage.handler,
+            status=f"STAGE_STATUS_{stage.status}",
+            waiting_on=waits.of(stage),
+            appended_by=parents.get(stage.parent),
+            attempt_count=stage.attempt_count,
+            error=_brief_error(masker.error(stage.error)),
+            output_preview=previews.get((run.id, stage.position, Payload.OUTPUT.value)),
+            progress_preview=previews.get((run.id, stage.position, Payload.PROGRESS.value)),
+            began_at=timestamp(stage.began_at),
+            ended_at=timestamp(stage.ended_at),
+            signal=stage.signal,
+            workflow=stage.is_workflow,
+            in_workflow=stage.in_workflow,
+            unserved=is_ready and stage.handler not in look.served,
+            held=is_ready and bool(stage.gate),
+        )
+
+
+def _parents_names(look: Look, run: Run, stages: Sequence[Stage]) -> Mapping[int | None, str]:
+    parents = sorted({stage.parent for stage in stages if stage.parent is not None})
+    query = sa.select(_stage.position, _stage.name).where(present_in(run), _stage.position.in_(parents))
+    return {row.position: row.name for row in look.connection.execute(query)}
+
+
+def _previews(look: Look, run: Run, stages: Sequence[Stage], masker: Masker) -> dict[PayloadKey, str]:
+    sizes = {
+        (run.id, stage.position, kind.value): size
+        for stage in stages
+        for kind, size in ((Payload.OUTPUT, stage.output_size), (Payload.PROGRESS, stage.progress_size))
+        if size
+    }
+    small = reads.payloads(look.connection, [key for key, size in sizes.items() if size <= _PREVIEWED_BYTES])
+    return {
+        key: _cut(masker.json(small[key])) if key in small else f"({size // limits.KIB:,} KiB)"
+        for key, size in sizes.items()
+    }
+
+
+def _brief_error(error: run_pb2.Error | None) -> run_pb2.Error | None:
+    return None if error is None else run_pb2.Error(code=error.code, message=_cut(error.message))
+
+
+def _cut(text: str) -> str:
+    return text if len(text) <= _PREVIEW_LENGTH else text[:_PREVIEW_LENGTH] + "..."
