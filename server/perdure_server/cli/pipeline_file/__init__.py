@@ -1,0 +1,88 @@
+"""Reads pipelines, and lists of stages, from YAML or JSON files that use the Python names."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from random import Random
+from typing import Any, TypeVar
+
+from perdure import InvalidRequest, Pipeline, Stage
+from perdure import _limits as limits
+from perdure._pipeline import pipeline_message
+from perdure_server.cli.pipeline_file import building, json_text
+from perdure_server.cli.pipeline_file.flaws import Flaw, line_and_column
+from perdure_server.cli.pipeline_file.json_text import parse_json
+
+__all__ = ["check_pipeline", "parse_json", "read_pipeline", "read_stages"]
+
+T = TypeVar("T")
+
+# Indented JSON can be several times the size of the request that it makes.
+_LARGEST_FILE = 4 * limits.REQUEST_BYTES
+
+
+def read_pipeline(path: Path) -> Pipeline:
+    return _read(path, building.pipeline)
+
+
+def read_stages(path: Path) -> list[Stage]:
+    return _read(path, building.stages)
+
+
+def check_pipeline(pipeline: Pipeline) -> None:
+    """Raise `InvalidRequest` for whatever a server would refuse, by starting a run that is then dropped."""
+    # Imported here, so that the other commands start without the engine's rules.
+    from perdure_server.core import runs
+    from perdure_server.core.moment import Ids, Moment
+
+    message = pipeline_message(pipeline)
+    limits.check_size(message.ByteSize(), limits.REQUEST_BYTES, "the request")
+
+    random = Random()
+    runs.start("", message, "", Moment(0, random, Ids(random), lease_seconds=30, awake_since=0))
+
+
+def _read(path: Path, build: Callable[[Any], T]) -> T:
+    text = _text_of(path)
+    if not text or text.isspace():
+        raise InvalidRequest(f"{path} is empty")
+
+    locate = json_text.locate
+    try:
+        try:
+            document = json_text.parse(text)
+        except json_text.NotJson:
+            if path.suffix.lower() == ".json":
+                raise
+
+            # Imported here, so that the other commands start without the YAML library.
+            from perdure_server.cli.pipeline_file import yaml_text
+
+            limits.check_size(limits.size_of(text), limits.REQUEST_BYTES, str(path))
+            document, locate = yaml_text.parse(text), yaml_text.locate
+        return build(document)
+    except Flaw as flaw:
+        offset = locate(text, flaw.trail, flaw.is_in_key) if flaw.offset is None else flaw.offset
+        line, column = line_and_column(text, offset)
+        raise InvalidRequest(f"{path}:{line}:{column}: {flaw}") from None
+
+
+def _text_of(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(_LARGEST_FILE + 1)
+    except OSError as error:
+        raise InvalidRequest(f"cannot read {path}: {error.strerror}") from None
+
+    if len(data) > _LARGEST_FILE:
+        raise InvalidRequest(
+            f"{path} is more than {_LARGEST_FILE // limits.MIB} MiB, "
+            f"far over a request's limit of {limits.REQUEST_BYTES // limits.MIB} MiB"
+        )
+
+    try:
+        # As `json.loads` reads bytes. YAML allows the same encodings.
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise InvalidRequest(f"{path}:{line}: this is not UTF-8 text; save the file as UTF-8") from None

@@ -1,0 +1,75 @@
+"""What a YAML scalar means, by the core schema of YAML 1.2.
+
+PyYAML's own rules are those of 1.1, where NO is false and 12:30 is 750.
+"""
+
+import math
+import re
+
+from yaml import ScalarEvent
+
+Scalar = str | int | float | bool | None
+
+CORE_TAG = "tag:yaml.org,2002:"
+UNKNOWN_TAG = "'!' begins a tag, and only those of JSON's types are read; put text in quotes"
+
+_WORDS: dict[str, Scalar] = {
+    **dict.fromkeys(["", "~", "null", "Null", "NULL"], None),
+    **dict.fromkeys(["true", "True", "TRUE"], True),
+    **dict.fromkeys(["false", "False", "FALSE"], False),
+}
+_NUMBER = re.compile(
+    r"(?P<integer>[-+]?[0-9]++|0o[0-7]++|0x[0-9a-fA-F]++)"
+    r"|(?P<float>[-+]?(?:\.[0-9]++|[0-9]++(?:\.[0-9]*+)?)(?:[eE][-+]?[0-9]++)?)"
+    r"|[-+]?\.(?:inf|Inf|INF)|\.(?:nan|NaN|NAN)"
+)
+_LEADING_ZERO = re.compile("[-+]?0[0-9]")
+# Text copied from a web page has no-break spaces, which neither indent nor follow a key or a dash.
+_ODD_SPACE = re.compile(r"(?:-|[\w-]++:)?[\xa0\u2000-\u200a\u202f\u3000]")
+_TYPES = {"null": type(None), "bool": bool, "int": int, "float": float}
+
+
+class Unreadable(Exception):
+    pass
+
+
+def meaning(scalar: ScalarEvent) -> Scalar:
+    if scalar.tag is None:
+        return scalar.value if scalar.style else _unquoted(scalar.value)
+    if scalar.tag == f"{CORE_TAG}str" or (scalar.tag == "!" and scalar.value):
+        return scalar.value
+
+    wanted = _TYPES.get(scalar.tag.removeprefix(CORE_TAG))
+    if wanted is None:
+        raise Unreadable(UNKNOWN_TAG)
+
+    value = _unquoted(scalar.value)
+    if wanted is float and scalar.value.lstrip("+-").isdecimal():
+        value = _unquoted(f"{scalar.value}.0")
+    if type(value) is not wanted:
+        raise Unreadable("the value does not fit its tag")
+    return value
+
+
+def _unquoted(text: str) -> Scalar:
+    if text in _WORDS:
+        return _WORDS[text]
+    if not text.isascii() and _ODD_SPACE.match(text):
+        raise Unreadable("a no-break or wide space is not a space to YAML; use a plain one, or quotes")
+
+    number = _NUMBER.fullmatch(text)
+    if number is None:
+        return text
+    if _LEADING_ZERO.match(text):
+        raise Unreadable(
+            "a number with a leading zero is ambiguous; put it in quotes for a string, or drop the zero"
+        )
+
+    if number["integer"]:
+        try:
+            return int(text, 0)
+        except ValueError:
+            raise Unreadable("the integer has too many digits; put it in quotes, as a string") from None
+    if number["float"] and math.isfinite(float(text)):
+        return float(text)
+    raise Unreadable("JSON can't hold this number; put it in quotes, as a string")
