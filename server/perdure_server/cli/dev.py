@@ -1,0 +1,102 @@
+"""`perdure dev`"""
+
+import asyncio
+import logging
+import signal
+import threading
+from pathlib import Path
+from typing import Annotated
+
+import typer
+import uvloop
+
+from perdure import Unavailable
+from perdure_server.cli.options import DEFAULT_ADDRESS, DEFAULT_DB, Db
+from perdure_server.cli.output import log_to_stderr, print_lines, table
+from perdure_server.cli.serve import DEFAULT_HTTP, LeaseSeconds, Listen, set_by
+
+
+def dev(
+    target: Annotated[
+        str | None,
+        typer.Argument(metavar="[MODULE:APP]", help="The App to serve, found from the current folder."),
+    ] = None,
+    db: Db = DEFAULT_DB,
+    listen: Listen = DEFAULT_ADDRESS,
+    http: Annotated[
+        str,
+        typer.Option(envvar="PERDURE_HTTP", metavar="HOST:PORT", help="The dashboard's address, or 'off'."),
+    ] = DEFAULT_HTTP,
+    lease_seconds: LeaseSeconds = 30,
+) -> None:
+    """Run a server, the dashboard, and a worker that reloads when you save a Python file."""
+    log_to_stderr()
+    # The banner says what the server would.
+    logging.getLogger("perdure.server").setLevel(logging.WARNING)
+    try:
+        uvloop.run(_develop(target, db, listen, None if http == "off" else http, lease_seconds))
+    except Unavailable as error:
+        for flag, address in (("--listen", listen), ("--http", http)):
+            if str(error).startswith(f"cannot listen on {address}:"):
+                raise Unavailable(f"{error}; choose another with {flag} HOST:PORT") from None
+        raise
+
+
+async def _develop(target: str | None, db: str, listen: str, http: str | None, lease_seconds: float) -> None:
+    stop = set_by(signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+
+    # Imported here, so that the other commands start without the database libraries.
+    from perdure_server.server import Settings, serving
+
+    if http is not None:
+        http = _with_a_port(http)
+
+    async with serving(Settings(db, listen, lease_seconds, http=http, needs_http=True)) as address:
+        _print_banner(target, address, http)
+        if target is None:
+            await stop.wait()
+        else:
+            await _reload_until(stop, target, address)
+
+
+async def _reload_until(stop: asyncio.Event, target: str, address: str) -> None:
+    """Returns once the worker has ended, since it needs the server to hand its leases back to."""
+    from perdure_server.cli.reloading import keep_worker_current
+
+    stopping = threading.Event()
+    relay = asyncio.create_task(stop.wait())
+    relay.add_done_callback(lambda _: stopping.set())
+    try:
+        await asyncio.to_thread(keep_worker_current, target, address, Path.cwd(), stopping)
+    finally:
+        relay.cancel()
+
+
+def _with_a_port(http: str) -> str:
+    """The address, with a free port in place of 0, for the banner to show."""
+    from perdure_server.rpc import listening
+
+    if not http.endswith(":0"):
+        return http
+    with listening.listen(http, listening.Protection(), has_keys=False) as trial:
+        return listening.address_of(trial)
+
+
+def _print_banner(target: str | None, address: str, http: str | None) -> None:
+    flag = "" if address == DEFAULT_ADDRESS else f" --address {address}"
+    if target is None:
+        worker = "none"
+        next_step = (
+            f"add a worker: run `perdure worker MODULE:APP{flag}`, or `perdure dev MODULE:APP` instead"
+        )
+    else:
+        worker = f"{target}, reloaded when you save a Python file in this folder"
+        next_step = f'start a run: `perdure start FILE{flag}`, or `Client("{address}").start(...)` in Python'
+
+    rows = [
+        ["Dashboard", "off" if http is None else f"http://{http}"],
+        ["Address", address],
+        ["Worker", worker],
+        ["Next", next_step],
+    ]
+    print_lines(table(["Perdure", "is running. Ctrl-C stops it."], rows))
