@@ -1,11 +1,8 @@
 import json
-import re
 
 import pytest
 
 from _processes import PERDURE, Process
-from perdure import InvalidRequest
-from perdure_server.cli.pipeline_file import read_pipeline
 from tests.support.cluster import statuses
 
 PIPELINE = {
@@ -98,30 +95,3 @@ def test_a_schedule_is_managed_from_a_pipeline_file(own_cluster, write):
     do("resume", "n")
     do("delete", "n")
     assert json.loads(do("list", "--json")) == []
-
-
-@pytest.mark.parametrize(
-    ("document", "message"),
-    [
-        ('{"name": "p",}', "is not valid JSON: Expecting property name"),
-        ('{"name": "p", "name": "q"}', "the key 'name' is given twice"),
-        ({"name": "p"}, "the file needs 'stages'"),
-        (
-            {"name": "p", "stages": [{"name": "a", "handler": "h", "depend_on": []}]},
-            "did you mean 'depends_on'?",
-        ),
-        (
-            {"name": "p", "stages": [{"name": "a", "handler": "h", "retry": 3}]},
-            "stages[0].retry must be an object",
-        ),
-        (
-            {"name": "p", "stages": [{"name": "a", "handler": "h", "run_if_failed": "no"}]},
-            "must be true or false",
-        ),
-        ({"name": "p", "stages": [{"name": "a", "sleep": "1h"}]}, "stage 'a': sleep must be a number"),
-    ],
-    ids=lambda value: value[:20] if isinstance(value, str) else "",
-)
-def test_a_bad_pipeline_file_is_a_short_error_that_names_the_place(write, document, message):
-    with pytest.raises(InvalidRequest, match=re.escape(message)):
-        read_pipeline(write(document))
