@@ -282,7 +282,14 @@ def test_no_error_shows_a_secret(write, secrets):
 @pytest.mark.parametrize("level", ["[{0}, {0}, {0}, {0}]", "{{a: {0}, b: {0}, <<: {0}}}"])
 def test_an_alias_bomb_is_refused_without_being_expanded(write, level):
     levels = "".join(f"      - &a{n + 1} {level.format(f'*a{n}')}\n" for n in range(40))
-    assert "aliases expand the file past" in refusal(write(f"{STAGE}input:\n      - &a0 {{x: y}}\n{levels}"))
+    assert "stages[0].input: aliases expand this far past" in refusal(
+        write(f"{STAGE}input:\n      - &a0 {{x: y}}\n{levels}")
+    )
+
+
+def test_aliases_that_are_each_small_enough_cannot_add_up_past_a_request(write):
+    others = "".join(f"  - {{name: s{n}, handler: h, input: *big}}\n" for n in range(1000))
+    assert "aliases expand the file past" in refusal(write(f"{STAGE}input: &big {'x' * 2**20}\n{others}"))
 
 
 def test_a_file_past_the_limit_is_refused_without_being_parsed(write):

@@ -1,6 +1,7 @@
 """Reads YAML as the JSON that it stands for, from libyaml's events, which carry their places."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -15,6 +16,8 @@ Event = Any
 
 # An input lies three deep: in its stage, in the list of stages, in the pipeline.
 _DEEPEST = limits.PAYLOAD_DEPTH + 3
+# Sizes are estimated here, so this leaves room. The exact limit is checked later.
+_MOST_ALIASED = 3 * limits.PAYLOAD_BYTES
 # What YAML forbids, and the three characters that libyaml would take for line breaks, as YAML 1.1 did.
 _NEEDS_ESCAPE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u2028\u2029\ufffe\uffff]")
 _TEXT_AS_COMMENT = re.compile(r"[ \t]+#[^\s#]")
@@ -70,6 +73,8 @@ class _Reader:
         self._anchors: dict[str, _Anchored | None] = {}
         # About how much JSON has been read so far, with the aliases written out.
         self._size = 0
+        # How much of that aliases have brought into each stage, value or secret.
+        self._aliased: Counter[Trail] = Counter()
 
     def document(self) -> Any:
         document = None
@@ -110,11 +115,17 @@ class _Reader:
             raise Flaw("the alias is inside its own anchor, so it would never end", trail, _offset(event))
 
         self._size += anchored.size
+        self._aliased[trail[:2]] += anchored.size
+        if self._aliased[trail[:2]] > _MOST_ALIASED:
+            problem = (
+                f"aliases expand this far past a payload's limit of {limits.PAYLOAD_BYTES // limits.MIB} MiB"
+            )
+            raise Flaw(problem, trail[:3], _offset(event))
         if self._size > limits.REQUEST_BYTES:
             problem = (
                 f"aliases expand the file past a request's limit of {limits.REQUEST_BYTES // limits.MIB} MiB"
             )
-            raise Flaw(problem, trail, _offset(event))
+            raise Flaw(problem, offset=_offset(event))
         return anchored.value
 
     def _content(self, event: Event, trail: Trail) -> Any:
