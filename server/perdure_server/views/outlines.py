@@ -11,7 +11,7 @@ from perdure.v1 import run_pb2
 from perdure_server.core.model import Run, Stage
 from perdure_server.core.moment import Payload, PayloadKey
 from perdure_server.store import reads, rows, tables
-from perdure_server.views import outline_choice, runs
+from perdure_server.views import outline_choice, policies, runs
 from perdure_server.views.common import Look, fitting, timestamp
 from perdure_server.views.masking import REDACTED_JSON, Masker
 from perdure_server.views.outline_choice import present_in
@@ -101,6 +101,8 @@ def _outlines(look: Look, run: Run, stages: Sequence[Stage], masker: Masker) -> 
     waits = Waits(look, run, stages, masker)
     previews = _previews(look, run, stages, masker)
     parents = _parents_names(look, run, stages)
+    gates = {stage.gate for stage in stages if stage.gate}
+    shut_gates = {gate for gate in gates if policies.why_shut(look, gate, str)}
 
     for stage in stages:
         is_ready = stage.status is StageStatus.READY
@@ -120,7 +122,7 @@ def _outlines(look: Look, run: Run, stages: Sequence[Stage], masker: Masker) -> 
             workflow=stage.is_workflow,
             in_workflow=stage.in_workflow,
             unserved=is_ready and stage.handler not in look.served,
-            held=is_ready and bool(stage.gate),
+            held=is_ready and stage.gate in shut_gates,
         )
 
 
