@@ -3,7 +3,9 @@ import json
 import pytest
 
 from _processes import PERDURE, Process
+from perdure import Pipeline
 from tests.support.cluster import statuses
+from tests.support.raw import stage
 
 PIPELINE = {
     "name": "café",
@@ -33,13 +35,11 @@ def write(tmp_path):
     return to_file
 
 
-def test_a_run_is_started_answered_repaired_and_deleted(cluster, write):
+def test_a_run_is_started_answered_repaired_and_deleted(cluster, invoke, write):
     def do(command, *words):
-        finished = cluster.cli(command, run.id, *words)
-        assert finished.returncode == 0, finished.stderr
-        return finished.stdout
+        return invoke(command, run.id, *words).stdout
 
-    run = cluster.client.get_run(cluster.cli("start", write(PIPELINE, "utf-8-sig")).stdout.strip())
+    run = cluster.client.get_run(invoke("start", write(PIPELINE, "utf-8-sig")).stdout.strip())
     with Process(*PERDURE, "watch", run.id, "--address", cluster.address) as watching:
         watching.wait_for_output("Ship it?")
         assert (do("signal", "paid", '{"cents": 5}', "--id", "x"), do("signal", "other")) == (
@@ -67,17 +67,35 @@ def test_a_run_is_started_answered_repaired_and_deleted(cluster, write):
         "manager",
         {"cents": 5},
     )
-    assert "not valid JSON" in cluster.cli("signal", run.id, "paid", "text").stderr
+    assert "not valid JSON" in invoke("signal", run.id, "paid", "text", code=1).stderr
     do("delete")
 
 
-def test_a_schedule_is_managed_from_a_pipeline_file(own_cluster, write):
+def test_a_dry_run_says_what_a_rerun_would_reset_and_changes_nothing(cluster, invoke, key):
+    run = cluster.start(Pipeline("p").stage("fan", key).stage("sum", "nobody"))
+    cluster.raw.succeed(cluster.raw.lease(key), append=[stage(f"item-{n}", "nobody") for n in range(25)])
+    before = run.view().version
+
+    lines = invoke("rerun", run.id, "fan", "--dry-run").stdout.splitlines()
+    assert lines[:5] == ["Would run 2 stages again:", "  fan", "  sum", "Would remove 25 stages:", "  item-0"]
+    assert lines[-2:] == ["  and 5 more", "Nothing was changed."]
+    assert json.loads(invoke("rerun", run.id, "fan", "--dry-run", "--json").stdout)["removed_count"] == 25
+    assert run.view().version == before
+
+
+def test_a_file_is_checked_without_starting_it(cluster, invoke, write, key):
+    assert "is a valid pipeline" in invoke("start", write(PIPELINE | {"name": key}), "--check").stdout
+    assert cluster.client.runs(name=key) == []
+
+    cycle = {"name": "p", "stages": [{"name": "a", "handler": "h", "depends_on": ["a"]}]}
+    assert "file.json: " in invoke("start", write(cycle), "--check", code=1).stderr
+
+
+def test_a_schedule_is_managed_from_a_pipeline_file(own_cluster, invoke, write):
     cluster = own_cluster()
 
     def do(*words):
-        finished = cluster.cli("schedule", *words)
-        assert finished.returncode == 0, finished.stderr
-        return finished.stdout
+        return invoke("schedule", *words, "--address", cluster.address).stdout
 
     assert "30 2 * * * (Asia/Tokyo)" in do(
         "put", "n", write(PIPELINE), "--cron", "30 2 * * *", "--timezone", "Asia/Tokyo"

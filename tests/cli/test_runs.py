@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import socket
 
 from perdure import Context, Failure, Pipeline
@@ -24,6 +25,43 @@ def test_runs_lists_and_filters(cluster):
     assert [run["id"] for run in running] == [waiting.id]
     assert "raise --limit" in cluster.cli("runs", "--label", label, "--limit", 1).stderr
     assert "status must be one of RUNNING" in cluster.cli("runs", "--status", "busy").stderr
+
+
+def test_runs_are_filtered_by_when_they_started(cluster, invoke, key):
+    def listed(*flags):
+        return [run["id"] for run in json.loads(invoke("runs", "--name", key, "--json", *flags).stdout)]
+
+    older, newer = cluster.start(key), cluster.start(key)
+    first, second = older.view().created_at, newer.view().created_at
+    between = (first + (second - first) / 2).isoformat()
+
+    assert (listed("--since", "1h"), listed("--until", "1h")) == ([newer.id, older.id], [])
+    assert (listed("--since", between), listed("--until", between)) == ([newer.id], [older.id])
+    assert "--since takes how long ago" in invoke("runs", "--since", "yesterday", code=1).stderr
+
+
+def test_no_command_lets_users_text_drive_the_terminal(cluster, invoke, key):
+    cluster.start("other")
+    backwards = f"{key}\u202e[/]"
+    pipeline = Pipeline(backwards, labels={"a": backwards}, values={"v": HOSTILE + "\x9b"})
+    run = cluster.start(pipeline.approval(backwards, message=HOSTILE), idempotency_key=backwards)
+    cluster.client.log(HOSTILE, labels={"of": backwards})
+
+    printed = [
+        invoke("runs", "--name", backwards),
+        invoke("show", backwards),
+        invoke("logs", "--label", f"of={backwards}"),
+        invoke("reject", run.id, backwards, "--reason", HOSTILE),
+        invoke("approve", run.id, backwards, code=1),
+        invoke("show", run.id, "--all"),
+        invoke("show", run.id, "--json"),
+        invoke("watch", run.id, code=1),
+        invoke("rerun", run.id, "--dry-run"),
+        invoke("show", run.id[0], code=1),
+    ]
+    for result in printed:
+        assert "\\u202e[/]" in result.output
+        assert not re.search("[\x1b\x07\x9b\u202e]|\nforged", result.output)
 
 
 def test_show_and_logs_print_users_text_as_text(cluster):

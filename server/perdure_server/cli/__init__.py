@@ -1,26 +1,42 @@
 """The `perdure` command."""
 
+import io
 import sys
 from collections.abc import Callable
+from typing import Annotated
 
 import typer
 
-from perdure import PerdureError
-from perdure_server.cli import control, databases, histories, keys, policies, runs, schedules, serve, work
-from perdure_server.cli.output import plain
+from perdure_server.cli import (
+    control,
+    databases,
+    dev,
+    histories,
+    keys,
+    logs,
+    policies,
+    runs,
+    schedules,
+    serve,
+    starting,
+    work,
+)
+from perdure_server.cli.examples import add_examples
+from perdure_server.cli.exits import BriefErrors
 
 cli = typer.Typer(
+    cls=BriefErrors,
     help="Perdure: work that finishes, through crashes, deploys and long waits.",
     no_args_is_help=True,
-    add_completion=False,
+    context_settings={"help_option_names": ["--help", "-h"]},
     # A traceback with local variables could show a secret.
     pretty_exceptions_enable=False,
 )
 
 _PANELS: dict[str, list[Callable[..., None]]] = {
-    "Serve": [serve.server, work.worker, histories.replay],
-    "Look": [runs.runs, runs.show, runs.watch, runs.logs, runs.workers, histories.history],
-    "Start and answer": [control.start, control.signal, control.approve, control.reject],
+    "Serve": [dev.dev, serve.server, work.worker, histories.replay],
+    "Look": [runs.runs, runs.show, runs.watch, logs.logs, runs.workers, histories.history],
+    "Start and answer": [starting.start, control.signal, control.approve, control.reject],
     "Control": [
         control.cancel,
         control.pause,
@@ -39,10 +55,29 @@ cli.add_typer(schedules.commands, name="schedule", rich_help_panel="Start and an
 cli.add_typer(policies.commands, name="policy", rich_help_panel="Administer")
 cli.add_typer(keys.commands, name="key", rich_help_panel="Administer")
 cli.add_typer(databases.commands, name="db", rich_help_panel="Administer")
+add_examples(cli)
+
+
+def _print_version(is_wanted: bool) -> None:
+    if is_wanted:
+        # Imported here, so that the other commands start without it.
+        from importlib.metadata import version
+
+        typer.echo(f"perdure {version('perdure')}")
+        raise typer.Exit
+
+
+@cli.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:
-    try:
-        cli(prog_name="perdure")
-    except PerdureError as error:
-        sys.exit(f"perdure: {plain(str(error))}")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Users' text can hold what the terminal's encoding can't.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    cli(prog_name="perdure")

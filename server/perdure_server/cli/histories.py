@@ -1,39 +1,62 @@
 """The commands that export workflow histories, and check code against them."""
 
+from typing import Annotated
+
 import typer
 
 from perdure import App, Client, Conflict, HistoryMismatch, NotFound, RunStatus, StageStatus
 from perdure._workflow.replay import replay as replay_history
-from perdure_server.cli.options import DEFAULT_ADDRESS, DEFAULT_TIMEOUT, Address, RunId, Timeout
+from perdure_server.cli.exits import Exit
+from perdure_server.cli.finding import named_run
+from perdure_server.cli.options import DEFAULT_ADDRESS, DEFAULT_TIMEOUT, Address, AsJson, RunName, Timeout
 from perdure_server.cli.output import plain, print_json
 from perdure_server.cli.work import Target, load_app
 
 _READS = 5
 
 
-def history(run_id: RunId, address: Address = DEFAULT_ADDRESS, timeout: Timeout = DEFAULT_TIMEOUT) -> None:
+def history(
+    run_name: RunName,
+    as_json: Annotated[bool, typer.Option("--json", help="It prints JSON with or without this.")] = False,
+    address: Address = DEFAULT_ADDRESS,
+    timeout: Timeout = DEFAULT_TIMEOUT,
+) -> None:
     """Print a run's workflow histories as JSON, with no secret in it."""
-    with Client(address, timeout=timeout) as client:
-        print_json(client.get_run(run_id).history())
+    with named_run(run_name, address, timeout) as run:
+        print_json(run.history())
 
 
-def replay(target: Target, address: Address = DEFAULT_ADDRESS, timeout: Timeout = DEFAULT_TIMEOUT) -> None:
+def replay(
+    target: Target,
+    as_json: AsJson = False,
+    address: Address = DEFAULT_ADDRESS,
+    timeout: Timeout = DEFAULT_TIMEOUT,
+) -> None:
     """Check an app's workflows against the open runs, changing nothing. Exits with 1 if one would stall."""
     app = load_app(target)
-    checked, misfits, others = 0, 0, set[str]()
+    checked, misfits, others = 0, dict[str, str](), set[str]()
 
     with Client(address, timeout=timeout) as client:
         for run in client.runs(status=[status for status in RunStatus if not status.is_terminal]):
             try:
                 checked += _check(app, client, run.id, others)
             except HistoryMismatch as mismatch:
-                checked, misfits = checked + 1, misfits + 1
-                typer.echo(plain(f"{run.id}: {mismatch}"))
+                checked += 1
+                misfits[run.id] = str(mismatch)
 
+    if as_json:
+        print_json({"checked": checked, "would_stall": misfits, "unknown_workflows": sorted(others)})
+    else:
+        _report(checked, misfits, others)
+    raise typer.Exit(Exit.ERROR if misfits else Exit.OK)
+
+
+def _report(checked: int, misfits: dict[str, str], others: set[str]) -> None:
+    for run_id, mismatch in misfits.items():
+        typer.echo(plain(f"{run_id}: {mismatch}"))
     if others:
         typer.echo(plain(f"Not checked, since the app has no such workflow: {', '.join(sorted(others))}"))
-    typer.echo(f"Open runs checked: {checked}. Would stall: {misfits}.")
-    raise typer.Exit(1 if misfits else 0)
+    typer.echo(f"Open runs checked: {checked}. Would stall: {len(misfits)}.")
 
 
 def _check(app: App, client: Client, run_id: str, others: set[str]) -> bool:

@@ -1,6 +1,7 @@
 """Options that several commands take."""
 
 import re
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Annotated
 
@@ -8,6 +9,7 @@ import typer
 
 from perdure import InvalidRequest
 from perdure._endpoints import DEFAULT_ADDRESS as DEFAULT_ADDRESS
+from perdure_server.cli import completion
 
 Address = Annotated[
     str,
@@ -20,8 +22,9 @@ Timeout = Annotated[
     typer.Option(envvar="PERDURE_TIMEOUT", metavar="SECONDS", help="How long to try to reach the server."),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
-RunId = Annotated[str, typer.Argument(metavar="RUN", help="The run's id.")]
-PipelineFile = Annotated[Path, typer.Argument(help="A pipeline, in JSON.")]
+RUN_HELP = "The run's id, the start of its id, or its idempotency key."
+RunName = Annotated[str, typer.Argument(metavar="RUN", help=RUN_HELP, autocompletion=completion.runs)]
+PipelineFile = Annotated[Path, typer.Argument(help="A pipeline, in YAML or JSON.")]
 Labels = Annotated[
     list[str] | None,
     typer.Option("--label", metavar="KEY=VALUE", help="Only with this label. Can be repeated."),
@@ -37,15 +40,30 @@ JsonLogs = Annotated[
 DEFAULT_DB = "sqlite:///perdure.db"
 DEFAULT_TIMEOUT = 5
 
+_DURATION = re.compile(r"([0-9]+(?:\.[0-9]+)?) ?([smhd]?)")
 _UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 def parse_duration(text: str | None, flag: str) -> float | None:
     if text is None:
         return None
-    if found := re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) ?([smhd]?)", text.strip()):
+    if found := _DURATION.fullmatch(text.strip()):
         return float(found[1]) * _UNITS[found[2]]
     raise InvalidRequest(f"{flag} takes seconds, or a number with s, m, h or d, as in 30d, not {text!r}")
+
+
+def parse_past_time(text: str | None, flag: str) -> datetime | None:
+    """A duration means that long ago. A time with no offset is local."""
+    if text is None:
+        return None
+    try:
+        if _DURATION.fullmatch(text.strip()):
+            return datetime.now(UTC) - timedelta(seconds=parse_duration(text, flag) or 0)
+        return datetime.fromisoformat(text).astimezone(UTC)
+    except (ValueError, OverflowError):
+        raise InvalidRequest(
+            f"{flag} takes how long ago, as in 90m or 2d, or a time, as in 2030-01-02T03:04, not {text!r}"
+        ) from None
 
 
 def parse_labels(pairs: list[str] | None) -> dict[str, str]:

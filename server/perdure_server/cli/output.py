@@ -5,7 +5,7 @@ import json
 import logging
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
@@ -15,6 +15,7 @@ from rich.text import Text
 
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _WIDEST_PADDING = 48
+_NARROWEST_COLUMN = 24
 
 _COLOURS = {
     "COMPLETED": "green",
@@ -25,10 +26,14 @@ _COLOURS = {
     "RUNNING": "cyan",
     "RETRY_SCHEDULED": "yellow",
     "WAITING_FOR_APPROVAL": "yellow",
+    "WAITING_FOR_SIGNAL": "yellow",
     "STALLED": "red",
     "PAUSED": "yellow",
     "WARNING": "yellow",
+    "CANCELLING": "magenta",
     "CANCELLED": "magenta",
+    "PENDING": "dim",
+    "SKIPPED": "dim",
 }
 
 
@@ -45,28 +50,84 @@ def local_time(time: datetime) -> str:
     return f"{time.astimezone():%Y-%m-%d %H:%M:%S}"
 
 
-def print_lines(lines: Iterable[Text]) -> None:
-    console = Console(soft_wrap=True, highlight=False)
+def time_span(seconds: float) -> str:
+    """In its two largest units."""
+    if seconds < 10:
+        return f"{max(seconds, 0):.1f}s"
+
+    minutes, seconds = divmod(int(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    if days:
+        return f"{days}d{hours}h"
+    if hours:
+        return f"{hours}h{minutes:02}m"
+    return f"{minutes}m{seconds:02}s" if minutes else f"{seconds}s"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def pairs(entries: Mapping[str, str]) -> str:
+    return " ".join(f"{key}={value}" for key, value in entries.items())
+
+
+def shortened(text: str, length: int = 80) -> str:
+    return text if len(text) <= length else text[: length - 3] + "..."
+
+
+def screen_width() -> int | None:
+    """None unless standard output is a terminal."""
+    return Console().width if sys.stdout.isatty() else None
+
+
+def print_lines(lines: Iterable[Text], *, err: bool = False) -> None:
+    """Each line goes out as soon as it is made."""
+    console = Console(soft_wrap=True, highlight=False, stderr=err)
+    is_styled = console.is_terminal
     for line in lines:
         line.rstrip()
-        if console.is_terminal:
+        if is_styled:
             console.print(line)
         else:
-            print(line.plain)  # noqa: T201
-    sys.stdout.flush()
+            print(line.plain, file=console.file, flush=True)
 
 
-def table(headings: Sequence[str] | None, rows: Iterable[Sequence[str | Text]]) -> list[Text]:
-    """Aligned columns that are never cut or wrapped, so that ids can be copied and piped."""
+def table(
+    headings: Sequence[str] | None, rows: Iterable[Sequence[str | Text]], width: int | None = None
+) -> list[Text]:
+    """Aligned columns that are never cut, so that ids can be copied and piped.
+
+    Given a screen's `width`, a last cell that is too long for it goes on in further lines.
+    """
     cells = [[cell if isinstance(cell, Text) else Text(plain(cell)) for cell in row] for row in rows]
     if headings:
         cells.insert(0, [Text(heading, style="bold") for heading in headings])
 
     for column in list(zip(*cells, strict=True))[:-1]:
-        width = min(max(cell_len(cell.plain) for cell in column), _WIDEST_PADDING)
+        column_width = min(max(cell_len(cell.plain) for cell in column), _WIDEST_PADDING)
         for cell in column:
-            cell.pad_right(max(width - cell_len(cell.plain), 0))
-    return [Text("  ").join(row) for row in cells]
+            cell.pad_right(max(column_width - cell_len(cell.plain), 0))
+    return [line for row in cells for line in _fitted(row, width)]
+
+
+def _fitted(row: list[Text], width: int | None) -> list[Text]:
+    whole = Text("  ").join(row)
+    if width is None or whole.cell_len <= width or not row[-1].plain:
+        return [whole]
+
+    *others, last = row
+    start = Text("  ").join([*others, Text()])
+    if width - start.cell_len < _NARROWEST_COLUMN:
+        return [start, *(Text("    ") + line for line in _wrapped(last, width - 4))]
+
+    first, *rest = _wrapped(last, width - start.cell_len)
+    return [start + first, *(Text(" " * start.cell_len) + line for line in rest)]
+
+
+def _wrapped(text: Text, width: int) -> list[Text]:
+    return list(text.wrap(Console(), max(width, 1)))
 
 
 def print_json(value: Any, indent: int | None = 2) -> None:
@@ -92,9 +153,16 @@ class _JsonFormatter(logging.Formatter):
         return json.dumps(line)
 
 
+class _TextFormatter(logging.Formatter):
+    """A record can quote users' text. Its further lines are indented, so that none can pass for a record."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return "\n  ".join(map(plain, super().format(record).split("\n")))
+
+
 def log_to_stderr(*, as_json: bool = False) -> None:
     handler = logging.StreamHandler()
-    text = logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s", "%Y-%m-%d %H:%M:%S")
+    text = _TextFormatter("%(asctime)s %(levelname)s %(name)s: %(message)s", "%Y-%m-%d %H:%M:%S")
     handler.setFormatter(_JsonFormatter() if as_json else text)
     logging.basicConfig(handlers=[handler])
     logging.getLogger("perdure").setLevel(logging.INFO)

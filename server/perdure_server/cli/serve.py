@@ -30,7 +30,7 @@ def server(
         typer.Option(
             envvar="PERDURE_HTTP",
             metavar="HOST:PORT",
-            help="The address for health and metrics, or 'off'.",
+            help="The address for the dashboard, health and metrics, or 'off'.",
             show_default=DEFAULT_HTTP,
         ),
     ] = None,

@@ -1,0 +1,107 @@
+"""What `perdure show` says of a run: why it waits or failed, its stages, and what to do next."""
+
+from collections.abc import Iterator
+from datetime import UTC, datetime
+
+from rich.text import Text
+
+from perdure import ErrorView, RunSummary
+from perdure_server.cli.next_steps import Commands, next_steps
+from perdure_server.cli.outlines import Outline
+from perdure_server.cli.output import coloured, counted, local_time, pairs, plain, shortened, table, time_span
+from perdure_server.cli.stage_tree import by_status, stage_tree
+
+_HEADLINE_LENGTH = 300
+_ERROR_LINES = 20
+
+
+def report(outline: Outline, commands: Commands, width: int | None, *, in_full: bool) -> Iterator[Text]:
+    yield from headline(outline.run)
+    yield Text()
+    yield from table(
+        None, ([Text(name, "dim"), fact] for name, fact in _facts(outline).items() if fact), width
+    )
+    yield Text()
+    yield from stage_tree(outline, width)
+    if not outline.is_whole:
+        yield Text(f"These are {len(outline.stages)} of its stages; --all shows every one.", "dim")
+    if outline.run.error and _outgrows_the_headline(outline.run.error):
+        yield from failure(outline.run, in_full=in_full)
+    yield from advice(outline, commands)
+
+
+def headline(run: RunSummary) -> list[Text]:
+    """Its status, and why. An open run can have failed in one branch, and be waiting in another."""
+    reasons = [run.waiting_on] if run.waiting_on else []
+    if run.error:
+        message = shortened(run.error.message, _HEADLINE_LENGTH)
+        reasons.append(f"stage {run.failed_stage!r} failed with {run.error.code}: {message}")
+
+    first, *others = reasons or [f"after {_age(run)}"]
+    return [
+        Text.assemble(coloured(run.status), "  ", plain(first), style="bold"),
+        *(Text(" " * (len(run.status) + 2) + plain(reason), "bold") for reason in others),
+    ]
+
+
+def progress(outline: Outline) -> str:
+    total = sum(outline.totals.values())
+    ended = sum(count for status, count in outline.totals.items() if status.is_terminal)
+    return f"{ended:,} of {total:,} ended: {by_status(outline.totals)}"
+
+
+def failure(run: RunSummary, *, in_full: bool = False) -> Iterator[Text]:
+    """The traceback, or else the message."""
+    if (error := run.error) is None:
+        return
+
+    lines = (error.traceback or error.message).rstrip("\n").split("\n")
+    yield Text()
+    yield Text(plain(f"Stage {run.failed_stage!r} failed with {error.code}:"), "bold")
+    if not in_full and len(lines) > _ERROR_LINES:
+        yield Text(f"  … {counted(len(lines) - _ERROR_LINES, 'line')} more; show --all has them", "dim")
+        lines = lines[-_ERROR_LINES:]
+    yield from (Text(f"  {plain(line)}") for line in lines)
+
+
+def advice(outline: Outline, commands: Commands) -> list[Text]:
+    rows = [
+        [Text(f"  {plain(step.command)}", "cyan"), Text(f"# {plain(step.purpose)}", "dim")]
+        for step in next_steps(outline, commands)
+    ]
+    return [Text(), Text("Next", "bold"), *table(None, rows)] if rows else []
+
+
+def _outgrows_the_headline(error: ErrorView) -> bool:
+    return bool(error.traceback) or "\n" in error.message or len(error.message) > _HEADLINE_LENGTH
+
+
+def _facts(outline: Outline) -> dict[str, str | None]:
+    run = outline.run
+    return {
+        "Run": run.id,
+        "Name": run.name,
+        "Key": run.idempotency_key,
+        "Labels": pairs(run.labels),
+        "Started": local_time(run.created_at) + ("" if run.ended_at else f", {_age(run)} ago"),
+        "Ended": f"{local_time(run.ended_at)}, after {_age(run)}" if run.ended_at else None,
+        "Schedule": f"{run.schedule}, for {local_time(run.scheduled_for)}" if run.scheduled_for else None,
+        "Unread signals": _unread(outline),
+        "Context": _context(outline),
+        "Stages": progress(outline),
+    }
+
+
+def _age(run: RunSummary) -> str:
+    return time_span(((run.ended_at or datetime.now(UTC)) - run.created_at).total_seconds())
+
+
+def _unread(outline: Outline) -> str:
+    names = shortened(", ".join(outline.unread_signals))
+    return f"{outline.run.unread_signal_count:,} ({names})" if names else ""
+
+
+def _context(outline: Outline) -> str:
+    shown = pairs({key: shortened(preview) for key, preview in outline.values.items()})
+    others = outline.value_count - len(outline.values)
+    return f"{shown} and {others:,} more" if others else shown

@@ -1,0 +1,56 @@
+"""`perdure start`"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from perdure import Client, InvalidRequest, Pipeline
+from perdure_server.cli.next_steps import Commands
+from perdure_server.cli.options import DEFAULT_ADDRESS, DEFAULT_TIMEOUT, Address, PipelineFile, Timeout
+from perdure_server.cli.output import plain, print_json
+from perdure_server.cli.pipeline_file import check_pipeline, read_pipeline
+from perdure_server.cli.watching import interruptible, watch_to_end
+
+
+def start(
+    file: PipelineFile,
+    idempotency_key: Annotated[str | None, typer.Option(help="Start at most one run with this key.")] = None,
+    delay: Annotated[float | None, typer.Option(metavar="SECONDS", help="Begin this much later.")] = None,
+    wait: Annotated[
+        bool,
+        typer.Option("--wait", help="Show its progress, then print its result; exit with 1 if it has none."),
+    ] = False,
+    check: Annotated[
+        bool, typer.Option("--check", help="Only validate the file. It needs no server.")
+    ] = False,
+    address: Address = DEFAULT_ADDRESS,
+    timeout: Timeout = DEFAULT_TIMEOUT,
+) -> None:
+    """Start a pipeline from a file, and print the run's id."""
+    if check and wait:
+        raise typer.BadParameter("--check starts nothing, so there is nothing to --wait for")
+
+    pipeline = read_pipeline(file)
+    if check:
+        _check(pipeline, file)
+        return
+
+    with Client(address, timeout=timeout) as client:
+        run = client.start(pipeline, idempotency_key=idempotency_key, delay=delay)
+        typer.echo(run.id, err=wait)
+        if run.existed:
+            typer.echo("A run with this key had been started before, so that is the one.", err=True)
+
+        if wait:
+            with interruptible(commands := Commands(run.id, address)):
+                watch_to_end(run, commands, err=True)
+                print_json(run.result())
+
+
+def _check(pipeline: Pipeline, file: Path) -> None:
+    try:
+        check_pipeline(pipeline)
+    except InvalidRequest as error:
+        raise InvalidRequest(f"{file}: {error}") from None
+    typer.echo(plain(f"{file} is a valid pipeline."))

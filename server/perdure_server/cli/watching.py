@@ -1,0 +1,131 @@
+"""Shows a run's progress until it ends: redrawn in place on a terminal, and as a line a change elsewhere."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import typer
+from rich.console import Console, Group
+from rich.live import Live
+from rich.text import Text
+
+from perdure import Run, RunStatus
+from perdure.v1.outline_service_pb2 import StageOutline
+from perdure_server.cli import run_report
+from perdure_server.cli.exits import Exit
+from perdure_server.cli.next_steps import Commands, needs_attention
+from perdure_server.cli.outlines import Outline, Outliner, status_of
+from perdure_server.cli.output import coloured, plain, print_lines, table
+from perdure_server.cli.stage_tree import detail, stage_tree
+
+# In a pipe, every change is told for a run of up to this many stages.
+_STAGES_IN_A_PIPE = 200
+_SECONDS_BETWEEN_COUNTS = 5
+# The headline, the counts, the tree's heading and a line of it for what is left out, and some advice.
+_LINES_AROUND_STAGES = 11
+_FEWEST_STAGES = 3
+_ADVICE_LINES = 4
+
+
+def watch_to_end(
+    run: Run[Any], commands: Commands, *, every_stage: bool = False, err: bool = False
+) -> RunStatus:
+    console = Console(stderr=err, highlight=False)
+    if console.file.isatty() and console.is_interactive and not every_stage:
+        outline = _redraw(run, commands, console)
+        ending = [*run_report.failure(outline.run), *run_report.advice(outline, commands)]
+    else:
+        outline = _print_changes(Outliner(run, None if every_stage else _STAGES_IN_A_PIPE), err)
+        ending = [Text.assemble(f"Run {run.id} ", coloured(outline.run.status))]
+
+    print_lines(ending, err=err)
+    return outline.run.status
+
+
+@contextmanager
+def interruptible(commands: Commands) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        typer.echo(plain(f"The run goes on. To watch it again: {commands.on_run('watch')}"), err=True)
+        raise typer.Exit(Exit.INTERRUPTED) from None
+
+
+def _redraw(run: Run[Any], commands: Commands, console: Console) -> Outline:
+    outliner = Outliner(run, _room_for_stages(console))
+    with Live(console=console, auto_refresh=False, redirect_stdout=False, redirect_stderr=False) as live:
+        # A kill or a Ctrl-Z would leave it hidden.
+        console.show_cursor(True)
+        for outline in outliner.follow():
+            live.update(Group(*_frame(outline, commands, console)), refresh=True)
+            outliner.max_stages = _room_for_stages(console)
+    return outline
+
+
+def _room_for_stages(console: Console) -> int:
+    return max(console.height - _LINES_AROUND_STAGES, _FEWEST_STAGES)
+
+
+def _frame(outline: Outline, commands: Commands, console: Console) -> list[Text]:
+    """It fits the screen, with a line to spare: what scrolls off can't be drawn over."""
+    run = outline.run
+    top = [*run_report.headline(run), Text(plain(f"{run.name}  {run.id}  {run_report.progress(outline)}"))]
+    if outline.outage:
+        top.insert(0, Text(plain(f"Out of date, and trying again: {outline.outage}"), "yellow"))
+    bottom = [] if run.is_terminal else run_report.advice(outline, commands)[:_ADVICE_LINES]
+
+    tree = stage_tree(outline)
+    room = max(console.height - len(top) - len(bottom) - 2, 1)
+    if len(tree) > room:
+        tree[room - 1 :] = [Text("…", "dim")]
+
+    lines = [*top, Text(), *tree, *bottom][: max(console.height - 1, 1)]
+    for line in lines:
+        line.rstrip()
+        line.truncate(console.width, overflow="ellipsis")
+    return lines
+
+
+def _print_changes(outliner: Outliner, err: bool) -> Outline:
+    changes = _Changes()
+    for outline in outliner.follow():
+        now = time.strftime("%H:%M:%S")
+        print_lines((Text.assemble((now, "dim"), "  ", line) for line in changes.lines(outline)), err=err)
+    return outline
+
+
+class _Changes:
+    """Tells what is new in each outline. Of a large run, that is what needs attention, and counts."""
+
+    def __init__(self) -> None:
+        self._stages: dict[str, tuple[object, ...]] = {}
+        self._status = RunStatus.RUNNING
+        self._is_in_outage = False
+        self._counts = ""
+        self._counts_due_at = 0.0
+
+    def lines(self, outline: Outline) -> Iterator[Text]:
+        if outline.outage and not self._is_in_outage:
+            yield Text(plain(f"Trying again: {outline.outage}"))
+        if outline.run.status is not self._status and not outline.run.is_terminal:
+            yield Text.assemble("The run is ", coloured(outline.run.status))
+        self._status, self._is_in_outage = outline.run.status, bool(outline.outage)
+
+        worth_telling = outline.stages if outline.is_whole else filter(needs_attention, outline.stages)
+        changed = [stage for stage in worth_telling if self._stages.get(stage.name) != _state(stage)]
+        self._stages.update((stage.name, _state(stage)) for stage in changed)
+        yield from table(None, ([stage.name, coloured(status_of(stage)), detail(stage)] for stage in changed))
+
+        if not outline.is_whole:
+            yield from self._count(outline)
+
+    def _count(self, outline: Outline) -> Iterator[Text]:
+        counts = run_report.progress(outline)
+        if counts != self._counts and (outline.run.is_terminal or time.monotonic() >= self._counts_due_at):
+            self._counts, self._counts_due_at = counts, time.monotonic() + _SECONDS_BETWEEN_COUNTS
+            yield Text(counts)
+
+
+def _state(stage: StageOutline) -> tuple[object, ...]:
+    return (stage.status, stage.attempt_count, stage.unserved)

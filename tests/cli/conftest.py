@@ -1,0 +1,25 @@
+from uuid import uuid4
+
+import pytest
+from typer.testing import CliRunner
+
+from perdure_server.cli import cli
+
+
+@pytest.fixture
+def invoke(cluster):
+    """The command line, in this process, with PERDURE_ADDRESS set. It checks the exit code."""
+
+    def run(*words, code=0):
+        env = {"PERDURE_ADDRESS": cluster.address, "FORCE_COLOR": None}
+        result = CliRunner().invoke(cli, list(map(str, words)), env=env, catch_exceptions=False)
+        assert result.exit_code == code, result.output
+        return result
+
+    return run
+
+
+@pytest.fixture
+def key():
+    """An idempotency key that no other test has."""
+    return f"order-{uuid4().hex[:8]}"
