@@ -76,11 +76,12 @@ class AsyncClient(BaseClient, Awaiting):
         run: AsyncRun[Any] | None = await self._drive(self._find_run(idempotency_key))
         return run
 
-    def follow_logs(
+    async def follow_logs(
         self, *, labels: Mapping[str, str] | None = None, level: int | str = "DEBUG", tail: int | None = None
     ) -> AsyncIterator[LogEntry]:
         """See `Client.follow_logs`. Use it with `async for`."""
-        return LogReader(labels=labels, level=level, tail=tail).follow_async(self)
+        async for line in LogReader(labels=labels, level=level, tail=tail).follow_async(self):
+            yield line
 
     async def close(self) -> None:
         """See `Client.close`."""

@@ -293,8 +293,9 @@ class AsyncRun(BaseRun, Awaiting, Generic[Result]):
             seen = await self._drive(self._next_view(seen))
             yield seen.view
 
-    def follow_logs(
+    async def follow_logs(
         self, stage: str | None = None, *, level: int | str = "DEBUG", tail: int | None = None
     ) -> AsyncIterator[views.LogEntry]:
         """See `Run.follow_logs`. Use it with `async for`."""
-        return LogReader(run_id=self.id, stage=stage, level=level, tail=tail).follow_async(self)
+        async for line in LogReader(run_id=self.id, stage=stage, level=level, tail=tail).follow_async(self):
+            yield line
