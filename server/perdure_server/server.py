@@ -97,15 +97,19 @@ async def _serve_http(
     except Unavailable as error:
         if settings.needs_http:
             raise
-        log.warning("%s; going on without health and metrics (choose a port with --http)", error)
+        log.warning(
+            "%s; going on without the dashboard, health and metrics (choose a port with --http)", error
+        )
         return
 
     counted = metrics.Metrics()
     engine.observers.append(counted.observe)
-    await stack.enter_async_context(site.serving(site.Site(backend, counted), listener, settings.protection))
+    await stack.enter_async_context(
+        site.serving(site.Site(backend, counted, settings.protection), listener, settings.protection)
+    )
 
     scheme = "http" if settings.protection.certificate is None else "https"
-    log.info("health and metrics are at %s://%s", scheme, listening.address_of(listener))
+    log.info("the dashboard, health and metrics are at %s://%s", scheme, listening.address_of(listener))
 
 
 def _keep_house(stack: AsyncExitStack, settings: Settings, engine: Engine, backend: Backend) -> None:

@@ -38,3 +38,14 @@ def test_every_mix_of_filters_lists_exactly_the_runs_that_match_newest_first(db,
             for limit in (None, 2):
                 listed = client.runs(name=name, status=statuses, labels=labels, limit=limit)
                 assert [run.id for run in listed] == expected[:limit], (name, statuses, labels)
+
+
+def test_runs_are_listed_by_the_start_of_their_id_and_by_when_they_started(cluster):
+    views = [cluster.start(Pipeline("by time").stage("s", "h")).view() for _ in range(20)]
+    ids = [view.id for view in reversed(views)]
+
+    for index, view in enumerate(reversed(views)):
+        after = cluster.client.runs(name="by time", created_after=view.created_at)
+        before = cluster.client.runs(created_after=views[0].created_at, created_before=view.created_at)
+        assert ([run.id for run in after], [run.id for run in before]) == (ids[: index + 1], ids[index + 1 :])
+        assert [run.id for run in cluster.client.runs(id_prefix=view.id[:16])] == [view.id]

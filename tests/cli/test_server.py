@@ -99,3 +99,10 @@ def test_a_newer_schema_is_refused(db):
     execute(db, "UPDATE perdure_version SET version_num = '9999'")
 
     assert_fails_briefly(perdure("server", "--db", db, "--listen", "127.0.0.1:0"), "'9999', which is newer")
+
+
+def test_a_schema_from_before_any_release_is_refused(tmp_path):
+    Server(db := f"sqlite:///{tmp_path}/perdure.db").kill()
+    execute(db, "UPDATE perdure_version SET version_num = '0001'")
+
+    assert_fails_briefly(perdure("server", "--db", db, "--listen", "127.0.0.1:0"), "use a new one")

@@ -30,8 +30,8 @@ class Life:
             *[lambda: answers.decide(run, name, "", "because", moment, approved=self.random.random() < 0.7)]
             * 3,
             *[lambda: answers.signal(run, "s", "1", "", moment)] * 2,
-            lambda: repair.rerun(run, name, moment, force=False),
-            lambda: repair.rerun(run, "", moment, force=False),
+            lambda: self.rerun(name),
+            lambda: self.rerun(""),
             lambda: control.extend(
                 run, [Stage(name=f"x{moment.now}", handler="h", depends_on=depends_on)], moment
             ),
@@ -40,6 +40,22 @@ class Life:
         ]
         with suppress(PerdureError):
             self.random.choice(actions)()
+
+    def rerun(self, name):
+        """And hold it to its preview."""
+        run = self.run
+        foreseen = repair.preview_rerun(run, name, force=False)
+        assert not self.moment.changes.runs
+        completed = {stage for stage in run.stages.values() if stage.status == "COMPLETED"}
+        before = list(run.stages.values())
+
+        repair.rerun(run, name, self.moment, force=False)
+        assert foreseen.removed == [stage for stage in before if stage.removed]
+        assert {stage for stage in completed if stage.status != "COMPLETED"} <= {
+            *foreseen.reset,
+            *foreseen.removed,
+        }
+        assert all(stage.began_at in (None, self.moment.now) for stage in foreseen.reset)
 
     def work(self):
         run, random, moment = self.run, self.random, self.moment

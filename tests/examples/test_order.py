@@ -1,8 +1,13 @@
+import json
 import re
 import subprocess
 import sys
 
+import pytest
+
 from _environment import ROOT
+from _processes import Server, Worker
+from tests.support.cluster import ROOT, perdure
 
 
 def test_the_order_ships_after_one_retry_under_one_key_and_shows_no_secret(tmp_path):
@@ -18,3 +23,16 @@ def test_the_order_ships_after_one_retry_under_one_key_and_shows_no_secret(tmp_p
     receipt = f"Receipt(order_id='order-42', payment_id='pay-{key}', insured=True)"
     assert done.stdout.splitlines()[-1] == receipt
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.slow
+def test_the_pipeline_file_ships_the_same_order(tmp_path):
+    examples = ROOT / "examples"
+    with (
+        Server(f"sqlite:///{tmp_path}/perdure.db") as server,
+        Worker("order:app", server.address, cwd=examples),
+    ):
+        finished = perdure("start", "order.yaml", "--wait", "--address", server.address, cwd=examples)
+
+    receipt = json.loads(finished.stdout)
+    assert (receipt["order_id"], receipt["insured"]) == ("order-42", True)

@@ -44,6 +44,7 @@ EXPECTED = {
     "RejectStage": (OPERATE, "NOT_FOUND"),
     "PauseRun": (OPERATE, "NOT_FOUND"),
     "ResumeRun": (OPERATE, "NOT_FOUND"),
+    "PreviewRerun": (VIEW, "NOT_FOUND"),
     "RerunStage": (OPERATE, "NOT_FOUND"),
     "SkipStage": (OPERATE, "NOT_FOUND"),
     "ExtendRun": (OPERATE, "NOT_FOUND"),

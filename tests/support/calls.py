@@ -229,6 +229,7 @@ _REQUESTS = {
     "RejectStage": lambda has: {"run_id": has.open_run, "stage": "gate", "by": "ann", "reason": "no"},
     "PauseRun": lambda has: {"run_id": has.open_run},
     "ResumeRun": lambda has: {"run_id": has.paused_run},
+    "PreviewRerun": lambda has: {"run_id": has.ended_run, "stage": "work"},
     "RerunStage": lambda has: {"run_id": has.ended_run, "stage": "work"},
     "SkipStage": lambda has: {"run_id": has.open_run, "stage": "work"},
     "ExtendRun": lambda has: {"run_id": has.open_run, "stages": _MORE},

@@ -74,6 +74,9 @@ FIGURES = {
     ),
     "startup": grid(["import perdure", "first result"], "seconds"),
     "guarded": grid(["plain", "guarded"], RATE, LATENCY, "cpu_ms_per_step"),
+    "dashboard": grid(["closed", "open"], RATE, "cpu_ms_per_step")
+    | grid(["open"], "updates", "slowest_page_ms")
+    | grid(["a run of 100 stages, at work"], "page_ms"),
 }
 
 RATIOS = {
@@ -86,6 +89,7 @@ RATIOS = {
     "handlers": grid(["sync / async"], RATE, LATENCY)
     | grid((f"{context} / no context" for context in CONTEXTS), "seconds"),
     "guarded": grid(["guarded / plain"], RATE, LATENCY, "cpu_ms_per_step"),
+    "dashboard": grid(["open / closed"], RATE, "cpu_ms_per_step"),
 }
 
 

@@ -1,24 +1,14 @@
-from urllib.error import HTTPError
-from urllib.request import ProxyHandler, Request, build_opener
-
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from _processes import Server, throwaway_postgres, wait_until
 from perdure import Client, Pipeline, Stage
 from tests.support.cluster import Cluster, stage_when
-
-
-def get(server, path, **headers):
-    try:
-        with build_opener(ProxyHandler({})).open(Request(server.url + path, headers=headers)) as reply:
-            return reply.status, reply.read().decode()
-    except HTTPError as error:
-        return error.code, error.read().decode()
+from tests.support.web import get
 
 
 def scrape(server, **headers):
-    families = text_string_to_metric_families(get(server, "/metrics", **headers)[1])
+    families = text_string_to_metric_families(get(server, "/metrics", headers).html)
     return {(each.name, *each.labels.values()): each.value for family in families for each in family.samples}
 
 
@@ -82,13 +72,13 @@ def test_metrics_follow_the_keys_and_health_needs_none(own_cluster):
     cluster = own_cluster()
     server = cluster.server
     cluster.start("of-default")
-    assert get(server, "/metrics", Host="evil.example")[0] == 403
+    assert get(server, "/metrics", {"Host": "evil.example"}).status == 403
 
     with Client(cluster.address, api_key=cluster.client.keys.create("admin", app="shop").key) as admin:
         admin.start("of-shop")
         viewer, worker = (f"Bearer {admin.keys.create(role).key}" for role in ("viewer", "worker"))
 
-    assert [get(server, "/metrics", Authorization=each)[0] for each in ("", worker, viewer)] == [
+    assert [get(server, "/metrics", {"Authorization": each}).status for each in ("", worker, viewer)] == [
         401,
         403,
         200,
@@ -96,7 +86,7 @@ def test_metrics_follow_the_keys_and_health_needs_none(own_cluster):
     assert [key[1] for key in scrape(server, Authorization=viewer) if key[0] == "perdure_queue_depth"] == [
         "of-shop"
     ]
-    assert get(server, "/livez") == get(server, "/readyz") == (200, "ok\n")
+    assert get(server, "/livez").html == get(server, "/readyz").html == "ok\n"
 
 
 @pytest.mark.slow
@@ -105,11 +95,11 @@ def test_a_server_without_its_database_is_live_but_not_ready_and_recovers(needs_
         db = postgres.url().replace("postgres@", "postgres:hunter22@")
         with Server(db) as server, Cluster(server, tmp_path) as cluster:
             postgres.kill()
-            wait_until(lambda: get(server, "/readyz")[0] == 503)
-            status, text = get(server, "/metrics")
-            assert (get(server, "/livez")[0], status) == (200, 503)
+            wait_until(lambda: get(server, "/readyz").status == 503)
+            status, _, text = get(server, "/metrics")
+            assert (get(server, "/livez").status, status) == (200, 503)
 
             postgres.start()
-            wait_until(lambda: get(server, "/readyz")[0] == 200)
+            wait_until(lambda: get(server, "/readyz").status == 200)
             assert cluster.start("h").view().status == "RUNNING"
             assert "hunter22" not in text + server.output

@@ -11,6 +11,7 @@ from pathlib import Path
 from _processes import postgres_programs, throwaway_postgres
 from benchmark import (
     chart,
+    dashboard,
     environment,
     gather,
     guarded,
@@ -49,6 +50,7 @@ SCENARIOS: dict[str, Callable[[Settings], Result]] = {
     "overload": overload.run,
     "startup": startup.run,
     "guarded": guarded.run,
+    "dashboard": dashboard.run,
 }
 
 

@@ -27,7 +27,20 @@ class Key:
     revoked_at: float | None = None
 
 
+def ticket_of(text: str) -> str:
+    """What a browser keeps in place of a key. It opens the dashboard, but is no key, and is not stored."""
+    return _hash(text)
+
+
 def digest_of(text: str) -> str:
+    return digest_of_ticket(ticket_of(text))
+
+
+def digest_of_ticket(ticket: str) -> str:
+    return _hash(ticket)
+
+
+def _hash(text: str) -> str:
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()
 
 

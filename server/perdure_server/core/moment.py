@@ -93,10 +93,10 @@ class Ids:
     @staticmethod
     def first_at(time: float) -> str:
         """It sorts before every id that was made from then on."""
-        return f"{int(time * 1e6):014x}"
+        return f"{round(time * 1e6):014x}"
 
     def make(self, now: float) -> str:
-        self._last_micros = max(self._last_micros + 1, int(now * 1e6))
+        self._last_micros = max(self._last_micros + 1, round(now * 1e6))
         return f"{self._last_micros:014x}{self._random.getrandbits(48):012x}"
 
 

@@ -17,6 +17,11 @@ class Protection:
     private_key: Path | None = None
     behind_tls_proxy: bool = False
 
+    @property
+    def has_tls(self) -> bool:
+        """Here, or in front."""
+        return self.certificate is not None or self.behind_tls_proxy
+
     def __post_init__(self) -> None:
         if (self.certificate is None) != (self.private_key is None):
             raise InvalidRequest("give both --tls-cert and --tls-key, or neither")
@@ -47,7 +52,7 @@ def listen(address: str, protection: Protection, *, has_keys: bool) -> socket.so
         raise InvalidRequest(f"cannot listen on {address}: {error}") from None
 
     lacking = [] if has_keys else ["keys (make one with `perdure key create --db URL`)"]
-    if protection.certificate is None and not protection.behind_tls_proxy:
+    if not protection.has_tls:
         lacking.append("TLS (give --tls-cert and --tls-key, or --behind-tls-proxy)")
     if lacking and not is_loopback(str(ip)):
         raise InvalidRequest(

@@ -52,6 +52,12 @@ class Method(NamedTuple):
     waits: bool = False
 
 
+async def call(backend: Backend, caller: Caller, method: str, request: Message) -> Any:
+    """Make an RPC from within the server, as this caller."""
+    caller.require(METHODS[method].roles, method)
+    return await METHODS[method].serve(backend, caller, request)
+
+
 def _command(make: Callable[[str, Any], Command[Any]]) -> Serve:
     return lambda backend, caller, request: backend.writer.ask(make(caller.app, request))
 

@@ -8,7 +8,7 @@ from perdure_server.store.errors import CannotOpen
 
 VERSION_TABLE = "perdure_version"
 # The newest migration. Knowing it here lets an ordinary start do without importing Alembic.
-HEAD = "0001"
+HEAD = "0001.2"
 
 
 def upgrade(connection: sa.Connection) -> None:
@@ -28,8 +28,13 @@ def upgrade(connection: sa.Connection) -> None:
 
     known = {script.revision for script in ScriptDirectory.from_config(config).walk_revisions()}
     if stored is not None and stored not in known:
+        is_newer = stored > HEAD
         raise CannotOpen(
-            f"the database has schema version {stored!r}, which is newer than this server's {HEAD!r}; "
-            "upgrade Perdure"
+            f"the database has schema version {stored!r}, which is "
+            + (
+                f"newer than this server's {HEAD!r}; upgrade Perdure"
+                if is_newer
+                else "from before any release; use a new one"
+            )
         )
     command.upgrade(config, "head")

@@ -1,5 +1,6 @@
 """How much is waiting, and for what."""
 
+from collections import Counter
 from typing import NamedTuple
 
 import sqlalchemy as sa
@@ -15,6 +16,8 @@ class QueueView(NamedTuple):
     handler: str
     depth: int
     oldest_seconds: float
+    # How many serve it.
+    workers: int
 
 
 class Backlog(NamedTuple):
@@ -29,9 +32,10 @@ def backlog(look: Look, _request: None) -> Backlog:
     ready = sa.select(_stage.handler, sa.func.count(), sa.func.min(_stage.ready_at)).where(
         _stage.app == look.app, _stage.gate >= "", _stage.ready_at.is_not(None)
     )
-    queues = {handler: QueueView(handler, 0, 0) for handler in look.served}
+    serving = Counter(handler for worker in look.workers for handler in worker.handlers)
+    queues = {handler: QueueView(handler, 0, 0, count) for handler, count in serving.items()}
     for handler, depth, since in look.connection.execute(ready.group_by(_stage.handler)):
-        queues[handler] = QueueView(handler, depth, max(look.now - since, 0))
+        queues[handler] = QueueView(handler, depth, max(look.now - since, 0), serving[handler])
 
     needing = sa.select(_stage.status, sa.func.count()).where(
         _stage.app == look.app, sa.text(tables.NEEDS_A_PERSON)

@@ -9,6 +9,7 @@ from perdure._enums import StageStatus
 from perdure_server.core.model import Run
 from perdure_server.store import tables
 from perdure_server.views.common import Look
+from perdure_server.views.stages import present_in
 
 # How many stages of each status are worth showing, with the most telling status first.
 _SHARES = {
@@ -45,10 +46,6 @@ class Tally(NamedTuple):
 class _Link(NamedTuple):
     position: int
     parent: int | None
-
-
-def present_in(run: Run) -> sa.ColumnElement[bool]:
-    return (_stage.run_id == run.id) & sa.not_(_stage.removed)
 
 
 def tallies(look: Look, run: Run) -> dict[StageStatus, Tally]:

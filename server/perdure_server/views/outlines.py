@@ -10,18 +10,17 @@ from perdure.v1 import outline_service_pb2 as wire
 from perdure.v1 import run_pb2
 from perdure_server.core.model import Run, Stage
 from perdure_server.core.moment import Payload, PayloadKey
-from perdure_server.store import reads, rows, tables
+from perdure_server.store import reads, tables
 from perdure_server.views import outline_choice, policies, runs
 from perdure_server.views.common import Look, fitting, timestamp
-from perdure_server.views.masking import REDACTED_JSON, Masker
-from perdure_server.views.outline_choice import present_in
+from perdure_server.views.masking import Masker
+from perdure_server.views.stages import present_in, read
 from perdure_server.views.waiting import Waits
 
 _DEFAULT_STAGES = 50
 _MOST_STAGES = 500
 _STAGES_PER_PAGE = 2_000
 _VALUES_SHOWN = 20
-_SIGNALS_LOOKED_AT = 100
 
 _PREVIEW_LENGTH = 200
 # A payload must be masked whole before it is cut, so a larger one is not read at all.
@@ -46,40 +45,33 @@ def get_outline(look: Look, request: wire.GetOutlineRequest) -> wire.GetOutlineR
         return _with_page(response, look, run, first, masker)
 
     chosen = outline_choice.most_telling(look, run, by_status, room)
-    stages = _read(look, run, _stage.position.in_(sorted(chosen)), room)
+    stages = read(look, run, room, _stage.position.in_(sorted(chosen)))
     response.stages.extend(_outlines(look, run, stages, masker))
     response.left_out.extend(_left_out(look, run, stages))
     return response
 
 
 def _heading(look: Look, run: Run, masker: Masker) -> wire.GetOutlineResponse:
-    reads.fill_context(look.connection, [run])
-    values = run.context.values | {key: REDACTED_JSON for key, text in run.context.secrets.items() if text}
-    signals = reads.unread_signals(look.connection, run, _SIGNALS_LOOKED_AT)
-
+    head = runs.head(look, run, masker)
+    values = head.values_json
     return wire.GetOutlineResponse(
-        run=runs.summary(look, run, masker),
-        value_previews={key: _cut(masker.json(values[key])) for key in sorted(values)[:_VALUES_SHOWN]},
+        run=head.run,
+        value_previews={key: _cut(values[key]) for key in sorted(values)[:_VALUES_SHOWN]},
         value_count=len(values),
-        unread_signals=list(dict.fromkeys(signal.name for signal in signals)),
+        unread_signals=list(dict.fromkeys(signal.name for signal in head.unread_signals)),
     )
 
 
 def _with_page(
     response: wire.GetOutlineResponse, look: Look, run: Run, first: int, masker: Masker
 ) -> wire.GetOutlineResponse:
-    stages = _read(look, run, _stage.position >= first, _STAGES_PER_PAGE + 1)
+    stages = read(look, run, _STAGES_PER_PAGE + 1, _stage.position >= first)
     outlines = _outlines(look, run, stages[:_STAGES_PER_PAGE], masker)
 
     response.stages.extend(fitting(outlines, limits.REPLY_BYTES - response.ByteSize()))
     if len(response.stages) < len(stages):
         response.next_page_token = str(stages[len(response.stages)].position)
     return response
-
-
-def _read(look: Look, run: Run, condition: sa.ColumnElement[bool], count: int) -> list[Stage]:
-    query = sa.select(tables.stages).where(present_in(run), condition).order_by(_stage.position)
-    return [rows.to_stage(row) for row in look.connection.execute(query.limit(count))]
 
 
 def _left_out(look: Look, run: Run, shown: Sequence[Stage]) -> Iterator[wire.StageCount]:

@@ -1,12 +1,10 @@
 """Views of whole runs."""
 
-from collections.abc import Iterator
-
 from perdure import _limits as limits
 from perdure.v1 import run_pb2
 from perdure.v1 import run_service_pb2 as wire
 from perdure_server.core import repair
-from perdure_server.core.model import Run
+from perdure_server.core.model import Run, Signal
 from perdure_server.core.moment import Payload
 from perdure_server.store import reads
 from perdure_server.views import stages, waiting
@@ -20,13 +18,9 @@ _NAMES_PREVIEWED = 500
 def get_run(look: Look, request: wire.GetRunRequest) -> wire.GetRunResponse:
     run = look.run(request.run_id)
     masker = Masker.of_run(look.connection, run.id)
-    response = wire.GetRunResponse(run=summary(look, run, masker))
-
-    if not request.page_token:
-        reads.fill_context(look.connection, [run])
-        response.values_json.update({key: masker.json(text) for key, text in run.context.values.items()})
-        response.values_json.update({key: REDACTED_JSON for key, text in run.context.secrets.items() if text})
-        response.unread_signals.extend(_unread_signals(look, run, masker))
+    response = (
+        wire.GetRunResponse(run=summary(look, run, masker)) if request.page_token else head(look, run, masker)
+    )
 
     first = limits.page_number(request.page_token)
     room = limits.REPLY_BYTES - response.ByteSize()
@@ -38,8 +32,21 @@ def get_run(look: Look, request: wire.GetRunRequest) -> wire.GetRunResponse:
     return response
 
 
-def _unread_signals(look: Look, run: Run, masker: Masker) -> Iterator[run_pb2.SignalView]:
-    signals = reads.unread_signals(look.connection, run, _SIGNALS_SHOWN)
+def head(look: Look, run: Run, masker: Masker) -> wire.GetRunResponse:
+    """All of a run but its stages."""
+    reads.fill_context(look.connection, [run])
+    values = {key: masker.json(text) for key, text in run.context.values.items()}
+    secrets = {key: REDACTED_JSON for key, text in run.context.secrets.items() if text}
+    return wire.GetRunResponse(
+        run=summary(look, run, masker),
+        values_json=values | secrets,
+        unread_signals=signal_views(
+            look, run, reads.unread_signals(look.connection, run, _SIGNALS_SHOWN), masker
+        ),
+    )
+
+
+def signal_views(look: Look, run: Run, signals: list[Signal], masker: Masker) -> list[run_pb2.SignalView]:
     keys = {
         each.number: (run.id, each.number, Payload.SIGNAL.value)
         for each in signals
@@ -47,13 +54,15 @@ def _unread_signals(look: Look, run: Run, masker: Masker) -> Iterator[run_pb2.Si
     }
     payloads = reads.payloads(look.connection, keys.values())
 
-    for signal in signals:
-        yield run_pb2.SignalView(
+    return [
+        run_pb2.SignalView(
             name=signal.name,
             id=masker.text(signal.id or ""),
             sent_at=timestamp(signal.sent_at),
             payload_json=masker.json(payloads[keys[signal.number]]) if signal.number in keys else None,
         )
+        for signal in signals
+    ]
 
 
 def preview_rerun(look: Look, request: wire.PreviewRerunRequest) -> wire.PreviewRerunResponse:
@@ -70,6 +79,11 @@ def preview_rerun(look: Look, request: wire.PreviewRerunRequest) -> wire.Preview
         resumed=resumed,
         resumed_count=len(effect.resumed),
     )
+
+
+def get_head(look: Look, run_id: str) -> wire.GetRunResponse:
+    run = look.run(run_id)
+    return head(look, run, Masker.of_run(look.connection, run.id))
 
 
 def get_summary(look: Look, run_id: str) -> run_pb2.RunSummary:

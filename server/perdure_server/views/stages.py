@@ -1,6 +1,6 @@
 """Views of stages. Rows know their payloads' sizes, so only what will be shown is read."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import sqlalchemy as sa
 
@@ -25,6 +25,7 @@ _STAGES_PER_READ = 500
 _ATTEMPTS_PER_PAGE = 500
 _CHARACTERS_PER_PAGE = limits.REPLY_BYTES // 4
 
+_column = tables.stages.c
 _PAYLOAD_OF_PART = {
     run_pb2.STAGE_PART_INPUT: Payload.INPUT,
     run_pb2.STAGE_PART_OUTPUT: Payload.OUTPUT,
@@ -34,25 +35,34 @@ _PAYLOAD_OF_PART = {
 
 def at_position(look: Look, run: Run, position: int) -> Stage:
     for row in bulk.select(look.connection, tables.stages, [(run.id, position)]):
-        return rows.to_stage(row)
+        if not (stage := rows.to_stage(row)).removed:
+            return stage
     raise NotFound(f"run {run.id} has no stage at position {position}")
+
+
+def present_in(run: Run) -> sa.ColumnElement[bool]:
+    return (_column.run_id == run.id) & sa.not_(_column.removed)
+
+
+def read(
+    look: Look, run: Run, count: int, *conditions: sa.ColumnElement[bool], offset: int = 0
+) -> list[Stage]:
+    """In order of position."""
+    query = sa.select(tables.stages).where(present_in(run), *conditions).order_by(_column.position)
+    return [rows.to_stage(row) for row in look.connection.execute(query.offset(offset).limit(count)).all()]
 
 
 def from_position(look: Look, run: Run, position: int, masker: Masker) -> Iterator[run_pb2.StageView]:
     """The run's stages from there on, read as they are asked for."""
-    column = tables.stages.c
-    query = (
-        sa.select(tables.stages)
-        .where(column.run_id == run.id, sa.not_(column.removed))
-        .order_by(column.position)
-    )
-
-    while found := look.connection.execute(
-        query.where(column.position >= position).limit(_STAGES_PER_READ)
-    ).all():
-        stages = _worth_reading([rows.to_stage(row) for row in found])
-        yield from _views(look, run, stages, masker)
+    while found := read(look, run, _STAGES_PER_READ, _column.position >= position):
+        stages = _worth_reading(found)
+        yield from _views(look, run, stages, masker, _small_payloads(look, run, stages), _inline_attempts)
         position = stages[-1].position + 1
+
+
+def briefly(look: Look, run: Run, stages: Sequence[Stage], masker: Masker) -> list[run_pb2.StageView]:
+    """Views with no payloads, and with only the latest attempts."""
+    return list(_views(look, run, stages, masker, {}, _latest_attempts))
 
 
 def read_stage(look: Look, request: wire.ReadStageRequest) -> wire.ReadStageResponse:
@@ -97,14 +107,25 @@ def _worth_reading(stages: list[Stage]) -> list[Stage]:
     return stages
 
 
-def _views(look: Look, run: Run, stages: Sequence[Stage], masker: Masker) -> Iterator[run_pb2.StageView]:
-    payload_keys, attempt_keys = [], []
-    for stage in stages:
-        small = (part for part, size in _sizes(stage).items() if 0 < size <= _INLINE_BYTES)
-        payload_keys += [(run.id, stage.position, _PAYLOAD_OF_PART[part].value) for part in small]
-        attempt_keys += [(run.id, stage.position, number) for number in _inline_attempts(stage)]
+def _small_payloads(look: Look, run: Run, stages: Sequence[Stage]) -> dict[PayloadKey, str]:
+    keys = [
+        (run.id, stage.position, _PAYLOAD_OF_PART[part].value)
+        for stage in stages
+        for part, size in _sizes(stage).items()
+        if 0 < size <= _INLINE_BYTES
+    ]
+    return reads.payloads(look.connection, keys)
 
-    payloads = reads.payloads(look.connection, payload_keys)
+
+def _views(
+    look: Look,
+    run: Run,
+    stages: Sequence[Stage],
+    masker: Masker,
+    payloads: Mapping[PayloadKey, str],
+    attempts_of: Callable[[Stage], range],
+) -> Iterator[run_pb2.StageView]:
+    attempt_keys = [(run.id, stage.position, number) for stage in stages for number in attempts_of(stage)]
     ended = reads.attempts(look.connection, attempt_keys)
     waits = Waits(look, run, stages, masker)
     parents = sorted({(run.id, stage.parent) for stage in stages if stage.parent is not None})
@@ -114,9 +135,7 @@ def _views(look: Look, run: Run, stages: Sequence[Stage], masker: Masker) -> Ite
         view = _view(run, stage, payloads, masker)
         view.waiting_on = waits.of(stage)
         view.appended_by = names.get(stage.parent, "")
-        view.attempts.extend(
-            _attempt(run, stage, number, ended, masker) for number in _inline_attempts(stage)
-        )
+        view.attempts.extend(_attempt(run, stage, number, ended, masker) for number in attempts_of(stage))
         if stage.attempt_count and not view.attempts:
             view.omitted.append(run_pb2.STAGE_PART_ATTEMPTS)
         yield view
@@ -130,6 +149,10 @@ def _first_attempt_shown(stage: Stage) -> int:
 def _inline_attempts(stage: Stage) -> range:
     numbers = range(_first_attempt_shown(stage), stage.attempt_count + 1)
     return numbers if len(numbers) <= _INLINE_ATTEMPTS else range(0)
+
+
+def _latest_attempts(stage: Stage) -> range:
+    return range(1, stage.attempt_count + 1)[-_INLINE_ATTEMPTS:]
 
 
 def _view(run: Run, stage: Stage, payloads: Mapping[PayloadKey, str], masker: Masker) -> run_pb2.StageView:

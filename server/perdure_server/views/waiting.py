@@ -16,7 +16,8 @@ from perdure_server.views.masking import Masker
 _NAMES_SHOWN = 3
 _QUESTION_LENGTH = 200
 _STALL_LENGTH = 500
-_CHUNK = 5_000
+_MOST_LISTED = 5_000
+_STATUSES = dict(StageStatus.__members__)
 _ACTIVE = [
     status.value for status in StageStatus if not status.is_terminal and status is not StageStatus.PENDING
 ]
@@ -48,12 +49,16 @@ class Waits:
 
         pending = [stage for stage in stages if stage.status is StageStatus.PENDING]
         awaited = sorted({each for stage in pending for each in (*stage.waits_for, stage.parent or 0)})
-        for start in range(0, len(awaited), _CHUNK):
-            chunk = _UNSETTLED.where(
-                _column.run_id == run.id, _column.position.in_(awaited[start : start + _CHUNK])
+        if awaited:
+            # So many are read faster as a range, with whatever lies between them.
+            is_wide = len(awaited) > _MOST_LISTED
+            among = (
+                _column.position.between(awaited[0], awaited[-1])
+                if is_wide
+                else _column.position.in_(awaited)
             )
-            for position, name, status in look.connection.execute(chunk):
-                self._unsettled[position] = (name, StageStatus(status))
+            found = look.connection.execute(_UNSETTLED.where(_column.run_id == run.id, among)).all()
+            self._unsettled = {position: (name, _STATUSES[status]) for position, name, status in found}
 
         self._steps: dict[int, list[tuple[str, StageStatus]]] = {
             stage.position: [] for stage in stages if stage.status is StageStatus.SUSPENDED

@@ -1,1 +1,1 @@
-"""The HTTP edge: health and metrics."""
+"""The HTTP edge: the dashboard, health and metrics."""

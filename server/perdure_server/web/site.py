@@ -11,26 +11,31 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
-from starlette.routing import Route
+from starlette.routing import BaseRoute, Route
 
-from perdure._endpoints import is_loopback
-from perdure._errors import Forbidden, PerdureError, Unauthorized, Unavailable
+from perdure._errors import PerdureError, Unavailable
 from perdure_server.rpc.access import VIEWERS, Caller, credential
 from perdure_server.rpc.backend import Backend
 from perdure_server.rpc.listening import Protection
 from perdure_server.views.backlog import backlog
+from perdure_server.web.dashboard.routes import Dashboard
+from perdure_server.web.guard import require_loopback_name
 from perdure_server.web.metrics import Metrics
+from perdure_server.web.statuses import http_status
 
 _READY_SECONDS = 3
-# The first that fits decides.
-_STATUSES: list[tuple[type[PerdureError], int]] = [(Forbidden, 403), (Unauthorized, 401), (Unavailable, 503)]
 
 
 class Site:
-    def __init__(self, backend: Backend, metrics: Metrics) -> None:
+    def __init__(self, backend: Backend, metrics: Metrics, protection: Protection) -> None:
         self._backend = backend
         self._metrics = metrics
-        routes = [Route("/livez", self._live), Route("/readyz", self._ready), Route("/metrics", self._scrape)]
+        routes: list[BaseRoute] = [
+            Route("/livez", self._live),
+            Route("/readyz", self._ready),
+            Route("/metrics", self._scrape),
+        ]
+        routes += Dashboard(backend, protection).routes
         self.application = Starlette(routes=routes, exception_handlers={PerdureError: _refuse})
 
     async def _live(self, _request: Request) -> Response:
@@ -57,14 +62,13 @@ class Site:
     async def _identify(self, request: Request) -> Caller:
         digest = credential(request.headers.get("authorization"))
         caller = await self._backend.keyring.identify(digest)
-        if digest is None and not is_loopback(request.url.hostname or ""):
-            # A web page could otherwise reach loopback, by a name of its own that it points there.
-            raise Forbidden("with no keys, this server answers only to localhost or a loopback address")
+        if digest is None:
+            require_loopback_name(request)
         return caller
 
 
 async def _refuse(_request: Request, error: Exception) -> Response:
-    status = next((status for kind, status in _STATUSES if isinstance(error, kind)), 500)
+    status = http_status(error)
     return PlainTextResponse(f"{error}\n", status, {"WWW-Authenticate": "Bearer"} if status == 401 else None)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import sqlalchemy as sa
 from alembic import op
 
-revision = "0001"
+revision = "0001.2"
 down_revision = None
 
 Key = sa.Text().with_variant(sa.Text(collation="C"), "postgresql")

@@ -1,4 +1,4 @@
-"""A run as a person takes it in: what holds it up, its shape, and a page of its stages, however many it has."""
+"""A run to browse: what holds it up, its graph, and a page of its stages, however many it has."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -11,8 +11,8 @@ from perdure import _limits as limits
 from perdure._enums import StageStatus
 from perdure.v1 import run_pb2
 from perdure.v1 import run_service_pb2 as wire
-from perdure_server.core.model import Run, Stage
-from perdure_server.store import rows, tables
+from perdure_server.core.model import Run, Signal, Stage
+from perdure_server.store import tables
 from perdure_server.views import folding, runs, stages
 from perdure_server.views.common import Look
 from perdure_server.views.masking import Masker
@@ -22,6 +22,7 @@ ROWS_PER_PAGE = 50
 STAGES_PER_PART = 2_000
 
 _MOST_LEADS = 4
+_MOST_SIGNALS = 20
 _LEADING = ["FAILED", "STALLED", "WAITING_FOR_APPROVAL", "RETRY_SCHEDULED", "WAITING_FOR_SIGNAL"]
 _column = tables.stages.c
 
@@ -42,8 +43,9 @@ class Row(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Outline:
+class Survey:
     head: wire.GetRunResponse
+    taken_signals: list[run_pb2.SignalView]
     counts: dict[StageStatus, int]
     # The stages that a person could do something about, most pressing first.
     leads: list[run_pb2.StageView]
@@ -55,7 +57,7 @@ class Outline:
     row_count: int
 
 
-def outline(look: Look, choice: Choice) -> Outline:
+def survey(look: Look, choice: Choice) -> Survey:
     run = look.run(choice.run_id)
     masker = Masker.of_run(look.connection, run.id)
     counts, unserved = _tally(look, run)
@@ -63,18 +65,22 @@ def outline(look: Look, choice: Choice) -> Outline:
     is_tree = choice.beside is None and not choice.status and not choice.name_part
     among_all = choice.offset if is_tree else _count(look, run, _column.position < (choice.beside or 0))
     graph_offset = among_all - among_all % STAGES_PER_PART
-    part = _read(look, run, graph_offset, STAGES_PER_PART)
+    part = stages.read(look, run, STAGES_PER_PART, offset=graph_offset)
     graph = folding.fold(part)
 
     if is_tree:
-        listed, row_count = _page_of_tree(look, run, part, choice.offset - graph_offset), sum(counts.values())
+        listed, row_count = (
+            _page_of_tree(look, run, part, graph, choice.offset - graph_offset),
+            sum(counts.values()),
+        )
     else:
         found, row_count = _chosen(look, run, choice, part, graph)
         listed = [(0, stage) for stage in found]
 
     views = stages.briefly(look, run, [stage for _, stage in listed], masker)
-    return Outline(
+    return Survey(
         head=runs.head(look, run, masker),
+        taken_signals=runs.signal_views(look, run, _latest_taken_signals(look, run), masker),
         counts=counts,
         leads=stages.briefly(look, run, _leads(look, run, counts), masker),
         unserved=unserved,
@@ -88,8 +94,10 @@ def outline(look: Look, choice: Choice) -> Outline:
 def _tally(look: Look, run: Run) -> tuple[dict[StageStatus, int], list[str]]:
     """The stages in each status, and the handlers that READY ones ask for in vain."""
     ready_handler = sa.case((_column.ready_at.is_not(None), _column.handler))
-    of_stages = sa.select(_column.status, ready_handler.label("handler")).where(_of(run)).subquery()
-    query = sa.select(*of_stages.c, sa.func.count()).group_by(*of_stages.c)
+    of_stages = (
+        sa.select(_column.status, ready_handler.label("handler")).where(stages.present_in(run)).subquery()
+    )
+    query = sa.select(of_stages.c.status, of_stages.c.handler, sa.func.count()).group_by(*of_stages.c)
 
     counts, unserved = dict.fromkeys(StageStatus, 0), set()
     for status, handler, count in look.connection.execute(query):
@@ -102,7 +110,7 @@ def _tally(look: Look, run: Run) -> tuple[dict[StageStatus, int], list[str]]:
 def _leads(look: Look, run: Run, counts: dict[StageStatus, int]) -> list[Stage]:
     leads = [] if run.failed_position is None else [stages.at_position(look, run, run.failed_position)]
     for status in filter(counts.__contains__, _LEADING):
-        found = _read(look, run, 0, _MOST_LEADS, _column.status == status)
+        found = stages.read(look, run, _MOST_LEADS, _column.status == status)
         # A step's failure is its workflow's to handle.
         leads += [
             stage
@@ -112,12 +120,27 @@ def _leads(look: Look, run: Run, counts: dict[StageStatus, int]) -> list[Stage]:
     return leads[:_MOST_LEADS]
 
 
-def _page_of_tree(look: Look, run: Run, part: list[Stage], first: int) -> list[tuple[int, Stage]]:
-    """With its depth, each stage under its parent. The page begins with the parent of its first, if that is elsewhere."""
+def _latest_taken_signals(look: Look, run: Run) -> list[Signal]:
+    signal = tables.signals.c
+    query = sa.select(tables.signals).where(signal.run_id == run.id, sa.not_(signal.unread))
+    found = look.connection.execute(query.order_by(signal.number.desc()).limit(_MOST_SIGNALS))
+    return [Signal(*row[1:]) for row in found]
+
+
+def _page_of_tree(
+    look: Look, run: Run, part: list[Stage], graph: list[folding.Column], first: int
+) -> list[tuple[int, Stage]]:
+    """Each stage with its depth, under its parent. A page that begins among children repeats their parent."""
     by_position = {stage.position: stage for stage in part}
     children = defaultdict(list)
     for stage in part:
         children[stage.parent if stage.parent in by_position else None].append(stage)
+
+    # A stage may be listed before one that it depends on, but is shown after it.
+    columns = {
+        each.position: index for index, column in enumerate(graph) for node in column for each in node.members
+    }
+    children[None].sort(key=lambda stage: columns[stage.position] if stage.parent is None else -1)
 
     tree = []
     unvisited = [(int(stage.parent is not None), stage) for stage in reversed(children[None])]
@@ -145,17 +168,9 @@ def _chosen(
     limits.check_text(choice.name_part, "the name to find")
     conditions = [_column.name.icontains(choice.name_part, autoescape=True)] if choice.name_part else []
     conditions += [_column.status == choice.status.value] if choice.status else []
-    return _read(look, run, choice.offset, ROWS_PER_PAGE, *conditions), _count(look, run, *conditions)
-
-
-def _of(run: Run) -> sa.ColumnElement[bool]:
-    return sa.and_(_column.run_id == run.id, sa.not_(_column.removed))
-
-
-def _read(look: Look, run: Run, offset: int, count: int, *conditions: sa.ColumnElement[bool]) -> list[Stage]:
-    query = sa.select(tables.stages).where(_of(run), *conditions).order_by(_column.position)
-    return [rows.to_stage(row) for row in look.connection.execute(query.offset(offset).limit(count)).all()]
+    found = stages.read(look, run, ROWS_PER_PAGE, *conditions, offset=choice.offset)
+    return found, _count(look, run, *conditions)
 
 
 def _count(look: Look, run: Run, *conditions: sa.ColumnElement[bool]) -> int:
-    return look.connection.scalar(sa.select(sa.func.count()).where(_of(run), *conditions)) or 0
+    return look.connection.scalar(sa.select(sa.func.count()).where(stages.present_in(run), *conditions)) or 0

@@ -1,0 +1,44 @@
+"""One stage, with its run and the stages around it."""
+
+from typing import NamedTuple
+
+from perdure.v1 import run_pb2
+from perdure_server.store import bulk, rows, tables
+from perdure_server.views import runs, stages
+from perdure_server.views.common import Look
+from perdure_server.views.masking import Masker
+
+_MOST_NEIGHBOURS = 20
+
+
+class Place(NamedTuple):
+    run_id: str
+    position: int
+
+
+class Detail(NamedTuple):
+    run: run_pb2.RunSummary
+    stage: run_pb2.StageView
+    parent: int | None
+    # A workflow's code needs its result, so it can't be skipped.
+    is_in_workflow: bool
+    # The first of those that it waits for directly.
+    prerequisites: list[run_pb2.StageView]
+    prerequisite_count: int
+
+
+def detail(look: Look, place: Place) -> Detail:
+    run = look.run(place.run_id)
+    stage, masker = stages.at_position(look, run, place.position), Masker.of_run(look.connection, run.id)
+
+    keys = [(run.id, position) for position in stage.waits_for[:_MOST_NEIGHBOURS]]
+    earlier = [rows.to_stage(row) for row in bulk.select(look.connection, tables.stages, keys)]
+    view, *prerequisites = stages.briefly(look, run, [stage, *earlier], masker)
+    return Detail(
+        runs.summary(look, run, masker),
+        view,
+        stage.parent,
+        stage.in_workflow,
+        prerequisites,
+        len(stage.waits_for),
+    )

@@ -1,0 +1,176 @@
+"""Folds a run's stages into a graph that is small enough to read: columns of nodes, each one stage or many alike."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from graphlib import TopologicalSorter
+from itertools import groupby
+from typing import NamedTuple
+
+from perdure._enums import StageStatus
+from perdure_server.core.model import Stage
+
+_MOST_UNFOLDED = 40
+_MOST_ROWS = 24
+_MOST_COLUMNS = 30
+_DIGITS = re.compile("#?[0-9]+")
+
+
+class Member(NamedTuple):
+    position: int
+    name: str
+    handler: str
+    status: StageStatus
+
+
+@dataclass(eq=False)
+class Node:
+    members: list[Member]
+    # What it comes straight after. Those that this implies are left out.
+    after: list["Node"] = field(default_factory=list)
+
+    @property
+    def counts(self) -> Counter[StageStatus]:
+        return Counter(member.status for member in self.members)
+
+
+Column = list[Node]
+
+# Ever coarser ways to be alike. A column takes the first that leaves it few enough nodes.
+_LIKENESSES: list[Callable[[Member], Hashable]] = [
+    lambda member: member.position,
+    lambda member: (member.handler, _DIGITS.sub("", member.name)),
+    lambda member: (member.handler, re.split(r"[\W_0-9]", member.name, maxsplit=1)[0]),
+    lambda member: member.handler,
+    lambda member: None,
+]
+
+
+def fold(stages: Sequence[Stage]) -> list[Column]:
+    """The stages are in order of position, and may be only a part of their run."""
+    prerequisites = _prerequisites(stages)
+    order = list(TopologicalSorter(prerequisites).static_order())
+
+    depths = _depths(order, prerequisites)
+
+    levels = defaultdict(list)
+    for stage in stages:
+        levels[depths[stage.position]].append(Member(stage.position, stage.name, stage.handler, stage.status))
+
+    likenesses = _LIKENESSES if len(stages) <= _MOST_UNFOLDED else _LIKENESSES[1:]
+    columns = _shortened([_grouped(levels[depth], likenesses) for depth in sorted(levels)])
+    _connect(columns, order, prerequisites)
+    return columns
+
+
+def _prerequisites(stages: Sequence[Stage]) -> dict[int, list[int]]:
+    """A point is a stage's position or, for the end of all that it appended, the complement of that."""
+    parent_of = {stage.position: stage.parent for stage in stages}
+    parents = set(parent_of.values())
+    causes = _causes(stages)
+
+    def end(position: int) -> int:
+        return ~position if position in parents else position
+
+    prerequisites: dict[int, list[int]] = {}
+    for stage in stages:
+        # What an appended stage names outside its siblings had ended before, and an edge to it could close a loop.
+        prerequisites[stage.position] = [
+            end(position)
+            for position in (*stage.waits_for, *causes.get(stage.position, ()))
+            if position in parent_of and stage.parent in (None, parent_of[position])
+        ]
+        if stage.parent is not None and stage.parent in parent_of:
+            prerequisites[stage.position].append(stage.parent)
+            prerequisites.setdefault(~stage.parent, []).append(end(stage.position))
+    return prerequisites
+
+
+def _causes(stages: Sequence[Stage]) -> dict[int, list[int]]:
+    """A workflow's step comes after the outcomes that the code had seen since it last asked for steps."""
+    steps = defaultdict(list)
+    for stage in stages:
+        if stage.step is not None:
+            steps[stage.parent].append((stage.position, stage.step))
+
+    causes = {}
+    for siblings in steps.values():
+        outcomes = sorted(((step.entry, position) for position, step in siblings if step.entry), reverse=True)
+        for asked_at, together in groupby(siblings, key=lambda sibling: sibling[1].asked_at):
+            seen = []
+            while outcomes and outcomes[-1][0] <= asked_at:
+                seen.append(outcomes.pop()[1])
+            for position, _ in together:
+                causes[position] = [each for each in seen if each < position]
+    return causes
+
+
+def _depths(order: list[int], prerequisites: dict[int, list[int]]) -> dict[int, int]:
+    """One that waits for nothing stands just before the first that waits for it, which spares a long edge."""
+    depths: dict[int, int] = {}
+    for point in order:
+        depths[point] = max((depths[each] for each in prerequisites[point]), default=-1) + (point >= 0)
+
+    needed_at: dict[int, int] = {}
+    for point, earlier in prerequisites.items():
+        latest = depths[point] - (point >= 0)
+        needed_at.update(
+            {each: min(needed_at.get(each, latest), latest) for each in earlier if not prerequisites[each]}
+        )
+    return depths | needed_at
+
+
+def _grouped(members: list[Member], likenesses: Sequence[Callable[[Member], Hashable]]) -> Column:
+    for likeness in likenesses:
+        groups = defaultdict(list)
+        for member in members:
+            groups[likeness(member)].append(member)
+        if len(groups) <= _MOST_ROWS:
+            break
+    return [Node(group) for group in groups.values()]
+
+
+def _shortened(columns: list[Column]) -> list[Column]:
+    """In a long graph, a stretch of columns with the same statuses becomes one node between its first and last."""
+    if len(columns) <= _MOST_COLUMNS:
+        return columns
+
+    shortened = []
+    for _, alike in groupby(
+        columns, key=lambda column: {status for node in column for status in node.counts}
+    ):
+        stretch = list(alike)
+        shortened += stretch if len(stretch) <= 3 else [stretch[0], _merged(stretch[1:-1]), stretch[-1]]
+    if len(shortened) <= _MOST_COLUMNS:
+        return shortened
+
+    kept = _MOST_COLUMNS // 2
+    return [*shortened[: kept - 1], _merged(shortened[kept - 1 : -kept]), *shortened[-kept:]]
+
+
+def _merged(columns: Iterable[Column]) -> Column:
+    return [Node(sorted(member for column in columns for node in column for member in node.members))]
+
+
+def _connect(columns: list[Column], order: list[int], prerequisites: dict[int, list[int]]) -> None:
+    """A set of nodes is kept as the bits of a number."""
+    nodes = [node for column in columns for node in column]
+    index_of = {member.position: index for index, node in enumerate(nodes) for member in node.members}
+
+    direct = [0] * len(nodes)
+    stands_for: dict[int, int] = {}
+    for point in order:
+        before = 0
+        for each in prerequisites[point]:
+            before |= stands_for[each]
+        stands_for[point] = before if point < 0 else 1 << index_of[point]
+        if point >= 0:
+            direct[index_of[point]] |= before & ~stands_for[point]
+
+    ancestors = [0] * len(nodes)
+    for index, node in enumerate(nodes):
+        for earlier in reversed(range(index)):
+            if (direct[index] & ~ancestors[index]) >> earlier & 1:
+                node.after.append(nodes[earlier])
+                ancestors[index] |= ancestors[earlier] | 1 << earlier

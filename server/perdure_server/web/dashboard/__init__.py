@@ -1,0 +1,1 @@
+"""The dashboard: pages rendered on the server, which one small script keeps up to date."""

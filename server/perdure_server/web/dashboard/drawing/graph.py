@@ -1,0 +1,211 @@
+"""Lays out a folded graph from left to right, with few crossings, and no edge through a node. Lengths are pixels."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from os.path import commonprefix
+from statistics import fmean
+
+from rich.cells import cell_len, chop_cells
+
+from perdure._enums import StageStatus
+from perdure_server.views.folding import Column, Node
+from perdure_server.web.dashboard.formats import sentence, words
+
+_LINE_CELLS = 24
+_CELL_WIDTH = 7.3
+_CAPTION_WIDTH = 6.6
+_ICON_WIDTH = 20
+_LINE_HEIGHT = 16
+_PADDING = 12
+_COLUMN_GAP = 40
+_ROW_GAP = 12
+_MARGIN = 8
+_SWEEPS = 4
+
+# A node that stands for several stages takes the first of these that any has.
+_MOST_TELLING = [
+    *(
+        "FAILED",
+        "STALLED",
+        "WAITING_FOR_APPROVAL",
+        "RETRY_SCHEDULED",
+        "RUNNING",
+        "READY",
+        "WAITING_FOR_SIGNAL",
+    ),
+    *("SLEEPING", "SUSPENDED", "CANCELLED", "UPSTREAM_FAILED", "PENDING", "COMPLETED", "SKIPPED"),
+]
+_SHORT_NAMES = {
+    StageStatus.WAITING_FOR_APPROVAL: "to approve",
+    StageStatus.WAITING_FOR_SIGNAL: "awaiting signal",
+    StageStatus.RETRY_SCHEDULED: "to retry",
+}
+
+
+@dataclass(eq=False)
+class Box:
+    """A node or, with none, the place where an edge crosses a column. `y` is its middle."""
+
+    node: Node | None
+    lines: list[str] = field(default_factory=list)
+    before: list["Box"] = field(default_factory=list)
+    after: list["Box"] = field(default_factory=list)
+    x: float = 0
+    y: float = 0
+    width: float = 0
+
+    @property
+    def height(self) -> int:
+        return (len(self.lines) + 1) * _LINE_HEIGHT + _PADDING + 4 if self.node else 0
+
+    @property
+    def counts(self) -> list[tuple[StageStatus, int]]:
+        counts = self.node.counts.items() if self.node else ()
+        return sorted(counts, key=lambda count: _MOST_TELLING.index(count[0]))
+
+    @property
+    def caption(self) -> str:
+        (status, count), total = self.counts[0], sum(count for _, count in self.counts)
+        state = _SHORT_NAMES.get(status) or words(status).lower()
+        if total == 1:
+            return sentence(state)
+        return f"{count:,} {state}" if count == total else f"{count:,} of {total:,} {state}"
+
+    @property
+    def text_width(self) -> float:
+        widths = [cell_len(line) * _CELL_WIDTH for line in self.lines]
+        return max(*widths, _ICON_WIDTH + len(self.caption) * _CAPTION_WIDTH) if self.node else 0
+
+
+class Graph:
+    def __init__(self, columns: list[Column]) -> None:
+        names = [member.name for column in columns for node in column for member in node.members]
+        self.prefix = _shared_prefix(names)
+        self._columns = _boxes(columns, self.prefix)
+        _untangle(self._columns)
+
+        left = _MARGIN
+        for column in self._columns:
+            width = round(max(box.text_width for box in column)) + 2 * _PADDING
+            for box in column:
+                box.x, box.width = left, width
+            left += width + _COLUMN_GAP
+
+        every = [box for column in self._columns for box in column]
+        top = min((box.y - box.height / 2 for box in every), default=0) - _MARGIN
+        for box in every:
+            box.y = round(box.y - top)
+
+        self.boxes = [box for box in every if box.node]
+        self.width = max(left - _COLUMN_GAP, 0) + _MARGIN
+        self.height = max((box.y + box.height / 2 for box in every), default=0) + _MARGIN
+
+    def edges(self) -> Iterator[tuple[str, bool]]:
+        """SVG paths, each with whether it ends at a node."""
+        for box in (box for column in self._columns for box in column):
+            for earlier in box.before:
+                start, bend = earlier.x + earlier.width, box.x - _COLUMN_GAP / 2
+                curve = f"M{start} {earlier.y}C{bend} {earlier.y} {bend} {box.y} {box.x - 6} {box.y}"
+                yield (f"{curve}h5" if box.node else f"{curve}h{box.width + 6}"), box.node is not None
+
+
+def _boxes(columns: list[Column], prefix: str) -> list[list[Box]]:
+    """The edges from one node share one track, as far as they go together."""
+    boxes: list[list[Box]] = [[] for _ in columns]
+    tracks: dict[Node, tuple[int, list[Box]]] = {}
+
+    for index, column in enumerate(columns):
+        for node in column:
+            box = Box(node, _lines(_title(node, prefix)))
+            for earlier in node.after:
+                first, track = tracks[earlier]
+                while first + len(track) < index:
+                    track.append(_joined(track[-1], Box(None)))
+                    boxes[first + len(track) - 1].append(track[-1])
+                _joined(track[index - first - 1], box)
+
+            boxes[index].append(box)
+            tracks[node] = (index, [box])
+    return boxes
+
+
+def _joined(earlier: Box, later: Box) -> Box:
+    earlier.after.append(later)
+    later.before.append(earlier)
+    return later
+
+
+def _untangle(columns: list[list[Box]]) -> None:
+    """Sweep back and forth, drawing each box towards its neighbours on the side that has just been placed."""
+    for column in columns:
+        _place(column, {box: fmean(each.y for each in box.before) if box.before else 0 for box in column})
+
+    for sweep in range(2 * _SWEEPS):
+        forwards = sweep % 2 == 1
+        for column in columns if forwards else reversed(columns):
+            sides = {box: (box.before if forwards else box.after) or [box] for box in column}
+            _place(column, {box: fmean(each.y for each in side) for box, side in sides.items()})
+
+
+def _place(column: list[Box], wanted: dict[Box, float]) -> None:
+    """Order the boxes as they want to be, and put them as near to that as they can go without touching."""
+    column.sort(key=wanted.__getitem__)
+
+    offsets, stacked = [], 0.0
+    for box in column:
+        offsets.append(stacked + box.height / 2)
+        stacked += box.height + _ROW_GAP
+
+    # Boxes that would overlap move as one block, which settles at the mean of their wishes.
+    blocks: list[list[float]] = []
+    for box, offset in zip(column, offsets, strict=True):
+        blocks.append([wanted[box] - offset])
+        while len(blocks) > 1 and fmean(blocks[-2]) > fmean(blocks[-1]):
+            blocks[-2:] = [blocks[-2] + blocks[-1]]
+
+    shifts = [shift for block in blocks for shift in [fmean(block)] * len(block)]
+    for box, offset, shift in zip(column, offsets, shifts, strict=True):
+        box.y = shift + offset
+
+
+def _shared_prefix(names: list[str]) -> str:
+    """What long names all begin with tells nothing about any of them."""
+    if len(names) < 2 or max(map(len, names)) <= _LINE_CELLS:
+        return ""
+    return re.sub(r"[^\W_]*$", "", _beginning([name[:-1] for name in names]))
+
+
+def _beginning(texts: list[str]) -> str:
+    return commonprefix(texts)  # noqa: RUF071 (they are not paths)
+
+
+def _title(node: Node, prefix: str) -> str:
+    names = [member.name.removeprefix(prefix) for member in node.members]
+    if len(names) == 1:
+        return names[0]
+
+    shared = re.sub(r"[\W_0-9]+$", "", _beginning(names))
+    if len(shared) > _LINE_CELLS and (words_first := re.match(r"[\w-]+?(?=[_-][0-9])", shared)):
+        return f"{words_first[0]}…"
+    return shared if len(shared) > 2 else f"{names[0]} … {names[-1]}"
+
+
+def _lines(title: str) -> list[str]:
+    """At most two. A longer title loses its middle, or the start of its path."""
+    lines = chop_cells(title, _LINE_CELLS)
+    if len(lines) <= 1:
+        return lines
+
+    *path, last = re.split(r"(?<=[./:])(?=.)", title)
+    if path and len(last) <= _LINE_CELLS:
+        return [_ending("".join(path)), last]
+    return lines if len(lines) == 2 else [lines[0], _ending(title)]
+
+
+def _ending(text: str) -> str:
+    return (
+        text
+        if len(chop_cells(text, _LINE_CELLS)) == 1
+        else "…" + chop_cells(text[::-1], _LINE_CELLS - 1)[0][::-1]
+    )

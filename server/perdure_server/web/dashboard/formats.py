@@ -1,0 +1,134 @@
+"""Values as people read them. Times are in UTC, as in `waiting_on`."""
+
+import json
+import re
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+
+from google.protobuf.timestamp_pb2 import Timestamp
+
+from perdure._limits import JSON_STRING
+from perdure.v1 import policy_service_pb2
+from perdure.v1.schedule_service_pb2 import Timing
+from perdure_server.core.failures import max_retries
+from perdure_server.core.policies import Policy
+
+Time = Timestamp | float
+
+_UNITS = [("d", 86400), ("h", 3600), ("min", 60), ("s", 1)]
+_JSON_SHOWN = 20_000
+# The last takes a string that was cut off, too.
+_JSON_TOKEN = re.compile(rf'{JSON_STRING}|\[\s*\]|{{\s*}}|[\[\]{{}},:]|[^\s\[\]{{}},:"]+|".*', re.DOTALL)
+
+
+class Pretty(NamedTuple):
+    text: str
+    is_cut: bool
+
+
+def seconds(time: Time) -> float:
+    """Since the epoch. A timestamp that is not set gives 0."""
+    return time.seconds + time.nanos / 1e9 if isinstance(time, Timestamp) else time
+
+
+def iso(time: Time) -> str:
+    return datetime.fromtimestamp(seconds(time), UTC).isoformat(timespec="milliseconds")
+
+
+def clock(time: Time, form: str = "%Y-%m-%d %H:%M:%S UTC") -> str:
+    return datetime.fromtimestamp(seconds(time), UTC).strftime(form)
+
+
+def duration(length: float, parts: int = 2) -> str:
+    """In the largest units that fit: "2 min 5 s"."""
+    if length < 0.9995:
+        return f"{max(length, 0) * 1000:.0f} ms"
+    if length < 10 and parts > 1:
+        return f"{length:.2g} s"
+
+    length = round(length)
+    units = [unit for unit in _UNITS if unit[1] <= length][:parts]
+    pieces = []
+    for name, size in units:
+        count, length = divmod(length, size)
+        pieces += [f"{count} {name}"] if count else []
+    return " ".join(pieces)
+
+
+def ago(time: Time, now: float) -> str:
+    passed = now - seconds(time)
+    if abs(passed) < 1:
+        return "now"
+    return f"{duration(passed, 1)} ago" if passed > 0 else f"in {duration(-passed, 1)}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def short(text: str, length: int) -> str:
+    return text if len(text) <= length else text[: length - 1] + "…"
+
+
+def without_middle(text: str, length: int) -> str:
+    """Long names tend to differ at one end or the other."""
+    return text if len(text) <= length else f"{text[: length // 3]}…{text[length // 3 - length + 1 :]}"
+
+
+def sentence(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
+def words(name: str) -> str:
+    """An enum's name: "Retry scheduled"."""
+    return name.replace("_", " ").capitalize()
+
+
+def enum_name(message: Any, field: str) -> str:
+    """The name of a field's value, without the prefix that all of its enum share."""
+    values = message.DESCRIPTOR.fields_by_name[field].enum_type.values_by_number
+    return str(values[getattr(message, field)].name).removeprefix(values[0].name.removesuffix("UNSPECIFIED"))
+
+
+def timing(rule: Timing) -> str:
+    if rule.HasField("cron"):
+        return f"{rule.cron} ({rule.timezone or 'UTC'})"
+    return f"once, at {clock(rule.at)}" if rule.HasField("at") else f"every {duration(rule.every_seconds, 4)}"
+
+
+def rules(message: policy_service_pb2.Policy) -> Iterator[str]:
+    policy = Policy(message)
+    if policy.concurrency:
+        yield f"At most {policy.concurrency:,} at once"
+    if policy.rate:
+        yield f"At most {policy.rate.most:,} in {duration(policy.rate.per)}"
+    if policy.breaker:
+        yield f"Breaks after {counted(policy.breaker.failures, 'failure')}, for {duration(policy.breaker.cooldown)}"
+    if message.per_label:
+        yield f"For each value of {message.per_label}"
+    if message.HasField("retry"):
+        yield f"Retries {counted(max_retries(message.retry), 'time')}"
+    if message.HasField("timeout_seconds"):
+        yield f"Times out after {duration(message.timeout_seconds)}"
+
+
+def pretty_json(text: str) -> Pretty:
+    """Indented, but never parsed, so that every number stays as it was written."""
+    pieces, depth = [], 0
+    for token in _JSON_TOKEN.findall(text[:_JSON_SHOWN]):
+        depth += (token in "[{") - (token in "]}")
+        new_line = "\n" + "  " * depth
+        if token in "[{,":
+            pieces += [token, new_line]
+        elif token in "]}":
+            pieces += [new_line, token]
+        else:
+            pieces.append(": " if token == ":" else _unescaped(token))
+    return Pretty("".join(pieces), len(text) > _JSON_SHOWN)
+
+
+def _unescaped(token: str) -> str:
+    if "\\u" not in token or not re.fullmatch(JSON_STRING, token):
+        return token
+    return json.dumps(json.loads(token), ensure_ascii=False)

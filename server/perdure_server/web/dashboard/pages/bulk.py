@@ -1,0 +1,85 @@
+"""Cancels or reruns all the runs of a filtered list.
+
+The confirmation carries the ids that it counted, so a run that comes to match after that is left alone.
+"""
+
+import asyncio
+from typing import Any, NamedTuple
+
+from starlette.responses import Response
+
+from perdure import _limits as limits
+from perdure._errors import NotFound, PerdureError
+from perdure.v1 import run_pb2
+from perdure.v1 import run_service_pb2 as wire
+from perdure_server.views.listing import matching_ids
+from perdure_server.web.dashboard import filters
+from perdure_server.web.dashboard.visit import Visit
+
+_MOST_RUNS = 10_000
+_SAMPLES = 5
+# So many go to the commit loop together. Other callers' work goes on between them.
+_AT_ONCE = 100
+
+
+class Action(NamedTuple):
+    method: str
+    request_type: Any
+    applies_to: list[run_pb2.RunStatus]
+
+
+_ACTIONS = {
+    "cancel": Action(
+        "CancelRun", wire.CancelRunRequest, [run_pb2.RUN_STATUS_RUNNING, run_pb2.RUN_STATUS_PAUSED]
+    ),
+    "rerun": Action("RerunStage", wire.RerunStageRequest, [run_pb2.RUN_STATUS_FAILED]),
+}
+
+
+async def act(visit: Visit) -> Response:
+    name = visit.request.path_params["action"]
+    if name not in _ACTIONS:
+        raise NotFound("there is no such page")
+    visit.require(_ACTIONS[name].method)
+
+    shown = {"action": name, "given": filters.given(visit)}
+    if visit.form is None:
+        return await visit.page("bulk.html", **shown, **await _count(visit, _ACTIONS[name]))
+
+    ids = visit.form.get("ids", "").split()
+    limits.check_count(len(ids), _MOST_RUNS, "runs")
+    refused = await _apply(visit, _ACTIONS[name], ids, visit.form.get("request_id", ""))
+    return await visit.page("bulk_done.html", **shown, done=len(ids) - len(refused), refused=refused)
+
+
+async def _count(visit: Visit, action: Action) -> dict[str, Any]:
+    request = await filters.runs_request(visit)
+    statuses = [status for status in action.applies_to if status in request.statuses or not request.statuses]
+
+    # Cancelled runs are rerun only where the list asks for them.
+    if action.method == "RerunStage" and run_pb2.RUN_STATUS_CANCELLED in request.statuses:
+        statuses.append(run_pb2.RUN_STATUS_CANCELLED)
+    if not statuses:
+        return {"ids": [], "has_more": False, "samples": []}
+
+    request.statuses[:], request.page_size = statuses, _MOST_RUNS + 1
+    ids = await visit.view(matching_ids, request)
+    request.page_size = _SAMPLES
+    samples = (await visit.call("ListRuns", request)).runs
+    return {"ids": ids[:_MOST_RUNS], "has_more": len(ids) > _MOST_RUNS, "samples": samples}
+
+
+async def _apply(visit: Visit, action: Action, ids: list[str], request_id: str) -> dict[str, str]:
+    """Return the refusals, by run."""
+    refused = {}
+
+    async def apply(run_id: str) -> None:
+        try:
+            request = action.request_type(run_id=run_id, request_id=request_id and f"{request_id}-{run_id}")
+            await visit.call(action.method, request)
+        except PerdureError as error:
+            refused[run_id] = str(error)
+
+    for start in range(0, len(ids), _AT_ONCE):
+        await asyncio.gather(*map(apply, ids[start : start + _AT_ONCE]))
+    return refused

@@ -1,0 +1,127 @@
+"""The dashboard's URLs, and what every request to them goes through."""
+
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+from starlette.datastructures import QueryParams
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import BaseRoute, Mount, Route
+from starlette.staticfiles import StaticFiles
+
+from perdure import _limits as limits
+from perdure._errors import Forbidden, NotFound, PerdureError, Unauthorized
+from perdure_server.rpc.backend import Backend
+from perdure_server.rpc.listening import Protection
+from perdure_server.web import guard
+from perdure_server.web.dashboard.pages import (
+    actions,
+    bulk,
+    fleet,
+    front,
+    logs,
+    run,
+    schedules,
+    sign_in,
+    stage,
+)
+from perdure_server.web.dashboard.visit import Visit, go_to, link
+from perdure_server.web.statuses import http_status
+
+log = logging.getLogger("perdure.server")
+
+Page = Callable[[Visit], Awaitable[Response]]
+
+# The largest payload, with every byte percent-encoded.
+_FORM_BYTES = 4 * limits.PAYLOAD_BYTES
+_ANONYMOUS_FORM_BYTES = 16 * limits.KIB
+_LOOK, _POST, _BOTH = ["GET"], ["POST"], ["GET", "POST"]
+
+
+class Dashboard:
+    def __init__(self, backend: Backend, protection: Protection) -> None:
+        self._backend = backend
+        self._protection = protection
+
+        pages: list[tuple[str, Page, list[str]]] = [
+            ("/", front.front, _LOOK),
+            ("/waiting", front.waiting, _LOOK),
+            ("/all/{action}", bulk.act, _BOTH),
+            ("/runs/{run_id}", run.run, _LOOK),
+            ("/runs/{run_id}/context", run.context_value, _LOOK),
+            ("/runs/{run_id}/stages/{position}", stage.stage, _LOOK),
+            ("/runs/{run_id}/stages/{position}/{part}", stage.payload, _LOOK),
+            ("/runs/{run_id}/{action}", actions.act, _BOTH),
+            ("/workers", fleet.workers, _LOOK),
+            ("/policies", fleet.policies, _LOOK),
+            ("/schedules", schedules.schedules, _LOOK),
+            ("/schedule", schedules.schedule, _LOOK),
+            ("/schedule/{action}", schedules.act, _POST),
+            ("/logs", logs.logs, _LOOK),
+        ]
+        doors: list[tuple[str, Page, list[str]]] = [
+            ("/sign-in", partial(sign_in.sign_in, has_tls=protection.has_tls), _BOTH),
+            ("/sign-out", sign_in.sign_out, _POST),
+        ]
+        self.routes: list[BaseRoute] = [
+            Mount("/static", StaticFiles(packages=[(__package__, "static")])),
+            *(Route(path, partial(self._serve, page, True), methods=how) for path, page, how in doors),
+            *(Route(path, partial(self._serve, page, False), methods=how) for path, page, how in pages),
+            Route("/{path:path}", partial(self._serve, _nowhere, False)),
+        ]
+
+    async def _serve(self, page: Page, is_open_to_all: bool, request: Request) -> Response:
+        visit, began = Visit(request, self._backend), time.monotonic()
+        try:
+            await self._admit(visit, is_open_to_all)
+            response = await page(visit)
+        except ClientDisconnect:
+            response = Response(status_code=400)
+        except PerdureError as error:
+            response = await _refusal(visit, error)
+        except Exception:
+            log.exception("the page %s failed", ascii(request.scope["path"]))
+            response = await _refusal(visit, PerdureError("the server failed at this page; its log says why"))
+
+        response.headers.update(guard.HEADERS)
+        # By this a live page paces itself.
+        response.headers["Server-Timing"] = f"page;dur={(time.monotonic() - began) * 1000:.0f}"
+        return response
+
+    async def _admit(self, visit: Visit, is_open_to_all: bool) -> None:
+        request, keyring = visit.request, self._backend.keyring
+        has_keys = await keyring.has_keys()
+        if not (has_keys and self._protection.has_tls):
+            guard.require_loopback_name(request)
+        if request.method == "POST":
+            guard.require_own_origin(request)
+
+        if not is_open_to_all:
+            # A cookie can be left from another database that was served at this address.
+            visit.caller = await keyring.identify(sign_in.credential_of(request) if has_keys else None)
+            visit.is_signed_in = has_keys
+        if request.method == "POST":
+            visit.form = await _form(request, _ANONYMOUS_FORM_BYTES if is_open_to_all else _FORM_BYTES)
+
+
+async def _form(request: Request, most_bytes: int) -> QueryParams:
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        limits.check_size(len(body), most_bytes, "the form")
+    return QueryParams(bytes(body))
+
+
+async def _refusal(visit: Visit, error: PerdureError) -> Response:
+    if isinstance(error, Unauthorized) and not isinstance(error, Forbidden):
+        wanted = visit.here() if visit.request.method == "GET" else "/"
+        return go_to(link("/sign-in", next=None if wanted == "/" else wanted))
+
+    status = http_status(error)
+    return await visit.page("refusal.html", status, error=str(error), status=status)
+
+
+async def _nowhere(_visit: Visit) -> Response:
+    raise NotFound("there is no such page")

@@ -1,0 +1,58 @@
+"""The templates' environment. Whatever a template prints is escaped, and has no invisible characters."""
+
+import re
+import secrets
+import zlib
+from importlib.resources import files
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from perdure_server.web.dashboard import formats
+from perdure_server.web.dashboard.drawing import waterfall
+
+# These could hide text, or make it read backwards.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def _visible(value: Any) -> Any:
+    if not isinstance(value, str) or isinstance(value, Markup):
+        return "" if value is None else value
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], value)
+
+
+TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader(__package__),
+    autoescape=True,
+    finalize=_visible,
+    undefined=jinja2.StrictUndefined,
+    auto_reload=False,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+TEMPLATES.filters.update(
+    ago=formats.ago,
+    clock=formats.clock,
+    counted=formats.counted,
+    duration=formats.duration,
+    enum=formats.enum_name,
+    iso=formats.iso,
+    number="{:,}".format,
+    pretty=formats.pretty_json,
+    rules=formats.rules,
+    seconds=formats.seconds,
+    sentence=formats.sentence,
+    short=formats.short,
+    spans=waterfall.spans_of,
+    timing=formats.timing,
+    without_middle=formats.without_middle,
+    words=formats.words,
+)
+TEMPLATES.globals.update(
+    new_request_id=lambda: secrets.token_hex(16),
+    # It goes in their URLs, so that a browser takes a new release's files.
+    static_version=sum(
+        zlib.crc32(file.read_bytes()) for file in files(__package__).joinpath("static").iterdir()
+    ),
+)

@@ -1,0 +1,70 @@
+import pytest
+from playwright.sync_api import expect
+
+from perdure import Pipeline
+
+pytestmark = pytest.mark.slow
+
+
+def test_the_list_follows_runs_as_they_start_and_end(site, page):
+    expect(page.get_by_text("No runs yet")).to_be_visible()
+
+    first = site.start(Pipeline("first").approval("ok"))
+    expect(page.locator(".attention")).to_contain_text("first awaits approval")
+    page.get_by_role("link", name="first", exact=True).focus()
+
+    site.start(Pipeline("second").stage("a", "nobody"))
+    first.approve("ok")
+    expect(page.locator("tbody .badge")).to_have_text(["Running", "Completed"])
+    expect(page.locator(".attention li")).to_contain_text(["No worker serves nobody"])
+    expect(page.locator(".totals dd").first).to_have_text("1")
+    expect(page.get_by_role("link", name="first", exact=True)).to_be_focused()
+
+
+def test_updates_leave_what_is_being_typed_or_read_alone(site, page):
+    run = site.start(Pipeline("p").stage("a", "h", retry=None).approval("review", depends_on=[]))
+    site.raw.report(site.raw.lease(), failure={"message": "broke", "traceback": "line 7"})
+    page.goto(f"/runs/{run.id}")
+    page.get_by_text("Traceback", exact=True).click()
+    page.get_by_label("Comment").fill("half a sen")
+
+    run.signal("news")
+    expect(page.get_by_role("region", name="Signals")).to_contain_text("news")
+    page.keyboard.type("tence")
+    expect(page.get_by_label("Comment")).to_have_value("half a sentence")
+    expect(page.get_by_text("line 7")).to_be_visible()
+
+
+def test_a_page_says_when_the_server_is_gone(site, browser):
+    with browser.new_context() as context:
+        page = context.new_page()
+        page.goto(site.server.url)
+        expect(page.locator("#live")).to_have_text("Live")
+        site.server.kill()
+        expect(page.locator("#live")).to_have_text("Offline")
+
+
+def test_the_chosen_theme_is_kept(open_page):
+    page = open_page(color_scheme="dark")
+    expect(page.locator("body")).to_have_css("background-color", "rgb(14, 17, 23)")
+
+    page.get_by_role("button", name="Switch between light and dark").click()
+    page.reload()
+    expect(page.locator("body")).to_have_css("background-color", "rgb(245, 246, 248)")
+
+
+def test_an_approval_takes_only_the_keyboard(site, page):
+    run = site.start(Pipeline("p").approval("ok"))
+    page.reload()
+
+    def tab_to(text):
+        for _ in range(30):
+            page.keyboard.press("Tab")
+            if page.evaluate("document.activeElement.innerText").startswith(text):
+                return page.keyboard.press("Enter")
+        pytest.fail(f"Tab does not reach {text!r}")
+
+    tab_to("p awaits approval")
+    page.wait_for_url(f"**/runs/{run.id}")
+    tab_to("Approve")
+    assert run.wait(60).status == "COMPLETED"

@@ -1,0 +1,174 @@
+"""What the pages hold, on both databases. How they look and behave is in tests/browser."""
+
+import html
+import re
+import uuid
+from datetime import timedelta
+
+import pytest
+
+from perdure import Pipeline, Policy, Retry, Stage
+from tests.support.cluster import stage_when
+from tests.support.web import get, post
+
+
+def nap(name="p", **options):
+    return Pipeline(name, **options).sleep("z", 600)
+
+
+def test_the_first_response_holds_the_filtered_list_and_leads_to_its_next_page(cluster):
+    name, server = uuid.uuid4().hex, cluster.server
+    runs = cluster.client.start_many([nap(name, labels={"odd": str(n % 2)}) for n in range(30)])
+    runs[0].cancel()
+    ids = sorted((run.id for run in runs), reverse=True)
+
+    first = get(server, "/", name=name)
+    assert first.run_ids + get(server, first.link('rel="next"')).run_ids == ids
+    assert len(get(server, "/", name=name, label="odd=1", status="open", within="1h").run_ids) == 15
+    assert get(server, "/", name=name, status="CANCELLED").run_ids == [runs[0].id]
+
+    soon = runs[-1].view().created_at + timedelta(minutes=1)
+    assert get(server, "/", name=name, **{"from": f"{soon:%Y-%m-%dT%H:%M}"}).run_ids == []
+    assert get(server, "/", name=name, to=soon.isoformat()).run_ids == first.run_ids
+
+
+def test_the_search_takes_a_key_a_part_of_one_or_the_start_of_an_id(cluster):
+    word = uuid.uuid4().hex
+    four, forty_two = (cluster.start(nap(), idempotency_key=f"Order%{word}-{n}").id for n in (4, 42))
+
+    def found(text):
+        return get(cluster.server, "/", q=text).run_ids
+
+    assert found(f" Order%{word}-4 ") == [four]
+    assert found(f"order%{word}") == [forty_two, four]
+    assert found(f"order_{word}") == found(f"%r%{word}") == []
+    assert found(forty_two[:20].upper()) == [forty_two]
+
+
+def test_the_front_page_tells_what_ended_and_what_needs_a_person(own_cluster):
+    cluster = own_cluster()
+    for code in ("BUSY", "BUSY", "is s3cret"):
+        cluster.start(Pipeline("p", secrets={"s": "s3cret"}).stage("a", "h"))
+        cluster.raw.report(cluster.raw.lease(), failure={"code": code})
+    cluster.start(Pipeline("p").approval("ok")).reject("ok", "no")
+    cluster.start(Pipeline("p").sleep("z", 0)).wait(60)
+    cluster.start("nobody")
+    cluster.start("w")
+    cluster.raw.report(cluster.raw.lease("w", workflow=True), turn={"stalled": "changed"})
+    gates = cluster.start(Pipeline("gates").add(*(Stage.approval(f"g{n}", depends_on=[]) for n in range(30))))
+
+    front = get(cluster.server, "/")
+    for expected in (
+        "No worker serves nobody : 1 stage waiting",
+        "gates awaits approval: g0",
+        "All 30 approvals",
+        "2 runs failed in h with BUSY",
+        "1 run failed in h with is [REDACTED]",
+        "Completed 1 Failed 4 Cancelled 0",
+    ):
+        assert expected in front.text
+    assert "s3cret" not in front.html
+    assert len(get(cluster.server, front.link(r">1 run\s+failed in <b>a wait")).run_ids) == 1
+
+    first = get(cluster.server, "/waiting")
+    pages = (
+        first.html
+        + get(cluster.server, re.search('rel="next" href="(.*?)"', html.unescape(first.html))[1]).html
+    )
+    assert re.findall(f'id="row-{gates.id}-([0-9]+)"', pages) == [str(n) for n in range(30)]
+
+
+def test_a_failure_leaves_its_group_when_it_is_rerun(cluster):
+    handler = uuid.uuid4().hex
+    run = cluster.start(handler)
+    cluster.raw.report(cluster.raw.lease(handler), failure={"code": "BUSY"})
+    assert get(cluster.server, "/", handler=handler).run_ids == [run.id]
+
+    run.rerun()
+    assert get(cluster.server, "/", handler=handler).run_ids == []
+
+
+def test_the_timeline_tells_queueing_running_backoff_and_waiting_apart(cluster):
+    run = cluster.start(Pipeline("p").stage("a", "h", retry=Retry(1, interval=0.01)).approval("ok"))
+    cluster.raw.report(cluster.raw.lease(), failure={"message": "once"})
+    stage_when(run, "a", "READY")
+    cluster.raw.succeed(cluster.raw.lease())
+
+    rows = re.findall(
+        'class="spans" role="img" aria-label="(.*?)"', get(cluster.server, f"/runs/{run.id}").html
+    )
+    assert [[span.split()[0] for span in row.split(", ")] for row in rows] == [
+        ["queued", "failed", "backoff", "queued", "running"],
+        ["waiting"],
+    ]
+
+
+def test_a_stage_shows_payloads_as_they_were_written_and_links_to_the_whole_of_a_large_one(cluster):
+    run = cluster.start(Pipeline("p", secrets={"s": "s3cret"}).stage("a", "h", ["x" * 900_000, "s3cret"]))
+    output = r'{"n": 1e999, "big": 12345678901234567890123, "text": "\u00e9 \ud800 \u0000, [a]", "none": {}}'
+    cluster.raw.report(cluster.raw.lease(), success={"output_json": output})
+
+    page = get(cluster.server, f"/runs/{run.id}/stages/0")
+    assert (
+        r'{ "n": 1e999, "big": 12345678901234567890123, "text": "é \ud800 \u0000, [a]", "none": {} }'
+        in page.text
+    )
+    assert len(page.html) < 50_000
+
+    whole = get(cluster.server, page.link(">Open all of it"))
+    assert (whole.html, whole.headers.get_content_type()) == (
+        f'["{"x" * 900_000}","[REDACTED]"]',
+        "text/plain",
+    )
+
+
+def test_a_policy_shows_what_it_holds_back(cluster):
+    handler = uuid.uuid4().hex
+    cluster.client.policies.put(Policy(handler, handler=handler, concurrency=1))
+    cluster.callback(cluster.client.policies.delete, handler)
+    cluster.client.start_many([Pipeline("p").stage("a", handler)] * 3)
+    assert len(cluster.raw.lease_all(handler)) == 1
+
+    assert "2 stages held , with 1 running" in (text := get(cluster.server, "/policies").text)
+    assert "1 running, and its concurrency is 1" in text
+
+
+def test_a_form_that_is_sent_twice_acts_once(cluster):
+    run = cluster.start(nap())
+    for _ in range(2):
+        assert post(cluster.server, f"/runs/{run.id}/signal", name="s", request_id=run.id).status == 303
+    assert run.view().unread_signal_count == 1
+
+
+def test_acting_on_a_list_names_the_runs_that_refused(cluster):
+    ended, sleeping = cluster.start(Pipeline("p").sleep("z", 0)), cluster.start(nap())
+    ended.wait(60)
+
+    text = post(cluster.server, "/all/cancel", ids=f"{ended.id} {sleeping.id}").text
+    assert ("Cancelled 1 run" in text, f"Run {ended.id} has already ended" in text) == (True, True)
+
+
+@pytest.mark.parametrize(
+    ("path", "status", "cause"),
+    [
+        ("/nowhere", 404, "no such page"),
+        ("/runs/%00", 404, "no run"),
+        ("/runs/RUN/stages/9", 404, "no stage at position 9"),
+        ("/runs/RUN/stages/99999999999", 400, "nine digits"),
+        ("/runs/RUN?status=odd", 400, "must be one of"),
+        ("/runs/RUN?find=%00", 400, "control character"),
+        ("/runs/RUN?page=999999999", 200, "No stage matches"),
+        ("/runs/RUN/skip", 400, "needs a stage"),
+        ("/runs/RUN/rerun", 200, "Nothing has failed"),
+        ("/?label=shop", 400, "key=value"),
+        ("/?from=yesterday", 400, "must be a time"),
+        ("/?from=0001-01-01T00:00%2B10:00&to=9999-12-31", 200, "Clear filters"),
+        ("/?q=%00", 400, "control character"),
+        ("/?after=x", 400, "previous page"),
+        ("/schedule", 400, "Name"),
+        ("/logs?level=loud", 400, "must be one of"),
+    ],
+)
+def test_a_bad_url_is_told_what_is_wrong(cluster, path, status, cause):
+    reply = get(cluster.server, path.replace("RUN", cluster.start(nap()).id))
+    assert (reply.status, cause in reply.text) == (status, True), reply.text
