@@ -68,3 +68,20 @@ def test_an_approval_takes_only_the_keyboard(site, page):
     page.wait_for_url(f"**/runs/{run.id}")
     tab_to("Approve")
     assert run.wait(60).status == "COMPLETED"
+
+
+def test_selecting_text_holds_the_updates_and_says_so(site, page):
+    run = site.start(Pipeline("p").sleep("nap", 600))
+    page.goto(f"/runs/{run.id}")
+    page.locator(".facts .id").dblclick()
+    expect(page.locator("#live")).to_have_text("Paused")
+
+    run.cancel()
+    page.locator("#live").click()
+    expect(page.locator("h1 .badge")).to_have_text("Cancelled")
+
+
+def test_filtering_again_keeps_what_came_in_the_url(page):
+    page.goto("/?status=failed&status=CANCELLED&from=2030-01-02&to=2030-01-03T10:00:05%2B01:00")
+    page.get_by_role("button", name="Filter").click()
+    expect(page).to_have_url("/?status=FAILED%2CCANCELLED&from=2030-01-02T00%3A00&to=2030-01-03T09%3A00%3A05")

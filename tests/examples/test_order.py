@@ -7,7 +7,7 @@ import pytest
 
 from _environment import ROOT
 from _processes import Server, Worker
-from tests.support.cluster import ROOT, perdure
+from tests.support.cluster import perdure
 
 
 def test_the_order_ships_after_one_retry_under_one_key_and_shows_no_secret(tmp_path):

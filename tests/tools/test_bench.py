@@ -75,7 +75,7 @@ FIGURES = {
     "startup": grid(["import perdure", "first result"], "seconds"),
     "guarded": grid(["plain", "guarded"], RATE, LATENCY, "cpu_ms_per_step"),
     "dashboard": grid(["closed", "open"], RATE, "cpu_ms_per_step")
-    | grid(["open"], "updates", "slowest_page_ms")
+    | grid(["open"], "percent_of_time_on_the_page", "slowest_page_ms")
     | grid(["a run of 100 stages, at work"], "page_ms"),
 }
 

@@ -1,13 +1,14 @@
 """What the pages hold, on both databases. How they look and behave is in tests/browser."""
 
 import html
+import json
 import re
 import uuid
 from datetime import timedelta
 
 import pytest
 
-from perdure import Pipeline, Policy, Retry, Stage
+from perdure import Pipeline, Policy, Retry, Stage, workflow
 from tests.support.cluster import stage_when
 from tests.support.web import get, post
 
@@ -68,6 +69,7 @@ def test_the_front_page_tells_what_ended_and_what_needs_a_person(own_cluster):
     ):
         assert expected in front.text
     assert "s3cret" not in front.html
+    assert len(get(cluster.server, "/", code="BUSY").run_ids) == 2
     assert len(get(cluster.server, front.link(r">1 run\s+failed in <b>a wait")).run_ids) == 1
 
     first = get(cluster.server, "/waiting")
@@ -172,3 +174,53 @@ def test_acting_on_a_list_names_the_runs_that_refused(cluster):
 def test_a_bad_url_is_told_what_is_wrong(cluster, path, status, cause):
     reply = get(cluster.server, path.replace("RUN", cluster.start(nap()).id))
     assert (reply.status, cause in reply.text) == (status, True), reply.text
+
+
+def test_a_decision_is_refused_if_a_rerun_has_asked_anew_since_the_page_was_read(cluster):
+    def shown():
+        return re.search('name="began_at" value="(.*?)"', get(cluster.server, f"/runs/{run.id}").html)[1]
+
+    run = cluster.start(Pipeline("p").approval("gate"))
+    stale = shown()
+    run.rerun("gate")
+
+    for action in ("approve", "reject"):
+        reply = post(cluster.server, f"/runs/{run.id}/{action}?stage=0", began_at=stale, note="so")
+        assert (reply.status, "rerun since you looked" in reply.text) == (409, True)
+    assert post(cluster.server, f"/runs/{run.id}/approve?stage=0", began_at=shown()).status == 303
+
+
+def test_what_holds_a_run_up_leads_its_page_however_many_stages_have_failed(cluster):
+    failing = [Stage(f"f{n}", "h", depends_on=[], continue_on_failure=True) for n in range(6)]
+    backing_off = Stage("later", "h", depends_on=[], retry=Retry(interval=900))
+    run = cluster.start(Pipeline("p").add(*failing).approval("review").add(backing_off))
+    for task in cluster.raw.lease_all():
+        cluster.raw.report(task, failure={})
+
+    lead = get(cluster.server, f"/runs/{run.id}").text.partition("Graph")[0]
+    assert re.search("Approve Reject .*later .*Rerun it now… Skip this stage… .*Rerun what failed", lead)
+
+
+def test_a_failed_workflow_leads_to_its_step_and_is_not_offered_for_skipping(cluster):
+    @cluster.app.workflow
+    async def flow():
+        await workflow.approval("gate")
+
+    run = cluster.start(flow)
+    stage_when(run, "gate", "WAITING_FOR_APPROVAL")
+    run.reject("gate", "no")
+    run.wait(60)
+
+    lead = get(cluster.server, f"/runs/{run.id}").text.partition("Graph")[0]
+    assert ("gate Failed" in lead, "Skip" in lead) == (True, False)
+
+
+def test_a_large_context_or_signal_leaves_the_page_small_and_can_be_read_whole(cluster):
+    deep = json.loads("[" * 90 + "0," * 4000 + "0" + "]" * 90)
+    run = cluster.start(nap(values={f"k{n}": deep for n in range(100)}))
+    run.signal("s", "x" * 2000)
+
+    page = get(cluster.server, f"/runs/{run.id}")
+    assert len(page.html) < 200_000
+    assert json.loads(get(cluster.server, page.link(">Open all of it")).html) == deep
+    assert json.loads(get(cluster.server, page.link(">Open its payload")).html) == "x" * 2000

@@ -4,7 +4,7 @@ import re
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager
 from http.client import HTTPConnection
 from threading import Event
 
@@ -41,12 +41,17 @@ def _round(settings: Settings, number: int) -> Samples:
     for side in ["closed", "open"][:: -1 if number % 2 else 1]:
         with deploy(settings) as deployment:
             server, pids = deployment.server, [deployment.server.pid, deployment.worker.pid]
-            with _watching(server) if side == "open" else nullcontext([]) as updates:
+            began = time.perf_counter()
+            with ExitStack() as stack:
+                updates = stack.enter_context(_watching(server)) if side == "open" else []
                 speed = load.drive(server.address, load.PIPELINE, settings.seconds * _LENGTH_FACTOR, pids)
+            elapsed = time.perf_counter() - began
 
         samples |= about(side, **{metric: getattr(speed, metric) for metric in _METRICS})
         if updates:
-            samples |= about(side, updates=len(updates), slowest_page_ms=max(updates))
+            # The machine's noise is larger than the cost, so the ratio alone can't show how small that is.
+            share = sum(updates) / 1000 / elapsed
+            samples |= about(side, percent_of_time_on_the_page=100 * share, slowest_page_ms=max(updates))
     return samples | _largest_run(settings)
 
 

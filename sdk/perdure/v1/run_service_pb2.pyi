@@ -289,36 +289,40 @@ class SignalRunResponse(_message.Message):
     def __init__(self, result: _Optional[_Union[SignalResult, str]] = ...) -> None: ...
 
 class ApproveStageRequest(_message.Message):
-    __slots__ = ("run_id", "stage", "by", "comment", "request_id")
+    __slots__ = ("run_id", "stage", "by", "comment", "request_id", "began_at")
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
     STAGE_FIELD_NUMBER: _ClassVar[int]
     BY_FIELD_NUMBER: _ClassVar[int]
     COMMENT_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    BEGAN_AT_FIELD_NUMBER: _ClassVar[int]
     run_id: str
     stage: str
     by: str
     comment: str
     request_id: str
-    def __init__(self, run_id: _Optional[str] = ..., stage: _Optional[str] = ..., by: _Optional[str] = ..., comment: _Optional[str] = ..., request_id: _Optional[str] = ...) -> None: ...
+    began_at: _timestamp_pb2.Timestamp
+    def __init__(self, run_id: _Optional[str] = ..., stage: _Optional[str] = ..., by: _Optional[str] = ..., comment: _Optional[str] = ..., request_id: _Optional[str] = ..., began_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ...) -> None: ...
 
 class ApproveStageResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
 class RejectStageRequest(_message.Message):
-    __slots__ = ("run_id", "stage", "by", "reason", "request_id")
+    __slots__ = ("run_id", "stage", "by", "reason", "request_id", "began_at")
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
     STAGE_FIELD_NUMBER: _ClassVar[int]
     BY_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    BEGAN_AT_FIELD_NUMBER: _ClassVar[int]
     run_id: str
     stage: str
     by: str
     reason: str
     request_id: str
-    def __init__(self, run_id: _Optional[str] = ..., stage: _Optional[str] = ..., by: _Optional[str] = ..., reason: _Optional[str] = ..., request_id: _Optional[str] = ...) -> None: ...
+    began_at: _timestamp_pb2.Timestamp
+    def __init__(self, run_id: _Optional[str] = ..., stage: _Optional[str] = ..., by: _Optional[str] = ..., reason: _Optional[str] = ..., request_id: _Optional[str] = ..., began_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ...) -> None: ...
 
 class RejectStageResponse(_message.Message):
     __slots__ = ()

@@ -68,6 +68,11 @@ def decide(run: Run, stage_name: str, by: str, comment: str, moment: Moment, *, 
         graph.fail(run, stage, failures.stored(rejection), moment)
 
 
+def refuse_if_asked_anew(run: Run, stage_name: str, began_at_micros: int) -> None:
+    if round((run.stage_named(stage_name).began_at or 0) * 1e6) != began_at_micros:
+        raise Conflict(f"stage {stage_name!r} has been rerun since you looked, so look at it again")
+
+
 def _refuse_if_repeated(run: Run, name: str) -> None:
     """A decision that was meant for the gate now waiting must not pass as a repeat of an old one."""
     gate = name.partition("#")[0]

@@ -48,24 +48,27 @@ class Signal(RunMutation[wire.SignalRunResponse]):
         return self.reply_type(result=f"SIGNAL_RESULT_{result}")
 
 
-class Approve(RunMutation[wire.ApproveStageResponse]):
+class Decision(RunMutation[Reply]):
+    def decide_stage(self, step: Step, comment: str, *, approved: bool) -> None:
+        run, request = self.whole_run(step), self.request
+        if request.HasField("began_at"):
+            seen = request.began_at.seconds * 1_000_000 + request.began_at.nanos // 1000
+            answers.refuse_if_asked_anew(run, request.stage, seen)
+        answers.decide(run, request.stage, request.by, comment, step.moment, approved=approved)
+
+
+class Approve(Decision[wire.ApproveStageResponse]):
     reply_type = wire.ApproveStageResponse
 
     def apply(self, step: Step) -> None:
-        request = self.request
-        answers.decide(
-            self.whole_run(step), request.stage, request.by, request.comment, step.moment, approved=True
-        )
+        self.decide_stage(step, self.request.comment, approved=True)
 
 
-class Reject(RunMutation[wire.RejectStageResponse]):
+class Reject(Decision[wire.RejectStageResponse]):
     reply_type = wire.RejectStageResponse
 
     def apply(self, step: Step) -> None:
-        request = self.request
-        answers.decide(
-            self.whole_run(step), request.stage, request.by, request.reason, step.moment, approved=False
-        )
+        self.decide_stage(step, self.request.reason, approved=False)
 
 
 class Pause(RunMutation[wire.PauseRunResponse]):

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from graphlib import TopologicalSorter
 from itertools import groupby
@@ -36,6 +36,8 @@ class Node:
 
 
 Column = list[Node]
+# A stage's position, or a place where many edges meet, so that they need not join every pair.
+Point = int | tuple[str, int]
 
 # Ever coarser ways to be alike. A column takes the first that leaves it few enough nodes.
 _LIKENESSES: list[Callable[[Member], Hashable]] = [
@@ -64,60 +66,59 @@ def fold(stages: Sequence[Stage]) -> list[Column]:
     return columns
 
 
-def _prerequisites(stages: Sequence[Stage]) -> dict[int, list[int]]:
-    """A point is a stage's position or, for the end of all that it appended, the complement of that."""
+def _prerequisites(stages: Sequence[Stage]) -> dict[Point, list[Point]]:
     parent_of = {stage.position: stage.parent for stage in stages}
     parents = set(parent_of.values())
-    causes = _causes(stages)
 
-    def end(position: int) -> int:
-        return ~position if position in parents else position
+    def end(position: int) -> Point:
+        return ("end of", position) if position in parents else position
 
-    prerequisites: dict[int, list[int]] = {}
+    prerequisites: dict[Point, list[Point]] = {}
     for stage in stages:
         # What an appended stage names outside its siblings had ended before, and an edge to it could close a loop.
         prerequisites[stage.position] = [
             end(position)
-            for position in (*stage.waits_for, *causes.get(stage.position, ()))
+            for position in stage.waits_for
             if position in parent_of and stage.parent in (None, parent_of[position])
         ]
         if stage.parent is not None and stage.parent in parent_of:
             prerequisites[stage.position].append(stage.parent)
-            prerequisites.setdefault(~stage.parent, []).append(end(stage.position))
+            prerequisites.setdefault(end(stage.parent), []).append(end(stage.position))
+
+    for seen, asked in _turns(stages):
+        prerequisites["asking for", asked[0]] = [end(position) for position in seen]
+        for position in asked:
+            prerequisites[position].append(("asking for", asked[0]))
     return prerequisites
 
 
-def _causes(stages: Sequence[Stage]) -> dict[int, list[int]]:
-    """A workflow's step comes after the outcomes that the code had seen since it last asked for steps."""
+def _turns(stages: Sequence[Stage]) -> Iterator[tuple[list[int], list[int]]]:
+    """Each time that a workflow asked for steps: the outcomes that it had seen since the last, and those steps."""
     steps = defaultdict(list)
     for stage in stages:
         if stage.step is not None:
             steps[stage.parent].append((stage.position, stage.step))
 
-    causes = {}
     for siblings in steps.values():
         outcomes = sorted(((step.entry, position) for position, step in siblings if step.entry), reverse=True)
         for asked_at, together in groupby(siblings, key=lambda sibling: sibling[1].asked_at):
-            seen = []
+            seen, asked = [], [position for position, _ in together]
             while outcomes and outcomes[-1][0] <= asked_at:
                 seen.append(outcomes.pop()[1])
-            for position, _ in together:
-                causes[position] = [each for each in seen if each < position]
-    return causes
+            if earlier := [position for position in seen if position < asked[0]]:
+                yield earlier, asked
 
 
-def _depths(order: list[int], prerequisites: dict[int, list[int]]) -> dict[int, int]:
+def _depths(order: list[Point], prerequisites: dict[Point, list[Point]]) -> dict[Point, int]:
     """One that waits for nothing stands just before the first that waits for it, which spares a long edge."""
-    depths: dict[int, int] = {}
+    depths: dict[Point, int] = {}
+    needed_at: dict[Point, int] = {}
     for point in order:
-        depths[point] = max((depths[each] for each in prerequisites[point]), default=-1) + (point >= 0)
-
-    needed_at: dict[int, int] = {}
-    for point, earlier in prerequisites.items():
-        latest = depths[point] - (point >= 0)
-        needed_at.update(
-            {each: min(needed_at.get(each, latest), latest) for each in earlier if not prerequisites[each]}
-        )
+        latest = max((depths[each] for each in prerequisites[point]), default=-1)
+        depths[point] = latest + isinstance(point, int)
+        for each in prerequisites[point]:
+            if not prerequisites[each]:
+                needed_at[each] = min(needed_at.get(each, latest), latest)
     return depths | needed_at
 
 
@@ -153,19 +154,19 @@ def _merged(columns: Iterable[Column]) -> Column:
     return [Node(sorted(member for column in columns for node in column for member in node.members))]
 
 
-def _connect(columns: list[Column], order: list[int], prerequisites: dict[int, list[int]]) -> None:
+def _connect(columns: list[Column], order: list[Point], prerequisites: dict[Point, list[Point]]) -> None:
     """A set of nodes is kept as the bits of a number."""
     nodes = [node for column in columns for node in column]
     index_of = {member.position: index for index, node in enumerate(nodes) for member in node.members}
 
     direct = [0] * len(nodes)
-    stands_for: dict[int, int] = {}
+    stands_for: dict[Point, int] = {}
     for point in order:
         before = 0
         for each in prerequisites[point]:
             before |= stands_for[each]
-        stands_for[point] = before if point < 0 else 1 << index_of[point]
-        if point >= 0:
+        stands_for[point] = 1 << index_of[point] if isinstance(point, int) else before
+        if isinstance(point, int):
             direct[index_of[point]] |= before & ~stands_for[point]
 
     ancestors = [0] * len(nodes)

@@ -4,14 +4,12 @@ from perdure import _limits as limits
 from perdure.v1 import run_pb2
 from perdure.v1 import run_service_pb2 as wire
 from perdure_server.core import repair
-from perdure_server.core.model import Run, Signal
-from perdure_server.core.moment import Payload
+from perdure_server.core.model import Run
 from perdure_server.store import reads
-from perdure_server.views import stages, waiting
+from perdure_server.views import signals, stages, waiting
 from perdure_server.views.common import Look, timestamp
 from perdure_server.views.masking import REDACTED_JSON, Masker
 
-_SIGNALS_SHOWN = 100
 _NAMES_PREVIEWED = 500
 
 
@@ -40,29 +38,8 @@ def head(look: Look, run: Run, masker: Masker) -> wire.GetRunResponse:
     return wire.GetRunResponse(
         run=summary(look, run, masker),
         values_json=values | secrets,
-        unread_signals=signal_views(
-            look, run, reads.unread_signals(look.connection, run, _SIGNALS_SHOWN), masker
-        ),
+        unread_signals=signals.unread(look, run, masker),
     )
-
-
-def signal_views(look: Look, run: Run, signals: list[Signal], masker: Masker) -> list[run_pb2.SignalView]:
-    keys = {
-        each.number: (run.id, each.number, Payload.SIGNAL.value)
-        for each in signals
-        if each.size <= limits.KIB
-    }
-    payloads = reads.payloads(look.connection, keys.values())
-
-    return [
-        run_pb2.SignalView(
-            name=signal.name,
-            id=masker.text(signal.id or ""),
-            sent_at=timestamp(signal.sent_at),
-            payload_json=masker.json(payloads[keys[signal.number]]) if signal.number in keys else None,
-        )
-        for signal in signals
-    ]
 
 
 def preview_rerun(look: Look, request: wire.PreviewRerunRequest) -> wire.PreviewRerunResponse:

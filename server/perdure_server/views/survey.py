@@ -11,19 +11,17 @@ from perdure import _limits as limits
 from perdure._enums import StageStatus
 from perdure.v1 import run_pb2
 from perdure.v1 import run_service_pb2 as wire
-from perdure_server.core.model import Run, Signal, Stage
+from perdure_server.core.model import Run, Stage
 from perdure_server.store import tables
-from perdure_server.views import folding, runs, stages
+from perdure_server.views import folding, runs, signals, stages
 from perdure_server.views.common import Look
+from perdure_server.views.leads import Lead, leads
 from perdure_server.views.masking import Masker
 
 ROWS_PER_PAGE = 50
 # A whole number of pages. The graph and the nesting are worked out for one part at a time.
 STAGES_PER_PART = 2_000
 
-_MOST_LEADS = 4
-_MOST_SIGNALS = 20
-_LEADING = ["FAILED", "STALLED", "WAITING_FOR_APPROVAL", "RETRY_SCHEDULED", "WAITING_FOR_SIGNAL"]
 _column = tables.stages.c
 
 
@@ -45,10 +43,9 @@ class Row(NamedTuple):
 @dataclass(frozen=True)
 class Survey:
     head: wire.GetRunResponse
-    taken_signals: list[run_pb2.SignalView]
+    signals: list[signals.Listed]
     counts: dict[StageStatus, int]
-    # The stages that a person could do something about, most pressing first.
-    leads: list[run_pb2.StageView]
+    leads: list[Lead]
     unserved: list[str]
     graph: list[folding.Column]
     # The offset of the part that the graph shows.
@@ -80,9 +77,9 @@ def survey(look: Look, choice: Choice) -> Survey:
     views = stages.briefly(look, run, [stage for _, stage in listed], masker)
     return Survey(
         head=runs.head(look, run, masker),
-        taken_signals=runs.signal_views(look, run, _latest_taken_signals(look, run), masker),
+        signals=signals.listed(look, run, masker),
         counts=counts,
-        leads=stages.briefly(look, run, _leads(look, run, counts), masker),
+        leads=leads(look, run, counts, masker),
         unserved=unserved,
         graph=graph,
         graph_offset=graph_offset,
@@ -105,26 +102,6 @@ def _tally(look: Look, run: Run) -> tuple[dict[StageStatus, int], list[str]]:
         if handler is not None and handler not in look.served:
             unserved.add(handler)
     return {status: count for status, count in counts.items() if count}, sorted(unserved)
-
-
-def _leads(look: Look, run: Run, counts: dict[StageStatus, int]) -> list[Stage]:
-    leads = [] if run.failed_position is None else [stages.at_position(look, run, run.failed_position)]
-    for status in filter(counts.__contains__, _LEADING):
-        found = stages.read(look, run, _MOST_LEADS, _column.status == status)
-        # A step's failure is its workflow's to handle.
-        leads += [
-            stage
-            for stage in found
-            if stage.position != run.failed_position and not (stage.in_workflow and stage.status.is_terminal)
-        ]
-    return leads[:_MOST_LEADS]
-
-
-def _latest_taken_signals(look: Look, run: Run) -> list[Signal]:
-    signal = tables.signals.c
-    query = sa.select(tables.signals).where(signal.run_id == run.id, sa.not_(signal.unread))
-    found = look.connection.execute(query.order_by(signal.number.desc()).limit(_MOST_SIGNALS))
-    return [Signal(*row[1:]) for row in found]
 
 
 def _page_of_tree(

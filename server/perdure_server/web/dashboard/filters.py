@@ -11,7 +11,8 @@ from perdure_server.web.dashboard.visit import Visit
 
 PERIODS = {"15m": 900, "1h": 3600, "6h": 6 * 3600, "24h": 86400, "7d": 7 * 86400, "30d": 30 * 86400}
 
-_NAMES = ("q", "status", "name", "label", "within", "from", "to", "schedule", "handler", "code")
+_NAMES = ("q", "status", "name", "label", "within", "from", "to", "schedule", "handler", "wait", "code")
+_LATEST = datetime(9000, 1, 1, tzinfo=UTC).timestamp()
 _OPEN = [status for status in RunStatus if not status.is_terminal]
 
 
@@ -27,24 +28,33 @@ def labels(visit: Visit) -> dict[str, str]:
         key, equals, value = pair.partition("=")
         if not equals:
             raise InvalidRequest(f"a label is written key=value, not {pair!r}")
-        found[key.strip()] = value.strip()
+        found[key] = value
     return found
+
+
+def status_names(visit: Visit) -> list[str]:
+    return [name.strip().upper() for value in given(visit).get("status", []) for name in value.split(",")]
+
+
+def for_field(text: str) -> str:
+    """A time as a browser's field takes it, which drops any other form."""
+    time = parse_time(text, "a time")
+    return (
+        "" if time is None else f"{datetime.fromtimestamp(time, UTC):%Y-%m-%dT%H:%M:%S}".removesuffix(":00")
+    )
 
 
 async def runs_request(visit: Visit) -> wire.ListRunsRequest:
     query = visit.query
     request = wire.ListRunsRequest(
-        statuses=[
-            f"RUN_STATUS_{status}" for name in given(visit).get("status", []) for status in _statuses(name)
-        ],
+        statuses=[f"RUN_STATUS_{status}" for name in status_names(visit) for status in _statuses(name)],
         name=query.get("name", "").strip(),
         labels=labels(visit),
         schedule=query.get("schedule"),
-        # A failure in a built-in wait has a code, and no handler.
-        failed_handler=query.get("handler", "") if query.get("handler") or query.get("code") else None,
+        failed_handler="" if query.get("wait") else query.get("handler") or None,
         failed_code=query.get("code"),
         created_after=timestamp(_earliest(visit)),
-        created_before=timestamp(_time(query.get("to", ""), "to")),
+        created_before=timestamp(parse_time(query.get("to", ""), "to")),
     )
     if text := query.get("q", "").strip():
         request.MergeFrom(await _search(visit, text))
@@ -64,13 +74,13 @@ async def _search(visit: Visit, text: str) -> wire.ListRunsRequest:
 
 
 def _statuses(name: str) -> list[RunStatus]:
-    if name.upper() not in (*RunStatus, "OPEN"):
+    if name not in (*RunStatus, "OPEN"):
         raise InvalidRequest(f"status must be OPEN or one of {', '.join(RunStatus)}, not {name!r}")
-    return _OPEN if name.upper() == "OPEN" else [RunStatus(name.upper())]
+    return _OPEN if name == "OPEN" else [RunStatus(name)]
 
 
 def _earliest(visit: Visit) -> float | None:
-    within, since = visit.query.get("within"), _time(visit.query.get("from", ""), "from")
+    within, since = visit.query.get("within"), parse_time(visit.query.get("from", ""), "from")
     if not within:
         return since
     if within not in PERIODS:
@@ -78,11 +88,11 @@ def _earliest(visit: Visit) -> float | None:
     return max(visit.backend.writer.now() - PERIODS[within], since or 0)
 
 
-def _time(text: str, name: str) -> float | None:
+def parse_time(text: str, name: str) -> float | None:
     if not text:
         return None
     try:
         time = datetime.fromisoformat(text)
     except ValueError:
         raise InvalidRequest(f"{name} must be a time such as 2030-01-02T03:04, not {text!r}") from None
-    return time.replace(tzinfo=time.tzinfo or UTC).timestamp()
+    return min(max(time.replace(tzinfo=time.tzinfo or UTC).timestamp(), 0), _LATEST)

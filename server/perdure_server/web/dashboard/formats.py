@@ -17,7 +17,6 @@ from perdure_server.core.policies import Policy
 Time = Timestamp | float
 
 _UNITS = [("d", 86400), ("h", 3600), ("min", 60), ("s", 1)]
-_JSON_SHOWN = 20_000
 # The last takes a string that was cut off, too.
 _JSON_TOKEN = re.compile(rf'{JSON_STRING}|\[\s*\]|{{\s*}}|[\[\]{{}},:]|[^\s\[\]{{}},:"]+|".*', re.DOTALL)
 
@@ -33,7 +32,7 @@ def seconds(time: Time) -> float:
 
 
 def iso(time: Time) -> str:
-    return datetime.fromtimestamp(seconds(time), UTC).isoformat(timespec="milliseconds")
+    return datetime.fromtimestamp(seconds(time), UTC).isoformat()
 
 
 def clock(time: Time, form: str = "%Y-%m-%d %H:%M:%S UTC") -> str:
@@ -113,19 +112,22 @@ def rules(message: policy_service_pb2.Policy) -> Iterator[str]:
         yield f"Times out after {duration(message.timeout_seconds)}"
 
 
-def pretty_json(text: str) -> Pretty:
+def pretty_json(text: str, length: int) -> Pretty:
     """Indented, but never parsed, so that every number stays as it was written."""
-    pieces, depth = [], 0
-    for token in _JSON_TOKEN.findall(text[:_JSON_SHOWN]):
+    pretty, depth = "", 0
+    for token in (found[0] for found in _JSON_TOKEN.finditer(text[:length])):
+        if len(pretty) > length:
+            return Pretty(pretty, True)
+
         depth += (token in "[{") - (token in "]}")
         new_line = "\n" + "  " * depth
         if token in "[{,":
-            pieces += [token, new_line]
+            pretty += token + new_line
         elif token in "]}":
-            pieces += [new_line, token]
+            pretty += new_line + token
         else:
-            pieces.append(": " if token == ":" else _unescaped(token))
-    return Pretty("".join(pieces), len(text) > _JSON_SHOWN)
+            pretty += ": " if token == ":" else _unescaped(token)
+    return Pretty(pretty, len(text) > length)
 
 
 def _unescaped(token: str) -> str:

@@ -51,6 +51,7 @@ class Dashboard:
             ("/all/{action}", bulk.act, _BOTH),
             ("/runs/{run_id}", run.run, _LOOK),
             ("/runs/{run_id}/context", run.context_value, _LOOK),
+            ("/runs/{run_id}/signals/{number}", run.signal_payload, _LOOK),
             ("/runs/{run_id}/stages/{position}", stage.stage, _LOOK),
             ("/runs/{run_id}/stages/{position}/{part}", stage.payload, _LOOK),
             ("/runs/{run_id}/{action}", actions.act, _BOTH),

@@ -1,6 +1,7 @@
 """What can be done to one run. Each action has a page with its form, which shows again if it is refused."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from starlette.datastructures import QueryParams
@@ -9,7 +10,9 @@ from starlette.responses import Response
 from perdure._errors import Conflict, InvalidRequest, NotFound, PerdureError, Unavailable
 from perdure.v1 import run_service_pb2 as wire
 from perdure_server.views import runs
+from perdure_server.views.common import timestamp
 from perdure_server.views.details import Place, detail
+from perdure_server.web.dashboard import filters
 from perdure_server.web.dashboard.formats import enum_name
 from perdure_server.web.dashboard.visit import Visit, go_to, link
 from perdure_server.web.statuses import http_status
@@ -27,13 +30,14 @@ def _text(form: QueryParams, name: str) -> str:
     return form.get(name, "").replace("\r\n", "\n").strip()
 
 
+def _decision(comment_field: str, form: QueryParams) -> dict[str, Any]:
+    began_at = filters.parse_time(form.get("began_at", ""), "began_at")
+    return {"by": _text(form, "by"), comment_field: _text(form, "note"), "began_at": timestamp(began_at)}
+
+
 _ACTIONS = {
-    "approve": Action(
-        "ApproveStage", lambda form: {"by": _text(form, "by"), "comment": _text(form, "note")}, True
-    ),
-    "reject": Action(
-        "RejectStage", lambda form: {"by": _text(form, "by"), "reason": _text(form, "note")}, True
-    ),
+    "approve": Action("ApproveStage", partial(_decision, "comment"), needs_stage=True),
+    "reject": Action("RejectStage", partial(_decision, "reason"), needs_stage=True),
     "signal": Action(
         "SignalRun", lambda form: {"name": form.get("name"), "payload_json": _text(form, "payload")}
     ),

@@ -31,7 +31,7 @@ async def front(visit: Visit) -> Response:
         "front.html",
         listed=listed,
         given=given,
-        periods=filters.PERIODS,
+        filters=filters,
         charts=_CHARTS,
         period=period,
         chart=Chart(await visit.view(activity, _CHARTS[period])) if has_overview else None,

@@ -5,7 +5,7 @@ from starlette.responses import PlainTextResponse, Response
 from perdure._enums import StageStatus
 from perdure._errors import InvalidRequest, NotFound
 from perdure.v1.log_service_pb2 import ListLogsRequest
-from perdure_server.views import runs, survey
+from perdure_server.views import runs, signals, survey
 from perdure_server.web.dashboard.drawing.graph import Graph
 from perdure_server.web.dashboard.drawing.waterfall import Scale
 from perdure_server.web.dashboard.visit import Visit
@@ -47,3 +47,7 @@ async def context_value(visit: Visit) -> Response:
     if key not in values:
         raise NotFound(f"the run's context has no key {key!r}")
     return PlainTextResponse(values[key])
+
+
+async def signal_payload(visit: Visit) -> Response:
+    return PlainTextResponse(await visit.view(signals.payload, (visit.run_id, visit.number("number") or 0)))

@@ -9,6 +9,7 @@ const PAUSE_PER_WORK = 40;
 
 const button = document.querySelector("#live");
 let isWanted = true;
+let isOffline = false;
 let timer;
 
 function morph(old, fresh) {
@@ -60,9 +61,13 @@ function dropped(node) {
   return next;
 }
 
-function show(state) {
-  button.textContent = state;
-  button.dataset.state = state;
+// Text that is selected is about to be copied.
+function isHeld() {
+  return !isWanted || !getSelection().isCollapsed;
+}
+
+function show() {
+  button.textContent = button.dataset.state = isHeld() ? "Paused" : isOffline ? "Offline" : "Live";
 }
 
 // Returns how long the server worked.
@@ -73,8 +78,7 @@ async function update() {
   if (response.redirected || !response.ok) throw new Error(response.statusText);
 
   const page = new DOMParser().parseFromString(await response.text(), "text/html");
-  // Text that is selected is about to be copied.
-  if (isWanted && getSelection().isCollapsed) {
+  if (!isHeld()) {
     for (const part of document.querySelectorAll("[data-live]")) morph(part, page.getElementById(part.id));
   }
   return Number(response.headers.get("Server-Timing")?.match(/page;dur=(\d+)/)?.[1] ?? 0);
@@ -83,14 +87,10 @@ async function update() {
 async function tick() {
   if (!isWanted || document.hidden) return;
 
-  let [state, pause] = ["Offline", OFFLINE_PAUSE];
-  try {
-    [state, pause] = ["Live", (await update()) * PAUSE_PER_WORK];
-  } catch {
-    // The button says so, and the next try may do better.
-  }
-  if (isWanted) show(state);
-  tickAfter(pause);
+  const work = await update().catch(() => null);
+  isOffline = work === null;
+  show();
+  tickAfter(isOffline ? OFFLINE_PAUSE : work * PAUSE_PER_WORK);
 }
 
 function tickAfter(pause) {
@@ -101,11 +101,13 @@ function tickAfter(pause) {
 if (button) {
   button.hidden = false;
   button.addEventListener("click", () => {
-    isWanted = !isWanted;
-    show(isWanted ? "Live" : "Paused");
+    isWanted = isHeld();
+    getSelection().removeAllRanges();
+    show();
     tick();
   });
   document.addEventListener("visibilitychange", tick);
-  show("Live");
+  document.addEventListener("selectionchange", show);
+  show();
   tickAfter(0);
 }
