@@ -14,6 +14,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# The tests of other folders run on PostgreSQL too, but among the slow suites.
+NEAR_THE_DATABASE = {"behaviour", "engine", "store"}
+
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the slow suites")
@@ -24,6 +27,11 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
+    for item in items:
+        on_postgresql = hasattr(item, "callspec") and item.callspec.params.get("new_db") == "postgresql"
+        if on_postgresql and item.path.parent.name not in NEAR_THE_DATABASE:
+            item.add_marker("slow")
+
     if not config.getoption("--slow"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
         items[:] = [item for item in items if not item.get_closest_marker("slow")]

@@ -124,8 +124,8 @@ def all_that_shows(things):
     owner = things.owner
     return [
         *(owner("GetRun", run_id=run_id) for run_id in things.run_ids),
-        *(owner(method) for method in ("ListRuns", "ListSchedules", "ListPolicies", "ListKeys", "ListLogs")),
-        owner("ListLogs", labels=things.used_log),
+        *(owner(method) for method in ("ListRuns", "ListSchedules", "ListPolicies", "ListKeys")),
+        *(list(owner("ListLogs", labels=labels).entries) for labels in ({}, things.used_log)),
         owner("ListTicks", name=things.schedule),
     ]
 
