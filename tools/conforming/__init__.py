@@ -1,0 +1,1 @@
+"""The conformance suite, and the Python worker that passes it."""

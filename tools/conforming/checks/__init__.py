@@ -1,0 +1,1 @@
+"""Each public function here is a check. Its docstring is what the suite prints."""

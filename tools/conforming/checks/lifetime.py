@@ -1,0 +1,118 @@
+"""The worker's process: its slots, its connection, and its end."""
+
+import signal
+import subprocess
+import time
+
+import trustme
+
+from _processes import PERDURE, Process
+from conforming.expecting import PATIENCE, Unmet, expect, outcomes, result, soon
+from conforming.rigs import SHORT_LEASE, Rig, Rigs
+
+# The protocol's five seconds, and as many again for a slow machine.
+_EXIT_SECONDS = 10
+# Long enough for gRPC's default backoff to show.
+_OUTAGE_SECONDS = 3
+
+
+def slots(rigs: Rigs) -> None:
+    """It holds no more than its slots, and gets them back, also when an answer is lost."""
+    rig = rigs.own(slots=2)
+    (first, hold), _ = rig.holding(), rig.holding()
+    third = rig.run("add", {"a": 1, "b": 2})
+    # The server answers a waiting Lease in the step that stores the run, so there is nothing to wait for.
+    expect(outcomes(third.view()), [], "the attempts of a third run")
+
+    third.pause()
+    rig.proxy.dropping_replies = True
+    hold.release()
+    expect(result(first), 1, "the result whose answer was lost")
+    rig.proxy.cut()
+    rig.proxy.dropping_replies = False
+
+    third.resume()
+    expect(result(third), 3, "the third run")
+
+
+def server_restart(rigs: Rigs) -> None:
+    """It outlives the server, holds a finished result until that is back, and goes on."""
+    rig = rigs.own()
+    (finished, first), (running, second) = rig.holding(), rig.holding()
+
+    rig.server.kill()
+    first.finish()
+    time.sleep(_OUTAGE_SECONDS)
+    rig.server.start()
+
+    expect((result(finished), outcomes(finished.view())), (1, ["SUCCEEDED"]), "the result that was held")
+    running.cancel()
+    expect(second.await_reason(), "CANCELLED", "the reason")
+    expect(result(rig.run("add", {"a": 1, "b": 2})), 3, "a new run")
+
+
+def drain(rigs: Rigs) -> None:
+    """On SIGTERM it takes nothing new, keeps renewing until its handlers finish, and exits with 0."""
+    rig = rigs.own(SHORT_LEASE, drain_seconds=10 * PATIENCE)
+    run, hold = rig.holding()
+    worker = _terminated(rig)
+    time.sleep(1.5 * SHORT_LEASE)
+
+    later = rig.run("add", {"a": 1, "b": 2})
+    hold.release()
+    expect((result(run), outcomes(run.view())), (1, ["SUCCEEDED"]), "the run that it had")
+    _expect_exit(worker)
+    expect(outcomes(later.view()), [], "the attempts of a run that came during the drain")
+
+
+def hand_back(rigs: Rigs) -> None:
+    """When the drain's time is up it stops its handlers, and releases their stages, even if one goes on."""
+    rig = rigs.own(drain_seconds=0.2)
+    held = [rig.holding(), rig.holding(deaf=True)]
+    _expect_exit(_terminated(rig))
+
+    for run, hold in held:
+        expect(
+            (hold.reason(), outcomes(run.view())), ("SHUTDOWN", ["RELEASED"]), "the reason and the attempts"
+        )
+
+
+def drain_alone(rigs: Rigs) -> None:
+    """It exits after SIGTERM even if the server is out of reach."""
+    rig = rigs.own(drain_seconds=0.2)
+    rig.holding()
+    with rig.proxy.silence():
+        _expect_exit(_terminated(rig))
+
+
+def keys_and_tls(rigs: Rigs) -> None:
+    """It works with a worker's key, over TLS with a private authority."""
+    rig, authority = rigs.empty(), trustme.CA()
+    trusted, certificate = rig.folder / "authority.pem", rig.folder / "server.pem"
+    authority.cert_pem.write_to_path(str(trusted))
+    authority.issue_cert("127.0.0.1", "localhost").private_key_and_cert_chain_pem.write_to_path(
+        str(certificate)
+    )
+
+    admin_key = subprocess.check_output(
+        [*PERDURE, "key", "create", "--db", rig.db, "--role", "admin"], text=True, stderr=subprocess.DEVNULL
+    )
+    rig.serve("--tls-cert", certificate, "--tls-key", certificate, api_key=admin_key, tls=trusted)
+    rig.start_worker(api_key=rig.client.keys.create("worker").key, tls=trusted)
+
+    run, hold = rig.holding()
+    run.cancel()
+    expect(hold.await_reason(), "CANCELLED", "the reason")
+    expect(result(rig.run("add", {"a": 1, "b": 2})), 3, "a run")
+
+
+def _terminated(rig: Rig) -> Process:
+    assert rig.worker is not None
+    rig.worker.send(signal.SIGTERM)
+    return rig.worker
+
+
+def _expect_exit(worker: Process) -> None:
+    soon(lambda: not worker.alive, "the worker to exit", _EXIT_SECONDS)
+    if worker.wait():
+        raise Unmet(f"the worker exited with {worker.wait()}, not 0")
