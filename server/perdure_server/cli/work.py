@@ -12,6 +12,7 @@ from typing import Annotated
 import typer
 
 from perdure import App, InvalidRequest, PerdureError, Worker
+from perdure._extras import missing_extra
 from perdure_server.cli.options import DEFAULT_ADDRESS, Address, JsonLogs
 from perdure_server.cli.output import log_to_stderr
 
@@ -93,7 +94,11 @@ def _explain(error: Exception) -> str:
     """The error, and the last line of the user's code that it came through."""
     reason = f"{type(error).__name__}: {error}"
     own = [frame for frame in traceback.extract_tb(error.__traceback__)[1:] if _is_users(frame.filename)]
-    return f"{reason} ({own[-1].filename}, line {own[-1].lineno})" if own else reason
+    if own:
+        reason += f" ({own[-1].filename}, line {own[-1].lineno})"
+    if isinstance(error, ModuleNotFoundError) and error.name == "opentelemetry":
+        reason += f". {missing_extra('otel', needed_by='Tracing')}"
+    return reason
 
 
 def _is_users(filename: str) -> bool:

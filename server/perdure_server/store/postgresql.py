@@ -7,6 +7,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from perdure._extras import missing_extra
 from perdure_server.store import bulk
 from perdure_server.store.errors import CannotOpen
 
@@ -50,7 +51,7 @@ _BEGIN_PATIENTLY, _BEGIN_IMPATIENTLY = _BEGIN + "'200ms'", _BEGIN + "'5ms'"
 @contextmanager
 def engines(url: sa.URL, readers: int) -> Iterator[tuple[sa.Engine, sa.Engine]]:
     if find_spec("psycopg") is None:
-        raise CannotOpen("PostgreSQL needs the postgres extra: pip install 'psycopg[binary]'")
+        raise CannotOpen(missing_extra("postgres", needed_by="PostgreSQL"))
 
     url = url.set(drivername="postgresql+psycopg", query={**_CONNECTION_DEFAULTS, **url.query})
     writer = engine(url, pool_size=1, isolation_level="AUTOCOMMIT")
