@@ -1,0 +1,174 @@
+package perdure
+
+import (
+	"context"
+	"crypto/rand"
+	"fmt"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
+
+	pb "perdure/perdurev1"
+)
+
+// Client starts and follows runs. Goroutines may share one.
+//
+// A call is repeated through transient errors until its context's deadline, or for 30 seconds if
+// there is none, and takes effect once. [status.Code] gives the code of a server's refusal. A payload
+// that can't be encoded or decoded gives a [*Failure].
+type Client struct {
+	channel *grpc.ClientConn
+	service pb.RunServiceClient
+
+	open  context.Context
+	close context.CancelFunc
+}
+
+// NewClient returns a client that connects on first use.
+func NewClient(connection Connection) (*Client, error) {
+	channel, err := connection.withDefaults().open()
+	if err != nil {
+		return nil, err
+	}
+
+	client := &Client{channel: channel, service: pb.NewRunServiceClient(channel)}
+	client.open, client.close = context.WithCancel(context.Background())
+
+	return client, nil
+}
+
+// Close ends the client's calls and its connection. Runs go on.
+func (c *Client) Close() error {
+	c.close()
+	return c.channel.Close()
+}
+
+// Channel is the client's connection, for calling the rest of the API with the stubs in perdurev1.
+func (c *Client) Channel() grpc.ClientConnInterface { return c.channel }
+
+// Pipeline is a definition of work.
+type Pipeline struct {
+	Name   string
+	Stages []Stage
+
+	// Result names the stage whose output is the run's result. The default is the last.
+	Result string
+}
+
+// StartOptions are the particulars of one run. All may be left zero.
+type StartOptions struct {
+	// IdempotencyKey makes a second start with the same key and request return the first run.
+	IdempotencyKey string
+
+	// Labels classify the run for filters and policies.
+	Labels map[string]string
+
+	// Values and Secrets are the starting context. Every view masks the secrets.
+	Values  map[string]any
+	Secrets map[string]any
+
+	// Priority is that of the stages that give none.
+	Priority int32
+
+	// Delay holds every stage back for this long.
+	Delay time.Duration
+
+	// Traceparent is a W3C trace context, which every task of the run gets.
+	Traceparent string
+}
+
+// Start runs one handler or workflow, in a stage named after it. Options may be nil.
+func (c *Client) Start(ctx context.Context, handler string, input any, options *StartOptions) (*Run, error) {
+	stage := Stage{Name: handler, Handler: handler, Input: input}
+	return c.StartPipeline(ctx, Pipeline{Name: handler, Stages: []Stage{stage}}, options)
+}
+
+// StartPipeline stores a pipeline as a run. Options may be nil.
+func (c *Client) StartPipeline(ctx context.Context, pipeline Pipeline, options *StartOptions) (*Run, error) {
+	if options == nil {
+		options = &StartOptions{}
+	}
+
+	encoded, err := pipeline.encode(options)
+	if err != nil {
+		return nil, err
+	}
+
+	response, err := send(ctx, c, c.service.StartRun, &pb.StartRunRequest{
+		Pipeline:       encoded,
+		IdempotencyKey: options.IdempotencyKey,
+		Traceparent:    options.Traceparent,
+		RequestId:      rand.Text(),
+	})
+	if err != nil {
+		return nil, err
+	}
+
+	return &Run{ID: response.RunId, Existed: response.Existed, client: c}, nil
+}
+
+// Run returns a handle on the run with this id, without asking the server.
+func (c *Client) Run(id string) *Run { return &Run{ID: id, client: c} }
+
+func (p Pipeline) encode(options *StartOptions) (encoded *pb.Pipeline, err error) {
+	encoded = &pb.Pipeline{
+		Name:         p.Name,
+		Result:       p.Result,
+		Labels:       options.Labels,
+		Priority:     options.Priority,
+		DelaySeconds: options.Delay.Seconds(),
+	}
+
+	if encoded.Stages, err = encodeStages(p.Stages); err != nil {
+		return nil, err
+	}
+	if encoded.ValuesJson, err = encodeContext(options.Values); err != nil {
+		return nil, err
+	}
+	if encoded.SecretsJson, err = encodeContext(options.Secrets); err != nil {
+		return nil, err
+	}
+
+	return encoded, nil
+}
+
+func encodeContext(values map[string]any) (encoded map[string]string, err error) {
+	encoded = make(map[string]string, len(values))
+
+	for key, value := range values {
+		if encoded[key], err = encode(fmt.Sprintf("the context's %q", key), value, maxContextBytes); err != nil {
+			return nil, err
+		}
+	}
+
+	return encoded, nil
+}
+
+// send makes a call that has a deadline, whether or not the caller gave one.
+func send[Request proto.Message, Response any](ctx context.Context, c *Client, method unary[Request, Response], request Request) (Response, error) {
+	if _, limited := ctx.Deadline(); !limited {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, callTimeout)
+		defer cancel()
+	}
+
+	return sendPatiently(ctx, c, method, request)
+}
+
+// sendPatiently makes a call that is repeated until ctx ends or the client is closed.
+func sendPatiently[Request proto.Message, Response any](ctx context.Context, c *Client, method unary[Request, Response], request Request) (none Response, _ error) {
+	if err := checkSendable("the request", request); err != nil {
+		return none, err
+	}
+
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+
+	detach := context.AfterFunc(c.open, func() { cancel(status.Error(codes.Canceled, "perdure: the client is closed")) })
+	defer detach()
+
+	return call(ctx, method, request)
+}

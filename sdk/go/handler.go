@@ -1,0 +1,187 @@
+package perdure
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"reflect"
+	"runtime/debug"
+	"strings"
+	"time"
+
+	pb "perdure/perdurev1"
+)
+
+type handler struct {
+	offer *pb.HandlerOffer
+	slots int // Zero for no limit of its own.
+	run   func(context.Context, *Task) (any, error)
+}
+
+// HandlerOption sets a default for a handler's stages, or how a worker serves it.
+type HandlerOption func(*handler)
+
+// WithTimeout limits each attempt.
+func WithTimeout(timeout time.Duration) HandlerOption {
+	return func(h *handler) { h.offer.TimeoutSeconds = optionalSeconds(timeout) }
+}
+
+// WithProgressTimeout fails an attempt that does not call [Task.SaveProgress] for this long.
+func WithProgressTimeout(timeout time.Duration) HandlerOption {
+	return func(h *handler) { h.offer.ProgressTimeoutSeconds = optionalSeconds(timeout) }
+}
+
+// WithRetry runs a failed stage again. Without a retry, a failure is final.
+func WithRetry(retry Retry) HandlerOption {
+	return func(h *handler) { h.offer.Retry = retry.encode() }
+}
+
+// WithPoll runs the handler until its output meets a condition.
+func WithPoll(poll Poll) HandlerOption {
+	return func(h *handler) { h.offer.Poll = poll.encode() }
+}
+
+// WithSlots caps how many attempts of the handler one worker holds at once.
+func WithSlots(slots int) HandlerOption {
+	return func(h *handler) { h.slots = slots }
+}
+
+// Handle makes a worker serve a function under a name. It panics if the name is taken, or if the
+// worker has been run.
+//
+// The stage's input is decoded into In, and then checked by In's method Validate() error, if it has
+// one. An input that does not fit fails with [CodeValidation] before the function is called. So does
+// a missing or null one, unless In can be nil. With struct{} for In, the input is ignored.
+//
+// Out is encoded as the stage's output, unless it is an [Approval].
+func Handle[In, Out any](worker *Worker, name string, function func(context.Context, *Task, In) (Out, error), options ...HandlerOption) {
+	h := &handler{
+		offer: &pb.HandlerOffer{Name: name},
+		run: func(ctx context.Context, task *Task) (any, error) {
+			input, err := decodeInput[In](task.attempt.task.InputJson)
+			if err != nil {
+				return nil, err
+			}
+
+			return function(ctx, task, input)
+		},
+	}
+
+	for _, option := range options {
+		option(h)
+	}
+
+	worker.register(h)
+}
+
+func decodeInput[In any](text string) (input In, err error) {
+	inputType := reflect.TypeFor[In]()
+	if inputType == reflect.TypeFor[struct{}]() {
+		return input, nil
+	}
+
+	if text = strings.TrimSpace(text); text == "" || text == "null" {
+		switch inputType.Kind() {
+		case reflect.Pointer, reflect.Interface, reflect.Map, reflect.Slice:
+			return input, nil
+		default:
+			return input, Failf(CodeValidation, "the input is missing: expected %s", inputType)
+		}
+	}
+
+	if err := decode("the input", text, &input); err != nil {
+		return input, err
+	}
+
+	for _, candidate := range []any{input, &input} {
+		if checked, ok := candidate.(interface{ Validate() error }); ok {
+			if err := checked.Validate(); err != nil {
+				return input, Failf(CodeValidation, "the input is not valid: %w", err)
+			}
+			break
+		}
+	}
+
+	return input, nil
+}
+
+// execute gives done the handler's result. That is a callback because after runtime.Goexit only
+// deferred calls run.
+func (h *handler) execute(ctx context.Context, task *Task, done func(*pb.Result)) {
+	var result *pb.Result
+
+	defer func() {
+		if result == nil {
+			result = crashed(recover())
+		}
+		done(result)
+	}()
+
+	// Encoding calls the user's methods too, so it happens under the same guard.
+	result = task.conclude(h.run(ctx, task))
+}
+
+func crashed(panicked any) *pb.Result {
+	message := "the handler called runtime.Goexit"
+	if panicked != nil {
+		message = fmt.Sprint("panic: ", panicked)
+	}
+
+	return &pb.Result{Outcome: &pb.Result_Failure{Failure: &pb.Failure{
+		Code:      string(CodeUnhandledException),
+		Message:   sendable(message),
+		Traceback: sendable(string(debug.Stack())),
+	}}}
+}
+
+func failed(err error) *pb.Result {
+	return &pb.Result{Outcome: &pb.Result_Failure{Failure: describeError(err)}}
+}
+
+func released() *pb.Result {
+	return &pb.Result{Outcome: &pb.Result_Released{Released: &pb.Released{}}}
+}
+
+// conclude turns what a handler returned into a result that is sure to fit in a request.
+func (t *Task) conclude(output any, err error) *pb.Result {
+	var result *pb.Result
+
+	if err == nil {
+		success, err := t.succeed(output)
+		if err != nil {
+			return failed(err)
+		}
+		result = &pb.Result{Outcome: &pb.Result_Success{Success: success}}
+	} else {
+		result = failed(err)
+		if _, chosen := errors.AsType[*Failure](err); !chosen {
+			return result
+		}
+	}
+
+	result.Patch = t.patch()
+
+	if err := checkSendable("the result", result); err != nil {
+		return failed(err)
+	}
+
+	return result
+}
+
+func (t *Task) succeed(output any) (success *pb.Success, err error) {
+	t.mu.Lock()
+	success = &pb.Success{Append: t.appended}
+	t.mu.Unlock()
+
+	if approval, ok := output.(Approval); ok {
+		output = &approval
+	}
+
+	if approval, ok := output.(*Approval); ok && approval != nil {
+		success.AwaitApproval = approval.encode()
+		return success, nil
+	}
+
+	success.OutputJson, err = encodeOptional("the output", output)
+	return success, err
+}

@@ -1,0 +1,40 @@
+package perdure
+
+import "strings"
+
+const (
+	kib = 1 << 10
+	mib = 1 << 20
+)
+
+// The server's limits.
+const (
+	maxPayloadBytes  = 2 * mib
+	maxContextBytes  = 1 * mib
+	maxProgressBytes = 256 * kib
+	maxLogLines      = 10_000
+	maxSlots         = 10_000
+	maxBatchResults  = 1_000
+)
+
+// A request may have 32 MiB. A batch takes no more once it has batchBytes, so it is at most that,
+// one last message, and that message's notes.
+const (
+	maxMessageBytes = 22 * mib
+	batchBytes      = 2 * mib
+	logBatchBytes   = 1 * mib
+	maxSecretBytes  = 4 * mib
+)
+
+// The server keeps half of this at most. It is left to make the cut that shows, because it masks
+// secrets first and adds a marker.
+const maxTextBytes = 32 * kib
+
+// sendable makes text short enough for a request, and valid UTF-8, which protobuf insists on.
+func sendable(text string) string {
+	if len(text) > maxTextBytes {
+		text = strings.Clone(text[:maxTextBytes])
+	}
+
+	return strings.ToValidUTF8(text, "\uFFFD")
+}

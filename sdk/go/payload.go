@@ -1,0 +1,158 @@
+package perdure
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"iter"
+	"reflect"
+	"strconv"
+	"strings"
+)
+
+// encode returns a value's JSON, or a *Failure that calls the value what.
+func encode(what string, value any, limit int) (string, error) {
+	var buffer strings.Builder
+
+	encoder := json.NewEncoder(&buffer)
+	encoder.SetEscapeHTML(false)
+
+	if err := encoder.Encode(value); err != nil {
+		return "", Failf(CodeValidation, "%s can't be encoded%s: %w", what, atField(unencodableField(value)), err)
+	}
+
+	// A json.RawMessage is copied without a look at its strings.
+	text := strings.ToValidUTF8(strings.TrimSuffix(buffer.String(), "\n"), "\uFFFD")
+	if len(text) > limit {
+		return "", tooLarge(what, len(text), limit)
+	}
+
+	return text, nil
+}
+
+// encodeOptional gives no text at all for nil.
+func encodeOptional(what string, value any) (string, error) {
+	if value == nil {
+		return "", nil
+	}
+
+	return encode(what, value, maxPayloadBytes)
+}
+
+func tooLarge(what string, size, limit int) *Failure {
+	return Failf(CodePayloadTooLarge, "%s has %d bytes, and the limit is %d", what, size, limit)
+}
+
+// decode reads JSON, where no text means null. Its error is a *Failure that calls the value what.
+func decode(what, text string, into any) error {
+	if text == "" {
+		text = "null"
+	}
+
+	decoder := json.NewDecoder(strings.NewReader(text))
+	decoder.UseNumber()
+
+	err := decoder.Decode(into)
+	if err == nil {
+		return nil
+	}
+
+	if mismatch, ok := errors.AsType[*json.UnmarshalTypeError](err); ok {
+		return Failf(CodeValidation, "%s does not fit%s: expected %s, got %s", what, atField(mismatch.Field), mismatch.Type, mismatch.Value)
+	}
+
+	return Failf(CodeValidation, "%s does not fit%s: %w", what, atField(undecodableField(text, into)), err)
+}
+
+func atField(path string) string {
+	if path == "" {
+		return ""
+	}
+
+	return fmt.Sprintf(" at the field %q", path)
+}
+
+// undecodableField finds the outermost field at fault, which encoding/json does not name when the
+// error comes from a type's own UnmarshalJSON.
+func undecodableField(text string, into any) string {
+	target := reflect.TypeOf(into)
+
+	var fields map[string]json.RawMessage
+	if target == nil || target.Kind() != reflect.Pointer || json.Unmarshal([]byte(text), &fields) != nil {
+		return ""
+	}
+
+	fits := func(object map[string]json.RawMessage) bool {
+		data, _ := json.Marshal(object)
+		return json.Unmarshal(data, reflect.New(target.Elem()).Interface()) == nil
+	}
+
+	if !fits(map[string]json.RawMessage{}) {
+		return ""
+	}
+
+	for name, value := range fields {
+		if !fits(map[string]json.RawMessage{name: value}) {
+			return name
+		}
+	}
+
+	return ""
+}
+
+// unencodableField finds the dotted path to what encoding/json refused, which it does not name.
+func unencodableField(value any) string {
+	const deepest = 20 // A value may hold itself.
+
+	var path []string
+
+descend:
+	for current := reflect.ValueOf(value); len(path) < deepest; {
+		for name, part := range partsOf(current) {
+			if _, err := json.Marshal(part.Interface()); err != nil {
+				path, current = append(path, name), part
+				continue descend
+			}
+		}
+		break
+	}
+
+	return strings.Join(path, ".")
+}
+
+// partsOf yields the fields, entries or elements of a value, by their names in JSON.
+func partsOf(value reflect.Value) iter.Seq2[string, reflect.Value] {
+	if value.Kind() == reflect.Interface {
+		value = value.Elem()
+	}
+	value = reflect.Indirect(value)
+
+	return func(yield func(string, reflect.Value) bool) {
+		switch value.Kind() {
+		case reflect.Struct:
+			for field, part := range value.Fields() {
+				name, _, _ := strings.Cut(field.Tag.Get("json"), ",")
+				if name == "" {
+					name = field.Name
+				}
+				if field.IsExported() && name != "-" && !yield(name, part) {
+					return
+				}
+			}
+
+		case reflect.Map:
+			for key, part := range value.Seq2() {
+				if !yield(fmt.Sprint(key), part) {
+					return
+				}
+			}
+
+		case reflect.Slice, reflect.Array:
+			for index := range value.Len() {
+				if !yield(strconv.Itoa(index), value.Index(index)) {
+					return
+				}
+			}
+		}
+	}
+}

@@ -1,0 +1,92 @@
+package perdure
+
+import (
+	"context"
+	"fmt"
+	"math/rand/v2"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+)
+
+const (
+	firstPause   = 50 * time.Millisecond
+	longestPause = 500 * time.Millisecond
+
+	// longPoll is how long the server is asked to hold a call, and callTimeout when one is given up.
+	longPoll    = 20 * time.Second
+	callTimeout = 30 * time.Second
+)
+
+// refused tells whether the server would give the same error to the same call again.
+func refused(err error) bool {
+	switch status.Code(err) {
+	case codes.InvalidArgument, codes.NotFound, codes.AlreadyExists, codes.FailedPrecondition,
+		codes.OutOfRange, codes.Unimplemented, codes.Unauthenticated, codes.PermissionDenied:
+		return true
+	default:
+		return false
+	}
+}
+
+// repeat tries until it succeeds, is refused, or ctx ends.
+func repeat(ctx context.Context, try func(context.Context) error) error {
+	for delay := firstPause; ; delay = min(2*delay, longestPause) {
+		limited, cancel := context.WithTimeout(ctx, callTimeout)
+		err := try(limited)
+		cancel()
+
+		if err == nil || refused(err) {
+			return err
+		}
+
+		if !pause(ctx, delay/2+rand.N(delay/2)) {
+			return fmt.Errorf("%w (last try: %w)", context.Cause(ctx), err)
+		}
+	}
+}
+
+// unary is a method of a generated client.
+type unary[Request, Response any] func(context.Context, Request, ...grpc.CallOption) (Response, error)
+
+// call repeats one request, unchanged.
+func call[Request, Response any](ctx context.Context, method unary[Request, Response], request Request) (Response, error) {
+	var response Response
+
+	err := repeat(ctx, func(ctx context.Context) (err error) {
+		response, err = method(ctx, request)
+		return err
+	})
+
+	return response, err
+}
+
+// pause sleeps, and returns false if ctx ended first.
+func pause(ctx context.Context, duration time.Duration) bool {
+	select {
+	case <-time.After(duration):
+		return ctx.Err() == nil
+	case <-ctx.Done():
+		return false
+	}
+}
+
+func fromSeconds(seconds float64) time.Duration {
+	return time.Duration(seconds * float64(time.Second))
+}
+
+// optionalSeconds leaves a field unset for zero.
+func optionalSeconds(duration time.Duration) *float64 {
+	return unlessZero(duration.Seconds())
+}
+
+func unlessZero[T comparable](value T) *T {
+	var zero T
+	if value == zero {
+		return nil
+	}
+
+	return &value
+}

@@ -1,0 +1,235 @@
+package perdure
+
+import (
+	"context"
+	"fmt"
+	"iter"
+	"log/slog"
+	"sync"
+	"time"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	pb "perdure/perdurev1"
+)
+
+// Task is a handler's view of one attempt at one stage. Goroutines may share it until the handler
+// returns. A method that calls the server outlasts an outage, and gives up when the attempt stops.
+type Task struct {
+	RunID string
+	Stage string
+
+	// Attempt counts from 1, and ExecutionID is unique to it.
+	Attempt     int
+	ExecutionID string
+
+	// IdempotencyKey is the same on every attempt of this stage, and different everywhere else. Give
+	// it to other systems, so that a repeated attempt does not repeat an effect.
+	IdempotencyKey string
+
+	// ScheduledFor is the tick that started the run, or zero if no schedule did.
+	ScheduledFor time.Time
+
+	// Traceparent is the W3C trace context that the run was started with, if any.
+	Traceparent string
+
+	// Log stores lines with the attempt, where they can be read while it runs.
+	Log *slog.Logger
+
+	attempt *attempt
+	session *session
+
+	// spawning is held for the length of a spawn, which keeps progress behind it.
+	spawning sync.Mutex
+	spawnErr error
+
+	mu       sync.Mutex
+	written  map[string]contextWrite
+	appended []*pb.Stage
+	progress string
+}
+
+func newTask(s *session, a *attempt) *Task {
+	task := &Task{
+		RunID:          a.task.RunId,
+		Stage:          a.task.Stage,
+		Attempt:        int(a.task.Attempt),
+		ExecutionID:    a.task.ExecutionId,
+		IdempotencyKey: a.task.IdempotencyKey,
+		Traceparent:    a.task.Traceparent,
+		Log:            slog.New(logHandler{notes: &a.notes}),
+		attempt:        a,
+		session:        s,
+		written:        map[string]contextWrite{},
+		progress:       a.task.ProgressJson,
+	}
+
+	if a.task.ScheduledFor != nil {
+		task.ScheduledFor = a.task.ScheduledFor.AsTime()
+	}
+
+	return task
+}
+
+// Output is the output of a completed stage.
+type Output struct {
+	Stage string
+	text  string
+}
+
+// Decode stores the output in the value that into points to.
+func (o Output) Decode(into any) error {
+	return decode(fmt.Sprintf("the output of %q", o.Stage), o.text, into)
+}
+
+// Outputs yields the outputs of the stages that this one depends on, and of all that those appended.
+// It fetches a page at a time, as the loop needs it. Nothing follows an error.
+func (t *Task) Outputs() iter.Seq2[Output, error] {
+	a := t.attempt
+
+	return func(yield func(Output, error) bool) {
+		page := &pb.ReadTaskResponse{Outputs: a.task.Outputs, NextPageToken: a.task.NextPageToken}
+
+		for {
+			for _, output := range page.Outputs {
+				if !yield(Output{Stage: output.Stage, text: output.OutputJson}, nil) {
+					return
+				}
+			}
+
+			if page.NextPageToken == "" {
+				return
+			}
+
+			var err error
+			request := &pb.ReadTaskRequest{LeaseToken: a.task.LeaseToken, PageToken: page.NextPageToken}
+
+			if page, err = call(a.ctx, t.session.service.ReadTask, request); err != nil {
+				yield(Output{}, t.explain(err))
+				return
+			}
+		}
+	}
+}
+
+// Output decodes the output of one of the stages of [Task.Outputs], and tells whether it has one.
+func (t *Task) Output(stage string, into any) (found bool, err error) {
+	for output, err := range t.Outputs() {
+		if err != nil {
+			return false, err
+		}
+		if output.Stage == stage {
+			return true, output.Decode(into)
+		}
+	}
+
+	return false, nil
+}
+
+// Append adds stages that run right after this one, if it succeeds. They run in sequence, unless
+// they give DependsOn. Whatever waits for this stage also waits for them.
+func (t *Task) Append(stages ...Stage) error {
+	encoded, err := encodeStages(stages)
+	if err != nil {
+		return err
+	}
+
+	t.mu.Lock()
+	defer t.mu.Unlock()
+
+	t.appended = append(t.appended, encoded...)
+	return nil
+}
+
+// Spawn is like [Task.Append], but the stages start now. It returns once the server has stored them,
+// so pass many at a time. Those that an earlier attempt spawned are passed over.
+//
+// After an error the attempt has stopped. A stage that breaks a rule fails it, with [StopRefused].
+func (t *Task) Spawn(stages ...Stage) error {
+	if len(stages) == 0 {
+		return nil
+	}
+
+	t.spawning.Lock()
+	defer t.spawning.Unlock()
+
+	err := t.spawn(stages)
+	if err != nil {
+		t.spawnErr = err
+		t.attempt.refuse(err)
+	}
+
+	return err
+}
+
+func (t *Task) spawn(stages []Stage) error {
+	a := t.attempt
+
+	encoded, err := encodeStages(stages)
+	if err != nil {
+		return err
+	}
+
+	request := &pb.AppendStagesRequest{LeaseToken: a.task.LeaseToken, Stages: encoded}
+	if err := checkSendable("the spawn", request); err != nil {
+		return err
+	}
+
+	// Logs and progress stay with the heartbeats, which keep them in order.
+	request.Notes = &pb.Notes{SecretsJson: a.notes.unsent().GetSecretsJson()}
+
+	_, err = call(a.ctx, t.session.service.AppendStages, request)
+	return t.explain(err)
+}
+
+// explain turns the error of a call that names the lease into one for the handler.
+func (t *Task) explain(err error) error {
+	switch status.Code(err) {
+	case codes.InvalidArgument:
+		return Failf(CodeValidation, "%s", status.Convert(err).Message())
+
+	case codes.FailedPrecondition:
+		t.session.learnWhyStopped(t.attempt)
+		return context.Cause(t.attempt.ctx)
+
+	default:
+		return err
+	}
+}
+
+// Progress decodes the last progress saved, by any attempt, and tells whether there is one.
+func (t *Task) Progress(into any) (found bool, err error) {
+	t.mu.Lock()
+	progress := t.progress
+	t.mu.Unlock()
+
+	if progress == "" {
+		return false, nil
+	}
+
+	return true, decode("the progress", progress, into)
+}
+
+// SaveProgress stores up to 256 KiB for later attempts to resume from, and restarts the progress
+// timeout. It is sent in the background, and never gets ahead of the spawns before it.
+func (t *Task) SaveProgress(value any) error {
+	progress, err := encode("the progress", value, maxProgressBytes)
+	if err != nil {
+		return err
+	}
+
+	t.spawning.Lock()
+	defer t.spawning.Unlock()
+
+	if t.spawnErr != nil {
+		return t.spawnErr
+	}
+
+	t.mu.Lock()
+	defer t.mu.Unlock()
+
+	t.progress = progress
+	t.attempt.notes.setProgress(progress)
+	return nil
+}
