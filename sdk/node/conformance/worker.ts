@@ -1,0 +1,148 @@
+// The program that docs/conformance.md describes. It uses only the public API.
+import { existsSync, renameSync, writeFileSync } from "node:fs";
+import { join } from "node:path";
+import { setTimeout as sleep } from "node:timers/promises";
+import { type AttemptCancelled, AwaitApproval, type Context, Failure, handler, Worker } from "perdure";
+import { z } from "zod";
+
+const integer = z.union([z.int(), z.bigint()]);
+const holding = z.object({ folder: z.string(), deaf: z.boolean().nullish() });
+
+// z.record() would drop a key named __proto__.
+const entries = z
+  .custom<object>((value) => typeof value === "object")
+  .transform((it) => Object.entries(it ?? {}));
+
+const stages = z.array(
+  z
+    .object({
+      name: z.string(),
+      handler: z.string(),
+      input: z.unknown().optional(),
+      depends_on: z.array(z.string()).nullish(),
+    })
+    .transform(({ depends_on, ...stage }) => ({ ...stage, dependsOn: depends_on ?? undefined })),
+);
+
+async function holdIn(folder: string, { attempt, signal }: Context, deaf = false): Promise<void> {
+  const file = (name: string) => join(folder, `${name}-${attempt}`);
+  writeFileSync(file("started"), "");
+
+  let stopped = false;
+  while (!existsSync(file("go"))) {
+    if (signal.aborted && !stopped) {
+      stopped = true;
+      writeFileSync(file("stopping"), (signal.reason as AttemptCancelled).reason);
+      renameSync(file("stopping"), file("stopped"));
+      if (!deaf) return;
+    }
+    await sleep(10);
+  }
+  writeFileSync(file("finished"), "");
+}
+
+async function hold({ folder, deaf }: z.infer<typeof holding>, ctx: Context): Promise<number> {
+  for (const key of ctx.values.keys()) ctx.values.get(key);
+  await holdIn(folder, ctx, deaf ?? false);
+  ctx.values.set("held_by", ctx.attempt);
+  return ctx.attempt;
+}
+
+function explode(): never {
+  throw new Error("boom");
+}
+
+const failInput = z.object({
+  code: z.string().optional(),
+  message: z.string().default(""),
+  retryable: z.boolean().optional(),
+  retry_after: z.number().optional(),
+  details: z.unknown().optional(),
+});
+
+const editInput = z.object({
+  read: z.array(z.string()).default([]),
+  set: entries.default([]),
+  secrets: entries.default([]),
+  delete: z.array(z.string()).default([]),
+});
+
+const noteInput = z.object({ folder: z.string(), lines: z.int() });
+const growInput = z.object({
+  spawn: stages.default([]),
+  append: stages.default([]),
+  folder: z.string().nullish(),
+});
+
+const handlers = [
+  handler({ name: "echo" }, (input) => input),
+  handler({ name: "add", input: z.object({ a: integer, b: integer }) }, ({ a, b }) => BigInt(a) + BigInt(b)),
+  handler({ name: "large", input: z.int() }, (length) => "x".repeat(length)),
+  handler({ name: "unsendable" }, () => Number.NaN),
+  handler({ name: "ask", input: z.string() }, (message) => new AwaitApproval(message)),
+  handler({ name: "hold", input: holding }, hold),
+  handler(
+    { name: "hurried", input: holding, timeoutSeconds: 0.5, retry: { maxRetries: 1, intervalSeconds: 0.01 } },
+    hold,
+  ),
+
+  handler({ name: "count" }, async (_, ctx) => {
+    let count = 1;
+    for await (const [, output] of ctx.outputs) count += Number(output);
+    return count;
+  }),
+
+  handler({ name: "measure" }, async (_, ctx) => {
+    const lengths = new Map<string, number>();
+    for await (const [stage, output] of ctx.outputs) lengths.set(stage, String(output).length);
+    return Object.fromEntries(lengths);
+  }),
+
+  handler({ name: "describe", input: z.int() }, (attempts, ctx) => {
+    ctx.log.info(ctx.idempotencyKey);
+    if (ctx.attempt < attempts) throw new Failure("Not yet.", { code: "AGAIN" });
+    return {
+      run_id: ctx.runId,
+      stage: ctx.stage,
+      attempt: ctx.attempt,
+      execution_id: ctx.executionId,
+      idempotency_key: ctx.idempotencyKey,
+    };
+  }),
+
+  handler({ name: "fail", input: failInput }, ({ message, retry_after, ...options }, ctx) => {
+    ctx.values.set("failed", true);
+    throw new Failure(message, { ...options, retryAfterSeconds: retry_after });
+  }),
+
+  handler({ name: "crash" }, (_, ctx) => {
+    ctx.values.set("crashed", true);
+    explode();
+  }),
+
+  handler({ name: "edit", input: editInput }, (edit, { values, log }) => {
+    const read = Object.fromEntries(edit.read.map((key) => [key, values.get(key) ?? null]));
+    for (const [key, value] of edit.set) values.set(key, value);
+    for (const [key, value] of edit.secrets) values.setSecret(key, value);
+    for (const key of edit.delete) values.delete(key);
+    for (const [, secret] of edit.secrets) log.info(secret);
+    return read;
+  }),
+
+  handler({ name: "note", input: noteInput }, async ({ folder, lines }, ctx) => {
+    const began = ctx.progress;
+    for (let line = 1; line <= lines; line++) ctx.log.info(`line ${line}`);
+    ctx.log.warn("careful");
+    ctx.saveProgress({ by: ctx.attempt });
+    await holdIn(folder, ctx);
+    return began;
+  }),
+
+  handler({ name: "grow", input: growInput }, async ({ spawn, append, folder }, ctx) => {
+    await ctx.spawn(spawn);
+    if (folder) await holdIn(folder, ctx);
+    ctx.append(append);
+  }),
+];
+
+await new Worker({ handlers }).run();

@@ -1,0 +1,112 @@
+import { randomUUID } from "node:crypto";
+import * as wire from "../generated/perdure/v1/pipeline.js";
+import { StartRunRequest, StartRunResponse } from "../generated/perdure/v1/run_service.js";
+import { encode } from "../json.js";
+import { handlerName, type Pipeline, stageToWire } from "../pipeline.js";
+import { type ConnectionOptions, connectionSettings } from "../settings.js";
+import type { AwaitApproval, Handler } from "../worker/handler.js";
+import { checked, Run } from "./run.js";
+import { RunService } from "./service.js";
+
+const START_RUN = ["StartRun", StartRunRequest, StartRunResponse] as const;
+
+/** How a client reaches the server. */
+export interface ClientOptions extends ConnectionOptions {
+  /** How long a call is repeated while the server is away. Default 30. */
+  timeoutSeconds?: number | undefined;
+}
+
+/** What a run starts with. */
+export interface StartOptions {
+  /** At most one run has this key. The same key and request give that run, and another is a Conflict. */
+  idempotencyKey?: string;
+  labels?: Record<string, string>;
+  /** The starting context. */
+  values?: Record<string, unknown>;
+  /** Context that handlers read in the clear, and that every view masks. */
+  secrets?: Record<string, unknown>;
+  /** The priority of stages that give none. */
+  priority?: number;
+  /** No stage begins until this long after the start. */
+  delaySeconds?: number;
+  /** A W3C trace context, which every attempt gets. */
+  traceparent?: string;
+}
+
+/** What a handler's return value has become when it is read as a result: a Date is a string, for one. */
+export type Received<Value> = unknown extends Value
+  ? unknown
+  : Value extends AwaitApproval
+    ? unknown
+    : Value extends { toJSON(): infer Json }
+      ? Json
+      : Value extends object
+        ? { [Key in keyof Value]: undefined extends Value[Key] ? Value[Key] : Received<Value[Key]> }
+        : Value extends string | number | bigint | boolean
+          ? Value
+          : null;
+
+/** Starts and reads runs. It connects on first use, and one is enough for a process. */
+export class Client {
+  readonly #service: RunService;
+
+  constructor(options: ClientOptions = {}) {
+    const { timeoutSeconds = 30 } = options;
+    if (!(timeoutSeconds > 0)) throw new RangeError(`timeoutSeconds must be above 0, not ${timeoutSeconds}.`);
+    this.#service = new RunService(connectionSettings(options), timeoutSeconds);
+  }
+
+  /** Starts a run of one stage, named after its handler. */
+  start<Input, Output>(
+    handler: Handler<Input, Output>,
+    input: NoInfer<Input>,
+    options?: StartOptions,
+  ): Promise<Run<Received<Output>>>;
+  /** Starts a handler or a workflow by name, in any language. Nothing checks `Output`. */
+  start<Output = unknown>(handler: string, input?: unknown, options?: StartOptions): Promise<Run<Output>>;
+  start(handler: string | Handler, input?: unknown, options?: StartOptions): Promise<Run> {
+    const name = handlerName(handler);
+    return this.startPipeline({ name, stages: [{ name, handler, input }] }, options);
+  }
+
+  /** Starts a run of several stages. Nothing checks `Output`. */
+  async startPipeline<Output = unknown>(
+    pipeline: Pipeline,
+    options: StartOptions = {},
+  ): Promise<Run<Output>> {
+    const { runId, existed } = await this.#service.call(START_RUN, {
+      pipeline: checked(() => pipelineToWire(pipeline, options)),
+      idempotencyKey: options.idempotencyKey ?? "",
+      traceparent: options.traceparent ?? "",
+      requestId: randomUUID(),
+    });
+    return new Run(this.#service, runId, existed);
+  }
+
+  /** A handle on a run that was started before. It makes no call. */
+  run<Output = unknown>(id: string): Run<Output> {
+    return new Run(this.#service, id, true);
+  }
+
+  /** Ends the calls in flight, and the connection. */
+  close(): void {
+    this.#service.close();
+  }
+}
+
+function pipelineToWire({ name, stages, result }: Pipeline, options: StartOptions): wire.Pipeline {
+  return wire.Pipeline.create({
+    name,
+    result,
+    stages: stages.map(stageToWire),
+    labels: new Map(Object.entries(options.labels ?? {})),
+    valuesJson: encodeEach(options.values ?? {}, "values"),
+    secretsJson: encodeEach(options.secrets ?? {}, "secrets"),
+    priority: options.priority,
+    delaySeconds: options.delaySeconds,
+  });
+}
+
+function encodeEach(values: Record<string, unknown>, subject: string): Map<string, string> {
+  return new Map(Object.entries(values).map(([key, value]) => [key, encode(value, `${subject}.${key}`)]));
+}

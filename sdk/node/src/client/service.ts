@@ -1,0 +1,98 @@
+import { setTimeout as sleep } from "node:timers/promises";
+import { status } from "@grpc/grpc-js";
+import { Conflict, InvalidRequest, NotFound, PerdureError, Unauthorized, Unavailable } from "../errors.js";
+import type { MessageFns } from "../generated/perdure/v1/run_service.js";
+import { Connection } from "../rpc/connection.js";
+import { MAX_REQUEST_BYTES, RpcError, retryDelayMs } from "../rpc/status.js";
+import type { ConnectionSettings } from "../settings.js";
+
+/** One try's share of the deadline, so that a silent server leaves time for the next. */
+const TRY_MS = 10_000;
+
+const ERRORS: Partial<Record<status, typeof PerdureError>> = {
+  [status.INVALID_ARGUMENT]: InvalidRequest,
+  [status.NOT_FOUND]: NotFound,
+  [status.ALREADY_EXISTS]: Conflict,
+  [status.FAILED_PRECONDITION]: Conflict,
+  [status.UNAUTHENTICATED]: Unauthorized,
+  [status.PERMISSION_DENIED]: Unauthorized,
+};
+
+/** An RPC's name, and the codecs of its messages. */
+export type Method<Request, Response> = readonly [string, MessageFns<Request>, MessageFns<Response>];
+
+/** What one call may do otherwise than the client. */
+export interface CallOptions {
+  timeoutMs?: number;
+  /** How long the server may hold its answer. */
+  waitMs?: number;
+  signal?: AbortSignal | undefined;
+}
+
+/** RunService. A call is repeated unchanged until it is answered, or its deadline comes. */
+export class RunService {
+  readonly #connection: Connection;
+  readonly #timeoutMs: number;
+  readonly #inFlight = new Set<AbortController>();
+  #closed = false;
+
+  constructor(settings: ConnectionSettings, timeoutSeconds: number) {
+    this.#connection = new Connection(settings);
+    this.#timeoutMs = timeoutSeconds * 1000;
+  }
+
+  async call<Request, Response>(
+    [name, requestCodec, responseCodec]: Method<Request, Response>,
+    request: Request,
+    options: CallOptions = {},
+  ): Promise<Response> {
+    if (this.#closed) throw new PerdureError("The client is closed.");
+    options.signal?.throwIfAborted();
+
+    const bytes = requestCodec.encode(request).finish();
+    if (bytes.length > MAX_REQUEST_BYTES) {
+      throw new InvalidRequest(
+        `The request is ${bytes.length} bytes, and the limit is ${MAX_REQUEST_BYTES}.`,
+      );
+    }
+
+    const controller = new AbortController();
+    const abort = () => controller.abort(options.signal?.reason);
+    options.signal?.addEventListener("abort", abort);
+    this.#inFlight.add(controller);
+    try {
+      return responseCodec.decode(
+        await this.#persist(name, bytes, { ...options, signal: controller.signal }),
+      );
+    } finally {
+      this.#inFlight.delete(controller);
+      options.signal?.removeEventListener("abort", abort);
+    }
+  }
+
+  close(): void {
+    this.#closed = true;
+    for (const call of this.#inFlight) call.abort(new PerdureError("The client is closed."));
+    this.#connection.close();
+  }
+
+  async #persist(name: string, request: Uint8Array, options: CallOptions): Promise<Uint8Array> {
+    const { timeoutMs = this.#timeoutMs, waitMs = 0, signal } = options;
+    const deadline = performance.now() + timeoutMs;
+
+    for (let failures = 0; ; failures++) {
+      const tryMs = Math.min(deadline - performance.now(), waitMs + TRY_MS);
+      try {
+        return await this.#connection.unary(`/perdure.v1.RunService/${name}`, request, tryMs, signal);
+      } catch (error) {
+        signal?.throwIfAborted();
+        if (!(error instanceof RpcError)) throw error;
+        if (!error.transient) throw new (ERRORS[error.code] ?? PerdureError)(error.details, { cause: error });
+
+        await sleep(Math.max(Math.min(retryDelayMs(failures), deadline - performance.now()), 0));
+        signal?.throwIfAborted();
+        if (performance.now() >= deadline) throw new Unavailable(error.message, { cause: error });
+      }
+    }
+  }
+}

@@ -1,0 +1,120 @@
+import type { RecordedError } from "../errors.js";
+import * as wire from "../generated/perdure/v1/run.js";
+import { decode, decodeOptional } from "../json.js";
+
+/** RUNNING, PAUSED and CANCELLING are open. The others have ended. */
+export type RunStatus = Exclude<keyof typeof wire.RunStatus, "UNSPECIFIED">;
+
+/** COMPLETED, FAILED, SKIPPED, UPSTREAM_FAILED and CANCELLED have ended. The others are open. */
+export type StageStatus = Exclude<keyof typeof wire.StageStatus, "UNSPECIFIED">;
+
+/** How an attempt ended. */
+export type AttemptOutcome = Exclude<keyof typeof wire.AttemptOutcome, "UNSPECIFIED">;
+
+/** A run as anyone may see it: secrets read "[REDACTED]". */
+export interface RunView {
+  id: string;
+  name: string;
+  status: RunStatus;
+  /** Why an open run has not ended, in one sentence. */
+  waitingOn: string;
+  labels: Record<string, string>;
+  values: Record<string, unknown>;
+  /** By name, in order of creation. */
+  stages: Map<string, StageView>;
+  error: RecordedError | undefined;
+  createdAt: Date | undefined;
+  endedAt: Date | undefined;
+}
+
+/** A stage of a run. */
+export interface StageView {
+  name: string;
+  handler: string;
+  status: StageStatus;
+  waitingOn: string;
+  labels: Record<string, string>;
+  input: unknown;
+  output: unknown;
+  progress: unknown;
+  /** Oldest first. */
+  attempts: AttemptView[];
+  retryCount: number;
+  nextRetryAt: Date | undefined;
+  /** The latest failure, unless the stage went on to complete. */
+  error: RecordedError | undefined;
+  approvalMessage: string;
+}
+
+/** One execution of a stage. */
+export interface AttemptView {
+  number: number;
+  executionId: string;
+  workerId: string;
+  startedAt: Date | undefined;
+  endedAt: Date | undefined;
+  /** Undefined while it runs. */
+  outcome: AttemptOutcome | undefined;
+  error: RecordedError | undefined;
+}
+
+/** Converts a run whose pages have all been read. */
+export function runView(
+  run: wire.RunSummary,
+  values: Map<string, string>,
+  stages: wire.StageView[],
+): RunView {
+  return {
+    id: run.id,
+    name: run.name,
+    status: wire.RunStatus[run.status] as RunStatus,
+    waitingOn: run.waitingOn,
+    labels: Object.fromEntries(run.labels),
+    values: Object.fromEntries([...values].map(([key, json]) => [key, decode(json)])),
+    stages: new Map(stages.map((stage) => [stage.name, stageView(stage)])),
+    error: run.error && recordedError(run.error),
+    createdAt: run.createdAt,
+    endedAt: run.endedAt,
+  };
+}
+
+/** Converts a failure that the server recorded. */
+export function recordedError(error: wire.Error = wire.Error.create()): RecordedError {
+  return {
+    code: error.code,
+    message: error.message,
+    stack: error.traceback,
+    retryable: error.disposition === wire.Disposition.RETRYABLE,
+    details: decodeOptional(error.detailsJson),
+  };
+}
+
+function stageView(stage: wire.StageView): StageView {
+  return {
+    name: stage.name,
+    handler: stage.handler,
+    status: wire.StageStatus[stage.status] as StageStatus,
+    waitingOn: stage.waitingOn,
+    labels: Object.fromEntries(stage.labels),
+    input: decodeOptional(stage.inputJson),
+    output: decodeOptional(stage.outputJson),
+    progress: decodeOptional(stage.progressJson),
+    attempts: stage.attempts.map(attemptView),
+    retryCount: stage.retryCount,
+    nextRetryAt: stage.nextRetryAt,
+    error: stage.error && recordedError(stage.error),
+    approvalMessage: stage.approvalMessage,
+  };
+}
+
+function attemptView(attempt: wire.Attempt): AttemptView {
+  return {
+    number: attempt.number,
+    executionId: attempt.executionId,
+    workerId: attempt.workerId,
+    startedAt: attempt.startedAt,
+    endedAt: attempt.endedAt,
+    outcome: attempt.outcome ? (wire.AttemptOutcome[attempt.outcome] as AttemptOutcome) : undefined,
+    error: attempt.error && recordedError(attempt.error),
+  };
+}

@@ -1,0 +1,18 @@
+export { Client, type ClientOptions, type Received, type StartOptions } from "./client/client.js";
+export type { ResultOptions, Run, SignalResult } from "./client/run.js";
+export type {
+  AttemptOutcome,
+  AttemptView,
+  RunStatus,
+  RunView,
+  StageStatus,
+  StageView,
+} from "./client/views.js";
+export * from "./errors.js";
+export type { AttemptOptions, Pipeline, Poll, Retry, Stage } from "./pipeline.js";
+export type { Schema } from "./schema.js";
+export type { ConnectionOptions } from "./settings.js";
+export type { Context, Log, Outputs, Values } from "./worker/context.js";
+export { AwaitApproval, type Handler, type HandlerOptions, handler } from "./worker/handler.js";
+export type { WorkerOptions } from "./worker/options.js";
+export { Worker } from "./worker/worker.js";

@@ -1,0 +1,91 @@
+import { randomUUID } from "node:crypto";
+import type { CancelReason } from "../errors.js";
+import type { LeaseRequest, Task } from "../generated/perdure/v1/worker_service.js";
+import { Lease } from "./lease.js";
+import type { FromLink, LinkSettings } from "./messages.js";
+
+/** The leases that the worker holds, and the room that is left for more. */
+export class Holdings {
+  readonly leases = new Map<string, Lease>();
+  draining = false;
+
+  readonly #settings: LinkSettings;
+  readonly #tell: (message: FromLink) => void;
+  readonly #sessionId = randomUUID();
+  /** Requests in flight. Each keeps the room that it asked for, since its answer may fill it. */
+  readonly #reservations = new Set<LeaseRequest>();
+
+  constructor(settings: LinkSettings, tell: (message: FromLink) => void) {
+    this.#settings = settings;
+    this.#tell = tell;
+  }
+
+  /** No lease is held, and none can be on its way. */
+  get idle(): boolean {
+    return this.leases.size === 0 && this.#reservations.size === 0;
+  }
+
+  /** A request for all the room that is neither used nor reserved. */
+  request(waitSeconds: number): LeaseRequest {
+    const held = [...this.leases.values()].filter((lease) => !lease.reporting);
+    let room = this.draining ? 0 : this.#settings.slots - held.length;
+    for (const reservation of this.#reservations) room -= reservation.maxTasks ?? 0;
+    room = Math.max(room, 0);
+
+    const handlers = this.#settings.offers.map((offer, index) => {
+      if (offer.maxTasks === undefined) return offer;
+
+      let own = offer.maxTasks - held.filter((lease) => lease.handler === offer.name).length;
+      for (const reservation of this.#reservations) own -= reservation.handlers[index]?.maxTasks ?? 0;
+      return { ...offer, maxTasks: Math.max(Math.min(own, room), 0) };
+    });
+
+    return {
+      workerId: this.#settings.workerId,
+      sessionId: this.#sessionId,
+      handlers,
+      maxTasks: room,
+      waitSeconds,
+      sharesContexts: true,
+      heldTasks: held.length,
+    };
+  }
+
+  reserve(request: LeaseRequest): void {
+    this.#reservations.add(request);
+  }
+
+  /** Ends a reservation, and starts the tasks that it brought. */
+  admit(request: LeaseRequest, tasks: Task[]): void {
+    this.#reservations.delete(request);
+    if (tasks.length === 0) return;
+
+    const now = performance.now();
+    for (const task of tasks) {
+      const lease = new Lease(task, now);
+      this.leases.set(lease.token, lease);
+      if (this.draining) this.release(lease);
+
+      const source = task.sameContext === undefined ? undefined : tasks[task.sameContext];
+      if (source) {
+        task.valuesJson = source.valuesJson;
+        task.secretsJson = source.secretsJson;
+        task.deletedSecrets = source.deletedSecrets;
+      }
+    }
+    if (!this.draining) this.#tell({ kind: "tasks", tasks });
+  }
+
+  /** Tells a handler to stop. It keeps its slot until it has. */
+  stop(lease: Lease, reason: CancelReason): void {
+    if (!lease.active) return;
+
+    lease.stopReason = reason;
+    this.#tell({ kind: "stop", token: lease.token, reason });
+  }
+
+  /** Hands a stage back unfinished. */
+  release(lease: Lease): void {
+    lease.result ??= { leaseToken: lease.token, released: {}, patch: undefined, notes: undefined };
+  }
+}

@@ -1,0 +1,69 @@
+import type { CancelReason } from "../errors.js";
+import type { Stage } from "../generated/perdure/v1/pipeline.js";
+import type { Failure, Result, Task } from "../generated/perdure/v1/worker_service.js";
+import { PendingNotes } from "./notes.js";
+
+/** An attempt that ends sooner than this costs no heartbeat. */
+const QUIET_MS = 150;
+
+/** Stages on their way to the server, and the progress that was saved after them. */
+export interface Spawn {
+  id: number;
+  stages: Stage[];
+  progressAfter?: string;
+}
+
+/** One attempt, as the link sees it. Times are milliseconds of the monotonic clock. */
+export class Lease {
+  readonly token: string;
+  readonly handler: string;
+  readonly periodMs: number;
+  readonly notes = new PendingNotes();
+  readonly spawns: Spawn[] = [];
+
+  /** From when heartbeats name it. */
+  readonly quietUntil: number;
+  renewAt: number;
+  expiresAt: number;
+
+  /** False once renewing it is of no use. */
+  renewable = true;
+  stopReason: CancelReason | undefined;
+  /** Reported in place of whatever the stopped handler gives. */
+  refusal: Failure | undefined;
+
+  /** Set once the handler has ended. It lacks the notes, which heartbeats may still take. */
+  result: Result | undefined;
+  resultBytes = 0;
+  reporting = false;
+
+  constructor(task: Task, now: number) {
+    this.token = task.leaseToken;
+    this.handler = task.handler;
+
+    this.periodMs = task.leaseSeconds * 1000;
+    const limitMs = Math.min(task.timeoutSeconds ?? Infinity, task.progressTimeoutSeconds ?? Infinity) * 1000;
+    this.quietUntil = now + Math.min(QUIET_MS, this.periodMs / 3, limitMs / 4);
+    this.expiresAt = now + this.periodMs;
+
+    // Until its first renewal, the server takes a timeout for a lease that never arrived.
+    this.renewAt = limitMs < this.periodMs ? this.quietUntil : now + this.periodMs / 3;
+  }
+
+  /** Its handler runs, and has not been told to stop. */
+  get active(): boolean {
+    return this.result === undefined && this.stopReason === undefined;
+  }
+
+  extend(sentAt: number, leaseSeconds: number): void {
+    this.expiresAt = Math.max(this.expiresAt, sentAt + leaseSeconds * 1000);
+    this.renewAt = Math.max(this.renewAt, sentAt + (leaseSeconds * 1000) / 3);
+  }
+
+  /** Progress waits behind earlier spawns, or a retry that resumed from it would skip them. */
+  saveProgress(json: string): void {
+    const lastSpawn = this.spawns.at(-1);
+    if (lastSpawn) lastSpawn.progressAfter = json;
+    else this.notes.setProgress(json);
+  }
+}

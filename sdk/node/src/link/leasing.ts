@@ -1,0 +1,94 @@
+import { setTimeout as sleep } from "node:timers/promises";
+import type { LeaseRequest, Task } from "../generated/perdure/v1/worker_service.js";
+import { RpcError, retryDelayMs } from "../rpc/status.js";
+import type { Holdings } from "./holdings.js";
+import type { WorkerService } from "./service.js";
+
+const WAIT_SECONDS = 20;
+const REFUSED_PAUSE_MS = 1000;
+
+/** Keeps one Lease call waiting while there is room. */
+export class Leaser {
+  readonly #holdings: Holdings;
+  readonly #service: WorkerService;
+  readonly #onChange: () => void;
+  #waiting: LeaseRequest | undefined;
+  #busy = false;
+  #announcing = false;
+  #askedAt = 0;
+  #failures = 0;
+
+  constructor(holdings: Holdings, service: WorkerService, onChange: () => void) {
+    this.#holdings = holdings;
+    this.#service = service;
+    this.#onChange = onChange;
+  }
+
+  /** Asks for whatever room has opened. */
+  advance(): void {
+    if (this.#waiting) {
+      if (this.#isOutdated(this.#waiting)) void this.#announce();
+      return;
+    }
+    if (this.#busy || this.#announcing) return;
+
+    const request = this.#holdings.request(WAIT_SECONDS);
+    if (request.maxTasks) void this.#wait(request);
+    else if (this.#isOverdue()) void this.#announce();
+  }
+
+  /** The waiting call must end for a drain, or because it leaves out a handler that now has room. */
+  #isOutdated(waiting: LeaseRequest): boolean {
+    if (this.#holdings.draining) return true;
+    if (!waiting.handlers.some((offer) => offer.maxTasks === 0)) return false;
+
+    const { handlers } = this.#holdings.request(0);
+    return waiting.handlers.some((offer, index) => offer.maxTasks === 0 && handlers[index]?.maxTasks);
+  }
+
+  /** A worker with no room must still say that it is there. */
+  #isOverdue(): boolean {
+    const [lease] = this.#holdings.leases.values();
+    if (!lease || this.#holdings.draining) return false;
+    return performance.now() - this.#askedAt > lease.periodMs / 3;
+  }
+
+  async #wait(request: LeaseRequest): Promise<void> {
+    this.#busy = true;
+    this.#waiting = request;
+    this.#holdings.reserve(request);
+
+    let tasks: Task[] = [];
+    let pauseMs = 0;
+    try {
+      tasks = await this.#service.lease(request);
+      this.#failures = 0;
+    } catch (error) {
+      this.#service.complain(error);
+      const transient = error instanceof RpcError && error.transient;
+      pauseMs = transient ? retryDelayMs(this.#failures++) : REFUSED_PAUSE_MS;
+    }
+
+    this.#waiting = undefined;
+    this.#askedAt = performance.now();
+    this.#holdings.admit(request, tasks);
+    if (pauseMs) await sleep(pauseMs);
+    this.#busy = false;
+    this.#onChange();
+  }
+
+  /** Asks for nothing. That shows the worker is there, and makes the server answer its waiting call. */
+  async #announce(): Promise<void> {
+    if (this.#announcing) return;
+
+    this.#announcing = true;
+    this.#askedAt = performance.now();
+    try {
+      await this.#service.lease({ ...this.#holdings.request(0), maxTasks: 0 });
+    } catch (error) {
+      this.#service.complain(error);
+    }
+    this.#announcing = false;
+    if (!this.#waiting) this.#onChange();
+  }
+}

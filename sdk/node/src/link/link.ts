@@ -1,0 +1,133 @@
+import { setTimeout as sleep } from "node:timers/promises";
+import { Holdings } from "./holdings.js";
+import { Leaser } from "./leasing.js";
+import type { FromLink, LinkSettings, ToLink } from "./messages.js";
+import { Questions } from "./questions.js";
+import { Renewer } from "./renewing.js";
+import { Reporter } from "./reporting.js";
+import { WorkerService } from "./service.js";
+
+const TICK_MS = 40;
+const GATHER_MS = 1;
+
+// What follows the end of a drain's grace. Together they stay under 5 s.
+const STOPPING_MS = 1000;
+const LAST_REPORT_MS = 1500;
+const EXIT_MS = 2000;
+
+/** The worker's side of the protocol. It has a thread to itself, so that no handler can hold it up. */
+export class Link {
+  readonly #drainSeconds: number;
+  readonly #tell: (message: FromLink) => void;
+  readonly #holdings: Holdings;
+  readonly #leaser: Leaser;
+  readonly #renewer: Renewer;
+  readonly #reporter: Reporter;
+  readonly #questions: Questions;
+  #ticking: NodeJS.Timeout | undefined;
+  #gathering: NodeJS.Timeout | undefined;
+
+  constructor(settings: LinkSettings, tell: (message: FromLink) => void) {
+    const warn = (text: string) => tell({ kind: "warning", text });
+    const advance = () => this.advance();
+    const service = new WorkerService(settings.connection, warn);
+
+    this.#drainSeconds = settings.drainSeconds;
+    this.#tell = tell;
+    this.#holdings = new Holdings(settings, tell);
+    this.#leaser = new Leaser(this.#holdings, service, advance);
+    this.#renewer = new Renewer(this.#holdings, service);
+    this.#reporter = new Reporter(this.#holdings, service, warn, advance);
+    this.#questions = new Questions(this.#holdings, service, tell);
+  }
+
+  /** Reports what is ready, and asks for whatever room is left. */
+  advance(): void {
+    clearTimeout(this.#gathering);
+    this.#gathering = undefined;
+    this.#reporter.advance();
+    this.#leaser.advance();
+    if (this.#holdings.leases.size > 0) this.#ticking ??= setTimeout(() => this.#tick(), TICK_MS);
+  }
+
+  /** Acts on a message from the handlers' thread. */
+  receive(message: ToLink): void {
+    if (message.kind === "drain") {
+      void this.#drain(message.ownsProcess);
+      return;
+    }
+
+    const lease = this.#holdings.leases.get(message.token);
+    if (!lease) return;
+
+    switch (message.kind) {
+      case "log":
+        lease.notes.addLine(message.line);
+        break;
+      case "secret":
+        lease.notes.addSecret(message.json);
+        break;
+      case "progress":
+        if (lease.active) lease.saveProgress(message.json);
+        break;
+      case "spawn":
+        void this.#questions.spawn(lease, message);
+        break;
+      case "page":
+        void this.#questions.readPage(lease, message.id, message.pageToken);
+        break;
+      case "outcome":
+        this.#reporter.accept(lease, message.outcome);
+        this.#gather();
+        break;
+    }
+  }
+
+  #tick(): void {
+    this.#ticking = undefined;
+    this.#renewer.tick();
+    this.advance();
+  }
+
+  /** Handlers that began together often end together, and can then share a report. */
+  #gather(): void {
+    if (this.#noneRunning()) this.advance();
+    else this.#gathering ??= setTimeout(() => this.advance(), GATHER_MS);
+  }
+
+  #noneRunning(): boolean {
+    for (const lease of this.#holdings.leases.values()) {
+      if (!lease.result) return false;
+    }
+    return true;
+  }
+
+  async #drain(ownsProcess: boolean): Promise<void> {
+    const holdings = this.#holdings;
+    holdings.draining = true;
+    await this.#until(() => holdings.leases.size === 0, this.#drainSeconds * 1000);
+
+    for (const lease of holdings.leases.values()) holdings.stop(lease, "SHUTDOWN");
+    await this.#until(() => this.#noneRunning(), STOPPING_MS);
+
+    for (const lease of holdings.leases.values()) holdings.release(lease);
+    await this.#until(() => holdings.idle, LAST_REPORT_MS);
+
+    if (holdings.leases.size > 0) {
+      const text = `${holdings.leases.size} attempts were not reported. They run again when their leases expire.`;
+      this.#tell({ kind: "warning", text });
+    }
+    this.#tell({ kind: "drained" });
+
+    // The main thread ends this one when it hears that. If it can't, a handler is blocking it.
+    if (ownsProcess) setTimeout(() => process.kill(process.pid, "SIGKILL"), EXIT_MS);
+  }
+
+  async #until(condition: () => boolean, timeoutMs: number): Promise<void> {
+    const deadline = performance.now() + timeoutMs;
+    while (!condition() && performance.now() < deadline) {
+      this.advance();
+      await sleep(TICK_MS);
+    }
+  }
+}

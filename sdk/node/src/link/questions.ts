@@ -1,0 +1,74 @@
+import { setTimeout as sleep } from "node:timers/promises";
+import { status } from "@grpc/grpc-js";
+import { AppendStagesRequest, Failure } from "../generated/perdure/v1/worker_service.js";
+import { RpcError, retryDelayMs } from "../rpc/status.js";
+import type { Holdings } from "./holdings.js";
+import type { Lease, Spawn } from "./lease.js";
+import type { FromLink } from "./messages.js";
+import { MAX_RESULT_BYTES, tooLarge } from "./reporting.js";
+import type { WorkerService } from "./service.js";
+
+/** Makes the calls that a running handler waits for. Each ends in an answer, or with the attempt stopped. */
+export class Questions {
+  readonly #holdings: Holdings;
+  readonly #service: WorkerService;
+  readonly #tell: (message: FromLink) => void;
+
+  constructor(holdings: Holdings, service: WorkerService, tell: (message: FromLink) => void) {
+    this.#holdings = holdings;
+    this.#service = service;
+    this.#tell = tell;
+  }
+
+  readPage(lease: Lease, id: number, pageToken: string): Promise<void> {
+    return this.#persist(lease, async () => {
+      const page = await this.#service.readTask(lease.token, pageToken);
+      this.#tell({ kind: "answer", token: lease.token, id, page });
+    });
+  }
+
+  /** An attempt's spawns go one at a time, since a later one may depend on an earlier one. */
+  async spawn(lease: Lease, spawn: Spawn): Promise<void> {
+    if (lease.spawns.push(spawn) > 1) return;
+
+    for (let next = lease.spawns[0]; next && lease.active; next = lease.spawns[0]) {
+      await this.#persist(lease, () => this.#append(lease, next));
+    }
+  }
+
+  async #append(lease: Lease, { id, stages }: Spawn): Promise<void> {
+    // Only renewals carry progress. They go one at a time, so an older value never lands last.
+    const notes = { ...lease.notes.peek(0), progressJson: "" };
+    const request = { leaseToken: lease.token, stages, notes };
+    const bytes = AppendStagesRequest.encode(request).finish().length;
+    if (bytes > MAX_RESULT_BYTES) return this.#refuse(lease, tooLarge("The spawn", bytes));
+
+    await this.#service.appendStages(request);
+    const progress = lease.spawns.shift()?.progressAfter;
+    if (progress) lease.notes.setProgress(progress);
+    this.#tell({ kind: "answer", token: lease.token, id });
+  }
+
+  async #persist(lease: Lease, call: () => Promise<void>): Promise<void> {
+    for (let failures = 0; lease.active; failures++) {
+      try {
+        return await call();
+      } catch (error) {
+        if (!(error instanceof RpcError) || error.code === status.INVALID_ARGUMENT) {
+          const message = error instanceof RpcError ? error.details : String(error);
+          return this.#refuse(lease, Failure.create({ code: "VALIDATION_ERROR", message }));
+        }
+
+        // The attempt is superseded, but only a heartbeat tells why. That then stops the handler.
+        if (error.code === status.FAILED_PRECONDITION) lease.renewAt = 0;
+        else this.#service.complain(error);
+        await sleep(retryDelayMs(failures));
+      }
+    }
+  }
+
+  #refuse(lease: Lease, failure: Failure): void {
+    if (lease.active) lease.refusal = failure;
+    this.#holdings.stop(lease, "REFUSED");
+  }
+}

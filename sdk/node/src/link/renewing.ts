@@ -1,0 +1,131 @@
+import type { CancelReason } from "../errors.js";
+import { AttemptOutcome } from "../generated/perdure/v1/run.js";
+import type { LeaseState, Renewal } from "../generated/perdure/v1/worker_service.js";
+import { retryDelayMs } from "../rpc/status.js";
+import type { Holdings } from "./holdings.js";
+import type { Lease } from "./lease.js";
+import { notesBytes } from "./notes.js";
+import type { WorkerService } from "./service.js";
+
+const WATCH_SECONDS = 20;
+const WATCH_TIMEOUT_MS = 35_000;
+const MIN_WATCH_INTERVAL_MS = 200;
+const MIN_RENEWAL_TIMEOUT_MS = 1000;
+const MAX_LOG_BYTES_EACH = 1024 * 1024;
+const MAX_NOTES_BYTES = 4 * 1024 * 1024;
+
+const REASONS: Partial<Record<AttemptOutcome, CancelReason>> = {
+  [AttemptOutcome.CANCELLED]: "CANCELLED",
+  [AttemptOutcome.SKIPPED]: "SKIPPED",
+  [AttemptOutcome.RESET]: "RERUN",
+  [AttemptOutcome.TIMED_OUT]: "TIMEOUT",
+  [AttemptOutcome.FAILED]: "REFUSED",
+};
+
+/**
+ * Keeps leases alive, with two kinds of Heartbeat. A renewal carries notes and is answered at once, so it
+ * proves that the lease is held. A watch carries nothing and waits to hear of a cancel, so it can be
+ * dropped for a new one at any time.
+ */
+export class Renewer {
+  readonly #holdings: Holdings;
+  readonly #service: WorkerService;
+  #renewing = false;
+  #failures = 0;
+  #pausedUntil = 0;
+  #watch: { leases: Set<Lease>; controller: AbortController } | undefined;
+  #watchedAt = -Infinity;
+
+  constructor(holdings: Holdings, service: WorkerService) {
+    this.#holdings = holdings;
+    this.#service = service;
+  }
+
+  /** Does what is due. Call it often. */
+  tick(): void {
+    const now = performance.now();
+    const leases = [...this.#holdings.leases.values()].filter(
+      (lease) => lease.renewable && now >= lease.quietUntil,
+    );
+
+    for (const lease of leases) {
+      if (lease.active && now >= lease.expiresAt) this.#holdings.stop(lease, "LEASE_LOST");
+    }
+    if (now < this.#pausedUntil) return;
+
+    const isDue = (lease: Lease) => now >= lease.renewAt || !(lease.notes.empty || lease.reporting);
+    if (!this.#renewing && leases.some(isDue)) void this.#renew(leases);
+
+    const active = leases.filter((lease) => lease.active);
+    const isUnwatched = (lease: Lease) => !this.#watch?.leases.has(lease);
+    if (now - this.#watchedAt >= MIN_WATCH_INTERVAL_MS && active.some(isUnwatched)) {
+      void this.#startWatch(active);
+    }
+  }
+
+  async #renew(leases: Lease[]): Promise<void> {
+    let bytes = 0;
+    const renewals = leases.map((lease): Renewal => {
+      const carries = bytes < MAX_NOTES_BYTES && !lease.notes.empty && !lease.reporting;
+      const notes = carries ? lease.notes.peek(MAX_LOG_BYTES_EACH) : undefined;
+      if (notes) bytes += notesBytes(notes);
+      return { leaseToken: lease.token, notes };
+    });
+
+    // A server that has gone silent must leave time to try the next.
+    const timeoutMs = Math.max((leases[0]?.periodMs ?? 0) / 3, MIN_RENEWAL_TIMEOUT_MS);
+    const sentAt = performance.now();
+    this.#renewing = true;
+    try {
+      const states = await this.#service.heartbeat({ leases: renewals, waitSeconds: 0 }, timeoutMs);
+      this.#failures = 0;
+      leases.forEach((lease, index) => {
+        const notes = renewals[index]?.notes;
+        if (notes) lease.notes.acknowledge(notes);
+        this.#apply(lease, states[index], sentAt);
+      });
+    } catch (error) {
+      this.#backOff(error);
+      this.#dropWatch();
+    }
+    this.#renewing = false;
+  }
+
+  async #startWatch(leases: Lease[]): Promise<void> {
+    this.#dropWatch();
+    const controller = new AbortController();
+    const sentAt = performance.now();
+    this.#watch = { leases: new Set(leases), controller };
+    this.#watchedAt = sentAt;
+
+    const renewals = leases.map((lease) => ({ leaseToken: lease.token, notes: undefined }));
+    const request = { leases: renewals, waitSeconds: WATCH_SECONDS };
+    try {
+      const states = await this.#service.heartbeat(request, WATCH_TIMEOUT_MS, controller.signal);
+      for (const [index, lease] of leases.entries()) this.#apply(lease, states[index], sentAt);
+    } catch (error) {
+      if (!controller.signal.aborted) this.#backOff(error);
+    }
+    if (this.#watch?.controller === controller) this.#watch = undefined;
+  }
+
+  #dropWatch(): void {
+    this.#watch?.controller.abort();
+    this.#watch = undefined;
+  }
+
+  #apply(lease: Lease, state: LeaseState | undefined, sentAt: number): void {
+    if (!state) return;
+
+    // A lease that is not held may still last, while a workflow waits for its handler to stop.
+    if (state.leaseSeconds > 0) lease.extend(sentAt, state.leaseSeconds);
+    else lease.renewable = false;
+
+    if (!state.held) this.#holdings.stop(lease, REASONS[state.outcome] ?? "LEASE_LOST");
+  }
+
+  #backOff(error: unknown): void {
+    this.#service.complain(error);
+    this.#pausedUntil = performance.now() + retryDelayMs(this.#failures++) / 2;
+  }
+}

@@ -1,0 +1,133 @@
+import { setTimeout as sleep } from "node:timers/promises";
+import { Failure, Result, type Task, Verdict } from "../generated/perdure/v1/worker_service.js";
+import { retryDelayMs } from "../rpc/status.js";
+import type { Holdings } from "./holdings.js";
+import type { Lease } from "./lease.js";
+import type { Outcome } from "./messages.js";
+import { notesBytes } from "./notes.js";
+import type { WorkerService } from "./service.js";
+
+const MAX_REPORTS_IN_FLIGHT = 2;
+const MAX_BATCH_RESULTS = 1000;
+const MAX_BATCH_BYTES = 4 * 1024 * 1024;
+const MAX_LOG_BYTES = 1024 * 1024;
+
+/** A result or a spawn of this size still fits in a request, with its notes. */
+export const MAX_RESULT_BYTES = 26 * 1024 * 1024;
+
+/** The failure for a result or a spawn that is over {@link MAX_RESULT_BYTES}. */
+export function tooLarge(subject: string, bytes: number): Failure {
+  const message = `${subject} is ${bytes} bytes, and the limit is ${MAX_RESULT_BYTES}.`;
+  return Failure.create({ code: "PAYLOAD_TOO_LARGE", message });
+}
+
+/** Sends results in batches until they are answered, and asks for new tasks in the same call. */
+export class Reporter {
+  readonly #holdings: Holdings;
+  readonly #service: WorkerService;
+  readonly #warn: (text: string) => void;
+  readonly #onChange: () => void;
+  #inFlight = 0;
+  #failures = 0;
+
+  constructor(
+    holdings: Holdings,
+    service: WorkerService,
+    warn: (text: string) => void,
+    onChange: () => void,
+  ) {
+    this.#holdings = holdings;
+    this.#service = service;
+    this.#warn = warn;
+    this.#onChange = onChange;
+  }
+
+  /** Takes a handler's outcome, or discards it if the handler was told to stop. */
+  accept(lease: Lease, outcome: Outcome): void {
+    if (lease.result) return;
+
+    if (lease.refusal) this.#store(lease, { failure: lease.refusal });
+    else if (lease.stopReason) this.#holdings.release(lease);
+    else this.#store(lease, outcome);
+  }
+
+  /** Sends what is ready, if it may. */
+  advance(): void {
+    while (this.#inFlight < MAX_REPORTS_IN_FLIGHT) {
+      const batch = this.#takeBatch();
+      if (batch.size === 0) return;
+      void this.#send(batch);
+    }
+  }
+
+  /** Encodes the result by itself first, so that a bad one can't break a batch. */
+  #store(lease: Lease, outcome: Outcome): void {
+    const bare = { leaseToken: lease.token, patch: undefined, notes: undefined };
+    const result = { ...bare, ...outcome };
+    try {
+      const bytes = Result.encode(result).finish().length;
+      const fits = bytes <= MAX_RESULT_BYTES;
+      lease.result = fits ? result : { ...bare, failure: tooLarge("The result", bytes) };
+      lease.resultBytes = fits ? bytes : 0;
+    } catch (error) {
+      const message = `The result can't be sent: ${error}`;
+      lease.result = { ...bare, failure: Failure.create({ code: "VALIDATION_ERROR", message }) };
+    }
+  }
+
+  #takeBatch(): Map<Lease, Result> {
+    const batch = new Map<Lease, Result>();
+    let bytes = 0;
+
+    for (const lease of this.#holdings.leases.values()) {
+      if (!lease.result || lease.reporting) continue;
+      // Heartbeats first carry off a backlog of lines, a piece at a time.
+      if (lease.renewable && lease.notes.logBytes > MAX_LOG_BYTES) continue;
+
+      const notes = lease.notes.empty ? undefined : lease.notes.peek(MAX_LOG_BYTES);
+      bytes += lease.resultBytes + (notes ? notesBytes(notes) : 0);
+      if (batch.size > 0 && (bytes > MAX_BATCH_BYTES || batch.size === MAX_BATCH_RESULTS)) break;
+
+      lease.reporting = true;
+      batch.set(lease, { ...lease.result, notes });
+    }
+    return batch;
+  }
+
+  async #send(batch: Map<Lease, Result>): Promise<void> {
+    const leases = [...batch.keys()];
+    const request = this.#holdings.request(0);
+    // After a failure the results go alone, in case it was the request for tasks that was refused.
+    const asks = !!request.maxTasks && this.#failures === 0;
+    // The room is reserved either way: these slots are not free until the results are answered.
+    this.#holdings.reserve(request);
+    this.#inFlight++;
+
+    let tasks: Task[] = [];
+    try {
+      const response = await this.#service.report({
+        results: [...batch.values()],
+        lease: asks ? request : undefined,
+      });
+      tasks = response.tasks;
+      this.#failures = 0;
+
+      for (const [index, lease] of leases.entries()) {
+        this.#holdings.leases.delete(lease.token);
+        const answer = response.answers[index];
+        if (answer?.verdict === Verdict.INVALID) {
+          this.#warn(`The server refused a result of handler '${lease.handler}': ${answer.message}`);
+        }
+      }
+    } catch (error) {
+      this.#service.complain(error);
+      this.#failures++;
+      for (const lease of leases) lease.reporting = false;
+    }
+
+    this.#holdings.admit(request, tasks);
+    if (this.#failures > 0) await sleep(retryDelayMs(this.#failures));
+    this.#inFlight--;
+    this.#onChange();
+  }
+}

@@ -1,0 +1,67 @@
+import * as wire from "../generated/perdure/v1/worker_service.js";
+import { Connection } from "../rpc/connection.js";
+import { Exchange } from "../rpc/exchange.js";
+import { RpcError } from "../rpc/status.js";
+import type { ConnectionSettings } from "../settings.js";
+
+const CALL_TIMEOUT_MS = 15_000;
+const WARNING_INTERVAL_MS = 30_000;
+
+/** WorkerService. Each call is tried once, and rejects with an RpcError. */
+export class WorkerService {
+  readonly #connection: Connection;
+  readonly #exchange: Exchange;
+  readonly #warn: (text: string) => void;
+  readonly #warnedAt = new Map<number | undefined, number>();
+
+  constructor(settings: ConnectionSettings, warn: (text: string) => void) {
+    this.#connection = new Connection(settings);
+    this.#exchange = new Exchange(this.#connection);
+    this.#warn = warn;
+  }
+
+  async lease(request: wire.LeaseRequest): Promise<wire.Task[]> {
+    const bytes = wire.LeaseRequest.encode(request).finish();
+    const timeoutMs = (request.waitSeconds ?? 0) * 1000 + CALL_TIMEOUT_MS;
+    return wire.LeaseResponse.decode(await this.#exchange.call("Lease", bytes, timeoutMs)).tasks;
+  }
+
+  async report(request: wire.ReportResultsRequest): Promise<wire.ReportResultsResponse> {
+    const bytes = wire.ReportResultsRequest.encode(request).finish();
+    const response = await this.#exchange.call("ReportResults", bytes, 2 * CALL_TIMEOUT_MS);
+    return wire.ReportResultsResponse.decode(response);
+  }
+
+  async heartbeat(
+    request: wire.HeartbeatRequest,
+    timeoutMs: number,
+    signal?: AbortSignal,
+  ): Promise<wire.LeaseState[]> {
+    const bytes = wire.HeartbeatRequest.encode(request).finish();
+    return wire.HeartbeatResponse.decode(await this.#unary("Heartbeat", bytes, timeoutMs, signal)).leases;
+  }
+
+  async appendStages(request: wire.AppendStagesRequest): Promise<void> {
+    await this.#unary("AppendStages", wire.AppendStagesRequest.encode(request).finish(), 4 * CALL_TIMEOUT_MS);
+  }
+
+  async readTask(leaseToken: string, pageToken: string): Promise<wire.ReadTaskResponse> {
+    const bytes = wire.ReadTaskRequest.encode({ leaseToken, pageToken, history: undefined }).finish();
+    return wire.ReadTaskResponse.decode(await this.#unary("ReadTask", bytes, CALL_TIMEOUT_MS));
+  }
+
+  /** Warns of a failed call, though not again and again for the same status. */
+  complain(error: unknown): void {
+    const code = error instanceof RpcError ? error.code : undefined;
+    const now = performance.now();
+    if (now - (this.#warnedAt.get(code) ?? -Infinity) < WARNING_INTERVAL_MS) return;
+
+    this.#warnedAt.set(code, now);
+    const cause = error instanceof Error ? error.message : String(error);
+    this.#warn(`A call to the server failed, and will be repeated. ${cause}`);
+  }
+
+  #unary(method: string, request: Uint8Array, timeoutMs: number, signal?: AbortSignal): Promise<Buffer> {
+    return this.#connection.unary(`/perdure.v1.WorkerService/${method}`, request, timeoutMs, signal);
+  }
+}

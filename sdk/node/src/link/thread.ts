@@ -1,0 +1,7 @@
+// The entry point of the link's thread.
+import { parentPort, workerData } from "node:worker_threads";
+import { Link } from "./link.js";
+
+const link = new Link(workerData, (message) => parentPort?.postMessage(message));
+parentPort?.on("message", (message) => link.receive(message));
+link.advance();

@@ -1,0 +1,90 @@
+import { Client, credentials, Metadata, status } from "@grpc/grpc-js";
+import { type ConnectionSettings, isLoopback } from "../settings.js";
+import { RpcError } from "./status.js";
+
+/** The (de)serializer of calls whose messages are already bytes. */
+export const asIs = (bytes: Buffer): Buffer => bytes;
+
+/** Views bytes as the Buffer that grpc-js wants, without a copy. */
+export function asBuffer(bytes: Uint8Array): Buffer {
+  return Buffer.from(bytes.buffer, bytes.byteOffset, bytes.byteLength);
+}
+
+/**
+ * A channel to one of the servers. A channel that fails is replaced by a new one to the next address,
+ * so the caller's pauses set the pace of reconnection, and gRPC's slow backoff never applies.
+ */
+export class Connection {
+  readonly #settings: ConnectionSettings;
+  #channel: Client | undefined;
+  #channelsOpened = 0;
+
+  constructor(settings: ConnectionSettings) {
+    this.#settings = settings;
+  }
+
+  get channel(): Client {
+    this.#channel ??= this.#open();
+    return this.#channel;
+  }
+
+  metadata(): Metadata {
+    const metadata = new Metadata();
+    if (this.#settings.apiKey) metadata.set("authorization", `Bearer ${this.#settings.apiKey}`);
+    return metadata;
+  }
+
+  /** Gives up on a channel if the status says that its server is out of reach. Its open calls go on. */
+  noteFailure(channel: Client, code: status): void {
+    const outOfReach = code === status.UNAVAILABLE || code === status.DEADLINE_EXCEEDED;
+    if (outOfReach && channel === this.#channel) this.close();
+  }
+
+  /** Makes one unary call. It rejects with an RpcError, as CANCELLED if the signal fires. */
+  unary(path: string, request: Uint8Array, timeoutMs: number, signal?: AbortSignal): Promise<Buffer> {
+    const channel = this.channel;
+
+    return new Promise((resolve, reject) => {
+      const cancel = () => call.cancel();
+      const call = channel.makeUnaryRequest(
+        path,
+        asBuffer,
+        asIs,
+        request,
+        this.metadata(),
+        { deadline: Date.now() + timeoutMs },
+        (error, response) => {
+          signal?.removeEventListener("abort", cancel);
+          if (!error) return resolve(response ?? Buffer.alloc(0));
+
+          this.noteFailure(channel, error.code);
+          reject(new RpcError(error.code, error.details));
+        },
+      );
+      signal?.addEventListener("abort", cancel);
+    });
+  }
+
+  close(): void {
+    this.#channel?.close();
+    this.#channel = undefined;
+  }
+
+  #open(): Client {
+    const { addresses, tls, authorityPem } = this.#settings;
+    const address = addresses[this.#channelsOpened++ % addresses.length] as string;
+    const security = tls
+      ? credentials.createSsl(authorityPem === undefined ? null : Buffer.from(authorityPem))
+      : credentials.createInsecure();
+
+    return new Client(`dns:${address}`, security, {
+      "grpc.enable_http_proxy": isLoopback(address) ? 0 : 1,
+      // The shared pool would hand a new channel the old one's backoff.
+      "grpc.use_local_subchannel_pool": 1,
+      "grpc.service_config_disable_resolution": 1,
+      "grpc.enable_retries": 0,
+      "grpc.enable_channelz": 0,
+      "grpc.max_receive_message_length": 8 * 1024 * 1024,
+    });
+  }
+}

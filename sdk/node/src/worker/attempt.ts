@@ -1,0 +1,165 @@
+import { AttemptCancelled, type CancelReason, Failure } from "../errors.js";
+import type * as wire from "../generated/perdure/v1/pipeline.js";
+import type { Success, Task } from "../generated/perdure/v1/worker_service.js";
+import { decodeOptional, encode } from "../json.js";
+import type { Note, Outcome, Question, ToLink } from "../link/messages.js";
+import { type Stage, stageToWire } from "../pipeline.js";
+import type { Context } from "./context.js";
+import { failureOf } from "./failures.js";
+import { AwaitApproval, type Handler } from "./handler.js";
+import { numberedLog } from "./log.js";
+import { type Page, PagedOutputs } from "./outputs.js";
+import { TrackedValues } from "./values.js";
+
+const MAX_PROGRESS_BYTES = 256 * 1024;
+const MAX_NEW_STAGES = 100_000;
+
+interface OpenQuestion {
+  resolve(page: Page | undefined): void;
+  reject(error: unknown): void;
+}
+
+/** One execution of a handler, on the handlers' thread. */
+export class Attempt {
+  readonly #task: Task;
+  readonly #post: (message: ToLink) => void;
+  readonly #values: TrackedValues;
+  readonly #controller = new AbortController();
+  readonly #appended: wire.Stage[] = [];
+  readonly #questions = new Map<number, OpenQuestion>();
+  #questionCount = 0;
+  #newStageCount = 0;
+  #lastSpawn: Promise<unknown> | undefined;
+  #progressJson: string;
+  #stopped = false;
+  #ended = false;
+
+  constructor(task: Task, post: (message: ToLink) => void) {
+    this.#task = task;
+    this.#post = post;
+    this.#values = new TrackedValues(task, (json) => this.#tell({ kind: "secret", json }));
+    this.#progressJson = task.progressJson;
+  }
+
+  /** Runs the handler, and hands its outcome to the link. */
+  async run(handler: Handler): Promise<void> {
+    let outcome: Outcome;
+    try {
+      const returned = await handler.run(decodeOptional(this.#task.inputJson), this.#context());
+      outcome = { success: this.#success(returned), patch: this.#values.patch() };
+    } catch (thrown) {
+      const failure = failureOf(thrown);
+      outcome = { failure, patch: isFailure(thrown) ? this.#values.patch() : undefined };
+    }
+
+    // Spawns are answered in order, and the handler may not have awaited them.
+    if (this.#lastSpawn) await this.#lastSpawn;
+
+    try {
+      this.#tell({ kind: "outcome", outcome });
+    } catch (error) {
+      this.#tell({ kind: "outcome", outcome: { failure: failureOf(error) } });
+    }
+    this.#ended = true;
+  }
+
+  /** Fires the handler's signal, and ends whatever it is waiting for. */
+  stop(reason: CancelReason): void {
+    const error = new AttemptCancelled(reason);
+    this.#stopped = true;
+    this.#controller.abort(error);
+    for (const question of this.#questions.values()) question.reject(error);
+    this.#questions.clear();
+  }
+
+  /** Takes the link's answer to a question. */
+  answer(id: number, page: Page | undefined): void {
+    this.#questions.get(id)?.resolve(page);
+    this.#questions.delete(id);
+  }
+
+  #context(): Context {
+    const attempt = this;
+    const task = this.#task;
+
+    return {
+      runId: task.runId,
+      stage: task.stage,
+      attempt: task.attempt,
+      executionId: task.executionId,
+      idempotencyKey: task.idempotencyKey,
+      scheduledFor: task.scheduledFor,
+      traceparent: task.traceparent || undefined,
+      values: this.#values,
+      outputs: new PagedOutputs(task, (pageToken) => this.#ask({ kind: "page", pageToken }) as Promise<Page>),
+      log: numberedLog((line) => this.#tell({ kind: "log", line })),
+
+      // Node makes a controller's signal when it is first read, and that is costly.
+      get signal() {
+        return attempt.#controller.signal;
+      },
+      get progress() {
+        return decodeOptional(attempt.#progressJson);
+      },
+      saveProgress: (value) => {
+        this.#progressJson = encode(value, "progress", MAX_PROGRESS_BYTES);
+        this.#tell({ kind: "progress", json: this.#progressJson });
+      },
+      append: (stages) => {
+        for (const stage of this.#newStages(stages)) this.#appended.push(stage);
+      },
+      spawn: (stages) => this.#spawn(this.#newStages(stages)),
+    };
+  }
+
+  #success(returned: unknown): Success {
+    const append = this.#appended;
+    if (returned instanceof AwaitApproval) {
+      const { message, timeoutSeconds } = returned;
+      return { outputJson: "", append, awaitApproval: { message, timeoutSeconds } };
+    }
+    return { outputJson: encode(returned, "output"), append, awaitApproval: undefined };
+  }
+
+  #newStages(given: Stage | Stage[]): wire.Stage[] {
+    const stages = [given].flat();
+    this.#newStageCount += stages.length;
+    if (this.#newStageCount > MAX_NEW_STAGES) {
+      throw new Failure(`${this.#newStageCount} stages were added, and a run holds ${MAX_NEW_STAGES}.`, {
+        code: "VALIDATION_ERROR",
+      });
+    }
+    return stages.map(stageToWire);
+  }
+
+  #spawn(stages: wire.Stage[]): Promise<void> {
+    if (stages.length === 0) return Promise.resolve();
+
+    const spawned = this.#ask({ kind: "spawn", stages }).then(() => {});
+    // The link reports a refusal itself, so one that nobody awaits must not crash the process.
+    this.#lastSpawn = spawned.catch(() => {});
+    return spawned;
+  }
+
+  #ask(question: Question): Promise<Page | undefined> {
+    if (this.#stopped) return Promise.reject(this.#controller.signal.reason);
+    if (this.#ended) return Promise.reject(new Error("The attempt has ended."));
+
+    const id = ++this.#questionCount;
+    this.#post({ ...question, id, token: this.#task.leaseToken });
+    return new Promise((resolve, reject) => this.#questions.set(id, { resolve, reject }));
+  }
+
+  #tell(note: Note): void {
+    if (!this.#ended) this.#post({ ...note, token: this.#task.leaseToken });
+  }
+}
+
+/** Even `instanceof` throws for some values, such as a revoked proxy. */
+function isFailure(thrown: unknown): boolean {
+  try {
+    return thrown instanceof Failure;
+  } catch {
+    return false;
+  }
+}

@@ -1,0 +1,28 @@
+import { format } from "node:util";
+import { LogLevel } from "../generated/perdure/v1/run.js";
+import type { LogLine } from "../generated/perdure/v1/worker_service.js";
+import type { Log } from "./context.js";
+
+// Both are over what the server keeps, so that it does the cutting, and marks it.
+const MAX_LINES = 10_001;
+const MAX_LINE_LENGTH = 24 * 1024;
+
+/** A log that numbers its lines, and bounds their count and length. */
+export function numberedLog(send: (line: LogLine) => void): Log {
+  let count = 0;
+
+  const writer =
+    (level: LogLevel) =>
+    (...parts: unknown[]) => {
+      if (count === MAX_LINES) return;
+      const message = format(...parts).slice(0, MAX_LINE_LENGTH);
+      send({ message, level, time: new Date(), number: ++count });
+    };
+
+  return {
+    debug: writer(LogLevel.DEBUG),
+    info: writer(LogLevel.INFO),
+    warn: writer(LogLevel.WARNING),
+    error: writer(LogLevel.ERROR),
+  };
+}

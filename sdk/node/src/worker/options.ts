@@ -1,0 +1,59 @@
+import { hostname } from "node:os";
+import { HandlerOffer } from "../generated/perdure/v1/worker_service.js";
+import type { LinkSettings } from "../link/messages.js";
+import { attemptOptionsToWire } from "../pipeline.js";
+import { type ConnectionOptions, connectionSettings, variable } from "../settings.js";
+import type { Handler } from "./handler.js";
+
+/** What one Heartbeat can name. */
+const MAX_SLOTS = 10_000;
+const MAX_HANDLERS = 1000;
+
+/** What a worker serves, and how. */
+export interface WorkerOptions extends ConnectionOptions {
+  handlers: readonly Handler[];
+  /** The most attempts to hold at once. Default: PERDURE_SLOTS, or 100. */
+  slots?: number | undefined;
+  /** How long handlers may go on after a stop. Default: PERDURE_DRAIN_SECONDS, or 30. */
+  drainSeconds?: number | undefined;
+  /** Shown to people. Default: PERDURE_WORKER_ID, or the host's name and the process id. */
+  workerId?: string | undefined;
+  /** Takes the worker's own warnings. Default: `console.warn`. */
+  onWarning?: ((text: string) => void) | undefined;
+}
+
+/** Fills in the defaults, and throws if an option can't work. */
+export function linkSettings(options: WorkerOptions): LinkSettings {
+  const slots = options.slots ?? variable("PERDURE_SLOTS") ?? 100;
+  if (!Number.isInteger(Number(slots)) || Number(slots) < 1 || Number(slots) > MAX_SLOTS) {
+    throw new RangeError(
+      `slots (PERDURE_SLOTS) must be a whole number from 1 to ${MAX_SLOTS}, not ${slots}.`,
+    );
+  }
+
+  const drainSeconds = options.drainSeconds ?? variable("PERDURE_DRAIN_SECONDS") ?? 30;
+  if (!(Number(drainSeconds) >= 0)) {
+    throw new RangeError(`drainSeconds (PERDURE_DRAIN_SECONDS) must be 0 or more, not ${drainSeconds}.`);
+  }
+
+  return {
+    connection: connectionSettings(options),
+    workerId: options.workerId ?? variable("PERDURE_WORKER_ID") ?? `${hostname()}-${process.pid}`,
+    slots: Number(slots),
+    drainSeconds: Number(drainSeconds),
+    offers: offersOf(options.handlers),
+  };
+}
+
+function offersOf(handlers: readonly Handler[]): HandlerOffer[] {
+  if (handlers.length === 0 || handlers.length > MAX_HANDLERS) {
+    throw new RangeError(`A worker serves 1 to ${MAX_HANDLERS} handlers, not ${handlers.length}.`);
+  }
+
+  return handlers.map(({ name, options }, index) => {
+    if (handlers.findIndex((other) => other.name === name) !== index) {
+      throw new TypeError(`Two handlers are named '${name}'.`);
+    }
+    return HandlerOffer.create({ name, maxTasks: options.slots, ...attemptOptionsToWire(options) });
+  });
+}

@@ -1,0 +1,92 @@
+import { Failure } from "../errors.js";
+import { ContextPatch, type Task } from "../generated/perdure/v1/worker_service.js";
+import { decode, encode } from "../json.js";
+import type { Values } from "./context.js";
+
+const MAX_CONTEXT_BYTES = 1024 * 1024;
+const MAX_ANNOUNCED_BYTES = 4 * 1024 * 1024;
+
+/** Values that stay as text until they are read, so that only writes go back to the server. */
+export class TrackedValues implements Values {
+  readonly #task: Task;
+  readonly #announce: (json: string) => void;
+  /** JSON by key, or undefined for a deleted key. */
+  readonly #written = new Map<string, string | undefined>();
+  readonly #madeSecret = new Set<string>();
+  readonly #announced = new Set<string>();
+  #announcedBytes = 0;
+
+  constructor(task: Task, announce: (json: string) => void) {
+    this.#task = task;
+    this.#announce = announce;
+  }
+
+  get(key: string): unknown {
+    const json = this.#json(key);
+    return json === undefined ? undefined : decode(json);
+  }
+
+  has(key: string): boolean {
+    return this.#json(key) !== undefined;
+  }
+
+  keys(): string[] {
+    const { valuesJson, secretsJson } = this.#task;
+    const keys = new Set([...valuesJson.keys(), ...secretsJson.keys(), ...this.#written.keys()]);
+    return [...keys].filter((key) => this.has(key));
+  }
+
+  set(key: string, value: unknown): void {
+    const json = encode(value, `values.${key}`, MAX_CONTEXT_BYTES);
+    if (this.#isSecret(key)) this.#mask(json);
+    this.#written.set(key, json);
+  }
+
+  setSecret(key: string, value: unknown): void {
+    this.#madeSecret.add(key);
+    this.set(key, value);
+  }
+
+  delete(key: string): void {
+    this.#written.set(key, undefined);
+  }
+
+  /** The writes, if there were any. */
+  patch(): ContextPatch | undefined {
+    if (this.#written.size === 0) return undefined;
+
+    const patch = ContextPatch.create();
+    for (const [key, json] of this.#written) {
+      if (json === undefined) patch.deleted.push(key);
+      else (this.#isSecret(key) ? patch.secretsJson : patch.valuesJson).set(key, json);
+    }
+    return patch;
+  }
+
+  #json(key: string): string | undefined {
+    if (this.#written.has(key)) return this.#written.get(key);
+    return this.#task.valuesJson.get(key) ?? this.#task.secretsJson.get(key);
+  }
+
+  #isSecret(key: string): boolean {
+    const { secretsJson, deletedSecrets } = this.#task;
+    return this.#madeSecret.has(key) || secretsJson.has(key) || deletedSecrets.includes(key);
+  }
+
+  #mask(json: string): void {
+    if (this.#announced.has(json)) return;
+
+    const bytes = this.#announcedBytes + Buffer.byteLength(json);
+    if (bytes > MAX_ANNOUNCED_BYTES) {
+      throw new Failure(
+        `The attempt's secrets are ${bytes} bytes, and the limit is ${MAX_ANNOUNCED_BYTES}.`,
+        {
+          code: "PAYLOAD_TOO_LARGE",
+        },
+      );
+    }
+    this.#announcedBytes = bytes;
+    this.#announced.add(json);
+    this.#announce(json);
+  }
+}

@@ -1,0 +1,111 @@
+import { Worker as Thread } from "node:worker_threads";
+import { PerdureError } from "../errors.js";
+import type { Task } from "../generated/perdure/v1/worker_service.js";
+import type { FromLink, LinkSettings, ToLink } from "../link/messages.js";
+import { Attempt } from "./attempt.js";
+import type { Handler } from "./handler.js";
+import { linkSettings, type WorkerOptions } from "./options.js";
+import { Watchdog } from "./watchdog.js";
+
+const STOP_SIGNALS = ["SIGTERM", "SIGINT"] as const;
+const CLEANUP_MS = 1500;
+
+/** Serves handlers on this thread's event loop, while a thread of its own talks to the server. */
+export class Worker {
+  readonly #settings: LinkSettings;
+  readonly #handlers: Map<string, Handler>;
+  readonly #warn: (text: string) => void;
+  readonly #attempts = new Map<string, Attempt>();
+  #thread: Thread | undefined;
+  #ended: Promise<void> | undefined;
+  #draining = false;
+
+  /** Throws if an option, or a variable in its place, can't work. */
+  constructor(options: WorkerOptions) {
+    this.#settings = linkSettings(options);
+    this.#handlers = new Map(options.handlers.map((handler) => [handler.name, handler]));
+    this.#warn = options.onWarning ?? ((text) => console.warn(`perdure: ${text}`));
+  }
+
+  /**
+   * Serves until SIGTERM or SIGINT, and drains. The code after it has 1.5 s to clean up, and then the
+   * process exits, even if a handler is still running.
+   */
+  async run(): Promise<void> {
+    this.start();
+    const drain = () => this.#drain({ ownsProcess: true });
+    for (const signal of STOP_SIGNALS) process.on(signal, drain);
+
+    try {
+      await this.#ended;
+    } finally {
+      for (const signal of STOP_SIGNALS) process.off(signal, drain);
+    }
+    setTimeout(() => process.exit(), CLEANUP_MS).unref();
+  }
+
+  /** Begins to serve inside an existing service. It sets no signal handlers, and never ends the process. */
+  start(): void {
+    if (this.#thread) throw new PerdureError("A worker can be started only once.");
+
+    // The process's own flags, such as a loader or --input-type, don't suit this thread.
+    const entry = new URL("../link/thread.js", import.meta.url);
+    const thread = new Thread(entry, { workerData: this.#settings, execArgv: [] });
+    const watchdog = new Watchdog(this.#warn);
+    thread.on("message", (message: FromLink) => this.#receive(message, watchdog));
+
+    this.#thread = thread;
+    this.#ended = new Promise((resolve, reject) => {
+      thread.once("error", reject);
+      thread.once("exit", () => {
+        watchdog.stop();
+        for (const attempt of this.#attempts.values()) attempt.stop("SHUTDOWN");
+        resolve();
+      });
+    });
+  }
+
+  /** Takes nothing new, lets handlers finish for `drainSeconds`, and hands back the rest. */
+  async stop(): Promise<void> {
+    this.#drain({ ownsProcess: false });
+    await this.#ended;
+  }
+
+  #drain({ ownsProcess }: { ownsProcess: boolean }): void {
+    if (this.#draining || !this.#thread) return;
+
+    this.#draining = true;
+    this.#post({ kind: "drain", ownsProcess });
+  }
+
+  #receive(message: FromLink, watchdog: Watchdog): void {
+    switch (message.kind) {
+      case "tasks":
+        for (const task of message.tasks) void watchdog.observe(task.handler, () => this.#execute(task));
+        break;
+      case "stop":
+        this.#attempts.get(message.token)?.stop(message.reason);
+        break;
+      case "answer":
+        this.#attempts.get(message.token)?.answer(message.id, message.page);
+        break;
+      case "warning":
+        this.#warn(message.text);
+        break;
+      case "drained":
+        void this.#thread?.terminate();
+        break;
+    }
+  }
+
+  async #execute(task: Task): Promise<void> {
+    const attempt = new Attempt(task, (message) => this.#post(message));
+    this.#attempts.set(task.leaseToken, attempt);
+    await attempt.run(this.#handlers.get(task.handler) as Handler);
+    this.#attempts.delete(task.leaseToken);
+  }
+
+  #post(message: ToLink): void {
+    this.#thread?.postMessage(message);
+  }
+}
