@@ -19,8 +19,10 @@ type attempt struct {
 
 	mu      sync.Mutex
 	state   attemptState
-	expiry  *time.Timer
-	refusal error
+	failure error // Replaces whatever the handler returns.
+
+	// The server keeps the two limits as well, but it may be out of reach. Each is nil if there is none.
+	expiry, timeout, progressTimeout *time.Timer
 
 	// result is set once, before the attempt is queued for a report.
 	result *pb.Result
@@ -57,7 +59,26 @@ func newAttempt(parent context.Context, task *pb.Task) *attempt {
 	}
 
 	a.expiry = time.AfterFunc(period, a.lose)
+	a.timeout = a.limit(task.TimeoutSeconds, "the attempt took more than %g s")
+	a.progressTimeout = a.limit(task.ProgressTimeoutSeconds, "the attempt saved no progress for %g s")
+
 	return a
+}
+
+func (a *attempt) limit(seconds *float64, format string) *time.Timer {
+	if seconds == nil {
+		return nil
+	}
+
+	return time.AfterFunc(fromSeconds(*seconds), func() { a.fail(StopTimeout, Failf(CodeTimeout, format, *seconds)) })
+}
+
+func (a *attempt) saveProgress(text string) {
+	a.notes.setProgress(text)
+
+	if a.progressTimeout != nil && a.ctx.Err() == nil {
+		a.progressTimeout.Reset(fromSeconds(a.task.GetProgressTimeoutSeconds()))
+	}
 }
 
 func (a *attempt) now() attemptState {
@@ -103,14 +124,14 @@ func (a *attempt) hear(answer *pb.LeaseState, sent time.Time) {
 	}
 }
 
-// refuse stops the attempt and makes err its outcome, unless it has stopped already.
-func (a *attempt) refuse(err error) {
+// fail stops the attempt and makes err its outcome, unless it has stopped already.
+func (a *attempt) fail(reason StopReason, err error) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 
 	if a.ctx.Err() == nil {
-		a.refusal = err
-		a.cancel(StopRefused)
+		a.failure = err
+		a.cancel(reason)
 	}
 }
 
@@ -124,8 +145,8 @@ func (a *attempt) settle(result *pb.Result) bool {
 	}
 
 	switch {
-	case a.refusal != nil:
-		result = failed(a.refusal)
+	case a.failure != nil:
+		result = failed(a.failure)
 	case a.ctx.Err() != nil:
 		// This carries the last notes. It also frees the stage, or its workflow, if either still waits.
 		result = released()
@@ -138,8 +159,13 @@ func (a *attempt) settle(result *pb.Result) bool {
 	return true
 }
 
-// close frees the timer of an attempt that needs its lease no more.
+// close frees the timers of an attempt that needs its lease no more.
 func (a *attempt) close() {
 	a.lose()
-	a.expiry.Stop()
+
+	for _, timer := range []*time.Timer{a.expiry, a.timeout, a.progressTimeout} {
+		if timer != nil {
+			timer.Stop()
+		}
+	}
 }

@@ -13,7 +13,7 @@ import (
 // leaseLoop keeps one Lease call waiting until the drain. It returns the server's refusal, if any.
 func (s *session) leaseLoop() error {
 	for s.taking.Err() == nil {
-		err := repeat(s.taking, func(context.Context) error { return s.observe(s.leaseOnce()) })
+		err := repeat(s.taking, func(context.Context) error { return s.leaseOnce() })
 		if refused(err) {
 			return fmt.Errorf("perdure: the server refuses this worker: %w", err)
 		}
@@ -50,7 +50,7 @@ func (s *session) leaseOnce() error {
 	<-interrupterDone
 
 	s.admit(claimed, response.GetTasks())
-	return err
+	return s.observe(err)
 }
 
 // awaitRoom waits for a free slot, or else tells the server in time that this worker is still there.
@@ -70,7 +70,7 @@ func (s *session) awaitRoom() error {
 			if s.taking.Err() != nil {
 				return nil
 			}
-			return s.sayPresent(s.life)
+			return s.observe(s.sayPresent(s.life))
 		}
 	}
 

@@ -31,14 +31,21 @@ func refused(err error) bool {
 	}
 }
 
-// repeat tries until it succeeds, is refused, or ctx ends.
+// repeat tries until it succeeds, is refused, or ctx ends. INTERNAL gets only a few tries, since it
+// may be a broken connection, but also a request that the server will never cope with.
 func repeat(ctx context.Context, try func(context.Context) error) error {
+	internalErrors := 0
+
 	for delay := firstPause; ; delay = min(2*delay, longestPause) {
 		limited, cancel := context.WithTimeout(ctx, callTimeout)
 		err := try(limited)
 		cancel()
 
-		if err == nil || refused(err) {
+		if status.Code(err) == codes.Internal {
+			internalErrors++
+		}
+
+		if err == nil || refused(err) || internalErrors == 3 {
 			return err
 		}
 

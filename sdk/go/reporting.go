@@ -87,8 +87,8 @@ func (s *session) report(batch []*attempt) {
 		return s.observe(err)
 	})
 
-	if refused(err) {
-		s.options.Logger.Error("perdure: the server refused results; their leases will expire", "results", len(batch), "error", err)
+	if err != nil && s.life.Err() == nil {
+		s.options.Logger.Error("perdure: the server did not take some results; their leases will expire", "results", len(batch), "error", err)
 	}
 
 	for index, answer := range response.GetAnswers() {

@@ -10,6 +10,7 @@ import (
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
 
 	pb "perdure/perdurev1"
 )
@@ -44,10 +45,11 @@ type Task struct {
 	spawning sync.Mutex
 	spawnErr error
 
-	mu       sync.Mutex
-	written  map[string]contextWrite
-	appended []*pb.Stage
-	progress string
+	mu            sync.Mutex
+	written       map[string]contextWrite
+	appended      []*pb.Stage
+	appendedBytes int
+	progress      string
 }
 
 func newTask(s *session, a *attempt) *Task {
@@ -138,7 +140,12 @@ func (t *Task) Append(stages ...Stage) error {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 
-	t.appended = append(t.appended, encoded...)
+	size := t.appendedBytes + proto.Size(&pb.Success{Append: encoded})
+	if size > maxMessageBytes {
+		return tooLarge("the list of appended stages", size, maxMessageBytes)
+	}
+
+	t.appended, t.appendedBytes = append(t.appended, encoded...), size
 	return nil
 }
 
@@ -157,7 +164,7 @@ func (t *Task) Spawn(stages ...Stage) error {
 	err := t.spawn(stages)
 	if err != nil {
 		t.spawnErr = err
-		t.attempt.refuse(err)
+		t.attempt.fail(StopRefused, err)
 	}
 
 	return err
@@ -230,6 +237,6 @@ func (t *Task) SaveProgress(value any) error {
 	defer t.mu.Unlock()
 
 	t.progress = progress
-	t.attempt.notes.setProgress(progress)
+	t.attempt.saveProgress(progress)
 	return nil
 }

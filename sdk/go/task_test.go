@@ -1,0 +1,143 @@
+package perdure_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"strings"
+	"testing"
+
+	"perdure"
+	pb "perdure/perdurev1"
+)
+
+func (r *rig) logs(run *perdure.Run) (entries []*pb.LogEntry) {
+	r.Helper()
+
+	for request := (&pb.ListLogsRequest{RunId: run.ID}); ; {
+		page, err := pb.NewLogServiceClient(r.client.Channel()).ListLogs(r.ctx, request)
+		must(r.T, err)
+
+		entries = append(entries, page.Entries...)
+		if request.PageToken = page.NextPageToken; request.PageToken == "" {
+			return entries
+		}
+	}
+}
+
+func TestAHandlerReadsItsOwnWrites(t *testing.T) {
+	r := newRig(t)
+	perdure.Handle(r.worker, "writes", func(_ context.Context, task *perdure.Task, _ struct{}) (string, error) {
+		task.Delete("old")
+		setErr := task.Set("new", 7)
+
+		var number int
+		_, getErr := task.Get("new", &number)
+
+		return fmt.Sprint(task.Keys(), number), errors.Join(setErr, getErr)
+	})
+	r.serve()
+
+	run, err := r.client.Start(r.ctx, "writes", nil, &perdure.StartOptions{Values: map[string]any{"old": 1, "kept": nil}})
+	must(t, err)
+
+	equal(t, result[string](r, run), "[kept new] 7")
+	equal(t, fmt.Sprint(r.view(run).ValuesJSON), "map[kept:null new:7]")
+}
+
+func TestLogsCarryAttributesAndHideAnOverwrittenSecret(t *testing.T) {
+	const secret = "new \x01 \"secret\""
+
+	r := newRig(t)
+	perdure.Handle(r.worker, "logs", func(_ context.Context, task *perdure.Task, _ struct{}) (any, error) {
+		err := task.Set("token", secret)
+		task.Log.With("a", 1).WithGroup("g").Error("bad \xff", "token", secret, slog.Group("h", "b", true))
+
+		// The patch is dropped, so only the notes can tell the server of the secret.
+		return nil, errors.Join(err, errors.New("leaked "+secret))
+	})
+	r.serve()
+
+	run, err := r.client.Start(r.ctx, "logs", nil, &perdure.StartOptions{Secrets: map[string]any{"token": "old secret"}})
+	must(t, err)
+	r.failure(run, perdure.CodeHandlerFailed, "leaked")
+
+	line := r.logs(run)[0]
+	equal(t, line.Message, "bad \uFFFD a=1 g.token=[REDACTED] g.h.b=true")
+	equal(t, line.Level, pb.LogLevel_LOG_LEVEL_ERROR)
+	equal(t, r.view(run).Error.Message, "leaked [REDACTED]")
+}
+
+func TestMoreLogsThanFitInARequestArriveOnceAndInOrder(t *testing.T) {
+	const lines = 300
+
+	r := newRig(t)
+	perdure.Handle(r.worker, "chatty", func(_ context.Context, task *perdure.Task, _ struct{}) (any, error) {
+		for line := range lines {
+			task.Log.Info(fmt.Sprint(line, strings.Repeat(" x", 6000)))
+		}
+		return nil, nil
+	})
+	r.serve()
+
+	run := r.start("chatty", nil)
+	must(t, run.Result(r.ctx, nil))
+
+	entries := r.logs(run)
+	equal(t, len(entries), lines)
+
+	for index, entry := range entries {
+		equal(t, strings.HasPrefix(entry.Message, fmt.Sprint(index, " ")), true)
+	}
+}
+
+func TestOutputsAndViewsAreReadAcrossPages(t *testing.T) {
+	large := strings.Repeat("x", 1900<<10)
+
+	r := newRig(t)
+	perdure.Handle(r.worker, "wide", echo[string])
+	perdure.Handle(r.worker, "find", func(_ context.Context, task *perdure.Task, stage string) (bool, error) {
+		var text string
+		found, err := task.Output(stage, &text)
+		return found && text == large, err
+	})
+	r.serve()
+
+	var stages []perdure.Stage
+	for _, name := range []string{"a", "b", "c"} {
+		stages = append(stages, perdure.Stage{Name: name, Handler: "wide", Input: large, DependsOn: []string{}})
+	}
+
+	run := r.startStages(append(stages, perdure.Stage{Name: "find", Handler: "find", Input: "c", DependsOn: []string{"a", "b", "c"}})...)
+	equal(t, result[bool](r, run), true)
+
+	view := r.view(run)
+	equal(t, len(view.Stages), 4)
+	equal(t, view.Stage("c").InputJson, `"`+large+`"`)
+	equal(t, view.Stage("c").OutputJson, `"`+large+`"`)
+}
+
+func TestARefusedSpawnFailsTheAttemptAndHoldsBackItsProgress(t *testing.T) {
+	r := newRig(t)
+	perdure.Handle(r.worker, "careless", func(_ context.Context, task *perdure.Task, _ struct{}) (any, error) {
+		_ = task.Spawn(perdure.Stage{Name: "child", Handler: "careless", DependsOn: []string{"nowhere"}})
+		_ = task.SaveProgress("spawned")
+		return nil, nil
+	})
+	r.serve()
+
+	run := r.start("careless", nil)
+	r.failure(run, perdure.CodeValidation, "nowhere")
+	equal(t, r.view(run).Stage("careless").ProgressJson, "")
+}
+
+func TestAKeyThatIsNotTextFailsOnlyItsAttempt(t *testing.T) {
+	r := newRig(t)
+	perdure.Handle(r.worker, "badkey", func(_ context.Context, task *perdure.Task, _ struct{}) (any, error) {
+		return nil, task.Set("\xff", 1)
+	})
+	r.serve()
+
+	r.failure(r.start("badkey", nil), perdure.CodeValidation, "UTF-8")
+}
