@@ -49,13 +49,7 @@ export class RunService {
     if (this.#closed) throw new PerdureError("The client is closed.");
     options.signal?.throwIfAborted();
 
-    const bytes = requestCodec.encode(request).finish();
-    if (bytes.length > MAX_REQUEST_BYTES) {
-      throw new InvalidRequest(
-        `The request is ${bytes.length} bytes, and the limit is ${MAX_REQUEST_BYTES}.`,
-      );
-    }
-
+    const bytes = serialize(requestCodec, request);
     const controller = new AbortController();
     const abort = () => controller.abort(options.signal?.reason);
     options.signal?.addEventListener("abort", abort);
@@ -95,4 +89,18 @@ export class RunService {
       }
     }
   }
+}
+
+function serialize<Request>(codec: MessageFns<Request>, request: Request): Uint8Array {
+  let bytes: Uint8Array;
+  try {
+    bytes = codec.encode(request).finish();
+  } catch (cause) {
+    throw new InvalidRequest(`The request can't be sent: ${cause}`, { cause });
+  }
+
+  if (bytes.length > MAX_REQUEST_BYTES) {
+    throw new InvalidRequest(`The request is ${bytes.length} bytes, and the limit is ${MAX_REQUEST_BYTES}.`);
+  }
+  return bytes;
 }

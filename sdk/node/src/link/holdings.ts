@@ -43,7 +43,7 @@ export class Holdings {
     return {
       workerId: this.#settings.workerId,
       sessionId: this.#sessionId,
-      handlers,
+      handlers: this.draining ? [] : handlers,
       maxTasks: room,
       waitSeconds,
       sharesContexts: true,

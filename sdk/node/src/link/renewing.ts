@@ -44,15 +44,14 @@ export class Renewer {
   /** Does what is due. Call it often. */
   tick(): void {
     const now = performance.now();
-    const leases = [...this.#holdings.leases.values()].filter(
-      (lease) => lease.renewable && now >= lease.quietUntil,
-    );
+    const held = [...this.#holdings.leases.values()];
 
-    for (const lease of leases) {
-      if (lease.active && now >= lease.expiresAt) this.#holdings.stop(lease, "LEASE_LOST");
+    for (const lease of held) {
+      if (lease.active && now >= lease.expiresAt) this.#giveUp(lease);
     }
     if (now < this.#pausedUntil) return;
 
+    const leases = held.filter((lease) => lease.renewable && now >= lease.quietUntil);
     const isDue = (lease: Lease) => now >= lease.renewAt || !(lease.notes.empty || lease.reporting);
     if (!this.#renewing && leases.some(isDue)) void this.#renew(leases);
 
@@ -61,6 +60,12 @@ export class Renewer {
     if (now - this.#watchedAt >= MIN_WATCH_INTERVAL_MS && active.some(isUnwatched)) {
       void this.#startWatch(active);
     }
+  }
+
+  /** The server may yet renew it, but a handler that ignores its signal would then hold the stage for nothing. */
+  #giveUp(lease: Lease): void {
+    lease.renewable = false;
+    this.#holdings.stop(lease, "LEASE_LOST");
   }
 
   async #renew(leases: Lease[]): Promise<void> {

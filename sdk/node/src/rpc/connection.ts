@@ -82,6 +82,8 @@ export class Connection {
       // The shared pool would hand a new channel the old one's backoff.
       "grpc.use_local_subchannel_pool": 1,
       "grpc.service_config_disable_resolution": 1,
+      "grpc.keepalive_time_ms": 10_000,
+      "grpc.keepalive_timeout_ms": 10_000,
       "grpc.enable_retries": 0,
       "grpc.enable_channelz": 0,
       "grpc.max_receive_message_length": 8 * 1024 * 1024,

@@ -7,6 +7,7 @@ const TRANSIENT = new Set([
   // A server that stops resets its open calls, which shows as one of these.
   status.CANCELLED,
   status.INTERNAL,
+  status.UNKNOWN,
 ]);
 
 /** What the server takes in one request, less room for the envelope. */

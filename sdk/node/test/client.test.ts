@@ -1,0 +1,123 @@
+import assert from "node:assert/strict";
+import { test } from "node:test";
+import {
+  Client,
+  Conflict,
+  Failure,
+  handler,
+  InvalidRequest,
+  NotFound,
+  ResultTimeout,
+  RunCancelled,
+  Unauthorized,
+  Unavailable,
+} from "perdure";
+import { brokenAddress, Program, Server, soon } from "./support.js";
+
+const server = new Server();
+const waiting = { name: "waiting", stages: [{ name: "go", waitForSignal: {} }] };
+
+test("an idempotency key gives the same run, and refuses another request", async () => {
+  const options = { idempotencyKey: "once", labels: { shop: "eu" } };
+  const first = await server.client.start("unserved", 1, options);
+  const second = await server.client.start("unserved", 1, options);
+
+  assert.deepEqual([first.existed, second.existed, second.id], [false, true, first.id]);
+  assert.deepEqual((await first.view()).labels, { shop: "eu" });
+  await assert.rejects(server.client.start("unserved", 2, options), Conflict);
+});
+
+test("a signal's payload is the wait's output, and its id drops a repeat", async () => {
+  const run = await server.client.startPipeline(waiting);
+
+  assert.equal(await run.signal("other"), "BUFFERED");
+  assert.equal(await run.signal("go", { n: 2n ** 64n }, { id: "a" }), "DELIVERED");
+  assert.equal(await run.signal("go", null, { id: "a" }), "DUPLICATE");
+  assert.deepEqual(await server.client.run(run.id).result(soon), { n: 2n ** 64n });
+});
+
+test("a wait can time out or be aborted while the run goes on, until it is cancelled", async () => {
+  const run = await server.client.startPipeline(waiting);
+  await assert.rejects(run.result({ timeoutSeconds: 0.05 }), ResultTimeout);
+  await assert.rejects(run.result({ signal: AbortSignal.timeout(50) }), { name: "TimeoutError" });
+  assert.equal((await run.view()).status, "RUNNING");
+
+  await run.cancel();
+  await assert.rejects(run.result(soon), RunCancelled);
+});
+
+test("a failed run throws its stage and its error", async (t) => {
+  const refuse = handler({ name: "refuse" }, () => {
+    throw new Failure("No.", { code: "BUSINESS_REJECTED", details: { limit: 5 } });
+  });
+  server.serve(t, [refuse]);
+
+  const run = await server.client.start(refuse, null);
+  const error = { ...(await run.result(soon).catch(() => run.view()))?.error };
+  assert.deepEqual([error.code, error.retryable, error.details], ["BUSINESS_REJECTED", false, { limit: 5 }]);
+  await assert.rejects(run.result(soon), { name: "RunFailed", runId: run.id, stage: "refuse", error });
+});
+
+test("refusals are typed", async () => {
+  await assert.rejects(server.client.run("unknown").view(), NotFound);
+  await assert.rejects(server.client.startPipeline({ name: "empty", stages: [] }), InvalidRequest);
+  await assert.rejects(server.client.start("unserved", { ratio: NaN }), InvalidRequest);
+  await assert.rejects(server.client.start("unserved", null, { priority: 0.5 }), InvalidRequest);
+});
+
+test("a view has every page, and the parts that are too large for one", async () => {
+  const input = "x".repeat(1_900_000);
+  const stages = Array.from({ length: 1200 }, (_, index) => ({
+    name: `stage-${index}`,
+    handler: "unserved",
+    input: index % 400 === 0 ? input : "y".repeat(4000),
+  }));
+  const view = await (await server.client.startPipeline({ name: "wide", stages })).view();
+
+  assert.equal(view.stages.size, stages.length);
+  assert.ok(stages.every((stage) => view.stages.get(stage.name)?.input === stage.input));
+});
+
+test("a call is repeated until its deadline, and at the next address", async (t) => {
+  const broken = await brokenAddress(t);
+  const alone = new Client({ address: broken, timeoutSeconds: 0.3 });
+  const paired = new Client({ address: `${broken},${server.address}` });
+  t.after(() => [alone, paired].map((client) => client.close()));
+
+  const startedAt = performance.now();
+  await assert.rejects(alone.start("unserved"), Unavailable);
+  assert.ok(performance.now() - startedAt >= 300);
+  assert.ok((await paired.start("unserved")).id);
+});
+
+test("closing a client ends its waits", async () => {
+  const client = new Client({ address: server.address });
+  const result = (await client.startPipeline(waiting)).result(soon);
+  client.close();
+  await assert.rejects(result, /closed/);
+});
+
+test("a result, and a signal sent while the server is away, outlast a restart", async () => {
+  const run = await server.client.startPipeline(waiting);
+  const result = run.result(soon);
+
+  await server.kill();
+  const signalled = run.signal("go", "back");
+  await server.start();
+  assert.deepEqual([await signalled, await result], ["DELIVERED", "back"]);
+});
+
+// This comes last: once a key is made, the server needs one for good.
+test("once the server has keys, only a client with one gets in", async (t) => {
+  const creating = new Program("perdure", ["key", "create", "--role", "admin", "--address", server.address]);
+  let apiKey = "";
+  creating.process.stdout?.on("data", (chunk) => {
+    apiKey += chunk;
+  });
+  await creating.exited;
+  const client = new Client({ address: server.address, apiKey });
+  t.after(() => client.close());
+
+  await assert.rejects(server.client.start("unserved"), Unauthorized);
+  assert.ok((await client.start("unserved")).id);
+});

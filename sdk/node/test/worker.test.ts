@@ -1,0 +1,150 @@
+import assert from "node:assert/strict";
+import { once } from "node:events";
+import { type TestContext, test } from "node:test";
+import { AttemptCancelled, handler, Worker } from "perdure";
+import { z } from "zod";
+import { brokenAddress, outcomesOf, Program, Server, soon, until } from "./support.js";
+
+const LEASE_SECONDS = 2;
+const server = new Server("--lease-seconds", String(LEASE_SECONDS));
+const echo = handler({ name: "echo" }, (input) => input);
+
+/** Runs a worker in a process of its own, with one handler, named `name`. */
+function program(t: TestContext, name: string, body: string, env: Record<string, string> = {}): Program {
+  const source = `
+    import { handler, Worker } from "perdure";
+    await new Worker({ handlers: [handler({ name: "${name}" }, async (input, ctx) => { ${body} })] }).run();`;
+  const started = new Program(process.execPath, ["--input-type=module", "--eval", source], {
+    env: { ...process.env, PERDURE_ADDRESS: server.address, ...env },
+  });
+  t.after(() => started.kill());
+  return started;
+}
+
+test("a handler that blocks the event loop for several lease periods runs once, and is named", async (t) => {
+  const warnings: string[] = [];
+  const crunch = handler({ name: "crunch" }, () => {
+    Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 3 * LEASE_SECONDS * 1000);
+  });
+  server.serve(t, [crunch, echo], { onWarning: (text) => warnings.push(text) });
+
+  const run = await server.client.start(crunch, null);
+  await run.result(soon);
+  assert.deepEqual(await outcomesOf(run, "crunch"), ["SUCCEEDED"]);
+  assert.match(warnings.join("\n"), /blocked .* in handler 'crunch'\./);
+});
+
+test("a handler's slots cap it, and hold up no other", async (t) => {
+  const gates: Array<() => void> = [];
+  const narrow = handler({ name: "narrow", slots: 2 }, () => new Promise<void>((open) => gates.push(open)));
+  server.serve(t, [narrow, echo]);
+
+  const runs = await Promise.all([1, 2, 3].map(() => server.client.start(narrow, null)));
+  await until(() => gates.length >= 2);
+  await (await server.client.start(echo, 1)).result(soon);
+  assert.equal(gates.length, 2);
+
+  for (const index of runs.keys()) (await until(() => gates[index]))();
+  await Promise.all(runs.map((run) => run.result(soon)));
+
+  // The waiting call left this handler out while it was full, and would last 20 s.
+  const late = await server.client.start(narrow, null);
+  const startedAt = performance.now();
+  (await until(() => gates[3]))();
+  assert.ok(performance.now() - startedAt < 10_000);
+  await late.result(soon);
+});
+
+test("inside a service it sets no signal handlers, and stop hands back what is unfinished", async (t) => {
+  let signal: AbortSignal | undefined;
+  const patient = handler({ name: "patient" }, async (_, ctx) => {
+    signal = ctx.signal;
+    await once(signal, "abort");
+    return "too late";
+  });
+  const listeners = process.listenerCount("SIGTERM");
+  const worker = server.serve(t, [patient]);
+
+  const run = await server.client.start(patient, null);
+  await until(() => signal);
+  assert.equal(process.listenerCount("SIGTERM"), listeners);
+
+  await worker.stop();
+  assert.deepEqual(signal?.reason, new AttemptCancelled("SHUTDOWN"));
+  assert.deepEqual(await outcomesOf(run, "patient"), ["RELEASED"]);
+});
+
+test("a handler that blocks for good during a drain is handed back, and the process ends", async (t) => {
+  const body = `
+    console.log("started");
+    await new Promise((resolve) => process.once("SIGTERM", resolve));
+    Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0);`;
+  const worker = program(t, "stuck", body, { PERDURE_DRAIN_SECONDS: "0" });
+  const run = await server.client.start("stuck");
+  await worker.printed(/started/);
+
+  worker.process.kill("SIGTERM");
+  await until(() => worker.process.signalCode === "SIGKILL");
+  assert.deepEqual(await outcomesOf(run, "stuck"), ["RELEASED"]);
+});
+
+test("it finds the address that works, ignores a proxy for loopback, and reads its variables", async (t) => {
+  const broken = await brokenAddress(t);
+  program(t, "far", "return input;", {
+    PERDURE_ADDRESS: `${broken}, ${server.address.replace("127.0.0.1", "localhost")}`,
+    PERDURE_WORKER_ID: "from-the-variable",
+    grpc_proxy: `http://${broken}`,
+    no_grpc_proxy: "",
+    no_proxy: "",
+  });
+
+  const run = await server.client.start("far", 7);
+  assert.equal(await run.result(soon), 7);
+  assert.equal((await run.view()).stages.get("far")?.attempts[0]?.workerId, "from-the-variable");
+});
+
+test("a lost lease is not kept by a handler that ignores its signal", async (t) => {
+  let signal: AbortSignal | undefined;
+  const deaf = handler({ name: "deaf" }, (_, ctx) => {
+    signal ??= ctx.signal;
+    return ctx.attempt === 1 ? new Promise<number>(() => {}) : ctx.attempt;
+  });
+  server.serve(t, [deaf]);
+  const run = await server.client.start(deaf, null);
+  await until(() => signal);
+
+  await server.kill();
+  await until(() => signal?.aborted);
+  await server.start();
+  assert.deepEqual(signal?.reason, new AttemptCancelled("LEASE_LOST"));
+  assert.equal(await run.result(soon), 2);
+});
+
+test("more lines than a request can hold don't hold up the result", async (t) => {
+  const chatty = handler({ name: "chatty", input: z.int() }, (lines, ctx) => {
+    for (let line = 0; line < lines; line++) ctx.log.debug("€".repeat(20_000));
+    return "said";
+  });
+  server.serve(t, [chatty]);
+
+  assert.equal(await (await server.client.start(chatty, 600)).result(soon), "said");
+});
+
+test("an offer that the server refuses is a warning that names the field", async (t) => {
+  const warnings: string[] = [];
+  const wrong = handler({ name: "wrong", timeoutSeconds: -1 }, () => {});
+  server.serve(t, [wrong], { onWarning: (text) => warnings.push(text) });
+
+  assert.match(await until(() => warnings[0]), /INVALID_ARGUMENT.*timeout/);
+});
+
+test("options that can't work are refused at once", () => {
+  const handlers = [echo];
+  assert.throws(() => new Worker({ handlers: [] }), /1 to 1000 handlers/);
+  assert.throws(() => new Worker({ handlers: [echo, echo] }), /Two handlers are named 'echo'/);
+  assert.throws(() => new Worker({ handlers, slots: 0 }), /PERDURE_SLOTS/);
+  assert.throws(() => new Worker({ handlers, drainSeconds: NaN }), /PERDURE_DRAIN_SECONDS/);
+  assert.throws(() => new Worker({ handlers, address: "http://localhost:1" }), /HOST:PORT/);
+  assert.throws(() => new Worker({ handlers, tls: "missing.pem" }), /PERDURE_TLS/);
+  assert.throws(() => handler({ name: "" }, () => {}), /name/);
+});
