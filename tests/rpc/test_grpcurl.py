@@ -1,7 +1,12 @@
 import json
+import os
+import re
+import shutil
 import subprocess
 
 import pytest
+
+from _environment import ROOT
 
 
 @pytest.fixture
@@ -51,3 +56,16 @@ def test_depends_on_and_retry_mean_in_json_what_they_mean_in_python(call, cluste
 def test_reflection_and_health_are_on(call):
     assert {"perdure.v1.RunService", "perdure.v1.WorkerService"} <= set(call("list").split())
     assert json.loads(call("grpc.health.v1.Health/Check")) == {"status": "SERVING"}
+
+
+def test_the_cookbook_prints_what_it_says(grpcurl, own_cluster):
+    if shutil.which("jq") is None:
+        pytest.skip("jq is not installed")
+    script = "".join(re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / "protocol.md").read_text(), re.DOTALL))
+
+    variables = os.environ | {"PERDURE_ADDRESS": own_cluster().address}
+    command = ["bash", "-e", "-o", "pipefail", "-c", script]
+    finished = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=60)
+
+    assert (finished.returncode, finished.stderr) == (0, "")
+    assert finished.stdout.splitlines() == re.findall("# prints: (.*)", script)

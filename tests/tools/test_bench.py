@@ -74,6 +74,7 @@ FIGURES = {
     ),
     "startup": grid(["import perdure", "first result"], "seconds"),
     "guarded": grid(["plain", "guarded"], RATE, LATENCY, "cpu_ms_per_step"),
+    "languages": grid(["Python", "Go", "Node"], RATE, LATENCY, "cpu_ms_per_step", "worker_cpu_ms_per_step"),
     "dashboard": grid(["closed", "open"], RATE, "cpu_ms_per_step")
     | grid(["open"], "percent_of_time_on_the_page", "slowest_page_ms")
     | grid(["a run of 100 stages, at work"], "page_ms"),
@@ -89,6 +90,7 @@ RATIOS = {
     "handlers": grid(["sync / async"], RATE, LATENCY)
     | grid((f"{context} / no context" for context in CONTEXTS), "seconds"),
     "guarded": grid(["guarded / plain"], RATE, LATENCY, "cpu_ms_per_step"),
+    "languages": grid(["Go / Python", "Node / Python"], RATE, LATENCY),
     "dashboard": grid(["open / closed"], RATE, "cpu_ms_per_step"),
 }
 

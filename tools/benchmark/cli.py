@@ -18,6 +18,7 @@ from benchmark import (
     handling,
     history,
     idle,
+    languages,
     large,
     overload,
     report,
@@ -51,6 +52,7 @@ SCENARIOS: dict[str, Callable[[Settings], Result]] = {
     "startup": startup.run,
     "guarded": guarded.run,
     "dashboard": dashboard.run,
+    "languages": languages.run,
 }
 
 

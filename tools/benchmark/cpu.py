@@ -9,7 +9,11 @@ import psutil
 
 def cpu_seconds(pids: Iterable[int]) -> float:
     """Of this process alone, and of those processes with all that they have started."""
-    total = time.process_time()
+    return time.process_time() + cpu_seconds_of(pids)
+
+
+def cpu_seconds_of(pids: Iterable[int]) -> float:
+    total = 0.0
     for root in map(psutil.Process, pids):
         for process in (root, *root.children(recursive=True)):
             # The time of one that has ended passes to its parent.

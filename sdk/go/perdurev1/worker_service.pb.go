@@ -619,7 +619,8 @@ type Notes struct {
 	// malformed JSON, fails the attempt. Empty: no change.
 	ProgressJson string `protobuf:"bytes,2,opt,name=progress_json,json=progressJson,proto3" json:"progress_json,omitempty"`
 	// Values that the handler has made secret. Send each no later than any text that may hold it.
-	// This masks them at once; it is `ContextPatch` that puts them in the context.
+	// This masks them at once, also where they are escaped as in JSON, or cut short by the server. It
+	// is `ContextPatch` that puts them in the context.
 	SecretsJson   []string `protobuf:"bytes,3,rep,name=secrets_json,json=secretsJson,proto3" json:"secrets_json,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -753,7 +754,8 @@ type HeartbeatRequest struct {
 	// At most 10,000.
 	Leases []*Renewal `protobuf:"bytes,1,rep,name=leases,proto3" json:"leases,omitempty"`
 	// After renewing, hold the reply this long (at most 60), or until the server ends one of these
-	// attempts. That is how a worker hears of a cancel or a timeout at once.
+	// attempts. That is how a worker hears of a cancel or a timeout at once. Send notes in another
+	// Heartbeat that does not wait, one at a time, so that they are acknowledged and stay in order.
 	WaitSeconds   float64 `protobuf:"fixed64,2,opt,name=wait_seconds,json=waitSeconds,proto3" json:"wait_seconds,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -911,7 +913,8 @@ type LeaseState struct {
 	// is not held, a workflow is waiting for the handler to stop: go on renewing until it has, and
 	// then report it as `released`.
 	LeaseSeconds float64 `protobuf:"fixed64,2,opt,name=lease_seconds,json=leaseSeconds,proto3" json:"lease_seconds,omitempty"`
-	// If not held: why. UNSPECIFIED for a token that the server does not know.
+	// If not held: why. RESET is a rerun, and FAILED means that the server refused its notes. Any other
+	// than those, CANCELLED, SKIPPED and TIMED_OUT is a lost lease. UNSPECIFIED for an unknown token.
 	Outcome       AttemptOutcome `protobuf:"varint,3,opt,name=outcome,proto3,enum=perdure.v1.AttemptOutcome" json:"outcome,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

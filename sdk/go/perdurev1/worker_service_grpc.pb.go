@@ -36,11 +36,16 @@ const (
 //  2. Run each task's handler. Meanwhile name its lease in a Heartbeat, every third of
 //     `lease_seconds`. Send the first at once if a timeout would come before that.
 //  3. Stop a handler when a Heartbeat says that its lease is not held, or when no Heartbeat has been
-//     answered for a whole lease period by the worker's monotonic clock. Discard what it returns.
+//     answered for a whole lease period by the worker's monotonic clock; a new lease counts from its
+//     arrival. Stop renewing it, discard what it returns, and report it as `released`. Stop it at its
+//     timeout too, in case the server is out of reach, and report that as a TIMEOUT failure.
 //  4. Send each outcome with ReportResults, again and again until it is answered. To save a round
 //     trip, ask there for tasks to fill the room that those outcomes leave.
-//  5. To shut down: stop leasing, go on renewing while handlers finish, and report the rest as
-//     `released`.
+//  5. To shut down: end the waiting Lease with one that has its `session_id` and no handlers, again
+//     until it returns. Go on renewing while handlers finish, and report the rest as `released`.
+//
+// A key goes in the metadata `authorization: Bearer KEY`. Keepalive pings may be 5 s apart or more.
+// UNAVAILABLE, DEADLINE_EXCEEDED, CANCELLED and UNKNOWN pass: repeat the call. No other status does.
 //
 // An attempt is superseded by a newer lease on its stage, by its timeout, by its stage's end or by a
 // rerun. From then on its token changes nothing. Expiry alone does not supersede it: a late result
@@ -60,9 +65,10 @@ type WorkerServiceClient interface {
 	ReportResults(ctx context.Context, in *ReportResultsRequest, opts ...grpc.CallOption) (*ReportResultsResponse, error)
 	// Adds stages that start while the handler still runs. They follow the rules of
 	// `Success.append`, and are cancelled if the handler's stage finally fails. A stage that this
-	// stage already added, with the same definition, is passed over: a retry adds no duplicates.
+	// stage already added, with the same definition, is passed over: a retry adds no duplicates. A
+	// sequence goes on from one call to the next.
 	//
-	// FAILED_PRECONDITION: the attempt is superseded. Stop the handler.
+	// FAILED_PRECONDITION: the attempt is superseded. Stop the handler; a Heartbeat tells why.
 	// INVALID_ARGUMENT: no stage was added. Report a failure with the code VALIDATION_ERROR.
 	AppendStages(ctx context.Context, in *AppendStagesRequest, opts ...grpc.CallOption) (*AppendStagesResponse, error)
 	// Pages the outputs, or the history, that did not fit in a task.
@@ -139,11 +145,16 @@ func (c *workerServiceClient) ReadTask(ctx context.Context, in *ReadTaskRequest,
 //  2. Run each task's handler. Meanwhile name its lease in a Heartbeat, every third of
 //     `lease_seconds`. Send the first at once if a timeout would come before that.
 //  3. Stop a handler when a Heartbeat says that its lease is not held, or when no Heartbeat has been
-//     answered for a whole lease period by the worker's monotonic clock. Discard what it returns.
+//     answered for a whole lease period by the worker's monotonic clock; a new lease counts from its
+//     arrival. Stop renewing it, discard what it returns, and report it as `released`. Stop it at its
+//     timeout too, in case the server is out of reach, and report that as a TIMEOUT failure.
 //  4. Send each outcome with ReportResults, again and again until it is answered. To save a round
 //     trip, ask there for tasks to fill the room that those outcomes leave.
-//  5. To shut down: stop leasing, go on renewing while handlers finish, and report the rest as
-//     `released`.
+//  5. To shut down: end the waiting Lease with one that has its `session_id` and no handlers, again
+//     until it returns. Go on renewing while handlers finish, and report the rest as `released`.
+//
+// A key goes in the metadata `authorization: Bearer KEY`. Keepalive pings may be 5 s apart or more.
+// UNAVAILABLE, DEADLINE_EXCEEDED, CANCELLED and UNKNOWN pass: repeat the call. No other status does.
 //
 // An attempt is superseded by a newer lease on its stage, by its timeout, by its stage's end or by a
 // rerun. From then on its token changes nothing. Expiry alone does not supersede it: a late result
@@ -163,9 +174,10 @@ type WorkerServiceServer interface {
 	ReportResults(context.Context, *ReportResultsRequest) (*ReportResultsResponse, error)
 	// Adds stages that start while the handler still runs. They follow the rules of
 	// `Success.append`, and are cancelled if the handler's stage finally fails. A stage that this
-	// stage already added, with the same definition, is passed over: a retry adds no duplicates.
+	// stage already added, with the same definition, is passed over: a retry adds no duplicates. A
+	// sequence goes on from one call to the next.
 	//
-	// FAILED_PRECONDITION: the attempt is superseded. Stop the handler.
+	// FAILED_PRECONDITION: the attempt is superseded. Stop the handler; a Heartbeat tells why.
 	// INVALID_ARGUMENT: no stage was added. Report a failure with the code VALIDATION_ERROR.
 	AppendStages(context.Context, *AppendStagesRequest) (*AppendStagesResponse, error)
 	// Pages the outputs, or the history, that did not fit in a task.

@@ -1,0 +1,35 @@
+"""The Python worker with one duty broken, which its first argument names."""
+
+import sys
+
+from perdure._worker.attempt import Attempt
+from perdure._worker.cancellation import CancellationToken
+from perdure._worker.renewing import Renewer
+from perdure._worker.values import Values
+from perdure_server.cli import main
+
+
+def do_nothing(*_, **__):
+    pass
+
+
+def finish_regardless(attempt, result):
+    attempt.stopped = True
+    attempt.outbox.close(result)
+
+
+FAULTS = {
+    "skips-renewal": [(Renewer, "_send", do_nothing)],
+    "ignores-cancel": [(Attempt, "interrupt", do_nothing)],
+    "rewrites-context": [(Values, "_changed_in_place", lambda *_: True)],
+    "keeps-a-void-result": [
+        (Attempt, "finish", finish_regardless),
+        (CancellationToken, "_listen", do_nothing),
+    ],
+}
+
+if __name__ == "__main__":
+    for patch in FAULTS[sys.argv[1]]:
+        setattr(*patch)
+    sys.argv[1:] = ["worker", "conforming.python_worker:app"]
+    main()
