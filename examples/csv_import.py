@@ -1,0 +1,121 @@
+"""A large CSV import, in parallel batches, that goes on from where it was after a crash.
+
+split ── load (a stage for each batch, two at a time for each customer) ── total
+
+With `perdure dev csv_import:app` running in this folder, import a file with the columns email and name:
+
+    python csv_import.py CUSTOMER FILE
+"""
+
+import csv
+import os
+import sys
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+from pydantic import BaseModel, ValidationError
+from sqlalchemy import Engine, create_engine, text
+
+from perdure import App, Client, Context, ErrorCode, Failure, Pipeline, Policy, Retry, Stage
+
+DATABASE_URL = os.environ.get("DATABASE_URL", "sqlite:///contacts.db")
+
+ROWS_IN_A_BATCH = 2_000
+ROWS_IN_A_COMMIT = 500
+
+CREATE = (
+    "CREATE TABLE IF NOT EXISTS contacts (customer TEXT, email TEXT, name TEXT, UNIQUE (customer, email))"
+)
+INSERT = "INSERT INTO contacts VALUES (:customer, :email, :name) ON CONFLICT DO NOTHING"
+
+
+class Upload(BaseModel):
+    customer: str
+    path: Path
+
+
+class Contact(BaseModel, extra="forbid"):
+    email: str
+    name: str
+
+
+class Batch(BaseModel):
+    customer: str
+    contacts: list[Contact]
+
+
+@asynccontextmanager
+async def open_pool() -> AsyncIterator[Engine]:
+    pool = create_engine(DATABASE_URL)
+    try:
+        with pool.begin() as db:
+            db.execute(text(CREATE))
+        yield pool
+    finally:
+        pool.dispose()
+
+
+app = App(lifespan=open_pool)
+
+
+@app.handler
+def split(upload: Upload, ctx: Context) -> None:
+    """Appends are all or nothing, so a bad row imports none. They hold 28 MiB; past that, use `ctx.spawn`."""
+    with upload.path.open(encoding="utf-8-sig", newline="") as file:
+        rows = csv.DictReader(file)
+        try:
+            contacts = [Contact.model_validate(row) for row in rows]
+        except ValidationError:
+            message = f"line {rows.line_num} must have just an email and a name"
+            raise Failure(message, code=ErrorCode.VALIDATION_ERROR) from None
+
+    for first in range(0, len(contacts), ROWS_IN_A_BATCH):
+        batch = Batch(customer=upload.customer, contacts=contacts[first : first + ROWS_IN_A_BATCH])
+        ctx.append(Stage(f"load-{first}", load, batch, depends_on=[]))
+
+
+@app.handler(retry=Retry(max_retries=5))
+def load(batch: Batch, ctx: Context) -> int:
+    for first in range(ctx.progress or 0, len(batch.contacts), ROWS_IN_A_COMMIT):
+        ctx.cancellation.raise_if_cancelled()
+        contacts = batch.contacts[first : first + ROWS_IN_A_COMMIT]
+        store(ctx.state, batch.customer, contacts)
+        ctx.save_progress(first + len(contacts))
+    return len(batch.contacts)
+
+
+def store(pool: Engine, customer: str, contacts: list[Contact]) -> None:
+    """A crash can come between a commit and its progress, so storing a row again must be harmless."""
+    with pool.begin() as db:
+        db.execute(text(INSERT), [{"customer": customer, **contact.model_dump()} for contact in contacts])
+
+
+@app.handler
+def total(ctx: Context) -> int:
+    return sum(count for stage, count in ctx.outputs.items() if stage != "split")
+
+
+FAIR_SHARE = Policy("imports", handler=load, concurrency=2, per_label="customer")
+
+
+def import_pipeline(customer: str, path: Path) -> Pipeline:
+    return (
+        Pipeline("import", labels={"customer": customer})
+        .stage("split", split, Upload(customer=customer, path=path.resolve()))
+        .stage("total", total)
+    )
+
+
+def main() -> None:
+    if len(sys.argv) != 3:
+        sys.exit("usage: python csv_import.py CUSTOMER FILE")
+
+    with Client() as client:
+        client.policies.put(FAIR_SHARE)
+        run = client.start(import_pipeline(sys.argv[1], Path(sys.argv[2])))
+        print(f"imported {run.result()} rows")
+
+
+if __name__ == "__main__":
+    main()
