@@ -96,9 +96,12 @@ export class Failure extends PerdureError {
   }
 }
 
-/** Why an attempt was told to stop. REFUSED: the server refused its progress or its spawned stages. */
+/**
+ * Why an attempt was told to stop. REFUSED: the server refused its progress or its spawned stages.
+ * CRASHED: its code threw outside the handler's promise.
+ */
 export type CancelReason =
-  "CANCELLED" | "SKIPPED" | "RERUN" | "TIMEOUT" | "LEASE_LOST" | "SHUTDOWN" | "REFUSED";
+  "CANCELLED" | "SKIPPED" | "RERUN" | "TIMEOUT" | "LEASE_LOST" | "SHUTDOWN" | "REFUSED" | "CRASHED";
 
 /** The `reason` of a handler's AbortSignal. */
 export class AttemptCancelled extends PerdureError {

@@ -1,9 +1,9 @@
 import assert from "node:assert/strict";
 import { once } from "node:events";
 import { test } from "node:test";
-import { Failure, handler, type Run } from "perdure";
+import { AttemptCancelled, Failure, handler, type Run } from "perdure";
 import { z } from "zod";
-import { brokenAddress, errorOf, Server, soon } from "./support.js";
+import { brokenAddress, errorOf, Server, soon, until } from "./support.js";
 
 const server = new Server();
 
@@ -130,6 +130,36 @@ test("changing what was read changes nothing, and a secret that is overwritten s
   const run = await server.client.start(read, null, options);
   await run.result(soon);
   assert.deepEqual((await run.view()).values, { list: [1], token: "[REDACTED]" });
+});
+
+test("a secret inside an object is masked, whatever its lines, quotes and length", async (t) => {
+  const leak = handler({ name: "leak" }, (_, { values }) => Promise.reject({ key: values.get("key") }));
+  server.serve(t, [leak]);
+
+  for (const key of ["hunter2\n".repeat(20), "hunter2 \\ \"'` \x01", 'hunter2 "\n']) {
+    const error = await errorOf(server.client.start(leak, null, { secrets: { key } }));
+    assert.equal(error.message, '{ key: "[REDACTED]" }');
+  }
+});
+
+test("timeouts stop handlers while the server is away", async (t) => {
+  const signals: AbortSignal[] = [];
+  const handlers = [{ timeoutSeconds: 3 }, { progressTimeoutSeconds: 3 }].map((limit, index) =>
+    handler({ name: `limited-${index}`, ...limit }, (_, { signal }) => {
+      signals.push(signal);
+      return once(signal, "abort");
+    }),
+  );
+  server.serve(t, handlers);
+  const runs = await Promise.all(handlers.map((each) => server.client.start(each, null)));
+  await until(() => signals.length === 2);
+
+  await server.kill();
+  await until(() => signals.every((signal) => signal.aborted));
+  await server.start();
+
+  for (const signal of signals) assert.deepEqual(signal.reason, new AttemptCancelled("TIMEOUT"));
+  for (const run of runs) assert.equal((await errorOf(Promise.resolve(run))).code, "TIMEOUT");
 });
 
 test("spawns that nobody awaits keep their order, and outputs can be read by name", async (t) => {

@@ -3,7 +3,7 @@ import { once } from "node:events";
 import { type TestContext, test } from "node:test";
 import { AttemptCancelled, handler, Worker } from "perdure";
 import { z } from "zod";
-import { brokenAddress, outcomesOf, Program, Server, soon, until } from "./support.js";
+import { brokenAddress, errorOf, outcomesOf, Program, Server, soon, until } from "./support.js";
 
 const LEASE_SECONDS = 2;
 const server = new Server("--lease-seconds", String(LEASE_SECONDS));
@@ -86,6 +86,44 @@ test("a handler that blocks for good during a drain is handed back, and the proc
   worker.process.kill("SIGTERM");
   await until(() => worker.process.signalCode === "SIGKILL");
   assert.deepEqual(await outcomesOf(run, "stuck"), ["RELEASED"]);
+});
+
+test("an error outside a handler's promise fails that attempt alone", async (t) => {
+  const body = `
+    if (input === "timer") setTimeout(() => { throw new Error("from a timer"); });
+    if (input === "promise") Promise.reject(new Error("from a promise"));
+    if (input === "listener") ctx.signal.onabort = () => { throw new Error("hunter2"); };
+    if (input === "fine") return input;
+    console.log("holding " + input);
+    await new Promise(() => {});`;
+  const worker = program(t, "stray", body, { PERDURE_SLOTS: "2" });
+  const neighbour = await server.client.start("stray", "listener");
+  await worker.printed(/holding listener/);
+
+  for (const source of ["timer", "promise"]) {
+    const error = await errorOf(server.client.start("stray", source));
+    assert.equal(error.code, "UNHANDLED_EXCEPTION");
+    assert.match(error.stack, new RegExp(`from a ${source}\\n +at `));
+  }
+
+  await neighbour.cancel();
+  await worker.printed(/handler 'stray' threw after.*\n +at /);
+  assert.doesNotMatch(worker.output, /hunter2/);
+  assert.equal(await (await server.client.start("stray", "fine")).result(soon), "fine");
+});
+
+test("an error that no handler caused still ends the process", async (t) => {
+  const source = `
+    import { handler, Worker } from "perdure";
+    setTimeout(() => { throw new Error("of the program"); });
+    await new Worker({ handlers: [handler({ name: "unused" }, () => {})] }).run();`;
+  const worker = new Program(process.execPath, ["--input-type=module", "--eval", source], {
+    env: { ...process.env, PERDURE_ADDRESS: server.address },
+  });
+  t.after(() => worker.kill());
+
+  assert.deepEqual(await worker.exited, [1, null]);
+  assert.match(worker.output, /of the program/);
 });
 
 test("it finds the address that works, ignores a proxy for loopback, and reads its variables", async (t) => {

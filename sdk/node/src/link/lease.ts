@@ -37,6 +37,11 @@ export class Lease {
   resultBytes = 0;
   reporting = false;
 
+  /** The server keeps both limits as well, but it may be out of reach. */
+  readonly #timeoutAt: number;
+  readonly #progressLimitMs: number;
+  #progressedAt: number;
+
   constructor(task: Task, now: number) {
     this.token = task.leaseToken;
     this.handler = task.handler;
@@ -45,6 +50,10 @@ export class Lease {
     const limitMs = Math.min(task.timeoutSeconds ?? Infinity, task.progressTimeoutSeconds ?? Infinity) * 1000;
     this.quietUntil = now + Math.min(QUIET_MS, this.periodMs / 3, limitMs / 4);
     this.expiresAt = now + this.periodMs;
+
+    this.#timeoutAt = now + (task.timeoutSeconds ?? Infinity) * 1000;
+    this.#progressLimitMs = (task.progressTimeoutSeconds ?? Infinity) * 1000;
+    this.#progressedAt = now;
 
     // Until its first renewal, the server takes a timeout for a lease that never arrived.
     this.renewAt = limitMs < this.periodMs ? this.quietUntil : now + this.periodMs / 3;
@@ -55,6 +64,13 @@ export class Lease {
     return this.result === undefined && this.stopReason === undefined;
   }
 
+  /** Which limit has run out, if one has. */
+  overrun(now: number): string | undefined {
+    if (now >= this.#timeoutAt) return "The attempt ran past its timeout.";
+    if (now >= this.#progressedAt + this.#progressLimitMs) return "The attempt saved no progress in time.";
+    return undefined;
+  }
+
   extend(sentAt: number, leaseSeconds: number): void {
     this.expiresAt = Math.max(this.expiresAt, sentAt + leaseSeconds * 1000);
     this.renewAt = Math.max(this.renewAt, sentAt + (leaseSeconds * 1000) / 3);
@@ -62,6 +78,8 @@ export class Lease {
 
   /** Progress waits behind earlier spawns, or a retry that resumed from it would skip them. */
   saveProgress(json: string): void {
+    this.#progressedAt = performance.now();
+
     const lastSpawn = this.spawns.at(-1);
     if (lastSpawn) lastSpawn.progressAfter = json;
     else this.notes.setProgress(json);

@@ -1,6 +1,6 @@
 import type { CancelReason } from "../errors.js";
 import { AttemptOutcome } from "../generated/perdure/v1/run.js";
-import type { LeaseState, Renewal } from "../generated/perdure/v1/worker_service.js";
+import { Failure, type LeaseState, type Renewal } from "../generated/perdure/v1/worker_service.js";
 import { retryDelayMs } from "../rpc/status.js";
 import type { Holdings } from "./holdings.js";
 import type { Lease } from "./lease.js";
@@ -48,6 +48,7 @@ export class Renewer {
 
     for (const lease of held) {
       if (lease.active && now >= lease.expiresAt) this.#giveUp(lease);
+      if (lease.active) this.#enforceLimits(lease, now);
     }
     if (now < this.#pausedUntil) return;
 
@@ -66,6 +67,14 @@ export class Renewer {
   #giveUp(lease: Lease): void {
     lease.renewable = false;
     this.#holdings.stop(lease, "LEASE_LOST");
+  }
+
+  #enforceLimits(lease: Lease, now: number): void {
+    const message = lease.overrun(now);
+    if (!message) return;
+
+    lease.refusal = Failure.create({ code: "TIMEOUT", message });
+    this.#holdings.stop(lease, "TIMEOUT");
   }
 
   async #renew(leases: Lease[]): Promise<void> {

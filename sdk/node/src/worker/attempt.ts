@@ -33,6 +33,7 @@ export class Attempt {
   #progressJson: string;
   #stopped = false;
   #ended = false;
+  #interrupt: ((outcome: Outcome) => void) | undefined;
 
   constructor(task: Task, post: (message: ToLink) => void) {
     this.#task = task;
@@ -41,19 +42,18 @@ export class Attempt {
     this.#progressJson = task.progressJson;
   }
 
+  /** The name of its handler. */
+  get handler(): string {
+    return this.#task.handler;
+  }
+
   /** Runs the handler, and hands its outcome to the link. */
   async run(handler: Handler): Promise<void> {
-    let outcome: Outcome;
-    try {
-      const returned = await handler.run(decodeOptional(this.#task.inputJson), this.#context());
-      outcome = { success: this.#success(returned), patch: this.#values.patch() };
-    } catch (thrown) {
-      const failure = failureOf(thrown);
-      outcome = { failure, patch: isFailure(thrown) ? this.#values.patch() : undefined };
-    }
-
-    // Spawns are answered in order, and the handler may not have awaited them.
-    if (this.#lastSpawn) await this.#lastSpawn;
+    const outcome = await new Promise<Outcome>((resolve) => {
+      this.#interrupt = resolve;
+      void this.#outcomeOf(handler).then(resolve);
+    });
+    this.#interrupt = undefined;
 
     try {
       this.#tell({ kind: "outcome", outcome });
@@ -72,10 +72,37 @@ export class Attempt {
     this.#questions.clear();
   }
 
+  /**
+   * Fails the attempt for an error outside the handler's promise, which may now never settle.
+   * Returns false if that comes too late, because the attempt has ended or was told to stop.
+   */
+  crash(thrown: unknown): boolean {
+    if (this.#stopped || !this.#interrupt) return false;
+
+    this.#interrupt({ failure: failureOf(thrown) });
+    this.stop("CRASHED");
+    return true;
+  }
+
   /** Takes the link's answer to a question. */
   answer(id: number, page: Page | undefined): void {
     this.#questions.get(id)?.resolve(page);
     this.#questions.delete(id);
+  }
+
+  async #outcomeOf(handler: Handler): Promise<Outcome> {
+    let outcome: Outcome;
+    try {
+      const returned = await handler.run(decodeOptional(this.#task.inputJson), this.#context());
+      outcome = { success: this.#success(returned), patch: this.#values.patch() };
+    } catch (thrown) {
+      const failure = failureOf(thrown);
+      outcome = { failure, patch: isFailure(thrown) ? this.#values.patch() : undefined };
+    }
+
+    // Spawns are answered in order, and the handler may not have awaited them.
+    if (this.#lastSpawn) await this.#lastSpawn;
+    return outcome;
   }
 
   #context(): Context {

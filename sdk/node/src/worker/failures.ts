@@ -1,7 +1,8 @@
-import { inspect, types } from "node:util";
+import { types } from "node:util";
 import { Failure } from "../errors.js";
 import * as wire from "../generated/perdure/v1/worker_service.js";
 import { encode } from "../json.js";
+import { maskableText } from "./text.js";
 
 // Over what the server keeps, so that it masks secrets before it cuts.
 const MAX_TEXT_LENGTH = 64 * 1024;
@@ -63,9 +64,7 @@ function chosenFailure(failure: Failure): wire.Failure {
 
 function crash(thrown: unknown): wire.Failure {
   if (!isError(thrown)) {
-    // inspect() would escape and shorten a string, and a secret in it would no longer be recognised.
-    const message = typeof thrown === "string" ? thrown : inspect(thrown, { maxStringLength: null });
-    return wire.Failure.create({ code: "UNHANDLED_EXCEPTION", message: cut(message) });
+    return wire.Failure.create({ code: "UNHANDLED_EXCEPTION", message: cut(maskableText(thrown)) });
   }
   return wire.Failure.create({
     code: codeOf(thrown),

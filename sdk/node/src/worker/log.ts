@@ -1,7 +1,7 @@
-import { format } from "node:util";
 import { LogLevel } from "../generated/perdure/v1/run.js";
 import type { LogLine } from "../generated/perdure/v1/worker_service.js";
 import type { Log } from "./context.js";
+import { maskableText } from "./text.js";
 
 // Both are over what the server keeps, so that it does the cutting, and marks it.
 const MAX_LINES = 10_001;
@@ -15,7 +15,7 @@ export function numberedLog(send: (line: LogLine) => void): Log {
     (level: LogLevel) =>
     (...parts: unknown[]) => {
       if (count === MAX_LINES) return;
-      const message = format(...parts).slice(0, MAX_LINE_LENGTH);
+      const message = maskableText(...parts).slice(0, MAX_LINE_LENGTH);
       send({ message, level, time: new Date(), number: ++count });
     };
 

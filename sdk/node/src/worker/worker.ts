@@ -1,10 +1,12 @@
 import { Worker as Thread } from "node:worker_threads";
-import { PerdureError } from "../errors.js";
+import { type CancelReason, PerdureError } from "../errors.js";
 import type { Task } from "../generated/perdure/v1/worker_service.js";
 import type { FromLink, LinkSettings, ToLink } from "../link/messages.js";
 import { Attempt } from "./attempt.js";
+import { failureOf } from "./failures.js";
 import type { Handler } from "./handler.js";
 import { linkSettings, type WorkerOptions } from "./options.js";
+import { Strays } from "./strays.js";
 import { Watchdog } from "./watchdog.js";
 
 const STOP_SIGNALS = ["SIGTERM", "SIGINT"] as const;
@@ -16,6 +18,7 @@ export class Worker {
   readonly #handlers: Map<string, Handler>;
   readonly #warn: (text: string) => void;
   readonly #attempts = new Map<string, Attempt>();
+  readonly #strays = new Strays();
   #thread: Thread | undefined;
   #ended: Promise<void> | undefined;
   #draining = false;
@@ -29,10 +32,12 @@ export class Worker {
 
   /**
    * Serves until SIGTERM or SIGINT, and drains. The code after it has 1.5 s to clean up, and then the
-   * process exits, even if a handler is still running.
+   * process exits, even if a handler is still running. An error that escapes from a handler's callback or
+   * stray promise fails that attempt, and not the process.
    */
   async run(): Promise<void> {
     this.start();
+    this.#strays.beginCatching();
     const drain = () => this.#drain({ ownsProcess: true });
     for (const signal of STOP_SIGNALS) process.on(signal, drain);
 
@@ -59,7 +64,7 @@ export class Worker {
       thread.once("error", reject);
       thread.once("exit", () => {
         watchdog.stop();
-        for (const attempt of this.#attempts.values()) attempt.stop("SHUTDOWN");
+        for (const attempt of this.#attempts.values()) this.#stopAttempt(attempt, "SHUTDOWN");
         resolve();
       });
     });
@@ -84,7 +89,7 @@ export class Worker {
         for (const task of message.tasks) void watchdog.observe(task.handler, () => this.#execute(task));
         break;
       case "stop":
-        this.#attempts.get(message.token)?.stop(message.reason);
+        this.#stopAttempt(this.#attempts.get(message.token), message.reason);
         break;
       case "answer":
         this.#attempts.get(message.token)?.answer(message.id, message.page);
@@ -101,8 +106,25 @@ export class Worker {
   async #execute(task: Task): Promise<void> {
     const attempt = new Attempt(task, (message) => this.#post(message));
     this.#attempts.set(task.leaseToken, attempt);
-    await attempt.run(this.#handlers.get(task.handler) as Handler);
+    await this.#onBehalfOf(attempt, () => attempt.run(this.#handlers.get(task.handler) as Handler));
     this.#attempts.delete(task.leaseToken);
+  }
+
+  #stopAttempt(attempt: Attempt | undefined, reason: CancelReason): void {
+    if (attempt) this.#onBehalfOf(attempt, () => attempt.stop(reason));
+  }
+
+  #onBehalfOf<Value>(attempt: Attempt, work: () => Value): Value {
+    return this.#strays.watch((thrown) => {
+      if (!attempt.crash(thrown)) this.#warnOfLateError(attempt, thrown);
+    }, work);
+  }
+
+  /** Gives the frames without the message, since nothing here could mask a secret in it. */
+  #warnOfLateError(attempt: Attempt, thrown: unknown): void {
+    const frames = failureOf(thrown).traceback.match(/^ {4}at .*/gm) ?? [];
+    const text = `Code of handler '${attempt.handler}' threw after its attempt had ended or was stopped.`;
+    this.#warn([text, ...frames].join("\n"));
   }
 
   #post(message: ToLink): void {
