@@ -13,8 +13,8 @@ import typer
 
 from perdure import App, InvalidRequest, PerdureError, Worker
 from perdure._extras import missing_extra
+from perdure_server.cli.log_format import log_to_stderr
 from perdure_server.cli.options import DEFAULT_ADDRESS, Address, JsonLogs
-from perdure_server.cli.output import log_to_stderr
 
 Target = Annotated[str, typer.Argument(metavar="MODULE:APP", help="The App, found from the current folder.")]
 
