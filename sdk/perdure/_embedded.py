@@ -1,7 +1,8 @@
 """A server and a worker inside the calling process."""
 
 import asyncio
-from contextlib import AbstractContextManager, AsyncExitStack, ExitStack
+from collections.abc import AsyncIterator
+from contextlib import AbstractContextManager, AsyncExitStack, ExitStack, asynccontextmanager
 from typing import Any
 
 from perdure._app import App
@@ -73,6 +74,11 @@ class embedded:
 
     def _server(self) -> AbstractContextManager[str]:
         """It has a loop to itself, so that a handler which blocks its own can't stop it."""
+        return in_background("server", self._serving())
+
+    @asynccontextmanager
+    async def _serving(self) -> AsyncIterator[str]:
         from perdure_server.server import Settings, serving
 
-        return in_background("server", serving(Settings(*self._server_options)))
+        async with serving(Settings(*self._server_options)) as addresses:
+            yield addresses.grpc

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 from random import Random
+from typing import NamedTuple
 
 import grpc
 
@@ -51,11 +52,18 @@ class Settings:
             limits.check_seconds(self.retention, "--retention")
 
 
+class Addresses(NamedTuple):
+    """Where a server listens, with the ports that were chosen."""
+
+    grpc: str
+    http: str | None
+
+
 @asynccontextmanager
 async def serving(
     settings: Settings, *, scratch: bool = False, make_writer: Callable[[Engine, Database], Writer] = Writer
-) -> AsyncIterator[str]:
-    """Serve for the length of the block, which is given the address. See `Database` for `scratch`."""
+) -> AsyncIterator[Addresses]:
+    """Serve for the length of the block. See `Database` for `scratch`."""
     async with AsyncExitStack() as stack:
         database = Database(settings.db, scratch=scratch)
         stack.callback(database.close)
@@ -71,8 +79,9 @@ async def serving(
         address = listening.bind(server, settings.listen, settings.protection, has_keys=has_keys)
         await router.register(server)
 
+        http_address = None
         if settings.http:
-            await _serve_http(stack, settings, engine, backend, has_keys=has_keys)
+            http_address = await _serve_http(stack, settings, engine, backend, has_keys=has_keys)
         _keep_house(stack, settings, engine, backend)
 
         await server.start()
@@ -81,12 +90,13 @@ async def serving(
         stack.push_async_callback(router.close)
 
         log.info("listening on %s, with the database %s", address, database.name)
-        yield address
+        yield Addresses(address, http_address)
 
 
 async def _serve_http(
     stack: AsyncExitStack, settings: Settings, engine: Engine, backend: Backend, *, has_keys: bool
-) -> None:
+) -> str | None:
+    """Return its address, or None if the server goes on without."""
     # Imported here, so that an embedded server starts without the web libraries.
     from perdure_server.web import metrics, site
 
@@ -100,7 +110,7 @@ async def _serve_http(
         log.warning(
             "%s; going on without the dashboard, health and metrics (choose a port with --http)", error
         )
-        return
+        return None
 
     counted = metrics.Metrics()
     engine.observers.append(counted.observe)
@@ -108,8 +118,10 @@ async def _serve_http(
         site.serving(site.Site(backend, counted, settings.protection), listener, settings.protection)
     )
 
+    address = listening.address_of(listener)
     scheme = "http" if settings.protection.certificate is None else "https"
-    log.info("the dashboard, health and metrics are at %s://%s", scheme, listening.address_of(listener))
+    log.info("the dashboard, health and metrics are at %s://%s", scheme, address)
+    return address
 
 
 def _keep_house(stack: AsyncExitStack, settings: Settings, engine: Engine, backend: Backend) -> None:

@@ -5,13 +5,12 @@ import tempfile
 import time
 from collections.abc import AsyncIterator
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, asynccontextmanager
+from contextlib import asynccontextmanager
 from datetime import UTC, datetime
 from typing import Any, Self
 
 from perdure import _limits as limits
 from perdure._app import App
-from perdure._background import in_background
 from perdure._client.awaiting import AsyncClient
 from perdure._client.blocking import Client
 from perdure._embedded import embedded
@@ -31,9 +30,6 @@ class _OnVirtualTime(embedded):
         self._db = db
         self._start = start
 
-    def _server(self) -> AbstractContextManager[str]:
-        return in_background("server", self._serving())
-
     @asynccontextmanager
     async def _serving(self) -> AsyncIterator[str]:
         def make_writer(engine: Any, database: Any) -> VirtualTimeWriter:
@@ -45,8 +41,8 @@ class _OnVirtualTime(embedded):
             scratch = self._db is None
             async with serving(
                 Settings(db, "127.0.0.1:0", _LEASE_SECONDS), scratch=scratch, make_writer=make_writer
-            ) as address:
-                yield address
+            ) as addresses:
+                yield addresses.grpc
 
     def pass_time(self, duration: Duration) -> "Future[None]":
         length = seconds(duration, "the duration")

@@ -11,8 +11,9 @@ import typer
 import uvloop
 
 from perdure import Unavailable
+from perdure_server.cli.log_format import log_to_stderr
 from perdure_server.cli.options import DEFAULT_ADDRESS, DEFAULT_DB, Db
-from perdure_server.cli.output import log_to_stderr, print_lines, table
+from perdure_server.cli.output import print_lines, table
 from perdure_server.cli.serve import DEFAULT_HTTP, LeaseSeconds, Listen, set_by
 
 
@@ -48,15 +49,13 @@ async def _develop(target: str | None, db: str, listen: str, http: str | None, l
     # Imported here, so that the other commands start without the database libraries.
     from perdure_server.server import Settings, serving
 
-    if http is not None:
-        http = _with_a_port(http)
-
-    async with serving(Settings(db, listen, lease_seconds, http=http, needs_http=True)) as address:
-        _print_banner(target, address, http)
+    async with serving(Settings(db, listen, lease_seconds, http=http, needs_http=True)) as addresses:
+        # A host's name is shown as it was given, unless the server chose the port.
+        _print_banner(target, addresses.grpc, addresses.http if http and http.endswith(":0") else http)
         if target is None:
             await stop.wait()
         else:
-            await _reload_until(stop, target, address)
+            await _reload_until(stop, target, addresses.grpc)
 
 
 async def _reload_until(stop: asyncio.Event, target: str, address: str) -> None:
@@ -70,16 +69,6 @@ async def _reload_until(stop: asyncio.Event, target: str, address: str) -> None:
         await asyncio.to_thread(keep_worker_current, target, address, Path.cwd(), stopping)
     finally:
         relay.cancel()
-
-
-def _with_a_port(http: str) -> str:
-    """The address, with a free port in place of 0, for the banner to show."""
-    from perdure_server.rpc import listening
-
-    if not http.endswith(":0"):
-        return http
-    with listening.listen(http, listening.Protection(), has_keys=False) as trial:
-        return listening.address_of(trial)
 
 
 def _print_banner(target: str | None, address: str, http: str | None) -> None:
