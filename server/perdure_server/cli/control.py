@@ -9,8 +9,9 @@ import typer
 from perdure import InvalidRequest, RerunPreview, RunCancelled
 from perdure_server.cli.finding import named_run
 from perdure_server.cli.options import DEFAULT_ADDRESS, DEFAULT_TIMEOUT, Address, RunName, Timeout
-from perdure_server.cli.output import counted, plain, print_json
+from perdure_server.cli.output import plain, print_json
 from perdure_server.cli.pipeline_file import parse_json, read_stages
+from perdure_server.wording import counted
 
 StageName = Annotated[str, typer.Argument(metavar="STAGE", help="The stage's name.")]
 By = Annotated[str | None, typer.Option(help="Who decides. By default, your login name.")]

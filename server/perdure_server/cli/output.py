@@ -2,18 +2,17 @@
 
 import dataclasses
 import json
-import logging
-import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import Any
 
 from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+from perdure_server.wording import UNPRINTABLE_IN_A_LINE, spelled_out
+
 _WIDEST_PADDING = 48
 _NARROWEST_COLUMN = 24
 
@@ -39,7 +38,7 @@ _COLOURS = {
 
 def plain(text: str) -> str:
     """One line, with control characters spelled out."""
-    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+    return UNPRINTABLE_IN_A_LINE.sub(spelled_out, text)
 
 
 def coloured(status: str) -> Text:
@@ -63,10 +62,6 @@ def time_span(seconds: float) -> str:
     if hours:
         return f"{hours}h{minutes:02}m"
     return f"{minutes}m{seconds:02}s" if minutes else f"{seconds}s"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def pairs(entries: Mapping[str, str]) -> str:
@@ -138,31 +133,3 @@ def _jsonable(value: Any) -> Any:
     if isinstance(value, datetime):
         return value.isoformat()
     return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-
-
-class _JsonFormatter(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        line = {
-            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
-            "level": record.levelname,
-            "logger": record.name,
-            "message": record.getMessage(),
-        }
-        if record.exc_info:
-            line["traceback"] = self.formatException(record.exc_info)
-        return json.dumps(line)
-
-
-class _TextFormatter(logging.Formatter):
-    """A record can quote users' text. Its further lines are indented, so that none can pass for a record."""
-
-    def format(self, record: logging.LogRecord) -> str:
-        return "\n  ".join(map(plain, super().format(record).split("\n")))
-
-
-def log_to_stderr(*, as_json: bool = False) -> None:
-    handler = logging.StreamHandler()
-    text = _TextFormatter("%(asctime)s %(levelname)s %(name)s: %(message)s", "%Y-%m-%d %H:%M:%S")
-    handler.setFormatter(_JsonFormatter() if as_json else text)
-    logging.basicConfig(handlers=[handler])
-    logging.getLogger("perdure").setLevel(logging.INFO)

@@ -13,6 +13,7 @@ from perdure.v1 import policy_service_pb2
 from perdure.v1.schedule_service_pb2 import Timing
 from perdure_server.core.failures import max_retries
 from perdure_server.core.policies import Policy
+from perdure_server.wording import counted
 
 Time = Timestamp | float
 
@@ -60,10 +61,6 @@ def ago(time: Time, now: float) -> str:
     if abs(passed) < 1:
         return "now"
     return f"{duration(passed, 1)} ago" if passed > 0 else f"in {duration(-passed, 1)}"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def short(text: str, length: int) -> str:

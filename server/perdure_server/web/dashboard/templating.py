@@ -1,6 +1,5 @@
 """The templates' environment. Whatever a template prints is escaped, and has no invisible characters."""
 
-import re
 import secrets
 import zlib
 from importlib.resources import files
@@ -11,15 +10,13 @@ from markupsafe import Markup
 
 from perdure_server.web.dashboard import formats
 from perdure_server.web.dashboard.drawing import waterfall
-
-# These could hide text, or make it read backwards.
-_UNPRINTABLE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+from perdure_server.wording import UNPRINTABLE, counted, spelled_out
 
 
 def _visible(value: Any) -> Any:
     if not isinstance(value, str) or isinstance(value, Markup):
         return "" if value is None else value
-    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], value)
+    return UNPRINTABLE.sub(spelled_out, value)
 
 
 TEMPLATES = jinja2.Environment(
@@ -34,7 +31,7 @@ TEMPLATES = jinja2.Environment(
 TEMPLATES.filters.update(
     ago=formats.ago,
     clock=formats.clock,
-    counted=formats.counted,
+    counted=counted,
     duration=formats.duration,
     enum=formats.enum_name,
     iso=formats.iso,
