@@ -46,6 +46,8 @@ ERROR_DETAILS_BYTES = 8 * KIB
 TRACEBACK_BYTES = 16 * KIB
 CUT_MARKER = " [cut]"
 
+BAD_PAGE_TOKEN = "page_token must be empty, or come from the previous page"
+
 CONTROL_CHARACTERS = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 JSON_STRING = r'"(?:[^"\\]++|\\.)*+"'
 
@@ -196,7 +198,7 @@ def check_json(text: str, field: str, limit: int = PAYLOAD_BYTES) -> int:
 def page_number(page_token: str) -> int:
     """The position that a numeric page token stands for. The first page has an empty one."""
     if not re.fullmatch("[0-9]{0,9}", page_token):
-        raise InvalidRequest("page_token must be empty, or come from the previous page")
+        raise InvalidRequest(BAD_PAGE_TOKEN)
     return int(page_token or 0)
 
 

@@ -52,7 +52,7 @@ def get_history(look: Look, request: wire.GetHistoryRequest) -> wire.GetHistoryR
 
 def _parse(page_token: str) -> _Place:
     if not re.fullmatch("[0-9]{1,9}( [0-9]{1,9}){4}", page_token):
-        raise InvalidRequest("page_token must be empty, or come from the previous page")
+        raise InvalidRequest(limits.BAD_PAGE_TOKEN)
     return _Place(*map(int, page_token.split()))
 
 

@@ -113,7 +113,7 @@ def _reach(look: Look, by: _Filter, span: _Span) -> str:
 
 def _span(request: wire.ListRunsRequest) -> _Span:
     if not re.fullmatch("([0-9a-f]{26})?", request.page_token):
-        raise InvalidRequest("page_token must be empty, or come from the previous page")
+        raise InvalidRequest(limits.BAD_PAGE_TOKEN)
     limits.check_text(request.id_prefix, "id_prefix")
 
     first, before = request.id_prefix, min(request.id_prefix + _LAST, request.page_token or _LAST)

@@ -79,4 +79,4 @@ def _place(page_token: str) -> tuple[float, str]:
     try:
         return float(time), trigger_id
     except ValueError:
-        raise InvalidRequest("page_token must be empty, or come from the previous page") from None
+        raise InvalidRequest(limits.BAD_PAGE_TOKEN) from None
