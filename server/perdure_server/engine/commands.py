@@ -9,7 +9,7 @@ from google.protobuf.message import Message
 from perdure import _limits as limits
 from perdure._errors import AlreadyExists
 from perdure_server.core.fingerprints import digest
-from perdure_server.core.moment import PayloadKey
+from perdure_server.core.moment import AttemptKey, PayloadKey
 from perdure_server.engine.polls import Poll
 from perdure_server.engine.step import Step
 from perdure_server.store.reads import Receipt
@@ -34,6 +34,8 @@ class Command(Generic[Answer]):
     schedule_key: tuple[str, str] | None = None
     # If it has no answer yet, it waits, and is asked again in each step that touches one of these.
     topics: Collection[Hashable] = ()
+    # The topics that are attempts, which another server may end.
+    watched_attempts: Collection[AttemptKey] = ()
     # The run to peek at before `answer`, if it needs no lock.
     watched_run = ""
     # Its request for tasks, which the dispatcher answers in `Step.tasks`.

@@ -67,7 +67,7 @@ class Engine:
     @property
     def is_awaited(self) -> bool:
         """Whether a caller is waiting for a run."""
-        return self._parking.has_run_waiters
+        return any(self._parking.run_waiters())
 
     def was_away(self) -> None:
         """The server could not answer for a while, so workers get a lease period to be heard again."""

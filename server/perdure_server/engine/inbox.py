@@ -1,4 +1,7 @@
-"""The commands that are waiting for the commit loop. One thread puts them, and another takes them."""
+"""The commands that are waiting for the commit loop.
+
+The event loop and the news thread put them, and the writer's thread takes them.
+"""
 
 from collections import deque
 from typing import Any
@@ -22,7 +25,7 @@ class Inbox:
     def __init__(self) -> None:
         self._urgent: deque[Command[Any]] = deque()
         self._sheddable: deque[Command[Any]] = deque()
-        # Each is written by one thread alone.
+        # Each is written by one thread alone, since only the event loop puts sheddable commands.
         self._bytes_put = self._bytes_taken = 0
 
     def __bool__(self) -> bool:

@@ -17,10 +17,6 @@ class Parking:
         self._by_topic: dict[Hashable, dict[Command[Any], None]] = {}
         self._parked: set[Command[Any]] = set()
 
-    @property
-    def has_run_waiters(self) -> bool:
-        return any(command.watched_run for command in self._parked)
-
     def __contains__(self, command: Command[Any]) -> bool:
         return command in self._parked
 
@@ -45,25 +41,25 @@ class Parking:
     def waiting_for(self, topic: Hashable) -> Collection[Command[Any]]:
         return self._by_topic.get(topic, ())
 
-    def run_waiters(self) -> list[Command[Any]]:
-        return [command for command in self._parked if command.watched_run]
+    def run_waiters(self) -> Iterator[Command[Any]]:
+        return (command for command in self._parked if command.watched_run)
 
-    def watched_attempts(self) -> list[AttemptKey]:
-        return [topic for topic in self._by_topic if isinstance(topic, tuple) and len(topic) == 3]
+    def watched_attempts(self) -> Iterator[AttemptKey]:
+        return (key for command in self._parked for key in command.watched_attempts)
 
     def woken_by(self, step: Step) -> Iterator[Command[Any]]:
         changes = step.moment.changes
         for poll in step.tasks:
-            yield from self._by_topic.get(poll, ())
+            yield from self.waiting_for(poll)
 
         for run in changes.runs.values():
-            yield from self._by_topic.get((RUN_CHANGED, run.id), ())
+            yield from self.waiting_for((RUN_CHANGED, run.id))
             if run.status.is_terminal:
-                yield from self._by_topic.get((RUN_ENDED, run.id), ())
+                yield from self.waiting_for((RUN_ENDED, run.id))
 
         for key in step.ended_elsewhere:
-            yield from self._by_topic.get(key, ())
+            yield from self.waiting_for(key)
         for key, attempt in changes.attempts.items():
             # A worker need not be told of an end that it reported itself.
             if attempt.result_digest is None:
-                yield from self._by_topic.get(key, ())
+                yield from self.waiting_for(key)

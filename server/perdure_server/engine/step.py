@@ -100,7 +100,7 @@ class Step:
         return run if run is not None and run.app == app else self.find(app, run_id)
 
     def load_schedules(self, keys: Collection[ScheduleKey]) -> None:
-        for schedule in schedules.load(self.connection, list(keys), "FOR UPDATE") if keys else ():
+        for schedule in schedules.load(self.connection, list(keys), "FOR UPDATE"):
             self.schedules[schedule.app, schedule.name] = schedule
 
     def whole(self, run: Run) -> Run:
@@ -125,8 +125,7 @@ class Step:
             self._by_key[run.app, run.idempotency_key] = run
 
     def load_runs_with_keys(self, keys: Collection[tuple[str, str]]) -> None:
-        if keys:
-            self._by_key |= reads.runs_with_keys(self.connection, keys)
+        self._by_key |= reads.runs_with_keys(self.connection, keys)
 
     def run_with_key(self, app: str, key: str) -> Run | None:
         """If this very step deletes that run, its key is free only once that is committed."""
@@ -145,8 +144,7 @@ class Step:
         self._new_signal_ids.add((run.id, name, signal_id))
 
     def load_receipts(self, keys: Collection[tuple[str, str]]) -> None:
-        if keys:
-            self._receipts |= reads.receipts(self.connection, keys)
+        self._receipts |= reads.receipts(self.connection, keys)
 
     def receipt(self, app: str, request_id: str) -> Receipt | None:
         return self._receipts.get((app, request_id))

@@ -46,7 +46,7 @@ class Heartbeat(Command[wire.HeartbeatResponse]):
         self._renewals = request.leases
         self._tokens = [Token.parse(renewal.lease_token) for renewal in request.leases]
         self._waits = request.wait_seconds > 0
-        self.topics = {token.key for token in self._tokens} if self._waits else ()
+        self.topics = self.watched_attempts = {token.key for token in self._tokens} if self._waits else ()
 
     def run_ids(self) -> Iterable[str]:
         return (token.run_id for token in self._tokens)
