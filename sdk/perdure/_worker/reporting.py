@@ -40,8 +40,7 @@ class Reporter:
         self._lock = threading.Lock()
         self._with_news: dict[Attempt, None] = {}
         self._arrived = Bell()
-        # An entry for each. Two threads change it, and a list needs no lock for that.
-        self._reports_out: list[None] = []
+        self._reports_out = 0
         self._to_repeat: list[Callable[[], None]] = []
         self._stopped = False
 
@@ -60,7 +59,7 @@ class Reporter:
             while self._to_repeat and not self._stopped:
                 time.sleep(_PAUSE_SECONDS)
                 self._to_repeat.pop(0)()
-            if len(self._reports_out) >= _REPORTS_AT_ONCE:
+            if self._reports_out >= _REPORTS_AT_ONCE:
                 continue
 
             with self._lock:
@@ -87,7 +86,8 @@ class Reporter:
         """The reply brings tasks for the slots that these leave, often the very stages that follow them."""
         claim = self._slots.claim_in_place_of([attempt for attempt in batch if attempt.stopped])
         request = wire.ReportResultsRequest(results=batch.values(), lease=claim.request)
-        self._reports_out.append(None)
+        with self._lock:
+            self._reports_out += 1
         self._try_report(batch, claim, request)
 
     def _try_report(self, batch: dict[Attempt, Any], claim: Claim, request: Message) -> None:
@@ -113,7 +113,8 @@ class Reporter:
                 log.info("stage %r of run %s was superseded", attempt.task.stage, attempt.task.run_id)
         self._accept(claim, response.tasks, list(batch))
 
-        self._reports_out.pop()
+        with self._lock:
+            self._reports_out -= 1
         if self._with_news:
             self._arrived.ring()
 

@@ -23,8 +23,8 @@ class DirectKeys:
     def __init__(self, url: str) -> None:
         self._url = url
         parsed = parse(url)
-        is_a_file = parsed.get_backend_name() == "sqlite"
-        self._missing = sqlite.path_of(parsed) if is_a_file and not sqlite.path_of(parsed).exists() else None
+        file = sqlite.path_of(parsed) if parsed.get_backend_name() == "sqlite" else None
+        self._missing = file if file and not file.exists() else None
 
     def create(self, role: str, *, name: str = "", app: str | None = None) -> NewKey:
         text = new_key()

@@ -81,16 +81,16 @@ class Keyring:
 
     async def _refresh(self) -> None:
         """Under steady calls the read is ahead of need, and nobody waits for it."""
-        asked_at = time.monotonic()
-        while True:
-            if self._reading is None or self._reading.done():
-                self._reading = asyncio.get_running_loop().run_in_executor(self._reader, self._read)
-                self._reading.add_done_callback(lambda done: done.cancelled() or done.exception())
-            if self._read_at >= asked_at - STALE_SECONDS:
-                return
-            await asyncio.shield(self._reading)
-            if self._read_at >= asked_at - STALE_SECONDS:
-                return
+        oldest_trusted = time.monotonic() - STALE_SECONDS
+        self._ensure_reading()
+        while self._read_at < oldest_trusted:
+            await asyncio.shield(self._ensure_reading())
+
+    def _ensure_reading(self) -> asyncio.Future[None]:
+        if self._reading is None or self._reading.done():
+            self._reading = asyncio.get_running_loop().run_in_executor(self._reader, self._read)
+            self._reading.add_done_callback(lambda done: done.cancelled() or done.exception())
+        return self._reading
 
     def _read(self) -> None:
         began = time.monotonic()
