@@ -35,6 +35,21 @@ def free_port() -> int:
         return port
 
 
+@contextmanager
+def interruptible(on_ending: Callable[..., object] = signal.default_int_handler) -> Iterator[None]:
+    """Exit on Ctrl-C, SIGTERM or SIGHUP, by unwinding the block.
+
+    The children have process groups of their own, so nothing else would end them.
+    """
+    for ending in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(ending, on_ending)
+
+    try:
+        yield
+    except KeyboardInterrupt:
+        sys.exit("Interrupted.")
+
+
 class Process:
     """A child in a process group of its own, with its output in a file. It is killed when its block ends."""
 

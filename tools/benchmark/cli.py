@@ -2,13 +2,11 @@
 
 import argparse
 import math
-import signal
-import sys
 from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
 
-from _processes import postgres_programs, throwaway_postgres
+from _processes import interruptible, postgres_programs, throwaway_postgres
 from benchmark import (
     chart,
     dashboard,
@@ -58,15 +56,8 @@ SCENARIOS: dict[str, Callable[[Settings], Result]] = {
 
 def main() -> None:
     arguments = _parse_arguments()
-
-    # The children have process groups of their own, so they end only if this process unwinds.
-    for ending in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(ending, signal.default_int_handler)
-
-    try:
+    with interruptible():
         _run(arguments)
-    except KeyboardInterrupt:
-        sys.exit("Interrupted.")
 
 
 def _run(arguments: argparse.Namespace) -> None:

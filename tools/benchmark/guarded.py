@@ -11,8 +11,7 @@ from tempfile import TemporaryDirectory
 from threading import Event
 from typing import Any
 
-import trustme
-
+from _certificates import write_certificates
 from _environment import ROOT
 from _processes import Server, Worker, wait_until
 from benchmark import handlers, load
@@ -73,7 +72,7 @@ def _plain(settings: Settings) -> Speed:
 
 def _guarded(settings: Settings) -> Speed:
     with TemporaryDirectory(prefix="perdure-bench-") as folder, new_database(settings.postgres) as db:
-        authority, certificate = _certificates(Path(folder))
+        authority, certificate = write_certificates(Path(folder), "127.0.0.1")
 
         with Server(db, "--tls-cert", certificate, "--tls-key", certificate) as server:
             keys = _guard(server, authority)
@@ -81,14 +80,6 @@ def _guarded(settings: Settings) -> Speed:
 
             with _scraping(server, authority, keys["viewer"]):
                 return _measure(settings, server, worker_env, {"api_key": keys["operator"], "tls": authority})
-
-
-def _certificates(folder: Path) -> tuple[Path, Path]:
-    """The authority's file, and the server's, which holds its key too."""
-    authority = trustme.CA()
-    authority.cert_pem.write_to_path(str(folder / "authority.pem"))
-    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(str(folder / "server.pem"))
-    return folder / "authority.pem", folder / "server.pem"
 
 
 def _guard(server: Server, authority: Path) -> dict[str, str]:

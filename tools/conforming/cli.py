@@ -3,12 +3,12 @@
 import argparse
 import inspect
 import shutil
-import signal
 import sys
 import textwrap
 import time
 from collections.abc import Callable
 
+from _processes import interruptible
 from conforming.checks import growing, leases, lifetime, results, sharing
 from conforming.expecting import Unmet
 from conforming.rigs import NoWorker, Rigs
@@ -31,17 +31,11 @@ def main() -> None:
         print("\n".join(f"{name:<18}{check.__doc__}" for name, check in CHECKS.items()))
         return
 
-    # The children have process groups of their own, so they end only if this process unwinds.
-    for ending in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(ending, signal.default_int_handler)
-
     try:
-        with Rigs(arguments.command) as rigs:
+        with interruptible(), Rigs(arguments.command) as rigs:
             failed = [name for name in arguments.only if not _passes(name, rigs)]
     except NoWorker as error:
         sys.exit(str(error))
-    except KeyboardInterrupt:
-        sys.exit("Interrupted.")
 
     if failed:
         sys.exit(f"\n{len(failed)} of {len(arguments.only)} checks failed: {','.join(failed)}")

@@ -9,7 +9,7 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-from _processes import postgres_programs
+from _processes import interruptible, postgres_programs
 from mayhem import checks, faults, summary, trial
 from mayhem.deployment import LEASE_SECONDS, Deployment
 
@@ -17,18 +17,14 @@ from mayhem.deployment import LEASE_SECONDS, Deployment
 def main() -> None:
     arguments = _parse_arguments()
 
-    # The children have process groups of their own, so they end only if this process unwinds.
-    for ending in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(ending, lambda *_: signal.raise_signal(signal.SIGINT))
+    # asyncio.run turns SIGINT into a cancel, but only from this handler. The other endings go the same way.
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
     # The proxies are threads here, and by default each message could wait 5 ms for its turn.
     sys.setswitchinterval(0.0005)
 
-    try:
+    with interruptible(on_ending=lambda *_: signal.raise_signal(signal.SIGINT)):
         held = _hold_trial(arguments)
-    except KeyboardInterrupt:
-        sys.exit("Interrupted.")
 
     violations = checks.violations(held.evidence)
     violations[f"every kind of fault hit {arguments.least_hits} or more times"] = held.storm.shortfalls()

@@ -4,8 +4,7 @@ import signal
 import subprocess
 import time
 
-import trustme
-
+from _certificates import write_certificates
 from _processes import PERDURE, Process
 from conforming.expecting import PATIENCE, Unmet, expect, outcomes, result, soon
 from conforming.rigs import SHORT_LEASE, Rig, Rigs
@@ -87,12 +86,8 @@ def drain_alone(rigs: Rigs) -> None:
 
 def keys_and_tls(rigs: Rigs) -> None:
     """It works with a worker's key, over TLS with a private authority."""
-    rig, authority = rigs.empty(), trustme.CA()
-    trusted, certificate = rig.folder / "authority.pem", rig.folder / "server.pem"
-    authority.cert_pem.write_to_path(str(trusted))
-    authority.issue_cert("127.0.0.1", "localhost").private_key_and_cert_chain_pem.write_to_path(
-        str(certificate)
-    )
+    rig = rigs.empty()
+    trusted, certificate = write_certificates(rig.folder, "127.0.0.1", "localhost")
 
     admin_key = subprocess.check_output(
         [*PERDURE, "key", "create", "--db", rig.db, "--role", "admin"], text=True, stderr=subprocess.DEVNULL
