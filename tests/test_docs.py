@@ -1,19 +1,39 @@
-"""Every Python block in the docs runs as pasted, and prints what its comments say."""
+"""The manual is true: its code runs as pasted, its links hold, and its references are complete."""
 
+import dataclasses
+import os
 import re
 import subprocess
 import sys
+import time
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+from typer.main import get_command
+
+import perdure
+import perdure.testing
+from _processes import Process, free_port
+from perdure_server.cli import cli
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+DOCS = ROOT / "docs"
+PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
+TUTORIAL = DOCS / "tutorial.md"
+
+FENCED = re.compile(r"```(\w*)\n(.*?)```", re.DOTALL)
+
+
+def blocks_of(page, language):
+    return [block for kind, block in FENCED.findall(page.read_text()) if kind == language]
+
 
 BLOCKS = {
     f"{page.name}-{number}": block
     for page in PAGES
-    for number, block in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL), 1)
+    if page != TUTORIAL
+    for number, block in enumerate(blocks_of(page, "python"), 1)
 }
 
 
@@ -28,12 +48,116 @@ def test_a_python_block_prints_what_it_says(block, tmp_path):
     assert finished.stdout.splitlines() == re.findall(r"# prints: (.*)", block) != []
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
-
-
 def test_the_readme_begins_with_a_whole_workflow_in_twelve_lines():
     first = BLOCKS["README.md-1"]
     assert ("@app.workflow" in first, len(first.splitlines()) <= 12) == (True, True)
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", FENCED.sub("", page.read_text()), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def leads_somewhere(page, link):
+    path, _, anchor = link.partition("#")
+    target = page.parent / path if path else page
+    return target.exists() and (not anchor or anchor in anchors_of(target))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    links = re.findall(r"\]\((?!http)([^)]+)", FENCED.sub("", page.read_text()))
+    assert [link for link in links if not leads_somewhere(page, link)] == []
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"^\| \[.*?\]\(docs/(.*?)\)", (ROOT / "README.md").read_text(), re.MULTILINE)
+    assert sorted(listed) == sorted(page.name for page in DOCS.glob("*.md"))
+
+
+def test_the_architecture_names_files_that_exist():
+    named = re.findall(r"`([\w/]+\.py)`", (DOCS / "architecture.md").read_text())
+    files = [str(path) for folder in ("sdk/perdure", "server") for path in (ROOT / folder).rglob("*.py")]
+    assert [name for name in named if not any(file.endswith(f"/{name}") for file in files)] == []
+
+
+def rows_of(text):
+    """The rows of its tables that begin with code, with each cell as the names that it has in backticks."""
+    lines = [line for line in text.splitlines() if line.startswith("| `")]
+    return [[re.findall(r"`([\w-]+)`", cell) for cell in line.split("|")[1:-1]] for line in lines]
+
+
+def test_the_python_reference_has_each_public_name_once_and_no_other():
+    main, testing = (DOCS / "python.md").read_text().split("## perdure.testing")
+
+    for text, module in (main, perdure), (testing, perdure.testing):
+        assert sorted(name for row in rows_of(text) for name in row[0]) == sorted(module.__all__)
+
+
+def test_the_python_reference_has_the_fields_of_each_view():
+    views = (DOCS / "python.md").read_text().partition("## Views")[2].partition("\n## ")[0]
+    assert rows_of(views)
+
+    for [name], listed in rows_of(views):
+        view = getattr(perdure, name)
+        inherited = getattr(view.__base__, "__dataclass_fields__", {})
+        own = {field.name for field in dataclasses.fields(view) if field.name not in inherited}
+        assert {each for each in listed if not isinstance(getattr(view, each, None), property)} == own, name
+
+
+def variables_of(command):
+    """Each variable of a command and of those under it, with its flag."""
+    yield from ((option.envvar, option.opts[0]) for option in command.params if option.envvar)
+    for member in getattr(command, "commands", {}).values():
+        yield from variables_of(member)
+
+
+def test_the_settings_reference_has_each_variable_with_its_flag_and_no_other():
+    sources = "".join(path.read_text() for path in (ROOT / "sdk" / "perdure").rglob("*.py"))
+    real = {name: [] for name in re.findall(r'"(PERDURE_\w+)"', sources)}
+    real |= {name: [flag] for name, flag in variables_of(get_command(cli))}
+
+    assert {name: flags for [name], flags, *_ in rows_of((DOCS / "settings.md").read_text())} == real
+
+
+@pytest.fixture
+def tutorial_folder(tmp_path):
+    for block in blocks_of(TUTORIAL, "python"):
+        name = block.splitlines()[0].removeprefix("# ")
+        (tmp_path / name).write_text(block)
+    return tmp_path
+
+
+def expect(command, shown, **options):
+    pattern = re.compile(".*".join(map(re.escape, shown.strip().split("…"))), re.DOTALL)
+
+    # A reader types more slowly than the run moves, so a look at it may be repeated.
+    deadline = time.monotonic() + (30 if command.startswith("perdure show") else 0)
+
+    while True:
+        with Process(*command.split(), **options) as process:
+            assert process.wait() == 0, process.output
+        if pattern.fullmatch(process.output.strip()):
+            return
+        assert time.monotonic() < deadline, f"{command} printed:\n{process.output}"
+
+
+@pytest.mark.slow
+def test_the_tutorials_commands_print_what_it_shows(tutorial_folder):
+    address = f"127.0.0.1:{free_port()}"
+    env = {
+        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+        "PERDURE_LISTEN": address,
+        "PERDURE_ADDRESS": address,
+        "PERDURE_HTTP": "127.0.0.1:0",
+    }
+
+    with ExitStack() as first_terminal:
+        for kind, block in FENCED.findall(TUTORIAL.read_text()):
+            if kind == "sh":
+                first_terminal.close()  # SIGKILL, to what ran there before.
+                dev = first_terminal.enter_context(Process(*block.split(), env=env, cwd=tutorial_folder))
+                dev.wait_for_output(" serves ")
+            elif kind == "console":
+                for command, shown in re.findall(r"^\$ (.*)\n([^$]*)", block, re.MULTILINE):
+                    expect(command, shown, env=env, cwd=tutorial_folder)
