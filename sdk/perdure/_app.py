@@ -3,12 +3,17 @@
 import inspect
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import AbstractAsyncContextManager
-from typing import Any, TypeVar, overload
+from typing import TYPE_CHECKING, Any, TypeVar, Unpack, overload
 
 from perdure._errors import InvalidRequest
 from perdure._handler import Handler
 from perdure._options import Duration, Poll, Retry
 from perdure._worker.context import Context
+
+if TYPE_CHECKING:
+    from pydantic_ai.agent import AbstractAgent
+
+    from perdure.agents import AgentOptions, DurableAgent
 
 In = TypeVar("In")
 Out = TypeVar("Out")
@@ -116,6 +121,20 @@ class App:
     def workflow(self) -> WorkflowDecorator:
         """The decorator that registers an async function as a workflow."""
         return WorkflowDecorator(self, {})
+
+    def agent(
+        self, agent: "AbstractAgent[Any, Out]", **options: Unpack["AgentOptions"]
+    ) -> "DurableAgent[Out]":
+        """Register a Pydantic AI agent as a workflow, in which each model call and each tool call is a stage.
+
+        It needs the `agents` extra.
+        """
+        from perdure.agents import DurableAgent
+
+        durable = DurableAgent(agent, **options)
+        for handler in (durable, durable._model, durable._tool):
+            self._add(handler)
+        return durable
 
     @property
     def handlers(self) -> dict[str, Handler[Any, Any]]:

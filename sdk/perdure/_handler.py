@@ -32,9 +32,13 @@ class _Decision(TypedDict):
 
 
 class StepOptions(TypedDict, total=False):
-    """A step's options. `name` is its stage's, by default the handler's."""
+    """A step's options. `name` is its stage's, by default the handler's.
+
+    With `reads`, its `ctx.outputs` are those of the workflow's earlier steps of that handler.
+    """
 
     name: str | None
+    reads: "Handler[Any, Any] | str | None"
     timeout: Duration | None
     progress_timeout: Duration | None
     retry: Retry | None
@@ -154,6 +158,10 @@ class Signature:
     @property
     def takes_context(self) -> bool:
         return self._context is not None
+
+    @property
+    def takes_input(self) -> bool:
+        return self._input is not None
 
     # Annotations are read on first use, so that they may name what is defined further down the module.
     @cached_property

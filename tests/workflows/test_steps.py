@@ -374,3 +374,24 @@ def test_a_run_that_a_workflow_starts_masks_its_secrets_too(timed):
     run = timed.start(main, secrets={"token": "hunter2"})
     assert timed.client.get_run(run.result(10)).view().stages["echo"].input == "[REDACTED]"
     assert "hunter2" not in str(run.history())
+
+
+def test_a_step_reads_the_outputs_of_earlier_steps_that_the_code_had_seen(cluster):
+    @cluster.handler
+    def note(number: int) -> int:
+        if number == 2:
+            raise Failure("not this one")
+        return number
+
+    @cluster.handler
+    def gather_notes(ctx: Context) -> dict[str, int]:
+        return dict(ctx.outputs)
+
+    @cluster.app.workflow
+    async def keep_notes() -> list[dict[str, int]]:
+        for number in (1, 2, 3):
+            await asyncio.gather(note(number), gather_notes(), return_exceptions=True)
+        _, read = await asyncio.gather(note(4), gather_notes.options(reads=note)())
+        return [read, await gather_notes()]
+
+    assert cluster.start(keep_notes).result(60) == [{"note": 1, "note#3": 3}, {}]

@@ -235,7 +235,10 @@ type Stage struct {
 	//	*Stage_Approval
 	//	*Stage_WaitForSignal
 	//	*Stage_SleepSeconds
-	Wait          isStage_Wait `protobuf_oneof:"wait"`
+	Wait isStage_Wait `protobuf_oneof:"wait"`
+	// For a workflow's step: a handler. The step gets the outputs of that workflow's completed steps of
+	// this handler, which its code had seen, in their order. So what grows need not be passed on each time.
+	Reads         string `protobuf:"bytes,17,opt,name=reads,proto3" json:"reads,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -393,6 +396,13 @@ func (x *Stage) GetSleepSeconds() float64 {
 		}
 	}
 	return 0
+}
+
+func (x *Stage) GetReads() string {
+	if x != nil {
+		return x.Reads
+	}
+	return ""
 }
 
 type isStage_Wait interface {
@@ -728,7 +738,7 @@ const file_perdure_v1_pipeline_proto_rawDesc = "" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a>\n" +
 	"\x10SecretsJsonEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xab\x06\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xc1\x06\n" +
 	"\x05Stage\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x18\n" +
 	"\ahandler\x18\x02 \x01(\tR\ahandler\x12\x1d\n" +
@@ -748,7 +758,8 @@ const file_perdure_v1_pipeline_proto_rawDesc = "" +
 	"\x04poll\x18\r \x01(\v2\x10.perdure.v1.PollR\x04poll\x122\n" +
 	"\bapproval\x18\x0e \x01(\v2\x14.perdure.v1.ApprovalH\x00R\bapproval\x12@\n" +
 	"\x0fwait_for_signal\x18\x0f \x01(\v2\x16.perdure.v1.SignalWaitH\x00R\rwaitForSignal\x12%\n" +
-	"\rsleep_seconds\x18\x10 \x01(\x01H\x00R\fsleepSeconds\x1a9\n" +
+	"\rsleep_seconds\x18\x10 \x01(\x01H\x00R\fsleepSeconds\x12\x14\n" +
+	"\x05reads\x18\x11 \x01(\tR\x05reads\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01B\x06\n" +

@@ -77,7 +77,7 @@ class _Workflow:
     ) -> Step[Any]: ...
     def call(self, handler: str, input: Any = None, *, returns: Any = Any, **options: Any) -> Step[Any]:
         """A step for a handler by name, such as one in another language. Its output is converted to `returns`."""
-        stage = Stage(options.pop("name", None) or handler, handler, input, **options)
+        stage = calls.handler_stage(handler, input, **options)
         return calls.step("workflow.call()", wire.STEP_KIND_HANDLER, stage.handler, stage, codec_for(returns))
 
     @overload

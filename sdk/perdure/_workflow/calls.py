@@ -7,7 +7,7 @@ from perdure import _limits as limits
 from perdure._codec import PLAIN, Codec
 from perdure._enums import ErrorCode
 from perdure._errors import Failure, InvalidRequest, TooLarge
-from perdure._pipeline import Stage
+from perdure._pipeline import Stage, handler_name
 from perdure._workflow.loop import current
 from perdure.v1 import pipeline_pb2
 from perdure.v1 import workflow_pb2 as wire
@@ -34,11 +34,19 @@ def step(
     return _awaitable(execution, kind, target, new, output, input_codec)
 
 
+def handler_stage(
+    handler: str, input: Any, name: str | None = None, reads: Any = None, **options: Any
+) -> Stage:
+    stage = Stage(name or handler, handler, input, **options)
+    if reads is not None:
+        stage._message.reads = handler_name(reads)
+    return stage
+
+
 def call_handler(handler: Any, input: Any) -> Coroutine[Any, Any, Any]:
     execution = current(f"calling handler {handler.name!r}", _HOW_ELSE)
     if handler._step is None:
-        options = dict(handler._step_options)
-        message = Stage(options.pop("name", None) or handler.name, handler.name, **options)._message
+        message = handler_stage(handler.name, None, **handler._step_options)._message
         _check(message, wire.STEP_KIND_HANDLER)
         handler._step = message
 

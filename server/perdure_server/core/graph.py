@@ -80,6 +80,9 @@ def fail(run: Run, stage: Stage, error: bytes, moment: Moment) -> None:
 def sources(run: Run, stage: Stage) -> list[int]:
     """The positions of the stages whose outputs `stage` reads."""
     parent = run.parent_of(stage)
+    if stage.step is not None and parent is not None:
+        return _steps_read(run, parent, specs.read(stage.spec).reads, stage.step.asked_at)
+
     if not stage.in_sequence:
         # A rerun can have removed one.
         direct = [
@@ -98,6 +101,18 @@ def sources(run: Run, stage: Stage) -> list[int]:
         elif source.position not in found:
             found.update((member.position, member) for member in run.own_subtree(source))
     return [position for position, source in found.items() if source.status is StageStatus.COMPLETED]
+
+
+def _steps_read(run: Run, workflow: Stage, handler: str, asked_at: int) -> list[int]:
+    """Only outcomes that the code had seen count, so every attempt and every page gets the same."""
+    return [
+        earlier.position
+        for earlier in run.at(workflow.children if handler else ())
+        if earlier.handler == handler
+        and earlier.status is StageStatus.COMPLETED
+        and earlier.step is not None
+        and 0 < (earlier.step.entry or 0) <= asked_at
+    ]
 
 
 def _create(run: Run, new: Planned, parent: Stage | None, moment: Moment) -> Stage:

@@ -18,6 +18,7 @@ _FOR_HANDLERS = {
     "retry": "retry",
     "poll": "poll",
     "event": "event",
+    "reads": "reads",
 }
 
 
@@ -28,6 +29,7 @@ class Spec:
         self.data = data
         message = self.message()
         self.name, self.handler, self.is_event = message.name, message.handler, message.event
+        self.reads = message.reads
         self.run_if_failed, self.continue_on_failure = message.run_if_failed, message.continue_on_failure
         self.labels = dict(message.labels) if message.labels else _NO_LABELS
         self.options = attempt_options(message)
@@ -98,6 +100,8 @@ def _check(message: pipeline_pb2.Stage, spec: Spec) -> None:
     if spec.options:
         limits.check_attempt_options(message)
 
+    if spec.reads:
+        limits.check_name(spec.reads, "reads")
     if spec.labels:
         limits.check_labels(spec.labels)
     if spec.depends_on and not all(value.HasField("string_value") for value in message.depends_on.values):

@@ -13,7 +13,7 @@ from perdure.v1 import run_pb2
 from perdure.v1 import run_service_pb2 as wire
 from perdure_server.core.model import Run, Stage
 from perdure_server.store import tables
-from perdure_server.views import folding, runs, signals, stages
+from perdure_server.views import agents, folding, runs, signals, stages
 from perdure_server.views.common import Look
 from perdure_server.views.leads import Lead, leads
 from perdure_server.views.masking import Masker
@@ -47,6 +47,7 @@ class Survey:
     counts: dict[StageStatus, int]
     leads: list[Lead]
     unserved: list[str]
+    turns: dict[int, agents.Turn]
     graph: list[folding.Column]
     # The offset of the part that the graph shows.
     graph_offset: int
@@ -81,6 +82,7 @@ def survey(look: Look, choice: Choice) -> Survey:
         counts=counts,
         leads=leads(look, run, counts, masker),
         unserved=unserved,
+        turns=agents.turns(look, run),
         graph=graph,
         graph_offset=graph_offset,
         rows=[Row(depth, view) for (depth, _), view in zip(listed, views, strict=True)],

@@ -1,0 +1,99 @@
+"""Makes a workflow and two handlers of a Pydantic AI agent."""
+
+import json
+from typing import Any, Generic, TypeVar, Unpack
+
+from pydantic_ai.agent import AbstractAgent
+
+from perdure import _limits as limits
+from perdure._codec import PLAIN
+from perdure._enums import ErrorCode
+from perdure._errors import Failure, InvalidRequest
+from perdure._handler import Handler
+from perdure._options import Retry, optional_seconds, whole_number
+from perdure._workflow.api import workflow
+from perdure.agents._answers import answer_type
+from perdure.agents._conversation import Conversation, Limits
+from perdure.agents._errors import PASSING
+from perdure.agents._options import AgentOptions
+from perdure.agents._stages import Stages
+
+Output = TypeVar("Output")
+
+_MODEL_RETRY = Retry(10, interval=1, max_interval=60, on=PASSING)
+_MODEL_TIMEOUT = 900
+
+
+class DurableAgent(Handler[str, Output], Generic[Output]):
+    """What `app.agent` returns: a workflow whose input is a prompt, and whose output is the agent's answer.
+
+    Start it as a run, await it in another workflow, or give it to another agent as a tool.
+    """
+
+    def __init__(self, agent: AbstractAgent[Any, Output], **options: Unpack[AgentOptions]) -> None:
+        if unknown := sorted(options.keys() - AgentOptions.__optional_keys__):
+            raise TypeError(f"app.agent() takes no {unknown[0]}=")
+        if not (name := options.get("name") or agent.name):
+            raise InvalidRequest("the agent needs a name: give name= to it, or to app.agent()")
+
+        self._limits = _limits(options)
+        self._signal = options.get("signal")
+        self._idle_timeout = optional_seconds(options.get("idle_timeout"), "idle_timeout")
+        if self._signal is not None:
+            limits.check_name(self._signal, "signal")
+
+        stages = Stages(agent, options)
+        self._model: Handler[Any, Any] = Handler(
+            stages.ask_model,
+            name=f"{name}.model",
+            retry=options.get("model_retry", _MODEL_RETRY),
+            timeout=options.get("model_timeout", _MODEL_TIMEOUT),
+        )
+        self._tool: Handler[Any, Any] = Handler(
+            stages.use_tool,
+            name=f"{name}.tool",
+            retry=options.get("tool_retry"),
+            timeout=options.get("tool_timeout"),
+        )
+
+        async def run(prompt: str) -> Any:
+            return await self._converse(prompt)
+
+        run.__annotations__["return"], run.__doc__ = answer_type(agent.output_type), agent.description
+        super().__init__(run, name=name, is_workflow=True)
+
+    def conversation(self) -> Conversation[Output]:
+        """In a workflow of your own: a new transcript, which each `await conversation.say(prompt)` adds to."""
+        return Conversation(self._model.name, self._tool.name, self._limits, self._signature.output)
+
+    async def _converse(self, prompt: str) -> Output:
+        conversation = self.conversation()
+        answer, count = await conversation.say(prompt), 1
+
+        while self._signal is not None:
+            workflow.values.update(answer=json.loads(PLAIN.encode(answer, "the answer")), answers=count)
+            if (message := await self._next_message(self._signal)) is None:
+                break
+            answer, count = await conversation.say(message), count + 1
+        return answer
+
+    async def _next_message(self, signal: str) -> str | None:
+        try:
+            payload = await workflow.wait_for_signal(signal, timeout=self._idle_timeout)
+        except Failure as failure:
+            if failure.code != ErrorCode.TIMEOUT:
+                raise
+            return None
+        return (
+            payload
+            if payload is None or isinstance(payload, str)
+            else json.dumps(payload, ensure_ascii=False)
+        )
+
+
+def _limits(options: AgentOptions) -> Limits:
+    found = Limits(options.get("max_turns", 50), options.get("max_tokens"), options.get("max_failures", 5))
+    for name, limit in found._asdict().items():
+        if (limit is not None or name != "tokens") and whole_number(limit, f"max_{name}") < 1:
+            raise InvalidRequest(f"max_{name} must be at least 1, not {limit}")
+    return found

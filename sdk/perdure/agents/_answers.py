@@ -1,0 +1,31 @@
+"""The type of an agent's answers, by which they are read back from JSON."""
+
+import typing
+from collections.abc import Iterator, Sequence
+from functools import reduce
+from inspect import isroutine
+from operator import or_
+from typing import Any
+
+from pydantic_ai import DeferredToolRequests, NativeOutput, PromptedOutput, TextOutput, ToolOutput
+
+
+def answer_type(output_type: Any) -> Any:
+    members = list(_members(output_type))
+    return Any if Any in members else reduce(or_, members)
+
+
+def _members(spec: Any) -> Iterator[Any]:
+    if isinstance(spec, Sequence):
+        for each in spec:
+            yield from _members(each)
+    elif isinstance(spec, NativeOutput | PromptedOutput):
+        yield from _members(spec.outputs)
+    elif isinstance(spec, ToolOutput):
+        yield from _members(spec.output)
+    elif isinstance(spec, TextOutput):
+        yield from _members(spec.output_function)
+    elif isroutine(spec):
+        yield typing.get_type_hints(spec).get("return", Any)
+    elif spec is not DeferredToolRequests:
+        yield type(None) if spec is None else spec

@@ -1,0 +1,188 @@
+"""The agent's loop, as workflow code. It runs nothing of the agent's, so no change to that can stall it."""
+
+import asyncio
+import json
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from perdure import _limits as limits
+from perdure._codec import Codec
+from perdure._enums import ErrorCode
+from perdure._errors import Failure, InvalidRequest
+from perdure._workflow.api import workflow
+from perdure.agents._records import (
+    AgentErrorCode,
+    Answer,
+    Call,
+    ModelInput,
+    ModelOutput,
+    Outcome,
+    Part,
+    ToolInput,
+)
+
+Output = TypeVar("Output")
+
+# A turn's output holds these and the response, and must fit in a payload.
+_RESULTS_BYTES = limits.PAYLOAD_BYTES * 3 // 4
+# Their messages are an exception's text, which was not written for a model's provider to see.
+_UNWORDED = (
+    ErrorCode.UNHANDLED_EXCEPTION,
+    ErrorCode.TRANSPORT_UNAVAILABLE,
+    ErrorCode.TIMEOUT,
+    ErrorCode.LEASE_LOST,
+)
+
+
+class Limits(NamedTuple):
+    turns: int
+    tokens: int | None
+    failures: int
+
+
+class Conversation(Generic[Output]):
+    """One transcript with an agent. `turns` counts its model calls, and `tokens` their input and output."""
+
+    def __init__(self, model_handler: str, tool_handler: str, limits: Limits, answers: Codec) -> None:
+        self.turns = self.tokens = 0
+        self._id = workflow.uuid().hex[:12]
+        self._model_handler, self._tool_handler = model_handler, tool_handler
+        self._limits = limits
+        self._answers = answers
+        self._untold: list[Part] = []
+        self._speaking = asyncio.Lock()
+
+    async def say(self, prompt: str) -> Output:
+        """Give the agent a prompt, and return its answer. A limit, or a final error of the model, raises `Failure`."""
+        async with self._speaking:
+            answer = await self._work_on(prompt)
+        output: Output = self._answers.decode(json.dumps(answer.value), "the agent's answer")
+        return output
+
+    async def _work_on(self, prompt: str) -> Answer:
+        first_turn, failures = self.turns, 0
+        while True:
+            self._check_limits(self.turns - first_turn)
+            reply = await self._ask_model(prompt if self.turns == first_turn else None)
+            if reply.calls and not any(call.gives_answer for call in reply.calls):
+                # Tools have effects, so none is run for a model that could not be told of it.
+                self._check_limits(self.turns - first_turn)
+
+            outcomes = [reply.outcome] if reply.outcome else await self._serve_all(reply)
+            self._untold = [part for outcome in outcomes for part in outcome.parts]
+            if answer := next((outcome.answer for outcome in outcomes if outcome.answer), None):
+                return answer
+
+            failures = failures + 1 if all(outcome.failed for outcome in outcomes) else 0
+            if failures == self._limits.failures:
+                message = (
+                    f"all that the model asked for failed in {failures} turns in a row, which is max_failures"
+                )
+                raise Failure(message, AgentErrorCode.AGENT_FAILURE_LIMIT, retryable=False)
+
+    def _check_limits(self, turns: int) -> None:
+        if turns >= self._limits.turns:
+            message = f"the agent had no answer after {turns} turns, which is max_turns"
+            raise Failure(message, AgentErrorCode.AGENT_TURN_LIMIT, retryable=False)
+        if self._limits.tokens is not None and self.tokens >= self._limits.tokens:
+            message = f"the agent has used {self.tokens} tokens, and max_tokens is {self._limits.tokens}"
+            raise Failure(message, AgentErrorCode.AGENT_TOKEN_LIMIT, retryable=False)
+
+    async def _ask_model(self, prompt: str | None) -> ModelOutput:
+        news = ModelInput(prompt=prompt, parts=self._untold, conversation=self._id)
+        handler = self._model_handler
+        reply = await workflow.call(handler, news, returns=ModelOutput, name="model", reads=handler)
+
+        self.turns += 1
+        self.tokens += reply.usage.input_tokens + reply.usage.output_tokens
+        # If this prompt is given up, the next must still answer every call.
+        self._untold = [
+            part for call in reply.calls for part in _told(call, "Interrupted.", "interrupted").parts
+        ]
+        return reply
+
+    async def _serve_all(self, reply: ModelOutput) -> list[Outcome]:
+        calls, outcomes = dict(enumerate(reply.calls)), dict[int, Outcome]()
+
+        def is_answered() -> bool:
+            return any(outcome.answer for outcome in outcomes.values())
+
+        async def serve(index: int) -> None:
+            call = calls[index]
+            if is_answered() and (call.gives_answer or reply.stops_at_answer):
+                outcomes[index] = _told(call, "Not run, since there was an answer already.", "skipped")
+            else:
+                outcomes[index] = await self._serve(call)
+
+        for batch in _batches(calls, answers_first=reply.stops_at_answer):
+            await asyncio.gather(*map(serve, batch))
+        return _fitted(reply.calls, [outcomes[index] for index in calls])
+
+    async def _serve(self, call: Call) -> Outcome:
+        if call.problem is not None:
+            return _told(call, call.problem, "retried")
+
+        try:
+            return await self._use_tool(call)
+        except InvalidRequest as error:
+            return _told(call, str(error), "retried")
+        except Failure as failure:
+            if failure.code == ErrorCode.BUSINESS_REJECTED:
+                return _told(call, f"This call was rejected: {failure.message}", "denied")
+            detail = "" if failure.code in _UNWORDED else f": {failure.message}"
+            return _told(call, f"The tool failed with {failure.code}{detail}", "failed")
+
+    async def _use_tool(self, call: Call) -> Outcome:
+        name, labels = call.tool, {"tool": call.tool}
+        asked = ToolInput(
+            tool=call.tool,
+            arguments=call.arguments,
+            call_id=call.id,
+            needs_approval=call.needs_approval,
+            conversation=self._id,
+        )
+
+        if call.handler is None or call.needs_approval:
+            done = await workflow.call(
+                self._tool_handler, asked, name=name, labels=labels, reads=self._model_handler
+            )
+            # A stage that has waited for approval has the decision as its output.
+            if "approved" not in done:
+                return Outcome.model_validate(done)
+            name, asked.is_approved = f"{name} (approved)", True
+
+        if call.handler is not None:
+            return _told(
+                call, await workflow.call(call.handler, call.input, name=name, labels=labels), "success"
+            )
+        return await workflow.call(
+            self._tool_handler, asked, returns=Outcome, name=name, labels=labels, reads=self._model_handler
+        )
+
+
+def _batches(calls: dict[int, Call], *, answers_first: bool) -> list[list[int]]:
+    """The calls of a batch run side by side. An answer, or a tool that must run alone, has a batch of its own."""
+    answers = [[index] for index, call in calls.items() if call.gives_answer]
+    others = [index for index, call in calls.items() if not call.gives_answer]
+
+    tools = [[index] for index in others] if any(calls[index].runs_alone for index in others) else [others]
+    return answers + tools if answers_first else tools + answers
+
+
+def _fitted(calls: list[Call], outcomes: list[Outcome]) -> list[Outcome]:
+    """Results that together are too large to store are left out, the largest first."""
+    sizes = {
+        index: limits.size_of(outcome.model_dump_json(include={"parts"}))
+        for index, outcome in enumerate(outcomes)
+    }
+    while sum(sizes.values()) > _RESULTS_BYTES:
+        index = max(sizes, key=sizes.__getitem__)
+        text = f"The tool ran, but its result of {sizes.pop(index)} bytes is too large to pass on."
+        outcomes[index] = _told(calls[index], text, "failed")
+    return outcomes
+
+
+def _told(call: Call, content: Any, outcome: str) -> Outcome:
+    part = {"part_kind": "tool-return", "tool_name": call.tool, "tool_call_id": call.id}
+    return Outcome(
+        parts=[{**part, "content": content, "outcome": outcome}], failed=outcome in ("retried", "failed")
+    )

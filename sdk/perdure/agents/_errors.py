@@ -1,0 +1,79 @@
+"""Turns a provider's errors into failures that say whether to retry, and that hold no key."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from pydantic_ai import exceptions as errors
+from pydantic_ai.agent import AbstractAgent
+
+from perdure._enums import ErrorCode
+from perdure._errors import Failure
+from perdure.agents._records import AgentErrorCode
+
+PASSING = [
+    ErrorCode.RATE_LIMIT_EXCEEDED,
+    ErrorCode.UPSTREAM_ERROR,
+    ErrorCode.TRANSPORT_UNAVAILABLE,
+    ErrorCode.TIMEOUT,
+]
+
+# The first that fits decides. An error that none fits goes by its HTTP status.
+_BY_KIND: list[tuple[type[Exception], str]] = [
+    (errors.ModelQuotaExceededError, AgentErrorCode.MODEL_REJECTED),
+    (errors.ModelRateLimitError, ErrorCode.RATE_LIMIT_EXCEEDED),
+    (errors.ModelAuthenticationError, AgentErrorCode.MODEL_UNAUTHORIZED),
+    (errors.ModelRequestRejectedError, AgentErrorCode.MODEL_REJECTED),
+    (errors.ModelTimeoutError, ErrorCode.TIMEOUT),
+    (errors.ModelRequestTimeout, ErrorCode.TIMEOUT),
+    (errors.ModelConnectionError, ErrorCode.TRANSPORT_UNAVAILABLE),
+]
+_BY_STATUS: dict[int, str] = {
+    401: AgentErrorCode.MODEL_UNAUTHORIZED,
+    403: AgentErrorCode.MODEL_UNAUTHORIZED,
+    408: ErrorCode.TIMEOUT,
+    409: ErrorCode.UPSTREAM_ERROR,
+    429: ErrorCode.RATE_LIMIT_EXCEEDED,
+}
+_SHORTEST_KEY = 8
+
+
+@contextmanager
+def as_failures(agent: AbstractAgent[Any, Any]) -> Iterator[None]:
+    """The original stays out of the traceback, since a provider may quote the key that it was sent."""
+    try:
+        yield
+    except (errors.ModelAPIError, errors.UnexpectedModelBehavior, errors.FallbackExceptionGroup) as error:
+        members = error.exceptions if isinstance(error, ExceptionGroup) else [error]
+        decisive = next((each for each in members if _code(each) in PASSING), members[0])
+
+        code, message = _code(decisive), str(decisive)
+        for key in _keys(agent.model):
+            message = message.replace(key, "[REDACTED]")
+        raise Failure(message, code, code in PASSING, getattr(decisive, "retry_after", None)) from None
+
+
+def _code(error: Exception) -> str:
+    if code := next((code for kind, code in _BY_KIND if isinstance(error, kind)), None):
+        return code
+    if isinstance(error, errors.ModelHTTPError) and error.status_code < 500:
+        return _BY_STATUS.get(error.status_code, AgentErrorCode.MODEL_REJECTED)
+    return (
+        ErrorCode.UPSTREAM_ERROR
+        if isinstance(error, errors.ModelAPIError)
+        else AgentErrorCode.MODEL_MISBEHAVED
+    )
+
+
+def _keys(model: Any) -> list[str]:
+    """Those in the environment, and those of the model's own client, also under wrappers and fallbacks."""
+    found: list[Any] = [value for name, value in os.environ.items() if name.endswith(("_KEY", "_TOKEN"))]
+    unvisited = [model]
+    while unvisited:
+        model = unvisited.pop()
+        found.append(getattr(getattr(model, "client", None), "api_key", None))
+        unvisited += filter(None, [getattr(model, "wrapped", None), *getattr(model, "models", ())])
+    return sorted(
+        (key for key in found if isinstance(key, str) and len(key) >= _SHORTEST_KEY), key=len, reverse=True
+    )

@@ -1,0 +1,37 @@
+"""A conversation's messages. Each is stored once, in the output of the turn that sent or got it."""
+
+import asyncio
+from collections.abc import Sequence
+
+from pydantic_ai import ModelMessage, ModelMessagesTypeAdapter, ModelRequest, ModelRequestPart
+
+from perdure._worker.context import Context
+from perdure.agents._records import Message, Part
+
+
+async def read(ctx: Context, conversation: str) -> list[ModelMessage]:
+    def from_outputs() -> list[ModelMessage]:
+        turns = (turn for turn in ctx.outputs.values() if turn["conversation"] == conversation)
+        return ModelMessagesTypeAdapter.validate_python([each for turn in turns for each in turn["messages"]])
+
+    # A long one is fetched in pages, which would block the loop.
+    return await asyncio.to_thread(from_outputs)
+
+
+def dump(messages: list[ModelMessage]) -> list[Message]:
+    dumped: list[Message] = ModelMessagesTypeAdapter.dump_python(messages, mode="json")
+    # The agent gives its instructions anew with each request.
+    return [{key: value for key, value in message.items() if key != "instructions"} for message in dumped]
+
+
+def dump_parts(parts: Sequence[ModelRequestPart]) -> list[Part]:
+    dumped: list[Part] = dump([ModelRequest(parts)])[0]["parts"]
+    return dumped
+
+
+def load_parts(parts: list[Part]) -> Sequence[ModelRequestPart]:
+    """Providers want the results of all calls straight after them, before whatever else a tool had to add."""
+    in_order = sorted(parts, key=lambda part: part.get("tool_call_id") is None)
+    [request] = ModelMessagesTypeAdapter.validate_python([{"kind": "request", "parts": in_order}])
+    assert isinstance(request, ModelRequest)
+    return request.parts

@@ -1,0 +1,120 @@
+"""An OpenAI-compatible server on loopback, which answers by a script and keeps the requests."""
+
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import Any, NamedTuple
+
+from pydantic_ai.models.openai import OpenAIChatModel
+from pydantic_ai.providers.openai import OpenAIProvider
+
+KEY = "sk-test-0123456789"
+TOKENS_IN, TOKENS_OUT = 100, 7
+
+
+class Refusal(NamedTuple):
+    status: int
+    message: str = "no"
+    retry_after: int | None = None
+    code: str | None = None
+
+
+class Call(NamedTuple):
+    tool: str
+    # Text is sent as it is.
+    arguments: Any = "{}"
+
+
+def model_at(url):
+    return OpenAIChatModel("scripted", provider=OpenAIProvider(base_url=url, api_key=KEY))
+
+
+class Provider(ThreadingHTTPServer):
+    """Each reply of `script` is text, a call, a list of calls or a refusal. The last is repeated."""
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Completions)
+        self.url = f"http://127.0.0.1:{self.server_port}/v1"
+        self.script = []
+        self.requests = []
+        threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
+
+    @property
+    def model(self):
+        return model_at(self.url)
+
+    def told(self, index=-1):
+        """The results of tools that a request ends with."""
+        messages = self.requests[index]["messages"]
+        last_response = max(at for at, each in enumerate(messages) if each["role"] == "assistant")
+        return [each["content"] for each in messages[last_response + 1 :]]
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
+
+
+class _Completions(BaseHTTPRequestHandler):
+    def do_POST(self):
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.requests.append(request)
+        number = len(self.server.requests)
+        reply = _fault_in(request["messages"]) or self.server.script[min(number, len(self.server.script)) - 1]
+
+        if isinstance(reply, Refusal):
+            headers = {"Retry-After": reply.retry_after} if reply.retry_after else {}
+            self._send(reply.status, {"error": {"message": reply.message, "code": reply.code}}, headers)
+        else:
+            self._send(200, _completion(reply, number), {})
+
+    def _send(self, status, body, headers):
+        self.send_response(status)
+        for name, value in {"Content-Type": "application/json", **headers}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(json.dumps(body).encode())
+
+    def log_message(self, *_):
+        pass
+
+
+def _fault_in(messages):
+    """As a real provider does, refuse a transcript in which a call is not followed by its result."""
+    unanswered = set()
+    for message in [*messages, {"role": "end"}]:
+        if message["role"] == "tool" and message["tool_call_id"] in unanswered:
+            unanswered.remove(message["tool_call_id"])
+        elif unanswered or message["role"] == "tool":
+            return Refusal(400, f"calls and results do not match at {message}")
+        else:
+            unanswered = {call["id"] for call in message.get("tool_calls") or ()}
+    return None
+
+
+def _completion(reply, number):
+    message = {"role": "assistant", "content": reply if isinstance(reply, str) else None}
+    if not isinstance(reply, str):
+        message["tool_calls"] = [
+            {
+                "id": f"call-{number}-{index}",
+                "type": "function",
+                "function": {
+                    "name": tool,
+                    "arguments": given if isinstance(given, str) else json.dumps(given),
+                },
+            }
+            for index, (tool, given) in enumerate([reply] if isinstance(reply, Call) else reply)
+        ]
+
+    return {
+        "id": f"completion-{number}",
+        "object": "chat.completion",
+        "created": 1_900_000_000,
+        "model": "scripted",
+        "choices": [{"index": 0, "message": message, "finish_reason": "stop"}],
+        "usage": {
+            "prompt_tokens": TOKENS_IN,
+            "completion_tokens": TOKENS_OUT,
+            "total_tokens": TOKENS_IN + TOKENS_OUT,
+        },
+    }
