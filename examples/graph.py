@@ -79,7 +79,7 @@ class Cluster(ExitStack):
 
     def start_server(self, db: str) -> str:
         """Return its address, once it listens."""
-        log = self._start("server", "server", "--db", db, "--listen", "127.0.0.1:0")
+        log = self._start("server", "server", "--db", db, "--listen", "127.0.0.1:0", "--http", "off")
         while not (listening := re.search(r"listening on (\S+),", log.read_text())):
             self.pause()
         return listening[1]

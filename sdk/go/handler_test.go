@@ -96,7 +96,7 @@ func TestAnOutputThatCannotBeSentFailsItsAttemptAlone(t *testing.T) {
 	r.failure(runs["cycle"], perdure.CodeValidation, "cycle")
 	r.failure(runs["huge"], perdure.CodePayloadTooLarge, "2097154 bytes")
 	r.failure(runs["explosive"], perdure.CodeUnhandledException, "while encoding")
-	equal(t, result[string](r, runs["raw"]), "a\uFFFDb")
+	r.failure(runs["raw"], perdure.CodeValidation, "UTF-8")
 }
 
 func TestErrorsAreClassified(t *testing.T) {

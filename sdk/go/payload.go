@@ -8,6 +8,7 @@ import (
 	"reflect"
 	"strconv"
 	"strings"
+	"unicode/utf8"
 )
 
 // encode returns a value's JSON, or a *Failure that calls the value what.
@@ -21,13 +22,36 @@ func encode(what string, value any, limit int) (string, error) {
 		return "", Failf(CodeValidation, "%s can't be encoded%s: %w", what, atField(unencodableField(value)), err)
 	}
 
-	// A json.RawMessage is copied without a look at its strings.
-	text := strings.ToValidUTF8(strings.TrimSuffix(buffer.String(), "\n"), "\uFFFD")
+	// A json.RawMessage is copied as it is. In a string, encoding/json writes this escape for a bad byte.
+	text := strings.TrimSuffix(buffer.String(), "\n")
+	if !utf8.ValidString(text) || strings.Contains(text, `\ufffd`) && holdsBadText(reflect.ValueOf(value), 0) {
+		return "", Failf(CodeValidation, "%s holds a string that is not valid UTF-8; use []byte for binary data", what)
+	}
+
 	if len(text) > limit {
 		return "", tooLarge(what, len(text), limit)
 	}
 
 	return text, nil
+}
+
+func holdsBadText(value reflect.Value, depth int) bool {
+	const deepest = 100 // The server refuses what is nested deeper.
+
+	for value.Kind() == reflect.Interface || value.Kind() == reflect.Pointer {
+		value = value.Elem()
+	}
+	if value.Kind() == reflect.String {
+		return !utf8.ValidString(value.String())
+	}
+
+	for name, part := range partsOf(value) {
+		if !utf8.ValidString(name) || depth < deepest && holdsBadText(part, depth+1) {
+			return true
+		}
+	}
+
+	return false
 }
 
 // encodeOptional gives no text at all for nil.

@@ -141,3 +141,14 @@ func TestAKeyThatIsNotTextFailsOnlyItsAttempt(t *testing.T) {
 
 	r.failure(r.start("badkey", nil), perdure.CodeValidation, "UTF-8")
 }
+
+func TestAnOutputThatIsNotTextIsRefusedRatherThanAltered(t *testing.T) {
+	r := newRig(t)
+	perdure.Handle(r.worker, "cut", func(_ context.Context, _ *perdure.Task, length int) (map[string][]string, error) {
+		return map[string][]string{"names": {"é"[:length], `\ufffd`}}, nil
+	})
+	r.serve()
+
+	r.failure(r.start("cut", 1), perdure.CodeValidation, "UTF-8")
+	equal(t, result[map[string][]string](r, r.start("cut", 2))["names"][0], "é")
+}

@@ -111,4 +111,4 @@ def lowest_versions(environment, repository, wheel):
 @pytest.fixture(scope="session")
 def newest_python(environment, wheel):
     python = os.environ.get("NEWEST_PYTHON") or pytest.skip("NEWEST_PYTHON does not name an interpreter")
-    return environment("newest", f"{wheel}[otel,postgres]", *PINNED, python=python)
+    return environment("newest", f"{wheel}[agents,otel,postgres]", *PINNED, python=python)

@@ -61,7 +61,12 @@ def test_the_command_runs_a_workflow_and_a_file_and_serves_the_dashboard(install
 
 @pytest.mark.parametrize("installed", ["lowest_versions", "newest_python"], indirect=True)
 def test_the_extras_work(installed, project, postgres):
-    (project / "traced.py").write_text("import opentelemetry.trace\nfrom shop import app\n")
+    lines = [
+        "import opentelemetry.trace, pydantic_ai",
+        "from shop import app",
+        "app.agent(pydantic_ai.Agent('test'), name='desk')",
+    ]
+    (project / "traced.py").write_text("\n".join(lines))
 
     with (
         installed.server("--db", postgres.new_database(), cwd=project) as server,
@@ -69,6 +74,7 @@ def test_the_extras_work(installed, project, postgres):
         Client(server.address) as client,
     ):
         assert client.start("order", [1]).result(timeout=60) == ["paid 1"]
+        assert client.start("desk", "hello").result(timeout=60) == "success (no tool calls)"
 
 
 def test_every_requirement_has_a_floor_that_can_be_installed(lowest_versions):

@@ -120,3 +120,11 @@ def test_the_command_that_a_worker_gives_lets_its_app_trace(wheel, tmp_path):
 
     run(*command_in(error), *PINNED, cwd=tmp_path)
     run(installed.python, "traced.py", cwd=tmp_path)
+
+
+@pytest.mark.slow
+def test_an_agent_without_its_extra_is_told_the_command(from_the_wheel, tmp_path):
+    for first_line in ("import pydantic_ai", "import perdure.agents"):
+        (tmp_path / "desk.py").write_text(first_line)
+        refused = run(from_the_wheel.perdure, "worker", "desk:app", cwd=tmp_path, expect=1)
+        assert refused.stderr.count("An agent needs the agents extra: ") == 1

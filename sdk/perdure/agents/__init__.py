@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from perdure._extras import missing_extra
 
 if find_spec("pydantic_ai") is None:
-    raise ModuleNotFoundError(missing_extra("agents", needed_by="An agent"), name="pydantic_ai")
+    raise ModuleNotFoundError(missing_extra("agents", needed_by="An agent"))
 
 from perdure.agents._agent import DurableAgent
 from perdure.agents._conversation import Conversation

@@ -21,6 +21,9 @@ Target = Annotated[str, typer.Argument(metavar="MODULE:APP", help="The App, foun
 # How long after the drain the process ends, whatever a handler or a lifespan is still doing.
 _EXIT_SECONDS = 4.5
 
+# By the module that each brings: the extra, and what needs it.
+_EXTRAS = {"opentelemetry": ("otel", "Tracing"), "pydantic_ai": ("agents", "An agent")}
+
 
 def worker(
     target: Target,
@@ -96,8 +99,8 @@ def _explain(error: Exception) -> str:
     own = [frame for frame in traceback.extract_tb(error.__traceback__)[1:] if _is_users(frame.filename)]
     if own:
         reason += f" ({own[-1].filename}, line {own[-1].lineno})"
-    if isinstance(error, ModuleNotFoundError) and error.name == "opentelemetry":
-        reason += f". {missing_extra('otel', needed_by='Tracing')}"
+    if isinstance(error, ModuleNotFoundError) and error.name in _EXTRAS:
+        reason += f". {missing_extra(*_EXTRAS[error.name])}"
     return reason
 
 

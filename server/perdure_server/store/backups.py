@@ -39,6 +39,8 @@ def _copy(source: Path, target: Path) -> None:
         raise Conflict(f"{target} exists; move it away, or choose another name")
     if not source.is_file():
         raise CannotOpen(f"there is no file {source}")
+    if not target.parent.is_dir():
+        raise CannotOpen(f"there is no folder {target.parent}")
 
     try:
         with tempfile.TemporaryDirectory(dir=target.parent, prefix=".perdure-") as folder:
