@@ -31,6 +31,10 @@ class Codec:
     def decode(self, text: str, field: str) -> Any:
         return _conversion().decode(text, self._adapter, field)
 
+    @property
+    def is_plain(self) -> bool:
+        return self._adapter is None
+
     def json_schema(self) -> dict[str, Any]:
         schema: dict[str, Any] = {} if self._adapter is None else self._adapter.json_schema()
         return schema

@@ -114,5 +114,5 @@ def test_sigkill_at_every_stage_boundary_repeats_no_finished_call(own_cluster, p
                 worker.start()
             wait_until(lambda: not worker.alive or run.view().version != view.version)
 
-    assert (run.result(), kills, len(view.stages) - 1) == ("done", 7, 7)
+    assert (run.result(), kills, len(view.stages) - 1) == ("done", 8, 8)
     assert (len(provider.requests), sorted(ledger.read_text().split())) == (3, ["guarded", "handled", "own"])

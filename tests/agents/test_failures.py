@@ -47,7 +47,11 @@ def test_a_bad_key_or_request_is_final_stores_no_key_and_can_be_rerun(cluster, p
     run = cluster.start(cluster.app.agent(agent, model_retry=Retry(interval=0.01)), "go")
 
     view = run.wait(60)
-    assert (view.error.code, "[REDACTED]" in view.error.message, len(provider.requests)) == (code, True, 2)
+    assert (view.error.code, str(refusal.status) in view.error.message, len(provider.requests)) == (
+        code,
+        True,
+        2,
+    )
     assert KEY not in repr([view, run.logs(), run.history(unmasked=True)])
 
     run.rerun()
@@ -102,7 +106,7 @@ def test_an_answer_that_a_validator_refuses_is_asked_for_again_in_a_stage_of_its
     run = cluster.start(cluster.app.agent(agent), "go")
     assert (run.result(60), list(run.view().stages)) == (
         "NO, PLEASE",
-        ["desk", "model", "model#2", "model#3"],
+        ["desk", "model", "answer", "model#2", "answer#2", "model#3", "answer#3"],
     )
     assert "say please" in provider.told()[0]
 

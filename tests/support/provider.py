@@ -19,6 +19,10 @@ class Refusal(NamedTuple):
     code: str | None = None
 
 
+class CutOff(list):
+    """Calls that end because the tokens ran out."""
+
+
 class Call(NamedTuple):
     tool: str
     # Text is sent as it is.
@@ -111,7 +115,13 @@ def _completion(reply, number):
         "object": "chat.completion",
         "created": 1_900_000_000,
         "model": "scripted",
-        "choices": [{"index": 0, "message": message, "finish_reason": "stop"}],
+        "choices": [
+            {
+                "index": 0,
+                "message": message,
+                "finish_reason": "length" if isinstance(reply, CutOff) else "stop",
+            }
+        ],
         "usage": {
             "prompt_tokens": TOKENS_IN,
             "completion_tokens": TOKENS_OUT,

@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar, Unpack
 from pydantic_ai.agent import AbstractAgent
 
 from perdure import _limits as limits
-from perdure._codec import PLAIN
+from perdure._codec import PLAIN, Codec
 from perdure._enums import ErrorCode
 from perdure._errors import Failure, InvalidRequest
 from perdure._handler import Handler
@@ -42,7 +42,8 @@ class DurableAgent(Handler[str, Output], Generic[Output]):
         if self._signal is not None:
             limits.check_name(self._signal, "signal")
 
-        stages = Stages(agent, options)
+        answers = answer_type(agent.output_type)
+        stages = Stages(agent, options, Codec(answers))
         self._model: Handler[Any, Any] = Handler(
             stages.ask_model,
             name=f"{name}.model",
@@ -59,7 +60,7 @@ class DurableAgent(Handler[str, Output], Generic[Output]):
         async def run(prompt: str) -> Any:
             return await self._converse(prompt)
 
-        run.__annotations__["return"], run.__doc__ = answer_type(agent.output_type), agent.description
+        run.__annotations__["return"], run.__doc__ = answers, agent.description
         super().__init__(run, name=name, is_workflow=True)
 
     def conversation(self) -> Conversation[Output]:

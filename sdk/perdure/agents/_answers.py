@@ -1,5 +1,6 @@
 """The type of an agent's answers, by which they are read back from JSON."""
 
+import json
 import typing
 from collections.abc import Iterator, Sequence
 from functools import reduce
@@ -9,10 +10,31 @@ from typing import Any
 
 from pydantic_ai import DeferredToolRequests, NativeOutput, PromptedOutput, TextOutput, ToolOutput
 
+from perdure._codec import PLAIN, Codec
+from perdure._errors import InvalidRequest
+from perdure.agents._records import Answer
+
 
 def answer_type(output_type: Any) -> Any:
     members = list(_members(output_type))
     return Any if Any in members else reduce(or_, members)
+
+
+def storable(output: Any, codec: Codec) -> Answer:
+    """Refuses one that would be read back as something else."""
+    text = PLAIN.encode(output, "the answer")
+    if not codec.is_plain:
+        read_back = codec.decode(text, "the answer")
+        if _kinds(read_back) != _kinds(output) or PLAIN.encode(read_back, "the answer") != text:
+            raise InvalidRequest(
+                f"the answer, a {type(output).__name__}, would not be read back from JSON as it is; give each "
+                "member of a union a Literal field of its own, and make validators safe to run again"
+            )
+    return Answer(value=json.loads(text))
+
+
+def _kinds(value: Any) -> list[type]:
+    return [type(value), *map(type, value if isinstance(value, list) else ())]
 
 
 def _members(spec: Any) -> Iterator[Any]:

@@ -31,6 +31,7 @@ _UNWORDED = (
     ErrorCode.TIMEOUT,
     ErrorCode.LEASE_LOST,
 )
+_UNSTORABLE = (ErrorCode.PAYLOAD_TOO_LARGE, ErrorCode.VALIDATION_ERROR)
 
 
 class Limits(NamedTuple):
@@ -67,7 +68,9 @@ class Conversation(Generic[Output]):
                 # Tools have effects, so none is run for a model that could not be told of it.
                 self._check_limits(self.turns - first_turn)
 
-            outcomes = [reply.outcome] if reply.outcome else await self._serve_all(reply)
+            outcomes = (
+                await self._serve_all(reply) if reply.calls else [reply.outcome or await self._take_answer()]
+            )
             self._untold = [part for outcome in outcomes for part in outcome.parts]
             if answer := next((outcome.answer for outcome in outcomes if outcome.answer), None):
                 return answer
@@ -100,6 +103,12 @@ class Conversation(Generic[Output]):
         ]
         return reply
 
+    async def _take_answer(self) -> Outcome:
+        asked = ToolInput(conversation=self._id)
+        return await workflow.call(
+            self._tool_handler, asked, returns=Outcome, name="answer", reads=self._model_handler
+        )
+
     async def _serve_all(self, reply: ModelOutput) -> list[Outcome]:
         calls, outcomes = dict(enumerate(reply.calls)), dict[int, Outcome]()
 
@@ -120,6 +129,9 @@ class Conversation(Generic[Output]):
     async def _serve(self, call: Call) -> Outcome:
         if call.problem is not None:
             return _told(call, call.problem, "retried")
+        if call.gives_answer:
+            # Here the model's mistakes are outcomes. A failure is the program's, and asking again would not mend it.
+            return await self._use_tool(call)
 
         try:
             return await self._use_tool(call)
@@ -128,6 +140,10 @@ class Conversation(Generic[Output]):
         except Failure as failure:
             if failure.code == ErrorCode.BUSINESS_REJECTED:
                 return _told(call, f"This call was rejected: {failure.message}", "denied")
+            if failure.code in _UNSTORABLE and failure.message.startswith(("output", "the output")):
+                return _told(
+                    call, f"The tool ran, but its result could not be kept: {failure.message}", "failed"
+                )
             detail = "" if failure.code in _UNWORDED else f": {failure.message}"
             return _told(call, f"The tool failed with {failure.code}{detail}", "failed")
 

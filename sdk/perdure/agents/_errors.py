@@ -40,7 +40,7 @@ _SHORTEST_KEY = 8
 
 
 @contextmanager
-def as_failures(agent: AbstractAgent[Any, Any]) -> Iterator[None]:
+def as_failures(agent: AbstractAgent[Any, Any], *, may_quote: bool = True) -> Iterator[None]:
     """The original stays out of the traceback, since a provider may quote the key that it was sent."""
     try:
         yield
@@ -49,6 +49,10 @@ def as_failures(agent: AbstractAgent[Any, Any]) -> Iterator[None]:
         decisive = next((each for each in members if _code(each) in PASSING), members[0])
 
         code, message = _code(decisive), str(decisive)
+        if isinstance(decisive, errors.ModelAPIError) and (
+            not may_quote or code == AgentErrorCode.MODEL_UNAUTHORIZED
+        ):
+            message = f"model {decisive.model_name!r} gave {getattr(decisive, 'status_code', type(decisive).__name__)}"
         for key in _keys(agent.model):
             message = message.replace(key, "[REDACTED]")
         raise Failure(message, code, code in PASSING, getattr(decisive, "retry_after", None)) from None

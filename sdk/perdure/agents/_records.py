@@ -66,18 +66,21 @@ class ModelInput(BaseModel):
 class ModelOutput(BaseModel):
     usage: Usage
     calls: list[Call] = []
-    # For a response with no calls.
+    # If a hook has already sent the response back.
     outcome: Outcome | None = None
     stops_at_answer: bool = False
+    prompt: str | None = None
     # This turn's request and response.
     messages: list[Message]
     conversation: str
 
 
 class ToolInput(BaseModel):
-    tool: str
-    arguments: dict[str, Any]
-    call_id: str
+    """A call, or with no tool, the request to take the response's text as the answer."""
+
+    tool: str = ""
+    arguments: dict[str, Any] = {}
+    call_id: str = ""
     needs_approval: bool = False
     is_approved: bool = False
     conversation: str

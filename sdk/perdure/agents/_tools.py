@@ -57,11 +57,22 @@ class Toolbox:
             call.problem = f"The arguments are not a valid JSON object: {error}"
 
         call.gives_answer, call.runs_alone = definition.kind == "output", definition.sequential
-        if definition.kind == "external":
+        if (tool := next((tool for tool in self._tools if tool.name == call.tool), None)) is not None:
             key = definition.outer_typed_dict_key
             call.handler, call.input = call.tool, call.arguments.get(key) if key else call.arguments
             call.needs_approval = call.tool in self._approve
+            # Nobody should be asked to approve what the handler would then refuse.
+            if call.needs_approval and isinstance(tool, Handler) and not call.problem:
+                call.problem = _objection(tool, call.input)
         return call
+
+
+def _objection(handler: Handler[Any, Any], input: Any) -> str | None:
+    try:
+        handler._signature.bind("" if input is None else json.dumps(input), None)
+    except InvalidRequest as error:
+        return str(error)
+    return None
 
 
 def _arguments(part: ToolCallPart) -> dict[str, Any]:

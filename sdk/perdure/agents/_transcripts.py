@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from pydantic_ai import ModelMessage, ModelMessagesTypeAdapter, ModelRequest, ModelRequestPart
 
@@ -9,17 +10,29 @@ from perdure._worker.context import Context
 from perdure.agents._records import Message, Part
 
 
-async def read(ctx: Context, conversation: str) -> list[ModelMessage]:
-    def from_outputs() -> list[ModelMessage]:
-        turns = (turn for turn in ctx.outputs.values() if turn["conversation"] == conversation)
-        return ModelMessagesTypeAdapter.validate_python([each for turn in turns for each in turn["messages"]])
+class Transcript(NamedTuple):
+    messages: list[ModelMessage]
+    # The latest prompt, and how many turns it has had.
+    prompt: str | None
+    turns: int
 
+
+async def read(ctx: Context, conversation: str) -> Transcript:
     # A long one is fetched in pages, which would block the loop.
-    return await asyncio.to_thread(from_outputs)
+    return await asyncio.to_thread(_from_outputs, ctx, conversation)
+
+
+def _from_outputs(ctx: Context, conversation: str) -> Transcript:
+    messages, prompt, turns = [], None, 0
+    for turn in ctx.outputs.values():
+        if turn["conversation"] == conversation:
+            messages += turn["messages"]
+            prompt, turns = (prompt, turns + 1) if turn["prompt"] is None else (turn["prompt"], 1)
+    return Transcript(ModelMessagesTypeAdapter.validate_python(messages), prompt, turns)
 
 
 def dump(messages: list[ModelMessage]) -> list[Message]:
-    dumped: list[Message] = ModelMessagesTypeAdapter.dump_python(messages, mode="json")
+    dumped: list[Message] = ModelMessagesTypeAdapter.dump_python(messages, mode="json", by_alias=True)
     # The agent gives its instructions anew with each request.
     return [{key: value for key, value in message.items() if key != "instructions"} for message in dumped]
 
