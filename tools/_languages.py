@@ -3,6 +3,8 @@
 import fcntl
 import shutil
 import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from _environment import ROOT
@@ -31,7 +33,8 @@ def conformance_worker(language: str) -> list[str]:
 def go_program(folder: Path) -> str:
     """`go run` would stand between the program and a signal."""
     program = _BUILT / "-".join(folder.relative_to(ROOT).parts)
-    subprocess.run(["go", "build", "-buildvcs=false", "-o", program, "."], cwd=folder, check=True)
+    with _alone():
+        subprocess.run(["go", "build", "-buildvcs=false", "-o", program, "."], cwd=folder, check=True)
     return str(program)
 
 
@@ -41,9 +44,16 @@ def node_sdk() -> Path:
     sources = [*(ROOT / "proto").rglob("*.proto"), *_NODE_SDK.glob("*.json"), built.with_suffix(".ts")]
     sources += (_NODE_SDK / "src").rglob("*.ts")
 
-    with open(__file__) as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with _alone():
         if not built.exists() or built.stat().st_mtime < max(source.stat().st_mtime for source in sources):
             for words in (["ci", "--no-audit", "--no-fund"], ["run", "build"]):
                 subprocess.run(["npm", *words], cwd=_NODE_SDK, check=True, stdout=subprocess.DEVNULL)
     return _NODE_SDK
+
+
+@contextmanager
+def _alone() -> Iterator[None]:
+    """Two builds at once would both compile what they share."""
+    with open(__file__) as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield

@@ -71,7 +71,6 @@ def test_another_model_prompt_or_tool_still_fits_a_recorded_run(cluster, provide
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("new_db", ["sqlite"], indirect=True)
 def test_200_turns_store_each_message_once_however_long_the_transcript(own_cluster, provider):
     cluster, size = own_cluster(), 20_000
 
@@ -93,7 +92,6 @@ def test_200_turns_store_each_message_once_however_long_the_transcript(own_clust
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("new_db", ["sqlite"], indirect=True)
 def test_sigkill_at_every_stage_boundary_repeats_no_finished_call(own_cluster, provider):
     cluster = own_cluster(lease_seconds=2)
     provider.script = [[Call("own"), Call("handled")], Call("guarded"), "done"]

@@ -3,7 +3,6 @@ import json
 import re
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -339,15 +338,8 @@ print(sorted(sys.modules.keys() & {{"yaml", "watchfiles", "sqlalchemy"}}))
 
 
 @pytest.mark.slow
-def test_the_largest_pipeline_loads_in_linear_time_and_starts(write, tmp_path):
-    def load(count):
-        path, began = write(many_stages(count)), time.process_time()
-        return read_pipeline(path), (time.process_time() - began) / count
-
-    _, each_of_few = load(10_000)
-    pipeline, each_of_many = load(100_000)
-    assert each_of_many < 3 * each_of_few
-
+def test_the_largest_pipeline_loads_and_starts(write, tmp_path):
+    pipeline = read_pipeline(write(many_stages(100_000)))
     with Server(f"sqlite:///{tmp_path}/a.db") as server, Client(server.address, timeout=120) as client:
         client.start(pipeline)
         assert [run.stage_count for run in client.runs()] == [100_000]

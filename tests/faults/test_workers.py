@@ -163,7 +163,7 @@ def test_a_thousand_parallel_stages_run_while_the_cli_reads(cluster):
     run = cluster.start(Pipeline("p").add(*(Stage(f"s{n}", "count", depends_on=[]) for n in range(1_000))))
 
     reads = []
-    while not reads or "Status   COMPLETED" not in reads[-1].stdout:
+    while not reads or not reads[-1].stdout.startswith("COMPLETED"):
         reads += [cluster.cli("runs"), cluster.cli("show", run.id)]
 
     assert [(read.returncode, "lock" in read.stderr) for read in reads] == [(0, False)] * len(reads)

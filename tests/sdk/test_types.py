@@ -97,6 +97,8 @@ def output_of(checker: str, *arguments: object, folder: Path) -> str:
 
 
 def mypy_errors(program: Path) -> dict[int, str]:
+    # The libraries that an agent's types come from take mypy half a minute, and no line here uses them.
+    (program.parent / "mypy.ini").write_text("[mypy]\n[mypy-pydantic_ai.*]\nfollow_imports = skip\n")
     output = output_of("mypy", "--strict", "--output=json", program.name, folder=program.parent)
     reports = [json.loads(line) for line in output.splitlines() if line]
     return {
@@ -120,7 +122,6 @@ def pyright_errors(program: Path) -> dict[int, str]:
 
 @pytest.mark.slow
 @pytest.mark.parametrize("errors_in", [mypy_errors, pyright_errors], ids=["mypy", "pyright"])
-@pytest.mark.slow
 def test_the_wrong_lines_are_errors_and_no_others(errors_in, tmp_path):
     program = tmp_path / "program.py"
     program.write_text(PROGRAM)
