@@ -24,6 +24,11 @@ export class Leaser {
     this.#onChange = onChange;
   }
 
+  /** Whether a Lease call is waiting at the server. */
+  get isWaiting(): boolean {
+    return this.#waiting !== undefined;
+  }
+
   /** Asks for whatever room has opened. */
   advance(): void {
     if (this.#waiting) {

@@ -45,7 +45,9 @@ export class Link {
   advance(): void {
     clearTimeout(this.#gathering);
     this.#gathering = undefined;
-    this.#reporter.advance();
+    // A stage handed back while our own Lease still waits would come straight back here.
+    const mayHandBack = !(this.#holdings.draining && this.#leaser.isWaiting);
+    this.#reporter.advance(mayHandBack);
     this.#leaser.advance();
     if (this.#holdings.leases.size > 0) this.#ticking ??= setTimeout(() => this.#tick(), TICK_MS);
   }

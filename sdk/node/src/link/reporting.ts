@@ -52,9 +52,9 @@ export class Reporter {
   }
 
   /** Sends what is ready, if it may. */
-  advance(): void {
+  advance(mayHandBack: boolean): void {
     while (this.#inFlight < MAX_REPORTS_IN_FLIGHT) {
-      const batch = this.#takeBatch();
+      const batch = this.#takeBatch(mayHandBack);
       if (batch.size === 0) return;
       void this.#send(batch);
     }
@@ -75,12 +75,13 @@ export class Reporter {
     }
   }
 
-  #takeBatch(): Map<Lease, Result> {
+  #takeBatch(mayHandBack: boolean): Map<Lease, Result> {
     const batch = new Map<Lease, Result>();
     let bytes = 0;
 
     for (const lease of this.#holdings.leases.values()) {
       if (!lease.result || lease.reporting) continue;
+      if (lease.result.released && !mayHandBack) continue;
       // Heartbeats first carry off a backlog of lines, a piece at a time.
       if (lease.renewable && lease.notes.logBytes > MAX_LOG_BYTES) continue;
 
