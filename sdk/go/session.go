@@ -133,6 +133,11 @@ func (s *session) finish(a *attempt, result *pb.Result) {
 	s.running.Add(-1)
 	s.sendLogBacklog(a)
 
+	// A stage handed back while our own Lease still waits would come straight back here.
+	if s.taking.Err() != nil {
+		waitUntil(s.life, lastReportTime, func() bool { return !s.leasing.Load() })
+	}
+
 	select {
 	case s.finished <- a:
 	case <-s.life.Done():
