@@ -15,7 +15,7 @@ from perdure._worker.turns import Turns
 from perdure.testing import Environment, replay
 from perdure.v1 import worker_service_pb2 as wire
 from perdure.v1.pipeline_pb2 import Pipeline
-from perdure_server.core import answers, control, history, results, runs
+from perdure_server.core import answers, control, history_pages, results, runs
 from perdure_server.core.moment import Changes, Ids, Moment, Payload
 from perdure_server.core.tokens import Token
 from perdure_server.engine.polls import Poll, Queue
@@ -61,7 +61,7 @@ class InMemory:
 
             def read(request, stage=stage):
                 cursor = (request.history.entries, request.history.steps)
-                page = history.page(self.run, stage, *cursor, room=300, at_least_one=True)
+                page = history_pages.page(self.run, stage, *cursor, room=300, at_least_one=True)
                 return wire.ReadTaskResponse(records=page.records(self.payloads))
 
             result = self.chance.choice(self.workers).take(programs.interpret, attempt, read)

@@ -1,14 +1,11 @@
-"""Rerun and skip: the two things that take a run's graph backwards.
-
-Everywhere else failure and settling only spread, so these end by working both out again from the statuses.
-"""
+"""Rerun and skip: which stages each one reaches, and when it is refused."""
 
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from perdure._enums import AttemptOutcome, RunStatus, StageStatus
 from perdure._errors import Conflict
-from perdure_server.core import cancelling, graph, rewinding, stages, waits
+from perdure_server.core import cancelling, graph, rewinding, reworking, stages
 from perdure_server.core.model import Run, Stage
 from perdure_server.core.moment import Moment, Payload
 
@@ -28,9 +25,9 @@ def rerun(run: Run, stage_name: str, moment: Moment, *, force: bool) -> None:
         # Rerunning a wait by name asks for another signal than the one it had.
         run.stage_named(stage_name).signal_number = None
 
-    reset(run, _followers(run, plan.resets, after=plan.rewinds), moment)
+    reworking.reset(run, _followers(run, plan.resets, after=plan.rewinds), moment)
     _rewind(run, plan, moment)
-    rework(run, moment)
+    reworking.rework(run, moment)
 
 
 def preview_rerun(run: Run, stage_name: str, *, force: bool) -> Effect:
@@ -61,24 +58,6 @@ def _plan(run: Run, stage_name: str, force: bool) -> rewinding.Plan:
     return plan
 
 
-def restart(run: Run, workflow: Stage, moment: Moment) -> None:
-    """Take away an open workflow's steps and history, and give back the signals that they took."""
-    _, *below = run.subtree(workflow)
-    still_open = sum(not stage.status.is_terminal for stage in below)
-    _remove(run, run.at(workflow.children), moment)
-    workflow.workflow = None
-
-    # Usually no edge leads out of it, and then the rest of the run need not be looked at.
-    neighbours = (other for stage in below for other in run.at([*stage.dependents, *stage.waits_for]))
-    if all(other.removed for other in neighbours):
-        run.unindex_children(workflow, below)
-        run.stage_count -= len(below)
-        run.open_count -= still_open
-        run.generation += 1
-    else:
-        rework(run, moment)
-
-
 def skip(run: Run, stage_name: str, moment: Moment) -> None:
     run.refuse_while_cancelling()
     stage = run.stage_named(stage_name)
@@ -94,8 +73,8 @@ def skip(run: Run, stage_name: str, moment: Moment) -> None:
     had_ended, run.has_skipped = stage.status.is_terminal, True
     changed = _skip_with_its_appends(run, stage, moment)
     if had_ended:
-        reset(run, _revived_by_skipping(run, stage), moment)
-        rework(run, moment)
+        reworking.reset(run, _revived_by_skipping(run, stage), moment)
+        reworking.rework(run, moment)
     else:
         graph.advance(
             run, [*changed, *(later for each in changed for later in run.at(each.dependents))], moment
@@ -127,54 +106,6 @@ def _revived_by_skipping(run: Run, skipped: Stage) -> Iterator[Stage]:
     return (each for each in {*doomed, *revived} if each.status is not StageStatus.SKIPPED)
 
 
-def reset(run: Run, to_reset: Iterable[Stage], moment: Moment) -> None:
-    """Make stages PENDING again, and remove what they appended. The caller then reworks the run."""
-    for stage in sorted(to_reset, key=lambda stage: stage.position):
-        if not stage.removed:
-            _remove(run, run.at(stage.children), moment)
-            _clear(run, stage, moment)
-
-
-def rework(run: Run, moment: Moment) -> None:
-    """Reopen the run, and derive its graph anew. Only the stages that come out different are written."""
-    _bypass_removed(run, moment)
-    run.reindex()
-    run.generation += 1
-    if run.status.is_terminal:
-        run.status, run.ended_at = RunStatus.PAUSED if run.paused else RunStatus.RUNNING, None
-        run.failed_handler = run.failed_code = None
-    moment.touch(run)
-
-    all_stages = list(run.stages.values())
-    failed = [stage for stage in all_stages if stage.status is StageStatus.FAILED and not stage.in_workflow]
-    run.failed_position = min(failed, key=lambda stage: stage.ended_at or 0).position if failed else None
-    run.stage_count = len(all_stages)
-    run.open_count = sum(not stage.status.is_terminal for stage in all_stages)
-
-    unchanged = {stage: _standing(stage) for stage in all_stages if stage not in moment.changes.stages}
-    for stage in all_stages:
-        stage.settled = stage.failing = stage.follows_failure = False
-    graph.advance(run, all_stages, moment)
-
-    for stage, before in unchanged.items():
-        if _standing(stage) == before:
-            moment.changes.stages.pop(stage, None)
-        else:
-            moment.touch(run, stage)
-    graph.deliver_unread_signals(run, moment)
-
-
-def _standing(stage: Stage) -> tuple[object, ...]:
-    return (
-        stage.status,
-        stage.settled,
-        stage.failing,
-        stage.follows_failure,
-        stage.step and stage.step.entry,
-        stage.workflow and stage.workflow.entry_count,
-    )
-
-
 def _refuse_if_cut_off(run: Run, stage: Stage) -> None:
     # What a cancel ended comes back with any rerun, so in a cancelled run only real failures count.
     only_cancelled = run.status is RunStatus.CANCELLED and stage.status is not StageStatus.UPSTREAM_FAILED
@@ -198,9 +129,11 @@ def _left_undone(run: Run, *, failed_too: bool) -> Iterator[Stage]:
     while unvisited:
         stage = unvisited.pop()
         if stage.status is StageStatus.FAILED:
-            yield from [stage] if failed_too else []
+            if failed_too:
+                yield stage
         elif stage.status is StageStatus.CANCELLED:
-            yield from [stage] if run.status is RunStatus.CANCELLED else []
+            if run.status is RunStatus.CANCELLED:
+                yield stage
         elif stage.workflow is None:
             unvisited += run.at(stage.children)
 
@@ -230,7 +163,7 @@ def _followers(run: Run, roots: Iterable[Stage], after: Iterable[Stage] = ()) ->
 
 
 def _rewind(run: Run, plan: rewinding.Plan, moment: Moment) -> None:
-    _remove(run, plan.removals, moment)
+    reworking.remove(run, plan.removals, moment)
     for stage in plan.reopened:
         if stage.step is not None:
             stage.step.entry = stage.step.given_up_at = None
@@ -246,35 +179,3 @@ def _rewind(run: Run, plan: rewinding.Plan, moment: Moment) -> None:
             stages.move(run, stage, StageStatus.READY, moment)
             for child in run.at(stage.children):
                 moment.touch(run, child)
-
-
-def _remove(run: Run, roots: Iterable[Stage], moment: Moment) -> None:
-    for member in [member for root in roots for member in run.subtree(root)]:
-        _clear(run, member, moment)
-        member.removed = True
-
-
-def _clear(run: Run, stage: Stage, moment: Moment) -> None:
-    stages.supersede(run, stage, AttemptOutcome.RESET, moment)
-    waits.give_back_signal(run, stage, moment)
-
-    stage.deadline = stage.began_at = stage.ended_at = stage.poll_started_at = stage.waiting_since = None
-    stage.error = stage.approval_message = stage.decision = stage.workflow = None
-    stage.retry_count = stage.retries_in_a_row = stage.loss_count = stage.poll_count = 0
-    stage.output_size = stage.progress_size = 0
-    stages.move(run, stage, StageStatus.PENDING, moment)
-
-
-def _bypass_removed(run: Run, moment: Moment) -> None:
-    """What waited for a removed stage now waits for the stage that may append it again."""
-    survivor: dict[int, int] = {}
-    for stage in run.stages.values():
-        if stage.removed and stage.parent is not None:
-            survivor[stage.position] = survivor.get(stage.parent, stage.parent)
-
-    for stage in run.stages.values():
-        if not stage.removed and not survivor.keys().isdisjoint(stage.waits_for):
-            stage.waits_for = list(
-                dict.fromkeys(survivor.get(position, position) for position in stage.waits_for)
-            )
-            moment.touch(run, stage)

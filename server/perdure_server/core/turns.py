@@ -11,7 +11,7 @@ from perdure_server.core import (
     failures,
     graph,
     leases,
-    repair,
+    reworking,
     stages,
     steps,
     waits,
@@ -99,7 +99,7 @@ def _end(run: Run, stage: Stage, workflow: Workflow, turn: TurnResult, moment: M
         )
         leases.fail(run, stage, turn.failure, moment)
         if not stage.status.is_terminal:
-            repair.restart(run, stage, moment)
+            reworking.restart(run, stage, moment)
     elif turn.HasField("continue_input_json") and may_go_on:
         _continue_as_new(run, stage, turn.continue_input_json, moment)
     else:
@@ -138,7 +138,7 @@ def _continue_as_new(run: Run, stage: Stage, input_json: str, moment: Moment) ->
     moment.changes.dropped_attempts.append((run.id, stage.position, stage.attempt_count - limits.TURNS_SHOWN))
     run.era += 1
     stages.move(run, stage, StageStatus.READY, moment)
-    repair.restart(run, stage, moment)
+    reworking.restart(run, stage, moment)
     run.former_completions.clear()
 
 

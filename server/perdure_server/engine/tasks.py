@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from perdure._limits import REPLY_BYTES, size_of
 from perdure.v1 import worker_service_pb2 as wire
 from perdure.v1.workflow_pb2 import Turn
-from perdure_server.core import graph, history, leases, tokens
+from perdure_server.core import graph, history_pages, leases, tokens
 from perdure_server.core.model import Run, Stage
 from perdure_server.core.moment import Moment, Payload, PayloadKey
 from perdure_server.engine.polls import Poll, Queue
@@ -92,10 +92,10 @@ class Hand:
             return False
 
         token = leases.grant(run, stage, self.poll.worker_id, offer, moment)
-        page: OutputsPage | history.Page | None = None
+        page: OutputsPage | history_pages.Page | None = None
         if stage.workflow is not None:
             seen = (stage.workflow.consumed, len(stage.children))
-            page = history.page(run, stage, *seen, REPLY_BYTES - size, at_least_one=False)
+            page = history_pages.page(run, stage, *seen, REPLY_BYTES - size, at_least_one=False)
         elif with_context:
             page = page_of_outputs(run, stage, 0, REPLY_BYTES - size)
             if run.context_size and self.poll.shares_contexts:
@@ -121,7 +121,7 @@ class _Grant:
     stage: Stage
     token: tokens.Token
     # None for a handler that reads only its input.
-    page: OutputsPage | history.Page | None
+    page: OutputsPage | history_pages.Page | None
     same_context: int | None
 
     def payload_keys(self) -> list[PayloadKey]:
@@ -155,7 +155,7 @@ class _Grant:
         if run.scheduled_for is not None:
             task.scheduled_for.FromDatetime(datetime.fromtimestamp(run.scheduled_for, UTC))
 
-        if isinstance(self.page, history.Page):
+        if isinstance(self.page, history_pages.Page):
             self._add_turn(task.turn, self.page, payloads)
             return task
 
@@ -182,7 +182,7 @@ class _Grant:
             task.secrets_json.update({key: text for key, text in secrets.items() if text is not None})
             task.deleted_secrets.extend(key for key, text in secrets.items() if text is None)
 
-    def _add_turn(self, turn: Turn, page: history.Page, payloads: Mapping[PayloadKey, str]) -> None:
+    def _add_turn(self, turn: Turn, page: history_pages.Page, payloads: Mapping[PayloadKey, str]) -> None:
         workflow = self.stage.workflow
         assert workflow is not None
         turn.execution = f"{workflow.seed}.{workflow.epoch}"

@@ -6,7 +6,7 @@ from perdure import _limits as limits
 from perdure._enums import StageStatus
 from perdure._errors import Conflict
 from perdure.v1 import worker_service_pb2 as wire
-from perdure_server.core import history, leases, results
+from perdure_server.core import history_pages, leases, results
 from perdure_server.core.fingerprints import digest
 from perdure_server.core.model import Run
 from perdure_server.core.tokens import Token
@@ -186,7 +186,7 @@ class ReadTask(Command[wire.ReadTaskResponse]):
             outputs = page.outputs(step.payloads(page.payload_keys()))
             self._response = wire.ReadTaskResponse(outputs=outputs, next_page_token=page.next_token)
         else:
-            records = history.page(run, stage, *self._cursor, _HISTORY_PAGE_BYTES, at_least_one=True)
+            records = history_pages.page(run, stage, *self._cursor, _HISTORY_PAGE_BYTES, at_least_one=True)
             self._response = wire.ReadTaskResponse(
                 records=records.records(step.payloads(records.payload_keys()))
             )

@@ -127,9 +127,8 @@ def _write_sql(table: Table, update: bool, leave: tuple[str, ...], count: int | 
     if not update:
         return statement
 
-    changing = [
-        each.name for each in table.columns if not (each.primary_key or each.info or each.name in leave)
-    ]
+    mutable = (each for each in table.columns if not each.primary_key and "fixed" not in each.info)
+    changing = [each.name for each in mutable if each.name not in leave]
     assignments = ", ".join(f'"{name}" = excluded."{name}"' for name in changing)
     action = f"UPDATE SET {assignments}" if changing else "NOTHING"
     return f"{statement} ON CONFLICT ({_names(table.primary_key)}) DO {action}"

@@ -9,7 +9,7 @@ from perdure import _limits as limits
 from perdure._errors import Conflict, InvalidRequest
 from perdure.v1 import run_service_pb2 as wire
 from perdure.v1.workflow_pb2 import HistoryRecord
-from perdure_server.core import history
+from perdure_server.core import history_pages
 from perdure_server.core.model import Run, Stage
 from perdure_server.store import reads
 from perdure_server.views.common import Look
@@ -78,7 +78,7 @@ def _parts_of(
     )
 
     while (
-        page := history.page(run, stage, place.entries, place.steps, limits.MIB, at_least_one=True)
+        page := history_pages.page(run, stage, place.entries, place.steps, limits.MIB, at_least_one=True)
     ).drafts:
         for record in page.records(reads.payloads(look.connection, set(page.payload_keys()))):
             if masker is not None:

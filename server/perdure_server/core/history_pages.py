@@ -1,0 +1,128 @@
+"""A workflow's history as the records that a worker replays, a page at a time."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from perdure._enums import StageStatus
+from perdure.v1 import run_pb2
+from perdure.v1 import workflow_pb2 as wire
+from perdure_server.core import history
+from perdure_server.core.model import Run, Stage
+from perdure_server.core.moment import Payload, PayloadKey
+
+# Room for a record's numbers, names and framing.
+_RECORD_OVERHEAD = 48
+
+
+@dataclass(slots=True)
+class Draft:
+    """A record, but for the payloads that are still to be read."""
+
+    record: wire.HistoryRecord
+    size: int
+    payload: PayloadKey | None = None
+    context: PayloadKey | None = None
+
+    def finish(self, payloads: Mapping[PayloadKey, str]) -> wire.HistoryRecord:
+        record, entry = self.record, self.record.entry
+        if self.context:
+            values, secrets = json.loads(payloads[self.context])
+            entry.started.values_json.update(values)
+            entry.started.secrets_json.update(secrets)
+
+        if self.payload and record.HasField("step"):
+            record.step.input_json = payloads[self.payload]
+        elif self.payload and entry.HasField("started"):
+            entry.started.input_json = payloads[self.payload]
+        elif self.payload:
+            entry.step_ended.output_json = payloads[self.payload]
+        return record
+
+
+@dataclass(slots=True)
+class Page:
+    drafts: list[Draft]
+    size: int
+
+    def payload_keys(self) -> list[PayloadKey]:
+        return [key for draft in self.drafts for key in (draft.payload, draft.context) if key]
+
+    def records(self, payloads: Mapping[PayloadKey, str]) -> list[wire.HistoryRecord]:
+        return [draft.finish(payloads) for draft in self.drafts]
+
+
+def page(run: Run, stage: Stage, entries: int, steps: int, room: int, *, at_least_one: bool) -> Page:
+    """The records that come after this many entries and steps, as far as they fit."""
+    found = Page([], 0)
+    for draft in _drafts(run, stage, max(entries, 0), max(steps, 0)):
+        if found.size + draft.size > room and (found.drafts or not at_least_one):
+            break
+        found.drafts.append(draft)
+        found.size += draft.size
+    return found
+
+
+def _drafts(run: Run, stage: Stage, entries: int, steps: int) -> Iterator[Draft]:
+    assert stage.workflow is not None
+    while True:
+        child = run.stages[stage.children[steps]] if steps < len(stage.children) else None
+        if child is not None and child.step is not None and child.step.asked_at <= entries:
+            steps += 1
+            yield _step_draft(run, child)
+        elif entries < stage.workflow.entry_count:
+            entries += 1
+            yield _entry_draft(run, stage, entries)
+        else:
+            return
+
+
+def _step_draft(run: Run, child: Stage) -> Draft:
+    step = child.step
+    assert step is not None
+
+    record = wire.HistoryRecord(
+        step={"number": step.number, "kind": step.kind, "target": step.target, "stage": child.name}
+    )
+    # A child workflow that has continued as new no longer has the input that it was asked with.
+    kind = Payload.FIRST_INPUT if step.input_replaced else Payload.INPUT
+    key = (run.id, child.position, kind.value) if step.input_size else None
+    return Draft(record, record.ByteSize() + step.input_size + _RECORD_OVERHEAD, key)
+
+
+def _entry_draft(run: Run, stage: Stage, number: int) -> Draft:
+    workflow = stage.workflow
+    assert workflow is not None
+    draft = Draft(wire.HistoryRecord(), _RECORD_OVERHEAD)
+    entry = draft.record.entry
+    entry.number = number
+
+    if number == 1:
+        entry.started.seed = workflow.seed
+        draft.payload = (run.id, stage.position, Payload.INPUT.value) if stage.input_size else None
+        draft.context = (run.id, stage.position, Payload.CONTEXT.value) if workflow.context_size else None
+        draft.size += stage.input_size + workflow.context_size * 4 // 3
+    elif child := history.step_of(run, stage, number):
+        _describe_outcome(run, child, draft)
+    else:
+        entry.cancelled.SetInParent()
+
+    time, (seconds, micros) = entry.time, divmod(round(history.time_of(run, stage, number) * 1e6), 1_000_000)
+    time.seconds, time.nanos = seconds, micros * 1_000
+    return draft
+
+
+def _describe_outcome(run: Run, child: Stage, draft: Draft) -> None:
+    assert child.step is not None
+    ended = draft.record.entry.step_ended
+    ended.step = child.step.number
+
+    if child.status is StageStatus.COMPLETED and not child.failing:
+        draft.payload = (run.id, child.position, Payload.OUTPUT.value)
+        draft.size += child.output_size
+    elif error := next(
+        (each.error for each in run.own_subtree(child) if each.status is StageStatus.FAILED), None
+    ):
+        ended.error.CopyFrom(run_pb2.Error.FromString(error))
+        ended.error.ClearField("traceback")
+        draft.size += len(error)
