@@ -137,9 +137,8 @@ class Signature:
         self._original = stands_in_for
         self._signature = inspect.signature(fn)
         # A mock takes anything, so it is given what the original would be.
-        if stands_in_for and [p.kind for p in self._signature.parameters.values()][:1] == [
-            inspect.Parameter.VAR_POSITIONAL
-        ]:
+        first = next(iter(self._signature.parameters.values()), None)
+        if stands_in_for and first is not None and first.kind is first.VAR_POSITIONAL:
             self._fn, self._signature = stands_in_for._fn, stands_in_for._signature
 
         named = [
@@ -207,10 +206,10 @@ def _payload_type(annotation: Any) -> Any:
     """An approval's output is its decision, which is plain JSON."""
     if annotation in (typing.NoReturn, typing.Never, AwaitApproval):
         return Any
-    if typing.get_origin(annotation) in (typing.Union, UnionType) and AwaitApproval in typing.get_args(
-        annotation
-    ):
-        others = [each for each in typing.get_args(annotation) if each is not AwaitApproval]
+
+    members = typing.get_args(annotation)
+    if typing.get_origin(annotation) in (typing.Union, UnionType) and AwaitApproval in members:
+        others = [each for each in members if each is not AwaitApproval]
         return reduce(or_, [*others, _Decision])
     return annotation
 

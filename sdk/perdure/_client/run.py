@@ -81,12 +81,9 @@ class BaseRun(Driven):
         `unmasked` leaves the secrets in, for code that computes with them. Never commit that.
         """
         run = (yield Call("GetRun", wire.GetRunRequest(run_id=self.id, page_token=_PAST_THE_STAGES))).run
+        request = wire.GetHistoryRequest(run_id=self.id, unmasked=unmasked)
         pieces: dict[int, list[bytes]] = {}
-        for piece in (
-            yield from pages(
-                "GetHistory", wire.GetHistoryRequest(run_id=self.id, unmasked=unmasked), "pieces"
-            )
-        ):
+        for piece in (yield from pages("GetHistory", request, "pieces")):
             pieces.setdefault(piece.position, []).append(piece.data)
 
         tick = views.run_summary(run).scheduled_for

@@ -124,9 +124,8 @@ class Runner:
         if attempt is None or attempt.handler in self._warned:
             return
 
-        if time.monotonic() - max(pinged_at, attempt.received_at) > min(
-            _BLOCKED_SECONDS, attempt.task.lease_seconds
-        ):
+        blocked_for = time.monotonic() - max(pinged_at, attempt.received_at)
+        if blocked_for > min(_BLOCKED_SECONDS, attempt.task.lease_seconds):
             self._warned.add(attempt.handler)
             log.warning(
                 "async handler %r is blocking the event loop, which holds up every other handler; "

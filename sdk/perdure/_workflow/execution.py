@@ -236,10 +236,8 @@ class Execution:
             self.values_in_use.rebase()
         self._has_replayed_writes = entry.number <= self.replay_until
 
-        self.entries, self._now_micros = (
-            entry.number,
-            entry.time.seconds * 1_000_000 + entry.time.nanos // 1_000,
-        )
+        self.entries = entry.number
+        self._now_micros = entry.time.seconds * 1_000_000 + entry.time.nanos // 1_000
         match entry.WhichOneof("event"):
             case "started":
                 self._begin(entry.started)

@@ -108,13 +108,11 @@ class Stages:
             response = replace(response, parts=[ToolCallPart(asked.tool, asked.arguments, asked.call_id)])
 
         before = Transcript([*earlier, response], prompt, turns - 1)
+        capabilities = [HandleDeferredToolCalls(decide)]
         try:
             # A tool may run an agent of its own, whose key is not known here.
             with as_failures(self._agent, may_quote=False):
-                async with self._resumed(ctx, before, capabilities=[HandleDeferredToolCalls(decide)]) as (
-                    run,
-                    _,
-                ):
+                async with self._resumed(ctx, before, capabilities=capabilities) as (run, _):
                     run.ctx.state.run_step = turns
                     following = await run.next(CallToolsNode(response))
         except _NeedsApproval:

@@ -6,14 +6,12 @@ from typing import Any
 
 from perdure._app import App
 from perdure._handler import Handler
-from perdure._pipeline import HandlerOrName, handler_name
+from perdure._pipeline import handler_name
 
 Overrides = Mapping[Any, Callable[..., Any] | Handler[Any, Any]]
 
 
-def with_overrides(
-    app: App, overrides: Mapping[HandlerOrName, Callable[..., Any] | Handler[Any, Any]]
-) -> App:
+def with_overrides(app: App, overrides: Overrides) -> App:
     fakes = {
         handler_name(key): fake.fn if isinstance(fake, Handler) else fake for key, fake in overrides.items()
     }

@@ -23,9 +23,8 @@ class Purge(Command[bool]):
 
     def decide(self, step: Step) -> None:
         connection, now = step.connection, step.moment.now
-        self._count = purging.receipts(connection, now - _RECEIPTS_KEPT_SECONDS) + purging.rosters(
-            connection, now
-        )
+        self._count = purging.receipts(connection, now - _RECEIPTS_KEPT_SECONDS)
+        self._count += purging.rosters(connection, now)
 
         if self._retention is not None:
             before = max(now - self._retention, 0)

@@ -129,9 +129,8 @@ class Deal:
 
         # A report is to be answered anyway, so using it spares a waiting call, and the call after that.
         for poll in self._passing:
-            is_no_busier = poll.session == next_in_turn.session or self._load(poll) <= self._load(
-                next_in_turn
-            )
+            is_same_worker = poll.session == next_in_turn.session
+            is_no_busier = is_same_worker or self._load(poll) <= self._load(next_in_turn)
             if is_no_busier and poll in waiting and self._has_room(poll, queue):
                 return poll
 

@@ -102,11 +102,13 @@ class Engine:
         elif isinstance(command, Hear):
             heard = news.read(command.items, self._parking, self._doubts)
             self._agenda.hear(heard)
-            self._sweep_at = -inf if heard.calls_for_a_sweep else self._sweep_at
+            if heard.calls_for_a_sweep:
+                self._sweep_at = -inf
         else:
             return isinstance(command, Withdraw)
 
-        self._paused_until = self._paused_until if self.in_outage else -inf
+        if not self.in_outage:
+            self._paused_until = -inf
         return True
 
     def _commit_what_can_be(

@@ -45,10 +45,8 @@ class Inbox:
         (self._sheddable if command.is_sheddable else self._urgent).extend([command, *companions])
 
     def take_batch(self) -> list[Command[Any]]:
-        urgent, sheddable = (
-            _take(self._urgent, _URGENT_PER_BATCH),
-            _take(self._sheddable, _SHEDDABLE_PER_BATCH),
-        )
+        urgent = _take(self._urgent, _URGENT_PER_BATCH)
+        sheddable = _take(self._sheddable, _SHEDDABLE_PER_BATCH)
         self._bytes_taken += sum(command.size for command in sheddable)
         return urgent + sheddable
 

@@ -63,10 +63,8 @@ class Backfill(ScheduleMutation[wire.BackfillScheduleResponse]):
     reply_type = wire.BackfillScheduleResponse
 
     def apply(self, step: Step) -> wire.BackfillScheduleResponse:
-        start, end = (
-            timing.seconds_of(self.request.start, "start"),
-            timing.seconds_of(self.request.end, "end"),
-        )
+        start = timing.seconds_of(self.request.start, "start")
+        end = timing.seconds_of(self.request.end, "end")
         with changing(step, schedule := self.schedule(step)) as ledger:
             return self.reply_type(queued=schedules.backfill(schedule, start, end, ledger, step.moment))
 

@@ -45,8 +45,8 @@ class Heartbeat(Command[wire.HeartbeatResponse]):
         self.size = request.ByteSize()
         self._renewals = request.leases
         self._tokens = [Token.parse(renewal.lease_token) for renewal in request.leases]
-        self._waits = request.wait_seconds > 0
-        self.topics = self.watched_attempts = {token.key for token in self._tokens} if self._waits else ()
+        if request.wait_seconds > 0:
+            self.topics = self.watched_attempts = {token.key for token in self._tokens}
 
     def run_ids(self) -> Iterable[str]:
         return (token.run_id for token in self._tokens)

@@ -67,10 +67,8 @@ class Exchange:
     async def _answer(self, call: ExchangeRequest.Call) -> None:
         try:
             response = await self._handle(call.method, call.request)
-            answer, size = (
-                ExchangeResponse.Answer(id=call.id, response=response),
-                len(response) + _ANSWER_OVERHEAD,
-            )
+            answer = ExchangeResponse.Answer(id=call.id, response=response)
+            size = len(response) + _ANSWER_OVERHEAD
         except PerdureError as error:
             answer = ExchangeResponse.Answer(
                 id=call.id, code=status_of(error).value[0], message=details_of(error)
