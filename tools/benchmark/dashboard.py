@@ -3,7 +3,6 @@
 import re
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from http.client import HTTPConnection
 from threading import Event
@@ -11,9 +10,10 @@ from threading import Event
 from _environment import ROOT
 from _processes import Server
 from benchmark import handlers, load
+from benchmark.background import meanwhile
 from benchmark.deployment import deploy
 from benchmark.results import Result, Samples, about, figures_of, ratio_of
-from benchmark.settings import Settings
+from benchmark.settings import Settings, in_turn
 from benchmark.workload import IN_FLIGHT, STEPS
 from perdure import Client
 
@@ -37,8 +37,7 @@ def run(settings: Settings) -> Result:
 
 def _round(settings: Settings, number: int) -> Samples:
     samples: Samples = {}
-    # The order alternates, so that neither always has the same place.
-    for side in ["closed", "open"][:: -1 if number % 2 else 1]:
+    for side in in_turn(["closed", "open"], number):
         with deploy(settings) as deployment:
             server, pids = deployment.server, [deployment.server.pid, deployment.worker.pid]
             began = time.perf_counter()
@@ -68,21 +67,16 @@ def _largest_run(settings: Settings) -> Samples:
 def _watching(server: Server) -> Iterator[list[float]]:
     """Gives the milliseconds that the server took for each update."""
     pace = {name: int(value) for name, value in re.findall(r"const (\w+) = ([\d_]+);", _SCRIPT.read_text())}
-    updates, done = [], Event()
+    updates: list[float] = []
 
-    def watch() -> None:
+    def watch(done: Event) -> None:
         while not done.is_set():
             updates.append(_fetch(server, "/"))
             pause = updates[-1] * pace["PAUSE_PER_WORK"]
             done.wait(min(max(pause, pace["LEAST_PAUSE"]), pace["LONGEST_PAUSE"]) / 1000)
 
-    with ThreadPoolExecutor(1) as pool:
-        watcher = pool.submit(watch)
-        try:
-            yield updates
-        finally:
-            done.set()
-        watcher.result()
+    with meanwhile(watch):
+        yield updates
 
 
 def _fetch(server: Server, path: str) -> float:

@@ -1,8 +1,9 @@
 """Perdure as a user runs it: a server and a worker, with default settings."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 from _environment import ROOT
 from _processes import Server, Worker, wait_until
@@ -29,13 +30,18 @@ def deploy(settings: Settings, *server_flags: object) -> Iterator[Deployment]:
 
 
 @contextmanager
-def with_worker(server: Server) -> Iterator[Deployment]:
-    with Worker("benchmark.handlers:app", server.address, cwd=ROOT / "tools") as worker:
-        with Client(server.address) as client:
-            wait_until(client.workers, "the worker to ask for work")
+def with_worker(server: Server, env: Mapping[str, str] | None = None, **access: Any) -> Iterator[Deployment]:
+    """`env` is the worker's, and `access` is what a client needs to see it."""
+    with Worker("benchmark.handlers:app", server.address, env=env, cwd=ROOT / "tools") as worker:
+        wait_for_worker(server, **access)
 
         try:
             yield Deployment(server, worker)
         except Exception as error:
             error.add_note(f"The server printed:\n{server.output}\nThe worker printed:\n{worker.output}")
             raise
+
+
+def wait_for_worker(server: Server, **access: Any) -> None:
+    with Client(server.address, **access) as client:
+        wait_until(client.workers, "the worker to ask for work")

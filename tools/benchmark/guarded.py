@@ -1,10 +1,7 @@
 """Scenario: what keys, TLS, metrics and policies cost together."""
 
-import asyncio
 import ssl
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing
 from http.client import HTTPSConnection
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -12,14 +9,15 @@ from threading import Event
 from typing import Any
 
 from _certificates import write_certificates
-from _environment import ROOT
-from _processes import Server, Worker, wait_until
+from _processes import Server
 from benchmark import handlers, load
+from benchmark.background import meanwhile
 from benchmark.database import new_database
+from benchmark.deployment import with_worker
 from benchmark.results import Result, Samples, about, figures_of, ratio_of
-from benchmark.settings import Settings
-from benchmark.workload import IN_FLIGHT, STEPS, Speed, measure
-from perdure import AsyncClient, Breaker, Client, Policy, Rate, Retry
+from benchmark.settings import Settings, in_turn
+from benchmark.workload import IN_FLIGHT, STEPS, Speed
+from perdure import Breaker, Client, Policy, Rate, Retry
 
 _METRICS = ("steps_per_second", "latency_ms", "cpu_ms_per_step")
 _SCRAPE_SECONDS = 1
@@ -55,12 +53,11 @@ def run(settings: Settings) -> Result:
 
 
 def _round(settings: Settings, number: int) -> Samples:
-    # The order alternates, so that neither always has the same place.
-    sides = [("plain", _plain), ("guarded", _guarded)][:: -1 if number % 2 else 1]
-    speeds = {name: side(settings) for name, side in sides}
+    sides = {"plain": _plain, "guarded": _guarded}
+    speeds = {name: sides[name](settings) for name in in_turn(sides, number)}
 
     samples: Samples = {}
-    for name in ("plain", "guarded"):
+    for name in sides:
         samples |= about(name, **{metric: getattr(speeds[name], metric) for metric in _METRICS})
     return samples
 
@@ -93,12 +90,11 @@ def _guard(server: Server, authority: Path) -> dict[str, str]:
         return {role: admin.keys.create(role).key for role in ("viewer", "worker", "operator")}
 
 
-@contextmanager
-def _scraping(server: Server, authority: Path, key: str) -> Iterator[None]:
-    address, done = str(server.url).removeprefix("https://"), Event()
+def _scraping(server: Server, authority: Path, key: str) -> AbstractContextManager[None]:
+    address = str(server.url).removeprefix("https://")
     context = ssl.create_default_context(cafile=authority)
 
-    def scrape() -> None:
+    def scrape(done: Event) -> None:
         with closing(HTTPSConnection(address, context=context, timeout=60)) as connection:
             while not done.wait(_SCRAPE_SECONDS):
                 connection.request("GET", "/metrics", headers={"Authorization": f"Bearer {key}"})
@@ -107,21 +103,10 @@ def _scraping(server: Server, authority: Path, key: str) -> Iterator[None]:
                 if response.status != 200:
                     raise RuntimeError(f"/metrics answered {response.status}: {text!r}")
 
-    with ThreadPoolExecutor(1) as pool:
-        scraper = pool.submit(scrape)
-        try:
-            yield
-        finally:
-            done.set()
-        scraper.result()
+    return meanwhile(scrape)
 
 
 def _measure(settings: Settings, server: Server, worker_env: dict[str, str], access: dict[str, Any]) -> Speed:
-    async def drive(pids: list[int]) -> Speed:
-        async with AsyncClient(server.address, **access) as client:
-            return await measure(lambda: load.PIPELINE(client), settings.seconds, pids)
-
-    with Worker("benchmark.handlers:app", server.address, env=worker_env, cwd=ROOT / "tools") as worker:
-        with Client(server.address, **access) as client:
-            wait_until(client.workers, "the worker to ask for work")
-        return asyncio.run(drive([each.pid for each in (server, worker, settings.postgres) if each]))
+    with with_worker(server, worker_env, **access) as deployment:
+        pids = [each.pid for each in (server, deployment.worker, settings.postgres) if each]
+        return load.drive(server.address, load.PIPELINE, settings.seconds, pids, **access)

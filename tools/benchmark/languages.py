@@ -2,14 +2,14 @@
 
 from _environment import ROOT
 from _languages import LANGUAGES, conformance_worker, missing_program
-from _processes import Process, Server, wait_until
+from _processes import Process, Server
 from benchmark import load
 from benchmark.cpu import cpu_seconds_of
 from benchmark.database import new_database
+from benchmark.deployment import wait_for_worker
 from benchmark.results import Result, Samples, about, figures_of, ratio_of
-from benchmark.settings import Settings
+from benchmark.settings import Settings, in_turn
 from benchmark.workload import IN_FLIGHT, STEPS
-from perdure import Client
 
 _COMPARED = ("steps_per_second", "latency_ms")
 
@@ -32,12 +32,8 @@ def run(settings: Settings) -> Result:
 
 
 def _round(settings: Settings, commands: dict[str, list[str]], number: int) -> Samples:
-    # The order turns, so that none always has the same place.
-    order = list(commands)
-    order = order[number % len(order) :] + order[: number % len(order)]
-
     samples: Samples = {}
-    for language in order:
+    for language in in_turn(commands, number):
         samples |= about(language, **_measure(settings, commands[language]))
     return samples
 
@@ -48,8 +44,7 @@ def _measure(settings: Settings, command: list[str]) -> dict[str, float]:
         Server(db) as server,
         Process(*command, env={"PERDURE_ADDRESS": server.address}, cwd=ROOT / "tools") as worker,
     ):
-        with Client(server.address) as client:
-            wait_until(client.workers, "the worker to ask for work")
+        wait_for_worker(server)
 
         at_start = cpu_seconds_of([worker.pid])
         speed = load.drive(server.address, load.PIPELINE, settings.seconds, [server.pid, worker.pid])

@@ -44,9 +44,9 @@ PIPELINE = running(chain())
 WORKFLOW = running(handlers.count_to, STEPS)
 
 
-def drive(address: str, run_once: RunOnce, seconds: float, pids: Sequence[int] = ()) -> Speed:
+def drive(address: str, run_once: RunOnce, seconds: float, pids: Sequence[int] = (), **access: Any) -> Speed:
     async def connected() -> Speed:
-        async with AsyncClient(address) as client:
+        async with AsyncClient(address, **access) as client:
             return await measure(lambda: run_once(client), seconds, pids)
 
     return asyncio.run(connected())

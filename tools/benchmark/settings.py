@@ -1,7 +1,7 @@
 """What every scenario is told."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from _processes import Postgres
@@ -31,3 +31,10 @@ class Settings:
             if sys.stderr.isatty():
                 print(f"{scenario}: round {number + 1} of {self.repeats}", end="\r", file=sys.stderr)
             yield number
+
+
+def in_turn(names: Iterable[str], round_number: int) -> list[str]:
+    """The order for one round. It rotates, so that no contender always has the same place."""
+    order = list(names)
+    first = round_number % len(order)
+    return order[first:] + order[:first]

@@ -12,7 +12,7 @@ from benchmark.deployment import deploy
 from benchmark.peers import dbos, restate, temporal
 from benchmark.peers.peer import Contender, Measurement, Peer, PeerUnavailable
 from benchmark.results import Figure, Result, Samples, figures_of
-from benchmark.settings import Settings
+from benchmark.settings import Settings, in_turn
 from benchmark.workload import IN_FLIGHT, STEPS
 
 RATE = "steps_per_second"
@@ -103,10 +103,7 @@ def _measure_perdure(settings: Settings, run_once: load.RunOnce, seconds: float)
 
 
 def _round(contenders: Mapping[str, Contender], number: int, seconds: float) -> dict[str, Measurement]:
-    # The order rotates, so that no engine always has the same place.
-    names = list(contenders)
-    first = number % len(names)
-    return {name: contenders[name](seconds) for name in names[first:] + names[:first]}
+    return {name: contenders[name](seconds) for name in in_turn(contenders, number)}
 
 
 def _samples(measurements: Mapping[str, Measurement]) -> Samples:
