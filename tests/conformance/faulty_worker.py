@@ -18,7 +18,14 @@ def finish_regardless(attempt, result):
     attempt.outbox.close(result)
 
 
+def finish_without_output(attempt, result, finish=Attempt.finish):
+    if result.HasField("success"):
+        result.success.output_json = "null"
+    finish(attempt, result)
+
+
 FAULTS = {
+    "drops-outputs": [(Attempt, "finish", finish_without_output)],
     "skips-renewal": [(Renewer, "_send", do_nothing)],
     "ignores-cancel": [(Attempt, "interrupt", do_nothing)],
     "rewrites-context": [(Values, "_changed_in_place", lambda *_: True)],

@@ -43,6 +43,15 @@ def test_a_worker_that_breaks_one_duty_fails_that_check(fault, check, complaint)
     assert complaint in finished.stdout
 
 
+def test_an_output_of_the_wrong_type_fails_its_check_and_the_suite_goes_on():
+    faulty = Path(__file__).with_name("faulty_worker.py")
+    finished = conformance(
+        "--only", "identity,large-payloads,approval", sys.executable, faulty, "drops-outputs"
+    )
+
+    assert finished.stderr.strip() == "2 of 3 checks failed: identity,large-payloads"
+
+
 def test_a_program_that_is_no_worker_is_told_so_with_its_output():
     finished = conformance(sys.executable, "-c", "raise SystemExit('no such module')")
     assert (finished.returncode, finished.stderr) == (

@@ -85,6 +85,7 @@ def identity(rigs: Rigs) -> None:
     """A handler knows its run, stage and attempt, and one idempotency key for all its attempts."""
     run = rigs.usual.run("describe", 3, retry=_AT_ONCE)
     told, last = result(run), only_stage(run.view()).attempts[-1]
+    expect(type(told), dict, "the type of the description")
     key = told.pop("idempotency_key", None)
 
     wanted = {"run_id": run.id, "stage": "describe", "attempt": 3, "execution_id": last.execution_id}
@@ -120,8 +121,13 @@ def large_payloads(rigs: Rigs) -> None:
     view = ended(rig.client.start(Pipeline("large").add(*stages)))
 
     found = [
-        (stage.error.code if stage.error else len(stage.output), len(stage.attempts))
+        (stage.error.code if stage.error else _length(stage.output), len(stage.attempts))
         for stage in view.stages.values()
     ]
     expect(found[:40], [(_MIB, 1)] * 40, "the length and attempts of each output of 1 MiB")
     expect(found[40:], [("PAYLOAD_TOO_LARGE", 1)] * 2, "the code and attempts of outputs of 3 and 40 MiB")
+
+
+def _length(output: object) -> object:
+    """What is not text is left as it is, for the complaint to show."""
+    return len(output) if isinstance(output, str) else output
