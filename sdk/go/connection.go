@@ -105,17 +105,17 @@ func parseAddresses(list string) (addresses []resolver.Address, local bool, err 
 }
 
 func (c Connection) transport(local bool) (credentials.TransportCredentials, error) {
-	switch strings.ToLower(c.TLS) {
+	switch strings.ToLower(strings.TrimSpace(c.TLS)) {
 	case "":
 		if c.APIKey == "" || local {
 			return insecure.NewCredentials(), nil
 		}
 		return credentials.NewTLS(&tls.Config{}), nil
 
-	case "false", "0":
+	case "false", "0", "no", "off":
 		return insecure.NewCredentials(), nil
 
-	case "true", "1":
+	case "true", "1", "yes", "on":
 		return credentials.NewTLS(&tls.Config{}), nil
 	}
 

@@ -10,6 +10,8 @@ func TestAKeyLeavesTheMachineOnlyOverTLSUnlessThatIsTurnedOff(t *testing.T) {
 		{Address: "localhost:1", TLS: "true"}:                       "tls",
 		{Address: "localhost:1,127.0.0.1:1,[::1]:1", APIKey: "key"}: "insecure",
 		{Address: "perdure.invalid:1", APIKey: "key", TLS: "false"}: "insecure",
+		{Address: "perdure.invalid:1", APIKey: "key", TLS: "Off"}:   "insecure",
+		{Address: "localhost:1", TLS: "yes "}:                       "tls",
 		{Address: "perdure.invalid:1"}:                              "insecure",
 	} {
 		_, local, err := parseAddresses(connection.Address)

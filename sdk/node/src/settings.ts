@@ -3,6 +3,10 @@ import { isIPv4 } from "node:net";
 
 const DEFAULT_ADDRESS = "127.0.0.1:7420";
 
+// Workers in every language may share one PERDURE_TLS, so these are the words that Python's takes.
+const TLS_ON = ["true", "1", "yes", "on"];
+const TLS_OFF = ["false", "0", "no", "off"];
+
 /** How to reach the server. */
 export interface ConnectionOptions {
   /** `HOST:PORT`, or several with commas between. Default: PERDURE_ADDRESS, or 127.0.0.1:7420. */
@@ -36,12 +40,13 @@ export function connectionSettings(options: ConnectionOptions): ConnectionSettin
   if (apiKey && !/^[!-~]+$/.test(apiKey)) throw new TypeError("The API key has characters that no key has.");
 
   const tls = options.tls ?? variable("PERDURE_TLS") ?? (!!apiKey && !addresses.every(isLoopback));
-  const choice = String(tls).toLowerCase();
-  const isPath = choice !== "true" && choice !== "false";
+  const choice = String(tls).trim().toLowerCase();
+  const isOff = TLS_OFF.includes(choice);
+  const isPath = !isOff && !TLS_ON.includes(choice);
   return {
     addresses,
     apiKey,
-    tls: choice !== "false",
+    tls: !isOff,
     authorityPem: isPath ? readAuthority(String(tls)) : undefined,
   };
 }

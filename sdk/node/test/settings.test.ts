@@ -20,3 +20,10 @@ test("an option beats its variable, which beats the default", (t) => {
   assert.equal(connectionSettings(options).tls, false);
   assert.equal(connectionSettings({ ...options, tls: true }).tls, true);
 });
+
+test("TLS is turned on and off by the same words as in Python", () => {
+  const tlsFor = (tls: string) => connectionSettings({ tls }).tls;
+
+  assert.deepEqual(["1", "Yes", "on"].map(tlsFor), [true, true, true]);
+  assert.deepEqual(["0", "no", "OFF"].map(tlsFor), [false, false, false]);
+});
