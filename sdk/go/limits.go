@@ -1,6 +1,10 @@
 package perdure
 
-import "strings"
+import (
+	"strings"
+
+	"google.golang.org/protobuf/proto"
+)
 
 const (
 	kib = 1 << 10
@@ -37,4 +41,22 @@ func sendable(text string) string {
 	}
 
 	return strings.ToValidUTF8(text, "\uFFFD")
+}
+
+// checkSendable finds what would fail a whole request before the server could name the culprit.
+func checkSendable(what string, message proto.Message) error {
+	data, err := proto.Marshal(message)
+	if err != nil {
+		return Failf(CodeValidation, "%s can't be sent: %w", what, err)
+	}
+
+	if len(data) > maxMessageBytes {
+		return tooLarge(what, len(data), maxMessageBytes)
+	}
+
+	return nil
+}
+
+func tooLarge(what string, size, limit int) *Failure {
+	return Failf(CodePayloadTooLarge, "%s has %d bytes, and the limit is %d", what, size, limit)
 }

@@ -63,10 +63,6 @@ func encodeOptional(what string, value any) (string, error) {
 	return encode(what, value, maxPayloadBytes)
 }
 
-func tooLarge(what string, size, limit int) *Failure {
-	return Failf(CodePayloadTooLarge, "%s has %d bytes, and the limit is %d", what, size, limit)
-}
-
 // decode reads JSON, where no text means null. Its error is a *Failure that calls the value what.
 func decode(what, text string, into any) error {
 	if text == "" {
@@ -133,6 +129,9 @@ func unencodableField(value any) string {
 descend:
 	for current := reflect.ValueOf(value); len(path) < deepest; {
 		for name, part := range partsOf(current) {
+			if !part.CanInterface() {
+				continue
+			}
 			if _, err := json.Marshal(part.Interface()); err != nil {
 				path, current = append(path, name), part
 				continue descend
@@ -159,7 +158,9 @@ func partsOf(value reflect.Value) iter.Seq2[string, reflect.Value] {
 				if name == "" {
 					name = field.Name
 				}
-				if field.IsExported() && name != "-" && !yield(name, part) {
+				// An embedded struct's fields are encoded even if its type is not exported.
+				visible := field.IsExported() || field.Anonymous && reflect.Indirect(part).Kind() == reflect.Struct
+				if visible && field.Tag.Get("json") != "-" && !yield(name, part) {
 					return
 				}
 			}

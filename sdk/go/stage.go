@@ -168,20 +168,6 @@ func (s Stage) encode() (*pb.Stage, error) {
 	return proto.CloneOf(stage), checkSendable("it", stage)
 }
 
-// checkSendable finds what would fail a whole request before the server could name the culprit.
-func checkSendable(what string, message proto.Message) error {
-	data, err := proto.Marshal(message)
-	if err != nil {
-		return Failf(CodeValidation, "%s can't be sent: %w", what, err)
-	}
-
-	if len(data) > maxMessageBytes {
-		return tooLarge(what, len(data), maxMessageBytes)
-	}
-
-	return nil
-}
-
 func (a *Approval) encode() *pb.Approval {
 	return &pb.Approval{Message: sendable(a.Message), TimeoutSeconds: optionalSeconds(a.Timeout)}
 }

@@ -152,3 +152,15 @@ func TestAnOutputThatIsNotTextIsRefusedRatherThanAltered(t *testing.T) {
 	r.failure(r.start("cut", 1), perdure.CodeValidation, "UTF-8")
 	equal(t, result[map[string][]string](r, r.start("cut", 2))["names"][0], "é")
 }
+
+func TestTextInAnEmbeddedStructIsRefusedRatherThanAltered(t *testing.T) {
+	type named struct{ Name string }
+	type customer struct{ named }
+	type supplier struct{ *named }
+
+	r := newRig(t)
+	for _, input := range []any{customer{named{"\xff"}}, supplier{&named{"\xff"}}} {
+		_, err := r.client.Start(r.ctx, "unserved", input, nil)
+		equal(t, err != nil && strings.Contains(err.Error(), "UTF-8"), true)
+	}
+}
