@@ -92,6 +92,10 @@ export function attemptOptionsToWire({
   retry,
   poll,
 }: AttemptOptions) {
+  if (retry?.backoff !== undefined && !Object.hasOwn(BACKOFFS, retry.backoff)) {
+    throw new TypeError(`retry.backoff must be fixed, linear or exponential, not '${retry.backoff}'.`);
+  }
+
   return {
     timeoutSeconds,
     progressTimeoutSeconds,

@@ -185,4 +185,7 @@ test("options that can't work are refused at once", () => {
   assert.throws(() => new Worker({ handlers, address: "http://localhost:1" }), /HOST:PORT/);
   assert.throws(() => new Worker({ handlers, tls: "missing.pem" }), /PERDURE_TLS/);
   assert.throws(() => handler({ name: "" }, () => {}), /name/);
+
+  const retry = { backoff: "expo" as "exponential" };
+  assert.throws(() => new Worker({ handlers: [handler({ name: "h", retry }, () => {})] }), /retry.backoff/);
 });

@@ -33,6 +33,8 @@ class Attempt:
         self.outbox = Outbox(task.lease_token, lambda: has_news(self))
         self.receipt = Receipt()
         self.renewing = True
+        # It was cancelled, and its workflow is waiting for the handler to stop.
+        self.is_awaited = False
         self.stopped = False
         self.answered = False
 

@@ -103,7 +103,7 @@ def note_states(attempts: Sequence[Attempt], states: Sequence[wire.LeaseState], 
         attempt.expires_at = max(attempt.expires_at, sent_at + state.lease_seconds)
         if not state.held:
             # A workflow may be waiting for this handler to stop, for as long as its lease is renewed.
-            attempt.renewing = state.lease_seconds > 0
+            attempt.renewing = attempt.is_awaited = state.lease_seconds > 0
             attempt.interrupt(_REASONS.get(state.outcome, CancelReason.LEASE_LOST))
 
 

@@ -170,8 +170,12 @@ class Worker:
         heed_by = time.monotonic() + _HEED_SECONDS
         self._wait_for(lambda each: each.stopped, lambda: heed_by)
 
+        # A release would tell a workflow that its step has stopped, so that lease is left to expire.
         for attempt in self._slots.attempts():
-            attempt.outbox.close(released())
+            if attempt.is_awaited and not attempt.stopped:
+                attempt.answered = True
+            else:
+                attempt.outbox.close(released())
         hand_back_by = time.monotonic() + _HAND_BACK_SECONDS
         self._wait_for(lambda each: each.answered, lambda: hand_back_by)
 

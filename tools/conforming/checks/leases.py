@@ -1,22 +1,13 @@
 """Keeping a lease, and stopping when it is gone."""
 
 import time
-from typing import Any
 
 from conforming.expecting import ended, error_of, expect, outcomes, result, soon
 from conforming.rigs import SHORT_LEASE, Rigs
-from perdure import App, Worker, workflow
-from perdure._background import in_background
+from conforming.steps import cancelled_at_work
 
 # With leases of 30 s, a worker that hears of things only when it renews would take 10.
 _PROMPTLY = 5
-
-_workflows = App()
-
-
-@_workflows.workflow(name="hold_in_a_workflow")
-async def _hold_in_a_workflow(given: Any) -> None:
-    await workflow.call("hold", given)
 
 
 def renewal(rigs: Rigs) -> None:
@@ -54,13 +45,7 @@ def cancel(rigs: Rigs) -> None:
 
 def cancelled_step(rigs: Rigs) -> None:
     """A workflow's cancelled step keeps its lease until it has stopped, so that compensation can't overtake it."""
-    rig, hold = rigs.with_short_leases, rigs.with_short_leases.hold()
-    with in_background("workflows", Worker(_workflows, rig.server.address, api_key="", tls=False)):
-        run = rig.client.start(_hold_in_a_workflow, hold.input(deaf=True))
-        hold.await_start()
-        run.cancel()
-        expect(hold.await_reason(), "CANCELLED", "the reason")
-
+    with cancelled_at_work(rigs.with_short_leases) as (run, hold):
         time.sleep(1.5 * SHORT_LEASE)
         expect(run.view().status, "CANCELLING", "the run, while its step goes on")
         hold.finish()

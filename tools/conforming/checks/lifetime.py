@@ -8,6 +8,7 @@ from _certificates import write_certificates
 from _processes import PERDURE, Process
 from conforming.expecting import PATIENCE, Unmet, expect, outcomes, result, soon
 from conforming.rigs import SHORT_LEASE, Rig, Rigs
+from conforming.steps import cancelled_at_work
 
 # The protocol's five seconds, and as many again for a slow machine.
 _EXIT_SECONDS = 10
@@ -74,6 +75,14 @@ def hand_back(rigs: Rigs) -> None:
         expect(
             (hold.reason(), outcomes(run.view())), ("SHUTDOWN", ["RELEASED"]), "the reason and the attempts"
         )
+
+
+def drain_with_cancelled_step(rigs: Rigs) -> None:
+    """It does not release a cancelled step that is still at work, since that would let compensation begin."""
+    rig = rigs.own(drain_seconds=0.2)
+    with cancelled_at_work(rig) as (run, _):
+        _expect_exit(_terminated(rig))
+        expect("to stop" in (run.view().waiting_on or ""), True, "whether the run still waits for its step")
 
 
 def drain_alone(rigs: Rigs) -> None:

@@ -28,6 +28,8 @@ export class Lease {
 
   /** False once renewing it is of no use. */
   renewable = true;
+  /** It was cancelled, and its workflow is waiting for the handler to stop. */
+  awaited = false;
   stopReason: CancelReason | undefined;
   /** Reported in place of whatever the stopped handler gives. */
   refusal: Failure | undefined;

@@ -112,7 +112,11 @@ export class Link {
     for (const lease of holdings.leases.values()) holdings.stop(lease, "SHUTDOWN");
     await this.#until(() => this.#noneRunning(), STOPPING_MS);
 
-    for (const lease of holdings.leases.values()) holdings.release(lease);
+    // A release would tell a workflow that its step has stopped, so that lease is left to expire.
+    for (const lease of holdings.leases.values()) {
+      if (lease.awaited && !lease.result) holdings.leases.delete(lease.token);
+      else holdings.release(lease);
+    }
     await this.#until(() => holdings.idle, LAST_REPORT_MS);
 
     if (holdings.leases.size > 0) {

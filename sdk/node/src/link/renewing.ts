@@ -132,6 +132,7 @@ export class Renewer {
     if (!state) return;
 
     // A lease that is not held may still last, while a workflow waits for its handler to stop.
+    lease.awaited = !state.held && state.leaseSeconds > 0;
     if (state.leaseSeconds > 0) lease.extend(sentAt, state.leaseSeconds);
     else lease.renewable = false;
 
