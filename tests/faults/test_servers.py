@@ -47,6 +47,18 @@ def test_work_signals_and_results_cross_between_servers_sooner_than_a_sweep(pair
         assert run.result() == {"nap": None}
 
 
+def test_a_worker_that_has_changed_servers_is_listed_once(pair):
+    here, there = pair()
+    there.handler(name="echo")(lambda: None)
+    there.serve(worker_id="mover")
+    [before] = wait_until(here.client.workers)
+
+    there.server.kill()
+    here.serve(there.app, worker_id="mover")
+    wait_until(lambda: any(each.last_seen_at > before.last_seen_at for each in here.client.workers()))
+    assert [each.id for each in here.client.workers()] == ["mover"]
+
+
 def test_a_cancel_on_one_server_reaches_the_handler_on_another(pair):
     here, there = pair("--lease-seconds", 3600)
     there.worker_process()

@@ -29,11 +29,10 @@ class Look:
 
     @cached_property
     def workers(self) -> list[Presence]:
-        """Those of every server."""
-        return [
-            *self.local.workers,
-            *rosters.of_others(self.connection, self.app, self.local.server, self.now),
-        ]
+        """Those of every server. One that has just changed servers is on two rosters, and counts once."""
+        others = rosters.of_others(self.connection, self.app, self.local.server, self.now)
+        by_age = sorted([*self.local.workers, *others], key=lambda worker: worker.last_seen)
+        return list({(worker.worker_id, *worker.handlers): worker for worker in by_age}.values())
 
     @cached_property
     def served(self) -> frozenset[str]:
