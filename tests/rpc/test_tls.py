@@ -161,6 +161,14 @@ def test_a_wrong_authority_is_named_as_the_trouble(access, other_files):
         client.workers()
 
 
+def test_the_command_says_only_its_own_line_about_a_wrong_authority(access, other_files):
+    env = os.environ | {"PERDURE_TLS": str(other_files.authority)}
+    finished = perdure("runs", "--address", access["address"], "--timeout", 1, env=env)
+
+    [line] = finished.stderr.splitlines()
+    assert "certificate is not trusted" in line
+
+
 def test_plaintext_against_tls_is_named_as_the_likely_trouble(access):
     with Client(**access | {"tls": False}, timeout=0.5) as client, pytest.raises(Unavailable, match="TLS"):
         client.workers()

@@ -1,6 +1,7 @@
 """The `perdure` command."""
 
 import io
+import os
 import sys
 from collections.abc import Callable
 from typing import Annotated
@@ -77,6 +78,8 @@ def _options(
 
 
 def main() -> None:
+    # Otherwise gRPC prints a line of its own for each failed handshake, before the message that explains it.
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Users' text can hold what the terminal's encoding can't.
         sys.stdout.reconfigure(errors="backslashreplace")
