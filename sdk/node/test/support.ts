@@ -1,5 +1,5 @@
 import assert from "node:assert/strict";
-import { type ChildProcess, type SpawnOptions, spawn } from "node:child_process";
+import { type ChildProcess, execFileSync, type SpawnOptions, spawn } from "node:child_process";
 import { once } from "node:events";
 import { mkdtempSync, rmSync } from "node:fs";
 import { type AddressInfo, createServer } from "node:net";
@@ -88,6 +88,18 @@ export class Server {
 
   async kill(): Promise<void> {
     await this.#program?.kill();
+  }
+
+  /** Has the database refuse such rows until the test ends, so that the server answers INTERNAL. */
+  failAt(t: TestContext, table: string, condition: string): void {
+    this.#execute(`CREATE TRIGGER fault BEFORE INSERT ON ${table} WHEN ${condition}
+      BEGIN SELECT RAISE(ABORT, 'a planted fault'); END`);
+    t.after(() => this.#execute("DROP TRIGGER fault"));
+  }
+
+  #execute(sql: string): void {
+    const script = "import sqlite3, sys; sqlite3.connect('perdure.db', timeout=45).execute(sys.argv[1])";
+    execFileSync("python3", ["-c", script, sql], { cwd: this.#folder });
   }
 
   /** Serves handlers until the test ends. */

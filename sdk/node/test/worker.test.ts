@@ -158,6 +158,28 @@ test("a lost lease is not kept by a handler that ignores its signal", async (t) 
   assert.equal(await run.result(soon), 2);
 });
 
+test("a result that the server keeps failing at is given up, and its stage is offered again", async (t) => {
+  const unlucky = handler({ name: "unlucky" }, (_, ctx) => ctx.attempt);
+  server.failAt(t, "perdure_attempts", "NEW.number = 1 AND NEW.outcome = 'SUCCEEDED'");
+  const warnings: string[] = [];
+  server.serve(t, [unlucky], { onWarning: (text) => warnings.push(text) });
+
+  assert.equal(await (await server.client.start(unlucky, null)).result(soon), 2);
+  assert.match(warnings.join("\n"), /Gave up an attempt of handler 'unlucky'/);
+});
+
+test("a spawn that the server keeps failing at is given up, and its stage is offered again", async (t) => {
+  const spawner = handler({ name: "spawner" }, async (_, ctx) => {
+    await ctx.spawn({ name: `child-${ctx.attempt}`, handler: echo, input: 1 });
+  });
+  server.failAt(t, "perdure_stages", "NEW.name = 'child-1'");
+  server.serve(t, [spawner, echo]);
+
+  const run = await server.client.start(spawner, null);
+  await run.result(soon);
+  assert.deepEqual([...(await run.view()).stages.keys()], ["spawner", "child-2"]);
+});
+
 test("more lines than a request can hold don't hold up the result", async (t) => {
   const chatty = handler({ name: "chatty", input: z.int() }, (lines, ctx) => {
     for (let line = 0; line < lines; line++) ctx.log.debug("€".repeat(20_000));

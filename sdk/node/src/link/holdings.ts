@@ -84,6 +84,21 @@ export class Holdings {
     this.#tell({ kind: "stop", token: lease.token, reason });
   }
 
+  /** Stops renewing too, or a handler that ignores its signal would hold the stage for nothing. */
+  lose(lease: Lease): void {
+    lease.renewable = false;
+    this.stop(lease, "LEASE_LOST");
+  }
+
+  /** Ends an attempt that the server can't cope with. Its stage is offered again. */
+  giveUp(lease: Lease): void {
+    const text = `Gave up an attempt of handler '${lease.handler}', since the server keeps failing at it.`;
+    this.#tell({ kind: "warning", text });
+
+    if (lease.result) this.leases.delete(lease.token);
+    else this.lose(lease);
+  }
+
   /** Hands a stage back unfinished. */
   release(lease: Lease): void {
     lease.result ??= { leaseToken: lease.token, released: {}, patch: undefined, notes: undefined };

@@ -1,6 +1,7 @@
 import type { CancelReason } from "../errors.js";
 import type { Stage } from "../generated/perdure/v1/pipeline.js";
 import type { Failure, Result, Task } from "../generated/perdure/v1/worker_service.js";
+import { Patience } from "../rpc/status.js";
 import { PendingNotes } from "./notes.js";
 
 /** An attempt that ends sooner than this costs no heartbeat. */
@@ -38,6 +39,7 @@ export class Lease {
   result: Result | undefined;
   resultBytes = 0;
   reporting = false;
+  readonly reportPatience = new Patience();
 
   /** The server keeps both limits as well, but it may be out of reach. */
   readonly #timeoutAt: number;

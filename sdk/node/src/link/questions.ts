@@ -1,7 +1,7 @@
 import { setTimeout as sleep } from "node:timers/promises";
 import { status } from "@grpc/grpc-js";
 import { AppendStagesRequest, Failure } from "../generated/perdure/v1/worker_service.js";
-import { RpcError, retryDelayMs } from "../rpc/status.js";
+import { Patience, RpcError, retryDelayMs } from "../rpc/status.js";
 import type { Holdings } from "./holdings.js";
 import type { Lease, Spawn } from "./lease.js";
 import type { FromLink } from "./messages.js";
@@ -50,6 +50,8 @@ export class Questions {
   }
 
   async #persist(lease: Lease, call: () => Promise<void>): Promise<void> {
+    const patience = new Patience();
+
     for (let failures = 0; lease.active; failures++) {
       try {
         return await call();
@@ -58,6 +60,7 @@ export class Questions {
           const message = error instanceof RpcError ? error.details : String(error);
           return this.#refuse(lease, Failure.create({ code: "VALIDATION_ERROR", message }));
         }
+        if (lease.active && patience.endsWith(error)) return this.#holdings.giveUp(lease);
 
         // The attempt is superseded, but only a heartbeat tells why. That then stops the handler.
         if (error.code === status.FAILED_PRECONDITION) lease.renewAt = 0;

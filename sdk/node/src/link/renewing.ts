@@ -47,7 +47,7 @@ export class Renewer {
     const held = [...this.#holdings.leases.values()];
 
     for (const lease of held) {
-      if (lease.active && now >= lease.expiresAt) this.#giveUp(lease);
+      if (lease.active && now >= lease.expiresAt) this.#holdings.lose(lease);
       if (lease.active) this.#enforceLimits(lease, now);
     }
     if (now < this.#pausedUntil) return;
@@ -61,12 +61,6 @@ export class Renewer {
     if (now - this.#watchedAt >= MIN_WATCH_INTERVAL_MS && active.some(isUnwatched)) {
       void this.#startWatch(active);
     }
-  }
-
-  /** The server may yet renew it, but a handler that ignores its signal would then hold the stage for nothing. */
-  #giveUp(lease: Lease): void {
-    lease.renewable = false;
-    this.#holdings.stop(lease, "LEASE_LOST");
   }
 
   #enforceLimits(lease: Lease, now: number): void {

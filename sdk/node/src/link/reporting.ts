@@ -123,7 +123,10 @@ export class Reporter {
     } catch (error) {
       this.#service.complain(error);
       this.#failures++;
-      for (const lease of leases) lease.reporting = false;
+      for (const lease of leases) {
+        lease.reporting = false;
+        if (lease.reportPatience.endsWith(error)) this.#holdings.giveUp(lease);
+      }
     }
 
     this.#holdings.admit(request, tasks);

@@ -28,6 +28,18 @@ export class RpcError extends Error {
   }
 }
 
+/**
+ * Counts the failures of one request. INTERNAL gets only a few tries, since it may be a broken
+ * connection, but also a request that the server will never cope with.
+ */
+export class Patience {
+  #triesLeft = 3;
+
+  endsWith(error: unknown): boolean {
+    return error instanceof RpcError && error.code === status.INTERNAL && --this.#triesLeft <= 0;
+  }
+}
+
 /** The pause before trying again: short enough to find a restarted server at once. */
 export function retryDelayMs(failures: number): number {
   return Math.min(25 * 2 ** failures, 400) * (0.75 + Math.random() / 2);
