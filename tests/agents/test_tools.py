@@ -1,9 +1,20 @@
 import json
+import math
 import threading
+from datetime import date
+from decimal import Decimal
 
 import pytest
 from pydantic import BaseModel
-from pydantic_ai import Agent, ApprovalRequired, ModelRetry, RunContext, ToolDefinition, ToolReturn
+from pydantic_ai import (
+    Agent,
+    ApprovalRequired,
+    ModelRetry,
+    RunContext,
+    ToolDefinition,
+    ToolReturn,
+    ToolReturnPart,
+)
 
 from perdure import App, Context, Failure, InvalidRequest, Retry
 from tests.support.cluster import stage_when, statuses
@@ -165,6 +176,20 @@ def test_bad_calls_and_failing_tools_go_back_to_the_model(cluster, provider):
     for (call, expected), told in zip(cases, provider.told(), strict=True):
         assert expected in told, call
     assert (sorted(ran), "hunter2" in json.dumps(provider.requests)) == ([0, 1, 2], False)
+
+
+def test_the_model_is_told_of_a_result_what_the_plain_agent_tells_it(cluster, provider):
+    agent = Agent(provider.model, name="desk")
+    results = [math.nan, math.inf, [math.nan], None, "", 0, b"\xff", date(2030, 1, 2), Decimal("1.10")]
+
+    @agent.tool_plain
+    def look_up(index: int) -> object:
+        return results[index]
+
+    provider.script = [[Call("look_up", {"index": index}) for index in range(len(results))], "done"]
+    assert cluster.start(cluster.app.agent(agent), "go").result(60) == "done"
+
+    assert provider.told() == [ToolReturnPart("look_up", each).model_response_str() for each in results]
 
 
 def test_a_tool_is_retried_without_asking_the_model_again(cluster, provider):

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pydantic_ai import ModelMessage, ModelMessagesTypeAdapter, ModelRequest, ModelRequestPart
+from pydantic_ai import ModelMessage, ModelMessagesTypeAdapter, ModelRequest, ModelRequestPart, ToolReturnPart
 
 from perdure._worker.context import Context
 from perdure.agents._records import Message, Part
@@ -39,6 +39,10 @@ def dump(messages: list[ModelMessage]) -> list[Message]:
 
 def dump_parts(parts: Sequence[ModelRequestPart]) -> list[Part]:
     dumped: list[Part] = dump([ModelRequest(parts)])[0]["parts"]
+    for part, stored in zip(parts, dumped, strict=True):
+        # JSON makes null of a NaN. Read back, that is no result at all, and the model would be told nothing.
+        if isinstance(part, ToolReturnPart) and part.content is not None and stored["content"] is None:
+            stored["content"] = "null"
     return dumped
 
 
