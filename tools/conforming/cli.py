@@ -23,12 +23,13 @@ CHECKS: dict[str, Check] = {
     if inspect.isfunction(function) and function.__module__ == module.__name__ and not name.startswith("_")
 }
 _OUTPUT_SHOWN = 2_000
+_NAME_WIDTH = max(map(len, CHECKS)) + 2
 
 
 def main() -> None:
     arguments = _parse_arguments()
     if arguments.list:
-        print("\n".join(f"{name:<18}{check.__doc__}" for name, check in CHECKS.items()))
+        print("\n".join(f"{name:<{_NAME_WIDTH}}{check.__doc__}" for name, check in CHECKS.items()))
         return
 
     try:
@@ -50,9 +51,8 @@ def _passes(name: str, rigs: Rigs) -> bool:
         output = rigs.worker_output()[-_OUTPUT_SHOWN:].strip()
         problem = f"{error}\nThe worker printed:\n{output}" if output else str(error)
 
-    print(
-        f"{'FAIL' if problem else 'ok':<6}{name:<18}{time.monotonic() - began:4.1f} s  {CHECKS[name].__doc__}"
-    )
+    verdict, seconds = "FAIL" if problem else "ok", time.monotonic() - began
+    print(f"{verdict:<6}{name:<{_NAME_WIDTH}}{seconds:4.1f} s  {CHECKS[name].__doc__}")
     print(textwrap.indent(problem, " " * 6), end="\n" if problem else "", flush=True)
     rigs.tidy(is_spoilt=bool(problem))
     return not problem
