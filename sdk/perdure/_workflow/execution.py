@@ -237,7 +237,7 @@ class Execution:
         self._has_replayed_writes = entry.number <= self.replay_until
 
         self.entries = entry.number
-        self._now_micros = entry.time.seconds * 1_000_000 + entry.time.nanos // 1_000
+        self._now_micros = entry.time.ToMicroseconds()
         match entry.WhichOneof("event"):
             case "started":
                 self._begin(entry.started)

@@ -107,8 +107,7 @@ def _entry_draft(run: Run, stage: Stage, number: int) -> Draft:
     else:
         entry.cancelled.SetInParent()
 
-    time, (seconds, micros) = entry.time, divmod(round(history.time_of(run, stage, number) * 1e6), 1_000_000)
-    time.seconds, time.nanos = seconds, micros * 1_000
+    entry.time.FromMicroseconds(round(history.time_of(run, stage, number) * 1e6))
     return draft
 
 
