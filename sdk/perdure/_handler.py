@@ -79,6 +79,7 @@ class Handler(Generic[Input, Output]):
             self._offer = HandlerOffer(
                 name=self.name,
                 workflow=is_workflow,
+                workflow_rules=limits.WORKFLOW_RULES if is_workflow else None,
                 **attempt_options(timeout, progress_timeout, retry, poll),
             )
             limits.check_attempt_options(self._offer)

@@ -21,6 +21,9 @@ REQUEST_BYTES = 32 * MIB
 # What a reply may be filled with, which leaves room for framing below gRPC's default of 4 MiB.
 REPLY_BYTES = 3 * MIB
 
+# The newest version of the rules by which workflow code runs. Each history records the one that it began with.
+WORKFLOW_RULES = 2
+
 STAGES = 100_000
 UNREAD_SIGNALS = 100_000
 TURNS_SHOWN = 12

@@ -196,7 +196,10 @@ type HandlerOffer struct {
 	// starts it afresh.
 	Workflow bool `protobuf:"varint,7,opt,name=workflow,proto3" json:"workflow,omitempty"`
 	// It reads nothing but its input, so its tasks come without context, outputs or progress.
-	InputOnly     bool `protobuf:"varint,8,opt,name=input_only,json=inputOnly,proto3" json:"input_only,omitempty"`
+	InputOnly bool `protobuf:"varint,8,opt,name=input_only,json=inputOnly,proto3" json:"input_only,omitempty"`
+	// For a workflow: the newest version of the workflow rules that the worker follows. Unset means 1.
+	// A history that begins on this worker records it, and no history with a newer one is sent here.
+	WorkflowRules int32 `protobuf:"varint,9,opt,name=workflow_rules,json=workflowRules,proto3" json:"workflow_rules,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -285,6 +288,13 @@ func (x *HandlerOffer) GetInputOnly() bool {
 		return x.InputOnly
 	}
 	return false
+}
+
+func (x *HandlerOffer) GetWorkflowRules() int32 {
+	if x != nil {
+		return x.WorkflowRules
+	}
+	return 0
 }
 
 // See WorkerService.Lease.
@@ -1983,7 +1993,7 @@ const file_perdure_v1_worker_service_proto_rawDesc = "" +
 	"held_tasks\x18\a \x01(\x05R\theldTasksB\f\n" +
 	"\n" +
 	"_max_tasksB\x0f\n" +
-	"\r_wait_seconds\"\xfa\x02\n" +
+	"\r_wait_seconds\"\xa1\x03\n" +
 	"\fHandlerOffer\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12 \n" +
 	"\tmax_tasks\x18\x02 \x01(\x05H\x00R\bmaxTasks\x88\x01\x01\x12,\n" +
@@ -1993,7 +2003,8 @@ const file_perdure_v1_worker_service_proto_rawDesc = "" +
 	"\x04poll\x18\x06 \x01(\v2\x10.perdure.v1.PollR\x04poll\x12\x1a\n" +
 	"\bworkflow\x18\a \x01(\bR\bworkflow\x12\x1d\n" +
 	"\n" +
-	"input_only\x18\b \x01(\bR\tinputOnlyB\f\n" +
+	"input_only\x18\b \x01(\bR\tinputOnly\x12%\n" +
+	"\x0eworkflow_rules\x18\t \x01(\x05R\rworkflowRulesB\f\n" +
 	"\n" +
 	"_max_tasksB\x12\n" +
 	"\x10_timeout_secondsB\x1b\n" +

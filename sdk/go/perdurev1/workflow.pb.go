@@ -666,7 +666,10 @@ type HistoryEntry_Started struct {
 	ValuesJson  map[string]string `protobuf:"bytes,2,rep,name=values_json,json=valuesJson,proto3" json:"values_json,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	SecretsJson map[string]string `protobuf:"bytes,3,rep,name=secrets_json,json=secretsJson,proto3" json:"secrets_json,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// For random numbers.
-	Seed          string `protobuf:"bytes,4,opt,name=seed,proto3" json:"seed,omitempty"`
+	Seed string `protobuf:"bytes,4,opt,name=seed,proto3" json:"seed,omitempty"`
+	// The version of the workflow rules under which this history began, and under which it must be
+	// replayed. Unset means 1. A worker that does not know the version must report `stalled`.
+	Rules         int32 `protobuf:"varint,5,opt,name=rules,proto3" json:"rules,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -727,6 +730,13 @@ func (x *HistoryEntry_Started) GetSeed() string {
 		return x.Seed
 	}
 	return ""
+}
+
+func (x *HistoryEntry_Started) GetRules() int32 {
+	if x != nil {
+		return x.Rules
+	}
+	return 0
 }
 
 // A step is over, with all that it appended. A wait that the code cancelled gets no such entry.
@@ -885,21 +895,22 @@ const file_perdure_v1_workflow_proto_rawDesc = "" +
 	"\rHistoryRecord\x120\n" +
 	"\x05entry\x18\x01 \x01(\v2\x18.perdure.v1.HistoryEntryH\x00R\x05entry\x12.\n" +
 	"\x04step\x18\x02 \x01(\v2\x18.perdure.v1.RecordedStepH\x00R\x04stepB\x06\n" +
-	"\x04kind\"\x94\x06\n" +
+	"\x04kind\"\xaa\x06\n" +
 	"\fHistoryEntry\x12\x16\n" +
 	"\x06number\x18\x01 \x01(\x05R\x06number\x12.\n" +
 	"\x04time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12<\n" +
 	"\astarted\x18\x03 \x01(\v2 .perdure.v1.HistoryEntry.StartedH\x00R\astarted\x12C\n" +
 	"\n" +
 	"step_ended\x18\x04 \x01(\v2\".perdure.v1.HistoryEntry.StepEndedH\x00R\tstepEnded\x12B\n" +
-	"\tcancelled\x18\x05 \x01(\v2\".perdure.v1.HistoryEntry.CancelledH\x00R\tcancelled\x1a\xe4\x02\n" +
+	"\tcancelled\x18\x05 \x01(\v2\".perdure.v1.HistoryEntry.CancelledH\x00R\tcancelled\x1a\xfa\x02\n" +
 	"\aStarted\x12\x1d\n" +
 	"\n" +
 	"input_json\x18\x01 \x01(\tR\tinputJson\x12Q\n" +
 	"\vvalues_json\x18\x02 \x03(\v20.perdure.v1.HistoryEntry.Started.ValuesJsonEntryR\n" +
 	"valuesJson\x12T\n" +
 	"\fsecrets_json\x18\x03 \x03(\v21.perdure.v1.HistoryEntry.Started.SecretsJsonEntryR\vsecretsJson\x12\x12\n" +
-	"\x04seed\x18\x04 \x01(\tR\x04seed\x1a=\n" +
+	"\x04seed\x18\x04 \x01(\tR\x04seed\x12\x14\n" +
+	"\x05rules\x18\x05 \x01(\x05R\x05rules\x1a=\n" +
 	"\x0fValuesJsonEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a>\n" +

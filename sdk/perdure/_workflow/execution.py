@@ -56,6 +56,8 @@ class Execution:
         self.run_id = run_id
         self.scheduled_for = scheduled_for
 
+        # The version of the workflow rules that its history began with. An open run keeps its behaviour.
+        self.rules = 1
         # How much of the history it has seen.
         self.entries = 0
         self.recorded_steps = 0
@@ -249,6 +251,7 @@ class Execution:
 
     def _begin(self, started: wire.HistoryEntry.Started) -> None:
         self._started_micros, self._seed = self._now_micros, started.seed
+        self.rules = started.rules or 1
         # A copy, so that the whole reply in which it came need not be kept.
         if started.values_json or started.secrets_json:
             self._snapshot = Task(values_json=started.values_json, secrets_json=started.secrets_json)

@@ -43,7 +43,7 @@ class LeaseRequest(_message.Message):
     def __init__(self, worker_id: _Optional[str] = ..., handlers: _Optional[_Iterable[_Union[HandlerOffer, _Mapping]]] = ..., max_tasks: _Optional[int] = ..., wait_seconds: _Optional[float] = ..., session_id: _Optional[str] = ..., shares_contexts: _Optional[bool] = ..., held_tasks: _Optional[int] = ...) -> None: ...
 
 class HandlerOffer(_message.Message):
-    __slots__ = ("name", "max_tasks", "timeout_seconds", "progress_timeout_seconds", "retry", "poll", "workflow", "input_only")
+    __slots__ = ("name", "max_tasks", "timeout_seconds", "progress_timeout_seconds", "retry", "poll", "workflow", "input_only", "workflow_rules")
     NAME_FIELD_NUMBER: _ClassVar[int]
     MAX_TASKS_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
@@ -52,6 +52,7 @@ class HandlerOffer(_message.Message):
     POLL_FIELD_NUMBER: _ClassVar[int]
     WORKFLOW_FIELD_NUMBER: _ClassVar[int]
     INPUT_ONLY_FIELD_NUMBER: _ClassVar[int]
+    WORKFLOW_RULES_FIELD_NUMBER: _ClassVar[int]
     name: str
     max_tasks: int
     timeout_seconds: float
@@ -60,7 +61,8 @@ class HandlerOffer(_message.Message):
     poll: _pipeline_pb2.Poll
     workflow: bool
     input_only: bool
-    def __init__(self, name: _Optional[str] = ..., max_tasks: _Optional[int] = ..., timeout_seconds: _Optional[float] = ..., progress_timeout_seconds: _Optional[float] = ..., retry: _Optional[_Union[_pipeline_pb2.Retry, _Mapping]] = ..., poll: _Optional[_Union[_pipeline_pb2.Poll, _Mapping]] = ..., workflow: _Optional[bool] = ..., input_only: _Optional[bool] = ...) -> None: ...
+    workflow_rules: int
+    def __init__(self, name: _Optional[str] = ..., max_tasks: _Optional[int] = ..., timeout_seconds: _Optional[float] = ..., progress_timeout_seconds: _Optional[float] = ..., retry: _Optional[_Union[_pipeline_pb2.Retry, _Mapping]] = ..., poll: _Optional[_Union[_pipeline_pb2.Poll, _Mapping]] = ..., workflow: _Optional[bool] = ..., input_only: _Optional[bool] = ..., workflow_rules: _Optional[int] = ...) -> None: ...
 
 class LeaseResponse(_message.Message):
     __slots__ = ("tasks",)

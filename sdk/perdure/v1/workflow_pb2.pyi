@@ -71,7 +71,7 @@ class HistoryRecord(_message.Message):
 class HistoryEntry(_message.Message):
     __slots__ = ("number", "time", "started", "step_ended", "cancelled")
     class Started(_message.Message):
-        __slots__ = ("input_json", "values_json", "secrets_json", "seed")
+        __slots__ = ("input_json", "values_json", "secrets_json", "seed", "rules")
         class ValuesJsonEntry(_message.Message):
             __slots__ = ("key", "value")
             KEY_FIELD_NUMBER: _ClassVar[int]
@@ -90,11 +90,13 @@ class HistoryEntry(_message.Message):
         VALUES_JSON_FIELD_NUMBER: _ClassVar[int]
         SECRETS_JSON_FIELD_NUMBER: _ClassVar[int]
         SEED_FIELD_NUMBER: _ClassVar[int]
+        RULES_FIELD_NUMBER: _ClassVar[int]
         input_json: str
         values_json: _containers.ScalarMap[str, str]
         secrets_json: _containers.ScalarMap[str, str]
         seed: str
-        def __init__(self, input_json: _Optional[str] = ..., values_json: _Optional[_Mapping[str, str]] = ..., secrets_json: _Optional[_Mapping[str, str]] = ..., seed: _Optional[str] = ...) -> None: ...
+        rules: int
+        def __init__(self, input_json: _Optional[str] = ..., values_json: _Optional[_Mapping[str, str]] = ..., secrets_json: _Optional[_Mapping[str, str]] = ..., seed: _Optional[str] = ..., rules: _Optional[int] = ...) -> None: ...
     class StepEnded(_message.Message):
         __slots__ = ("step", "output_json", "error")
         STEP_FIELD_NUMBER: _ClassVar[int]

@@ -10,10 +10,12 @@ from perdure_server.core.moment import Moment, Payload
 _STALE_SECONDS = 1
 
 
-def begin(run: Run, stage: Stage, moment: Moment) -> None:
+def begin(run: Run, stage: Stage, rules: int, moment: Moment) -> None:
     """Write the first entry, which holds the context as it is now."""
     seed = f"{moment.random.getrandbits(128):032x}"
-    stage.workflow = Workflow(seed, moment.now, last_entry_at=moment.now, context_size=run.context_size)
+    stage.workflow = Workflow(
+        seed, moment.now, last_entry_at=moment.now, context_size=run.context_size, rules=rules
+    )
     stage.is_workflow = True
     stage.forget_derived()
     if run.context_size:

@@ -99,6 +99,8 @@ def _entry_draft(run: Run, stage: Stage, number: int) -> Draft:
 
     if number == 1:
         entry.started.seed = workflow.seed
+        if workflow.rules > 1:
+            entry.started.rules = workflow.rules
         draft.payload = (run.id, stage.position, Payload.INPUT.value) if stage.input_size else None
         draft.context = (run.id, stage.position, Payload.CONTEXT.value) if workflow.context_size else None
         draft.size += stage.input_size + workflow.context_size * 4 // 3

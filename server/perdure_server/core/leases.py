@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from perdure._enums import AttemptOutcome, ErrorCode, StageStatus
 from perdure._errors import InvalidRequest
-from perdure._limits import poll_timeout
+from perdure._limits import WORKFLOW_RULES, poll_timeout
 from perdure.v1 import pipeline_pb2
 from perdure.v1.worker_service_pb2 import Failure, HandlerOffer, Notes
 from perdure_server.core import failures, graph, history, notes, specs, stages, waits
@@ -25,10 +25,12 @@ class Offer(NamedTuple):
     defaults: Mapping[str, Any] = {}
     workflow: bool = False
     input_only: bool = False
+    workflow_rules: int = 1
 
     @classmethod
     def of(cls, message: HandlerOffer) -> "Offer":
-        return cls(specs.attempt_options(message), message.workflow, message.input_only)
+        rules = min(max(message.workflow_rules, 1), WORKFLOW_RULES)
+        return cls(specs.attempt_options(message), message.workflow, message.input_only, rules)
 
 
 def grant(run: Run, stage: Stage, worker_id: str, offer: Offer, moment: Moment) -> Token:
@@ -43,7 +45,7 @@ def grant(run: Run, stage: Stage, worker_id: str, offer: Offer, moment: Moment) 
 
     if is_workflow:
         if stage.workflow is None:
-            history.begin(run, stage, moment)
+            history.begin(run, stage, offer.workflow_rules, moment)
         history.bring_up_to_date(run, stage, moment)
         if stage.deadline is None and timeout is not None:
             stage.deadline = moment.now + timeout

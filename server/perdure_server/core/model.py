@@ -84,6 +84,8 @@ class Workflow:
     stalls: int = 0
     # The positions of steps that its code has cancelled, and that may not have stopped.
     unstopped: list[int] = field(default_factory=list)
+    # The version of the workflow rules that its history began with.
+    rules: int = 1
 
 
 @dataclass(slots=True)
@@ -209,6 +211,8 @@ class Signal:
     id: str | None = None
     sent_at: float = 0.0
     unread: bool = True
+    # Why a workflow set it aside, as UTF-8. It then stays unread, and goes to no wait.
+    refusal: bytes | None = None
 
 
 @dataclass(slots=True)

@@ -109,6 +109,7 @@ _stage_columns, _stage_state = _getter(_STAGE_COLUMNS), _getter(_STAGE_STATE)
 _lease_state, _workflow_state, _step_state = (
     _getter([field.name for field in fields(kind)]) for kind in (Lease, Workflow, Step)
 )
+_signal_columns = _getter(tables.signals.columns.keys()[1:])
 attempt_row = _getter(tables.attempts.columns.keys())
 
 
@@ -142,7 +143,7 @@ def stage_row(run: Run, stage: Stage, is_new: bool) -> Row:
 
 
 def signal_row(run_id: str, signal: Signal) -> Row:
-    return (run_id, signal.number, signal.name, signal.size, signal.id, signal.sent_at, signal.unread)
+    return (run_id, *_signal_columns(signal))
 
 
 def log_row(line: LogLine) -> Row:

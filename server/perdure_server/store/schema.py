@@ -8,7 +8,7 @@ from perdure_server.store.errors import CannotOpen
 
 VERSION_TABLE = "perdure_version"
 # The newest migration. Knowing it here lets an ordinary start do without importing Alembic.
-HEAD = "0001.2"
+HEAD = "0002"
 
 
 def upgrade(connection: sa.Connection) -> None:

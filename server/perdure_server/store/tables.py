@@ -147,6 +147,8 @@ signals = Table(
     _fixed("id", Key, nullable=True),
     _fixed("sent_at", Double),
     _required("unread", Boolean),
+    # Why a workflow set the signal aside. Such a signal stays unread, and goes to no wait.
+    Column("refusal", LargeBinary),
     Index("perdure_signals_by_id", "run_id", "name", "id", **_where("id IS NOT NULL")),
     Index("perdure_signals_unread", "run_id", "number", **_where("unread")),
     sqlite_with_rowid=False,

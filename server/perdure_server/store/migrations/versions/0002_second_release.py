@@ -1,0 +1,11 @@
+"""The changes since the first release."""
+
+import sqlalchemy as sa
+from alembic import op
+
+revision = "0002"
+down_revision = "0001.2"
+
+
+def upgrade() -> None:
+    op.add_column("perdure_signals", sa.Column("refusal", sa.LargeBinary))
