@@ -12,7 +12,7 @@ from typing import Any, Generic, TypeVar, Unpack
 from typing_extensions import TypedDict
 
 from perdure import _limits as limits
-from perdure._codec import Codec
+from perdure._codec import PLAIN, Codec, Packed
 from perdure._errors import InvalidRequest
 from perdure._options import AwaitApproval, Duration, Poll, Retry, attempt_options, whole_number
 from perdure.v1.pipeline_pb2 import Stage
@@ -173,7 +173,20 @@ class Signature:
     def output(self) -> Codec:
         return self._codec(self._signature.return_annotation)
 
-    def bind(self, input_json: str, context: object) -> tuple[list[Any], dict[str, Any]]:
+    def pack_input(self, value: Any) -> Packed:
+        """An input for this handler. None stands for no input, which is empty."""
+        if value is None:
+            return Packed("")
+        try:
+            codec = self.input
+        except InvalidRequest:
+            # The annotation may name a class that is defined later. The worker reports one that is wrong.
+            codec = PLAIN
+        return codec.pack_input(value, "input")
+
+    def bind(
+        self, input_json: str, context: object, hints: str = "", *, rules: int = limits.WORKFLOW_RULES
+    ) -> tuple[list[Any], dict[str, Any]]:
         """The arguments for one call. An input that does not fit raises `InvalidRequest`."""
         given = {}
         if self._context is not None:
@@ -181,7 +194,9 @@ class Signature:
         if self._input is not None:
             uses_default = not input_json and self._input.default is not _EMPTY
             given[self._input.name] = (
-                self._input.default if uses_default else self.input.decode(input_json or "null", "input")
+                self._input.default
+                if uses_default
+                else self.input.decode(input_json or "null", "input", hints, rules=rules)
             )
 
         return [given.pop(name, default) for name, default in self._positional], given

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any, Self, TypedDict, Unpack
 
 from perdure import _limits as limits
-from perdure._codec import PLAIN, revealed
+from perdure._codec import PLAIN, Packed, revealed
 from perdure._errors import InvalidRequest
 from perdure._handler import Handler
 from perdure._options import (
@@ -71,10 +71,12 @@ class Stage:
         self.name = name
         with _naming(name):
             self.handler = handler_name(handler)
+            packed = _packed_input(handler, input)
             self._message = pipeline_pb2.Stage(
                 name=_sendable(name, "name"),
                 handler=self.handler,
-                input_json=None if input is None else PLAIN.encode(input, "input"),
+                input_json=packed.json,
+                input_hints=packed.hints,
                 run_if_failed=bool(run_if_failed),
                 continue_on_failure=bool(continue_on_failure),
                 priority=None if priority is None else whole_number(priority, "priority"),
@@ -248,6 +250,12 @@ def handler_name(handler: HandlerOrName) -> str:
     if callable(handler):
         raise InvalidRequest("handler is a plain function: decorate it with @app.handler, or give its name")
     return _sendable(handler, "handler")
+
+
+def _packed_input(handler: HandlerOrName, input: Any) -> Packed:
+    if isinstance(handler, Handler):
+        return handler._signature.pack_input(input)
+    return Packed("") if input is None else PLAIN.pack(input, "input")
 
 
 def sendable_labels(labels: Mapping[str, str] | None) -> dict[str, str]:

@@ -3,6 +3,9 @@
 // Conventions of the whole package:
 //   - A field named `*_json` holds JSON text: at most 2 MiB, nested at most 100 deep. The server
 //     checks it and hands it back byte for byte.
+//   - A field named `*_hints` goes with the `*_json` of the same name. In it an SDK notes what JSON
+//     can't say, such as a time's zone, and never a value. It is printable ASCII, and counts towards
+//     the 2 MiB. The server stores it and hands it back with the JSON. Any reader may ignore it.
 //   - Names, keys and label values have at most 255 characters, and no control characters.
 //   - Durations are seconds, at most 100 years.
 //   - A request is at most 32 MiB. Every reply is under 4 MiB.
@@ -206,7 +209,8 @@ type Stage struct {
 	// The handler that a worker must offer to be given this stage. Empty for a built-in wait.
 	Handler string `protobuf:"bytes,2,opt,name=handler,proto3" json:"handler,omitempty"`
 	// Empty for no input.
-	InputJson string `protobuf:"bytes,3,opt,name=input_json,json=inputJson,proto3" json:"input_json,omitempty"`
+	InputJson  string `protobuf:"bytes,3,opt,name=input_json,json=inputJson,proto3" json:"input_json,omitempty"`
+	InputHints string `protobuf:"bytes,18,opt,name=input_hints,json=inputHints,proto3" json:"input_hints,omitempty"`
 	// Names of stages, earlier or later ones; in JSON, a plain array of strings. Unset, the stage
 	// waits for every stage before it. Set but empty, it waits for none.
 	DependsOn *structpb.ListValue `protobuf:"bytes,4,opt,name=depends_on,json=dependsOn,proto3" json:"depends_on,omitempty"`
@@ -290,6 +294,13 @@ func (x *Stage) GetHandler() string {
 func (x *Stage) GetInputJson() string {
 	if x != nil {
 		return x.InputJson
+	}
+	return ""
+}
+
+func (x *Stage) GetInputHints() string {
+	if x != nil {
+		return x.InputHints
 	}
 	return ""
 }
@@ -738,12 +749,14 @@ const file_perdure_v1_pipeline_proto_rawDesc = "" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a>\n" +
 	"\x10SecretsJsonEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xc1\x06\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xe2\x06\n" +
 	"\x05Stage\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x18\n" +
 	"\ahandler\x18\x02 \x01(\tR\ahandler\x12\x1d\n" +
 	"\n" +
-	"input_json\x18\x03 \x01(\tR\tinputJson\x129\n" +
+	"input_json\x18\x03 \x01(\tR\tinputJson\x12\x1f\n" +
+	"\vinput_hints\x18\x12 \x01(\tR\n" +
+	"inputHints\x129\n" +
 	"\n" +
 	"depends_on\x18\x04 \x01(\v2\x1a.google.protobuf.ListValueR\tdependsOn\x12\"\n" +
 	"\rrun_if_failed\x18\x05 \x01(\bR\vrunIfFailed\x12.\n" +

@@ -354,7 +354,8 @@ type Task struct {
 	Stage        string  `protobuf:"bytes,4,opt,name=stage,proto3" json:"stage,omitempty"`
 	Handler      string  `protobuf:"bytes,5,opt,name=handler,proto3" json:"handler,omitempty"`
 	// Empty if the stage has no input.
-	InputJson string `protobuf:"bytes,6,opt,name=input_json,json=inputJson,proto3" json:"input_json,omitempty"`
+	InputJson  string `protobuf:"bytes,6,opt,name=input_json,json=inputJson,proto3" json:"input_json,omitempty"`
+	InputHints string `protobuf:"bytes,30,opt,name=input_hints,json=inputHints,proto3" json:"input_hints,omitempty"`
 	// From 1. Every lease counts, lost ones too.
 	Attempt int32 `protobuf:"varint,7,opt,name=attempt,proto3" json:"attempt,omitempty"`
 	// Unique to this attempt.
@@ -458,6 +459,13 @@ func (x *Task) GetHandler() string {
 func (x *Task) GetInputJson() string {
 	if x != nil {
 		return x.InputJson
+	}
+	return ""
+}
+
+func (x *Task) GetInputHints() string {
+	if x != nil {
+		return x.InputHints
 	}
 	return ""
 }
@@ -1183,7 +1191,8 @@ func (*Result_Turn) isResult_Outcome() {}
 type Success struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Empty means null.
-	OutputJson string `protobuf:"bytes,1,opt,name=output_json,json=outputJson,proto3" json:"output_json,omitempty"`
+	OutputJson  string `protobuf:"bytes,1,opt,name=output_json,json=outputJson,proto3" json:"output_json,omitempty"`
+	OutputHints string `protobuf:"bytes,4,opt,name=output_hints,json=outputHints,proto3" json:"output_hints,omitempty"`
 	// Stages to run right after this one: in sequence among themselves, unless they give
 	// `depends_on`. They may depend only on each other and on ended stages. Whatever waits for this
 	// stage also waits for them, and fails with them.
@@ -1228,6 +1237,13 @@ func (*Success) Descriptor() ([]byte, []int) {
 func (x *Success) GetOutputJson() string {
 	if x != nil {
 		return x.OutputJson
+	}
+	return ""
+}
+
+func (x *Success) GetOutputHints() string {
+	if x != nil {
+		return x.OutputHints
 	}
 	return ""
 }
@@ -1364,9 +1380,11 @@ type TurnResult struct {
 	End isTurnResult_End `protobuf_oneof:"end"`
 	// With `failure`: the entry on which the code first met the error. A rerun goes on from there.
 	// Default: `consumed`.
-	FailedAt      int32 `protobuf:"varint,11,opt,name=failed_at,json=failedAt,proto3" json:"failed_at,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	FailedAt           int32  `protobuf:"varint,11,opt,name=failed_at,json=failedAt,proto3" json:"failed_at,omitempty"`
+	OutputHints        string `protobuf:"bytes,30,opt,name=output_hints,json=outputHints,proto3" json:"output_hints,omitempty"`
+	ContinueInputHints string `protobuf:"bytes,31,opt,name=continue_input_hints,json=continueInputHints,proto3" json:"continue_input_hints,omitempty"`
+	unknownFields      protoimpl.UnknownFields
+	sizeCache          protoimpl.SizeCache
 }
 
 func (x *TurnResult) Reset() {
@@ -1491,6 +1509,20 @@ func (x *TurnResult) GetFailedAt() int32 {
 		return x.FailedAt
 	}
 	return 0
+}
+
+func (x *TurnResult) GetOutputHints() string {
+	if x != nil {
+		return x.OutputHints
+	}
+	return ""
+}
+
+func (x *TurnResult) GetContinueInputHints() string {
+	if x != nil {
+		return x.ContinueInputHints
+	}
+	return ""
 }
 
 type isTurnResult_End interface {
@@ -2010,7 +2042,7 @@ const file_perdure_v1_worker_service_proto_rawDesc = "" +
 	"\x10_timeout_secondsB\x1b\n" +
 	"\x19_progress_timeout_seconds\"7\n" +
 	"\rLeaseResponse\x12&\n" +
-	"\x05tasks\x18\x01 \x03(\v2\x10.perdure.v1.TaskR\x05tasks\"\xa9\b\n" +
+	"\x05tasks\x18\x01 \x03(\v2\x10.perdure.v1.TaskR\x05tasks\"\xca\b\n" +
 	"\x04Task\x12\x1f\n" +
 	"\vlease_token\x18\x01 \x01(\tR\n" +
 	"leaseToken\x12#\n" +
@@ -2019,7 +2051,9 @@ const file_perdure_v1_worker_service_proto_rawDesc = "" +
 	"\x05stage\x18\x04 \x01(\tR\x05stage\x12\x18\n" +
 	"\ahandler\x18\x05 \x01(\tR\ahandler\x12\x1d\n" +
 	"\n" +
-	"input_json\x18\x06 \x01(\tR\tinputJson\x12\x18\n" +
+	"input_json\x18\x06 \x01(\tR\tinputJson\x12\x1f\n" +
+	"\vinput_hints\x18\x1e \x01(\tR\n" +
+	"inputHints\x12\x18\n" +
 	"\aattempt\x18\a \x01(\x05R\aattempt\x12!\n" +
 	"\fexecution_id\x18\b \x01(\tR\vexecutionId\x12'\n" +
 	"\x0fidempotency_key\x18\t \x01(\tR\x0eidempotencyKey\x12A\n" +
@@ -2085,10 +2119,11 @@ const file_perdure_v1_worker_service_proto_rawDesc = "" +
 	"\x04turn\x18\a \x01(\v2\x16.perdure.v1.TurnResultH\x00R\x04turn\x12.\n" +
 	"\x05patch\x18\x05 \x01(\v2\x18.perdure.v1.ContextPatchR\x05patch\x12'\n" +
 	"\x05notes\x18\x06 \x01(\v2\x11.perdure.v1.NotesR\x05notesB\t\n" +
-	"\aoutcome\"\x92\x01\n" +
+	"\aoutcome\"\xb5\x01\n" +
 	"\aSuccess\x12\x1f\n" +
 	"\voutput_json\x18\x01 \x01(\tR\n" +
-	"outputJson\x12)\n" +
+	"outputJson\x12!\n" +
+	"\foutput_hints\x18\x04 \x01(\tR\voutputHints\x12)\n" +
 	"\x06append\x18\x02 \x03(\v2\x11.perdure.v1.StageR\x06append\x12;\n" +
 	"\x0eawait_approval\x18\x03 \x01(\v2\x14.perdure.v1.ApprovalR\rawaitApproval\"\xf6\x01\n" +
 	"\aFailure\x12\x12\n" +
@@ -2100,7 +2135,7 @@ const file_perdure_v1_worker_service_proto_rawDesc = "" +
 	"\fdetails_json\x18\x06 \x01(\tR\vdetailsJsonB\f\n" +
 	"\n" +
 	"_retryableB\x16\n" +
-	"\x14_retry_after_seconds\"\x9e\x04\n" +
+	"\x14_retry_after_seconds\"\xf3\x04\n" +
 	"\n" +
 	"TurnResult\x12\x1a\n" +
 	"\bconsumed\x18\x01 \x01(\x05R\bconsumed\x12)\n" +
@@ -2115,7 +2150,9 @@ const file_perdure_v1_worker_service_proto_rawDesc = "" +
 	"\x13continue_input_json\x18\t \x01(\tH\x00R\x11continueInputJson\x12\x1a\n" +
 	"\astalled\x18\n" +
 	" \x01(\tH\x00R\astalled\x12\x1b\n" +
-	"\tfailed_at\x18\v \x01(\x05R\bfailedAt\x1a:\n" +
+	"\tfailed_at\x18\v \x01(\x05R\bfailedAt\x12!\n" +
+	"\foutput_hints\x18\x1e \x01(\tR\voutputHints\x120\n" +
+	"\x14continue_input_hints\x18\x1f \x01(\tR\x12continueInputHints\x1a:\n" +
 	"\fPatchesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\x05R\x05value:\x028\x01B\x05\n" +

@@ -455,8 +455,9 @@ type RecordedStep struct {
 	Number int32                  `protobuf:"varint,1,opt,name=number,proto3" json:"number,omitempty"`
 	Kind   StepKind               `protobuf:"varint,2,opt,name=kind,proto3,enum=perdure.v1.StepKind" json:"kind,omitempty"`
 	// The name of the handler, signal, approval or pipeline.
-	Target    string `protobuf:"bytes,3,opt,name=target,proto3" json:"target,omitempty"`
-	InputJson string `protobuf:"bytes,4,opt,name=input_json,json=inputJson,proto3" json:"input_json,omitempty"`
+	Target     string `protobuf:"bytes,3,opt,name=target,proto3" json:"target,omitempty"`
+	InputJson  string `protobuf:"bytes,4,opt,name=input_json,json=inputJson,proto3" json:"input_json,omitempty"`
+	InputHints string `protobuf:"bytes,15,opt,name=input_hints,json=inputHints,proto3" json:"input_hints,omitempty"`
 	// The name that its stage got.
 	Stage         string `protobuf:"bytes,5,opt,name=stage,proto3" json:"stage,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -517,6 +518,13 @@ func (x *RecordedStep) GetTarget() string {
 func (x *RecordedStep) GetInputJson() string {
 	if x != nil {
 		return x.InputJson
+	}
+	return ""
+}
+
+func (x *RecordedStep) GetInputHints() string {
+	if x != nil {
+		return x.InputHints
 	}
 	return ""
 }
@@ -660,8 +668,9 @@ func (x *CancelStep) GetEntry() int32 {
 
 // Entry 1.
 type HistoryEntry_Started struct {
-	state     protoimpl.MessageState `protogen:"open.v1"`
-	InputJson string                 `protobuf:"bytes,1,opt,name=input_json,json=inputJson,proto3" json:"input_json,omitempty"`
+	state      protoimpl.MessageState `protogen:"open.v1"`
+	InputJson  string                 `protobuf:"bytes,1,opt,name=input_json,json=inputJson,proto3" json:"input_json,omitempty"`
+	InputHints string                 `protobuf:"bytes,15,opt,name=input_hints,json=inputHints,proto3" json:"input_hints,omitempty"`
 	// The run's context at that moment.
 	ValuesJson  map[string]string `protobuf:"bytes,2,rep,name=values_json,json=valuesJson,proto3" json:"values_json,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	SecretsJson map[string]string `protobuf:"bytes,3,rep,name=secrets_json,json=secretsJson,proto3" json:"secrets_json,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
@@ -711,6 +720,13 @@ func (x *HistoryEntry_Started) GetInputJson() string {
 	return ""
 }
 
+func (x *HistoryEntry_Started) GetInputHints() string {
+	if x != nil {
+		return x.InputHints
+	}
+	return ""
+}
+
 func (x *HistoryEntry_Started) GetValuesJson() map[string]string {
 	if x != nil {
 		return x.ValuesJson
@@ -750,6 +766,7 @@ type HistoryEntry_StepEnded struct {
 	//	*HistoryEntry_StepEnded_OutputJson
 	//	*HistoryEntry_StepEnded_Error
 	Outcome       isHistoryEntry_StepEnded_Outcome `protobuf_oneof:"outcome"`
+	OutputHints   string                           `protobuf:"bytes,15,opt,name=output_hints,json=outputHints,proto3" json:"output_hints,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -814,6 +831,13 @@ func (x *HistoryEntry_StepEnded) GetError() *Error {
 		}
 	}
 	return nil
+}
+
+func (x *HistoryEntry_StepEnded) GetOutputHints() string {
+	if x != nil {
+		return x.OutputHints
+	}
+	return ""
 }
 
 type isHistoryEntry_StepEnded_Outcome interface {
@@ -895,17 +919,19 @@ const file_perdure_v1_workflow_proto_rawDesc = "" +
 	"\rHistoryRecord\x120\n" +
 	"\x05entry\x18\x01 \x01(\v2\x18.perdure.v1.HistoryEntryH\x00R\x05entry\x12.\n" +
 	"\x04step\x18\x02 \x01(\v2\x18.perdure.v1.RecordedStepH\x00R\x04stepB\x06\n" +
-	"\x04kind\"\xaa\x06\n" +
+	"\x04kind\"\xef\x06\n" +
 	"\fHistoryEntry\x12\x16\n" +
 	"\x06number\x18\x01 \x01(\x05R\x06number\x12.\n" +
 	"\x04time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12<\n" +
 	"\astarted\x18\x03 \x01(\v2 .perdure.v1.HistoryEntry.StartedH\x00R\astarted\x12C\n" +
 	"\n" +
 	"step_ended\x18\x04 \x01(\v2\".perdure.v1.HistoryEntry.StepEndedH\x00R\tstepEnded\x12B\n" +
-	"\tcancelled\x18\x05 \x01(\v2\".perdure.v1.HistoryEntry.CancelledH\x00R\tcancelled\x1a\xfa\x02\n" +
+	"\tcancelled\x18\x05 \x01(\v2\".perdure.v1.HistoryEntry.CancelledH\x00R\tcancelled\x1a\x9b\x03\n" +
 	"\aStarted\x12\x1d\n" +
 	"\n" +
-	"input_json\x18\x01 \x01(\tR\tinputJson\x12Q\n" +
+	"input_json\x18\x01 \x01(\tR\tinputJson\x12\x1f\n" +
+	"\vinput_hints\x18\x0f \x01(\tR\n" +
+	"inputHints\x12Q\n" +
 	"\vvalues_json\x18\x02 \x03(\v20.perdure.v1.HistoryEntry.Started.ValuesJsonEntryR\n" +
 	"valuesJson\x12T\n" +
 	"\fsecrets_json\x18\x03 \x03(\v21.perdure.v1.HistoryEntry.Started.SecretsJsonEntryR\vsecretsJson\x12\x12\n" +
@@ -916,21 +942,24 @@ const file_perdure_v1_workflow_proto_rawDesc = "" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a>\n" +
 	"\x10SecretsJsonEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1ax\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a\x9b\x01\n" +
 	"\tStepEnded\x12\x12\n" +
 	"\x04step\x18\x01 \x01(\x05R\x04step\x12!\n" +
 	"\voutput_json\x18\x02 \x01(\tH\x00R\n" +
 	"outputJson\x12)\n" +
-	"\x05error\x18\x03 \x01(\v2\x11.perdure.v1.ErrorH\x00R\x05errorB\t\n" +
+	"\x05error\x18\x03 \x01(\v2\x11.perdure.v1.ErrorH\x00R\x05error\x12!\n" +
+	"\foutput_hints\x18\x0f \x01(\tR\voutputHintsB\t\n" +
 	"\aoutcome\x1a\v\n" +
 	"\tCancelledB\a\n" +
-	"\x05event\"\x9d\x01\n" +
+	"\x05event\"\xbe\x01\n" +
 	"\fRecordedStep\x12\x16\n" +
 	"\x06number\x18\x01 \x01(\x05R\x06number\x12(\n" +
 	"\x04kind\x18\x02 \x01(\x0e2\x14.perdure.v1.StepKindR\x04kind\x12\x16\n" +
 	"\x06target\x18\x03 \x01(\tR\x06target\x12\x1d\n" +
 	"\n" +
-	"input_json\x18\x04 \x01(\tR\tinputJson\x12\x14\n" +
+	"input_json\x18\x04 \x01(\tR\tinputJson\x12\x1f\n" +
+	"\vinput_hints\x18\x0f \x01(\tR\n" +
+	"inputHints\x12\x14\n" +
 	"\x05stage\x18\x05 \x01(\tR\x05stage\"\xa2\x01\n" +
 	"\aNewStep\x12\x14\n" +
 	"\x05entry\x18\x01 \x01(\x05R\x05entry\x12'\n" +

@@ -108,8 +108,9 @@ class BaseRun(Driven):
         limits.check_name(name, "the signal's name")
         if id is not None:
             limits.check_name(id, "id")
+        packed = PLAIN.pack(payload, "payload")
         reply = yield from self._change(
-            "SignalRun", name=name, payload_json=PLAIN.encode(payload, "payload"), id=id
+            "SignalRun", name=name, payload_json=packed.json, payload_hints=packed.hints, id=id
         )
         return SignalResult(wire.SignalResult.Name(reply.result).removeprefix("SIGNAL_RESULT_"))
 
@@ -210,7 +211,7 @@ class BaseRun(Driven):
             raise failed
 
         codec = PLAIN if self._handler is None else self._handler._signature.output
-        return codec.decode(reply.output_json, "result")
+        return codec.decode(reply.output_json, "result", reply.output_hints)
 
     def _until_ended(self, method: str, request: Any, timeout: Duration | None) -> Steps[Any]:
         """Waiting outlasts any outage of the server, as the run does."""

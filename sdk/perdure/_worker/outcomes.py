@@ -29,8 +29,9 @@ def success(output: Any, codec: Codec, context: Context) -> wire.Result:
     if isinstance(output, AwaitApproval):
         outcome = wire.Success(await_approval=approval_message(output.message, output.timeout))
     else:
-        outcome = wire.Success(output_json=codec.encode(output, "output"))
-        limits.check_size(limits.size_of(outcome.output_json), limits.PAYLOAD_BYTES, "output")
+        packed = codec.pack(output, "output")
+        packed.check_size("output")
+        outcome = wire.Success(output_json=packed.json, output_hints=packed.hints)
 
     if context._appended:
         outcome.append.extend(context._appended)

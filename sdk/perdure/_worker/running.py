@@ -190,7 +190,7 @@ class Runner:
 
     async def _call(self, handler: Handler[Any, Any], task: wire.Task, context: Context) -> Any:
         signature = handler._signature
-        args, kwargs = signature.bind(task.input_json, context)
+        args, kwargs = signature.bind(task.input_json, context, task.input_hints)
 
         if signature.is_async:
             if signature.takes_context and task.next_page_token:

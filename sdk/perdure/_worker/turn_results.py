@@ -62,14 +62,12 @@ def _add_ending(execution: Execution, turn: wire.TurnResult) -> None:
     error = execution.error
 
     if error is None:
-        output = execution.handler._signature.output.encode(execution.main.result(), "output")
-        limits.check_size(limits.size_of(output), limits.PAYLOAD_BYTES, "output")
-        turn.output_json = output
+        output = execution.handler._signature.output.pack(execution.main.result(), "output")
+        output.check_size("output")
+        turn.output_json, turn.output_hints = output
     elif continued := endings.continuation(error):
-        limits.check_size(
-            limits.size_of(continued.input_json), limits.PAYLOAD_BYTES, "the input of continue_as_new"
-        )
-        turn.continue_input_json = continued.input_json
+        continued.input.check_size("the input of continue_as_new")
+        turn.continue_input_json, turn.continue_input_hints = continued.input
     elif endings.ended_by_cancellation(execution):
         turn.cancelled.SetInParent()
     else:

@@ -64,8 +64,7 @@ class _Workflow:
 
     def continue_as_new(self, input: Any = None) -> NoReturn:
         """Start the workflow again with this input, under the same run id, with an empty history."""
-        current("workflow.continue_as_new()")
-        raise ContinueAsNew("" if input is None else PLAIN.encode(input, "input"))
+        raise ContinueAsNew(current("workflow.continue_as_new()").handler._signature.pack_input(input))
 
     @overload
     def call(
@@ -129,7 +128,10 @@ class _Workflow:
         pipeline = pipeline_message(as_pipeline(work, input), labels)
         pipeline.delay_seconds = optional_seconds(delay, "delay") or 0
 
-        stage = Stage(f"start {pipeline.name}"[: limits.NAME_LENGTH], "", input)
+        stage = Stage(f"start {pipeline.name}"[: limits.NAME_LENGTH], "")
+        if input is not None:
+            first = pipeline.stages[0]
+            stage._message.input_json, stage._message.input_hints = first.input_json, first.input_hints
         input_codec = work._signature.input if isinstance(work, Handler) else PLAIN
         return calls.step(
             "workflow.start()", wire.STEP_KIND_START, pipeline.name, stage, PLAIN, input_codec, pipeline

@@ -4,7 +4,7 @@ from collections.abc import Coroutine
 from typing import TYPE_CHECKING, Any
 
 from perdure import _limits as limits
-from perdure._codec import PLAIN, Codec
+from perdure._codec import PLAIN, Codec, Packed
 from perdure._enums import ErrorCode
 from perdure._errors import Failure, InvalidRequest, TooLarge
 from perdure._pipeline import Stage, handler_name
@@ -53,8 +53,8 @@ def call_handler(handler: Any, input: Any) -> Coroutine[Any, Any, Any]:
     new = wire.NewStep(stage=handler._step)
     if input is not None:
         try:
-            new.stage.input_json = text = PLAIN.encode(input, "input")
-            limits.check_size(limits.size_of(text), limits.PAYLOAD_BYTES, "input")
+            new.stage.input_json, new.stage.input_hints = packed = handler._signature.pack_input(input)
+            packed.check_size("input")
         except InvalidRequest as error:
             raise _about(new.stage.name, error) from None
 
@@ -70,9 +70,9 @@ def _awaitable(
     execution.note_handling(new)
 
     async def awaited(_call_number: int) -> Any:
-        output_json = await execution.ask(kind, target, new, input_codec)
+        output_json, hints = await execution.ask(kind, target, new, input_codec)
         try:
-            return output.decode(output_json, f"the output of {name!r}")
+            return output.decode(output_json, f"the output of {name!r}", hints, rules=execution.rules)
         except InvalidRequest as error:
             raise Failure(str(error), code=ErrorCode.VALIDATION_ERROR) from None
 
@@ -83,7 +83,7 @@ def _awaitable(
 def _check(spec: pipeline_pb2.Stage, kind: int) -> None:
     try:
         limits.check_name(spec.name, "name")
-        limits.check_size(limits.size_of(spec.input_json), limits.PAYLOAD_BYTES, "input")
+        Packed(spec.input_json, spec.input_hints).check_size("input")
         limits.check_labels(spec.labels)
         if kind == wire.STEP_KIND_HANDLER:
             limits.check_name(spec.handler, "handler")

@@ -12,7 +12,7 @@ from random import Random
 from typing import Any
 
 from perdure import _limits as limits
-from perdure._codec import PLAIN, Codec
+from perdure._codec import PLAIN, Codec, Packed
 from perdure._enums import ErrorCode
 from perdure._errors import Failure, HistoryMismatch
 from perdure._handler import Handler
@@ -35,9 +35,9 @@ _undying: list["Execution"] = []
 class ContinueAsNew(BaseException):
     """Not an `Exception`, so that compensation does not take it for a failure."""
 
-    def __init__(self, input_json: str) -> None:
+    def __init__(self, input: Packed) -> None:
         super().__init__()
-        self.input_json = input_json
+        self.input = input
 
 
 @dataclass(slots=True)
@@ -167,7 +167,7 @@ class Execution:
     # What the code calls, through the loop and the `workflow` object.
 
     def ask(self, kind: int, target: str, new: wire.NewStep, input_codec: Codec = PLAIN) -> StepFuture:
-        """The future's result is the step's output, as JSON."""
+        """The future's result is the step's output, as a `Packed`."""
         number = self._record(kind, target, new, input_codec)
         waits_for_stop = kind == wire.STEP_KIND_HANDLER
         give_up = partial(self._give_up, number, forget=not waits_for_stop)
@@ -256,11 +256,13 @@ class Execution:
         if started.values_json or started.secrets_json:
             self._snapshot = Task(values_json=started.values_json, secrets_json=started.secrets_json)
 
-        async def main(input_json: str) -> Any:
-            args, kwargs = self.handler._signature.bind(input_json, None)
+        async def main(input_json: str, hints: str) -> Any:
+            args, kwargs = self.handler._signature.bind(input_json, None, hints, rules=self.rules)
             return await self.handler.fn(*args, **kwargs)
 
-        self.main = self._loop.create_task(main(started.input_json), context=contextvars.Context())
+        self.main = self._loop.create_task(
+            main(started.input_json, started.input_hints), context=contextvars.Context()
+        )
 
     def _end_step(self, ended: wire.HistoryEntry.StepEnded) -> None:
         awaited = self._awaited.pop(ended.step, None)
@@ -274,7 +276,7 @@ class Execution:
         elif ended.HasField("error"):
             awaited.set_exception(self._failure(ended.error))
         else:
-            awaited.set_result(ended.output_json)
+            awaited.set_result(Packed(ended.output_json, ended.output_hints))
 
     def _failure(self, error: run_pb2.Error) -> Failure:
         failure = Failure(

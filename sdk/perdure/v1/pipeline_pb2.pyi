@@ -61,7 +61,7 @@ class Pipeline(_message.Message):
     def __init__(self, name: _Optional[str] = ..., stages: _Optional[_Iterable[_Union[Stage, _Mapping]]] = ..., labels: _Optional[_Mapping[str, str]] = ..., values_json: _Optional[_Mapping[str, str]] = ..., secrets_json: _Optional[_Mapping[str, str]] = ..., result: _Optional[str] = ..., priority: _Optional[int] = ..., delay_seconds: _Optional[float] = ...) -> None: ...
 
 class Stage(_message.Message):
-    __slots__ = ("name", "handler", "input_json", "depends_on", "run_if_failed", "continue_on_failure", "timeout_seconds", "progress_timeout_seconds", "retry", "priority", "labels", "event", "poll", "approval", "wait_for_signal", "sleep_seconds", "reads")
+    __slots__ = ("name", "handler", "input_json", "input_hints", "depends_on", "run_if_failed", "continue_on_failure", "timeout_seconds", "progress_timeout_seconds", "retry", "priority", "labels", "event", "poll", "approval", "wait_for_signal", "sleep_seconds", "reads")
     class LabelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -72,6 +72,7 @@ class Stage(_message.Message):
     NAME_FIELD_NUMBER: _ClassVar[int]
     HANDLER_FIELD_NUMBER: _ClassVar[int]
     INPUT_JSON_FIELD_NUMBER: _ClassVar[int]
+    INPUT_HINTS_FIELD_NUMBER: _ClassVar[int]
     DEPENDS_ON_FIELD_NUMBER: _ClassVar[int]
     RUN_IF_FAILED_FIELD_NUMBER: _ClassVar[int]
     CONTINUE_ON_FAILURE_FIELD_NUMBER: _ClassVar[int]
@@ -89,6 +90,7 @@ class Stage(_message.Message):
     name: str
     handler: str
     input_json: str
+    input_hints: str
     depends_on: _struct_pb2.ListValue
     run_if_failed: bool
     continue_on_failure: bool
@@ -103,7 +105,7 @@ class Stage(_message.Message):
     wait_for_signal: SignalWait
     sleep_seconds: float
     reads: str
-    def __init__(self, name: _Optional[str] = ..., handler: _Optional[str] = ..., input_json: _Optional[str] = ..., depends_on: _Optional[_Union[_struct_pb2.ListValue, _Mapping]] = ..., run_if_failed: _Optional[bool] = ..., continue_on_failure: _Optional[bool] = ..., timeout_seconds: _Optional[float] = ..., progress_timeout_seconds: _Optional[float] = ..., retry: _Optional[_Union[Retry, _Mapping]] = ..., priority: _Optional[int] = ..., labels: _Optional[_Mapping[str, str]] = ..., event: _Optional[bool] = ..., poll: _Optional[_Union[Poll, _Mapping]] = ..., approval: _Optional[_Union[Approval, _Mapping]] = ..., wait_for_signal: _Optional[_Union[SignalWait, _Mapping]] = ..., sleep_seconds: _Optional[float] = ..., reads: _Optional[str] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., handler: _Optional[str] = ..., input_json: _Optional[str] = ..., input_hints: _Optional[str] = ..., depends_on: _Optional[_Union[_struct_pb2.ListValue, _Mapping]] = ..., run_if_failed: _Optional[bool] = ..., continue_on_failure: _Optional[bool] = ..., timeout_seconds: _Optional[float] = ..., progress_timeout_seconds: _Optional[float] = ..., retry: _Optional[_Union[Retry, _Mapping]] = ..., priority: _Optional[int] = ..., labels: _Optional[_Mapping[str, str]] = ..., event: _Optional[bool] = ..., poll: _Optional[_Union[Poll, _Mapping]] = ..., approval: _Optional[_Union[Approval, _Mapping]] = ..., wait_for_signal: _Optional[_Union[SignalWait, _Mapping]] = ..., sleep_seconds: _Optional[float] = ..., reads: _Optional[str] = ...) -> None: ...
 
 class Approval(_message.Message):
     __slots__ = ("message", "timeout_seconds")

@@ -223,16 +223,18 @@ class GetResultRequest(_message.Message):
     def __init__(self, run_id: _Optional[str] = ..., wait_seconds: _Optional[float] = ...) -> None: ...
 
 class GetResultResponse(_message.Message):
-    __slots__ = ("status", "output_json", "failed_stage", "error")
+    __slots__ = ("status", "output_json", "output_hints", "failed_stage", "error")
     STATUS_FIELD_NUMBER: _ClassVar[int]
     OUTPUT_JSON_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_HINTS_FIELD_NUMBER: _ClassVar[int]
     FAILED_STAGE_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     status: _run_pb2.RunStatus
     output_json: str
+    output_hints: str
     failed_stage: str
     error: _run_pb2.Error
-    def __init__(self, status: _Optional[_Union[_run_pb2.RunStatus, str]] = ..., output_json: _Optional[str] = ..., failed_stage: _Optional[str] = ..., error: _Optional[_Union[_run_pb2.Error, _Mapping]] = ...) -> None: ...
+    def __init__(self, status: _Optional[_Union[_run_pb2.RunStatus, str]] = ..., output_json: _Optional[str] = ..., output_hints: _Optional[str] = ..., failed_stage: _Optional[str] = ..., error: _Optional[_Union[_run_pb2.Error, _Mapping]] = ...) -> None: ...
 
 class WaitRunRequest(_message.Message):
     __slots__ = ("run_id", "wait_seconds", "after_version")
@@ -269,18 +271,20 @@ class CancelRunResponse(_message.Message):
     def __init__(self, status: _Optional[_Union[_run_pb2.RunStatus, str]] = ...) -> None: ...
 
 class SignalRunRequest(_message.Message):
-    __slots__ = ("run_id", "name", "payload_json", "id", "request_id")
+    __slots__ = ("run_id", "name", "payload_json", "payload_hints", "id", "request_id")
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_JSON_FIELD_NUMBER: _ClassVar[int]
+    PAYLOAD_HINTS_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     run_id: str
     name: str
     payload_json: str
+    payload_hints: str
     id: str
     request_id: str
-    def __init__(self, run_id: _Optional[str] = ..., name: _Optional[str] = ..., payload_json: _Optional[str] = ..., id: _Optional[str] = ..., request_id: _Optional[str] = ...) -> None: ...
+    def __init__(self, run_id: _Optional[str] = ..., name: _Optional[str] = ..., payload_json: _Optional[str] = ..., payload_hints: _Optional[str] = ..., id: _Optional[str] = ..., request_id: _Optional[str] = ...) -> None: ...
 
 class SignalRunResponse(_message.Message):
     __slots__ = ("result",)

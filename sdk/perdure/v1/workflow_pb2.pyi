@@ -71,7 +71,7 @@ class HistoryRecord(_message.Message):
 class HistoryEntry(_message.Message):
     __slots__ = ("number", "time", "started", "step_ended", "cancelled")
     class Started(_message.Message):
-        __slots__ = ("input_json", "values_json", "secrets_json", "seed", "rules")
+        __slots__ = ("input_json", "input_hints", "values_json", "secrets_json", "seed", "rules")
         class ValuesJsonEntry(_message.Message):
             __slots__ = ("key", "value")
             KEY_FIELD_NUMBER: _ClassVar[int]
@@ -87,25 +87,29 @@ class HistoryEntry(_message.Message):
             value: str
             def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
         INPUT_JSON_FIELD_NUMBER: _ClassVar[int]
+        INPUT_HINTS_FIELD_NUMBER: _ClassVar[int]
         VALUES_JSON_FIELD_NUMBER: _ClassVar[int]
         SECRETS_JSON_FIELD_NUMBER: _ClassVar[int]
         SEED_FIELD_NUMBER: _ClassVar[int]
         RULES_FIELD_NUMBER: _ClassVar[int]
         input_json: str
+        input_hints: str
         values_json: _containers.ScalarMap[str, str]
         secrets_json: _containers.ScalarMap[str, str]
         seed: str
         rules: int
-        def __init__(self, input_json: _Optional[str] = ..., values_json: _Optional[_Mapping[str, str]] = ..., secrets_json: _Optional[_Mapping[str, str]] = ..., seed: _Optional[str] = ..., rules: _Optional[int] = ...) -> None: ...
+        def __init__(self, input_json: _Optional[str] = ..., input_hints: _Optional[str] = ..., values_json: _Optional[_Mapping[str, str]] = ..., secrets_json: _Optional[_Mapping[str, str]] = ..., seed: _Optional[str] = ..., rules: _Optional[int] = ...) -> None: ...
     class StepEnded(_message.Message):
-        __slots__ = ("step", "output_json", "error")
+        __slots__ = ("step", "output_json", "error", "output_hints")
         STEP_FIELD_NUMBER: _ClassVar[int]
         OUTPUT_JSON_FIELD_NUMBER: _ClassVar[int]
         ERROR_FIELD_NUMBER: _ClassVar[int]
+        OUTPUT_HINTS_FIELD_NUMBER: _ClassVar[int]
         step: int
         output_json: str
         error: _run_pb2.Error
-        def __init__(self, step: _Optional[int] = ..., output_json: _Optional[str] = ..., error: _Optional[_Union[_run_pb2.Error, _Mapping]] = ...) -> None: ...
+        output_hints: str
+        def __init__(self, step: _Optional[int] = ..., output_json: _Optional[str] = ..., error: _Optional[_Union[_run_pb2.Error, _Mapping]] = ..., output_hints: _Optional[str] = ...) -> None: ...
     class Cancelled(_message.Message):
         __slots__ = ()
         def __init__(self) -> None: ...
@@ -122,18 +126,20 @@ class HistoryEntry(_message.Message):
     def __init__(self, number: _Optional[int] = ..., time: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., started: _Optional[_Union[HistoryEntry.Started, _Mapping]] = ..., step_ended: _Optional[_Union[HistoryEntry.StepEnded, _Mapping]] = ..., cancelled: _Optional[_Union[HistoryEntry.Cancelled, _Mapping]] = ...) -> None: ...
 
 class RecordedStep(_message.Message):
-    __slots__ = ("number", "kind", "target", "input_json", "stage")
+    __slots__ = ("number", "kind", "target", "input_json", "input_hints", "stage")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     TARGET_FIELD_NUMBER: _ClassVar[int]
     INPUT_JSON_FIELD_NUMBER: _ClassVar[int]
+    INPUT_HINTS_FIELD_NUMBER: _ClassVar[int]
     STAGE_FIELD_NUMBER: _ClassVar[int]
     number: int
     kind: StepKind
     target: str
     input_json: str
+    input_hints: str
     stage: str
-    def __init__(self, number: _Optional[int] = ..., kind: _Optional[_Union[StepKind, str]] = ..., target: _Optional[str] = ..., input_json: _Optional[str] = ..., stage: _Optional[str] = ...) -> None: ...
+    def __init__(self, number: _Optional[int] = ..., kind: _Optional[_Union[StepKind, str]] = ..., target: _Optional[str] = ..., input_json: _Optional[str] = ..., input_hints: _Optional[str] = ..., stage: _Optional[str] = ...) -> None: ...
 
 class NewStep(_message.Message):
     __slots__ = ("entry", "stage", "start_run", "may_compensate")

@@ -11,7 +11,7 @@ from perdure._enums import ErrorCode, SignalResult, StageStatus
 from perdure._errors import Conflict, InvalidRequest
 from perdure.v1 import run_pb2
 from perdure.v1.worker_service_pb2 import Failure
-from perdure_server.core import failures, graph, runs, waits
+from perdure_server.core import failures, graph, hints, runs, waits
 from perdure_server.core.model import Run, Signal
 from perdure_server.core.moment import Moment, Payload
 
@@ -19,7 +19,7 @@ from perdure_server.core.moment import Moment, Payload
 def signal(run: Run, name: str, payload_json: str, signal_id: str, moment: Moment) -> SignalResult:
     """Take a signal whose id, if it has one, is new."""
     payload_json = payload_json or "null"
-    size = limits.check_json(payload_json, "payload")
+    size = hints.check(payload_json, "payload")
 
     while (stage := run.first_waiting_for(name)) and stage.due_at is not None and stage.due_at <= moment.now:
         runs.wake(run, stage, moment)

@@ -35,6 +35,9 @@ def _hash(data: bytes) -> str:
 def _canonical(message: Message) -> list[tuple[int, Any]]:
     fields: list[tuple[int, Any]] = []
     for field, value in message.ListFields():
+        # The first release sent no hints, and a request that it stored must still match.
+        if field.name.endswith("_hints"):
+            continue
         is_json = field.name.endswith("_json")
         if field.message_type is not None and field.message_type.GetOptions().map_entry:
             fields.append((field.number, [(key, _item(value[key], is_json)) for key in sorted(value)]))

@@ -10,10 +10,9 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 
 from perdure._enums import ErrorCode, RunStatus, StageStatus
-from perdure._limits import size_of
 from perdure.v1.run_pb2 import Error
 from perdure.v1.worker_service_pb2 import Failure
-from perdure_server.core import cancelling, failures, history, specs, stages, waits
+from perdure_server.core import cancelling, failures, hints, history, specs, stages, waits
 from perdure_server.core.definitions import Planned
 from perdure_server.core.model import Run, Stage
 from perdure_server.core.moment import Moment, Payload
@@ -132,7 +131,7 @@ def _create(run: Run, new: Planned, parent: Stage | None, moment: Moment) -> Sta
         fingerprint=new.fingerprint,
         in_workflow=parent is not None and (parent.in_workflow or parent.workflow is not None),
         era=run.era,
-        input_size=size_of(input_json),
+        input_size=hints.size_with(input_json),
         created_at=moment.now,
         completions=run.former_completions.get(spec.name, 0),
     )

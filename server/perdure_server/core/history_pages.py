@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from perdure._enums import StageStatus
 from perdure.v1 import run_pb2
 from perdure.v1 import workflow_pb2 as wire
-from perdure_server.core import history
+from perdure_server.core import hints, history
 from perdure_server.core.model import Run, Stage
 from perdure_server.core.moment import Payload, PayloadKey
 
@@ -32,11 +32,14 @@ class Draft:
             entry.started.secrets_json.update(secrets)
 
         if self.payload and record.HasField("step"):
-            record.step.input_json = payloads[self.payload]
+            record.step.input_json = text = payloads[self.payload]
+            record.step.input_hints = hints.of(text)
         elif self.payload and entry.HasField("started"):
-            entry.started.input_json = payloads[self.payload]
+            entry.started.input_json = text = payloads[self.payload]
+            entry.started.input_hints = hints.of(text)
         elif self.payload:
-            entry.step_ended.output_json = payloads[self.payload]
+            entry.step_ended.output_json = text = payloads[self.payload]
+            entry.step_ended.output_hints = hints.of(text)
         return record
 
 

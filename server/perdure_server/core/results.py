@@ -12,6 +12,7 @@ from perdure_server.core import (
     definitions,
     failures,
     graph,
+    hints,
     leases,
     notes,
     polling,
@@ -99,8 +100,8 @@ def _apply(run: Run, stage: Stage, result: Result, patch: ContextPatch | None, m
 
 
 def _succeed(run: Run, stage: Stage, success: Success, patch: ContextPatch | None, moment: Moment) -> None:
-    output = success.output_json or "null"
-    limits.check_json(output, "output")
+    output = hints.attach(success.output_json, success.output_hints) or "null"
+    hints.check(output, "output")
     context.check(run, patch)
     if awaits_approval := success.HasField("await_approval"):
         specs.check_wait_timeout(success.await_approval)

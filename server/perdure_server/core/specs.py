@@ -7,6 +7,7 @@ from perdure import _limits as limits
 from perdure._errors import InvalidRequest
 from perdure.v1 import pipeline_pb2
 from perdure.v1.worker_service_pb2 import HandlerOffer
+from perdure_server.core import hints
 
 _SMALL_BYTES = limits.KIB
 _NO_LABELS: dict[str, str] = {}
@@ -63,7 +64,7 @@ class Spec:
                 raise InvalidRequest("input does not go with a built-in wait")
             if self.is_event:
                 raise InvalidRequest("input: an event takes none")
-            limits.check_json(input_json, "input")
+            hints.check(input_json, "input")
 
 
 _small, _large = lru_cache(maxsize=2_000)(Spec), lru_cache(maxsize=1)(Spec)
@@ -75,10 +76,11 @@ def read(data: bytes) -> Spec:
 
 def split(message: pipeline_pb2.Stage) -> tuple[Spec, str]:
     """A definition's spec, and its input."""
-    if input_json := message.input_json:
+    input_json = hints.attach(message.input_json, message.input_hints)
+    if input_json or message.input_hints:
         given, message = message, pipeline_pb2.Stage()
         message.CopyFrom(given)
-        message.ClearField("input_json")
+        message.input_json = message.input_hints = ""
     return read(message.SerializeToString()), input_json
 
 

@@ -1,8 +1,7 @@
 """The stage state machine. Every change of a stage's status goes through here."""
 
 from perdure._enums import AttemptOutcome, StageStatus
-from perdure._limits import size_of
-from perdure_server.core import lines
+from perdure_server.core import hints, lines
 from perdure_server.core.model import Run, Stage
 from perdure_server.core.moment import EndedAttempt, Moment, Payload
 
@@ -65,7 +64,7 @@ def note_stopped(run: Run, stage: Stage, moment: Moment) -> None:
 
 
 def keep_output(run: Run, stage: Stage, output_json: str, moment: Moment) -> None:
-    stage.output_size = size_of(output_json)
+    stage.output_size = hints.size_with(output_json)
     moment.keep(run, stage, Payload.OUTPUT, output_json)
 
 

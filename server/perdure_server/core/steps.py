@@ -16,6 +16,7 @@ from perdure_server.core import (
     definitions,
     failures,
     graph,
+    hints,
     runs,
     specs,
     stages,
@@ -47,7 +48,8 @@ def plan(run: Run, new_steps: Sequence[wire.NewStep]) -> list[definitions.Planne
     for index, new in enumerate(new_steps):
         spec = pipeline_pb2.Stage()
         spec.CopyFrom(new.stage)
-        input_json, spec.input_json = spec.input_json, ""
+        input_json = hints.attach(spec.input_json, spec.input_hints)
+        spec.input_json = spec.input_hints = ""
         spec.name = _free_name(run, spec.name[: limits.NAME_LENGTH - _SUFFIX_ROOM], taken)
         spec.depends_on.CopyFrom(_NOTHING)
         spec.continue_on_failure = False

@@ -10,6 +10,7 @@ from perdure_server.core import (
     definitions,
     failures,
     graph,
+    hints,
     leases,
     reworking,
     stages,
@@ -65,9 +66,11 @@ def _check(stage: Stage, workflow: Workflow, turn: TurnResult, new_steps: int) -
             limits.check_name(patch_id, "a patch's id")
 
     if turn.output_json:
-        limits.check_json(turn.output_json, "output")
+        hints.check(hints.attach(turn.output_json, turn.output_hints), "output")
     if turn.continue_input_json:
-        limits.check_json(turn.continue_input_json, "the input of continue_as_new")
+        hints.check(
+            hints.attach(turn.continue_input_json, turn.continue_input_hints), "the input of continue_as_new"
+        )
 
 
 def _suspend(
@@ -101,7 +104,9 @@ def _end(run: Run, stage: Stage, workflow: Workflow, turn: TurnResult, moment: M
         if not stage.status.is_terminal:
             reworking.restart(run, stage, moment)
     elif turn.HasField("continue_input_json") and may_go_on:
-        _continue_as_new(run, stage, turn.continue_input_json, moment)
+        _continue_as_new(
+            run, stage, hints.attach(turn.continue_input_json, turn.continue_input_hints), moment
+        )
     else:
         completes = turn.HasField("output_json")
         stages.record_attempt(
@@ -109,7 +114,9 @@ def _end(run: Run, stage: Stage, workflow: Workflow, turn: TurnResult, moment: M
         )
         stage.lease = None
         if completes:
-            stages.keep_output(run, stage, turn.output_json or "null", moment)
+            stages.keep_output(
+                run, stage, hints.attach(turn.output_json, turn.output_hints) or "null", moment
+            )
         stages.end(run, stage, StageStatus.COMPLETED if completes else StageStatus.CANCELLED, moment)
         changed += [stage, *cancelling.cancel(run, run.at(stage.children), moment)]
 
@@ -126,7 +133,7 @@ def _continue_as_new(run: Run, stage: Stage, input_json: str, moment: Moment) ->
         moment.copy(
             (run.id, stage.position, Payload.INPUT.value), (run.id, stage.position, Payload.FIRST_INPUT.value)
         )
-    stage.input_size = limits.size_of(input_json)
+    stage.input_size = hints.size_with(input_json)
     if input_json:
         moment.keep(run, stage, Payload.INPUT, input_json)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from perdure import _limits as limits
 from perdure._enums import SignalResult
 from perdure.v1 import run_service_pb2 as wire
-from perdure_server.core import answers, control, repair
+from perdure_server.core import answers, control, hints, repair
 from perdure_server.core.model import Run
 from perdure_server.engine.commands import Mutation, Reply
 from perdure_server.engine.step import Step
@@ -43,7 +43,8 @@ class Signal(RunMutation[wire.SignalRunResponse]):
         if request.id and step.has_signal(run, request.name, request.id):
             result = SignalResult.DUPLICATE
         else:
-            result = answers.signal(run, request.name, request.payload_json, request.id, step.moment)
+            payload = hints.attach(request.payload_json, request.payload_hints)
+            result = answers.signal(run, request.name, payload, request.id, step.moment)
             step.note_signal(run, request.name, request.id)
         return self.reply_type(result=f"SIGNAL_RESULT_{result}")
 

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from perdure._limits import REPLY_BYTES, size_of
 from perdure.v1 import worker_service_pb2 as wire
 from perdure.v1.workflow_pb2 import Turn
-from perdure_server.core import graph, history_pages, leases, tokens
+from perdure_server.core import graph, hints, history_pages, leases, tokens
 from perdure_server.core.model import Run, Stage
 from perdure_server.core.moment import Moment, Payload, PayloadKey
 from perdure_server.engine.polls import Poll, Queue
@@ -160,7 +160,8 @@ class _Grant:
             return task
 
         if stage.input_size:
-            task.input_json = payloads[run.id, stage.position, _INPUT]
+            task.input_json = text = payloads[run.id, stage.position, _INPUT]
+            task.input_hints = hints.of(text)
         if self.page is not None:
             self._add_surroundings(task, self.page, payloads)
         return task

@@ -15,7 +15,7 @@ from perdure.v1 import key_service_pb2 as key_wire
 from perdure.v1 import policy_service_pb2 as policy_wire
 from perdure.v1 import run_service_pb2 as run_wire
 from perdure.v1 import worker_service_pb2 as worker_wire
-from perdure_server.core import keys
+from perdure_server.core import hints, keys
 from perdure_server.engine import (
     admin_commands,
     control_commands,
@@ -117,7 +117,9 @@ async def _get_result(backend: Backend, caller: Caller, request: run_wire.GetRes
     standing = await backend.writer.ask(command, request.wait_seconds)
     if standing.status is not RunStatus.FAILED:
         return run_wire.GetResultResponse(
-            status=f"RUN_STATUS_{standing.status}", output_json=standing.output_json
+            status=f"RUN_STATUS_{standing.status}",
+            output_json=standing.output_json,
+            output_hints=hints.of(standing.output_json),
         )
 
     run = await backend.view(caller.app, runs.get_summary, request.run_id)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import sqlalchemy as sa
 from sqlalchemy import Connection
 
+from perdure_server.core import hints
 from perdure_server.core.gates import AJAR
 from perdure_server.core.model import Context, Run, Signal, Stage
 from perdure_server.core.moment import AttemptKey, EndedAttempt, PayloadKey
@@ -177,7 +178,9 @@ def has_work_for(connection: Connection, handlers: list[str]) -> bool:
 
 def payloads(connection: Connection, keys: Collection[PayloadKey]) -> dict[PayloadKey, str]:
     found = bulk.select(connection, tables.payloads, list(keys))
-    return {(run_id, position, kind): text for run_id, position, kind, text in found}
+    return {
+        (run_id, position, kind): hints.attach(text, hinted) for run_id, position, kind, text, hinted in found
+    }
 
 
 def attempts(connection: Connection, keys: Collection[AttemptKey]) -> dict[AttemptKey, EndedAttempt]:

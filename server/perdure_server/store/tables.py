@@ -117,6 +117,7 @@ payloads = Table(
     _key("position", Integer),
     _key("kind", Integer),
     _required("json", Text),
+    Column("hints", Text),
 )
 
 # Attempts that have ended. The one in progress is in its stage's row.

@@ -7,6 +7,7 @@ import sqlalchemy as sa
 from sqlalchemy import Connection
 
 from perdure._enums import RunStatus
+from perdure_server.core import hints
 from perdure_server.core.model import Run
 from perdure_server.core.moment import Changes, Payload
 from perdure_server.store import bulk, rows, tables
@@ -24,7 +25,9 @@ def write(
     ]
     writes += [
         bulk.upsert(tables.stages, stage_rows),
-        bulk.upsert(tables.payloads, [(*key, text) for key, text in changes.payloads.items()]),
+        bulk.upsert(
+            tables.payloads, [(*key, text, hints.of(text) or None) for key, text in changes.payloads.items()]
+        ),
         bulk.upsert(tables.attempts, list(map(rows.attempt_row, changes.attempts.values()))),
         # If another server has just answered the same request, this fails, and the retry finds its receipt.
         bulk.insert(tables.receipts, receipts),

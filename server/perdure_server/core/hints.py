@@ -1,0 +1,38 @@
+"""The hints that an SDK sends beside a payload. They are stored and handed back with it, and never read."""
+
+from perdure import _limits as limits
+from perdure._errors import InvalidRequest
+
+
+class _HintedJson(str):
+    """JSON text that carries its hints, so that they go wherever the text is kept or copied."""
+
+    hints: str
+
+
+def attach(text: str, hints: str | None) -> str:
+    if not text or not hints:
+        return text
+    hinted = _HintedJson(text)
+    hinted.hints = hints
+    return hinted
+
+
+def of(text: str) -> str:
+    return text.hints if isinstance(text, _HintedJson) else ""
+
+
+def size_with(text: str) -> int:
+    """The bytes of a payload and its hints together."""
+    return limits.size_of(text) + len(of(text))
+
+
+def check(text: str, field: str) -> int:
+    """Check a payload and its hints, and return their size in bytes."""
+    size = limits.check_json(text, field)
+    if hints := of(text):
+        if not (hints.isascii() and hints.isprintable()):
+            raise InvalidRequest(f"the hints of {field} must be printable ASCII")
+        size += len(hints)
+        limits.check_size(size, limits.PAYLOAD_BYTES, f"{field}, with its hints,")
+    return size
