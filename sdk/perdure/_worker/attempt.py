@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from math import inf
 
-from perdure._enums import CancelReason
+from perdure._enums import CancelReason, ErrorCode
 from perdure._worker.cancellation import CancellationToken
 from perdure._worker.outbox import Outbox
 from perdure.v1 import worker_service_pb2 as wire
@@ -33,7 +33,9 @@ class Attempt:
         self.outbox = Outbox(task.lease_token, lambda: has_news(self))
         self.receipt = Receipt()
         self.renewing = True
-        # It was cancelled, and its workflow is waiting for the handler to stop.
+        # This turns false once the server has said that it ended the attempt.
+        self.is_held = True
+        # The server has ended the attempt, and keeps its lease until the handler has stopped.
         self.is_awaited = False
         self.stopped = False
         self.answered = False
@@ -47,6 +49,11 @@ class Attempt:
         """Ask the handler to stop. A result that it has already given stands."""
         if not self.stopped:
             self.token._fire(reason)
+
+    def time_out(self, message: str) -> None:
+        """Ask the handler to stop, and report a timeout once it has. A result that it has already given stands."""
+        self.outbox.seal(failed(ErrorCode.TIMEOUT, message))
+        self.interrupt(CancelReason.TIMEOUT)
 
     def give_up(self, reason: CancelReason, result: wire.Result) -> None:
         """Report this without waiting for the handler to stop, unless it already has a result."""

@@ -117,7 +117,11 @@ class Context:
         self._outbox.spawn(stage_messages(stages))
 
     def save_progress(self, value: Any) -> None:
-        """Record how far the work has come, for views and for the next attempt. It is sent in the background."""
+        """Record how far the work has come, for views and for the next attempt. It is sent in the background.
+
+        It raises `asyncio.CancelledError` once the token has fired, since nothing more can be saved.
+        """
+        self.cancellation.raise_if_cancelled()
         text = PLAIN.encode(value, "progress")
         limits.check_size(limits.size_of(text), limits.PROGRESS_BYTES, "progress")
         self._progress_json = text

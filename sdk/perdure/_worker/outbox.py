@@ -39,11 +39,12 @@ class Outbox:
         self._result: wire.Result | None = None
         self._log_count = 0
         self.progress_at = monotonic()
+        self._sealed = False
         self._closed = False
 
     def mask(self, secret_json: str) -> None:
         with self._lock:
-            if not self._closed:
+            if not self._sealed:
                 self._secrets.append(secret_json)
         self._notify()
 
@@ -53,7 +54,7 @@ class Outbox:
 
         with self._lock:
             # One line more than the limit is sent, which the server turns into its marker.
-            if self._closed or self._log_count > limits.LOG_LINES:
+            if self._sealed or self._log_count > limits.LOG_LINES:
                 return
             line.number = self._log_count = self._log_count + 1
             self._logs.append(line)
@@ -65,24 +66,34 @@ class Outbox:
             calls.append(_take(unsplit, _SPAWNS_BYTES, pipeline_pb2.Stage.ByteSize))
 
         with self._lock:
-            if not self._closed:
+            if not self._sealed:
                 self._spawns += calls
         self._notify()
 
     def save_progress(self, progress_json: str) -> None:
         with self._lock:
-            if not self._closed:
+            if not self._sealed:
                 self._progress, self.progress_at = progress_json, monotonic()
         self._notify()
 
-    def close(self, result: wire.Result) -> bool:
-        """End with this result, unless there already is one. Return whether it was taken."""
+    def seal(self, result: wire.Result) -> bool:
+        """Accept nothing more and fix the result, unless there already is one. Return whether it was taken.
+
+        The result is not sent until `close` is called.
+        """
         with self._lock:
-            if self._closed:
+            if self._sealed:
                 return False
-            self._closed, self._result = True, result
-        self._notify()
+            self._sealed, self._result = True, result
         return True
+
+    def close(self, result: wire.Result) -> bool:
+        """Seal the outbox as `seal` does, and let its result be sent."""
+        was_taken = self.seal(result)
+        if not self._closed:
+            self._closed = True
+            self._notify()
+        return was_taken
 
     def replace(self, refused: wire.AppendStagesRequest, result: wire.Result) -> None:
         """A spawn was not taken, so all that the handler did after it is void, but for its logs."""
@@ -90,7 +101,7 @@ class Outbox:
             self._secrets.extendleft(refused.notes.secrets_json)
             self._logs.extendleft(reversed(refused.notes.logs))
             self._spawns.clear()
-            self._closed, self._progress, self._result = True, "", result
+            self._sealed, self._progress, self._result = True, "", result
         self._notify()
 
     def take(self) -> Parcel | None:
@@ -107,7 +118,7 @@ class Outbox:
 
             if stages:
                 return wire.AppendStagesRequest(lease_token=self._lease_token, stages=stages, notes=notes)
-            if self._result is None:
+            if self._result is None or not self._closed:
                 return wire.Renewal(lease_token=self._lease_token, notes=notes) if notes else None
 
             result, self._result = self._result, None

@@ -8,9 +8,9 @@ from typing import Any
 
 import grpc
 
-from perdure._enums import CancelReason, ErrorCode
+from perdure._enums import CancelReason
 from perdure._transport import Connection
-from perdure._worker.attempt import Attempt, failed
+from perdure._worker.attempt import Attempt
 from perdure._worker.slots import Slots
 from perdure.v1 import run_pb2
 from perdure.v1 import worker_service_pb2 as wire
@@ -72,7 +72,8 @@ class Renewer:
         if is_due and (self._renewal is None or self._renewal.done()):
             self._renewal = self._send(lasting, wait=0)
 
-        wanted = [attempt for attempt in lasting if not attempt.token.cancelled]
+        # An attempt that timed out here is watched too, since the server times out only a lease that it has heard of.
+        wanted = [attempt for attempt in lasting if attempt.is_held]
         if self._watch is None or self._watch.done() or not self._watched.issuperset(wanted):
             self._replace_watch(wanted)
 
@@ -102,7 +103,8 @@ def note_states(attempts: Sequence[Attempt], states: Sequence[wire.LeaseState], 
     for attempt, state in zip(attempts, states, strict=True):
         attempt.expires_at = max(attempt.expires_at, sent_at + state.lease_seconds)
         if not state.held:
-            # A workflow may be waiting for this handler to stop, for as long as its lease is renewed.
+            # A workflow or a policy may be waiting for this handler to stop, for as long as its lease is renewed.
+            attempt.is_held = False
             attempt.renewing = attempt.is_awaited = state.lease_seconds > 0
             attempt.interrupt(_REASONS.get(state.outcome, CancelReason.LEASE_LOST))
 
@@ -119,7 +121,7 @@ def _enforce_limits(attempt: Attempt, now: float) -> None:
             message = f"the attempt did not finish within its timeout of {task.timeout_seconds:g} s"
         else:
             message = f"the attempt saved no progress for {task.progress_timeout_seconds:g} s"
-        attempt.give_up(CancelReason.TIMEOUT, failed(ErrorCode.TIMEOUT, message))
+        attempt.time_out(message)
     elif now >= attempt.expires_at:
         attempt.renewing = False
         attempt.interrupt(CancelReason.LEASE_LOST)

@@ -13,7 +13,7 @@ from google.protobuf.message import Message
 from perdure import _limits as limits
 from perdure._bell import Bell
 from perdure._enums import CancelReason, ErrorCode
-from perdure._errors import InvalidRequest, PerdureError, Unavailable
+from perdure._errors import Conflict, InvalidRequest, PerdureError, Unavailable
 from perdure._transport import Connection
 from perdure._worker.attempt import Attempt, failed, released
 from perdure._worker.leasing import Accept
@@ -133,9 +133,11 @@ class Reporter:
         except InvalidRequest as error:
             attempt.outbox.replace(request, failed(ErrorCode.VALIDATION_ERROR, str(error)))
             attempt.interrupt(CancelReason.REFUSED)
-        except PerdureError:
-            # If the attempt is superseded, its next heartbeat says why, and that stops the handler.
+        except PerdureError as error:
             attempt.outbox.replace(request, released())
+            # If the attempt is superseded, its next heartbeat says why, and that stops the handler.
+            if not isinstance(error, Conflict):
+                attempt.interrupt(CancelReason.LEASE_LOST)
 
     def _deliver(self, method: str, request: Message) -> bytes:
         while True:

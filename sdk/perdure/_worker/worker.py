@@ -170,7 +170,7 @@ class Worker:
         heed_by = time.monotonic() + _HEED_SECONDS
         self._wait_for(lambda each: each.stopped, lambda: heed_by)
 
-        # A release would tell a workflow that its step has stopped, so that lease is left to expire.
+        # A report would tell the server that the handler has stopped, so an awaited lease is left to expire.
         for attempt in self._slots.attempts():
             if attempt.is_awaited and not attempt.stopped:
                 attempt.answered = True
