@@ -169,4 +169,4 @@ def test_the_key_of_an_agent_inside_a_tool_goes_nowhere(cluster, provider):
 
     provider.script = [Call("consult"), Refusal(400, f"what is {key}?"), "done"]
     view = cluster.finish(cluster.app.agent(agent), "go")
-    assert (view.status, key in repr(view) + json.dumps(provider.requests)) == ("COMPLETED", False)
+    assert (view.error.code, key in repr(view) + json.dumps(provider.requests)) == ("MODEL_REJECTED", False)

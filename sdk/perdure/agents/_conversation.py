@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from collections import Counter
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from perdure import _limits as limits
@@ -9,6 +10,8 @@ from perdure._codec import Codec
 from perdure._enums import ErrorCode
 from perdure._errors import Failure, InvalidRequest
 from perdure._workflow.api import workflow
+from perdure._workflow.loop import current
+from perdure.agents._errors import PASSING
 from perdure.agents._records import (
     AgentErrorCode,
     Answer,
@@ -31,6 +34,11 @@ _UNWORDED = (
     ErrorCode.TIMEOUT,
     ErrorCode.LEASE_LOST,
 )
+# After one of these, nobody knows whether the tool had its effect. A model that was told would call the tool
+# again, under a new idempotency key, so the agent fails instead.
+_UNEXPECTED = (*_UNWORDED, *PASSING, *AgentErrorCode, ErrorCode.PAYLOAD_TOO_LARGE)
+# The server gives this the code TIMEOUT too, but the tool has not run.
+_APPROVAL_TIMED_OUT = "nobody decided before the approval's timeout"
 _UNSTORABLE = (ErrorCode.PAYLOAD_TOO_LARGE, ErrorCode.VALIDATION_ERROR)
 
 
@@ -51,6 +59,9 @@ class Conversation(Generic[Output]):
         self._answers = answers
         self._untold: list[Part] = []
         self._speaking = asyncio.Lock()
+        self._retries_used: Counter[str] = Counter()
+        # Under the first rules, every failure of a tool goes back to the model, and no retries are counted.
+        self._is_strict = current("a conversation").rules >= 2
 
     async def say(self, prompt: str) -> Output:
         """Give the agent a prompt, and return its answer. A limit, or a final error of the model, raises `Failure`."""
@@ -61,6 +72,7 @@ class Conversation(Generic[Output]):
 
     async def _work_on(self, prompt: str) -> Answer:
         first_turn, failures = self.turns, 0
+        self._retries_used.clear()
         while True:
             self._check_limits(self.turns - first_turn)
             reply = await self._ask_model(prompt if self.turns == first_turn else None)
@@ -98,9 +110,7 @@ class Conversation(Generic[Output]):
         self.turns += 1
         self.tokens += reply.usage.input_tokens + reply.usage.output_tokens
         # If this prompt is given up, the next must still answer every call.
-        self._untold = [
-            part for call in reply.calls for part in _told(call, "Interrupted.", "interrupted").parts
-        ]
+        self._untold = [part for call in reply.calls for part in _interrupted(call).parts]
         return reply
 
     async def _take_answer(self) -> Outcome:
@@ -122,9 +132,37 @@ class Conversation(Generic[Output]):
             else:
                 outcomes[index] = await self._serve(call)
 
-        for batch in _batches(calls, answers_first=reply.stops_at_answer):
-            await asyncio.gather(*map(serve, batch))
-        return _fitted(reply.calls, [outcomes[index] for index in calls])
+        tasks: list[asyncio.Task[None]] = []
+        try:
+            for batch in _batches(calls, answers_first=reply.stops_at_answer):
+                tasks = [asyncio.create_task(serve(index)) for index in batch]
+                await asyncio.gather(*tasks)
+        except Failure:
+            if self._is_strict:
+                for task in tasks:
+                    task.cancel()
+            raise
+        finally:
+            if self._is_strict and len(outcomes) < len(calls):
+                # If the workflow goes on to another prompt, the model must learn which calls did finish.
+                known = [outcomes.get(index) or _interrupted(call) for index, call in calls.items()]
+                self._untold = [part for outcome in _fitted(reply.calls, known) for part in outcome.parts]
+
+        served = [outcomes[index] for index in calls]
+        if self._is_strict:
+            self._count_retries(reply.calls, served)
+        return _fitted(reply.calls, served)
+
+    def _count_retries(self, calls: list[Call], outcomes: list[Outcome]) -> None:
+        """As in Pydantic AI, a turn uses at most one of a tool's retries, and a turn of success restores them all."""
+        tools = [
+            (call.tool, each) for call, each in zip(calls, outcomes, strict=True) if not call.gives_answer
+        ]
+        retried = {tool for tool, outcome in tools if outcome.reports("retried")}
+        for tool, outcome in tools:
+            if tool not in retried and outcome.reports("success"):
+                del self._retries_used[tool]
+        self._retries_used.update(retried)
 
     async def _serve(self, call: Call) -> Outcome:
         if call.problem is not None:
@@ -144,6 +182,8 @@ class Conversation(Generic[Output]):
                 return _told(
                     call, f"The tool ran, but its result could not be kept: {failure.message}", "failed"
                 )
+            if self._is_strict and failure.code in _UNEXPECTED and failure.message != _APPROVAL_TIMED_OUT:
+                raise
             detail = "" if failure.code in _UNWORDED else f": {failure.message}"
             return _told(call, f"The tool failed with {failure.code}{detail}", "failed")
 
@@ -154,6 +194,7 @@ class Conversation(Generic[Output]):
             arguments=call.arguments,
             call_id=call.id,
             needs_approval=call.needs_approval,
+            retries_used=self._retries_used[call.tool],
             conversation=self._id,
         )
 
@@ -195,6 +236,10 @@ def _fitted(calls: list[Call], outcomes: list[Outcome]) -> list[Outcome]:
         text = f"The tool ran, but its result of {sizes.pop(index)} bytes is too large to pass on."
         outcomes[index] = _told(calls[index], text, "failed")
     return outcomes
+
+
+def _interrupted(call: Call) -> Outcome:
+    return _told(call, "Interrupted.", "interrupted")
 
 
 def _told(call: Call, content: Any, outcome: str) -> Outcome:

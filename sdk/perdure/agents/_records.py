@@ -3,7 +3,7 @@
 from enum import StrEnum
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 # A part of a request to the model, or a whole message, in Pydantic AI's own JSON.
 Part = dict[str, Any]
@@ -54,6 +54,10 @@ class Outcome(BaseModel):
     answer: Answer | None = None
     failed: bool = False
 
+    def reports(self, outcome: str) -> bool:
+        """Whether a part has this outcome, in Pydantic AI's words, such as "success" or "retried"."""
+        return any(part.get("outcome") == outcome for part in self.parts)
+
 
 class ModelInput(BaseModel):
     """Only what is new. The rest of the transcript is in the outputs of the earlier turns."""
@@ -83,4 +87,6 @@ class ToolInput(BaseModel):
     call_id: str = ""
     needs_approval: bool = False
     is_approved: bool = False
+    # How many of the tool's `retries` are used. Zero is left out, since replay compares this input with the stored one.
+    retries_used: int = Field(default=0, exclude_if=lambda count: count == 0)
     conversation: str

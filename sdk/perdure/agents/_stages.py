@@ -114,6 +114,7 @@ class Stages:
             with as_failures(self._agent, may_quote=False):
                 async with self._resumed(ctx, before, capabilities=capabilities) as (run, _):
                     run.ctx.state.run_step = turns
+                    _restore_retries(run, asked)
                     following = await run.next(CallToolsNode(response))
         except _NeedsApproval:
             return self._approval(asked)
@@ -162,6 +163,14 @@ class Stages:
                 f"Call {asked.tool} with arguments that are too long to show here: read this stage's input"
             )
         return AwaitApproval(message, timeout=self._approval_timeout)
+
+
+def _restore_retries(run: AgentRun[Any, Any], asked: ToolInput) -> None:
+    """Tell Pydantic AI how many retries earlier stages have used, so that it enforces the tool's limit itself."""
+    if asked.retries_used:
+        context = run.ctx.deps.tool_manager.ctx
+        assert context is not None
+        context.retries[asked.tool] = asked.retries_used
 
 
 def _last_response(messages: list[ModelMessage]) -> ModelResponse:
