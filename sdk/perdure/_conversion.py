@@ -15,7 +15,7 @@ import pydantic_core
 
 from perdure._codec import QUOTED_VALUE
 from perdure._errors import InvalidRequest
-from perdure._limits import PAYLOAD_DEPTH
+from perdure._limits import PAYLOAD_DEPTH, cut_name
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 # Python refuses to read an integer of more than 4,300 digits.
@@ -173,7 +173,7 @@ def _check_keys(mapping: Mapping[Any, Any]) -> None:
 
 
 def _path(field: str, steps: Any) -> str:
-    parts = [f"[{step}]" if isinstance(step, int) else f".{step!s:.60}" for step in steps]
+    parts = [f"[{step}]" if isinstance(step, int) else f".{cut_name(str(step), 60)}" for step in steps]
     return field + "".join(parts if len(parts) <= 12 else [*parts[:12], "..."])
 
 

@@ -48,6 +48,8 @@ ERROR_MESSAGE_BYTES = 8 * KIB
 ERROR_DETAILS_BYTES = 8 * KIB
 TRACEBACK_BYTES = 16 * KIB
 CUT_MARKER = " [cut]"
+# In an exported history, these stand for secret numbers, so that typed code can still read them.
+NUMBER_PLACEHOLDERS = range(987_650_000, 987_660_000)
 
 BAD_PAGE_TOKEN = "page_token must be empty, or come from the previous page"
 
@@ -65,6 +67,11 @@ def cut(text: str, limit: int) -> str:
     if len(data) <= limit:
         return data.decode()
     return data[: limit - len(CUT_MARKER)].decode(errors="ignore") + CUT_MARKER
+
+
+def cut_name(name: str, length: int = NAME_LENGTH) -> str:
+    """At most `length` characters. The marker lets views recognise a secret that the cut has split."""
+    return name if len(name) <= length else name[: length - len(CUT_MARKER)] + CUT_MARKER
 
 
 def quoted(name: str) -> str:

@@ -170,7 +170,7 @@ class BaseRun(Driven):
             try:
                 request.MergeFrom(type(request)(**{name: value}))
             except (TypeError, ValueError):
-                raise InvalidRequest(f"{name} cannot be {value!a:.60}") from None
+                raise InvalidRequest(f"{name} cannot be {limits.cut(ascii(value), 60)}") from None
         return (yield Call(method, request))
 
     def _next_view(self, seen: _Seen | None) -> Steps[_Seen]:

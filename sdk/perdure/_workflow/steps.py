@@ -8,6 +8,7 @@ from typing import Any
 
 from perdure._codec import PLAIN, Codec
 from perdure._errors import InvalidRequest
+from perdure._limits import NUMBER_PLACEHOLDERS
 from perdure.v1 import workflow_pb2 as wire
 
 _PLACEHOLDER = re.compile(r"\[REDACTED(?:-[0-9]+)?\]")
@@ -73,11 +74,17 @@ def _first_difference(before: Any, now: Any, path: str) -> str | None:
 
 def _hides(masked: Any, other: Any) -> bool:
     """In an exported history, a placeholder stands for whatever the secret was."""
+    if isinstance(masked, int | float) and isinstance(other, int | float):
+        return _is_placeholder(masked) and not _is_placeholder(other)
     if not isinstance(masked, str) or len(shown := _PLACEHOLDER.split(masked)) == 1:
         return False
     if not isinstance(other, str):
         return not any(shown)
     return other.startswith(shown[0]) and other.endswith(shown[-1]) and all(piece in other for piece in shown)
+
+
+def _is_placeholder(number: float) -> bool:
+    return NUMBER_PLACEHOLDERS.start <= number < NUMBER_PLACEHOLDERS.stop
 
 
 def _show(value: Any) -> str:

@@ -28,7 +28,7 @@ def from_refusal(error: InvalidRequest) -> Failure:
 
 def describe(failure: Failure) -> run_pb2.Error:
     """Whatever a worker sent becomes an error of bounded size. Nothing in it is refused."""
-    code = limits.CONTROL_CHARACTERS.sub("?", failure.code[: limits.NAME_LENGTH]) or ErrorCode.HANDLER_FAILED
+    code = limits.cut_name(limits.CONTROL_CHARACTERS.sub("?", failure.code)) or ErrorCode.HANDLER_FAILED
     final = code in _NEVER_RETRIED or (failure.HasField("retryable") and not failure.retryable)
 
     message, details = failure.message, failure.details_json

@@ -80,8 +80,9 @@ def waiters(look: Look, page: WaitersPage) -> list[Waiter]:
     listed = []
     for row in found:
         run = runs[row.run_id]
-        [view] = stages.briefly(look, run, [rows.to_stage(row)], Masker.of_run(look.connection, run.id))
-        listed.append(Waiter(run.id, run.name, run.idempotency_key, view))
+        masker = Masker.of_run(look.connection, run.id)
+        [view] = stages.briefly(look, run, [rows.to_stage(row)], masker)
+        listed.append(Waiter(run.id, run.name, masker.text(run.idempotency_key or "") or None, view))
     return listed
 
 

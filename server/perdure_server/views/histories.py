@@ -13,7 +13,7 @@ from perdure_server.core import history_pages
 from perdure_server.core.model import Run, Stage
 from perdure_server.store import reads
 from perdure_server.views.common import Look
-from perdure_server.views.masking import REDACTED, Masker
+from perdure_server.views.masking import REDACTED, Masker, Number
 
 
 class _Place(NamedTuple):
@@ -107,7 +107,8 @@ def _mask(record: HistoryRecord, masker: Masker) -> None:
     for key, text in list(started.values_json.items()):
         started.values_json[key] = masker.json(text)
     for key, text in list(started.secrets_json.items()):
-        started.secrets_json[key] = json.dumps(_hidden(json.loads(text, parse_int=len), masker))
+        secret = json.loads(text, parse_int=Number, parse_float=Number)
+        started.secrets_json[key] = json.dumps(_hidden(secret, masker))
 
 
 def _hidden(secret: Any, masker: Masker) -> Any:
@@ -116,6 +117,10 @@ def _hidden(secret: Any, masker: Masker) -> Any:
         return {masker.text(key): _hidden(value, masker) for key, value in secret.items()}
     if isinstance(secret, list):
         return [_hidden(value, masker) for value in secret]
+    if isinstance(secret, Number):
+        if (masked := masker.json(secret)) != secret:
+            return json.loads(masked)
+        return 1 if secret.lstrip("-").isdigit() else 1.0
     if isinstance(secret, str):
         return masked if (masked := masker.text(secret)) != secret else REDACTED
-    return secret if secret is None else type(secret)(1)
+    return None if secret is None else True

@@ -94,7 +94,7 @@ def _entry(line: Any, masker: Masker) -> wire.LogEntry:
         time=timestamp(line.time),
         level=line.level,
         message=masker.text(line.message.decode()),
-        labels=json.loads(line.labels),
+        labels=masker.labels(json.loads(line.labels).items()),
         run_id=line.run_id,
         stage=line.stage or "",
         attempt=line.attempt,

@@ -2,40 +2,58 @@
 
 import json
 import re
-from collections import defaultdict
+from base64 import b64encode, urlsafe_b64encode
 from collections.abc import Iterable, Iterator
 
 from sqlalchemy import Connection
 
-from perdure._limits import CUT_MARKER, JSON_STRING
+from perdure._limits import JSON_STRING, NUMBER_PLACEHOLDERS
 from perdure.v1 import run_pb2
 from perdure_server.store import bulk, tables
+from perdure_server.views.decoding import readings
+from perdure_server.views.secret_search import SHORTEST, Search
 
 REDACTED = "[REDACTED]"
 REDACTED_JSON = json.dumps(REDACTED)
 
-_SHORTEST = 4
+# Below these lengths, a line of a secret or its base64 could as well be ordinary text.
+_SHORTEST_LINE = 16
+_SHORTEST_BASE64 = 8
+# A shorter number turns up by chance among the letters and digits of ids.
+_SHORTEST_NUMBER_IN_A_WORD = 8
+
 _STRING_OR_NUMBER = re.compile(rf"{JSON_STRING}|-?[0-9][0-9.eE+-]*")
+_NUMBER_BEGINS = re.compile(r"(?<![0-9])(?<![0-9]\.)")
+# Zeros after the point leave the number as it is. A month and a day after it make it a year.
+_NUMBER_ENDS = re.compile(r"(?![0-9]|\.0*[1-9]|-[01][0-9]-[0-3][0-9])")
+
+
+class Number(str):
+    """A JSON number, kept as its text, since converting a huge one is slow."""
 
 
 class Masker:
     def __init__(self, secrets_json: Iterable[str], *, numbered: bool = False) -> None:
-        """With `numbered`, different secrets get different placeholders, so code can still tell them apart."""
-        values = dict.fromkeys(value for text in secrets_json for value in _strings(text))
-        self._secrets = {
-            form: f"[REDACTED-{number}]" if numbered else REDACTED
-            for number, value in enumerate(values, 1)
-            for form in _forms(value)
-        }
+        """With `numbered`, the masked text can be replayed.
 
-        # Looking secrets up by their first characters keeps the cost apart from how many there are.
-        lengths = defaultdict(set)
-        for secret in self._secrets:
-            lengths[secret[:_SHORTEST]].add(len(secret))
-        self._lengths = {head: sorted(found, reverse=True) for head, found in lengths.items()}
+        Different secrets then get different placeholders, and a number in JSON stays a number.
+        """
+        self._numbered = numbered
+        values = dict.fromkeys((type(each), each) for text in secrets_json for each in _values(text))
+        # Each way of writing a secret, with the index of that secret.
+        self._strings: dict[str, int] = {}
+        self._numbers: dict[str, int] = {}
+        for index, (kind, value) in enumerate(values, 1):
+            if kind is Number:
+                self._numbers |= dict.fromkeys(_number_forms(value), index)
+            else:
+                for form in _string_forms(value):
+                    if form == value or (len(form) >= SHORTEST and form not in self._strings):
+                        self._strings[form] = index
 
-        columns = ("".join({re.escape(head[at]) for head in lengths}) for at in range(_SHORTEST))
-        self._heads = re.compile("".join(f"[{column}]" for column in columns)) if lengths else None
+        self._has_gaps = any(" " in form for form in self._strings)
+        forms = self._strings.keys() | self._numbers.keys()
+        self._search = Search(forms) if forms else None
 
     @classmethod
     def of_run(cls, connection: Connection, run_id: str, *, numbered: bool = False) -> "Masker":
@@ -43,19 +61,16 @@ class Masker:
         return cls((secret.decode() for _, _, secret in found), numbered=numbered)
 
     def text(self, text: str) -> str:
-        if self._heads is None:
-            return text
-
         pieces, shown_from = [], 0
-        for start, end in self._spans(text, self._heads):
+        for start, end, index in self._spans(text):
             if start >= shown_from:
-                pieces += [text[shown_from:start], self._secrets.get(text[start:end], REDACTED)]
+                pieces += [text[shown_from:start], f"[REDACTED-{index}]" if self._numbered else REDACTED]
             shown_from = max(shown_from, end)
         return "".join(pieces) + text[shown_from:]
 
     def json(self, text: str) -> str:
         """Still valid JSON, and untouched wherever no secret is."""
-        return text if self._heads is None else _STRING_OR_NUMBER.sub(self._token, text)
+        return text if self._search is None else _STRING_OR_NUMBER.sub(self._token, text)
 
     def error(self, stored: bytes | None) -> run_pb2.Error | None:
         if stored is None:
@@ -73,32 +88,27 @@ class Masker:
 
     def _token(self, found: re.Match[str]) -> str:
         token = found[0]
+        if self._numbered and not token.startswith('"') and (spans := self._spans(token)):
+            placeholder = NUMBER_PLACEHOLDERS[spans[0][2] % len(NUMBER_PLACEHOLDERS)]
+            return str(placeholder if token.lstrip("-").isdigit() else float(placeholder))
+
         plain = json.loads(token) if "\\" in token else token.strip('"')
         masked = self.text(plain)
         return token if masked == plain else _as_json(masked)
 
-    def _spans(self, text: str, heads: re.Pattern[str]) -> Iterator[tuple[int, int]]:
-        cut_at = len(text) - len(CUT_MARKER) if text.endswith(CUT_MARKER) else None
+    def _spans(self, text: str) -> list[tuple[int, int, int]]:
+        """The start, end and index of each secret in the text, from the left and with the longest first."""
+        if self._search is None or len(text) < SHORTEST:
+            return []
 
-        found = heads.search(text)
-        while found:
-            start = found.start()
-            for length in self._lengths.get(found[0], ()):
-                if text[start : start + length] in self._secrets:
-                    yield start, start + length
-                    break
-                # A secret that a size limit cut in two is no less secret.
-                if (
-                    cut_at is not None
-                    and start < cut_at < start + length
-                    and self._begins(text[start:cut_at])
-                ):
-                    yield start, cut_at
-                    break
-            found = heads.search(text, start + 1)
-
-    def _begins(self, piece: str) -> bool:
-        return any(secret.startswith(piece) for secret in self._secrets)
+        spans = []
+        for reading in readings(text, closing_gaps=self._has_gaps):
+            for start, end, form in self._search.spans(reading.text):
+                if form in self._strings:
+                    spans.append((*reading.original_span(start, end), self._strings[form]))
+                elif _stands_alone(reading.text, start, end):
+                    spans.append((*reading.original_span(start, end), self._numbers[form]))
+        return sorted(spans, key=lambda span: (span[0], -span[1]))
 
 
 def _as_json(text: str) -> str:
@@ -106,11 +116,16 @@ def _as_json(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).encode(errors="backslashreplace").decode()
 
 
-def _strings(secret_json: str) -> Iterator[str]:
-    """The string values in a secret, however deep. What a worker sent as other than JSON counts as one."""
+def _values(secret_json: str) -> Iterator[str]:
+    """The strings and numbers in a secret, however deep. What a worker sent as other than JSON counts as one."""
     try:
         unvisited = [
-            json.loads(secret_json, parse_int=len, object_pairs_hook=lambda pairs: [v for _, v in pairs])
+            json.loads(
+                secret_json,
+                parse_int=Number,
+                parse_float=Number,
+                object_pairs_hook=lambda pairs: [value for _, value in pairs],
+            )
         ]
     except (ValueError, RecursionError):
         unvisited = [secret_json]
@@ -119,20 +134,42 @@ def _strings(secret_json: str) -> Iterator[str]:
         value = unvisited.pop()
         if isinstance(value, list):
             unvisited += value
-        elif isinstance(value, str) and len(value) >= _SHORTEST:
+        elif isinstance(value, str) and len(value) >= SHORTEST:
             yield value
 
 
-def _forms(value: str) -> set[str]:
-    """A value as it may be printed: plainly, as JSON, by Python's repr, or by one of those after another."""
-    if value.isascii() and value.isprintable() and not set(value) & set("\\\"'"):
-        return {value}
+def _number_forms(number: str) -> set[str]:
+    """Without its sign: as JSON has it, as Python prints it, and with commas between thousands."""
+    number = number.removeprefix("-")
+    forms = {number}
+    if not number.isdigit():
+        forms = {form.removesuffix(".0") for form in (number, repr(float(number)))}
+    forms = {form for form in forms if len(form.partition("e")[0].replace(".", "").lstrip("0")) >= SHORTEST}
+    return forms | {f"{int(form):,}" for form in forms if form.isdigit() and len(form) <= 20}
 
-    once = {value, *_escaped(value)}
-    return once.union(*map(_escaped, once))
+
+def _stands_alone(text: str, start: int, end: int) -> bool:
+    """Whether these digits are all of a number, and not a part of a longer one, of a date or of an id."""
+    neighbours = text[max(start - 1, 0) : start] + text[end : end + 1]
+    if end - start < _SHORTEST_NUMBER_IN_A_WORD and any(
+        each.isascii() and each.isalpha() for each in neighbours
+    ):
+        return False
+    return bool(_NUMBER_BEGINS.match(text, start) and _NUMBER_ENDS.match(text, end))
 
 
-def _escaped(text: str) -> set[str]:
-    as_bytes = repr(text.encode(errors="surrogatepass"))[1:]
-    quoted = {json.dumps(text), json.dumps(text, ensure_ascii=False), repr(text), ascii(text), as_bytes}
-    return {form[1:-1] for form in quoted}
+def _string_forms(value: str) -> Iterator[str]:
+    """What to look for in the readings of a text. A secret may itself hold what looks like an escape."""
+    for reading in readings(value, closing_gaps=any(map(str.isspace, value))):
+        yield from (reading.text, reading.text.strip())
+    yield from (line for line in map(str.strip, value.splitlines()) if len(line) >= _SHORTEST_LINE)
+    yield from (form for form in _base64_forms(value) if len(form) >= _SHORTEST_BASE64)
+
+
+def _base64_forms(value: str) -> Iterator[str]:
+    """The characters that depend on the value alone, for each of the three places where it can begin in a group."""
+    data = value.encode(errors="surrogatepass")
+    for encode in (b64encode, urlsafe_b64encode):
+        yield encode(data).decode()
+        for before, first in enumerate((0, 2, 3)):
+            yield encode(bytes(before) + data).decode()[first : (before + len(data)) * 4 // 3]

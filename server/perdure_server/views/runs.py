@@ -77,16 +77,16 @@ def summary(look: Look, run: Run, masker: Masker | None = None) -> run_pb2.RunSu
         schedule=run.schedule,
         scheduled_for=timestamp(run.scheduled_for),
         unread_signal_count=run.unread_count,
-        idempotency_key=run.idempotency_key,
         created_at=timestamp(run.created_at),
         ended_at=timestamp(run.ended_at),
         stage_count=run.stage_count,
         open_stage_count=run.open_count,
     )
-    if not run.labels and run.failed_position is None:
+    if not run.labels and not run.idempotency_key and run.failed_position is None:
         return view
 
     masker = masker or Masker.of_run(look.connection, run.id)
+    view.idempotency_key = masker.text(run.idempotency_key or "")
     view.labels.update(masker.labels(run.labels.items()))
     if run.failed_position is not None:
         failed = stages.at_position(look, run, run.failed_position)

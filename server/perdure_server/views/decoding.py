@@ -1,0 +1,117 @@
+"""Undoes what libraries do to a value when they print it, and keeps track of where each character came from.
+
+Libraries differ in which characters they escape, so a secret has too many spellings to list. Decoding the
+text instead finds them all.
+"""
+
+import html
+import json
+import re
+from base64 import b64decode
+from bisect import bisect_right
+from collections.abc import Callable, Iterator
+
+# A value may be escaped several times over, as when a URL is put in JSON and the JSON is printed by `repr`.
+_DEPTH = 3
+
+
+def _character_in_bytes(prefix: str) -> str:
+    """A pattern for one character of UTF-8, or else one byte, with `prefix` before the hex digits of each byte."""
+    more = f"{prefix}[89ab][0-9a-f]"
+    return f"{prefix}(?i:[cd][0-9a-f]{more}|e[0-9a-f](?:{more}){{2}}|f[0-4](?:{more}){{3}}|[0-9a-f]{{2}})"
+
+
+_ESCAPE = re.compile(
+    "|".join(
+        [
+            _character_in_bytes("%"),
+            _character_in_bytes(r"\\x"),
+            r"\\u(?i:d[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|[0-9a-f]{4})",
+            r"\\U00(?i:0[0-9a-f]|10)(?i:[0-9a-f]{4})",
+            r"""\\[\\"'/abfnrtv]""",
+            r"&(?i:#[0-9]{1,7}|#x[0-9a-f]{1,6}|[a-z]{2,8});",
+            # The credentials of an HTTP header, once any escapes among them have been undone.
+            r"Basic [A-Za-z0-9+/]{6,}+(?!%|&#|\\[/u])=*",
+        ]
+    )
+)
+_CONTROL_CHARACTERS = dict(zip("abfnrtv", "\a\b\f\n\r\t\v", strict=True))
+# Any gap but a single space. A form has "+" for a space, and an exception group has "|" in its margin.
+_GAP = re.compile(r"(?! [^\s+|])[\s+][\s+|]*")
+
+
+class Reading:
+    """A text as it reads after some decoding."""
+
+    def __init__(self, text: str, source: "Reading | None" = None) -> None:
+        self.text = text
+        self._source = source
+        # For each replacement: where it starts and ends here, and then where it does in the source.
+        self._replacements: list[tuple[int, int, int, int]] = []
+
+    def replaced(self, pattern: re.Pattern[str], replacement: Callable[[str], str]) -> "Reading":
+        """The reading itself, if there is nothing to replace."""
+        if not pattern.search(self.text):
+            return self
+        result, shift = Reading("", self), 0
+
+        def replace(found: re.Match[str]) -> str:
+            nonlocal shift
+            new, start = replacement(found[0]), found.start() + shift
+            if new != found[0]:
+                result._replacements.append((start, start + len(new), *found.span()))
+                shift += len(new) - len(found[0])
+            return new
+
+        result.text = pattern.sub(replace, self.text)
+        return result if result._replacements else self
+
+    def original_span(self, start: int, end: int) -> tuple[int, int]:
+        """The part of the undecoded text that gave these characters."""
+        if self._source is None:
+            return start, end
+        return self._source.original_span(self._source_span(start)[0], self._source_span(end - 1)[1])
+
+    def _source_span(self, position: int) -> tuple[int, int]:
+        earlier = bisect_right(self._replacements, position, key=lambda each: each[0])
+        _, end, source_start, source_end = self._replacements[earlier - 1] if earlier else (0, 0, 0, 0)
+        if position < end:
+            return source_start, source_end
+        return source_end + position - end, source_end + position - end + 1
+
+
+def readings(text: str, *, closing_gaps: bool) -> Iterator[Reading]:
+    """The text as it is, and after each round of unescaping.
+
+    With `closing_gaps`, each also comes with its line breaks, indents and margins reduced to one space.
+    """
+    reading = Reading(text)
+    for depth in range(_DEPTH + 1):
+        yield reading
+        if closing_gaps and (closed := reading.replaced(_GAP, lambda _gap: " ")) is not reading:
+            yield closed
+        if depth == _DEPTH or (unescaped := reading.replaced(_ESCAPE, _unescaped)) is reading:
+            return
+        reading = unescaped
+
+
+def _unescaped(escape: str) -> str:
+    if escape.startswith("&"):
+        return html.unescape(escape) or escape
+    if escape.startswith("Basic "):
+        digits = escape.removeprefix("Basic ").rstrip("=")
+        return _text(b64decode((digits[:-1] if len(digits) % 4 == 1 else digits) + "=="))
+    if escape.startswith(("%", "\\x")):
+        return _text(bytes.fromhex(re.sub(r"%|\\[xX]", "", escape)))
+    if escape.startswith("\\u"):
+        return str(json.loads(f'"{escape.lower()}"'))
+    if escape.startswith("\\U"):
+        return chr(int(escape[2:], 16))
+    return _CONTROL_CHARACTERS.get(escape[1], escape[1])
+
+
+def _text(data: bytes) -> str:
+    try:
+        return data.decode(errors="surrogatepass")
+    except UnicodeDecodeError:
+        return data.decode("latin-1")
