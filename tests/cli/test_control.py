@@ -78,9 +78,18 @@ def test_a_dry_run_says_what_a_rerun_would_reset_and_changes_nothing(cluster, in
 
     lines = invoke("rerun", run.id, "fan", "--dry-run").stdout.splitlines()
     assert lines[:5] == ["Would run 2 stages again:", "  fan", "  sum", "Would remove 25 stages:", "  item-0"]
-    assert lines[-2:] == ["  and 5 more", "Nothing was changed."]
+    assert lines[-5:] == [
+        "  and 5 more",
+        "Would repeat 1 completed stage, whose effects may happen again:",
+        "  fan",
+        f"To do this only if those stages stay as they are, give --seen-version {before}.",
+        "Nothing was changed.",
+    ]
     assert json.loads(invoke("rerun", run.id, "fan", "--dry-run", "--json").stdout)["removed_count"] == 25
     assert run.view().version == before
+
+    invoke("rerun", run.id, "fan", "--seen-version", str(before))
+    assert "has been rerun" in cluster.cli("rerun", run.id, "fan", "--seen-version", before).stderr
 
 
 def test_a_file_is_checked_without_starting_it(cluster, invoke, write, key):

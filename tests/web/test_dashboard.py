@@ -176,6 +176,61 @@ def test_a_bad_url_is_told_what_is_wrong(cluster, path, status, cause):
     assert (reply.status, cause in reply.text) == (status, True), reply.text
 
 
+def hidden_fields(reply):
+    form = reply.html.partition("<main")[2]
+    return dict(re.findall('<input type="hidden" name="(.*?)" value="(.*?)"', form))
+
+
+def rejected_run(cluster, name="p"):
+    run = cluster.start(Pipeline(name).approval("gate"))
+    run.reject("gate", "no")
+    return run
+
+
+def test_a_rerun_is_refused_if_the_stage_has_succeeded_since_its_page_was_made(cluster):
+    run = rejected_run(cluster)
+    path = f"/runs/{run.id}/rerun?stage=0"
+    page = get(cluster.server, path)
+    assert "repeats work" not in page.text
+    run.rerun()
+    run.approve("gate")
+
+    refusal = post(cluster.server, path, **hidden_fields(page))
+    assert (refusal.status, run.view().status) == (409, "COMPLETED")
+    assert "has ended as COMPLETED since you looked" in refusal.text
+    assert "1 completed stage may be repeated gate" in refusal.text
+    assert post(cluster.server, path, **hidden_fields(refusal)).status == 303
+
+
+@pytest.mark.parametrize(
+    ("page", "action"), [("/cancel", "/cancel"), ("/skip?stage=0", "/skip?stage=0"), ("", "/resume")]
+)
+def test_other_actions_carry_the_version_that_their_page_showed(cluster, page, action):
+    run = cluster.start(Pipeline("p").approval("gate"))
+    run.pause()
+    fields = hidden_fields(get(cluster.server, f"/runs/{run.id}{page}"))
+    run.reject("gate", "no")
+    run.rerun()
+
+    refusal = post(cluster.server, f"/runs/{run.id}{action}", **fields)
+    assert (refusal.status, "since you looked" in refusal.text) == (409, True)
+
+
+def test_a_bulk_rerun_leaves_and_lists_the_runs_that_changed_since_the_count(cluster):
+    name = uuid.uuid4().hex
+    same, cancelled, failed_anew = (rejected_run(cluster, name) for _ in range(3))
+    fields = hidden_fields(get(cluster.server, "/all/rerun", name=name))
+    cancelled.rerun()
+    cancelled.cancel()
+    failed_anew.rerun()
+    failed_anew.reject("gate", "still no")
+
+    text = post(cluster.server, "/all/rerun", **fields).text
+    assert [run.view().status for run in (same, cancelled, failed_anew)] == ["RUNNING", "CANCELLED", "FAILED"]
+    assert "Reran 1 run 2 runs left alone" in text
+    assert f"Run {cancelled.id} has been cancelled since you looked" in text
+
+
 def test_a_decision_is_refused_if_a_rerun_has_asked_anew_since_the_page_was_read(cluster):
     def shown():
         return re.search('name="began_at" value="(.*?)"', get(cluster.server, f"/runs/{run.id}").html)[1]

@@ -1219,8 +1219,11 @@ type CancelRunRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	RunId string                 `protobuf:"bytes,1,opt,name=run_id,json=runId,proto3" json:"run_id,omitempty"`
 	// End workflows at once too.
-	Force         bool   `protobuf:"varint,2,opt,name=force,proto3" json:"force,omitempty"`
-	RequestId     string `protobuf:"bytes,3,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
+	Force     bool   `protobuf:"varint,2,opt,name=force,proto3" json:"force,omitempty"`
+	RequestId string `protobuf:"bytes,3,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
+	// `RunSummary.version`, as the caller saw it when deciding. The call is FAILED_PRECONDITION if the run has
+	// ended, been reopened or been resumed since. Its other progress does not matter.
+	SeenVersion   *int64 `protobuf:"varint,4,opt,name=seen_version,json=seenVersion,proto3,oneof" json:"seen_version,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1274,6 +1277,13 @@ func (x *CancelRunRequest) GetRequestId() string {
 		return x.RequestId
 	}
 	return ""
+}
+
+func (x *CancelRunRequest) GetSeenVersion() int64 {
+	if x != nil && x.SeenVersion != nil {
+		return *x.SeenVersion
+	}
+	return 0
 }
 
 // See RunService.CancelRun.
@@ -1794,9 +1804,11 @@ func (*PauseRunResponse) Descriptor() ([]byte, []int) {
 
 // See RunService.ResumeRun.
 type ResumeRunRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	RunId         string                 `protobuf:"bytes,1,opt,name=run_id,json=runId,proto3" json:"run_id,omitempty"`
-	RequestId     string                 `protobuf:"bytes,2,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
+	state     protoimpl.MessageState `protogen:"open.v1"`
+	RunId     string                 `protobuf:"bytes,1,opt,name=run_id,json=runId,proto3" json:"run_id,omitempty"`
+	RequestId string                 `protobuf:"bytes,2,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
+	// As in CancelRunRequest.
+	SeenVersion   *int64 `protobuf:"varint,3,opt,name=seen_version,json=seenVersion,proto3,oneof" json:"seen_version,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1845,6 +1857,13 @@ func (x *ResumeRunRequest) GetRequestId() string {
 	return ""
 }
 
+func (x *ResumeRunRequest) GetSeenVersion() int64 {
+	if x != nil && x.SeenVersion != nil {
+		return *x.SeenVersion
+	}
+	return 0
+}
+
 // See RunService.ResumeRun.
 type ResumeRunResponse struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -1889,8 +1908,12 @@ type RerunStageRequest struct {
 	// Empty: the stages that failed, or that the run's cancellation ended.
 	Stage string `protobuf:"bytes,2,opt,name=stage,proto3" json:"stage,omitempty"`
 	// Rerun a workflow from where it failed even if it then started other steps, as to compensate.
-	Force         bool   `protobuf:"varint,3,opt,name=force,proto3" json:"force,omitempty"`
-	RequestId     string `protobuf:"bytes,4,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
+	Force     bool   `protobuf:"varint,3,opt,name=force,proto3" json:"force,omitempty"`
+	RequestId string `protobuf:"bytes,4,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
+	// `PreviewRerunResponse.version` or `RunSummary.version`, as the caller saw it when deciding. The call is
+	// FAILED_PRECONDITION if since then the run has been cancelled, a stage that the rerun reaches has ended, or the
+	// named stage has been rerun. With no stage named, also if the run has been reopened or resumed.
+	SeenVersion   *int64 `protobuf:"varint,5,opt,name=seen_version,json=seenVersion,proto3,oneof" json:"seen_version,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1951,6 +1974,13 @@ func (x *RerunStageRequest) GetRequestId() string {
 		return x.RequestId
 	}
 	return ""
+}
+
+func (x *RerunStageRequest) GetSeenVersion() int64 {
+	if x != nil && x.SeenVersion != nil {
+		return *x.SeenVersion
+	}
+	return 0
 }
 
 // See RunService.RerunStage.
@@ -2061,8 +2091,13 @@ type PreviewRerunResponse struct {
 	Removed      []string `protobuf:"bytes,3,rep,name=removed,proto3" json:"removed,omitempty"`
 	RemovedCount int32    `protobuf:"varint,4,opt,name=removed_count,json=removedCount,proto3" json:"removed_count,omitempty"`
 	// Workflows that would go on from a point in their history, keeping the steps before it.
-	Resumed       []string `protobuf:"bytes,5,rep,name=resumed,proto3" json:"resumed,omitempty"`
-	ResumedCount  int32    `protobuf:"varint,6,opt,name=resumed_count,json=resumedCount,proto3" json:"resumed_count,omitempty"`
+	Resumed      []string `protobuf:"bytes,5,rep,name=resumed,proto3" json:"resumed,omitempty"`
+	ResumedCount int32    `protobuf:"varint,6,opt,name=resumed_count,json=resumedCount,proto3" json:"resumed_count,omitempty"`
+	// Those of `reset` and `removed` that have completed. Their effects may happen again, under new idempotency keys.
+	Completed      []string `protobuf:"bytes,7,rep,name=completed,proto3" json:"completed,omitempty"`
+	CompletedCount int32    `protobuf:"varint,8,opt,name=completed_count,json=completedCount,proto3" json:"completed_count,omitempty"`
+	// The run's version that this describes. See `RerunStageRequest.seen_version`.
+	Version       int64 `protobuf:"varint,9,opt,name=version,proto3" json:"version,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2139,12 +2174,36 @@ func (x *PreviewRerunResponse) GetResumedCount() int32 {
 	return 0
 }
 
+func (x *PreviewRerunResponse) GetCompleted() []string {
+	if x != nil {
+		return x.Completed
+	}
+	return nil
+}
+
+func (x *PreviewRerunResponse) GetCompletedCount() int32 {
+	if x != nil {
+		return x.CompletedCount
+	}
+	return 0
+}
+
+func (x *PreviewRerunResponse) GetVersion() int64 {
+	if x != nil {
+		return x.Version
+	}
+	return 0
+}
+
 // See RunService.SkipStage.
 type SkipStageRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	RunId         string                 `protobuf:"bytes,1,opt,name=run_id,json=runId,proto3" json:"run_id,omitempty"`
-	Stage         string                 `protobuf:"bytes,2,opt,name=stage,proto3" json:"stage,omitempty"`
-	RequestId     string                 `protobuf:"bytes,3,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
+	state     protoimpl.MessageState `protogen:"open.v1"`
+	RunId     string                 `protobuf:"bytes,1,opt,name=run_id,json=runId,proto3" json:"run_id,omitempty"`
+	Stage     string                 `protobuf:"bytes,2,opt,name=stage,proto3" json:"stage,omitempty"`
+	RequestId string                 `protobuf:"bytes,3,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
+	// `RunSummary.version`, as the caller saw it when deciding. The call is FAILED_PRECONDITION if since then the
+	// run has been cancelled, or the stage has ended or been rerun.
+	SeenVersion   *int64 `protobuf:"varint,4,opt,name=seen_version,json=seenVersion,proto3,oneof" json:"seen_version,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2198,6 +2257,13 @@ func (x *SkipStageRequest) GetRequestId() string {
 		return x.RequestId
 	}
 	return ""
+}
+
+func (x *SkipStageRequest) GetSeenVersion() int64 {
+	if x != nil && x.SeenVersion != nil {
+		return *x.SeenVersion
+	}
+	return 0
 }
 
 // See RunService.SkipStage.
@@ -2337,9 +2403,11 @@ func (*ExtendRunResponse) Descriptor() ([]byte, []int) {
 
 // See RunService.DeleteRun.
 type DeleteRunRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	RunId         string                 `protobuf:"bytes,1,opt,name=run_id,json=runId,proto3" json:"run_id,omitempty"`
-	RequestId     string                 `protobuf:"bytes,2,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
+	state     protoimpl.MessageState `protogen:"open.v1"`
+	RunId     string                 `protobuf:"bytes,1,opt,name=run_id,json=runId,proto3" json:"run_id,omitempty"`
+	RequestId string                 `protobuf:"bytes,2,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
+	// As in CancelRunRequest.
+	SeenVersion   *int64 `protobuf:"varint,3,opt,name=seen_version,json=seenVersion,proto3,oneof" json:"seen_version,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2386,6 +2454,13 @@ func (x *DeleteRunRequest) GetRequestId() string {
 		return x.RequestId
 	}
 	return ""
+}
+
+func (x *DeleteRunRequest) GetSeenVersion() int64 {
+	if x != nil && x.SeenVersion != nil {
+		return *x.SeenVersion
+	}
+	return 0
 }
 
 // See RunService.DeleteRun.
@@ -2887,12 +2962,14 @@ const file_perdure_v1_run_service_proto_rawDesc = "" +
 	"\x0e_after_version\"Z\n" +
 	"\x0fWaitRunResponse\x12-\n" +
 	"\x06status\x18\x01 \x01(\x0e2\x15.perdure.v1.RunStatusR\x06status\x12\x18\n" +
-	"\aversion\x18\x02 \x01(\x03R\aversion\"^\n" +
+	"\aversion\x18\x02 \x01(\x03R\aversion\"\x97\x01\n" +
 	"\x10CancelRunRequest\x12\x15\n" +
 	"\x06run_id\x18\x01 \x01(\tR\x05runId\x12\x14\n" +
 	"\x05force\x18\x02 \x01(\bR\x05force\x12\x1d\n" +
 	"\n" +
-	"request_id\x18\x03 \x01(\tR\trequestId\"B\n" +
+	"request_id\x18\x03 \x01(\tR\trequestId\x12&\n" +
+	"\fseen_version\x18\x04 \x01(\x03H\x00R\vseenVersion\x88\x01\x01B\x0f\n" +
+	"\r_seen_version\"B\n" +
 	"\x11CancelRunResponse\x12-\n" +
 	"\x06status\x18\x01 \x01(\x0e2\x15.perdure.v1.RunStatusR\x06status\"\xb4\x01\n" +
 	"\x10SignalRunRequest\x12\x15\n" +
@@ -2927,23 +3004,27 @@ const file_perdure_v1_run_service_proto_rawDesc = "" +
 	"\x06run_id\x18\x01 \x01(\tR\x05runId\x12\x1d\n" +
 	"\n" +
 	"request_id\x18\x02 \x01(\tR\trequestId\"\x12\n" +
-	"\x10PauseRunResponse\"H\n" +
+	"\x10PauseRunResponse\"\x81\x01\n" +
 	"\x10ResumeRunRequest\x12\x15\n" +
 	"\x06run_id\x18\x01 \x01(\tR\x05runId\x12\x1d\n" +
 	"\n" +
-	"request_id\x18\x02 \x01(\tR\trequestId\"\x13\n" +
-	"\x11ResumeRunResponse\"u\n" +
+	"request_id\x18\x02 \x01(\tR\trequestId\x12&\n" +
+	"\fseen_version\x18\x03 \x01(\x03H\x00R\vseenVersion\x88\x01\x01B\x0f\n" +
+	"\r_seen_version\"\x13\n" +
+	"\x11ResumeRunResponse\"\xae\x01\n" +
 	"\x11RerunStageRequest\x12\x15\n" +
 	"\x06run_id\x18\x01 \x01(\tR\x05runId\x12\x14\n" +
 	"\x05stage\x18\x02 \x01(\tR\x05stage\x12\x14\n" +
 	"\x05force\x18\x03 \x01(\bR\x05force\x12\x1d\n" +
 	"\n" +
-	"request_id\x18\x04 \x01(\tR\trequestId\"\x14\n" +
+	"request_id\x18\x04 \x01(\tR\trequestId\x12&\n" +
+	"\fseen_version\x18\x05 \x01(\x03H\x00R\vseenVersion\x88\x01\x01B\x0f\n" +
+	"\r_seen_version\"\x14\n" +
 	"\x12RerunStageResponse\"X\n" +
 	"\x13PreviewRerunRequest\x12\x15\n" +
 	"\x06run_id\x18\x01 \x01(\tR\x05runId\x12\x14\n" +
 	"\x05stage\x18\x02 \x01(\tR\x05stage\x12\x14\n" +
-	"\x05force\x18\x03 \x01(\bR\x05force\"\xcb\x01\n" +
+	"\x05force\x18\x03 \x01(\bR\x05force\"\xac\x02\n" +
 	"\x14PreviewRerunResponse\x12\x14\n" +
 	"\x05reset\x18\x01 \x03(\tR\x05reset\x12\x1f\n" +
 	"\vreset_count\x18\x02 \x01(\x05R\n" +
@@ -2951,23 +3032,30 @@ const file_perdure_v1_run_service_proto_rawDesc = "" +
 	"\aremoved\x18\x03 \x03(\tR\aremoved\x12#\n" +
 	"\rremoved_count\x18\x04 \x01(\x05R\fremovedCount\x12\x18\n" +
 	"\aresumed\x18\x05 \x03(\tR\aresumed\x12#\n" +
-	"\rresumed_count\x18\x06 \x01(\x05R\fresumedCount\"^\n" +
+	"\rresumed_count\x18\x06 \x01(\x05R\fresumedCount\x12\x1c\n" +
+	"\tcompleted\x18\a \x03(\tR\tcompleted\x12'\n" +
+	"\x0fcompleted_count\x18\b \x01(\x05R\x0ecompletedCount\x12\x18\n" +
+	"\aversion\x18\t \x01(\x03R\aversion\"\x97\x01\n" +
 	"\x10SkipStageRequest\x12\x15\n" +
 	"\x06run_id\x18\x01 \x01(\tR\x05runId\x12\x14\n" +
 	"\x05stage\x18\x02 \x01(\tR\x05stage\x12\x1d\n" +
 	"\n" +
-	"request_id\x18\x03 \x01(\tR\trequestId\"\x13\n" +
+	"request_id\x18\x03 \x01(\tR\trequestId\x12&\n" +
+	"\fseen_version\x18\x04 \x01(\x03H\x00R\vseenVersion\x88\x01\x01B\x0f\n" +
+	"\r_seen_version\"\x13\n" +
 	"\x11SkipStageResponse\"s\n" +
 	"\x10ExtendRunRequest\x12\x15\n" +
 	"\x06run_id\x18\x01 \x01(\tR\x05runId\x12)\n" +
 	"\x06stages\x18\x02 \x03(\v2\x11.perdure.v1.StageR\x06stages\x12\x1d\n" +
 	"\n" +
 	"request_id\x18\x03 \x01(\tR\trequestId\"\x13\n" +
-	"\x11ExtendRunResponse\"H\n" +
+	"\x11ExtendRunResponse\"\x81\x01\n" +
 	"\x10DeleteRunRequest\x12\x15\n" +
 	"\x06run_id\x18\x01 \x01(\tR\x05runId\x12\x1d\n" +
 	"\n" +
-	"request_id\x18\x02 \x01(\tR\trequestId\"\x13\n" +
+	"request_id\x18\x02 \x01(\tR\trequestId\x12&\n" +
+	"\fseen_version\x18\x03 \x01(\x03H\x00R\vseenVersion\x88\x01\x01B\x0f\n" +
+	"\r_seen_version\"\x13\n" +
 	"\x11DeleteRunResponse\"3\n" +
 	"\x12ListWorkersRequest\x12\x1d\n" +
 	"\n" +
@@ -3179,6 +3267,11 @@ func file_perdure_v1_run_service_proto_init() {
 	file_perdure_v1_workflow_proto_init()
 	file_perdure_v1_run_service_proto_msgTypes[11].OneofWrappers = []any{}
 	file_perdure_v1_run_service_proto_msgTypes[15].OneofWrappers = []any{}
+	file_perdure_v1_run_service_proto_msgTypes[17].OneofWrappers = []any{}
+	file_perdure_v1_run_service_proto_msgTypes[27].OneofWrappers = []any{}
+	file_perdure_v1_run_service_proto_msgTypes[29].OneofWrappers = []any{}
+	file_perdure_v1_run_service_proto_msgTypes[33].OneofWrappers = []any{}
+	file_perdure_v1_run_service_proto_msgTypes[37].OneofWrappers = []any{}
 	file_perdure_v1_run_service_proto_msgTypes[42].OneofWrappers = []any{
 		(*StartRunsResponse_Answer_Started)(nil),
 		(*StartRunsResponse_Answer_Refused)(nil),

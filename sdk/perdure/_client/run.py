@@ -95,12 +95,13 @@ class BaseRun(Driven):
         }
 
     @operation
-    def cancel(self, force: bool = False) -> Steps[None]:
+    def cancel(self, force: bool = False, *, seen_version: int | None = None) -> Steps[None]:
         """End the open stages at once. A workflow may first compensate, unless `force` is given.
 
-        A run that completed or failed raises `Conflict`.
+        A run that completed or failed raises `Conflict`. With `seen_version`, the `version` of a view, so does
+        one that has ended, been reopened or been resumed since that view.
         """
-        yield from self._change("CancelRun", force=force)
+        yield from self._change("CancelRun", force=force, seen_version=seen_version)
 
     @operation
     def signal(self, name: str, payload: Any = None, *, id: str | None = None) -> Steps[SignalResult]:
@@ -130,17 +131,21 @@ class BaseRun(Driven):
         yield from self._change("PauseRun")
 
     @operation
-    def resume(self) -> Steps[None]:
-        """Undo a pause."""
-        yield from self._change("ResumeRun")
+    def resume(self, *, seen_version: int | None = None) -> Steps[None]:
+        """Undo a pause. `seen_version` is as in `cancel`."""
+        yield from self._change("ResumeRun", seen_version=seen_version)
 
     @operation
-    def rerun(self, stage: str | None = None, *, force: bool = False) -> Steps[None]:
+    def rerun(
+        self, stage: str | None = None, *, force: bool = False, seen_version: int | None = None
+    ) -> Steps[None]:
         """Reset a stage and all that follows from it, and reopen the run. By default, what made the run fail.
 
         A workflow goes on from where it failed. If it has compensated since, that takes `force`.
+        With `seen_version`, the `version` of a preview or a view, it raises `Conflict` if since then the run has
+        been cancelled, or a stage that it would reset has ended.
         """
-        yield from self._change("RerunStage", stage=stage, force=force)
+        yield from self._change("RerunStage", stage=stage, force=force, seen_version=seen_version)
 
     @operation
     def preview_rerun(self, stage: str | None = None, *, force: bool = False) -> Steps[views.RerunPreview]:
@@ -150,9 +155,12 @@ class BaseRun(Driven):
         return views.rerun_preview((yield Call("PreviewRerun", request)))
 
     @operation
-    def skip(self, stage: str) -> Steps[None]:
-        """End an open or failed stage as SKIPPED, and let its dependents run."""
-        yield from self._change("SkipStage", stage=stage)
+    def skip(self, stage: str, *, seen_version: int | None = None) -> Steps[None]:
+        """End an open or failed stage as SKIPPED, and let its dependents run.
+
+        With `seen_version`, the `version` of a view, it raises `Conflict` if the stage has ended or been rerun since.
+        """
+        yield from self._change("SkipStage", stage=stage, seen_version=seen_version)
 
     @operation
     def append(self, *stages: Stage | Iterable[Stage]) -> Steps[None]:
@@ -160,9 +168,12 @@ class BaseRun(Driven):
         yield from self._change("ExtendRun", stages=stage_messages(stages))
 
     @operation
-    def delete(self) -> Steps[None]:
-        """Remove an ended run and all that it stored, which frees its idempotency key."""
-        yield from self._change("DeleteRun")
+    def delete(self, *, seen_version: int | None = None) -> Steps[None]:
+        """Remove an ended run and all that it stored, which frees its idempotency key.
+
+        `seen_version` is as in `cancel`.
+        """
+        yield from self._change("DeleteRun", seen_version=seen_version)
 
     def _change(self, method: str, **fields: Any) -> Steps[Any]:
         request = getattr(wire, f"{method}Request")(run_id=self.id, request_id=request_id())

@@ -125,7 +125,8 @@ class RerunPreview:
     """What a rerun would do. Each list has the first 500 names, and its count tells of all.
 
     `reset` stages run again. `removed` ones go, because what appended them runs again. `resumed` workflows go on
-    from a point in their history, and keep the steps before it.
+    from a point in their history, and keep the steps before it. `completed` has those of the first two that have
+    completed, and whose effects may happen again. Give `version` to `rerun` as `seen_version`.
     """
 
     reset: list[str]
@@ -134,6 +135,9 @@ class RerunPreview:
     removed_count: int
     resumed: list[str]
     resumed_count: int
+    completed: list[str]
+    completed_count: int
+    version: int
 
 
 @dataclass(frozen=True)
@@ -213,6 +217,9 @@ def rerun_preview(reply: run_service_pb2.PreviewRerunResponse) -> RerunPreview:
         removed_count=reply.removed_count,
         resumed=list(reply.resumed),
         resumed_count=reply.resumed_count,
+        completed=list(reply.completed),
+        completed_count=reply.completed_count,
+        version=reply.version,
     )
 
 

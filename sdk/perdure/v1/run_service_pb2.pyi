@@ -255,14 +255,16 @@ class WaitRunResponse(_message.Message):
     def __init__(self, status: _Optional[_Union[_run_pb2.RunStatus, str]] = ..., version: _Optional[int] = ...) -> None: ...
 
 class CancelRunRequest(_message.Message):
-    __slots__ = ("run_id", "force", "request_id")
+    __slots__ = ("run_id", "force", "request_id", "seen_version")
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
     FORCE_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    SEEN_VERSION_FIELD_NUMBER: _ClassVar[int]
     run_id: str
     force: bool
     request_id: str
-    def __init__(self, run_id: _Optional[str] = ..., force: _Optional[bool] = ..., request_id: _Optional[str] = ...) -> None: ...
+    seen_version: int
+    def __init__(self, run_id: _Optional[str] = ..., force: _Optional[bool] = ..., request_id: _Optional[str] = ..., seen_version: _Optional[int] = ...) -> None: ...
 
 class CancelRunResponse(_message.Message):
     __slots__ = ("status",)
@@ -345,28 +347,32 @@ class PauseRunResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class ResumeRunRequest(_message.Message):
-    __slots__ = ("run_id", "request_id")
+    __slots__ = ("run_id", "request_id", "seen_version")
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    SEEN_VERSION_FIELD_NUMBER: _ClassVar[int]
     run_id: str
     request_id: str
-    def __init__(self, run_id: _Optional[str] = ..., request_id: _Optional[str] = ...) -> None: ...
+    seen_version: int
+    def __init__(self, run_id: _Optional[str] = ..., request_id: _Optional[str] = ..., seen_version: _Optional[int] = ...) -> None: ...
 
 class ResumeRunResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
 class RerunStageRequest(_message.Message):
-    __slots__ = ("run_id", "stage", "force", "request_id")
+    __slots__ = ("run_id", "stage", "force", "request_id", "seen_version")
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
     STAGE_FIELD_NUMBER: _ClassVar[int]
     FORCE_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    SEEN_VERSION_FIELD_NUMBER: _ClassVar[int]
     run_id: str
     stage: str
     force: bool
     request_id: str
-    def __init__(self, run_id: _Optional[str] = ..., stage: _Optional[str] = ..., force: _Optional[bool] = ..., request_id: _Optional[str] = ...) -> None: ...
+    seen_version: int
+    def __init__(self, run_id: _Optional[str] = ..., stage: _Optional[str] = ..., force: _Optional[bool] = ..., request_id: _Optional[str] = ..., seen_version: _Optional[int] = ...) -> None: ...
 
 class RerunStageResponse(_message.Message):
     __slots__ = ()
@@ -383,30 +389,38 @@ class PreviewRerunRequest(_message.Message):
     def __init__(self, run_id: _Optional[str] = ..., stage: _Optional[str] = ..., force: _Optional[bool] = ...) -> None: ...
 
 class PreviewRerunResponse(_message.Message):
-    __slots__ = ("reset", "reset_count", "removed", "removed_count", "resumed", "resumed_count")
+    __slots__ = ("reset", "reset_count", "removed", "removed_count", "resumed", "resumed_count", "completed", "completed_count", "version")
     RESET_FIELD_NUMBER: _ClassVar[int]
     RESET_COUNT_FIELD_NUMBER: _ClassVar[int]
     REMOVED_FIELD_NUMBER: _ClassVar[int]
     REMOVED_COUNT_FIELD_NUMBER: _ClassVar[int]
     RESUMED_FIELD_NUMBER: _ClassVar[int]
     RESUMED_COUNT_FIELD_NUMBER: _ClassVar[int]
+    COMPLETED_FIELD_NUMBER: _ClassVar[int]
+    COMPLETED_COUNT_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
     reset: _containers.RepeatedScalarFieldContainer[str]
     reset_count: int
     removed: _containers.RepeatedScalarFieldContainer[str]
     removed_count: int
     resumed: _containers.RepeatedScalarFieldContainer[str]
     resumed_count: int
-    def __init__(self, reset: _Optional[_Iterable[str]] = ..., reset_count: _Optional[int] = ..., removed: _Optional[_Iterable[str]] = ..., removed_count: _Optional[int] = ..., resumed: _Optional[_Iterable[str]] = ..., resumed_count: _Optional[int] = ...) -> None: ...
+    completed: _containers.RepeatedScalarFieldContainer[str]
+    completed_count: int
+    version: int
+    def __init__(self, reset: _Optional[_Iterable[str]] = ..., reset_count: _Optional[int] = ..., removed: _Optional[_Iterable[str]] = ..., removed_count: _Optional[int] = ..., resumed: _Optional[_Iterable[str]] = ..., resumed_count: _Optional[int] = ..., completed: _Optional[_Iterable[str]] = ..., completed_count: _Optional[int] = ..., version: _Optional[int] = ...) -> None: ...
 
 class SkipStageRequest(_message.Message):
-    __slots__ = ("run_id", "stage", "request_id")
+    __slots__ = ("run_id", "stage", "request_id", "seen_version")
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
     STAGE_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    SEEN_VERSION_FIELD_NUMBER: _ClassVar[int]
     run_id: str
     stage: str
     request_id: str
-    def __init__(self, run_id: _Optional[str] = ..., stage: _Optional[str] = ..., request_id: _Optional[str] = ...) -> None: ...
+    seen_version: int
+    def __init__(self, run_id: _Optional[str] = ..., stage: _Optional[str] = ..., request_id: _Optional[str] = ..., seen_version: _Optional[int] = ...) -> None: ...
 
 class SkipStageResponse(_message.Message):
     __slots__ = ()
@@ -427,12 +441,14 @@ class ExtendRunResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class DeleteRunRequest(_message.Message):
-    __slots__ = ("run_id", "request_id")
+    __slots__ = ("run_id", "request_id", "seen_version")
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    SEEN_VERSION_FIELD_NUMBER: _ClassVar[int]
     run_id: str
     request_id: str
-    def __init__(self, run_id: _Optional[str] = ..., request_id: _Optional[str] = ...) -> None: ...
+    seen_version: int
+    def __init__(self, run_id: _Optional[str] = ..., request_id: _Optional[str] = ..., seen_version: _Optional[int] = ...) -> None: ...
 
 class DeleteRunResponse(_message.Message):
     __slots__ = ()

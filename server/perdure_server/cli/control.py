@@ -106,6 +106,9 @@ def rerun(
     force: Annotated[bool, typer.Option("--force", help="Even if a workflow has compensated.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only print what it would reset.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="With --dry-run: print JSON.")] = False,
+    seen_version: Annotated[
+        int | None, typer.Option(help="From --dry-run. Refuse if those stages have changed since.")
+    ] = None,
     address: Address = DEFAULT_ADDRESS,
     timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
@@ -117,7 +120,7 @@ def rerun(
         if dry_run:
             (print_json if as_json else _print_preview)(run.preview_rerun(stage, force=force))
         else:
-            run.rerun(stage, force=force)
+            run.rerun(stage, force=force, seen_version=seen_version)
             typer.echo(f"Rerunning {run.id}.")
 
 
@@ -126,6 +129,11 @@ def _print_preview(preview: RerunPreview) -> None:
         (f"run {counted(preview.reset_count, 'stage')} again", preview.reset, preview.reset_count),
         (f"remove {counted(preview.removed_count, 'stage')}", preview.removed, preview.removed_count),
         (f"resume {counted(preview.resumed_count, 'workflow')}", preview.resumed, preview.resumed_count),
+        (
+            f"repeat {counted(preview.completed_count, 'completed stage')}, whose effects may happen again",
+            preview.completed,
+            preview.completed_count,
+        ),
     ]
     for effect, names, count in effects:
         if count:
@@ -134,6 +142,7 @@ def _print_preview(preview: RerunPreview) -> None:
             typer.echo(f"  {plain(name)}")
         if count > _NAMES_PREVIEWED:
             typer.echo(f"  and {count - _NAMES_PREVIEWED:,} more")
+    typer.echo(f"To do this only if those stages stay as they are, give --seen-version {preview.version}.")
     typer.echo("Nothing was changed.")
 
 

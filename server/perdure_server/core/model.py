@@ -148,6 +148,8 @@ class Stage:
     # When its turn came: all that it waits for had ended.
     began_at: float | None = None
     ended_at: float | None = None
+    # The run's version when the stage last ended, or was reset.
+    outcome_changed_in: int = 0
     # A rerun of its appender took it out of the run.
     removed: bool = False
     # It has started as a workflow at some time, whether or not it has a history now.
@@ -252,6 +254,9 @@ class Run:
     status: RunStatus = RunStatus.RUNNING
     # Goes up with every transaction that changes the run.
     version: int = 0
+    # Its versions when a stage last ended or was reset, and when the run was last reopened or resumed.
+    outcomes_changed_in: int = 0
+    restarted_in: int = 0
     # Goes up when the graph is reworked, after which another server's copy can't be patched up.
     generation: int = 0
     # Goes up when a workflow continues as new, after which names are used again.
@@ -285,6 +290,11 @@ class Run:
     unread: dict[str, list[Signal]] = field(default_factory=dict)
     signal_waits: dict[str, list[int]] = field(default_factory=dict)
     lines: dict[LineKey, Line] = field(default_factory=dict)
+
+    @property
+    def next_version(self) -> int:
+        """The version that it gets when the present transaction commits."""
+        return self.version + 1
 
     def index(self, stages: Sequence[Stage]) -> None:
         """Take in new stages, given in order of position."""

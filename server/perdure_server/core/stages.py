@@ -14,6 +14,8 @@ def move(run: Run, stage: Stage, status: StageStatus, moment: Moment, due_at: fl
 
     if stage.queued_at is not None:
         lines.leave(run, stage, moment)
+    if status.is_terminal or stage.status.is_terminal or status is StageStatus.PENDING:
+        stage.outcome_changed_in = run.outcomes_changed_in = run.next_version
     stage.status = status
     stage.due_at = due_at
     stage.ready_at, stage.gate = None, ""

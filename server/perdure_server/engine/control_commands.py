@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from perdure import _limits as limits
 from perdure._enums import SignalResult
 from perdure.v1 import run_service_pb2 as wire
-from perdure_server.core import answers, control, hints, repair
+from perdure_server.core import answers, control, hints, repair, staleness
 from perdure_server.core.model import Run
 from perdure_server.engine.commands import Mutation, Reply
 from perdure_server.engine.step import Step
@@ -22,12 +22,19 @@ class RunMutation(Mutation[Reply]):
     def whole_run(self, step: Step) -> Run:
         return step.whole(self.run(step))
 
+    def run_as_seen(self, step: Step) -> Run:
+        """Refuses if the caller has named a version, and the run has ended or restarted since that."""
+        run = self.run(step)
+        if self.request.HasField("seen_version"):
+            staleness.check_run(run, self.request.seen_version)
+        return run
+
 
 class Cancel(RunMutation[wire.CancelRunResponse]):
     reply_type = wire.CancelRunResponse
 
     def apply(self, step: Step) -> wire.CancelRunResponse:
-        control.cancel(run := self.run(step), step.moment, force=self.request.force)
+        control.cancel(run := self.run_as_seen(step), step.moment, force=self.request.force)
         return self.reply_type(status=f"RUN_STATUS_{run.status}")
 
 
@@ -83,21 +90,30 @@ class Resume(RunMutation[wire.ResumeRunResponse]):
     reply_type = wire.ResumeRunResponse
 
     def apply(self, step: Step) -> None:
-        control.resume(self.run(step), step.moment)
+        with staleness.noting_restart(run := self.run_as_seen(step)):
+            control.resume(run, step.moment)
 
 
 class Rerun(RunMutation[wire.RerunStageResponse]):
     reply_type = wire.RerunStageResponse
 
     def apply(self, step: Step) -> None:
-        repair.rerun(self.whole_run(step), self.request.stage, step.moment, force=self.request.force)
+        run, request = self.whole_run(step), self.request
+        if request.HasField("seen_version"):
+            staleness.check_rerun(run, request.stage, request.seen_version, force=request.force)
+        with staleness.noting_restart(run):
+            repair.rerun(run, request.stage, step.moment, force=request.force)
 
 
 class Skip(RunMutation[wire.SkipStageResponse]):
     reply_type = wire.SkipStageResponse
 
     def apply(self, step: Step) -> None:
-        repair.skip(self.whole_run(step), self.request.stage, step.moment)
+        run, request = self.whole_run(step), self.request
+        if request.HasField("seen_version"):
+            staleness.check_stage(run, request.stage, request.seen_version)
+        with staleness.noting_restart(run):
+            repair.skip(run, request.stage, step.moment)
 
 
 class Extend(RunMutation[wire.ExtendRunResponse]):
@@ -111,4 +127,4 @@ class Delete(RunMutation[wire.DeleteRunResponse]):
     reply_type = wire.DeleteRunResponse
 
     def apply(self, step: Step) -> None:
-        control.delete(self.run(step), step.moment)
+        control.delete(self.run_as_seen(step), step.moment)

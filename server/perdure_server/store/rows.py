@@ -38,6 +38,8 @@ _RUN_STATE = [
     "signal_count",
     "unread_count",
     "traceparent",
+    "outcomes_changed_in",
+    "restarted_in",
 ]
 _STAGE_STATE = [
     "signal",
@@ -71,6 +73,7 @@ _STAGE_STATE = [
     "decision",
     "waiting_since",
     "began_at",
+    "outcome_changed_in",
 ]
 _STAGE_BYTES = ["error", "approval_message", "decision"]
 

@@ -69,15 +69,17 @@ def list_runs(look: Look, request: wire.ListRunsRequest) -> wire.ListRunsRespons
     return response
 
 
-def matching_ids(look: Look, request: wire.ListRunsRequest) -> list[str]:
-    """The ids of the newest `page_size` runs that match, however far it has to look."""
+def matching_versions(look: Look, request: wire.ListRunsRequest) -> dict[str, int]:
+    """The versions, by id, of the newest `page_size` runs that match, however far it has to look."""
     filters, span = _filters(look, request), _span(request)
     found: list[str] = []
     while span.before and len(found) < request.page_size:
         ids, looked_as_far_as = _matching(look, filters, span, request.page_size - len(found))
         found += ids
         span = span._replace(before=looked_as_far_as)
-    return found
+
+    versions = {run.id: run.version for run in reads.runs(look.connection, found)}
+    return {run_id: versions[run_id] for run_id in found}
 
 
 def _matching(look: Look, filters: list[_Filter], span: _Span, count: int) -> tuple[list[str], str]:

@@ -1,6 +1,7 @@
 """Views of whole runs."""
 
 from perdure import _limits as limits
+from perdure._enums import StageStatus
 from perdure.v1 import run_pb2
 from perdure.v1 import run_service_pb2 as wire
 from perdure_server.core import repair
@@ -48,7 +49,13 @@ def preview_rerun(look: Look, request: wire.PreviewRerunRequest) -> wire.Preview
     effect = repair.preview_rerun(run, request.stage, force=request.force)
 
     reset, removed, resumed = ([stage.name for stage in group[:_NAMES_PREVIEWED]] for group in effect)
+    completed = [
+        each.name for each in (*effect.reset, *effect.removed) if each.status is StageStatus.COMPLETED
+    ]
     return wire.PreviewRerunResponse(
+        version=run.version,
+        completed=completed[:_NAMES_PREVIEWED],
+        completed_count=len(completed),
         reset=reset,
         reset_count=len(effect.reset),
         removed=removed,

@@ -96,3 +96,10 @@ def parse_time(text: str, name: str) -> float | None:
     except ValueError:
         raise InvalidRequest(f"{name} must be a time such as 2030-01-02T03:04, not {text!r}") from None
     return min(max(time.replace(tzinfo=time.tzinfo or UTC).timestamp(), 0), _LATEST)
+
+
+def parse_version(text: str) -> int | None:
+    """The version of a run that a form was made for, if it names one."""
+    if text and not (text.isascii() and text.isdigit() and len(text) < 19):
+        raise InvalidRequest("seen_version must be a whole number")
+    return int(text) if text else None

@@ -8,6 +8,7 @@ from starlette.datastructures import QueryParams
 from starlette.responses import Response
 
 from perdure._errors import Conflict, InvalidRequest, NotFound, PerdureError, Unavailable
+from perdure.v1 import run_pb2
 from perdure.v1 import run_service_pb2 as wire
 from perdure_server.views import runs
 from perdure_server.views.common import timestamp
@@ -58,7 +59,7 @@ async def act(visit: Visit) -> Response:
     position = visit.number("stage")
     if position is None and _ACTIONS[name].needs_stage:
         raise InvalidRequest(f"{name} needs a stage")
-    stage = None if position is None else (await visit.view(detail, Place(visit.run_id, position))).stage
+    run, stage = await _read(visit, position)
 
     refusal = None
     if visit.form is not None:
@@ -67,17 +68,26 @@ async def act(visit: Visit) -> Response:
             return go_to(link(f"/runs/{visit.run_id}", done=done))
         except (InvalidRequest, Conflict, Unavailable) as error:
             refusal = error
+            run, stage = await _read(visit, position)
 
     return await visit.page(
         "action.html",
         http_status(refusal) if refusal else 200,
         action=name,
-        run=await visit.view(runs.get_summary, visit.run_id),
+        run=run,
         stage=stage,
         typed=visit.form or visit.query,
         error=refusal and str(refusal),
         **(await _preview(visit, stage.name if stage else "") if name == "rerun" else {}),
     )
+
+
+async def _read(visit: Visit, position: int | None) -> tuple[run_pb2.RunSummary, run_pb2.StageView | None]:
+    """In one read, so that the run's version is that of the stage that the page shows."""
+    if position is None:
+        return await visit.view(runs.get_summary, visit.run_id), None
+    found = await visit.view(detail, Place(visit.run_id, position))
+    return found.run, found.stage
 
 
 async def _do(visit: Visit, name: str, form: QueryParams, stage: str) -> str:
@@ -87,6 +97,9 @@ async def _do(visit: Visit, name: str, form: QueryParams, stage: str) -> str:
     request = request_type(run_id=visit.run_id, request_id=form.get("request_id"), **action.fields(form))
     if hasattr(request, "stage"):
         request.stage = stage
+    seen_version = filters.parse_version(form.get("seen_version", ""))
+    if seen_version is not None and hasattr(request, "seen_version"):
+        request.seen_version = seen_version
 
     response = await visit.call(action.method, request)
     return enum_name(response, "result").lower() if name == "signal" else name

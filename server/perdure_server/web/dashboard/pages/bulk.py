@@ -1,9 +1,11 @@
 """Cancels or reruns all the runs of a filtered list.
 
-The confirmation carries the ids that it counted, so a run that comes to match after that is left alone.
+The confirmation carries each run that it counted, as ID@VERSION. So a run that comes to match after that is left
+alone, and so is one that has ended, been cancelled or been rerun since.
 """
 
 import asyncio
+from itertools import starmap
 from typing import Any, NamedTuple
 
 from starlette.responses import Response
@@ -12,7 +14,7 @@ from perdure import _limits as limits
 from perdure._errors import NotFound, PerdureError
 from perdure.v1 import run_pb2
 from perdure.v1 import run_service_pb2 as wire
-from perdure_server.views.listing import matching_ids
+from perdure_server.views.listing import matching_versions
 from perdure_server.web.dashboard import filters
 from perdure_server.web.dashboard.visit import Visit
 
@@ -48,7 +50,10 @@ async def act(visit: Visit) -> Response:
 
     ids = visit.form.get("ids", "").split()
     limits.check_count(len(ids), _MOST_RUNS, "runs")
-    refused = await _apply(visit, _ACTIONS[name], ids, visit.form.get("request_id", ""))
+    counted = [
+        (run_id, filters.parse_version(seen)) for run_id, _, seen in (each.partition("@") for each in ids)
+    ]
+    refused = await _apply(visit, _ACTIONS[name], counted, visit.form.get("request_id", ""))
     return await visit.page("bulk_done.html", **shown, done=len(ids) - len(refused), refused=refused)
 
 
@@ -63,23 +68,28 @@ async def _count(visit: Visit, action: Action) -> dict[str, Any]:
         return {"ids": [], "has_more": False, "samples": []}
 
     request.statuses[:], request.page_size = statuses, _MOST_RUNS + 1
-    ids = await visit.view(matching_ids, request)
+    versions = await visit.view(matching_versions, request)
+    ids = [f"{run_id}@{version}" for run_id, version in versions.items()]
     request.page_size = _SAMPLES
     samples = (await visit.call("ListRuns", request)).runs
     return {"ids": ids[:_MOST_RUNS], "has_more": len(ids) > _MOST_RUNS, "samples": samples}
 
 
-async def _apply(visit: Visit, action: Action, ids: list[str], request_id: str) -> dict[str, str]:
+async def _apply(
+    visit: Visit, action: Action, counted: list[tuple[str, int | None]], request_id: str
+) -> dict[str, str]:
     """Return the refusals, by run."""
     refused = {}
 
-    async def apply(run_id: str) -> None:
+    async def apply(run_id: str, version: int | None) -> None:
         try:
-            request = action.request_type(run_id=run_id, request_id=request_id and f"{request_id}-{run_id}")
+            request = action.request_type(
+                run_id=run_id, seen_version=version, request_id=request_id and f"{request_id}-{run_id}"
+            )
             await visit.call(action.method, request)
         except PerdureError as error:
             refused[run_id] = str(error)
 
-    for start in range(0, len(ids), _AT_ONCE):
-        await asyncio.gather(*map(apply, ids[start : start + _AT_ONCE]))
+    for start in range(0, len(counted), _AT_ONCE):
+        await asyncio.gather(*starmap(apply, counted[start : start + _AT_ONCE]))
     return refused
