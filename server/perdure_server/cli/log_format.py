@@ -2,7 +2,9 @@
 
 import json
 import logging
+import sys
 from datetime import UTC, datetime
+from typing import TextIO
 
 from perdure_server.cli.output import plain
 
@@ -27,9 +29,37 @@ class _TextFormatter(logging.Formatter):
         return "\n  ".join(map(plain, super().format(record).split("\n")))
 
 
+class _Fallback(logging.StreamHandler[TextIO]):
+    """Writes the records that no other handler writes to the terminal."""
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        logger: logging.Logger | None = logging.getLogger(record.name)
+        while logger is not None:
+            if any(_prints(each, record) for each in logger.handlers if not isinstance(each, _Fallback)):
+                return False
+            logger = logger.parent if logger.propagate else None
+        return True
+
+
+def _prints(handler: logging.Handler, record: logging.LogRecord) -> bool:
+    # Rich's handler has a console in place of a stream.
+    stream = getattr(handler, "stream", None) or getattr(getattr(handler, "console", None), "file", None)
+    return (
+        stream in (sys.stdout, sys.stderr)
+        and record.levelno >= handler.level
+        and bool(handler.filter(record))
+    )
+
+
 def log_to_stderr(*, as_json: bool = False) -> None:
-    handler = logging.StreamHandler()
+    """An app may set up logging too, before this or after. Perdure's lines reach the terminal once either way."""
     text = _TextFormatter("%(asctime)s %(levelname)s %(name)s: %(message)s", "%Y-%m-%d %H:%M:%S")
-    handler.setFormatter(_JsonFormatter() if as_json else text)
-    logging.basicConfig(handlers=[handler])
-    logging.getLogger("perdure").setLevel(logging.INFO)
+    for_all, fallback = logging.StreamHandler(), _Fallback()
+    for handler in (for_all, fallback):
+        handler.setFormatter(_JsonFormatter() if as_json else text)
+    logging.basicConfig(handlers=[for_all])
+
+    logger = logging.getLogger("perdure")
+    logger.addHandler(fallback)
+    if logger.level == logging.NOTSET:
+        logger.setLevel(logging.INFO)

@@ -3,7 +3,6 @@
 import asyncio
 import importlib
 import os
-import signal
 import sys
 import threading
 import traceback
@@ -15,6 +14,7 @@ from perdure import App, InvalidRequest, PerdureError, Worker
 from perdure._extras import missing_extra
 from perdure_server.cli.log_format import log_to_stderr
 from perdure_server.cli.options import DEFAULT_ADDRESS, Address, JsonLogs
+from perdure_server.cli.stop_signals import on_stop_signal
 
 Target = Annotated[str, typer.Argument(metavar="MODULE:APP", help="The App, found from the current folder.")]
 
@@ -56,16 +56,14 @@ def worker(
     )
     graces = iter([drain_seconds])
 
-    def stop(*_: object) -> None:
+    def stop() -> None:
         grace = next(graces, 0)
         serving.stop(grace)
         last_resort = threading.Timer(grace + _EXIT_SECONDS, os._exit, [0])
         last_resort.daemon = True
         last_resort.start()
 
-    # Not the loop's own handlers, which would wait for a handler that is blocking it.
-    signal.signal(signal.SIGTERM, stop)
-    signal.signal(signal.SIGINT, stop)
+    on_stop_signal(stop)
     try:
         asyncio.run(serving.run())
     except PerdureError:
