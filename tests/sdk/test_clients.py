@@ -186,3 +186,10 @@ def test_a_program_ends_though_its_async_client_was_never_closed(cluster):
     )
     finished = python(source, cluster.address)
     assert (finished.stdout, finished.stderr, finished.returncode) == ("None\n", "", 0)
+
+
+def test_a_timeout_says_what_the_run_waits_on(cluster):
+    with pytest.raises(
+        TimeoutError, match="not ended after 0 s: stage 'mrak': no worker serves handler 'mrak'"
+    ):
+        cluster.start("mrak").result(0)

@@ -14,7 +14,7 @@ from perdure._client.logs import LogReader
 from perdure._client.requests import request_id
 from perdure._codec import PLAIN
 from perdure._enums import RunStatus, SignalResult
-from perdure._errors import InvalidRequest, RunCancelled, RunFailed, Unavailable
+from perdure._errors import InvalidRequest, PerdureError, RunCancelled, RunFailed, Unavailable
 from perdure._handler import Handler
 from perdure._options import Duration, seconds
 from perdure._pipeline import Stage, stage_messages
@@ -243,7 +243,17 @@ class BaseRun(Driven):
                 why = ""
 
             if not time.monotonic() < deadline:
+                why = why or (yield from self._waiting_on())
                 raise TimeoutError(f"run {self.id} has not ended after {allowed:g} s{why}")
+
+    def _waiting_on(self) -> Steps[str]:
+        """The end of a timeout's message. It is empty if the server does not say at once."""
+        request = wire.GetRunRequest(run_id=self.id, page_token=_PAST_THE_STAGES)
+        try:
+            reason = (yield Call("GetRun", request, _REPLY_SECONDS)).run.waiting_on
+        except PerdureError:
+            return ""
+        return f": {reason}" if reason else ""
 
     def _view(self) -> Steps[views.RunView]:
         first_page = yield Call("GetRun", wire.GetRunRequest(run_id=self.id))
