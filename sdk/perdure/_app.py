@@ -1,13 +1,16 @@
 """A set of handlers, with the lifespan and middleware that surround them."""
 
 import inspect
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
-from contextlib import AbstractAsyncContextManager
-from typing import TYPE_CHECKING, Any, TypeVar, Unpack, overload
+import warnings
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import AbstractAsyncContextManager, contextmanager
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, Unpack, overload
 
+from perdure import _callables as callables
 from perdure._errors import InvalidRequest
 from perdure._handler import Handler
 from perdure._options import Duration, Poll, Retry
+from perdure._origins import Origin
 from perdure._worker.context import Context
 
 if TYPE_CHECKING:
@@ -20,8 +23,13 @@ Out = TypeVar("Out")
 Async = Coroutine[Any, Any, Out]
 
 Lifespan = AbstractAsyncContextManager[Any] | Callable[..., AbstractAsyncContextManager[Any]]
-Middleware = Callable[[Context, Callable[[], Awaitable[Any]]], Awaitable[Any]]
-M = TypeVar("M", bound=Middleware)
+M = TypeVar("M", bound=Callable[[Context, Callable[[], Any]], Any])
+
+
+class Middleware(NamedTuple):
+    fn: Callable[[Context, Callable[[], Any]], Any]
+    is_async: bool
+    origin: Origin
 
 
 class HandlerDecorator:
@@ -111,6 +119,9 @@ class App:
         self._handlers: dict[str, Handler[Any, Any]] = {}
         self._middleware: list[Middleware] = []
         self._included: list[App] = []
+        self._origins: dict[str, Origin] = {}
+        # There is one item for each worker that serves this app, or a copy of it.
+        self._workers: list[None] = []
 
     @property
     def handler(self) -> HandlerDecorator:
@@ -147,14 +158,23 @@ class App:
         return found
 
     def middleware(self, fn: M) -> M:
-        """Wrap every attempt of a handler in `async def fn(ctx, call_next)`, which returns `await call_next()`.
+        """Wrap every attempt of a handler in `fn(ctx, call_next)`. The first one registered is the outermost.
 
-        The first one registered is the outermost.
+        An async function runs on the worker's event loop, and returns `await call_next()`. A plain one runs
+        on the attempt's thread, and returns `call_next()`, which blocks.
         """
-        is_async = inspect.iscoroutinefunction(fn)
-        if not is_async:
-            raise TypeError("middleware must be an async function of (ctx, call_next)")
-        self._middleware.append(fn)
+        if not callable(fn):
+            raise TypeError("middleware must be a function of (ctx, call_next)")
+
+        added = Middleware(fn, any(map(inspect.iscoroutinefunction, callables.layers_of(fn))), Origin.of(fn))
+        # Lambdas, closures and objects can share a function's name without being the same middleware.
+        has_own_name = inspect.isfunction(fn) and "<" not in fn.__qualname__
+        for index, earlier in enumerate(self._middleware):
+            if has_own_name and added.origin.redefines(earlier.origin):
+                self._middleware[index] = added
+                self._note_redefinition(f"middleware {added.origin.function!r}")
+                return fn
+        self._middleware.append(added)
         return fn
 
     def include(self, other: "App") -> None:
@@ -172,9 +192,25 @@ class App:
         self._included.append(other)
 
     def _add(self, handler: Handler[Any, Any]) -> None:
-        if any(handler.name in app._handlers for *_, app in self._lineages()):
-            raise InvalidRequest(f"there is already a handler named {handler.name!r}")
-        self._handlers[handler.name] = handler
+        name, origin = handler.name, Origin.of(handler.fn)
+        if name in self._origins and origin.redefines(self._origins[name]):
+            self._note_redefinition(f"handler {name!r}")
+        elif any(name in app._handlers for *_, app in self._lineages()):
+            raise InvalidRequest(f"there is already a handler named {name!r}")
+        self._handlers[name], self._origins[name] = handler, origin
+
+    def _note_redefinition(self, what: str) -> None:
+        if self._workers:
+            message = f"{what} was defined again, but a running worker keeps the old one; restart the worker"
+            warnings.warn(message, RuntimeWarning, stacklevel=4)
+
+    @contextmanager
+    def _being_served(self) -> Iterator[None]:
+        self._workers.append(None)
+        try:
+            yield
+        finally:
+            self._workers.pop()
 
     def _lineages(self) -> Iterator[tuple["App", ...]]:
         """For this app and each that it includes: the chain of apps from here to there."""

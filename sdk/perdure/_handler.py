@@ -11,6 +11,7 @@ from typing import Any, Generic, TypeVar, Unpack
 
 from typing_extensions import TypedDict
 
+from perdure import _callables as callables
 from perdure import _limits as limits
 from perdure._codec import PLAIN, Codec, Packed
 from perdure._errors import InvalidRequest
@@ -66,11 +67,23 @@ class Handler(Generic[Input, Output]):
         slots: int | None = None,
         is_workflow: bool = False,
     ) -> None:
+        if callables.needs_an_instance(fn):
+            owner, _, method = fn.__qualname__.rpartition("<locals>.")[2].rpartition(".")
+            remedy = f"app.{'workflow' if is_workflow else 'handler'}({owner}().{method})"
+            raise TypeError(
+                f"{owner}.{method} is a method, and a worker has no instance to call it on. "
+                f"Remove the decorator, and register the method of an instance: {remedy}"
+            )
         if not callable(fn):
             raise TypeError(f"a handler must be a function; to name one, write @app.handler(name={fn!r})")
 
+        if name is None and not hasattr(fn, "__name__"):
+            raise InvalidRequest(
+                f"a {type(fn).__name__} has no name of its own, so write app.handler(name=...)(fn)"
+            )
+
         self.fn = fn
-        self.name: str = getattr(fn, "__name__", "") if name is None else name
+        self.name: str = fn.__name__ if name is None else name
         self.slots = slots
         self.__doc__ = fn.__doc__
 
@@ -129,10 +142,11 @@ class Signature:
     """A handler takes an input, a context, both or neither."""
 
     def __init__(self, fn: Callable[..., Any], name: str, stands_in_for: "Signature | None" = None) -> None:
-        if inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
+        called = next(filter(inspect.isroutine, callables.layers_of(fn)), fn)
+        if inspect.isgeneratorfunction(called) or inspect.isasyncgenfunction(called):
             raise TypeError(f"handler {name!r} is a generator; it must return its output")
 
-        self.is_async = inspect.iscoroutinefunction(fn)
+        self.is_async = callables.is_async(fn)
         self._fn = fn
         self._name = name
         self._original = stands_in_for
@@ -142,8 +156,11 @@ class Signature:
         if stands_in_for and first is not None and first.kind is first.VAR_POSITIONAL:
             self._fn, self._signature = stands_in_for._fn, stands_in_for._signature
 
+        bound = callables.bound_keywords(self._fn)
         named = [
-            p for p in self._signature.parameters.values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+            p
+            for p in self._signature.parameters.values()
+            if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD) and p.name not in bound
         ]
         self._context = next((p for p in named if _is_context(p)), None)
         inputs = [p for p in named if p is not self._context]
@@ -207,7 +224,7 @@ class Signature:
 
         # Only this annotation is resolved, so `Context` may be imported for type checking alone.
         holder = SimpleNamespace(__annotations__={"payload": annotation})
-        module_names = getattr(inspect.unwrap(self._fn), "__globals__", {})
+        module_names = getattr(callables.innermost(self._fn), "__globals__", {})
         try:
             resolved = typing.get_type_hints(holder, module_names, include_extras=True)["payload"]
             return Codec(_payload_type(resolved))

@@ -48,3 +48,22 @@ def test_a_worker_that_starts_before_its_server_says_so_and_waits(tmp_path):
         worker.wait_for_output(f"cannot reach a Perdure server at {address}")
         with Server(f"sqlite:///{tmp_path}/a.db", "--listen", address), Client(address) as client:
             assert client.start("greet", "Ada").result(30) == "Hello, Ada"
+
+
+CONSOLE = "'handlers': {'err': {'class': 'logging.StreamHandler'}}, 'root': {'handlers': ['err']}"
+ELSEWHERE = "'handlers': {'none': {'class': 'logging.NullHandler'}}, 'root': {'handlers': ['none']}"
+
+
+@pytest.mark.parametrize(("config", "at_import"), [(CONSOLE, True), (ELSEWHERE, True), (ELSEWHERE, False)])
+def test_the_workers_log_survives_the_apps_logging_set_up(cluster, tmp_path, config, at_import):
+    (tmp_path / "shop.py").write_text(
+        f"{HEADER}import logging.config\n"
+        f"def set_up(): logging.config.dictConfig({{'version': 1, {config}}})\n"
+        f"{'set_up()' if at_import else ''}\n"
+        "@app.handler\ndef crash(): set_up(); 1 / 0\n"
+    )
+    with Worker("shop:app", cluster.address, cwd=tmp_path) as worker:
+        cluster.finish("crash")
+        assert (
+            worker.output.count(" serves crash") == worker.output.count("failed with ZeroDivisionError") == 1
+        )

@@ -1,5 +1,6 @@
 """Worker processes: blocked, cut off, and told to stop."""
 
+import os
 import signal
 import threading
 import time
@@ -8,7 +9,7 @@ import pytest
 
 from _processes import wait_until
 from _proxy import Proxy
-from perdure import Context, Pipeline, Stage
+from perdure import Context, Failure, Pipeline, Stage
 from tests.support.cluster import outcomes, stage_when
 
 
@@ -168,3 +169,71 @@ def test_a_thousand_parallel_stages_run_while_the_cli_reads(cluster):
 
     assert [(read.returncode, "lock" in read.stderr) for read in reads] == [(0, False)] * len(reads)
     assert len(cluster.ledger()) == 1_000
+
+
+def test_a_handlers_child_processes_end_on_sigterm_as_in_a_plain_program(cluster):
+    worker = cluster.worker_process()
+    assert cluster.start("uses_pools", 5).result(15) == [-signal.SIGTERM] * 5
+    assert worker.alive
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_a_stop_signal_that_also_ends_a_handlers_subprocess_costs_the_stage_nothing(cluster, stop):
+    worker = cluster.worker_process()
+    run = cluster.start("runs_a_program")
+    wait_until(cluster.ledger)
+
+    os.killpg(worker.pid, stop)
+    assert worker.wait() == 0
+    cluster.raw.succeed(cluster.raw.lease("runs_a_program"))
+
+    stage = run.view().stages["runs_a_program"]
+    assert (outcomes(stage), stage.retry_count) == (["RELEASED", "SUCCEEDED"], 0)
+    assert f"the program ended with {-stop}" in run.logs()[0].message
+
+
+def test_a_failure_that_a_handler_chooses_during_a_drain_stands(cluster):
+    began, draining = threading.Event(), threading.Event()
+
+    @cluster.handler
+    def declines():
+        began.set()
+        draining.wait(30)
+        raise Failure("no funds")
+
+    worker = cluster.serve(drain_seconds=30)
+    run = cluster.start(declines)
+    assert began.wait(30)
+    worker.stop()
+    draining.set()
+    assert run.wait(30).error.message == "no funds"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("workers", "stages"), [(1, 1), (4, 1), (2, 2)])
+def test_a_handler_that_holds_the_gil_for_three_lease_periods_finishes_within_two_tries(
+    own_cluster, workers, stages
+):
+    cluster = own_cluster(lease_seconds=3)
+    processes = [cluster.worker_process() for _ in range(workers)]
+    holding = [Stage(f"s{n}", "holds_the_gil", 9, depends_on=[]) for n in range(stages)]
+
+    assert cluster.start(Pipeline("p").add(*holding)).wait(90).status == "COMPLETED"
+    began = [stage for _, _, stage, _ in cluster.ledger()]
+    assert max(map(began.count, began)) <= 2
+    wait_until(lambda: any("(running: 'holds_the_gil')" in each.output for each in processes))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_lease_that_a_second_process_renews_is_still_lost_with_its_worker(own_cluster, fault):
+    cluster = own_cluster(lease_seconds=3)
+    run = cluster.start("holds_the_gil", 600)
+    cluster.raw.lease("holds_the_gil")
+    worker = cluster.worker_process("--slots", 1)
+    wait_until(cluster.ledger)
+    wait_for_lease_periods(4.5)
+    assert outcomes(run.view().stages["holds_the_gil"]) == ["LEASE_LOST", None]
+
+    worker.send(fault)
+    stage_when(run, "holds_the_gil", lambda stage: outcomes(stage) == ["LEASE_LOST"] * 2)

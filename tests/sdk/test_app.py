@@ -124,6 +124,149 @@ def test_middleware_wraps_every_attempt_outermost_first(cluster):
     assert cluster.finish(look_up, "other").error.code == "LOOKUP"
 
 
+@pytest.mark.parametrize("kinds", ["pp", "pa", "ppp", "pap", "app", "apa", "papap", "papaa"])
+def test_plain_middleware_shares_the_handlers_thread_however_it_is_mixed_with_async(cluster, kinds):
+    """Each letter is a plain or an async layer, and the last is the handler."""
+    threads, path = {"p": set(), "a": set()}, contextvars.ContextVar("path", default="")
+
+    def visit(kind):
+        threads[kind].add(threading.current_thread())
+        path.set(path.get() + kind)
+        return path.get()
+
+    def plain(ctx, call_next):
+        visit("p")
+        try:
+            return call_next() + "p"
+        finally:
+            visit("p")
+
+    async def awaiting(ctx, call_next):
+        visit("a")
+        return await call_next() + "a"
+
+    def plain_handler(divisor):
+        return f"{visit('p')} {1 // divisor} "
+
+    async def async_handler(divisor):
+        return f"{visit('a')} {1 // divisor} "
+
+    for kind in kinds[:-1]:
+        cluster.app.middleware(plain if kind == "p" else awaiting)
+    cluster.handler(name="h")(plain_handler if kinds[-1] == "p" else async_handler)
+
+    assert cluster.start("h", 1).result(10) == f"{kinds} 1 {kinds[-2::-1]}"
+    assert [thread.name for thread in threads["p"]] == ["perdure-handler"]
+    assert {thread.name for thread in threads["a"]} <= {"perdure-worker"}
+
+    error = cluster.finish("h", 0).error
+    assert error.message.startswith("ZeroDivisionError")
+    assert "_handler" in error.traceback
+
+
+def test_a_cancel_reaches_an_async_handler_through_plain_middleware(cluster):
+    events = []
+
+    @cluster.app.middleware
+    def cleans_up(ctx, call_next):
+        try:
+            return call_next()
+        except asyncio.CancelledError:
+            events.append("cleaned up")
+            raise
+
+    @cluster.handler
+    async def slow():
+        events.append("began")
+        await asyncio.sleep(60)
+
+    run = cluster.start(slow)
+    wait_until(lambda: events)
+    run.cancel()
+    wait_until(lambda: events == ["began", "cleaned up"], seconds=30)
+
+
+def add_to(fee: int, point: "Point", ctx: "Context") -> "Point":
+    return Point(point.x + fee)
+
+
+class Till:
+    def ring(self, point: "Point") -> "Point":
+        return Point(point.x + 1)
+
+    async def __call__(self, point: "Point") -> "Point":
+        return self.ring(point)
+
+
+def test_partials_bound_methods_and_callable_objects_are_handlers(cluster):
+    partial = functools.partial
+    callables = [Till().ring, Till(), partial(Till()), partial(add_to, 1), partial(add_to, fee=1)]
+    callables.append(partial(passes_through(add_to), 1))
+    handlers = [cluster.handler(name=f"h{n}")(fn) for n, fn in enumerate(callables)]
+    handlers.append(cluster.app.workflow(name="w")(Till()))
+
+    assert [cluster.start(each, Point(4)).result(10) for each in handlers] == [Point(5)] * 7
+    with pytest.raises(
+        InvalidRequest, match=r"a partial has no name of its own, so write app.handler\(name="
+    ):
+        cluster.handler(partial(add_to, 1))
+
+
+def test_a_decorated_method_is_refused_where_it_is_defined():
+    app = App()
+    with pytest.raises(TypeError, match=r"Service.charge is a method.* app.handler\(Service\(\).charge\)"):
+
+        class Service:
+            @app.handler
+            def charge(self, ctx: Context): ...
+
+    with pytest.raises(TypeError, match=r"app.workflow\(Orders\(\).place\)"):
+
+        class Orders:
+            @app.workflow
+            async def place(self, order: int): ...
+
+    class Namespace:
+        @app.handler
+        @staticmethod
+        def ship(order: int): ...
+
+    assert list(app.handlers) == ["ship"]
+
+
+CELL = """
+@app.middleware
+def wrap(ctx, call_next):
+    return [call_next()]
+
+@app.handler
+def answer():
+    return {}
+"""
+
+
+def test_running_a_notebooks_cell_again_redefines_what_it_registers(cluster):
+    notebook = {"__name__": "__main__", "app": cluster.app}
+    for answer in (1, 1, 2):
+        exec(CELL.format(answer), notebook)
+    assert cluster.start("answer").result(10) == [2]
+
+    with pytest.warns(RuntimeWarning, match="a running worker keeps the old one"):
+        exec(CELL.format(3), notebook)
+    with pytest.raises(InvalidRequest, match="already a handler named 'answer'"):
+        exec("@app.handler(name='answer')\ndef other(): ...", notebook)
+
+
+def test_two_functions_of_one_name_in_a_program_are_refused():
+    with pytest.raises(InvalidRequest, match="already a handler named 'answer'"):
+        exec(CELL.format(1) + CELL.format(2), {"__name__": "__main__", "app": App()})
+
+    app = App()
+    exec(CELL.format(1), {"__name__": "billing", "app": app})
+    with pytest.raises(InvalidRequest, match="already a handler named 'answer'"):
+        exec(CELL.format(1), {"__name__": "marketing", "app": app})
+
+
 def test_a_handlers_slots_cap_it_and_hold_up_no_other(cluster):
     running, most, release = set(), [], threading.Event()
 

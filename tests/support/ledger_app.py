@@ -1,8 +1,11 @@
 """Handlers for worker processes. They write down what they do in a file, which outlives a SIGKILL."""
 
 import asyncio
+import ctypes
+import multiprocessing
 import os
 import signal
+import subprocess
 import time
 from pathlib import Path
 
@@ -63,3 +66,34 @@ def learns_a_secret(secret: str, ctx: Context) -> None:
 @app.workflow
 async def counts_up(rounds: int) -> int:
     return sum([sum(await asyncio.gather(count(), count())) for _ in range(rounds)])
+
+
+@app.handler
+def holds_the_gil(seconds: int, ctx: Context) -> int:
+    note("began", ctx)
+    ctypes.PyDLL(None).sleep(seconds)
+    return seconds
+
+
+@app.handler
+def uses_pools(rounds: int) -> list[int]:
+    """Returns the exit codes of children that were terminated as soon as they had started."""
+    forking, codes = multiprocessing.get_context("fork"), []
+    for _ in range(rounds):
+        with forking.Pool(2) as pool:
+            assert pool.map(abs, [-1, -2]) == [1, 2]
+        child = forking.Process(target=time.sleep, args=[20])
+        child.start()
+        child.terminate()
+        child.join()
+        codes.append(child.exitcode)
+    return codes
+
+
+@app.handler
+def runs_a_program(ctx: Context) -> int:
+    if ctx.attempt == 1:
+        with subprocess.Popen(["sleep", "60"]) as program:
+            note("began", ctx)
+        raise RuntimeError(f"the program ended with {program.returncode}")
+    return ctx.attempt

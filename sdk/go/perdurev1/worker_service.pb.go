@@ -200,6 +200,9 @@ type HandlerOffer struct {
 	// For a workflow: the newest version of the workflow rules that the worker follows. Unset means 1.
 	// A history that begins on this worker records it, and no history with a newer one is sent here.
 	WorkflowRules int32 `protobuf:"varint,9,opt,name=workflow_rules,json=workflowRules,proto3" json:"workflow_rules,omitempty"`
+	// A handler whose attempts were told to stop, have not, and take up room that this handler could use.
+	// Views name it for the stages that wait.
+	BlockedBy     string `protobuf:"bytes,10,opt,name=blocked_by,json=blockedBy,proto3" json:"blocked_by,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -297,6 +300,13 @@ func (x *HandlerOffer) GetWorkflowRules() int32 {
 	return 0
 }
 
+func (x *HandlerOffer) GetBlockedBy() string {
+	if x != nil {
+		return x.BlockedBy
+	}
+	return ""
+}
+
 // See WorkerService.Lease.
 type LeaseResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -386,7 +396,10 @@ type Task struct {
 	// in the same reply. Only with `LeaseRequest.shares_contexts`.
 	SameContext *int32 `protobuf:"varint,20,opt,name=same_context,json=sameContext,proto3,oneof" json:"same_context,omitempty"`
 	// The W3C trace context that the run was started with, if any.
-	Traceparent   string `protobuf:"bytes,21,opt,name=traceparent,proto3" json:"traceparent,omitempty"`
+	Traceparent string `protobuf:"bytes,21,opt,name=traceparent,proto3" json:"traceparent,omitempty"`
+	// How many leases this stage has lost. A worker whose handlers can keep it from renewing may take more
+	// care of this lease.
+	LostLeases    int32 `protobuf:"varint,25,opt,name=lost_leases,json=lostLeases,proto3" json:"lost_leases,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -573,6 +586,13 @@ func (x *Task) GetTraceparent() string {
 		return x.Traceparent
 	}
 	return ""
+}
+
+func (x *Task) GetLostLeases() int32 {
+	if x != nil {
+		return x.LostLeases
+	}
+	return 0
 }
 
 // The output of a completed stage.
@@ -2025,7 +2045,7 @@ const file_perdure_v1_worker_service_proto_rawDesc = "" +
 	"held_tasks\x18\a \x01(\x05R\theldTasksB\f\n" +
 	"\n" +
 	"_max_tasksB\x0f\n" +
-	"\r_wait_seconds\"\xa1\x03\n" +
+	"\r_wait_seconds\"\xc0\x03\n" +
 	"\fHandlerOffer\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12 \n" +
 	"\tmax_tasks\x18\x02 \x01(\x05H\x00R\bmaxTasks\x88\x01\x01\x12,\n" +
@@ -2036,13 +2056,16 @@ const file_perdure_v1_worker_service_proto_rawDesc = "" +
 	"\bworkflow\x18\a \x01(\bR\bworkflow\x12\x1d\n" +
 	"\n" +
 	"input_only\x18\b \x01(\bR\tinputOnly\x12%\n" +
-	"\x0eworkflow_rules\x18\t \x01(\x05R\rworkflowRulesB\f\n" +
+	"\x0eworkflow_rules\x18\t \x01(\x05R\rworkflowRules\x12\x1d\n" +
+	"\n" +
+	"blocked_by\x18\n" +
+	" \x01(\tR\tblockedByB\f\n" +
 	"\n" +
 	"_max_tasksB\x12\n" +
 	"\x10_timeout_secondsB\x1b\n" +
 	"\x19_progress_timeout_seconds\"7\n" +
 	"\rLeaseResponse\x12&\n" +
-	"\x05tasks\x18\x01 \x03(\v2\x10.perdure.v1.TaskR\x05tasks\"\xca\b\n" +
+	"\x05tasks\x18\x01 \x03(\v2\x10.perdure.v1.TaskR\x05tasks\"\xeb\b\n" +
 	"\x04Task\x12\x1f\n" +
 	"\vlease_token\x18\x01 \x01(\tR\n" +
 	"leaseToken\x12#\n" +
@@ -2070,7 +2093,9 @@ const file_perdure_v1_worker_service_proto_rawDesc = "" +
 	"\x0fdeleted_secrets\x18\x12 \x03(\tR\x0edeletedSecrets\x12$\n" +
 	"\x04turn\x18\x13 \x01(\v2\x10.perdure.v1.TurnR\x04turn\x12&\n" +
 	"\fsame_context\x18\x14 \x01(\x05H\x02R\vsameContext\x88\x01\x01\x12 \n" +
-	"\vtraceparent\x18\x15 \x01(\tR\vtraceparent\x1a=\n" +
+	"\vtraceparent\x18\x15 \x01(\tR\vtraceparent\x12\x1f\n" +
+	"\vlost_leases\x18\x19 \x01(\x05R\n" +
+	"lostLeases\x1a=\n" +
 	"\x0fValuesJsonEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a>\n" +

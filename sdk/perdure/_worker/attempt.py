@@ -37,6 +37,11 @@ class Attempt:
         self.is_held = True
         # The server has ended the attempt, and keeps its lease until the handler has stopped.
         self.is_awaited = False
+        self.interrupted_at: float | None = None
+        # The handler was asked to stop, and has not done so in time.
+        self.is_stuck = False
+        # The id of the thread on which its code is running, unless that is the event loop's.
+        self.thread: int | None = None
         self.stopped = False
         self.answered = False
 
@@ -48,12 +53,17 @@ class Attempt:
     def interrupt(self, reason: CancelReason) -> None:
         """Ask the handler to stop. A result that it has already given stands."""
         if not self.stopped:
+            self.interrupted_at = self.interrupted_at or time.monotonic()
             self.token._fire(reason)
 
     def time_out(self, message: str) -> None:
         """Ask the handler to stop, and report a timeout once it has. A result that it has already given stands."""
         self.outbox.seal(failed(ErrorCode.TIMEOUT, message))
         self.interrupt(CancelReason.TIMEOUT)
+
+    def hand_back(self) -> None:
+        """Report the attempt without waiting for its handler: as released, unless it has a result."""
+        self.outbox.close(released())
 
     def give_up(self, reason: CancelReason, result: wire.Result) -> None:
         """Report this without waiting for the handler to stop, unless it already has a result."""

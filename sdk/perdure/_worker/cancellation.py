@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import threading
 import time
 from collections.abc import Callable
@@ -10,8 +9,7 @@ from functools import partial
 
 from perdure._enums import CancelReason
 from perdure._options import Duration, optional_seconds
-
-log = logging.getLogger("perdure.worker")
+from perdure._worker.log import log
 
 
 class CancellationToken:

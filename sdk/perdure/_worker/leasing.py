@@ -1,6 +1,5 @@
 """Asks the server for as much work as there is room for."""
 
-import logging
 import time
 from collections.abc import Callable, Sequence
 from concurrent import futures
@@ -9,10 +8,9 @@ from perdure._bell import Bell
 from perdure._errors import PerdureError, Unavailable
 from perdure._transport import Connection, Sent
 from perdure._worker.attempt import Attempt
+from perdure._worker.log import log
 from perdure._worker.slots import Claim, Slots
 from perdure.v1 import worker_service_pb2 as wire
-
-log = logging.getLogger("perdure.worker")
 
 # Puts the tasks that answer a claim in their slots, frees those of the attempts that were answered,
 # and begins the tasks. The bell rings once the event loop has come to them.
@@ -32,6 +30,7 @@ class Leaser:
         self._accept = accept
         self._stop_by: float | None = None
         self._problem: PerdureError | None = None
+        self._offers_version = 0
 
     def stop(self) -> None:
         self._stop_by = self._stop_by or time.monotonic() + _FAREWELL_SECONDS
@@ -41,6 +40,7 @@ class Leaser:
         check_in_at = 0.0
         while not self._stop_by:
             self._slots.wants_room = True
+            self._offers_version = self._slots.offers_version
             claim = self._slots.claim_free()
             if not claim.request.max_tasks and (pause := check_in_at - time.monotonic()) > 0:
                 self._slots.freed.wait(pause)
@@ -79,11 +79,12 @@ class Leaser:
         return response
 
     def _await(self, call: Sent, left_out: list[str]) -> None:
-        """Wait for the call. Cut it short to stop, or when a handler that it left out has room again."""
+        """Wait for the call. Cut it short to stop, when its offers change, or when one that it left out has room."""
         while not call.answer.done():
+            is_outdated = self._offers_version != self._slots.offers_version
             if self._stop_by and time.monotonic() > self._stop_by:
                 call.give_up("the worker is stopping")
-            elif self._stop_by or any(map(self._slots.has_room_for, left_out)):
+            elif self._stop_by or is_outdated or any(map(self._slots.has_room_for, left_out)):
                 self._end_wait()
                 self._slots.freed.wait(_PAUSE_SECONDS)
             else:

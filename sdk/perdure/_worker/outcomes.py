@@ -1,5 +1,7 @@
 """Turns what a handler returned or raised into a result. Nothing a handler does can make this fail."""
 
+import signal
+import subprocess
 import traceback
 from typing import Any
 
@@ -53,6 +55,19 @@ def failure(error: BaseException, context: Context) -> wire.Result:
         return wire.Result(failure=describe(error), patch=context._patch())
     except InvalidRequest as problem:
         return wire.Result(failure=describe(error, dropped=problem))
+
+
+def is_unexpected(error: BaseException) -> bool:
+    """Whether the error is a crash, rather than a failure that the handler chose or a payload that was refused."""
+    return not isinstance(_decisive(error), Failure | InvalidRequest)
+
+
+def tells_of_stop_signal(error: BaseException) -> bool:
+    """Whether the error is that of a subprocess which SIGINT or SIGTERM ended, by itself or under a shell."""
+    error = _decisive(error)
+    return isinstance(error, subprocess.CalledProcessError) and any(
+        error.returncode in (-number, 128 + number) for number in (signal.SIGINT, signal.SIGTERM)
+    )
 
 
 def describe(error: BaseException, dropped: Exception | None = None) -> wire.Failure:

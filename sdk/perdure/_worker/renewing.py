@@ -11,6 +11,7 @@ import grpc
 from perdure._enums import CancelReason
 from perdure._transport import Connection
 from perdure._worker.attempt import Attempt
+from perdure._worker.log import log
 from perdure._worker.slots import Slots
 from perdure.v1 import run_pb2
 from perdure.v1 import worker_service_pb2 as wire
@@ -44,6 +45,7 @@ class Renewer:
         self._renewal: grpc.Future[Any] | None = None
         self._watch: grpc.Future[Any] | None = None
         self._watched: set[Attempt] = set()
+        self._ticked_at = 0.0
 
     def stop(self) -> None:
         self._stopped.set()
@@ -57,14 +59,29 @@ class Renewer:
                 self._slots.occupied.wait()
                 continue
 
+            began, running = time.monotonic(), {each.handler for each in attempts if not each.stopped}
             tick = min(_TICK_SECONDS, attempts[0].task.lease_seconds / 10)
             self._tick([attempt for attempt in attempts if attempt.renewing and not attempt.answered], tick)
             self._each_tick()
             self._stopped.wait(tick)
 
+            if running and (pause := time.monotonic() - began) > attempts[0].task.lease_seconds:
+                log.warning(
+                    "this worker could not renew its leases for %.0f s; unless its process was suspended, "
+                    "a handler held the GIL for that long (running: %s)",
+                    pause,
+                    ", ".join(map(repr, sorted(running))),
+                )
+
     def _tick(self, attempts: list[Attempt], tick: float) -> None:
         now = time.monotonic()
+        ticked_at, self._ticked_at = self._ticked_at, now
         for attempt in attempts:
+            # If this thread could not run, as when a handler held the GIL, it has not yet tried to renew.
+            # The lease may well have been kept meanwhile, so the server gets the time to say.
+            third = attempt.task.lease_seconds / 3
+            if now - max(ticked_at, attempt.received_at) > third:
+                attempt.expires_at = max(attempt.expires_at, now + third)
             _enforce_limits(attempt, now)
         lasting = [attempt for attempt in attempts if attempt.renewing and now - attempt.received_at >= tick]
 

@@ -1,6 +1,5 @@
 """Empties the attempts' outboxes, in batches, and holds on to each parcel until the server answers."""
 
-import logging
 import threading
 import time
 from collections.abc import Callable
@@ -17,11 +16,10 @@ from perdure._errors import Conflict, InvalidRequest, PerdureError, Unavailable
 from perdure._transport import Connection
 from perdure._worker.attempt import Attempt, failed, released
 from perdure._worker.leasing import Accept
+from perdure._worker.log import log
 from perdure._worker.renewing import note_states
 from perdure._worker.slots import Claim, Slots
 from perdure.v1 import worker_service_pb2 as wire
-
-log = logging.getLogger("perdure.worker")
 
 _BATCH_ITEMS = limits.RESULTS_WITH_LEASE
 _BATCH_BYTES = 4 * limits.MIB

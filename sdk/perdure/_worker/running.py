@@ -1,95 +1,66 @@
 """Runs handlers on the worker's event loop, and workflows' turns on threads."""
 
 import asyncio
-import copy
-import inspect
-import logging
+import contextlib
+import threading
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import AsyncExitStack
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
 
 from perdure import _tracing as tracing
-from perdure._app import App, Middleware
 from perdure._bell import Bell
 from perdure._enums import CancelReason
 from perdure._errors import Conflict, Unavailable
-from perdure._handler import Handler
 from perdure._transport import Connection
 from perdure._worker import outcomes
 from perdure._worker.attempt import Attempt, released
+from perdure._worker.bridge import Bridge
+from perdure._worker.calling import Call
 from perdure._worker.context import Context
+from perdure._worker.keeper import Keeper
+from perdure._worker.log import log
+from perdure._worker.served import Served
 from perdure._worker.slots import Slots
 from perdure._worker.threads import Threads
 from perdure._worker.turns import Turns
+from perdure._worker.watchdog import Watchdog
 from perdure.v1 import worker_service_pb2 as wire
 
-log = logging.getLogger("perdure.worker")
-
-_BLOCKED_SECONDS = 1
 _READ_SECONDS = 10
 _TURN_WAIT_SECONDS = 0.1
-
-
-@dataclass(frozen=True)
-class Served:
-    """A handler, with what its app and the apps above that put around it."""
-
-    handler: Handler[Any, Any]
-    middleware: Sequence[Middleware]
-    state: Any
-
-    @property
-    def offer(self) -> wire.HandlerOffer:
-        offer = copy.copy(self.handler._offer)
-        offer.input_only = not self.middleware and not self.handler._signature.takes_context
-        return offer
-
-
-async def open_app(app: App, stack: AsyncExitStack) -> dict[str, Served]:
-    """Enter each lifespan once, outermost first."""
-    for handler in app.handlers.values():
-        # An annotation that can't be used should stop the worker now, not fail a stage later.
-        _ = handler._signature.input, handler._signature.output
-
-    states: dict[App, Any] = {}
-    served: dict[str, Served] = {}
-    for lineage in app._lineages():
-        member = lineage[-1]
-        if member not in states:
-            lifespan = member._open_lifespan()
-            inherited = states[lineage[-2]] if len(lineage) > 1 else None
-            states[member] = inherited if lifespan is None else await stack.enter_async_context(lifespan)
-
-        middleware = [each for owner in lineage for each in owner._middleware]
-        for name, handler in member._handlers.items():
-            served.setdefault(name, Served(handler, middleware, states[member]))
-    return served
+# How long the signal that ended a handler's subprocess may take to start the worker's drain too.
+_SIGNAL_SECONDS = 1
 
 
 class Runner:
     def __init__(
-        self, served: Mapping[str, Served], connection: Connection, slots: Slots, turns: Turns
+        self,
+        served: Mapping[str, Served],
+        connection: Connection,
+        slots: Slots,
+        turns: Turns,
+        keeper: Keeper,
+        on_stuck: Callable[[Attempt], None],
     ) -> None:
         self._turns = turns
         self.loop = asyncio.get_running_loop()
-        self.threads = Threads()
+        self._threads = Threads()
         self._served = served
         self._connection = connection
         self._slots = slots
+        self._keeper = keeper
         self._running: dict[asyncio.Task[None], Attempt] = {}
         self._waiting_turns: deque[Attempt] = deque()
-        self._pinged_at: float | None = None
-        self._warned: set[str] = set()
+        self._watchdog = Watchdog(slots, self._running, on_stuck)
 
     def begin(self, attempts: Sequence[Attempt]) -> Bell:
         """From any thread. The bell rings once the loop has come to those that need it."""
         begun, for_loop = Bell(), list[Attempt]()
         for attempt in attempts:
             (self._waiting_turns if attempt.task.HasField("turn") else for_loop).append(attempt)
+
+        self._keeper.update(for_loop)
 
         def start() -> None:
             for attempt in for_loop:
@@ -106,37 +77,26 @@ class Runner:
         self._share_turns()
         return begun
 
-    def look_for_blocking(self) -> None:
-        """Called from another thread: warn, once for each, of handlers that keep the loop to themselves."""
+    def look_for_trouble(self) -> None:
+        """Call this several times a second, from a thread other than the loop's."""
         self._turns.look_for_hogs()
         for turn in self._waiting_turns.copy():
             if time.monotonic() > turn.received_at + _TURN_WAIT_SECONDS:
                 self._share_turns()
+        self._watchdog.look()
 
-        pinged_at = self._pinged_at
-        if pinged_at is None:
-            self._pinged_at = time.monotonic()
-            self.loop.call_soon_threadsafe(setattr, self, "_pinged_at", None)
-            return
-
-        task = asyncio.current_task(self.loop)
-        attempt = self._running.get(task) if task else None
-        if attempt is None or attempt.handler in self._warned:
-            return
-
-        blocked_for = time.monotonic() - max(pinged_at, attempt.received_at)
-        if blocked_for > min(_BLOCKED_SECONDS, attempt.task.lease_seconds):
-            self._warned.add(attempt.handler)
-            log.warning(
-                "async handler %r is blocking the event loop, which holds up every other handler; "
-                "await its slow calls, or make it a plain def so that it runs on a thread",
-                attempt.handler,
-            )
+    def close(self) -> None:
+        """End the tasks that still wait for a thread, so that they don't keep the loop from closing."""
+        self._keeper.close()
+        self._threads.close()
+        for task in list(self._running):
+            with contextlib.suppress(RuntimeError):  # The loop has closed.
+                self.loop.call_soon_threadsafe(task.cancel)
 
     def _share_turns(self) -> None:
         """Turns are short, so one thread takes many. Another joins in when that one may be held up."""
         if self._waiting_turns:
-            self.threads.start(self._take_turns)
+            self._threads.start(self._take_turns)
 
     def _take_turns(self) -> None:
         while True:
@@ -145,7 +105,7 @@ class Runner:
             except IndexError:
                 return
 
-            handler = self._served[attempt.handler].handler
+            handler, attempt.thread = self._served[attempt.handler].handler, threading.get_ident()
             try:
                 with tracing.attempt_span(attempt.task) as span:
                     result = self._turns.take(handler, attempt, partial(self._read, attempt))
@@ -168,38 +128,38 @@ class Runner:
             attempt.task, attempt.outbox, attempt.token, served.state, read_outputs, attempt.context_source
         )
 
-        call: Callable[[], Awaitable[Any]] = partial(self._call, served.handler, attempt.task, context)
-        for middleware in reversed(served.middleware):
-            call = partial(middleware, context, call)
+        bridge = Bridge(attempt, self._threads)
 
         try:
+            if attempt.task.lost_leases:
+                await bridge.run_on_thread(lambda _: self._keeper.check(attempt))
             attempt.token.raise_if_cancelled()
-            result = outcomes.success(await call(), served.handler._signature.output, context)
+            output = await Call(served, context, bridge).from_loop()
+            return outcomes.success(output, served.handler._signature.output, context)
         except BaseException as error:
             if isinstance(error, asyncio.CancelledError | GeneratorExit) and _is_cancelled_from_outside():
                 raise
-            result = outcomes.failure(error, context)
-            if not attempt.token.cancelled:
-                # The message may hold a secret, so it goes to the server alone.
-                log.info(
-                    "stage %r of run %s failed with %s", context.stage, context.run_id, type(error).__name__
-                )
+            return await self._result_of_error(error, context)
         finally:
             context._mask_secrets()
+
+    async def _result_of_error(self, error: BaseException, context: Context) -> wire.Result:
+        """The signal that stops a worker often reaches its handlers' subprocesses too, which is not their failure."""
+        if outcomes.tells_of_stop_signal(error) and not self._slots.is_closed:
+            await asyncio.sleep(_SIGNAL_SECONDS)
+
+        if self._slots.is_closed and outcomes.is_unexpected(error):
+            context.log.warning(
+                "handed back, because this was raised while the worker drained", exc_info=error
+            )
+            result, what = released(), "was handed back after"
+        else:
+            result, what = outcomes.failure(error, context), "failed with"
+
+        if not context.cancellation.cancelled:
+            # The message may hold a secret, so it goes to the server alone.
+            log.info("stage %r of run %s %s %s", context.stage, context.run_id, what, type(error).__name__)
         return result
-
-    async def _call(self, handler: Handler[Any, Any], task: wire.Task, context: Context) -> Any:
-        signature = handler._signature
-        args, kwargs = signature.bind(task.input_json, context, task.input_hints)
-
-        if signature.is_async:
-            if signature.takes_context and task.next_page_token:
-                await self.threads.run(context._sources().prefetch)
-            return await handler.fn(*args, **kwargs)
-
-        output = await self.threads.run(partial(handler.fn, *args, **kwargs))
-        # A decorator can make an async function look like a plain one.
-        return await output if inspect.iscoroutine(output) else output
 
     def _task_ended(self, task: "asyncio.Task[None]") -> None:
         attempt = self._running.pop(task)
@@ -221,6 +181,7 @@ class Runner:
         """Usually its answer is still to come, and it is that which frees its slot."""
         if attempt.answered:
             self._slots.settle(stopped=[attempt])
+            self._keeper.update()
 
     def _read_outputs(self, attempt: Attempt, page_token: str) -> wire.ReadTaskResponse:
         return self._read(attempt, wire.ReadTaskRequest(page_token=page_token))

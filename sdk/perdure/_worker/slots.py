@@ -1,4 +1,8 @@
-"""The attempts that a worker holds. Each takes a slot until its handler stops and its result is answered."""
+"""The attempts that a worker holds. Each takes a slot until its handler stops and its result is answered.
+
+An attempt whose handler is stuck gives its slot up early, but still counts against that handler's own cap,
+which may stand for a resource that it is still using.
+"""
 
 import os
 import threading
@@ -6,9 +10,13 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
+from perdure import _limits as limits
 from perdure._bell import Bell
 from perdure._worker.attempt import Attempt
 from perdure.v1 import worker_service_pb2 as wire
+
+# How many stuck attempts a worker holds beside its slots. Any more keep theirs, which bounds its threads.
+_MOST_STUCK = 100
 
 
 class Claim(NamedTuple):
@@ -23,6 +31,9 @@ class Slots:
         self._size = size
         self._lock = threading.Lock()
         self._attempts: set[Attempt] = set()
+        self._stuck: set[Attempt] = set()
+        # One heartbeat must be able to name every attempt.
+        self._most_stuck = min(_MOST_STUCK, limits.LEASES_PER_CALL - size)
         # For the handlers that have a cap: what is neither taken nor claimed.
         self._room: dict[str, int] = {}
         self._request = wire.LeaseRequest(
@@ -30,6 +41,8 @@ class Slots:
         )
 
         self.is_closed = False
+        # This counts the changes to the offers, so that the server can be told of each.
+        self.offers_version = 0
         # Rung when there may be room to ask for, if `wants_room` is set.
         self.freed = Bell()
         self.wants_room = True
@@ -55,12 +68,25 @@ class Slots:
 
     def claim_free(self) -> Claim:
         with self._lock:
-            free = self._size - len(self._attempts)
+            free = self._size - len(self._attempts) + self._without_slots(self._stuck)
         return self._claim(free, ())
 
     def claim_in_place_of(self, leaving: Collection[Attempt]) -> Claim:
         """For the slots of attempts that have stopped, and that need only their answer."""
-        return self._claim(len(leaving), leaving)
+        with self._lock:
+            slotless = self._without_slots(self._stuck) - self._without_slots(self._stuck.difference(leaving))
+        return self._claim(len(leaving) - slotless, leaving)
+
+    def note_stuck(self, attempt: Attempt) -> bool:
+        """Return whether the attempt gives up its slot."""
+        with self._lock:
+            attempt.is_stuck = True
+            if attempt in self._attempts:
+                self._stuck.add(attempt)
+            self._name_blockers()
+            gives_up_slot = len(self._stuck) <= self._most_stuck
+        self.freed.ring()
+        return gives_up_slot
 
     def settle(
         self,
@@ -81,6 +107,9 @@ class Slots:
                 if each.stopped and each.answered and each in self._attempts
             ]
             self._attempts.difference_update(freed)
+            if not self._stuck.isdisjoint(freed):
+                self._stuck.difference_update(freed)
+                self._name_blockers()
 
             if self._room:
                 change = Counter(claim.held if claim else {})
@@ -96,9 +125,23 @@ class Slots:
         if self.wants_room:
             self.freed.ring()
 
+    def _without_slots(self, stuck: Collection[Attempt]) -> int:
+        return min(len(stuck), self._most_stuck)
+
+    def _name_blockers(self) -> None:
+        """Say in each offer which stuck handler, if any, is taking room that it could use."""
+        stuck = Counter(attempt.handler for attempt in self._stuck)
+        blocks_all = stuck.most_common(1)[0][0] if len(self._stuck) > self._most_stuck else ""
+        for offer in self._request.handlers:
+            blocker = offer.name if offer.name in stuck and offer.name in self._room else blocks_all
+            if blocker != offer.blocked_by:
+                offer.blocked_by = blocker
+                self.offers_version += 1
+                self.freed.ring()
+
     def _claim(self, count: int, leaving: Collection[Attempt]) -> Claim:
         request, held = self.request(0 if self.is_closed else count), {}
-        request.held_tasks = len(self._attempts) - len(leaving)
+        request.held_tasks = max(len(self._attempts) - len(self._stuck) - len(leaving), 0)
         if self._room:
             given_up = Counter(each.handler for each in leaving)
             with self._lock:

@@ -1,7 +1,6 @@
 """The worker, from its start to the end of its drain."""
 
 import asyncio
-import logging
 import os
 import socket
 import threading
@@ -20,15 +19,16 @@ from perdure._errors import InvalidRequest
 from perdure._options import Duration, seconds, whole_number
 from perdure._transport import Connection
 from perdure._worker.attempt import Attempt, released
+from perdure._worker.keeper import Keeper
 from perdure._worker.leasing import Leaser
+from perdure._worker.log import log
 from perdure._worker.renewing import Renewer
 from perdure._worker.reporting import Reporter
-from perdure._worker.running import Runner, open_app
+from perdure._worker.running import Runner
+from perdure._worker.served import open_app
 from perdure._worker.slots import Claim, Slots
 from perdure._worker.turns import Turns
 from perdure.v1.worker_service_pb2 import Task
-
-log = logging.getLogger("perdure.worker")
 
 # After the drain: the time for handlers to heed their tokens, and then for the server to take them back.
 _HEED_SECONDS = 1
@@ -66,7 +66,9 @@ class Worker:
         if not 1 <= whole_number(slots, "slots") <= limits.LEASES_PER_CALL:
             raise InvalidRequest(f"slots must be from 1 to {limits.LEASES_PER_CALL}, not {slots}")
 
-        self._connection = Connection(Endpoints(address, api_key, tls))
+        endpoints = Endpoints(address, api_key, tls)
+        self._connection = Connection(endpoints)
+        self._keeper = Keeper(endpoints, self._connection)
         self._slots = Slots(slots, self.id)
         self._turns = Turns(max(whole_number(cached_workflows, "cached_workflows"), 0))
         self._stack = AsyncExitStack()
@@ -92,10 +94,12 @@ class Worker:
 
         for each in served.values():
             self._slots.offer(each.offer, each.handler.slots)
-        self._runner = Runner(served, self._connection, self._slots, self._turns)
+        self._runner = Runner(
+            served, self._connection, self._slots, self._turns, self._keeper, self._on_stuck
+        )
 
         self._reporter = Reporter(self._connection, self._slots, self._accept)
-        self._renewer = Renewer(self._connection, self._slots, self._runner.look_for_blocking)
+        self._renewer = Renewer(self._connection, self._slots, self._runner.look_for_trouble)
         self._leaser = Leaser(self._connection, self._slots, self._accept)
         self._reporting = _start_thread("reporter", self._reporter.run)
         self._renewing = _start_thread("renewer", self._renewer.run)
@@ -142,6 +146,14 @@ class Worker:
                 attempts.pop().finish(released())
         return self._runner.begin(attempts)
 
+    def _on_stuck(self, attempt: Attempt) -> None:
+        """Nothing is reported of a stuck attempt, since the server ends it by its own clock."""
+
+    def _running_handlers(self) -> list[str]:
+        """The names of the handlers that a drain would wait for."""
+        attempts = self._slots.attempts()
+        return sorted({each.handler for each in attempts if not each.stopped and not _needs_no_drain(each)})
+
     def _drain_when_asked(self) -> None:
         """On a thread, so that it goes ahead even while a handler blocks the loop."""
         self._stop_asked.wait()
@@ -154,7 +166,7 @@ class Worker:
             self._connection.close()
             self._reporting.join()
             self._turns.close()
-            self._runner.threads.close()
+            self._runner.close()
             self._drained.set_result(None)
 
     def _drain(self) -> None:
@@ -163,7 +175,7 @@ class Worker:
 
         if count := len(self._slots.attempts()):
             log.info("draining %d attempts", count)
-        self._wait_for(lambda each: each.answered and each.stopped, lambda: self._drain_ends or 0)
+        self._wait_for(_needs_no_drain, lambda: self._drain_ends or 0)
 
         for attempt in self._slots.attempts():
             attempt.interrupt(CancelReason.SHUTDOWN)
@@ -175,13 +187,18 @@ class Worker:
             if attempt.is_awaited and not attempt.stopped:
                 attempt.answered = True
             else:
-                attempt.outbox.close(released())
+                attempt.hand_back()
         hand_back_by = time.monotonic() + _HAND_BACK_SECONDS
         self._wait_for(lambda each: each.answered, lambda: hand_back_by)
 
     def _wait_for(self, is_done: Callable[[Attempt], bool], deadline: Callable[[], float]) -> None:
         while time.monotonic() < deadline() and not all(map(is_done, self._slots.attempts())):
             time.sleep(_LOOK_SECONDS)
+
+
+def _needs_no_drain(attempt: Attempt) -> bool:
+    """A stuck handler is worth waiting for only if the server waits for it too."""
+    return (attempt.answered and attempt.stopped) or (attempt.is_stuck and not attempt.is_awaited)
 
 
 def _start_thread(name: str, target: Callable[[], None]) -> threading.Thread:

@@ -43,7 +43,7 @@ class LeaseRequest(_message.Message):
     def __init__(self, worker_id: _Optional[str] = ..., handlers: _Optional[_Iterable[_Union[HandlerOffer, _Mapping]]] = ..., max_tasks: _Optional[int] = ..., wait_seconds: _Optional[float] = ..., session_id: _Optional[str] = ..., shares_contexts: _Optional[bool] = ..., held_tasks: _Optional[int] = ...) -> None: ...
 
 class HandlerOffer(_message.Message):
-    __slots__ = ("name", "max_tasks", "timeout_seconds", "progress_timeout_seconds", "retry", "poll", "workflow", "input_only", "workflow_rules")
+    __slots__ = ("name", "max_tasks", "timeout_seconds", "progress_timeout_seconds", "retry", "poll", "workflow", "input_only", "workflow_rules", "blocked_by")
     NAME_FIELD_NUMBER: _ClassVar[int]
     MAX_TASKS_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
@@ -53,6 +53,7 @@ class HandlerOffer(_message.Message):
     WORKFLOW_FIELD_NUMBER: _ClassVar[int]
     INPUT_ONLY_FIELD_NUMBER: _ClassVar[int]
     WORKFLOW_RULES_FIELD_NUMBER: _ClassVar[int]
+    BLOCKED_BY_FIELD_NUMBER: _ClassVar[int]
     name: str
     max_tasks: int
     timeout_seconds: float
@@ -62,7 +63,8 @@ class HandlerOffer(_message.Message):
     workflow: bool
     input_only: bool
     workflow_rules: int
-    def __init__(self, name: _Optional[str] = ..., max_tasks: _Optional[int] = ..., timeout_seconds: _Optional[float] = ..., progress_timeout_seconds: _Optional[float] = ..., retry: _Optional[_Union[_pipeline_pb2.Retry, _Mapping]] = ..., poll: _Optional[_Union[_pipeline_pb2.Poll, _Mapping]] = ..., workflow: _Optional[bool] = ..., input_only: _Optional[bool] = ..., workflow_rules: _Optional[int] = ...) -> None: ...
+    blocked_by: str
+    def __init__(self, name: _Optional[str] = ..., max_tasks: _Optional[int] = ..., timeout_seconds: _Optional[float] = ..., progress_timeout_seconds: _Optional[float] = ..., retry: _Optional[_Union[_pipeline_pb2.Retry, _Mapping]] = ..., poll: _Optional[_Union[_pipeline_pb2.Poll, _Mapping]] = ..., workflow: _Optional[bool] = ..., input_only: _Optional[bool] = ..., workflow_rules: _Optional[int] = ..., blocked_by: _Optional[str] = ...) -> None: ...
 
 class LeaseResponse(_message.Message):
     __slots__ = ("tasks",)
@@ -71,7 +73,7 @@ class LeaseResponse(_message.Message):
     def __init__(self, tasks: _Optional[_Iterable[_Union[Task, _Mapping]]] = ...) -> None: ...
 
 class Task(_message.Message):
-    __slots__ = ("lease_token", "lease_seconds", "run_id", "stage", "handler", "input_json", "input_hints", "attempt", "execution_id", "idempotency_key", "values_json", "secrets_json", "outputs", "next_page_token", "progress_json", "timeout_seconds", "progress_timeout_seconds", "scheduled_for", "deleted_secrets", "turn", "same_context", "traceparent")
+    __slots__ = ("lease_token", "lease_seconds", "run_id", "stage", "handler", "input_json", "input_hints", "attempt", "execution_id", "idempotency_key", "values_json", "secrets_json", "outputs", "next_page_token", "progress_json", "timeout_seconds", "progress_timeout_seconds", "scheduled_for", "deleted_secrets", "turn", "same_context", "traceparent", "lost_leases")
     class ValuesJsonEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -108,6 +110,7 @@ class Task(_message.Message):
     TURN_FIELD_NUMBER: _ClassVar[int]
     SAME_CONTEXT_FIELD_NUMBER: _ClassVar[int]
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
+    LOST_LEASES_FIELD_NUMBER: _ClassVar[int]
     lease_token: str
     lease_seconds: float
     run_id: str
@@ -130,7 +133,8 @@ class Task(_message.Message):
     turn: _workflow_pb2.Turn
     same_context: int
     traceparent: str
-    def __init__(self, lease_token: _Optional[str] = ..., lease_seconds: _Optional[float] = ..., run_id: _Optional[str] = ..., stage: _Optional[str] = ..., handler: _Optional[str] = ..., input_json: _Optional[str] = ..., input_hints: _Optional[str] = ..., attempt: _Optional[int] = ..., execution_id: _Optional[str] = ..., idempotency_key: _Optional[str] = ..., values_json: _Optional[_Mapping[str, str]] = ..., secrets_json: _Optional[_Mapping[str, str]] = ..., outputs: _Optional[_Iterable[_Union[StageOutput, _Mapping]]] = ..., next_page_token: _Optional[str] = ..., progress_json: _Optional[str] = ..., timeout_seconds: _Optional[float] = ..., progress_timeout_seconds: _Optional[float] = ..., scheduled_for: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., deleted_secrets: _Optional[_Iterable[str]] = ..., turn: _Optional[_Union[_workflow_pb2.Turn, _Mapping]] = ..., same_context: _Optional[int] = ..., traceparent: _Optional[str] = ...) -> None: ...
+    lost_leases: int
+    def __init__(self, lease_token: _Optional[str] = ..., lease_seconds: _Optional[float] = ..., run_id: _Optional[str] = ..., stage: _Optional[str] = ..., handler: _Optional[str] = ..., input_json: _Optional[str] = ..., input_hints: _Optional[str] = ..., attempt: _Optional[int] = ..., execution_id: _Optional[str] = ..., idempotency_key: _Optional[str] = ..., values_json: _Optional[_Mapping[str, str]] = ..., secrets_json: _Optional[_Mapping[str, str]] = ..., outputs: _Optional[_Iterable[_Union[StageOutput, _Mapping]]] = ..., next_page_token: _Optional[str] = ..., progress_json: _Optional[str] = ..., timeout_seconds: _Optional[float] = ..., progress_timeout_seconds: _Optional[float] = ..., scheduled_for: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., deleted_secrets: _Optional[_Iterable[str]] = ..., turn: _Optional[_Union[_workflow_pb2.Turn, _Mapping]] = ..., same_context: _Optional[int] = ..., traceparent: _Optional[str] = ..., lost_leases: _Optional[int] = ...) -> None: ...
 
 class StageOutput(_message.Message):
     __slots__ = ("stage", "output_json")

@@ -26,6 +26,7 @@ class Menu:
         self.offers = {Queue(app, each.name): Offer.of(each) for each in handlers}
         self.handlers = [queue.handler for queue in self.offers]
         self.caps = {Queue(app, each.name): each.max_tasks for each in handlers if each.HasField("max_tasks")}
+        self.blocked_by = {each.name: each.blocked_by for each in handlers if each.blocked_by}
         self.queues = [queue for queue in self.offers if self.caps.get(queue) != 0]
 
 
@@ -52,6 +53,8 @@ class Poll:
 def _check(offer: wire.HandlerOffer) -> None:
     try:
         limits.check_name(offer.name, "name")
+        if offer.blocked_by:
+            limits.check_name(offer.blocked_by, "blocked_by")
         limits.check_attempt_options(offer)
         if offer.max_tasks < 0:
             raise InvalidRequest("max_tasks must be at least 0")

@@ -143,6 +143,7 @@ class _Grant:
             stage=stage.name,
             handler=stage.handler,
             attempt=stage.attempt_count,
+            lost_leases=stage.loss_count,
             execution_id=tokens.execution_id(*self.token.key),
             idempotency_key=tokens.idempotency_key(run, stage),
         )

@@ -47,7 +47,11 @@ class Roster:
         """The worker is present during the call, and for a while after it unless it hung up."""
         key = _key(call.app, request)
         member = Member(call.app, request.worker_id, call.poll.menu, time.time(), call)
-        if (before := self._members.get(key)) is None or before.menu.handlers != member.menu.handlers:
+        before = self._members.get(key)
+        if before is None or (before.menu.handlers, before.menu.blocked_by) != (
+            member.menu.handlers,
+            member.menu.blocked_by,
+        ):
             self.changed.set()
         self._members[key] = member
         if member.last_seen > self._prune_at:
@@ -71,7 +75,7 @@ class Roster:
         for member in self._members.values():
             if member.menu.handlers:
                 found.setdefault(member.app, []).append(
-                    Presence(member.worker_id, member.menu.handlers, member.last_seen)
+                    Presence(member.worker_id, member.menu.handlers, member.last_seen, member.menu.blocked_by)
                 )
         return found
 

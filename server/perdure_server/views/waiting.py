@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from datetime import UTC, datetime
+from typing import NamedTuple
 
 import sqlalchemy as sa
 
@@ -34,7 +35,15 @@ _MOST_TELLING = (
     )
     .limit(1)
 )
-_UNSETTLED = sa.select(_column.position, _column.name, _column.status).where(sa.not_(_column.settled))
+_UNSETTLED = sa.select(_column.position, _column.name, _column.status, _column.handler).where(
+    sa.not_(_column.settled)
+)
+
+
+class _Awaited(NamedTuple):
+    name: str
+    status: StageStatus
+    handler: str
 
 
 class Waits:
@@ -45,7 +54,7 @@ class Waits:
         self._run = run
         self._masker = masker
         self._reasons: dict[str, str | None] = {}
-        self._unsettled: dict[int, tuple[str, StageStatus]] = {}
+        self._unsettled: dict[int, _Awaited] = {}
 
         pending = [stage for stage in stages if stage.status is StageStatus.PENDING]
         awaited = sorted({each for stage in pending for each in (*stage.waits_for, stage.parent or 0)})
@@ -58,17 +67,20 @@ class Waits:
                 else _column.position.in_(awaited)
             )
             found = look.connection.execute(_UNSETTLED.where(_column.run_id == run.id, among)).all()
-            self._unsettled = {position: (name, _STATUSES[status]) for position, name, status in found}
+            self._unsettled = {
+                position: _Awaited(name, _STATUSES[status], handler)
+                for position, name, status, handler in found
+            }
 
-        self._steps: dict[int, list[tuple[str, StageStatus]]] = {
+        self._steps: dict[int, list[_Awaited]] = {
             stage.position: [] for stage in stages if stage.status is StageStatus.SUSPENDED
         }
         if self._steps:
             steps = _UNSETTLED.add_columns(_column.parent).where(
                 _column.run_id == run.id, _column.parent.in_(self._steps), sa.not_(_column.removed)
             )
-            for _, name, status, parent in look.connection.execute(steps.order_by(_column.position)):
-                self._steps[parent].append((name, StageStatus(status)))
+            for _, name, status, handler, parent in look.connection.execute(steps.order_by(_column.position)):
+                self._steps[parent].append(_Awaited(name, StageStatus(status), handler))
 
     def of(self, stage: Stage) -> str:
         lease = stage.lease
@@ -80,7 +92,9 @@ class Waits:
             case StageStatus.READY if stage.gate and (held := self._held(stage.gate)):
                 return held
             case StageStatus.READY if stage.handler in self._look.served:
-                return f"waiting for a free worker that serves handler {stage.handler!r}"
+                return (
+                    f"waiting for a free worker that serves handler {stage.handler!r}{self._blocker(stage)}"
+                )
             case StageStatus.READY:
                 return f"no worker serves handler {stage.handler!r}"
             case StageStatus.RUNNING if lease is not None:
@@ -111,6 +125,12 @@ class Waits:
         which = f" for {self._masker.text(value)!r}" if value else ""
         return self._reasons[gate] and f"held by policy {name!r}{which}: {self._reasons[gate]}"
 
+    def _blocker(self, stage: Stage) -> str:
+        for worker in self._look.workers:
+            if stuck := worker.blocked_by.get(stage.handler):
+                return f"; handler {stuck!r} is stuck on worker {worker.worker_id!r}, and keeps slots there"
+        return ""
+
     def _timer(self, stage: Stage) -> str:
         time = self._time(stage.due_at)
         if stage.due_at == stage.deadline:
@@ -133,10 +153,10 @@ class Waits:
     def _prerequisites(self, stage: Stage) -> str:
         unsettled = [self._unsettled[position] for position in stage.waits_for if position in self._unsettled]
         if not stage.in_sequence:
-            unsettled = [each for each in unsettled if each[1] is not StageStatus.SKIPPED] or unsettled
+            unsettled = [each for each in unsettled if each.status is not StageStatus.SKIPPED] or unsettled
         if stage.parent is not None and not stage.spawned:
             appender = self._unsettled[stage.parent]
-            unsettled = unsettled if appender[1].is_terminal else [appender]
+            unsettled = unsettled if appender.status.is_terminal else [appender]
 
         return _waiting_for(unsettled, "stage")
 
@@ -157,8 +177,8 @@ def _one_line(text: str, length: int) -> str:
     return line if len(line) <= length else line[:length] + "..."
 
 
-def _waiting_for(unsettled: list[tuple[str, StageStatus]], noun: str) -> str:
-    phrases = [_phrase(name, status, noun) for name, status in unsettled[:_NAMES_SHOWN]]
+def _waiting_for(unsettled: list[_Awaited], noun: str) -> str:
+    phrases = [_phrase(*each, noun) for each in unsettled[:_NAMES_SHOWN]]
     if len(unsettled) > _NAMES_SHOWN:
         phrases.append(f"{len(unsettled) - _NAMES_SHOWN} more")
 
@@ -166,11 +186,12 @@ def _waiting_for(unsettled: list[tuple[str, StageStatus]], noun: str) -> str:
     return f"waiting for {', '.join(others)} and {last}" if others else f"waiting for {last}"
 
 
-def _phrase(name: str, status: StageStatus, noun: str) -> str:
+def _phrase(name: str, status: StageStatus, handler: str, noun: str) -> str:
     if not status.is_terminal:
         return f"{noun} {name!r}"
     if status is StageStatus.CANCELLED:
-        return f"{noun} {name!r} to stop"
+        which = f" (handler {handler!r})" if handler and handler != name else ""
+        return f"{noun} {name!r}{which} to stop"
     if status is StageStatus.COMPLETED:
         return f"the stages that {name!r} appended"
     return f"the stages before {name!r}"
