@@ -32,7 +32,7 @@ _TLS_TROUBLES = {
 class Channel:
     def __init__(self, endpoints: Endpoints, address: str) -> None:
         self.address = address
-        self._metadata, self._uses_tls = endpoints.metadata, endpoints.uses_tls
+        self._metadata, self._uses_tls = endpoints.metadata[address], endpoints.uses_tls
         self.is_doubted = False
         self._channel = channel = endpoints.open(address, CHANNEL_OPTIONS)
         self._lock = threading.Lock()

@@ -1,6 +1,7 @@
 """A server and a worker inside the calling process."""
 
 import asyncio
+import sys
 from collections.abc import AsyncIterator
 from contextlib import AbstractContextManager, AsyncExitStack, ExitStack, asynccontextmanager
 from typing import Any
@@ -17,17 +18,19 @@ class embedded:
     """Run a server and a worker for `app` in this process, for the length of a `with` block.
 
     The block gets a `Client`. With `async with` it gets an `AsyncClient`, and async handlers run on its
-    loop. Runs that are still open at the end go on the next time that `db` is served. The server listens on
-    `listen`, by default a free loopback port, which `client.address` gives. If `db` has keys, `api_key` must
-    be an admin's.
+    loop. Runs that are still open at the end go on the next time that `db` is served. Only this process can
+    call the server, at `client.address`, unless `listen` gives an address for others too. If `db` has keys,
+    `api_key` must be an admin's.
     """
+
+    _worker_type = Worker
 
     def __init__(
         self,
         app: App,
         db: str = "sqlite:///perdure.db",
         *,
-        listen: str = "127.0.0.1:0",
+        listen: str | None = None,
         api_key: str | None = None,
         lease_seconds: Duration = 30,
         slots: int = 100,
@@ -36,7 +39,13 @@ class embedded:
         self._app = app
         # The environment's key and TLS are for some other server.
         self._access: dict[str, Any] = {"api_key": api_key or "", "tls": False}
-        self._server_options = (db, listen, seconds(lease_seconds, "lease_seconds"))
+        self._server_options: dict[str, Any] = {
+            "db": db,
+            "listen": listen or "127.0.0.1:0",
+            "lease_seconds": seconds(lease_seconds, "lease_seconds"),
+            "private": not listen,
+        }
+        self._worker: Worker | None = None
         self._worker_options: dict[str, Any] = {
             "slots": slots,
             "drain_seconds": drain_seconds,
@@ -48,13 +57,14 @@ class embedded:
             address = stack.enter_context(self._server())
             client = stack.enter_context(Client(address, **self._access))
             if self._app.handlers:
-                stack.enter_context(
-                    in_background("worker", Worker(self._app, address, **self._worker_options))
-                )
+                self._worker = self._worker_type(self._app, address, **self._worker_options)
+                stack.enter_context(in_background("worker", self._worker))
             self._stack = stack.pop_all()
         return client
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object = None, *_: object) -> None:
+        if kind is KeyboardInterrupt:
+            self._explain_drain()
         self._stack.close()
 
     async def __aenter__(self) -> AsyncClient:
@@ -65,12 +75,27 @@ class embedded:
 
             client = await stack.enter_async_context(AsyncClient(address, **self._access))
             if self._app.handlers:
-                await stack.enter_async_context(Worker(self._app, address, **self._worker_options))
+                self._worker = self._worker_type(self._app, address, **self._worker_options)
+                await stack.enter_async_context(self._worker)
             self._async_stack = stack.pop_all()
         return client
 
-    async def __aexit__(self, *_: object) -> None:
+    async def __aexit__(self, kind: object = None, *_: object) -> None:
+        # Under `asyncio.run`, Ctrl-C arrives as a cancellation.
+        if kind in (KeyboardInterrupt, asyncio.CancelledError):
+            self._explain_drain()
         await self._async_stack.aclose()
+
+    def _explain_drain(self) -> None:
+        """This is printed and not logged, because a person is waiting, and a script seldom sets up logging."""
+        if self._worker is None or not self._worker._drain_seconds:
+            return
+        self._worker.stop()
+        if running := self._worker._running_handlers():
+            sys.stderr.write(
+                f"perdure: waiting up to {self._worker._drain_seconds:g} s for {', '.join(map(repr, running))} "
+                "to finish. Press Ctrl-C again to stop now; what is unfinished runs again at the next start.\n"
+            )
 
     def _server(self) -> AbstractContextManager[str]:
         """It has a loop to itself, so that a handler which blocks its own can't stop it."""
@@ -80,5 +105,5 @@ class embedded:
     async def _serving(self) -> AsyncIterator[str]:
         from perdure_server.server import Settings, serving
 
-        async with serving(Settings(*self._server_options)) as addresses:
+        async with serving(Settings(**self._server_options)) as addresses:
             yield addresses.grpc

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import grpc
 
+from perdure import _private_servers as private_servers
 from perdure._errors import InvalidRequest
 
 DEFAULT_ADDRESS = "127.0.0.1:7420"
@@ -35,7 +36,8 @@ class Endpoints:
         key = (os.environ.get("PERDURE_API_KEY", "") if api_key is None else api_key).strip()
         if not (key.isascii() and key.isprintable()):
             raise InvalidRequest("the API key has a character that no key has")
-        self.metadata = (("authorization", f"Bearer {key}"),) if key else None
+        authorization = (("authorization", f"Bearer {key}"),) if key else ()
+        self.metadata = {each: authorization + private_servers.metadata_for(each) for each in self.addresses}
 
         if tls is None:
             # A key leaves this machine in the clear only if that is asked for.

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import grpc
 
 from perdure import _limits as limits
+from perdure import _private_servers as private_servers
 from perdure._errors import InvalidRequest, Unavailable
 from perdure._wiring import SERVER_OPTIONS
 from perdure_server import upkeep
@@ -21,6 +22,7 @@ from perdure_server.engine.writer import Writer
 from perdure_server.rpc import listening
 from perdure_server.rpc.backend import Backend
 from perdure_server.rpc.listening import Protection
+from perdure_server.rpc.own_process import OwnProcessOnly
 from perdure_server.rpc.roster import Roster
 from perdure_server.rpc.routing import Router
 from perdure_server.store.database import Database
@@ -42,6 +44,8 @@ class Settings:
     needs_http: bool = False
     retention: float | None = None
     protection: Protection = field(default_factory=Protection)
+    # Only the process that the server runs in may call it.
+    private: bool = False
 
     def __post_init__(self) -> None:
         if not _SHORTEST_LEASE <= self.lease_seconds <= _LONGEST_LEASE:
@@ -75,9 +79,13 @@ async def serving(
         stack.callback(backend.close)
 
         has_keys = await backend.keyring.has_keys()
-        server, router = grpc.aio.server(options=SERVER_OPTIONS), Router(backend)
+        secret = secrets.token_hex(32)
+        interceptors = [OwnProcessOnly(secret)] if settings.private else []
+        server, router = grpc.aio.server(options=SERVER_OPTIONS, interceptors=interceptors), Router(backend)
         address = listening.bind(server, settings.listen, settings.protection, has_keys=has_keys)
         await router.register(server)
+        if settings.private:
+            stack.enter_context(private_servers.known(address, secret))
 
         http_address = None
         if settings.http:

@@ -9,14 +9,30 @@ from contextlib import contextmanager
 import grpc
 import pytest
 
+from perdure._private_servers import metadata_for
 from perdure.v1 import log_service_pb2_grpc, run_service_pb2, run_service_pb2_grpc, worker_service_pb2_grpc
 from perdure.v1 import worker_service_pb2 as wire
+
+
+class _AsOwnProcess(grpc.UnaryUnaryClientInterceptor):
+    """Sends the secret that an embedded server asks of its own process."""
+
+    def __init__(self, address):
+        self._metadata = metadata_for(address)
+
+    def intercept_unary_unary(self, continuation, details, request):
+        return continuation(details._replace(metadata=self._metadata), request)
 
 
 class Raw:
     def __init__(self, address):
         options = [("grpc.use_local_subchannel_pool", 1), ("grpc.max_reconnect_backoff_ms", 100)]
         self.channel = grpc.insecure_channel(address, [*options, ("grpc.enable_http_proxy", 0)])
+        self.channel = (
+            grpc.intercept_channel(self.channel, _AsOwnProcess(address))
+            if metadata_for(address)
+            else self.channel
+        )
         self.work = worker_service_pb2_grpc.WorkerServiceStub(self.channel)
         self.runs = run_service_pb2_grpc.RunServiceStub(self.channel)
         self.logs = log_service_pb2_grpc.LogServiceStub(self.channel)

@@ -14,7 +14,10 @@ from perdure._app import App
 from perdure._client.awaiting import AsyncClient
 from perdure._client.blocking import Client
 from perdure._embedded import embedded
+from perdure._enums import CancelReason
 from perdure._options import Duration, seconds
+from perdure._worker.attempt import Attempt
+from perdure._worker.worker import Worker
 from perdure.testing._overrides import Overrides, with_overrides
 from perdure_server.engine.virtual_time import VirtualTimeWriter
 from perdure_server.server import Settings, serving
@@ -22,7 +25,15 @@ from perdure_server.server import Settings, serving
 _LEASE_SECONDS = 30
 
 
+class _TimekeepingWorker(Worker):
+    def _on_stuck(self, attempt: Attempt) -> None:
+        """The server's clock stands still during an attempt, so it would never time this one out by itself."""
+        if attempt.token.reason is CancelReason.TIMEOUT:
+            attempt.hand_back()
+
+
 class _OnVirtualTime(embedded):
+    _worker_type = _TimekeepingWorker
     writer: VirtualTimeWriter
 
     def __init__(self, app: App, db: str | None, start: float) -> None:
@@ -40,7 +51,9 @@ class _OnVirtualTime(embedded):
             db = self._db or f"sqlite:///{folder}/test.db"
             scratch = self._db is None
             async with serving(
-                Settings(db, "127.0.0.1:0", _LEASE_SECONDS), scratch=scratch, make_writer=make_writer
+                Settings(db, "127.0.0.1:0", _LEASE_SECONDS, private=True),
+                scratch=scratch,
+                make_writer=make_writer,
             ) as addresses:
                 yield addresses.grpc
 
