@@ -1,6 +1,7 @@
 """`perdure.workflow`: what workflow code can do besides awaiting handlers."""
 
 from collections.abc import Coroutine, Mapping, MutableMapping
+from contextlib import AbstractContextManager
 from datetime import datetime
 from logging import Logger
 from typing import Any, NoReturn, TypeVar, Unpack, overload
@@ -14,6 +15,7 @@ from perdure._handler import Handler, StepOptions
 from perdure._options import Duration, optional_seconds
 from perdure._pipeline import HandlerOrName, Pipeline, Stage, pipeline_message
 from perdure._workflow import calls
+from perdure._workflow.determinism import Unchecked
 from perdure._workflow.execution import ContinueAsNew
 from perdure._workflow.loop import current
 from perdure.v1 import workflow_pb2 as wire
@@ -56,6 +58,10 @@ class _Workflow:
     def uuid(self) -> UUID:
         """A version 4 UUID."""
         return UUID(int=current("workflow.uuid()").uuids.getrandbits(128), version=4)
+
+    def unchecked(self) -> AbstractContextManager[None]:
+        """A `with` block whose use of the clock, randomness and I/O is allowed, and is repeated on every replay."""
+        return Unchecked()
 
     def patched(self, id: str) -> bool:
         """Whether to take the new path of a change: False where replay finds no marker, else True."""

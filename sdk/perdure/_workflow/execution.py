@@ -18,6 +18,7 @@ from perdure._errors import Failure, HistoryMismatch
 from perdure._handler import Handler
 from perdure._worker.log import AttemptLogger
 from perdure._worker.values import Values
+from perdure._workflow.determinism import Guard
 from perdure._workflow.loop import StepFuture, Timer, WorkflowLoop
 from perdure._workflow.steps import Asked, describe
 from perdure.v1 import pipeline_pb2, run_pb2
@@ -74,6 +75,7 @@ class Execution:
         self.values_in_use: Values | None = None
 
         self._loop = WorkflowLoop(self)
+        self._guard = Guard(handler)
         self._step_count = 0
         self._awaited: dict[int, StepFuture | Timer] = {}
         self._snapshot: Task | None = None
@@ -131,9 +133,11 @@ class Execution:
         elif not self.has_ended:
             self.busy_since = time.monotonic()
             try:
-                self._feed(record.entry)
+                with self._guard:
+                    self._feed(record.entry)
             finally:
                 self.busy_since = None
+            self._guard.raise_mistake()
 
     def met_at(self, error: BaseException | None) -> int:
         """The entry on which the code first met this error, or the one that it stems from."""
@@ -152,6 +156,10 @@ class Execution:
     def close(self) -> None:
         """Mute, cancel, drain. Whatever the code does now, even in a `finally`, comes to nothing."""
         self._muted, self.is_broken = True, False
+        with self._guard:
+            self._drain()
+
+    def _drain(self) -> None:
         for _ in range(_DRAIN_ROUNDS):
             if not self._loop.tasks:
                 self._loop.close_generators()
@@ -252,6 +260,7 @@ class Execution:
     def _begin(self, started: wire.HistoryEntry.Started) -> None:
         self._started_micros, self._seed = self._now_micros, started.seed
         self.rules = started.rules or 1
+        self._guard.is_on = self.rules > 1
         # A copy, so that the whole reply in which it came need not be kept.
         if started.values_json or started.secrets_json:
             self._snapshot = Task(values_json=started.values_json, secrets_json=started.secrets_json)

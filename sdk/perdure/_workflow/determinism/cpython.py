@@ -1,0 +1,242 @@
+"""Redirects calls of functions that are written in C. This is the only module that depends on CPython's structs.
+
+Assigning to `time.time` would miss every reference that was taken earlier, as by `from time import time`. So the
+function object itself is changed, and only for as long as some thread is running workflow code.
+"""
+
+import ctypes
+import gc
+import operator
+import sys
+import sysconfig
+import threading
+from collections.abc import Callable
+from ctypes import c_char_p, c_int, c_void_p, py_object
+from functools import partial
+from types import BuiltinFunctionType, ModuleType
+from typing import Any
+
+Function = Callable[..., Any]
+# Is given a function, and returns the function that is called in its place.
+Wrap = Callable[[Function], Function]
+
+# Without the GIL, another thread could call a function whose struct is half written.
+IS_SUPPORTED = sys.implementation.name == "cpython" and not sysconfig.get_config_var("Py_GIL_DISABLED")
+
+_METH_VARARGS, _METH_KEYWORDS, _METH_NOARGS, _METH_O, _METH_CLASS, _METH_FASTCALL = 1, 2, 4, 8, 16, 128
+_TPFLAGS_IMMUTABLETYPE, _TPFLAGS_HEAPTYPE = 1 << 8, 1 << 9
+_TP_FLAGS_OFFSET = object.__basicsize__ + 19 * ctypes.sizeof(c_void_p)
+
+# For each calling convention, the function of the C API that has that signature and calls its first argument.
+_CALLS_SELF = {
+    _METH_NOARGS: "PyObject_CallObject",
+    _METH_O: "PyObject_CallOneArg",
+    _METH_VARARGS: "PyObject_CallObject",
+    _METH_VARARGS | _METH_KEYWORDS: "PyObject_Call",
+    _METH_FASTCALL | _METH_KEYWORDS: "PyObject_Vectorcall",
+}
+# The same for a method, whose first argument is not ours to choose: an operator that the class has no use for.
+_APPLIES_OPERATOR = {
+    _METH_NOARGS: ("PyNumber_Invert", "__invert__"),
+    _METH_O: ("PyNumber_Lshift", "__lshift__"),
+}
+# Python freezes a few hundred objects by itself. More than this many means that the program called `gc.freeze`.
+_FROZEN_BY_PYTHON = 5_000
+
+
+class _MethodDef(ctypes.Structure):
+    """`PyMethodDef`, which is part of the stable ABI."""
+
+    _fields_ = (("name", c_char_p), ("function", c_void_p), ("flags", c_int), ("doc", c_void_p))
+
+
+class _FunctionFields(ctypes.Structure):
+    """The first two fields of `PyCFunctionObject`, after the header that every object has."""
+
+    _fields_ = (("definition", ctypes.POINTER(_MethodDef)), ("owner", c_void_p))
+
+
+class _BoundOnce:
+    """A class method that is bound once for each class, so that the bound function can be redirected."""
+
+    def __init__(self, method: Any, redirect: Callable[[Function], object]) -> None:
+        self._method = method
+        self._redirect = redirect
+        self._bound: dict[type, Function] = {}
+
+    def __get__(self, instance: object, cls: type) -> Function:
+        try:
+            return self._bound[cls]
+        except KeyError:
+            function = self._method.__get__(None, cls)
+            self._redirect(function)
+            return self._bound.setdefault(cls, function)
+
+
+class Redirects:
+    """Functions that are redirected while any thread is inside `with redirects:`, and untouched at other times."""
+
+    def __init__(self) -> None:
+        # Reentrant, because a finalizer that the garbage collector runs may look up `datetime.now`.
+        self._lock = threading.RLock()
+        self._threads = 0
+        # The ids of the redirected functions and of their copies, neither of which may be redirected again.
+        self._functions: set[int] = set()
+        self._on: list[tuple[memoryview, memoryview]] = []
+        self._off: list[tuple[memoryview, memoryview]] = []
+
+    def __enter__(self) -> None:
+        with self._lock:
+            self._threads += 1
+            if self._threads == 1:
+                for memory, content in self._on:
+                    memory[:] = content
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._threads -= 1
+            if self._threads == 0:
+                for memory, content in self._off:
+                    memory[:] = content
+
+    def add_function(self, function: Any, wrap: Wrap) -> bool:
+        """Redirect a built-in function, through whatever reference it is called. False if that can't be done."""
+        if id(function) in self._functions:
+            return True
+        if (fields := _fields_of(function)) is None:
+            return False
+        definition = fields.definition.contents
+        if (api_name := _CALLS_SELF.get(definition.flags & ~_METH_CLASS)) is None:
+            return False
+
+        original = _copy_of(function, definition)
+        self._functions |= {id(function), id(original)}
+        owner = _callable_owner(function.__self__, wrap(original))
+        redirected = _MethodDef.from_buffer_copy(definition)
+        redirected.function = _address_of(api_name)
+        # The extra reference to the owner is the one that the function holds while it is redirected.
+        _keep_forever(function, redirected, owner)
+        self._add(fields, _FunctionFields(ctypes.pointer(redirected), id(owner)))
+        return True
+
+    def add_method(self, instance: Any, name: str, wrap: Wrap) -> Function | None:
+        """Redirect a built-in method for all instances of this one's class, and for methods already bound.
+
+        Returns a copy of the method that is never redirected, or None if that can't be done.
+        """
+        if (fields := _fields_of(getattr(instance, name))) is None:
+            return None
+        definition = fields.definition.contents
+        if definition.flags not in _APPLIES_OPERATOR:
+            return None
+
+        api_name, operator_name = _APPLIES_OPERATOR[definition.flags]
+        original = _MethodDef.from_buffer_copy(definition)
+        _keep_forever(original)
+
+        new_method = _api("PyDescr_NewMethod", py_object, py_object, c_void_p)
+        method: Function = new_method(type(instance), ctypes.addressof(original))
+        set_class_attribute(type(instance), operator_name, wrap(method))
+        self._add(
+            c_void_p.from_buffer(definition, _MethodDef.function.offset), c_void_p(_address_of(api_name))
+        )
+        return method
+
+    def add_class_method(self, cls: type, name: str, wrap: Wrap) -> None:
+        """Redirect a built-in class method, such as `datetime.now`, for the class and its subclasses.
+
+        Each lookup of such a method makes a new function. So the ones that exist are redirected, and from here on
+        a lookup gives the same one each time.
+        """
+        redirect = partial(self.add_function, wrap=wrap)
+        set_class_attribute(cls, name, _BoundOnce(vars(cls)[name], redirect))
+        for function in _bound_to_classes(cls, name):
+            redirect(function)
+
+    def _add(self, target: Any, redirected: Any) -> None:
+        """Each switch is one assignment to a memoryview, during which no other thread runs."""
+        memory = memoryview((ctypes.c_char * ctypes.sizeof(target)).from_buffer(target)).cast("B")
+        with self._lock:
+            self._off.append((memory, memoryview(bytes(target))))
+            self._on.append((memory, memoryview(bytes(redirected))))
+            if self._threads:
+                memory[:] = bytes(redirected)
+
+
+def set_class_attribute(cls: type, name: str, value: object) -> None:
+    """`setattr`, also for a class that is written in C and refuses it."""
+    if not cls.__flags__ & _TPFLAGS_IMMUTABLETYPE:
+        setattr(cls, name, value)
+        return
+    if not IS_SUPPORTED:
+        return
+
+    # The interpreter's caches may still point to the old value.
+    _keep_forever(vars(cls).get(name))
+    flags = ctypes.c_ulong.from_address(id(cls) + _TP_FLAGS_OFFSET)
+    if cls.__flags__ & _TPFLAGS_HEAPTYPE and flags.value == cls.__flags__:
+        # Only `setattr` makes an operator take effect.
+        flags.value &= ~_TPFLAGS_IMMUTABLETYPE
+        setattr(cls, name, value)
+        flags.value |= _TPFLAGS_IMMUTABLETYPE
+    else:
+        (attributes,) = gc.get_referents(vars(cls))
+        attributes[name] = value
+        _api("PyType_Modified", None, py_object)(cls)
+
+
+def _fields_of(function: Any) -> _FunctionFields | None:
+    """None unless this is a built-in function whose struct holds what this module expects it to."""
+    if not IS_SUPPORTED or type(function) is not BuiltinFunctionType:
+        return None
+    fields = _FunctionFields.from_address(id(function) + object.__basicsize__)
+    if fields.owner != id(function.__self__):
+        return None
+    code = _api("PyCFunction_GetFunction", c_void_p, py_object)(function)
+    return fields if fields.definition.contents.function == code else None
+
+
+def _copy_of(function: Any, definition: _MethodDef) -> Function:
+    new_function = _api("PyCFunction_NewEx", py_object, c_void_p, py_object, py_object)
+    copy: Function = new_function(ctypes.addressof(definition), function.__self__, function.__module__)
+    return copy
+
+
+def _callable_owner(owner: object, call: Function) -> object:
+    """Takes the place of a function's `__self__`, in such a way that the function can still be pickled."""
+    members = {
+        "__call__": staticmethod(call),
+        "__reduce__": lambda _: (operator.getitem, ([owner], 0)),
+    }
+    if isinstance(owner, ModuleType):
+        return type("module", (ModuleType,), members)(owner.__name__)
+    return type("Redirect", (), members)()
+
+
+def _bound_to_classes(cls: type, name: str) -> list[Any]:
+    """The built-in functions with this name that are bound to the class or to a subclass."""
+    classes = [cls]
+    for each in classes:
+        classes += type.__subclasses__(each)
+
+    was_frozen = gc.get_freeze_count() > _FROZEN_BY_PYTHON
+    if was_frozen:
+        gc.unfreeze()
+    referrers = gc.get_referrers(*classes)
+    if was_frozen:
+        gc.freeze()
+    return [each for each in referrers if type(each) is BuiltinFunctionType and each.__name__ == name]
+
+
+def _keep_forever(*objects: object) -> None:
+    """Also while the interpreter shuts down, when a daemon thread may have left the functions redirected."""
+    for each in objects:
+        _api("Py_IncRef", None, py_object)(each)
+
+
+def _api(name: str, result: Any, *arguments: Any) -> Any:
+    return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
+
+
+def _address_of(api_name: str) -> int | None:
+    return ctypes.cast(ctypes.pythonapi[api_name], c_void_p).value

@@ -1,0 +1,122 @@
+"""Reads the stack of a watched call: whether the call is exempt, and which line of the user's led to it."""
+
+import sys
+from collections.abc import Iterator
+from functools import cache
+from types import FrameType
+
+# Whatever these modules do is exempt, and so is the code that they call, such as a log handler or a module's body.
+# A module that wraps the user's functions, as a decorator does, must not be listed here.
+_EXEMPT = (
+    # Diagnostics.
+    *(
+        "logging",
+        "warnings",
+        "_py_warnings",
+        "traceback",
+        "linecache",
+        "inspect",
+        "structlog",
+        "loguru._handler",
+    ),
+    *("rich.console", "opentelemetry.sdk", "sentry_sdk.client", "sentry_sdk.scope"),
+    # Code and constant data that are loaded on first use.
+    *("importlib", "_frozen_importlib", "_frozen_importlib_external", "zoneinfo", "pytz", "dateutil.tz"),
+    *("_strptime", "dateutil.parser", "mimetypes", "gettext", "sysconfig", "babel.core", "babel.localedata"),
+    "pydantic.plugin._loader",
+    # Debuggers and coverage.
+    *(
+        "bdb",
+        "pdb",
+        "debugpy",
+        "pydevd",
+        "_pydev_bundle",
+        "_pydevd_bundle",
+        "_pydevd_sys_monitoring",
+        "coverage",
+    ),
+    # Payloads that Perdure converts.
+    *("perdure._codec", "perdure._conversion"),
+)
+# These packages may read the clock and draw random numbers for themselves. The code that they call is checked.
+_TELEMETRY = {"perdure", "opentelemetry", "prometheus_client", "sentry_sdk", "ddtrace", "logfire", "loguru"}
+_THIS_PACKAGE = "perdure._workflow.determinism."
+_LOOP = "perdure._workflow.loop"
+
+
+def callers(frame: FrameType | None, entry: FrameType | None) -> Iterator[FrameType]:
+    """From the innermost frame out to the one that runs the workflow's code, without the frames of this package."""
+    while frame is not None and frame is not entry:
+        if not _module(frame).startswith(_THIS_PACKAGE):
+            yield frame
+        frame = frame.f_back
+
+
+def is_exempt(frames: Iterator[FrameType], *, is_effect: bool) -> bool:
+    is_nearest = True
+    for frame in frames:
+        module = _module(frame)
+        if _is_exempt_module(module) or _is_finalizer(frame) or _is_printing(frame):
+            return True
+
+        package = module.partition(".")[0]
+        if is_nearest and package not in sys.stdlib_module_names:
+            is_nearest = False
+            # The loop calls whatever the code has given it.
+            if package in _TELEMETRY and module != _LOOP and not is_effect:
+                return True
+    return False
+
+
+def own_frames(frames: list[FrameType], workflow_module: str) -> list[FrameType]:
+    """The frames of the user's own code, which is the workflow's package and whatever is not installed."""
+    own_package = workflow_module.partition(".")[0]
+    own = [
+        frame
+        for frame in frames
+        if _package(frame) == own_package or not (_package(frame) == "perdure" or _is_installed(frame))
+    ]
+    # A dataclass's `__init__` is generated, and has no line to show.
+    return [frame for frame in own if not frame.f_code.co_filename.startswith("<")] or own
+
+
+def packages(frames: list[FrameType]) -> set[str]:
+    return set(map(_package, frames))
+
+
+def function_name(frame: FrameType) -> str:
+    return f"{_module(frame)}.{frame.f_code.co_qualname}"
+
+
+def place(frame: FrameType) -> str:
+    return f"{frame.f_code.co_filename}, line {frame.f_lineno}"
+
+
+def _module(frame: FrameType) -> str:
+    return frame.f_globals.get("__name__") or ""
+
+
+def _package(frame: FrameType) -> str:
+    return _module(frame).partition(".")[0]
+
+
+@cache
+def _is_exempt_module(module: str) -> bool:
+    return any(module == name or module.startswith(f"{name}.") for name in _EXEMPT)
+
+
+def _is_installed(frame: FrameType) -> bool:
+    path = frame.f_code.co_filename
+    return _package(frame) in sys.stdlib_module_names or "site-packages" in path or "dist-packages" in path
+
+
+def _is_finalizer(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "__del__" or function_name(frame) == "weakref.finalize.__call__"
+
+
+def _is_printing(frame: FrameType) -> bool:
+    """Whether this is a method of an object that has replaced `sys.stdout` or `sys.stderr`."""
+    if frame.f_code.co_name not in ("write", "flush"):
+        return False
+    stream = frame.f_locals.get("self")
+    return stream is sys.stdout or stream is sys.stderr
