@@ -10,7 +10,7 @@ from typing import Literal
 
 from pydantic import AwareDatetime, BaseModel
 
-from perdure import App, Context, ErrorCode, Failure, Retry, workflow
+from perdure import App, Context, Retry, workflow
 from perdure.testing import Environment
 
 app = App()
@@ -67,16 +67,13 @@ async def subscribe(subscription: Subscription) -> Subscription:
 
 
 async def next_change(until: datetime) -> Change | None:
-    while True:
-        # Even an overdue renewal waits a moment, so that a cancellation already sent comes before the bill.
-        timeout = max(until - workflow.now(), timedelta(seconds=1))
-        try:
-            change: Change = await workflow.wait_for_signal("change", Change, timeout=timeout)
-            return change
-        except Failure as failure:
-            if failure.code == ErrorCode.TIMEOUT:
-                return None
-            workflow.log.warning("ignored a change: %s", failure.message)
+    # Even an overdue renewal waits a moment, so that a cancellation already sent comes before the bill.
+    timeout = max(until - workflow.now(), timedelta(seconds=1))
+    try:
+        change: Change = await workflow.wait_for_signal("change", Change, timeout=timeout)
+    except TimeoutError:
+        return None
+    return change
 
 
 def main() -> None:

@@ -79,7 +79,7 @@ def test_an_unknown_plan_is_logged_and_changes_nothing(env, run, paid):
     run.signal("change", "platinum")
     env.advance(DAY)
     [warning] = run.logs(level="WARNING")
-    assert warning.message.startswith("ignored a change")
+    assert warning.message.startswith("a signal 'change' was set aside")
 
     env.advance(30 * DAY)
 

@@ -2,7 +2,7 @@
 
 import inspect
 import warnings
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterable, Iterator
 from contextlib import AbstractAsyncContextManager, contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, Unpack, overload
 
@@ -86,7 +86,9 @@ class WorkflowDecorator:
     """Registers an async function as a workflow: `@app.workflow`, or `@app.workflow(...)` with options.
 
     Its code is replayed after a crash, so it must reach the world only through the handlers that it awaits.
-    `timeout` limits the whole workflow. With `retry`, one that fails starts afresh.
+    At its `timeout` the code is cancelled, and the workflow then fails. With `retry`, one that fails goes on
+    from the failure, or starts afresh if it has compensated. `retired_patches` are the ids of
+    `workflow.patched` calls whose new path has become the only one.
     """
 
     def __init__(self, app: "App", options: dict[str, Any]) -> None:
@@ -99,7 +101,12 @@ class WorkflowDecorator:
     def __call__(self, fn: Callable[[], Async[Out]], /) -> Handler[Any, Out]: ...
     @overload
     def __call__(
-        self, *, name: str | None = None, timeout: Duration | None = None, retry: Retry | None = None
+        self,
+        *,
+        name: str | None = None,
+        timeout: Duration | None = None,
+        retry: Retry | None = None,
+        retired_patches: Iterable[str] = (),
     ) -> "WorkflowDecorator": ...
     def __call__(self, *functions: Any, **options: Any) -> Any:
         if not functions:

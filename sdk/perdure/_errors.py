@@ -99,7 +99,11 @@ class Failure(PerdureError):
 
     `code` is an `ErrorCode` or any string. `retryable=False` makes the failure final whatever the code.
     `retry_after` replaces the delay before the next retry. `details` is JSON of at most 8 KiB.
+    A workflow can catch a subclass by its name, and a timeout as `TimeoutError` too.
     """
+
+    # Set when a step raises it in a workflow: the classes of the exception that the handler raised.
+    _exception_types: tuple[str, ...] | None = None
 
     def __init__(
         self,
@@ -115,3 +119,8 @@ class Failure(PerdureError):
         self.retryable = retryable
         self.retry_after = retry_after
         self.details = details
+
+
+def type_name(kind: type[BaseException]) -> str:
+    """An exception's class as failures and `Retry.on` name it."""
+    return f"{kind.__module__}.{kind.__qualname__}"

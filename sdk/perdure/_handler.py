@@ -3,7 +3,7 @@
 import copy
 import inspect
 import typing
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Mapping
 from functools import cached_property, reduce
 from operator import or_
 from types import SimpleNamespace, UnionType
@@ -15,7 +15,7 @@ from perdure import _callables as callables
 from perdure import _limits as limits
 from perdure._codec import PLAIN, Codec, Packed
 from perdure._errors import InvalidRequest
-from perdure._options import AwaitApproval, Duration, Poll, Retry, attempt_options, whole_number
+from perdure._options import AwaitApproval, Duration, Poll, Retry, attempt_options, names, whole_number
 from perdure.v1.pipeline_pb2 import Stage
 from perdure.v1.worker_service_pb2 import HandlerOffer
 
@@ -65,6 +65,7 @@ class Handler(Generic[Input, Output]):
         retry: Retry | None = None,
         poll: Poll | None = None,
         slots: int | None = None,
+        retired_patches: Iterable[str] = (),
         is_workflow: bool = False,
     ) -> None:
         if callables.needs_an_instance(fn):
@@ -96,6 +97,7 @@ class Handler(Generic[Input, Output]):
                 **attempt_options(timeout, progress_timeout, retry, poll),
             )
             limits.check_attempt_options(self._offer)
+            self._retired_patches = frozenset(names(retired_patches, "retired_patches"))
             if slots is not None and whole_number(slots, "slots") < 1:
                 raise InvalidRequest(f"slots must be at least 1, not {slots}")
         except InvalidRequest as error:

@@ -6,7 +6,8 @@ from datetime import datetime, timedelta
 from typing import Any, Literal
 
 from perdure._codec import PLAIN
-from perdure._errors import InvalidRequest
+from perdure._enums import ErrorCode
+from perdure._errors import InvalidRequest, type_name
 from perdure._limits import COMMENT_BYTES, check_name, check_text, cut, zone
 from perdure.v1 import pipeline_pb2
 
@@ -61,7 +62,8 @@ class Retry:
 
     The delay before retry n is `interval` times 1 (fixed), n (linear) or 2**(n-1) (exponential). It varies
     by 20% either way with `jitter`, and is capped at `max_interval`, by default the larger of 300 s and
-    30 intervals. `on` narrows retries to those error codes.
+    30 intervals. `on` narrows retries to those error codes and exception classes. A class matches its
+    subclasses too, and may also be given by its name.
     """
 
     max_retries: int = 3
@@ -69,11 +71,26 @@ class Retry:
     backoff: Literal["fixed", "linear", "exponential"] = "exponential"
     max_interval: Duration | None = None
     jitter: bool = True
-    on: Iterable[str] | None = None
+    on: Iterable[str | type[BaseException]] | type[BaseException] | None = None
 
     def __post_init__(self) -> None:
         if self.on is not None:
-            object.__setattr__(self, "on", tuple(names(self.on, "retry.on")))
+            object.__setattr__(self, "on", _retried_names(self.on))
+
+
+def _retried_names(on: Any) -> tuple[str, ...]:
+    listed: list[Any] = []
+    for each in on if isinstance(on, Iterable) and not isinstance(on, str) else [on]:
+        if not (isinstance(each, type) and issubclass(each, BaseException)):
+            listed.append(each)
+            continue
+
+        # A script's classes have another module's name in a worker that imports it.
+        listed.append(each.__name__ if each.__module__ == "__main__" else type_name(each))
+        # The server's own timeouts have no exception.
+        if issubclass(TimeoutError, each):
+            listed.append(ErrorCode.TIMEOUT.value)
+    return tuple(names(set(listed) if isinstance(on, set | frozenset) else listed, "retry.on"))
 
 
 @dataclass(frozen=True)
@@ -157,5 +174,5 @@ def _retry_message(retry: Retry) -> pipeline_pb2.Retry:
         backoff=f"BACKOFF_{retry.backoff.upper()}",
         max_interval_seconds=optional_seconds(retry.max_interval, "retry.max_interval"),
         jitter=bool(retry.jitter),
-        on=retry.on,
+        on=None if retry.on is None else _retried_names(retry.on),
     )

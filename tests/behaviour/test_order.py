@@ -20,7 +20,7 @@ def test_a_stage_with_no_depends_on_waits_for_every_stage_before_it(cluster):
 
     raw.succeed(roots["a"], "from a")
     last = raw.ready()["c"]
-    assert outputs(last) == {"b": "from b"}
+    assert outputs(last) == {"a": "from a", "b": "from b"}
     assert last.input_json == ""
 
 

@@ -44,7 +44,10 @@ class Node:
     def expected_outputs(self):
         if self.named is None and not self.awaited:
             return {self.parent.name: self.parent.name} if self.parent else {}
-        direct = self.awaited[-1:] if self.named is None else self.named
+        branch_ends = [
+            each for each in self.awaited if not any(each in other.awaited for other in self.awaited)
+        ]
+        direct = branch_ends if self.named is None else self.named
         return {
             node.name: node.name for each in direct for node in each.subtree() if node.status == "COMPLETED"
         }

@@ -136,13 +136,7 @@ def test_a_run_ends_rightly_and_repeats_no_finished_step(name, recorded, finishe
     assert sorted(before & after) == sorted(case.repeats)
 
 
-SIBLINGS = "workflow retry beside a sibling"
-KEYS_GO_BY_NAME = pytest.mark.xfail(strict=True, reason="a sibling takes over a removed step's name and key")
-
-
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[KEYS_GO_BY_NAME] * (name == SIBLINGS)) for name in [*CASES, OTHERS]]
-)
+@pytest.mark.parametrize("name", [*CASES, OTHERS])
 def test_a_stored_stage_keeps_its_key_and_no_two_effects_share_one(name, recorded, finished):
     kept, after = keys_to_keep(name, recorded), effects_of(name, finished)
     assert [each for each in after if each["key"] != kept.get(each["what"], each["key"])] == []

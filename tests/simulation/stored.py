@@ -3,6 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+from perdure_server.core.model import Signal
 from perdure_server.store import rows, tables
 
 
@@ -44,7 +45,7 @@ class Stored:
                 case tables.context.name:
                     commit.context[row[0], row[1]] = row[3]
                 case tables.signals.name:
-                    commit.signals[row[0], row[1]] = bool(row[-1])
+                    commit.signals[row[0], row[1]] = Signal(*row[1:]).unread
 
         for (run_id, position), stage in commit.stages.items():
             commit.former_stages[run_id, position] = self.stages[run_id].get(position)

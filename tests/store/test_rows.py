@@ -13,6 +13,7 @@ DERIVED = {
     "sources",
     "entries",
     "stopping_steps",
+    "held_outcomes",
 }
 NUMBERS = count(1)
 
@@ -30,6 +31,7 @@ def a_run():
         stored_status=RunStatus.PAUSED,
         labels={"k": "é"},
         created_at=0.1 + 0.2,
+        stopping={"run.1.1": ["nonce", 2.5, ["gate"]]},
     )
 
 
@@ -42,7 +44,10 @@ def test_every_field_of_a_run_that_is_not_derived_comes_back_from_its_row():
 
 
 def test_every_field_of_a_stage_that_is_not_derived_comes_back_from_its_row():
-    data = {name: name.encode() + b"\0\xfb\xff" for name in ("error", "approval_message", "decision", "spec")}
+    data = {
+        name: name.encode() + b"\0\xfb\xff"
+        for name in ("error", "approval_message", "decision", "stop_error", "spec")
+    }
     parts = {"lease": filled(Lease, options=b"\xff"), "workflow": filled(Workflow), "step": filled(Step)}
     plain = {"status": StageStatus.RUNNING, "waits_for": [1, 2], "settled": True, "removed": False}
     stage = filled(Stage, DERIVED, **plain, **data, **parts)

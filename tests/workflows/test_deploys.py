@@ -123,7 +123,7 @@ def test_patched_is_false_where_replay_finds_no_marker_and_true_elsewhere(timed)
 
     for run in (old, new):
         run.approve("review")
-    assert [run.result(10) for run in (old, new)] == [[False, "audited"], ["audited", "audited"]]
+    assert [run.result(10) for run in (old, new)] == [[False, False], ["audited", "audited"]]
     for run in (old, new):
         replay(timed.app, run.history())
 

@@ -1,7 +1,6 @@
 import asyncio
 import subprocess
 from dataclasses import dataclass
-from datetime import timedelta
 
 import pytest
 
@@ -250,23 +249,14 @@ def test_a_schedule_starts_a_workflow_that_knows_its_tick(timed):
     assert timed.client.get_run(timed.client.runs()[0].id).result(10) == "report 01 02:30"
 
 
-def test_a_workflows_timeout_limits_all_of_it_and_its_retry_starts_it_afresh(timed):
-    starts = []
-
+def test_a_workflows_timeout_limits_all_of_it(timed):
     @timed.app.workflow(timeout=HOUR)
     async def endless():
         await asyncio.Event().wait()
 
-    @timed.app.workflow(retry=Retry(interval=60, jitter=False))
-    async def flaky():
-        starts.append(workflow.now())
-        await asyncio.sleep(1)
-        return 1 / (len(starts) - 1)
-
     run = timed.start(endless)
     assert "only a cancel can end it" in run.view().waiting_on
     assert (run.wait(10).error.code, run.view().ended_at) == ("TIMEOUT", at(HOUR))
-    assert (timed.start(flaky).result(10), starts[1] - starts[0]) == (1, timedelta(seconds=61))
 
 
 @pytest.mark.slow

@@ -647,7 +647,8 @@ type Retry struct {
 	MaxIntervalSeconds *float64 `protobuf:"fixed64,4,opt,name=max_interval_seconds,json=maxIntervalSeconds,proto3,oneof" json:"max_interval_seconds,omitempty"`
 	// Vary each delay by ±20%. Default true.
 	Jitter *bool `protobuf:"varint,5,opt,name=jitter,proto3,oneof" json:"jitter,omitempty"`
-	// Retry only these error codes. Empty: every retryable one.
+	// Retry only failures with one of these codes, or with one of these names of exception classes, with
+	// or without its module. Empty: every retryable one.
 	On            []string `protobuf:"bytes,6,rep,name=on,proto3" json:"on,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

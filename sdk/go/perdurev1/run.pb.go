@@ -430,13 +430,15 @@ func (LogLevel) EnumDescriptor() ([]byte, []int) {
 type Error struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// See `Failure.code`.
-	Code          string      `protobuf:"bytes,1,opt,name=code,proto3" json:"code,omitempty"`
-	Message       string      `protobuf:"bytes,2,opt,name=message,proto3" json:"message,omitempty"`
-	Traceback     string      `protobuf:"bytes,3,opt,name=traceback,proto3" json:"traceback,omitempty"`
-	Disposition   Disposition `protobuf:"varint,4,opt,name=disposition,proto3,enum=perdure.v1.Disposition" json:"disposition,omitempty"`
-	DetailsJson   string      `protobuf:"bytes,5,opt,name=details_json,json=detailsJson,proto3" json:"details_json,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Code        string      `protobuf:"bytes,1,opt,name=code,proto3" json:"code,omitempty"`
+	Message     string      `protobuf:"bytes,2,opt,name=message,proto3" json:"message,omitempty"`
+	Traceback   string      `protobuf:"bytes,3,opt,name=traceback,proto3" json:"traceback,omitempty"`
+	Disposition Disposition `protobuf:"varint,4,opt,name=disposition,proto3,enum=perdure.v1.Disposition" json:"disposition,omitempty"`
+	DetailsJson string      `protobuf:"bytes,5,opt,name=details_json,json=detailsJson,proto3" json:"details_json,omitempty"`
+	// See `Failure.exception_types`.
+	ExceptionTypes []string `protobuf:"bytes,6,rep,name=exception_types,json=exceptionTypes,proto3" json:"exception_types,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *Error) Reset() {
@@ -502,6 +504,13 @@ func (x *Error) GetDetailsJson() string {
 		return x.DetailsJson
 	}
 	return ""
+}
+
+func (x *Error) GetExceptionTypes() []string {
+	if x != nil {
+		return x.ExceptionTypes
+	}
+	return nil
 }
 
 // A run, apart from its stages and context.
@@ -681,7 +690,9 @@ type SignalView struct {
 	Id     string                 `protobuf:"bytes,2,opt,name=id,proto3" json:"id,omitempty"`
 	SentAt *timestamppb.Timestamp `protobuf:"bytes,3,opt,name=sent_at,json=sentAt,proto3" json:"sent_at,omitempty"`
 	// Empty if it is over 1 KiB.
-	PayloadJson   string `protobuf:"bytes,4,opt,name=payload_json,json=payloadJson,proto3" json:"payload_json,omitempty"`
+	PayloadJson string `protobuf:"bytes,4,opt,name=payload_json,json=payloadJson,proto3" json:"payload_json,omitempty"`
+	// Why a workflow set it aside. Such a signal goes to no wait.
+	Reason        string `protobuf:"bytes,5,opt,name=reason,proto3" json:"reason,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -740,6 +751,13 @@ func (x *SignalView) GetSentAt() *timestamppb.Timestamp {
 func (x *SignalView) GetPayloadJson() string {
 	if x != nil {
 		return x.PayloadJson
+	}
+	return ""
+}
+
+func (x *SignalView) GetReason() string {
+	if x != nil {
+		return x.Reason
 	}
 	return ""
 }
@@ -1190,13 +1208,14 @@ var File_perdure_v1_run_proto protoreflect.FileDescriptor
 const file_perdure_v1_run_proto_rawDesc = "" +
 	"\n" +
 	"\x14perdure/v1/run.proto\x12\n" +
-	"perdure.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\xb1\x01\n" +
+	"perdure.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\xda\x01\n" +
 	"\x05Error\x12\x12\n" +
 	"\x04code\x18\x01 \x01(\tR\x04code\x12\x18\n" +
 	"\amessage\x18\x02 \x01(\tR\amessage\x12\x1c\n" +
 	"\ttraceback\x18\x03 \x01(\tR\ttraceback\x129\n" +
 	"\vdisposition\x18\x04 \x01(\x0e2\x17.perdure.v1.DispositionR\vdisposition\x12!\n" +
-	"\fdetails_json\x18\x05 \x01(\tR\vdetailsJson\"\xce\x05\n" +
+	"\fdetails_json\x18\x05 \x01(\tR\vdetailsJson\x12'\n" +
+	"\x0fexception_types\x18\x06 \x03(\tR\x0eexceptionTypes\"\xce\x05\n" +
 	"\n" +
 	"RunSummary\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
@@ -1221,13 +1240,14 @@ const file_perdure_v1_run_proto_rawDesc = "" +
 	"\x13unread_signal_count\x18\x10 \x01(\x05R\x11unreadSignalCount\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x88\x01\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xa0\x01\n" +
 	"\n" +
 	"SignalView\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x0e\n" +
 	"\x02id\x18\x02 \x01(\tR\x02id\x123\n" +
 	"\asent_at\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\x06sentAt\x12!\n" +
-	"\fpayload_json\x18\x04 \x01(\tR\vpayloadJson\"\x8b\x01\n" +
+	"\fpayload_json\x18\x04 \x01(\tR\vpayloadJson\x12\x16\n" +
+	"\x06reason\x18\x05 \x01(\tR\x06reason\"\x8b\x01\n" +
 	"\bDecision\x12\x1a\n" +
 	"\bapproved\x18\x01 \x01(\bR\bapproved\x12\x0e\n" +
 	"\x02by\x18\x02 \x01(\tR\x02by\x12\x18\n" +

@@ -684,9 +684,11 @@ type WorkflowHistory struct {
 	Handler string                 `protobuf:"bytes,2,opt,name=handler,proto3" json:"handler,omitempty"`
 	Status  StageStatus            `protobuf:"varint,3,opt,name=status,proto3,enum=perdure.v1.StageStatus" json:"status,omitempty"`
 	// As in Turn.
-	ReplayUntil   int32            `protobuf:"varint,4,opt,name=replay_until,json=replayUntil,proto3" json:"replay_until,omitempty"`
-	Patches       map[string]int32 `protobuf:"bytes,5,rep,name=patches,proto3" json:"patches,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
-	Records       []*HistoryRecord `protobuf:"bytes,6,rep,name=records,proto3" json:"records,omitempty"`
+	ReplayUntil int32            `protobuf:"varint,4,opt,name=replay_until,json=replayUntil,proto3" json:"replay_until,omitempty"`
+	Patches     map[string]int32 `protobuf:"bytes,5,rep,name=patches,proto3" json:"patches,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
+	Records     []*HistoryRecord `protobuf:"bytes,6,rep,name=records,proto3" json:"records,omitempty"`
+	// As in Turn. Left out where secrets are masked, since the values may hold them.
+	Published     map[string]uint32 `protobuf:"bytes,7,rep,name=published,proto3" json:"published,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"fixed32,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -759,6 +761,13 @@ func (x *WorkflowHistory) GetPatches() map[string]int32 {
 func (x *WorkflowHistory) GetRecords() []*HistoryRecord {
 	if x != nil {
 		return x.Records
+	}
+	return nil
+}
+
+func (x *WorkflowHistory) GetPublished() map[string]uint32 {
+	if x != nil {
+		return x.Published
 	}
 	return nil
 }
@@ -2910,17 +2919,21 @@ const file_perdure_v1_run_service_proto_rawDesc = "" +
 	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\x1a7\n" +
 	"\x05Piece\x12\x1a\n" +
 	"\bposition\x18\x01 \x01(\x05R\bposition\x12\x12\n" +
-	"\x04data\x18\x02 \x01(\fR\x04data\"\xca\x02\n" +
+	"\x04data\x18\x02 \x01(\fR\x04data\"\xd2\x03\n" +
 	"\x0fWorkflowHistory\x12\x14\n" +
 	"\x05stage\x18\x01 \x01(\tR\x05stage\x12\x18\n" +
 	"\ahandler\x18\x02 \x01(\tR\ahandler\x12/\n" +
 	"\x06status\x18\x03 \x01(\x0e2\x17.perdure.v1.StageStatusR\x06status\x12!\n" +
 	"\freplay_until\x18\x04 \x01(\x05R\vreplayUntil\x12B\n" +
 	"\apatches\x18\x05 \x03(\v2(.perdure.v1.WorkflowHistory.PatchesEntryR\apatches\x123\n" +
-	"\arecords\x18\x06 \x03(\v2\x19.perdure.v1.HistoryRecordR\arecords\x1a:\n" +
+	"\arecords\x18\x06 \x03(\v2\x19.perdure.v1.HistoryRecordR\arecords\x12H\n" +
+	"\tpublished\x18\a \x03(\v2*.perdure.v1.WorkflowHistory.PublishedEntryR\tpublished\x1a:\n" +
 	"\fPatchesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\x05R\x05value:\x028\x01\"\x88\x05\n" +
+	"\x05value\x18\x02 \x01(\x05R\x05value:\x028\x01\x1a<\n" +
+	"\x0ePublishedEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\aR\x05value:\x028\x01\"\x88\x05\n" +
 	"\x0fListRunsRequest\x121\n" +
 	"\bstatuses\x18\x01 \x03(\x0e2\x15.perdure.v1.RunStatusR\bstatuses\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12?\n" +
@@ -3115,7 +3128,7 @@ func file_perdure_v1_run_service_proto_rawDescGZIP() []byte {
 }
 
 var file_perdure_v1_run_service_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_perdure_v1_run_service_proto_msgTypes = make([]protoimpl.MessageInfo, 48)
+var file_perdure_v1_run_service_proto_msgTypes = make([]protoimpl.MessageInfo, 49)
 var file_perdure_v1_run_service_proto_goTypes = []any{
 	(SignalResult)(0),                 // 0: perdure.v1.SignalResult
 	(*StartRunRequest)(nil),           // 1: perdure.v1.StartRunRequest
@@ -3165,96 +3178,98 @@ var file_perdure_v1_run_service_proto_goTypes = []any{
 	nil,                               // 45: perdure.v1.GetRunResponse.ValuesJsonEntry
 	(*GetHistoryResponse_Piece)(nil),  // 46: perdure.v1.GetHistoryResponse.Piece
 	nil,                               // 47: perdure.v1.WorkflowHistory.PatchesEntry
-	nil,                               // 48: perdure.v1.ListRunsRequest.LabelsEntry
-	(*Pipeline)(nil),                  // 49: perdure.v1.Pipeline
-	(*RunSummary)(nil),                // 50: perdure.v1.RunSummary
-	(*StageView)(nil),                 // 51: perdure.v1.StageView
-	(*SignalView)(nil),                // 52: perdure.v1.SignalView
-	(StagePart)(0),                    // 53: perdure.v1.StagePart
-	(*Attempt)(nil),                   // 54: perdure.v1.Attempt
-	(StageStatus)(0),                  // 55: perdure.v1.StageStatus
-	(*HistoryRecord)(nil),             // 56: perdure.v1.HistoryRecord
-	(RunStatus)(0),                    // 57: perdure.v1.RunStatus
-	(*timestamppb.Timestamp)(nil),     // 58: google.protobuf.Timestamp
-	(*Error)(nil),                     // 59: perdure.v1.Error
-	(*Stage)(nil),                     // 60: perdure.v1.Stage
+	nil,                               // 48: perdure.v1.WorkflowHistory.PublishedEntry
+	nil,                               // 49: perdure.v1.ListRunsRequest.LabelsEntry
+	(*Pipeline)(nil),                  // 50: perdure.v1.Pipeline
+	(*RunSummary)(nil),                // 51: perdure.v1.RunSummary
+	(*StageView)(nil),                 // 52: perdure.v1.StageView
+	(*SignalView)(nil),                // 53: perdure.v1.SignalView
+	(StagePart)(0),                    // 54: perdure.v1.StagePart
+	(*Attempt)(nil),                   // 55: perdure.v1.Attempt
+	(StageStatus)(0),                  // 56: perdure.v1.StageStatus
+	(*HistoryRecord)(nil),             // 57: perdure.v1.HistoryRecord
+	(RunStatus)(0),                    // 58: perdure.v1.RunStatus
+	(*timestamppb.Timestamp)(nil),     // 59: google.protobuf.Timestamp
+	(*Error)(nil),                     // 60: perdure.v1.Error
+	(*Stage)(nil),                     // 61: perdure.v1.Stage
 }
 var file_perdure_v1_run_service_proto_depIdxs = []int32{
-	49, // 0: perdure.v1.StartRunRequest.pipeline:type_name -> perdure.v1.Pipeline
+	50, // 0: perdure.v1.StartRunRequest.pipeline:type_name -> perdure.v1.Pipeline
 	1,  // 1: perdure.v1.StartRunsRequest.requests:type_name -> perdure.v1.StartRunRequest
 	43, // 2: perdure.v1.StartRunsResponse.answers:type_name -> perdure.v1.StartRunsResponse.Answer
-	50, // 3: perdure.v1.GetRunResponse.run:type_name -> perdure.v1.RunSummary
+	51, // 3: perdure.v1.GetRunResponse.run:type_name -> perdure.v1.RunSummary
 	45, // 4: perdure.v1.GetRunResponse.values_json:type_name -> perdure.v1.GetRunResponse.ValuesJsonEntry
-	51, // 5: perdure.v1.GetRunResponse.stages:type_name -> perdure.v1.StageView
-	52, // 6: perdure.v1.GetRunResponse.unread_signals:type_name -> perdure.v1.SignalView
-	53, // 7: perdure.v1.ReadStageRequest.part:type_name -> perdure.v1.StagePart
-	54, // 8: perdure.v1.ReadStageResponse.attempts:type_name -> perdure.v1.Attempt
+	52, // 5: perdure.v1.GetRunResponse.stages:type_name -> perdure.v1.StageView
+	53, // 6: perdure.v1.GetRunResponse.unread_signals:type_name -> perdure.v1.SignalView
+	54, // 7: perdure.v1.ReadStageRequest.part:type_name -> perdure.v1.StagePart
+	55, // 8: perdure.v1.ReadStageResponse.attempts:type_name -> perdure.v1.Attempt
 	46, // 9: perdure.v1.GetHistoryResponse.pieces:type_name -> perdure.v1.GetHistoryResponse.Piece
-	55, // 10: perdure.v1.WorkflowHistory.status:type_name -> perdure.v1.StageStatus
+	56, // 10: perdure.v1.WorkflowHistory.status:type_name -> perdure.v1.StageStatus
 	47, // 11: perdure.v1.WorkflowHistory.patches:type_name -> perdure.v1.WorkflowHistory.PatchesEntry
-	56, // 12: perdure.v1.WorkflowHistory.records:type_name -> perdure.v1.HistoryRecord
-	57, // 13: perdure.v1.ListRunsRequest.statuses:type_name -> perdure.v1.RunStatus
-	48, // 14: perdure.v1.ListRunsRequest.labels:type_name -> perdure.v1.ListRunsRequest.LabelsEntry
-	58, // 15: perdure.v1.ListRunsRequest.created_after:type_name -> google.protobuf.Timestamp
-	58, // 16: perdure.v1.ListRunsRequest.created_before:type_name -> google.protobuf.Timestamp
-	50, // 17: perdure.v1.ListRunsResponse.runs:type_name -> perdure.v1.RunSummary
-	57, // 18: perdure.v1.GetResultResponse.status:type_name -> perdure.v1.RunStatus
-	59, // 19: perdure.v1.GetResultResponse.error:type_name -> perdure.v1.Error
-	57, // 20: perdure.v1.WaitRunResponse.status:type_name -> perdure.v1.RunStatus
-	57, // 21: perdure.v1.CancelRunResponse.status:type_name -> perdure.v1.RunStatus
-	0,  // 22: perdure.v1.SignalRunResponse.result:type_name -> perdure.v1.SignalResult
-	58, // 23: perdure.v1.ApproveStageRequest.began_at:type_name -> google.protobuf.Timestamp
-	58, // 24: perdure.v1.RejectStageRequest.began_at:type_name -> google.protobuf.Timestamp
-	60, // 25: perdure.v1.ExtendRunRequest.stages:type_name -> perdure.v1.Stage
-	42, // 26: perdure.v1.ListWorkersResponse.workers:type_name -> perdure.v1.WorkerView
-	58, // 27: perdure.v1.WorkerView.last_seen_at:type_name -> google.protobuf.Timestamp
-	2,  // 28: perdure.v1.StartRunsResponse.Answer.started:type_name -> perdure.v1.StartRunResponse
-	44, // 29: perdure.v1.StartRunsResponse.Answer.refused:type_name -> perdure.v1.StartRunsResponse.Refusal
-	1,  // 30: perdure.v1.RunService.StartRun:input_type -> perdure.v1.StartRunRequest
-	3,  // 31: perdure.v1.RunService.StartRuns:input_type -> perdure.v1.StartRunsRequest
-	5,  // 32: perdure.v1.RunService.GetRun:input_type -> perdure.v1.GetRunRequest
-	7,  // 33: perdure.v1.RunService.ReadStage:input_type -> perdure.v1.ReadStageRequest
-	9,  // 34: perdure.v1.RunService.GetHistory:input_type -> perdure.v1.GetHistoryRequest
-	12, // 35: perdure.v1.RunService.ListRuns:input_type -> perdure.v1.ListRunsRequest
-	14, // 36: perdure.v1.RunService.GetResult:input_type -> perdure.v1.GetResultRequest
-	16, // 37: perdure.v1.RunService.WaitRun:input_type -> perdure.v1.WaitRunRequest
-	18, // 38: perdure.v1.RunService.CancelRun:input_type -> perdure.v1.CancelRunRequest
-	20, // 39: perdure.v1.RunService.SignalRun:input_type -> perdure.v1.SignalRunRequest
-	22, // 40: perdure.v1.RunService.ApproveStage:input_type -> perdure.v1.ApproveStageRequest
-	24, // 41: perdure.v1.RunService.RejectStage:input_type -> perdure.v1.RejectStageRequest
-	26, // 42: perdure.v1.RunService.PauseRun:input_type -> perdure.v1.PauseRunRequest
-	28, // 43: perdure.v1.RunService.ResumeRun:input_type -> perdure.v1.ResumeRunRequest
-	30, // 44: perdure.v1.RunService.RerunStage:input_type -> perdure.v1.RerunStageRequest
-	32, // 45: perdure.v1.RunService.PreviewRerun:input_type -> perdure.v1.PreviewRerunRequest
-	34, // 46: perdure.v1.RunService.SkipStage:input_type -> perdure.v1.SkipStageRequest
-	36, // 47: perdure.v1.RunService.ExtendRun:input_type -> perdure.v1.ExtendRunRequest
-	38, // 48: perdure.v1.RunService.DeleteRun:input_type -> perdure.v1.DeleteRunRequest
-	40, // 49: perdure.v1.RunService.ListWorkers:input_type -> perdure.v1.ListWorkersRequest
-	2,  // 50: perdure.v1.RunService.StartRun:output_type -> perdure.v1.StartRunResponse
-	4,  // 51: perdure.v1.RunService.StartRuns:output_type -> perdure.v1.StartRunsResponse
-	6,  // 52: perdure.v1.RunService.GetRun:output_type -> perdure.v1.GetRunResponse
-	8,  // 53: perdure.v1.RunService.ReadStage:output_type -> perdure.v1.ReadStageResponse
-	10, // 54: perdure.v1.RunService.GetHistory:output_type -> perdure.v1.GetHistoryResponse
-	13, // 55: perdure.v1.RunService.ListRuns:output_type -> perdure.v1.ListRunsResponse
-	15, // 56: perdure.v1.RunService.GetResult:output_type -> perdure.v1.GetResultResponse
-	17, // 57: perdure.v1.RunService.WaitRun:output_type -> perdure.v1.WaitRunResponse
-	19, // 58: perdure.v1.RunService.CancelRun:output_type -> perdure.v1.CancelRunResponse
-	21, // 59: perdure.v1.RunService.SignalRun:output_type -> perdure.v1.SignalRunResponse
-	23, // 60: perdure.v1.RunService.ApproveStage:output_type -> perdure.v1.ApproveStageResponse
-	25, // 61: perdure.v1.RunService.RejectStage:output_type -> perdure.v1.RejectStageResponse
-	27, // 62: perdure.v1.RunService.PauseRun:output_type -> perdure.v1.PauseRunResponse
-	29, // 63: perdure.v1.RunService.ResumeRun:output_type -> perdure.v1.ResumeRunResponse
-	31, // 64: perdure.v1.RunService.RerunStage:output_type -> perdure.v1.RerunStageResponse
-	33, // 65: perdure.v1.RunService.PreviewRerun:output_type -> perdure.v1.PreviewRerunResponse
-	35, // 66: perdure.v1.RunService.SkipStage:output_type -> perdure.v1.SkipStageResponse
-	37, // 67: perdure.v1.RunService.ExtendRun:output_type -> perdure.v1.ExtendRunResponse
-	39, // 68: perdure.v1.RunService.DeleteRun:output_type -> perdure.v1.DeleteRunResponse
-	41, // 69: perdure.v1.RunService.ListWorkers:output_type -> perdure.v1.ListWorkersResponse
-	50, // [50:70] is the sub-list for method output_type
-	30, // [30:50] is the sub-list for method input_type
-	30, // [30:30] is the sub-list for extension type_name
-	30, // [30:30] is the sub-list for extension extendee
-	0,  // [0:30] is the sub-list for field type_name
+	57, // 12: perdure.v1.WorkflowHistory.records:type_name -> perdure.v1.HistoryRecord
+	48, // 13: perdure.v1.WorkflowHistory.published:type_name -> perdure.v1.WorkflowHistory.PublishedEntry
+	58, // 14: perdure.v1.ListRunsRequest.statuses:type_name -> perdure.v1.RunStatus
+	49, // 15: perdure.v1.ListRunsRequest.labels:type_name -> perdure.v1.ListRunsRequest.LabelsEntry
+	59, // 16: perdure.v1.ListRunsRequest.created_after:type_name -> google.protobuf.Timestamp
+	59, // 17: perdure.v1.ListRunsRequest.created_before:type_name -> google.protobuf.Timestamp
+	51, // 18: perdure.v1.ListRunsResponse.runs:type_name -> perdure.v1.RunSummary
+	58, // 19: perdure.v1.GetResultResponse.status:type_name -> perdure.v1.RunStatus
+	60, // 20: perdure.v1.GetResultResponse.error:type_name -> perdure.v1.Error
+	58, // 21: perdure.v1.WaitRunResponse.status:type_name -> perdure.v1.RunStatus
+	58, // 22: perdure.v1.CancelRunResponse.status:type_name -> perdure.v1.RunStatus
+	0,  // 23: perdure.v1.SignalRunResponse.result:type_name -> perdure.v1.SignalResult
+	59, // 24: perdure.v1.ApproveStageRequest.began_at:type_name -> google.protobuf.Timestamp
+	59, // 25: perdure.v1.RejectStageRequest.began_at:type_name -> google.protobuf.Timestamp
+	61, // 26: perdure.v1.ExtendRunRequest.stages:type_name -> perdure.v1.Stage
+	42, // 27: perdure.v1.ListWorkersResponse.workers:type_name -> perdure.v1.WorkerView
+	59, // 28: perdure.v1.WorkerView.last_seen_at:type_name -> google.protobuf.Timestamp
+	2,  // 29: perdure.v1.StartRunsResponse.Answer.started:type_name -> perdure.v1.StartRunResponse
+	44, // 30: perdure.v1.StartRunsResponse.Answer.refused:type_name -> perdure.v1.StartRunsResponse.Refusal
+	1,  // 31: perdure.v1.RunService.StartRun:input_type -> perdure.v1.StartRunRequest
+	3,  // 32: perdure.v1.RunService.StartRuns:input_type -> perdure.v1.StartRunsRequest
+	5,  // 33: perdure.v1.RunService.GetRun:input_type -> perdure.v1.GetRunRequest
+	7,  // 34: perdure.v1.RunService.ReadStage:input_type -> perdure.v1.ReadStageRequest
+	9,  // 35: perdure.v1.RunService.GetHistory:input_type -> perdure.v1.GetHistoryRequest
+	12, // 36: perdure.v1.RunService.ListRuns:input_type -> perdure.v1.ListRunsRequest
+	14, // 37: perdure.v1.RunService.GetResult:input_type -> perdure.v1.GetResultRequest
+	16, // 38: perdure.v1.RunService.WaitRun:input_type -> perdure.v1.WaitRunRequest
+	18, // 39: perdure.v1.RunService.CancelRun:input_type -> perdure.v1.CancelRunRequest
+	20, // 40: perdure.v1.RunService.SignalRun:input_type -> perdure.v1.SignalRunRequest
+	22, // 41: perdure.v1.RunService.ApproveStage:input_type -> perdure.v1.ApproveStageRequest
+	24, // 42: perdure.v1.RunService.RejectStage:input_type -> perdure.v1.RejectStageRequest
+	26, // 43: perdure.v1.RunService.PauseRun:input_type -> perdure.v1.PauseRunRequest
+	28, // 44: perdure.v1.RunService.ResumeRun:input_type -> perdure.v1.ResumeRunRequest
+	30, // 45: perdure.v1.RunService.RerunStage:input_type -> perdure.v1.RerunStageRequest
+	32, // 46: perdure.v1.RunService.PreviewRerun:input_type -> perdure.v1.PreviewRerunRequest
+	34, // 47: perdure.v1.RunService.SkipStage:input_type -> perdure.v1.SkipStageRequest
+	36, // 48: perdure.v1.RunService.ExtendRun:input_type -> perdure.v1.ExtendRunRequest
+	38, // 49: perdure.v1.RunService.DeleteRun:input_type -> perdure.v1.DeleteRunRequest
+	40, // 50: perdure.v1.RunService.ListWorkers:input_type -> perdure.v1.ListWorkersRequest
+	2,  // 51: perdure.v1.RunService.StartRun:output_type -> perdure.v1.StartRunResponse
+	4,  // 52: perdure.v1.RunService.StartRuns:output_type -> perdure.v1.StartRunsResponse
+	6,  // 53: perdure.v1.RunService.GetRun:output_type -> perdure.v1.GetRunResponse
+	8,  // 54: perdure.v1.RunService.ReadStage:output_type -> perdure.v1.ReadStageResponse
+	10, // 55: perdure.v1.RunService.GetHistory:output_type -> perdure.v1.GetHistoryResponse
+	13, // 56: perdure.v1.RunService.ListRuns:output_type -> perdure.v1.ListRunsResponse
+	15, // 57: perdure.v1.RunService.GetResult:output_type -> perdure.v1.GetResultResponse
+	17, // 58: perdure.v1.RunService.WaitRun:output_type -> perdure.v1.WaitRunResponse
+	19, // 59: perdure.v1.RunService.CancelRun:output_type -> perdure.v1.CancelRunResponse
+	21, // 60: perdure.v1.RunService.SignalRun:output_type -> perdure.v1.SignalRunResponse
+	23, // 61: perdure.v1.RunService.ApproveStage:output_type -> perdure.v1.ApproveStageResponse
+	25, // 62: perdure.v1.RunService.RejectStage:output_type -> perdure.v1.RejectStageResponse
+	27, // 63: perdure.v1.RunService.PauseRun:output_type -> perdure.v1.PauseRunResponse
+	29, // 64: perdure.v1.RunService.ResumeRun:output_type -> perdure.v1.ResumeRunResponse
+	31, // 65: perdure.v1.RunService.RerunStage:output_type -> perdure.v1.RerunStageResponse
+	33, // 66: perdure.v1.RunService.PreviewRerun:output_type -> perdure.v1.PreviewRerunResponse
+	35, // 67: perdure.v1.RunService.SkipStage:output_type -> perdure.v1.SkipStageResponse
+	37, // 68: perdure.v1.RunService.ExtendRun:output_type -> perdure.v1.ExtendRunResponse
+	39, // 69: perdure.v1.RunService.DeleteRun:output_type -> perdure.v1.DeleteRunResponse
+	41, // 70: perdure.v1.RunService.ListWorkers:output_type -> perdure.v1.ListWorkersResponse
+	51, // [51:71] is the sub-list for method output_type
+	31, // [31:51] is the sub-list for method input_type
+	31, // [31:31] is the sub-list for extension type_name
+	31, // [31:31] is the sub-list for extension extendee
+	0,  // [0:31] is the sub-list for field type_name
 }
 
 func init() { file_perdure_v1_run_service_proto_init() }
@@ -3282,7 +3297,7 @@ func file_perdure_v1_run_service_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_perdure_v1_run_service_proto_rawDesc), len(file_perdure_v1_run_service_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   48,
+			NumMessages:   49,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -193,7 +193,7 @@ type HandlerOffer struct {
 	Retry                  *Retry   `protobuf:"bytes,5,opt,name=retry,proto3" json:"retry,omitempty"`
 	Poll                   *Poll    `protobuf:"bytes,6,opt,name=poll,proto3" json:"poll,omitempty"`
 	// Its leases are turns; see workflow.proto. A timeout then limits the whole workflow, and a retry
-	// starts it afresh.
+	// goes on from the failure, or starts afresh if the code has compensated.
 	Workflow bool `protobuf:"varint,7,opt,name=workflow,proto3" json:"workflow,omitempty"`
 	// It reads nothing but its input, so its tasks come without context, outputs or progress.
 	InputOnly bool `protobuf:"varint,8,opt,name=input_only,json=inputOnly,proto3" json:"input_only,omitempty"`
@@ -376,7 +376,8 @@ type Task struct {
 	// A snapshot of the run's context, by key. No key is in both maps.
 	ValuesJson  map[string]string `protobuf:"bytes,10,rep,name=values_json,json=valuesJson,proto3" json:"values_json,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	SecretsJson map[string]string `protobuf:"bytes,11,rep,name=secrets_json,json=secretsJson,proto3" json:"secrets_json,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
-	// The outputs of the stages in `depends_on` (without it, of the stage just before), and of all
+	// The outputs of the stages in `depends_on` (without it, of the last stage of each branch
+	// that it joins), and of all
 	// that those appended. A stage that did not complete has none.
 	Outputs []*StageOutput `protobuf:"bytes,12,rep,name=outputs,proto3" json:"outputs,omitempty"`
 	// If not empty, there are more outputs: pass this to ReadTask.
@@ -1299,9 +1300,12 @@ type Failure struct {
 	// Replaces the delay before the retry, uncapped.
 	RetryAfterSeconds *float64 `protobuf:"fixed64,5,opt,name=retry_after_seconds,json=retryAfterSeconds,proto3,oneof" json:"retry_after_seconds,omitempty"`
 	// At most 8 KiB. More, or malformed JSON, is dropped, and the message says so.
-	DetailsJson   string `protobuf:"bytes,6,opt,name=details_json,json=detailsJson,proto3" json:"details_json,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	DetailsJson string `protobuf:"bytes,6,opt,name=details_json,json=detailsJson,proto3" json:"details_json,omitempty"`
+	// The exception's class and then its base classes, each as "module.Name". `Retry.on` matches these
+	// too, and a workflow raises the same class of `Failure`. The first 16 are kept.
+	ExceptionTypes []string `protobuf:"bytes,7,rep,name=exception_types,json=exceptionTypes,proto3" json:"exception_types,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *Failure) Reset() {
@@ -1376,6 +1380,13 @@ func (x *Failure) GetDetailsJson() string {
 	return ""
 }
 
+func (x *Failure) GetExceptionTypes() []string {
+	if x != nil {
+		return x.ExceptionTypes
+	}
+	return nil
+}
+
 // What a workflow's code did in one turn. Its writes to the context go in the result's patch.
 type TurnResult struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1403,8 +1414,19 @@ type TurnResult struct {
 	FailedAt           int32  `protobuf:"varint,11,opt,name=failed_at,json=failedAt,proto3" json:"failed_at,omitempty"`
 	OutputHints        string `protobuf:"bytes,30,opt,name=output_hints,json=outputHints,proto3" json:"output_hints,omitempty"`
 	ContinueInputHints string `protobuf:"bytes,31,opt,name=continue_input_hints,json=continueInputHints,proto3" json:"continue_input_hints,omitempty"`
-	unknownFields      protoimpl.UnknownFields
-	sizeCache          protoimpl.SizeCache
+	// With `failure`: none of the steps that the code asked for after `failed_at` was a reaction to it. A
+	// retry or a rerun then goes on from the failure, and keeps the outcomes of those steps.
+	Uncompensated bool `protobuf:"varint,14,opt,name=uncompensated,proto3" json:"uncompensated,omitempty"`
+	// The numbers of steps that the code has shielded. A cancel or a timeout of the workflow leaves them running.
+	Shielded       []int32          `protobuf:"varint,15,rep,packed,name=shielded,proto3" json:"shielded,omitempty"`
+	RefusedSignals []*RefusedSignal `protobuf:"bytes,16,rep,name=refused_signals,json=refusedSignals,proto3" json:"refused_signals,omitempty"`
+	Filled         []*FilledPayload `protobuf:"bytes,17,rep,name=filled,proto3" json:"filled,omitempty"`
+	// Checksums of the values that the code has written so far, under at most 64 names of the worker's choice.
+	Published map[string]uint32 `protobuf:"bytes,18,rep,name=published,proto3" json:"published,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"fixed32,2,opt,name=value"`
+	// The error of a task that no code has taken yet. Views show it until the next turn.
+	BackgroundError string `protobuf:"bytes,19,opt,name=background_error,json=backgroundError,proto3" json:"background_error,omitempty"`
+	unknownFields   protoimpl.UnknownFields
+	sizeCache       protoimpl.SizeCache
 }
 
 func (x *TurnResult) Reset() {
@@ -1541,6 +1563,48 @@ func (x *TurnResult) GetOutputHints() string {
 func (x *TurnResult) GetContinueInputHints() string {
 	if x != nil {
 		return x.ContinueInputHints
+	}
+	return ""
+}
+
+func (x *TurnResult) GetUncompensated() bool {
+	if x != nil {
+		return x.Uncompensated
+	}
+	return false
+}
+
+func (x *TurnResult) GetShielded() []int32 {
+	if x != nil {
+		return x.Shielded
+	}
+	return nil
+}
+
+func (x *TurnResult) GetRefusedSignals() []*RefusedSignal {
+	if x != nil {
+		return x.RefusedSignals
+	}
+	return nil
+}
+
+func (x *TurnResult) GetFilled() []*FilledPayload {
+	if x != nil {
+		return x.Filled
+	}
+	return nil
+}
+
+func (x *TurnResult) GetPublished() map[string]uint32 {
+	if x != nil {
+		return x.Published
+	}
+	return nil
+}
+
+func (x *TurnResult) GetBackgroundError() string {
+	if x != nil {
+		return x.BackgroundError
 	}
 	return ""
 }
@@ -2150,17 +2214,18 @@ const file_perdure_v1_worker_service_proto_rawDesc = "" +
 	"outputJson\x12!\n" +
 	"\foutput_hints\x18\x04 \x01(\tR\voutputHints\x12)\n" +
 	"\x06append\x18\x02 \x03(\v2\x11.perdure.v1.StageR\x06append\x12;\n" +
-	"\x0eawait_approval\x18\x03 \x01(\v2\x14.perdure.v1.ApprovalR\rawaitApproval\"\xf6\x01\n" +
+	"\x0eawait_approval\x18\x03 \x01(\v2\x14.perdure.v1.ApprovalR\rawaitApproval\"\x9f\x02\n" +
 	"\aFailure\x12\x12\n" +
 	"\x04code\x18\x01 \x01(\tR\x04code\x12\x18\n" +
 	"\amessage\x18\x02 \x01(\tR\amessage\x12\x1c\n" +
 	"\ttraceback\x18\x03 \x01(\tR\ttraceback\x12!\n" +
 	"\tretryable\x18\x04 \x01(\bH\x00R\tretryable\x88\x01\x01\x123\n" +
 	"\x13retry_after_seconds\x18\x05 \x01(\x01H\x01R\x11retryAfterSeconds\x88\x01\x01\x12!\n" +
-	"\fdetails_json\x18\x06 \x01(\tR\vdetailsJsonB\f\n" +
+	"\fdetails_json\x18\x06 \x01(\tR\vdetailsJson\x12'\n" +
+	"\x0fexception_types\x18\a \x03(\tR\x0eexceptionTypesB\f\n" +
 	"\n" +
 	"_retryableB\x16\n" +
-	"\x14_retry_after_seconds\"\xf3\x04\n" +
+	"\x14_retry_after_seconds\"\xda\a\n" +
 	"\n" +
 	"TurnResult\x12\x1a\n" +
 	"\bconsumed\x18\x01 \x01(\x05R\bconsumed\x12)\n" +
@@ -2177,10 +2242,19 @@ const file_perdure_v1_worker_service_proto_rawDesc = "" +
 	" \x01(\tH\x00R\astalled\x12\x1b\n" +
 	"\tfailed_at\x18\v \x01(\x05R\bfailedAt\x12!\n" +
 	"\foutput_hints\x18\x1e \x01(\tR\voutputHints\x120\n" +
-	"\x14continue_input_hints\x18\x1f \x01(\tR\x12continueInputHints\x1a:\n" +
+	"\x14continue_input_hints\x18\x1f \x01(\tR\x12continueInputHints\x12$\n" +
+	"\runcompensated\x18\x0e \x01(\bR\runcompensated\x12\x1a\n" +
+	"\bshielded\x18\x0f \x03(\x05R\bshielded\x12B\n" +
+	"\x0frefused_signals\x18\x10 \x03(\v2\x19.perdure.v1.RefusedSignalR\x0erefusedSignals\x121\n" +
+	"\x06filled\x18\x11 \x03(\v2\x19.perdure.v1.FilledPayloadR\x06filled\x12C\n" +
+	"\tpublished\x18\x12 \x03(\v2%.perdure.v1.TurnResult.PublishedEntryR\tpublished\x12)\n" +
+	"\x10background_error\x18\x13 \x01(\tR\x0fbackgroundError\x1a:\n" +
 	"\fPatchesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\x05R\x05value:\x028\x01B\x05\n" +
+	"\x05value\x18\x02 \x01(\x05R\x05value:\x028\x01\x1a<\n" +
+	"\x0ePublishedEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\aR\x05value:\x028\x01B\x05\n" +
 	"\x03end\"\n" +
 	"\n" +
 	"\bReleased\"\xc0\x02\n" +
@@ -2246,7 +2320,7 @@ func file_perdure_v1_worker_service_proto_rawDescGZIP() []byte {
 }
 
 var file_perdure_v1_worker_service_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_perdure_v1_worker_service_proto_msgTypes = make([]protoimpl.MessageInfo, 29)
+var file_perdure_v1_worker_service_proto_msgTypes = make([]protoimpl.MessageInfo, 30)
 var file_perdure_v1_worker_service_proto_goTypes = []any{
 	(Verdict)(0),                   // 0: perdure.v1.Verdict
 	(*LeaseRequest)(nil),           // 1: perdure.v1.LeaseRequest
@@ -2276,39 +2350,42 @@ var file_perdure_v1_worker_service_proto_goTypes = []any{
 	nil,                            // 25: perdure.v1.Task.ValuesJsonEntry
 	nil,                            // 26: perdure.v1.Task.SecretsJsonEntry
 	nil,                            // 27: perdure.v1.TurnResult.PatchesEntry
-	nil,                            // 28: perdure.v1.ContextPatch.ValuesJsonEntry
-	nil,                            // 29: perdure.v1.ContextPatch.SecretsJsonEntry
-	(*Retry)(nil),                  // 30: perdure.v1.Retry
-	(*Poll)(nil),                   // 31: perdure.v1.Poll
-	(*timestamppb.Timestamp)(nil),  // 32: google.protobuf.Timestamp
-	(*Turn)(nil),                   // 33: perdure.v1.Turn
-	(LogLevel)(0),                  // 34: perdure.v1.LogLevel
-	(AttemptOutcome)(0),            // 35: perdure.v1.AttemptOutcome
-	(*Stage)(nil),                  // 36: perdure.v1.Stage
-	(*Approval)(nil),               // 37: perdure.v1.Approval
-	(*NewStep)(nil),                // 38: perdure.v1.NewStep
-	(*CancelStep)(nil),             // 39: perdure.v1.CancelStep
-	(*HistoryEntry_Cancelled)(nil), // 40: perdure.v1.HistoryEntry.Cancelled
-	(*HistoryCursor)(nil),          // 41: perdure.v1.HistoryCursor
-	(*HistoryRecord)(nil),          // 42: perdure.v1.HistoryRecord
+	nil,                            // 28: perdure.v1.TurnResult.PublishedEntry
+	nil,                            // 29: perdure.v1.ContextPatch.ValuesJsonEntry
+	nil,                            // 30: perdure.v1.ContextPatch.SecretsJsonEntry
+	(*Retry)(nil),                  // 31: perdure.v1.Retry
+	(*Poll)(nil),                   // 32: perdure.v1.Poll
+	(*timestamppb.Timestamp)(nil),  // 33: google.protobuf.Timestamp
+	(*Turn)(nil),                   // 34: perdure.v1.Turn
+	(LogLevel)(0),                  // 35: perdure.v1.LogLevel
+	(AttemptOutcome)(0),            // 36: perdure.v1.AttemptOutcome
+	(*Stage)(nil),                  // 37: perdure.v1.Stage
+	(*Approval)(nil),               // 38: perdure.v1.Approval
+	(*NewStep)(nil),                // 39: perdure.v1.NewStep
+	(*CancelStep)(nil),             // 40: perdure.v1.CancelStep
+	(*HistoryEntry_Cancelled)(nil), // 41: perdure.v1.HistoryEntry.Cancelled
+	(*RefusedSignal)(nil),          // 42: perdure.v1.RefusedSignal
+	(*FilledPayload)(nil),          // 43: perdure.v1.FilledPayload
+	(*HistoryCursor)(nil),          // 44: perdure.v1.HistoryCursor
+	(*HistoryRecord)(nil),          // 45: perdure.v1.HistoryRecord
 }
 var file_perdure_v1_worker_service_proto_depIdxs = []int32{
 	2,  // 0: perdure.v1.LeaseRequest.handlers:type_name -> perdure.v1.HandlerOffer
-	30, // 1: perdure.v1.HandlerOffer.retry:type_name -> perdure.v1.Retry
-	31, // 2: perdure.v1.HandlerOffer.poll:type_name -> perdure.v1.Poll
+	31, // 1: perdure.v1.HandlerOffer.retry:type_name -> perdure.v1.Retry
+	32, // 2: perdure.v1.HandlerOffer.poll:type_name -> perdure.v1.Poll
 	4,  // 3: perdure.v1.LeaseResponse.tasks:type_name -> perdure.v1.Task
 	25, // 4: perdure.v1.Task.values_json:type_name -> perdure.v1.Task.ValuesJsonEntry
 	26, // 5: perdure.v1.Task.secrets_json:type_name -> perdure.v1.Task.SecretsJsonEntry
 	5,  // 6: perdure.v1.Task.outputs:type_name -> perdure.v1.StageOutput
-	32, // 7: perdure.v1.Task.scheduled_for:type_name -> google.protobuf.Timestamp
-	33, // 8: perdure.v1.Task.turn:type_name -> perdure.v1.Turn
+	33, // 7: perdure.v1.Task.scheduled_for:type_name -> google.protobuf.Timestamp
+	34, // 8: perdure.v1.Task.turn:type_name -> perdure.v1.Turn
 	7,  // 9: perdure.v1.Notes.logs:type_name -> perdure.v1.LogLine
-	34, // 10: perdure.v1.LogLine.level:type_name -> perdure.v1.LogLevel
-	32, // 11: perdure.v1.LogLine.time:type_name -> google.protobuf.Timestamp
+	35, // 10: perdure.v1.LogLine.level:type_name -> perdure.v1.LogLevel
+	33, // 11: perdure.v1.LogLine.time:type_name -> google.protobuf.Timestamp
 	9,  // 12: perdure.v1.HeartbeatRequest.leases:type_name -> perdure.v1.Renewal
 	6,  // 13: perdure.v1.Renewal.notes:type_name -> perdure.v1.Notes
 	11, // 14: perdure.v1.HeartbeatResponse.leases:type_name -> perdure.v1.LeaseState
-	35, // 15: perdure.v1.LeaseState.outcome:type_name -> perdure.v1.AttemptOutcome
+	36, // 15: perdure.v1.LeaseState.outcome:type_name -> perdure.v1.AttemptOutcome
 	13, // 16: perdure.v1.ReportResultsRequest.results:type_name -> perdure.v1.Result
 	1,  // 17: perdure.v1.ReportResultsRequest.lease:type_name -> perdure.v1.LeaseRequest
 	14, // 18: perdure.v1.Result.success:type_name -> perdure.v1.Success
@@ -2317,38 +2394,41 @@ var file_perdure_v1_worker_service_proto_depIdxs = []int32{
 	16, // 21: perdure.v1.Result.turn:type_name -> perdure.v1.TurnResult
 	18, // 22: perdure.v1.Result.patch:type_name -> perdure.v1.ContextPatch
 	6,  // 23: perdure.v1.Result.notes:type_name -> perdure.v1.Notes
-	36, // 24: perdure.v1.Success.append:type_name -> perdure.v1.Stage
-	37, // 25: perdure.v1.Success.await_approval:type_name -> perdure.v1.Approval
-	38, // 26: perdure.v1.TurnResult.steps:type_name -> perdure.v1.NewStep
-	39, // 27: perdure.v1.TurnResult.cancels:type_name -> perdure.v1.CancelStep
+	37, // 24: perdure.v1.Success.append:type_name -> perdure.v1.Stage
+	38, // 25: perdure.v1.Success.await_approval:type_name -> perdure.v1.Approval
+	39, // 26: perdure.v1.TurnResult.steps:type_name -> perdure.v1.NewStep
+	40, // 27: perdure.v1.TurnResult.cancels:type_name -> perdure.v1.CancelStep
 	27, // 28: perdure.v1.TurnResult.patches:type_name -> perdure.v1.TurnResult.PatchesEntry
 	15, // 29: perdure.v1.TurnResult.failure:type_name -> perdure.v1.Failure
-	40, // 30: perdure.v1.TurnResult.cancelled:type_name -> perdure.v1.HistoryEntry.Cancelled
-	28, // 31: perdure.v1.ContextPatch.values_json:type_name -> perdure.v1.ContextPatch.ValuesJsonEntry
-	29, // 32: perdure.v1.ContextPatch.secrets_json:type_name -> perdure.v1.ContextPatch.SecretsJsonEntry
-	20, // 33: perdure.v1.ReportResultsResponse.answers:type_name -> perdure.v1.ResultAnswer
-	4,  // 34: perdure.v1.ReportResultsResponse.tasks:type_name -> perdure.v1.Task
-	0,  // 35: perdure.v1.ResultAnswer.verdict:type_name -> perdure.v1.Verdict
-	36, // 36: perdure.v1.AppendStagesRequest.stages:type_name -> perdure.v1.Stage
-	6,  // 37: perdure.v1.AppendStagesRequest.notes:type_name -> perdure.v1.Notes
-	41, // 38: perdure.v1.ReadTaskRequest.history:type_name -> perdure.v1.HistoryCursor
-	5,  // 39: perdure.v1.ReadTaskResponse.outputs:type_name -> perdure.v1.StageOutput
-	42, // 40: perdure.v1.ReadTaskResponse.records:type_name -> perdure.v1.HistoryRecord
-	1,  // 41: perdure.v1.WorkerService.Lease:input_type -> perdure.v1.LeaseRequest
-	8,  // 42: perdure.v1.WorkerService.Heartbeat:input_type -> perdure.v1.HeartbeatRequest
-	12, // 43: perdure.v1.WorkerService.ReportResults:input_type -> perdure.v1.ReportResultsRequest
-	21, // 44: perdure.v1.WorkerService.AppendStages:input_type -> perdure.v1.AppendStagesRequest
-	23, // 45: perdure.v1.WorkerService.ReadTask:input_type -> perdure.v1.ReadTaskRequest
-	3,  // 46: perdure.v1.WorkerService.Lease:output_type -> perdure.v1.LeaseResponse
-	10, // 47: perdure.v1.WorkerService.Heartbeat:output_type -> perdure.v1.HeartbeatResponse
-	19, // 48: perdure.v1.WorkerService.ReportResults:output_type -> perdure.v1.ReportResultsResponse
-	22, // 49: perdure.v1.WorkerService.AppendStages:output_type -> perdure.v1.AppendStagesResponse
-	24, // 50: perdure.v1.WorkerService.ReadTask:output_type -> perdure.v1.ReadTaskResponse
-	46, // [46:51] is the sub-list for method output_type
-	41, // [41:46] is the sub-list for method input_type
-	41, // [41:41] is the sub-list for extension type_name
-	41, // [41:41] is the sub-list for extension extendee
-	0,  // [0:41] is the sub-list for field type_name
+	41, // 30: perdure.v1.TurnResult.cancelled:type_name -> perdure.v1.HistoryEntry.Cancelled
+	42, // 31: perdure.v1.TurnResult.refused_signals:type_name -> perdure.v1.RefusedSignal
+	43, // 32: perdure.v1.TurnResult.filled:type_name -> perdure.v1.FilledPayload
+	28, // 33: perdure.v1.TurnResult.published:type_name -> perdure.v1.TurnResult.PublishedEntry
+	29, // 34: perdure.v1.ContextPatch.values_json:type_name -> perdure.v1.ContextPatch.ValuesJsonEntry
+	30, // 35: perdure.v1.ContextPatch.secrets_json:type_name -> perdure.v1.ContextPatch.SecretsJsonEntry
+	20, // 36: perdure.v1.ReportResultsResponse.answers:type_name -> perdure.v1.ResultAnswer
+	4,  // 37: perdure.v1.ReportResultsResponse.tasks:type_name -> perdure.v1.Task
+	0,  // 38: perdure.v1.ResultAnswer.verdict:type_name -> perdure.v1.Verdict
+	37, // 39: perdure.v1.AppendStagesRequest.stages:type_name -> perdure.v1.Stage
+	6,  // 40: perdure.v1.AppendStagesRequest.notes:type_name -> perdure.v1.Notes
+	44, // 41: perdure.v1.ReadTaskRequest.history:type_name -> perdure.v1.HistoryCursor
+	5,  // 42: perdure.v1.ReadTaskResponse.outputs:type_name -> perdure.v1.StageOutput
+	45, // 43: perdure.v1.ReadTaskResponse.records:type_name -> perdure.v1.HistoryRecord
+	1,  // 44: perdure.v1.WorkerService.Lease:input_type -> perdure.v1.LeaseRequest
+	8,  // 45: perdure.v1.WorkerService.Heartbeat:input_type -> perdure.v1.HeartbeatRequest
+	12, // 46: perdure.v1.WorkerService.ReportResults:input_type -> perdure.v1.ReportResultsRequest
+	21, // 47: perdure.v1.WorkerService.AppendStages:input_type -> perdure.v1.AppendStagesRequest
+	23, // 48: perdure.v1.WorkerService.ReadTask:input_type -> perdure.v1.ReadTaskRequest
+	3,  // 49: perdure.v1.WorkerService.Lease:output_type -> perdure.v1.LeaseResponse
+	10, // 50: perdure.v1.WorkerService.Heartbeat:output_type -> perdure.v1.HeartbeatResponse
+	19, // 51: perdure.v1.WorkerService.ReportResults:output_type -> perdure.v1.ReportResultsResponse
+	22, // 52: perdure.v1.WorkerService.AppendStages:output_type -> perdure.v1.AppendStagesResponse
+	24, // 53: perdure.v1.WorkerService.ReadTask:output_type -> perdure.v1.ReadTaskResponse
+	49, // [49:54] is the sub-list for method output_type
+	44, // [44:49] is the sub-list for method input_type
+	44, // [44:44] is the sub-list for extension type_name
+	44, // [44:44] is the sub-list for extension extendee
+	0,  // [0:44] is the sub-list for field type_name
 }
 
 func init() { file_perdure_v1_worker_service_proto_init() }
@@ -2382,7 +2462,7 @@ func file_perdure_v1_worker_service_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_perdure_v1_worker_service_proto_rawDesc), len(file_perdure_v1_worker_service_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   29,
+			NumMessages:   30,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -112,7 +112,10 @@ type Turn struct {
 	// The entries after `replay_until`, as far as they fit.
 	Records []*HistoryRecord `protobuf:"bytes,6,rep,name=records,proto3" json:"records,omitempty"`
 	// By patch id: the entry from which it is in force.
-	Patches       map[string]int32 `protobuf:"bytes,7,rep,name=patches,proto3" json:"patches,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
+	Patches map[string]int32 `protobuf:"bytes,7,rep,name=patches,proto3" json:"patches,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
+	// `TurnResult.published` of the last accepted turn. If the code, replayed up to `replay_until`, has
+	// written other values than these, report `stalled`.
+	Published     map[string]uint32 `protobuf:"bytes,8,rep,name=published,proto3" json:"published,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"fixed32,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -192,6 +195,13 @@ func (x *Turn) GetRecords() []*HistoryRecord {
 func (x *Turn) GetPatches() map[string]int32 {
 	if x != nil {
 		return x.Patches
+	}
+	return nil
+}
+
+func (x *Turn) GetPublished() map[string]uint32 {
+	if x != nil {
+		return x.Published
 	}
 	return nil
 }
@@ -549,6 +559,12 @@ type NewStep struct {
 	// The code asked for it while handling an error. A handler's step then begins only when the steps
 	// that the code has cancelled have stopped.
 	MayCompensate bool `protobuf:"varint,4,opt,name=may_compensate,json=mayCompensate,proto3" json:"may_compensate,omitempty"`
+	// Tells this step from the workflow's other steps of the same target, in a way that does not depend on
+	// the order of the history's entries. Its idempotency key comes from this. Default: the step's number.
+	Place string `protobuf:"bytes,5,opt,name=place,proto3" json:"place,omitempty"`
+	// The step is part of the code's clean-up. A cancel or a timeout of the workflow leaves it running,
+	// and the code is cancelled only after it has ended.
+	Cleanup       bool `protobuf:"varint,6,opt,name=cleanup,proto3" json:"cleanup,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -611,8 +627,140 @@ func (x *NewStep) GetMayCompensate() bool {
 	return false
 }
 
-// The code no longer wants a step. If that is a wait which has already taken a signal, the signal goes
-// to the next wait. Go on awaiting a handler's step until its entry comes.
+func (x *NewStep) GetPlace() string {
+	if x != nil {
+		return x.Place
+	}
+	return ""
+}
+
+func (x *NewStep) GetCleanup() bool {
+	if x != nil {
+		return x.Cleanup
+	}
+	return false
+}
+
+// A signal whose payload does not fit the wait that took it. The signal is listed as unread, with the
+// reason, and goes to no other wait. From then on the history says that the wait failed with VALIDATION_ERROR.
+type RefusedSignal struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The number of the wait.
+	Step          int32  `protobuf:"varint,1,opt,name=step,proto3" json:"step,omitempty"`
+	Reason        string `protobuf:"bytes,2,opt,name=reason,proto3" json:"reason,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RefusedSignal) Reset() {
+	*x = RefusedSignal{}
+	mi := &file_perdure_v1_workflow_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RefusedSignal) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RefusedSignal) ProtoMessage() {}
+
+func (x *RefusedSignal) ProtoReflect() protoreflect.Message {
+	mi := &file_perdure_v1_workflow_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RefusedSignal.ProtoReflect.Descriptor instead.
+func (*RefusedSignal) Descriptor() ([]byte, []int) {
+	return file_perdure_v1_workflow_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *RefusedSignal) GetStep() int32 {
+	if x != nil {
+		return x.Step
+	}
+	return 0
+}
+
+func (x *RefusedSignal) GetReason() string {
+	if x != nil {
+		return x.Reason
+	}
+	return ""
+}
+
+// The payload of an entry, with the defaults that the code made up when it read it, such as a random
+// id. It replaces the stored payload, so that every replay reads the same value.
+type FilledPayload struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Entry         int32                  `protobuf:"varint,1,opt,name=entry,proto3" json:"entry,omitempty"`
+	ValueJson     string                 `protobuf:"bytes,2,opt,name=value_json,json=valueJson,proto3" json:"value_json,omitempty"`
+	ValueHints    string                 `protobuf:"bytes,3,opt,name=value_hints,json=valueHints,proto3" json:"value_hints,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *FilledPayload) Reset() {
+	*x = FilledPayload{}
+	mi := &file_perdure_v1_workflow_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *FilledPayload) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*FilledPayload) ProtoMessage() {}
+
+func (x *FilledPayload) ProtoReflect() protoreflect.Message {
+	mi := &file_perdure_v1_workflow_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use FilledPayload.ProtoReflect.Descriptor instead.
+func (*FilledPayload) Descriptor() ([]byte, []int) {
+	return file_perdure_v1_workflow_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *FilledPayload) GetEntry() int32 {
+	if x != nil {
+		return x.Entry
+	}
+	return 0
+}
+
+func (x *FilledPayload) GetValueJson() string {
+	if x != nil {
+		return x.ValueJson
+	}
+	return ""
+}
+
+func (x *FilledPayload) GetValueHints() string {
+	if x != nil {
+		return x.ValueHints
+	}
+	return ""
+}
+
+// The code no longer wants a step, or never looked at its outcome. A signal that the step has taken goes
+// to the next wait, as does one that a child workflow has read but not acted on. Go on awaiting a
+// handler's step until its entry comes.
 type CancelStep struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Step  int32                  `protobuf:"varint,1,opt,name=step,proto3" json:"step,omitempty"`
@@ -624,7 +772,7 @@ type CancelStep struct {
 
 func (x *CancelStep) Reset() {
 	*x = CancelStep{}
-	mi := &file_perdure_v1_workflow_proto_msgTypes[6]
+	mi := &file_perdure_v1_workflow_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -636,7 +784,7 @@ func (x *CancelStep) String() string {
 func (*CancelStep) ProtoMessage() {}
 
 func (x *CancelStep) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_workflow_proto_msgTypes[6]
+	mi := &file_perdure_v1_workflow_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -649,7 +797,7 @@ func (x *CancelStep) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CancelStep.ProtoReflect.Descriptor instead.
 func (*CancelStep) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_workflow_proto_rawDescGZIP(), []int{6}
+	return file_perdure_v1_workflow_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *CancelStep) GetStep() int32 {
@@ -685,7 +833,7 @@ type HistoryEntry_Started struct {
 
 func (x *HistoryEntry_Started) Reset() {
 	*x = HistoryEntry_Started{}
-	mi := &file_perdure_v1_workflow_proto_msgTypes[8]
+	mi := &file_perdure_v1_workflow_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -697,7 +845,7 @@ func (x *HistoryEntry_Started) String() string {
 func (*HistoryEntry_Started) ProtoMessage() {}
 
 func (x *HistoryEntry_Started) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_workflow_proto_msgTypes[8]
+	mi := &file_perdure_v1_workflow_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -773,7 +921,7 @@ type HistoryEntry_StepEnded struct {
 
 func (x *HistoryEntry_StepEnded) Reset() {
 	*x = HistoryEntry_StepEnded{}
-	mi := &file_perdure_v1_workflow_proto_msgTypes[9]
+	mi := &file_perdure_v1_workflow_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -785,7 +933,7 @@ func (x *HistoryEntry_StepEnded) String() string {
 func (*HistoryEntry_StepEnded) ProtoMessage() {}
 
 func (x *HistoryEntry_StepEnded) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_workflow_proto_msgTypes[9]
+	mi := &file_perdure_v1_workflow_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -856,17 +1004,19 @@ func (*HistoryEntry_StepEnded_OutputJson) isHistoryEntry_StepEnded_Outcome() {}
 
 func (*HistoryEntry_StepEnded_Error) isHistoryEntry_StepEnded_Outcome() {}
 
-// The code is to be cancelled. Every step that it is awaiting, but for sleeps, is cancelled and has
-// stopped, and gets no entry of its own. This comes at most once.
+// The code is to be cancelled. Every step that it is awaiting has been cancelled and has stopped, and
+// gets no entry of its own, except for sleeps and the steps in `spared`. This comes at most once.
 type HistoryEntry_Cancelled struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The numbers of the shielded steps that are still open.
+	Spared        []int32 `protobuf:"varint,1,rep,packed,name=spared,proto3" json:"spared,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *HistoryEntry_Cancelled) Reset() {
 	*x = HistoryEntry_Cancelled{}
-	mi := &file_perdure_v1_workflow_proto_msgTypes[10]
+	mi := &file_perdure_v1_workflow_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -878,7 +1028,7 @@ func (x *HistoryEntry_Cancelled) String() string {
 func (*HistoryEntry_Cancelled) ProtoMessage() {}
 
 func (x *HistoryEntry_Cancelled) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_workflow_proto_msgTypes[10]
+	mi := &file_perdure_v1_workflow_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -894,12 +1044,19 @@ func (*HistoryEntry_Cancelled) Descriptor() ([]byte, []int) {
 	return file_perdure_v1_workflow_proto_rawDescGZIP(), []int{3, 2}
 }
 
+func (x *HistoryEntry_Cancelled) GetSpared() []int32 {
+	if x != nil {
+		return x.Spared
+	}
+	return nil
+}
+
 var File_perdure_v1_workflow_proto protoreflect.FileDescriptor
 
 const file_perdure_v1_workflow_proto_rawDesc = "" +
 	"\n" +
 	"\x19perdure/v1/workflow.proto\x12\n" +
-	"perdure.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19perdure/v1/pipeline.proto\x1a\x14perdure/v1/run.proto\"\xce\x02\n" +
+	"perdure.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19perdure/v1/pipeline.proto\x1a\x14perdure/v1/run.proto\"\xcb\x03\n" +
 	"\x04Turn\x12\x1c\n" +
 	"\texecution\x18\x01 \x01(\tR\texecution\x12\x1b\n" +
 	"\tlast_turn\x18\x02 \x01(\x05R\blastTurn\x12!\n" +
@@ -909,17 +1066,21 @@ const file_perdure_v1_workflow_proto_rawDesc = "" +
 	"\n" +
 	"step_count\x18\x05 \x01(\x05R\tstepCount\x123\n" +
 	"\arecords\x18\x06 \x03(\v2\x19.perdure.v1.HistoryRecordR\arecords\x127\n" +
-	"\apatches\x18\a \x03(\v2\x1d.perdure.v1.Turn.PatchesEntryR\apatches\x1a:\n" +
+	"\apatches\x18\a \x03(\v2\x1d.perdure.v1.Turn.PatchesEntryR\apatches\x12=\n" +
+	"\tpublished\x18\b \x03(\v2\x1f.perdure.v1.Turn.PublishedEntryR\tpublished\x1a:\n" +
 	"\fPatchesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\x05R\x05value:\x028\x01\"?\n" +
+	"\x05value\x18\x02 \x01(\x05R\x05value:\x028\x01\x1a<\n" +
+	"\x0ePublishedEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\aR\x05value:\x028\x01\"?\n" +
 	"\rHistoryCursor\x12\x18\n" +
 	"\aentries\x18\x01 \x01(\x05R\aentries\x12\x14\n" +
 	"\x05steps\x18\x02 \x01(\x05R\x05steps\"y\n" +
 	"\rHistoryRecord\x120\n" +
 	"\x05entry\x18\x01 \x01(\v2\x18.perdure.v1.HistoryEntryH\x00R\x05entry\x12.\n" +
 	"\x04step\x18\x02 \x01(\v2\x18.perdure.v1.RecordedStepH\x00R\x04stepB\x06\n" +
-	"\x04kind\"\xef\x06\n" +
+	"\x04kind\"\x87\a\n" +
 	"\fHistoryEntry\x12\x16\n" +
 	"\x06number\x18\x01 \x01(\x05R\x06number\x12.\n" +
 	"\x04time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12<\n" +
@@ -949,8 +1110,9 @@ const file_perdure_v1_workflow_proto_rawDesc = "" +
 	"outputJson\x12)\n" +
 	"\x05error\x18\x03 \x01(\v2\x11.perdure.v1.ErrorH\x00R\x05error\x12!\n" +
 	"\foutput_hints\x18\x0f \x01(\tR\voutputHintsB\t\n" +
-	"\aoutcome\x1a\v\n" +
-	"\tCancelledB\a\n" +
+	"\aoutcome\x1a#\n" +
+	"\tCancelled\x12\x16\n" +
+	"\x06spared\x18\x01 \x03(\x05R\x06sparedB\a\n" +
 	"\x05event\"\xbe\x01\n" +
 	"\fRecordedStep\x12\x16\n" +
 	"\x06number\x18\x01 \x01(\x05R\x06number\x12(\n" +
@@ -960,12 +1122,23 @@ const file_perdure_v1_workflow_proto_rawDesc = "" +
 	"input_json\x18\x04 \x01(\tR\tinputJson\x12\x1f\n" +
 	"\vinput_hints\x18\x0f \x01(\tR\n" +
 	"inputHints\x12\x14\n" +
-	"\x05stage\x18\x05 \x01(\tR\x05stage\"\xa2\x01\n" +
+	"\x05stage\x18\x05 \x01(\tR\x05stage\"\xd2\x01\n" +
 	"\aNewStep\x12\x14\n" +
 	"\x05entry\x18\x01 \x01(\x05R\x05entry\x12'\n" +
 	"\x05stage\x18\x02 \x01(\v2\x11.perdure.v1.StageR\x05stage\x121\n" +
 	"\tstart_run\x18\x03 \x01(\v2\x14.perdure.v1.PipelineR\bstartRun\x12%\n" +
-	"\x0emay_compensate\x18\x04 \x01(\bR\rmayCompensate\"6\n" +
+	"\x0emay_compensate\x18\x04 \x01(\bR\rmayCompensate\x12\x14\n" +
+	"\x05place\x18\x05 \x01(\tR\x05place\x12\x18\n" +
+	"\acleanup\x18\x06 \x01(\bR\acleanup\";\n" +
+	"\rRefusedSignal\x12\x12\n" +
+	"\x04step\x18\x01 \x01(\x05R\x04step\x12\x16\n" +
+	"\x06reason\x18\x02 \x01(\tR\x06reason\"e\n" +
+	"\rFilledPayload\x12\x14\n" +
+	"\x05entry\x18\x01 \x01(\x05R\x05entry\x12\x1d\n" +
+	"\n" +
+	"value_json\x18\x02 \x01(\tR\tvalueJson\x12\x1f\n" +
+	"\vvalue_hints\x18\x03 \x01(\tR\n" +
+	"valueHints\"6\n" +
 	"\n" +
 	"CancelStep\x12\x12\n" +
 	"\x04step\x18\x01 \x01(\x05R\x04step\x12\x14\n" +
@@ -994,7 +1167,7 @@ func file_perdure_v1_workflow_proto_rawDescGZIP() []byte {
 }
 
 var file_perdure_v1_workflow_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_perdure_v1_workflow_proto_msgTypes = make([]protoimpl.MessageInfo, 13)
+var file_perdure_v1_workflow_proto_msgTypes = make([]protoimpl.MessageInfo, 16)
 var file_perdure_v1_workflow_proto_goTypes = []any{
 	(StepKind)(0),                  // 0: perdure.v1.StepKind
 	(*Turn)(nil),                   // 1: perdure.v1.Turn
@@ -1003,38 +1176,42 @@ var file_perdure_v1_workflow_proto_goTypes = []any{
 	(*HistoryEntry)(nil),           // 4: perdure.v1.HistoryEntry
 	(*RecordedStep)(nil),           // 5: perdure.v1.RecordedStep
 	(*NewStep)(nil),                // 6: perdure.v1.NewStep
-	(*CancelStep)(nil),             // 7: perdure.v1.CancelStep
-	nil,                            // 8: perdure.v1.Turn.PatchesEntry
-	(*HistoryEntry_Started)(nil),   // 9: perdure.v1.HistoryEntry.Started
-	(*HistoryEntry_StepEnded)(nil), // 10: perdure.v1.HistoryEntry.StepEnded
-	(*HistoryEntry_Cancelled)(nil), // 11: perdure.v1.HistoryEntry.Cancelled
-	nil,                            // 12: perdure.v1.HistoryEntry.Started.ValuesJsonEntry
-	nil,                            // 13: perdure.v1.HistoryEntry.Started.SecretsJsonEntry
-	(*timestamppb.Timestamp)(nil),  // 14: google.protobuf.Timestamp
-	(*Stage)(nil),                  // 15: perdure.v1.Stage
-	(*Pipeline)(nil),               // 16: perdure.v1.Pipeline
-	(*Error)(nil),                  // 17: perdure.v1.Error
+	(*RefusedSignal)(nil),          // 7: perdure.v1.RefusedSignal
+	(*FilledPayload)(nil),          // 8: perdure.v1.FilledPayload
+	(*CancelStep)(nil),             // 9: perdure.v1.CancelStep
+	nil,                            // 10: perdure.v1.Turn.PatchesEntry
+	nil,                            // 11: perdure.v1.Turn.PublishedEntry
+	(*HistoryEntry_Started)(nil),   // 12: perdure.v1.HistoryEntry.Started
+	(*HistoryEntry_StepEnded)(nil), // 13: perdure.v1.HistoryEntry.StepEnded
+	(*HistoryEntry_Cancelled)(nil), // 14: perdure.v1.HistoryEntry.Cancelled
+	nil,                            // 15: perdure.v1.HistoryEntry.Started.ValuesJsonEntry
+	nil,                            // 16: perdure.v1.HistoryEntry.Started.SecretsJsonEntry
+	(*timestamppb.Timestamp)(nil),  // 17: google.protobuf.Timestamp
+	(*Stage)(nil),                  // 18: perdure.v1.Stage
+	(*Pipeline)(nil),               // 19: perdure.v1.Pipeline
+	(*Error)(nil),                  // 20: perdure.v1.Error
 }
 var file_perdure_v1_workflow_proto_depIdxs = []int32{
 	3,  // 0: perdure.v1.Turn.records:type_name -> perdure.v1.HistoryRecord
-	8,  // 1: perdure.v1.Turn.patches:type_name -> perdure.v1.Turn.PatchesEntry
-	4,  // 2: perdure.v1.HistoryRecord.entry:type_name -> perdure.v1.HistoryEntry
-	5,  // 3: perdure.v1.HistoryRecord.step:type_name -> perdure.v1.RecordedStep
-	14, // 4: perdure.v1.HistoryEntry.time:type_name -> google.protobuf.Timestamp
-	9,  // 5: perdure.v1.HistoryEntry.started:type_name -> perdure.v1.HistoryEntry.Started
-	10, // 6: perdure.v1.HistoryEntry.step_ended:type_name -> perdure.v1.HistoryEntry.StepEnded
-	11, // 7: perdure.v1.HistoryEntry.cancelled:type_name -> perdure.v1.HistoryEntry.Cancelled
-	0,  // 8: perdure.v1.RecordedStep.kind:type_name -> perdure.v1.StepKind
-	15, // 9: perdure.v1.NewStep.stage:type_name -> perdure.v1.Stage
-	16, // 10: perdure.v1.NewStep.start_run:type_name -> perdure.v1.Pipeline
-	12, // 11: perdure.v1.HistoryEntry.Started.values_json:type_name -> perdure.v1.HistoryEntry.Started.ValuesJsonEntry
-	13, // 12: perdure.v1.HistoryEntry.Started.secrets_json:type_name -> perdure.v1.HistoryEntry.Started.SecretsJsonEntry
-	17, // 13: perdure.v1.HistoryEntry.StepEnded.error:type_name -> perdure.v1.Error
-	14, // [14:14] is the sub-list for method output_type
-	14, // [14:14] is the sub-list for method input_type
-	14, // [14:14] is the sub-list for extension type_name
-	14, // [14:14] is the sub-list for extension extendee
-	0,  // [0:14] is the sub-list for field type_name
+	10, // 1: perdure.v1.Turn.patches:type_name -> perdure.v1.Turn.PatchesEntry
+	11, // 2: perdure.v1.Turn.published:type_name -> perdure.v1.Turn.PublishedEntry
+	4,  // 3: perdure.v1.HistoryRecord.entry:type_name -> perdure.v1.HistoryEntry
+	5,  // 4: perdure.v1.HistoryRecord.step:type_name -> perdure.v1.RecordedStep
+	17, // 5: perdure.v1.HistoryEntry.time:type_name -> google.protobuf.Timestamp
+	12, // 6: perdure.v1.HistoryEntry.started:type_name -> perdure.v1.HistoryEntry.Started
+	13, // 7: perdure.v1.HistoryEntry.step_ended:type_name -> perdure.v1.HistoryEntry.StepEnded
+	14, // 8: perdure.v1.HistoryEntry.cancelled:type_name -> perdure.v1.HistoryEntry.Cancelled
+	0,  // 9: perdure.v1.RecordedStep.kind:type_name -> perdure.v1.StepKind
+	18, // 10: perdure.v1.NewStep.stage:type_name -> perdure.v1.Stage
+	19, // 11: perdure.v1.NewStep.start_run:type_name -> perdure.v1.Pipeline
+	15, // 12: perdure.v1.HistoryEntry.Started.values_json:type_name -> perdure.v1.HistoryEntry.Started.ValuesJsonEntry
+	16, // 13: perdure.v1.HistoryEntry.Started.secrets_json:type_name -> perdure.v1.HistoryEntry.Started.SecretsJsonEntry
+	20, // 14: perdure.v1.HistoryEntry.StepEnded.error:type_name -> perdure.v1.Error
+	15, // [15:15] is the sub-list for method output_type
+	15, // [15:15] is the sub-list for method input_type
+	15, // [15:15] is the sub-list for extension type_name
+	15, // [15:15] is the sub-list for extension extendee
+	0,  // [0:15] is the sub-list for field type_name
 }
 
 func init() { file_perdure_v1_workflow_proto_init() }
@@ -1053,7 +1230,7 @@ func file_perdure_v1_workflow_proto_init() {
 		(*HistoryEntry_StepEnded_)(nil),
 		(*HistoryEntry_Cancelled_)(nil),
 	}
-	file_perdure_v1_workflow_proto_msgTypes[9].OneofWrappers = []any{
+	file_perdure_v1_workflow_proto_msgTypes[12].OneofWrappers = []any{
 		(*HistoryEntry_StepEnded_OutputJson)(nil),
 		(*HistoryEntry_StepEnded_Error)(nil),
 	}
@@ -1063,7 +1240,7 @@ func file_perdure_v1_workflow_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_perdure_v1_workflow_proto_rawDesc), len(file_perdure_v1_workflow_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   13,
+			NumMessages:   16,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -47,12 +47,16 @@ class DecisionView:
 
 @dataclass(frozen=True)
 class SignalView:
-    """A signal that no wait has taken. A payload over 1 KiB is not shown."""
+    """A signal that no code has read. A payload over 1 KiB is not shown.
+
+    `reason` says why a workflow set the signal aside, if one did. Such a signal goes to no wait.
+    """
 
     name: str
     id: str | None
     sent_at: datetime
     payload: Any
+    reason: str | None = None
 
 
 @dataclass(frozen=True)
@@ -203,7 +207,13 @@ def run_view(first_page: run_service_pb2.GetRunResponse, stages: list[run_pb2.St
         values={key: _payload(text) for key, text in sorted(first_page.values_json.items())},
         stages={stage.name: _stage_view(stage) for stage in stages},
         unread_signals=[
-            SignalView(each.name, each.id or None, each.sent_at.ToDatetime(UTC), _payload(each.payload_json))
+            SignalView(
+                each.name,
+                each.id or None,
+                each.sent_at.ToDatetime(UTC),
+                _payload(each.payload_json),
+                each.reason or None,
+            )
             for each in first_page.unread_signals
         ],
     )

@@ -69,7 +69,7 @@ class Context:
 
     @property
     def outputs(self) -> Mapping[str, Any]:
-        """By stage name: the outputs of those in `depends_on`, or of the one just before, and their appends."""
+        """By stage name: the outputs of those in `depends_on`, or of each branch that it joins, and their appends."""
         return self._sources()
 
     @property

@@ -3,12 +3,13 @@
 import signal
 import subprocess
 import traceback
+from collections.abc import Sequence
 from typing import Any
 
 from perdure import _limits as limits
 from perdure._codec import PLAIN, Codec, without_shortened_values
 from perdure._enums import ErrorCode
-from perdure._errors import Failure, InvalidRequest, TooLarge, Unavailable
+from perdure._errors import Failure, InvalidRequest, TooLarge, Unavailable, type_name
 from perdure._options import AwaitApproval, approval_message, optional_seconds
 from perdure._worker.context import Context
 from perdure._worker.outbox import RESULT_BYTES
@@ -76,6 +77,7 @@ def describe(error: BaseException, dropped: Exception | None = None) -> wire.Fai
     )
     error = _decisive(error)
     message = _text(error)
+    report.exception_types.extend(_type_names(error))
 
     if isinstance(error, Failure):
         try:
@@ -100,6 +102,13 @@ def _decisive(error: BaseException) -> BaseException:
     while isinstance(error, BaseExceptionGroup):
         error = (error.subgroup(Failure) or error).exceptions[0]
     return error
+
+
+def _type_names(error: BaseException) -> Sequence[str]:
+    """A step's failure that a workflow lets out keeps the classes that its handler raised."""
+    if isinstance(error, Failure) and error._exception_types is not None:
+        return error._exception_types
+    return [type_name(kind) for kind in type(error).__mro__ if issubclass(kind, BaseException)]
 
 
 def _add_choices(error: Failure, report: wire.Failure) -> None:

@@ -4,12 +4,14 @@ from perdure import _limits as limits
 from perdure._errors import InvalidRequest
 from perdure._levels import wire_level
 from perdure._worker import outcomes
-from perdure._workflow import endings
+from perdure._workflow import errors
 from perdure._workflow.execution import Execution, Told
+from perdure._workflow.values import WorkflowValues
 from perdure.v1 import worker_service_pb2 as wire
 
 _STEPS_BYTES = 16 * limits.MIB
 _LOGS_BYTES = 4 * limits.MIB
+_NOTHING_TOLD = Told()
 
 
 def stalled(why: str) -> wire.Result:
@@ -25,25 +27,39 @@ def turn_result(execution: Execution) -> wire.Result:
             if not execution.is_replaying and (patch := values.patch()):
                 result.patch.CopyFrom(patch)
             values.rebase()
+        if isinstance(values, WorkflowValues):
+            turn.published.update(values.checksums)
 
         if execution.has_ended:
             _add_ending(execution, turn)
         else:
             _add_steps(execution, turn)
+            if untaken := execution.leftovers.untaken_errors():
+                turn.background_error = outcomes.describe(untaken[0]).message
     except InvalidRequest as error:
         turn.failure.CopyFrom(outcomes.describe(error))
 
     if values is not None:
         values.mask_secrets()
-    told = execution.told
-    if told.cancels or told.patches or told.logs or told.secrets:
-        unsent = [each for each in told.cancels if each.step > execution.recorded_steps]
-        execution.told = Told(unsent, {}, [], [])
-
-        turn.cancels.extend(each for each in told.cancels if each.step <= execution.recorded_steps)
-        turn.patches.update(told.patches)
-        _add_notes(told, result.notes)
+    if execution.told != _NOTHING_TOLD:
+        _add_told(execution, result)
     return result
+
+
+def _add_told(execution: Execution, result: wire.Result) -> None:
+    """What concerns a step that is not recorded yet waits for the turn that records it."""
+    told, turn, recorded = execution.told, result.turn, execution.recorded_steps
+    execution.told = Told(
+        cancels=[each for each in told.cancels if each.step > recorded],
+        shielded=[number for number in told.shielded if number > recorded],
+    )
+
+    turn.cancels.extend(each for each in told.cancels if each.step <= recorded)
+    turn.shielded.extend(number for number in told.shielded if number <= recorded)
+    turn.refused_signals.extend(told.refused_signals)
+    turn.filled.extend(told.filled)
+    turn.patches.update(told.patches)
+    _add_notes(told, result.notes)
 
 
 def _add_steps(execution: Execution, turn: wire.TurnResult) -> None:
@@ -59,20 +75,21 @@ def _add_steps(execution: Execution, turn: wire.TurnResult) -> None:
 
 def _add_ending(execution: Execution, turn: wire.TurnResult) -> None:
     assert execution.main is not None
-    error = execution.error
+    error = execution.ending.error
 
     if error is None:
         output = execution.handler._signature.output.pack(execution.main.result(), "output")
         output.check_size("output")
         turn.output_json, turn.output_hints = output
-    elif continued := endings.continuation(error):
+    elif continued := errors.continuation(error):
         continued.input.check_size("the input of continue_as_new")
         turn.continue_input_json, turn.continue_input_hints = continued.input
-    elif endings.ended_by_cancellation(execution):
+    elif execution.ending.is_by_cancellation:
         turn.cancelled.SetInParent()
     else:
         turn.failure.CopyFrom(outcomes.describe(error))
-        turn.failed_at = execution.met_at(error)
+        origin = execution.origin_of(error)
+        turn.failed_at, turn.uncompensated = origin.entry, not execution.has_compensated(origin)
 
 
 def _add_notes(told: Told, notes: wire.Notes) -> None:

@@ -15,7 +15,6 @@ from perdure._errors import HistoryMismatch
 from perdure._handler import Handler
 from perdure._worker.attempt import Attempt, Receipt
 from perdure._worker.turn_results import stalled, turn_result
-from perdure._workflow import endings
 from perdure._workflow.execution import Execution
 from perdure.v1 import worker_service_pb2 as wire
 
@@ -140,7 +139,8 @@ def _catch_up(
     """Feed the code all that it has not seen, or until it ends."""
     turn = task.turn
     execution.replay_until = turn.replay_until
-    execution.patches.update(turn.patches)
+    execution.published = dict(turn.published) if turn.published else {}
+    execution.patches.markers.update(turn.patches)
 
     def is_done() -> bool:
         has_seen_steps = execution.recorded_steps >= turn.step_count
@@ -154,7 +154,7 @@ def _catch_up(
         for record in records:
             skipped += execution.has_ended and record.HasField("entry")
             execution.read(record)
-            endings.refuse_error_in_replay(execution)
+            execution.ending.refuse_error_in_replay()
             if is_done():
                 return
         if is_done():

@@ -30,7 +30,7 @@ class Values(MutableMapping[str, Any]):
         if key not in self._keys:
             raise KeyError(key)
         if key not in self._decoded:
-            self._decoded[key] = PLAIN.decode(self._original(key), _field(key))
+            self._decoded[key] = PLAIN.decode(self._original(key), field_of(key))
         return self._decoded[key]
 
     def __setitem__(self, key: str, value: Any) -> None:
@@ -76,20 +76,25 @@ class Values(MutableMapping[str, Any]):
 
         patch, size = ContextPatch(deleted=deleted), 0
         for key in changed:
-            text = PLAIN.encode(self._decoded[key], _field(key))
+            text = PLAIN.encode(self._decoded[key], field_of(key))
             size += limits.size_of(text)
-            limits.check_size(size, limits.CONTEXT_BYTES, f"the context, with {_field(key)},")
+            limits.check_size(size, limits.CONTEXT_BYTES, f"the context, with {field_of(key)},")
             (patch.secrets_json if key in self._secret_keys else patch.values_json)[key] = text
         return patch
 
-    def rebase(self) -> None:
-        """Take the values as they are now for the snapshot, so that the next patch holds only later changes."""
-        for key in self._decoded:
-            if key in self._assigned or self._changed_in_place(key):
-                with suppress(InvalidRequest):
-                    self._rebased[key] = PLAIN.encode(self._decoded[key], _field(key))
+    def rebase(self) -> list[str]:
+        """Take the values as they are now for the snapshot, so that the next patch holds only later changes.
+
+        Return the keys that had changed.
+        """
+        changed = [key for key in self._decoded if key in self._assigned or self._changed_in_place(key)]
+        for key in changed:
+            with suppress(InvalidRequest):
+                self._rebased[key] = PLAIN.encode(self._decoded[key], field_of(key))
+        changed += self._deleted
         self._assigned.clear()
         self._deleted.clear()
+        return changed
 
     def _original(self, key: str) -> str:
         return (
@@ -107,7 +112,7 @@ class Values(MutableMapping[str, Any]):
 
     def _mask_one(self, key: str) -> None:
         try:
-            text = PLAIN.encode(self._decoded[key], _field(key))
+            text = PLAIN.encode(self._decoded[key], field_of(key))
         except InvalidRequest:
             # The patch will say what is wrong. Until then, mask whatever strings can be reached.
             text = json.dumps(_strings_in(self._decoded[key]))
@@ -129,5 +134,5 @@ def _strings_in(value: Any) -> list[str]:
     return strings
 
 
-def _field(key: str) -> str:
+def field_of(key: str) -> str:
     return f"values[{key!r}]"

@@ -16,7 +16,7 @@ from perdure._options import Duration, optional_seconds
 from perdure._pipeline import HandlerOrName, Pipeline, Stage, pipeline_message
 from perdure._workflow import calls
 from perdure._workflow.determinism import Unchecked
-from perdure._workflow.execution import ContinueAsNew
+from perdure._workflow.errors import ContinueAsNew
 from perdure._workflow.loop import current
 from perdure.v1 import workflow_pb2 as wire
 
@@ -64,7 +64,7 @@ class _Workflow:
         return Unchecked()
 
     def patched(self, id: str) -> bool:
-        """Whether to take the new path of a change: False where replay finds no marker, else True."""
+        """Whether to take the new path of a change. It is False, at every call, in a run that had passed the first."""
         limits.check_name(id, "the patch's id")
         return current("workflow.patched()").patched(id)
 
@@ -92,17 +92,20 @@ class _Workflow:
         self, name: str, type: Any = Any, *, timeout: Duration | None = None
     ) -> Step[Any]: ...
     def wait_for_signal(self, name: str, type: Any = Any, *, timeout: Duration | None = None) -> Step[Any]:
-        """The payload of the next signal with this name, as `type`. A timeout raises `Failure`."""
+        """The payload of the next signal with this name, as `type`. One that does not fit is set aside.
+
+        A timeout raises a `Failure` that is also a `TimeoutError`.
+        """
         stage = Stage.wait_for_signal(name, signal=name, timeout=timeout)
         return calls.step("workflow.wait_for_signal()", wire.STEP_KIND_SIGNAL, name, stage, codec_for(type))
 
-    async def approval(
+    def approval(
         self, name: str, message: str | None = None, *, timeout: Duration | None = None
-    ) -> DecisionView:
+    ) -> Step[DecisionView]:
         """Wait for `run.approve(name)`. A rejection or a timeout raises `Failure`."""
-        stage = Stage.approval(name, message, timeout=timeout)
-        output = await calls.step("workflow.approval()", wire.STEP_KIND_APPROVAL, name, stage, PLAIN)
-        return DecisionView(True, output["by"], datetime.fromisoformat(output["at"]), output["comment"], None)
+        if current("workflow.approval()").rules == 1:
+            return _approval_on_await(name, message, timeout)
+        return _approval(name, message, timeout)
 
     @overload
     def start(
@@ -142,6 +145,20 @@ class _Workflow:
         return calls.step(
             "workflow.start()", wire.STEP_KIND_START, pipeline.name, stage, PLAIN, input_codec, pipeline
         )
+
+
+def _approval(name: str, message: str | None, timeout: Duration | None) -> Step[DecisionView]:
+    stage = Stage.approval(name, message, timeout=timeout)
+    step = calls.step("workflow.approval()", wire.STEP_KIND_APPROVAL, name, stage, PLAIN)
+    step.convert = lambda output: DecisionView(
+        True, output["by"], datetime.fromisoformat(output["at"]), output["comment"], None
+    )
+    return step
+
+
+async def _approval_on_await(name: str, message: str | None, timeout: Duration | None) -> DecisionView:
+    """Under rules 1 an approval was numbered only once it was awaited, and the order of tasks follows the numbers."""
+    return await _approval(name, message, timeout)
 
 
 workflow = _Workflow()

@@ -1,6 +1,8 @@
 """The awaitables that become steps. Nothing starts until one is awaited, as with any coroutine."""
 
-from collections.abc import Coroutine
+import sys
+from collections.abc import Callable, Coroutine, Generator
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from perdure import _limits as limits
@@ -8,7 +10,9 @@ from perdure._codec import PLAIN, Codec, Packed
 from perdure._enums import ErrorCode
 from perdure._errors import Failure, InvalidRequest, TooLarge
 from perdure._pipeline import Stage, handler_name
+from perdure._workflow import errors
 from perdure._workflow.loop import current
+from perdure._workflow.steps import WAITS_FOR_OUTSIDE
 from perdure.v1 import pipeline_pb2
 from perdure.v1 import workflow_pb2 as wire
 
@@ -16,6 +20,125 @@ if TYPE_CHECKING:
     from perdure._workflow.execution import Execution
 
 _HOW_ELSE = "; start it with client.start, or call its plain function, .fn"
+
+
+class Step(Coroutine[Any, Any, Any]):
+    """A coroutine that runs one step. Unlike a native one, it can tell when the code forgets to await it."""
+
+    def __init__(
+        self,
+        execution: "Execution",
+        kind: int,
+        target: str,
+        new: wire.NewStep,
+        output: Codec,
+        input_codec: Codec = PLAIN,
+        *,
+        may_hold_signals: bool = False,
+    ) -> None:
+        self._execution = execution
+        self._kind, self._target, self._new = kind, target, new
+        self._output, self._input_codec = output, input_codec
+        self._may_hold_signals = may_hold_signals
+        self._coroutine: Coroutine[Any, Any, Any] | None = None
+        self.convert: Callable[[Any], Any] | None = None
+        self.is_wait = kind in WAITS_FOR_OUTSIDE
+        self.__qualname__ = f"step {new.stage.name}"
+
+        self.call_number = next(execution.loop.numbers)
+        execution.prepare(new, kind, target)
+        if execution.rules > 1:
+            what = f"step {new.stage.name!r}"
+            execution.unawaited.note_call(self.call_number, what, _users_frame(), execution.entries)
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        return self._begun().__await__()
+
+    def send(self, value: Any) -> Any:
+        return self._begun().send(value)
+
+    def throw(self, *error: Any) -> Any:
+        return self._begun().throw(*error)
+
+    def close(self) -> None:
+        self._begun().close()
+
+    def __bool__(self) -> bool:
+        unawaited = self._execution.unawaited
+        if (call := unawaited.calls.get(self.call_number)) is not None:
+            unawaited.discarded = unawaited.discarded or call
+            raise call.failure()
+        return True
+
+    def __getattr__(self, name: str) -> Any:
+        """Libraries that inspect a task's coroutine find what a native one has."""
+        if name.startswith("cr_") and self._coroutine is not None:
+            return getattr(self._coroutine, name)
+        raise AttributeError(f"{self.__qualname__} has no attribute {name!r}; await it to get its result")
+
+    def __del__(self) -> None:
+        if self._coroutine is None:
+            self._execution.unawaited.note_drop(self.call_number, sys._getframe().f_back)
+
+    def _begun(self) -> Coroutine[Any, Any, Any]:
+        if self._coroutine is None:
+            self._execution.unawaited.calls.pop(self.call_number, None)
+            self._coroutine = self._run()
+        return self._coroutine
+
+    async def _run(self) -> Any:
+        execution, new = self._execution, self._new
+        began_at = execution.elapsed
+        while True:
+            ended = await execution.ask(self._kind, self._target, new, self._input_codec)
+            if not self._was_set_aside(ended):
+                if ended.HasField("error"):
+                    execution.unawaited.note_interruption()
+                    origin = errors.Origin(execution.entries, execution.loop.scope, execution.act_count)
+                    raise errors.step_failure(ended.error, origin, execution.rules)
+                try:
+                    return self._read(ended)
+                except _Unfit as unfit:
+                    await self._refuse(ended.step, str(unfit))
+            new = _with_time_left(self._new, execution.elapsed - began_at)
+            new.place += f"+{ended.step}"
+
+    def _was_set_aside(self, ended: wire.HistoryEntry.StepEnded) -> bool:
+        return self._kind == wire.STEP_KIND_SIGNAL and ended.error.code == ErrorCode.VALIDATION_ERROR
+
+    def _read(self, ended: wire.HistoryEntry.StepEnded) -> Any:
+        execution, payload = self._execution, Packed(ended.output_json, ended.output_hints)
+        is_signal = self._kind == wire.STEP_KIND_SIGNAL
+        field = "payload" if is_signal and execution.rules > 1 else f"the output of {self._new.stage.name!r}"
+        try:
+            value = self._output.decode(payload.json, field, payload.hints, rules=execution.rules)
+        except InvalidRequest as error:
+            if execution.rules == 1:
+                raise Failure(str(error), code=ErrorCode.VALIDATION_ERROR) from None
+            raise _Unfit(error) from None
+
+        execution.keep_defaults(self._output, payload, value)
+        if self._may_hold_signals and execution.rules > 1 and (task := execution.loop.current_task):
+            task.note_passing_on(ended.step)
+        return value if self.convert is None else self.convert(value)
+
+    async def _refuse(self, number: int, reason: str) -> None:
+        """A new signal that does not fit is set aside. Anything else has happened, and the code must be mended."""
+        execution = self._execution
+        if self._kind == wire.STEP_KIND_SIGNAL and not execution.is_replaying:
+            execution.told.refused_signals.append(wire.RefusedSignal(step=number, reason=reason))
+            execution.log.warning("a signal %r was set aside: %s", self._target, reason)
+            return
+
+        execution.stall(
+            f"cannot read what step {self._new.stage.name!r} completed with: {reason}; "
+            "change the annotation so that it fits, for example by giving a new field a default"
+        )
+        await execution.loop.create_future()
+
+
+class _Unfit(Exception):
+    """A step's output does not fit its annotation."""
 
 
 def step(
@@ -26,12 +149,14 @@ def step(
     output: Codec,
     input_codec: Codec = PLAIN,
     start_run: pipeline_pb2.Pipeline | None = None,
-) -> Coroutine[Any, Any, Any]:
+) -> Step:
     """A mistake in the step is raised here, at the line that made it."""
     execution = current(what)
     _check(stage._message, kind)
     new = wire.NewStep(stage=stage._message, start_run=start_run)
-    return _awaitable(execution, kind, target, new, output, input_codec)
+    # A handler that is called by name may be a workflow.
+    may_hold_signals = kind in (wire.STEP_KIND_SIGNAL, wire.STEP_KIND_HANDLER)
+    return Step(execution, kind, target, new, output, input_codec, may_hold_signals=may_hold_signals)
 
 
 def handler_stage(
@@ -59,25 +184,30 @@ def call_handler(handler: Any, input: Any) -> Coroutine[Any, Any, Any]:
             raise _about(new.stage.name, error) from None
 
     signature = handler._signature
-    return _awaitable(execution, wire.STEP_KIND_HANDLER, handler.name, new, signature.output, signature.input)
+    return Step(
+        execution,
+        wire.STEP_KIND_HANDLER,
+        handler.name,
+        new,
+        signature.output,
+        signature.input,
+        may_hold_signals=handler._offer.workflow,
+    )
 
 
-def _awaitable(
-    execution: "Execution", kind: int, target: str, new: wire.NewStep, output: Codec, input_codec: Codec
-) -> Coroutine[Any, Any, Any]:
-    name = new.stage.name
-    # It may be awaited by another task, which does not see the error that this one is handling.
-    execution.note_handling(new)
+def _users_frame() -> FrameType:
+    frame = sys._getframe(2)
+    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith("perdure."):
+        frame = frame.f_back
+    return frame
 
-    async def awaited(_call_number: int) -> Any:
-        output_json, hints = await execution.ask(kind, target, new, input_codec)
-        try:
-            return output.decode(output_json, f"the output of {name!r}", hints, rules=execution.rules)
-        except InvalidRequest as error:
-            raise Failure(str(error), code=ErrorCode.VALIDATION_ERROR) from None
 
-    awaited.__qualname__ = f"step {name}"
-    return awaited(execution.next_number())
+def _with_time_left(wait: wire.NewStep, waited: float) -> wire.NewStep:
+    again = wire.NewStep()
+    again.CopyFrom(wait)
+    if (signal := again.stage.wait_for_signal).HasField("timeout_seconds"):
+        signal.timeout_seconds = max(signal.timeout_seconds - waited, 0)
+    return again
 
 
 def _check(spec: pipeline_pb2.Stage, kind: int) -> None:

@@ -1,35 +1,139 @@
-"""How a workflow's code ended, and whether it may end like that where it did."""
+"""The one way in which a workflow's code ends.
+
+It is decided when the main function returns or raises, or when any task continues as new. The tasks that are
+still running are then cancelled, as `asyncio.run` does, and the workflow ends once they have cleaned up.
+"""
 
 import asyncio
 import traceback
+from typing import TYPE_CHECKING
 
-from perdure._errors import HistoryMismatch
-from perdure._workflow.execution import ContinueAsNew, Execution
+from perdure._errors import HistoryMismatch, InvalidRequest
+from perdure._workflow import errors
+from perdure._workflow.futures import WorkflowTask
+from perdure._workflow.scopes import Scope
+from perdure._workflow.unawaited import Call
 
-
-def continuation(error: BaseException | None) -> ContinueAsNew | None:
-    """Also from inside a task group."""
-    while isinstance(error, BaseExceptionGroup):
-        found = error.subgroup(ContinueAsNew)
-        error = found.exceptions[0] if found else None
-    return error if isinstance(error, ContinueAsNew) else None
-
-
-def ended_by_cancellation(execution: Execution) -> bool:
-    return execution.was_cancelled and isinstance(execution.error, asyncio.CancelledError)
+if TYPE_CHECKING:
+    from perdure._workflow.execution import Execution
 
 
-def refuse_error_in_replay(execution: Execution) -> None:
-    """The code got past this point before, so an error here means that it has changed."""
-    error = execution.error
-    if error is None or not execution.is_replaying or continuation(error) or ended_by_cancellation(execution):
-        return
+class Ending:
+    def __init__(self, execution: "Execution") -> None:
+        self._execution = execution
+        self.is_decided = False
+        self.is_complete = False
+        # What ended the code, if it did not return.
+        self.error: BaseException | None = None
 
-    frames = [
-        frame for frame in traceback.extract_tb(error.__traceback__) if "/perdure/_" not in frame.filename
-    ]
-    place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
-    raise HistoryMismatch(
-        f"workflow {execution.handler.name!r} raised in replay, after step {execution.recorded_steps}: "
-        f"{type(error).__name__}: {error}{place}"
-    ) from error
+    @property
+    def is_by_cancellation(self) -> bool:
+        return self._execution.was_cancelled and isinstance(self.error, asyncio.CancelledError)
+
+    @property
+    def is_failure(self) -> bool:
+        return self.error is not None and not errors.continuation(self.error) and not self.is_by_cancellation
+
+    def review(self, main: WorkflowTask) -> None:
+        """The code is idle, after an entry."""
+        execution = self._execution
+        if execution.rules == 1:
+            self.is_complete = main.done()
+            self.error = errors.error_of(main) if self.is_complete else None
+            return
+
+        if not self.is_decided:
+            self._decide(main)
+        if self.is_decided and not execution.unawaited.discarded:
+            self.is_complete = self._stop_tasks()
+            execution.leftovers.review()
+        if self.is_complete:
+            self._complete(main)
+        self._refuse_unawaited()
+
+    def refuse_error_in_replay(self) -> None:
+        """The code got past this point before, so an error here means that it has changed."""
+        execution, error = self._execution, self.error
+        if error is None or not (self.is_complete and self.is_failure and execution.is_replaying):
+            return
+
+        frames = [
+            frame for frame in traceback.extract_tb(error.__traceback__) if "/perdure/_" not in frame.filename
+        ]
+        place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
+        raise HistoryMismatch(
+            f"workflow {execution.handler.name!r} raised in replay, after step {execution.recorded_steps}: "
+            f"{type(error).__name__}: {error}{place}"
+        ) from error
+
+    def _decide(self, main: WorkflowTask) -> None:
+        execution = self._execution
+        self.error = errors.error_of(main) if main.done() else None
+        if self.error is None:
+            try:
+                execution.check_values()
+            except InvalidRequest as error:
+                self.error = error
+        if self.error is None:
+            self.error = next(filter(errors.continuation, execution.leftovers.untaken_errors()), None)
+        self.is_decided = main.done() or self.error is not None
+        if self.error is not None:
+            execution.origin_of(self.error)
+
+    def _stop_tasks(self) -> bool:
+        """Cancel each task once, but none that is at protected work. Return whether no such work is left."""
+        execution = self._execution
+        while True:
+            execution.end_given_up_awaits()
+            busy = _BusyScopes(execution)
+            has_cancelled = False
+            for task in [each for each in execution.loop.tasks if not each.was_stopped]:
+                if task in execution.loop.tasks and not busy.spares(task.scope):
+                    task.was_stopped = has_cancelled = True
+                    execution.cancel_task(task)
+            if not has_cancelled or execution.is_broken:
+                return not any(execution.protected_scopes())
+
+    def _complete(self, main: WorkflowTask) -> None:
+        execution = self._execution
+        untaken = [each for each in execution.leftovers.untaken_errors() if not errors.is_step_failure(each)]
+        if main.was_stopped and main._exception is not None:
+            untaken.insert(0, main._exception)
+
+        # A failure outranks a result and a continuation, but not an earlier failure or a cancellation.
+        if not self.is_failure and not self.is_by_cancellation:
+            failures = (each for each in untaken if not errors.continuation(each))
+            self.error = next(failures, self.error)
+        execution.leftovers.give_back_signals(only_cancelled=False)
+
+    def _refuse_unawaited(self) -> None:
+        """The workflow fails at once, so that no later step starts and a rerun can go on from that very line."""
+        execution, unawaited = self._execution, self._execution.unawaited
+        call: Call | None = unawaited.discarded
+        if call is None and (self.is_complete or unawaited.has_dropped):
+            forgotten, excused = unawaited.take_dropped(code_has_ended=self.is_complete)
+            if self.is_failure or self.is_by_cancellation:
+                return
+            call = next(iter(forgotten), None)
+            for each in excused:
+                execution.log.warning("%s, so it did not run", each)
+
+        if call is not None:
+            self.is_decided = self.is_complete = True
+            self.error = call.failure()
+            execution.origin_of(self.error).entry = call.entry
+
+
+class _BusyScopes:
+    """The scopes that have a protected step open, in themselves or in a task that they started."""
+
+    def __init__(self, execution: "Execution") -> None:
+        self._execution = execution
+        self._scopes: set[Scope] = set()
+        self._steps_seen = 0
+
+    def spares(self, scope: Scope) -> bool:
+        for owner in self._execution.protected_scopes(after=self._steps_seen):
+            self._scopes.update(owner.lineage())
+        self._steps_seen = self._execution.step_count
+        return bool(self._scopes) and (scope in self._scopes or scope.is_cleaning_up or scope.is_under_shield)

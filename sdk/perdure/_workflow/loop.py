@@ -5,16 +5,20 @@ import contextvars
 import itertools
 import sys
 from collections import deque
-from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from perdure._enums import ErrorCode
 from perdure._errors import Failure, PerdureError
+from perdure._workflow.futures import NumberedFuture, Timer, WorkflowTask
 from perdure._workflow.ordering import AsCompletedOrder
+from perdure._workflow.scopes import Scope
 
 if TYPE_CHECKING:
     from perdure._workflow.execution import Execution
+
+_SHIELD_CODE, _SLEEP_CODE = asyncio.shield.__code__, asyncio.sleep.__code__
 
 _FORBIDDEN = {
     "the network": "getaddrinfo getnameinfo create_connection create_server create_unix_connection create_unix_server "
@@ -49,52 +53,6 @@ def _refuse(what: str) -> NoReturn:
     )
 
 
-# asyncio keeps futures in sets and goes through them, so their hashes must not depend on their addresses.
-class NumberedFuture(asyncio.Future[Any]):
-    def __init__(self, loop: "WorkflowLoop") -> None:
-        self._number = next(loop.numbers)
-        super().__init__(loop=loop)
-
-    def __hash__(self) -> int:
-        return self._number
-
-
-class _NumberedTask(asyncio.Task[Any]):
-    def __init__(self, coroutine: Any, loop: "WorkflowLoop", **options: Any) -> None:
-        self._number = next(loop.numbers)
-        super().__init__(coroutine, loop=loop, **options)
-        self._log_destroy_pending = False
-
-    def __hash__(self) -> int:
-        return self._number
-
-
-class StepFuture(NumberedFuture):
-    """The await on a handler's step does not end when it is cancelled, but when its attempt has stopped."""
-
-    def __init__(self, loop: "WorkflowLoop", give_up: Callable[[], None], *, waits_for_stop: bool) -> None:
-        super().__init__(loop)
-        self._give_up = give_up
-        self._waits_for_stop = waits_for_stop
-        self._message: Any = None
-        self.is_given_up = False
-
-    def cancel(self, msg: Any = None) -> bool:
-        if self.done():
-            return False
-        if not self.is_given_up:
-            self.is_given_up, self._message = True, msg
-            self._give_up()
-        return self._waits_for_stop or self.end_cancelled()
-
-    def end_cancelled(self) -> bool:
-        return super().cancel(self._message)
-
-
-class Timer(asyncio.TimerHandle):
-    on_cancel: Callable[[], None] | None = None
-
-
 # The methods that are left out are either refused below or never called, so the type checker is not shown them.
 if TYPE_CHECKING:
     _Loop = Any
@@ -105,21 +63,24 @@ else:
 class WorkflowLoop(_Loop):  # type: ignore[misc]
     def __init__(self, execution: "Execution") -> None:
         self.execution = execution
+        self.is_halted = False
         self.numbers = itertools.count(1)
         # Held strongly: one that was collected would run its `finally` in the middle of other code.
-        self.tasks: dict[asyncio.Task[Any], None] = {}
+        self.tasks: dict[WorkflowTask, None] = {}
+        # The scope of callbacks, which run in no task.
+        self._root = Scope()
         self._generators: list[Any] = []
         self._prune_at = 16
         self._ready: deque[asyncio.Handle] = deque()
         self._as_completed = AsCompletedOrder()
-        self._misordered: list[tuple[Any, asyncio.Handle]] = []
+        self._misordered: list[tuple[Any, asyncio.Handle, WorkflowTask]] = []
 
     def run_until_idle(self) -> None:
         hooks = sys.get_asyncgen_hooks()
         sys.set_asyncgen_hooks(firstiter=self._hold_generator, finalizer=None)
         asyncio._set_running_loop(self)
         try:
-            while self._ready and not self.execution.is_broken:
+            while self._ready and not self.is_halted and not self.execution.is_broken:
                 handle = self._ready.popleft()
                 if not handle.cancelled():
                     # These two escape a task, but it has kept them as its exception like any other.
@@ -144,6 +105,17 @@ class WorkflowLoop(_Loop):  # type: ignore[misc]
             self._prune_at = 2 * len(self._generators) + 16
         self._generators.append(generator)
 
+    @property
+    def current_task(self) -> WorkflowTask | None:
+        task = asyncio.current_task(self)
+        return task if isinstance(task, WorkflowTask) else None
+
+    @property
+    def scope(self) -> Scope:
+        """The scope of the code that is running."""
+        task = self.current_task
+        return self._root if task is None else task.scope
+
     def fire(self, timer: Timer) -> None:
         timer.on_cancel = None
         self._ready.append(timer)
@@ -162,7 +134,7 @@ class WorkflowLoop(_Loop):  # type: ignore[misc]
         self, delay: float, callback: Any, *args: Any, context: contextvars.Context | None = None
     ) -> Timer:
         timer = Timer(self.time() + delay, callback, args, self, context)
-        self.execution.start_timer(timer, round(delay, 6))
+        self.execution.start_timer(timer, round(delay, 6), is_sleep=sys._getframe(1).f_code is _SLEEP_CODE)
         return timer
 
     def call_at(
@@ -175,28 +147,65 @@ class WorkflowLoop(_Loop):  # type: ignore[misc]
             timer.on_cancel()
 
     def create_future(self) -> "asyncio.Future[Any]":
+        # `asyncio.shield` tells the loop nothing, but it does ask for a future once it has made its task.
+        if (caller := sys._getframe(1)).f_code is _SHIELD_CODE:
+            self._shield([each for each in caller.f_locals.values() if asyncio.isfuture(each)])
         return NumberedFuture(self)
 
-    def create_task(self, coro: Any, **options: Any) -> "asyncio.Task[Any]":
-        task = _NumberedTask(coro, self, name=options.get("name"), context=options.get("context"))
-        self.tasks[task] = None
-        task.add_done_callback(self.tasks.pop)
+    def _shield(self, unvisited: list[Any]) -> None:
+        while unvisited:
+            future = unvisited.pop()
+            if isinstance(future, WorkflowTask):
+                self.execution.shield(future.scope)
+            unvisited += getattr(future, "_children", ())
 
-        if (place := self._as_completed.key(coro, sys._getframe(1))) is not None:
-            self._misordered.append((place, self._ready[-1]))
+    def create_task(self, coro: Any, **options: Any) -> WorkflowTask:
+        parent = self.scope
+        # A step has had its place, and has been judged as clean-up or not, since it was made.
+        if (is_wait := getattr(coro, "is_wait", None)) is not None:
+            scope = Scope(parent)
+        else:
+            is_wait = getattr(coro, "cr_code", None) is _SLEEP_CODE
+            self.execution.note_act(parent, has_effect=not is_wait)
+            scope = Scope(parent, parent.next_task_place())
+        scope.is_bare_wait = is_wait
+
+        task = WorkflowTask(coro, self, scope, name=options.get("name"), context=options.get("context"))
+        self.tasks[task] = None
+        task.add_done_callback(self._task_ended)
+
+        if (order := self._as_completed.key(coro, sys._getframe(1))) is not None:
+            self._misordered.append((order, self._ready[-1], task))
         return task
 
+    def _task_ended(self, task: Any) -> None:
+        del self.tasks[task]
+        self.execution.leftovers.note_end(task, task.scope)
+
+    def watch_gathering(self, gathering: "asyncio.Future[Any]") -> None:
+        gathering.add_done_callback(partial(self._gathering_ended, self.scope))
+
+    def _gathering_ended(self, scope: Scope, gathering: "asyncio.Future[Any]") -> None:
+        self.execution.leftovers.note_end(gathering, scope)
+
     def _restore_order(self) -> None:
-        """Start the tasks that `as_completed` has just made in the order of its argument."""
-        in_order = iter([handle for _, handle in sorted(self._misordered, key=lambda each: each[0])])
-        moved = {id(handle) for _, handle in self._misordered}
-        self._ready = deque(next(in_order) if id(handle) in moved else handle for handle in self._ready)
+        """Start the tasks that `as_completed` has just made, and place them, in the order of its argument."""
+        in_order = sorted(self._misordered, key=lambda each: each[0])
+        places = iter([task.scope.place for _, _, task in self._misordered if task.scope.place])
+        for _, _, task in in_order:
+            self.tasks[task] = self.tasks.pop(task)
+            task.scope.place = task.scope.place and next(places)
+
+        handles, moved = (handle for _, handle, _ in in_order), {id(handle) for _, handle, _ in in_order}
+        self._ready = deque(next(handles) if id(handle) in moved else handle for handle in self._ready)
         self._misordered, self._as_completed = [], AsCompletedOrder()
 
     def call_exception_handler(self, context: dict[str, Any]) -> None:
-        # This is also called when a task is collected, which can be anywhere.
-        if asyncio._get_running_loop() is self:
-            self.execution.log.error(context["message"], exc_info=context.get("exception"))
+        # This is also called when a future is collected, which can be anywhere. Only a callback's error is news.
+        if "handle" in context and "exception" in context:
+            failed: asyncio.Future[Any] = asyncio.Future(loop=self)
+            failed.set_exception(context["exception"])
+            self.execution.leftovers.note_end(failed, self._root)
 
     def get_debug(self) -> bool:
         return False

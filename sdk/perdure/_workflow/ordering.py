@@ -12,8 +12,8 @@ from typing import Any
 from perdure._codec import PLAIN
 from perdure._errors import InvalidRequest
 
-# Where the tasks are made, before Python 3.13 and since, and what the argument is called there.
-_ARGUMENT_IN = {"as_completed": "fs", "_AsCompletedIterator.__init__": "aws"}
+# Where the tasks are made, before Python 3.13 and since, and the index of the argument that holds the coroutines.
+_ARGUMENT_IN = {"as_completed": 0, "_AsCompletedIterator.__init__": 1}
 _FRAMES_BETWEEN = 4
 _DEPTH = 4
 
@@ -28,8 +28,8 @@ class AsCompletedOrder:
         for _ in range(_FRAMES_BETWEEN):
             if caller is None or caller.f_globals is not vars(asyncio.tasks):
                 return None
-            if argument := _ARGUMENT_IN.get(caller.f_code.co_qualname):
-                return self._key(coroutine, caller.f_locals[argument])
+            if (index := _ARGUMENT_IN.get(caller.f_code.co_qualname)) is not None:
+                return self._key(coroutine, caller.f_locals[caller.f_code.co_varnames[index]])
             caller = caller.f_back
         return None
 
@@ -46,10 +46,10 @@ class AsCompletedOrder:
 
 def _describe(value: Any, depth: int) -> str:
     """Text that tells values apart, and does not depend on their addresses."""
-    frame = getattr(value, "cr_frame", None)
-    if frame is not None and "_call_number" in frame.f_locals:
-        return f"{frame.f_locals['_call_number']:012}"
+    if (number := getattr(value, "call_number", None)) is not None:
+        return f"{number:012}"
 
+    frame = getattr(value, "cr_frame", None)
     with suppress(InvalidRequest):
         return PLAIN.encode(value, "an argument")
 

@@ -12,7 +12,6 @@ from google.protobuf import json_format
 
 from perdure._app import App
 from perdure._errors import HistoryMismatch, InvalidRequest
-from perdure._workflow import endings
 from perdure._workflow.execution import Execution
 from perdure.v1 import run_pb2
 from perdure.v1.run_service_pb2 import WorkflowHistory
@@ -43,7 +42,8 @@ def replay(app: App, history: Mapping[str, Any] | str | os.PathLike[str]) -> Non
 
 
 def _replay(execution: Execution, history: WorkflowHistory) -> None:
-    execution.replay_until, execution.patches = history.replay_until, dict(history.patches)
+    execution.replay_until, execution.published = history.replay_until, history.published
+    execution.patches.markers.update(history.patches)
     may_raise_last = history.status == run_pb2.STAGE_STATUS_FAILED
 
     try:
@@ -52,7 +52,7 @@ def _replay(execution: Execution, history: WorkflowHistory) -> None:
                 break
             execution.read(record)
             if not (may_raise_last and execution.entries == history.replay_until):
-                endings.refuse_error_in_replay(execution)
+                execution.ending.refuse_error_in_replay()
 
         if history.status == run_pb2.STAGE_STATUS_COMPLETED and not execution.has_ended:
             asked = f": it asks for {execution.unrecorded[0]}" if execution.unrecorded else ""

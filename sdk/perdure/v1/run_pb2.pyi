@@ -123,18 +123,20 @@ LOG_LEVEL_ERROR: LogLevel
 LOG_LEVEL_CRITICAL: LogLevel
 
 class Error(_message.Message):
-    __slots__ = ("code", "message", "traceback", "disposition", "details_json")
+    __slots__ = ("code", "message", "traceback", "disposition", "details_json", "exception_types")
     CODE_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
     TRACEBACK_FIELD_NUMBER: _ClassVar[int]
     DISPOSITION_FIELD_NUMBER: _ClassVar[int]
     DETAILS_JSON_FIELD_NUMBER: _ClassVar[int]
+    EXCEPTION_TYPES_FIELD_NUMBER: _ClassVar[int]
     code: str
     message: str
     traceback: str
     disposition: Disposition
     details_json: str
-    def __init__(self, code: _Optional[str] = ..., message: _Optional[str] = ..., traceback: _Optional[str] = ..., disposition: _Optional[_Union[Disposition, str]] = ..., details_json: _Optional[str] = ...) -> None: ...
+    exception_types: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, code: _Optional[str] = ..., message: _Optional[str] = ..., traceback: _Optional[str] = ..., disposition: _Optional[_Union[Disposition, str]] = ..., details_json: _Optional[str] = ..., exception_types: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class RunSummary(_message.Message):
     __slots__ = ("id", "name", "status", "waiting_on", "labels", "idempotency_key", "created_at", "ended_at", "failed_stage", "error", "stage_count", "open_stage_count", "version", "schedule", "scheduled_for", "unread_signal_count")
@@ -180,16 +182,18 @@ class RunSummary(_message.Message):
     def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., status: _Optional[_Union[RunStatus, str]] = ..., waiting_on: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., idempotency_key: _Optional[str] = ..., created_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., ended_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., failed_stage: _Optional[str] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., stage_count: _Optional[int] = ..., open_stage_count: _Optional[int] = ..., version: _Optional[int] = ..., schedule: _Optional[str] = ..., scheduled_for: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., unread_signal_count: _Optional[int] = ...) -> None: ...
 
 class SignalView(_message.Message):
-    __slots__ = ("name", "id", "sent_at", "payload_json")
+    __slots__ = ("name", "id", "sent_at", "payload_json", "reason")
     NAME_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     SENT_AT_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_JSON_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
     name: str
     id: str
     sent_at: _timestamp_pb2.Timestamp
     payload_json: str
-    def __init__(self, name: _Optional[str] = ..., id: _Optional[str] = ..., sent_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., payload_json: _Optional[str] = ...) -> None: ...
+    reason: str
+    def __init__(self, name: _Optional[str] = ..., id: _Optional[str] = ..., sent_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., payload_json: _Optional[str] = ..., reason: _Optional[str] = ...) -> None: ...
 
 class Decision(_message.Message):
     __slots__ = ("approved", "by", "comment", "decided_at")

@@ -237,24 +237,33 @@ class Success(_message.Message):
     def __init__(self, output_json: _Optional[str] = ..., output_hints: _Optional[str] = ..., append: _Optional[_Iterable[_Union[_pipeline_pb2.Stage, _Mapping]]] = ..., await_approval: _Optional[_Union[_pipeline_pb2.Approval, _Mapping]] = ...) -> None: ...
 
 class Failure(_message.Message):
-    __slots__ = ("code", "message", "traceback", "retryable", "retry_after_seconds", "details_json")
+    __slots__ = ("code", "message", "traceback", "retryable", "retry_after_seconds", "details_json", "exception_types")
     CODE_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
     TRACEBACK_FIELD_NUMBER: _ClassVar[int]
     RETRYABLE_FIELD_NUMBER: _ClassVar[int]
     RETRY_AFTER_SECONDS_FIELD_NUMBER: _ClassVar[int]
     DETAILS_JSON_FIELD_NUMBER: _ClassVar[int]
+    EXCEPTION_TYPES_FIELD_NUMBER: _ClassVar[int]
     code: str
     message: str
     traceback: str
     retryable: bool
     retry_after_seconds: float
     details_json: str
-    def __init__(self, code: _Optional[str] = ..., message: _Optional[str] = ..., traceback: _Optional[str] = ..., retryable: _Optional[bool] = ..., retry_after_seconds: _Optional[float] = ..., details_json: _Optional[str] = ...) -> None: ...
+    exception_types: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, code: _Optional[str] = ..., message: _Optional[str] = ..., traceback: _Optional[str] = ..., retryable: _Optional[bool] = ..., retry_after_seconds: _Optional[float] = ..., details_json: _Optional[str] = ..., exception_types: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class TurnResult(_message.Message):
-    __slots__ = ("consumed", "steps", "more", "cancels", "patches", "output_json", "failure", "cancelled", "continue_input_json", "stalled", "failed_at", "output_hints", "continue_input_hints")
+    __slots__ = ("consumed", "steps", "more", "cancels", "patches", "output_json", "failure", "cancelled", "continue_input_json", "stalled", "failed_at", "output_hints", "continue_input_hints", "uncompensated", "shielded", "refused_signals", "filled", "published", "background_error")
     class PatchesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class PublishedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
@@ -274,6 +283,12 @@ class TurnResult(_message.Message):
     FAILED_AT_FIELD_NUMBER: _ClassVar[int]
     OUTPUT_HINTS_FIELD_NUMBER: _ClassVar[int]
     CONTINUE_INPUT_HINTS_FIELD_NUMBER: _ClassVar[int]
+    UNCOMPENSATED_FIELD_NUMBER: _ClassVar[int]
+    SHIELDED_FIELD_NUMBER: _ClassVar[int]
+    REFUSED_SIGNALS_FIELD_NUMBER: _ClassVar[int]
+    FILLED_FIELD_NUMBER: _ClassVar[int]
+    PUBLISHED_FIELD_NUMBER: _ClassVar[int]
+    BACKGROUND_ERROR_FIELD_NUMBER: _ClassVar[int]
     consumed: int
     steps: _containers.RepeatedCompositeFieldContainer[_workflow_pb2.NewStep]
     more: bool
@@ -287,7 +302,13 @@ class TurnResult(_message.Message):
     failed_at: int
     output_hints: str
     continue_input_hints: str
-    def __init__(self, consumed: _Optional[int] = ..., steps: _Optional[_Iterable[_Union[_workflow_pb2.NewStep, _Mapping]]] = ..., more: _Optional[bool] = ..., cancels: _Optional[_Iterable[_Union[_workflow_pb2.CancelStep, _Mapping]]] = ..., patches: _Optional[_Mapping[str, int]] = ..., output_json: _Optional[str] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., cancelled: _Optional[_Union[_workflow_pb2.HistoryEntry.Cancelled, _Mapping]] = ..., continue_input_json: _Optional[str] = ..., stalled: _Optional[str] = ..., failed_at: _Optional[int] = ..., output_hints: _Optional[str] = ..., continue_input_hints: _Optional[str] = ...) -> None: ...
+    uncompensated: bool
+    shielded: _containers.RepeatedScalarFieldContainer[int]
+    refused_signals: _containers.RepeatedCompositeFieldContainer[_workflow_pb2.RefusedSignal]
+    filled: _containers.RepeatedCompositeFieldContainer[_workflow_pb2.FilledPayload]
+    published: _containers.ScalarMap[str, int]
+    background_error: str
+    def __init__(self, consumed: _Optional[int] = ..., steps: _Optional[_Iterable[_Union[_workflow_pb2.NewStep, _Mapping]]] = ..., more: _Optional[bool] = ..., cancels: _Optional[_Iterable[_Union[_workflow_pb2.CancelStep, _Mapping]]] = ..., patches: _Optional[_Mapping[str, int]] = ..., output_json: _Optional[str] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., cancelled: _Optional[_Union[_workflow_pb2.HistoryEntry.Cancelled, _Mapping]] = ..., continue_input_json: _Optional[str] = ..., stalled: _Optional[str] = ..., failed_at: _Optional[int] = ..., output_hints: _Optional[str] = ..., continue_input_hints: _Optional[str] = ..., uncompensated: _Optional[bool] = ..., shielded: _Optional[_Iterable[int]] = ..., refused_signals: _Optional[_Iterable[_Union[_workflow_pb2.RefusedSignal, _Mapping]]] = ..., filled: _Optional[_Iterable[_Union[_workflow_pb2.FilledPayload, _Mapping]]] = ..., published: _Optional[_Mapping[str, int]] = ..., background_error: _Optional[str] = ...) -> None: ...
 
 class Released(_message.Message):
     __slots__ = ()

@@ -28,8 +28,15 @@ STEP_KIND_APPROVAL: StepKind
 STEP_KIND_START: StepKind
 
 class Turn(_message.Message):
-    __slots__ = ("execution", "last_turn", "replay_until", "entry_count", "step_count", "records", "patches")
+    __slots__ = ("execution", "last_turn", "replay_until", "entry_count", "step_count", "records", "patches", "published")
     class PatchesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class PublishedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
@@ -43,6 +50,7 @@ class Turn(_message.Message):
     STEP_COUNT_FIELD_NUMBER: _ClassVar[int]
     RECORDS_FIELD_NUMBER: _ClassVar[int]
     PATCHES_FIELD_NUMBER: _ClassVar[int]
+    PUBLISHED_FIELD_NUMBER: _ClassVar[int]
     execution: str
     last_turn: int
     replay_until: int
@@ -50,7 +58,8 @@ class Turn(_message.Message):
     step_count: int
     records: _containers.RepeatedCompositeFieldContainer[HistoryRecord]
     patches: _containers.ScalarMap[str, int]
-    def __init__(self, execution: _Optional[str] = ..., last_turn: _Optional[int] = ..., replay_until: _Optional[int] = ..., entry_count: _Optional[int] = ..., step_count: _Optional[int] = ..., records: _Optional[_Iterable[_Union[HistoryRecord, _Mapping]]] = ..., patches: _Optional[_Mapping[str, int]] = ...) -> None: ...
+    published: _containers.ScalarMap[str, int]
+    def __init__(self, execution: _Optional[str] = ..., last_turn: _Optional[int] = ..., replay_until: _Optional[int] = ..., entry_count: _Optional[int] = ..., step_count: _Optional[int] = ..., records: _Optional[_Iterable[_Union[HistoryRecord, _Mapping]]] = ..., patches: _Optional[_Mapping[str, int]] = ..., published: _Optional[_Mapping[str, int]] = ...) -> None: ...
 
 class HistoryCursor(_message.Message):
     __slots__ = ("entries", "steps")
@@ -111,8 +120,10 @@ class HistoryEntry(_message.Message):
         output_hints: str
         def __init__(self, step: _Optional[int] = ..., output_json: _Optional[str] = ..., error: _Optional[_Union[_run_pb2.Error, _Mapping]] = ..., output_hints: _Optional[str] = ...) -> None: ...
     class Cancelled(_message.Message):
-        __slots__ = ()
-        def __init__(self) -> None: ...
+        __slots__ = ("spared",)
+        SPARED_FIELD_NUMBER: _ClassVar[int]
+        spared: _containers.RepeatedScalarFieldContainer[int]
+        def __init__(self, spared: _Optional[_Iterable[int]] = ...) -> None: ...
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     TIME_FIELD_NUMBER: _ClassVar[int]
     STARTED_FIELD_NUMBER: _ClassVar[int]
@@ -142,16 +153,38 @@ class RecordedStep(_message.Message):
     def __init__(self, number: _Optional[int] = ..., kind: _Optional[_Union[StepKind, str]] = ..., target: _Optional[str] = ..., input_json: _Optional[str] = ..., input_hints: _Optional[str] = ..., stage: _Optional[str] = ...) -> None: ...
 
 class NewStep(_message.Message):
-    __slots__ = ("entry", "stage", "start_run", "may_compensate")
+    __slots__ = ("entry", "stage", "start_run", "may_compensate", "place", "cleanup")
     ENTRY_FIELD_NUMBER: _ClassVar[int]
     STAGE_FIELD_NUMBER: _ClassVar[int]
     START_RUN_FIELD_NUMBER: _ClassVar[int]
     MAY_COMPENSATE_FIELD_NUMBER: _ClassVar[int]
+    PLACE_FIELD_NUMBER: _ClassVar[int]
+    CLEANUP_FIELD_NUMBER: _ClassVar[int]
     entry: int
     stage: _pipeline_pb2.Stage
     start_run: _pipeline_pb2.Pipeline
     may_compensate: bool
-    def __init__(self, entry: _Optional[int] = ..., stage: _Optional[_Union[_pipeline_pb2.Stage, _Mapping]] = ..., start_run: _Optional[_Union[_pipeline_pb2.Pipeline, _Mapping]] = ..., may_compensate: _Optional[bool] = ...) -> None: ...
+    place: str
+    cleanup: bool
+    def __init__(self, entry: _Optional[int] = ..., stage: _Optional[_Union[_pipeline_pb2.Stage, _Mapping]] = ..., start_run: _Optional[_Union[_pipeline_pb2.Pipeline, _Mapping]] = ..., may_compensate: _Optional[bool] = ..., place: _Optional[str] = ..., cleanup: _Optional[bool] = ...) -> None: ...
+
+class RefusedSignal(_message.Message):
+    __slots__ = ("step", "reason")
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    step: int
+    reason: str
+    def __init__(self, step: _Optional[int] = ..., reason: _Optional[str] = ...) -> None: ...
+
+class FilledPayload(_message.Message):
+    __slots__ = ("entry", "value_json", "value_hints")
+    ENTRY_FIELD_NUMBER: _ClassVar[int]
+    VALUE_JSON_FIELD_NUMBER: _ClassVar[int]
+    VALUE_HINTS_FIELD_NUMBER: _ClassVar[int]
+    entry: int
+    value_json: str
+    value_hints: str
+    def __init__(self, entry: _Optional[int] = ..., value_json: _Optional[str] = ..., value_hints: _Optional[str] = ...) -> None: ...
 
 class CancelStep(_message.Message):
     __slots__ = ("step", "entry")

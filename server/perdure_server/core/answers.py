@@ -11,7 +11,7 @@ from perdure._enums import ErrorCode, SignalResult, StageStatus
 from perdure._errors import Conflict, InvalidRequest
 from perdure.v1 import run_pb2
 from perdure.v1.worker_service_pb2 import Failure
-from perdure_server.core import failures, graph, hints, runs, waits
+from perdure_server.core import failures, graph, hints, runs, signals
 from perdure_server.core.model import Run, Signal
 from perdure_server.core.moment import Moment, Payload
 
@@ -29,11 +29,11 @@ def signal(run: Run, name: str, payload_json: str, signal_id: str, moment: Momen
 
     run.signal_count += 1
     moment.changes.payloads[run.id, run.signal_count, Payload.SIGNAL.value] = payload_json
-    waits.store_signal(run, Signal(run.signal_count, name, size, signal_id or None, moment.now), moment)
+    signals.queue(run, Signal(run.signal_count, name, size, signal_id or None, moment.now), moment)
     if stage is None:
         return SignalResult.BUFFERED
 
-    waits.take_signal(run, stage, moment)
+    signals.take(run, stage, moment)
     graph.advance(run, [stage], moment)
     return SignalResult.DELIVERED
 

@@ -1,12 +1,20 @@
-"""Cancels stages and all under them. A workflow that has started is asked, so that it can compensate."""
+"""The one way in which a stage is stopped early, with all that is under it.
+
+A cancel, a timeout, a skip, a rerun and the end of a parent all come here. A stage that is not a live
+workflow ends at once. A live workflow is asked to stop, so that its code gets `CancelledError` and can
+compensate; `endings.py` then ends its stage in the way that the reason calls for.
+"""
 
 from collections.abc import Iterable
 
 from perdure._enums import StageStatus
 from perdure.v1.workflow_pb2 import STEP_KIND_SLEEP
 from perdure_server.core import stages
-from perdure_server.core.model import NO_ENTRY, Run, Stage
+from perdure_server.core.model import NO_ENTRY, Restart, Run, Stage, StopReason
 from perdure_server.core.moment import Moment
+
+# When a workflow is asked to stop for several reasons, the last of them in this list decides how it ends.
+_PRECEDENCE = [None, StopReason.RERUN, StopReason.CANCEL, StopReason.FAIL, StopReason.SKIP]
 
 
 def cancel(run: Run, roots: Iterable[Stage], moment: Moment, *, force: bool = False) -> list[Stage]:
@@ -16,18 +24,53 @@ def cancel(run: Run, roots: Iterable[Stage], moment: Moment, *, force: bool = Fa
 
     while unvisited:
         stage = unvisited.pop()
-        below = [child for child in run.at(stage.children) if not child.settled]
+        if can_compensate(stage) and not force:
+            unvisited += _ask(run, stage, StopReason.CANCEL, moment)
+            changed.append(stage)
+            continue
 
-        if stage.status.is_terminal:
-            unvisited += below
-        elif stage.workflow is None or force:
+        if not stage.status.is_terminal:
             stages.end(run, stage, StageStatus.CANCELLED, moment)
             changed.append(stage)
-            unvisited += below
-        elif stage.workflow.cancel_entry is None:
-            # Asked once: from now on its steps are its compensation. Its timers are its own to give up.
-            stage.workflow.cancel_entry = NO_ENTRY
-            moment.touch(run, stage)
-            changed.append(stage)
-            unvisited += [child for child in below if child.step and child.step.kind != STEP_KIND_SLEEP]
+        unvisited += [child for child in run.at(stage.children) if not child.settled]
     return changed[::-1]
+
+
+def stop(
+    run: Run, stage: Stage, reason: StopReason, moment: Moment, error: bytes | None = None
+) -> list[Stage]:
+    """Ask a workflow that can compensate to stop. Return the stages that changed, as `cancel` does."""
+    stage.stop_error = stage.stop_error or error
+    run.note_workflow(stage)
+    return [*cancel(run, _ask(run, stage, reason, moment), moment), stage]
+
+
+def can_compensate(stage: Stage) -> bool:
+    """A workflow that waits for a rerun has compensated already."""
+    return stage.is_live_workflow and not (stage.workflow and stage.workflow.restart == Restart.RERUN)
+
+
+def _ask(run: Run, stage: Stage, reason: StopReason, moment: Moment) -> list[Stage]:
+    """Return the steps that are to be cancelled."""
+    was_asked = stage.stop_reason is not None
+    # A rerun is to clear a failure, so a workflow that is about to fail waits for the rerun instead.
+    if (stage.stop_reason, reason) == (StopReason.FAIL, StopReason.RERUN):
+        stage.stop_reason = reason
+    stage.stop_reason = max(stage.stop_reason, reason, key=_PRECEDENCE.index)
+    moment.touch(run, stage)
+    # Its timeout must not cut the compensation short. Only a stall and a lease keep a timer of their own.
+    stage.deadline = None
+    if stage.status in (StageStatus.READY, StageStatus.SUSPENDED):
+        stage.due_at = None
+
+    # It is asked once, and from then on its steps are its compensation. If it is about to run again, it is
+    # cancelled when it does.
+    if was_asked or stage.workflow is None or stage.workflow.restart:
+        return []
+    stage.workflow.cancel_entry = NO_ENTRY
+    # Its timers are its own to give up.
+    return [
+        child
+        for child, step in run.steps_of(stage)
+        if not child.settled and step.kind != STEP_KIND_SLEEP and not step.is_protected
+    ]

@@ -16,7 +16,7 @@ def cancel(run: Run, moment: Moment, *, force: bool = False) -> None:
     run.require_open("it cannot be cancelled")
 
     _set_paused(run, False, moment)
-    run.status = RunStatus.CANCELLING
+    run.status, run.pending_rerun = RunStatus.CANCELLING, None
     moment.touch(run)
     graph.advance(run, cancelling.cancel(run, run.at(run.top_level), moment, force=force), moment)
 

@@ -9,7 +9,7 @@ from perdure._errors import InvalidRequest
 from perdure._limits import quoted
 from perdure.v1 import pipeline_pb2
 from perdure_server.core import specs
-from perdure_server.core.model import Run, Stage
+from perdure_server.core.model import Run, Stage, Step
 from perdure_server.core.specs import Spec
 
 _NAMES_SHOWN = 10
@@ -26,6 +26,10 @@ class Planned:
     waits_for: Sequence[int] = ()
     # Of a stage that is spawned.
     fingerprint: str | None = None
+    # Of a workflow's step.
+    step: Step | None = None
+    # Once it is added: the removed stage whose idempotency key it took over.
+    former: Stage | None = None
 
 
 def plan(

@@ -9,6 +9,7 @@ from perdure.v1 import pipeline_pb2, run_pb2
 from perdure.v1.worker_service_pb2 import Failure
 
 MOST_LOSSES = 10
+_MOST_TYPES = 16
 
 _NEVER_RETRIED = frozenset(
     {
@@ -44,6 +45,7 @@ def describe(failure: Failure) -> run_pb2.Error:
         traceback=limits.cut(failure.traceback, limits.TRACEBACK_BYTES),
         disposition=run_pb2.DISPOSITION_TERMINAL if final else run_pb2.DISPOSITION_RETRYABLE,
         details_json=details,
+        exception_types=[name[: limits.NAME_LENGTH] for name in failure.exception_types[:_MOST_TYPES]],
     )
 
 
@@ -60,8 +62,13 @@ def allows(retry: pipeline_pb2.Retry, error: run_pb2.Error, retries_used: int) -
     return (
         error.disposition == run_pb2.DISPOSITION_RETRYABLE
         and retries_used < max_retries(retry)
-        and (not retry.on or error.code in retry.on)
+        and (not retry.on or not _names_of(error).isdisjoint(retry.on))
     )
+
+
+def _names_of(error: run_pb2.Error) -> set[str]:
+    """Its code, and the names of its exception's classes, with and without their modules."""
+    return {error.code, *error.exception_types, *(name.rpartition(".")[2] for name in error.exception_types)}
 
 
 def retry_delay(retry: pipeline_pb2.Retry, number: int, failure: Failure, random: Random) -> float:

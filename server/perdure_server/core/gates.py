@@ -16,6 +16,7 @@ AJAR = 0.0
 _RATE_GROUPS = 50
 # Its list of leases is checked against the stages this often, in case a server died with news for it.
 _AUDIT_SECONDS = 30
+_SOONEST_SECONDS = 0.01
 _FAILURES_KEPT_SECONDS = 86400
 
 
@@ -35,6 +36,8 @@ class Gate:
     start_count: int = 0
     failures: int = 0
     failed_at: float = 0.0
+    # Those of `leases` whose attempts have ended but not yet stopped: the handler, and when its lease expires.
+    stopping: dict[str, tuple[str, float]] = field(default_factory=dict)
 
     def room(self, policy: Policy | None, now: float) -> float:
         if policy is None:
@@ -54,7 +57,9 @@ class Gate:
         """Keep what its policy, as it now is, has a use for."""
         counts_all = policy is not None and policy.concurrency is not None
         known = self.leases
-        self.leases = {each: known.get(each, False) for each in live_leases if counts_all or known.get(each)}
+        self.stopping = self.stopping if counts_all else {}
+        inside = (*live_leases, *self.stopping)
+        self.leases = {each: known.get(each, False) for each in inside if counts_all or known.get(each)}
 
         if policy is None or policy.breaker is None:
             self.failures, self.failed_at = 0, 0.0
@@ -83,12 +88,18 @@ class Gate:
 
     def leave(self, policy: Policy, execution_id: str, is_healthy: bool | None, now: float) -> None:
         was_probe = self.leases.pop(execution_id, False)
+        self.stopping.pop(execution_id, None)
         if policy.breaker is None or is_healthy is None or (is_healthy and not self.failures):
             return
 
         # Once it is open, attempts from before that tell nothing new.
         if was_probe or not self.is_tripped(policy):
             self.failures, self.failed_at = (0, 0.0) if is_healthy else (self.failures + 1, now)
+
+    def keep_place(self, execution_id: str, handler: str, until: float) -> None:
+        """For an attempt that has ended, and whose handler has yet to stop."""
+        self.leases[execution_id] = False
+        self.stopping[execution_id] = (handler, until)
 
     def next_look(self, policy: Policy | None, now: float) -> float | None:
         """When it should next be looked at, if nothing happens meanwhile. None if it holds nothing worth keeping."""
@@ -98,6 +109,7 @@ class Gate:
             return None
 
         times = [now + _AUDIT_SECONDS] if self.leases else []
+        times += [max(until, now + _SOONEST_SECONDS) for _, until in self.stopping.values()]
         if policy.rate is not None and self.starts:
             times.append(self.starts[0 if self.held else -1][0] + policy.rate.per)
         if policy.breaker is not None and self.failures:

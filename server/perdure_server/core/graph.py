@@ -12,7 +12,7 @@ from collections.abc import Iterable, Sequence
 from perdure._enums import ErrorCode, RunStatus, StageStatus
 from perdure.v1.run_pb2 import Error
 from perdure.v1.worker_service_pb2 import Failure
-from perdure_server.core import cancelling, failures, hints, history, specs, stages, waits
+from perdure_server.core import cancelling, failures, hints, history, signals, specs, stages, waits
 from perdure_server.core.definitions import Planned
 from perdure_server.core.model import Run, Stage
 from perdure_server.core.moment import Moment, Payload
@@ -39,7 +39,7 @@ def add(run: Run, planned: Sequence[Planned], parent: Stage | None, moment: Mome
 
 def advance(run: Run, changed: Iterable[Stage], moment: Moment) -> None:
     """Do all that follows from these stages being added or ended, up to the end of the run."""
-    unreviewed = deque(changed)
+    unreviewed = deque([*changed, *signals.deliver_returned(run, moment)])
     while unreviewed:
         stage = unreviewed.popleft()
         if stage.status is StageStatus.PENDING:
@@ -48,18 +48,12 @@ def advance(run: Run, changed: Iterable[Stage], moment: Moment) -> None:
             unreviewed += _spread_failure(run, stage, moment)
             unreviewed += _settle(run, stage, moment)
         elif stage.workflow is not None:
-            history.enter_cancellation(run, stage, moment)
+            history.review(run, stage, moment)
+        if run.returned_signals:
+            unreviewed += signals.deliver_returned(run, moment)
 
     if run.open_count == 0 and not run.status.is_terminal:
         _end_run(run, moment)
-
-
-def deliver_unread_signals(run: Run, moment: Moment) -> None:
-    """For signals that were given back while other stages were waiting."""
-    for name in list(run.unread):
-        while name in run.unread and (stage := run.first_waiting_for(name)):
-            waits.take_signal(run, stage, moment)
-            advance(run, [stage], moment)
 
 
 def complete(run: Run, stage: Stage, output_json: str, moment: Moment) -> None:
@@ -88,7 +82,7 @@ def sources(run: Run, stage: Stage) -> list[int]:
             run.by_name[name] for name in specs.read(stage.spec).depends_on or () if name in run.by_name
         ]
     elif stage.waits_for:
-        direct = [run.stages[stage.waits_for[-1]]]
+        direct = _branch_ends(run, stage)
     else:
         direct = [parent] if parent is not None and not stage.spawned else []
 
@@ -100,6 +94,13 @@ def sources(run: Run, stage: Stage) -> list[int]:
         elif source.position not in found:
             found.update((member.position, member) for member in run.own_subtree(source))
     return [position for position, source in found.items() if source.status is StageStatus.COMPLETED]
+
+
+def _branch_ends(run: Run, stage: Stage) -> list[Stage]:
+    """Of the stages that a stage in sequence waits for, those that none of the others waits for."""
+    joined = list(run.at(stage.waits_for))
+    passed_on = {position for earlier in joined for position in earlier.waits_for}
+    return [earlier for earlier in joined if earlier.position not in passed_on or earlier is joined[-1]]
 
 
 def _steps_read(run: Run, workflow: Stage, handler: str, asked_at: int) -> list[int]:
@@ -130,11 +131,11 @@ def _create(run: Run, new: Planned, parent: Stage | None, moment: Moment) -> Sta
         spec=spec.data,
         fingerprint=new.fingerprint,
         in_workflow=parent is not None and (parent.in_workflow or parent.workflow is not None),
-        era=run.era,
         input_size=hints.size_with(input_json),
         created_at=moment.now,
-        completions=run.former_completions.get(spec.name, 0),
+        step=new.step,
     )
+    new.former = run.keys.assign(stage, parent)
     if input_json:
         moment.keep(run, stage, Payload.INPUT, input_json)
     moment.changes.new_stages.add(stage)
@@ -223,16 +224,13 @@ def _settle(run: Run, ended: Stage, moment: Moment) -> list[Stage]:
     """Settle the stage if it can be, and return the stages that were waiting for that."""
     if ended.settled or ended.lease is not None or not _prerequisites_settled(run, ended):
         return []
-
-    while ended.settled_children < len(ended.children):
-        if not run.stages[ended.children[ended.settled_children]].settled:
-            return []
-        ended.settled_children += 1
+    if not run.children_have_settled(ended):
+        return []
 
     ended.settled = True
     moment.touch(run, ended)
     if ended.step is not None:
-        history.enter_outcome(run, ended, moment)
+        history.note_outcome(run, ended, moment)
     return list(run.at(ended.dependents if ended.parent is None else [*ended.dependents, ended.parent]))
 
 

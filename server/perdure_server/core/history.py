@@ -1,10 +1,16 @@
-"""A workflow's history. It has no table: it is the workflow's steps, and the order in which they ended."""
+"""A workflow's history. It has no table: it is the workflow's steps, and the order in which they ended.
+
+The code must see the same order whether or not its worker keeps up. A signal can enter the history only
+once the code has asked for it, so while the code is behind and a signal is unread, every outcome that
+arrived after that signal is held back. Held outcomes enter one at a time, each time the code has caught up.
+"""
 
 import json
+from heapq import heapify, heappop, heappush
 
 from perdure._enums import StageStatus
-from perdure_server.core import stages
-from perdure_server.core.model import NO_ENTRY, Run, Stage, Workflow
+from perdure_server.core import signals, stages
+from perdure_server.core.model import NO_ENTRY, Restart, Run, Stage, Step, Workflow
 from perdure_server.core.moment import Moment, Payload
 
 _STALE_SECONDS = 1
@@ -16,15 +22,18 @@ def begin(run: Run, stage: Stage, rules: int, moment: Moment) -> None:
     stage.workflow = Workflow(
         seed, moment.now, last_entry_at=moment.now, context_size=run.context_size, rules=rules
     )
-    stage.is_workflow = True
+    # It was asked to stop while it was continuing as new.
+    if stage.stop_reason is not None:
+        stage.workflow.cancel_entry = NO_ENTRY
+    stage.is_workflow, stage.is_continuing = True, False
     stage.forget_derived()
     if run.context_size:
         secrets = {key: text for key, text in run.context.secrets.items() if text is not None}
         moment.keep(run, stage, Payload.CONTEXT, json.dumps([run.context.values, secrets]))
 
 
-def enter_outcome(run: Run, stage: Stage, moment: Moment) -> None:
-    """A step has settled."""
+def note_outcome(run: Run, stage: Stage, moment: Moment) -> None:
+    """A step has settled. Its outcome enters the history when its workflow is next reviewed."""
     owner, step = run.parent_of(stage), stage.step
     assert owner is not None and owner.workflow is not None and step is not None
     if step.entry is not None:
@@ -32,13 +41,60 @@ def enter_outcome(run: Run, stage: Stage, moment: Moment) -> None:
 
     # The code needs no word of a wait that it gave up, nor of how the steps ended that its own
     # cancellation stopped: it would begin to compensate, only to be cancelled in that.
-    unspoken = (
-        owner.workflow.cancel_entry == NO_ENTRY if stage.handler else stage.status is StageStatus.CANCELLED
-    )
-    if unspoken or owner.status.is_terminal:
-        step.entry = NO_ENTRY
+    if stage.handler:
+        is_untold = owner.workflow.cancel_entry == NO_ENTRY and not step.is_protected
     else:
-        step.entry, step.entry_at = _enter(run, owner, stage.position, moment)
+        is_untold = stage.status is StageStatus.CANCELLED
+    if is_untold or owner.status.is_terminal or owner.workflow.restart:
+        leave_out(run, stage, moment)
+        return
+
+    if step.given_up_at is not None:
+        signals.give_back_unused(run, stage, moment)
+    step.arrival = step.arrival or stage.signal_number or run.signal_count + 0.5
+    if owner.held_outcomes is not None:
+        heappush(owner.held_outcomes, (step.arrival, stage.position))
+
+
+def leave_out(run: Run, stage: Stage, moment: Moment) -> None:
+    """The code will never be told of this step's outcome."""
+    assert stage.step is not None
+    stage.step.entry = NO_ENTRY
+    signals.give_back_unused(run, stage, moment)
+    moment.touch(run, stage)
+
+
+def review(run: Run, stage: Stage, moment: Moment) -> None:
+    """Do what an open workflow has been waiting for, now that it or one of its steps has changed."""
+    workflow = stage.workflow
+    assert workflow is not None
+    if not workflow.restart:
+        _enter_outcomes(run, stage, moment)
+        if workflow.cancel_entry == NO_ENTRY and stage.status is StageStatus.SUSPENDED:
+            _enter_cancellation(run, stage, workflow, moment)
+    elif workflow.restart != Restart.RERUN and run.children_have_settled(stage):
+        # A workflow that is asked to stop does not sit out the delay of its retry.
+        due_at = moment.now if stage.stop_reason else max(workflow.restart_at, moment.now)
+        stages.move(run, stage, StageStatus.RETRY_SCHEDULED, moment, due_at=due_at)
+
+
+def retract(run: Run, stage: Stage, number: int, moment: Moment) -> bool:
+    """Take out an entry that no accepted turn has seen, unless its step is protected. Return whether it went."""
+    workflow, child = stage.workflow, step_of(run, stage, number)
+    assert workflow is not None and stage.entries is not None
+    if child is None or child.step is None or child.step.is_protected or number <= workflow.consumed:
+        return False
+
+    for later in run.at(position for position in stage.entries[number:] if position is not None):
+        assert later.step is not None and later.step.entry is not None
+        later.step.entry -= 1
+        moment.touch(run, later)
+    del stage.entries[number - 1]
+    workflow.entry_count -= 1
+    workflow.epoch += 1
+    run.generation += 1
+    leave_out(run, child, moment)
+    return True
 
 
 def bring_up_to_date(run: Run, stage: Stage, moment: Moment) -> None:
@@ -64,19 +120,49 @@ def bring_up_to_date(run: Run, stage: Stage, moment: Moment) -> None:
             workflow.cancel_entry_at = now
 
 
-def enter_cancellation(run: Run, stage: Stage, moment: Moment) -> None:
-    """If the workflow is to be cancelled, and its steps have stopped, tell it."""
-    workflow = stage.workflow
-    if workflow is None or workflow.cancel_entry != NO_ENTRY:
-        return
+def _enter_outcomes(run: Run, stage: Stage, moment: Moment) -> None:
+    if stage.held_outcomes is None:
+        stage.held_outcomes = [
+            (step.arrival, child.position)
+            for child, step in run.steps_of(stage)
+            if child.settled and step.entry is None
+        ]
+        heapify(stage.held_outcomes)
 
+    # The results of a wide fan-out enter together, or each of them would take a turn of its own.
+    batch = None
+    while stage.held_outcomes:
+        arrival, position = stage.held_outcomes[0]
+        child = run.stages[position]
+        assert child.step is not None
+        if child.step.entry is None:
+            is_behind = stage.status is not StageStatus.SUSPENDED
+            if is_behind and not (child.handler and arrival == batch) and run.has_unread_before(arrival):
+                return
+            child.step.entry, child.step.entry_at = _enter(run, stage, position, moment)
+            moment.touch(run, child)
+            batch = arrival if child.handler else None
+        heappop(stage.held_outcomes)
+
+
+def _enter_cancellation(run: Run, stage: Stage, workflow: Workflow, moment: Moment) -> None:
+    """The code has seen every entry, so no clean-up is still to be asked for. Cancel it once its steps allow."""
     if stage.stopping_steps is None:
-        stage.stopping_steps = [child.position for child in run.at(stage.children) if child.handler]
-    while stage.stopping_steps and run.stages[stage.stopping_steps[-1]].settled:
+        stage.stopping_steps = list(stage.children)
+    while stage.stopping_steps:
+        child = run.stages[stage.stopping_steps[-1]]
+        if not child.settled and child.step is not None and _delays_cancellation(child, child.step):
+            return
         stage.stopping_steps.pop()
 
-    if not stage.stopping_steps:
-        workflow.cancel_entry, workflow.cancel_entry_at = _enter(run, stage, None, moment)
+    spared = [(child, step) for child, step in run.steps_of(stage) if step.is_shielded and not child.settled]
+    workflow.spared = [step.number for _, step in spared]
+    workflow.unstopped += [child.position for child, _ in spared if child.handler]
+    workflow.cancel_entry, workflow.cancel_entry_at = _enter(run, stage, None, moment)
+
+
+def _delays_cancellation(child: Stage, step: Step) -> bool:
+    return step.is_cleanup or (bool(child.handler) and not step.is_shielded)
 
 
 def _enter(run: Run, owner: Stage, position: int | None, moment: Moment) -> tuple[int, float]:

@@ -111,6 +111,8 @@ def _entry_draft(run: Run, stage: Stage, number: int) -> Draft:
         _describe_outcome(run, child, draft)
     else:
         entry.cancelled.SetInParent()
+        entry.cancelled.spared.extend(workflow.spared)
+        draft.size += entry.ByteSize()
 
     entry.time.FromMicroseconds(round(history.time_of(run, stage, number) * 1e6))
     return draft

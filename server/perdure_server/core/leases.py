@@ -9,7 +9,7 @@ from perdure._errors import InvalidRequest
 from perdure._limits import WORKFLOW_RULES, poll_timeout
 from perdure.v1 import pipeline_pb2
 from perdure.v1.worker_service_pb2 import Failure, HandlerOffer, Notes
-from perdure_server.core import failures, graph, history, notes, specs, stages, waits
+from perdure_server.core import failures, graph, history, notes, specs, stages, stopping, waits
 from perdure_server.core.model import Lease, Run, Stage
 from perdure_server.core.moment import Moment
 from perdure_server.core.tokens import Token
@@ -17,6 +17,7 @@ from perdure_server.core.tokens import Token
 # A renewal that would add less than this share of a lease period is not worth a write.
 _LEAST_GAIN = 0.1
 _SHORTEST_TIMEOUT = 0.001
+_LONGEST_STALL_SECONDS = 60
 
 
 class Offer(NamedTuple):
@@ -47,7 +48,7 @@ def grant(run: Run, stage: Stage, worker_id: str, offer: Offer, moment: Moment) 
         if stage.workflow is None:
             history.begin(run, stage, offer.workflow_rules, moment)
         history.bring_up_to_date(run, stage, moment)
-        if stage.deadline is None and timeout is not None:
+        if stage.deadline is None and timeout is not None and stage.stop_reason is None:
             stage.deadline = moment.now + timeout
         timeout = None
     elif poll is not None and stage.poll_started_at is None:
@@ -65,11 +66,22 @@ def grant(run: Run, stage: Stage, worker_id: str, offer: Offer, moment: Moment) 
         expires_at=moment.now + moment.lease_seconds,
         progress_at=moment.now,
         timeout=timeout,
-        progress_timeout=options.get("progress_timeout_seconds"),
+        progress_timeout=None if is_workflow else options.get("progress_timeout_seconds"),
         options=HandlerOffer(retry=retry, poll=poll).SerializeToString() if retry or poll else b"",
     )
     stages.move(run, stage, StageStatus.RUNNING, moment, due_at=lease.expires_at)
     return Token(run.id, stage.position, stage.attempt_count, lease.nonce)
+
+
+def needs_newer_worker(run: Run, stage: Stage, offer: Offer, moment: Moment) -> bool:
+    """Stall a READY workflow whose history this worker would misread. Return whether it was one."""
+    if stage.workflow is None or not offer.workflow or stage.workflow.rules <= offer.workflow_rules:
+        return False
+
+    stage.lease = None
+    why = "its history began on a worker with a newer release of Perdure than the one that asked for it"
+    stall(run, stage, f"{why}; upgrade every worker that serves {stage.handler!r}", moment)
+    return True
 
 
 def back_off_again(run: Run, stage: Stage, moment: Moment) -> bool:
@@ -106,18 +118,20 @@ def hear_from(run: Run, token: Token, moment: Moment) -> Stage | None:
 
 def renew(run: Run, token: Token, told: Notes, moment: Moment) -> None:
     """Keep the notes, and extend the lease if it has not expired."""
-    if (stopping := token.stopping_in(run)) and stopping.lease is not None:
-        stopping.due_at = stopping.lease.expires_at = moment.now + moment.lease_seconds
-        moment.touch(run, stopping)
+    if (cancelled := token.stopping_in(run)) and cancelled.lease is not None:
+        cancelled.due_at = cancelled.lease.expires_at = moment.now + moment.lease_seconds
+        moment.touch(run, cancelled)
 
     stage = hear_from(run, token, moment)
     if stage is None:
+        stopping.renew(run, token, moment)
         return
 
     notes.keep_logs(run, stage, told, moment)
     try:
         notes.check(told)
     except InvalidRequest as error:
+        stopping.begin(run, stage, moment)
         fail(run, stage, failures.from_refusal(error), moment)
         return
 
@@ -162,6 +176,20 @@ def release(run: Run, stage: Stage, moment: Moment) -> None:
         stages.put_back(run, stage, 0, moment)
 
 
+def stall(run: Run, stage: Stage, why: str, moment: Moment) -> None:
+    """Put off a workflow that a worker could not take further, until a worker that can is there."""
+    workflow = stage.workflow
+    assert workflow is not None
+    error = failures.stored(Failure(code=ErrorCode.WORKFLOW_STALLED, message=why))
+    if stage.lease is not None:
+        stages.record_attempt(run, stage, AttemptOutcome.STALLED, moment, error)
+    stage.lease, stage.error = None, error
+
+    workflow.stalls += 1
+    delay = min(2.0 ** min(workflow.stalls - 1, 10), _LONGEST_STALL_SECONDS) * moment.random.uniform(0.8, 1)
+    stages.move(run, stage, StageStatus.STALLED, moment, due_at=moment.now + delay)
+
+
 def fail(
     run: Run, stage: Stage, failure: Failure, moment: Moment, outcome: AttemptOutcome = AttemptOutcome.FAILED
 ) -> None:
@@ -173,21 +201,25 @@ def fail(
 
     if retry is None:
         graph.fail(run, stage, error, moment)
-        return
+    else:
+        stages.put_back(run, stage, use_retry(stage, retry, failure, error, moment), moment)
 
+
+def use_retry(
+    stage: Stage, retry: pipeline_pb2.Retry, failure: Failure, error: bytes, moment: Moment
+) -> float:
+    """Count one more retry of the stage, and return the delay before it."""
     stage.error = error
     stage.retry_count += 1
     stage.retries_in_a_row += 1
     stage.max_retries = failures.max_retries(retry)
-    stages.put_back(
-        run, stage, failures.retry_delay(retry, stage.retries_in_a_row, failure, moment.random), moment
-    )
+    return failures.retry_delay(retry, stage.retries_in_a_row, failure, moment.random)
 
 
 def retry_for(run: Run, stage: Stage, failure: Failure, moment: Moment) -> pipeline_pb2.Retry | None:
     """The rule under which the leased stage would run again after this failure, if any."""
     assert stage.lease is not None
-    if stage.workflow is not None and stage.workflow.cancel_entry is not None:
+    if stage.stop_reason is not None:
         return None
 
     retry = moment.policies.ruling(run, stage).retry or stage.lease.retry
@@ -202,6 +234,14 @@ def _grace_ends(lease: Lease, moment: Moment) -> float:
 
 
 def _time_out(run: Run, stage: Stage, lease: Lease, moment: Moment) -> None:
+    if stage.workflow is not None:
+        # Only the turn is given up. The workflow's own timer then stops it, so that its code can compensate.
+        stages.record_attempt(run, stage, AttemptOutcome.TIMED_OUT, moment)
+        stage.lease = None
+        stages.put_back(run, stage, 0, moment)
+        return
+
+    stopping.begin(run, stage, moment)
     if stage.deadline is not None and stage.deadline <= moment.now + _SHORTEST_TIMEOUT:
         error = waits.timeout_error(stage)
         stages.record_attempt(run, stage, AttemptOutcome.TIMED_OUT, moment, error)

@@ -3,19 +3,41 @@
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from enum import StrEnum
 from heapq import heappop, heappush
 from math import inf
+from operator import attrgetter
 
 from perdure._enums import RunStatus, StageStatus
 from perdure._errors import Conflict, NotFound
 from perdure._limits import quoted
 from perdure.v1 import pipeline_pb2
 from perdure.v1.worker_service_pb2 import HandlerOffer
+from perdure_server.core.idempotency import Keys
 
 # In place of an entry's number: the matter is settled, or under way, but the history holds no entry for it.
 NO_ENTRY = 0
+_WORKFLOWS_NOTED = 8
 
 LineKey = tuple[str, int, str]
+
+
+class StopReason(StrEnum):
+    """Why a workflow's code is being cancelled. This decides what becomes of its stage once the code has ended."""
+
+    CANCEL = "CANCEL"
+    # It timed out, or its values could not be stored. It fails with `Stage.stop_error`.
+    FAIL = "FAIL"
+    SKIP = "SKIP"
+    RERUN = "RERUN"
+
+
+class Restart(StrEnum):
+    """Why a workflow whose code has ended will run again. It first waits for its open steps to stop."""
+
+    RETRY = "RETRY"
+    CONTINUE = "CONTINUE"
+    RERUN = "RERUN"
 
 
 @dataclass(slots=True)
@@ -82,10 +104,22 @@ class Workflow:
     cancel_entry_at: float = 0.0
     failed_at: int = 0
     stalls: int = 0
-    # The positions of steps that its code has cancelled, and that may not have stopped.
+    # The positions of the cancelled or shielded steps that compensation must wait for. Some may have ended.
     unstopped: list[int] = field(default_factory=list)
     # The version of the workflow rules that its history began with.
     rules: int = 1
+    # The numbers of the shielded steps that were open when its code was cancelled.
+    spared: list[int] = field(default_factory=list)
+    restart: Restart | None = None
+    restart_at: float = 0.0
+    # The size of the input with which it is about to continue as new.
+    next_input_size: int = 0
+    # Its worker reported that no step after `failed_at` was a reaction to the failure.
+    uncompensated: bool = False
+    # The worker's checksums of the values that the code has written, and the last entry that changed any.
+    published: dict[str, int] = field(default_factory=dict)
+    published_at: int = 0
+    background_error: str = ""
 
 
 @dataclass(slots=True)
@@ -102,6 +136,23 @@ class Step:
     entry: int | None = None
     entry_at: float = 0.0
     given_up_at: int | None = None
+    # These three identify it when its workflow runs again. Steps of the first release have none of them.
+    place: str = ""
+    input_digest: str = ""
+    # How often its workflow had continued as new.
+    continuation: int | None = None
+    # A cancel of its workflow waits for clean-up to end, and passes by a shielded step.
+    is_cleanup: bool = False
+    is_shielded: bool = False
+    # Orders its outcome among the run's signals: the number of the signal that it took, or else the
+    # number of signals that had come when it ended, plus a half.
+    arrival: float = 0.0
+    # The signal that it took and has given back, which it takes again if its workflow is resumed.
+    returned_signal: int | None = None
+
+    @property
+    def is_protected(self) -> bool:
+        return self.is_cleanup or self.is_shielded
 
 
 @dataclass(slots=True, eq=False)
@@ -125,7 +176,6 @@ class Stage:
     fingerprint: str | None
     # It is under a workflow, so its failure is that workflow's to handle.
     in_workflow: bool
-    era: int
     created_at: float
 
     input_size: int
@@ -154,8 +204,18 @@ class Stage:
     removed: bool = False
     # It has started as a workflow at some time, whether or not it has a history now.
     is_workflow: bool = False
-    # How often a stage of this name has completed in this run.
+    # Its idempotency key is made of `key` and `completions`, which counts the stages that it replaced too.
+    key: str = ""
     completions: int = 0
+    # How often it has been taken back, which keeps the keys of its new steps apart from those of its old ones.
+    resets: int = 0
+    # The first release made keys from the name and this. See `idempotency.py`.
+    era: int = 0
+    # How often it has continued as new, and whether it has just done so and awaits its next first turn.
+    continuations: int = 0
+    is_continuing: bool = False
+    stop_reason: StopReason | None = None
+    stop_error: bytes | None = None
     attempt_count: int = 0
     retry_count: int = 0
     # Each fetch of a poll has the retries to itself.
@@ -189,6 +249,8 @@ class Stage:
     # For a workflow: its history's index, and the steps that its cancellation may be waiting for.
     entries: list[int | None] | None = None
     stopping_steps: list[int] | None = None
+    # For a workflow, as a heap by arrival: the steps that have ended, and that have no entry yet.
+    held_outcomes: list[tuple[float, int]] | None = None
 
     @property
     def spawned(self) -> bool:
@@ -196,11 +258,21 @@ class Stage:
         return self.fingerprint is not None or self.step is not None
 
     @property
+    def is_live_workflow(self) -> bool:
+        """It is an open workflow whose code has run, and so may have something to compensate for."""
+        return (self.workflow is not None or self.is_continuing) and not self.status.is_terminal
+
+    @property
     def line_key(self) -> LineKey:
         return (self.handler, self.priority, self.gate)
 
     def forget_derived(self) -> None:
-        self.sources = self.entries = self.stopping_steps = None
+        self.sources = self.entries = self.stopping_steps = self.held_outcomes = None
+
+    def forget_edges(self) -> None:
+        self.dependents, self.children = [], []
+        self.settled_prerequisites = self.settled_children = 0
+        self.forget_derived()
 
 
 @dataclass(slots=True, order=True)
@@ -259,7 +331,7 @@ class Run:
     restarted_in: int = 0
     # Goes up when the graph is reworked, after which another server's copy can't be patched up.
     generation: int = 0
-    # Goes up when a workflow continues as new, after which names are used again.
+    # The first release counted continuations here. See `idempotency.py`.
     era: int = 0
     # It outlasts the run's end, so that a rerun lifts no pause.
     paused: bool = False
@@ -275,6 +347,14 @@ class Run:
     context_size: int = 0
     signal_count: int = 0
     unread_count: int = 0
+    # A rerun that waits for workflows to compensate: the stage that it names, if any, and their positions.
+    pending_rerun: str | None = None
+    rerun_awaits: Sequence[int] = ()
+    # The positions of the last few workflows that were stopped or had a task fail, for `waiting_on` to look at.
+    noted_workflows: Sequence[int] = ()
+    # By execution id: attempts that the server has ended, and whose handlers may still be at work. Each is its
+    # lease's nonce and expiry, and the names of the concurrency gates at which it still holds a place.
+    stopping: dict[str, tuple[str, float, list[str]]] = field(default_factory=dict)
     # The status that its row has.
     stored_status: RunStatus | None = None
 
@@ -282,13 +362,14 @@ class Run:
     stages: dict[int, Stage] = field(default_factory=dict)
     by_name: dict[str, Stage] = field(default_factory=dict)
     top_level: list[int] = field(default_factory=list)
-    # By name: the completions of removed stages.
-    former_completions: dict[str, int] = field(default_factory=dict)
+    keys: Keys = field(default_factory=Keys, repr=False)
     # By name: the last number that a workflow's step got for repeating it.
     name_counts: dict[str, int] = field(default_factory=dict)
     # By signal name, each as a heap: the unread signals, and the stages that may be waiting for one.
     unread: dict[str, list[Signal]] = field(default_factory=dict)
     signal_waits: dict[str, list[int]] = field(default_factory=dict)
+    # The names of signals that were just given back, for which other stages may be waiting.
+    returned_signals: list[str] = field(default_factory=list)
     lines: dict[LineKey, Line] = field(default_factory=dict)
 
     @property
@@ -300,17 +381,14 @@ class Run:
         """Take in new stages, given in order of position."""
         kept = []
         for stage in stages:
-            if stage.removed:
-                self.former_completions[stage.name] = stage.completions
-            else:
+            self.keys.index(stage, self.era)
+            if not stage.removed:
                 self.stages[stage.position] = self.by_name[stage.name] = stage
                 kept.append(stage)
 
         for stage in kept:
             self.note_wait(stage)
-            self.children_of(self.parent_of(stage)).append(stage.position)
-            for position in stage.waits_for:
-                self.stages[position].dependents.append(stage.position)
+            self._link(stage)
 
     def reindex(self) -> None:
         """Derive everything anew, after stages were removed or reset."""
@@ -318,21 +396,31 @@ class Run:
         self.stages, self.by_name, self.top_level, self.signal_waits = {}, {}, [], {}
         self.name_counts, self.lines = {}, {}
         for stage in stages:
-            stage.dependents, stage.children = [], []
-            stage.forget_derived()
-            stage.settled_prerequisites = stage.settled_children = 0
+            stage.forget_edges()
         self.index(stages)
 
-    def unindex_children(self, parent: Stage, removed: Sequence[Stage]) -> None:
-        """Let go of all that was under `parent`, provided that nothing else waits for any of it."""
-        for stage in removed:
-            del self.stages[stage.position], self.by_name[stage.name]
-            self.former_completions[stage.name] = stage.completions
-        parent.children, parent.settled_children = [], 0
+    def reindex_below(self, workflow: Stage, below: Sequence[Stage]) -> None:
+        """Like `reindex`, for all the stages under a workflow, provided that no edge leads to or from the rest."""
+        workflow.children, workflow.settled_children = [], 0
+        workflow.forget_derived()
+        for stage in below:
+            stage.forget_edges()
+
+        for stage in sorted(below, key=attrgetter("position")):
+            self.keys.index(stage, self.era)
+            if stage.removed:
+                del self.stages[stage.position], self.by_name[stage.name]
+            else:
+                self._link(stage)
 
         # Numbering starts again, unless so many names remain that finding the free ones would be slow.
-        if len(removed) * 10 >= len(self.stages):
+        if len(below) * 10 >= len(self.stages):
             self.name_counts = {}
+
+    def _link(self, stage: Stage) -> None:
+        self.children_of(self.parent_of(stage)).append(stage.position)
+        for position in stage.waits_for:
+            self.stages[position].dependents.append(stage.position)
 
     def note_wait(self, stage: Stage) -> None:
         """Index a stage that waits for a signal or a worker."""
@@ -353,6 +441,13 @@ class Run:
                 return stage
             heappop(candidates)
         return None
+
+    def note_workflow(self, stage: Stage) -> None:
+        if stage.position not in self.noted_workflows:
+            self.noted_workflows = [stage.position, *self.noted_workflows][:_WORKFLOWS_NOTED]
+
+    def has_unread_before(self, arrival: float) -> bool:
+        return any(queue[0].number < arrival for queue in self.unread.values())
 
     def stage_named(self, name: str) -> Stage:
         if name not in self.by_name:
@@ -375,6 +470,16 @@ class Run:
 
     def children_of(self, parent: Stage | None) -> list[int]:
         return self.top_level if parent is None else parent.children
+
+    def steps_of(self, workflow: Stage) -> Iterator[tuple[Stage, Step]]:
+        return ((child, child.step) for child in self.at(workflow.children) if child.step is not None)
+
+    def children_have_settled(self, stage: Stage) -> bool:
+        while stage.settled_children < len(stage.children):
+            if not self.stages[stage.children[stage.settled_children]].settled:
+                return False
+            stage.settled_children += 1
+        return True
 
     def descends_from(self, stage: Stage, ancestor: Stage) -> bool:
         """Whether `stage` is `ancestor`, or was appended under it."""

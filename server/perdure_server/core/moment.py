@@ -17,6 +17,8 @@ class Payload(IntEnum):
     # For a workflow: the context at its start, and the input that it had before it continued as new.
     CONTEXT = 5
     FIRST_INPUT = 6
+    # The input with which it will continue as new, once its open steps have stopped.
+    NEXT_INPUT = 7
 
 
 PayloadKey = tuple[str, int, int]
@@ -76,9 +78,11 @@ class Changes:
     dropped_attempts: list[AttemptKey] = field(default_factory=list)
     deleted_runs: dict[str, Run] = field(default_factory=dict)
 
-    # Not written, but told to gates and metrics: the attempts with their stages, the waits that have
-    # ended with their application and length, and by how much each timer was late.
+    # The rest is not written, but told to gates and metrics. First, the attempts with their stages.
     ended: list[tuple[Run, Stage, EndedAttempt]] = field(default_factory=list)
+    # Attempts that had ended earlier, and whose handlers have now stopped: the application, execution id and gates.
+    stopped: list[tuple[str, str, list[str]]] = field(default_factory=list)
+    # The waits that have ended, with their application and length, and by how much each timer was late.
     waits: list[tuple[str, StageStatus, float]] = field(default_factory=list)
     lateness: list[float] = field(default_factory=list)
 
@@ -119,7 +123,9 @@ class Moment:
 
     def copy(self, original: PayloadKey, key: PayloadKey) -> None:
         """Copy a payload as it is now."""
-        if original in self.changes.payloads:
+        if original in self.changes.copies:
+            self.changes.copies[key] = self.changes.copies[original]
+        elif original in self.changes.payloads:
             self.changes.payloads[key] = self.changes.payloads[original]
             self.changes.copies.pop(key, None)
         else:

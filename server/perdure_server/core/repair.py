@@ -1,13 +1,13 @@
 """Rerun and skip: which stages each one reaches, and when it is refused."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from perdure._enums import AttemptOutcome, RunStatus, StageStatus
-from perdure._errors import Conflict
+from perdure._enums import RunStatus, StageStatus
+from perdure._errors import Conflict, NotFound
 from perdure_server.core import cancelling, graph, rewinding, reworking, stages
-from perdure_server.core.model import Run, Stage
-from perdure_server.core.moment import Moment, Payload
+from perdure_server.core.model import Run, Stage, StopReason
+from perdure_server.core.moment import Moment
 
 
 class Effect(NamedTuple):
@@ -20,20 +20,79 @@ class Effect(NamedTuple):
 
 
 def rerun(run: Run, stage_name: str, moment: Moment, *, force: bool) -> None:
+    """Without `force`, the live workflows that this would discard are stopped first, and the rerun follows them."""
+    if run.pending_rerun is not None and not force:
+        raise Conflict(f"run {run.id} already has a rerun that waits for its workflows to compensate")
     plan = _plan(run, stage_name, force)
+    followers = reworking.followers(run, plan.resets, after=plan.rewinds)
+    run.pending_rerun = None
+
+    if not force and (live := _outermost_live_workflows(run, followers)):
+        run.pending_rerun, run.rerun_awaits = stage_name, [stage.position for stage in live]
+        changed = [each for stage in live for each in cancelling.stop(run, stage, StopReason.RERUN, moment)]
+        graph.advance(run, changed, moment)
+        return
+
     if stage_name:
         # Rerunning a wait by name asks for another signal than the one it had.
         run.stage_named(stage_name).signal_number = None
+    reworking.reset(run, followers, moment)
+    rewinding.apply(plan, moment)
+    _restart_stopped(run, moment)
 
-    reworking.reset(run, _followers(run, plan.resets, after=plan.rewinds), moment)
-    _rewind(run, plan, moment)
+
+def finish_pending_rerun(run: Run, moment: Moment) -> None:
+    """Do the rerun that has been waiting, if its workflows have now compensated."""
+    if run.pending_rerun is None:
+        return
+    awaited = (run.stages.get(position) for position in run.rerun_awaits)
+    if any(stage is not None and _is_compensating(run, stage) for stage in awaited):
+        return
+
+    stage_name, run.pending_rerun = run.pending_rerun, None
+    moment.touch(run)
+    try:
+        rerun(run, stage_name, moment, force=False)
+    except (Conflict, NotFound):
+        # The run has changed so much that the rerun is refused, but the workflows that it stopped must go on.
+        if any(map(_awaits_rerun, run.stages.values())):
+            _restart_stopped(run, moment)
+
+
+def _outermost_live_workflows(run: Run, discarded: set[Stage]) -> list[Stage]:
+    """The code of a stalled workflow cannot run, and a rerun is the way out of a stall, so it is not waited for."""
+    live = {stage for stage in discarded if _can_be_stopped(stage)}
+    inner = {member for stage in live for member in reworking.below(run, stage)}
+    return sorted(live - inner, key=lambda stage: stage.position)
+
+
+def _can_be_stopped(stage: Stage) -> bool:
+    is_stalled = stage.workflow is not None and stage.workflow.stalls > 0
+    return cancelling.can_compensate(stage) and not is_stalled and bool(stage.children or stage.continuations)
+
+
+def _is_compensating(run: Run, stage: Stage) -> bool:
+    if cancelling.can_compensate(stage):
+        return _can_be_stopped(stage)
+    return not run.children_have_settled(stage)
+
+
+def _awaits_rerun(stage: Stage) -> bool:
+    return stage.stop_reason == StopReason.RERUN and not stage.status.is_terminal and not stage.removed
+
+
+def _restart_stopped(run: Run, moment: Moment) -> None:
+    """Start afresh any workflow that was stopped for a rerun which then left it out, and rework the run."""
+    if run.rerun_awaits:
+        reworking.reset(run, filter(_awaits_rerun, run.stages.values()), moment)
+        run.rerun_awaits = ()
     reworking.rework(run, moment)
 
 
 def preview_rerun(run: Run, stage_name: str, *, force: bool) -> Effect:
     """It changes nothing, and refuses what `rerun` would."""
     plan = _plan(run, stage_name, force)
-    followers = _followers(run, plan.resets, after=plan.rewinds)
+    followers = reworking.followers(run, plan.resets, after=plan.rewinds)
 
     removed = {stage for stage in followers if run.parent_of(stage) in followers}
     removed.update(member for root in plan.removals for member in run.subtree(root))
@@ -79,17 +138,18 @@ def skip(run: Run, stage_name: str, moment: Moment) -> None:
         graph.advance(
             run, [*changed, *(later for each in changed for later in run.at(each.dependents))], moment
         )
+    finish_pending_rerun(run, moment)
 
 
 def _skip_with_its_appends(run: Run, stage: Stage, moment: Moment) -> list[Stage]:
     """What it spawned, or appended pending approval, is not left to run without it."""
     changed = []
     for member in run.own_subtree(stage):
-        if member is stage or not member.status.is_terminal or member.status is StageStatus.CANCELLED:
+        if _can_be_stopped(member):
+            changed += cancelling.stop(run, member, StopReason.SKIP, moment)
+        elif member is stage or not member.status.is_terminal or member.status is StageStatus.CANCELLED:
             run.open_count += member.status.is_terminal
-            stages.end(run, member, StageStatus.SKIPPED, moment)
-            member.output_size = 0
-            moment.keep(run, member, Payload.OUTPUT, "null")
+            stages.end_skipped(run, member, moment)
             changed.append(member)
             if member.workflow is not None:
                 changed += cancelling.cancel(run, run.at(member.children), moment)
@@ -98,11 +158,13 @@ def _skip_with_its_appends(run: Run, stage: Stage, moment: Moment) -> list[Stage
 
 def _revived_by_skipping(run: Run, skipped: Stage) -> Iterator[Stage]:
     """The stages that it had doomed, and the clean-up after those, which must come after them again."""
-    doomed = [each for each in _followers(run, [skipped]) if each.status is StageStatus.UPSTREAM_FAILED]
+    doomed = [
+        each for each in reworking.followers(run, [skipped]) if each.status is StageStatus.UPSTREAM_FAILED
+    ]
     still_failed = (each for each in _left_undone(run, failed_too=True) if each.failing)
-    still_doomed = _followers(run, [], after=still_failed)
+    still_doomed = reworking.followers(run, [], after=still_failed)
 
-    revived = _followers(run, [each for each in doomed if each not in still_doomed])
+    revived = reworking.followers(run, [each for each in doomed if each not in still_doomed])
     return (each for each in {*doomed, *revived} if each.status is not StageStatus.SKIPPED)
 
 
@@ -136,46 +198,3 @@ def _left_undone(run: Run, *, failed_too: bool) -> Iterator[Stage]:
                 yield stage
         elif stage.workflow is None:
             unvisited += run.at(stage.children)
-
-
-def _followers(run: Run, roots: Iterable[Stage], after: Iterable[Stage] = ()) -> set[Stage]:
-    """The roots, what they appended, and all that waits for any of that or for `after`, however indirectly."""
-    found: set[Stage] = set()
-    awaited: set[Stage] = set()
-    unvisited = list(roots)
-
-    def follow(stage: Stage | None) -> None:
-        # An appender is not run again for its append's sake, but what waits for it waits for that too.
-        while stage is not None and stage not in awaited:
-            awaited.add(stage)
-            unvisited.extend(run.at(stage.dependents))
-            stage = run.parent_of(stage)
-
-    for stage in after:
-        follow(stage)
-    while unvisited:
-        stage = unvisited.pop()
-        if stage not in found:
-            found.add(stage)
-            unvisited += run.at(stage.children)
-            follow(stage)
-    return found
-
-
-def _rewind(run: Run, plan: rewinding.Plan, moment: Moment) -> None:
-    reworking.remove(run, plan.removals, moment)
-    for stage in plan.reopened:
-        if stage.step is not None:
-            stage.step.entry = stage.step.given_up_at = None
-            moment.touch(run, stage)
-
-    for stage, entry in plan.rewinds.items():
-        # One that follows from another reset has lost its history already.
-        if stage.workflow is not None:
-            rewinding.renumber(plan, stage, entry)
-            stages.supersede(run, stage, AttemptOutcome.RESET, moment)
-            stage.error = stage.ended_at = stage.deadline = None
-            stage.output_size = stage.loss_count = 0
-            stages.move(run, stage, StageStatus.READY, moment)
-            for child in run.at(stage.children):
-                moment.touch(run, child)

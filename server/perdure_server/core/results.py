@@ -16,8 +16,10 @@ from perdure_server.core import (
     leases,
     notes,
     polling,
+    repair,
     specs,
     stages,
+    stopping,
     turns,
     waits,
 )
@@ -33,6 +35,12 @@ _COMPLAINT_BYTES = 300
 
 def report(run: Run, token: Token, result: Result, digest: str, moment: Moment) -> None:
     """Apply a result, unless its attempt is superseded. The attempt's record says which happened."""
+    _report(run, token, result, digest, moment)
+    stopping.end(run, token, moment)
+    repair.finish_pending_rerun(run, moment)
+
+
+def _report(run: Run, token: Token, result: Result, digest: str, moment: Moment) -> None:
     if stopped := token.stopping_in(run):
         stages.note_stopped(run, stopped, moment)
         graph.advance(run, [stopped], moment)

@@ -1,12 +1,18 @@
-"""Works out what a rerun means for workflows: which go back to an entry, and which stages run again."""
+"""Takes workflows back for a retry or a rerun: which go back to an entry, and which stages run again.
+
+A workflow goes on from where it failed or was cancelled, and keeps the steps that had finished. Only a
+workflow that has compensated since then starts afresh, because what its finished steps did has been undone.
+"""
 
 from dataclasses import dataclass, field
 
-from perdure._enums import ErrorCode, StageStatus
+from perdure._enums import AttemptOutcome, ErrorCode, StageStatus
 from perdure._errors import Conflict
 from perdure.v1.run_pb2 import Error
-from perdure.v1.workflow_pb2 import STEP_KIND_SLEEP, STEP_KIND_START
-from perdure_server.core.model import NO_ENTRY, Run, Stage, Step
+from perdure.v1.workflow_pb2 import STEP_KIND_HANDLER, STEP_KIND_SLEEP, STEP_KIND_START
+from perdure_server.core import reworking, signals, stages
+from perdure_server.core.model import NO_ENTRY, Run, Stage, Step, StopReason, Workflow
+from perdure_server.core.moment import Moment, Payload
 
 
 @dataclass
@@ -15,25 +21,40 @@ class Plan:
 
     run: Run
     force: bool
+    # For a retry, which has nobody to ask: a workflow that failed and compensated starts afresh.
+    restarts_compensated: bool = False
     resets: list[Stage] = field(default_factory=list)
     # Each workflow forgets this entry and those after it, and so the steps that it asked for on seeing them.
     rewinds: dict[Stage, int] = field(default_factory=dict)
     removals: list[Stage] = field(default_factory=list)
+    # The removed stages whose effects stand. See `reworking.remove`.
+    standing: set[Stage] = field(default_factory=set)
     # Steps whose outcome is no longer known.
     reopened: set[Stage] = field(default_factory=set)
+    # Child workflows that start afresh with the input that their parent gave them.
+    restarted_children: list[Stage] = field(default_factory=list)
 
     def retry(self, stage: Stage) -> None:
-        """Run again what failed or was cancelled. A workflow goes on from where it failed."""
+        """Run again what failed or was cancelled."""
         workflow = stage.workflow
-        if workflow is not None and stage.status is StageStatus.FAILED:
-            self._rewind(stage, workflow.failed_at or workflow.consumed + 1)
-        elif workflow is not None and stage.children and not stage.in_workflow and not self.force:
-            raise Conflict(
-                f"workflow {stage.name!r} was cancelled, and may have compensated; "
-                "name its stage, or use force, to start it afresh"
-            )
-        else:
+        was_cancelled = stage.status is StageStatus.CANCELLED or (stage.in_workflow and _heard_cancel(stage))
+        if workflow is None:
             self.resets.append(stage)
+        elif was_cancelled and not stage.in_workflow:
+            if stage.children and not self.force:
+                raise Conflict(
+                    f"workflow {stage.name!r} was cancelled, and may have compensated; "
+                    "name its stage, or use force, to start it afresh"
+                )
+            self.resets.append(stage)
+        elif not _has_compensated(self.run, stage):
+            self._rewind(stage, _resume_point(self.run, stage), effects_stand=True)
+        elif was_cancelled or self.restarts_compensated:
+            self.resets.append(stage)
+            if stage in self.reopened:
+                self.restarted_children.append(stage)
+        else:
+            self._rewind(stage, _resume_point(self.run, stage))
 
     def name(self, stage: Stage) -> None:
         """Run a stage afresh, and take back its outcome from every workflow above that has seen it."""
@@ -43,21 +64,21 @@ class Plan:
 
         below, owner = stage, self.run.parent_of(stage)
         while owner is not None and below.in_workflow:
-            if below.step is not None and owner.workflow is not None:
+            if below.step is not None and (workflow := owner.workflow) is not None:
                 self.reopened.add(below)
-                if below.step.entry or owner.status.is_terminal:
-                    ended_at = (
-                        owner.workflow.cancel_entry or owner.workflow.failed_at or owner.workflow.consumed + 1
-                    )
+                if below.step.entry or owner.status.is_terminal or workflow.restart:
+                    ended_at = workflow.cancel_entry or workflow.failed_at or workflow.consumed + 1
                     self._rewind(owner, below.step.entry or ended_at)
             below, owner = owner, self.run.parent_of(owner)
 
-    def _rewind(self, owner: Stage, entry: int) -> None:
+    def _rewind(self, owner: Stage, entry: int, *, effects_stand: bool = False) -> None:
         self.rewinds[owner] = entry
-        steps = [(child, child.step) for child in self.run.at(owner.children) if child.step is not None]
+        steps = list(self.run.steps_of(owner))
 
         later = [child for child, step in steps if step.asked_at >= entry]
-        if later and not self.force:
+        if effects_stand:
+            self._let_stand(later)
+        elif later and not self.force:
             raise Conflict(
                 f"workflow {owner.name!r} went on to start step {later[0].name!r}, perhaps to compensate; "
                 "use force to rerun it from there all the same, or name its own stage to start it afresh"
@@ -71,6 +92,17 @@ class Plan:
                 and (_is_void(child, step, entry) or _is_timeout(owner, step, entry))
             ):
                 self._redo(child, step)
+
+    def _let_stand(self, removed: list[Stage]) -> None:
+        unvisited = list(removed)
+        while unvisited:
+            stage = unvisited.pop()
+            has_ended_well = stage.status is StageStatus.COMPLETED and not _heard_cancel(stage)
+            if stage.workflow is None or has_ended_well:
+                self.standing.update(self.run.subtree(stage))
+            elif not _has_compensated(self.run, stage):
+                self.standing.add(stage)
+                unvisited += self.run.at(stage.children)
 
     def _redo(self, child: Stage, step: Step) -> None:
         if step.kind == STEP_KIND_START:
@@ -87,6 +119,54 @@ class Plan:
             self.retry(child)
 
 
+def _heard_cancel(stage: Stage) -> bool:
+    """Whether the workflow's code got `CancelledError` because its parent or its run was cancelled."""
+    workflow = stage.workflow
+    return (
+        workflow is not None
+        and stage.stop_reason != StopReason.FAIL
+        and 0 < (workflow.cancel_entry or 0) <= workflow.consumed
+    )
+
+
+def _stopped_at(stage: Stage) -> int:
+    """The entry on which the code met the failure or the cancellation that ended it."""
+    workflow = stage.workflow
+    assert workflow is not None
+    entry = workflow.failed_at or workflow.consumed + 1
+    # A cancelled run's workflow whose compensation failed goes on with that compensation.
+    if workflow.cancel_entry and (stage.in_workflow or stage.stop_reason == StopReason.FAIL):
+        return min(entry, workflow.cancel_entry)
+    return entry
+
+
+def _resume_point(run: Run, stage: Stage) -> int:
+    """A run can be started only by the turn that asks for it, so a start that did not happen is asked for again."""
+    entry = _stopped_at(stage)
+    unstarted = (
+        step.asked_at
+        for child, step in run.steps_of(stage)
+        if step.kind == STEP_KIND_START and _is_void(child, step, entry)
+    )
+    return min(entry, min(unstarted, default=entry))
+
+
+def _has_compensated(run: Run, stage: Stage) -> bool:
+    """Whether the code ran a step with an effect in reaction to the failure or the cancellation that ended it."""
+    workflow = stage.workflow
+    assert workflow is not None
+    entry = _stopped_at(stage)
+    if workflow.uncompensated and entry == workflow.failed_at:
+        return False
+    return any(
+        step.asked_at >= entry
+        and step.kind in (STEP_KIND_HANDLER, STEP_KIND_START)
+        and (step.is_cleanup or not step.is_shielded)
+        and (child.attempt_count > 0 or child.status is StageStatus.COMPLETED)
+        for child, step in run.steps_of(stage)
+    )
+
+
 def _is_void(child: Stage, step: Step, entry: int) -> bool:
     """Whether a step that the code is still awaiting at `entry` has been left without a result."""
     was_over = bool(step.entry and step.entry < entry) or (
@@ -95,11 +175,11 @@ def _is_void(child: Stage, step: Step, entry: int) -> bool:
     if was_over:
         return False
 
-    was_asked_to_stop = child.workflow is not None and child.workflow.cancel_entry is not None
     gave_back_its_signal = (
         child.signal is not None and child.status.is_terminal and child.signal_number is None
     )
-    return child.failing or was_asked_to_stop or gave_back_its_signal
+    is_stopping = child.stop_reason is not None and not child.status.is_terminal
+    return child.failing or is_stopping or _heard_cancel(child) or gave_back_its_signal
 
 
 def _is_timeout(owner: Stage, step: Step, entry: int) -> bool:
@@ -108,22 +188,56 @@ def _is_timeout(owner: Stage, step: Step, entry: int) -> bool:
     return is_the_timer and Error.FromString(owner.error or b"").code == ErrorCode.TIMEOUT
 
 
-def renumber(plan: Plan, owner: Stage, first_forgotten: int) -> None:
+def apply(plan: Plan, moment: Moment) -> None:
+    """Carry out a plan whose resets have been made. The caller then reworks the run."""
+    run = plan.run
+    reworking.remove(
+        run, [each for each in plan.removals if not each.removed], moment, frozenset(plan.standing)
+    )
+    for stage in plan.reopened:
+        if stage.step is not None:
+            stage.step.entry = stage.step.given_up_at = None
+            stage.step.arrival = 0.0
+            moment.touch(run, stage)
+    for stage in plan.restarted_children:
+        _restore_first_input(run, stage, moment)
+
+    for stage, entry in plan.rewinds.items():
+        # One that follows from another reset has lost its history already.
+        if stage.workflow is not None:
+            _renumber(run, stage, stage.workflow, entry)
+            stages.supersede(run, stage, AttemptOutcome.RESET, moment)
+            stage.error = stage.ended_at = stage.deadline = None
+            stage.output_size = stage.loss_count = 0
+            stage.resets += 1
+            if stage.workflow.cancel_entry is None:
+                stage.stop_reason = stage.stop_error = None
+            stages.move(run, stage, StageStatus.READY, moment)
+
+    for stage in plan.rewinds:
+        for child, step in run.steps_of(stage) if stage.workflow is not None else ():
+            moment.touch(run, child)
+            if not child.removed and step.given_up_at is None and step.entry != NO_ENTRY:
+                signals.take_again(run, child, moment)
+
+
+def _restore_first_input(run: Run, stage: Stage, moment: Moment) -> None:
+    if stage.step is not None and stage.continuations:
+        stage.continuations, stage.input_size = 0, stage.step.input_size
+        if stage.step.input_replaced:
+            place = (run.id, stage.position)
+            moment.copy((*place, Payload.FIRST_INPUT.value), (*place, Payload.INPUT.value))
+
+
+def _renumber(run: Run, owner: Stage, workflow: Workflow, first_forgotten: int) -> None:
     """Close the gaps in the history. Outcomes that still stand keep their order, as yet unseen."""
-    workflow = owner.workflow
-    assert workflow is not None
-    kept = [
-        child.step for child in plan.run.at(owner.children) if child.step is not None and not child.removed
-    ]
+    kept = [step for child, step in run.steps_of(owner) if not child.removed]
+    stays_cancelled = 0 < (workflow.cancel_entry or 0) < first_forgotten
 
     for step in kept:
         if (step.given_up_at or 0) >= first_forgotten:
             step.given_up_at = None
-        if (
-            step.entry == NO_ENTRY
-            and step.given_up_at is None
-            and not 0 < (workflow.cancel_entry or 0) < first_forgotten
-        ):
+        if step.entry == NO_ENTRY and step.given_up_at is None and not stays_cancelled:
             step.entry = None
 
     workflow.entry_count = max(first_forgotten - 1, 1)
@@ -132,9 +246,12 @@ def renumber(plan: Plan, owner: Stage, first_forgotten: int) -> None:
     ):
         step.entry = workflow.entry_count = workflow.entry_count + 1
 
-    if not 0 < (workflow.cancel_entry or 0) < first_forgotten:
-        workflow.cancel_entry = None
+    if not stays_cancelled:
+        workflow.cancel_entry, workflow.spared = None, []
     workflow.patches = {name: entry for name, entry in workflow.patches.items() if entry < first_forgotten}
+    if workflow.published_at >= first_forgotten:
+        workflow.published, workflow.published_at = {}, first_forgotten - 1
     workflow.consumed = min(workflow.consumed, first_forgotten - 1)
     workflow.epoch += 1
     workflow.failed_at = workflow.last_turn = workflow.stalls = 0
+    workflow.restart, workflow.uncompensated, workflow.background_error = None, False, ""

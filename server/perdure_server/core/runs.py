@@ -7,9 +7,19 @@ from perdure._enums import StageStatus
 from perdure._errors import InvalidRequest
 from perdure.v1 import pipeline_pb2
 from perdure.v1.worker_service_pb2 import ContextPatch
-from perdure_server.core import context, definitions, graph, leases, stages, waits
+from perdure_server.core import (
+    cancelling,
+    context,
+    definitions,
+    endings,
+    graph,
+    leases,
+    repair,
+    stages,
+    waits,
+)
 from perdure_server.core.fingerprints import fingerprint
-from perdure_server.core.model import Run, Stage
+from perdure_server.core.model import Run, Stage, StopReason
 from perdure_server.core.moment import Moment
 
 _TRACEPARENT = re.compile("[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
@@ -60,11 +70,22 @@ def wake(run: Run, stage: Stage, moment: Moment) -> None:
         graph.advance(run, [stage], moment)
     elif stage.status is StageStatus.RUNNING:
         leases.expire(run, stage, moment)
-    elif stage.deadline is None or stage.deadline > moment.now:
+    elif stage.deadline is not None and stage.deadline <= moment.now:
+        _reach_deadline(run, stage, moment)
+    elif stage.workflow is not None and stage.workflow.restart:
+        endings.run_again(run, stage, moment)
+    else:
         waits.begin(run, stage, moment)
         graph.advance(run, [stage], moment)
-    elif stage.status is StageStatus.SLEEPING and not stage.handler:
+    repair.finish_pending_rerun(run, moment)
+
+
+def _reach_deadline(run: Run, stage: Stage, moment: Moment) -> None:
+    if stage.status is StageStatus.SLEEPING and not stage.handler:
         graph.complete(run, stage, "null", moment)
+    elif cancelling.can_compensate(stage):
+        stopped = cancelling.stop(run, stage, StopReason.FAIL, moment, waits.timeout_error(stage))
+        graph.advance(run, stopped, moment)
     else:
         graph.fail(run, stage, waits.timeout_error(stage), moment)
 

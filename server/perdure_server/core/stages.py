@@ -1,7 +1,7 @@
 """The stage state machine. Every change of a stage's status goes through here."""
 
 from perdure._enums import AttemptOutcome, StageStatus
-from perdure_server.core import hints, lines
+from perdure_server.core import hints, lines, stopping
 from perdure_server.core.model import Run, Stage
 from perdure_server.core.moment import EndedAttempt, Moment, Payload
 
@@ -37,7 +37,7 @@ def end(run: Run, stage: Stage, status: StageStatus, moment: Moment) -> None:
     """End an open stage, which supersedes its attempt. The caller then advances the graph."""
     # A workflow must not compensate while the step that it cancelled is still at work.
     is_at_work = stage.status is StageStatus.RUNNING and stage.in_workflow and stage.workflow is None
-    stopping = stage.lease if is_at_work and status is StageStatus.CANCELLED else None
+    kept_lease = stage.lease if is_at_work and status is StageStatus.CANCELLED else None
 
     if stage.waiting_since is not None:
         moment.changes.waits.append((run.app, stage.status, moment.now - stage.waiting_since))
@@ -46,9 +46,9 @@ def end(run: Run, stage: Stage, status: StageStatus, moment: Moment) -> None:
     skipped = status is StageStatus.SKIPPED
     supersede(run, stage, AttemptOutcome.SKIPPED if skipped else AttemptOutcome.CANCELLED, moment)
 
-    stage.deadline, stage.lease = None, stopping
+    stage.deadline, stage.lease = None, kept_lease
     # After an outage its timer is later than its lease's end, and its worker keeps that grace.
-    gone_at = max(stopping.expires_at, stage.due_at or 0, moment.now) if stopping else None
+    gone_at = max(kept_lease.expires_at, stage.due_at or 0, moment.now) if kept_lease else None
     move(run, stage, status, moment, due_at=gone_at)
     stage.ended_at = moment.now
     run.open_count -= 1
@@ -65,6 +65,27 @@ def note_stopped(run: Run, stage: Stage, moment: Moment) -> None:
     moment.touch(run, stage)
 
 
+def end_skipped(run: Run, stage: Stage, moment: Moment) -> None:
+    end(run, stage, StageStatus.SKIPPED, moment)
+    stage.output_size = 0
+    moment.keep(run, stage, Payload.OUTPUT, "null")
+
+
+def prepare_new_input(run: Run, stage: Stage, moment: Moment) -> None:
+    """A child workflow's input is about to be replaced, but its parent's history needs the one that it asked with."""
+    if stage.step is not None and stage.step.input_size and not stage.step.input_replaced:
+        stage.step.input_replaced = True
+        moment.copy(
+            (run.id, stage.position, Payload.INPUT.value), (run.id, stage.position, Payload.FIRST_INPUT.value)
+        )
+
+
+def keep_input(run: Run, stage: Stage, input_json: str, moment: Moment) -> None:
+    stage.input_size = hints.size_with(input_json)
+    if input_json:
+        moment.keep(run, stage, Payload.INPUT, input_json)
+
+
 def keep_output(run: Run, stage: Stage, output_json: str, moment: Moment) -> None:
     stage.output_size = hints.size_with(output_json)
     moment.keep(run, stage, Payload.OUTPUT, output_json)
@@ -74,6 +95,7 @@ def supersede(run: Run, stage: Stage, outcome: AttemptOutcome, moment: Moment) -
     """From now on the stage's attempt, if it has one, changes nothing."""
     if stage.lease is not None and stage.status is StageStatus.RUNNING:
         record_attempt(run, stage, outcome, moment)
+        stopping.begin(run, stage, moment)
     stage.lease = stage.sources = None
 
 

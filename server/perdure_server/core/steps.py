@@ -17,15 +17,19 @@ from perdure_server.core import (
     failures,
     graph,
     hints,
+    history,
+    idempotency,
     runs,
+    signals,
     specs,
     stages,
-    waits,
 )
 from perdure_server.core.model import NO_ENTRY, Run, Stage, Step, Workflow
-from perdure_server.core.moment import Moment
+from perdure_server.core.moment import Moment, Payload
 
 _SUFFIX_ROOM = len("#1000000")
+_PLACE_LENGTH = 64
+_DIGEST_LENGTH = 12
 
 _NOTHING = ListValue()
 
@@ -37,15 +41,18 @@ _KIND_OF_WAIT = {
 }
 
 
-def plan(run: Run, new_steps: Sequence[wire.NewStep]) -> list[definitions.Planned]:
-    if run.stage_count + len(new_steps) > limits.STAGES:
+def plan(run: Run, stage: Stage, turn: TurnResult) -> list[definitions.Planned]:
+    """Check the steps that a turn asks for. It changes nothing."""
+    if run.stage_count + len(turn.steps) > limits.STAGES:
         raise InvalidRequest(
-            f"the run would have {run.stage_count + len(new_steps)} stages, over the limit of {limits.STAGES}; "
+            f"the run would have {run.stage_count + len(turn.steps)} stages, over the limit of {limits.STAGES}; "
             "a workflow that goes on for long should call continue_as_new"
         )
 
+    last = run.stages[stage.children[-1]].step if stage.children else None
+    number, asked_at = (last.number, last.asked_at) if last else (0, 1)
     planned, taken = [], set[str]()
-    for index, new in enumerate(new_steps):
+    for index, new in enumerate(turn.steps):
         spec = pipeline_pb2.Stage()
         spec.CopyFrom(new.stage)
         input_json = hints.attach(spec.input_json, spec.input_hints)
@@ -57,6 +64,18 @@ def plan(run: Run, new_steps: Sequence[wire.NewStep]) -> list[definitions.Planne
             # It ends as it is added. The name only gets it past the checks, and is then taken away.
             spec.handler = "start"
         planned.append(definitions.checked(specs.read(spec.SerializeToString()), input_json, run, index))
+
+        number, asked_at = number + 1, min(max(asked_at, new.entry), turn.consumed)
+        planned[-1].step = Step(
+            number,
+            *_kind_and_target(new),
+            asked_at,
+            hints.size_with(input_json),
+            place=new.place[:_PLACE_LENGTH] or str(number),
+            input_digest=idempotency.digest(input_json)[:_DIGEST_LENGTH],
+            continuation=stage.continuations,
+            is_cleanup=new.cleanup,
+        )
     return planned
 
 
@@ -84,59 +103,75 @@ def apply(
     if cancels:
         of_recorded = [each for each in cancels if each.step <= recorded]
         graph.advance(run, cancel(run, stage, of_recorded, moment), moment)
-    if workflow.unstopped:
-        _hold_back_compensation(run, workflow, turn, planned)
 
-    changed = _add_steps(run, stage, workflow, turn, planned, moment)
+    added = graph.add(run, _hold_back_compensation(run, workflow, turn, planned), stage, moment)
+    for number in turn.shielded:
+        child, step = numbered(run, stage, number)
+        step.is_shielded = True
+        moment.touch(run, child)
+    for new, place, child in zip(turn.steps, planned, added, strict=True):
+        _end_if_decided(run, workflow, child, new, place.former, moment)
+    if stage.stopping_steps is not None:
+        stage.stopping_steps += [child.position for child in added]
+
     if cancels:
-        changed += cancel(run, stage, [each for each in cancels if each.step > recorded], moment)
-    graph.advance(run, changed, moment)
-    graph.deliver_unread_signals(run, moment)
+        added += cancel(run, stage, [each for each in cancels if each.step > recorded], moment)
+    graph.advance(run, added, moment)
+
+
+def numbered(run: Run, stage: Stage, number: int) -> tuple[Stage, Step]:
+    child = run.stages[stage.children[number - 1]]
+    assert child.step is not None
+    return child, child.step
 
 
 def _hold_back_compensation(
     run: Run, workflow: Workflow, turn: TurnResult, planned: list[definitions.Planned]
-) -> None:
+) -> list[definitions.Planned]:
     """`gather` raises when its first step has stopped, so the await alone would not keep the order."""
-    unstopped = (run.stages.get(position) for position in workflow.unstopped)
-    workflow.unstopped = [
-        step.position
-        for step in unstopped
-        if step and step.step and step.step.given_up_at and not step.settled
-    ]
+    if workflow.unstopped:
+        unstopped = (run.stages.get(position) for position in workflow.unstopped)
+        workflow.unstopped = [
+            child.position
+            for child in unstopped
+            if child
+            and child.step
+            and (child.step.given_up_at or child.step.is_shielded)
+            and not child.settled
+        ]
+        for new, place in zip(turn.steps, planned, strict=True):
+            if new.may_compensate and new.stage.handler and workflow.unstopped:
+                place.waits_for, place.run_if_failed = list(workflow.unstopped), True
+    return planned
 
-    for new, place in zip(turn.steps, planned, strict=True):
-        if new.may_compensate and new.stage.handler and workflow.unstopped:
-            place.waits_for, place.run_if_failed = list(workflow.unstopped), True
+
+def _end_if_decided(
+    run: Run, workflow: Workflow, child: Stage, new: wire.NewStep, former: Stage | None, moment: Moment
+) -> None:
+    """End a new step at once if it is not to run, or needs no worker."""
+    step = child.step
+    assert step is not None
+    if step.kind == wire.STEP_KIND_START:
+        child.handler = ""
+
+    # The code asked for it before it had heard of its cancellation.
+    too_late = workflow.cancel_entry is not None and not 0 < workflow.cancel_entry <= step.asked_at
+    if former is not None and former.output_size and former.step and _is_same(former.step, step):
+        # It had completed when a retry or a rerun took back an earlier failure. See `reworking.remove`.
+        output = Payload.OUTPUT.value
+        moment.copy((run.id, former.position, output), (run.id, child.position, output))
+        child.output_size, child.decision = former.output_size, former.decision
+        stages.end(run, child, StageStatus.COMPLETED, moment)
+    elif too_late and step.kind != wire.STEP_KIND_SLEEP and not step.is_protected:
+        step.entry = NO_ENTRY
+        stages.end(run, child, StageStatus.CANCELLED, moment)
+    elif step.kind == wire.STEP_KIND_START:
+        _start_run(run, child, new.start_run, moment)
 
 
-def _add_steps(
-    run: Run,
-    stage: Stage,
-    workflow: Workflow,
-    turn: TurnResult,
-    planned: list[definitions.Planned],
-    moment: Moment,
-) -> list[Stage]:
-    last = run.stages[stage.children[-1]].step if stage.children else None
-    number, asked_at = (last.number, last.asked_at) if last else (0, 1)
-    added = graph.add(run, planned, stage, moment)
-
-    for new, child in zip(turn.steps, added, strict=True):
-        number, asked_at = number + 1, min(max(asked_at, new.entry), workflow.consumed)
-        child.step = step = Step(number, *_kind_and_target(new), asked_at, child.input_size)
-
-        # The code asked for it before it had heard of its cancellation.
-        too_late = workflow.cancel_entry is not None and not 0 < workflow.cancel_entry <= asked_at
-        if too_late and step.kind != wire.STEP_KIND_SLEEP:
-            step.entry = NO_ENTRY
-            stages.end(run, child, StageStatus.CANCELLED, moment)
-        elif step.kind == wire.STEP_KIND_START:
-            _start_run(run, child, new.start_run, moment)
-
-        if step.kind == wire.STEP_KIND_START:
-            child.handler = ""
-    return added
+def _is_same(former: Step, step: Step) -> bool:
+    """A started run has no idempotency key to stop a second, so a start is the same whatever its input."""
+    return step.kind == wire.STEP_KIND_START or former.input_digest == step.input_digest
 
 
 def _kind_and_target(new: wire.NewStep) -> tuple[int, str]:
@@ -151,6 +186,12 @@ def _kind_and_target(new: wire.NewStep) -> tuple[int, str]:
 
 
 def _start_run(run: Run, child: Stage, pipeline: pipeline_pb2.Pipeline, moment: Moment) -> None:
+    # The new run works for the same customer or tenant, so the limits that go by labels must apply to it.
+    owner, given = run.parent_of(child), pipeline
+    assert owner is not None
+    pipeline = pipeline_pb2.Pipeline(labels=run.labels | specs.read(owner.spec).labels)
+    pipeline.MergeFrom(given)
+
     try:
         started = runs.start(run.app, pipeline, "", moment, run.traceparent)
     except InvalidRequest as error:
@@ -163,14 +204,21 @@ def _start_run(run: Run, child: Stage, pipeline: pipeline_pb2.Pipeline, moment: 
 
 
 def cancel(run: Run, stage: Stage, cancels: Sequence[wire.CancelStep], moment: Moment) -> list[Stage]:
+    """Return the stages that changed. The caller then advances the graph."""
     unwanted = []
     for each in cancels:
-        child = run.stages[stage.children[each.step - 1]]
-        if child.step is not None and child.step.given_up_at is None:
-            child.step.given_up_at = each.entry
-            moment.touch(run, child)
-            waits.give_back_signal(run, child, moment)
+        child, step = numbered(run, stage, each.step)
+        if step.given_up_at is not None:
+            continue
+
+        step.given_up_at = each.entry
+        moment.touch(run, child)
+        if not child.settled:
             unwanted.append(child)
             if stage.workflow is not None and child.handler:
                 stage.workflow.unstopped.append(child.position)
+        elif step.entry is None and not child.handler:
+            history.leave_out(run, child, moment)
+        else:
+            signals.give_back_unused(run, child, moment)
     return cancelling.cancel(run, unwanted, moment)

@@ -1,6 +1,5 @@
 """The names of an attempt. A lease token says where its attempt is, so finding it needs no lookup."""
 
-import hashlib
 import re
 from typing import NamedTuple
 
@@ -55,8 +54,3 @@ def place_of(execution_id: str) -> tuple[str, int]:
     """The run's id and the stage's position."""
     run_id, position, _ = execution_id.split(".")
     return run_id, int(position)
-
-
-def idempotency_key(run: Run, stage: Stage) -> str:
-    """By name, so that it holds for a stage that a rerun removed and its appender then added again."""
-    return f"{run.id}-{hashlib.sha256(stage.name.encode()).hexdigest()[:20]}-{stage.era}-{stage.completions}"

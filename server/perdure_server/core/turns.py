@@ -1,27 +1,30 @@
 """What the result of a workflow's turn does to its run."""
 
 from perdure import _limits as limits
-from perdure._enums import AttemptOutcome, ErrorCode, StageStatus
-from perdure._errors import InvalidRequest
-from perdure.v1.worker_service_pb2 import ContextPatch, Failure, TurnResult
+from perdure._enums import AttemptOutcome, StageStatus
+from perdure._errors import InvalidRequest, TooLarge
+from perdure.v1.worker_service_pb2 import ContextPatch, TurnResult
+from perdure.v1.workflow_pb2 import FilledPayload
 from perdure_server.core import (
     cancelling,
     context,
     definitions,
+    endings,
     failures,
     graph,
     hints,
+    history,
     leases,
-    reworking,
+    signals,
     stages,
     steps,
-    waits,
 )
-from perdure_server.core.model import Run, Stage, Workflow
-from perdure_server.core.moment import Moment, Payload
+from perdure_server.core.model import NO_ENTRY, Run, Stage, StopReason, Workflow
+from perdure_server.core.moment import Moment
 
 _MOST_PATCHES = 250
-_LONGEST_STALL_SECONDS = 60
+_MOST_CHECKSUMS = 64
+_BACKGROUND_ERROR_BYTES = limits.KIB
 
 
 def apply(run: Run, stage: Stage, turn: TurnResult, patch: ContextPatch | None, moment: Moment) -> None:
@@ -31,23 +34,27 @@ def apply(run: Run, stage: Stage, turn: TurnResult, patch: ContextPatch | None, 
 
     ending = turn.WhichOneof("end")
     if ending == "stalled":
-        _stall(run, stage, workflow, turn.stalled, moment)
+        leases.stall(run, stage, turn.stalled, moment)
         return
 
-    new_steps = () if ending else turn.steps
-    _check(stage, workflow, turn, len(new_steps))
-    context.check(run, patch)
-    planned = steps.plan(run, new_steps)
+    _check(stage, workflow, turn, 0 if ending else len(turn.steps))
+    planned = [] if ending else steps.plan(run, stage, turn)
+    try:
+        context.check(run, patch)
+    except TooLarge as error:
+        # The code could not know what other stages had added to the context, so it is stopped as by a timeout.
+        _stop_for_unstored_values(run, stage, workflow, error, moment)
+        patch, workflow.published_at = None, turn.consumed
 
-    context.apply(run, patch, moment)
-    workflow.consumed, workflow.last_turn = turn.consumed, stage.attempt_count
-    if turn.patches:
-        workflow.patches = {**turn.patches, **workflow.patches}
     workflow.stalls = stage.loss_count = 0
     stage.error = None
+    if ending == "output_json" and _take_back_result(run, stage, workflow, turn, moment):
+        return
 
+    _note_progress(run, stage, workflow, turn, patch, moment)
     if ending:
-        _end(run, stage, workflow, turn, moment)
+        changed = steps.cancel(run, stage, turn.cancels, moment)
+        endings.end(run, stage, turn, changed, moment)
     else:
         _suspend(run, stage, workflow, turn, planned, moment)
 
@@ -57,13 +64,25 @@ def _check(stage: Stage, workflow: Workflow, turn: TurnResult, new_steps: int) -
         raise InvalidRequest(f"consumed must be from 1 to {workflow.entry_count}, not {turn.consumed}")
     if turn.consumed < workflow.consumed and not turn.HasField("end"):
         raise InvalidRequest(f"consumed must not go back from {workflow.consumed} to {turn.consumed}")
-    if turn.cancels and any(not 1 <= each.step <= len(stage.children) + new_steps for each in turn.cancels):
-        raise InvalidRequest("cancels names a step that there is not")
 
-    if turn.patches:
+    recorded = len(stage.children)
+    for each in turn.cancels:
+        _check_number(each.step, recorded + new_steps, "cancels", "step")
+    for number in turn.shielded:
+        _check_number(number, recorded + new_steps, "shielded", "step")
+    for refused in turn.refused_signals:
+        _check_number(refused.step, recorded, "refused_signals", "step")
+    for filled in turn.filled:
+        _check_number(filled.entry, turn.consumed, "filled", "entry")
+        hints.check(hints.attach(filled.value_json, filled.value_hints), "filled")
+
+    if turn.patches or turn.published:
         limits.check_count(len(workflow.patches) + len(turn.patches), _MOST_PATCHES, "patches")
+        limits.check_count(len(turn.published), _MOST_CHECKSUMS, "published")
         for patch_id in turn.patches:
             limits.check_name(patch_id, "a patch's id")
+        for name in turn.published:
+            limits.check_text(name, "published: a name")
 
     if turn.output_json:
         hints.check(hints.attach(turn.output_json, turn.output_hints), "output")
@@ -71,6 +90,66 @@ def _check(stage: Stage, workflow: Workflow, turn: TurnResult, new_steps: int) -
         hints.check(
             hints.attach(turn.continue_input_json, turn.continue_input_hints), "the input of continue_as_new"
         )
+
+
+def _check_number(number: int, count: int, field: str, noun: str) -> None:
+    if not 1 <= number <= count:
+        raise InvalidRequest(f"{field} names {noun} {number}, but the workflow has only {count}")
+
+
+def _stop_for_unstored_values(
+    run: Run, stage: Stage, workflow: Workflow, error: TooLarge, moment: Moment
+) -> None:
+    # A rerun goes on from before this turn, so that the values are published then.
+    workflow.failed_at = workflow.failed_at or workflow.consumed + 1
+    stored = failures.stored(failures.from_refusal(error))
+    graph.advance(run, cancelling.stop(run, stage, StopReason.FAIL, moment, stored), moment)
+
+
+def _take_back_result(run: Run, stage: Stage, workflow: Workflow, turn: TurnResult, moment: Moment) -> bool:
+    """The code returned before it had heard that it is to stop. Return whether this turn is void for that.
+
+    The stage would end as cancelled with all its effects in place. So the outcome on which the code
+    returned is taken out of the history, and the code is replayed and cancelled at that await instead.
+    """
+    if workflow.cancel_entry != NO_ENTRY or not history.retract(run, stage, turn.consumed, moment):
+        return False
+
+    stages.record_attempt(run, stage, AttemptOutcome.SUSPENDED, moment)
+    stage.lease = None
+    _await_entries(run, stage, workflow, moment, wants_turn=False)
+    return True
+
+
+def _note_progress(
+    run: Run, stage: Stage, workflow: Workflow, turn: TurnResult, patch: ContextPatch | None, moment: Moment
+) -> None:
+    workflow.consumed, workflow.last_turn = turn.consumed, stage.attempt_count
+    if patch is not None:
+        context.apply(run, patch, moment)
+        workflow.published_at = turn.consumed
+    if turn.published or workflow.published:
+        workflow.published = dict(turn.published)
+    if turn.patches:
+        workflow.patches = {**turn.patches, **workflow.patches}
+    if turn.background_error or workflow.background_error:
+        workflow.background_error = limits.cut(turn.background_error, _BACKGROUND_ERROR_BYTES)
+        run.note_workflow(stage)
+
+    for filled in turn.filled:
+        _replace_payload(run, stage, filled, moment)
+    for refused in turn.refused_signals:
+        signals.set_aside(run, steps.numbered(run, stage, refused.step)[0], refused.reason, moment)
+
+
+def _replace_payload(run: Run, stage: Stage, filled: FilledPayload, moment: Moment) -> None:
+    text = hints.attach(filled.value_json, filled.value_hints)
+    if filled.entry == 1:
+        stages.prepare_new_input(run, stage, moment)
+        stages.keep_input(run, stage, text, moment)
+    elif (child := history.step_of(run, stage, filled.entry)) and child.status is StageStatus.COMPLETED:
+        stages.keep_output(run, child, text, moment)
+        moment.touch(run, child)
 
 
 def _suspend(
@@ -83,77 +162,12 @@ def _suspend(
 ) -> None:
     stages.record_attempt(run, stage, AttemptOutcome.SUSPENDED, moment)
     stage.lease = None
-    is_behind = turn.more or workflow.consumed < workflow.entry_count
-    stages.move(run, stage, StageStatus.READY if is_behind else StageStatus.SUSPENDED, moment)
-
+    # It is suspended only afterwards, so that no outcome is entered before the new waits have taken their signals.
     steps.apply(run, stage, workflow, turn, planned, moment)
+    _await_entries(run, stage, workflow, moment, wants_turn=turn.more)
 
 
-def _end(run: Run, stage: Stage, workflow: Workflow, turn: TurnResult, moment: Moment) -> None:
-    changed = steps.cancel(run, stage, turn.cancels, moment)
-    for child in run.at(stage.children):
-        if child.step is not None and (child.step.entry or 0) > workflow.consumed:
-            waits.give_back_signal(run, child, moment)
-
-    may_go_on = workflow.cancel_entry is None
-    if turn.HasField("failure"):
-        workflow.failed_at = (
-            min(max(turn.failed_at, 1), workflow.consumed) if turn.failed_at else workflow.consumed
-        )
-        leases.fail(run, stage, turn.failure, moment)
-        if not stage.status.is_terminal:
-            reworking.restart(run, stage, moment)
-    elif turn.HasField("continue_input_json") and may_go_on:
-        _continue_as_new(
-            run, stage, hints.attach(turn.continue_input_json, turn.continue_input_hints), moment
-        )
-    else:
-        completes = turn.HasField("output_json")
-        stages.record_attempt(
-            run, stage, AttemptOutcome.SUCCEEDED if completes else AttemptOutcome.CANCELLED, moment
-        )
-        stage.lease = None
-        if completes:
-            stages.keep_output(
-                run, stage, hints.attach(turn.output_json, turn.output_hints) or "null", moment
-            )
-        stages.end(run, stage, StageStatus.COMPLETED if completes else StageStatus.CANCELLED, moment)
-        changed += [stage, *cancelling.cancel(run, run.at(stage.children), moment)]
-
-    graph.advance(run, [each for each in changed if not each.removed], moment)
-    graph.deliver_unread_signals(run, moment)
-
-
-def _continue_as_new(run: Run, stage: Stage, input_json: str, moment: Moment) -> None:
-    stages.record_attempt(run, stage, AttemptOutcome.SUCCEEDED, moment)
-    stage.lease = None
-
-    if stage.step is not None and stage.step.input_size and not stage.step.input_replaced:
-        stage.step.input_replaced = True
-        moment.copy(
-            (run.id, stage.position, Payload.INPUT.value), (run.id, stage.position, Payload.FIRST_INPUT.value)
-        )
-    stage.input_size = hints.size_with(input_json)
-    if input_json:
-        moment.keep(run, stage, Payload.INPUT, input_json)
-
-    # Its old steps are deleted, not hidden as by a rerun, so that it can go on for years in bounded space.
-    _, *below = run.subtree(stage)
-    for each in below:
-        each.signal_number = None
-        moment.changes.dropped_stages.append((run.id, each.position))
-    moment.changes.dropped_attempts.append((run.id, stage.position, stage.attempt_count - limits.TURNS_SHOWN))
-    run.era += 1
-    stages.move(run, stage, StageStatus.READY, moment)
-    reworking.restart(run, stage, moment)
-    run.former_completions.clear()
-
-
-def _stall(run: Run, stage: Stage, workflow: Workflow, why: str, moment: Moment) -> None:
-    error = failures.stored(Failure(code=ErrorCode.WORKFLOW_STALLED, message=why))
-    stages.record_attempt(run, stage, AttemptOutcome.STALLED, moment, error)
-    stage.lease, stage.error = None, error
-
-    workflow.stalls += 1
-    delay = min(2.0 ** min(workflow.stalls - 1, 10), _LONGEST_STALL_SECONDS) * moment.random.uniform(0.8, 1)
-    stages.move(run, stage, StageStatus.STALLED, moment, due_at=moment.now + delay)
+def _await_entries(run: Run, stage: Stage, workflow: Workflow, moment: Moment, *, wants_turn: bool) -> None:
+    is_behind = wants_turn or workflow.consumed < workflow.entry_count
+    stages.move(run, stage, StageStatus.READY if is_behind else StageStatus.SUSPENDED, moment)
+    graph.advance(run, [stage], moment)

@@ -1,14 +1,12 @@
 """How a stage begins, and how it waits with no lease: for a time, a person or a signal."""
 
-from heapq import heappop, heappush
-
 from perdure import _limits as limits
 from perdure._enums import ErrorCode, StageStatus
 from perdure.v1 import pipeline_pb2
 from perdure.v1.worker_service_pb2 import Failure
-from perdure_server.core import failures, specs, stages
-from perdure_server.core.model import Run, Signal, Stage
-from perdure_server.core.moment import Moment, Payload
+from perdure_server.core import failures, signals, specs, stages
+from perdure_server.core.model import Run, Stage
+from perdure_server.core.moment import Moment
 
 
 def begin(run: Run, stage: Stage, moment: Moment) -> None:
@@ -28,7 +26,7 @@ def begin(run: Run, stage: Stage, moment: Moment) -> None:
         stage.deadline = moment.now + definition.sleep_seconds
         stages.move(run, stage, StageStatus.SLEEPING, moment)
     elif run.unread.get(stage.signal):
-        take_signal(run, stage, moment)
+        signals.take(run, stage, moment)
     else:
         stage.deadline = _deadline(definition.wait_for_signal, moment)
         stage.waiting_since = moment.now
@@ -42,45 +40,13 @@ def await_approval(run: Run, stage: Stage, approval: pipeline_pb2.Approval, mome
     stages.move(run, stage, StageStatus.WAITING_FOR_APPROVAL, moment)
 
 
-def store_signal(run: Run, signal: Signal, moment: Moment) -> None:
-    """Queue a signal as unread. One that comes back is older than the rest, and so goes to the front."""
-    signal = moment.changes.signals.setdefault((run.id, signal.number), signal)
-    signal.unread = True
-    heappush(run.unread.setdefault(signal.name, []), signal)
-    run.unread_count += 1
-    moment.touch(run)
-
-
-def take_signal(run: Run, stage: Stage, moment: Moment) -> None:
-    """Complete the stage with the oldest unread signal of its name."""
-    assert stage.signal is not None
-    signal = heappop(run.unread[stage.signal])
-    if not run.unread[stage.signal]:
-        del run.unread[stage.signal]
-
-    signal.unread = False
-    run.unread_count -= 1
-    moment.changes.signals[run.id, signal.number] = signal
-
-    stage.signal_number, stage.output_size = signal.number, signal.size
-    moment.copy((run.id, signal.number, Payload.SIGNAL.value), (run.id, stage.position, Payload.OUTPUT.value))
-    stages.end(run, stage, StageStatus.COMPLETED, moment)
-
-
-def give_back_signal(run: Run, stage: Stage, moment: Moment) -> None:
-    if stage.signal is not None and stage.signal_number is not None:
-        store_signal(run, Signal(stage.signal_number, stage.signal, stage.output_size), moment)
-        stage.signal_number = None
-        moment.touch(run, stage)
-
-
 def timeout_error(stage: Stage) -> bytes:
     """For a stage whose deadline has come."""
     if stage.status is StageStatus.WAITING_FOR_APPROVAL:
         message = "nobody decided before the approval's timeout"
     elif stage.status is StageStatus.WAITING_FOR_SIGNAL:
         message = f"signal {stage.signal!r} did not come before the timeout"
-    elif stage.workflow is not None:
+    elif stage.is_workflow:
         message = "the workflow did not finish within its timeout"
     else:
         message = f"the poll's condition was not met before its timeout, in {stage.poll_count} fetches"

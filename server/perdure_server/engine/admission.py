@@ -4,9 +4,10 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
 from math import inf
+from typing import NamedTuple
 
 from perdure._enums import StageStatus
-from perdure_server.core import gates, lines, tokens
+from perdure_server.core import gates, lines, stopping, tokens
 from perdure_server.core.gates import AJAR, Gate
 from perdure_server.core.model import Run, Stage
 from perdure_server.core.policies import Policy
@@ -23,8 +24,16 @@ _SECOND_LOOK_SECONDS = 2
 _EMPTY_KEPT_SECONDS = 30
 
 
-# The end of an attempt, for one gate: its policy, the execution id, and what it tells a breaker.
-_Departure = tuple[GateKey, Policy, str, bool | None]
+class _Departure(NamedTuple):
+    """The end of an attempt, for one gate."""
+
+    gate: GateKey
+    policy: Policy
+    execution_id: str
+    # What it tells a breaker.
+    is_healthy: bool | None
+    # If its handler has yet to stop: that handler, and when its lease expires.
+    stopping: tuple[str, float] | None = None
 
 
 @dataclass(slots=True)
@@ -65,11 +74,12 @@ class Admission:
         if not departures and not due:
             return
 
-        step.gates.take({*due, *(departure[0] for departure in departures)})
+        step.gates.take({*due, *(departure.gate for departure in departures)})
         for departure in departures:
-            key, policy, execution_id, is_healthy = departure
-            if gate := step.gates.taken.get(key):
-                gate.leave(policy, execution_id, is_healthy, moment.now)
+            if gate := step.gates.taken.get(departure.gate):
+                gate.leave(departure.policy, departure.execution_id, departure.is_healthy, moment.now)
+                if departure.stopping:
+                    gate.keep_place(departure.execution_id, *departure.stopping)
             else:
                 self._round.untold.append(departure)
 
@@ -188,22 +198,45 @@ class Admission:
 
 
 def _departures(step: Step) -> Iterator[_Departure]:
-    if step.moment.policies:
-        for run, stage, attempt in step.moment.changes.ended:
-            if its_gates := step.moment.policies.ruling(run, stage).gates:
-                execution_id = tokens.execution_id(run.id, stage.position, attempt.number)
-                is_healthy = gates.health(attempt)
-                for name, policy in its_gates.items():
-                    yield (run.app, name), policy, execution_id, is_healthy
+    moment = step.moment
+    if not moment.policies:
+        return
+
+    for run, stage, attempt in moment.changes.ended:
+        if its_gates := moment.policies.ruling(run, stage).gates:
+            execution_id = tokens.execution_id(run.id, stage.position, attempt.number)
+            is_healthy, until = gates.health(attempt), stopping.ends_at(run, execution_id, moment)
+            for name, policy in its_gates.items():
+                place = (stage.handler, until) if until and policy.concurrency is not None else None
+                yield _Departure((run.app, name), policy, execution_id, is_healthy, place)
+
+    for app, execution_id, names in moment.changes.stopped:
+        for name in names:
+            if its_policy := moment.policies.of_gate(app, name):
+                yield _Departure((app, name), its_policy, execution_id, None)
 
 
 def _audit(step: Step, due: Collection[Gate]) -> None:
-    """Keep only the leases that are live."""
+    """Keep only the leases that are live, and the places of the attempts that are still stopping."""
     places = {tokens.place_of(execution_id) for gate in due for execution_id in gate.leases}
-    live = {
-        tokens.execution_id(row[0], stage.position, stage.attempt_count)
+    stored = {
+        (row[0], row[1]): rows.to_stage(row)
         for row in bulk.select(step.connection, tables.stages, sorted(places))
-        if (stage := rows.to_stage(row)).status is StageStatus.RUNNING
     }
+    live = {
+        tokens.execution_id(*place, stage.attempt_count)
+        for place, stage in stored.items()
+        if stage.status is StageStatus.RUNNING
+    }
+
+    ended = {each: tokens.place_of(each) for gate in due for each in gate.leases if each not in live}
+    runs = {run.id: run for run in reads.runs(step.connection, {run_id for run_id, _ in ended.values()})}
+    runs |= step.runs
     for gate in due:
-        gate.leases = {each: is_probe for each, is_probe in gate.leases.items() if each in live}
+        leases, gate.leases, gate.stopping = gate.leases, {}, {}
+        for each, is_probe in leases.items():
+            run = runs.get(ended[each][0]) if each in ended else None
+            if run is not None and (until := stopping.ends_at(run, each, step.moment)):
+                gate.keep_place(each, stored[ended[each]].handler if ended[each] in stored else "", until)
+            elif each in live:
+                gate.leases[each] = is_probe

@@ -66,6 +66,10 @@ class Deal:
                 return True
             if leases.back_off_again(run, stage, moment):
                 return True
+            if leases.needs_newer_worker(run, stage, poll.menu.offers[queue], moment):
+                self._affinity.note_turn(run.id, stage.position, poll.session, 0)
+                self._affinity.note_stall(run.id, stage.position)
+                return True
 
             line, its_gates = stage.line_key, self._gates_of(run, stage, poll, queue)
             if its_gates and not self._admission.admits(self._step, run, stage, its_gates):

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from perdure._limits import REPLY_BYTES, size_of
 from perdure.v1 import worker_service_pb2 as wire
 from perdure.v1.workflow_pb2 import Turn
-from perdure_server.core import graph, hints, history_pages, leases, tokens
+from perdure_server.core import graph, hints, history_pages, idempotency, leases, tokens
 from perdure_server.core.model import Run, Stage
 from perdure_server.core.moment import Moment, Payload, PayloadKey
 from perdure_server.engine.polls import Poll, Queue
@@ -81,7 +81,7 @@ class Hand:
 
         size = self.size + _TASK_OVERHEAD
         if stage.workflow is not None:
-            size += sum(size_of(name) + 16 for name in stage.workflow.patches)
+            size += sum(size_of(name) + 16 for name in (*stage.workflow.patches, *stage.workflow.published))
         elif not is_turn:
             size += stage.input_size + stage.progress_size
         if with_context and same_context is None:
@@ -145,7 +145,7 @@ class _Grant:
             attempt=stage.attempt_count,
             lost_leases=stage.loss_count,
             execution_id=tokens.execution_id(*self.token.key),
-            idempotency_key=tokens.idempotency_key(run, stage),
+            idempotency_key=idempotency.key_of(run, stage),
         )
         if run.traceparent:
             task.traceparent = run.traceparent
@@ -195,3 +195,5 @@ class _Grant:
         turn.records.extend(page.records(payloads))
         if workflow.patches:
             turn.patches.update(workflow.patches)
+        if workflow.published:
+            turn.published.update(workflow.published)

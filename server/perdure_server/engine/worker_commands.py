@@ -6,7 +6,7 @@ from perdure import _limits as limits
 from perdure._enums import StageStatus
 from perdure._errors import Conflict
 from perdure.v1 import worker_service_pb2 as wire
-from perdure_server.core import history_pages, leases, results
+from perdure_server.core import history_pages, leases, results, stopping
 from perdure_server.core.fingerprints import digest
 from perdure_server.core.model import Run
 from perdure_server.core.tokens import Token
@@ -92,6 +92,9 @@ class Heartbeat(Command[wire.HeartbeatResponse]):
             if stage and stage.lease and stage.status in (StageStatus.RUNNING, StageStatus.CANCELLED):
                 states[token].held = stage.status is StageStatus.RUNNING
                 states[token].lease_seconds = max(stage.lease.expires_at - step.moment.now, 0)
+            elif attempt := stopping.find(run, token, step.moment):
+                ends_at = stopping.ends_at(run, attempt, step.moment) or step.moment.now
+                states[token].lease_seconds = ends_at - step.moment.now
 
         ended = step.attempts([token.key for token, _ in known if not states[token].held])
         for token, _ in known:

@@ -141,7 +141,8 @@ def _fill_unread(connection: Connection, runs: Collection[Run]) -> None:
         query = sa.select(tables.signals).where(_signal.run_id.in_(by_id), sa.text("unread"))
         for run_id, *columns in connection.execute(query.order_by(_signal.run_id, _signal.number)):
             signal = Signal(*columns)
-            by_id[run_id].unread.setdefault(signal.name, []).append(signal)
+            if signal.refusal is None:
+                by_id[run_id].unread.setdefault(signal.name, []).append(signal)
 
 
 def fill_context(connection: Connection, runs: Collection[Run]) -> None:

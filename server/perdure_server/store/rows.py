@@ -11,7 +11,7 @@ from typing import Any
 from pydantic_core import from_json, to_json
 
 from perdure._enums import AttemptOutcome, RunStatus, StageStatus
-from perdure_server.core.model import Lease, Run, Signal, Stage, Step, Workflow
+from perdure_server.core.model import Lease, Run, Signal, Stage, Step, StopReason, Workflow
 from perdure_server.core.moment import EndedAttempt, LogLine
 from perdure_server.store import tables
 
@@ -40,6 +40,10 @@ _RUN_STATE = [
     "traceparent",
     "outcomes_changed_in",
     "restarted_in",
+    "pending_rerun",
+    "rerun_awaits",
+    "stopping",
+    "noted_workflows",
 ]
 _STAGE_STATE = [
     "signal",
@@ -74,8 +78,14 @@ _STAGE_STATE = [
     "waiting_since",
     "began_at",
     "outcome_changed_in",
+    "key",
+    "resets",
+    "continuations",
+    "is_continuing",
+    "stop_reason",
+    "stop_error",
 ]
-_STAGE_BYTES = ["error", "approval_message", "decision"]
+_STAGE_BYTES = ["error", "approval_message", "decision", "stop_error"]
 
 _RUN_COLUMNS = [
     "id",
@@ -173,10 +183,10 @@ def to_stage(row: Row) -> Stage:
     values = dict(zip(_STAGE_COLUMNS, columns, strict=True))
     values.update(zip(_STAGE_STATE, state, strict=False), status=StageStatus(values["status"]))
     for name in _STAGE_BYTES:
-        if values[name] is not None:
+        if values.get(name) is not None:
             values[name] = urlsafe_b64decode(values[name])
 
-    return Stage(
+    stage = Stage(
         position=position,
         settled=bool(settled),
         removed=bool(removed),
@@ -186,6 +196,10 @@ def to_stage(row: Row) -> Stage:
         step=step and Step(*step),
         **values,
     )
+    # The first release had one reason to cancel a workflow's code, and so stored none.
+    if "stop_reason" not in values and stage.workflow and stage.workflow.cancel_entry is not None:
+        stage.stop_reason = StopReason.CANCEL
+    return stage
 
 
 def to_attempt(row: Row) -> EndedAttempt:

@@ -11,7 +11,7 @@ from perdure.v1 import run_service_pb2 as wire
 from perdure.v1.workflow_pb2 import HistoryRecord
 from perdure_server.core import history_pages
 from perdure_server.core.model import Run, Stage
-from perdure_server.store import reads
+from perdure_server.store import bulk, reads, tables
 from perdure_server.views.common import Look
 from perdure_server.views.masking import REDACTED, Masker, Number
 
@@ -68,6 +68,8 @@ def _parts_of(
     look: Look, run: Run, stage: Stage, place: _Place, masker: Masker | None
 ) -> Iterator[tuple[_Place, bytes]]:
     assert stage.workflow is not None
+    # Code that is replayed on placeholders may publish other values than it did.
+    shows_checksums = masker is None or not bulk.select(look.connection, tables.masks, [(run.id,)])
     # It goes last, so that it is as new as the records, which may grow between pages.
     summary = wire.WorkflowHistory(
         stage=masker.text(stage.name) if masker else stage.name,
@@ -75,6 +77,7 @@ def _parts_of(
         status=f"STAGE_STATUS_{stage.status}",
         replay_until=stage.workflow.consumed,
         patches=stage.workflow.patches,
+        published=stage.workflow.published if shows_checksums else None,
     )
 
     while (
@@ -103,7 +106,7 @@ def _mask(record: HistoryRecord, masker: Masker) -> None:
             masker.text(record.step.target),
         )
     if ended.HasField("error"):
-        ended.error.MergeFrom(masker.error(ended.error.SerializeToString()) or ended.error)
+        ended.error.CopyFrom(masker.error(ended.error.SerializeToString()) or ended.error)
     for key, text in list(started.values_json.items()):
         started.values_json[key] = masker.json(text)
     for key, text in list(started.secrets_json.items()):

@@ -62,4 +62,7 @@ def why_shut(look: Look, gate_name: str, show_time: Callable[[float], str]) -> s
     if policy.rate is not None and gate.start_count >= policy.rate.most:
         until = show_time(gate.starts[0][0] + policy.rate.per)
         return f"its rate of {policy.rate.most} in {policy.rate.per:g} s is used up until {until}"
-    return f"{len(gate.leases)} running, and its concurrency is {policy.concurrency}"
+    full = f"{len(gate.leases)} running, and its concurrency is {policy.concurrency}"
+    for handler, _ in gate.stopping.values():
+        return f"{full}; an attempt of handler {handler!r} was told to stop, and has not yet"
+    return full

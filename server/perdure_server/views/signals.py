@@ -58,6 +58,7 @@ def _views(look: Look, run: Run, signals: list[Signal], masker: Masker) -> list[
         run_pb2.SignalView(
             name=signal.name,
             id=masker.text(signal.id or ""),
+            reason=masker.text((signal.refusal or b"").decode()),
             sent_at=timestamp(signal.sent_at),
             payload_json=masker.json(payloads[keys[signal.number]]) if signal.number in keys else None,
         )

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from perdure._enums import RunStatus, StageStatus
-from perdure_server.core.model import Run, Stage
+from perdure_server.core.model import Restart, Run, Stage, StopReason
 from perdure_server.core.policies import split_gate
-from perdure_server.store import rows, tables
+from perdure_server.store import bulk, rows, tables
 from perdure_server.views import policies
 from perdure_server.views.common import Look
 from perdure_server.views.masking import Masker
@@ -23,6 +23,16 @@ _ACTIVE = [
     status.value for status in StageStatus if not status.is_terminal and status is not StageStatus.PENDING
 ]
 _PAUSED = "the run is paused; resume it to go on"
+_BEFORE_RESTART = {
+    Restart.RETRY: ", before its retry",
+    Restart.CONTINUE: ", before it continues as new",
+    Restart.RERUN: ", before the rerun",
+}
+_AFTER_STOP: dict[StopReason | None, str] = {
+    StopReason.FAIL: "; it has timed out or failed, and its code may first compensate",
+    StopReason.SKIP: "; it is being skipped, and its code may first compensate",
+    StopReason.RERUN: "; it is being rerun, and its code may first compensate",
+}
 _RANKS = {"STALLED": 0, "WAITING_FOR_APPROVAL": 1, "SLEEPING": 3, "SUSPENDED": 4}
 _column = tables.stages.c
 
@@ -83,6 +93,14 @@ class Waits:
                 self._steps[parent].append(_Awaited(name, StageStatus(status), handler))
 
     def of(self, stage: Stage) -> str:
+        sentence = self._by_status(stage)
+        if stage.is_workflow and not stage.status.is_terminal:
+            sentence += _why_stopping(stage)
+            if error := _background_error(stage, self._masker):
+                sentence += f"; {error}"
+        return sentence
+
+    def _by_status(self, stage: Stage) -> str:
         lease = stage.lease
         match stage.status:
             case StageStatus.PENDING:
@@ -107,6 +125,8 @@ class Waits:
                 return self._timer(stage)
             case StageStatus.SUSPENDED if self._steps[stage.position]:
                 return _waiting_for(self._steps[stage.position], "its step")
+            case StageStatus.SUSPENDED if stage.workflow and stage.workflow.restart:
+                return "waiting for other workflows to compensate"
             case StageStatus.SUSPENDED:
                 return "its code awaits something that no step will bring, so only a cancel can end it"
             case StageStatus.STALLED:
@@ -142,7 +162,9 @@ class Waits:
         if stage.status is StageStatus.SLEEPING and not stage.poll_count:
             return f"the run's start is delayed until {time}"
 
-        if stage.status is StageStatus.SLEEPING:
+        if stage.workflow is not None and stage.workflow.restart == Restart.CONTINUE:
+            coming = f"its steps have stopped, and it runs again at {time}"
+        elif stage.status is StageStatus.SLEEPING:
             coming = f"poll {stage.poll_count + 1} at {time}, timing out at {self._time(stage.deadline)}"
         elif stage.lease is not None:
             coming = f"its lease was lost {stage.loss_count} times; it runs again at {time}"
@@ -170,6 +192,21 @@ class Waits:
     def _time(self, seconds: float | None) -> str:
         time, now = datetime.fromtimestamp(seconds or 0, UTC), datetime.fromtimestamp(self._look.now, UTC)
         return f"{time:%H:%M:%S} UTC" if time.date() == now.date() else f"{time:%Y-%m-%d %H:%M:%S} UTC"
+
+
+def _why_stopping(stage: Stage) -> str:
+    """What comes after the steps that an ending workflow waits for."""
+    restart = stage.workflow.restart if stage.workflow else None
+    if restart is not None and stage.status is StageStatus.SUSPENDED:
+        return _BEFORE_RESTART[restart]
+    return _AFTER_STOP.get(stage.stop_reason, "")
+
+
+def _background_error(stage: Stage, masker: Masker) -> str:
+    if stage.workflow is None or not stage.workflow.background_error:
+        return ""
+    error = _one_line(masker.text(stage.workflow.background_error), _QUESTION_LENGTH)
+    return f"one of its tasks raised, and no code has taken the error: {error}"
 
 
 def _one_line(text: str, length: int) -> str:
@@ -209,10 +246,26 @@ def of_run(look: Look, run: Run) -> str:
         return "none of its stages can begin; rerun or skip one"
 
     stage = rows.to_stage(row)
-    masker = (
-        Masker.of_run(look.connection, run.id)
-        if stage.approval_message or stage.error or stage.gate
-        else Masker([])
-    )
+    noted = _noted_workflow(look, run)
+    has_text = noted or stage.approval_message or stage.error or stage.gate
+    masker = Masker.of_run(look.connection, run.id) if has_text else Masker([])
     sentence = f"stage {stage.name!r}: {Waits(look, run, [stage], masker).of(stage)}"
+
+    if noted is not None and noted.position != stage.position:
+        note = _background_error(noted, masker) or _AFTER_STOP[noted.stop_reason].removeprefix("; ")
+        sentence += f"; workflow {noted.name!r}: {note}"
     return f"cancelling; {sentence}" if run.status is RunStatus.CANCELLING else sentence
+
+
+def _noted_workflow(look: Look, run: Run) -> Stage | None:
+    """A workflow that has more to say than which step it waits for."""
+    places = [(run.id, position) for position in run.noted_workflows]
+    for stage in map(rows.to_stage, bulk.select(look.connection, tables.stages, places)):
+        is_open = not stage.status.is_terminal and not stage.removed
+        if (
+            is_open
+            and stage.workflow
+            and (stage.workflow.background_error or stage.stop_reason in _AFTER_STOP)
+        ):
+            return stage
+    return None

@@ -1,0 +1,77 @@
+"""Tells whether workflow code is cleaning up, which a cancel must let it finish.
+
+Code cleans up while it handles an error, and also in a `finally` block or an `__aexit__` that it has reached
+with no error. The interpreter does not record the second case, but the bytecode shows it: the compiler emits
+such a block twice, once for the normal path and once for the path that only an exception can take.
+"""
+
+import asyncio
+import dis
+from itertools import pairwise
+from types import CodeType, FrameType
+
+_LOOP_CODE = asyncio.Handle._run.__code__
+_JUMPS = frozenset([*dis.hasjrel, *dis.hasjabs])
+_NEVER_FALL_THROUGH = (
+    "RETURN_VALUE",
+    "RETURN_CONST",
+    "RAISE_VARARGS",
+    "RERAISE",
+    "JUMP_FORWARD",
+    "JUMP_BACKWARD",
+)
+_AWAITS_AENTER = 1
+_MOST_CACHED = 10_000
+
+# By the id of a code object, since hashing one is slow. Holding the code object keeps its id from being reused.
+_cache: dict[int, tuple[CodeType, frozenset[int]]] = {}
+
+
+def is_in_finally(frame: FrameType | None) -> bool:
+    """Whether this frame, or any that called or awaits it in the same task, is in such a block."""
+    while frame is not None and (code := frame.f_code) is not _LOOP_CODE:
+        if (known := _cache.get(id(code))) is None:
+            if len(_cache) >= _MOST_CACHED:
+                _cache.clear()
+            known = _cache[id(code)] = (code, _finally_offsets(code))
+        if known[1] and frame.f_lasti in known[1]:
+            return True
+        frame = frame.f_back
+    return False
+
+
+def _finally_offsets(code: CodeType) -> frozenset[int]:
+    """The offsets of the instructions on the normal path that have a copy on an exception's path."""
+    instructions = list(dis.get_instructions(code))
+    normal = _reached_without_exception(instructions)
+    copies = {(each.opname, each.positions) for each in instructions if each.offset not in normal}
+
+    offsets: set[int] = set()
+    is_entering = False
+    for each, following in pairwise(instructions):
+        # The awaits of `__aenter__` and `__aexit__` have the same position in the source.
+        if each.opname == "GET_AWAITABLE":
+            is_entering = each.arg == _AWAITS_AENTER
+        if each.offset in normal and not is_entering and (each.opname, each.positions) in copies:
+            offsets.update(range(each.offset, following.offset))
+        if each.opname == "JUMP_BACKWARD_NO_INTERRUPT":
+            is_entering = False
+    return frozenset(offsets)
+
+
+def _reached_without_exception(instructions: list[dis.Instruction]) -> set[int]:
+    index_at = {each.offset: index for index, each in enumerate(instructions)}
+    # An `async for` ends by an exception, though nothing has gone wrong.
+    unvisited = [0, *(index for index, each in enumerate(instructions) if each.opname == "END_ASYNC_FOR")]
+    reached: set[int] = set()
+    while unvisited:
+        index = unvisited.pop()
+        if index == len(instructions) or (each := instructions[index]).offset in reached:
+            continue
+
+        reached.add(each.offset)
+        if each.opcode in _JUMPS and each.opname != "END_ASYNC_FOR":
+            unvisited.append(index_at[each.argval])
+        if not each.opname.startswith(_NEVER_FALL_THROUGH):
+            unvisited.append(index + 1)
+    return reached

@@ -1,0 +1,40 @@
+"""The markers that `workflow.patched` records, and whether the code still asks for them."""
+
+from collections.abc import Collection
+
+from perdure._errors import HistoryMismatch
+
+
+class Patches:
+    def __init__(self) -> None:
+        # By patch id: the entry from which it is in force.
+        self.markers: dict[str, int] = {}
+        self._answers: dict[str, bool] = {}
+        self._contradicted: str | None = None
+
+    def answer(self, patch_id: str, entry: int, *, may_record: bool) -> tuple[bool, bool]:
+        """Return the answer, and whether a new marker is to be recorded for it."""
+        first = self._answers.get(patch_id)
+        is_new = may_record and first is None and patch_id not in self.markers
+        if is_new:
+            self.markers[patch_id] = entry
+
+        answer = self.markers.get(patch_id, entry + 1) <= entry
+        if self._answers.setdefault(patch_id, answer) != answer:
+            self._contradicted = patch_id
+        return answer, is_new
+
+    def check_replay(self, workflow: str, retired: Collection[str]) -> None:
+        """The code has been replayed as far as it had come before."""
+        if self._contradicted is not None:
+            raise HistoryMismatch(
+                f"workflow {workflow!r} now calls workflow.patched({self._contradicted!r}) earlier than this run "
+                "did, and would get two answers; give the new call an id of its own"
+            )
+        for patch_id in self.markers.keys() - self._answers.keys():
+            if patch_id not in retired:
+                raise HistoryMismatch(
+                    f"this run of workflow {workflow!r} took the new path of workflow.patched({patch_id!r}), which "
+                    "the code does not ask for; deploy the code that does or, if that path is now the only one, "
+                    f"write @app.workflow(retired_patches=[{patch_id!r}])"
+                )

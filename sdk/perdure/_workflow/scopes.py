@@ -1,0 +1,89 @@
+"""What is known about each task of a workflow: its place in the code, and whether a cancel must spare it."""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+_LONGEST_PLACE = 40
+
+
+@dataclass(slots=True)
+class _Cleanup:
+    """One stretch of clean-up by a task. The tasks that it starts meanwhile take part in it until it is over."""
+
+    is_over: bool = False
+
+
+class Scope:
+    """A task's place is the path by which it was started, so it is the same in whatever order steps end."""
+
+    __slots__ = (
+        "_inherited_cleanup",
+        "_own_cleanup",
+        "_step_counts",
+        "_task_count",
+        "acted_at",
+        "has_steps",
+        "is_bare_wait",
+        "is_shielded",
+        "parent",
+        "place",
+    )
+
+    def __init__(self, parent: "Scope | None" = None, place: str = "") -> None:
+        self.parent = parent
+        self.place = place
+        self.is_shielded = False
+        # The task does nothing but wait for one signal, approval or sleep, so a shield has no work to protect.
+        self.is_bare_wait = False
+        # When it last made a step with an effect, or a task, as a count of such acts in the whole workflow.
+        self.acted_at = 0
+        # It, or a task that it started, has asked for a step.
+        self.has_steps = False
+        self._task_count = 0
+        self._step_counts: dict[str, int] = {}
+        self._own_cleanup: _Cleanup | None = None
+        self._inherited_cleanup: _Cleanup | None = None
+        if parent is not None:
+            self._inherited_cleanup = parent._own_cleanup or parent._inherited_cleanup
+
+    def lineage(self) -> Iterator["Scope"]:
+        """This scope, the scope of the task that started it, and so on."""
+        scope: Scope | None = self
+        while scope is not None:
+            yield scope
+            scope = scope.parent
+
+    def next_task_place(self) -> str:
+        self._task_count += 1
+        place = f"{self.place}.{self._task_count}"
+        return place if len(place) <= _LONGEST_PLACE else hashlib.sha256(place.encode()).hexdigest()[:20]
+
+    def next_step_place(self, target: str) -> str:
+        """Steps are counted for each target, so that code which gains another kind of step keeps its places."""
+        count = self._step_counts[target] = self._step_counts.get(target, 0) + 1
+        return f"{self.place}/{count}"
+
+    def note_step(self) -> None:
+        scope: Scope | None = self
+        while scope is not None and not scope.has_steps:
+            scope.has_steps, scope = True, scope.parent
+
+    def note_cleanup(self, is_cleaning_up: bool) -> None:
+        if is_cleaning_up:
+            self._own_cleanup = self._own_cleanup or _Cleanup()
+        elif self._own_cleanup is not None:
+            self._own_cleanup.is_over, self._own_cleanup = True, None
+
+    @property
+    def is_cleaning_up(self) -> bool:
+        return self._own_cleanup is not None or not (
+            self._inherited_cleanup is None or self._inherited_cleanup.is_over
+        )
+
+    @property
+    def is_under_shield(self) -> bool:
+        scope = self.parent if self.is_bare_wait else self
+        while scope is not None and not scope.is_shielded:
+            scope = scope.parent
+        return scope is not None

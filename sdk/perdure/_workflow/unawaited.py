@@ -1,0 +1,101 @@
+"""Finds steps that the code made and never awaited, which would otherwise be skipped in silence."""
+
+import asyncio
+import dis
+import sys
+import warnings
+from dataclasses import dataclass
+from itertools import pairwise
+from types import FrameType
+from typing import Any
+
+from perdure._enums import ErrorCode
+from perdure._errors import Failure
+
+
+@dataclass(slots=True)
+class Call:
+    """Where and when the code made a step, or a coroutine."""
+
+    what: str
+    filename: str
+    line: int
+    entry: int
+    interruptions: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.what} is never awaited ({self.filename}, line {self.line})"
+
+    def failure(self) -> Failure:
+        advice = "write `await` before it, or give it to asyncio.create_task, and then rerun"
+        return Failure(f"{self}, so it would be skipped; {advice}", code=ErrorCode.INVALID_STATE)
+
+
+class Unawaited:
+    """Code may collect steps and await them later, and an error or a cancel may keep it from coming to some."""
+
+    def __init__(self) -> None:
+        # By call number: the steps that have not been awaited yet.
+        self.calls: dict[int, Call] = {}
+        # The first that the code threw away as soon as it had made it.
+        self.discarded: Call | None = None
+        self._dropped: list[Call] = []
+        self._interruptions = 0
+
+    def note_call(self, number: int, what: str, caller: FrameType, entry: int) -> None:
+        self.calls[number] = Call(
+            what, caller.f_code.co_filename, caller.f_lineno, entry, self._interruptions
+        )
+
+    def note_interruption(self) -> None:
+        self._interruptions += 1
+
+    def note_drop(self, number: int, frame: FrameType | None) -> None:
+        """The last reference to a step has gone, while this frame was running."""
+        if (call := self.calls.pop(number, None)) is None:
+            return
+        if call.interruptions == self._interruptions and _is_discarding_a_result(frame):
+            self.discarded = self.discarded or call
+        else:
+            self._dropped.append(call)
+
+    def take_dropped(self, *, code_has_ended: bool) -> tuple[list[Call], list[Call]]:
+        """The steps that can no longer be awaited: those that were forgotten, and those that an error may excuse."""
+        dropped, self._dropped = self._dropped, []
+        if code_has_ended:
+            dropped += self.calls.values()
+            self.calls.clear()
+        return (
+            [call for call in dropped if call.interruptions == self._interruptions],
+            [call for call in dropped if call.interruptions != self._interruptions],
+        )
+
+    @property
+    def has_dropped(self) -> bool:
+        return bool(self._dropped)
+
+
+def _is_discarding_a_result(frame: FrameType | None) -> bool:
+    """Whether the frame is at the instruction that follows a call, as in `charge(order)` or `if approved():`."""
+    if frame is None:
+        return False
+    for previous, current in pairwise(dis.get_instructions(frame.f_code)):
+        if current.offset == frame.f_lasti:
+            return previous.opname.startswith("CALL") and current.opname.startswith(
+                ("POP_", "TO_BOOL", "UNARY")
+            )
+    return False
+
+
+def _warn_unawaited_coroutine(coroutine: Any, _warn: Any = warnings._warn_unawaited_coroutine) -> None:  # type: ignore[attr-defined]
+    """The interpreter calls this for `asyncio.sleep(60)`, or for the code's own async function, with no await."""
+    execution = getattr(asyncio._get_running_loop(), "execution", None)
+    frame = sys._getframe().f_back
+    if execution is not None and execution.rules > 1 and frame is not None and _is_discarding_a_result(frame):
+        call = Call(f"{coroutine.__name__}()", frame.f_code.co_filename, frame.f_lineno, execution.entries)
+        execution.unawaited.discarded = execution.unawaited.discarded or call
+    else:
+        _warn(coroutine)
+
+
+warnings._warn_unawaited_coroutine = _warn_unawaited_coroutine  # type: ignore[attr-defined]

@@ -1,0 +1,113 @@
+"""`workflow.values`: the run's context, checked while the code can still catch the error, and compared on replay."""
+
+import json
+import zlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from perdure import _limits as limits
+from perdure._codec import PLAIN
+from perdure._errors import HistoryMismatch, InvalidRequest
+from perdure._worker.values import Values, field_of
+from perdure.v1.worker_service_pb2 import Task
+
+_MOST_CHECKSUMS = 32
+# A larger value is only measured as it changes. Its contents are checked when it is published.
+_INSPECTED_BYTES = 4 * limits.KIB
+# Two quotes, a colon and a comma, as the server counts them.
+_ENTRY_OVERHEAD = 4
+
+
+class WorkflowValues(Values):
+    def __init__(self, snapshot: Task, mask: Callable[[str], None]) -> None:
+        super().__init__(snapshot, mask)
+        # Of the values that the code has published, as far as they are compared on replay.
+        self.checksums: dict[str, int] = {}
+        # The JSON of each value as it was when it was last checked.
+        self._checked = {key: self._original(key).encode() for key in self}
+        self._size = sum(map(self._size_of, self._checked))
+        # The keys whose values the code holds and could change in place.
+        self._mutable: dict[str, None] = {}
+        self.is_touched = False
+
+    def __getitem__(self, key: str) -> Any:
+        self._note_use(key, value := super().__getitem__(key))
+        return value
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        limits.check_name(key, "values: a key")
+        self._accept(key, value)
+        super().__setitem__(key, value)
+        self._note_use(key, value)
+
+    def __delitem__(self, key: str) -> None:
+        super().__delitem__(key)
+        self._size -= self._size_of(key)
+        del self._checked[key]
+        self._mutable.pop(key, None)
+
+    def check(self) -> None:
+        """Raise `InvalidRequest` for a change in place that can't be stored, after undoing that change."""
+        self.is_touched = False
+        for key in self._mutable:
+            try:
+                self._accept(key, self._decoded[key])
+            except InvalidRequest:
+                self._decoded[key] = json.loads(self._checked[key])
+                raise
+
+    def rebase(self) -> list[str]:
+        changed = super().rebase()
+        for key in changed:
+            if key in self._secret_keys:
+                self.checksums.pop(key, None)
+            elif key in self.checksums or len(self.checksums) < _MOST_CHECKSUMS:
+                self.checksums[key] = self._checksum(key)
+        return changed
+
+    def check_replay(self, workflow: str, published: Mapping[str, int]) -> None:
+        """The code has been replayed as far as it had come before, and the values have been rebased."""
+        for key in sorted(published):
+            if self._checksum(key) != published[key]:
+                raise HistoryMismatch(
+                    f"workflow {workflow!r} now gives workflow.{field_of(key)} another value than this run "
+                    "published; if the code has changed, keep the old path with workflow.patched, and if the "
+                    "value comes from outside, get it from a handler"
+                )
+        self.checksums = dict(published)
+
+    def _note_use(self, key: str, value: Any) -> None:
+        if value is None or isinstance(value, str | int | float):
+            self._mutable.pop(key, None)
+        else:
+            self._mutable[key], self.is_touched = None, True
+
+    def _accept(self, key: str, value: Any) -> None:
+        data = quick_json(value)
+        if data is not None and data == self._checked.get(key):
+            return
+        if data is None or len(data) <= _INSPECTED_BYTES:
+            data = PLAIN.encode(value, field_of(key)).encode()
+
+        size = self._size - self._size_of(key) + limits.size_of(key) + len(data) + _ENTRY_OVERHEAD
+        limits.check_size(size, limits.CONTEXT_BYTES, f"the context, with {field_of(key)},")
+        self._checked[key], self._size = data, size
+
+    def _size_of(self, key: str) -> int:
+        return limits.size_of(key) + len(self._checked[key]) + _ENTRY_OVERHEAD if key in self._checked else 0
+
+    def _checksum(self, key: str) -> int:
+        """The order of a mapping's keys makes no difference."""
+        if key not in self:
+            return 0
+        return zlib.crc32(json.dumps(json.loads(self._original(key) or "null"), sort_keys=True).encode())
+
+
+def quick_json(value: Any) -> bytes | None:
+    """With none of the codec's checks. None if the value has no JSON form."""
+    from pydantic_core import to_json
+
+    try:
+        return to_json(value)
+    except ValueError:
+        return None

@@ -1,0 +1,55 @@
+"""Attempts that the server has ended while their handlers were still at work, as by a timeout or a cancel.
+
+Such an attempt changes nothing more in its run. But its handler is still using whatever a concurrency policy
+protects, so it keeps its place until its worker reports that it has stopped, or stops renewing its lease.
+"""
+
+from perdure_server.core.model import Run, Stage
+from perdure_server.core.moment import Moment
+from perdure_server.core.tokens import Token, execution_id
+
+
+def begin(run: Run, stage: Stage, moment: Moment) -> None:
+    """The server is ending the stage's leased attempt."""
+    if not moment.policies or stage.lease is None or stage.workflow is not None:
+        return
+
+    ruling = moment.policies.ruling(run, stage)
+    if gates := [name for name, policy in ruling.gates.items() if policy.concurrency is not None]:
+        # The entries of workers that died are dropped now and then, so that each costs a bounded time.
+        if len(run.stopping).bit_count() == 1:
+            run.stopping = {each: entry for each, entry in run.stopping.items() if ends_at(run, each, moment)}
+        attempt = execution_id(run.id, stage.position, stage.attempt_count)
+        run.stopping[attempt] = (stage.lease.nonce, stage.lease.expires_at, gates)
+        moment.touch(run)
+
+
+def renew(run: Run, token: Token, moment: Moment) -> None:
+    if attempt := find(run, token, moment):
+        nonce, _, gates = run.stopping[attempt]
+        run.stopping[attempt] = (nonce, moment.now + moment.lease_seconds, gates)
+        moment.touch(run)
+
+
+def end(run: Run, token: Token, moment: Moment) -> None:
+    """The worker has reported on the attempt, so its handler has stopped."""
+    if attempt := find(run, token, moment):
+        moment.changes.stopped.append((run.app, attempt, run.stopping.pop(attempt)[2]))
+        moment.touch(run)
+
+
+def find(run: Run, token: Token, moment: Moment) -> str | None:
+    """The execution id of the token's attempt, if that is stopping and its lease has not expired."""
+    if not run.stopping:
+        return None
+    attempt = execution_id(*token.key)
+    return attempt if ends_at(run, attempt, moment) and run.stopping[attempt][0] == token.nonce else None
+
+
+def ends_at(run: Run, attempt: str, moment: Moment) -> float | None:
+    """When a stopping attempt loses its place unless it is renewed. None if it has none."""
+    if attempt not in run.stopping:
+        return None
+    # A worker could not reach a server that was away, so it gets one lease period to do so now.
+    expires_at = max(run.stopping[attempt][1], moment.awake_since + moment.lease_seconds)
+    return expires_at if expires_at > moment.now else None
