@@ -39,7 +39,7 @@ type leaseStanding int
 
 const (
 	leaseHeld    leaseStanding = iota
-	leaseAwaited               // Cancelled, and renewed for a workflow that waits for the handler to stop.
+	leaseAwaited               // The server has ended the attempt, and keeps its lease until the handler has stopped.
 	leaseGone
 )
 
@@ -86,6 +86,13 @@ func (a *attempt) now() attemptState {
 	defer a.mu.Unlock()
 
 	return a.state
+}
+
+// isAwaited tells whether the server is waiting for the handler to stop, or will be once it has
+// recorded the timeout that the worker has seen.
+func (a *attempt) isAwaited() bool {
+	state := a.now()
+	return state.lease == leaseAwaited || !state.finished && context.Cause(a.ctx) == StopTimeout
 }
 
 func (a *attempt) lose() {

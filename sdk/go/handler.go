@@ -51,7 +51,8 @@ func WithSlots(slots int) HandlerOption {
 //
 // The stage's input is decoded into In, and then checked by In's method Validate() error, if it has
 // one. An input that does not fit fails with [CodeValidation] before the function is called. So does
-// a missing or null one, unless In can be nil. With struct{} for In, the input is ignored.
+// a missing or null one, unless In can be nil, and one that lacks a field which is neither a pointer
+// nor tagged omitempty or omitzero. With struct{} for In, the input is ignored.
 //
 // Out is encoded as the stage's output, unless it is an [Approval].
 func Handle[In, Out any](worker *Worker, name string, function func(context.Context, *Task, In) (Out, error), options ...HandlerOption) {
@@ -105,20 +106,29 @@ func decodeInput[In any](text string) (input In, err error) {
 	return input, nil
 }
 
-// execute gives done the handler's result. That is a callback because after runtime.Goexit only
-// deferred calls run.
-func (h *handler) execute(ctx context.Context, task *Task, done func(*pb.Result)) {
+// execute gives done the handler's result, and tells it whether that stems from a panic or from an
+// error other than a [*Failure]. It is a callback because after runtime.Goexit only deferred calls run.
+func (h *handler) execute(ctx context.Context, task *Task, done func(result *pb.Result, isUnexpected bool)) {
 	var result *pb.Result
+	var isUnexpected bool
 
 	defer func() {
 		if result == nil {
-			result = crashed(recover())
+			result, isUnexpected = crashed(recover()), true
 		}
-		done(result)
+		done(result, isUnexpected)
 	}()
 
+	output, err := h.run(ctx, task)
+	isUnexpected = err != nil && !isFailure(err)
+
 	// Encoding calls the user's methods too, so it happens under the same guard.
-	result = task.conclude(h.run(ctx, task))
+	result = task.conclude(output, err)
+}
+
+func isFailure(err error) bool {
+	_, ok := errors.AsType[*Failure](err)
+	return ok
 }
 
 func crashed(panicked any) *pb.Result {
@@ -154,7 +164,7 @@ func (t *Task) conclude(output any, err error) *pb.Result {
 		result = &pb.Result{Outcome: &pb.Result_Success{Success: success}}
 	} else {
 		result = failed(err)
-		if _, chosen := errors.AsType[*Failure](err); !chosen {
+		if !isFailure(err) {
 			return result
 		}
 	}

@@ -18,7 +18,7 @@ import (
 )
 
 type order struct {
-	Placed time.Time `json:"placed"`
+	Placed time.Time `json:"placed,omitzero"`
 	Item   struct {
 		Quantity int `json:"quantity"`
 	} `json:"item"`

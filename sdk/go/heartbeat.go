@@ -106,9 +106,12 @@ func (s *session) watchLoop() {
 	}
 }
 
+// worthWatching includes an attempt that has timed out here, since the server times out only a lease
+// that a heartbeat has named.
 func (s *session) worthWatching() []*attempt {
 	return slices.DeleteFunc(s.held(), func(a *attempt) bool {
-		return a.ctx.Err() != nil || time.Since(a.began) < quietTime
+		state := a.now()
+		return state.lease != leaseHeld || state.finished || time.Since(a.began) < quietTime
 	})
 }
 

@@ -69,12 +69,9 @@ func decode(what, text string, into any) error {
 		text = "null"
 	}
 
-	decoder := json.NewDecoder(strings.NewReader(text))
-	decoder.UseNumber()
-
-	err := decoder.Decode(into)
+	err := unmarshal(text, into)
 	if err == nil {
-		return nil
+		return refuseGaps(what, text, reflect.TypeOf(into).Elem())
 	}
 
 	if mismatch, ok := errors.AsType[*json.UnmarshalTypeError](err); ok {
@@ -82,6 +79,31 @@ func decode(what, text string, into any) error {
 	}
 
 	return Failf(CodeValidation, "%s does not fit%s: %w", what, atField(undecodableField(text, into)), err)
+}
+
+func unmarshal(text string, into any) error {
+	decoder := json.NewDecoder(strings.NewReader(text))
+	decoder.UseNumber()
+
+	return decoder.Decode(into)
+}
+
+// refuseGaps fails if the JSON lacks a value that the target type requires.
+func refuseGaps(what, text string, target reflect.Type) error {
+	if target.Kind() == reflect.Interface {
+		return nil
+	}
+
+	var value any
+	if err := unmarshal(text, &value); err != nil {
+		return Failf(CodeValidation, "%s is not JSON: %w", what, err)
+	}
+
+	if found := findGap(value, target); found != nil {
+		return Failf(CodeValidation, "%s does not fit%s: %s", what, atField(strings.Join(found.path, ".")), found.problem)
+	}
+
+	return nil
 }
 
 func atField(path string) string {

@@ -21,6 +21,10 @@ const (
 	lastReportTime = 2 * time.Second
 )
 
+// signalTime is how long an unexpected error waits for a drain to begin, since a handler may see its
+// subprocess die before the worker sees the signal.
+const signalTime = 50 * time.Millisecond
+
 // session is one run of a worker.
 type session struct {
 	id       string
@@ -119,9 +123,20 @@ func (s *session) admit(claimed room, tasks []*pb.Task) {
 		if s.taking.Err() != nil {
 			go s.finish(a, released())
 		} else {
-			go s.handlers[task.Handler].execute(a.ctx, newTask(s, a), func(result *pb.Result) { s.finish(a, result) })
+			go s.execute(a)
 		}
 	}
+}
+
+// execute runs an attempt's handler. The signal that begins a drain often kills the handler's
+// subprocesses too, so an unexpected error during a drain hands the stage back.
+func (s *session) execute(a *attempt) {
+	s.handlers[a.task.Handler].execute(a.ctx, newTask(s, a), func(result *pb.Result, isUnexpected bool) {
+		if isUnexpected && a.ctx.Err() == nil && !pause(s.taking, signalTime) {
+			result = released()
+		}
+		s.finish(a, result)
+	})
 }
 
 // finish queues an attempt's first result for a report.
@@ -171,8 +186,8 @@ func (s *session) drain(patience context.Context) {
 	waitUntil(s.life, stopTime, func() bool { return s.running.Load() == 0 })
 
 	for _, a := range s.held() {
-		if a.now().lease == leaseAwaited {
-			// A release would tell its workflow that the handler has stopped, and it has not.
+		if a.isAwaited() {
+			// A report would tell the server that the handler has stopped, so the lease is left to expire.
 			a.lose()
 		} else {
 			go s.finish(a, released())

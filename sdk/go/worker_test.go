@@ -3,6 +3,7 @@ package perdure_test
 import (
 	"context"
 	"fmt"
+	"os/exec"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -113,6 +114,47 @@ func TestADrainHandsBackAHandlerThatIgnoresItsContext(t *testing.T) {
 	equal(t, time.Since(began) < 5*time.Second, true)
 	equal[error](t, context.Cause(ctx), perdure.StopShutdown)
 	equal(t, r.view(run).Stages[0].Attempts[0].Outcome, pb.AttemptOutcome_ATTEMPT_OUTCOME_RELEASED)
+}
+
+func TestOnlyADeliberateFailureCountsDuringADrain(t *testing.T) {
+	t.Parallel()
+
+	options := at(shared.address)
+	options.Drain = patience
+	r := rigWith(t, options)
+
+	serving, stop := context.WithCancel(r.ctx)
+	defer stop()
+	entered := make(chan bool)
+
+	perdure.Handle(r.worker, "interrupted", func(_ context.Context, _ *perdure.Task, how string) (any, error) {
+		entered <- true
+
+		switch err := exec.CommandContext(serving, "sleep", "60").Run(); how {
+		case "panic":
+			panic(err)
+		case "failure":
+			return nil, perdure.Failf("KILLED", "%w", err)
+		default:
+			return nil, err
+		}
+	})
+
+	ended := make(chan error, 1)
+	go func() { ended <- r.worker.Run(serving) }()
+
+	runs := map[string]*perdure.Run{}
+	for _, how := range []string{"error", "panic", "failure"} {
+		runs[how] = r.start("interrupted", how)
+		receive(r, entered)
+	}
+	stop()
+	must(t, receive(r, ended))
+
+	r.failure(runs["failure"], "KILLED", "")
+	for _, how := range []string{"error", "panic"} {
+		equal(t, r.view(runs[how]).Stages[0].Attempts[0].Outcome, pb.AttemptOutcome_ATTEMPT_OUTCOME_RELEASED)
+	}
 }
 
 func TestAHeldResultAndAWaitingClientOutlastARestart(t *testing.T) {

@@ -52,6 +52,8 @@ function explode(): never {
   throw new Error("boom");
 }
 
+const tripInput = z.object({ folder: z.string(), code: z.string().optional() });
+
 const failInput = z.object({
   code: z.string().optional(),
   message: z.string().default(""),
@@ -117,6 +119,12 @@ const handlers = [
 
   handler({ name: "crash" }, (_, ctx) => {
     ctx.values.set("crashed", true);
+    explode();
+  }),
+
+  handler({ name: "trip", input: tripInput }, async ({ folder, code }, ctx) => {
+    await holdIn(folder, ctx);
+    if (code) throw new Failure("tripped", { code });
     explode();
   }),
 

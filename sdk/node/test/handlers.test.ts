@@ -112,24 +112,61 @@ test("a handler's poll is the default of its stages", async (t) => {
   assert.deepEqual(await (await server.client.start(track, null)).result(soon), { ready: true });
 });
 
-test("changing what was read changes nothing, and a secret that is overwritten stays masked", async (t) => {
-  const rotate = handler({ name: "rotate" }, (_, { values }) => {
-    (values.get("list") as number[]).push(2);
-    values.set("token", "second-secret");
-    throw new Error("Rejected second-secret");
+test("an edit in place is kept, and an object that was only read is not written", async (t) => {
+  let release: (() => void) | undefined;
+  const edit = handler({ name: "edit" }, async (_, { values }) => {
+    (values.get("cart") as { items: number[] }).items.push(2);
+    (values.get("cart") as { items: number[] }).items.push(3);
+    const fresh: string[] = [];
+    values.set("fresh", fresh);
+    fresh.push("later");
+    (values.get("gone") as number[]).push(2);
+    values.delete("gone");
+    values.get("read");
+    await new Promise<void>((resolve) => {
+      release = resolve;
+    });
   });
-  const read = handler({ name: "read" }, (_, { values }) => void (values.get("list") as number[]).push(2));
-  server.serve(t, [rotate, read]);
+  const overwrite = handler({ name: "overwrite" }, (_, { values }) => values.set("read", ["new"]));
+  server.serve(t, [edit, overwrite]);
 
-  const options = { values: { list: [1] }, secrets: { token: "first-secret" } };
-  assert.equal(
-    (await errorOf(server.client.start(rotate, null, options))).message,
-    "Error: Rejected [REDACTED]",
-  );
+  const stages = [edit, overwrite].map((each) => ({ name: each.name, handler: each, dependsOn: [] }));
+  const values = { cart: { items: [1] }, gone: [1], read: [2n ** 70n] };
+  const run = await server.client.startPipeline({ name: "edits", stages, values });
+  await until(async () => (await outcomesOf(run, "overwrite"))?.[0] === "SUCCEEDED");
+  (await until(() => release))();
 
-  const run = await server.client.start(read, null, options);
   await run.result(soon);
-  assert.deepEqual((await run.view()).values, { list: [1], token: "[REDACTED]" });
+  assert.deepEqual((await run.view()).values, {
+    cart: { items: [1, 2, 3] },
+    fresh: ["later"],
+    read: ["new"],
+  });
+});
+
+test("an edit in place that JSON can't hold is refused, naming the field", async (t) => {
+  const spoil = handler(
+    { name: "spoil" },
+    (_, { values }) => void (values.get("list") as number[]).push(NaN),
+  );
+  server.serve(t, [spoil]);
+
+  const error = await errorOf(server.client.start(spoil, null, { values: { list: [1] } }));
+  assert.equal(error.code, "VALIDATION_ERROR");
+  assert.match(error.message, /^values\.list\[1\]/);
+});
+
+test("a secret that is overwritten or edited in place stays masked", async (t) => {
+  const rotate = handler({ name: "rotate" }, (_, { values }) => {
+    values.set("token", "second-secret");
+    (values.get("login") as { password: string }).password = "third-secret";
+    throw new Error("Rejected second-secret and third-secret");
+  });
+  server.serve(t, [rotate]);
+
+  const secrets = { token: "first-secret", login: { password: "old-secret" } };
+  const error = await errorOf(server.client.start(rotate, null, { secrets }));
+  assert.equal(error.message, "Error: Rejected [REDACTED] and [REDACTED]");
 });
 
 test("a secret inside an object is masked, whatever its lines, quotes and length", async (t) => {

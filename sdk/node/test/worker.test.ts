@@ -88,6 +88,24 @@ test("a handler that blocks for good during a drain is handed back, and the proc
   assert.deepEqual(await outcomesOf(run, "stuck"), ["RELEASED"]);
 });
 
+test("a signal that also kills a handler's subprocess hands its stage back, unless it throws a Failure", async (t) => {
+  const body = `
+    const { execSync } = await import("node:child_process");
+    const { Failure } = await import("perdure");
+    try {
+      execSync("kill -TERM " + process.pid + " $$");
+    } catch (error) {
+      throw input === "deliberate" ? new Failure("It was killed.") : error;
+    }`;
+
+  for (const [input, outcome] of Object.entries({ unexpected: "RELEASED", deliberate: "FAILED" })) {
+    const name = `shell-${input}`;
+    const run = await server.client.start(name, input);
+    await program(t, name, body).exited;
+    assert.deepEqual(await outcomesOf(run, name), [outcome]);
+  }
+});
+
 test("an error outside a handler's promise fails that attempt alone", async (t) => {
   const body = `
     if (input === "timer") setTimeout(() => { throw new Error("from a timer"); });

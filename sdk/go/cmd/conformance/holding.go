@@ -13,7 +13,7 @@ import (
 
 type holdInput struct {
 	Folder string `json:"folder"`
-	Deaf   bool   `json:"deaf"`
+	Deaf   bool   `json:"deaf,omitzero"`
 }
 
 // wait returns when the suite says so, or when the attempt is stopped and the hold is not deaf.
@@ -65,6 +65,24 @@ func hold(ctx context.Context, task *perdure.Task, input holdInput) (int, error)
 	return task.Attempt, task.Set("held_by", task.Attempt)
 }
 
+type tripInput struct {
+	holdInput
+	Code perdure.Code `json:"code,omitzero"`
+}
+
+func trip(ctx context.Context, task *perdure.Task, input tripInput) (any, error) {
+	if err := input.wait(ctx, task); err != nil {
+		return nil, err
+	}
+
+	if input.Code != "" {
+		return nil, &perdure.Failure{Code: input.Code}
+	}
+
+	explode()
+	return nil, nil
+}
+
 type noteInput struct {
 	holdInput
 	Lines int `json:"lines"`
@@ -89,16 +107,16 @@ func note(ctx context.Context, task *perdure.Task, input noteInput) (any, error)
 }
 
 type growInput struct {
-	holdInput
-	Spawn  []stageInput `json:"spawn"`
-	Append []stageInput `json:"append"`
+	Folder string       `json:"folder,omitzero"`
+	Spawn  []stageInput `json:"spawn,omitzero"`
+	Append []stageInput `json:"append,omitzero"`
 }
 
 type stageInput struct {
 	Name      string   `json:"name"`
 	Handler   string   `json:"handler"`
-	Input     any      `json:"input"`
-	DependsOn []string `json:"depends_on"`
+	Input     any      `json:"input,omitzero"`
+	DependsOn []string `json:"depends_on,omitzero"`
 }
 
 func grow(ctx context.Context, task *perdure.Task, input growInput) (any, error) {
@@ -106,7 +124,7 @@ func grow(ctx context.Context, task *perdure.Task, input growInput) (any, error)
 	spawnErr := task.Spawn(stagesOf(input.Spawn)...)
 
 	if input.Folder != "" {
-		if err := input.wait(ctx, task); err != nil {
+		if err := (holdInput{Folder: input.Folder}).wait(ctx, task); err != nil {
 			return nil, err
 		}
 	}

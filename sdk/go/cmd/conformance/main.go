@@ -23,6 +23,7 @@ func main() {
 	perdure.Handle(worker, "ask", ask)
 	perdure.Handle(worker, "edit", edit)
 	perdure.Handle(worker, "hold", hold)
+	perdure.Handle(worker, "trip", trip)
 	perdure.Handle(worker, "note", note)
 	perdure.Handle(worker, "grow", grow)
 

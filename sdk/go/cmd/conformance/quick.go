@@ -2,7 +2,6 @@ package main
 
 import (
 	"context"
-	"errors"
 	"math"
 	"strings"
 	"time"
@@ -15,23 +14,12 @@ func echo(_ context.Context, _ *perdure.Task, input any) (any, error) {
 }
 
 type terms struct {
-	A *int64 `json:"a"`
-	B *int64 `json:"b"`
-}
-
-func (t terms) Validate() error {
-	switch {
-	case t.A == nil:
-		return errors.New(`the field "a" is missing`)
-	case t.B == nil:
-		return errors.New(`the field "b" is missing`)
-	default:
-		return nil
-	}
+	A int64 `json:"a"`
+	B int64 `json:"b"`
 }
 
 func add(_ context.Context, _ *perdure.Task, input terms) (int64, error) {
-	return *input.A + *input.B, nil
+	return input.A + input.B, nil
 }
 
 func large(_ context.Context, _ *perdure.Task, length int) (string, error) {
@@ -91,11 +79,11 @@ func describe(_ context.Context, task *perdure.Task, succeedAt int) (map[string]
 }
 
 type failInput struct {
-	Code       perdure.Code `json:"code"`
-	Message    string       `json:"message"`
+	Code       perdure.Code `json:"code,omitzero"`
+	Message    string       `json:"message,omitzero"`
 	Retryable  *bool        `json:"retryable"`
-	RetryAfter float64      `json:"retry_after"`
-	Details    any          `json:"details"`
+	RetryAfter float64      `json:"retry_after,omitzero"`
+	Details    any          `json:"details,omitzero"`
 }
 
 func fail(_ context.Context, task *perdure.Task, input failInput) (any, error) {
@@ -134,10 +122,10 @@ func ask(_ context.Context, _ *perdure.Task, message string) (perdure.Approval, 
 }
 
 type editInput struct {
-	Read    []string          `json:"read"`
-	Set     map[string]any    `json:"set"`
-	Secrets map[string]string `json:"secrets"`
-	Delete  []string          `json:"delete"`
+	Read    []string          `json:"read,omitzero"`
+	Set     map[string]any    `json:"set,omitzero"`
+	Secrets map[string]string `json:"secrets,omitzero"`
+	Delete  []string          `json:"delete,omitzero"`
 }
 
 func edit(_ context.Context, task *perdure.Task, input editInput) (map[string]any, error) {

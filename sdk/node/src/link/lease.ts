@@ -29,8 +29,8 @@ export class Lease {
 
   /** False once renewing it is of no use. */
   renewable = true;
-  /** It was cancelled, and its workflow is waiting for the handler to stop. */
-  awaited = false;
+  /** False once the server has said that it ended the attempt. */
+  held = true;
   stopReason: CancelReason | undefined;
   /** Reported in place of whatever the stopped handler gives. */
   refusal: Failure | undefined;
@@ -66,6 +66,11 @@ export class Lease {
   /** Its handler runs, and has not been told to stop. */
   get active(): boolean {
     return this.result === undefined && this.stopReason === undefined;
+  }
+
+  /** The server is waiting for the handler to stop, or will be once it has recorded the timeout. */
+  get awaited(): boolean {
+    return this.result === undefined && this.renewable && (!this.held || this.stopReason === "TIMEOUT");
   }
 
   /** Which limit has run out, if one has. */

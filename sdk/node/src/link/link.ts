@@ -112,9 +112,9 @@ export class Link {
     for (const lease of holdings.leases.values()) holdings.stop(lease, "SHUTDOWN");
     await this.#until(() => this.#noneRunning(), STOPPING_MS);
 
-    // A release would tell a workflow that its step has stopped, so that lease is left to expire.
+    // A report would tell the server that the handler has stopped, so an awaited lease is left to expire.
     for (const lease of holdings.leases.values()) {
-      if (lease.awaited && !lease.result) holdings.leases.delete(lease.token);
+      if (lease.awaited) holdings.leases.delete(lease.token);
       else holdings.release(lease);
     }
     await this.#until(() => holdings.idle, LAST_REPORT_MS);

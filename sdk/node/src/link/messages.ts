@@ -19,7 +19,10 @@ export interface LinkSettings {
 }
 
 /** How a handler ended. With no field set, it gave no outcome that counts. */
-export type Outcome = Pick<Partial<Result>, "success" | "failure" | "patch">;
+export type Outcome = Pick<Partial<Result>, "success" | "failure" | "patch"> & {
+  /** The handler threw something other than a Failure. */
+  isUnexpected?: boolean;
+};
 
 /** What an attempt tells the link. */
 export type Note =

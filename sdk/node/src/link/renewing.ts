@@ -56,10 +56,11 @@ export class Renewer {
     const isDue = (lease: Lease) => now >= lease.renewAt || !(lease.notes.empty || lease.reporting);
     if (!this.#renewing && leases.some(isDue)) void this.#renew(leases);
 
-    const active = leases.filter((lease) => lease.active);
+    // One that has timed out here is watched too, since the server times out only a lease that it has heard of.
+    const watched = leases.filter((lease) => lease.held && !lease.result);
     const isUnwatched = (lease: Lease) => !this.#watch?.leases.has(lease);
-    if (now - this.#watchedAt >= MIN_WATCH_INTERVAL_MS && active.some(isUnwatched)) {
-      void this.#startWatch(active);
+    if (now - this.#watchedAt >= MIN_WATCH_INTERVAL_MS && watched.some(isUnwatched)) {
+      void this.#startWatch(watched);
     }
   }
 
@@ -125,8 +126,8 @@ export class Renewer {
   #apply(lease: Lease, state: LeaseState | undefined, sentAt: number): void {
     if (!state) return;
 
-    // A lease that is not held may still last, while a workflow waits for its handler to stop.
-    lease.awaited = !state.held && state.leaseSeconds > 0;
+    // A lease that is not held may still last, while a workflow or a policy waits for its handler to stop.
+    lease.held &&= state.held;
     if (state.leaseSeconds > 0) lease.extend(sentAt, state.leaseSeconds);
     else lease.renewable = false;
 

@@ -42,12 +42,15 @@ export class Reporter {
     this.#onChange = onChange;
   }
 
-  /** Takes a handler's outcome, or discards it if the handler was told to stop. */
-  accept(lease: Lease, outcome: Outcome): void {
+  /**
+   * Takes a handler's outcome, or discards it if the handler was told to stop. The signal that begins a drain
+   * often kills the handler's subprocesses too, so an unexpected error during a drain hands the stage back.
+   */
+  accept(lease: Lease, { isUnexpected, ...outcome }: Outcome): void {
     if (lease.result) return;
 
     if (lease.refusal) this.#store(lease, { failure: lease.refusal });
-    else if (lease.stopReason) this.#holdings.release(lease);
+    else if (lease.stopReason || (isUnexpected && this.#holdings.draining)) this.#holdings.release(lease);
     else this.#store(lease, outcome);
   }
 

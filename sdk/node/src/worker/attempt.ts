@@ -1,3 +1,4 @@
+import { setImmediate, setTimeout as sleep } from "node:timers/promises";
 import { AttemptCancelled, type CancelReason, Failure } from "../errors.js";
 import type * as wire from "../generated/perdure/v1/pipeline.js";
 import type { Success, Task } from "../generated/perdure/v1/worker_service.js";
@@ -13,6 +14,9 @@ import { TrackedValues } from "./values.js";
 
 const MAX_PROGRESS_BYTES = 256 * 1024;
 const MAX_NEW_STAGES = 100_000;
+
+/** A handler may see its subprocess die before the worker sees the signal that killed it. */
+const SIGNAL_MS = 50;
 
 interface OpenQuestion {
   resolve(page: Page | undefined): void;
@@ -55,6 +59,12 @@ export class Attempt {
     });
     this.#interrupt = undefined;
 
+    if (outcome.isUnexpected) {
+      // A drain that is about to begin must reach the link first. Signals are read after timers.
+      await sleep(SIGNAL_MS);
+      await setImmediate();
+    }
+
     try {
       this.#tell({ kind: "outcome", outcome });
     } catch (error) {
@@ -79,7 +89,7 @@ export class Attempt {
   crash(thrown: unknown): boolean {
     if (this.#stopped || !this.#interrupt) return false;
 
-    this.#interrupt({ failure: failureOf(thrown) });
+    this.#interrupt({ failure: failureOf(thrown), isUnexpected: !isFailure(thrown) });
     this.stop("CRASHED");
     return true;
   }
@@ -96,8 +106,7 @@ export class Attempt {
       const returned = await handler.run(decodeOptional(this.#task.inputJson), this.#context());
       outcome = { success: this.#success(returned), patch: this.#values.patch() };
     } catch (thrown) {
-      const failure = failureOf(thrown);
-      outcome = { failure, patch: isFailure(thrown) ? this.#values.patch() : undefined };
+      outcome = this.#failure(thrown);
     }
 
     // Spawns are answered in order, and the handler may not have awaited them.
@@ -148,6 +157,17 @@ export class Attempt {
     return { outputJson: encode(returned, "output"), append, awaitApproval: undefined };
   }
 
+  #failure(thrown: unknown): Outcome {
+    const failure = failureOf(thrown);
+    if (!isFailure(thrown)) return { failure, isUnexpected: true };
+
+    try {
+      return { failure, patch: this.#values.patch() };
+    } catch (unfitEdit) {
+      return { failure: failureOf(unfitEdit) };
+    }
+  }
+
   #newStages(given: Stage | Stage[]): wire.Stage[] {
     const stages = [given].flat();
     this.#newStageCount += stages.length;
@@ -172,13 +192,17 @@ export class Attempt {
     if (this.#stopped) return Promise.reject(this.#controller.signal.reason);
     if (this.#ended) return Promise.reject(new Error("The attempt has ended."));
 
+    this.#values.maskEdits();
     const id = ++this.#questionCount;
     this.#post({ ...question, id, token: this.#task.leaseToken });
     return new Promise((resolve, reject) => this.#questions.set(id, { resolve, reject }));
   }
 
   #tell(note: Note): void {
-    if (!this.#ended) this.#post({ ...note, token: this.#task.leaseToken });
+    if (this.#ended) return;
+
+    if (note.kind !== "secret") this.#values.maskEdits();
+    this.#post({ ...note, token: this.#task.leaseToken });
   }
 }
 

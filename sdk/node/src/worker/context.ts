@@ -2,7 +2,7 @@ import type { Stage } from "../pipeline.js";
 
 /** The run's shared JSON, as it was when the attempt began, with the attempt's own writes. */
 export interface Values {
-  /** A fresh copy of a value or a secret. To change it in the run, `set` it. */
+  /** A value or a secret. An edit in place counts as a write, also of an object that was given to `set`. */
   get(key: string): unknown;
   has(key: string): boolean;
   keys(): string[];

@@ -1,3 +1,4 @@
+import { isDeepStrictEqual } from "node:util";
 import { Failure } from "../errors.js";
 import { ContextPatch, type Task } from "../generated/perdure/v1/worker_service.js";
 import { decode, encode } from "../json.js";
@@ -6,12 +7,14 @@ import type { Values } from "./context.js";
 const MAX_CONTEXT_BYTES = 1024 * 1024;
 const MAX_ANNOUNCED_BYTES = 4 * 1024 * 1024;
 
-/** Values that stay as text until they are read, so that only writes go back to the server. */
+/** Values that stay as text until they are read. Only writes and edits in place go back to the server. */
 export class TrackedValues implements Values {
   readonly #task: Task;
   readonly #announce: (json: string) => void;
   /** JSON by key, or undefined for a deleted key. */
   readonly #written = new Map<string, string | undefined>();
+  /** The objects that the handler has read or set, which it may still edit in place. */
+  readonly #shared = new Map<string, object>();
   readonly #madeSecret = new Set<string>();
   readonly #announced = new Set<string>();
   #announcedBytes = 0;
@@ -23,7 +26,11 @@ export class TrackedValues implements Values {
 
   get(key: string): unknown {
     const json = this.#json(key);
-    return json === undefined ? undefined : decode(json);
+    if (json === undefined) return undefined;
+
+    const value = this.#shared.get(key) ?? decode(json);
+    this.#share(key, value);
+    return value;
   }
 
   has(key: string): boolean {
@@ -40,6 +47,7 @@ export class TrackedValues implements Values {
     const json = encode(value, `values.${key}`, MAX_CONTEXT_BYTES);
     if (this.#isSecret(key)) this.#mask(json);
     this.#written.set(key, json);
+    this.#share(key, value);
   }
 
   setSecret(key: string, value: unknown): void {
@@ -49,10 +57,23 @@ export class TrackedValues implements Values {
 
   delete(key: string): void {
     this.#written.set(key, undefined);
+    this.#shared.delete(key);
   }
 
-  /** The writes, if there were any. */
+  /** Announces the secrets that were edited in place, before text that may hold them is sent. */
+  maskEdits(): void {
+    for (const key of this.#shared.keys()) {
+      try {
+        if (this.#isSecret(key)) this.#keepEdit(key);
+      } catch {
+        // The edit may be half done. If it still can't be encoded at the end, `patch` says so.
+      }
+    }
+  }
+
+  /** The writes and edits, if there were any. It throws a Failure for an edit that JSON can't hold. */
   patch(): ContextPatch | undefined {
+    for (const key of this.#shared.keys()) this.#keepEdit(key);
     if (this.#written.size === 0) return undefined;
 
     const patch = ContextPatch.create();
@@ -61,6 +82,17 @@ export class TrackedValues implements Values {
       else (this.#isSecret(key) ? patch.secretsJson : patch.valuesJson).set(key, json);
     }
     return patch;
+  }
+
+  #share(key: string, value: unknown): void {
+    if (typeof value === "object" && value !== null) this.#shared.set(key, value);
+    else this.#shared.delete(key);
+  }
+
+  /** It compares values and not text, since `1.0` that was only read must not go back as `1`. */
+  #keepEdit(key: string): void {
+    const value = this.#shared.get(key);
+    if (!isDeepStrictEqual(value, decode(this.#json(key) ?? "null"))) this.set(key, value);
   }
 
   #json(key: string): string | undefined {
