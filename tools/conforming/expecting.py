@@ -29,9 +29,9 @@ def soon(condition: Callable[[], T | None], what: str, seconds: float = PATIENCE
     return wait_until(condition, what, seconds)
 
 
-def ended(run: Run[Any]) -> RunView:
+def ended(run: Run[Any], seconds: float = PATIENCE) -> RunView:
     try:
-        return run.wait(PATIENCE)
+        return run.wait(seconds)
     except TimeoutError:
         raise Unmet(f"the run did not end: {run.view().waiting_on}") from None
 

@@ -21,6 +21,7 @@ class Holding(BaseModel):
     folder: Path
     deaf: bool = False
     lines: int = 0
+    code: str | None = None
 
 
 @app.handler
@@ -105,6 +106,14 @@ def hold(holding: Holding, ctx: Context) -> int:
 
 
 app.handler(name="hurried", timeout=0.5, retry=Retry(1, interval=0.01))(hold.fn)
+
+
+@app.handler
+def trip(holding: Holding, ctx: Context) -> None:
+    _hold(holding, ctx)
+    if holding.code:
+        raise Failure("tripped", code=holding.code)
+    explode()
 
 
 @app.handler

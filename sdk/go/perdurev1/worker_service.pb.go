@@ -949,8 +949,8 @@ type LeaseState struct {
 	// If false, stop the handler.
 	Held bool `protobuf:"varint,1,opt,name=held,proto3" json:"held,omitempty"`
 	// How long it lasts, counted from when the request was sent. If this is above 0 for a lease that
-	// is not held, a workflow is waiting for the handler to stop: go on renewing until it has, and
-	// then report it as `released`.
+	// is not held, a workflow or a concurrency policy is waiting for the handler to stop: go on
+	// renewing until it has, and report the attempt only then.
 	LeaseSeconds float64 `protobuf:"fixed64,2,opt,name=lease_seconds,json=leaseSeconds,proto3" json:"lease_seconds,omitempty"`
 	// If not held: why. RESET is a rerun, and FAILED means that the server refused its notes. Any other
 	// than those, CANCELLED, SKIPPED and TIMED_OUT is a lost lease. UNSPECIFIED for an unknown token.

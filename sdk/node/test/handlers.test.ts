@@ -3,7 +3,7 @@ import { once } from "node:events";
 import { test } from "node:test";
 import { AttemptCancelled, Failure, handler, type Run } from "perdure";
 import { z } from "zod";
-import { brokenAddress, errorOf, Server, soon, until } from "./support.js";
+import { brokenAddress, errorOf, outcomesOf, Server, soon, until } from "./support.js";
 
 const server = new Server();
 
@@ -132,7 +132,7 @@ test("an edit in place is kept, and an object that was only read is not written"
 
   const stages = [edit, overwrite].map((each) => ({ name: each.name, handler: each, dependsOn: [] }));
   const values = { cart: { items: [1] }, gone: [1], read: [2n ** 70n] };
-  const run = await server.client.startPipeline({ name: "edits", stages, values });
+  const run = await server.client.startPipeline({ name: "edits", stages }, { values });
   await until(async () => (await outcomesOf(run, "overwrite"))?.[0] === "SUCCEEDED");
   (await until(() => release))();
 

@@ -33,12 +33,18 @@ class WorkerServiceStub:
     `lease_seconds`. Send the first at once if a timeout would come before that.
     3. Stop a handler when a Heartbeat says that its lease is not held, or when no Heartbeat has been
     answered for a whole lease period by the worker's monotonic clock; a new lease counts from its
-    arrival. Stop renewing it, discard what it returns, and report it as `released`. Stop it at its
-    timeout too, in case the server is out of reach, and report that as a TIMEOUT failure.
+    arrival. Stop it at its timeout or progress timeout too, in case the server is out of reach.
+    Report nothing until the handler has really stopped, since the attempt holds its place under a
+    concurrency policy until then. Meanwhile go on renewing for as long as heartbeats answer with
+    `lease_seconds` above 0. The server records a timeout by itself, but only for a lease that a
+    Heartbeat has named. Once the handler has stopped, discard what it returned, and report a
+    TIMEOUT failure for a timeout, or else `released`. That is fenced if the server was first.
     4. Send each outcome with ReportResults, again and again until it is answered. To save a round
     trip, ask there for tasks to fill the room that those outcomes leave.
     5. To shut down: end the waiting Lease with one that has its `session_id` and no handlers, again
     until it returns. Go on renewing while handlers finish, and report the rest as `released`.
+    Do the same for a handler that fails unexpectedly meanwhile, since the signal may have killed its
+    subprocess. If the server is waiting for a handler that has not stopped, let that lease expire.
 
     A key goes in the metadata `authorization: Bearer KEY`. Keepalive pings may be 5 s apart or more.
     UNAVAILABLE, DEADLINE_EXCEEDED, CANCELLED and UNKNOWN pass: repeat the call. No other status does.
@@ -92,12 +98,18 @@ class WorkerServiceServicer:
     `lease_seconds`. Send the first at once if a timeout would come before that.
     3. Stop a handler when a Heartbeat says that its lease is not held, or when no Heartbeat has been
     answered for a whole lease period by the worker's monotonic clock; a new lease counts from its
-    arrival. Stop renewing it, discard what it returns, and report it as `released`. Stop it at its
-    timeout too, in case the server is out of reach, and report that as a TIMEOUT failure.
+    arrival. Stop it at its timeout or progress timeout too, in case the server is out of reach.
+    Report nothing until the handler has really stopped, since the attempt holds its place under a
+    concurrency policy until then. Meanwhile go on renewing for as long as heartbeats answer with
+    `lease_seconds` above 0. The server records a timeout by itself, but only for a lease that a
+    Heartbeat has named. Once the handler has stopped, discard what it returned, and report a
+    TIMEOUT failure for a timeout, or else `released`. That is fenced if the server was first.
     4. Send each outcome with ReportResults, again and again until it is answered. To save a round
     trip, ask there for tasks to fill the room that those outcomes leave.
     5. To shut down: end the waiting Lease with one that has its `session_id` and no handlers, again
     until it returns. Go on renewing while handlers finish, and report the rest as `released`.
+    Do the same for a handler that fails unexpectedly meanwhile, since the signal may have killed its
+    subprocess. If the server is waiting for a handler that has not stopped, let that lease expire.
 
     A key goes in the metadata `authorization: Bearer KEY`. Keepalive pings may be 5 s apart or more.
     UNAVAILABLE, DEADLINE_EXCEEDED, CANCELLED and UNKNOWN pass: repeat the call. No other status does.
@@ -200,12 +212,18 @@ class WorkerService:
     `lease_seconds`. Send the first at once if a timeout would come before that.
     3. Stop a handler when a Heartbeat says that its lease is not held, or when no Heartbeat has been
     answered for a whole lease period by the worker's monotonic clock; a new lease counts from its
-    arrival. Stop renewing it, discard what it returns, and report it as `released`. Stop it at its
-    timeout too, in case the server is out of reach, and report that as a TIMEOUT failure.
+    arrival. Stop it at its timeout or progress timeout too, in case the server is out of reach.
+    Report nothing until the handler has really stopped, since the attempt holds its place under a
+    concurrency policy until then. Meanwhile go on renewing for as long as heartbeats answer with
+    `lease_seconds` above 0. The server records a timeout by itself, but only for a lease that a
+    Heartbeat has named. Once the handler has stopped, discard what it returned, and report a
+    TIMEOUT failure for a timeout, or else `released`. That is fenced if the server was first.
     4. Send each outcome with ReportResults, again and again until it is answered. To save a round
     trip, ask there for tasks to fill the room that those outcomes leave.
     5. To shut down: end the waiting Lease with one that has its `session_id` and no handlers, again
     until it returns. Go on renewing while handlers finish, and report the rest as `released`.
+    Do the same for a handler that fails unexpectedly meanwhile, since the signal may have killed its
+    subprocess. If the server is waiting for a handler that has not stopped, let that lease expire.
 
     A key goes in the metadata `authorization: Bearer KEY`. Keepalive pings may be 5 s apart or more.
     UNAVAILABLE, DEADLINE_EXCEEDED, CANCELLED and UNKNOWN pass: repeat the call. No other status does.

@@ -5,6 +5,7 @@ import time
 from conforming.expecting import ended, error_of, expect, outcomes, result, soon
 from conforming.rigs import SHORT_LEASE, Rigs
 from conforming.steps import cancelled_at_work
+from perdure import Policy
 
 # With leases of 30 s, a worker that hears of things only when it renews would take 10.
 _PROMPTLY = 5
@@ -29,6 +30,17 @@ def timeout(rigs: Rigs) -> None:
     expect(hold.await_reason(2 if hold.has_started(2) else 1, _PROMPTLY), "TIMEOUT", "the reason")
 
 
+def ignored_timeout(rigs: Rigs) -> None:
+    """A stage whose handler never stops times out all the same, long before its lease would expire."""
+    rig = rigs.usual
+    for limit in ({"timeout": 0.02}, {"timeout": 1.2}, {"progress_timeout": 0.5}):
+        hold = rig.hold()
+        run = rig.run("hold", hold.input(deaf=True), values=None, **limit)
+        view = ended(run, _PROMPTLY)
+        expect((error_of(view).code, outcomes(view)), ("TIMEOUT", ["TIMED_OUT"]), "the run")
+        hold.release()
+
+
 def cancel(rigs: Rigs) -> None:
     """A cancel or a skip reaches the handler at once, with its reason, and stops no other."""
     rig = rigs.usual
@@ -50,6 +62,24 @@ def cancelled_step(rigs: Rigs) -> None:
         expect(run.view().status, "CANCELLING", "the run, while its step goes on")
         hold.finish()
         expect(ended(run).status, "CANCELLED", "the run")
+
+
+def held_place(rigs: Rigs) -> None:
+    """An attempt that timed out or was cancelled is renewed until it has stopped, and so keeps its place."""
+    rig = rigs.own(SHORT_LEASE)
+    rig.client.policies.put(Policy("two at a time", handler="hold", concurrency=2))
+    (cancelled, first), second = rig.holding(deaf=True), rig.hold()
+    rig.run("hold", second.input(deaf=True), timeout=1)
+    cancelled.cancel()
+    expect((first.await_reason(), second.await_reason()), ("CANCELLED", "TIMEOUT"), "the reasons")
+
+    waiting = [rig.run("hold", rig.hold().input()) for _ in range(2)]
+    time.sleep(1.5 * SHORT_LEASE)
+    expect([outcomes(run.view()) for run in waiting], [[], []], "the attempts of the runs behind the limit")
+
+    first.finish()
+    second.finish()
+    soon(lambda: all(outcomes(run.view()) for run in waiting), "both places to be free")
 
 
 def lease_loss(rigs: Rigs) -> None:

@@ -14,6 +14,8 @@ from conforming.steps import cancelled_at_work
 _EXIT_SECONDS = 10
 # Long enough for gRPC's default backoff to show.
 _OUTAGE_SECONDS = 3
+# Long enough for a busy worker to notice a signal.
+_SIGNAL_SECONDS = 1
 
 
 def slots(rigs: Rigs) -> None:
@@ -75,6 +77,23 @@ def hand_back(rigs: Rigs) -> None:
         expect(
             (hold.reason(), outcomes(run.view())), ("SHUTDOWN", ["RELEASED"]), "the reason and the attempts"
         )
+
+
+def crash_in_a_drain(rigs: Rigs) -> None:
+    """A crash during the drain hands the stage back, and a deliberate failure still counts."""
+    rig = rigs.own(drain_seconds=10 * PATIENCE)
+    holds = rig.hold(), rig.hold()
+    runs = rig.run("trip", holds[0].input()), rig.run("trip", holds[1].input(code="DECLINED"))
+    for hold in holds:
+        hold.await_start()
+
+    worker = _terminated(rig)
+    # Nothing outside a worker shows when its drain has begun.
+    time.sleep(_SIGNAL_SECONDS)
+    for hold in holds:
+        hold.release()
+    _expect_exit(worker)
+    expect([outcomes(run.view()) for run in runs], [["RELEASED"], ["FAILED"]], "the attempts of the two")
 
 
 def drain_with_cancelled_step(rigs: Rigs) -> None:

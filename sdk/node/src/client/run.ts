@@ -92,7 +92,7 @@ export class Run<Output = unknown> {
   /** Sends a signal. One whose `id` the run has seen under this name is dropped. */
   async signal(name: string, payload?: unknown, { id = "" }: { id?: string } = {}): Promise<SignalResult> {
     const payloadJson = checked(() => encode(payload, "payload"));
-    const request = { runId: this.id, name, payloadJson, id, requestId: randomUUID() };
+    const request = { runId: this.id, name, payloadJson, payloadHints: "", id, requestId: randomUUID() };
     const { result } = await this.#service.call(SIGNAL_RUN, request);
     return wire.SignalResult[result] as SignalResult;
   }

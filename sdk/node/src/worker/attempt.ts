@@ -152,9 +152,9 @@ export class Attempt {
     const append = this.#appended;
     if (returned instanceof AwaitApproval) {
       const { message, timeoutSeconds } = returned;
-      return { outputJson: "", append, awaitApproval: { message, timeoutSeconds } };
+      return { outputJson: "", outputHints: "", append, awaitApproval: { message, timeoutSeconds } };
     }
-    return { outputJson: encode(returned, "output"), append, awaitApproval: undefined };
+    return { outputJson: encode(returned, "output"), outputHints: "", append, awaitApproval: undefined };
   }
 
   #failure(thrown: unknown): Outcome {
