@@ -59,6 +59,7 @@ function chosenFailure(failure: Failure): wire.Failure {
       ? Math.max(Number(retryAfterSeconds), 0)
       : undefined,
     detailsJson,
+    exceptionTypes: [],
   };
 }
 
