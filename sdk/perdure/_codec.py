@@ -1,20 +1,17 @@
 """The one place where values become JSON and back."""
 
-import re
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 from importlib import import_module
 from typing import Any, NamedTuple
 
 from perdure import _limits as limits
-
-# Pydantic quotes a shortened value, and a shortened secret is one that masking can't find.
-QUOTED_VALUE = re.compile(r"input_value=.*?, input_type=")
+from perdure._payloads.messages import QUOTED_VALUE
 
 
 @cache
-def _conversion() -> Any:
+def _packing() -> Any:
     """Loaded on first use, since pydantic takes a third as long to import as all the rest."""
-    return import_module("perdure._conversion")
+    return import_module("perdure._payloads.packing")
 
 
 class Packed(NamedTuple):
@@ -30,39 +27,41 @@ class Packed(NamedTuple):
 class Codec:
     """Converts payloads by an annotation. With `Any`, it writes what it is given and reads plain values.
 
-    An annotation that can't be used raises `TypeError`.
+    An annotation that can't be used raises `TypeError`. A value that can't travel raises `InvalidRequest`,
+    which names its path below `field`.
     """
 
     def __init__(self, annotation: Any = Any) -> None:
-        self._adapter = None if annotation is Any else _conversion().adapter_for(annotation)
+        self._annotation = None if annotation is Any else _packing().Annotation(annotation)
 
     def encode(self, value: Any, field: str) -> str:
-        text: str = _conversion().encode(value, self._adapter, field)
+        """Write a value that travels without hints, such as a context value."""
+        text: str = _packing().pack(value, self._annotation, field, with_hints=False)[0]
         return text
 
     def pack(self, value: Any, field: str) -> Packed:
         """Write a value that must fit the annotation, such as an output."""
-        return Packed(self.encode(value, field))
+        return Packed(*_packing().pack(value, self._annotation, field))
 
     def pack_input(self, value: Any, field: str) -> Packed:
         """Write a value that the reader may still have to convert, such as a dict for a model."""
-        return PLAIN.pack(value, field)
+        return Packed(*_packing().pack(value, self._annotation, field, is_input=True))
 
     def decode(self, text: str, field: str, hints: str = "", *, rules: int = limits.WORKFLOW_RULES) -> Any:
         """Read a payload. With `rules=1`, one that has no hints is read as the first release read it."""
-        return _conversion().decode(text, self._adapter, field)
+        return _packing().read(text, self._annotation, field, None if rules == 1 and not hints else hints)
 
-    @property
+    def convert(self, value: Any, field: str) -> Any:
+        """Convert a value that has travelled without hints. None if it does not fit the annotation."""
+        return value if self._annotation is None else _packing().convert(value, self._annotation, field)
+
+    @cached_property
     def has_default_factories(self) -> bool:
         """Whether decoding may call a `default_factory` that could give another value each time."""
-        return self._adapter is not None
-
-    @property
-    def is_plain(self) -> bool:
-        return self._adapter is None
+        return self._annotation is not None and self._annotation.has_default_factories
 
     def json_schema(self) -> dict[str, Any]:
-        schema: dict[str, Any] = {} if self._adapter is None else self._adapter.json_schema()
+        schema: dict[str, Any] = {} if self._annotation is None else self._annotation.adapter.json_schema()
         return schema
 
 
@@ -76,4 +75,4 @@ def without_shortened_values(text: str) -> str:
 
 def revealed(secret: Any) -> Any:
     """Among a run's secrets, pydantic's own kind is what it holds."""
-    return _conversion().revealed(secret)
+    return _packing().revealed(secret)

@@ -1,5 +1,6 @@
 """A function that stages can name, and what its signature says of its payloads."""
 
+import asyncio
 import copy
 import inspect
 import typing
@@ -197,7 +198,8 @@ class Signature:
         if value is None:
             return Packed("")
         try:
-            codec = self.input
+            # Code that replays a history of the first release must be able to send all that it sent then.
+            codec = self.input if _rules_in_force() > 1 else PLAIN
         except InvalidRequest:
             # The annotation may name a class that is defined later. The worker reports one that is wrong.
             codec = PLAIN
@@ -235,6 +237,12 @@ class Signature:
             raise InvalidRequest(
                 f"handler {self._name!r}: cannot convert JSON by {annotation!r}: {reason}"
             ) from None
+
+
+def _rules_in_force() -> int:
+    """The version of the rules of the workflow whose code is running, or else the newest."""
+    execution = getattr(asyncio._get_running_loop(), "execution", None)
+    return limits.WORKFLOW_RULES if execution is None else int(execution.rules)
 
 
 def _payload_type(annotation: Any) -> Any:

@@ -72,19 +72,17 @@ def test_a_hook_has_its_say_on_the_answer(cluster, provider):
 
 
 @pytest.mark.parametrize(
-    ("output_type", "call"),
+    ("output_type", "call", "answer"),
     [
-        ([Accept, Decline], Call("final_result_Decline", {"reason": "r"})),
-        (Euros, Call("final_result", {"cents": 2})),
+        ([Accept, Decline], Call("final_result_Decline", {"reason": "r"}), Decline(reason="r")),
+        (Euros, Call("final_result", {"cents": 2}), Euros(cents=2)),
     ],
     ids=["look-alikes", "validator"],
 )
-def test_an_answer_that_would_be_read_back_as_another_is_refused(cluster, provider, output_type, call):
+def test_an_answer_is_not_read_back_as_another(cluster, provider, output_type, call, answer):
     provider.script = [call]
-    error = cluster.finish(
-        cluster.app.agent(Agent(provider.model, name="desk", output_type=output_type)), "go"
-    ).error
-    assert (error.code, "read back" in error.message, len(provider.requests)) == ("VALIDATION_ERROR", True, 1)
+    desk = cluster.app.agent(Agent(provider.model, name="desk", output_type=output_type))
+    assert (cluster.start(desk, "go").result(60), len(provider.requests)) == (answer, 1)
 
 
 def test_a_tag_tells_the_members_of_a_union_apart(cluster, provider):

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from perdure import _limits as limits
 from perdure._codec import PLAIN, codec_for
-from perdure._errors import InvalidRequest
 from perdure._pipeline import Stage, stage_messages
 from perdure._worker.log import AttemptLogger
 from perdure._worker.outputs import Outputs
@@ -92,12 +91,11 @@ class Context:
     @overload
     def get(self, key: str, type: Any = Any) -> Any: ...
     def get(self, key: str, type: Any = Any) -> Any:
-        """A context value, converted to `type`. None if it is absent or can't be converted."""
-        try:
-            value = self.values.get(key)
-            return value if type is Any else codec_for(type).decode(PLAIN.encode(value, key), key)
-        except InvalidRequest:
-            return None
+        """A context value, converted to `type`. None if it is absent or can't be converted.
+
+        Values are stored as plain JSON, so one that fits several members of a union raises `InvalidRequest`.
+        """
+        return codec_for(type).convert(self.values.get(key), f"values[{key!r}]")
 
     def set_secret(self, key: str, value: Any) -> None:
         """Put a value in the context, and have every view mask it from now on."""

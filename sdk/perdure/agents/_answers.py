@@ -10,8 +10,7 @@ from typing import Any
 
 from pydantic_ai import DeferredToolRequests, NativeOutput, PromptedOutput, TextOutput, ToolOutput
 
-from perdure._codec import PLAIN, Codec
-from perdure._errors import InvalidRequest
+from perdure._codec import Codec
 from perdure.agents._records import Answer
 
 
@@ -22,19 +21,9 @@ def answer_type(output_type: Any) -> Any:
 
 def storable(output: Any, codec: Codec) -> Answer:
     """Refuses one that would be read back as something else."""
-    text = PLAIN.encode(output, "the answer")
-    if not codec.is_plain:
-        read_back = codec.decode(text, "the answer")
-        if _kinds(read_back) != _kinds(output) or PLAIN.encode(read_back, "the answer") != text:
-            raise InvalidRequest(
-                f"the answer, a {type(output).__name__}, would not be read back from JSON as it is; give each "
-                "member of a union a Literal field of its own, and make validators safe to run again"
-            )
-    return Answer(value=json.loads(text))
-
-
-def _kinds(value: Any) -> list[type]:
-    return [type(value), *map(type, value if isinstance(value, list) else ())]
+    text, hints = codec.pack(output, "the answer")
+    codec.decode(text, "the answer", hints)
+    return Answer(value=json.loads(text), hints=hints)
 
 
 def _members(spec: Any) -> Iterator[Any]:

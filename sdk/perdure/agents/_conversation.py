@@ -67,7 +67,9 @@ class Conversation(Generic[Output]):
         """Give the agent a prompt, and return its answer. A limit, or a final error of the model, raises `Failure`."""
         async with self._speaking:
             answer = await self._work_on(prompt)
-        output: Output = self._answers.decode(json.dumps(answer.value), "the agent's answer")
+        output: Output = self._answers.decode(
+            json.dumps(answer.value), "the agent's answer", answer.hints, rules=1
+        )
         return output
 
     async def _work_on(self, prompt: str) -> Answer:

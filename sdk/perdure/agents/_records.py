@@ -29,6 +29,7 @@ class Usage(BaseModel):
 
 class Answer(BaseModel):
     value: Any
+    hints: str = ""
 
 
 class Call(BaseModel):

@@ -1,0 +1,123 @@
+"""Packs and reads payloads. A typed reader gets the value that was sent, or the value is refused by its path."""
+
+import json
+import sys
+from typing import Any
+
+import pydantic
+
+from perdure import _limits as limits
+from perdure._errors import InvalidRequest
+from perdure._payloads import restoring, shapes, writing
+from perdure._payloads.annotations import Annotation, annotation_of
+from perdure._payloads.describing import SECRETS, Description, Doubt
+from perdure._payloads.messages import Unfit, path
+from perdure._payloads.restoring import Restoration
+from perdure._payloads.trials import Trial
+
+_ERRORS_SHOWN = 5
+
+
+def pack(
+    value: Any, annotation: Annotation | None, field: str, *, is_input: bool = False, with_hints: bool = True
+) -> tuple[str, str]:
+    """Return the JSON and the hints. An input need not have the annotation's type, since the reader converts it."""
+    for writer in _writers(value, annotation, is_input):
+        try:
+            return _pack_by(writer, value, annotation or writer, is_input, with_hints)
+        except Unfit as unfit:
+            refusal = unfit.refusal(field)
+            if not isinstance(unfit, Doubt):
+                break
+        except writing.Misfit as error:
+            refusal = InvalidRequest(f"{field} cannot be encoded: {error}")
+    raise refusal
+
+
+def _pack_by(
+    writer: Annotation | None, value: Any, annotation: Annotation | None, is_input: bool, with_hints: bool
+) -> tuple[str, str]:
+    description = Description(value, has_serializers=writer is not None and writer.runs_code)
+    doubt = description.doubt
+    try:
+        text = description.write(value, writer)
+        if doubt is not None:
+            # A model may have NaN written as a bare word.
+            limits.check_json(text, "", sys.maxsize)
+    except (writing.Misfit, InvalidRequest) as error:
+        raise doubt or error from None
+
+    if doubt is None and not with_hints:
+        return text, ""
+    if doubt is None and description.is_plain and not (annotation and annotation.may_change_plain_values):
+        # Hints that name no shape still tell a reader of `Decimal | str`, say, that a string is a string.
+        return text, shapes.PLAIN_HINTS if annotation is None and ('"' in text or "[" in text) else ""
+
+    trial = Trial(value, text, description, annotation, writer, is_input=is_input)
+    table = trial.run()
+    return text, shapes.to_hints(table) if len(table) > 1 or (
+        annotation and annotation.root.has_unions
+    ) else ""
+
+
+def _writers(value: Any, annotation: Annotation | None, is_input: bool) -> tuple[Annotation | None, ...]:
+    """The annotations by which to try to write a value, in order. With None, it is written as it is."""
+    if annotation is not None and not is_input:
+        return (annotation,)
+    if annotation is not None:
+        return (annotation, None) if annotation.has_serializers else (None,)
+
+    # A plain dataclass does not write itself, so the serializers of its fields come only with its annotation.
+    cls: type = type(value)
+    own = annotation_of(cls) if hasattr(value, "__dataclass_fields__") else None
+    return (None, own) if own and own.has_serializers else (None,)
+
+
+def read(text: str, annotation: Annotation | None, field: str, hints: str | None) -> Any:
+    """With None for `hints`, the value is whatever pydantic makes of the JSON."""
+    value = _validated(text, annotation, field)
+    if annotation is None or hints is None or not (hints or annotation.root.has_unions):
+        return value
+
+    try:
+        table = _table_to_restore(hints, annotation)
+        return value if table is None else Restoration(table).restore(value, text, annotation)
+    except Unfit as unfit:
+        raise unfit.refusal(field) from None
+
+
+@shapes.cached_if_short
+def _table_to_restore(hints: str, annotation: Annotation) -> shapes.Table | None:
+    table = shapes.from_hints(hints)
+    return table if restoring.is_needed(table, annotation) else None
+
+
+def convert(value: Any, annotation: Annotation, field: str) -> Any:
+    """Convert a value that may have been stored without hints. None if it does not fit."""
+    try:
+        text, hints = pack(value, None, field)
+        converted = _validated(text, annotation, field)
+    except InvalidRequest:
+        return None
+
+    table = shapes.from_hints(hints)
+    try:
+        return Restoration(table, hints_dropped=len(table) == 1).restore(converted, text, annotation)
+    except Unfit as unfit:
+        raise unfit.refusal(field) from None
+
+
+def revealed(secret: Any) -> Any:
+    return secret.get_secret_value() if isinstance(secret, SECRETS) else secret
+
+
+def _validated(text: str, annotation: Annotation | None, field: str) -> Any:
+    try:
+        if annotation is None:
+            return json.loads(text)
+        return annotation.adapter.validate_json(text, by_alias=True, by_name=True)
+    except pydantic.ValidationError as error:
+        problems = [f"{path(field, each['loc'])}: {each['msg']}" for each in error.errors()[:_ERRORS_SHOWN]]
+        raise InvalidRequest("; ".join(problems)) from None
+    except ValueError as error:
+        raise InvalidRequest(f"{field} cannot be decoded: {error}") from None
