@@ -21,7 +21,12 @@ class Packed(NamedTuple):
     hints: str = ""
 
     def check_size(self, field: str) -> None:
-        limits.check_size(limits.size_of(self.json) + len(self.hints), limits.PAYLOAD_BYTES, field)
+        size = limits.size_of(self.json)
+        limits.check_size(size, limits.PAYLOAD_BYTES, field)
+        if self.hints:
+            limits.check_size(
+                size + len(self.hints), limits.HINTED_PAYLOAD_BYTES, f"{field}, with its hints,"
+            )
 
 
 class Codec:

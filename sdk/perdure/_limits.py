@@ -14,6 +14,8 @@ KIB = 1024
 MIB = 1024 * KIB
 
 PAYLOAD_BYTES = 2 * MIB
+# A payload and its hints together. A payload of the largest size may still have hints.
+HINTED_PAYLOAD_BYTES = PAYLOAD_BYTES + 16 * KIB
 PAYLOAD_DEPTH = 100
 CONTEXT_BYTES = MIB
 PROGRESS_BYTES = 256 * KIB

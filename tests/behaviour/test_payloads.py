@@ -159,7 +159,7 @@ def test_a_start_that_was_stored_without_hints_is_still_the_same_start(cluster, 
 
 @pytest.mark.parametrize(
     ("hints", "message"),
-    [("\0", "must be printable ASCII"), ("h" * 2 * 1024 * 1024, "with its hints")],
+    [("\0", "must be printable ASCII"), ("h" * 3 * 1024 * 1024, "with its hints")],
     ids=["text", "size"],
 )
 def test_the_server_bounds_hints(cluster, hints, message):

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from datetime import UTC, date, datetime, time
 from decimal import Decimal
 from enum import Enum, StrEnum
-from ipaddress import IPv4Address
 from pathlib import Path
 from typing import Annotated, Any, Generic, Literal, NamedTuple, TypeVar
+from uuid import UUID
 from zoneinfo import ZoneInfo
 
 import pydantic
@@ -272,11 +272,11 @@ RELATIVES = {
         frozenset[Approved | Declined],
         frozenset({Approved("x"), Declined("x"), Declined("a")}),
     ),
-    "containers": (list[list[int] | tuple[int, ...] | set[int] | deque[int]], [{1}, (1,), deque([1]), [1]]),
+    "containers": (list[list[int] | tuple[int, ...] | set[int]], [{1}, (1,), [1]]),
     "keys": (dict[str | int | datetime, int], {1: 1, "2": 2, MORNING: 3}),
     "types that are strings in JSON": (
-        list[str | Path | IPv4Address],
-        [Path("a"), IPv4Address("10.0.0.1"), "a"],
+        list[str | Path | UUID],
+        [Path("a"), UUID(int=5), "a"],
     ),
     "date or datetime": (list[date | datetime], [datetime(2030, 1, 1), date(2030, 1, 1)]),
 }

@@ -4,8 +4,9 @@
 //   - A field named `*_json` holds JSON text: at most 2 MiB, nested at most 100 deep. The server
 //     checks it and hands it back byte for byte.
 //   - A field named `*_hints` goes with the `*_json` of the same name. In it an SDK notes what JSON
-//     can't say, such as a time's zone, and never a value. It is printable ASCII, and counts towards
-//     the 2 MiB. The server stores it and hands it back with the JSON. Any reader may ignore it.
+//     can't say, such as a time's zone, and never a value. It is printable ASCII, and the two
+//     together are at most 2 MiB and 16 KiB. The server hands it back with the JSON. Any reader may
+//     ignore it, and a worker that passes on other JSON must not copy it.
 //   - Names, keys and label values have at most 255 characters, and no control characters.
 //   - Durations are seconds, at most 100 years.
 //   - A request is at most 32 MiB. Every reply is under 4 MiB.

@@ -65,7 +65,7 @@ def _writers(value: Any, annotation: Annotation | None, is_input: bool) -> tuple
     if annotation is not None and not is_input:
         return (annotation,)
     if annotation is not None:
-        return (annotation, None) if annotation.has_serializers else (None,)
+        return (annotation, None) if annotation.has_serializers else (None, annotation)
 
     # A plain dataclass does not write itself, so the serializers of its fields come only with its annotation.
     cls: type = type(value)

@@ -34,5 +34,5 @@ def check(text: str, field: str) -> int:
         if not (hints.isascii() and hints.isprintable()):
             raise InvalidRequest(f"the hints of {field} must be printable ASCII")
         size += len(hints)
-        limits.check_size(size, limits.PAYLOAD_BYTES, f"{field}, with its hints,")
+        limits.check_size(size, limits.HINTED_PAYLOAD_BYTES, f"{field}, with its hints,")
     return size
