@@ -1,9 +1,12 @@
 """What JSON can't say reaches a typed reader on every path that a payload takes."""
 
 import json
+from datetime import datetime
+from uuid import UUID, uuid4
 
 import grpc
 import pytest
+from pydantic import BaseModel, Field
 
 from perdure import Context, InvalidRequest, Pipeline, RunFailed, Stage, workflow
 from perdure.testing import replay
@@ -93,6 +96,27 @@ def test_appended_spawned_started_and_scheduled_stages_keep_their_inputs(timed):
     assert set(seen) == {Declined(by) for by in ("spawn", "append", "start", "schedule")}
 
 
+class Stamped(BaseModel):
+    id: UUID = Field(default_factory=uuid4)
+    at: datetime | None = None
+
+    def model_post_init(self, _context):
+        self.at = datetime.now(payloads.BERLIN)
+
+
+def test_a_class_that_reads_the_clock_when_it_is_read_passes_through_a_workflow_unchanged(cluster):
+    @cluster.handler
+    def relay(stamped: Stamped) -> Stamped:
+        return stamped
+
+    @cluster.app.workflow
+    async def forward(stamped: Stamped) -> Stamped:
+        return await relay(stamped)
+
+    sent = Stamped()
+    assert picture(cluster.start(forward, sent).result(60)) == picture(sent)
+
+
 def test_an_exported_history_replays_with_the_member_that_was_sent(timed):
     @timed.handler
     def review() -> Approved | Declined:
@@ -142,7 +166,7 @@ def test_a_value_that_would_change_is_refused_before_a_handler_acts_on_it(cluste
     for work, value, message in [
         ("resume", payloads.session_with_token(), "input._token: a private attribute"),
         (settle, {"by": "x"}, "input: it fits both Approved and Declined"),
-        (find, None, "output: a BankAccount would arrive as"),
+        (find, None, "output: this BankAccount would arrive as"),
     ]:
         with pytest.raises(RunFailed, match=f"VALIDATION_ERROR: {message}"):
             cluster.start(work, value).result(60)

@@ -91,7 +91,7 @@ class Rounded(BaseModel):
 @pytest.mark.parametrize(
     ("annotation", "value", "message"),
     [
-        (Holder, Holder(account=BankAccount(id=1)), "x.account: a BankAccount would arrive as a"),
+        (Holder, Holder(account=BankAccount(id=1)), "x.account: this BankAccount would arrive as"),
         (
             list[payloads.Session],
             [payloads.session_with_token()],
@@ -100,7 +100,7 @@ class Rounded(BaseModel):
         (payloads.Sparse, payloads.Sparse(count=0), "x.count: Sparse would not read it back"),
         (Hidden, Hidden(), "x.id: Hidden would not read it back"),
         (Rounded, Rounded(value=1.26), "x.value: Rounded would not read it back"),
-        (Loose, Loose(meta=[Declined("x")]), "x.meta[0]: a Declined would arrive as plain JSON"),
+        (Loose, Loose(meta=[Declined("x")]), "x.meta[0]: this Declined would arrive as plain JSON"),
         (dict[str, datetime], {"at": datetime(2030, 1, 1, tzinfo=Summer())}, "x.at: its time zone would"),
     ],
     ids=lambda each: each if isinstance(each, str) else "",

@@ -159,6 +159,10 @@ class Ratio(BaseModel):
     value: float
 
 
+class Limit(BaseModel):
+    value: Decimal = Field(allow_inf_nan=True)
+
+
 class Point:
     """It has no JSON form and no `__eq__`."""
 
@@ -256,6 +260,7 @@ RELATIVES = {
     "base or subclass": (list[Account | BankAccount], [BankAccount(id=1), Account(id=2)]),
     "default private attribute": (Session, Session(id=1)),
     "infinity as a string": (Ratio, Ratio(value=float("inf"))),
+    "infinite Decimal": (Limit, Limit(value=Decimal("inf"))),
     "class with no JSON form": (Drawing, Drawing(point=Point(3))),
     "generic model": (Page[Approved] | Page[Declined], Page[Declined](items=[Declined("x")])),
     "generic model with no parameter": (Page, Page[Bill](items=[Bill(1)])),

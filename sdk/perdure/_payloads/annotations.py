@@ -343,6 +343,9 @@ def _is_record_class(cls: type | None) -> bool:
 
 
 def _has_serializer(schema: Schema) -> bool:
+    if schema["type"] == "decimal" and schema.get("allow_inf_nan"):
+        # Such a decimal's infinity is written as a string.
+        return True
     settings = schema.get("config", ())
     return (
         "serialization" in schema

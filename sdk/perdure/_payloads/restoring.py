@@ -9,20 +9,17 @@ import json
 from collections.abc import Iterator
 from datetime import datetime, time
 from enum import IntEnum
-from functools import lru_cache
 from typing import Any
 from zoneinfo import ZoneInfo
 
 import pydantic
 import pydantic_core
 
-from perdure._payloads import comparing, shapes
+from perdure._payloads import comparing, matching, shapes
 from perdure._payloads.annotations import Annotation, Node, annotation_of
+from perdure._payloads.matching import ABSENT, attempt
 from perdure._payloads.messages import Unfit
-from perdure._payloads.shapes import JSON, NO_HINTS, SCALARS, SEQUENCES, Shape, Table, shape_of, shape_of_type
-
-# In place of the JSON of a part that a serializer has moved, or of a value that could not be read.
-_ABSENT: Any = object()
+from perdure._payloads.shapes import JSON, NO_HINTS, SCALARS, SEQUENCES, Shape, Table, shape_of
 
 
 class Sent(IntEnum):
@@ -57,7 +54,7 @@ def is_needed(table: Table, annotation: Annotation) -> bool:
 
 
 def _may_be_subclass(shape: Shape, annotation: Annotation) -> bool:
-    return shape.kind == "record" and any(_is_base_of(shape, cls) for cls in annotation.classes)
+    return shape.kind == "record" and any(matching.is_base_of(shape, cls) for cls in annotation.classes)
 
 
 class Restoration:
@@ -100,7 +97,7 @@ class Restoration:
             value, member = self._choose(value, data, node, shape, sent)
             return value if member is None else self._restore(value, data, member, shape, sent)
         if node.kind == "any":
-            if sent < Sent.AS_FIELD or data is _ABSENT:
+            if sent < Sent.AS_FIELD or data is ABSENT:
                 return value
             value = _built_by_shape(value, data, shape)
 
@@ -120,20 +117,20 @@ class Restoration:
         self, value: Any, data: Any, union: Node, shape: Shape, sent: Sent
     ) -> tuple[Any, Node | None]:
         """The value as the member that was sent, and that member. Without word of one, pydantic's choice."""
-        holders = [member for member in union.members if _may_hold(member, value)]
+        holders = [member for member in union.members if matching.may_hold(member, value)]
         chosen = holders[0] if holders else None
-        if data is _ABSENT:
+        if data is ABSENT:
             return value, chosen
 
         if self._hints_dropped:
-            _refuse_several_types(data, union)
+            matching.refuse_several_types(data, union)
         elif not _is_for_conversion(value, shape, sent):
-            if len(holders) <= 1 and _is_as_sent(value, shape, data):
+            if len(holders) <= 1 and matching.is_as_sent(value, shape, data):
                 return value, chosen
             if found := self._members_like(data, union, shape, sent):
                 if sent is not Sent.FOR_VALIDATORS:
                     return found
-                if comparing.types_in(found[0]) == comparing.types_in(_attempt(union.validate_type, data)):
+                if comparing.types_in(found[0]) == comparing.types_in(attempt(union.validate_type, data)):
                     return value, found[1]
                 raise Unfit(
                     "a validator around it would take it for another member of its union; send it in an instance "
@@ -141,28 +138,28 @@ class Restoration:
                 )
 
         if data is not None:
-            _refuse_tie(value, data, union)
+            matching.refuse_tie(value, data, union)
         return value, chosen
 
     def _members_like(self, data: Any, union: Node, shape: Shape, sent: Sent) -> tuple[Any, Node] | None:
-        if named := _members_named(union, shape):
+        if named := matching.members_named(union, shape):
             if len(named) > 1:
                 # The same class can be in a union twice, as a generic dataclass with two parameters.
                 found = self._best_of(named, data, shape, sent)
                 return found if len({member.cls for member in named}) == 1 else None
-            if (value := _attempt(named[0].validate, data)) is not _ABSENT:
+            if (value := attempt(named[0].validate, data)) is not ABSENT:
                 return value, named[0]
-            raise Unfit(f"it was sent as a {shape.name}, but does not fit the {shape.name} of the annotation")
+            raise Unfit(f"it was sent as {shape.name}, but does not fit the {shape.name} of the annotation")
 
         for base in shape.bases:
             for member in union.members:
                 if member.cls is not None and member.cls.__name__ == base:
-                    return _attempt(member.validate, data), member
+                    return attempt(member.validate, data), member
         return self._best_of(union.members, data, shape, sent)
 
     def _best_of(self, members: list[Node], data: Any, shape: Shape, sent: Sent) -> tuple[Any, Node] | None:
-        read = ((_attempt(member.validate, data), member) for member in members)
-        alike = [(value, member) for value, member in read if _is_like(value, shape, data)]
+        read = ((attempt(member.validate, data), member) for member in members)
+        alike = [(value, member) for value, member in read if matching.is_like(value, shape, data)]
         if len(alike) <= 1:
             return alike[0] if alike else None
 
@@ -175,11 +172,11 @@ class Restoration:
         return None
 
     def _is_wholly_like(self, value: Any, shape: Shape, data: Any) -> bool:
-        if not _is_like(value, shape, data):
+        if not matching.is_like(value, shape, data):
             return False
         if isinstance(value, set | frozenset):
             sent_types = {each[:2] for each in self._shapes(shape.items, len(value))}
-            return sent_types == {_plain_or_shape(each)[:2] for each in value}
+            return sent_types == {matching.plain_or_shape(each)[:2] for each in value}
 
         parts: Iterator[tuple[Any, Shape, Any]] = iter(())
         if shape.kind == "record" and isinstance(data, dict):
@@ -187,7 +184,7 @@ class Restoration:
             parts = ((getattr(value, name, None), field, data[name]) for name, field in fields)
         elif isinstance(data, dict) and isinstance(value, dict):
             keys = zip(value, self._shapes(shape.keys, len(data)), data, strict=False)
-            if not all(_is_like(*each) for each in keys):
+            if not all(matching.is_like(*each) for each in keys):
                 return False
             parts = zip(value.values(), self._shapes(shape.items, len(data)), data.values(), strict=False)
         elif isinstance(data, list) and shape_of(value).kind in SEQUENCES:
@@ -197,12 +194,14 @@ class Restoration:
     # Records.
 
     def _record(self, value: Any, data: Any, node: Node, shape: Shape, sent: Sent) -> Any:
-        if node.cls is not None and shape.kind == "record" and _is_subclass_of(shape, node.cls):
-            value, node = _as_subclass(value, data, node.cls, shape)
+        if node.cls is not None and shape.kind == "record" and matching.is_subclass_of(shape, node.cls):
+            value, node = matching.as_subclass(value, data, node.cls, shape)
         if not issubclass(type(value), node.cls or dict):
             return value
 
-        is_instance = node.cls is not None and shape.kind == "record" and _has_name_of(shape, node.cls)
+        is_instance = (
+            node.cls is not None and shape.kind == "record" and matching.has_name_of(shape, node.cls)
+        )
         if is_instance:
             if shape.lost:
                 raise Unfit(comparing.why_lost(shape.name, shape.lost[0]), [shape.lost[0]])
@@ -222,7 +221,7 @@ class Restoration:
         for name, field in node.fields.items():
             key = next((key for key in field.keys if key in data), None) if isinstance(data, dict) else None
             part, part_shape = (
-                (_ABSENT if key is None else data[key]),
+                (ABSENT if key is None else data[key]),
                 by_name.get(name) or by_key.get(key, JSON),
             )
             if node.is_root_model:
@@ -254,14 +253,14 @@ class Restoration:
     def _extras(self, model: pydantic.BaseModel, data: Any, node: Node, shape: Shape, sent: Sent) -> None:
         if (extras := model.model_extra) and isinstance(data, dict):
             for key, extra in zip(extras, self._shapes(shape.items, len(extras)), strict=True):
-                extras[key] = self._part(key, extras[key], data.get(key, _ABSENT), node.values, extra, sent)
+                extras[key] = self._part(key, extras[key], data.get(key, ABSENT), node.values, extra, sent)
 
     # Containers.
 
     def _mapping(self, value: dict[Any, Any], data: Any, node: Node, shape: Shape, sent: Sent) -> Any:
         count = len(value)
         entries = (
-            list(data.items()) if isinstance(data, dict) and len(data) == count else [(_ABSENT,) * 2] * count
+            list(data.items()) if isinstance(data, dict) and len(data) == count else [(ABSENT,) * 2] * count
         )
         item_shapes = self._shapes(shape.items if shape.kind == "mapping" else (), count)
         if shape.kind == "record":
@@ -283,12 +282,12 @@ class Restoration:
         return value
 
     def _key(self, key: Any, text: Any, node: Node, shape: Shape, sent: Sent) -> Any:
-        if shape.kind in ("bool", "int", "float") and node.kind in ("union", "any") and text is not _ABSENT:
+        if shape.kind in ("bool", "int", "float") and node.kind in ("union", "any") and text is not ABSENT:
             # JSON has made a string of the number. From here on it is a plain value like any other.
-            number = _attempt(json.loads, text)
+            number = attempt(json.loads, text)
             if node.kind == "any":
-                return number if sent >= Sent.AS_FIELD and number is not _ABSENT else key
-            read = _attempt(node.validate_type, number)
+                return number if sent >= Sent.AS_FIELD and number is not ABSENT else key
+            read = attempt(node.validate_type, number)
             return read if type(read) is SCALARS[shape.kind] else key
         return self._part(key, key, text, node, shape, min(sent, Sent.AS_FIELD))
 
@@ -299,12 +298,12 @@ class Restoration:
             items = list(data) if isinstance(data, list) else items
         elif is_set:
             # A set has no order, and may have merged members, so they are read again one by one.
-            items = [_attempt(node.item(0).validate, each) for each in data] if isinstance(data, list) else []
-            if not items or _ABSENT in items or (sent < Sent.EXACTLY and len(set(items)) != len(value)):
+            items = [attempt(node.item(0).validate, each) for each in data] if isinstance(data, list) else []
+            if not items or ABSENT in items or (sent < Sent.EXACTLY and len(set(items)) != len(value)):
                 return value
 
         count = len(items)
-        parts = data if isinstance(data, list) and len(data) == count else [_ABSENT] * count
+        parts = data if isinstance(data, list) and len(data) == count else [ABSENT] * count
         nodes = [node.item(index) for index in range(count)]
         item_shapes = self._shapes(shape.items if shape.kind in SEQUENCES else (), count)
 
@@ -336,7 +335,7 @@ class Restoration:
         if shape is JSON:
             return
         if isinstance(data, list) and len(data) == len(items):
-            unmoved = (_attempt(node.validate, each) for node, each in zip(nodes, data, strict=True))
+            unmoved = (attempt(node.validate, each) for node, each in zip(nodes, data, strict=True))
             if all(map(comparing.is_same_in_json, unmoved, items)):
                 return
         raise Unfit(
@@ -345,36 +344,12 @@ class Restoration:
         )
 
 
-def _attempt(read: Any, data: Any) -> Any:
-    try:
-        return read(data)
-    except ValueError:
-        return _ABSENT
-
-
 def _values_of(data: Any) -> Any:
-    return list(data.values()) if isinstance(data, dict) else _ABSENT
+    return list(data.values()) if isinstance(data, dict) else ABSENT
 
 
 def _depends_on_order(item_shapes: list[Shape], node: Node) -> bool:
     return len(set(item_shapes)) > 1 or node.has_unions
-
-
-def _plain_or_shape(value: Any) -> Shape:
-    return JSON if type(value) in (str, int, float, bool) else shape_of(value)
-
-
-def _is_like(value: Any, shape: Shape, data: Any) -> bool:
-    """Whether the value itself has the type that was sent, whatever its parts have."""
-    if shape is JSON:
-        return type(value) is type(data) or (isinstance(value, dict) and isinstance(data, dict))
-    if shape.kind == "record":
-        return _has_name_of(shape, type(value))
-    return shape_of(value)[:2] == shape[:2]
-
-
-def _is_as_sent(value: Any, shape: Shape, data: Any) -> bool:
-    return _is_like(value, shape, data) and shape_of(value).place == shape.place
 
 
 def _is_for_conversion(value: Any, shape: Shape, sent: Sent) -> bool:
@@ -382,130 +357,20 @@ def _is_for_conversion(value: Any, shape: Shape, sent: Sent) -> bool:
     if sent >= Sent.EXACTLY:
         return False
     if shape is JSON:
-        return sent < Sent.AS_GIVEN or bool(_records_in(value))
+        return sent < Sent.AS_GIVEN or bool(matching.records_in(value))
     return shape.kind == "mapping" and not isinstance(value, dict)
-
-
-def _has_name_of(shape: Shape, cls: type) -> bool:
-    """Classes go by name, since a script that is `__main__` to the sender is a module to the worker."""
-    return shape.name in (cls.__name__, shapes.generic_origin(cls).__name__)
-
-
-def _is_base_of(shape: Shape, cls: type) -> bool:
-    return cls.__name__ in shape.bases or cls is pydantic.BaseModel
-
-
-def _is_subclass_of(shape: Shape, cls: type) -> bool:
-    if shape.name == cls.__name__:
-        # A subclass may have the name of its base.
-        return shape_of_type(cls).bases.count(shape.name) < shape.bases.count(shape.name)
-    return _is_base_of(shape, cls)
-
-
-def _closest(classes: list[type], shape: Shape) -> list[type]:
-    """Of the classes that have the name that was sent, those that share most of its qualified name."""
-
-    def likeness(cls: type) -> tuple[bool, bool, bool]:
-        own = shape_of_type(cls)
-        return own.place == shape.place, own.name == shape.name, shape.place.endswith(f".{cls.__qualname__}")
-
-    named = [cls for cls in classes if _has_name_of(shape, cls)]
-    best = max(map(likeness, named), default=None)
-    return [cls for cls in named if likeness(cls) == best]
-
-
-@lru_cache(maxsize=1024)
-def _members_named(union: Node, shape: Shape) -> list[Node]:
-    classes = _closest([member.cls for member in union.members if member.cls], shape)
-    return [member for member in union.members if member.cls in classes]
-
-
-def _may_hold(member: Node, value: Any) -> bool:
-    if member.cls is not None:
-        return type(value) is member.cls
-    if isinstance(value, dict):
-        return member.kind in ("mapping", "record", "any")
-    if shape_of(value).kind in SEQUENCES:
-        return member.kind in ("sequence", "any")
-    return isinstance(value, datetime | time) and member.kind == "other"
-
-
-def _refuse_tie(value: Any, data: Any, union: Node) -> None:
-    if not union.can_tie or sum(_may_fit(member, data) for member in union.members) < 2:
-        return
-
-    other = _attempt(union.validate_in_reverse, data)
-    for first, second in zip(_records_in(value), _records_in(other), strict=False):
-        if first is not second:
-            raise Unfit(
-                f"it fits both {first.__name__} and {second.__name__}, and nothing says which was meant; "
-                "send an instance of one, or give each class a Literal field of its own"
-            )
-
-
-def _may_fit(member: Node, data: Any) -> bool:
-    """A quick test, which spares most values a second validation."""
-    if member.kind != "record" or member.is_root_model:
-        return member.kind in ("record", "sequence", "mapping")
-    if not isinstance(data, dict):
-        return False
-    required = (field.keys for field in member.fields.values() if field.is_required)
-    return member.annotation.runs_code or all(any(key in data for key in keys) for keys in required)
-
-
-def _records_in(value: Any) -> list[type]:
-    return [cls for cls in comparing.types_in(value) if shape_of_type(cls).kind == "record"]
-
-
-def _refuse_several_types(data: Any, union: Node) -> None:
-    if isinstance(data, str | list):
-        read = (_attempt(member.validate, data) for member in union.members)
-        types = {type(each) for each in read if each is not _ABSENT and comparing.is_same_in_json(each, data)}
-        if len(types) > 1:
-            names = " and ".join(sorted(each.__name__ for each in types))
-            raise Unfit(f"it fits both {names}, and nothing says which was meant; ask for one of them")
-
-
-def _subclasses(cls: Any) -> Iterator[type]:
-    for subclass in cls.__subclasses__():
-        yield subclass
-        yield from _subclasses(subclass)
-
-
-def _as_subclass(value: Any, data: Any, base: type, shape: Shape) -> tuple[Any, Node]:
-    advice = f"name {shape.name} in the annotation, or send a {base.__name__}"
-    found = _closest(list(dict.fromkeys(_subclasses(base))), shape)
-    # A class that was defined twice, as in a notebook, counts as its latest definition.
-    is_one_class = len({shape_of_type(cls).place for cls in found}) == 1
-    if not is_one_class or (annotation := annotation_of(found[-1])) is None:
-        raise Unfit(
-            f"a {shape.name} would arrive as a {base.__name__}, since the reader lacks that class; {advice}"
-        )
-
-    node = annotation.root
-    if type(value) is node.cls:
-        return value, node
-    for name, _ in shape.fields if not node.is_root_model else ():
-        keys = node.fields[name].keys if name in node.fields else (name,)
-        if not (isinstance(data, dict) and any(key in data for key in keys)):
-            raise Unfit(
-                f"a {shape.name} would arrive as a {base.__name__}, without its field {name!r}; {advice}"
-            )
-    if (value := _attempt(node.validate, data)) is _ABSENT:
-        raise Unfit(f"it was sent as a {shape.name}, but does not fit the reader's {shape.name}")
-    return value, node
 
 
 def _without_validators(value: Any, data: Any, node: Node, shape: Shape) -> Any:
     """A field as it was sent, whatever validators have made of it since."""
     if data is None or node.kind == "any":
-        return value if data is _ABSENT else data
-    if data is not _ABSENT:
+        return value if data is ABSENT else data
+    if data is not ABSENT:
         # Some types, such as paths, are themselves built by a validator.
         for read in (node.validate_type, node.validate):
-            if _is_like(fresh := _attempt(read, data), shape, data):
+            if matching.is_like(fresh := attempt(read, data), shape, data):
                 return fresh
-        if (fresh := _attempt(node.validate_type, data)) is not _ABSENT:
+        if (fresh := attempt(node.validate_type, data)) is not ABSENT:
             return fresh
     return value
 
@@ -513,11 +378,11 @@ def _without_validators(value: Any, data: Any, node: Node, shape: Shape) -> Any:
 def _built_by_shape(value: Any, data: Any, shape: Shape) -> Any:
     """The value of a field whose annotation is `Any`. The items of a container are restored afterwards."""
     if shape.kind in SCALARS:
-        built = _attempt(shapes.adapter(SCALARS[shape.kind]).validate_json, pydantic_core.to_json(data))
-        return value if built is _ABSENT else built
+        built = attempt(shapes.adapter(SCALARS[shape.kind]).validate_json, pydantic_core.to_json(data))
+        return value if built is ABSENT else built
     if shape.name:
         raise Unfit(
-            f"a {shape.name} would arrive as plain JSON, since the annotation here is Any; "
+            f"this {shape.name} would arrive as plain JSON, since the annotation here is Any; "
             f"name {shape.name} in the annotation, or convert the value first"
         )
     return value

@@ -72,9 +72,9 @@ class Trial:
 
     def _try_with(self, annotation: Annotation) -> None:
         """Refuse the value unless a reader with this annotation gets it."""
-        doubt = self._doubt
+        doubt, text = self._doubt, self._text
 
-        def read_back(text: str = self._text) -> Any:
+        def read_back() -> Any:
             return Restoration(self._table(self._description)).restore(
                 _on_trial(text, annotation), text, annotation
             )
@@ -84,20 +84,17 @@ class Trial:
             return
 
         strict = doubt is not None and self._writer is not None
-        for difference in self._differences(self._value, read_back, strict=strict):
-            if doubt is not None:
-                raise doubt
-            if difference.owner is not None:
-                raise Unfit(
-                    comparing.why_lost(difference.owner.__name__, difference.attribute), difference.steps
-                )
-            if not self._is_only_normalized(read_back(), annotation):
-                raise Unfit(
-                    "the annotation's validator or serializer would change it each time that it is sent; "
-                    "make the two undo each other, or make the value a field of a model",
-                    difference.steps,
-                )
+        if not (differences := self._differences(self._value, read_back, strict=strict)):
             return
+        steps, owner, attribute = differences[0]
+        if owner is not None:
+            raise Unfit(comparing.why_lost(owner.__name__, attribute), steps)
+        if doubt is not None or not self._is_only_normalized(read_back(), annotation):
+            raise Unfit(
+                "the annotation's validator or serializer would change it each time that it is sent; "
+                "make the two undo each other, or make the value a field of a model",
+                steps,
+            )
 
     def _is_only_normalized(self, got: Any, annotation: Annotation) -> bool:
         """Whether a validator has converted the value as the annotation asks, and would leave the result alone."""

@@ -36,7 +36,7 @@ _EXEMPT = (
         "coverage",
     ),
     # Payloads that Perdure converts.
-    *("perdure._codec", "perdure._conversion"),
+    "perdure._codec",
 )
 # These packages may read the clock and draw random numbers for themselves. The code that they call is checked.
 _TELEMETRY = {"perdure", "opentelemetry", "prometheus_client", "sentry_sdk", "ddtrace", "logfire", "loguru"}
