@@ -133,7 +133,7 @@ def test_rerunning_a_workflow_that_compensated_takes_force(site, page):
     expect(page.locator(".timeline .depth-1 a")).to_have_text(["ship", "release"])
 
     press(page, "Rerun what failed…")
-    expect(page.locator(".notice")).to_contain_text("perhaps to compensate")
+    expect(page.locator(".notice")).to_contain_text(["perhaps to compensate", "repeats work"])
     expect(page.locator(".names")).to_have_text(["ship", "checkout", "release"])
     page.get_by_label("Force").check()
     press(page, "Rerun")
