@@ -134,7 +134,7 @@ def test_rerunning_a_workflow_that_compensated_takes_force(site, page):
 
     press(page, "Rerun what failed…")
     expect(page.locator(".notice")).to_contain_text(["perhaps to compensate", "repeats work"])
-    expect(page.locator(".names")).to_have_text(["ship", "checkout", "release"])
+    expect(page.locator(".names")).to_have_text(["release", "ship", "checkout", "release"])
     page.get_by_label("Force").check()
     press(page, "Rerun")
     stage_when(run, "done", "WAITING_FOR_APPROVAL")
