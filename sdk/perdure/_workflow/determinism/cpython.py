@@ -7,6 +7,7 @@ function object itself is changed, and only for as long as some thread is runnin
 import ctypes
 import gc
 import operator
+import os
 import sys
 import sysconfig
 import threading
@@ -74,7 +75,7 @@ class _BoundOnce:
 
 
 class Redirects:
-    """Functions that are redirected while any thread is inside `with redirects:`, and untouched at other times."""
+    """Functions that are redirected while any thread is between `begin` and `end`, and untouched at other times."""
 
     def __init__(self) -> None:
         # Reentrant, because a finalizer that the garbage collector runs may look up `datetime.now`.
@@ -82,49 +83,36 @@ class Redirects:
         self._threads = 0
         # The ids of the redirected functions and of their copies, neither of which may be redirected again.
         self._functions: set[int] = set()
-        self._on: list[tuple[memoryview, memoryview]] = []
-        self._off: list[tuple[memoryview, memoryview]] = []
+        self._on: list[tuple[ctypes.Array[ctypes.c_char], bytes]] = []
+        self._off: list[tuple[ctypes.Array[ctypes.c_char], bytes]] = []
+        os.register_at_fork(after_in_child=self._forget_threads)
 
-    def __enter__(self) -> None:
+    def begin(self) -> None:
         with self._lock:
             self._threads += 1
             if self._threads == 1:
                 for memory, content in self._on:
-                    memory[:] = content
+                    memory.raw = content
 
-    def __exit__(self, *_: object) -> None:
+    def end(self) -> None:
         with self._lock:
             self._threads -= 1
             if self._threads == 0:
                 for memory, content in self._off:
-                    memory[:] = content
+                    memory.raw = content
 
     def add_function(self, function: Any, wrap: Wrap) -> bool:
         """Redirect a built-in function, through whatever reference it is called. False if that can't be done."""
-        if id(function) in self._functions:
-            return True
-        if (fields := _fields_of(function)) is None:
-            return False
-        definition = fields.definition.contents
-        if (api_name := _CALLS_SELF.get(definition.flags & ~_METH_CLASS)) is None:
-            return False
-
-        original = _copy_of(function, definition)
-        self._functions |= {id(function), id(original)}
-        owner = _callable_owner(function.__self__, wrap(original))
-        redirected = _MethodDef.from_buffer_copy(definition)
-        redirected.function = _address_of(api_name)
-        # The extra reference to the owner is the one that the function holds while it is redirected.
-        _keep_forever(function, redirected, owner)
-        self._add(fields, _FunctionFields(ctypes.pointer(redirected), id(owner)))
-        return True
+        with self._lock:
+            return id(function) in self._functions or self._redirect(function, wrap)
 
     def add_method(self, instance: Any, name: str, wrap: Wrap) -> Function | None:
         """Redirect a built-in method for all instances of this one's class, and for methods already bound.
 
         Returns a copy of the method that is never redirected, or None if that can't be done.
         """
-        if (fields := _fields_of(getattr(instance, name))) is None:
+        bound = getattr(instance, name)
+        if (fields := _fields_of(bound)) is None:
             return None
         definition = fields.definition.contents
         if definition.flags not in _APPLIES_OPERATOR:
@@ -153,14 +141,36 @@ class Redirects:
         for function in _bound_to_classes(cls, name):
             redirect(function)
 
+    def _redirect(self, function: Any, wrap: Wrap) -> bool:
+        if (fields := _fields_of(function)) is None:
+            return False
+        definition = fields.definition.contents
+        if (api_name := _CALLS_SELF.get(definition.flags & ~_METH_CLASS)) is None:
+            return False
+
+        original = _copy_of(function, definition)
+        self._functions |= {id(function), id(original)}
+        owner = _callable_owner(function.__self__, wrap(original))
+        redirected = _MethodDef.from_buffer_copy(definition)
+        redirected.function = _address_of(api_name)
+        # The extra reference to the owner is the one that the function holds while it is redirected.
+        _keep_forever(function, redirected, owner)
+        self._add(fields, _FunctionFields(ctypes.pointer(redirected), id(owner)))
+        return True
+
     def _add(self, target: Any, redirected: Any) -> None:
-        """Each switch is one assignment to a memoryview, during which no other thread runs."""
-        memory = memoryview((ctypes.c_char * ctypes.sizeof(target)).from_buffer(target)).cast("B")
+        """Each function is switched by one assignment, during which no other thread runs."""
+        memory = (ctypes.c_char * ctypes.sizeof(target)).from_buffer(target)
         with self._lock:
-            self._off.append((memory, memoryview(bytes(target))))
-            self._on.append((memory, memoryview(bytes(redirected))))
+            self._off.append((memory, bytes(target)))
+            self._on.append((memory, bytes(redirected)))
             if self._threads:
-                memory[:] = bytes(redirected)
+                memory.raw = bytes(redirected)
+
+    def _forget_threads(self) -> None:
+        """A forked process does not have the threads that were running workflow code."""
+        self._lock, self._threads = threading.RLock(), 1
+        self.end()
 
 
 def set_class_attribute(cls: type, name: str, value: object) -> None:
@@ -186,7 +196,10 @@ def set_class_attribute(cls: type, name: str, value: object) -> None:
 
 
 def _fields_of(function: Any) -> _FunctionFields | None:
-    """None unless this is a built-in function whose struct holds what this module expects it to."""
+    """None unless this is a built-in function whose struct holds what this module expects it to.
+
+    The result points into the function, so the caller must keep the function alive.
+    """
     if not IS_SUPPORTED or type(function) is not BuiltinFunctionType:
         return None
     fields = _FunctionFields.from_address(id(function) + object.__basicsize__)

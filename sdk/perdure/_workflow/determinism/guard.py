@@ -58,11 +58,11 @@ class Guard:
         _watcher.install()
         self._entry = sys._getframe(1)
         self._outer, _thread.guard = _thread.guard, self
-        _watcher.redirects.__enter__()
+        _watcher.redirects.begin()
 
     def __exit__(self, *_: object) -> None:
         _thread.guard, self._entry = self._outer, None
-        _watcher.redirects.__exit__()
+        _watcher.redirects.end()
 
     def raise_mistake(self) -> None:
         """Raise `HistoryMismatch` if the code has made a call that it must not."""

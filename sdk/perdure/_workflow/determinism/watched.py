@@ -169,13 +169,17 @@ class Watcher:
     def _watch_function(self, module: ModuleType, name: str, wrap: cpython.Wrap) -> None:
         function = _AT_IMPORT.get(module, vars(module)).get(name) or getattr(module, name)
         features = [each for each in _OS_FEATURES if function in each]
-        if not self.redirects.add_function(function, wrap):
-            setattr(module, name, function := wrap(function))
+        if not self.redirects.add_function(function, wrap) and cpython.IS_SUPPORTED:
+            # `os.kill` can't be redirected. Replacing it misses the references that were taken earlier.
+            function = wrap(function)
+            function.__module__ = module.__name__
+            setattr(module, name, function)
 
         # A function has another hash while it is redirected, and must be found in these sets at all times.
-        with self.redirects:
-            for feature in features:
-                feature.add(function)
+        self.redirects.begin()
+        for feature in features:
+            feature.add(function)
+        self.redirects.end()
 
     def _wrap(self, name: str, hazard: Hazard, function: Function) -> Function:
         thread, is_harmless = self._thread, _IS_HARMLESS.get(name)
@@ -191,7 +195,7 @@ class Watcher:
     def _watch_dates_and_generators(self) -> None:
         if not cpython.IS_SUPPORTED:
             log.warning(
-                "on this build of Python, workflows' use of the clock and of random is not fully checked"
+                "on this build of Python, workflows' use of the clock, random and files is not checked"
             )
 
         for cls, name in _CLASS_METHODS:
