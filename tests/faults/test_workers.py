@@ -221,7 +221,7 @@ def test_a_handler_that_holds_the_gil_for_three_lease_periods_finishes_within_tw
     assert cluster.start(Pipeline("p").add(*holding)).wait(90).status == "COMPLETED"
     began = [stage for _, _, stage, _ in cluster.ledger()]
     assert max(map(began.count, began)) <= 2
-    wait_until(lambda: any("(running: 'holds_the_gil')" in each.output for each in processes))
+    wait_until(lambda: any("while handler 'holds_the_gil' ran" in each.output for each in processes))
 
 
 @pytest.mark.slow

@@ -26,6 +26,8 @@ class Attempt:
         self.context_source = task
         self.handler: str = task.handler
         self.received_at = time.monotonic()
+        # When the worker last looked after its lease.
+        self.checked_at = self.received_at
         self.expires_at = self.received_at + task.lease_seconds
         self.timeout_at = self.received_at + task.timeout_seconds if task.timeout_seconds else inf
 

@@ -45,7 +45,6 @@ class Renewer:
         self._renewal: grpc.Future[Any] | None = None
         self._watch: grpc.Future[Any] | None = None
         self._watched: set[Attempt] = set()
-        self._ticked_at = 0.0
 
     def stop(self) -> None:
         self._stopped.set()
@@ -59,29 +58,17 @@ class Renewer:
                 self._slots.occupied.wait()
                 continue
 
-            began, running = time.monotonic(), {each.handler for each in attempts if not each.stopped}
             tick = min(_TICK_SECONDS, attempts[0].task.lease_seconds / 10)
-            self._tick([attempt for attempt in attempts if attempt.renewing and not attempt.answered], tick)
+            self._tick(attempts, tick)
             self._each_tick()
             self._stopped.wait(tick)
 
-            if running and (pause := time.monotonic() - began) > attempts[0].task.lease_seconds:
-                log.warning(
-                    "this worker could not renew its leases for %.0f s; unless its process was suspended, "
-                    "a handler held the GIL for that long (running: %s)",
-                    pause,
-                    ", ".join(map(repr, sorted(running))),
-                )
-
     def _tick(self, attempts: list[Attempt], tick: float) -> None:
         now = time.monotonic()
-        ticked_at, self._ticked_at = self._ticked_at, now
         for attempt in attempts:
-            # If this thread could not run, as when a handler held the GIL, it has not yet tried to renew.
-            # The lease may well have been kept meanwhile, so the server gets the time to say.
-            third = attempt.task.lease_seconds / 3
-            if now - max(ticked_at, attempt.received_at) > third:
-                attempt.expires_at = max(attempt.expires_at, now + third)
+            allow_for_pause(attempt, now)
+        attempts = [attempt for attempt in attempts if attempt.renewing and not attempt.answered]
+        for attempt in attempts:
             _enforce_limits(attempt, now)
         lasting = [attempt for attempt in attempts if attempt.renewing and now - attempt.received_at >= tick]
 
@@ -124,6 +111,26 @@ def note_states(attempts: Sequence[Attempt], states: Sequence[wire.LeaseState], 
             attempt.is_held = False
             attempt.renewing = attempt.is_awaited = state.lease_seconds > 0
             attempt.interrupt(_REASONS.get(state.outcome, CancelReason.LEASE_LOST))
+
+
+def allow_for_pause(attempt: Attempt, now: float) -> None:
+    """Notice that the renewer could not run, as when a handler held the GIL.
+
+    It has then not yet tried to renew, and the lease may have been kept meanwhile, so the server gets time to say.
+    """
+    period = attempt.task.lease_seconds
+    pause, attempt.checked_at = now - attempt.checked_at, now
+    if pause > period / 3:
+        attempt.expires_at = max(attempt.expires_at, now + period / 3)
+    if pause > period and not attempt.stopped:
+        log.warning(
+            "this worker was held up for %.0f s, longer than a lease, while handler %r ran (stage %r of run %s); "
+            "a handler held the GIL, or the process was suspended",
+            pause,
+            attempt.handler,
+            attempt.task.stage,
+            attempt.task.run_id,
+        )
 
 
 def _enforce_limits(attempt: Attempt, now: float) -> None:

@@ -20,6 +20,7 @@ from perdure._worker.calling import Call
 from perdure._worker.context import Context
 from perdure._worker.keeper import Keeper
 from perdure._worker.log import log
+from perdure._worker.renewing import allow_for_pause
 from perdure._worker.served import Served
 from perdure._worker.slots import Slots
 from perdure._worker.threads import Threads
@@ -119,6 +120,8 @@ class Runner:
         with tracing.attempt_span(attempt.task) as span:
             result = await self._result_of(attempt)
             tracing.note_result(span, result)
+        # After a pause, the attempt may be over before the renewer's next turn.
+        allow_for_pause(attempt, time.monotonic())
         attempt.finish(result)
 
     async def _result_of(self, attempt: Attempt) -> wire.Result:
