@@ -277,6 +277,7 @@ RELATIVES = {
         frozenset[Approved | Declined],
         frozenset({Approved("x"), Declined("x"), Declined("a")}),
     ),
+    "sets of plain values": (set[int | UUID] | set[bool | datetime], {False}),
     "containers": (list[list[int] | tuple[int, ...] | set[int]], [{1}, (1,), [1]]),
     "keys": (dict[str | int | datetime, int], {1: 1, "2": 2, MORNING: 3}),
     "types that are strings in JSON": (

@@ -23,10 +23,6 @@ def attempt(read: Any, data: Any) -> Any:
         return ABSENT
 
 
-def plain_or_shape(value: Any) -> Shape:
-    return JSON if type(value) in (str, int, float, bool) else shape_of(value)
-
-
 def is_like(value: Any, shape: Shape, data: Any) -> bool:
     """Whether the value itself has the type that was sent, whatever its parts have."""
     if shape is JSON:

@@ -174,9 +174,10 @@ class Restoration:
     def _is_wholly_like(self, value: Any, shape: Shape, data: Any) -> bool:
         if not matching.is_like(value, shape, data):
             return False
-        if isinstance(value, set | frozenset):
-            sent_types = {each[:2] for each in self._shapes(shape.items, len(value))}
-            return sent_types == {matching.plain_or_shape(each)[:2] for each in value}
+        if isinstance(value, set | frozenset) and isinstance(data, list):
+            members = zip(self._shapes(shape.items, len(data)), data, strict=True)
+            sent_types = {(shape_of(part) if each is JSON else each)[:2] for each, part in members}
+            return sent_types == {shape_of(each)[:2] for each in value}
 
         parts: Iterator[tuple[Any, Shape, Any]] = iter(())
         if shape.kind == "record" and isinstance(data, dict):
