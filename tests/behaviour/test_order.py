@@ -24,6 +24,17 @@ def test_a_stage_with_no_depends_on_waits_for_every_stage_before_it(cluster):
     assert last.input_json == ""
 
 
+def test_a_stage_with_no_depends_on_gets_the_last_output_of_each_branch_that_it_joins(cluster):
+    raw = cluster.raw
+    roots = [Stage(name, "h", depends_on=[]) for name in ("one", "ten", "hundred")]
+    cluster.start(pipeline_of(*roots, Stage("thousand", "h", depends_on=["ten"]), Stage("total", "h")))
+
+    for name, task in raw.ready().items():
+        raw.succeed(task, {"one": 1, "ten": 10, "hundred": 100}[name])
+    raw.succeed(raw.lease(), 1000)
+    assert outputs(raw.lease()) == {"one": 1, "hundred": 100, "thousand": 1000}
+
+
 def test_depends_on_may_name_a_later_stage(cluster):
     raw = cluster.raw
     run = cluster.start(pipeline_of(Stage("a", "h", depends_on=["b"]), Stage("b", "h", depends_on=[])))

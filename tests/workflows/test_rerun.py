@@ -2,25 +2,9 @@ import asyncio
 
 import pytest
 
-from perdure import Conflict, Context, Failure, Pipeline, Retry, workflow
+from perdure import Conflict, Pipeline, Retry, workflow
 from tests.support.cluster import execute, statuses
 from tests.support.timed import HOUR
-
-
-@pytest.fixture
-def work(timed):
-    """A handler that fails for the names in `work.broken`, and notes each call in `work.calls`."""
-
-    @timed.handler
-    def do(name: str, ctx: Context):
-        do.calls.append(name)
-        do.keys.append(ctx.idempotency_key)
-        if name in do.broken:
-            raise Failure(f"{name} is broken")
-        return name
-
-    do.calls, do.keys, do.broken = [], [], set()
-    return do
 
 
 def test_a_failed_workflow_goes_on_from_the_step_that_failed(timed, work):

@@ -8,6 +8,7 @@ from typing import Any
 
 from perdure._app import App, Middleware
 from perdure._handler import Handler
+from perdure._workflow.self_check import check_this_python
 from perdure.v1 import worker_service_pb2 as wire
 
 
@@ -31,6 +32,8 @@ async def open_app(app: App, stack: AsyncExitStack) -> dict[str, Served]:
     for handler in app.handlers.values():
         # An annotation that can't be used should stop the worker now, not fail a stage later.
         _ = handler._signature.input, handler._signature.output
+    if any(handler._offer.workflow for handler in app.handlers.values()):
+        check_this_python()
 
     states: dict[App, Any] = {}
     served: dict[str, Served] = {}

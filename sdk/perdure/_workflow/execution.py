@@ -14,7 +14,7 @@ from typing import Any
 
 from perdure import _limits as limits
 from perdure._codec import PLAIN, Codec, Packed
-from perdure._errors import HistoryMismatch
+from perdure._errors import HistoryMismatch, InvalidRequest
 from perdure._handler import Handler
 from perdure._worker.log import AttemptLogger
 from perdure._worker.values import Values
@@ -257,7 +257,16 @@ class Execution:
 
     def keep_defaults(self, codec: Codec, payload: Packed, value: Any) -> None:
         """The code has read the present entry's payload as `value`, and may have made up defaults for it."""
-        if codec.has_default_factories and (filled := defaults.filled(codec, payload, value)):
+        try:
+            filled = defaults.filled(codec, payload, value) if codec.has_default_factories else None
+        except InvalidRequest as error:
+            # A run of the first release goes on as it did.
+            if self.rules > 1:
+                self.stall(
+                    f"made up a default that can't be stored for its replays ({error}); send that field"
+                )
+            return
+        if filled is not None:
             self.told.filled.append(
                 wire.FilledPayload(entry=self.entries, value_json=filled.json, value_hints=filled.hints)
             )

@@ -1,0 +1,79 @@
+"""Checks that this Python's asyncio behaves as workflows need, which rests on details that are not public."""
+
+import asyncio
+import sys
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import Any
+
+from perdure._errors import PerdureError
+from perdure._handler import Handler
+from perdure._workflow import calls
+from perdure._workflow.execution import Execution
+from perdure.v1 import workflow_pb2 as wire
+
+# Enough that the right order does not come about by chance.
+_COUNT = 16
+
+
+def _steps() -> list[Awaitable[Any]]:
+    return [calls.call_handler(_STEP, number) for number in range(_COUNT)]
+
+
+async def _as_completed() -> None:
+    async def later(step: Awaitable[Any]) -> None:
+        await step
+
+    await next(iter(asyncio.as_completed([later(step) for step in _steps()])))
+
+
+async def _wait_over_gather() -> None:
+    steps = {asyncio.gather(asyncio.sleep(0)): step for step in _steps()}
+    done, _ = await asyncio.wait(steps)
+    # The order of a set follows the hashes, so these must be the ones that the loop gave out.
+    await asyncio.gather(*(steps[each] for each in sorted(done, key=hash)))
+
+
+async def _shield() -> None:
+    await asyncio.gather(*map(asyncio.shield, _steps()))
+
+
+async def _finally() -> None:
+    try:
+        await asyncio.sleep(0)
+    finally:
+        await asyncio.gather(*_steps())
+
+
+_STEP: Handler[Any, Any] = Handler(lambda number: number, name="step")
+# Each workflow asks for the steps in order. The second item says what else must hold then.
+_CHECKS: dict[str, tuple[Callable[[], Any], Callable[[Execution], bool]]] = {
+    "the order of asyncio.as_completed": (_as_completed, lambda _: True),
+    "the order of asyncio.wait": (_wait_over_gather, lambda _: True),
+    "asyncio.shield": (_shield, lambda execution: len(execution.told.shielded) == _COUNT),
+    "finally blocks": (_finally, lambda execution: all(each.new.cleanup for each in execution.unrecorded)),
+}
+
+
+@cache
+def check_this_python() -> None:
+    """Raise `PerdureError` if workflows could not be trusted to replay here."""
+    # The caller may be in an event loop of its own, and a thread can run only one.
+    with ThreadPoolExecutor(1) as thread:
+        broken = [name for name, check in _CHECKS.items() if not thread.submit(_holds, *check).result()]
+    if broken:
+        raise PerdureError(
+            f"workflows cannot run on Python {sys.version.split()[0]}: this release of Perdure cannot follow "
+            f"{' or '.join(broken)} there; upgrade Perdure, or use an earlier Python"
+        )
+
+
+def _holds(code: Callable[[], Any], also: Callable[[Execution], bool]) -> bool:
+    execution = Execution(Handler(code, is_workflow=True), "", None)
+    try:
+        execution.read(wire.HistoryRecord(entry={"number": 1, "started": {"rules": 2}}))
+        inputs = [each.new.stage.input_json for each in execution.unrecorded]
+        return inputs == list(map(str, range(_COUNT))) and also(execution)
+    finally:
+        execution.close()

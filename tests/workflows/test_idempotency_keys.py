@@ -1,0 +1,232 @@
+"""Each intended effect has one idempotency key, and no two effects share one."""
+
+import asyncio
+import shutil
+
+import pytest
+
+from perdure import App, Context, Failure, Retry, workflow
+from perdure.testing import Environment
+
+QUICKLY = Retry(interval=1, jitter=False)
+
+
+def test_a_child_that_is_retried_keeps_its_key_while_a_sibling_calls_the_same_handler(timed, work):
+    @timed.app.workflow(retry=Retry(interval=60))
+    async def pay(order: tuple[str, int]):
+        await asyncio.sleep(order[1])
+        return await work(order[0])
+
+    @timed.app.workflow
+    async def main():
+        return await asyncio.gather(pay(("ada", 0)), pay(("bob", 10)))
+
+    work.broken_once.add("ada")
+    assert timed.start(main).result(10) == ["ada", "bob"]
+    assert (work.calls, work.effects()) == (["ada", "bob", "ada"], ["ada", "bob"])
+
+
+def test_a_childs_continuation_changes_no_key_of_its_parent(timed, work):
+    @timed.app.workflow
+    async def ticker(left: int):
+        await work(f"tick {left}")
+        if left:
+            workflow.continue_as_new(left - 1)
+
+    @timed.app.workflow
+    async def main():
+        await ticker(1)
+        return await work("pay")
+
+    work.broken_once.add("pay")
+    run = timed.start(main)
+    run.rerun("main")
+    assert run.result(10) == "pay"
+    assert work.effects() == ["tick 1", "tick 0", "pay", "tick 1", "tick 0"]
+
+
+@pytest.mark.parametrize("in_children", [False, True])
+def test_a_restore_gives_each_step_the_same_key_in_whatever_order_things_happen(tmp_path, in_children):
+    app, keys = App(), []
+
+    @app.handler
+    def charge(who: str, ctx: Context):
+        keys.append((who, ctx.idempotency_key))
+
+    @app.workflow
+    async def pay(who: str):
+        await workflow.wait_for_signal(who)
+        await charge(who)
+
+    @app.workflow
+    async def main():
+        await asyncio.gather(*map(pay if in_children else pay.fn, ["ada", "bob"]))
+
+    (tmp_path / "live").mkdir()
+    with Environment(app, db=f"sqlite:///{tmp_path}/live/p.db") as env:
+        run_id = env.client.start(main).id
+        env.advance()
+    shutil.copytree(tmp_path / "live", tmp_path / "restored")
+
+    for folder, order in (("live", ["ada", "bob"]), ("restored", ["bob", "ada"])):
+        with Environment(app, db=f"sqlite:///{tmp_path}/{folder}/p.db") as env:
+            for who in order:
+                env.client.get_run(run_id).signal(who)
+                env.advance()
+    assert (len(keys), len(set(keys)), len({key for _, key in keys})) == (4, 2, 2)
+
+
+def test_a_step_that_never_completed_keeps_its_key_though_tasks_trade_their_work(timed, work):
+    @timed.app.workflow
+    async def main():
+        queue = ["ada", "bob"]
+
+        async def pay_next(signal):
+            await workflow.wait_for_signal(signal)
+            await work(queue.pop(0))
+
+        first = await workflow.wait_for_signal("first", str)
+        await asyncio.gather(pay_next(first), pay_next("y" if first == "x" else "x"))
+
+    work.broken_once.add("ada")
+    run = timed.start(main)
+    for name, payload in (("first", "x"), ("x", None)):
+        run.signal(name, payload)
+    assert run.wait(10).status == "FAILED"
+
+    run.rerun("first", force=True)
+    # The signal "x" has come back, so the second task is now the one that goes first.
+    for name, payload in (("first", "y"), ("y", None)):
+        run.signal(name, payload)
+    run.result(10)
+    assert (work.calls, work.effects()) == (["ada", "ada", "bob"], ["ada", "bob"])
+
+
+def test_a_step_that_never_completed_keeps_its_key_though_its_input_changes(timed):
+    keys = []
+
+    @timed.handler
+    def charge(reference: str, ctx: Context):
+        keys.append(ctx.idempotency_key)
+        raise ConnectionError
+
+    @timed.app.workflow
+    async def main():
+        await charge(str(workflow.uuid()))
+
+    run = timed.start(main)
+    run.rerun("main")
+    run.wait(10)
+    assert keys == [keys[0]] * 2
+
+
+def test_a_retry_goes_on_from_a_bug_and_pays_once(timed, work):
+    @timed.app.workflow(retry=QUICKLY)
+    async def main():
+        return (await work("pay")).id
+
+    view = timed.start(main).wait(10)
+    assert (view.error.code, view.stages["main"].retry_count) == ("UNHANDLED_EXCEPTION", 3)
+    assert (work.calls, view.stages["do"].status) == (["pay"], "COMPLETED")
+
+
+def test_a_retry_starts_afresh_once_the_code_has_compensated(timed, work):
+    @timed.app.workflow(retry=QUICKLY)
+    async def main():
+        await work("reserve")
+        try:
+            return await work("ship")
+        except Failure:
+            await work("release")
+            raise
+
+    work.broken_once.add("ship")
+    assert timed.start(main).result(10) == "ship"
+    assert work.effects() == ["reserve", "ship", "release", "reserve"]
+
+
+def test_a_retry_starts_afresh_when_the_code_compensated_outside_an_except_block(timed, work):
+    @timed.app.workflow(retry=QUICKLY)
+    async def main():
+        _, shipped = await asyncio.gather(work("reserve"), work("ship"), return_exceptions=True)
+        if isinstance(shipped, Failure):
+            await work("release")
+            raise shipped
+
+    work.broken_once.add("ship")
+    timed.start(main).result(10)
+    assert sorted(work.effects()) == ["release", "reserve", "reserve", "ship"]
+
+
+@pytest.mark.parametrize("by", ["retry", "rerun"])
+def test_work_that_went_on_beside_a_failure_is_no_compensation_and_is_not_repeated(timed, work, by):
+    @timed.app.workflow
+    async def notify():
+        await work("child")
+
+    @timed.app.workflow(retry=QUICKLY if by == "retry" else None)
+    async def main():
+        async def later():
+            await asyncio.sleep(60)
+            await notify()
+            await workflow.start(work, "started")
+            return await work("bob")
+
+        results = await asyncio.gather(work("ada"), later(), return_exceptions=True)
+        if isinstance(results[0], Failure):
+            raise results[0]
+        return results
+
+    work.broken_once.add("ada")
+    run = timed.start(main)
+    if by == "rerun":
+        assert run.wait(10).status == "FAILED"
+        run.rerun()
+    assert run.result(10) == ["ada", "bob"]
+    timed.advance()
+    assert sorted(work.calls) == ["ada", "ada", "bob", "child", "started"]
+
+
+@pytest.mark.parametrize("compensates", [False, True])
+def test_a_child_that_a_retry_cut_short_goes_on_unless_it_compensated(timed, work, compensates):
+    @timed.app.workflow
+    async def child():
+        await work("hold")
+        try:
+            await asyncio.sleep(600)
+        except asyncio.CancelledError:
+            if compensates:
+                await work("release")
+            raise
+
+    async def flaky():
+        await asyncio.sleep(60)
+        await work("flaky")
+
+    @timed.app.workflow(retry=QUICKLY)
+    async def main():
+        await asyncio.gather(child(), flaky())
+
+    work.broken_once.add("flaky")
+    timed.start(main).result(10)
+    assert work.effects() == ["hold", "flaky", *(["release", "hold"] if compensates else [])]
+
+
+def test_the_keys_of_removed_steps_survive_a_restart(timed, work):
+    @timed.app.workflow
+    async def main():
+        await work("first")
+        await workflow.wait_for_signal("go")
+        await work("pay")
+
+    work.broken_once.add("pay")
+    run = timed.start(main)
+    run.signal("go")
+    run.wait(10)
+    run.rerun("go", force=True)
+    timed.restart(after=1)
+
+    run = timed.client.get_run(run.id)
+    run.signal("go")
+    run.result(10)
+    assert (work.calls, work.effects()) == (["first", "pay", "pay"], ["first", "pay"])
