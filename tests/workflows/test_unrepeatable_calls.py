@@ -543,3 +543,11 @@ def test_other_threads_are_unaffected_while_workflow_code_runs(history, tmp_path
     replayed.result()
     assert os.stat in os.supports_fd
     assert time.time.__self__ is time
+
+
+def test_a_default_that_perdure_fills_in_while_decoding_is_not_the_codes_mistake(timed):
+    @timed.app.workflow
+    async def main(stamped: Stamped):
+        return stamped.at.year > 2000
+
+    assert timed.start("main", {}).result(10) is True

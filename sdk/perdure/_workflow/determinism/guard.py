@@ -51,18 +51,19 @@ class Guard:
         self._calls = 0
         self._entry: FrameType | None = None
         self._is_collecting = False
-        if _note_collection not in gc.callbacks:
-            gc.callbacks.append(_note_collection)
 
     def __enter__(self) -> None:
         _watcher.install()
         self._entry = sys._getframe(1)
         self._outer, _thread.guard = _thread.guard, self
+        gc.callbacks.append(_note_collection)
         _watcher.redirects.begin()
 
     def __exit__(self, *_: object) -> None:
         _thread.guard, self._entry = self._outer, None
         _watcher.redirects.end()
+        # It does not stay, because Python would drop a KeyboardInterrupt that arrived while it ran.
+        gc.callbacks.remove(_note_collection)
 
     def raise_mistake(self) -> None:
         """Raise `HistoryMismatch` if the code has made a call that it must not."""

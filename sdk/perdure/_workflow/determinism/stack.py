@@ -7,37 +7,19 @@ from types import FrameType
 
 # Whatever these modules do is exempt, and so is the code that they call, such as a log handler or a module's body.
 # A module that wraps the user's functions, as a decorator does, must not be listed here.
-_EXEMPT = (
+_EXEMPT = [
     # Diagnostics.
-    *(
-        "logging",
-        "warnings",
-        "_py_warnings",
-        "traceback",
-        "linecache",
-        "inspect",
-        "structlog",
-        "loguru._handler",
-    ),
-    *("rich.console", "opentelemetry.sdk", "sentry_sdk.client", "sentry_sdk.scope"),
+    "logging warnings _py_warnings traceback linecache inspect",
+    "structlog loguru._handler rich.console opentelemetry.sdk sentry_sdk.client sentry_sdk.scope",
     # Code and constant data that are loaded on first use.
-    *("importlib", "_frozen_importlib", "_frozen_importlib_external", "zoneinfo", "pytz", "dateutil.tz"),
-    *("_strptime", "dateutil.parser", "mimetypes", "gettext", "sysconfig", "babel.core", "babel.localedata"),
-    "pydantic.plugin._loader",
+    "importlib _frozen_importlib _frozen_importlib_external zoneinfo _strptime mimetypes gettext sysconfig",
+    "pydantic.plugin._loader pytz dateutil.tz dateutil.parser babel.core babel.localedata",
     # Debuggers and coverage.
-    *(
-        "bdb",
-        "pdb",
-        "debugpy",
-        "pydevd",
-        "_pydev_bundle",
-        "_pydevd_bundle",
-        "_pydevd_sys_monitoring",
-        "coverage",
-    ),
+    "bdb pdb debugpy pydevd _pydev_bundle _pydevd_bundle _pydevd_sys_monitoring",
+    "coverage.control coverage.collector coverage.pytracer coverage.sysmon",
     # Payloads that Perdure converts.
-    "perdure._codec",
-)
+    "perdure._codec perdure._payloads",
+]
 # These packages may read the clock and draw random numbers for themselves. The code that they call is checked.
 _TELEMETRY = {"perdure", "opentelemetry", "prometheus_client", "sentry_sdk", "ddtrace", "logfire", "loguru"}
 _THIS_PACKAGE = "perdure._workflow.determinism."
@@ -102,7 +84,7 @@ def _package(frame: FrameType) -> str:
 
 @cache
 def _is_exempt_module(module: str) -> bool:
-    return any(module == name or module.startswith(f"{name}.") for name in _EXEMPT)
+    return any(module == name or module.startswith(f"{name}.") for line in _EXEMPT for name in line.split())
 
 
 def _is_installed(frame: FrameType) -> bool:
