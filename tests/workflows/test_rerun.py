@@ -198,3 +198,36 @@ def test_a_workflow_that_is_retried_gets_its_signals_again(timed, work):
     timed.advance()
     work.broken.clear()
     assert run.result(10) == "paid"
+
+
+def test_a_step_that_timed_out_goes_on_with_a_new_timeout_when_it_is_rerun_by_name(timed, work):
+    @timed.app.workflow
+    async def main():
+        async with asyncio.timeout(HOUR):
+            return await work.options(retry=Retry(max_retries=99, interval=2 * HOUR))("ship")
+
+    work.broken.add("ship")
+    run = timed.start(main)
+    timed.advance(HOUR)
+    assert run.wait(10).error.code == "TIMEOUT"
+
+    work.broken.clear()
+    run.rerun("do")
+    assert run.result(10) == "ship"
+
+
+def test_a_cancelled_step_is_not_rerun_behind_its_compensation(timed, work):
+    @timed.app.workflow(timeout=HOUR)
+    async def main():
+        try:
+            await work.options(retry=Retry(max_retries=99, interval=2 * HOUR))("hold")
+        finally:
+            await work("release")
+            await asyncio.sleep(HOUR)
+
+    work.broken.add("hold")
+    run = timed.start(main)
+    timed.advance(HOUR)
+    with pytest.raises(Conflict, match="perhaps to compensate"):
+        run.rerun("do")
+    assert work.calls == ["hold", "release"]

@@ -66,9 +66,8 @@ class Plan:
         while owner is not None and below.in_workflow:
             if below.step is not None and (workflow := owner.workflow) is not None:
                 self.reopened.add(below)
-                if below.step.entry or owner.status.is_terminal or workflow.restart:
-                    ended_at = workflow.cancel_entry or workflow.failed_at or workflow.consumed + 1
-                    self._rewind(owner, below.step.entry or ended_at)
+                if entry := _first_entry_without(owner, workflow, below.step):
+                    self._rewind(owner, entry)
             below, owner = owner, self.run.parent_of(owner)
 
     def _rewind(self, owner: Stage, entry: int, *, effects_stand: bool = False) -> None:
@@ -117,6 +116,18 @@ class Plan:
                     self.retry(each)
         else:
             self.retry(child)
+
+
+def _first_entry_without(owner: Stage, workflow: Workflow, step: Step) -> int | None:
+    """The entry from which the code no longer awaited this step, or None if it still does.
+
+    The code may have got the step's outcome, given the step up, or ended.
+    """
+    entries = [step.entry, step.given_up_at]
+    has_ended = owner.status.is_terminal or workflow.restart
+    if has_ended and not 0 < (step.entry or 0) <= workflow.consumed:
+        entries.append(workflow.cancel_entry or workflow.failed_at or workflow.consumed + 1)
+    return min(filter(None, entries), default=None)
 
 
 def _heard_cancel(stage: Stage) -> bool:
