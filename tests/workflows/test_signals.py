@@ -202,3 +202,15 @@ def test_a_signal_of_the_wrong_shape_does_not_lengthen_the_wait(timed):
     run.signal("rating", "five")
     view = run.wait(10)
     assert (view.error.code, view.ended_at) == ("TIMEOUT", at(HOUR))
+
+
+def test_a_signal_that_a_forced_cancel_keeps_from_the_code_is_listed_as_unread(timed):
+    @timed.app.workflow
+    async def main():
+        return await workflow.wait_for_signal("s")
+
+    run = timed.start(main)
+    run.pause()
+    run.signal("s", 1)
+    run.cancel(force=True)
+    assert (run.wait(10).status, unread(run)) == ("CANCELLED", [1])

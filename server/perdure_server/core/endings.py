@@ -16,7 +16,6 @@ from perdure_server.core import (
     leases,
     rewinding,
     reworking,
-    signals,
     stages,
 )
 from perdure_server.core.model import Restart, Run, Stage, StopReason, Workflow
@@ -27,7 +26,7 @@ def end(run: Run, stage: Stage, turn: TurnResult, changed: list[Stage], moment: 
     """Apply a turn in which the code ended. `changed` are the stages that the turn has changed so far."""
     workflow = stage.workflow
     assert workflow is not None
-    _give_back_unseen_signals(run, stage, workflow, moment)
+    history.give_back_unseen_signals(run, stage, workflow, moment)
 
     # Code that continues as new before it has heard of its cancellation is cancelled after it has continued.
     has_heard = 0 < (workflow.cancel_entry or 0) <= workflow.consumed
@@ -72,14 +71,6 @@ def run_again(run: Run, stage: Stage, moment: Moment) -> None:
     stage.input_size = workflow.next_input_size
     moment.copy((*place, Payload.NEXT_INPUT.value), (*place, Payload.INPUT.value))
     _continue_as_new(run, stage, moment)
-
-
-def _give_back_unseen_signals(run: Run, stage: Stage, workflow: Workflow, moment: Moment) -> None:
-    for child, step in run.steps_of(stage):
-        if child.settled and step.entry is None:
-            history.leave_out(run, child, moment)
-        elif (step.entry or 0) > workflow.consumed:
-            signals.give_back_unused(run, child, moment)
 
 
 def _note_failure(run: Run, stage: Stage, workflow: Workflow, turn: TurnResult, moment: Moment) -> None:

@@ -229,6 +229,9 @@ def _settle(run: Run, ended: Stage, moment: Moment) -> list[Stage]:
 
     ended.settled = True
     moment.touch(run, ended)
+    # A forced cancel, for one, ends a workflow with no last turn.
+    if ended.workflow is not None:
+        history.give_back_unseen_signals(run, ended, ended.workflow, moment)
     if ended.step is not None:
         history.note_outcome(run, ended, moment)
     return list(run.at(ended.dependents if ended.parent is None else [*ended.dependents, ended.parent]))

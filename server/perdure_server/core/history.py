@@ -64,6 +64,15 @@ def leave_out(run: Run, stage: Stage, moment: Moment) -> None:
     moment.touch(run, stage)
 
 
+def give_back_unseen_signals(run: Run, stage: Stage, workflow: Workflow, moment: Moment) -> None:
+    """The code will see no more entries."""
+    for child, step in run.steps_of(stage):
+        if child.settled and step.entry is None:
+            leave_out(run, child, moment)
+        elif (step.entry or 0) > workflow.consumed:
+            signals.give_back_unused(run, child, moment)
+
+
 def review(run: Run, stage: Stage, moment: Moment) -> None:
     """Do what an open workflow has been waiting for, now that it or one of its steps has changed."""
     workflow = stage.workflow
