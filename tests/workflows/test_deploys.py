@@ -308,3 +308,22 @@ def test_the_replay_command_passes_code_that_computes_with_a_secret(own_cluster,
 
     checked = perdure("replay", "shop:app", "--address", cluster.address, cwd=tmp_path)
     assert (checked.returncode, checked.stdout) == (0, "Open runs checked: 1. Would stall: 0.\n")
+
+
+@pytest.mark.parametrize("then", ["awaits its retry", "is cancelled", "is skipped"])
+def test_the_history_of_code_that_failed_replays_whatever_became_of_its_stage(timed, work, then):
+    @timed.app.workflow(retry=Retry(interval=3600))
+    async def main():
+        try:
+            await work("ship")
+        finally:
+            await work("release")
+
+    work.broken.add("ship")
+    run = timed.start(main)
+    if then == "is cancelled":
+        run.cancel()
+    elif then == "is skipped":
+        run.skip("main")
+    timed.advance()
+    replay(timed.app, run.history())

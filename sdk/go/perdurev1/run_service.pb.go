@@ -688,7 +688,9 @@ type WorkflowHistory struct {
 	Patches     map[string]int32 `protobuf:"bytes,5,rep,name=patches,proto3" json:"patches,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
 	Records     []*HistoryRecord `protobuf:"bytes,6,rep,name=records,proto3" json:"records,omitempty"`
 	// As in Turn. Left out where secrets are masked, since the values may hold them.
-	Published     map[string]uint32 `protobuf:"bytes,7,rep,name=published,proto3" json:"published,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"fixed32,2,opt,name=value"`
+	Published map[string]uint32 `protobuf:"bytes,7,rep,name=published,proto3" json:"published,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"fixed32,2,opt,name=value"`
+	// Its code ended with an error. The stage may all the same await a retry, or have been cancelled or skipped.
+	CodeFailed    bool `protobuf:"varint,8,opt,name=code_failed,json=codeFailed,proto3" json:"code_failed,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -770,6 +772,13 @@ func (x *WorkflowHistory) GetPublished() map[string]uint32 {
 		return x.Published
 	}
 	return nil
+}
+
+func (x *WorkflowHistory) GetCodeFailed() bool {
+	if x != nil {
+		return x.CodeFailed
+	}
+	return false
 }
 
 // See RunService.ListRuns.
@@ -2919,7 +2928,7 @@ const file_perdure_v1_run_service_proto_rawDesc = "" +
 	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\x1a7\n" +
 	"\x05Piece\x12\x1a\n" +
 	"\bposition\x18\x01 \x01(\x05R\bposition\x12\x12\n" +
-	"\x04data\x18\x02 \x01(\fR\x04data\"\xd2\x03\n" +
+	"\x04data\x18\x02 \x01(\fR\x04data\"\xf3\x03\n" +
 	"\x0fWorkflowHistory\x12\x14\n" +
 	"\x05stage\x18\x01 \x01(\tR\x05stage\x12\x18\n" +
 	"\ahandler\x18\x02 \x01(\tR\ahandler\x12/\n" +
@@ -2927,7 +2936,9 @@ const file_perdure_v1_run_service_proto_rawDesc = "" +
 	"\freplay_until\x18\x04 \x01(\x05R\vreplayUntil\x12B\n" +
 	"\apatches\x18\x05 \x03(\v2(.perdure.v1.WorkflowHistory.PatchesEntryR\apatches\x123\n" +
 	"\arecords\x18\x06 \x03(\v2\x19.perdure.v1.HistoryRecordR\arecords\x12H\n" +
-	"\tpublished\x18\a \x03(\v2*.perdure.v1.WorkflowHistory.PublishedEntryR\tpublished\x1a:\n" +
+	"\tpublished\x18\a \x03(\v2*.perdure.v1.WorkflowHistory.PublishedEntryR\tpublished\x12\x1f\n" +
+	"\vcode_failed\x18\b \x01(\bR\n" +
+	"codeFailed\x1a:\n" +
 	"\fPatchesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\x05R\x05value:\x028\x01\x1a<\n" +

@@ -75,6 +75,7 @@ def _parts_of(
         stage=masker.text(stage.name) if masker else stage.name,
         handler=stage.handler,
         status=f"STAGE_STATUS_{stage.status}",
+        code_failed=stage.workflow.failed_at > 0,
         replay_until=stage.workflow.consumed,
         patches=stage.workflow.patches,
         published=stage.workflow.published if shows_checksums else None,
