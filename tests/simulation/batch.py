@@ -10,6 +10,7 @@ import time
 from collections import Counter
 from dataclasses import dataclass, field
 
+from tests.generated.batch import Batch as WorkflowBatch
 from tests.simulation.timeline import Broken
 from tests.simulation.world import World
 
@@ -37,9 +38,13 @@ class Batch:
         self.tally.update(world.tally, seeds=1)
         self.faults.update(world.faults.counts)
 
+    def counts(self):
+        return [*sorted(self.tally.items()), *sorted(self.faults.items())]
+
 
 def main():
     parser = argparse.ArgumentParser(description="Play seeds of the simulation, on one core.")
+    parser.add_argument("--workflows", action="store_true", help="play generated workflow programs instead")
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--count", type=int, default=1_000, help="how many seeds")
     parser.add_argument("--keep-going", action="store_true", help="go on after a seed has failed")
@@ -48,7 +53,7 @@ def main():
     shown.add_argument("--digests", action="store_true", help="print only a digest of each seed's trace")
     options = parser.parse_args()
 
-    batch, began = Batch(), time.monotonic()
+    batch, began = WorkflowBatch() if options.workflows else Batch(), time.monotonic()
     gc.freeze()
     try:
         _play_all(batch, options)
@@ -56,7 +61,7 @@ def main():
         print("Interrupted. So far:")
 
     if not options.digests:
-        for name, count in [*sorted(batch.tally.items()), *sorted(batch.faults.items())]:
+        for name, count in batch.counts():
             print(f"{count:>12,}  {name}")
         took = f"{time.monotonic() - began:.0f} s ({time.process_time():.0f} s of CPU)"
         print(f"{len(batch.failed)} failed, in {took}")

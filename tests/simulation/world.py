@@ -50,7 +50,7 @@ class World:
         self.limits = Limits(self.stored, self.tally, follows_breakers=self.gates_hear_at_once)
 
     def play(self):
-        with self.database.opened(), _errors_raised():
+        with self.database.opened(), errors_raised():
             for each in (*self.servers, *self.workers, self.clients):
                 each.start()
             blows.plan(self)
@@ -111,7 +111,7 @@ class _Raising(logging.Handler):
 
 
 @contextmanager
-def _errors_raised():
+def errors_raised():
     """The engine survives its own bugs, and only its log tells of them."""
     log, handler = logging.getLogger("perdure.server"), _Raising(logging.ERROR)
     log.addHandler(handler)

@@ -1,0 +1,36 @@
+"""Plays seeds of the generated workflows, and tells how to replay one that fails."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from itertools import zip_longest
+
+from tests.generated.world import World
+from tests.simulation.timeline import Broken, require
+
+
+@dataclass
+class Batch:
+    tally: Counter = field(default_factory=Counter)
+    failed: list = field(default_factory=list)
+
+    def play(self, seed, on_trace=None):
+        world = World(seed, is_interrupted=True)
+        try:
+            world.play()
+            uninterrupted = World(seed, is_interrupted=False)
+            uninterrupted.play()
+            for line, expected in zip_longest(world.trace, uninterrupted.trace):
+                require(line == expected, "interruptions change what happens:", line, "in place of", expected)
+        except (Broken, Exception) as error:
+            self.failed.append(seed)
+            raise AssertionError(
+                f"seed {seed}: {error}\nReplay it with: tools/simulate --workflows --first {seed} --count 1 --trace"
+            ) from error
+        finally:
+            if on_trace is not None:
+                on_trace([*world.program.lines(), "", *world.trace])
+
+        self.tally.update(world.tally, seeds=1)
+
+    def counts(self):
+        return sorted(self.tally.items())

@@ -1,0 +1,159 @@
+"""The people and systems outside a run: they signal, decide, pause, cancel, skip and rerun, at any moment."""
+
+import json
+
+from perdure._errors import Conflict, PerdureError
+from perdure.v1 import run_service_pb2 as wire
+from perdure_server.engine import control_commands as commands
+from tests.generated import programs
+from tests.simulation.timeline import require
+from tests.simulation.workload import APP
+
+
+class Operator:
+    def __init__(self, world):
+        self._world = world
+        self._script = script = world.script
+        self._names = programs.signal_names(world.program)
+        self._signal_rate = script.choice([0.1, 0.3, 0.5]) if self._names else 0
+        self._signals_left = script.choice([4, 8, 12])
+        self._control_rate = script.choice([0.03, 0.1, 0.2])
+        self._controls_left = script.choice([0, 1, 1, 2, 4])
+        self._reruns_left = script.choice([0, 1, 2])
+        self._has_cancelled = False
+
+    def acts(self):
+        """Perhaps do something to the open run. Return whether it did."""
+        script = self._script
+        if self._signals_left and script.random() < self._signal_rate:
+            self._signals_left -= 1
+            self._signal(script.choice(self._names), fits=script.random() < 0.9)
+        elif self._controls_left and script.random() < self._control_rate:
+            self._controls_left -= 1
+            script.choices([self._cancel, self._pause, self._skip, self._rerun], [4, 2, 1, 4])[0]()
+        elif self._world.run.paused and script.random() < 0.2:
+            self._resume()
+        else:
+            return False
+        return True
+
+    def reopens(self):
+        """Perhaps rerun the run that has ended. Return whether it is open again."""
+        while self._reruns_left and self._world.run.status.is_terminal:
+            self._reruns_left -= 1
+            if self._world.run.status != "COMPLETED" or self._script.random() < 0.3:
+                self._rerun()
+        return not self._world.run.status.is_terminal
+
+    def unblock(self):
+        """Nothing can happen by itself, so the run must be waiting for something from outside."""
+        world = self._world
+        if world.run.paused:
+            self._resume()
+            return
+
+        waits = world.stages("WAITING_FOR_SIGNAL", "WAITING_FOR_APPROVAL")
+        require(
+            waits,
+            "the run waits for nothing:",
+            *(f"{each.name}={each.status}" for each in world.run.stages.values()),
+        )
+        require(
+            not self._has_cancelled or world.stories.has_been_cancelled(), "a cancel never reaches the code"
+        )
+        stage = self._script.choice(waits)
+        if stage.signal is not None:
+            require(stage.signal not in world.run.unread, "a wait does not get its signal:", stage.name)
+            self._signal(stage.signal, fits=True)
+        elif self._script.random() < 0.7:
+            self._ask(commands.Approve, wire.ApproveStageRequest(stage=stage.name))
+        else:
+            self._ask(commands.Reject, wire.RejectStageRequest(stage=stage.name, reason="no"))
+
+    def check_end(self, run):
+        require(not self._has_cancelled or run.status == "CANCELLED", "a cancelled run ends as", run.status)
+        self._has_cancelled = False
+
+    def _ask(self, kind, request, on_accepted=lambda: None):
+        world = self._world
+        details = {field.name: value for field, value in request.ListFields()}
+        request.run_id = world.run.id
+
+        def on_answer(answer):
+            is_refused = isinstance(answer, PerdureError)
+            require(not is_refused or isinstance(answer, Conflict), "a request fails:", answer)
+            world.note(kind.__name__.upper(), details, "is refused" * is_refused)
+            if not is_refused:
+                on_accepted()
+
+        world.ask(kind(APP, request), on_answer)
+
+    def _signal(self, name, *, fits):
+        signals = self._world.stories.signals
+        number = len(signals) + 1
+        request = wire.SignalRunRequest(name=name, payload_json=json.dumps(number if fits else [number]))
+        self._ask(commands.Signal, request, lambda: signals.update({number: (name, fits)}))
+
+    def _pause(self):
+        self._ask(commands.Pause, wire.PauseRunRequest(), lambda: self._count("pauses"))
+
+    def _resume(self):
+        self._ask(commands.Resume, wire.ResumeRunRequest())
+
+    def _skip(self):
+        self._ask(commands.Skip, wire.SkipStageRequest(stage="top"), lambda: self._count("skips"))
+
+    def _cancel(self):
+        world, force = self._world, self._script.random() < 0.15
+        stages = list(world.run.stages.values())
+        meetings = {
+            "a continuation": any(each.is_continuing for each in stages),
+            "clean-up": any(each.step and each.step.is_cleanup and not each.settled for each in stages),
+            "a shield": any(each.step and each.step.is_shielded and not each.settled for each in stages),
+            "a retry": any(each.workflow and each.workflow.restart for each in stages),
+        }
+
+        def on_accepted():
+            self._has_cancelled = True
+            self._count("forced cancels" if force else "cancels")
+            world.tally.update(f"cancels that meet {name}" for name, is_met in meetings.items() if is_met)
+            if force:
+                world.provider.overrule("")
+
+        self._ask(commands.Cancel, wire.CancelRunRequest(force=force), on_accepted)
+
+    def _rerun(self):
+        world, script = self._world, self._script
+        stages, is_open = list(world.run.stages.values()), not world.run.status.is_terminal
+        workflows = [each for each in stages if each.handler in ("interpret", "relay")]
+        steps = [each for each in stages if each.handler == "provide"]
+        way = script.choices(
+            ["from the failure", "of a workflow", "of a step"], [0.3 if is_open else 4, 1, bool(steps)]
+        )[0]
+        stage = {
+            "of a workflow": lambda: script.choice(workflows),
+            "of a step": lambda: script.choice(steps),
+        }.get(way, lambda: None)()
+        force = script.random() < 0.25
+        intent = world.input_of(stage) if way == "of a step" else None
+
+        def on_accepted():
+            self._count(f"reruns {way}, {'open' if is_open else 'ended'}")
+            if force:
+                self._count("forced reruns")
+                world.provider.allow_repeats("")
+                world.provider.overrule("")
+            if intent is not None:
+                world.provider.allow_repeats(intent)
+                world.provider.overrule(intent)
+            elif stage is not None:
+                world.stories.rerun_positions.add(stage.position)
+
+        self._ask(
+            commands.Rerun,
+            wire.RerunStageRequest(stage=stage.name if stage else "", force=force),
+            on_accepted,
+        )
+
+    def _count(self, what):
+        self._world.tally[what] += 1

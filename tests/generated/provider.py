@@ -1,0 +1,95 @@
+"""The outside system that steps call. Like a payment provider, it does the work once for each idempotency key."""
+
+from collections import defaultdict
+
+from tests.simulation.timeline import require
+
+
+class Provider:
+    def __init__(self, tally):
+        self._tally = tally
+        self._intent_of, self._key_of = {}, {}
+        self._finished, self._applied = set(), set()
+        # The intents that may happen once more, because they were compensated or an operator asked for it.
+        self._repeatable = set()
+
+        # By key: the path of the outermost workflow that has been taken back since the key was last used.
+        self._taken_back = {}
+
+        self._held = set()
+        # The code means to keep these resources.
+        self._kept = set()
+        # An operator has overruled the code about these, so nothing is promised for them.
+        self._overruled = set()
+        # By the intent of a release: its resource, and whether the code had been told that it holds that.
+        self._releases = defaultdict(lambda: (None, False))
+
+    def note_attempt(self, intent, key):
+        if self._intent_of.setdefault(key, intent) != intent:
+            self._take_over(key, intent)
+        self._taken_back.pop(key, None)
+        require(key not in self._finished, "a finished step runs again under its old key:", intent)
+
+        former = self._key_of.get(intent)
+        if former not in (None, key):
+            require(intent in self._repeatable, "an effect has a second key:", intent)
+            self._repeatable.discard(intent)
+            self._tally["steps repeated under a new key"] += 1
+        elif former == key:
+            self._tally["steps repeated under the same key"] += 1
+        self._key_of[intent] = key
+
+    def _take_over(self, key, intent):
+        """Keys go by place. So code that is taken back, and then goes another way, can pass a key on."""
+        former = self._intent_of[key]
+        require(intent.startswith(self._taken_back.get(key, " ")), "two effects share a key:", intent, former)
+        self._tally["keys passed on to another effect at the same place"] += 1
+        self._intent_of[key] = intent
+        self._repeatable.update([former, intent])
+        self._applied.discard(key)
+        self._finished.discard(key)
+
+    def note_taken_back(self, path):
+        for key, intent in self._intent_of.items():
+            if intent.startswith(path):
+                self._taken_back[key] = min(path, self._taken_back.get(key, path))
+
+    def note_finished(self, key):
+        self._finished.add(key)
+
+    def apply(self, intent, key):
+        """The handler has reached the provider, whatever becomes of its attempt afterwards."""
+        resource, action = intent.split()
+        is_repeat = key in self._applied
+        self._applied.add(key)
+
+        if action == "acquire":
+            if is_repeat and resource not in self._held:
+                self._tally["unfinished acquires repeated under the same key after their release"] += 1
+            is_free = resource not in self._held or resource in self._kept | self._overruled
+            require(is_repeat or is_free, "a resource is acquired twice:", resource)
+            self._held.add(resource)
+            self._kept.discard(resource)
+        elif action == "release" and not is_repeat:
+            resource, was_acquired = self._releases[intent]
+            is_due = resource in self._held or resource in self._overruled or not was_acquired
+            require(is_due, "a resource is released twice, or was never acquired:", resource)
+            self._tally["resources released"] += resource in self._held
+            self._held.discard(resource)
+
+    def expect_release(self, intent, resource, was_acquired):
+        self._releases[intent] = (resource, was_acquired)
+        self._kept.discard(resource)
+
+    def keep(self, resource):
+        self._kept.add(resource)
+
+    def allow_repeats(self, prefix):
+        self._repeatable.update(intent for intent in self._key_of if intent.startswith(prefix))
+
+    def overrule(self, prefix):
+        self._overruled.update(intent.split()[0] for intent in self._key_of if intent.startswith(prefix))
+
+    def check_all_released(self):
+        leaked = sorted(self._held - self._kept - self._overruled)
+        require(not leaked, "a resource is never released:", *leaked)

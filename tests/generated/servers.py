@@ -1,0 +1,75 @@
+"""One real engine, or two, on one database in memory. Each call is answered before the next is made."""
+
+import json
+from random import Random
+
+from perdure._errors import PerdureError
+from perdure.v1 import worker_service_pb2 as wire
+from perdure_server.engine import news
+from perdure_server.engine.commands import Withdraw
+from perdure_server.engine.engine import Engine
+from perdure_server.engine.worker_commands import Report
+from tests.simulation.database import FaultyDatabase
+from tests.simulation.workload import APP
+
+# No lease runs out by itself. A worker that gives an attempt up hands it back.
+_LEASE_SECONDS = 1e6
+_EPOCH = 1_800_000_000.0
+
+
+class _NoFaults:
+    def strikes(self, kind):
+        return False
+
+
+def _nothing():
+    """A command that only makes an engine commit."""
+    return Report(APP, wire.ReportResultsRequest())
+
+
+class Servers:
+    def __init__(self, random, count, on_commit):
+        self.now = _EPOCH
+        self.database = FaultyDatabase(None, _NoFaults(), lambda _: None, shared=count > 1)
+        self._random = random
+        self._on_commit = on_commit
+        self._engines = [self._new_engine(index) for index in range(count)]
+        self._inboxes = [[] for _ in range(count)]
+
+    @property
+    def elapsed(self):
+        return self.now - _EPOCH
+
+    def ask(self, command):
+        """Return the answer or the refusal. A command that would wait is withdrawn at once."""
+        answer = self._step(self._random.randrange(len(self._engines)), command, Withdraw(command))[command]
+        if type(answer) is PerdureError:
+            raise answer
+        return answer
+
+    def fire_timers(self):
+        self.ask(_nothing())
+
+    def interrupt(self, *, crash):
+        """Without `crash` the engines keep their memory, but give workers the grace that a crash would."""
+        if crash:
+            index = self._random.randrange(len(self._engines))
+            self._engines[index], self._inboxes[index] = self._new_engine(index), []
+        for index, engine in enumerate(self._engines):
+            engine.was_away()
+            self._step(index, _nothing())
+
+    def _step(self, index, *commands):
+        heard, self._inboxes[index] = self._inboxes[index], []
+        return self._engines[index].step([*heard, *commands], self.now)
+
+    def _new_engine(self, index):
+        def tell_neighbours(step):
+            if items := list(news.of_step(step)):
+                self._inboxes[1 - index].append(news.Hear(json.loads(json.dumps(items))))
+
+        engine = Engine(self.database, _LEASE_SECONDS, Random(self._random.getrandbits(64)))
+        engine.observers.append(self._on_commit)
+        if self.database.shared:
+            engine.observers.append(tell_neighbours)
+        return engine

@@ -1,0 +1,60 @@
+"""Generated workflows keep their effects, resources, signals and results right, whatever happens to their runs."""
+
+import pytest
+
+from tests.generated.batch import Batch
+
+# A batch in which one of these never happened would have proved little.
+OCCASIONS = [
+    "runs completed",
+    "runs failed",
+    "runs cancelled",
+    "server crashes",
+    "turns lost",
+    "histories read again",
+    "histories taken back",
+    "workflows started afresh",
+    "steps that failed after their effect",
+    "steps repeated under the same key",
+    "steps repeated under a new key",
+    "resources released",
+    "signals read",
+    "signals unread",
+    "signals set aside",
+    "carts closed with several signals",
+    "runs started by workflows",
+    "continuations of the top workflow from main",
+    "cancels that meet clean-up",
+    "pauses",
+    "reruns from the failure, ended",
+    "reruns of a workflow, open",
+]
+RARER_OCCASIONS = [
+    "continuations of the top workflow from a task",
+    "continuations of a child from main",
+    "continuations of a child from a task",
+    "cancels that meet a continuation",
+    "cancels that meet a retry",
+    "cancels that meet a shield",
+    "forced cancels",
+    "forced reruns",
+    "skips",
+    "reruns of a step, ended",
+    "reruns of a step, open",
+    "reruns of a workflow, ended",
+]
+
+
+@pytest.mark.parametrize(
+    ("seeds", "occasions"),
+    [
+        pytest.param(range(40), OCCASIONS, id="quick"),
+        pytest.param(range(40, 500), OCCASIONS + RARER_OCCASIONS, id="long", marks=pytest.mark.slow),
+    ],
+)
+def test_generated_workflows_come_out_right(seeds, occasions):
+    batch = Batch()
+    for seed in seeds:
+        batch.play(seed)
+
+    assert [occasion for occasion in occasions if not batch.tally[occasion]] == []

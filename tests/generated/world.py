@@ -1,0 +1,317 @@
+"""Plays one seed: a program, and the events that happen to its run.
+
+All events come from `script`, and all that must make no difference comes from `luck`: which server is asked,
+which worker takes a turn, and what they remember. So a seed can be played with and without interruptions.
+"""
+
+import json
+from collections import Counter
+from itertools import count
+from random import Random
+
+from google.protobuf.json_format import MessageToDict
+
+from perdure._errors import Conflict, HistoryMismatch, PerdureError
+from perdure._pipeline import Pipeline, Stage, pipeline_message
+from perdure._worker.attempt import Attempt, released
+from perdure._worker.turns import Turns
+from perdure.testing import replay
+from perdure.v1 import run_service_pb2 as run_wire
+from perdure.v1 import worker_service_pb2 as wire
+from perdure_server.core.moment import Payload
+from perdure_server.engine.polls import Poll
+from perdure_server.engine.run_commands import Start
+from perdure_server.engine.worker_commands import Lease, ReadTask, Report
+from perdure_server.store import reads
+from perdure_server.views.common import Look
+from perdure_server.views.histories import get_history
+from tests.generated import interpreter, programs
+from tests.generated.outside import Operator
+from tests.generated.provider import Provider
+from tests.generated.servers import Servers
+from tests.generated.stories import Stories
+from tests.simulation.timeline import require
+from tests.simulation.workload import APP
+from tests.simulation.world import errors_raised
+
+_WORKFLOWS = [interpreter.interpret._offer, interpreter.relay._offer]
+_HANDLERS = [wire.HandlerOffer(name="provide")]
+_MOST_EVENTS = 1500
+
+
+class World:
+    def __init__(self, seed, *, is_interrupted):
+        self.script, self.luck = script, luck = Random(seed), Random(f"luck {seed}")
+        self.program = programs.generate(script)
+        self.trace, self.tally = [], Counter()
+        self.run = None
+
+        self.provider = Provider(self.tally)
+        self.stories = Stories(self.provider, self.tally)
+        self.servers = Servers(luck, luck.choice([1, 1, 2]) if is_interrupted else 1, self._on_commit)
+        self._is_interrupted = is_interrupted
+        self._workers = [
+            Turns(each) for each in (luck.choice([[0], [9, 9, 1], [9]]) if is_interrupted else [99])
+        ]
+        self._crash_rate = script.choice([0, 0.05, 0.3])
+        self._failure_rate = script.choice([0, 0.15, 0.15, 0.4])
+        # How often the workers keep up, as against several things happening between two turns.
+        self._promptness = script.choice([0.2, 0.5, 0.9])
+
+        self._turns, self._attempts = [], []
+        self._started, self._new_runs = set(), []
+        self._key_names = {}
+        self.operator = Operator(self)
+
+    def play(self):
+        interpreter.deployed = {node.label: node for node in self.program.walk()}
+        with self.servers.database.opened(), errors_raised():
+            try:
+                self._start()
+                self._play_until_the_end()
+                while self.operator.reopens():
+                    self._play_until_the_end()
+            finally:
+                for worker in self._workers:
+                    worker.close()
+
+    def note(self, *what):
+        self.trace.append(f"{self.servers.elapsed:6g}  {' '.join(map(str, what))}")
+
+    def ask(self, command, on_answer=lambda answer: None):
+        if self.run is not None and self.script.random() < self._crash_rate:
+            self._fire_timers()
+            self.tally["server crashes"] += self._is_interrupted
+            self.servers.interrupt(crash=self._is_interrupted)
+        answer = self.servers.ask(command)
+        on_answer(answer)
+        self._review()
+        return answer
+
+    def stages(self, *statuses):
+        return [stage for stage in self.run.stages.values() if stage.status in statuses]
+
+    def input_of(self, stage):
+        connection = self.servers.database.connection
+        (text,) = reads.payloads(connection, [(self.run.id, stage.position, Payload.INPUT.value)]).values()
+        connection.rollback()
+        return json.loads(text)
+
+    def _start(self):
+        root = self.program
+        options = {"retry": interpreter.retry_of(root), "timeout": root.options["timeout"]}
+        pipeline = Pipeline("generated").add(Stage("top", "interpret", ["", root.label, 0], **options))
+        self.ask(Start(APP, run_wire.StartRunRequest(pipeline=pipeline_message(pipeline, None))))
+
+    def _on_commit(self, step):
+        for run in step.runs.values():
+            if run.name == "generated":
+                # An ended run is loaded without its stages.
+                self.run = run if run.stages else self.run
+            elif run.id not in self._started:
+                self._started.add(run.id)
+                self._new_runs.append(run)
+
+    def _review(self):
+        self.stories.review(self.run)
+        while self._new_runs:
+            run = self._new_runs.pop()
+            self.note("a run is started by", run.labels["intent"])
+            self.provider.note_attempt(run.labels["intent"], run.id)
+            self.tally["runs started by workflows"] += 1
+
+    # Events.
+
+    def _play_until_the_end(self):
+        script = self.script
+        for number in count():
+            if script.random() < self._promptness:
+                self._catch_up()
+            if self.run.status.is_terminal:
+                break
+            require(number < _MOST_EVENTS, "the run never ends")
+            if not self.operator.acts():
+                self._do_something()
+
+        while self._attempts:
+            self._end_attempt()
+        self._check_end()
+
+    def _do_something(self):
+        due_at = min((each.due_at for each in self._timed_stages()), default=None)
+        choices = [
+            (3, self._turns, self._take_turn),
+            (3, self._has_ready(_WORKFLOWS), self._lease_turns),
+            (8, self._has_ready(_HANDLERS), self._lease_attempts),
+            (4, self._attempts, self._end_attempt),
+            (0.7, due_at, lambda: self._move_to(due_at)),
+        ]
+        possible = [(weight, action) for weight, is_possible, action in choices if is_possible]
+        if possible:
+            weights, actions = zip(*possible, strict=True)
+            self.script.choices(actions, weights)[0]()
+        else:
+            self.operator.unblock()
+
+    def _timed_stages(self):
+        # The timer of a leased stage is the end of its lease.
+        return (each for each in self.run.stages.values() if each.due_at is not None and each.lease is None)
+
+    def _move_to(self, time):
+        self.servers.now = max(self.servers.now, time)
+        self.note("timers fire")
+        self._fire_timers()
+
+    def _fire_timers(self):
+        """Any commit fires those that are due, so none may be left where only the interruptions make a commit."""
+        for _ in range(_MOST_EVENTS):
+            if not any(stage.due_at <= self.servers.now for stage in self._timed_stages()):
+                return
+            self.servers.fire_timers()
+            self._review()
+        require(False, "a timer that is due does not fire")
+
+    def _catch_up(self):
+        for _ in range(_MOST_EVENTS):
+            if self._turns:
+                self._take_turn()
+            elif self._has_ready(_WORKFLOWS):
+                self._lease_turns()
+            else:
+                return
+        require(False, "the workflows take turns without end")
+
+    def _has_ready(self, offers):
+        names = [offer.name for offer in offers]
+        return not self.run.paused and any(stage.handler in names for stage in self.stages("READY"))
+
+    def _lease(self, offers):
+        request = wire.LeaseRequest(worker_id="worker", handlers=offers, max_tasks=100)
+        return sorted(self.ask(Lease(Poll(APP, request))).tasks, key=lambda task: task.stage)
+
+    def _lease_turns(self):
+        for task in self._lease(_WORKFLOWS):
+            self.note("a turn is leased of", task.stage)
+            self._turns.append((task, self.stories.begin(self.run, task)))
+
+    def _lease_attempts(self):
+        for task in self._lease(_HANDLERS):
+            intent = json.loads(task.input_json)
+            self.note(task.stage, "begins:", intent, "under key", self._key_name(task.idempotency_key))
+            self.provider.note_attempt(intent, task.idempotency_key)
+            self._attempts.append(task)
+
+    def _key_name(self, key):
+        return self._key_names.setdefault(key, len(self._key_names) + 1)
+
+    def _end_attempt(self):
+        script = self.script
+        task = self._attempts.pop(script.randrange(len(self._attempts)))
+        intent, luck = json.loads(task.input_json), script.random()
+        if luck < 0.05:
+            outcome, result = "is handed back", released()
+        elif luck < 0.05 + self._failure_rate:
+            outcome, result = "fails", wire.Result(failure={"message": "it failed"})
+        else:
+            output = json.dumps([intent, len(self.stories.signals)])
+            outcome, result = "succeeds", wire.Result(success={"output_json": output})
+
+        has_effect = outcome == "succeeds" or script.random() < 0.5
+        self.note(task.stage, outcome, "after its effect:" if has_effect else "with no effect:", intent)
+        if has_effect:
+            self.provider.apply(intent, task.idempotency_key)
+            self.tally["steps that failed after their effect"] += outcome == "fails"
+        if self._report(task, result) and outcome == "succeeds":
+            self.provider.note_finished(task.idempotency_key)
+
+    def _take_turn(self):
+        self._fire_timers()
+        task, story = self._turns.pop(self.script.randrange(len(self._turns)))
+        is_lost, attempt = self.script.random() < 0.07, Attempt(task, lambda _: None)
+        result = self._run_code(attempt) if self._is_interrupted or not is_lost else None
+        if is_lost:
+            self.tally["turns lost"] += 1
+            self._report(task, released())
+            return
+
+        require(not result.turn.stalled, "a workflow stalls:", result.turn.stalled)
+        events = [json.loads(line.message) for line in result.notes.logs if line.message.startswith("[")]
+
+        def on_accepted():
+            attempt.receipt.accepted = True
+            story.events += events
+            self.note("turn of", task.stage, *events, *_summary(result.turn))
+            # An error of another task has outranked the continuation, so the code can't release what it handed on.
+            if result.turn.HasField("failure"):
+                for (resource,) in story.told("hands on"):
+                    self.provider.overrule(resource)
+
+        self._report(task, result, on_accepted)
+
+    def _run_code(self, attempt):
+        """A worker notices that its turn has been superseded only if it has to read the history."""
+
+        def read(request):
+            self.tally["histories read again"] += 1
+            request.lease_token = attempt.task.lease_token
+            if isinstance(answer := self.servers.ask(ReadTask(APP, request)), PerdureError):
+                raise answer
+            return answer
+
+        handler = interpreter.app.handlers[attempt.task.handler]
+        try:
+            return self.luck.choice(self._workers).take(handler, attempt, read)
+        except Conflict:
+            return released()
+
+    def _report(self, task, result, on_accepted=lambda: None):
+        def on_answer(response):
+            (answer,) = response.answers
+            require(answer.verdict != wire.VERDICT_INVALID, "a result is refused:", answer.message)
+            if answer.verdict == wire.VERDICT_ACCEPTED:
+                on_accepted()
+
+        result.lease_token = task.lease_token
+        response = self.ask(Report(APP, wire.ReportResultsRequest(results=[result])), on_answer)
+        return response.answers[0].verdict == wire.VERDICT_ACCEPTED
+
+    # What must hold whenever the run has ended.
+
+    def _check_end(self):
+        connection = self.servers.database.connection
+        look = Look(connection, APP, self.servers.now, None)
+        run = look.run(self.run.id)
+        reads.fill(connection, [run])
+        unread = {each.number: each.refusal for each in reads.unread_signals(connection, run, 1000)}
+        output = reads.payloads(connection, [(run.id, 0, Payload.OUTPUT.value)]).values()
+        pieces = (
+            get_history(look, run_wire.GetHistoryRequest(run_id=run.id)).pieces
+            if self._is_interrupted
+            else ()
+        )
+        connection.rollback()
+
+        self.note(
+            "the run is", run.status, *output, sorted(run.context.values.items()), "unread:", list(unread)
+        )
+        self.note("stages:", *(f"{stage.name}={stage.status}" for stage in run.stages.values()))
+        self.tally[f"runs {run.status.lower()}"] += 1
+        self.operator.check_end(run)
+        self.provider.check_all_released()
+        self.stories.check_signals(unread)
+
+        histories = [run_wire.WorkflowHistory.FromString(piece.data) for piece in pieces]
+        exported = {"run_id": run.id, "scheduled_for": None, "workflows": list(map(MessageToDict, histories))}
+        try:
+            replay(interpreter.app, exported)
+        except HistoryMismatch as mismatch:
+            require(False, "the exported history does not replay:", str(mismatch))
+
+
+def _summary(turn):
+    if turn.steps:
+        yield f"asks for {[new.stage.input_json or new.stage.name for new in turn.steps]}"
+    if ending := turn.WhichOneof("end"):
+        yield f"ends with {ending} {turn.failure.message}"
+    if turn.HasField("failure"):
+        yield f"from entry {turn.failed_at}, {'un' * turn.uncompensated}compensated"
