@@ -187,6 +187,19 @@ def test_work_that_went_on_beside_a_failure_is_no_compensation_and_is_not_repeat
     assert sorted(work.calls) == ["ada", "ada", "bob", "child", "started"]
 
 
+def test_work_that_the_code_did_before_it_took_a_tasks_failure_is_not_repeated(timed, work):
+    @timed.app.workflow(retry=QUICKLY)
+    async def main():
+        early = asyncio.create_task(work("ada"))
+        await asyncio.sleep(60)
+        await work("bob")
+        await early
+
+    work.broken_once.add("ada")
+    timed.start(main).result(10)
+    assert work.calls == ["ada", "bob", "ada"]
+
+
 @pytest.mark.parametrize("compensates", [False, True])
 def test_a_child_that_a_retry_cut_short_goes_on_unless_it_compensated(timed, work, compensates):
     @timed.app.workflow

@@ -461,3 +461,32 @@ def test_a_started_run_has_the_labels_that_limits_go_by(timed):
 
     run = timed.start(main, labels={"tenant": "t", "kind": "parent"})
     assert timed.client.get_run(run.result(10)).view().labels == {"tenant": "t", "kind": "child"}
+
+
+@dataclass
+class Capture:
+    order: str
+
+
+@dataclass
+class Refund:
+    order: str
+
+
+def test_an_input_that_becomes_another_member_of_its_union_does_not_fit_the_history(timed):
+    def version(command):
+        app = App()
+
+        @app.handler
+        def settle(command: Capture | Refund): ...
+
+        @app.workflow
+        async def main():
+            await settle(command("o1"))
+
+        return app
+
+    timed.app = version(Capture)
+    history = timed.start("main").history()
+    with pytest.raises(HistoryMismatch, match="its input was a Capture and is now a Refund"):
+        replay(version(Refund), history)

@@ -34,8 +34,8 @@ def turn_result(execution: Execution) -> wire.Result:
             _add_ending(execution, turn)
         else:
             _add_steps(execution, turn)
-            if untaken := execution.leftovers.untaken_errors():
-                turn.background_error = outcomes.describe(untaken[0]).message
+            if (untaken := next(execution.leftovers.untaken_errors(), None)) is not None:
+                turn.background_error = outcomes.describe(untaken).message
     except InvalidRequest as error:
         turn.failure.CopyFrom(outcomes.describe(error))
 

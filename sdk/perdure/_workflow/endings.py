@@ -75,7 +75,7 @@ class Ending:
             except InvalidRequest as error:
                 self.error = error
         if self.error is None:
-            self.error = next(filter(errors.continuation, execution.leftovers.untaken_errors()), None)
+            self.error = execution.leftovers.continuation
         self.is_decided = main.done() or self.error is not None
         if self.error is not None:
             execution.origin_of(self.error)
@@ -103,7 +103,9 @@ class Ending:
         # A failure outranks a result and a continuation, but not an earlier failure or a cancellation.
         if not self.is_failure and not self.is_by_cancellation:
             failures = (each for each in untaken if not errors.continuation(each))
-            self.error = next(failures, self.error)
+            if (failure := next(failures, None)) is not None:
+                self.error = failure
+                execution.origin_of(failure).known_at = execution.act_count
         execution.leftovers.give_back_signals(only_cancelled=False)
 
     def _refuse_unawaited(self) -> None:

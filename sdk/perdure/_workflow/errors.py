@@ -34,6 +34,13 @@ class Origin:
     # The code made a step with an effect while it handled the error.
     was_compensated: bool = False
 
+    def note_end_of(self, ended: Scope) -> None:
+        """The error has ended this task. What it, or a task between, did after the error was a reaction."""
+        for scope in self.scope.lineage():
+            self.was_compensated |= scope.acted_at > self.known_at
+            if scope is ended:
+                return
+
 
 class Origins:
     def __init__(self) -> None:

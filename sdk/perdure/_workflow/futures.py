@@ -96,6 +96,10 @@ class WorkflowTask(asyncio.Task[Any]):
         self._observe()
         return super().result()
 
+    def exception(self) -> BaseException | None:
+        _note_taking(self)
+        return super().exception()
+
     def __await__(self) -> Generator[Any, None, Any]:
         if super().done():
             self._observe()
@@ -104,13 +108,16 @@ class WorkflowTask(asyncio.Task[Any]):
     def cancel(self, msg: Any = None) -> bool:
         loop: Any = self.get_loop()
         loop.execution.unawaited.note_interruption()
-        self.was_cancelled_late = super().done()
+        if super().done() and self.passes_on is not None:
+            self.was_cancelled_late = True
+            loop.execution.leftovers.note_late_cancel()
         return super().cancel(msg)
 
     def _observe(self) -> None:
         if self.has_lost_result:
             raise asyncio.CancelledError
         self.is_observed = True
+        _note_taking(self)
 
 
 class Gathering(_AsyncioGathering):  # type: ignore[misc]
@@ -118,6 +125,15 @@ class Gathering(_AsyncioGathering):  # type: ignore[misc]
 
     def __hash__(self) -> int:
         return hash(self._children[0])
+
+    def __await__(self) -> Any:
+        _note_taking(self)
+        return super().__await__()
+
+
+def _note_taking(future: Any) -> None:
+    if future._log_traceback:
+        future.get_loop().execution.leftovers.note_taking(future)
 
 
 def _init_gathering(self: Any, children: Any, *, loop: Any, _init: Any = _AsyncioGathering.__init__) -> None:

@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+from collections import deque
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from perdure._workflow import errors
@@ -17,13 +19,16 @@ class Leftovers:
         self._execution = execution
         self._just_failed: list[asyncio.Future[Any]] = []
         # In order of failing. Some may have had their errors taken since.
-        self._failed: list[asyncio.Future[Any]] = []
+        self._failed: deque[asyncio.Future[Any]] = deque()
+        # What a task raised in order to continue as new, if no code took it.
+        self.continuation: BaseException | None = None
         self._unobserved: list[WorkflowTask] = []
+        self._was_any_cancelled_late = False
 
     def note_end(self, future: "asyncio.Future[Any]", scope: Scope) -> None:
         error = future._exception
         if error is not None and not isinstance(error, asyncio.CancelledError):
-            self._execution.origin_of(error, scope)
+            self._execution.origin_of(error, scope).note_end_of(scope)
             if future is not self._execution.main:
                 self._just_failed.append(future)
         elif isinstance(future, WorkflowTask) and future.passes_on is not None and not future.is_observed:
@@ -36,24 +41,32 @@ class Leftovers:
         if self._just_failed:
             just_failed, self._just_failed = list(filter(_is_untaken, self._just_failed)), []
             self._failed += just_failed
-            for error in (each._exception for each in just_failed):
-                if error is not None and not errors.continuation(error):
+            for error in _errors_of(just_failed):
+                if errors.continuation(error):
+                    self.continuation = self.continuation or error
+                else:
                     level = logging.WARNING if errors.is_step_failure(error) else logging.ERROR
                     self._execution.log.log(
                         level, "a task raised, and no code has taken its error", exc_info=error
                     )
-
-        # What the code does before it has taken an error is no reaction to that error.
-        for error in self.untaken_errors() if self._failed else ():
-            self._execution.origin_of(error).known_at = self._execution.act_count
-        if self._unobserved:
+        if self._was_any_cancelled_late:
             self.give_back_signals(only_cancelled=True)
 
-    def untaken_errors(self) -> list[BaseException]:
-        self._failed = list(filter(_is_untaken, self._failed))
-        return [each._exception for each in self._failed if each._exception is not None]
+    def note_taking(self, future: "asyncio.Future[Any]") -> None:
+        """Code asks an ended future for its outcome. What the code did before is no reaction to its error."""
+        if _is_untaken(future) and future._exception is not None:
+            self._execution.origin_of(future._exception).known_at = self._execution.act_count
+
+    def note_late_cancel(self) -> None:
+        self._was_any_cancelled_late = True
+
+    def untaken_errors(self) -> Iterator[BaseException]:
+        while self._failed and not _is_untaken(self._failed[0]):
+            self._failed.popleft()
+        return _errors_of(filter(_is_untaken, self._failed))
 
     def give_back_signals(self, *, only_cancelled: bool) -> None:
+        self._was_any_cancelled_late = False
         unobserved, self._unobserved = [task for task in self._unobserved if not task.is_observed], []
         for task in unobserved:
             if only_cancelled and not task.was_cancelled_late:
@@ -61,6 +74,10 @@ class Leftovers:
             elif task.passes_on is not None:
                 task.has_lost_result = True
                 self._execution.give_up(task.passes_on)
+
+
+def _errors_of(futures: Iterable["asyncio.Future[Any]"]) -> Iterator[BaseException]:
+    return (each._exception for each in futures if each._exception is not None)
 
 
 def _is_untaken(future: "asyncio.Future[Any]") -> bool:

@@ -62,14 +62,24 @@ class Asked:
             return f"the code now asks for {self}"
 
         before, now = recorded.input_json or "null", self.new.stage.input_json or "null"
-        if before == now:
-            return None
-        return _first_difference(self._read(before), self._read(now), "its input")
+        if before != now:
+            return _first_difference(self._read(before), self._read(now), "its input")
+        if recorded.input_hints and recorded.input_hints != self.new.stage.input_hints:
+            return self._other_class(before, recorded.input_hints, self.new.stage.input_hints)
+        return None
+
+    def _other_class(self, text: str, *hints: str) -> str | None:
+        """Two members of a union can have the same JSON."""
+        with suppress(InvalidRequest):
+            before, now = (type(self.input_codec.decode(text, "input", each)) for each in hints)
+            if before is not now:
+                return f"its input was a {before.__name__} and is now a {now.__name__}"
+        return None
 
     def _read(self, text: str) -> Any:
         """Through today's annotation, so that a new field with a default, say, is no difference."""
         with suppress(InvalidRequest):
-            text = self.input_codec.encode(self.input_codec.decode(text, "input"), "input")
+            text = self.input_codec.encode(self.input_codec.decode(text, "input", rules=1), "input")
         return PLAIN.decode(text, "input")
 
 
