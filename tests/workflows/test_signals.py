@@ -37,6 +37,27 @@ def test_a_workflow_whose_worker_is_behind_gets_signals_in_order_across_names(ti
     assert (run.result(10), unread(run)) == (list("abcde"), ["late"])
 
 
+def test_a_parent_does_not_overtake_a_child_that_has_older_signals_to_read(timed):
+    @timed.app.workflow
+    async def listen():
+        while True:
+            item = await workflow.wait_for_signal("add")
+            workflow.values["items"] = workflow.values.get("items", "") + item
+
+    @timed.app.workflow
+    async def cart():
+        asyncio.create_task(listen())
+        await workflow.wait_for_signal("checkout")
+
+    run = timed.start(cart)
+    run.pause()
+    for item in "abcde":
+        run.signal("add", item)
+    run.signal("checkout")
+    run.resume()
+    assert (run.wait(10).values, unread(run)) == ({"items": "abcde"}, [])
+
+
 def test_a_timer_does_not_overtake_signals_that_came_before_it(timed):
     @timed.app.workflow
     async def main():
@@ -65,7 +86,8 @@ def test_a_signal_that_nothing_waits_for_holds_up_nothing(timed, work):
 
 
 @pytest.mark.parametrize("depth", [1, 2])
-def test_a_signal_whose_wait_was_in_a_child_that_lost_a_race_goes_to_the_next_wait(timed, depth):
+@pytest.mark.parametrize("sent_after", [0, 70])
+def test_a_signal_whose_wait_was_in_a_child_that_lost_a_race_goes_to_the_next_wait(timed, depth, sent_after):
     @timed.app.workflow
     async def take(depth: int):
         return await (take(depth - 1) if depth > 1 else workflow.wait_for_signal("pay"))
@@ -81,6 +103,7 @@ def test_a_signal_whose_wait_was_in_a_child_that_lost_a_race_goes_to_the_next_wa
 
     run = timed.start(main)
     run.pause()
+    timed.advance(sent_after)
     assert run.signal("pay", "paid") == "DELIVERED"
     timed.advance(90)
     run.resume()

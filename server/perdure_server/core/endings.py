@@ -28,6 +28,11 @@ def end(run: Run, stage: Stage, turn: TurnResult, changed: list[Stage], moment: 
     assert workflow is not None
     history.give_back_unseen_signals(run, stage, workflow, moment)
 
+    # A child that ends on a signal would have ended when that came, had its worker kept up.
+    last = history.step_of(run, stage, workflow.consumed)
+    if stage.step and last and last.step and turn.HasField("output_json"):
+        stage.step.arrival = last.step.arrival
+
     # Code that continues as new before it has heard of its cancellation is cancelled after it has continued.
     has_heard = 0 < (workflow.cancel_entry or 0) <= workflow.consumed
     if turn.HasField("failure"):

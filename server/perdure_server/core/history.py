@@ -3,6 +3,7 @@
 The code must see the same order whether or not its worker keeps up. A signal can enter the history only
 once the code has asked for it, so while the code is behind and a signal is unread, every outcome that
 arrived after that signal is held back. Held outcomes enter one at a time, each time the code has caught up.
+They are also held back while a child workflow has yet to see an older signal, since the parent might cancel it.
 """
 
 import json
@@ -148,10 +149,38 @@ def _enter_outcomes(run: Run, stage: Stage, moment: Moment) -> None:
             is_behind = stage.status is not StageStatus.SUSPENDED
             if is_behind and not (child.handler and arrival == batch) and run.has_unread_before(arrival):
                 return
+            if run.taken_below and _is_child_behind(run, stage, arrival):
+                return
             child.step.entry, child.step.entry_at = _enter(run, stage, position, moment)
             moment.touch(run, child)
             batch = arrival if child.handler else None
         heappop(stage.held_outcomes)
+
+
+def _is_child_behind(run: Run, stage: Stage, arrival: float) -> bool:
+    """Whether a workflow under this one, whose code can run, has yet to see a signal that came before."""
+    waits, seen = run.taken_below.get(stage.position, {}), []
+    is_behind = False
+    for position in waits:
+        wait = run.stages.get(position)
+        reader = wait and run.parent_of(wait)
+        if not (wait and wait.signal_number and reader and _has_yet_to_see(reader, wait)):
+            seen.append(position)
+        elif is_behind := wait.signal_number < arrival and not (reader.workflow and reader.workflow.stalls):
+            break
+
+    for position in seen:
+        del waits[position]
+    if not waits:
+        run.taken_below.pop(stage.position, None)
+    return is_behind
+
+
+def _has_yet_to_see(reader: Stage, wait: Stage) -> bool:
+    workflow, step = reader.workflow, wait.step
+    if workflow is None or step is None or workflow.restart or reader.status.is_terminal:
+        return False
+    return step.entry is None or step.entry > workflow.consumed
 
 
 def _enter_cancellation(run: Run, stage: Stage, workflow: Workflow, moment: Moment) -> None:

@@ -370,6 +370,8 @@ class Run:
     signal_waits: dict[str, list[int]] = field(default_factory=dict)
     # The names of signals that were just given back, for which other stages may be waiting.
     returned_signals: list[str] = field(default_factory=list)
+    # By a workflow's position: the waits of its child workflows, at any depth, whose signals may be unseen.
+    taken_below: dict[int, dict[int, None]] = field(default_factory=dict)
     lines: dict[LineKey, Line] = field(default_factory=dict)
 
     @property
@@ -423,8 +425,11 @@ class Run:
             self.stages[position].dependents.append(stage.position)
 
     def note_wait(self, stage: Stage) -> None:
-        """Index a stage that waits for a signal or a worker."""
-        if stage.signal is not None and stage.status is StageStatus.WAITING_FOR_SIGNAL:
+        """Index a stage that waits for a signal or a worker, or has taken a signal for a child workflow."""
+        if stage.signal_number is not None and stage.step is not None:
+            for above in list(self.ancestors(stage))[1:]:
+                self.taken_below.setdefault(above.position, {})[stage.position] = None
+        elif stage.signal is not None and stage.status is StageStatus.WAITING_FOR_SIGNAL:
             heappush(self.signal_waits.setdefault(stage.signal, []), stage.position)
         elif stage.status is StageStatus.READY and stage.lease is None:
             line = self.lines.setdefault(stage.line_key, Line(stage.position))
@@ -467,6 +472,10 @@ class Run:
 
     def parent_of(self, stage: Stage) -> Stage | None:
         return None if stage.parent is None else self.stages[stage.parent]
+
+    def ancestors(self, stage: Stage) -> Iterator[Stage]:
+        while stage.parent is not None:
+            yield (stage := self.stages[stage.parent])
 
     def children_of(self, parent: Stage | None) -> list[int]:
         return self.top_level if parent is None else parent.children

@@ -149,4 +149,5 @@ def _mark_taken(run: Run, stage: Stage, signal: Signal, moment: Moment) -> None:
     stage.signal_number = signal.number
     if stage.step is not None:
         stage.step.returned_signal = None
+        run.note_wait(stage)
     moment.touch(run, stage)

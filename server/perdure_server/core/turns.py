@@ -28,6 +28,15 @@ _BACKGROUND_ERROR_BYTES = limits.KIB
 
 
 def apply(run: Run, stage: Stage, turn: TurnResult, patch: ContextPatch | None, moment: Moment) -> None:
+    _apply(run, stage, turn, patch, moment)
+    # The workflows above may have been holding outcomes back until this one had seen a signal.
+    if run.taken_below:
+        graph.advance(
+            run, [each for each in run.ancestors(stage) if each.position in run.taken_below], moment
+        )
+
+
+def _apply(run: Run, stage: Stage, turn: TurnResult, patch: ContextPatch | None, moment: Moment) -> None:
     workflow = stage.workflow
     if workflow is None:
         raise InvalidRequest("only a workflow's turn can have a turn result")
