@@ -27,6 +27,8 @@ REPLY_BYTES = 3 * MIB
 WORKFLOW_RULES = 2
 
 STAGES = 100_000
+# A workflow that reaches that limit is stopped, and may use this many more stages to compensate.
+CLEANUP_STAGES = 1_000
 UNREAD_SIGNALS = 100_000
 TURNS_SHOWN = 12
 NAME_LENGTH = 255

@@ -387,3 +387,19 @@ def test_values_that_do_not_fit_beside_those_of_other_stages_stop_the_workflow_a
             await work("refund")
 
     assert (timed.start(main).wait(10).error.code, work.calls) == ("PAYLOAD_TOO_LARGE", ["refund"])
+
+
+def test_a_workflow_that_reaches_the_limit_on_stages_compensates(timed, work, monkeypatch):
+    monkeypatch.setattr("perdure._limits.STAGES", 4)
+
+    @timed.app.workflow
+    async def main():
+        try:
+            while True:
+                await work("poll")
+        finally:
+            await work("release")
+
+    view = timed.start(main).wait(10)
+    assert "over the limit of 4; a workflow that goes on for long" in view.error.message
+    assert (view.status, work.calls) == ("FAILED", ["poll"] * 3 + ["release"])

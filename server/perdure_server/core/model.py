@@ -26,7 +26,7 @@ class StopReason(StrEnum):
     """Why a workflow's code is being cancelled. This decides what becomes of its stage once the code has ended."""
 
     CANCEL = "CANCEL"
-    # It timed out, or its values could not be stored. It fails with `Stage.stop_error`.
+    # It timed out, or reached a limit of its run. It fails with `Stage.stop_error`.
     FAIL = "FAIL"
     SKIP = "SKIP"
     RERUN = "RERUN"

@@ -43,11 +43,8 @@ _KIND_OF_WAIT = {
 
 def plan(run: Run, stage: Stage, turn: TurnResult) -> list[definitions.Planned]:
     """Check the steps that a turn asks for. It changes nothing."""
-    if run.stage_count + len(turn.steps) > limits.STAGES:
-        raise InvalidRequest(
-            f"the run would have {run.stage_count + len(turn.steps)} stages, over the limit of {limits.STAGES}; "
-            "a workflow that goes on for long should call continue_as_new"
-        )
+    if run.stage_count + len(turn.steps) > limits.STAGES + limits.CLEANUP_STAGES:
+        raise too_many(run, turn)
 
     last = run.stages[stage.children[-1]].step if stage.children else None
     number, asked_at = (last.number, last.asked_at) if last else (0, 1)
@@ -77,6 +74,13 @@ def plan(run: Run, stage: Stage, turn: TurnResult) -> list[definitions.Planned]:
             is_cleanup=new.cleanup,
         )
     return planned
+
+
+def too_many(run: Run, turn: TurnResult) -> InvalidRequest:
+    return InvalidRequest(
+        f"the run would have {run.stage_count + len(turn.steps)} stages, over the limit of {limits.STAGES}; "
+        "a workflow that goes on for long should call continue_as_new"
+    )
 
 
 def _free_name(run: Run, wanted: str, taken: set[str]) -> str:

@@ -51,9 +51,10 @@ def _apply(run: Run, stage: Stage, turn: TurnResult, patch: ContextPatch | None,
     try:
         context.check(run, patch)
     except TooLarge as error:
-        # The code could not know what other stages had added to the context, so it is stopped as by a timeout.
-        _stop_for_unstored_values(run, stage, workflow, error, moment)
+        _stop_at_limit(run, stage, workflow, error, moment)
         patch, workflow.published_at = None, turn.consumed
+    if planned and run.stage_count + len(planned) > limits.STAGES:
+        _stop_at_limit(run, stage, workflow, steps.too_many(run, turn), moment)
 
     workflow.stalls = stage.loss_count = 0
     stage.error = None
@@ -106,10 +107,9 @@ def _check_number(number: int, count: int, field: str, noun: str) -> None:
         raise InvalidRequest(f"{field} names {noun} {number}, but the workflow has only {count}")
 
 
-def _stop_for_unstored_values(
-    run: Run, stage: Stage, workflow: Workflow, error: TooLarge, moment: Moment
-) -> None:
-    # A rerun goes on from before this turn, so that the values are published then.
+def _stop_at_limit(run: Run, stage: Stage, workflow: Workflow, error: InvalidRequest, moment: Moment) -> None:
+    """The code could not know what other stages had added to the run, so it is stopped as by a timeout."""
+    # A rerun goes on from before this turn.
     workflow.failed_at = workflow.failed_at or workflow.consumed + 1
     stored = failures.stored(failures.from_refusal(error))
     graph.advance(run, cancelling.stop(run, stage, StopReason.FAIL, moment, stored), moment)
