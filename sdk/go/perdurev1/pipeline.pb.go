@@ -210,7 +210,8 @@ type Stage struct {
 	// The handler that a worker must offer to be given this stage. Empty for a built-in wait.
 	Handler string `protobuf:"bytes,2,opt,name=handler,proto3" json:"handler,omitempty"`
 	// Empty for no input.
-	InputJson  string `protobuf:"bytes,3,opt,name=input_json,json=inputJson,proto3" json:"input_json,omitempty"`
+	InputJson string `protobuf:"bytes,3,opt,name=input_json,json=inputJson,proto3" json:"input_json,omitempty"`
+	// The hints that go with `input_json`.
 	InputHints string `protobuf:"bytes,18,opt,name=input_hints,json=inputHints,proto3" json:"input_hints,omitempty"`
 	// Names of stages, earlier or later ones; in JSON, a plain array of strings. Unset, the stage
 	// waits for every stage before it. Set but empty, it waits for none.

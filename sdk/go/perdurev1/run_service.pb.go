@@ -1042,8 +1042,9 @@ type GetResultResponse struct {
 	// An open status means that the wait ran out: ask again.
 	Status RunStatus `protobuf:"varint,1,opt,name=status,proto3,enum=perdure.v1.RunStatus" json:"status,omitempty"`
 	// With COMPLETED.
-	OutputJson  string `protobuf:"bytes,2,opt,name=output_json,json=outputJson,proto3" json:"output_json,omitempty"`
-	OutputHints string `protobuf:"bytes,15,opt,name=output_hints,json=outputHints,proto3" json:"output_hints,omitempty"`
+	OutputJson string `protobuf:"bytes,2,opt,name=output_json,json=outputJson,proto3" json:"output_json,omitempty"`
+	// The hints that go with `output_json`.
+	OutputHints string `protobuf:"bytes,5,opt,name=output_hints,json=outputHints,proto3" json:"output_hints,omitempty"`
 	// With FAILED, as in RunSummary.
 	FailedStage   string `protobuf:"bytes,3,opt,name=failed_stage,json=failedStage,proto3" json:"failed_stage,omitempty"`
 	Error         *Error `protobuf:"bytes,4,opt,name=error,proto3" json:"error,omitempty"`
@@ -1355,8 +1356,9 @@ type SignalRunRequest struct {
 	RunId string                 `protobuf:"bytes,1,opt,name=run_id,json=runId,proto3" json:"run_id,omitempty"`
 	Name  string                 `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
 	// Empty means null.
-	PayloadJson  string `protobuf:"bytes,3,opt,name=payload_json,json=payloadJson,proto3" json:"payload_json,omitempty"`
-	PayloadHints string `protobuf:"bytes,15,opt,name=payload_hints,json=payloadHints,proto3" json:"payload_hints,omitempty"`
+	PayloadJson string `protobuf:"bytes,3,opt,name=payload_json,json=payloadJson,proto3" json:"payload_json,omitempty"`
+	// The hints that go with `payload_json`.
+	PayloadHints string `protobuf:"bytes,6,opt,name=payload_hints,json=payloadHints,proto3" json:"payload_hints,omitempty"`
 	// A signal with an id that this run has seen under this name is dropped.
 	Id            string `protobuf:"bytes,4,opt,name=id,proto3" json:"id,omitempty"`
 	RequestId     string `protobuf:"bytes,5,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
@@ -2976,7 +2978,7 @@ const file_perdure_v1_run_service_proto_rawDesc = "" +
 	"\x06status\x18\x01 \x01(\x0e2\x15.perdure.v1.RunStatusR\x06status\x12\x1f\n" +
 	"\voutput_json\x18\x02 \x01(\tR\n" +
 	"outputJson\x12!\n" +
-	"\foutput_hints\x18\x0f \x01(\tR\voutputHints\x12!\n" +
+	"\foutput_hints\x18\x05 \x01(\tR\voutputHints\x12!\n" +
 	"\ffailed_stage\x18\x03 \x01(\tR\vfailedStage\x12'\n" +
 	"\x05error\x18\x04 \x01(\v2\x11.perdure.v1.ErrorR\x05error\"\x86\x01\n" +
 	"\x0eWaitRunRequest\x12\x15\n" +
@@ -3000,7 +3002,7 @@ const file_perdure_v1_run_service_proto_rawDesc = "" +
 	"\x06run_id\x18\x01 \x01(\tR\x05runId\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12!\n" +
 	"\fpayload_json\x18\x03 \x01(\tR\vpayloadJson\x12#\n" +
-	"\rpayload_hints\x18\x0f \x01(\tR\fpayloadHints\x12\x0e\n" +
+	"\rpayload_hints\x18\x06 \x01(\tR\fpayloadHints\x12\x0e\n" +
 	"\x02id\x18\x04 \x01(\tR\x02id\x12\x1d\n" +
 	"\n" +
 	"request_id\x18\x05 \x01(\tR\trequestId\"E\n" +

@@ -364,8 +364,9 @@ type Task struct {
 	Stage        string  `protobuf:"bytes,4,opt,name=stage,proto3" json:"stage,omitempty"`
 	Handler      string  `protobuf:"bytes,5,opt,name=handler,proto3" json:"handler,omitempty"`
 	// Empty if the stage has no input.
-	InputJson  string `protobuf:"bytes,6,opt,name=input_json,json=inputJson,proto3" json:"input_json,omitempty"`
-	InputHints string `protobuf:"bytes,30,opt,name=input_hints,json=inputHints,proto3" json:"input_hints,omitempty"`
+	InputJson string `protobuf:"bytes,6,opt,name=input_json,json=inputJson,proto3" json:"input_json,omitempty"`
+	// The hints that go with `input_json`.
+	InputHints string `protobuf:"bytes,22,opt,name=input_hints,json=inputHints,proto3" json:"input_hints,omitempty"`
 	// From 1. Every lease counts, lost ones too.
 	Attempt int32 `protobuf:"varint,7,opt,name=attempt,proto3" json:"attempt,omitempty"`
 	// Unique to this attempt.
@@ -400,7 +401,7 @@ type Task struct {
 	Traceparent string `protobuf:"bytes,21,opt,name=traceparent,proto3" json:"traceparent,omitempty"`
 	// How many leases this stage has lost. A worker whose handlers can keep it from renewing may take more
 	// care of this lease.
-	LostLeases    int32 `protobuf:"varint,25,opt,name=lost_leases,json=lostLeases,proto3" json:"lost_leases,omitempty"`
+	LostLeases    int32 `protobuf:"varint,23,opt,name=lost_leases,json=lostLeases,proto3" json:"lost_leases,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1212,7 +1213,8 @@ func (*Result_Turn) isResult_Outcome() {}
 type Success struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Empty means null.
-	OutputJson  string `protobuf:"bytes,1,opt,name=output_json,json=outputJson,proto3" json:"output_json,omitempty"`
+	OutputJson string `protobuf:"bytes,1,opt,name=output_json,json=outputJson,proto3" json:"output_json,omitempty"`
+	// The hints that go with `output_json`.
 	OutputHints string `protobuf:"bytes,4,opt,name=output_hints,json=outputHints,proto3" json:"output_hints,omitempty"`
 	// Stages to run right after this one: in sequence among themselves, unless they give
 	// `depends_on`. They may depend only on each other and on ended stages. Whatever waits for this
@@ -1411,9 +1413,11 @@ type TurnResult struct {
 	End isTurnResult_End `protobuf_oneof:"end"`
 	// With `failure`: the entry on which the code first met the error. A rerun goes on from there.
 	// Default: `consumed`.
-	FailedAt           int32  `protobuf:"varint,11,opt,name=failed_at,json=failedAt,proto3" json:"failed_at,omitempty"`
-	OutputHints        string `protobuf:"bytes,30,opt,name=output_hints,json=outputHints,proto3" json:"output_hints,omitempty"`
-	ContinueInputHints string `protobuf:"bytes,31,opt,name=continue_input_hints,json=continueInputHints,proto3" json:"continue_input_hints,omitempty"`
+	FailedAt int32 `protobuf:"varint,11,opt,name=failed_at,json=failedAt,proto3" json:"failed_at,omitempty"`
+	// The hints that go with `output_json`.
+	OutputHints string `protobuf:"bytes,12,opt,name=output_hints,json=outputHints,proto3" json:"output_hints,omitempty"`
+	// The hints that go with `continue_input_json`.
+	ContinueInputHints string `protobuf:"bytes,13,opt,name=continue_input_hints,json=continueInputHints,proto3" json:"continue_input_hints,omitempty"`
 	// With `failure`: none of the steps that the code asked for after `failed_at` was a reaction to it. A
 	// retry or a rerun then goes on from the failure, and keeps the outcomes of those steps.
 	Uncompensated bool `protobuf:"varint,14,opt,name=uncompensated,proto3" json:"uncompensated,omitempty"`
@@ -2139,7 +2143,7 @@ const file_perdure_v1_worker_service_proto_rawDesc = "" +
 	"\ahandler\x18\x05 \x01(\tR\ahandler\x12\x1d\n" +
 	"\n" +
 	"input_json\x18\x06 \x01(\tR\tinputJson\x12\x1f\n" +
-	"\vinput_hints\x18\x1e \x01(\tR\n" +
+	"\vinput_hints\x18\x16 \x01(\tR\n" +
 	"inputHints\x12\x18\n" +
 	"\aattempt\x18\a \x01(\x05R\aattempt\x12!\n" +
 	"\fexecution_id\x18\b \x01(\tR\vexecutionId\x12'\n" +
@@ -2158,7 +2162,7 @@ const file_perdure_v1_worker_service_proto_rawDesc = "" +
 	"\x04turn\x18\x13 \x01(\v2\x10.perdure.v1.TurnR\x04turn\x12&\n" +
 	"\fsame_context\x18\x14 \x01(\x05H\x02R\vsameContext\x88\x01\x01\x12 \n" +
 	"\vtraceparent\x18\x15 \x01(\tR\vtraceparent\x12\x1f\n" +
-	"\vlost_leases\x18\x19 \x01(\x05R\n" +
+	"\vlost_leases\x18\x17 \x01(\x05R\n" +
 	"lostLeases\x1a=\n" +
 	"\x0fValuesJsonEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
@@ -2241,8 +2245,8 @@ const file_perdure_v1_worker_service_proto_rawDesc = "" +
 	"\astalled\x18\n" +
 	" \x01(\tH\x00R\astalled\x12\x1b\n" +
 	"\tfailed_at\x18\v \x01(\x05R\bfailedAt\x12!\n" +
-	"\foutput_hints\x18\x1e \x01(\tR\voutputHints\x120\n" +
-	"\x14continue_input_hints\x18\x1f \x01(\tR\x12continueInputHints\x12$\n" +
+	"\foutput_hints\x18\f \x01(\tR\voutputHints\x120\n" +
+	"\x14continue_input_hints\x18\r \x01(\tR\x12continueInputHints\x12$\n" +
 	"\runcompensated\x18\x0e \x01(\bR\runcompensated\x12\x1a\n" +
 	"\bshielded\x18\x0f \x03(\x05R\bshielded\x12B\n" +
 	"\x0frefused_signals\x18\x10 \x03(\v2\x19.perdure.v1.RefusedSignalR\x0erefusedSignals\x121\n" +

@@ -466,9 +466,10 @@ type RecordedStep struct {
 	Number int32                  `protobuf:"varint,1,opt,name=number,proto3" json:"number,omitempty"`
 	Kind   StepKind               `protobuf:"varint,2,opt,name=kind,proto3,enum=perdure.v1.StepKind" json:"kind,omitempty"`
 	// The name of the handler, signal, approval or pipeline.
-	Target     string `protobuf:"bytes,3,opt,name=target,proto3" json:"target,omitempty"`
-	InputJson  string `protobuf:"bytes,4,opt,name=input_json,json=inputJson,proto3" json:"input_json,omitempty"`
-	InputHints string `protobuf:"bytes,15,opt,name=input_hints,json=inputHints,proto3" json:"input_hints,omitempty"`
+	Target    string `protobuf:"bytes,3,opt,name=target,proto3" json:"target,omitempty"`
+	InputJson string `protobuf:"bytes,4,opt,name=input_json,json=inputJson,proto3" json:"input_json,omitempty"`
+	// The hints that go with `input_json`.
+	InputHints string `protobuf:"bytes,6,opt,name=input_hints,json=inputHints,proto3" json:"input_hints,omitempty"`
 	// The name that its stage got.
 	Stage         string `protobuf:"bytes,5,opt,name=stage,proto3" json:"stage,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -700,10 +701,11 @@ func (x *RefusedSignal) GetReason() string {
 // The payload of an entry, with the defaults that the code made up when it read it, such as a random
 // id. It replaces the stored payload, so that every replay reads the same value.
 type FilledPayload struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Entry         int32                  `protobuf:"varint,1,opt,name=entry,proto3" json:"entry,omitempty"`
-	ValueJson     string                 `protobuf:"bytes,2,opt,name=value_json,json=valueJson,proto3" json:"value_json,omitempty"`
-	ValueHints    string                 `protobuf:"bytes,3,opt,name=value_hints,json=valueHints,proto3" json:"value_hints,omitempty"`
+	state     protoimpl.MessageState `protogen:"open.v1"`
+	Entry     int32                  `protobuf:"varint,1,opt,name=entry,proto3" json:"entry,omitempty"`
+	ValueJson string                 `protobuf:"bytes,2,opt,name=value_json,json=valueJson,proto3" json:"value_json,omitempty"`
+	// The hints that go with `value_json`.
+	ValueHints    string `protobuf:"bytes,3,opt,name=value_hints,json=valueHints,proto3" json:"value_hints,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -817,9 +819,10 @@ func (x *CancelStep) GetEntry() int32 {
 
 // Entry 1.
 type HistoryEntry_Started struct {
-	state      protoimpl.MessageState `protogen:"open.v1"`
-	InputJson  string                 `protobuf:"bytes,1,opt,name=input_json,json=inputJson,proto3" json:"input_json,omitempty"`
-	InputHints string                 `protobuf:"bytes,15,opt,name=input_hints,json=inputHints,proto3" json:"input_hints,omitempty"`
+	state     protoimpl.MessageState `protogen:"open.v1"`
+	InputJson string                 `protobuf:"bytes,1,opt,name=input_json,json=inputJson,proto3" json:"input_json,omitempty"`
+	// The hints that go with `input_json`.
+	InputHints string `protobuf:"bytes,6,opt,name=input_hints,json=inputHints,proto3" json:"input_hints,omitempty"`
 	// The run's context at that moment.
 	ValuesJson  map[string]string `protobuf:"bytes,2,rep,name=values_json,json=valuesJson,proto3" json:"values_json,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	SecretsJson map[string]string `protobuf:"bytes,3,rep,name=secrets_json,json=secretsJson,proto3" json:"secrets_json,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
@@ -914,8 +917,9 @@ type HistoryEntry_StepEnded struct {
 	//
 	//	*HistoryEntry_StepEnded_OutputJson
 	//	*HistoryEntry_StepEnded_Error
-	Outcome       isHistoryEntry_StepEnded_Outcome `protobuf_oneof:"outcome"`
-	OutputHints   string                           `protobuf:"bytes,15,opt,name=output_hints,json=outputHints,proto3" json:"output_hints,omitempty"`
+	Outcome isHistoryEntry_StepEnded_Outcome `protobuf_oneof:"outcome"`
+	// The hints that go with `output_json`.
+	OutputHints   string `protobuf:"bytes,4,opt,name=output_hints,json=outputHints,proto3" json:"output_hints,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1092,7 +1096,7 @@ const file_perdure_v1_workflow_proto_rawDesc = "" +
 	"\aStarted\x12\x1d\n" +
 	"\n" +
 	"input_json\x18\x01 \x01(\tR\tinputJson\x12\x1f\n" +
-	"\vinput_hints\x18\x0f \x01(\tR\n" +
+	"\vinput_hints\x18\x06 \x01(\tR\n" +
 	"inputHints\x12Q\n" +
 	"\vvalues_json\x18\x02 \x03(\v20.perdure.v1.HistoryEntry.Started.ValuesJsonEntryR\n" +
 	"valuesJson\x12T\n" +
@@ -1110,7 +1114,7 @@ const file_perdure_v1_workflow_proto_rawDesc = "" +
 	"\voutput_json\x18\x02 \x01(\tH\x00R\n" +
 	"outputJson\x12)\n" +
 	"\x05error\x18\x03 \x01(\v2\x11.perdure.v1.ErrorH\x00R\x05error\x12!\n" +
-	"\foutput_hints\x18\x0f \x01(\tR\voutputHintsB\t\n" +
+	"\foutput_hints\x18\x04 \x01(\tR\voutputHintsB\t\n" +
 	"\aoutcome\x1a#\n" +
 	"\tCancelled\x12\x16\n" +
 	"\x06spared\x18\x01 \x03(\x05R\x06sparedB\a\n" +
@@ -1121,7 +1125,7 @@ const file_perdure_v1_workflow_proto_rawDesc = "" +
 	"\x06target\x18\x03 \x01(\tR\x06target\x12\x1d\n" +
 	"\n" +
 	"input_json\x18\x04 \x01(\tR\tinputJson\x12\x1f\n" +
-	"\vinput_hints\x18\x0f \x01(\tR\n" +
+	"\vinput_hints\x18\x06 \x01(\tR\n" +
 	"inputHints\x12\x14\n" +
 	"\x05stage\x18\x05 \x01(\tR\x05stage\"\xd2\x01\n" +
 	"\aNewStep\x12\x14\n" +
