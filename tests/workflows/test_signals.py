@@ -237,3 +237,16 @@ def test_a_signal_that_a_forced_cancel_keeps_from_the_code_is_listed_as_unread(t
     run.signal("s", 1)
     run.cancel(force=True)
     assert (run.wait(10).status, unread(run)) == ("CANCELLED", [1])
+
+
+def test_a_forced_cancel_lists_a_signal_as_unread_while_a_handler_is_still_at_work(timed):
+    @timed.app.workflow
+    async def main():
+        await asyncio.gather(workflow.call("h"), workflow.wait_for_signal("s"))
+
+    run = timed.start(main)
+    timed.raw.lease()
+    run.pause()
+    run.signal("s", 1)
+    run.cancel(force=True)
+    assert (run.view().status, unread(run)) == ("CANCELLED", [1])

@@ -53,7 +53,13 @@ def advance(run: Run, changed: Iterable[Stage], moment: Moment) -> None:
             unreviewed += signals.deliver_returned(run, moment)
 
     if run.open_count == 0 and not run.status.is_terminal:
-        _end_run(run, moment)
+        # An ended run has no timers, so it does not wait for the attempts of cancelled steps to stop.
+        if unstopped := [stage for stage in run.stages.values() if stage.lease is not None]:
+            for stage in unstopped:
+                stages.note_stopped(run, stage, moment)
+            advance(run, unstopped, moment)
+        else:
+            _end_run(run, moment)
 
 
 def complete(run: Run, stage: Stage, output_json: str, moment: Moment) -> None:
@@ -145,10 +151,6 @@ def _create(run: Run, new: Planned, parent: Stage | None, moment: Moment) -> Sta
 
 def _end_run(run: Run, moment: Moment) -> None:
     for stage in run.stages.values():
-        # An ended run has no timers.
-        if stage.lease is not None:
-            stages.note_stopped(run, stage, moment)
-
         # Only a stage that names a workflow's step can be doomed with no failure of the run's own to show.
         if (
             stage.status is StageStatus.UPSTREAM_FAILED
