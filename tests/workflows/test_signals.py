@@ -250,3 +250,36 @@ def test_a_forced_cancel_lists_a_signal_as_unread_while_a_handler_is_still_at_wo
     run.signal("s", 1)
     run.cancel(force=True)
     assert (run.view().status, unread(run)) == ("CANCELLED", [1])
+
+
+def test_a_rerun_keeps_signals_in_order_with_the_outcomes_that_followed_the_failure(timed, work):
+    @timed.app.workflow
+    async def main():
+        items = []
+
+        async def listen():
+            while True:
+                items.append(await workflow.wait_for_signal("add"))
+
+        async def collect():
+            listener = asyncio.create_task(listen())
+            await asyncio.sleep(HOUR)
+            listener.cancel()
+            return list(items)
+
+        collecting = asyncio.create_task(collect())
+        try:
+            await work("check")
+        finally:
+            collected = await collecting
+        return collected
+
+    work.broken.add("check")
+    run = timed.start(main)
+    for item in "abc":
+        run.signal("add", item)
+    assert run.wait(10).status == "FAILED"
+
+    work.broken.clear()
+    run.rerun()
+    assert (run.result(10), unread(run)) == (list("abc"), [])

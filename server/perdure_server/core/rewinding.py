@@ -5,6 +5,7 @@ workflow that has compensated since then starts afresh, because what its finishe
 """
 
 from dataclasses import dataclass, field
+from math import inf
 
 from perdure._enums import AttemptOutcome, ErrorCode, StageStatus
 from perdure._errors import Conflict
@@ -202,6 +203,9 @@ def _is_timeout(owner: Stage, step: Step, entry: int) -> bool:
 def apply(plan: Plan, moment: Moment) -> None:
     """Carry out a plan whose resets have been made. The caller then reworks the run."""
     run = plan.run
+    signal_entries = {
+        stage: _first_removed_signal(run, stage, entry) for stage, entry in plan.rewinds.items()
+    }
     reworking.remove(
         run, [each for each in plan.removals if not each.removed], moment, frozenset(plan.standing)
     )
@@ -216,6 +220,7 @@ def apply(plan: Plan, moment: Moment) -> None:
     for stage, entry in plan.rewinds.items():
         # One that follows from another reset has lost its history already.
         if stage.workflow is not None:
+            _hold_outcomes_after(run, stage, signal_entries[stage])
             _renumber(run, stage, stage.workflow, entry)
             stages.supersede(run, stage, AttemptOutcome.RESET, moment)
             stage.error = stage.ended_at = stage.deadline = None
@@ -230,6 +235,31 @@ def apply(plan: Plan, moment: Moment) -> None:
             moment.touch(run, child)
             if not child.removed and step.given_up_at is None and step.entry != NO_ENTRY:
                 signals.take_again(run, child, moment)
+
+
+def _first_removed_signal(run: Run, owner: Stage, first_forgotten: int) -> float:
+    """The first entry that tells of a signal whose wait is to be removed."""
+    entries = (
+        step.entry
+        for child, step in run.steps_of(owner)
+        if step.asked_at >= first_forgotten and step.entry and child.signal is not None
+    )
+    return min(entries, default=inf)
+
+
+def _hold_outcomes_after(run: Run, owner: Stage, signal_entry: float) -> None:
+    """The code has to ask for that signal again, so later outcomes leave the history until it has. See `history.py`."""
+    later = [
+        (child, step)
+        for child, step in run.steps_of(owner)
+        if not child.removed and (step.entry or 0) > signal_entry
+    ]
+    later.sort(key=lambda each: each[1].entry or 0, reverse=True)
+    for rank, (child, step) in enumerate(later, 1):
+        step.entry = None
+        # Outcomes that came between the same two signals keep their order, so races keep their winners.
+        if child.signal_number is None:
+            step.arrival = int(step.arrival) + 0.5 / (rank + 1)
 
 
 def _restore_first_input(run: Run, stage: Stage, moment: Moment) -> None:
