@@ -231,3 +231,22 @@ def test_a_cancelled_step_is_not_rerun_behind_its_compensation(timed, work):
     with pytest.raises(Conflict, match="perhaps to compensate"):
         run.rerun("do")
     assert work.calls == ["hold", "release"]
+
+
+def test_rerunning_a_compensation_does_not_revive_the_steps_that_the_cancel_ended(timed, work):
+    @timed.app.workflow
+    async def main():
+        holding = asyncio.create_task(work.options(retry=Retry(max_retries=99, interval=HOUR))("hold"))
+        try:
+            await asyncio.wait([holding])
+        finally:
+            await work.options(name="release")("release")
+
+    work.broken.update(["hold", "release"])
+    run = timed.start(main)
+    run.cancel()
+    run.wait(10)
+
+    work.broken.clear()
+    run.rerun("release")
+    assert (run.wait(10).status, work.calls) == ("CANCELLED", ["hold", "release", "release"])

@@ -89,6 +89,7 @@ class Plan:
             if (
                 step.asked_at < entry
                 and child not in self.reopened
+                and not _was_ended_by_cancellation(owner, step, entry)
                 and (_is_void(child, step, entry) or _is_timeout(owner, step, entry))
             ):
                 self._redo(child, step)
@@ -192,6 +193,14 @@ def _is_void(child: Stage, step: Step, entry: int) -> bool:
     )
     is_stopping = child.stop_reason is not None and not child.status.is_terminal
     return child.failing or is_stopping or _heard_cancel(child) or gave_back_its_signal
+
+
+def _was_ended_by_cancellation(owner: Stage, step: Step, entry: int) -> bool:
+    """Whether the workflow's cancellation, which came before `entry` and so stands, ended the await of this step."""
+    workflow = owner.workflow
+    assert workflow is not None
+    is_spared = step.kind == STEP_KIND_SLEEP or step.number in workflow.spared
+    return step.asked_at < (workflow.cancel_entry or 0) < entry and not is_spared
 
 
 def _is_timeout(owner: Stage, step: Step, entry: int) -> bool:
