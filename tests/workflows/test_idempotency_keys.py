@@ -243,3 +243,20 @@ def test_the_keys_of_removed_steps_survive_a_restart(timed, work):
     run.signal("go")
     run.result(10)
     assert (work.calls, work.effects()) == (["first", "pay", "pay"], ["first", "pay"])
+
+
+def test_a_compensation_does_not_take_the_key_of_a_step_that_the_code_did_not_reach(timed, work):
+    @timed.app.workflow(retry=Retry(max_retries=1, interval=60))
+    async def main():
+        try:
+            await work(last := "debit")
+            await work(last := "credit")
+        except Failure:
+            await work(f"undo from {last}")
+            raise
+
+    work.broken.add("credit")
+    run = timed.start(main)
+    work.broken.add("debit")
+    assert run.wait(10).status == "FAILED"
+    assert work.effects() == ["debit", "credit", "undo from credit", "debit", "undo from debit"]

@@ -188,8 +188,8 @@ class Execution:
             self.check_values()
 
         scope = self.loop.scope
-        new.place = scope.next_step_place(target)
         new.may_compensate = self.note_act(scope, has_effect=kind not in WAITS_FOR_OUTSIDE)
+        new.place = scope.next_step_place(target)
         # A wait for someone outside has no work to finish, and could hold up a cancel for ever.
         new.cleanup = scope.is_cleaning_up and kind not in WAITS_FOR_OUTSIDE
 

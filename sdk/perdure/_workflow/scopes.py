@@ -18,10 +18,9 @@ class Scope:
     """A task's place is the path by which it was started, so it is the same in whatever order steps end."""
 
     __slots__ = (
+        "_counts",
         "_inherited_cleanup",
         "_own_cleanup",
-        "_step_counts",
-        "_task_count",
         "acted_at",
         "has_steps",
         "is_bare_wait",
@@ -40,8 +39,8 @@ class Scope:
         self.acted_at = 0
         # It, or a task that it started, has asked for a step.
         self.has_steps = False
-        self._task_count = 0
-        self._step_counts: dict[str, int] = {}
+        # Of the steps that it has made for each target, and under None of its tasks.
+        self._counts: dict[tuple[str | None, str], int] = {}
         self._own_cleanup: _Cleanup | None = None
         self._inherited_cleanup: _Cleanup | None = None
         if parent is not None:
@@ -55,14 +54,18 @@ class Scope:
             scope = scope.parent
 
     def next_task_place(self) -> str:
-        self._task_count += 1
-        place = f"{self.place}.{self._task_count}"
+        place = f"{self.place}.{self._count(None)}"
         return place if len(place) <= _LONGEST_PLACE else hashlib.sha256(place.encode()).hexdigest()[:20]
 
     def next_step_place(self, target: str) -> str:
         """Steps are counted for each target, so that code which gains another kind of step keeps its places."""
-        count = self._step_counts[target] = self._step_counts.get(target, 0) + 1
-        return f"{self.place}/{count}"
+        return f"{self.place}/{self._count(target)}"
+
+    def _count(self, target: str | None) -> str:
+        """Clean-up is counted apart, or it would take the place of a step that an error has kept the code from."""
+        series = (target, "c" if self._own_cleanup else "")
+        self._counts[series] = self._counts.get(series, 0) + 1
+        return f"{series[1]}{self._counts[series]}"
 
     def note_step(self) -> None:
         scope: Scope | None = self
