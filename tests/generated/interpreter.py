@@ -120,7 +120,11 @@ class Interpreter:
         ways = {"wait": lambda name: workflow.wait_for_signal(name, int), "task": in_task, "child": relay}
         waits = [self._spawn(ways[way](name)) for way, name in node.options["waits"]]
         rival = self._spawn(asyncio.sleep(5) if node.options["rival"] == "sleep" else self.effect(node))
-        done, pending = await asyncio.wait([*waits, rival], return_when=asyncio.FIRST_COMPLETED)
+        try:
+            done, pending = await asyncio.wait([*waits, rival], return_when=asyncio.FIRST_COMPLETED)
+        except asyncio.CancelledError:
+            tell("leaves waits behind", [name for _, name in node.options["waits"]])
+            raise
         for task in pending:
             task.cancel()
         for task in waits:
@@ -161,10 +165,10 @@ class Interpreter:
         raise RuntimeError(f"a bug in node {node.label}")
 
     async def continue_as_new(self, node):
-        if self._generation == 0:
+        if self._generation < self._root.options["times"]:
             self._is_continuing = True
             tell("continues", "main" if asyncio.current_task() is self._main_task else "a task")
-            workflow.continue_as_new([self._parent, self._root.label, 1])
+            workflow.continue_as_new([self._parent, self._root.label, self._generation + 1])
 
     # Branches.
 
@@ -173,7 +177,11 @@ class Interpreter:
             await self.run(part)
 
     async def gather(self, node):
-        await asyncio.gather(*map(self.run, node.parts))
+        if node.options["as_completed"]:
+            for first in asyncio.as_completed([self.run(part) for part in node.parts]):
+                await first
+        else:
+            await asyncio.gather(*map(self.run, node.parts))
 
     async def group(self, node):
         async with asyncio.TaskGroup() as group:
@@ -189,8 +197,11 @@ class Interpreter:
             task.result()
 
     async def timeout(self, node):
-        async with asyncio.timeout(node.options["seconds"]):
-            await self.sequence(node)
+        if node.options["wait_for"]:
+            await asyncio.wait_for(self.sequence(node), node.options["seconds"])
+        else:
+            async with asyncio.timeout(node.options["seconds"]):
+                await self.sequence(node)
 
     async def background(self, node):
         task = self._spawn(self.run(node.parts[0]))
@@ -233,6 +244,7 @@ class Interpreter:
         except Exception:
             with self._cleaning_up(node, node.parts[1]):
                 await self.run(node.parts[1])
+            tell("recovers", node.label, max(each.label for each in node.walk()))
 
     async def shield(self, node):
         await asyncio.shield(self.run(node.parts[0]))

@@ -10,6 +10,11 @@ from tests.simulation.timeline import require
 from tests.simulation.workload import APP
 
 
+def name_of(stage):
+    """For the trace. A step's own name may get another free number once the server has restarted."""
+    return f"{stage.handler or stage.signal or 'wait'}:{stage.position}"
+
+
 class Operator:
     def __init__(self, world):
         self._world = world
@@ -17,10 +22,11 @@ class Operator:
         self._names = programs.signal_names(world.program)
         self._signal_rate = script.choice([0.1, 0.3, 0.5]) if self._names else 0
         self._signals_left = script.choice([4, 8, 12])
-        self._control_rate = script.choice([0.03, 0.1, 0.2])
+        self._control_rate = script.choice([0.01, 0.05, 0.15])
+        self._meeting_rate = script.choice([0.05, 0.3])
         self._controls_left = script.choice([0, 1, 1, 2, 4])
         self._reruns_left = script.choice([0, 1, 2])
-        self._has_cancelled = False
+        self._has_cancelled = self.has_forced = False
 
     def acts(self):
         """Perhaps do something to the open run. Return whether it did."""
@@ -28,7 +34,9 @@ class Operator:
         if self._signals_left and script.random() < self._signal_rate:
             self._signals_left -= 1
             self._signal(script.choice(self._names), fits=script.random() < 0.9)
-        elif self._controls_left and script.random() < self._control_rate:
+        elif self._controls_left and script.random() < (
+            self._meeting_rate if self._meetings() else self._control_rate
+        ):
             self._controls_left -= 1
             script.choices([self._cancel, self._pause, self._skip, self._rerun], [4, 2, 1, 4])[0]()
         elif self._world.run.paused and script.random() < 0.2:
@@ -61,6 +69,9 @@ class Operator:
         require(
             not self._has_cancelled or world.stories.has_been_cancelled(), "a cancel never reaches the code"
         )
+        sentences = world.waiting_on()
+        require(all(sentences.values()), "a view gives no reason for a wait:", sentences)
+
         stage = self._script.choice(waits)
         if stage.signal is not None:
             require(stage.signal not in world.run.unread, "a wait does not get its signal:", stage.name)
@@ -77,6 +88,8 @@ class Operator:
     def _ask(self, kind, request, on_accepted=lambda: None):
         world = self._world
         details = {field.name: value for field, value in request.ListFields()}
+        if "stage" in details:
+            details["stage"] = name_of(world.run.by_name[request.stage])
         request.run_id = world.run.id
 
         def on_answer(answer):
@@ -105,35 +118,28 @@ class Operator:
 
     def _cancel(self):
         world, force = self._world, self._script.random() < 0.15
-        stages = list(world.run.stages.values())
-        meetings = {
-            "a continuation": any(each.is_continuing for each in stages),
-            "clean-up": any(each.step and each.step.is_cleanup and not each.settled for each in stages),
-            "a shield": any(each.step and each.step.is_shielded and not each.settled for each in stages),
-            "a retry": any(each.workflow and each.workflow.restart for each in stages),
-        }
+        meetings = self._meetings()
 
         def on_accepted():
             self._has_cancelled = True
             self._count("forced cancels" if force else "cancels")
-            world.tally.update(f"cancels that meet {name}" for name, is_met in meetings.items() if is_met)
+            world.tally.update(f"cancels that meet {name}" for name in meetings)
             if force:
+                self.has_forced = True
                 world.provider.overrule("")
 
         self._ask(commands.Cancel, wire.CancelRunRequest(force=force), on_accepted)
 
     def _rerun(self):
         world, script = self._world, self._script
-        stages, is_open = list(world.run.stages.values()), not world.run.status.is_terminal
-        workflows = [each for each in stages if each.handler in ("interpret", "relay")]
-        steps = [each for each in stages if each.handler == "provide"]
-        way = script.choices(
-            ["from the failure", "of a workflow", "of a step"], [0.3 if is_open else 4, 1, bool(steps)]
-        )[0]
-        stage = {
-            "of a workflow": lambda: script.choice(workflows),
-            "of a step": lambda: script.choice(steps),
-        }.get(way, lambda: None)()
+        stages, is_open = world.run.stages.values(), not world.run.status.is_terminal
+        targets = {
+            "from the failure": [None],
+            "of a workflow": [each for each in stages if each.handler in ("interpret", "relay")],
+            "of a step": [each for each in stages if each.handler == "provide"],
+        }
+        (way,) = script.choices(list(targets), [0.3 if is_open else 4, 1, bool(targets["of a step"])])
+        stage = script.choice(targets[way])
         force = script.random() < 0.25
         intent = world.input_of(stage) if way == "of a step" else None
 
@@ -154,6 +160,18 @@ class Operator:
             wire.RerunStageRequest(stage=stage.name if stage else "", force=force),
             on_accepted,
         )
+
+    def _meetings(self):
+        """The brief states that the run is in. Most faults are there, so an operator acts there more often."""
+        stages = self._world.run.stages.values()
+        open_steps = [stage.step for stage in stages if stage.step and not stage.settled]
+        states = {
+            "a continuation": any(stage.is_continuing for stage in stages),
+            "a restart": any(stage.workflow and stage.workflow.restart for stage in stages),
+            "clean-up": any(step.is_cleanup for step in open_steps),
+            "a shield": any(step.is_shielded for step in open_steps),
+        }
+        return [name for name, holds in states.items() if holds]
 
     def _count(self, what):
         self._world.tally[what] += 1

@@ -109,8 +109,12 @@ class _Generator:
         match kind:
             case "effect":
                 return {"retries": choice([0, 0, 0, 1])}
-            case "sleep" | "timeout":
+            case "sleep":
                 return {"seconds": choice([3, 5, 10])}
+            case "timeout":
+                return {"seconds": choice([3, 5, 10]), "wait_for": chance(0.3)}
+            case "gather":
+                return {"as_completed": chance(0.2)}
             case "approval":
                 return {"timeout": timeout}
             case "signal":
@@ -131,6 +135,7 @@ class _Generator:
                     "retries": choice([0, 1, 2]),
                     "timeout": choice([None, None, None, 8, 25]),
                     "continues": continues,
+                    "times": continues and choice([1, 1, 2]),
                     "holds_throughout": continues != "inside" and chance(0.6 if continues else 0.1),
                     "outlasts_cancel": chance(0.1),
                 }

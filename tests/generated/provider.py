@@ -16,6 +16,9 @@ class Provider:
         # By key: the path of the outermost workflow that has been taken back since the key was last used.
         self._taken_back = {}
 
+        # The keys that an unfinished step may lose, and the digest of the input that each key was last given to.
+        self._unpromised, self._inputs = set(), {}
+
         self._held = set()
         # The code means to keep these resources.
         self._kept = set()
@@ -23,6 +26,15 @@ class Provider:
         self._overruled = set()
         # By the intent of a release: its resource, and whether the code had been told that it holds that.
         self._releases = defaultdict(lambda: (None, False))
+
+    def note_step(self, key, input_digest):
+        """A step that never begins can take over a key too."""
+        if self._inputs.setdefault(key, input_digest) != input_digest:
+            self._unpromised.add(key)
+
+    def note_deleted(self, path):
+        """A workflow has continued as new, so nothing remembers the keys of its old steps."""
+        self._unpromised.update(key for key, intent in self._intent_of.items() if intent.startswith(path))
 
     def note_attempt(self, intent, key):
         if self._intent_of.setdefault(key, intent) != intent:
@@ -33,6 +45,8 @@ class Provider:
         former = self._key_of.get(intent)
         if former not in (None, key):
             require(intent in self._repeatable, "an effect has a second key:", intent)
+            may_lose_key = former in self._finished or former in self._unpromised
+            require(may_lose_key, "a step that never completed loses its key:", intent)
             self._repeatable.discard(intent)
             self._tally["steps repeated under a new key"] += 1
         elif former == key:
@@ -45,6 +59,7 @@ class Provider:
         require(intent.startswith(self._taken_back.get(key, " ")), "two effects share a key:", intent, former)
         self._tally["keys passed on to another effect at the same place"] += 1
         self._intent_of[key] = intent
+        self._unpromised.add(key)
         self._repeatable.update([former, intent])
         self._applied.discard(key)
         self._finished.discard(key)
@@ -82,9 +97,11 @@ class Provider:
         self._kept.discard(resource)
 
     def keep(self, resource):
+        require(resource in self._held | self._overruled, "the code keeps what has been released:", resource)
         self._kept.add(resource)
 
     def allow_repeats(self, prefix):
+        self._held -= {resource for resource in self._kept if resource.startswith(prefix)}
         self._repeatable.update(intent for intent in self._key_of if intent.startswith(prefix))
 
     def overrule(self, prefix):

@@ -24,6 +24,17 @@ class Story:
     def told(self, verb):
         return [event[2:] for event in self.events if event[1] == verb]
 
+    @property
+    def has_compensated(self):
+        """Compensation for an error that the code went on to recover from does not count."""
+        labels = []
+        for _, verb, *details in self.events:
+            if verb == "compensates":
+                labels += details
+            elif verb == "recovers":
+                labels = [label for label in labels if not details[0] <= label <= details[1]]
+        return bool(labels)
+
 
 class Stories:
     def __init__(self, provider, tally):
@@ -55,6 +66,7 @@ class Stories:
                 self._check_new_events(story)
             elif any(at in run.stages and run.stages[at].continuations > then for at, then in story.lineage):
                 self._check_new_events(story)
+                self._provider.note_deleted(story.path or " ")
                 self._past.append(self._present.pop(seed))
             else:
                 self._check_new_events(story)
@@ -63,11 +75,19 @@ class Stories:
     def has_been_cancelled(self):
         return any(story.told("is cancelled") or story.told("main is cancelled") for story in self._all())
 
-    def check_signals(self, unread):
+    def check_signals(self, unread, *, was_forced):
         """The run has ended. `unread` has the reason, if any, for each signal that the run lists."""
         reads = self._reads()
         seen = {number for story in self._all() for (number,) in story.told("sees")}
+        # Only the code knows of a signal in a task that it has not looked at, and force does not run the code.
+        left_behind = {
+            name for story in self._all() for (names,) in story.told("leaves waits behind") for name in names
+        }
         for number, (name, fits) in self.signals.items():
+            if was_forced and name in left_behind and number not in (*reads, *unread, *seen):
+                self._tally["signals that a forced cancel left in a task"] += 1
+                continue
+
             times = reads.count(number)
             require(times <= 1, "a signal is read twice:", name, number)
             require(
@@ -99,7 +119,7 @@ class Stories:
 
         self._provider.note_taken_back(story.path)
         was_named = any(position in self.rerun_positions for position, _ in story.lineage)
-        if was_named or story.told("compensates"):
+        if was_named or story.has_compensated:
             self._tally["workflows started afresh"] += 1
             # A child starts again from its first input, so its earlier continuations are repeated too.
             self._provider.allow_repeats(story.path.rpartition("@")[0] + "@")

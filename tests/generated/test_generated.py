@@ -34,7 +34,7 @@ RARER_OCCASIONS = [
     "continuations of a child from main",
     "continuations of a child from a task",
     "cancels that meet a continuation",
-    "cancels that meet a retry",
+    "cancels that meet a restart",
     "cancels that meet a shield",
     "forced cancels",
     "forced reruns",

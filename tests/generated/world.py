@@ -18,15 +18,20 @@ from perdure._worker.turns import Turns
 from perdure.testing import replay
 from perdure.v1 import run_service_pb2 as run_wire
 from perdure.v1 import worker_service_pb2 as wire
+from perdure_server.core.idempotency import key_of
 from perdure_server.core.moment import Payload
+from perdure_server.core.tokens import Token
 from perdure_server.engine.polls import Poll
 from perdure_server.engine.run_commands import Start
 from perdure_server.engine.worker_commands import Lease, ReadTask, Report
 from perdure_server.store import reads
+from perdure_server.store.rosters import LocalRoster, Presence
 from perdure_server.views.common import Look
 from perdure_server.views.histories import get_history
+from perdure_server.views.masking import Masker
+from perdure_server.views.waiting import Waits
 from tests.generated import interpreter, programs
-from tests.generated.outside import Operator
+from tests.generated.outside import Operator, name_of
 from tests.generated.provider import Provider
 from tests.generated.servers import Servers
 from tests.generated.stories import Stories
@@ -36,6 +41,7 @@ from tests.simulation.world import errors_raised
 
 _WORKFLOWS = [interpreter.interpret._offer, interpreter.relay._offer]
 _HANDLERS = [wire.HandlerOffer(name="provide")]
+_ROSTER = LocalRoster("", [Presence("worker", [each.name for each in (*_WORKFLOWS, *_HANDLERS)], 0)])
 _MOST_EVENTS = 1500
 
 
@@ -97,6 +103,15 @@ class World:
         connection.rollback()
         return json.loads(text)
 
+    def waiting_on(self):
+        """What the view says of each open stage."""
+        connection = self.servers.database.connection
+        unended = [stage for stage in self.run.stages.values() if not stage.status.is_terminal]
+        waits = Waits(Look(connection, APP, self.servers.now, _ROSTER), self.run, unended, Masker([]))
+        sentences = {stage.name: waits.of(stage) for stage in unended}
+        connection.rollback()
+        return sentences
+
     def _start(self):
         root = self.program
         options = {"retry": interpreter.retry_of(root), "timeout": root.options["timeout"]}
@@ -108,6 +123,9 @@ class World:
             if run.name == "generated":
                 # An ended run is loaded without its stages.
                 self.run = run if run.stages else self.run
+                for stage in step.moment.changes.new_stages:
+                    if stage.step is not None:
+                        self.provider.note_step(key_of(run, stage), stage.step.input_digest)
             elif run.id not in self._started:
                 self._started.add(run.id)
                 self._new_runs.append(run)
@@ -118,6 +136,7 @@ class World:
             run = self._new_runs.pop()
             self.note("a run is started by", run.labels["intent"])
             self.provider.note_attempt(run.labels["intent"], run.id)
+            self.provider.note_finished(run.id)
             self.tally["runs started by workflows"] += 1
 
     # Events.
@@ -187,17 +206,17 @@ class World:
 
     def _lease(self, offers):
         request = wire.LeaseRequest(worker_id="worker", handlers=offers, max_tasks=100)
-        return sorted(self.ask(Lease(Poll(APP, request))).tasks, key=lambda task: task.stage)
+        return sorted(self.ask(Lease(Poll(APP, request))).tasks, key=_position)
 
     def _lease_turns(self):
         for task in self._lease(_WORKFLOWS):
-            self.note("a turn is leased of", task.stage)
+            self.note("a turn is leased of", _name(task))
             self._turns.append((task, self.stories.begin(self.run, task)))
 
     def _lease_attempts(self):
         for task in self._lease(_HANDLERS):
             intent = json.loads(task.input_json)
-            self.note(task.stage, "begins:", intent, "under key", self._key_name(task.idempotency_key))
+            self.note(_name(task), "begins:", intent, "under key", self._key_name(task.idempotency_key))
             self.provider.note_attempt(intent, task.idempotency_key)
             self._attempts.append(task)
 
@@ -217,7 +236,7 @@ class World:
             outcome, result = "succeeds", wire.Result(success={"output_json": output})
 
         has_effect = outcome == "succeeds" or script.random() < 0.5
-        self.note(task.stage, outcome, "after its effect:" if has_effect else "with no effect:", intent)
+        self.note(_name(task), outcome, "after its effect:" if has_effect else "with no effect:", intent)
         if has_effect:
             self.provider.apply(intent, task.idempotency_key)
             self.tally["steps that failed after their effect"] += outcome == "fails"
@@ -240,7 +259,7 @@ class World:
         def on_accepted():
             attempt.receipt.accepted = True
             story.events += events
-            self.note("turn of", task.stage, *events, *_summary(result.turn))
+            self.note("turn of", _name(task), *events, *_summary(result.turn))
             # An error of another task has outranked the continuation, so the code can't release what it handed on.
             if result.turn.HasField("failure"):
                 for (resource,) in story.told("hands on"):
@@ -294,11 +313,11 @@ class World:
         self.note(
             "the run is", run.status, *output, sorted(run.context.values.items()), "unread:", list(unread)
         )
-        self.note("stages:", *(f"{stage.name}={stage.status}" for stage in run.stages.values()))
+        self.note("stages:", *(f"{name_of(stage)}={stage.status}" for stage in run.stages.values()))
         self.tally[f"runs {run.status.lower()}"] += 1
         self.operator.check_end(run)
         self.provider.check_all_released()
-        self.stories.check_signals(unread)
+        self.stories.check_signals(unread, was_forced=self.operator.has_forced)
 
         histories = [run_wire.WorkflowHistory.FromString(piece.data) for piece in pieces]
         exported = {"run_id": run.id, "scheduled_for": None, "workflows": list(map(MessageToDict, histories))}
@@ -306,6 +325,14 @@ class World:
             replay(interpreter.app, exported)
         except HistoryMismatch as mismatch:
             require(False, "the exported history does not replay:", str(mismatch))
+
+
+def _position(task):
+    return Token.parse(task.lease_token).position
+
+
+def _name(task):
+    return f"{task.handler}:{_position(task)}"
 
 
 def _summary(turn):
