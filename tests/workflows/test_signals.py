@@ -283,3 +283,30 @@ def test_a_rerun_keeps_signals_in_order_with_the_outcomes_that_followed_the_fail
     work.broken.clear()
     run.rerun()
     assert (run.result(10), unread(run)) == (list("abc"), [])
+
+
+def test_a_timeout_does_not_let_a_later_signal_overtake_those_that_the_code_had_yet_to_read(timed, work):
+    @timed.app.workflow(timeout=HOUR)
+    async def cart():
+        items = []
+
+        async def listen():
+            while True:
+                items.append(await workflow.wait_for_signal("add"))
+
+        listener = asyncio.create_task(listen())
+        await workflow.wait_for_signal("checkout")
+        listener.cancel()
+        return await work("".join(items))
+
+    run = timed.start(cart)
+    run.pause()
+    for item in "abc":
+        run.signal("add", item)
+    run.signal("checkout")
+    timed.advance(HOUR)
+    run.resume()
+    assert run.wait(10).error.code == "TIMEOUT"
+
+    run.rerun()
+    assert (run.result(10), unread(run)) == ("abc", [])

@@ -8,7 +8,6 @@ compensate; `endings.py` then ends its stage in the way that the reason calls fo
 from collections.abc import Iterable
 
 from perdure._enums import StageStatus
-from perdure.v1.workflow_pb2 import STEP_KIND_SLEEP
 from perdure_server.core import stages
 from perdure_server.core.model import NO_ENTRY, Restart, Run, Stage, StopReason
 from perdure_server.core.moment import Moment
@@ -68,9 +67,4 @@ def _ask(run: Run, stage: Stage, reason: StopReason, moment: Moment) -> list[Sta
     if was_asked or stage.workflow is None or stage.workflow.restart:
         return []
     stage.workflow.cancel_entry = NO_ENTRY
-    # Its timers are its own to give up.
-    return [
-        child
-        for child, step in run.steps_of(stage)
-        if not child.settled and step.kind != STEP_KIND_SLEEP and not step.is_protected
-    ]
+    return [child for child, step in run.steps_of(stage) if not child.settled and step.is_ended_by_stop]

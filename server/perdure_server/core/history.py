@@ -95,12 +95,18 @@ def retract(run: Run, stage: Stage, number: int, moment: Moment) -> bool:
     if child is None or child.step is None or child.step.is_protected or number <= workflow.consumed:
         return False
 
-    for later in run.at(position for position in stage.entries[number:] if position is not None):
-        assert later.step is not None and later.step.entry is not None
-        later.step.entry -= 1
-        moment.touch(run, later)
-    del stage.entries[number - 1]
-    workflow.entry_count -= 1
+    # Later outcomes go too, or they would overtake this one.
+    later = list(run.at(position for position in stage.entries[number:] if position is not None))
+    del stage.entries[number - 1 :]
+    for each in later:
+        assert each.step is not None
+        if each.step.is_ended_by_stop:
+            leave_out(run, each, moment)
+        else:
+            stage.entries.append(each.position)
+            each.step.entry = len(stage.entries)
+            moment.touch(run, each)
+    workflow.entry_count = len(stage.entries)
     workflow.epoch += 1
     run.generation += 1
     leave_out(run, child, moment)
@@ -139,13 +145,20 @@ def _enter_outcomes(run: Run, stage: Stage, moment: Moment) -> None:
         ]
         heapify(stage.held_outcomes)
 
+    assert stage.workflow is not None
+    is_stopping = stage.workflow.cancel_entry == NO_ENTRY
+
     # The results of a wide fan-out enter together, or each of them would take a turn of its own.
     batch = None
     while stage.held_outcomes:
         arrival, position = stage.held_outcomes[0]
         child = run.stages[position]
         assert child.step is not None
-        if child.step.entry is None:
+        # A workflow that is being stopped gets no more signals, so what came after one must not overtake it.
+        is_cut_off = is_stopping and child.step.is_ended_by_stop and run.has_unread_before(arrival)
+        if child.step.entry is None and is_cut_off:
+            leave_out(run, child, moment)
+        elif child.step.entry is None:
             is_behind = stage.status is not StageStatus.SUSPENDED
             if is_behind and not (child.handler and arrival == batch) and run.has_unread_before(arrival):
                 return

@@ -13,6 +13,7 @@ from perdure._errors import Conflict, NotFound
 from perdure._limits import quoted
 from perdure.v1 import pipeline_pb2
 from perdure.v1.worker_service_pb2 import HandlerOffer
+from perdure.v1.workflow_pb2 import STEP_KIND_SLEEP
 from perdure_server.core.idempotency import Keys
 
 # In place of an entry's number: the matter is settled, or under way, but the history holds no entry for it.
@@ -153,6 +154,11 @@ class Step:
     @property
     def is_protected(self) -> bool:
         return self.is_cleanup or self.is_shielded
+
+    @property
+    def is_ended_by_stop(self) -> bool:
+        """Whether a stop of its workflow cancels it. The workflow's timers are its own to give up."""
+        return self.kind != STEP_KIND_SLEEP and not self.is_protected
 
 
 @dataclass(slots=True, eq=False)

@@ -166,7 +166,7 @@ def _end_if_decided(
         moment.copy((run.id, former.position, output), (run.id, child.position, output))
         child.output_size, child.decision = former.output_size, former.decision
         stages.end(run, child, StageStatus.COMPLETED, moment)
-    elif too_late and step.kind != wire.STEP_KIND_SLEEP and not step.is_protected:
+    elif too_late and step.is_ended_by_stop:
         step.entry = NO_ENTRY
         stages.end(run, child, StageStatus.CANCELLED, moment)
     elif step.kind == wire.STEP_KIND_START:
