@@ -36,11 +36,13 @@ class _Decision(TypedDict):
 class StepOptions(TypedDict, total=False):
     """A step's options. `name` is its stage's, by default the handler's.
 
-    With `reads`, its `ctx.outputs` are those of the workflow's earlier steps of that handler.
+    With `reads`, its `ctx.outputs` are those of the workflow's earlier steps of that handler. With
+    `compensates=False`, a step that follows a failure, such as an alert, does not make a retry start afresh.
     """
 
     name: str | None
     reads: "Handler[Any, Any] | str | None"
+    compensates: bool
     timeout: Duration | None
     progress_timeout: Duration | None
     retry: Retry | None

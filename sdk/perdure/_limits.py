@@ -29,6 +29,8 @@ WORKFLOW_RULES = 2
 STAGES = 100_000
 # A workflow that reaches that limit is stopped, and may use this many more stages to compensate.
 CLEANUP_STAGES = 1_000
+# A workflow that is stopped waits this long for the sleeps of its clean-up. A longer one is taken for a back-off.
+CLEANUP_SLEEP_SECONDS = 3600
 UNREAD_SIGNALS = 100_000
 TURNS_SHOWN = 12
 NAME_LENGTH = 255

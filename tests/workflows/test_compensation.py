@@ -7,7 +7,7 @@ import pytest
 
 from perdure import Conflict, Failure, InvalidRequest, Pipeline, Retry, workflow
 from tests.support.cluster import statuses
-from tests.support.timed import DAY, HOUR
+from tests.support.timed import DAY, HOUR, at
 
 
 @pytest.fixture
@@ -403,3 +403,80 @@ def test_a_workflow_that_reaches_the_limit_on_stages_compensates(timed, work, mo
     view = timed.start(main).wait(10)
     assert "over the limit of 4; a workflow that goes on for long" in view.error.message
     assert (view.status, work.calls) == ("FAILED", ["poll"] * 3 + ["release"])
+
+
+async def backs_off():
+    try:
+        raise Failure("the partner is down")
+    except Failure:
+        while True:
+            await asyncio.sleep(600)
+
+
+@pytest.mark.parametrize("where", ["the function", "a task that is left over"])
+def test_sleeps_in_an_except_block_hold_up_the_end_for_an_hour_at_most(timed, where):
+    @timed.app.workflow
+    async def main():
+        await (
+            backs_off()
+            if where == "the function"
+            else asyncio.wait([asyncio.create_task(backs_off())], timeout=0)
+        )
+
+    run = timed.start(main)
+    if where == "the function":
+        run.cancel()
+        assert run.view().waiting_on.endswith(
+            "in an except or finally block, so only a forced cancel stops it"
+        )
+    assert run.wait(10).ended_at == at(HOUR)
+
+
+def test_an_async_generator_that_is_left_half_way_releases_what_it_holds(timed, work):
+    async def pages():
+        await work("open")
+        try:
+            yield 1
+            yield 2
+        finally:
+            await work("close")
+
+    @timed.app.workflow
+    async def main():
+        async for page in pages():
+            return page
+
+    assert (timed.start(main).result(10), work.calls) == (1, ["open", "close"])
+
+
+def test_the_failed_compensation_of_a_child_that_the_code_cancelled_is_in_the_log(timed, work, holder):
+    @timed.app.workflow
+    async def main():
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(holder(), 1)
+
+    work.broken.add("release it")
+    run = timed.start(main)
+    run.result(10)
+    assert "release it is broken" in run.logs(level="WARNING")[0].message
+
+
+def test_a_rerun_after_a_bug_in_compensation_finishes_that_and_does_not_undo_the_cancel(timed, work):
+    @timed.app.workflow
+    async def main():
+        try:
+            await workflow.approval("review")
+        except asyncio.CancelledError:
+            assert not work.broken
+            await work("refund")
+            raise
+        await work("ship")
+
+    work.broken.add("the code")
+    run = timed.start(main)
+    run.cancel()
+    assert statuses(run.wait(10))["main"] == "FAILED"
+
+    work.broken.clear()
+    run.rerun()
+    assert (run.wait(10).status, work.calls) == ("CANCELLED", ["refund"])

@@ -141,8 +141,27 @@ def test_a_retry_starts_afresh_once_the_code_has_compensated(timed, work):
             raise
 
     work.broken_once.add("ship")
-    assert timed.start(main).result(10) == "ship"
-    assert work.effects() == ["reserve", "ship", "release", "reserve"]
+    run = timed.start(main)
+    assert (run.result(10), work.effects()) == ("ship", ["reserve", "ship", "release", "reserve"])
+    assert (
+        "starts afresh and repeats the finished steps, since the code ran step 'do#3'"
+        in run.logs()[0].message
+    )
+
+
+def test_a_step_that_undoes_nothing_does_not_make_a_retry_start_afresh(timed, work):
+    @timed.app.workflow(retry=Retry(max_retries=1))
+    async def main():
+        await work("charge")
+        try:
+            await work("ship")
+        except Failure:
+            await work.options(compensates=False)("alert")
+            raise
+
+    work.broken.add("ship")
+    timed.start(main).wait(10)
+    assert work.effects() == ["charge", "ship", "alert", "alert"]
 
 
 def test_a_retry_starts_afresh_when_the_code_compensated_outside_an_except_block(timed, work):

@@ -78,6 +78,21 @@ async def step_kept_until_it_continues():
     workflow.continue_as_new()
 
 
+async def approval_kept_and_never_read():
+    decision = workflow.approval("review")  # here  # noqa: F841
+    await workflow.call("echo", name="later")
+
+
+async def step_compared():
+    status = workflow.call("echo")  # here
+    if status != "fraud":
+        await workflow.call("echo", name="later")
+
+
+async def gather_dropped():
+    asyncio.gather(workflow.call("echo"))  # here
+
+
 async def sleep_dropped():
     asyncio.sleep(60)  # here
     await workflow.call("echo", name="later")
@@ -97,6 +112,9 @@ def test_a_step_that_is_never_awaited_fails_the_workflow_and_names_its_line(time
         compensation_dropped,
         step_returned_instead_of_its_result,
         step_kept_until_it_continues,
+        approval_kept_and_never_read,
+        step_compared,
+        gather_dropped,
         sleep_dropped,
         helper_dropped,
     ]
@@ -490,3 +508,21 @@ def test_an_input_that_becomes_another_member_of_its_union_does_not_fit_the_hist
     history = timed.start("main").history()
     with pytest.raises(HistoryMismatch, match="its input was a Capture and is now a Refund"):
         replay(version(Refund), history)
+
+
+@pytest.mark.parametrize("dropped", ["a step", "a queue"])
+def test_work_that_the_end_of_the_code_drops_is_in_the_log(timed, dropped):
+    @timed.app.workflow
+    async def main(is_first: bool):
+        if dropped == "a step":
+            asyncio.create_task(workflow.call("unserved"))
+        elif is_first:
+            queue = asyncio.Queue()
+            asyncio.get_running_loop().call_soon(lambda: [queue.put_nowait(item) for item in "abc"])
+            await queue.get()
+            workflow.continue_as_new(False)
+
+    run = timed.start(main, True)
+    run.result(10)
+    [line] = run.logs(level="WARNING")
+    assert ("awaited 1 of its steps" if dropped == "a step" else "drops 2 items") in line.message

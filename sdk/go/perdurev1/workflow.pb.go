@@ -565,8 +565,10 @@ type NewStep struct {
 	// the order of the history's entries. Its idempotency key comes from this. Default: the step's number.
 	Place string `protobuf:"bytes,5,opt,name=place,proto3" json:"place,omitempty"`
 	// The step is part of the code's clean-up. A cancel or a timeout of the workflow leaves it running,
-	// and the code is cancelled only after it has ended.
-	Cleanup       bool `protobuf:"varint,6,opt,name=cleanup,proto3" json:"cleanup,omitempty"`
+	// and the code is cancelled only after it has ended. A sleep counts only if it ends within an hour.
+	Cleanup bool `protobuf:"varint,6,opt,name=cleanup,proto3" json:"cleanup,omitempty"`
+	// The step is no compensation, even if it follows a failure, so it does not make a retry start afresh.
+	UndoesNothing bool `protobuf:"varint,7,opt,name=undoes_nothing,json=undoesNothing,proto3" json:"undoes_nothing,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -639,6 +641,13 @@ func (x *NewStep) GetPlace() string {
 func (x *NewStep) GetCleanup() bool {
 	if x != nil {
 		return x.Cleanup
+	}
+	return false
+}
+
+func (x *NewStep) GetUndoesNothing() bool {
+	if x != nil {
+		return x.UndoesNothing
 	}
 	return false
 }
@@ -1127,14 +1136,15 @@ const file_perdure_v1_workflow_proto_rawDesc = "" +
 	"input_json\x18\x04 \x01(\tR\tinputJson\x12\x1f\n" +
 	"\vinput_hints\x18\x06 \x01(\tR\n" +
 	"inputHints\x12\x14\n" +
-	"\x05stage\x18\x05 \x01(\tR\x05stage\"\xd2\x01\n" +
+	"\x05stage\x18\x05 \x01(\tR\x05stage\"\xf9\x01\n" +
 	"\aNewStep\x12\x14\n" +
 	"\x05entry\x18\x01 \x01(\x05R\x05entry\x12'\n" +
 	"\x05stage\x18\x02 \x01(\v2\x11.perdure.v1.StageR\x05stage\x121\n" +
 	"\tstart_run\x18\x03 \x01(\v2\x14.perdure.v1.PipelineR\bstartRun\x12%\n" +
 	"\x0emay_compensate\x18\x04 \x01(\bR\rmayCompensate\x12\x14\n" +
 	"\x05place\x18\x05 \x01(\tR\x05place\x12\x18\n" +
-	"\acleanup\x18\x06 \x01(\bR\acleanup\";\n" +
+	"\acleanup\x18\x06 \x01(\bR\acleanup\x12%\n" +
+	"\x0eundoes_nothing\x18\a \x01(\bR\rundoesNothing\";\n" +
 	"\rRefusedSignal\x12\x12\n" +
 	"\x04step\x18\x01 \x01(\x05R\x04step\x12\x16\n" +
 	"\x06reason\x18\x02 \x01(\tR\x06reason\"e\n" +

@@ -88,8 +88,8 @@ def _add_ending(execution: Execution, turn: wire.TurnResult) -> None:
         turn.cancelled.SetInParent()
     else:
         turn.failure.CopyFrom(outcomes.describe(error))
-        origin = execution.origin_of(error)
-        turn.failed_at, turn.uncompensated = origin.entry, not execution.has_compensated(origin)
+        origin = execution.reactions.origin_of(error)
+        turn.failed_at, turn.uncompensated = origin.entry, not execution.reactions.has_compensated(origin)
 
 
 def _add_notes(told: Told, notes: wire.Notes) -> None:

@@ -83,7 +83,14 @@ class _Workflow:
     def call(self, handler: str, input: Any = None, *, returns: Any = Any, **options: Any) -> Step[Any]:
         """A step for a handler by name, such as one in another language. Its output is converted to `returns`."""
         stage = calls.handler_stage(handler, input, **options)
-        return calls.step("workflow.call()", wire.STEP_KIND_HANDLER, stage.handler, stage, codec_for(returns))
+        return calls.step(
+            "workflow.call()",
+            wire.STEP_KIND_HANDLER,
+            stage.handler,
+            stage,
+            codec_for(returns),
+            compensates=options.get("compensates", True),
+        )
 
     @overload
     def wait_for_signal(self, name: str, type: type[T], *, timeout: Duration | None = None) -> Step[T]: ...

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Coroutine, Generator
+from enum import Enum
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
@@ -46,7 +47,8 @@ class Step(Coroutine[Any, Any, Any]):
         self.__qualname__ = f"step {new.stage.name}"
 
         self.call_number = next(execution.loop.numbers)
-        execution.prepare(new, kind, target)
+        execution.check_values(only_if_used=True)
+        execution.open_steps.prepare(new, kind, target)
         if execution.rules > 1:
             what = f"step {new.stage.name!r}"
             execution.unawaited.note_call(self.call_number, what, _users_frame(), execution.entries)
@@ -64,11 +66,15 @@ class Step(Coroutine[Any, Any, Any]):
         self._begun().close()
 
     def __bool__(self) -> bool:
-        unawaited = self._execution.unawaited
-        if (call := unawaited.calls.get(self.call_number)) is not None:
-            unawaited.discarded = unawaited.discarded or call
-            raise call.failure()
+        self._refuse_use_as_result()
         return True
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, str | int | float | dict | list | Enum):
+            self._refuse_use_as_result()
+        return self is other
+
+    __hash__ = object.__hash__
 
     def __getattr__(self, name: str) -> Any:
         """Libraries that inspect a task's coroutine find what a native one has."""
@@ -80,6 +86,12 @@ class Step(Coroutine[Any, Any, Any]):
         if self._coroutine is None:
             self._execution.unawaited.note_drop(self.call_number, sys._getframe().f_back)
 
+    def _refuse_use_as_result(self) -> None:
+        unawaited = self._execution.unawaited
+        if (call := unawaited.calls.get(self.call_number)) is not None:
+            unawaited.note_discarded(call)
+            raise call.failure()
+
     def _begun(self) -> Coroutine[Any, Any, Any]:
         if self._coroutine is None:
             self._execution.unawaited.calls.pop(self.call_number, None)
@@ -90,12 +102,11 @@ class Step(Coroutine[Any, Any, Any]):
         execution, new = self._execution, self._new
         began_at = execution.elapsed
         while True:
-            ended = await execution.ask(self._kind, self._target, new, self._input_codec)
+            ended = await execution.open_steps.ask(self._kind, self._target, new, self._input_codec)
             if not self._was_set_aside(ended):
                 if ended.HasField("error"):
                     execution.unawaited.note_interruption()
-                    origin = errors.Origin(execution.entries, execution.loop.scope, execution.act_count)
-                    raise errors.step_failure(ended.error, origin, execution.rules)
+                    raise errors.step_failure(ended.error, execution.reactions.here(), execution.rules)
                 try:
                     return self._read(ended)
                 except _Unfit as unfit:
@@ -149,19 +160,27 @@ def step(
     output: Codec,
     input_codec: Codec = PLAIN,
     start_run: pipeline_pb2.Pipeline | None = None,
+    *,
+    compensates: bool = True,
 ) -> Step:
     """A mistake in the step is raised here, at the line that made it."""
     execution = current(what)
     _check(stage._message, kind)
-    new = wire.NewStep(stage=stage._message, start_run=start_run)
+    new = wire.NewStep(stage=stage._message, start_run=start_run, undoes_nothing=not compensates)
     # A handler that is called by name may be a workflow.
     may_hold_signals = kind in (wire.STEP_KIND_SIGNAL, wire.STEP_KIND_HANDLER)
     return Step(execution, kind, target, new, output, input_codec, may_hold_signals=may_hold_signals)
 
 
 def handler_stage(
-    handler: str, input: Any, name: str | None = None, reads: Any = None, **options: Any
+    handler: str,
+    input: Any,
+    name: str | None = None,
+    reads: Any = None,
+    compensates: bool = True,
+    **options: Any,
 ) -> Stage:
+    """`compensates` is no part of the stage. The step itself carries it."""
     stage = Stage(name or handler, handler, input, **options)
     if reads is not None:
         stage._message.reads = handler_name(reads)
@@ -176,6 +195,8 @@ def call_handler(handler: Any, input: Any) -> Coroutine[Any, Any, Any]:
         handler._step = message
 
     new = wire.NewStep(stage=handler._step)
+    if not handler._step_options.get("compensates", True):
+        new.undoes_nothing = True
     if input is not None:
         try:
             new.stage.input_json, new.stage.input_hints = packed = handler._signature.pack_input(input)

@@ -10,6 +10,8 @@ import dis
 from itertools import pairwise
 from types import CodeType, FrameType
 
+from perdure._workflow.bytecode import cached_for_code
+
 _LOOP_CODE = asyncio.Handle._run.__code__
 _JUMPS = frozenset([*dis.hasjrel, *dis.hasjabs])
 _NEVER_FALL_THROUGH = (
@@ -21,25 +23,18 @@ _NEVER_FALL_THROUGH = (
     "JUMP_BACKWARD",
 )
 _AWAITS_AENTER = 1
-_MOST_CACHED = 10_000
-
-# By the id of a code object, since hashing one is slow. Holding the code object keeps its id from being reused.
-_cache: dict[int, tuple[CodeType, frozenset[int]]] = {}
 
 
 def is_in_finally(frame: FrameType | None) -> bool:
     """Whether this frame, or any that called or awaits it in the same task, is in such a block."""
     while frame is not None and (code := frame.f_code) is not _LOOP_CODE:
-        if (known := _cache.get(id(code))) is None:
-            if len(_cache) >= _MOST_CACHED:
-                _cache.clear()
-            known = _cache[id(code)] = (code, _finally_offsets(code))
-        if known[1] and frame.f_lasti in known[1]:
+        if frame.f_lasti in _finally_offsets(code):
             return True
         frame = frame.f_back
     return False
 
 
+@cached_for_code
 def _finally_offsets(code: CodeType) -> frozenset[int]:
     """The offsets of the instructions on the normal path that have a copy on an exception's path."""
     instructions = list(dis.get_instructions(code))

@@ -8,9 +8,11 @@ import asyncio
 import traceback
 from typing import TYPE_CHECKING
 
+from perdure import _limits as limits
 from perdure._errors import HistoryMismatch, InvalidRequest
 from perdure._workflow import errors
 from perdure._workflow.futures import WorkflowTask
+from perdure._workflow.open_steps import OpenSteps
 from perdure._workflow.scopes import Scope
 from perdure._workflow.unawaited import Call
 
@@ -25,6 +27,8 @@ class Ending:
         self.is_complete = False
         # What ended the code, if it did not return.
         self.error: BaseException | None = None
+        # On the loop's clock: a sleep in clean-up that was already under way is waited for until then.
+        self._sleeps_until = 0.0
 
     @property
     def is_by_cancellation(self) -> bool:
@@ -78,26 +82,57 @@ class Ending:
             self.error = execution.leftovers.continuation
         self.is_decided = main.done() or self.error is not None
         if self.error is not None:
-            execution.origin_of(self.error)
+            execution.reactions.origin_of(self.error)
+        if self.is_decided:
+            self._sleeps_until = execution.elapsed + limits.CLEANUP_SLEEP_SECONDS
+            self._warn_of_dropped_work()
+
+    def _warn_of_dropped_work(self) -> None:
+        execution = self._execution
+        if self.is_failure or self.is_by_cancellation:
+            return
+
+        execution.unawaited.note_return()
+        if count := execution.open_steps.unfinished_handlers(self._sleeps_until):
+            execution.log.warning(
+                "the code ended while tasks awaited %d of its steps, which are cancelled", count
+            )
+        if self.error is not None and (count := sum(queue.qsize() for queue in execution.loop.queues)):
+            execution.log.warning(
+                "continue_as_new drops %d items of an asyncio.Queue; pass them in its input", count
+            )
 
     def _stop_tasks(self) -> bool:
         """Cancel each task once, but none that is at protected work. Return whether no such work is left."""
         execution = self._execution
         while True:
-            execution.end_given_up_awaits()
-            busy = _BusyScopes(execution)
+            execution.open_steps.end_given_up_awaits()
+            busy = _BusyScopes(execution.open_steps, self._sleeps_until)
             has_cancelled = False
-            for task in [each for each in execution.loop.tasks if not each.was_stopped]:
+            for task in [each for each in execution.loop.tasks if not each.scope.was_stopped]:
                 if task in execution.loop.tasks and not busy.spares(task.scope):
-                    task.was_stopped = has_cancelled = True
-                    execution.cancel_task(task)
-            if not has_cancelled or execution.is_broken:
-                return not any(execution.protected_scopes())
+                    task.scope.was_stopped = has_cancelled = True
+                    execution.open_steps.cancel_task(task)
+            if has_cancelled and not execution.is_broken:
+                continue
+            if any(execution.open_steps.protected_scopes(self._sleeps_until)):
+                return False
+            if execution.is_broken or not self._close_generators():
+                return True
+
+    def _close_generators(self) -> bool:
+        """An async generator that was left half way may hold what a step acquired. Return whether there was any."""
+        loop = self._execution.loop
+        closing = loop.close_generators() if self._execution.open_steps.count else []
+        for task in closing:
+            task.scope.was_stopped = True
+        loop.run_until_idle()
+        return bool(closing)
 
     def _complete(self, main: WorkflowTask) -> None:
         execution = self._execution
         untaken = [each for each in execution.leftovers.untaken_errors() if not errors.is_step_failure(each)]
-        if main.was_stopped and main._exception is not None:
+        if main.scope.was_stopped and main._exception is not None:
             untaken.insert(0, main._exception)
 
         # A failure outranks a result and a continuation, but not an earlier failure or a cancellation.
@@ -105,7 +140,7 @@ class Ending:
             failures = (each for each in untaken if not errors.continuation(each))
             if (failure := next(failures, None)) is not None:
                 self.error = failure
-                execution.origin_of(failure).known_at = execution.act_count
+                execution.reactions.note_taking(failure)
         execution.leftovers.give_back_signals(only_cancelled=False)
 
     def _refuse_unawaited(self) -> None:
@@ -123,19 +158,19 @@ class Ending:
         if call is not None:
             self.is_decided = self.is_complete = True
             self.error = call.failure()
-            execution.origin_of(self.error).entry = call.entry
+            execution.reactions.origin_of(self.error).entry = call.entry
 
 
 class _BusyScopes:
     """The scopes that have a protected step open, in themselves or in a task that they started."""
 
-    def __init__(self, execution: "Execution") -> None:
-        self._execution = execution
+    def __init__(self, steps: OpenSteps, sleeps_until: float) -> None:
+        self._steps, self._sleeps_until = steps, sleeps_until
         self._scopes: set[Scope] = set()
         self._steps_seen = 0
 
     def spares(self, scope: Scope) -> bool:
-        for owner in self._execution.protected_scopes(after=self._steps_seen):
+        for owner in self._steps.protected_scopes(self._sleeps_until, after=self._steps_seen):
             self._scopes.update(owner.lineage())
-        self._steps_seen = self._execution.step_count
+        self._steps_seen = self._steps.count
         return bool(self._scopes) and (scope in self._scopes or scope.is_cleaning_up or scope.is_under_shield)

@@ -1,18 +1,15 @@
-"""The errors that workflow code meets: what a failed step raises, and where each error came from."""
+"""The errors that workflow code meets: what a failed step raises, and what `continue_as_new` does."""
 
 import asyncio
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
 from perdure._codec import PLAIN, Packed
 from perdure._enums import ErrorCode
 from perdure._errors import Failure, type_name
-from perdure._workflow.scopes import Scope
+from perdure._workflow.reactions import Origin
 from perdure.v1 import run_pb2
-
-_ORIGIN = "_perdure_origin"
 
 
 class ContinueAsNew(BaseException):
@@ -21,50 +18,6 @@ class ContinueAsNew(BaseException):
     def __init__(self, input: Packed) -> None:
         super().__init__()
         self.input = input
-
-
-@dataclass(slots=True)
-class Origin:
-    """Where the code first met an error. A retry or a rerun goes on from there."""
-
-    entry: int
-    scope: Scope
-    # The workflow's count of acts when its code could first react to the error. See `Scope.acted_at`.
-    known_at: int
-    # The code made a step with an effect while it handled the error.
-    was_compensated: bool = False
-
-    def note_end_of(self, ended: Scope) -> None:
-        """The error has ended this task. What it, or a task between, did after the error was a reaction."""
-        for scope in self.scope.lineage():
-            self.was_compensated |= scope.acted_at > self.known_at
-            if scope is ended:
-                return
-
-
-class Origins:
-    def __init__(self) -> None:
-        # The entry of the last timer that fired, which a `TimeoutError` is taken to come from.
-        self.last_timer_entry = 0
-
-    def of(self, error: BaseException, default: Origin) -> Origin:
-        """The origin of this error, or of the one that it stems from. An error that has none gets the default."""
-        origin = self._inherited(error, default, set())
-        vars(error).setdefault(_ORIGIN, origin)
-        return origin
-
-    def _inherited(self, error: BaseException | None, default: Origin, seen: set[int]) -> Origin:
-        while error is not None and id(error) not in seen:
-            seen.add(id(error))
-            if isinstance(origin := getattr(error, _ORIGIN, None), Origin):
-                return origin
-            if isinstance(error, BaseExceptionGroup):
-                members = (self._inherited(each, default, seen) for each in error.exceptions)
-                return min(members, key=lambda each: each.entry)
-            if isinstance(error, TimeoutError) and self.last_timer_entry:
-                return Origin(self.last_timer_entry, default.scope, default.known_at)
-            error = error.__cause__ or error.__context__
-        return default
 
 
 def step_failure(error: run_pb2.Error, origin: Origin, rules: int) -> Failure:
@@ -83,7 +36,7 @@ def step_failure(error: run_pb2.Error, origin: Origin, rules: int) -> Failure:
         details=PLAIN.decode(error.details_json or "null", "details"),
     )
     failure._exception_types = tuple(error.exception_types)
-    setattr(failure, _ORIGIN, origin)
+    origin.attach(failure)
     return failure
 
 

@@ -67,8 +67,6 @@ class WorkflowTask(asyncio.Task[Any]):
     # The code cancelled it after it had ended unobserved, and then its signal went to the next wait.
     was_cancelled_late = False
     has_lost_result = False
-    # The end of the workflow has cancelled it.
-    was_stopped = False
 
     def __init__(self, coroutine: Any, loop: "WorkflowLoop", scope: Scope, **options: Any) -> None:
         self._number = next(loop.numbers)

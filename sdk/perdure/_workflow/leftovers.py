@@ -28,13 +28,19 @@ class Leftovers:
     def note_end(self, future: "asyncio.Future[Any]", scope: Scope) -> None:
         error = future._exception
         if error is not None and not isinstance(error, asyncio.CancelledError):
-            self._execution.origin_of(error, scope).note_end_of(scope)
+            self._execution.reactions.origin_of(error, scope).note_end_of(scope)
             if future is not self._execution.main:
                 self._just_failed.append(future)
         elif isinstance(future, WorkflowTask) and future.passes_on is not None and not future.is_observed:
             is_step = hasattr(future.get_coro(), "call_number")
             if not future.cancelled() and (is_step or asyncio.Future.result(future) is not None):
                 self._unobserved.append(future)
+
+    def note_error(self, error: BaseException, scope: Scope) -> None:
+        """For an error that no code can take, such as a callback's."""
+        failed: asyncio.Future[Any] = asyncio.Future(loop=self._execution.loop)
+        failed.set_exception(error)
+        self.note_end(failed, scope)
 
     def review(self) -> None:
         """The code is idle. Log the errors that it has not taken, and give back the signals that it has given up."""
@@ -46,16 +52,14 @@ class Leftovers:
                     self.continuation = self.continuation or error
                 else:
                     level = logging.WARNING if errors.is_step_failure(error) else logging.ERROR
-                    self._execution.log.log(
-                        level, "a task raised, and no code has taken its error", exc_info=error
-                    )
+                    self._execution.log.log(level, "no code has taken this error", exc_info=error)
         if self._was_any_cancelled_late:
             self.give_back_signals(only_cancelled=True)
 
     def note_taking(self, future: "asyncio.Future[Any]") -> None:
-        """Code asks an ended future for its outcome. What the code did before is no reaction to its error."""
+        """Code asks an ended future for its outcome."""
         if _is_untaken(future) and future._exception is not None:
-            self._execution.origin_of(future._exception).known_at = self._execution.act_count
+            self._execution.reactions.note_taking(future._exception)
 
     def note_late_cancel(self) -> None:
         self._was_any_cancelled_late = True
@@ -73,7 +77,7 @@ class Leftovers:
                 self._unobserved.append(task)
             elif task.passes_on is not None:
                 task.has_lost_result = True
-                self._execution.give_up(task.passes_on)
+                self._execution.open_steps.give_up(task.passes_on)
 
 
 def _errors_of(futures: Iterable["asyncio.Future[Any]"]) -> Iterator[BaseException]:

@@ -8,6 +8,7 @@ from collections import deque
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
+from weakref import WeakSet
 
 from perdure._enums import ErrorCode
 from perdure._errors import Failure, PerdureError
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from perdure._workflow.execution import Execution
 
 _SHIELD_CODE, _SLEEP_CODE = asyncio.shield.__code__, asyncio.sleep.__code__
+_QUEUE_GET_CODE = asyncio.Queue.get.__code__
 
 _FORBIDDEN = {
     "the network": "getaddrinfo getnameinfo create_connection create_server create_unix_connection create_unix_server "
@@ -47,10 +49,11 @@ def refuse_in_workflow(what: str) -> None:
 
 
 def _refuse(what: str) -> NoReturn:
-    raise Failure(
-        f"a workflow cannot use {what}, because its code is replayed; do that in an @app.handler, and await it",
-        code=ErrorCode.INVALID_STATE,
-    )
+    why = f"a workflow cannot use {what}, because its code is replayed; do that in an @app.handler, and await it"
+    # The code may catch the error and fall back to something else, which must not pass in silence.
+    if isinstance(loop := asyncio._get_running_loop(), WorkflowLoop):
+        loop.execution.log.error("%s", why)
+    raise Failure(why, code=ErrorCode.INVALID_STATE)
 
 
 # The methods that are left out are either refused below or never called, so the type checker is not shown them.
@@ -69,6 +72,8 @@ class WorkflowLoop(_Loop):  # type: ignore[misc]
         self.tasks: dict[WorkflowTask, None] = {}
         # The scope of callbacks, which run in no task.
         self._root = Scope()
+        # Those on which the code has waited.
+        self.queues: WeakSet[asyncio.Queue[Any]] = WeakSet()
         self._generators: list[Any] = []
         self._prune_at = 16
         self._ready: deque[asyncio.Handle] = deque()
@@ -92,12 +97,11 @@ class WorkflowLoop(_Loop):  # type: ignore[misc]
             asyncio._set_running_loop(None)
             sys.set_asyncgen_hooks(*hooks)
 
-    def close_generators(self) -> None:
+    def close_generators(self) -> list[WorkflowTask]:
         """Make tasks that finish the async generators which the code left half way."""
         generators, self._generators = self._generators, []
-        for generator in generators:
-            if generator.ag_frame is not None:
-                self.create_task(_close(generator))
+        unfinished = (each for each in generators if each.ag_frame is not None and not each.ag_running)
+        return [self.create_task(_close(generator)) for generator in unfinished]
 
     def _hold_generator(self, generator: Any) -> None:
         if len(self._generators) >= self._prune_at:
@@ -134,7 +138,9 @@ class WorkflowLoop(_Loop):  # type: ignore[misc]
         self, delay: float, callback: Any, *args: Any, context: contextvars.Context | None = None
     ) -> Timer:
         timer = Timer(self.time() + delay, callback, args, self, context)
-        self.execution.start_timer(timer, round(delay, 6), is_sleep=sys._getframe(1).f_code is _SLEEP_CODE)
+        self.execution.open_steps.start_timer(
+            timer, round(delay, 6), is_sleep=sys._getframe(1).f_code is _SLEEP_CODE
+        )
         return timer
 
     def call_at(
@@ -150,13 +156,15 @@ class WorkflowLoop(_Loop):  # type: ignore[misc]
         # `asyncio.shield` tells the loop nothing, but it does ask for a future once it has made its task.
         if (caller := sys._getframe(1)).f_code is _SHIELD_CODE:
             self._shield([each for each in caller.f_locals.values() if asyncio.isfuture(each)])
+        elif caller.f_code is _QUEUE_GET_CODE:
+            self.queues.add(caller.f_locals[_QUEUE_GET_CODE.co_varnames[0]])
         return NumberedFuture(self)
 
     def _shield(self, unvisited: list[Any]) -> None:
         while unvisited:
             future = unvisited.pop()
             if isinstance(future, WorkflowTask):
-                self.execution.shield(future.scope)
+                self.execution.open_steps.shield(future.scope)
             unvisited += getattr(future, "_children", ())
 
     def create_task(self, coro: Any, **options: Any) -> WorkflowTask:
@@ -166,7 +174,7 @@ class WorkflowLoop(_Loop):  # type: ignore[misc]
             scope = Scope(parent)
         else:
             is_wait = getattr(coro, "cr_code", None) is _SLEEP_CODE
-            self.execution.note_act(parent, has_effect=not is_wait)
+            self.execution.reactions.note_act(has_effect=not is_wait)
             scope = Scope(parent, parent.next_task_place())
         scope.is_bare_wait = is_wait
 
@@ -184,6 +192,7 @@ class WorkflowLoop(_Loop):  # type: ignore[misc]
 
     def watch_gathering(self, gathering: "asyncio.Future[Any]") -> None:
         gathering.add_done_callback(partial(self._gathering_ended, self.scope))
+        self.execution.unawaited.note_gathering(gathering, sys._getframe(3), self.execution.entries)
 
     def _gathering_ended(self, scope: Scope, gathering: "asyncio.Future[Any]") -> None:
         self.execution.leftovers.note_end(gathering, scope)
@@ -203,9 +212,7 @@ class WorkflowLoop(_Loop):  # type: ignore[misc]
     def call_exception_handler(self, context: dict[str, Any]) -> None:
         # This is also called when a future is collected, which can be anywhere. Only a callback's error is news.
         if "handle" in context and "exception" in context:
-            failed: asyncio.Future[Any] = asyncio.Future(loop=self)
-            failed.set_exception(context["exception"])
-            self.execution.leftovers.note_end(failed, self._root)
+            self.execution.leftovers.note_error(context["exception"], self._root)
 
     def get_debug(self) -> bool:
         return False
@@ -218,8 +225,7 @@ class WorkflowLoop(_Loop):  # type: ignore[misc]
 
 
 async def _close(generator: Any) -> None:
-    with suppress(Exception):
-        await generator.aclose()
+    await generator.aclose()
 
 
 for _what, _methods in _FORBIDDEN.items():

@@ -27,12 +27,15 @@ class Scope:
         "is_shielded",
         "parent",
         "place",
+        "was_stopped",
     )
 
     def __init__(self, parent: "Scope | None" = None, place: str = "") -> None:
         self.parent = parent
         self.place = place
         self.is_shielded = False
+        # The end of the workflow has cancelled its task.
+        self.was_stopped = False
         # The task does nothing but wait for one signal, approval or sleep, so a shield has no work to protect.
         self.is_bare_wait = False
         # When it last made a step with an effect, or a task, as a count of such acts in the whole workflow.

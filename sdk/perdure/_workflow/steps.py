@@ -9,8 +9,6 @@ from typing import Any
 from perdure._codec import PLAIN, Codec
 from perdure._errors import InvalidRequest
 from perdure._limits import NUMBER_PLACEHOLDERS
-from perdure._workflow.futures import StepFuture, Timer
-from perdure._workflow.scopes import Scope
 from perdure.v1 import workflow_pb2 as wire
 
 _PLACEHOLDER = re.compile(r"\[REDACTED(?:-[0-9]+)?\]")
@@ -26,24 +24,6 @@ _KIND_WORDS: dict[int, str] = {
     wire.STEP_KIND_APPROVAL: "approval",
     wire.STEP_KIND_START: "the start of",
 }
-
-
-@dataclass(slots=True)
-class OpenStep:
-    """A step that the code is awaiting."""
-
-    awaited: StepFuture | Timer
-    kind: int
-    # Of the task that awaits it.
-    scope: Scope
-    is_cleanup: bool
-    # A timeout's timer has no work to finish, so no shield protects it.
-    may_be_shielded: bool = True
-    is_shielded: bool = False
-
-    @property
-    def is_given_up(self) -> bool:
-        return isinstance(self.awaited, StepFuture) and self.awaited.is_given_up
 
 
 @dataclass(slots=True)

@@ -6,11 +6,14 @@ import sys
 import warnings
 from dataclasses import dataclass
 from itertools import pairwise
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 from perdure._enums import ErrorCode
 from perdure._errors import Failure
+from perdure._workflow.bytecode import cached_for_code
+
+_ON_VARIABLES = frozenset([*dis.haslocal, *dis.hasfree])
 
 
 @dataclass(slots=True)
@@ -27,7 +30,7 @@ class Call:
         return f"{self.what} is never awaited ({self.filename}, line {self.line})"
 
     def failure(self) -> Failure:
-        advice = "write `await` before it, or give it to asyncio.create_task, and then rerun"
+        advice = "write `await` before it, or call its close() if it is not meant to run, and then rerun"
         return Failure(f"{self}, so it would be skipped; {advice}", code=ErrorCode.INVALID_STATE)
 
 
@@ -40,12 +43,28 @@ class Unawaited:
         # The first that the code threw away as soon as it had made it.
         self.discarded: Call | None = None
         self._dropped: list[Call] = []
+        self._gatherings: dict[asyncio.Future[Any], Call] = {}
         self._interruptions = 0
 
     def note_call(self, number: int, what: str, caller: FrameType, entry: int) -> None:
-        self.calls[number] = Call(
-            what, caller.f_code.co_filename, caller.f_lineno, entry, self._interruptions
-        )
+        call = Call(what, caller.f_code.co_filename, caller.f_lineno, entry, self._interruptions)
+        self.calls[number] = call
+        if _use_of_result(caller.f_code, caller.f_lasti) == "never read":
+            self.note_discarded(call)
+
+    def note_gathering(self, gathering: "asyncio.Future[Any]", caller: FrameType, entry: int) -> None:
+        """Its steps run without an await, but only for as long as the code goes on."""
+        if _use_of_result(caller.f_code, caller.f_lasti):
+            self._gatherings = {each: call for each, call in self._gatherings.items() if not each.done()}
+            self._gatherings[gathering] = Call("gather()", caller.f_code.co_filename, caller.f_lineno, entry)
+
+    def note_return(self) -> None:
+        for gathering, call in self._gatherings.items():
+            if not gathering.done():
+                self.note_discarded(call)
+
+    def note_discarded(self, call: Call) -> None:
+        self.discarded = self.discarded or call
 
     def note_interruption(self) -> None:
         self._interruptions += 1
@@ -55,7 +74,7 @@ class Unawaited:
         if (call := self.calls.pop(number, None)) is None:
             return
         if call.interruptions == self._interruptions and _is_discarding_a_result(frame):
-            self.discarded = self.discarded or call
+            self.note_discarded(call)
         else:
             self._dropped.append(call)
 
@@ -73,6 +92,31 @@ class Unawaited:
     @property
     def has_dropped(self) -> bool:
         return bool(self._dropped)
+
+
+def _use_of_result(code: CodeType, offset: int) -> str:
+    """Whether the result of the call at this offset is "dropped", or put in a variable that is "never read"."""
+    return _unused_results(code).get(offset, "")
+
+
+@cached_for_code
+def _unused_results(code: CodeType) -> dict[int, str]:
+    instructions = list(dis.get_instructions(code))
+    # One instruction can load two variables, or store one and load another.
+    read = {
+        name
+        for each in instructions
+        if "LOAD" in each.opname and each.opcode in _ON_VARIABLES
+        for name in (each.argval if isinstance(each.argval, tuple) else [each.argval])
+    }
+
+    unused: dict[int, str] = {}
+    for call, following in pairwise(instructions):
+        is_dead_store = following.opname == "STORE_FAST" and following.argval not in read
+        if call.opname.startswith("CALL") and (is_dead_store or following.opname == "POP_TOP"):
+            use = "never read" if is_dead_store else "dropped"
+            unused.update(dict.fromkeys(range(call.offset, following.offset), use))
+    return unused
 
 
 def _is_discarding_a_result(frame: FrameType | None) -> bool:
@@ -93,7 +137,7 @@ def _warn_unawaited_coroutine(coroutine: Any, _warn: Any = warnings._warn_unawai
     frame = sys._getframe().f_back
     if execution is not None and execution.rules > 1 and frame is not None and _is_discarding_a_result(frame):
         call = Call(f"{coroutine.__name__}()", frame.f_code.co_filename, frame.f_lineno, execution.entries)
-        execution.unawaited.discarded = execution.unawaited.discarded or call
+        execution.unawaited.note_discarded(call)
     else:
         _warn(coroutine)
 

@@ -153,20 +153,22 @@ class RecordedStep(_message.Message):
     def __init__(self, number: _Optional[int] = ..., kind: _Optional[_Union[StepKind, str]] = ..., target: _Optional[str] = ..., input_json: _Optional[str] = ..., input_hints: _Optional[str] = ..., stage: _Optional[str] = ...) -> None: ...
 
 class NewStep(_message.Message):
-    __slots__ = ("entry", "stage", "start_run", "may_compensate", "place", "cleanup")
+    __slots__ = ("entry", "stage", "start_run", "may_compensate", "place", "cleanup", "undoes_nothing")
     ENTRY_FIELD_NUMBER: _ClassVar[int]
     STAGE_FIELD_NUMBER: _ClassVar[int]
     START_RUN_FIELD_NUMBER: _ClassVar[int]
     MAY_COMPENSATE_FIELD_NUMBER: _ClassVar[int]
     PLACE_FIELD_NUMBER: _ClassVar[int]
     CLEANUP_FIELD_NUMBER: _ClassVar[int]
+    UNDOES_NOTHING_FIELD_NUMBER: _ClassVar[int]
     entry: int
     stage: _pipeline_pb2.Stage
     start_run: _pipeline_pb2.Pipeline
     may_compensate: bool
     place: str
     cleanup: bool
-    def __init__(self, entry: _Optional[int] = ..., stage: _Optional[_Union[_pipeline_pb2.Stage, _Mapping]] = ..., start_run: _Optional[_Union[_pipeline_pb2.Pipeline, _Mapping]] = ..., may_compensate: _Optional[bool] = ..., place: _Optional[str] = ..., cleanup: _Optional[bool] = ...) -> None: ...
+    undoes_nothing: bool
+    def __init__(self, entry: _Optional[int] = ..., stage: _Optional[_Union[_pipeline_pb2.Stage, _Mapping]] = ..., start_run: _Optional[_Union[_pipeline_pb2.Pipeline, _Mapping]] = ..., may_compensate: _Optional[bool] = ..., place: _Optional[str] = ..., cleanup: _Optional[bool] = ..., undoes_nothing: _Optional[bool] = ...) -> None: ...
 
 class RefusedSignal(_message.Message):
     __slots__ = ("step", "reason")

@@ -66,5 +66,5 @@ def _ask(run: Run, stage: Stage, reason: StopReason, moment: Moment) -> list[Sta
     # cancelled when it does.
     if was_asked or stage.workflow is None or stage.workflow.restart:
         return []
-    stage.workflow.cancel_entry = NO_ENTRY
+    stage.workflow.cancel_entry, stage.workflow.asked_to_stop_at = NO_ENTRY, moment.now
     return [child for child, step in run.steps_of(stage) if not child.settled and step.is_ended_by_stop]

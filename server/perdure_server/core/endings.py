@@ -14,12 +14,18 @@ from perdure_server.core import (
     hints,
     history,
     leases,
+    notes,
     rewinding,
     reworking,
     stages,
 )
 from perdure_server.core.model import Restart, Run, Stage, StopReason, Workflow
 from perdure_server.core.moment import Moment, Payload
+
+_AFRESH = (
+    "the retry starts afresh and repeats the finished steps, since the code ran step {!r} after the failure; "
+    "if that step undoes nothing, give it .options(compensates=False)"
+)
 
 
 def end(run: Run, stage: Stage, turn: TurnResult, changed: list[Stage], moment: Moment) -> None:
@@ -120,6 +126,8 @@ def _retry(run: Run, stage: Stage, moment: Moment) -> None:
         if reason is not None:
             _stop_without_code(run, stage, moment)
             return
+        if undo := rewinding.compensation(run, stage):
+            notes.warn(run, stage, _AFRESH.format(undo.name), moment)
         reworking.forget_history(run, stage, moment)
         stage.resets += 1
     else:

@@ -10,6 +10,8 @@ import json
 from heapq import heapify, heappop, heappush
 
 from perdure._enums import StageStatus
+from perdure._limits import CLEANUP_SLEEP_SECONDS
+from perdure.v1.workflow_pb2 import STEP_KIND_SLEEP
 from perdure_server.core import signals, stages
 from perdure_server.core.model import NO_ENTRY, Restart, Run, Stage, Step, Workflow
 from perdure_server.core.moment import Moment, Payload
@@ -25,7 +27,7 @@ def begin(run: Run, stage: Stage, rules: int, moment: Moment) -> None:
     )
     # It was asked to stop while it was continuing as new.
     if stage.stop_reason is not None:
-        stage.workflow.cancel_entry = NO_ENTRY
+        stage.workflow.cancel_entry, stage.workflow.asked_to_stop_at = NO_ENTRY, moment.now
     stage.is_workflow, stage.is_continuing = True, False
     stage.forget_derived()
     if run.context_size:
@@ -202,7 +204,7 @@ def _enter_cancellation(run: Run, stage: Stage, workflow: Workflow, moment: Mome
         stage.stopping_steps = list(stage.children)
     while stage.stopping_steps:
         child = run.stages[stage.stopping_steps[-1]]
-        if not child.settled and child.step is not None and _delays_cancellation(child, child.step):
+        if not child.settled and child.step is not None and _delays_cancellation(workflow, child, child.step):
             return
         stage.stopping_steps.pop()
 
@@ -212,7 +214,9 @@ def _enter_cancellation(run: Run, stage: Stage, workflow: Workflow, moment: Mome
     workflow.cancel_entry, workflow.cancel_entry_at = _enter(run, stage, None, moment)
 
 
-def _delays_cancellation(child: Stage, step: Step) -> bool:
+def _delays_cancellation(workflow: Workflow, child: Stage, step: Step) -> bool:
+    if step.kind == STEP_KIND_SLEEP:
+        return step.is_cleanup and (child.deadline or 0) <= workflow.asked_to_stop_at + CLEANUP_SLEEP_SECONDS
     return step.is_cleanup or (bool(child.handler) and not step.is_shielded)
 
 

@@ -121,6 +121,7 @@ class Workflow:
     published: dict[str, int] = field(default_factory=dict)
     published_at: int = 0
     background_error: str = ""
+    asked_to_stop_at: float = 0.0
 
 
 @dataclass(slots=True)
@@ -150,6 +151,8 @@ class Step:
     arrival: float = 0.0
     # The signal that it took and has given back, which it takes again if its workflow is resumed.
     returned_signal: int | None = None
+    # Its code says that it is no compensation.
+    undoes_nothing: bool = False
 
     @property
     def is_protected(self) -> bool:

@@ -51,6 +51,12 @@ def keep_progress(run: Run, stage: Stage, notes: worker_service_pb2.Notes, momen
         moment.touch(run, stage)
 
 
+def warn(run: Run, stage: Stage, message: str, moment: Moment) -> None:
+    """Put a line of the server's own in the stage's log."""
+    line = _log(run.app, message, run_pb2.LOG_LEVEL_WARNING, {}, moment)
+    line.run_id, line.position, line.attempt = run.id, stage.position, stage.attempt_count
+
+
 def log_outside_runs(app: str, message: str, level: int, labels: Mapping[str, str], moment: Moment) -> None:
     limits.check_labels(labels)
     _log(app, message, level, dict(labels), moment)

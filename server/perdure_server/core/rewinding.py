@@ -34,6 +34,8 @@ class Plan:
     reopened: set[Stage] = field(default_factory=set)
     # Child workflows that start afresh with the input that their parent gave them.
     restarted_children: list[Stage] = field(default_factory=list)
+    # Workflows whose code failed on the very entry that cancelled it. They are to be cancelled again.
+    still_cancelled: set[Stage] = field(default_factory=set)
 
     def retry(self, stage: Stage) -> None:
         """Run again what failed or was cancelled."""
@@ -48,7 +50,10 @@ class Plan:
                     "name its stage, or use force, to start it afresh"
                 )
             self.resets.append(stage)
-        elif not _has_compensated(self.run, stage):
+        elif _failed_to_compensate(stage):
+            self.still_cancelled.add(stage)
+            self._rewind(stage, workflow.failed_at, effects_stand=True)
+        elif not compensation(self.run, stage):
             self._rewind(stage, _resume_point(self.run, stage), effects_stand=True)
         elif was_cancelled or self.restarts_compensated:
             self.resets.append(stage)
@@ -81,9 +86,13 @@ class Plan:
         elif later and not self.force:
             raise Conflict(
                 f"workflow {owner.name!r} went on to start step {later[0].name!r}, perhaps to compensate; "
-                "use force to rerun it from there all the same, or name its own stage to start it afresh"
+                "name its own stage to start it afresh, or use force to go on from there as if the earlier "
+                "steps had not been undone"
             )
         self.removals += later
+
+        if owner in self.still_cancelled:
+            return
 
         for child, step in steps:
             if (
@@ -98,10 +107,13 @@ class Plan:
         unvisited = list(removed)
         while unvisited:
             stage = unvisited.pop()
+            # An alert about one failure does not stand for the next.
+            if stage.step is not None and stage.step.undoes_nothing:
+                continue
             has_ended_well = stage.status is StageStatus.COMPLETED and not _heard_cancel(stage)
             if stage.workflow is None or has_ended_well:
                 self.standing.update(self.run.subtree(stage))
-            elif not _has_compensated(self.run, stage):
+            elif not compensation(self.run, stage):
                 self.standing.add(stage)
                 unvisited += self.run.at(stage.children)
 
@@ -142,6 +154,16 @@ def _heard_cancel(stage: Stage) -> bool:
     )
 
 
+def _failed_to_compensate(stage: Stage) -> bool:
+    """Whether a cancelled run's workflow raised as soon as it was cancelled. A rerun must not undo the cancel."""
+    is_own_stage = not stage.in_workflow and stage.stop_reason == StopReason.CANCEL
+    return (
+        is_own_stage
+        and stage.workflow is not None
+        and stage.workflow.failed_at == stage.workflow.cancel_entry
+    )
+
+
 def _stopped_at(stage: Stage) -> int:
     """The entry on which the code met the failure or the cancellation that ended it."""
     workflow = stage.workflow
@@ -164,20 +186,24 @@ def _resume_point(run: Run, stage: Stage) -> int:
     return min(entry, min(unstarted, default=entry))
 
 
-def _has_compensated(run: Run, stage: Stage) -> bool:
-    """Whether the code ran a step with an effect in reaction to the failure or the cancellation that ended it."""
+def compensation(run: Run, stage: Stage) -> Stage | None:
+    """The first step with an effect that the code ran in reaction to the failure or cancellation that ended it."""
     workflow = stage.workflow
     assert workflow is not None
     entry = _stopped_at(stage)
     if workflow.uncompensated and entry == workflow.failed_at:
-        return False
-    return any(
-        step.asked_at >= entry
+        return None
+
+    reactions = (
+        child
+        for child, step in run.steps_of(stage)
+        if step.asked_at >= entry
         and step.kind in (STEP_KIND_HANDLER, STEP_KIND_START)
+        and not step.undoes_nothing
         and (step.is_cleanup or not step.is_shielded)
         and (child.attempt_count > 0 or child.status is StageStatus.COMPLETED)
-        for child, step in run.steps_of(stage)
     )
+    return next(reactions, None)
 
 
 def _is_void(child: Stage, step: Step, entry: int) -> bool:
@@ -230,7 +256,7 @@ def apply(plan: Plan, moment: Moment) -> None:
         # One that follows from another reset has lost its history already.
         if stage.workflow is not None:
             _hold_outcomes_after(run, stage, signal_entries[stage])
-            _renumber(run, stage, stage.workflow, entry)
+            _renumber(run, stage, stage.workflow, entry, stage in plan.still_cancelled)
             stages.supersede(run, stage, AttemptOutcome.RESET, moment)
             stage.error = stage.ended_at = stage.deadline = None
             stage.output_size = stage.loss_count = 0
@@ -279,8 +305,12 @@ def _restore_first_input(run: Run, stage: Stage, moment: Moment) -> None:
             moment.copy((*place, Payload.FIRST_INPUT.value), (*place, Payload.INPUT.value))
 
 
-def _renumber(run: Run, owner: Stage, workflow: Workflow, first_forgotten: int) -> None:
-    """Close the gaps in the history. Outcomes that still stand keep their order, as yet unseen."""
+def _renumber(run: Run, owner: Stage, workflow: Workflow, first_unseen: int, keeps_it: bool) -> None:
+    """Close the gaps in the history. Outcomes that still stand keep their order, as yet unseen.
+
+    With `keeps_it`, the first unseen entry is the cancellation, which stays in the history.
+    """
+    first_forgotten = first_unseen + keeps_it
     kept = [step for child, step in run.steps_of(owner) if not child.removed]
     stays_cancelled = 0 < (workflow.cancel_entry or 0) < first_forgotten
 
@@ -298,10 +328,10 @@ def _renumber(run: Run, owner: Stage, workflow: Workflow, first_forgotten: int) 
 
     if not stays_cancelled:
         workflow.cancel_entry, workflow.spared = None, []
-    workflow.patches = {name: entry for name, entry in workflow.patches.items() if entry < first_forgotten}
-    if workflow.published_at >= first_forgotten:
-        workflow.published, workflow.published_at = {}, first_forgotten - 1
-    workflow.consumed = min(workflow.consumed, first_forgotten - 1)
+    workflow.patches = {name: entry for name, entry in workflow.patches.items() if entry < first_unseen}
+    if workflow.published_at >= first_unseen:
+        workflow.published, workflow.published_at = {}, first_unseen - 1
+    workflow.consumed = min(workflow.consumed, first_unseen - 1)
     workflow.epoch += 1
     workflow.failed_at = workflow.last_turn = workflow.stalls = 0
     workflow.restart, workflow.uncompensated, workflow.background_error = None, False, ""

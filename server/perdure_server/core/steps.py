@@ -72,6 +72,7 @@ def plan(run: Run, stage: Stage, turn: TurnResult) -> list[definitions.Planned]:
             input_digest=idempotency.digest(input_json)[:_DIGEST_LENGTH],
             continuation=stage.continuations,
             is_cleanup=new.cleanup,
+            undoes_nothing=new.undoes_nothing,
         )
     return planned
 

@@ -254,7 +254,12 @@ def of_run(look: Look, run: Run) -> str:
     if noted is not None and noted.position != stage.position:
         note = _background_error(noted, masker) or _AFTER_STOP[noted.stop_reason].removeprefix("; ")
         sentence += f"; workflow {noted.name!r}: {note}"
-    return f"cancelling; {sentence}" if run.status is RunStatus.CANCELLING else sentence
+    if run.status is not RunStatus.CANCELLING:
+        return sentence
+    if stage.step is not None and stage.step.is_protected:
+        where = "in an except or finally block" if stage.step.is_cleanup else "under asyncio.shield"
+        sentence += f"; that step is {where}, so only a forced cancel stops it"
+    return f"cancelling; {sentence}"
 
 
 def _noted_workflow(look: Look, run: Run) -> Stage | None:

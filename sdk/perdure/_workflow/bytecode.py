@@ -1,0 +1,23 @@
+"""Keeps what has been worked out from a function's bytecode, which is read at every step."""
+
+from collections.abc import Callable
+from types import CodeType
+from typing import TypeVar
+
+T = TypeVar("T")
+
+_MOST_CACHED = 10_000
+
+
+def cached_for_code(analyse: Callable[[CodeType], T]) -> Callable[[CodeType], T]:
+    """The cache goes by the code object's id, since hashing one is slow, and holds it so that its id is not reused."""
+    cache: dict[int, tuple[CodeType, T]] = {}
+
+    def cached(code: CodeType) -> T:
+        if (known := cache.get(id(code))) is None:
+            if len(cache) >= _MOST_CACHED:
+                cache.clear()
+            known = cache[id(code)] = (code, analyse(code))
+        return known[1]
+
+    return cached
