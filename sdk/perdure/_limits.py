@@ -32,6 +32,7 @@ CLEANUP_STAGES = 1_000
 # A workflow that is stopped waits this long for the sleeps of its clean-up. A longer one is taken for a back-off.
 CLEANUP_SLEEP_SECONDS = 3600
 UNREAD_SIGNALS = 100_000
+PATCHES = 250
 TURNS_SHOWN = 12
 NAME_LENGTH = 255
 # It is in every index, beside the other names.

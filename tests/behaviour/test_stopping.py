@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from _processes import wait_until
-from perdure import Context, Pipeline, Policy, Retry
+from perdure import Conflict, Context, Pipeline, Policy, Retry
 from tests.support.cluster import outcomes, stage_when
 from tests.support.raw import stage
 
@@ -62,6 +62,8 @@ def test_the_place_is_kept_while_the_lease_is_renewed_and_freed_when_it_expires(
     first, second = cluster.start("h"), cluster.start("h")
     task = cluster.raw.lease()
     first.cancel()
+    with pytest.raises(Conflict, match="has yet to stop"):
+        first.delete()
 
     # Each request for work waits a quarter of a lease period, so these outlast the first two.
     for _ in range(10):

@@ -480,3 +480,53 @@ def test_a_rerun_after_a_bug_in_compensation_finishes_that_and_does_not_undo_the
     work.broken.clear()
     run.rerun()
     assert (run.wait(10).status, work.calls) == ("CANCELLED", ["refund"])
+
+
+def test_the_other_stages_of_a_rerun_that_is_waiting_do_nothing_meanwhile(timed, work, holder):
+    pipeline = Pipeline("p").stage("quote", work, "quote").stage("hold", holder)
+    run = timed.start(
+        pipeline.sleep("nap", 30, depends_on=["quote"]).stage("pay", work, "pay", depends_on=["nap"])
+    )
+    run.rerun("quote")
+    timed.advance(45)
+    assert run.view().stages["nap"].waiting_on == "waiting for workflows to compensate, before the rerun"
+    with pytest.raises(Conflict, match="already has a rerun"):
+        run.skip("hold")
+
+    timed.advance(HOUR)
+    assert work.calls == ["quote", "hold it", "release it", "quote", "hold it", "pay"]
+
+
+def test_the_condition_of_a_loop_is_not_taken_for_clean_up(timed, work):
+    @timed.app.workflow
+    async def main():
+        while await workflow.call("unserved"):
+            try:
+                return await work("x")
+            except Failure:
+                pass
+
+    run = timed.start(main)
+    run.cancel()
+    assert run.wait(10).status == "CANCELLED"
+
+
+MISTAKES = {
+    "a large value with NaN": lambda: workflow.values.update(rows=[*range(5000), float("nan")]),
+    "too many patches": lambda: [workflow.patched(str(number)) for number in range(251)],
+    "too large an input": lambda: workflow.continue_as_new("x" * 3_000_000),
+}
+
+
+@pytest.mark.parametrize("mistake", MISTAKES)
+def test_what_the_server_would_refuse_raises_in_the_code(timed, work, mistake):
+    @timed.app.workflow
+    async def main(text: str = ""):
+        try:
+            MISTAKES[mistake]()
+            await work("ship")
+        except InvalidRequest:
+            await work("release")
+
+    timed.start(main).result(10)
+    assert work.calls == ["release"]

@@ -279,3 +279,21 @@ def test_a_compensation_does_not_take_the_key_of_a_step_that_the_code_did_not_re
     work.broken.add("debit")
     assert run.wait(10).status == "FAILED"
     assert work.effects() == ["debit", "credit", "undo from credit", "debit", "undo from debit"]
+
+
+@pytest.mark.parametrize("then", ["a bug", "an error of its own"])
+def test_a_bug_after_a_fallback_is_not_taken_for_the_failure_that_led_to_it(timed, work, then):
+    @timed.app.workflow(retry=Retry(max_retries=1))
+    async def main():
+        await work("first")
+        try:
+            await work("broken")
+        except Failure:
+            receipt = await work("second")
+            if then == "a bug":
+                return receipt.id
+            raise ValueError("undone")  # noqa: B904
+
+    work.broken.add("broken")
+    timed.start(main).wait(10)
+    assert work.calls == ["first", "broken", "second"] * (1 if then == "a bug" else 2)

@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import uuid
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import anyio
@@ -526,3 +527,28 @@ def test_work_that_the_end_of_the_code_drops_is_in_the_log(timed, dropped):
     run.result(10)
     [line] = run.logs(level="WARNING")
     assert ("awaited 1 of its steps" if dropped == "a step" else "drops 2 items") in line.message
+
+
+@pytest.mark.parametrize("later", ["raises", "continues"])
+@pytest.mark.parametrize("return_exceptions", [False, True])
+def test_gather_hides_no_continuation_and_no_error_that_comes_after_it_has_raised(
+    timed, work, later, return_exceptions
+):
+    async def slow():
+        await asyncio.sleep(60)
+        return {}["sku"] if later == "raises" else workflow.continue_as_new(False)
+
+    @timed.app.workflow
+    async def main(is_first: bool):
+        if not is_first:
+            return "continued"
+        with suppress(Failure):
+            await asyncio.gather(work("broken"), slow(), return_exceptions=return_exceptions)
+        await asyncio.sleep(120)
+        return "given to the code"
+
+    work.broken.add("broken")
+    view = timed.start(main, True).wait(10)
+    seen = view.error.message if view.error else view.stages["main"].output
+    expected = "given to the code" if return_exceptions else "KeyError: 'sku'"
+    assert seen == ("continued" if later == "continues" else expected)

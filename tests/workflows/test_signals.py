@@ -310,3 +310,15 @@ def test_a_timeout_does_not_let_a_later_signal_overtake_those_that_the_code_had_
 
     run.rerun()
     assert (run.result(10), unread(run)) == ("abc", [])
+
+
+@pytest.mark.slow
+def test_a_deep_chain_of_children_with_a_signal_can_be_cancelled(timed):
+    @timed.app.workflow
+    async def nested(depth: int):
+        await (nested(depth - 1) if depth else workflow.wait_for_signal("never"))
+
+    run = timed.start(nested, 400)
+    run.signal("other")
+    run.cancel(force=True)
+    assert run.view().status == "CANCELLED"

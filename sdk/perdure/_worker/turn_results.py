@@ -82,7 +82,6 @@ def _add_ending(execution: Execution, turn: wire.TurnResult) -> None:
         output.check_size("output")
         turn.output_json, turn.output_hints = output
     elif continued := errors.continuation(error):
-        continued.input.check_size("the input of continue_as_new")
         turn.continue_input_json, turn.continue_input_hints = continued.input
     elif execution.ending.is_by_cancellation:
         turn.cancelled.SetInParent()

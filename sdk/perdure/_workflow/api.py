@@ -70,7 +70,9 @@ class _Workflow:
 
     def continue_as_new(self, input: Any = None) -> NoReturn:
         """Start the workflow again with this input, under the same run id, with an empty history."""
-        raise ContinueAsNew(current("workflow.continue_as_new()").handler._signature.pack_input(input))
+        packed = current("workflow.continue_as_new()").handler._signature.pack_input(input)
+        packed.check_size("the input of continue_as_new")
+        raise ContinueAsNew(packed)
 
     @overload
     def call(

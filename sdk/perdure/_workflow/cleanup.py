@@ -38,8 +38,10 @@ def is_in_finally(frame: FrameType | None) -> bool:
 def _finally_offsets(code: CodeType) -> frozenset[int]:
     """The offsets of the instructions on the normal path that have a copy on an exception's path."""
     instructions = list(dis.get_instructions(code))
-    normal = _reached_without_exception(instructions)
-    copies = {(each.opname, each.positions) for each in instructions if each.offset not in normal}
+    # An `async for` ends by an exception, though nothing has gone wrong.
+    normal = _reached(instructions, [0, *_indexes_of("END_ASYNC_FOR", instructions)])
+    in_handlers = _reached(instructions, _indexes_of("PUSH_EXC_INFO", instructions), until="POP_EXCEPT")
+    copies = {(each.opname, each.positions) for each in instructions if each.offset in in_handlers}
 
     offsets: set[int] = set()
     is_entering = False
@@ -54,10 +56,13 @@ def _finally_offsets(code: CodeType) -> frozenset[int]:
     return frozenset(offsets)
 
 
-def _reached_without_exception(instructions: list[dis.Instruction]) -> set[int]:
+def _indexes_of(opname: str, instructions: list[dis.Instruction]) -> list[int]:
+    return [index for index, each in enumerate(instructions) if each.opname == opname]
+
+
+def _reached(instructions: list[dis.Instruction], unvisited: list[int], until: str = "") -> set[int]:
+    """The offsets that the code can come to from the instructions at these indexes, with no exception on the way."""
     index_at = {each.offset: index for index, each in enumerate(instructions)}
-    # An `async for` ends by an exception, though nothing has gone wrong.
-    unvisited = [0, *(index for index, each in enumerate(instructions) if each.opname == "END_ASYNC_FOR")]
     reached: set[int] = set()
     while unvisited:
         index = unvisited.pop()
@@ -67,6 +72,6 @@ def _reached_without_exception(instructions: list[dis.Instruction]) -> set[int]:
         reached.add(each.offset)
         if each.opcode in _JUMPS and each.opname != "END_ASYNC_FOR":
             unvisited.append(index_at[each.argval])
-        if not each.opname.startswith(_NEVER_FALL_THROUGH):
+        if not each.opname.startswith(_NEVER_FALL_THROUGH) and each.opname != until:
             unvisited.append(index + 1)
     return reached

@@ -109,9 +109,10 @@ class Ending:
             execution.open_steps.end_given_up_awaits()
             busy = _BusyScopes(execution.open_steps, self._sleeps_until)
             has_cancelled = False
-            for task in [each for each in execution.loop.tasks if not each.scope.was_stopped]:
+            for task in list(execution.loop.unstopped_tasks):
                 if task in execution.loop.tasks and not busy.spares(task.scope):
-                    task.scope.was_stopped = has_cancelled = True
+                    has_cancelled = True
+                    execution.loop.note_stopped(task)
                     execution.open_steps.cancel_task(task)
             if has_cancelled and not execution.is_broken:
                 continue
@@ -125,7 +126,7 @@ class Ending:
         loop = self._execution.loop
         closing = loop.close_generators() if self._execution.open_steps.count else []
         for task in closing:
-            task.scope.was_stopped = True
+            loop.note_stopped(task)
         loop.run_until_idle()
         return bool(closing)
 

@@ -5,6 +5,7 @@ of creation. A hash that came from its address would give another order on repla
 """
 
 import asyncio
+import sys
 from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Any
 
@@ -95,6 +96,12 @@ class WorkflowTask(asyncio.Task[Any]):
         return super().result()
 
     def exception(self) -> BaseException | None:
+        # A gather that has already ended asks for the errors of its other tasks only to silence them.
+        caller = sys._getframe(1)
+        if self._exception is not None and caller.f_code.co_qualname.startswith("gather."):
+            gatherings = (each for each in caller.f_locals.values() if isinstance(each, Gathering))
+            if any(each.done() for each in gatherings):
+                return self._exception
         _note_taking(self)
         return super().exception()
 

@@ -20,7 +20,7 @@ class Leftovers:
         self._just_failed: list[asyncio.Future[Any]] = []
         # In order of failing. Some may have had their errors taken since.
         self._failed: deque[asyncio.Future[Any]] = deque()
-        # What a task raised in order to continue as new, if no code took it.
+        # What a task raised in order to continue as new.
         self.continuation: BaseException | None = None
         self._unobserved: list[WorkflowTask] = []
         self._was_any_cancelled_late = False
@@ -29,7 +29,11 @@ class Leftovers:
         error = future._exception
         if error is not None and not isinstance(error, asyncio.CancelledError):
             self._execution.reactions.origin_of(error, scope).note_end_of(scope)
-            if future is not self._execution.main:
+            if future is self._execution.main:
+                return
+            if errors.continuation(error):
+                self.continuation = self.continuation or error
+            else:
                 self._just_failed.append(future)
         elif isinstance(future, WorkflowTask) and future.passes_on is not None and not future.is_observed:
             is_step = hasattr(future.get_coro(), "call_number")
@@ -48,11 +52,8 @@ class Leftovers:
             just_failed, self._just_failed = list(filter(_is_untaken, self._just_failed)), []
             self._failed += just_failed
             for error in _errors_of(just_failed):
-                if errors.continuation(error):
-                    self.continuation = self.continuation or error
-                else:
-                    level = logging.WARNING if errors.is_step_failure(error) else logging.ERROR
-                    self._execution.log.log(level, "no code has taken this error", exc_info=error)
+                level = logging.WARNING if errors.is_step_failure(error) else logging.ERROR
+                self._execution.log.log(level, "no code has taken this error", exc_info=error)
         if self._was_any_cancelled_late:
             self.give_back_signals(only_cancelled=True)
 

@@ -70,6 +70,8 @@ class WorkflowLoop(_Loop):  # type: ignore[misc]
         self.numbers = itertools.count(1)
         # Held strongly: one that was collected would run its `finally` in the middle of other code.
         self.tasks: dict[WorkflowTask, None] = {}
+        # Those that the end of the workflow has yet to cancel.
+        self.unstopped_tasks: dict[WorkflowTask, None] = {}
         # The scope of callbacks, which run in no task.
         self._root = Scope()
         # Those on which the code has waited.
@@ -179,15 +181,20 @@ class WorkflowLoop(_Loop):  # type: ignore[misc]
         scope.is_bare_wait = is_wait
 
         task = WorkflowTask(coro, self, scope, name=options.get("name"), context=options.get("context"))
-        self.tasks[task] = None
+        self.tasks[task] = self.unstopped_tasks[task] = None
         task.add_done_callback(self._task_ended)
 
         if (order := self._as_completed.key(coro, sys._getframe(1))) is not None:
             self._misordered.append((order, self._ready[-1], task))
         return task
 
+    def note_stopped(self, task: WorkflowTask) -> None:
+        task.scope.was_stopped = True
+        self.unstopped_tasks.pop(task, None)
+
     def _task_ended(self, task: Any) -> None:
         del self.tasks[task]
+        self.unstopped_tasks.pop(task, None)
         self.execution.leftovers.note_end(task, task.scope)
 
     def watch_gathering(self, gathering: "asyncio.Future[Any]") -> None:
@@ -202,7 +209,7 @@ class WorkflowLoop(_Loop):  # type: ignore[misc]
         in_order = sorted(self._misordered, key=lambda each: each[0])
         places = iter([task.scope.place for _, _, task in self._misordered if task.scope.place])
         for _, _, task in in_order:
-            self.tasks[task] = self.tasks.pop(task)
+            self.unstopped_tasks[task] = self.unstopped_tasks.pop(task)
             task.scope.place = task.scope.place and next(places)
 
         handles, moved = (handle for _, handle, _ in in_order), {id(handle) for _, handle, _ in in_order}

@@ -42,6 +42,8 @@ class OpenSteps:
         # How many steps the code has asked for, which is also the number of the last.
         self.count = 0
         self._open: dict[int, _OpenStep] = {}
+        # Those of them that the code has given up, and whose attempts have yet to stop.
+        self._stopping: dict[int, None] = {}
         self._has_shields = False
 
     # What the code calls, through the loop and its steps.
@@ -77,6 +79,8 @@ class OpenSteps:
         self._execution.told.cancels.append(wire.CancelStep(step=number, entry=self._execution.entries))
         if forget:
             self._open.pop(number, None)
+        elif number in self._open:
+            self._stopping[number] = None
 
     def shield(self, scope: Scope) -> None:
         """The steps of this task, and of those that it starts, go on through a cancel."""
@@ -114,6 +118,7 @@ class OpenSteps:
     def end(self, ended: wire.HistoryEntry.StepEnded) -> None:
         execution = self._execution
         step = self._open.pop(ended.step, None)
+        self._stopping.pop(ended.step, None)
         # A child workflow that the code has cancelled can still fail, as when its compensation does.
         if ended.HasField("error") and (step is None or step.is_given_up):
             failure = errors.step_failure(ended.error, execution.reactions.here(), execution.rules)
@@ -161,17 +166,13 @@ class OpenSteps:
 
     def cancel_task(self, task: WorkflowTask) -> None:
         """The server holds compensation back until cancelled steps have stopped, so no await needs to."""
-        told = self._execution.told
-        cancelled_before = len(told.cancels)
         self._loop.call_soon(task.cancel)
         self._loop.run_until_idle()
-        while cancels := told.cancels[cancelled_before:]:
-            cancelled_before += len(cancels)
-            self._end_awaits([each.step for each in cancels])
-            self._loop.run_until_idle()
+        self.end_given_up_awaits()
 
     def end_given_up_awaits(self) -> None:
-        while given_up := [number for number, step in self._open.items() if step.is_given_up]:
+        while self._stopping:
+            given_up, self._stopping = list(self._stopping), {}
             self._end_awaits(given_up)
             self._loop.run_until_idle()
 

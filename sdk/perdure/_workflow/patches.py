@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+from perdure import _limits as limits
 from perdure._errors import HistoryMismatch
 
 
@@ -15,6 +16,9 @@ class Patches:
     def answer(self, patch_id: str, entry: int, *, may_record: bool) -> tuple[bool, bool]:
         """Return the answer, and whether a new marker is to be recorded for it."""
         first = self._answers.get(patch_id)
+        # The count includes the ids that were declined, so that a replay comes to the limit at the same call.
+        if first is None:
+            limits.check_count(len(self._answers) + 1, limits.PATCHES, "the ids of workflow.patched")
         is_new = may_record and first is None and patch_id not in self.markers
         if is_new:
             self.markers[patch_id] = entry

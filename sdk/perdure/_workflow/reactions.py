@@ -5,10 +5,12 @@ steps that were a reaction to the error must be told from work that went on besi
 """
 
 import asyncio
+import dis
 import sys
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from perdure._errors import Failure
 from perdure._workflow import cleanup
 from perdure._workflow.scopes import Scope
 
@@ -97,5 +99,18 @@ class Reactions:
                 return min(members, key=lambda each: each.entry)
             if isinstance(error, TimeoutError) and self.last_timer_entry:
                 return Origin(self.last_timer_entry, default.scope, default.known_at)
-            error = error.__cause__ or error.__context__
+            error = error.__cause__ or _replaced_by(error)
         return default
+
+
+def _replaced_by(error: BaseException) -> BaseException | None:
+    """The error that an `except` block was handling when it raised this one. A bug in that block replaces nothing."""
+    handled, innermost = error.__context__, error.__traceback__
+    while innermost is not None and innermost.tb_next is not None:
+        innermost = innermost.tb_next
+    if isinstance(error, Failure) or innermost is None or handled is None or handled.__traceback__ is None:
+        return handled
+
+    frame = innermost.tb_frame
+    is_raise = frame.f_code.co_code[innermost.tb_lasti] == dis.opmap["RAISE_VARARGS"]
+    return handled if is_raise and handled.__traceback__.tb_frame is frame else None

@@ -12,8 +12,9 @@ from perdure._worker.values import Values, field_of
 from perdure.v1.worker_service_pb2 import Task
 
 _MOST_CHECKSUMS = 32
-# A larger value is only measured as it changes. Its contents are checked when it is published.
+# The codec's checks are slow, so a larger value gets them as it changes only if its JSON looks as if it needs them.
 _INSPECTED_BYTES = 4 * limits.KIB
+_SIGNS_OF_REFUSAL = (b"NaN", b"Infinity", b'"**********"', b"]" * 50, b"}" * 50, b"]}" * 25)
 # Two quotes, a colon and a comma, as the server counts them.
 _ENTRY_OVERHEAD = 4
 
@@ -86,7 +87,7 @@ class WorkflowValues(Values):
         data = quick_json(value)
         if data is not None and data == self._checked.get(key):
             return
-        if data is None or len(data) <= _INSPECTED_BYTES:
+        if data is None or len(data) <= _INSPECTED_BYTES or any(sign in data for sign in _SIGNS_OF_REFUSAL):
             data = PLAIN.encode(value, field_of(key)).encode()
 
         size = self._size - self._size_of(key) + limits.size_of(key) + len(data) + _ENTRY_OVERHEAD

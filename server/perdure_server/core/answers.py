@@ -24,7 +24,7 @@ def signal(run: Run, name: str, payload_json: str, signal_id: str, moment: Momen
     while (stage := run.first_waiting_for(name)) and stage.due_at is not None and stage.due_at <= moment.now:
         runs.wake(run, stage, moment)
     run.require_open("it takes no more signals")
-    if stage is None and run.unread_count >= limits.UNREAD_SIGNALS:
+    if stage is None and run.unread_count >= limits.UNREAD_SIGNALS and _queued(run) >= limits.UNREAD_SIGNALS:
         raise Conflict(f"run {run.id} already holds {run.unread_count} unread signals, which is the limit")
 
     run.signal_count += 1
@@ -36,6 +36,11 @@ def signal(run: Run, name: str, payload_json: str, signal_id: str, moment: Momen
     signals.take(run, stage, moment)
     graph.advance(run, [stage], moment)
     return SignalResult.DELIVERED
+
+
+def _queued(run: Run) -> int:
+    """Signals that were set aside are left out, or a faulty sender could shut out the others for good."""
+    return sum(map(len, run.unread.values()))
 
 
 def decide(run: Run, stage_name: str, by: str, comment: str, moment: Moment, *, approved: bool) -> None:

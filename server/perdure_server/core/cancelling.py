@@ -45,8 +45,11 @@ def stop(
 
 
 def can_compensate(stage: Stage) -> bool:
-    """A workflow that waits for a rerun has compensated already."""
-    return stage.is_live_workflow and not (stage.workflow and stage.workflow.restart == Restart.RERUN)
+    """A workflow that waits for a rerun has compensated already or, if it is PENDING, was stalled."""
+    awaits_rerun = stage.status is StageStatus.PENDING or (
+        stage.workflow and stage.workflow.restart == Restart.RERUN
+    )
+    return stage.is_live_workflow and not awaits_rerun
 
 
 def _ask(run: Run, stage: Stage, reason: StopReason, moment: Moment) -> list[Stage]:

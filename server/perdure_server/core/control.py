@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from perdure._enums import RunStatus, StageStatus
 from perdure._errors import Conflict
 from perdure.v1 import pipeline_pb2
-from perdure_server.core import cancelling, definitions, graph, stages
+from perdure_server.core import cancelling, definitions, graph, stages, stopping
 from perdure_server.core.model import Run
 from perdure_server.core.moment import Moment
 
@@ -43,6 +43,10 @@ def extend(run: Run, specs: Sequence[pipeline_pb2.Stage], moment: Moment) -> Non
 def delete(run: Run, moment: Moment) -> None:
     if not run.status.is_terminal:
         raise Conflict(f"run {run.id} is still {run.status}; cancel it before deleting it")
+    if stopping.has_any(run, moment):
+        raise Conflict(
+            f"a handler of run {run.id} has yet to stop, and holds a place under a concurrency policy"
+        )
     moment.changes.deleted_runs[run.id] = run
 
 

@@ -42,7 +42,8 @@ def advance(run: Run, changed: Iterable[Stage], moment: Moment) -> None:
     unreviewed = deque([*changed, *signals.deliver_returned(run, moment)])
     while unreviewed:
         stage = unreviewed.popleft()
-        if stage.status is StageStatus.PENDING:
+        # A stage that has a reason to stop while it is PENDING is about to be rerun.
+        if stage.status is StageStatus.PENDING and stage.stop_reason is None:
             _begin_or_doom(run, stage, moment)
         if stage.status.is_terminal:
             unreviewed += _spread_failure(run, stage, moment)

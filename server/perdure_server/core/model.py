@@ -358,7 +358,7 @@ class Run:
     unread_count: int = 0
     # A rerun that waits for workflows to compensate: the stage that it names, if any, and their positions.
     pending_rerun: str | None = None
-    rerun_awaits: Sequence[int] = ()
+    rerun_awaits: list[int] = field(default_factory=list)
     # The positions of the last few workflows that were stopped or had a task fail, for `waiting_on` to look at.
     noted_workflows: Sequence[int] = ()
     # By execution id: attempts that the server has ended, and whose handlers may still be at work. Each is its

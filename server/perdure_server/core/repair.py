@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from perdure._enums import RunStatus, StageStatus
+from perdure._enums import AttemptOutcome, RunStatus, StageStatus
 from perdure._errors import Conflict, NotFound
 from perdure_server.core import cancelling, graph, rewinding, reworking, stages
 from perdure_server.core.model import Run, Stage, StopReason
@@ -21,14 +21,15 @@ class Effect(NamedTuple):
 
 def rerun(run: Run, stage_name: str, moment: Moment, *, force: bool) -> None:
     """Without `force`, the live workflows that this would discard are stopped first, and the rerun follows them."""
-    if run.pending_rerun is not None and not force:
-        raise Conflict(f"run {run.id} already has a rerun that waits for its workflows to compensate")
+    if not force:
+        _refuse_while_rerun_is_pending(run)
     plan = _plan(run, stage_name, force)
     followers = reworking.followers(run, plan.resets, after=plan.rewinds)
     run.pending_rerun = None
 
     if not force and (live := _outermost_live_workflows(run, followers)):
         run.pending_rerun, run.rerun_awaits = stage_name, [stage.position for stage in live]
+        _halt(run, followers.difference(*map(run.subtree, live)), moment)
         changed = [each for stage in live for each in cancelling.stop(run, stage, StopReason.RERUN, moment)]
         graph.advance(run, changed, moment)
         return
@@ -45,9 +46,11 @@ def finish_pending_rerun(run: Run, moment: Moment) -> None:
     """Do the rerun that has been waiting, if its workflows have now compensated."""
     if run.pending_rerun is None:
         return
-    awaited = (run.stages.get(position) for position in run.rerun_awaits)
-    if any(stage is not None and _is_compensating(run, stage) for stage in awaited):
-        return
+    while run.rerun_awaits:
+        stage = run.stages.get(run.rerun_awaits[-1])
+        if stage is not None and _is_compensating(run, stage):
+            return
+        run.rerun_awaits.pop()
 
     stage_name, run.pending_rerun = run.pending_rerun, None
     moment.touch(run)
@@ -57,6 +60,20 @@ def finish_pending_rerun(run: Run, moment: Moment) -> None:
         # The run has changed so much that the rerun is refused, but the workflows that it stopped must go on.
         if any(map(_awaits_rerun, run.stages.values())):
             _restart_stopped(run, moment)
+
+
+def _refuse_while_rerun_is_pending(run: Run) -> None:
+    if run.pending_rerun is not None:
+        raise Conflict(f"run {run.id} already has a rerun that waits for its workflows to compensate")
+
+
+def _halt(run: Run, discarded: set[Stage], moment: Moment) -> None:
+    """Keep the other open stages that a pending rerun will discard from doing anything meanwhile."""
+    for stage in sorted(discarded, key=lambda stage: stage.position):
+        if not stage.status.is_terminal:
+            stages.supersede(run, stage, AttemptOutcome.RESET, moment)
+            stage.stop_reason, stage.deadline, stage.waiting_since = StopReason.RERUN, None, None
+            stages.move(run, stage, StageStatus.PENDING, moment)
 
 
 def _outermost_live_workflows(run: Run, discarded: set[Stage]) -> list[Stage]:
@@ -82,10 +99,9 @@ def _awaits_rerun(stage: Stage) -> bool:
 
 
 def _restart_stopped(run: Run, moment: Moment) -> None:
-    """Start afresh any workflow that was stopped for a rerun which then left it out, and rework the run."""
-    if run.rerun_awaits:
-        reworking.reset(run, filter(_awaits_rerun, run.stages.values()), moment)
-        run.rerun_awaits = ()
+    """Start afresh any stage that was stopped for a rerun which then left it out, and rework the run."""
+    reworking.reset(run, filter(_awaits_rerun, run.stages.values()), moment)
+    run.rerun_awaits = []
     reworking.rework(run, moment)
 
 
@@ -122,6 +138,7 @@ def skip(run: Run, stage_name: str, moment: Moment) -> None:
     stage = run.stage_named(stage_name)
     if stage.status is StageStatus.SKIPPED:
         return
+    _refuse_while_rerun_is_pending(run)
     if stage.in_workflow:
         raise Conflict(f"stage {stage.name!r} is a step of a workflow, whose code needs its result")
     if stage.status is StageStatus.COMPLETED:
@@ -138,7 +155,6 @@ def skip(run: Run, stage_name: str, moment: Moment) -> None:
         graph.advance(
             run, [*changed, *(later for each in changed for later in run.at(each.dependents))], moment
         )
-    finish_pending_rerun(run, moment)
 
 
 def _skip_with_its_appends(run: Run, stage: Stage, moment: Moment) -> list[Stage]:

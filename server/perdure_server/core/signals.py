@@ -62,13 +62,15 @@ def give_back_unused(run: Run, discarded: Stage, moment: Moment) -> None:
 
     For a child workflow, those are the signals that it has read since it last had an effect.
     """
-    unvisited = [discarded] if run.signal_count else []
+    if not run.signal_count:
+        return
+
+    acted_at, unvisited = _last_effects(run, discarded), [discarded]
     while unvisited:
         stage = unvisited.pop()
         give_back(run, stage, moment)
         if stage.workflow is not None:
-            acted_at = _last_effect(run, stage)
-            unvisited += [child for child, step in run.steps_of(stage) if (step.entry or 0) > acted_at]
+            unvisited += [child for child, step in run.steps_of(stage) if (step.entry or 0) > acted_at[stage]]
 
 
 def take_again(run: Run, step: Stage, moment: Moment) -> None:
@@ -108,22 +110,25 @@ def set_aside(run: Run, stage: Stage, reason: str, moment: Moment) -> None:
     moment.touch(run, stage)
 
 
-def _last_effect(run: Run, stage: Stage) -> int:
-    """The last entry on which the workflow published values, or asked for a step that went on to do something."""
-    assert stage.workflow is not None
-    # Clean-up on the way out of a function that returns has no part in what the function returns.
-    counts_cleanup = stage.status is not StageStatus.COMPLETED
-    effects = (
-        step.asked_at
-        for child, step in run.steps_of(stage)
-        if (counts_cleanup or not step.is_cleanup) and _had_effect(run, child)
-    )
-    return max(stage.workflow.published_at, max(effects, default=0))
+def _last_effects(run: Run, root: Stage) -> dict[Stage, int]:
+    """By workflow: the last entry on which it published values, or asked for a step that went on to do something."""
+    acted_at: dict[Stage, int] = {}
+    for stage in reversed(list(run.subtree(root))):
+        if stage.workflow is not None:
+            # Clean-up on the way out of a function that returns has no part in what the function returns.
+            counts_cleanup = stage.status is not StageStatus.COMPLETED
+            effects = (
+                step.asked_at
+                for child, step in run.steps_of(stage)
+                if (counts_cleanup or not step.is_cleanup) and _had_effect(child, acted_at)
+            )
+            acted_at[stage] = max(stage.workflow.published_at, max(effects, default=0))
+    return acted_at
 
 
-def _had_effect(run: Run, stage: Stage) -> bool:
+def _had_effect(stage: Stage, acted_at: dict[Stage, int]) -> bool:
     if stage.is_workflow:
-        return stage.continuations > 0 or (stage.workflow is not None and _last_effect(run, stage) > 0)
+        return stage.continuations > 0 or acted_at.get(stage, 0) > 0
     if stage.step is not None and stage.step.kind == STEP_KIND_START:
         return stage.status is StageStatus.COMPLETED
     return bool(stage.handler) and (stage.attempt_count > 0 or stage.status is StageStatus.COMPLETED)

@@ -194,7 +194,12 @@ def _start_run(run: Run, child: Stage, pipeline: pipeline_pb2.Pipeline, moment: 
     # The new run works for the same customer or tenant, so the limits that go by labels must apply to it.
     owner, given = run.parent_of(child), pipeline
     assert owner is not None
-    pipeline = pipeline_pb2.Pipeline(labels=run.labels | specs.read(owner.spec).labels)
+    inherited = [
+        each for each in (run.labels | specs.read(owner.spec).labels).items() if each[0] not in given.labels
+    ]
+    pipeline = pipeline_pb2.Pipeline(
+        labels=dict(sorted(inherited)[: max(limits.LABELS - len(given.labels), 0)])
+    )
     pipeline.MergeFrom(given)
 
     try:

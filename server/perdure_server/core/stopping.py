@@ -46,6 +46,11 @@ def find(run: Run, token: Token, moment: Moment) -> str | None:
     return attempt if ends_at(run, attempt, moment) and run.stopping[attempt][0] == token.nonce else None
 
 
+def has_any(run: Run, moment: Moment) -> bool:
+    """A run can't be deleted while this holds, since its row keeps those attempts' leases."""
+    return any(ends_at(run, attempt, moment) for attempt in run.stopping)
+
+
 def ends_at(run: Run, attempt: str, moment: Moment) -> float | None:
     """When a stopping attempt loses its place unless it is renewed. None if it has none."""
     if attempt not in run.stopping:

@@ -22,7 +22,6 @@ from perdure_server.core import (
 from perdure_server.core.model import NO_ENTRY, Run, Stage, StopReason, Workflow
 from perdure_server.core.moment import Moment
 
-_MOST_PATCHES = 250
 _MOST_CHECKSUMS = 64
 _BACKGROUND_ERROR_BYTES = limits.KIB
 
@@ -87,7 +86,7 @@ def _check(stage: Stage, workflow: Workflow, turn: TurnResult, new_steps: int) -
         hints.check(hints.attach(filled.value_json, filled.value_hints), "filled")
 
     if turn.patches or turn.published:
-        limits.check_count(len(workflow.patches) + len(turn.patches), _MOST_PATCHES, "patches")
+        limits.check_count(len({*workflow.patches, *turn.patches}), limits.PATCHES, "patches")
         limits.check_count(len(turn.published), _MOST_CHECKSUMS, "published")
         for patch_id in turn.patches:
             limits.check_name(patch_id, "a patch's id")

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from perdure_server.core import control
+from perdure_server.core import control, stopping
 from perdure_server.core.moment import Ids
 from perdure_server.engine.commands import Command
 from perdure_server.engine.step import Step
@@ -45,7 +45,12 @@ def _purge_runs(step: Step, before: float) -> int:
 
     room, count = _STAGES_AT_ONCE, 0
     for run in filter(None, map(step.runs.get, old)):
-        if room > 0 and run.ended_at is not None and run.ended_at < before:
+        if (
+            room > 0
+            and run.ended_at is not None
+            and run.ended_at < before
+            and not stopping.has_any(run, step.moment)
+        ):
             control.delete(run, step.moment)
             room, count = room - run.next_position, count + 1
     return count

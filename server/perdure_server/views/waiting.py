@@ -93,6 +93,9 @@ class Waits:
                 self._steps[parent].append(_Awaited(name, StageStatus(status), handler))
 
     def of(self, stage: Stage) -> str:
+        if stage.status is StageStatus.PENDING and stage.stop_reason is not None:
+            return "waiting for workflows to compensate, before the rerun"
+
         sentence = self._by_status(stage)
         if stage.is_workflow and not stage.status.is_terminal:
             sentence += _why_stopping(stage)
