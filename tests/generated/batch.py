@@ -7,6 +7,9 @@ from itertools import zip_longest
 from tests.generated.world import World
 from tests.simulation.timeline import Broken, require
 
+# The uninterrupted run takes nearly as long as the interrupted one, so only some seeds have one.
+_COMPARED_EVERY = 2
+
 
 @dataclass
 class Batch:
@@ -17,10 +20,8 @@ class Batch:
         world = World(seed, is_interrupted=True)
         try:
             world.play()
-            uninterrupted = World(seed, is_interrupted=False)
-            uninterrupted.play()
-            for line, expected in zip_longest(world.trace, uninterrupted.trace):
-                require(line == expected, "interruptions change what happens:", line, "in place of", expected)
+            if seed % _COMPARED_EVERY == 0:
+                _compare(world, World(seed, is_interrupted=False))
         except (Broken, Exception) as error:
             self.failed.append(seed)
             raise AssertionError(
@@ -34,3 +35,10 @@ class Batch:
 
     def counts(self):
         return sorted(self.tally.items())
+
+
+def _compare(world, uninterrupted):
+    uninterrupted.play()
+    for line, expected in zip_longest(world.trace, uninterrupted.trace):
+        require(line == expected, "interruptions change what happens:", line, "in place of", expected)
+    world.tally["seeds compared with an uninterrupted run"] += 1

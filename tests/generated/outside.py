@@ -26,12 +26,16 @@ class Operator:
         self._meeting_rate = script.choice([0.05, 0.3])
         self._controls_left = script.choice([0, 1, 1, 2, 4])
         self._reruns_left = script.choice([0, 1, 2])
+        self._may_cancel_continuation = script.random() < 0.3
         self._has_cancelled = self.has_forced = False
 
     def acts(self):
         """Perhaps do something to the open run. Return whether it did."""
         script = self._script
-        if self._signals_left and script.random() < self._signal_rate:
+        if self._may_cancel_continuation and "a continuation" in self._meetings():
+            self._may_cancel_continuation = False
+            self._cancel()
+        elif self._signals_left and script.random() < self._signal_rate:
             self._signals_left -= 1
             self._signal(script.choice(self._names), fits=script.random() < 0.9)
         elif self._controls_left and script.random() < (
