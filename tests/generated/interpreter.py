@@ -20,7 +20,7 @@ _UNTIL_IT_WORKS = Retry(max_retries=99, interval=1, backoff="fixed", jitter=Fals
 
 
 def retry_of(node):
-    retries = node.options["retries"]
+    retries = node.options.get("retries")
     return Retry(max_retries=retries, interval=2, jitter=False) if retries else None
 
 
@@ -84,8 +84,8 @@ class Interpreter:
         try:
             await getattr(self, node.kind)(node)
         except asyncio.CancelledError:
-            is_new = not node.parts and not node.is_exposed and asyncio.current_task() is self._main_task
-            tell("main is cancelled" if is_new else "is cancelled", node.label)
+            is_in_main = not node.parts and not node.is_exposed and asyncio.current_task() is self._main_task
+            tell("main is cancelled" if is_in_main else "is cancelled", node.label)
             raise
         except Exception as error:
             tell("raises", node.label, type(error).__name__)
@@ -95,9 +95,7 @@ class Interpreter:
 
     async def effect(self, node):
         """Return how many signals the run had accepted when the step ended."""
-        return await self._call(
-            f"{self._path}{node.label} effect", node.options.get("retries") and retry_of(node)
-        )
+        return await self._call(f"{self._path}{node.label} effect", retry_of(node))
 
     async def sleep(self, node):
         await asyncio.sleep(node.options["seconds"])
@@ -247,7 +245,15 @@ class Interpreter:
             tell("recovers", node.label, max(each.label for each in node.walk()))
 
     async def shield(self, node):
-        await asyncio.shield(self.run(node.parts[0]))
+        async def shielded():
+            try:
+                await self.sequence(node)
+            except asyncio.CancelledError:
+                if not node.waits_for_outside:
+                    tell("is cut off under a shield", node.label)
+                raise
+
+        await asyncio.shield(shielded())
 
     async def child(self, node):
         options = interpret.options(retry=retry_of(node), timeout=node.options["timeout"])
@@ -262,7 +268,7 @@ class Interpreter:
         return task
 
     async def _call(self, intent, retry=None):
-        return self._checked(intent, await workflow.call("provide", intent, retry=retry or None))
+        return self._checked(intent, await workflow.call("provide", intent, retry=retry))
 
     def _checked(self, intent, output):
         if output[0] != intent:
@@ -295,9 +301,6 @@ class Interpreter:
         try:
             yield
         except asyncio.CancelledError:
-            waits = block and any(
-                each.kind in ("signal", "pick", "cart", "approval") for each in block.walk()
-            )
-            if not waits and (node is self._root or not node.is_exposed):
+            if not (block and block.waits_for_outside) and (node is self._root or not node.is_exposed):
                 tell("is cut off in its clean-up", node.label)
             raise

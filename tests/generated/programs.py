@@ -44,6 +44,10 @@ class Node:
     # The code itself may cancel it, as `asyncio.timeout` does, so only a shield protects its clean-up.
     is_exposed: bool = False
 
+    @property
+    def waits_for_outside(self):
+        return any(each.kind in ("signal", "pick", "cart", "approval") for each in self.walk())
+
     def walk(self):
         yield self
         for part in self.parts:

@@ -79,6 +79,7 @@ class Provider:
         self._applied.add(key)
 
         if action == "acquire":
+            # A step that never completed keeps its key, even if the code has since released what it acquired.
             if is_repeat and resource not in self._held:
                 self._tally["unfinished acquires repeated under the same key after their release"] += 1
             is_free = resource not in self._held or resource in self._kept | self._overruled

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from tests.simulation.timeline import require
 
-_NEVER_TOLD = ("gets the output of another step", "is cut off in its clean-up")
+_NEVER_TOLD = ("gets the output of another step", "is cut off in its clean-up", "is cut off under a shield")
 
 
 @dataclass

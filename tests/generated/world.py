@@ -65,7 +65,9 @@ class World:
         self._promptness = script.choice([0.2, 0.5, 0.9])
 
         self._turns, self._attempts = [], []
+        # Of the runs that workflows have started: the ids of all, and those that have not been checked yet.
         self._started, self._new_runs = set(), []
+        # The trace numbers the keys, since they differ from one play to the next.
         self._key_names = {}
         self.operator = Operator(self)
 
@@ -226,10 +228,10 @@ class World:
     def _end_attempt(self):
         script = self.script
         task = self._attempts.pop(script.randrange(len(self._attempts)))
-        intent, luck = json.loads(task.input_json), script.random()
-        if luck < 0.05:
+        intent, roll = json.loads(task.input_json), script.random()
+        if roll < 0.05:
             outcome, result = "is handed back", released()
-        elif luck < 0.05 + self._failure_rate:
+        elif roll < 0.05 + self._failure_rate:
             outcome, result = "fails", wire.Result(failure={"message": "it failed"})
         else:
             output = json.dumps([intent, len(self.stories.signals)])
