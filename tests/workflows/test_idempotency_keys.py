@@ -297,3 +297,23 @@ def test_a_bug_after_a_fallback_is_not_taken_for_the_failure_that_led_to_it(time
     work.broken.add("broken")
     timed.start(main).wait(10)
     assert work.calls == ["first", "broken", "second"] * (1 if then == "a bug" else 2)
+
+
+def test_shielded_work_that_ends_in_its_usual_way_is_no_compensation(timed, work):
+    async def deliver():
+        try:
+            await asyncio.sleep(120)
+        finally:
+            await work("tidy up")
+
+    @timed.app.workflow(timeout=60)
+    async def main():
+        await work("charge")
+        await asyncio.shield(deliver())
+
+    run = timed.start(main)
+    assert run.wait(10).error.code == "TIMEOUT"
+
+    run.rerun()
+    run.result(10)
+    assert work.calls == ["charge", "tidy up"]

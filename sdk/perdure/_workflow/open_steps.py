@@ -95,7 +95,7 @@ class OpenSteps:
             has_effect=not (is_wait or new.undoes_nothing)
         )
         # A wait for someone outside has no work to finish, and could hold up a cancel for ever.
-        new.cleanup = new.may_compensate and not is_wait
+        new.cleanup = self._loop.scope.may_be_reacting and not is_wait
 
     def _add(self, step: _OpenStep, target: str, new: wire.NewStep, input_codec: Codec) -> None:
         self.count += 1

@@ -56,7 +56,8 @@ class Reactions:
         """The running task makes a step, a sleep or a task. Return whether that is clean-up."""
         loop, handling = self._execution.loop, sys.exception()
         scope = loop.scope
-        scope.note_cleanup(handling is not None or cleanup.is_in_finally(sys._getframe(2)))
+        is_cleaning_up = handling is not None or cleanup.is_in_finally(sys._getframe(2))
+        scope.note_cleanup(is_cleaning_up, handles_error=handling is not None)
         if (task := loop.current_task) is not None:
             task.passes_on = None
 

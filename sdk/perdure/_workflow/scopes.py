@@ -12,6 +12,12 @@ class _Cleanup:
     """One stretch of clean-up by a task. The tasks that it starts meanwhile take part in it until it is over."""
 
     is_over: bool = False
+    # It is a `finally` block that shielded work has reached with no error, so it undoes nothing that a cancel did.
+    is_routine: bool = False
+
+
+def _is_reaction(cleanup: _Cleanup | None) -> bool:
+    return cleanup is not None and not cleanup.is_over and not cleanup.is_routine
 
 
 class Scope:
@@ -75,9 +81,11 @@ class Scope:
         while scope is not None and not scope.has_steps:
             scope.has_steps, scope = True, scope.parent
 
-    def note_cleanup(self, is_cleaning_up: bool) -> None:
+    def note_cleanup(self, is_cleaning_up: bool, *, handles_error: bool) -> None:
         if is_cleaning_up:
             self._own_cleanup = self._own_cleanup or _Cleanup()
+            is_reaction = handles_error or _is_reaction(self._inherited_cleanup)
+            self._own_cleanup.is_routine = not is_reaction and self.is_under_shield
         elif self._own_cleanup is not None:
             self._own_cleanup.is_over, self._own_cleanup = True, None
 
@@ -86,6 +94,11 @@ class Scope:
         return self._own_cleanup is not None or not (
             self._inherited_cleanup is None or self._inherited_cleanup.is_over
         )
+
+    @property
+    def may_be_reacting(self) -> bool:
+        """Whether it is cleaning up, other than as a routine part of shielded work."""
+        return _is_reaction(self._own_cleanup or self._inherited_cleanup)
 
     @property
     def is_under_shield(self) -> bool:
