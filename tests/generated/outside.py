@@ -2,7 +2,7 @@
 
 import json
 
-from perdure._errors import Conflict, PerdureError
+from perdure._errors import Conflict, NotFound, PerdureError
 from perdure.v1 import run_service_pb2 as wire
 from perdure_server.engine import control_commands as commands
 from tests.generated import programs
@@ -98,7 +98,8 @@ class Operator:
 
         def on_answer(answer):
             is_refused = isinstance(answer, PerdureError)
-            require(not is_refused or isinstance(answer, Conflict), "a request fails:", answer)
+            # A continuation can delete a step just before the request that names it.
+            require(not is_refused or isinstance(answer, Conflict | NotFound), "a request fails:", answer)
             world.note(kind.__name__.upper(), details, "is refused" * is_refused)
             if not is_refused:
                 on_accepted()
