@@ -22,6 +22,10 @@ class TooLarge(InvalidRequest):
     """Something is over a size limit."""
 
 
+class UnfitInput(InvalidRequest):
+    """An input does not fit its annotation, so its handler was not called."""
+
+
 class BatchError(InvalidRequest):
     """Some pipelines given to `start_many` were refused. The others have started.
 

@@ -15,7 +15,7 @@ from typing_extensions import TypedDict
 from perdure import _callables as callables
 from perdure import _limits as limits
 from perdure._codec import PLAIN, Codec, Packed
-from perdure._errors import InvalidRequest
+from perdure._errors import InvalidRequest, UnfitInput
 from perdure._options import AwaitApproval, Duration, Poll, Retry, attempt_options, names, whole_number
 from perdure.v1.pipeline_pb2 import Stage
 from perdure.v1.worker_service_pb2 import HandlerOffer
@@ -217,12 +217,17 @@ class Signature:
         if self._input is not None:
             uses_default = not input_json and self._input.default is not _EMPTY
             given[self._input.name] = (
-                self._input.default
-                if uses_default
-                else self.input.decode(input_json or "null", "input", hints, rules=rules)
+                self._input.default if uses_default else self._read_input(input_json or "null", hints, rules)
             )
 
         return [given.pop(name, default) for name, default in self._positional], given
+
+    def _read_input(self, text: str, hints: str, rules: int) -> Any:
+        codec = self.input
+        try:
+            return codec.decode(text, "input", hints, rules=rules)
+        except InvalidRequest as error:
+            raise UnfitInput(str(error)) from None
 
     def _codec(self, annotation: Any) -> Codec:
         if annotation is _EMPTY:

@@ -7,7 +7,7 @@ import pytest
 from pydantic_ai import Agent, ModelRetry, RunContext, UnexpectedModelBehavior
 
 import perdure
-from perdure import App, Context, Failure, Retry, Worker
+from perdure import App, Context, Failure, InvalidRequest, Retry, Worker
 from perdure._background import in_background
 from perdure.testing import replay
 from tests.support.cluster import stage_when
@@ -47,6 +47,50 @@ def test_an_unexpected_exception_fails_the_run_and_a_rerun_keeps_the_key(cluster
     run.rerun()
     assert (run.result(60), provider.told(), len(keys), len(set(keys))) == ("done", ["paid"], 3, 1)
     assert len(provider.requests) == len(provider.script)
+
+
+@pytest.mark.parametrize("kind", ["own", "handler", "workflow"])
+def test_an_invalid_request_after_a_tools_effect_fails_the_run(cluster, provider, kind):
+    agent, payments = Agent(provider.model, name="desk"), []
+
+    def pay() -> str:
+        payments.append(1)
+        raise InvalidRequest("the receipt has no address")
+
+    charge = cluster.handler(name="charge")(lambda: payments.append(1))
+
+    @cluster.handler
+    def mail(address: str): ...
+
+    async def pay_and_mail():
+        await charge()
+        await perdure.workflow.call("mail", 5)
+
+    tools = []
+    if kind == "own":
+        agent.tool_plain(pay)
+    else:
+        tools = [
+            cluster.handler(pay) if kind == "handler" else cluster.app.workflow(name="pay")(pay_and_mail)
+        ]
+    provider.script = [Call("pay"), Call("pay"), "done"]
+
+    run = cluster.start(cluster.app.agent(agent, tools=tools), "pay once")
+    assert (run.wait(60).error.code, payments) == ("VALIDATION_ERROR", [1])
+
+
+def test_the_timeout_of_an_approval_inside_a_tool_fails_the_run(cluster, provider):
+    payments = []
+    charge = cluster.handler(name="charge")(lambda: payments.append(1))
+
+    @cluster.app.workflow
+    async def pay():
+        await charge()
+        await perdure.workflow.approval("ship", timeout=0.01)
+
+    provider.script = [Call("pay"), Call("pay"), "done"]
+    run = cluster.start(cluster.app.agent(Agent(provider.model, name="desk"), tools=[pay]), "pay once")
+    assert (run.wait(60).error.code, payments) == ("TIMEOUT", [1])
 
 
 def desk_with_three_tools(cluster, provider, calls):

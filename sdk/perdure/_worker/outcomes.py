@@ -9,7 +9,7 @@ from typing import Any
 from perdure import _limits as limits
 from perdure._codec import PLAIN, Codec, without_shortened_values
 from perdure._enums import ErrorCode
-from perdure._errors import Failure, InvalidRequest, TooLarge, Unavailable, type_name
+from perdure._errors import Failure, InvalidRequest, TooLarge, Unavailable, UnfitInput, type_name
 from perdure._options import AwaitApproval, approval_message, optional_seconds
 from perdure._worker.context import Context
 from perdure._worker.outbox import RESULT_BYTES
@@ -107,7 +107,8 @@ def _decisive(error: BaseException) -> BaseException:
 def _type_names(error: BaseException) -> Sequence[str]:
     """A step's failure that a workflow lets out keeps the classes that its handler raised."""
     if isinstance(error, Failure) and error._exception_types is not None:
-        return error._exception_types
+        # The workflow's own input did fit.
+        return [name for name in error._exception_types if name != type_name(UnfitInput)]
     return [type_name(kind) for kind in type(error).__mro__ if issubclass(kind, BaseException)]
 
 

@@ -8,7 +8,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from perdure import _limits as limits
 from perdure._codec import Codec
 from perdure._enums import ErrorCode
-from perdure._errors import Failure, InvalidRequest
+from perdure._errors import Failure, InvalidRequest, UnfitInput, type_name
 from perdure._workflow.api import workflow
 from perdure._workflow.loop import current
 from perdure.agents._errors import PASSING
@@ -37,9 +37,11 @@ _UNWORDED = (
 # After one of these, nobody knows whether the tool had its effect. A model that was told would call the tool
 # again, under a new idempotency key, so the agent fails instead.
 _UNEXPECTED = (*_UNWORDED, *PASSING, *AgentErrorCode, ErrorCode.PAYLOAD_TOO_LARGE)
-# The server gives this the code TIMEOUT too, but the tool has not run.
-_APPROVAL_TIMED_OUT = "nobody decided before the approval's timeout"
 _UNSTORABLE = (ErrorCode.PAYLOAD_TOO_LARGE, ErrorCode.VALIDATION_ERROR)
+
+
+class _Undecided(Exception):
+    """Nobody decided on a call before its approval's timeout, so the tool has not run."""
 
 
 class Limits(NamedTuple):
@@ -177,6 +179,8 @@ class Conversation(Generic[Output]):
             return await self._use_tool(call)
         except InvalidRequest as error:
             return _told(call, str(error), "retried")
+        except _Undecided as undecided:
+            return _told(call, f"The tool failed with {undecided}", "failed")
         except Failure as failure:
             if failure.code == ErrorCode.BUSINESS_REJECTED:
                 return _told(call, f"This call was rejected: {failure.message}", "denied")
@@ -184,7 +188,7 @@ class Conversation(Generic[Output]):
                 return _told(
                     call, f"The tool ran, but its result could not be kept: {failure.message}", "failed"
                 )
-            if self._is_strict and failure.code in _UNEXPECTED and failure.message != _APPROVAL_TIMED_OUT:
+            if self._is_strict and _is_unexpected(failure):
                 raise
             detail = "" if failure.code in _UNWORDED else f": {failure.message}"
             return _told(call, f"The tool failed with {failure.code}{detail}", "failed")
@@ -201,9 +205,14 @@ class Conversation(Generic[Output]):
         )
 
         if call.handler is None or call.needs_approval:
-            done = await workflow.call(
-                self._tool_handler, asked, name=name, labels=labels, reads=self._model_handler
-            )
+            try:
+                done = await workflow.call(
+                    self._tool_handler, asked, name=name, labels=labels, reads=self._model_handler
+                )
+            except Failure as failure:
+                if failure.code == ErrorCode.TIMEOUT and failure.details == {"waited_for": "approval"}:
+                    raise _Undecided(failure.code) from None
+                raise
             # A stage that has waited for approval has the decision as its output.
             if "approved" not in done:
                 return Outcome.model_validate(done)
@@ -216,6 +225,13 @@ class Conversation(Generic[Output]):
         return await workflow.call(
             self._tool_handler, asked, returns=Outcome, name=name, labels=labels, reads=self._model_handler
         )
+
+
+def _is_unexpected(failure: Failure) -> bool:
+    """An `InvalidRequest` is the model's mistake only if it kept the tool from being called."""
+    classes = failure._exception_types or ()
+    is_from_the_tool = type_name(InvalidRequest) in classes and type_name(UnfitInput) not in classes
+    return is_from_the_tool or failure.code in _UNEXPECTED
 
 
 def _batches(calls: dict[int, Call], *, answers_first: bool) -> list[list[int]]:

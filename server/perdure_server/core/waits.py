@@ -43,8 +43,10 @@ def await_approval(run: Run, stage: Stage, approval: pipeline_pb2.Approval, mome
 def timeout_error(stage: Stage) -> bytes:
     """For a stage whose deadline has come."""
     if stage.status is StageStatus.WAITING_FOR_APPROVAL:
-        message = "nobody decided before the approval's timeout"
-    elif stage.status is StageStatus.WAITING_FOR_SIGNAL:
+        # The details tell this from the timeout of the attempt that asked for the approval.
+        message, details = "nobody decided before the approval's timeout", '{"waited_for": "approval"}'
+        return failures.stored(Failure(code=ErrorCode.TIMEOUT, message=message, details_json=details))
+    if stage.status is StageStatus.WAITING_FOR_SIGNAL:
         message = f"signal {stage.signal!r} did not come before the timeout"
     elif stage.is_workflow:
         message = "the workflow did not finish within its timeout"
