@@ -2,10 +2,13 @@
 
 from functools import cache, cached_property, lru_cache
 from importlib import import_module
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from perdure import _limits as limits
 from perdure._payloads.messages import QUOTED_VALUE
+
+if TYPE_CHECKING:
+    from perdure._payloads.origins import Origins
 
 
 @cache
@@ -40,7 +43,7 @@ class Codec:
         self._annotation = None if annotation is Any else _packing().Annotation(annotation)
 
     def encode(self, value: Any, field: str) -> str:
-        """Write a value that travels without hints, such as a context value."""
+        """Write a value that travels without hints, such as progress."""
         text: str = _packing().pack(value, self._annotation, field, with_hints=False)[0]
         return text
 
@@ -56,9 +59,9 @@ class Codec:
         """Read a payload. With `rules=1`, one that has no hints is read as the first release read it."""
         return _packing().read(text, self._annotation, field, None if rules == 1 and not hints else hints)
 
-    def convert(self, value: Any, field: str) -> Any:
-        """Convert a value that has travelled without hints. None if it does not fit the annotation."""
-        return value if self._annotation is None else _packing().convert(value, self._annotation, field)
+    def convert(self, entry: Packed, field: str) -> Any:
+        """Read a context value by an annotation other than `Any`. None if it does not fit."""
+        return _packing().convert(*entry, self._annotation, field)
 
     @cached_property
     def has_default_factories(self) -> bool:
@@ -72,6 +75,16 @@ class Codec:
 
 PLAIN = Codec()
 codec_for = lru_cache(maxsize=256)(Codec)
+
+
+def pack_entry(value: Any, field: str, origins: "Origins | None" = None) -> Packed:
+    """Write a context value. The parts of it that `origins` knows keep the hints that they were read with."""
+    return Packed(*_packing().pack_entry(value, field, origins))
+
+
+def new_origins() -> "Origins":
+    origins: Origins = _packing().Origins()
+    return origins
 
 
 def without_shortened_values(text: str) -> str:

@@ -18,6 +18,7 @@ PAYLOAD_BYTES = 2 * MIB
 HINTED_PAYLOAD_BYTES = PAYLOAD_BYTES + 16 * KIB
 PAYLOAD_DEPTH = 100
 CONTEXT_BYTES = MIB
+HINTED_CONTEXT_BYTES = CONTEXT_BYTES + 16 * KIB
 PROGRESS_BYTES = 256 * KIB
 REQUEST_BYTES = 32 * MIB
 # What a reply may be filled with, which leaves room for framing below gRPC's default of 4 MiB.

@@ -1,11 +1,11 @@
 """Definitions of work: stages, and the pipelines that they make up."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
 from typing import Any, Self, TypedDict, Unpack
 
 from perdure import _limits as limits
-from perdure._codec import PLAIN, Packed, revealed
+from perdure._codec import PLAIN, Packed, pack_entry, revealed
 from perdure._errors import InvalidRequest
 from perdure._handler import Handler
 from perdure._options import (
@@ -293,13 +293,21 @@ def _overlay(
     secrets: Mapping[str, Any] | None,
 ) -> None:
     """A key that is given as a secret anywhere is a secret."""
+
+    def put(entries: MutableMapping[str, str], key: str, entry: Packed) -> None:
+        entries[key] = entry.json
+        if entry.hints:
+            message.values_hints[key] = entry.hints
+        else:
+            message.values_hints.pop(key, None)
+
     message.labels.update(sendable_labels(labels))
 
     for key, value in _entries(values, "values"):
         is_secret = _sendable(key, "values: a key") in message.secrets_json
         entries = message.secrets_json if is_secret else message.values_json
-        entries[key] = PLAIN.encode(value, f"values[{limits.quoted(key)}]")
+        put(entries, key, pack_entry(value, f"values[{limits.quoted(key)}]"))
 
     for key, value in _entries(secrets, "secrets"):
         message.values_json.pop(_sendable(key, "secrets: a key"), None)
-        message.secrets_json[key] = PLAIN.encode(revealed(value), f"secrets[{limits.quoted(key)}]")
+        put(message.secrets_json, key, pack_entry(revealed(value), f"secrets[{limits.quoted(key)}]"))

@@ -4,8 +4,9 @@ from datetime import date
 
 import pytest
 
-from perdure import Context, ErrorCode, Failure, InvalidRequest, Pipeline, Retry
+from perdure import Context, ErrorCode, Failure, InvalidRequest, Pipeline, Retry, workflow
 from tests.support.cluster import stage_when
+from tests.support.payloads import MORNING, Approved, Change, Declined, Money, picture
 from tests.support.raw import refused, stage
 
 
@@ -97,6 +98,59 @@ def test_get_converts_or_gives_none(cluster):
 
     run = cluster.start(read, values={"day": "2030-01-02", "ids": ["1", 2], "n": 5})
     assert run.result(10) == [2030, [1, 2], 5, None, None, None]
+
+
+def test_get_gives_what_a_client_a_handler_or_a_workflow_wrote(cluster):
+    annotation = tuple[Money, Change, Approved | Declined]
+    sent, seen = (Money(cents=5), Change(At=MORNING), Declined("risk")), {}
+
+    @cluster.handler
+    def write(ctx: Context):
+        ctx.values["handler"] = sent
+        ctx.set_secret("handler's secret", sent)
+        ctx.values["list"].append(sent)
+
+    @cluster.handler
+    def read(ctx: Context):
+        seen.update(enumerate(ctx.get("list", list[annotation])))
+        seen.update({key: ctx.get(key, annotation) for key in ctx.values if key != "list"})
+
+    @cluster.app.workflow
+    async def flow():
+        workflow.values.update(workflow=sent, copy=workflow.values["client"])
+        await write()
+        await read()
+
+    run = cluster.start(flow, values={"client": sent, "list": [sent]}, secrets={"secret": sent})
+    run.result(30)
+    assert len(seen) == 8
+    assert {key: picture(value) for key, value in seen.items()} == dict.fromkeys(seen, picture(sent))
+    assert run.wait(10).values["workflow"][0] == {"cents": 500}
+
+
+def test_hints_outlast_a_restart_and_go_with_a_write_that_has_none(own_cluster):
+    values = {"plain": {"a": ["b"]}, "kept": MORNING, "rewritten": MORNING}
+    pipeline = Pipeline("p").stage("a", "h").stage("b", "h").stage("c", "h")
+    cluster = own_cluster()
+    cluster.start(pipeline, values=values)
+    task = cluster.raw.lease()
+    assert sorted(task.values_hints) == ["kept", "rewritten"]
+
+    cluster.raw.succeed(task, patch={"values_json": {"rewritten": task.values_json["rewritten"]}})
+    cluster.raw.succeed(task := cluster.raw.lease())
+    assert list(task.values_hints) == ["kept"]
+    cluster.server.kill()
+    cluster.server.start()
+    assert cluster.raw.lease().values_hints == task.values_hints
+
+
+def test_hints_have_room_of_their_own_in_a_full_context(cluster):
+    values = {"a": json.dumps("x" * (2**20 - 7))}
+    cluster.raw.start(stage("s", "nobody"), values_json=values, values_hints={"a": "h" * 16_000})
+    with refused("INVALID_ARGUMENT", "the context, with its hints, is"):
+        cluster.raw.start(stage("s", "nobody"), values_json=values, values_hints={"a": "h" * 17_000})
+    with refused("INVALID_ARGUMENT", "printable ASCII"):
+        cluster.raw.start(stage("s", "nobody"), values_json={"a": "1"}, values_hints={"a": "\0"})
 
 
 def test_a_context_over_its_limit_is_refused_at_the_start_and_fails_the_stage_later(cluster):

@@ -288,7 +288,7 @@ def test_twins_of_one_name_are_told_apart_by_their_modules():
 
 
 def test_get_gives_no_wrong_member_of_a_union():
-    ctx = make_context(values={"decision": Declined("x"), "amount": Decimal("1.5"), "day": "soon"})
+    ctx = make_context(values={"decision": {"by": "x"}, "amount": "1.5", "day": "soon"})
     with pytest.raises(InvalidRequest, match=r"values\['decision'\]: it fits both Approved and Declined"):
         ctx.get("decision", Approved | Declined)
     with pytest.raises(InvalidRequest, match="it fits both Decimal and str"):
@@ -297,6 +297,25 @@ def test_get_gives_no_wrong_member_of_a_union():
 
     ctx.values["decision"] = Declined("y")
     assert ctx.get("decision", Approved | Declined) == Declined("y")
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_get_gives_the_value_that_was_written_also_after_it_was_copied_as_plain_json(name):
+    annotation, value = CASES[name]
+    ctx = make_context(values={"key": value})
+    ctx.values["copy"] = {"inner": ctx.values["key"]}
+    assert picture(ctx.get("key", annotation)) == picture(value)
+    assert picture(ctx.get("copy", dict[str, annotation])["inner"]) == picture(value)
+
+
+def test_the_rest_of_a_context_value_keeps_its_hints_when_a_part_is_edited():
+    ctx = make_context(values={"paid": [Money(cents=1), Money(cents=2)], "change": Change(At=MORNING)})
+    ctx.values["paid"].reverse()
+    ctx.values["paid"] = [{"cents": 4}, *ctx.values["paid"], Money(cents=3)]
+    assert [each.cents for each in ctx.get("paid", list[Money])] == [400, 200, 100, 300]
+
+    ctx.values["change"]["name"] = "Ada"
+    assert picture(ctx.get("change", Change)) == picture(Change(name="Ada", At=MORNING))
 
 
 def test_hints_hold_no_values_and_no_keys():

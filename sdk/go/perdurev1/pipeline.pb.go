@@ -111,7 +111,10 @@ type Pipeline struct {
 	// The priority of stages that give none.
 	Priority int32 `protobuf:"varint,7,opt,name=priority,proto3" json:"priority,omitempty"`
 	// No stage begins until this long after the start.
-	DelaySeconds  float64 `protobuf:"fixed64,8,opt,name=delay_seconds,json=delaySeconds,proto3" json:"delay_seconds,omitempty"`
+	DelaySeconds float64 `protobuf:"fixed64,8,opt,name=delay_seconds,json=delaySeconds,proto3" json:"delay_seconds,omitempty"`
+	// By key: the hints that go with `values_json` and `secrets_json`. They count towards the context's
+	// size, which may then be 16 KiB more.
+	ValuesHints   map[string]string `protobuf:"bytes,9,rep,name=values_hints,json=valuesHints,proto3" json:"values_hints,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -200,6 +203,13 @@ func (x *Pipeline) GetDelaySeconds() float64 {
 		return x.DelaySeconds
 	}
 	return 0
+}
+
+func (x *Pipeline) GetValuesHints() map[string]string {
+	if x != nil {
+		return x.ValuesHints
+	}
+	return nil
 }
 
 // One step of a run.
@@ -733,7 +743,7 @@ var File_perdure_v1_pipeline_proto protoreflect.FileDescriptor
 const file_perdure_v1_pipeline_proto_rawDesc = "" +
 	"\n" +
 	"\x19perdure/v1/pipeline.proto\x12\n" +
-	"perdure.v1\x1a\x1cgoogle/protobuf/struct.proto\"\xa7\x04\n" +
+	"perdure.v1\x1a\x1cgoogle/protobuf/struct.proto\"\xb1\x05\n" +
 	"\bPipeline\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12)\n" +
 	"\x06stages\x18\x02 \x03(\v2\x11.perdure.v1.StageR\x06stages\x128\n" +
@@ -743,7 +753,8 @@ const file_perdure_v1_pipeline_proto_rawDesc = "" +
 	"\fsecrets_json\x18\x05 \x03(\v2%.perdure.v1.Pipeline.SecretsJsonEntryR\vsecretsJson\x12\x16\n" +
 	"\x06result\x18\x06 \x01(\tR\x06result\x12\x1a\n" +
 	"\bpriority\x18\a \x01(\x05R\bpriority\x12#\n" +
-	"\rdelay_seconds\x18\b \x01(\x01R\fdelaySeconds\x1a9\n" +
+	"\rdelay_seconds\x18\b \x01(\x01R\fdelaySeconds\x12H\n" +
+	"\fvalues_hints\x18\t \x03(\v2%.perdure.v1.Pipeline.ValuesHintsEntryR\vvaluesHints\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a=\n" +
@@ -751,6 +762,9 @@ const file_perdure_v1_pipeline_proto_rawDesc = "" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a>\n" +
 	"\x10SecretsJsonEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a>\n" +
+	"\x10ValuesHintsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xe2\x06\n" +
 	"\x05Stage\x12\x12\n" +
@@ -837,7 +851,7 @@ func file_perdure_v1_pipeline_proto_rawDescGZIP() []byte {
 }
 
 var file_perdure_v1_pipeline_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_perdure_v1_pipeline_proto_msgTypes = make([]protoimpl.MessageInfo, 10)
+var file_perdure_v1_pipeline_proto_msgTypes = make([]protoimpl.MessageInfo, 11)
 var file_perdure_v1_pipeline_proto_goTypes = []any{
 	(Backoff)(0),               // 0: perdure.v1.Backoff
 	(*Pipeline)(nil),           // 1: perdure.v1.Pipeline
@@ -849,26 +863,28 @@ var file_perdure_v1_pipeline_proto_goTypes = []any{
 	nil,                        // 7: perdure.v1.Pipeline.LabelsEntry
 	nil,                        // 8: perdure.v1.Pipeline.ValuesJsonEntry
 	nil,                        // 9: perdure.v1.Pipeline.SecretsJsonEntry
-	nil,                        // 10: perdure.v1.Stage.LabelsEntry
-	(*structpb.ListValue)(nil), // 11: google.protobuf.ListValue
+	nil,                        // 10: perdure.v1.Pipeline.ValuesHintsEntry
+	nil,                        // 11: perdure.v1.Stage.LabelsEntry
+	(*structpb.ListValue)(nil), // 12: google.protobuf.ListValue
 }
 var file_perdure_v1_pipeline_proto_depIdxs = []int32{
 	2,  // 0: perdure.v1.Pipeline.stages:type_name -> perdure.v1.Stage
 	7,  // 1: perdure.v1.Pipeline.labels:type_name -> perdure.v1.Pipeline.LabelsEntry
 	8,  // 2: perdure.v1.Pipeline.values_json:type_name -> perdure.v1.Pipeline.ValuesJsonEntry
 	9,  // 3: perdure.v1.Pipeline.secrets_json:type_name -> perdure.v1.Pipeline.SecretsJsonEntry
-	11, // 4: perdure.v1.Stage.depends_on:type_name -> google.protobuf.ListValue
-	6,  // 5: perdure.v1.Stage.retry:type_name -> perdure.v1.Retry
-	10, // 6: perdure.v1.Stage.labels:type_name -> perdure.v1.Stage.LabelsEntry
-	5,  // 7: perdure.v1.Stage.poll:type_name -> perdure.v1.Poll
-	3,  // 8: perdure.v1.Stage.approval:type_name -> perdure.v1.Approval
-	4,  // 9: perdure.v1.Stage.wait_for_signal:type_name -> perdure.v1.SignalWait
-	0,  // 10: perdure.v1.Retry.backoff:type_name -> perdure.v1.Backoff
-	11, // [11:11] is the sub-list for method output_type
-	11, // [11:11] is the sub-list for method input_type
-	11, // [11:11] is the sub-list for extension type_name
-	11, // [11:11] is the sub-list for extension extendee
-	0,  // [0:11] is the sub-list for field type_name
+	10, // 4: perdure.v1.Pipeline.values_hints:type_name -> perdure.v1.Pipeline.ValuesHintsEntry
+	12, // 5: perdure.v1.Stage.depends_on:type_name -> google.protobuf.ListValue
+	6,  // 6: perdure.v1.Stage.retry:type_name -> perdure.v1.Retry
+	11, // 7: perdure.v1.Stage.labels:type_name -> perdure.v1.Stage.LabelsEntry
+	5,  // 8: perdure.v1.Stage.poll:type_name -> perdure.v1.Poll
+	3,  // 9: perdure.v1.Stage.approval:type_name -> perdure.v1.Approval
+	4,  // 10: perdure.v1.Stage.wait_for_signal:type_name -> perdure.v1.SignalWait
+	0,  // 11: perdure.v1.Retry.backoff:type_name -> perdure.v1.Backoff
+	12, // [12:12] is the sub-list for method output_type
+	12, // [12:12] is the sub-list for method input_type
+	12, // [12:12] is the sub-list for extension type_name
+	12, // [12:12] is the sub-list for extension extendee
+	0,  // [0:12] is the sub-list for field type_name
 }
 
 func init() { file_perdure_v1_pipeline_proto_init() }
@@ -891,7 +907,7 @@ func file_perdure_v1_pipeline_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_perdure_v1_pipeline_proto_rawDesc), len(file_perdure_v1_pipeline_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   10,
+			NumMessages:   11,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -377,6 +377,8 @@ type Task struct {
 	// A snapshot of the run's context, by key. No key is in both maps.
 	ValuesJson  map[string]string `protobuf:"bytes,10,rep,name=values_json,json=valuesJson,proto3" json:"values_json,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	SecretsJson map[string]string `protobuf:"bytes,11,rep,name=secrets_json,json=secretsJson,proto3" json:"secrets_json,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// As in Pipeline.
+	ValuesHints map[string]string `protobuf:"bytes,24,rep,name=values_hints,json=valuesHints,proto3" json:"values_hints,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// The outputs of the stages in `depends_on` (without it, of the last stage of each branch
 	// that it joins), and of all
 	// that those appended. A stage that did not complete has none.
@@ -394,7 +396,7 @@ type Task struct {
 	DeletedSecrets []string `protobuf:"bytes,18,rep,name=deleted_secrets,json=deletedSecrets,proto3" json:"deleted_secrets,omitempty"`
 	// For a workflow, in place of the input, context and outputs.
 	Turn *Turn `protobuf:"bytes,19,opt,name=turn,proto3" json:"turn,omitempty"`
-	// In place of `values_json`, `secrets_json` and `deleted_secrets`: those of the task at this index
+	// In place of the context's values, secrets, hints and deleted secrets: those of the task at this index
 	// in the same reply. Only with `LeaseRequest.shares_contexts`.
 	SameContext *int32 `protobuf:"varint,20,opt,name=same_context,json=sameContext,proto3,oneof" json:"same_context,omitempty"`
 	// The W3C trace context that the run was started with, if any.
@@ -516,6 +518,13 @@ func (x *Task) GetValuesJson() map[string]string {
 func (x *Task) GetSecretsJson() map[string]string {
 	if x != nil {
 		return x.SecretsJson
+	}
+	return nil
+}
+
+func (x *Task) GetValuesHints() map[string]string {
+	if x != nil {
+		return x.ValuesHints
 	}
 	return nil
 }
@@ -1694,8 +1703,10 @@ func (*Released) Descriptor() ([]byte, []int) {
 type ContextPatch struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// A key that was ever secret stays secret, even when it is set here.
-	ValuesJson    map[string]string `protobuf:"bytes,1,rep,name=values_json,json=valuesJson,proto3" json:"values_json,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
-	SecretsJson   map[string]string `protobuf:"bytes,2,rep,name=secrets_json,json=secretsJson,proto3" json:"secrets_json,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	ValuesJson  map[string]string `protobuf:"bytes,1,rep,name=values_json,json=valuesJson,proto3" json:"values_json,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	SecretsJson map[string]string `protobuf:"bytes,2,rep,name=secrets_json,json=secretsJson,proto3" json:"secrets_json,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// As in Pipeline. A key that is written without hints loses the ones that it had.
+	ValuesHints   map[string]string `protobuf:"bytes,4,rep,name=values_hints,json=valuesHints,proto3" json:"values_hints,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	Deleted       []string          `protobuf:"bytes,3,rep,name=deleted,proto3" json:"deleted,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1741,6 +1752,13 @@ func (x *ContextPatch) GetValuesJson() map[string]string {
 func (x *ContextPatch) GetSecretsJson() map[string]string {
 	if x != nil {
 		return x.SecretsJson
+	}
+	return nil
+}
+
+func (x *ContextPatch) GetValuesHints() map[string]string {
+	if x != nil {
+		return x.ValuesHints
 	}
 	return nil
 }
@@ -2133,7 +2151,7 @@ const file_perdure_v1_worker_service_proto_rawDesc = "" +
 	"\x10_timeout_secondsB\x1b\n" +
 	"\x19_progress_timeout_seconds\"7\n" +
 	"\rLeaseResponse\x12&\n" +
-	"\x05tasks\x18\x01 \x03(\v2\x10.perdure.v1.TaskR\x05tasks\"\xeb\b\n" +
+	"\x05tasks\x18\x01 \x03(\v2\x10.perdure.v1.TaskR\x05tasks\"\xf1\t\n" +
 	"\x04Task\x12\x1f\n" +
 	"\vlease_token\x18\x01 \x01(\tR\n" +
 	"leaseToken\x12#\n" +
@@ -2151,7 +2169,8 @@ const file_perdure_v1_worker_service_proto_rawDesc = "" +
 	"\vvalues_json\x18\n" +
 	" \x03(\v2 .perdure.v1.Task.ValuesJsonEntryR\n" +
 	"valuesJson\x12D\n" +
-	"\fsecrets_json\x18\v \x03(\v2!.perdure.v1.Task.SecretsJsonEntryR\vsecretsJson\x121\n" +
+	"\fsecrets_json\x18\v \x03(\v2!.perdure.v1.Task.SecretsJsonEntryR\vsecretsJson\x12D\n" +
+	"\fvalues_hints\x18\x18 \x03(\v2!.perdure.v1.Task.ValuesHintsEntryR\vvaluesHints\x121\n" +
 	"\aoutputs\x18\f \x03(\v2\x17.perdure.v1.StageOutputR\aoutputs\x12&\n" +
 	"\x0fnext_page_token\x18\r \x01(\tR\rnextPageToken\x12#\n" +
 	"\rprogress_json\x18\x0e \x01(\tR\fprogressJson\x12,\n" +
@@ -2168,6 +2187,9 @@ const file_perdure_v1_worker_service_proto_rawDesc = "" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a>\n" +
 	"\x10SecretsJsonEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a>\n" +
+	"\x10ValuesHintsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01B\x12\n" +
 	"\x10_timeout_secondsB\x1b\n" +
@@ -2261,16 +2283,20 @@ const file_perdure_v1_worker_service_proto_rawDesc = "" +
 	"\x05value\x18\x02 \x01(\aR\x05value:\x028\x01B\x05\n" +
 	"\x03end\"\n" +
 	"\n" +
-	"\bReleased\"\xc0\x02\n" +
+	"\bReleased\"\xce\x03\n" +
 	"\fContextPatch\x12I\n" +
 	"\vvalues_json\x18\x01 \x03(\v2(.perdure.v1.ContextPatch.ValuesJsonEntryR\n" +
 	"valuesJson\x12L\n" +
-	"\fsecrets_json\x18\x02 \x03(\v2).perdure.v1.ContextPatch.SecretsJsonEntryR\vsecretsJson\x12\x18\n" +
+	"\fsecrets_json\x18\x02 \x03(\v2).perdure.v1.ContextPatch.SecretsJsonEntryR\vsecretsJson\x12L\n" +
+	"\fvalues_hints\x18\x04 \x03(\v2).perdure.v1.ContextPatch.ValuesHintsEntryR\vvaluesHints\x12\x18\n" +
 	"\adeleted\x18\x03 \x03(\tR\adeleted\x1a=\n" +
 	"\x0fValuesJsonEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a>\n" +
 	"\x10SecretsJsonEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a>\n" +
+	"\x10ValuesHintsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"s\n" +
 	"\x15ReportResultsResponse\x122\n" +
@@ -2324,7 +2350,7 @@ func file_perdure_v1_worker_service_proto_rawDescGZIP() []byte {
 }
 
 var file_perdure_v1_worker_service_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_perdure_v1_worker_service_proto_msgTypes = make([]protoimpl.MessageInfo, 30)
+var file_perdure_v1_worker_service_proto_msgTypes = make([]protoimpl.MessageInfo, 32)
 var file_perdure_v1_worker_service_proto_goTypes = []any{
 	(Verdict)(0),                   // 0: perdure.v1.Verdict
 	(*LeaseRequest)(nil),           // 1: perdure.v1.LeaseRequest
@@ -2353,86 +2379,90 @@ var file_perdure_v1_worker_service_proto_goTypes = []any{
 	(*ReadTaskResponse)(nil),       // 24: perdure.v1.ReadTaskResponse
 	nil,                            // 25: perdure.v1.Task.ValuesJsonEntry
 	nil,                            // 26: perdure.v1.Task.SecretsJsonEntry
-	nil,                            // 27: perdure.v1.TurnResult.PatchesEntry
-	nil,                            // 28: perdure.v1.TurnResult.PublishedEntry
-	nil,                            // 29: perdure.v1.ContextPatch.ValuesJsonEntry
-	nil,                            // 30: perdure.v1.ContextPatch.SecretsJsonEntry
-	(*Retry)(nil),                  // 31: perdure.v1.Retry
-	(*Poll)(nil),                   // 32: perdure.v1.Poll
-	(*timestamppb.Timestamp)(nil),  // 33: google.protobuf.Timestamp
-	(*Turn)(nil),                   // 34: perdure.v1.Turn
-	(LogLevel)(0),                  // 35: perdure.v1.LogLevel
-	(AttemptOutcome)(0),            // 36: perdure.v1.AttemptOutcome
-	(*Stage)(nil),                  // 37: perdure.v1.Stage
-	(*Approval)(nil),               // 38: perdure.v1.Approval
-	(*NewStep)(nil),                // 39: perdure.v1.NewStep
-	(*CancelStep)(nil),             // 40: perdure.v1.CancelStep
-	(*HistoryEntry_Cancelled)(nil), // 41: perdure.v1.HistoryEntry.Cancelled
-	(*RefusedSignal)(nil),          // 42: perdure.v1.RefusedSignal
-	(*FilledPayload)(nil),          // 43: perdure.v1.FilledPayload
-	(*HistoryCursor)(nil),          // 44: perdure.v1.HistoryCursor
-	(*HistoryRecord)(nil),          // 45: perdure.v1.HistoryRecord
+	nil,                            // 27: perdure.v1.Task.ValuesHintsEntry
+	nil,                            // 28: perdure.v1.TurnResult.PatchesEntry
+	nil,                            // 29: perdure.v1.TurnResult.PublishedEntry
+	nil,                            // 30: perdure.v1.ContextPatch.ValuesJsonEntry
+	nil,                            // 31: perdure.v1.ContextPatch.SecretsJsonEntry
+	nil,                            // 32: perdure.v1.ContextPatch.ValuesHintsEntry
+	(*Retry)(nil),                  // 33: perdure.v1.Retry
+	(*Poll)(nil),                   // 34: perdure.v1.Poll
+	(*timestamppb.Timestamp)(nil),  // 35: google.protobuf.Timestamp
+	(*Turn)(nil),                   // 36: perdure.v1.Turn
+	(LogLevel)(0),                  // 37: perdure.v1.LogLevel
+	(AttemptOutcome)(0),            // 38: perdure.v1.AttemptOutcome
+	(*Stage)(nil),                  // 39: perdure.v1.Stage
+	(*Approval)(nil),               // 40: perdure.v1.Approval
+	(*NewStep)(nil),                // 41: perdure.v1.NewStep
+	(*CancelStep)(nil),             // 42: perdure.v1.CancelStep
+	(*HistoryEntry_Cancelled)(nil), // 43: perdure.v1.HistoryEntry.Cancelled
+	(*RefusedSignal)(nil),          // 44: perdure.v1.RefusedSignal
+	(*FilledPayload)(nil),          // 45: perdure.v1.FilledPayload
+	(*HistoryCursor)(nil),          // 46: perdure.v1.HistoryCursor
+	(*HistoryRecord)(nil),          // 47: perdure.v1.HistoryRecord
 }
 var file_perdure_v1_worker_service_proto_depIdxs = []int32{
 	2,  // 0: perdure.v1.LeaseRequest.handlers:type_name -> perdure.v1.HandlerOffer
-	31, // 1: perdure.v1.HandlerOffer.retry:type_name -> perdure.v1.Retry
-	32, // 2: perdure.v1.HandlerOffer.poll:type_name -> perdure.v1.Poll
+	33, // 1: perdure.v1.HandlerOffer.retry:type_name -> perdure.v1.Retry
+	34, // 2: perdure.v1.HandlerOffer.poll:type_name -> perdure.v1.Poll
 	4,  // 3: perdure.v1.LeaseResponse.tasks:type_name -> perdure.v1.Task
 	25, // 4: perdure.v1.Task.values_json:type_name -> perdure.v1.Task.ValuesJsonEntry
 	26, // 5: perdure.v1.Task.secrets_json:type_name -> perdure.v1.Task.SecretsJsonEntry
-	5,  // 6: perdure.v1.Task.outputs:type_name -> perdure.v1.StageOutput
-	33, // 7: perdure.v1.Task.scheduled_for:type_name -> google.protobuf.Timestamp
-	34, // 8: perdure.v1.Task.turn:type_name -> perdure.v1.Turn
-	7,  // 9: perdure.v1.Notes.logs:type_name -> perdure.v1.LogLine
-	35, // 10: perdure.v1.LogLine.level:type_name -> perdure.v1.LogLevel
-	33, // 11: perdure.v1.LogLine.time:type_name -> google.protobuf.Timestamp
-	9,  // 12: perdure.v1.HeartbeatRequest.leases:type_name -> perdure.v1.Renewal
-	6,  // 13: perdure.v1.Renewal.notes:type_name -> perdure.v1.Notes
-	11, // 14: perdure.v1.HeartbeatResponse.leases:type_name -> perdure.v1.LeaseState
-	36, // 15: perdure.v1.LeaseState.outcome:type_name -> perdure.v1.AttemptOutcome
-	13, // 16: perdure.v1.ReportResultsRequest.results:type_name -> perdure.v1.Result
-	1,  // 17: perdure.v1.ReportResultsRequest.lease:type_name -> perdure.v1.LeaseRequest
-	14, // 18: perdure.v1.Result.success:type_name -> perdure.v1.Success
-	15, // 19: perdure.v1.Result.failure:type_name -> perdure.v1.Failure
-	17, // 20: perdure.v1.Result.released:type_name -> perdure.v1.Released
-	16, // 21: perdure.v1.Result.turn:type_name -> perdure.v1.TurnResult
-	18, // 22: perdure.v1.Result.patch:type_name -> perdure.v1.ContextPatch
-	6,  // 23: perdure.v1.Result.notes:type_name -> perdure.v1.Notes
-	37, // 24: perdure.v1.Success.append:type_name -> perdure.v1.Stage
-	38, // 25: perdure.v1.Success.await_approval:type_name -> perdure.v1.Approval
-	39, // 26: perdure.v1.TurnResult.steps:type_name -> perdure.v1.NewStep
-	40, // 27: perdure.v1.TurnResult.cancels:type_name -> perdure.v1.CancelStep
-	27, // 28: perdure.v1.TurnResult.patches:type_name -> perdure.v1.TurnResult.PatchesEntry
-	15, // 29: perdure.v1.TurnResult.failure:type_name -> perdure.v1.Failure
-	41, // 30: perdure.v1.TurnResult.cancelled:type_name -> perdure.v1.HistoryEntry.Cancelled
-	42, // 31: perdure.v1.TurnResult.refused_signals:type_name -> perdure.v1.RefusedSignal
-	43, // 32: perdure.v1.TurnResult.filled:type_name -> perdure.v1.FilledPayload
-	28, // 33: perdure.v1.TurnResult.published:type_name -> perdure.v1.TurnResult.PublishedEntry
-	29, // 34: perdure.v1.ContextPatch.values_json:type_name -> perdure.v1.ContextPatch.ValuesJsonEntry
-	30, // 35: perdure.v1.ContextPatch.secrets_json:type_name -> perdure.v1.ContextPatch.SecretsJsonEntry
-	20, // 36: perdure.v1.ReportResultsResponse.answers:type_name -> perdure.v1.ResultAnswer
-	4,  // 37: perdure.v1.ReportResultsResponse.tasks:type_name -> perdure.v1.Task
-	0,  // 38: perdure.v1.ResultAnswer.verdict:type_name -> perdure.v1.Verdict
-	37, // 39: perdure.v1.AppendStagesRequest.stages:type_name -> perdure.v1.Stage
-	6,  // 40: perdure.v1.AppendStagesRequest.notes:type_name -> perdure.v1.Notes
-	44, // 41: perdure.v1.ReadTaskRequest.history:type_name -> perdure.v1.HistoryCursor
-	5,  // 42: perdure.v1.ReadTaskResponse.outputs:type_name -> perdure.v1.StageOutput
-	45, // 43: perdure.v1.ReadTaskResponse.records:type_name -> perdure.v1.HistoryRecord
-	1,  // 44: perdure.v1.WorkerService.Lease:input_type -> perdure.v1.LeaseRequest
-	8,  // 45: perdure.v1.WorkerService.Heartbeat:input_type -> perdure.v1.HeartbeatRequest
-	12, // 46: perdure.v1.WorkerService.ReportResults:input_type -> perdure.v1.ReportResultsRequest
-	21, // 47: perdure.v1.WorkerService.AppendStages:input_type -> perdure.v1.AppendStagesRequest
-	23, // 48: perdure.v1.WorkerService.ReadTask:input_type -> perdure.v1.ReadTaskRequest
-	3,  // 49: perdure.v1.WorkerService.Lease:output_type -> perdure.v1.LeaseResponse
-	10, // 50: perdure.v1.WorkerService.Heartbeat:output_type -> perdure.v1.HeartbeatResponse
-	19, // 51: perdure.v1.WorkerService.ReportResults:output_type -> perdure.v1.ReportResultsResponse
-	22, // 52: perdure.v1.WorkerService.AppendStages:output_type -> perdure.v1.AppendStagesResponse
-	24, // 53: perdure.v1.WorkerService.ReadTask:output_type -> perdure.v1.ReadTaskResponse
-	49, // [49:54] is the sub-list for method output_type
-	44, // [44:49] is the sub-list for method input_type
-	44, // [44:44] is the sub-list for extension type_name
-	44, // [44:44] is the sub-list for extension extendee
-	0,  // [0:44] is the sub-list for field type_name
+	27, // 6: perdure.v1.Task.values_hints:type_name -> perdure.v1.Task.ValuesHintsEntry
+	5,  // 7: perdure.v1.Task.outputs:type_name -> perdure.v1.StageOutput
+	35, // 8: perdure.v1.Task.scheduled_for:type_name -> google.protobuf.Timestamp
+	36, // 9: perdure.v1.Task.turn:type_name -> perdure.v1.Turn
+	7,  // 10: perdure.v1.Notes.logs:type_name -> perdure.v1.LogLine
+	37, // 11: perdure.v1.LogLine.level:type_name -> perdure.v1.LogLevel
+	35, // 12: perdure.v1.LogLine.time:type_name -> google.protobuf.Timestamp
+	9,  // 13: perdure.v1.HeartbeatRequest.leases:type_name -> perdure.v1.Renewal
+	6,  // 14: perdure.v1.Renewal.notes:type_name -> perdure.v1.Notes
+	11, // 15: perdure.v1.HeartbeatResponse.leases:type_name -> perdure.v1.LeaseState
+	38, // 16: perdure.v1.LeaseState.outcome:type_name -> perdure.v1.AttemptOutcome
+	13, // 17: perdure.v1.ReportResultsRequest.results:type_name -> perdure.v1.Result
+	1,  // 18: perdure.v1.ReportResultsRequest.lease:type_name -> perdure.v1.LeaseRequest
+	14, // 19: perdure.v1.Result.success:type_name -> perdure.v1.Success
+	15, // 20: perdure.v1.Result.failure:type_name -> perdure.v1.Failure
+	17, // 21: perdure.v1.Result.released:type_name -> perdure.v1.Released
+	16, // 22: perdure.v1.Result.turn:type_name -> perdure.v1.TurnResult
+	18, // 23: perdure.v1.Result.patch:type_name -> perdure.v1.ContextPatch
+	6,  // 24: perdure.v1.Result.notes:type_name -> perdure.v1.Notes
+	39, // 25: perdure.v1.Success.append:type_name -> perdure.v1.Stage
+	40, // 26: perdure.v1.Success.await_approval:type_name -> perdure.v1.Approval
+	41, // 27: perdure.v1.TurnResult.steps:type_name -> perdure.v1.NewStep
+	42, // 28: perdure.v1.TurnResult.cancels:type_name -> perdure.v1.CancelStep
+	28, // 29: perdure.v1.TurnResult.patches:type_name -> perdure.v1.TurnResult.PatchesEntry
+	15, // 30: perdure.v1.TurnResult.failure:type_name -> perdure.v1.Failure
+	43, // 31: perdure.v1.TurnResult.cancelled:type_name -> perdure.v1.HistoryEntry.Cancelled
+	44, // 32: perdure.v1.TurnResult.refused_signals:type_name -> perdure.v1.RefusedSignal
+	45, // 33: perdure.v1.TurnResult.filled:type_name -> perdure.v1.FilledPayload
+	29, // 34: perdure.v1.TurnResult.published:type_name -> perdure.v1.TurnResult.PublishedEntry
+	30, // 35: perdure.v1.ContextPatch.values_json:type_name -> perdure.v1.ContextPatch.ValuesJsonEntry
+	31, // 36: perdure.v1.ContextPatch.secrets_json:type_name -> perdure.v1.ContextPatch.SecretsJsonEntry
+	32, // 37: perdure.v1.ContextPatch.values_hints:type_name -> perdure.v1.ContextPatch.ValuesHintsEntry
+	20, // 38: perdure.v1.ReportResultsResponse.answers:type_name -> perdure.v1.ResultAnswer
+	4,  // 39: perdure.v1.ReportResultsResponse.tasks:type_name -> perdure.v1.Task
+	0,  // 40: perdure.v1.ResultAnswer.verdict:type_name -> perdure.v1.Verdict
+	39, // 41: perdure.v1.AppendStagesRequest.stages:type_name -> perdure.v1.Stage
+	6,  // 42: perdure.v1.AppendStagesRequest.notes:type_name -> perdure.v1.Notes
+	46, // 43: perdure.v1.ReadTaskRequest.history:type_name -> perdure.v1.HistoryCursor
+	5,  // 44: perdure.v1.ReadTaskResponse.outputs:type_name -> perdure.v1.StageOutput
+	47, // 45: perdure.v1.ReadTaskResponse.records:type_name -> perdure.v1.HistoryRecord
+	1,  // 46: perdure.v1.WorkerService.Lease:input_type -> perdure.v1.LeaseRequest
+	8,  // 47: perdure.v1.WorkerService.Heartbeat:input_type -> perdure.v1.HeartbeatRequest
+	12, // 48: perdure.v1.WorkerService.ReportResults:input_type -> perdure.v1.ReportResultsRequest
+	21, // 49: perdure.v1.WorkerService.AppendStages:input_type -> perdure.v1.AppendStagesRequest
+	23, // 50: perdure.v1.WorkerService.ReadTask:input_type -> perdure.v1.ReadTaskRequest
+	3,  // 51: perdure.v1.WorkerService.Lease:output_type -> perdure.v1.LeaseResponse
+	10, // 52: perdure.v1.WorkerService.Heartbeat:output_type -> perdure.v1.HeartbeatResponse
+	19, // 53: perdure.v1.WorkerService.ReportResults:output_type -> perdure.v1.ReportResultsResponse
+	22, // 54: perdure.v1.WorkerService.AppendStages:output_type -> perdure.v1.AppendStagesResponse
+	24, // 55: perdure.v1.WorkerService.ReadTask:output_type -> perdure.v1.ReadTaskResponse
+	51, // [51:56] is the sub-list for method output_type
+	46, // [46:51] is the sub-list for method input_type
+	46, // [46:46] is the sub-list for extension type_name
+	46, // [46:46] is the sub-list for extension extendee
+	0,  // [0:46] is the sub-list for field type_name
 }
 
 func init() { file_perdure_v1_worker_service_proto_init() }
@@ -2466,7 +2496,7 @@ func file_perdure_v1_worker_service_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_perdure_v1_worker_service_proto_rawDesc), len(file_perdure_v1_worker_service_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   30,
+			NumMessages:   32,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

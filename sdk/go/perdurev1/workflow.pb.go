@@ -835,6 +835,8 @@ type HistoryEntry_Started struct {
 	// The run's context at that moment.
 	ValuesJson  map[string]string `protobuf:"bytes,2,rep,name=values_json,json=valuesJson,proto3" json:"values_json,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	SecretsJson map[string]string `protobuf:"bytes,3,rep,name=secrets_json,json=secretsJson,proto3" json:"secrets_json,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// As in Pipeline.
+	ValuesHints map[string]string `protobuf:"bytes,7,rep,name=values_hints,json=valuesHints,proto3" json:"values_hints,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// For random numbers.
 	Seed string `protobuf:"bytes,4,opt,name=seed,proto3" json:"seed,omitempty"`
 	// The version of the workflow rules under which this history began, and under which it must be
@@ -898,6 +900,13 @@ func (x *HistoryEntry_Started) GetValuesJson() map[string]string {
 func (x *HistoryEntry_Started) GetSecretsJson() map[string]string {
 	if x != nil {
 		return x.SecretsJson
+	}
+	return nil
+}
+
+func (x *HistoryEntry_Started) GetValuesHints() map[string]string {
+	if x != nil {
+		return x.ValuesHints
 	}
 	return nil
 }
@@ -1094,14 +1103,14 @@ const file_perdure_v1_workflow_proto_rawDesc = "" +
 	"\rHistoryRecord\x120\n" +
 	"\x05entry\x18\x01 \x01(\v2\x18.perdure.v1.HistoryEntryH\x00R\x05entry\x12.\n" +
 	"\x04step\x18\x02 \x01(\v2\x18.perdure.v1.RecordedStepH\x00R\x04stepB\x06\n" +
-	"\x04kind\"\x87\a\n" +
+	"\x04kind\"\x9d\b\n" +
 	"\fHistoryEntry\x12\x16\n" +
 	"\x06number\x18\x01 \x01(\x05R\x06number\x12.\n" +
 	"\x04time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12<\n" +
 	"\astarted\x18\x03 \x01(\v2 .perdure.v1.HistoryEntry.StartedH\x00R\astarted\x12C\n" +
 	"\n" +
 	"step_ended\x18\x04 \x01(\v2\".perdure.v1.HistoryEntry.StepEndedH\x00R\tstepEnded\x12B\n" +
-	"\tcancelled\x18\x05 \x01(\v2\".perdure.v1.HistoryEntry.CancelledH\x00R\tcancelled\x1a\x9b\x03\n" +
+	"\tcancelled\x18\x05 \x01(\v2\".perdure.v1.HistoryEntry.CancelledH\x00R\tcancelled\x1a\xb1\x04\n" +
 	"\aStarted\x12\x1d\n" +
 	"\n" +
 	"input_json\x18\x01 \x01(\tR\tinputJson\x12\x1f\n" +
@@ -1109,13 +1118,17 @@ const file_perdure_v1_workflow_proto_rawDesc = "" +
 	"inputHints\x12Q\n" +
 	"\vvalues_json\x18\x02 \x03(\v20.perdure.v1.HistoryEntry.Started.ValuesJsonEntryR\n" +
 	"valuesJson\x12T\n" +
-	"\fsecrets_json\x18\x03 \x03(\v21.perdure.v1.HistoryEntry.Started.SecretsJsonEntryR\vsecretsJson\x12\x12\n" +
+	"\fsecrets_json\x18\x03 \x03(\v21.perdure.v1.HistoryEntry.Started.SecretsJsonEntryR\vsecretsJson\x12T\n" +
+	"\fvalues_hints\x18\a \x03(\v21.perdure.v1.HistoryEntry.Started.ValuesHintsEntryR\vvaluesHints\x12\x12\n" +
 	"\x04seed\x18\x04 \x01(\tR\x04seed\x12\x14\n" +
 	"\x05rules\x18\x05 \x01(\x05R\x05rules\x1a=\n" +
 	"\x0fValuesJsonEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a>\n" +
 	"\x10SecretsJsonEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a>\n" +
+	"\x10ValuesHintsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a\x9b\x01\n" +
 	"\tStepEnded\x12\x12\n" +
@@ -1182,7 +1195,7 @@ func file_perdure_v1_workflow_proto_rawDescGZIP() []byte {
 }
 
 var file_perdure_v1_workflow_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_perdure_v1_workflow_proto_msgTypes = make([]protoimpl.MessageInfo, 16)
+var file_perdure_v1_workflow_proto_msgTypes = make([]protoimpl.MessageInfo, 17)
 var file_perdure_v1_workflow_proto_goTypes = []any{
 	(StepKind)(0),                  // 0: perdure.v1.StepKind
 	(*Turn)(nil),                   // 1: perdure.v1.Turn
@@ -1201,10 +1214,11 @@ var file_perdure_v1_workflow_proto_goTypes = []any{
 	(*HistoryEntry_Cancelled)(nil), // 14: perdure.v1.HistoryEntry.Cancelled
 	nil,                            // 15: perdure.v1.HistoryEntry.Started.ValuesJsonEntry
 	nil,                            // 16: perdure.v1.HistoryEntry.Started.SecretsJsonEntry
-	(*timestamppb.Timestamp)(nil),  // 17: google.protobuf.Timestamp
-	(*Stage)(nil),                  // 18: perdure.v1.Stage
-	(*Pipeline)(nil),               // 19: perdure.v1.Pipeline
-	(*Error)(nil),                  // 20: perdure.v1.Error
+	nil,                            // 17: perdure.v1.HistoryEntry.Started.ValuesHintsEntry
+	(*timestamppb.Timestamp)(nil),  // 18: google.protobuf.Timestamp
+	(*Stage)(nil),                  // 19: perdure.v1.Stage
+	(*Pipeline)(nil),               // 20: perdure.v1.Pipeline
+	(*Error)(nil),                  // 21: perdure.v1.Error
 }
 var file_perdure_v1_workflow_proto_depIdxs = []int32{
 	3,  // 0: perdure.v1.Turn.records:type_name -> perdure.v1.HistoryRecord
@@ -1212,21 +1226,22 @@ var file_perdure_v1_workflow_proto_depIdxs = []int32{
 	11, // 2: perdure.v1.Turn.published:type_name -> perdure.v1.Turn.PublishedEntry
 	4,  // 3: perdure.v1.HistoryRecord.entry:type_name -> perdure.v1.HistoryEntry
 	5,  // 4: perdure.v1.HistoryRecord.step:type_name -> perdure.v1.RecordedStep
-	17, // 5: perdure.v1.HistoryEntry.time:type_name -> google.protobuf.Timestamp
+	18, // 5: perdure.v1.HistoryEntry.time:type_name -> google.protobuf.Timestamp
 	12, // 6: perdure.v1.HistoryEntry.started:type_name -> perdure.v1.HistoryEntry.Started
 	13, // 7: perdure.v1.HistoryEntry.step_ended:type_name -> perdure.v1.HistoryEntry.StepEnded
 	14, // 8: perdure.v1.HistoryEntry.cancelled:type_name -> perdure.v1.HistoryEntry.Cancelled
 	0,  // 9: perdure.v1.RecordedStep.kind:type_name -> perdure.v1.StepKind
-	18, // 10: perdure.v1.NewStep.stage:type_name -> perdure.v1.Stage
-	19, // 11: perdure.v1.NewStep.start_run:type_name -> perdure.v1.Pipeline
+	19, // 10: perdure.v1.NewStep.stage:type_name -> perdure.v1.Stage
+	20, // 11: perdure.v1.NewStep.start_run:type_name -> perdure.v1.Pipeline
 	15, // 12: perdure.v1.HistoryEntry.Started.values_json:type_name -> perdure.v1.HistoryEntry.Started.ValuesJsonEntry
 	16, // 13: perdure.v1.HistoryEntry.Started.secrets_json:type_name -> perdure.v1.HistoryEntry.Started.SecretsJsonEntry
-	20, // 14: perdure.v1.HistoryEntry.StepEnded.error:type_name -> perdure.v1.Error
-	15, // [15:15] is the sub-list for method output_type
-	15, // [15:15] is the sub-list for method input_type
-	15, // [15:15] is the sub-list for extension type_name
-	15, // [15:15] is the sub-list for extension extendee
-	0,  // [0:15] is the sub-list for field type_name
+	17, // 14: perdure.v1.HistoryEntry.Started.values_hints:type_name -> perdure.v1.HistoryEntry.Started.ValuesHintsEntry
+	21, // 15: perdure.v1.HistoryEntry.StepEnded.error:type_name -> perdure.v1.Error
+	16, // [16:16] is the sub-list for method output_type
+	16, // [16:16] is the sub-list for method input_type
+	16, // [16:16] is the sub-list for extension type_name
+	16, // [16:16] is the sub-list for extension extendee
+	0,  // [0:16] is the sub-list for field type_name
 }
 
 func init() { file_perdure_v1_workflow_proto_init() }
@@ -1255,7 +1270,7 @@ func file_perdure_v1_workflow_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_perdure_v1_workflow_proto_rawDesc), len(file_perdure_v1_workflow_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   16,
+			NumMessages:   17,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

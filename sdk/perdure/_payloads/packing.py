@@ -12,6 +12,7 @@ from perdure._payloads import restoring, shapes, writing
 from perdure._payloads.annotations import Annotation, annotation_of
 from perdure._payloads.describing import SECRETS, Description, Doubt
 from perdure._payloads.messages import Unfit, path
+from perdure._payloads.origins import Origins
 from perdure._payloads.restoring import Restoration
 from perdure._payloads.trials import Trial
 
@@ -92,16 +93,23 @@ def _table_to_restore(hints: str, annotation: Annotation) -> shapes.Table | None
     return table if restoring.is_needed(table, annotation) else None
 
 
-def convert(value: Any, annotation: Annotation, field: str) -> Any:
-    """Convert a value that may have been stored without hints. None if it does not fit."""
+def pack_entry(value: Any, field: str, origins: Origins | None) -> tuple[str, str]:
+    """A context value has hints only if JSON does not say all about it."""
+    text, hints = pack(value, None, field)
+    if origins is not None:
+        return text, origins.hints_for(value, hints)
+    return text, "" if hints == shapes.PLAIN_HINTS else hints
+
+
+def convert(text: str, hints: str, annotation: Annotation, field: str) -> Any:
+    """Read a context value. None if it does not fit."""
     try:
-        text, hints = pack(value, None, field)
         converted = _validated(text, annotation, field)
     except InvalidRequest:
         return None
 
-    table = shapes.from_hints(hints)
     try:
+        table = shapes.from_hints(hints)
         return Restoration(table, hints_dropped=len(table) == 1).restore(converted, text, annotation)
     except Unfit as unfit:
         raise unfit.refusal(field) from None

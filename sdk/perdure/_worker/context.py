@@ -93,9 +93,9 @@ class Context:
     def get(self, key: str, type: Any = Any) -> Any:
         """A context value, converted to `type`. None if it is absent or can't be converted.
 
-        Values are stored as plain JSON, so one that fits several members of a union raises `InvalidRequest`.
+        As with an input, it is the value that was written. One that would arrive changed raises `InvalidRequest`.
         """
-        return codec_for(type).convert(self.values.get(key), f"values[{key!r}]")
+        return self.values.get(key) if type is Any else self._snapshot().convert(key, codec_for(type))
 
     def set_secret(self, key: str, value: Any) -> None:
         """Put a value in the context, and have every view mask it from now on."""

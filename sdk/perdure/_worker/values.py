@@ -3,12 +3,15 @@
 import json
 from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from perdure import _limits as limits
-from perdure._codec import PLAIN, revealed
+from perdure._codec import PLAIN, Codec, Packed, new_origins, pack_entry, revealed
 from perdure._errors import InvalidRequest
 from perdure.v1.worker_service_pb2 import ContextPatch, Task
+
+if TYPE_CHECKING:
+    from perdure._payloads.origins import Origins
 
 
 class Values(MutableMapping[str, Any]):
@@ -17,6 +20,7 @@ class Values(MutableMapping[str, Any]):
     def __init__(self, task: Task, mask: Callable[[str], None]) -> None:
         self._task = task
         self._rebased: dict[str, str] = {}
+        self._origins: Origins | None = None
         self._keys = dict.fromkeys(sorted([*task.values_json, *task.secrets_json]))
         self._secret_keys = {*task.secrets_json, *task.deleted_secrets}
         self._decoded: dict[str, Any] = {}
@@ -31,6 +35,9 @@ class Values(MutableMapping[str, Any]):
             raise KeyError(key)
         if key not in self._decoded:
             self._decoded[key] = PLAIN.decode(self._original(key), field_of(key))
+            if hints := self._task.values_hints.get(key):
+                self._origins = self._origins or new_origins()
+                self._origins.note(self._decoded[key], self._original(key), hints)
         return self._decoded[key]
 
     def __setitem__(self, key: str, value: Any) -> None:
@@ -58,6 +65,19 @@ class Values(MutableMapping[str, Any]):
     def __repr__(self) -> str:
         return repr({key: "[REDACTED]" if key in self._secret_keys else self[key] for key in self})
 
+    def convert(self, key: str, codec: Codec) -> Any:
+        """The value as the codec reads it, or None if it is absent or does not fit."""
+        if key not in self._keys:
+            return None
+        if key in self._decoded and self._is_changed(key):
+            try:
+                entry = self._pack(key, self._decoded[key])
+            except InvalidRequest:
+                return None
+        else:
+            entry = Packed(self._original(key), self._task.values_hints.get(key, ""))
+        return codec.convert(entry, field_of(key))
+
     def set_secret(self, key: str, value: Any) -> None:
         self._secret_keys.add(key)
         self[key] = revealed(value)
@@ -70,16 +90,18 @@ class Values(MutableMapping[str, Any]):
 
     def patch(self) -> ContextPatch | None:
         deleted = sorted(self._deleted - self._keys.keys())
-        changed = [key for key in self._decoded if key in self._assigned or self._changed_in_place(key)]
+        changed = [key for key in self._decoded if self._is_changed(key)]
         if not deleted and not changed:
             return None
 
         patch, size = ContextPatch(deleted=deleted), 0
         for key in changed:
-            text = PLAIN.encode(self._decoded[key], field_of(key))
+            text, hints = self._pack(key, self._decoded[key])
             size += limits.size_of(text)
             limits.check_size(size, limits.CONTEXT_BYTES, f"the context, with {field_of(key)},")
             (patch.secrets_json if key in self._secret_keys else patch.values_json)[key] = text
+            if hints:
+                patch.values_hints[key] = hints
         return patch
 
     def rebase(self) -> list[str]:
@@ -87,7 +109,7 @@ class Values(MutableMapping[str, Any]):
 
         Return the keys that had changed.
         """
-        changed = [key for key in self._decoded if key in self._assigned or self._changed_in_place(key)]
+        changed = [key for key in self._decoded if self._is_changed(key)]
         for key in changed:
             with suppress(InvalidRequest):
                 self._rebased[key] = PLAIN.encode(self._decoded[key], field_of(key))
@@ -95,6 +117,12 @@ class Values(MutableMapping[str, Any]):
         self._assigned.clear()
         self._deleted.clear()
         return changed
+
+    def _pack(self, key: str, value: Any) -> Packed:
+        return pack_entry(value, field_of(key), self._origins)
+
+    def _is_changed(self, key: str) -> bool:
+        return key in self._assigned or self._changed_in_place(key)
 
     def _original(self, key: str) -> str:
         return (

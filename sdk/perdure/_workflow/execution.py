@@ -269,7 +269,11 @@ class Execution:
         self._guard.is_on = self.rules > 1
         # A copy, so that the whole reply in which it came need not be kept.
         if started.values_json or started.secrets_json:
-            self._snapshot = Task(values_json=started.values_json, secrets_json=started.secrets_json)
+            self._snapshot = Task(
+                values_json=started.values_json,
+                secrets_json=started.secrets_json,
+                values_hints=started.values_hints,
+            )
 
         async def main(input: Packed) -> Any:
             signature = self.handler._signature

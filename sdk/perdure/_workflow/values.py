@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from perdure import _limits as limits
-from perdure._codec import PLAIN
 from perdure._errors import HistoryMismatch, InvalidRequest
 from perdure._worker.values import Values, field_of
 from perdure.v1.worker_service_pb2 import Task
@@ -27,6 +26,9 @@ class WorkflowValues(Values):
         # The JSON of each value as it was when it was last checked.
         self._checked = {key: self._original(key).encode() for key in self}
         self._size = sum(map(self._size_of, self._checked))
+        # What the hints of each value add to that size, as far as they are known.
+        self._hint_sizes = {key: _size_of_hints(key, hints) for key, hints in snapshot.values_hints.items()}
+        self._size_of_hints = sum(self._hint_sizes.values())
         # The keys whose values the code holds and could change in place.
         self._mutable: dict[str, None] = {}
         self.is_touched = False
@@ -44,6 +46,7 @@ class WorkflowValues(Values):
     def __delitem__(self, key: str) -> None:
         super().__delitem__(key)
         self._size -= self._size_of(key)
+        self._size_of_hints -= self._hint_sizes.pop(key, 0)
         del self._checked[key]
         self._mutable.pop(key, None)
 
@@ -87,12 +90,19 @@ class WorkflowValues(Values):
         data = quick_json(value)
         if data is not None and data == self._checked.get(key):
             return
+        hints = ""
         if data is None or len(data) <= _INSPECTED_BYTES or any(sign in data for sign in _SIGNS_OF_REFUSAL):
-            data = PLAIN.encode(value, field_of(key)).encode()
+            text, hints = self._pack(key, value)
+            data = text.encode()
 
         size = self._size - self._size_of(key) + limits.size_of(key) + len(data) + _ENTRY_OVERHEAD
         limits.check_size(size, limits.CONTEXT_BYTES, f"the context, with {field_of(key)},")
+        own_hints = _size_of_hints(key, hints)
+        all_hints = self._size_of_hints - self._hint_sizes.get(key, 0) + own_hints
+        field = f"the context, with {field_of(key)} and its hints,"
+        limits.check_size(size + all_hints, limits.HINTED_CONTEXT_BYTES, field)
         self._checked[key], self._size = data, size
+        self._hint_sizes[key], self._size_of_hints = own_hints, all_hints
 
     def _size_of(self, key: str) -> int:
         return limits.size_of(key) + len(self._checked[key]) + _ENTRY_OVERHEAD if key in self._checked else 0
@@ -102,6 +112,10 @@ class WorkflowValues(Values):
         if key not in self:
             return 0
         return zlib.crc32(json.dumps(json.loads(self._original(key) or "null"), sort_keys=True).encode())
+
+
+def _size_of_hints(key: str, hints: str) -> int:
+    return limits.size_of(key) + len(hints) + _ENTRY_OVERHEAD if hints else 0
 
 
 def quick_json(value: Any) -> bytes | None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from datetime import datetime
 from typing import Any
 
-from perdure._codec import PLAIN
+from perdure._codec import PLAIN, Packed, pack_entry
 from perdure._enums import CancelReason
 from perdure._options import Duration, optional_seconds
 from perdure._pipeline import Stage, flatten
@@ -55,6 +55,7 @@ def make_context(
     timeout: Duration | None = None,
 ) -> RecordingContext:
     """A context to pass to `handler.fn`. Payloads go through JSON, as they do in a real run."""
+    plain, secret = _packed(values, "values"), _packed(secrets, "secrets")
     task = Task(
         run_id=run_id,
         stage=stage,
@@ -62,9 +63,12 @@ def make_context(
         attempt=attempt,
         execution_id=f"{run_id}.{stage}.{attempt}",
         idempotency_key=idempotency_key or f"{run_id}-{stage}",
-        values_json=_encoded(values, "values"),
-        secrets_json=_encoded(secrets, "secrets"),
-        outputs=[{"stage": name, "output_json": text} for name, text in _encoded(outputs, "outputs").items()],
+        values_json={key: entry.json for key, entry in plain.items()},
+        secrets_json={key: entry.json for key, entry in secret.items()},
+        values_hints={key: entry.hints for key, entry in (secret | plain).items()},
+        outputs=[
+            {"stage": name, "output_json": each.json} for name, each in _packed(outputs, "outputs").items()
+        ],
         progress_json=PLAIN.encode(progress, "progress"),
         scheduled_for=scheduled_for,
     )
@@ -74,5 +78,5 @@ def make_context(
     )
 
 
-def _encoded(entries: Mapping[str, Any] | None, field: str) -> dict[str, str]:
-    return {key: PLAIN.encode(value, f"{field}[{key!r}]") for key, value in (entries or {}).items()}
+def _packed(entries: Mapping[str, Any] | None, field: str) -> dict[str, Packed]:
+    return {key: pack_entry(value, f"{field}[{key!r}]") for key, value in (entries or {}).items()}

@@ -20,7 +20,7 @@ BACKOFF_LINEAR: Backoff
 BACKOFF_EXPONENTIAL: Backoff
 
 class Pipeline(_message.Message):
-    __slots__ = ("name", "stages", "labels", "values_json", "secrets_json", "result", "priority", "delay_seconds")
+    __slots__ = ("name", "stages", "labels", "values_json", "secrets_json", "result", "priority", "delay_seconds", "values_hints")
     class LabelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -42,6 +42,13 @@ class Pipeline(_message.Message):
         key: str
         value: str
         def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    class ValuesHintsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     NAME_FIELD_NUMBER: _ClassVar[int]
     STAGES_FIELD_NUMBER: _ClassVar[int]
     LABELS_FIELD_NUMBER: _ClassVar[int]
@@ -50,6 +57,7 @@ class Pipeline(_message.Message):
     RESULT_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     DELAY_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    VALUES_HINTS_FIELD_NUMBER: _ClassVar[int]
     name: str
     stages: _containers.RepeatedCompositeFieldContainer[Stage]
     labels: _containers.ScalarMap[str, str]
@@ -58,7 +66,8 @@ class Pipeline(_message.Message):
     result: str
     priority: int
     delay_seconds: float
-    def __init__(self, name: _Optional[str] = ..., stages: _Optional[_Iterable[_Union[Stage, _Mapping]]] = ..., labels: _Optional[_Mapping[str, str]] = ..., values_json: _Optional[_Mapping[str, str]] = ..., secrets_json: _Optional[_Mapping[str, str]] = ..., result: _Optional[str] = ..., priority: _Optional[int] = ..., delay_seconds: _Optional[float] = ...) -> None: ...
+    values_hints: _containers.ScalarMap[str, str]
+    def __init__(self, name: _Optional[str] = ..., stages: _Optional[_Iterable[_Union[Stage, _Mapping]]] = ..., labels: _Optional[_Mapping[str, str]] = ..., values_json: _Optional[_Mapping[str, str]] = ..., secrets_json: _Optional[_Mapping[str, str]] = ..., result: _Optional[str] = ..., priority: _Optional[int] = ..., delay_seconds: _Optional[float] = ..., values_hints: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Stage(_message.Message):
     __slots__ = ("name", "handler", "input_json", "input_hints", "depends_on", "run_if_failed", "continue_on_failure", "timeout_seconds", "progress_timeout_seconds", "retry", "priority", "labels", "event", "poll", "approval", "wait_for_signal", "sleep_seconds", "reads")

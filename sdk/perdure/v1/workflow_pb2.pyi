@@ -80,7 +80,7 @@ class HistoryRecord(_message.Message):
 class HistoryEntry(_message.Message):
     __slots__ = ("number", "time", "started", "step_ended", "cancelled")
     class Started(_message.Message):
-        __slots__ = ("input_json", "input_hints", "values_json", "secrets_json", "seed", "rules")
+        __slots__ = ("input_json", "input_hints", "values_json", "secrets_json", "values_hints", "seed", "rules")
         class ValuesJsonEntry(_message.Message):
             __slots__ = ("key", "value")
             KEY_FIELD_NUMBER: _ClassVar[int]
@@ -95,19 +95,28 @@ class HistoryEntry(_message.Message):
             key: str
             value: str
             def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+        class ValuesHintsEntry(_message.Message):
+            __slots__ = ("key", "value")
+            KEY_FIELD_NUMBER: _ClassVar[int]
+            VALUE_FIELD_NUMBER: _ClassVar[int]
+            key: str
+            value: str
+            def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
         INPUT_JSON_FIELD_NUMBER: _ClassVar[int]
         INPUT_HINTS_FIELD_NUMBER: _ClassVar[int]
         VALUES_JSON_FIELD_NUMBER: _ClassVar[int]
         SECRETS_JSON_FIELD_NUMBER: _ClassVar[int]
+        VALUES_HINTS_FIELD_NUMBER: _ClassVar[int]
         SEED_FIELD_NUMBER: _ClassVar[int]
         RULES_FIELD_NUMBER: _ClassVar[int]
         input_json: str
         input_hints: str
         values_json: _containers.ScalarMap[str, str]
         secrets_json: _containers.ScalarMap[str, str]
+        values_hints: _containers.ScalarMap[str, str]
         seed: str
         rules: int
-        def __init__(self, input_json: _Optional[str] = ..., input_hints: _Optional[str] = ..., values_json: _Optional[_Mapping[str, str]] = ..., secrets_json: _Optional[_Mapping[str, str]] = ..., seed: _Optional[str] = ..., rules: _Optional[int] = ...) -> None: ...
+        def __init__(self, input_json: _Optional[str] = ..., input_hints: _Optional[str] = ..., values_json: _Optional[_Mapping[str, str]] = ..., secrets_json: _Optional[_Mapping[str, str]] = ..., values_hints: _Optional[_Mapping[str, str]] = ..., seed: _Optional[str] = ..., rules: _Optional[int] = ...) -> None: ...
     class StepEnded(_message.Message):
         __slots__ = ("step", "output_json", "error", "output_hints")
         STEP_FIELD_NUMBER: _ClassVar[int]

@@ -6,6 +6,7 @@ from perdure import _limits as limits
 from perdure._errors import InvalidRequest
 from perdure._limits import quoted, size_of
 from perdure.v1.worker_service_pb2 import ContextPatch
+from perdure_server.core import hints
 from perdure_server.core.model import Run
 from perdure_server.core.moment import Moment
 
@@ -21,11 +22,19 @@ def check(run: Run, patch: ContextPatch | None) -> None:
         for key, text in entries.items():
             limits.check_name(key, f"{field}: a key")
             limits.check_json(text, f"{field}[{quoted(key)}]", limits.CONTEXT_BYTES)
+    for key, hinted in patch.values_hints.items():
+        hints.check_characters(hinted, f"values[{quoted(key)}]")
 
     for key in patch.secrets_json:
         if key in patch.values_json:
             raise InvalidRequest(f"the key {quoted(key)} is in both values and secrets")
-    limits.check_size(_size_after(run, _writes(patch)), limits.CONTEXT_BYTES, "the context")
+
+    writes = _writes(patch)
+    if (size := _size_after(run, writes)) > limits.CONTEXT_BYTES:
+        hinted_keys = hints.by_key({**run.context.values, **run.context.secrets, **writes})
+        size_of_hints = sum(_entry_size(key, hinted) for key, hinted in hinted_keys.items())
+        limits.check_size(size - size_of_hints, limits.CONTEXT_BYTES, "the context")
+        limits.check_size(size, limits.HINTED_CONTEXT_BYTES, "the context, with its hints,")
 
 
 def apply(run: Run, patch: ContextPatch | None, moment: Moment) -> None:
@@ -63,7 +72,11 @@ def mask(run: Run, secrets_json: Iterable[str], moment: Moment) -> None:
 
 
 def _writes(patch: ContextPatch) -> dict[str, str | None]:
-    return {**dict.fromkeys(patch.deleted), **patch.values_json, **patch.secrets_json}
+    writes = {**dict.fromkeys(patch.deleted), **patch.values_json, **patch.secrets_json}
+    for key, hinted in patch.values_hints.items():
+        if text := writes.get(key):
+            writes[key] = hints.attach(text, hinted)
+    return writes
 
 
 def _size_after(run: Run, writes: dict[str, str | None]) -> int:
@@ -73,6 +86,7 @@ def _size_after(run: Run, writes: dict[str, str | None]) -> int:
         absent = "" if key in run.context.secrets else None
         before = run.context.values.get(key) or run.context.secrets.get(key)
         size += _entry_size(key, text or absent) - _entry_size(key, before or absent)
+        size += _entry_size(key, hints.of(text) or None) - _entry_size(key, hints.of(before) or None)
     return size
 
 

@@ -1,5 +1,7 @@
 """The hints that an SDK sends beside a payload. They are stored and handed back with it, and never read."""
 
+from collections.abc import Mapping
+
 from perdure import _limits as limits
 from perdure._errors import InvalidRequest
 
@@ -18,8 +20,15 @@ def attach(text: str, hints: str | None) -> str:
     return hinted
 
 
-def of(text: str) -> str:
+def of(text: str | None) -> str:
     return text.hints if isinstance(text, _HintedJson) else ""
+
+
+def by_key(*entries: Mapping[str, str | None]) -> dict[str, str]:
+    """The hints of those entries of a context that have any."""
+    return {
+        key: text.hints for each in entries for key, text in each.items() if isinstance(text, _HintedJson)
+    }
 
 
 def size_with(text: str) -> int:
@@ -31,8 +40,12 @@ def check(text: str, field: str) -> int:
     """Check a payload and its hints, and return their size in bytes."""
     size = limits.check_json(text, field)
     if hints := of(text):
-        if not (hints.isascii() and hints.isprintable()):
-            raise InvalidRequest(f"the hints of {field} must be printable ASCII")
+        check_characters(hints, field)
         size += len(hints)
         limits.check_size(size, limits.HINTED_PAYLOAD_BYTES, f"{field}, with its hints,")
     return size
+
+
+def check_characters(hints: str, field: str) -> None:
+    if not (hints.isascii() and hints.isprintable()):
+        raise InvalidRequest(f"the hints of {field} must be printable ASCII")

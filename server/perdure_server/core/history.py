@@ -12,7 +12,7 @@ from heapq import heapify, heappop, heappush
 from perdure._enums import StageStatus
 from perdure._limits import CLEANUP_SLEEP_SECONDS
 from perdure.v1.workflow_pb2 import STEP_KIND_SLEEP
-from perdure_server.core import signals, stages
+from perdure_server.core import hints, signals, stages
 from perdure_server.core.model import NO_ENTRY, Restart, Run, Stage, Step, Workflow
 from perdure_server.core.moment import Moment, Payload
 
@@ -32,7 +32,8 @@ def begin(run: Run, stage: Stage, rules: int, moment: Moment) -> None:
     stage.forget_derived()
     if run.context_size:
         secrets = {key: text for key, text in run.context.secrets.items() if text is not None}
-        moment.keep(run, stage, Payload.CONTEXT, json.dumps([run.context.values, secrets]))
+        context = [run.context.values, secrets, hints.by_key(run.context.values, secrets)]
+        moment.keep(run, stage, Payload.CONTEXT, json.dumps(context))
 
 
 def note_outcome(run: Run, stage: Stage, moment: Moment) -> None:

@@ -27,9 +27,11 @@ class Draft:
     def finish(self, payloads: Mapping[PayloadKey, str]) -> wire.HistoryRecord:
         record, entry = self.record, self.record.entry
         if self.context:
-            values, secrets = json.loads(payloads[self.context])
+            # The first release stored no hints.
+            values, secrets, *hinted = json.loads(payloads[self.context])
             entry.started.values_json.update(values)
             entry.started.secrets_json.update(secrets)
+            entry.started.values_hints.update(*hinted)
 
         if self.payload and record.HasField("step"):
             record.step.input_json = text = payloads[self.payload]

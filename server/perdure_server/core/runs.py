@@ -51,7 +51,11 @@ def start(
     run.result_position = _result_position(pipeline.result, planned)
     patch = None
     if pipeline.values_json or pipeline.secrets_json:
-        patch = ContextPatch(values_json=pipeline.values_json, secrets_json=pipeline.secrets_json)
+        patch = ContextPatch(
+            values_json=pipeline.values_json,
+            secrets_json=pipeline.secrets_json,
+            values_hints=pipeline.values_hints,
+        )
     context.check(run, patch)
 
     context.apply(run, patch, moment)

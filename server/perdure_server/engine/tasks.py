@@ -182,6 +182,7 @@ class _Grant:
             secrets = run.context.secrets
             task.values_json.update(run.context.values)
             task.secrets_json.update({key: text for key, text in secrets.items() if text is not None})
+            task.values_hints.update(hints.by_key(run.context.values, secrets))
             task.deleted_secrets.extend(key for key, text in secrets.items() if text is None)
 
     def _add_turn(self, turn: Turn, page: history_pages.Page, payloads: Mapping[PayloadKey, str]) -> None:

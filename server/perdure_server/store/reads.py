@@ -150,9 +150,10 @@ def fill_context(connection: Connection, runs: Collection[Run]) -> None:
     for run in runs:
         run.context = Context()
 
-    for run_id, key, secret, text in bulk.select(connection, tables.context, [(run_id,) for run_id in by_id]):
+    found = bulk.select(connection, tables.context, [(run_id,) for run_id in by_id])
+    for run_id, key, secret, text, hinted in found:
         context = by_id[run_id].context
-        (context.secrets if secret else context.values)[key] = text
+        (context.secrets if secret else context.values)[key] = hints.attach(text, hinted)
 
 
 def queued(

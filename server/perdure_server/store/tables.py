@@ -163,6 +163,7 @@ context = Table(
     _required("secret", Boolean),
     # NULL for a deleted secret.
     Column("json", Text),
+    Column("hints", Text),
 )
 
 # Every value that was ever a secret of the run.

@@ -100,9 +100,9 @@ def _context(changes: Changes) -> list[bulk.Write]:
     for run_id, key in changes.context_keys:
         context = changes.runs[run_id].context
         if key in context.secrets:
-            kept.append((run_id, key, True, context.secrets[key]))
+            kept.append((run_id, key, True, context.secrets[key], hints.of(context.secrets[key]) or None))
         elif key in context.values:
-            kept.append((run_id, key, False, context.values[key]))
+            kept.append((run_id, key, False, context.values[key], hints.of(context.values[key]) or None))
         else:
             deleted.append((run_id, key))
     return [bulk.upsert(tables.context, kept), bulk.delete(tables.context, deleted)]

@@ -10,3 +10,4 @@ down_revision = "0001.2"
 def upgrade() -> None:
     op.add_column("perdure_signals", sa.Column("refusal", sa.LargeBinary))
     op.add_column("perdure_payloads", sa.Column("hints", sa.Text))
+    op.add_column("perdure_context", sa.Column("hints", sa.Text))
