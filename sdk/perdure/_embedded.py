@@ -2,16 +2,21 @@
 
 import asyncio
 import sys
+import time
 from collections.abc import AsyncIterator
-from contextlib import AbstractContextManager, AsyncExitStack, ExitStack, asynccontextmanager
+from contextlib import AbstractContextManager, AsyncExitStack, ExitStack, asynccontextmanager, closing
 from typing import Any
 
 from perdure._app import App
 from perdure._background import in_background
 from perdure._client.awaiting import AsyncClient
 from perdure._client.blocking import Client
+from perdure._errors import InvalidRequest
 from perdure._options import Duration, seconds
 from perdure._worker.worker import Worker
+
+# No call has a deadline as far away as this.
+_LONGEST_CALL_SECONDS = 3600
 
 
 class embedded:
@@ -99,6 +104,7 @@ class embedded:
 
     def _server(self) -> AbstractContextManager[str]:
         """It has a loop to itself, so that a handler which blocks its own can't stop it."""
+        _check_clock()
         return in_background("server", self._serving())
 
     @asynccontextmanager
@@ -107,3 +113,16 @@ class embedded:
 
         async with serving(Settings(**self._server_options)) as addresses:
             yield addresses.grpc
+
+
+def _check_clock() -> None:
+    """gRPC takes a deadline from Python's clock and compares it with the system's, which SQLite reads too."""
+    import sqlite3
+
+    with closing(sqlite3.connect(":memory:")) as connection:
+        (system_time,) = connection.execute("select strftime('%s', 'now')").fetchone()
+    if time.time() < int(system_time) - _LONGEST_CALL_SECONDS:
+        raise InvalidRequest(
+            "time.time() gives a time in the past, as under freezegun, time-machine or a mock, so every call of "
+            "the server would time out; leave that clock alone, and use Environment(app, start=...)"
+        )

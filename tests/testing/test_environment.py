@@ -6,7 +6,7 @@ from unittest.mock import AsyncMock
 import pytest
 
 import perdure
-from perdure import App, Context, Pipeline, Retry, Stage
+from perdure import App, Context, InvalidRequest, Pipeline, Retry, Stage
 from perdure.testing import Environment
 
 app, carriers = App(), App()
@@ -104,3 +104,9 @@ def test_a_handlers_timeouts_count_real_seconds():
     with Environment(app, overrides={"silent": lambda ctx: ctx.cancellation.wait(60)}) as env:
         run = env.client.start(Pipeline("p").stage("a", "silent", progress_timeout=0.2))
         assert run.wait(30).error.message == "the attempt saved no progress for 0.2 s"
+
+
+def test_a_clock_that_is_set_back_is_refused_at_once(monkeypatch):
+    monkeypatch.setattr("time.time", lambda: 1_600_000_000.0)
+    with pytest.raises(InvalidRequest, match=r"use Environment\(app, start="), Environment(App()):
+        pass

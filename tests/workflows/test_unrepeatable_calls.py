@@ -202,6 +202,13 @@ def test_a_call_is_seen_in_code_that_the_interpreter_has_specialized(history):
     assert len(set(read(5_000))) == 5_000
 
 
+def test_nothing_is_written_to_a_descriptor_but_for_the_standard_streams(history, tmp_path):
+    with open(tmp_path / "ledger", "wb") as ledger:
+        assert "through os.write()" in stall_of(lambda: os.write(ledger.fileno(), b"paid"), history)
+    assert (tmp_path / "ledger").read_bytes() == b""
+    replay(app_of(lambda: os.write(2, b"")), history)
+
+
 def test_a_loop_that_waits_for_the_clock_is_stopped(history):
     async def wait():
         deadline = time.monotonic() + 3600

@@ -20,13 +20,16 @@ from typing import Any
 Function = Callable[..., Any]
 # Is given a function, and returns the function that is called in its place.
 Wrap = Callable[[Function], Function]
-
-# Without the GIL, another thread could call a function whose struct is half written.
-IS_SUPPORTED = sys.implementation.name == "cpython" and not sysconfig.get_config_var("Py_GIL_DISABLED")
+# A part of a struct, and the bytes to put there.
+_Write = tuple[ctypes.Array[ctypes.c_char], bytes]
 
 _METH_VARARGS, _METH_KEYWORDS, _METH_NOARGS, _METH_O, _METH_CLASS, _METH_FASTCALL = 1, 2, 4, 8, 16, 128
 _TPFLAGS_IMMUTABLETYPE, _TPFLAGS_HEAPTYPE = 1 << 8, 1 << 9
 _TP_FLAGS_OFFSET = object.__basicsize__ + 19 * ctypes.sizeof(c_void_p)
+# The number of fields that `PyCFunctionObject` has after its header.
+_FUNCTION_POINTERS = 5
+# The functions of the C API that this module calls.
+_HELPERS = "PyDescr_NewMethod PyType_Modified PyCFunction_GetFunction PyCFunction_NewEx Py_IncRef"
 
 # For each calling convention, the function of the C API that has that signature and calls its first argument.
 _CALLS_SELF = {
@@ -83,23 +86,34 @@ class Redirects:
         self._threads = 0
         # The ids of the redirected functions and of their copies, neither of which may be redirected again.
         self._functions: set[int] = set()
-        self._on: list[tuple[ctypes.Array[ctypes.c_char], bytes]] = []
-        self._off: list[tuple[ctypes.Array[ctypes.c_char], bytes]] = []
+        self._on: list[_Write] = []
+        self._off: list[_Write] = []
         os.register_at_fork(after_in_child=self._forget_threads)
 
     def begin(self) -> None:
         with self._lock:
             self._threads += 1
             if self._threads == 1:
-                for memory, content in self._on:
-                    memory.raw = content
+                _write(self._on)
 
     def end(self) -> None:
         with self._lock:
             self._threads -= 1
             if self._threads == 0:
-                for memory, content in self._off:
-                    memory.raw = content
+                _write(self._off)
+
+    def suspended_for(self, function: Function) -> Function:
+        """Wrap a function that changes the same structs, so that it finds them as the interpreter made them."""
+
+        def suspending(*args: Any) -> Any:
+            with self._lock:
+                _write(self._off)
+                try:
+                    return function(*args)
+                finally:
+                    _write(self._on if self._threads else self._off)
+
+        return suspending
 
     def add_function(self, function: Any, wrap: Wrap) -> bool:
         """Redirect a built-in function, through whatever reference it is called. False if that can't be done."""
@@ -115,7 +129,7 @@ class Redirects:
         if (fields := _fields_of(bound)) is None:
             return None
         definition = fields.definition.contents
-        if definition.flags not in _APPLIES_OPERATOR:
+        if definition.flags not in _APPLIES_OPERATOR or not type(instance).__flags__ & _TPFLAGS_HEAPTYPE:
             return None
 
         api_name, operator_name = _APPLIES_OPERATOR[definition.flags]
@@ -183,9 +197,9 @@ def set_class_attribute(cls: type, name: str, value: object) -> None:
 
     # The interpreter's caches may still point to the old value.
     _keep_forever(vars(cls).get(name))
-    flags = ctypes.c_ulong.from_address(id(cls) + _TP_FLAGS_OFFSET)
-    if cls.__flags__ & _TPFLAGS_HEAPTYPE and flags.value == cls.__flags__:
+    if cls.__flags__ & _TPFLAGS_HEAPTYPE:
         # Only `setattr` makes an operator take effect.
+        flags = _flags_of(cls)
         flags.value &= ~_TPFLAGS_IMMUTABLETYPE
         setattr(cls, name, value)
         flags.value |= _TPFLAGS_IMMUTABLETYPE
@@ -193,6 +207,15 @@ def set_class_attribute(cls: type, name: str, value: object) -> None:
         (attributes,) = gc.get_referents(vars(cls))
         attributes[name] = value
         _api("PyType_Modified", None, py_object)(cls)
+
+
+def _write(writes: list[_Write]) -> None:
+    for memory, content in writes:
+        memory.raw = content
+
+
+def _flags_of(cls: type) -> ctypes.c_ulong:
+    return ctypes.c_ulong.from_address(id(cls) + _TP_FLAGS_OFFSET)
 
 
 def _fields_of(function: Any) -> _FunctionFields | None:
@@ -253,3 +276,25 @@ def _api(name: str, result: Any, *arguments: Any) -> Any:
 
 def _address_of(api_name: str) -> int | None:
     return ctypes.cast(ctypes.pythonapi[api_name], c_void_p).value
+
+
+def _is_layout_known() -> bool:
+    """Whether this interpreter has the structs and functions that this module expects. It only reads."""
+    # Without the GIL, another thread could call a function whose struct is half written.
+    if sys.implementation.name != "cpython" or sysconfig.get_config_var("Py_GIL_DISABLED"):
+        return False
+
+    needed = [*_CALLS_SELF.values(), *(name for name, _ in _APPLIES_OPERATOR.values()), *_HELPERS.split()]
+    if not all(hasattr(ctypes.pythonapi, name) for name in needed):
+        return False
+    if BuiltinFunctionType.__basicsize__ != object.__basicsize__ + _FUNCTION_POINTERS * ctypes.sizeof(
+        c_void_p
+    ):
+        return False
+    return _FunctionFields.from_address(id(len) + object.__basicsize__).owner == id(len.__self__) and all(  # type: ignore[attr-defined]
+        _flags_of(cls).value == cls.__flags__ and list(map(type, gc.get_referents(vars(cls)))) == [dict]
+        for cls in (partial, _BoundOnce)
+    )
+
+
+IS_SUPPORTED = _is_layout_known()

@@ -13,7 +13,7 @@ _EXEMPT = [
     "structlog loguru._handler rich.console opentelemetry.sdk sentry_sdk.client sentry_sdk.scope",
     # Code and constant data that are loaded on first use.
     "importlib _frozen_importlib _frozen_importlib_external zoneinfo _strptime mimetypes gettext sysconfig",
-    "pydantic.plugin._loader pytz dateutil.tz dateutil.parser babel.core babel.localedata",
+    "pydantic.plugin._loader pytz dateutil.tz babel.core babel.localedata",
     # Debuggers and coverage.
     "bdb pdb debugpy pydevd _pydev_bundle _pydevd_bundle _pydevd_sys_monitoring",
     "coverage.control coverage.collector coverage.pytracer coverage.sysmon",
@@ -22,6 +22,13 @@ _EXEMPT = [
 ]
 # These packages may read the clock and draw random numbers for themselves. The code that they call is checked.
 _TELEMETRY = {"perdure", "opentelemetry", "prometheus_client", "sentry_sdk", "ddtrace", "logfire", "loguru"}
+# dateutil reads the clock whether or not it needs it, so `watched` looks at the text that is parsed instead.
+# Finalizers run at any time, and belong to other code.
+_EXEMPT_FUNCTIONS = {
+    "dateutil.parser._parser.parser.parse",
+    "dateutil.parser._parser.parserinfo.__init__",
+    "weakref.finalize.__call__",
+}
 _THIS_PACKAGE = "perdure._workflow.determinism."
 _LOOP = "perdure._workflow.loop"
 
@@ -38,7 +45,7 @@ def is_exempt(frames: Iterator[FrameType], *, is_effect: bool) -> bool:
     is_nearest = True
     for frame in frames:
         module = _module(frame)
-        if _is_exempt_module(module) or _is_finalizer(frame) or _is_printing(frame):
+        if _is_exempt_module(module) or _is_exempt_function(frame) or _is_printing(frame):
             return True
 
         package = module.partition(".")[0]
@@ -92,8 +99,8 @@ def _is_installed(frame: FrameType) -> bool:
     return _package(frame) in sys.stdlib_module_names or "site-packages" in path or "dist-packages" in path
 
 
-def _is_finalizer(frame: FrameType) -> bool:
-    return frame.f_code.co_name == "__del__" or function_name(frame) == "weakref.finalize.__call__"
+def _is_exempt_function(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "__del__" or function_name(frame) in _EXEMPT_FUNCTIONS
 
 
 def _is_printing(frame: FrameType) -> bool:

@@ -2,7 +2,6 @@
 
 import _random
 import builtins
-import datetime
 import functools
 import logging
 import os
@@ -15,7 +14,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib import import_module
-from types import ModuleType
+from types import BuiltinFunctionType, ModuleType
 from typing import Any
 
 from perdure._workflow.determinism import cpython
@@ -37,6 +36,9 @@ def _effect(what: str) -> Hazard:
 
 _DIFFERS = "A replay would get another value, so"
 _CLOCK = Hazard("reads the clock", f"{_DIFFERS} use workflow.now().")
+_TODAY = Hazard(
+    "completes a date with today's", f"{_DIFFERS} give it a default= that comes from workflow.now()."
+)
 _RANDOM = Hazard(
     "draws a random number",
     f"{_DIFFERS} use workflow.random() or random.Random(workflow.random()), "
@@ -52,7 +54,7 @@ _THREAD = _effect("uses another thread")
 
 # For each module: a class or "", the names of its functions, and what calling one of them does. A name that this
 # Python or this version of a library lacks is left out.
-_WATCHED: dict[str, list[tuple[str, str, Hazard]]] = {
+_WATCHED: dict[str, list[tuple[str, str, Hazard | None]]] = {
     "time": [
         ("", "time time_ns monotonic monotonic_ns perf_counter perf_counter_ns", _CLOCK),
         (
@@ -66,7 +68,7 @@ _WATCHED: dict[str, list[tuple[str, str, Hazard]]] = {
     "os": [
         ("", "urandom getrandom", _RANDOM),
         ("", "open stat access listdir scandir mkdir rmdir remove unlink rename replace", _FILES),
-        ("", "link symlink chmod chown truncate utime chdir", _FILES),
+        ("", "link symlink chmod chown truncate utime chdir write writev pwrite", _FILES),
         ("", "system fork posix_spawn posix_spawnp kill killpg", _PROCESS),
     ],
     "builtins": [("", "open", _FILES)],
@@ -93,28 +95,53 @@ _WATCHED: dict[str, list[tuple[str, str, Hazard]]] = {
     "_thread": [("", "start_new_thread", _THREAD)],
     "threading": [("Thread", "start", _THREAD)],
     "concurrent.futures.thread": [("ThreadPoolExecutor", "submit", _THREAD)],
+    "dateutil.parser": [("parser", "parse", _TODAY)],
+    # These are no hazard, but time-machine changes the same functions of the clock as this package does.
+    "_time_machine": [("", "patch unpatch", None)],
 }
 # These are watched only if the program imports them.
-_THIRD_PARTY = {"psycopg"}
+_THIRD_PARTY = {"psycopg", "dateutil.parser", "_time_machine"}
 # The real functions, in case a test has replaced one with a mock when the first workflow runs.
 _AT_IMPORT = {module: dict(vars(module)) for module in (builtins, os, time)}
-_CLASS_METHODS = [(datetime.datetime, "now"), (datetime.datetime, "utcnow"), (datetime.date, "today")]
+# A test may have replaced these classes in `datetime` with mocks, and in every module with subclasses.
+_DATE_CLASSES: dict[str, Any] = {cls.__name__: cls for cls in import_module("_datetime").datetime.__mro__}
+_DATE, _DATETIME = _DATE_CLASSES["date"], _DATE_CLASSES["datetime"]
+_CLASS_METHODS = [(_DATETIME, "now"), (_DATETIME, "utcnow"), (_DATE, "today")]
 _OS_FEATURES = (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks, os.supports_effective_ids)
 _GLOBAL_GENERATOR = vars(random)["_inst"]
+_GENERATOR = type(_GLOBAL_GENERATOR)
 
 
-def _has_time(args: tuple[Any, ...]) -> bool:
+def _is_real(found: object, name: str, kind: type) -> bool:
+    return issubclass(type(found), kind) and getattr(found, "__name__", None) == name
+
+
+def _has_time(*args: Any, **_: Any) -> bool:
     return bool(args) and args[0] is not None
 
 
-def _is_time_zone(args: tuple[Any, ...]) -> bool:
-    return bool(args) and isinstance(args[0], str) and args[0].startswith(zoneinfo.TZPATH)
+def _is_time_zone(file: object = None, *_: Any, **__: Any) -> bool:
+    return isinstance(file, str) and file.startswith(zoneinfo.TZPATH)
+
+
+def _is_whole_date(parser: Any, timestr: object, default: object = None, *args: Any, **kwargs: Any) -> bool:
+    """dateutil reads the clock for every text, and uses it only for the parts that the text leaves out."""
+    if default is not None or not isinstance(timestr, str | bytes):
+        return True
+    # These two days differ in every part, and so do the weekdays that follow them.
+    first, second = (
+        parser.parse(timestr, _DATETIME(*day), *args, **kwargs) for day in [(2000, 1, 1), (2004, 3, 15)]
+    )
+    return bool(first == second)
 
 
 # The arguments with which a watched function is harmless. `ZoneInfo` opens its files from C, where no frame shows it.
-_IS_HARMLESS: dict[str, Callable[[tuple[Any, ...]], bool]] = {
+_IS_HARMLESS: dict[str, Callable[..., bool]] = {
     **dict.fromkeys(["time.localtime", "time.gmtime", "time.ctime", "time.asctime"], _has_time),
-    "time.strftime": lambda args: _has_time(args[1:]),
+    "time.strftime": lambda *args, **_: _has_time(*args[1:]),
+    # Standard output and standard error.
+    "os.write": lambda *args, **_: args[:1] in ((1,), (2,)),
+    "dateutil.parser.parser.parse": _is_whole_date,
     "open": _is_time_zone,
 }
 
@@ -134,11 +161,16 @@ class Watcher:
         self._thread = thread
         self._lock = threading.RLock()
         self._has_begun = False
-        self._unwatched_modules = set(_WATCHED)
+        self._unwatched = {
+            module: [
+                (class_name, name, hazard) for class_name, names, hazard in rows for name in names.split()
+            ]
+            for module, rows in _WATCHED.items()
+        }
 
     def install(self) -> None:
         """Watch whatever has been imported since the last call."""
-        if self._has_begun and sys.modules.keys().isdisjoint(self._unwatched_modules):
+        if self._has_begun and sys.modules.keys().isdisjoint(self._unwatched):
             return
         with self._lock:
             if not self._has_begun:
@@ -149,28 +181,49 @@ class Watcher:
                         import_module(name)
                 self._has_begun = True
 
-            for name in self._unwatched_modules & sys.modules.keys():
+            for name in self._unwatched.keys() & sys.modules.keys():
                 module = sys.modules[name]
                 if not getattr(getattr(module, "__spec__", None), "_initializing", False):
-                    self._watch_module(name, module)
-                    self._unwatched_modules = self._unwatched_modules - {name}
+                    left = [each for each in self._unwatched[name] if not self._watch(name, module, *each)]
+                    # Other threads read this without the lock, so it is replaced and not changed.
+                    self._unwatched = {
+                        key: each for key, each in {**self._unwatched, name: left}.items() if each
+                    }
 
-    def _watch_module(self, module_name: str, module: object) -> None:
-        for class_name, names, hazard in _WATCHED[module_name]:
-            owner: Any = getattr(module, class_name, None) if class_name else module
-            for name in [name for name in names.split() if hasattr(owner, name)]:
-                full_name = ".".join(filter(None, (module_name.lstrip("_"), class_name, name)))
-                wrap = functools.partial(self._wrap, full_name.removeprefix("builtins."), hazard)
-                if class_name:
-                    cpython.set_class_attribute(owner, name, wrap(getattr(owner, name)))
-                else:
-                    self._watch_function(owner, name, wrap)
+    def _watch(
+        self, module_name: str, module: ModuleType, class_name: str, name: str, hazard: Hazard | None
+    ) -> bool:
+        """False if a test has put a mock in its place, so that it must be watched once the real one is back."""
+        owner: Any = getattr(module, class_name, None) if class_name else module
+        if class_name and owner is not None and not _is_real(owner, class_name, type):
+            return False
+        if not hasattr(owner, name):
+            return True
 
-    def _watch_function(self, module: ModuleType, name: str, wrap: cpython.Wrap) -> None:
-        function = _AT_IMPORT.get(module, vars(module)).get(name) or getattr(module, name)
+        full_name = ".".join(filter(None, (module_name.lstrip("_"), class_name, name))).removeprefix(
+            "builtins."
+        )
+        function = getattr(owner, name)
+        if hazard is None:
+            setattr(module, name, self.redirects.suspended_for(function))
+            return True
+
+        wrap = functools.partial(self._wrap, full_name, hazard)
+        if class_name:
+            if is_real := _is_real(function, name, object):
+                cpython.set_class_attribute(owner, name, wrap(function))
+            return is_real
+        for each in (_AT_IMPORT.get(module, {}).get(name), function):
+            if type(each) is BuiltinFunctionType and self._watch_function(module, name, each, wrap):
+                return True
+        return False
+
+    def _watch_function(self, module: ModuleType, name: str, function: Function, wrap: cpython.Wrap) -> bool:
         features = [each for each in _OS_FEATURES if function in each]
         if not self.redirects.add_function(function, wrap) and cpython.IS_SUPPORTED:
-            # `os.kill` can't be redirected. Replacing it misses the references that were taken earlier.
+            if getattr(module, name) is not function:
+                return False
+            # `os.kill` and `os.write` can't be redirected. Replacing one misses the references taken earlier.
             function = wrap(function)
             function.__module__ = module.__name__
             setattr(module, name, function)
@@ -180,13 +233,14 @@ class Watcher:
         for feature in features:
             feature.add(function)
         self.redirects.end()
+        return True
 
     def _wrap(self, name: str, hazard: Hazard, function: Function) -> Function:
         thread, is_harmless = self._thread, _IS_HARMLESS.get(name)
 
         @functools.wraps(function)
         def watched(*args: Any, **kwargs: Any) -> Any:
-            if thread.guard is not None and not (is_harmless and is_harmless(args)):
+            if thread.guard is not None and not (is_harmless and is_harmless(*args, **kwargs)):
                 thread.guard.check(name, hazard)
             return function(*args, **kwargs)
 
@@ -208,7 +262,7 @@ class Watcher:
             if method := self.redirects.add_method(_random.Random(0), name, wrap):
                 unwatched[name] = method
         for name in ("seed", "setstate"):
-            setattr(random.Random, name, self._wrap_seeding(getattr(random.Random, name), unwatched))
+            setattr(_GENERATOR, name, self._wrap_seeding(getattr(_GENERATOR, name), unwatched))
 
     def _wrap_seeding(self, function: Function, unwatched: dict[str, Function]) -> Function:
         """A generator that workflow code has seeded gets the methods that are not watched, and runs at full speed.
