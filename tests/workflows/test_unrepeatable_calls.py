@@ -520,6 +520,16 @@ def test_the_finalizers_of_other_code_are_allowed(history, tmp_path):
     assert sorted(os.listdir(tmp_path)) == ["collected", "deleted", "finalized"]
 
 
+def test_a_profiler_may_time_the_garbage_collector(history):
+    times = []
+    gc.callbacks.append(note := lambda *_: times.append(time.perf_counter()))
+    try:
+        replay(app_of(lambda: gc.collect(0)), history)
+    finally:
+        gc.callbacks.remove(note)
+    assert times
+
+
 def test_other_threads_are_unaffected_while_workflow_code_runs(history, tmp_path, bank):
     is_running, may_end = threading.Event(), threading.Event()
     functions = [time.time, os.stat, open, datetime.now]

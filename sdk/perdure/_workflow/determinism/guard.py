@@ -80,9 +80,13 @@ class Guard:
         if stack.is_exempt(stack.callers(sys._getframe(1), self._entry), is_effect=hazard.is_effect):
             return
 
+        frames = list(stack.callers(sys._getframe(1), self._entry))
+        if stack.is_in_collector_callback(frames):
+            return
+
         # The code may have imported a library in this turn, and libraries tend to read the clock before they act.
         _watcher.install()
-        self._note(function, hazard, list(stack.callers(sys._getframe(1), self._entry)))
+        self._note(function, hazard, frames)
         self._calls += 1
         if hazard.is_effect or self._calls > _CALLS_BEFORE_STOP:
             raise _Stopped(self._mistake)

@@ -1,9 +1,12 @@
 """Reads the stack of a watched call: whether the call is exempt, and which line of the user's led to it."""
 
+import gc
 import sys
 from collections.abc import Iterator
 from functools import cache
 from types import FrameType
+
+from perdure import _callables as callables
 
 # Whatever these modules do is exempt, and so is the code that they call, such as a log handler or a module's body.
 # A module that wraps the user's functions, as a decorator does, must not be listed here.
@@ -55,6 +58,12 @@ def is_exempt(frames: Iterator[FrameType], *, is_effect: bool) -> bool:
             if package in _TELEMETRY and module != _LOOP and not is_effect:
                 return True
     return False
+
+
+def is_in_collector_callback(frames: list[FrameType]) -> bool:
+    """Profilers time the garbage collector from such callbacks, which may run before the guard's own."""
+    codes = {getattr(callables.innermost(each), "__code__", None) for each in gc.callbacks.copy()}
+    return any(frame.f_code in codes for frame in frames)
 
 
 def own_frames(frames: list[FrameType], workflow_module: str) -> list[FrameType]:
