@@ -182,3 +182,12 @@ def test_no_view_shows_a_secret_that_was_encoded_indented_or_cut(cluster):
     assert run.wait(10).error.message.endswith("-[REDACTED] [cut]) and more")
     shown += everything_shown() + cluster.cli("show", run.id).stdout
     assert [piece for piece in ("MIIE", "Qx7z", LONG[:8], LONG[-12:], "AbC") if piece in shown] == []
+
+
+def test_a_secret_number_is_masked_in_base64(cluster):
+    @cluster.handler
+    def sign_in(ctx: Context):
+        return [b64encode(f"{user}:{ctx.values['pin']}".encode()).decode() for user in ("a", "ab", "abc")]
+
+    view = cluster.finish(sign_in, secrets={"pin": 48291374})
+    assert ["[REDACTED]" in each for each in view.stages["sign_in"].output] == [True] * 3

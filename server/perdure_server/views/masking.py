@@ -46,6 +46,8 @@ class Masker:
         for index, (kind, value) in enumerate(values, 1):
             if kind is Number:
                 self._numbers |= dict.fromkeys(_number_forms(value), index)
+                for form in _base64_forms(value):
+                    self._strings.setdefault(form, index)
             else:
                 for form in _string_forms(value):
                     if form == value or (len(form) >= SHORTEST and form not in self._strings):
@@ -163,13 +165,14 @@ def _string_forms(value: str) -> Iterator[str]:
     for reading in readings(value, closing_gaps=any(map(str.isspace, value))):
         yield from (reading.text, reading.text.strip())
     yield from (line for line in map(str.strip, value.splitlines()) if len(line) >= _SHORTEST_LINE)
-    yield from (form for form in _base64_forms(value) if len(form) >= _SHORTEST_BASE64)
+    yield from _base64_forms(value)
 
 
 def _base64_forms(value: str) -> Iterator[str]:
     """The characters that depend on the value alone, for each of the three places where it can begin in a group."""
     data = value.encode(errors="surrogatepass")
     for encode in (b64encode, urlsafe_b64encode):
-        yield encode(data).decode()
+        forms = [encode(data)]
         for before, first in enumerate((0, 2, 3)):
-            yield encode(bytes(before) + data).decode()[first : (before + len(data)) * 4 // 3]
+            forms.append(encode(bytes(before) + data)[first : (before + len(data)) * 4 // 3])
+        yield from (form.decode() for form in forms if len(form) >= _SHORTEST_BASE64)
