@@ -166,3 +166,12 @@ def test_a_secret_that_cannot_be_encoded_fails_its_stage_and_is_still_masked(clu
     run = cluster.start(knot)
     assert run.wait(10).error.code == "VALIDATION_ERROR"
     assert run.logs()[0].message == "[REDACTED]"
+
+
+def test_the_password_of_a_secret_url_is_masked_by_itself(cluster):
+    @cluster.handler
+    def connect():
+        raise ConnectionError("password 'hunter@2' was refused for user 'shop'")
+
+    view = cluster.finish(connect, secrets={"dsn": "postgresql://shop:hunter%402@db.example/shop"})
+    assert view.error.message == "ConnectionError: password '[REDACTED]' was refused for user 'shop'"

@@ -5,6 +5,7 @@ import inspect
 import uuid
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache
 
 import anyio
 import pytest
@@ -552,3 +553,15 @@ def test_gather_hides_no_continuation_and_no_error_that_comes_after_it_has_raise
     seen = view.error.message if view.error else view.stages["main"].output
     expected = "given to the code" if return_exceptions else "KeyError: 'sku'"
     assert seen == ("continued" if later == "continues" else expected)
+
+
+def test_a_cache_does_not_let_a_stalled_workflow_through_at_its_next_try(timed):
+    reference = cache(lambda: uuid.uuid4().hex)
+
+    @timed.app.workflow
+    async def main():
+        return reference()
+
+    run = timed.start(main)
+    timed.advance(600)
+    assert run.view().stages["main"].status == "STALLED"

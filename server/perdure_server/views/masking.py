@@ -4,6 +4,7 @@ import json
 import re
 from base64 import b64encode, urlsafe_b64encode
 from collections.abc import Iterable, Iterator
+from urllib.parse import unquote
 
 from sqlalchemy import Connection
 
@@ -26,6 +27,7 @@ _STRING_OR_NUMBER = re.compile(rf"{JSON_STRING}|-?[0-9][0-9.eE+-]*")
 _NUMBER_BEGINS = re.compile(r"(?<![0-9])(?<![0-9]\.)")
 # Zeros after the point leave the number as it is. A month and a day after it make it a year.
 _NUMBER_ENDS = re.compile(r"(?![0-9]|\.0*[1-9]|-[01][0-9]-[0-3][0-9])")
+_URL_PASSWORD = re.compile(r"[\w+.-]+://[^:/@]*:([^/]+)@")
 
 
 class Number(str):
@@ -138,6 +140,9 @@ def _values(secret_json: str) -> Iterator[str]:
             unvisited += value
         elif isinstance(value, str) and len(value) >= SHORTEST:
             yield value
+            # Drivers take a connection string apart, and their errors may quote the password alone.
+            if found := _URL_PASSWORD.match(value):
+                yield from (each for each in (found[1], unquote(found[1])) if len(each) >= SHORTEST)
 
 
 def _number_forms(number: str) -> set[str]:

@@ -14,6 +14,9 @@ from perdure._workflow.determinism.watched import Hazard
 
 # Code that goes on reading the clock is probably waiting for it in a loop.
 _CALLS_BEFORE_STOP = 1_000
+_LIBRARY_ADVICE = (
+    " If you cannot change the library, use it in an @app.handler. To retry a step, give it a Retry."
+)
 
 _unchecked_blocks: ContextVar[tuple["Unchecked", ...]] = ContextVar("perdure.unchecked", default=())
 
@@ -38,8 +41,9 @@ class _Stopped(BaseException):
 class Guard:
     """Watches one execution's code, which runs inside `with guard:`.
 
-    A side effect is stopped before it happens. A reading of the clock or a random number is only noted, and the
-    code goes on, because a library does not expect an error there and might leave shared state half changed.
+    A side effect is stopped before it happens. So is the user's own reading of the clock or a random number,
+    which a cache could otherwise keep for the next try. A library's is only noted, and the code goes on,
+    because a library does not expect an error there and might leave shared state half changed.
     """
 
     def __init__(self, handler: Handler[Any, Any]) -> None:
@@ -86,14 +90,15 @@ class Guard:
 
         # The code may have imported a library in this turn, and libraries tend to read the clock before they act.
         _watcher.install()
-        self._note(function, hazard, frames)
+        own = stack.own_frames(frames, getattr(self._handler.fn, "__module__", ""))
+        inside = frames[: frames.index(own[0])] if own else []
+        self._note(function, hazard, own, inside)
         self._calls += 1
-        if hazard.is_effect or self._calls > _CALLS_BEFORE_STOP:
+        if hazard.is_effect or (own and not stack.has_library(inside)) or self._calls > _CALLS_BEFORE_STOP:
             raise _Stopped(self._mistake)
 
-    def _note(self, function: str, hazard: Hazard, frames: list[FrameType]) -> None:
+    def _note(self, function: str, hazard: Hazard, own: list[FrameType], inside: list[FrameType]) -> None:
         """Keep the first mistake, unless its line goes on to a side effect, as an HTTP client reads the clock first."""
-        own = stack.own_frames(frames, getattr(self._handler.fn, "__module__", ""))
         place = stack.place(own[0]) if own else "a callback"
         if self._mistake and (
             self._has_stopped_effect or not hazard.is_effect or place != self._mistake_place
@@ -101,14 +106,16 @@ class Guard:
             return
         self._mistake_place, self._has_stopped_effect = place, hazard.is_effect
 
-        inside = frames[: frames.index(own[0])] if own else []
         if inside and not inside[-1].f_code.co_filename.startswith("<string"):
             function = stack.function_name(inside[-1])
         if len(own) > 1:
             place += f" (reached from {stack.place(own[-1])})"
         hazard = watched.refine(hazard, stack.packages(inside))
+        advice = hazard.advice
+        if stack.has_library(inside) and not hazard.is_effect:
+            advice += _LIBRARY_ADVICE
         self._mistake = (
-            f"workflow {self._handler.name!r} {hazard.what} at {place}, through {function}(). {hazard.advice} "
+            f"workflow {self._handler.name!r} {hazard.what} at {place}, through {function}(). {advice} "
             "If the call is deliberate, put it inside `with workflow.unchecked():`."
         )
 

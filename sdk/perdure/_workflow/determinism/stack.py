@@ -32,6 +32,7 @@ _EXEMPT_FUNCTIONS = {
     "dateutil.parser._parser.parserinfo.__init__",
     "weakref.finalize.__call__",
 }
+_FETCHERS = {"uuid", "random", "secrets", "datetime", "pydantic"}
 _THIS_PACKAGE = "perdure._workflow.determinism."
 _LOOP = "perdure._workflow.loop"
 
@@ -80,6 +81,14 @@ def own_frames(frames: list[FrameType], workflow_module: str) -> list[FrameType]
 
 def packages(frames: list[FrameType]) -> set[str]:
     return set(map(_package, frames))
+
+
+def has_library(frames: list[FrameType]) -> bool:
+    """Whether any of these frames does more than to fetch the time or a random value for its caller."""
+    return any(
+        _package(each) not in _FETCHERS and not each.f_code.co_filename.startswith("<string")
+        for each in frames
+    )
 
 
 def function_name(frame: FrameType) -> str:
