@@ -68,9 +68,18 @@ class embedded:
         return client
 
     def __exit__(self, kind: object = None, *_: object) -> None:
-        if kind is KeyboardInterrupt:
-            self._explain_drain()
-        self._stack.close()
+        with self._stack:
+            if self._worker is None:
+                return
+            # The drain is waited for here, so that the server is still up whenever a Ctrl-C cuts it short.
+            try:
+                if kind is KeyboardInterrupt:
+                    self._explain_drain()
+                self._worker.stop()
+                self._worker._drained.result()
+            except KeyboardInterrupt:
+                self._worker.stop(drain_seconds=0)
+                raise
 
     async def __aenter__(self) -> AsyncClient:
         async with AsyncExitStack() as stack:

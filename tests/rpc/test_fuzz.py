@@ -85,6 +85,8 @@ def values(field, name):
             return st.sampled_from([*INTEGERS, *SECONDS, 2**63 - 1, -(2**63)])
         case Field.CPPTYPE_INT32:
             return st.sampled_from(INTEGERS)
+        case Field.CPPTYPE_UINT32:
+            return st.sampled_from([0, 1, 2**32 - 1])
         case Field.CPPTYPE_ENUM:
             return st.sampled_from([*field.enum_type.values_by_number, 99, -1])
         case Field.CPPTYPE_BOOL:

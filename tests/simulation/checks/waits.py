@@ -10,6 +10,7 @@ from tests.simulation.timeline import require
 from tests.simulation.workload import APP, HANDLERS
 
 _ROSTER = LocalRoster("", [Presence("worker", [*HANDLERS, "interpret"], 0)])
+_HANDLER = re.compile(r"\(handler '.+?'\)")
 _PHRASES = {
     "PENDING": "waiting for",
     "SUSPENDED": "waiting for",
@@ -51,7 +52,7 @@ def check_sentences(stored, run, connection, now):
         sentence = waits.of(stage)
         is_true = re.search(_PHRASES[stage.status], sentence)
         if stage.status in ("PENDING", "SUSPENDED"):
-            named = [by_name[name] for name in re.findall("'(.+?)'", sentence)]
+            named = [by_name[name] for name in re.findall("'(.+?)'", _HANDLER.sub("", sentence))]
             is_true = is_true and named and not any(_is_over(each, stages) for each in named)
         require(is_true, "waiting_on is untrue:", run.id, stage.name, stage.status, sentence)
 
