@@ -29,13 +29,8 @@ def replace(
     connection: Connection, server: str, by_app: Mapping[str, Sequence[Presence]], expires_at: float
 ) -> None:
     connection.execute(sa.delete(tables.rosters).where(_roster.server == server))
-    rows = [(app, server, expires_at, _encode(workers)) for app, workers in by_app.items()]
+    rows = [(app, server, expires_at, json.dumps(workers)) for app, workers in by_app.items()]
     bulk.write(connection, bulk.insert(tables.rosters, rows))
-
-
-def _encode(workers: Sequence[Presence]) -> str:
-    """During an upgrade, servers that know only the first three fields read this too."""
-    return json.dumps([worker if worker.blocked_by else worker[:3] for worker in workers])
 
 
 def of_others(connection: Connection, app: str, server: str, now: float) -> list[Presence]:
