@@ -5,7 +5,8 @@ from contextlib import ExitStack
 import pytest
 from hypothesis import HealthCheck, settings
 
-from _processes import Server, postgres_programs, throwaway_postgres
+from _postgres import postgres_programs, throwaway_postgres
+from _processes import Server
 from tests.support.cluster import Cluster
 from tests.support.timed import Timed
 

@@ -1,8 +1,7 @@
-"""Real servers, workers and databases as child processes, for the tools and the tests."""
+"""Real servers and workers as child processes, for the tools and the tests."""
 
 import os
 import re
-import shutil
 import signal
 import socket
 import subprocess
@@ -11,7 +10,6 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Any, Self, TypeVar
 
 T = TypeVar("T")
@@ -156,97 +154,3 @@ class Worker(Process):
     def start(self) -> None:
         super().start()
         self.wait_for_output(" serves ")
-
-
-def postgres_programs() -> Path | None:
-    """The folder that holds PostgreSQL's server programs. Debian keeps them off the PATH."""
-    found = shutil.which("initdb") or max(Path("/usr/lib/postgresql").glob("*/bin/initdb"), default=None)
-    return None if found is None else Path(found).resolve().parent
-
-
-class Postgres(Process):
-    """A PostgreSQL server with its default durability, on loopback. Make one with `throwaway_postgres`."""
-
-    def __init__(self, programs: Path, folder: Path, **options: Any) -> None:
-        self.port = free_port()
-        self._databases = 0
-        settings = ["-h", "127.0.0.1", "-p", self.port, "-k", ""]
-        super().__init__(programs / "postgres", "-D", folder, *settings, **options)
-
-    def start(self) -> None:
-        super().start()
-        self.wait_for_output("ready to accept connections")
-
-    def kill(self) -> None:
-        """PostgreSQL's own crash stop: no checkpoint, but no orphaned backends or shared memory either."""
-        if self.alive:
-            self.send(signal.SIGQUIT)
-        self.wait()
-
-    def url(self, database: str = "postgres") -> str:
-        return f"postgresql://postgres@127.0.0.1:{self.port}/{database}"
-
-    def new_database(self, options: str = "") -> str:
-        self._databases += 1
-        self._execute(f"CREATE DATABASE db{self._databases} {options}")
-        return self.url(f"db{self._databases}")
-
-    def drop_database(self, url: str) -> None:
-        self._execute(f"DROP DATABASE {url.rpartition('/')[2]} WITH (FORCE)")
-
-    def _execute(self, statement: str) -> None:
-        import psycopg
-
-        with psycopg.connect(self.url(), autocommit=True) as connection:
-            connection.execute(statement.encode())
-
-
-@contextmanager
-def throwaway_postgres() -> Iterator[Postgres]:
-    programs = postgres_programs()
-    if programs is None:
-        raise FileNotFoundError("PostgreSQL's server programs are not installed")
-
-    with tempfile.TemporaryDirectory(prefix="perdure-postgres-") as folder:
-        options: dict[str, Any] = {"cwd": folder}
-        if os.geteuid() == 0:
-            # PostgreSQL refuses to run as root.
-            options["user"] = "nobody"
-            shutil.chown(folder, "nobody")
-
-        data = Path(folder) / "data"
-        flags = ["--username=postgres", "--auth=trust", "--encoding=UTF8", "--no-locale", "--no-sync"]
-        subprocess.run([programs / "initdb", *flags, data], check=True, capture_output=True, **options)
-        with Postgres(programs, data, **options) as postgres:
-            yield postgres
-
-
-def pgbouncer_program() -> str | None:
-    """Debian keeps it off an ordinary user's PATH."""
-    return shutil.which("pgbouncer") or shutil.which("pgbouncer", path="/usr/sbin")
-
-
-@contextmanager
-def pgbouncer(postgres: Postgres, pool_mode: str) -> Iterator[int]:
-    """PgBouncer in front of every database of `postgres`, with its default pool sizes. Gives its port."""
-    port = free_port()
-    settings = f"""
-[databases]
-* = host=127.0.0.1 port={postgres.port} user=postgres
-
-[pgbouncer]
-listen_addr = 127.0.0.1
-listen_port = {port}
-unix_socket_dir =
-auth_type = any
-pool_mode = {pool_mode}
-"""
-    # It refuses to run as root.
-    user = "nobody" if os.geteuid() == 0 else None
-    with tempfile.NamedTemporaryFile("w", prefix="perdure-pgbouncer-", suffix=".ini") as file:
-        file.write(settings)
-        file.flush()
-        os.chmod(file.name, 0o644)
-        with Process(pgbouncer_program(), file.name, user=user) as pooler:
-            pooler.wait_for_output("process up")
-            yield port

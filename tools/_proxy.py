@@ -1,4 +1,4 @@
-"""A loopback proxy whose connections can be cut or silenced, for the tools and the tests."""
+"""A loopback proxy whose connections can be cut, silenced or sent elsewhere, for the tools and the tests."""
 
 import socket
 import threading
@@ -33,8 +33,7 @@ class _Connection:
 
 class Proxy:
     def __init__(self, target: str) -> None:
-        host, _, port = target.rpartition(":")
-        self._target = (host, int(port))
+        self.switch_to(target)
         self._listener = socket.create_server(("127.0.0.1", 0))
         self._connections: set[_Connection] = set()
         self._silences = 0
@@ -50,6 +49,11 @@ class Proxy:
     @property
     def is_silent(self) -> bool:
         return self._silences > 0
+
+    def switch_to(self, target: str) -> None:
+        """Send new connections to another address, as a changed DNS record does. Open connections stay."""
+        host, _, port = target.rpartition(":")
+        self._target = (host, int(port))
 
     def cut(self) -> int:
         """Break every connection that is open, and return how many there were."""

@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from _processes import Server, throwaway_postgres, wait_until
+from _postgres import throwaway_postgres
+from _processes import Server, wait_until
 from perdure import Pipeline, Stage
 from tests.support.cluster import Cluster, outcomes, stage_when
 

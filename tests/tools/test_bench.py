@@ -13,7 +13,7 @@ import grpc
 import pytest
 
 from _environment import ROOT
-from _processes import postgres_programs
+from _postgres import postgres_programs
 from benchmark import offering
 from benchmark.cli import SCENARIOS
 from perdure.v1 import run_service_pb2 as wire

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
 
-from _processes import interruptible, postgres_programs, throwaway_postgres
+from _postgres import postgres_programs, throwaway_postgres
+from _processes import interruptible
 from benchmark import (
     chart,
     dashboard,

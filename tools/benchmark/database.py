@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager
 
 import psycopg
 
-from _processes import Postgres
+from _postgres import Postgres
 
 SQLITE = "sqlite:///"
 

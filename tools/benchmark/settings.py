@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from _processes import Postgres
+from _postgres import Postgres
 
 
 @dataclass(frozen=True)

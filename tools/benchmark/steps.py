@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 
-from _processes import postgres_programs, throwaway_postgres
+from _postgres import postgres_programs, throwaway_postgres
 from benchmark import load
 from benchmark.database import stored_bytes
 from benchmark.deployment import deploy

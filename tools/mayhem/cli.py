@@ -9,7 +9,8 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-from _processes import interruptible, postgres_programs
+from _postgres import postgres_programs
+from _processes import interruptible
 from mayhem import checks, faults, summary, trial
 from mayhem.deployment import LEASE_SECONDS, Deployment
 

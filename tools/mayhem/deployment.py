@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from _environment import ROOT
-from _processes import Process, Server, Worker, throwaway_postgres
+from _postgres import throwaway_postgres
+from _processes import Process, Server, Worker
 from _proxy import Proxy
 from mayhem.ledger import PATH_VARIABLE
 from mayhem.relay import Relay

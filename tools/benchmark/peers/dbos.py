@@ -3,7 +3,7 @@
 from functools import partial
 from pathlib import Path
 
-from _processes import Postgres
+from _postgres import Postgres
 from benchmark.database import new_database, stored_bytes
 from benchmark.peers.install import install, installed_version
 from benchmark.peers.peer import Measurement, Peer, run_client, start_module
