@@ -36,7 +36,8 @@ _WRITER_GRACE_SECONDS = 2
 
 @dataclass(frozen=True)
 class Settings:
-    db: str
+    # It may hold a password.
+    db: str = field(repr=False)
     listen: str
     lease_seconds: float
     http: str | None = None

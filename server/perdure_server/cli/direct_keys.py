@@ -13,8 +13,8 @@ from perdure._keys import new_key
 from perdure_server.cli.output import plain
 from perdure_server.core import keys
 from perdure_server.store import keys as stored
-from perdure_server.store import sqlite
-from perdure_server.store.database import STALE_SECONDS, Database, parse
+from perdure_server.store import urls
+from perdure_server.store.database import STALE_SECONDS, Database
 
 
 class DirectKeys:
@@ -22,8 +22,8 @@ class DirectKeys:
 
     def __init__(self, url: str) -> None:
         self._url = url
-        parsed = parse(url)
-        file = sqlite.path_of(parsed) if parsed.get_backend_name() == "sqlite" else None
+        parsed = urls.parse(url)
+        file = parsed.path if isinstance(parsed, urls.SqliteUrl) else None
         self._missing = file if file and not file.exists() else None
 
     def create(self, role: str, *, name: str = "", app: str | None = None) -> NewKey:

@@ -7,8 +7,7 @@ from contextlib import closing
 from pathlib import Path
 
 from perdure._errors import Conflict, InvalidRequest
-from perdure_server.store import schema, sqlite
-from perdure_server.store.database import parse
+from perdure_server.store import schema, sqlite, urls
 from perdure_server.store.errors import CannotOpen
 
 
@@ -27,10 +26,10 @@ def restore(source: Path, url: str) -> None:
 
 
 def _file_of(url: str) -> Path:
-    parsed = parse(url)
-    if parsed.get_backend_name() != "sqlite":
+    parsed = urls.parse(url)
+    if not isinstance(parsed, urls.SqliteUrl):
         raise InvalidRequest("this is for SQLite; for PostgreSQL, use pg_dump or its continuous archiving")
-    return sqlite.path_of(parsed)
+    return parsed.path
 
 
 def _copy(source: Path, target: Path) -> None:

@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
 from typing import Any
 
 import sqlalchemy as sa
-from sqlalchemy.exc import ArgumentError, DBAPIError, InterfaceError, OperationalError
+from sqlalchemy.exc import DBAPIError, InterfaceError, OperationalError
 
 from perdure._errors import Unavailable
-from perdure_server.store import postgresql, schema, sqlite, tables
+from perdure_server.store import postgresql, schema, sqlite, tables, urls
 from perdure_server.store.clock import Clock
 from perdure_server.store.errors import CannotOpen, Contended, reason
 
@@ -28,17 +27,20 @@ class Database:
     """
 
     def __init__(self, url: str, *, scratch: bool = False, exclusive: bool = True) -> None:
-        parsed = parse(url)
+        self._url = urls.parse(url)
         # Other servers may be writing to it too.
-        self.shared = parsed.get_backend_name() != "sqlite"
-        self.name = parsed.set(query={}).render_as_string(hide_password=True)
+        self.shared = isinstance(self._url, urls.PostgresqlUrl)
+        self.name = self._url.name
         self.is_pooled = False
         self.clock = Clock()
 
         with ExitStack() as opened:
             backend = postgresql if self.shared else sqlite
-            engines = postgresql.engines if self.shared else partial(sqlite.engines, exclusive=exclusive)
-            self._writer, self._reader = opened.enter_context(engines(parsed, READERS + _SPARE_READERS))
+            self._writer, self._reader = opened.enter_context(
+                postgresql.engines(self._url, READERS + _SPARE_READERS)
+                if isinstance(self._url, urls.PostgresqlUrl)
+                else sqlite.engines(self._url.path, READERS + _SPARE_READERS, exclusive=exclusive)
+            )
             if scratch:
                 sa.event.listen(self._writer, "connect", sqlite.never_sync)
             try:
@@ -79,7 +81,8 @@ class Database:
     @contextmanager
     def apart(self) -> Iterator[sa.Connection]:
         """A PostgreSQL connection of its own, on which each statement commits by itself."""
-        engine = postgresql.engine(self._writer.url, pool_size=1, isolation_level="AUTOCOMMIT")
+        assert isinstance(self._url, urls.PostgresqlUrl)
+        engine = postgresql.engine(self._url, pool_size=1, isolation_level="AUTOCOMMIT")
         try:
             with _outages(), engine.connect() as connection:
                 yield connection
@@ -90,20 +93,6 @@ class Database:
         if self._writing is not None:
             self._writing.close()
         self._opened.close()
-
-
-def parse(url: str) -> sa.URL:
-    try:
-        parsed = sa.make_url(url)
-    except (ArgumentError, ValueError):
-        parsed = None
-
-    # The URL is not repeated, since it may hold a password.
-    if parsed is None or parsed.get_backend_name() not in ("sqlite", "postgresql", "postgres"):
-        raise CannotOpen(
-            "the database URL must look like sqlite:///perdure.db or postgresql://user@host/name"
-        )
-    return parsed
 
 
 def _roll_back(connection: sa.Connection) -> None:

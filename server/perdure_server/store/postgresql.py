@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib.util import find_spec
 from typing import Any
 
 import sqlalchemy as sa
 
-from perdure._extras import missing_extra
 from perdure_server.store import bulk
 from perdure_server.store.errors import CannotOpen
+from perdure_server.store.urls import PostgresqlUrl
 
 # The keys of a connection's `info`.
 IS_PATIENT, IS_POOLED = "is_patient", "is_pooled"
@@ -27,6 +26,8 @@ _CONNECTION_DEFAULTS = {
     "keepalives_interval": "2",
     "keepalives_count": "3",
     "tcp_user_timeout": "15000",
+    # Among several hosts this finds the primary, and it never accepts a standby.
+    "target_session_attrs": "read-write",
 }
 
 # These are set for each transaction, since behind a pooler a session is not ours.
@@ -49,11 +50,7 @@ _BEGIN_PATIENTLY, _BEGIN_IMPATIENTLY = _BEGIN + "'200ms'", _BEGIN + "'5ms'"
 
 
 @contextmanager
-def engines(url: sa.URL, readers: int) -> Iterator[tuple[sa.Engine, sa.Engine]]:
-    if find_spec("psycopg") is None:
-        raise CannotOpen(missing_extra("postgres", needed_by="PostgreSQL"))
-
-    url = url.set(drivername="postgresql+psycopg", query={**_CONNECTION_DEFAULTS, **url.query})
+def engines(url: PostgresqlUrl, readers: int) -> Iterator[tuple[sa.Engine, sa.Engine]]:
     writer = engine(url, pool_size=1, isolation_level="AUTOCOMMIT")
     reader = engine(url, pool_size=readers, pool_pre_ping=True, isolation_level="REPEATABLE READ")
     sa.event.listen(writer, "begin", _begin)
@@ -65,8 +62,15 @@ def engines(url: sa.URL, readers: int) -> Iterator[tuple[sa.Engine, sa.Engine]]:
         writer.dispose()
 
 
-def engine(url: sa.URL, **options: Any) -> sa.Engine:
-    made = sa.create_engine(url, max_overflow=0, hide_parameters=True, use_native_hstore=False, **options)
+def engine(url: PostgresqlUrl, **options: Any) -> sa.Engine:
+    made = sa.create_engine(
+        "postgresql+psycopg://",
+        connect_args={**_CONNECTION_DEFAULTS, **url.parameters},
+        max_overflow=0,
+        hide_parameters=True,
+        use_native_hstore=False,
+        **options,
+    )
     sa.event.listen(made, "connect", _look_for_a_pooler, insert=True)
     return made
 

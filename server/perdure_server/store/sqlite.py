@@ -26,8 +26,7 @@ _PRAGMAS = (
 
 
 @contextmanager
-def engines(url: sa.URL, readers: int, *, exclusive: bool) -> Iterator[tuple[sa.Engine, sa.Engine]]:
-    path = path_of(url)
+def engines(path: Path, readers: int, *, exclusive: bool) -> Iterator[tuple[sa.Engine, sa.Engine]]:
     with ExitStack() as stack:
         if exclusive:
             stack.enter_context(locked(path))
@@ -44,16 +43,6 @@ def prepare_for_migration(connection: sa.Connection) -> None:
 
 def never_sync(connection: sqlite3.Connection, _record: object) -> None:
     connection.execute("PRAGMA synchronous=OFF")
-
-
-def path_of(url: sa.URL) -> Path:
-    if url.database in (None, "", ":memory:") or url.host:
-        raise CannotOpen("SQLite needs a file: sqlite:///relative.db or sqlite:////absolute/path.db")
-
-    path = Path(url.database or "").expanduser().resolve()
-    if path.is_dir():
-        raise CannotOpen(f"cannot open the database {path}: it is a folder")
-    return path
 
 
 @contextmanager
