@@ -26,6 +26,8 @@ class Command(Generic[Answer]):
 
     # Its weight in a batch, in bytes.
     size = 0
+    # Whose it is: a key and a connection, or None for the server's own.
+    flow: Hashable = None
     request_id = ""
     idempotency_key = ""
     # Its caller has gone.

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Hashable
 from concurrent.futures import ThreadPoolExecutor
 from math import inf
 from typing import NamedTuple
@@ -23,6 +24,8 @@ WORKERS = ADMINS | {Role.WORKER}
 class Caller(NamedTuple):
     app: str
     role: Role
+    # Its key and its connection. Callers that differ in either take turns at whatever they share.
+    flow: Hashable
 
     def require(self, roles: Roles, what: str) -> None:
         if self.role not in roles:
@@ -31,9 +34,6 @@ class Caller(NamedTuple):
             raise Forbidden(
                 f"{what} needs a key with the role {allowed}, and this one is {self.role.lower()}"
             )
-
-
-_ANYONE = Caller(DEFAULT_APP, Role.ADMIN)
 
 
 def credential(authorization: str | bytes | None) -> str | None:
@@ -60,12 +60,13 @@ class Keyring:
         await self._refresh()
         return bool(self._by_digest)
 
-    async def identify(self, digest: str | None) -> Caller:
+    async def identify(self, digest: str | None, peer: str) -> Caller:
+        """`digest` is that of the caller's key, and `peer` names its connection."""
         if time.monotonic() - self._read_at > STALE_SECONDS / 2:
             await self._refresh()
 
         if not self._by_digest and digest is None:
-            return _ANYONE
+            return Caller(DEFAULT_APP, Role.ADMIN, ("", peer))
         if digest is None:
             raise Unauthorized("this server needs an API key: set PERDURE_API_KEY, or pass api_key=")
 
@@ -74,7 +75,7 @@ class Keyring:
             raise Unauthorized("the API key is not one of this server's")
         if key.revoked_at is not None:
             raise Unauthorized("the API key has been revoked")
-        return Caller(key.app, Role(key.role))
+        return Caller(key.app, Role(key.role), (key.id, peer))
 
     def close(self) -> None:
         self._reader.shutdown(wait=False, cancel_futures=True)

@@ -5,8 +5,9 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from perdure_server.engine.commands import Answer, Command
 from perdure_server.engine.writer import Writer
-from perdure_server.rpc.access import Keyring
+from perdure_server.rpc.access import Caller, Keyring
 from perdure_server.rpc.roster import Roster
 from perdure_server.store.database import READERS, Database
 from perdure_server.views.common import Look
@@ -23,6 +24,13 @@ class Backend:
         self.keyring = Keyring(database)
         self.is_closing = False
         self._readers = ThreadPoolExecutor(READERS, thread_name_prefix="perdure-reader")
+
+    async def ask(
+        self, caller: Caller, command: Command[Answer], wait_seconds: float | None = None
+    ) -> Answer:
+        """Have the commit loop carry out a command in this caller's turn."""
+        command.flow = caller.flow
+        return await self.writer.ask(command, wait_seconds)
 
     async def view(self, app: str, read: Callable[[Look, Request], View], request: Request) -> View:
         local = self.roster.local(app)

@@ -63,9 +63,9 @@ class Router:
         for exchange in self._exchanges:
             exchange.finish()
 
-    async def handle(self, method: str, data: bytes, digest: str | None) -> bytes:
+    async def handle(self, method: str, data: bytes, digest: str | None, peer: str) -> bytes:
         """`digest` is that of the caller's key."""
-        caller = await self._backend.keyring.identify(digest)
+        caller = await self._backend.keyring.identify(digest, peer)
         if method not in self._routes:
             raise InvalidRequest(f"there is no method {method[:100]!r}")
 
@@ -90,7 +90,7 @@ class Router:
 
     async def _check_again(self, digest: str | None, caller: Caller, response: Message) -> None:
         try:
-            await self._backend.keyring.identify(digest)
+            await self._backend.keyring.identify(digest, "")
         except BaseException:
             if isinstance(response, LeaseResponse) and (
                 handing_back := hand_back(caller.app, response.tasks)
@@ -100,12 +100,12 @@ class Router:
 
     async def _serve_unary(self, method: str, data: bytes, context: Any) -> Any:
         try:
-            return await self.handle(method, data, _digest(context))
+            return await self.handle(method, data, _digest(context), context.peer())
         except PerdureError as error:
             return await context.abort(status_of(error), details_of(error))
 
     async def _serve_exchange(self, _requests: object, context: Any) -> None:
-        exchange = Exchange(context, partial(self.handle, digest=_digest(context)))
+        exchange = Exchange(context, partial(self.handle, digest=_digest(context), peer=context.peer()))
         self._exchanges.add(exchange)
         try:
             await exchange.serve()

@@ -59,7 +59,7 @@ async def call(backend: Backend, caller: Caller, method: str, request: Message) 
 
 
 def _command(make: Callable[[str, Any], Command[Any]]) -> Serve:
-    return lambda backend, caller, request: backend.writer.ask(make(caller.app, request))
+    return lambda backend, caller, request: backend.ask(caller, make(caller.app, request))
 
 
 def _view(read: Callable[[Look, Any], Message]) -> Serve:
@@ -73,23 +73,23 @@ async def _lease(backend: Backend, caller: Caller, request: worker_wire.LeaseReq
 
     wait = request.wait_seconds if request.HasField("wait_seconds") else _DEFAULT_LEASE_WAIT
     with backend.roster.attend(request, command):
-        return await backend.writer.ask(command, wait) if command.poll.room else command.give_up()
+        return await backend.ask(caller, command, wait) if command.poll.room else command.give_up()
 
 
 async def _report(backend: Backend, caller: Caller, request: worker_wire.ReportResultsRequest) -> Message:
     poll = backend.roster.poll(caller.app, request.lease) if request.HasField("lease") else None
-    return await backend.writer.ask(worker_commands.Report(caller.app, request, poll))
+    return await backend.ask(caller, worker_commands.Report(caller.app, request, poll))
 
 
 async def _heartbeat(backend: Backend, caller: Caller, request: worker_wire.HeartbeatRequest) -> Message:
-    return await backend.writer.ask(
-        worker_commands.Heartbeat(caller.app, request), request.wait_seconds or None
+    return await backend.ask(
+        caller, worker_commands.Heartbeat(caller.app, request), request.wait_seconds or None
     )
 
 
 async def _start_run(backend: Backend, caller: Caller, request: run_wire.StartRunRequest) -> Message:
     backend.writer.admit()
-    return await backend.writer.ask(run_commands.Start(caller.app, request))
+    return await backend.ask(caller, run_commands.Start(caller.app, request))
 
 
 async def _start_runs(backend: Backend, caller: Caller, request: run_wire.StartRunsRequest) -> Message:
@@ -97,7 +97,7 @@ async def _start_runs(backend: Backend, caller: Caller, request: run_wire.StartR
     backend.writer.admit()
 
     async def start(each: run_wire.StartRunRequest) -> run_wire.StartRunResponse:
-        return await backend.writer.ask(run_commands.Start(caller.app, each))
+        return await backend.ask(caller, run_commands.Start(caller.app, each))
 
     response = run_wire.StartRunsResponse()
     for outcome in await asyncio.gather(*map(start, request.requests), return_exceptions=True):
@@ -114,7 +114,7 @@ async def _start_runs(backend: Backend, caller: Caller, request: run_wire.StartR
 
 async def _get_result(backend: Backend, caller: Caller, request: run_wire.GetResultRequest) -> Message:
     command = run_commands.AwaitRun(caller.app, request.run_id, with_output=True)
-    standing = await backend.writer.ask(command, request.wait_seconds)
+    standing = await backend.ask(caller, command, request.wait_seconds)
     if standing.status is not RunStatus.FAILED:
         return run_wire.GetResultResponse(
             status=f"RUN_STATUS_{standing.status}",
@@ -132,7 +132,7 @@ async def _get_result(backend: Backend, caller: Caller, request: run_wire.GetRes
 async def _wait_run(backend: Backend, caller: Caller, request: run_wire.WaitRunRequest) -> Message:
     after_version = request.after_version if request.HasField("after_version") else None
     command = run_commands.AwaitRun(caller.app, request.run_id, after_version=after_version)
-    standing = await backend.writer.ask(command, request.wait_seconds)
+    standing = await backend.ask(caller, command, request.wait_seconds)
     return run_wire.WaitRunResponse(status=f"RUN_STATUS_{standing.status}", version=standing.version)
 
 
@@ -143,21 +143,21 @@ async def _get_history(backend: Backend, caller: Caller, request: run_wire.GetHi
 
 
 async def _put_policy(backend: Backend, caller: Caller, request: policy_wire.PutPolicyRequest) -> Message:
-    return await _change_policy(backend, admin_commands.Put(caller.app, request), request.policy.name)
+    return await _change_policy(backend, caller, admin_commands.Put(caller.app, request), request.policy.name)
 
 
 async def _delete_policy(
     backend: Backend, caller: Caller, request: policy_wire.DeletePolicyRequest
 ) -> Message:
-    return await _change_policy(backend, admin_commands.Delete(caller.app, request), request.name)
+    return await _change_policy(backend, caller, admin_commands.Delete(caller.app, request), request.name)
 
 
-async def _change_policy(backend: Backend, command: Command[Any], name: str) -> Message:
+async def _change_policy(backend: Backend, caller: Caller, command: Command[Any], name: str) -> Message:
     async def change() -> Message:
-        response: Message = await backend.writer.ask(command)
+        response: Message = await backend.ask(caller, command)
         if backend.database.shared:
             await asyncio.sleep(STALE_SECONDS)
-        await backend.writer.ask(admin_commands.Recount(command.app, name))
+        await backend.ask(caller, admin_commands.Recount(command.app, name))
         return response
 
     # It is seen through, even if the caller leaves.
@@ -166,13 +166,13 @@ async def _change_policy(backend: Backend, command: Command[Any], name: str) -> 
 
 async def _create_key(backend: Backend, caller: Caller, request: key_wire.CreateKeyRequest) -> Message:
     text = request.key or new_key()
-    reply = await backend.writer.ask(admin_commands.CreateKey(caller.app, request, text))
+    reply = await backend.ask(caller, admin_commands.CreateKey(caller.app, request, text))
     await asyncio.sleep(STALE_SECONDS)
     return key_wire.CreateKeyResponse(view=reply.view, key=text if reply.view.id == keys.id_of(text) else "")
 
 
 async def _revoke_key(backend: Backend, caller: Caller, request: key_wire.RevokeKeyRequest) -> Message:
-    reply = await backend.writer.ask(admin_commands.RevokeKey(caller.app, request))
+    reply = await backend.ask(caller, admin_commands.RevokeKey(caller.app, request))
     await asyncio.sleep(STALE_SECONDS)
     return reply
 

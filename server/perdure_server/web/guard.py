@@ -19,6 +19,11 @@ HEADERS = {
 }
 
 
+def peer_of(request: Request) -> str:
+    """A browser opens several connections, so all that come from one host count as one caller's."""
+    return request.client.host if request.client else ""
+
+
 def require_loopback_name(request: Request) -> None:
     """A web page could otherwise reach loopback, by a name of its own that it points there."""
     try:

@@ -19,7 +19,7 @@ from perdure_server.rpc.backend import Backend
 from perdure_server.rpc.listening import Protection
 from perdure_server.views.backlog import backlog
 from perdure_server.web.dashboard.routes import Dashboard
-from perdure_server.web.guard import require_loopback_name
+from perdure_server.web.guard import peer_of, require_loopback_name
 from perdure_server.web.metrics import Metrics
 from perdure_server.web.statuses import http_status
 
@@ -61,7 +61,7 @@ class Site:
 
     async def _identify(self, request: Request) -> Caller:
         digest = credential(request.headers.get("authorization"))
-        caller = await self._backend.keyring.identify(digest)
+        caller = await self._backend.keyring.identify(digest, peer_of(request))
         if digest is None:
             require_loopback_name(request)
         return caller

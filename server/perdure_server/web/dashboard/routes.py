@@ -101,7 +101,8 @@ class Dashboard:
 
         if not is_open_to_all:
             # A cookie can be left from another database that was served at this address.
-            visit.caller = await keyring.identify(sign_in.credential_of(request) if has_keys else None)
+            digest = sign_in.credential_of(request) if has_keys else None
+            visit.caller = await keyring.identify(digest, guard.peer_of(request))
             visit.is_signed_in = has_keys
         if request.method == "POST":
             visit.form = await _form(request, _ANONYMOUS_FORM_BYTES if is_open_to_all else _FORM_BYTES)

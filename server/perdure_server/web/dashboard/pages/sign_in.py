@@ -10,6 +10,7 @@ from perdure._errors import Unauthorized
 from perdure_server.core import keys
 from perdure_server.rpc.access import VIEWERS, credential
 from perdure_server.web.dashboard.visit import Visit, go_to
+from perdure_server.web.guard import peer_of
 
 # A browser would take a second slash, or a backslash, as the start of another site's name.
 _OWN_PATH = re.compile(r"/(?![/\\])[!-~]*")
@@ -31,7 +32,7 @@ async def sign_in(visit: Visit, *, has_tls: bool) -> Response:
 
     key = visit.form.get("key", "").strip()
     try:
-        caller = await visit.backend.keyring.identify(keys.digest_of(key))
+        caller = await visit.backend.keyring.identify(keys.digest_of(key), peer_of(visit.request))
         caller.require(VIEWERS, "the dashboard")
     except Unauthorized as error:
         return await visit.page("sign_in.html", 403, error=str(error))
