@@ -20,6 +20,7 @@ class Crash(BaseException):
 
 class FaultyDatabase:
     is_pooled = False
+    timeline = None
 
     def __init__(self, timeline, faults, on_commit, *, shared):
         self.shared = shared

@@ -100,7 +100,8 @@ func (StepKind) EnumDescriptor() ([]byte, []int) {
 // The part of a task that makes it a workflow's turn.
 type Turn struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Names the history. It changes when a rerun or a continuation rewrites it.
+	// Names the history. It changes when a rerun or a continuation rewrites it, and whenever the
+	// database may have gone back, as by a restore or a failover. Each server gives its own names.
 	Execution string `protobuf:"bytes,1,opt,name=execution,proto3" json:"execution,omitempty"`
 	// The attempt number of the last turn that was accepted. 0 if there is none.
 	LastTurn int32 `protobuf:"varint,2,opt,name=last_turn,json=lastTurn,proto3" json:"last_turn,omitempty"`

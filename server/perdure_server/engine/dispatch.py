@@ -69,7 +69,7 @@ class Dispatcher:
         self._locked_count = deal.locked_count
 
         payloads = step.payloads([key for hand in deal.hands.values() for key in hand.payload_keys()])
-        step.tasks = {poll: hand.tasks(payloads) for poll, hand in deal.hands.items()}
+        step.tasks = {poll: hand.tasks(payloads, step.timeline) for poll, hand in deal.hands.items()}
 
     def note_ready(self, step: Step) -> None:
         """Remember the stages that this step leaves in the queues."""

@@ -18,6 +18,7 @@ from perdure_server.engine.parking import Parking
 from perdure_server.engine.rulebook import Rulebook
 from perdure_server.engine.step import Step
 from perdure_server.engine.worker_commands import Lease
+from perdure_server.store import rosters
 from perdure_server.store.database import Database
 from perdure_server.store.errors import Contended
 
@@ -56,6 +57,8 @@ class Engine:
         # None until the first commit after a start or an outage.
         self._awake_since: float | None = None
         self.in_outage = False
+        self._timeline = database.timeline
+        self._timeline_name = f"{random.getrandbits(48):012x}"
         self._paused_until = self._sweep_at = self._last_now = -inf
         self._quarantined_until: dict[str, float] = {}
 
@@ -138,14 +141,22 @@ class Engine:
         self, commands: list[Command[Any]], now: float, *, background: bool, patient: bool
     ) -> Answers:
         """One transaction. With `background`, it also fires timers and grants leases."""
-        awake_since = now if self._awake_since is None else min(self._awake_since, now)
         step = None
 
         try:
             with self._database.writing(patient=patient) as connection:
+                if self._database.timeline != self._timeline:
+                    self._distrust()
+                if self.in_outage:
+                    # A full disk, for one, fails no read.
+                    rosters.probe(connection, now)
+
+                awake_since = now if self._awake_since is None else min(self._awake_since, now)
                 in_force = self._rulebook.in_force(connection, now)
                 moment = Moment(now, self._random, self._ids, self.lease_seconds, awake_since, in_force)
-                step = Step(connection, self._cache, moment, shared=self._database.shared)
+                step = Step(
+                    connection, self._cache, moment, self._timeline_name, shared=self._database.shared
+                )
                 deferred = self._lock(step, commands, patient)
                 answers = self._decide(step, [each for each in commands if each not in deferred], background)
         except Unavailable as error:
@@ -257,7 +268,14 @@ class Engine:
             log.warning("%s", error)
         self.in_outage = True
         self._paused_until = now + _OUTAGE_PAUSE
-        # The commit may have gone through all the same.
+        self._distrust()
+
+    def _distrust(self) -> None:
+        """The database may have gone back, or a commit that seemed to fail may have gone through."""
+        self._timeline, self._timeline_name = self._database.timeline, f"{self._random.getrandbits(48):012x}"
+        self._cache = RunCache()
+        self._agenda.forget()
+        self._rulebook.forget()
         self._sweep_at = -inf
         self.was_away()
 

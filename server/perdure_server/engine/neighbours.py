@@ -69,8 +69,13 @@ class Neighbours:
                 log.debug("a connection for news was lost", exc_info=True)
                 time.sleep(_RECONNECT_SECONDS)
 
+    def _goes_on(self, timeline: object) -> bool:
+        """After a failover, a connection that still works may lead to the former primary."""
+        return not self._stopped and self._database.timeline == timeline
+
     def _send(self, connection: sa.Connection) -> None:
-        while not self._stopped:
+        timeline = self._database.timeline
+        while self._goes_on(timeline):
             if (now := time.monotonic()) >= self._greet_at:
                 self._greet_at = now + _GREETING_SECONDS
                 self._database.clock.set_by(connection)
@@ -99,8 +104,9 @@ class Neighbours:
         self._catch_up()
 
         driver: Any = connection.connection.driver_connection
+        timeline = self._database.timeline
         try:
-            while not self._stopped:
+            while self._goes_on(timeline):
                 for notice in driver.notifies(timeout=1):
                     self._hear(*notice.payload.split(" ", 1))
         finally:

@@ -27,9 +27,13 @@ Row = TypeVar("Row")
 
 
 class Step:
-    def __init__(self, connection: Connection, cache: RunCache, moment: Moment, *, shared: bool) -> None:
+    def __init__(
+        self, connection: Connection, cache: RunCache, moment: Moment, timeline: str, *, shared: bool
+    ) -> None:
         self.connection = connection
         self.moment = moment
+        # It changes whenever the database may have gone back, so that workers drop their cached workflows.
+        self.timeline = timeline
         # An open run is here whole. An ended one comes without its stages and context.
         self.runs: dict[str, Run] = {}
         self.wanted: set[str] = set()

@@ -111,8 +111,8 @@ class Hand:
     def payload_keys(self) -> list[PayloadKey]:
         return [key for grant in self._grants for key in grant.payload_keys()]
 
-    def tasks(self, payloads: Mapping[PayloadKey, str]) -> list[wire.Task]:
-        return [grant.task(payloads) for grant in self._grants]
+    def tasks(self, payloads: Mapping[PayloadKey, str], timeline: str) -> list[wire.Task]:
+        return [grant.task(payloads, timeline) for grant in self._grants]
 
 
 @dataclass(slots=True)
@@ -132,7 +132,7 @@ class _Grant:
             keys.append((self.run.id, stage.position, _PROGRESS))
         return keys
 
-    def task(self, payloads: Mapping[PayloadKey, str]) -> wire.Task:
+    def task(self, payloads: Mapping[PayloadKey, str], timeline: str) -> wire.Task:
         run, stage, lease = self.run, self.stage, self.stage.lease
         assert lease is not None
 
@@ -157,7 +157,7 @@ class _Grant:
             task.scheduled_for.FromDatetime(datetime.fromtimestamp(run.scheduled_for, UTC))
 
         if isinstance(self.page, history_pages.Page):
-            self._add_turn(task.turn, self.page, payloads)
+            self._add_turn(task.turn, self.page, payloads, timeline)
             return task
 
         if stage.input_size:
@@ -185,10 +185,12 @@ class _Grant:
             task.values_hints.update(hints.by_key(run.context.values, secrets))
             task.deleted_secrets.extend(key for key, text in secrets.items() if text is None)
 
-    def _add_turn(self, turn: Turn, page: history_pages.Page, payloads: Mapping[PayloadKey, str]) -> None:
+    def _add_turn(
+        self, turn: Turn, page: history_pages.Page, payloads: Mapping[PayloadKey, str], timeline: str
+    ) -> None:
         workflow = self.stage.workflow
         assert workflow is not None
-        turn.execution = f"{workflow.seed}.{workflow.epoch}"
+        turn.execution = f"{workflow.seed}.{workflow.epoch}.{timeline}"
         turn.last_turn = workflow.last_turn
         turn.replay_until = workflow.consumed
         turn.entry_count = workflow.entry_count

@@ -2,6 +2,8 @@
 
 import asyncio
 import threading
+import time
+from math import inf
 from typing import Any
 
 from perdure._bell import Bell
@@ -12,6 +14,8 @@ from perdure_server.engine.inbox import Inbox
 from perdure_server.store.database import Database
 
 _LONGEST_WAIT = 60
+# A step that has taken this long is waiting for a database that does not answer.
+_HUNG_SECONDS = 5
 
 
 class Writer:
@@ -26,6 +30,7 @@ class Writer:
         self._arrived = Bell()
         self._closing = False
         self._stopped = False
+        self._hung_at = inf
         self._expected_at = self.now()
         self._thread = threading.Thread(target=self._run, name="perdure-writer", daemon=True)
         self._thread.start()
@@ -39,7 +44,8 @@ class Writer:
 
     @property
     def is_well(self) -> bool:
-        return self.is_alive and not self._engine.in_outage
+        """Whether commits succeed."""
+        return self.is_alive and not self._engine.in_outage and time.monotonic() < self._hung_at
 
     def admit(self) -> None:
         """Raises `Overloaded` unless there is room for new work."""
@@ -130,7 +136,10 @@ class Writer:
                 else:
                     answers[command] = Unavailable("the server dropped a call whose caller had gone")
 
-            if answers := answers | self._engine.step(batch, self.now()):
+            self._hung_at = time.monotonic() + _HUNG_SECONDS
+            answers |= self._engine.step(batch, self.now())
+            self._hung_at = inf
+            if answers:
                 self._loop.call_soon_threadsafe(self._deliver, answers)
 
     def _idle(self) -> None:

@@ -80,6 +80,9 @@ def execute(
     driver: Any = connection.connection.driver_connection
     try:
         cursor = driver.execute(sql, parameters)
+        # Of several statements, the rows are those of the last.
+        while fetch and ";" in sql and cursor.nextset():
+            pass
         return cursor.fetchall() if fetch else []
     except driver.Error as error:
         raise DBAPIError.instance(None, None, error, driver.Error) from None

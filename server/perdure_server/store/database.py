@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import sqlalchemy as sa
-from sqlalchemy.exc import DBAPIError, InterfaceError, OperationalError
+from sqlalchemy.exc import DBAPIError
 
 from perdure._errors import Unavailable
 from perdure_server.store import postgresql, schema, sqlite, tables, urls
@@ -33,6 +33,8 @@ class Database:
         self.name = self._url.name
         self.is_pooled = False
         self.clock = Clock()
+        # It changes whenever the database may have gone back, as by a failover or a restore.
+        self.timeline: object = None
 
         with ExitStack() as opened:
             backend = postgresql if self.shared else sqlite
@@ -57,25 +59,29 @@ class Database:
 
     @contextmanager
     def writing(self, *, patient: bool = True) -> Iterator[sa.Connection]:
-        """A transaction that is on disk when the block ends. It begins with its first statement, if any.
+        """A transaction that is on disk when the block ends. `timeline` is up to date within the block.
 
         It raises `Contended` rather than wait long for another server's lock or, unless `patient`, at all.
         """
-        with _outages():
-            connection, self._writing = self._writing or self._writer.connect(), None
-            try:
-                connection.info[postgresql.IS_PATIENT] = patient
+        connection = None
+        try:
+            with self._outages():
+                connection, self._writing = self._writing or self._writer.connect(), None
+                if self.shared:
+                    self._follow(postgresql.begin(connection, patient=patient))
                 yield connection
                 connection.commit()
-            except BaseException:
-                _roll_back(connection)
-                raise
-            self._writing = connection
+        except BaseException as error:
+            if connection is not None:
+                # The database's name may lead to another machine by now.
+                _roll_back(connection, disconnect=self.shared and isinstance(error, Unavailable))
+            raise
+        self._writing = connection
 
     @contextmanager
     def reading(self) -> Iterator[sa.Connection]:
         """A snapshot. It never waits for the writer, nor holds it up."""
-        with _outages(), self._reader.connect() as connection:
+        with self._outages(), self._reader.connect() as connection:
             yield connection
 
     @contextmanager
@@ -84,7 +90,7 @@ class Database:
         assert isinstance(self._url, urls.PostgresqlUrl)
         engine = postgresql.engine(self._url, pool_size=1, isolation_level="AUTOCOMMIT")
         try:
-            with _outages(), engine.connect() as connection:
+            with self._outages(), engine.connect() as connection:
                 yield connection
         finally:
             engine.dispose()
@@ -94,26 +100,34 @@ class Database:
             self._writing.close()
         self._opened.close()
 
+    def _follow(self, timeline: object) -> None:
+        if timeline != self.timeline:
+            self.timeline = timeline
+            # The readers may still be connected to the former primary.
+            self._reader.dispose()
 
-def _roll_back(connection: sa.Connection) -> None:
+    @contextmanager
+    def _outages(self) -> Iterator[None]:
+        """Tell the errors that time or an operator will cure from those that would only come again."""
+        try:
+            yield
+        except DBAPIError as error:
+            if getattr(error.orig, "sqlstate", None) in postgresql.CONTENTION:
+                raise Contended from None
+            if error.connection_invalidated or (postgresql if self.shared else sqlite).is_outage(error):
+                raise Unavailable(f"the server's database is unavailable: {reason(error)}") from None
+            raise
+
+
+def _roll_back(connection: sa.Connection, *, disconnect: bool) -> None:
     """Statements go straight to the driver, so SQLAlchemy may not know that the connection is broken."""
     driver: Any = None if connection.invalidated else connection.connection.driver_connection
     if driver is not None:
         try:
             driver.rollback()
         except driver.Error:
-            connection.invalidate()
+            disconnect = True
+    if disconnect:
+        connection.invalidate()
     with suppress(DBAPIError):
         connection.close()
-
-
-@contextmanager
-def _outages() -> Iterator[None]:
-    try:
-        yield
-    except DBAPIError as error:
-        if getattr(error.orig, "sqlstate", None) in postgresql.CONTENTION:
-            raise Contended from None
-        if error.connection_invalidated or isinstance(error, OperationalError | InterfaceError):
-            raise Unavailable(f"the server's database is unavailable: {reason(error)}") from None
-        raise

@@ -5,15 +5,31 @@ from contextlib import contextmanager
 from typing import Any
 
 import sqlalchemy as sa
+from sqlalchemy.exc import DBAPIError, InterfaceError, OperationalError
 
-from perdure_server.store import bulk
+from perdure._errors import Unavailable
+from perdure_server.store import bulk, tables
 from perdure_server.store.errors import CannotOpen
 from perdure_server.store.urls import PostgresqlUrl
 
 # The keys of a connection's `info`.
-IS_PATIENT, IS_POOLED = "is_patient", "is_pooled"
+IS_POOLED, _IS_PATIENT, _SESSION, _FOUND = "is_pooled", "is_patient", "session", "found"
 # A lock was not to be had, there was a deadlock, or another transaction had just inserted the same key.
 CONTENTION = ("55P03", "40P01", "23505")
+# The SQLSTATE classes and codes that tell of the database, and not of the statement that met them.
+_OUTAGES = (
+    "08",  # The connection failed.
+    "25006",  # The database is read-only.
+    "25P03",  # The server was frozen in the middle of a transaction.
+    "28",  # The server's password is refused.
+    "3D",  # The database is missing.
+    "40001",  # A standby cancelled the query.
+    "42501",  # The server's role has lost its privileges.
+    "42P01",  # A table is missing, as it is during a restore.
+    "53",  # The disk, the memory or the connections have run out.
+    "57",  # An operator or a timeout intervened.
+    "58",  # The disk failed.
+)
 
 _MIGRATION_LOCK = int.from_bytes(b"perdure")
 
@@ -42,11 +58,15 @@ _BEGIN = "; ".join(
         "SET LOCAL jit = off",
         # An acknowledged commit is on disk, whatever the database's default. A stricter setting stands.
         "SELECT set_config('synchronous_commit', 'on', true) WHERE current_setting('synchronous_commit') = 'off'",
-        "SET LOCAL lock_timeout = ",
+        "SET LOCAL lock_timeout = '{lock_timeout}'",
+        # Behind a pooler, the database can be replaced while our connection stays. The start time then changes,
+        # and a restore into the same database gives the table another file.
+        "SELECT current_setting('transaction_read_only'), pg_postmaster_start_time()::text, "
+        f"pg_relation_filenode(to_regclass('{tables.runs.name}'))",
     ]
 )
 # Long enough for another server's ordinary step to end, and short enough that a frozen one holds nobody up.
-_BEGIN_PATIENTLY, _BEGIN_IMPATIENTLY = _BEGIN + "'200ms'", _BEGIN + "'5ms'"
+_BEGIN_PATIENTLY, _BEGIN_IMPATIENTLY = _BEGIN.format(lock_timeout="200ms"), _BEGIN.format(lock_timeout="5ms")
 
 
 @contextmanager
@@ -85,10 +105,25 @@ def prepare_for_migration(connection: sa.Connection) -> None:
     connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
 
 
+def begin(connection: sa.Connection, *, patient: bool) -> object:
+    """Begin a transaction that can write. Return a value that changes whenever the database may have gone back."""
+    connection.info[_IS_PATIENT] = patient
+    connection.begin()
+    read_only, *identity = connection.info[_FOUND]
+    if read_only == "on":
+        raise Unavailable("the server's database is unavailable: it is read-only, as a standby is")
+    return (connection.info.setdefault(_SESSION, object()), *identity)
+
+
+def is_outage(error: DBAPIError) -> bool:
+    code: str | None = getattr(error.orig, "sqlstate", None)
+    # An error with no code comes from the driver, which failed to reach the database.
+    return code.startswith(_OUTAGES) if code else isinstance(error, OperationalError | InterfaceError)
+
+
 def _begin(connection: sa.Connection) -> None:
-    bulk.execute(
-        connection, _BEGIN_PATIENTLY if connection.info.get(IS_PATIENT, True) else _BEGIN_IMPATIENTLY
-    )
+    sql = _BEGIN_PATIENTLY if connection.info.get(_IS_PATIENT, True) else _BEGIN_IMPATIENTLY
+    (connection.info[_FOUND],) = bulk.execute(connection, sql, fetch=True)
 
 
 def _look_for_a_pooler(connection: Any, record: Any) -> None:

@@ -33,6 +33,11 @@ def replace(
     bulk.write(connection, bulk.insert(tables.rosters, rows))
 
 
+def probe(connection: Connection, now: float) -> None:
+    """Write a row that nobody reads, to learn whether the database takes writes."""
+    bulk.write(connection, bulk.upsert(tables.rosters, [("", "", now, "[]")]))
+
+
 def of_others(connection: Connection, app: str, server: str, now: float) -> list[Presence]:
     query = sa.select(_roster.workers).where(
         _roster.app == app, _roster.server != server, _roster.expires_at > now

@@ -8,11 +8,24 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import sqlalchemy as sa
+from sqlalchemy.exc import DBAPIError
 
 from perdure_server.store import bulk
 from perdure_server.store.errors import CannotOpen
 
 _BUSY_SECONDS = 5
+# The result codes that tell of the file or the machine, and not of the statement that met them.
+_OUTAGES = (
+    sqlite3.SQLITE_BUSY,
+    sqlite3.SQLITE_CANTOPEN,
+    sqlite3.SQLITE_FULL,
+    sqlite3.SQLITE_IOERR,
+    sqlite3.SQLITE_LOCKED,
+    sqlite3.SQLITE_NOTADB,
+    sqlite3.SQLITE_PERM,
+    sqlite3.SQLITE_PROTOCOL,
+    sqlite3.SQLITE_READONLY,
+)
 _PRAGMAS = (
     "journal_mode=WAL",
     "synchronous=FULL",
@@ -39,6 +52,11 @@ def engines(path: Path, readers: int, *, exclusive: bool) -> Iterator[tuple[sa.E
 
 def prepare_for_migration(connection: sa.Connection) -> None:
     """The file's lock already keeps other servers out."""
+
+
+def is_outage(error: DBAPIError) -> bool:
+    # The low byte of an extended result code is its primary code.
+    return getattr(error.orig, "sqlite_errorcode", 0) & 0xFF in _OUTAGES
 
 
 def never_sync(connection: sqlite3.Connection, _record: object) -> None:
