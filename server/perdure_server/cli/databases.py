@@ -3,13 +3,14 @@
 The store is imported in each command, so that the other commands start without the database libraries.
 """
 
+import shlex
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from perdure_server.cli.options import DEFAULT_DB, Db
-from perdure_server.cli.output import plain
+from perdure_server.cli.output import plain, print_lines, table
 
 commands = typer.Typer(help="Migrate, back up and restore the database.", no_args_is_help=True)
 
@@ -36,8 +37,16 @@ def backup(file: Annotated[Path, typer.Argument(help="A new file.")], db: Db = D
 
 @commands.command()
 def restore(file: Annotated[Path, typer.Argument(help="A backup.")], db: Db = DEFAULT_DB) -> None:
-    """Make a new SQLite database from a backup. It never overwrites one."""
+    """Make a new SQLite database from a backup. It never overwrites one. It lists the keys that it brings back."""
     from perdure_server.store import backups
 
-    backups.restore(file, db)
+    keys = backups.restore(file, db)
     typer.echo(plain(f"Restored {file} to {db}."))
+    if not keys:
+        typer.echo("It has no key that works. Any key that was made after the backup is gone.")
+        return
+
+    typer.echo("These keys work in it, even if they were revoked after the backup:")
+    rows = ([key.id, key.app, key.role.lower(), key.name] for key in keys)
+    print_lines(table(["ID", "APPLICATION", "ROLE", "NAME"], rows))
+    typer.echo(plain(f"Revoke one before you start the server: perdure key revoke ID --db {shlex.quote(db)}"))

@@ -5,10 +5,20 @@ import sqlite3
 import tempfile
 from contextlib import closing
 from pathlib import Path
+from typing import NamedTuple
 
 from perdure._errors import Conflict, InvalidRequest
-from perdure_server.store import schema, sqlite, urls
+from perdure_server.store import schema, sqlite, tables, urls
 from perdure_server.store.errors import CannotOpen
+
+
+class GoodKey(NamedTuple):
+    """A key that had not been revoked when a backup was taken."""
+
+    id: str
+    app: str
+    role: str
+    name: str
 
 
 def back_up(url: str, target: Path) -> None:
@@ -16,13 +26,28 @@ def back_up(url: str, target: Path) -> None:
     _copy(_file_of(url), target)
 
 
-def restore(source: Path, url: str) -> None:
+def restore(source: Path, url: str) -> list[GoodKey]:
+    """Return the keys that the restored database accepts. Nothing is written in the folder of `source`."""
     target = _file_of(url)
     with sqlite.locked(target):
         # A log that was left from the old file would be played into the new one.
         if (log := Path(f"{target}-wal")).exists():
             raise Conflict(f"{log} exists; move it away, with the database that it belongs to")
-        _copy(source, target)
+        # A database with a log beside it may be in use, and is not whole without that log.
+        _copy(source, target, immutable=not Path(f"{source.resolve()}-wal").exists())
+        return _good_keys(target)
+
+
+def _good_keys(file: Path) -> list[GoodKey]:
+    """The file is not migrated, so that the release which made the backup can still open it."""
+    query = f"SELECT id, app, role, name FROM {tables.keys.name} WHERE revoked_at IS NULL ORDER BY created_at"
+    with closing(_connect(file, immutable=True)) as connection:
+        return [GoodKey(*row) for row in connection.execute(query)]
+
+
+def _connect(file: Path, *, immutable: bool) -> sqlite3.Connection:
+    """Unless it is told that a file is immutable, SQLite makes files beside it even to read it."""
+    return sqlite3.connect(f"{file.resolve().as_uri()}?immutable={immutable:d}", uri=True)
 
 
 def _file_of(url: str) -> Path:
@@ -32,7 +57,7 @@ def _file_of(url: str) -> Path:
     return parsed.path
 
 
-def _copy(source: Path, target: Path) -> None:
+def _copy(source: Path, target: Path, *, immutable: bool = False) -> None:
     """The target appears whole and on disk, or not at all. It is never one that exists."""
     if target.exists():
         raise Conflict(f"{target} exists; move it away, or choose another name")
@@ -44,7 +69,10 @@ def _copy(source: Path, target: Path) -> None:
     try:
         with tempfile.TemporaryDirectory(dir=target.parent, prefix=".perdure-") as folder:
             sqlite.make_private(partial := Path(folder) / "copy")
-            with closing(sqlite3.connect(source)) as reader, closing(sqlite3.connect(partial)) as writer:
+            with (
+                closing(_connect(source, immutable=immutable)) as reader,
+                closing(sqlite3.connect(partial)) as writer,
+            ):
                 reader.backup(writer)
                 _verify(writer, source)
             os.replace(partial, target)

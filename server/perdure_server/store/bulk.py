@@ -7,6 +7,7 @@ statements go straight to the driver, because SQLAlchemy's own work on one takes
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache, partial
 from itertools import chain
+from sqlite3 import SQLITE_LIMIT_VARIABLE_NUMBER
 from typing import Any, NamedTuple
 
 from pydantic_core import to_json
@@ -94,9 +95,11 @@ def _chunks(connection: Connection, rows: Sequence[Row]) -> Iterator[tuple[int |
         connection.begin()
 
     if connection.dialect.name == "sqlite":
+        driver: Any = connection.connection.driver_connection
+        most = min(_SQLITE_ROWS_LARGE, driver.getlimit(SQLITE_LIMIT_VARIABLE_NUMBER) // len(rows[0]))
         start = 0
         while left := len(rows) - start:
-            count = _SQLITE_ROWS_LARGE if left >= _SQLITE_ROWS_LARGE else min(left, _SQLITE_ROWS_SMALL)
+            count = most if left >= most else min(left, _SQLITE_ROWS_SMALL)
             chunk, start = rows[start : start + count], start + count
             yield count, list(chain.from_iterable(chunk))
     else:

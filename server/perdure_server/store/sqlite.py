@@ -2,10 +2,12 @@
 
 import fcntl
 import os
+import re
 import sqlite3
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy.exc import DBAPIError
@@ -14,6 +16,7 @@ from perdure_server.store import bulk
 from perdure_server.store.errors import CannotOpen
 
 _BUSY_SECONDS = 5
+_QUOTED_AT_ONCE = 500
 # The result codes that tell of the file or the machine, and not of the statement that met them.
 _OUTAGES = (
     sqlite3.SQLITE_BUSY,
@@ -36,6 +39,8 @@ _PRAGMAS = (
     # In KiB. It holds the upper levels of every index, with millions of runs stored.
     "cache_size=-8192",
 )
+# A question mark between quotes is not a variable.
+_QUOTED_OR_VARIABLE = re.compile(r"""'[^']*'|"[^"]*"|\?""")
 
 
 @contextmanager
@@ -107,4 +112,26 @@ def _engine(path: Path, begin: str, size: int) -> sa.Engine:
         hide_parameters=True,
     )
     sa.event.listen(engine, "begin", lambda connection: bulk.execute(connection, begin))
+    sa.event.listen(engine, "before_cursor_execute", _within_variable_limit, retval=True)
     return engine
+
+
+def _within_variable_limit(
+    _connection: object, cursor: sqlite3.Cursor, statement: str, values: Any, _context: object, many: bool
+) -> tuple[str, Any]:
+    """If a statement has more variables than this SQLite allows, write their values into its text.
+
+    The limit is 999 before version 3.32, which a long `IN` list passes. SQLite itself quotes the values.
+    """
+    if many or len(values) <= cursor.connection.getlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER):
+        return statement, values
+
+    quoted: list[str] = []
+    for start in range(0, len(values), _QUOTED_AT_ONCE):
+        batch = values[start : start + _QUOTED_AT_ONCE]
+        quoted += cursor.execute("SELECT " + ",".join(["quote(?)"] * len(batch)), batch).fetchone()
+
+    literals = (f"({each})" for each in quoted)
+    return _QUOTED_OR_VARIABLE.sub(
+        lambda found: next(literals) if found[0] == "?" else found[0], statement
+    ), ()
