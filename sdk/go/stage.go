@@ -99,8 +99,8 @@ type Poll struct {
 	// Path is dotted, with numbers indexing arrays. Empty is the whole output.
 	Path string
 
-	// Equals is compared with the value as text, ignoring case. If it is empty, any value will do
-	// but null, false, a blank string, [] and {}.
+	// Equals is compared with the value as text, ignoring case, or by value if that is a number.
+	// If it is empty, any value will do but null, false, a blank string, [] and {}.
 	Equals string
 
 	// Interval defaults to ten seconds, and Timeout to five minutes.

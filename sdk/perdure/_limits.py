@@ -5,7 +5,6 @@ import re
 from collections.abc import Mapping
 from itertools import accumulate
 from typing import NoReturn
-from zoneinfo import ZoneInfo
 
 from perdure._errors import InvalidRequest, TooLarge
 from perdure.v1 import pipeline_pb2, worker_service_pb2
@@ -218,13 +217,3 @@ def page_number(page_token: str) -> int:
     if not re.fullmatch("[0-9]{0,9}", page_token):
         raise InvalidRequest(BAD_PAGE_TOKEN)
     return int(page_token or 0)
-
-
-def zone(name: str) -> ZoneInfo:
-    check_text(name, "timezone")
-    try:
-        return ZoneInfo(name or "UTC")
-    except (KeyError, ValueError, OSError):
-        raise InvalidRequest(
-            f"timezone must be an IANA name, such as 'Europe/Berlin', not {name!r}"
-        ) from None

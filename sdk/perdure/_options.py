@@ -8,7 +8,8 @@ from typing import Any, Literal
 from perdure._codec import PLAIN
 from perdure._enums import ErrorCode
 from perdure._errors import InvalidRequest, type_name
-from perdure._limits import COMMENT_BYTES, check_name, check_text, cut, zone
+from perdure._limits import COMMENT_BYTES, check_name, check_text, cut
+from perdure._zones import zone
 from perdure.v1 import pipeline_pb2
 
 Duration = float | timedelta
@@ -98,8 +99,9 @@ class Poll:
     """Runs a handler again every `interval` (at least 1 s) until its output meets a condition.
 
     `path` is dotted, with numbers indexing lists. `equals` is compared with the value there as text, ignoring
-    case; without it, any value will do but None, False, a blank string, [] and {}. The condition is not looked
-    at before `min_attempts` fetches. `timeout` counts from the first attempt, and fails the stage with TIMEOUT.
+    case, or by value if that is a number. Without it, any value will do but None, False, a blank string, [] and
+    {}. The condition is not looked at before `min_attempts` fetches. `timeout` counts from the first attempt,
+    and fails the stage with TIMEOUT.
     """
 
     path: str | None = None

@@ -1,9 +1,12 @@
 from datetime import UTC, datetime, timedelta
+from importlib import resources
 from zoneinfo import ZoneInfo
 
 import pytest
 
-from perdure import Context, InvalidRequest, NotFound, Pipeline
+from _processes import Server
+from perdure import Client, Context, InvalidRequest, NotFound, Pipeline
+from perdure.v1.schedule_service_pb2 import Timing
 from tests.support.cluster import execute
 from tests.support.timed import DAY, HOUR, START, at
 
@@ -210,6 +213,10 @@ def test_a_schedule_that_cannot_start_its_run_records_why_and_goes_on(timed, db)
     [
         ({"cron": "0 0 31 2 *"}, "cron: '0 0 31 2 \\*' is refused"),
         ({"cron": "61 * * * *"}, "cron: .* Bad minute"),
+        ({"cron": "*/90 * * * *"}, "the step in '\\*/90' is longer than its range.* use every"),
+        ({"cron": "0 9-17/12 * * *"}, "the step in '9-17/12' is longer than its range"),
+        ({"cron": "0 0 1,*/45 * *"}, "only within the day field"),
+        ({"cron": "0 0 * * MON/14"}, "only within the weekday field"),
         ({"cron": "0 0 0 * * *"}, "cron needs five fields"),
         ({"cron": "@fortnightly"}, "cron needs five fields"),
         ({"cron": "@daily", "timezone": "Mars/Olympus"}, "timezone must be an IANA name"),
@@ -250,3 +257,46 @@ def test_a_backfill_includes_both_ends_on_a_real_clock(own_cluster):
     for name in map(str, range(20)):
         tick = schedules.put(name, SLOW, every=HOUR).next_at - timedelta(hours=2)
         assert schedules.backfill(name, tick, tick) == 1
+
+
+def test_a_range_may_wrap_and_a_step_may_be_as_long_as_its_field(timed):
+    for cron, same in [
+        ("0 9 * * SAT-SUN", "0 9 * * 0,6"),
+        ("0 9 * * mon-sun", "0 9 * * *"),
+        ("0 9 * * 5-1,WED", "0 9 * * 0,1,3,5,6"),
+        ("0 9 * * 7-2", "0 9 * * 0,1,2"),
+        ("0 9 * * FRI-TUE/2", "0 9 * * 0,2,5"),
+        ("0 22-2 * * *", "0 0,1,2,22,23 * * *"),
+        ("0 0 30-2 NOV-FEB *", "0 0 1,2,30,31 1,2,11,12 *"),
+        ("*/60 */24 * */12 */7", "0 0 * 1 0"),
+        ("*/45 * * * *", "0,45 * * * *"),
+    ]:
+        timed.schedules.put("one", QUICK, cron=cron)
+        timed.schedules.put("other", QUICK, cron=same)
+        assert timed.schedules.upcoming("one", 20) == timed.schedules.upcoming("other", 20), cron
+
+
+def test_a_stored_schedule_whose_step_is_too_long_goes_on_ticking(timed, db):
+    timed.schedules.put("s", QUICK, cron="@hourly")
+    stored = Timing(cron="*/90 * * * *").SerializeToString().hex()
+    literal = f"x'{stored}'" if db.startswith("sqlite") else f"decode('{stored}', 'hex')"
+    execute(db, f"UPDATE perdure_schedules SET timing = {literal}")
+
+    timed.restart(after=0)
+    timed.advance(2 * HOUR)
+    assert timed.schedules.get("s").cron == "*/90 * * * *"
+    assert history(timed) == [(HOUR, "STARTED"), (2 * HOUR, "STARTED")]
+
+
+@pytest.mark.parametrize(("system_version", "hour"), [("1999a", 0), ("2999a", 9)])
+def test_zones_come_from_the_newer_of_the_systems_files_and_the_package(tmp_path, system_version, hour):
+    # On this system, Tokyo keeps UTC.
+    (tmp_path / "Asia").mkdir()
+    (tmp_path / "Asia/Tokyo").write_bytes(resources.files("tzdata").joinpath("zoneinfo", "UTC").read_bytes())
+    (tmp_path / "tzdata.zi").write_text(f"# version {system_version}\n")
+
+    with (
+        Server(f"sqlite:///{tmp_path}/perdure.db", env={"PYTHONTZPATH": str(tmp_path)}) as server,
+        Client(server.address) as client,
+    ):
+        assert client.schedules.put("s", QUICK, cron="0 9 * * *", timezone="Asia/Tokyo").next_at.hour == hour

@@ -27,7 +27,10 @@ export interface Retry {
 export interface Poll {
   /** Dotted, with numbers indexing arrays. Default: the whole output. */
   path?: string;
-  /** Compared as text, ignoring case. Default: anything but null, false, a blank string, [] and {}. */
+  /**
+   * Compared as text, ignoring case, or by value with a number.
+   * Default: anything but null, false, a blank string, [] and {}.
+   */
   equals?: string | number | boolean;
   /** Default 10, and at least 1. */
   intervalSeconds?: number;

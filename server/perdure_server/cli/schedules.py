@@ -2,12 +2,12 @@
 
 from datetime import datetime
 from typing import Annotated, Any
-from zoneinfo import ZoneInfo
 
 import typer
 from rich.text import Text
 
 from perdure import Client, InvalidRequest, ScheduleView
+from perdure._zones import zone
 from perdure_server.cli.options import (
     DEFAULT_ADDRESS,
     DEFAULT_TIMEOUT,
@@ -103,8 +103,8 @@ def upcoming(
 ) -> None:
     """Print a schedule's next times, in its own zone."""
     with Client(address, timeout=timeout) as client:
-        zone = ZoneInfo(client.schedules.get(name).timezone)
-        times = [time.astimezone(zone) for time in client.schedules.upcoming(name, count)]
+        own_zone = zone(client.schedules.get(name).timezone)
+        times = [time.astimezone(own_zone) for time in client.schedules.upcoming(name, count)]
 
     if as_json:
         print_json(times)

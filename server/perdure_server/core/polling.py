@@ -2,6 +2,7 @@
 
 import json
 import re
+from decimal import Decimal, InvalidOperation
 from typing import Any
 
 from perdure._enums import StageStatus
@@ -11,8 +12,12 @@ from perdure_server.core import stages
 from perdure_server.core.model import Run, Stage
 from perdure_server.core.moment import Moment
 
-# Numbers stay as the worker spelled them, since they are compared as text.
-_DECODER = json.JSONDecoder(parse_int=str, parse_float=str)
+
+class _Number(str):
+    """A JSON number as the worker spelled it, so that no digit is lost."""
+
+
+_DECODER = json.JSONDecoder(parse_int=_Number, parse_float=_Number)
 _INDEX = re.compile("[0-9]{1,9}")
 _LITERALS = {None: "null", True: "true", False: "false"}
 
@@ -43,8 +48,17 @@ def sleep_until_next(
 def _equals(value: Any, wanted: str) -> bool:
     if isinstance(value, dict | list):
         return False
+    if isinstance(value, _Number) and _is_same_number(value, wanted):
+        return True
     text: str = value if isinstance(value, str) else _LITERALS[value]
     return text.casefold() == wanted.casefold()
+
+
+def _is_same_number(one: str, other: str) -> bool:
+    try:
+        return Decimal(one) == Decimal(other)
+    except InvalidOperation:
+        return False
 
 
 def _is_something(value: Any) -> bool:

@@ -5,22 +5,14 @@ from collections.abc import Iterator
 from datetime import datetime
 from itertools import count, takewhile
 
-from cronsim import CronSim, CronSimError
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from perdure import _limits as limits
 from perdure._errors import InvalidRequest
+from perdure._zones import zone
 from perdure.v1 import schedule_service_pb2 as wire
+from perdure_server.core import cron
 
-_SHORTHANDS = {
-    "@hourly": "0 * * * *",
-    "@daily": "0 0 * * *",
-    "@midnight": "0 0 * * *",
-    "@weekly": "0 0 * * 0",
-    "@monthly": "0 0 1 * *",
-    "@yearly": "0 0 1 1 *",
-    "@annually": "0 0 1 1 *",
-}
 _YEAR_9000 = 221_845_392_000
 
 
@@ -29,12 +21,13 @@ def check(timing: wire.Timing, now: float) -> None:
         raise InvalidRequest("overlap must be skip, queue, replace or allow")
     if timing.catch_up not in wire.CatchUp.values():
         raise InvalidRequest("catch_up must be latest, none or all")
-    limits.zone(timing.timezone)
+    zone(timing.timezone)
 
     match timing.WhichOneof("kind"):
         case "cron":
             if next(times_after(timing, now, now), None) is None:
                 raise InvalidRequest(f"cron: {timing.cron!r} never comes")
+            cron.check_steps(timing.cron)
         case "every_seconds":
             limits.check_seconds(timing.every_seconds, "every")
             if timing.every_seconds < 1:
@@ -67,7 +60,8 @@ def times_after(timing: wire.Timing, anchor: float, after: float) -> Iterator[fl
         every = timing.every_seconds
         times = (round(anchor + n * every, 3) for n in count(math.floor((after - anchor) / every)))
     else:
-        times = (time.timestamp() for time in _cron(timing, after))
+        start = datetime.fromtimestamp(after, zone(timing.timezone))
+        times = (time.timestamp() for time in cron.times_after(timing.cron, start))
 
     # In the second pass of a repeated hour, cron's next time of day can be one from the first.
     return (time for time in takewhile(lambda time: time < _YEAR_9000, times) if time > after)
@@ -81,17 +75,3 @@ def latest(timing: wire.Timing, anchor: float, first: float, now: float) -> floa
             return recent[-1]
         window *= 2
     return max([first, *takewhile(lambda time: time <= now, times_after(timing, anchor, first))])
-
-
-def _cron(timing: wire.Timing, after: float) -> CronSim:
-    limits.check_text(timing.cron, "cron")
-    line = _SHORTHANDS.get(timing.cron.strip().lower(), timing.cron)
-    if len(line.split()) != 5:
-        raise InvalidRequest(
-            f"cron needs five fields (minute, hour, day, month, weekday) or a word like @daily, not {line!r}"
-        )
-
-    try:
-        return CronSim(line, datetime.fromtimestamp(after, limits.zone(timing.timezone)))
-    except CronSimError as error:
-        raise InvalidRequest(f"cron: {line!r} is refused: {error}") from None
