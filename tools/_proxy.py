@@ -42,6 +42,8 @@ class Proxy:
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
         self.refusing = False
         self.dropping_replies = False
+        # Added to each round trip.
+        self.latency_seconds = 0.0
         self.tripwire: Tripwire | None = None
         self.last_request_at = -inf
         threading.Thread(target=self._accept, daemon=True).start()
@@ -116,6 +118,7 @@ class Proxy:
                         break
                     connection.breaks_at_reply = True
 
+                time.sleep(self.latency_seconds)
                 connection.far.sendall(data)
                 self.last_request_at = time.monotonic()
         connection.cut()

@@ -15,6 +15,8 @@ import pytest
 from _environment import ROOT
 from _postgres import postgres_programs
 from benchmark import offering
+from benchmark.bystander import verdicts
+from benchmark.bystander.loads import LOADS
 from benchmark.cli import SCENARIOS
 from perdure.v1 import run_service_pb2 as wire
 from perdure.v1 import run_service_pb2_grpc as services
@@ -56,7 +58,7 @@ FIGURES = {
     | grid(map(", ".join, product(STORED, LISTS)), "page_ms"),
     "large": grid(
         (f"{shape} of {stages}" for shape in SHAPES for stages in (10, 100)),
-        *("seconds", "ms_per_stage", "small_median_ms", "small_worst_ms", "early_small_worst_ms", PEAK),
+        *("seconds", "ms_per_stage", "small_median_ms", "small_worst_ms", PEAK),
     ),
     "workers": grid(
         ["1 worker", "2 workers", "20 workers"],
@@ -106,7 +108,7 @@ def labels(figures: list[dict[str, Any]]) -> Labels:
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("scenario", SCENARIOS)
+@pytest.mark.parametrize("scenario", sorted(SCENARIOS.keys() - {"bystander"}))
 def test_a_scenario_reports_its_figures_as_json(scenario: str) -> None:
     result = bench(scenario, "--db", "sqlite")
 
@@ -128,6 +130,35 @@ def test_steps_measures_and_charts_both_databases(tmp_path: Path) -> None:
         assert f"Perdure {kind}, {db}" in drawn
     for peer in ("Restate", "Temporal", "DBOS"):
         assert f"SKIPPED {peer}: --no-peers was given." in result["notes"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("load", LOADS)
+def test_a_load_is_measured_beside_a_bystander(load: str) -> None:
+    db = LOADS[load].only_on or "sqlite"
+    if db == "postgresql" and postgres_programs() is None:
+        pytest.skip("PostgreSQL is not installed")
+
+    result = bench("bystander", "--db", db, "--load", load, "--size", "tenth")
+
+    assert not [note for note in result["notes"] if note.startswith("FAILED")]
+    metrics = {metric for _, metric in labels(result["figures"])}
+    assert metrics >= {"worst_wait_seconds", "server_peak_mb", "cpu_seconds"}
+
+
+def test_the_bystander_scenario_names_each_aim_that_is_missed() -> None:
+    small = {"worst_wait_seconds": 0.1, "server_peak_mb": 100, "cpu_seconds": 1, "kept_rows": 200}
+    rows = {
+        "good": {"tenth": small, "full": small | {"cpu_seconds": 11}},
+        "slow": {"full": small | {"worst_wait_seconds": 0.6, "server_peak_mb": 501}},
+        "steep": {"tenth": small, "full": small | {"cpu_seconds": 30, "kept_rows": 2000}},
+    }
+
+    assert verdicts.conclusion(rows) == [
+        "MISSED slow: worst_wait_seconds is 0.60, over 0.5; server_peak_mb is 501.00, over 500",
+        "MISSED steep: cpu_seconds grows 30.0 times, over 15; kept_rows grows 10.0 times, over 3",
+        "1 of the 3 parts that were measured meet the aims.",
+    ]
 
 
 class Refusing(services.RunServiceServicer):

@@ -30,6 +30,8 @@ from benchmark import (
     waiting,
     workers,
 )
+from benchmark.bystander import scenario as bystander
+from benchmark.bystander.loads import LOADS
 from benchmark.results import Result
 from benchmark.settings import Settings
 
@@ -45,6 +47,7 @@ SCENARIOS: dict[str, Callable[[Settings], Result]] = {
     "suspended": suspended.run,
     "stored": stored.run,
     "large": large.run,
+    "bystander": bystander.run,
     "workers": workers.run,
     "handlers": handling.run,
     "overload": overload.run,
@@ -70,6 +73,8 @@ def _run(arguments: argparse.Namespace) -> None:
             seconds=arguments.seconds,
             scale=arguments.scale,
             with_peers=not arguments.no_peers,
+            loads=arguments.load or (),
+            only_size=arguments.size,
         )
         if not arguments.json:
             print(report.heading(settings), flush=True)
@@ -94,10 +99,14 @@ def _parse_arguments() -> argparse.Namespace:
     )
     add = parser.add_argument
     add("scenarios", nargs="*", metavar="SCENARIO", help=f"{', '.join(SCENARIOS)} (default: all)")
-    add("--db", choices=["sqlite", "postgresql"], help="default: both for steps, and sqlite for the rest")
+    add(
+        "--db", choices=["sqlite", "postgresql"], help="default: both for steps and bystander, or else sqlite"
+    )
     add("--repeats", type=int, default=3, metavar="N", help="rounds of each scenario (default: %(default)s)")
     add("--seconds", type=float, default=4, metavar="S", help="length of a load (default: %(default)s)")
     add("--scale", type=float, default=1, metavar="F", help="multiplies every size (default: %(default)s)")
+    add("--load", nargs="+", choices=LOADS, metavar="NAME", help=f"of bystander: {', '.join(LOADS)}")
+    add("--size", choices=bystander.SIZES, help="of bystander's loads (default: both)")
     add("--no-peers", action="store_true", help="neither install nor run other engines")
     add("--json", action="store_true", help="print one JSON document, with every sample")
     add("--chart", type=Path, metavar="FILE", help="draw the result of steps as an SVG")
@@ -111,6 +120,8 @@ def _parse_arguments() -> argparse.Namespace:
         parser.error("--seconds must be a finite number above 0")
     if not 0 < arguments.scale <= 1:
         parser.error("--scale must be above 0 and at most 1: some full sizes are the engine's limits")
+    if (arguments.load or arguments.size) and arguments.scenarios != ["bystander"]:
+        parser.error("--load and --size belong to one scenario: write tools/bench bystander --load NAME")
     if arguments.chart and "steps" not in (arguments.scenarios or SCENARIOS):
         parser.error("--chart draws the steps scenario, which was not named")
     if arguments.chart and (arguments.chart.is_dir() or not arguments.chart.parent.is_dir()):

@@ -4,6 +4,7 @@ import sqlite3
 import tempfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from typing import Any
 
 import psycopg
 
@@ -29,9 +30,18 @@ def new_database(postgres: Postgres | None) -> Iterator[str]:
 def stored_bytes(url: str) -> int:
     """With indexes and free space, but not the write-ahead log."""
     if url.startswith(SQLITE):
-        with closing(sqlite3.connect(url.removeprefix(SQLITE))) as file:
-            [[size]] = file.execute("SELECT page_count * page_size FROM pragma_page_count, pragma_page_size")
+        return int(execute(url, "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"))
+    return int(execute(url, "SELECT pg_database_size(current_database())"))
+
+
+def execute(url: str, statement: str) -> Any:
+    """Run a statement on a connection of its own, and return the first value that it selects, if any."""
+    connection: Any
+    if url.startswith(SQLITE):
+        connection = sqlite3.connect(url.removeprefix(SQLITE), isolation_level=None)
     else:
-        with psycopg.connect(url) as connection:
-            [[size]] = connection.execute("SELECT pg_database_size(current_database())")
-    return int(size)
+        connection = psycopg.connect(url, autocommit=True)
+
+    with closing(connection):
+        cursor = connection.execute(statement)
+        return cursor.fetchone()[0] if cursor.description else None

@@ -65,8 +65,8 @@ def run(settings: Settings) -> Result:
             for name in _SHAPES
         ],
         notes=[
-            f"A small run of {STEPS} steps with the same handler starts every {_SMALL_RUN_INTERVAL_SECONDS:g} s. "
-            "Those started before the large one's stages were all stored count as early.",
+            f"A small run of {STEPS} steps with the same handler starts every {_SMALL_RUN_INTERVAL_SECONDS:g} s, "
+            "once the large one's stages are all stored.",
             *footprint.notes(settings),
         ],
     )
@@ -87,20 +87,19 @@ async def _time(address: str, shape: _Shape, stages: int) -> dict[str, float]:
             await _time_small(each, shape.small)
 
         start = time.perf_counter()
-        large, early = await _beside(others, shape.small, _store(client, shape.pipeline, stages))
+        large = await _store(client, shape.pipeline, stages)
         result, behind = await _beside(others, shape.small, large.result(_TIMEOUT_SECONDS))
         seconds = time.perf_counter() - start
 
         if result != shape.result:
             raise RuntimeError(f"a {shape.pipeline.name} of {stages} gave {result!r}, not {shape.result}")
 
-        early_ms, behind_ms = await asyncio.gather(*early), await asyncio.gather(*behind)
+        behind_ms = await asyncio.gather(*behind)
         return {
             "seconds": seconds,
             "ms_per_stage": seconds / stages * 1000,
             "small_median_ms": statistics.median(behind_ms),
             "small_worst_ms": max(behind_ms),
-            "early_small_worst_ms": max(early_ms),
         }
 
 

@@ -33,16 +33,21 @@ def heading(settings: Settings) -> str:
 
 
 def table(scenario: str, result: Result) -> str:
+    lines = result.summary or _line_for_each_figure(result)
+    return "\n".join(["", f"== {scenario}: {result.workload}", *lines, *result.notes])
+
+
+def _line_for_each_figure(result: Result) -> list[str]:
     rows = [(figure, "") for figure in result.figures] + [(ratio, "x") for ratio in result.ratios]
     subject_width = max(len(figure.subject) for figure, _ in rows)
     metric_width = max(len(figure.metric) for figure, _ in rows)
 
-    lines = ["", f"== {scenario}: {result.workload}"]
+    lines = []
     for figure, suffix in rows:
         label = f"{figure.subject:{subject_width}}  {figure.metric:{metric_width}}"
         spread = f"{rounded(min(figure.samples))} to {rounded(max(figure.samples))}"
         lines.append(f"{label}  {rounded(figure.median):>7}{suffix:1}  ({spread})")
-    return "\n".join(lines + result.notes)
+    return lines
 
 
 def rounded(number: float) -> str:
@@ -64,7 +69,7 @@ def _summary(figure: Figure) -> dict[str, object]:
 def _conditions(settings: Settings) -> dict[str, object]:
     return {
         "perdure": version("perdure"),
-        "db": settings.db or "sqlite (both in steps)",
+        "db": settings.db or "sqlite (both in steps and bystander)",
         "repeats": settings.repeats,
         "seconds": settings.seconds,
         "scale": settings.scale,

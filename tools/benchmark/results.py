@@ -47,3 +47,5 @@ class Result:
     figures: list[Figure]
     ratios: list[Figure] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    # Lines that a text report shows in place of the figures, where those are too many to list.
+    summary: list[str] = field(default_factory=list)

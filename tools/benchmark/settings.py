@@ -1,7 +1,7 @@
 """What every scenario is told."""
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from _postgres import Postgres
@@ -9,13 +9,16 @@ from _postgres import Postgres
 
 @dataclass(frozen=True)
 class Settings:
-    # With none chosen, `steps` measures both databases and the rest use SQLite.
+    # With none chosen, `steps` and `bystander` measure both databases and the rest use SQLite.
     db: str | None
     postgres: Postgres | None
     repeats: int
     seconds: float
     scale: float
     with_peers: bool
+    # The loads and the size that `bystander` keeps to. By default it measures them all.
+    loads: Sequence[str] = ()
+    only_size: str | None = None
 
     def size(self, full: int, least: int = 1) -> int:
         return max(round(full * self.scale), least)

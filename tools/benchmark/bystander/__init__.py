@@ -1,0 +1,1 @@
+"""Scenario: whether one caller's load makes an unrelated caller wait, and how the load's cost grows."""
