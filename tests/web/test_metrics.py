@@ -3,7 +3,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from _postgres import throwaway_postgres
 from _processes import Server, wait_until
-from perdure import Client, Pipeline, Stage
+from perdure import AttemptOutcome, Client, Pipeline, Stage
 from tests.support.cluster import Cluster, stage_when
 from tests.support.web import get
 
@@ -65,8 +65,56 @@ def test_however_many_handlers_are_named_the_labels_are_bounded(own_cluster):
 
     for number in range(300):
         cluster.raw.succeed(cluster.raw.lease(f"h{number}"))
-    counts = [value for key, value in scrape(cluster.server).items() if key[0] == "perdure_attempts_total"]
-    assert (len(counts), sum(counts)) == (201, 300)
+    counts = {
+        key[1:]: value for key, value in scrape(cluster.server).items() if key[0] == "perdure_attempts_total"
+    }
+    assert (len(counts), sum(counts.values())) == (201 * len(AttemptOutcome), 300)
+
+
+@pytest.mark.slow
+def test_schedules_that_never_tick_are_bounded_and_take_no_label_from_one_that_does(own_cluster):
+    cluster = own_cluster()
+
+    def started():
+        found = scrape(cluster.server).items()
+        return {key[-1]: value for key, value in found if key[:2] == ("perdure_ticks_total", "STARTED")}
+
+    for number in range(210):
+        cluster.client.schedules.put(f"s{number:03}", "h", every=86400)
+    assert len(started()) == 201
+
+    cluster.client.schedules.trigger("s209")
+    cluster.client.schedules.delete("s000")
+    found = started()
+    assert (len(found), found["s209"], "s000" in found) == (201, 1, False)
+
+
+def test_counters_are_present_at_zero_before_their_first_event(own_cluster):
+    cluster = own_cluster()
+    cluster.handler(name="offered")(lambda: None)
+    cluster.start("queued")
+    cluster.client.schedules.put("nightly", "offered", every=86400)
+    wait_until(lambda: scrape(cluster.server)["perdure_workers",])
+
+    found = scrape(cluster.server)
+    expected = [("perdure_ticks_total", outcome, "nightly") for outcome in ("STARTED", "SKIPPED", "FAILED")]
+    expected += [("perdure_wait_seconds_count", kind) for kind in ("signal", "approval")]
+    for handler in ("offered", "queued"):
+        expected += [("perdure_attempts_total", handler, outcome) for outcome in AttemptOutcome]
+        expected += [("perdure_lease_losses_total", handler), ("perdure_attempt_seconds_count", handler)]
+    assert {key: found.get(key) for key in expected} == dict.fromkeys(expected, 0)
+
+
+def test_started_and_skipped_ticks_are_counted(own_cluster):
+    cluster = own_cluster()
+    schedules = cluster.client.schedules
+    schedules.put("s", "unserved", every=1)
+    wait_until(lambda: len(schedules.ticks("s")) >= 2)
+    schedules.pause("s")
+
+    found = scrape(cluster.server)
+    assert found["perdure_ticks_total", "STARTED", "s"] == 1
+    assert found["perdure_ticks_total", "SKIPPED", "s"] == len(schedules.ticks("s")) - 1
 
 
 def test_metrics_follow_the_keys_and_health_needs_none(own_cluster):

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from random import Random
 
-from perdure._enums import AttemptOutcome, StageStatus
+from perdure._enums import AttemptOutcome, StageStatus, TickOutcome
 from perdure_server.core.model import Run, Signal, Stage
 from perdure_server.core.policies import Policies
 
@@ -85,6 +85,8 @@ class Changes:
     # The waits that have ended, with their application and length, and by how much each timer was late.
     waits: list[tuple[str, StageStatus, float]] = field(default_factory=list)
     lateness: list[float] = field(default_factory=list)
+    # The ticks that were recorded, each with its application and schedule.
+    ticks: list[tuple[str, str, TickOutcome]] = field(default_factory=list)
 
 
 class Ids:

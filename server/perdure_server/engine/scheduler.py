@@ -42,6 +42,7 @@ class StepLedger:
         stored.record(
             self._step.connection, *self._key, list(self._unwritten.values()), self._step.moment.now
         )
+        self._step.moment.changes.ticks += [(*self._key, tick.outcome) for tick in self._unwritten.values()]
         self._unwritten.clear()
 
 

@@ -41,6 +41,11 @@ def list_schedules(look: Look, request: wire.ListSchedulesRequest) -> wire.ListS
     )
 
 
+def first_names(look: Look, count: int) -> list[str]:
+    query = sa.select(_column.name).where(_column.app == look.app).order_by(_column.name)
+    return list(look.connection.scalars(query.limit(count)))
+
+
 def list_ticks(look: Look, request: wire.ListTicksRequest) -> wire.ListTicksResponse:
     tick = tables.ticks.c
     query = sa.select(tables.ticks).where(stored.of_schedule(look.app, _named(look, request.name).name))

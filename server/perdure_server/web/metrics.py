@@ -2,28 +2,39 @@
 
 from collections.abc import Iterator
 from functools import cache
+from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics, generate_latest
 from prometheus_client.core import GaugeMetricFamily, Metric
 
-from perdure._enums import AttemptOutcome, StageStatus
+from perdure._enums import AttemptOutcome, StageStatus, TickOutcome
 from perdure_server.engine.step import Step
-from perdure_server.views.backlog import Backlog
-
-# Handlers are named by callers, so only this many get a label of their own.
-_HANDLERS_NAMED = 200
-_OTHER = "(other)"
+from perdure_server.views import schedules
+from perdure_server.views.backlog import Backlog, backlog
+from perdure_server.views.common import Look
+from perdure_server.web.metric_labels import MOST_NAMED, OTHER, NameLabel
 
 _SHORT = (0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30, 120, 600, 3600)
 _LONG = (0.1, 1, 10, 60, 600, 3600, 6 * 3600, 86400, 7 * 86400)
 _WAITS = {StageStatus.WAITING_FOR_SIGNAL: "signal", StageStatus.WAITING_FOR_APPROVAL: "approval"}
+# A tick that is queued is counted when it leaves the queue.
+_FINAL_TICK_OUTCOMES = (TickOutcome.STARTED, TickOutcome.SKIPPED, TickOutcome.FAILED)
+
+
+class Stored(NamedTuple):
+    """What a scrape reads from the database."""
+
+    backlog: Backlog
+    schedules: list[str]
+
+
+def read_stored(look: Look, _request: None) -> Stored:
+    return Stored(backlog(look, None), schedules.first_names(look, MOST_NAMED + 1))
 
 
 class _OfApp:
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
-        self._handlers: set[str] = set()
-
         attempts = Counter(
             "perdure_attempts", "Attempts that ended.", ["handler", "outcome"], registry=registry
         )
@@ -31,6 +42,9 @@ class _OfApp:
             "perdure_attempt_seconds", "From lease to end.", ["handler"], buckets=_SHORT, registry=registry
         )
         self._losses = Counter("perdure_lease_losses", "Leases that expired.", ["handler"], registry=registry)
+        self._ticks = Counter(
+            "perdure_ticks", "What became of schedules' ticks.", ["schedule", "outcome"], registry=registry
+        )
         self.waits = Histogram(
             "perdure_wait_seconds",
             "Waits for a signal or an approval.",
@@ -38,17 +52,25 @@ class _OfApp:
             buckets=_LONG,
             registry=registry,
         )
+        for kind in _WAITS.values():
+            self.waits.labels(kind)
+
+        self.handlers = NameLabel(
+            [(durations,), (self._losses,), *((attempts, each) for each in AttemptOutcome)]
+        )
+        self.schedules = NameLabel([(self._ticks, each) for each in _FINAL_TICK_OUTCOMES])
         self._attempts, self._durations = cache(attempts.labels), cache(durations.labels)
 
     def note_attempt(self, handler: str, outcome: AttemptOutcome, seconds: float) -> None:
-        if handler not in self._handlers:
-            handler = handler if len(self._handlers) < _HANDLERS_NAMED else _OTHER
-            self._handlers.add(handler)
-
-        self._attempts(handler, outcome).inc()
-        self._durations(handler).observe(seconds)
+        label = self.handlers.value_for(handler)
+        self._attempts(label, outcome).inc()
+        self._durations(label).observe(seconds)
         if outcome is AttemptOutcome.LEASE_LOST:
-            self._losses.labels(handler).inc()
+            self._losses.labels(label).inc()
+
+    def note_tick(self, schedule: str, outcome: TickOutcome) -> None:
+        if outcome in _FINAL_TICK_OUTCOMES:
+            self._ticks.labels(self.schedules.value_for(schedule), outcome).inc()
 
 
 class Metrics:
@@ -56,11 +78,15 @@ class Metrics:
 
     def __init__(self) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
-        self._of_app = cache(lambda _app: _OfApp())
+        self._apps: dict[str, _OfApp] = {}
         self._common = CollectorRegistry()
         self._lateness = Histogram(
             "perdure_timer_lateness_seconds", "How late timers fired.", buckets=_SHORT, registry=self._common
         )
+
+    def _of_app(self, app: str) -> _OfApp:
+        # The commit loop and a scrape may both find it missing, and `setdefault` gives them the same one.
+        return self._apps.get(app) or self._apps.setdefault(app, _OfApp())
 
     def observe(self, step: Step) -> None:
         changes = step.moment.changes
@@ -70,12 +96,20 @@ class Metrics:
             )
         for app, status, seconds in changes.waits:
             self._of_app(app).waits.labels(_WAITS[status]).observe(seconds)
+        for app, schedule, outcome in changes.ticks:
+            self._of_app(app).note_tick(schedule, outcome)
         for seconds in changes.lateness:
             self._lateness.observe(seconds)
 
-    def render(self, app: str, backlog: Backlog) -> bytes:
-        counted = generate_latest(self._of_app(app).registry) + generate_latest(self._common)
-        return generate_latest(_Gauges(backlog)) + counted
+    def render(self, app: str, stored: Stored) -> bytes:
+        of_app = self._of_app(app)
+        # Handlers that a worker offers come first, since only those can have attempts.
+        queues = sorted(stored.backlog.queues, key=lambda queue: (not queue.workers, queue.handler))
+        of_app.handlers.expect(queue.handler for queue in queues)
+        of_app.schedules.expect(stored.schedules)
+
+        counted = generate_latest(of_app.registry) + generate_latest(self._common)
+        return generate_latest(_Gauges(stored.backlog)) + counted
 
 
 class _Gauges:
@@ -91,13 +125,13 @@ class _Gauges:
             "perdure_queue_oldest_seconds", "The longest wait among those.", labels=["handler"]
         )
 
-        named, others = backlog.queues[:_HANDLERS_NAMED], backlog.queues[_HANDLERS_NAMED:]
+        named, others = backlog.queues[:MOST_NAMED], backlog.queues[MOST_NAMED:]
         for queue in named:
             depth.add_metric([queue.handler], queue.depth)
             oldest.add_metric([queue.handler], queue.oldest_seconds)
         if others:
-            depth.add_metric([_OTHER], sum(queue.depth for queue in others))
-            oldest.add_metric([_OTHER], max(queue.oldest_seconds for queue in others))
+            depth.add_metric([OTHER], sum(queue.depth for queue in others))
+            oldest.add_metric([OTHER], max(queue.oldest_seconds for queue in others))
 
         yield from (depth, oldest)
         yield GaugeMetricFamily(

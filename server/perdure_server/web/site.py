@@ -17,10 +17,9 @@ from perdure._errors import PerdureError, Unavailable
 from perdure_server.rpc.access import VIEWERS, Caller, credential
 from perdure_server.rpc.backend import Backend
 from perdure_server.rpc.listening import Protection
-from perdure_server.views.backlog import backlog
 from perdure_server.web.dashboard.routes import Dashboard
 from perdure_server.web.guard import peer_of, require_loopback_name
-from perdure_server.web.metrics import Metrics
+from perdure_server.web.metrics import Metrics, read_stored
 from perdure_server.web.statuses import http_status
 
 _READY_SECONDS = 3
@@ -56,7 +55,7 @@ class Site:
     async def _scrape(self, request: Request) -> Response:
         caller = await self._identify(request)
         caller.require(VIEWERS, "/metrics")
-        text = self._metrics.render(caller.app, await self._backend.view(caller.app, backlog, None))
+        text = self._metrics.render(caller.app, await self._backend.view(caller.app, read_stored, None))
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     async def _identify(self, request: Request) -> Caller:
