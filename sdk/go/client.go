@@ -78,6 +78,9 @@ type StartOptions struct {
 
 	// Traceparent is a W3C trace context, which every task of the run gets.
 	Traceparent string
+
+	// Tracestate is the W3C tracestate that goes with Traceparent.
+	Tracestate string
 }
 
 // Start runs one handler or workflow, in a stage named after it. Options may be nil.
@@ -101,6 +104,7 @@ func (c *Client) StartPipeline(ctx context.Context, pipeline Pipeline, options *
 		Pipeline:       encoded,
 		IdempotencyKey: options.IdempotencyKey,
 		Traceparent:    options.Traceparent,
+		Tracestate:     options.Tracestate,
 		RequestId:      rand.Text(),
 	})
 	if err != nil {

@@ -35,6 +35,9 @@ type Task struct {
 	// Traceparent is the W3C trace context that the run was started with, if any.
 	Traceparent string
 
+	// Tracestate is the W3C tracestate that goes with Traceparent.
+	Tracestate string
+
 	// Log stores lines with the attempt, where they can be read while it runs.
 	Log *slog.Logger
 
@@ -60,6 +63,7 @@ func newTask(s *session, a *attempt) *Task {
 		ExecutionID:    a.task.ExecutionId,
 		IdempotencyKey: a.task.IdempotencyKey,
 		Traceparent:    a.task.Traceparent,
+		Tracestate:     a.task.Tracestate,
 		Log:            slog.New(logHandler{notes: &a.notes}),
 		attempt:        a,
 		session:        s,

@@ -164,3 +164,17 @@ func TestTextInAnEmbeddedStructIsRefusedRatherThanAltered(t *testing.T) {
 		equal(t, err != nil && strings.Contains(err.Error(), "UTF-8"), true)
 	}
 }
+
+func TestATaskCarriesTheTraceContextOfItsRun(t *testing.T) {
+	const parent = "00-11111111111111111111111111111111-2222222222222222-01"
+
+	r := newRig(t)
+	perdure.Handle(r.worker, "traced", func(_ context.Context, task *perdure.Task, _ struct{}) (string, error) {
+		return task.Traceparent + " " + task.Tracestate, nil
+	})
+	r.serve()
+
+	run, err := r.client.Start(r.ctx, "traced", nil, &perdure.StartOptions{Traceparent: parent, Tracestate: "vendor=7"})
+	must(t, err)
+	equal(t, result[string](r, run), parent+" vendor=7")
+}

@@ -14,10 +14,10 @@ def _is_loaded() -> bool:
     return "opentelemetry.trace" in sys.modules
 
 
-def start_span(name: str) -> str:
-    """Mark the start of a run in the caller's trace, and return the `traceparent` for its attempts."""
+def start_span(name: str) -> tuple[str, str]:
+    """Mark the start of a run in the caller's trace, and return its `traceparent` and `tracestate`."""
     if not _is_loaded():
-        return ""
+        return "", ""
 
     from opentelemetry import trace
     from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
@@ -25,7 +25,7 @@ def start_span(name: str) -> str:
     carrier: dict[str, str] = {}
     with trace.get_tracer("perdure").start_as_current_span(f"start {name}", kind=trace.SpanKind.PRODUCER):
         TraceContextTextMapPropagator().inject(carrier)
-    return carrier.get("traceparent", "")
+    return carrier.get("traceparent", ""), carrier.get("tracestate", "")
 
 
 def attempt_span(task: Task) -> AbstractContextManager[Any]:
@@ -50,9 +50,10 @@ def _attempt_span(task: Task) -> Iterator[Any]:
     from opentelemetry import trace
     from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
+    carrier = {"traceparent": task.traceparent, "tracestate": task.tracestate}
     with trace.get_tracer("perdure").start_as_current_span(
         f"{'turn' if task.HasField('turn') else 'attempt'} {task.handler}",
-        context=TraceContextTextMapPropagator().extract({"traceparent": task.traceparent}),
+        context=TraceContextTextMapPropagator().extract(carrier),
         kind=trace.SpanKind.CONSUMER,
         attributes={
             "perdure.run_id": task.run_id,

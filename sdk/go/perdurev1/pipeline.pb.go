@@ -568,8 +568,8 @@ type Poll struct {
 	// Dotted, with numbers indexing arrays. Unset: the whole output. A path that leads nowhere means
 	// "not yet".
 	Path *string `protobuf:"bytes,1,opt,name=path,proto3,oneof" json:"path,omitempty"`
-	// Compared with the value as text, ignoring case. Unset: any value will do but null, false, a
-	// blank string, [] and {}.
+	// Compared with the value as text, ignoring case, or by value if that is a number. Unset: any
+	// value will do but null, false, a blank string, [] and {}.
 	Equals *string `protobuf:"bytes,2,opt,name=equals,proto3,oneof" json:"equals,omitempty"`
 	// From the end of one fetch to the next. Default 10; raised to 1 if lower.
 	IntervalSeconds *float64 `protobuf:"fixed64,3,opt,name=interval_seconds,json=intervalSeconds,proto3,oneof" json:"interval_seconds,omitempty"`

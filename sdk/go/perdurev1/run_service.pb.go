@@ -87,7 +87,9 @@ type StartRunRequest struct {
 	IdempotencyKey string `protobuf:"bytes,2,opt,name=idempotency_key,json=idempotencyKey,proto3" json:"idempotency_key,omitempty"`
 	RequestId      string `protobuf:"bytes,3,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
 	// The caller's W3C trace context, which every task of the run carries. A malformed one is ignored.
-	Traceparent   string `protobuf:"bytes,4,opt,name=traceparent,proto3" json:"traceparent,omitempty"`
+	Traceparent string `protobuf:"bytes,4,opt,name=traceparent,proto3" json:"traceparent,omitempty"`
+	// The W3C `tracestate` that goes with it. Whole entries are dropped to bring it within 512 characters.
+	Tracestate    string `protobuf:"bytes,5,opt,name=tracestate,proto3" json:"tracestate,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -146,6 +148,13 @@ func (x *StartRunRequest) GetRequestId() string {
 func (x *StartRunRequest) GetTraceparent() string {
 	if x != nil {
 		return x.Traceparent
+	}
+	return ""
+}
+
+func (x *StartRunRequest) GetTracestate() string {
+	if x != nil {
+		return x.Tracestate
 	}
 	return ""
 }
@@ -2875,13 +2884,16 @@ var File_perdure_v1_run_service_proto protoreflect.FileDescriptor
 const file_perdure_v1_run_service_proto_rawDesc = "" +
 	"\n" +
 	"\x1cperdure/v1/run_service.proto\x12\n" +
-	"perdure.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19perdure/v1/pipeline.proto\x1a\x14perdure/v1/run.proto\x1a\x19perdure/v1/workflow.proto\"\xad\x01\n" +
+	"perdure.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19perdure/v1/pipeline.proto\x1a\x14perdure/v1/run.proto\x1a\x19perdure/v1/workflow.proto\"\xcd\x01\n" +
 	"\x0fStartRunRequest\x120\n" +
 	"\bpipeline\x18\x01 \x01(\v2\x14.perdure.v1.PipelineR\bpipeline\x12'\n" +
 	"\x0fidempotency_key\x18\x02 \x01(\tR\x0eidempotencyKey\x12\x1d\n" +
 	"\n" +
 	"request_id\x18\x03 \x01(\tR\trequestId\x12 \n" +
-	"\vtraceparent\x18\x04 \x01(\tR\vtraceparent\"C\n" +
+	"\vtraceparent\x18\x04 \x01(\tR\vtraceparent\x12\x1e\n" +
+	"\n" +
+	"tracestate\x18\x05 \x01(\tR\n" +
+	"tracestate\"C\n" +
 	"\x10StartRunResponse\x12\x15\n" +
 	"\x06run_id\x18\x01 \x01(\tR\x05runId\x12\x18\n" +
 	"\aexisted\x18\x02 \x01(\bR\aexisted\"K\n" +

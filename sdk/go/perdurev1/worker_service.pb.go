@@ -401,6 +401,8 @@ type Task struct {
 	SameContext *int32 `protobuf:"varint,20,opt,name=same_context,json=sameContext,proto3,oneof" json:"same_context,omitempty"`
 	// The W3C trace context that the run was started with, if any.
 	Traceparent string `protobuf:"bytes,21,opt,name=traceparent,proto3" json:"traceparent,omitempty"`
+	// The W3C `tracestate` that goes with it.
+	Tracestate string `protobuf:"bytes,25,opt,name=tracestate,proto3" json:"tracestate,omitempty"`
 	// How many leases this stage has lost. A worker whose handlers can keep it from renewing may take more
 	// care of this lease.
 	LostLeases    int32 `protobuf:"varint,23,opt,name=lost_leases,json=lostLeases,proto3" json:"lost_leases,omitempty"`
@@ -595,6 +597,13 @@ func (x *Task) GetSameContext() int32 {
 func (x *Task) GetTraceparent() string {
 	if x != nil {
 		return x.Traceparent
+	}
+	return ""
+}
+
+func (x *Task) GetTracestate() string {
+	if x != nil {
+		return x.Tracestate
 	}
 	return ""
 }
@@ -2151,7 +2160,8 @@ const file_perdure_v1_worker_service_proto_rawDesc = "" +
 	"\x10_timeout_secondsB\x1b\n" +
 	"\x19_progress_timeout_seconds\"7\n" +
 	"\rLeaseResponse\x12&\n" +
-	"\x05tasks\x18\x01 \x03(\v2\x10.perdure.v1.TaskR\x05tasks\"\xf1\t\n" +
+	"\x05tasks\x18\x01 \x03(\v2\x10.perdure.v1.TaskR\x05tasks\"\x91\n" +
+	"\n" +
 	"\x04Task\x12\x1f\n" +
 	"\vlease_token\x18\x01 \x01(\tR\n" +
 	"leaseToken\x12#\n" +
@@ -2180,7 +2190,10 @@ const file_perdure_v1_worker_service_proto_rawDesc = "" +
 	"\x0fdeleted_secrets\x18\x12 \x03(\tR\x0edeletedSecrets\x12$\n" +
 	"\x04turn\x18\x13 \x01(\v2\x10.perdure.v1.TurnR\x04turn\x12&\n" +
 	"\fsame_context\x18\x14 \x01(\x05H\x02R\vsameContext\x88\x01\x01\x12 \n" +
-	"\vtraceparent\x18\x15 \x01(\tR\vtraceparent\x12\x1f\n" +
+	"\vtraceparent\x18\x15 \x01(\tR\vtraceparent\x12\x1e\n" +
+	"\n" +
+	"tracestate\x18\x19 \x01(\tR\n" +
+	"tracestate\x12\x1f\n" +
 	"\vlost_leases\x18\x17 \x01(\x05R\n" +
 	"lostLeases\x1a=\n" +
 	"\x0fValuesJsonEntry\x12\x10\n" +

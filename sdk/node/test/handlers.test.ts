@@ -236,3 +236,12 @@ test("a stage that can't be encoded fails its appender alone", async (t) => {
 
   assert.equal((await errorOf(server.client.start(grow, null))).code, "VALIDATION_ERROR");
 });
+
+test("an attempt carries the trace context of its run", async (t) => {
+  const traced = handler({ name: "traced" }, (_, { traceparent, tracestate }) => ({ traceparent, tracestate }));
+  server.serve(t, [traced]);
+
+  const context = { traceparent: `00-${"1".repeat(32)}-${"2".repeat(16)}-01`, tracestate: "vendor=7" };
+  const run = await server.client.start(traced, null, context);
+  assert.deepEqual(await run.result(soon), context);
+});

@@ -52,8 +52,13 @@ def start_request(pipeline: Pipeline, **options: Unpack[StartOptions]) -> wire.S
         options.get("priority"),
     )
     message.delay_seconds = optional_seconds(options.get("delay"), "delay") or 0
+    traceparent, tracestate = start_span(message.name)
     return wire.StartRunRequest(
-        pipeline=message, idempotency_key=key, request_id=request_id(), traceparent=start_span(message.name)
+        pipeline=message,
+        idempotency_key=key,
+        request_id=request_id(),
+        traceparent=traceparent,
+        tracestate=tracestate,
     )
 
 

@@ -25,16 +25,18 @@ SIGNAL_RESULT_BUFFERED: SignalResult
 SIGNAL_RESULT_DUPLICATE: SignalResult
 
 class StartRunRequest(_message.Message):
-    __slots__ = ("pipeline", "idempotency_key", "request_id", "traceparent")
+    __slots__ = ("pipeline", "idempotency_key", "request_id", "traceparent", "tracestate")
     PIPELINE_FIELD_NUMBER: _ClassVar[int]
     IDEMPOTENCY_KEY_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
+    TRACESTATE_FIELD_NUMBER: _ClassVar[int]
     pipeline: _pipeline_pb2.Pipeline
     idempotency_key: str
     request_id: str
     traceparent: str
-    def __init__(self, pipeline: _Optional[_Union[_pipeline_pb2.Pipeline, _Mapping]] = ..., idempotency_key: _Optional[str] = ..., request_id: _Optional[str] = ..., traceparent: _Optional[str] = ...) -> None: ...
+    tracestate: str
+    def __init__(self, pipeline: _Optional[_Union[_pipeline_pb2.Pipeline, _Mapping]] = ..., idempotency_key: _Optional[str] = ..., request_id: _Optional[str] = ..., traceparent: _Optional[str] = ..., tracestate: _Optional[str] = ...) -> None: ...
 
 class StartRunResponse(_message.Message):
     __slots__ = ("run_id", "existed")

@@ -331,6 +331,7 @@ class Run:
     scheduled_for: float | None = None
     # The W3C trace context of whoever started it.
     traceparent: str = ""
+    tracestate: str = ""
 
     status: RunStatus = RunStatus.RUNNING
     # Goes up with every transaction that changes the run.

@@ -1,7 +1,5 @@
 """The life of a run: its start, and its timers."""
 
-import re
-
 from perdure import _limits as limits
 from perdure._enums import StageStatus
 from perdure._errors import InvalidRequest
@@ -16,17 +14,21 @@ from perdure_server.core import (
     leases,
     repair,
     stages,
+    traces,
     waits,
 )
 from perdure_server.core.fingerprints import fingerprint
 from perdure_server.core.model import Run, Stage, StopReason
 from perdure_server.core.moment import Moment
 
-_TRACEPARENT = re.compile("[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
-
 
 def start(
-    app: str, pipeline: pipeline_pb2.Pipeline, idempotency_key: str, moment: Moment, traceparent: str = ""
+    app: str,
+    pipeline: pipeline_pb2.Pipeline,
+    idempotency_key: str,
+    moment: Moment,
+    traceparent: str = "",
+    tracestate: str = "",
 ) -> Run:
     limits.check_name(pipeline.name, "the pipeline's name")
     limits.check_labels(pipeline.labels)
@@ -34,6 +36,7 @@ def start(
     if not pipeline.stages:
         raise InvalidRequest("stages: a pipeline needs at least one")
 
+    traceparent, tracestate = traces.kept(traceparent, tracestate)
     run = Run(
         id=moment.ids.make(moment.now),
         app=app,
@@ -44,7 +47,8 @@ def start(
         fingerprint=fingerprint(pipeline) if idempotency_key else None,
         result_position=0,
         created_at=moment.now,
-        traceparent=traceparent if _TRACEPARENT.fullmatch(traceparent) else "",
+        traceparent=traceparent,
+        tracestate=tracestate,
         starts_at=moment.now + pipeline.delay_seconds,
     )
     planned = definitions.plan(run, pipeline.stages)

@@ -203,7 +203,7 @@ def _start_run(run: Run, child: Stage, pipeline: pipeline_pb2.Pipeline, moment: 
     pipeline.MergeFrom(given)
 
     try:
-        started = runs.start(run.app, pipeline, "", moment, run.traceparent)
+        started = runs.start(run.app, pipeline, "", moment, run.traceparent, run.tracestate)
     except InvalidRequest as error:
         child.error = failures.stored(failures.from_refusal(error))
         stages.end(run, child, StageStatus.FAILED, moment)

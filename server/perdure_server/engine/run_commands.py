@@ -36,7 +36,9 @@ class Start(Mutation[run_service_pb2.StartRunResponse]):
                 )
             return self.reply_type(run_id=existing.id, existed=True)
 
-        run = runs.start(self.app, pipeline, key, step.moment, self.request.traceparent)
+        run = runs.start(
+            self.app, pipeline, key, step.moment, self.request.traceparent, self.request.tracestate
+        )
         step.add(run)
         return self.reply_type(run_id=run.id)
 

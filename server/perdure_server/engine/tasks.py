@@ -79,7 +79,7 @@ class Hand:
         with_context = not is_turn and not offer.input_only
         same_context = self._contexts.get(run.id) if with_context else None
 
-        size = self.size + _TASK_OVERHEAD
+        size = self.size + _TASK_OVERHEAD + len(run.tracestate)
         if stage.workflow is not None:
             size += sum(size_of(name) + 16 for name in (*stage.workflow.patches, *stage.workflow.published))
         elif not is_turn:
@@ -148,7 +148,7 @@ class _Grant:
             idempotency_key=idempotency.key_of(run, stage),
         )
         if run.traceparent:
-            task.traceparent = run.traceparent
+            task.traceparent, task.tracestate = run.traceparent, run.tracestate
         if lease.timeout is not None:
             task.timeout_seconds = lease.timeout
         if lease.progress_timeout is not None:

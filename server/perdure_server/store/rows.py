@@ -44,6 +44,7 @@ _RUN_STATE = [
     "rerun_awaits",
     "stopping",
     "noted_workflows",
+    "tracestate",
 ]
 _STAGE_STATE = [
     "signal",

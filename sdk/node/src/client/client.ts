@@ -31,6 +31,8 @@ export interface StartOptions {
   delaySeconds?: number;
   /** A W3C trace context, which every attempt gets. */
   traceparent?: string;
+  /** The W3C tracestate that goes with `traceparent`. */
+  tracestate?: string;
 }
 
 /** What a handler's return value has become when it is read as a result: a Date is a string, for one. */
@@ -78,6 +80,7 @@ export class Client {
       pipeline: checked(() => pipelineToWire(pipeline, options)),
       idempotencyKey: options.idempotencyKey ?? "",
       traceparent: options.traceparent ?? "",
+      tracestate: options.tracestate ?? "",
       requestId: randomUUID(),
     });
     return new Run(this.#service, runId, existed);

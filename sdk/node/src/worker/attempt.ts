@@ -126,6 +126,7 @@ export class Attempt {
       idempotencyKey: task.idempotencyKey,
       scheduledFor: task.scheduledFor,
       traceparent: task.traceparent || undefined,
+      tracestate: task.tracestate || undefined,
       values: this.#values,
       outputs: new PagedOutputs(task, (pageToken) => this.#ask({ kind: "page", pageToken }) as Promise<Page>),
       log: numberedLog((line) => this.#tell({ kind: "log", line })),

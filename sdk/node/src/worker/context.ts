@@ -36,6 +36,8 @@ export interface Context {
   readonly scheduledFor: Date | undefined;
   /** The W3C trace context that the run was started with. */
   readonly traceparent: string | undefined;
+  /** The W3C tracestate that goes with `traceparent`. */
+  readonly tracestate: string | undefined;
 
   /** Fires when the attempt must stop, with an AttemptCancelled. What the handler then gives is discarded. */
   readonly signal: AbortSignal;
