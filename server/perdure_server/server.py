@@ -22,7 +22,6 @@ from perdure_server.engine.writer import Writer
 from perdure_server.rpc import listening
 from perdure_server.rpc.backend import Backend
 from perdure_server.rpc.listening import Protection
-from perdure_server.rpc.own_process import OwnProcessOnly
 from perdure_server.rpc.roster import Roster
 from perdure_server.rpc.routing import Router
 from perdure_server.store.database import Database
@@ -79,13 +78,12 @@ async def serving(
         backend = Backend(database, writer, Roster(secrets.token_hex(8), settings.lease_seconds))
         stack.callback(backend.close)
 
-        has_keys = await backend.keyring.has_keys()
-        secret = secrets.token_hex(32)
-        interceptors = [OwnProcessOnly(secret)] if settings.private else []
-        server, router = grpc.aio.server(options=SERVER_OPTIONS, interceptors=interceptors), Router(backend)
+        has_keys = await backend.keyring.needs_key()
+        secret = secrets.token_hex(32) if settings.private else None
+        server, router = grpc.aio.server(options=SERVER_OPTIONS), Router(backend, secret)
         address = listening.bind(server, settings.listen, settings.protection, has_keys=has_keys)
-        await router.register(server)
-        if settings.private:
+        router.register(server)
+        if secret is not None:
             stack.enter_context(private_servers.known(address, secret))
 
         http_address = None
@@ -96,7 +94,7 @@ async def serving(
         await server.start()
         stack.push_async_callback(server.stop, _CALLS_GRACE_SECONDS)
         stack.callback(writer.close)
-        stack.push_async_callback(router.close)
+        stack.callback(router.close)
 
         log.info("listening on %s, with the database %s", address, database.name)
         yield Addresses(address, http_address)

@@ -7,7 +7,7 @@ import pytest
 
 import perdure
 from perdure import App, Pipeline, Stage
-from perdure_server.rpc.routing import Router
+from perdure_server.rpc.calls import Calls
 from perdure_server.store import bulk, reads
 from tests.support.raw import Raw
 
@@ -50,7 +50,7 @@ class Costs:
                 if each.rows:
                     tally(connection, statements=1, rows=len(each.rows), **{each.table.name: 1})
 
-        watch(Router, "handle", lambda _, method, *rest: self.calls.update([method]))
+        watch(Calls, "serve", lambda _, call: self.calls.update([call.method]))
         watch(reads, "queued", lambda connection, *_: tally(connection, statements=1))
         watch(bulk, "select", lambda connection, table, keys, *_: keys and tally(connection, statements=1))
         watch(bulk, "write", note_rows)

@@ -13,6 +13,7 @@ from perdure.v1.batch_service_pb2 import ExchangeRequest
 from perdure_server.store import tables
 from tests.support.calls import METHODS, PRIVATE, SECRET, Caller, Things, admin_key, request_for
 from tests.support.cluster import execute
+from tests.support.raw import refused
 
 ROLES = ["viewer", "worker", "operator", "admin"]
 
@@ -240,7 +241,8 @@ def test_a_stream_that_is_open_stops_serving_a_key_once_it_is_revoked(estate):
     try:
         assert not call(1).code
         estate.admin("RevokeKey", id=made.view.id)
-        assert "revoked" in call(2).message
+        with refused("UNAUTHENTICATED", "revoked"):
+            call(2)
     finally:
         outgoing.put(None)
 

@@ -2,6 +2,7 @@ import pytest
 
 from _processes import Server
 from perdure import Client, Pipeline, Unauthorized
+from tests.support.calls import admin_key
 from tests.support.cluster import execute, perdure
 from tests.support.web import get, post
 
@@ -105,9 +106,10 @@ def test_a_foreign_host_is_served_only_with_keys_and_tls(keyed, tmp_path):
     for host in ("perdure.example", "localhost.example", "127.0.0.1.example", "["):
         assert get(keyed, "/sign-in", {"Host": host}).status == 403
 
-    with Server(f"sqlite:///{tmp_path}/db", "--behind-tls-proxy") as server, Client(server.address) as client:
-        assert get(server, "/", named).status == 403
-        reply = post(server, "/sign-in", named, key=client.keys.create("admin").key)
+    key = admin_key(f"sqlite:///{tmp_path}/db", "default")
+    with Server(f"sqlite:///{tmp_path}/db", "--behind-tls-proxy") as server:
+        assert get(server, "/", named).headers["location"] == "/sign-in"
+        reply = post(server, "/sign-in", named, key=key)
         assert {"HttpOnly", "Secure", "SameSite=lax"} <= set(reply.headers["set-cookie"].split("; "))
 
 

@@ -86,7 +86,7 @@ class CreateKey(Mutation[key_wire.CreateKeyResponse]):
 
     def apply(self, step: Step) -> key_wire.CreateKeyResponse:
         request = self.request
-        is_first = not stored_keys.revision(step.connection)
+        is_first = not stored_keys.exist(step.connection)
         if request.app not in ("", self.app) and not is_first:
             raise Forbidden("a key can make keys only for its own application; use `perdure key create --db`")
 

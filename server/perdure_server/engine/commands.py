@@ -64,7 +64,7 @@ class Command(Generic[Answer]):
         """Change the runs, or refuse with a `PerdureError` before changing anything."""
 
     def payload_keys(self, step: Step) -> Iterable[PayloadKey]:
-        """What `answer` needs. It finds them in `Step.for_answers`, read together with those of the others."""
+        """What `answer` needs. It finds those that are small in `Step.for_answers`."""
         return ()
 
     @abstractmethod

@@ -214,7 +214,9 @@ class Engine:
         self._agenda.write(step, has_worked=background)
 
         to_ask = dict.fromkeys([*self._parking.woken_by(step), *commands, *doubted])
-        step.for_answers = step.payloads([key for command in to_ask for key in command.payload_keys(step)])
+        step.for_answers = step.small_payloads(
+            [key for command in to_ask for key in command.payload_keys(step)]
+        )
         for command in to_ask:
             try:
                 if command not in answers and (answer := command.answer(step)) is not None:

@@ -22,7 +22,8 @@ class Menu:
         for each in handlers:
             _check(each)
 
-        self.messages = handlers
+        # A copy, since any part of a request keeps all of that request in memory.
+        self.messages = handlers = wire.LeaseRequest(handlers=handlers).handlers
         self.offers = {Queue(app, each.name): Offer.of(each) for each in handlers}
         self.handlers = [queue.handler for queue in self.offers]
         self.caps = {Queue(app, each.name): each.max_tasks for each in handlers if each.HasField("max_tasks")}

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from perdure import _limits as limits
 from perdure._enums import RunStatus
-from perdure._errors import AlreadyExists, NotFound
+from perdure._errors import AlreadyExists
 from perdure.v1 import log_service_pb2, run_service_pb2
 from perdure_server.core import notes, runs
 from perdure_server.core.fingerprints import fingerprint
@@ -54,7 +54,8 @@ class WriteLog(Mutation[log_service_pb2.WriteLogResponse]):
 class Standing(NamedTuple):
     status: RunStatus
     version: int
-    output_json: str = ""
+    # None if the output was wanted, but is too large to be read in the commit loop.
+    output_json: str | None = ""
 
 
 class AwaitRun(Command[Standing]):
@@ -67,6 +68,8 @@ class AwaitRun(Command[Standing]):
         self.topics = [(RUN_ENDED if after_version is None else RUN_CHANGED, run_id)]
         self.watched_run = run_id
         self._with_output = with_output
+        # SQLite reads a large output even to find that it is large, so a batch must not have too many.
+        self.size = 32 * limits.KIB if with_output else 0
         self._after_version = inf if after_version is None else after_version
 
     def decide(self, step: Step) -> None:
@@ -81,9 +84,7 @@ class AwaitRun(Command[Standing]):
     def answer(self, step: Step) -> Standing | None:
         run = step.glimpse(self.app, self.watched_run) or step.get(self.app, self.watched_run)
         if run.status is RunStatus.COMPLETED and self._with_output:
-            # It was read with no lock, so another server may have deleted it since.
-            if (output := step.for_answers.get((run.id, run.result_position, _OUTPUT))) is None:
-                raise NotFound(f"there is no run {limits.quoted(run.id)}")
+            output = step.for_answers.get((run.id, run.result_position, _OUTPUT))
             return Standing(run.status, run.version, output)
         if run.status.is_terminal or run.version > self._after_version:
             return Standing(run.status, run.version)

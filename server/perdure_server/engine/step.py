@@ -8,6 +8,7 @@ from sqlalchemy import Connection
 from perdure._errors import NotFound
 from perdure._limits import quoted
 from perdure.v1.worker_service_pb2 import Task
+from perdure_server.core import hints
 from perdure_server.core.model import Run
 from perdure_server.core.moment import AttemptKey, EndedAttempt, Moment, PayloadKey
 from perdure_server.core.schedules import Schedule
@@ -160,6 +161,14 @@ class Step:
     def payloads(self, keys: Collection[PayloadKey]) -> dict[PayloadKey, str]:
         self._make_copies()
         return self._fresh_or_stored(keys, self.moment.changes.payloads, reads.payloads)
+
+    def small_payloads(self, keys: Collection[PayloadKey]) -> dict[PayloadKey, str]:
+        """Those that are small enough for thousands of callers to be sent at once."""
+        self._make_copies()
+        found = self._fresh_or_stored(keys, self.moment.changes.payloads, reads.small_payloads)
+        return {
+            key: text for key, text in found.items() if hints.size_with(text) <= reads.SMALL_PAYLOAD_BYTES
+        }
 
     def attempts(self, keys: Collection[AttemptKey]) -> dict[AttemptKey, EndedAttempt]:
         return self._fresh_or_stored(keys, self.moment.changes.attempts, reads.attempts)

@@ -52,20 +52,27 @@ class Keyring:
         # Its own, so that no slow view holds up every call.
         self._reader = ThreadPoolExecutor(1, thread_name_prefix="perdure-keys")
         self._by_digest: dict[str, Key] = {}
-        self._revision = 0
+        self._fingerprint: object = None
+        # It stays set, so that a database that goes back to before its first key does not open the server.
+        self._has_had_keys = False
         self._read_at = -inf
         self._reading: asyncio.Future[None] | None = None
 
-    async def has_keys(self) -> bool:
+    async def needs_key(self) -> bool:
         await self._refresh()
-        return bool(self._by_digest)
+        return self._has_had_keys
 
     async def identify(self, digest: str | None, peer: str) -> Caller:
         """`digest` is that of the caller's key, and `peer` names its connection."""
         if time.monotonic() - self._read_at > STALE_SECONDS / 2:
             await self._refresh()
 
-        if not self._by_digest and digest is None:
+        if self._has_had_keys and not self._by_digest:
+            raise Unauthorized(
+                "this server needs an API key, and its database has lost all its keys; "
+                "make one with `perdure key create --db URL`"
+            )
+        if not self._has_had_keys and digest is None:
             return Caller(DEFAULT_APP, Role.ADMIN, ("", peer))
         if digest is None:
             raise Unauthorized("this server needs an API key: set PERDURE_API_KEY, or pass api_key=")
@@ -96,6 +103,7 @@ class Keyring:
     def _read(self) -> None:
         began = time.monotonic()
         with self._database.reading() as connection:
-            if (revision := keys.revision(connection)) != self._revision:
+            if (fingerprint := keys.fingerprint(connection)) != self._fingerprint:
                 self._by_digest = {key.digest: key for key in keys.load(connection)}
-        self._revision, self._read_at = revision, began
+                self._has_had_keys |= bool(self._by_digest)
+        self._fingerprint, self._read_at = fingerprint, began

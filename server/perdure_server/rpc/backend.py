@@ -8,6 +8,7 @@ from typing import TypeVar
 from perdure_server.engine.commands import Answer, Command
 from perdure_server.engine.writer import Writer
 from perdure_server.rpc.access import Caller, Keyring
+from perdure_server.rpc.budget import Budget
 from perdure_server.rpc.roster import Roster
 from perdure_server.store.database import READERS, Database
 from perdure_server.views.common import Look
@@ -24,6 +25,14 @@ class Backend:
         self.keyring = Keyring(database)
         self.is_closing = False
         self._readers = ThreadPoolExecutor(READERS, thread_name_prefix="perdure-reader")
+        # No caller gets every thread, so another's view need not wait for a slow one to end.
+        self._reader_turns = Budget("views in progress", share=READERS // 2, total=READERS)
+        # Held while a batch of starts is handed to the commit loop.
+        self.starting = asyncio.Lock()
+
+    @property
+    def is_ready(self) -> bool:
+        return self.writer.is_well and not self.is_closing
 
     async def ask(
         self, caller: Caller, command: Command[Answer], wait_seconds: float | None = None
@@ -32,14 +41,18 @@ class Backend:
         command.flow = caller.flow
         return await self.writer.ask(command, wait_seconds)
 
-    async def view(self, app: str, read: Callable[[Look, Request], View], request: Request) -> View:
-        local = self.roster.local(app)
+    async def view(self, caller: Caller, read: Callable[[Look, Request], View], request: Request) -> View:
+        turn = await self._reader_turns.take(caller.flow)
+        local = self.roster.local(caller.app)
 
         def look() -> View:
             with self.database.reading() as connection:
-                return read(Look(connection, app, self.writer.now(), local), request)
+                return read(Look(connection, caller.app, self.writer.now(), local), request)
 
-        return await asyncio.get_running_loop().run_in_executor(self._readers, look)
+        looking = asyncio.get_running_loop().run_in_executor(self._readers, look)
+        # The thread goes on even if the caller leaves, and the turn lasts as long.
+        looking.add_done_callback(lambda _: turn.release())
+        return await asyncio.shield(looking)
 
     def close(self) -> None:
         self._readers.shutdown(wait=False, cancel_futures=True)

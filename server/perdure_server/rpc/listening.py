@@ -10,6 +10,8 @@ import grpc
 from perdure._endpoints import is_loopback, split_address
 from perdure._errors import InvalidRequest, Unavailable
 
+_KEYS = "keys (make one with `perdure key create --db URL`)"
+
 
 @dataclass(frozen=True)
 class Protection:
@@ -45,13 +47,19 @@ class Protection:
 
 def listen(address: str, protection: Protection, *, has_keys: bool) -> socket.socket:
     """Refuses any address but loopback, unless there are keys, and TLS here or in front."""
+    if protection.behind_tls_proxy and not has_keys:
+        raise InvalidRequest(
+            f"refusing to listen on {address}: a proxy lets others in, even to loopback, "
+            f"so --behind-tls-proxy needs {_KEYS}"
+        )
+
     host, port = split_address(address)
     try:
         family, _, _, _, (ip, *_) = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
     except (OSError, UnicodeError) as error:
         raise InvalidRequest(f"cannot listen on {address}: {error}") from None
 
-    lacking = [] if has_keys else ["keys (make one with `perdure key create --db URL`)"]
+    lacking = [] if has_keys else [_KEYS]
     if not protection.has_tls:
         lacking.append("TLS (give --tls-cert and --tls-key, or --behind-tls-proxy)")
     if lacking and not is_loopback(str(ip)):

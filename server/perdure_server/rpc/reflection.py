@@ -6,19 +6,21 @@ Without them, grpcurl prints `run_id` where every other JSON form of protobuf ha
 from collections.abc import Sequence
 from typing import Any
 
-import grpc
 from google.protobuf.descriptor import Descriptor, FileDescriptor
 from google.protobuf.descriptor_pb2 import DescriptorProto, FileDescriptorProto
 from google.protobuf.descriptor_pool import DescriptorPool
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
+SERVICE = reflection_pb2.DESCRIPTOR.services_by_name["ServerReflection"]
 
-def enable(server: grpc.aio.Server, services: Sequence[Any]) -> None:
-    services = [*services, reflection_pb2.DESCRIPTOR.services_by_name["ServerReflection"]]
+
+def servicer(services: Sequence[Any]) -> Any:
+    """The library's servicer, which describes these services and its own."""
+    services = [*services, SERVICE]
     pool, added = DescriptorPool(), set[str]()
     for service in services:
         _add_file(pool, service.file, added)
-    reflection.enable_server_reflection([service.full_name for service in services], server, pool)
+    return reflection.aio.ReflectionServicer([service.full_name for service in services], pool)
 
 
 def _add_file(pool: DescriptorPool, file: FileDescriptor, added: set[str]) -> None:

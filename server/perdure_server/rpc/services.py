@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from google.protobuf.message import Message
@@ -15,7 +16,7 @@ from perdure.v1 import key_service_pb2 as key_wire
 from perdure.v1 import policy_service_pb2 as policy_wire
 from perdure.v1 import run_service_pb2 as run_wire
 from perdure.v1 import worker_service_pb2 as worker_wire
-from perdure_server.core import hints, keys
+from perdure_server.core import keys
 from perdure_server.engine import (
     admin_commands,
     control_commands,
@@ -34,13 +35,16 @@ from perdure_server.views import (
     logs,
     outlines,
     policies,
+    results,
     runs,
     schedules,
     stages,
 )
 from perdure_server.views.common import Look
 
-Serve = Callable[[Backend, Caller, Any], Awaitable[Message]]
+# Makes a response that may be large, and changes nothing. It is called once there is room for that response.
+Read = Callable[[], Awaitable[Message]]
+Serve = Callable[[Backend, Caller, Any], Awaitable[Message | Read]]
 
 _DEFAULT_LEASE_WAIT = 20
 
@@ -48,14 +52,15 @@ _DEFAULT_LEASE_WAIT = 20
 class Method(NamedTuple):
     roles: Roles
     serve: Serve
-    # Its answer can come long after the call, so the key is checked again before it goes out.
-    waits: bool = False
+    # Whether this request may be parked, until something happens or its time is up.
+    waits: Callable[[Any], bool] = lambda _: False
 
 
 async def call(backend: Backend, caller: Caller, method: str, request: Message) -> Any:
     """Make an RPC from within the server, as this caller."""
     caller.require(METHODS[method].roles, method)
-    return await METHODS[method].serve(backend, caller, request)
+    response = await METHODS[method].serve(backend, caller, request)
+    return response if isinstance(response, Message) else await response()
 
 
 def _command(make: Callable[[str, Any], Command[Any]]) -> Serve:
@@ -63,7 +68,22 @@ def _command(make: Callable[[str, Any], Command[Any]]) -> Serve:
 
 
 def _view(read: Callable[[Look, Any], Message]) -> Serve:
-    return lambda backend, caller, request: backend.view(caller.app, read, request)
+    async def serve(backend: Backend, caller: Caller, request: Any) -> Read:
+        return partial(backend.view, caller, read, request)
+
+    return serve
+
+
+def _has_wait(request: Any) -> bool:
+    return bool(request.wait_seconds > 0)
+
+
+def _lease_wait(request: worker_wire.LeaseRequest) -> float:
+    return request.wait_seconds if request.HasField("wait_seconds") else _DEFAULT_LEASE_WAIT
+
+
+async def _read_task(backend: Backend, caller: Caller, request: worker_wire.ReadTaskRequest) -> Read:
+    return partial(backend.ask, caller, worker_commands.ReadTask(caller.app, request))
 
 
 async def _lease(backend: Backend, caller: Caller, request: worker_wire.LeaseRequest) -> Message:
@@ -71,9 +91,12 @@ async def _lease(backend: Backend, caller: Caller, request: worker_wire.LeaseReq
     if earlier := backend.roster.waiting_call(caller.app, request):
         backend.writer.withdraw(earlier)
 
-    wait = request.wait_seconds if request.HasField("wait_seconds") else _DEFAULT_LEASE_WAIT
-    with backend.roster.attend(request, command):
-        return await backend.ask(caller, command, wait) if command.poll.room else command.give_up()
+    with backend.roster.attend(caller.flow, request, command):
+        return (
+            await backend.ask(caller, command, _lease_wait(request))
+            if command.poll.room
+            else command.give_up()
+        )
 
 
 async def _report(backend: Backend, caller: Caller, request: worker_wire.ReportResultsRequest) -> Message:
@@ -94,13 +117,18 @@ async def _start_run(backend: Backend, caller: Caller, request: run_wire.StartRu
 
 async def _start_runs(backend: Backend, caller: Caller, request: run_wire.StartRunsRequest) -> Message:
     limits.check_count(len(request.requests), limits.STARTS_PER_CALL, "requests")
-    backend.writer.admit()
 
     async def start(each: run_wire.StartRunRequest) -> run_wire.StartRunResponse:
         return await backend.ask(caller, run_commands.Start(caller.app, each))
 
+    # One batch begins in each turn of the event loop, and is counted before the next is admitted.
+    async with backend.starting:
+        backend.writer.admit()
+        outcomes = asyncio.gather(*map(start, request.requests), return_exceptions=True)
+        await asyncio.sleep(0)
+
     response = run_wire.StartRunsResponse()
-    for outcome in await asyncio.gather(*map(start, request.requests), return_exceptions=True):
+    for outcome in await outcomes:
         if not isinstance(outcome, BaseException):
             response.answers.add(started=outcome)
         elif isinstance(outcome, PerdureError) and not isinstance(outcome, Unavailable):
@@ -112,21 +140,12 @@ async def _start_runs(backend: Backend, caller: Caller, request: run_wire.StartR
     return response
 
 
-async def _get_result(backend: Backend, caller: Caller, request: run_wire.GetResultRequest) -> Message:
+async def _get_result(backend: Backend, caller: Caller, request: run_wire.GetResultRequest) -> Message | Read:
     command = run_commands.AwaitRun(caller.app, request.run_id, with_output=True)
     standing = await backend.ask(caller, command, request.wait_seconds)
-    if standing.status is not RunStatus.FAILED:
-        return run_wire.GetResultResponse(
-            status=f"RUN_STATUS_{standing.status}",
-            output_json=standing.output_json,
-            output_hints=hints.of(standing.output_json),
-        )
-
-    run = await backend.view(caller.app, runs.get_summary, request.run_id)
-    if not run.HasField("error"):
-        # It has been rerun in the meantime, so the caller is to ask again.
-        return run_wire.GetResultResponse(status="RUN_STATUS_RUNNING")
-    return run_wire.GetResultResponse(status=run.status, failed_stage=run.failed_stage, error=run.error)
+    if standing.output_json is None or standing.status is RunStatus.FAILED:
+        return partial(backend.view, caller, results.get_result, request.run_id)
+    return results.response(standing.status, standing.output_json)
 
 
 async def _wait_run(backend: Backend, caller: Caller, request: run_wire.WaitRunRequest) -> Message:
@@ -136,10 +155,10 @@ async def _wait_run(backend: Backend, caller: Caller, request: run_wire.WaitRunR
     return run_wire.WaitRunResponse(status=f"RUN_STATUS_{standing.status}", version=standing.version)
 
 
-async def _get_history(backend: Backend, caller: Caller, request: run_wire.GetHistoryRequest) -> Message:
+async def _get_history(backend: Backend, caller: Caller, request: run_wire.GetHistoryRequest) -> Read:
     if request.unmasked:
         caller.require(OPERATORS, "an unmasked history")
-    return await backend.view(caller.app, histories.get_history, request)
+    return partial(backend.view, caller, histories.get_history, request)
 
 
 async def _put_policy(backend: Backend, caller: Caller, request: policy_wire.PutPolicyRequest) -> Message:
@@ -179,11 +198,11 @@ async def _revoke_key(backend: Backend, caller: Caller, request: key_wire.Revoke
 
 METHODS: dict[str, Method] = {
     # WorkerService
-    "Lease": Method(WORKERS, _lease, waits=True),
-    "Heartbeat": Method(WORKERS, _heartbeat),
+    "Lease": Method(WORKERS, _lease, lambda request: _lease_wait(request) > 0),
+    "Heartbeat": Method(WORKERS, _heartbeat, _has_wait),
     "ReportResults": Method(WORKERS, _report),
     "AppendStages": Method(WORKERS, _command(worker_commands.Spawn)),
-    "ReadTask": Method(WORKERS, _command(worker_commands.ReadTask)),
+    "ReadTask": Method(WORKERS, _read_task),
     # RunService
     "StartRun": Method(OPERATORS, _start_run),
     "StartRuns": Method(OPERATORS, _start_runs),
@@ -191,8 +210,8 @@ METHODS: dict[str, Method] = {
     "ReadStage": Method(VIEWERS, _view(stages.read_stage)),
     "GetHistory": Method(VIEWERS, _get_history),
     "ListRuns": Method(VIEWERS, _view(listing.list_runs)),
-    "GetResult": Method(OPERATORS, _get_result, waits=True),
-    "WaitRun": Method(VIEWERS, _wait_run, waits=True),
+    "GetResult": Method(OPERATORS, _get_result, _has_wait),
+    "WaitRun": Method(VIEWERS, _wait_run, _has_wait),
     "CancelRun": Method(OPERATORS, _command(control_commands.Cancel)),
     "SignalRun": Method(OPERATORS, _command(control_commands.Signal)),
     "ApproveStage": Method(OPERATORS, _command(control_commands.Approve)),

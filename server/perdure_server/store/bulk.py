@@ -60,17 +60,26 @@ def write(connection: Connection, *writes: Write) -> None:
 
 
 def select(
-    connection: Connection, table: Table, keys: Sequence[Row], lock: str = "", *, by: tuple[str, ...] = ()
+    connection: Connection,
+    table: Table,
+    keys: Sequence[Row],
+    lock: str = "",
+    *,
+    by: tuple[str, ...] = (),
+    only: str = "",
 ) -> list[Row]:
     """Whole rows whose primary key, or the index `by`, begins with one of `keys`.
 
-    PostgreSQL takes `lock` in their order.
+    PostgreSQL takes `lock` in their order. `only` is a further condition on the row, which it calls `found`.
     """
     found: list[Row] = []
     if keys:
         for count, parameters in _chunks(connection, keys):
             found += execute(
-                connection, _select_sql(table, by or len(keys[0]), count, lock), parameters, fetch=True
+                connection,
+                _select_sql(table, by or len(keys[0]), count, lock, only=only),
+                parameters,
+                fetch=True,
             )
     return found
 
@@ -142,11 +151,12 @@ def _write_sql(table: Table, update: bool, leave: tuple[str, ...], count: int | 
 
 @lru_cache(maxsize=2048)
 def _select_sql(
-    table: Table, by: int | tuple[str, ...], count: int | None, lock: str, columns: str = ""
+    table: Table, by: int | tuple[str, ...], count: int | None, lock: str, columns: str = "", only: str = ""
 ) -> str:
     """Both forms force one index lookup per key, whatever the planner believes of the table's size."""
     key = list(table.primary_key)[:by] if isinstance(by, int) else [table.c[name] for name in by]
     match = " AND ".join(f'found."{column.name}" = wanted.column{n}' for n, column in enumerate(key, 1))
+    match += f" AND {only}" if only else ""
     columns = columns or ", ".join(f'found."{column.name}"' for column in table.columns)
 
     if count is not None:

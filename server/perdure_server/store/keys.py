@@ -11,12 +11,17 @@ from perdure_server.core.keys import Key
 from perdure_server.store import bulk, tables
 
 _key = tables.keys.c
-# Keys are only ever added and revoked, so every change moves this.
-_REVISION = sa.select(sa.func.count() + sa.func.count(_key.revoked_at)).select_from(tables.keys)
+# A count is not enough: a database that has gone back can reach the same count again with other keys.
+_FINGERPRINT = sa.select(sa.func.count(), sa.func.sum(_key.created_at), sa.func.sum(_key.revoked_at))
 
 
-def revision(connection: Connection) -> int:
-    return connection.scalar(_REVISION) or 0
+def fingerprint(connection: Connection) -> tuple[object, ...]:
+    """It differs for any two sets of keys, since each key was made and revoked at a time of its own."""
+    return tuple(connection.execute(_FINGERPRINT).one())
+
+
+def exist(connection: Connection) -> bool:
+    return connection.scalar(sa.select(_key.id).limit(1)) is not None
 
 
 def load(connection: Connection, app: str | None = None) -> list[Key]:

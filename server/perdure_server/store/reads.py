@@ -178,8 +178,18 @@ def has_work_for(connection: Connection, handlers: list[str]) -> bool:
     return bool(connection.scalar(_HAS_WORK, {"handlers": handlers}))
 
 
-def payloads(connection: Connection, keys: Collection[PayloadKey]) -> dict[PayloadKey, str]:
-    found = bulk.select(connection, tables.payloads, list(keys))
+SMALL_PAYLOAD_BYTES = 4096
+
+
+def small_payloads(connection: Connection, keys: Collection[PayloadKey]) -> dict[PayloadKey, str]:
+    """Those of at most `SMALL_PAYLOAD_BYTES`, with their hints."""
+    size = "length(CAST({} AS BLOB))" if connection.dialect.name == "sqlite" else "octet_length({})"
+    both = f"{size.format('found.json')} + coalesce({size.format('found.hints')}, 0)"
+    return payloads(connection, keys, f"{both} <= {SMALL_PAYLOAD_BYTES}")
+
+
+def payloads(connection: Connection, keys: Collection[PayloadKey], only: str = "") -> dict[PayloadKey, str]:
+    found = bulk.select(connection, tables.payloads, list(keys), only=only)
     return {
         (run_id, position, kind): hints.attach(text, hinted) for run_id, position, kind, text, hinted in found
     }

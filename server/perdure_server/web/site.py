@@ -16,7 +16,9 @@ from starlette.routing import BaseRoute, Route
 from perdure._errors import PerdureError, Unavailable
 from perdure_server.rpc.access import VIEWERS, Caller, credential
 from perdure_server.rpc.backend import Backend
+from perdure_server.rpc.budget import Budget
 from perdure_server.rpc.listening import Protection
+from perdure_server.web.connections import bounded_protocol
 from perdure_server.web.dashboard.routes import Dashboard
 from perdure_server.web.guard import peer_of, require_loopback_name
 from perdure_server.web.metrics import Metrics, read_stored
@@ -29,6 +31,7 @@ class Site:
     def __init__(self, backend: Backend, metrics: Metrics, protection: Protection) -> None:
         self._backend = backend
         self._metrics = metrics
+        self._scrapes = Budget("requests for metrics", share=2, total=4, backlog=100)
         routes: list[BaseRoute] = [
             Route("/livez", self._live),
             Route("/readyz", self._ready),
@@ -46,8 +49,8 @@ class Site:
         """It needs no key, so it tells nothing of why."""
         try:
             async with asyncio.timeout(_READY_SECONDS):
-                await self._backend.keyring.has_keys()
-            is_ready = self._backend.writer.is_well and not self._backend.is_closing
+                await self._backend.keyring.needs_key()
+            is_ready = self._backend.is_ready
         except (Unavailable, TimeoutError):
             is_ready = False
         return PlainTextResponse("ok\n") if is_ready else PlainTextResponse("not ready\n", 503)
@@ -55,7 +58,8 @@ class Site:
     async def _scrape(self, request: Request) -> Response:
         caller = await self._identify(request)
         caller.require(VIEWERS, "/metrics")
-        text = self._metrics.render(caller.app, await self._backend.view(caller.app, read_stored, None))
+        with await self._scrapes.take(caller.flow):
+            text = self._metrics.render(caller.app, await self._backend.view(caller, read_stored, None))
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     async def _identify(self, request: Request) -> Caller:
@@ -86,6 +90,7 @@ async def serving(site: Site, listener: socket.socket, protection: Protection) -
         log_config=None,
         access_log=False,
         lifespan="off",
+        http=bounded_protocol(),
         ws="none",
         server_header=False,
         timeout_graceful_shutdown=1,

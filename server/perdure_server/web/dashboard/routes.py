@@ -1,8 +1,10 @@
 """The dashboard's URLs, and what every request to them goes through."""
 
+import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
 from functools import partial
 
 from starlette.datastructures import QueryParams
@@ -12,8 +14,9 @@ from starlette.routing import BaseRoute, Mount, Route
 from starlette.staticfiles import StaticFiles
 
 from perdure import _limits as limits
-from perdure._errors import Forbidden, NotFound, PerdureError, Unauthorized
+from perdure._errors import Forbidden, InvalidRequest, NotFound, PerdureError, Unauthorized
 from perdure_server.rpc.backend import Backend
+from perdure_server.rpc.budget import Budget
 from perdure_server.rpc.listening import Protection
 from perdure_server.web import guard
 from perdure_server.web.dashboard.pages import (
@@ -37,6 +40,8 @@ Page = Callable[[Visit], Awaitable[Response]]
 # The largest payload, with every byte percent-encoded.
 _FORM_BYTES = 4 * limits.PAYLOAD_BYTES
 _ANONYMOUS_FORM_BYTES = 16 * limits.KIB
+_FORM_FIELDS = 10_000
+_FORM_SECONDS = 30
 _LOOK, _POST, _BOTH = ["GET"], ["POST"], ["GET", "POST"]
 
 
@@ -44,6 +49,10 @@ class Dashboard:
     def __init__(self, backend: Backend, protection: Protection) -> None:
         self._backend = backend
         self._protection = protection
+        self._pages = Budget("pages in progress", share=4, total=8, backlog=200)
+        self._forms = Budget(
+            "forms arriving", share=2 * _FORM_BYTES, total=3 * _FORM_BYTES, backlog=20 * _FORM_BYTES
+        )
 
         pages: list[tuple[str, Page, list[str]]] = [
             ("/", front.front, _LOOK),
@@ -77,7 +86,7 @@ class Dashboard:
         visit, began = Visit(request, self._backend), time.monotonic()
         try:
             await self._admit(visit, is_open_to_all)
-            response = await page(visit)
+            response = await self._show(page, visit)
         except ClientDisconnect:
             response = Response(status_code=400)
         except PerdureError as error:
@@ -93,27 +102,55 @@ class Dashboard:
 
     async def _admit(self, visit: Visit, is_open_to_all: bool) -> None:
         request, keyring = visit.request, self._backend.keyring
-        has_keys = await keyring.has_keys()
-        if not (has_keys and self._protection.has_tls):
+        needs_key = await keyring.needs_key()
+        if not (needs_key and self._protection.has_tls):
             guard.require_loopback_name(request)
         if request.method == "POST":
             guard.require_own_origin(request)
 
         if not is_open_to_all:
             # A cookie can be left from another database that was served at this address.
-            digest = sign_in.credential_of(request) if has_keys else None
+            digest = sign_in.credential_of(request) if needs_key else None
             visit.caller = await keyring.identify(digest, guard.peer_of(request))
-            visit.is_signed_in = has_keys
-        if request.method == "POST":
-            visit.form = await _form(request, _ANONYMOUS_FORM_BYTES if is_open_to_all else _FORM_BYTES)
+            visit.is_signed_in = needs_key
+
+    async def _show(self, page: Page, visit: Visit) -> Response:
+        request = visit.request
+        if visit.caller is None:
+            if request.method == "POST":
+                visit.form = await _form(request, _stated_size(request, _ANONYMOUS_FORM_BYTES))
+            return await page(visit)
+
+        size = _stated_size(request, _FORM_BYTES) if request.method == "POST" else 0
+        with await self._forms.take(visit.caller.flow, size) if size else nullcontext():
+            if request.method == "POST":
+                visit.form = await _form(request, size)
+            with await self._pages.take(visit.caller.flow):
+                return await page(visit)
+
+
+def _stated_size(request: Request, most_bytes: int) -> int:
+    """The most that the body can hold. A form that is too large is refused before it is read."""
+    if "transfer-encoding" in request.headers:
+        return most_bytes
+    size = int(request.headers.get("content-length", 0))
+    limits.check_size(size, most_bytes, "the form")
+    return size
 
 
 async def _form(request: Request, most_bytes: int) -> QueryParams:
     body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        limits.check_size(len(body), most_bytes, "the form")
-    return QueryParams(bytes(body))
+    try:
+        async with asyncio.timeout(_FORM_SECONDS):
+            async for chunk in request.stream():
+                body += chunk
+                limits.check_size(len(body), most_bytes, "the form")
+    except TimeoutError:
+        raise InvalidRequest(f"the form did not arrive within {_FORM_SECONDS} seconds") from None
+
+    limits.check_count(body.count(b"&") + 1, _FORM_FIELDS, "the form's fields")
+    # Decoding the largest form takes about a second.
+    return await asyncio.to_thread(QueryParams, bytes(body))
 
 
 async def _refusal(visit: Visit, error: PerdureError) -> Response:

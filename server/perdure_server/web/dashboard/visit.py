@@ -76,7 +76,7 @@ class Visit:
     async def view(self, read: Callable[[Look, Asked], View], asked: Asked) -> View:
         assert self.caller is not None
         self.caller.require(VIEWERS, "the dashboard")
-        return await self.backend.view(self.caller.app, read, asked)
+        return await self.backend.view(self.caller, read, asked)
 
     async def page(self, template: str, status: int = 200, /, **shown: Any) -> Response:
         """It is rendered on a thread, so that the workers' calls go on meanwhile."""

@@ -25,7 +25,7 @@ def credential_of(request: Request) -> str | None:
 async def sign_in(visit: Visit, *, has_tls: bool) -> Response:
     wanted = visit.query.get("next", "")
     onwards = go_to(wanted if _OWN_PATH.fullmatch(wanted) else "/")
-    if not await visit.backend.keyring.has_keys():
+    if not await visit.backend.keyring.needs_key():
         return onwards
     if visit.form is None:
         return await visit.page("sign_in.html", error=None)
