@@ -180,6 +180,20 @@ def test_pause_resume_trigger_and_delete(timed):
             call("s")
 
 
+@pytest.mark.parametrize("catch_up", ["latest", "all"])
+def test_no_tick_starts_again_when_a_schedule_is_resumed_after_the_clock_went_back(timed, catch_up):
+    timed.schedules.put("s", QUICK, every=60, catch_up=catch_up)
+    timed.advance(130)
+    timed.schedules.pause("s")
+    timed.restart(after=-100)
+
+    timed.schedules.resume("s")
+    timed.restart(after=100)
+    timed.advance(60)
+    assert history(timed) == [(60, "STARTED"), (120, "STARTED"), (180, "STARTED")]
+    assert starts(timed) == [60, 120, 180]
+
+
 def test_backfilled_ticks_queue_and_none_runs_twice(timed):
     timed.schedules.put("s", SLOW, cron="@daily")
     timed.advance(DAY + HOUR)

@@ -148,13 +148,12 @@ def advance(schedule: Schedule, ledger: Ledger, moment: Moment) -> bool:
 
 def _tick(schedule: Schedule, first: float, ledger: Ledger, moment: Moment) -> None:
     rules = schedule.timing
-    if rules.HasField("at") and ledger.times_taken(first, first):
-        schedule.next_at = None
-        return
-
     last = timing.latest(rules, schedule.anchor, first, moment.now)
     later = takewhile(lambda time: time <= last, timing.times_after(rules, schedule.anchor, first))
     due = [first, *islice(later, _TICKS_PER_STEP - 1)]
+    # A time comes again if a single time is put again, or if the schedule is resumed after the clock went back.
+    taken = ledger.times_taken(first, last)
+    fresh = [time for time in due if time not in taken]
 
     def was_missed(time: float) -> bool:
         return time < last or (
@@ -163,16 +162,18 @@ def _tick(schedule: Schedule, first: float, ledger: Ledger, moment: Moment) -> N
 
     if rules.catch_up == wire.CATCH_UP_ALL and was_missed(first):
         schedule.next_at = schedule.time_after(due[-1])
-        for time in due:
+        for time in fresh:
             _queue(schedule, Tick(time), ledger)
         return
 
     schedule.next_at = schedule.time_after(last)
-    for time in due:
+    for time in fresh:
         if time < last:
             more = f", as were all until {_iso(last)}" if time == due[-1] else ""
             _skip(time, f"it was missed while the server was away{more}", ledger)
 
+    if last in taken:
+        return
     if rules.catch_up == wire.CATCH_UP_NONE and was_missed(last):
         _skip(last, "it was missed, and catch_up is none", ledger)
     else:
