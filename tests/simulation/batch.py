@@ -11,6 +11,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from tests.generated.batch import Batch as WorkflowBatch
+from tests.simulation import features
 from tests.simulation.timeline import Broken
 from tests.simulation.world import World
 
@@ -20,16 +21,19 @@ class Batch:
     tally: Counter = field(default_factory=Counter)
     faults: Counter = field(default_factory=Counter)
     failed: list = field(default_factory=list)
+    # If it is given, every seed has these features in place of its own.
+    features: list | None = None
 
     def play(self, seed, on_trace=None):
-        world = World(seed)
+        world = World(seed, features.choose(seed) if self.features is None else self.features)
         try:
             world.play()
         except (Broken, Exception) as error:
             self.failed.append(seed)
+            option = "" if self.features is None else " ".join([" --features", *self.features])
             raise AssertionError(
                 f"seed {seed}, at {world.timeline.now:.3f} s: {error}\n"
-                f"Replay it with: tools/simulate --first {seed} --count 1 --trace"
+                f"Replay it with: tools/simulate --first {seed} --count 1 --trace{option}"
             ) from error
         finally:
             if on_trace is not None:
@@ -48,12 +52,18 @@ def main():
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--count", type=int, default=1_000, help="how many seeds")
     parser.add_argument("--keep-going", action="store_true", help="go on after a seed has failed")
+    parser.add_argument(
+        "--features", nargs="*", choices=features.FEATURES, help="use these in place of each seed's own"
+    )
     shown = parser.add_mutually_exclusive_group()
     shown.add_argument("--trace", action="store_true", help="print all that happens")
     shown.add_argument("--digests", action="store_true", help="print only a digest of each seed's trace")
     options = parser.parse_args()
 
-    batch, began = WorkflowBatch() if options.workflows else Batch(), time.monotonic()
+    batch, began = (
+        WorkflowBatch() if options.workflows else Batch(features=options.features),
+        time.monotonic(),
+    )
     gc.freeze()
     try:
         _play_all(batch, options)

@@ -20,7 +20,8 @@ def _deal(world, kind):
         case "worker stall":
             _busiest(world).stalled_until = world.timeline.now + faults.lasting(1, 2 * world.lease_seconds)
         case "clock forward" | "clock back":
-            seconds = -random.uniform(0.2, 8) if kind == "clock back" else random.choice([0.5, 3, 10, 3600])
+            forward = [0.5, 3, 10, world.schedule_owner.longest_clock_jump]
+            seconds = -random.uniform(0.2, 8) if kind == "clock back" else random.choice(forward)
             faults.lasting(max(-seconds, 0))
             # Each server sets its clock by the database's in its own time.
             for server in world.servers:

@@ -3,7 +3,7 @@
 from functools import partial
 from itertools import count
 
-from perdure._errors import PerdureError
+from perdure._errors import NotFound, PerdureError
 from perdure.v1 import policy_service_pb2 as policy_wire
 from perdure.v1 import run_service_pb2 as wire
 from perdure_server.engine import admin_commands
@@ -32,11 +32,11 @@ class Clients:
                 self._put_policy(random.uniform(1, 5), name)
 
         for number in range(random.randint(2, 4)):
-            pipeline, signal_count = workload.pipeline(f"run{number}", random)
+            pipeline, signal_count = workload.pipeline(f"run{number}", random, self._world.features)
             request = wire.StartRunRequest(
                 pipeline=pipeline, idempotency_key=random.choice(["", pipeline.name])
             )
-            self._mutate(random.uniform(0.3, 3), Start, request, partial(self._on_start, signal_count))
+            self.mutate(random.uniform(0.3, 3), Start, request, partial(self._on_start, signal_count))
 
     def _call(self, delay, what, make, on_answer=None, **options):
         def answered(answer):
@@ -48,15 +48,15 @@ class Clients:
         self.unanswered[number] = what
         self._world.timeline.after(delay, Call(self._world, make, answered, **options).send)
 
-    def _mutate(self, delay, kind, request, on_answer=None, **options):
+    def mutate(self, delay, kind, request, on_answer=None, **options):
         request.request_id = f"request{next(self._numbers)}"
         self._call(delay, kind.__name__, partial(kind, APP, request), on_answer, **options)
 
     def _on_start(self, signal_count, answer):
         random, run_id = self._random, answer.run_id
-        self._await(run_id, None)
+        self.wait_for(run_id)
         if random.random() < 0.1:
-            self._await(run_id, 0)
+            self.wait_for(run_id, 0)
 
         for number in range(signal_count):
             request = wire.SignalRunRequest(
@@ -65,26 +65,28 @@ class Clients:
                 payload_json=str(number),
                 id=random.choice(["", str(number)]),
             )
-            self._mutate(random.uniform(0, 4), Signal, request)
+            self.mutate(random.uniform(0, 4), Signal, request)
 
         if random.random() < 0.15:
             request = wire.CancelRunRequest(run_id=run_id, force=random.random() < 0.2)
-            self._mutate(random.uniform(0, 3), Cancel, request)
+            self.mutate(random.uniform(0, 3), Cancel, request)
         if random.random() < 0.15:
             request = wire.PauseRunRequest(run_id=run_id)
-            self._mutate(random.uniform(0, 2), Pause, request, partial(self._resume, run_id))
+            self.mutate(random.uniform(0, 2), Pause, request, partial(self._resume, run_id))
 
     def _resume(self, run_id, _):
-        self._mutate(self._random.uniform(0, 2), Resume, wire.ResumeRunRequest(run_id=run_id))
+        self.mutate(self._random.uniform(0, 2), Resume, wire.ResumeRunRequest(run_id=run_id))
 
-    def _await(self, run_id, version):
+    def wait_for(self, run_id, version=None):
         """With a version, it follows every change."""
 
         def on_answer(standing):
+            if isinstance(standing, NotFound):
+                return
             if isinstance(standing, PerdureError):
-                self._await(run_id, version)
+                self.wait_for(run_id, version)
             elif not standing.status.is_terminal:
-                self._await(run_id, None if version is None else standing.version)
+                self.wait_for(run_id, None if version is None else standing.version)
 
         make = partial(AwaitRun, APP, run_id, with_output=version is None, after_version=version)
         self._call(0, f"AwaitRun {run_id}", make, on_answer, wait=self._random.choice([2, 60, 60]))
@@ -99,7 +101,7 @@ class Clients:
 
     def _put_policy(self, delay, name, afterwards=lambda: None):
         def on_answer(_):
-            self._world.limits.enforce(policy)
+            self._world.checks.limits.enforce(policy)
             afterwards()
 
         policy = workload.policy(name, self._random)
@@ -118,5 +120,5 @@ class Clients:
                 world.timeline.after(pause, server.ask, admin_commands.Recount(APP, name), reply)
 
         # Neither the old rule nor the new is promised until the call returns.
-        world.timeline.after(delay, world.limits.lift, name)
-        self._mutate(delay, kind, request, on_answer, then=recount)
+        world.timeline.after(delay, world.checks.limits.lift, name)
+        self.mutate(delay, kind, request, on_answer, then=recount)

@@ -11,7 +11,19 @@ from perdure._errors import Unavailable
 from perdure_server.store import bulk, tables
 from perdure_server.store.errors import Contended
 
-_WATCHED = (tables.runs, tables.stages, tables.attempts, tables.payloads, tables.context, tables.signals)
+_WATCHED = (
+    tables.runs,
+    tables.stages,
+    tables.attempts,
+    tables.payloads,
+    tables.context,
+    tables.signals,
+    tables.receipts,
+    tables.schedules,
+    tables.ticks,
+)
+# It goes before the table's name when a deleted row is listed.
+DELETED = "deleted from "
 
 
 class Crash(BaseException):
@@ -70,6 +82,16 @@ class FaultyDatabase:
             self.connection, f"SELECT {columns} FROM {table.name} ORDER BY {columns}", fetch=True
         )
 
+    def tables_that_mention(self, run_id):
+        """A tick is left out, since it goes on naming the run that it started."""
+        return [
+            table.name
+            for table in tables.metadata.tables.values()
+            for column in table.primary_key
+            if column.name in ("id", "run_id", "owner_id")
+            if self.connection.scalar(sa.select(column).where(column == run_id))
+        ]
+
     def lock(self, table, key, seconds):
         self._locked_until[table, key] = self._timeline.now + seconds
 
@@ -101,10 +123,17 @@ def _scratch():
     connection.commit()
 
     for table in _WATCHED:
-        row = ", ".join(f'NEW."{column.name}"' for column in table.columns)
-        for event in ("INSERT", "UPDATE"):
-            driver.execute(
-                f"CREATE TRIGGER {table.name}_{event} AFTER {event} ON {table.name} "
-                f"BEGIN SELECT note_written('{table.name}', {row}); END"
-            )
+        _watch(driver, table, "INSERT")
+        _watch(driver, table, "UPDATE")
+    for table in (tables.runs, tables.schedules):
+        _watch(driver, table, "DELETE")
     return connection, written
+
+
+def _watch(driver, table, event):
+    name, version = (DELETED + table.name, "OLD") if event == "DELETE" else (table.name, "NEW")
+    row = ", ".join(f'{version}."{column.name}"' for column in table.columns)
+    driver.execute(
+        f"CREATE TRIGGER {table.name}_{event} AFTER {event} ON {table.name} "
+        f"BEGIN SELECT note_written('{name}', {row}); END"
+    )

@@ -62,7 +62,7 @@ class Server:
 
     def move_clock(self, seconds):
         self.offset += seconds
-        self._world.limits.note_clock_jump()
+        self._world.checks.limits.note_clock_jump()
         if self._engine is not None:
             self._wake_in(self._world.faults.lasting(0, 1))
 
@@ -82,6 +82,7 @@ class Server:
         self.ask(command, answers.append)
         if not answers:
             self._withdraw(command)
+        while not answers:
             self._step()
         return answers[0]
 
@@ -106,13 +107,15 @@ class Server:
             self._step()
 
     def _step(self):
+        """This is the only place that drives the engine. An answer may come in any later step."""
         world, engine = self._world, self._engine
         commands, self._inbox = self._inbox, []
         self._alarm, self._alarm_at = None, inf
         if self.clock - self._expected_at > engine.lease_seconds / 3:
             engine.was_away()
 
-        world.before_step(self, commands)
+        world.timeline.note("step", self.name, *(type(command).__name__ for command in commands))
+        world.checks.before_step(commands, self.clock)
         try:
             answers = engine.step(commands, self.clock)
         except Crash:
@@ -125,7 +128,7 @@ class Server:
 
         # In order of arrival, since the engine's own order can depend on where its commands are in memory.
         for command in [each for each in self.calls if each in answers]:
-            world.answers.check(command, answers[command])
+            world.checks.answers.check(command, answers[command])
             self.calls.pop(command).reply(answers[command])
 
     def _tell_neighbours(self, step):

@@ -21,6 +21,23 @@ OCCASIONS = [
     "concurrency limits reached",
     "rate limits reached",
     "breaker probes",
+    "reruns that kept a finished stage",
+    "skips that brought stages back",
+    "resumes",
+    "runs deleted",
+    "approvals granted",
+    "approvals rejected",
+    "approvals timed out",
+    "polls that went on",
+    "polls timed out",
+    "ticks queued",
+    "ticks skipped",
+    "ticks missed",
+    "ticks caught up",
+    "ticks backfilled",
+    "ticks triggered",
+    "ticks that overlapped",
+    "results replayed",
 ]
 # These reach a wait that runs out after a rollback, and a step that is cancelled during the grace after an outage.
 RARE = [3102, 3276, 3636, 6028]
@@ -29,8 +46,8 @@ RARE = [3102, 3276, 3636, 6028]
 @pytest.mark.parametrize(
     "seeds",
     [
-        pytest.param([*range(80), *RARE], id="quick"),
-        pytest.param(range(80, 550), id="long", marks=pytest.mark.slow),
+        pytest.param(range(50), id="quick"),
+        pytest.param(range(50, 550), id="long", marks=pytest.mark.slow),
     ],
 )
 def test_the_promises_hold_under_faults(seeds):
@@ -40,6 +57,12 @@ def test_the_promises_hold_under_faults(seeds):
 
     assert [kind for kind in KINDS if not batch.faults[kind]] == []
     assert [occasion for occasion in OCCASIONS if not batch.tally[occasion]] == []
+
+
+def test_the_promises_hold_on_rare_paths():
+    batch = Batch(features=[])
+    for seed in RARE:
+        batch.play(seed)
 
 
 def digests(hash_seed, first, count):

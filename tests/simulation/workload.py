@@ -5,8 +5,9 @@ Whatever a result brings bears the mark of its attempt, so that the checks can t
 
 import json
 
+from perdure.v1 import schedule_service_pb2 as schedule_wire
 from perdure.v1 import worker_service_pb2 as wire
-from perdure.v1.pipeline_pb2 import Pipeline, Stage
+from perdure.v1.pipeline_pb2 import Approval, Pipeline, Stage
 from perdure.v1.policy_service_pb2 import Policy
 from tests.support import programs
 
@@ -23,7 +24,7 @@ def mark(stage_name, attempt):
     return f"{stage_name}@{attempt}"
 
 
-def pipeline(name, random):
+def pipeline(name, random, features):
     """Return it, and how many signals it needs to end."""
     made = Pipeline(name=name, labels={"tenant": random.choice("xy")}, priority=random.choice([0, 0, 1]))
     if random.random() < 0.3:
@@ -33,11 +34,28 @@ def pipeline(name, random):
 
     fans_out = random.random() < 0.5
     for number in range(random.randint(1, 4)):
-        made.stages.append(_stage(f"s{number}", random))
+        made.stages.append(_stage(f"s{number}", random, features))
         if fans_out and number < 3:
             made.stages[-1].depends_on.SetInParent()
     made.delay_seconds = random.choice([0, 0, 0, 1])
     return made, sum(stage.HasField("wait_for_signal") for stage in made.stages)
+
+
+def scheduled_pipeline(random):
+    """Some of them take longer than their schedule's interval."""
+    made = Pipeline(name="scheduled", labels={"tenant": "x"})
+    made.stages.add(name="work", handler="h")
+    if random.random() < 0.5:
+        made.stages.add(name="rest", sleep_seconds=random.uniform(0.5, 2.5))
+    return made
+
+
+def timing(random):
+    return schedule_wire.Timing(
+        every_seconds=random.choice([1, 1.5, 2, 3]),
+        overlap=random.choice(schedule_wire.Overlap.values()[1:]),
+        catch_up=random.choice(schedule_wire.CatchUp.values()[1:]),
+    )
 
 
 def _shortened(node):
@@ -45,7 +63,20 @@ def _shortened(node):
     return [kind, label, *(_shortened(part) if isinstance(part, list) else part / 5 for part in parts)]
 
 
-def _stage(name, random):
+def _stage(name, random, features):
+    if "approvals" in features and random.random() < 0.35:
+        if random.random() < 0.4:
+            return Stage(name=name, handler="h", input_json='"ask"')
+        return Stage(name=name, approval=_approval(random), continue_on_failure=random.random() < 0.2)
+    if "polls" in features and random.random() < 0.3:
+        poll = {
+            "interval_seconds": 1,
+            "timeout_seconds": random.choice([2.5, 6]),
+            "min_attempts": random.choice([1, 1, 2]),
+        }
+        retry = {"max_retries": 1, "interval_seconds": 0.3}
+        return Stage(name=name, handler="h", input_json='"poll"', poll=poll, retry=retry)
+
     choice = random.random()
     if choice < 0.1:
         return Stage(name=name, sleep_seconds=random.uniform(0.1, 4))
@@ -63,6 +94,10 @@ def _stage(name, random):
         run_if_failed=random.random() < 0.1,
         continue_on_failure=random.random() < 0.2,
     )
+
+
+def _approval(random):
+    return Approval(message="May it go on?", timeout_seconds=random.choice([None, 0.7, 2]))
 
 
 def policy(name, random):
@@ -95,7 +130,15 @@ def result(task, random):
         return wire.Result(failure={"code": "UPSTREAM_ERROR", "retryable": random.random() < 0.9})
 
     made = wire.Result(success={"output_json": json.dumps(its_mark)}, patch={"values_json": {its_mark: "1"}})
-    for number in range(random.randint(1, 2) if '"append"' in task.input_json else 0):
+    if task.input_json == '"ask"':
+        made.success.await_approval.CopyFrom(_approval(random))
+    if task.input_json == '"poll"' and random.random() < 0.5:
+        made.success.output_json = "null"
+
+    appends = task.input_json == '"append"' or (
+        task.input_json in ('"ask"', '"poll"') and random.random() < 0.4
+    )
+    for number in range(random.randint(1, 2) if appends else 0):
         appended = made.success.append.add(name=f"{its_mark}/{number}", handler="h")
         if random.random() < 0.5:
             appended.depends_on.SetInParent()

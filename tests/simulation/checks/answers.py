@@ -1,11 +1,12 @@
 """What is acknowledged is stored, and a repeated request gets the same answer."""
 
-from perdure._errors import Conflict, Unavailable
+from perdure._errors import Conflict, NotFound, Unavailable
 from perdure.v1 import worker_service_pb2 as wire
 from perdure_server.core.moment import Payload
 from perdure_server.core.tokens import Token
-from perdure_server.engine.control_commands import Cancel, Signal
+from perdure_server.engine.control_commands import Signal
 from perdure_server.engine.run_commands import AwaitRun, Start
+from perdure_server.engine.schedule_commands import Trigger
 from perdure_server.engine.worker_commands import Report
 from tests.simulation.timeline import require
 
@@ -17,35 +18,73 @@ class Answers:
         self._tally = tally
         self._first = {}
         self._leased = set()
+        self._deleted_runs = set()
+        # Each command that promised to have stored something, with its answer.
+        self._acknowledged = []
+
+    def note_commit(self, commit):
+        self._deleted_runs.update(commit.deleted_runs)
+        require(self._deleted_runs.isdisjoint(commit.runs), "a deleted run came back:", *commit.runs)
 
     def check(self, command, answer):
         """Called as the answer leaves the engine."""
         self._timeline.note("answer", type(command).__name__, answer)
         if isinstance(answer, Exception):
-            require(isinstance(answer, Unavailable | Conflict), "a sound request was refused:", answer)
-            is_repeat = isinstance(answer, Conflict) and command.request_id in self._first
-            require(not is_repeat, "a repeat of an accepted request was refused:", answer)
+            self._refusal(command, answer)
             return
 
-        if command.request_id:
-            self._same_as_before(command.request_id, answer)
         for task in getattr(answer, "tasks", ()):
             self._task(Token.parse(task.lease_token))
+        if command.request_id:
+            self._same_as_before(command.request_id, answer)
 
         match command:
-            case Start():
-                self._start(command.request, answer)
-            case Signal():
-                self._signal(command.request)
-            case Cancel():
-                status = self._stored.runs[command.request.run_id].status
-                require(
-                    status in ("CANCELLING", "CANCELLED"), "an acknowledged cancel is not stored:", status
-                )
             case Report():
                 self._report(command, answer)
             case AwaitRun():
-                self._standing(self._stored.runs[command.watched_run], answer)
+                self._standing(command.watched_run, answer)
+
+        if command.request_id or isinstance(command, Report):
+            self._acknowledged.append((command, answer))
+            self._is_kept(command, answer)
+
+    def check_all_again(self):
+        for command, answer in self._acknowledged:
+            self._is_kept(command, answer)
+
+    def _refusal(self, command, error):
+        require(isinstance(error, Unavailable | Conflict | NotFound), "a sound request was refused:", error)
+        is_repeat = not isinstance(error, Unavailable) and command.request_id in self._first
+        require(not is_repeat, "a repeat of an accepted request was refused:", error)
+
+        if isinstance(error, NotFound) and str(error).startswith("there is no run"):
+            run_id = command.watched_run or command.request.run_id
+            require(run_id not in self._stored.runs, "a stored run was not found:", run_id)
+
+    def _is_kept(self, command, answer):
+        stored = self._stored
+        if command.request_id:
+            is_stored = command.request_id in stored.receipts
+            require(is_stored, "an acknowledged request is not stored:", command.request)
+
+        match command:
+            case Start() | Trigger() if answer.run_id in self._deleted_runs:
+                pass
+            case Start():
+                self._start(command.request, answer)
+            case Trigger():
+                require(answer.run_id in stored.runs, "a triggered run is not stored:", answer.run_id)
+            case Signal() if command.request.run_id not in self._deleted_runs:
+                self._signal(command.request)
+            case Report():
+                for token, digest, verdict in self._verdicts(command, answer):
+                    attempt = stored.attempts.get(token.key)
+                    is_stored = attempt is not None and attempt.result_digest == digest
+                    is_accepted = verdict == wire.VERDICT_ACCEPTED
+                    require(is_stored or not is_accepted, "an acknowledged result is not stored:", token)
+                    require(
+                        is_accepted or not is_stored, "a result that counted was answered as fenced:", token
+                    )
 
     def _same_as_before(self, key, answer):
         self._tally["repeats answered"] += key in self._first
@@ -71,21 +110,25 @@ class Answers:
         )
 
     def _report(self, command, answer):
-        for (token, _, digest), each in zip(command._results, answer.answers, strict=True):
+        for each in answer.answers:
             require(each.verdict != wire.VERDICT_INVALID, "a sound result was refused:", each.message)
-            attempt = self._stored.attempts.get(token.key)
-            is_stored = attempt is not None and attempt.result_digest == digest
-            is_accepted = each.verdict == wire.VERDICT_ACCEPTED
+        for token, digest, verdict in self._verdicts(command, answer):
+            self._same_as_before((token, digest), verdict)
+            self._tally["results fenced"] += verdict != wire.VERDICT_ACCEPTED
 
-            require(is_stored or not is_accepted, "an acknowledged result is not stored:", token)
-            require(is_accepted or not is_stored, "a result that counted was answered as fenced:", token)
-            self._same_as_before((token, digest), each.verdict)
-            self._tally["results fenced"] += not is_accepted
+    def _verdicts(self, command, answer):
+        """A deleted run takes the record of its results with it."""
+        for (token, _, digest), each in zip(command._results, answer.answers, strict=True):
+            if token.run_id not in self._deleted_runs:
+                yield token, digest, each.verdict
 
-    def _standing(self, run, standing):
-        require(standing.version <= run.version, "a caller was told of a version that is not stored:", run.id)
-        if standing.status.is_terminal:
-            require(standing.status is run.status, "a caller was told of an end that is not stored:", run.id)
-        if standing.output_json:
-            output = self._stored.payload(run.id, run.result_position, Payload.OUTPUT)
-            require(standing.output_json == output, "a caller got another result than is stored:", run.id)
+    def _standing(self, run_id, standing):
+        """The run may have been rerun or deleted since the commit that the answer comes from."""
+        if not standing.status.is_terminal:
+            is_stored = run_id in self._deleted_runs or standing.version <= self._stored.runs[run_id].version
+            require(is_stored, "a caller was told of a version that is not stored:", run_id)
+            return
+
+        status, result = self._stored.ends.get((run_id, standing.version), (None, None))
+        require(standing.status is status, "a caller was told of an end that is not stored:", run_id)
+        require(standing.output_json in ("", result), "a caller got another result than is stored:", run_id)

@@ -44,6 +44,8 @@ class Limits:
         self._starts.clear()
 
     def check(self, commit, now, *, clocks_agree):
+        # The last outcome of a deleted run may have reached a breaker in the same commit.
+        self._follows_breakers &= not commit.deleted_runs
         begun = [
             (*key, stage.attempt_count)
             for key, stage in commit.stages.items()

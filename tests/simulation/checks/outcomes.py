@@ -4,6 +4,7 @@ import json
 
 from perdure_server.core.moment import Payload
 from perdure_server.engine.worker_commands import Report
+from tests.simulation.checks import polls
 from tests.simulation.timeline import require
 from tests.simulation.workload import mark
 
@@ -13,7 +14,6 @@ class Outcomes:
         self._stored = stored
         # By attempt and digest.
         self._results = {}
-        self._finished_steps = set()
 
     def note_command(self, command):
         if isinstance(command, Report):
@@ -30,28 +30,34 @@ class Outcomes:
         self._notes_are_fenced(commit)
 
     def _ends_are_final(self, commit):
+        """What a rerun or a skip may undo is checked in repairs.py."""
         for key, stage in commit.stages.items():
             former = commit.former_stages[key]
-            if former is not None and former.status.is_terminal:
-                require(
-                    stage.status is former.status,
-                    "a stage has two outcomes:",
-                    key,
-                    former.status,
-                    stage.status,
-                )
-            elif stage.status == "COMPLETED" and stage.step is not None and stage.handler == "h":
-                step = (key[0], self._stored.payload(*key, Payload.INPUT))
-                require(step not in self._finished_steps, "a workflow repeated a finished step:", step)
-                self._finished_steps.add(step)
+            if self._had_ended(commit, *key):
+                is_same = (stage.status, stage.attempt_count) == (former.status, former.attempt_count)
+                require(is_same, "a stage has two outcomes:", key, former.status, stage.status)
+            elif _is_finished_step(stage):
+                self._step_is_new(*key)
 
         for run_id, position, kind in commit.payloads:
-            former = self._before(commit, run_id, position)
-            has_ended = kind == Payload.OUTPUT and former is not None and former.status.is_terminal
+            has_ended = kind == Payload.OUTPUT and self._had_ended(commit, run_id, position)
             require(not has_ended, "the output of an ended stage was written:", run_id, position)
 
         for key, former in commit.former_attempts.items():
             require(former is None or former.outcome == "LEASE_LOST", "an attempt has two outcomes:", key)
+
+    def _had_ended(self, commit, run_id, position):
+        """Whether it had ended before the commit, and was neither taken back nor skipped in it."""
+        former, stage = self._before(commit, run_id, position), self._stored.stages[run_id].get(position)
+        if former is None or not former.status.is_terminal or (run_id, position) in commit.taken_back:
+            return False
+        return stage.status != "SKIPPED" or former.status in ("COMPLETED", "SKIPPED")
+
+    def _step_is_new(self, run_id, position):
+        steps = [each for each in self._stored.present_stages(run_id).values() if _is_finished_step(each)]
+        inputs = [self._stored.payload(run_id, each.position, Payload.INPUT) for each in steps]
+        own = self._stored.payload(run_id, position, Payload.INPUT)
+        require(inputs.count(own) == 1, "a workflow repeated a finished step:", run_id, own)
 
     def _result_of(self, commit, key, attempt):
         if attempt.result_digest is None:
@@ -65,15 +71,20 @@ class Outcomes:
     def _successes_are_whole(self, commit, successes):
         outputs, patched, appended = {}, set(), set()
         for (run_id, position, _), result in successes.items():
-            outputs[run_id, position] = result.success.output_json
+            former, success = self._before(commit, run_id, position), result.success
             patched |= {(run_id, key) for key in result.patch.values_json}
-            appended |= {(run_id, stage.name) for stage in result.success.append}
+            if not polls.is_met(former, former.poll_count + 1, success.output_json):
+                continue
+
+            appended |= {(run_id, stage.name) for stage in success.append}
+            if not success.HasField("await_approval") and (run_id, position) not in commit.taken_back:
+                outputs[run_id, position] = success.output_json
 
         completed = {
             key: commit.payloads.get((*key, Payload.OUTPUT))
             for key, stage in commit.stages.items()
             if stage.status == "COMPLETED" and stage.handler and not stage.is_workflow
-            if getattr(commit.former_stages[key], "status", None) != "COMPLETED"
+            if getattr(commit.former_stages[key], "status", None) != "COMPLETED" and stage.decision is None
         }
         require(completed == outputs, "the outputs are not those of the results:", completed, outputs)
 
@@ -103,7 +114,11 @@ class Outcomes:
         return is_open and stage.attempt_count == number and not stage.status.is_terminal
 
     def _before(self, commit, run_id, position):
-        return commit.former_stages.get((run_id, position), self._stored.stages[run_id].get(position))
+        return self._stored.stage_before(commit, run_id, position)
+
+
+def _is_finished_step(stage):
+    return stage.status == "COMPLETED" and stage.step is not None and stage.handler == "h"
 
 
 def _children(commit):

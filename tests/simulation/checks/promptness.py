@@ -26,20 +26,23 @@ def check(world, clock):
     ]
     for command in waiting:
         if isinstance(command, AwaitRun):
-            has_ended = stored.runs[command.watched_run].status.is_terminal
-            is_late = has_ended and world.changed_at[command.watched_run] < now - _SLACK_SECONDS
+            run = stored.runs.get(command.watched_run)
+            has_ended = run is None or run.status.is_terminal
+            is_late = has_ended and world.checks.changed_at[command.watched_run] < now - _SLACK_SECONDS
             require(not is_late, "a caller still waits for a run that has ended:", command.watched_run)
 
     has_idle_worker = any(isinstance(command, Lease) for command in waiting)
     for run in stored.open_runs():
-        is_neglected = has_idle_worker and world.changed_at[run.id] < now - _SLACK_SECONDS
+        is_neglected = has_idle_worker and world.checks.changed_at[run.id] < now - _SLACK_SECONDS
         for stage in stored.stages[run.id].values():
             require((stage.due_at or inf) > clock - _SLACK_SECONDS, "a timer is overdue:", run.id, stage.name)
             if is_neglected and stage.queued_at is not None:
                 require(stage.gate, "a stage is queued while a worker is idle:", run.id, stage.name)
 
-    if has_idle_worker and world.gates_hear_at_once:
+    if has_idle_worker and world.checks.gates_hear_at_once:
         _check_gates(world)
+    for schedule in stored.schedules.values():
+        _check_schedule(world, schedule, clock)
 
 
 def check_leases(commit, clock, lease_seconds):
@@ -50,8 +53,21 @@ def check_leases(commit, clock, lease_seconds):
             require(lasts < lease_seconds + _SLACK_SECONDS, "a lease lasts too long:", key, round(lasts, 3))
 
 
+def _check_schedule(world, schedule, clock):
+    require((schedule.next_at or inf) > clock - _SLACK_SECONDS, "a tick is overdue:", schedule.next_at)
+
+    long_ago = world.timeline.now - _SLACK_SECONDS
+    is_idle = all(
+        run.status.is_terminal and world.checks.changed_at[run.id] < long_ago
+        for run in world.stored.runs.values()
+        if run.schedule == schedule.name
+    )
+    is_neglected = schedule.queued_count and not schedule.paused and is_idle
+    require(not is_neglected, "ticks are queued while their schedule has no open run:", schedule.name)
+
+
 def _check_gates(world):
-    quiet_since = max([world.faults.felt_until + _SWEEP_SECONDS, *world.changed_at.values()])
+    quiet_since = max([world.faults.felt_until + _SWEEP_SECONDS, *world.checks.changed_at.values()])
     if world.timeline.now < quiet_since + _LONGEST_HOLD:
         return
 

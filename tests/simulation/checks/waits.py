@@ -2,6 +2,7 @@
 
 import re
 
+from perdure_server.engine.control_commands import Rerun
 from perdure_server.store.rosters import LocalRoster, Presence
 from perdure_server.views.common import Look
 from perdure_server.views.masking import Masker
@@ -17,14 +18,18 @@ _PHRASES = {
     "READY": "paused|held by policy|a free worker",
     "RUNNING": "running on worker",
     "RETRY_SCHEDULED": "retry|runs again",
-    "SLEEPING": "sleeping until|delayed until",
+    "SLEEPING": "sleeping until|delayed until|poll \\d+ at|its poll times out",
     "WAITING_FOR_SIGNAL": "waiting for signal",
+    "WAITING_FOR_APPROVAL": "approval",
 }
 
 
-def check(stored, run):
-    """Since it holds after every commit, a wake-up can't be in another transaction than its cause."""
-    stages, signals = stored.stages[run.id], stored.signals[run.id]
+def check(stored, run, discarded_signals):
+    """Since it holds after every commit, a wake-up can't be in another transaction than its cause.
+
+    `discarded_signals` counts the reruns that named a wait, each of which may have discarded its signal.
+    """
+    stages, signals = stored.present_stages(run.id), stored.signals[run.id]
     unended = [stage for stage in stages.values() if not stage.status.is_terminal]
     require(
         bool(unended) != run.status.is_terminal, "a run does not end with its stages:", run.id, run.status
@@ -34,16 +39,23 @@ def check(stored, run):
         is_sound = _has_a_reason(run, stage, stages, signals)
         require(is_sound, "a stage waits for nothing:", run.id, stage.name, stage.status)
         if stage.status != "PENDING":
-            is_due = all(_is_over(stages[each], stages) for each in stage.waits_for)
+            is_due = _has_its_turn(stage, stages)
             require(is_due, "a stage began before its turn:", run.id, stage.name)
 
     taken = sorted(stage.signal_number for stage in stages.values() if stage.signal_number is not None)
     read = sorted(number for number, is_unread in signals.items() if not is_unread)
-    require(taken == read, "a signal did not go to exactly one wait:", run.id, taken, read)
+    is_right = taken == [number for number in read if number in taken]
+    is_right &= len(read) <= len(taken) + discarded_signals
+    require(is_right, "a signal did not go to exactly one wait:", run.id, taken, read)
+
+
+def count_reruns_of_waits(stored, run, commands):
+    names = {stage.name for stage in stored.stages[run.id].values() if stage.signal is not None}
+    return sum(isinstance(each, Rerun) and each.request.stage in names for each in commands)
 
 
 def check_sentences(stored, run, connection, now):
-    stages = stored.stages[run.id]
+    stages = stored.present_stages(run.id)
     by_name = {stage.name: stage for stage in stages.values()}
     unended = [stage for stage in stages.values() if not stage.status.is_terminal]
     waits = Waits(Look(connection, APP, now, _ROSTER), run, unended, Masker([]))
@@ -60,7 +72,7 @@ def check_sentences(stored, run, connection, now):
 def _has_a_reason(run, stage, stages, signals):
     match stage.status:
         case "PENDING":
-            return not all(_is_over(stages[each], stages) for each in stage.waits_for)
+            return not _has_its_turn(stage, stages)
         case "READY":
             line = [each for each in stages.values() if each.line_key == stage.line_key]
             return run.paused != any(each.queued_at is not None for each in line)
@@ -70,11 +82,25 @@ def _has_a_reason(run, stage, stages, signals):
             return stage.due_at is not None
         case "WAITING_FOR_SIGNAL":
             return not any(signals.values()) and stage.due_at == stage.deadline
+        case "WAITING_FOR_APPROVAL":
+            return stage.decision is None and stage.due_at == stage.deadline
         case "SUSPENDED":
             has_seen_all = stage.workflow.consumed == stage.workflow.entry_count
             return has_seen_all and not all(_is_over(each, stages) for each in _children(stage, stages))
         case _:
             return False
+
+
+def _has_its_turn(stage, stages):
+    # A handler can append stages and then await approval, and those stages wait with it.
+    if stage.parent is not None and not stage.spawned and not stages[stage.parent].status.is_terminal:
+        return False
+
+    def is_out_of_the_way(earlier):
+        is_skipped = earlier.status == "SKIPPED" and not _children(earlier, stages)
+        return _is_over(earlier, stages) or (is_skipped and not stage.in_sequence)
+
+    return all(is_out_of_the_way(stages[each]) for each in stage.waits_for)
 
 
 def _is_over(stage, stages):

@@ -1,0 +1,80 @@
+"""Says which checks run when. Nothing else calls a check."""
+
+from collections import Counter, defaultdict
+
+from tests.simulation.checks import approvals, controls, polls, promptness, repairs, results, ticks, waits
+from tests.simulation.checks.answers import Answers
+from tests.simulation.checks.limits import Limits
+from tests.simulation.checks.outcomes import Outcomes
+from tests.simulation.timeline import require
+
+# The views' queries cost more than a step does, so only some commits have their sentences read.
+_SENTENCES_EVERY = 8
+
+
+class Checks:
+    def __init__(self, world):
+        # By run, in simulated time.
+        self.changed_at = {}
+        # Under these two faults a gate hears of an outcome in a later commit, or by its audit after a crash.
+        self.gates_hear_at_once = {"contended", "locked gate"}.isdisjoint(world.faults.kinds)
+        self.limits = Limits(world.stored, world.tally, follows_breakers=self.gates_hear_at_once)
+        self.answers = Answers(world.timeline, world.stored, world.tally)
+
+        self._world = world
+        self._outcomes = Outcomes(world.stored)
+        # That of the server whose step is under way.
+        self._clock = 0.0
+        # Every command that has reached a server, by its request id.
+        self._commands = {}
+        self._discarded_signals = Counter()
+
+    def before_step(self, commands, clock):
+        self._clock = clock
+        promptness.check(self._world, clock)
+        for command in commands:
+            self._outcomes.note_command(command)
+            self._commands[command.request_id] = command
+
+    def after_commit(self, written):
+        """All that the checks know of the tables in the middle of a seed comes through here.
+
+        They take `written` for the rows of whole operations, each with the receipt of its request.
+        """
+        world, stored, tally, clock = self._world, self._world.stored, self._world.tally, self._clock
+        commit = stored.take_in(written)
+        for (run_id, _), stage in sorted(commit.stages.items()):
+            world.timeline.note(
+                "stage", run_id, stage.name, stage.status.value, stage.attempt_count, stage.gate
+            )
+
+        # The commands that took effect in this commit, by the run or the schedule that they name.
+        applied = defaultdict(list)
+        for command in map(self._commands.get, commit.receipts):
+            applied[getattr(command.request, "run_id", command.schedule_key)].append(command)
+
+        self._outcomes.check(commit)
+        repairs.check(stored, commit, applied, clock, tally)
+        approvals.check(commit, applied, clock, tally)
+        approvals.check_accepted(stored, applied)
+        polls.check(stored, commit, clock, tally)
+        controls.check(commit, applied, world.database, tally)
+        ticks.check(stored, commit, applied, clock, tally)
+        promptness.check_leases(commit, clock, world.lease_seconds)
+        self.limits.check(commit, clock, clocks_agree=len({each.offset for each in world.servers}) == 1)
+        self.answers.note_commit(commit)
+
+        tally["commits that changed a run"] += bool(commit.runs)
+        for run in commit.runs.values():
+            self.changed_at[run.id] = world.timeline.now
+            self._discarded_signals[run.id] += waits.count_reruns_of_waits(stored, run, applied[run.id])
+            waits.check(stored, run, self._discarded_signals[run.id])
+            if tally["commits that changed a run"] % _SENTENCES_EVERY == 0:
+                waits.check_sentences(stored, run, world.database.connection, clock)
+        world.database.connection.rollback()
+
+    def at_end(self):
+        world = self._world
+        require(not world.stored.open_runs(), "a run never ended")
+        self.answers.check_all_again()
+        results.check(world.stored, world.database.connection, world.tally)

@@ -1,0 +1,37 @@
+"""A workflow's stored result is the one that its stored history leads to."""
+
+from contextlib import closing
+
+from perdure._limits import MIB
+from perdure._worker.turn_results import turn_result
+from perdure._workflow.execution import Execution
+from perdure_server.core import history_pages
+from perdure_server.core.moment import Payload
+from perdure_server.store import reads
+from tests.simulation.timeline import require
+from tests.support.programs import interpret
+
+
+def check(stored, connection, tally):
+    runs = reads.runs(connection, [run_id for run_id in stored.runs if stored.stages[run_id][0].is_workflow])
+    reads.fill(connection, runs)
+    for run in runs:
+        for stage in run.stages.values():
+            if stage.status == "COMPLETED" and stage.workflow is not None:
+                kept = stored.payload(run.id, stage.position, Payload.OUTPUT)
+                replayed = _replay(connection, run, stage)
+                require(
+                    kept == replayed, "a result does not follow from its history:", run.id, kept, replayed
+                )
+                tally["results replayed"] += 1
+
+
+def _replay(connection, run, stage):
+    page = history_pages.page(run, stage, 0, 0, MIB, at_least_one=True)
+    with closing(Execution(interpret, run.id, None)) as execution:
+        execution.replay_until = stage.workflow.consumed
+        execution.published = stage.workflow.published
+        for record in page.records(reads.payloads(connection, set(page.payload_keys()))):
+            if record.entry.number <= stage.workflow.consumed:
+                execution.read(record)
+        return turn_result(execution).turn.output_json

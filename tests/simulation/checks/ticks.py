@@ -1,0 +1,135 @@
+"""No tick starts twice or is lost, and each follows its schedule's rules for overlap and catching up."""
+
+import math
+from collections import Counter
+
+from perdure.v1 import schedule_service_pb2 as wire
+from perdure_server.engine.schedule_commands import Backfill, Delete, Pause, Resume, Trigger
+from tests.simulation.timeline import require
+from tests.simulation.workload import APP
+
+# Of a longer series of missed ticks, the last record stands for the rest.
+_MOST_RECORDED = 100
+
+
+def check(stored, commit, applied, clock, tally):
+    for name, schedule in commit.schedules.items():
+        commands = applied[APP, name]
+        ticks = {key: tick for key, tick in stored.ticks.items() if key[0] == name}
+        changed = {key: commit.former_ticks[key] for key in commit.ticks if key[0] == name}
+
+        _check_starts(commit, schedule, ticks, changed, commands)
+        _check_none_is_lost(commit.former_schedules[name], schedule, ticks, commands, clock)
+        for key, former in changed.items():
+            tick = ticks[key]
+            if tick.trigger_id:
+                tally["ticks triggered"] += 1
+                continue
+
+            tally[f"ticks {tick.outcome.lower()}"] += 1
+            if former is None and not tick.backfilled:
+                _check_catch_up(schedule, tick, clock, tally)
+            if tick.outcome == "STARTED":
+                _check_overlap(stored, schedule, tick, tally)
+                _check_order(schedule, tick, former, ticks)
+                tally["ticks backfilled"] += tick.backfilled
+            elif tick.outcome == "SKIPPED":
+                _check_skip(stored, commit, schedule, tick, clock)
+
+    for (name, _, _), tick in commit.ticks.items():
+        require(name in commit.schedules, "a tick changed without its schedule:", name, tick)
+    for run in _new_runs(commit):
+        is_deleted = any(isinstance(each, Delete) for each in applied[APP, run.schedule])
+        require(run.schedule in commit.schedules or is_deleted, "a run has no schedule:", run.id)
+
+
+def _check_starts(commit, schedule, ticks, changed, commands):
+    for key, former in changed.items():
+        was = former and former.outcome
+        require(was != "STARTED", "a tick that had started was used again:", key, ticks[key].outcome)
+        require(was != "QUEUED" or ticks[key].outcome != "SKIPPED", "a queued tick was dropped:", key)
+
+    started = sorted((ticks[key].run_id, key[1]) for key in changed if ticks[key].outcome == "STARTED")
+    runs = sorted((run.id, run.scheduled_for) for run in _new_runs(commit) if run.schedule == schedule.name)
+    require(started == runs, "the new runs are not those of the ticks:", runs, started)
+
+    triggers = sum(isinstance(each, Trigger) for each in commands)
+    require(triggers == sum(bool(key[2]) for key in changed), "a trigger did not start one run:", triggers)
+
+    queued = Counter(tick.outcome for tick in ticks.values())["QUEUED"]
+    require(schedule.queued_count == queued, "a schedule miscounts its queue:", schedule.queued_count, queued)
+
+
+def _check_none_is_lost(former, schedule, ticks, commands, clock):
+    has_pause_changed = any(isinstance(each, Pause | Resume) for each in commands)
+    require(schedule.paused == (schedule.next_at is None), "a schedule's next time ignores its pause")
+    if former is not None and not has_pause_changed:
+        require(schedule.paused == former.paused, "a schedule's pause changed unasked")
+        passed = [] if former.paused else _times(schedule, former.next_at, schedule.next_at)[:-1]
+        for time in {*passed[:_MOST_RECORDED], *passed[-1:]}:
+            require((schedule.name, time, "") in ticks, "a tick was lost:", time)
+
+    for request in (each.request for each in commands if isinstance(each, Backfill)):
+        # The times from `next_at` on are left for the schedule to reach by itself.
+        ahead = min((each.next_at for each in (former, schedule) if each and each.next_at), default=math.inf)
+        for time in _times(schedule, request.start.seconds, min(request.end.seconds, clock)):
+            outcome = getattr(ticks.get((schedule.name, time, "")), "outcome", None)
+            is_left = time >= ahead or has_pause_changed
+            require(outcome in ("QUEUED", "STARTED") or is_left, "a backfill left out a tick:", time, outcome)
+
+
+def _check_catch_up(schedule, tick, clock, tally):
+    require(tick.scheduled_for <= clock, "a tick came before its time:", tick)
+    if _is_superseded(schedule, tick, clock):
+        catches_up = schedule.timing.catch_up == wire.CATCH_UP_ALL
+        is_right = catches_up == (tick.outcome != "SKIPPED")
+        require(is_right, "a missed tick ignores its schedule's catch_up:", tick)
+        tally["ticks caught up" if catches_up else "ticks missed"] += 1
+
+
+def _check_overlap(stored, schedule, tick, tally):
+    others = [run for run in stored.open_runs() if run.schedule == schedule.name and run.id != tick.run_id]
+    if schedule.timing.overlap == wire.OVERLAP_ALLOW:
+        tally["ticks that overlapped"] += bool(others)
+        return
+
+    if schedule.timing.overlap == wire.OVERLAP_REPLACE:
+        others = [run for run in others if run.status != "CANCELLING"]
+    require(not others, "a tick started while an earlier run was open:", tick, [run.id for run in others])
+
+
+def _check_order(schedule, tick, former, ticks):
+    require(tick.backfilled or not schedule.paused, "a paused schedule started a tick:", tick)
+    if former is not None and former.outcome == "QUEUED":
+        waiting = (each for each in ticks.values() if each.outcome == "QUEUED")
+        earlier = [
+            each
+            for each in waiting
+            if each.scheduled_for < tick.scheduled_for and (each.backfilled or not schedule.paused)
+        ]
+        require(not earlier, "a queued tick overtook another:", tick, earlier)
+
+
+def _check_skip(stored, commit, schedule, tick, clock):
+    timing = schedule.timing
+    # A run that was open may have ended later in the same commit.
+    runs = [*stored.open_runs(), *commit.runs.values()]
+    overlaps = timing.overlap == wire.OVERLAP_SKIP and any(run.schedule == schedule.name for run in runs)
+    is_late = timing.catch_up == wire.CATCH_UP_NONE and tick.scheduled_for < clock - 1
+    is_right = overlaps or is_late or _is_superseded(schedule, tick, clock)
+    require(is_right, "a tick was skipped for no reason:", tick)
+
+
+def _is_superseded(schedule, tick, clock):
+    return round(tick.scheduled_for + schedule.timing.every_seconds, 3) <= clock
+
+
+def _times(schedule, start, end):
+    """With both ends."""
+    every, anchor = schedule.timing.every_seconds, schedule.anchor
+    numbers = range(math.floor((start - anchor) / every), math.ceil((end - anchor) / every) + 1)
+    return [time for number in numbers if start <= (time := round(anchor + number * every, 3)) <= end]
+
+
+def _new_runs(commit):
+    return [run for run in commit.runs.values() if run.schedule and commit.former_runs[run.id] is None]
