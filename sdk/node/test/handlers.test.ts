@@ -238,7 +238,10 @@ test("a stage that can't be encoded fails its appender alone", async (t) => {
 });
 
 test("an attempt carries the trace context of its run", async (t) => {
-  const traced = handler({ name: "traced" }, (_, { traceparent, tracestate }) => ({ traceparent, tracestate }));
+  const traced = handler({ name: "traced" }, (_, { traceparent, tracestate }) => ({
+    traceparent,
+    tracestate,
+  }));
   server.serve(t, [traced]);
 
   const context = { traceparent: `00-${"1".repeat(32)}-${"2".repeat(16)}-01`, tracestate: "vendor=7" };
