@@ -7,6 +7,7 @@ import pprint
 import reprlib
 import textwrap
 from base64 import b64encode, urlsafe_b64encode
+from itertools import product
 from random import Random
 from urllib.parse import quote, quote_plus, urlencode
 
@@ -57,6 +58,20 @@ def test_base64_is_masked_wherever_the_secret_begins_in_it(user):
     for encode in (b64encode, urlsafe_b64encode):
         shown = masked(encode(f"{user}:{ODD}".encode()).decode(), ODD)
         assert len(shown.replace("[REDACTED]", "")) <= 9
+
+
+@pytest.mark.parametrize("secret", [4821, 48213, 482139, 12.75, "p?>~", "pw42x"])
+def test_a_short_secret_is_masked_inside_base64_and_a_near_miss_is_left(secret):
+    for encode, before, after in product(
+        (b64encode, urlsafe_b64encode), ["", "a", "a:", "pin"], ["", "&", "&b=1"]
+    ):
+        shown = masked(encode(f"{before}{secret}{after}".encode()).decode(), secret)
+        assert shown.count("[REDACTED]") == 1
+        assert len(shown.replace("[REDACTED]", "").rstrip("=")) <= (len(before + after) * 4 + 4) // 3
+
+        other = str(secret)[:-1] + chr(ord(str(secret)[-1]) ^ 1)
+        text = encode(f"{before}{other}{after}".encode()).decode()
+        assert masked(text, secret) == text
 
 
 @pytest.mark.parametrize(

@@ -13,11 +13,12 @@ from perdure.v1 import run_pb2
 from perdure_server.store import bulk, tables
 from perdure_server.views.decoding import readings
 from perdure_server.views.secret_search import SHORTEST, Search
+from perdure_server.views.short_base64 import ShortForm
 
 REDACTED = "[REDACTED]"
 REDACTED_JSON = json.dumps(REDACTED)
 
-# Below these lengths, a line of a secret or its base64 could as well be ordinary text.
+# Below these lengths, a line of a secret or its base64 could as well be ordinary text. See `ShortForm`.
 _SHORTEST_LINE = 16
 _SHORTEST_BASE64 = 8
 # A shorter number turns up by chance among the letters and digits of ids.
@@ -45,7 +46,10 @@ class Masker:
         # Each way of writing a secret, with the index of that secret.
         self._strings: dict[str, int] = {}
         self._numbers: dict[str, int] = {}
+        self._short_forms: dict[str, list[tuple[ShortForm, int]]] = {}
         for index, (kind, value) in enumerate(values, 1):
+            for form, short in _short_base64_forms(value):
+                self._short_forms.setdefault(form, []).append((short, index))
             if kind is Number:
                 self._numbers |= dict.fromkeys(_number_forms(value), index)
                 for form in _base64_forms(value):
@@ -56,7 +60,7 @@ class Masker:
                         self._strings[form] = index
 
         self._has_gaps = any(" " in form for form in self._strings)
-        forms = self._strings.keys() | self._numbers.keys()
+        forms = self._strings.keys() | self._numbers.keys() | self._short_forms.keys()
         self._search = Search(forms) if forms else None
 
     @classmethod
@@ -110,8 +114,11 @@ class Masker:
             for start, end, form in self._search.spans(reading.text):
                 if form in self._strings:
                     spans.append((*reading.original_span(start, end), self._strings[form]))
-                elif _stands_alone(reading.text, start, end):
+                elif form in self._numbers and _stands_alone(reading.text, start, end):
                     spans.append((*reading.original_span(start, end), self._numbers[form]))
+                for short, index in self._short_forms.get(form, ()):
+                    if span := short.span(reading.text, start, end):
+                        spans.append((*reading.original_span(*span), index))
         return sorted(spans, key=lambda span: (span[0], -span[1]))
 
 
@@ -174,10 +181,20 @@ def _string_forms(value: str) -> Iterator[str]:
 
 
 def _base64_forms(value: str) -> Iterator[str]:
-    """The characters that depend on the value alone, for each of the three places where it can begin in a group."""
     data = value.encode(errors="surrogatepass")
+    forms = [b64encode(data).decode(), urlsafe_b64encode(data).decode(), *(form for form, _ in _cores(data))]
+    return (form for form in forms if len(form) >= _SHORTEST_BASE64)
+
+
+def _short_base64_forms(value: str) -> set[tuple[str, ShortForm]]:
+    if len(value) >= _SHORTEST_BASE64 or (isinstance(value, Number) and not _number_forms(value)):
+        return set()
+    data = value.encode(errors="surrogatepass")
+    return {(form, ShortForm(data, offset)) for form, offset in _cores(data) if len(form) < _SHORTEST_BASE64}
+
+
+def _cores(data: bytes) -> Iterator[tuple[str, int]]:
+    """The characters of base64 that depend on the data alone, for each count of bytes before it in its group."""
     for encode in (b64encode, urlsafe_b64encode):
-        forms = [encode(data)]
-        for before, first in enumerate((0, 2, 3)):
-            forms.append(encode(bytes(before) + data)[first : (before + len(data)) * 4 // 3])
-        yield from (form.decode() for form in forms if len(form) >= _SHORTEST_BASE64)
+        for offset, first in enumerate((0, 2, 3)):
+            yield encode(bytes(offset) + data)[first : (offset + len(data)) * 4 // 3].decode(), offset
