@@ -512,22 +512,15 @@ def test_an_input_that_becomes_another_member_of_its_union_does_not_fit_the_hist
         replay(version(Refund), history)
 
 
-@pytest.mark.parametrize("dropped", ["a step", "a queue"])
-def test_work_that_the_end_of_the_code_drops_is_in_the_log(timed, dropped):
+def test_work_that_the_end_of_the_code_drops_is_in_the_log(timed):
     @timed.app.workflow
-    async def main(is_first: bool):
-        if dropped == "a step":
-            asyncio.create_task(workflow.call("unserved"))
-        elif is_first:
-            queue = asyncio.Queue()
-            asyncio.get_running_loop().call_soon(lambda: [queue.put_nowait(item) for item in "abc"])
-            await queue.get()
-            workflow.continue_as_new(False)
+    async def main():
+        asyncio.create_task(workflow.call("unserved"))
 
-    run = timed.start(main, True)
+    run = timed.start(main)
     run.result(10)
     [line] = run.logs(level="WARNING")
-    assert ("awaited 1 of its steps" if dropped == "a step" else "drops 2 items") in line.message
+    assert "awaited 1 of its steps" in line.message
 
 
 @pytest.mark.parametrize("later", ["raises", "continues"])

@@ -130,6 +130,14 @@ def bank():
 
 
 READINGS = {
+    "reads an environment variable": [
+        lambda: os.environ["PATH"],
+        lambda: os.environ.get("DISCOUNT"),
+        lambda: os.getenv("DISCOUNT", "0"),
+        lambda: "DISCOUNT" in os.environ,
+        lambda: dict(os.environ),
+        lambda: os.environb.get(b"DISCOUNT"),
+    ],
     "workflow.now()": [
         lambda: time.time(),
         lambda: time.time_ns(),
@@ -433,6 +441,16 @@ def test_computing_with_times_and_seeded_generators_is_allowed(history):
     for _ in range(2):
         replay(app_of(compute), history)
     assert results[0] == results[1]
+
+
+def test_a_library_may_read_environment_variables(history):
+    def body():
+        shutil.get_terminal_size()
+        urllib.request.getproxies_environment()
+        with workflow.unchecked():
+            os.getenv("DISCOUNT")
+
+    replay(app_of(body), history)
 
 
 def test_logging_printing_warnings_and_tracebacks_are_allowed(history, tmp_path, bank):

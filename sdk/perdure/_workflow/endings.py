@@ -86,6 +86,7 @@ class Ending:
         if self.is_decided:
             self._sleeps_until = execution.elapsed + limits.CLEANUP_SLEEP_SECONDS
             self._warn_of_dropped_work()
+            self._refuse_queued_items()
 
     def _warn_of_dropped_work(self) -> None:
         execution = self._execution
@@ -97,9 +98,17 @@ class Ending:
             execution.log.warning(
                 "the code ended while tasks awaited %d of its steps, which are cancelled", count
             )
-        if self.error is not None and (count := sum(queue.qsize() for queue in execution.loop.queues)):
-            execution.log.warning(
-                "continue_as_new drops %d items of an asyncio.Queue; pass them in its input", count
+
+    def _refuse_queued_items(self) -> None:
+        """A stall loses nothing: mended code is replayed to this point, and finds the same items."""
+        if (
+            self.error
+            and errors.continuation(self.error)
+            and (leftover := self._execution.loop.queues.leftover())
+        ):
+            self._execution.stall(
+                f"continues as new with {leftover}, which would be lost. First empty the queue with "
+                "get_nowait(), and pass its items on in the input of continue_as_new"
             )
 
     def _stop_tasks(self) -> bool:
@@ -142,6 +151,8 @@ class Ending:
             if (failure := next(failures, None)) is not None:
                 self.error = failure
                 execution.reactions.note_taking(failure)
+        # A task may have queued more while it cleaned up.
+        self._refuse_queued_items()
         execution.leftovers.give_back_signals(only_cancelled=False)
 
     def _refuse_unawaited(self) -> None:

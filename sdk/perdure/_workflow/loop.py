@@ -8,19 +8,18 @@ from collections import deque
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
-from weakref import WeakSet
 
 from perdure._enums import ErrorCode
 from perdure._errors import Failure, PerdureError
 from perdure._workflow.futures import NumberedFuture, Timer, WorkflowTask
 from perdure._workflow.ordering import AsCompletedOrder
+from perdure._workflow.queues import Queues
 from perdure._workflow.scopes import Scope
 
 if TYPE_CHECKING:
     from perdure._workflow.execution import Execution
 
 _SHIELD_CODE, _SLEEP_CODE = asyncio.shield.__code__, asyncio.sleep.__code__
-_QUEUE_GET_CODE = asyncio.Queue.get.__code__
 
 _FORBIDDEN = {
     "the network": "getaddrinfo getnameinfo create_connection create_server create_unix_connection create_unix_server "
@@ -74,8 +73,7 @@ class WorkflowLoop(_Loop):  # type: ignore[misc]
         self.unstopped_tasks: dict[WorkflowTask, None] = {}
         # The scope of callbacks, which run in no task.
         self._root = Scope()
-        # Those on which the code has waited.
-        self.queues: WeakSet[asyncio.Queue[Any]] = WeakSet()
+        self.queues = Queues()
         self._generators: list[Any] = []
         self._prune_at = 16
         self._ready: deque[asyncio.Handle] = deque()
@@ -158,8 +156,6 @@ class WorkflowLoop(_Loop):  # type: ignore[misc]
         # `asyncio.shield` tells the loop nothing, but it does ask for a future once it has made its task.
         if (caller := sys._getframe(1)).f_code is _SHIELD_CODE:
             self._shield([each for each in caller.f_locals.values() if asyncio.isfuture(each)])
-        elif caller.f_code is _QUEUE_GET_CODE:
-            self.queues.add(caller.f_locals[_QUEUE_GET_CODE.co_varnames[0]])
         return NumberedFuture(self)
 
     def _shield(self, unvisited: list[Any]) -> None:

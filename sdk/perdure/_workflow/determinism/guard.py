@@ -92,6 +92,10 @@ class Guard:
         _watcher.install()
         own = stack.own_frames(frames, getattr(self._handler.fn, "__module__", ""))
         inside = frames[: frames.index(own[0])] if own else []
+        if hazard.spares_libraries:
+            if not own or not stack.only_reads_environment(inside):
+                return
+            inside = []
         self._note(function, hazard, own, inside)
         self._calls += 1
         if hazard.is_effect or (own and not stack.has_library(inside)) or self._calls > _CALLS_BEFORE_STOP:

@@ -91,6 +91,11 @@ def has_library(frames: list[FrameType]) -> bool:
     )
 
 
+def only_reads_environment(frames: list[FrameType]) -> bool:
+    """Whether these are just the frames of `os.getenv`, and of the methods that `os.environ` has as a mapping."""
+    return all(_module(frame) in ("os", "collections.abc", "_collections_abc") for frame in frames)
+
+
 def function_name(frame: FrameType) -> str:
     return f"{_module(frame)}.{frame.f_code.co_qualname}"
 

@@ -28,6 +28,8 @@ class Hazard:
     what: str
     advice: str
     is_effect: bool = False
+    # Libraries do this to configure themselves, so it is a mistake only in the user's own code.
+    spares_libraries: bool = False
 
 
 def _effect(what: str) -> Hazard:
@@ -45,6 +47,11 @@ _RANDOM = Hazard(
     "or make a secret in an @app.handler.",
 )
 _UUID = Hazard("makes a UUID", f"{_DIFFERS} use workflow.uuid().")
+_ENVIRONMENT = Hazard(
+    "reads an environment variable",
+    "Another worker or deploy could have another value, so pass it in the input, or read it in an @app.handler.",
+    spares_libraries=True,
+)
 _SLEEP = Hazard("blocks its thread", "Use `await asyncio.sleep(...)`, which is durable.", True)
 _FILES = _effect("uses the file system")
 _NETWORK = _effect("uses the network")
@@ -70,6 +77,7 @@ _WATCHED: dict[str, list[tuple[str, str, Hazard | None]]] = {
         ("", "open stat access listdir scandir mkdir rmdir remove unlink rename replace", _FILES),
         ("", "link symlink chmod chown truncate utime chdir write writev pwrite", _FILES),
         ("", "system fork posix_spawn posix_spawnp kill killpg", _PROCESS),
+        ("_Environ", "__getitem__ __iter__", _ENVIRONMENT),
     ],
     "builtins": [("", "open", _FILES)],
     "_uuid": [("", "generate_time_safe", _UUID)],
@@ -203,6 +211,7 @@ class Watcher:
         full_name = ".".join(filter(None, (module_name.lstrip("_"), class_name, name))).removeprefix(
             "builtins."
         )
+        full_name = full_name.replace("os._Environ", "os.environ")
         function = getattr(owner, name)
         if hazard is None:
             setattr(module, name, self.redirects.suspended_for(function))
