@@ -1,5 +1,6 @@
 """The one place where values become JSON and back."""
 
+from collections.abc import Iterable
 from functools import cache, cached_property, lru_cache
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -9,6 +10,7 @@ from perdure._payloads.messages import QUOTED_VALUE
 
 if TYPE_CHECKING:
     from perdure._payloads.origins import Origins
+    from perdure._payloads.unmatched import Unmatched
 
 
 @cache
@@ -62,6 +64,15 @@ class Codec:
     def convert(self, entry: Packed, field: str) -> Any:
         """Read a context value by an annotation other than `Any`. None if it does not fit."""
         return _packing().convert(*entry, self._annotation, field)
+
+    def unmatched(self, payload: Packed, value: Any) -> "Iterable[Unmatched]":
+        """The records whose keys were not just those of their fields, when the payload was read as `value`."""
+        if self._annotation is None or not self._annotation.root.has_records:
+            return ()
+
+        from perdure._payloads import unmatched
+
+        return unmatched.find(value, *payload, self._annotation)
 
     @cached_property
     def has_default_factories(self) -> bool:

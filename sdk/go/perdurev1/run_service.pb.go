@@ -699,9 +699,11 @@ type WorkflowHistory struct {
 	// As in Turn. Left out where secrets are masked, since the values may hold them.
 	Published map[string]uint32 `protobuf:"bytes,7,rep,name=published,proto3" json:"published,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"fixed32,2,opt,name=value"`
 	// Its code ended with an error. The stage may all the same await a retry, or have been cancelled or skipped.
-	CodeFailed    bool `protobuf:"varint,8,opt,name=code_failed,json=codeFailed,proto3" json:"code_failed,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	CodeFailed bool `protobuf:"varint,8,opt,name=code_failed,json=codeFailed,proto3" json:"code_failed,omitempty"`
+	// As in Turn.
+	UnmatchedNames []uint32 `protobuf:"fixed32,9,rep,packed,name=unmatched_names,json=unmatchedNames,proto3" json:"unmatched_names,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *WorkflowHistory) Reset() {
@@ -788,6 +790,13 @@ func (x *WorkflowHistory) GetCodeFailed() bool {
 		return x.CodeFailed
 	}
 	return false
+}
+
+func (x *WorkflowHistory) GetUnmatchedNames() []uint32 {
+	if x != nil {
+		return x.UnmatchedNames
+	}
+	return nil
 }
 
 // See RunService.ListRuns.
@@ -2942,7 +2951,7 @@ const file_perdure_v1_run_service_proto_rawDesc = "" +
 	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\x1a7\n" +
 	"\x05Piece\x12\x1a\n" +
 	"\bposition\x18\x01 \x01(\x05R\bposition\x12\x12\n" +
-	"\x04data\x18\x02 \x01(\fR\x04data\"\xf3\x03\n" +
+	"\x04data\x18\x02 \x01(\fR\x04data\"\x9c\x04\n" +
 	"\x0fWorkflowHistory\x12\x14\n" +
 	"\x05stage\x18\x01 \x01(\tR\x05stage\x12\x18\n" +
 	"\ahandler\x18\x02 \x01(\tR\ahandler\x12/\n" +
@@ -2952,7 +2961,8 @@ const file_perdure_v1_run_service_proto_rawDesc = "" +
 	"\arecords\x18\x06 \x03(\v2\x19.perdure.v1.HistoryRecordR\arecords\x12H\n" +
 	"\tpublished\x18\a \x03(\v2*.perdure.v1.WorkflowHistory.PublishedEntryR\tpublished\x12\x1f\n" +
 	"\vcode_failed\x18\b \x01(\bR\n" +
-	"codeFailed\x1a:\n" +
+	"codeFailed\x12'\n" +
+	"\x0funmatched_names\x18\t \x03(\aR\x0eunmatchedNames\x1a:\n" +
 	"\fPatchesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\x05R\x05value:\x028\x01\x1a<\n" +

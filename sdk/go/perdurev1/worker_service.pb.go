@@ -1447,8 +1447,11 @@ type TurnResult struct {
 	Published map[string]uint32 `protobuf:"bytes,18,rep,name=published,proto3" json:"published,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"fixed32,2,opt,name=value"`
 	// The error of a task that no code has taken yet. Views show it until the next turn.
 	BackgroundError string `protobuf:"bytes,19,opt,name=background_error,json=backgroundError,proto3" json:"background_error,omitempty"`
-	unknownFields   protoimpl.UnknownFields
-	sizeCache       protoimpl.SizeCache
+	// The worker's checksums of the keys that the code has ignored in the payloads that it has read, and of
+	// the fields that were absent from them. A replay tells a renamed field by these. At most 256.
+	UnmatchedNames []uint32 `protobuf:"fixed32,20,rep,packed,name=unmatched_names,json=unmatchedNames,proto3" json:"unmatched_names,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *TurnResult) Reset() {
@@ -1629,6 +1632,13 @@ func (x *TurnResult) GetBackgroundError() string {
 		return x.BackgroundError
 	}
 	return ""
+}
+
+func (x *TurnResult) GetUnmatchedNames() []uint32 {
+	if x != nil {
+		return x.UnmatchedNames
+	}
+	return nil
 }
 
 type isTurnResult_End interface {
@@ -2264,7 +2274,7 @@ const file_perdure_v1_worker_service_proto_rawDesc = "" +
 	"\x0fexception_types\x18\a \x03(\tR\x0eexceptionTypesB\f\n" +
 	"\n" +
 	"_retryableB\x16\n" +
-	"\x14_retry_after_seconds\"\xda\a\n" +
+	"\x14_retry_after_seconds\"\x83\b\n" +
 	"\n" +
 	"TurnResult\x12\x1a\n" +
 	"\bconsumed\x18\x01 \x01(\x05R\bconsumed\x12)\n" +
@@ -2287,7 +2297,8 @@ const file_perdure_v1_worker_service_proto_rawDesc = "" +
 	"\x0frefused_signals\x18\x10 \x03(\v2\x19.perdure.v1.RefusedSignalR\x0erefusedSignals\x121\n" +
 	"\x06filled\x18\x11 \x03(\v2\x19.perdure.v1.FilledPayloadR\x06filled\x12C\n" +
 	"\tpublished\x18\x12 \x03(\v2%.perdure.v1.TurnResult.PublishedEntryR\tpublished\x12)\n" +
-	"\x10background_error\x18\x13 \x01(\tR\x0fbackgroundError\x1a:\n" +
+	"\x10background_error\x18\x13 \x01(\tR\x0fbackgroundError\x12'\n" +
+	"\x0funmatched_names\x18\x14 \x03(\aR\x0eunmatchedNames\x1a:\n" +
 	"\fPatchesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\x05R\x05value:\x028\x01\x1a<\n" +

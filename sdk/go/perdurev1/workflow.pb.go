@@ -117,9 +117,11 @@ type Turn struct {
 	Patches map[string]int32 `protobuf:"bytes,7,rep,name=patches,proto3" json:"patches,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
 	// `TurnResult.published` of the last accepted turn. If the code, replayed up to `replay_until`, has
 	// written other values than these, report `stalled`.
-	Published     map[string]uint32 `protobuf:"bytes,8,rep,name=published,proto3" json:"published,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"fixed32,2,opt,name=value"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Published map[string]uint32 `protobuf:"bytes,8,rep,name=published,proto3" json:"published,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"fixed32,2,opt,name=value"`
+	// `TurnResult.unmatched_names` of the last accepted turn.
+	UnmatchedNames []uint32 `protobuf:"fixed32,9,rep,packed,name=unmatched_names,json=unmatchedNames,proto3" json:"unmatched_names,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *Turn) Reset() {
@@ -204,6 +206,13 @@ func (x *Turn) GetPatches() map[string]int32 {
 func (x *Turn) GetPublished() map[string]uint32 {
 	if x != nil {
 		return x.Published
+	}
+	return nil
+}
+
+func (x *Turn) GetUnmatchedNames() []uint32 {
+	if x != nil {
+		return x.UnmatchedNames
 	}
 	return nil
 }
@@ -1080,7 +1089,7 @@ var File_perdure_v1_workflow_proto protoreflect.FileDescriptor
 const file_perdure_v1_workflow_proto_rawDesc = "" +
 	"\n" +
 	"\x19perdure/v1/workflow.proto\x12\n" +
-	"perdure.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19perdure/v1/pipeline.proto\x1a\x14perdure/v1/run.proto\"\xcb\x03\n" +
+	"perdure.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19perdure/v1/pipeline.proto\x1a\x14perdure/v1/run.proto\"\xf4\x03\n" +
 	"\x04Turn\x12\x1c\n" +
 	"\texecution\x18\x01 \x01(\tR\texecution\x12\x1b\n" +
 	"\tlast_turn\x18\x02 \x01(\x05R\blastTurn\x12!\n" +
@@ -1091,7 +1100,8 @@ const file_perdure_v1_workflow_proto_rawDesc = "" +
 	"step_count\x18\x05 \x01(\x05R\tstepCount\x123\n" +
 	"\arecords\x18\x06 \x03(\v2\x19.perdure.v1.HistoryRecordR\arecords\x127\n" +
 	"\apatches\x18\a \x03(\v2\x1d.perdure.v1.Turn.PatchesEntryR\apatches\x12=\n" +
-	"\tpublished\x18\b \x03(\v2\x1f.perdure.v1.Turn.PublishedEntryR\tpublished\x1a:\n" +
+	"\tpublished\x18\b \x03(\v2\x1f.perdure.v1.Turn.PublishedEntryR\tpublished\x12'\n" +
+	"\x0funmatched_names\x18\t \x03(\aR\x0eunmatchedNames\x1a:\n" +
 	"\fPatchesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\x05R\x05value:\x028\x01\x1a<\n" +

@@ -243,6 +243,12 @@ class Node:
             for node in parts
         )
 
+    @cached_property
+    def has_records(self) -> bool:
+        """Whether there is a record at or below this place."""
+        parts = self.annotation.parts(self.schema)
+        return any(_KIND_OF_SCHEMA.get(part["type"]) == "record" for part in parts)
+
     @property
     def _is_json_scalar(self) -> bool:
         if self._bare["type"] == "literal":
@@ -313,6 +319,19 @@ class Node:
             )
             for name, field in by_name.items()
         }
+
+    @cached_property
+    def own_keys(self) -> set[str]:
+        """The JSON keys that a record's fields read, and those that its computed fields write."""
+        computed = (
+            each.get("alias") or each["property_name"] for each in self._body.get("computed_fields", ())
+        )
+        return {*computed, *(key for field in self.fields.values() for key in field.keys)}
+
+    @cached_property
+    def has_own_serializer(self) -> bool:
+        """Whether a record's class decides by code which keys it writes."""
+        return "serialization" in self._bare or "serialization" in self._own_schema
 
 
 _ANY_SCHEMA: Schema = {"type": "any"}

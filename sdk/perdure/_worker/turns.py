@@ -141,6 +141,7 @@ def _catch_up(
     execution.replay_until = turn.replay_until
     execution.published = dict(turn.published) if turn.published else {}
     execution.patches.markers.update(turn.patches)
+    execution.renames.accept(turn.unmatched_names)
 
     def is_done() -> bool:
         has_seen_steps = execution.recorded_steps >= turn.step_count

@@ -108,7 +108,7 @@ class Step(Coroutine[Any, Any, Any]):
                     execution.unawaited.note_interruption()
                     raise errors.step_failure(ended.error, execution.reactions.here(), execution.rules)
                 try:
-                    return self._read(ended)
+                    return await self._read(ended)
                 except _Unfit as unfit:
                     await self._refuse(ended.step, str(unfit))
             new = _with_time_left(self._new, execution.elapsed - began_at)
@@ -117,7 +117,7 @@ class Step(Coroutine[Any, Any, Any]):
     def _was_set_aside(self, ended: wire.HistoryEntry.StepEnded) -> bool:
         return self._kind == wire.STEP_KIND_SIGNAL and ended.error.code == ErrorCode.VALIDATION_ERROR
 
-    def _read(self, ended: wire.HistoryEntry.StepEnded) -> Any:
+    async def _read(self, ended: wire.HistoryEntry.StepEnded) -> Any:
         execution, payload = self._execution, Packed(ended.output_json, ended.output_hints)
         is_signal = self._kind == wire.STEP_KIND_SIGNAL
         field = "payload" if is_signal and execution.rules > 1 else f"the output of {self._new.stage.name!r}"
@@ -128,6 +128,8 @@ class Step(Coroutine[Any, Any, Any]):
                 raise Failure(str(error), code=ErrorCode.VALIDATION_ERROR) from None
             raise _Unfit(error) from None
 
+        what = f"what step {self._new.stage.name!r} completed with"
+        await execution.refuse_renamed_fields(what, self._target, self._output, payload, value)
         execution.keep_defaults(self._output, payload, value)
         if self._may_hold_signals and execution.rules > 1 and (task := execution.loop.current_task):
             task.note_passing_on(ended.step)

@@ -25,6 +25,7 @@ from perdure._workflow.loop import WorkflowLoop
 from perdure._workflow.open_steps import OpenSteps
 from perdure._workflow.patches import Patches
 from perdure._workflow.reactions import Reactions
+from perdure._workflow.renames import Renames
 from perdure._workflow.steps import Asked, describe
 from perdure._workflow.unawaited import Unawaited
 from perdure._workflow.values import WorkflowValues
@@ -73,6 +74,7 @@ class Execution:
         self.leftovers = Leftovers(self)
         self.unawaited = Unawaited()
         self.patches = Patches()
+        self.renames = Renames()
         # None until the code asks for them.
         self.values_in_use: Values | None = None
 
@@ -175,6 +177,16 @@ class Execution:
         ):
             self._values_checked_at = self.entries
             values.check()
+
+    async def refuse_renamed_fields(
+        self, what: str, source: str, codec: Codec, payload: Packed, value: Any
+    ) -> None:
+        """The code has read a payload as `value`. If that lost a stored value, stall and never return."""
+        if self.rules > 1 and (
+            loss := self.renames.loss(source, codec, payload, value, is_replaying=self.is_replaying)
+        ):
+            self.stall(f"would lose part of {what}: {loss}")
+            await self.loop.create_future()
 
     def keep_defaults(self, codec: Codec, payload: Packed, value: Any) -> None:
         """The code has read the present entry's payload as `value`, and may have made up defaults for it."""
@@ -279,7 +291,9 @@ class Execution:
             signature = self.handler._signature
             args, kwargs = signature.bind(input.json, None, input.hints, rules=self.rules)
             if input.json and signature.takes_input:
-                self.keep_defaults(signature.input, input, next(iter([*args, *kwargs.values()])))
+                value = next(iter([*args, *kwargs.values()]))
+                await self.refuse_renamed_fields("its input", "", signature.input, input, value)
+                self.keep_defaults(signature.input, input, value)
             return await self.handler.fn(*args, **kwargs)
 
         input = Packed(started.input_json, started.input_hints)

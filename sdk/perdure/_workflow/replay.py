@@ -44,6 +44,7 @@ def replay(app: App, history: Mapping[str, Any] | str | os.PathLike[str]) -> Non
 def _replay(execution: Execution, history: WorkflowHistory) -> None:
     execution.replay_until, execution.published = history.replay_until, history.published
     execution.patches.markers.update(history.patches)
+    execution.renames.accept(history.unmatched_names)
     may_raise_last = history.code_failed or history.status == run_pb2.STAGE_STATUS_FAILED
 
     try:

@@ -149,7 +149,7 @@ class GetHistoryResponse(_message.Message):
     def __init__(self, pieces: _Optional[_Iterable[_Union[GetHistoryResponse.Piece, _Mapping]]] = ..., next_page_token: _Optional[str] = ...) -> None: ...
 
 class WorkflowHistory(_message.Message):
-    __slots__ = ("stage", "handler", "status", "replay_until", "patches", "records", "published", "code_failed")
+    __slots__ = ("stage", "handler", "status", "replay_until", "patches", "records", "published", "code_failed", "unmatched_names")
     class PatchesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -172,6 +172,7 @@ class WorkflowHistory(_message.Message):
     RECORDS_FIELD_NUMBER: _ClassVar[int]
     PUBLISHED_FIELD_NUMBER: _ClassVar[int]
     CODE_FAILED_FIELD_NUMBER: _ClassVar[int]
+    UNMATCHED_NAMES_FIELD_NUMBER: _ClassVar[int]
     stage: str
     handler: str
     status: _run_pb2.StageStatus
@@ -180,7 +181,8 @@ class WorkflowHistory(_message.Message):
     records: _containers.RepeatedCompositeFieldContainer[_workflow_pb2.HistoryRecord]
     published: _containers.ScalarMap[str, int]
     code_failed: bool
-    def __init__(self, stage: _Optional[str] = ..., handler: _Optional[str] = ..., status: _Optional[_Union[_run_pb2.StageStatus, str]] = ..., replay_until: _Optional[int] = ..., patches: _Optional[_Mapping[str, int]] = ..., records: _Optional[_Iterable[_Union[_workflow_pb2.HistoryRecord, _Mapping]]] = ..., published: _Optional[_Mapping[str, int]] = ..., code_failed: _Optional[bool] = ...) -> None: ...
+    unmatched_names: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, stage: _Optional[str] = ..., handler: _Optional[str] = ..., status: _Optional[_Union[_run_pb2.StageStatus, str]] = ..., replay_until: _Optional[int] = ..., patches: _Optional[_Mapping[str, int]] = ..., records: _Optional[_Iterable[_Union[_workflow_pb2.HistoryRecord, _Mapping]]] = ..., published: _Optional[_Mapping[str, int]] = ..., code_failed: _Optional[bool] = ..., unmatched_names: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class ListRunsRequest(_message.Message):
     __slots__ = ("statuses", "name", "labels", "idempotency_key", "page_size", "page_token", "schedule", "id_prefix", "idempotency_key_part", "created_after", "created_before", "failed_handler", "failed_code")

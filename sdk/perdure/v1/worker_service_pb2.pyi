@@ -266,7 +266,7 @@ class Failure(_message.Message):
     def __init__(self, code: _Optional[str] = ..., message: _Optional[str] = ..., traceback: _Optional[str] = ..., retryable: _Optional[bool] = ..., retry_after_seconds: _Optional[float] = ..., details_json: _Optional[str] = ..., exception_types: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class TurnResult(_message.Message):
-    __slots__ = ("consumed", "steps", "more", "cancels", "patches", "output_json", "failure", "cancelled", "continue_input_json", "stalled", "failed_at", "output_hints", "continue_input_hints", "uncompensated", "shielded", "refused_signals", "filled", "published", "background_error")
+    __slots__ = ("consumed", "steps", "more", "cancels", "patches", "output_json", "failure", "cancelled", "continue_input_json", "stalled", "failed_at", "output_hints", "continue_input_hints", "uncompensated", "shielded", "refused_signals", "filled", "published", "background_error", "unmatched_names")
     class PatchesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -300,6 +300,7 @@ class TurnResult(_message.Message):
     FILLED_FIELD_NUMBER: _ClassVar[int]
     PUBLISHED_FIELD_NUMBER: _ClassVar[int]
     BACKGROUND_ERROR_FIELD_NUMBER: _ClassVar[int]
+    UNMATCHED_NAMES_FIELD_NUMBER: _ClassVar[int]
     consumed: int
     steps: _containers.RepeatedCompositeFieldContainer[_workflow_pb2.NewStep]
     more: bool
@@ -319,7 +320,8 @@ class TurnResult(_message.Message):
     filled: _containers.RepeatedCompositeFieldContainer[_workflow_pb2.FilledPayload]
     published: _containers.ScalarMap[str, int]
     background_error: str
-    def __init__(self, consumed: _Optional[int] = ..., steps: _Optional[_Iterable[_Union[_workflow_pb2.NewStep, _Mapping]]] = ..., more: _Optional[bool] = ..., cancels: _Optional[_Iterable[_Union[_workflow_pb2.CancelStep, _Mapping]]] = ..., patches: _Optional[_Mapping[str, int]] = ..., output_json: _Optional[str] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., cancelled: _Optional[_Union[_workflow_pb2.HistoryEntry.Cancelled, _Mapping]] = ..., continue_input_json: _Optional[str] = ..., stalled: _Optional[str] = ..., failed_at: _Optional[int] = ..., output_hints: _Optional[str] = ..., continue_input_hints: _Optional[str] = ..., uncompensated: _Optional[bool] = ..., shielded: _Optional[_Iterable[int]] = ..., refused_signals: _Optional[_Iterable[_Union[_workflow_pb2.RefusedSignal, _Mapping]]] = ..., filled: _Optional[_Iterable[_Union[_workflow_pb2.FilledPayload, _Mapping]]] = ..., published: _Optional[_Mapping[str, int]] = ..., background_error: _Optional[str] = ...) -> None: ...
+    unmatched_names: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, consumed: _Optional[int] = ..., steps: _Optional[_Iterable[_Union[_workflow_pb2.NewStep, _Mapping]]] = ..., more: _Optional[bool] = ..., cancels: _Optional[_Iterable[_Union[_workflow_pb2.CancelStep, _Mapping]]] = ..., patches: _Optional[_Mapping[str, int]] = ..., output_json: _Optional[str] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., cancelled: _Optional[_Union[_workflow_pb2.HistoryEntry.Cancelled, _Mapping]] = ..., continue_input_json: _Optional[str] = ..., stalled: _Optional[str] = ..., failed_at: _Optional[int] = ..., output_hints: _Optional[str] = ..., continue_input_hints: _Optional[str] = ..., uncompensated: _Optional[bool] = ..., shielded: _Optional[_Iterable[int]] = ..., refused_signals: _Optional[_Iterable[_Union[_workflow_pb2.RefusedSignal, _Mapping]]] = ..., filled: _Optional[_Iterable[_Union[_workflow_pb2.FilledPayload, _Mapping]]] = ..., published: _Optional[_Mapping[str, int]] = ..., background_error: _Optional[str] = ..., unmatched_names: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Released(_message.Message):
     __slots__ = ()

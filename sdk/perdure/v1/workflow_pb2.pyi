@@ -28,7 +28,7 @@ STEP_KIND_APPROVAL: StepKind
 STEP_KIND_START: StepKind
 
 class Turn(_message.Message):
-    __slots__ = ("execution", "last_turn", "replay_until", "entry_count", "step_count", "records", "patches", "published")
+    __slots__ = ("execution", "last_turn", "replay_until", "entry_count", "step_count", "records", "patches", "published", "unmatched_names")
     class PatchesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -51,6 +51,7 @@ class Turn(_message.Message):
     RECORDS_FIELD_NUMBER: _ClassVar[int]
     PATCHES_FIELD_NUMBER: _ClassVar[int]
     PUBLISHED_FIELD_NUMBER: _ClassVar[int]
+    UNMATCHED_NAMES_FIELD_NUMBER: _ClassVar[int]
     execution: str
     last_turn: int
     replay_until: int
@@ -59,7 +60,8 @@ class Turn(_message.Message):
     records: _containers.RepeatedCompositeFieldContainer[HistoryRecord]
     patches: _containers.ScalarMap[str, int]
     published: _containers.ScalarMap[str, int]
-    def __init__(self, execution: _Optional[str] = ..., last_turn: _Optional[int] = ..., replay_until: _Optional[int] = ..., entry_count: _Optional[int] = ..., step_count: _Optional[int] = ..., records: _Optional[_Iterable[_Union[HistoryRecord, _Mapping]]] = ..., patches: _Optional[_Mapping[str, int]] = ..., published: _Optional[_Mapping[str, int]] = ...) -> None: ...
+    unmatched_names: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, execution: _Optional[str] = ..., last_turn: _Optional[int] = ..., replay_until: _Optional[int] = ..., entry_count: _Optional[int] = ..., step_count: _Optional[int] = ..., records: _Optional[_Iterable[_Union[HistoryRecord, _Mapping]]] = ..., patches: _Optional[_Mapping[str, int]] = ..., published: _Optional[_Mapping[str, int]] = ..., unmatched_names: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class HistoryCursor(_message.Message):
     __slots__ = ("entries", "steps")

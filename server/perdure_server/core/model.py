@@ -122,6 +122,8 @@ class Workflow:
     published_at: int = 0
     background_error: str = ""
     asked_to_stop_at: float = 0.0
+    # The worker's checksums, by which a replay tells that a field was renamed.
+    unmatched_names: list[int] = field(default_factory=list)
 
 
 @dataclass(slots=True)

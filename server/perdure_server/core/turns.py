@@ -85,6 +85,7 @@ def _check(stage: Stage, workflow: Workflow, turn: TurnResult, new_steps: int) -
         _check_number(filled.entry, turn.consumed, "filled", "entry")
         hints.check(hints.attach(filled.value_json, filled.value_hints), "filled")
 
+    limits.check_count(len(turn.unmatched_names), limits.UNMATCHED_NAMES, "unmatched_names")
     if turn.patches or turn.published:
         limits.check_count(len({*workflow.patches, *turn.patches}), limits.PATCHES, "patches")
         limits.check_count(len(turn.published), _MOST_CHECKSUMS, "published")
@@ -138,6 +139,8 @@ def _note_progress(
         workflow.published_at = turn.consumed
     if turn.published or workflow.published:
         workflow.published = dict(turn.published)
+    if turn.unmatched_names:
+        workflow.unmatched_names = list(turn.unmatched_names)
     if turn.patches:
         workflow.patches = {**turn.patches, **workflow.patches}
     if turn.background_error or workflow.background_error:

@@ -82,6 +82,7 @@ class Hand:
         size = self.size + _TASK_OVERHEAD + len(run.tracestate)
         if stage.workflow is not None:
             size += sum(size_of(name) + 16 for name in (*stage.workflow.patches, *stage.workflow.published))
+            size += 4 * len(stage.workflow.unmatched_names)
         elif not is_turn:
             size += stage.input_size + stage.progress_size
         if with_context and same_context is None:
@@ -198,5 +199,7 @@ class _Grant:
         turn.records.extend(page.records(payloads))
         if workflow.patches:
             turn.patches.update(workflow.patches)
+        if workflow.unmatched_names:
+            turn.unmatched_names.extend(workflow.unmatched_names)
         if workflow.published:
             turn.published.update(workflow.published)

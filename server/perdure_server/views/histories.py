@@ -78,6 +78,7 @@ def _parts_of(
         code_failed=stage.workflow.failed_at > 0,
         replay_until=stage.workflow.consumed,
         patches=stage.workflow.patches,
+        unmatched_names=stage.workflow.unmatched_names,
         published=stage.workflow.published if shows_checksums else None,
     )
 
