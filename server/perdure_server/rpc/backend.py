@@ -46,7 +46,7 @@ class Backend:
         local = self.roster.local(caller.app)
 
         def look() -> View:
-            with self.database.reading() as connection:
+            with self.database.viewing() as connection:
                 return read(Look(connection, caller.app, self.writer.now(), local), request)
 
         looking = asyncio.get_running_loop().run_in_executor(self._readers, look)

@@ -1,7 +1,7 @@
 """Opens a database and hands out its transactions."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import sqlalchemy as sa
@@ -11,6 +11,7 @@ from perdure._errors import Unavailable
 from perdure_server.store import postgresql, schema, sqlite, tables, urls
 from perdure_server.store.clock import Clock
 from perdure_server.store.errors import CannotOpen, Contended, reason
+from perdure_server.store.wal import WriteAheadLog
 
 READERS = 4
 # For keys, so that a slow view holds up no call.
@@ -33,6 +34,7 @@ class Database:
         self.name = self._url.name
         self.is_pooled = False
         self.clock = Clock()
+        self._log = WriteAheadLog(self._url.path) if isinstance(self._url, urls.SqliteUrl) else None
         # It changes whenever the database may have gone back, as by a failover or a restore.
         self.timeline: object = None
 
@@ -82,6 +84,12 @@ class Database:
     def reading(self) -> Iterator[sa.Connection]:
         """A snapshot. It never waits for the writer, nor holds it up."""
         with self._outages(), self._reader.connect() as connection:
+            yield connection
+
+    @contextmanager
+    def viewing(self) -> Iterator[sa.Connection]:
+        """A snapshot that may last long. On SQLite it may first wait for the other views to end: see wal.py."""
+        with self._log.in_use() if self._log else nullcontext(), self.reading() as connection:
             yield connection
 
     @contextmanager

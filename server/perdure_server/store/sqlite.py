@@ -12,7 +12,7 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.exc import DBAPIError
 
-from perdure_server.store import bulk
+from perdure_server.store import bulk, wal
 from perdure_server.store.errors import CannotOpen
 
 _BUSY_SECONDS = 5
@@ -33,7 +33,7 @@ _PRAGMAS = (
     "journal_mode=WAL",
     "synchronous=FULL",
     "fullfsync=ON",
-    "journal_size_limit=67108864",
+    f"journal_size_limit={wal.LIMIT_BYTES}",
     # A statement of many rows keeps a journal of its own, which would otherwise spill into a file.
     "temp_store=MEMORY",
     # In KiB. It holds the upper levels of every index, with millions of runs stored.
