@@ -52,10 +52,11 @@ SERVER_OPTIONS = [
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
     ("grpc.keepalive_permit_without_calls", 1),
     # One connection's further unary calls wait at the caller, where they hold up nobody else.
-    ("grpc.max_concurrent_streams", 1_000),
+    ("grpc.max_concurrent_streams", 1_024),
+    # Otherwise calls that have ended count too until they are freed, and those within the limit are refused.
+    ("grpc.http.overload_protection", 0),
     # Otherwise gRPC takes in megabytes of each call before the server has asked for them.
     ("grpc.http2.bdp_probe", 0),
-    ("grpc.http2.lookahead_bytes", 32 * limits.KIB),
     # A few compressed kilobytes could otherwise stand for the largest request.
     ("grpc.compression_enabled_algorithms_bitset", 1),
     # Otherwise a burst of more than 1,000 calls has some of them cancelled.

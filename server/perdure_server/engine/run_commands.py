@@ -69,7 +69,7 @@ class AwaitRun(Command[Standing]):
         self.watched_run = run_id
         self._with_output = with_output
         # SQLite reads a large output even to find that it is large, so a batch must not have too many.
-        self.size = 32 * limits.KIB if with_output else 0
+        self.size = 128 * limits.KIB if with_output else 0
         self._after_version = inf if after_version is None else after_version
 
     def decide(self, step: Step) -> None:

@@ -82,6 +82,11 @@ def _lease_wait(request: worker_wire.LeaseRequest) -> float:
     return request.wait_seconds if request.HasField("wait_seconds") else _DEFAULT_LEASE_WAIT
 
 
+def _lease_may_wait(request: worker_wire.LeaseRequest) -> bool:
+    has_room = request.max_tasks > 0 or not request.HasField("max_tasks")
+    return has_room and _lease_wait(request) > 0
+
+
 async def _read_task(backend: Backend, caller: Caller, request: worker_wire.ReadTaskRequest) -> Read:
     return partial(backend.ask, caller, worker_commands.ReadTask(caller.app, request))
 
@@ -198,7 +203,7 @@ async def _revoke_key(backend: Backend, caller: Caller, request: key_wire.Revoke
 
 METHODS: dict[str, Method] = {
     # WorkerService
-    "Lease": Method(WORKERS, _lease, lambda request: _lease_wait(request) > 0),
+    "Lease": Method(WORKERS, _lease, _lease_may_wait),
     "Heartbeat": Method(WORKERS, _heartbeat, _has_wait),
     "ReportResults": Method(WORKERS, _report),
     "AppendStages": Method(WORKERS, _command(worker_commands.Spawn)),
