@@ -73,6 +73,27 @@ class Checks:
                 waits.check_sentences(stored, run, world.database.connection, clock)
         world.database.connection.rollback()
 
+    def copy(self):
+        """What the checks need if the database goes back to its present state."""
+        return self.answers.copy(), self.limits.copy()
+
+    def after_going_back(self, written, copy):
+        """From here on, the checks treat what came after the copy as if it had never happened."""
+        world = self._world
+        former = {run.id: run.version for run in world.stored.runs.values()}
+        world.stored.clear()
+        world.stored.take_in(written)
+
+        self.changed_at = dict.fromkeys([*former, *world.stored.runs], world.timeline.now)
+        answers, limits = copy
+        self.limits.go_back_to(limits)
+        self.answers.go_back_to(answers, [command for each in world.servers for command in each.calls])
+
+        for run_id, version in former.items():
+            run = world.stored.runs.get(run_id)
+            world.tally["runs lost by going back"] += run is None
+            world.tally["runs set back"] += run is not None and run.version < version
+
     def at_end(self):
         world = self._world
         require(not world.stored.open_runs(), "a run never ended")

@@ -43,17 +43,22 @@ class FaultyDatabase:
         self._select = bulk.select
         # By table and key. They stand for the transaction of a server that has frozen.
         self._locked_until = {}
+        # The name of the server whose step is under way, and of those whose connections are broken.
+        self.caller = None
+        self._cut_off = set()
 
     @contextmanager
     def opened(self):
-        self.connection.rollback()
-        for table in tables.metadata.tables:
-            bulk.execute(self.connection, f"DELETE FROM {table}")
+        self.set_to({})
         with patch.object(bulk, "select", self._select_unless_locked):
             yield
 
     @contextmanager
     def writing(self, *, patient=True):
+        if self.caller in self._cut_off:
+            self._cut_off.remove(self.caller)
+            raise Unavailable("the connection broke")
+
         strikes = self._faults.strikes
         self._written.clear()
         try:
@@ -75,6 +80,27 @@ class FaultyDatabase:
             raise Unavailable("the connection broke during the commit")
         if strikes("crash after commit"):
             raise Crash
+
+    def copy(self):
+        return {
+            table: bulk.execute(self.connection, f"SELECT * FROM {table.name}", fetch=True)
+            for table in tables.metadata.tables.values()
+        }
+
+    def set_to(self, copy):
+        """Return the rows, listed as those of a commit are."""
+        self.connection.rollback()
+        for table in tables.metadata.tables:
+            bulk.execute(self.connection, f"DELETE FROM {table}")
+
+        self._written.clear()
+        bulk.write(self.connection, *(bulk.insert(table, rows) for table, rows in copy.items()))
+        self.connection.commit()
+        return self._written
+
+    def fail_over(self, cut_off):
+        self.timeline = object()
+        self._cut_off = set(cut_off)
 
     def keys(self, table):
         columns = ", ".join(column.name for column in table.primary_key)

@@ -1,8 +1,18 @@
-"""The parts of the product that a seed uses, beyond starting, signalling, pausing and cancelling runs."""
+"""What a seed has beyond plain runs and their faults: more parts of the product, and a database that goes back."""
 
 from random import Random
 
-FEATURES = ["approvals", "polls", "reruns", "skips", "pauses", "deletes", "schedules"]
+FEATURES = [
+    "approvals",
+    "polls",
+    "reruns",
+    "skips",
+    "pauses",
+    "deletes",
+    "schedules",
+    "restores",
+    "failovers",
+]
 
 
 def choose(seed):

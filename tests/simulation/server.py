@@ -115,6 +115,7 @@ class Server:
             engine.was_away()
 
         world.timeline.note("step", self.name, *(type(command).__name__ for command in commands))
+        world.database.caller = self.name
         world.checks.before_step(commands, self.clock)
         try:
             answers = engine.step(commands, self.clock)

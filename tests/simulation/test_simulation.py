@@ -38,6 +38,8 @@ OCCASIONS = [
     "ticks triggered",
     "ticks that overlapped",
     "results replayed",
+    "runs set back",
+    "runs lost by going back",
 ]
 # These reach a wait that runs out after a rollback, and a step that is cancelled during the grace after an outage.
 RARE = [3102, 3276, 3636, 6028]
@@ -55,7 +57,7 @@ def test_the_promises_hold_under_faults(seeds):
     for seed in seeds:
         batch.play(seed)
 
-    assert [kind for kind in KINDS if not batch.faults[kind]] == []
+    assert [kind for kind in [*KINDS, "restore", "failover"] if not batch.faults[kind]] == []
     assert [occasion for occasion in OCCASIONS if not batch.tally[occasion]] == []
 
 

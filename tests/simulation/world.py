@@ -5,7 +5,7 @@ from collections import Counter
 from contextlib import contextmanager
 from random import Random
 
-from tests.simulation import blows
+from tests.simulation import blows, going_back
 from tests.simulation.checking import Checks
 from tests.simulation.clients import Clients
 from tests.simulation.database import FaultyDatabase
@@ -46,6 +46,7 @@ class World:
             for each in (*self.servers, *self.workers, self.clients, self.operator, self.schedule_owner):
                 each.start()
             blows.plan(self)
+            going_back.plan(self)
 
             try:
                 while self.clients.unanswered or not (self.operator.is_done and self.schedule_owner.is_done):

@@ -21,6 +21,17 @@ class Answers:
         self._deleted_runs = set()
         # Each command that promised to have stored something, with its answer.
         self._acknowledged = []
+        # The calls that were waiting when the database went back.
+        self._outdated = set()
+
+    def copy(self):
+        return dict(self._first), set(self._leased), set(self._deleted_runs), list(self._acknowledged)
+
+    def go_back_to(self, copy, waiting):
+        """What was acknowledged before the copy must still be stored. Only what came after it may be lost."""
+        self._first, self._leased, self._deleted_runs, self._acknowledged = copy
+        self._outdated.update(waiting)
+        self.check_all_again()
 
     def note_commit(self, commit):
         self._deleted_runs.update(commit.deleted_runs)
@@ -42,7 +53,7 @@ class Answers:
             case Report():
                 self._report(command, answer)
             case AwaitRun():
-                self._standing(command.watched_run, answer)
+                self._standing(command, answer)
 
         if command.request_id or isinstance(command, Report):
             self._acknowledged.append((command, answer))
@@ -122,10 +133,14 @@ class Answers:
             if token.run_id not in self._deleted_runs:
                 yield token, digest, each.verdict
 
-    def _standing(self, run_id, standing):
+    def _standing(self, command, standing):
         """The run may have been rerun or deleted since the commit that the answer comes from."""
+        run_id = command.watched_run
         if not standing.status.is_terminal:
-            is_stored = run_id in self._deleted_runs or standing.version <= self._stored.runs[run_id].version
+            # A wait that runs out tells how the run stood when the wait began.
+            if run_id in self._deleted_runs or command in self._outdated:
+                return
+            is_stored = standing.version <= getattr(self._stored.runs.get(run_id), "version", 0)
             require(is_stored, "a caller was told of a version that is not stored:", run_id)
             return
 

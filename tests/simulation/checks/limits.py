@@ -22,11 +22,16 @@ class Limits:
         self._tally = tally
         self._follows_breakers = follows_breakers
         self._policies = {}
+        self._has_gone_back = False
         # By policy and label value.
         self._starts = defaultdict(list)
         self._breakers = defaultdict(_Breaker)
 
     def enforce(self, policy):
+        # A request that was lost by going back may yet arrive again, and replace this policy.
+        if self._has_gone_back:
+            return
+
         self._policies[policy.name] = policy
         has_history = any(
             stage.attempt_count for run in self._stored.stages.values() for stage in run.values()
@@ -39,6 +44,15 @@ class Limits:
         self._starts = defaultdict(
             list, {key: times for key, times in self._starts.items() if key[0] != name}
         )
+
+    def copy(self):
+        return dict(self._policies)
+
+    def go_back_to(self, copy):
+        """A policy stays enforced if it was when the copy was made, and nobody has changed it since."""
+        self._policies = {name: each for name, each in self._policies.items() if each is copy.get(name)}
+        self._has_gone_back, self._follows_breakers = True, False
+        self._starts.clear()
 
     def note_clock_jump(self):
         self._starts.clear()

@@ -3,6 +3,7 @@
 import json
 
 from perdure_server.core.moment import Payload
+from perdure_server.core.tokens import Token
 from perdure_server.engine.worker_commands import Report
 from tests.simulation.checks import polls
 from tests.simulation.timeline import require
@@ -66,6 +67,9 @@ class Outcomes:
         result = self._results.get((key, attempt.result_digest))
         require(result is not None, "an attempt was ended by a result that is not its own:", key)
         require(self._was_current(commit, *key), "a superseded attempt's result was applied:", key)
+        # Once the database has gone back, two attempts can have the same number.
+        is_own = Token.parse(result.lease_token).nonce == self._before(commit, *key[:2]).lease.nonce
+        require(is_own, "the result of an attempt that the database has lost was applied:", key)
         return result
 
     def _successes_are_whole(self, commit, successes):

@@ -33,10 +33,14 @@ def check(world, clock):
 
     has_idle_worker = any(isinstance(command, Lease) for command in waiting)
     for run in stored.open_runs():
-        is_neglected = has_idle_worker and world.checks.changed_at[run.id] < now - _SLACK_SECONDS
+        is_quiet = world.checks.changed_at[run.id] < now - _SLACK_SECONDS
         for stage in stored.stages[run.id].values():
-            require((stage.due_at or inf) > clock - _SLACK_SECONDS, "a timer is overdue:", run.id, stage.name)
-            if is_neglected and stage.queued_at is not None:
+            # A poll's deadline can pass during a lease, and becomes the stage's timer only when that is lost.
+            if is_quiet or stage.due_at != stage.deadline:
+                require(
+                    (stage.due_at or inf) > clock - _SLACK_SECONDS, "a timer is overdue:", run.id, stage.name
+                )
+            if has_idle_worker and is_quiet and stage.queued_at is not None:
                 require(stage.gate, "a stage is queued while a worker is idle:", run.id, stage.name)
 
     if has_idle_worker and world.checks.gates_hear_at_once:
