@@ -48,7 +48,7 @@ class InMemory:
         hand = Hand(Poll("app", wire.LeaseRequest(worker_id="w", handlers=[offer])))
         hand.take(self.run, stage, Queue("app", offer.name), self.moment)
         self.commit()
-        (task,) = hand.tasks({key: self.payloads[key] for key in hand.payload_keys()})
+        (task,) = hand.tasks({key: self.payloads[key] for key in hand.payload_keys()}, "timeline")
         return Token.parse(task.lease_token), task
 
     def settle(self):
