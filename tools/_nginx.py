@@ -29,15 +29,24 @@ class Nginx(Process):
     authority: Path | None = None
     """The file of the authority that callers must trust, if there is TLS."""
 
-    def __init__(self, folder: Path, sites: str) -> None:
+    def __init__(self, folder: Path, sites: str, directives: str = "") -> None:
+        self._folder = folder
+        self.configure(directives)
         kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
         temporary_paths = " ".join(f"{kind}_temp_path {folder}/{kind};" for kind in kinds)
         configuration = folder / "nginx.conf"
         configuration.write_text(
             f"daemon off; pid {folder}/nginx.pid; error_log stderr notice; events {{}}\n"
-            f"http {{ access_log off; {temporary_paths}\n{sites}\n}}\n"
+            f"http {{ access_log {folder}/access.log; {temporary_paths}\n{sites}\n}}\n"
         )
         super().__init__(nginx_program(), "-e", "stderr", "-c", configuration)
+
+    def configure(self, directives: str) -> None:
+        """Replace the directives of a `default_nginx`. They apply after its next reload or start."""
+        (self._folder / "directives.conf").write_text(directives)
+
+    def count_answers(self, http_status: int) -> int:
+        return (self._folder / "access.log").read_text().count(f'HTTP/2.0" {http_status} ')
 
     def start(self) -> None:
         super().start()
@@ -90,7 +99,8 @@ def documented_nginx(servers: Sequence[Server]) -> Iterator[Nginx]:
 def default_nginx(target: str, directives: str = "") -> Iterator[Nginx]:
     """nginx without TLS, and with no setting but `grpc_pass` and the given directives."""
     address = f"127.0.0.1:{free_port()}"
-    site = f"server {{ listen {address} http2; {directives} location / {{ grpc_pass grpc://{target}; }} }}"
-    with _folder() as folder, Nginx(folder, site) as nginx:
+    passing = f"location / {{ grpc_pass grpc://{target}; }}"
+    site = f"server {{ listen {address} http2; include directives.conf; {passing} }}"
+    with _folder() as folder, Nginx(folder, site, directives) as nginx:
         nginx.address = address
         yield nginx

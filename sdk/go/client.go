@@ -20,7 +20,7 @@ import (
 // there is none, and takes effect once. [status.Code] gives the code of a server's refusal. A payload
 // that can't be encoded or decoded gives a [*Failure].
 type Client struct {
-	channel *grpc.ClientConn
+	channel *servers
 	service pb.RunServiceClient
 
 	open  context.Context

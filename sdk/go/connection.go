@@ -17,13 +17,12 @@ import (
 	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/keepalive"
-	"google.golang.org/grpc/resolver"
-	"google.golang.org/grpc/resolver/manual"
 )
 
 // Connection says how to reach a server. An empty field is read from its environment variable.
 type Connection struct {
-	// Address is HOST:PORT, or several with commas between, to fail over.
+	// Address is HOST:PORT, or several with commas between, to spread over and fail over.
+	// A name with several addresses counts as several servers.
 	// The default is PERDURE_ADDRESS, and then 127.0.0.1:7420.
 	Address string
 
@@ -45,7 +44,7 @@ func (c Connection) withDefaults() Connection {
 }
 
 // open returns a channel that connects on first use.
-func (c Connection) open() (*grpc.ClientConn, error) {
+func (c Connection) open() (*servers, error) {
 	addresses, local, err := parseAddresses(c.Address)
 	if err != nil {
 		return nil, err
@@ -56,11 +55,10 @@ func (c Connection) open() (*grpc.ClientConn, error) {
 		return nil, err
 	}
 
-	servers := manual.NewBuilderWithScheme("perdure")
-	servers.InitialState(resolver.State{Addresses: addresses})
-
 	options := []grpc.DialOption{
-		grpc.WithResolvers(servers),
+		// Each new channel begins at a random one of a name's addresses.
+		grpc.WithDefaultServiceConfig(`{"loadBalancingConfig": [{"pick_first": {"shuffleAddressList": true}}]}`),
+		grpc.WithDisableServiceConfig(),
 		grpc.WithTransportCredentials(transport),
 		grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: 10 * time.Second, Timeout: 10 * time.Second}),
 
@@ -82,11 +80,11 @@ func (c Connection) open() (*grpc.ClientConn, error) {
 		options = append(options, grpc.WithPerRPCCredentials(bearer(c.APIKey)))
 	}
 
-	return grpc.NewClient("perdure:///"+addresses[0].Addr, options...)
+	return newServers(addresses, options)
 }
 
 // parseAddresses also tells whether all of them are loopback.
-func parseAddresses(list string) (addresses []resolver.Address, local bool, err error) {
+func parseAddresses(list string) (addresses []string, local bool, err error) {
 	local = true
 
 	for address := range strings.SplitSeq(list, ",") {
@@ -98,7 +96,7 @@ func parseAddresses(list string) (addresses []resolver.Address, local bool, err 
 		}
 
 		local = local && (strings.EqualFold(host, "localhost") || net.ParseIP(host).IsLoopback())
-		addresses = append(addresses, resolver.Address{Addr: address, ServerName: address})
+		addresses = append(addresses, address)
 	}
 
 	return addresses, local, nil

@@ -2,9 +2,12 @@ package perdure
 
 import (
 	"context"
+	"errors"
+	"io"
 	"path"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
@@ -14,10 +17,23 @@ import (
 	pb "perdure/perdurev1"
 )
 
+const (
+	// A larger request gains nothing from a stream. As a unary call, it is also the only one that a
+	// proxy can refuse.
+	maxStreamedBytes = 128 * kib
+
+	// A proxy takes a stream for one request, and nginx by default resets it once it has carried 1 MiB.
+	streamBytes  = 1000 * kib
+	callOverhead = 64
+
+	// A proxy times out an idle stream, and after a reload keeps its old process while a stream lasts.
+	streamTime = 20 * time.Second
+)
+
 // exchange is a channel that carries unary calls over one BatchService.Exchange stream, which
-// costs the server much less. A stream that breaks is replaced by the next call.
+// costs the server much less. A stream that is full, old or broken is replaced by the next call.
 type exchange struct {
-	grpc.ClientConnInterface
+	*servers
 
 	life   context.Context
 	lastID atomic.Int64
@@ -27,42 +43,91 @@ type exchange struct {
 }
 
 type exchangeStream struct {
+	channel  *grpc.ClientConn
 	ctx      context.Context // Its cause is the status of every unanswered call.
+	end      context.CancelCauseFunc
 	outgoing chan *pb.ExchangeRequest
 	waiting  sync.Map // From a call's id to the channel for its answer.
+
+	// The exchange's mutex guards these. A stream that is spent ends as soon as it has no open call.
+	openCalls, sentBytes int
+	spent                bool
 }
 
 func (e *exchange) Invoke(ctx context.Context, method string, request, response any, _ ...grpc.CallOption) error {
+	if proto.Size(request.(proto.Message)) > maxStreamedBytes {
+		return e.servers.Invoke(ctx, method, request, response)
+	}
+
 	body, err := proto.Marshal(request.(proto.Message))
 	if err != nil {
 		return status.Error(codes.InvalidArgument, err.Error())
 	}
 
-	answer, err := e.stream().ask(ctx, &pb.ExchangeRequest_Call{Id: e.lastID.Add(1), Method: path.Base(method), Request: body})
-	if err != nil {
-		return err
-	}
+	stream := e.streamFor(len(body) + callOverhead)
+	defer e.update(stream, func() { stream.openCalls-- })
 
-	if answer.Code != 0 {
-		return status.Error(codes.Code(answer.Code), answer.Message)
+	answer, err := stream.ask(ctx, &pb.ExchangeRequest_Call{Id: e.lastID.Add(1), Method: path.Base(method), Request: body})
+	if err == nil && answer.Code != 0 {
+		err = status.Error(codes.Code(answer.Code), answer.Message)
+	}
+	if err != nil {
+		return e.noteFailure(stream.channel, err)
 	}
 
 	return proto.Unmarshal(answer.Response, response.(proto.Message))
 }
 
-func (e *exchange) stream() *exchangeStream {
+// streamFor returns a stream that has room for a call of this size, and counts the call as open.
+func (e *exchange) streamFor(size int) *exchangeStream {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 
-	if e.current == nil || e.current.ctx.Err() != nil {
-		ctx, end := context.WithCancelCause(e.life)
-		stream := &exchangeStream{ctx: ctx, outgoing: make(chan *pb.ExchangeRequest)}
-		e.current = stream
+	stream, channel := e.current, e.channel()
+	if stream == nil || stream.ctx.Err() != nil || stream.channel != channel || stream.sentBytes+size > streamBytes {
+		if stream != nil {
+			stream.spent = true
+			stream.endIfFinished()
+		}
 
-		go func() { end(stream.run(pb.NewBatchServiceClient(e.ClientConnInterface))) }()
+		stream = e.open(channel)
+		e.current = stream
 	}
 
-	return e.current
+	stream.openCalls++
+	stream.sentBytes += size
+
+	// It is replaced early if it has no open call, so that calls that overlap seldom use two streams.
+	stream.spent = stream.spent || stream.sentBytes > streamBytes/2
+	return stream
+}
+
+func (e *exchange) open(channel *grpc.ClientConn) *exchangeStream {
+	stream := &exchangeStream{channel: channel, outgoing: make(chan *pb.ExchangeRequest)}
+	stream.ctx, stream.end = context.WithCancelCause(e.life)
+
+	go func() {
+		aging := time.AfterFunc(streamTime, func() { e.update(stream, func() { stream.spent = true }) })
+		defer aging.Stop()
+
+		stream.end(stream.run())
+	}()
+
+	return stream
+}
+
+func (e *exchange) update(stream *exchangeStream, change func()) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+
+	change()
+	stream.endIfFinished()
+}
+
+func (s *exchangeStream) endIfFinished() {
+	if s.spent && s.openCalls == 0 {
+		s.end(nil)
+	}
 }
 
 func (s *exchangeStream) ask(ctx context.Context, call *pb.ExchangeRequest_Call) (*pb.ExchangeResponse_Answer, error) {
@@ -98,21 +163,21 @@ func (s *exchangeStream) ask(ctx context.Context, call *pb.ExchangeRequest_Call)
 }
 
 // run hands out answers until the stream breaks, and returns why it did.
-func (s *exchangeStream) run(service pb.BatchServiceClient) error {
-	stream, err := service.Exchange(s.ctx)
+func (s *exchangeStream) run() error {
+	stream, err := pb.NewBatchServiceClient(s.channel).Exchange(s.ctx)
 	if err != nil {
-		return err
+		return translate(err, true)
 	}
 
 	go s.send(stream)
 
 	for {
 		response, err := stream.Recv()
-		if refused(err) {
-			return err
+		if errors.Is(err, io.EOF) {
+			return status.Error(codes.Unavailable, "the stream to the server has ended")
 		}
 		if err != nil {
-			return status.Error(codes.Unavailable, status.Convert(err).Message())
+			return translate(err, true)
 		}
 
 		for _, answer := range response.Answers {

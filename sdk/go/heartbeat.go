@@ -19,6 +19,9 @@ const (
 	// quietTime spares a short attempt any heartbeat, and spaces out the notes of a long one.
 	quietTime = 150 * time.Millisecond
 
+	// leastRenewalTime is how long a renewal may take, however short the leases are.
+	leastRenewalTime = time.Second
+
 	// watchSpacing is the least time between two long polls.
 	watchSpacing = 200 * time.Millisecond
 )
@@ -26,7 +29,8 @@ const (
 func (s *session) renewLoop() {
 	for pause(s.life, tick) {
 		if due := s.dueForRenewal(); len(due) > 0 {
-			ctx, cancel := context.WithTimeout(s.life, callTimeout)
+			// A server that has gone silent must leave time to renew at another.
+			ctx, cancel := context.WithTimeout(s.life, max(fromSeconds(due[0].task.LeaseSeconds)/4, leastRenewalTime))
 			_ = s.observe(s.renew(ctx, due)) // They are still due at the next tick.
 			cancel()
 		}

@@ -45,7 +45,7 @@ func (s *session) leaseOnce() error {
 		s.interruptWhenStale(ctx, claimed)
 	}()
 
-	response, err := s.streamed.Lease(ctx, request)
+	response, err := s.leases.Lease(ctx, request)
 	cancel()
 	<-interrupterDone
 
@@ -100,7 +100,7 @@ func (s *session) sayPresent(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
 
-	_, err := s.streamed.Lease(ctx, s.leaseRequest(room{}))
+	_, err := s.leases.Lease(ctx, s.leaseRequest(room{}))
 	return err
 }
 

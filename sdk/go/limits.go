@@ -21,12 +21,12 @@ const (
 	maxBatchResults  = 1_000
 )
 
-// A request may have 32 MiB. A batch takes no more once it has batchBytes, so it is at most that,
-// one last message, and that message's notes.
+// A request may have 32 MiB, but nginx by default lets only 1 MiB through. Batches stay below that, so
+// a larger request is one message with its notes.
 const (
 	maxMessageBytes = 22 * mib
-	batchBytes      = 2 * mib
-	logBatchBytes   = 1 * mib
+	batchBytes      = 512 * kib
+	logBatchBytes   = 192 * kib
 	maxSecretBytes  = 4 * mib
 )
 

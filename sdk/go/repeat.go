@@ -20,19 +20,8 @@ const (
 	callTimeout = 30 * time.Second
 )
 
-// refused tells whether the server would give the same error to the same call again.
-func refused(err error) bool {
-	switch status.Code(err) {
-	case codes.InvalidArgument, codes.NotFound, codes.AlreadyExists, codes.FailedPrecondition,
-		codes.OutOfRange, codes.Unimplemented, codes.Unauthenticated, codes.PermissionDenied:
-		return true
-	default:
-		return false
-	}
-}
-
 // repeat tries until it succeeds, is refused, or ctx ends. INTERNAL gets only a few tries, since it
-// may be a broken connection, but also a request that the server will never cope with.
+// may be a request that the server will never cope with.
 func repeat(ctx context.Context, try func(context.Context) error) error {
 	internalErrors := 0
 

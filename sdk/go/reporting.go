@@ -2,6 +2,7 @@ package perdure
 
 import (
 	"context"
+	"errors"
 	"time"
 
 	"google.golang.org/protobuf/proto"
@@ -14,6 +15,10 @@ const (
 
 	// lingerTime lets quick handlers that began together share a report.
 	lingerTime = time.Millisecond
+
+	// A result that is too large for a proxy is offered again after a pause, which doubles up to longestHold.
+	firstHold   = time.Second
+	longestHold = 30 * time.Second
 )
 
 func (s *session) reportLoop() {
@@ -23,8 +28,7 @@ func (s *session) reportLoop() {
 			return
 		}
 
-		s.report(batch)
-		s.forget(batch)
+		s.report(batch, firstHold)
 	}
 }
 
@@ -35,60 +39,66 @@ func (s *session) gather() (batch []*attempt) {
 
 	var lingered <-chan time.Time
 
-	for size := 0; size < batchBytes && len(batch) < maxBatchResults; {
-		var a *attempt
+	for size := 0; len(batch) < maxBatchResults; {
+		a := s.nextFinished(batch != nil, lingered)
+		if a == nil {
+			return batch
+		}
 
-		select {
-		case a = <-s.finished:
-		default:
-			if batch != nil && s.running.Load() == 0 {
-				return batch
-			}
-
-			select {
-			case a = <-s.finished:
-			case <-lingered:
-				return batch
-			case <-s.life.Done():
-				return nil
-			}
+		a.result.Notes = a.notes.unsent().Notes
+		if size += proto.Size(a.result); size > batchBytes && batch != nil {
+			s.leftOver = a
+			return batch
 		}
 
 		if batch == nil {
 			lingered = time.After(lingerTime)
 		}
 
-		a.result.Notes = a.notes.unsent().Notes
-		size += proto.Size(a.result)
 		batch = append(batch, a)
 	}
 
 	return batch
 }
 
-// report sends results until they are answered, and starts the tasks that come back in their place.
-func (s *session) report(batch []*attempt) {
-	request := &pb.ReportResultsRequest{}
-	for _, a := range batch {
-		request.Results = append(request.Results, a.result)
+// nextFinished is nil at the session's end, or if a batch that has begun should wait no longer.
+func (s *session) nextFinished(hasBegun bool, lingered <-chan time.Time) (a *attempt) {
+	if a, s.leftOver = s.leftOver, nil; a != nil {
+		return a
 	}
 
-	claimed := s.slots.claim(batch)
-
-	var response *pb.ReportResultsResponse
-
-	err := repeat(s.life, func(ctx context.Context) (err error) {
-		request.Lease = nil
-		if s.taking.Err() == nil && claimed.total > 0 {
-			request.Lease = s.leaseRequest(claimed)
+	select {
+	case a = <-s.finished:
+		return a
+	default:
+		if hasBegun && s.running.Load() == 0 {
+			return nil
 		}
+	}
 
-		response, err = s.streamed.ReportResults(ctx, request)
-		return s.observe(err)
-	})
+	select {
+	case a = <-s.finished:
+	case <-lingered:
+	case <-s.life.Done():
+	}
+
+	return a
+}
+
+// report sends results until they are answered, and starts the tasks that come back in their place.
+// A result is given up only if the server itself refuses it, in a report that has no other.
+func (s *session) report(batch []*attempt, hold time.Duration) {
+	claimed := s.slots.claim(batch)
+	response, err := s.deliver(batch, claimed)
 
 	if err != nil && s.life.Err() == nil {
-		s.options.Logger.Error("perdure: the server did not take some results; their leases will expire", "results", len(batch), "error", err)
+		if _, isTooLarge := errors.AsType[tooLargeForProxy](err); isTooLarge || len(batch) > 1 {
+			s.reportApart(batch, claimed, hold, err)
+			return
+		}
+
+		task := batch[0].task
+		s.options.Logger.Error("perdure: the server did not take a result; its lease will expire", "run", task.RunId, "stage", task.Stage, "error", err)
 	}
 
 	for index, answer := range response.GetAnswers() {
@@ -99,4 +109,58 @@ func (s *session) report(batch []*attempt) {
 	}
 
 	s.admit(claimed, response.GetTasks())
+	s.forget(batch)
+}
+
+func (s *session) deliver(batch []*attempt, claimed room) (response *pb.ReportResultsResponse, err error) {
+	request := &pb.ReportResultsRequest{}
+	for _, a := range batch {
+		request.Results = append(request.Results, a.result)
+	}
+
+	err = repeat(s.life, func(ctx context.Context) (err error) {
+		request.Lease = nil
+		if s.taking.Err() == nil && claimed.total > 0 {
+			request.Lease = s.leaseRequest(claimed)
+		}
+
+		response, err = s.reports.ReportResults(ctx, request)
+		return s.observe(err)
+	})
+
+	return response, err
+}
+
+// reportApart sends each result of a refused report by itself, beside the reports of other results.
+// Their attempts keep their slots, and their leases are renewed.
+func (s *session) reportApart(batch []*attempt, claimed room, hold time.Duration, refusal error) {
+	var tasks []*pb.Task
+	for _, a := range batch {
+		tasks = append(tasks, a.task)
+	}
+	s.slots.giveBack(claimed, tasks)
+
+	if len(batch) == 1 {
+		go s.reportLater(batch[0], hold, refusal)
+		return
+	}
+
+	for _, a := range batch {
+		go s.report([]*attempt{a}, hold)
+	}
+}
+
+func (s *session) reportLater(a *attempt, hold time.Duration, refusal error) {
+	s.options.Logger.Error("perdure: a result is held until it can be delivered", "run", a.task.RunId, "stage", a.task.Stage, "error", refusal)
+	if !pause(s.life, hold) {
+		return
+	}
+
+	// Once the server has ended the attempt, the result is of no use.
+	if a.now().lease != leaseHeld {
+		a.result = released()
+		a.result.LeaseToken = a.task.LeaseToken
+	}
+
+	s.report([]*attempt{a}, min(2*hold, longestHold))
 }

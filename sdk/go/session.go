@@ -9,8 +9,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	"google.golang.org/grpc"
-
 	pb "perdure/perdurev1"
 )
 
@@ -32,15 +30,18 @@ type session struct {
 	handlers map[string]*handler
 	slots    *slots
 
-	// Heartbeats go by service, so that they never queue behind a large report in the stream.
-	service  pb.WorkerServiceClient
-	streamed pb.WorkerServiceClient
+	// Heartbeats go by service, so that they never queue behind a report. Lease calls have a stream to
+	// themselves, so that one that ends another reaches the same server, even through a proxy.
+	service pb.WorkerServiceClient
+	leases  pb.WorkerServiceClient
+	reports pb.WorkerServiceClient
 
 	taking context.Context // Ends when the drain begins.
 	life   context.Context // Ends when it is over.
 
 	finished  chan *attempt // Has room for every slot.
 	gathering sync.Mutex
+	leftOver  *attempt // It did not fit in the last batch. gathering guards it.
 	running   atomic.Int32
 	leasing   atomic.Bool
 	away      atomic.Bool
@@ -50,7 +51,7 @@ type session struct {
 }
 
 // serve works until serving ends, and then drains for as long as the options and patience allow.
-func serve(serving, patience context.Context, options WorkerOptions, handlers map[string]*handler, channel *grpc.ClientConn) error {
+func serve(serving, patience context.Context, options WorkerOptions, handlers map[string]*handler, channel *servers) error {
 	taking, stopTaking := context.WithCancel(serving)
 	life, end := context.WithCancel(context.WithoutCancel(serving))
 
@@ -60,7 +61,8 @@ func serve(serving, patience context.Context, options WorkerOptions, handlers ma
 		handlers: handlers,
 		slots:    newSlots(options.Slots, handlers),
 		service:  pb.NewWorkerServiceClient(channel),
-		streamed: pb.NewWorkerServiceClient(&exchange{ClientConnInterface: channel, life: life}),
+		leases:   pb.NewWorkerServiceClient(&exchange{servers: channel, life: life}),
+		reports:  pb.NewWorkerServiceClient(&exchange{servers: channel, life: life}),
 		taking:   taking,
 		life:     life,
 		finished: make(chan *attempt, options.Slots),

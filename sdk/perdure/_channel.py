@@ -1,48 +1,49 @@
 """One process's channel to one server."""
 
 import asyncio
-import re
+import contextlib
 import threading
+import time
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import grpc
-from google.protobuf.message_factory import GetMessageClass
 
+from perdure import _limits as limits
+from perdure._call_errors import translate
 from perdure._endpoints import Endpoints
-from perdure._errors import PerdureError, Unavailable
-from perdure._exchange import Exchange
-from perdure._statuses import error_of
+from perdure._errors import Unanswered, Unavailable
+from perdure._exchange import Answer, Exchange
 from perdure._wiring import BATCH_SERVICE, CHANNEL_OPTIONS, SERVICES
 from perdure.v1.batch_service_pb2 import ExchangeRequest, ExchangeResponse
 
-RESPONSE_TYPES = {
-    method.name: GetMessageClass(method.output_type) for service in SERVICES for method in service.methods
-}
+Loop = asyncio.AbstractEventLoop | None
+# Fails a call with `Unanswered` and the given reason, unless the call has been answered.
+GiveUp = Callable[[str], None]
 
-_HUNG_UP = re.compile("(?i)socket closed|reset by peer")
-_TLS_TROUBLES = {
-    "CERTIFICATE_VERIFY_FAILED": "its certificate is not trusted; give its authority in PERDURE_TLS or tls=",
-    "(?i)hostname|peer name": "its TLS certificate is not for this host",
-    "WRONG_VERSION_NUMBER": "it does not use TLS; set PERDURE_TLS=false or tls=False",
-    "(?i)handshake": "the TLS handshake failed",
-}
+# A larger request gains nothing from a stream. As a unary call, it is also the only one that a proxy can refuse.
+_MOST_STREAMED_BYTES = 128 * limits.KIB
+# These calls have a stream to themselves, so that they keep no full stream open. A Lease that is sent to end
+# another then also reaches the same server, even through a proxy that balances streams.
+_LONG_POLLS = {"Lease", "GetResult", "WaitRun"}
 
 
 class Channel:
+    """Its requests and responses are serialized."""
+
     def __init__(self, endpoints: Endpoints, address: str) -> None:
-        self.address = address
-        self._metadata, self._uses_tls = endpoints.metadata[address], endpoints.uses_tls
+        self.opened_at = time.monotonic()
         self.is_doubted = False
+        self.translate = partial(translate, address=address, uses_tls=endpoints.uses_tls)
+        self._address = address
+        self._metadata = endpoints.metadata[address]
         self._channel = channel = endpoints.open(address, CHANNEL_OPTIONS)
         self._lock = threading.Lock()
-        self._exchanges: dict[asyncio.AbstractEventLoop | None, Exchange] = {}
+        self._exchanges: dict[tuple[Loop, bool], Exchange] = {}
 
         self._stubs: dict[str, Any] = {
-            method.name: channel.unary_unary(
-                f"/{service.full_name}/{method.name}",
-                response_deserializer=RESPONSE_TYPES[method.name].FromString,
-            )
+            method.name: channel.unary_unary(f"/{service.full_name}/{method.name}")
             for service in SERVICES
             for method in service.methods
         }
@@ -52,45 +53,34 @@ class Channel:
             ExchangeResponse.FromString,
         )
 
-    def call(self, method: str, request: bytes, seconds: float) -> Any:
+    def call(self, method: str, request: bytes, seconds: float) -> bytes:
         try:
-            return self._stubs[method](request, timeout=seconds, metadata=self._metadata)
+            response: bytes = self._stubs[method](request, timeout=seconds, metadata=self._metadata)
         except grpc.RpcError as error:
             raise self.translate(error) from None
         except ValueError:
             raise self._closed() from None
+        return response
 
-    def send(self, method: str, request: bytes, seconds: float) -> "grpc.Future[Any]":
+    def send(self, method: str, request: bytes, seconds: float | None) -> "grpc.Future[bytes]":
         try:
-            future: grpc.Future[Any] = self._stubs[method].future(
+            future: grpc.Future[bytes] = self._stubs[method].future(
                 request, timeout=seconds, metadata=self._metadata
             )
         except ValueError:
             raise self._closed() from None
         return future
 
-    def exchange(self, loop: asyncio.AbstractEventLoop | None) -> Exchange:
-        """The stream of this event loop or, with none, the one that threads share."""
-        exchange = self._exchanges.get(loop)
-        if exchange is not None and exchange.is_open:
-            return exchange
+    def begin(self, method: str, request: bytes, answer: Answer, loop: Loop) -> GiveUp:
+        """Make a call with no deadline, in the cheapest way. `answer` is set on `loop`, if there is one."""
+        if len(request) > _MOST_STREAMED_BYTES:
+            return self._begin_unary(method, request, answer, loop)
 
-        with self._lock:
-            self._exchanges = {each: other for each, other in self._exchanges.items() if other.is_open}
-            if loop not in self._exchanges:
-                try:
-                    stub = partial(self._exchange_stub, metadata=self._metadata)
-                    self._exchanges[loop] = Exchange(stub, self.translate, loop)
-                except ValueError:
-                    raise self._closed() from None
-            return self._exchanges[loop]
-
-    def translate(self, error: grpc.RpcError) -> PerdureError:
-        details = error.details() or ""
-        translated = error_of(error.code().value[0], details)
-        if not isinstance(translated, Unavailable) or details.startswith("the server"):
-            return translated
-        return type(translated)(f"cannot reach a Perdure server at {self.address} ({self._cause(details)})")
+        key = (loop, method in _LONG_POLLS)
+        exchange = self._exchanges.get(key)
+        while exchange is None or (call_id := exchange.send(method, request, answer)) is None:
+            exchange = self._open_exchange(key)
+        return partial(exchange.give_up, call_id)
 
     def is_alive(self, seconds: float) -> bool:
         """Whether the server's process answers at all, however far behind it may be with its work."""
@@ -104,11 +94,45 @@ class Channel:
     def close(self) -> None:
         self._channel.close()
 
-    def _cause(self, details: str) -> str:
-        cause = details.rpartition(": ")[2]
-        if not self._uses_tls:
-            return f"{cause}; if it uses TLS, set PERDURE_TLS or tls=" if _HUNG_UP.search(details) else cause
-        return next((meaning for sign, meaning in _TLS_TROUBLES.items() if re.search(sign, details)), cause)
+    def _open_exchange(self, key: tuple[Loop, bool]) -> Exchange:
+        """Another thread may just have opened it."""
+        with self._lock:
+            self._exchanges = {each: other for each, other in self._exchanges.items() if other.is_open}
+            if key not in self._exchanges:
+                stub = partial(self._exchange_stub, metadata=self._metadata)
+                try:
+                    self._exchanges[key] = Exchange(stub, partial(self.translate, on_stream=True), key[0])
+                except ValueError:
+                    raise self._closed() from None
+            return self._exchanges[key]
+
+    def _begin_unary(self, method: str, request: bytes, answer: Answer, loop: Loop) -> GiveUp:
+        call = self.send(method, request, None)
+        # Whichever of the two functions takes this lock first sets the answer.
+        unanswered = threading.Lock()
+
+        def pass_on(_: object) -> None:
+            if not unanswered.acquire(blocking=False) or answer.done():
+                return
+            if isinstance(error := call.exception(), grpc.RpcError):
+                answer.set_exception(self.translate(error))
+            else:
+                answer.set_result(call.result())
+
+        def give_up(why: str) -> None:
+            if unanswered.acquire(blocking=False):
+                call.cancel()
+                if not answer.done():
+                    answer.set_exception(Unanswered(why))
+
+        call.add_done_callback(pass_on if loop is None else partial(_call_on, loop, pass_on))
+        return give_up
 
     def _closed(self) -> Unavailable:
-        return Unavailable(f"the connection to {self.address} was closed")
+        return Unavailable(f"the connection to {self._address} was closed")
+
+
+def _call_on(loop: asyncio.AbstractEventLoop, function: Callable[[Any], None], argument: object) -> None:
+    # If the loop has closed, nobody is waiting.
+    with contextlib.suppress(RuntimeError):
+        loop.call_soon_threadsafe(function, argument)

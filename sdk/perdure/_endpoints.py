@@ -2,6 +2,8 @@
 
 import ipaddress
 import os
+import socket
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -46,7 +48,7 @@ class Endpoints:
         self.uses_tls = tls is not False
         self._authority = None if isinstance(tls, bool) else _read_authority(Path(tls))
 
-    def open(self, address: str, options: Sequence[tuple[str, int]]) -> grpc.Channel:
+    def open(self, address: str, options: Sequence[tuple[str, int | str]]) -> grpc.Channel:
         if self.uses_tls:
             return grpc.secure_channel(address, grpc.ssl_channel_credentials(self._authority), options)
         return grpc.insecure_channel(address, options)
@@ -64,6 +66,25 @@ def is_loopback(host: str) -> bool:
         return host == "localhost" or ipaddress.ip_address(host).is_loopback
     except ValueError:
         return False
+
+
+def is_name(host: str) -> bool:
+    """Whether the host must be looked up, and so may stand for several servers."""
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return host != "localhost"
+    return False
+
+
+def count_servers(host: str) -> int:
+    """Look a name up, which blocks. An IPv4 and an IPv6 address are taken for the same server."""
+    try:
+        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        return 0
+    families = Counter(family for family, _ in {(family, address) for family, *_, address in found})
+    return max(families.values(), default=0)
 
 
 def _read_authority(path: Path) -> bytes:

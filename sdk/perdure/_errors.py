@@ -22,6 +22,10 @@ class TooLarge(InvalidRequest):
     """Something is over a size limit."""
 
 
+class TooLargeForProxy(TooLarge):
+    """A proxy refused a request for its size. The server would have taken it."""
+
+
 class UnfitInput(InvalidRequest):
     """An input does not fit its annotation, so its handler was not called."""
 

@@ -9,6 +9,7 @@ import concurrent.futures
 import contextlib
 import itertools
 import threading
+import time
 from collections.abc import Callable, Iterator
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
@@ -25,6 +26,10 @@ Answer = asyncio.Future[bytes] | concurrent.futures.Future[bytes]
 _MESSAGE_BYTES = 256 * 1024
 _CALL_OVERHEAD = 64
 _IDLE_SECONDS = 1
+# A proxy takes a stream for one request, and nginx by default resets it once it has carried 1 MiB.
+_STREAM_BYTES = 1000 * 1024
+# A proxy that is reloaded keeps its old process for as long as a stream lasts.
+_STREAM_SECONDS = 20
 
 
 class _Call(NamedTuple):
@@ -35,7 +40,7 @@ class _Call(NamedTuple):
 
 
 class Exchange:
-    """It ends by itself when it is idle or its stream breaks, and the next call opens another.
+    """It ends by itself when it is idle, full or old, or when its stream breaks. The next call opens another.
 
     Answers are given on `loop`, or with none, on the thread that receives them.
     """
@@ -49,7 +54,10 @@ class Exchange:
         self.is_open = True
         self._loop = loop
         self._translate = translate
+        self._lock = threading.Lock()
         self._ids = itertools.count()
+        self._sent_bytes = 0
+        self._opened_at = time.monotonic()
         self._waiting: dict[int, Answer] = {}
         self._held: list[_Call] = []
         self._outgoing: SimpleQueue[list[_Call] | None] = SimpleQueue()
@@ -61,11 +69,20 @@ class Exchange:
         atexit.register(self._abandon)
         self._receiver.start()
 
-    def send(self, method: str, request: bytes, answer: Answer) -> int:
-        """Return the call's id."""
-        call_id = next(self._ids)
-        self._waiting[call_id] = answer
-        self._put(_Call(call_id, method, request))
+    def send(self, method: str, request: bytes, answer: Answer) -> int | None:
+        """Return the call's id, or None if the call needs another stream. The first call is always taken."""
+        size = len(request) + _CALL_OVERHEAD
+        with self._lock:
+            if self._sent_bytes and not (self.is_open and self._has_room_for(size)):
+                self.is_open = False
+                self._end_if_finished()
+                return None
+
+            call_id = next(self._ids)
+            self._sent_bytes += size
+            self._waiting[call_id] = answer
+            self._put(_Call(call_id, method, request))
+
         if self._error is not None:
             self._fail_all(self._error)
         return call_id
@@ -76,6 +93,17 @@ class Exchange:
             self._put(_Call(call_id))
             if not answer.done():
                 answer.set_exception(Unanswered(why))
+
+    def _has_room_for(self, size: int) -> bool:
+        """A stream is replaced early while it has no open call, so that calls that overlap seldom use two."""
+        if self._waiting:
+            return self._sent_bytes + size <= _STREAM_BYTES
+        is_young = time.monotonic() < self._opened_at + _STREAM_SECONDS
+        return is_young and self._sent_bytes + size <= _STREAM_BYTES / 2
+
+    def _end_if_finished(self) -> None:
+        if not self.is_open and not self._waiting:
+            self._outgoing.put(None)
 
     def _put(self, call: _Call) -> None:
         """All that is asked in one turn of a loop goes together."""
@@ -100,6 +128,7 @@ class Exchange:
                 answer.set_exception(error_of(each.code, each.message))
             else:
                 answer.set_result(each.response)
+        self._end_if_finished()
 
     def _fail_all(self, error: PerdureError) -> None:
         self._error = error
@@ -133,13 +162,13 @@ class Exchange:
             try:
                 return self._outgoing.get(timeout=_IDLE_SECONDS)
             except Empty:
-                # A call that slips in just now finds the stream ended, and is repeated on the next.
-                if not self._waiting or (self._loop is not None and self._loop.is_closed()):
-                    self.is_open = False
-                    return None
+                with self._lock:
+                    if not self._waiting or (self._loop is not None and self._loop.is_closed()):
+                        self.is_open = False
+                        return None
 
     def _receive(self) -> None:
-        error: PerdureError = Unavailable("the server ended the stream")
+        error: PerdureError = Unavailable("the stream to the server has ended")
         with contextlib.suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
             try:
                 for response in self._stream:

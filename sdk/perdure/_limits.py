@@ -20,6 +20,8 @@ CONTEXT_BYTES = MIB
 HINTED_CONTEXT_BYTES = CONTEXT_BYTES + 16 * KIB
 PROGRESS_BYTES = 256 * KIB
 REQUEST_BYTES = 32 * MIB
+# What the SDK fills a batch with. Proxies have limits of their own, and nginx's default is 1 MiB.
+BATCH_BYTES = 512 * KIB
 # What a reply may be filled with, which leaves room for framing below gRPC's default of 4 MiB.
 REPLY_BYTES = 3 * MIB
 

@@ -8,32 +8,42 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from functools import partial
 from typing import Any, NamedTuple
 
 import grpc
 import tenacity
 from google.protobuf.message import Message
+from google.protobuf.message_factory import GetMessageClass
 
 from perdure import _limits as limits
-from perdure._channel import RESPONSE_TYPES, Channel
-from perdure._endpoints import Endpoints
+from perdure._channel import Channel, GiveUp
+from perdure._endpoints import Endpoints, count_servers, is_name, split_address
 from perdure._errors import Overloaded, PerdureError, Unanswered, Unavailable
+from perdure._statuses import is_in_the_servers_words
+from perdure._wiring import SERVICES
 from perdure._workflow.loop import refuse_in_workflow
+
+_RESPONSE_TYPES = {
+    method.name: GetMessageClass(method.output_type) for service in SERVICES for method in service.methods
+}
 
 _TOO_LATE = "the server did not answer in time"
 # With other servers to turn to, one that is silent for this long is probed. Each further try gets as much more.
 _PATIENCE_SECONDS = 5
 _PROBE_SECONDS = 2
+# A channel is kept for at least this long, so that an outage of every server does not make one for each call.
+_LEAST_STAY_SECONDS = 0.1
+# A server that is left but still answers gets this long to finish its open calls, since an answer may hold tasks.
+_GRACE_SECONDS = 1
 
 RETRY_PAUSES = tenacity.wait_random_exponential(multiplier=0.02, max=0.5)
 
 
 class Sent(NamedTuple):
-    """A call that is on a stream. Its answer is the serialized response."""
+    """A call that is on its way. Its answer is the serialized response."""
 
     answer: Future[bytes]
-    give_up: Callable[[str], None]
+    give_up: GiveUp
 
 
 class Connection:
@@ -59,7 +69,7 @@ class Connection:
 
         def once() -> Any:
             with self._using() as channel:
-                return channel.call(method, data, next(allowances))
+                return _RESPONSE_TYPES[method].FromString(channel.call(method, data, next(allowances)))
 
         try:
             return once()
@@ -75,14 +85,14 @@ class Connection:
 
         async def once() -> Any:
             with self._using() as channel:
-                exchange, answer = channel.exchange(loop), loop.create_future()
-                call_id = exchange.send(method, data, answer)
-                timer = loop.call_later(next(allowances), exchange.give_up, call_id, _TOO_LATE)
+                answer = loop.create_future()
+                give_up = channel.begin(method, data, answer, loop)
+                timer = loop.call_later(next(allowances), give_up, _TOO_LATE)
                 try:
-                    return RESPONSE_TYPES[method].FromString(await answer)
+                    return _RESPONSE_TYPES[method].FromString(await answer)
                 finally:
                     timer.cancel()
-                    exchange.give_up(call_id, _TOO_LATE)
+                    give_up(_TOO_LATE)
 
         try:
             return await once()
@@ -107,24 +117,23 @@ class Connection:
             if isinstance(error := call.exception(), grpc.RpcError):
                 self._note_error(channel, channel.translate(error), min(seconds, _PROBE_SECONDS))
             else:
-                hear(call.result())
+                hear(_RESPONSE_TYPES[method].FromString(call.result()))
 
         call.add_done_callback(end)
         return call
 
-    def send_on_stream(self, method: str, request: Message) -> Sent:
-        """Make one try, with no deadline, on a stream that threads share."""
+    def begin(self, method: str, request: Message) -> Sent:
+        """Make one try with no deadline. Unless the request is large, it goes on a stream that threads share."""
         answer: Future[bytes] = Future()
         try:
             channel = self._channel()
-            data, exchange = _serialize(request), channel.exchange(None)
+            give_up = channel.begin(method, _serialize(request), answer, None)
         except PerdureError as error:
             answer.set_exception(error)
             return Sent(answer, lambda _: None)
 
-        if self.has_spares:
-            answer.add_done_callback(lambda _: self._note_error(channel, answer.exception()))
-        return Sent(answer, partial(exchange.give_up, exchange.send(method, data, answer)))
+        answer.add_done_callback(lambda _: self._note_error(channel, answer.exception()))
+        return Sent(answer, give_up)
 
     def close(self) -> None:
         with self._lock:
@@ -142,7 +151,13 @@ class Connection:
                 raise PerdureError("the client is closed")
             if os.getpid() not in self._channels:
                 self._channels[os.getpid()] = Channel(self._endpoints, self.address)
+                if not self.has_spares and is_name(host := split_address(self.address)[0]):
+                    _in_the_background(self._look_for_spares, host)
             return self._channels[os.getpid()]
+
+    def _look_for_spares(self, host: str) -> None:
+        if count_servers(host) > 1:
+            self.has_spares = True
 
     @contextlib.contextmanager
     def _using(self) -> Iterator[Channel]:
@@ -157,21 +172,27 @@ class Connection:
         self, channel: Channel, error: BaseException | None, patience: float = _PROBE_SECONDS
     ) -> None:
         """Leave a server that fails, but not one that is only slow: moving its calls would add to the load."""
-        if not self.has_spares or not isinstance(error, Unavailable) or isinstance(error, Overloaded):
+        if not isinstance(error, Unavailable) or isinstance(error, Overloaded):
             return
 
-        if not isinstance(error, Unanswered):
-            self._leave(channel)
-        elif not channel.is_doubted:
-            channel.is_doubted = True
-            _in_the_background(self._leave_if_dead, channel, patience)
+        if isinstance(error, Unanswered):
+            if self.has_spares and not channel.is_doubted:
+                channel.is_doubted = True
+                _in_the_background(self._leave_if_dead, channel, patience)
+            return
+
+        # gRPC mends a broken connection by itself, but stays with a server that says it can't serve.
+        # Even a single address may be a load balancer's, where a new connection can reach another server.
+        is_worth_leaving = self.has_spares or is_in_the_servers_words(str(error))
+        if is_worth_leaving and time.monotonic() > channel.opened_at + _LEAST_STAY_SECONDS:
+            self._leave(channel, _GRACE_SECONDS)
 
     def _leave_if_dead(self, channel: Channel, patience: float) -> None:
         if not channel.is_alive(patience):
-            self._leave(channel)
+            self._leave(channel, grace=0)
         channel.is_doubted = False
 
-    def _leave(self, channel: Channel) -> None:
+    def _leave(self, channel: Channel, grace: float) -> None:
         """Closing the channel sends every other call that is waiting there on to the next server too."""
         with self._lock:
             if self._channels.get(os.getpid()) is not channel:
@@ -179,7 +200,7 @@ class Connection:
             del self._channels[os.getpid()]
             self._index = (self._index + 1) % len(self._endpoints.addresses)
         # This may be one of the channel's own threads, which closing waits for.
-        _in_the_background(channel.close)
+        _in_the_background(_close_after, channel, grace)
 
     def _allowances(self, request: Message, seconds: float) -> Iterator[float]:
         """How long each try may take."""
@@ -192,6 +213,11 @@ class Connection:
 
 def _in_the_background(job: Callable[..., None], *arguments: Any) -> None:
     threading.Thread(target=job, args=arguments, name="perdure-failover", daemon=True).start()
+
+
+def _close_after(channel: Channel, seconds: float) -> None:
+    time.sleep(seconds)
+    channel.close()
 
 
 def _serialize(request: Message) -> bytes:

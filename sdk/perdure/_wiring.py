@@ -31,12 +31,14 @@ _KEEPALIVE = [
     ("grpc.http2.max_pings_without_data", 0),
 ]
 
-CHANNEL_OPTIONS = [
+CHANNEL_OPTIONS: list[tuple[str, int | str]] = [
     *_KEEPALIVE,
     # A restarted server is found within half a second.
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 500),
     ("grpc.dns_min_time_between_resolutions_ms", 1_000),
+    # Each new channel begins at a random one of a name's addresses, which spreads callers over them.
+    ("grpc.service_config", '{"loadBalancingConfig": [{"pick_first": {"shuffleAddressList": true}}]}'),
     # Otherwise https_proxy captures even localhost.
     ("grpc.enable_http_proxy", 0),
     # Otherwise a forked child shares its parent's socket.

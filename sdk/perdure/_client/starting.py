@@ -13,8 +13,6 @@ from perdure._statuses import error_of
 from perdure._tracing import start_span
 from perdure.v1 import run_service_pb2 as wire
 
-_BATCH_BYTES = 4 * limits.MIB
-
 
 class StartOptions(TypedDict, total=False):
     """The keyword arguments of `start`. The mappings add to the pipeline's own, for this run alone."""
@@ -94,12 +92,12 @@ def start_many(
 def _batches(requests: Sequence[wire.StartRunRequest]) -> Iterator[list[wire.StartRunRequest]]:
     """A request that is large goes by itself, so that it takes no other down with it."""
     batch: list[wire.StartRunRequest] = []
-    room = _BATCH_BYTES
+    room = limits.BATCH_BYTES
     for request in requests:
         size = request.ByteSize()
         if batch and (size > room or len(batch) == limits.STARTS_PER_CALL):
             yield batch
-            batch, room = [], _BATCH_BYTES
+            batch, room = [], limits.BATCH_BYTES
         batch.append(request)
         room -= size
     if batch:

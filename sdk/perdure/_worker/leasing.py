@@ -68,7 +68,7 @@ class Leaser:
         ]
         self._slots.wants_room = bool(left_out)
 
-        call = self._connection.send_on_stream("Lease", request)
+        call = self._connection.begin("Lease", request)
         call.answer.add_done_callback(lambda _: self._slots.freed.ring())
         self._await(call, left_out if request.max_tasks else [])
 
@@ -94,7 +94,7 @@ class Leaser:
         request = self._slots.request(max_tasks=0)
         if self._stop_by:
             del request.handlers[:]
-        futures.wait([self._connection.send_on_stream("Lease", request).answer], _FAREWELL_SECONDS / 2)
+        futures.wait([self._connection.begin("Lease", request).answer], _FAREWELL_SECONDS / 2)
 
     def _note_problem(self, error: PerdureError) -> None:
         if self._stop_by:

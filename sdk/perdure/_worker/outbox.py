@@ -14,7 +14,7 @@ from perdure.v1 import worker_service_pb2 as wire
 Parcel = wire.Renewal | wire.AppendStagesRequest | wire.Result
 Item = TypeVar("Item")
 
-_NOTES_BYTES = limits.MIB
+_NOTES_BYTES = limits.BATCH_BYTES // 2
 _SPAWNS_BYTES = 24 * limits.MIB
 # What a result may weigh, so that it fits in a request together with its notes.
 RESULT_BYTES = 28 * limits.MIB
@@ -135,7 +135,7 @@ class Outbox:
         """Calls go together, except where that would let one depend on a later one, by luck of timing."""
         stages: list[pipeline_pb2.Stage] = []
         named: set[str] = set()
-        room = _SPAWNS_BYTES
+        room = limits.BATCH_BYTES
 
         while self._spawns:
             call = self._spawns[0]

@@ -43,6 +43,7 @@ class Renewer:
         self._stopped = threading.Event()
 
         self._renewal: grpc.Future[Any] | None = None
+        self._renewal_overdue_at = inf
         self._watch: grpc.Future[Any] | None = None
         self._watched: set[Attempt] = set()
 
@@ -73,8 +74,10 @@ class Renewer:
         lasting = [attempt for attempt in attempts if attempt.renewing and now - attempt.received_at >= tick]
 
         is_due = any(attempt.expires_at - now <= attempt.task.lease_seconds * 2 / 3 for attempt in lasting)
-        if is_due and (self._renewal is None or self._renewal.done()):
+        # Behind a proxy, a second renewal may reach another server while the first is unanswered.
+        if is_due and (self._renewal is None or self._renewal.done() or now > self._renewal_overdue_at):
             self._renewal = self._send(lasting, wait=0)
+            self._renewal_overdue_at = now + lasting[0].task.lease_seconds / 4
 
         # An attempt that timed out here is watched too, since the server times out only a lease that it has heard of.
         wanted = [attempt for attempt in lasting if attempt.is_held]

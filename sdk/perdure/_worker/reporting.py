@@ -1,9 +1,12 @@
 """Empties the attempts' outboxes, in batches, and holds on to each parcel until the server answers."""
 
+import itertools
+import sched
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -12,7 +15,7 @@ from google.protobuf.message import Message
 from perdure import _limits as limits
 from perdure._bell import Bell
 from perdure._enums import CancelReason, ErrorCode
-from perdure._errors import Conflict, InvalidRequest, PerdureError, Unavailable
+from perdure._errors import Conflict, InvalidRequest, PerdureError, TooLargeForProxy, Unavailable
 from perdure._transport import Connection
 from perdure._worker.attempt import Attempt, failed, released
 from perdure._worker.leasing import Accept
@@ -22,10 +25,24 @@ from perdure._worker.slots import Claim, Slots
 from perdure.v1 import worker_service_pb2 as wire
 
 _BATCH_ITEMS = limits.RESULTS_WITH_LEASE
-_BATCH_BYTES = 4 * limits.MIB
 _PAUSE_SECONDS = 0.1
 # So that the server finds the next waiting when it has answered one.
 _REPORTS_AT_ONCE = 2
+# A call that keeps failing is logged at about five seconds, and then about every half minute.
+_TRIES_BEFORE_WARNING = 50
+_TRIES_BETWEEN_WARNINGS = 300
+# A result that is too large for a proxy is offered again after a pause, which doubles up to this.
+_LONGEST_HOLD_SECONDS = 30
+
+
+@dataclass
+class _Report:
+    results: dict[Attempt, wire.Result]
+    claim: Claim
+    request: wire.ReportResultsRequest
+    # How long its result was held before this report, if a proxy has refused it.
+    held_seconds: float
+    tries: int = 0
 
 
 class Reporter:
@@ -39,7 +56,7 @@ class Reporter:
         self._with_news: dict[Attempt, None] = {}
         self._arrived = Bell()
         self._reports_out = 0
-        self._to_repeat: list[Callable[[], None]] = []
+        self._repeats = sched.scheduler()
         self._stopped = False
 
     def has_news(self, attempt: Attempt) -> None:
@@ -53,10 +70,7 @@ class Reporter:
 
     def run(self) -> None:
         while not self._stopped:
-            self._arrived.wait()
-            while self._to_repeat and not self._stopped:
-                time.sleep(_PAUSE_SECONDS)
-                self._to_repeat.pop(0)()
+            self._arrived.wait(self._repeats.run(blocking=False))
             if self._reports_out >= _REPORTS_AT_ONCE:
                 continue
 
@@ -80,37 +94,68 @@ class Reporter:
             for batch in _batches(renewals):
                 self._send_notes(batch)
 
-    def _send_results(self, batch: dict[Attempt, Any]) -> None:
+    def _later(self, seconds: float, job: Callable[..., None], *arguments: Any) -> None:
+        self._repeats.enter(seconds, 0, job, arguments)
+        self._arrived.ring()
+
+    def _send_results(self, results: dict[Attempt, wire.Result], held_seconds: float = 0) -> None:
         """The reply brings tasks for the slots that these leave, often the very stages that follow them."""
-        claim = self._slots.claim_in_place_of([attempt for attempt in batch if attempt.stopped])
-        request = wire.ReportResultsRequest(results=batch.values(), lease=claim.request)
+        claim = self._slots.claim_in_place_of([attempt for attempt in results if attempt.stopped])
+        request = wire.ReportResultsRequest(results=results.values(), lease=claim.request)
         with self._lock:
             self._reports_out += 1
-        self._try_report(batch, claim, request)
+        self._try_report(_Report(results, claim, request, held_seconds))
 
-    def _try_report(self, batch: dict[Attempt, Any], claim: Claim, request: Message) -> None:
-        answer = self._connection.send_on_stream("ReportResults", request).answer
-        answer.add_done_callback(partial(self._hear_verdicts, batch, claim, request))
+    def _try_report(self, report: _Report) -> None:
+        report.tries += 1
+        answer = self._connection.begin("ReportResults", report.request).answer
+        answer.add_done_callback(partial(self._hear_verdicts, report))
 
-    def _hear_verdicts(
-        self, batch: dict[Attempt, Any], claim: Claim, request: Message, answer: Future[bytes]
-    ) -> None:
-        response = wire.ReportResultsResponse()
+    def _hear_verdicts(self, report: _Report, answer: Future[bytes]) -> None:
         try:
-            response.ParseFromString(answer.result())
+            response = wire.ReportResultsResponse.FromString(answer.result())
         except PerdureError as error:
-            if isinstance(error, Unavailable) and not self._stopped:
-                self._to_repeat.append(partial(self._try_report, batch, claim, request))
-                self._arrived.ring()
-                return
-            self._log_loss(f"{len(batch)} results", error)
+            self._hear_error(report, error)
+            return
 
-        for (attempt, result), told in zip(batch.items(), response.answers, strict=False):
+        for (attempt, result), told in zip(report.results.items(), response.answers, strict=False):
             attempt.receipt.accepted = told.verdict == wire.VERDICT_ACCEPTED and result.HasField("turn")
             if told.verdict == wire.VERDICT_FENCED and not attempt.token.cancelled:
                 log.info("stage %r of run %s was superseded", attempt.task.stage, attempt.task.run_id)
-        self._accept(claim, response.tasks, list(batch))
+        self._end_report(report, response.tasks, answered=list(report.results))
 
+    def _hear_error(self, report: _Report, error: PerdureError) -> None:
+        """A result is given up only if the server itself refuses it, in a report that has no other."""
+        attempt, result = next(iter(report.results.items()))
+        answered: list[Attempt] = []
+
+        if self._stopped:
+            answered = list(report.results)
+        elif isinstance(error, Unavailable):
+            _warn_now_and_then(report.tries, f"{len(report.results)} results", error)
+            self._later(_PAUSE_SECONDS, self._try_report, report)
+            return
+        elif len(report.results) > 1:
+            for attempt, result in report.results.items():
+                self._later(0, self._send_results, {attempt: result})
+        elif isinstance(error, TooLargeForProxy):
+            log.error("%s is held until it can be delivered: %s", _describe(attempt), error)
+            pause = min(2 * report.held_seconds or 1, _LONGEST_HOLD_SECONDS)
+            self._later(pause, self._send_held_result, attempt, result, pause)
+        else:
+            self._log_loss(_describe(attempt), error)
+            answered = [attempt]
+        self._end_report(report, (), answered)
+
+    def _send_held_result(self, attempt: Attempt, result: wire.Result, held_seconds: float) -> None:
+        """Its lease is renewed meanwhile. Once the server has ended the attempt, the result is of no use."""
+        if not attempt.is_held:
+            result = released()
+            result.lease_token = attempt.task.lease_token
+        self._send_results({attempt: result}, held_seconds)
+
+    def _end_report(self, report: _Report, tasks: Sequence[wire.Task], answered: list[Attempt]) -> None:
+        self._accept(report.claim, tasks, answered)
         with self._lock:
             self._reports_out -= 1
         if self._with_news:
@@ -138,17 +183,28 @@ class Reporter:
                 attempt.interrupt(CancelReason.LEASE_LOST)
 
     def _deliver(self, method: str, request: Message) -> bytes:
+        tries = itertools.count(1)
         while True:
             try:
-                return self._connection.send_on_stream(method, request).answer.result()
-            except Unavailable:
+                return self._connection.begin(method, request).answer.result()
+            except Unavailable as error:
                 if self._stopped:
                     raise
+                _warn_now_and_then(next(tries), "a handler's logs, progress or stages", error)
                 time.sleep(_PAUSE_SECONDS)
 
     def _log_loss(self, what: str, error: PerdureError) -> None:
         if not self._stopped:
             log.error("the server did not take %s: %s", what, error)
+
+
+def _describe(attempt: Attempt) -> str:
+    return f"the result of stage {attempt.task.stage!r} of run {attempt.task.run_id}"
+
+
+def _warn_now_and_then(tries: int, what: str, error: Unavailable) -> None:
+    if tries % _TRIES_BETWEEN_WARNINGS == _TRIES_BEFORE_WARNING:
+        log.warning("still trying to deliver %s: %s", what, error)
 
 
 def _batches(parcels: list[tuple[Attempt, Any]]) -> list[dict[Attempt, Any]]:
@@ -158,7 +214,7 @@ def _batches(parcels: list[tuple[Attempt, Any]]) -> list[dict[Attempt, Any]]:
         size = parcel.ByteSize()
         if size > room or len(batches[-1]) == _BATCH_ITEMS:
             batches.append({})
-            room = _BATCH_BYTES
+            room = limits.BATCH_BYTES
         batches[-1][attempt] = parcel
         room -= size
     return batches

@@ -18,6 +18,8 @@ export interface Spawn {
 export class Lease {
   readonly token: string;
   readonly handler: string;
+  /** Its stage and run, for a message. */
+  readonly place: string;
   readonly periodMs: number;
   readonly notes = new PendingNotes();
   readonly spawns: Spawn[] = [];
@@ -39,6 +41,11 @@ export class Lease {
   result: Result | undefined;
   resultBytes = 0;
   reporting = false;
+  /** A report that had its result was refused, so it goes in one of its own. */
+  reportsAlone = false;
+  /** While a proxy refuses its result for its size: the last pause, and when to offer it again. */
+  holdMs = 0;
+  reportAt = 0;
   readonly reportPatience = new Patience();
 
   /** The server keeps both limits as well, but it may be out of reach. */
@@ -49,6 +56,7 @@ export class Lease {
   constructor(task: Task, now: number) {
     this.token = task.leaseToken;
     this.handler = task.handler;
+    this.place = `stage '${task.stage}' of run ${task.runId}`;
 
     this.periodMs = task.leaseSeconds * 1000;
     const limitMs = Math.min(task.timeoutSeconds ?? Infinity, task.progressTimeoutSeconds ?? Infinity) * 1000;

@@ -1,5 +1,8 @@
 import type { LogLine, Notes } from "../generated/perdure/v1/worker_service.js";
 
+/** How much of one attempt's log a request carries. */
+export const MAX_LOG_BYTES = 192 * 1024;
+
 const LINE_OVERHEAD_BYTES = 32;
 
 /** The size of some notes in a request, or a little more. */

@@ -1,18 +1,16 @@
 import type { CancelReason } from "../errors.js";
 import { AttemptOutcome } from "../generated/perdure/v1/run.js";
 import { Failure, type LeaseState, type Renewal } from "../generated/perdure/v1/worker_service.js";
-import { retryDelayMs } from "../rpc/status.js";
+import { BATCH_BYTES, retryDelayMs } from "../rpc/status.js";
 import type { Holdings } from "./holdings.js";
 import type { Lease } from "./lease.js";
-import { notesBytes } from "./notes.js";
+import { MAX_LOG_BYTES, notesBytes } from "./notes.js";
 import type { WorkerService } from "./service.js";
 
 const WATCH_SECONDS = 20;
 const WATCH_TIMEOUT_MS = 35_000;
 const MIN_WATCH_INTERVAL_MS = 200;
 const MIN_RENEWAL_TIMEOUT_MS = 1000;
-const MAX_LOG_BYTES_EACH = 1024 * 1024;
-const MAX_NOTES_BYTES = 4 * 1024 * 1024;
 
 const REASONS: Partial<Record<AttemptOutcome, CancelReason>> = {
   [AttemptOutcome.CANCELLED]: "CANCELLED",
@@ -75,8 +73,8 @@ export class Renewer {
   async #renew(leases: Lease[]): Promise<void> {
     let bytes = 0;
     const renewals = leases.map((lease): Renewal => {
-      const carries = bytes < MAX_NOTES_BYTES && !lease.notes.empty && !lease.reporting;
-      const notes = carries ? lease.notes.peek(MAX_LOG_BYTES_EACH) : undefined;
+      const carries = bytes < BATCH_BYTES && !lease.notes.empty && !lease.reporting;
+      const notes = carries ? lease.notes.peek(MAX_LOG_BYTES) : undefined;
       if (notes) bytes += notesBytes(notes);
       return { leaseToken: lease.token, notes };
     });

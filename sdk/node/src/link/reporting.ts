@@ -1,16 +1,17 @@
 import { setTimeout as sleep } from "node:timers/promises";
 import { Failure, Result, type Task, Verdict } from "../generated/perdure/v1/worker_service.js";
-import { retryDelayMs } from "../rpc/status.js";
+import { BATCH_BYTES, RpcError, retryDelayMs, TooLargeForProxy } from "../rpc/status.js";
 import type { Holdings } from "./holdings.js";
 import type { Lease } from "./lease.js";
 import type { Outcome } from "./messages.js";
-import { notesBytes } from "./notes.js";
+import { MAX_LOG_BYTES, notesBytes } from "./notes.js";
 import type { WorkerService } from "./service.js";
 
 const MAX_REPORTS_IN_FLIGHT = 2;
 const MAX_BATCH_RESULTS = 1000;
-const MAX_BATCH_BYTES = 4 * 1024 * 1024;
-const MAX_LOG_BYTES = 1024 * 1024;
+/** A result that is too large for a proxy is offered again after a pause, which doubles up to the longest. */
+const FIRST_HOLD_MS = 1000;
+const LONGEST_HOLD_MS = 30_000;
 
 /** A result or a spawn of this size still fits in a request, with its notes. */
 export const MAX_RESULT_BYTES = 26 * 1024 * 1024;
@@ -80,20 +81,23 @@ export class Reporter {
 
   #takeBatch(mayHandBack: boolean): Map<Lease, Result> {
     const batch = new Map<Lease, Result>();
+    const now = performance.now();
     let bytes = 0;
 
     for (const lease of this.#holdings.leases.values()) {
-      if (!lease.result || lease.reporting) continue;
+      if (!lease.result || lease.reporting || now < lease.reportAt) continue;
+      if (lease.reportsAlone && batch.size > 0) continue;
       if (lease.result.released && !mayHandBack) continue;
       // Heartbeats first carry off a backlog of lines, a piece at a time.
       if (lease.renewable && lease.notes.logBytes > MAX_LOG_BYTES) continue;
 
       const notes = lease.notes.empty ? undefined : lease.notes.peek(MAX_LOG_BYTES);
       bytes += lease.resultBytes + (notes ? notesBytes(notes) : 0);
-      if (batch.size > 0 && (bytes > MAX_BATCH_BYTES || batch.size === MAX_BATCH_RESULTS)) break;
+      if (batch.size > 0 && (bytes > BATCH_BYTES || batch.size === MAX_BATCH_RESULTS)) break;
 
       lease.reporting = true;
       batch.set(lease, { ...lease.result, notes });
+      if (lease.reportsAlone) break;
     }
     return batch;
   }
@@ -124,17 +128,43 @@ export class Reporter {
         }
       }
     } catch (error) {
-      this.#service.complain(error);
-      this.#failures++;
-      for (const lease of leases) {
-        lease.reporting = false;
-        if (lease.reportPatience.endsWith(error)) this.#holdings.giveUp(lease);
-      }
+      this.#noteFailure(leases, error);
     }
 
     this.#holdings.admit(request, tasks);
     if (this.#failures > 0) await sleep(retryDelayMs(this.#failures));
     this.#inFlight--;
     this.#onChange();
+  }
+
+  /** A result is given up only if the server itself keeps failing at it, in a report that has no other. */
+  #noteFailure(leases: Lease[], error: unknown): void {
+    if (!(error instanceof TooLargeForProxy)) {
+      this.#service.complain(error);
+      this.#failures++;
+    }
+
+    for (const lease of leases) {
+      lease.reporting = false;
+      if (error instanceof RpcError && error.transient) continue;
+
+      if (leases.length > 1) lease.reportsAlone = true;
+      else if (error instanceof TooLargeForProxy) this.#hold(lease, error);
+      else if (lease.reportPatience.endsWith(error)) this.#holdings.giveUp(lease);
+    }
+  }
+
+  /** Its lease is renewed meanwhile. Once the server has ended the attempt, the result is of no use. */
+  #hold(lease: Lease, refusal: TooLargeForProxy): void {
+    if (!lease.held) {
+      lease.result = undefined;
+      lease.resultBytes = 0;
+      this.#holdings.release(lease);
+      return;
+    }
+
+    this.#warn(`The result of ${lease.place} is held until it can be delivered. ${refusal.details}`);
+    lease.holdMs = Math.min(2 * lease.holdMs || FIRST_HOLD_MS, LONGEST_HOLD_MS);
+    lease.reportAt = performance.now() + lease.holdMs;
   }
 }

@@ -7,28 +7,33 @@ import type { ConnectionSettings } from "../settings.js";
 const CALL_TIMEOUT_MS = 15_000;
 const WARNING_INTERVAL_MS = 30_000;
 
+const pathOf = (method: string) => `/perdure.v1.WorkerService/${method}`;
+
 /** WorkerService. Each call is tried once, and rejects with an RpcError. */
 export class WorkerService {
   readonly #connection: Connection;
-  readonly #exchange: Exchange;
+  /** Lease calls have a stream to themselves, so that one that ends another reaches the same server. */
+  readonly #leases: Exchange;
+  readonly #reports: Exchange;
   readonly #warn: (text: string) => void;
   readonly #warnedAt = new Map<number | undefined, number>();
 
   constructor(settings: ConnectionSettings, warn: (text: string) => void) {
     this.#connection = new Connection(settings);
-    this.#exchange = new Exchange(this.#connection);
+    this.#leases = new Exchange(this.#connection);
+    this.#reports = new Exchange(this.#connection);
     this.#warn = warn;
   }
 
   async lease(request: wire.LeaseRequest): Promise<wire.Task[]> {
     const bytes = wire.LeaseRequest.encode(request).finish();
     const timeoutMs = (request.waitSeconds ?? 0) * 1000 + CALL_TIMEOUT_MS;
-    return wire.LeaseResponse.decode(await this.#exchange.call("Lease", bytes, timeoutMs)).tasks;
+    return wire.LeaseResponse.decode(await this.#leases.call(pathOf("Lease"), bytes, timeoutMs)).tasks;
   }
 
   async report(request: wire.ReportResultsRequest): Promise<wire.ReportResultsResponse> {
     const bytes = wire.ReportResultsRequest.encode(request).finish();
-    const response = await this.#exchange.call("ReportResults", bytes, 2 * CALL_TIMEOUT_MS);
+    const response = await this.#reports.call(pathOf("ReportResults"), bytes, 2 * CALL_TIMEOUT_MS);
     return wire.ReportResultsResponse.decode(response);
   }
 
@@ -62,6 +67,6 @@ export class WorkerService {
   }
 
   #unary(method: string, request: Uint8Array, timeoutMs: number, signal?: AbortSignal): Promise<Buffer> {
-    return this.#connection.unary(`/perdure.v1.WorkerService/${method}`, request, timeoutMs, signal);
+    return this.#connection.unary(pathOf(method), request, timeoutMs, signal);
   }
 }

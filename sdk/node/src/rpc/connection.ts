@@ -1,6 +1,11 @@
 import { Client, credentials, Metadata, status } from "@grpc/grpc-js";
 import { type ConnectionSettings, isLoopback } from "../settings.js";
-import { RpcError } from "./status.js";
+import { translate } from "./status.js";
+
+/** Each new channel begins at a random one of a name's addresses. */
+const SERVICE_CONFIG = JSON.stringify({
+  loadBalancingConfig: [{ pick_first: { shuffleAddressList: true } }],
+});
 
 /** The (de)serializer of calls whose messages are already bytes. */
 export const asIs = (bytes: Buffer): Buffer => bytes;
@@ -11,16 +16,17 @@ export function asBuffer(bytes: Uint8Array): Buffer {
 }
 
 /**
- * A channel to one of the servers. A channel that fails is replaced by a new one to the next address,
- * so the caller's pauses set the pace of reconnection, and gRPC's slow backoff never applies.
+ * A channel to one of the servers, at first a random one. A channel that fails is replaced by a new one to
+ * the next address, so the caller's pauses set the pace of reconnection, and gRPC's slow backoff never applies.
  */
 export class Connection {
   readonly #settings: ConnectionSettings;
   #channel: Client | undefined;
-  #channelsOpened = 0;
+  #nextIndex: number;
 
   constructor(settings: ConnectionSettings) {
     this.#settings = settings;
+    this.#nextIndex = Math.floor(Math.random() * settings.addresses.length);
   }
 
   get channel(): Client {
@@ -57,8 +63,9 @@ export class Connection {
           signal?.removeEventListener("abort", cancel);
           if (!error) return resolve(response ?? Buffer.alloc(0));
 
-          this.noteFailure(channel, error.code);
-          reject(new RpcError(error.code, error.details));
+          const failure = translate(error, "unary");
+          this.noteFailure(channel, failure.code);
+          reject(failure);
         },
       );
       signal?.addEventListener("abort", cancel);
@@ -72,7 +79,7 @@ export class Connection {
 
   #open(): Client {
     const { addresses, tls, authorityPem } = this.#settings;
-    const address = addresses[this.#channelsOpened++ % addresses.length] as string;
+    const address = addresses[this.#nextIndex++ % addresses.length] as string;
     const security = tls
       ? credentials.createSsl(authorityPem === undefined ? null : Buffer.from(authorityPem))
       : credentials.createInsecure();
@@ -81,6 +88,7 @@ export class Connection {
       "grpc.enable_http_proxy": isLoopback(address) ? 0 : 1,
       // The shared pool would hand a new channel the old one's backoff.
       "grpc.use_local_subchannel_pool": 1,
+      "grpc.service_config": SERVICE_CONFIG,
       "grpc.service_config_disable_resolution": 1,
       "grpc.keepalive_time_ms": 10_000,
       "grpc.keepalive_timeout_ms": 10_000,

@@ -1,7 +1,15 @@
 import { type Client, type ClientDuplexStream, type StatusObject, status } from "@grpc/grpc-js";
 import { ExchangeRequest, ExchangeResponse } from "../generated/perdure/v1/batch_service.js";
 import { asBuffer, type Connection } from "./connection.js";
-import { RpcError } from "./status.js";
+import { RpcError, translate } from "./status.js";
+
+/** A larger request gains nothing from a stream. As a unary call, it is also the only one that a proxy can refuse. */
+const MAX_STREAMED_BYTES = 128 * 1024;
+/** A proxy takes a stream for one request, and nginx by default resets it once it has carried 1 MiB. */
+const STREAM_BYTES = 1000 * 1024;
+const CALL_OVERHEAD_BYTES = 64;
+/** A proxy times out an idle stream, and after a reload keeps its old process while a stream lasts. */
+const STREAM_MS = 20_000;
 
 interface OpenCall {
   resolve(response: Uint8Array): void;
@@ -19,12 +27,14 @@ export class Exchange {
   }
 
   /** Makes one call. It rejects with an RpcError. */
-  call(method: string, request: Uint8Array, timeoutMs: number): Promise<Uint8Array> {
-    if (!this.#stream?.usable) {
+  call(path: string, request: Uint8Array, timeoutMs: number): Promise<Uint8Array> {
+    if (request.length > MAX_STREAMED_BYTES) return this.#connection.unary(path, request, timeoutMs);
+
+    if (!this.#stream?.canTake(request)) {
       this.#stream?.retire();
       this.#stream = new ExchangeStream(this.#connection);
     }
-    return this.#stream.call(method, request, timeoutMs);
+    return this.#stream.call(path.slice(path.lastIndexOf("/") + 1), request, timeoutMs);
   }
 }
 
@@ -34,7 +44,10 @@ class ExchangeStream {
   readonly #stream: ClientDuplexStream<ExchangeRequest, ExchangeResponse>;
   readonly #open = new Map<number, OpenCall>();
   #lastId = 0;
+  #sentBytes = 0;
   #retired = false;
+  #ended = false;
+  readonly #aging = setTimeout(() => this.retire(), STREAM_MS).unref();
 
   constructor(connection: Connection) {
     this.#connection = connection;
@@ -52,16 +65,20 @@ class ExchangeStream {
         else this.#fail(id, code, message);
       }
     });
-    this.#stream.on("error", ({ code, details }: StatusObject) => this.#break(code, details));
-    this.#stream.on("end", () => this.#break(status.UNAVAILABLE, "The server ended the stream."));
+    this.#stream.on("error", (error: StatusObject) => this.#break(translate(error, "stream")));
+    this.#stream.on("end", () => this.#break(new RpcError(status.UNAVAILABLE, "The stream has ended.")));
   }
 
-  get usable(): boolean {
-    return !this.#retired && this.#channel === this.#connection.channel;
+  canTake(request: Uint8Array): boolean {
+    const hasRoom = this.#sentBytes + request.length + CALL_OVERHEAD_BYTES <= STREAM_BYTES;
+    return hasRoom && !this.#ended && this.#channel === this.#connection.channel;
   }
 
   call(method: string, request: Uint8Array, timeoutMs: number): Promise<Uint8Array> {
     const id = ++this.#lastId;
+    this.#sentBytes += request.length + CALL_OVERHEAD_BYTES;
+    // It is replaced early if it has no open call, so that calls that overlap seldom use two streams.
+    if (this.#sentBytes > STREAM_BYTES / 2) this.#retired = true;
 
     return new Promise((resolve, reject) => {
       const deadline = setTimeout(() => this.#expire(id), timeoutMs);
@@ -70,17 +87,25 @@ class ExchangeStream {
     });
   }
 
-  /** Closes the stream once its open calls are answered, since an answer may hold tasks. */
+  /** Ends the stream as soon as it has no open call, and not before, since an answer may hold tasks. */
   retire(): void {
     this.#retired = true;
-    if (this.#open.size === 0) this.#stream.cancel();
+    this.#endIfFinished();
+  }
+
+  #endIfFinished(): void {
+    if (!this.#retired || this.#open.size > 0) return;
+
+    this.#ended = true;
+    clearTimeout(this.#aging);
+    this.#stream.cancel();
   }
 
   #take(id: number): OpenCall | undefined {
     const call = this.#open.get(id);
     this.#open.delete(id);
     clearTimeout(call?.deadline);
-    if (this.#retired && this.#open.size === 0) this.#stream.cancel();
+    this.#endIfFinished();
     return call;
   }
 
@@ -94,8 +119,8 @@ class ExchangeStream {
     this.#fail(id, status.DEADLINE_EXCEEDED, "The server did not answer in time.");
   }
 
-  #break(code: status, details: string): void {
-    this.#retired = true;
+  #break({ code, details }: RpcError): void {
+    this.retire();
     for (const id of [...this.#open.keys()]) this.#fail(id, code, details);
   }
 }

@@ -1,0 +1,125 @@
+package perdure
+
+import (
+	"context"
+	"errors"
+	"math/rand/v2"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/types/known/emptypb"
+)
+
+const (
+	// leastStay keeps an outage of every server from making a connection for each call.
+	leastStay = 100 * time.Millisecond
+
+	// graceTime lets a server that is left finish its open calls, since an answer may hold tasks.
+	graceTime = time.Second
+
+	// probeTime is how long a server that missed a deadline has to show that it is only slow.
+	probeTime = 2 * time.Second
+)
+
+// servers is a channel to one server at a time. It begins at a random address, and moves to the next
+// when that server is out of reach or says that it can't serve. It reconnects even if there is only
+// one address, since that may be a load balancer's, or a name with several servers.
+type servers struct {
+	addresses []string
+	options   []grpc.DialOption
+	probing   atomic.Bool
+
+	mu       sync.Mutex
+	index    int
+	current  *grpc.ClientConn
+	openedAt time.Time
+	closed   bool
+}
+
+func newServers(addresses []string, options []grpc.DialOption) (*servers, error) {
+	s := &servers{addresses: addresses, options: options}
+	return s, s.connect(rand.N(len(addresses)))
+}
+
+// connect only makes the channel, which connects on first use.
+func (s *servers) connect(index int) error {
+	s.index = index % len(s.addresses)
+
+	channel, err := grpc.NewClient("dns:///"+s.addresses[s.index], s.options...)
+	if err == nil {
+		s.current, s.openedAt = channel, time.Now()
+	}
+
+	return err
+}
+
+func (s *servers) channel() *grpc.ClientConn {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+
+	return s.current
+}
+
+func (s *servers) Invoke(ctx context.Context, method string, request, response any, options ...grpc.CallOption) error {
+	channel := s.channel()
+
+	err := channel.Invoke(ctx, method, request, response, options...)
+	if errors.Is(ctx.Err(), context.Canceled) {
+		return err
+	}
+
+	return s.noteFailure(channel, translate(err, false))
+}
+
+func (s *servers) NewStream(ctx context.Context, description *grpc.StreamDesc, method string, options ...grpc.CallOption) (grpc.ClientStream, error) {
+	return s.channel().NewStream(ctx, description, method, options...)
+}
+
+func (s *servers) Close() error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+
+	s.closed = true
+	return s.current.Close()
+}
+
+// noteFailure passes on a call's error. It leaves a server that fails, but not one that is only slow.
+func (s *servers) noteFailure(channel *grpc.ClientConn, err error) error {
+	switch code := status.Code(err); {
+	case code == codes.Unavailable:
+		s.leave(channel)
+	case code == codes.DeadlineExceeded && s.probing.CompareAndSwap(false, true):
+		go s.leaveIfSilent(channel)
+	}
+
+	return err
+}
+
+func (s *servers) leaveIfSilent(channel *grpc.ClientConn) {
+	defer s.probing.Store(false)
+
+	ctx, cancel := context.WithTimeout(context.Background(), probeTime)
+	defer cancel()
+
+	if channel.Invoke(ctx, "/grpc.health.v1.Health/Check", &emptypb.Empty{}, &emptypb.Empty{}) != nil {
+		s.leave(channel)
+	}
+}
+
+// leave closes the channel after a while, which sends the calls that still wait there to the next server too.
+func (s *servers) leave(channel *grpc.ClientConn) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+
+	if s.closed || channel != s.current || time.Since(s.openedAt) < leastStay {
+		return
+	}
+
+	if s.connect(s.index+1) == nil {
+		time.AfterFunc(graceTime, func() { channel.Close() })
+	}
+}
