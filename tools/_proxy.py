@@ -32,14 +32,14 @@ class _Connection:
 
 
 class Proxy:
-    def __init__(self, target: str) -> None:
+    def __init__(self, target: str, listen: tuple[str, int] = ("127.0.0.1", 0)) -> None:
         self.switch_to(target)
-        self._listener = socket.create_server(("127.0.0.1", 0))
+        self._listener = socket.create_server(listen)
         self._connections: set[_Connection] = set()
         self._silences = 0
         self._silence_ended = threading.Condition()
 
-        self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
+        self.address = f"{listen[0]}:{self._listener.getsockname()[1]}"
         self.refusing = False
         self.dropping_replies = False
         # Added to each round trip.
