@@ -1,11 +1,7 @@
 import { Client, credentials, Metadata, status } from "@grpc/grpc-js";
 import { type ConnectionSettings, isLoopback } from "../settings.js";
+import { SCHEME } from "./resolver.js";
 import { translate } from "./status.js";
-
-/** Each new channel begins at a random one of a name's addresses. */
-const SERVICE_CONFIG = JSON.stringify({
-  loadBalancingConfig: [{ pick_first: { shuffleAddressList: true } }],
-});
 
 /** The (de)serializer of calls whose messages are already bytes. */
 export const asIs = (bytes: Buffer): Buffer => bytes;
@@ -84,11 +80,10 @@ export class Connection {
       ? credentials.createSsl(authorityPem === undefined ? null : Buffer.from(authorityPem))
       : credentials.createInsecure();
 
-    return new Client(`dns:${address}`, security, {
+    return new Client(`${SCHEME}:${address}`, security, {
       "grpc.enable_http_proxy": isLoopback(address) ? 0 : 1,
       // The shared pool would hand a new channel the old one's backoff.
       "grpc.use_local_subchannel_pool": 1,
-      "grpc.service_config": SERVICE_CONFIG,
       "grpc.service_config_disable_resolution": 1,
       "grpc.keepalive_time_ms": 10_000,
       "grpc.keepalive_timeout_ms": 10_000,
