@@ -23,14 +23,14 @@ class Checks:
 
         self._world = world
         self._outcomes = Outcomes(world.stored)
-        # That of the server whose step is under way.
-        self._clock = 0.0
+        # Of the server whose step is under way.
+        self._clock, self._is_first_step = 0.0, False
         # Every command that has reached a server, by its request id.
         self._commands = {}
         self._discarded_signals = Counter()
 
-    def before_step(self, commands, clock):
-        self._clock = clock
+    def before_step(self, commands, clock, *, is_first):
+        self._clock, self._is_first_step = clock, is_first
         promptness.check(self._world, clock)
         for command in commands:
             self._outcomes.note_command(command)
@@ -59,7 +59,7 @@ class Checks:
         approvals.check_accepted(stored, applied)
         polls.check(stored, commit, clock, tally)
         controls.check(commit, applied, world.database, tally)
-        ticks.check(stored, commit, applied, clock, tally)
+        ticks.check(stored, commit, applied, clock, tally, after_downtime=self._is_first_step)
         promptness.check_leases(commit, clock, world.lease_seconds)
         self.limits.check(commit, clock, clocks_agree=len({each.offset for each in world.servers}) == 1)
         self.answers.note_commit(commit)

@@ -10,6 +10,7 @@ FEATURES = [
     "pauses",
     "deletes",
     "schedules",
+    "padding",
     "restores",
     "failovers",
 ]

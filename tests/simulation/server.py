@@ -30,6 +30,7 @@ class Server:
         self.calls = {}
         self._world = world
         self._engine = None
+        self._has_stepped = False
         self._inbox = []
         self._alarm = None
         self._alarm_at = self._expected_at = inf
@@ -43,7 +44,7 @@ class Server:
         self._engine = Engine(world.database, world.lease_seconds, Random(world.random.getrandbits(64)))
         # Longer than the real one, or most of a seed's steps would be spent on one lock.
         self._engine.locked_pause = 0.1
-        self._expected_at = self.clock
+        self._expected_at, self._has_stepped = self.clock, False
         self._wake_in(0)
 
         if world.database.shared:
@@ -116,7 +117,8 @@ class Server:
 
         world.timeline.note("step", self.name, *(type(command).__name__ for command in commands))
         world.database.caller = self.name
-        world.checks.before_step(commands, self.clock)
+        world.checks.before_step(commands, self.clock, is_first=not self._has_stepped)
+        self._has_stepped = True
         try:
             answers = engine.step(commands, self.clock)
         except Crash:

@@ -27,7 +27,8 @@ def mark(stage_name, attempt):
 def pipeline(name, random, features):
     """Return it, and how many signals it needs to end."""
     made = Pipeline(name=name, labels={"tenant": random.choice("xy")}, priority=random.choice([0, 0, 1]))
-    if random.random() < 0.3:
+    goes_back = "restores" in features or "failovers" in features
+    if random.random() < (0.45 if goes_back else 0.3):
         program = _shortened(programs.random_program(random, random.choice([1, 1, 1, 2])))
         made.stages.add(name="w", handler="interpret", input_json=json.dumps(program))
         return made, made.stages[0].input_json.count('"signal"')
@@ -37,8 +38,17 @@ def pipeline(name, random, features):
         made.stages.append(_stage(f"s{number}", random, features))
         if fans_out and number < 3:
             made.stages[-1].depends_on.SetInParent()
+    if "padding" in features and random.random() < 0.3:
+        _pad(made)
     made.delay_seconds = random.choice([0, 0, 0, 1])
     return made, sum(stage.HasField("wait_for_signal") for stage in made.stages)
+
+
+def _pad(pipeline):
+    """A server patches up its stale copy of a large run, where it would read a small one anew."""
+    pipeline.result = pipeline.stages[-1].name
+    for number in range(30):
+        pipeline.stages.add(name=f"pad{number}", sleep_seconds=0.1).depends_on.SetInParent()
 
 
 def scheduled_pipeline(random):

@@ -12,7 +12,7 @@ from tests.simulation.workload import APP
 _MOST_RECORDED = 100
 
 
-def check(stored, commit, applied, clock, tally):
+def check(stored, commit, applied, clock, tally, *, after_downtime):
     for name, schedule in commit.schedules.items():
         commands = applied[APP, name]
         ticks = {key: tick for key, tick in stored.ticks.items() if key[0] == name}
@@ -28,7 +28,7 @@ def check(stored, commit, applied, clock, tally):
 
             tally[f"ticks {tick.outcome.lower()}"] += 1
             if former is None and not tick.backfilled:
-                _check_catch_up(schedule, tick, clock, tally)
+                _check_catch_up(schedule, tick, clock, tally, after_downtime)
             if tick.outcome == "STARTED":
                 _check_overlap(stored, schedule, tick, tally)
                 _check_order(schedule, tick, former, ticks)
@@ -78,13 +78,15 @@ def _check_none_is_lost(former, schedule, ticks, commands, clock):
             require(outcome in ("QUEUED", "STARTED") or is_left, "a backfill left out a tick:", time, outcome)
 
 
-def _check_catch_up(schedule, tick, clock, tally):
+def _check_catch_up(schedule, tick, clock, tally, after_downtime):
     require(tick.scheduled_for <= clock, "a tick came before its time:", tick)
     if _is_superseded(schedule, tick, clock):
         catches_up = schedule.timing.catch_up == wire.CATCH_UP_ALL
         is_right = catches_up == (tick.outcome != "SKIPPED")
         require(is_right, "a missed tick ignores its schedule's catch_up:", tick)
         tally["ticks caught up" if catches_up else "ticks missed"] += 1
+    elif after_downtime and _is_too_late(schedule, tick, clock):
+        require(tick.outcome == "SKIPPED", "a missed tick counted though catch_up is none:", tick)
 
 
 def _check_overlap(stored, schedule, tick, tally):
@@ -115,9 +117,12 @@ def _check_skip(stored, commit, schedule, tick, clock):
     # A run that was open may have ended later in the same commit.
     runs = [*stored.open_runs(), *commit.runs.values()]
     overlaps = timing.overlap == wire.OVERLAP_SKIP and any(run.schedule == schedule.name for run in runs)
-    is_late = timing.catch_up == wire.CATCH_UP_NONE and tick.scheduled_for < clock - 1
-    is_right = overlaps or is_late or _is_superseded(schedule, tick, clock)
+    is_right = overlaps or _is_too_late(schedule, tick, clock) or _is_superseded(schedule, tick, clock)
     require(is_right, "a tick was skipped for no reason:", tick)
+
+
+def _is_too_late(schedule, tick, clock):
+    return schedule.timing.catch_up == wire.CATCH_UP_NONE and tick.scheduled_for < clock - 1
 
 
 def _is_superseded(schedule, tick, clock):
