@@ -1,5 +1,6 @@
 import os
 import shutil
+import threading
 from contextlib import ExitStack
 
 import pytest
@@ -109,3 +110,16 @@ def timed(db):
     """The real engine on a virtual clock. It starts when it is first used, with the handlers registered by then."""
     with Timed(db) as made:
         yield made
+
+
+@pytest.fixture
+def unending():
+    """Makes the requests of a gRPC call that sends these messages, and then stays open until the test ends."""
+    ended = threading.Event()
+
+    def requests(*messages):
+        yield from messages
+        ended.wait()
+
+    yield requests
+    ended.set()
