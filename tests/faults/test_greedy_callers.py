@@ -104,10 +104,12 @@ def test_many_of_the_largest_requests_at_once_are_taken_in_turn(own, on_stream):
     assert peak_megabytes(own.server) < 500
 
 
-def test_requests_that_never_arrive_hold_up_no_other_caller(cluster, unending):
-    call = connect(cluster).channel.stream_unary("/perdure.v1.RunService/StartRun")
+def test_requests_that_never_arrive_hold_up_neither_heartbeats_nor_another_caller(cluster, unending):
+    caller = connect(cluster)
+    call = caller.channel.stream_unary("/perdure.v1.RunService/StartRun")
     stuck = [call.future(unending()) for _ in range(20)]
 
+    caller("Heartbeat")
     run = waiting_run(cluster)
     run.signal("s", LARGE)
     assert run.result(60) == LARGE

@@ -1,10 +1,12 @@
 """What the edges work through: access, commands for the commit loop, and views."""
 
 import asyncio
-from collections.abc import Callable
+import copy
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from perdure._errors import PerdureError
 from perdure_server.engine.commands import Answer, Command
 from perdure_server.engine.writer import Writer
 from perdure_server.rpc.access import Caller, Keyring
@@ -39,7 +41,7 @@ class Backend:
     ) -> Answer:
         """Have the commit loop carry out a command in this caller's turn."""
         command.flow = caller.flow
-        return await self.writer.ask(command, wait_seconds)
+        return await _outcome(self.writer.ask(command, wait_seconds))
 
     async def view(self, caller: Caller, read: Callable[[Look, Request], View], request: Request) -> View:
         turn = await self._reader_turns.take(caller.flow)
@@ -52,8 +54,21 @@ class Backend:
         looking = asyncio.get_running_loop().run_in_executor(self._readers, look)
         # The thread goes on even if the caller leaves, and the turn lasts as long.
         looking.add_done_callback(lambda _: turn.release())
-        return await asyncio.shield(looking)
+        return await _outcome(asyncio.shield(looking))
 
     def close(self) -> None:
         self._readers.shutdown(wait=False, cancel_futures=True)
         self.keyring.close()
+
+
+async def _outcome(work: Awaitable[Answer]) -> Answer:
+    """Await work that another thread does, and raise a refusal as a copy that has no history.
+
+    The original is in a reference cycle with the frames that it passed through. Those hold the request, which
+    would stay in memory until the garbage collector next runs.
+    """
+    try:
+        return await work
+    except PerdureError as error:
+        error.__traceback__ = error.__context__ = error.__cause__ = None
+        raise copy.copy(error) from None

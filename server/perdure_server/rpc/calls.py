@@ -62,6 +62,7 @@ class Call:
         self.claim = claim
 
     def release(self) -> None:
+        self.request = None
         self.claim.release()
         if self.reservation:
             self.reservation.release()

@@ -40,6 +40,8 @@ class Router:
         self._secret = secret
         self._calls = Calls(backend)
         self._uploads = Uploads(most_large=3)
+        # Leases must be renewed even while a worker's large results are arriving.
+        self._heartbeat_uploads = Uploads(most_large=3)
         self._exchanges: set[Exchange] = set()
 
         services = [*SERVICES, BATCH_SERVICE]
@@ -99,7 +101,8 @@ class Router:
     async def _serve_unary(self, method: str, origin: Origin, context: Any) -> bytes:
         caller = await self._identify(origin)
         self._calls.request_type(caller, method)
-        async with self._uploads.receiving(caller.flow, context) as data:
+        uploads = self._heartbeat_uploads if method == "Heartbeat" else self._uploads
+        async with uploads.receiving(caller.flow, context) as data:
             call = await self._calls.admit(caller, origin, method, data)
             context.add_done_callback(lambda _: call.release())
         del data
