@@ -212,7 +212,9 @@ def test_the_server_stays_on_loopback_without_both_keys_and_tls(flag, files, tmp
 
     assert lacking() == ["perdure key create", "--tls-cert"]
     assert lacking(*files.flags) == ["perdure key create"]
-    assert lacking("--behind-tls-proxy") == ["perdure key create"]
+    assert "--behind-tls-proxy needs keys" in refusal_to_serve(
+        tmp_path, flag, ELSEWHERE, "--behind-tls-proxy"
+    )
 
     admin_key(f"sqlite:///{tmp_path}/perdure.db", "default")
     assert lacking() == ["--tls-cert"]
