@@ -39,7 +39,7 @@ ESCAPES = [
 
 
 def masked(text, *secrets):
-    return Masker(map(json.dumps, secrets)).text(text)
+    return Masker(list(map(json.dumps, secrets))).text(text)
 
 
 def test_any_secret_is_masked_under_any_two_escapes():

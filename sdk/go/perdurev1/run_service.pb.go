@@ -361,7 +361,8 @@ func (x *GetRunRequest) GetPageToken() string {
 // See RunService.GetRun.
 type GetRunResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	Run   *RunSummary            `protobuf:"bytes,1,opt,name=run,proto3" json:"run,omitempty"`
+	// Its `waiting_on` is on the first and the last page only.
+	Run *RunSummary `protobuf:"bytes,1,opt,name=run,proto3" json:"run,omitempty"`
 	// The context, by key. On the first page only.
 	ValuesJson map[string]string `protobuf:"bytes,2,rep,name=values_json,json=valuesJson,proto3" json:"values_json,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// In order of creation.

@@ -68,6 +68,11 @@ def page(run: Run, stage: Stage, entries: int, steps: int, room: int, *, at_leas
     return found
 
 
+def first_drafts(run: Run, stage: Stage, entries: int, steps: int, count: int) -> list[Draft]:
+    """Of the run's stages, this looks only at the next `count` steps and at those of the next `count` entries."""
+    return [draft for _, draft in zip(range(count), _drafts(run, stage, entries, steps), strict=False)]
+
+
 def _drafts(run: Run, stage: Stage, entries: int, steps: int) -> Iterator[Draft]:
     assert stage.workflow is not None
     while True:

@@ -46,16 +46,17 @@ _CONNECTION_DEFAULTS = {
     "target_session_attrs": "read-write",
 }
 
+# Every query here has an index. The statistics lag behind a table or a run that has just grown, and a plan that
+# goes by them would scan all its rows for each page.
+_USE_INDEXES = "SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off; SET LOCAL jit = off"
+
 # These are set for each transaction, since behind a pooler a session is not ours.
 _BEGIN = "; ".join(
     [
         "BEGIN ISOLATION LEVEL READ COMMITTED",
         # A frozen server must not keep its locks.
         "SET LOCAL idle_in_transaction_session_timeout = '20s'",
-        # Every query here has an index, and a plan made while a table was empty would go on scanning it.
-        "SET LOCAL enable_seqscan = off",
-        "SET LOCAL enable_bitmapscan = off",
-        "SET LOCAL jit = off",
+        _USE_INDEXES,
         # An acknowledged commit is on disk, whatever the database's default. A stricter setting stands.
         "SELECT set_config('synchronous_commit', 'on', true) WHERE current_setting('synchronous_commit') = 'off'",
         "SET LOCAL lock_timeout = '{lock_timeout}'",
@@ -74,6 +75,7 @@ def engines(url: PostgresqlUrl, readers: int) -> Iterator[tuple[sa.Engine, sa.En
     writer = engine(url, pool_size=1, isolation_level="AUTOCOMMIT")
     reader = engine(url, pool_size=readers, pool_pre_ping=True, isolation_level="REPEATABLE READ")
     sa.event.listen(writer, "begin", _begin)
+    sa.event.listen(reader, "begin", lambda connection: bulk.execute(connection, _USE_INDEXES))
 
     try:
         yield writer, reader

@@ -91,6 +91,7 @@ stages = Table(
     _required("removed", Boolean),
     _required("state", Text),
     _fixed("spec", LargeBinary),
+    Index("perdure_stages_by_parent", "run_id", "parent", "position", **_where("parent IS NOT NULL")),
     Index("perdure_stages_due", "due_at", **_where("due_at IS NOT NULL")),
     Index("perdure_stages_ready", "app", "gate", "handler", "ready_at", **_where("ready_at IS NOT NULL")),
     Index("perdure_stages_needing_a_person", "app", "status", "run_id", **_where(NEEDS_A_PERSON)),

@@ -9,7 +9,7 @@ from perdure_server.core.model import Run
 from perdure_server.core.moment import Payload
 from perdure_server.store import tables
 from perdure_server.views.common import Look
-from perdure_server.views.stages import present_in
+from perdure_server.views.stage_rows import present_in
 
 _SUFFIX = ".model"
 _LONGEST_PROGRESS = 200

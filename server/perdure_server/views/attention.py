@@ -6,7 +6,7 @@ import sqlalchemy as sa
 
 from perdure._enums import StageStatus
 from perdure.v1 import run_pb2
-from perdure_server.store import reads, rows, tables
+from perdure_server.store import reads, tables
 from perdure_server.views import stages
 from perdure_server.views.backlog import Backlog, QueueView, backlog
 from perdure_server.views.common import Look
@@ -69,7 +69,7 @@ def attention(look: Look, _request: None) -> Attention:
 
 def waiters(look: Look, page: WaitersPage) -> list[Waiter]:
     query = (
-        sa.select(tables.stages)
+        sa.select(_stage.run_id, _stage.position)
         .where(_stage.app == look.app, sa.text(tables.NEEDS_A_PERSON), _stage.status == page.status.value)
         .where(sa.tuple_(_stage.run_id, _stage.position) > page.after)
         .order_by(_stage.run_id, _stage.position)
@@ -81,7 +81,7 @@ def waiters(look: Look, page: WaitersPage) -> list[Waiter]:
     for row in found:
         run = runs[row.run_id]
         masker = Masker.of_run(look.connection, run.id)
-        [view] = stages.briefly(look, run, [rows.to_stage(row)], masker)
+        [view] = stages.briefly(look, run, [row.position], masker)
         listed.append(Waiter(run.id, run.name, masker.text(run.idempotency_key or "") or None, view))
     return listed
 

@@ -1,7 +1,7 @@
 """How much is waiting, and for what."""
 
 from collections import Counter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
@@ -9,7 +9,41 @@ from perdure._enums import StageStatus
 from perdure_server.store import tables
 from perdure_server.views.common import Look
 
+MOST_UNSERVED = 1_000
+# No stage that waits for a worker has this handler.
+_OTHERS = ""
 _stage = tables.stages.c
+
+
+def _queues_query() -> sa.Select[*tuple[Any, ...]]:
+    # This grouping follows an index. Grouping by handler at once would sort every ready stage in memory.
+    at_gates = (
+        sa.select(_stage.handler, sa.func.count().label("depth"), sa.func.min(_stage.ready_at).label("since"))
+        .where(_stage.app == sa.bindparam("app"), _stage.gate >= "", _stage.ready_at.is_not(None))
+        .group_by(_stage.gate, _stage.handler)
+        .subquery()
+        .c
+    )
+    depth, is_served = (
+        sa.func.sum(at_gates.depth),
+        at_gates.handler.in_(sa.bindparam("served", expanding=True)),
+    )
+    rank = sa.func.row_number().over(partition_by=is_served, order_by=(depth.desc(), at_gates.handler))
+    listed_as = sa.case((is_served | (rank <= MOST_UNSERVED), at_gates.handler), else_=_OTHERS)
+    queues = (
+        sa.select(
+            listed_as.label("handler"), depth.label("depth"), sa.func.min(at_gates.since).label("since")
+        )
+        .group_by(at_gates.handler)
+        .subquery()
+        .c
+    )
+    return sa.select(queues.handler, sa.func.sum(queues.depth), sa.func.min(queues.since)).group_by(
+        queues.handler
+    )
+
+
+_QUEUES = _queues_query()
 
 
 class QueueView(NamedTuple):
@@ -23,19 +57,19 @@ class QueueView(NamedTuple):
 class Backlog(NamedTuple):
     # The deepest first. A handler that is served is here even with nothing waiting.
     queues: list[QueueView]
+    # The sum of the queues that are left out, where more than `MOST_UNSERVED` handlers have no worker.
+    others: QueueView | None
     stalled: int
     approvals: int
     workers: int
 
 
 def backlog(look: Look, _request: None) -> Backlog:
-    ready = sa.select(_stage.handler, sa.func.count(), sa.func.min(_stage.ready_at)).where(
-        _stage.app == look.app, _stage.gate >= "", _stage.ready_at.is_not(None)
-    )
     serving = Counter(handler for worker in look.workers for handler in worker.handlers)
     queues = {handler: QueueView(handler, 0, 0, count) for handler, count in serving.items()}
-    for handler, depth, since in look.connection.execute(ready.group_by(_stage.handler)):
-        queues[handler] = QueueView(handler, depth, max(look.now - since, 0), serving[handler])
+    for handler, depth, since in look.connection.execute(_QUEUES, {"app": look.app, "served": list(serving)}):
+        queues[handler] = QueueView(handler, int(depth), max(look.now - since, 0), serving[handler])
+    others = queues.pop(_OTHERS, None)
 
     needing = sa.select(_stage.status, sa.func.count()).where(
         _stage.app == look.app, sa.text(tables.NEEDS_A_PERSON)
@@ -43,6 +77,7 @@ def backlog(look: Look, _request: None) -> Backlog:
     counts = dict(look.connection.execute(needing.group_by(_stage.status)).all())
     return Backlog(
         sorted(queues.values(), key=lambda queue: (-queue.depth, queue.handler)),
+        others,
         counts.get(StageStatus.STALLED, 0),
         counts.get(StageStatus.WAITING_FOR_APPROVAL, 0),
         len(look.workers),

@@ -7,6 +7,7 @@ text instead finds them all.
 import html
 import json
 import re
+from array import array
 from base64 import b64decode
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
@@ -46,8 +47,9 @@ class Reading:
     def __init__(self, text: str, source: "Reading | None" = None) -> None:
         self.text = text
         self._source = source
-        # For each replacement: where it starts and ends here, and then where it does in the source.
-        self._replacements: list[tuple[int, int, int, int]] = []
+        # Four numbers for each replacement: where it starts and ends here, and then where it does in the source.
+        # A payload can have half a million replacements, which would take ten times the memory as tuples.
+        self._replacements = array("i")
 
     def replaced(self, pattern: re.Pattern[str], replacement: Callable[[str], str]) -> "Reading":
         """The reading itself, if there is nothing to replace."""
@@ -59,7 +61,7 @@ class Reading:
             nonlocal shift
             new, start = replacement(found[0]), found.start() + shift
             if new != found[0]:
-                result._replacements.append((start, start + len(new), *found.span()))
+                result._replacements.extend((start, start + len(new), *found.span()))
                 shift += len(new) - len(found[0])
             return new
 
@@ -73,8 +75,9 @@ class Reading:
         return self._source.original_span(self._source_span(start)[0], self._source_span(end - 1)[1])
 
     def _source_span(self, position: int) -> tuple[int, int]:
-        earlier = bisect_right(self._replacements, position, key=lambda each: each[0])
-        _, end, source_start, source_end = self._replacements[earlier - 1] if earlier else (0, 0, 0, 0)
+        numbers = self._replacements
+        after = 4 * bisect_right(range(0, len(numbers), 4), position, key=numbers.__getitem__)
+        _, end, source_start, source_end = numbers[after - 4 : after] if after else (0, 0, 0, 0)
         if position < end:
             return source_start, source_end
         return source_end + position - end, source_end + position - end + 1

@@ -3,8 +3,7 @@
 from typing import NamedTuple
 
 from perdure.v1 import run_pb2
-from perdure_server.store import bulk, rows, tables
-from perdure_server.views import runs, stages
+from perdure_server.views import runs, stage_rows, stages
 from perdure_server.views.common import Look
 from perdure_server.views.masking import Masker
 
@@ -29,11 +28,10 @@ class Detail(NamedTuple):
 
 def detail(look: Look, place: Place) -> Detail:
     run = look.run(place.run_id)
-    stage, masker = stages.at_position(look, run, place.position), Masker.of_run(look.connection, run.id)
+    stage, masker = stage_rows.at_position(look, run, place.position), Masker.of_run(look.connection, run.id)
 
-    keys = [(run.id, position) for position in stage.waits_for[:_MOST_NEIGHBOURS]]
-    earlier = [rows.to_stage(row) for row in bulk.select(look.connection, tables.stages, keys)]
-    view, *prerequisites = stages.briefly(look, run, [stage, *earlier], masker)
+    [view] = stages.briefly(look, run, [stage.position], masker, attempt_errors=True)
+    prerequisites = stages.briefly(look, run, stage.waits_for[:_MOST_NEIGHBOURS], masker)
     return Detail(
         runs.summary(look, run, masker),
         view,

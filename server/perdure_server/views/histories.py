@@ -9,11 +9,13 @@ from perdure import _limits as limits
 from perdure._errors import Conflict, InvalidRequest
 from perdure.v1 import run_service_pb2 as wire
 from perdure.v1.workflow_pb2 import HistoryRecord
-from perdure_server.core import history_pages
 from perdure_server.core.model import Run, Stage
-from perdure_server.store import bulk, reads, tables
+from perdure_server.views import history_records, stage_rows
 from perdure_server.views.common import Look
 from perdure_server.views.masking import REDACTED, Masker, Number
+
+# Each workflow takes a few statements, so this bounds how long a page takes.
+_WORKFLOWS_PER_PAGE = 500
 
 
 class _Place(NamedTuple):
@@ -24,6 +26,8 @@ class _Place(NamedTuple):
     entries: int = 0
     steps: int = 0
     offset: int = 0
+    # See `history_records.keep`.
+    kept_as: int = 0
 
 
 def get_history(look: Look, request: wire.GetHistoryRequest) -> wire.GetHistoryResponse:
@@ -32,17 +36,20 @@ def get_history(look: Look, request: wire.GetHistoryRequest) -> wire.GetHistoryR
     if start.generation != run.generation:
         raise Conflict(f"the history of run {run.id} was rewritten while it was being read")
 
-    reads.fill(look.connection, [run])
     masker = None if request.unmasked else Masker.of_run(look.connection, run.id, numbered=True)
     response, room = wire.GetHistoryResponse(), limits.REPLY_BYTES
     data: dict[int, list[bytes]] = {}
 
-    for place, serialized in _parts(look, run, start, masker):
+    for workflow, place, serialized in _parts(look, run, start, masker):
+        if place.position not in data and len(data) == _WORKFLOWS_PER_PAGE:
+            room = 0
         piece = serialized[place.offset : place.offset + max(room, 0)]
         data.setdefault(place.position, []).append(piece)
         room -= len(piece) + 16
         if place.offset + len(piece) < len(serialized):
-            response.next_page_token = " ".join(map(str, place._replace(offset=place.offset + len(piece))))
+            kept_as = history_records.keep(run, workflow)
+            following = place._replace(offset=place.offset + len(piece), kept_as=kept_as)
+            response.next_page_token = " ".join(map(str, following))
             break
 
     for position, pieces in data.items():
@@ -51,17 +58,21 @@ def get_history(look: Look, request: wire.GetHistoryRequest) -> wire.GetHistoryR
 
 
 def _parse(page_token: str) -> _Place:
-    if not re.fullmatch("[0-9]{1,9}( [0-9]{1,9}){4}", page_token):
+    if not re.fullmatch("[0-9]{1,9}( [0-9]{1,9}){5}", page_token):
         raise InvalidRequest(limits.BAD_PAGE_TOKEN)
     return _Place(*map(int, page_token.split()))
 
 
-def _parts(look: Look, run: Run, start: _Place, masker: Masker | None) -> Iterator[tuple[_Place, bytes]]:
+def _parts(
+    look: Look, run: Run, start: _Place, masker: Masker | None
+) -> Iterator[tuple[Stage, _Place, bytes]]:
     """Serialized messages that merge, when joined, into each workflow's history."""
-    for stage in run.stages.values():
-        if stage.workflow is not None and stage.position >= start.position:
-            place = start if stage.position == start.position else _Place(start.generation, stage.position)
-            yield from _parts_of(look, run, stage, place, masker)
+    for stage in stage_rows.each(look, run, first=start.position):
+        if stage.workflow is not None:
+            first = start if stage.position == start.position else _Place(start.generation, stage.position)
+            workflow = history_records.indexed(look, run, stage, first.kept_as)
+            for place, serialized in _parts_of(look, run, workflow, first, masker):
+                yield workflow, place, serialized
 
 
 def _parts_of(
@@ -69,7 +80,7 @@ def _parts_of(
 ) -> Iterator[tuple[_Place, bytes]]:
     assert stage.workflow is not None
     # Code that is replayed on placeholders may publish other values than it did.
-    shows_checksums = masker is None or not bulk.select(look.connection, tables.masks, [(run.id,)])
+    shows_checksums = masker is None or not masker.has_secrets
     # It goes last, so that it is as new as the records, which may grow between pages.
     summary = wire.WorkflowHistory(
         stage=masker.text(stage.name) if masker else stage.name,
@@ -82,17 +93,12 @@ def _parts_of(
         published=stage.workflow.published if shows_checksums else None,
     )
 
-    while (
-        page := history_pages.page(run, stage, place.entries, place.steps, limits.MIB, at_least_one=True)
-    ).drafts:
-        for record in page.records(reads.payloads(look.connection, set(page.payload_keys()))):
-            if masker is not None:
-                _mask(record, masker)
-            yield place, wire.WorkflowHistory(records=[record]).SerializeToString(deterministic=True)
-            is_step = record.HasField("step")
-            place = place._replace(
-                entries=place.entries + (not is_step), steps=place.steps + is_step, offset=0
-            )
+    for record in history_records.records(look, run, stage, place.entries, place.steps):
+        if masker is not None:
+            _mask(record, masker)
+        yield place, wire.WorkflowHistory(records=[record]).SerializeToString(deterministic=True)
+        is_step = record.HasField("step")
+        place = place._replace(entries=place.entries + (not is_step), steps=place.steps + is_step, offset=0)
     yield place, summary.SerializeToString(deterministic=True)
 
 

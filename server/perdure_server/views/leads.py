@@ -1,6 +1,6 @@
 """The few stages of a run that a person could do something about."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import sqlalchemy as sa
@@ -8,8 +8,8 @@ import sqlalchemy as sa
 from perdure._enums import RunStatus, StageStatus
 from perdure.v1 import run_pb2
 from perdure_server.core.model import Run, Stage
-from perdure_server.store import rows, tables
-from perdure_server.views import stages
+from perdure_server.store import tables
+from perdure_server.views import stage_rows, stages
 from perdure_server.views.common import Look
 from perdure_server.views.masking import Masker
 
@@ -26,28 +26,29 @@ class Lead(NamedTuple):
 
 def leads(look: Look, run: Run, statuses: Collection[StageStatus], masker: Masker) -> list[Lead]:
     """Those that hold the run up, and then the one that it fails by."""
-    found = [
-        stage
+    positions = [
+        position
         for status in _HOLDING_UP
         if status in statuses
-        for stage in stages.read(look, run, _MOST_OF_A_STATUS, _column.status == status)
+        for position in stage_rows.positions(look, run, _MOST_OF_A_STATUS, _column.status == status)
     ]
     if run.failed_position is not None:
-        failed = stages.at_position(look, run, run.failed_position)
-        found += [failed, *(_last_failed_step(look, run, failed) if failed.is_workflow else [])]
+        failed = stage_rows.at_position(look, run, run.failed_position)
+        positions += [failed.position, *(_last_failed_step(look, run, failed) if failed.is_workflow else [])]
 
     may_skip = run.status not in (RunStatus.CANCELLING, RunStatus.CANCELLED)
+    worth_skipping = {
+        stage.position: may_skip and not stage.in_workflow and not stage.is_workflow
+        for found in stage_rows.at_positions(look, run, positions)
+        for stage in found
+    }
     return [
-        Lead(view, may_skip and not stage.in_workflow and not stage.is_workflow)
-        for stage, view in zip(found, stages.briefly(look, run, found, masker), strict=True)
+        Lead(view, worth_skipping[view.position]) for view in stages.briefly(look, run, positions, masker)
     ]
 
 
-def _last_failed_step(look: Look, run: Run, workflow: Stage) -> list[Stage]:
-    query = sa.select(tables.stages).where(
-        stages.present_in(run), _column.parent == workflow.position, _column.status == "FAILED"
+def _last_failed_step(look: Look, run: Run, workflow: Stage) -> Sequence[int]:
+    query = sa.select(_column.position).where(
+        stage_rows.present_in(run), stage_rows.children_of(workflow.position), _column.status == "FAILED"
     )
-    return [
-        rows.to_stage(row)
-        for row in look.connection.execute(query.order_by(_column.position.desc()).limit(1))
-    ]
+    return look.connection.scalars(query.order_by(_column.position.desc()).limit(1)).all()

@@ -1,7 +1,7 @@
 """Lists of runs, newest first. A page looks at a bounded number of rows, however many are stored."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -12,6 +12,7 @@ from perdure._enums import RunStatus
 from perdure._errors import InvalidRequest
 from perdure.v1 import run_pb2
 from perdure.v1 import run_service_pb2 as wire
+from perdure_server.core.model import Run
 from perdure_server.core.moment import Ids
 from perdure_server.store import reads, tables
 from perdure_server.views import runs
@@ -20,6 +21,8 @@ from perdure_server.views.common import Look, fitting
 _DEFAULT_PAGE = 100
 _LARGEST_PAGE = 1_000
 _MOST_LOOKED_AT = 5_000
+_MOST_STAGES_SCANNED = 500_000
+_RUNS_PER_READ = 100
 # It sorts after every id.
 _LAST = "~"
 # Ids have room for the time until about the year 4250.
@@ -63,10 +66,27 @@ def list_runs(look: Look, request: wire.ListRunsRequest) -> wire.ListRunsRespons
     size = min(request.page_size, _LARGEST_PAGE) if request.page_size > 0 else _DEFAULT_PAGE
     ids, looked_as_far_as = _matching(look, _filters(look, request), _span(request), size + 1)
 
-    found = sorted(reads.runs(look.connection, ids[:size]), key=lambda run: run.id, reverse=True)
-    response = wire.ListRunsResponse(runs=fitting(runs.summary(look, run) for run in found))
+    response = wire.ListRunsResponse(runs=fitting(_summaries(look, ids[:size])))
     response.next_page_token = response.runs[-1].id if len(response.runs) < len(ids) else looked_as_far_as
     return response
+
+
+def _summaries(look: Look, ids: list[str]) -> Iterator[run_pb2.RunSummary]:
+    """The summary of an open run scans its stages, so a page ends early once it has scanned many."""
+    scanned = 0
+    for run in _runs(look, ids):
+        yield runs.summary(look, run)
+        scanned += 0 if run.status.is_terminal else run.stage_count
+        if scanned >= _MOST_STAGES_SCANNED:
+            return
+
+
+def _runs(look: Look, ids: list[str]) -> Iterator[Run]:
+    """In the order of `ids`. A run's labels can be large, so few runs are read at a time."""
+    for start in range(0, len(ids), _RUNS_PER_READ):
+        some = ids[start : start + _RUNS_PER_READ]
+        found = {run.id: run for run in reads.runs(look.connection, some)}
+        yield from (found[run_id] for run_id in some)
 
 
 def matching_versions(look: Look, request: wire.ListRunsRequest) -> dict[str, int]:
@@ -78,8 +98,7 @@ def matching_versions(look: Look, request: wire.ListRunsRequest) -> dict[str, in
         found += ids
         span = span._replace(before=looked_as_far_as)
 
-    versions = {run.id: run.version for run in reads.runs(look.connection, found)}
-    return {run_id: versions[run_id] for run_id in found}
+    return {run.id: run.version for run in _runs(look, found)}
 
 
 def _matching(look: Look, filters: list[_Filter], span: _Span, count: int) -> tuple[list[str], str]:

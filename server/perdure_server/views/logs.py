@@ -1,6 +1,7 @@
 """Views of log lines."""
 
 import json
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import sqlalchemy as sa
@@ -8,13 +9,17 @@ import sqlalchemy as sa
 from perdure import _limits as limits
 from perdure._errors import InvalidRequest, NotFound
 from perdure.v1 import log_service_pb2 as wire
+from perdure_server.core.model import Run
 from perdure_server.store import tables
+from perdure_server.views import stage_rows
+from perdure_server.views.batches import WideTable
 from perdure_server.views.common import Look, fitting, timestamp
 from perdure_server.views.log_marks import Mark
 from perdure_server.views.masking import Masker
 
 _LARGEST_PAGE = 1_000
 _log, _stage = tables.logs.c, tables.stages.c
+_LINES = WideTable(tables.logs, "labels", "message")
 
 
 def list_logs(look: Look, request: wire.ListLogsRequest) -> wire.ListLogsResponse:
@@ -25,24 +30,24 @@ def list_logs(look: Look, request: wire.ListLogsRequest) -> wire.ListLogsRespons
 
     run = look.run(request.run_id) if request.run_id else None
     run_id = run.id if run else ""
-    stage_name = sa.select(_stage.name).where(_stage.run_id == _log.run_id, _stage.position == _log.position)
-    query: sa.Select[Any] = sa.select(tables.logs, stage_name.scalar_subquery().label("stage"))
-    query = query.where(_log.app == look.app, _log.run_id == run_id, _log.level >= request.level)
+    query = _LINES.query.where(_log.app == look.app, _log.run_id == run_id, _log.level >= request.level)
 
     if request.stage:
         query = query.where(_log.position.in_(_positions_of(look, run_id, request.stage)))
     query, line_id = _with_labels(query, look.app, dict(request.labels))
+    # Of two bounds on the same side, SQLite seeks to the first. A token is nearer to the page than a mark is.
+    query = _from_token(query, line_id, request)
     if request.after_mark:
         query = query.where(Mark.parse(request.after_mark, "after_mark").lacks(look, line_id))
     if request.until_mark:
         query = query.where(~Mark.parse(request.until_mark, "until_mark").lacks(look, line_id))
 
     size = min(request.page_size, _LARGEST_PAGE) if request.page_size > 0 else _LARGEST_PAGE
-    lines = look.connection.execute(_from_token(query, line_id, request).limit(size + 1)).all()
+    lines = look.connection.execute(query.limit(size + 1)).all()
 
     masker = Masker.of_run(look.connection, run_id)
     response = wire.ListLogsResponse(
-        entries=fitting(_entry(line, masker) for line in lines[:size]),
+        entries=fitting(_entries(look, run, lines[:size], masker)),
         mark=str(Mark.present(look, run_id)),
         run_ended=run is not None and run.status.is_terminal,
     )
@@ -55,9 +60,9 @@ def _from_token(
     query: sa.Select[Any], line_id: sa.ColumnElement[str], request: wire.ListLogsRequest
 ) -> sa.Select[Any]:
     limits.check_text(request.page_token, "page_token")
-    if request.newest_first:
-        return query.where(line_id < (request.page_token or "~")).order_by(line_id.desc())
-    return query.where(line_id > request.page_token).order_by(line_id)
+    if token := request.page_token:
+        query = query.where(line_id < token if request.newest_first else line_id > token)
+    return query.order_by(line_id.desc() if request.newest_first else line_id)
 
 
 def _with_labels(
@@ -89,13 +94,16 @@ def _positions_of(look: Look, run_id: str, name: str) -> list[int]:
     return positions
 
 
-def _entry(line: Any, masker: Masker) -> wire.LogEntry:
-    return wire.LogEntry(
-        time=timestamp(line.time),
-        level=line.level,
-        message=masker.text(line.message.decode()),
-        labels=masker.labels(json.loads(line.labels).items()),
-        run_id=line.run_id,
-        stage=line.stage or "",
-        attempt=line.attempt,
-    )
+def _entries(look: Look, run: Run | None, lines: Sequence[Any], masker: Masker) -> Iterator[wire.LogEntry]:
+    names = stage_rows.names(look, run, {line.position for line in lines}) if run else {}
+    for batch in _LINES.batches(look.connection, lines):
+        for _, run_id, _, position, attempt, time, level, labels, message in batch:
+            yield wire.LogEntry(
+                time=timestamp(time),
+                level=level,
+                message=masker.text(message.decode()),
+                labels=masker.labels(json.loads(labels).items()),
+                run_id=run_id,
+                stage=names.get(position, ""),
+                attempt=attempt,
+            )

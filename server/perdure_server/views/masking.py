@@ -3,7 +3,9 @@
 import json
 import re
 from base64 import b64encode, urlsafe_b64encode
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+from threading import Lock
 from urllib.parse import unquote
 
 from sqlalchemy import Connection
@@ -24,6 +26,11 @@ _SHORTEST_BASE64 = 8
 # A shorter number turns up by chance among the letters and digits of ids.
 _SHORTEST_NUMBER_IN_A_WORD = 8
 
+# The work for any secret is about that for this many more bytes of one.
+_BYTES_PER_SECRET = 200
+_SHARED_FROM_BYTES = 20_000
+_sharing = Lock()
+
 _STRING_OR_NUMBER = re.compile(rf"{JSON_STRING}|-?[0-9][0-9.eE+-]*")
 _NUMBER_BEGINS = re.compile(r"(?<![0-9])(?<![0-9]\.)")
 # Zeros after the point leave the number as it is. A month and a day after it make it a year.
@@ -36,12 +43,13 @@ class Number(str):
 
 
 class Masker:
-    def __init__(self, secrets_json: Iterable[str], *, numbered: bool = False) -> None:
+    def __init__(self, secrets_json: Sequence[str], *, numbered: bool = False) -> None:
         """With `numbered`, the masked text can be replayed.
 
         Different secrets then get different placeholders, and a number in JSON stays a number.
         """
         self._numbered = numbered
+        self.has_secrets = bool(secrets_json)
         values = dict.fromkeys((type(each), each) for text in secrets_json for each in _values(text))
         # Each way of writing a secret, with the index of that secret.
         self._strings: dict[str, int] = {}
@@ -66,7 +74,7 @@ class Masker:
     @classmethod
     def of_run(cls, connection: Connection, run_id: str, *, numbered: bool = False) -> "Masker":
         found = sorted(map(tuple, bulk.select(connection, tables.masks, [(run_id,)])))
-        return cls((secret.decode() for _, _, secret in found), numbered=numbered)
+        return _masker_of([secret.decode() for _, _, secret in found], numbered)
 
     def text(self, text: str) -> str:
         pieces, shown_from = [], 0
@@ -78,7 +86,16 @@ class Masker:
 
     def json(self, text: str) -> str:
         """Still valid JSON, and untouched wherever no secret is."""
-        return text if self._search is None else _STRING_OR_NUMBER.sub(self._token, text)
+        if self._search is None:
+            return text
+
+        # `re.sub` would hold a piece for every token, where this holds one for every secret.
+        pieces, shown_from = [], 0
+        for found in _STRING_OR_NUMBER.finditer(text):
+            if (masked := self._token(found[0])) != found[0]:
+                pieces += [text[shown_from : found.start()], masked]
+                shown_from = found.end()
+        return "".join(pieces) + text[shown_from:]
 
     def error(self, stored: bytes | None) -> run_pb2.Error | None:
         if stored is None:
@@ -94,8 +111,7 @@ class Masker:
     def labels(self, labels: Iterable[tuple[str, str]]) -> dict[str, str]:
         return {key: self.text(value) for key, value in labels}
 
-    def _token(self, found: re.Match[str]) -> str:
-        token = found[0]
+    def _token(self, token: str) -> str:
         if self._numbered and not token.startswith('"') and (spans := self._spans(token)):
             placeholder = NUMBER_PLACEHOLDERS[spans[0][2] % len(NUMBER_PLACEHOLDERS)]
             return str(placeholder if token.lstrip("-").isdigit() else float(placeholder))
@@ -120,6 +136,19 @@ class Masker:
                     if span := short.span(reading.text, start, end):
                         spans.append((*reading.original_span(*span), index))
         return sorted(spans, key=lambda span: (span[0], -span[1]))
+
+
+def _masker_of(secrets_json: Sequence[str], numbered: bool) -> Masker:
+    """A masker of many secrets takes long to make and much memory, so views share it and make one at a time."""
+    if sum(map(len, secrets_json)) + _BYTES_PER_SECRET * len(secrets_json) < _SHARED_FROM_BYTES:
+        return Masker(secrets_json, numbered=numbered)
+    with _sharing:
+        return _shared_masker(tuple(secrets_json), numbered)
+
+
+@lru_cache(maxsize=2)
+def _shared_masker(secrets_json: tuple[str, ...], numbered: bool) -> Masker:
+    return Masker(secrets_json, numbered=numbered)
 
 
 def _as_json(text: str) -> str:

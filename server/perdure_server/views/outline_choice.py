@@ -9,7 +9,7 @@ from perdure._enums import StageStatus
 from perdure_server.core.model import Run
 from perdure_server.store import tables
 from perdure_server.views.common import Look
-from perdure_server.views.stages import present_in
+from perdure_server.views.stage_rows import present_in
 
 # How many stages of each status are worth showing, with the most telling status first.
 _SHARES = {

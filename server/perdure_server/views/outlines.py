@@ -11,10 +11,11 @@ from perdure.v1 import run_pb2
 from perdure_server.core.model import Run, Stage
 from perdure_server.core.moment import Payload, PayloadKey
 from perdure_server.store import reads, tables
-from perdure_server.views import outline_choice, policies, runs
+from perdure_server.views import outline_choice, policies, runs, stage_rows
+from perdure_server.views.batches import batched
 from perdure_server.views.common import Look, fitting, timestamp
 from perdure_server.views.masking import Masker
-from perdure_server.views.stages import present_in, read
+from perdure_server.views.stage_rows import present_in
 from perdure_server.views.waiting import Waits
 
 _DEFAULT_STAGES = 50
@@ -45,9 +46,9 @@ def get_outline(look: Look, request: wire.GetOutlineRequest) -> wire.GetOutlineR
         return _with_page(response, look, run, first, masker)
 
     chosen = outline_choice.most_telling(look, run, by_status, room)
-    stages = read(look, run, room, _stage.position.in_(sorted(chosen)))
-    response.stages.extend(_outlines(look, run, stages, masker))
-    response.left_out.extend(_left_out(look, run, stages))
+    for stages in stage_rows.at_positions(look, run, chosen):
+        response.stages.extend(_outlines(look, run, stages, masker))
+    response.left_out.extend(_left_out(look, run, dict(zip(sorted(chosen), response.stages, strict=True))))
     return response
 
 
@@ -65,17 +66,19 @@ def _heading(look: Look, run: Run, masker: Masker) -> wire.GetOutlineResponse:
 def _with_page(
     response: wire.GetOutlineResponse, look: Look, run: Run, first: int, masker: Masker
 ) -> wire.GetOutlineResponse:
-    stages = read(look, run, _STAGES_PER_PAGE + 1, _stage.position >= first)
-    outlines = _outlines(look, run, stages[:_STAGES_PER_PAGE], masker)
+    positions = stage_rows.positions(look, run, _STAGES_PER_PAGE + 1, _stage.position >= first)
+    on_page = _stage.position <= max(positions[:_STAGES_PER_PAGE], default=-1)
+    found = stage_rows.batches(look, run, on_page, first=first)
+    outlines = (outline for stages in found for outline in _outlines(look, run, stages, masker))
 
     response.stages.extend(fitting(outlines, limits.REPLY_BYTES - response.ByteSize()))
-    if len(response.stages) < len(stages):
-        response.next_page_token = str(stages[len(response.stages)].position)
+    if len(response.stages) < len(positions):
+        response.next_page_token = str(positions[len(response.stages)])
     return response
 
 
-def _left_out(look: Look, run: Run, shown: Sequence[Stage]) -> Iterator[wire.StageCount]:
-    names = {stage.position: stage.name for stage in shown}
+def _left_out(look: Look, run: Run, shown: Mapping[int, wire.StageOutline]) -> Iterator[wire.StageCount]:
+    names = {position: outline.name for position, outline in shown.items()}
     query = sa.select(_stage.parent, _stage.status, sa.func.count()).where(
         present_in(run),
         _stage.position.not_in(list(names)),
@@ -92,7 +95,7 @@ def _count(status: str, count: int, appended_by: str = "") -> wire.StageCount:
 def _outlines(look: Look, run: Run, stages: Sequence[Stage], masker: Masker) -> Iterator[wire.StageOutline]:
     waits = Waits(look, run, stages, masker)
     previews = _previews(look, run, stages, masker)
-    parents = _parents_names(look, run, stages)
+    parents = stage_rows.names(look, run, {stage.parent for stage in stages if stage.parent is not None})
     gates = {stage.gate for stage in stages if stage.gate}
     shut_gates = {gate for gate in gates if policies.why_shut(look, gate, str)}
 
@@ -118,12 +121,6 @@ def _outlines(look: Look, run: Run, stages: Sequence[Stage], masker: Masker) -> 
         )
 
 
-def _parents_names(look: Look, run: Run, stages: Sequence[Stage]) -> Mapping[int | None, str]:
-    parents = sorted({stage.parent for stage in stages if stage.parent is not None})
-    query = sa.select(_stage.position, _stage.name).where(present_in(run), _stage.position.in_(parents))
-    return {row.position: row.name for row in look.connection.execute(query)}
-
-
 def _previews(look: Look, run: Run, stages: Sequence[Stage], masker: Masker) -> dict[PayloadKey, str]:
     sizes = {
         (run.id, stage.position, kind.value): size
@@ -131,11 +128,12 @@ def _previews(look: Look, run: Run, stages: Sequence[Stage], masker: Masker) -> 
         for kind, size in ((Payload.OUTPUT, stage.output_size), (Payload.PROGRESS, stage.progress_size))
         if size
     }
-    small = reads.payloads(look.connection, [key for key, size in sizes.items() if size <= _PREVIEWED_BYTES])
-    return {
-        key: _cut(masker.json(small[key])) if key in small else f"({size // limits.KIB:,} KiB)"
-        for key, size in sizes.items()
-    }
+    previews = {key: f"({size // limits.KIB:,} KiB)" for key, size in sizes.items()}
+    for keys in batched((key for key, size in sizes.items() if size <= _PREVIEWED_BYTES), sizes.__getitem__):
+        previews |= {
+            key: _cut(masker.json(text)) for key, text in reads.payloads(look.connection, keys).items()
+        }
+    return previews
 
 
 def _brief_error(error: run_pb2.Error | None) -> run_pb2.Error | None:

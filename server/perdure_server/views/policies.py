@@ -1,46 +1,59 @@
 """Views of policies, and of what they are holding back."""
 
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import sqlalchemy as sa
 
 from perdure import _limits as limits
 from perdure.v1 import policy_service_pb2 as wire
-from perdure_server.core.policies import Policy, split_gate
+from perdure_server.core.gates import Gate
+from perdure_server.core.policies import Policy, gates_of, split_gate
 from perdure_server.store import bulk, tables
 from perdure_server.store import policies as stored
 from perdure_server.views.common import Look, fitting
 
-_stage = tables.stages.c
+_GATES_PER_READ = 500
+_stage, _gate = tables.stages.c, tables.gates.c
 
 
 def list_policies(look: Look, request: wire.ListPoliciesRequest) -> wire.ListPoliciesResponse:
     limits.check_text(request.page_token, "page_token")
     found = [data for _, name, data in stored.load(look.connection, look.app) if name > request.page_token]
 
-    held: Counter[str] = Counter()
-    at_gates = sa.select(_stage.gate, sa.func.count()).where(
-        _stage.app == look.app, _stage.gate > "", _stage.ready_at.is_not(None)
-    )
-    for gate, count in look.connection.execute(at_gates.group_by(_stage.gate)):
-        held[split_gate(gate)[0]] += count
-
-    views = (_view(look, wire.Policy.FromString(data), held) for data in found)
+    views = (_view(look, wire.Policy.FromString(data)) for data in found)
     response = wire.ListPoliciesResponse(policies=fitting(views))
     if len(response.policies) < len(found):
         response.next_page_token = response.policies[-1].policy.name
     return response
 
 
-def _view(look: Look, message: wire.Policy, held: Counter[str]) -> wire.PolicyView:
-    policy, gates = Policy(message), stored.gates_of_policy(look.connection, look.app, message.name)
-    return wire.PolicyView(
-        policy=message,
-        held=held[message.name],
-        running=sum(len(gate.leases) for gate in gates) if policy.concurrency else 0,
-        breaker_open=any(gate.is_tripped(policy) for gate in gates),
+def held_by(look: Look, policy_name: str) -> sa.ColumnElement[bool]:
+    first, end = gates_of(policy_name)
+    return sa.and_(
+        _stage.app == look.app, _stage.gate >= first, _stage.gate < end, _stage.ready_at.is_not(None)
     )
+
+
+def _view(look: Look, message: wire.Policy) -> wire.PolicyView:
+    policy = Policy(message)
+    held = look.connection.scalar(sa.select(sa.func.count()).where(held_by(look, message.name)))
+    view = wire.PolicyView(policy=message, held=held)
+    for gate in _gates(look, message.name):
+        view.running += len(gate.leases) if policy.concurrency else 0
+        view.breaker_open |= gate.is_tripped(policy)
+    return view
+
+
+def _gates(look: Look, policy_name: str) -> Iterator[Gate]:
+    """A policy has a gate for each value of its label, so they are read a few at a time."""
+    first, end = gates_of(policy_name)
+    query = sa.select(_gate.app, _gate.name).where(_gate.app == look.app, _gate.name < end)
+    query = query.order_by(_gate.name).limit(_GATES_PER_READ)
+
+    remaining = _gate.name >= first
+    while keys := [(app, name) for app, name in look.connection.execute(query.where(remaining))]:
+        yield from stored.gates(look.connection, keys)
+        remaining = _gate.name > keys[-1][1]
 
 
 def why_shut(look: Look, gate_name: str, show_time: Callable[[float], str]) -> str | None:

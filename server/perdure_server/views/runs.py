@@ -1,24 +1,22 @@
 """Views of whole runs."""
 
 from perdure import _limits as limits
-from perdure._enums import StageStatus
 from perdure.v1 import run_pb2
 from perdure.v1 import run_service_pb2 as wire
-from perdure_server.core import repair
 from perdure_server.core.model import Run
 from perdure_server.store import reads
-from perdure_server.views import signals, stages, waiting
+from perdure_server.views import signals, stage_rows, stages, waiting
 from perdure_server.views.common import Look, timestamp
 from perdure_server.views.masking import REDACTED_JSON, Masker
-
-_NAMES_PREVIEWED = 500
 
 
 def get_run(look: Look, request: wire.GetRunRequest) -> wire.GetRunResponse:
     run = look.run(request.run_id)
     masker = Masker.of_run(look.connection, run.id)
     response = (
-        wire.GetRunResponse(run=summary(look, run, masker)) if request.page_token else head(look, run, masker)
+        wire.GetRunResponse(run=_from_row(look, run, masker))
+        if request.page_token
+        else head(look, run, masker)
     )
 
     first = limits.page_number(request.page_token)
@@ -28,6 +26,10 @@ def get_run(look: Look, request: wire.GetRunRequest) -> wire.GetRunResponse:
             response.next_page_token = str(view.position)
             break
         response.stages.append(view)
+
+    # This sentence takes a scan of the run's stages, which would make a run of many pages cost their square.
+    if request.page_token and not response.next_page_token:
+        response.run.waiting_on = waiting.of_run(look, run)
     return response
 
 
@@ -43,28 +45,6 @@ def head(look: Look, run: Run, masker: Masker) -> wire.GetRunResponse:
     )
 
 
-def preview_rerun(look: Look, request: wire.PreviewRerunRequest) -> wire.PreviewRerunResponse:
-    run = look.run(request.run_id)
-    reads.fill(look.connection, [run])
-    effect = repair.preview_rerun(run, request.stage, force=request.force)
-
-    reset, removed, resumed = ([stage.name for stage in group[:_NAMES_PREVIEWED]] for group in effect)
-    completed = [
-        each.name for each in (*effect.reset, *effect.removed) if each.status is StageStatus.COMPLETED
-    ]
-    return wire.PreviewRerunResponse(
-        version=run.version,
-        completed=completed[:_NAMES_PREVIEWED],
-        completed_count=len(completed),
-        reset=reset,
-        reset_count=len(effect.reset),
-        removed=removed,
-        removed_count=len(effect.removed),
-        resumed=resumed,
-        resumed_count=len(effect.resumed),
-    )
-
-
 def get_head(look: Look, run_id: str) -> wire.GetRunResponse:
     run = look.run(run_id)
     return head(look, run, Masker.of_run(look.connection, run.id))
@@ -75,11 +55,17 @@ def get_summary(look: Look, run_id: str) -> run_pb2.RunSummary:
 
 
 def summary(look: Look, run: Run, masker: Masker | None = None) -> run_pb2.RunSummary:
+    view = _from_row(look, run, masker)
+    view.waiting_on = waiting.of_run(look, run)
+    return view
+
+
+def _from_row(look: Look, run: Run, masker: Masker | None) -> run_pb2.RunSummary:
+    """A summary without `waiting_on`."""
     view = run_pb2.RunSummary(
         id=run.id,
         name=run.name,
         status=f"RUN_STATUS_{run.status}",
-        waiting_on=waiting.of_run(look, run),
         version=run.version,
         schedule=run.schedule,
         scheduled_for=timestamp(run.scheduled_for),
@@ -96,6 +82,6 @@ def summary(look: Look, run: Run, masker: Masker | None = None) -> run_pb2.RunSu
     view.idempotency_key = masker.text(run.idempotency_key or "")
     view.labels.update(masker.labels(run.labels.items()))
     if run.failed_position is not None:
-        failed = stages.at_position(look, run, run.failed_position)
+        failed = stage_rows.at_position(look, run, run.failed_position)
         view.MergeFrom(run_pb2.RunSummary(failed_stage=failed.name, error=masker.error(failed.error)))
     return view

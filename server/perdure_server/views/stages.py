@@ -1,18 +1,19 @@
 """Views of stages. Rows know their payloads' sizes, so only what will be shown is read."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-
-import sqlalchemy as sa
+from dataclasses import replace
 
 from perdure import _limits as limits
 from perdure._enums import StageStatus
-from perdure._errors import InvalidRequest, NotFound
-from perdure.v1 import run_pb2
+from perdure._errors import InvalidRequest
+from perdure.v1 import pipeline_pb2, run_pb2
 from perdure.v1 import run_service_pb2 as wire
-from perdure_server.core import specs, tokens
+from perdure_server.core import tokens
 from perdure_server.core.model import Run, Stage
-from perdure_server.core.moment import EndedAttempt, Payload, PayloadKey
-from perdure_server.store import bulk, reads, rows, tables
+from perdure_server.core.moment import AttemptKey, EndedAttempt, Payload, PayloadKey
+from perdure_server.store import reads
+from perdure_server.views import stage_rows
+from perdure_server.views.batches import batched
 from perdure_server.views.common import Look, fitting, timestamp
 from perdure_server.views.masking import Masker
 from perdure_server.views.waiting import Waits
@@ -21,11 +22,10 @@ from perdure_server.views.waiting import Waits
 _INLINE_BYTES = 128 * limits.KIB
 _INLINE_ATTEMPTS = limits.TURNS_SHOWN
 
-_STAGES_PER_READ = 500
+_ERROR_BYTES = limits.ERROR_MESSAGE_BYTES + limits.ERROR_DETAILS_BYTES + limits.TRACEBACK_BYTES
 _ATTEMPTS_PER_PAGE = 500
 _CHARACTERS_PER_PAGE = limits.REPLY_BYTES // 4
 
-_column = tables.stages.c
 _PAYLOAD_OF_PART = {
     run_pb2.STAGE_PART_INPUT: Payload.INPUT,
     run_pb2.STAGE_PART_OUTPUT: Payload.OUTPUT,
@@ -33,50 +33,40 @@ _PAYLOAD_OF_PART = {
 }
 
 
-def at_position(look: Look, run: Run, position: int) -> Stage:
-    for row in bulk.select(look.connection, tables.stages, [(run.id, position)]):
-        if not (stage := rows.to_stage(row)).removed:
-            return stage
-    raise NotFound(f"run {run.id} has no stage at position {position}")
-
-
-def present_in(run: Run) -> sa.ColumnElement[bool]:
-    return (_column.run_id == run.id) & sa.not_(_column.removed)
-
-
-def read(
-    look: Look, run: Run, count: int, *conditions: sa.ColumnElement[bool], offset: int = 0
-) -> list[Stage]:
-    """In order of position."""
-    query = sa.select(tables.stages).where(present_in(run), *conditions).order_by(_column.position)
-    return [rows.to_stage(row) for row in look.connection.execute(query.offset(offset).limit(count)).all()]
-
-
 def from_position(look: Look, run: Run, position: int, masker: Masker) -> Iterator[run_pb2.StageView]:
     """The run's stages from there on, read as they are asked for."""
-    while found := read(look, run, _STAGES_PER_READ, _column.position >= position):
-        stages = _worth_reading(found)
-        yield from _views(look, run, stages, masker, _small_payloads(look, run, stages), _inline_attempts)
-        position = stages[-1].position + 1
+    for found in stage_rows.batches(look, run, first=position):
+        for stages in batched(found, _inline_bytes):
+            ended = _ended_attempts(look, run, stages, _inline_attempts)
+            payloads = _small_payloads(look, run, stages)
+            yield from _views(look, run, stages, masker, payloads, ended, _inline_attempts)
 
 
-def briefly(look: Look, run: Run, stages: Sequence[Stage], masker: Masker) -> list[run_pb2.StageView]:
+def briefly(
+    look: Look, run: Run, positions: Sequence[int], masker: Masker, *, attempt_errors: bool = False
+) -> list[run_pb2.StageView]:
     """Views with no payloads, and with only the latest attempts."""
-    return list(_views(look, run, stages, masker, {}, _latest_attempts))
+    views: dict[int, run_pb2.StageView] = {}
+    for found in stage_rows.at_positions(look, run, positions):
+        for stages in batched(found, lambda stage: _most_error_bytes(stage, _latest_attempts(stage))):
+            ended = _ended_attempts(look, run, stages, _latest_attempts)
+            if not attempt_errors:
+                ended = {key: replace(attempt, error=None) for key, attempt in ended.items()}
+            for view in _views(look, run, stages, masker, {}, ended, _latest_attempts):
+                views[view.position] = view
+    return [views[position] for position in positions]
 
 
 def read_stage(look: Look, request: wire.ReadStageRequest) -> wire.ReadStageResponse:
     run = look.run(request.run_id)
-    stage = at_position(look, run, request.position)
+    stage = stage_rows.at_position(look, run, request.position)
     masker = Masker.of_run(look.connection, run.id)
     offset = limits.page_number(request.page_token)
 
     if request.part == run_pb2.STAGE_PART_ATTEMPTS:
         offset = max(offset, _first_attempt_shown(stage) - 1)
         numbers = range(offset + 1, min(offset + _ATTEMPTS_PER_PAGE, stage.attempt_count) + 1)
-        ended = reads.attempts(look.connection, [(run.id, stage.position, number) for number in numbers])
-        attempts = (_attempt(run, stage, number, ended, masker) for number in numbers)
-        response = wire.ReadStageResponse(attempts=fitting(attempts))
+        response = wire.ReadStageResponse(attempts=fitting(_attempts(look, run, stage, numbers, masker)))
         offset, total = offset + len(response.attempts), stage.attempt_count
     elif request.part in _PAYLOAD_OF_PART:
         key = (run.id, stage.position, _PAYLOAD_OF_PART[request.part].value)
@@ -97,14 +87,30 @@ def _sizes(stage: Stage) -> dict[run_pb2.StagePart, int]:
     )
 
 
-def _worth_reading(stages: list[Stage]) -> list[Stage]:
-    """The first stages, up to where their payloads alone would fill a reply."""
-    room = limits.REPLY_BYTES
-    for count, stage in enumerate(stages, 1):
-        room -= sum(size for size in _sizes(stage).values() if size <= _INLINE_BYTES)
-        if room < 0:
-            return stages[:count]
-    return stages
+def _inline_bytes(stage: Stage) -> int:
+    """The most that is read for a stage's view, beside its row."""
+    payload_bytes = sum(size for size in _sizes(stage).values() if size <= _INLINE_BYTES)
+    return payload_bytes + _most_error_bytes(stage, _inline_attempts(stage))
+
+
+def _most_error_bytes(stage: Stage, attempts: range) -> int:
+    """The attempt that completed a stage has no error, which lets the usual stages share large batches."""
+    return max(len(attempts) - (stage.status is StageStatus.COMPLETED), 0) * _ERROR_BYTES
+
+
+def _ended_attempts(
+    look: Look, run: Run, stages: Sequence[Stage], attempts_of: Callable[[Stage], range]
+) -> dict[AttemptKey, EndedAttempt]:
+    keys = [(run.id, stage.position, number) for stage in stages for number in attempts_of(stage)]
+    return reads.attempts(look.connection, keys)
+
+
+def _attempts(
+    look: Look, run: Run, stage: Stage, numbers: range, masker: Masker
+) -> Iterator[run_pb2.Attempt]:
+    for some in batched(numbers, lambda _: _ERROR_BYTES):
+        ended = reads.attempts(look.connection, [(run.id, stage.position, number) for number in some])
+        yield from (_attempt(run, stage, number, ended, masker) for number in some)
 
 
 def _small_payloads(look: Look, run: Run, stages: Sequence[Stage]) -> dict[PayloadKey, str]:
@@ -123,13 +129,11 @@ def _views(
     stages: Sequence[Stage],
     masker: Masker,
     payloads: Mapping[PayloadKey, str],
+    ended: Mapping[AttemptKey, EndedAttempt],
     attempts_of: Callable[[Stage], range],
 ) -> Iterator[run_pb2.StageView]:
-    attempt_keys = [(run.id, stage.position, number) for stage in stages for number in attempts_of(stage)]
-    ended = reads.attempts(look.connection, attempt_keys)
     waits = Waits(look, run, stages, masker)
-    parents = sorted({(run.id, stage.parent) for stage in stages if stage.parent is not None})
-    names = {row[1]: rows.to_stage(row).name for row in bulk.select(look.connection, tables.stages, parents)}
+    names = stage_rows.names(look, run, {stage.parent for stage in stages if stage.parent is not None})
 
     for stage in stages:
         view = _view(run, stage, payloads, masker)
@@ -159,7 +163,7 @@ def _view(run: Run, stage: Stage, payloads: Mapping[PayloadKey, str], masker: Ma
     def payload(kind: Payload) -> str:
         return masker.json(payloads.get((run.id, stage.position, kind.value), ""))
 
-    definition = specs.read(stage.spec).message()
+    definition = pipeline_pb2.Stage.FromString(stage.spec)
     return run_pb2.StageView(
         name=stage.name,
         handler=stage.handler,
@@ -199,7 +203,7 @@ def _decision(stage: Stage, masker: Masker) -> run_pb2.Decision | None:
 
 
 def _attempt(
-    run: Run, stage: Stage, number: int, ended: Mapping[tuple[str, int, int], EndedAttempt], masker: Masker
+    run: Run, stage: Stage, number: int, ended: Mapping[AttemptKey, EndedAttempt], masker: Masker
 ) -> run_pb2.Attempt:
     key = (run.id, stage.position, number)
     record = ended.get(key)

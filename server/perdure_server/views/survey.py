@@ -13,7 +13,7 @@ from perdure.v1 import run_pb2
 from perdure.v1 import run_service_pb2 as wire
 from perdure_server.core.model import Run, Stage
 from perdure_server.store import tables
-from perdure_server.views import agents, folding, runs, signals, stages
+from perdure_server.views import agents, folding, outline_choice, runs, signals, stage_rows, stages
 from perdure_server.views.common import Look
 from perdure_server.views.leads import Lead, leads
 from perdure_server.views.masking import Masker
@@ -21,6 +21,7 @@ from perdure_server.views.masking import Masker
 ROWS_PER_PAGE = 50
 # A whole number of pages. The graph and the nesting are worked out for one part at a time.
 STAGES_PER_PART = 2_000
+_MOST_UNSERVED = 20
 
 _column = tables.stages.c
 
@@ -58,30 +59,30 @@ class Survey:
 def survey(look: Look, choice: Choice) -> Survey:
     run = look.run(choice.run_id)
     masker = Masker.of_run(look.connection, run.id)
-    counts, unserved = _tally(look, run)
+    counts = {status: tally.total for status, tally in outline_choice.tallies(look, run).items()}
 
     is_tree = choice.beside is None and not choice.status and not choice.name_part
     among_all = choice.offset if is_tree else _count(look, run, _column.position < (choice.beside or 0))
     graph_offset = among_all - among_all % STAGES_PER_PART
-    part = stages.read(look, run, STAGES_PER_PART, offset=graph_offset)
+    part = _part(look, run, graph_offset)
     graph = folding.fold(part)
 
     if is_tree:
         listed, row_count = (
-            _page_of_tree(look, run, part, graph, choice.offset - graph_offset),
+            _page_of_tree(part, graph, choice.offset - graph_offset),
             sum(counts.values()),
         )
     else:
         found, row_count = _chosen(look, run, choice, part, graph)
-        listed = [(0, stage) for stage in found]
+        listed = [(0, position) for position in found]
 
-    views = stages.briefly(look, run, [stage for _, stage in listed], masker)
+    views = stages.briefly(look, run, [position for _, position in listed], masker)
     return Survey(
         head=runs.head(look, run, masker),
         signals=signals.listed(look, run, masker),
-        counts=counts,
+        counts={status: counts[status] for status in StageStatus if status in counts},
         leads=leads(look, run, counts, masker),
-        unserved=unserved,
+        unserved=_unserved(look, run) if StageStatus.READY in counts else [],
         turns=agents.turns(look, run),
         graph=graph,
         graph_offset=graph_offset,
@@ -90,26 +91,29 @@ def survey(look: Look, choice: Choice) -> Survey:
     )
 
 
-def _tally(look: Look, run: Run) -> tuple[dict[StageStatus, int], list[str]]:
-    """The stages in each status, and the handlers that READY ones ask for in vain."""
-    ready_handler = sa.case((_column.ready_at.is_not(None), _column.handler))
-    of_stages = (
-        sa.select(_column.status, ready_handler.label("handler")).where(stages.present_in(run)).subquery()
+def _part(look: Look, run: Run, offset: int) -> list[Stage]:
+    """The stages of one part, with only what the graph needs: no texts, and no edges that leave the part."""
+    # Every edge to a stage shares the one number that is kept here.
+    positions = {each: each for each in stage_rows.positions(look, run, STAGES_PER_PART, offset=offset)}
+    in_part = _column.position <= max(positions, default=-1)
+
+    part = []
+    for stage in stage_rows.each(look, run, in_part, first=min(positions, default=0)):
+        stage.waits_for = [positions[each] for each in stage.waits_for if each in positions]
+        part.append(stage_rows.without_texts(stage))
+    return part
+
+
+def _unserved(look: Look, run: Run) -> list[str]:
+    """The first few handlers that READY stages ask for in vain."""
+    query = sa.select(_column.handler).where(
+        stage_rows.present_in(run), _column.ready_at.is_not(None), _column.handler.not_in(list(look.served))
     )
-    query = sa.select(of_stages.c.status, of_stages.c.handler, sa.func.count()).group_by(*of_stages.c)
-
-    counts, unserved = dict.fromkeys(StageStatus, 0), set()
-    for status, handler, count in look.connection.execute(query):
-        counts[StageStatus(status)] += count
-        if handler is not None and handler not in look.served:
-            unserved.add(handler)
-    return {status: count for status, count in counts.items() if count}, sorted(unserved)
+    return list(look.connection.scalars(query.distinct().order_by(_column.handler).limit(_MOST_UNSERVED)))
 
 
-def _page_of_tree(
-    look: Look, run: Run, part: list[Stage], graph: list[folding.Column], first: int
-) -> list[tuple[int, Stage]]:
-    """Each stage with its depth, under its parent. A page that begins among children repeats their parent."""
+def _page_of_tree(part: list[Stage], graph: list[folding.Column], first: int) -> list[tuple[int, int]]:
+    """Each stage's depth and position, under its parent. A page that begins among children repeats their parent."""
     by_position = {stage.position: stage for stage in part}
     children = defaultdict(list)
     for stage in part:
@@ -129,27 +133,30 @@ def _page_of_tree(
         unvisited += [(depth + 1, child) for child in reversed(children[stage.position])]
 
     page = tree[first : first + ROWS_PER_PAGE]
+    listed = [(depth, stage.position) for depth, stage in page]
     if page and (parent := page[0][1].parent) is not None:
-        page.insert(0, (page[0][0] - 1, stages.at_position(look, run, parent)))
-    return page
+        return [(page[0][0] - 1, parent), *listed]
+    return listed
 
 
 def _chosen(
     look: Look, run: Run, choice: Choice, part: list[Stage], graph: list[folding.Column]
-) -> tuple[Sequence[Stage], int]:
-    """A page of the stages, and how many there are."""
+) -> tuple[Sequence[int], int]:
+    """The positions of a page of the stages, and how many there are."""
     if choice.beside is not None:
         nodes = ({member.position for member in node.members} for column in graph for node in column)
         positions = next((each for each in nodes if choice.beside in each), set())
-        members = [stage for stage in part if stage.position in positions]
+        members = [stage.position for stage in part if stage.position in positions]
         return members[choice.offset : choice.offset + ROWS_PER_PAGE], len(members)
 
     limits.check_text(choice.name_part, "the name to find")
     conditions = [_column.name.icontains(choice.name_part, autoescape=True)] if choice.name_part else []
     conditions += [_column.status == choice.status.value] if choice.status else []
-    found = stages.read(look, run, ROWS_PER_PAGE, *conditions, offset=choice.offset)
+    found = stage_rows.positions(look, run, ROWS_PER_PAGE, *conditions, offset=choice.offset)
     return found, _count(look, run, *conditions)
 
 
 def _count(look: Look, run: Run, *conditions: sa.ColumnElement[bool]) -> int:
-    return look.connection.scalar(sa.select(sa.func.count()).where(stages.present_in(run), *conditions)) or 0
+    return (
+        look.connection.scalar(sa.select(sa.func.count()).where(stage_rows.present_in(run), *conditions)) or 0
+    )

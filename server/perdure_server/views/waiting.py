@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from datetime import UTC, datetime
-from typing import NamedTuple
 
 import sqlalchemy as sa
 
@@ -11,14 +10,12 @@ from perdure_server.core.model import Restart, Run, Stage, StopReason
 from perdure_server.core.policies import split_gate
 from perdure_server.store import bulk, rows, tables
 from perdure_server.views import policies
+from perdure_server.views.awaited import Awaited, awaited_by
 from perdure_server.views.common import Look
 from perdure_server.views.masking import Masker
 
-_NAMES_SHOWN = 3
 _QUESTION_LENGTH = 200
 _STALL_LENGTH = 500
-_MOST_LISTED = 5_000
-_STATUSES = dict(StageStatus.__members__)
 _ACTIVE = [
     status.value for status in StageStatus if not status.is_terminal and status is not StageStatus.PENDING
 ]
@@ -45,15 +42,6 @@ _MOST_TELLING = (
     )
     .limit(1)
 )
-_UNSETTLED = sa.select(_column.position, _column.name, _column.status, _column.handler).where(
-    sa.not_(_column.settled)
-)
-
-
-class _Awaited(NamedTuple):
-    name: str
-    status: StageStatus
-    handler: str
 
 
 class Waits:
@@ -64,33 +52,7 @@ class Waits:
         self._run = run
         self._masker = masker
         self._reasons: dict[str, str | None] = {}
-        self._unsettled: dict[int, _Awaited] = {}
-
-        pending = [stage for stage in stages if stage.status is StageStatus.PENDING]
-        awaited = sorted({each for stage in pending for each in (*stage.waits_for, stage.parent or 0)})
-        if awaited:
-            # So many are read faster as a range, with whatever lies between them.
-            is_wide = len(awaited) > _MOST_LISTED
-            among = (
-                _column.position.between(awaited[0], awaited[-1])
-                if is_wide
-                else _column.position.in_(awaited)
-            )
-            found = look.connection.execute(_UNSETTLED.where(_column.run_id == run.id, among)).all()
-            self._unsettled = {
-                position: _Awaited(name, _STATUSES[status], handler)
-                for position, name, status, handler in found
-            }
-
-        self._steps: dict[int, list[_Awaited]] = {
-            stage.position: [] for stage in stages if stage.status is StageStatus.SUSPENDED
-        }
-        if self._steps:
-            steps = _UNSETTLED.add_columns(_column.parent).where(
-                _column.run_id == run.id, _column.parent.in_(self._steps), sa.not_(_column.removed)
-            )
-            for _, name, status, handler, parent in look.connection.execute(steps.order_by(_column.position)):
-                self._steps[parent].append(_Awaited(name, StageStatus(status), handler))
+        self._awaited = awaited_by(look, run, stages)
 
     def of(self, stage: Stage) -> str:
         if stage.status is StageStatus.PENDING and stage.stop_reason is not None:
@@ -107,7 +69,7 @@ class Waits:
         lease = stage.lease
         match stage.status:
             case StageStatus.PENDING:
-                return self._prerequisites(stage)
+                return _waiting_for(self._awaited[stage.position], "stage")
             case StageStatus.READY if self._run.paused:
                 return _PAUSED
             case StageStatus.READY if stage.gate and (held := self._held(stage.gate)):
@@ -126,8 +88,8 @@ class Waits:
                 return f"waiting for signal {stage.signal!r}{self._until(stage)}"
             case StageStatus.SLEEPING | StageStatus.RETRY_SCHEDULED:
                 return self._timer(stage)
-            case StageStatus.SUSPENDED if self._steps[stage.position]:
-                return _waiting_for(self._steps[stage.position], "its step")
+            case StageStatus.SUSPENDED if stage.position in self._awaited:
+                return _waiting_for(self._awaited[stage.position], "its step")
             case StageStatus.SUSPENDED if stage.workflow and stage.workflow.restart:
                 return "waiting for other workflows to compensate"
             case StageStatus.SUSPENDED:
@@ -175,16 +137,6 @@ class Waits:
             coming = f"retry {stage.retries_in_a_row} of {stage.max_retries} at {time}"
         return f"{coming}, if the run has been resumed" if self._run.paused else coming
 
-    def _prerequisites(self, stage: Stage) -> str:
-        unsettled = [self._unsettled[position] for position in stage.waits_for if position in self._unsettled]
-        if not stage.in_sequence:
-            unsettled = [each for each in unsettled if each.status is not StageStatus.SKIPPED] or unsettled
-        if stage.parent is not None and not stage.spawned:
-            appender = self._unsettled[stage.parent]
-            unsettled = unsettled if appender.status.is_terminal else [appender]
-
-        return _waiting_for(unsettled, "stage")
-
     def _until(self, stage: Stage) -> str:
         return "" if stage.deadline is None else f", until {self._time(stage.deadline)}"
 
@@ -217,10 +169,10 @@ def _one_line(text: str, length: int) -> str:
     return line if len(line) <= length else line[:length] + "..."
 
 
-def _waiting_for(unsettled: list[_Awaited], noun: str) -> str:
-    phrases = [_phrase(*each, noun) for each in unsettled[:_NAMES_SHOWN]]
-    if len(unsettled) > _NAMES_SHOWN:
-        phrases.append(f"{len(unsettled) - _NAMES_SHOWN} more")
+def _waiting_for(awaited: Awaited, noun: str) -> str:
+    phrases = [_phrase(*each, noun) for each in awaited.first]
+    if more := awaited.total - len(awaited.first):
+        phrases.append(f"{more} more")
 
     *others, last = phrases
     return f"waiting for {', '.join(others)} and {last}" if others else f"waiting for {last}"

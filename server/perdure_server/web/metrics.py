@@ -126,6 +126,7 @@ class _Gauges:
         )
 
         named, others = backlog.queues[:MOST_NAMED], backlog.queues[MOST_NAMED:]
+        others += [backlog.others] if backlog.others else []
         for queue in named:
             depth.add_metric([queue.handler], queue.depth)
             oldest.add_metric([queue.handler], queue.oldest_seconds)

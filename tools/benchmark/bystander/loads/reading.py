@@ -3,12 +3,16 @@
 import asyncio
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
+
+import grpc
 
 from benchmark.bystander import handlers
 from benchmark.bystander.loads.pipelines import independent, waiting
 from benchmark.bystander.rig import Rig
 from benchmark.database import SQLITE
 from perdure import RunFailed
+from perdure.v1.run_service_pb2 import GetRunRequest
 
 _READERS = 6
 
@@ -30,8 +34,11 @@ async def overlapping_readers(rig: Rig, writes: int) -> None:
     wal = Path(rig.db.removeprefix(SQLITE) + "-wal")
 
     async def keep_viewing() -> None:
-        while True:
-            await viewed.view()
+        """The replies are not decoded, which would take this process longer than the server."""
+        async with grpc.aio.insecure_channel(rig.address, [("grpc.enable_http_proxy", 0)]) as channel:
+            get_run: Any = channel.unary_unary("/perdure.v1.RunService/GetRun")
+            while True:
+                await get_run(GetRunRequest(run_id=viewed.id).SerializeToString())
 
     async with rig.measuring() as metrics, asyncio.TaskGroup() as group:
         readers = [group.create_task(keep_viewing()) for _ in range(_READERS)]

@@ -1,0 +1,57 @@
+"""What a rerun would do. It is the one view that needs every stage of a run at once."""
+
+import sys
+from contextlib import nullcontext
+from threading import Lock
+
+from perdure._enums import StageStatus
+from perdure.v1 import run_pb2
+from perdure.v1 import run_service_pb2 as wire
+from perdure_server.core import repair
+from perdure_server.core.model import Run, Stage
+from perdure_server.views import stage_rows
+from perdure_server.views.common import Look
+
+_NAMES_PREVIEWED = 500
+_LARGE_RUN_STAGES = 1_000
+_one_large_run = Lock()
+
+
+def preview_rerun(look: Look, request: wire.PreviewRerunRequest) -> wire.PreviewRerunResponse:
+    run = look.run(request.run_id)
+    with _one_large_run if run.stage_count > _LARGE_RUN_STAGES else nullcontext():
+        try:
+            run.index([_reduced(stage) for stage in stage_rows.each(look, run)])
+            return _response(run, repair.preview_rerun(run, request.stage, force=request.force))
+        finally:
+            # The traceback of a refusal refers to the run, and outlasts the lock.
+            run.stages.clear()
+            run.by_name.clear()
+
+
+def _reduced(stage: Stage) -> Stage:
+    """Of all a stage's texts, a rerun goes by nothing but the code of a workflow's error."""
+    error = stage.error if stage.is_workflow else None
+    stage_rows.without_texts(stage)
+    stage.handler = sys.intern(stage.handler)
+    if error is not None:
+        stage.error = run_pb2.Error(code=run_pb2.Error.FromString(error).code).SerializeToString()
+    return stage
+
+
+def _response(run: Run, effect: repair.Effect) -> wire.PreviewRerunResponse:
+    reset, removed, resumed = ([stage.name for stage in group[:_NAMES_PREVIEWED]] for group in effect)
+    completed = [
+        each.name for each in (*effect.reset, *effect.removed) if each.status is StageStatus.COMPLETED
+    ]
+    return wire.PreviewRerunResponse(
+        version=run.version,
+        completed=completed[:_NAMES_PREVIEWED],
+        completed_count=len(completed),
+        reset=reset,
+        reset_count=len(effect.reset),
+        removed=removed,
+        removed_count=len(effect.removed),
+        resumed=resumed,
+        resumed_count=len(effect.resumed),
+    )

@@ -1,0 +1,89 @@
+"""Reads a run's stages for views, a bounded number of bytes at a time."""
+
+from collections.abc import Collection, Iterator
+from itertools import chain
+
+import sqlalchemy as sa
+
+from perdure._errors import NotFound
+from perdure_server.core.model import Run, Stage
+from perdure_server.store import bulk, rows, tables
+from perdure_server.views.batches import WideTable
+from perdure_server.views.common import Look
+
+# A caller may stop early, so the first statement reads few rows, and each later one reads twice as many.
+_FIRST_ROWS, _MOST_ROWS = 64, 512
+_POSITIONS_PER_QUERY = 5_000
+
+_column = tables.stages.c
+_STAGES = WideTable(tables.stages, "state", "spec")
+
+Condition = sa.ColumnElement[bool]
+
+
+def present_in(run: Run) -> Condition:
+    return (_column.run_id == run.id) & sa.not_(_column.removed)
+
+
+def children_of(*parents: int) -> Condition:
+    return _column.parent.in_(parents)
+
+
+def at_position(look: Look, run: Run, position: int) -> Stage:
+    for row in bulk.select(look.connection, tables.stages, [(run.id, position)]):
+        if not (stage := rows.to_stage(row)).removed:
+            return stage
+    raise NotFound(f"run {run.id} has no stage at position {position}")
+
+
+def at_positions(look: Look, run: Run, positions: Collection[int]) -> Iterator[list[Stage]]:
+    """Batches of the stages at a few hundred positions at most, in order of position."""
+    query = _STAGES.query.where(present_in(run), _column.position.in_(sorted(positions)))
+    found = look.connection.execute(query.order_by(_column.position)).all() if positions else []
+    for batch in _STAGES.batches(look.connection, found):
+        yield list(map(rows.to_stage, batch))
+
+
+def batches(look: Look, run: Run, *conditions: Condition, first: int = 0) -> Iterator[list[Stage]]:
+    """The stages from the position `first` on, in order of position. They are read as they are asked for."""
+    query = _STAGES.query.where(present_in(run), *conditions).order_by(_column.position)
+    count = _FIRST_ROWS
+    while True:
+        found = look.connection.execute(query.where(_column.position >= first).limit(count)).all()
+        for batch in _STAGES.batches(look.connection, found):
+            yield list(map(rows.to_stage, batch))
+        if len(found) < count:
+            return
+        first, count = found[-1].position + 1, min(2 * count, _MOST_ROWS)
+
+
+def each(look: Look, run: Run, *conditions: Condition, first: int = 0) -> Iterator[Stage]:
+    return chain.from_iterable(batches(look, run, *conditions, first=first))
+
+
+def positions(look: Look, run: Run, count: int, *conditions: Condition, offset: int = 0) -> list[int]:
+    query = sa.select(_column.position).where(present_in(run), *conditions).order_by(_column.position)
+    return list(look.connection.scalars(query.offset(offset).limit(count)))
+
+
+def among(wanted: Collection[int]) -> Iterator[Condition]:
+    """Conditions that together match these positions, and some that lie close between them."""
+    ordered = sorted(wanted)
+    for start in range(0, len(ordered), _POSITIONS_PER_QUERY):
+        some = ordered[start : start + _POSITIONS_PER_QUERY]
+        is_dense = some[-1] - some[0] < 2 * len(some)
+        yield _column.position.between(some[0], some[-1]) if is_dense else _column.position.in_(some)
+
+
+def names(look: Look, run: Run, wanted: Collection[int]) -> dict[int | None, str]:
+    query = sa.select(_column.position, _column.name).where(_column.run_id == run.id)
+    return {
+        row[0]: row[1] for some in among(wanted) for row in look.connection.execute(query.where(some)).all()
+    }
+
+
+def without_texts(stage: Stage) -> Stage:
+    """Drop what can be large in a stage and says nothing of the run's shape, so that many can be held at once."""
+    stage.spec = b""
+    stage.error = stage.stop_error = stage.approval_message = stage.decision = None
+    return stage
