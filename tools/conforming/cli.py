@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 
 from _processes import interruptible
-from conforming.checks import growing, leases, lifetime, results, sharing
+from conforming.checks import connections, growing, leases, lifetime, results, sharing
 from conforming.expecting import Unmet
 from conforming.rigs import NoWorker, Rigs
 from perdure import PerdureError
@@ -18,7 +18,7 @@ Check = Callable[[Rigs], None]
 
 CHECKS: dict[str, Check] = {
     name.replace("_", "-"): function
-    for module in (results, sharing, growing, leases, lifetime)
+    for module in (results, sharing, growing, leases, lifetime, connections)
     for name, function in vars(module).items()
     if inspect.isfunction(function) and function.__module__ == module.__name__ and not name.startswith("_")
 }
