@@ -14,6 +14,8 @@ from _processes import Process, free_port, wait_until
 
 # PostgreSQL and PgBouncer refuse to run as root.
 _USER = "nobody" if os.geteuid() == 0 else None
+# Popen's own `user=` forks this process, and gRPC's handlers for a fork sometimes abort the child.
+_AS_USER = ("setpriv", f"--reuid={_USER}") if _USER else ()
 
 
 def postgres_programs() -> Path | None:
@@ -30,8 +32,8 @@ def _program(name: str) -> Path:
 
 
 def _run(program: str, *arguments: object) -> None:
-    command = [str(_program(program)), *map(str, arguments)]
-    subprocess.run(command, check=True, capture_output=True, user=_USER, cwd="/")
+    command = [*_AS_USER, str(_program(program)), *map(str, arguments)]
+    subprocess.run(command, check=True, capture_output=True, cwd="/", start_new_session=True)
 
 
 class Postgres(Process):
@@ -46,7 +48,7 @@ class Postgres(Process):
         self._data = data
         self._databases = 0
         settings = ["-h", "127.0.0.1", "-p", self.port, "-k", ""]
-        super().__init__(_program("postgres"), "-D", data, *settings, user=_USER, cwd="/")
+        super().__init__(*_AS_USER, _program("postgres"), "-D", data, *settings, cwd="/")
 
     def start(self) -> None:
         super().start()
@@ -73,6 +75,13 @@ class Postgres(Process):
 
     def drop_database(self, url: str) -> None:
         self.execute(f"DROP DATABASE {url.rpartition('/')[2]} WITH (FORCE)")
+
+    def copy_by_dump(self, database: str, copy: str) -> None:
+        """Dump a database while it is in use, and restore the dump as a new one."""
+        dump = self._data.with_name("copy.dump")
+        _run("pg_dump", "--format=custom", f"--file={dump}", self.url(database))
+        self.execute(f"CREATE DATABASE {copy}")
+        _run("pg_restore", f"--dbname={self.url(copy)}", dump)
 
     def execute(self, statement: str) -> Any:
         """Run a statement in the database `postgres`, and return the first value that it selects, if any."""
@@ -171,6 +180,6 @@ pool_mode = {pool_mode}
         file.write(settings)
         file.flush()
         os.chmod(file.name, 0o644)
-        with Process(pgbouncer_program(), file.name, user=_USER) as pooler:
+        with Process(*_AS_USER, pgbouncer_program(), file.name) as pooler:
             pooler.wait_for_output("process up")
             yield port

@@ -1,4 +1,5 @@
 import asyncio
+import re
 import signal
 import sys
 from contextlib import ExitStack, suppress
@@ -8,12 +9,14 @@ import psutil
 import pytest
 
 from _environment import ROOT
+from _nginx import nginx_program
 from _processes import Process, wait_until
 from mayhem import checks, workload
 from mayhem.callers import Callers
-from mayhem.deployment import Deployment, addresses
+from mayhem.deployment import Deployment, Loss, addresses
 from mayhem.evidence import Evidence, read_runs
 from mayhem.ledger import Event, Reader, Writer
+from mayhem.losses import set_losses_apart
 from perdure import AsyncClient, AttemptOutcome, RunStatus
 
 
@@ -62,6 +65,19 @@ def test_a_short_run_keeps_every_promise(db, request):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(300)
+@pytest.mark.skipif(nginx_program() is None, reason="nginx is not installed")
+@pytest.mark.parametrize("db", ["sqlite", "postgresql"])
+def test_a_short_run_through_nginx_keeps_every_promise_when_the_database_goes_back(db, request):
+    if db == "postgresql":
+        request.getfixturevalue("needs_postgres")
+
+    with Chaos("--db", db, "--nginx", "--lose-data", "--runs", 200, "--least-hits", 1, "--seed", 1) as chaos:
+        assert chaos.finish() == 0, chaos.output
+        assert re.search(r"attempts lost with the data +[1-9]", chaos.output), chaos.output
+
+
+@pytest.mark.slow
 def test_a_sigterm_among_the_faults_leaves_no_process_behind():
     with Chaos("--db", "sqlite", "--seed", 1) as chaos:
         chaos.watch_until(lambda: len(chaos.children) > 4 and "prlimit" in chaos.output)
@@ -87,7 +103,7 @@ def honest(tmp_path_factory):
 
 
 def broken(evidence):
-    return [promise for promise, found in checks.violations(evidence).items() if found]
+    return [promise for promise, found in checks.violations(set_losses_apart(evidence)).items() if found]
 
 
 def test_the_checker_accepts_an_honest_ledger(honest):
@@ -144,3 +160,70 @@ def test_the_checker_rejects_an_open_run(honest):
     runs = {**honest.runs, run.id: replace(run, status=RunStatus.RUNNING)}
 
     assert broken(replace(honest, runs=runs)) == ["no run left open"]
+
+
+def run_named(evidence, name):
+    return next(run for run in evidence.runs.values() if run.name == name)
+
+
+def with_output(evidence, run, stage, output):
+    stages = {**run.stages, stage: replace(run.stages[stage], output=output)}
+    return replace(evidence, runs={**evidence.runs, run.id: replace(run, stages=stages)})
+
+
+def test_the_checker_rejects_a_result_that_came_from_a_signal_that_is_not_stored(honest):
+    """The stored signal replaced a lost one, and a worker answered from the workflow that it had cached."""
+    run = run_named(honest, "listening")
+    lost = next(each for each in honest.entries(Event.SIGNALLED) if each.run == run.id)
+    ledger = [lost._replace(detail={"value": -1}) if each is lost else each for each in honest.ledger]
+    evidence = replace(with_output(honest, run, "go", {"value": -1}), ledger=ledger)
+
+    assert broken(evidence) == ["every result follows from what is stored"]
+
+
+def test_the_checker_rejects_a_result_that_came_from_a_step_that_is_not_stored(honest):
+    run = run_named(honest, "gathering")
+    stale = run.stages["flow"].output | {"execution": "lost"}
+    answer = next(each for each in honest.entries(Event.ANSWERED) if each.run == run.id)
+    ledger = [answer._replace(detail=stale) if each is answer else each for each in honest.ledger]
+    evidence = replace(with_output(honest, run, "flow", stale), ledger=ledger)
+
+    assert broken(evidence) == ["every result follows from what is stored"]
+
+
+@pytest.mark.parametrize(
+    ("event", "changes", "promise"),
+    [
+        (Event.STARTED, {"run": "gone"}, "no acknowledged run lost or doubled"),
+        (Event.SIGNALLED, {"detail": {"value": -1}}, "no acknowledged signal lost or doubled"),
+        (Event.BEGAN, {"execution": "lost"}, "no finished step repeated"),
+        (Event.BEGAN, {"execution": "lost", "attempt": 9}, "no finished step repeated"),
+        (Event.ANSWERED, {"detail": {"value": -1}}, "every result right"),
+    ],
+)
+def test_a_loss_excuses_only_what_happened_during_it(honest, event, changes, promise):
+    then = honest.ledger[0].at - 100
+    forged = honest.entries(event)[0]._replace(
+        at=then, asked_at=0 if event == Event.BEGAN else then, **changes
+    )
+    evidence = replace(honest, ledger=[forged, *honest.ledger])
+
+    assert broken(replace(evidence, losses=[Loss(then - 1, then + 1)])) == []
+    assert broken(replace(evidence, losses=[Loss(then + 1, then + 2)])) == [promise]
+    assert broken(replace(evidence, losses=[Loss(then - 20, then - 10)])) == [promise]
+
+
+def test_a_loss_does_not_excuse_a_repeat_of_an_attempt_that_the_database_kept(honest):
+    began = honest.entries(Event.BEGAN)[0]
+    ledger = [*honest.ledger, began._replace(execution="again")]
+
+    losses = [Loss(began.at - 1, began.at + 1)]
+    assert broken(replace(honest, ledger=ledger, losses=losses)) == ["no finished step repeated"]
+
+
+def test_a_loss_does_not_excuse_a_run_that_was_asked_for_after_it(honest):
+    started = honest.entries(Event.STARTED)[0]
+    ledger = [*honest.ledger, started._replace(run="gone")]
+
+    losses = [Loss(started.asked_at - 1, started.asked_at - 0.001)]
+    assert broken(replace(honest, ledger=ledger, losses=losses)) == ["no acknowledged run lost or doubled"]

@@ -1,20 +1,38 @@
 """The application: it starts runs, signals them and awaits them, and notes each answer in the ledger."""
 
 import asyncio
+import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 from math import inf
 from random import Random
+from typing import Any
 
+from mayhem.deployment import Loss
+from mayhem.evidence import stored_signals
+from mayhem.handlers import Output
 from mayhem.ledger import Event, Writer
 from mayhem.workload import job
-from perdure import AsyncClient
+from perdure import AsyncClient, AsyncRun, NotFound
 
 _MOST_WAITING = 500
 _STUCK_SECONDS = 60
 _SPARE_SECONDS = 6
 _LEAST_RATE = 10
 _TICK_SECONDS = 0.05
+
+
+@dataclass
+class _Listener:
+    """A run that needs signals."""
+
+    run: AsyncRun[Any]
+    wanted: int
+    last_signalled_at: float = 0
+    # It is held by whoever is sending the run its signals.
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
 class Callers:
@@ -24,6 +42,9 @@ class Callers:
         self._ledger = ledger
         self._random = Random(seed)
         self._calls: set[asyncio.Task[None]] = set()
+        self._listeners: list[_Listener] = []
+        # These differ from the values of all other signals, so a result that came from a lost one would show.
+        self._new_values = itertools.count(10**9)
 
     @property
     def waiting(self) -> int:
@@ -66,23 +87,50 @@ class Callers:
             call.cancel()
 
     async def call(self, number: int) -> None:
-        pipeline, _, signals = job(number)
+        pipeline, signals = job(number).pipeline, job(number).signals
         # Without a key, only the request's id keeps a repeated start from making a second run.
         key = self._random.choice([None, f"run {number}"])
         # Some signals come before their wait, and some after.
         pauses = [self._random.uniform(0, 0.5) for _ in signals]
 
-        run_id = ""
+        run_id, asked_at = "", time.time()
         try:
             run = await self._client.start(pipeline, idempotency_key=key, labels={"number": str(number)})
             run_id = run.id
-            self._ledger.note(Event.STARTED, run_id, detail=number)
+            self._ledger.note(Event.STARTED, run_id, detail=number, asked_at=asked_at)
 
-            for pause, payload in zip(pauses, signals, strict=True):
-                await asyncio.sleep(pause)
-                await run.signal("go", payload)
-                self._ledger.note(Event.SIGNALLED, run_id, detail=payload)
+            if signals:
+                self._listeners.append(listener := _Listener(run, len(signals)))
+                async with listener.lock:
+                    for pause, payload in zip(pauses, signals, strict=True):
+                        await asyncio.sleep(pause)
+                        await self._signal(listener, payload)
 
-            self._ledger.note(Event.ANSWERED, run_id, detail=await run.result())
+            asked_at = time.time()
+            self._ledger.note(Event.ANSWERED, run_id, detail=await run.result(), asked_at=asked_at)
         except Exception as error:
             self._ledger.note(Event.REFUSED, run_id, detail=f"{type(error).__name__}: {error}")
+
+    async def make_up_for(self, losses: Sequence[Loss]) -> None:
+        """After each loss, send new signals in place of those that are gone. The list grows while this runs."""
+        async with asyncio.TaskGroup() as tasks:
+            for index in itertools.count():
+                while len(losses) <= index:
+                    await asyncio.sleep(_TICK_SECONDS)
+                for listener in self._listeners:
+                    if listener.last_signalled_at > losses[index].since or listener.lock.locked():
+                        tasks.create_task(self._replace_lost_signals(listener))
+
+    async def _replace_lost_signals(self, listener: _Listener) -> None:
+        async with listener.lock:
+            # The checks account for a run that is gone.
+            with suppress(NotFound):
+                view = await listener.run.view()
+                for _ in range(listener.wanted - len(stored_signals(view)) - view.unread_signal_count):
+                    await self._signal(listener, {"value": next(self._new_values)})
+
+    async def _signal(self, listener: _Listener, payload: Output) -> None:
+        asked_at = time.time()
+        await listener.run.signal("go", payload)
+        self._ledger.note(Event.SIGNALLED, listener.run.id, detail=payload, asked_at=asked_at)
+        listener.last_signalled_at = time.time()

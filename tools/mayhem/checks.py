@@ -6,7 +6,7 @@ from itertools import accumulate
 
 from mayhem.calm import PROMPT_SECONDS
 from mayhem.deployment import LEASE_SECONDS
-from mayhem.evidence import Evidence
+from mayhem.evidence import Evidence, stored_result, stored_signals
 from mayhem.handlers import scarce
 from mayhem.ledger import Entry, Event
 from mayhem.workload import CONCURRENCY, job
@@ -47,7 +47,8 @@ def _runs_are_kept(evidence: Evidence) -> Iterator[str]:
     stored = Counter(int(run.labels["number"]) for run in evidence.runs.values())
     yield from (f"start {number} made {count} runs" for number, count in stored.items() if count > 1)
 
-    acknowledged = {started.detail for started in evidence.entries(Event.STARTED)}
+    starts = [*evidence.entries(Event.STARTED), *evidence.lost_entries(Event.STARTED)]
+    acknowledged = {started.detail for started in starts}
     for number in sorted(set(range(evidence.offered)) - acknowledged):
         yield f"start {number} was never acknowledged"
 
@@ -59,14 +60,13 @@ def _signals_are_kept(evidence: Evidence) -> Iterator[str]:
 
     for run_id, payloads in sent.items():
         if run := evidence.runs.get(run_id):
-            waits = [stage for stage in run.stages.values() if stage.name.partition("#")[0] == "go"]
-            taken = [stage.output for stage in waits if stage.status is StageStatus.COMPLETED]
+            taken = stored_signals(run)
             if taken != payloads or run.unread_signals:
                 yield f"run {run_id} was sent {payloads}, took {taken}, and left {run.unread_signal_count} unread"
 
 
 def _stages_have_one_outcome(evidence: Evidence) -> Iterator[str]:
-    returned = {entry.key for entry in evidence.entries(Event.RETURNED)}
+    returned = {entry.execution for entry in evidence.entries(Event.RETURNED)}
     for run, stage in evidence.stages():
         if not stage.handler or stage.status is not StageStatus.COMPLETED:
             continue
@@ -79,8 +79,8 @@ def _stages_have_one_outcome(evidence: Evidence) -> Iterator[str]:
             continue
         elif (authors := [stage.output["attempt"], run.values.get(stage.name)]) != winners * 2:
             yield f"{where} was completed by attempt {winners[0]}, with the output and context of {authors}"
-        elif (run.id, stage.name, winners[0]) not in returned:
-            yield f"{where} was completed by attempt {winners[0]}, whose handler never returned"
+        elif stage.output["execution"] not in returned:
+            yield f"{where} was completed by attempt {winners[0]}, whose handler never returned that output"
 
     for began in evidence.entries(Event.BEGAN):
         for seen in (output for output in began.detail if "stage" in output):
@@ -117,15 +117,27 @@ def _results_are_right(evidence: Evidence) -> Iterator[str]:
         yield f"the caller of run {refused.run or '(not started)'} got {refused.detail}"
 
     for answered in evidence.entries(Event.ANSWERED):
-        if run := evidence.runs.get(answered.run):
-            right = job(int(run.labels["number"])).result
-            stored = next(stage for stage in reversed([*run.stages.values()]) if not stage.appended_by).output
-            if answered.detail != stored or answered.detail["value"] != right:
-                yield f"run {run.id} should give {right}, answered {answered.detail}, and stores {stored}"
+        if (run := evidence.runs.get(answered.run)) and answered.detail != stored_result(run):
+            yield f"run {run.id} answered {answered.detail}, and stores {stored_result(run)}"
+
+
+def _results_follow_from_what_is_stored(evidence: Evidence) -> Iterator[str]:
+    """A worker that trusted its cached workflow after a restore would answer from lost steps or signals."""
+    for run in evidence.runs.values():
+        if run.status is not RunStatus.COMPLETED:
+            continue
+
+        result, signals = stored_result(run), stored_signals(run)
+        right, source = job(int(run.labels["number"])).result(signals), run.stages.get(result["stage"])
+        if result["value"] != right:
+            yield f"run {run.id} took the signals {signals} and should give {right}, but stores {result}"
+        elif source is None or source.output != result:
+            yield f"run {run.id} stores the result {result}, which is not the output of that stage"
 
 
 def _runs_end(evidence: Evidence) -> Iterator[str]:
     answered = {entry.run for entry in evidence.entries(Event.ANSWERED, Event.REFUSED)}
+    answered |= {entry.run for entry in evidence.lost_entries(Event.ANSWERED)}
     for run in evidence.runs.values():
         if run.status is not RunStatus.COMPLETED:
             yield f"run {run.id} ({run.name}) is {run.status}: {run.error.message if run.error else run.waiting_on}"
@@ -154,6 +166,7 @@ _CHECKS: dict[str, Callable[[Evidence], Iterator[str]]] = {
     "no stage with two outcomes": _stages_have_one_outcome,
     "no finished step repeated": _finished_steps_stay_finished,
     "every result right": _results_are_right,
+    "every result follows from what is stored": _results_follow_from_what_is_stored,
     "no run left open": _runs_end,
     "the concurrency limit held": _the_limit_holds,
     "no wake-up dropped": _wake_ups_are_prompt,

@@ -9,6 +9,7 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
+from _nginx import nginx_program
 from _postgres import postgres_programs
 from _processes import interruptible
 from mayhem import checks, faults, summary, trial
@@ -42,7 +43,9 @@ def _hold_trial(arguments: argparse.Namespace) -> trial.Trial:
             stack.enter_context(tempfile.TemporaryDirectory(prefix="perdure-chaos-"))
         )
         folder.mkdir(parents=True, exist_ok=True)
-        deployment = Deployment(arguments.db, folder.resolve(), stack)
+        deployment = Deployment(
+            arguments.db, folder.resolve(), stack, nginx=arguments.nginx, loses_data=arguments.lose_data
+        )
 
         print(
             f"{arguments.runs:,} runs on {arguments.db}, with --seed {arguments.seed}. "
@@ -63,6 +66,14 @@ def _parse_arguments() -> argparse.Namespace:
         epilog="A short one: tools/chaos --runs 500 --least-hits 2",
     )
     parser.add_argument("--db", choices=["postgresql", "sqlite"], default="postgresql")
+    parser.add_argument(
+        "--nginx", action="store_true", help="make every call through nginx, and kill and reload that too"
+    )
+    parser.add_argument(
+        "--lose-data",
+        action="store_true",
+        help="also restore backups, and promote a standby that was behind, while the workers go on",
+    )
     parser.add_argument(
         "--runs", type=_positive, default=10_000, help="how many to start, at least (default 10,000)"
     )
@@ -87,6 +98,8 @@ def _parse_arguments() -> argparse.Namespace:
         parser.error(f"--keep: {arguments.keep} exists already")
     if arguments.db == "postgresql" and postgres_programs() is None:
         parser.error("PostgreSQL's server programs are not installed; try --db sqlite")
+    if arguments.nginx and nginx_program() is None:
+        parser.error("--nginx: nginx is not installed")
     if arguments.db == "sqlite" and sys.platform != "linux":
         parser.error("the full disk of --db sqlite takes Linux's prlimit")
     return arguments

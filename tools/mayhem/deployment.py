@@ -5,19 +5,29 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from _environment import ROOT
-from _postgres import throwaway_postgres
+from _nginx import Nginx, default_nginx
+from _postgres import Postgres, standby_of, throwaway_postgres
 from _processes import Process, Server, Worker
 from _proxy import Proxy
 from mayhem.ledger import PATH_VARIABLE
 from mayhem.relay import Relay
 
 LEASE_SECONDS = 3
+DATABASE = "perdure"
 
 _WORKERS = 3
 _RECENT_SECONDS = 1
 _RESTART_SECONDS = 60
+
+
+class Loss(NamedTuple):
+    """The database went back. It has all that was committed before `since` or after `until`."""
+
+    since: float
+    until: float
 
 
 @dataclass(eq=False)
@@ -59,25 +69,36 @@ class Node:
 class Deployment:
     """It ends with `stack`."""
 
-    def __init__(self, db: str, folder: Path, stack: ExitStack) -> None:
+    def __init__(
+        self, db: str, folder: Path, stack: ExitStack, *, nginx: bool = False, loses_data: bool = False
+    ) -> None:
         self._stack = stack
         self._folder = folder
         self.ledger = folder / "ledger"
         self.ledger.touch()
 
+        self.loses_data = loses_data
+        self.losses: list[Loss] = []
+        self.sqlite_file = folder / "perdure.db"
         self.database: Node | None = None
+        self.standby: Postgres | None = None
         self.database_links: dict[Node, Relay] = {}
         if db == "sqlite":
-            self.servers = [self._server(1, f"sqlite:///{folder}/perdure.db")]
+            self.servers = [self._server(1, f"sqlite:///{self.sqlite_file}")]
         else:
             postgres = stack.enter_context(throwaway_postgres())
+            postgres.execute(f"CREATE DATABASE {DATABASE}")
             self.database = Node("PostgreSQL", postgres, folder)
+            if loses_data:
+                self.standby = stack.enter_context(standby_of(postgres))
             self.servers = []
             for number in (1, 2):
-                relay = stack.enter_context(Relay(f"127.0.0.1:{postgres.port}"))
-                self.servers.append(self._server(number, f"postgresql://postgres@{relay.address}/postgres"))
+                relay = stack.enter_context(Relay(postgres.address))
+                self.servers.append(self._server(number, f"postgresql://postgres@{relay.address}/{DATABASE}"))
                 self.database_links[self.servers[-1]] = relay
 
+        # Each server has an nginx of its own, so that it is known which server a worker depends on.
+        self.nginx_of = {server: self._nginx(server) for server in self.servers if nginx}
         self.callers_links = self._links_to_servers()
         self.workers = [self._worker(number + 1) for number in range(_WORKERS)]
 
@@ -90,11 +111,12 @@ class Deployment:
         return [
             worker
             for worker in self.workers
-            if (server := self._server_of(worker)) and node in (worker, server, self.database)
+            if (server := self._server_of(worker))
+            and node in (worker, server, self.nginx_of.get(server), self.database)
         ]
 
     def mishaps(self) -> list[str]:
-        nodes = [*self.servers, *self.workers]
+        nodes = [*self.servers, *self.nginx_of.values(), *self.workers]
         for node in nodes:
             node.inspect()
         return [mishap for node in nodes for mishap in node.mishaps]
@@ -111,6 +133,10 @@ class Deployment:
         server = self._stack.enter_context(Server(url, "--lease-seconds", LEASE_SECONDS))
         return Node(f"server {number}", server, self._folder)
 
+    def _nginx(self, server: Node) -> Node:
+        nginx = self._stack.enter_context(default_nginx(_address_of(server)))
+        return Node(f"nginx of {server.name}", nginx, self._folder)
+
     def _worker(self, number: int) -> Node:
         links = self._links_to_servers()
         env = {PATH_VARIABLE: str(self.ledger)}
@@ -118,8 +144,13 @@ class Deployment:
         return Node(f"worker {number}", self._stack.enter_context(worker), self._folder, links)
 
     def _links_to_servers(self) -> list[Proxy]:
-        servers = [node.process for node in self.servers if isinstance(node.process, Server)]
-        return [self._stack.enter_context(Proxy(server.address)) for server in servers]
+        targets = [self.nginx_of.get(server, server) for server in self.servers]
+        return [self._stack.enter_context(Proxy(_address_of(target))) for target in targets]
+
+
+def _address_of(node: Node) -> str:
+    assert isinstance(node.process, Server | Nginx)
+    return node.process.address
 
 
 def addresses(links: Sequence[Proxy]) -> str:

@@ -6,7 +6,9 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import NamedTuple
 
+from _nginx import Nginx
 from _proxy import Proxy, Tripwire
+from mayhem import restores
 from mayhem.deployment import LEASE_SECONDS, Deployment, Node
 from mayhem.relay import Relay
 from mayhem.strike import Strike
@@ -30,7 +32,7 @@ class Kind(NamedTuple):
 
 def kinds_for(deployment: Deployment) -> list[Kind]:
     servers, workers = deployment.servers, deployment.workers
-    everywhere = [
+    kinds = [
         Kind("SIGKILL a server", servers, _kill),
         Kind("SIGSTOP a server", servers, _freeze_server, delays_tasks=True),
         Kind("SIGKILL a worker", workers, _kill),
@@ -38,15 +40,26 @@ def kinds_for(deployment: Deployment) -> list[Kind]:
         Kind("cut connections to servers", [*servers, *workers], _cut_callers),
         Kind("silence connections to servers", [*servers, *workers], _silence_callers, delays_tasks=True),
     ]
-    if deployment.database is None:
-        return [*everywhere, Kind("fill the disk", servers, _fill_disk)]
+    if proxies := list(deployment.nginx_of.values()):
+        kinds += [Kind("SIGKILL nginx", proxies, _kill), Kind("reload nginx", proxies, _reload)]
 
-    return [
-        *everywhere,
+    if deployment.database is None:
+        kinds.append(Kind("fill the disk", servers, _fill_disk))
+        if deployment.loses_data:
+            kinds.append(Kind("restore a backup", servers, restores.restore_backup))
+        return kinds
+
+    kinds += [
         Kind("crash PostgreSQL", [deployment.database], _kill),
         Kind("cut connections to PostgreSQL", servers, _cut_database),
         Kind("silence connections to PostgreSQL", servers, _silence_database, delays_tasks=True),
     ]
+    if deployment.loses_data:
+        kinds += [
+            Kind("promote a standby that was behind", [deployment.database], restores.promote_standby),
+            Kind("restore a dump", [deployment.database], restores.restore_dump),
+        ]
+    return kinds
 
 
 def _kill(strike: Strike) -> None:
@@ -59,6 +72,13 @@ def _kill(strike: Strike) -> None:
     strike.last(0, 0.3)
     node.restart()
     node.is_down = False
+
+
+def _reload(strike: Strike) -> None:
+    nginx = strike.node.process
+    assert isinstance(nginx, Nginx)
+    nginx.reload()
+    strike.land()
 
 
 def _freeze_server(strike: Strike) -> None:

@@ -3,13 +3,15 @@
 import asyncio
 import os
 import random
+import secrets
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from mayhem.ledger import PATH_VARIABLE, Event, Writer
 from perdure import App, Context, Failure, Retry, Stage, workflow
 
-# It has a "value" and, if a handler made it, that handler's "stage" and "attempt".
+# It has a "value" and, if a handler made it, that handler's "stage", "attempt" and "execution".
 Output = dict[str, Any]
 
 # A stage that lost its lease is slow the next time, so that its old attempt's result arrives in the middle.
@@ -54,19 +56,21 @@ async def listening(given: list[Output]) -> Output:
 
 
 async def _sum_up(given: list[Output], ctx: Context, *, lingers: bool = False, fails: bool = False) -> Output:
-    ledger = Writer(Path(os.environ[PATH_VARIABLE]))
+    execution = secrets.token_hex(8)
+    note = partial(Writer(Path(os.environ[PATH_VARIABLE])).note, execution=execution)
     key = (ctx.run_id, ctx.stage, ctx.attempt)
     seen = [*given, *ctx.outputs.values()]
 
-    ledger.note(Event.BEGAN, *key, seen)
+    note(Event.BEGAN, *key, seen)
     try:
         await asyncio.sleep(_LINGER_SECONDS if lingers else random.uniform(0.01, 0.2))
         ctx.values[ctx.stage] = ctx.attempt
         if fails:
             raise Failure("on purpose")
     except BaseException:
-        ledger.note(Event.RAISED, *key)
+        note(Event.RAISED, *key)
         raise
 
-    ledger.note(Event.RETURNED, *key)
-    return {"value": sum(each["value"] for each in seen) + 1, "stage": ctx.stage, "attempt": ctx.attempt}
+    note(Event.RETURNED, *key)
+    value = sum(each["value"] for each in seen) + 1
+    return {"value": value, "stage": ctx.stage, "attempt": ctx.attempt, "execution": execution}

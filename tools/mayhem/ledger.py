@@ -34,6 +34,10 @@ class Entry(NamedTuple):
     stage: str
     attempt: int
     detail: Any
+    # A handler's own random name for this execution, since a restore makes attempt numbers repeat.
+    execution: str = ""
+    # When a caller first sent the call.
+    asked_at: float = 0
 
     @property
     def key(self) -> AttemptKey:
@@ -44,8 +48,10 @@ class Writer:
     def __init__(self, path: Path) -> None:
         self._path = path
 
-    def note(self, event: Event, run: str, stage: str = "", attempt: int = 0, detail: Any = None) -> None:
-        entry = Entry(event, time.time(), os.getpid(), run, stage, attempt, detail)
+    def note(
+        self, event: Event, run: str, stage: str = "", attempt: int = 0, detail: Any = None, **fields: Any
+    ) -> None:
+        entry = Entry(event, time.time(), os.getpid(), run, stage, attempt, detail, **fields)
         # One write, so that processes don't mix their lines. A kill can still cut it short, hence the first newline.
         with self._path.open("ab", buffering=0) as file:
             file.write(f"\n{json.dumps(entry)}\n".encode())

@@ -10,6 +10,8 @@ from typing import Any, Self
 
 from _proxy import Proxy, Tripwire
 
+_Order = str | tuple[str, str] | Tripwire
+
 
 class Relay:
     def __init__(self, target: str) -> None:
@@ -33,6 +35,9 @@ class Relay:
         finally:
             self._ask("resume")
 
+    def switch_to(self, target: str) -> None:
+        self._ask(("switch to", target))
+
     def arm(self, tripwire: Tripwire) -> None:
         self._ask(tripwire)
 
@@ -48,7 +53,7 @@ class Relay:
         self._process.join()
         self._pipe.close()
 
-    def _ask(self, order: str | Tripwire) -> Any:
+    def _ask(self, order: _Order) -> Any:
         with self._lock:
             self._pipe.send(order)
             return self._pipe.recv()
@@ -63,7 +68,7 @@ def _serve(target: str, pipe: "Connection[Any, Any]") -> None:
             pipe.send(_obey(pipe.recv(), proxy, silences))
 
 
-def _obey(order: str | Tripwire, proxy: Proxy, silences: ExitStack) -> int:
+def _obey(order: _Order, proxy: Proxy, silences: ExitStack) -> int:
     match order:
         case "cut":
             return proxy.cut()
@@ -71,6 +76,8 @@ def _obey(order: str | Tripwire, proxy: Proxy, silences: ExitStack) -> int:
             silences.enter_context(proxy.silence())
         case "resume":
             silences.close()
+        case ("switch to", target):
+            proxy.switch_to(target)
         case Tripwire():
             proxy.tripwire = order
         case "disarm":

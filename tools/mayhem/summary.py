@@ -64,6 +64,13 @@ def _show_work(evidence: Evidence) -> None:
         "tasks held up until after their stage's end": len(list(late_beginnings(evidence))),
         f"most at once under a limit of {CONCURRENCY}": peak_concurrency(evidence),
     }
+    if evidence.losses:
+        figures |= {
+            "runs lost with the data": len(evidence.lost_entries(Event.STARTED)),
+            "attempts lost with the data": len(evidence.lost_entries(Event.BEGAN)),
+            "signals lost with the data": len(evidence.lost_entries(Event.SIGNALLED)),
+            "results lost with the data": len(evidence.lost_entries(Event.ANSWERED)),
+        }
     print()
     for name, figure in figures.items():
         print(f"{name:<44}{figure:>8,}")

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from contextlib import suppress
 from typing import NamedTuple
 
 from mayhem.callers import Callers
@@ -9,9 +10,10 @@ from mayhem.calm import time_lone_runs
 from mayhem.deployment import Deployment, addresses
 from mayhem.evidence import Evidence, read_runs
 from mayhem.ledger import Reader, Writer
+from mayhem.losses import set_losses_apart
 from mayhem.storm import Storm
 from mayhem.workload import POLICY
-from perdure import AsyncClient
+from perdure import AsyncClient, RunStatus
 
 # So long that the SDK's own repeats carry every call through, and the callers need none of their own.
 _CALL_SECONDS = 300
@@ -35,22 +37,40 @@ async def hold(deployment: Deployment, runs: int, least_hits: int, seed: int) ->
         callers = Callers(client, Writer(deployment.ledger), seed)
         storm = Storm(deployment, ledger, seed, least_hits, share_done=lambda: callers.answered / runs)
         progress = asyncio.create_task(_show_progress(callers, storm))
+        making_up = asyncio.create_task(callers.make_up_for(deployment.losses))
 
         began = time.monotonic()
         with storm:
             await callers.offer(runs, storm.seconds_left, began + 3 * storm.seconds_left() + 60 + runs / 20)
         mended = time.monotonic()
         await callers.finish(_RECOVERY_SECONDS)
+        await _until_no_run_is_open(client, deadline=mended + _RECOVERY_SECONDS)
         recovered = time.monotonic()
         progress.cancel()
+        making_up.cancel()
+        with suppress(asyncio.CancelledError):
+            await making_up
 
         lone_run_seconds = await time_lone_runs(deployment, first_number=callers.offered)
         views = await asyncio.wait_for(read_runs(client), _READING_SECONDS)
 
     evidence = Evidence(
-        ledger.entries(), views, callers.offered, storm.delays(), lone_run_seconds, deployment.mishaps()
+        ledger.entries(),
+        views,
+        callers.offered,
+        storm.delays(),
+        lone_run_seconds,
+        deployment.mishaps(),
+        deployment.losses,
     )
-    return Trial(evidence, storm, mended - began, recovered - mended)
+    return Trial(set_losses_apart(evidence), storm, mended - began, recovered - mended)
+
+
+async def _until_no_run_is_open(client: AsyncClient, deadline: float) -> None:
+    """A run that was answered is open again if its end was lost, and then no caller waits for it."""
+    open_statuses = [status for status in RunStatus if not status.is_terminal]
+    while time.monotonic() < deadline and await client.runs(status=open_statuses, limit=1):
+        await asyncio.sleep(0.2)
 
 
 async def _show_progress(callers: Callers, storm: Storm) -> None:

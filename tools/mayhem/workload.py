@@ -1,4 +1,4 @@
-"""The runs. Each follows from its number alone, and so does its right result."""
+"""The runs. Each follows from its number alone, and its right result from that and the signals that it took."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -12,8 +12,16 @@ POLICY = Policy("scarce", handler=scarce, concurrency=CONCURRENCY)
 
 class Job(NamedTuple):
     pipeline: Pipeline
-    result: int
+    # The result, less what the signals add.
+    base: int
     signals: Sequence[Output] = ()
+    # How many times each signal's value counts in the result, in the order of the waits.
+    weights: Sequence[int] = ()
+
+    def result(self, taken: Sequence[Output]) -> int:
+        return self.base + sum(
+            weight * signal["value"] for weight, signal in zip(self.weights, taken, strict=False)
+        )
 
 
 def job(number: int) -> Job:
@@ -44,7 +52,7 @@ def _limited(n: int) -> Job:
 
 def _signalled(n: int) -> Job:
     pipeline = Pipeline("signalled").stage("a", add, _given(n)).wait_for_signal("go")
-    return Job(pipeline.stage("b", add, [], depends_on=["a", "go"]), 2 * n + 2, _given(n))
+    return Job(pipeline.stage("b", add, [], depends_on=["a", "go"]), n + 2, _given(n), [1])
 
 
 def _gathering(n: int) -> Job:
@@ -52,7 +60,7 @@ def _gathering(n: int) -> Job:
 
 
 def _listening(n: int) -> Job:
-    return Job(Pipeline("listening").stage("flow", listening, _given(n)), 5 * n + 4, _given(n, n + 1))
+    return Job(Pipeline("listening").stage("flow", listening, _given(n)), 2 * n + 3, _given(n, n + 1), [2, 1])
 
 
 def _given(*values: int) -> list[Output]:
