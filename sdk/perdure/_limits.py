@@ -33,6 +33,9 @@ STAGES = 100_000
 CLEANUP_STAGES = 1_000
 # A workflow that is stopped waits this long for the sleeps of its clean-up. A longer one is taken for a back-off.
 CLEANUP_SLEEP_SECONDS = 3600
+# What a run's stages may take in a server's memory: 1 KiB each, with their definitions and errors.
+RUN_BYTES = 192 * MIB
+SCHEDULED_PIPELINE_BYTES = 8 * MIB
 UNREAD_SIGNALS = 100_000
 PATCHES = 250
 UNMATCHED_NAMES = 256

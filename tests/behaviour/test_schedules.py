@@ -213,7 +213,7 @@ def test_backfilled_ticks_queue_and_none_runs_twice(timed):
 
 def test_a_schedule_that_cannot_start_its_run_records_why_and_goes_on(timed, db):
     timed.schedules.put("s", QUICK, every=60)
-    execute(db, "UPDATE perdure_schedules SET pipeline = substr(pipeline, 1, 7)")
+    execute(db, "UPDATE perdure_schedule_pipelines SET pipeline = substr(pipeline, 1, 7)")
     timed.advance(60)
     assert timed.schedules.ticks("s")[0].reason == "stages: a pipeline needs at least one"
 

@@ -20,4 +20,4 @@ def test_idle_runs_are_kept_only_up_to_its_capacity():
     cache.put_back(runs, now=100)
     cache.put_back([], now=200)
 
-    assert [cache.take(run.id) is not None for run in runs] == [False] * 16 + [True] * 24
+    assert [cache.take(run.id) is not None for run in runs] == [False] * 15 + [True] * 25

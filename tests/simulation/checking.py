@@ -14,7 +14,7 @@ _SENTENCES_EVERY = 8
 
 class Checks:
     def __init__(self, world):
-        # By run, in simulated time.
+        # By run or schedule, in simulated time.
         self.changed_at = {}
         # Under these two faults a gate hears of an outcome in a later commit, or by its audit after a crash.
         self.gates_hear_at_once = {"contended", "locked gate"}.isdisjoint(world.faults.kinds)
@@ -24,13 +24,13 @@ class Checks:
         self._world = world
         self._outcomes = Outcomes(world.stored)
         # Of the server whose step is under way.
-        self._clock, self._is_first_step = 0.0, False
+        self.clock, self._is_first_step = 0.0, False
         # Every command that has reached a server, by its request id.
         self._commands = {}
         self._discarded_signals = Counter()
 
     def before_step(self, commands, clock, *, is_first):
-        self._clock, self._is_first_step = clock, is_first
+        self.clock, self._is_first_step = clock, is_first
         promptness.check(self._world, clock)
         for command in commands:
             self._outcomes.note_command(command)
@@ -41,7 +41,7 @@ class Checks:
 
         They take `written` for the rows of whole operations, each with the receipt of its request.
         """
-        world, stored, tally, clock = self._world, self._world.stored, self._world.tally, self._clock
+        world, stored, tally, clock = self._world, self._world.stored, self._world.tally, self.clock
         commit = stored.take_in(written)
         for (run_id, _), stage in sorted(commit.stages.items()):
             world.timeline.note(
@@ -58,18 +58,19 @@ class Checks:
         approvals.check(commit, applied, clock, tally)
         approvals.check_accepted(stored, applied)
         polls.check(stored, commit, clock, tally)
-        controls.check(commit, applied, world.database, tally)
+        controls.check(commit, applied, tally)
         ticks.check(stored, commit, applied, clock, tally, after_downtime=self._is_first_step)
         promptness.check_leases(commit, clock, world.lease_seconds)
         self.limits.check(commit, clock, clocks_agree=len({each.offset for each in world.servers}) == 1)
         self.answers.note_commit(commit)
 
+        self.changed_at |= dict.fromkeys(commit.schedules, world.timeline.now)
         tally["commits that changed a run"] += bool(commit.runs)
         for run in commit.runs.values():
             self.changed_at[run.id] = world.timeline.now
             self._discarded_signals[run.id] += waits.count_reruns_of_waits(stored, run, applied[run.id])
             waits.check(stored, run, self._discarded_signals[run.id])
-            if tally["commits that changed a run"] % _SENTENCES_EVERY == 0:
+            if tally["commits that changed a run"] % _SENTENCES_EVERY == 0 and not world.pieces.are_pending:
                 waits.check_sentences(stored, run, world.database.connection, clock)
         world.database.connection.rollback()
 
@@ -84,7 +85,9 @@ class Checks:
         world.stored.clear()
         world.stored.take_in(written)
 
-        self.changed_at = dict.fromkeys([*former, *world.stored.runs], world.timeline.now)
+        self.changed_at = dict.fromkeys(
+            [*former, *world.stored.runs, *world.stored.schedules], world.timeline.now
+        )
         answers, limits = copy
         self.limits.go_back_to(limits)
         self.answers.go_back_to(answers, [command for each in world.servers for command in each.calls])
@@ -97,5 +100,8 @@ class Checks:
     def at_end(self):
         world = self._world
         require(not world.stored.open_runs(), "a run never ended")
+        for run_id in self.answers.deleted_runs:
+            left = world.database.tables_that_mention(run_id)
+            require(not left, "a deleted run left rows behind:", run_id, left)
         self.answers.check_all_again()
         results.check(world.stored, world.database.connection, world.tally)

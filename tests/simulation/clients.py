@@ -6,7 +6,8 @@ from itertools import count
 from perdure._errors import NotFound, PerdureError
 from perdure.v1 import policy_service_pb2 as policy_wire
 from perdure.v1 import run_service_pb2 as wire
-from perdure_server.engine import admin_commands
+from perdure_server.engine import admin_commands, policy_changes
+from perdure_server.engine.commands import Command
 from perdure_server.engine.control_commands import Cancel, Pause, Resume, Signal
 from perdure_server.engine.run_commands import AwaitRun, Start
 from perdure_server.store.database import STALE_SECONDS
@@ -112,13 +113,28 @@ class Clients:
     def _change_policy(self, delay, kind, request, name, on_answer):
         world = self._world
 
-        def recount(server, reply, answer):
-            if isinstance(answer, Exception):
+        def fit(server, reply, answer):
+            pause = STALE_SECONDS if world.database.shared else 0
+            world.timeline.after(pause, go_on, server, reply, policy_changes.script(APP, name), answer, None)
+
+        def go_on(server, reply, script, answer, result):
+            if failure := next((each for each in (answer, result) if isinstance(each, Exception)), None):
+                reply(failure)
+                return
+
+            try:
+                wanted = script.send(result)
+            except StopIteration:
                 reply(answer)
+                return
+
+            if isinstance(wanted, Command):
+                server.ask(wanted, partial(go_on, server, reply, script, answer))
             else:
-                pause = STALE_SECONDS if world.database.shared else 0
-                world.timeline.after(pause, server.ask, admin_commands.Recount(APP, name), reply)
+                with world.database.reading() as connection:
+                    result = wanted(connection)
+                world.timeline.after(0.01, go_on, server, reply, script, answer, result)
 
         # Neither the old rule nor the new is promised until the call returns.
         world.timeline.after(delay, world.checks.limits.lift, name)
-        self.mutate(delay, kind, request, on_answer, then=recount)
+        self.mutate(delay, kind, request, on_answer, then=fit)

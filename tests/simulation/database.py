@@ -21,6 +21,7 @@ _WATCHED = (
     tables.receipts,
     tables.schedules,
     tables.ticks,
+    tables.operations,
 )
 # It goes before the table's name when a deleted row is listed.
 DELETED = "deleted from "
@@ -80,6 +81,20 @@ class FaultyDatabase:
             raise Unavailable("the connection broke during the commit")
         if strikes("crash after commit"):
             raise Crash
+
+    @contextmanager
+    def reading(self):
+        try:
+            yield self.connection
+        finally:
+            self.connection.rollback()
+
+    def rows_written_by(self, action):
+        """Call the action in a transaction that is then rolled back. Return the rows, listed as a commit's are."""
+        self._written.clear()
+        with self.reading() as connection:
+            action(connection)
+        return list(self._written)
 
     def copy(self):
         return {
@@ -151,7 +166,7 @@ def _scratch():
     for table in _WATCHED:
         _watch(driver, table, "INSERT")
         _watch(driver, table, "UPDATE")
-    for table in (tables.runs, tables.schedules):
+    for table in (tables.runs, tables.schedules, tables.operations, tables.pieces):
         _watch(driver, table, "DELETE")
     return connection, written
 
@@ -159,7 +174,9 @@ def _scratch():
 def _watch(driver, table, event):
     name, version = (DELETED + table.name, "OLD") if event == "DELETE" else (table.name, "NEW")
     row = ", ".join(f'{version}."{column.name}"' for column in table.columns)
+    # A server that claims or releases a run changes nothing in it.
+    changes = "WHEN NEW.version != OLD.version" if (table, event) == (tables.runs, "UPDATE") else ""
     driver.execute(
-        f"CREATE TRIGGER {table.name}_{event} AFTER {event} ON {table.name} "
+        f"CREATE TRIGGER {table.name}_{event} AFTER {event} ON {table.name} {changes} "
         f"BEGIN SELECT note_written('{name}', {row}); END"
     )

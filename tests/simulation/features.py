@@ -13,6 +13,7 @@ FEATURES = [
     "padding",
     "restores",
     "failovers",
+    "pieces",
 ]
 
 

@@ -44,4 +44,4 @@ def _fail_over(world, *copies):
 
 
 def _go_back(world, rows, checks):
-    world.checks.after_going_back(world.database.set_to(rows), checks)
+    world.checks.after_going_back(world.pieces.after_going_back(list(world.database.set_to(rows))), checks)

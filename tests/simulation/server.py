@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from math import inf
 from random import Random
 
@@ -45,6 +46,9 @@ class Server:
         # Longer than the real one, or most of a seed's steps would be spent on one lock.
         self._engine.locked_pause = 0.1
         self._expected_at, self._has_stepped = self.clock, False
+        self._engine.bounds = world.bounds
+        operations = self._engine.operations
+        operations.advance = partial(self._advance_operation, operations, operations.advance)
         self._wake_in(0)
 
         if world.database.shared:
@@ -55,6 +59,7 @@ class Server:
         if self._engine is None:
             return
 
+        self._world.tally["crashes between pieces"] += self._world.pieces.are_pending
         calls, self.calls = self.calls, {}
         self._engine, self._inbox, self._alarm, self._alarm_at = None, [], None, inf
         for call in calls.values():
@@ -133,6 +138,12 @@ class Server:
         for command in [each for each in self.calls if each in answers]:
             world.checks.answers.check(command, answers[command])
             self.calls.pop(command).reply(answers[command])
+
+    def _advance_operation(self, operations, advance, transact, now):
+        """A large operation is decided as of when it was handed over, so that is the time to judge it by."""
+        if operations.current is not None:
+            self._world.checks.clock = operations.current.decided_at
+        return advance(transact, now)
 
     def _tell_neighbours(self, step):
         if items := list(news.of_step(step)):

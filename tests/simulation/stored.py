@@ -4,9 +4,9 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from perdure._enums import TickOutcome
-from perdure_server.core.model import Signal
 from perdure_server.core.moment import Payload
 from perdure_server.core.schedules import Schedule, Tick
+from perdure_server.core.unread import Signal
 from perdure_server.store import rows, tables
 from tests.simulation.database import DELETED
 

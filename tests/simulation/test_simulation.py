@@ -38,6 +38,8 @@ OCCASIONS = [
     "ticks triggered",
     "ticks that overlapped",
     "results replayed",
+    "operations in pieces",
+    "crashes between pieces",
     "runs set back",
     "runs lost by going back",
 ]

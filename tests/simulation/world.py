@@ -5,12 +5,16 @@ from collections import Counter
 from contextlib import contextmanager
 from random import Random
 
+from perdure._limits import KIB
+from perdure_server.engine.bounds import Bounds
+from perdure_server.store import tables
 from tests.simulation import blows, going_back
 from tests.simulation.checking import Checks
 from tests.simulation.clients import Clients
 from tests.simulation.database import FaultyDatabase
 from tests.simulation.faults import Faults
 from tests.simulation.operators import Operator
+from tests.simulation.pieces import Pieces
 from tests.simulation.scheduling import ScheduleOwner
 from tests.simulation.server import Server
 from tests.simulation.stored import Stored
@@ -28,10 +32,17 @@ class World:
         self.tally = Counter()
         self.lease_seconds = random.choice([2, 3, 4])
 
+        # With bounds this small, ordinary commands are large operations, and crashes fall between their pieces.
+        self.bounds = Bounds()
+        if "pieces" in features:
+            step, part, piece = (random.choice(each) * KIB for each in ([4, 16, 64], [3, 6, 12], [1, 3, 8]))
+            self.bounds = Bounds(step, part, piece)
+
         # A lone server on a database of its own never sweeps.
         server_count = random.choice([1, 1, 2, 2, 2, 3])
         self.faults = Faults(self.timeline, random, shared=server_count > 1)
         self.database = FaultyDatabase(self.timeline, self.faults, self._on_commit, shared=server_count > 1)
+        self.pieces = Pieces(self.database, self.tally)
         self.servers = [Server(self, f"server{number}") for number in range(server_count)]
         self.workers = [Worker(self, f"worker{number}") for number in range(random.randint(2, 3))]
         self.clients = Clients(self)
@@ -49,7 +60,7 @@ class World:
             going_back.plan(self)
 
             try:
-                while self.clients.unanswered or not (self.operator.is_done and self.schedule_owner.is_done):
+                while not self._is_over():
                     self.timeline.advance()
                     if self.timeline.now > _LONGEST_SECONDS:
                         left = [
@@ -72,9 +83,13 @@ class World:
         self.workers[self.workers.index(worker)] = successor = Worker(self, f"{worker.name}'")
         self.timeline.after(delay, successor.start)
 
+    def _is_over(self):
+        is_done = self.operator.is_done and self.schedule_owner.is_done and not self.clients.unanswered
+        return is_done and not self.pieces.are_pending and not self.database.keys(tables.cleanups)
+
     def _on_commit(self, written):
         self.tally["commits"] += 1
-        if written:
+        if written := self.pieces.as_a_whole(list(written)):
             self.checks.after_commit(written)
 
 

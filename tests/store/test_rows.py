@@ -12,6 +12,8 @@ DERIVED = {
     "settled_children",
     "sources",
     "entries",
+    "entry_times",
+    "size",
     "stopping_steps",
     "held_outcomes",
 }
@@ -52,6 +54,7 @@ def test_every_field_of_a_stage_that_is_not_derived_comes_back_from_its_row():
     parts = {"lease": filled(Lease, options=b"\xff"), "workflow": filled(Workflow), "step": filled(Step)}
     plain = {"status": StageStatus.RUNNING, "waits_for": [1, 2], "settled": True, "removed": False}
     stage = filled(Stage, DERIVED, **plain, **data, **parts)
+    stage.size = stage.measure()
     *row, spec = rows.stage_row(a_run(), stage, is_new=True)
 
     assert len(row) + 1 == len(tables.stages.columns)

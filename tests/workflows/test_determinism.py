@@ -42,7 +42,9 @@ class InMemory:
 
     def commit(self):
         changes, self.moment.changes = self.moment.changes, Changes()
-        self.payloads |= changes.payloads | {key: self.payloads[old] for key, old in changes.copies.items()}
+        self.payloads |= changes.payloads | {
+            key: self.payloads[copy.original] for key, copy in changes.copies.items()
+        }
 
     def lease(self, stage, offer):
         hand = Hand(Poll("app", wire.LeaseRequest(worker_id="w", handlers=[offer])))

@@ -99,7 +99,8 @@ def test_a_step_that_never_completed_keeps_its_key_though_tasks_trade_their_work
     for name, payload in (("first", "y"), ("y", None)):
         run.signal(name, payload)
     run.result(10)
-    assert (work.calls, work.effects()) == (["ada", "ada", "bob"], ["ada", "bob"])
+    # The last two calls are made at the same time, so either may come first.
+    assert (sorted(work.calls), work.effects()) == (["ada", "ada", "bob"], ["ada", "bob"])
 
 
 def test_a_step_that_never_completed_keeps_its_key_though_its_input_changes(timed):

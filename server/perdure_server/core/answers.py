@@ -12,8 +12,9 @@ from perdure._errors import Conflict, InvalidRequest
 from perdure.v1 import run_pb2
 from perdure.v1.worker_service_pb2 import Failure
 from perdure_server.core import failures, graph, hints, runs, signals
-from perdure_server.core.model import Run, Signal
+from perdure_server.core.model import Run
 from perdure_server.core.moment import Moment, Payload
+from perdure_server.core.unread import Signal
 
 
 def signal(run: Run, name: str, payload_json: str, signal_id: str, moment: Moment) -> SignalResult:
@@ -24,11 +25,12 @@ def signal(run: Run, name: str, payload_json: str, signal_id: str, moment: Momen
     while (stage := run.first_waiting_for(name)) and stage.due_at is not None and stage.due_at <= moment.now:
         runs.wake(run, stage, moment)
     run.require_open("it takes no more signals")
-    if stage is None and run.unread_count >= limits.UNREAD_SIGNALS and _queued(run) >= limits.UNREAD_SIGNALS:
+    # Signals that were set aside don't count, or a faulty sender could shut out the others for good.
+    if stage is None and len(run.unread) >= limits.UNREAD_SIGNALS:
         raise Conflict(f"run {run.id} already holds {run.unread_count} unread signals, which is the limit")
 
     run.signal_count += 1
-    moment.changes.payloads[run.id, run.signal_count, Payload.SIGNAL.value] = payload_json
+    moment.store((run.id, run.signal_count, Payload.SIGNAL.value), payload_json)
     signals.queue(run, Signal(run.signal_count, name, size, signal_id or None, moment.now), moment)
     if stage is None:
         return SignalResult.BUFFERED
@@ -36,11 +38,6 @@ def signal(run: Run, name: str, payload_json: str, signal_id: str, moment: Momen
     signals.take(run, stage, moment)
     graph.advance(run, [stage], moment)
     return SignalResult.DELIVERED
-
-
-def _queued(run: Run) -> int:
-    """Signals that were set aside are left out, or a faulty sender could shut out the others for good."""
-    return sum(map(len, run.unread.values()))
 
 
 def decide(run: Run, stage_name: str, by: str, comment: str, moment: Moment, *, approved: bool) -> None:

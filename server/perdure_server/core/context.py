@@ -6,9 +6,9 @@ from perdure import _limits as limits
 from perdure._errors import InvalidRequest
 from perdure._limits import quoted, size_of
 from perdure.v1.worker_service_pb2 import ContextPatch
-from perdure_server.core import hints
+from perdure_server.core import hints, snapshots
 from perdure_server.core.model import Run
-from perdure_server.core.moment import Moment
+from perdure_server.core.moment import LINE_COST, Moment
 
 # Two quotes, a colon and a comma: the context is measured as one JSON object.
 _ENTRY_OVERHEAD = 4
@@ -45,6 +45,7 @@ def apply(run: Run, patch: ContextPatch | None, moment: Moment) -> None:
     context, writes = run.context, _writes(patch)
     run.context_size = _size_after(run, writes)
     mask_patch(run, patch, moment)
+    snapshots.note_change(run, writes)
 
     for key, text in writes.items():
         if key in patch.secrets_json or key in context.secrets:
@@ -55,7 +56,9 @@ def apply(run: Run, patch: ContextPatch | None, moment: Moment) -> None:
         elif context.values.pop(key, None) is None:
             continue
         moment.changes.context_keys.add((run.id, key))
+        run.context_changed_in = run.next_version
         moment.touch(run)
+        moment.spend(LINE_COST + len(text or ""))
 
 
 def mask_patch(run: Run, patch: ContextPatch | None, moment: Moment) -> None:
@@ -68,7 +71,9 @@ def mask_patch(run: Run, patch: ContextPatch | None, moment: Moment) -> None:
 
 
 def mask(run: Run, secrets_json: Iterable[str], moment: Moment) -> None:
-    moment.changes.masks.update((run.id, text) for text in secrets_json)
+    for text in secrets_json:
+        moment.changes.masks.add((run.id, text))
+        moment.spend(LINE_COST + len(text))
 
 
 def _writes(patch: ContextPatch) -> dict[str, str | None]:

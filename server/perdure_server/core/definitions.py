@@ -9,7 +9,7 @@ from perdure._errors import InvalidRequest
 from perdure._limits import quoted
 from perdure.v1 import pipeline_pb2
 from perdure_server.core import specs
-from perdure_server.core.model import Run, Stage, Step
+from perdure_server.core.model import STAGE_BYTES, Run, Stage, Step
 from perdure_server.core.specs import Spec
 
 _NAMES_SHOWN = 10
@@ -62,6 +62,7 @@ def plan(
             new.waits_for = _resolve(run, new.spec, planned, parent, parent_ends)
         uncovered.append(new.position)
 
+    check_room(run, ordered)
     if any(new.spec.depends_on for new in ordered):
         _refuse_cycle_among(ordered)
         if parent is not None:
@@ -77,6 +78,11 @@ def checked(spec: Spec, input_json: str, run: Run, index: int) -> Planned:
         which = quoted(spec.name) if spec.name else f"at index {index}"
         raise InvalidRequest(f"stage {which}: {error}") from None
     return Planned(spec, input_json, run.next_position + index, spec.run_if_failed)
+
+
+def check_room(run: Run, planned: Sequence[Planned]) -> None:
+    size = run.stage_bytes + sum([STAGE_BYTES + len(new.spec.data) for new in planned])
+    limits.check_size(size, limits.RUN_BYTES, "the run, with its stages' definitions and errors,")
 
 
 def _uncovered_siblings(run: Run, parent: Stage | None) -> list[int]:

@@ -4,11 +4,11 @@ Whichever way the code ends, the steps that are still open are cancelled, so chi
 A workflow that is to run again, for a retry or to continue as new, first waits for those steps to stop.
 """
 
-from perdure import _limits as limits
 from perdure._enums import AttemptOutcome, StageStatus
 from perdure.v1.worker_service_pb2 import TurnResult
 from perdure_server.core import (
     cancelling,
+    continuing,
     failures,
     graph,
     hints,
@@ -64,7 +64,7 @@ def end(run: Run, stage: Stage, turn: TurnResult, changed: list[Stage], moment: 
         if run.children_have_settled(stage):
             stages.prepare_new_input(run, stage, moment)
             stages.keep_input(run, stage, next_input, moment)
-            _continue_as_new(run, stage, moment)
+            continuing.continue_as_new(run, stage, moment)
         else:
             workflow.next_input_size = hints.size_with(next_input)
             moment.keep(run, stage, Payload.NEXT_INPUT, next_input or "null")
@@ -80,8 +80,8 @@ def run_again(run: Run, stage: Stage, moment: Moment) -> None:
 
     stages.prepare_new_input(run, stage, moment)
     stage.input_size = workflow.next_input_size
-    moment.copy((*place, Payload.NEXT_INPUT.value), (*place, Payload.INPUT.value))
-    _continue_as_new(run, stage, moment)
+    moment.copy((*place, Payload.NEXT_INPUT.value), (*place, Payload.INPUT.value), stage.input_size)
+    continuing.continue_as_new(run, stage, moment)
 
 
 def _note_failure(run: Run, stage: Stage, workflow: Workflow, turn: TurnResult, moment: Moment) -> None:
@@ -90,8 +90,9 @@ def _note_failure(run: Run, stage: Stage, workflow: Workflow, turn: TurnResult, 
     workflow.uncompensated = turn.uncompensated
 
     retry = leases.retry_for(run, stage, turn.failure, moment)
-    stage.error = failures.stored(turn.failure)
-    stages.record_attempt(run, stage, AttemptOutcome.FAILED, moment, stage.error)
+    error = failures.stored(turn.failure)
+    stage.error = failures.kept(run, error)
+    stages.record_attempt(run, stage, AttemptOutcome.FAILED, moment, error)
     if retry is not None:
         workflow.restart = Restart.RETRY
         workflow.restart_at = moment.now + leases.use_retry(stage, retry, turn.failure, stage.error, moment)
@@ -149,18 +150,3 @@ def _stop_without_code(run: Run, stage: Stage, moment: Moment) -> None:
     else:
         stage.workflow.restart = None
         graph.advance(run, [stage, *_end_stage(run, stage, TurnResult(), moment)], moment)
-
-
-def _continue_as_new(run: Run, stage: Stage, moment: Moment) -> None:
-    """Its old steps are deleted, not hidden as by a rerun, so that it can go on for years in bounded space."""
-    below = reworking.below(run, stage)
-    for each in below:
-        each.signal_number = None
-    reworking.forget_history(run, stage, moment)
-    stage.is_continuing = True
-    stages.move(run, stage, StageStatus.READY, moment)
-    reworking.rework_below(run, stage, below, moment)
-
-    moment.changes.dropped_stages += [(run.id, each.position) for each in run.keys.forget_continuation(stage)]
-    moment.changes.dropped_attempts.append((run.id, stage.position, stage.attempt_count - limits.TURNS_SHOWN))
-    stage.continuations += 1

@@ -7,9 +7,13 @@ from perdure._enums import ErrorCode
 from perdure._errors import InvalidRequest, TooLarge
 from perdure.v1 import pipeline_pb2, run_pb2
 from perdure.v1.worker_service_pb2 import Failure
+from perdure_server.core.model import STAGE_BYTES, Run
 
 MOST_LOSSES = 10
 _MOST_TYPES = 16
+# Once a run's stages hold this much, their errors lose their tracebacks, and then all but a short message.
+_FULL_ERRORS_BYTES, _LONG_ERRORS_BYTES = 24 * limits.MIB, 48 * limits.MIB
+_SHORT_MESSAGE_BYTES = 200
 
 _NEVER_RETRIED = frozenset(
     {
@@ -52,6 +56,19 @@ def describe(failure: Failure) -> run_pb2.Error:
 def stored(failure: Failure) -> bytes:
     """The error as a stage or an attempt keeps it."""
     return describe(failure).SerializeToString()
+
+
+def kept(run: Run, stored_error: bytes) -> bytes:
+    """The error as its stage keeps it, which is in memory. The record of the attempt always has all of it."""
+    held = run.stage_bytes - run.stage_count * STAGE_BYTES
+    if held < _FULL_ERRORS_BYTES:
+        return stored_error
+
+    error = run_pb2.Error.FromString(stored_error)
+    error.traceback = ""
+    if held >= _LONG_ERRORS_BYTES:
+        error.message, error.details_json = limits.cut(error.message, _SHORT_MESSAGE_BYTES), ""
+    return error.SerializeToString()
 
 
 def max_retries(retry: pipeline_pb2.Retry) -> int:

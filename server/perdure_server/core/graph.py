@@ -12,9 +12,19 @@ from collections.abc import Iterable, Sequence
 from perdure._enums import ErrorCode, RunStatus, StageStatus
 from perdure.v1.run_pb2 import Error
 from perdure.v1.worker_service_pb2 import Failure
-from perdure_server.core import cancelling, failures, hints, history, signals, specs, stages, waits
+from perdure_server.core import (
+    cancelling,
+    compensations,
+    failures,
+    hints,
+    history,
+    signals,
+    specs,
+    stages,
+    waits,
+)
 from perdure_server.core.definitions import Planned
-from perdure_server.core.model import Run, Stage
+from perdure_server.core.model import STAGE_BYTES, Run, Stage
 from perdure_server.core.moment import Moment, Payload
 
 _SATISFYING = (StageStatus.COMPLETED, StageStatus.SKIPPED)
@@ -45,6 +55,8 @@ def advance(run: Run, changed: Iterable[Stage], moment: Moment) -> None:
         # A stage that has a reason to stop while it is PENDING is about to be rerun.
         if stage.status is StageStatus.PENDING and stage.stop_reason is None:
             _begin_or_doom(run, stage, moment)
+            if stage.step is not None and stage.dependents and stage.began_at is not None:
+                unreviewed += run.at(stage.dependents)
         if stage.status.is_terminal:
             unreviewed += _spread_failure(run, stage, moment)
             unreviewed += _settle(run, stage, moment)
@@ -72,7 +84,7 @@ def complete(run: Run, stage: Stage, output_json: str, moment: Moment) -> None:
 
 def fail(run: Run, stage: Stage, error: bytes, moment: Moment) -> None:
     """End an open stage as FAILED, and cancel what it spawned."""
-    stage.error = error
+    stage.error = failures.kept(run, error)
     stages.end(run, stage, StageStatus.FAILED, moment)
     advance(run, [stage, *cancelling.cancel(run, run.at(stage.children), moment)], moment)
 
@@ -142,6 +154,8 @@ def _create(run: Run, new: Planned, parent: Stage | None, moment: Moment) -> Sta
         created_at=moment.now,
         step=new.step,
     )
+    stage.size = stage.measure()
+    run.stage_bytes += STAGE_BYTES + stage.size
     new.former = run.keys.assign(stage, parent)
     if input_json:
         moment.keep(run, stage, Payload.INPUT, input_json)
@@ -247,7 +261,7 @@ def _prerequisites_settled(run: Run, stage: Stage) -> bool:
         skipped_early = (
             earlier.status is StageStatus.SKIPPED and not earlier.children and not stage.in_sequence
         )
-        if not earlier.settled and not skipped_early:
+        if not earlier.settled and not skipped_early and not compensations.may_follow(stage, earlier):
             return False
         stage.settled_prerequisites += 1
     return True

@@ -6,15 +6,16 @@ arrived after that signal is held back. Held outcomes enter one at a time, each 
 They are also held back while a child workflow has yet to see an older signal, since the parent might cancel it.
 """
 
-import json
+from collections.abc import Iterable
 from heapq import heapify, heappop, heappush
+from itertools import accumulate
 
 from perdure._enums import StageStatus
 from perdure._limits import CLEANUP_SLEEP_SECONDS
 from perdure.v1.workflow_pb2 import STEP_KIND_SLEEP
-from perdure_server.core import hints, signals, stages
+from perdure_server.core import signals, snapshots, stages
 from perdure_server.core.model import NO_ENTRY, Restart, Run, Stage, Step, Workflow
-from perdure_server.core.moment import Moment, Payload
+from perdure_server.core.moment import Moment
 
 _STALE_SECONDS = 1
 
@@ -31,9 +32,7 @@ def begin(run: Run, stage: Stage, rules: int, moment: Moment) -> None:
     stage.is_workflow, stage.is_continuing = True, False
     stage.forget_derived()
     if run.context_size:
-        secrets = {key: text for key, text in run.context.secrets.items() if text is not None}
-        context = [run.context.values, secrets, hints.by_key(run.context.values, secrets)]
-        moment.keep(run, stage, Payload.CONTEXT, json.dumps(context))
+        snapshots.take(run, stage, stage.workflow, moment)
 
 
 def note_outcome(run: Run, stage: Stage, moment: Moment) -> None:
@@ -109,7 +108,7 @@ def retract(run: Run, stage: Stage, number: int, moment: Moment) -> bool:
             stage.entries.append(each.position)
             each.step.entry = len(stage.entries)
             moment.touch(run, each)
-    workflow.entry_count = len(stage.entries)
+    workflow.entry_count, stage.entry_times = len(stage.entries), None
     workflow.epoch += 1
     run.generation += 1
     leave_out(run, child, moment)
@@ -119,24 +118,26 @@ def retract(run: Run, stage: Stage, number: int, moment: Moment) -> bool:
 def bring_up_to_date(run: Run, stage: Stage, moment: Moment) -> None:
     """After a pause or an outage, the entries that the code has yet to see take the present time.
 
-    Its timers count from now, so `now()` must not be far behind.
+    Its timers count from now, so `now()` must not be far behind. Only the first of those entries is changed,
+    since no entry is earlier than the one before it.
     """
     workflow = stage.workflow
     assert workflow is not None
-    unseen = range(workflow.consumed + 1, workflow.entry_count + 1)
-    if not unseen or moment.now - time_of(run, stage, unseen[0]) < _STALE_SECONDS:
+    first = workflow.consumed + 1
+    if first > workflow.entry_count or moment.now - time_of(run, stage, first) < _STALE_SECONDS:
         return
 
     workflow.last_entry_at = now = max(workflow.last_entry_at, moment.now)
-    for number in unseen:
-        child = step_of(run, stage, number)
-        if child is not None and child.step is not None:
-            child.step.entry_at = now
-            moment.touch(run, child)
-        elif number == 1:
-            workflow.started_at = now
-        else:
-            workflow.cancel_entry_at = now
+    assert stage.entry_times is not None
+    stage.entry_times[first - 1 :] = [now] * (workflow.entry_count - workflow.consumed)
+    child = step_of(run, stage, first)
+    if child is not None and child.step is not None:
+        child.step.entry_at = now
+        moment.touch(run, child)
+    elif first == 1:
+        workflow.started_at = now
+    else:
+        workflow.cancel_entry_at = now
 
 
 def _enter_outcomes(run: Run, stage: Stage, moment: Moment) -> None:
@@ -158,12 +159,12 @@ def _enter_outcomes(run: Run, stage: Stage, moment: Moment) -> None:
         child = run.stages[position]
         assert child.step is not None
         # A workflow that is being stopped gets no more signals, so what came after one must not overtake it.
-        is_cut_off = is_stopping and child.step.is_ended_by_stop and run.has_unread_before(arrival)
+        is_cut_off = is_stopping and child.step.is_ended_by_stop and run.unread.has_before(arrival)
         if child.step.entry is None and is_cut_off:
             leave_out(run, child, moment)
         elif child.step.entry is None:
             is_behind = stage.status is not StageStatus.SUSPENDED
-            if is_behind and not (child.handler and arrival == batch) and run.has_unread_before(arrival):
+            if is_behind and not (child.handler and arrival == batch) and run.unread.has_before(arrival):
                 return
             if run.taken_below and _is_child_behind(run, stage, arrival):
                 return
@@ -228,6 +229,8 @@ def _enter(run: Run, owner: Stage, position: int | None, moment: Moment) -> tupl
     workflow.last_entry_at = max(workflow.last_entry_at, moment.now)
     if owner.entries is not None:
         owner.entries.append(position)
+    if owner.entry_times is not None:
+        owner.entry_times.append(workflow.last_entry_at)
 
     moment.touch(run, owner)
     if owner.status is StageStatus.SUSPENDED:
@@ -237,21 +240,28 @@ def _enter(run: Run, owner: Stage, position: int | None, moment: Moment) -> tupl
 
 def time_of(run: Run, stage: Stage, number: int) -> float:
     """The time of the entry with this number."""
-    assert stage.workflow is not None
-    child = step_of(run, stage, number)
-    if child is not None and child.step is not None:
-        return child.step.entry_at
-    return stage.workflow.started_at if number == 1 else stage.workflow.cancel_entry_at
+    if stage.entry_times is None:
+        index(stage, run.at(stage.children))
+    assert stage.entry_times is not None
+    return stage.entry_times[number - 1]
 
 
 def step_of(run: Run, stage: Stage, number: int) -> Stage | None:
     """The step that this entry is about, if any."""
-    assert stage.workflow is not None
     if stage.entries is None:
-        stage.entries = [None] * stage.workflow.entry_count
-        for child in run.at(stage.children):
-            if child.step is not None and child.step.entry:
-                stage.entries[child.step.entry - 1] = child.position
-
+        index(stage, run.at(stage.children))
+    assert stage.entries is not None
     position = stage.entries[number - 1]
     return None if position is None else run.stages[position]
+
+
+def index(stage: Stage, children: Iterable[Stage]) -> None:
+    """Work out a workflow's entries from its steps. An entry's time is the latest of its own and the earlier ones."""
+    workflow = stage.workflow
+    assert workflow is not None
+    entries: list[int | None] = [None] * workflow.entry_count
+    times = [workflow.started_at] + [workflow.cancel_entry_at] * (workflow.entry_count - 1)
+    for child in children:
+        if child.step is not None and child.step.entry:
+            entries[child.step.entry - 1], times[child.step.entry - 1] = child.position, child.step.entry_at
+    stage.entries, stage.entry_times = entries, list(accumulate(times, max))

@@ -1,18 +1,20 @@
 """A workflow's history as the records that a worker replays, a page at a time."""
 
-import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 from perdure._enums import StageStatus
 from perdure.v1 import run_pb2
 from perdure.v1 import workflow_pb2 as wire
-from perdure_server.core import hints, history
+from perdure_server.core import hints, history, snapshots
 from perdure_server.core.model import Run, Stage
 from perdure_server.core.moment import Payload, PayloadKey
 
 # Room for a record's numbers, names and framing.
 _RECORD_OVERHEAD = 48
+# Few enough that a long history holds up the commit loop only briefly at a time.
+_RECORDS_PER_PAGE = 2_000
 
 
 @dataclass(slots=True)
@@ -22,16 +24,12 @@ class Draft:
     record: wire.HistoryRecord
     size: int
     payload: PayloadKey | None = None
-    context: PayloadKey | None = None
+    context: Sequence[PayloadKey] = ()
 
     def finish(self, payloads: Mapping[PayloadKey, str]) -> wire.HistoryRecord:
         record, entry = self.record, self.record.entry
         if self.context:
-            # The first release stored no hints.
-            values, secrets, *hinted = json.loads(payloads[self.context])
-            entry.started.values_json.update(values)
-            entry.started.secrets_json.update(secrets)
-            entry.started.values_hints.update(*hinted)
+            snapshots.restore(entry, self.context, payloads)
 
         if self.payload and record.HasField("step"):
             record.step.input_json = text = payloads[self.payload]
@@ -51,7 +49,7 @@ class Page:
     size: int
 
     def payload_keys(self) -> list[PayloadKey]:
-        return [key for draft in self.drafts for key in (draft.payload, draft.context) if key]
+        return [key for draft in self.drafts for key in (draft.payload, *draft.context) if key]
 
     def records(self, payloads: Mapping[PayloadKey, str]) -> list[wire.HistoryRecord]:
         return [draft.finish(payloads) for draft in self.drafts]
@@ -60,7 +58,7 @@ class Page:
 def page(run: Run, stage: Stage, entries: int, steps: int, room: int, *, at_least_one: bool) -> Page:
     """The records that come after this many entries and steps, as far as they fit."""
     found = Page([], 0)
-    for draft in _drafts(run, stage, max(entries, 0), max(steps, 0)):
+    for draft in islice(_drafts(run, stage, max(entries, 0), max(steps, 0)), _RECORDS_PER_PAGE):
         if found.size + draft.size > room and (found.drafts or not at_least_one):
             break
         found.drafts.append(draft)
@@ -112,7 +110,7 @@ def _entry_draft(run: Run, stage: Stage, number: int) -> Draft:
         if workflow.rules > 1:
             entry.started.rules = workflow.rules
         draft.payload = (run.id, stage.position, Payload.INPUT.value) if stage.input_size else None
-        draft.context = (run.id, stage.position, Payload.CONTEXT.value) if workflow.context_size else None
+        draft.context = snapshots.payload_keys(run, stage, workflow)
         draft.size += stage.input_size + workflow.context_size * 4 // 3
     elif child := history.step_of(run, stage, number):
         _describe_outcome(run, child, draft)

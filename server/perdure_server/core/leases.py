@@ -18,6 +18,7 @@ from perdure_server.core.tokens import Token
 _LEAST_GAIN = 0.1
 _SHORTEST_TIMEOUT = 0.001
 _LONGEST_STALL_SECONDS = 60
+_LONGEST_BUSY_GRACE_SECONDS = 120
 
 
 class Offer(NamedTuple):
@@ -109,7 +110,7 @@ def hear_from(run: Run, token: Token, moment: Moment) -> Stage | None:
 
     lease = stage.lease
     assert lease is not None
-    if moment.now >= lease.deadline and moment.now >= _grace_ends(lease, moment):
+    if moment.now >= lease.deadline and moment.now >= grace_ends(run, lease, moment):
         if stage.status is StageStatus.RUNNING:
             _time_out(run, stage, lease, moment)
         return None
@@ -151,7 +152,7 @@ def extend(run: Run, stage: Stage, moment: Moment) -> None:
 
     lease.confirmed = True
     lease.expires_at = expires_at
-    due_at = max(min(expires_at, lease.deadline), _grace_ends(lease, moment))
+    due_at = max(min(expires_at, lease.deadline), grace_ends(run, lease, moment))
     stages.move(run, stage, StageStatus.RUNNING, moment, due_at)
 
 
@@ -160,8 +161,8 @@ def expire(run: Run, stage: Stage, moment: Moment) -> None:
     lease = stage.lease
     assert lease is not None
 
-    if moment.now < (grace_ends := _grace_ends(lease, moment)):
-        stages.move(run, stage, StageStatus.RUNNING, moment, due_at=grace_ends)
+    if moment.now < (ends_at := grace_ends(run, lease, moment)):
+        stages.move(run, stage, StageStatus.RUNNING, moment, due_at=ends_at)
     elif lease.confirmed and lease.deadline <= lease.expires_at:
         _time_out(run, stage, lease, moment)
     else:
@@ -183,7 +184,7 @@ def stall(run: Run, stage: Stage, why: str, moment: Moment) -> None:
     error = failures.stored(Failure(code=ErrorCode.WORKFLOW_STALLED, message=why))
     if stage.lease is not None:
         stages.record_attempt(run, stage, AttemptOutcome.STALLED, moment, error)
-    stage.lease, stage.error = None, error
+    stage.lease, stage.error = None, failures.kept(run, error)
 
     workflow.stalls += 1
     delay = min(2.0 ** min(workflow.stalls - 1, 10), _LONGEST_STALL_SECONDS) * moment.random.uniform(0.8, 1)
@@ -202,7 +203,9 @@ def fail(
     if retry is None:
         graph.fail(run, stage, error, moment)
     else:
-        stages.put_back(run, stage, use_retry(stage, retry, failure, error, moment), moment)
+        stages.put_back(
+            run, stage, use_retry(stage, retry, failure, failures.kept(run, error), moment), moment
+        )
 
 
 def use_retry(
@@ -228,9 +231,14 @@ def retry_for(run: Run, stage: Stage, failure: Failure, moment: Moment) -> pipel
     return retry
 
 
-def _grace_ends(lease: Lease, moment: Moment) -> float:
-    """A worker could not reach a server that was away, so it gets one lease period to do so now."""
-    return moment.awake_since + moment.lease_seconds if lease.started_at < moment.awake_since else 0
+def grace_ends(run: Run, lease: Lease, moment: Moment) -> float:
+    """A worker could not be heard while its server was away or its run was busy, so it gets one more lease period."""
+    ends_at = moment.awake_since + moment.lease_seconds if lease.started_at < moment.awake_since else 0
+    if lease.started_at < run.busy_until:
+        # A run that is busy again and again must still lose the leases of a worker that has died.
+        latest = lease.expires_at + _LONGEST_BUSY_GRACE_SECONDS
+        ends_at = max(ends_at, min(run.busy_until + moment.lease_seconds, latest))
+    return ends_at
 
 
 def _time_out(run: Run, stage: Stage, lease: Lease, moment: Moment) -> None:

@@ -15,10 +15,13 @@ from perdure.v1 import pipeline_pb2
 from perdure.v1.worker_service_pb2 import HandlerOffer
 from perdure.v1.workflow_pb2 import STEP_KIND_SLEEP
 from perdure_server.core.idempotency import Keys
+from perdure_server.core.unread import Unread
 
 # In place of an entry's number: the matter is settled, or under way, but the history holds no entry for it.
 NO_ENTRY = 0
 _WORKFLOWS_NOTED = 8
+# About what each of these takes in memory.
+STAGE_BYTES, _WORKFLOW_BYTES, _EDGE_BYTES, _SIGNAL_BYTES = 1024, 512, 48, 512
 
 LineKey = tuple[str, int, str]
 
@@ -124,6 +127,10 @@ class Workflow:
     asked_to_stop_at: float = 0.0
     # The worker's checksums, by which a replay tells that a field was renamed.
     unmatched_names: list[int] = field(default_factory=list)
+    # The snapshot that the context at its start is stored against, if any. See `snapshots.py`.
+    snapshot: int | None = None
+    # The position of a compensation that waits for steps which `unstopped` lists no more. See `compensations.py`.
+    held_compensation: int | None = None
 
 
 @dataclass(slots=True)
@@ -155,6 +162,8 @@ class Step:
     returned_signal: int | None = None
     # Its code says that it is no compensation.
     undoes_nothing: bool = False
+    # Of the stage at this position, which is among those that it waits for, it waits only for the beginning.
+    begins_with: int | None = None
 
     @property
     def is_protected(self) -> bool:
@@ -248,8 +257,13 @@ class Stage:
     lease: Lease | None = None
     workflow: Workflow | None = None
     step: Step | None = None
+    # Its run's next position, and the time, when it last trimmed the log lines of its earlier continuations.
+    checkpoint: Sequence[float] | None = None
+    trimmed_to: int = 0
 
     # Derived from the above, and not stored.
+    # What `measure` gave when its run's `stage_bytes` was last brought up to date.
+    size: int = 0
     dependents: list[int] = field(default_factory=list)
     children: list[int] = field(default_factory=list)
     # How many of `waits_for` and of `children`, from the front, are known to be settled.
@@ -259,6 +273,7 @@ class Stage:
     sources: list[int] | None = None
     # For a workflow: its history's index, and the steps that its cancellation may be waiting for.
     entries: list[int | None] | None = None
+    entry_times: list[float] | None = None
     stopping_steps: list[int] | None = None
     # For a workflow, as a heap by arrival: the steps that have ended, and that have no entry yet.
     held_outcomes: list[tuple[float, int]] | None = None
@@ -277,27 +292,22 @@ class Stage:
     def line_key(self) -> LineKey:
         return (self.handler, self.priority, self.gate)
 
+    def measure(self) -> int:
+        """The bytes that it takes in memory, beyond those that every stage takes."""
+        size = len(self.spec) + _EDGE_BYTES * len(self.waits_for)
+        if self.workflow is not None:
+            size += _WORKFLOW_BYTES
+        if self.error or self.approval_message or self.stop_error:
+            size += sum(map(len, filter(None, (self.error, self.approval_message, self.stop_error))))
+        return size + len(self.decision or b"")
+
     def forget_derived(self) -> None:
-        self.sources = self.entries = self.stopping_steps = self.held_outcomes = None
+        self.sources = self.entries = self.entry_times = self.stopping_steps = self.held_outcomes = None
 
     def forget_edges(self) -> None:
         self.dependents, self.children = [], []
         self.settled_prerequisites = self.settled_children = 0
         self.forget_derived()
-
-
-@dataclass(slots=True, order=True)
-class Signal:
-    """Its payload is stored under its number, which counts the run's signals."""
-
-    number: int
-    name: str
-    size: int
-    id: str | None = None
-    sent_at: float = 0.0
-    unread: bool = True
-    # Why a workflow set it aside, as UTF-8. It then stays unread, and goes to no wait.
-    refusal: bytes | None = None
 
 
 @dataclass(slots=True)
@@ -367,6 +377,19 @@ class Run:
     # By execution id: attempts that the server has ended, and whose handlers may still be at work. Each is its
     # lease's nonce and expiry, and the names of the concurrency gates at which it still holds a place.
     stopping: dict[str, tuple[str, float, list[str]]] = field(default_factory=dict)
+    # What its stages take in memory, the hidden ones too. The first release did not store it.
+    stage_bytes: int = 0
+    # Its version when its context last changed.
+    context_changed_in: int = 0
+    # The numbers of its stored snapshots of the context, the keys that have changed since the last of those if
+    # they are few, and the bytes of such changes that workflows have stored. See `snapshots.py`.
+    snapshots: Sequence[int] = ()
+    changed_keys: list[str] | None = None
+    change_bytes: int = 0
+    # The large operation whose rows are still being written. Until that is done, nobody may read its stages.
+    operation: str | None = None
+    # Until when a server keeps it for a large operation, or when one last ended. No lease is renewed meanwhile.
+    busy_until: float = 0.0
     # The status that its row has.
     stored_status: RunStatus | None = None
 
@@ -377,8 +400,8 @@ class Run:
     keys: Keys = field(default_factory=Keys, repr=False)
     # By name: the last number that a workflow's step got for repeating it.
     name_counts: dict[str, int] = field(default_factory=dict)
-    # By signal name, each as a heap: the unread signals, and the stages that may be waiting for one.
-    unread: dict[str, list[Signal]] = field(default_factory=dict)
+    unread: Unread = field(default_factory=Unread, repr=False)
+    # By signal name, as a heap: the stages that may be waiting for one.
     signal_waits: dict[str, list[int]] = field(default_factory=dict)
     # The names of signals that were just given back, for which other stages may be waiting.
     returned_signals: list[str] = field(default_factory=list)
@@ -390,6 +413,12 @@ class Run:
     def next_version(self) -> int:
         """The version that it gets when the present transaction commits."""
         return self.version + 1
+
+    @property
+    def size(self) -> int:
+        """About how many bytes it takes in memory, with its stages, unread signals and context."""
+        stage_bytes = max(self.stage_bytes, self.stage_count * STAGE_BYTES)
+        return STAGE_BYTES + stage_bytes + self.unread_count * _SIGNAL_BYTES + self.context_size
 
     def index(self, stages: Sequence[Stage]) -> None:
         """Take in new stages, given in order of position."""
@@ -462,9 +491,6 @@ class Run:
     def note_workflow(self, stage: Stage) -> None:
         if stage.position not in self.noted_workflows:
             self.noted_workflows = [stage.position, *self.noted_workflows][:_WORKFLOWS_NOTED]
-
-    def has_unread_before(self, arrival: float) -> bool:
-        return any(queue[0].number < arrival for queue in self.unread.values())
 
     def stage_named(self, name: str) -> Stage:
         if name not in self.by_name:

@@ -2,11 +2,14 @@
 
 from dataclasses import dataclass, field
 from enum import IntEnum
+from math import inf
 from random import Random
+from typing import NamedTuple
 
 from perdure._enums import AttemptOutcome, StageStatus, TickOutcome
-from perdure_server.core.model import Run, Signal, Stage
+from perdure_server.core.model import Run, Stage
 from perdure_server.core.policies import Policies
+from perdure_server.core.unread import Signal
 
 
 class Payload(IntEnum):
@@ -19,10 +22,36 @@ class Payload(IntEnum):
     FIRST_INPUT = 6
     # The input with which it will continue as new, once its open steps have stopped.
     NEXT_INPUT = 7
+    # A large context that workflows share, with the snapshot's number in place of a position.
+    SNAPSHOT = 8
 
 
 PayloadKey = tuple[str, int, int]
 AttemptKey = tuple[str, int, int]
+
+# Costs are in bytes of payload. A stage or a log line counts as the bytes that take as long to decide and write.
+STAGE_COST, LINE_COST = 2048, 384
+# Of going over a stage without changing it.
+VISIT_COST = 256
+
+
+class Overrun(Exception):
+    """A decision has cost more than it was allowed. It is half made, so its run in memory is of no more use."""
+
+
+class Copy(NamedTuple):
+    original: PayloadKey
+    size: int
+
+
+class Trim(NamedTuple):
+    """Names the log lines that a workflow has outlived: its own up to an id, and those of deleted stages."""
+
+    run_id: str
+    position: int
+    from_position: int
+    to_position: int
+    before_id: str
 
 
 @dataclass(slots=True)
@@ -64,7 +93,7 @@ class Changes:
     new_stages: set[Stage] = field(default_factory=set)
     payloads: dict[PayloadKey, str] = field(default_factory=dict)
     # Payloads that are to be copies of ones stored before this transaction, which the core never reads.
-    copies: dict[PayloadKey, PayloadKey] = field(default_factory=dict)
+    copies: dict[PayloadKey, Copy] = field(default_factory=dict)
     signals: dict[tuple[str, int], Signal] = field(default_factory=dict)
     attempts: dict[AttemptKey, EndedAttempt] = field(default_factory=dict)
     context_keys: set[tuple[str, str]] = field(default_factory=set)
@@ -73,10 +102,15 @@ class Changes:
     # Each is a new run's id, and the id of the run whose secrets it may have been given.
     inherited_masks: list[tuple[str, str]] = field(default_factory=list)
     logs: list[LogLine] = field(default_factory=list)
-    dropped_stages: list[tuple[str, int]] = field(default_factory=list)
+    # By run id, and position or number: the bytes of the payloads that go with each.
+    dropped_stages: dict[tuple[str, int], int] = field(default_factory=dict)
+    dropped_signals: dict[tuple[str, int], int] = field(default_factory=dict)
+    dropped_snapshots: dict[tuple[str, int], int] = field(default_factory=dict)
+    trims: dict[tuple[str, int], Trim] = field(default_factory=dict)
     # Each stands for its stage's attempts up to that number.
     dropped_attempts: list[AttemptKey] = field(default_factory=list)
     deleted_runs: dict[str, Run] = field(default_factory=dict)
+    cost: int = 0
 
     # The rest is not written, but told to gates and metrics. First, the attempts with their stages.
     ended: list[tuple[Run, Stage, EndedAttempt]] = field(default_factory=list)
@@ -116,24 +150,37 @@ class Moment:
     awake_since: float
     policies: Policies = field(default_factory=Policies)
     changes: Changes = field(default_factory=Changes)
+    # The cost of the changes at which the present decision is broken off.
+    most_cost: float = inf
+
+    def spend(self, cost: int) -> None:
+        self.changes.cost += cost
+        if self.changes.cost > self.most_cost:
+            raise Overrun
 
     def touch(self, run: Run, stage: Stage | None = None) -> None:
         """Note that the run, and perhaps one of its stages, must be written."""
-        self.changes.runs[run.id] = run
-        if stage is not None:
-            self.changes.stages[stage] = run
+        changes = self.changes
+        if run.id not in changes.runs:
+            changes.runs[run.id] = run
+            changes.cost += LINE_COST * (1 + len(run.labels))
+        if stage is not None and stage not in changes.stages:
+            changes.stages[stage] = run
+            self.spend(STAGE_COST + stage.size)
 
-    def copy(self, original: PayloadKey, key: PayloadKey) -> None:
+    def copy(self, original: PayloadKey, key: PayloadKey, size: int) -> None:
         """Copy a payload as it is now."""
-        if original in self.changes.copies:
-            self.changes.copies[key] = self.changes.copies[original]
-        elif original in self.changes.payloads:
-            self.changes.payloads[key] = self.changes.payloads[original]
-            self.changes.copies.pop(key, None)
+        if original in self.changes.payloads:
+            self.store(key, self.changes.payloads[original])
         else:
-            self.changes.copies[key] = original
+            self.changes.copies[key] = self.changes.copies.get(original) or Copy(original, size)
+            self.changes.payloads.pop(key, None)
+            self.spend(size)
 
     def keep(self, run: Run, stage: Stage, kind: Payload, text: str) -> None:
-        key = (run.id, stage.position, kind.value)
+        self.store((run.id, stage.position, kind.value), text)
+
+    def store(self, key: PayloadKey, text: str) -> None:
         self.changes.copies.pop(key, None)
         self.changes.payloads[key] = text
+        self.spend(len(text))

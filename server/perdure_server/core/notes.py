@@ -6,7 +6,7 @@ from perdure import _limits as limits
 from perdure.v1 import run_pb2, worker_service_pb2
 from perdure_server.core import context
 from perdure_server.core.model import Run, Stage
-from perdure_server.core.moment import LogLine, Moment, Payload
+from perdure_server.core.moment import LINE_COST, LogLine, Moment, Payload
 
 _LOG_FULL = f"more than {limits.LOG_LINES} lines were logged{limits.CUT_MARKER}"
 _YEAR_10000 = 253_402_300_800
@@ -69,4 +69,5 @@ def _log(app: str, message: str, level: int, labels: dict[str, str], moment: Mom
     message = limits.cut(message, limits.LOG_LINE_BYTES)
     line = LogLine(moment.ids.make(moment.now), app, moment.now, level, message, labels)
     moment.changes.logs.append(line)
+    moment.spend(LINE_COST + len(message))
     return line

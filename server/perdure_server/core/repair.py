@@ -7,7 +7,7 @@ from perdure._enums import AttemptOutcome, RunStatus, StageStatus
 from perdure._errors import Conflict, NotFound
 from perdure_server.core import cancelling, graph, rewinding, reworking, stages
 from perdure_server.core.model import Run, Stage, StopReason
-from perdure_server.core.moment import Moment
+from perdure_server.core.moment import VISIT_COST, Moment
 
 
 class Effect(NamedTuple):
@@ -23,6 +23,7 @@ def rerun(run: Run, stage_name: str, moment: Moment, *, force: bool) -> None:
     """Without `force`, the live workflows that this would discard are stopped first, and the rerun follows them."""
     if not force:
         _refuse_while_rerun_is_pending(run)
+    moment.spend(len(run.stages) * VISIT_COST)
     plan = _plan(run, stage_name, force)
     followers = reworking.followers(run, plan.resets, after=plan.rewinds)
     run.pending_rerun = None

@@ -11,7 +11,7 @@ from perdure._enums import AttemptOutcome, ErrorCode, StageStatus
 from perdure._errors import Conflict
 from perdure.v1.run_pb2 import Error
 from perdure.v1.workflow_pb2 import STEP_KIND_HANDLER, STEP_KIND_SLEEP, STEP_KIND_START
-from perdure_server.core import reworking, signals, stages
+from perdure_server.core import compensations, reworking, signals, stages
 from perdure_server.core.model import NO_ENTRY, Run, Stage, Step, StopReason, Workflow
 from perdure_server.core.moment import Moment, Payload
 
@@ -257,6 +257,7 @@ def apply(plan: Plan, moment: Moment) -> None:
         if stage.workflow is not None:
             _hold_outcomes_after(run, stage, signal_entries[stage])
             _renumber(run, stage, stage.workflow, entry, stage in plan.still_cancelled)
+            compensations.list_anew(run, stage, stage.workflow)
             stages.supersede(run, stage, AttemptOutcome.RESET, moment)
             stage.error = stage.ended_at = stage.deadline = None
             stage.output_size = stage.loss_count = 0
@@ -302,7 +303,7 @@ def _restore_first_input(run: Run, stage: Stage, moment: Moment) -> None:
         stage.continuations, stage.input_size = 0, stage.step.input_size
         if stage.step.input_replaced:
             place = (run.id, stage.position)
-            moment.copy((*place, Payload.FIRST_INPUT.value), (*place, Payload.INPUT.value))
+            moment.copy((*place, Payload.FIRST_INPUT.value), (*place, Payload.INPUT.value), stage.input_size)
 
 
 def _renumber(run: Run, owner: Stage, workflow: Workflow, first_unseen: int, keeps_it: bool) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from perdure._enums import AttemptOutcome, RunStatus, StageStatus
 from perdure_server.core import graph, signals, stages
 from perdure_server.core.model import Run, Stage
-from perdure_server.core.moment import Moment
+from perdure_server.core.moment import VISIT_COST, Moment
 
 
 def below(run: Run, workflow: Stage) -> list[Stage]:
@@ -83,6 +83,7 @@ def reset(run: Run, to_reset: Iterable[Stage], moment: Moment) -> None:
 
 def rework(run: Run, moment: Moment) -> None:
     """Reopen the run, and derive its graph anew."""
+    moment.spend(len(run.stages) * VISIT_COST)
     _bypass_removed(run, list(run.stages.values()), moment)
     run.reindex()
     if run.status.is_terminal:

@@ -73,7 +73,14 @@ def wake(run: Run, stage: Stage, moment: Moment) -> None:
         return
 
     moment.changes.lateness.append(moment.now - stage.due_at)
-    if stage.status.is_terminal:
+    if (
+        stage.status.is_terminal
+        and stage.lease
+        and (at := leases.grace_ends(run, stage.lease, moment)) > moment.now
+    ):
+        stage.due_at = at
+        moment.touch(run, stage)
+    elif stage.status.is_terminal:
         stages.note_stopped(run, stage, moment)
         graph.advance(run, [stage], moment)
     elif stage.status is StageStatus.RUNNING:

@@ -19,7 +19,7 @@ from perdure_server.core.model import Run
 from perdure_server.core.moment import Changes, Moment
 
 _TICKS_PER_STEP = 100
-_MOST_BACKFILLED = 10_000
+MOST_BACKFILLED = 10_000
 # A tick that is less late than this was not missed, even if the server has only just woken.
 _LATE_SECONDS = 1
 # Times lose their last digits on the way to a caller and back.
@@ -37,7 +37,10 @@ class Schedule:
     paused: bool
     next_at: float | None
     queued_count: int
-    pipeline_bytes: bytes
+    # What it costs to start its pipeline, as `Changes.cost` counts.
+    pipeline_cost: int
+    # Goes up with every transaction that changes it.
+    version: int
 
     @property
     def timing(self) -> wire.Timing:
@@ -61,7 +64,9 @@ class Tick:
 class Ledger(Protocol):
     """What one schedule has made so far, as of this transaction."""
 
-    def open_runs(self) -> Sequence[Run]: ...
+    def pipeline(self) -> bytes: ...
+    def open_run_ids(self) -> Sequence[str]: ...
+    def run(self, run_id: str) -> Run | None: ...
     def queued(self, limit: int, *, only_backfilled: bool) -> Sequence[Tick]: ...
     def times_taken(self, start: float, end: float) -> set[float]: ...
     def record(self, tick: Tick) -> None: ...
@@ -69,8 +74,10 @@ class Ledger(Protocol):
 
 def put(app: str, request: wire.PutScheduleRequest, existing: Schedule | None, moment: Moment) -> Schedule:
     timing.check(request.timing, moment.now)
+    limits.check_size(request.pipeline.ByteSize(), limits.SCHEDULED_PIPELINE_BYTES, "a schedule's pipeline")
     # A rehearsal, whose changes go nowhere.
-    runs.start(app, request.pipeline, "", replace(moment, changes=Changes()))
+    rehearsal = replace(moment, changes=Changes(), most_cost=moment.most_cost - moment.changes.cost)
+    runs.start(app, request.pipeline, "", rehearsal)
 
     schedule = Schedule(
         app=app,
@@ -81,7 +88,9 @@ def put(app: str, request: wire.PutScheduleRequest, existing: Schedule | None, m
         paused=existing is not None and existing.paused,
         next_at=None,
         queued_count=existing.queued_count if existing else 0,
-        pipeline_bytes=request.pipeline.SerializeToString(),
+        pipeline_cost=rehearsal.changes.cost,
+        # A schedule that was deleted and made again must not come back to a version that it had.
+        version=existing.version if existing else round(moment.now * 1e6),
     )
     if existing is not None and timing.same_times(existing.timing, request.timing):
         schedule.anchor, schedule.next_at = existing.anchor, existing.next_at
@@ -114,9 +123,9 @@ def backfill(schedule: Schedule, start: float, end: float, ledger: Ledger, momen
         )
 
     times = timing.times_after(schedule.timing, schedule.anchor, start - _TOLERANCE)
-    in_range = list(islice(takewhile(is_in_range, times), _MOST_BACKFILLED + 1))
-    if len(in_range) > _MOST_BACKFILLED:
-        raise InvalidRequest(f"the range holds more ticks than the limit of {_MOST_BACKFILLED}")
+    in_range = list(islice(takewhile(is_in_range, times), MOST_BACKFILLED + 1))
+    if len(in_range) > MOST_BACKFILLED:
+        raise InvalidRequest(f"the range holds more ticks than the limit of {MOST_BACKFILLED}")
 
     taken = ledger.times_taken(start - _TOLERANCE, end + _TOLERANCE)
     fresh = [time for time in in_range if time not in taken]
@@ -125,7 +134,24 @@ def backfill(schedule: Schedule, start: float, end: float, ledger: Ledger, momen
     return len(fresh)
 
 
-def advance(schedule: Schedule, ledger: Ledger, moment: Moment) -> bool:
+def is_due(schedule: Schedule, moment: Moment) -> bool:
+    return schedule.next_at is not None and schedule.next_at <= moment.now
+
+
+def replaces(schedule: Schedule, moment: Moment) -> bool:
+    """Whether `advance` may cancel the schedule's open runs, and so needs them at hand."""
+    return is_due(schedule, moment) and schedule.timing.overlap == wire.OVERLAP_REPLACE
+
+
+def startable(schedule: Schedule, ledger: Ledger, most: int) -> Sequence[Tick]:
+    """The first queued ticks that can start now."""
+    together = schedule.timing.overlap == wire.OVERLAP_ALLOW
+    if not schedule.queued_count or (not together and ledger.open_run_ids()):
+        return ()
+    return ledger.queued(min(most, _TICKS_PER_STEP) if together else 1, only_backfilled=schedule.paused)
+
+
+def advance(schedule: Schedule, ledger: Ledger, most_starts: int, moment: Moment) -> bool:
     """Act on the ticks that are due, and start queued ones. Return whether more could start at once."""
     if schedule.next_at is not None and schedule.next_at <= moment.now:
         try:
@@ -135,15 +161,11 @@ def advance(schedule: Schedule, ledger: Ledger, moment: Moment) -> bool:
             ledger.record(Tick(schedule.next_at, outcome=TickOutcome.FAILED, reason=str(error)))
             schedule.next_at = moment.now + _BROKEN_RETRY_SECONDS
 
-    together = schedule.timing.overlap == wire.OVERLAP_ALLOW
-    if not schedule.queued_count or (not together and ledger.open_runs()):
-        return False
-
-    startable = ledger.queued(_TICKS_PER_STEP if together else 1, only_backfilled=schedule.paused)
-    for tick in startable:
+    ticks = startable(schedule, ledger, most_starts)
+    for tick in ticks:
         schedule.queued_count -= 1
         _start(schedule, tick, ledger, moment)
-    return bool(startable) and schedule.queued_count > 0
+    return bool(ticks) and schedule.queued_count > 0
 
 
 def _tick(schedule: Schedule, first: float, ledger: Ledger, moment: Moment) -> None:
@@ -186,20 +208,20 @@ def _apply_overlap(schedule: Schedule, tick: Tick, ledger: Ledger, moment: Momen
         _queue(schedule, tick, ledger)
         return
 
-    earlier = [] if overlap == wire.OVERLAP_ALLOW else ledger.open_runs()
+    earlier = [] if overlap == wire.OVERLAP_ALLOW else ledger.open_run_ids()
     if earlier and overlap != wire.OVERLAP_REPLACE:
-        _skip(tick.scheduled_for, f"run {earlier[0].id} was still open", ledger)
+        _skip(tick.scheduled_for, f"run {earlier[0]} was still open", ledger)
     elif schedule.queued_count and not earlier and overlap != wire.OVERLAP_ALLOW:
         _queue(schedule, tick, ledger)
     else:
-        for run in earlier:
+        for run in filter(None, map(ledger.run, earlier)):
             control.cancel(run, moment)
         _start(schedule, tick, ledger, moment)
 
 
 def _start(schedule: Schedule, tick: Tick, ledger: Ledger, moment: Moment) -> None:
     try:
-        run = runs.start(schedule.app, pipeline_pb2.Pipeline.FromString(schedule.pipeline_bytes), "", moment)
+        run = runs.start(schedule.app, pipeline_pb2.Pipeline.FromString(ledger.pipeline()), "", moment)
     except (InvalidRequest, DecodeError) as error:
         tick.outcome, tick.reason = TickOutcome.FAILED, limits.cut(str(error), limits.KIB)
     else:

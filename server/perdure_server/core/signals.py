@@ -4,32 +4,32 @@ A wait takes a signal before any workflow code has read it, so the signal is giv
 turns out not to use it. It then goes to the next wait, or stays listed as unread.
 """
 
-from heapq import heapify, heappop, heappush
-
 from perdure import _limits as limits
 from perdure._enums import ErrorCode, StageStatus
 from perdure.v1.worker_service_pb2 import Failure
 from perdure.v1.workflow_pb2 import STEP_KIND_START
 from perdure_server.core import failures, stages
-from perdure_server.core.model import Run, Signal, Stage
+from perdure_server.core.model import Run, Stage
 from perdure_server.core.moment import Moment, Payload
+from perdure_server.core.unread import Signal
 
 _REASON_BYTES = limits.KIB
 
 
 def queue(run: Run, signal: Signal, moment: Moment) -> None:
     """Queue a signal as unread. One that comes back is older than the rest, and so goes to the front."""
-    heappush(run.unread.setdefault(signal.name, []), _mark_unread(run, signal, moment))
+    run.unread.add(_mark_unread(run, signal, moment))
 
 
 def take(run: Run, stage: Stage, moment: Moment) -> None:
     """Complete a wait with the oldest unread signal of its name. The caller then advances the graph."""
     assert stage.signal is not None
-    signal = heappop(run.unread[stage.signal])
+    signal = run.unread.take_oldest(stage.signal)
     _mark_taken(run, stage, signal, moment)
 
     stage.output_size = signal.size
-    moment.copy((run.id, signal.number, Payload.SIGNAL.value), (run.id, stage.position, Payload.OUTPUT.value))
+    output = (run.id, stage.position, Payload.OUTPUT.value)
+    moment.copy((run.id, signal.number, Payload.SIGNAL.value), output, signal.size)
     stages.end(run, stage, StageStatus.COMPLETED, moment)
 
 
@@ -85,12 +85,8 @@ def take_again(run: Run, step: Stage, moment: Moment) -> None:
                 for child, each in run.steps_of(stage)
                 if each.entry in seen and each.given_up_at is None
             ]
-        elif stage.signal is not None and stage.step is not None:
-            unread = run.unread.get(stage.signal, [])
-            for signal in [each for each in unread if each.number == stage.step.returned_signal]:
-                unread.remove(signal)
-                heapify(unread)
-                _mark_taken(run, stage, signal, moment)
+        elif stage.step is not None and (signal := run.unread.take(stage.step.returned_signal or 0)):
+            _mark_taken(run, stage, signal, moment)
 
 
 def set_aside(run: Run, stage: Stage, reason: str, moment: Moment) -> None:
@@ -108,6 +104,18 @@ def set_aside(run: Run, stage: Stage, reason: str, moment: Moment) -> None:
         Failure(code=ErrorCode.VALIDATION_ERROR, message=f"the signal was set aside: {reason}")
     )
     moment.touch(run, stage)
+
+
+def spend(run: Run, stage: Stage, moment: Moment) -> None:
+    """The wait is to be deleted, so the signal that it took will never be given back."""
+    if stage.signal is None or stage.signal_number is None:
+        return
+
+    key = (run.id, stage.signal_number)
+    signal = Signal(stage.signal_number, stage.signal, stage.output_size, unread=False)
+    moment.changes.signals.setdefault(key, signal).spent_at = moment.now
+    moment.changes.dropped_signals[key] = stage.output_size
+    stage.signal_number = None
 
 
 def _last_effects(run: Run, root: Stage) -> dict[Stage, int]:
@@ -145,8 +153,6 @@ def _mark_unread(run: Run, signal: Signal, moment: Moment) -> Signal:
 
 def _mark_taken(run: Run, stage: Stage, signal: Signal, moment: Moment) -> None:
     """The signal has just been removed from its queue."""
-    if not run.unread[signal.name]:
-        del run.unread[signal.name]
     signal.unread = False
     run.unread_count -= 1
     moment.changes.signals[run.id, signal.number] = signal

@@ -75,9 +75,8 @@ def prepare_new_input(run: Run, stage: Stage, moment: Moment) -> None:
     """A child workflow's input is about to be replaced, but its parent's history needs the one that it asked with."""
     if stage.step is not None and stage.step.input_size and not stage.step.input_replaced:
         stage.step.input_replaced = True
-        moment.copy(
-            (run.id, stage.position, Payload.INPUT.value), (run.id, stage.position, Payload.FIRST_INPUT.value)
-        )
+        place = (run.id, stage.position)
+        moment.copy((*place, Payload.INPUT.value), (*place, Payload.FIRST_INPUT.value), stage.step.input_size)
 
 
 def keep_input(run: Run, stage: Stage, input_json: str, moment: Moment) -> None:

@@ -13,6 +13,7 @@ from perdure.v1 import workflow_pb2 as wire
 from perdure.v1.worker_service_pb2 import TurnResult
 from perdure_server.core import (
     cancelling,
+    compensations,
     definitions,
     failures,
     graph,
@@ -74,6 +75,8 @@ def plan(run: Run, stage: Stage, turn: TurnResult) -> list[definitions.Planned]:
             is_cleanup=new.cleanup,
             undoes_nothing=new.undoes_nothing,
         )
+    if planned:
+        definitions.check_room(run, planned)
     return planned
 
 
@@ -109,7 +112,8 @@ def apply(
         of_recorded = [each for each in cancels if each.step <= recorded]
         graph.advance(run, cancel(run, stage, of_recorded, moment), moment)
 
-    added = graph.add(run, _hold_back_compensation(run, workflow, turn, planned), stage, moment)
+    compensations.hold_back(run, workflow, turn, planned)
+    added = graph.add(run, planned, stage, moment)
     for number in turn.shielded:
         child, step = numbered(run, stage, number)
         step.is_shielded = True
@@ -130,26 +134,6 @@ def numbered(run: Run, stage: Stage, number: int) -> tuple[Stage, Step]:
     return child, child.step
 
 
-def _hold_back_compensation(
-    run: Run, workflow: Workflow, turn: TurnResult, planned: list[definitions.Planned]
-) -> list[definitions.Planned]:
-    """`gather` raises when its first step has stopped, so the await alone would not keep the order."""
-    if workflow.unstopped:
-        unstopped = (run.stages.get(position) for position in workflow.unstopped)
-        workflow.unstopped = [
-            child.position
-            for child in unstopped
-            if child
-            and child.step
-            and (child.step.given_up_at or child.step.is_shielded)
-            and not child.settled
-        ]
-        for new, place in zip(turn.steps, planned, strict=True):
-            if new.may_compensate and new.stage.handler and workflow.unstopped:
-                place.waits_for, place.run_if_failed = list(workflow.unstopped), True
-    return planned
-
-
 def _end_if_decided(
     run: Run, workflow: Workflow, child: Stage, new: wire.NewStep, former: Stage | None, moment: Moment
 ) -> None:
@@ -164,7 +148,7 @@ def _end_if_decided(
     if former is not None and former.output_size and former.step and _is_same(former.step, step):
         # It had completed when a retry or a rerun took back an earlier failure. See `reworking.remove`.
         output = Payload.OUTPUT.value
-        moment.copy((run.id, former.position, output), (run.id, child.position, output))
+        moment.copy((run.id, former.position, output), (run.id, child.position, output), former.output_size)
         child.output_size, child.decision = former.output_size, former.decision
         stages.end(run, child, StageStatus.COMPLETED, moment)
     elif too_late and step.is_ended_by_stop:

@@ -55,6 +55,6 @@ def ends_at(run: Run, attempt: str, moment: Moment) -> float | None:
     """When a stopping attempt loses its place unless it is renewed. None if it has none."""
     if attempt not in run.stopping:
         return None
-    # A worker could not reach a server that was away, so it gets one lease period to do so now.
-    expires_at = max(run.stopping[attempt][1], moment.awake_since + moment.lease_seconds)
+    # A worker could not reach a server that was away or a run that was busy, so it gets one more lease period.
+    expires_at = max(run.stopping[attempt][1], max(moment.awake_since, run.busy_until) + moment.lease_seconds)
     return expires_at if expires_at > moment.now else None

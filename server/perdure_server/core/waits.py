@@ -25,7 +25,7 @@ def begin(run: Run, stage: Stage, moment: Moment) -> None:
     elif stage.signal is None:
         stage.deadline = moment.now + definition.sleep_seconds
         stages.move(run, stage, StageStatus.SLEEPING, moment)
-    elif run.unread.get(stage.signal):
+    elif stage.signal in run.unread:
         signals.take(run, stage, moment)
     else:
         stage.deadline = _deadline(definition.wait_for_signal, moment)

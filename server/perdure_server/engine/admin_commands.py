@@ -5,13 +5,11 @@ from perdure._enums import Role
 from perdure._errors import Conflict, Forbidden, NotFound
 from perdure.v1 import key_service_pb2 as key_wire
 from perdure.v1 import policy_service_pb2 as wire
-from perdure_server.core import keys, policies, tokens
-from perdure_server.engine.commands import Command, Mutation
+from perdure_server.core import keys, policies
+from perdure_server.engine.commands import Mutation
 from perdure_server.engine.step import Step
 from perdure_server.store import keys as stored_keys
 from perdure_server.store import policies as stored
-from perdure_server.store import reads
-from perdure_server.store.errors import Contended
 
 
 class Put(Mutation[wire.PutPolicyResponse]):
@@ -35,44 +33,6 @@ class Delete(Mutation[wire.DeletePolicyResponse]):
         if not stored.delete(step.connection, self.app, self.request.name):
             raise NotFound(f"there is no policy {self.request.name!r}")
         step.has_changed_policies = True
-
-
-class Recount(Command[bool]):
-    """Fits a policy's gates to what it now says. It comes once every server is going by that."""
-
-    def __init__(self, app: str, name: str) -> None:
-        super().__init__(app)
-        self._name = name
-
-    def decide(self, step: Step) -> None:
-        known = [
-            (self.app, gate.name) for gate in stored.gates_of_policy(step.connection, self.app, self._name)
-        ]
-        step.gates.take(known)
-
-        inside = self._leases_by_gate(step)
-        step.gates.take(inside)
-        if not step.gates.locked.isdisjoint([*known, *inside]):
-            raise Contended
-
-        for key in {*known, *inside}:
-            step.gates.taken[key].fit(step.moment.policies.of_gate(*key), inside.get(key, []))
-
-    def answer(self, step: Step) -> bool:
-        return True
-
-    def _leases_by_gate(self, step: Step) -> dict[stored.GateKey, list[str]]:
-        running = list(stored.running_stages(step.connection, self.app))
-        runs = {run.id: run for run in reads.runs(step.connection, {run_id for run_id, _ in running})}
-
-        found: dict[stored.GateKey, list[str]] = {}
-        for run_id, stage in running:
-            its_gates = step.moment.policies.ruling(runs[run_id], stage).gates if run_id in runs else {}
-            for name, policy in its_gates.items():
-                if policy.name == self._name:
-                    execution_id = tokens.execution_id(run_id, stage.position, stage.attempt_count)
-                    found.setdefault((self.app, name), []).append(execution_id)
-        return found
 
 
 class CreateKey(Mutation[key_wire.CreateKeyResponse]):

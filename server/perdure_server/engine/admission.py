@@ -34,6 +34,8 @@ class _Departure(NamedTuple):
     is_healthy: bool | None
     # If its handler has yet to stop: that handler, and when its lease expires.
     stopping: tuple[str, float] | None = None
+    # The database may have lost it, so its gate is audited instead of being told.
+    is_doubtful: bool = False
 
 
 @dataclass(slots=True)
@@ -63,25 +65,30 @@ class Admission:
     def forget(self) -> None:
         self._next_due = -inf
 
+    def distrust(self) -> None:
+        self._untold = [departure._replace(is_doubtful=True) for departure in self._untold]
+
     def note_due(self, time: float) -> None:
         self._next_due = min(self._next_due, time)
 
-    def begin(self, step: Step) -> None:
-        """Tell the gates of the attempts that have ended, and look at those that are due."""
+    def begin(self, step: Step, *, with_due: bool) -> None:
+        """Tell the gates of the attempts that have ended, and perhaps look at those that are due."""
         self._round = _Round()
         moment, departures = step.moment, [*self._untold, *_departures(step)]
-        due = self._due_gates(step) if moment.now >= self._next_due else []
+        due = self._due_gates(step) if with_due and moment.now >= self._next_due else []
         if not departures and not due:
             return
 
         step.gates.take({*due, *(departure.gate for departure in departures)})
         for departure in departures:
-            if gate := step.gates.taken.get(departure.gate):
+            if (gate := step.gates.taken.get(departure.gate)) is None:
+                self._round.untold.append(departure)
+            elif departure.is_doubtful:
+                due.append(departure.gate)
+            else:
                 gate.leave(departure.policy, departure.execution_id, departure.is_healthy, moment.now)
                 if departure.stopping:
                     gate.keep_place(departure.execution_id, *departure.stopping)
-            else:
-                self._round.untold.append(departure)
 
         self._round.audited = step.gates.taken.keys() & due
         _audit(step, [step.gates.taken[key] for key in self._round.audited])
@@ -142,10 +149,8 @@ class Admission:
         for name, policy in its_gates.items():
             step.gates.taken[run.app, name].enter(policy, execution_id, step.moment.now)
 
-    def finish(self, step: Step, *, has_begun: bool) -> None:
+    def finish(self, step: Step) -> None:
         """Work out when each gate is next due. It comes before the write."""
-        if not has_begun:
-            self._round = _Round([*self._untold, *_departures(step)])
         if not step.gates.taken:
             return
 

@@ -6,12 +6,12 @@ from perdure_server.core import control, stopping
 from perdure_server.core.moment import Ids
 from perdure_server.engine.commands import Command
 from perdure_server.engine.step import Step
-from perdure_server.store import purging, rosters
+from perdure_server.store import operations, purging, rosters
 from perdure_server.store.rosters import Presence
 
 _RECEIPTS_KEPT_SECONDS = 7 * 86400
 _RUNS_AT_ONCE = 100
-_STAGES_AT_ONCE = 2_000
+_ABANDONED_SECONDS = 600
 
 
 class Purge(Command[bool]):
@@ -24,7 +24,9 @@ class Purge(Command[bool]):
     def decide(self, step: Step) -> None:
         connection, now = step.connection, step.moment.now
         self._count = purging.receipts(connection, now - _RECEIPTS_KEPT_SECONDS)
+        self._count += purging.spent_signals(connection, now - _RECEIPTS_KEPT_SECONDS)
         self._count += purging.rosters(connection, now)
+        self._count += operations.discard_abandoned(connection, now - _ABANDONED_SECONDS)
 
         if self._retention is not None:
             before = max(now - self._retention, 0)
@@ -41,18 +43,13 @@ def _purge_runs(step: Step, before: float) -> int:
     old = [
         each for each in purging.ended_before(step.connection, before, _RUNS_AT_ONCE) if each not in step.runs
     ]
-    step.load(old, skip_locked=True)
+    step.loader.load(old, skip_locked=True)
 
-    room, count = _STAGES_AT_ONCE, 0
+    count = 0
     for run in filter(None, map(step.runs.get, old)):
-        if (
-            room > 0
-            and run.ended_at is not None
-            and run.ended_at < before
-            and not stopping.has_any(run, step.moment)
-        ):
+        if run.ended_at is not None and run.ended_at < before and not stopping.has_any(run, step.moment):
             control.delete(run, step.moment)
-            room, count = room - run.next_position, count + 1
+            count += 1
     return count
 
 

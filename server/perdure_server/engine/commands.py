@@ -1,7 +1,7 @@
 """What the commit loop can be asked to do."""
 
 from abc import abstractmethod
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from typing import Any, Generic, TypeVar
 
 from google.protobuf.message import Message
@@ -10,6 +10,7 @@ from perdure import _limits as limits
 from perdure._errors import AlreadyExists
 from perdure_server.core.fingerprints import digest
 from perdure_server.core.moment import AttemptKey, PayloadKey
+from perdure_server.engine.parts import Part
 from perdure_server.engine.polls import Poll
 from perdure_server.engine.step import Step
 from perdure_server.store.reads import Receipt
@@ -18,22 +19,13 @@ Answer = TypeVar("Answer")
 Reply = TypeVar("Reply", bound=Message)
 
 
-class Command(Generic[Answer]):
-    """One request to the commit loop.
+class Command(Part, Generic[Answer]):
+    """One request to the commit loop. Most are a single part. `answer` must be safe to call anew."""
 
-    A step may fail and be tried again, so `decide` and `answer` must be safe to call anew.
-    """
-
-    # Its weight in a batch, in bytes.
+    # Its request's bytes.
     size = 0
-    # Whose it is: a key and a connection, or None for the server's own.
+    # Whose it is: a key and a connection, or None for the server's own. Flows take turns.
     flow: Hashable = None
-    request_id = ""
-    idempotency_key = ""
-    # Its caller has gone.
-    is_abandoned = False
-    # The schedule to lock before `decide`.
-    schedule_key: tuple[str, str] | None = None
     # If it has no answer yet, it waits, and is asked again in each step that touches one of these.
     topics: Collection[Hashable] = ()
     # The topics that are attempts, which another server may end.
@@ -48,20 +40,13 @@ class Command(Generic[Answer]):
     def __init__(self, app: str) -> None:
         self.app = app
 
-    def run_ids(self) -> Iterable[str]:
-        """The runs to load before `decide`."""
-        return ()
+    def parts(self) -> Sequence[Part]:
+        """They may be committed in different steps. The command is answered with the last."""
+        return (self,)
 
     def is_still_wanted(self) -> bool:
-        """Asked as it leaves the inbox. A server that is behind must not fall further behind for nobody."""
+        """Asked as it leaves the backlog. A server that is behind must not fall further behind for nobody."""
         return not self.is_abandoned
-
-    def can_do_without(self, locked: set[str]) -> bool:
-        """If not, it is put off until another server has let go of these runs."""
-        return locked.isdisjoint(self.run_ids())
-
-    def decide(self, step: Step) -> None:
-        """Change the runs, or refuse with a `PerdureError` before changing anything."""
 
     def payload_keys(self, step: Step) -> Iterable[PayloadKey]:
         """What `answer` needs. It finds those that are small in `Step.for_answers`."""
@@ -69,7 +54,7 @@ class Command(Generic[Answer]):
 
     @abstractmethod
     def answer(self, step: Step) -> Answer | None:
-        """Called when all of the step has been decided. None means that the command goes on waiting."""
+        """Called at the end of the step that decides its last part. None means that the command goes on waiting."""
 
     def give_up(self) -> Answer:
         """The answer when its wait runs out."""

@@ -1,19 +1,29 @@
 """What clients ask to be done to a run that exists."""
 
-from collections.abc import Iterable
+from typing import Any
 
 from perdure import _limits as limits
 from perdure._enums import SignalResult
 from perdure.v1 import run_service_pb2 as wire
 from perdure_server.core import answers, control, hints, repair, staleness
 from perdure_server.core.model import Run
+from perdure_server.core.moment import STAGE_COST
 from perdure_server.engine.commands import Mutation, Reply
+from perdure_server.engine.parts import cost_of_stages
 from perdure_server.engine.step import Step
 
 
 class RunMutation(Mutation[Reply]):
-    def run_ids(self) -> Iterable[str]:
-        return [self.request.run_id]
+    def __init__(self, app: str, request: Any) -> None:
+        super().__init__(app, request)
+        self.run_ids = [request.run_id]
+
+    def cost(self, step: Step) -> int:
+        run = step.find(self.app, self.request.run_id)
+        return self.size + self.cost_in(run) if run else 0
+
+    def cost_in(self, run: Run) -> int:
+        return 0
 
     def run(self, step: Step) -> Run:
         """With its stages only if it is open."""
@@ -30,7 +40,17 @@ class RunMutation(Mutation[Reply]):
         return run
 
 
-class Cancel(RunMutation[wire.CancelRunResponse]):
+class ChangesOpenStages(RunMutation[Reply]):
+    def cost_in(self, run: Run) -> int:
+        return run.open_count * STAGE_COST
+
+
+class Repair(RunMutation[Reply]):
+    def cost_in(self, run: Run) -> int:
+        return run.size + run.stage_count * STAGE_COST // 2
+
+
+class Cancel(ChangesOpenStages[wire.CancelRunResponse]):
     reply_type = wire.CancelRunResponse
 
     def apply(self, step: Step) -> wire.CancelRunResponse:
@@ -57,6 +77,9 @@ class Signal(RunMutation[wire.SignalRunResponse]):
 
 
 class Decision(RunMutation[Reply]):
+    def cost_in(self, run: Run) -> int:
+        return run.size if run.status.is_terminal else 0
+
     def decide_stage(self, step: Step, comment: str, *, approved: bool) -> None:
         run, request = self.whole_run(step), self.request
         if request.HasField("began_at"):
@@ -79,14 +102,14 @@ class Reject(Decision[wire.RejectStageResponse]):
         self.decide_stage(step, self.request.reason, approved=False)
 
 
-class Pause(RunMutation[wire.PauseRunResponse]):
+class Pause(ChangesOpenStages[wire.PauseRunResponse]):
     reply_type = wire.PauseRunResponse
 
     def apply(self, step: Step) -> None:
         control.pause(self.run(step), step.moment)
 
 
-class Resume(RunMutation[wire.ResumeRunResponse]):
+class Resume(ChangesOpenStages[wire.ResumeRunResponse]):
     reply_type = wire.ResumeRunResponse
 
     def apply(self, step: Step) -> None:
@@ -94,7 +117,7 @@ class Resume(RunMutation[wire.ResumeRunResponse]):
             control.resume(run, step.moment)
 
 
-class Rerun(RunMutation[wire.RerunStageResponse]):
+class Rerun(Repair[wire.RerunStageResponse]):
     reply_type = wire.RerunStageResponse
 
     def apply(self, step: Step) -> None:
@@ -105,7 +128,7 @@ class Rerun(RunMutation[wire.RerunStageResponse]):
             repair.rerun(run, request.stage, step.moment, force=request.force)
 
 
-class Skip(RunMutation[wire.SkipStageResponse]):
+class Skip(Repair[wire.SkipStageResponse]):
     reply_type = wire.SkipStageResponse
 
     def apply(self, step: Step) -> None:
@@ -118,6 +141,9 @@ class Skip(RunMutation[wire.SkipStageResponse]):
 
 class Extend(RunMutation[wire.ExtendRunResponse]):
     reply_type = wire.ExtendRunResponse
+
+    def cost_in(self, run: Run) -> int:
+        return cost_of_stages(self.request.stages)
 
     def apply(self, step: Step) -> None:
         control.extend(self.run(step), self.request.stages, step.moment)

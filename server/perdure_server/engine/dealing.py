@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from heapq import heappop, heappush, nsmallest
 from itertools import chain
 
-from perdure import _limits as limits
 from perdure_server.core import leases, lines
 from perdure_server.core.model import LineKey, Run, Stage
 from perdure_server.core.policies import Policy
@@ -16,7 +15,6 @@ from perdure_server.engine.tasks import Hand
 from perdure_server.store.reads import Queued
 
 STAGES_PER_STEP = 1_000
-_BYTES_PER_STEP = 32 * limits.MIB
 _LOCKED_TOGETHER = 100
 
 # The inner dictionaries are ordered sets, with the poll whose turn is next at the front.
@@ -45,8 +43,11 @@ class Deal:
         """Return the queues in which stages are left, not counting those at gates."""
         self._candidates = sorted(((*queued[:2], 0), queued, queue) for queued, queue in candidates.items())
         left = []
+        changes = self._step.moment.changes
+        # Sending a byte costs about a quarter of what storing one does.
+        most_cost = changes.cost + self._step.bounds.step
 
-        while self._candidates and self._count < STAGES_PER_STEP and self._size < _BYTES_PER_STEP:
+        while self._candidates and changes.cost + self._size // 4 < most_cost:
             _, queued, queue = candidate = heappop(self._candidates)
             if queue in self._full or not self._move_on(queued, queue):
                 left.append(candidate)
@@ -149,11 +150,11 @@ class Deal:
         return hand is None or hand.has_room(queue)
 
     def _run_of(self, queued: Queued) -> Run | None:
-        """None if another server has it locked."""
+        """None if another server or a large operation has it, or the step has no room to load it."""
         step = self._step
-        if queued.run_id not in step.runs and queued.run_id not in step.wanted:
-            step.load([queued.run_id, *(each.run_id for each in self._coming())], skip_locked=True)
-        return step.runs.get(queued.run_id)
+        if queued.run_id not in step.runs and queued.run_id not in step.loader.wanted:
+            step.loader.load([queued.run_id, *(each.run_id for each in self._coming())], skip_locked=True)
+        return None if queued.run_id in step.locked else step.runs.get(queued.run_id)
 
     def _coming(self) -> Iterator[Queued]:
         return (queued for _, queued, _ in nsmallest(_LOCKED_TOGETHER, self._candidates))

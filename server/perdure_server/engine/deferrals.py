@@ -1,5 +1,6 @@
-"""The commands that are put off because another server holds a lock. The rest go on meanwhile."""
+"""The commands that are put off because another server or a large operation has their runs."""
 
+from collections.abc import Container
 from math import inf
 from typing import Any
 
@@ -25,7 +26,7 @@ class Deferrals:
     def is_stuck(self, run_id: str) -> bool:
         return run_id in self._stuck
 
-    def note_locks(self, locked: set[str], gained: set[str], now: float) -> None:
+    def note_locks(self, locked: set[str], gained: Container[str], now: float) -> None:
         if locked or self._stuck:
             self._stuck = {
                 run: until for run, until in self._stuck.items() if until > now and run not in gained
@@ -36,6 +37,10 @@ class Deferrals:
         self._until[command] = now + (_FOR_THE_UNKNOWN_SECONDS if solitary else _FOR_A_RUN_SECONDS)
         if solitary:
             self._solitary.add(command)
+
+    def hurry(self, now: float) -> None:
+        """What they are waiting for may be free."""
+        self._until = dict.fromkeys(self._until, now)
 
     def remove(self, command: Command[Any]) -> bool:
         self._solitary.discard(command)

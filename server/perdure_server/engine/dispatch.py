@@ -1,6 +1,7 @@
 """Hands ready stages to waiting workers, in the transaction that made them ready where it can."""
 
 from collections.abc import Iterable, Sequence
+from math import inf
 
 from perdure._enums import StageStatus
 from perdure_server.engine.admission import Admission
@@ -10,6 +11,10 @@ from perdure_server.engine.polls import Poll, Queue
 from perdure_server.engine.step import Step
 from perdure_server.store import reads
 from perdure_server.store.reads import Queued
+
+# With more queues than the first number, one query first finds which have stages. Each of those then takes its own.
+_FEW_QUEUES, _QUEUES_PER_STEP = 3, 16
+_MOST_CANDIDATES = 3 * STAGES_PER_STEP
 
 
 class Dispatcher:
@@ -88,13 +93,17 @@ class Dispatcher:
 
     def _candidates(self, step: Step, excluded: list[str]) -> tuple[dict[Queued, Queue], set[Queue]]:
         """The stages that waiting workers could take, and the queues of which those are all."""
-        candidates, exhausted = {}, set()
-        for queue in sorted(self._backlogged):
+        candidates: dict[Queued, Queue] = {}
+        to_read, exhausted, unread_from = self._choose_queues(step)
+        for queue in to_read:
             limit = self._room_for(queue)
             stored = reads.queued(step.connection, *queue, "", limit + 1, excluded)
-            candidates.update(dict.fromkeys(stored, queue))
-            if len(stored) <= limit:
+            first = [queued for queued in stored if queued[:2] <= unread_from]
+            candidates.update(dict.fromkeys(first, queue))
+            if len(first) == len(stored) <= limit:
                 exhausted.add(queue)
+            if len(candidates) > _MOST_CANDIDATES:
+                break
 
         for queue in sorted(self._admission.ajar.keys() & self._polls.keys()):
             held = self._admission.candidates(step, queue, self._room_for(queue), excluded)
@@ -105,6 +114,17 @@ class Dispatcher:
             if is_queued and (queue := Queue(run.app, stage.handler)) in self._polls:
                 candidates[place_of(run, stage)] = queue
         return candidates, exhausted
+
+    def _choose_queues(self, step: Step) -> tuple[list[Queue], set[Queue], tuple[float, float]]:
+        """The queues to read, those that are empty, and the place in the order from which the unread ones begin."""
+        queues = sorted(self._backlogged)
+        if len(queues) <= _FEW_QUEUES:
+            return queues, set(), (inf, inf)
+
+        heads = reads.queue_heads(step.connection, queues)
+        in_order = sorted((queue for queue in queues if queue in heads), key=heads.__getitem__)
+        unread_from = heads[in_order[_QUEUES_PER_STEP]] if len(in_order) > _QUEUES_PER_STEP else (inf, inf)
+        return in_order[:_QUEUES_PER_STEP], {queue for queue in queues if queue not in heads}, unread_from
 
     def _room_for(self, queue: Queue) -> int:
         rooms = (min(poll.room, poll.menu.caps.get(queue, poll.room)) for poll in self._polls[queue])

@@ -2,18 +2,26 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from itertools import islice
 from math import inf
 from random import Random
 from typing import Any
 
+from sqlalchemy import Connection
+
 from perdure._errors import PerdureError, Unavailable
-from perdure_server.core.moment import Ids, Moment
+from perdure_server.core.moment import Ids, Moment, Overrun
 from perdure_server.engine import news
 from perdure_server.engine.agenda import Agenda
+from perdure_server.engine.backlog import Backlog
+from perdure_server.engine.batch import Answers, Batch
+from perdure_server.engine.bounds import Bounds
 from perdure_server.engine.cache import RunCache
 from perdure_server.engine.commands import Command, Withdraw
 from perdure_server.engine.deferrals import Deferrals
 from perdure_server.engine.news import Doubts, Hear
+from perdure_server.engine.operation import Load
+from perdure_server.engine.operations import Operations
 from perdure_server.engine.parking import Parking
 from perdure_server.engine.rulebook import Rulebook
 from perdure_server.engine.step import Step
@@ -24,48 +32,66 @@ from perdure_server.store.errors import Contended
 
 log = logging.getLogger("perdure.server")
 
-# For each command that is done: its answer, or the error to raise to its caller.
-Answers = dict[Command[Any], Any]
-
 _OUTAGE_PAUSE = 0.5
 _LOCKED_PAUSE = 0.02
 # How often a shared database is looked over for what another server left. No news comes through a pooler.
 _SWEEP_SECONDS, _POOLED_SWEEP_SECONDS = 5, 0.25
 _QUARANTINE_SECONDS = (1, 10)
+_BUSY_SECONDS = 0.25
+_MOST_EXCLUDED = 500
 
 
 class Engine:
-    """It has no thread and no clock of its own: its driver calls `step`, again by `wake_at` at the latest."""
+    """It has no thread and no clock of its own: its driver calls `step`, again by `wake_at` at the latest.
+
+    A command may be answered in a later step than the one that it was given to.
+    """
 
     def __init__(self, database: Database, lease_seconds: float, random: Random) -> None:
         self.lease_seconds = lease_seconds
+        self.bounds = Bounds()
         # How long to leave work that another server has locked.
         self.locked_pause = _LOCKED_PAUSE
         # Each is shown every step that is committed.
         self.observers: list[Callable[[Step], None]] = []
+        self.operations = Operations(database, random)
         self._database = database
         self._random = random
         self._ids = Ids(random)
 
+        self._backlog = Backlog()
         self._cache = RunCache()
         self._parking = Parking()
         self._agenda = Agenda()
         self._deferrals = Deferrals()
         self._doubts = Doubts()
         self._rulebook = Rulebook(shared=database.shared)
+        # The commands whose wait is to end as soon as it has begun, as an ordered set.
+        self._withdrawn: dict[Command[Any], None] = {}
 
         # None until the first commit after a start or an outage.
         self._awake_since: float | None = None
-        self.in_outage = False
-        self._timeline = database.timeline
-        self._timeline_name = f"{random.getrandbits(48):012x}"
+        self.in_outage = self._timer_overran = False
+        self._timeline, self._timeline_name = database.timeline, _new_name(random)
         self._paused_until = self._sweep_at = self._last_now = -inf
-        self._quarantined_until: dict[str, float] = {}
+        # The runs that timers and dispatch step over for now, because they are faulty or another server's.
+        self._excluded_until: dict[str, float] = {}
 
     @property
     def wake_at(self) -> float:
+        return min(self._due_at, self.operations.next_due)
+
+    @property
+    def _due_at(self) -> float:
+        """When the next step of the loop's own is due."""
+        if self._backlog:
+            return -inf
         due = -inf if self._doubts else min(self._agenda.next_due, self._sweep_at, self._deferrals.next_due)
         return max(due, self._paused_until)
+
+    @property
+    def has_backlog(self) -> bool:
+        return bool(self._backlog)
 
     @property
     def is_awaited(self) -> bool:
@@ -83,22 +109,19 @@ class Engine:
             self._rulebook.forget()
         self._last_now = now
 
-        to_decide = [command for command in commands if not self._take_in(command)]
-        answers: Answers = {}
-        if to_decide or now >= self.wake_at:
-            self._sweep(now)
-            together, alone = self._deferrals.take_due(now)
-            answers = self._commit_what_can_be(together + to_decide, alone, now)
-
-        for withdrawn in (command.command for command in commands if isinstance(command, Withdraw)):
-            if self._unpark(withdrawn):
-                answers[withdrawn] = withdrawn.give_up()
-            elif self._deferrals.remove(withdrawn):
-                answers[withdrawn] = Unavailable("the server is waiting for another, which holds a lock")
+        for command in commands:
+            self._take_in(command)
+        answers = self._take_a_batch(now) if now >= self._due_at else {}
+        if self.operations:
+            self._advance_operation(answers, now)
+        self._end_waits(answers)
         return answers
 
-    def _take_in(self, command: Command[Any]) -> bool:
-        """Deal with a command that needs no transaction of its own. Return whether it was one."""
+    def _take_in(self, command: Command[Any]) -> None:
+        if isinstance(command, Withdraw):
+            self._withdrawn[command.command] = None
+            return
+
         if isinstance(command, Lease):
             self._parking.add(command)
             self._agenda.dispatcher.add(command.poll)
@@ -108,149 +131,202 @@ class Engine:
             if heard.calls_for_a_sweep:
                 self._sweep_at = -inf
         else:
-            return isinstance(command, Withdraw)
-
+            self._backlog.put(command)
         if not self.in_outage:
             self._paused_until = -inf
-        return True
 
-    def _commit_what_can_be(
-        self, together: list[Command[Any]], alone: list[Command[Any]], now: float
-    ) -> Answers:
+    def _end_waits(self, answers: Answers) -> None:
+        withdrawn, self._withdrawn = self._withdrawn, {}
+        for command in withdrawn:
+            if self._unpark(command):
+                answers[command] = command.give_up()
+            elif self._deferrals.remove(command):
+                answers[command] = Unavailable(
+                    "the run is busy, with another server or with a large operation"
+                )
+            elif command in self._backlog:
+                self._withdrawn[command] = None
+
+    def _take_a_batch(self, now: float) -> Answers:
+        self._sweep(now)
+        together, alone = self._deferrals.take_due(now)
+        self._backlog.put_back(together)
+
         answers: Answers = {}
+        wanted = []
+        for command in self._backlog.take_batch():
+            if command.is_still_wanted():
+                wanted.append(command)
+            else:
+                answers[command] = Unavailable("the server dropped a call whose caller had gone")
+
         try:
-            try:
-                answers = self._commit(together, now, background=True, patient=True)
-            except Contended:
-                answers = self._commit(together, now, background=True, patient=False)
+            answers |= self._commit(wanted, now)
         except Exception:
             log.debug("a batch failed, so its commands are tried one by one", exc_info=True)
-            alone = alone + together
+            alone += wanted
 
         for command in alone:
             try:
-                answers |= self._commit([command], now, background=False, patient=False)
+                answers |= self._commit_alone(command, now, patient=False)
             except Contended:
                 self._deferrals.defer(command, now, solitary=True)
-            except Exception:
-                log.exception("a %s command failed", type(command).__name__)
-                answers[command] = PerdureError("the server failed at this request; its log says why")
         return answers
 
-    def _commit(
+    def _advance_operation(self, answers: Answers, now: float) -> None:
+        def transact(transaction: Command[Any]) -> Any:
+            answers.update(self._commit_alone(transaction, now, patient=True))
+            return answers.pop(transaction)
+
+        if (ended := self.operations.advance(transact, now)) is not None:
+            self._cache.keep_free(0)
+            self._deferrals.hurry(now)
+            # The queries for timers and for queued stages have been stepping over its runs.
+            self._sweep_at = -inf
+            if not self.in_outage:
+                self._paused_until = -inf
+            if type(ended.refusal) is PerdureError:
+                self._quarantine(set(ended.run_ids), now)
+
+    def _commit_alone(self, command: Command[Any], now: float, *, patient: bool) -> Answers:
+        """Only `Contended` is raised. Any other failure is the command's answer."""
+        try:
+            return self._try_commit([command], now, background=False, patient=patient)
+        except Contended:
+            raise
+        except Exception:
+            log.exception("a %s command failed", type(command).__name__)
+            return {command: PerdureError("the server failed at this request; its log says why")}
+
+    def _commit(self, commands: list[Command[Any]], now: float) -> Answers:
+        # If timers overran step after step, the commands in those steps would never be committed.
+        background, self._timer_overran = not (commands and self._timer_overran), False
+        try:
+            return self._try_commit(commands, now, background=background, patient=True)
+        except Contended:
+            return self._try_commit(commands, now, background=background, patient=False)
+
+    def _try_commit(
         self, commands: list[Command[Any]], now: float, *, background: bool, patient: bool
     ) -> Answers:
         """One transaction. With `background`, it also fires timers and grants leases."""
-        step = None
-
+        step, batch = None, Batch(commands)
         try:
             with self._database.writing(patient=patient) as connection:
-                if self._database.timeline != self._timeline:
-                    self._distrust()
-                if self.in_outage:
-                    # A full disk, for one, fails no read.
-                    rosters.probe(connection, now)
-
-                awake_since = now if self._awake_since is None else min(self._awake_since, now)
-                in_force = self._rulebook.in_force(connection, now)
-                moment = Moment(now, self._random, self._ids, self.lease_seconds, awake_since, in_force)
-                step = Step(
-                    connection, self._cache, moment, self._timeline_name, shared=self._database.shared
-                )
-                deferred = self._lock(step, commands, patient)
-                answers = self._decide(step, [each for each in commands if each not in deferred], background)
+                step = self._begin(connection, now)
+                batch.lock(step, self._deferrals.is_stuck if patient else lambda _: True)
+                self._decide(step, batch, background)
         except Unavailable as error:
             self._roll_back(commands)
             self._note_outage(error, now)
             return dict.fromkeys(commands, error)
+        except Overrun:
+            assert step is not None
+            self._roll_back(commands)
+            self._hand_over(step, batch)
+            return {}
         except Exception as error:
             self._roll_back(commands)
             self._paused_until = now + _LOCKED_PAUSE
             if not commands and not isinstance(error, Contended):
-                self._quarantine(step.wanted if step else set(), now)
+                run_ids = step.loader.wanted if step else set()
+                log.exception(
+                    "timers or dispatch failed on one of these runs: %s", ", ".join(sorted(run_ids)[:20])
+                )
+                self._quarantine(run_ids, now)
             raise
 
         if self.in_outage:
             log.info("the database is back")
-        self._awake_since, self.in_outage = awake_since, False
+        self._awake_since, self.in_outage = step.moment.awake_since, False
         # With nothing changed, work that still seems due is locked by another server.
-        has_changed = moment.changes.runs or step.schedules or len(deferred) < len(commands)
+        has_changed = step.moment.changes.runs or step.decided or step.loader.postponed
         self._paused_until = -inf if has_changed else now + self.locked_pause
 
-        self._note_commit(step, answers, deferred, background)
-        return answers
+        self._note_commit(step, batch, background)
+        return batch.answers
 
-    def _lock(self, step: Step, commands: list[Command[Any]], patient: bool) -> Sequence[Command[Any]]:
-        """Return the commands that must be put off. Every server locks in this order: schedules, runs, gates."""
-        step.load_schedules({command.schedule_key for command in commands if command.schedule_key})
+    def _begin(self, connection: Connection, now: float) -> Step:
+        if self._database.timeline != self._timeline:
+            self._distrust()
+        if self.in_outage:
+            # A full disk, for one, fails no read.
+            rosters.probe(connection, now)
 
-        run_ids = {run_id for command in commands for run_id in command.run_ids()}
-        stuck = set(filter(self._deferrals.is_stuck, run_ids)) if patient else run_ids
-        step.load(run_ids - stuck)
-        if stuck:
-            step.load_if_free(stuck)
-        return [each for each in commands if not each.can_do_without(step.locked)] if step.locked else ()
+        awake_since = now if self._awake_since is None else min(self._awake_since, now)
+        in_force = self._rulebook.in_force(connection, now)
+        moment = Moment(now, self._random, self._ids, self.lease_seconds, awake_since, in_force)
+        timeline, shared = self._timeline_name, self._database.shared
+        return Step(connection, self._cache, moment, timeline, self.bounds, self.operations, shared=shared)
 
-    def _decide(self, step: Step, commands: list[Command[Any]], background: bool) -> Answers:
-        step.load_receipts({(command.app, command.request_id) for command in commands if command.request_id})
-        step.load_runs_with_keys(
-            {(each.app, each.idempotency_key) for each in commands if each.idempotency_key}
-        )
-        doubted = self._look_into_doubts(step) if background and self._doubts else []
-        step.peek(each.watched_run for each in (*commands, *doubted) if each.watched_run)
+    def _decide(self, step: Step, batch: Batch, background: bool) -> None:
+        doubted = self._doubts.look_into(step, self._parking) if background and self._doubts else []
+        step.peek(each.watched_run for each in (*batch.commands, *doubted) if each.watched_run)
 
-        answers: Answers = {}
-        for command in commands:
-            try:
-                command.decide(step)
-            except PerdureError as refusal:
-                answers[command] = refusal
-            else:
-                self._parking.add(command)
+        batch.decide(step)
+        for command in batch.finished:
+            self._parking.add(command)
 
         if background:
-            passing = [each.poll for each in commands if each.poll and each not in answers]
-            self._agenda.work(step, passing, list(self._quarantined_until))
+            self.operations.look_for_unfinished(step)
+            excluded = [*islice(self._excluded_until, _MOST_EXCLUDED), *self.operations.run_ids()]
+            self._agenda.work(step, [each.poll for each in batch.finished if each.poll], excluded)
         self._agenda.write(step, has_worked=background)
 
-        to_ask = dict.fromkeys([*self._parking.woken_by(step), *commands, *doubted])
+        answers, to_ask = (
+            batch.answers,
+            dict.fromkeys([*self._parking.woken_by(step), *batch.finished, *doubted]),
+        )
         step.for_answers = step.small_payloads(
             [key for command in to_ask for key in command.payload_keys(step)]
         )
         for command in to_ask:
             try:
-                if command not in answers and (answer := command.answer(step)) is not None:
+                if (answer := command.answer(step)) is not None:
                     answers[command] = answer
             except PerdureError as refusal:
                 answers[command] = refusal
-        return answers
 
-    def _look_into_doubts(self, step: Step) -> list[Command[Any]]:
-        ended = [
-            key for key, attempt in step.attempts(self._doubts.attempts).items() if not attempt.result_digest
-        ]
-        step.load_if_free({run_id for run_id, _, _ in ended})
-        step.ended_elsewhere = set(ended)
-        return [command for command in self._doubts.waiters if command in self._parking]
-
-    def _note_commit(
-        self, step: Step, answers: Answers, deferred: Sequence[Command[Any]], background: bool
-    ) -> None:
+    def _note_commit(self, step: Step, batch: Batch, background: bool) -> None:
         now = step.moment.now
         self._cache.put_back(step.runs.values(), now)
         self._agenda.note_commit(step)
         if step.has_changed_policies:
             self._rulebook.forget()
-        if background and self._doubts:
-            self._doubts = Doubts(attempts={key for key in step.ended_elsewhere if key[0] in step.locked})
+        if background:
+            self._doubts.note_commit()
 
-        self._deferrals.note_locks(step.locked, set(step.runs), now)
-        for command in deferred:
+        for part in step.decided:
+            part.is_done = True
+        for part, cost in step.handed_over.items():
+            self.operations.add(part, cost, now)
+        for run_id in sorted(step.loader.too_large):
+            self.operations.add(Load(run_id), 0, now)
+        if step.loader.busy:
+            self._exclude(dict.fromkeys(sorted(step.loader.busy), now + _BUSY_SECONDS))
+
+        self._backlog.put_back(batch.postponed)
+        self._backlog.note_served(batch.served)
+        self._deferrals.note_locks(step.locked, step.runs.keys(), now)
+        for command in batch.blocked:
             self._deferrals.defer(command, now)
-        for command in answers:
+        for command in batch.answers:
             self._unpark(command)
         for observe in self.observers:
             observe(step)
+
+    def _hand_over(self, step: Step, batch: Batch) -> None:
+        """A part has cost far more than was expected. It becomes a large operation, and the batch is tried again."""
+        part, now = step.deciding, step.moment.now
+        assert part is not None
+        spoilt = {*step.moment.changes.runs, *part.run_ids}
+        self._cache.put_back((run for run in step.runs.values() if run.id not in spoilt), now)
+        self.operations.add(part, 0, now)
+
+        self._backlog.put_back(batch.commands)
+        owners = [each for each in batch.commands if part in each.parts()]
+        self._backlog.note_served(owners)
+        self._paused_until, self._timer_overran = -inf, not owners
 
     def _unpark(self, command: Command[Any]) -> bool:
         was_parked = self._parking.remove(command)
@@ -274,32 +350,42 @@ class Engine:
 
     def _distrust(self) -> None:
         """The database may have gone back, or a commit that seemed to fail may have gone through."""
-        self._timeline, self._timeline_name = self._database.timeline, f"{self._random.getrandbits(48):012x}"
+        self._timeline, self._timeline_name = self._database.timeline, _new_name(self._random)
         self._cache = RunCache()
-        self._agenda.forget()
+        self._agenda.distrust()
         self._rulebook.forget()
         self._sweep_at = -inf
         self.was_away()
 
     def _quarantine(self, run_ids: set[str], now: float) -> None:
         """Leave these runs alone for a while, each for its own time, which parts the sound from the faulty."""
-        log.exception("timers or dispatch failed on one of these runs: %s", ", ".join(sorted(run_ids)[:20]))
-        for run_id in run_ids:
-            self._quarantined_until[run_id] = now + self._random.uniform(*_QUARANTINE_SECONDS)
-        self._sweep_at = min([self._sweep_at, *self._quarantined_until.values()])
+        self._exclude(
+            {run_id: now + self._random.uniform(*_QUARANTINE_SECONDS) for run_id in sorted(run_ids)}
+        )
         self._paused_until = now + (_LOCKED_PAUSE if run_ids else _OUTAGE_PAUSE)
+
+    def _exclude(self, until: dict[str, float]) -> None:
+        self._excluded_until |= until
+        self._sweep_at = min([self._sweep_at, *until.values()])
 
     def _sweep(self, now: float) -> None:
         if now < self._sweep_at:
             return
 
         self._agenda.forget()
-        self._doubts = Doubts(set(self._parking.run_waiters()), set(self._parking.watched_attempts()))
-        self._quarantined_until = {
-            run: until for run, until in self._quarantined_until.items() if until > now
+        self.operations.forget()
+        self._doubts.add_all(self._parking)
+        self._excluded_until = {
+            run: until
+            for run, until in self._excluded_until.items()
+            if now < until <= now + _QUARANTINE_SECONDS[1]
         }
 
         regular = _POOLED_SWEEP_SECONDS if self._database.is_pooled else _SWEEP_SECONDS
         self._sweep_at = min(
-            [now + regular if self._database.shared else inf, *self._quarantined_until.values()]
+            [now + regular if self._database.shared else inf, *self._excluded_until.values()]
         )
+
+
+def _new_name(random: Random) -> str:
+    return f"{random.getrandbits(48):012x}"

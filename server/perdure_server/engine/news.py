@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 from math import inf
 from typing import Any
 
@@ -16,6 +17,8 @@ from perdure_server.engine.step import Step
 Item = tuple[Any, ...]
 
 QUEUED, GATE_AJAR, DUE, SCHEDULES, STOPPED, SWEEP = "queued", "ajar", "due", "schedules", "stopped", "sweep"
+
+_DOUBTS_PER_STEP = 1_000
 
 
 def of_step(step: Step) -> Iterator[Item]:
@@ -48,15 +51,44 @@ class Hear(Command[None]):
         return None
 
 
-@dataclass(slots=True)
 class Doubts:
     """The waiting commands that may have their answer by now, because of what another server did."""
 
-    waiters: set[Command[Any]] = field(default_factory=set)
-    attempts: set[AttemptKey] = field(default_factory=set)
+    def __init__(self) -> None:
+        # As ordered sets. A step looks into the first few of each.
+        self.waiters: dict[Command[Any], None] = {}
+        self.attempts: dict[AttemptKey, None] = {}
+        self._still_open: list[AttemptKey] = []
+        self._looked_into: tuple[list[Command[Any]], list[AttemptKey]] = ([], [])
 
     def __bool__(self) -> bool:
         return bool(self.waiters or self.attempts)
+
+    def add_all(self, parking: Parking) -> None:
+        self.waiters |= dict.fromkeys(parking.run_waiters())
+        self.attempts |= dict.fromkeys(parking.watched_attempts())
+
+    def look_into(self, step: Step, parking: Parking) -> list[Command[Any]]:
+        """Tell the step which attempts have ended, and return the commands that are to be asked again."""
+        waiters, attempts = (
+            list(islice(self.waiters, _DOUBTS_PER_STEP)),
+            list(islice(self.attempts, _DOUBTS_PER_STEP)),
+        )
+        self._looked_into = (waiters, attempts)
+        ended = [key for key, attempt in step.attempts(attempts).items() if not attempt.result_digest]
+        step.loader.load_if_free(dict.fromkeys(run_id for run_id, _, _ in ended))
+        step.ended_elsewhere = {key for key in ended if key[0] not in step.locked}
+        self._still_open = [key for key in ended if key[0] in step.locked]
+        return [command for command in waiters if command in parking]
+
+    def note_commit(self) -> None:
+        (waiters, attempts), self._looked_into = self._looked_into, ([], [])
+        for command in waiters:
+            self.waiters.pop(command, None)
+        for key in attempts:
+            self.attempts.pop(key, None)
+        if attempts:
+            self.attempts |= dict.fromkeys(self._still_open)
 
 
 @dataclass(slots=True)
@@ -74,9 +106,9 @@ def read(items: list[Item], parking: Parking, doubts: Doubts) -> News:
     for kind, *about in items:
         if kind in (RUN_CHANGED, RUN_ENDED):
             for topic in {RUN_CHANGED, kind}:
-                doubts.waiters.update(parking.waiting_for((topic, about[0])))
+                doubts.waiters |= dict.fromkeys(parking.waiting_for((topic, about[0])))
         elif kind == STOPPED and parking.waiting_for(key := (about[0], about[1], about[2])):
-            doubts.attempts.add(key)
+            doubts.attempts[key] = None
         elif kind == QUEUED:
             news.queues.append(Queue(*about))
         elif kind == GATE_AJAR:

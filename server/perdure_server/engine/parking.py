@@ -15,13 +15,13 @@ class Parking:
     def __init__(self) -> None:
         # The inner dictionaries are ordered sets.
         self._by_topic: dict[Hashable, dict[Command[Any], None]] = {}
-        self._parked: set[Command[Any]] = set()
+        self._parked: dict[Command[Any], None] = {}
 
     def __contains__(self, command: Command[Any]) -> bool:
         return command in self._parked
 
     def add(self, command: Command[Any]) -> None:
-        self._parked.add(command)
+        self._parked[command] = None
         for topic in command.topics:
             self._by_topic.setdefault(topic, {})[command] = None
 
@@ -30,7 +30,7 @@ class Parking:
         if command not in self._parked:
             return False
 
-        self._parked.remove(command)
+        del self._parked[command]
         for topic in command.topics:
             waiting = self._by_topic[topic]
             del waiting[command]

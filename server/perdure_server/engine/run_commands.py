@@ -12,6 +12,7 @@ from perdure_server.core.fingerprints import fingerprint
 from perdure_server.core.moment import Payload, PayloadKey
 from perdure_server.engine.commands import Command, Mutation
 from perdure_server.engine.parking import RUN_CHANGED, RUN_ENDED
+from perdure_server.engine.parts import cost_of_stages
 from perdure_server.engine.step import Step
 
 _OUTPUT = Payload.OUTPUT.value
@@ -25,6 +26,9 @@ class Start(Mutation[run_service_pb2.StartRunResponse]):
         super().__init__(app, request)
         limits.check_text(request.idempotency_key, "idempotency_key")
         self.idempotency_key = request.idempotency_key
+
+    def cost(self, step: Step) -> int:
+        return self.size + cost_of_stages(self.request.pipeline.stages)
 
     def apply(self, step: Step) -> run_service_pb2.StartRunResponse:
         pipeline, key = self.request.pipeline, self.idempotency_key
@@ -83,6 +87,10 @@ class AwaitRun(Command[Standing]):
 
     def answer(self, step: Step) -> Standing | None:
         run = step.glimpse(self.app, self.watched_run) or step.get(self.app, self.watched_run)
+        if run.operation is not None:
+            # What a large operation has done is told of once all of it is written.
+            self._standing = self._standing or Standing(RunStatus.RUNNING, run.version - 1)
+            return None
         if run.status is RunStatus.COMPLETED and self._with_output:
             output = step.for_answers.get((run.id, run.result_position, _OUTPUT))
             return Standing(run.status, run.version, output)

@@ -6,10 +6,13 @@ from perdure import _limits as limits
 from perdure._errors import NotFound
 from perdure.v1 import schedule_service_pb2 as wire
 from perdure_server.core import schedules, timing
+from perdure_server.core.moment import STAGE_COST
 from perdure_server.core.schedules import Schedule
-from perdure_server.engine.commands import Mutation, Reply
-from perdure_server.engine.scheduler import changing
+from perdure_server.engine.commands import Command, Mutation, Reply
+from perdure_server.engine.ledger import changing
+from perdure_server.engine.parts import cost_of_stages
 from perdure_server.engine.step import Step
+from perdure_server.store import purging
 from perdure_server.store import schedules as stored
 
 
@@ -28,9 +31,15 @@ class ScheduleMutation(Mutation[Reply]):
 class Put(ScheduleMutation[wire.PutScheduleResponse]):
     reply_type = wire.PutScheduleResponse
 
+    def cost(self, step: Step) -> int:
+        return self.size + cost_of_stages(self.request.pipeline.stages)
+
     def apply(self, step: Step) -> wire.PutScheduleResponse:
         existing = step.schedules.get((self.app, self.request.name))
         schedule = schedules.put(self.app, self.request, existing, step.moment)
+        step.write_now(
+            stored.write_of_pipeline(self.app, schedule.name, self.request.pipeline.SerializeToString())
+        )
         with changing(step, schedule):
             return self.reply_type(schedule=schedules.view(schedule))
 
@@ -54,6 +63,10 @@ class Resume(ScheduleMutation[wire.ResumeScheduleResponse]):
 class Trigger(ScheduleMutation[wire.TriggerScheduleResponse]):
     reply_type = wire.TriggerScheduleResponse
 
+    def cost(self, step: Step) -> int:
+        schedule = step.schedules.get((self.app, self.request.name))
+        return schedule.pipeline_cost if schedule else 0
+
     def apply(self, step: Step) -> wire.TriggerScheduleResponse:
         with changing(step, schedule := self.schedule(step)) as ledger:
             return self.reply_type(run_id=schedules.trigger(schedule, ledger, step.moment))
@@ -61,6 +74,10 @@ class Trigger(ScheduleMutation[wire.TriggerScheduleResponse]):
 
 class Backfill(ScheduleMutation[wire.BackfillScheduleResponse]):
     reply_type = wire.BackfillScheduleResponse
+
+    def cost(self, step: Step) -> int:
+        """Working out its times is what takes long, so it is taken to have as many as it may."""
+        return schedules.MOST_BACKFILLED * STAGE_COST
 
     def apply(self, step: Step) -> wire.BackfillScheduleResponse:
         start = timing.seconds_of(self.request.start, "start")
@@ -76,3 +93,22 @@ class Delete(ScheduleMutation[wire.DeleteScheduleResponse]):
         schedule = self.schedule(step)
         stored.delete(step.connection, schedule.app, schedule.name)
         del step.schedules[schedule.app, schedule.name]
+
+
+class DeletePastTicks(Command[bool]):
+    """Deletes some of the ticks of a schedule that is about to be deleted. The answer is whether few are left."""
+
+    def __init__(self, app: str, request: wire.DeleteScheduleRequest) -> None:
+        super().__init__(app)
+        limits.check_name(request.name, "name")
+        limits.check_text(request.request_id, "request_id")
+        self.request_id = request.request_id
+        self.schedule_key = self._key = (app, request.name)
+
+    def decide(self, step: Step) -> None:
+        # A repeated request must not touch a schedule that has been made since under the same name.
+        is_repeat = step.receipt(self.app, self.request_id) is not None
+        self._was_all = is_repeat or purging.ticks_of_schedule(step.connection, *self._key)
+
+    def answer(self, step: Step) -> bool:
+        return self._was_all

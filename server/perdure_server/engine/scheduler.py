@@ -1,12 +1,13 @@
 """Moves schedules on, in the same transaction as the runs that they start."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from itertools import islice
 from math import inf
 
 from perdure_server.core import schedules
-from perdure_server.core.model import Run
-from perdure_server.core.schedules import Schedule, Tick
+from perdure_server.core.moment import STAGE_COST
+from perdure_server.core.schedules import Schedule
+from perdure_server.engine.ledger import StepLedger, changing
+from perdure_server.engine.parts import Outcome, Part
 from perdure_server.engine.step import Step
 from perdure_server.store import schedules as stored
 from perdure_server.store.schedules import ScheduleKey
@@ -14,53 +15,40 @@ from perdure_server.store.schedules import ScheduleKey
 _SCHEDULES_PER_STEP = 50
 
 
-class StepLedger:
-    """A schedule's runs and ticks as one step sees them."""
+class _Advance(Part):
+    """Acts on a schedule's due and queued ticks."""
 
-    def __init__(self, step: Step, schedule: Schedule) -> None:
-        self._step = step
-        self._key = (schedule.app, schedule.name)
-        self._unwritten: dict[tuple[float, str], Tick] = {}
+    schedule_key: ScheduleKey
 
-    def open_runs(self) -> Sequence[Run]:
-        self._step.load(stored.open_run_ids(self._step.connection, *self._key))
-        runs = self._step.runs.values()
-        return [run for run in runs if (run.app, run.schedule) == self._key and not run.status.is_terminal]
+    def __init__(self, step: Step, key: ScheduleKey) -> None:
+        self.schedule_key = key
+        self.could_start_more = False
+        schedule = step.schedules[key]
+        self._most_starts = max(step.bounds.step // schedule.pipeline_cost, 1)
+        if schedules.replaces(schedule, step.moment):
+            self.run_ids = StepLedger(step, schedule).open_run_ids()
 
-    def queued(self, limit: int, *, only_backfilled: bool) -> Sequence[Tick]:
-        self.flush()
-        return stored.queued(self._step.connection, *self._key, limit, only_backfilled)
-
-    def times_taken(self, start: float, end: float) -> set[float]:
-        self.flush()
-        return stored.times_taken(self._step.connection, *self._key, start, end)
-
-    def record(self, tick: Tick) -> None:
-        self._unwritten[tick.scheduled_for, tick.trigger_id] = tick
-
-    def flush(self) -> None:
-        stored.record(
-            self._step.connection, *self._key, list(self._unwritten.values()), self._step.moment.now
+    def cost(self, step: Step) -> int:
+        schedule = step.schedules[self.schedule_key]
+        to_cancel = sum(run.open_count for run in map(step.runs.get, self.run_ids) if run)
+        # Only for a large pipeline is it worth finding out whether any tick can start.
+        is_idle = schedule.pipeline_cost > step.bounds.part and not (
+            schedules.is_due(schedule, step.moment)
+            or schedules.startable(schedule, StepLedger(step, schedule), 1)
         )
-        self._step.moment.changes.ticks += [(*self._key, tick.outcome) for tick in self._unwritten.values()]
-        self._unwritten.clear()
+        return 0 if is_idle else schedule.pipeline_cost + to_cancel * STAGE_COST
 
-
-@contextmanager
-def changing(step: Step, schedule: Schedule) -> Iterator[StepLedger]:
-    """Write the schedule and its new ticks when the block ends, unless it refuses."""
-    ledger = StepLedger(step, schedule)
-    yield ledger
-    ledger.flush()
-    stored.save(step.connection, schedule)
-    step.schedules[schedule.app, schedule.name] = schedule
+    def decide(self, step: Step) -> None:
+        if schedule := step.schedules.get(self.schedule_key):
+            with changing(step, schedule) as ledger:
+                self.could_start_more = schedules.advance(schedule, ledger, self._most_starts, step.moment)
 
 
 class Scheduler:
     def __init__(self) -> None:
         self._next_at = -inf
-        # The schedules that may be able to start a queued tick. None until the database has been asked.
-        self._nudged: set[ScheduleKey] | None = None
+        # The schedules that may be able to start a queued tick, as an ordered set. None until it has been read.
+        self._nudged: dict[ScheduleKey, None] | None = None
 
     @property
     def next_due(self) -> float:
@@ -78,17 +66,37 @@ class Scheduler:
             return
 
         if self._nudged is None:
-            self._nudged = set(stored.with_queued_ticks(step.connection))
-        earliest = stored.earliest(step.connection, _SCHEDULES_PER_STEP)
+            self._nudged = dict.fromkeys(stored.with_queued_ticks(step.connection))
+        earliest = self._earliest(step, _SCHEDULES_PER_STEP)
         keys = {(app, name) for at, app, name in earliest if at <= now}
-        keys |= {self._nudged.pop() for _ in range(min(len(self._nudged), _SCHEDULES_PER_STEP))}
+        nudged = list(islice(self._nudged, _SCHEDULES_PER_STEP))
+        for key in nudged:
+            del self._nudged[key]
+        keys.update(key for key in nudged if key not in step.reserved)
 
         for schedule in stored.load(step.connection, list(keys), "FOR UPDATE SKIP LOCKED"):
-            with changing(step, schedule) as ledger:
-                self._nudge((schedule.app, schedule.name), schedules.advance(schedule, ledger, step.moment))
+            self._advance(step, schedule)
 
-        following = stored.earliest(step.connection, 1) if keys else earliest
+        following = self._earliest(step, 1) if keys else earliest
         self._next_at = following[0][0] if following else inf
+
+    def _advance(self, step: Step, schedule: Schedule) -> None:
+        key = (schedule.app, schedule.name)
+        step.schedules[key] = schedule
+        advance = _Advance(step, key)
+        step.loader.load_if_free(advance.run_ids)
+        outcome = step.decide(advance)
+        self._nudge(key, advance.could_start_more or outcome is Outcome.POSTPONED)
+
+    def _earliest(self, step: Step, limit: int) -> list[tuple[float, str, str]]:
+        """Without those that large operations have. The end of an operation has the engine look again."""
+        more = limit
+        while True:
+            found = stored.earliest(step.connection, more)
+            free = [each for each in found if each[1:] not in step.reserved]
+            if len(free) >= limit or len(found) < more:
+                return free[:limit]
+            more *= 4
 
     def note_changes(self, step: Step, *, ticked: bool) -> None:
         """A run that has ended may let a queued tick start."""
@@ -100,4 +108,4 @@ class Scheduler:
 
     def _nudge(self, key: ScheduleKey, is_worth_it: bool) -> None:
         if is_worth_it and self._nudged is not None:
-            self._nudged.add(key)
+            self._nudged[key] = None

@@ -1,6 +1,9 @@
 """One transaction of the commit loop, as the commands in it see it."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Container, Hashable, Iterable, Iterator
+from dataclasses import replace
+from itertools import chain
+from math import inf
 from typing import TypeVar
 
 from sqlalchemy import Connection
@@ -10,92 +13,129 @@ from perdure._limits import quoted
 from perdure.v1.worker_service_pb2 import Task
 from perdure_server.core import hints
 from perdure_server.core.model import Run
-from perdure_server.core.moment import AttemptKey, EndedAttempt, Moment, PayloadKey
+from perdure_server.core.moment import AttemptKey, Changes, EndedAttempt, Moment, PayloadKey
 from perdure_server.core.schedules import Schedule
+from perdure_server.engine.bounds import Bounds
 from perdure_server.engine.cache import RunCache
+from perdure_server.engine.loading import Loader
+from perdure_server.engine.parts import Outcome, Part
 from perdure_server.engine.polls import Poll, Queue
 from perdure_server.engine.taken_gates import TakenGates
-from perdure_server.store import reads, schedules, writes
+from perdure_server.store import bulk, masks, reads, schedules, tables, writes
 from perdure_server.store.errors import Contended
 from perdure_server.store.reads import Receipt
 from perdure_server.store.schedules import ScheduleKey
-
-# A stale run with fewer is read anew, along with the others, rather than patched up by itself.
-_FEW_STAGES = 30
 
 Key = TypeVar("Key")
 Row = TypeVar("Row")
 
 
 class Step:
+    """`reserved` holds the run ids and schedule keys that large operations have, and that it must leave alone."""
+
     def __init__(
-        self, connection: Connection, cache: RunCache, moment: Moment, timeline: str, *, shared: bool
+        self,
+        connection: Connection,
+        cache: RunCache,
+        moment: Moment,
+        timeline: str,
+        bounds: Bounds,
+        reserved: Container[Hashable],
+        *,
+        shared: bool,
     ) -> None:
         self.connection = connection
         self.moment = moment
+        self.cache = cache
+        self.bounds = bounds
+        self.shared = shared
         # It changes whenever the database may have gone back, so that workers drop their cached workflows.
         self.timeline = timeline
+        self.loader = Loader(connection, cache, moment, bounds, reserved, shared=shared)
         # An open run is here whole. An ended one comes without its stages and context.
-        self.runs: dict[str, Run] = {}
-        self.wanted: set[str] = set()
+        self.runs = self.loader.runs
+        self.locked = self.loader.locked
         self.schedules: dict[ScheduleKey, Schedule] = {}
+        self.receipts: list[Receipt] = []
+
+        # The parts that it has decided, those that it leaves to large operations with their expected costs, and
+        # the one that it is deciding.
+        self.decided: list[Part] = []
+        self.handed_over: dict[Part, int] = {}
+        self.deciding: Part | None = None
         # What the dispatcher has granted.
         self.tasks: dict[Poll, list[Task]] = {}
         self.for_answers: dict[PayloadKey, str] = {}
         self.left_queued: set[Queue] = set()
         self.gates = TakenGates(connection, shared=shared)
         self.has_changed_policies = False
-        self.locked: set[str] = set()
         # Attempts that workers here are watching, and that another server has ended.
         self.ended_elsewhere: set[AttemptKey] = set()
 
-        self._cache = cache
-        self._shared = shared
+        self.reserved = reserved
+        self._room = bounds.step
+        self._is_written = False
+        self._handed_schedules: set[ScheduleKey] = set()
         self._peeked: dict[str, Run] = {}
         self._receipts: dict[tuple[str, str], Receipt] = {}
-        self._new_receipts: list[Receipt] = []
         self._by_key: dict[tuple[str, str], Run] = {}
         self._new_signal_ids: set[tuple[str, str, str]] = set()
 
-    def load(self, run_ids: Iterable[str], *, skip_locked: bool = False) -> None:
-        """Bring runs into the step. On a shared database that locks them, and checks what was cached."""
-        # The core starts runs of its own, for a schedule's tick or a workflow's step.
-        self.runs |= self.moment.changes.runs
-        wanted = {run_id for run_id in run_ids if run_id and run_id not in self.runs}
-        self.wanted |= wanted
+    def renew_room(self) -> None:
+        """Give the next kind of work its own share, so that commands can't crowd out timers or dispatch."""
+        self._room = self.loader.room = self.bounds.step
 
-        if not self._shared:
-            cached = {run_id: run for run_id in wanted if (run := self._cache.take(run_id))}
-            self.runs |= cached
-            wanted -= cached.keys()
-        if not wanted:
-            return
+    def spend(self, cost: int) -> None:
+        """Count work that changes nothing."""
+        self._room -= cost
 
-        unfilled = []
-        for stored in reads.runs(self.connection, wanted, "FOR UPDATE" + " SKIP LOCKED" * skip_locked):
-            run = self._cache.take(stored.id) or stored
-            if run.generation != stored.generation or (
-                run.version != stored.version and run.stage_count < _FEW_STAGES
-            ):
-                run = stored
-            self.runs[stored.id] = run
-            if run.version != stored.version:
-                reads.catch_up(self.connection, run, stored)
-            elif run is stored and not run.status.is_terminal:
-                unfilled.append(run)
-        reads.fill(self.connection, unfilled)
+    def decide(self, part: Part) -> Outcome:
+        """Decide a part whose runs and schedule have been asked for, if this step can."""
+        if part.is_handed_over:
+            return Outcome.BLOCKED
+        if self._room <= 0:
+            return Outcome.POSTPONED
 
-    def load_if_free(self, run_ids: Collection[str]) -> None:
-        """Put those that another server has locked in `locked`."""
-        self.load(run_ids, skip_locked=True)
-        if self._shared and (missing := [run_id for run_id in run_ids if run_id not in self.runs]):
-            self.locked.update(run.id for run in reads.runs(self.connection, missing))
+        if self.locked and not self.locked.isdisjoint(part.run_ids):
+            if not self.loader.postponed.isdisjoint(part.run_ids):
+                return Outcome.POSTPONED
+            if not part.can_be_passed_over():
+                return Outcome.BLOCKED
+        elif (key := part.schedule_key) and (key in self.reserved or key in self._handed_schedules):
+            return Outcome.BLOCKED
+        elif (cost := part.cost(self)) > self.bounds.part:
+            self.handed_over[part] = cost
+            self.locked.update(part.run_ids)
+            self._handed_schedules.update([key] if key else [])
+            return Outcome.BLOCKED
+        else:
+            self._decide_within_bounds(part, cost)
+
+        self.decided.append(part)
+        return Outcome.DECIDED
+
+    def _decide_within_bounds(self, part: Part, expected_cost: int) -> None:
+        moment = self.moment
+        before = moment.changes.cost
+        self.deciding, moment.most_cost = part, before + self.bounds.overrun
+        try:
+            part.decide(self)
+        finally:
+            moment.most_cost = inf
+            self._room -= max(expected_cost, moment.changes.cost - before)
+
+    def load_records(self, parts: Collection[Part]) -> None:
+        """Read the receipts and the runs by which these parts may turn out to be repeats."""
+        request_ids = {(part.app, part.request_id) for part in parts if part.request_id}
+        keys = {(part.app, part.idempotency_key) for part in parts if part.idempotency_key}
+        self._receipts |= reads.receipts(self.connection, request_ids)
+        self._by_key |= reads.runs_with_keys(self.connection, keys)
 
     def peek(self, run_ids: Iterable[str]) -> None:
         """Read runs as they were last committed, without their stages or a lock, for `glimpse`."""
         wanted = {run_id for run_id in run_ids if run_id not in self.runs}
-        if not self._shared:
-            self._peeked |= {run_id: run for run_id in wanted if (run := self._cache.peek(run_id))}
+        if not self.shared:
+            self._peeked |= {run_id: run for run_id in wanted if (run := self.cache.peek(run_id))}
         if wanted := wanted - self._peeked.keys():
             self._peeked |= {run.id: run for run in reads.runs(self.connection, wanted)}
 
@@ -105,12 +145,13 @@ class Step:
         return run if run is not None and run.app == app else self.find(app, run_id)
 
     def load_schedules(self, keys: Collection[ScheduleKey]) -> None:
-        for schedule in schedules.load(self.connection, list(keys), "FOR UPDATE"):
+        for schedule in schedules.load(self.connection, list(keys), self.loader.lock):
             self.schedules[schedule.app, schedule.name] = schedule
 
     def whole(self, run: Run) -> Run:
         """The run with its stages, even if it has ended."""
         if not run.stages:
+            self.moment.spend(run.size)
             reads.fill(self.connection, [run])
         return run
 
@@ -129,9 +170,6 @@ class Step:
         if run.idempotency_key is not None:
             self._by_key[run.app, run.idempotency_key] = run
 
-    def load_runs_with_keys(self, keys: Collection[tuple[str, str]]) -> None:
-        self._by_key |= reads.runs_with_keys(self.connection, keys)
-
     def run_with_key(self, app: str, key: str) -> Run | None:
         """If this very step deletes that run, its key is free only once that is committed."""
         run = self._by_key.get((app, key))
@@ -148,15 +186,12 @@ class Step:
     def note_signal(self, run: Run, name: str, signal_id: str) -> None:
         self._new_signal_ids.add((run.id, name, signal_id))
 
-    def load_receipts(self, keys: Collection[tuple[str, str]]) -> None:
-        self._receipts |= reads.receipts(self.connection, keys)
-
     def receipt(self, app: str, request_id: str) -> Receipt | None:
         return self._receipts.get((app, request_id))
 
     def keep_receipt(self, receipt: Receipt) -> None:
         self._receipts[receipt.app, receipt.request_id] = receipt
-        self._new_receipts.append(receipt)
+        self.receipts.append(receipt)
 
     def payloads(self, keys: Collection[PayloadKey]) -> dict[PayloadKey, str]:
         self._make_copies()
@@ -173,11 +208,49 @@ class Step:
     def attempts(self, keys: Collection[AttemptKey]) -> dict[AttemptKey, EndedAttempt]:
         return self._fresh_or_stored(keys, self.moment.changes.attempts, reads.attempts)
 
+    def write_now(self, *some: bulk.Write) -> None:
+        """For schedules, which later parts of the step read from the database."""
+        bulk.write(self.connection, *some)
+
+    def adopt(self, made: "Step") -> None:
+        """Take as this step's own the changes of a large operation, which are written, to tell of them."""
+        own = self.moment.changes
+        self.moment.changes = replace(
+            made.moment.changes, copies={}, payloads={}, ended=own.ended, stopped=own.stopped
+        )
+        self.runs |= made.runs
+        self.schedules |= made.schedules
+        self._is_written = True
+
     def write(self) -> None:
+        if self._is_written:
+            bulk.write(self.connection, *self.gates.writes())
+            return
+
         self._make_copies()
+        changes = self.close()
+        # If another server has just answered the same request, this fails, and the retry finds its receipt.
+        own = [
+            bulk.insert(tables.receipts, self.receipts),
+            *(self.gates.writes() if self.gates.taken else ()),
+        ]
+        bulk.write(self.connection, *own, *writes.of_runs(changes.runs.values()), *self.contents())
+        bulk.write(self.connection, *writes.removals(changes, self.moment.now))
+
+    def close(self) -> Changes:
+        """All has been decided, and the writes are about to be made."""
         self.runs |= self.moment.changes.runs
-        gate_writes = self.gates.writes() if self.gates.taken else []
-        writes.write(self.connection, self.moment.changes, self._new_receipts, gate_writes)
+        writes.close(self.moment.changes)
+        return self.moment.changes
+
+    def contents(self) -> Iterator[bulk.Write]:
+        """The database is read by the call, and not as the writes are taken."""
+        changes = self.moment.changes
+        if not changes.masks and not changes.inherited_masks:
+            return writes.of_contents(changes)
+        return chain(
+            [bulk.upsert(tables.masks, masks.new_rows(self.connection, changes))], writes.of_contents(changes)
+        )
 
     def _fresh_or_stored(
         self,
@@ -194,5 +267,4 @@ class Step:
         changes = self.moment.changes
         if changes.copies:
             copies, changes.copies = changes.copies, {}
-            originals = reads.payloads(self.connection, set(copies.values()))
-            changes.payloads.update((key, originals[original]) for key, original in copies.items())
+            changes.payloads |= reads.copies(self.connection, copies)

@@ -9,7 +9,7 @@ from perdure.v1 import worker_service_pb2 as wire
 from perdure.v1.workflow_pb2 import Turn
 from perdure_server.core import graph, hints, history_pages, idempotency, leases, tokens
 from perdure_server.core.model import Run, Stage
-from perdure_server.core.moment import Moment, Payload, PayloadKey
+from perdure_server.core.moment import LINE_COST, Moment, Payload, PayloadKey
 from perdure_server.engine.polls import Poll, Queue
 
 _INPUT, _OUTPUT, _PROGRESS = Payload.INPUT.value, Payload.OUTPUT.value, Payload.PROGRESS.value
@@ -97,8 +97,10 @@ class Hand:
         if stage.workflow is not None:
             seen = (stage.workflow.consumed, len(stage.children))
             page = history_pages.page(run, stage, *seen, REPLY_BYTES - size, at_least_one=False)
+            moment.spend(len(page.drafts) * LINE_COST)
         elif with_context:
             page = page_of_outputs(run, stage, 0, REPLY_BYTES - size)
+            moment.spend(len(page.sources) * LINE_COST)
             if run.context_size and self.poll.shares_contexts:
                 self._contexts.setdefault(run.id, len(self._grants))
 

@@ -3,10 +3,21 @@
 from math import inf
 
 from perdure_server.core import runs
+from perdure_server.engine.parts import Outcome, Part
 from perdure_server.engine.step import Step
 from perdure_server.store import reads
 
 _TIMERS_PER_STEP = 500
+
+
+class _Timer(Part):
+    def __init__(self, run_id: str, position: int) -> None:
+        self.run_ids = [run_id]
+        self.position = position
+
+    def decide(self, step: Step) -> None:
+        if (run := step.runs.get(self.run_ids[0])) and (stage := run.stages.get(self.position)):
+            runs.wake(run, stage, step.moment)
 
 
 class Timers:
@@ -26,13 +37,12 @@ class Timers:
         due = [timer for timer in earliest[:_TIMERS_PER_STEP] if timer[0] <= now]
         self.next_due = earliest[len(due)][0] if len(due) < len(earliest) else inf
 
-        step.load((run_id for _, run_id, _ in due), skip_locked=True)
+        step.loader.load((run_id for _, run_id, _ in due), skip_locked=True)
         for due_at, run_id, position in due:
             run = step.runs.get(run_id)
-            if run is None:
+            if run is None or step.decide(_Timer(run_id, position)) is not Outcome.DECIDED:
                 self.next_due = min(self.next_due, due_at)
             elif stage := run.stages.get(position):
-                runs.wake(run, stage, step.moment)
                 self.next_due = min(self.next_due, stage.due_at or inf)
 
     def note_set(self, step: Step) -> None:

@@ -12,7 +12,9 @@ from perdure_server.store.database import Database
 
 
 class VirtualTimeWriter(Writer):
-    """Time passes during `advance`, and while a caller waits for a run. It never passes during an attempt."""
+    """Time passes during `advance`, and while a caller waits for a run. It never passes during an attempt
+    or a large operation.
+    """
 
     def __init__(self, engine: Engine, database: Database, start: float, served: Collection[str]) -> None:
         self._served = list(served)
@@ -43,7 +45,7 @@ class VirtualTimeWriter(Writer):
 
         if self._engine.wake_at <= self._now:
             return
-        if not (self._goal or self._engine.is_awaited) or not self._skip():
+        if self._engine.operations or not (self._goal or self._engine.is_awaited) or not self._skip():
             self._arrived.wait()
 
     def _skip(self) -> bool:

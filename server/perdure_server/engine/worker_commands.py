@@ -1,6 +1,6 @@
 """What workers ask of the commit loop."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from perdure import _limits as limits
 from perdure._enums import StageStatus
@@ -9,14 +9,17 @@ from perdure.v1 import worker_service_pb2 as wire
 from perdure_server.core import history_pages, leases, results, stopping
 from perdure_server.core.fingerprints import digest
 from perdure_server.core.model import Run
+from perdure_server.core.moment import LINE_COST
 from perdure_server.core.tokens import Token
 from perdure_server.engine import tasks
 from perdure_server.engine.commands import Command
+from perdure_server.engine.parts import Part, cost_of_stages
 from perdure_server.engine.polls import Poll
 from perdure_server.engine.step import Step
 
 # Small enough that a long replay holds up the commit loop only briefly at a time.
 _HISTORY_PAGE_BYTES = 256 * limits.KIB
+_SMALL_RESULT_BYTES = 4 * limits.KIB
 
 
 class Lease(Command[wire.LeaseResponse]):
@@ -38,71 +41,107 @@ class Lease(Command[wire.LeaseResponse]):
         return hand_back(self.app, answer.tasks)
 
 
+class _OfAttempt(Part):
+    def __init__(self, app: str, lease_token: str) -> None:
+        self.app = app
+        self.token = Token.parse(lease_token)
+        self.run_ids = (self.token.run_id,)
+        # Its run exists, and is the caller's.
+        self.is_known = False
+
+    def find_run(self, step: Step) -> Run | None:
+        run = step.find(self.app, self.token.run_id)
+        self.is_known = run is not None
+        return run
+
+
+class _Renewal(_OfAttempt):
+    def __init__(self, app: str, renewal: wire.Renewal) -> None:
+        super().__init__(app, renewal.lease_token)
+        self.state = wire.LeaseState(held=True)
+        self._notes = renewal.notes
+        self._size = self._notes.ByteSize()
+
+    def cost(self, step: Step) -> int:
+        return _cost_of_notes(self._notes) + self._size if self._size else 0
+
+    def can_be_passed_over(self) -> bool:
+        """One busy run must not cost a worker its other leases. That one is just not renewed this time."""
+        return not self._size
+
+    def decide(self, step: Step) -> None:
+        if run := self.find_run(step):
+            leases.renew(run, self.token, self._notes, step.moment)
+        self.state = self.look_up(step)
+
+    def look_up(self, step: Step) -> wire.LeaseState:
+        run, token, now = step.find(self.app, self.token.run_id), self.token, step.moment.now
+        if run is None:
+            return wire.LeaseState(held=token.run_id in step.locked)
+
+        stage = token.stage_in(run) or token.stopping_in(run)
+        if stage and stage.lease and stage.status in (StageStatus.RUNNING, StageStatus.CANCELLED):
+            seconds = max(stage.lease.expires_at - now, 0)
+            return wire.LeaseState(held=stage.status is StageStatus.RUNNING, lease_seconds=seconds)
+        if attempt := stopping.find(run, token, step.moment):
+            return wire.LeaseState(lease_seconds=(stopping.ends_at(run, attempt, step.moment) or now) - now)
+        return wire.LeaseState()
+
+
 class Heartbeat(Command[wire.HeartbeatResponse]):
     def __init__(self, app: str, request: wire.HeartbeatRequest) -> None:
         super().__init__(app)
         limits.check_count(len(request.leases), limits.LEASES_PER_CALL, "leases")
         self.size = request.ByteSize()
-        self._renewals = request.leases
-        self._tokens = [Token.parse(renewal.lease_token) for renewal in request.leases]
+        self._renewals = [_Renewal(app, renewal) for renewal in request.leases]
         if request.wait_seconds > 0:
-            self.topics = self.watched_attempts = {token.key for token in self._tokens}
+            self.topics = self.watched_attempts = {renewal.token.key for renewal in self._renewals}
 
-    def run_ids(self) -> Iterable[str]:
-        return (token.run_id for token in self._tokens)
-
-    def can_do_without(self, locked: set[str]) -> bool:
-        """One locked run must not cost a worker its other leases. That one is just not renewed this time."""
-        pairs = zip(self._tokens, self._renewals, strict=True)
-        return not any(token.run_id in locked and renewal.notes.ByteSize() for token, renewal in pairs)
-
-    def decide(self, step: Step) -> None:
-        self._states: list[wire.LeaseState] | None = None
-        for token, renewal in zip(self._tokens, self._renewals, strict=True):
-            if run := step.find(self.app, token.run_id):
-                leases.renew(run, token, renewal.notes, step.moment)
+    def parts(self) -> Sequence[Part]:
+        return self._renewals
 
     def answer(self, step: Step) -> wire.HeartbeatResponse | None:
-        if self._states is None:
-            states = self._states = self._look_up(step, self._tokens)
-        else:
-            ended = [
-                token
-                for token in self._tokens
-                if token.key in step.moment.changes.attempts or token.key in step.ended_elsewhere
-            ]
-            changed = dict(zip(ended, self._look_up(step, ended), strict=True))
-            states = [
-                changed.get(token, state) for token, state in zip(self._tokens, self._states, strict=True)
-            ]
+        """It leaves the renewals as they are, since this step may be rolled back while the command goes on waiting."""
+        states, gone = [], []
+        for renewal in self._renewals:
+            key = renewal.token.key
+            has_ended = key in step.moment.changes.attempts or key in step.ended_elsewhere
+            states.append(state := renewal.look_up(step) if has_ended else renewal.state)
+            if not state.held and (renewal.is_known or step.find(self.app, key[0])):
+                gone.append(key)
 
         if self.topics and all(state.held for state in states):
             return None
-        return wire.HeartbeatResponse(leases=states)
+
+        response = wire.HeartbeatResponse(leases=states)
+        ended = step.attempts(gone)
+        for renewal, state in zip(self._renewals, response.leases, strict=True):
+            if not state.held and (attempt := ended.get(renewal.token.key)):
+                state.MergeFrom(wire.LeaseState(outcome=f"ATTEMPT_OUTCOME_{attempt.outcome}"))
+        return response
 
     def give_up(self) -> wire.HeartbeatResponse:
-        return wire.HeartbeatResponse(leases=self._states)
+        return wire.HeartbeatResponse(leases=[renewal.state for renewal in self._renewals])
 
-    def _look_up(self, step: Step, tokens: list[Token]) -> list[wire.LeaseState]:
-        states = {token: wire.LeaseState(held=token.run_id in step.locked) for token in tokens}
-        known = [(token, run) for token in tokens if (run := step.find(self.app, token.run_id))]
 
-        for token, run in known:
-            stage = token.stage_in(run) or token.stopping_in(run)
-            if stage and stage.lease and stage.status in (StageStatus.RUNNING, StageStatus.CANCELLED):
-                states[token].held = stage.status is StageStatus.RUNNING
-                states[token].lease_seconds = max(stage.lease.expires_at - step.moment.now, 0)
-            elif attempt := stopping.find(run, token, step.moment):
-                ends_at = stopping.ends_at(run, attempt, step.moment) or step.moment.now
-                states[token].lease_seconds = ends_at - step.moment.now
+class _Result(_OfAttempt):
+    def __init__(self, app: str, result: wire.Result) -> None:
+        super().__init__(app, result.lease_token)
+        self.digest = digest(result)
+        self.message = result
 
-        ended = step.attempts([token.key for token, _ in known if not states[token].held])
-        for token, _ in known:
-            if token.key in ended and not states[token].held:
-                states[token].MergeFrom(
-                    wire.LeaseState(outcome=f"ATTEMPT_OUTCOME_{ended[token.key].outcome}")
-                )
-        return [states[token] for token in tokens]
+    def cost(self, step: Step) -> int:
+        result = self.message
+        if (size := result.ByteSize()) < _SMALL_RESULT_BYTES:
+            return size
+
+        started = sum(cost_of_stages(new.start_run.stages) for new in result.turn.steps)
+        added = cost_of_stages(result.success.append) + cost_of_stages(result.turn.steps) + started
+        return size + added + _cost_of_notes(result.notes)
+
+    def decide(self, step: Step) -> None:
+        if run := self.find_run(step):
+            results.report(run, self.token, self.message, self.digest, step.moment)
 
 
 class Report(Command[wire.ReportResultsResponse]):
@@ -112,31 +151,24 @@ class Report(Command[wire.ReportResultsResponse]):
         limits.check_count(len(request.results), most, "results")
         self.poll = poll if poll is not None and poll.room else None
         self.size = request.ByteSize()
-        self._results = [(Token.parse(each.lease_token), each, digest(each)) for each in request.results]
+        self.results = [_Result(app, each) for each in request.results]
 
-    def run_ids(self) -> Iterable[str]:
-        return (token.run_id for token, _, _ in self._results)
+    def parts(self) -> Sequence[Part]:
+        return self.results
 
     def is_still_wanted(self) -> bool:
         if self.is_abandoned:
             self.poll = None
         return True
 
-    def decide(self, step: Step) -> None:
-        for token, result, result_digest in self._results:
-            if run := step.find(self.app, token.run_id):
-                results.report(run, token, result, result_digest, step.moment)
-
     def answer(self, step: Step) -> wire.ReportResultsResponse:
         """A first report and a repeated one are answered from the same record, so they always agree."""
-        ended = step.attempts(
-            [token.key for token, _, _ in self._results if step.find(self.app, token.run_id)]
-        )
+        ended = step.attempts([result.token.key for result in self.results if result.is_known])
 
         response = wire.ReportResultsResponse(tasks=step.tasks.get(self.poll) if self.poll else None)
-        for token, _, result_digest in self._results:
-            attempt = ended.get(token.key)
-            if attempt is None or attempt.result_digest != result_digest:
+        for result in self.results:
+            attempt = ended.get(result.token.key)
+            if attempt is None or attempt.result_digest != result.digest:
                 response.answers.add(verdict=wire.VERDICT_FENCED, message=results.SUPERSEDED)
             elif attempt.complaint is not None:
                 response.answers.add(verdict=wire.VERDICT_INVALID, message=attempt.complaint)
@@ -154,9 +186,10 @@ class Spawn(Command[wire.AppendStagesResponse]):
         self.size = request.ByteSize()
         self._request = request
         self._token = Token.parse(request.lease_token)
+        self.run_ids = [self._token.run_id]
 
-    def run_ids(self) -> Iterable[str]:
-        return [self._token.run_id]
+    def cost(self, step: Step) -> int:
+        return self.size + cost_of_stages(self._request.stages) + _cost_of_notes(self._request.notes)
 
     def decide(self, step: Step) -> None:
         run = _run_of(self._token, self.app, step)
@@ -172,11 +205,9 @@ class ReadTask(Command[wire.ReadTaskResponse]):
     def __init__(self, app: str, request: wire.ReadTaskRequest) -> None:
         super().__init__(app)
         self._token = Token.parse(request.lease_token)
+        self.run_ids = [self._token.run_id]
         self._offset = limits.page_number(request.page_token)
         self._cursor = (request.history.entries, request.history.steps)
-
-    def run_ids(self) -> Iterable[str]:
-        return [self._token.run_id]
 
     def decide(self, step: Step) -> None:
         run = _run_of(self._token, self.app, step)
@@ -188,11 +219,13 @@ class ReadTask(Command[wire.ReadTaskResponse]):
             page = tasks.page_of_outputs(run, stage, self._offset, limits.REPLY_BYTES)
             outputs = page.outputs(step.payloads(page.payload_keys()))
             self._response = wire.ReadTaskResponse(outputs=outputs, next_page_token=page.next_token)
+            step.spend(page.size // 4 + len(outputs) * LINE_COST)
         else:
             records = history_pages.page(run, stage, *self._cursor, _HISTORY_PAGE_BYTES, at_least_one=True)
             self._response = wire.ReadTaskResponse(
                 records=records.records(step.payloads(records.payload_keys()))
             )
+            step.spend(records.size // 4 + len(records.drafts) * LINE_COST)
 
     def answer(self, step: Step) -> wire.ReadTaskResponse:
         return self._response
@@ -201,6 +234,10 @@ class ReadTask(Command[wire.ReadTaskResponse]):
 def hand_back(app: str, unsent: Iterable[wire.Task]) -> Report | None:
     released = [wire.Result(lease_token=task.lease_token, released={}) for task in unsent]
     return Report(app, wire.ReportResultsRequest(results=released)) if released else None
+
+
+def _cost_of_notes(notes: wire.Notes) -> int:
+    return (len(notes.logs) + len(notes.secrets_json)) * LINE_COST
 
 
 def _run_of(token: Token, app: str, step: Step) -> Run:

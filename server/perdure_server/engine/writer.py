@@ -3,14 +3,18 @@
 import asyncio
 import threading
 import time
+from collections import deque
+from collections.abc import Hashable
 from math import inf
 from typing import Any
 
 from perdure._bell import Bell
 from perdure._errors import Unavailable
+from perdure_server.engine.batch import Answers
 from perdure_server.engine.commands import Answer, Command, Withdraw
-from perdure_server.engine.engine import Answers, Engine
-from perdure_server.engine.inbox import Inbox
+from perdure_server.engine.engine import Engine
+from perdure_server.engine.intake import Intake
+from perdure_server.engine.side_thread import SideThread
 from perdure_server.store.database import Database
 
 _LONGEST_WAIT = 60
@@ -26,8 +30,10 @@ class Writer:
         self._engine = engine
         self._loop = asyncio.get_running_loop()
         self._futures: dict[Command[Any], asyncio.Future[Any]] = {}
-        self._inbox = Inbox()
+        self._inbox: deque[Command[Any]] = deque()
+        self._intake = Intake()
         self._arrived = Bell()
+        engine.operations.submit = SideThread(self._arrived.ring).submit
         self._closing = False
         self._stopped = False
         self._hung_at = inf
@@ -47,9 +53,9 @@ class Writer:
         """Whether commits succeed."""
         return self.is_alive and not self._engine.in_outage and time.monotonic() < self._hung_at
 
-    def admit(self) -> None:
-        """Raises `Overloaded` unless there is room for new work."""
-        self._inbox.admit()
+    def admit(self, flow: Hashable) -> None:
+        """Raises `Overloaded` unless there is room for this caller's new work."""
+        self._intake.admit(flow)
 
     async def ask(self, command: Command[Answer], wait_seconds: float | None = None) -> Answer:
         """Return the command's answer. One that can wait is given `wait_seconds`, and then gives up."""
@@ -57,6 +63,7 @@ class Writer:
             raise Unavailable("the server is shutting down")
 
         future = self._futures[command] = self._loop.create_future()
+        self._intake.add(command)
         timer = None
         if wait_seconds is None:
             self._send(command)
@@ -102,7 +109,7 @@ class Writer:
         await asyncio.to_thread(self._thread.join, timeout)
 
     def _send(self, *commands: Command[Any]) -> None:
-        self._inbox.put(*commands)
+        self._inbox.extend(commands)
         self._arrived.ring()
 
     def _undo(self, command: Command[Any], answer: Any) -> None:
@@ -115,6 +122,7 @@ class Writer:
             if future is None:
                 continue
 
+            self._intake.remove(command)
             if future.cancelled():
                 if not isinstance(answer, Exception):
                     self._undo(command, answer)
@@ -124,20 +132,14 @@ class Writer:
                 future.set_result(answer)
 
     def _run(self) -> None:
-        while self._inbox or not self._stopped:
+        while self._inbox or self._engine.has_backlog or not self._stopped:
             if not self._inbox:
                 self._idle()
 
             self._watch_for_absence()
-            batch, answers = [], Answers()
-            for command in self._inbox.take_batch():
-                if command.is_still_wanted():
-                    batch.append(command)
-                else:
-                    answers[command] = Unavailable("the server dropped a call whose caller had gone")
-
+            arrived = [self._inbox.popleft() for _ in range(len(self._inbox))]
             self._hung_at = time.monotonic() + _HUNG_SECONDS
-            answers |= self._engine.step(batch, self.now())
+            answers = self._engine.step(arrived, self.now())
             self._hung_at = inf
             if answers:
                 self._loop.call_soon_threadsafe(self._deliver, answers)

@@ -4,19 +4,23 @@ import asyncio
 import copy
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import TypeVar
 
-from perdure._errors import PerdureError
+from perdure._errors import PerdureError, Unavailable
 from perdure_server.engine.commands import Answer, Command
 from perdure_server.engine.writer import Writer
 from perdure_server.rpc.access import Caller, Keyring
 from perdure_server.rpc.budget import Budget
 from perdure_server.rpc.roster import Roster
 from perdure_server.store.database import READERS, Database
+from perdure_server.store.errors import HalfWritten
 from perdure_server.views.common import Look
 
 Request = TypeVar("Request")
 View = TypeVar("View")
+
+_HALF_WRITTEN_TRIES, _HALF_WRITTEN_SECONDS = 600, 0.05
 
 
 class Backend:
@@ -44,6 +48,14 @@ class Backend:
         return await _outcome(self.writer.ask(command, wait_seconds))
 
     async def view(self, caller: Caller, read: Callable[[Look, Request], View], request: Request) -> View:
+        """A view of a run waits while a large operation is half written, so that it sees all of that or none."""
+        for _ in range(_HALF_WRITTEN_TRIES):
+            with suppress(HalfWritten):
+                return await self._view(caller, read, request)
+            await asyncio.sleep(_HALF_WRITTEN_SECONDS)
+        raise Unavailable("a large change to the run is still being stored")
+
+    async def _view(self, caller: Caller, read: Callable[[Look, Request], View], request: Request) -> View:
         turn = await self._reader_turns.take(caller.flow)
         local = self.roster.local(caller.app)
 
@@ -54,7 +66,7 @@ class Backend:
         looking = asyncio.get_running_loop().run_in_executor(self._readers, look)
         # The thread goes on even if the caller leaves, and the turn lasts as long.
         looking.add_done_callback(lambda _: turn.release())
-        return await _outcome(asyncio.shield(looking))
+        return await _outcome(shielded(looking))
 
     def close(self) -> None:
         self._readers.shutdown(wait=False, cancel_futures=True)
@@ -72,3 +84,10 @@ async def _outcome(work: Awaitable[Answer]) -> Answer:
     except PerdureError as error:
         error.__traceback__ = error.__context__ = error.__cause__ = None
         raise copy.copy(error) from None
+
+
+def shielded(work: Awaitable[Answer]) -> Awaitable[Answer]:
+    """The work goes on if its caller leaves. Its error is then of no interest, and is not logged as a lost one."""
+    future = asyncio.ensure_future(work)
+    future.add_done_callback(lambda done: done.cancelled() or done.exception())
+    return asyncio.shield(future)

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,18 +16,20 @@ from perdure._statuses import details_of, status_of
 from perdure.v1 import key_service_pb2 as key_wire
 from perdure.v1 import policy_service_pb2 as policy_wire
 from perdure.v1 import run_service_pb2 as run_wire
+from perdure.v1 import schedule_service_pb2 as schedule_wire
 from perdure.v1 import worker_service_pb2 as worker_wire
 from perdure_server.core import keys
 from perdure_server.engine import (
     admin_commands,
     control_commands,
+    policy_changes,
     run_commands,
     schedule_commands,
     worker_commands,
 )
 from perdure_server.engine.commands import Command
 from perdure_server.rpc.access import ADMINS, OPERATORS, VIEWERS, WORKERS, Caller, Roles
-from perdure_server.rpc.backend import Backend
+from perdure_server.rpc.backend import Backend, shielded
 from perdure_server.store.database import STALE_SECONDS
 from perdure_server.views import (
     callers,
@@ -117,7 +120,7 @@ async def _heartbeat(backend: Backend, caller: Caller, request: worker_wire.Hear
 
 
 async def _start_run(backend: Backend, caller: Caller, request: run_wire.StartRunRequest) -> Message:
-    backend.writer.admit()
+    backend.writer.admit(caller.flow)
     return await backend.ask(caller, run_commands.Start(caller.app, request))
 
 
@@ -129,7 +132,7 @@ async def _start_runs(backend: Backend, caller: Caller, request: run_wire.StartR
 
     # One batch begins in each turn of the event loop, and is counted before the next is admitted.
     async with backend.starting:
-        backend.writer.admit()
+        backend.writer.admit(caller.flow)
         outcomes = asyncio.gather(*map(start, request.requests), return_exceptions=True)
         await asyncio.sleep(0)
 
@@ -182,11 +185,30 @@ async def _change_policy(backend: Backend, caller: Caller, command: Command[Any]
         response: Message = await backend.ask(caller, command)
         if backend.database.shared:
             await asyncio.sleep(STALE_SECONDS)
-        await backend.ask(caller, admin_commands.Recount(command.app, name))
+        await _fit_to_policy(backend, caller, name)
         return response
 
     # It is seen through, even if the caller leaves.
-    return await asyncio.shield(change())
+    return await shielded(change())
+
+
+async def _fit_to_policy(backend: Backend, caller: Caller, name: str) -> None:
+    script, result = policy_changes.script(caller.app, name), None
+    with suppress(StopIteration):
+        while True:
+            wanted = script.send(result)
+            if isinstance(wanted, Command):
+                result = await backend.ask(caller, wanted)
+            else:
+                result = await backend.view(caller, lambda look, read: read(look.connection), wanted)
+
+
+async def _delete_schedule(
+    backend: Backend, caller: Caller, request: schedule_wire.DeleteScheduleRequest
+) -> Message:
+    while not await backend.ask(caller, schedule_commands.DeletePastTicks(caller.app, request)):
+        pass
+    return await backend.ask(caller, schedule_commands.Delete(caller.app, request))
 
 
 async def _create_key(backend: Backend, caller: Caller, request: key_wire.CreateKeyRequest) -> Message:
@@ -244,7 +266,7 @@ METHODS: dict[str, Method] = {
     "ResumeSchedule": Method(OPERATORS, _command(schedule_commands.Resume)),
     "TriggerSchedule": Method(OPERATORS, _command(schedule_commands.Trigger)),
     "BackfillSchedule": Method(OPERATORS, _command(schedule_commands.Backfill)),
-    "DeleteSchedule": Method(OPERATORS, _command(schedule_commands.Delete)),
+    "DeleteSchedule": Method(OPERATORS, _delete_schedule),
     # PolicyService
     "ListPolicies": Method(VIEWERS, _view(policies.list_policies)),
     "PutPolicy": Method(ADMINS, _put_policy),

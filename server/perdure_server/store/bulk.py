@@ -4,8 +4,9 @@
 statements go straight to the driver, because SQLAlchemy's own work on one takes longer than the database's.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache, partial
+from collections.abc import Iterable, Iterator, Sequence
+from enum import StrEnum
+from functools import lru_cache
 from itertools import chain
 from sqlite3 import SQLITE_LIMIT_VARIABLE_NUMBER
 from typing import Any, NamedTuple
@@ -22,26 +23,46 @@ _SQLITE_ROWS_LARGE, _SQLITE_ROWS_SMALL = 256, 32
 _POSTGRESQL_ROWS = 5_000
 
 
+class Action(StrEnum):
+    INSERT = "insert"
+    UPSERT = "upsert"
+    DELETE = "delete"
+    DELETE_UP_TO = "delete up to"
+
+
 class Write(NamedTuple):
-    # Given a count of rows, or None for PostgreSQL.
-    sql: Callable[[int | None], str]
+    action: Action
     table: Table
     rows: Sequence[Row]
+    leave: tuple[str, ...] = ()
+    # The bytes that each row stands for beyond its own, as when it is the key of a payload to delete.
+    weight: int = 0
+
+    def sql(self, count: int | None) -> str:
+        """For this many rows on SQLite, or with None for PostgreSQL."""
+        if self.action in (Action.INSERT, Action.UPSERT):
+            return _write_sql(self.table, self.action is Action.UPSERT, self.leave, count)
+        return _delete_sql(self.table, len(self.rows[0]), self.action is Action.DELETE_UP_TO, count)
 
 
 def upsert(table: Table, rows: Sequence[Row], *, leave: tuple[str, ...] = ()) -> Write:
     """Insert whole rows. Where the key exists, update all but the fixed columns, and those to `leave`."""
-    return Write(partial(_write_sql, table, True, leave), table, rows)
+    return Write(Action.UPSERT, table, rows, leave)
 
 
 def insert(table: Table, rows: Sequence[Row]) -> Write:
     """Insert whole rows. A key that exists is an error."""
-    return Write(partial(_write_sql, table, False, ()), table, rows)
+    return Write(Action.INSERT, table, rows)
 
 
-def delete(table: Table, keys: Sequence[Row]) -> Write:
+def delete(table: Table, keys: Sequence[Row], *, weight: int = 0) -> Write:
     """The rows whose primary key begins with one of `keys`."""
-    return Write(partial(_delete_sql, table, len(keys[0]) if keys else 0), table, keys)
+    return Write(Action.DELETE, table, keys, weight=weight)
+
+
+def delete_up_to(table: Table, keys: Sequence[Row]) -> Write:
+    """The rows whose primary key is one of `keys`, or differs from that only by a lower last column."""
+    return Write(Action.DELETE_UP_TO, table, keys)
 
 
 def write(connection: Connection, *writes: Write) -> None:
@@ -77,11 +98,39 @@ def select(
         for count, parameters in _chunks(connection, keys):
             found += execute(
                 connection,
-                _select_sql(table, by or len(keys[0]), count, lock, only=only),
+                _select_sql(table, by or len(keys[0]), count, lock, only),
                 parameters,
                 fetch=True,
             )
     return found
+
+
+def firsts(
+    connection: Connection,
+    table: Table,
+    by: tuple[str, ...],
+    keys: Sequence[Row],
+    columns: tuple[str, ...],
+    rest: str = "",
+) -> list[Row]:
+    """Each of `keys` that a row has in the columns `by`, followed by the `columns` of the first such row.
+
+    `rest` goes on from the condition on the key, with further conditions or an order. The columns can't be NULL.
+    """
+    found: list[Row] = []
+    for count, parameters in _chunks(connection, keys) if keys else ():
+        found += execute(connection, _firsts_sql(table, by, columns, rest, count), parameters, fetch=True)
+    return [row for row in found if row[-1] is not None]
+
+
+def size_sql(connection: Connection, column: str) -> str:
+    """The length of a text or binary column in bytes."""
+    size = (
+        f"length(CAST({column} AS BLOB))"
+        if connection.dialect.name == "sqlite"
+        else f"octet_length({column})"
+    )
+    return f"coalesce({size}, 0)"
 
 
 def execute(
@@ -149,32 +198,56 @@ def _write_sql(table: Table, update: bool, leave: tuple[str, ...], count: int | 
     return f"{statement} ON CONFLICT ({_names(table.primary_key)}) DO {action}"
 
 
-@lru_cache(maxsize=2048)
-def _select_sql(
-    table: Table, by: int | tuple[str, ...], count: int | None, lock: str, columns: str = "", only: str = ""
-) -> str:
-    """Both forms force one index lookup per key, whatever the planner believes of the table's size."""
-    key = list(table.primary_key)[:by] if isinstance(by, int) else [table.c[name] for name in by]
-    match = " AND ".join(f'found."{column.name}" = wanted.column{n}' for n, column in enumerate(key, 1))
-    match += f" AND {only}" if only else ""
-    columns = columns or ", ".join(f'found."{column.name}"' for column in table.columns)
+def _match(key: Sequence[Column[Any]], last: str = "=") -> str:
+    """The condition that the row `found` has the key `wanted`. `last` compares the last column."""
+    operators = ["="] * (len(key) - 1) + [last]
+    pairs = enumerate(zip(key, operators, strict=True), 1)
+    return " AND ".join(
+        f'found."{column.name}" {operator} wanted.column{n}' for n, (column, operator) in pairs
+    )
 
-    if count is not None:
-        return (
-            f"SELECT {columns} FROM ({_source(key, count)}) wanted CROSS JOIN {table.name} found ON {match}"
-        )
 
+def _wanted(key: Sequence[Column[Any]], count: int | None) -> str:
     aliases = ", ".join(f"column{n}" for n in range(1, len(key) + 1))
+    return f"({_source(key, count)}) wanted" + (f"({aliases})" if count is None else "")
+
+
+def _lookups(table: Table, wanted: str, match: str, columns: str, count: int | None, lock: str = "") -> str:
+    """Both forms force one index lookup per key, whatever the planner believes of the table's size."""
+    if count is not None:
+        return f"SELECT {columns} FROM {wanted} CROSS JOIN {table.name} found ON {match}"
     lookup = f"SELECT {columns} FROM {table.name} found WHERE {match} OFFSET 0 {lock}"
-    return f"SELECT found.* FROM ({_source(key, None)}) wanted({aliases}), LATERAL ({lookup}) found"
+    return f"SELECT found.* FROM {wanted}, LATERAL ({lookup}) found"
+
+
+def _found(columns: Iterable[Column[Any]]) -> str:
+    return ", ".join(f'found."{column.name}"' for column in columns)
 
 
 @lru_cache(maxsize=2048)
-def _delete_sql(table: Table, width: int, count: int | None) -> str:
-    if count is None:
-        return (
-            f"DELETE FROM {table.name} WHERE ctid = ANY(ARRAY({_select_sql(table, width, None, '', 'ctid')}))"
-        )
+def _select_sql(table: Table, by: int | tuple[str, ...], count: int | None, lock: str, only: str) -> str:
+    key = list(table.primary_key)[:by] if isinstance(by, int) else [table.c[name] for name in by]
+    match = _match(key) + (f" AND {only}" if only else "")
+    return _lookups(table, _wanted(key, count), match, _found(table.columns), count, lock)
 
+
+@lru_cache(maxsize=256)
+def _firsts_sql(
+    table: Table, by: tuple[str, ...], columns: tuple[str, ...], rest: str, count: int | None
+) -> str:
+    key = [table.c[name] for name in by]
+    lookups = (
+        f'(SELECT "{name}" FROM {table.name} found WHERE {_match(key)} {rest} LIMIT 1)' for name in columns
+    )
+    return f"SELECT wanted.*, {', '.join(lookups)} FROM {_wanted(key, count)}"
+
+
+@lru_cache(maxsize=2048)
+def _delete_sql(table: Table, width: int, up_to: bool, count: int | None) -> str:
     key = list(table.primary_key)[:width]
-    return f"DELETE FROM {table.name} WHERE ({_names(key)}) IN (SELECT * FROM ({_source(key, count)}))"
+    wanted, match = _wanted(key, count), _match(key, "<=" if up_to else "=")
+    if count is None:
+        return f"DELETE FROM {table.name} WHERE ctid = ANY(ARRAY({_lookups(table, wanted, match, 'ctid', None)}))"
+
+    doomed = _lookups(table, wanted, match, _found(key), count) if up_to else f"SELECT * FROM {wanted}"
+    return f"DELETE FROM {table.name} WHERE ({_names(key)}) IN ({doomed})"

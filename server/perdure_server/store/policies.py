@@ -1,6 +1,6 @@
 """Reads and writes policies and their gates."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import fields
 from operator import attrgetter
 
@@ -9,7 +9,6 @@ from pydantic_core import from_json, to_json
 from sqlalchemy import Connection
 
 from perdure_server.core.gates import AJAR, Gate
-from perdure_server.core.model import Stage
 from perdure_server.core.policies import gates_of
 from perdure_server.store import bulk, rows, tables
 
@@ -63,12 +62,30 @@ def gate_row(gate: Gate) -> rows.Row:
     return (gate.app, gate.name, gate.due_at, to_json(_gate_state(gate)).decode())
 
 
-def running_stages(connection: Connection, app: str) -> Iterator[tuple[str, Stage]]:
-    """Each with its run's id."""
-    query = sa.select(tables.stages).where(
+def running_stages(connection: Connection, app: str) -> list[tuple[str, int]]:
+    """Each as its run's id and its position."""
+    query = sa.select(_stage.run_id, _stage.position).where(
         _stage.due_at.is_not(None), _stage.status == "RUNNING", _stage.app == app
     )
-    return ((row[0], rows.to_stage(row)) for row in connection.execute(query))
+    return [(run_id, position) for run_id, position in connection.execute(query)]
+
+
+def gate_names(connection: Connection, app: str, policy_name: str, after: str, limit: int) -> list[str]:
+    """A page of the policy's gates."""
+    first, end = gates_of(policy_name)
+    query = sa.select(_gate.name).where(
+        _gate.app == app, _gate.name >= first, _gate.name < end, _gate.name > after
+    )
+    return list(connection.scalars(query.order_by(_gate.name).limit(limit)))
+
+
+def held_runs(connection: Connection, app: str, policy_name: str) -> list[str]:
+    """The ids of the runs that have stages at the policy's gates."""
+    first, end = gates_of(policy_name)
+    held = sa.select(_stage.run_id).where(
+        _stage.app == app, _stage.gate >= first, _stage.gate < end, _stage.ready_at.is_not(None)
+    )
+    return sorted(set(connection.scalars(held)))
 
 
 def _to_gate(row: rows.Row) -> Gate:

@@ -9,6 +9,7 @@ from sqlalchemy import Connection
 from perdure_server.store import bulk, tables
 
 _ROWS = 500
+_TICKS_WITH_SCHEDULE = 10_000
 
 
 def ended_before(connection: Connection, time: float, limit: int) -> list[str]:
@@ -24,6 +25,25 @@ def receipts(connection: Connection, before: float) -> int:
 
 def rosters(connection: Connection, before: float) -> int:
     return _delete_some(connection, tables.rosters, tables.rosters.c.expires_at < before)
+
+
+def spent_signals(connection: Connection, before: float) -> int:
+    """One with an id stays until then, so that a repeat of it is still recognised."""
+    signal = tables.signals.c
+    count = _delete_some(connection, tables.signals, signal.spent_at.is_not(None), signal.id.is_(None))
+    return count + _delete_some(connection, tables.signals, signal.spent_at < before, signal.id.is_not(None))
+
+
+def ticks_of_schedule(connection: Connection, app: str, name: str) -> bool:
+    """Delete some of a schedule's past ticks, unless they are few enough to go with it. Return whether they are."""
+    past = (tables.ticks.c.app == app, tables.ticks.c.schedule == name, sa.text("outcome != 'QUEUED'"))
+    if (
+        connection.scalar(sa.select(tables.ticks.c.app).where(*past).offset(_TICKS_WITH_SCHEDULE).limit(1))
+        is None
+    ):
+        return True
+    _delete_some(connection, tables.ticks, *past)
+    return False
 
 
 def ticks(connection: Connection, before: float) -> int:

@@ -1,7 +1,7 @@
 """The commit loop's queries. They see what their own transaction has written."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -10,8 +10,9 @@ from sqlalchemy import Connection
 
 from perdure_server.core import hints
 from perdure_server.core.gates import AJAR
-from perdure_server.core.model import Context, Run, Signal, Stage
-from perdure_server.core.moment import AttemptKey, EndedAttempt, PayloadKey
+from perdure_server.core.model import STAGE_BYTES, Context, Run, Stage
+from perdure_server.core.moment import AttemptKey, Copy, EndedAttempt, PayloadKey
+from perdure_server.core.unread import Signal
 from perdure_server.store import bulk, rows, tables
 
 
@@ -49,10 +50,17 @@ _TIMERS = (
     .order_by(_stage.due_at)
     .limit(sa.bindparam("limit"))
 )
-_CHANGED_STAGES = (
-    sa.select(tables.stages)
-    .where(_stage.run_id == sa.bindparam("run_id"), _stage.version > sa.bindparam("version"))
-    .order_by(_stage.position)
+_CHANGED = sa.select(tables.stages).where(
+    _stage.run_id == sa.bindparam("run_id"), _stage.version > sa.bindparam("version")
+)
+_CHANGED_STAGES = sa.union_all(
+    _CHANGED.where(sa.text(f"position < {tables.FIRST_INDEXED_POSITION}")),
+    _CHANGED.where(sa.text(f"position >= {tables.FIRST_INDEXED_POSITION}")),
+).limit(sa.bindparam("limit"))
+_CHANGED_SIGNALS = (
+    sa.select(tables.signals)
+    .where(_signal.run_id == sa.bindparam("run_id"), _signal.version > sa.bindparam("version"))
+    .limit(sa.bindparam("limit"))
 )
 _SIGNAL_WITH_ID = sa.select(_signal.number).where(
     _signal.run_id == sa.bindparam("run_id"),
@@ -96,25 +104,41 @@ def fill(connection: Connection, bare: Collection[Run]) -> None:
 
     for run in bare:
         run.index(sorted(found[run.id], key=attrgetter("position")))
+        run.stage_bytes = sum([STAGE_BYTES + stage.size for stage in found[run.id]])
     _fill_unread(connection, bare)
     fill_context(connection, bare)
 
 
-def catch_up(connection: Connection, run: Run, fresh: Run) -> None:
-    """Bring a cached run up to what another server made of it."""
+def catch_up(connection: Connection, run: Run, fresh: Run, most_rows: int) -> int | None:
+    """Bring a cached run up to what another server made of it, and return the count of the rows that differed.
+
+    If those are too many, change nothing and return None.
+    """
+    since = {"run_id": run.id, "version": run.version, "limit": most_rows + 1}
+    stage_rows = connection.execute(_CHANGED_STAGES, since).all()
+    signal_rows = connection.execute(_CHANGED_SIGNALS, since).all() if fresh.signal_count else []
+    if len(stage_rows) + len(signal_rows) > most_rows:
+        return None
+
     added = []
-    for row in connection.execute(_CHANGED_STAGES, {"run_id": run.id, "version": run.version}):
-        stage = rows.to_stage(row)
+    for stage in sorted(map(rows.to_stage, stage_rows), key=attrgetter("position")):
         if stage.position in run.stages:
             rows.refresh_stage(run.stages[stage.position], stage)
             run.note_wait(stage)
         else:
             added.append(stage)
-
     run.index(added)
+
+    for signal in (Signal(*row[1:]) for row in signal_rows):
+        run.unread.take(signal.number)
+        if signal.unread and signal.refusal is None:
+            run.unread.add(signal)
+
+    has_new_context = fresh.context_changed_in > run.version
     rows.refresh_run(run, fresh)
-    _fill_unread(connection, [run])
-    fill_context(connection, [run])
+    if has_new_context:
+        fill_context(connection, [run])
+    return len(stage_rows) + len(signal_rows)
 
 
 def unread_signals(connection: Connection, run: Run, limit: int) -> list[Signal]:
@@ -134,15 +158,10 @@ def has_signal(connection: Connection, run_id: str, name: str, signal_id: str) -
 
 def _fill_unread(connection: Connection, runs: Collection[Run]) -> None:
     by_id = {run.id: run for run in runs if run.unread_count}
-    for run in runs:
-        run.unread = {}
-
-    if by_id:
-        query = sa.select(tables.signals).where(_signal.run_id.in_(by_id), sa.text("unread"))
-        for run_id, *columns in connection.execute(query.order_by(_signal.run_id, _signal.number)):
-            signal = Signal(*columns)
-            if signal.refusal is None:
-                by_id[run_id].unread.setdefault(signal.name, []).append(signal)
+    found = bulk.select(connection, tables.signals, [(run_id,) for run_id in by_id], only="unread")
+    for run_id, *columns in found:
+        if (signal := Signal(*columns)).refusal is None:
+            by_id[run_id].unread.add(signal)
 
 
 def fill_context(connection: Connection, runs: Collection[Run]) -> None:
@@ -166,6 +185,17 @@ def queued(
     return [Queued(-priority, at, run_id, position, gate) for priority, at, run_id, position in found.all()]
 
 
+def queue_heads(
+    connection: Connection, queues: Sequence[tuple[str, str]]
+) -> dict[tuple[str, str], tuple[int, float]]:
+    """For each application and handler that has queued stages, the start of its first stage's `Queued`."""
+    rest = "AND gate = '' AND queued_at IS NOT NULL ORDER BY priority DESC, queued_at"
+    found = bulk.firsts(
+        connection, tables.stages, ("app", "handler"), queues, ("priority", "queued_at"), rest
+    )
+    return {(app, handler): (-priority, queued_at) for app, handler, priority, queued_at in found}
+
+
 def timers(connection: Connection, limit: int, excluded: list[str]) -> list[tuple[float, str, int]]:
     """The earliest timers, each as its time, run id and stage position."""
     query = _TIMERS.where(_NOT_EXCLUDED) if excluded else _TIMERS
@@ -183,8 +213,7 @@ SMALL_PAYLOAD_BYTES = 4096
 
 def small_payloads(connection: Connection, keys: Collection[PayloadKey]) -> dict[PayloadKey, str]:
     """Those of at most `SMALL_PAYLOAD_BYTES`, with their hints."""
-    size = "length(CAST({} AS BLOB))" if connection.dialect.name == "sqlite" else "octet_length({})"
-    both = f"{size.format('found.json')} + coalesce({size.format('found.hints')}, 0)"
+    both = " + ".join(bulk.size_sql(connection, column) for column in ("found.json", "found.hints"))
     return payloads(connection, keys, f"{both} <= {SMALL_PAYLOAD_BYTES}")
 
 
@@ -193,6 +222,11 @@ def payloads(connection: Connection, keys: Collection[PayloadKey], only: str = "
     return {
         (run_id, position, kind): hints.attach(text, hinted) for run_id, position, kind, text, hinted in found
     }
+
+
+def copies(connection: Connection, wanted: Mapping[PayloadKey, Copy]) -> dict[PayloadKey, str]:
+    originals = payloads(connection, {copy.original for copy in wanted.values()})
+    return {key: originals[copy.original] for key, copy in wanted.items()}
 
 
 def attempts(connection: Connection, keys: Collection[AttemptKey]) -> dict[AttemptKey, EndedAttempt]:

@@ -1,6 +1,5 @@
 """Turns the core's objects into rows, in the order of their tables' columns, and back."""
 
-import hashlib
 import json
 from base64 import urlsafe_b64decode
 from collections.abc import Sequence
@@ -11,8 +10,9 @@ from typing import Any
 from pydantic_core import from_json, to_json
 
 from perdure._enums import AttemptOutcome, RunStatus, StageStatus
-from perdure_server.core.model import Lease, Run, Signal, Stage, Step, StopReason, Workflow
+from perdure_server.core.model import Lease, Run, Stage, Step, StopReason, Workflow
 from perdure_server.core.moment import EndedAttempt, LogLine
+from perdure_server.core.unread import Signal
 from perdure_server.store import tables
 
 Row = Sequence[Any]
@@ -45,6 +45,11 @@ _RUN_STATE = [
     "stopping",
     "noted_workflows",
     "tracestate",
+    "stage_bytes",
+    "context_changed_in",
+    "snapshots",
+    "changed_keys",
+    "change_bytes",
 ]
 _STAGE_STATE = [
     "signal",
@@ -85,6 +90,8 @@ _STAGE_STATE = [
     "is_continuing",
     "stop_reason",
     "stop_error",
+    "checkpoint",
+    "trimmed_to",
 ]
 _STAGE_BYTES = ["error", "approval_message", "decision", "stop_error"]
 
@@ -99,6 +106,8 @@ _RUN_COLUMNS = [
     "ended_at",
     "failed_handler",
     "failed_code",
+    "operation",
+    "busy_until",
 ]
 _STAGE_COLUMNS = [
     "name",
@@ -156,18 +165,14 @@ def stage_row(run: Run, stage: Stage, is_new: bool) -> Row:
     )
 
 
-def signal_row(run_id: str, signal: Signal) -> Row:
-    return (run_id, *_signal_columns(signal))
+def signal_row(run: Run, signal: Signal) -> Row:
+    signal.version = run.version
+    return (run.id, *_signal_columns(signal))
 
 
 def log_row(line: LogLine) -> Row:
     place = (line.app, line.run_id, line.id, line.position, line.attempt)
     return (*place, line.time, line.level, json.dumps(line.labels), line.message.encode())
-
-
-def mask_row(run_id: str, secret_json: str) -> Row:
-    secret = secret_json.encode()
-    return (run_id, hashlib.sha256(secret).hexdigest(), secret)
 
 
 def to_run(row: Row) -> Run:
@@ -200,6 +205,7 @@ def to_stage(row: Row) -> Stage:
     # The first release had one reason to cancel a workflow's code, and so stored none.
     if "stop_reason" not in values and stage.workflow and stage.workflow.cancel_entry is not None:
         stage.stop_reason = StopReason.CANCEL
+    stage.size = stage.measure()
     return stage
 
 
@@ -215,6 +221,6 @@ def refresh_run(run: Run, fresh: Run) -> None:
 
 
 def refresh_stage(stage: Stage, fresh: Stage) -> None:
-    for name in (*_STAGE_COLUMNS, *_STAGE_STATE, "settled", "removed", "lease", "workflow", "step"):
+    for name in (*_STAGE_COLUMNS, *_STAGE_STATE, "settled", "removed", "lease", "workflow", "step", "size"):
         setattr(stage, name, getattr(fresh, name))
     stage.forget_derived()

@@ -1,6 +1,6 @@
-"""Reads and writes schedules and their ticks. They change seldom, so each change is written at once."""
+"""Reads and writes schedules and their ticks."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import astuple
 from typing import Any
 
@@ -27,13 +27,22 @@ def load(connection: Connection, keys: Sequence[ScheduleKey], lock: str = "") ->
     return [Schedule(*row) for row in bulk.select(connection, tables.schedules, sorted(keys), lock)]
 
 
-def save(connection: Connection, schedule: Schedule) -> None:
-    bulk.write(connection, bulk.upsert(tables.schedules, [astuple(schedule)]))
+def pipeline(connection: Connection, app: str, name: str) -> bytes:
+    ((*_, data),) = bulk.select(connection, tables.schedule_pipelines, [(app, name)])
+    return bytes(data)
+
+
+def write_of(schedule: Schedule) -> bulk.Write:
+    return bulk.upsert(tables.schedules, [astuple(schedule)])
+
+
+def write_of_pipeline(app: str, name: str, data: bytes) -> bulk.Write:
+    return bulk.upsert(tables.schedule_pipelines, [(app, name, data)])
 
 
 def delete(connection: Connection, app: str, name: str) -> None:
-    connection.execute(sa.delete(tables.schedules).where(_schedule.app == app, _schedule.name == name))
-    connection.execute(sa.delete(tables.ticks).where(of_schedule(app, name)))
+    of_it = (tables.schedules, tables.schedule_pipelines, tables.ticks)
+    bulk.write(connection, *(bulk.delete(table, [(app, name)]) for table in of_it))
 
 
 def earliest(connection: Connection, limit: int) -> list[tuple[float, str, str]]:
@@ -78,7 +87,7 @@ def times_taken(connection: Connection, app: str, name: str, start: float, end: 
     return set(connection.scalars(query.where(_tick.scheduled_for.between(start, end))))
 
 
-def record(connection: Connection, app: str, name: str, ticks: Sequence[Tick], now: float) -> None:
+def write_of_ticks(app: str, name: str, ticks: Iterable[Tick], now: float) -> bulk.Write:
     rows = [
         (
             app,
@@ -93,4 +102,4 @@ def record(connection: Connection, app: str, name: str, ticks: Sequence[Tick], n
         )
         for tick in ticks
     ]
-    bulk.write(connection, bulk.upsert(tables.ticks, rows))
+    return bulk.upsert(tables.ticks, rows)

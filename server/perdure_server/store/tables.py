@@ -15,6 +15,8 @@ metadata = sa.MetaData()
 # Compared as bytes on both databases, whatever the locale.
 Key = Text().with_variant(Text(collation="C"), "postgresql")
 
+# Stages before this position are too few to need an index by version, so small runs don't pay for one.
+FIRST_INDEXED_POSITION = 64
 NEEDS_A_PERSON = "status IN ('STALLED', 'WAITING_FOR_APPROVAL')"
 
 
@@ -48,8 +50,11 @@ runs = Table(
     Column("ended_at", Double),
     Column("failed_handler", Key),
     Column("failed_code", Key),
+    Column("operation", Key),
+    Column("busy_until", Double, nullable=False, server_default="0"),
     _required("state", Text),
     _fixed("labels", Text),
+    Index("perdure_runs_by_operation", "operation", **_where("operation IS NOT NULL")),
     # A list merges one range of these for each status that it wants.
     Index("perdure_runs_by_status", "app", "status", "id"),
     Index("perdure_runs_by_name", "app", "name", "status", "id"),
@@ -94,6 +99,9 @@ stages = Table(
     Index("perdure_stages_by_parent", "run_id", "parent", "position", **_where("parent IS NOT NULL")),
     Index("perdure_stages_due", "due_at", **_where("due_at IS NOT NULL")),
     Index("perdure_stages_ready", "app", "gate", "handler", "ready_at", **_where("ready_at IS NOT NULL")),
+    Index(
+        "perdure_stages_by_version", "run_id", "version", **_where(f"position >= {FIRST_INDEXED_POSITION}")
+    ),
     Index("perdure_stages_needing_a_person", "app", "status", "run_id", **_where(NEEDS_A_PERSON)),
     sqlite_with_rowid=False,
 )
@@ -151,6 +159,11 @@ signals = Table(
     _required("unread", Boolean),
     # Why a workflow set the signal aside. Such a signal stays unread, and goes to no wait.
     Column("refusal", LargeBinary),
+    Column("spent_at", Double),
+    Column("version", BigInteger, nullable=False, server_default="0"),
+    Index("perdure_signals_by_version", "run_id", "version"),
+    Index("perdure_signals_spent", "spent_at", **_where("spent_at IS NOT NULL AND id IS NOT NULL")),
+    Index("perdure_signals_spent_unnamed", "spent_at", **_where("spent_at IS NOT NULL AND id IS NULL")),
     Index("perdure_signals_by_id", "run_id", "name", "id", **_where("id IS NOT NULL")),
     Index("perdure_signals_unread", "run_id", "number", **_where("unread")),
     sqlite_with_rowid=False,
@@ -175,6 +188,9 @@ masks = Table(
     _key("digest", Key),
     # Masking is due even for what a worker sent as other than JSON.
     _fixed("secret", LargeBinary),
+    # Set on a row that holds no secret, and stands for all the rows of that run. See masks.py.
+    _fixed("source_id", Key, nullable=True),
+    Index("perdure_masks_by_source", "source_id", **_where("source_id IS NOT NULL")),
 )
 
 logs = Table(
@@ -230,9 +246,19 @@ schedules = Table(
     _required("paused", Boolean),
     Column("next_at", Double),
     _required("queued_count", Integer),
-    _required("pipeline", LargeBinary),
+    _required("pipeline_cost", BigInteger),
+    _required("version", BigInteger),
     Index("perdure_schedules_due", "next_at", **_where("next_at IS NOT NULL")),
     Index("perdure_schedules_queued", "app", "name", **_where("queued_count > 0")),
+)
+
+# It has a table of its own, since a pipeline can be large and a schedule's row changes at every tick.
+schedule_pipelines = Table(
+    "perdure_schedule_pipelines",
+    metadata,
+    _key("app", Key),
+    _key("name", Key),
+    _required("pipeline", LargeBinary),
 )
 
 ticks = Table(
@@ -290,4 +316,34 @@ rosters = Table(
     _key("server", Key),
     _required("expires_at", Double),
     _required("workers", Text),
+)
+
+# The large operations whose pieces are being stored or, once they are committed, applied. See operations.py.
+operations = Table(
+    "perdure_operations",
+    metadata,
+    _key("id", Key),
+    _required("committed", Boolean),
+    _required("changed_at", Double),
+)
+
+pieces = Table(
+    "perdure_pieces",
+    metadata,
+    _key("operation", Key),
+    _key("number", Integer),
+    _fixed("writes", LargeBinary),
+)
+
+# Rows that nothing shows any more are still to be deleted here. See cleanups.py.
+cleanups = Table(
+    "perdure_cleanups",
+    metadata,
+    _key("run_id", Key),
+    _key("position", Integer),
+    _fixed("from_position", Integer),
+    _required("to_position", Integer),
+    _required("before_id", Key),
+    _required("marked_at", Double),
+    Index("perdure_cleanups_by_age", "marked_at"),
 )

@@ -1,65 +1,96 @@
-"""Writes what a batch of decisions changed, with a statement or two for each table."""
+"""Turns what a batch of decisions changed into writes, a few for each table.
+
+They come in three groups: those of the runs, those of the runs' contents, and the removals. The removals must
+be made last and by themselves, since they may touch rows that the others write.
+"""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
-
-import sqlalchemy as sa
-from sqlalchemy import Connection
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from itertools import islice
+from typing import TypeVar
 
 from perdure._enums import RunStatus
 from perdure_server.core import hints
 from perdure_server.core.model import Run
-from perdure_server.core.moment import Changes, Payload
-from perdure_server.store import bulk, rows, tables
-from perdure_server.store.reads import Receipt
+from perdure_server.core.moment import Changes, Payload, PayloadKey
+from perdure_server.store import bulk, cleanups, rows, tables
 
-_OF_A_RUN = (tables.stages, tables.payloads, tables.attempts, tables.signals, tables.context, tables.masks)
+Item = TypeVar("Item")
+
+# Rows are made as they are needed, so that those of a large operation are never all in memory.
+_ROWS_AT_ONCE = 1_024
+_KINDS_OF_A_STAGE = [kind.value for kind in Payload if kind not in (Payload.SIGNAL, Payload.SNAPSHOT)]
 
 
-def write(
-    connection: Connection, changes: Changes, receipts: Sequence[Receipt], others: list[bulk.Write]
-) -> None:
-    writes = others + _runs(changes.runs.values())
-    stage_rows = [
-        rows.stage_row(run, stage, stage in changes.new_stages) for stage, run in changes.stages.items()
-    ]
-    writes += [
-        bulk.upsert(tables.stages, stage_rows),
-        bulk.upsert(
-            tables.payloads, [(*key, text, hints.of(text) or None) for key, text in changes.payloads.items()]
-        ),
-        bulk.upsert(tables.attempts, list(map(rows.attempt_row, changes.attempts.values()))),
-        # If another server has just answered the same request, this fails, and the retry finds its receipt.
-        bulk.insert(tables.receipts, receipts),
-    ]
+def close(changes: Changes) -> None:
+    """Give each run its next version and its new size. It comes once, before any of the writes are made."""
+    for run in changes.runs.values():
+        run.version += 1
+    for stage, run in changes.stages.items():
+        size = stage.measure()
+        run.stage_bytes += size - stage.size
+        stage.size = size
+
+
+def of_contents(changes: Changes) -> Iterator[bulk.Write]:
+    """All but the masks and the copies of payloads, for which the database must be read."""
+    new = changes.new_stages
+    for some in in_groups(changes.stages.items()):
+        yield bulk.upsert(tables.stages, [rows.stage_row(run, stage, stage in new) for stage, run in some])
+    yield of_payloads(changes.payloads)
+    yield bulk.upsert(tables.attempts, list(map(rows.attempt_row, changes.attempts.values())))
 
     if changes.signals:
-        signal_rows = [rows.signal_row(key[0], each) for key, each in changes.signals.items()]
-        writes.append(bulk.upsert(tables.signals, signal_rows))
-    if changes.masks:
-        writes.append(bulk.upsert(tables.masks, [rows.mask_row(*mask) for mask in changes.masks]))
+        signals = changes.signals.items()
+        yield bulk.upsert(
+            tables.signals, [rows.signal_row(changes.runs[key[0]], each) for key, each in signals]
+        )
     if changes.logs:
-        writes += _logs(changes)
+        yield from _logs(changes)
     if changes.context_keys:
-        writes += _context(changes)
-    bulk.write(connection, *writes)
-
-    # These may touch rows that were just written.
-    if changes.inherited_masks:
-        _inherit_masks(connection, changes)
-    if changes.dropped_stages or changes.dropped_attempts:
-        _drop(connection, changes)
-    if changes.deleted_runs:
-        _delete(connection, changes.deleted_runs.values())
+        yield from _context(changes)
 
 
-def _runs(runs: Collection[Run]) -> list[bulk.Write]:
+def of_payloads(payloads: Mapping[PayloadKey, str]) -> bulk.Write:
+    return bulk.upsert(
+        tables.payloads, [(*key, text, hints.of(text) or None) for key, text in payloads.items()]
+    )
+
+
+def removals(changes: Changes, now: float) -> Iterator[bulk.Write]:
+    if changes.dropped_stages:
+        yield bulk.delete(tables.stages, list(changes.dropped_stages))
+        yield bulk.delete(tables.attempts, list(changes.dropped_stages))
+        yield from _dropped_payloads(changes.dropped_stages, _KINDS_OF_A_STAGE)
+    if changes.dropped_signals:
+        yield from _dropped_payloads(changes.dropped_signals, [Payload.SIGNAL.value])
+    if changes.dropped_snapshots:
+        yield from _dropped_payloads(changes.dropped_snapshots, [Payload.SNAPSHOT.value])
+    if changes.dropped_attempts:
+        yield bulk.delete_up_to(tables.attempts, changes.dropped_attempts)
+
+    if changes.trims:
+        yield cleanups.of_trims(changes.trims.values(), now)
+    if deleted := changes.deleted_runs:
+        yield bulk.delete(tables.runs, [(run_id,) for run_id in deleted])
+        yield bulk.delete(
+            tables.labels, [row for run in deleted.values() for row in _label_rows(run, run.status)]
+        )
+        yield cleanups.of_deleted_runs(deleted, now)
+
+
+def in_groups(items: Iterable[Item]) -> Iterator[list[Item]]:
+    iterator = iter(items)
+    while group := list(islice(iterator, _ROWS_AT_ONCE)):
+        yield group
+
+
+def of_runs(runs: Collection[Run]) -> list[bulk.Write]:
     same_status, other_status = [], []
     old_labels, new_labels = [], []
 
     for run in runs:
         is_new = run.stored_status is None
-        run.version += 1
         if is_new or (run.status is run.stored_status and run.ended_at is None):
             same_status.append(rows.run_row(run, is_new))
         else:
@@ -108,35 +139,10 @@ def _context(changes: Changes) -> list[bulk.Write]:
     return [bulk.upsert(tables.context, kept), bulk.delete(tables.context, deleted)]
 
 
-def _inherit_masks(connection: Connection, changes: Changes) -> None:
-    givers = sorted({(giver,) for _, giver in changes.inherited_masks})
-    masks = defaultdict(list)
-    for giver, digest, secret in bulk.select(connection, tables.masks, givers):
-        masks[giver].append((digest, secret))
-
-    inherited = [(heir, *mask) for heir, giver in changes.inherited_masks for mask in masks[giver]]
-    bulk.write(connection, bulk.upsert(tables.masks, inherited))
-
-
-def _drop(connection: Connection, changes: Changes) -> None:
-    kinds = [kind.value for kind in Payload if kind is not Payload.SIGNAL]
-    bulk.write(
-        connection,
-        bulk.delete(tables.stages, changes.dropped_stages),
-        bulk.delete(tables.attempts, changes.dropped_stages),
-        bulk.delete(tables.payloads, [(*key, kind) for key in changes.dropped_stages for kind in kinds]),
-    )
-
-    attempt = tables.attempts.c
-    for run_id, position, number in changes.dropped_attempts:
-        of_stage = sa.delete(tables.attempts).where(attempt.run_id == run_id, attempt.position == position)
-        connection.execute(of_stage.where(attempt.number <= number))
-
-
-def _delete(connection: Connection, runs: Collection[Run]) -> None:
-    bulk.write(
-        connection,
-        *(bulk.delete(table, [(run.id,) for run in runs]) for table in (*_OF_A_RUN, tables.runs)),
-        bulk.delete(tables.logs, [(run.app, run.id) for run in runs]),
-        bulk.delete(tables.labels, [row for run in runs for row in _label_rows(run, run.status)]),
-    )
+def _dropped_payloads(sizes: Mapping[tuple[str, int], int], kinds: list[int]) -> Iterator[bulk.Write]:
+    """One write for each order of size, so that a large operation can tell how many of them fit in a piece."""
+    by_order: dict[int, list[rows.Row]] = defaultdict(list)
+    for key, size in sizes.items():
+        by_order[size.bit_length()] += [(*key, kind) for kind in kinds]
+    for order, keys in by_order.items():
+        yield bulk.delete(tables.payloads, keys, weight=2**order // len(kinds) // 4)

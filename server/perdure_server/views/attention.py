@@ -6,7 +6,7 @@ import sqlalchemy as sa
 
 from perdure._enums import StageStatus
 from perdure.v1 import run_pb2
-from perdure_server.store import reads, tables
+from perdure_server.store import tables
 from perdure_server.views import stages
 from perdure_server.views.backlog import Backlog, QueueView, backlog
 from perdure_server.views.common import Look
@@ -75,7 +75,7 @@ def waiters(look: Look, page: WaitersPage) -> list[Waiter]:
         .order_by(_stage.run_id, _stage.position)
     )
     found = look.connection.execute(query.limit(page.size)).all()
-    runs = {run.id: run for run in reads.runs(look.connection, {row.run_id for row in found})}
+    runs = {run.id: run for run in look.runs({row.run_id for row in found})}
 
     listed = []
     for row in found:

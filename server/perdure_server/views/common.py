@@ -13,6 +13,7 @@ from perdure import _limits as limits
 from perdure._errors import NotFound
 from perdure_server.core.model import Run
 from perdure_server.store import reads, rosters
+from perdure_server.store.errors import HalfWritten
 from perdure_server.store.rosters import LocalRoster, Presence
 
 Item = TypeVar("Item", bound=Message)
@@ -39,11 +40,17 @@ class Look:
         """The handlers that some worker is offering."""
         return frozenset(handler for worker in self.workers for handler in worker.handlers)
 
+    def runs(self, run_ids: Iterable[str]) -> list[Run]:
+        """Those of this application, without their stages or context. Every view gets its runs here."""
+        found = [run for run in reads.runs(self.connection, run_ids) if run.app == self.app]
+        if any(run.operation is not None for run in found):
+            raise HalfWritten
+        return found
+
     def run(self, run_id: str) -> Run:
         """The run, without its stages or context."""
-        for run in reads.runs(self.connection, [run_id]):
-            if run.app == self.app:
-                return run
+        for run in self.runs([run_id]):
+            return run
         raise NotFound(f"there is no run {limits.quoted(run_id)}")
 
 

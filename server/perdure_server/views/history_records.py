@@ -13,7 +13,7 @@ import sqlalchemy as sa
 
 from perdure._enums import StageStatus
 from perdure.v1.workflow_pb2 import HistoryRecord
-from perdure_server.core import history_pages
+from perdure_server.core import history, history_pages
 from perdure_server.core.model import Run, Stage
 from perdure_server.store import reads, tables
 from perdure_server.views import stage_rows
@@ -44,11 +44,12 @@ def indexed(look: Look, run: Run, workflow: Stage, kept_as: int = 0) -> Stage:
     if kept is not None and _identity(kept) == _identity(workflow):
         return kept
 
-    workflow.entries = [None] * workflow.workflow.entry_count
-    for child in stage_rows.each(look, run, stage_rows.children_of(workflow.position)):
-        workflow.children.append(child.position)
-        if child.step is not None and child.step.entry:
-            workflow.entries[child.step.entry - 1] = child.position
+    def children() -> Iterator[Stage]:
+        for child in stage_rows.each(look, run, stage_rows.children_of(workflow.position)):
+            workflow.children.append(child.position)
+            yield child
+
+    history.index(workflow, children())
     return workflow
 
 

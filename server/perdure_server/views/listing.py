@@ -14,7 +14,7 @@ from perdure.v1 import run_pb2
 from perdure.v1 import run_service_pb2 as wire
 from perdure_server.core.model import Run
 from perdure_server.core.moment import Ids
-from perdure_server.store import reads, tables
+from perdure_server.store import tables
 from perdure_server.views import runs
 from perdure_server.views.common import Look, fitting
 
@@ -85,7 +85,7 @@ def _runs(look: Look, ids: list[str]) -> Iterator[Run]:
     """In the order of `ids`. A run's labels can be large, so few runs are read at a time."""
     for start in range(0, len(ids), _RUNS_PER_READ):
         some = ids[start : start + _RUNS_PER_READ]
-        found = {run.id: run for run in reads.runs(look.connection, some)}
+        found = {run.id: run for run in look.runs(some)}
         yield from (found[run_id] for run_id in some)
 
 

@@ -12,7 +12,7 @@ from sqlalchemy import Connection
 
 from perdure._limits import JSON_STRING, NUMBER_PLACEHOLDERS
 from perdure.v1 import run_pb2
-from perdure_server.store import bulk, tables
+from perdure_server.store import masks
 from perdure_server.views.decoding import readings
 from perdure_server.views.secret_search import SHORTEST, Search
 from perdure_server.views.short_base64 import ShortForm
@@ -73,8 +73,7 @@ class Masker:
 
     @classmethod
     def of_run(cls, connection: Connection, run_id: str, *, numbered: bool = False) -> "Masker":
-        found = sorted(map(tuple, bulk.select(connection, tables.masks, [(run_id,)])))
-        return _masker_of([secret.decode() for _, _, secret in found], numbered)
+        return _masker_of(masks.secrets_of(connection, run_id), numbered)
 
     def text(self, text: str) -> str:
         pieces, shown_from = [], 0

@@ -1,7 +1,6 @@
 """Views of schedules and their ticks."""
 
 from itertools import islice
-from typing import Any
 
 import sqlalchemy as sa
 
@@ -18,7 +17,6 @@ _LARGEST_PAGE = 1_000
 _SCHEDULES_PER_PAGE = 500
 
 _column = tables.schedules.c
-_WITHOUT_PIPELINES: sa.Select[*tuple[Any, ...]] = sa.select(*list(tables.schedules.c)[:-1], sa.literal(b""))
 
 
 def get_schedule(look: Look, request: wire.GetScheduleRequest) -> wire.GetScheduleResponse:
@@ -32,7 +30,7 @@ def get_schedule(look: Look, request: wire.GetScheduleRequest) -> wire.GetSchedu
 
 def list_schedules(look: Look, request: wire.ListSchedulesRequest) -> wire.ListSchedulesResponse:
     limits.check_text(request.page_token, "page_token")
-    query = _WITHOUT_PIPELINES.where(_column.app == look.app, _column.name > request.page_token)
+    query = sa.select(tables.schedules).where(_column.app == look.app, _column.name > request.page_token)
     found = look.connection.execute(query.order_by(_column.name).limit(_SCHEDULES_PER_PAGE)).all()
 
     return wire.ListSchedulesResponse(
@@ -71,7 +69,7 @@ def list_ticks(look: Look, request: wire.ListTicksRequest) -> wire.ListTicksResp
 def _named(look: Look, name: str) -> Schedule:
     limits.check_name(name, "name")
     row = look.connection.execute(
-        _WITHOUT_PIPELINES.where(_column.app == look.app, _column.name == name)
+        sa.select(tables.schedules).where(_column.app == look.app, _column.name == name)
     ).first()
     if row is None:
         raise NotFound(f"there is no schedule {name!r}")

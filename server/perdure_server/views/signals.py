@@ -7,8 +7,9 @@ import sqlalchemy as sa
 from perdure import _limits as limits
 from perdure._errors import NotFound
 from perdure.v1 import run_pb2
-from perdure_server.core.model import Run, Signal
+from perdure_server.core.model import Run
 from perdure_server.core.moment import Payload
+from perdure_server.core.unread import Signal
 from perdure_server.store import reads, tables
 from perdure_server.views.common import Look, timestamp
 from perdure_server.views.masking import Masker
@@ -30,7 +31,9 @@ def unread(look: Look, run: Run, masker: Masker) -> list[run_pb2.SignalView]:
 def listed(look: Look, run: Run, masker: Masker) -> list[Listed]:
     """The oldest that are unread, and the latest that were taken."""
     column = tables.signals.c
-    taken = sa.select(tables.signals).where(column.run_id == run.id, sa.not_(column.unread))
+    taken = sa.select(tables.signals).where(
+        column.run_id == run.id, sa.not_(column.unread), column.spent_at.is_(None)
+    )
     rows = look.connection.execute(taken.order_by(column.number.desc()).limit(_LISTED_OF_EACH)).all()
 
     found = reads.unread_signals(look.connection, run, _LISTED_OF_EACH) + [Signal(*row[1:]) for row in rows]

@@ -18,24 +18,24 @@ class Answers:
         self._tally = tally
         self._first = {}
         self._leased = set()
-        self._deleted_runs = set()
+        self.deleted_runs = set()
         # Each command that promised to have stored something, with its answer.
         self._acknowledged = []
         # The calls that were waiting when the database went back.
         self._outdated = set()
 
     def copy(self):
-        return dict(self._first), set(self._leased), set(self._deleted_runs), list(self._acknowledged)
+        return dict(self._first), set(self._leased), set(self.deleted_runs), list(self._acknowledged)
 
     def go_back_to(self, copy, waiting):
         """What was acknowledged before the copy must still be stored. Only what came after it may be lost."""
-        self._first, self._leased, self._deleted_runs, self._acknowledged = copy
+        self._first, self._leased, self.deleted_runs, self._acknowledged = copy
         self._outdated.update(waiting)
         self.check_all_again()
 
     def note_commit(self, commit):
-        self._deleted_runs.update(commit.deleted_runs)
-        require(self._deleted_runs.isdisjoint(commit.runs), "a deleted run came back:", *commit.runs)
+        self.deleted_runs.update(commit.deleted_runs)
+        require(self.deleted_runs.isdisjoint(commit.runs), "a deleted run came back:", *commit.runs)
 
     def check(self, command, answer):
         """Called as the answer leaves the engine."""
@@ -79,13 +79,13 @@ class Answers:
             require(is_stored, "an acknowledged request is not stored:", command.request)
 
         match command:
-            case Start() | Trigger() if answer.run_id in self._deleted_runs:
+            case Start() | Trigger() if answer.run_id in self.deleted_runs:
                 pass
             case Start():
                 self._start(command.request, answer)
             case Trigger():
                 require(answer.run_id in stored.runs, "a triggered run is not stored:", answer.run_id)
-            case Signal() if command.request.run_id not in self._deleted_runs:
+            case Signal() if command.request.run_id not in self.deleted_runs:
                 self._signal(command.request)
             case Report():
                 for token, digest, verdict in self._verdicts(command, answer):
@@ -129,16 +129,16 @@ class Answers:
 
     def _verdicts(self, command, answer):
         """A deleted run takes the record of its results with it."""
-        for (token, _, digest), each in zip(command._results, answer.answers, strict=True):
-            if token.run_id not in self._deleted_runs:
-                yield token, digest, each.verdict
+        for result, each in zip(command.results, answer.answers, strict=True):
+            if result.token.run_id not in self.deleted_runs:
+                yield result.token, result.digest, each.verdict
 
     def _standing(self, command, standing):
         """The run may have been rerun or deleted since the commit that the answer comes from."""
         run_id = command.watched_run
         if not standing.status.is_terminal:
             # A wait that runs out tells how the run stood when the wait began.
-            if run_id in self._deleted_runs or command in self._outdated:
+            if run_id in self.deleted_runs or command in self._outdated:
                 return
             is_stored = standing.version <= getattr(self._stored.runs.get(run_id), "version", 0)
             require(is_stored, "a caller was told of a version that is not stored:", run_id)

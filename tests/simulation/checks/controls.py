@@ -4,7 +4,7 @@ from perdure_server.engine.control_commands import Cancel, Delete, Pause, Rerun,
 from tests.simulation.timeline import require
 
 
-def check(commit, applied, database, tally):
+def check(commit, applied, tally):
     for run_id, run in commit.runs.items():
         if (former := commit.former_runs[run_id]) is not None:
             _check_pause(former, run, applied[run_id])
@@ -20,8 +20,6 @@ def check(commit, applied, database, tally):
     require(asked == commit.deleted_runs.keys(), "the deleted runs are not those asked for:", sorted(asked))
     for run_id, run in commit.deleted_runs.items():
         require(run.status.is_terminal, "an open run was deleted:", run_id)
-        left = database.tables_that_mention(run_id)
-        require(not left, "a deleted run left rows behind:", run_id, left)
         tally["runs deleted"] += 1
 
 

@@ -18,7 +18,7 @@ class Outcomes:
 
     def note_command(self, command):
         if isinstance(command, Report):
-            self._results |= {(token.key, digest): result for token, result, digest in command._results}
+            self._results |= {(each.token.key, each.digest): each.message for each in command.results}
 
     def check(self, commit):
         self._ends_are_final(commit)

@@ -61,7 +61,7 @@ def _check_schedule(world, schedule, clock):
     require((schedule.next_at or inf) > clock - _SLACK_SECONDS, "a tick is overdue:", schedule.next_at)
 
     long_ago = world.timeline.now - _SLACK_SECONDS
-    is_idle = all(
+    is_idle = world.checks.changed_at[schedule.name] < long_ago and all(
         run.status.is_terminal and world.checks.changed_at[run.id] < long_ago
         for run in world.stored.runs.values()
         if run.schedule == schedule.name

@@ -1,0 +1,64 @@
+"""The commands of one step, and how far the step gets with each."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from perdure._errors import PerdureError
+from perdure_server.engine.backlog import PARTS_PER_BATCH
+from perdure_server.engine.commands import Command
+from perdure_server.engine.parts import Outcome, Part
+from perdure_server.engine.step import Step
+
+# For each command that is done: its answer, or the error to raise to its caller.
+Answers = dict[Command[Any], Any]
+
+
+class Batch:
+    """It serves for one try at a step. What it records counts only if that step is committed."""
+
+    def __init__(self, commands: Sequence[Command[Any]]) -> None:
+        self.commands = commands
+        self.answers: Answers = {}
+        # Those whose every part is decided, and those that must go on in the next step or wait for a lock.
+        self.finished: list[Command[Any]] = []
+        self.postponed: list[Command[Any]] = []
+        self.blocked: list[Command[Any]] = []
+        # Those that have had some of the step's room.
+        self.served: list[Command[Any]] = []
+        self._open = [[part for part in command.parts() if not part.is_done] for command in commands]
+
+    def lock(self, step: Step, is_stuck: Callable[[str], bool]) -> None:
+        """Every server locks in this order: schedules, runs, gates. A run that `is_stuck` is not waited for."""
+        parts = [part for each in self._open for part in each[:PARTS_PER_BATCH] if not part.is_handed_over]
+        step.load_schedules({part.schedule_key for part in parts if part.schedule_key})
+
+        run_ids = [run_id for part in parts for run_id in part.run_ids]
+        stuck = dict.fromkeys(filter(is_stuck, run_ids))
+        step.loader.load([run_id for run_id in run_ids if run_id not in stuck] if stuck else run_ids)
+        if stuck:
+            step.loader.load_if_free(stuck)
+        step.load_records(parts)
+
+    def decide(self, step: Step) -> None:
+        for command, parts in zip(self.commands, self._open, strict=True):
+            count = len(step.decided)
+            try:
+                outcomes = {_decide(step, part) for part in parts[:PARTS_PER_BATCH]}
+            except PerdureError as refusal:
+                self.answers[command] = refusal
+                self.served.append(command)
+                continue
+
+            is_served = len(step.decided) > count
+            if Outcome.POSTPONED in outcomes or (is_served and len(parts) > PARTS_PER_BATCH):
+                self.postponed.append(command)
+            else:
+                (self.blocked if Outcome.BLOCKED in outcomes else self.finished).append(command)
+            if is_served:
+                self.served.append(command)
+
+
+def _decide(step: Step, part: Part) -> Outcome:
+    if part.refusal is not None:
+        raise part.refusal
+    return step.decide(part)

@@ -1,0 +1,60 @@
+"""The unit in which the commit loop decides."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence, Sized
+from enum import Enum, auto
+from typing import TYPE_CHECKING
+
+from perdure._errors import PerdureError
+from perdure_server.core.moment import STAGE_COST
+
+if TYPE_CHECKING:
+    from perdure_server.engine.step import Step
+
+
+class Outcome(Enum):
+    """What a step did with a part."""
+
+    DECIDED = auto()
+    # The step had no room for it. The next one may.
+    POSTPONED = auto()
+    # Another server or a large operation has what it needs, or the part is itself a large operation.
+    BLOCKED = auto()
+
+
+class Part:
+    """A command, one of the results in a report, a timer or a schedule's tick. It is made whole or not at all.
+
+    A step may fail and be tried again, so `decide` must be safe to call anew.
+    """
+
+    app = ""
+    # The runs to load and the schedule to lock before `decide`.
+    run_ids: Sequence[str] = ()
+    schedule_key: tuple[str, str] | None = None
+    request_id = ""
+    idempotency_key = ""
+
+    # It has been committed, or has been handed to a large operation, or was refused in one.
+    is_done = False
+    is_handed_over = False
+    refusal: PerdureError | None = None
+    # Its caller has gone.
+    is_abandoned = False
+
+    def cost(self, step: Step) -> int:
+        """What `decide` is expected to cost. It is 0 for a part that writes to the connection itself."""
+        return 0
+
+    def decide(self, step: Step) -> None:
+        """Change the runs, or refuse with a `PerdureError` before changing anything."""
+
+    def can_be_passed_over(self) -> bool:
+        """Whether it counts as done if its run can't be had."""
+        return False
+
+
+def cost_of_stages(definitions: Sized) -> int:
+    """Beside their bytes."""
+    return len(definitions) * STAGE_COST

@@ -1,0 +1,62 @@
+"""Every value that was ever a secret of a run, or of the run that started it. Views mask those.
+
+A run that a workflow starts gets a copy of its starter's secrets if those are few. Otherwise it gets one row that
+names the starter, whose rows then outlast the starter for as long as any run names it.
+"""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Sequence
+
+import sqlalchemy as sa
+from sqlalchemy import Connection
+
+from perdure import _limits as limits
+from perdure_server.core.moment import Changes
+from perdure_server.store import bulk, tables
+from perdure_server.store.rows import Row
+
+_FEW_ROWS, _FEW_BYTES = 8, 4 * limits.KIB
+_mask = tables.masks.c
+
+
+def secrets_of(connection: Connection, run_id: str) -> list[str]:
+    """Each as its JSON, in an order that depends on nothing but the secrets."""
+    by_digest: dict[str, str] = {}
+    seen, unread = {run_id}, [run_id]
+    while unread:
+        found = bulk.select(connection, tables.masks, [(each,) for each in unread])
+        by_digest |= {digest: secret.decode() for _, digest, secret, source in found if source is None}
+        unread = list({source for *_, source in found if source is not None} - seen)
+        seen.update(unread)
+    return [by_digest[digest] for digest in sorted(by_digest)]
+
+
+def new_rows(connection: Connection, changes: Changes) -> list[Row]:
+    by_run: dict[str, dict[str, Row]] = defaultdict(dict)
+    for run_id, secret_json in changes.masks:
+        digest = hashlib.sha256(secret := secret_json.encode()).hexdigest()
+        by_run[run_id][digest] = (digest, secret, None)
+
+    starters = sorted({starter for _, starter in changes.inherited_masks})
+    have_some = bulk.firsts(
+        connection, tables.masks, ("run_id",), [(each,) for each in starters], ("digest",)
+    )
+    stored = {starter: _first_rows(connection, starter) for starter, _ in have_some}
+    passed_on = {
+        each: _to_pass_on(each, [*stored.get(each, []), *by_run[each].values()]) for each in starters
+    }
+    for run_id, starter in changes.inherited_masks:
+        by_run[run_id] |= {row[0]: row for row in passed_on[starter]}
+    return [(run_id, *row) for run_id, of_run in by_run.items() for row in of_run.values()]
+
+
+def _first_rows(connection: Connection, run_id: str) -> list[Row]:
+    query = sa.select(_mask.digest, _mask.secret, _mask.source_id).where(_mask.run_id == run_id)
+    return list(connection.execute(query.limit(_FEW_ROWS + 1)))
+
+
+def _to_pass_on(starter: str, rows: Sequence[Row]) -> Sequence[Row]:
+    if len(rows) <= _FEW_ROWS and sum(len(secret) for _, secret, _ in rows) <= _FEW_BYTES:
+        return rows
+    return [(starter, b"", starter)]
