@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import re
+import shutil
 import subprocess
 import sys
 import time
@@ -51,6 +52,16 @@ def test_a_python_block_prints_what_it_says(block, tmp_path):
 def test_the_readme_begins_with_a_whole_workflow_in_twelve_lines():
     first = BLOCKS["README.md-1"]
     assert ("@app.workflow" in first, len(first.splitlines()) <= 12) == (True, True)
+
+
+@pytest.mark.skipif(shutil.which("systemd-analyze") is None, reason="systemd is not installed")
+def test_systemd_accepts_the_unit(tmp_path):
+    [unit] = blocks_of(DOCS / "operations.md", "ini")
+    file = tmp_path / "perdure.service"
+    file.write_text(unit.replace("/opt/perdure/bin", str(Path(sys.executable).parent)))
+    verified = subprocess.run(["systemd-analyze", "verify", file], capture_output=True, text=True)
+
+    assert (verified.returncode, file.name in verified.stderr) == (0, False), verified.stderr
 
 
 def anchors_of(page):

@@ -74,13 +74,16 @@ def documented_nginx(servers: Sequence[Server]) -> Iterator[Nginx]:
     grpc_address, http_address = f"127.0.0.1:{free_port()}", f"127.0.0.1:{free_port()}"
 
     def upstream(addresses: list[str]) -> str:
-        return "".join(f"server {address}; " for address in addresses)
+        """Each address gets the options of the last line that is replaced."""
+        return "".join(rf"server {address}\g<options>; " for address in addresses)
 
     with _folder() as folder:
         authority, certificate = write_certificates(folder, "127.0.0.1", "localhost")
         replacements = {
-            r"(server \S+:7420;\s*)+": upstream([server.address for server in servers]),
-            r"(server \S+:7421;\s*)+": upstream([str(server.url).partition("//")[2] for server in servers]),
+            r"(server \S+:7420(?P<options>[^;]*);\s*)+": upstream([server.address for server in servers]),
+            r"(server \S+:7421(?P<options>[^;]*);\s*)+": upstream(
+                [str(server.url).partition("//")[2] for server in servers]
+            ),
             r"listen 7420\b": f"listen {grpc_address}",
             r"listen 443\b": f"listen {http_address}",
             r"/etc/perdure/\w+\.pem": str(certificate),
