@@ -227,3 +227,11 @@ def test_a_loss_does_not_excuse_a_run_that_was_asked_for_after_it(honest):
 
     losses = [Loss(started.asked_at - 1, started.asked_at - 0.001)]
     assert broken(replace(honest, ledger=ledger, losses=losses)) == ["no acknowledged run lost or doubled"]
+
+
+def test_the_checker_rejects_a_step_whose_key_changed_after_a_loss(honest):
+    then = honest.ledger[0].at - 100
+    lost = honest.entries(Event.BEGAN)[0]._replace(at=then, execution="lost", idempotency_key="another")
+    evidence = replace(honest, ledger=[lost, *honest.ledger], losses=[Loss(then - 1, then + 1)])
+
+    assert broken(evidence) == ["every step kept its idempotency key"]

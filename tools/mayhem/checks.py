@@ -112,6 +112,15 @@ def _was_held_up(began: Entry, evidence: Evidence) -> bool:
     return any(start < began.at and attempt.started_at.timestamp() < end for start, end in evidence.delays)
 
 
+def _steps_keep_their_keys(evidence: Evidence) -> Iterator[str]:
+    """This counts the attempts that were lost too, since their effects were not."""
+    beginnings = [*evidence.entries(Event.BEGAN), *evidence.lost_entries(Event.BEGAN)]
+    used = {(began.run, began.stage, began.idempotency_key) for began in beginnings}
+    for (run_id, stage), count in Counter((run_id, stage) for run_id, stage, _ in used).items():
+        if count > 1:
+            yield f"{_place(run_id, stage)} had {count} idempotency keys"
+
+
 def _results_are_right(evidence: Evidence) -> Iterator[str]:
     for refused in evidence.entries(Event.REFUSED):
         yield f"the caller of run {refused.run or '(not started)'} got {refused.detail}"
@@ -165,6 +174,7 @@ _CHECKS: dict[str, Callable[[Evidence], Iterator[str]]] = {
     "no acknowledged signal lost or doubled": _signals_are_kept,
     "no stage with two outcomes": _stages_have_one_outcome,
     "no finished step repeated": _finished_steps_stay_finished,
+    "every step kept its idempotency key": _steps_keep_their_keys,
     "every result right": _results_are_right,
     "every result follows from what is stored": _results_follow_from_what_is_stored,
     "no run left open": _runs_end,

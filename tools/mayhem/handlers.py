@@ -61,7 +61,7 @@ async def _sum_up(given: list[Output], ctx: Context, *, lingers: bool = False, f
     key = (ctx.run_id, ctx.stage, ctx.attempt)
     seen = [*given, *ctx.outputs.values()]
 
-    note(Event.BEGAN, *key, seen)
+    note(Event.BEGAN, *key, seen, idempotency_key=ctx.idempotency_key)
     try:
         await asyncio.sleep(_LINGER_SECONDS if lingers else random.uniform(0.01, 0.2))
         ctx.values[ctx.stage] = ctx.attempt

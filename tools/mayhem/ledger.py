@@ -36,6 +36,7 @@ class Entry(NamedTuple):
     detail: Any
     # A handler's own random name for this execution, since a restore makes attempt numbers repeat.
     execution: str = ""
+    idempotency_key: str = ""
     # When a caller first sent the call.
     asked_at: float = 0
 
