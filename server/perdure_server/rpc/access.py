@@ -10,6 +10,7 @@ from typing import NamedTuple
 from perdure._enums import Role
 from perdure._errors import Forbidden, Unauthorized
 from perdure_server.core.keys import DEFAULT_APP, Key, digest_of
+from perdure_server.rpc.detached import detached
 from perdure_server.store import keys
 from perdure_server.store.database import STALE_SECONDS, Database
 
@@ -96,8 +97,7 @@ class Keyring:
 
     def _ensure_reading(self) -> asyncio.Future[None]:
         if self._reading is None or self._reading.done():
-            self._reading = asyncio.get_running_loop().run_in_executor(self._reader, self._read)
-            self._reading.add_done_callback(lambda done: done.cancelled() or done.exception())
+            self._reading = detached(asyncio.get_running_loop().run_in_executor(self._reader, self._read))
         return self._reading
 
     def _read(self) -> None:

@@ -12,6 +12,7 @@ from perdure_server.engine.commands import Answer, Command
 from perdure_server.engine.writer import Writer
 from perdure_server.rpc.access import Caller, Keyring
 from perdure_server.rpc.budget import Budget
+from perdure_server.rpc.detached import detached
 from perdure_server.rpc.roster import Roster
 from perdure_server.store.database import READERS, Database
 from perdure_server.store.errors import HalfWritten
@@ -63,10 +64,10 @@ class Backend:
             with self.database.viewing() as connection:
                 return read(Look(connection, caller.app, self.writer.now(), local), request)
 
-        looking = asyncio.get_running_loop().run_in_executor(self._readers, look)
+        looking = detached(asyncio.get_running_loop().run_in_executor(self._readers, look))
         # The thread goes on even if the caller leaves, and the turn lasts as long.
         looking.add_done_callback(lambda _: turn.release())
-        return await _outcome(shielded(looking))
+        return await _outcome(asyncio.shield(looking))
 
     def close(self) -> None:
         self._readers.shutdown(wait=False, cancel_futures=True)
@@ -84,10 +85,3 @@ async def _outcome(work: Awaitable[Answer]) -> Answer:
     except PerdureError as error:
         error.__traceback__ = error.__context__ = error.__cause__ = None
         raise copy.copy(error) from None
-
-
-def shielded(work: Awaitable[Answer]) -> Awaitable[Answer]:
-    """The work goes on if its caller leaves. Its error is then of no interest, and is not logged as a lost one."""
-    future = asyncio.ensure_future(work)
-    future.add_done_callback(lambda done: done.cancelled() or done.exception())
-    return asyncio.shield(future)

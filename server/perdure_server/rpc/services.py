@@ -29,7 +29,8 @@ from perdure_server.engine import (
 )
 from perdure_server.engine.commands import Command
 from perdure_server.rpc.access import ADMINS, OPERATORS, VIEWERS, WORKERS, Caller, Roles
-from perdure_server.rpc.backend import Backend, shielded
+from perdure_server.rpc.backend import Backend
+from perdure_server.rpc.detached import detached
 from perdure_server.store.database import STALE_SECONDS
 from perdure_server.views import (
     callers,
@@ -189,7 +190,7 @@ async def _change_policy(backend: Backend, caller: Caller, command: Command[Any]
         return response
 
     # It is seen through, even if the caller leaves.
-    return await shielded(change())
+    return await asyncio.shield(detached(change()))
 
 
 async def _fit_to_policy(backend: Backend, caller: Caller, name: str) -> None:
