@@ -52,7 +52,13 @@ def test_every_field_of_a_stage_that_is_not_derived_comes_back_from_its_row():
         for name in ("error", "approval_message", "decision", "stop_error", "spec")
     }
     parts = {"lease": filled(Lease, options=b"\xff"), "workflow": filled(Workflow), "step": filled(Step)}
-    plain = {"status": StageStatus.RUNNING, "waits_for": [1, 2], "settled": True, "removed": False}
+    plain = {
+        "status": StageStatus.RUNNING,
+        "waits_for": [1, 2],
+        "handler": "h",
+        "settled": True,
+        "removed": False,
+    }
     stage = filled(Stage, DERIVED, **plain, **data, **parts)
     stage.size = stage.measure()
     *row, spec = rows.stage_row(a_run(), stage, is_new=True)

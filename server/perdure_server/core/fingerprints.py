@@ -7,6 +7,9 @@ from typing import Any
 
 from google.protobuf.message import Message
 
+# A request that needs a fingerprint can take this many times as long as its size would suggest.
+FINGERPRINT_FACTOR = 6
+
 # Numbers stay as they were spelled, and as bytes so that none equals a string.
 _CANONICAL_JSON = json.JSONDecoder(
     parse_int=str.encode,

@@ -20,6 +20,8 @@ from perdure_server.core.moment import Changes, Moment
 
 _TICKS_PER_STEP = 100
 MOST_BACKFILLED = 10_000
+# Only a backfill is refused for it.
+_MOST_QUEUED = 100_000
 # A tick that is less late than this was not missed, even if the server has only just woken.
 _LATE_SECONDS = 1
 # Times lose their last digits on the way to a caller and back.
@@ -129,6 +131,7 @@ def backfill(schedule: Schedule, start: float, end: float, ledger: Ledger, momen
 
     taken = ledger.times_taken(start - _TOLERANCE, end + _TOLERANCE)
     fresh = [time for time in in_range if time not in taken]
+    limits.check_count(schedule.queued_count + len(fresh), _MOST_QUEUED, "the schedule's queued ticks")
     for time in fresh:
         _queue(schedule, Tick(time, backfilled=True), ledger)
     return len(fresh)

@@ -1,5 +1,6 @@
 """A stage's definition, less its input. The same few come again and again, so each is read and checked once."""
 
+import sys
 from functools import lru_cache
 from typing import Any
 
@@ -29,7 +30,7 @@ class Spec:
     def __init__(self, data: bytes) -> None:
         self.data = data
         message = self.message()
-        self.name, self.handler, self.is_event = message.name, message.handler, message.event
+        self.name, self.handler, self.is_event = message.name, sys.intern(message.handler), message.event
         self.reads = message.reads
         self.run_if_failed, self.continue_on_failure = message.run_if_failed, message.continue_on_failure
         self.labels = dict(message.labels) if message.labels else _NO_LABELS

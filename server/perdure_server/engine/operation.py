@@ -114,8 +114,8 @@ class Operation:
 
         cache = RunCache()
         cache.put_back(filter(None, map(step.cache.take, self.part.run_ids)), step.moment.now)
-        # A new stage takes about half as many bytes in memory as it costs.
-        step.cache.keep_free(max(size, self._cost // 2))
+        # While it is being changed, a stage takes about three quarters as many bytes in memory as it costs.
+        step.cache.keep_free(max(size, self._cost * 3 // 4))
         self._timeline = step.timeline
 
         random, ids = self._random, Ids(self._random)

@@ -8,7 +8,7 @@ from perdure._enums import RunStatus
 from perdure._errors import AlreadyExists
 from perdure.v1 import log_service_pb2, run_service_pb2
 from perdure_server.core import notes, runs
-from perdure_server.core.fingerprints import fingerprint
+from perdure_server.core.fingerprints import FINGERPRINT_FACTOR, fingerprint
 from perdure_server.core.moment import Payload, PayloadKey
 from perdure_server.engine.commands import Command, Mutation
 from perdure_server.engine.parking import RUN_CHANGED, RUN_ENDED
@@ -28,7 +28,8 @@ class Start(Mutation[run_service_pb2.StartRunResponse]):
         self.idempotency_key = request.idempotency_key
 
     def cost(self, step: Step) -> int:
-        return self.size + cost_of_stages(self.request.pipeline.stages)
+        size = self.size * (FINGERPRINT_FACTOR if self.idempotency_key else 1)
+        return size + cost_of_stages(self.request.pipeline.stages)
 
     def apply(self, step: Step) -> run_service_pb2.StartRunResponse:
         pipeline, key = self.request.pipeline, self.idempotency_key

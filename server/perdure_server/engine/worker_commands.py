@@ -7,7 +7,7 @@ from perdure._enums import StageStatus
 from perdure._errors import Conflict
 from perdure.v1 import worker_service_pb2 as wire
 from perdure_server.core import history_pages, leases, results, stopping
-from perdure_server.core.fingerprints import digest
+from perdure_server.core.fingerprints import FINGERPRINT_FACTOR, digest
 from perdure_server.core.model import Run
 from perdure_server.core.moment import LINE_COST
 from perdure_server.core.tokens import Token
@@ -189,7 +189,8 @@ class Spawn(Command[wire.AppendStagesResponse]):
         self.run_ids = [self._token.run_id]
 
     def cost(self, step: Step) -> int:
-        return self.size + cost_of_stages(self._request.stages) + _cost_of_notes(self._request.notes)
+        stages, notes = self._request.stages, self._request.notes
+        return self.size * FINGERPRINT_FACTOR + cost_of_stages(stages) + _cost_of_notes(notes)
 
     def decide(self, step: Step) -> None:
         run = _run_of(self._token, self.app, step)

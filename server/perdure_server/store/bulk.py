@@ -249,5 +249,6 @@ def _delete_sql(table: Table, width: int, up_to: bool, count: int | None) -> str
     if count is None:
         return f"DELETE FROM {table.name} WHERE ctid = ANY(ARRAY({_lookups(table, wanted, match, 'ctid', None)}))"
 
-    doomed = _lookups(table, wanted, match, _found(key), count) if up_to else f"SELECT * FROM {wanted}"
+    # Given bare values, SQLite would use only the first column of the index, and scan all the rows of a run.
+    doomed = _lookups(table, wanted, match, _found(key), count) if width > 1 else f"SELECT * FROM {wanted}"
     return f"DELETE FROM {table.name} WHERE ({_names(key)}) IN ({doomed})"

@@ -7,6 +7,7 @@ server gets to them. Nobody reads the contents of a marked run, and the marks go
 
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from operator import length_hint
 
 import sqlalchemy as sa
 from pydantic_core import from_json, to_json
@@ -32,8 +33,7 @@ def split(writes: Iterable[Write], most_cost: int) -> Iterator[bytes]:
         rows: list[Row] = []
         for row in write.rows:
             rows.append(row)
-            sizes = [len(value) for value in row if isinstance(value, str | bytes | bytearray)]
-            if (room := room - _ROW_COST - write.weight - sum(sizes)) <= 0:
+            if (room := room - _ROW_COST - write.weight - sum(map(length_hint, row))) <= 0:
                 yield _encode([*piece, write._replace(rows=rows)])
                 piece, rows, room = [], [], most_cost
         if rows:

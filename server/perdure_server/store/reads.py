@@ -1,7 +1,8 @@
 """The commit loop's queries. They see what their own transaction has written."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import chain
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -49,6 +50,13 @@ _TIMERS = (
     .where(_stage.due_at.is_not(None))
     .order_by(_stage.due_at)
     .limit(sa.bindparam("limit"))
+)
+_STAGES_PER_PAGE = 5_000
+_STAGES_AFTER = (
+    sa.select(tables.stages)
+    .where(_stage.run_id == sa.bindparam("run_id"), _stage.position > sa.bindparam("after"))
+    .order_by(_stage.position)
+    .limit(_STAGES_PER_PAGE)
 )
 _CHANGED = sa.select(tables.stages).where(
     _stage.run_id == sa.bindparam("run_id"), _stage.version > sa.bindparam("version")
@@ -99,7 +107,9 @@ def runs_with_keys(connection: Connection, keys: Collection[tuple[str, str]]) ->
 def fill(connection: Connection, bare: Collection[Run]) -> None:
     """Give runs their stages, unread signals and context."""
     found: dict[str, list[Stage]] = defaultdict(list)
-    for row in bulk.select(connection, tables.stages, [(run.id,) for run in bare]):
+    small = [(run.id,) for run in bare if run.stage_count <= _STAGES_PER_PAGE]
+    large = (_stage_rows(connection, run.id) for run in bare if run.stage_count > _STAGES_PER_PAGE)
+    for row in chain(bulk.select(connection, tables.stages, small), *large):
         found[row[0]].append(rows.to_stage(row))
 
     for run in bare:
@@ -107,6 +117,14 @@ def fill(connection: Connection, bare: Collection[Run]) -> None:
         run.stage_bytes = sum([STAGE_BYTES + stage.size for stage in found[run.id]])
     _fill_unread(connection, bare)
     fill_context(connection, bare)
+
+
+def _stage_rows(connection: Connection, run_id: str) -> Iterator[rows.Row]:
+    """A page at a time, since the rows take as much memory as the stages that are made of them."""
+    after = -1
+    while page := connection.execute(_STAGES_AFTER, {"run_id": run_id, "after": after}).all():
+        yield from page
+        after = page[-1].position
 
 
 def catch_up(connection: Connection, run: Run, fresh: Run, most_rows: int) -> int | None:
