@@ -45,7 +45,7 @@ def indexed(look: Look, run: Run, workflow: Stage, kept_as: int = 0) -> Stage:
         return kept
 
     def children() -> Iterator[Stage]:
-        for child in stage_rows.each(look, run, stage_rows.children_of(workflow.position)):
+        for child in stage_rows.children(look, run, workflow):
             workflow.children.append(child.position)
             yield child
 

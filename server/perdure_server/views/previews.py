@@ -1,8 +1,7 @@
 """What a rerun would do. It is the one view that needs every stage of a run at once."""
 
 import sys
-from contextlib import nullcontext
-from threading import Lock
+from concurrent.futures import ThreadPoolExecutor
 
 from perdure._enums import StageStatus
 from perdure.v1 import run_pb2
@@ -14,19 +13,25 @@ from perdure_server.views.common import Look
 
 _NAMES_PREVIEWED = 500
 _LARGE_RUN_STAGES = 1_000
-_one_large_run = Lock()
+# Large runs take turns on this thread. With a lock instead, the allocator would keep a run's memory for each reader.
+_large_runs = ThreadPoolExecutor(1, thread_name_prefix="perdure-preview")
 
 
 def preview_rerun(look: Look, request: wire.PreviewRerunRequest) -> wire.PreviewRerunResponse:
+    if look.run(request.run_id).stage_count > _LARGE_RUN_STAGES:
+        return _large_runs.submit(_preview, look, request).result()
+    return _preview(look, request)
+
+
+def _preview(look: Look, request: wire.PreviewRerunRequest) -> wire.PreviewRerunResponse:
     run = look.run(request.run_id)
-    with _one_large_run if run.stage_count > _LARGE_RUN_STAGES else nullcontext():
-        try:
-            run.index([_reduced(stage) for stage in stage_rows.each(look, run)])
-            return _response(run, repair.preview_rerun(run, request.stage, force=request.force))
-        finally:
-            # The traceback of a refusal refers to the run, and outlasts the lock.
-            run.stages.clear()
-            run.by_name.clear()
+    run.index([_reduced(stage) for stage in stage_rows.each(look, run)])
+    try:
+        return _response(run, repair.preview_rerun(run, request.stage, force=request.force))
+    finally:
+        # The traceback of a refusal refers to the run, and outlasts this turn.
+        run.stages.clear()
+        run.by_name.clear()
 
 
 def _reduced(stage: Stage) -> Stage:

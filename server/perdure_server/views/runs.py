@@ -9,6 +9,9 @@ from perdure_server.views import signals, stage_rows, stages, waiting
 from perdure_server.views.common import Look, timestamp
 from perdure_server.views.masking import REDACTED_JSON, Masker
 
+# A small stage takes several times its bytes in memory, and a page holds a reader until it is done.
+_STAGES_PER_PAGE = 5_000
+
 
 def get_run(look: Look, request: wire.GetRunRequest) -> wire.GetRunResponse:
     run = look.run(request.run_id)
@@ -22,7 +25,7 @@ def get_run(look: Look, request: wire.GetRunRequest) -> wire.GetRunResponse:
     first = limits.page_number(request.page_token)
     room = limits.REPLY_BYTES - response.ByteSize()
     for view in stages.from_position(look, run, first, masker):
-        if (room := room - view.ByteSize() - 8) < 0:
+        if (room := room - view.ByteSize() - 8) < 0 or len(response.stages) == _STAGES_PER_PAGE:
             response.next_page_token = str(view.position)
             break
         response.stages.append(view)

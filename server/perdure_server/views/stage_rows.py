@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator
 from itertools import chain
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -17,6 +18,14 @@ _POSITIONS_PER_QUERY = 5_000
 
 _column = tables.stages.c
 _STAGES = WideTable(tables.stages, "state", "spec")
+
+# These are built once, since building a statement takes longer than running it on a few rows.
+_OF_RUN = _STAGES.query.where(_column.run_id == sa.bindparam("run_id"), sa.not_(_column.removed)).order_by(
+    _column.position
+)
+_AT_POSITIONS = _OF_RUN.where(_column.position.in_(sa.bindparam("positions", expanding=True)))
+_NEXT = _OF_RUN.where(_column.position >= sa.bindparam("first")).limit(sa.bindparam("count"))
+_NEXT_CHILDREN = _NEXT.where(_column.parent == sa.bindparam("parent"))
 
 Condition = sa.ColumnElement[bool]
 
@@ -38,18 +47,25 @@ def at_position(look: Look, run: Run, position: int) -> Stage:
 
 def at_positions(look: Look, run: Run, positions: Collection[int]) -> Iterator[list[Stage]]:
     """Batches of the stages at a few hundred positions at most, in order of position."""
-    query = _STAGES.query.where(present_in(run), _column.position.in_(sorted(positions)))
-    found = look.connection.execute(query.order_by(_column.position)).all() if positions else []
+    values = {"run_id": run.id, "positions": sorted(positions)}
+    found = look.connection.execute(_AT_POSITIONS, values).all() if positions else []
     for batch in _STAGES.batches(look.connection, found):
         yield list(map(rows.to_stage, batch))
 
 
 def batches(look: Look, run: Run, *conditions: Condition, first: int = 0) -> Iterator[list[Stage]]:
     """The stages from the position `first` on, in order of position. They are read as they are asked for."""
-    query = _STAGES.query.where(present_in(run), *conditions).order_by(_column.position)
+    return _batches(look, _NEXT.where(*conditions), first, run_id=run.id)
+
+
+def children(look: Look, run: Run, parent: Stage) -> Iterator[Stage]:
+    return chain.from_iterable(_batches(look, _NEXT_CHILDREN, 0, run_id=run.id, parent=parent.position))
+
+
+def _batches(look: Look, query: sa.Select[Any], first: int, **values: object) -> Iterator[list[Stage]]:
     count = _FIRST_ROWS
     while True:
-        found = look.connection.execute(query.where(_column.position >= first).limit(count)).all()
+        found = look.connection.execute(query, {"first": first, "count": count, **values}).all()
         for batch in _STAGES.batches(look.connection, found):
             yield list(map(rows.to_stage, batch))
         if len(found) < count:
