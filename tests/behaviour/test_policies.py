@@ -273,3 +273,17 @@ def test_a_policy_for_a_whole_run_applies_to_a_workflows_steps_and_not_to_the_wo
     timed.client.policies.put(Policy("all", pipeline="slow", timeout=30, rate=Rate(1, per=60)))
     left, minute, _, later = timed.start(slow).result(60)
     assert (left <= 30, minute, later) == (True, 0, 1)
+
+
+@pytest.mark.parametrize("narrowed", [{"handler": "other"}, {"per_label": "customer"}])
+def test_a_policy_that_is_narrowed_releases_the_stages_that_it_no_longer_holds(timed, narrowed):
+    timed.client.policies.put(Policy("limit", rate=Rate(1, per=3600)))
+    timed.client.start("h", labels={"customer": "first"})
+    pipeline = Pipeline("p")
+    for name in ("ada", "bob", "cy"):
+        pipeline.stage(name, "h", depends_on=[], labels={"customer": name})
+    timed.client.start(pipeline)
+    assert len(timed.raw.lease_all()) == 1
+
+    timed.client.policies.put(Policy("limit", rate=Rate(1, per=3600), **narrowed))
+    assert sorted(task.stage for task in timed.raw.lease_all()) == ["ada", "bob", "cy"]

@@ -80,9 +80,9 @@ def checked(spec: Spec, input_json: str, run: Run, index: int) -> Planned:
     return Planned(spec, input_json, run.next_position + index, spec.run_if_failed)
 
 
-def check_room(run: Run, planned: Sequence[Planned]) -> None:
+def check_room(run: Run, planned: Sequence[Planned], spare: int = 0) -> None:
     size = run.stage_bytes + sum([STAGE_BYTES + len(new.spec.data) for new in planned])
-    limits.check_size(size, limits.RUN_BYTES, "the run, with its stages' definitions and errors,")
+    limits.check_size(size, limits.RUN_BYTES + spare, "the run, with its stages' definitions and errors,")
 
 
 def _uncovered_siblings(run: Run, parent: Stage | None) -> list[int]:

@@ -29,6 +29,8 @@ from perdure_server.core.model import NO_ENTRY, Run, Stage, Step, Workflow
 from perdure_server.core.moment import Moment, Payload
 
 _SUFFIX_ROOM = len("#1000000")
+# A workflow that reaches its run's limit in bytes is stopped, and may use this much more to compensate.
+_CLEANUP_BYTES = 8 * limits.MIB
 _PLACE_LENGTH = 64
 _DIGEST_LENGTH = 12
 
@@ -76,7 +78,7 @@ def plan(run: Run, stage: Stage, turn: TurnResult) -> list[definitions.Planned]:
             undoes_nothing=new.undoes_nothing,
         )
     if planned:
-        definitions.check_room(run, planned)
+        definitions.check_room(run, planned, spare=_CLEANUP_BYTES)
     return planned
 
 

@@ -54,6 +54,11 @@ def _apply(run: Run, stage: Stage, turn: TurnResult, patch: ContextPatch | None,
         patch, workflow.published_at = None, turn.consumed
     if planned and run.stage_count + len(planned) > limits.STAGES:
         _stop_at_limit(run, stage, workflow, steps.too_many(run, turn), moment)
+    elif planned:
+        try:
+            definitions.check_room(run, planned)
+        except TooLarge as error:
+            _stop_at_limit(run, stage, workflow, error, moment)
 
     workflow.stalls = stage.loss_count = 0
     stage.error = None

@@ -19,6 +19,7 @@ from perdure_server.store.reads import Queued
 
 _DUE_PER_STEP = 200
 _AJAR_PER_QUEUE = 20
+_AJAR_READ_PER_STEP = 2_000
 # How soon a gate is looked at again, when its stages are waiting for another gate.
 _SECOND_LOOK_SECONDS = 2
 _EMPTY_KEPT_SECONDS = 30
@@ -54,16 +55,19 @@ class Admission:
         # By queue, as ordered sets: the gates that may have both room and stages waiting.
         self.ajar: dict[Queue, dict[str, None]] = {}
         self._next_due = -inf
+        # Those gates are read a page in each step: whether to begin again, and where the present pass has got to.
+        self._must_read_ajar = True
+        self._read_after: GateKey | None = None
         # Ends of attempts that their gates have not been told of, because another server had them locked.
         self._untold: list[_Departure] = []
         self._round = _Round()
 
     @property
     def next_due(self) -> float:
-        return -inf if self._untold else self._next_due
+        return -inf if self._untold or self._must_read_ajar or self._read_after else self._next_due
 
     def forget(self) -> None:
-        self._next_due = -inf
+        self._next_due, self._must_read_ajar = -inf, True
 
     def distrust(self) -> None:
         self._untold = [departure._replace(is_doubtful=True) for departure in self._untold]
@@ -74,6 +78,8 @@ class Admission:
     def begin(self, step: Step, *, with_due: bool) -> None:
         """Tell the gates of the attempts that have ended, and perhaps look at those that are due."""
         self._round = _Round()
+        if with_due and (self._must_read_ajar or self._read_after):
+            self._read_ajar(step)
         moment, departures = step.moment, [*self._untold, *_departures(step)]
         due = self._due_gates(step) if with_due and moment.now >= self._next_due else []
         if not departures and not due:
@@ -188,11 +194,15 @@ class Admission:
             if gate.due_at != AJAR and key not in step.gates.unwanted:
                 self.note_due(gate.due_at)
 
-    def _due_gates(self, step: Step) -> list[GateKey]:
-        if self._next_due == -inf:
-            for gate in policies.ajar_gates(step.connection):
-                self.note_ajar(gate.app, gate.name, gate.held)
+    def _read_ajar(self, step: Step) -> None:
+        if self._read_after is None:
+            self._must_read_ajar = False
+        found = policies.ajar_gates(step.connection, self._read_after or ("", ""), _AJAR_READ_PER_STEP)
+        for gate in found:
+            self.note_ajar(gate.app, gate.name, gate.held)
+        self._read_after = (found[-1].app, found[-1].name) if len(found) == _AJAR_READ_PER_STEP else None
 
+    def _due_gates(self, step: Step) -> list[GateKey]:
         earliest = policies.earliest_gates(step.connection, _DUE_PER_STEP + 1)
         due = [(app, name) for due_at, app, name in earliest[:_DUE_PER_STEP] if due_at <= step.moment.now]
         step.gates.take(due)

@@ -16,7 +16,15 @@ GateKey = tuple[str, str]
 
 _policy, _gate, _stage = tables.policies.c, tables.gates.c, tables.stages.c
 _ALL = sa.select(tables.policies).order_by(_policy.app, _policy.name)
-_AJAR = sa.select(tables.gates).where(_gate.due_at == AJAR)
+_AJAR = (
+    sa.select(tables.gates)
+    .where(
+        _gate.due_at == AJAR,
+        sa.tuple_(_gate.app, _gate.name) > sa.tuple_(sa.bindparam("app"), sa.bindparam("name")),
+    )
+    .order_by(_gate.app, _gate.name)
+    .limit(sa.bindparam("limit"))
+)
 _EARLIEST = (
     sa.select(_gate.due_at, _gate.app, _gate.name)
     .where(_gate.due_at > AJAR)
@@ -50,8 +58,8 @@ def gates_of_policy(connection: Connection, app: str, name: str) -> list[Gate]:
     return list(map(_to_gate, connection.execute(query)))
 
 
-def ajar_gates(connection: Connection) -> list[Gate]:
-    return list(map(_to_gate, connection.execute(_AJAR)))
+def ajar_gates(connection: Connection, after: GateKey, limit: int) -> list[Gate]:
+    return list(map(_to_gate, connection.execute(_AJAR, {"app": after[0], "name": after[1], "limit": limit})))
 
 
 def earliest_gates(connection: Connection, limit: int) -> list[tuple[float, str, str]]:

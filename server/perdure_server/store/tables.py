@@ -293,7 +293,7 @@ gates = Table(
     _key("name", Key),
     _required("due_at", Double),
     _required("state", Text),
-    Index("perdure_gates_due", "due_at"),
+    Index("perdure_gates_due", "due_at", "app", "name"),
 )
 
 keys = Table(

@@ -33,6 +33,8 @@ def upgrade() -> None:
     op.create_index(
         "perdure_stages_by_version", "perdure_stages", ["run_id", "version"], **_where("position >= 64")
     )
+    op.drop_index("perdure_gates_due", "perdure_gates")
+    op.create_index("perdure_gates_due", "perdure_gates", ["due_at", "app", "name"])
     _extend_signals()
     _add_operations()
     _add_cleanups()
