@@ -144,10 +144,13 @@ def test_many_compensations_wait_for_many_cancelled_children_with_few_edges(time
     @timed.app.workflow
     async def saga():
         children = [asyncio.ensure_future(child(number)) for number in range(50)]
-        await workflow.wait_for_signal("abort")
-        for each in children:
-            each.cancel()
-        await asyncio.gather(*map(undo, range(25)), asyncio.sleep(1))
+        try:
+            await workflow.wait_for_signal("abort")
+            raise RuntimeError
+        except RuntimeError:
+            for each in children:
+                each.cancel()
+            await asyncio.gather(*map(undo, range(25)))
 
     run = timed.start(saga)
     run.signal("abort")

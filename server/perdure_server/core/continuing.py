@@ -4,7 +4,7 @@ from perdure import _limits as limits
 from perdure._enums import StageStatus
 from perdure_server.core import reworking, signals, stages
 from perdure_server.core.model import STAGE_BYTES, Run, Stage
-from perdure_server.core.moment import Ids, Moment, Trim
+from perdure_server.core.moment import Moment, Trim
 
 # The log lines of at least this many continuations are kept, and those of at most twice as many.
 _CONTINUATIONS_LOGGED = 10
@@ -38,8 +38,8 @@ def continue_as_new(run: Run, stage: Stage, moment: Moment) -> None:
 def _trim_logs(run: Run, stage: Stage, moment: Moment) -> None:
     """Let go of the lines from before the previous checkpoint, and set the next."""
     if stage.checkpoint is not None:
-        position, time = int(stage.checkpoint[0]), stage.checkpoint[1]
-        trim = Trim(run.id, stage.position, stage.trimmed_to, position, Ids.first_at(time))
+        position, log_id = stage.checkpoint
+        trim = Trim(run.id, stage.position, stage.trimmed_to, position, log_id)
         moment.changes.trims[run.id, stage.position] = trim
         stage.trimmed_to = position
-    stage.checkpoint = (run.next_position, moment.now)
+    stage.checkpoint = (run.next_position, moment.ids.make(moment.now))

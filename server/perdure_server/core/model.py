@@ -257,8 +257,8 @@ class Stage:
     lease: Lease | None = None
     workflow: Workflow | None = None
     step: Step | None = None
-    # Its run's next position, and the time, when it last trimmed the log lines of its earlier continuations.
-    checkpoint: Sequence[float] | None = None
+    # Its run's next position and log id when it last trimmed its log, and the position that it trimmed up to.
+    checkpoint: tuple[int, str] | None = None
     trimmed_to: int = 0
 
     # Derived from the above, and not stored.
