@@ -3,9 +3,12 @@ package perdure_test
 import (
 	"context"
 	"errors"
+	"net"
+	"sync/atomic"
 	"testing"
 	"time"
 
+	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
@@ -105,4 +108,34 @@ func TestWhatCannotSucceedIsNotRepeated(t *testing.T) {
 	must(t, r.client.Close())
 	equal(t, status.Code(run.Result(r.ctx, nil)), codes.Canceled)
 	equal(t, r.ctx.Err(), nil)
+}
+
+func TestAClientLeavesAServerThatCannotServe(t *testing.T) {
+	r := newRig(t)
+
+	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	must(t, err)
+
+	var refusals atomic.Int32
+	failing := grpc.NewServer(grpc.UnknownServiceHandler(func(any, grpc.ServerStream) error {
+		refusals.Add(1)
+		return status.Error(codes.Unavailable, "the server's database is unavailable")
+	}))
+	go failing.Serve(listener)
+	t.Cleanup(failing.Stop)
+
+	// Some clients begin at each address. The chance that all 30 begin at the same one is below 1 in 10^8.
+	beganAtFailing := map[bool]bool{}
+	for range 30 {
+		client, err := perdure.NewClient(perdure.Connection{Address: listener.Addr().String() + "," + shared.address})
+		must(t, err)
+
+		before := refusals.Load()
+		_, err = client.Start(r.ctx, "unserved", nil, nil)
+		must(t, err)
+		must(t, client.Close())
+		beganAtFailing[refusals.Load() > before] = true
+	}
+
+	equal(t, len(beganAtFailing), 2)
 }

@@ -209,15 +209,24 @@ func TestATimeoutStopsAHandlerWhileTheServerIsAway(t *testing.T) {
 func TestAWorkerFailsOverToTheNextAddress(t *testing.T) {
 	t.Parallel()
 
-	first := ownServer(t)
-	r := rigWith(t, at(first.address+", "+strings.Replace(shared.address, "127.0.0.1", "localhost", 1)))
+	// Each has a database of its own, so the run that ends first shows where the worker began.
+	servers := []*server{ownServer(t), ownServer(t)}
+	r := rigWith(t, at(servers[0].address+", "+strings.Replace(servers[1].address, "127.0.0.1", "localhost", 1)))
 
-	perdure.Handle(r.worker, "roaming", echo[int])
+	reached := make(chan int, len(servers))
+	perdure.Handle(r.worker, "roaming", func(_ context.Context, _ *perdure.Task, index int) (int, error) {
+		reached <- index
+		return index, nil
+	})
+
+	for index, s := range servers {
+		rigWith(t, at(s.address)).start("roaming", index)
+	}
 	r.serve()
-	equal(t, result[int](r, r.start("roaming", 1)), 1)
 
-	first.kill()
-	equal(t, result[int](r, r.start("roaming", 2)), 2)
+	first := receive(r, reached)
+	servers[first].kill()
+	equal(t, receive(r, reached), 1-first)
 }
 
 func TestAHandlerThatTheServerRefusesEndsTheWorker(t *testing.T) {

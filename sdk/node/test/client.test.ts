@@ -1,4 +1,7 @@
 import assert from "node:assert/strict";
+import { once } from "node:events";
+import { createServer } from "node:http2";
+import type { AddressInfo } from "node:net";
 import { test } from "node:test";
 import {
   Client,
@@ -88,6 +91,26 @@ test("a call is repeated until its deadline, and at the next address", async (t)
   await assert.rejects(alone.start("unserved"), Unavailable);
   assert.ok(performance.now() - startedAt >= 300);
   assert.ok((await paired.start("unserved")).id);
+});
+
+test("clients begin at either address, and leave a server that cannot serve", async (t) => {
+  let refusals = 0;
+  const failing = createServer().on("stream", (stream) => {
+    refusals++;
+    const headers = { ":status": 200, "content-type": "application/grpc", "grpc-status": "14" };
+    stream.respond(headers, { endStream: true });
+  });
+  await once(failing.listen(0, "127.0.0.1"), "listening");
+  t.after(() => failing.close());
+  const address = `127.0.0.1:${(failing.address() as AddressInfo).port},${server.address}`;
+
+  // The chance that all 30 begin at the same address is below 1 in 10^8.
+  for (let count = 0; count < 30; count++) {
+    const client = new Client({ address });
+    await client.start("unserved", null);
+    client.close();
+  }
+  assert.ok(refusals > 0 && refusals < 30, `${refusals} clients began at the failing server.`);
 });
 
 test("closing a client ends its waits", async () => {
