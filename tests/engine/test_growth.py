@@ -41,20 +41,17 @@ def test_a_workflow_that_continues_as_new_lets_go_of_old_signals_and_log_lines(t
     assert run.signal("event", "again", id="event-0") == "DUPLICATE"
 
 
-def test_the_rows_of_spent_signals_go_at_once_unless_they_have_ids(db, tmp_path):
-    app = App()
-
-    @app.workflow
+def test_the_rows_of_spent_signals_go_unless_they_have_ids(timed, db):
+    @timed.app.workflow
     async def entity():
         await workflow.wait_for_signal("event")
         workflow.continue_as_new(None)
 
-    with Server(db, "--retention", "1s") as server, Cluster(server, tmp_path) as cluster:
-        cluster.serve(app)
-        run = cluster.client.start(entity)
-        for signal_id in ("kept", None, None):
-            run.signal("event", id=signal_id)
-        wait_until(lambda: execute(db, "SELECT id FROM perdure_signals") == [("kept",)], "the rows to go")
+    run = timed.start(entity)
+    for signal_id in ("kept", *[None] * 19):
+        run.signal("event", id=signal_id)
+    timed.advance()
+    assert execute(db, "SELECT id FROM perdure_signals") == [("kept",)]
 
 
 def test_workflows_share_a_large_context_and_each_replays_the_one_that_it_began_with(timed, db):

@@ -1,7 +1,7 @@
 """Deletes rows that nothing shows any more, a bounded amount at a time.
 
 Deleting a run removes only its own row, which hides it at once, and leaves a mark here for all that it held. A
-workflow that continues as new leaves a mark for the log lines that it has outlived.
+workflow that continues as new leaves a mark for the log lines and signals that it has outlived.
 """
 
 from collections.abc import Iterable
@@ -47,7 +47,7 @@ def clean(connection: Connection, room: int, now: float) -> bool:
 
     if deleted and cleaning.empty_runs([mark.run_id for mark in deleted]):
         done += deleted
-    done += [mark for mark in marks if mark.position != _WHOLE_RUN and cleaning.trim_logs(mark)]
+    done += [mark for mark in marks if mark.position != _WHOLE_RUN and cleaning.trim(mark)]
 
     bulk.write(connection, bulk.delete(tables.cleanups, [mark[:2] for mark in done]))
     bulk.write(connection, of_deleted_runs(cleaning.freed_sources, now))
@@ -69,7 +69,7 @@ class _Cleaning:
                 return False
         return self._delete_masks(run_ids)
 
-    def trim_logs(self, trim: Trim) -> bool:
+    def trim(self, trim: Trim) -> bool:
         log, stage = tables.logs.c, tables.stages.c
         own = sa.and_(log.position == trim.position, log.id < trim.before_id)
         of_deleted_stages = sa.and_(
@@ -77,7 +77,9 @@ class _Cleaning:
             log.position < trim.to_position,
             ~sa.exists().where(stage.run_id == log.run_id, stage.position == log.position),
         )
-        return all(
+        # Those of every run. Only a signal with an id needs its row once it is spent.
+        spent = sa.and_(tables.signals.c.spent_at.is_not(None), tables.signals.c.id.is_(None))
+        return self._delete(tables.signals, (), spent) and all(
             self._delete(tables.logs, ("message",), sa.and_(log.run_id == trim.run_id, lines))
             for lines in (own, of_deleted_stages)
         )

@@ -28,10 +28,9 @@ def rosters(connection: Connection, before: float) -> int:
 
 
 def spent_signals(connection: Connection, before: float) -> int:
-    """One with an id stays until then, so that a repeat of it is still recognised."""
+    """Those with ids, which stay until then so that a repeat is still recognised."""
     signal = tables.signals.c
-    count = _delete_some(connection, tables.signals, signal.spent_at.is_not(None), signal.id.is_(None))
-    return count + _delete_some(connection, tables.signals, signal.spent_at < before, signal.id.is_not(None))
+    return _delete_some(connection, tables.signals, signal.spent_at < before, signal.id.is_not(None))
 
 
 def ticks_of_schedule(connection: Connection, app: str, name: str) -> bool:
