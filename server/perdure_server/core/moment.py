@@ -33,6 +33,8 @@ AttemptKey = tuple[str, int, int]
 STAGE_COST, LINE_COST = 2048, 384
 # Of going over a stage without changing it.
 VISIT_COST = 256
+# Only its edges make a stage larger, and those take far less in its row than in memory.
+_LARGEST_ROW_COST = 512 * 1024
 
 
 class Overrun(Exception):
@@ -166,7 +168,7 @@ class Moment:
             changes.cost += LINE_COST * (1 + len(run.labels))
         if stage is not None and stage not in changes.stages:
             changes.stages[stage] = run
-            self.spend(STAGE_COST + stage.size)
+            self.spend(STAGE_COST + min(stage.size, _LARGEST_ROW_COST))
 
     def copy(self, original: PayloadKey, key: PayloadKey, size: int) -> None:
         """Copy a payload as it is now."""

@@ -217,6 +217,8 @@ class Engine:
                 batch.lock(step, self._deferrals.is_stuck if patient else lambda _: True)
                 self._decide(step, batch, background)
         except Unavailable as error:
+            # Once a second try has failed too, the callers that are waiting had better go to another server.
+            commands = [*commands, *self._parking] if self.in_outage else commands
             self._roll_back(commands)
             self._note_outage(error, now)
             return dict.fromkeys(commands, error)

@@ -20,6 +20,9 @@ class Parking:
     def __contains__(self, command: Command[Any]) -> bool:
         return command in self._parked
 
+    def __iter__(self) -> Iterator[Command[Any]]:
+        return iter(self._parked)
+
     def add(self, command: Command[Any]) -> None:
         self._parked[command] = None
         for topic in command.topics:

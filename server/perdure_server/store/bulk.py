@@ -144,6 +144,8 @@ def execute(
             pass
         return cursor.fetchall() if fetch else []
     except driver.Error as error:
+        if getattr(driver, "broken", False):
+            connection.invalidate()
         raise DBAPIError.instance(None, None, error, driver.Error) from None
 
 
