@@ -66,18 +66,15 @@ class Database:
         It raises `Contended` rather than wait long for another server's lock or, unless `patient`, at all.
         """
         connection = None
-        try:
-            with self._outages():
-                connection, self._writing = self._writing or self._writer.connect(), None
-                if self.shared:
-                    self._follow(postgresql.begin(connection, patient=patient))
-                yield connection
-                connection.commit()
-        except BaseException as error:
-            if connection is not None:
-                # The database's name may lead to another machine by now.
-                _roll_back(connection, disconnect=self.shared and isinstance(error, Unavailable))
-            raise
+        if self._writing is not None:
+            # The connection that was kept may have broken long ago, which says nothing of the database now.
+            with suppress(Unavailable):
+                connection = self._begin(patient)
+        connection = connection or self._begin(patient)
+
+        with self._rolling_back(connection):
+            yield connection
+            connection.commit()
         self._writing = connection
 
     @contextmanager
@@ -107,6 +104,24 @@ class Database:
         if self._writing is not None:
             self._writing.close()
         self._opened.close()
+
+    def _begin(self, patient: bool) -> sa.Connection:
+        with self._outages():
+            connection, self._writing = self._writing or self._writer.connect(), None
+        if self.shared:
+            with self._rolling_back(connection):
+                self._follow(postgresql.begin(connection, patient=patient))
+        return connection
+
+    @contextmanager
+    def _rolling_back(self, connection: sa.Connection) -> Iterator[None]:
+        try:
+            with self._outages():
+                yield
+        except BaseException as error:
+            # The database's name may lead to another machine by now.
+            _roll_back(connection, disconnect=self.shared and isinstance(error, Unavailable))
+            raise
 
     def _follow(self, timeline: object) -> None:
         if timeline != self.timeline:
