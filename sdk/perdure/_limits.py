@@ -33,6 +33,8 @@ STAGES = 100_000
 CLEANUP_STAGES = 1_000
 # A workflow that is stopped waits this long for the sleeps of its clean-up. A longer one is taken for a back-off.
 CLEANUP_SLEEP_SECONDS = 3600
+# In all the runs that one turn of a workflow starts.
+STAGES_STARTED_BY_TURN = 110_000
 # What a run's stages may take in a server's memory: 1 KiB each, with their definitions and errors.
 RUN_BYTES = 192 * MIB
 SCHEDULED_PIPELINE_BYTES = 8 * MIB

@@ -1,13 +1,23 @@
-"""Callers take turns in the commit loop, whatever one of them has sent."""
+"""Callers take turns in the commit loop, whatever one of them has sent. The engine is driven step by step."""
 
+import gc
+import weakref
 from random import Random
 
 import pytest
 
+from perdure import Unavailable
 from perdure.v1 import run_service_pb2 as wire
-from perdure_server.engine.control_commands import Signal
+from perdure.v1.schedule_service_pb2 import PutScheduleRequest, TriggerScheduleRequest
+from perdure.v1.worker_service_pb2 import HeartbeatRequest, LeaseRequest, ReportResultsRequest
+from perdure_server.engine.bounds import Bounds
+from perdure_server.engine.commands import Withdraw
+from perdure_server.engine.control_commands import Pause, Signal
 from perdure_server.engine.engine import Engine
-from perdure_server.engine.run_commands import Start
+from perdure_server.engine.polls import Poll
+from perdure_server.engine.run_commands import AwaitRun, Start
+from perdure_server.engine.schedule_commands import Put, Trigger
+from perdure_server.engine.worker_commands import Heartbeat, Lease, Report
 from perdure_server.store.database import Database
 
 
@@ -54,3 +64,65 @@ def test_one_callers_signals_keep_their_order_across_steps(engine):
     while len(answered) < len(signals):
         answered += engine.step([], now=3)
     assert answered == signals
+
+
+def step_until_answered(engine, command, now):
+    answers = engine.step([command], now)
+    while command not in answers:
+        answers = engine.step([], now)
+    return answers[command]
+
+
+def lease(engine, now):
+    request = LeaseRequest(worker_id="w", handlers=[{"name": "h"}], max_tasks=100)
+    return step_until_answered(engine, Lease(Poll("app", request)), now).tasks
+
+
+def test_results_that_each_turn_out_large_do_not_keep_a_small_start_from_being_committed(engine):
+    engine.bounds = Bounds(step=100_000, part=20_000)
+    leaves = [{"name": f"s{number}", "handler": "leaf", "depends_on": ["root"]} for number in range(30)]
+    pipeline = {"name": "p", "stages": [{"name": "root", "handler": "h"}, *leaves]}
+    for _ in range(10):
+        step_until_answered(engine, Start("app", wire.StartRunRequest(pipeline=pipeline)), now=1)
+    results = [{"lease_token": task.lease_token, "success": {}} for task in lease(engine, now=1)]
+    report = sent_by("heavy", Report("app", ReportResultsRequest(results=results)))
+
+    small = sent_by("small", start(1))
+    assert small in engine.step([report, small], now=2) | engine.step([], now=2)
+
+
+def test_an_operation_whose_caller_leaves_before_it_begins_costs_no_lease_and_keeps_no_request(engine):
+    engine.bounds = Bounds(part=20_000)
+    run_id = step_until_answered(engine, start(30), now=1).run_id
+    (task,) = lease(engine, now=1)
+
+    earlier, pause = start(30), Pause("app", wire.PauseRunRequest(run_id=run_id))
+    engine.step([earlier, pause], now=2)
+    pause.is_abandoned = True
+    assert isinstance(engine.step([Withdraw(pause)], now=2)[pause], Unavailable)
+    request, pause = weakref.ref(pause), None
+    gc.collect()
+    assert request() is None
+
+    # Its worker's renewals are passed over for longer than its lease lasts.
+    while engine.wake_at <= 100:
+        engine.step([], now=100)
+    renewal = Heartbeat("app", HeartbeatRequest(leases=[{"lease_token": task.lease_token}]))
+    assert step_until_answered(engine, renewal, now=101).leases[0].held
+
+
+def test_a_tick_replaces_more_open_runs_than_one_step_can_take(engine):
+    engine.bounds = Bounds(step=20_000, part=30_000)
+    pipeline = start(12).request.pipeline
+    timing = {"every_seconds": 60, "overlap": "OVERLAP_REPLACE"}
+    step_until_answered(
+        engine, Put("app", PutScheduleRequest(name="s", pipeline=pipeline, timing=timing)), now=1
+    )
+    triggers = [Trigger("app", TriggerScheduleRequest(name="s")) for _ in range(4)]
+    run_ids = [step_until_answered(engine, trigger, now=2).run_id for trigger in triggers]
+
+    while engine.wake_at <= 61:
+        engine.step([], now=61)
+    statuses = [step_until_answered(engine, AwaitRun("app", run_id), now=61).status for run_id in run_ids]
+    assert statuses == ["CANCELLED"] * 4
+    assert len(lease(engine, now=61)) == 1

@@ -123,6 +123,11 @@ class FaultyDatabase:
             self.connection, f"SELECT {columns} FROM {table.name} ORDER BY {columns}", fetch=True
         )
 
+    def has_claims(self, clock):
+        return self.shared and bulk.execute(
+            self.connection, f"SELECT 1 FROM {tables.runs.name} WHERE busy_until > ?", [clock], fetch=True
+        )
+
     def tables_that_mention(self, run_id):
         """A tick is left out, since it goes on naming the run that it started."""
         return [

@@ -40,6 +40,10 @@ class Server:
     def clock(self):
         return self._world.timeline.now + self.offset
 
+    @property
+    def has_operations(self):
+        return self._engine is not None and bool(self._engine.operations)
+
     def start(self):
         world = self._world
         self._engine = Engine(world.database, world.lease_seconds, Random(world.random.getrandbits(64)))

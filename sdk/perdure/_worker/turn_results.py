@@ -10,6 +10,8 @@ from perdure._workflow.values import WorkflowValues
 from perdure.v1 import worker_service_pb2 as wire
 
 _STEPS_BYTES = 16 * limits.MIB
+# A turn ends with the start that passes this count, and so stays under the server's limit.
+_STARTED_STAGES = limits.STAGES_STARTED_BY_TURN - limits.STAGES
 _LOGS_BYTES = 4 * limits.MIB
 _NOTHING_TOLD = Told()
 
@@ -65,11 +67,12 @@ def _add_told(execution: Execution, result: wire.Result) -> None:
 
 
 def _add_steps(execution: Execution, turn: wire.TurnResult) -> None:
-    room = _STEPS_BYTES
-    while execution.unrecorded and room > 0:
+    room, stage_room = _STEPS_BYTES, _STARTED_STAGES
+    while execution.unrecorded and room > 0 and stage_room > 0:
         asked = execution.unrecorded.popleft()
         turn.steps.append(asked.new)
         room -= asked.new.ByteSize()
+        stage_room -= len(asked.new.start_run.stages)
 
     execution.recorded_steps += len(turn.steps)
     turn.more = bool(execution.unrecorded)

@@ -69,5 +69,5 @@ def _log(app: str, message: str, level: int, labels: dict[str, str], moment: Mom
     message = limits.cut(message, limits.LOG_LINE_BYTES)
     line = LogLine(moment.ids.make(moment.now), app, moment.now, level, message, labels)
     moment.changes.logs.append(line)
-    moment.spend(LINE_COST + len(message))
+    moment.spend(LINE_COST * (1 + len(labels)) + len(message))
     return line

@@ -68,7 +68,7 @@ class Ledger(Protocol):
 
     def pipeline(self) -> bytes: ...
     def open_run_ids(self) -> Sequence[str]: ...
-    def run(self, run_id: str) -> Run | None: ...
+    def uncancelled_runs(self) -> Sequence[Run | None]: ...
     def queued(self, limit: int, *, only_backfilled: bool) -> Sequence[Tick]: ...
     def times_taken(self, start: float, end: float) -> set[float]: ...
     def record(self, tick: Tick) -> None: ...
@@ -217,9 +217,14 @@ def _apply_overlap(schedule: Schedule, tick: Tick, ledger: Ledger, moment: Momen
     elif schedule.queued_count and not earlier and overlap != wire.OVERLAP_ALLOW:
         _queue(schedule, tick, ledger)
     else:
-        for run in filter(None, map(ledger.run, earlier)):
+        uncancelled = ledger.uncancelled_runs() if earlier else []
+        for run in filter(None, uncancelled):
             control.cancel(run, moment)
-        _start(schedule, tick, ledger, moment)
+        if None in uncancelled:
+            # Not all of them are at hand, so the tick comes again for the rest.
+            schedule.next_at = tick.scheduled_for
+        else:
+            _start(schedule, tick, ledger, moment)
 
 
 def _start(schedule: Schedule, tick: Tick, ledger: Ledger, moment: Moment) -> None:

@@ -49,6 +49,14 @@ def plan(run: Run, stage: Stage, turn: TurnResult) -> list[definitions.Planned]:
     if run.stage_count + len(turn.steps) > limits.STAGES + limits.CLEANUP_STAGES:
         raise too_many(run, turn)
 
+    if len(turn.steps) > 1:
+        # A run that is over the limit by itself is refused when it starts, which the code can catch.
+        counts = (len(new.start_run.stages) for new in turn.steps)
+        started = sum(count for count in counts if count <= limits.STAGES)
+        limits.check_count(
+            started, limits.STAGES_STARTED_BY_TURN, "the stages of the runs that one turn starts"
+        )
+
     last = run.stages[stage.children[-1]].step if stage.children else None
     number, asked_at = (last.number, last.asked_at) if last else (0, 1)
     planned, taken = [], set[str]()

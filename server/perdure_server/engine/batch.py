@@ -43,7 +43,7 @@ class Batch:
         for command, parts in zip(self.commands, self._open, strict=True):
             count = len(step.decided)
             try:
-                outcomes = {_decide(step, part) for part in parts[:PARTS_PER_BATCH]}
+                outcomes = {_decide(step, command, part) for part in parts[:PARTS_PER_BATCH]}
             except PerdureError as refusal:
                 self.answers[command] = refusal
                 self.served.append(command)
@@ -58,7 +58,8 @@ class Batch:
                 self.served.append(command)
 
 
-def _decide(step: Step, part: Part) -> Outcome:
+def _decide(step: Step, command: Command[Any], part: Part) -> Outcome:
+    part.flow = command.flow
     if part.refusal is not None:
         raise part.refusal
     return step.decide(part)

@@ -24,8 +24,6 @@ class Command(Part, Generic[Answer]):
 
     # Its request's bytes.
     size = 0
-    # Whose it is: a key and a connection, or None for the server's own. Flows take turns.
-    flow: Hashable = None
     # If it has no answer yet, it waits, and is asked again in each step that touches one of these.
     topics: Collection[Hashable] = ()
     # The topics that are attempts, which another server may end.

@@ -23,6 +23,7 @@ from perdure_server.engine.news import Doubts, Hear
 from perdure_server.engine.operation import Load
 from perdure_server.engine.operations import Operations
 from perdure_server.engine.parking import Parking
+from perdure_server.engine.parts import Part
 from perdure_server.engine.rulebook import Rulebook
 from perdure_server.engine.step import Step
 from perdure_server.engine.worker_commands import Lease
@@ -71,7 +72,7 @@ class Engine:
 
         # None until the first commit after a start or an outage.
         self._awake_since: float | None = None
-        self.in_outage = self._timer_overran = False
+        self.in_outage = False
         self._timeline, self._timeline_name = database.timeline, _new_name(random)
         self._paused_until = self._sweep_at = self._last_now = -inf
         # The runs that timers and dispatch step over for now, because they are faulty or another server's.
@@ -141,6 +142,7 @@ class Engine:
             if self._unpark(command):
                 answers[command] = command.give_up()
             elif self._deferrals.remove(command):
+                self.operations.abandon(command.parts())
                 answers[command] = Unavailable(
                     "the run is busy, with another server or with a large operation"
                 )
@@ -158,6 +160,7 @@ class Engine:
             if command.is_still_wanted():
                 wanted.append(command)
             else:
+                self.operations.abandon(command.parts())
                 answers[command] = Unavailable("the server dropped a call whose caller had gone")
 
         try:
@@ -199,12 +202,10 @@ class Engine:
             return {command: PerdureError("the server failed at this request; its log says why")}
 
     def _commit(self, commands: list[Command[Any]], now: float) -> Answers:
-        # If timers overran step after step, the commands in those steps would never be committed.
-        background, self._timer_overran = not (commands and self._timer_overran), False
         try:
-            return self._try_commit(commands, now, background=background, patient=True)
+            return self._try_commit(commands, now, background=True, patient=True)
         except Contended:
-            return self._try_commit(commands, now, background=background, patient=False)
+            return self._try_commit(commands, now, background=True, patient=False)
 
     def _try_commit(
         self, commands: list[Command[Any]], now: float, *, background: bool, patient: bool
@@ -221,12 +222,13 @@ class Engine:
             commands = [*commands, *self._parking] if self.in_outage else commands
             self._roll_back(commands)
             self._note_outage(error, now)
+            self.operations.abandon([part for command in commands for part in command.parts()])
             return dict.fromkeys(commands, error)
         except Overrun:
             assert step is not None
             self._roll_back(commands)
-            self._hand_over(step, batch)
-            return {}
+            self._hand_over(step)
+            return self._commit_before(step.deciding, commands, now, patient=patient)
         except Exception as error:
             self._roll_back(commands)
             self._paused_until = now + _LOCKED_PAUSE
@@ -247,6 +249,19 @@ class Engine:
 
         self._note_commit(step, batch, background)
         return batch.answers
+
+    def _commit_before(
+        self, overran: Part | None, commands: list[Command[Any]], now: float, *, patient: bool
+    ) -> Answers:
+        """Commit what came before the part that overran, or a series of such parts would hold everyone up.
+
+        The rest are removed from `commands`, so that they are not tried again if this fails.
+        """
+        count = next((index for index, each in enumerate(commands) if overran in each.parts()), len(commands))
+        commands[:], later = commands[:count], commands[count:]
+        self._backlog.put_back(later)
+        self._backlog.note_served(later[:1])
+        return self._try_commit(commands, now, background=False, patient=patient) if commands else {}
 
     def _begin(self, connection: Connection, now: float) -> Step:
         if self._database.timeline != self._timeline:
@@ -317,18 +332,14 @@ class Engine:
         for observe in self.observers:
             observe(step)
 
-    def _hand_over(self, step: Step, batch: Batch) -> None:
-        """A part has cost far more than was expected. It becomes a large operation, and the batch is tried again."""
+    def _hand_over(self, step: Step) -> None:
+        """A part has cost far more than was expected, and becomes a large operation."""
         part, now = step.deciding, step.moment.now
         assert part is not None
         spoilt = {*step.moment.changes.runs, *part.run_ids}
         self._cache.put_back((run for run in step.runs.values() if run.id not in spoilt), now)
         self.operations.add(part, 0, now)
-
-        self._backlog.put_back(batch.commands)
-        owners = [each for each in batch.commands if part in each.parts()]
-        self._backlog.note_served(owners)
-        self._paused_until, self._timer_overran = -inf, not owners
+        self._paused_until = -inf
 
     def _unpark(self, command: Command[Any]) -> bool:
         was_parked = self._parking.remove(command)

@@ -1,19 +1,26 @@
 """A schedule's runs and ticks as one step sees them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import accumulate
 
-from perdure._enums import TickOutcome
+from perdure._enums import RunStatus, TickOutcome
 from perdure_server.core.model import Run
 from perdure_server.core.moment import LINE_COST
 from perdure_server.core.schedules import Schedule, Tick
 from perdure_server.engine.step import Step
+from perdure_server.store import reads
 from perdure_server.store import schedules as stored
+
+_OPEN = [status for status in RunStatus if not status.is_terminal]
+_UNCANCELLED = [status for status in _OPEN if status is not RunStatus.CANCELLING]
+_CANCELLED_AT_ONCE = 500
 
 
 class StepLedger:
-    def __init__(self, step: Step, schedule: Schedule) -> None:
+    def __init__(self, step: Step, schedule: Schedule, cancellable: Collection[str] = ()) -> None:
+        self._cancellable = cancellable
         self.unwritten: dict[tuple[float, str], Tick] = {}
         self._step = step
         self._key = (schedule.app, schedule.name)
@@ -25,20 +32,34 @@ class StepLedger:
     def _pipeline(self) -> bytes:
         return stored.pipeline(self._step.connection, *self._key)
 
-    def open_run_ids(self) -> Sequence[str]:
-        at_hand = self._step.runs | self._step.moment.changes.runs
-        others = [
-            each for each in stored.open_run_ids(self._step.connection, *self._key) if each not in at_hand
-        ]
+    def open_run_ids(self, statuses: Collection[RunStatus] = _OPEN) -> Sequence[str]:
+        at_hand = self._at_hand()
+        found = stored.run_ids(self._step.connection, *self._key, statuses)
         own = (run for run in at_hand.values() if (run.app, run.schedule) == self._key)
-        return sorted([*others, *(run.id for run in own if not run.status.is_terminal)])
+        return sorted(
+            [
+                *(each for each in found if each not in at_hand),
+                *(run.id for run in own if run.status in statuses),
+            ]
+        )
 
-    def run(self, run_id: str) -> Run | None:
-        run = self._step.runs.get(run_id) or self._step.moment.changes.runs.get(run_id)
-        if run is None:
-            # It was reopened after the tick had become a large operation, which must now be decided again.
-            self._step.locked.add(run_id)
-        return run
+    def uncancelled_runs(self) -> Sequence[Run | None]:
+        """None stands for one that is not at hand, or that is left for a later step."""
+        at_hand = self._at_hand()
+        return [
+            at_hand.get(each) if each in self._cancellable else None
+            for each in self.open_run_ids(_UNCANCELLED)
+        ]
+
+    def next_to_cancel(self) -> Sequence[str]:
+        """The ids of as many of the uncancelled runs as one step can take, and of at least one."""
+        run_ids = self.open_run_ids(_UNCANCELLED)[:_CANCELLED_AT_ONCE]
+        sizes = {run.id: run.size for run in reads.runs(self._step.connection, run_ids)}
+        totals = accumulate(sizes.get(each, 0) for each in run_ids)
+        return run_ids[: max(sum(total <= self._step.bounds.step for total in totals), 1)]
+
+    def _at_hand(self) -> dict[str, Run]:
+        return self._step.runs | self._step.moment.changes.runs
 
     def queued(self, limit: int, *, only_backfilled: bool) -> Sequence[Tick]:
         found = stored.queued(self._step.connection, *self._key, limit + len(self.unwritten), only_backfilled)
@@ -55,9 +76,9 @@ class StepLedger:
 
 
 @contextmanager
-def changing(step: Step, schedule: Schedule) -> Iterator[StepLedger]:
+def changing(step: Step, schedule: Schedule, cancellable: Collection[str] = ()) -> Iterator[StepLedger]:
     """Write the schedule and its new ticks when the block ends, unless it refuses."""
-    ledger, key = StepLedger(step, schedule), (schedule.app, schedule.name)
+    ledger, key = StepLedger(step, schedule, cancellable), (schedule.app, schedule.name)
     yield ledger
 
     ticks = ledger.unwritten.values()

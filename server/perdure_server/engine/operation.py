@@ -26,7 +26,7 @@ from perdure_server.store import operations as stored
 from perdure_server.store.database import Database
 
 _STORED_AT_ONCE_BYTES = MIB
-# Other servers leave a run alone for this long, and longer for a large one. It matters only if this server dies.
+# Other servers leave a run alone for this long, longer for a large one, and twice as long after each failed try.
 _CLAIM_SECONDS, _CLAIM_SECONDS_PER_BYTE = 5, 0.25 / MIB
 
 
@@ -68,6 +68,7 @@ class Operation:
         self.decided_at = now
         self._timeline = ""
         self._claimed_until: float | None = None
+        self._is_finished = False
 
     def script(self) -> Script:
         """Unless it ends with the part done or refused, the part is simply decided again."""
@@ -77,10 +78,16 @@ class Operation:
         except PerdureError as error:
             self.part.refusal = error
 
-        while self._claimed_until is not None:
+        while not self._is_finished:
             with suppress(Unavailable):
                 yield Transaction(self._release)
-                self._claimed_until = None
+                self._is_finished = True
+
+    def abandon(self) -> None:
+        """Its caller has gone before it began. Let go of the request, and leave only its runs to be released."""
+        self.part.is_handed_over = False
+        run_ids, self.part = self.part.run_ids, Part()
+        self.part.run_ids, self.part.is_abandoned = run_ids, True
 
     def _carry_out(self, prepare: Callable[[], Prepared]) -> Script:
         prepared = yield prepare
@@ -92,13 +99,14 @@ class Operation:
 
         # From here on, a crash leaves it for any server to finish.
         if not (yield Transaction(partial(self._commit, prepared, count))):
+            self.part.tries += 1
             return
         while count and (yield Transaction(partial(self._apply, prepared))):
             pass
 
         self.part.refusal = prepared.refusal
         self.part.is_done = prepared.refusal is None
-        self._claimed_until = None
+        self._is_finished = True
 
     def _claim(self, step: Step) -> Callable[[], Prepared] | None:
         """Return the function that prepares it, or None if another server has one of its runs."""
@@ -108,7 +116,8 @@ class Operation:
 
         size = sum(run.size for run in runs)
         if step.shared and runs:
-            seconds = min(_CLAIM_SECONDS + size * _CLAIM_SECONDS_PER_BYTE, LONGEST_CLAIM_SECONDS)
+            seconds = _CLAIM_SECONDS + max(size, self._cost // 2) * _CLAIM_SECONDS_PER_BYTE
+            seconds = min(seconds * 2 ** min(self.part.tries, 4), LONGEST_CLAIM_SECONDS)
             self._claimed_until = step.moment.now + seconds
             stored.set_busy_until(step.connection, [run.id for run in runs], self._claimed_until)
 
@@ -182,9 +191,15 @@ class Operation:
         step.adopt(made)
 
     def _release(self, step: Step) -> None:
-        runs = reads.runs(step.connection, self.part.run_ids, "FOR UPDATE")
-        ours = [run.id for run in runs if run.busy_until == self._claimed_until]
-        stored.set_busy_until(step.connection, ours, step.moment.now)
+        """No lease was renewed while it had its runs, so their workers get the same grace as after `_finish`."""
+        runs, now = reads.runs(step.connection, self.part.run_ids, "FOR UPDATE"), step.moment.now
+        ours = [
+            run.id for run in runs if run.busy_until == self._claimed_until or not step.loader.is_busy(run)
+        ]
+        stored.set_busy_until(step.connection, ours, now)
+        stored.give_up(step.connection, self.id)
+        for cached in filter(None, map(step.cache.peek, ours)):
+            cached.busy_until = now
 
 
 def finishing(operation_id: str) -> Script:

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter, deque
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from concurrent.futures import Future
 from itertools import islice
 from math import inf
@@ -30,6 +30,7 @@ class _Entry(NamedTuple):
     # None for one that is only being finished.
     operation: Operation | None = None
     subjects: frozenset[Hashable] = frozenset()
+    flow: Hashable = None
 
 
 def _at_once(function: Callable[[], Any]) -> "Future[Any]":
@@ -81,7 +82,15 @@ class Operations:
         operation = Operation(self._database, self._random, part, cost, now)
         part.is_handed_over = True
         self._subjects.update(operation.subjects)
-        self._queue.append(_Entry(operation.script(), operation, frozenset(operation.subjects)))
+        self._queue.append(_Entry(operation.script(), operation, frozenset(operation.subjects), part.flow))
+
+    def abandon(self, parts: Collection[Part]) -> None:
+        """Those that have not begun must not keep their requests in memory, which nothing counts any more."""
+        handed_over = {part for part in parts if part.is_handed_over}
+        waiting = islice(self._queue, self._awaited is not None, None) if handed_over else ()
+        for entry in waiting:
+            if entry.operation is not None and entry.operation.part in handed_over:
+                entry.operation.abandon()
 
     def forget(self) -> None:
         self._has_looked, self._try_at = False, -inf
@@ -124,11 +133,13 @@ class Operations:
         self._awaited = wanted if isinstance(wanted, Transaction) else self.submit(wanted)
 
     def _end_first(self) -> Part:
-        _, operation, subjects = self._queue.popleft()
+        _, operation, subjects, flow = self._queue.popleft()
         self._awaited = None
         self._subjects -= Counter(subjects)
         part = operation.part if operation else Part()
         part.is_handed_over = False
+        # Flows take turns. The sort keeps the order within each.
+        self._queue = deque(sorted(self._queue, key=lambda entry: entry.flow == flow))
         return part
 
 

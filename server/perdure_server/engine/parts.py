@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence, Sized
+from collections.abc import Hashable, Sequence, Sized
 from enum import Enum, auto
 from typing import TYPE_CHECKING
 
@@ -30,6 +30,8 @@ class Part:
     """
 
     app = ""
+    # Whose it is: a key and a connection, or None for the server's own. Flows take turns.
+    flow: Hashable = None
     # The runs to load and the schedule to lock before `decide`.
     run_ids: Sequence[str] = ()
     schedule_key: tuple[str, str] | None = None
@@ -39,6 +41,8 @@ class Part:
     # It has been committed, or has been handed to a large operation, or was refused in one.
     is_done = False
     is_handed_over = False
+    # How often it was decided in a large operation that could then not be committed.
+    tries = 0
     refusal: PerdureError | None = None
     # Its caller has gone.
     is_abandoned = False

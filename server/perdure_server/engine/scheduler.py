@@ -26,7 +26,7 @@ class _Advance(Part):
         schedule = step.schedules[key]
         self._most_starts = max(step.bounds.step // schedule.pipeline_cost, 1)
         if schedules.replaces(schedule, step.moment):
-            self.run_ids = StepLedger(step, schedule).open_run_ids()
+            self.run_ids = StepLedger(step, schedule).next_to_cancel()
 
     def cost(self, step: Step) -> int:
         schedule = step.schedules[self.schedule_key]
@@ -40,7 +40,7 @@ class _Advance(Part):
 
     def decide(self, step: Step) -> None:
         if schedule := step.schedules.get(self.schedule_key):
-            with changing(step, schedule) as ledger:
+            with changing(step, schedule, self.run_ids) as ledger:
                 self.could_start_more = schedules.advance(schedule, ledger, self._most_starts, step.moment)
 
 

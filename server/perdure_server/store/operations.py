@@ -85,6 +85,14 @@ def committed(connection: Connection) -> list[str]:
     ]
 
 
+def give_up(connection: Connection, operation_id: str) -> None:
+    """Have its pieces discarded soon, unless it was committed."""
+    uncommitted = sa.update(tables.operations).where(
+        _operation.id == operation_id, sa.not_(_operation.committed)
+    )
+    connection.execute(uncommitted.values(changed_at=0))
+
+
 def discard_abandoned(connection: Connection, before: float) -> int:
     """Delete a few pieces of an operation that its server never committed. Return the count of the rows."""
     abandoned = sa.select(_operation.id).where(sa.not_(_operation.committed), _operation.changed_at < before)

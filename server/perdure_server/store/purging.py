@@ -9,6 +9,8 @@ from sqlalchemy import Connection
 from perdure_server.store import bulk, tables
 
 _ROWS = 500
+# Each can have 64 labels, which are rows too.
+_LINES = 100
 _TICKS_WITH_SCHEDULE = 10_000
 
 
@@ -59,7 +61,7 @@ def lines_outside_runs(connection: Connection, before_id: str) -> int:
     query = sa.select(log.app, log.id, log.labels).where(
         log.run_id == "", log.position == 0, log.id < before_id
     )
-    lines = connection.execute(query.limit(_ROWS).with_for_update(skip_locked=True)).all()
+    lines = connection.execute(query.limit(_LINES).with_for_update(skip_locked=True)).all()
 
     labels = [
         (app, "log", *label, line_id) for app, line_id, text in lines for label in json.loads(text).items()

@@ -14,7 +14,6 @@ from perdure_server.store import bulk, tables
 ScheduleKey = tuple[str, str]
 
 _schedule, _tick, _run = tables.schedules.c, tables.ticks.c, tables.runs.c
-_OPEN = [status.value for status in RunStatus if not status.is_terminal]
 _EARLIEST = (
     sa.select(_schedule.next_at, _schedule.app, _schedule.name)
     .where(_schedule.next_at.is_not(None))
@@ -54,8 +53,9 @@ def with_queued_ticks(connection: Connection) -> list[ScheduleKey]:
     return [(app, name) for app, name in connection.execute(query)]
 
 
-def open_run_ids(connection: Connection, app: str, name: str) -> list[str]:
-    query = sa.select(_run.id).where(_run.app == app, _run.schedule == name, _run.status.in_(_OPEN))
+def run_ids(connection: Connection, app: str, name: str, statuses: Iterable[RunStatus]) -> list[str]:
+    wanted = _run.status.in_([status.value for status in statuses])
+    query = sa.select(_run.id).where(_run.app == app, _run.schedule == name, wanted)
     return list(connection.scalars(query))
 
 

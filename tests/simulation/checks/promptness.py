@@ -15,6 +15,10 @@ _LONGEST_HOLD = 4
 
 def check(world, clock):
     now, stored = world.timeline.now, world.stored
+    # A fault can leave a run claimed until the claim runs out, and a clock that goes back puts that off.
+    may_be_left = world.faults.counts and not any(server.has_operations for server in world.servers)
+    if "pieces" in world.features and may_be_left and world.database.has_claims(clock):
+        world.faults.lasting(0)
     if now < world.faults.felt_until + _SWEEP_SECONDS * world.database.shared + _SLACK_SECONDS:
         return
 

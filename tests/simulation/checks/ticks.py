@@ -116,6 +116,8 @@ def _check_skip(stored, commit, schedule, tick, clock):
     timing = schedule.timing
     # A run that was open may have ended later in the same commit.
     runs = [*stored.open_runs(), *commit.runs.values()]
+    # A large operation is committed some time after its tick.
+    runs += [run for run in stored.runs.values() if (run.ended_at or 0) >= clock]
     overlaps = timing.overlap == wire.OVERLAP_SKIP and any(run.schedule == schedule.name for run in runs)
     is_right = overlaps or _is_too_late(schedule, tick, clock) or _is_superseded(schedule, tick, clock)
     require(is_right, "a tick was skipped for no reason:", tick)
