@@ -1,6 +1,7 @@
 """Says which checks run when. Nothing else calls a check."""
 
 from collections import Counter, defaultdict
+from math import inf
 
 from tests.simulation.checks import approvals, controls, polls, promptness, repairs, results, ticks, waits
 from tests.simulation.checks.answers import Answers
@@ -16,6 +17,8 @@ class Checks:
     def __init__(self, world):
         # By run or schedule, in simulated time.
         self.changed_at = {}
+        # When a server last had a large operation.
+        self.busy_at = -inf
         # Under these two faults a gate hears of an outcome in a later commit, or by its audit after a crash.
         self.gates_hear_at_once = {"contended", "locked gate"}.isdisjoint(world.faults.kinds)
         self.limits = Limits(world.stored, world.tally, follows_breakers=self.gates_hear_at_once)

@@ -7,6 +7,7 @@ from perdure_server.engine.worker_commands import Lease
 from tests.simulation.timeline import require
 
 _SLACK_SECONDS = 1
+_AFTER_OPERATION_SECONDS = 0.5
 # News that a fault has lost is made up for by a sweep.
 _SWEEP_SECONDS = 5
 # Longer than any rate's period or breaker's cooldown here, with a second look at the gate after it.
@@ -15,10 +16,15 @@ _LONGEST_HOLD = 4
 
 def check(world, clock):
     now, stored = world.timeline.now, world.stored
-    # A fault can leave a run claimed until the claim runs out, and a clock that goes back puts that off.
-    may_be_left = world.faults.counts and not any(server.has_operations for server in world.servers)
-    if "pieces" in world.features and may_be_left and world.database.has_claims(clock):
+    if any(server.has_operations for server in world.servers):
+        # What is due in a run waits for as long as a large operation has that run.
+        world.checks.busy_at = now
+    elif "pieces" in world.features and world.faults.counts and world.database.has_claims(clock):
+        # A fault can leave a run claimed until the claim runs out, and a clock that goes back puts that off.
         world.faults.lasting(0)
+
+    if now < world.checks.busy_at + _AFTER_OPERATION_SECONDS:
+        return
     if now < world.faults.felt_until + _SWEEP_SECONDS * world.database.shared + _SLACK_SECONDS:
         return
 
