@@ -35,7 +35,7 @@ _HTTP_MEANINGS = {
     "502": "it cannot reach the server",
     "504": "the server did not answer within its timeout, which in nginx is grpc_read_timeout",
 }
-_HUNG_UP = re.compile("(?i)socket closed|reset by peer")
+_HUNG_UP = re.compile("(?i)socket closed|reset by peer|Expected SETTINGS frame")
 _TLS_TROUBLES = {
     "CERTIFICATE_VERIFY_FAILED": "its certificate is not trusted; give its authority in PERDURE_TLS or tls=",
     "(?i)hostname|peer name": "its TLS certificate is not for this host",
@@ -70,6 +70,9 @@ def _proxy_cause(http_status: str) -> str:
 def _connection_cause(details: str, uses_tls: bool) -> str:
     if "RST_STREAM" in details:
         return "the call was reset, by a proxy or by a server that stopped"
+
+    if details == "Deadline Exceeded":
+        return "it did not answer in time; a change that was asked for may still be made"
 
     cause = details.rpartition(": ")[2]
     if not uses_tls:

@@ -10,6 +10,7 @@ from perdure._limits import quoted
 from perdure_server.cli.exits import ListedError
 from perdure_server.cli.output import local_time, table
 
+_WORKING_SECONDS = 60
 _ID_LENGTH = 26
 _CANDIDATES_LISTED = 10
 
@@ -17,7 +18,10 @@ _CANDIDATES_LISTED = 10
 @contextmanager
 def named_run(name: str, address: str, timeout: float) -> Iterator[Run[Any]]:
     with Client(address, timeout=timeout) as client:
-        yield find_run(client, name)
+        run_id = find_run(client, name).id
+    # The server has answered, so what takes longer now is the work itself, such as the rerun of a large run.
+    with Client(address, timeout=max(timeout, _WORKING_SECONDS)) as client:
+        yield client.get_run(run_id)
 
 
 def find_run(client: Client, name: str) -> Run[Any]:

@@ -237,7 +237,7 @@ def grace_ends(run: Run, lease: Lease, moment: Moment) -> float:
     if lease.started_at < run.busy_until:
         # A run that is busy again and again must still lose the leases of a worker that has died.
         latest = lease.expires_at + _LONGEST_BUSY_GRACE_SECONDS
-        ends_at = max(ends_at, min(run.busy_until + moment.lease_seconds, latest))
+        ends_at = max(ends_at, min(min(run.busy_until, moment.now) + moment.lease_seconds, latest))
     return ends_at
 
 

@@ -228,11 +228,14 @@ def _apply_overlap(schedule: Schedule, tick: Tick, ledger: Ledger, moment: Momen
 
 
 def _start(schedule: Schedule, tick: Tick, ledger: Ledger, moment: Moment) -> None:
+    cost_before = moment.changes.cost
     try:
         run = runs.start(schedule.app, pipeline_pb2.Pipeline.FromString(ledger.pipeline()), "", moment)
     except (InvalidRequest, DecodeError) as error:
         tick.outcome, tick.reason = TickOutcome.FAILED, limits.cut(str(error), limits.KIB)
     else:
+        # A schedule of the first release has only an estimate until now.
+        schedule.pipeline_cost = moment.changes.cost - cost_before
         run.schedule, run.scheduled_for = schedule.name, tick.scheduled_for
         tick.outcome, tick.run_id = TickOutcome.STARTED, run.id
     ledger.record(tick)

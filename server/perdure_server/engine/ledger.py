@@ -13,8 +13,8 @@ from perdure_server.engine.step import Step
 from perdure_server.store import reads
 from perdure_server.store import schedules as stored
 
-_OPEN = [status for status in RunStatus if not status.is_terminal]
-_UNCANCELLED = [status for status in _OPEN if status is not RunStatus.CANCELLING]
+OPEN = [status for status in RunStatus if not status.is_terminal]
+_UNCANCELLED = [status for status in OPEN if status is not RunStatus.CANCELLING]
 _CANCELLED_AT_ONCE = 500
 
 
@@ -32,9 +32,11 @@ class StepLedger:
     def _pipeline(self) -> bytes:
         return stored.pipeline(self._step.connection, *self._key)
 
-    def open_run_ids(self, statuses: Collection[RunStatus] = _OPEN) -> Sequence[str]:
+    def open_run_ids(self, statuses: Collection[RunStatus] = OPEN) -> Sequence[str]:
         at_hand = self._at_hand()
         found = stored.run_ids(self._step.connection, *self._key, statuses)
+        if statuses is OPEN:
+            self._step.open_runs_seen[self._key] = set(found)
         own = (run for run in at_hand.values() if (run.app, run.schedule) == self._key)
         return sorted(
             [

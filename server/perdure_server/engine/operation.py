@@ -17,6 +17,7 @@ from perdure._limits import MIB
 from perdure_server.core.moment import Changes, Ids
 from perdure_server.engine.cache import RunCache
 from perdure_server.engine.commands import Command
+from perdure_server.engine.ledger import OPEN
 from perdure_server.engine.loading import LONGEST_CLAIM_SECONDS
 from perdure_server.engine.parts import Part
 from perdure_server.engine.preparing import Prepared
@@ -171,6 +172,11 @@ class Operation:
             and {run.id: run.version for run in runs} == prepared.run_versions
             and not reads.receipts(connection, [receipt[:2] for receipt in made.receipts])
             and not reads.runs_with_keys(connection, new_keys)
+            # A rerun may have reopened an earlier run of the schedule.
+            and all(
+                seen.issuperset(schedules.run_ids(connection, *each, OPEN))
+                for each, seen in made.open_runs_seen.items()
+            )
         )
 
     def _apply(self, prepared: Prepared, step: Step) -> bool:

@@ -4,7 +4,7 @@ import logging
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Hashable, Iterator
 from concurrent.futures import Future
-from itertools import islice
+from itertools import chain, islice
 from math import inf
 from random import Random
 from typing import Any, NamedTuple
@@ -76,7 +76,8 @@ class Operations:
 
     def run_ids(self) -> Iterator[str]:
         """The runs that queries for timers and for queued stages should step over."""
-        return islice((each for each in self._subjects if isinstance(each, str)), _MOST_EXCLUDED)
+        subjects = chain(self._subjects, self.current.subjects if self.current else ())
+        return islice((each for each in subjects if isinstance(each, str)), _MOST_EXCLUDED)
 
     def add(self, part: Part, cost: int, now: float) -> None:
         operation = Operation(self._database, self._random, part, cost, now)

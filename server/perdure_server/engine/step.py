@@ -56,6 +56,8 @@ class Step:
         self.runs = self.loader.runs
         self.locked = self.loader.locked
         self.schedules: dict[ScheduleKey, Schedule] = {}
+        # By schedule: the stored runs that a tick has found open.
+        self.open_runs_seen: dict[ScheduleKey, set[str]] = {}
         self.receipts: list[Receipt] = []
 
         # The parts that it has decided, those that it leaves to large operations with their expected costs, and

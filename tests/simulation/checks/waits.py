@@ -17,7 +17,7 @@ _PHRASES = {
     "SUSPENDED": "waiting for",
     "READY": "paused|held by policy|a free worker",
     "RUNNING": "running on worker",
-    "RETRY_SCHEDULED": "retry|runs again",
+    "RETRY_SCHEDULED": "retry|runs again|its poll times out",
     "SLEEPING": "sleeping until|delayed until|poll \\d+ at|its poll times out",
     "WAITING_FOR_SIGNAL": "waiting for signal",
     "WAITING_FOR_APPROVAL": "approval",
