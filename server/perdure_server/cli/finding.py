@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from perdure import Client, InvalidRequest, NotFound, Run, RunSummary
+from perdure._errors import Forbidden
 from perdure._limits import quoted
 from perdure_server.cli.exits import ListedError
 from perdure_server.cli.output import local_time, table
@@ -17,11 +18,15 @@ _CANDIDATES_LISTED = 10
 
 @contextmanager
 def named_run(name: str, address: str, timeout: float) -> Iterator[Run[Any]]:
-    with Client(address, timeout=timeout) as client:
-        run_id = find_run(client, name).id
-    # The server has answered, so what takes longer now is the work itself, such as the rerun of a large run.
-    with Client(address, timeout=max(timeout, _WORKING_SECONDS)) as client:
-        yield client.get_run(run_id)
+    with patient_client(address, timeout) as client:
+        yield find_run(client, name)
+
+
+def patient_client(address: str, timeout: float) -> Client:
+    """Reach the server within `timeout`. What takes longer after that is the work, as for a large run."""
+    with Client(address, timeout=timeout) as probe, suppress(Forbidden):
+        probe.workers()
+    return Client(address, timeout=max(timeout, _WORKING_SECONDS))
 
 
 def find_run(client: Client, name: str) -> Run[Any]:

@@ -5,7 +5,8 @@ from typing import Annotated
 
 import typer
 
-from perdure import Client, InvalidRequest, Pipeline
+from perdure import InvalidRequest, Pipeline
+from perdure_server.cli.finding import patient_client
 from perdure_server.cli.next_steps import Commands
 from perdure_server.cli.options import DEFAULT_ADDRESS, DEFAULT_TIMEOUT, Address, PipelineFile, Timeout
 from perdure_server.cli.output import plain, print_json
@@ -36,7 +37,7 @@ def start(
         _check(pipeline, file)
         return
 
-    with Client(address, timeout=timeout) as client:
+    with patient_client(address, timeout) as client:
         run = client.start(pipeline, idempotency_key=idempotency_key, delay=delay)
         typer.echo(run.id, err=wait)
         if run.existed:

@@ -161,6 +161,7 @@ class Operation:
         return True
 
     def _is_current(self, prepared: Prepared, step: Step) -> bool:
+        """Whether all that the decision read is still as it was. It locks the schedule and the runs."""
         connection, made, key = step.connection, prepared.step, self.part.schedule_key
         schedule_rows = schedules.load(connection, [key] if key else [], "FOR UPDATE")
         runs = reads.runs(connection, prepared.run_versions, "FOR UPDATE")

@@ -22,13 +22,17 @@ _UNBOUNDED = maxsize // 4
 
 
 class _DetachedStep(Step):
-    def write_now(self, *some: bulk.Write) -> None:
-        self.held_writes.append(some)
+    """It keeps for the commit what an ordinary step writes at once."""
 
     held_writes: list[tuple[bulk.Write, ...]]
 
+    def write_now(self, *some: bulk.Write) -> None:
+        self.held_writes.append(some)
+
 
 class Prepared:
+    """A part that has been decided, and whose changes are only in memory."""
+
     def __init__(
         self, database: Database, part: Part, cache: RunCache, moment: Moment, busy_until: dict[str, float]
     ) -> None:
