@@ -11,8 +11,8 @@ from perdure_server.store import tables
 from tests.simulation import blows, going_back
 from tests.simulation.checking import Checks
 from tests.simulation.clients import Clients
-from tests.simulation.database import FaultyDatabase
-from tests.simulation.faults import Faults
+from tests.simulation.database import Crash, FaultyDatabase
+from tests.simulation.faults import STORM_SECONDS, Faults
 from tests.simulation.operators import Operator
 from tests.simulation.pieces import Pieces
 from tests.simulation.scheduling import ScheduleOwner
@@ -22,6 +22,7 @@ from tests.simulation.timeline import Broken, Timeline
 from tests.simulation.worker import Worker
 
 _LONGEST_SECONDS = 300
+_CRASH_BETWEEN_PIECES = 0.05
 
 
 class World:
@@ -91,6 +92,12 @@ class World:
         self.tally["commits"] += 1
         if written := self.pieces.as_a_whole(list(written)):
             self.checks.after_commit(written)
+
+        # Left to chance, few crashes would fall in the short time for which pieces are pending.
+        may_crash = self.pieces.are_pending and "server crash" in self.faults.kinds
+        if may_crash and self.timeline.now < STORM_SECONDS and self.random.random() < _CRASH_BETWEEN_PIECES:
+            self.faults.count("server crash")
+            raise Crash
 
 
 class _Raising(logging.Handler):

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from perdure import InvalidRequest, RerunPreview, RunCancelled
-from perdure_server.cli.finding import named_run
+from perdure_server.cli.finding import run_to_change
 from perdure_server.cli.options import DEFAULT_ADDRESS, DEFAULT_TIMEOUT, Address, RunName, Timeout
 from perdure_server.cli.output import plain, print_json
 from perdure_server.cli.pipeline_file import parse_json, read_stages
@@ -37,7 +37,7 @@ def signal(
             f"the payload is not valid JSON ({error}); quote a string as '\"text\"'"
         ) from None
 
-    with named_run(run_name, address, timeout) as run:
+    with run_to_change(run_name, address, timeout) as run:
         typer.echo(run.signal(name, value, id=signal_id))
 
 
@@ -50,7 +50,7 @@ def approve(
     timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
     """Approve a stage that is waiting for approval."""
-    with named_run(run_name, address, timeout) as run:
+    with run_to_change(run_name, address, timeout) as run:
         run.approve(stage, by=by or getpass.getuser(), comment=comment)
     typer.echo(plain(f"Approved {stage!r}."))
 
@@ -64,7 +64,7 @@ def reject(
     timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
     """Reject a stage that is waiting for approval."""
-    with named_run(run_name, address, timeout) as run:
+    with run_to_change(run_name, address, timeout) as run:
         run.reject(stage, reason=reason, by=by or getpass.getuser())
     typer.echo(plain(f"Rejected {stage!r}."))
 
@@ -76,7 +76,7 @@ def cancel(
     timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
     """Cancel a run. What it has already done is not undone."""
-    with named_run(run_name, address, timeout) as run:
+    with run_to_change(run_name, address, timeout) as run:
         run.cancel(force=force)
         try:
             run.result(timeout=0)
@@ -88,14 +88,14 @@ def cancel(
 
 def pause(run_name: RunName, address: Address = DEFAULT_ADDRESS, timeout: Timeout = DEFAULT_TIMEOUT) -> None:
     """Give workers no more of a run's stages. Those that are running go on."""
-    with named_run(run_name, address, timeout) as run:
+    with run_to_change(run_name, address, timeout) as run:
         run.pause()
     typer.echo(f"Paused {run.id}.")
 
 
 def resume(run_name: RunName, address: Address = DEFAULT_ADDRESS, timeout: Timeout = DEFAULT_TIMEOUT) -> None:
     """Undo a pause."""
-    with named_run(run_name, address, timeout) as run:
+    with run_to_change(run_name, address, timeout) as run:
         run.resume()
     typer.echo(f"Resumed {run.id}.")
 
@@ -116,7 +116,7 @@ def rerun(
     if as_json and not dry_run:
         raise typer.BadParameter("--json goes with --dry-run")
 
-    with named_run(run_name, address, timeout) as run:
+    with run_to_change(run_name, address, timeout) as run:
         if dry_run:
             (print_json if as_json else _print_preview)(run.preview_rerun(stage, force=force))
         else:
@@ -153,7 +153,7 @@ def skip(
     timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
     """End an open or failed stage as SKIPPED, and let its dependents run."""
-    with named_run(run_name, address, timeout) as run:
+    with run_to_change(run_name, address, timeout) as run:
         run.skip(stage)
     typer.echo(plain(f"Skipped {stage!r}."))
 
@@ -166,13 +166,13 @@ def append(
 ) -> None:
     """Add stages at the end of an open run."""
     stages = read_stages(file)
-    with named_run(run_name, address, timeout) as run:
+    with run_to_change(run_name, address, timeout) as run:
         run.append(*stages)
     typer.echo(f"Appended to {run.id}.")
 
 
 def delete(run_name: RunName, address: Address = DEFAULT_ADDRESS, timeout: Timeout = DEFAULT_TIMEOUT) -> None:
     """Remove an ended run, with its logs."""
-    with named_run(run_name, address, timeout) as run:
+    with run_to_change(run_name, address, timeout) as run:
         run.delete()
     typer.echo(f"Deleted {run.id}.")

@@ -18,6 +18,12 @@ _CANDIDATES_LISTED = 10
 
 @contextmanager
 def named_run(name: str, address: str, timeout: float) -> Iterator[Run[Any]]:
+    with Client(address, timeout=timeout) as client:
+        yield find_run(client, name)
+
+
+@contextmanager
+def run_to_change(name: str, address: str, timeout: float) -> Iterator[Run[Any]]:
     with patient_client(address, timeout) as client:
         yield find_run(client, name)
 
