@@ -26,14 +26,14 @@ class Checks:
 
         self._world = world
         self._outcomes = Outcomes(world.stored)
-        # Of the server whose step is under way.
-        self.clock, self._is_first_step = 0.0, False
+        # Of the server whose step is under way. For a large operation, `clock` is the time as of which it is decided.
+        self.clock, self._step_clock, self._is_first_step = 0.0, 0.0, False
         # Every command that has reached a server, by its request id.
         self._commands = {}
         self._discarded_signals = Counter()
 
     def before_step(self, commands, clock, *, is_first):
-        self.clock, self._is_first_step = clock, is_first
+        self.clock, self._step_clock, self._is_first_step = clock, clock, is_first
         promptness.check(self._world, clock)
         for command in commands:
             self._outcomes.note_command(command)
@@ -63,7 +63,7 @@ class Checks:
         polls.check(stored, commit, clock, tally)
         controls.check(commit, applied, tally)
         ticks.check(stored, commit, applied, clock, tally, after_downtime=self._is_first_step)
-        promptness.check_leases(commit, clock, world.lease_seconds)
+        promptness.check_leases(commit, max(clock, self._step_clock), world.lease_seconds)
         self.limits.check(commit, clock, clocks_agree=len({each.offset for each in world.servers}) == 1)
         self.answers.note_commit(commit)
 

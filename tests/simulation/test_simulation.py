@@ -69,6 +69,10 @@ def test_the_promises_hold_on_rare_paths():
         batch.play(seed)
 
 
+def test_a_gate_that_is_audited_in_the_step_that_ends_an_attempt_frees_its_place():
+    Batch().play(6697)
+
+
 def digests(hash_seed, first, count):
     source = "from tests.simulation.batch import main; main()"
     return subprocess.run(

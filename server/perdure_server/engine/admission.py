@@ -243,6 +243,11 @@ def _audit(step: Step, due: Collection[Gate]) -> None:
         for place, stage in stored.items()
         if stage.status is StageStatus.RUNNING
     }
+    # The rows of the attempts that this step ends are not written yet.
+    live -= {
+        tokens.execution_id(run.id, stage.position, attempt.number)
+        for run, stage, attempt in step.moment.changes.ended
+    }
 
     ended = {each: tokens.place_of(each) for gate in due for each in gate.leases if each not in live}
     runs = {run.id: run for run in reads.runs(step.connection, {run_id for run_id, _ in ended.values()})}
