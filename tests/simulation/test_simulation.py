@@ -73,6 +73,10 @@ def test_a_gate_that_is_audited_in_the_step_that_ends_an_attempt_frees_its_place
     Batch().play(6697)
 
 
+def test_an_operation_that_a_failover_loses_before_its_answer_is_not_acknowledged():
+    Batch().play(3648)
+
+
 def digests(hash_seed, first, count):
     source = "from tests.simulation.batch import main; main()"
     return subprocess.run(

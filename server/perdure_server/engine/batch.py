@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from perdure._errors import PerdureError
+from perdure._errors import PerdureError, Unavailable
 from perdure_server.engine.backlog import PARTS_PER_BATCH
 from perdure_server.engine.commands import Command
 from perdure_server.engine.parts import Outcome, Part
@@ -25,7 +25,7 @@ class Batch:
         self.blocked: list[Command[Any]] = []
         # Those that have had some of the step's room.
         self.served: list[Command[Any]] = []
-        self._open = [[part for part in command.parts() if not part.is_done] for command in commands]
+        self._open = [[part for part in command.parts() if part.done_in is None] for command in commands]
 
     def lock(self, step: Step, is_stuck: Callable[[str], bool]) -> None:
         """Every server locks in this order: schedules, runs, gates. A run that `is_stuck` is not waited for."""
@@ -43,6 +43,8 @@ class Batch:
         for command, parts in zip(self.commands, self._open, strict=True):
             count = len(step.decided)
             try:
+                if len(parts) < len(command.parts()):
+                    _refuse_if_lost(step, command)
                 outcomes = {_decide(step, command, part) for part in parts[:PARTS_PER_BATCH]}
             except PerdureError as refusal:
                 self.answers[command] = refusal
@@ -63,3 +65,9 @@ def _decide(step: Step, command: Command[Any], part: Part) -> Outcome:
     if part.refusal is not None:
         raise part.refusal
     return step.decide(part)
+
+
+def _refuse_if_lost(step: Step, command: Command[Any]) -> None:
+    """What an earlier step committed must not be acknowledged if the database may have gone back since."""
+    if any(part.done_in not in (None, step.timeline) for part in command.parts()):
+        raise Unavailable("the server's database was away while this request was being stored")

@@ -314,7 +314,7 @@ class Engine:
             self._doubts.note_commit()
 
         for part in step.decided:
-            part.is_done = True
+            part.done_in = step.timeline
         for part, cost in step.handed_over.items():
             self.operations.add(part, cost, now)
         for run_id in sorted(step.loader.too_large):

@@ -106,7 +106,7 @@ class Operation:
             pass
 
         self.part.refusal = prepared.refusal
-        self.part.is_done = prepared.refusal is None
+        self.part.done_in = self._timeline if prepared.refusal is None else None
         self._is_finished = True
 
     def _claim(self, step: Step) -> Callable[[], Prepared] | None:

@@ -38,8 +38,9 @@ class Part:
     request_id = ""
     idempotency_key = ""
 
-    # It has been committed, or has been handed to a large operation, or was refused in one.
-    is_done = False
+    # The `Step.timeline` in which it was committed, if it was.
+    done_in: str | None = None
+    # It has been handed to a large operation, which may end with a refusal.
     is_handed_over = False
     # How often it was decided in a large operation that could then not be committed.
     tries = 0
