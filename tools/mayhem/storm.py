@@ -54,7 +54,9 @@ class Storm:
 
     def seconds_left(self) -> float:
         """A guess at how long it will take until every kind has hit enough."""
-        missing = sum(max(self.least_hits - len(self.hits(kind)), 0) for kind in self.kinds)
+        # A strike that is still in force may yet turn out to be no hit, as a full disk is if it fails no write.
+        counts = (sum(strike.is_over for strike in self.hits(kind)) for kind in self.kinds)
+        missing = sum(max(self.least_hits - count, 0) for count in counts)
         return missing * self._gap * _SLACK
 
     def delays(self) -> list[tuple[float, float]]:
@@ -84,7 +86,7 @@ class Storm:
     def _strike_one_of(self, kinds: list[Kind], random: Random) -> bool:
         """Of the kinds that lag, the one with the fewest hits that has a target."""
         in_force = sum(not each.is_over for strikes in self.strikes.values() for each in strikes)
-        if in_force >= _MOST_AT_ONCE or self._is_ahead_of_the_work():
+        if in_force >= _MOST_AT_ONCE or self._is_ahead_of_the_work() or not self.shortfalls():
             return False
 
         hits = {kind.name: len(self.hits(kind)) for kind in kinds}
