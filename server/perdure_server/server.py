@@ -137,7 +137,7 @@ def _keep_house(stack: AsyncExitStack, settings: Settings, engine: Engine, backe
         neighbours = Neighbours(backend.database, backend.writer, backend.roster.server)
         engine.observers.append(neighbours.observe)
         stack.callback(neighbours.stop)
-        jobs.append(upkeep.share_roster(backend))
+        jobs += [upkeep.share_roster(backend), upkeep.keep_keys_revoked(backend)]
 
     for job in jobs:
         stack.callback(asyncio.create_task(job).cancel)

@@ -11,7 +11,8 @@ import pytest
 from _postgres import pgbouncer, standby_of, throwaway_postgres
 from _processes import Server, wait_until
 from _proxy import Proxy
-from perdure import App, Pipeline, workflow
+from perdure import App, Client, Pipeline, Unauthorized, workflow
+from perdure_server.cli.direct_keys import DirectKeys
 from tests.support.cluster import Cluster, execute, perdure, stage_when
 from tests.support.raw import outputs, refused, stage
 
@@ -127,6 +128,46 @@ def test_a_run_goes_on_from_what_a_standby_that_was_behind_holds(pair, cluster_o
         assert list(outputs(total).values()) == ["kept"] * WIDTH
         cluster.raw.succeed(total, "done")
         assert run.result(30) == "done"
+
+
+@pytest.mark.slow
+def test_a_key_stays_revoked_through_a_failover_that_loses_its_revocation(pair):
+    kept, leaked = (DirectKeys(pair.url).create("admin") for _ in range(2))
+    with Server(pair.url) as server:
+        pair.fall_behind()
+        # The server gets no call between the revocation and the failover.
+        DirectKeys(pair.url).revoke(leaked.id)
+        (_, revoked) = DirectKeys(pair.url).list()
+        pair.fail_over()
+
+        with (
+            Client(server.address, api_key=leaked.key) as client,
+            pytest.raises(Unauthorized, match="revoked"),
+        ):
+            client.keys.list()
+        server.wait_for_output(f"the key {leaked.id} of 'default' was revoked; it has been revoked again")
+        with Client(server.address, api_key=kept.key) as client:
+            assert [key.revoked_at for key in client.keys.list()] == [None, revoked.revoked_at]
+
+
+def test_a_key_stays_revoked_through_a_restore_that_first_empties_the_table(postgres):
+    keys = DirectKeys(db := postgres.new_database())
+    leaked = keys.create("admin")
+    execute(db, "CREATE TABLE backup AS SELECT * FROM perdure_keys")
+    keys.revoke(leaked.id)
+
+    with Server(db) as server, Client(server.address, api_key=leaked.key) as client:
+
+        def refusal():
+            with pytest.raises(Unauthorized) as caught:
+                client.keys.list()
+            return str(caught.value)
+
+        execute(db, "DELETE FROM perdure_keys")
+        wait_until(lambda: "lost all its keys" in refusal(), "the server to read the empty table")
+        execute(db, "INSERT INTO perdure_keys SELECT * FROM backup")
+        wait_until(lambda: "revoked" in refusal(), "the server to read the restored table")
+        wait_until(lambda: keys.list()[0].revoked_at, "the key to be revoked again")
 
 
 def try_to_lease(cluster):

@@ -3,10 +3,11 @@
 from collections.abc import Mapping, Sequence
 
 from perdure_server.core import control, stopping
+from perdure_server.core.keys import Key
 from perdure_server.core.moment import Ids
 from perdure_server.engine.commands import Command
 from perdure_server.engine.step import Step
-from perdure_server.store import operations, purging, rosters
+from perdure_server.store import keys, operations, purging, rosters
 from perdure_server.store.rosters import Presence
 
 _RECEIPTS_KEPT_SECONDS = 7 * 86400
@@ -60,6 +61,20 @@ class ShareRoster(Command[bool]):
 
     def decide(self, step: Step) -> None:
         rosters.replace(step.connection, self._server, self._by_app, step.moment.now + self._seconds)
+
+    def answer(self, step: Step) -> bool:
+        return True
+
+
+class RevokeAgain(Command[bool]):
+    """Stores the revocation of a key that the database lost when it went back."""
+
+    def __init__(self, key: Key) -> None:
+        super().__init__("")
+        self._key = key
+
+    def decide(self, step: Step) -> None:
+        keys.revoke(step.connection, self._key.id, None, self._key.revoked_at or step.moment.now)
 
     def answer(self, step: Step) -> bool:
         return True

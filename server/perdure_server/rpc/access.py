@@ -11,6 +11,7 @@ from perdure._enums import Role
 from perdure._errors import Forbidden, Unauthorized
 from perdure_server.core.keys import DEFAULT_APP, Key, digest_of
 from perdure_server.rpc.detached import detached
+from perdure_server.rpc.revocations import Revocations
 from perdure_server.store import keys
 from perdure_server.store.database import STALE_SECONDS, Database
 
@@ -53,27 +54,33 @@ class Keyring:
         # Its own, so that no slow view holds up every call.
         self._reader = ThreadPoolExecutor(1, thread_name_prefix="perdure-keys")
         self._by_digest: dict[str, Key] = {}
+        self._revocations = Revocations()
         self._fingerprint: object = None
         # It stays set, so that a database that goes back to before its first key does not open the server.
-        self._has_had_keys = False
+        self.has_had_keys = False
         self._read_at = -inf
         self._reading: asyncio.Future[None] | None = None
 
     async def needs_key(self) -> bool:
         await self._refresh()
-        return self._has_had_keys
+        return self.has_had_keys
+
+    async def lost_revocations(self) -> list[Key]:
+        """Read the keys, and return those that the database holds as working although they were revoked."""
+        await asyncio.shield(self._ensure_reading())
+        return self._revocations.lost
 
     async def identify(self, digest: str | None, peer: str) -> Caller:
         """`digest` is that of the caller's key, and `peer` names its connection."""
         if time.monotonic() - self._read_at > STALE_SECONDS / 2:
             await self._refresh()
 
-        if self._has_had_keys and not self._by_digest:
+        if self.has_had_keys and not self._by_digest:
             raise Unauthorized(
                 "this server needs an API key, and its database has lost all its keys; "
                 "make one with `perdure key create --db URL`"
             )
-        if not self._has_had_keys and digest is None:
+        if not self.has_had_keys and digest is None:
             return Caller(DEFAULT_APP, Role.ADMIN, ("", peer))
         if digest is None:
             raise Unauthorized("this server needs an API key: set PERDURE_API_KEY, or pass api_key=")
@@ -104,6 +111,8 @@ class Keyring:
         began = time.monotonic()
         with self._database.reading() as connection:
             if (fingerprint := keys.fingerprint(connection)) != self._fingerprint:
-                self._by_digest = {key.digest: key for key in keys.load(connection)}
-                self._has_had_keys |= bool(self._by_digest)
+                self._by_digest = self._revocations.correct(
+                    {key.digest: key for key in keys.load(connection)}
+                )
+                self.has_had_keys |= bool(self._by_digest)
         self._fingerprint, self._read_at = fingerprint, began
