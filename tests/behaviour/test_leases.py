@@ -130,7 +130,7 @@ def test_a_token_that_was_not_granted_changes_nothing(cluster):
     run = cluster.start("h")
     task = cluster.raw.lease()
 
-    for token in ("", "nonsense\0", task.execution_id, f"{task.execution_id}.{'0' * 16}"):
+    for token in ("", "nonsense\0", task.execution_id, task.lease_token[:-16] + "0" * 16):
         assert cluster.raw.succeed(Task(lease_token=token)) == "FENCED"
         assert not cluster.raw.heartbeat(Task(lease_token=token))[0].held
     assert run.view().stages["h"].status == "RUNNING"

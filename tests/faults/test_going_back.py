@@ -13,6 +13,7 @@ from _processes import Server, wait_until
 from _proxy import Proxy
 from perdure import App, Client, Pipeline, Unauthorized, workflow
 from perdure_server.cli.direct_keys import DirectKeys
+from perdure_server.store import backups
 from tests.support.cluster import Cluster, execute, perdure, stage_when
 from tests.support.raw import outputs, refused, stage
 
@@ -91,6 +92,31 @@ def test_a_workers_cached_workflow_does_not_outlive_a_restore(cluster_on, tmp_pa
     assert run.result(30) == ["REJECT", "done"]
 
 
+def test_an_attempt_that_is_made_again_after_a_restore_has_an_id_of_its_own(cluster_on, tmp_path):
+    cluster = cluster_on(db := f"sqlite:///{tmp_path}/live.db")
+    run = cluster.start("h")
+    backups.back_up(db, tmp_path / "backup")
+    lost = cluster.raw.lease()
+
+    cluster.server.kill()
+    for file in Path(tmp_path).glob("live.db*"):
+        file.unlink()
+    backups.restore(tmp_path / "backup", db)
+    cluster.server.start()
+
+    def shown():
+        return [each.execution_id for stage in run.view().stages.values() for each in stage.attempts]
+
+    assert shown() == []
+    task = cluster.raw.lease()
+    assert task.attempt == lost.attempt
+    assert task.execution_id != lost.execution_id
+    assert task.execution_id.rpartition(".")[2] not in task.lease_token
+    assert shown() == [task.execution_id]
+    cluster.raw.succeed(task, "kept")
+    assert shown() == [task.execution_id]
+
+
 @pytest.mark.slow
 def test_a_workers_cached_workflow_does_not_outlive_a_failover(pair, cluster_on):
     cluster = cluster_on(pair.url)
@@ -117,13 +143,15 @@ def test_a_run_goes_on_from_what_a_standby_that_was_behind_holds(pair, cluster_o
             pipeline.stage(f"s{number}", "h", depends_on=[])
         run = cluster.start(pipeline.stage("total", "total"))
         pair.fall_behind()
-        for task in cluster.raw.lease_all():
+        lost = cluster.raw.lease_all()
+        for task in lost:
             cluster.raw.succeed(task, "lost")
         pair.fail_over()
 
         for _ in range(WIDTH):
             task = wait_until(lambda: try_to_lease(cluster), "a stage to be offered again")
             assert cluster.raw.succeed(task, "kept") == "ACCEPTED"
+            assert task.execution_id not in {each.execution_id for each in lost}
         total = cluster.raw.lease("total")
         assert list(outputs(total).values()) == ["kept"] * WIDTH
         cluster.raw.succeed(total, "done")

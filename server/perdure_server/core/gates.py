@@ -29,7 +29,7 @@ class Gate:
 
     # The handlers whose stages may be waiting at it.
     held: list[str] = field(default_factory=list)
-    # By execution id: whether it is the breaker's probe.
+    # By attempt name: whether it is the breaker's probe.
     leases: dict[str, bool] = field(default_factory=dict)
     # Each is a time and a count, oldest first.
     starts: list[tuple[float, int]] = field(default_factory=list)
@@ -73,10 +73,10 @@ class Gate:
         assert policy.breaker is not None
         return self.failed_at + policy.breaker.cooldown
 
-    def enter(self, policy: Policy, execution_id: str, now: float) -> None:
+    def enter(self, policy: Policy, attempt_name: str, now: float) -> None:
         is_probe = self.failures > 0 and self.is_tripped(policy)
         if policy.concurrency is not None or is_probe:
-            self.leases[execution_id] = is_probe
+            self.leases[attempt_name] = is_probe
 
         if policy.rate is not None:
             count, width = 1, policy.rate.per / _RATE_GROUPS
@@ -86,9 +86,9 @@ class Gate:
             self.starts.append((now, count))
             self.start_count += 1
 
-    def leave(self, policy: Policy, execution_id: str, is_healthy: bool | None, now: float) -> None:
-        was_probe = self.leases.pop(execution_id, False)
-        self.stopping.pop(execution_id, None)
+    def leave(self, policy: Policy, attempt_name: str, is_healthy: bool | None, now: float) -> None:
+        was_probe = self.leases.pop(attempt_name, False)
+        self.stopping.pop(attempt_name, None)
         if policy.breaker is None or is_healthy is None or (is_healthy and not self.failures):
             return
 
@@ -96,10 +96,10 @@ class Gate:
         if was_probe or not self.is_tripped(policy):
             self.failures, self.failed_at = (0, 0.0) if is_healthy else (self.failures + 1, now)
 
-    def keep_place(self, execution_id: str, handler: str, until: float) -> None:
+    def keep_place(self, attempt_name: str, handler: str, until: float) -> None:
         """For an attempt that has ended, and whose handler has yet to stop."""
-        self.leases[execution_id] = False
-        self.stopping[execution_id] = (handler, until)
+        self.leases[attempt_name] = False
+        self.stopping[attempt_name] = (handler, until)
 
     def next_look(self, policy: Policy | None, now: float) -> float | None:
         """When it should next be looked at, if nothing happens meanwhile. None if it holds nothing worth keeping."""

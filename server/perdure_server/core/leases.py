@@ -12,7 +12,7 @@ from perdure.v1.worker_service_pb2 import Failure, HandlerOffer, Notes
 from perdure_server.core import failures, graph, history, notes, specs, stages, stopping, waits
 from perdure_server.core.model import Lease, Run, Stage
 from perdure_server.core.moment import Moment
-from perdure_server.core.tokens import Token
+from perdure_server.core.tokens import Token, tag_of
 
 # A renewal that would add less than this share of a lease period is not worth a write.
 _LEAST_GAIN = 0.1
@@ -59,8 +59,10 @@ def grant(run: Run, stage: Stage, worker_id: str, offer: Offer, moment: Moment) 
         timeout = min(timeout or inf, max(stage.deadline - moment.now, _SHORTEST_TIMEOUT))
 
     stage.attempt_count += 1
+    nonce = f"{moment.random.getrandbits(64):016x}"
     stage.lease = lease = Lease(
-        nonce=f"{moment.random.getrandbits(64):016x}",
+        nonce=nonce,
+        tag=tag_of(nonce),
         worker_id=worker_id,
         ready_at=stage.ready_at or moment.now,
         started_at=moment.now,

@@ -65,6 +65,8 @@ class Lease:
     backed_off_again: bool = False
     # Since when its stage had been READY.
     ready_at: float = 0.0
+    # The end of its execution id.
+    tag: str | None = None
 
     @property
     def retry(self) -> pipeline_pb2.Retry | None:
@@ -374,7 +376,7 @@ class Run:
     rerun_awaits: list[int] = field(default_factory=list)
     # The positions of the last few workflows that were stopped or had a task fail, for `waiting_on` to look at.
     noted_workflows: Sequence[int] = ()
-    # By execution id: attempts that the server has ended, and whose handlers may still be at work. Each is its
+    # By attempt name: attempts that the server has ended, and whose handlers may still be at work. Each is its
     # lease's nonce and expiry, and the names of the concurrency gates at which it still holds a place.
     stopping: dict[str, tuple[str, float, list[str]]] = field(default_factory=dict)
     # What its stages take in memory, the hidden ones too. The first release did not store it.

@@ -70,6 +70,8 @@ class EndedAttempt:
     # If its worker reported it: enough to give the same result the same answer again.
     result_digest: str | None = None
     complaint: str | None = None
+    # The end of its execution id.
+    tag: str | None = None
 
 
 @dataclass(slots=True)
@@ -116,7 +118,7 @@ class Changes:
 
     # The rest is not written, but told to gates and metrics. First, the attempts with their stages.
     ended: list[tuple[Run, Stage, EndedAttempt]] = field(default_factory=list)
-    # Attempts that had ended earlier, and whose handlers have now stopped: the application, execution id and gates.
+    # Attempts that had ended earlier, and whose handlers have now stopped: the application, attempt name and gates.
     stopped: list[tuple[str, str, list[str]]] = field(default_factory=list)
     # The waits that have ended, with their application and length, and by how much each timer was late.
     waits: list[tuple[str, StageStatus, float]] = field(default_factory=list)

@@ -107,7 +107,7 @@ def record_attempt(
 
     key = (run.id, stage.position, stage.attempt_count)
     attempt = EndedAttempt(
-        *key, lease.worker_id, lease.ready_at, lease.started_at, moment.now, outcome, error
+        *key, lease.worker_id, lease.ready_at, lease.started_at, moment.now, outcome, error, tag=lease.tag
     )
     moment.changes.attempts[key] = attempt
     moment.changes.ended.append((run, stage, attempt))

@@ -6,7 +6,7 @@ protects, so it keeps its place until its worker reports that it has stopped, or
 
 from perdure_server.core.model import Run, Stage
 from perdure_server.core.moment import Moment
-from perdure_server.core.tokens import Token, execution_id
+from perdure_server.core.tokens import Token, attempt_name
 
 
 def begin(run: Run, stage: Stage, moment: Moment) -> None:
@@ -19,7 +19,7 @@ def begin(run: Run, stage: Stage, moment: Moment) -> None:
         # The entries of workers that died are dropped now and then, so that each costs a bounded time.
         if len(run.stopping).bit_count() == 1:
             run.stopping = {each: entry for each, entry in run.stopping.items() if ends_at(run, each, moment)}
-        attempt = execution_id(run.id, stage.position, stage.attempt_count)
+        attempt = attempt_name(run.id, stage.position, stage.attempt_count)
         run.stopping[attempt] = (stage.lease.nonce, stage.lease.expires_at, gates)
         moment.touch(run)
 
@@ -39,10 +39,10 @@ def end(run: Run, token: Token, moment: Moment) -> None:
 
 
 def find(run: Run, token: Token, moment: Moment) -> str | None:
-    """The execution id of the token's attempt, if that is stopping and its lease has not expired."""
+    """The name of the token's attempt, if that is stopping and its lease has not expired."""
     if not run.stopping:
         return None
-    attempt = execution_id(*token.key)
+    attempt = attempt_name(*token.key)
     return attempt if ends_at(run, attempt, moment) and run.stopping[attempt][0] == token.nonce else None
 
 

@@ -1,5 +1,6 @@
 """The names of an attempt. A lease token says where its attempt is, so finding it needs no lookup."""
 
+import hashlib
 import re
 from typing import NamedTuple
 
@@ -27,7 +28,7 @@ class Token(NamedTuple):
         return (self.run_id, self.position, self.attempt)
 
     def __str__(self) -> str:
-        return f"{execution_id(*self.key)}.{self.nonce}"
+        return f"{attempt_name(*self.key)}.{self.nonce}"
 
     def stage_in(self, run: Run) -> Stage | None:
         """The attempt's stage, unless the attempt is superseded."""
@@ -46,11 +47,22 @@ class Token(NamedTuple):
         return stage if (stage.attempt_count, stage.lease.nonce) == (self.attempt, self.nonce) else None
 
 
-def execution_id(run_id: str, position: int, attempt: int) -> str:
+def attempt_name(run_id: str, position: int, attempt: int) -> str:
+    """It is unique within the database. A database that has gone back gives the same name out again."""
     return f"{run_id}.{position}.{attempt}"
 
 
-def place_of(execution_id: str) -> tuple[str, int]:
+def tag_of(nonce: str) -> str:
+    """It tells apart attempts that have the same name. Views show it, so the nonce can't be worked out from it."""
+    return hashlib.blake2s(nonce.encode(), digest_size=6).hexdigest()
+
+
+def execution_id(key: AttemptKey, tag: str | None) -> str:
+    """The id that handlers and views get. An attempt that the first release began has no tag."""
+    return f"{attempt_name(*key)}.{tag}" if tag else attempt_name(*key)
+
+
+def place_of(attempt_name: str) -> tuple[str, int]:
     """The run's id and the stage's position."""
-    run_id, position, _ = execution_id.split(".")
+    run_id, position, _ = attempt_name.split(".")
     return run_id, int(position)

@@ -30,7 +30,7 @@ class _Departure(NamedTuple):
 
     gate: GateKey
     policy: Policy
-    execution_id: str
+    attempt_name: str
     # What it tells a breaker.
     is_healthy: bool | None
     # If its handler has yet to stop: that handler, and when its lease expires.
@@ -92,9 +92,9 @@ class Admission:
             elif departure.is_doubtful:
                 due.append(departure.gate)
             else:
-                gate.leave(departure.policy, departure.execution_id, departure.is_healthy, moment.now)
+                gate.leave(departure.policy, departure.attempt_name, departure.is_healthy, moment.now)
                 if departure.stopping:
-                    gate.keep_place(departure.execution_id, *departure.stopping)
+                    gate.keep_place(departure.attempt_name, *departure.stopping)
 
         self._round.audited = step.gates.taken.keys() & due
         _audit(step, [step.gates.taken[key] for key in self._round.audited])
@@ -151,9 +151,9 @@ class Admission:
         return False
 
     def note_lease(self, step: Step, run: Run, stage: Stage, its_gates: Mapping[str, Policy]) -> None:
-        execution_id = tokens.execution_id(run.id, stage.position, stage.attempt_count)
+        attempt_name = tokens.attempt_name(run.id, stage.position, stage.attempt_count)
         for name, policy in its_gates.items():
-            step.gates.taken[run.app, name].enter(policy, execution_id, step.moment.now)
+            step.gates.taken[run.app, name].enter(policy, attempt_name, step.moment.now)
 
     def finish(self, step: Step) -> None:
         """Work out when each gate is next due. It comes before the write."""
@@ -219,33 +219,33 @@ def _departures(step: Step) -> Iterator[_Departure]:
 
     for run, stage, attempt in moment.changes.ended:
         if its_gates := moment.policies.ruling(run, stage).gates:
-            execution_id = tokens.execution_id(run.id, stage.position, attempt.number)
-            is_healthy, until = gates.health(attempt), stopping.ends_at(run, execution_id, moment)
+            attempt_name = tokens.attempt_name(run.id, stage.position, attempt.number)
+            is_healthy, until = gates.health(attempt), stopping.ends_at(run, attempt_name, moment)
             for name, policy in its_gates.items():
                 place = (stage.handler, until) if until and policy.concurrency is not None else None
-                yield _Departure((run.app, name), policy, execution_id, is_healthy, place)
+                yield _Departure((run.app, name), policy, attempt_name, is_healthy, place)
 
-    for app, execution_id, names in moment.changes.stopped:
+    for app, attempt_name, names in moment.changes.stopped:
         for name in names:
             if its_policy := moment.policies.of_gate(app, name):
-                yield _Departure((app, name), its_policy, execution_id, None)
+                yield _Departure((app, name), its_policy, attempt_name, None)
 
 
 def _audit(step: Step, due: Collection[Gate]) -> None:
     """Keep only the leases that are live, and the places of the attempts that are still stopping."""
-    places = {tokens.place_of(execution_id) for gate in due for execution_id in gate.leases}
+    places = {tokens.place_of(attempt_name) for gate in due for attempt_name in gate.leases}
     stored = {
         (row[0], row[1]): rows.to_stage(row)
         for row in bulk.select(step.connection, tables.stages, sorted(places))
     }
     live = {
-        tokens.execution_id(*place, stage.attempt_count)
+        tokens.attempt_name(*place, stage.attempt_count)
         for place, stage in stored.items()
         if stage.status is StageStatus.RUNNING
     }
     # The rows of the attempts that this step ends are not written yet.
     live -= {
-        tokens.execution_id(run.id, stage.position, attempt.number)
+        tokens.attempt_name(run.id, stage.position, attempt.number)
         for run, stage, attempt in step.moment.changes.ended
     }
 

@@ -49,8 +49,8 @@ class CountLeases(Command[bool]):
 
     def decide(self, step: Step) -> None:
         inside: dict[str, list[str]] = {}
-        for gate_name, execution_id in _live_leases(step, self._name, self._places):
-            inside.setdefault(gate_name, []).append(execution_id)
+        for gate_name, attempt_name in _live_leases(step, self._name, self._places):
+            inside.setdefault(gate_name, []).append(attempt_name)
         for gate in _take(step, self.app, list(inside)):
             gate.fit(step.moment.policies.of_gate(self.app, gate.name), [*gate.leases, *inside[gate.name]])
 
@@ -68,10 +68,10 @@ class FitGates(Command[str]):
     def decide(self, step: Step) -> None:
         names = policies.gate_names(step.connection, self.app, self._name, self._after, _PAGE)
         gates = _take(step, self.app, names)
-        places = {tokens.place_of(execution_id) for gate in gates for execution_id in gate.leases}
+        places = {tokens.place_of(attempt_name) for gate in gates for attempt_name in gate.leases}
         live = set(_live_leases(step, self._name, sorted(places)))
         for gate in gates:
-            kept = [execution_id for execution_id in gate.leases if (gate.name, execution_id) in live]
+            kept = [attempt_name for attempt_name in gate.leases if (gate.name, attempt_name) in live]
             gate.fit(step.moment.policies.of_gate(self.app, gate.name), kept)
         self._next = names[-1] if len(names) == _PAGE else ""
 
@@ -130,4 +130,4 @@ def _live_leases(
         if run is not None and stage.status is StageStatus.RUNNING:
             for gate_name, policy in step.moment.policies.ruling(run, stage).gates.items():
                 if policy.name == policy_name:
-                    yield gate_name, tokens.execution_id(run.id, stage.position, stage.attempt_count)
+                    yield gate_name, tokens.attempt_name(run.id, stage.position, stage.attempt_count)

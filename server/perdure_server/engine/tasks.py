@@ -147,7 +147,7 @@ class _Grant:
             handler=stage.handler,
             attempt=stage.attempt_count,
             lost_leases=stage.loss_count,
-            execution_id=tokens.execution_id(*self.token.key),
+            execution_id=tokens.execution_id(self.token.key, lease.tag),
             idempotency_key=idempotency.key_of(run, stage),
         )
         if run.traceparent:

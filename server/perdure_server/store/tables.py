@@ -144,6 +144,7 @@ attempts = Table(
     Column("error", LargeBinary),
     Column("result_digest", Text),
     Column("complaint", Text),
+    Column("tag", Text),
     sqlite_with_rowid=False,
 )
 

@@ -212,7 +212,7 @@ def _attempt(
 
     return run_pb2.Attempt(
         number=number,
-        execution_id=tokens.execution_id(*key),
+        execution_id=tokens.execution_id(key, begun.tag),
         worker_id=begun.worker_id,
         ready_at=timestamp(begun.ready_at),
         started_at=timestamp(begun.started_at),

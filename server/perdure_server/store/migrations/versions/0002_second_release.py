@@ -19,6 +19,7 @@ def upgrade() -> None:
     op.add_column("perdure_signals", sa.Column("refusal", sa.LargeBinary))
     op.add_column("perdure_payloads", sa.Column("hints", sa.Text))
     op.add_column("perdure_context", sa.Column("hints", sa.Text))
+    op.add_column("perdure_attempts", sa.Column("tag", sa.Text))
 
     op.create_index(
         "perdure_stages_by_parent",
