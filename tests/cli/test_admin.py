@@ -6,7 +6,7 @@ import pytest
 
 from _processes import Server, wait_until
 from perdure import Client, Pipeline, Unauthorized
-from tests.support.cluster import Cluster, perdure
+from tests.support.cluster import Cluster, execute, perdure
 
 
 def test_policies_are_put_listed_and_deleted(cluster):
@@ -58,6 +58,15 @@ def test_a_mistyped_database_does_not_pass_unnoticed_when_keys_are_managed(tmp_p
     db = ["--db", f"sqlite:///{tmp_path}/typo.db"]
     assert "there is no database" in perdure("key", "list", *db).stderr
     assert "a new one was made" in perdure("key", "create", *db).stderr
+
+
+def test_keys_are_not_listed_or_revoked_in_a_database_that_is_not_perdures(db):
+    execute(db, "CREATE TABLE orders (id INTEGER)")
+    for command in (["list"], ["revoke", "5f1c0e2a9b7d4c36"]):
+        done = perdure("key", *command, "--db", db)
+        assert done.returncode != 0
+        assert "there is no Perdure database in" in done.stderr
+    assert "a new one was made" in perdure("key", "create", "--db", db).stderr
 
 
 @pytest.mark.slow

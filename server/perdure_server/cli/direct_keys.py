@@ -13,7 +13,6 @@ from perdure._keys import new_key
 from perdure_server.cli.output import plain
 from perdure_server.core import keys
 from perdure_server.store import keys as stored
-from perdure_server.store import urls
 from perdure_server.store.database import STALE_SECONDS, Database
 
 
@@ -22,36 +21,35 @@ class DirectKeys:
 
     def __init__(self, url: str) -> None:
         self._url = url
-        parsed = urls.parse(url)
-        file = parsed.path if isinstance(parsed, urls.SqliteUrl) else None
-        self._missing = file if file and not file.exists() else None
 
     def create(self, role: str, *, name: str = "", app: str | None = None) -> NewKey:
         text = new_key()
         key = keys.make(text, app or keys.DEFAULT_APP, role.upper(), name, time.time())
-        with self._changing() as connection:
+        try:
+            database = self._open()
+        except NotFound:
+            database = Database(self._url, exclusive=False)
+            # If the URL was mistyped, the real database still has no keys.
+            typer.echo(plain(f"There was no database at {database.name}, so a new one was made."), err=True)
+        with _changing(database) as connection:
             stored.add(connection, key)
-        if self._missing:
-            # If the path was mistyped, the real database still has no keys.
-            typer.echo(plain(f"There was no database at {self._missing}, so a new one was made."), err=True)
         return NewKey(**vars(key_view(keys.view(key))), key=text)
 
     def list(self) -> list[KeyView]:
-        self._require_database()
-        with closing(Database(self._url, exclusive=False)) as database, database.reading() as connection:
+        with closing(self._open()) as database, database.reading() as connection:
             return [key_view(keys.view(key)) for key in stored.load(connection)]
 
     def revoke(self, id: str) -> None:
-        self._require_database()
-        with self._changing() as connection:
+        with _changing(self._open()) as connection:
             stored.revoke(connection, id, None, time.time())
 
-    def _require_database(self) -> None:
-        if self._missing:
-            raise NotFound(f"there is no database at {self._missing}")
+    def _open(self) -> Database:
+        """Every release stores keys alike, and a migration would shut out the servers of an earlier one."""
+        return Database(self._url, exclusive=False, migrate=False)
 
-    @contextmanager
-    def _changing(self) -> Iterator[Connection]:
-        with closing(Database(self._url, exclusive=False)) as database, database.writing() as connection:
-            yield connection
-        time.sleep(STALE_SECONDS)
+
+@contextmanager
+def _changing(database: Database) -> Iterator[Connection]:
+    with closing(database), database.writing() as connection:
+        yield connection
+    time.sleep(STALE_SECONDS)

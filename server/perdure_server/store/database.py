@@ -7,7 +7,7 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.exc import DBAPIError
 
-from perdure._errors import Unavailable
+from perdure._errors import NotFound, Unavailable
 from perdure_server.store import postgresql, schema, sqlite, tables, urls
 from perdure_server.store.clock import Clock
 from perdure_server.store.errors import CannotOpen, Contended, reason
@@ -24,10 +24,13 @@ class Database:
     """One connection that writes, used by one thread, and a few that read.
 
     A `scratch` database is a new SQLite file that will be thrown away, so it needs no migration history
-    and no waiting for the disk. Without `exclusive`, a server may be using the same SQLite file.
+    and no waiting for the disk. Without `exclusive`, a server may be using the same SQLite file. Without
+    `migrate`, the schema must exist, and stays as it is even if it is an earlier release's.
     """
 
-    def __init__(self, url: str, *, scratch: bool = False, exclusive: bool = True) -> None:
+    def __init__(
+        self, url: str, *, scratch: bool = False, exclusive: bool = True, migrate: bool = True
+    ) -> None:
         self._url = urls.parse(url)
         # Other servers may be writing to it too.
         self.shared = isinstance(self._url, urls.PostgresqlUrl)
@@ -37,6 +40,9 @@ class Database:
         self._log = WriteAheadLog(self._url.path) if isinstance(self._url, urls.SqliteUrl) else None
         # It changes whenever the database may have gone back, as by a failover or a restore.
         self.timeline: object = None
+
+        if not migrate and isinstance(self._url, urls.SqliteUrl) and not self._url.path.exists():
+            raise NotFound(f"there is no database at {self._url.path}")
 
         with ExitStack() as opened:
             backend = postgresql if self.shared else sqlite
@@ -50,7 +56,10 @@ class Database:
             try:
                 with self._writer.begin() as connection:
                     backend.prepare_for_migration(connection)
-                    (tables.metadata.create_all if scratch else schema.upgrade)(connection)
+                    if migrate:
+                        (tables.metadata.create_all if scratch else schema.upgrade)(connection)
+                    elif schema.version(connection) is None:
+                        raise NotFound(f"there is no Perdure database in {self.name}; check the URL")
                     if self.shared:
                         self.is_pooled = connection.info[postgresql.IS_POOLED]
                         self.clock.set_by(connection)

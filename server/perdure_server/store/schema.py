@@ -1,33 +1,53 @@
 """Brings a database's schema up to date."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import sqlalchemy as sa
 
 from perdure_server.store.errors import CannotOpen
+
+if TYPE_CHECKING:
+    from alembic.config import Config
 
 VERSION_TABLE = "perdure_version"
 # The newest migration. Knowing it here lets an ordinary start do without importing Alembic.
 HEAD = "0002"
 
 
-def upgrade(connection: sa.Connection) -> None:
-    """Migrate within the connection's transaction. Refuse a schema from a later release."""
-    stored = None
-    if sa.inspect(connection).has_table(VERSION_TABLE):
-        stored = connection.scalar(sa.select(sa.column("version_num")).select_from(sa.table(VERSION_TABLE)))
-    if stored == HEAD:
-        return
+def version(connection: sa.Connection) -> str | None:
+    """The schema's version, or None if the database has no schema. Refuse one that this release does not know."""
+    if not sa.inspect(connection).has_table(VERSION_TABLE):
+        return None
+    stored: str | None = connection.scalar(
+        sa.select(sa.column("version_num")).select_from(sa.table(VERSION_TABLE))
+    )
+    if stored is not None and stored != HEAD:
+        _check_known(stored)
+    return stored
 
-    from alembic import command
+
+def upgrade(connection: sa.Connection) -> None:
+    """Migrate within the connection's transaction."""
+    if version(connection) != HEAD:
+        from alembic import command
+
+        command.upgrade(_config(connection), "head")
+
+
+def _config(connection: sa.Connection | None) -> "Config":
     from alembic.config import Config
-    from alembic.script import ScriptDirectory
 
     config = Config(attributes={"connection": connection})
     config.set_main_option("script_location", str(Path(__file__).with_name("migrations")).replace("%", "%%"))
+    return config
 
-    known = {script.revision for script in ScriptDirectory.from_config(config).walk_revisions()}
-    if stored is not None and stored not in known:
+
+def _check_known(stored: str) -> None:
+    from alembic.script import ScriptDirectory
+
+    known = {script.revision for script in ScriptDirectory.from_config(_config(None)).walk_revisions()}
+    if stored not in known:
         is_newer = stored > HEAD
         raise CannotOpen(
             f"the database has schema version {stored!r}, which is "
@@ -37,4 +57,3 @@ def upgrade(connection: sa.Connection) -> None:
                 else "from before any release; use a new one"
             )
         )
-    command.upgrade(config, "head")
