@@ -139,9 +139,37 @@ def test_a_computed_field_is_not_taken_for_an_old_one(timed):
     assert run.view().stages["review"].status == "WAITING_FOR_APPROVAL"
 
 
-def test_a_payload_with_more_unknown_keys_than_are_kept_still_replays():
-    kind = model(note=TEXT)
-    replay(version(kind), history_of(kind, {"cents": 5} | {f"key{n}": n for n in range(1000)}))
+MANY_KEYS = {f"key{n}": n for n in range(5000)}
+
+
+@pytest.mark.parametrize("record", [model, dataclass, typed_dict])
+def test_a_rename_and_nothing_else_is_found_among_more_unknown_keys_than_are_kept(record):
+    history = history_of(record(coupon=TEXT, note=TEXT), MANY_KEYS | ORDER)
+    for fields in (["coupon", "note"], ["coupon", "note", "gift"], ["note"]):
+        replay(version(record(**dict.fromkeys(fields, TEXT))), history)
+    with pytest.raises(HistoryMismatch, match="stored 'coupon', while the default is used for 'code'"):
+        replay(version(record(code=TEXT, note=TEXT)), history)
+
+
+def test_a_rename_is_found_in_a_record_that_follows_many_unknown_keys():
+    def cart(order):
+        return create_model("Cart", order=order)
+
+    history = history_of(cart(OLD), {"order": ORDER} | MANY_KEYS)
+    with pytest.raises(HistoryMismatch, match=r"stored 'order\.coupon'"):
+        replay(version(cart(RENAMED)), history)
+
+
+def test_a_workflow_with_many_unknown_keys_goes_on_through_a_removal_and_a_later_addition(timed):
+    timed.app = version(model(coupon=TEXT, note=TEXT))
+    run = timed.start("main")
+    run.signal("order", MANY_KEYS | ORDER)
+    timed.advance()
+
+    run = deploy(timed, version(model(note=TEXT)), run)
+    run.approve("review")
+    assert run.result(10) == {"cents": 5, "note": ""}
+    replay(version(model(note=TEXT, gift=TEXT)), run.history())
 
 
 def test_a_rename_is_found_in_a_model_that_was_sent_with_unset_fields():

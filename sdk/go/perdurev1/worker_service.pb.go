@@ -1448,7 +1448,7 @@ type TurnResult struct {
 	// The error of a task that no code has taken yet. Views show it until the next turn.
 	BackgroundError string `protobuf:"bytes,19,opt,name=background_error,json=backgroundError,proto3" json:"background_error,omitempty"`
 	// The worker's checksums of the keys that the code has ignored in the payloads that it has read, and of
-	// the fields that were absent from them. A replay tells a renamed field by these. At most 256.
+	// the fields that were absent from them. A replay tells a renamed field by these. At most 4,096.
 	UnmatchedNames []uint32 `protobuf:"fixed32,20,rep,packed,name=unmatched_names,json=unmatchedNames,proto3" json:"unmatched_names,omitempty"`
 	unknownFields  protoimpl.UnknownFields
 	sizeCache      protoimpl.SizeCache

@@ -243,6 +243,11 @@ class Node:
             for node in parts
         )
 
+    @property
+    def record_name(self) -> str:
+        """The name of a record's class, which the schema of a `TypedDict` has too."""
+        return str(getattr(self._bare.get("cls"), "__name__", ""))
+
     @cached_property
     def has_records(self) -> bool:
         """Whether there is a record at or below this place."""

@@ -2,7 +2,7 @@
 
 import json
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from itertools import repeat
 from typing import Any, NamedTuple
 
@@ -23,6 +23,9 @@ class Unmatched(NamedTuple):
     defaulted: dict[str, Any]
     # The record was written by a version of the class that has read it, so each of its keys was a field.
     is_same_class: bool
+    # The name of the class that has read it, and all the keys that the class reads.
+    class_name: str
+    own_keys: Collection[str]
 
 
 def find(value: Any, text: str, hints: str, annotation: Annotation) -> Iterator[Unmatched]:
@@ -43,7 +46,7 @@ def find(value: Any, text: str, hints: str, annotation: Annotation) -> Iterator[
         if writers is None:
             writers = {shape.place for shape in shapes.from_hints(hints) if shape.kind == "record"}
         is_same_class = shapes.shape_of(record).place in writers and not node.has_own_serializer
-        yield Unmatched(path, ignored, defaulted, is_same_class)
+        yield Unmatched(path, ignored, defaulted, is_same_class, node.record_name, node.own_keys)
 
 
 def _records(

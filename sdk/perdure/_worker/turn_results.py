@@ -24,8 +24,8 @@ def turn_result(execution: Execution) -> wire.Result:
     result, values = wire.Result(), execution.values_in_use
     turn = result.turn
     turn.consumed = execution.entries
-    if execution.renames.checksums:
-        turn.unmatched_names.extend(sorted(execution.renames.checksums))
+    if checksums := execution.renames.checksums:
+        turn.unmatched_names.extend(sorted(checksums))
     try:
         if values is not None:
             if not execution.is_replaying and (patch := values.patch()):
