@@ -1,10 +1,11 @@
 import json
+from secrets import token_hex
 
 import pytest
 from pydantic import SecretStr, TypeAdapter
 
 from _processes import wait_until
-from perdure import Context, Failure, Pipeline, Retry, RunFailed
+from perdure import Conflict, Context, Failure, Pipeline, Retry, RunFailed
 from tests.support.cluster import stage_when
 from tests.support.raw import stage
 
@@ -175,3 +176,29 @@ def test_the_password_of_a_secret_url_is_masked_by_itself(cluster):
 
     view = cluster.finish(connect, secrets={"dsn": "postgresql://shop:hunter%402@db.example/shop"})
     assert view.error.message == "ConnectionError: password '[REDACTED]' was refused for user 'shop'"
+
+
+@pytest.mark.parametrize(
+    ("count", "parts", "length"), [(4, 1, 900_000), (1, 30_000, 12)], ids=["long", "many"]
+)
+def test_a_run_with_too_many_secrets_to_mask_goes_on_and_its_views_show_no_text(timed, count, parts, length):
+    @timed.app.handler
+    def rotate(ctx: Context) -> str:
+        ctx.set_secret("tokens", tokens := [token_hex(length // 2) for _ in range(parts)])
+        ctx.log.info("got %s", tokens[-1][:12])
+        return tokens[-1][:12]
+
+    @timed.app.workflow
+    async def main() -> list[str]:
+        return [await rotate() for _ in range(count)]
+
+    run = timed.start(main)
+    pieces = run.result(30)
+    view, withheld = run.view(), "[REDACTED: the run has too many secrets to mask]"
+    assert view.stages["main"].output == withheld
+    assert {line.message for line in run.logs()} == {withheld}
+    assert not any(piece in repr(view) for piece in pieces)
+
+    with pytest.raises(Conflict, match="too many secrets to mask its history"):
+        run.history()
+    assert pieces[0] in str(run.history(unmasked=True))

@@ -19,16 +19,35 @@ from perdure_server.store.rows import Row
 _FEW_ROWS, _FEW_BYTES = 8, 4 * limits.KIB
 _mask = tables.masks.c
 
+# The most that is read for one run.
+_MOST_ROWS, _MOST_BYTES = 50_000, 3 * limits.MIB
+_sizes = (
+    sa.select(sa.func.length(_mask.secret).label("size"))
+    .where(_mask.run_id == sa.bindparam("run_id"))
+    .limit(_MOST_ROWS + 1)
+    .subquery()
+)
+_SIZE = sa.select(sa.func.count(), sa.func.sum(_sizes.c.size))
 
-def secrets_of(connection: Connection, run_id: str) -> list[str]:
-    """Each as its JSON, in an order that depends on nothing but the secrets."""
+
+def secrets_of(connection: Connection, run_id: str) -> list[str] | None:
+    """Each as its JSON, in an order that depends on nothing but the secrets. None if they are too many to read."""
     by_digest: dict[str, str] = {}
     seen, unread = {run_id}, [run_id]
+    rows_left, bytes_left = _MOST_ROWS, _MOST_BYTES
     while unread:
-        found = bulk.select(connection, tables.masks, [(each,) for each in unread])
+        run_id = unread.pop()
+        count, size = connection.execute(_SIZE, {"run_id": run_id}).one()
+        if not count:
+            continue
+        rows_left, bytes_left = rows_left - count, bytes_left - size
+        if rows_left < 0 or bytes_left < 0:
+            return None
+
+        found = bulk.select(connection, tables.masks, [(run_id,)])
         by_digest |= {digest: secret.decode() for _, digest, secret, source in found if source is None}
-        unread = list({source for *_, source in found if source is not None} - seen)
-        seen.update(unread)
+        unread += (sources := {source for *_, source in found if source is not None} - seen)
+        seen |= sources
     return [by_digest[digest] for digest in sorted(by_digest)]
 
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from base64 import b64encode, urlsafe_b64encode
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
@@ -10,7 +11,8 @@ from urllib.parse import unquote
 
 from sqlalchemy import Connection
 
-from perdure._limits import JSON_STRING, NUMBER_PLACEHOLDERS
+from perdure._errors import Conflict
+from perdure._limits import JSON_STRING, MIB, NUMBER_PLACEHOLDERS
 from perdure.v1 import run_pb2
 from perdure_server.store import masks
 from perdure_server.views.decoding import readings
@@ -19,6 +21,7 @@ from perdure_server.views.short_base64 import ShortForm
 
 REDACTED = "[REDACTED]"
 REDACTED_JSON = json.dumps(REDACTED)
+WITHHELD = "[REDACTED: the run has too many secrets to mask]"
 
 # Below these lengths, a line of a secret or its base64 could as well be ordinary text. See `ShortForm`.
 _SHORTEST_LINE = 16
@@ -30,6 +33,8 @@ _SHORTEST_NUMBER_IN_A_WORD = 8
 _BYTES_PER_SECRET = 200
 _SHARED_FROM_BYTES = 20_000
 _sharing = Lock()
+# The most memory that one masker may take, and what its tables take for each form of a secret.
+_MOST_BYTES, _BYTES_PER_FORM = 48 * MIB, 600
 
 _STRING_OR_NUMBER = re.compile(rf"{JSON_STRING}|-?[0-9][0-9.eE+-]*")
 _NUMBER_BEGINS = re.compile(r"(?<![0-9])(?<![0-9]\.)")
@@ -42,6 +47,10 @@ class Number(str):
     """A JSON number, kept as its text, since converting a huge one is slow."""
 
 
+class _TooManySecrets(Exception):
+    """The masker would take more memory than one may."""
+
+
 class Masker:
     def __init__(self, secrets_json: Sequence[str], *, numbered: bool = False) -> None:
         """With `numbered`, the masked text can be replayed.
@@ -50,30 +59,57 @@ class Masker:
         """
         self._numbered = numbered
         self.has_secrets = bool(secrets_json)
-        values = dict.fromkeys((type(each), each) for text in secrets_json for each in _values(text))
         # Each way of writing a secret, with the index of that secret.
         self._strings: dict[str, int] = {}
         self._numbers: dict[str, int] = {}
         self._short_forms: dict[str, list[tuple[ShortForm, int]]] = {}
-        for index, (kind, value) in enumerate(values, 1):
-            for form, short in _short_base64_forms(value):
-                self._short_forms.setdefault(form, []).append((short, index))
-            if kind is Number:
-                self._numbers |= dict.fromkeys(_number_forms(value), index)
-                for form in _base64_forms(value):
-                    self._strings.setdefault(form, index)
-            else:
-                for form in _string_forms(value):
-                    if form == value or (len(form) >= SHORTEST and form not in self._strings):
-                        self._strings[form] = index
+        self._bytes_left = _MOST_BYTES
+
+        seen: set[tuple[type, str]] = set()
+        for value in (each for text in secrets_json for each in _values(text)):
+            if (type(value), value) not in seen:
+                seen.add((type(value), value))
+                self._add(value, len(seen))
 
         self._has_gaps = any(" " in form for form in self._strings)
         forms = self._strings.keys() | self._numbers.keys() | self._short_forms.keys()
         self._search = Search(forms) if forms else None
 
+    def _add(self, value: str, index: int) -> None:
+        for form, short in _short_base64_forms(value):
+            self._short_forms.setdefault(form, []).append((short, index))
+            self._count(form)
+        if isinstance(value, Number):
+            for form in _number_forms(value):
+                self._put(self._numbers, form, index)
+            for form in _base64_forms(value):
+                if form not in self._strings:
+                    self._put(self._strings, form, index)
+        else:
+            for form in _string_forms(value):
+                if form == value or (len(form) >= SHORTEST and form not in self._strings):
+                    self._put(self._strings, form, index)
+
+    def _put(self, forms: dict[str, int], form: str, index: int) -> None:
+        if form not in forms:
+            self._count(form)
+        forms[form] = index
+
+    def _count(self, form: str) -> None:
+        # The search keeps each form backwards too.
+        self._bytes_left -= 2 * sys.getsizeof(form) + _BYTES_PER_FORM
+        if self._bytes_left < 0:
+            raise _TooManySecrets
+
     @classmethod
     def of_run(cls, connection: Connection, run_id: str, *, numbered: bool = False) -> "Masker":
-        return _masker_of(masks.secrets_of(connection, run_id), numbered)
+        secrets_json = masks.secrets_of(connection, run_id)
+        masker = None if secrets_json is None else _masker_of(secrets_json, numbered)
+        if masker is None and numbered:
+            raise Conflict(
+                "the run has had too many secrets to mask its history; ask for the unmasked history"
+            )
+        return masker or _Withholder()
 
     def text(self, text: str) -> str:
         pieces, shown_from = [], 0
@@ -137,7 +173,21 @@ class Masker:
         return sorted(spans, key=lambda span: (span[0], -span[1]))
 
 
-def _masker_of(secrets_json: Sequence[str], numbered: bool) -> Masker:
+class _Withholder(Masker):
+    """Stands in for a masker that would take too much memory. It shows no text that could hold a secret."""
+
+    def __init__(self) -> None:
+        super().__init__([])
+        self.has_secrets = True
+
+    def text(self, text: str) -> str:
+        return text if len(text) < SHORTEST else WITHHELD
+
+    def json(self, text: str) -> str:
+        return text if len(text) < SHORTEST else json.dumps(WITHHELD)
+
+
+def _masker_of(secrets_json: Sequence[str], numbered: bool) -> Masker | None:
     """A masker of many secrets takes long to make and much memory, so views share it and make one at a time."""
     if sum(map(len, secrets_json)) + _BYTES_PER_SECRET * len(secrets_json) < _SHARED_FROM_BYTES:
         return Masker(secrets_json, numbered=numbered)
@@ -146,8 +196,11 @@ def _masker_of(secrets_json: Sequence[str], numbered: bool) -> Masker:
 
 
 @lru_cache(maxsize=2)
-def _shared_masker(secrets_json: tuple[str, ...], numbered: bool) -> Masker:
-    return Masker(secrets_json, numbered=numbered)
+def _shared_masker(secrets_json: tuple[str, ...], numbered: bool) -> Masker | None:
+    try:
+        return Masker(secrets_json, numbered=numbered)
+    except _TooManySecrets:
+        return None
 
 
 def _as_json(text: str) -> str:
