@@ -1,5 +1,6 @@
 """Deals out faults, one on top of another, until it is told to stop."""
 
+import asyncio
 import threading
 import time
 from collections.abc import Callable
@@ -64,13 +65,20 @@ class Storm:
         delaying = [kind for kind in self.kinds if kind.delays_tasks]
         return [(each.began_at, each.ended_at) for kind in delaying for each in self.strikes[kind.name]]
 
-    def __enter__(self) -> Self:
+    async def __aenter__(self) -> Self:
         self._tasks.append(self._threads.submit(self._rage))
         return self
 
-    def __exit__(self, *_: object) -> None:
-        """Everything is mended when this returns."""
+    async def __aexit__(self, *_: object) -> None:
+        """Everything is mended when this returns.
+
+        The callers' event loop must go on meanwhile. Otherwise an answer that was sent before a restore
+        would be written to the ledger long after it, and the checks would not count it as lost with the data.
+        """
         self._called_off.set()
+        await asyncio.to_thread(self._join)
+
+    def _join(self) -> None:
         self._tasks[0].exception()
         self._threads.shutdown()
         for task in self._tasks:

@@ -40,7 +40,7 @@ async def hold(deployment: Deployment, runs: int, least_hits: int, seed: int) ->
         making_up = asyncio.create_task(callers.make_up_for(deployment.losses))
 
         began = time.monotonic()
-        with storm:
+        async with storm:
             await callers.offer(runs, storm.seconds_left, began + 3 * storm.seconds_left() + 60 + runs / 20)
         mended = time.monotonic()
         await callers.finish(_RECOVERY_SECONDS)
