@@ -3,14 +3,17 @@
 import asyncio
 from contextlib import closing
 
+import pytest
+
 import perdure
 from _processes import Server, wait_until
 from perdure import App, Context, Pipeline, Stage, workflow
 from perdure.v1.worker_service_pb2 import LeaseRequest
 from perdure_server.core import failures
-from perdure_server.store import reads, rows
+from perdure_server.store import purging, reads, rows
 from tests.support.cluster import Cluster, execute
 from tests.support.raw import Raw
+from tests.support.timed import at
 
 
 def total(db, expression, table):
@@ -52,6 +55,45 @@ def test_the_rows_of_spent_signals_go_unless_they_have_ids(timed, db):
         run.signal("event", id=signal_id)
     timed.advance()
     assert execute(db, "SELECT id FROM perdure_signals") == [("kept",)]
+
+
+def test_a_run_remembers_the_ids_of_its_latest_signals_however_old_they_are(timed, db, monkeypatch):
+    monkeypatch.setattr(purging, "_SIGNAL_IDS_KEPT", 3)
+
+    @timed.app.workflow
+    async def entity():
+        await workflow.wait_for_signal("event")
+        workflow.continue_as_new(None)
+
+    run = timed.start(entity)
+    for signal_id in "abcde":
+        run.signal("event", id=signal_id)
+    timed.advance()
+    for day in (8, 30):
+        timed.restart(after=(at(day * 86400) - timed.env.now).total_seconds())
+        old = f"SELECT id FROM perdure_signals WHERE spent_at < {at((day - 1) * 86400).timestamp()}"
+        wait_until(lambda old=old: not execute(db, old))
+        assert execute(db, "SELECT id FROM perdure_signals ORDER BY number") == [("c",), ("d",), ("e",)]
+    assert timed.client.get_run(run.id).signal("event", id="c") == "DUPLICATE"
+
+
+def test_a_workflow_that_continues_often_leaves_the_log_lines_of_another_alone(timed):
+    @timed.handler
+    def note(text: str, ctx: Context):
+        ctx.log.info(text)
+
+    @timed.app.workflow
+    async def entity(name: str):
+        await workflow.wait_for_signal(name)
+        await note(name)
+        workflow.continue_as_new(name)
+
+    pipeline = Pipeline("p").add(*(Stage(name, entity, name, depends_on=[]) for name in ("slow", "fast")))
+    run = timed.start(pipeline)
+    for name in ("slow", *["fast"] * 30):
+        run.signal(name)
+        timed.advance()
+    assert [line.message for line in run.logs()] == ["slow", *["fast"] * 10]
 
 
 def test_workflows_share_a_large_context_and_each_replays_the_one_that_it_began_with(timed, db):
@@ -160,18 +202,40 @@ def test_many_compensations_wait_for_many_cancelled_children_with_few_edges(time
     assert sorted(undone) == list(range(25))
 
 
-def test_stages_keep_shorter_errors_once_their_run_holds_many(timed, monkeypatch):
+def test_stages_show_summaries_of_their_errors_once_their_run_holds_many(timed, monkeypatch):
     monkeypatch.setattr(failures, "_FULL_ERRORS_BYTES", 10_000)
-    monkeypatch.setattr(failures, "_LONG_ERRORS_BYTES", 20_000)
-    pipeline = Pipeline("p").add(*(Stage(f"s{number}", "h", depends_on=[]) for number in range(5)))
+    pipeline = Pipeline("p").add(*(Stage(f"s{number}", "h", depends_on=[]) for number in range(4)))
     run = timed.start(pipeline)
     for task in timed.raw.lease_all():
         timed.raw.fail(task, message="m" * 4_000, traceback="t" * 4_000)
 
     stages = run.view().stages.values()
     kept = [(len(stage.error.message) > 200, bool(stage.error.traceback)) for stage in stages]
-    assert kept == [(True, True), (True, True), (True, False), (False, False), (False, False)]
+    assert kept == [(True, True), (True, True), (False, False), (False, False)]
     assert {len(stage.attempts[0].error.traceback) for stage in stages} == {4_000}
+
+
+def test_code_and_callers_get_the_whole_error_of_a_stage_that_keeps_a_summary(timed, monkeypatch):
+    monkeypatch.setattr(failures, "_FULL_ERRORS_BYTES", 0)
+    message, seen = "é\0" * 1_000, []
+
+    @timed.handler
+    def refuse():
+        raise perdure.Failure(message, code="NO_STOCK", retryable=False, details={"left": 0})
+
+    @timed.app.workflow
+    async def order():
+        try:
+            await refuse()
+        except perdure.Failure as failed:
+            seen.append((failed.code, failed.message, failed.details))
+        await refuse()
+
+    run = timed.start(order)
+    with pytest.raises(perdure.RunFailed) as raised:
+        run.result(30)
+    assert set(map(repr, seen)) == {repr(("NO_STOCK", message, {"left": 0}))}
+    assert (message in raised.value.message, raised.value.details) == (True, {"left": 0})
 
 
 def test_a_server_reads_only_the_rows_that_another_has_changed(postgres, tmp_path, monkeypatch):

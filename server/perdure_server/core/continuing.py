@@ -14,7 +14,7 @@ _DELETION_SHARE = 4
 
 def continue_as_new(run: Run, stage: Stage, moment: Moment) -> None:
     below = reworking.below(run, stage)
-    output_sizes = {each: each.output_size + each.progress_size for each in below}
+    output_sizes = {each: each.output_size + each.progress_size + each.error_size for each in below}
     for each in below:
         signals.spend(run, each, moment)
     reworking.forget_history(run, stage, moment)
@@ -39,7 +39,7 @@ def _trim_logs(run: Run, stage: Stage, moment: Moment) -> None:
     """Let go of the lines from before the previous checkpoint, and set the next."""
     if stage.checkpoint is not None:
         position, log_id = stage.checkpoint
-        trim = Trim(run.id, stage.position, stage.trimmed_to, position, log_id)
+        trim = Trim(run.id, stage.position, stage.trimmed_to, position, log_id, run.lineage(stage))
         moment.changes.trims[run.id, stage.position] = trim
         stage.trimmed_to = position
     stage.checkpoint = (run.next_position, moment.ids.make(moment.now))

@@ -91,11 +91,11 @@ def _note_failure(run: Run, stage: Stage, workflow: Workflow, turn: TurnResult, 
 
     retry = leases.retry_for(run, stage, turn.failure, moment)
     error = failures.stored(turn.failure)
-    stage.error = failures.kept(run, error)
+    failures.set_error(run, stage, error, moment)
     stages.record_attempt(run, stage, AttemptOutcome.FAILED, moment, error)
     if retry is not None:
         workflow.restart = Restart.RETRY
-        workflow.restart_at = moment.now + leases.use_retry(stage, retry, turn.failure, stage.error, moment)
+        workflow.restart_at = moment.now + leases.use_retry(stage, retry, turn.failure, moment)
 
 
 def _end_stage(run: Run, stage: Stage, turn: TurnResult, moment: Moment) -> list[Stage]:
@@ -105,7 +105,8 @@ def _end_stage(run: Run, stage: Stage, turn: TurnResult, moment: Moment) -> list
         return list(run.at(stage.dependents))
 
     if stage.stop_reason == StopReason.FAIL or turn.HasField("failure"):
-        stage.error = stage.stop_error or stage.error
+        if stage.stop_error:
+            failures.set_error(run, stage, stage.stop_error, moment)
         stages.end(run, stage, StageStatus.FAILED, moment)
     elif turn.HasField("output_json"):
         stages.keep_output(run, stage, hints.attach(turn.output_json, turn.output_hints) or "null", moment)

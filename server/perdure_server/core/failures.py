@@ -2,18 +2,21 @@
 
 from random import Random
 
+from google.protobuf import json_format
+
 from perdure import _limits as limits
 from perdure._enums import ErrorCode
 from perdure._errors import InvalidRequest, TooLarge
 from perdure.v1 import pipeline_pb2, run_pb2
 from perdure.v1.worker_service_pb2 import Failure
-from perdure_server.core.model import STAGE_BYTES, Run
+from perdure_server.core.model import STAGE_BYTES, Run, Stage
+from perdure_server.core.moment import Moment, Payload
 
 MOST_LOSSES = 10
 _MOST_TYPES = 16
-# Once a run's stages hold this much, their errors lose their tracebacks, and then all but a short message.
-_FULL_ERRORS_BYTES, _LONG_ERRORS_BYTES = 24 * limits.MIB, 48 * limits.MIB
-_SHORT_MESSAGE_BYTES = 200
+# Once a run's stages hold this much in memory, they keep only summaries of their errors.
+_FULL_ERRORS_BYTES = 32 * limits.MIB
+_SUMMARY_BYTES = 200
 
 _NEVER_RETRIED = frozenset(
     {
@@ -58,17 +61,23 @@ def stored(failure: Failure) -> bytes:
     return describe(failure).SerializeToString()
 
 
-def kept(run: Run, stored_error: bytes) -> bytes:
-    """The error as its stage keeps it, which is in memory. The record of the attempt always has all of it."""
-    held = run.stage_bytes - run.stage_count * STAGE_BYTES
-    if held < _FULL_ERRORS_BYTES:
-        return stored_error
+def set_error(run: Run, stage: Stage, stored_error: bytes, moment: Moment) -> None:
+    """Give a stage its error. If its run holds too much in memory, the error becomes a payload."""
+    if run.stage_bytes - run.stage_count * STAGE_BYTES < _FULL_ERRORS_BYTES:
+        stage.error, stage.error_size = stored_error, 0
+        return
 
     error = run_pb2.Error.FromString(stored_error)
-    error.traceback = ""
-    if held >= _LONG_ERRORS_BYTES:
-        error.message, error.details_json = limits.cut(error.message, _SHORT_MESSAGE_BYTES), ""
-    return error.SerializeToString()
+    summary = run_pb2.Error(
+        code=error.code, message=limits.cut(error.message, _SUMMARY_BYTES), disposition=error.disposition
+    )
+    text = json_format.MessageToJson(error, indent=None)
+    stage.error, stage.error_size = summary.SerializeToString(), len(text)
+    moment.keep(run, stage, Payload.ERROR, text)
+
+
+def from_payload(text: str) -> run_pb2.Error:
+    return json_format.Parse(text, run_pb2.Error())
 
 
 def max_retries(retry: pipeline_pb2.Retry) -> int:

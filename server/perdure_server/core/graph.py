@@ -84,7 +84,7 @@ def complete(run: Run, stage: Stage, output_json: str, moment: Moment) -> None:
 
 def fail(run: Run, stage: Stage, error: bytes, moment: Moment) -> None:
     """End an open stage as FAILED, and cancel what it spawned."""
-    stage.error = failures.kept(run, error)
+    failures.set_error(run, stage, error, moment)
     stages.end(run, stage, StageStatus.FAILED, moment)
     advance(run, [stage, *cancelling.cancel(run, run.at(stage.children), moment)], moment)
 
@@ -172,7 +172,8 @@ def _end_run(run: Run, moment: Moment) -> None:
             and not stage.in_workflow
             and run.failed_position is None
         ):
-            run.failed_position, stage.error = stage.position, _DOOMED
+            run.failed_position = stage.position
+            failures.set_error(run, stage, _DOOMED, moment)
             moment.touch(run, stage)
 
     # A rerun of a workflow's compensation reopens the run, but the workflow is still being cancelled.

@@ -7,7 +7,7 @@ from itertools import islice
 from perdure._enums import StageStatus
 from perdure.v1 import run_pb2
 from perdure.v1 import workflow_pb2 as wire
-from perdure_server.core import hints, history, snapshots
+from perdure_server.core import failures, hints, history, snapshots
 from perdure_server.core.model import Run, Stage
 from perdure_server.core.moment import Payload, PayloadKey
 
@@ -37,6 +37,8 @@ class Draft:
         elif self.payload and entry.HasField("started"):
             entry.started.input_json = text = payloads[self.payload]
             entry.started.input_hints = hints.of(text)
+        elif self.payload and entry.step_ended.HasField("error"):
+            _set_error(entry.step_ended, failures.from_payload(payloads[self.payload]))
         elif self.payload:
             entry.step_ended.output_json = text = payloads[self.payload]
             entry.step_ended.output_hints = hints.of(text)
@@ -131,9 +133,15 @@ def _describe_outcome(run: Run, child: Stage, draft: Draft) -> None:
     if child.status is StageStatus.COMPLETED and not child.failing:
         draft.payload = (run.id, child.position, Payload.OUTPUT.value)
         draft.size += child.output_size
-    elif error := next(
-        (each.error for each in run.own_subtree(child) if each.status is StageStatus.FAILED), None
-    ):
-        ended.error.CopyFrom(run_pb2.Error.FromString(error))
-        ended.error.ClearField("traceback")
-        draft.size += len(error)
+        return
+
+    failed = next((each for each in run.own_subtree(child) if each.status is StageStatus.FAILED), None)
+    if failed is not None and failed.error:
+        _set_error(ended, run_pb2.Error.FromString(failed.error))
+        draft.payload = (run.id, failed.position, Payload.ERROR.value) if failed.error_size else None
+        draft.size += failed.error_size or len(failed.error)
+
+
+def _set_error(ended: wire.HistoryEntry.StepEnded, error: run_pb2.Error) -> None:
+    ended.error.CopyFrom(error)
+    ended.error.ClearField("traceback")

@@ -186,7 +186,8 @@ def stall(run: Run, stage: Stage, why: str, moment: Moment) -> None:
     error = failures.stored(Failure(code=ErrorCode.WORKFLOW_STALLED, message=why))
     if stage.lease is not None:
         stages.record_attempt(run, stage, AttemptOutcome.STALLED, moment, error)
-    stage.lease, stage.error = None, failures.kept(run, error)
+    stage.lease = None
+    failures.set_error(run, stage, error, moment)
 
     workflow.stalls += 1
     delay = min(2.0 ** min(workflow.stalls - 1, 10), _LONGEST_STALL_SECONDS) * moment.random.uniform(0.8, 1)
@@ -205,16 +206,12 @@ def fail(
     if retry is None:
         graph.fail(run, stage, error, moment)
     else:
-        stages.put_back(
-            run, stage, use_retry(stage, retry, failure, failures.kept(run, error), moment), moment
-        )
+        failures.set_error(run, stage, error, moment)
+        stages.put_back(run, stage, use_retry(stage, retry, failure, moment), moment)
 
 
-def use_retry(
-    stage: Stage, retry: pipeline_pb2.Retry, failure: Failure, error: bytes, moment: Moment
-) -> float:
+def use_retry(stage: Stage, retry: pipeline_pb2.Retry, failure: Failure, moment: Moment) -> float:
     """Count one more retry of the stage, and return the delay before it."""
-    stage.error = error
     stage.retry_count += 1
     stage.retries_in_a_row += 1
     stage.max_retries = failures.max_retries(retry)

@@ -20,6 +20,7 @@ from perdure_server.core.unread import Unread
 # In place of an entry's number: the matter is settled, or under way, but the history holds no entry for it.
 NO_ENTRY = 0
 _WORKFLOWS_NOTED = 8
+_LINEAGE_DEPTH = 16
 # About what each of these takes in memory.
 STAGE_BYTES, _WORKFLOW_BYTES, _EDGE_BYTES, _SIGNAL_BYTES = 1024, 512, 48, 512
 
@@ -253,6 +254,8 @@ class Stage:
     waiting_since: float | None = None
     loss_count: int = 0
     error: bytes | None = None
+    # If this is not 0, `error` is only a summary, and the whole error is a payload of this size.
+    error_size: int = 0
     output_size: int = 0
     progress_size: int = 0
     # A step that was cancelled keeps its lease until its attempt has stopped.
@@ -516,6 +519,11 @@ class Run:
     def ancestors(self, stage: Stage) -> Iterator[Stage]:
         while stage.parent is not None:
             yield (stage := self.stages[stage.parent])
+
+    def lineage(self, stage: Stage) -> str:
+        """The positions of the outermost workflows among a stage and its ancestors, such as `0.17.`."""
+        workflows = [each.position for each in (stage, *self.ancestors(stage)) if each.is_workflow]
+        return "".join(f"{position}." for position in workflows[::-1][:_LINEAGE_DEPTH])
 
     def children_of(self, parent: Stage | None) -> list[int]:
         return self.top_level if parent is None else parent.children

@@ -24,6 +24,8 @@ class Payload(IntEnum):
     NEXT_INPUT = 7
     # A large context that workflows share, with the snapshot's number in place of a position.
     SNAPSHOT = 8
+    # The whole error of a stage that keeps only a summary in memory.
+    ERROR = 9
 
 
 PayloadKey = tuple[str, int, int]
@@ -47,13 +49,15 @@ class Copy(NamedTuple):
 
 
 class Trim(NamedTuple):
-    """Names the log lines that a workflow has outlived: its own up to an id, and those of deleted stages."""
+    """Names the log lines that a workflow has outlived: its own up to an id, and those of its deleted steps."""
 
     run_id: str
     position: int
     from_position: int
     to_position: int
     before_id: str
+    # What the lineages of its steps begin with.
+    lineage: str
 
 
 @dataclass(slots=True)
@@ -86,6 +90,8 @@ class LogLine:
     run_id: str = ""
     position: int = 0
     attempt: int = 0
+    # Says which workflows its stage is under, even after the stage is deleted. See `Run.lineage`.
+    lineage: str = ""
 
 
 @dataclass(slots=True)

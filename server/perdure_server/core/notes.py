@@ -23,6 +23,7 @@ def keep_logs(run: Run, stage: Stage, notes: worker_service_pb2.Notes, moment: M
     assert lease is not None
     context.mask(run, notes.secrets_json, moment)
 
+    lineage = run.lineage(stage) if notes.logs else ""
     for line in notes.logs:
         if lease.log_count > limits.LOG_LINES:
             break
@@ -38,6 +39,7 @@ def keep_logs(run: Run, stage: Stage, notes: worker_service_pb2.Notes, moment: M
         if 0 < line.time.seconds < _YEAR_10000 - 10:
             kept.time = line.time.seconds + line.time.nanos / 1e9
         kept.run_id, kept.position, kept.attempt = run.id, stage.position, stage.attempt_count
+        kept.lineage = lineage
         moment.touch(run, stage)
 
 
@@ -55,6 +57,7 @@ def warn(run: Run, stage: Stage, message: str, moment: Moment) -> None:
     """Put a line of the server's own in the stage's log."""
     line = _log(run.app, message, run_pb2.LOG_LEVEL_WARNING, {}, moment)
     line.run_id, line.position, line.attempt = run.id, stage.position, stage.attempt_count
+    line.lineage = run.lineage(stage)
 
 
 def log_outside_runs(app: str, message: str, level: int, labels: Mapping[str, str], moment: Moment) -> None:

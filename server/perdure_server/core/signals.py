@@ -100,9 +100,8 @@ def set_aside(run: Run, stage: Stage, reason: str, moment: Moment) -> None:
 
     stage.status, stage.failing = StageStatus.FAILED, True
     stage.signal_number, stage.output_size = None, 0
-    stage.error = failures.stored(
-        Failure(code=ErrorCode.VALIDATION_ERROR, message=f"the signal was set aside: {reason}")
-    )
+    failure = Failure(code=ErrorCode.VALIDATION_ERROR, message=f"the signal was set aside: {reason}")
+    failures.set_error(run, stage, failures.stored(failure), moment)
     moment.touch(run, stage)
 
 

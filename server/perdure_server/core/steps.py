@@ -199,7 +199,7 @@ def _start_run(run: Run, child: Stage, pipeline: pipeline_pb2.Pipeline, moment: 
     try:
         started = runs.start(run.app, pipeline, "", moment, run.traceparent, run.tracestate)
     except InvalidRequest as error:
-        child.error = failures.stored(failures.from_refusal(error))
+        failures.set_error(run, child, failures.stored(failures.from_refusal(error)), moment)
         stages.end(run, child, StageStatus.FAILED, moment)
     else:
         moment.changes.inherited_masks.append((started.id, run.id))

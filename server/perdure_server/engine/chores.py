@@ -25,7 +25,7 @@ class Purge(Command[bool]):
     def decide(self, step: Step) -> None:
         connection, now = step.connection, step.moment.now
         self._count = purging.receipts(connection, now - _RECEIPTS_KEPT_SECONDS)
-        self._count += purging.spent_signals(connection, now - _RECEIPTS_KEPT_SECONDS)
+        self._count += purging.spent_signals(connection, now - _RECEIPTS_KEPT_SECONDS, now)
         self._count += purging.rosters(connection, now)
         self._count += operations.discard_abandoned(connection, now - _ABANDONED_SECONDS)
 

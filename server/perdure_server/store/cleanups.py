@@ -30,7 +30,7 @@ _CONTENTS = {
 
 
 def of_deleted_runs(run_ids: Iterable[str], now: float) -> bulk.Write:
-    return of_trims((Trim(run_id, _WHOLE_RUN, 0, 0, "") for run_id in run_ids), now)
+    return of_trims((Trim(run_id, _WHOLE_RUN, 0, 0, "", "") for run_id in run_ids), now)
 
 
 def of_trims(trims: Iterable[Trim], now: float) -> bulk.Write:
@@ -75,6 +75,8 @@ class _Cleaning:
         of_deleted_stages = sa.and_(
             log.position >= trim.from_position,
             log.position < trim.to_position,
+            # Lines that the first release wrote have no lineage.
+            log.lineage.startswith(trim.lineage) | (log.lineage == ""),
             ~sa.exists().where(stage.run_id == log.run_id, stage.position == log.position),
         )
         # Those of every run. Only a signal with an id needs its row once it is spent.

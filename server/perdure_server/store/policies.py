@@ -52,12 +52,6 @@ def gates(connection: Connection, keys: Collection[GateKey], lock: str = "") -> 
     return list(map(_to_gate, bulk.select(connection, tables.gates, sorted(keys), lock)))
 
 
-def gates_of_policy(connection: Connection, app: str, name: str) -> list[Gate]:
-    first, end = gates_of(name)
-    query = sa.select(tables.gates).where(_gate.app == app, _gate.name >= first, _gate.name < end)
-    return list(map(_to_gate, connection.execute(query)))
-
-
 def ajar_gates(connection: Connection, after: GateKey, limit: int) -> list[Gate]:
     return list(map(_to_gate, connection.execute(_AJAR, {"app": after[0], "name": after[1], "limit": limit})))
 

@@ -12,6 +12,7 @@ _ROWS = 500
 # Each can have 64 labels, which are rows too.
 _LINES = 100
 _TICKS_WITH_SCHEDULE = 10_000
+_SIGNAL_IDS_KEPT = 100_000
 
 
 def ended_before(connection: Connection, time: float, limit: int) -> list[str]:
@@ -29,10 +30,23 @@ def rosters(connection: Connection, before: float) -> int:
     return _delete_some(connection, tables.rosters, tables.rosters.c.expires_at < before)
 
 
-def spent_signals(connection: Connection, before: float) -> int:
-    """Those with ids, which stay until then so that a repeat is still recognised."""
-    signal = tables.signals.c
-    return _delete_some(connection, tables.signals, signal.spent_at < before, signal.id.is_not(None))
+def spent_signals(connection: Connection, before: float, now: float) -> int:
+    """Delete old signals whose rows stay only so that a repeated id is recognised.
+
+    A run remembers the ids of its latest signals however old they are. Such a row is dated anew, so that it
+    is not looked at again until it is old once more.
+    """
+    signal, later = tables.signals.c, tables.signals.alias().c
+    is_among_latest = ~sa.exists().where(
+        later.run_id == signal.run_id, later.number >= signal.number + _SIGNAL_IDS_KEPT
+    )
+    query = sa.select(is_among_latest, tables.signals).where(signal.spent_at < before, signal.id.is_not(None))
+    old = connection.execute(query.limit(_ROWS).with_for_update(skip_locked=True, of=tables.signals)).all()
+
+    kept = [tuple({**row._asdict(), "spent_at": now}.values())[1:] for row in old if row[0]]
+    forgotten = [(row.run_id, row.number) for row in old if not row[0]]
+    bulk.write(connection, bulk.upsert(tables.signals, kept), bulk.delete(tables.signals, forgotten))
+    return len(old)
 
 
 def ticks_of_schedule(connection: Connection, app: str, name: str) -> bool:

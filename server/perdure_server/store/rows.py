@@ -93,6 +93,7 @@ _STAGE_STATE = [
     "stop_error",
     "checkpoint",
     "trimmed_to",
+    "error_size",
 ]
 _STAGE_BYTES = ["error", "approval_message", "decision", "stop_error"]
 
@@ -173,7 +174,7 @@ def signal_row(run: Run, signal: Signal) -> Row:
 
 def log_row(line: LogLine) -> Row:
     place = (line.app, line.run_id, line.id, line.position, line.attempt)
-    return (*place, line.time, line.level, json.dumps(line.labels), line.message.encode())
+    return (*place, line.time, line.level, json.dumps(line.labels), line.message.encode(), line.lineage)
 
 
 def to_run(row: Row) -> Run:

@@ -207,6 +207,7 @@ logs = Table(
     _fixed("level", Integer),
     _fixed("labels", Text),
     _fixed("message", LargeBinary),
+    Column("lineage", Key, nullable=False, server_default="", info={"fixed": True}),
     Index("perdure_logs_by_stage", "run_id", "position", "id"),
 )
 
@@ -345,6 +346,7 @@ cleanups = Table(
     _fixed("from_position", Integer),
     _required("to_position", Integer),
     _required("before_id", Key),
+    _fixed("lineage", Key),
     _required("marked_at", Double),
     Index("perdure_cleanups_by_age", "marked_at"),
 )

@@ -97,7 +97,7 @@ def _positions_of(look: Look, run_id: str, name: str) -> list[int]:
 def _entries(look: Look, run: Run | None, lines: Sequence[Any], masker: Masker) -> Iterator[wire.LogEntry]:
     names = stage_rows.names(look, run, {line.position for line in lines}) if run else {}
     for batch in _LINES.batches(look.connection, lines):
-        for _, run_id, _, position, attempt, time, level, labels, message in batch:
+        for _, run_id, _, position, attempt, time, level, labels, message, _ in batch:
             yield wire.LogEntry(
                 time=timestamp(time),
                 level=level,

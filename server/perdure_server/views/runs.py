@@ -3,7 +3,9 @@
 from perdure import _limits as limits
 from perdure.v1 import run_pb2
 from perdure.v1 import run_service_pb2 as wire
-from perdure_server.core.model import Run
+from perdure_server.core import failures
+from perdure_server.core.model import Run, Stage
+from perdure_server.core.moment import Payload
 from perdure_server.store import reads
 from perdure_server.views import signals, stage_rows, stages, waiting
 from perdure_server.views.common import Look, timestamp
@@ -86,5 +88,13 @@ def _from_row(look: Look, run: Run, masker: Masker | None) -> run_pb2.RunSummary
     view.labels.update(masker.labels(run.labels.items()))
     if run.failed_position is not None:
         failed = stage_rows.at_position(look, run, run.failed_position)
-        view.MergeFrom(run_pb2.RunSummary(failed_stage=failed.name, error=masker.error(failed.error)))
+        error = _whole_error(look, run, failed)
+        view.MergeFrom(run_pb2.RunSummary(failed_stage=failed.name, error=masker.error(error)))
     return view
+
+
+def _whole_error(look: Look, run: Run, stage: Stage) -> bytes | None:
+    if not (stage.error and stage.error_size):
+        return stage.error
+    key = (run.id, stage.position, Payload.ERROR.value)
+    return failures.from_payload(reads.payloads(look.connection, [key])[key]).SerializeToString()

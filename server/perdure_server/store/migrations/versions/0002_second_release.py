@@ -20,6 +20,7 @@ def upgrade() -> None:
     op.add_column("perdure_payloads", sa.Column("hints", sa.Text))
     op.add_column("perdure_context", sa.Column("hints", sa.Text))
     op.add_column("perdure_attempts", sa.Column("tag", sa.Text))
+    op.add_column("perdure_logs", sa.Column("lineage", Key, nullable=False, server_default=""))
 
     op.create_index(
         "perdure_stages_by_parent",
@@ -80,6 +81,7 @@ def _add_cleanups() -> None:
         sa.Column("from_position", sa.Integer, nullable=False),
         sa.Column("to_position", sa.Integer, nullable=False),
         sa.Column("before_id", Key, nullable=False),
+        sa.Column("lineage", Key, nullable=False),
         sa.Column("marked_at", sa.Double, nullable=False),
     )
     op.create_index("perdure_cleanups_by_age", "perdure_cleanups", ["marked_at"])
