@@ -25,7 +25,10 @@ from perdure._client.views import (
     WorkerView,
 )
 from perdure._embedded import embedded
-from perdure._enums import (
+from perdure._handler import Handler
+from perdure._options import AwaitApproval, Poll, Retry
+from perdure._pipeline import Pipeline, Stage
+from perdure._shared.enums import (
     AttemptOutcome,
     CancelReason,
     Disposition,
@@ -36,7 +39,7 @@ from perdure._enums import (
     StageStatus,
     TickOutcome,
 )
-from perdure._errors import (
+from perdure._shared.errors import (
     BatchError,
     Conflict,
     Failure,
@@ -49,9 +52,6 @@ from perdure._errors import (
     Unauthorized,
     Unavailable,
 )
-from perdure._handler import Handler
-from perdure._options import AwaitApproval, Poll, Retry
-from perdure._pipeline import Pipeline, Stage
 from perdure._worker.cancellation import CancellationToken
 from perdure._worker.context import Context
 from perdure._worker.worker import Worker

@@ -7,10 +7,10 @@ from contextlib import AbstractAsyncContextManager, contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, Unpack, overload
 
 from perdure import _callables as callables
-from perdure._errors import InvalidRequest
 from perdure._handler import Handler
 from perdure._options import Duration, Poll, Retry
 from perdure._origins import Origin
+from perdure._shared.errors import InvalidRequest
 from perdure._worker.context import Context
 
 if TYPE_CHECKING:

@@ -11,8 +11,8 @@ from perdure._app import App
 from perdure._background import in_background
 from perdure._client.awaiting import AsyncClient
 from perdure._client.blocking import Client
-from perdure._errors import InvalidRequest
 from perdure._options import Duration, seconds
+from perdure._shared.errors import InvalidRequest
 from perdure._worker.worker import Worker
 
 # No call has a deadline as far away as this.

@@ -13,10 +13,10 @@ from typing import Any, Generic, TypeVar, Unpack
 from typing_extensions import TypedDict
 
 from perdure import _callables as callables
-from perdure import _limits as limits
-from perdure._codec import PLAIN, Codec, Packed
-from perdure._errors import InvalidRequest, UnfitInput
 from perdure._options import AwaitApproval, Duration, Poll, Retry, attempt_options, names, whole_number
+from perdure._payloads.codec import PLAIN, Codec, Packed
+from perdure._shared import limits
+from perdure._shared.errors import InvalidRequest, UnfitInput
 from perdure.v1.pipeline_pb2 import Stage
 from perdure.v1.worker_service_pb2 import HandlerOffer
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any, Literal
 
-from perdure._codec import PLAIN
-from perdure._enums import ErrorCode
-from perdure._errors import InvalidRequest, type_name
-from perdure._limits import COMMENT_BYTES, check_name, check_text, cut
-from perdure._zones import zone
+from perdure._payloads.codec import PLAIN
+from perdure._shared.enums import ErrorCode
+from perdure._shared.errors import InvalidRequest, type_name
+from perdure._shared.limits import COMMENT_BYTES, check_name, check_text, cut
+from perdure._shared.zones import zone
 from perdure.v1 import pipeline_pb2
 
 Duration = float | timedelta

@@ -4,9 +4,6 @@ from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
 from typing import Any, Self, TypedDict, Unpack
 
-from perdure import _limits as limits
-from perdure._codec import PLAIN, Packed, pack_entry, revealed
-from perdure._errors import InvalidRequest
 from perdure._handler import Handler
 from perdure._options import (
     Duration,
@@ -19,6 +16,9 @@ from perdure._options import (
     seconds,
     whole_number,
 )
+from perdure._payloads.codec import PLAIN, Packed, pack_entry, revealed
+from perdure._shared import limits
+from perdure._shared.errors import InvalidRequest
 from perdure.v1 import pipeline_pb2
 
 HandlerOrName = Handler[Any, Any] | str

@@ -11,19 +11,18 @@ from typing import NamedTuple
 
 import grpc
 
-from perdure import _limits as limits
-from perdure import _private_servers as private_servers
-from perdure._errors import InvalidRequest, Unavailable
-from perdure._wiring import SERVER_OPTIONS
-from perdure_server import upkeep
+from perdure._shared import limits, private_servers
+from perdure._shared.errors import InvalidRequest, Unavailable
+from perdure._shared.grpc_options import SERVER_OPTIONS
+from perdure_server import maintenance
+from perdure_server.engine.cluster.notifier import Neighbours
 from perdure_server.engine.engine import Engine
-from perdure_server.engine.neighbours import Neighbours
 from perdure_server.engine.writer import Writer
 from perdure_server.rpc import listening
 from perdure_server.rpc.backend import Backend
 from perdure_server.rpc.listening import Protection
-from perdure_server.rpc.roster import Roster
 from perdure_server.rpc.routing import Router
+from perdure_server.rpc.worker_registry import Roster
 from perdure_server.store.database import Database
 
 log = logging.getLogger("perdure.server")
@@ -132,12 +131,12 @@ async def _serve_http(
 
 
 def _keep_house(stack: AsyncExitStack, settings: Settings, engine: Engine, backend: Backend) -> None:
-    jobs = [upkeep.purge(backend, settings.retention)]
+    jobs = [maintenance.purge(backend, settings.retention)]
     if backend.database.shared:
         neighbours = Neighbours(backend.database, backend.writer, backend.roster.server)
         engine.observers.append(neighbours.observe)
         stack.callback(neighbours.stop)
-        jobs += [upkeep.share_roster(backend), upkeep.keep_keys_revoked(backend)]
+        jobs += [maintenance.share_roster(backend), maintenance.keep_keys_revoked(backend)]
 
     for job in jobs:
         stack.callback(asyncio.create_task(job).cancel)

@@ -201,7 +201,7 @@ def test_a_run_that_began_under_the_first_rules_finishes_under_them(cluster, pro
 
     provider.script = [Call("begin"), Call("pay"), Call("pay"), Call("pay"), "done"]
     with monkeypatch.context() as patch:
-        patch.setattr("perdure._limits.WORKFLOW_RULES", 1)
+        patch.setattr("perdure._shared.limits.WORKFLOW_RULES", 1)
         (first := App()).agent(agent)
     with in_background("worker", Worker(first, cluster.address)):
         run = cluster.start("desk", "go")

@@ -44,7 +44,9 @@ class Session(ExitStack):
         super().__init__()
         if served is None:
             # The virtual clock stands still during any attempt, so a lease could otherwise never expire.
-            self.enter_context(mock.patch("perdure_server.store.reads.has_work_for", return_value=False))
+            self.enter_context(
+                mock.patch("perdure_server.store.queries.reads.has_work_for", return_value=False)
+            )
         self.env = self.enter_context(Environment(served or App(), start=start, db=db, overrides=overrides))
         self.client = self.env.client
         self.raw = Raw(self.client.address)

@@ -8,8 +8,11 @@ import pytest
 from perdure import PerdureError
 from perdure.v1.pipeline_pb2 import Pipeline, Stage
 from perdure.v1.worker_service_pb2 import Notes, Result
-from perdure_server.core import answers, control, leases, repair, results, runs
-from perdure_server.core.moment import Changes, Ids, Moment
+from perdure_server.core.attempts import leases, results
+from perdure_server.core.decision import Changes, Ids, Moment
+from perdure_server.core.rerun import reruns
+from perdure_server.core.runs import control, starting
+from perdure_server.core.waits import approvals
 from tests.support.graphs import random_stages
 
 
@@ -17,7 +20,9 @@ class Life:
     def __init__(self, seed):
         self.random = random = Random(seed)
         self.moment = Moment(1000.0, random, Ids(random), lease_seconds=1e6, awake_since=0)
-        self.run = runs.start("app", Pipeline(name="p", stages=random_stages(random, "s")), "", self.moment)
+        self.run = starting.start(
+            "app", Pipeline(name="p", stages=random_stages(random, "s")), "", self.moment
+        )
         self.leased = []
 
     def act(self):
@@ -26,10 +31,10 @@ class Life:
         depends_on = self.random.choice([None, [], [name]])
         actions = [
             *[self.work] * 9,
-            *[lambda: repair.skip(run, name, moment)] * 2,
-            *[lambda: answers.decide(run, name, "", "because", moment, approved=self.random.random() < 0.7)]
+            *[lambda: reruns.skip(run, name, moment)] * 2,
+            *[lambda: approvals.decide(run, name, "", "because", moment, approved=self.random.random() < 0.7)]
             * 3,
-            *[lambda: answers.signal(run, "s", "1", "", moment)] * 2,
+            *[lambda: approvals.signal(run, "s", "1", "", moment)] * 2,
             lambda: self.rerun(name),
             lambda: self.rerun(""),
             lambda: control.extend(
@@ -44,12 +49,12 @@ class Life:
     def rerun(self, name):
         """And hold it to its preview."""
         run = self.run
-        foreseen = repair.preview_rerun(run, name, force=False)
+        foreseen = reruns.preview_rerun(run, name, force=False)
         assert not self.moment.changes.runs
         completed = {stage for stage in run.stages.values() if stage.status == "COMPLETED"}
         before = list(run.stages.values())
 
-        repair.rerun(run, name, self.moment, force=False)
+        reruns.rerun(run, name, self.moment, force=False)
         assert foreseen.removed == [stage for stage in before if stage.removed]
         assert {stage for stage in completed if stage.status != "COMPLETED"} <= {
             *foreseen.reset,
@@ -84,7 +89,7 @@ class Life:
     def pass_time(self):
         self.moment.now += 30
         for stage in list(self.run.stages.values()):
-            runs.wake(self.run, stage, self.moment)
+            starting.wake(self.run, stage, self.moment)
 
     def check(self):
         run = self.run

@@ -11,13 +11,13 @@ from perdure.v1 import run_service_pb2 as wire
 from perdure.v1.schedule_service_pb2 import PutScheduleRequest, TriggerScheduleRequest
 from perdure.v1.worker_service_pb2 import HeartbeatRequest, LeaseRequest, ReportResultsRequest
 from perdure_server.engine.bounds import Bounds
-from perdure_server.engine.commands import Withdraw
-from perdure_server.engine.control_commands import Pause, Signal
+from perdure_server.engine.commands.base import Withdraw
+from perdure_server.engine.commands.control_commands import Pause, Signal
+from perdure_server.engine.commands.run_commands import AwaitRun, Start
+from perdure_server.engine.commands.schedule_commands import Put, Trigger
+from perdure_server.engine.commands.worker_commands import Heartbeat, Lease, Report
+from perdure_server.engine.dispatch.task_requests import Poll
 from perdure_server.engine.engine import Engine
-from perdure_server.engine.polls import Poll
-from perdure_server.engine.run_commands import AwaitRun, Start
-from perdure_server.engine.schedule_commands import Put, Trigger
-from perdure_server.engine.worker_commands import Heartbeat, Lease, Report
 from perdure_server.store.database import Database
 
 

@@ -1,5 +1,5 @@
-from perdure_server.core.model import Run
-from perdure_server.engine.cache import RunCache
+from perdure_server.core.model.run import Run
+from perdure_server.engine.run_cache import RunCache
 
 
 def runs_of(count, stages):

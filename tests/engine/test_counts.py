@@ -8,7 +8,8 @@ import pytest
 import perdure
 from perdure import App, Pipeline, Stage
 from perdure_server.rpc.calls import Calls
-from perdure_server.store import bulk, reads
+from perdure_server.store import bulk
+from perdure_server.store.queries import reads
 from tests.support.raw import Raw
 
 STEPS = 20

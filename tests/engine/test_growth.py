@@ -9,8 +9,9 @@ import perdure
 from _processes import Server, wait_until
 from perdure import App, Context, Pipeline, Stage, workflow
 from perdure.v1.worker_service_pb2 import LeaseRequest
-from perdure_server.core import failures
-from perdure_server.store import purging, reads, rows
+from perdure_server.core.attempts import failures
+from perdure_server.store import row_format
+from perdure_server.store.queries import purging, reads
 from tests.support.cluster import Cluster, execute
 from tests.support.raw import Raw
 from tests.support.timed import at
@@ -194,7 +195,7 @@ def test_many_compensations_wait_for_many_cancelled_children_with_few_edges(time
     run = timed.start(saga)
     run.signal("abort")
     timed.advance(5)
-    stages = [rows.to_stage(row) for row in execute(db, "SELECT * FROM perdure_stages")]
+    stages = [row_format.to_stage(row) for row in execute(db, "SELECT * FROM perdure_stages")]
     assert (undone, sum(len(stage.waits_for) for stage in stages)) == ([], 50 + 24)
 
     run.signal("may stop")

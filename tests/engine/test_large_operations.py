@@ -11,7 +11,7 @@ import pytest
 import perdure
 from _processes import Server, wait_until
 from perdure import App, Client, NotFound, Pipeline, Stage, workflow
-from perdure_server.engine.preparing import Prepared
+from perdure_server.engine.operations.preparing import Prepared
 from perdure_server.store import bulk
 from tests.support.cluster import Cluster, execute
 

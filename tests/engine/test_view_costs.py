@@ -14,7 +14,7 @@ from perdure.v1.log_service_pb2 import ListLogsRequest
 from perdure.v1.outline_service_pb2 import GetOutlineRequest
 from perdure.v1.outline_service_pb2_grpc import OutlineServiceStub
 from perdure_server.store.database import Database
-from perdure_server.store.rosters import LocalRoster
+from perdure_server.store.queries.worker_presence import LocalRoster
 from perdure_server.views import backlog, histories, survey
 from perdure_server.views.common import Look
 from perdure_server.views.held import held_queues
@@ -214,7 +214,7 @@ def test_a_view_of_ten_times_the_suspended_workflows_is_ten_times_the_work(timed
 @pytest.mark.slow
 def test_the_pages_of_a_view_do_not_each_scan_the_run(timed, cost_of, monkeypatch):
     small, large = (timed.start(independent(count, "unserved")) for count in (1000, 10_000))
-    monkeypatch.setattr("perdure._limits.REPLY_BYTES", 20_000)
+    monkeypatch.setattr("perdure._shared.limits.REPLY_BYTES", 20_000)
 
     assert cost_of(large.view).work < ABOUT_TENFOLD * cost_of(small.view).work
     assert large.view().waiting_on == "stage 's0': no worker serves handler 'unserved'"
@@ -237,7 +237,7 @@ def gather(timed):
 def test_the_pages_of_a_history_do_not_each_read_the_run(timed, gather, cost_of, monkeypatch):
     small, large = (timed.start(gather, count) for count in (300, 3000))
     in_one_page = large.history()
-    monkeypatch.setattr("perdure._limits.REPLY_BYTES", 10_000)
+    monkeypatch.setattr("perdure._shared.limits.REPLY_BYTES", 10_000)
 
     assert cost_of(large.history).rows < ABOUT_TENFOLD * cost_of(small.history).rows
     assert large.history() == in_one_page
@@ -249,7 +249,7 @@ def test_a_history_is_the_same_when_another_server_gives_each_page(timed, gather
     run = timed.start(independent(3, gather, 60))
     in_one_page = run.history()
 
-    monkeypatch.setattr("perdure._limits.REPLY_BYTES", 3_000)
+    monkeypatch.setattr("perdure._shared.limits.REPLY_BYTES", 3_000)
     monkeypatch.setattr(histories, "_WORKFLOWS_PER_PAGE", 1)
     monkeypatch.setattr(histories.history_records, "_MOST_KEPT", 0)
 

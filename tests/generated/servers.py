@@ -3,12 +3,12 @@
 import json
 from random import Random
 
-from perdure._errors import PerdureError
+from perdure._shared.errors import PerdureError
 from perdure.v1 import worker_service_pb2 as wire
-from perdure_server.engine import news
-from perdure_server.engine.commands import Withdraw
+from perdure_server.engine.cluster import notifications
+from perdure_server.engine.commands.base import Withdraw
+from perdure_server.engine.commands.worker_commands import Report
 from perdure_server.engine.engine import Engine
-from perdure_server.engine.worker_commands import Report
 from tests.simulation.database import FaultyDatabase
 from tests.simulation.workload import APP
 
@@ -65,8 +65,8 @@ class Servers:
 
     def _new_engine(self, index):
         def tell_neighbours(step):
-            if items := list(news.of_step(step)):
-                self._inboxes[1 - index].append(news.Hear(json.loads(json.dumps(items))))
+            if items := list(notifications.of_step(step)):
+                self._inboxes[1 - index].append(notifications.Hear(json.loads(json.dumps(items))))
 
         engine = Engine(self.database, _LEASE_SECONDS, Random(self._random.getrandbits(64)))
         engine.observers.append(self._on_commit)

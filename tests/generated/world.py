@@ -11,21 +11,21 @@ from random import Random
 
 from google.protobuf.json_format import MessageToDict
 
-from perdure._errors import Conflict, HistoryMismatch, PerdureError
 from perdure._pipeline import Pipeline, Stage, pipeline_message
+from perdure._shared.errors import Conflict, HistoryMismatch, PerdureError
 from perdure._worker.attempt import Attempt, released
 from perdure._worker.turns import Turns
 from perdure.testing import replay
 from perdure.v1 import run_service_pb2 as run_wire
 from perdure.v1 import worker_service_pb2 as wire
-from perdure_server.core.idempotency import key_of
-from perdure_server.core.moment import Payload
-from perdure_server.core.tokens import Token
-from perdure_server.engine.polls import Poll
-from perdure_server.engine.run_commands import Start
-from perdure_server.engine.worker_commands import Lease, ReadTask, Report
-from perdure_server.store import reads
-from perdure_server.store.rosters import LocalRoster, Presence
+from perdure_server.core.attempts.tokens import Token
+from perdure_server.core.decision import Payload
+from perdure_server.core.model.idempotency import key_of
+from perdure_server.engine.commands.run_commands import Start
+from perdure_server.engine.commands.worker_commands import Lease, ReadTask, Report
+from perdure_server.engine.dispatch.task_requests import Poll
+from perdure_server.store.queries import reads
+from perdure_server.store.queries.worker_presence import LocalRoster, Presence
 from perdure_server.views.common import Look
 from perdure_server.views.histories import get_history
 from perdure_server.views.masking import Masker

@@ -5,7 +5,7 @@ from importlib.metadata import PackageNotFoundError, PathDistribution
 
 import pytest
 
-from perdure import _extras
+from perdure._shared import extras
 from tests.packaging.installing import PINNED, Environment, run
 
 METADATA = """\
@@ -29,7 +29,7 @@ def command_in(message):
 @pytest.fixture
 def advice(tmp_path, monkeypatch):
     """The command that is given to a copy with this direct_url.json."""
-    monkeypatch.setattr(_extras, "distribution", lambda _: PathDistribution(tmp_path))
+    monkeypatch.setattr(extras, "distribution", lambda _: PathDistribution(tmp_path))
     (tmp_path / "METADATA").write_text(METADATA)
 
     def given(origin):
@@ -37,7 +37,7 @@ def advice(tmp_path, monkeypatch):
             (tmp_path / "direct_url.json").write_text(
                 origin if isinstance(origin, str) else json.dumps(origin)
             )
-        return command_in(_extras.missing_extra("postgres", needed_by="PostgreSQL"))
+        return command_in(extras.missing_extra("postgres", needed_by="PostgreSQL"))
 
     return given
 
@@ -87,9 +87,9 @@ def test_a_copy_that_was_never_installed_is_pointed_to_its_pyproject(monkeypatch
     def not_found(name):
         raise PackageNotFoundError(name)
 
-    monkeypatch.setattr(_extras, "distribution", not_found)
+    monkeypatch.setattr(extras, "distribution", not_found)
 
-    assert _extras.missing_extra("otel", needed_by="Tracing").endswith("pyproject.toml")
+    assert extras.missing_extra("otel", needed_by="Tracing").endswith("pyproject.toml")
 
 
 @pytest.mark.slow

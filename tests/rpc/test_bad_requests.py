@@ -1,6 +1,6 @@
 import pytest
 
-from perdure._wiring import SERVICES
+from perdure._shared.grpc_options import SERVICES
 from perdure.v1 import log_service_pb2 as log_wire
 from perdure.v1 import run_service_pb2 as run_wire
 from perdure.v1 import worker_service_pb2 as worker_wire

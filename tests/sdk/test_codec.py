@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from pydantic import BaseModel, Field, SecretStr, computed_field
 
 from perdure import InvalidRequest
-from perdure._codec import PLAIN, Codec
-from perdure._limits import check_json
+from perdure._payloads.codec import PLAIN, Codec
+from perdure._shared.limits import check_json
 
 
 class Colour(Enum):

@@ -16,7 +16,7 @@ import pytest
 from pydantic import AfterValidator, BaseModel, Field, PlainSerializer, PrivateAttr, SecretStr
 
 from perdure import InvalidRequest
-from perdure._codec import PLAIN, Codec
+from perdure._payloads.codec import PLAIN, Codec
 from perdure.testing import make_context
 from tests.support import payloads
 from tests.support.payloads import (

@@ -14,7 +14,7 @@ import pydantic
 import pytest
 
 from perdure import InvalidRequest
-from perdure._codec import PLAIN, Codec
+from perdure._payloads.codec import PLAIN, Codec
 from tests.support.payloads import MORNING, REPEATED_HOUR, Light, Size, Spot, Wine, picture
 
 TIMES = [MORNING, REPEATED_HOUR, datetime(2030, 1, 1), datetime(2030, 1, 1, tzinfo=UTC)]

@@ -3,13 +3,13 @@
 from functools import partial
 from itertools import count
 
-from perdure._errors import NotFound, PerdureError
+from perdure._shared.errors import NotFound, PerdureError
 from perdure.v1 import policy_service_pb2 as policy_wire
 from perdure.v1 import run_service_pb2 as wire
-from perdure_server.engine import admin_commands, policy_changes
-from perdure_server.engine.commands import Command
-from perdure_server.engine.control_commands import Cancel, Pause, Resume, Signal
-from perdure_server.engine.run_commands import AwaitRun, Start
+from perdure_server.engine.commands import policy_changes, policy_commands
+from perdure_server.engine.commands.base import Command
+from perdure_server.engine.commands.control_commands import Cancel, Pause, Resume, Signal
+from perdure_server.engine.commands.run_commands import AwaitRun, Start
 from perdure_server.store.database import STALE_SECONDS
 from tests.simulation import workload
 from tests.simulation.network import Call
@@ -98,7 +98,7 @@ class Clients:
             self._put_policy(delay, name)
         elif choice < 0.3:
             request = policy_wire.DeletePolicyRequest(name=name)
-            self._change_policy(delay, admin_commands.Delete, request, name, None)
+            self._change_policy(delay, policy_commands.Delete, request, name, None)
 
     def _put_policy(self, delay, name, afterwards=lambda: None):
         def on_answer(_):
@@ -107,7 +107,7 @@ class Clients:
 
         policy = workload.policy(name, self._random)
         self._change_policy(
-            delay, admin_commands.Put, policy_wire.PutPolicyRequest(policy=policy), name, on_answer
+            delay, policy_commands.Put, policy_wire.PutPolicyRequest(policy=policy), name, on_answer
         )
 
     def _change_policy(self, delay, kind, request, name, on_answer):

@@ -7,7 +7,7 @@ from unittest.mock import patch
 
 import sqlalchemy as sa
 
-from perdure._errors import Unavailable
+from perdure._shared.errors import Unavailable
 from perdure_server.store import bulk, tables
 from perdure_server.store.errors import Contended
 

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from perdure._errors import Unavailable
+from perdure._shared.errors import Unavailable
 
 _LATENCY = (0.001, 0.02)
 _PATIENCE = (0.2, 1)

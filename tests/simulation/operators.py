@@ -6,7 +6,7 @@ By the time that a request arrives its run may have moved on, so many of them ar
 from itertools import count
 
 from perdure.v1 import run_service_pb2 as wire
-from perdure_server.engine.control_commands import (
+from perdure_server.engine.commands.control_commands import (
     Approve,
     Delete,
     Pause,

@@ -2,7 +2,8 @@
 
 from functools import partial
 
-from perdure_server.store import operations, tables
+from perdure_server.store import tables
+from perdure_server.store.queries import operations
 from tests.simulation.database import DELETED
 from tests.simulation.timeline import require
 

@@ -1,7 +1,7 @@
 """A caller who makes a schedule, pauses, triggers and backfills it, and at last deletes it."""
 
 from perdure.v1 import schedule_service_pb2 as wire
-from perdure_server.engine.schedule_commands import Backfill, Delete, Pause, Put, Resume, Trigger
+from perdure_server.engine.commands.schedule_commands import Backfill, Delete, Pause, Put, Resume, Trigger
 from tests.simulation import workload
 from tests.simulation.faults import STORM_SECONDS
 

@@ -7,9 +7,9 @@ from functools import partial
 from math import inf
 from random import Random
 
-from perdure._errors import Unavailable
-from perdure_server.engine import news
-from perdure_server.engine.commands import Withdraw
+from perdure._shared.errors import Unavailable
+from perdure_server.engine.cluster import notifications
+from perdure_server.engine.commands.base import Withdraw
 from perdure_server.engine.engine import Engine
 from tests.simulation.database import Crash
 
@@ -57,7 +57,7 @@ class Server:
 
         if world.database.shared:
             self._engine.observers.append(self._tell_neighbours)
-            self._send_news([(news.SWEEP,)])
+            self._send_news([(notifications.SWEEP,)])
 
     def crash(self):
         if self._engine is None:
@@ -150,7 +150,7 @@ class Server:
         return advance(transact, now)
 
     def _tell_neighbours(self, step):
-        if items := list(news.of_step(step)):
+        if items := list(notifications.of_step(step)):
             self._send_news(json.loads(json.dumps(items)))
 
     def _send_news(self, items):
@@ -162,7 +162,7 @@ class Server:
             after(
                 faults.lasting(0.5, 4) if faults.strikes("late news") else 0.005,
                 other._tell,
-                news.Hear(items),
+                notifications.Hear(items),
             )
             if faults.strikes("repeated news"):
-                after(faults.lasting(0, 2), other._tell, news.Hear(items))
+                after(faults.lasting(0, 2), other._tell, notifications.Hear(items))

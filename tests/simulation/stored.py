@@ -3,11 +3,11 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from perdure._enums import TickOutcome
-from perdure_server.core.moment import Payload
-from perdure_server.core.schedules import Schedule, Tick
-from perdure_server.core.unread import Signal
-from perdure_server.store import rows, tables
+from perdure._shared.enums import TickOutcome
+from perdure_server.core.decision import Payload
+from perdure_server.core.model.unread_signals import Signal
+from perdure_server.core.schedules.ticking import Schedule, Tick
+from perdure_server.store import row_format, tables
 from tests.simulation.database import DELETED
 
 
@@ -97,11 +97,11 @@ class Stored:
     def _read(self, commit, table, row):
         match table:
             case tables.runs.name:
-                commit.runs[row[0]] = rows.to_run(row)
+                commit.runs[row[0]] = row_format.to_run(row)
             case tables.stages.name:
-                commit.stages[row[0], row[1]] = rows.to_stage(row)
+                commit.stages[row[0], row[1]] = row_format.to_stage(row)
             case tables.attempts.name:
-                commit.attempts[tuple(row[:3])] = rows.to_attempt(row)
+                commit.attempts[tuple(row[:3])] = row_format.to_attempt(row)
             case tables.payloads.name:
                 commit.payloads[tuple(row[:3])] = row[3]
             case tables.context.name:
@@ -115,7 +115,7 @@ class Stored:
             case tables.ticks.name:
                 commit.ticks[tuple(row[1:4])] = Tick(*row[2:4], TickOutcome(row[4]), *row[5:8])
             case _ if table == DELETED + tables.runs.name:
-                commit.deleted_runs[row[0]] = rows.to_run(row)
+                commit.deleted_runs[row[0]] = row_format.to_run(row)
             case _ if table == DELETED + tables.schedules.name:
                 for schedules in (commit.schedules, self.schedules):
                     schedules.pop(row[1], None)

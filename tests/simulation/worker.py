@@ -3,12 +3,12 @@
 import json
 from functools import partial
 
-from perdure._errors import PerdureError
+from perdure._shared.errors import PerdureError
 from perdure._worker.attempt import Attempt, released
 from perdure._worker.turns import Turns
 from perdure.v1 import worker_service_pb2 as wire
-from perdure_server.engine.polls import Menu, Poll
-from perdure_server.engine.worker_commands import Heartbeat, Lease, ReadTask, Report, Spawn
+from perdure_server.engine.commands.worker_commands import Heartbeat, Lease, ReadTask, Report, Spawn
+from perdure_server.engine.dispatch.task_requests import Menu, Poll
 from tests.simulation import workload
 from tests.simulation.network import Call
 from tests.simulation.timeline import require

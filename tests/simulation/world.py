@@ -5,7 +5,7 @@ from collections import Counter
 from contextlib import contextmanager
 from random import Random
 
-from perdure._limits import KIB
+from perdure._shared.limits import KIB
 from perdure_server.engine.bounds import Bounds
 from perdure_server.store import tables
 from tests.simulation import blows, going_back

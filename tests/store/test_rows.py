@@ -2,8 +2,8 @@ from dataclasses import MISSING, fields
 from itertools import count
 
 from perdure import RunStatus, StageStatus
-from perdure_server.core.model import Lease, Run, Stage, Step, Workflow
-from perdure_server.store import rows, tables
+from perdure_server.core.model.run import Lease, Run, Stage, Step, Workflow
+from perdure_server.store import row_format, tables
 
 DERIVED = {
     "dependents",
@@ -40,10 +40,10 @@ def a_run():
 
 def test_every_field_of_a_run_that_is_not_derived_comes_back_from_its_row():
     run = a_run()
-    row = rows.run_row(run, is_new=True)
+    row = row_format.run_row(run, is_new=True)
 
     assert len(row) == len(tables.runs.columns)
-    assert repr(rows.to_run(row)) == repr(run)
+    assert repr(row_format.to_run(row)) == repr(run)
 
 
 def test_every_field_of_a_stage_that_is_not_derived_comes_back_from_its_row():
@@ -61,7 +61,7 @@ def test_every_field_of_a_stage_that_is_not_derived_comes_back_from_its_row():
     }
     stage = filled(Stage, DERIVED, **plain, **data, **parts)
     stage.size = stage.measure()
-    *row, spec = rows.stage_row(a_run(), stage, is_new=True)
+    *row, spec = row_format.stage_row(a_run(), stage, is_new=True)
 
     assert len(row) + 1 == len(tables.stages.columns)
-    assert repr(rows.to_stage([*row, bytes(spec)])) == repr(stage)
+    assert repr(row_format.to_stage([*row, bytes(spec)])) == repr(stage)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from _processes import Server
 from perdure import Unavailable
-from perdure_server.store import urls
+from perdure_server.store.backends import urls
 from perdure_server.store.database import Database
 from tests.support.cluster import execute, perdure
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import grpc
 import pytest
 
-from perdure._private_servers import metadata_for
+from perdure._shared.private_servers import metadata_for
 from perdure.v1 import log_service_pb2_grpc, run_service_pb2, run_service_pb2_grpc, worker_service_pb2_grpc
 from perdure.v1 import worker_service_pb2 as wire
 

@@ -390,7 +390,7 @@ def test_values_that_do_not_fit_beside_those_of_other_stages_stop_the_workflow_a
 
 
 def test_a_workflow_that_reaches_the_limit_on_stages_compensates(timed, work, monkeypatch):
-    monkeypatch.setattr("perdure._limits.STAGES", 4)
+    monkeypatch.setattr("perdure._shared.limits.STAGES", 4)
 
     @timed.app.workflow
     async def main():

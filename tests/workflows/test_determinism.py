@@ -15,11 +15,14 @@ from perdure._worker.turns import Turns
 from perdure.testing import Environment, replay
 from perdure.v1 import worker_service_pb2 as wire
 from perdure.v1.pipeline_pb2 import Pipeline
-from perdure_server.core import answers, control, history_pages, results, runs
-from perdure_server.core.moment import Changes, Ids, Moment, Payload
-from perdure_server.core.tokens import Token
-from perdure_server.engine.polls import Poll, Queue
-from perdure_server.engine.tasks import Hand
+from perdure_server.core.attempts import results
+from perdure_server.core.attempts.tokens import Token
+from perdure_server.core.decision import Changes, Ids, Moment, Payload
+from perdure_server.core.runs import control, starting
+from perdure_server.core.waits import approvals
+from perdure_server.core.workflows import history_pages
+from perdure_server.engine.dispatch.task_requests import Poll, Queue
+from perdure_server.engine.dispatch.tasks import Hand
 from tests.support import programs
 from tests.support.cluster import ROOT
 from tests.support.raw import Raw
@@ -38,7 +41,7 @@ class InMemory:
         self.payloads, self.finished, self.running = {}, Counter(), {}
 
         first = {"name": "w", "handler": "interpret", "input_json": json.dumps(program)}
-        self.run = runs.start("app", Pipeline(name="p", stages=[first]), "", self.moment)
+        self.run = starting.start("app", Pipeline(name="p", stages=[first]), "", self.moment)
 
     def commit(self):
         changes, self.moment.changes = self.moment.changes, Changes()
@@ -91,13 +94,13 @@ class InMemory:
             self.finished[task.input_json] += token.stage_in(run) is not None
             results.report(run, token, wire.Result(**outcome), "", moment)
         elif choice < 0.85:
-            answers.signal(run, "s", str(run.signal_count), "", moment)
+            approvals.signal(run, "s", str(run.signal_count), "", moment)
         elif choice < 0.855:
             control.cancel(run, moment)
         else:
             moment.now += 5
             for stage in list(run.stages.values()):
-                runs.wake(run, stage, moment)
+                starting.wake(run, stage, moment)
 
     def play(self, seed):
         random = Random(seed)

@@ -4,21 +4,21 @@ from collections.abc import Iterable, Mapping
 from datetime import datetime
 from typing import Any, ClassVar, Unpack
 
-from perdure import _limits as limits
 from perdure._client import starting, views
 from perdure._client.driving import Call, Driven, Steps, operation, pages
 from perdure._client.logs import LogReader
 from perdure._client.requests import request_id
 from perdure._client.run import BaseRun
 from perdure._client.starting import StartOptions
-from perdure._endpoints import Addresses, Endpoints, Tls
-from perdure._enums import RunStatus
-from perdure._errors import BatchError, InvalidRequest, PerdureError
 from perdure._handler import Handler
-from perdure._levels import wire_level
 from perdure._options import Duration, aware, names, seconds
 from perdure._pipeline import HandlerOrName, Pipeline, sendable_labels
-from perdure._transport import Connection
+from perdure._rpc.transport import Connection
+from perdure._shared import limits
+from perdure._shared.endpoints import Addresses, Endpoints, Tls
+from perdure._shared.enums import RunStatus
+from perdure._shared.errors import BatchError, InvalidRequest, PerdureError
+from perdure._shared.log_levels import wire_level
 from perdure.v1 import log_service_pb2
 from perdure.v1 import run_service_pb2 as wire
 

@@ -9,8 +9,8 @@ from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, TypeVar, ov
 
 from google.protobuf.message import Message
 
-from perdure._errors import PerdureError
-from perdure._transport import Connection
+from perdure._rpc.transport import Connection
+from perdure._shared.errors import PerdureError
 
 T = TypeVar("T")
 P = ParamSpec("P")

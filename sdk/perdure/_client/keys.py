@@ -4,12 +4,12 @@ import builtins
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
-from perdure import _limits as limits
 from perdure._client.driving import Awaiting, Blocking, Call, Part, Steps, operation, pages
 from perdure._client.requests import request_id
-from perdure._enums import Role
-from perdure._errors import InvalidRequest
-from perdure._keys import new_key
+from perdure._shared import limits
+from perdure._shared.api_keys import new_key
+from perdure._shared.enums import Role
+from perdure._shared.errors import InvalidRequest
 from perdure.v1 import key_service_pb2 as wire
 
 

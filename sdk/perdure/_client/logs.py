@@ -2,12 +2,12 @@
 
 from collections.abc import AsyncIterator, Iterator, Mapping
 
-from perdure import _limits as limits
 from perdure._client import views
 from perdure._client.driving import Awaiting, Blocking, Call, Pause, Steps
-from perdure._errors import InvalidRequest, Unavailable
-from perdure._levels import wire_level
 from perdure._pipeline import sendable_labels
+from perdure._shared import limits
+from perdure._shared.errors import InvalidRequest, Unavailable
+from perdure._shared.log_levels import wire_level
 from perdure.v1.log_service_pb2 import ListLogsRequest
 
 _LARGEST_PAGE = 1_000

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from perdure import _limits as limits
 from perdure._client.driving import Awaiting, Blocking, Call, Part, Steps, operation, pages
 from perdure._client.requests import request_id
-from perdure._errors import InvalidRequest, NotFound
 from perdure._options import Duration, Retry, attempt_options, seconds, whole_number
 from perdure._pipeline import HandlerOrName, handler_name, sendable_labels
+from perdure._shared import limits
+from perdure._shared.errors import InvalidRequest, NotFound
 from perdure.v1 import pipeline_pb2
 from perdure.v1 import policy_service_pb2 as wire
 

@@ -7,17 +7,17 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from google.protobuf.json_format import MessageToDict
 
-from perdure import _limits as limits
 from perdure._client import views
 from perdure._client.driving import Awaiting, Blocking, Call, Driven, Pause, Steps, operation, pages
 from perdure._client.logs import LogReader
 from perdure._client.requests import request_id
-from perdure._codec import PLAIN
-from perdure._enums import RunStatus, SignalResult
-from perdure._errors import InvalidRequest, PerdureError, RunCancelled, RunFailed, Unavailable
 from perdure._handler import Handler
 from perdure._options import Duration, seconds
+from perdure._payloads.codec import PLAIN
 from perdure._pipeline import Stage, stage_messages
+from perdure._shared import limits
+from perdure._shared.enums import RunStatus, SignalResult
+from perdure._shared.errors import InvalidRequest, PerdureError, RunCancelled, RunFailed, Unavailable
 from perdure.v1 import run_pb2
 from perdure.v1 import run_service_pb2 as wire
 

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, Literal
 
-from perdure import _limits as limits
 from perdure._client.driving import Awaiting, Blocking, Call, Part, Steps, operation, pages
 from perdure._client.requests import request_id
 from perdure._client.run import AsyncRun, Run
 from perdure._client.starting import as_pipeline
-from perdure._enums import TickOutcome
-from perdure._errors import InvalidRequest
 from perdure._options import Duration, aware, optional_seconds, whole_number
 from perdure._pipeline import HandlerOrName, Pipeline, pipeline_message
+from perdure._shared import limits
+from perdure._shared.enums import TickOutcome
+from perdure._shared.errors import InvalidRequest
 from perdure.v1 import schedule_service_pb2 as wire
 
 

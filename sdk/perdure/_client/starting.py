@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypedDict, Unpack
 
-from perdure import _limits as limits
 from perdure._client.driving import Call, Steps
 from perdure._client.requests import request_id
-from perdure._errors import InvalidRequest, PerdureError
 from perdure._options import Duration, optional_seconds
 from perdure._pipeline import HandlerOrName, Pipeline, handler_name, pipeline_message
-from perdure._statuses import error_of
+from perdure._shared import limits
+from perdure._shared.errors import InvalidRequest, PerdureError
+from perdure._shared.status_codes import error_of
 from perdure._tracing import start_span
 from perdure.v1 import run_service_pb2 as wire
 

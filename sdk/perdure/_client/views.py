@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
-from perdure._enums import AttemptOutcome, Disposition, ErrorCode, RunStatus, StageStatus
+from perdure._shared.enums import AttemptOutcome, Disposition, ErrorCode, RunStatus, StageStatus
 from perdure.v1 import log_service_pb2, run_pb2, run_service_pb2
 
 

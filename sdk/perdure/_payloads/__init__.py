@@ -1,4 +1,4 @@
-"""How a value becomes JSON and hints, and the same value again. `perdure._codec` is the way in.
+"""How a value becomes JSON and hints, and the same value again. `perdure._payloads.codec` is the way in.
 
 The sender describes the value (`describing`) as shapes, whose text is the hints (`shapes`), and writes its
 JSON (`writing`). The reader has pydantic validate the JSON, and then restores what the hints add

@@ -14,11 +14,11 @@ from zoneinfo import ZoneInfo
 import pydantic
 import pydantic_core
 
-from perdure._limits import PAYLOAD_DEPTH
 from perdure._payloads import shapes, writing
 from perdure._payloads.annotations import Annotation, annotation_of
 from perdure._payloads.messages import Unfit
 from perdure._payloads.shapes import UNKNOWN_ZONE, Shape
+from perdure._shared.limits import PAYLOAD_DEPTH
 
 SECRETS = (pydantic.SecretStr, pydantic.SecretBytes, pydantic.Secret)
 

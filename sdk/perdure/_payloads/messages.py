@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterable
 
-from perdure._errors import InvalidRequest
-from perdure._limits import cut_name
+from perdure._shared.errors import InvalidRequest
+from perdure._shared.limits import cut_name
 
 # Pydantic quotes a shortened value, and a shortened secret is one that masking can't find.
 QUOTED_VALUE = re.compile(r"input_value=.*?, input_type=")

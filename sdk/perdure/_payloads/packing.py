@@ -6,8 +6,6 @@ from typing import Any
 
 import pydantic
 
-from perdure import _limits as limits
-from perdure._errors import InvalidRequest
 from perdure._payloads import restoring, shapes, writing
 from perdure._payloads.annotations import Annotation, annotation_of
 from perdure._payloads.describing import SECRETS, Description, Doubt
@@ -15,6 +13,8 @@ from perdure._payloads.messages import Unfit, path
 from perdure._payloads.origins import Origins
 from perdure._payloads.restoring import Restoration
 from perdure._payloads.trials import Trial
+from perdure._shared import limits
+from perdure._shared.errors import InvalidRequest
 
 _ERRORS_SHOWN = 5
 

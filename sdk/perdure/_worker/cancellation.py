@@ -7,8 +7,8 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from perdure._enums import CancelReason
 from perdure._options import Duration, optional_seconds
+from perdure._shared.enums import CancelReason
 from perdure._worker.log import log
 
 

@@ -8,9 +8,9 @@ from functools import cached_property
 from logging import Logger
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
-from perdure import _limits as limits
-from perdure._codec import PLAIN, codec_for
+from perdure._payloads.codec import PLAIN, codec_for
 from perdure._pipeline import Stage, stage_messages
+from perdure._shared import limits
 from perdure._worker.log import AttemptLogger
 from perdure._worker.outputs import Outputs
 from perdure._worker.values import Values

@@ -14,9 +14,9 @@ import threading
 import time
 from collections.abc import Sequence
 
-from perdure._endpoints import Endpoints
-from perdure._errors import PerdureError
-from perdure._transport import Connection
+from perdure._rpc.transport import Connection
+from perdure._shared.endpoints import Endpoints
+from perdure._shared.errors import PerdureError
 from perdure._worker.attempt import Attempt
 from perdure._worker.log import log
 from perdure._worker.renewing import note_states

@@ -13,8 +13,8 @@ import threading
 import time
 from pathlib import Path
 
-from perdure._errors import PerdureError
-from perdure._transport import Connection
+from perdure._rpc.transport import Connection
+from perdure._shared.errors import PerdureError
 from perdure.v1 import worker_service_pb2 as wire
 
 _IDLE_SECONDS = 0.05

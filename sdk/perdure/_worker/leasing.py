@@ -4,9 +4,9 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent import futures
 
-from perdure._bell import Bell
-from perdure._errors import PerdureError, Unavailable
-from perdure._transport import Connection, Sent
+from perdure._rpc.transport import Connection, Sent
+from perdure._shared.auto_reset_event import Bell
+from perdure._shared.errors import PerdureError, Unavailable
 from perdure._worker.attempt import Attempt
 from perdure._worker.log import log
 from perdure._worker.slots import Claim, Slots

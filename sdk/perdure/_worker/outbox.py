@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 from time import monotonic
 from typing import TypeVar
 
-from perdure import _limits as limits
-from perdure._levels import wire_level
+from perdure._shared import limits
+from perdure._shared.log_levels import wire_level
 from perdure.v1 import pipeline_pb2
 from perdure.v1 import worker_service_pb2 as wire
 

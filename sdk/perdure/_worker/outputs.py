@@ -5,8 +5,8 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from perdure._codec import PLAIN
-from perdure._limits import MIB, REPLY_BYTES
+from perdure._payloads.codec import PLAIN
+from perdure._shared.limits import MIB, REPLY_BYTES
 from perdure.v1.worker_service_pb2 import ReadTaskResponse, Task
 
 _BYTES_KEPT = 24 * MIB

@@ -8,8 +8,8 @@ from typing import Any
 
 import grpc
 
-from perdure._enums import CancelReason
-from perdure._transport import Connection
+from perdure._rpc.transport import Connection
+from perdure._shared.enums import CancelReason
 from perdure._worker.attempt import Attempt
 from perdure._worker.log import log
 from perdure._worker.slots import Slots

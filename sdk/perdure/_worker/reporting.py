@@ -12,11 +12,11 @@ from typing import Any
 
 from google.protobuf.message import Message
 
-from perdure import _limits as limits
-from perdure._bell import Bell
-from perdure._enums import CancelReason, ErrorCode
-from perdure._errors import Conflict, InvalidRequest, PerdureError, TooLargeForProxy, Unavailable
-from perdure._transport import Connection
+from perdure._rpc.transport import Connection
+from perdure._shared import limits
+from perdure._shared.auto_reset_event import Bell
+from perdure._shared.enums import CancelReason, ErrorCode
+from perdure._shared.errors import Conflict, InvalidRequest, PerdureError, TooLargeForProxy, Unavailable
 from perdure._worker.attempt import Attempt, failed, released
 from perdure._worker.leasing import Accept
 from perdure._worker.log import log

@@ -9,10 +9,10 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from perdure import _tracing as tracing
-from perdure._bell import Bell
-from perdure._enums import CancelReason
-from perdure._errors import Conflict, Unavailable
-from perdure._transport import Connection
+from perdure._rpc.transport import Connection
+from perdure._shared.auto_reset_event import Bell
+from perdure._shared.enums import CancelReason
+from perdure._shared.errors import Conflict, Unavailable
 from perdure._worker import outcomes
 from perdure._worker.attempt import Attempt, released
 from perdure._worker.bridge import Bridge

@@ -10,8 +10,8 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from perdure import _limits as limits
-from perdure._bell import Bell
+from perdure._shared import limits
+from perdure._shared.auto_reset_event import Bell
 from perdure._worker.attempt import Attempt
 from perdure.v1 import worker_service_pb2 as wire
 

@@ -1,8 +1,8 @@
 """Turns what a workflow's code did into the result of its turn."""
 
-from perdure import _limits as limits
-from perdure._errors import InvalidRequest
-from perdure._levels import wire_level
+from perdure._shared import limits
+from perdure._shared.errors import InvalidRequest
+from perdure._shared.log_levels import wire_level
 from perdure._worker import outcomes
 from perdure._workflow import errors
 from perdure._workflow.execution import Execution, Told

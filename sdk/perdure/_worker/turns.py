@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from datetime import UTC
 from typing import Any
 
-from perdure._enums import CancelReason
-from perdure._errors import HistoryMismatch
 from perdure._handler import Handler
+from perdure._shared.enums import CancelReason
+from perdure._shared.errors import HistoryMismatch
 from perdure._worker.attempt import Attempt, Receipt
 from perdure._worker.turn_results import stalled, turn_result
 from perdure._workflow.execution import Execution

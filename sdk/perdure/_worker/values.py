@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from perdure import _limits as limits
-from perdure._codec import PLAIN, Codec, Packed, new_origins, pack_entry, revealed
-from perdure._errors import InvalidRequest
+from perdure._payloads.codec import PLAIN, Codec, Packed, new_origins, pack_entry, revealed
+from perdure._shared import limits
+from perdure._shared.errors import InvalidRequest
 from perdure.v1.worker_service_pb2 import ContextPatch, Task
 
 if TYPE_CHECKING:

@@ -10,14 +10,14 @@ from concurrent.futures import Future
 from contextlib import AsyncExitStack
 from typing import Self
 
-from perdure import _limits as limits
 from perdure._app import App
-from perdure._bell import Bell
-from perdure._endpoints import Addresses, Endpoints, Tls
-from perdure._enums import CancelReason
-from perdure._errors import InvalidRequest
 from perdure._options import Duration, seconds, whole_number
-from perdure._transport import Connection
+from perdure._rpc.transport import Connection
+from perdure._shared import limits
+from perdure._shared.auto_reset_event import Bell
+from perdure._shared.endpoints import Addresses, Endpoints, Tls
+from perdure._shared.enums import CancelReason
+from perdure._shared.errors import InvalidRequest
 from perdure._worker.attempt import Attempt, released
 from perdure._worker.keeper import Keeper
 from perdure._worker.leasing import Leaser

@@ -7,13 +7,13 @@ from logging import Logger
 from typing import Any, NoReturn, TypeVar, Unpack, overload
 from uuid import UUID
 
-from perdure import _limits as limits
 from perdure._client.starting import as_pipeline
 from perdure._client.views import DecisionView
-from perdure._codec import PLAIN, codec_for
 from perdure._handler import Handler, StepOptions
 from perdure._options import Duration, optional_seconds
+from perdure._payloads.codec import PLAIN, codec_for
 from perdure._pipeline import HandlerOrName, Pipeline, Stage, pipeline_message
+from perdure._shared import limits
 from perdure._workflow import calls
 from perdure._workflow.determinism import Unchecked
 from perdure._workflow.errors import ContinueAsNew

@@ -6,11 +6,11 @@ from enum import Enum
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-from perdure import _limits as limits
-from perdure._codec import PLAIN, Codec, Packed
-from perdure._enums import ErrorCode
-from perdure._errors import Failure, InvalidRequest, TooLarge
+from perdure._payloads.codec import PLAIN, Codec, Packed
 from perdure._pipeline import Stage, handler_name
+from perdure._shared import limits
+from perdure._shared.enums import ErrorCode
+from perdure._shared.errors import Failure, InvalidRequest, TooLarge
 from perdure._workflow import errors
 from perdure._workflow.loop import current
 from perdure._workflow.steps import WAITS_FOR_OUTSIDE

@@ -8,8 +8,8 @@ import json
 from contextlib import suppress
 from typing import Any
 
-from perdure._codec import Codec, Packed
-from perdure._errors import InvalidRequest
+from perdure._payloads.codec import Codec, Packed
+from perdure._shared.errors import InvalidRequest
 from perdure._workflow.values import quick_json
 
 

@@ -8,8 +8,8 @@ import asyncio
 import traceback
 from typing import TYPE_CHECKING
 
-from perdure import _limits as limits
-from perdure._errors import HistoryMismatch, InvalidRequest
+from perdure._shared import limits
+from perdure._shared.errors import HistoryMismatch, InvalidRequest
 from perdure._workflow import errors
 from perdure._workflow.futures import WorkflowTask
 from perdure._workflow.open_steps import OpenSteps

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
-from perdure._codec import PLAIN, Packed
-from perdure._enums import ErrorCode
-from perdure._errors import Failure, type_name
+from perdure._payloads.codec import PLAIN, Packed
+from perdure._shared.enums import ErrorCode
+from perdure._shared.errors import Failure, type_name
 from perdure._workflow.reactions import Origin
 from perdure.v1 import run_pb2
 

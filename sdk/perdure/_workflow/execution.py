@@ -10,10 +10,10 @@ from functools import cached_property
 from random import Random
 from typing import Any
 
-from perdure import _limits as limits
-from perdure._codec import Codec, Packed
-from perdure._errors import HistoryMismatch, InvalidRequest
 from perdure._handler import Handler
+from perdure._payloads.codec import Codec, Packed
+from perdure._shared import limits
+from perdure._shared.errors import HistoryMismatch, InvalidRequest
 from perdure._worker.log import AttemptLogger
 from perdure._worker.values import Values
 from perdure._workflow import defaults

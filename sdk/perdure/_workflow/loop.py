@@ -9,8 +9,8 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from perdure._enums import ErrorCode
-from perdure._errors import Failure, PerdureError
+from perdure._shared.enums import ErrorCode
+from perdure._shared.errors import Failure, PerdureError
 from perdure._workflow.futures import NumberedFuture, Timer, WorkflowTask
 from perdure._workflow.ordering import AsCompletedOrder
 from perdure._workflow.queues import Queues

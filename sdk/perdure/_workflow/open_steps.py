@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
-from perdure import _limits as limits
-from perdure._codec import PLAIN, Codec
+from perdure._payloads.codec import PLAIN, Codec
+from perdure._shared import limits
 from perdure._workflow import errors
 from perdure._workflow.futures import StepFuture, Timer, WorkflowTask
 from perdure._workflow.scopes import Scope

@@ -9,8 +9,8 @@ from contextlib import suppress
 from types import FrameType
 from typing import Any
 
-from perdure._codec import PLAIN
-from perdure._errors import InvalidRequest
+from perdure._payloads.codec import PLAIN
+from perdure._shared.errors import InvalidRequest
 
 # Where the tasks are made, before Python 3.13 and since, and the index of the argument that holds the coroutines.
 _ARGUMENT_IN = {"as_completed": 0, "_AsCompletedIterator.__init__": 1}

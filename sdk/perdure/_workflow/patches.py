@@ -2,8 +2,8 @@
 
 from collections.abc import Collection
 
-from perdure import _limits as limits
-from perdure._errors import HistoryMismatch
+from perdure._shared import limits
+from perdure._shared.errors import HistoryMismatch
 
 
 class Patches:

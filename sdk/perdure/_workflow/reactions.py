@@ -10,7 +10,7 @@ import sys
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from perdure._errors import Failure
+from perdure._shared.errors import Failure
 from perdure._workflow import cleanup
 from perdure._workflow.scopes import Scope
 

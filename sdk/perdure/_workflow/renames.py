@@ -13,9 +13,9 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 from zlib import crc32
 
-from perdure import _limits as limits
-from perdure._codec import Codec, Packed
+from perdure._payloads.codec import Codec, Packed
 from perdure._payloads.messages import path
+from perdure._shared import limits
 
 if TYPE_CHECKING:
     from perdure._payloads.unmatched import Unmatched

@@ -11,7 +11,7 @@ from typing import Any
 from google.protobuf import json_format
 
 from perdure._app import App
-from perdure._errors import HistoryMismatch, InvalidRequest
+from perdure._shared.errors import HistoryMismatch, InvalidRequest
 from perdure._workflow.execution import Execution
 from perdure.v1 import run_pb2
 from perdure.v1.run_service_pb2 import WorkflowHistory

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any
 
-from perdure._errors import PerdureError
 from perdure._handler import Handler
+from perdure._shared.errors import PerdureError
 from perdure._workflow import calls
 from perdure._workflow.execution import Execution
 from perdure.v1 import workflow_pb2 as wire

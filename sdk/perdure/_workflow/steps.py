@@ -6,9 +6,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from perdure._codec import PLAIN, Codec
-from perdure._errors import InvalidRequest
-from perdure._limits import NUMBER_PLACEHOLDERS
+from perdure._payloads.codec import PLAIN, Codec
+from perdure._shared.errors import InvalidRequest
+from perdure._shared.limits import NUMBER_PLACEHOLDERS
 from perdure.v1 import workflow_pb2 as wire
 
 _PLACEHOLDER = re.compile(r"\[REDACTED(?:-[0-9]+)?\]")

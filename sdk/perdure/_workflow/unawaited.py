@@ -9,8 +9,8 @@ from itertools import pairwise
 from types import CodeType, FrameType
 from typing import Any
 
-from perdure._enums import ErrorCode
-from perdure._errors import Failure
+from perdure._shared.enums import ErrorCode
+from perdure._shared.errors import Failure
 from perdure._workflow.bytecode import cached_for_code
 
 _ON_VARIABLES = frozenset([*dis.haslocal, *dis.hasfree])

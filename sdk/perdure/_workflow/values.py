@@ -5,8 +5,8 @@ import zlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from perdure import _limits as limits
-from perdure._errors import HistoryMismatch, InvalidRequest
+from perdure._shared import limits
+from perdure._shared.errors import HistoryMismatch, InvalidRequest
 from perdure._worker.values import Values, field_of
 from perdure.v1.worker_service_pb2 import Task
 

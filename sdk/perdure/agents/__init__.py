@@ -2,7 +2,7 @@
 
 from importlib.util import find_spec
 
-from perdure._extras import missing_extra
+from perdure._shared.extras import missing_extra
 
 if find_spec("pydantic_ai") is None:
     raise ModuleNotFoundError(missing_extra("agents", needed_by="An agent"))

@@ -5,12 +5,12 @@ from typing import Any, Generic, TypeVar, Unpack
 
 from pydantic_ai.agent import AbstractAgent
 
-from perdure import _limits as limits
-from perdure._codec import PLAIN, Codec
-from perdure._enums import ErrorCode
-from perdure._errors import Failure, InvalidRequest
 from perdure._handler import Handler
 from perdure._options import Retry, optional_seconds, whole_number
+from perdure._payloads.codec import PLAIN, Codec
+from perdure._shared import limits
+from perdure._shared.enums import ErrorCode
+from perdure._shared.errors import Failure, InvalidRequest
 from perdure._workflow.api import workflow
 from perdure.agents._answers import answer_type
 from perdure.agents._conversation import Conversation, Limits

@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic_ai import DeferredToolRequests, NativeOutput, PromptedOutput, TextOutput, ToolOutput
 
-from perdure._codec import Codec
+from perdure._payloads.codec import Codec
 from perdure.agents._records import Answer
 
 

@@ -5,10 +5,10 @@ import json
 from collections import Counter
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from perdure import _limits as limits
-from perdure._codec import Codec
-from perdure._enums import ErrorCode
-from perdure._errors import Failure, InvalidRequest, UnfitInput, type_name
+from perdure._payloads.codec import Codec
+from perdure._shared import limits
+from perdure._shared.enums import ErrorCode
+from perdure._shared.errors import Failure, InvalidRequest, UnfitInput, type_name
 from perdure._workflow.api import workflow
 from perdure._workflow.loop import current
 from perdure.agents._errors import PASSING

@@ -8,8 +8,8 @@ from typing import Any
 from pydantic_ai import exceptions as errors
 from pydantic_ai.agent import AbstractAgent
 
-from perdure._enums import ErrorCode
-from perdure._errors import Failure
+from perdure._shared.enums import ErrorCode
+from perdure._shared.errors import Failure
 from perdure.agents._records import AgentErrorCode
 
 PASSING = [

@@ -24,10 +24,10 @@ from pydantic_ai.agent import AbstractAgent
 from pydantic_ai.capabilities import HandleDeferredToolCalls
 from pydantic_ai.toolsets import ExternalToolset
 
-from perdure import _limits as limits
-from perdure._codec import Codec
-from perdure._errors import Failure
 from perdure._options import AwaitApproval, optional_seconds
+from perdure._payloads.codec import Codec
+from perdure._shared import limits
+from perdure._shared.errors import Failure
 from perdure._worker.context import Context
 from perdure.agents import _transcripts as transcripts
 from perdure.agents._answers import storable

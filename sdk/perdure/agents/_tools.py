@@ -8,10 +8,10 @@ from typing import Any
 
 from pydantic_ai import ToolCallPart, ToolDefinition
 
-from perdure._codec import PLAIN
-from perdure._errors import InvalidRequest
 from perdure._handler import Handler
+from perdure._payloads.codec import PLAIN
 from perdure._pipeline import handler_name
+from perdure._shared.errors import InvalidRequest
 from perdure.agents._records import Call
 
 # A model's arguments are an object, so an input of any other type goes under this key.

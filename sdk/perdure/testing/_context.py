@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping
 from datetime import datetime
 from typing import Any
 
-from perdure._codec import PLAIN, Packed, pack_entry
-from perdure._enums import CancelReason
 from perdure._options import Duration, optional_seconds
+from perdure._payloads.codec import PLAIN, Packed, pack_entry
 from perdure._pipeline import Stage, flatten
+from perdure._shared.enums import CancelReason
 from perdure._worker.cancellation import CancellationToken
 from perdure._worker.context import Context
 from perdure._worker.outbox import Outbox

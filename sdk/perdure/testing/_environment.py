@@ -9,13 +9,13 @@ from contextlib import asynccontextmanager
 from datetime import UTC, datetime
 from typing import Any, Self
 
-from perdure import _limits as limits
 from perdure._app import App
 from perdure._client.awaiting import AsyncClient
 from perdure._client.blocking import Client
 from perdure._embedded import embedded
-from perdure._enums import CancelReason
 from perdure._options import Duration, seconds
+from perdure._shared import limits
+from perdure._shared.enums import CancelReason
 from perdure._worker.attempt import Attempt
 from perdure._worker.worker import Worker
 from perdure.testing._overrides import Overrides, with_overrides

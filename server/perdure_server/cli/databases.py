@@ -29,7 +29,7 @@ def migrate(db: Db = DEFAULT_DB) -> None:
 @commands.command()
 def backup(file: Annotated[Path, typer.Argument(help="A new file.")], db: Db = DEFAULT_DB) -> None:
     """Copy a SQLite database as it is at one instant, while its server goes on."""
-    from perdure_server.store import backups
+    from perdure_server.store.backends import backups
 
     backups.back_up(db, file)
     typer.echo(plain(f"Backed up to {file}."))
@@ -38,7 +38,7 @@ def backup(file: Annotated[Path, typer.Argument(help="A new file.")], db: Db = D
 @commands.command()
 def restore(file: Annotated[Path, typer.Argument(help="A backup.")], db: Db = DEFAULT_DB) -> None:
     """Make a new SQLite database from a backup. It never overwrites one. It lists the keys that it brings back."""
-    from perdure_server.store import backups
+    from perdure_server.store.backends import backups
 
     keys = backups.restore(file, db)
     typer.echo(plain(f"Restored {file} to {db}."))

@@ -8,12 +8,12 @@ import typer
 from sqlalchemy import Connection
 
 from perdure._client.keys import KeyView, NewKey, key_view
-from perdure._errors import NotFound
-from perdure._keys import new_key
+from perdure._shared.api_keys import new_key
+from perdure._shared.errors import NotFound
 from perdure_server.cli.output import plain
-from perdure_server.core import keys
-from perdure_server.store import keys as stored
+from perdure_server.core import api_keys
 from perdure_server.store.database import STALE_SECONDS, Database
+from perdure_server.store.queries import keys as stored
 
 
 class DirectKeys:
@@ -24,7 +24,7 @@ class DirectKeys:
 
     def create(self, role: str, *, name: str = "", app: str | None = None) -> NewKey:
         text = new_key()
-        key = keys.make(text, app or keys.DEFAULT_APP, role.upper(), name, time.time())
+        key = api_keys.make(text, app or api_keys.DEFAULT_APP, role.upper(), name, time.time())
         try:
             database = self._open()
         except NotFound:
@@ -33,11 +33,11 @@ class DirectKeys:
             typer.echo(plain(f"There was no database at {database.name}, so a new one was made."), err=True)
         with _changing(database) as connection:
             stored.add(connection, key)
-        return NewKey(**vars(key_view(keys.view(key))), key=text)
+        return NewKey(**vars(key_view(api_keys.view(key))), key=text)
 
     def list(self) -> list[KeyView]:
         with closing(self._open()) as database, database.reading() as connection:
-            return [key_view(keys.view(key)) for key in stored.load(connection)]
+            return [key_view(api_keys.view(key)) for key in stored.load(connection)]
 
     def revoke(self, id: str) -> None:
         with _changing(self._open()) as connection:

@@ -6,8 +6,8 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from perdure import Client, InvalidRequest, NotFound, Run, RunSummary
-from perdure._errors import Forbidden
-from perdure._limits import quoted
+from perdure._shared.errors import Forbidden
+from perdure._shared.limits import quoted
 from perdure_server.cli.exits import ListedError
 from perdure_server.cli.output import local_time, table
 

@@ -7,7 +7,7 @@ import typer
 from rich.text import Text
 
 from perdure import Client, InvalidRequest, ScheduleView
-from perdure._zones import zone
+from perdure._shared.zones import zone
 from perdure_server.cli.options import (
     DEFAULT_ADDRESS,
     DEFAULT_TIMEOUT,

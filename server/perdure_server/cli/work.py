@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from perdure import App, InvalidRequest, PerdureError, Worker
-from perdure._extras import missing_extra
+from perdure._shared.extras import missing_extra
 from perdure_server.cli.log_format import log_to_stderr
 from perdure_server.cli.options import DEFAULT_ADDRESS, Address, JsonLogs
 from perdure_server.cli.stop_signals import on_stop_signal

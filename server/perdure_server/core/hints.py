@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from perdure import _limits as limits
-from perdure._errors import InvalidRequest
+from perdure._shared import limits
+from perdure._shared.errors import InvalidRequest
 
 
 class _HintedJson(str):

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from perdure._errors import PerdureError, Unavailable
-from perdure_server.engine.backlog import PARTS_PER_BATCH
-from perdure_server.engine.commands import Command
+from perdure._shared.errors import PerdureError, Unavailable
+from perdure_server.engine.command_queue import PARTS_PER_BATCH
+from perdure_server.engine.commands.base import Command
 from perdure_server.engine.parts import Outcome, Part
-from perdure_server.engine.step import Step
+from perdure_server.engine.transaction import Step
 
 # For each command that is done: its answer, or the error to raise to its caller.
 Answers = dict[Command[Any], Any]

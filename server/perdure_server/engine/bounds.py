@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from perdure._limits import MIB
+from perdure._shared.limits import MIB
 
 
 @dataclass(frozen=True)

@@ -9,27 +9,27 @@ from typing import Any
 
 from sqlalchemy import Connection
 
-from perdure._errors import PerdureError, Unavailable
-from perdure_server.core.moment import Ids, Moment, Overrun
-from perdure_server.engine import news
-from perdure_server.engine.agenda import Agenda
-from perdure_server.engine.backlog import Backlog
+from perdure._shared.errors import PerdureError, Unavailable
+from perdure_server.core.decision import Ids, Moment, Overrun
+from perdure_server.engine.background import Agenda
 from perdure_server.engine.batch import Answers, Batch
 from perdure_server.engine.bounds import Bounds
-from perdure_server.engine.cache import RunCache
-from perdure_server.engine.commands import Command, Withdraw
-from perdure_server.engine.deferrals import Deferrals
-from perdure_server.engine.news import Doubts, Hear
-from perdure_server.engine.operation import Load
-from perdure_server.engine.operations import Operations
-from perdure_server.engine.parking import Parking
+from perdure_server.engine.cluster import notifications
+from perdure_server.engine.cluster.notifications import Doubts, Hear
+from perdure_server.engine.command_queue import Backlog
+from perdure_server.engine.commands.base import Command, Withdraw
+from perdure_server.engine.commands.worker_commands import Lease
+from perdure_server.engine.lock_retry import Deferrals
+from perdure_server.engine.operations.operation import Load
+from perdure_server.engine.operations.operation_queue import Operations
 from perdure_server.engine.parts import Part
-from perdure_server.engine.rulebook import Rulebook
-from perdure_server.engine.step import Step
-from perdure_server.engine.worker_commands import Lease
-from perdure_server.store import rosters
+from perdure_server.engine.policies.policy_cache import Rulebook
+from perdure_server.engine.run_cache import RunCache
+from perdure_server.engine.transaction import Step
+from perdure_server.engine.waiters import Parking
 from perdure_server.store.database import Database
 from perdure_server.store.errors import Contended
+from perdure_server.store.queries import worker_presence
 
 log = logging.getLogger("perdure.server")
 
@@ -127,7 +127,7 @@ class Engine:
             self._parking.add(command)
             self._agenda.dispatcher.add(command.poll)
         elif isinstance(command, Hear):
-            heard = news.read(command.items, self._parking, self._doubts)
+            heard = notifications.read(command.items, self._parking, self._doubts)
             self._agenda.hear(heard)
             if heard.calls_for_a_sweep:
                 self._sweep_at = -inf
@@ -268,7 +268,7 @@ class Engine:
             self._distrust()
         if self.in_outage:
             # A full disk, for one, fails no read.
-            rosters.probe(connection, now)
+            worker_presence.probe(connection, now)
 
         awake_since = now if self._awake_since is None else min(self._awake_since, now)
         in_force = self._rulebook.in_force(connection, now)

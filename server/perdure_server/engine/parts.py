@@ -6,11 +6,11 @@ from collections.abc import Hashable, Sequence, Sized
 from enum import Enum, auto
 from typing import TYPE_CHECKING
 
-from perdure._errors import PerdureError
-from perdure_server.core.moment import STAGE_COST
+from perdure._shared.errors import PerdureError
+from perdure_server.core.decision import STAGE_COST
 
 if TYPE_CHECKING:
-    from perdure_server.engine.step import Step
+    from perdure_server.engine.transaction import Step
 
 
 class Outcome(Enum):

@@ -2,10 +2,10 @@
 
 from math import inf
 
-from perdure_server.core import runs
+from perdure_server.core.runs import starting
 from perdure_server.engine.parts import Outcome, Part
-from perdure_server.engine.step import Step
-from perdure_server.store import reads
+from perdure_server.engine.transaction import Step
+from perdure_server.store.queries import reads
 
 _TIMERS_PER_STEP = 500
 
@@ -17,7 +17,7 @@ class _Timer(Part):
 
     def decide(self, step: Step) -> None:
         if (run := step.runs.get(self.run_ids[0])) and (stage := run.stages.get(self.position)):
-            runs.wake(run, stage, step.moment)
+            starting.wake(run, stage, step.moment)
 
 
 class Timers:

@@ -7,8 +7,8 @@ from queue import SimpleQueue
 
 from perdure_server.engine.engine import Engine
 from perdure_server.engine.writer import Writer
-from perdure_server.store import policies, reads, schedules
 from perdure_server.store.database import Database
+from perdure_server.store.queries import policies, reads, schedules
 
 
 class VirtualTimeWriter(Writer):

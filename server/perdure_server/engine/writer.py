@@ -8,13 +8,13 @@ from collections.abc import Hashable
 from math import inf
 from typing import Any
 
-from perdure._bell import Bell
-from perdure._errors import Unavailable
+from perdure._shared.auto_reset_event import Bell
+from perdure._shared.errors import Unavailable
 from perdure_server.engine.batch import Answers
-from perdure_server.engine.commands import Answer, Command, Withdraw
+from perdure_server.engine.commands.base import Answer, Command, Withdraw
 from perdure_server.engine.engine import Engine
-from perdure_server.engine.intake import Intake
-from perdure_server.engine.side_thread import SideThread
+from perdure_server.engine.load_shedding import Intake
+from perdure_server.engine.operations.operation_thread import SideThread
 from perdure_server.store.database import Database
 
 _LONGEST_WAIT = 60

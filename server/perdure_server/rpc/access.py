@@ -7,13 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 from math import inf
 from typing import NamedTuple
 
-from perdure._enums import Role
-from perdure._errors import Forbidden, Unauthorized
-from perdure_server.core.keys import DEFAULT_APP, Key, digest_of
+from perdure._shared.enums import Role
+from perdure._shared.errors import Forbidden, Unauthorized
+from perdure_server.core.api_keys import DEFAULT_APP, Key, digest_of
 from perdure_server.rpc.detached import detached
 from perdure_server.rpc.revocations import Revocations
-from perdure_server.store import keys
 from perdure_server.store.database import STALE_SECONDS, Database
+from perdure_server.store.queries import keys
 
 Roles = frozenset[Role]
 

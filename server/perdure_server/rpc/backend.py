@@ -7,13 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import TypeVar
 
-from perdure._errors import PerdureError, Unavailable
-from perdure_server.engine.commands import Answer, Command
+from perdure._shared.errors import PerdureError, Unavailable
+from perdure_server.engine.commands.base import Answer, Command
 from perdure_server.engine.writer import Writer
 from perdure_server.rpc.access import Caller, Keyring
 from perdure_server.rpc.budget import Budget
 from perdure_server.rpc.detached import detached
-from perdure_server.rpc.roster import Roster
+from perdure_server.rpc.worker_registry import Roster
 from perdure_server.store.database import READERS, Database
 from perdure_server.store.errors import HalfWritten
 from perdure_server.views.common import Look

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from math import inf
 from typing import Self
 
-from perdure._errors import Overloaded
+from perdure._shared.errors import Overloaded
 
 
 @dataclass(slots=True, eq=False)

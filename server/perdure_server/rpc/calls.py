@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 
-from perdure._errors import InvalidRequest, PerdureError, TooLarge
-from perdure._limits import KIB, MIB, REPLY_BYTES
-from perdure._wiring import SERVICES
+from perdure._shared.errors import InvalidRequest, PerdureError, TooLarge
+from perdure._shared.grpc_options import SERVICES
+from perdure._shared.limits import KIB, MIB, REPLY_BYTES
 from perdure.v1.worker_service_pb2 import LeaseResponse, ReportResultsResponse
-from perdure_server.engine.worker_commands import hand_back
+from perdure_server.engine.commands.worker_commands import hand_back
 from perdure_server.rpc import parsing, services
 from perdure_server.rpc.access import Caller
 from perdure_server.rpc.backend import Backend

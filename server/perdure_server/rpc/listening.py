@@ -7,8 +7,8 @@ from pathlib import Path
 
 import grpc
 
-from perdure._endpoints import is_loopback, split_address
-from perdure._errors import InvalidRequest, Unavailable
+from perdure._shared.endpoints import is_loopback, split_address
+from perdure._shared.errors import InvalidRequest, Unavailable
 
 _KEYS = "keys (make one with `perdure key create --db URL`)"
 

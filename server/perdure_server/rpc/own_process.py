@@ -3,8 +3,8 @@
 import secrets
 from collections.abc import Mapping
 
-from perdure._errors import Unauthorized
-from perdure._private_servers import HEADER
+from perdure._shared.errors import Unauthorized
+from perdure._shared.private_servers import HEADER
 
 
 def require(secret: str, metadata: Mapping[str, str]) -> None:

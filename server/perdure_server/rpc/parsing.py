@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 from google.protobuf.descriptor import Descriptor, FieldDescriptor
 from google.protobuf.message import DecodeError, Message
 
-from perdure._errors import InvalidRequest
+from perdure._shared.errors import InvalidRequest
 
 Parsed = TypeVar("Parsed", bound=Message)
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from perdure_server.core.keys import Key
+from perdure_server.core.api_keys import Key
 
 # The most revoked keys that are remembered although the database does not hold them.
 _MOST_ABSENT = 10_000

@@ -13,16 +13,16 @@ import grpc
 from grpc_health.v1 import health_pb2
 from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest
 
-from perdure import _limits as limits
-from perdure._errors import PerdureError, Unauthorized, Unavailable
-from perdure._statuses import details_of, status_of
-from perdure._wiring import BATCH_SERVICE, SERVICES
+from perdure._shared import limits
+from perdure._shared.errors import PerdureError, Unauthorized, Unavailable
+from perdure._shared.grpc_options import BATCH_SERVICE, SERVICES
+from perdure._shared.status_codes import details_of, status_of
 from perdure_server.rpc import own_process, parsing, reflection
 from perdure_server.rpc.access import Caller, credential
 from perdure_server.rpc.backend import Backend
+from perdure_server.rpc.batch_stream import Exchange
 from perdure_server.rpc.budget import Budget, Claim
 from perdure_server.rpc.calls import GRPC_CALL_BYTES, Calls, Origin
-from perdure_server.rpc.exchange import Exchange
 from perdure_server.rpc.health import Health
 from perdure_server.rpc.uploads import Uploads
 

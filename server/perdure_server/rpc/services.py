@@ -8,26 +8,26 @@ from typing import Any, NamedTuple
 
 from google.protobuf.message import Message
 
-from perdure import _limits as limits
-from perdure._enums import RunStatus
-from perdure._errors import PerdureError, Unavailable
-from perdure._keys import new_key
-from perdure._statuses import details_of, status_of
+from perdure._shared import limits
+from perdure._shared.api_keys import new_key
+from perdure._shared.enums import RunStatus
+from perdure._shared.errors import PerdureError, Unavailable
+from perdure._shared.status_codes import details_of, status_of
 from perdure.v1 import key_service_pb2 as key_wire
 from perdure.v1 import policy_service_pb2 as policy_wire
 from perdure.v1 import run_service_pb2 as run_wire
 from perdure.v1 import schedule_service_pb2 as schedule_wire
 from perdure.v1 import worker_service_pb2 as worker_wire
-from perdure_server.core import keys
-from perdure_server.engine import (
-    admin_commands,
+from perdure_server.core import api_keys
+from perdure_server.engine.commands import (
     control_commands,
     policy_changes,
+    policy_commands,
     run_commands,
     schedule_commands,
     worker_commands,
 )
-from perdure_server.engine.commands import Command
+from perdure_server.engine.commands.base import Command
 from perdure_server.rpc.access import ADMINS, OPERATORS, VIEWERS, WORKERS, Caller, Roles
 from perdure_server.rpc.backend import Backend
 from perdure_server.rpc.detached import detached
@@ -172,13 +172,15 @@ async def _get_history(backend: Backend, caller: Caller, request: run_wire.GetHi
 
 
 async def _put_policy(backend: Backend, caller: Caller, request: policy_wire.PutPolicyRequest) -> Message:
-    return await _change_policy(backend, caller, admin_commands.Put(caller.app, request), request.policy.name)
+    return await _change_policy(
+        backend, caller, policy_commands.Put(caller.app, request), request.policy.name
+    )
 
 
 async def _delete_policy(
     backend: Backend, caller: Caller, request: policy_wire.DeletePolicyRequest
 ) -> Message:
-    return await _change_policy(backend, caller, admin_commands.Delete(caller.app, request), request.name)
+    return await _change_policy(backend, caller, policy_commands.Delete(caller.app, request), request.name)
 
 
 async def _change_policy(backend: Backend, caller: Caller, command: Command[Any], name: str) -> Message:
@@ -214,13 +216,15 @@ async def _delete_schedule(
 
 async def _create_key(backend: Backend, caller: Caller, request: key_wire.CreateKeyRequest) -> Message:
     text = request.key or new_key()
-    reply = await backend.ask(caller, admin_commands.CreateKey(caller.app, request, text))
+    reply = await backend.ask(caller, policy_commands.CreateKey(caller.app, request, text))
     await asyncio.sleep(STALE_SECONDS)
-    return key_wire.CreateKeyResponse(view=reply.view, key=text if reply.view.id == keys.id_of(text) else "")
+    return key_wire.CreateKeyResponse(
+        view=reply.view, key=text if reply.view.id == api_keys.id_of(text) else ""
+    )
 
 
 async def _revoke_key(backend: Backend, caller: Caller, request: key_wire.RevokeKeyRequest) -> Message:
-    reply = await backend.ask(caller, admin_commands.RevokeKey(caller.app, request))
+    reply = await backend.ask(caller, policy_commands.RevokeKey(caller.app, request))
     await asyncio.sleep(STALE_SECONDS)
     return reply
 

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Hashable
 from contextlib import asynccontextmanager, nullcontext
 from typing import Any
 
-from perdure._errors import InvalidRequest
+from perdure._shared.errors import InvalidRequest
 from perdure_server.rpc.budget import Budget
 from perdure_server.rpc.detached import detached
 

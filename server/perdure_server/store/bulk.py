@@ -16,7 +16,7 @@ from sqlalchemy import Column, Connection, LargeBinary, Table
 from sqlalchemy.dialects import postgresql
 from sqlalchemy.exc import DBAPIError
 
-from perdure_server.store.rows import Row
+from perdure_server.store.row_format import Row
 
 # Each count of rows is another statement to prepare and keep, so there are few: these, and all below them.
 _SQLITE_ROWS_LARGE, _SQLITE_ROWS_SMALL = 256, 32

@@ -7,11 +7,12 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.exc import DBAPIError
 
-from perdure._errors import NotFound, Unavailable
-from perdure_server.store import postgresql, schema, sqlite, tables, urls
-from perdure_server.store.clock import Clock
+from perdure._shared.errors import NotFound, Unavailable
+from perdure_server.store import schema, tables
+from perdure_server.store.backends import postgresql, sqlite, urls
+from perdure_server.store.backends.clock import Clock
+from perdure_server.store.backends.wal import WriteAheadLog
 from perdure_server.store.errors import CannotOpen, Contended, reason
-from perdure_server.store.wal import WriteAheadLog
 
 READERS = 4
 # For keys, so that a slow view holds up no call.

@@ -2,7 +2,7 @@
 
 from sqlalchemy.exc import DBAPIError
 
-from perdure._errors import Unavailable
+from perdure._shared.errors import Unavailable
 
 
 class CannotOpen(Unavailable):

@@ -2,7 +2,7 @@
 
 Times are seconds since the epoch. Free text is stored as bytes, because PostgreSQL's `text` refuses NUL;
 JSON can't hold a raw NUL, so it is text. A `state` column holds, as JSON, all that no query looks at (see
-rows.py): a column for each would double the cost of a write.
+row_format.py): a column for each would double the cost of a write.
 """
 
 from typing import Any

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from perdure._enums import StageStatus
+from perdure._shared.enums import StageStatus
 from perdure.v1 import run_pb2
 from perdure_server.store import tables
 from perdure_server.views import stages

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from perdure._enums import StageStatus
-from perdure_server.core.model import Run, Stage
+from perdure._shared.enums import StageStatus
+from perdure_server.core.model.run import Run, Stage
 from perdure_server.store import tables
 from perdure_server.views import stage_rows
 from perdure_server.views.common import Look

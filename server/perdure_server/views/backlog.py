@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from perdure._enums import StageStatus
+from perdure._shared.enums import StageStatus
 from perdure_server.store import tables
 from perdure_server.views.common import Look
 

@@ -8,9 +8,9 @@ from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
 from sqlalchemy.sql.functions import FunctionElement
 
-from perdure import _limits as limits
+from perdure._shared import limits
 from perdure_server.store import bulk
-from perdure_server.store.rows import Row
+from perdure_server.store.row_format import Row
 
 Item = TypeVar("Item")
 

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from perdure import _limits as limits
+from perdure._shared import limits
 from perdure.v1 import key_service_pb2 as key_wire
 from perdure.v1 import run_service_pb2 as run_wire
-from perdure_server.core import keys
-from perdure_server.store import keys as stored
-from perdure_server.store.rosters import Presence
+from perdure_server.core import api_keys
+from perdure_server.store.queries import keys as stored
+from perdure_server.store.queries.worker_presence import Presence
 from perdure_server.views.common import Item, Look, fitting, timestamp
 
 Entry = TypeVar("Entry")
@@ -21,7 +21,7 @@ def list_workers(look: Look, request: run_wire.ListWorkersRequest) -> run_wire.L
 
 
 def list_keys(look: Look, request: key_wire.ListKeysRequest) -> key_wire.ListKeysResponse:
-    views, next_token = _page(stored.load(look.connection, look.app), keys.view, request.page_token)
+    views, next_token = _page(stored.load(look.connection, look.app), api_keys.view, request.page_token)
     return key_wire.ListKeysResponse(keys=views, next_page_token=next_token)
 
 

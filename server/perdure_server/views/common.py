@@ -9,12 +9,12 @@ import sqlalchemy as sa
 from google.protobuf.message import Message
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from perdure import _limits as limits
-from perdure._errors import NotFound
-from perdure_server.core.model import Run
-from perdure_server.store import reads, rosters
+from perdure._shared import limits
+from perdure._shared.errors import NotFound
+from perdure_server.core.model.run import Run
 from perdure_server.store.errors import HalfWritten
-from perdure_server.store.rosters import LocalRoster, Presence
+from perdure_server.store.queries import reads, worker_presence
+from perdure_server.store.queries.worker_presence import LocalRoster, Presence
 
 Item = TypeVar("Item", bound=Message)
 
@@ -31,7 +31,7 @@ class Look:
     @cached_property
     def workers(self) -> list[Presence]:
         """Those of every server. One that has just changed servers is on two rosters, and counts once."""
-        others = rosters.of_others(self.connection, self.app, self.local.server, self.now)
+        others = worker_presence.of_others(self.connection, self.app, self.local.server, self.now)
         by_age = sorted([*self.local.workers, *others], key=lambda worker: worker.last_seen)
         return list({(worker.worker_id, *worker.handlers): worker for worker in by_age}.values())
 

@@ -8,8 +8,8 @@ from graphlib import TopologicalSorter
 from itertools import groupby
 from typing import NamedTuple
 
-from perdure._enums import StageStatus
-from perdure_server.core.model import Stage
+from perdure._shared.enums import StageStatus
+from perdure_server.core.model.run import Stage
 
 _MOST_UNFOLDED = 40
 _MOST_ROWS = 24

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from perdure_server.store import policies as stored
-from perdure_server.store import rows, tables
+from perdure_server.store import row_format, tables
+from perdure_server.store.queries import policies as stored
 from perdure_server.views.common import Look
 from perdure_server.views.masking import Masker
 from perdure_server.views.policies import held_by
@@ -43,7 +43,7 @@ def _queues_of(look: Look, policy_name: str) -> list[HeldQueue]:
             _stage.app == look.app, _stage.gate == gate, _stage.handler == handler, _stage.ready_at == since
         )
         row = look.connection.execute(oldest.limit(1)).one()
-        run, stage = look.run(row.run_id), rows.to_stage(row)
+        run, stage = look.run(row.run_id), row_format.to_stage(row)
         reason = Waits(look, run, [stage], Masker.of_run(look.connection, run.id)).of(stage)
         queues.append(HeldQueue(handler, depth, since, run.id, stage.position, reason))
     return queues

@@ -5,11 +5,11 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from perdure import _limits as limits
-from perdure._errors import Conflict, InvalidRequest
+from perdure._shared import limits
+from perdure._shared.errors import Conflict, InvalidRequest
 from perdure.v1 import run_service_pb2 as wire
 from perdure.v1.workflow_pb2 import HistoryRecord
-from perdure_server.core.model import Run, Stage
+from perdure_server.core.model.run import Run, Stage
 from perdure_server.views import history_records, stage_rows
 from perdure_server.views.common import Look
 from perdure_server.views.masking import REDACTED, Masker, Number

@@ -11,11 +11,12 @@ from threading import Lock
 
 import sqlalchemy as sa
 
-from perdure._enums import StageStatus
+from perdure._shared.enums import StageStatus
 from perdure.v1.workflow_pb2 import HistoryRecord
-from perdure_server.core import history, history_pages
-from perdure_server.core.model import Run, Stage
-from perdure_server.store import reads, tables
+from perdure_server.core.model.run import Run, Stage
+from perdure_server.core.workflows import history, history_pages
+from perdure_server.store import tables
+from perdure_server.store.queries import reads
 from perdure_server.views import stage_rows
 from perdure_server.views.batches import batched
 from perdure_server.views.common import Look

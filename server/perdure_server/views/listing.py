@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from perdure import _limits as limits
-from perdure._enums import RunStatus
-from perdure._errors import InvalidRequest
+from perdure._shared import limits
+from perdure._shared.enums import RunStatus
+from perdure._shared.errors import InvalidRequest
 from perdure.v1 import run_pb2
 from perdure.v1 import run_service_pb2 as wire
-from perdure_server.core.model import Run
-from perdure_server.core.moment import Ids
+from perdure_server.core.decision import Ids
+from perdure_server.core.model.run import Run
 from perdure_server.store import tables
 from perdure_server.views import runs
 from perdure_server.views.common import Look, fitting

@@ -6,10 +6,10 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from perdure import _limits as limits
-from perdure._errors import InvalidRequest, NotFound
+from perdure._shared import limits
+from perdure._shared.errors import InvalidRequest, NotFound
 from perdure.v1 import log_service_pb2 as wire
-from perdure_server.core.model import Run
+from perdure_server.core.model.run import Run
 from perdure_server.store import tables
 from perdure_server.views import stage_rows
 from perdure_server.views.batches import WideTable

@@ -11,10 +11,10 @@ from urllib.parse import unquote
 
 from sqlalchemy import Connection
 
-from perdure._errors import Conflict
-from perdure._limits import JSON_STRING, MIB, NUMBER_PLACEHOLDERS
+from perdure._shared.errors import Conflict
+from perdure._shared.limits import JSON_STRING, MIB, NUMBER_PLACEHOLDERS
 from perdure.v1 import run_pb2
-from perdure_server.store import masks
+from perdure_server.store.queries import masks
 from perdure_server.views.decoding import readings
 from perdure_server.views.secret_search import SHORTEST, Search
 from perdure_server.views.short_base64 import ShortForm

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from perdure._enums import StageStatus
-from perdure_server.core.model import Run
+from perdure._shared.enums import StageStatus
+from perdure_server.core.model.run import Run
 from perdure_server.store import tables
 from perdure_server.views.common import Look
 from perdure_server.views.stage_rows import present_in

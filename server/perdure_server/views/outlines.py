@@ -4,13 +4,14 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import sqlalchemy as sa
 
-from perdure import _limits as limits
-from perdure._enums import StageStatus
+from perdure._shared import limits
+from perdure._shared.enums import StageStatus
 from perdure.v1 import outline_service_pb2 as wire
 from perdure.v1 import run_pb2
-from perdure_server.core.model import Run, Stage
-from perdure_server.core.moment import Payload, PayloadKey
-from perdure_server.store import reads, tables
+from perdure_server.core.decision import Payload, PayloadKey
+from perdure_server.core.model.run import Run, Stage
+from perdure_server.store import tables
+from perdure_server.store.queries import reads
 from perdure_server.views import outline_choice, policies, runs, stage_rows
 from perdure_server.views.batches import batched
 from perdure_server.views.common import Look, fitting, timestamp

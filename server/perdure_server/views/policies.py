@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterator
 
 import sqlalchemy as sa
 
-from perdure import _limits as limits
+from perdure._shared import limits
 from perdure.v1 import policy_service_pb2 as wire
-from perdure_server.core.gates import Gate
-from perdure_server.core.policies import Policy, gates_of, split_gate
+from perdure_server.core.policies.limiter import Gate
+from perdure_server.core.policies.rules import Policy, gates_of, split_gate
 from perdure_server.store import bulk, tables
-from perdure_server.store import policies as stored
+from perdure_server.store.queries import policies as stored
 from perdure_server.views.common import Look, fitting
 
 _GATES_PER_READ = 500

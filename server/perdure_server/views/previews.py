@@ -3,11 +3,11 @@
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-from perdure._enums import StageStatus
+from perdure._shared.enums import StageStatus
 from perdure.v1 import run_pb2
 from perdure.v1 import run_service_pb2 as wire
-from perdure_server.core import repair
-from perdure_server.core.model import Run, Stage
+from perdure_server.core.model.run import Run, Stage
+from perdure_server.core.rerun import reruns
 from perdure_server.views import stage_rows
 from perdure_server.views.common import Look
 
@@ -27,7 +27,7 @@ def _preview(look: Look, request: wire.PreviewRerunRequest) -> wire.PreviewRerun
     run = look.run(request.run_id)
     run.index([_reduced(stage) for stage in stage_rows.each(look, run)])
     try:
-        return _response(run, repair.preview_rerun(run, request.stage, force=request.force))
+        return _response(run, reruns.preview_rerun(run, request.stage, force=request.force))
     finally:
         # The traceback of a refusal refers to the run, and outlasts this turn.
         run.stages.clear()
@@ -44,7 +44,7 @@ def _reduced(stage: Stage) -> Stage:
     return stage
 
 
-def _response(run: Run, effect: repair.Effect) -> wire.PreviewRerunResponse:
+def _response(run: Run, effect: reruns.Effect) -> wire.PreviewRerunResponse:
     reset, removed, resumed = ([stage.name for stage in group[:_NAMES_PREVIEWED]] for group in effect)
     completed = [
         each.name for each in (*effect.reset, *effect.removed) if each.status is StageStatus.COMPLETED

@@ -1,10 +1,10 @@
 """The result of a run, where it is too large for the commit loop to hand out."""
 
-from perdure._enums import RunStatus
+from perdure._shared.enums import RunStatus
 from perdure.v1.run_service_pb2 import GetResultResponse
 from perdure_server.core import hints
-from perdure_server.core.moment import Payload
-from perdure_server.store import reads
+from perdure_server.core.decision import Payload
+from perdure_server.store.queries import reads
 from perdure_server.views import runs
 from perdure_server.views.common import Look
 

@@ -1,12 +1,12 @@
 """Views of whole runs."""
 
-from perdure import _limits as limits
+from perdure._shared import limits
 from perdure.v1 import run_pb2
 from perdure.v1 import run_service_pb2 as wire
-from perdure_server.core import failures
-from perdure_server.core.model import Run, Stage
-from perdure_server.core.moment import Payload
-from perdure_server.store import reads
+from perdure_server.core.attempts import failures
+from perdure_server.core.decision import Payload
+from perdure_server.core.model.run import Run, Stage
+from perdure_server.store.queries import reads
 from perdure_server.views import signals, stage_rows, stages, waiting
 from perdure_server.views.common import Look, timestamp
 from perdure_server.views.masking import REDACTED_JSON, Masker

@@ -4,13 +4,13 @@ from itertools import islice
 
 import sqlalchemy as sa
 
-from perdure import _limits as limits
-from perdure._errors import InvalidRequest, NotFound
+from perdure._shared import limits
+from perdure._shared.errors import InvalidRequest, NotFound
 from perdure.v1 import schedule_service_pb2 as wire
-from perdure_server.core import schedules, timing
-from perdure_server.core.schedules import Schedule
-from perdure_server.store import schedules as stored
+from perdure_server.core.schedules import ticking, timing
+from perdure_server.core.schedules.ticking import Schedule
 from perdure_server.store import tables
+from perdure_server.store.queries import schedules as stored
 from perdure_server.views.common import Look, timestamp
 
 _LARGEST_PAGE = 1_000
@@ -24,7 +24,7 @@ def get_schedule(look: Look, request: wire.GetScheduleRequest) -> wire.GetSchedu
     schedule = _named(look, request.name)
     times = islice(timing.times_after(schedule.timing, schedule.anchor, look.now), max(request.upcoming, 0))
     return wire.GetScheduleResponse(
-        schedule=schedules.view(schedule), upcoming=filter(None, map(timestamp, times))
+        schedule=ticking.view(schedule), upcoming=filter(None, map(timestamp, times))
     )
 
 
@@ -34,7 +34,7 @@ def list_schedules(look: Look, request: wire.ListSchedulesRequest) -> wire.ListS
     found = look.connection.execute(query.order_by(_column.name).limit(_SCHEDULES_PER_PAGE)).all()
 
     return wire.ListSchedulesResponse(
-        schedules=[schedules.view(Schedule(*row)) for row in found],
+        schedules=[ticking.view(Schedule(*row)) for row in found],
         next_page_token=found[-1].name if len(found) == _SCHEDULES_PER_PAGE else None,
     )
 

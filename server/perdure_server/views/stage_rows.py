@@ -6,9 +6,9 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from perdure._errors import NotFound
-from perdure_server.core.model import Run, Stage
-from perdure_server.store import bulk, rows, tables
+from perdure._shared.errors import NotFound
+from perdure_server.core.model.run import Run, Stage
+from perdure_server.store import bulk, row_format, tables
 from perdure_server.views.batches import WideTable
 from perdure_server.views.common import Look
 
@@ -40,7 +40,7 @@ def children_of(*parents: int) -> Condition:
 
 def at_position(look: Look, run: Run, position: int) -> Stage:
     for row in bulk.select(look.connection, tables.stages, [(run.id, position)]):
-        if not (stage := rows.to_stage(row)).removed:
+        if not (stage := row_format.to_stage(row)).removed:
             return stage
     raise NotFound(f"run {run.id} has no stage at position {position}")
 
@@ -50,7 +50,7 @@ def at_positions(look: Look, run: Run, positions: Collection[int]) -> Iterator[l
     values = {"run_id": run.id, "positions": sorted(positions)}
     found = look.connection.execute(_AT_POSITIONS, values).all() if positions else []
     for batch in _STAGES.batches(look.connection, found):
-        yield list(map(rows.to_stage, batch))
+        yield list(map(row_format.to_stage, batch))
 
 
 def batches(look: Look, run: Run, *conditions: Condition, first: int = 0) -> Iterator[list[Stage]]:
@@ -67,7 +67,7 @@ def _batches(look: Look, query: sa.Select[Any], first: int, **values: object) ->
     while True:
         found = look.connection.execute(query, {"first": first, "count": count, **values}).all()
         for batch in _STAGES.batches(look.connection, found):
-            yield list(map(rows.to_stage, batch))
+            yield list(map(row_format.to_stage, batch))
         if len(found) < count:
             return
         first, count = found[-1].position + 1, min(2 * count, _MOST_ROWS)

@@ -3,15 +3,15 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from perdure import _limits as limits
-from perdure._enums import StageStatus
-from perdure._errors import InvalidRequest
+from perdure._shared import limits
+from perdure._shared.enums import StageStatus
+from perdure._shared.errors import InvalidRequest
 from perdure.v1 import pipeline_pb2, run_pb2
 from perdure.v1 import run_service_pb2 as wire
-from perdure_server.core import tokens
-from perdure_server.core.model import Run, Stage
-from perdure_server.core.moment import AttemptKey, EndedAttempt, Payload, PayloadKey
-from perdure_server.store import reads
+from perdure_server.core.attempts import tokens
+from perdure_server.core.decision import AttemptKey, EndedAttempt, Payload, PayloadKey
+from perdure_server.core.model.run import Run, Stage
+from perdure_server.store.queries import reads
 from perdure_server.views import stage_rows
 from perdure_server.views.batches import batched
 from perdure_server.views.common import Look, fitting, timestamp

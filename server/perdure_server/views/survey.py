@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from perdure import _limits as limits
-from perdure._enums import StageStatus
+from perdure._shared import limits
+from perdure._shared.enums import StageStatus
 from perdure.v1 import run_pb2
 from perdure.v1 import run_service_pb2 as wire
-from perdure_server.core.model import Run, Stage
+from perdure_server.core.model.run import Run, Stage
 from perdure_server.store import tables
 from perdure_server.views import agents, folding, outline_choice, runs, signals, stage_rows, stages
 from perdure_server.views.common import Look

@@ -5,10 +5,10 @@ from datetime import UTC, datetime
 
 import sqlalchemy as sa
 
-from perdure._enums import RunStatus, StageStatus
-from perdure_server.core.model import Restart, Run, Stage, StopReason
-from perdure_server.core.policies import split_gate
-from perdure_server.store import bulk, rows, tables
+from perdure._shared.enums import RunStatus, StageStatus
+from perdure_server.core.model.run import Restart, Run, Stage, StopReason
+from perdure_server.core.policies.rules import split_gate
+from perdure_server.store import bulk, row_format, tables
 from perdure_server.views import policies
 from perdure_server.views.awaited import Awaited, awaited_by
 from perdure_server.views.common import Look
@@ -200,7 +200,7 @@ def of_run(look: Look, run: Run) -> str:
     if (row := found.first()) is None:
         return "none of its stages can begin; rerun or skip one"
 
-    stage = rows.to_stage(row)
+    stage = row_format.to_stage(row)
     noted = _noted_workflow(look, run)
     has_text = noted or stage.approval_message or stage.error or stage.gate
     masker = Masker.of_run(look.connection, run.id) if has_text else Masker([])
@@ -220,7 +220,7 @@ def of_run(look: Look, run: Run) -> str:
 def _noted_workflow(look: Look, run: Run) -> Stage | None:
     """A workflow that has more to say than which step it waits for."""
     places = [(run.id, position) for position in run.noted_workflows]
-    for stage in map(rows.to_stage, bulk.select(look.connection, tables.stages, places)):
+    for stage in map(row_format.to_stage, bulk.select(look.connection, tables.stages, places)):
         is_open = not stage.status.is_terminal and not stage.removed
         if (
             is_open

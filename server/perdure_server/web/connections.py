@@ -4,7 +4,7 @@ import asyncio
 
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from perdure._limits import MIB
+from perdure._shared.limits import MIB
 
 _MOST_CONNECTIONS = 256
 _MOST_UNSENT_BYTES = 32 * MIB

@@ -4,8 +4,8 @@ from urllib.parse import urlsplit
 
 from starlette.requests import Request
 
-from perdure._endpoints import is_loopback
-from perdure._errors import Forbidden
+from perdure._shared.endpoints import is_loopback
+from perdure._shared.errors import Forbidden
 
 HEADERS = {
     "Content-Security-Policy": (

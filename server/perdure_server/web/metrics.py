@@ -7,8 +7,8 @@ from typing import NamedTuple
 from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics, generate_latest
 from prometheus_client.core import GaugeMetricFamily, Metric
 
-from perdure._enums import AttemptOutcome, StageStatus, TickOutcome
-from perdure_server.engine.step import Step
+from perdure._shared.enums import AttemptOutcome, StageStatus, TickOutcome
+from perdure_server.engine.transaction import Step
 from perdure_server.views import schedules
 from perdure_server.views.backlog import Backlog, backlog
 from perdure_server.views.common import Look

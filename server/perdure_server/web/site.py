@@ -13,7 +13,7 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import BaseRoute, Route
 
-from perdure._errors import PerdureError, Unavailable
+from perdure._shared.errors import PerdureError, Unavailable
 from perdure_server.rpc.access import VIEWERS, Caller, credential
 from perdure_server.rpc.backend import Backend
 from perdure_server.rpc.budget import Budget

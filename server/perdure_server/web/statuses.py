@@ -1,6 +1,14 @@
 """The HTTP status of each kind of refusal."""
 
-from perdure._errors import Conflict, Forbidden, InvalidRequest, NotFound, TooLarge, Unauthorized, Unavailable
+from perdure._shared.errors import (
+    Conflict,
+    Forbidden,
+    InvalidRequest,
+    NotFound,
+    TooLarge,
+    Unauthorized,
+    Unavailable,
+)
 
 # The first that fits decides.
 _STATUSES = [

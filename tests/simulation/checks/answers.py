@@ -1,13 +1,13 @@
 """What is acknowledged is stored, and a repeated request gets the same answer."""
 
-from perdure._errors import Conflict, NotFound, Unavailable
+from perdure._shared.errors import Conflict, NotFound, Unavailable
 from perdure.v1 import worker_service_pb2 as wire
-from perdure_server.core.moment import Payload
-from perdure_server.core.tokens import Token
-from perdure_server.engine.control_commands import Signal
-from perdure_server.engine.run_commands import AwaitRun, Start
-from perdure_server.engine.schedule_commands import Trigger
-from perdure_server.engine.worker_commands import Report
+from perdure_server.core.attempts.tokens import Token
+from perdure_server.core.decision import Payload
+from perdure_server.engine.commands.control_commands import Signal
+from perdure_server.engine.commands.run_commands import AwaitRun, Start
+from perdure_server.engine.commands.schedule_commands import Trigger
+from perdure_server.engine.commands.worker_commands import Report
 from tests.simulation.timeline import require
 
 

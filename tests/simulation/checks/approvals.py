@@ -1,7 +1,7 @@
 """A decision is recorded once, in time, as somebody made it, and an approval ends in no other way but its timeout."""
 
 from perdure.v1.run_pb2 import Decision, Error
-from perdure_server.engine.control_commands import Approve, Reject, Rerun
+from perdure_server.engine.commands.control_commands import Approve, Reject, Rerun
 from tests.simulation.timeline import require
 
 

@@ -1,6 +1,6 @@
 """A pause, a cancel and a delete each do what they say, and happen only when somebody asks."""
 
-from perdure_server.engine.control_commands import Cancel, Delete, Pause, Rerun, Resume
+from perdure_server.engine.commands.control_commands import Cancel, Delete, Pause, Rerun, Resume
 from tests.simulation.timeline import require
 
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-from perdure_server.core import gates
+from perdure_server.core.policies import limiter
 from tests.simulation.timeline import require
 
 
@@ -115,7 +115,7 @@ class Limits:
         ends = defaultdict(dict)
         for key, attempt in commit.attempts.items():
             if gate := self._gate(policy, *key[:2]):
-                ends[gate][key] = gates.health(attempt)
+                ends[gate][key] = limiter.health(attempt)
 
         for gate, healths in ends.items():
             breaker = self._breakers[gate]

@@ -2,9 +2,9 @@
 
 import json
 
-from perdure_server.core.moment import Payload
-from perdure_server.core.tokens import Token
-from perdure_server.engine.worker_commands import Report
+from perdure_server.core.attempts.tokens import Token
+from perdure_server.core.decision import Payload
+from perdure_server.engine.commands.worker_commands import Report
 from tests.simulation.checks import polls
 from tests.simulation.timeline import require
 from tests.simulation.workload import mark

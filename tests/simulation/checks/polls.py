@@ -2,8 +2,8 @@
 
 import json
 
-from perdure_server.core import specs
-from perdure_server.core.moment import Payload
+from perdure_server.core.decision import Payload
+from perdure_server.core.graph import specs
 from tests.simulation.timeline import require
 
 

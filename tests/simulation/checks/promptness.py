@@ -2,8 +2,8 @@
 
 from math import inf
 
-from perdure_server.engine.run_commands import AwaitRun
-from perdure_server.engine.worker_commands import Lease
+from perdure_server.engine.commands.run_commands import AwaitRun
+from perdure_server.engine.commands.worker_commands import Lease
 from tests.simulation.timeline import require
 
 _SLACK_SECONDS = 1

@@ -1,6 +1,6 @@
 """A rerun takes back what it should and nothing else, and so does a skip. The reach of each is worked out here."""
 
-from perdure_server.engine.control_commands import Rerun, Skip
+from perdure_server.engine.commands.control_commands import Rerun, Skip
 from tests.simulation.timeline import require
 
 

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 
 from perdure.v1 import schedule_service_pb2 as wire
-from perdure_server.engine.schedule_commands import Backfill, Delete, Pause, Resume, Trigger
+from perdure_server.engine.commands.schedule_commands import Backfill, Delete, Pause, Resume, Trigger
 from tests.simulation.timeline import require
 from tests.simulation.workload import APP
 

@@ -2,8 +2,8 @@
 
 import re
 
-from perdure_server.engine.control_commands import Rerun
-from perdure_server.store.rosters import LocalRoster, Presence
+from perdure_server.engine.commands.control_commands import Rerun
+from perdure_server.store.queries.worker_presence import LocalRoster, Presence
 from perdure_server.views.common import Look
 from perdure_server.views.masking import Masker
 from perdure_server.views.waiting import Waits

@@ -7,8 +7,8 @@ from contextvars import ContextVar
 from types import FrameType
 from typing import Any
 
-from perdure._errors import HistoryMismatch
 from perdure._handler import Handler
+from perdure._shared.errors import HistoryMismatch
 from perdure._workflow.determinism import stack, watched
 from perdure._workflow.determinism.watched import Hazard
 

@@ -21,7 +21,7 @@ _EXEMPT = [
     "bdb pdb debugpy pydevd _pydev_bundle _pydevd_bundle _pydevd_sys_monitoring",
     "coverage.control coverage.collector coverage.pytracer coverage.sysmon",
     # Payloads that Perdure converts.
-    "perdure._codec perdure._payloads",
+    "perdure._payloads.codec perdure._payloads",
 ]
 # These packages may read the clock and draw random numbers for themselves. The code that they call is checked.
 _TELEMETRY = {"perdure", "opentelemetry", "prometheus_client", "sentry_sdk", "ddtrace", "logfire", "loguru"}

@@ -7,8 +7,8 @@ from random import Random
 from typing import Any, TypeVar
 
 from perdure import InvalidRequest, Pipeline, Stage
-from perdure import _limits as limits
 from perdure._pipeline import pipeline_message
+from perdure._shared import limits
 from perdure_server.cli.pipeline_file import building, json_text
 from perdure_server.cli.pipeline_file.flaws import Flaw, line_and_column
 from perdure_server.cli.pipeline_file.json_text import parse_json
@@ -32,14 +32,14 @@ def read_stages(path: Path) -> list[Stage]:
 def check_pipeline(pipeline: Pipeline) -> None:
     """Raise `InvalidRequest` for whatever a server would refuse, by starting a run that is then dropped."""
     # Imported here, so that the other commands start without the engine's rules.
-    from perdure_server.core import runs
-    from perdure_server.core.moment import Ids, Moment
+    from perdure_server.core.decision import Ids, Moment
+    from perdure_server.core.runs import starting
 
     message = pipeline_message(pipeline)
     limits.check_size(message.ByteSize(), limits.REQUEST_BYTES, "the request")
 
     random = Random()
-    runs.start("", message, "", Moment(0, random, Ids(random), lease_seconds=30, awake_since=0))
+    starting.start("", message, "", Moment(0, random, Ids(random), lease_seconds=30, awake_since=0))
 
 
 def _read(path: Path, build: Callable[[Any], T]) -> T:

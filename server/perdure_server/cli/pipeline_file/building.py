@@ -3,7 +3,7 @@
 from typing import Any
 
 from perdure import InvalidRequest, Pipeline, Poll, Retry, Stage
-from perdure import _limits as limits
+from perdure._shared import limits
 from perdure_server.cli.pipeline_file import shapes
 from perdure_server.cli.pipeline_file.flaws import Flaw, Trail
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from perdure import InvalidRequest
-from perdure import _limits as limits
+from perdure._shared import limits
 from perdure_server.cli.pipeline_file.flaws import Flaw, Trail, repeated_key
 
 _TOKEN = re.compile(rf'(?P<key>{limits.JSON_STRING})\s*:|{limits.JSON_STRING}|[\[\]{{}}]|[^\s,\[\]{{}}"]+')

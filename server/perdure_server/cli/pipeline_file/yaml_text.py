@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from perdure import _limits as limits
+from perdure._shared import limits
 from perdure_server.cli.pipeline_file.flaws import Flaw, Trail, repeated_key
 from perdure_server.cli.pipeline_file.yaml_scalars import CORE_TAG, UNKNOWN_TAG, Unreadable, meaning
 

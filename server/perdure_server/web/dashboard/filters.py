@@ -3,8 +3,8 @@
 import re
 from datetime import UTC, datetime
 
-from perdure._enums import RunStatus
-from perdure._errors import InvalidRequest
+from perdure._shared.enums import RunStatus
+from perdure._shared.errors import InvalidRequest
 from perdure.v1 import run_service_pb2 as wire
 from perdure_server.views.common import timestamp
 from perdure_server.web.dashboard.visit import Visit

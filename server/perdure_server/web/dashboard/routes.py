@@ -13,8 +13,8 @@ from starlette.responses import Response
 from starlette.routing import BaseRoute, Mount, Route
 from starlette.staticfiles import StaticFiles
 
-from perdure import _limits as limits
-from perdure._errors import Forbidden, InvalidRequest, NotFound, PerdureError, Unauthorized
+from perdure._shared import limits
+from perdure._shared.errors import Forbidden, InvalidRequest, NotFound, PerdureError, Unauthorized
 from perdure_server.rpc.backend import Backend
 from perdure_server.rpc.budget import Budget
 from perdure_server.rpc.listening import Protection

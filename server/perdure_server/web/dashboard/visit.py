@@ -11,7 +11,7 @@ from starlette.datastructures import QueryParams
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 
-from perdure._errors import InvalidRequest
+from perdure._shared.errors import InvalidRequest
 from perdure_server.rpc import services
 from perdure_server.rpc.access import VIEWERS, Caller
 from perdure_server.rpc.backend import Backend

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from starlette.datastructures import QueryParams
 from starlette.responses import Response
 
-from perdure._errors import Conflict, InvalidRequest, NotFound, PerdureError, Unavailable
+from perdure._shared.errors import Conflict, InvalidRequest, NotFound, PerdureError, Unavailable
 from perdure.v1 import run_pb2
 from perdure.v1 import run_service_pb2 as wire
 from perdure_server.views import runs

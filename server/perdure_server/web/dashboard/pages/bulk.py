@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from starlette.responses import Response
 
-from perdure import _limits as limits
-from perdure._errors import NotFound, PerdureError
+from perdure._shared import limits
+from perdure._shared.errors import NotFound, PerdureError
 from perdure.v1 import run_pb2
 from perdure.v1 import run_service_pb2 as wire
 from perdure_server.views.listing import matching_versions

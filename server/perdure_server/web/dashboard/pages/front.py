@@ -2,9 +2,9 @@
 
 from starlette.responses import Response
 
-from perdure import _limits as limits
-from perdure._enums import StageStatus
-from perdure._errors import InvalidRequest
+from perdure._shared import limits
+from perdure._shared.enums import StageStatus
+from perdure._shared.errors import InvalidRequest
 from perdure.v1 import run_service_pb2 as wire
 from perdure_server.views.activity import Slots, activity
 from perdure_server.views.attention import WaitersPage, attention, waiters

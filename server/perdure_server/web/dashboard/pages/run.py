@@ -2,8 +2,8 @@
 
 from starlette.responses import PlainTextResponse, Response
 
-from perdure._enums import StageStatus
-from perdure._errors import InvalidRequest, NotFound
+from perdure._shared.enums import StageStatus
+from perdure._shared.errors import InvalidRequest, NotFound
 from perdure.v1.log_service_pb2 import ListLogsRequest
 from perdure_server.views import runs, signals, survey
 from perdure_server.web.dashboard.drawing.graph import Graph

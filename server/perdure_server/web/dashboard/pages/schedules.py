@@ -2,7 +2,7 @@
 
 from starlette.responses import Response
 
-from perdure._errors import NotFound
+from perdure._shared.errors import NotFound
 from perdure.v1 import schedule_service_pb2 as wire
 from perdure_server.web.dashboard.visit import Visit, go_to, link
 

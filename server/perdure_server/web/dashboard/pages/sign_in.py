@@ -6,8 +6,8 @@ import zlib
 from starlette.requests import Request
 from starlette.responses import Response
 
-from perdure._errors import Unauthorized
-from perdure_server.core import keys
+from perdure._shared.errors import Unauthorized
+from perdure_server.core import api_keys
 from perdure_server.rpc.access import VIEWERS, credential
 from perdure_server.web.dashboard.visit import Visit, go_to
 from perdure_server.web.guard import peer_of
@@ -18,7 +18,7 @@ _OWN_PATH = re.compile(r"/(?![/\\])[!-~]*")
 
 def credential_of(request: Request) -> str | None:
     if ticket := request.cookies.get(_cookie_name(request)):
-        return keys.digest_of_ticket(ticket)
+        return api_keys.digest_of_ticket(ticket)
     return credential(request.headers.get("authorization"))
 
 
@@ -32,12 +32,12 @@ async def sign_in(visit: Visit, *, has_tls: bool) -> Response:
 
     key = visit.form.get("key", "").strip()
     try:
-        caller = await visit.backend.keyring.identify(keys.digest_of(key), peer_of(visit.request))
+        caller = await visit.backend.keyring.identify(api_keys.digest_of(key), peer_of(visit.request))
         caller.require(VIEWERS, "the dashboard")
     except Unauthorized as error:
         return await visit.page("sign_in.html", 403, error=str(error))
 
-    onwards.set_cookie(_cookie_name(visit.request), keys.ticket_of(key), httponly=True, secure=has_tls)
+    onwards.set_cookie(_cookie_name(visit.request), api_keys.ticket_of(key), httponly=True, secure=has_tls)
     return onwards
 
 

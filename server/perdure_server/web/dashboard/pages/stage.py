@@ -2,7 +2,7 @@
 
 from starlette.responses import PlainTextResponse, Response
 
-from perdure._errors import NotFound
+from perdure._shared.errors import NotFound
 from perdure.v1 import run_pb2
 from perdure.v1 import run_service_pb2 as wire
 from perdure.v1.log_service_pb2 import ListLogsRequest

@@ -1,0 +1,107 @@
+"""The one place where values become JSON and back."""
+
+from collections.abc import Iterable
+from functools import cache, cached_property, lru_cache
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from perdure._payloads.messages import QUOTED_VALUE
+from perdure._shared import limits
+
+if TYPE_CHECKING:
+    from perdure._payloads.origins import Origins
+    from perdure._payloads.unmatched import Unmatched
+
+
+@cache
+def _packing() -> Any:
+    """Loaded on first use, since pydantic takes a third as long to import as all the rest."""
+    return import_module("perdure._payloads.packing")
+
+
+class Packed(NamedTuple):
+    """A payload as it travels: plain JSON, and hints about what JSON can't say."""
+
+    json: str
+    hints: str = ""
+
+    def check_size(self, field: str) -> None:
+        size = limits.size_of(self.json)
+        limits.check_size(size, limits.PAYLOAD_BYTES, field)
+        if self.hints:
+            limits.check_size(
+                size + len(self.hints), limits.HINTED_PAYLOAD_BYTES, f"{field}, with its hints,"
+            )
+
+
+class Codec:
+    """Converts payloads by an annotation. With `Any`, it writes what it is given and reads plain values.
+
+    An annotation that can't be used raises `TypeError`. A value that can't travel raises `InvalidRequest`,
+    which names its path below `field`.
+    """
+
+    def __init__(self, annotation: Any = Any) -> None:
+        self._annotation = None if annotation is Any else _packing().Annotation(annotation)
+
+    def encode(self, value: Any, field: str) -> str:
+        """Write a value that travels without hints, such as progress."""
+        text: str = _packing().pack(value, self._annotation, field, with_hints=False)[0]
+        return text
+
+    def pack(self, value: Any, field: str) -> Packed:
+        """Write a value that must fit the annotation, such as an output."""
+        return Packed(*_packing().pack(value, self._annotation, field))
+
+    def pack_input(self, value: Any, field: str) -> Packed:
+        """Write a value that the reader may still have to convert, such as a dict for a model."""
+        return Packed(*_packing().pack(value, self._annotation, field, is_input=True))
+
+    def decode(self, text: str, field: str, hints: str = "", *, rules: int = limits.WORKFLOW_RULES) -> Any:
+        """Read a payload. With `rules=1`, one that has no hints is read as the first release read it."""
+        return _packing().read(text, self._annotation, field, None if rules == 1 and not hints else hints)
+
+    def convert(self, entry: Packed, field: str) -> Any:
+        """Read a context value by an annotation other than `Any`. None if it does not fit."""
+        return _packing().convert(*entry, self._annotation, field)
+
+    def unmatched(self, payload: Packed, value: Any) -> "Iterable[Unmatched]":
+        """The records whose keys were not just those of their fields, when the payload was read as `value`."""
+        if self._annotation is None or not self._annotation.root.has_records:
+            return ()
+
+        from perdure._payloads import unmatched
+
+        return unmatched.find(value, *payload, self._annotation)
+
+    @cached_property
+    def has_default_factories(self) -> bool:
+        """Whether decoding may call a `default_factory` that could give another value each time."""
+        return self._annotation is not None and self._annotation.has_default_factories
+
+    def json_schema(self) -> dict[str, Any]:
+        schema: dict[str, Any] = {} if self._annotation is None else self._annotation.adapter.json_schema()
+        return schema
+
+
+PLAIN = Codec()
+codec_for = lru_cache(maxsize=256)(Codec)
+
+
+def pack_entry(value: Any, field: str, origins: "Origins | None" = None) -> Packed:
+    """Write a context value. The parts of it that `origins` knows keep the hints that they were read with."""
+    return Packed(*_packing().pack_entry(value, field, origins))
+
+
+def new_origins() -> "Origins":
+    origins: Origins = _packing().Origins()
+    return origins
+
+
+def without_shortened_values(text: str) -> str:
+    return QUOTED_VALUE.sub(lambda found: "input_type=" if "..." in found[0] else found[0], text)
+
+
+def revealed(secret: Any) -> Any:
+    """Among a run's secrets, pydantic's own kind is what it holds."""
+    return _packing().revealed(secret)

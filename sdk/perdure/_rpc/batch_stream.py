@@ -1,0 +1,197 @@
+"""Carries concurrent calls on one stream, several to a message.
+
+gRPC's cost is per message, and a unary call's is several times what the server spends on serving it.
+"""
+
+import asyncio
+import atexit
+import concurrent.futures
+import contextlib
+import itertools
+import threading
+import time
+from collections.abc import Callable, Iterator
+from queue import Empty, SimpleQueue
+from typing import Any, NamedTuple
+
+import grpc
+
+from perdure._shared.errors import PerdureError, Unanswered, Unavailable
+from perdure._shared.status_codes import error_of
+from perdure.v1.batch_service_pb2 import ExchangeRequest, ExchangeResponse
+
+# It gets the serialized response.
+Answer = asyncio.Future[bytes] | concurrent.futures.Future[bytes]
+
+_MESSAGE_BYTES = 256 * 1024
+_CALL_OVERHEAD = 64
+_IDLE_SECONDS = 1
+# A proxy takes a stream for one request, and nginx by default resets it once it has carried 1 MiB.
+_STREAM_BYTES = 1000 * 1024
+# A proxy that is reloaded keeps its old process for as long as a stream lasts.
+_STREAM_SECONDS = 20
+
+
+class _Call(NamedTuple):
+    id: int
+    # Empty to cancel the call with this id.
+    method: str = ""
+    request: bytes = b""
+
+
+class Exchange:
+    """It ends by itself when it is idle, full or old, or when its stream breaks. The next call opens another.
+
+    Answers are given on `loop`, or with none, on the thread that receives them.
+    """
+
+    def __init__(
+        self,
+        stub: Any,
+        translate: Callable[[grpc.RpcError], PerdureError],
+        loop: asyncio.AbstractEventLoop | None,
+    ) -> None:
+        self.is_open = True
+        self._loop = loop
+        self._translate = translate
+        self._lock = threading.Lock()
+        self._ids = itertools.count()
+        self._sent_bytes = 0
+        self._opened_at = time.monotonic()
+        self._waiting: dict[int, Answer] = {}
+        self._held: list[_Call] = []
+        self._outgoing: SimpleQueue[list[_Call] | None] = SimpleQueue()
+        self._error: PerdureError | None = None
+
+        self._stream = stub(self._messages())
+        self._receiver = threading.Thread(target=self._receive, name="perdure-exchange", daemon=True)
+        # A stream that is still open when the interpreter finalizes can deadlock it.
+        atexit.register(self._abandon)
+        self._receiver.start()
+
+    def send(self, method: str, request: bytes, answer: Answer) -> int | None:
+        """Return the call's id, or None if the call needs another stream. The first call is always taken."""
+        size = len(request) + _CALL_OVERHEAD
+        with self._lock:
+            if self._sent_bytes and not (self.is_open and self._has_room_for(size)):
+                self.is_open = False
+                self._end_if_finished()
+                return None
+
+            call_id = next(self._ids)
+            self._sent_bytes += size
+            self._waiting[call_id] = answer
+            self._put(_Call(call_id, method, request))
+
+        if self._error is not None:
+            self._fail_all(self._error)
+        return call_id
+
+    def give_up(self, call_id: int, why: str) -> None:
+        """Fail the call, unless it has been answered."""
+        if (answer := self._waiting.pop(call_id, None)) is not None:
+            self._put(_Call(call_id))
+            if not answer.done():
+                answer.set_exception(Unanswered(why))
+
+    def _has_room_for(self, size: int) -> bool:
+        """A stream is replaced early while it has no open call, so that calls that overlap seldom use two."""
+        if self._waiting:
+            return self._sent_bytes + size <= _STREAM_BYTES
+        is_young = time.monotonic() < self._opened_at + _STREAM_SECONDS
+        return is_young and self._sent_bytes + size <= _STREAM_BYTES / 2
+
+    def _end_if_finished(self) -> None:
+        if not self.is_open and not self._waiting:
+            self._outgoing.put(None)
+
+    def _put(self, call: _Call) -> None:
+        """All that is asked in one turn of a loop goes together."""
+        if self._loop is None:
+            self._outgoing.put([call])
+            return
+
+        if not self._held:
+            self._loop.call_soon(self._flush)
+        self._held.append(call)
+
+    def _flush(self) -> None:
+        self._outgoing.put(self._held)
+        self._held = []
+
+    def _deliver(self, response: ExchangeResponse) -> None:
+        for each in response.answers:
+            answer = self._waiting.pop(each.id, None)
+            if answer is None or answer.done():
+                continue
+            if each.code:
+                answer.set_exception(error_of(each.code, each.message))
+            else:
+                answer.set_result(each.response)
+        self._end_if_finished()
+
+    def _fail_all(self, error: PerdureError) -> None:
+        self._error = error
+        for call_id in list(self._waiting):
+            answer = self._waiting.pop(call_id, None)
+            if answer is not None and not answer.done():
+                answer.set_exception(type(error)(*error.args))
+
+    def _messages(self) -> Iterator[ExchangeRequest]:
+        """Each takes all that was sent while the one before was on its way, as far as it fits."""
+        message, room = ExchangeRequest(), _MESSAGE_BYTES
+        while calls := self._next_calls():
+            for call in calls:
+                size = len(call.request) + _CALL_OVERHEAD
+                if size > room and room < _MESSAGE_BYTES:
+                    yield message
+                    message, room = ExchangeRequest(), _MESSAGE_BYTES
+
+                room -= size
+                if call.method:
+                    message.calls.add(id=call.id, method=call.method, request=call.request)
+                else:
+                    message.cancelled.append(call.id)
+
+            if self._outgoing.empty():
+                yield message
+                message, room = ExchangeRequest(), _MESSAGE_BYTES
+
+    def _next_calls(self) -> list[_Call] | None:
+        while True:
+            try:
+                return self._outgoing.get(timeout=_IDLE_SECONDS)
+            except Empty:
+                with self._lock:
+                    if not self._waiting or (self._loop is not None and self._loop.is_closed()):
+                        self.is_open = False
+                        return None
+
+    def _receive(self) -> None:
+        error: PerdureError = Unavailable("the stream to the server has ended")
+        with contextlib.suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
+            try:
+                for response in self._stream:
+                    self._hand_over(self._deliver, response)
+            except grpc.RpcError as broken:
+                error = self._translate(broken)
+            self.is_open = False
+            self._hand_over(self._fail_all, error)
+
+        self.is_open = False
+        self._outgoing.put(None)
+        self._stream.cancel()
+        self._stream = None
+        atexit.unregister(self._abandon)
+
+    def _hand_over(self, give: Callable[[Any], None], news: Any) -> None:
+        if self._loop is None:
+            give(news)
+        else:
+            self._loop.call_soon_threadsafe(give, news)
+
+    def _abandon(self) -> None:
+        if stream := self._stream:
+            stream.cancel()
+        del stream
+        self._receiver.join(1)

@@ -1,0 +1,80 @@
+"""Tells the server's own answers from the failures of what lies between it and the caller.
+
+gRPC gives a status to a reset stream and to a proxy's HTTP error too, and some of those statuses look final.
+Only the server's own refusal is final. Any other failure is `Unavailable`, so the call is repeated. The one
+exception is a request that is too large for a proxy.
+"""
+
+import re
+
+import grpc
+from grpc import StatusCode
+
+from perdure._shared.errors import Overloaded, PerdureError, TooLargeForProxy, Unanswered, Unavailable
+from perdure._shared.status_codes import error_of, is_in_the_servers_words
+
+# gRPC never makes these up, so they always come from the server.
+_ALWAYS_THE_SERVERS = {
+    StatusCode.INVALID_ARGUMENT,
+    StatusCode.NOT_FOUND,
+    StatusCode.ALREADY_EXISTS,
+    StatusCode.FAILED_PRECONDITION,
+}
+# gRPC also gives these for the HTTP statuses 401, 403 and 404.
+_THE_SERVERS_UNLESS_HTTP = {
+    StatusCode.UNAUTHENTICATED,
+    StatusCode.PERMISSION_DENIED,
+    StatusCode.UNIMPLEMENTED,
+}
+_KINDS = {StatusCode.DEADLINE_EXCEEDED: Unanswered, StatusCode.RESOURCE_EXHAUSTED: Overloaded}
+
+_HTTP_STATUS = re.compile(r"http2 header with status: (\d+)")
+_TOO_LARGE = "the request is over its size limit; raise that limit, which in nginx is client_max_body_size"
+_HTTP_MEANINGS = {
+    "413": _TOO_LARGE,
+    "502": "it cannot reach the server",
+    "504": "the server did not answer within its timeout, which in nginx is grpc_read_timeout",
+}
+_HUNG_UP = re.compile("(?i)socket closed|reset by peer|Expected SETTINGS frame")
+_TLS_TROUBLES = {
+    "CERTIFICATE_VERIFY_FAILED": "its certificate is not trusted; give its authority in PERDURE_TLS or tls=",
+    "(?i)hostname|peer name": "its TLS certificate is not for this host",
+    "WRONG_VERSION_NUMBER": "it does not use TLS; set PERDURE_TLS=false or tls=False",
+    "(?i)handshake": "the TLS handshake failed",
+}
+
+
+def translate(error: grpc.RpcError, *, address: str, uses_tls: bool, on_stream: bool = False) -> PerdureError:
+    """`on_stream` means that the error ended a stream of many calls, so no one request is to blame for it."""
+    code, details = error.code(), error.details() or ""
+    http_status = found[1] if (found := _HTTP_STATUS.search(details)) else None
+
+    if (
+        code in _ALWAYS_THE_SERVERS
+        or (code in _THE_SERVERS_UNLESS_HTTP and http_status is None)
+        or is_in_the_servers_words(details)
+    ):
+        return error_of(code.value[0], details)
+    if http_status == "413" and not on_stream:
+        return TooLargeForProxy(f"the proxy at {address} answered HTTP 413: {_TOO_LARGE}")
+
+    cause = _proxy_cause(http_status) if http_status else _connection_cause(details, uses_tls)
+    return _KINDS.get(code, Unavailable)(f"cannot reach a Perdure server at {address} ({cause})")
+
+
+def _proxy_cause(http_status: str) -> str:
+    meaning = _HTTP_MEANINGS.get(http_status, "it must pass gRPC calls on to the server")
+    return f"a proxy answered HTTP {http_status}: {meaning}"
+
+
+def _connection_cause(details: str, uses_tls: bool) -> str:
+    if "RST_STREAM" in details:
+        return "the call was reset, by a proxy or by a server that stopped"
+
+    if details == "Deadline Exceeded":
+        return "it did not answer in time; a change that was asked for may still be made"
+
+    cause = details.rpartition(": ")[2]
+    if not uses_tls:
+        return f"{cause}; if it uses TLS, set PERDURE_TLS or tls=" if _HUNG_UP.search(details) else cause
+    return next((meaning for sign, meaning in _TLS_TROUBLES.items() if re.search(sign, details)), cause)

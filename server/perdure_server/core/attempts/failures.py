@@ -1,0 +1,125 @@
+"""What a failure is recorded as, and whether and when its stage runs again."""
+
+from random import Random
+
+from google.protobuf import json_format
+
+from perdure._shared import limits
+from perdure._shared.enums import ErrorCode
+from perdure._shared.errors import InvalidRequest, TooLarge
+from perdure.v1 import pipeline_pb2, run_pb2
+from perdure.v1.worker_service_pb2 import Failure
+from perdure_server.core.decision import Moment, Payload
+from perdure_server.core.model.run import STAGE_BYTES, Run, Stage
+
+MOST_LOSSES = 10
+_MOST_TYPES = 16
+# Once a run's stages hold this much in memory, they keep only summaries of their errors.
+_FULL_ERRORS_BYTES = 32 * limits.MIB
+_SUMMARY_BYTES = 200
+
+_NEVER_RETRIED = frozenset(
+    {
+        ErrorCode.VALIDATION_ERROR,
+        ErrorCode.MISSING_REQUIRED_DATA,
+        ErrorCode.BUSINESS_REJECTED,
+        ErrorCode.INVALID_STATE,
+        ErrorCode.PAYLOAD_TOO_LARGE,
+    }
+)
+
+
+def from_refusal(error: InvalidRequest) -> Failure:
+    code = ErrorCode.PAYLOAD_TOO_LARGE if isinstance(error, TooLarge) else ErrorCode.VALIDATION_ERROR
+    return Failure(code=code, message=str(error))
+
+
+def describe(failure: Failure) -> run_pb2.Error:
+    """Whatever a worker sent becomes an error of bounded size. Nothing in it is refused."""
+    code = limits.cut_name(limits.CONTROL_CHARACTERS.sub("?", failure.code)) or ErrorCode.HANDLER_FAILED
+    final = code in _NEVER_RETRIED or (failure.HasField("retryable") and not failure.retryable)
+
+    message, details = failure.message, failure.details_json
+    if details:
+        try:
+            limits.check_json(details, "details", limits.ERROR_DETAILS_BYTES)
+        except InvalidRequest as error:
+            message, details = f"{message} (dropped: {error})", ""
+
+    return run_pb2.Error(
+        code=code,
+        message=limits.cut(message, limits.ERROR_MESSAGE_BYTES),
+        traceback=limits.cut(failure.traceback, limits.TRACEBACK_BYTES),
+        disposition=run_pb2.DISPOSITION_TERMINAL if final else run_pb2.DISPOSITION_RETRYABLE,
+        details_json=details,
+        exception_types=[name[: limits.NAME_LENGTH] for name in failure.exception_types[:_MOST_TYPES]],
+    )
+
+
+def stored(failure: Failure) -> bytes:
+    """The error as a stage or an attempt keeps it."""
+    return describe(failure).SerializeToString()
+
+
+def set_error(run: Run, stage: Stage, stored_error: bytes, moment: Moment) -> None:
+    """Give a stage its error. If its run holds too much in memory, the error becomes a payload."""
+    if run.stage_bytes - run.stage_count * STAGE_BYTES < _FULL_ERRORS_BYTES:
+        stage.error, stage.error_size = stored_error, 0
+        return
+
+    error = run_pb2.Error.FromString(stored_error)
+    summary = run_pb2.Error(
+        code=error.code, message=limits.cut(error.message, _SUMMARY_BYTES), disposition=error.disposition
+    )
+    text = json_format.MessageToJson(error, indent=None)
+    stage.error, stage.error_size = summary.SerializeToString(), len(text)
+    moment.keep(run, stage, Payload.ERROR, text)
+
+
+def from_payload(text: str) -> run_pb2.Error:
+    return json_format.Parse(text, run_pb2.Error())
+
+
+def max_retries(retry: pipeline_pb2.Retry) -> int:
+    return retry.max_retries if retry.HasField("max_retries") else 3
+
+
+def allows(retry: pipeline_pb2.Retry, error: run_pb2.Error, retries_used: int) -> bool:
+    return (
+        error.disposition == run_pb2.DISPOSITION_RETRYABLE
+        and retries_used < max_retries(retry)
+        and (not retry.on or not _names_of(error).isdisjoint(retry.on))
+    )
+
+
+def _names_of(error: run_pb2.Error) -> set[str]:
+    """Its code, and the names of its exception's classes, with and without their modules."""
+    return {error.code, *error.exception_types, *(name.rpartition(".")[2] for name in error.exception_types)}
+
+
+def retry_delay(retry: pipeline_pb2.Retry, number: int, failure: Failure, random: Random) -> float:
+    """The wait before retry `number`, which counts from 1."""
+    # NaN fails the comparison, and so counts as not given.
+    if failure.HasField("retry_after_seconds") and failure.retry_after_seconds >= -limits.LONGEST_SECONDS:
+        return min(max(failure.retry_after_seconds, 0), limits.LONGEST_SECONDS)
+
+    base = retry.interval_seconds if retry.HasField("interval_seconds") else 1.0
+    cap = retry.max_interval_seconds if retry.HasField("max_interval_seconds") else max(300, 30 * base)
+    if retry.backoff == pipeline_pb2.BACKOFF_FIXED:
+        delay = base
+    elif retry.backoff == pipeline_pb2.BACKOFF_LINEAR:
+        delay = base * number
+    else:
+        delay = base * 2.0 ** min(number - 1, 100)
+
+    # Capping before the jitter too keeps retries at the cap from falling into step.
+    delay = min(delay, cap)
+    if retry.jitter or not retry.HasField("jitter"):
+        delay *= random.uniform(0.8, 1.2)
+    return min(delay, cap)
+
+
+def loss_delay(losses: int, lease_seconds: float, random: Random) -> float:
+    """No wait after a first loss. After more, a wide random one, which parts a stage that kills its
+    worker from the stages that died beside it."""
+    return random.uniform(0, lease_seconds * min(losses - 1, 4))

@@ -1,0 +1,65 @@
+"""Whether a polled handler's output is the one that was waited for."""
+
+import json
+import re
+from decimal import Decimal, InvalidOperation
+from typing import Any
+
+from perdure._shared.enums import StageStatus
+from perdure._shared.limits import poll_interval
+from perdure.v1 import pipeline_pb2
+from perdure_server.core.decision import Moment
+from perdure_server.core.graph import transitions
+from perdure_server.core.model.run import Run, Stage
+
+
+class _Number(str):
+    """A JSON number as the worker spelled it, so that no digit is lost."""
+
+
+_DECODER = json.JSONDecoder(parse_int=_Number, parse_float=_Number)
+_INDEX = re.compile("[0-9]{1,9}")
+_LITERALS = {None: "null", True: "true", False: "false"}
+
+
+def is_over(poll: pipeline_pb2.Poll, fetches: int, output_json: str) -> bool:
+    if fetches < poll.min_attempts:
+        return False
+
+    value = _DECODER.decode(output_json)
+    for step in poll.path.split(".") if poll.path else ():
+        if isinstance(value, dict) and step in value:
+            value = value[step]
+        elif isinstance(value, list) and _INDEX.fullmatch(step) and int(step) < len(value):
+            value = value[int(step)]
+        else:
+            return False
+    return _equals(value, poll.equals) if poll.HasField("equals") else _is_something(value)
+
+
+def sleep_until_next(
+    run: Run, stage: Stage, poll: pipeline_pb2.Poll, output_json: str, moment: Moment
+) -> None:
+    transitions.keep_output(run, stage, output_json, moment)
+    stage.retries_in_a_row = stage.loss_count = 0
+    transitions.move(run, stage, StageStatus.SLEEPING, moment, due_at=moment.now + poll_interval(poll))
+
+
+def _equals(value: Any, wanted: str) -> bool:
+    if isinstance(value, dict | list):
+        return False
+    if isinstance(value, _Number) and _is_same_number(value, wanted):
+        return True
+    text: str = value if isinstance(value, str) else _LITERALS[value]
+    return text.casefold() == wanted.casefold()
+
+
+def _is_same_number(one: str, other: str) -> bool:
+    try:
+        return Decimal(one) == Decimal(other)
+    except InvalidOperation:
+        return False
+
+
+def _is_something(value: Any) -> bool:
+    return bool(value.strip() if isinstance(value, str) else value)

@@ -1,0 +1,159 @@
+"""Works out what each new stage waits for. Nothing here changes a run."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from graphlib import CycleError, TopologicalSorter
+
+from perdure._shared import limits
+from perdure._shared.errors import InvalidRequest
+from perdure._shared.limits import quoted
+from perdure.v1 import pipeline_pb2
+from perdure_server.core.graph import specs
+from perdure_server.core.graph.specs import Spec
+from perdure_server.core.model.run import STAGE_BYTES, Run, Stage, Step
+
+_NAMES_SHOWN = 10
+
+
+@dataclass(slots=True)
+class Planned:
+    """A valid definition, and the place that it will take in its run."""
+
+    spec: Spec
+    input_json: str
+    position: int
+    run_if_failed: bool
+    waits_for: Sequence[int] = ()
+    # Of a stage that is spawned.
+    fingerprint: str | None = None
+    # Of a workflow's step.
+    step: Step | None = None
+    # Once it is added: the removed stage whose idempotency key it took over.
+    former: Stage | None = None
+
+
+def plan(
+    run: Run,
+    messages: Sequence[pipeline_pb2.Stage],
+    parent: Stage | None = None,
+    *,
+    parent_ends: bool = False,
+) -> list[Planned]:
+    """Place stages after those that `parent` has appended so far, or else at the run's end."""
+    limits.check_count(run.stage_count + len(messages), limits.STAGES, "stages in the run")
+
+    planned: dict[str, Planned] = {}
+    for index, message in enumerate(messages):
+        new = checked(*specs.split(message), run, index)
+        if new.spec.name in planned or new.spec.name in run.by_name:
+            raise InvalidRequest(f"stage {quoted(new.spec.name)}: the name is already taken in this run")
+        planned[new.spec.name] = new
+
+    # A stage in sequence waits for all before it, but the previous one in sequence stands for all
+    # before *that*. So the edges of a whole run are no more than its stages.
+    ordered = list(planned.values())
+    uncovered = (
+        _uncovered_siblings(run, parent) if any(new.spec.depends_on is None for new in ordered) else []
+    )
+    for new in ordered:
+        if new.spec.depends_on is None:
+            new.waits_for, uncovered = uncovered, []
+        elif new.spec.depends_on:
+            new.waits_for = _resolve(run, new.spec, planned, parent, parent_ends)
+        uncovered.append(new.position)
+
+    check_room(run, ordered)
+    if any(new.spec.depends_on for new in ordered):
+        _refuse_cycle_among(ordered)
+        if parent is not None:
+            _refuse_cycle_through(run, parent, ordered)
+    return ordered
+
+
+def checked(spec: Spec, input_json: str, run: Run, index: int) -> Planned:
+    """The stage at this index among some new ones, waiting for nothing as yet."""
+    try:
+        spec.check(input_json)
+    except InvalidRequest as error:
+        which = quoted(spec.name) if spec.name else f"at index {index}"
+        raise InvalidRequest(f"stage {which}: {error}") from None
+    return Planned(spec, input_json, run.next_position + index, spec.run_if_failed)
+
+
+def check_room(run: Run, planned: Sequence[Planned], spare: int = 0) -> None:
+    size = run.stage_bytes + sum([STAGE_BYTES + len(new.spec.data) for new in planned])
+    limits.check_size(size, limits.RUN_BYTES + spare, "the run, with its stages' definitions and errors,")
+
+
+def _uncovered_siblings(run: Run, parent: Stage | None) -> list[int]:
+    positions = []
+    for sibling in run.at(reversed(run.children_of(parent))):
+        positions.append(sibling.position)
+        if sibling.in_sequence:
+            break
+    return positions[::-1]
+
+
+def _resolve(
+    run: Run, spec: Spec, planned: dict[str, Planned], parent: Stage | None, parent_ends: bool
+) -> list[int]:
+    positions = []
+    for name in spec.depends_on or ():
+        if name in planned:
+            positions.append(planned[name].position)
+            continue
+
+        other = run.by_name.get(name)
+        if other is None:
+            raise InvalidRequest(f"stage {quoted(spec.name)}: depends_on names no stage {quoted(name)}")
+
+        if parent is not None and other.parent != parent.position:
+            if not (other.status.is_terminal or (other is parent and parent_ends)):
+                raise InvalidRequest(
+                    f"stage {quoted(spec.name)}: depends_on names {quoted(name)}, which has not ended; "
+                    "appended stages may depend only on each other and on ended stages"
+                )
+            # An ancestor settles only after this stage, and its own end is all that can be asked of it.
+            if not other.settled and run.descends_from(parent, other):
+                continue
+        positions.append(other.position)
+    return positions
+
+
+def _refuse_cycle_among(planned: list[Planned]) -> None:
+    if all(position < new.position for new in planned for position in new.waits_for):
+        return
+
+    try:
+        TopologicalSorter({new.position: new.waits_for for new in planned}).prepare()
+    except CycleError as error:
+        spec_at = {new.position: new.spec for new in planned}
+        cycle = [spec_at[position] for position in reversed(error.args[1])]
+
+        shown = " -> ".join(quoted(spec.name) for spec in cycle[:_NAMES_SHOWN])
+        if len(cycle) > _NAMES_SHOWN:
+            shown += " -> ..."
+        if implicit := next((spec for spec in cycle if spec.depends_on is None), None):
+            shown += f" ({quoted(implicit.name)} has no depends_on, so it waits for every stage before it)"
+        raise InvalidRequest(f"depends_on makes a cycle: {shown}") from None
+
+
+def _refuse_cycle_through(run: Run, parent: Stage, planned: list[Planned]) -> None:
+    """An ended stage can still be waiting for its appends, and those for `parent`.
+
+    After a skip even a settled stage can come after `parent`, and a rerun would make it wait again.
+    """
+    seen: set[int] = set()
+    for new in planned:
+        existing = run.at(position for position in new.waits_for if position < run.next_position)
+        unvisited = [other for other in existing if other.parent != parent.position]
+        while unvisited:
+            stage = unvisited.pop()
+            if stage is parent:
+                raise InvalidRequest(
+                    f"stage {quoted(new.spec.name)}: depends_on makes a cycle, "
+                    f"through a stage that is itself waiting for {quoted(parent.name)}"
+                )
+            if (run.has_skipped or not stage.settled) and stage.position not in seen:
+                seen.add(stage.position)
+                unvisited += [*run.at(stage.waits_for), *run.at(stage.children)]

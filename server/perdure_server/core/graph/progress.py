@@ -1,0 +1,263 @@
+"""Grows a run's graph, and carries the consequences of each stage's end through it.
+
+Two things travel. Failure travels at once, so a doomed stage is shown as such without delay. Settling
+travels only when all is over, so a clean-up stage never overtakes work that is still going on.
+
+Both only ever go one way, and each edge is looked at a bounded number of times in a run's life.
+"""
+
+from collections import deque
+from collections.abc import Iterable, Sequence
+
+from perdure._shared.enums import ErrorCode, RunStatus, StageStatus
+from perdure.v1.run_pb2 import Error
+from perdure.v1.worker_service_pb2 import Failure
+from perdure_server.core import hints
+from perdure_server.core.attempts import failures
+from perdure_server.core.decision import Moment, Payload
+from perdure_server.core.graph import cancelling, specs, transitions
+from perdure_server.core.graph.planning import Planned
+from perdure_server.core.kinds import waits
+from perdure_server.core.model.run import STAGE_BYTES, Run, Stage
+from perdure_server.core.waits import signals
+from perdure_server.core.workflows import compensations, history
+
+_SATISFYING = (StageStatus.COMPLETED, StageStatus.SKIPPED)
+_DOOMED = failures.stored(
+    Failure(code=ErrorCode.INVALID_STATE, message="a stage that it depends on did not complete")
+)
+
+
+def add(run: Run, planned: Sequence[Planned], parent: Stage | None, moment: Moment) -> list[Stage]:
+    """Add the stages, as PENDING. The caller then advances them."""
+    added = [_create(run, new, parent, moment) for new in planned]
+    run.index(added)
+    run.next_position += len(added)
+    run.stage_count += len(added)
+    run.open_count += len(added)
+
+    for stage in added:
+        for position in stage.waits_for:
+            stage.follows_failure |= _fails(run.stages[position], stage)
+    return added
+
+
+def advance(run: Run, changed: Iterable[Stage], moment: Moment) -> None:
+    """Do all that follows from these stages being added or ended, up to the end of the run."""
+    unreviewed = deque([*changed, *signals.deliver_returned(run, moment)])
+    while unreviewed:
+        stage = unreviewed.popleft()
+        # A stage that has a reason to stop while it is PENDING is about to be rerun.
+        if stage.status is StageStatus.PENDING and stage.stop_reason is None:
+            _begin_or_doom(run, stage, moment)
+            if stage.step is not None and stage.dependents and stage.began_at is not None:
+                unreviewed += run.at(stage.dependents)
+        if stage.status.is_terminal:
+            unreviewed += _spread_failure(run, stage, moment)
+            unreviewed += _settle(run, stage, moment)
+        elif stage.workflow is not None:
+            history.review(run, stage, moment)
+        if run.returned_signals:
+            unreviewed += signals.deliver_returned(run, moment)
+
+    if run.open_count == 0 and not run.status.is_terminal:
+        # An ended run has no timers, so it does not wait for the attempts of cancelled steps to stop.
+        if unstopped := [stage for stage in run.stages.values() if stage.lease is not None]:
+            for stage in unstopped:
+                transitions.note_stopped(run, stage, moment)
+            advance(run, unstopped, moment)
+        else:
+            _end_run(run, moment)
+
+
+def complete(run: Run, stage: Stage, output_json: str, moment: Moment) -> None:
+    """End an open stage as COMPLETED, and go on with what it appended and what waits for it."""
+    transitions.keep_output(run, stage, output_json, moment)
+    transitions.end(run, stage, StageStatus.COMPLETED, moment)
+    advance(run, [stage, *run.at(stage.children)], moment)
+
+
+def fail(run: Run, stage: Stage, error: bytes, moment: Moment) -> None:
+    """End an open stage as FAILED, and cancel what it spawned."""
+    failures.set_error(run, stage, error, moment)
+    transitions.end(run, stage, StageStatus.FAILED, moment)
+    advance(run, [stage, *cancelling.cancel(run, run.at(stage.children), moment)], moment)
+
+
+def sources(run: Run, stage: Stage) -> list[int]:
+    """The positions of the stages whose outputs `stage` reads."""
+    parent = run.parent_of(stage)
+    if stage.step is not None and parent is not None:
+        return _steps_read(run, parent, specs.read(stage.spec).reads, stage.step.asked_at)
+
+    if not stage.in_sequence:
+        # A rerun can have removed one.
+        direct = [
+            run.by_name[name] for name in specs.read(stage.spec).depends_on or () if name in run.by_name
+        ]
+    elif stage.waits_for:
+        direct = _branch_ends(run, stage)
+    else:
+        direct = [parent] if parent is not None and not stage.spawned else []
+
+    found: dict[int, Stage] = {}
+    for source in direct:
+        # The only unsettled source is an ancestor, whose appends are this stage's own company.
+        if not source.settled or not source.children:
+            found[source.position] = source
+        elif source.position not in found:
+            found.update((member.position, member) for member in run.own_subtree(source))
+    return [position for position, source in found.items() if source.status is StageStatus.COMPLETED]
+
+
+def _branch_ends(run: Run, stage: Stage) -> list[Stage]:
+    """Of the stages that a stage in sequence waits for, those that none of the others waits for."""
+    joined = list(run.at(stage.waits_for))
+    passed_on = {position for earlier in joined for position in earlier.waits_for}
+    return [earlier for earlier in joined if earlier.position not in passed_on or earlier is joined[-1]]
+
+
+def _steps_read(run: Run, workflow: Stage, handler: str, asked_at: int) -> list[int]:
+    """Only outcomes that the code had seen count, so every attempt and every page gets the same."""
+    return [
+        earlier.position
+        for earlier in run.at(workflow.children if handler else ())
+        if earlier.handler == handler
+        and earlier.status is StageStatus.COMPLETED
+        and earlier.step is not None
+        and 0 < (earlier.step.entry or 0) <= asked_at
+    ]
+
+
+def _create(run: Run, new: Planned, parent: Stage | None, moment: Moment) -> Stage:
+    spec, input_json = new.spec, new.input_json
+    stage = Stage(
+        position=new.position,
+        name=spec.name,
+        parent=None if parent is None else parent.position,
+        waits_for=new.waits_for,
+        handler=spec.handler,
+        signal=spec.signal,
+        priority=run.priority if spec.priority is None else spec.priority,
+        in_sequence=spec.depends_on is None,
+        run_if_failed=new.run_if_failed,
+        continue_on_failure=spec.continue_on_failure,
+        spec=spec.data,
+        fingerprint=new.fingerprint,
+        in_workflow=parent is not None and (parent.in_workflow or parent.workflow is not None),
+        input_size=hints.size_with(input_json),
+        created_at=moment.now,
+        step=new.step,
+    )
+    stage.size = stage.measure()
+    run.stage_bytes += STAGE_BYTES + stage.size
+    new.former = run.keys.assign(stage, parent)
+    if input_json:
+        moment.keep(run, stage, Payload.INPUT, input_json)
+    moment.changes.new_stages.add(stage)
+    moment.touch(run, stage)
+    return stage
+
+
+def _end_run(run: Run, moment: Moment) -> None:
+    for stage in run.stages.values():
+        # Only a stage that names a workflow's step can be doomed with no failure of the run's own to show.
+        if (
+            stage.status is StageStatus.UPSTREAM_FAILED
+            and not stage.in_workflow
+            and run.failed_position is None
+        ):
+            run.failed_position = stage.position
+            failures.set_error(run, stage, _DOOMED, moment)
+            moment.touch(run, stage)
+
+    # A rerun of a workflow's compensation reopens the run, but the workflow is still being cancelled.
+    was_cancelled = any(stage.status is StageStatus.CANCELLED for stage in run.at(run.top_level))
+    if run.status is RunStatus.CANCELLING or was_cancelled:
+        run.status = RunStatus.CANCELLED
+    else:
+        run.status = RunStatus.COMPLETED if run.failed_position is None else RunStatus.FAILED
+    if run.status is RunStatus.FAILED and run.failed_position is not None:
+        failed = run.stages[run.failed_position]
+        run.failed_handler, run.failed_code = failed.handler, Error.FromString(failed.error or b"").code
+    run.ended_at = moment.now
+    moment.touch(run)
+
+
+def _begin_or_doom(run: Run, stage: Stage, moment: Moment) -> None:
+    if stage.follows_failure and not stage.run_if_failed:
+        transitions.end(run, stage, StageStatus.UPSTREAM_FAILED, moment)
+    elif _prerequisites_settled(run, stage) and not _is_held_by_appender(run, stage):
+        waits.begin(run, stage, moment)
+
+
+def _is_held_by_appender(run: Run, stage: Stage) -> bool:
+    """A handler can append, and then await approval."""
+    return stage.parent is not None and not stage.spawned and not run.stages[stage.parent].status.is_terminal
+
+
+def _fails(earlier: Stage, later: Stage) -> bool:
+    """Whether failure passes along this edge. Between two stages in sequence it stands for many edges."""
+    return earlier.failing or (earlier.follows_failure and earlier.in_sequence and later.in_sequence)
+
+
+def _spread_failure(run: Run, ended: Stage, moment: Moment) -> list[Stage]:
+    """Mark what fails with this stage, and return the stages that now follow a failure."""
+    if ended.status in _SATISFYING or (ended.continue_on_failure and ended.status is StageStatus.FAILED):
+        return []
+
+    spreading = []
+    stage: Stage | None = ended
+    while stage is not None and not stage.failing:
+        stage.failing = True
+        moment.touch(run, stage)
+        spreading.append(stage)
+
+        if stage.step is not None:
+            break
+
+        # What was cancelled because its appender failed adds nothing to that failure.
+        stage = run.parent_of(stage)
+        if ended.status is StageStatus.CANCELLED and stage and stage.status is StageStatus.FAILED:
+            break
+
+    reached = []
+    while spreading:
+        earlier = spreading.pop()
+        for later in run.at(earlier.dependents):
+            if not later.follows_failure and _fails(earlier, later):
+                later.follows_failure = True
+                moment.touch(run, later)
+                reached.append(later)
+                spreading.append(later)
+    return reached
+
+
+def _settle(run: Run, ended: Stage, moment: Moment) -> list[Stage]:
+    """Settle the stage if it can be, and return the stages that were waiting for that."""
+    if ended.settled or ended.lease is not None or not _prerequisites_settled(run, ended):
+        return []
+    if not run.children_have_settled(ended):
+        return []
+
+    ended.settled = True
+    moment.touch(run, ended)
+    # A forced cancel, for one, ends a workflow with no last turn.
+    if ended.workflow is not None:
+        history.give_back_unseen_signals(run, ended, ended.workflow, moment)
+    if ended.step is not None:
+        history.note_outcome(run, ended, moment)
+    return list(run.at(ended.dependents if ended.parent is None else [*ended.dependents, ended.parent]))
+
+
+def _prerequisites_settled(run: Run, stage: Stage) -> bool:
+    while stage.settled_prerequisites < len(stage.waits_for):
+        earlier = run.stages[stage.waits_for[stage.settled_prerequisites]]
+        # A stage that was skipped before its turn frees those that name it, but holds its place in a sequence.
+        skipped_early = (
+            earlier.status is StageStatus.SKIPPED and not earlier.children and not stage.in_sequence
+        )
+        if not earlier.settled and not skipped_early and not compensations.may_follow(stage, earlier):
+            return False
+        stage.settled_prerequisites += 1
+    return True

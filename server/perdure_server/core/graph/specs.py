@@ -1,0 +1,124 @@
+"""A stage's definition, less its input. The same few come again and again, so each is read and checked once."""
+
+import sys
+from functools import lru_cache
+from typing import Any
+
+from perdure._shared import limits
+from perdure._shared.errors import InvalidRequest
+from perdure.v1 import pipeline_pb2
+from perdure.v1.worker_service_pb2 import HandlerOffer
+from perdure_server.core import hints
+
+_SMALL_BYTES = limits.KIB
+_NO_LABELS: dict[str, str] = {}
+_ATTEMPT_OPTIONS = ("retry", "poll", "timeout_seconds", "progress_timeout_seconds")
+_FOR_HANDLERS = {
+    "handler": "handler",
+    "timeout_seconds": "a stage's timeout (the wait has its own)",
+    "progress_timeout_seconds": "progress_timeout",
+    "retry": "retry",
+    "poll": "poll",
+    "event": "event",
+    "reads": "reads",
+}
+
+
+class Spec:
+    """Many stages share one, so nothing may change it."""
+
+    def __init__(self, data: bytes) -> None:
+        self.data = data
+        message = self.message()
+        self.name, self.handler, self.is_event = message.name, sys.intern(message.handler), message.event
+        self.reads = message.reads
+        self.run_if_failed, self.continue_on_failure = message.run_if_failed, message.continue_on_failure
+        self.labels = dict(message.labels) if message.labels else _NO_LABELS
+        self.options = attempt_options(message)
+        self.priority = message.priority if message.HasField("priority") else None
+        self.signal = (
+            (message.wait_for_signal.signal or self.name) if message.HasField("wait_for_signal") else None
+        )
+
+        # None for a stage in sequence.
+        self.depends_on: tuple[str, ...] | None = None
+        if message.HasField("depends_on"):
+            self.depends_on = tuple(
+                dict.fromkeys([value.string_value for value in message.depends_on.values])
+            )
+
+        self._problem = None
+        try:
+            _check(message, self)
+        except InvalidRequest as error:
+            self._problem = str(error)
+
+    def message(self) -> pipeline_pb2.Stage:
+        return pipeline_pb2.Stage.FromString(self.data)
+
+    def check(self, input_json: str) -> None:
+        if self._problem is not None:
+            raise InvalidRequest(self._problem)
+
+        if input_json:
+            if not self.handler:
+                raise InvalidRequest("input does not go with a built-in wait")
+            if self.is_event:
+                raise InvalidRequest("input: an event takes none")
+            hints.check(input_json, "input")
+
+
+_small, _large = lru_cache(maxsize=2_000)(Spec), lru_cache(maxsize=1)(Spec)
+
+
+def read(data: bytes) -> Spec:
+    return _small(data) if len(data) <= _SMALL_BYTES else _large(data)
+
+
+def split(message: pipeline_pb2.Stage) -> tuple[Spec, str]:
+    """A definition's spec, and its input."""
+    input_json = hints.attach(message.input_json, message.input_hints)
+    if input_json or message.input_hints:
+        given, message = message, pipeline_pb2.Stage()
+        message.CopyFrom(given)
+        message.input_json = message.input_hints = ""
+    return read(message.SerializeToString()), input_json
+
+
+def attempt_options(message: pipeline_pb2.Stage | HandlerOffer) -> dict[str, Any]:
+    return {name: getattr(message, name) for name in _ATTEMPT_OPTIONS if message.HasField(name)}
+
+
+def check_wait_timeout(wait: pipeline_pb2.Approval | pipeline_pb2.SignalWait) -> None:
+    if wait.HasField("timeout_seconds"):
+        limits.check_seconds(wait.timeout_seconds, "timeout", zero_allowed=True)
+
+
+def _check(message: pipeline_pb2.Stage, spec: Spec) -> None:
+    limits.check_name(spec.name, "name")
+    if kind := message.WhichOneof("wait"):
+        _check_wait(message, kind)
+    else:
+        limits.check_name(spec.handler, "handler")
+    if spec.options:
+        limits.check_attempt_options(message)
+
+    if spec.reads:
+        limits.check_name(spec.reads, "reads")
+    if spec.labels:
+        limits.check_labels(spec.labels)
+    if spec.depends_on and not all(value.HasField("string_value") for value in message.depends_on.values):
+        raise InvalidRequest("depends_on must hold stage names, as strings")
+
+
+def _check_wait(message: pipeline_pb2.Stage, kind: str) -> None:
+    for field, _ in message.ListFields():
+        if field.name in _FOR_HANDLERS:
+            raise InvalidRequest(f"{_FOR_HANDLERS[field.name]} does not go with a built-in wait")
+
+    if kind == "sleep_seconds":
+        limits.check_seconds(message.sleep_seconds, "sleep", zero_allowed=True)
+    else:
+        check_wait_timeout(getattr(message, kind))
+    if message.wait_for_signal.signal:
+        limits.check_name(message.wait_for_signal.signal, "signal")

@@ -1,0 +1,61 @@
+"""How a stage begins, and how it waits with no lease: for a time, a person or a signal."""
+
+from perdure._shared import limits
+from perdure._shared.enums import ErrorCode, StageStatus
+from perdure.v1 import pipeline_pb2
+from perdure.v1.worker_service_pb2 import Failure
+from perdure_server.core.attempts import failures
+from perdure_server.core.decision import Moment
+from perdure_server.core.graph import specs, transitions
+from perdure_server.core.model.run import Run, Stage
+from perdure_server.core.waits import signals
+
+
+def begin(run: Run, stage: Stage, moment: Moment) -> None:
+    """Its turn has come. It may end at once, so the caller then advances the graph."""
+    stage.began_at = stage.began_at or moment.now
+    if run.starts_at > max(moment.now, run.created_at):
+        transitions.move(run, stage, StageStatus.SLEEPING, moment, due_at=run.starts_at)
+        return
+    if stage.handler:
+        transitions.move(run, stage, StageStatus.READY, moment)
+        return
+
+    definition = specs.read(stage.spec).message()
+    if definition.HasField("approval"):
+        await_approval(run, stage, definition.approval, moment)
+    elif stage.signal is None:
+        stage.deadline = moment.now + definition.sleep_seconds
+        transitions.move(run, stage, StageStatus.SLEEPING, moment)
+    elif stage.signal in run.unread:
+        signals.take(run, stage, moment)
+    else:
+        stage.deadline = _deadline(definition.wait_for_signal, moment)
+        stage.waiting_since = moment.now
+        transitions.move(run, stage, StageStatus.WAITING_FOR_SIGNAL, moment)
+        run.note_wait(stage)
+
+
+def await_approval(run: Run, stage: Stage, approval: pipeline_pb2.Approval, moment: Moment) -> None:
+    stage.approval_message = limits.cut(approval.message, limits.COMMENT_BYTES).encode()
+    stage.deadline, stage.waiting_since = _deadline(approval, moment), moment.now
+    transitions.move(run, stage, StageStatus.WAITING_FOR_APPROVAL, moment)
+
+
+def timeout_error(stage: Stage) -> bytes:
+    """For a stage whose deadline has come."""
+    if stage.status is StageStatus.WAITING_FOR_APPROVAL:
+        # The details tell this from the timeout of the attempt that asked for the approval.
+        message, details = "nobody decided before the approval's timeout", '{"waited_for": "approval"}'
+        return failures.stored(Failure(code=ErrorCode.TIMEOUT, message=message, details_json=details))
+    if stage.status is StageStatus.WAITING_FOR_SIGNAL:
+        message = f"signal {stage.signal!r} did not come before the timeout"
+    elif stage.is_workflow:
+        message = "the workflow did not finish within its timeout"
+    else:
+        message = f"the poll's condition was not met before its timeout, in {stage.poll_count} fetches"
+    return failures.stored(Failure(code=ErrorCode.TIMEOUT, message=message))
+
+
+def _deadline(wait: pipeline_pb2.Approval | pipeline_pb2.SignalWait, moment: Moment) -> float | None:
+    return moment.now + wait.timeout_seconds if wait.HasField("timeout_seconds") else None

@@ -1,0 +1,126 @@
+"""A gate is a policy's limits at work, for one value of its label: who is inside, and whether more may enter."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from math import inf
+
+from perdure._shared.enums import AttemptOutcome
+from perdure.v1 import run_pb2
+from perdure_server.core.decision import EndedAttempt
+from perdure_server.core.policies.rules import Policy
+
+# In place of a time: it has room, and stages are waiting at it.
+AJAR = 0.0
+
+# Starts are remembered in this many groups to a period, each as if all had come with its last.
+_RATE_GROUPS = 50
+# Its list of leases is checked against the stages this often, in case a server died with news for it.
+_AUDIT_SECONDS = 30
+_SOONEST_SECONDS = 0.01
+_FAILURES_KEPT_SECONDS = 86400
+
+
+@dataclass(slots=True)
+class Gate:
+    app: str
+    name: str
+    # When it is next to be looked at.
+    due_at: float = AJAR
+
+    # The handlers whose stages may be waiting at it.
+    held: list[str] = field(default_factory=list)
+    # By attempt name: whether it is the breaker's probe.
+    leases: dict[str, bool] = field(default_factory=dict)
+    # Each is a time and a count, oldest first.
+    starts: list[tuple[float, int]] = field(default_factory=list)
+    start_count: int = 0
+    failures: int = 0
+    failed_at: float = 0.0
+    # Those of `leases` whose attempts have ended but not yet stopped: the handler, and when its lease expires.
+    stopping: dict[str, tuple[str, float]] = field(default_factory=dict)
+
+    def room(self, policy: Policy | None, now: float) -> float:
+        if policy is None:
+            return inf
+
+        room = inf if policy.concurrency is None else policy.concurrency - len(self.leases)
+        if policy.rate is not None:
+            while self.starts and self.starts[0][0] + policy.rate.per <= now:
+                self.start_count -= self.starts.pop(0)[1]
+            room = min(room, policy.rate.most - self.start_count)
+        if self.failures and self.is_tripped(policy):
+            may_probe = now >= self.cools_at(policy) and not any(self.leases.values())
+            room = min(room, may_probe)
+        return max(room, 0)
+
+    def fit(self, policy: Policy | None, live_leases: Iterable[str]) -> None:
+        """Keep what its policy, as it now is, has a use for."""
+        counts_all = policy is not None and policy.concurrency is not None
+        known = self.leases
+        self.stopping = self.stopping if counts_all else {}
+        inside = (*live_leases, *self.stopping)
+        self.leases = {each: known.get(each, False) for each in inside if counts_all or known.get(each)}
+
+        if policy is None or policy.breaker is None:
+            self.failures, self.failed_at = 0, 0.0
+        if policy is None or policy.rate is None:
+            self.starts, self.start_count = [], 0
+
+    def is_tripped(self, policy: Policy) -> bool:
+        return policy.breaker is not None and self.failures >= policy.breaker.failures
+
+    def cools_at(self, policy: Policy) -> float:
+        assert policy.breaker is not None
+        return self.failed_at + policy.breaker.cooldown
+
+    def enter(self, policy: Policy, attempt_name: str, now: float) -> None:
+        is_probe = self.failures > 0 and self.is_tripped(policy)
+        if policy.concurrency is not None or is_probe:
+            self.leases[attempt_name] = is_probe
+
+        if policy.rate is not None:
+            count, width = 1, policy.rate.per / _RATE_GROUPS
+            if self.starts and (self.starts[-1][0] >= now or self.starts[-1][0] // width == now // width):
+                last, count = self.starts.pop()
+                now, count = max(now, last), count + 1
+            self.starts.append((now, count))
+            self.start_count += 1
+
+    def leave(self, policy: Policy, attempt_name: str, is_healthy: bool | None, now: float) -> None:
+        was_probe = self.leases.pop(attempt_name, False)
+        self.stopping.pop(attempt_name, None)
+        if policy.breaker is None or is_healthy is None or (is_healthy and not self.failures):
+            return
+
+        # Once it is open, attempts from before that tell nothing new.
+        if was_probe or not self.is_tripped(policy):
+            self.failures, self.failed_at = (0, 0.0) if is_healthy else (self.failures + 1, now)
+
+    def keep_place(self, attempt_name: str, handler: str, until: float) -> None:
+        """For an attempt that has ended, and whose handler has yet to stop."""
+        self.leases[attempt_name] = False
+        self.stopping[attempt_name] = (handler, until)
+
+    def next_look(self, policy: Policy | None, now: float) -> float | None:
+        """When it should next be looked at, if nothing happens meanwhile. None if it holds nothing worth keeping."""
+        if self.room(policy, now) and self.held:
+            return AJAR
+        if policy is None:
+            return None
+
+        times = [now + _AUDIT_SECONDS] if self.leases else []
+        times += [max(until, now + _SOONEST_SECONDS) for _, until in self.stopping.values()]
+        if policy.rate is not None and self.starts:
+            times.append(self.starts[0 if self.held else -1][0] + policy.rate.per)
+        if policy.breaker is not None and self.failures:
+            times.append(self.cools_at(policy) + (0 if self.held else _FAILURES_KEPT_SECONDS))
+        return min((time for time in times if time > now), default=None)
+
+
+def health(attempt: EndedAttempt) -> bool | None:
+    """What an attempt tells a breaker. A final failure is an answer, so what it calls is up."""
+    if attempt.error is None:
+        return True if attempt.outcome in (AttemptOutcome.SUCCEEDED, AttemptOutcome.SUSPENDED) else None
+    if attempt.outcome not in (AttemptOutcome.FAILED, AttemptOutcome.TIMED_OUT):
+        return None
+    return run_pb2.Error.FromString(attempt.error).disposition != run_pb2.DISPOSITION_RETRYABLE

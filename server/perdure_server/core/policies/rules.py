@@ -1,0 +1,179 @@
+"""Which policies apply to a stage, and what they come to."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
+from typing import NamedTuple
+
+from perdure._shared import limits
+from perdure._shared.errors import InvalidRequest
+from perdure.v1 import pipeline_pb2
+from perdure.v1 import policy_service_pb2 as wire
+from perdure_server.core.graph import specs
+from perdure_server.core.model.run import Run, Stage
+
+# No name or label has a control character, so this parts a policy's name from a label's value.
+_IN_GATE_NAME = "\n"
+# With the longest names beside it, this fits in an entry of a PostgreSQL index.
+_LONGEST_VALUE_BYTES = 200
+_RULINGS_KEPT = 10_000
+
+
+class Rate(NamedTuple):
+    most: int
+    per: float
+
+
+class Breaker(NamedTuple):
+    failures: int
+    cooldown: float
+
+
+class Policy:
+    def __init__(self, message: wire.Policy) -> None:
+        self.name, self.per_label = message.name, message.per_label
+        self.handler, self.pipeline, self.labels = message.handler, message.pipeline, dict(message.labels)
+
+        self.retry = message.retry if message.HasField("retry") else None
+        self.timeout = message.timeout_seconds if message.HasField("timeout_seconds") else None
+        self.concurrency = message.concurrency if message.HasField("concurrency") else None
+        self.rate = _rate(message.rate) if message.HasField("rate") else None
+        self.breaker = _breaker(message.breaker) if message.HasField("breaker") else None
+        self.has_gates = (self.concurrency, self.rate, self.breaker) != (None, None, None)
+
+    @property
+    def specificity(self) -> tuple[int, bool, bool]:
+        conditions = bool(self.handler) + bool(self.pipeline) + len(self.labels)
+        return (conditions, bool(self.handler), bool(self.pipeline))
+
+    def gate_for(self, labels: Mapping[str, str]) -> str:
+        value = labels.get(self.per_label, "") if self.per_label else ""
+        if limits.size_of(value) > _LONGEST_VALUE_BYTES:
+            value = f"the value with SHA-256 {hashlib.sha256(value.encode()).hexdigest()}"
+        return self.name + _IN_GATE_NAME + value
+
+    def covers(self, other: "Policy") -> bool:
+        """Whether a gate of this policy that stops one of a handler's stages at a gate of `other` stops them all."""
+        return (
+            self.pipeline in ("", other.pipeline)
+            and self.per_label in ("", other.per_label)
+            and self.labels.items() <= other.labels.items()
+        )
+
+
+def split_gate(gate: str) -> tuple[str, str]:
+    """Its policy's name, and its label's value."""
+    name, _, value = gate.partition(_IN_GATE_NAME)
+    return name, value
+
+
+def gates_of(policy_name: str) -> tuple[str, str]:
+    """All its gates' names are from the first of these, and before the second."""
+    return policy_name + _IN_GATE_NAME, policy_name + chr(ord(_IN_GATE_NAME) + 1)
+
+
+class Ruling(NamedTuple):
+    """What the policies that apply to a stage come to."""
+
+    retry: pipeline_pb2.Retry | None
+    timeout: float | None
+    # By name, those that it must pass.
+    gates: Mapping[str, Policy]
+
+
+class Policies:
+    """Those of every application."""
+
+    def __init__(self, stored: Iterable[tuple[str, str, bytes]] = ()) -> None:
+        self._by_name = {(app, name): Policy(wire.Policy.FromString(data)) for app, name, data in stored}
+        self._by_app: dict[str, list[Policy]] = defaultdict(list)
+        self._label_keys: dict[str, set[str]] = defaultdict(set)
+        for (app, _), policy in sorted(self._by_name.items()):
+            self._by_app[app].append(policy)
+            self._label_keys[app].update(policy.labels, [policy.per_label])
+
+        self._ruling = lru_cache(_RULINGS_KEPT)(self._work_out)
+
+    def __bool__(self) -> bool:
+        return bool(self._by_name)
+
+    def of_gate(self, app: str, gate: str) -> Policy | None:
+        return self._by_name.get((app, split_gate(gate)[0]))
+
+    def ruling(self, run: Run, stage: Stage, *, is_workflow: bool = False) -> Ruling:
+        """`is_workflow` is for a stage that has yet to start as one."""
+        labels: tuple[tuple[str, str], ...] = ()
+        if (own := specs.read(stage.spec).labels) or run.labels:
+            telling = self._label_keys.get(run.app, ())
+            labels = tuple(label for label in (run.labels | own).items() if label[0] in telling)
+        return self._ruling(run.app, run.name, stage.handler, is_workflow or stage.is_workflow, labels)
+
+    def _work_out(
+        self,
+        app: str,
+        pipeline: str,
+        handler: str,
+        is_workflow: bool,
+        label_pairs: tuple[tuple[str, str], ...],
+    ) -> Ruling:
+        labels, handlers = dict(label_pairs), (handler,) if is_workflow else (handler, "")
+        matching = [
+            each
+            for each in self._by_app.get(app, [])
+            if each.handler in handlers
+            and each.pipeline in ("", pipeline)
+            and each.labels.items() <= labels.items()
+        ]
+
+        with_retry = [each for each in matching if each.retry]
+        return Ruling(
+            max(with_retry, key=lambda policy: policy.specificity).retry if with_retry else None,
+            min((each.timeout for each in matching if each.timeout), default=None),
+            {each.gate_for(labels): each for each in matching if each.has_gates},
+        )
+
+
+def check(message: wire.Policy) -> None:
+    limits.check_name(message.name, "name")
+    try:
+        _check(message, Policy(message))
+    except InvalidRequest as error:
+        raise InvalidRequest(f"policy {message.name!r}: {error}") from None
+
+
+def _check(message: wire.Policy, policy: Policy) -> None:
+    for field in ("handler", "pipeline", "per_label"):
+        limits.check_text(getattr(message, field), field)
+    limits.check_labels(message.labels)
+    limits.check_attempt_options(pipeline_pb2.Stage(retry=policy.retry, timeout_seconds=policy.timeout))
+
+    if policy.concurrency is not None and not 1 <= policy.concurrency <= limits.CONCURRENCY:
+        raise InvalidRequest(f"concurrency must be from 1 to {limits.CONCURRENCY}, not {policy.concurrency}")
+    if policy.rate is not None:
+        _check_at_least_one(policy.rate.most, "rate.count")
+        limits.check_seconds(policy.rate.per, "rate.per")
+    if policy.breaker is not None:
+        _check_at_least_one(policy.breaker.failures, "breaker.failures")
+        limits.check_seconds(policy.breaker.cooldown, "breaker.cooldown")
+
+    if policy.per_label and not policy.has_gates:
+        raise InvalidRequest("per_label needs a concurrency, a rate or a breaker")
+    if not policy.has_gates and policy.retry is None and policy.timeout is None:
+        raise InvalidRequest("give at least one of retry, timeout, concurrency, rate and breaker")
+
+
+def _check_at_least_one(number: int, field: str) -> None:
+    if number < 1:
+        raise InvalidRequest(f"{field} must be at least 1, not {number}")
+
+
+def _rate(rate: wire.Rate) -> Rate:
+    return Rate(rate.count, rate.per_seconds if rate.HasField("per_seconds") else 1)
+
+
+def _breaker(breaker: wire.Breaker) -> Breaker:
+    return Breaker(
+        breaker.failures if breaker.HasField("failures") else 5,
+        breaker.cooldown_seconds if breaker.HasField("cooldown_seconds") else 30,
+    )

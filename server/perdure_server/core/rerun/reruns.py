@@ -1,0 +1,218 @@
+"""Rerun and skip: which stages each one reaches, and when it is refused."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from perdure._shared.enums import AttemptOutcome, RunStatus, StageStatus
+from perdure._shared.errors import Conflict, NotFound
+from perdure_server.core.decision import VISIT_COST, Moment
+from perdure_server.core.graph import cancelling, progress, transitions
+from perdure_server.core.model.run import Run, Stage, StopReason
+from perdure_server.core.rerun import resetting, rewinding
+
+
+class Effect(NamedTuple):
+    """What a rerun would do. Each list is in order of position."""
+
+    reset: list[Stage]
+    removed: list[Stage]
+    # Workflows that go on from a point in their history.
+    resumed: list[Stage]
+
+
+def rerun(run: Run, stage_name: str, moment: Moment, *, force: bool) -> None:
+    """Without `force`, the live workflows that this would discard are stopped first, and the rerun follows them."""
+    if not force:
+        _refuse_while_rerun_is_pending(run)
+    moment.spend(len(run.stages) * VISIT_COST)
+    plan = _plan(run, stage_name, force)
+    followers = resetting.followers(run, plan.resets, after=plan.rewinds)
+    run.pending_rerun = None
+
+    if not force and (live := _outermost_live_workflows(run, followers)):
+        run.pending_rerun, run.rerun_awaits = stage_name, [stage.position for stage in live]
+        _halt(run, followers.difference(*map(run.subtree, live)), moment)
+        changed = [each for stage in live for each in cancelling.stop(run, stage, StopReason.RERUN, moment)]
+        progress.advance(run, changed, moment)
+        return
+
+    if stage_name:
+        # Rerunning a wait by name asks for another signal than the one it had.
+        run.stage_named(stage_name).signal_number = None
+    resetting.reset(run, followers, moment)
+    rewinding.apply(plan, moment)
+    _restart_stopped(run, moment)
+
+
+def finish_pending_rerun(run: Run, moment: Moment) -> None:
+    """Do the rerun that has been waiting, if its workflows have now compensated."""
+    if run.pending_rerun is None:
+        return
+    while run.rerun_awaits:
+        stage = run.stages.get(run.rerun_awaits[-1])
+        if stage is not None and _is_compensating(run, stage):
+            return
+        run.rerun_awaits.pop()
+
+    stage_name, run.pending_rerun = run.pending_rerun, None
+    moment.touch(run)
+    try:
+        rerun(run, stage_name, moment, force=False)
+    except (Conflict, NotFound):
+        # The run has changed so much that the rerun is refused, but the workflows that it stopped must go on.
+        if any(map(_awaits_rerun, run.stages.values())):
+            _restart_stopped(run, moment)
+
+
+def _refuse_while_rerun_is_pending(run: Run) -> None:
+    if run.pending_rerun is not None:
+        raise Conflict(f"run {run.id} already has a rerun that waits for its workflows to compensate")
+
+
+def _halt(run: Run, discarded: set[Stage], moment: Moment) -> None:
+    """Keep the other open stages that a pending rerun will discard from doing anything meanwhile."""
+    for stage in sorted(discarded, key=lambda stage: stage.position):
+        if not stage.status.is_terminal:
+            transitions.supersede(run, stage, AttemptOutcome.RESET, moment)
+            stage.stop_reason, stage.deadline, stage.waiting_since = StopReason.RERUN, None, None
+            transitions.move(run, stage, StageStatus.PENDING, moment)
+
+
+def _outermost_live_workflows(run: Run, discarded: set[Stage]) -> list[Stage]:
+    """The code of a stalled workflow cannot run, and a rerun is the way out of a stall, so it is not waited for."""
+    live = {stage for stage in discarded if _can_be_stopped(stage)}
+    inner = {member for stage in live for member in resetting.below(run, stage)}
+    return sorted(live - inner, key=lambda stage: stage.position)
+
+
+def _can_be_stopped(stage: Stage) -> bool:
+    is_stalled = stage.workflow is not None and stage.workflow.stalls > 0
+    return cancelling.can_compensate(stage) and not is_stalled and bool(stage.children or stage.continuations)
+
+
+def _is_compensating(run: Run, stage: Stage) -> bool:
+    if cancelling.can_compensate(stage):
+        return _can_be_stopped(stage)
+    return not run.children_have_settled(stage)
+
+
+def _awaits_rerun(stage: Stage) -> bool:
+    return stage.stop_reason == StopReason.RERUN and not stage.status.is_terminal and not stage.removed
+
+
+def _restart_stopped(run: Run, moment: Moment) -> None:
+    """Start afresh any stage that was stopped for a rerun which then left it out, and rework the run."""
+    resetting.reset(run, filter(_awaits_rerun, run.stages.values()), moment)
+    run.rerun_awaits = []
+    resetting.rework(run, moment)
+
+
+def preview_rerun(run: Run, stage_name: str, *, force: bool) -> Effect:
+    """It changes nothing, and refuses what `rerun` would."""
+    plan = _plan(run, stage_name, force)
+    followers = resetting.followers(run, plan.resets, after=plan.rewinds)
+
+    removed = {stage for stage in followers if run.parent_of(stage) in followers}
+    removed.update(member for root in plan.removals for member in run.subtree(root))
+    groups = (followers - removed, removed, plan.rewinds.keys() - followers - removed)
+    return Effect(*(sorted(group, key=lambda stage: stage.position) for group in groups))
+
+
+def _plan(run: Run, stage_name: str, force: bool) -> rewinding.Plan:
+    run.refuse_while_cancelling()
+    named = run.stage_named(stage_name) if stage_name else None
+    if named is not None:
+        _refuse_if_cut_off(run, named)
+
+    plan = rewinding.Plan(run, force)
+    if named is not None:
+        plan.name(named)
+    for stage in _left_undone(run, failed_too=named is None):
+        if stage is not named and stage not in plan.rewinds:
+            plan.retry(stage)
+    if not plan.resets and not plan.rewinds:
+        raise Conflict(f"nothing has failed in run {run.id}; name the stage to rerun")
+    return plan
+
+
+def skip(run: Run, stage_name: str, moment: Moment) -> None:
+    run.refuse_while_cancelling()
+    stage = run.stage_named(stage_name)
+    if stage.status is StageStatus.SKIPPED:
+        return
+    _refuse_while_rerun_is_pending(run)
+    if stage.in_workflow:
+        raise Conflict(f"stage {stage.name!r} is a step of a workflow, whose code needs its result")
+    if stage.status is StageStatus.COMPLETED:
+        raise Conflict(f"stage {stage.name!r} has already completed")
+    if run.status is RunStatus.CANCELLED:
+        raise Conflict(f"run {run.id} was cancelled; rerun it before skipping a stage")
+
+    had_ended, run.has_skipped = stage.status.is_terminal, True
+    changed = _skip_with_its_appends(run, stage, moment)
+    if had_ended:
+        resetting.reset(run, _revived_by_skipping(run, stage), moment)
+        resetting.rework(run, moment)
+    else:
+        progress.advance(
+            run, [*changed, *(later for each in changed for later in run.at(each.dependents))], moment
+        )
+
+
+def _skip_with_its_appends(run: Run, stage: Stage, moment: Moment) -> list[Stage]:
+    """What it spawned, or appended pending approval, is not left to run without it."""
+    changed = []
+    for member in run.own_subtree(stage):
+        if _can_be_stopped(member):
+            changed += cancelling.stop(run, member, StopReason.SKIP, moment)
+        elif member is stage or not member.status.is_terminal or member.status is StageStatus.CANCELLED:
+            run.open_count += member.status.is_terminal
+            transitions.end_skipped(run, member, moment)
+            changed.append(member)
+            if member.workflow is not None:
+                changed += cancelling.cancel(run, run.at(member.children), moment)
+    return changed
+
+
+def _revived_by_skipping(run: Run, skipped: Stage) -> Iterator[Stage]:
+    """The stages that it had doomed, and the clean-up after those, which must come after them again."""
+    doomed = [
+        each for each in resetting.followers(run, [skipped]) if each.status is StageStatus.UPSTREAM_FAILED
+    ]
+    still_failed = (each for each in _left_undone(run, failed_too=True) if each.failing)
+    still_doomed = resetting.followers(run, [], after=still_failed)
+
+    revived = resetting.followers(run, [each for each in doomed if each not in still_doomed])
+    return (each for each in {*doomed, *revived} if each.status is not StageStatus.SKIPPED)
+
+
+def _refuse_if_cut_off(run: Run, stage: Stage) -> None:
+    # What a cancel ended comes back with any rerun, so in a cancelled run only real failures count.
+    only_cancelled = run.status is RunStatus.CANCELLED and stage.status is not StageStatus.UPSTREAM_FAILED
+    if stage.follows_failure and not stage.run_if_failed and not only_cancelled:
+        raise Conflict(f"stage {stage.name!r} depends on a stage that failed; rerun or skip that one")
+
+    appender = run.parent_of(stage)
+    while appender is not None:
+        if appender.status is StageStatus.SKIPPED or (
+            appender.status is StageStatus.FAILED and not appender.workflow
+        ):
+            raise Conflict(
+                f"stage {stage.name!r} comes from {appender.name!r}, which is {appender.status}; rerun that one"
+            )
+        appender = run.parent_of(appender)
+
+
+def _left_undone(run: Run, *, failed_too: bool) -> Iterator[Stage]:
+    """What made the run fail, and what a cancelled run needs back if it is ever to end well."""
+    unvisited = list(run.at(run.top_level))
+    while unvisited:
+        stage = unvisited.pop()
+        if stage.status is StageStatus.FAILED:
+            if failed_too:
+                yield stage
+        elif stage.status is StageStatus.CANCELLED:
+            if run.status is RunStatus.CANCELLED:
+                yield stage
+        elif stage.workflow is None:
+            unvisited += run.at(stage.children)

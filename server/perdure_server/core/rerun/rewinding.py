@@ -1,0 +1,341 @@
+"""Takes workflows back for a retry or a rerun: which go back to an entry, and which stages run again.
+
+A workflow goes on from where it failed or was cancelled, and keeps the steps that had finished. Only a
+workflow that has compensated since then starts afresh, because what its finished steps did has been undone.
+"""
+
+from dataclasses import dataclass, field
+from math import inf
+
+from perdure._shared.enums import AttemptOutcome, ErrorCode, StageStatus
+from perdure._shared.errors import Conflict
+from perdure.v1.run_pb2 import Error
+from perdure.v1.workflow_pb2 import STEP_KIND_HANDLER, STEP_KIND_SLEEP, STEP_KIND_START
+from perdure_server.core.decision import Moment, Payload
+from perdure_server.core.graph import transitions
+from perdure_server.core.model.run import NO_ENTRY, Run, Stage, Step, StopReason, Workflow
+from perdure_server.core.rerun import resetting
+from perdure_server.core.waits import signals
+from perdure_server.core.workflows import compensations
+
+
+@dataclass
+class Plan:
+    """Making one changes nothing, so a rerun that is refused leaves no trace."""
+
+    run: Run
+    force: bool
+    # For a retry, which has nobody to ask: a workflow that failed and compensated starts afresh.
+    restarts_compensated: bool = False
+    resets: list[Stage] = field(default_factory=list)
+    # Each workflow forgets this entry and those after it, and so the steps that it asked for on seeing them.
+    rewinds: dict[Stage, int] = field(default_factory=dict)
+    removals: list[Stage] = field(default_factory=list)
+    # The removed stages whose effects stand. See `reworking.remove`.
+    standing: set[Stage] = field(default_factory=set)
+    # Steps whose outcome is no longer known.
+    reopened: set[Stage] = field(default_factory=set)
+    # Child workflows that start afresh with the input that their parent gave them.
+    restarted_children: list[Stage] = field(default_factory=list)
+    # Workflows whose code failed on the very entry that cancelled it. They are to be cancelled again.
+    still_cancelled: set[Stage] = field(default_factory=set)
+
+    def retry(self, stage: Stage) -> None:
+        """Run again what failed or was cancelled."""
+        workflow = stage.workflow
+        was_cancelled = stage.status is StageStatus.CANCELLED or (stage.in_workflow and _heard_cancel(stage))
+        if workflow is None:
+            self.resets.append(stage)
+        elif was_cancelled and not stage.in_workflow:
+            if stage.children and not self.force:
+                raise Conflict(
+                    f"workflow {stage.name!r} was cancelled, and may have compensated; "
+                    "name its stage, or use force, to start it afresh"
+                )
+            self.resets.append(stage)
+        elif _failed_to_compensate(stage):
+            self.still_cancelled.add(stage)
+            self._rewind(stage, workflow.failed_at, effects_stand=True)
+        elif not compensation(self.run, stage):
+            self._rewind(stage, _resume_point(self.run, stage), effects_stand=True)
+        elif was_cancelled or self.restarts_compensated:
+            self.resets.append(stage)
+            if stage in self.reopened:
+                self.restarted_children.append(stage)
+        else:
+            self._rewind(stage, _resume_point(self.run, stage))
+
+    def name(self, stage: Stage) -> None:
+        """Run a stage afresh, and take back its outcome from every workflow above that has seen it."""
+        if stage.step is not None and stage.step.kind == STEP_KIND_START:
+            raise Conflict(f"step {stage.name!r} started a separate run; rerun that one")
+        self.resets.append(stage)
+
+        below, owner = stage, self.run.parent_of(stage)
+        while owner is not None and below.in_workflow:
+            if below.step is not None and (workflow := owner.workflow) is not None:
+                self.reopened.add(below)
+                if entry := _first_entry_without(owner, workflow, below.step):
+                    self._rewind(owner, entry)
+            below, owner = owner, self.run.parent_of(owner)
+
+    def _rewind(self, owner: Stage, entry: int, *, effects_stand: bool = False) -> None:
+        self.rewinds[owner] = entry
+        steps = list(self.run.steps_of(owner))
+
+        later = [child for child, step in steps if step.asked_at >= entry]
+        if effects_stand:
+            self._let_stand(later)
+        elif later and not self.force:
+            raise Conflict(
+                f"workflow {owner.name!r} went on to start step {later[0].name!r}, perhaps to compensate; "
+                "name its own stage to start it afresh, or use force to go on from there as if the earlier "
+                "steps had not been undone"
+            )
+        self.removals += later
+
+        if owner in self.still_cancelled:
+            return
+
+        for child, step in steps:
+            if (
+                step.asked_at < entry
+                and child not in self.reopened
+                and not _was_ended_by_cancellation(owner, step, entry)
+                and (_is_void(child, step, entry) or _is_timeout(owner, step, entry))
+            ):
+                self._redo(child, step)
+
+    def _let_stand(self, removed: list[Stage]) -> None:
+        unvisited = list(removed)
+        while unvisited:
+            stage = unvisited.pop()
+            # An alert about one failure does not stand for the next.
+            if stage.step is not None and stage.step.undoes_nothing:
+                continue
+            has_ended_well = stage.status is StageStatus.COMPLETED and not _heard_cancel(stage)
+            if stage.workflow is None or has_ended_well:
+                self.standing.update(self.run.subtree(stage))
+            elif not compensation(self.run, stage):
+                self.standing.add(stage)
+                unvisited += self.run.at(stage.children)
+
+    def _redo(self, child: Stage, step: Step) -> None:
+        if step.kind == STEP_KIND_START:
+            raise Conflict(
+                f"step {child.name!r} could not start its run; name the workflow's stage to start afresh"
+            )
+
+        self.reopened.add(child)
+        if child.status is StageStatus.COMPLETED and child.failing:
+            for each in self.run.own_subtree(child):
+                if each.status in (StageStatus.FAILED, StageStatus.CANCELLED):
+                    self.retry(each)
+        else:
+            self.retry(child)
+
+
+def _first_entry_without(owner: Stage, workflow: Workflow, step: Step) -> int | None:
+    """The entry from which the code no longer awaited this step, or None if it still does.
+
+    The code may have got the step's outcome, given the step up, or ended.
+    """
+    entries = [step.entry, step.given_up_at]
+    has_ended = owner.status.is_terminal or workflow.restart
+    if has_ended and not 0 < (step.entry or 0) <= workflow.consumed:
+        entries.append(workflow.cancel_entry or workflow.failed_at or workflow.consumed + 1)
+    return min(filter(None, entries), default=None)
+
+
+def _heard_cancel(stage: Stage) -> bool:
+    """Whether the workflow's code got `CancelledError` because its parent or its run was cancelled."""
+    workflow = stage.workflow
+    return (
+        workflow is not None
+        and stage.stop_reason != StopReason.FAIL
+        and 0 < (workflow.cancel_entry or 0) <= workflow.consumed
+    )
+
+
+def _failed_to_compensate(stage: Stage) -> bool:
+    """Whether a cancelled run's workflow raised as soon as it was cancelled. A rerun must not undo the cancel."""
+    is_own_stage = not stage.in_workflow and stage.stop_reason == StopReason.CANCEL
+    return (
+        is_own_stage
+        and stage.workflow is not None
+        and stage.workflow.failed_at == stage.workflow.cancel_entry
+    )
+
+
+def _stopped_at(stage: Stage) -> int:
+    """The entry on which the code met the failure or the cancellation that ended it."""
+    workflow = stage.workflow
+    assert workflow is not None
+    entry = workflow.failed_at or workflow.consumed + 1
+    # A cancelled run's workflow whose compensation failed goes on with that compensation.
+    if workflow.cancel_entry and (stage.in_workflow or stage.stop_reason == StopReason.FAIL):
+        return min(entry, workflow.cancel_entry)
+    return entry
+
+
+def _resume_point(run: Run, stage: Stage) -> int:
+    """A run can be started only by the turn that asks for it, so a start that did not happen is asked for again."""
+    entry = _stopped_at(stage)
+    unstarted = (
+        step.asked_at
+        for child, step in run.steps_of(stage)
+        if step.kind == STEP_KIND_START and _is_void(child, step, entry)
+    )
+    return min(entry, min(unstarted, default=entry))
+
+
+def compensation(run: Run, stage: Stage) -> Stage | None:
+    """The first step with an effect that the code ran in reaction to the failure or cancellation that ended it."""
+    workflow = stage.workflow
+    assert workflow is not None
+    entry = _stopped_at(stage)
+    if workflow.uncompensated and entry == workflow.failed_at:
+        return None
+
+    reactions = (
+        child
+        for child, step in run.steps_of(stage)
+        if step.asked_at >= entry
+        and step.kind in (STEP_KIND_HANDLER, STEP_KIND_START)
+        and not step.undoes_nothing
+        and (step.is_cleanup or not step.is_shielded)
+        and (child.attempt_count > 0 or child.status is StageStatus.COMPLETED)
+    )
+    return next(reactions, None)
+
+
+def _is_void(child: Stage, step: Step, entry: int) -> bool:
+    """Whether a step that the code is still awaiting at `entry` has been left without a result."""
+    was_over = bool(step.entry and step.entry < entry) or (
+        step.given_up_at is not None and step.given_up_at < entry
+    )
+    if was_over:
+        return False
+
+    gave_back_its_signal = (
+        child.signal is not None and child.status.is_terminal and child.signal_number is None
+    )
+    is_stopping = child.stop_reason is not None and not child.status.is_terminal
+    return child.failing or is_stopping or _heard_cancel(child) or gave_back_its_signal
+
+
+def _was_ended_by_cancellation(owner: Stage, step: Step, entry: int) -> bool:
+    """Whether the workflow's cancellation, which came before `entry` and so stands, ended the await of this step."""
+    workflow = owner.workflow
+    assert workflow is not None
+    is_spared = step.kind == STEP_KIND_SLEEP or step.number in workflow.spared
+    return step.asked_at < (workflow.cancel_entry or 0) < entry and not is_spared
+
+
+def _is_timeout(owner: Stage, step: Step, entry: int) -> bool:
+    """Whether this is the timer of a timeout that failed the workflow. It is to count anew."""
+    is_the_timer = step.kind == STEP_KIND_SLEEP and step.entry == entry and owner.error is not None
+    return is_the_timer and Error.FromString(owner.error or b"").code == ErrorCode.TIMEOUT
+
+
+def apply(plan: Plan, moment: Moment) -> None:
+    """Carry out a plan whose resets have been made. The caller then reworks the run."""
+    run = plan.run
+    signal_entries = {
+        stage: _first_removed_signal(run, stage, entry) for stage, entry in plan.rewinds.items()
+    }
+    resetting.remove(
+        run, [each for each in plan.removals if not each.removed], moment, frozenset(plan.standing)
+    )
+    for stage in plan.reopened:
+        if stage.step is not None:
+            stage.step.entry = stage.step.given_up_at = None
+            stage.step.arrival = 0.0
+            moment.touch(run, stage)
+    for stage in plan.restarted_children:
+        _restore_first_input(run, stage, moment)
+
+    for stage, entry in plan.rewinds.items():
+        # One that follows from another reset has lost its history already.
+        if stage.workflow is not None:
+            _hold_outcomes_after(run, stage, signal_entries[stage])
+            _renumber(run, stage, stage.workflow, entry, stage in plan.still_cancelled)
+            compensations.list_anew(run, stage, stage.workflow)
+            transitions.supersede(run, stage, AttemptOutcome.RESET, moment)
+            stage.error = stage.ended_at = stage.deadline = None
+            stage.output_size = stage.loss_count = 0
+            stage.resets += 1
+            if stage.workflow.cancel_entry is None:
+                stage.stop_reason = stage.stop_error = None
+            transitions.move(run, stage, StageStatus.READY, moment)
+
+    for stage in plan.rewinds:
+        for child, step in run.steps_of(stage) if stage.workflow is not None else ():
+            moment.touch(run, child)
+            if not child.removed and step.given_up_at is None and step.entry != NO_ENTRY:
+                signals.take_again(run, child, moment)
+
+
+def _first_removed_signal(run: Run, owner: Stage, first_forgotten: int) -> float:
+    """The first entry that tells of a signal whose wait is to be removed."""
+    entries = (
+        step.entry
+        for child, step in run.steps_of(owner)
+        if step.asked_at >= first_forgotten and step.entry and child.signal is not None
+    )
+    return min(entries, default=inf)
+
+
+def _hold_outcomes_after(run: Run, owner: Stage, signal_entry: float) -> None:
+    """The code has to ask for that signal again, so later outcomes leave the history until it has. See `history.py`."""
+    later = [
+        (child, step)
+        for child, step in run.steps_of(owner)
+        if not child.removed and (step.entry or 0) > signal_entry
+    ]
+    later.sort(key=lambda each: each[1].entry or 0, reverse=True)
+    for rank, (child, step) in enumerate(later, 1):
+        step.entry = None
+        # Outcomes that came between the same two signals keep their order, so races keep their winners.
+        if child.signal_number is None:
+            step.arrival = int(step.arrival) + 0.5 / (rank + 1)
+
+
+def _restore_first_input(run: Run, stage: Stage, moment: Moment) -> None:
+    if stage.step is not None and stage.continuations:
+        stage.continuations, stage.input_size = 0, stage.step.input_size
+        if stage.step.input_replaced:
+            place = (run.id, stage.position)
+            moment.copy((*place, Payload.FIRST_INPUT.value), (*place, Payload.INPUT.value), stage.input_size)
+
+
+def _renumber(run: Run, owner: Stage, workflow: Workflow, first_unseen: int, keeps_it: bool) -> None:
+    """Close the gaps in the history. Outcomes that still stand keep their order, as yet unseen.
+
+    With `keeps_it`, the first unseen entry is the cancellation, which stays in the history.
+    """
+    first_forgotten = first_unseen + keeps_it
+    kept = [step for child, step in run.steps_of(owner) if not child.removed]
+    stays_cancelled = 0 < (workflow.cancel_entry or 0) < first_forgotten
+
+    for step in kept:
+        if (step.given_up_at or 0) >= first_forgotten:
+            step.given_up_at = None
+        if step.entry == NO_ENTRY and step.given_up_at is None and not stays_cancelled:
+            step.entry = None
+
+    workflow.entry_count = max(first_forgotten - 1, 1)
+    for step in sorted(
+        (step for step in kept if (step.entry or 0) >= first_forgotten), key=lambda each: each.entry or 0
+    ):
+        step.entry = workflow.entry_count = workflow.entry_count + 1
+
+    if not stays_cancelled:
+        workflow.cancel_entry, workflow.spared = None, []
+    workflow.patches = {name: entry for name, entry in workflow.patches.items() if entry < first_unseen}
+    if workflow.published_at >= first_unseen:
+        workflow.published, workflow.published_at = {}, first_unseen - 1
+    workflow.consumed = min(workflow.consumed, first_unseen - 1)
+    workflow.epoch += 1
+    workflow.failed_at = workflow.last_turn = workflow.stalls = 0
+    workflow.restart, workflow.uncompensated, workflow.background_error = None, False, ""

@@ -1,0 +1,65 @@
+"""What an operator does to a whole run."""
+
+from collections.abc import Sequence
+
+from perdure._shared.enums import RunStatus, StageStatus
+from perdure._shared.errors import Conflict
+from perdure.v1 import pipeline_pb2
+from perdure_server.core.attempts import stopping
+from perdure_server.core.decision import Moment
+from perdure_server.core.graph import cancelling, planning, progress, transitions
+from perdure_server.core.model.run import Run
+
+
+def cancel(run: Run, moment: Moment, *, force: bool = False) -> None:
+    if run.status is RunStatus.CANCELLED:
+        return
+    run.require_open("it cannot be cancelled")
+
+    _set_paused(run, False, moment)
+    run.status, run.pending_rerun = RunStatus.CANCELLING, None
+    moment.touch(run)
+    progress.advance(run, cancelling.cancel(run, run.at(run.top_level), moment, force=force), moment)
+
+
+def pause(run: Run, moment: Moment) -> None:
+    run.require_open("it cannot be paused")
+    run.refuse_while_cancelling()
+    _set_paused(run, True, moment)
+
+
+def resume(run: Run, moment: Moment) -> None:
+    """Fine for a run whose last stages ended during its pause."""
+    if not run.paused:
+        run.require_open("it cannot be resumed")
+    _set_paused(run, False, moment)
+
+
+def extend(run: Run, specs: Sequence[pipeline_pb2.Stage], moment: Moment) -> None:
+    run.require_open("nothing can be appended to it")
+    run.refuse_while_cancelling()
+    progress.advance(run, progress.add(run, planning.plan(run, specs), None, moment), moment)
+
+
+def delete(run: Run, moment: Moment) -> None:
+    if not run.status.is_terminal:
+        raise Conflict(f"run {run.id} is still {run.status}; cancel it before deleting it")
+    if stopping.has_any(run, moment):
+        raise Conflict(
+            f"a handler of run {run.id} has yet to stop, and holds a place under a concurrency policy"
+        )
+    moment.changes.deleted_runs[run.id] = run
+
+
+def _set_paused(run: Run, paused: bool, moment: Moment) -> None:
+    if run.paused == paused:
+        return
+
+    run.paused = paused
+    if not run.status.is_terminal:
+        run.status = RunStatus.PAUSED if paused else RunStatus.RUNNING
+    moment.touch(run)
+
+    for stage in run.stages.values():
+        if stage.status is StageStatus.READY:
+            transitions.move(run, stage, StageStatus.READY, moment)

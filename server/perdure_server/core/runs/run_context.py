@@ -1,0 +1,100 @@
+"""Changes to a run's context, and the secrets that views must mask."""
+
+from collections.abc import Iterable
+
+from perdure._shared import limits
+from perdure._shared.errors import InvalidRequest
+from perdure._shared.limits import quoted, size_of
+from perdure.v1.worker_service_pb2 import ContextPatch
+from perdure_server.core import hints
+from perdure_server.core.decision import LINE_COST, Moment
+from perdure_server.core.model.run import Run
+from perdure_server.core.workflows import snapshots
+
+# Two quotes, a colon and a comma: the context is measured as one JSON object.
+_ENTRY_OVERHEAD = 4
+
+
+def check(run: Run, patch: ContextPatch | None) -> None:
+    if patch is None:
+        return
+
+    for field, entries in (("values", patch.values_json), ("secrets", patch.secrets_json)):
+        for key, text in entries.items():
+            limits.check_name(key, f"{field}: a key")
+            limits.check_json(text, f"{field}[{quoted(key)}]", limits.CONTEXT_BYTES)
+    for key, hinted in patch.values_hints.items():
+        hints.check_characters(hinted, f"values[{quoted(key)}]")
+
+    for key in patch.secrets_json:
+        if key in patch.values_json:
+            raise InvalidRequest(f"the key {quoted(key)} is in both values and secrets")
+
+    writes = _writes(patch)
+    if (size := _size_after(run, writes)) > limits.CONTEXT_BYTES:
+        hinted_keys = hints.by_key({**run.context.values, **run.context.secrets, **writes})
+        size_of_hints = sum(_entry_size(key, hinted) for key, hinted in hinted_keys.items())
+        limits.check_size(size - size_of_hints, limits.CONTEXT_BYTES, "the context")
+        limits.check_size(size, limits.HINTED_CONTEXT_BYTES, "the context, with its hints,")
+
+
+def apply(run: Run, patch: ContextPatch | None, moment: Moment) -> None:
+    """Apply a patch that has passed `check`."""
+    if patch is None:
+        return
+
+    context, writes = run.context, _writes(patch)
+    run.context_size = _size_after(run, writes)
+    mask_patch(run, patch, moment)
+    snapshots.note_change(run, writes)
+
+    for key, text in writes.items():
+        if key in patch.secrets_json or key in context.secrets:
+            context.values.pop(key, None)
+            context.secrets[key] = text
+        elif text is not None:
+            context.values[key] = text
+        elif context.values.pop(key, None) is None:
+            continue
+        moment.changes.context_keys.add((run.id, key))
+        run.context_changed_in = run.next_version
+        moment.touch(run)
+        moment.spend(LINE_COST + len(text or ""))
+
+
+def mask_patch(run: Run, patch: ContextPatch | None, moment: Moment) -> None:
+    """Mask a patch's secrets, which is due whether or not it applies."""
+    if patch is None:
+        return
+
+    overwritten = (text for key, text in patch.values_json.items() if key in run.context.secrets)
+    mask(run, [*patch.secrets_json.values(), *overwritten], moment)
+
+
+def mask(run: Run, secrets_json: Iterable[str], moment: Moment) -> None:
+    for text in secrets_json:
+        moment.changes.masks.add((run.id, text))
+        moment.spend(LINE_COST + len(text))
+
+
+def _writes(patch: ContextPatch) -> dict[str, str | None]:
+    writes = {**dict.fromkeys(patch.deleted), **patch.values_json, **patch.secrets_json}
+    for key, hinted in patch.values_hints.items():
+        if text := writes.get(key):
+            writes[key] = hints.attach(text, hinted)
+    return writes
+
+
+def _size_after(run: Run, writes: dict[str, str | None]) -> int:
+    size = run.context_size
+    for key, text in writes.items():
+        # The key of a deleted secret is still kept, and still sent to workers.
+        absent = "" if key in run.context.secrets else None
+        before = run.context.values.get(key) or run.context.secrets.get(key)
+        size += _entry_size(key, text or absent) - _entry_size(key, before or absent)
+        size += _entry_size(key, hints.of(text) or None) - _entry_size(key, hints.of(before) or None)
+    return size
+
+
+def _entry_size(key: str, text: str | None) -> int:
+    return 0 if text is None else size_of(key) + size_of(text) + _ENTRY_OVERHEAD

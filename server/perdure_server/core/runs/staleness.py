@@ -1,0 +1,77 @@
+"""Refuses a control action if what it would act on has changed since the caller looked at the run.
+
+The caller names the run's version that it saw. Every heartbeat raises that version, so it is not compared with
+the present one. Instead, a stage records the version at which it last ended or was reset, and a run records the
+version at which it last went back to work.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import chain
+
+from perdure._shared.enums import RunStatus, StageStatus
+from perdure._shared.errors import Conflict
+from perdure_server.core.model.run import Run, Stage
+from perdure_server.core.rerun import reruns
+
+
+@contextmanager
+def noting_restart(run: Run) -> Iterator[None]:
+    """Around an action that may reopen the run, or lift its pause."""
+    had_ended, was_paused = run.status.is_terminal, run.paused
+    yield
+    if (had_ended and not run.status.is_terminal) or (was_paused and not run.paused):
+        run.restarted_in = run.next_version
+
+
+def check_run(run: Run, seen: int) -> None:
+    """For a cancel, a resume or a delete. The progress of an open run does not matter to those."""
+    _refuse_unknown_version(run, seen)
+    if run.status.is_terminal and run.outcomes_changed_in > seen:
+        raise _stale(f"run {run.id} has ended as {run.status}")
+    _refuse_if_restarted(run, seen)
+
+
+def check_rerun(run: Run, stage_name: str, seen: int, *, force: bool) -> None:
+    check_stage(run, stage_name, seen)
+    if not stage_name:
+        _refuse_if_restarted(run, seen)
+    _refuse_new_outcomes(chain(*reruns.preview_rerun(run, stage_name, force=force)), seen)
+
+
+def check_stage(run: Run, stage_name: str, seen: int) -> None:
+    """For a skip or a rerun. Other branches do not matter to those."""
+    _refuse_unknown_version(run, seen)
+    if run.status is RunStatus.CANCELLED and run.outcomes_changed_in > seen:
+        raise _stale(f"run {run.id} has been cancelled")
+
+    if stage_name:
+        named = run.stage_named(stage_name)
+        _refuse_new_outcomes([named], seen)
+        if not named.status.is_terminal and named.outcome_changed_in > seen:
+            raise _stale(f"stage {named.name!r} has been rerun")
+
+
+def _refuse_new_outcomes(stages: Iterable[Stage], seen: int) -> None:
+    # A stage that a failure has doomed never ran, and may be marked so only when another branch ends.
+    for stage in stages:
+        has_outcome = stage.status.is_terminal and stage.status is not StageStatus.UPSTREAM_FAILED
+        if has_outcome and stage.outcome_changed_in > seen:
+            raise _stale(f"stage {stage.name!r} has ended as {stage.status}")
+
+
+def _refuse_if_restarted(run: Run, seen: int) -> None:
+    if run.restarted_in > seen:
+        raise _stale(f"run {run.id}, which is {run.status}, has been reopened or resumed")
+
+
+def _refuse_unknown_version(run: Run, seen: int) -> None:
+    if seen > run.version:
+        raise Conflict(
+            f"run {run.id} has not reached version {seen}: that is another run's, "
+            "or the database has been restored; look at the run again"
+        )
+
+
+def _stale(change: str) -> Conflict:
+    return Conflict(f"{change} since you looked, so look at it again")

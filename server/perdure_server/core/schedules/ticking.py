@@ -1,0 +1,266 @@
+"""What a schedule's ticks do: start a run, queue, or be skipped."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from itertools import islice, takewhile
+from typing import Protocol
+
+from google.protobuf.message import DecodeError
+
+from perdure._shared import limits
+from perdure._shared.enums import TickOutcome
+from perdure._shared.errors import Conflict, InvalidRequest
+from perdure.v1 import pipeline_pb2
+from perdure.v1 import schedule_service_pb2 as wire
+from perdure_server.core.decision import Changes, Moment
+from perdure_server.core.model.run import Run
+from perdure_server.core.runs import control, starting
+from perdure_server.core.schedules import timing
+
+_TICKS_PER_STEP = 100
+MOST_BACKFILLED = 10_000
+# Only a backfill is refused for it.
+_MOST_QUEUED = 100_000
+# A tick that is less late than this was not missed, even if the server has only just woken.
+_LATE_SECONDS = 1
+# Times lose their last digits on the way to a caller and back.
+_TOLERANCE = 1e-5
+_BROKEN_RETRY_SECONDS = 3600
+
+
+@dataclass(slots=True)
+class Schedule:
+    app: str
+    name: str
+    pipeline_name: str
+    timing_bytes: bytes
+    anchor: float
+    paused: bool
+    next_at: float | None
+    queued_count: int
+    # What it costs to start its pipeline, as `Changes.cost` counts.
+    pipeline_cost: int
+    # Goes up with every transaction that changes it.
+    version: int
+
+    @property
+    def timing(self) -> wire.Timing:
+        return wire.Timing.FromString(self.timing_bytes)
+
+    def time_after(self, time: float) -> float | None:
+        return next(timing.times_after(self.timing, self.anchor, time), None)
+
+
+@dataclass(slots=True)
+class Tick:
+    scheduled_for: float
+    # Empty for a time of the schedule's own, so that each of those has one record.
+    trigger_id: str = ""
+    outcome: TickOutcome = TickOutcome.QUEUED
+    backfilled: bool = False
+    run_id: str | None = None
+    reason: str | None = None
+
+
+class Ledger(Protocol):
+    """What one schedule has made so far, as of this transaction."""
+
+    def pipeline(self) -> bytes: ...
+    def open_run_ids(self) -> Sequence[str]: ...
+    def uncancelled_runs(self) -> Sequence[Run | None]: ...
+    def queued(self, limit: int, *, only_backfilled: bool) -> Sequence[Tick]: ...
+    def times_taken(self, start: float, end: float) -> set[float]: ...
+    def record(self, tick: Tick) -> None: ...
+
+
+def put(app: str, request: wire.PutScheduleRequest, existing: Schedule | None, moment: Moment) -> Schedule:
+    timing.check(request.timing, moment.now)
+    limits.check_size(request.pipeline.ByteSize(), limits.SCHEDULED_PIPELINE_BYTES, "a schedule's pipeline")
+    # A rehearsal, whose changes go nowhere.
+    rehearsal = replace(moment, changes=Changes(), most_cost=moment.most_cost - moment.changes.cost)
+    starting.start(app, request.pipeline, "", rehearsal)
+
+    schedule = Schedule(
+        app=app,
+        name=request.name,
+        pipeline_name=request.pipeline.name,
+        timing_bytes=request.timing.SerializeToString(),
+        anchor=math.floor(moment.now * 1000) / 1000,
+        paused=existing is not None and existing.paused,
+        next_at=None,
+        queued_count=existing.queued_count if existing else 0,
+        pipeline_cost=rehearsal.changes.cost,
+        # A schedule that was deleted and made again must not come back to a version that it had.
+        version=existing.version if existing else round(moment.now * 1e6),
+    )
+    if existing is not None and timing.same_times(existing.timing, request.timing):
+        schedule.anchor, schedule.next_at = existing.anchor, existing.next_at
+    elif not schedule.paused:
+        schedule.next_at = schedule.time_after(0 if request.timing.HasField("at") else moment.now)
+    return schedule
+
+
+def set_paused(schedule: Schedule, paused: bool, moment: Moment) -> None:
+    if schedule.paused != paused:
+        schedule.paused = paused
+        schedule.next_at = None if paused else schedule.time_after(moment.now)
+
+
+def trigger(schedule: Schedule, ledger: Ledger, moment: Moment) -> str:
+    tick = Tick(moment.now, trigger_id=moment.ids.make(moment.now))
+    _start(schedule, tick, ledger, moment)
+    if tick.run_id is None:
+        raise Conflict(f"schedule {schedule.name!r} cannot start its run: {tick.reason}")
+    return tick.run_id
+
+
+def backfill(schedule: Schedule, start: float, end: float, ledger: Ledger, moment: Moment) -> int:
+    if end < start:
+        raise InvalidRequest("end must not be before start")
+
+    def is_in_range(time: float) -> bool:
+        return time <= min(end + _TOLERANCE, moment.now) and (
+            schedule.next_at is None or time < schedule.next_at
+        )
+
+    times = timing.times_after(schedule.timing, schedule.anchor, start - _TOLERANCE)
+    in_range = list(islice(takewhile(is_in_range, times), MOST_BACKFILLED + 1))
+    if len(in_range) > MOST_BACKFILLED:
+        raise InvalidRequest(f"the range holds more ticks than the limit of {MOST_BACKFILLED}")
+
+    taken = ledger.times_taken(start - _TOLERANCE, end + _TOLERANCE)
+    fresh = [time for time in in_range if time not in taken]
+    limits.check_count(schedule.queued_count + len(fresh), _MOST_QUEUED, "the schedule's queued ticks")
+    for time in fresh:
+        _queue(schedule, Tick(time, backfilled=True), ledger)
+    return len(fresh)
+
+
+def is_due(schedule: Schedule, moment: Moment) -> bool:
+    return schedule.next_at is not None and schedule.next_at <= moment.now
+
+
+def replaces(schedule: Schedule, moment: Moment) -> bool:
+    """Whether `advance` may cancel the schedule's open runs, and so needs them at hand."""
+    return is_due(schedule, moment) and schedule.timing.overlap == wire.OVERLAP_REPLACE
+
+
+def startable(schedule: Schedule, ledger: Ledger, most: int) -> Sequence[Tick]:
+    """The first queued ticks that can start now."""
+    together = schedule.timing.overlap == wire.OVERLAP_ALLOW
+    if not schedule.queued_count or (not together and ledger.open_run_ids()):
+        return ()
+    return ledger.queued(min(most, _TICKS_PER_STEP) if together else 1, only_backfilled=schedule.paused)
+
+
+def advance(schedule: Schedule, ledger: Ledger, most_starts: int, moment: Moment) -> bool:
+    """Act on the ticks that are due, and start queued ones. Return whether more could start at once."""
+    if schedule.next_at is not None and schedule.next_at <= moment.now:
+        try:
+            _tick(schedule, schedule.next_at, ledger, moment)
+        except InvalidRequest as error:
+            # Its times can no longer be worked out, as when a machine lacks its zone.
+            ledger.record(Tick(schedule.next_at, outcome=TickOutcome.FAILED, reason=str(error)))
+            schedule.next_at = moment.now + _BROKEN_RETRY_SECONDS
+
+    ticks = startable(schedule, ledger, most_starts)
+    for tick in ticks:
+        schedule.queued_count -= 1
+        _start(schedule, tick, ledger, moment)
+    return bool(ticks) and schedule.queued_count > 0
+
+
+def _tick(schedule: Schedule, first: float, ledger: Ledger, moment: Moment) -> None:
+    rules = schedule.timing
+    last = timing.latest(rules, schedule.anchor, first, moment.now)
+    later = takewhile(lambda time: time <= last, timing.times_after(rules, schedule.anchor, first))
+    due = [first, *islice(later, _TICKS_PER_STEP - 1)]
+    # A time comes again if a single time is put again, or if the schedule is resumed after the clock went back.
+    taken = ledger.times_taken(first, last)
+    fresh = [time for time in due if time not in taken]
+
+    def was_missed(time: float) -> bool:
+        return time < last or (
+            time < max(moment.awake_since, schedule.anchor) and time < moment.now - _LATE_SECONDS
+        )
+
+    if rules.catch_up == wire.CATCH_UP_ALL and was_missed(first):
+        schedule.next_at = schedule.time_after(due[-1])
+        for time in fresh:
+            _queue(schedule, Tick(time), ledger)
+        return
+
+    schedule.next_at = schedule.time_after(last)
+    for time in fresh:
+        if time < last:
+            more = f", as were all until {_iso(last)}" if time == due[-1] else ""
+            _skip(time, f"it was missed while the server was away{more}", ledger)
+
+    if last in taken:
+        return
+    if rules.catch_up == wire.CATCH_UP_NONE and was_missed(last):
+        _skip(last, "it was missed, and catch_up is none", ledger)
+    else:
+        _apply_overlap(schedule, Tick(last), ledger, moment)
+
+
+def _apply_overlap(schedule: Schedule, tick: Tick, ledger: Ledger, moment: Moment) -> None:
+    overlap = schedule.timing.overlap
+    if overlap == wire.OVERLAP_QUEUE:
+        _queue(schedule, tick, ledger)
+        return
+
+    earlier = [] if overlap == wire.OVERLAP_ALLOW else ledger.open_run_ids()
+    if earlier and overlap != wire.OVERLAP_REPLACE:
+        _skip(tick.scheduled_for, f"run {earlier[0]} was still open", ledger)
+    elif schedule.queued_count and not earlier and overlap != wire.OVERLAP_ALLOW:
+        _queue(schedule, tick, ledger)
+    else:
+        uncancelled = ledger.uncancelled_runs() if earlier else []
+        for run in filter(None, uncancelled):
+            control.cancel(run, moment)
+        if None in uncancelled:
+            # Not all of them are at hand, so the tick comes again for the rest.
+            schedule.next_at = tick.scheduled_for
+        else:
+            _start(schedule, tick, ledger, moment)
+
+
+def _start(schedule: Schedule, tick: Tick, ledger: Ledger, moment: Moment) -> None:
+    cost_before = moment.changes.cost
+    try:
+        run = starting.start(schedule.app, pipeline_pb2.Pipeline.FromString(ledger.pipeline()), "", moment)
+    except (InvalidRequest, DecodeError) as error:
+        tick.outcome, tick.reason = TickOutcome.FAILED, limits.cut(str(error), limits.KIB)
+    else:
+        # A schedule of the first release has only an estimate until now.
+        schedule.pipeline_cost = moment.changes.cost - cost_before
+        run.schedule, run.scheduled_for = schedule.name, tick.scheduled_for
+        tick.outcome, tick.run_id = TickOutcome.STARTED, run.id
+    ledger.record(tick)
+
+
+def _queue(schedule: Schedule, tick: Tick, ledger: Ledger) -> None:
+    schedule.queued_count += 1
+    ledger.record(tick)
+
+
+def _skip(time: float, reason: str, ledger: Ledger) -> None:
+    ledger.record(Tick(time, outcome=TickOutcome.SKIPPED, reason=reason))
+
+
+def _iso(time: float) -> str:
+    return f"{datetime.fromtimestamp(time, UTC):%Y-%m-%d %H:%M:%S} UTC"
+
+
+def view(schedule: Schedule) -> wire.ScheduleView:
+    return wire.ScheduleView(
+        name=schedule.name,
+        pipeline_name=schedule.pipeline_name,
+        timing=schedule.timing,
+        paused=schedule.paused,
+        next_at=None if schedule.next_at is None else datetime.fromtimestamp(schedule.next_at, UTC),
+        queued_ticks=schedule.queued_count,
+    )

@@ -1,0 +1,87 @@
+"""What ends a wait from outside: a signal, or a person's decision.
+
+A deadline that has passed wins, even if its timer has not had its turn yet.
+"""
+
+import json
+from datetime import UTC, datetime
+
+from perdure._shared import limits
+from perdure._shared.enums import ErrorCode, SignalResult, StageStatus
+from perdure._shared.errors import Conflict, InvalidRequest
+from perdure.v1 import run_pb2
+from perdure.v1.worker_service_pb2 import Failure
+from perdure_server.core import hints
+from perdure_server.core.attempts import failures
+from perdure_server.core.decision import Moment, Payload
+from perdure_server.core.graph import progress
+from perdure_server.core.model.run import Run
+from perdure_server.core.model.unread_signals import Signal
+from perdure_server.core.runs import starting
+from perdure_server.core.waits import signals
+
+
+def signal(run: Run, name: str, payload_json: str, signal_id: str, moment: Moment) -> SignalResult:
+    """Take a signal whose id, if it has one, is new."""
+    payload_json = payload_json or "null"
+    size = hints.check(payload_json, "payload")
+
+    while (stage := run.first_waiting_for(name)) and stage.due_at is not None and stage.due_at <= moment.now:
+        starting.wake(run, stage, moment)
+    run.require_open("it takes no more signals")
+    # Signals that were set aside don't count, or a faulty sender could shut out the others for good.
+    if stage is None and len(run.unread) >= limits.UNREAD_SIGNALS:
+        raise Conflict(f"run {run.id} already holds {run.unread_count} unread signals, which is the limit")
+
+    run.signal_count += 1
+    moment.store((run.id, run.signal_count, Payload.SIGNAL.value), payload_json)
+    signals.queue(run, Signal(run.signal_count, name, size, signal_id or None, moment.now), moment)
+    if stage is None:
+        return SignalResult.BUFFERED
+
+    signals.take(run, stage, moment)
+    progress.advance(run, [stage], moment)
+    return SignalResult.DELIVERED
+
+
+def decide(run: Run, stage_name: str, by: str, comment: str, moment: Moment, *, approved: bool) -> None:
+    limits.check_text(by, "by")
+    limits.check_size(limits.size_of(comment), limits.COMMENT_BYTES, "comment" if approved else "reason")
+    if not approved and not comment.strip():
+        raise InvalidRequest("reason must not be blank")
+
+    stage = run.stage_named(stage_name)
+    if stage.in_workflow and stage.status.is_terminal:
+        _refuse_if_repeated(run, stage.name)
+    if stage.decision is not None:
+        if run_pb2.Decision.FromString(stage.decision).approved != approved:
+            raise Conflict(f"stage {stage.name!r} was already {'rejected' if approved else 'approved'}")
+        return
+
+    starting.wake(run, stage, moment)
+    if stage.status is not StageStatus.WAITING_FOR_APPROVAL:
+        raise Conflict(f"stage {stage.name!r} is not waiting for approval: it is {stage.status}")
+
+    at = datetime.fromtimestamp(moment.now, UTC)
+    stage.decision = run_pb2.Decision(
+        approved=approved, by=by, comment=comment, decided_at=at
+    ).SerializeToString()
+    if approved:
+        output = {"approved": True, "by": by or None, "at": at.isoformat(), "comment": comment or None}
+        progress.complete(run, stage, json.dumps(output, ensure_ascii=False), moment)
+    else:
+        rejection = Failure(code=ErrorCode.BUSINESS_REJECTED, message=comment)
+        progress.fail(run, stage, failures.stored(rejection), moment)
+
+
+def refuse_if_asked_anew(run: Run, stage_name: str, began_at_micros: int) -> None:
+    if round((run.stage_named(stage_name).began_at or 0) * 1e6) != began_at_micros:
+        raise Conflict(f"stage {stage_name!r} has been rerun since you looked, so look at it again")
+
+
+def _refuse_if_repeated(run: Run, name: str) -> None:
+    """A decision that was meant for the gate now waiting must not pass as a repeat of an old one."""
+    gate = name.partition("#")[0]
+    for stage in run.stages.values():
+        if stage.status is StageStatus.WAITING_FOR_APPROVAL and stage.name.partition("#")[0] == gate:
+            raise Conflict(f"stage {name!r} is over; the workflow is now waiting at {stage.name!r}")

@@ -1,0 +1,147 @@
+"""What becomes of a workflow's stage when its code has ended.
+
+Whichever way the code ends, the steps that are still open are cancelled, so child workflows can compensate.
+A workflow that is to run again, for a retry or to continue as new, first waits for those steps to stop.
+"""
+
+from perdure._shared.enums import AttemptOutcome, StageStatus
+from perdure.v1.worker_service_pb2 import TurnResult
+from perdure_server.core import hints
+from perdure_server.core.attempts import failures, heartbeat_data, leases
+from perdure_server.core.decision import Moment, Payload
+from perdure_server.core.graph import cancelling, progress, transitions
+from perdure_server.core.model.run import Restart, Run, Stage, StopReason, Workflow
+from perdure_server.core.rerun import resetting, rewinding
+from perdure_server.core.workflows import continuing, history
+
+_AFRESH = (
+    "the retry starts afresh and repeats the finished steps, since the code ran step {!r} after the failure; "
+    "if that step undoes nothing, give it .options(compensates=False)"
+)
+
+
+def end(run: Run, stage: Stage, turn: TurnResult, changed: list[Stage], moment: Moment) -> None:
+    """Apply a turn in which the code ended. `changed` are the stages that the turn has changed so far."""
+    workflow = stage.workflow
+    assert workflow is not None
+    history.give_back_unseen_signals(run, stage, workflow, moment)
+
+    # A child that ends on a signal would have ended when that came, had its worker kept up.
+    last = history.step_of(run, stage, workflow.consumed)
+    if stage.step and last and last.step and turn.HasField("output_json"):
+        stage.step.arrival = last.step.arrival
+
+    # Code that continues as new before it has heard of its cancellation is cancelled after it has continued.
+    has_heard = 0 < (workflow.cancel_entry or 0) <= workflow.consumed
+    if turn.HasField("failure"):
+        _note_failure(run, stage, workflow, turn, moment)
+    elif turn.HasField("continue_input_json") and not has_heard:
+        transitions.record_attempt(run, stage, AttemptOutcome.SUCCEEDED, moment)
+        workflow.restart = Restart.CONTINUE
+    else:
+        outcome = AttemptOutcome.SUCCEEDED if turn.HasField("output_json") else AttemptOutcome.CANCELLED
+        transitions.record_attempt(run, stage, outcome, moment)
+    stage.lease = None
+
+    if stage.stop_reason == StopReason.RERUN and not workflow.restart:
+        workflow.restart = Restart.RERUN
+    if workflow.restart:
+        transitions.move(run, stage, StageStatus.SUSPENDED, moment)
+    else:
+        changed += _end_stage(run, stage, turn, moment)
+    progress.advance(run, [*changed, *cancelling.cancel(run, run.at(stage.children), moment), stage], moment)
+
+    if workflow.restart == Restart.CONTINUE:
+        next_input = hints.attach(turn.continue_input_json, turn.continue_input_hints)
+        if run.children_have_settled(stage):
+            transitions.prepare_new_input(run, stage, moment)
+            transitions.keep_input(run, stage, next_input, moment)
+            continuing.continue_as_new(run, stage, moment)
+        else:
+            workflow.next_input_size = hints.size_with(next_input)
+            moment.keep(run, stage, Payload.NEXT_INPUT, next_input or "null")
+
+
+def run_again(run: Run, stage: Stage, moment: Moment) -> None:
+    """The steps of a workflow that is to be retried or to continue as new have stopped, and its time has come."""
+    workflow, place = stage.workflow, (run.id, stage.position)
+    assert workflow is not None
+    if workflow.restart == Restart.RETRY:
+        _retry(run, stage, moment)
+        return
+
+    transitions.prepare_new_input(run, stage, moment)
+    stage.input_size = workflow.next_input_size
+    moment.copy((*place, Payload.NEXT_INPUT.value), (*place, Payload.INPUT.value), stage.input_size)
+    continuing.continue_as_new(run, stage, moment)
+
+
+def _note_failure(run: Run, stage: Stage, workflow: Workflow, turn: TurnResult, moment: Moment) -> None:
+    met_at = min(max(turn.failed_at, 1), workflow.consumed) if turn.failed_at else workflow.consumed
+    workflow.failed_at = min(workflow.failed_at or met_at, met_at)
+    workflow.uncompensated = turn.uncompensated
+
+    retry = leases.retry_for(run, stage, turn.failure, moment)
+    error = failures.stored(turn.failure)
+    failures.set_error(run, stage, error, moment)
+    transitions.record_attempt(run, stage, AttemptOutcome.FAILED, moment, error)
+    if retry is not None:
+        workflow.restart = Restart.RETRY
+        workflow.restart_at = moment.now + leases.use_retry(stage, retry, turn.failure, moment)
+
+
+def _end_stage(run: Run, stage: Stage, turn: TurnResult, moment: Moment) -> list[Stage]:
+    """Return the other stages that this may let begin."""
+    if stage.stop_reason == StopReason.SKIP:
+        transitions.end_skipped(run, stage, moment)
+        return list(run.at(stage.dependents))
+
+    if stage.stop_reason == StopReason.FAIL or turn.HasField("failure"):
+        if stage.stop_error:
+            failures.set_error(run, stage, stage.stop_error, moment)
+        transitions.end(run, stage, StageStatus.FAILED, moment)
+    elif turn.HasField("output_json"):
+        transitions.keep_output(
+            run, stage, hints.attach(turn.output_json, turn.output_hints) or "null", moment
+        )
+        transitions.end(run, stage, StageStatus.COMPLETED, moment)
+    else:
+        transitions.end(run, stage, StageStatus.CANCELLED, moment)
+    return []
+
+
+def _retry(run: Run, stage: Stage, moment: Moment) -> None:
+    """Go on from the failure, as a rerun does, or start afresh if the code has compensated."""
+    plan = rewinding.Plan(run, force=True, restarts_compensated=True)
+    plan.retry(stage)
+    reason, error, deadline = stage.stop_reason, stage.stop_error, stage.deadline
+    below = resetting.below(run, stage)
+
+    if stage in plan.resets:
+        # Code that has compensated has nothing left to do if it has been asked to stop since.
+        if reason is not None:
+            _stop_without_code(run, stage, moment)
+            return
+        if undo := rewinding.compensation(run, stage):
+            heartbeat_data.warn(run, stage, _AFRESH.format(undo.name), moment)
+        resetting.forget_history(run, stage, moment)
+        stage.resets += 1
+    else:
+        resetting.reset(run, resetting.followers(run, plan.resets, within=stage), moment)
+        rewinding.apply(plan, moment)
+
+    stage.deadline = deadline
+    transitions.move(run, stage, StageStatus.READY, moment)
+    resetting.rework_below(run, stage, below, moment)
+    if reason is not None:
+        progress.advance(run, cancelling.stop(run, stage, reason, moment, error), moment)
+
+
+def _stop_without_code(run: Run, stage: Stage, moment: Moment) -> None:
+    assert stage.workflow is not None
+    if stage.stop_reason == StopReason.RERUN:
+        stage.workflow.restart = Restart.RERUN
+        transitions.move(run, stage, StageStatus.SUSPENDED, moment)
+    else:
+        stage.workflow.restart = None
+        progress.advance(run, [stage, *_end_stage(run, stage, TurnResult(), moment)], moment)

@@ -1,0 +1,269 @@
+"""A workflow's history. It has no table: it is the workflow's steps, and the order in which they ended.
+
+The code must see the same order whether or not its worker keeps up. A signal can enter the history only
+once the code has asked for it, so while the code is behind and a signal is unread, every outcome that
+arrived after that signal is held back. Held outcomes enter one at a time, each time the code has caught up.
+They are also held back while a child workflow has yet to see an older signal, since the parent might cancel it.
+"""
+
+from collections.abc import Iterable
+from heapq import heapify, heappop, heappush
+from itertools import accumulate
+
+from perdure._shared.enums import StageStatus
+from perdure._shared.limits import CLEANUP_SLEEP_SECONDS
+from perdure.v1.workflow_pb2 import STEP_KIND_SLEEP
+from perdure_server.core.decision import Moment
+from perdure_server.core.graph import transitions
+from perdure_server.core.model.run import NO_ENTRY, Restart, Run, Stage, Step, Workflow
+from perdure_server.core.waits import signals
+from perdure_server.core.workflows import snapshots
+
+_STALE_SECONDS = 1
+
+
+def begin(run: Run, stage: Stage, rules: int, moment: Moment) -> None:
+    """Write the first entry, which holds the context as it is now."""
+    seed = f"{moment.random.getrandbits(128):032x}"
+    stage.workflow = Workflow(
+        seed, moment.now, last_entry_at=moment.now, context_size=run.context_size, rules=rules
+    )
+    # It was asked to stop while it was continuing as new.
+    if stage.stop_reason is not None:
+        stage.workflow.cancel_entry, stage.workflow.asked_to_stop_at = NO_ENTRY, moment.now
+    stage.is_workflow, stage.is_continuing = True, False
+    stage.forget_derived()
+    if run.context_size:
+        snapshots.take(run, stage, stage.workflow, moment)
+
+
+def note_outcome(run: Run, stage: Stage, moment: Moment) -> None:
+    """A step has settled. Its outcome enters the history when its workflow is next reviewed."""
+    owner, step = run.parent_of(stage), stage.step
+    assert owner is not None and owner.workflow is not None and step is not None
+    if step.entry is not None:
+        return
+
+    # The code needs no word of a wait that it gave up, nor of how the steps ended that its own
+    # cancellation stopped: it would begin to compensate, only to be cancelled in that.
+    if stage.handler:
+        is_untold = owner.workflow.cancel_entry == NO_ENTRY and not step.is_protected
+    else:
+        is_untold = stage.status is StageStatus.CANCELLED
+    if is_untold or owner.status.is_terminal or owner.workflow.restart:
+        leave_out(run, stage, moment)
+        return
+
+    if step.given_up_at is not None:
+        signals.give_back_unused(run, stage, moment)
+    step.arrival = step.arrival or stage.signal_number or run.signal_count + 0.5
+    if owner.held_outcomes is not None:
+        heappush(owner.held_outcomes, (step.arrival, stage.position))
+
+
+def leave_out(run: Run, stage: Stage, moment: Moment) -> None:
+    """The code will never be told of this step's outcome."""
+    assert stage.step is not None
+    stage.step.entry = NO_ENTRY
+    signals.give_back_unused(run, stage, moment)
+    moment.touch(run, stage)
+
+
+def give_back_unseen_signals(run: Run, stage: Stage, workflow: Workflow, moment: Moment) -> None:
+    """The code will see no more entries."""
+    for child, step in run.steps_of(stage):
+        if child.settled and step.entry is None:
+            leave_out(run, child, moment)
+        elif (step.entry or 0) > workflow.consumed:
+            signals.give_back_unused(run, child, moment)
+
+
+def review(run: Run, stage: Stage, moment: Moment) -> None:
+    """Do what an open workflow has been waiting for, now that it or one of its steps has changed."""
+    workflow = stage.workflow
+    assert workflow is not None
+    if not workflow.restart:
+        _enter_outcomes(run, stage, moment)
+        if workflow.cancel_entry == NO_ENTRY and stage.status is StageStatus.SUSPENDED:
+            _enter_cancellation(run, stage, workflow, moment)
+    elif workflow.restart != Restart.RERUN and run.children_have_settled(stage):
+        # A workflow that is asked to stop does not sit out the delay of its retry.
+        due_at = moment.now if stage.stop_reason else max(workflow.restart_at, moment.now)
+        transitions.move(run, stage, StageStatus.RETRY_SCHEDULED, moment, due_at=due_at)
+
+
+def retract(run: Run, stage: Stage, number: int, moment: Moment) -> bool:
+    """Take out an entry that no accepted turn has seen, unless its step is protected. Return whether it went."""
+    workflow, child = stage.workflow, step_of(run, stage, number)
+    assert workflow is not None and stage.entries is not None
+    if child is None or child.step is None or child.step.is_protected or number <= workflow.consumed:
+        return False
+
+    # Later outcomes go too, or they would overtake this one.
+    later = list(run.at(position for position in stage.entries[number:] if position is not None))
+    del stage.entries[number - 1 :]
+    for each in later:
+        assert each.step is not None
+        if each.step.is_ended_by_stop:
+            leave_out(run, each, moment)
+        else:
+            stage.entries.append(each.position)
+            each.step.entry = len(stage.entries)
+            moment.touch(run, each)
+    workflow.entry_count, stage.entry_times = len(stage.entries), None
+    workflow.epoch += 1
+    run.generation += 1
+    leave_out(run, child, moment)
+    return True
+
+
+def bring_up_to_date(run: Run, stage: Stage, moment: Moment) -> None:
+    """After a pause or an outage, the entries that the code has yet to see take the present time.
+
+    Its timers count from now, so `now()` must not be far behind. Only the first of those entries is changed,
+    since no entry is earlier than the one before it.
+    """
+    workflow = stage.workflow
+    assert workflow is not None
+    first = workflow.consumed + 1
+    if first > workflow.entry_count or moment.now - time_of(run, stage, first) < _STALE_SECONDS:
+        return
+
+    workflow.last_entry_at = now = max(workflow.last_entry_at, moment.now)
+    assert stage.entry_times is not None
+    stage.entry_times[first - 1 :] = [now] * (workflow.entry_count - workflow.consumed)
+    child = step_of(run, stage, first)
+    if child is not None and child.step is not None:
+        child.step.entry_at = now
+        moment.touch(run, child)
+    elif first == 1:
+        workflow.started_at = now
+    else:
+        workflow.cancel_entry_at = now
+
+
+def _enter_outcomes(run: Run, stage: Stage, moment: Moment) -> None:
+    if stage.held_outcomes is None:
+        stage.held_outcomes = [
+            (step.arrival, child.position)
+            for child, step in run.steps_of(stage)
+            if child.settled and step.entry is None
+        ]
+        heapify(stage.held_outcomes)
+
+    assert stage.workflow is not None
+    is_stopping = stage.workflow.cancel_entry == NO_ENTRY
+
+    # The results of a wide fan-out enter together, or each of them would take a turn of its own.
+    batch = None
+    while stage.held_outcomes:
+        arrival, position = stage.held_outcomes[0]
+        child = run.stages[position]
+        assert child.step is not None
+        # A workflow that is being stopped gets no more signals, so what came after one must not overtake it.
+        is_cut_off = is_stopping and child.step.is_ended_by_stop and run.unread.has_before(arrival)
+        if child.step.entry is None and is_cut_off:
+            leave_out(run, child, moment)
+        elif child.step.entry is None:
+            is_behind = stage.status is not StageStatus.SUSPENDED
+            if is_behind and not (child.handler and arrival == batch) and run.unread.has_before(arrival):
+                return
+            if run.taken_below and _is_child_behind(run, stage, arrival):
+                return
+            child.step.entry, child.step.entry_at = _enter(run, stage, position, moment)
+            moment.touch(run, child)
+            batch = arrival if child.handler else None
+        heappop(stage.held_outcomes)
+
+
+def _is_child_behind(run: Run, stage: Stage, arrival: float) -> bool:
+    """Whether a workflow under this one, whose code can run, has yet to see a signal that came before."""
+    waits, seen = run.taken_below.get(stage.position, {}), []
+    is_behind = False
+    for position in waits:
+        wait = run.stages.get(position)
+        reader = wait and run.parent_of(wait)
+        if not (wait and wait.signal_number and reader and _has_yet_to_see(reader, wait)):
+            seen.append(position)
+        elif is_behind := wait.signal_number < arrival and not (reader.workflow and reader.workflow.stalls):
+            break
+
+    for position in seen:
+        del waits[position]
+    if not waits:
+        run.taken_below.pop(stage.position, None)
+    return is_behind
+
+
+def _has_yet_to_see(reader: Stage, wait: Stage) -> bool:
+    workflow, step = reader.workflow, wait.step
+    if workflow is None or step is None or workflow.restart or reader.status.is_terminal:
+        return False
+    return step.entry is None or step.entry > workflow.consumed
+
+
+def _enter_cancellation(run: Run, stage: Stage, workflow: Workflow, moment: Moment) -> None:
+    """The code has seen every entry, so no clean-up is still to be asked for. Cancel it once its steps allow."""
+    if stage.stopping_steps is None:
+        stage.stopping_steps = list(stage.children)
+    while stage.stopping_steps:
+        child = run.stages[stage.stopping_steps[-1]]
+        if not child.settled and child.step is not None and _delays_cancellation(workflow, child, child.step):
+            return
+        stage.stopping_steps.pop()
+
+    spared = [(child, step) for child, step in run.steps_of(stage) if step.is_shielded and not child.settled]
+    workflow.spared = [step.number for _, step in spared]
+    workflow.unstopped += [child.position for child, _ in spared if child.handler]
+    workflow.cancel_entry, workflow.cancel_entry_at = _enter(run, stage, None, moment)
+
+
+def _delays_cancellation(workflow: Workflow, child: Stage, step: Step) -> bool:
+    if step.kind == STEP_KIND_SLEEP:
+        return step.is_cleanup and (child.deadline or 0) <= workflow.asked_to_stop_at + CLEANUP_SLEEP_SECONDS
+    return step.is_cleanup or (bool(child.handler) and not step.is_shielded)
+
+
+def _enter(run: Run, owner: Stage, position: int | None, moment: Moment) -> tuple[int, float]:
+    workflow = owner.workflow
+    assert workflow is not None
+    workflow.entry_count += 1
+    workflow.last_entry_at = max(workflow.last_entry_at, moment.now)
+    if owner.entries is not None:
+        owner.entries.append(position)
+    if owner.entry_times is not None:
+        owner.entry_times.append(workflow.last_entry_at)
+
+    moment.touch(run, owner)
+    if owner.status is StageStatus.SUSPENDED:
+        transitions.move(run, owner, StageStatus.READY, moment)
+    return workflow.entry_count, workflow.last_entry_at
+
+
+def time_of(run: Run, stage: Stage, number: int) -> float:
+    """The time of the entry with this number."""
+    if stage.entry_times is None:
+        index(stage, run.at(stage.children))
+    assert stage.entry_times is not None
+    return stage.entry_times[number - 1]
+
+
+def step_of(run: Run, stage: Stage, number: int) -> Stage | None:
+    """The step that this entry is about, if any."""
+    if stage.entries is None:
+        index(stage, run.at(stage.children))
+    assert stage.entries is not None
+    position = stage.entries[number - 1]
+    return None if position is None else run.stages[position]
+
+
+def index(stage: Stage, children: Iterable[Stage]) -> None:
+    """Work out a workflow's entries from its steps. An entry's time is the latest of its own and the earlier ones."""
+    workflow = stage.workflow
+    assert workflow is not None
+    entries: list[int | None] = [None] * workflow.entry_count
+    times = [workflow.started_at] + [workflow.cancel_entry_at] * (workflow.entry_count - 1)
+    for child in children:
+        if child.step is not None and child.step.entry:
+            entries[child.step.entry - 1], times[child.step.entry - 1] = child.position, child.step.entry_at
+    stage.entries, stage.entry_times = entries, list(accumulate(times, max))

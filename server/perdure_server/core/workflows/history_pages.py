@@ -1,0 +1,149 @@
+"""A workflow's history as the records that a worker replays, a page at a time."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+from perdure._shared.enums import StageStatus
+from perdure.v1 import run_pb2
+from perdure.v1 import workflow_pb2 as wire
+from perdure_server.core import hints
+from perdure_server.core.attempts import failures
+from perdure_server.core.decision import Payload, PayloadKey
+from perdure_server.core.model.run import Run, Stage
+from perdure_server.core.workflows import history, snapshots
+
+# Room for a record's numbers, names and framing.
+_RECORD_OVERHEAD = 48
+# Few enough that a long history holds up the commit loop only briefly at a time.
+_RECORDS_PER_PAGE = 2_000
+
+
+@dataclass(slots=True)
+class Draft:
+    """A record, but for the payloads that are still to be read."""
+
+    record: wire.HistoryRecord
+    size: int
+    payload: PayloadKey | None = None
+    context: Sequence[PayloadKey] = ()
+
+    def finish(self, payloads: Mapping[PayloadKey, str]) -> wire.HistoryRecord:
+        record, entry = self.record, self.record.entry
+        if self.context:
+            snapshots.restore(entry, self.context, payloads)
+
+        if self.payload and record.HasField("step"):
+            record.step.input_json = text = payloads[self.payload]
+            record.step.input_hints = hints.of(text)
+        elif self.payload and entry.HasField("started"):
+            entry.started.input_json = text = payloads[self.payload]
+            entry.started.input_hints = hints.of(text)
+        elif self.payload and entry.step_ended.HasField("error"):
+            _set_error(entry.step_ended, failures.from_payload(payloads[self.payload]))
+        elif self.payload:
+            entry.step_ended.output_json = text = payloads[self.payload]
+            entry.step_ended.output_hints = hints.of(text)
+        return record
+
+
+@dataclass(slots=True)
+class Page:
+    drafts: list[Draft]
+    size: int
+
+    def payload_keys(self) -> list[PayloadKey]:
+        return [key for draft in self.drafts for key in (draft.payload, *draft.context) if key]
+
+    def records(self, payloads: Mapping[PayloadKey, str]) -> list[wire.HistoryRecord]:
+        return [draft.finish(payloads) for draft in self.drafts]
+
+
+def page(run: Run, stage: Stage, entries: int, steps: int, room: int, *, at_least_one: bool) -> Page:
+    """The records that come after this many entries and steps, as far as they fit."""
+    found = Page([], 0)
+    for draft in islice(_drafts(run, stage, max(entries, 0), max(steps, 0)), _RECORDS_PER_PAGE):
+        if found.size + draft.size > room and (found.drafts or not at_least_one):
+            break
+        found.drafts.append(draft)
+        found.size += draft.size
+    return found
+
+
+def first_drafts(run: Run, stage: Stage, entries: int, steps: int, count: int) -> list[Draft]:
+    """Of the run's stages, this looks only at the next `count` steps and at those of the next `count` entries."""
+    return [draft for _, draft in zip(range(count), _drafts(run, stage, entries, steps), strict=False)]
+
+
+def _drafts(run: Run, stage: Stage, entries: int, steps: int) -> Iterator[Draft]:
+    assert stage.workflow is not None
+    while True:
+        child = run.stages[stage.children[steps]] if steps < len(stage.children) else None
+        if child is not None and child.step is not None and child.step.asked_at <= entries:
+            steps += 1
+            yield _step_draft(run, child)
+        elif entries < stage.workflow.entry_count:
+            entries += 1
+            yield _entry_draft(run, stage, entries)
+        else:
+            return
+
+
+def _step_draft(run: Run, child: Stage) -> Draft:
+    step = child.step
+    assert step is not None
+
+    record = wire.HistoryRecord(
+        step={"number": step.number, "kind": step.kind, "target": step.target, "stage": child.name}
+    )
+    # A child workflow that has continued as new no longer has the input that it was asked with.
+    kind = Payload.FIRST_INPUT if step.input_replaced else Payload.INPUT
+    key = (run.id, child.position, kind.value) if step.input_size else None
+    return Draft(record, record.ByteSize() + step.input_size + _RECORD_OVERHEAD, key)
+
+
+def _entry_draft(run: Run, stage: Stage, number: int) -> Draft:
+    workflow = stage.workflow
+    assert workflow is not None
+    draft = Draft(wire.HistoryRecord(), _RECORD_OVERHEAD)
+    entry = draft.record.entry
+    entry.number = number
+
+    if number == 1:
+        entry.started.seed = workflow.seed
+        if workflow.rules > 1:
+            entry.started.rules = workflow.rules
+        draft.payload = (run.id, stage.position, Payload.INPUT.value) if stage.input_size else None
+        draft.context = snapshots.payload_keys(run, stage, workflow)
+        draft.size += stage.input_size + workflow.context_size * 4 // 3
+    elif child := history.step_of(run, stage, number):
+        _describe_outcome(run, child, draft)
+    else:
+        entry.cancelled.SetInParent()
+        entry.cancelled.spared.extend(workflow.spared)
+        draft.size += entry.ByteSize()
+
+    entry.time.FromMicroseconds(round(history.time_of(run, stage, number) * 1e6))
+    return draft
+
+
+def _describe_outcome(run: Run, child: Stage, draft: Draft) -> None:
+    assert child.step is not None
+    ended = draft.record.entry.step_ended
+    ended.step = child.step.number
+
+    if child.status is StageStatus.COMPLETED and not child.failing:
+        draft.payload = (run.id, child.position, Payload.OUTPUT.value)
+        draft.size += child.output_size
+        return
+
+    failed = next((each for each in run.own_subtree(child) if each.status is StageStatus.FAILED), None)
+    if failed is not None and failed.error:
+        _set_error(ended, run_pb2.Error.FromString(failed.error))
+        draft.payload = (run.id, failed.position, Payload.ERROR.value) if failed.error_size else None
+        draft.size += failed.error_size or len(failed.error)
+
+
+def _set_error(ended: wire.HistoryEntry.StepEnded, error: run_pb2.Error) -> None:
+    ended.error.CopyFrom(error)
+    ended.error.ClearField("traceback")

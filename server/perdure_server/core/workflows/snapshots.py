@@ -1,0 +1,77 @@
+"""Keeps the context as it was when each workflow began, for its replays.
+
+A small context is stored with the workflow. A large one is stored once, as a numbered snapshot of the run, and each
+workflow stores only the keys that have changed since. A new snapshot is made once those changes have cost as much.
+"""
+
+import json
+from collections.abc import Iterable, Mapping
+
+from perdure._shared import limits
+from perdure.v1.workflow_pb2 import HistoryEntry
+from perdure_server.core import hints
+from perdure_server.core.decision import Moment, Payload, PayloadKey
+from perdure_server.core.model.run import Run, Stage, Workflow
+
+_SMALL_BYTES = 4 * limits.KIB
+# The changed keys are in the run's row, which is written often.
+_CHANGED_KEYS_LENGTH = 2 * limits.KIB
+
+
+def take(run: Run, stage: Stage, workflow: Workflow, moment: Moment) -> None:
+    if run.context_size <= _SMALL_BYTES:
+        moment.keep(run, stage, Payload.CONTEXT, _encode(run))
+        return
+
+    changes = _encode(run, run.changed_keys or [])
+    run.change_bytes += len(changes)
+    if run.changed_keys is None or run.change_bytes > run.context_size:
+        _make_snapshot(run, moment)
+        changes = _encode(run, [])
+    workflow.snapshot = run.snapshots[-1]
+    moment.keep(run, stage, Payload.CONTEXT, changes)
+
+
+def note_change(run: Run, keys: Iterable[str]) -> None:
+    if run.changed_keys is not None:
+        changed = list(dict.fromkeys([*run.changed_keys, *keys]))
+        run.changed_keys = changed if sum(map(len, changed)) <= _CHANGED_KEYS_LENGTH else None
+
+
+def payload_keys(run: Run, stage: Stage, workflow: Workflow) -> list[PayloadKey]:
+    """What `restore` needs, in its order."""
+    own = [(run.id, stage.position, Payload.CONTEXT.value)] if workflow.context_size else []
+    return own if workflow.snapshot is None else [(run.id, workflow.snapshot, Payload.SNAPSHOT.value), *own]
+
+
+def restore(entry: HistoryEntry, keys: Iterable[PayloadKey], payloads: Mapping[PayloadKey, str]) -> None:
+    fields = (entry.started.values_json, entry.started.secrets_json, entry.started.values_hints)
+    for key in keys:
+        # The first release stored only the values and the secrets.
+        stored = json.loads(payloads[key])
+        changed_keys = stored[3] if len(stored) > 3 else ()
+        for field, entries in zip(fields, stored, strict=False):
+            for changed in changed_keys:
+                field.pop(changed, None)
+            field.update(entries)
+
+
+def _make_snapshot(run: Run, moment: Moment) -> None:
+    """Those that no workflow needs any more are deleted."""
+    number = run.snapshots[-1] + 1 if run.snapshots else 1
+    in_use = {stage.workflow.snapshot for stage in run.stages.values() if stage.workflow is not None}
+    for unused in set(run.snapshots) - in_use:
+        moment.changes.dropped_snapshots[run.id, unused] = run.context_size
+
+    run.snapshots = [*filter(in_use.__contains__, run.snapshots), number]
+    run.changed_keys, run.change_bytes = [], 0
+    moment.store((run.id, number, Payload.SNAPSHOT.value), _encode(run))
+
+
+def _encode(run: Run, only: list[str] | None = None) -> str:
+    values, secrets = run.context.values, run.context.secrets
+    if only is not None:
+        values = {key: values[key] for key in only if key in values}
+        secrets = {key: secrets[key] for key in only if key in secrets}
+    present = {key: text for key, text in secrets.items() if text is not None}
+    return json.dumps([values, present, hints.by_key(values, present), only or []], ensure_ascii=False)

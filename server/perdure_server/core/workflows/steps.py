@@ -1,0 +1,221 @@
+"""A workflow's steps: named, added and cancelled as its turns ask."""
+
+import json
+from collections.abc import Sequence
+
+from google.protobuf.struct_pb2 import ListValue
+
+from perdure._shared import limits
+from perdure._shared.enums import StageStatus
+from perdure._shared.errors import InvalidRequest
+from perdure.v1 import pipeline_pb2
+from perdure.v1 import workflow_pb2 as wire
+from perdure.v1.worker_service_pb2 import TurnResult
+from perdure_server.core import hints
+from perdure_server.core.attempts import failures
+from perdure_server.core.decision import Moment, Payload
+from perdure_server.core.graph import cancelling, planning, progress, specs, transitions
+from perdure_server.core.model import idempotency
+from perdure_server.core.model.run import NO_ENTRY, Run, Stage, Step, Workflow
+from perdure_server.core.runs import starting
+from perdure_server.core.waits import signals
+from perdure_server.core.workflows import compensations, history
+
+_SUFFIX_ROOM = len("#1000000")
+# A workflow that reaches its run's limit in bytes is stopped, and may use this much more to compensate.
+_CLEANUP_BYTES = 8 * limits.MIB
+_PLACE_LENGTH = 64
+_DIGEST_LENGTH = 12
+
+_NOTHING = ListValue()
+
+_KIND_OF_WAIT = {
+    None: wire.STEP_KIND_HANDLER,
+    "sleep_seconds": wire.STEP_KIND_SLEEP,
+    "wait_for_signal": wire.STEP_KIND_SIGNAL,
+    "approval": wire.STEP_KIND_APPROVAL,
+}
+
+
+def plan(run: Run, stage: Stage, turn: TurnResult) -> list[planning.Planned]:
+    """Check the steps that a turn asks for. It changes nothing."""
+    if run.stage_count + len(turn.steps) > limits.STAGES + limits.CLEANUP_STAGES:
+        raise too_many(run, turn)
+
+    if len(turn.steps) > 1:
+        # A run that is over the limit by itself is refused when it starts, which the code can catch.
+        counts = (len(new.start_run.stages) for new in turn.steps)
+        started = sum(count for count in counts if count <= limits.STAGES)
+        limits.check_count(
+            started, limits.STAGES_STARTED_BY_TURN, "the stages of the runs that one turn starts"
+        )
+
+    last = run.stages[stage.children[-1]].step if stage.children else None
+    number, asked_at = (last.number, last.asked_at) if last else (0, 1)
+    planned, taken = [], set[str]()
+    for index, new in enumerate(turn.steps):
+        spec = pipeline_pb2.Stage()
+        spec.CopyFrom(new.stage)
+        input_json = hints.attach(spec.input_json, spec.input_hints)
+        spec.input_json = spec.input_hints = ""
+        spec.name = _free_name(run, spec.name[: limits.NAME_LENGTH - _SUFFIX_ROOM], taken)
+        spec.depends_on.CopyFrom(_NOTHING)
+        spec.continue_on_failure = False
+        if new.HasField("start_run"):
+            # It ends as it is added. The name only gets it past the checks, and is then taken away.
+            spec.handler = "start"
+        planned.append(planning.checked(specs.read(spec.SerializeToString()), input_json, run, index))
+
+        number, asked_at = number + 1, min(max(asked_at, new.entry), turn.consumed)
+        planned[-1].step = Step(
+            number,
+            *_kind_and_target(new),
+            asked_at,
+            hints.size_with(input_json),
+            place=new.place[:_PLACE_LENGTH] or str(number),
+            input_digest=idempotency.digest(input_json)[:_DIGEST_LENGTH],
+            continuation=stage.continuations,
+            is_cleanup=new.cleanup,
+            undoes_nothing=new.undoes_nothing,
+        )
+    if planned:
+        planning.check_room(run, planned, spare=_CLEANUP_BYTES)
+    return planned
+
+
+def too_many(run: Run, turn: TurnResult) -> InvalidRequest:
+    return InvalidRequest(
+        f"the run would have {run.stage_count + len(turn.steps)} stages, over the limit of {limits.STAGES}; "
+        "a workflow that goes on for long should call continue_as_new"
+    )
+
+
+def _free_name(run: Run, wanted: str, taken: set[str]) -> str:
+    name, count = wanted, run.name_counts.get(wanted, 1)
+    while name in run.by_name or name in taken:
+        count += 1
+        name = f"{wanted}#{count}"
+
+    run.name_counts[wanted] = count
+    taken.add(name)
+    return name
+
+
+def apply(
+    run: Run,
+    stage: Stage,
+    workflow: Workflow,
+    turn: TurnResult,
+    planned: list[planning.Planned],
+    moment: Moment,
+) -> None:
+    """Cancel the steps that the code gave up, and add those that it asked for."""
+    recorded, cancels = len(stage.children), turn.cancels
+    if cancels:
+        of_recorded = [each for each in cancels if each.step <= recorded]
+        progress.advance(run, cancel(run, stage, of_recorded, moment), moment)
+
+    compensations.hold_back(run, workflow, turn, planned)
+    added = progress.add(run, planned, stage, moment)
+    for number in turn.shielded:
+        child, step = numbered(run, stage, number)
+        step.is_shielded = True
+        moment.touch(run, child)
+    for new, place, child in zip(turn.steps, planned, added, strict=True):
+        _end_if_decided(run, workflow, child, new, place.former, moment)
+    if stage.stopping_steps is not None:
+        stage.stopping_steps += [child.position for child in added]
+
+    if cancels:
+        added += cancel(run, stage, [each for each in cancels if each.step > recorded], moment)
+    progress.advance(run, added, moment)
+
+
+def numbered(run: Run, stage: Stage, number: int) -> tuple[Stage, Step]:
+    child = run.stages[stage.children[number - 1]]
+    assert child.step is not None
+    return child, child.step
+
+
+def _end_if_decided(
+    run: Run, workflow: Workflow, child: Stage, new: wire.NewStep, former: Stage | None, moment: Moment
+) -> None:
+    """End a new step at once if it is not to run, or needs no worker."""
+    step = child.step
+    assert step is not None
+    if step.kind == wire.STEP_KIND_START:
+        child.handler = ""
+
+    # The code asked for it before it had heard of its cancellation.
+    too_late = workflow.cancel_entry is not None and not 0 < workflow.cancel_entry <= step.asked_at
+    if former is not None and former.output_size and former.step and _is_same(former.step, step):
+        # It had completed when a retry or a rerun took back an earlier failure. See `reworking.remove`.
+        output = Payload.OUTPUT.value
+        moment.copy((run.id, former.position, output), (run.id, child.position, output), former.output_size)
+        child.output_size, child.decision = former.output_size, former.decision
+        transitions.end(run, child, StageStatus.COMPLETED, moment)
+    elif too_late and step.is_ended_by_stop:
+        step.entry = NO_ENTRY
+        transitions.end(run, child, StageStatus.CANCELLED, moment)
+    elif step.kind == wire.STEP_KIND_START:
+        _start_run(run, child, new.start_run, moment)
+
+
+def _is_same(former: Step, step: Step) -> bool:
+    """A started run has no idempotency key to stop a second, so a start is the same whatever its input."""
+    return step.kind == wire.STEP_KIND_START or former.input_digest == step.input_digest
+
+
+def _kind_and_target(new: wire.NewStep) -> tuple[int, str]:
+    if new.HasField("start_run"):
+        return wire.STEP_KIND_START, new.start_run.name[: limits.NAME_LENGTH]
+
+    spec = new.stage
+    kind = _KIND_OF_WAIT[spec.WhichOneof("wait")]
+    if kind == wire.STEP_KIND_SLEEP:
+        return kind, ""
+    return kind, spec.handler or spec.wait_for_signal.signal or spec.name
+
+
+def _start_run(run: Run, child: Stage, pipeline: pipeline_pb2.Pipeline, moment: Moment) -> None:
+    # The new run works for the same customer or tenant, so the limits that go by labels must apply to it.
+    owner, given = run.parent_of(child), pipeline
+    assert owner is not None
+    inherited = [
+        each for each in (run.labels | specs.read(owner.spec).labels).items() if each[0] not in given.labels
+    ]
+    pipeline = pipeline_pb2.Pipeline(
+        labels=dict(sorted(inherited)[: max(limits.LABELS - len(given.labels), 0)])
+    )
+    pipeline.MergeFrom(given)
+
+    try:
+        started = starting.start(run.app, pipeline, "", moment, run.traceparent, run.tracestate)
+    except InvalidRequest as error:
+        failures.set_error(run, child, failures.stored(failures.from_refusal(error)), moment)
+        transitions.end(run, child, StageStatus.FAILED, moment)
+    else:
+        moment.changes.inherited_masks.append((started.id, run.id))
+        transitions.keep_output(run, child, json.dumps(started.id), moment)
+        transitions.end(run, child, StageStatus.COMPLETED, moment)
+
+
+def cancel(run: Run, stage: Stage, cancels: Sequence[wire.CancelStep], moment: Moment) -> list[Stage]:
+    """Return the stages that changed. The caller then advances the graph."""
+    unwanted = []
+    for each in cancels:
+        child, step = numbered(run, stage, each.step)
+        if step.given_up_at is not None:
+            continue
+
+        step.given_up_at = each.entry
+        moment.touch(run, child)
+        if not child.settled:
+            unwanted.append(child)
+            if stage.workflow is not None and child.handler:
+                stage.workflow.unstopped.append(child.position)
+        elif step.entry is None and not child.handler:
+            history.leave_out(run, child, moment)
+        else:
+            signals.give_back_unused(run, child, moment)
+    return cancelling.cancel(run, unwanted, moment)

@@ -1,0 +1,181 @@
+"""What the result of a workflow's turn does to its run."""
+
+from perdure._shared import limits
+from perdure._shared.enums import AttemptOutcome, StageStatus
+from perdure._shared.errors import InvalidRequest, TooLarge
+from perdure.v1.worker_service_pb2 import ContextPatch, TurnResult
+from perdure.v1.workflow_pb2 import FilledPayload
+from perdure_server.core import hints
+from perdure_server.core.attempts import failures, leases
+from perdure_server.core.decision import Moment
+from perdure_server.core.graph import cancelling, planning, progress, transitions
+from perdure_server.core.model.run import NO_ENTRY, Run, Stage, StopReason, Workflow
+from perdure_server.core.runs import run_context
+from perdure_server.core.waits import signals
+from perdure_server.core.workflows import endings, history, steps
+
+_MOST_CHECKSUMS = 64
+_BACKGROUND_ERROR_BYTES = limits.KIB
+
+
+def apply(run: Run, stage: Stage, turn: TurnResult, patch: ContextPatch | None, moment: Moment) -> None:
+    _apply(run, stage, turn, patch, moment)
+    # The workflows above may have been holding outcomes back until this one had seen a signal.
+    if run.taken_below:
+        progress.advance(
+            run, [each for each in run.ancestors(stage) if each.position in run.taken_below], moment
+        )
+
+
+def _apply(run: Run, stage: Stage, turn: TurnResult, patch: ContextPatch | None, moment: Moment) -> None:
+    workflow = stage.workflow
+    if workflow is None:
+        raise InvalidRequest("only a workflow's turn can have a turn result")
+
+    ending = turn.WhichOneof("end")
+    if ending == "stalled":
+        leases.stall(run, stage, turn.stalled, moment)
+        return
+
+    _check(stage, workflow, turn, 0 if ending else len(turn.steps))
+    planned = [] if ending else steps.plan(run, stage, turn)
+    try:
+        run_context.check(run, patch)
+    except TooLarge as error:
+        _stop_at_limit(run, stage, workflow, error, moment)
+        patch, workflow.published_at = None, turn.consumed
+    if planned and run.stage_count + len(planned) > limits.STAGES:
+        _stop_at_limit(run, stage, workflow, steps.too_many(run, turn), moment)
+    elif planned:
+        try:
+            planning.check_room(run, planned)
+        except TooLarge as error:
+            _stop_at_limit(run, stage, workflow, error, moment)
+
+    workflow.stalls = stage.loss_count = 0
+    stage.error = None
+    if ending == "output_json" and _take_back_result(run, stage, workflow, turn, moment):
+        return
+
+    _note_progress(run, stage, workflow, turn, patch, moment)
+    if ending:
+        changed = steps.cancel(run, stage, turn.cancels, moment)
+        endings.end(run, stage, turn, changed, moment)
+    else:
+        _suspend(run, stage, workflow, turn, planned, moment)
+
+
+def _check(stage: Stage, workflow: Workflow, turn: TurnResult, new_steps: int) -> None:
+    if not 1 <= turn.consumed <= workflow.entry_count:
+        raise InvalidRequest(f"consumed must be from 1 to {workflow.entry_count}, not {turn.consumed}")
+    if turn.consumed < workflow.consumed and not turn.HasField("end"):
+        raise InvalidRequest(f"consumed must not go back from {workflow.consumed} to {turn.consumed}")
+
+    recorded = len(stage.children)
+    for each in turn.cancels:
+        _check_number(each.step, recorded + new_steps, "cancels", "step")
+    for number in turn.shielded:
+        _check_number(number, recorded + new_steps, "shielded", "step")
+    for refused in turn.refused_signals:
+        _check_number(refused.step, recorded, "refused_signals", "step")
+    for filled in turn.filled:
+        _check_number(filled.entry, turn.consumed, "filled", "entry")
+        hints.check(hints.attach(filled.value_json, filled.value_hints), "filled")
+
+    limits.check_count(len(turn.unmatched_names), limits.UNMATCHED_NAMES, "unmatched_names")
+    if turn.patches or turn.published:
+        limits.check_count(len({*workflow.patches, *turn.patches}), limits.PATCHES, "patches")
+        limits.check_count(len(turn.published), _MOST_CHECKSUMS, "published")
+        for patch_id in turn.patches:
+            limits.check_name(patch_id, "a patch's id")
+        for name in turn.published:
+            limits.check_text(name, "published: a name")
+
+    if turn.output_json:
+        hints.check(hints.attach(turn.output_json, turn.output_hints), "output")
+    if turn.continue_input_json:
+        hints.check(
+            hints.attach(turn.continue_input_json, turn.continue_input_hints), "the input of continue_as_new"
+        )
+
+
+def _check_number(number: int, count: int, field: str, noun: str) -> None:
+    if not 1 <= number <= count:
+        raise InvalidRequest(f"{field} names {noun} {number}, but the workflow has only {count}")
+
+
+def _stop_at_limit(run: Run, stage: Stage, workflow: Workflow, error: InvalidRequest, moment: Moment) -> None:
+    """The code could not know what other stages had added to the run, so it is stopped as by a timeout."""
+    # A rerun goes on from before this turn.
+    workflow.failed_at = workflow.failed_at or workflow.consumed + 1
+    stored = failures.stored(failures.from_refusal(error))
+    progress.advance(run, cancelling.stop(run, stage, StopReason.FAIL, moment, stored), moment)
+
+
+def _take_back_result(run: Run, stage: Stage, workflow: Workflow, turn: TurnResult, moment: Moment) -> bool:
+    """The code returned before it had heard that it is to stop. Return whether this turn is void for that.
+
+    The stage would end as cancelled with all its effects in place. So the outcome on which the code
+    returned is taken out of the history, and the code is replayed and cancelled at that await instead.
+    """
+    if workflow.cancel_entry != NO_ENTRY or not history.retract(run, stage, turn.consumed, moment):
+        return False
+
+    transitions.record_attempt(run, stage, AttemptOutcome.SUSPENDED, moment)
+    stage.lease = None
+    _await_entries(run, stage, workflow, moment, wants_turn=False)
+    return True
+
+
+def _note_progress(
+    run: Run, stage: Stage, workflow: Workflow, turn: TurnResult, patch: ContextPatch | None, moment: Moment
+) -> None:
+    workflow.consumed, workflow.last_turn = turn.consumed, stage.attempt_count
+    if patch is not None:
+        run_context.apply(run, patch, moment)
+        workflow.published_at = turn.consumed
+    if turn.published or workflow.published:
+        workflow.published = dict(turn.published)
+    if turn.unmatched_names:
+        workflow.unmatched_names = list(turn.unmatched_names)
+    if turn.patches:
+        workflow.patches = {**turn.patches, **workflow.patches}
+    if turn.background_error or workflow.background_error:
+        workflow.background_error = limits.cut(turn.background_error, _BACKGROUND_ERROR_BYTES)
+        run.note_workflow(stage)
+
+    for filled in turn.filled:
+        _replace_payload(run, stage, filled, moment)
+    for refused in turn.refused_signals:
+        signals.set_aside(run, steps.numbered(run, stage, refused.step)[0], refused.reason, moment)
+
+
+def _replace_payload(run: Run, stage: Stage, filled: FilledPayload, moment: Moment) -> None:
+    text = hints.attach(filled.value_json, filled.value_hints)
+    if filled.entry == 1:
+        transitions.prepare_new_input(run, stage, moment)
+        transitions.keep_input(run, stage, text, moment)
+    elif (child := history.step_of(run, stage, filled.entry)) and child.status is StageStatus.COMPLETED:
+        transitions.keep_output(run, child, text, moment)
+        moment.touch(run, child)
+
+
+def _suspend(
+    run: Run,
+    stage: Stage,
+    workflow: Workflow,
+    turn: TurnResult,
+    planned: list[planning.Planned],
+    moment: Moment,
+) -> None:
+    transitions.record_attempt(run, stage, AttemptOutcome.SUSPENDED, moment)
+    stage.lease = None
+    # It is suspended only afterwards, so that no outcome is entered before the new waits have taken their signals.
+    steps.apply(run, stage, workflow, turn, planned, moment)
+    _await_entries(run, stage, workflow, moment, wants_turn=turn.more)
+
+
+def _await_entries(run: Run, stage: Stage, workflow: Workflow, moment: Moment, *, wants_turn: bool) -> None:
+    is_behind = wants_turn or workflow.consumed < workflow.entry_count
+    transitions.move(run, stage, StageStatus.READY if is_behind else StageStatus.SUSPENDED, moment)
+    progress.advance(run, [stage], moment)

@@ -1,0 +1,120 @@
+"""What servers on one database tell each other after a commit. It is only a hint: a sweep finds the same."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+from math import inf
+from typing import Any
+
+from perdure_server.core.decision import AttemptKey
+from perdure_server.core.policies.limiter import AJAR
+from perdure_server.engine.commands.base import Command
+from perdure_server.engine.dispatch.task_requests import Queue
+from perdure_server.engine.transaction import Step
+from perdure_server.engine.waiters import RUN_CHANGED, RUN_ENDED, Parking
+
+# Each is its kind, and then what it is about, in plain JSON values.
+Item = tuple[Any, ...]
+
+QUEUED, GATE_AJAR, DUE, SCHEDULES, STOPPED, SWEEP = "queued", "ajar", "due", "schedules", "stopped", "sweep"
+
+_DOUBTS_PER_STEP = 1_000
+
+
+def of_step(step: Step) -> Iterator[Item]:
+    changes = step.moment.changes
+    yield from ((QUEUED, *queue) for queue in step.left_queued)
+    for run in changes.runs.values():
+        yield (RUN_ENDED if run.status.is_terminal else RUN_CHANGED, run.id)
+    yield from ((STOPPED, *key) for key, attempt in changes.attempts.items() if attempt.result_digest is None)
+
+    times = [stage.due_at for stage in changes.stages if stage.due_at is not None]
+    for gate in step.gates.taken.values():
+        if gate.due_at == AJAR:
+            yield from ((GATE_AJAR, gate.app, gate.name, handler) for handler in gate.held)
+        elif gate.held:
+            times.append(gate.due_at)
+    if times:
+        yield (DUE, min(times))
+    if step.schedules:
+        yield (SCHEDULES,)
+
+
+class Hear(Command[None]):
+    """Brings another server's news to the commit loop. It gets no answer."""
+
+    def __init__(self, items: list[Item]) -> None:
+        super().__init__("")
+        self.items = items
+
+    def answer(self, step: Step) -> None:
+        return None
+
+
+class Doubts:
+    """The waiting commands that may have their answer by now, because of what another server did."""
+
+    def __init__(self) -> None:
+        # As ordered sets. A step looks into the first few of each.
+        self.waiters: dict[Command[Any], None] = {}
+        self.attempts: dict[AttemptKey, None] = {}
+        self._still_open: list[AttemptKey] = []
+        self._looked_into: tuple[list[Command[Any]], list[AttemptKey]] = ([], [])
+
+    def __bool__(self) -> bool:
+        return bool(self.waiters or self.attempts)
+
+    def add_all(self, parking: Parking) -> None:
+        self.waiters |= dict.fromkeys(parking.run_waiters())
+        self.attempts |= dict.fromkeys(parking.watched_attempts())
+
+    def look_into(self, step: Step, parking: Parking) -> list[Command[Any]]:
+        """Tell the step which attempts have ended, and return the commands that are to be asked again."""
+        waiters, attempts = (
+            list(islice(self.waiters, _DOUBTS_PER_STEP)),
+            list(islice(self.attempts, _DOUBTS_PER_STEP)),
+        )
+        self._looked_into = (waiters, attempts)
+        ended = [key for key, attempt in step.attempts(attempts).items() if not attempt.result_digest]
+        step.loader.load_if_free(dict.fromkeys(run_id for run_id, _, _ in ended))
+        step.ended_elsewhere = {key for key in ended if key[0] not in step.locked}
+        self._still_open = [key for key in ended if key[0] in step.locked]
+        return [command for command in waiters if command in parking]
+
+    def note_commit(self) -> None:
+        (waiters, attempts), self._looked_into = self._looked_into, ([], [])
+        for command in waiters:
+            self.waiters.pop(command, None)
+        for key in attempts:
+            self.attempts.pop(key, None)
+        if attempts:
+            self.attempts |= dict.fromkeys(self._still_open)
+
+
+@dataclass(slots=True)
+class News:
+    queues: list[Queue] = field(default_factory=list)
+    ajar: list[Item] = field(default_factory=list)
+    due: float = inf
+    about_schedules: bool = False
+    calls_for_a_sweep: bool = False
+
+
+def read(items: list[Item], parking: Parking, doubts: Doubts) -> News:
+    """Add to `doubts` what concerns waiting commands, and return the rest. A kind that is unknown is passed over."""
+    news = News()
+    for kind, *about in items:
+        if kind in (RUN_CHANGED, RUN_ENDED):
+            for topic in {RUN_CHANGED, kind}:
+                doubts.waiters |= dict.fromkeys(parking.waiting_for((topic, about[0])))
+        elif kind == STOPPED and parking.waiting_for(key := (about[0], about[1], about[2])):
+            doubts.attempts[key] = None
+        elif kind == QUEUED:
+            news.queues.append(Queue(*about))
+        elif kind == GATE_AJAR:
+            news.ajar.append(tuple(about))
+        elif kind == DUE:
+            news.due = min(news.due, about[0])
+        news.about_schedules |= kind == SCHEDULES
+        news.calls_for_a_sweep |= kind == SWEEP
+    return news

@@ -1,0 +1,159 @@
+"""What clients ask to be done to a run that exists."""
+
+from typing import Any
+
+from perdure._shared import limits
+from perdure._shared.enums import SignalResult
+from perdure.v1 import run_service_pb2 as wire
+from perdure_server.core import hints
+from perdure_server.core.decision import STAGE_COST
+from perdure_server.core.model.run import Run
+from perdure_server.core.rerun import reruns
+from perdure_server.core.runs import control, staleness
+from perdure_server.core.waits import approvals
+from perdure_server.engine.commands.base import Mutation, Reply
+from perdure_server.engine.parts import cost_of_stages
+from perdure_server.engine.transaction import Step
+
+
+class RunMutation(Mutation[Reply]):
+    def __init__(self, app: str, request: Any) -> None:
+        super().__init__(app, request)
+        self.run_ids = [request.run_id]
+
+    def cost(self, step: Step) -> int:
+        run = step.find(self.app, self.request.run_id)
+        return self.size + self.cost_in(run) if run else 0
+
+    def cost_in(self, run: Run) -> int:
+        return 0
+
+    def run(self, step: Step) -> Run:
+        """With its stages only if it is open."""
+        return step.get(self.app, self.request.run_id)
+
+    def whole_run(self, step: Step) -> Run:
+        return step.whole(self.run(step))
+
+    def run_as_seen(self, step: Step) -> Run:
+        """Refuses if the caller has named a version, and the run has ended or restarted since that."""
+        run = self.run(step)
+        if self.request.HasField("seen_version"):
+            staleness.check_run(run, self.request.seen_version)
+        return run
+
+
+class ChangesOpenStages(RunMutation[Reply]):
+    def cost_in(self, run: Run) -> int:
+        return run.open_count * STAGE_COST
+
+
+class Repair(RunMutation[Reply]):
+    def cost_in(self, run: Run) -> int:
+        return run.size + run.stage_count * STAGE_COST // 2
+
+
+class Cancel(ChangesOpenStages[wire.CancelRunResponse]):
+    reply_type = wire.CancelRunResponse
+
+    def apply(self, step: Step) -> wire.CancelRunResponse:
+        control.cancel(run := self.run_as_seen(step), step.moment, force=self.request.force)
+        return self.reply_type(status=f"RUN_STATUS_{run.status}")
+
+
+class Signal(RunMutation[wire.SignalRunResponse]):
+    reply_type = wire.SignalRunResponse
+
+    def apply(self, step: Step) -> wire.SignalRunResponse:
+        request = self.request
+        limits.check_name(request.name, "the signal's name")
+        limits.check_text(request.id, "id")
+
+        run = self.run(step)
+        if request.id and step.has_signal(run, request.name, request.id):
+            result = SignalResult.DUPLICATE
+        else:
+            payload = hints.attach(request.payload_json, request.payload_hints)
+            result = approvals.signal(run, request.name, payload, request.id, step.moment)
+            step.note_signal(run, request.name, request.id)
+        return self.reply_type(result=f"SIGNAL_RESULT_{result}")
+
+
+class Decision(RunMutation[Reply]):
+    def cost_in(self, run: Run) -> int:
+        return run.size if run.status.is_terminal else 0
+
+    def decide_stage(self, step: Step, comment: str, *, approved: bool) -> None:
+        run, request = self.whole_run(step), self.request
+        if request.HasField("began_at"):
+            seen = request.began_at.seconds * 1_000_000 + request.began_at.nanos // 1000
+            approvals.refuse_if_asked_anew(run, request.stage, seen)
+        approvals.decide(run, request.stage, request.by, comment, step.moment, approved=approved)
+
+
+class Approve(Decision[wire.ApproveStageResponse]):
+    reply_type = wire.ApproveStageResponse
+
+    def apply(self, step: Step) -> None:
+        self.decide_stage(step, self.request.comment, approved=True)
+
+
+class Reject(Decision[wire.RejectStageResponse]):
+    reply_type = wire.RejectStageResponse
+
+    def apply(self, step: Step) -> None:
+        self.decide_stage(step, self.request.reason, approved=False)
+
+
+class Pause(ChangesOpenStages[wire.PauseRunResponse]):
+    reply_type = wire.PauseRunResponse
+
+    def apply(self, step: Step) -> None:
+        control.pause(self.run(step), step.moment)
+
+
+class Resume(ChangesOpenStages[wire.ResumeRunResponse]):
+    reply_type = wire.ResumeRunResponse
+
+    def apply(self, step: Step) -> None:
+        with staleness.noting_restart(run := self.run_as_seen(step)):
+            control.resume(run, step.moment)
+
+
+class Rerun(Repair[wire.RerunStageResponse]):
+    reply_type = wire.RerunStageResponse
+
+    def apply(self, step: Step) -> None:
+        run, request = self.whole_run(step), self.request
+        if request.HasField("seen_version"):
+            staleness.check_rerun(run, request.stage, request.seen_version, force=request.force)
+        with staleness.noting_restart(run):
+            reruns.rerun(run, request.stage, step.moment, force=request.force)
+
+
+class Skip(Repair[wire.SkipStageResponse]):
+    reply_type = wire.SkipStageResponse
+
+    def apply(self, step: Step) -> None:
+        run, request = self.whole_run(step), self.request
+        if request.HasField("seen_version"):
+            staleness.check_stage(run, request.stage, request.seen_version)
+        with staleness.noting_restart(run):
+            reruns.skip(run, request.stage, step.moment)
+
+
+class Extend(RunMutation[wire.ExtendRunResponse]):
+    reply_type = wire.ExtendRunResponse
+
+    def cost_in(self, run: Run) -> int:
+        return cost_of_stages(self.request.stages)
+
+    def apply(self, step: Step) -> None:
+        control.extend(self.run(step), self.request.stages, step.moment)
+
+
+class Delete(RunMutation[wire.DeleteRunResponse]):
+    reply_type = wire.DeleteRunResponse
+
+    def apply(self, step: Step) -> None:
+        control.delete(self.run_as_seen(step), step.moment)

@@ -1,0 +1,81 @@
+"""What a server does for itself, through the commit loop like everything else."""
+
+from collections.abc import Mapping, Sequence
+
+from perdure_server.core.api_keys import Key
+from perdure_server.core.attempts import stopping
+from perdure_server.core.decision import Ids
+from perdure_server.core.runs import control
+from perdure_server.engine.commands.base import Command
+from perdure_server.engine.transaction import Step
+from perdure_server.store.queries import keys, operations, purging, worker_presence
+from perdure_server.store.queries.worker_presence import Presence
+
+_RECEIPTS_KEPT_SECONDS = 7 * 86400
+_RUNS_AT_ONCE = 100
+_ABANDONED_SECONDS = 600
+
+
+class Purge(Command[bool]):
+    """Removes a small batch of what is too old. The answer is whether there was any."""
+
+    def __init__(self, retention: float | None) -> None:
+        super().__init__("")
+        self._retention = retention
+
+    def decide(self, step: Step) -> None:
+        connection, now = step.connection, step.moment.now
+        self._count = purging.receipts(connection, now - _RECEIPTS_KEPT_SECONDS)
+        self._count += purging.spent_signals(connection, now - _RECEIPTS_KEPT_SECONDS, now)
+        self._count += purging.rosters(connection, now)
+        self._count += operations.discard_abandoned(connection, now - _ABANDONED_SECONDS)
+
+        if self._retention is not None:
+            before = max(now - self._retention, 0)
+            self._count += purging.ticks(connection, before)
+            self._count += purging.lines_outside_runs(connection, Ids.first_at(before))
+            self._count += _purge_runs(step, before)
+
+    def answer(self, step: Step) -> bool:
+        return self._count > 0
+
+
+def _purge_runs(step: Step, before: float) -> int:
+    # One that this step is busy with may be about to be rerun.
+    old = [
+        each for each in purging.ended_before(step.connection, before, _RUNS_AT_ONCE) if each not in step.runs
+    ]
+    step.loader.load(old, skip_locked=True)
+
+    count = 0
+    for run in filter(None, map(step.runs.get, old)):
+        if run.ended_at is not None and run.ended_at < before and not stopping.has_any(run, step.moment):
+            control.delete(run, step.moment)
+            count += 1
+    return count
+
+
+class ShareRoster(Command[bool]):
+    def __init__(self, server: str, by_app: Mapping[str, Sequence[Presence]], seconds: float) -> None:
+        super().__init__("")
+        self._server, self._by_app, self._seconds = server, by_app, seconds
+
+    def decide(self, step: Step) -> None:
+        worker_presence.replace(step.connection, self._server, self._by_app, step.moment.now + self._seconds)
+
+    def answer(self, step: Step) -> bool:
+        return True
+
+
+class RevokeAgain(Command[bool]):
+    """Stores the revocation of a key that the database lost when it went back."""
+
+    def __init__(self, key: Key) -> None:
+        super().__init__("")
+        self._key = key
+
+    def decide(self, step: Step) -> None:
+        keys.revoke(step.connection, self._key.id, None, self._key.revoked_at or step.moment.now)
+
+    def answer(self, step: Step) -> bool:
+        return True

@@ -1,0 +1,108 @@
+"""Starting runs, waiting for them, and logging outside them."""
+
+from math import inf
+from typing import NamedTuple
+
+from perdure._shared import limits
+from perdure._shared.enums import RunStatus
+from perdure._shared.errors import AlreadyExists
+from perdure.v1 import log_service_pb2, run_service_pb2
+from perdure_server.core.attempts import heartbeat_data
+from perdure_server.core.decision import Payload, PayloadKey
+from perdure_server.core.runs import starting
+from perdure_server.core.runs.fingerprints import FINGERPRINT_FACTOR, fingerprint
+from perdure_server.engine.commands.base import Command, Mutation
+from perdure_server.engine.parts import cost_of_stages
+from perdure_server.engine.transaction import Step
+from perdure_server.engine.waiters import RUN_CHANGED, RUN_ENDED
+
+_OUTPUT = Payload.OUTPUT.value
+
+
+class Start(Mutation[run_service_pb2.StartRunResponse]):
+    reply_type = run_service_pb2.StartRunResponse
+    is_sheddable = True
+
+    def __init__(self, app: str, request: run_service_pb2.StartRunRequest) -> None:
+        super().__init__(app, request)
+        limits.check_text(request.idempotency_key, "idempotency_key")
+        self.idempotency_key = request.idempotency_key
+
+    def cost(self, step: Step) -> int:
+        size = self.size * (FINGERPRINT_FACTOR if self.idempotency_key else 1)
+        return size + cost_of_stages(self.request.pipeline.stages)
+
+    def apply(self, step: Step) -> run_service_pb2.StartRunResponse:
+        pipeline, key = self.request.pipeline, self.idempotency_key
+        if key and (existing := step.run_with_key(self.app, key)):
+            if existing.fingerprint != fingerprint(pipeline):
+                raise AlreadyExists(
+                    f"idempotency_key {key!r} belongs to run {existing.id}, "
+                    "which was started with a different request"
+                )
+            return self.reply_type(run_id=existing.id, existed=True)
+
+        run = starting.start(
+            self.app, pipeline, key, step.moment, self.request.traceparent, self.request.tracestate
+        )
+        step.add(run)
+        return self.reply_type(run_id=run.id)
+
+
+class WriteLog(Mutation[log_service_pb2.WriteLogResponse]):
+    reply_type = log_service_pb2.WriteLogResponse
+
+    def apply(self, step: Step) -> None:
+        request = self.request
+        heartbeat_data.log_outside_runs(self.app, request.message, request.level, request.labels, step.moment)
+
+
+class Standing(NamedTuple):
+    status: RunStatus
+    version: int
+    # None if the output was wanted, but is too large to be read in the commit loop.
+    output_json: str | None = ""
+
+
+class AwaitRun(Command[Standing]):
+    """Waits for a run to end or, given a version, to pass it."""
+
+    def __init__(
+        self, app: str, run_id: str, *, with_output: bool = False, after_version: int | None = None
+    ) -> None:
+        super().__init__(app)
+        self.topics = [(RUN_ENDED if after_version is None else RUN_CHANGED, run_id)]
+        self.watched_run = run_id
+        self._with_output = with_output
+        # SQLite reads a large output even to find that it is large, so a batch must not have too many.
+        self.size = 128 * limits.KIB if with_output else 0
+        self._after_version = inf if after_version is None else after_version
+
+    def decide(self, step: Step) -> None:
+        self._standing: Standing | None = None
+
+    def payload_keys(self, step: Step) -> list[PayloadKey]:
+        run = step.glimpse(self.app, self.watched_run)
+        if run is None or run.status is not RunStatus.COMPLETED or not self._with_output:
+            return []
+        return [(run.id, run.result_position, _OUTPUT)]
+
+    def answer(self, step: Step) -> Standing | None:
+        run = step.glimpse(self.app, self.watched_run) or step.get(self.app, self.watched_run)
+        if run.operation is not None:
+            # What a large operation has done is told of once all of it is written.
+            self._standing = self._standing or Standing(RunStatus.RUNNING, run.version - 1)
+            return None
+        if run.status is RunStatus.COMPLETED and self._with_output:
+            output = step.for_answers.get((run.id, run.result_position, _OUTPUT))
+            return Standing(run.status, run.version, output)
+        if run.status.is_terminal or run.version > self._after_version:
+            return Standing(run.status, run.version)
+
+        # Only what its own step saw is kept. A later one may be rolled back while this goes on waiting.
+        self._standing = self._standing or Standing(run.status, run.version)
+        return None
+
+    def give_up(self) -> Standing:
+        assert self._standing is not None
+        return self._standing

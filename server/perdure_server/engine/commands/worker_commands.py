@@ -1,0 +1,249 @@
+"""What workers ask of the commit loop."""
+
+from collections.abc import Iterable, Sequence
+
+from perdure._shared import limits
+from perdure._shared.enums import StageStatus
+from perdure._shared.errors import Conflict
+from perdure.v1 import worker_service_pb2 as wire
+from perdure_server.core.attempts import leases, results, stopping
+from perdure_server.core.attempts.tokens import Token
+from perdure_server.core.decision import LINE_COST
+from perdure_server.core.model.run import Run
+from perdure_server.core.runs.fingerprints import FINGERPRINT_FACTOR, digest
+from perdure_server.core.workflows import history_pages
+from perdure_server.engine.commands.base import Command
+from perdure_server.engine.dispatch import tasks
+from perdure_server.engine.dispatch.task_requests import Poll
+from perdure_server.engine.parts import Part, cost_of_stages
+from perdure_server.engine.transaction import Step
+
+# Small enough that a long replay holds up the commit loop only briefly at a time.
+_HISTORY_PAGE_BYTES = 256 * limits.KIB
+_SMALL_RESULT_BYTES = 4 * limits.KIB
+
+
+class Lease(Command[wire.LeaseResponse]):
+    poll: Poll
+
+    def __init__(self, poll: Poll) -> None:
+        super().__init__(poll.app)
+        self.poll = poll
+        self.topics = [poll]
+
+    def answer(self, step: Step) -> wire.LeaseResponse | None:
+        granted = step.tasks.get(self.poll)
+        return wire.LeaseResponse(tasks=granted) if granted else None
+
+    def give_up(self) -> wire.LeaseResponse:
+        return wire.LeaseResponse()
+
+    def undo(self, answer: wire.LeaseResponse) -> "Report | None":
+        return hand_back(self.app, answer.tasks)
+
+
+class _OfAttempt(Part):
+    def __init__(self, app: str, lease_token: str) -> None:
+        self.app = app
+        self.token = Token.parse(lease_token)
+        self.run_ids = (self.token.run_id,)
+        # Its run exists, and is the caller's.
+        self.is_known = False
+
+    def find_run(self, step: Step) -> Run | None:
+        run = step.find(self.app, self.token.run_id)
+        self.is_known = run is not None
+        return run
+
+
+class _Renewal(_OfAttempt):
+    def __init__(self, app: str, renewal: wire.Renewal) -> None:
+        super().__init__(app, renewal.lease_token)
+        self.state = wire.LeaseState(held=True)
+        self._notes = renewal.notes
+        self._size = self._notes.ByteSize()
+
+    def cost(self, step: Step) -> int:
+        return _cost_of_notes(self._notes) + self._size if self._size else 0
+
+    def can_be_passed_over(self) -> bool:
+        """One busy run must not cost a worker its other leases. That one is just not renewed this time."""
+        return not self._size
+
+    def decide(self, step: Step) -> None:
+        if run := self.find_run(step):
+            leases.renew(run, self.token, self._notes, step.moment)
+        self.state = self.look_up(step)
+
+    def look_up(self, step: Step) -> wire.LeaseState:
+        run, token, now = step.find(self.app, self.token.run_id), self.token, step.moment.now
+        if run is None:
+            return wire.LeaseState(held=token.run_id in step.locked)
+
+        stage = token.stage_in(run) or token.stopping_in(run)
+        if stage and stage.lease and stage.status in (StageStatus.RUNNING, StageStatus.CANCELLED):
+            seconds = max(stage.lease.expires_at - now, 0)
+            return wire.LeaseState(held=stage.status is StageStatus.RUNNING, lease_seconds=seconds)
+        if attempt := stopping.find(run, token, step.moment):
+            return wire.LeaseState(lease_seconds=(stopping.ends_at(run, attempt, step.moment) or now) - now)
+        return wire.LeaseState()
+
+
+class Heartbeat(Command[wire.HeartbeatResponse]):
+    def __init__(self, app: str, request: wire.HeartbeatRequest) -> None:
+        super().__init__(app)
+        limits.check_count(len(request.leases), limits.LEASES_PER_CALL, "leases")
+        self.size = request.ByteSize()
+        self._renewals = [_Renewal(app, renewal) for renewal in request.leases]
+        if request.wait_seconds > 0:
+            self.topics = self.watched_attempts = {renewal.token.key for renewal in self._renewals}
+
+    def parts(self) -> Sequence[Part]:
+        return self._renewals
+
+    def answer(self, step: Step) -> wire.HeartbeatResponse | None:
+        """It leaves the renewals as they are, since this step may be rolled back while the command goes on waiting."""
+        states, gone = [], []
+        for renewal in self._renewals:
+            key = renewal.token.key
+            has_ended = key in step.moment.changes.attempts or key in step.ended_elsewhere
+            states.append(state := renewal.look_up(step) if has_ended else renewal.state)
+            if not state.held and (renewal.is_known or step.find(self.app, key[0])):
+                gone.append(key)
+
+        if self.topics and all(state.held for state in states):
+            return None
+
+        response = wire.HeartbeatResponse(leases=states)
+        ended = step.attempts(gone)
+        for renewal, state in zip(self._renewals, response.leases, strict=True):
+            if not state.held and (attempt := ended.get(renewal.token.key)):
+                state.MergeFrom(wire.LeaseState(outcome=f"ATTEMPT_OUTCOME_{attempt.outcome}"))
+        return response
+
+    def give_up(self) -> wire.HeartbeatResponse:
+        return wire.HeartbeatResponse(leases=[renewal.state for renewal in self._renewals])
+
+
+class _Result(_OfAttempt):
+    def __init__(self, app: str, result: wire.Result) -> None:
+        super().__init__(app, result.lease_token)
+        self.digest = digest(result)
+        self.message = result
+
+    def cost(self, step: Step) -> int:
+        result = self.message
+        if (size := result.ByteSize()) < _SMALL_RESULT_BYTES:
+            return size
+
+        started = sum(cost_of_stages(new.start_run.stages) for new in result.turn.steps)
+        added = cost_of_stages(result.success.append) + cost_of_stages(result.turn.steps) + started
+        return size + added + _cost_of_notes(result.notes)
+
+    def decide(self, step: Step) -> None:
+        if run := self.find_run(step):
+            results.report(run, self.token, self.message, self.digest, step.moment)
+
+
+class Report(Command[wire.ReportResultsResponse]):
+    def __init__(self, app: str, request: wire.ReportResultsRequest, poll: Poll | None = None) -> None:
+        super().__init__(app)
+        most = limits.LEASES_PER_CALL if poll is None else limits.RESULTS_WITH_LEASE
+        limits.check_count(len(request.results), most, "results")
+        self.poll = poll if poll is not None and poll.room else None
+        self.size = request.ByteSize()
+        self.results = [_Result(app, each) for each in request.results]
+
+    def parts(self) -> Sequence[Part]:
+        return self.results
+
+    def is_still_wanted(self) -> bool:
+        if self.is_abandoned:
+            self.poll = None
+        return True
+
+    def answer(self, step: Step) -> wire.ReportResultsResponse:
+        """A first report and a repeated one are answered from the same record, so they always agree."""
+        ended = step.attempts([result.token.key for result in self.results if result.is_known])
+
+        response = wire.ReportResultsResponse(tasks=step.tasks.get(self.poll) if self.poll else None)
+        for result in self.results:
+            attempt = ended.get(result.token.key)
+            if attempt is None or attempt.result_digest != result.digest:
+                response.answers.add(verdict=wire.VERDICT_FENCED, message=results.SUPERSEDED)
+            elif attempt.complaint is not None:
+                response.answers.add(verdict=wire.VERDICT_INVALID, message=attempt.complaint)
+            else:
+                response.answers.add(verdict=wire.VERDICT_ACCEPTED)
+        return response
+
+    def undo(self, answer: wire.ReportResultsResponse) -> "Report | None":
+        return hand_back(self.app, answer.tasks)
+
+
+class Spawn(Command[wire.AppendStagesResponse]):
+    def __init__(self, app: str, request: wire.AppendStagesRequest) -> None:
+        super().__init__(app)
+        self.size = request.ByteSize()
+        self._request = request
+        self._token = Token.parse(request.lease_token)
+        self.run_ids = [self._token.run_id]
+
+    def cost(self, step: Step) -> int:
+        stages, notes = self._request.stages, self._request.notes
+        return self.size * FINGERPRINT_FACTOR + cost_of_stages(stages) + _cost_of_notes(notes)
+
+    def decide(self, step: Step) -> None:
+        run = _run_of(self._token, self.app, step)
+        self._added = results.spawn(run, self._token, self._request.stages, self._request.notes, step.moment)
+
+    def answer(self, step: Step) -> wire.AppendStagesResponse:
+        return wire.AppendStagesResponse(added=self._added)
+
+
+class ReadTask(Command[wire.ReadTaskResponse]):
+    size = limits.REPLY_BYTES
+
+    def __init__(self, app: str, request: wire.ReadTaskRequest) -> None:
+        super().__init__(app)
+        self._token = Token.parse(request.lease_token)
+        self.run_ids = [self._token.run_id]
+        self._offset = limits.page_number(request.page_token)
+        self._cursor = (request.history.entries, request.history.steps)
+
+    def decide(self, step: Step) -> None:
+        run = _run_of(self._token, self.app, step)
+        stage = self._token.stage_in(run)
+        if stage is None:
+            raise Conflict(results.SUPERSEDED)
+
+        if stage.workflow is None:
+            page = tasks.page_of_outputs(run, stage, self._offset, limits.REPLY_BYTES)
+            outputs = page.outputs(step.payloads(page.payload_keys()))
+            self._response = wire.ReadTaskResponse(outputs=outputs, next_page_token=page.next_token)
+            step.spend(page.size // 4 + len(outputs) * LINE_COST)
+        else:
+            records = history_pages.page(run, stage, *self._cursor, _HISTORY_PAGE_BYTES, at_least_one=True)
+            self._response = wire.ReadTaskResponse(
+                records=records.records(step.payloads(records.payload_keys()))
+            )
+            step.spend(records.size // 4 + len(records.drafts) * LINE_COST)
+
+    def answer(self, step: Step) -> wire.ReadTaskResponse:
+        return self._response
+
+
+def hand_back(app: str, unsent: Iterable[wire.Task]) -> Report | None:
+    released = [wire.Result(lease_token=task.lease_token, released={}) for task in unsent]
+    return Report(app, wire.ReportResultsRequest(results=released)) if released else None
+
+
+def _cost_of_notes(notes: wire.Notes) -> int:
+    return (len(notes.logs) + len(notes.secrets_json)) * LINE_COST
+
+
+def _run_of(token: Token, app: str, step: Step) -> Run:
+    run = step.find(app, token.run_id)
+    if run is None:
+        raise Conflict(results.SUPERSEDED)
+    return run

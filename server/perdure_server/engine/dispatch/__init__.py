@@ -1,0 +1,1 @@
+"""Matches ready stages with the workers that are asking for tasks, and builds those tasks."""

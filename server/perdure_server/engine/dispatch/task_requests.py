@@ -1,0 +1,63 @@
+"""A worker's request for tasks."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from perdure._shared import limits
+from perdure._shared.errors import InvalidRequest
+from perdure.v1 import worker_service_pb2 as wire
+from perdure_server.core.attempts.leases import Offer
+
+
+class Queue(NamedTuple):
+    app: str
+    handler: str
+
+
+class Menu:
+    """A worker's handlers. They seldom change between its calls, so this is kept rather than made anew."""
+
+    def __init__(self, app: str, handlers: Sequence[wire.HandlerOffer]) -> None:
+        limits.check_count(len(handlers), limits.HANDLERS_PER_WORKER, "handlers")
+        for each in handlers:
+            _check(each)
+
+        # A copy, since any part of a request keeps all of that request in memory.
+        self.messages = handlers = wire.LeaseRequest(handlers=handlers).handlers
+        self.offers = {Queue(app, each.name): Offer.of(each) for each in handlers}
+        self.handlers = [queue.handler for queue in self.offers]
+        self.caps = {Queue(app, each.name): each.max_tasks for each in handlers if each.HasField("max_tasks")}
+        self.blocked_by = {each.name: each.blocked_by for each in handlers if each.blocked_by}
+        self.queues = [queue for queue in self.offers if self.caps.get(queue) != 0]
+
+
+class Poll:
+    def __init__(self, app: str, request: wire.LeaseRequest, known: Menu | None = None) -> None:
+        limits.check_name(request.worker_id, "worker_id")
+        limits.check_text(request.session_id, "session_id")
+        self.app = app
+        self.worker_id = request.worker_id
+        self.session = (app, request.session_id or request.worker_id)
+        self.shares_contexts = request.shares_contexts
+        self.held = request.held_tasks
+
+        self.room = request.max_tasks if request.HasField("max_tasks") else 1
+        if self.room < 0:
+            raise InvalidRequest("max_tasks must be at least 0")
+        if self.room and not request.handlers:
+            raise InvalidRequest('handlers is empty: name at least one, as in [{"name": "greet"}]')
+
+        is_known = known is not None and known.messages == request.handlers
+        self.menu = known if known is not None and is_known else Menu(app, request.handlers)
+
+
+def _check(offer: wire.HandlerOffer) -> None:
+    try:
+        limits.check_name(offer.name, "name")
+        if offer.blocked_by:
+            limits.check_name(offer.blocked_by, "blocked_by")
+        limits.check_attempt_options(offer)
+        if offer.max_tasks < 0:
+            raise InvalidRequest("max_tasks must be at least 0")
+    except InvalidRequest as error:
+        raise InvalidRequest(f"handler {limits.quoted(offer.name)}: {error}") from None

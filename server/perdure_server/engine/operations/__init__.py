@@ -1,0 +1,1 @@
+"""Large operations: changes that are too big for one transaction, and that still happen whole or not at all."""

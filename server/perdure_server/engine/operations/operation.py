@@ -1,0 +1,225 @@
+"""A large operation: a part that would hold up the commit loop, such as the start of 100,000 stages.
+
+The loop sets the part's runs aside and goes on with the rest. Another thread decides the part (`preparing.py`), and
+the loop then writes it in short transactions between its own (`store/queries/operations.py`).
+"""
+
+from collections.abc import Callable, Generator, Hashable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from math import inf
+from random import Random
+from typing import Any
+
+from perdure._shared.errors import PerdureError, Unavailable
+from perdure._shared.limits import MIB
+from perdure_server.core.decision import Changes, Ids
+from perdure_server.engine.commands.base import Command
+from perdure_server.engine.operations.preparing import Prepared
+from perdure_server.engine.parts import Part
+from perdure_server.engine.run_cache import RunCache
+from perdure_server.engine.run_loader import LONGEST_CLAIM_SECONDS
+from perdure_server.engine.schedules.tick_store import OPEN
+from perdure_server.engine.transaction import Step
+from perdure_server.store import bulk
+from perdure_server.store.database import Database
+from perdure_server.store.queries import operations as stored
+from perdure_server.store.queries import reads, schedules
+
+_STORED_AT_ONCE_BYTES = MIB
+# Other servers leave a run alone for this long, longer for a large one, and twice as long after each failed try.
+_CLAIM_SECONDS, _CLAIM_SECONDS_PER_BYTE = 5, 0.25 / MIB
+
+
+class Transaction(Command[tuple[Any]]):
+    """One transaction of a large operation. Its answer holds what the function returned."""
+
+    def __init__(self, function: Callable[[Step], Any]) -> None:
+        super().__init__("")
+        self._function = function
+
+    def decide(self, step: Step) -> None:
+        self._result = self._function(step)
+
+    def answer(self, step: Step) -> tuple[Any]:
+        return (self._result,)
+
+
+# An operation asks for transactions, and for functions to be called on the other thread. It is sent their results.
+Script = Generator[Transaction | Callable[[], Any], Any, None]
+
+
+class Load(Part):
+    """Only brings a large run into memory."""
+
+    def __init__(self, run_id: str) -> None:
+        self.run_ids = [run_id]
+
+
+class Operation:
+    def __init__(self, database: Database, random: Random, part: Part, cost: int, now: float) -> None:
+        self.part = part
+        # The ids of the runs, and the key of the schedule, that the commit loop must leave alone.
+        self.subjects: set[Hashable] = {*part.run_ids, *filter(None, [part.schedule_key])}
+        self._database = database
+        self._random = Random(random.getrandbits(64))
+        self.id = Ids(self._random).make(now)
+        self._cost = cost
+        # It is decided as of when it was handed over, since this server has done nothing to its runs from then on.
+        self.decided_at = now
+        self._timeline = ""
+        self._claimed_until: float | None = None
+        self._is_finished = False
+
+    def script(self) -> Script:
+        """Unless it ends with the part done or refused, the part is simply decided again."""
+        try:
+            if not self.part.is_abandoned and (prepare := (yield Transaction(self._claim))):
+                yield from self._carry_out(prepare)
+        except PerdureError as error:
+            self.part.refusal = error
+
+        while not self._is_finished:
+            with suppress(Unavailable):
+                yield Transaction(self._release)
+                self._is_finished = True
+
+    def abandon(self) -> None:
+        """Its caller has gone before it began. Let go of the request, and leave only its runs to be released."""
+        self.part.is_handed_over = False
+        run_ids, self.part = self.part.run_ids, Part()
+        self.part.run_ids, self.part.is_abandoned = run_ids, True
+
+    def _carry_out(self, prepare: Callable[[], Prepared]) -> Script:
+        prepared = yield prepare
+        self.subjects.update(prepared.step.runs)
+        count = 0
+        while some := (yield partial(_next_pieces, prepared.pieces)):
+            yield Transaction(partial(self._store, list(enumerate(some, count))))
+            count += len(some)
+
+        # From here on, a crash leaves it for any server to finish.
+        if not (yield Transaction(partial(self._commit, prepared, count))):
+            self.part.tries += 1
+            return
+        while count and (yield Transaction(partial(self._apply, prepared))):
+            pass
+
+        self.part.refusal = prepared.refusal
+        self.part.done_in = self._timeline if prepared.refusal is None else None
+        self._is_finished = True
+
+    def _claim(self, step: Step) -> Callable[[], Prepared] | None:
+        """Return the function that prepares it, or None if another server has one of its runs."""
+        runs = reads.runs(step.connection, self.part.run_ids, "FOR UPDATE")
+        if any(map(step.loader.is_busy, runs)):
+            return None
+
+        size = sum(run.size for run in runs)
+        if step.shared and runs:
+            seconds = _CLAIM_SECONDS + max(size, self._cost // 2) * _CLAIM_SECONDS_PER_BYTE
+            seconds = min(seconds * 2 ** min(self.part.tries, 4), LONGEST_CLAIM_SECONDS)
+            self._claimed_until = step.moment.now + seconds
+            stored.set_busy_until(step.connection, [run.id for run in runs], self._claimed_until)
+
+        cache = RunCache()
+        cache.put_back(filter(None, map(step.cache.take, self.part.run_ids)), step.moment.now)
+        # While it is being changed, a stage takes about three quarters as many bytes in memory as it costs.
+        step.cache.keep_free(max(size, self._cost * 3 // 4))
+        self._timeline = step.timeline
+
+        random, ids = self._random, Ids(self._random)
+        moment = replace(
+            step.moment, now=self.decided_at, random=random, ids=ids, changes=Changes(), most_cost=inf
+        )
+        busy_until, piece_cost = {run.id: run.busy_until for run in runs}, step.bounds.piece
+
+        def prepare() -> Prepared:
+            prepared = Prepared(self._database, self.part, cache, moment, busy_until)
+            prepared.encode(self.id, piece_cost)
+            return prepared
+
+        return prepare
+
+    def _store(self, pieces: list[tuple[int, bytes]], step: Step) -> None:
+        stored.store(step.connection, self.id, pieces, step.moment.now)
+
+    def _commit(self, prepared: Prepared, piece_count: int, step: Step) -> bool:
+        """Return False if what it was decided on has changed. The part is then decided again."""
+        if step.timeline != self._timeline or not self._is_current(prepared, step):
+            return False
+        if piece_count and not stored.commit(step.connection, self.id, piece_count, step.moment.now):
+            return False
+
+        for group in prepared.commit_writes:
+            bulk.write(step.connection, *group)
+        # The gates are told now of the attempts that it ends, since a crash would lose the news.
+        made = prepared.step.moment.changes
+        step.moment.changes.ended, step.moment.changes.stopped = made.ended, made.stopped
+        if not piece_count:
+            self._finish(prepared, step)
+        return True
+
+    def _is_current(self, prepared: Prepared, step: Step) -> bool:
+        """Whether all that the decision read is still as it was. It locks the schedule and the runs."""
+        connection, made, key = step.connection, prepared.step, self.part.schedule_key
+        schedule_rows = schedules.load(connection, [key] if key else [], "FOR UPDATE")
+        runs = reads.runs(connection, prepared.run_versions, "FOR UPDATE")
+        new_runs = (run for run in made.runs.values() if run.id not in prepared.run_versions)
+        new_keys = [(run.app, run.idempotency_key) for run in new_runs if run.idempotency_key]
+        return (
+            not made.locked
+            and {(each.app, each.name): each.version for each in schedule_rows} == prepared.schedule_versions
+            and {run.id: run.version for run in runs} == prepared.run_versions
+            and not reads.receipts(connection, [receipt[:2] for receipt in made.receipts])
+            and not reads.runs_with_keys(connection, new_keys)
+            # A rerun may have reopened an earlier run of the schedule.
+            and all(
+                seen.issuperset(schedules.run_ids(connection, *each, OPEN))
+                for each, seen in made.open_runs_seen.items()
+            )
+        )
+
+    def _apply(self, prepared: Prepared, step: Step) -> bool:
+        """Return whether there is more."""
+        if step.timeline != self._timeline:
+            raise Unavailable("the server's database was replaced while this request was being stored")
+        if stored.apply_next(step.connection, self.id, step.moment.now):
+            return True
+        self._finish(prepared, step)
+        return False
+
+    def _finish(self, prepared: Prepared, step: Step) -> None:
+        made, now = prepared.step, step.moment.now
+        stored.set_busy_until(step.connection, prepared.run_versions, now)
+        for run in made.runs.values():
+            run.operation, run.busy_until = None, now
+        step.cache.keep_free(0)
+        step.adopt(made)
+
+    def _release(self, step: Step) -> None:
+        """No lease was renewed while it had its runs, so their workers get the same grace as after `_finish`."""
+        runs, now = reads.runs(step.connection, self.part.run_ids, "FOR UPDATE"), step.moment.now
+        ours = [
+            run.id for run in runs if run.busy_until == self._claimed_until or not step.loader.is_busy(run)
+        ]
+        stored.set_busy_until(step.connection, ours, now)
+        stored.give_up(step.connection, self.id)
+        for cached in filter(None, map(step.cache.peek, ours)):
+            cached.busy_until = now
+
+
+def finishing(operation_id: str) -> Script:
+    """Apply the rest of a committed operation, whose server may have died."""
+    while (yield Transaction(lambda step: stored.apply_next(step.connection, operation_id, step.moment.now))):
+        pass
+
+
+def _next_pieces(pieces: Iterator[bytes]) -> list[bytes]:
+    some, room = [], _STORED_AT_ONCE_BYTES
+    for piece in pieces:
+        some.append(piece)
+        if (room := room - len(piece)) <= 0:
+            break
+    return some

@@ -1,0 +1,154 @@
+"""The queue of a server's large operations. One goes on at a time, so that one at most is in memory."""
+
+import logging
+from collections import Counter, deque
+from collections.abc import Callable, Collection, Hashable, Iterator
+from concurrent.futures import Future
+from itertools import chain, islice
+from math import inf
+from random import Random
+from typing import Any, NamedTuple
+
+from perdure._shared.errors import PerdureError, Unavailable
+from perdure_server.engine.operations.operation import Operation, Script, Transaction, finishing
+from perdure_server.engine.parts import Part
+from perdure_server.engine.transaction import Step
+from perdure_server.store.database import Database
+from perdure_server.store.errors import Contended
+from perdure_server.store.queries import operations as stored
+
+log = logging.getLogger("perdure.server")
+
+Submit = Callable[[Callable[[], Any]], "Future[Any]"]
+
+_CONTENDED_PAUSE, _FAILURE_PAUSE = 0.02, 0.5
+_MOST_EXCLUDED = 200
+
+
+class _Entry(NamedTuple):
+    script: Script
+    # None for one that is only being finished.
+    operation: Operation | None = None
+    subjects: frozenset[Hashable] = frozenset()
+    flow: Hashable = None
+
+
+def _at_once(function: Callable[[], Any]) -> "Future[Any]":
+    done: Future[Any] = Future()
+    try:
+        done.set_result(function())
+    except Exception as error:
+        done.set_exception(error)
+    return done
+
+
+class Operations:
+    def __init__(self, database: Database, random: Random) -> None:
+        # The engine's driver replaces this with one that uses another thread.
+        self.submit: Submit = _at_once
+        self._database = database
+        self._random = random
+        self._queue: deque[_Entry] = deque()
+        self._subjects: Counter[Hashable] = Counter()
+        # What the first in the queue is waiting for, and when to try that if it is a transaction.
+        self._awaited: Transaction | Future[Any] | None = None
+        self._try_at = -inf
+        self._has_looked = False
+
+    def __bool__(self) -> bool:
+        return bool(self._queue)
+
+    def __contains__(self, subject: object) -> bool:
+        """Whether an operation has this run or schedule."""
+        if not self._queue:
+            return False
+        return subject in self._subjects or (self.current is not None and subject in self.current.subjects)
+
+    @property
+    def current(self) -> Operation | None:
+        return self._queue[0].operation if self._queue else None
+
+    @property
+    def next_due(self) -> float:
+        if not self._queue or (isinstance(self._awaited, Future) and not self._awaited.done()):
+            return inf
+        return self._try_at
+
+    def run_ids(self) -> Iterator[str]:
+        """The runs that queries for timers and for queued stages should step over."""
+        subjects = chain(self._subjects, self.current.subjects if self.current else ())
+        return islice((each for each in subjects if isinstance(each, str)), _MOST_EXCLUDED)
+
+    def add(self, part: Part, cost: int, now: float) -> None:
+        operation = Operation(self._database, self._random, part, cost, now)
+        part.is_handed_over = True
+        self._subjects.update(operation.subjects)
+        self._queue.append(_Entry(operation.script(), operation, frozenset(operation.subjects), part.flow))
+
+    def abandon(self, parts: Collection[Part]) -> None:
+        """Those that have not begun must not keep their requests in memory, which nothing counts any more."""
+        handed_over = {part for part in parts if part.is_handed_over}
+        waiting = islice(self._queue, self._awaited is not None, None) if handed_over else ()
+        for entry in waiting:
+            if entry.operation is not None and entry.operation.part in handed_over:
+                entry.operation.abandon()
+
+    def forget(self) -> None:
+        self._has_looked, self._try_at = False, -inf
+
+    def look_for_unfinished(self, step: Step) -> None:
+        """Once after each `forget`, take up what other servers, or this one before a crash, have committed."""
+        if not self._has_looked and all(entry.operation for entry in self._queue):
+            own = self.current and self.current.id
+            found = [each for each in stored.committed(step.connection) if each != own]
+            self._queue += [_Entry(finishing(operation_id)) for operation_id in found]
+        self._has_looked = True
+
+    def advance(self, transact: Callable[[Transaction], Any], now: float) -> Part | None:
+        """Take the first operation one transaction further. If it has ended, return its part.
+
+        `transact` returns the transaction's answer or its error, or raises `Contended`.
+        """
+        # A time that is far ahead means that the clock went back.
+        if self.next_due == inf or now < self._try_at <= now + _FAILURE_PAUSE:
+            return None
+
+        self._try_at = -inf
+        try:
+            if not isinstance(self._awaited, Transaction):
+                self._resume(None if self._awaited is None else _outcome_of(self._awaited), now)
+            if isinstance(self._awaited, Transaction):
+                answer = transact(self._awaited)
+                self._resume(answer if isinstance(answer, Exception) else answer[0], now)
+        except Contended:
+            self._try_at = now + _CONTENDED_PAUSE
+        except (StopIteration, PerdureError):
+            return self._end_first()
+        return None
+
+    def _resume(self, outcome: Any, now: float) -> None:
+        script = self._queue[0].script
+        if isinstance(outcome, Exception):
+            self._try_at = now + _FAILURE_PAUSE
+        wanted = script.throw(outcome) if isinstance(outcome, Exception) else script.send(outcome)
+        self._awaited = wanted if isinstance(wanted, Transaction) else self.submit(wanted)
+
+    def _end_first(self) -> Part:
+        _, operation, subjects, flow = self._queue.popleft()
+        self._awaited = None
+        self._subjects -= Counter(subjects)
+        part = operation.part if operation else Part()
+        part.is_handed_over = False
+        # Flows take turns. The sort keeps the order within each.
+        self._queue = deque(sorted(self._queue, key=lambda entry: entry.flow == flow))
+        return part
+
+
+def _outcome_of(future: "Future[Any]") -> Any:
+    error = future.exception()
+    if error is None:
+        return future.result()
+    if isinstance(error, Unavailable):
+        return error
+    log.error("a large operation failed", exc_info=error)
+    return PerdureError("the server failed at this request; its log says why")

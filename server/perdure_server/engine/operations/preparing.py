@@ -1,0 +1,98 @@
+"""Decides a large operation and encodes its writes, on a thread of its own, while the commit loop goes on.
+
+It reads a snapshot of the database and writes nothing. `operation.py` stores what it has made.
+"""
+
+from collections.abc import Iterator
+from itertools import chain
+from sys import maxsize
+
+from perdure._shared.errors import PerdureError
+from perdure_server.core.decision import Copy, Moment, PayloadKey
+from perdure_server.engine.bounds import Bounds
+from perdure_server.engine.parts import Part
+from perdure_server.engine.run_cache import RunCache
+from perdure_server.engine.transaction import Step
+from perdure_server.store import bulk, tables
+from perdure_server.store.database import Database
+from perdure_server.store.queries import operations, reads, writes
+
+# The rows of any further runs that it starts are in its pieces.
+_NEW_RUNS_IN_COMMIT = 100
+_UNBOUNDED = maxsize // 4
+
+
+class _DetachedStep(Step):
+    """It keeps for the commit what an ordinary step writes at once."""
+
+    held_writes: list[tuple[bulk.Write, ...]]
+
+    def write_now(self, *some: bulk.Write) -> None:
+        self.held_writes.append(some)
+
+
+class Prepared:
+    """A part that has been decided, and whose changes are only in memory."""
+
+    def __init__(
+        self, database: Database, part: Part, cache: RunCache, moment: Moment, busy_until: dict[str, float]
+    ) -> None:
+        """`busy_until` is what each run's row said before it was claimed."""
+        self._database = database
+        self.refusal: PerdureError | None = None
+        # From `encode`: the writes of the transaction that commits it, in groups, and its pieces if it needs any.
+        self.commit_writes: list[tuple[bulk.Write, ...]] = []
+        self.pieces: Iterator[bytes] = iter(())
+
+        with database.reading() as connection:
+            bounds = Bounds(step=_UNBOUNDED, part=_UNBOUNDED)
+            self.step = step = _DetachedStep(connection, cache, moment, "", bounds, (), shared=True)
+            step.held_writes, step.loader.lock = [], ""
+            step.load_schedules([part.schedule_key] if part.schedule_key else [])
+            step.loader.load(part.run_ids)
+            step.load_records([part])
+
+            # The commit goes through only if these are still the versions.
+            self.run_versions = {run.id: run.version for run in step.runs.values()}
+            self.schedule_versions = {key: schedule.version for key, schedule in step.schedules.items()}
+            for run in step.runs.values():
+                run.busy_until = busy_until.get(run.id, 0.0)
+
+            try:
+                if not step.locked:
+                    part.decide(step)
+            except PerdureError as refusal:
+                self.refusal = refusal.with_traceback(None)
+            step.close()
+            self._contents = step.contents()
+
+    def encode(self, operation_id: str, piece_cost: int) -> None:
+        step, changes = self.step, self.step.moment.changes
+        runs = sorted(changes.runs.values(), key=lambda run: run.id not in self.run_versions)
+        own = [*step.held_writes, (bulk.insert(tables.receipts, step.receipts),)]
+        contents = chain(self._contents, self._copies(piece_cost))
+        removals = writes.removals(changes, step.moment.now)
+        if changes.cost <= piece_cost or not runs:
+            self.commit_writes = [*own, (*writes.of_runs(runs), *contents), tuple(removals)]
+            return
+
+        for run in runs:
+            run.operation = operation_id
+        in_commit = len(self.run_versions) + _NEW_RUNS_IN_COMMIT
+        later_runs = chain.from_iterable(map(writes.of_runs, writes.in_groups(runs[in_commit:])))
+        self.pieces = chain(
+            operations.split(chain(later_runs, contents), piece_cost), operations.split(removals, piece_cost)
+        )
+        self.commit_writes = [*own, tuple(writes.of_runs(runs[:in_commit]))]
+
+    def _copies(self, most_bytes: int) -> Iterator[bulk.Write]:
+        """They are read a few at a time. Nobody changes the originals meanwhile, or else the commit is refused."""
+        some: dict[PayloadKey, Copy] = {}
+        room, wanted = most_bytes, self.step.moment.changes.copies
+        for number, (key, copy) in enumerate(wanted.items(), 1):
+            some[key], room = copy, room - copy.size - 1_024
+            if room <= 0 or number == len(wanted):
+                with self._database.reading() as connection:
+                    found = reads.copies(connection, some)
+                yield writes.of_payloads(found)
+                some, room = {}, most_bytes

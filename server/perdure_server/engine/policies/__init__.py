@@ -1,0 +1,1 @@
+"""Enforces the limits of policies while stages are dispatched."""

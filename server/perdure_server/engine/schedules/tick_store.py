@@ -1,0 +1,91 @@
+"""A schedule's runs and ticks as one step sees them."""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from itertools import accumulate
+
+from perdure._shared.enums import RunStatus, TickOutcome
+from perdure_server.core.decision import LINE_COST
+from perdure_server.core.model.run import Run
+from perdure_server.core.schedules.ticking import Schedule, Tick
+from perdure_server.engine.transaction import Step
+from perdure_server.store.queries import reads
+from perdure_server.store.queries import schedules as stored
+
+OPEN = [status for status in RunStatus if not status.is_terminal]
+_UNCANCELLED = [status for status in OPEN if status is not RunStatus.CANCELLING]
+_CANCELLED_AT_ONCE = 500
+
+
+class StepLedger:
+    def __init__(self, step: Step, schedule: Schedule, cancellable: Collection[str] = ()) -> None:
+        self._cancellable = cancellable
+        self.unwritten: dict[tuple[float, str], Tick] = {}
+        self._step = step
+        self._key = (schedule.app, schedule.name)
+
+    def pipeline(self) -> bytes:
+        return self._pipeline
+
+    @cached_property
+    def _pipeline(self) -> bytes:
+        return stored.pipeline(self._step.connection, *self._key)
+
+    def open_run_ids(self, statuses: Collection[RunStatus] = OPEN) -> Sequence[str]:
+        at_hand = self._at_hand()
+        found = stored.run_ids(self._step.connection, *self._key, statuses)
+        if statuses is OPEN:
+            self._step.open_runs_seen[self._key] = set(found)
+        own = (run for run in at_hand.values() if (run.app, run.schedule) == self._key)
+        return sorted(
+            [
+                *(each for each in found if each not in at_hand),
+                *(run.id for run in own if run.status in statuses),
+            ]
+        )
+
+    def uncancelled_runs(self) -> Sequence[Run | None]:
+        """None stands for one that is not at hand, or that is left for a later step."""
+        at_hand = self._at_hand()
+        return [
+            at_hand.get(each) if each in self._cancellable else None
+            for each in self.open_run_ids(_UNCANCELLED)
+        ]
+
+    def next_to_cancel(self) -> Sequence[str]:
+        """The ids of as many of the uncancelled runs as one step can take, and of at least one."""
+        run_ids = self.open_run_ids(_UNCANCELLED)[:_CANCELLED_AT_ONCE]
+        sizes = {run.id: run.size for run in reads.runs(self._step.connection, run_ids)}
+        totals = accumulate(sizes.get(each, 0) for each in run_ids)
+        return run_ids[: max(sum(total <= self._step.bounds.step for total in totals), 1)]
+
+    def _at_hand(self) -> dict[str, Run]:
+        return self._step.runs | self._step.moment.changes.runs
+
+    def queued(self, limit: int, *, only_backfilled: bool) -> Sequence[Tick]:
+        found = stored.queued(self._step.connection, *self._key, limit + len(self.unwritten), only_backfilled)
+        ticks = {(tick.scheduled_for, tick.trigger_id): tick for tick in found} | self.unwritten
+        waiting = (ticks[key] for key in sorted(ticks) if ticks[key].outcome is TickOutcome.QUEUED)
+        return [tick for tick in waiting if tick.backfilled or not only_backfilled][:limit]
+
+    def times_taken(self, start: float, end: float) -> set[float]:
+        """It is asked before any tick is recorded."""
+        return stored.times_taken(self._step.connection, *self._key, start, end)
+
+    def record(self, tick: Tick) -> None:
+        self.unwritten[tick.scheduled_for, tick.trigger_id] = tick
+
+
+@contextmanager
+def changing(step: Step, schedule: Schedule, cancellable: Collection[str] = ()) -> Iterator[StepLedger]:
+    """Write the schedule and its new ticks when the block ends, unless it refuses."""
+    ledger, key = StepLedger(step, schedule, cancellable), (schedule.app, schedule.name)
+    yield ledger
+
+    ticks = ledger.unwritten.values()
+    schedule.version += 1
+    step.write_now(stored.write_of(schedule), stored.write_of_ticks(*key, ticks, step.moment.now))
+    step.moment.changes.ticks += [(*key, tick.outcome) for tick in ticks]
+    step.spend(len(ticks) * LINE_COST)
+    step.schedules[key] = schedule

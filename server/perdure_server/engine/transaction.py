@@ -1,0 +1,273 @@
+"""One transaction of the commit loop, as the commands in it see it."""
+
+from collections.abc import Callable, Collection, Container, Hashable, Iterable, Iterator
+from dataclasses import replace
+from itertools import chain
+from math import inf
+from typing import TypeVar
+
+from sqlalchemy import Connection
+
+from perdure._shared.errors import NotFound
+from perdure._shared.limits import quoted
+from perdure.v1.worker_service_pb2 import Task
+from perdure_server.core import hints
+from perdure_server.core.decision import AttemptKey, Changes, EndedAttempt, Moment, PayloadKey
+from perdure_server.core.model.run import Run
+from perdure_server.core.schedules.ticking import Schedule
+from perdure_server.engine.bounds import Bounds
+from perdure_server.engine.dispatch.task_requests import Poll, Queue
+from perdure_server.engine.parts import Outcome, Part
+from perdure_server.engine.policies.limiter_set import TakenGates
+from perdure_server.engine.run_cache import RunCache
+from perdure_server.engine.run_loader import Loader
+from perdure_server.store import bulk, tables
+from perdure_server.store.errors import Contended
+from perdure_server.store.queries import masks, reads, schedules, writes
+from perdure_server.store.queries.reads import Receipt
+from perdure_server.store.queries.schedules import ScheduleKey
+
+Key = TypeVar("Key")
+Row = TypeVar("Row")
+
+
+class Step:
+    """`reserved` holds the run ids and schedule keys that large operations have, and that it must leave alone."""
+
+    def __init__(
+        self,
+        connection: Connection,
+        cache: RunCache,
+        moment: Moment,
+        timeline: str,
+        bounds: Bounds,
+        reserved: Container[Hashable],
+        *,
+        shared: bool,
+    ) -> None:
+        self.connection = connection
+        self.moment = moment
+        self.cache = cache
+        self.bounds = bounds
+        self.shared = shared
+        # It changes whenever the database may have gone back, so that workers drop their cached workflows.
+        self.timeline = timeline
+        self.loader = Loader(connection, cache, moment, bounds, reserved, shared=shared)
+        # An open run is here whole. An ended one comes without its stages and context.
+        self.runs = self.loader.runs
+        self.locked = self.loader.locked
+        self.schedules: dict[ScheduleKey, Schedule] = {}
+        # By schedule: the stored runs that a tick has found open.
+        self.open_runs_seen: dict[ScheduleKey, set[str]] = {}
+        self.receipts: list[Receipt] = []
+
+        # The parts that it has decided, those that it leaves to large operations with their expected costs, and
+        # the one that it is deciding.
+        self.decided: list[Part] = []
+        self.handed_over: dict[Part, int] = {}
+        self.deciding: Part | None = None
+        # What the dispatcher has granted.
+        self.tasks: dict[Poll, list[Task]] = {}
+        self.for_answers: dict[PayloadKey, str] = {}
+        self.left_queued: set[Queue] = set()
+        self.gates = TakenGates(connection, shared=shared)
+        self.has_changed_policies = False
+        # Attempts that workers here are watching, and that another server has ended.
+        self.ended_elsewhere: set[AttemptKey] = set()
+
+        self.reserved = reserved
+        self._room = bounds.step
+        self._is_written = False
+        self._handed_schedules: set[ScheduleKey] = set()
+        self._peeked: dict[str, Run] = {}
+        self._receipts: dict[tuple[str, str], Receipt] = {}
+        self._by_key: dict[tuple[str, str], Run] = {}
+        self._new_signal_ids: set[tuple[str, str, str]] = set()
+
+    def renew_room(self) -> None:
+        """Give the next kind of work its own share, so that commands can't crowd out timers or dispatch."""
+        self._room = self.loader.room = self.bounds.step
+
+    def spend(self, cost: int) -> None:
+        """Count work that changes nothing."""
+        self._room -= cost
+
+    def decide(self, part: Part) -> Outcome:
+        """Decide a part whose runs and schedule have been asked for, if this step can."""
+        if part.is_handed_over:
+            return Outcome.BLOCKED
+        if self._room <= 0:
+            return Outcome.POSTPONED
+
+        if self.locked and not self.locked.isdisjoint(part.run_ids):
+            if not self.loader.postponed.isdisjoint(part.run_ids):
+                return Outcome.POSTPONED
+            if not part.can_be_passed_over():
+                return Outcome.BLOCKED
+        elif (key := part.schedule_key) and (key in self.reserved or key in self._handed_schedules):
+            return Outcome.BLOCKED
+        elif (cost := part.cost(self)) > self.bounds.part:
+            self.handed_over[part] = cost
+            self.locked.update(part.run_ids)
+            self._handed_schedules.update([key] if key else [])
+            return Outcome.BLOCKED
+        else:
+            self._decide_within_bounds(part, cost)
+
+        self.decided.append(part)
+        return Outcome.DECIDED
+
+    def _decide_within_bounds(self, part: Part, expected_cost: int) -> None:
+        moment = self.moment
+        before = moment.changes.cost
+        self.deciding, moment.most_cost = part, before + self.bounds.overrun
+        try:
+            part.decide(self)
+        finally:
+            moment.most_cost = inf
+            self._room -= max(expected_cost, moment.changes.cost - before)
+
+    def load_records(self, parts: Collection[Part]) -> None:
+        """Read the receipts and the runs by which these parts may turn out to be repeats."""
+        request_ids = {(part.app, part.request_id) for part in parts if part.request_id}
+        keys = {(part.app, part.idempotency_key) for part in parts if part.idempotency_key}
+        self._receipts |= reads.receipts(self.connection, request_ids)
+        self._by_key |= reads.runs_with_keys(self.connection, keys)
+
+    def peek(self, run_ids: Iterable[str]) -> None:
+        """Read runs as they were last committed, without their stages or a lock, for `glimpse`."""
+        wanted = {run_id for run_id in run_ids if run_id not in self.runs}
+        if not self.shared:
+            self._peeked |= {run_id: run for run_id in wanted if (run := self.cache.peek(run_id))}
+        if wanted := wanted - self._peeked.keys():
+            self._peeked |= {run.id: run for run in reads.runs(self.connection, wanted)}
+
+    def glimpse(self, app: str, run_id: str) -> Run | None:
+        """A run that was loaded or peeked at. It must not be changed."""
+        run = None if run_id in self.runs else self._peeked.get(run_id)
+        return run if run is not None and run.app == app else self.find(app, run_id)
+
+    def load_schedules(self, keys: Collection[ScheduleKey]) -> None:
+        for schedule in schedules.load(self.connection, list(keys), self.loader.lock):
+            self.schedules[schedule.app, schedule.name] = schedule
+
+    def whole(self, run: Run) -> Run:
+        """The run with its stages, even if it has ended."""
+        if not run.stages:
+            self.moment.spend(run.size)
+            reads.fill(self.connection, [run])
+        return run
+
+    def find(self, app: str, run_id: str) -> Run | None:
+        run = self.runs.get(run_id)
+        return run if run and run.app == app and run_id not in self.moment.changes.deleted_runs else None
+
+    def get(self, app: str, run_id: str) -> Run:
+        run = self.find(app, run_id)
+        if run is None:
+            raise NotFound(f"there is no run {quoted(run_id)}")
+        return run
+
+    def add(self, run: Run) -> None:
+        self.runs[run.id] = run
+        if run.idempotency_key is not None:
+            self._by_key[run.app, run.idempotency_key] = run
+
+    def run_with_key(self, app: str, key: str) -> Run | None:
+        """If this very step deletes that run, its key is free only once that is committed."""
+        run = self._by_key.get((app, key))
+        if run is not None and run.id in self.moment.changes.deleted_runs:
+            raise Contended
+        return run
+
+    def has_signal(self, run: Run, name: str, signal_id: str) -> bool:
+        key = (run.id, name, signal_id)
+        return key in self._new_signal_ids or (
+            run.signal_count > 0 and reads.has_signal(self.connection, *key)
+        )
+
+    def note_signal(self, run: Run, name: str, signal_id: str) -> None:
+        self._new_signal_ids.add((run.id, name, signal_id))
+
+    def receipt(self, app: str, request_id: str) -> Receipt | None:
+        return self._receipts.get((app, request_id))
+
+    def keep_receipt(self, receipt: Receipt) -> None:
+        self._receipts[receipt.app, receipt.request_id] = receipt
+        self.receipts.append(receipt)
+
+    def payloads(self, keys: Collection[PayloadKey]) -> dict[PayloadKey, str]:
+        self._make_copies()
+        return self._fresh_or_stored(keys, self.moment.changes.payloads, reads.payloads)
+
+    def small_payloads(self, keys: Collection[PayloadKey]) -> dict[PayloadKey, str]:
+        """Those that are small enough for thousands of callers to be sent at once."""
+        self._make_copies()
+        found = self._fresh_or_stored(keys, self.moment.changes.payloads, reads.small_payloads)
+        return {
+            key: text for key, text in found.items() if hints.size_with(text) <= reads.SMALL_PAYLOAD_BYTES
+        }
+
+    def attempts(self, keys: Collection[AttemptKey]) -> dict[AttemptKey, EndedAttempt]:
+        return self._fresh_or_stored(keys, self.moment.changes.attempts, reads.attempts)
+
+    def write_now(self, *some: bulk.Write) -> None:
+        """For schedules, which later parts of the step read from the database."""
+        bulk.write(self.connection, *some)
+
+    def adopt(self, made: "Step") -> None:
+        """Take as this step's own the changes of a large operation, which are written, to tell of them."""
+        own = self.moment.changes
+        self.moment.changes = replace(
+            made.moment.changes, copies={}, payloads={}, ended=own.ended, stopped=own.stopped
+        )
+        self.runs |= made.runs
+        self.schedules |= made.schedules
+        self._is_written = True
+
+    def write(self) -> None:
+        if self._is_written:
+            bulk.write(self.connection, *self.gates.writes())
+            return
+
+        self._make_copies()
+        changes = self.close()
+        # If another server has just answered the same request, this fails, and the retry finds its receipt.
+        own = [
+            bulk.insert(tables.receipts, self.receipts),
+            *(self.gates.writes() if self.gates.taken else ()),
+        ]
+        bulk.write(self.connection, *own, *writes.of_runs(changes.runs.values()), *self.contents())
+        bulk.write(self.connection, *writes.removals(changes, self.moment.now))
+
+    def close(self) -> Changes:
+        """All has been decided, and the writes are about to be made."""
+        self.runs |= self.moment.changes.runs
+        writes.close(self.moment.changes)
+        return self.moment.changes
+
+    def contents(self) -> Iterator[bulk.Write]:
+        """The database is read by the call, and not as the writes are taken."""
+        changes = self.moment.changes
+        if not changes.masks and not changes.inherited_masks:
+            return writes.of_contents(changes)
+        return chain(
+            [bulk.upsert(tables.masks, masks.new_rows(self.connection, changes))], writes.of_contents(changes)
+        )
+
+    def _fresh_or_stored(
+        self,
+        keys: Collection[Key],
+        fresh: dict[Key, Row],
+        read: Callable[[Connection, set[Key]], dict[Key, Row]],
+    ) -> dict[Key, Row]:
+        found = {key: fresh[key] for key in keys if key in fresh}
+        if len(found) < len(keys):
+            found |= read(self.connection, set(keys) - found.keys())
+        return found
+
+    def _make_copies(self) -> None:
+        changes = self.moment.changes
+        if changes.copies:
+            copies, changes.copies = changes.copies, {}
+            changes.payloads |= reads.copies(self.connection, copies)

@@ -1,0 +1,68 @@
+"""The commands that are waiting for something, by what they wait for."""
+
+from collections.abc import Collection, Hashable, Iterator
+from typing import Any
+
+from perdure_server.core.decision import AttemptKey
+from perdure_server.engine.commands.base import Command
+from perdure_server.engine.transaction import Step
+
+# A topic is one of these with a run's id, or an attempt's key, or a poll.
+RUN_ENDED, RUN_CHANGED = "ended", "changed"
+
+
+class Parking:
+    def __init__(self) -> None:
+        # The inner dictionaries are ordered sets.
+        self._by_topic: dict[Hashable, dict[Command[Any], None]] = {}
+        self._parked: dict[Command[Any], None] = {}
+
+    def __contains__(self, command: Command[Any]) -> bool:
+        return command in self._parked
+
+    def __iter__(self) -> Iterator[Command[Any]]:
+        return iter(self._parked)
+
+    def add(self, command: Command[Any]) -> None:
+        self._parked[command] = None
+        for topic in command.topics:
+            self._by_topic.setdefault(topic, {})[command] = None
+
+    def remove(self, command: Command[Any]) -> bool:
+        """Return whether it was waiting."""
+        if command not in self._parked:
+            return False
+
+        del self._parked[command]
+        for topic in command.topics:
+            waiting = self._by_topic[topic]
+            del waiting[command]
+            if not waiting:
+                del self._by_topic[topic]
+        return True
+
+    def waiting_for(self, topic: Hashable) -> Collection[Command[Any]]:
+        return self._by_topic.get(topic, ())
+
+    def run_waiters(self) -> Iterator[Command[Any]]:
+        return (command for command in self._parked if command.watched_run)
+
+    def watched_attempts(self) -> Iterator[AttemptKey]:
+        return (key for command in self._parked for key in command.watched_attempts)
+
+    def woken_by(self, step: Step) -> Iterator[Command[Any]]:
+        changes = step.moment.changes
+        for poll in step.tasks:
+            yield from self.waiting_for(poll)
+
+        for run in changes.runs.values():
+            yield from self.waiting_for((RUN_CHANGED, run.id))
+            if run.status.is_terminal:
+                yield from self.waiting_for((RUN_ENDED, run.id))
+
+        for key in step.ended_elsewhere:
+            yield from self.waiting_for(key)
+        for key, attempt in changes.attempts.items():
+            # A worker need not be told of an end that it reported itself.
+            if attempt.result_digest is None:
+                yield from self.waiting_for(key)

@@ -1,0 +1,1 @@
+"""What differs between SQLite and PostgreSQL: connections, locks, URLs, clocks and backups."""

@@ -1,0 +1,97 @@
+"""Copies of a SQLite database, each as it was at one instant."""
+
+import os
+import sqlite3
+import tempfile
+from contextlib import closing
+from pathlib import Path
+from typing import NamedTuple
+
+from perdure._shared.errors import Conflict, InvalidRequest
+from perdure_server.store import schema, tables
+from perdure_server.store.backends import sqlite, urls
+from perdure_server.store.errors import CannotOpen
+
+
+class GoodKey(NamedTuple):
+    """A key that had not been revoked when a backup was taken."""
+
+    id: str
+    app: str
+    role: str
+    name: str
+
+
+def back_up(url: str, target: Path) -> None:
+    """A server may be running meanwhile."""
+    _copy(_file_of(url), target)
+
+
+def restore(source: Path, url: str) -> list[GoodKey]:
+    """Return the keys that the restored database accepts. Nothing is written in the folder of `source`."""
+    target = _file_of(url)
+    with sqlite.locked(target):
+        # A log that was left from the old file would be played into the new one.
+        if (log := Path(f"{target}-wal")).exists():
+            raise Conflict(f"{log} exists; move it away, with the database that it belongs to")
+        # A database with a log beside it may be in use, and is not whole without that log.
+        _copy(source, target, immutable=not Path(f"{source.resolve()}-wal").exists())
+        return _good_keys(target)
+
+
+def _good_keys(file: Path) -> list[GoodKey]:
+    """The file is not migrated, so that the release which made the backup can still open it."""
+    query = f"SELECT id, app, role, name FROM {tables.keys.name} WHERE revoked_at IS NULL ORDER BY created_at"
+    with closing(_connect(file, immutable=True)) as connection:
+        return [GoodKey(*row) for row in connection.execute(query)]
+
+
+def _connect(file: Path, *, immutable: bool) -> sqlite3.Connection:
+    """Unless it is told that a file is immutable, SQLite makes files beside it even to read it."""
+    return sqlite3.connect(f"{file.resolve().as_uri()}?immutable={immutable:d}", uri=True)
+
+
+def _file_of(url: str) -> Path:
+    parsed = urls.parse(url)
+    if not isinstance(parsed, urls.SqliteUrl):
+        raise InvalidRequest("this is for SQLite; for PostgreSQL, use pg_dump or its continuous archiving")
+    return parsed.path
+
+
+def _copy(source: Path, target: Path, *, immutable: bool = False) -> None:
+    """The target appears whole and on disk, or not at all. It is never one that exists."""
+    if target.exists():
+        raise Conflict(f"{target} exists; move it away, or choose another name")
+    if not source.is_file():
+        raise CannotOpen(f"there is no file {source}")
+    if not target.parent.is_dir():
+        raise CannotOpen(f"there is no folder {target.parent}")
+
+    try:
+        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".perdure-") as folder:
+            sqlite.make_private(partial := Path(folder) / "copy")
+            with (
+                closing(_connect(source, immutable=immutable)) as reader,
+                closing(sqlite3.connect(partial)) as writer,
+            ):
+                reader.backup(writer)
+                _verify(writer, source)
+            os.replace(partial, target)
+        _sync(target.parent)
+    except (sqlite3.Error, OSError) as error:
+        raise CannotOpen(f"cannot copy {source} to {target}: {getattr(error, 'strerror', error)}") from None
+
+
+def _verify(copy: sqlite3.Connection, source: Path) -> None:
+    if not copy.execute("SELECT 1 FROM sqlite_master WHERE name = ?", [schema.VERSION_TABLE]).fetchall():
+        raise CannotOpen(f"{source} is not a Perdure database")
+    if copy.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
+        raise CannotOpen(f"{source} is damaged")
+
+
+def _sync(folder: Path) -> None:
+    handle = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(handle)
+    finally:
+        os.close(handle)

@@ -1,0 +1,138 @@
+"""PostgreSQL: shared, so every decision locks its run's row first."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.exc import DBAPIError, InterfaceError, OperationalError
+
+from perdure._shared.errors import Unavailable
+from perdure_server.store import bulk, tables
+from perdure_server.store.backends.urls import PostgresqlUrl
+from perdure_server.store.errors import CannotOpen
+
+# The keys of a connection's `info`.
+IS_POOLED, _IS_PATIENT, _SESSION, _FOUND = "is_pooled", "is_patient", "session", "found"
+# A lock was not to be had, there was a deadlock, or another transaction had just inserted the same key.
+CONTENTION = ("55P03", "40P01", "23505")
+# The SQLSTATE classes and codes that tell of the database, and not of the statement that met them.
+_OUTAGES = (
+    "08",  # The connection failed.
+    "25006",  # The database is read-only.
+    "25P03",  # The server was frozen in the middle of a transaction.
+    "28",  # The server's password is refused.
+    "3D",  # The database is missing.
+    "40001",  # A standby cancelled the query.
+    "42501",  # The server's role has lost its privileges.
+    "42P01",  # A table is missing, as it is during a restore.
+    "53",  # The disk, the memory or the connections have run out.
+    "57",  # An operator or a timeout intervened.
+    "58",  # The disk failed.
+)
+
+_MIGRATION_LOCK = int.from_bytes(b"perdure")
+
+# A silent network is noticed in seconds. The URL's own parameters beat these.
+_CONNECTION_DEFAULTS = {
+    "application_name": "perdure",
+    "client_encoding": "utf8",
+    "connect_timeout": "5",
+    "keepalives_idle": "5",
+    "keepalives_interval": "2",
+    "keepalives_count": "3",
+    "tcp_user_timeout": "15000",
+    # Among several hosts this finds the primary, and it never accepts a standby.
+    "target_session_attrs": "read-write",
+}
+
+# Every query here has an index. The statistics lag behind a table or a run that has just grown, and a plan that
+# goes by them would scan all its rows for each page.
+_USE_INDEXES = "SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off; SET LOCAL jit = off"
+
+# These are set for each transaction, since behind a pooler a session is not ours.
+_BEGIN = "; ".join(
+    [
+        "BEGIN ISOLATION LEVEL READ COMMITTED",
+        # A frozen server must not keep its locks.
+        "SET LOCAL idle_in_transaction_session_timeout = '20s'",
+        _USE_INDEXES,
+        # An acknowledged commit is on disk, whatever the database's default. A stricter setting stands.
+        "SELECT set_config('synchronous_commit', 'on', true) WHERE current_setting('synchronous_commit') = 'off'",
+        "SET LOCAL lock_timeout = '{lock_timeout}'",
+        # Behind a pooler, the database can be replaced while our connection stays. The start time then changes,
+        # and a restore into the same database gives the table another file.
+        "SELECT current_setting('transaction_read_only'), pg_postmaster_start_time()::text, "
+        f"pg_relation_filenode(to_regclass('{tables.runs.name}'))",
+    ]
+)
+# Long enough for another server's ordinary step to end, and short enough that a frozen one holds nobody up.
+_BEGIN_PATIENTLY, _BEGIN_IMPATIENTLY = _BEGIN.format(lock_timeout="200ms"), _BEGIN.format(lock_timeout="5ms")
+
+
+@contextmanager
+def engines(url: PostgresqlUrl, readers: int) -> Iterator[tuple[sa.Engine, sa.Engine]]:
+    writer = engine(url, pool_size=1, isolation_level="AUTOCOMMIT")
+    reader = engine(url, pool_size=readers, pool_pre_ping=True, isolation_level="REPEATABLE READ")
+    sa.event.listen(writer, "begin", _begin)
+    sa.event.listen(reader, "begin", lambda connection: bulk.execute(connection, _USE_INDEXES))
+
+    try:
+        yield writer, reader
+    finally:
+        reader.dispose()
+        writer.dispose()
+
+
+def engine(url: PostgresqlUrl, **options: Any) -> sa.Engine:
+    made = sa.create_engine(
+        "postgresql+psycopg://",
+        connect_args={**_CONNECTION_DEFAULTS, **url.parameters},
+        max_overflow=0,
+        hide_parameters=True,
+        use_native_hstore=False,
+        **options,
+    )
+    sa.event.listen(made, "connect", _look_for_a_pooler, insert=True)
+    return made
+
+
+def prepare_for_migration(connection: sa.Connection) -> None:
+    encoding = connection.exec_driver_sql("SHOW server_encoding").scalar()
+    if encoding != "UTF8":
+        raise CannotOpen(f"the database's encoding is {encoding}; create it with ENCODING 'UTF8'")
+
+    # Servers that start together take turns.
+    connection.exec_driver_sql("SET LOCAL lock_timeout = 0")
+    connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
+
+
+def begin(connection: sa.Connection, *, patient: bool) -> object:
+    """Begin a transaction that can write. Return a value that changes whenever the database may have gone back."""
+    connection.info[_IS_PATIENT] = patient
+    connection.begin()
+    read_only, *identity = connection.info[_FOUND]
+    if read_only == "on":
+        raise Unavailable("the server's database is unavailable: it is read-only, as a standby is")
+    return (connection.info.setdefault(_SESSION, object()), *identity)
+
+
+def is_outage(error: DBAPIError) -> bool:
+    code: str | None = getattr(error.orig, "sqlstate", None)
+    # An error with no code comes from the driver, which failed to reach the database.
+    return code.startswith(_OUTAGES) if code else isinstance(error, OperationalError | InterfaceError)
+
+
+def _begin(connection: sa.Connection) -> None:
+    sql = _BEGIN_PATIENTLY if connection.info.get(_IS_PATIENT, True) else _BEGIN_IMPATIENTLY
+    (connection.info[_FOUND],) = bulk.execute(connection, sql, fetch=True)
+
+
+def _look_for_a_pooler(connection: Any, record: Any) -> None:
+    """A pooler makes up a process id. It may give each transaction another session, with nothing prepared."""
+    (process_id,) = connection.execute("SELECT pg_backend_pid()").fetchone()
+    connection.rollback()
+
+    record.info[IS_POOLED] = process_id != connection.info.backend_pid
+    if record.info[IS_POOLED]:
+        connection.prepare_threshold = None

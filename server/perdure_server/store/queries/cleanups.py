@@ -1,0 +1,118 @@
+"""Deletes rows that nothing shows any more, a bounded amount at a time.
+
+Deleting a run removes only its own row, which hides it at once, and leaves a mark here for all that it held. A
+workflow that continues as new leaves a mark for the log lines and signals that it has outlived.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy import Connection
+
+from perdure_server.core.decision import Trim
+from perdure_server.store import bulk, tables
+
+_WHOLE_RUN = -1
+_MARKS_AT_ONCE = 100
+# What it costs to delete a row, and the share of its bytes that counts on top, as `Changes.cost` counts.
+_ROW_COST, _BYTES_SHARE = 768, 4
+
+# What a run holds beside its masks, each with its columns that can be large.
+_CONTENTS = {
+    tables.stages: ("state", "spec"),
+    tables.payloads: ("json",),
+    tables.attempts: ("error",),
+    tables.signals: (),
+    tables.context: ("json",),
+    tables.logs: ("message",),
+}
+
+
+def of_deleted_runs(run_ids: Iterable[str], now: float) -> bulk.Write:
+    return of_trims((Trim(run_id, _WHOLE_RUN, 0, 0, "", "") for run_id in run_ids), now)
+
+
+def of_trims(trims: Iterable[Trim], now: float) -> bulk.Write:
+    return bulk.upsert(tables.cleanups, [(*trim, now) for trim in trims])
+
+
+def clean(connection: Connection, room: int, now: float) -> bool:
+    """Delete rows that cost about `room` in all. Return whether there may be more to do."""
+    # The newest go first, so that a small run is gone at once even while a large one is being deleted.
+    query = sa.select(tables.cleanups).order_by(tables.cleanups.c.marked_at.desc()).limit(_MARKS_AT_ONCE)
+    marks = [Trim(*row[:-1]) for row in connection.execute(query.with_for_update(skip_locked=True))]
+    deleted = [mark for mark in marks if mark.position == _WHOLE_RUN]
+    cleaning, done = _Cleaning(connection, room), []
+
+    if deleted and cleaning.empty_runs([mark.run_id for mark in deleted]):
+        done += deleted
+    done += [mark for mark in marks if mark.position != _WHOLE_RUN and cleaning.trim(mark)]
+
+    bulk.write(connection, bulk.delete(tables.cleanups, [mark[:2] for mark in done]))
+    bulk.write(connection, of_deleted_runs(cleaning.freed_sources, now))
+    return len(done) < len(marks) or len(marks) == _MARKS_AT_ONCE or bool(cleaning.freed_sources)
+
+
+class _Cleaning:
+    """Each method returns whether it got to the end."""
+
+    def __init__(self, connection: Connection, room: int) -> None:
+        # Deleted runs whose masks were kept for the sake of a run that is now deleted too.
+        self.freed_sources: set[str] = set()
+        self._connection = connection
+        self._room = room
+
+    def empty_runs(self, run_ids: list[str]) -> bool:
+        for table, large in _CONTENTS.items():
+            if not self._delete(table, large, table.c.run_id.in_(run_ids)):
+                return False
+        return self._delete_masks(run_ids)
+
+    def trim(self, trim: Trim) -> bool:
+        log, stage = tables.logs.c, tables.stages.c
+        own = sa.and_(log.position == trim.position, log.id < trim.before_id)
+        of_deleted_stages = sa.and_(
+            log.position >= trim.from_position,
+            log.position < trim.to_position,
+            # Lines that the first release wrote have no lineage.
+            log.lineage.startswith(trim.lineage) | (log.lineage == ""),
+            ~sa.exists().where(stage.run_id == log.run_id, stage.position == log.position),
+        )
+        # Those of every run. Only a signal with an id needs its row once it is spent.
+        spent = sa.and_(tables.signals.c.spent_at.is_not(None), tables.signals.c.id.is_(None))
+        return self._delete(tables.signals, (), spent) and all(
+            self._delete(tables.logs, ("message",), sa.and_(log.run_id == trim.run_id, lines))
+            for lines in (own, of_deleted_stages)
+        )
+
+    def _delete_masks(self, run_ids: list[str]) -> bool:
+        connection, mask = self._connection, tables.masks.c
+        named = bulk.firsts(
+            connection, tables.masks, ("source_id",), [(each,) for each in run_ids], ("run_id",)
+        )
+        unnamed = mask.run_id.in_(set(run_ids) - {source_id for source_id, _ in named})
+
+        is_alive = sa.exists().where(tables.runs.c.id == mask.source_id)
+        sources = sa.select(mask.source_id).where(unnamed, mask.source_id.is_not(None), ~is_alive)
+        self.freed_sources.update(connection.scalars(sources))
+        return self._delete(tables.masks, ("secret",), unnamed)
+
+    def _delete(self, table: sa.Table, large: tuple[str, ...], condition: Any) -> bool:
+        if self._room <= 0:
+            return False
+
+        most = self._room // _ROW_COST + 1
+        size = " + ".join(bulk.size_sql(self._connection, f"{table.name}.{name}") for name in large) or "0"
+        query: sa.Select[Any] = sa.select(*table.primary_key, sa.literal_column(size)).where(condition)
+        keys = []
+        # SQLite reads a value to find its size, so it is asked for no more rows than are taken.
+        with self._connection.execute(query.limit(most)) as found:
+            for row in found:
+                keys.append(row[:-1])
+                self._room -= _ROW_COST + row[-1] // _BYTES_SHARE
+                if self._room <= 0:
+                    break
+
+        bulk.write(self._connection, bulk.delete(table, keys))
+        return self._room > 0

@@ -1,0 +1,49 @@
+"""Reads and writes API keys."""
+
+from dataclasses import astuple
+
+import sqlalchemy as sa
+from sqlalchemy import Connection
+
+from perdure._shared.errors import AlreadyExists, NotFound
+from perdure._shared.limits import check_text, quoted
+from perdure_server.core.api_keys import Key
+from perdure_server.store import bulk, tables
+
+_key = tables.keys.c
+# A count is not enough: a database that has gone back can reach the same count again with other keys.
+_FINGERPRINT = sa.select(sa.func.count(), sa.func.sum(_key.created_at), sa.func.sum(_key.revoked_at))
+
+
+def fingerprint(connection: Connection) -> tuple[object, ...]:
+    """It differs for any two sets of keys, since each key was made and revoked at a time of its own."""
+    return tuple(connection.execute(_FINGERPRINT).one())
+
+
+def exist(connection: Connection) -> bool:
+    return connection.scalar(sa.select(_key.id).limit(1)) is not None
+
+
+def load(connection: Connection, app: str | None = None) -> list[Key]:
+    """Oldest first."""
+    query = sa.select(tables.keys).order_by(_key.created_at, _key.id)
+    return [Key(*row) for row in connection.execute(query if app is None else query.where(_key.app == app))]
+
+
+def add(connection: Connection, key: Key) -> None:
+    if bulk.select(connection, tables.keys, [(key.id,)]):
+        raise AlreadyExists("that key has been made before")
+    bulk.write(connection, bulk.insert(tables.keys, [astuple(key)]))
+
+
+def revoke(connection: Connection, key_id: str, app: str | None, now: float) -> None:
+    """With no `app`, whichever application's it is."""
+    check_text(key_id, "id")
+    update = (
+        sa.update(tables.keys)
+        .where(_key.id == key_id)
+        .values(revoked_at=sa.func.coalesce(_key.revoked_at, now))
+    )
+    if not connection.execute(update if app is None else update.where(_key.app == app)).rowcount:
+        # It may be the key itself, which must not be repeated.
+        raise NotFound(f"there is no key with the id {quoted(key_id[:16])}; `perdure key list` shows the ids")

@@ -1,0 +1,81 @@
+"""Every value that was ever a secret of a run, or of the run that started it. Views mask those.
+
+A run that a workflow starts gets a copy of its starter's secrets if those are few. Otherwise it gets one row that
+names the starter, whose rows then outlast the starter for as long as any run names it.
+"""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Sequence
+
+import sqlalchemy as sa
+from sqlalchemy import Connection
+
+from perdure._shared import limits
+from perdure_server.core.decision import Changes
+from perdure_server.store import bulk, tables
+from perdure_server.store.row_format import Row
+
+_FEW_ROWS, _FEW_BYTES = 8, 4 * limits.KIB
+_mask = tables.masks.c
+
+# The most that is read for one run.
+_MOST_ROWS, _MOST_BYTES = 50_000, 3 * limits.MIB
+_sizes = (
+    sa.select(sa.func.length(_mask.secret).label("size"))
+    .where(_mask.run_id == sa.bindparam("run_id"))
+    .limit(_MOST_ROWS + 1)
+    .subquery()
+)
+_SIZE = sa.select(sa.func.count(), sa.func.sum(_sizes.c.size))
+
+
+def secrets_of(connection: Connection, run_id: str) -> list[str] | None:
+    """Each as its JSON, in an order that depends on nothing but the secrets. None if they are too many to read."""
+    by_digest: dict[str, str] = {}
+    seen, unread = {run_id}, [run_id]
+    rows_left, bytes_left = _MOST_ROWS, _MOST_BYTES
+    while unread:
+        run_id = unread.pop()
+        count, size = connection.execute(_SIZE, {"run_id": run_id}).one()
+        if not count:
+            continue
+        rows_left, bytes_left = rows_left - count, bytes_left - size
+        if rows_left < 0 or bytes_left < 0:
+            return None
+
+        found = bulk.select(connection, tables.masks, [(run_id,)])
+        by_digest |= {digest: secret.decode() for _, digest, secret, source in found if source is None}
+        unread += (sources := {source for *_, source in found if source is not None} - seen)
+        seen |= sources
+    return [by_digest[digest] for digest in sorted(by_digest)]
+
+
+def new_rows(connection: Connection, changes: Changes) -> list[Row]:
+    by_run: dict[str, dict[str, Row]] = defaultdict(dict)
+    for run_id, secret_json in changes.masks:
+        digest = hashlib.sha256(secret := secret_json.encode()).hexdigest()
+        by_run[run_id][digest] = (digest, secret, None)
+
+    starters = sorted({starter for _, starter in changes.inherited_masks})
+    have_some = bulk.firsts(
+        connection, tables.masks, ("run_id",), [(each,) for each in starters], ("digest",)
+    )
+    stored = {starter: _first_rows(connection, starter) for starter, _ in have_some}
+    passed_on = {
+        each: _to_pass_on(each, [*stored.get(each, []), *by_run[each].values()]) for each in starters
+    }
+    for run_id, starter in changes.inherited_masks:
+        by_run[run_id] |= {row[0]: row for row in passed_on[starter]}
+    return [(run_id, *row) for run_id, of_run in by_run.items() for row in of_run.values()]
+
+
+def _first_rows(connection: Connection, run_id: str) -> list[Row]:
+    query = sa.select(_mask.digest, _mask.secret, _mask.source_id).where(_mask.run_id == run_id)
+    return list(connection.execute(query.limit(_FEW_ROWS + 1)))
+
+
+def _to_pass_on(starter: str, rows: Sequence[Row]) -> Sequence[Row]:
+    if len(rows) <= _FEW_ROWS and sum(len(secret) for _, secret, _ in rows) <= _FEW_BYTES:
+        return rows
+    return [(starter, b"", starter)]

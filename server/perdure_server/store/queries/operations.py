@@ -1,0 +1,137 @@
+"""Stores a large operation: changes that are too many for one transaction, and must still be made whole or not at all.
+
+Its writes are first stored as pieces, which change nothing. One transaction then commits it: that writes the rows
+of its runs, each marked with the operation's id. From then on the pieces are applied one by one, by whichever
+server gets to them. Nobody reads the contents of a marked run, and the marks go when the last piece has.
+"""
+
+import zlib
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from operator import length_hint
+
+import sqlalchemy as sa
+from pydantic_core import from_json, to_json
+from sqlalchemy import Connection
+
+from perdure_server.store import bulk, tables
+from perdure_server.store.bulk import Action, Write
+from perdure_server.store.row_format import Row
+
+# What it costs to write a row, beside its bytes, as `Changes.cost` counts.
+_ROW_COST = 1_024
+_RUNS_AT_ONCE = 1_000
+_PIECES_AT_ONCE = 8
+
+_operation, _piece, _run = tables.operations.c, tables.pieces.c, tables.runs.c
+
+
+def split(writes: Iterable[Write], most_cost: int) -> Iterator[bytes]:
+    """Encode the writes as pieces that each cost about this much at most."""
+    piece: list[Write] = []
+    room = most_cost
+    for write in writes:
+        rows: list[Row] = []
+        for row in write.rows:
+            rows.append(row)
+            if (room := room - _ROW_COST - write.weight - sum(map(length_hint, row))) <= 0:
+                yield _encode([*piece, write._replace(rows=rows)])
+                piece, rows, room = [], [], most_cost
+        if rows:
+            piece.append(write._replace(rows=rows))
+    if piece:
+        yield _encode(piece)
+
+
+def store(connection: Connection, operation_id: str, pieces: Iterable[tuple[int, bytes]], now: float) -> None:
+    bulk.write(
+        connection,
+        bulk.upsert(tables.operations, [(operation_id, False, now)]),
+        bulk.insert(tables.pieces, [(operation_id, *piece) for piece in pieces]),
+    )
+
+
+def commit(connection: Connection, operation_id: str, piece_count: int, now: float) -> bool:
+    """Return False if it has lost pieces, because it was taken for abandoned."""
+    _lock(connection, operation_id)
+    stored = sa.select(sa.func.count()).where(_piece.operation == operation_id)
+    if connection.scalar(stored) != piece_count:
+        return False
+    bulk.write(connection, bulk.upsert(tables.operations, [(operation_id, True, now)]))
+    return True
+
+
+def apply_next(connection: Connection, operation_id: str, now: float) -> bool:
+    """Apply a piece of a committed operation or, after the last, unmark its runs. Return whether there is more."""
+    if not _lock(connection, operation_id):
+        return False
+
+    first = sa.select(_piece.number, _piece.writes).where(_piece.operation == operation_id)
+    for number, data in connection.execute(first.order_by(_piece.number).limit(1)).all():
+        bulk.write(connection, *_decode(data), bulk.delete(tables.pieces, [(operation_id, number)]))
+        return True
+
+    marked = sa.select(_run.id).where(_run.operation == operation_id).limit(_RUNS_AT_ONCE)
+    unmark = sa.update(tables.runs).where(_run.id.in_(marked)).values(operation=None, busy_until=now)
+    if connection.execute(unmark).rowcount == _RUNS_AT_ONCE:
+        return True
+    bulk.write(connection, bulk.delete(tables.operations, [(operation_id,)]))
+    return False
+
+
+def committed(connection: Connection) -> list[str]:
+    # The table holds only the few that are under way.
+    return [
+        each for each, is_committed, _ in connection.execute(sa.select(tables.operations)) if is_committed
+    ]
+
+
+def give_up(connection: Connection, operation_id: str) -> None:
+    """Have its pieces discarded soon, unless it was committed."""
+    uncommitted = sa.update(tables.operations).where(
+        _operation.id == operation_id, sa.not_(_operation.committed)
+    )
+    connection.execute(uncommitted.values(changed_at=0))
+
+
+def discard_abandoned(connection: Connection, before: float) -> int:
+    """Delete a few pieces of an operation that its server never committed. Return the count of the rows."""
+    abandoned = sa.select(_operation.id).where(sa.not_(_operation.committed), _operation.changed_at < before)
+    operation_id = connection.scalar(abandoned.limit(1).with_for_update(skip_locked=True))
+    if operation_id is None:
+        return 0
+
+    numbers = sa.select(_piece.number).where(_piece.operation == operation_id).limit(_PIECES_AT_ONCE)
+    keys = [(operation_id, number) for number in connection.scalars(numbers)]
+    bulk.write(
+        connection,
+        bulk.delete(tables.pieces, keys) if keys else bulk.delete(tables.operations, [(operation_id,)]),
+    )
+    return len(keys) or 1
+
+
+def set_busy_until(connection: Connection, run_ids: Collection[str], time: float) -> None:
+    for run_id in sorted(run_ids):
+        connection.execute(sa.update(tables.runs).where(_run.id == run_id).values(busy_until=time))
+
+
+def _lock(connection: Connection, operation_id: str) -> bool:
+    return bool(bulk.select(connection, tables.operations, [(operation_id,)], "FOR UPDATE"))
+
+
+def _encode(writes: Sequence[Write]) -> bytes:
+    """A piece holds rows in the order of their tables' columns, so a migration must find no piece pending."""
+    plain = [(write.action, write.table.name, write.leave, write.rows) for write in writes]
+    return zlib.compress(to_json(plain, bytes_mode="hex"), level=1)
+
+
+def _decode(data: bytes) -> Iterator[Write]:
+    for action, name, leave, rows in from_json(zlib.decompress(data)):
+        table = tables.metadata.tables[name]
+        if action in (Action.INSERT, Action.UPSERT):
+            binary = [
+                index for index, column in enumerate(table.columns) if isinstance(column.type, sa.LargeBinary)
+            ]
+            for index in binary:
+                for row in rows:
+                    row[index] = None if row[index] is None else bytearray.fromhex(row[index])
+        yield Write(Action(action), table, rows, tuple(leave))

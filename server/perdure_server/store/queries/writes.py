@@ -1,0 +1,151 @@
+"""Turns what a batch of decisions changed into writes, a few for each table.
+
+They come in three groups: those of the runs, those of the runs' contents, and the removals. The removals must
+be made last and by themselves, since they may touch rows that the others write.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from itertools import islice
+from typing import TypeVar
+
+from perdure._shared.enums import RunStatus
+from perdure_server.core import hints
+from perdure_server.core.decision import Changes, Payload, PayloadKey
+from perdure_server.core.model.run import Run
+from perdure_server.store import bulk, row_format, tables
+from perdure_server.store.queries import cleanups
+
+Item = TypeVar("Item")
+
+# Rows are made as they are needed, so that those of a large operation are never all in memory.
+_ROWS_AT_ONCE = 1_024
+_KINDS_OF_A_STAGE = [kind.value for kind in Payload if kind not in (Payload.SIGNAL, Payload.SNAPSHOT)]
+
+
+def close(changes: Changes) -> None:
+    """Give each run its next version and its new size. It comes once, before any of the writes are made."""
+    for run in changes.runs.values():
+        run.version += 1
+    for stage, run in changes.stages.items():
+        size = stage.measure()
+        run.stage_bytes += size - stage.size
+        stage.size = size
+
+
+def of_contents(changes: Changes) -> Iterator[bulk.Write]:
+    """All but the masks and the copies of payloads, for which the database must be read."""
+    new = changes.new_stages
+    for some in in_groups(changes.stages.items()):
+        yield bulk.upsert(
+            tables.stages, [row_format.stage_row(run, stage, stage in new) for stage, run in some]
+        )
+    yield of_payloads(changes.payloads)
+    yield bulk.upsert(tables.attempts, list(map(row_format.attempt_row, changes.attempts.values())))
+
+    if changes.signals:
+        signals = changes.signals.items()
+        yield bulk.upsert(
+            tables.signals, [row_format.signal_row(changes.runs[key[0]], each) for key, each in signals]
+        )
+    if changes.logs:
+        yield from _logs(changes)
+    if changes.context_keys:
+        yield from _context(changes)
+
+
+def of_payloads(payloads: Mapping[PayloadKey, str]) -> bulk.Write:
+    return bulk.upsert(
+        tables.payloads, [(*key, text, hints.of(text) or None) for key, text in payloads.items()]
+    )
+
+
+def removals(changes: Changes, now: float) -> Iterator[bulk.Write]:
+    if changes.dropped_stages:
+        yield bulk.delete(tables.stages, list(changes.dropped_stages))
+        yield bulk.delete(tables.attempts, list(changes.dropped_stages))
+        yield from _dropped_payloads(changes.dropped_stages, _KINDS_OF_A_STAGE)
+    if changes.dropped_signals:
+        yield from _dropped_payloads(changes.dropped_signals, [Payload.SIGNAL.value])
+    if changes.dropped_snapshots:
+        yield from _dropped_payloads(changes.dropped_snapshots, [Payload.SNAPSHOT.value])
+    if changes.dropped_attempts:
+        yield bulk.delete_up_to(tables.attempts, changes.dropped_attempts)
+
+    if changes.trims:
+        yield cleanups.of_trims(changes.trims.values(), now)
+    if deleted := changes.deleted_runs:
+        yield bulk.delete(tables.runs, [(run_id,) for run_id in deleted])
+        yield bulk.delete(
+            tables.labels, [row for run in deleted.values() for row in _label_rows(run, run.status)]
+        )
+        yield cleanups.of_deleted_runs(deleted, now)
+
+
+def in_groups(items: Iterable[Item]) -> Iterator[list[Item]]:
+    iterator = iter(items)
+    while group := list(islice(iterator, _ROWS_AT_ONCE)):
+        yield group
+
+
+def of_runs(runs: Collection[Run]) -> list[bulk.Write]:
+    same_status, other_status = [], []
+    old_labels, new_labels = [], []
+
+    for run in runs:
+        is_new = run.stored_status is None
+        if is_new or (run.status is run.stored_status and run.ended_at is None):
+            same_status.append(row_format.run_row(run, is_new))
+        else:
+            other_status.append(row_format.run_row(run, is_new))
+
+        if run.labels and run.status is not run.stored_status:
+            old_labels += _label_rows(run, run.stored_status)
+            new_labels += _label_rows(run, run.status)
+        run.stored_status = run.status
+
+    # SQLite rewrites the indexes of every column that is set, even to the value that it has.
+    writes = [
+        bulk.upsert(tables.runs, same_status, leave=("status", "ended_at", "failed_handler", "failed_code")),
+        bulk.upsert(tables.runs, other_status),
+    ]
+    if new_labels:
+        writes += [bulk.delete(tables.labels, old_labels), bulk.insert(tables.labels, new_labels)]
+    return writes
+
+
+def _label_rows(run: Run, status: RunStatus | None) -> list[row_format.Row]:
+    return (
+        [(run.app, status.value, key, value, run.id) for key, value in run.labels.items()] if status else []
+    )
+
+
+def _logs(changes: Changes) -> list[bulk.Write]:
+    labels = [(line.app, "log", *label, line.id) for line in changes.logs for label in line.labels.items()]
+    return [
+        bulk.insert(tables.logs, list(map(row_format.log_row, changes.logs))),
+        bulk.insert(tables.labels, labels),
+    ]
+
+
+def _context(changes: Changes) -> list[bulk.Write]:
+    kept: list[row_format.Row] = []
+    deleted = []
+    for run_id, key in changes.context_keys:
+        context = changes.runs[run_id].context
+        if key in context.secrets:
+            kept.append((run_id, key, True, context.secrets[key], hints.of(context.secrets[key]) or None))
+        elif key in context.values:
+            kept.append((run_id, key, False, context.values[key], hints.of(context.values[key]) or None))
+        else:
+            deleted.append((run_id, key))
+    return [bulk.upsert(tables.context, kept), bulk.delete(tables.context, deleted)]
+
+
+def _dropped_payloads(sizes: Mapping[tuple[str, int], int], kinds: list[int]) -> Iterator[bulk.Write]:
+    """One write for each order of size, so that a large operation can tell how many of them fit in a piece."""
+    by_order: dict[int, list[row_format.Row]] = defaultdict(list)
+    for key, size in sizes.items():
+        by_order[size.bit_length()] += [(*key, kind) for kind in kinds]
+    for order, keys in by_order.items():
+        yield bulk.delete(tables.payloads, keys, weight=2**order // len(kinds) // 4)
