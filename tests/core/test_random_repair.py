@@ -9,7 +9,7 @@ from perdure import PerdureError
 from perdure.v1.pipeline_pb2 import Pipeline, Stage
 from perdure.v1.worker_service_pb2 import Notes, Result
 from perdure_server.core.attempts import leases, results
-from perdure_server.core.decision import Changes, Ids, Moment
+from perdure_server.core.decision import Changes, DecisionContext, Ids
 from perdure_server.core.rerun import reruns
 from perdure_server.core.runs import control, starting
 from perdure_server.core.waits import approvals
@@ -19,28 +19,24 @@ from tests.support.graphs import random_stages
 class Life:
     def __init__(self, seed):
         self.random = random = Random(seed)
-        self.moment = Moment(1000.0, random, Ids(random), lease_seconds=1e6, awake_since=0)
-        self.run = starting.start(
-            "app", Pipeline(name="p", stages=random_stages(random, "s")), "", self.moment
-        )
+        self.ctx = DecisionContext(1000.0, random, Ids(random), lease_seconds=1e6, awake_since=0)
+        self.run = starting.start("app", Pipeline(name="p", stages=random_stages(random, "s")), "", self.ctx)
         self.leased = []
 
     def act(self):
-        run, moment, name = self.run, self.moment, self.random.choice(list(self.run.by_name))
-        moment.now, moment.changes = moment.now + 0.01, Changes()
+        run, ctx, name = self.run, self.ctx, self.random.choice(list(self.run.by_name))
+        ctx.now, ctx.changes = ctx.now + 0.01, Changes()
         depends_on = self.random.choice([None, [], [name]])
         actions = [
             *[self.work] * 9,
-            *[lambda: reruns.skip(run, name, moment)] * 2,
-            *[lambda: approvals.decide(run, name, "", "because", moment, approved=self.random.random() < 0.7)]
+            *[lambda: reruns.skip(run, name, ctx)] * 2,
+            *[lambda: approvals.decide(run, name, "", "because", ctx, approved=self.random.random() < 0.7)]
             * 3,
-            *[lambda: approvals.signal(run, "s", "1", "", moment)] * 2,
+            *[lambda: approvals.signal(run, "s", "1", "", ctx)] * 2,
             lambda: self.rerun(name),
             lambda: self.rerun(""),
-            lambda: control.extend(
-                run, [Stage(name=f"x{moment.now}", handler="h", depends_on=depends_on)], moment
-            ),
-            lambda: control.cancel(run, moment),
+            lambda: control.extend(run, [Stage(name=f"x{ctx.now}", handler="h", depends_on=depends_on)], ctx),
+            lambda: control.cancel(run, ctx),
             self.pass_time,
         ]
         with suppress(PerdureError):
@@ -50,23 +46,23 @@ class Life:
         """And hold it to its preview."""
         run = self.run
         foreseen = reruns.preview_rerun(run, name, force=False)
-        assert not self.moment.changes.runs
+        assert not self.ctx.changes.runs
         completed = {stage for stage in run.stages.values() if stage.status == "COMPLETED"}
         before = list(run.stages.values())
 
-        reruns.rerun(run, name, self.moment, force=False)
+        reruns.rerun(run, name, self.ctx, force=False)
         assert foreseen.removed == [stage for stage in before if stage.removed]
         assert {stage for stage in completed if stage.status != "COMPLETED"} <= {
             *foreseen.reset,
             *foreseen.removed,
         }
-        assert all(stage.began_at in (None, self.moment.now) for stage in foreseen.reset)
+        assert all(stage.began_at in (None, self.ctx.now) for stage in foreseen.reset)
 
     def work(self):
-        run, random, moment = self.run, self.random, self.moment
+        run, random, ctx = self.run, self.random, self.ctx
         for stage in list(run.stages.values()):
             if stage.queued_at is not None and random.random() < 0.7:
-                self.leased.append((stage.name, leases.grant(run, stage, "w", leases.Offer(), moment)))
+                self.leased.append((stage.name, leases.grant(run, stage, "w", leases.Offer(), ctx)))
         if not self.leased:
             return
 
@@ -74,7 +70,7 @@ class Life:
         ended = [stage.name for stage in run.stages.values() if stage.status.is_terminal]
         more = random_stages(random, f"{name}.", ended or [name])
         if random.random() < 0.2:
-            results.spawn(run, token, [Stage(**each) for each in more], Notes(), moment)
+            results.spawn(run, token, [Stage(**each) for each in more], Notes(), ctx)
             return
 
         self.leased.remove((name, token))
@@ -84,12 +80,12 @@ class Life:
             {"await_approval": {}, "append": more},
         ]
         outcome = random.choice([{"failure": {}}, *({"success": each} for each in successes)])
-        results.report(run, token, Result(**outcome), "digest", moment)
+        results.report(run, token, Result(**outcome), "digest", ctx)
 
     def pass_time(self):
-        self.moment.now += 30
+        self.ctx.now += 30
         for stage in list(self.run.stages.values()):
-            starting.wake(self.run, stage, self.moment)
+            starting.wake(self.run, stage, self.ctx)
 
     def check(self):
         run = self.run

@@ -16,7 +16,7 @@ from perdure_server.engine.commands.control_commands import Pause, Signal
 from perdure_server.engine.commands.run_commands import AwaitRun, Start
 from perdure_server.engine.commands.schedule_commands import Put, Trigger
 from perdure_server.engine.commands.worker_commands import Heartbeat, Lease, Report
-from perdure_server.engine.dispatch.task_requests import Poll
+from perdure_server.engine.dispatch.task_requests import TaskRequest
 from perdure_server.engine.engine import Engine
 from perdure_server.store.database import Database
 
@@ -40,46 +40,46 @@ def start(stages):
 
 def test_a_small_start_does_not_wait_behind_another_callers_many(engine):
     heavy = [sent_by("heavy", start(800)) for _ in range(10)]
-    answered = list(engine.step(heavy, now=1))
+    answered = list(engine.run_once(heavy, now=1))
     assert 0 < len(answered) < 5
 
     small = sent_by("small", start(1))
-    answers = engine.step([small], now=2)
+    answers = engine.run_once([small], now=2)
     assert small in answers
 
     answered += [each for each in answers if each is not small]
     while len(answered) < len(heavy):
-        answered += engine.step([], now=3)
+        answered += engine.run_once([], now=3)
     assert answered == heavy
 
 
 def test_one_callers_signals_keep_their_order_across_steps(engine):
-    (started,) = engine.step([start(1)], now=1).values()
+    (started,) = engine.run_once([start(1)], now=1).values()
     request = {"run_id": started.run_id, "name": "s", "payload_json": f'"{"x" * 400_000}"'}
     signals = [Signal("app", wire.SignalRunRequest(**request)) for _ in range(12)]
     signals.append(Signal("app", wire.SignalRunRequest(run_id=started.run_id, name="s")))
 
-    answered = list(engine.step(signals, now=2))
+    answered = list(engine.run_once(signals, now=2))
     assert len(answered) < len(signals)
     while len(answered) < len(signals):
-        answered += engine.step([], now=3)
+        answered += engine.run_once([], now=3)
     assert answered == signals
 
 
 def step_until_answered(engine, command, now):
-    answers = engine.step([command], now)
+    answers = engine.run_once([command], now)
     while command not in answers:
-        answers = engine.step([], now)
+        answers = engine.run_once([], now)
     return answers[command]
 
 
 def lease(engine, now):
     request = LeaseRequest(worker_id="w", handlers=[{"name": "h"}], max_tasks=100)
-    return step_until_answered(engine, Lease(Poll("app", request)), now).tasks
+    return step_until_answered(engine, Lease(TaskRequest("app", request)), now).tasks
 
 
 def test_results_that_each_turn_out_large_do_not_keep_a_small_start_from_being_committed(engine):
-    engine.bounds = Bounds(step=100_000, part=20_000)
+    engine.bounds = Bounds(transaction=100_000, part=20_000)
     leaves = [{"name": f"s{number}", "handler": "leaf", "depends_on": ["root"]} for number in range(30)]
     pipeline = {"name": "p", "stages": [{"name": "root", "handler": "h"}, *leaves]}
     for _ in range(10):
@@ -88,7 +88,7 @@ def test_results_that_each_turn_out_large_do_not_keep_a_small_start_from_being_c
     report = sent_by("heavy", Report("app", ReportResultsRequest(results=results)))
 
     small = sent_by("small", start(1))
-    assert small in engine.step([report, small], now=2) | engine.step([], now=2)
+    assert small in engine.run_once([report, small], now=2) | engine.run_once([], now=2)
 
 
 def test_an_operation_whose_caller_leaves_before_it_begins_costs_no_lease_and_keeps_no_request(engine):
@@ -97,22 +97,22 @@ def test_an_operation_whose_caller_leaves_before_it_begins_costs_no_lease_and_ke
     (task,) = lease(engine, now=1)
 
     earlier, pause = start(30), Pause("app", wire.PauseRunRequest(run_id=run_id))
-    engine.step([earlier, pause], now=2)
+    engine.run_once([earlier, pause], now=2)
     pause.is_abandoned = True
-    assert isinstance(engine.step([Withdraw(pause)], now=2)[pause], Unavailable)
+    assert isinstance(engine.run_once([Withdraw(pause)], now=2)[pause], Unavailable)
     request, pause = weakref.ref(pause), None
     gc.collect()
     assert request() is None
 
     # Its worker's renewals are passed over for longer than its lease lasts.
     while engine.wake_at <= 100:
-        engine.step([], now=100)
+        engine.run_once([], now=100)
     renewal = Heartbeat("app", HeartbeatRequest(leases=[{"lease_token": task.lease_token}]))
     assert step_until_answered(engine, renewal, now=101).leases[0].held
 
 
 def test_a_tick_replaces_more_open_runs_than_one_step_can_take(engine):
-    engine.bounds = Bounds(step=20_000, part=30_000)
+    engine.bounds = Bounds(transaction=20_000, part=30_000)
     pipeline = start(12).request.pipeline
     timing = {"every_seconds": 60, "overlap": "OVERLAP_REPLACE"}
     step_until_answered(
@@ -122,7 +122,7 @@ def test_a_tick_replaces_more_open_runs_than_one_step_can_take(engine):
     run_ids = [step_until_answered(engine, trigger, now=2).run_id for trigger in triggers]
 
     while engine.wake_at <= 61:
-        engine.step([], now=61)
+        engine.run_once([], now=61)
     statuses = [step_until_answered(engine, AwaitRun("app", run_id), now=61).status for run_id in run_ids]
     assert statuses == ["CANCELLED"] * 4
     assert len(lease(engine, now=61)) == 1

@@ -61,7 +61,7 @@ class Servers:
 
     def _step(self, index, *commands):
         heard, self._inboxes[index] = self._inboxes[index], []
-        return self._engines[index].step([*heard, *commands], self.now)
+        return self._engines[index].run_once([*heard, *commands], self.now)
 
     def _new_engine(self, index):
         def tell_neighbours(step):

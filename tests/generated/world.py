@@ -23,7 +23,7 @@ from perdure_server.core.decision import Payload
 from perdure_server.core.model.idempotency import key_of
 from perdure_server.engine.commands.run_commands import Start
 from perdure_server.engine.commands.worker_commands import Lease, ReadTask, Report
-from perdure_server.engine.dispatch.task_requests import Poll
+from perdure_server.engine.dispatch.task_requests import TaskRequest
 from perdure_server.store.queries import reads
 from perdure_server.store.queries.worker_presence import LocalRoster, Presence
 from perdure_server.views.common import Look
@@ -125,7 +125,7 @@ class World:
             if run.name == "generated":
                 # An ended run is loaded without its stages.
                 self.run = run if run.stages else self.run
-                for stage in step.moment.changes.new_stages:
+                for stage in step.ctx.changes.new_stages:
                     if stage.step is not None:
                         self.provider.note_step(key_of(run, stage), stage.step.input_digest)
             elif run.id not in self._started:
@@ -208,7 +208,7 @@ class World:
 
     def _lease(self, offers):
         request = wire.LeaseRequest(worker_id="worker", handlers=offers, max_tasks=100)
-        return sorted(self.ask(Lease(Poll(APP, request))).tasks, key=_position)
+        return sorted(self.ask(Lease(TaskRequest(APP, request))).tasks, key=_position)
 
     def _lease_turns(self):
         for task in self._lease(_WORKFLOWS):

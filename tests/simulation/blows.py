@@ -28,8 +28,8 @@ def _deal(world, kind):
                 world.timeline.after(faults.lasting(0, 0.5), server.move_clock, seconds)
         case "locked run":
             _lock(world, tables.runs, [(run.id,) for run in world.stored.open_runs()])
-        case "locked gate":
-            _lock(world, tables.gates, world.database.keys(tables.gates))
+        case "locked limiter":
+            _lock(world, tables.limiters, world.database.keys(tables.limiters))
 
     # A lock counts only when a step runs into it.
     if not kind.startswith("locked"):

@@ -19,9 +19,9 @@ class Checks:
         self.changed_at = {}
         # When a server last had a large operation.
         self.busy_at = -inf
-        # Under these two faults a gate hears of an outcome in a later commit, or by its audit after a crash.
-        self.gates_hear_at_once = {"contended", "locked gate"}.isdisjoint(world.faults.kinds)
-        self.limits = Limits(world.stored, world.tally, follows_breakers=self.gates_hear_at_once)
+        # Under these two faults a limiter hears of an outcome in a later commit, or by its audit after a crash.
+        self.limiters_hear_at_once = {"contended", "locked limiter"}.isdisjoint(world.faults.kinds)
+        self.limits = Limits(world.stored, world.tally, follows_breakers=self.limiters_hear_at_once)
         self.answers = Answers(world.timeline, world.stored, world.tally)
 
         self._world = world
@@ -48,7 +48,7 @@ class Checks:
         commit = stored.take_in(written)
         for (run_id, _), stage in sorted(commit.stages.items()):
             world.timeline.note(
-                "stage", run_id, stage.name, stage.status.value, stage.attempt_count, stage.gate
+                "stage", run_id, stage.name, stage.status.value, stage.attempt_count, stage.limiter
             )
 
         # The commands that took effect in this commit, by the run or the schedule that they name.

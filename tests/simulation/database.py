@@ -145,7 +145,7 @@ class FaultyDatabase:
         if lock and self._locked_until:
             free = [key for key in keys if self._locked_until.get((table, key), 0) <= self._timeline.now]
             if len(free) < len(keys):
-                self._faults.count("locked run" if table is tables.runs else "locked gate")
+                self._faults.count("locked run" if table is tables.runs else "locked limiter")
                 if "SKIP LOCKED" not in lock:
                     raise Contended
             keys = free

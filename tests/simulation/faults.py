@@ -28,11 +28,11 @@ BLOWS = [
     "clock forward",
     "clock back",
     "locked run",
-    "locked gate",
+    "locked limiter",
 ]
 KINDS = [*CHANCES, *BLOWS]
 
-_NEED_NEIGHBOURS = ("contended", "lost news", "repeated news", "late news", "locked run", "locked gate")
+_NEED_NEIGHBOURS = ("contended", "lost news", "repeated news", "late news", "locked run", "locked limiter")
 
 
 class Faults:

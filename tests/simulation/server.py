@@ -129,7 +129,7 @@ class Server:
         world.checks.before_step(commands, self.clock, is_first=not self._has_stepped)
         self._has_stepped = True
         try:
-            answers = engine.step(commands, self.clock)
+            answers = engine.run_once(commands, self.clock)
         except Crash:
             self.crash()
             return

@@ -69,7 +69,7 @@ def test_the_promises_hold_on_rare_paths():
         batch.play(seed)
 
 
-def test_a_gate_that_is_audited_in_the_step_that_ends_an_attempt_frees_its_place():
+def test_a_limiter_that_is_audited_in_the_step_that_ends_an_attempt_frees_its_place():
     Batch().play(6697)
 
 

@@ -8,7 +8,7 @@ from perdure._worker.attempt import Attempt, released
 from perdure._worker.turns import Turns
 from perdure.v1 import worker_service_pb2 as wire
 from perdure_server.engine.commands.worker_commands import Heartbeat, Lease, ReadTask, Report, Spawn
-from perdure_server.engine.dispatch.task_requests import Menu, Poll
+from perdure_server.engine.dispatch.task_requests import HandlerSet, TaskRequest
 from tests.simulation import workload
 from tests.simulation.network import Call
 from tests.simulation.timeline import require
@@ -16,7 +16,7 @@ from tests.simulation.workload import APP
 from tests.support.programs import interpret
 
 _OFFERS = [interpret._offer, *(wire.HandlerOffer(name=name) for name in workload.HANDLERS)]
-_MENU = Menu(APP, wire.LeaseRequest(handlers=_OFFERS).handlers)
+_MENU = HandlerSet(APP, wire.LeaseRequest(handlers=_OFFERS).handlers)
 
 
 class Worker:
@@ -60,13 +60,13 @@ class Worker:
         request = wire.LeaseRequest(
             worker_id=self.name, handlers=_OFFERS, max_tasks=room, held_tasks=len(self.attempts)
         )
-        return lambda: Poll(APP, request, _MENU)
+        return lambda: TaskRequest(APP, request, _MENU)
 
     def _poll(self):
         room = self._capacity - len(self.attempts)
         if room > 0 and not self._is_polling:
-            self._is_polling, poll = True, self._asking_for(room)
-            self._call(lambda: Lease(poll()), self._on_leases, wait=self._random.choice([1, 20, 20]))
+            self._is_polling, task_request = True, self._asking_for(room)
+            self._call(lambda: Lease(task_request()), self._on_leases, wait=self._random.choice([1, 20, 20]))
 
     def _on_leases(self, answer):
         self._is_polling = False
@@ -138,8 +138,8 @@ class Worker:
         attempt.stopped, result.lease_token = True, attempt.task.lease_token
         request = wire.ReportResultsRequest(results=[result])
         wants_more = len(self.attempts) <= self._capacity and self._random.random() < 0.6
-        poll = self._asking_for(1) if wants_more else lambda: None
-        self._call(lambda: Report(APP, request, poll()), partial(self._on_verdict, attempt))
+        task_request = self._asking_for(1) if wants_more else lambda: None
+        self._call(lambda: Report(APP, request, task_request()), partial(self._on_verdict, attempt))
 
     def _on_verdict(self, attempt, answer):
         attempt.receipt.accepted = answer.answers[0].verdict == wire.VERDICT_ACCEPTED

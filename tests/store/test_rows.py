@@ -34,7 +34,7 @@ def a_run():
         labels={"k": "é"},
         created_at=0.1 + 0.2,
         rerun_awaits=[3],
-        stopping={"run.1.1": ["nonce", 2.5, ["gate"]]},
+        stopping={"run.1.1": ["nonce", 2.5, ["limiter"]]},
     )
 
 

@@ -17,7 +17,7 @@ from perdure.v1 import worker_service_pb2 as wire
 from perdure.v1.pipeline_pb2 import Pipeline
 from perdure_server.core.attempts import results
 from perdure_server.core.attempts.tokens import Token
-from perdure_server.core.decision import Changes, Ids, Moment, Payload
+from perdure_server.core.decision import Changes, DecisionContext, Ids, Payload
 from perdure_server.core.runs import control, starting
 from perdure_server.core.waits import approvals
 from perdure_server.core.workflows import history_pages
@@ -36,22 +36,22 @@ class InMemory:
 
     def __init__(self, program, workers, loses_turns):
         self.chance = Random(0)
-        self.moment = Moment(1e9, Random(0), Ids(Random(0)), lease_seconds=1e6, awake_since=0)
+        self.ctx = DecisionContext(1e9, Random(0), Ids(Random(0)), lease_seconds=1e6, awake_since=0)
         self.workers, self.loses_turns = workers, loses_turns
         self.payloads, self.finished, self.running = {}, Counter(), {}
 
         first = {"name": "w", "handler": "interpret", "input_json": json.dumps(program)}
-        self.run = starting.start("app", Pipeline(name="p", stages=[first]), "", self.moment)
+        self.run = starting.start("app", Pipeline(name="p", stages=[first]), "", self.ctx)
 
     def commit(self):
-        changes, self.moment.changes = self.moment.changes, Changes()
+        changes, self.ctx.changes = self.ctx.changes, Changes()
         self.payloads |= changes.payloads | {
             key: self.payloads[copy.original] for key, copy in changes.copies.items()
         }
 
     def lease(self, stage, offer):
         hand = Hand(Poll("app", wire.LeaseRequest(worker_id="w", handlers=[offer])))
-        hand.take(self.run, stage, Queue("app", offer.name), self.moment)
+        hand.take(self.run, stage, Queue("app", offer.name), self.ctx)
         self.commit()
         (task,) = hand.tasks({key: self.payloads[key] for key in hand.payload_keys()}, "timeline")
         return Token.parse(task.lease_token), task
@@ -77,11 +77,11 @@ class InMemory:
                 token,
                 result if attempt.receipt.accepted else wire.Result(released={}),
                 "",
-                self.moment,
+                self.ctx,
             )
 
     def act(self, random):
-        run, moment = self.run, self.moment
+        run, ctx = self.run, self.ctx
         for stage in [each for each in run.stages.values() if each.queued_at and each.handler == "h"]:
             self.running[stage.name] = self.lease(stage, wire.HandlerOffer(name=stage.handler))
 
@@ -92,15 +92,15 @@ class InMemory:
                 {"failure": {}} if random.random() < 0.2 else {"success": {"output_json": task.input_json}}
             )
             self.finished[task.input_json] += token.stage_in(run) is not None
-            results.report(run, token, wire.Result(**outcome), "", moment)
+            results.report(run, token, wire.Result(**outcome), "", ctx)
         elif choice < 0.85:
-            approvals.signal(run, "s", str(run.signal_count), "", moment)
+            approvals.signal(run, "s", str(run.signal_count), "", ctx)
         elif choice < 0.855:
-            control.cancel(run, moment)
+            control.cancel(run, ctx)
         else:
-            moment.now += 5
+            ctx.now += 5
             for stage in list(run.stages.values()):
-                starting.wake(run, stage, moment)
+                starting.wake(run, stage, ctx)
 
     def play(self, seed):
         random = Random(seed)

@@ -1,1 +1,1 @@
-"""What the SDK and the server have in common. Apart from its command line, the server imports nothing else of the SDK."""
+"""What the SDK and the server have in common. Outside its CLI, the server imports nothing else of the SDK."""

@@ -3,14 +3,14 @@
 import threading
 
 
-class Bell:
+class AutoResetEvent:
     """An event for one waiter, which resets itself. It takes a fraction of the time of `threading.Event`."""
 
     def __init__(self) -> None:
         self._silent = threading.Lock()
         self._silent.acquire()
 
-    def ring(self) -> None:
+    def set(self) -> None:
         if self._silent.locked():
             try:
                 self._silent.release()

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from concurrent import futures
 
 from perdure._rpc.transport import Connection, Sent
-from perdure._shared.auto_reset_event import Bell
+from perdure._shared.auto_reset_event import AutoResetEvent
 from perdure._shared.errors import PerdureError, Unavailable
 from perdure._worker.attempt import Attempt
 from perdure._worker.log import log
@@ -14,7 +14,7 @@ from perdure.v1 import worker_service_pb2 as wire
 
 # Puts the tasks that answer a claim in their slots, frees those of the attempts that were answered,
 # and begins the tasks. The bell rings once the event loop has come to them.
-Accept = Callable[[Claim, Sequence[wire.Task], Sequence[Attempt]], Bell]
+Accept = Callable[[Claim, Sequence[wire.Task], Sequence[Attempt]], AutoResetEvent]
 
 _WAIT_SECONDS = 30
 _CHECK_IN_SECONDS = 2
@@ -34,7 +34,7 @@ class Leaser:
 
     def stop(self) -> None:
         self._stop_by = self._stop_by or time.monotonic() + _FAREWELL_SECONDS
-        self._slots.freed.ring()
+        self._slots.freed.set()
 
     def run(self) -> None:
         check_in_at = 0.0
@@ -69,7 +69,7 @@ class Leaser:
         self._slots.wants_room = bool(left_out)
 
         call = self._connection.begin("Lease", request)
-        call.answer.add_done_callback(lambda _: self._slots.freed.ring())
+        call.answer.add_done_callback(lambda _: self._slots.freed.set())
         self._await(call, left_out if request.max_tasks else [])
 
         response = wire.LeaseResponse.FromString(call.answer.result())

@@ -49,7 +49,7 @@ class Renewer:
 
     def stop(self) -> None:
         self._stopped.set()
-        self._slots.occupied.ring()
+        self._slots.occupied.set()
 
     def run(self) -> None:
         while not self._stopped.is_set():

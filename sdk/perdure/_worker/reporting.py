@@ -14,7 +14,7 @@ from google.protobuf.message import Message
 
 from perdure._rpc.transport import Connection
 from perdure._shared import limits
-from perdure._shared.auto_reset_event import Bell
+from perdure._shared.auto_reset_event import AutoResetEvent
 from perdure._shared.enums import CancelReason, ErrorCode
 from perdure._shared.errors import Conflict, InvalidRequest, PerdureError, TooLargeForProxy, Unavailable
 from perdure._worker.attempt import Attempt, failed, released
@@ -54,7 +54,7 @@ class Reporter:
         self._slots = slots
         self._lock = threading.Lock()
         self._with_news: dict[Attempt, None] = {}
-        self._arrived = Bell()
+        self._arrived = AutoResetEvent()
         self._reports_out = 0
         self._repeats = sched.scheduler()
         self._stopped = False
@@ -62,11 +62,11 @@ class Reporter:
     def has_news(self, attempt: Attempt) -> None:
         with self._lock:
             self._with_news[attempt] = None
-        self._arrived.ring()
+        self._arrived.set()
 
     def stop(self) -> None:
         self._stopped = True
-        self._arrived.ring()
+        self._arrived.set()
 
     def run(self) -> None:
         while not self._stopped:
@@ -96,7 +96,7 @@ class Reporter:
 
     def _later(self, seconds: float, job: Callable[..., None], *arguments: Any) -> None:
         self._repeats.enter(seconds, 0, job, arguments)
-        self._arrived.ring()
+        self._arrived.set()
 
     def _send_results(self, results: dict[Attempt, wire.Result], held_seconds: float = 0) -> None:
         """The reply brings tasks for the slots that these leave, often the very stages that follow them."""
@@ -159,7 +159,7 @@ class Reporter:
         with self._lock:
             self._reports_out -= 1
         if self._with_news:
-            self._arrived.ring()
+            self._arrived.set()
 
     def _send_notes(self, batch: dict[Attempt, Any]) -> None:
         sent_at = time.monotonic()

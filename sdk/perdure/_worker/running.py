@@ -10,7 +10,7 @@ from functools import partial
 
 from perdure import _tracing as tracing
 from perdure._rpc.transport import Connection
-from perdure._shared.auto_reset_event import Bell
+from perdure._shared.auto_reset_event import AutoResetEvent
 from perdure._shared.enums import CancelReason
 from perdure._shared.errors import Conflict, Unavailable
 from perdure._worker import outcomes
@@ -55,9 +55,9 @@ class Runner:
         self._waiting_turns: deque[Attempt] = deque()
         self._watchdog = Watchdog(slots, self._running, on_stuck)
 
-    def begin(self, attempts: Sequence[Attempt]) -> Bell:
+    def begin(self, attempts: Sequence[Attempt]) -> AutoResetEvent:
         """From any thread. The bell rings once the loop has come to those that need it."""
-        begun, for_loop = Bell(), list[Attempt]()
+        begun, for_loop = AutoResetEvent(), list[Attempt]()
         for attempt in attempts:
             (self._waiting_turns if attempt.task.HasField("turn") else for_loop).append(attempt)
 
@@ -69,12 +69,12 @@ class Runner:
                 self._running[task] = attempt
                 task.add_done_callback(self._task_ended)
                 attempt.token._listen(partial(self.loop.call_soon_threadsafe, task.cancel))
-            self.loop.call_soon(begun.ring)
+            self.loop.call_soon(begun.set)
 
         if for_loop:
             self.loop.call_soon_threadsafe(start)
         else:
-            begun.ring()
+            begun.set()
         self._share_turns()
         return begun
 

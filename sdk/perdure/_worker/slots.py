@@ -11,7 +11,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from perdure._shared import limits
-from perdure._shared.auto_reset_event import Bell
+from perdure._shared.auto_reset_event import AutoResetEvent
 from perdure._worker.attempt import Attempt
 from perdure.v1 import worker_service_pb2 as wire
 
@@ -44,9 +44,9 @@ class Slots:
         # This counts the changes to the offers, so that the server can be told of each.
         self.offers_version = 0
         # Rung when there may be room to ask for, if `wants_room` is set.
-        self.freed = Bell()
+        self.freed = AutoResetEvent()
         self.wants_room = True
-        self.occupied = Bell()
+        self.occupied = AutoResetEvent()
 
     def offer(self, offer: wire.HandlerOffer, cap: int | None) -> None:
         self._request.handlers.append(offer)
@@ -85,7 +85,7 @@ class Slots:
                 self._stuck.add(attempt)
             self._name_blockers()
             gives_up_slot = len(self._stuck) <= self._most_stuck
-        self.freed.ring()
+        self.freed.set()
         return gives_up_slot
 
     def settle(
@@ -121,9 +121,9 @@ class Slots:
         for attempt in freed:
             attempt.outbox.detach()
         if granted:
-            self.occupied.ring()
+            self.occupied.set()
         if self.wants_room:
-            self.freed.ring()
+            self.freed.set()
 
     def _without_slots(self, stuck: Collection[Attempt]) -> int:
         return min(len(stuck), self._most_stuck)
@@ -137,7 +137,7 @@ class Slots:
             if blocker != offer.blocked_by:
                 offer.blocked_by = blocker
                 self.offers_version += 1
-                self.freed.ring()
+                self.freed.set()
 
     def _claim(self, count: int, leaving: Collection[Attempt]) -> Claim:
         request, held = self.request(0 if self.is_closed else count), {}

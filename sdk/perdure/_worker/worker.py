@@ -14,7 +14,7 @@ from perdure._app import App
 from perdure._options import Duration, seconds, whole_number
 from perdure._rpc.transport import Connection
 from perdure._shared import limits
-from perdure._shared.auto_reset_event import Bell
+from perdure._shared.auto_reset_event import AutoResetEvent
 from perdure._shared.endpoints import Addresses, Endpoints, Tls
 from perdure._shared.enums import CancelReason
 from perdure._shared.errors import InvalidRequest
@@ -133,7 +133,7 @@ class Worker:
         if not self._stop_asked.is_set():
             self._stop_asked.set()
 
-    def _accept(self, claim: Claim, tasks: Sequence[Task], answered: Sequence[Attempt]) -> Bell:
+    def _accept(self, claim: Claim, tasks: Sequence[Task], answered: Sequence[Attempt]) -> AutoResetEvent:
         """Called by the leaser and the reporter."""
         attempts = [Attempt(task, self._reporter.has_news) for task in tasks]
         for attempt in attempts:

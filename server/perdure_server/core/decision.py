@@ -122,9 +122,9 @@ class Changes:
     deleted_runs: dict[str, Run] = field(default_factory=dict)
     cost: int = 0
 
-    # The rest is not written, but told to gates and metrics. First, the attempts with their stages.
+    # The rest is not written, but told to limiters and metrics. First, the attempts with their stages.
     ended: list[tuple[Run, Stage, EndedAttempt]] = field(default_factory=list)
-    # Attempts that had ended earlier, and whose handlers have now stopped: the application, attempt name and gates.
+    # Attempts that had ended earlier, and whose handlers have now stopped: the application, attempt name and limiters.
     stopped: list[tuple[str, str, list[str]]] = field(default_factory=list)
     # The waits that have ended, with their application and length, and by how much each timer was late.
     waits: list[tuple[str, StageStatus, float]] = field(default_factory=list)
@@ -151,7 +151,7 @@ class Ids:
 
 
 @dataclass(slots=True)
-class Moment:
+class DecisionContext:
     now: float
     random: Random
     ids: Ids

@@ -5,11 +5,11 @@ from math import inf
 
 from perdure_server.engine.cluster.notifications import News
 from perdure_server.engine.dispatch.dispatcher import Dispatcher
-from perdure_server.engine.dispatch.task_requests import Poll
+from perdure_server.engine.dispatch.task_requests import TaskRequest
 from perdure_server.engine.policies.admission import Admission
 from perdure_server.engine.schedules.scheduler import Scheduler
 from perdure_server.engine.timers import Timers
-from perdure_server.engine.transaction import Step
+from perdure_server.engine.transaction import Transaction
 from perdure_server.store.queries import cleanups
 
 
@@ -29,36 +29,36 @@ class Agenda:
             return -inf
         return min(self._timers.next_due, self._scheduler.next_due, self._admission.next_due)
 
-    def work(self, step: Step, passing: Sequence[Poll], excluded: list[str]) -> None:
-        step.renew_room()
-        self._timers.fire(step, excluded)
-        step.renew_room()
-        self._scheduler.tick(step)
-        self._admission.begin(step, with_due=True)
-        step.renew_room()
-        self.dispatcher.dispatch(step, passing, excluded)
+    def work(self, txn: Transaction, passing: Sequence[TaskRequest], excluded: list[str]) -> None:
+        txn.renew_room()
+        self._timers.fire(txn, excluded)
+        txn.renew_room()
+        self._scheduler.tick(txn)
+        self._admission.begin(txn, with_due=True)
+        txn.renew_room()
+        self.dispatcher.dispatch(txn, passing, excluded)
 
-    def write(self, step: Step, *, has_worked: bool) -> None:
+    def write(self, txn: Transaction, *, has_worked: bool) -> None:
         if not has_worked:
-            self._admission.begin(step, with_due=False)
-        self._admission.finish(step)
-        step.write()
-        self._timers.note_set(step)
-        self._scheduler.note_changes(step, ticked=has_worked)
-        self.dispatcher.note_ready(step)
+            self._admission.begin(txn, with_due=False)
+        self._admission.finish(txn)
+        txn.write()
+        self._timers.note_set(txn)
+        self._scheduler.note_changes(txn, ticked=has_worked)
+        self.dispatcher.note_ready(txn)
 
-        changes = step.moment.changes
+        changes = txn.ctx.changes
         self._needs_cleaning |= bool(changes.deleted_runs or changes.trims)
         if self._needs_cleaning and has_worked:
-            self._needs_cleaning = cleanups.clean(step.connection, step.bounds.step, step.moment.now)
+            self._needs_cleaning = cleanups.clean(txn.connection, txn.bounds.transaction, txn.ctx.now)
 
-    def note_commit(self, step: Step) -> None:
-        self._admission.note_commit(step)
+    def note_commit(self, txn: Transaction) -> None:
+        self._admission.note_commit(txn)
 
     def hear(self, news: News) -> None:
         self.dispatcher.note_backlog(news.queues)
-        for app, gate, handler in news.ajar:
-            self._admission.note_ajar(app, gate, [handler])
+        for app, limiter, handler in news.ajar:
+            self._admission.note_ajar(app, limiter, [handler])
 
         self._timers.next_due = min(self._timers.next_due, news.due)
         self._admission.note_due(news.due)

@@ -7,7 +7,7 @@ from perdure._shared.errors import PerdureError, Unavailable
 from perdure_server.engine.command_queue import PARTS_PER_BATCH
 from perdure_server.engine.commands.base import Command
 from perdure_server.engine.parts import Outcome, Part
-from perdure_server.engine.transaction import Step
+from perdure_server.engine.transaction import Transaction
 
 # For each command that is done: its answer, or the error to raise to its caller.
 Answers = dict[Command[Any], Any]
@@ -27,31 +27,31 @@ class Batch:
         self.served: list[Command[Any]] = []
         self._open = [[part for part in command.parts() if part.done_in is None] for command in commands]
 
-    def lock(self, step: Step, is_stuck: Callable[[str], bool]) -> None:
-        """Every server locks in this order: schedules, runs, gates. A run that `is_stuck` is not waited for."""
+    def lock(self, txn: Transaction, is_stuck: Callable[[str], bool]) -> None:
+        """Every server locks in this order: schedules, runs, limiters. A run that `is_stuck` is not waited for."""
         parts = [part for each in self._open for part in each[:PARTS_PER_BATCH] if not part.is_handed_over]
-        step.load_schedules({part.schedule_key for part in parts if part.schedule_key})
+        txn.load_schedules({part.schedule_key for part in parts if part.schedule_key})
 
         run_ids = [run_id for part in parts for run_id in part.run_ids]
         stuck = dict.fromkeys(filter(is_stuck, run_ids))
-        step.loader.load([run_id for run_id in run_ids if run_id not in stuck] if stuck else run_ids)
+        txn.loader.load([run_id for run_id in run_ids if run_id not in stuck] if stuck else run_ids)
         if stuck:
-            step.loader.load_if_free(stuck)
-        step.load_records(parts)
+            txn.loader.load_if_free(stuck)
+        txn.load_records(parts)
 
-    def decide(self, step: Step) -> None:
+    def decide(self, txn: Transaction) -> None:
         for command, parts in zip(self.commands, self._open, strict=True):
-            count = len(step.decided)
+            count = len(txn.decided)
             try:
                 if len(parts) < len(command.parts()):
-                    _refuse_if_lost(step, command)
-                outcomes = {_decide(step, command, part) for part in parts[:PARTS_PER_BATCH]}
+                    _refuse_if_lost(txn, command)
+                outcomes = {_decide(txn, command, part) for part in parts[:PARTS_PER_BATCH]}
             except PerdureError as refusal:
                 self.answers[command] = refusal
                 self.served.append(command)
                 continue
 
-            is_served = len(step.decided) > count
+            is_served = len(txn.decided) > count
             if Outcome.POSTPONED in outcomes or (is_served and len(parts) > PARTS_PER_BATCH):
                 self.postponed.append(command)
             else:
@@ -60,14 +60,14 @@ class Batch:
                 self.served.append(command)
 
 
-def _decide(step: Step, command: Command[Any], part: Part) -> Outcome:
+def _decide(txn: Transaction, command: Command[Any], part: Part) -> Outcome:
     part.flow = command.flow
     if part.refusal is not None:
         raise part.refusal
-    return step.decide(part)
+    return txn.decide(part)
 
 
-def _refuse_if_lost(step: Step, command: Command[Any]) -> None:
+def _refuse_if_lost(txn: Transaction, command: Command[Any]) -> None:
     """What an earlier step committed must not be acknowledged if the database may have gone back since."""
-    if any(part.done_in not in (None, step.timeline) for part in command.parts()):
+    if any(part.done_in not in (None, txn.timeline) for part in command.parts()):
         raise Unavailable("the server's database was away while this request was being stored")

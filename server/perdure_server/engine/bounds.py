@@ -11,7 +11,7 @@ class Bounds:
 
     # A transaction takes on no more commands once it has cost this much. Loading, timers, dispatch and
     # cleaning up each get as much again.
-    step: int = 2 * MIB
+    transaction: int = 2 * MIB
     # A part of a command that is expected to cost more is a large operation. So is the loading of a larger run.
     part: int = 3 * MIB
     # A large operation's writes are applied in pieces of this cost.

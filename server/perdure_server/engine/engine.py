@@ -10,7 +10,7 @@ from typing import Any
 from sqlalchemy import Connection
 
 from perdure._shared.errors import PerdureError, Unavailable
-from perdure_server.core.decision import Ids, Moment, Overrun
+from perdure_server.core.decision import DecisionContext, Ids, Overrun
 from perdure_server.engine.background import Agenda
 from perdure_server.engine.batch import Answers, Batch
 from perdure_server.engine.bounds import Bounds
@@ -25,7 +25,7 @@ from perdure_server.engine.operations.operation_queue import Operations
 from perdure_server.engine.parts import Part
 from perdure_server.engine.policies.policy_cache import Rulebook
 from perdure_server.engine.run_cache import RunCache
-from perdure_server.engine.transaction import Step
+from perdure_server.engine.transaction import Transaction
 from perdure_server.engine.waiters import Parking
 from perdure_server.store.database import Database
 from perdure_server.store.errors import Contended
@@ -43,7 +43,7 @@ _MOST_EXCLUDED = 500
 
 
 class Engine:
-    """It has no thread and no clock of its own: its driver calls `step`, again by `wake_at` at the latest.
+    """It has no thread and no clock of its own: its driver calls `run_once`, again by `wake_at` at the latest.
 
     A command may be answered in a later step than the one that it was given to.
     """
@@ -54,7 +54,7 @@ class Engine:
         # How long to leave work that another server has locked.
         self.locked_pause = _LOCKED_PAUSE
         # Each is shown every step that is committed.
-        self.observers: list[Callable[[Step], None]] = []
+        self.observers: list[Callable[[Transaction], None]] = []
         self.operations = Operations(database, random)
         self._database = database
         self._random = random
@@ -103,7 +103,7 @@ class Engine:
         """The server could not answer for a while, so workers get a lease period to be heard again."""
         self._awake_since = None
 
-    def step(self, commands: Sequence[Command[Any]], now: float) -> Answers:
+    def run_once(self, commands: Sequence[Command[Any]], now: float) -> Answers:
         if now < self._last_now:
             # The clock went back, which must not stretch a pause.
             self._paused_until = self._sweep_at = -inf
@@ -125,7 +125,7 @@ class Engine:
 
         if isinstance(command, Lease):
             self._parking.add(command)
-            self._agenda.dispatcher.add(command.poll)
+            self._agenda.dispatcher.add(command.task_request)
         elif isinstance(command, Hear):
             heard = notifications.read(command.items, self._parking, self._doubts)
             self._agenda.hear(heard)
@@ -211,12 +211,12 @@ class Engine:
         self, commands: list[Command[Any]], now: float, *, background: bool, patient: bool
     ) -> Answers:
         """One transaction. With `background`, it also fires timers and grants leases."""
-        step, batch = None, Batch(commands)
+        txn, batch = None, Batch(commands)
         try:
             with self._database.writing(patient=patient) as connection:
-                step = self._begin(connection, now)
-                batch.lock(step, self._deferrals.is_stuck if patient else lambda _: True)
-                self._decide(step, batch, background)
+                txn = self._begin(connection, now)
+                batch.lock(txn, self._deferrals.is_stuck if patient else lambda _: True)
+                self._decide(txn, batch, background)
         except Unavailable as error:
             # Once a second try has failed too, the callers that are waiting had better go to another server.
             commands = [*commands, *self._parking] if self.in_outage else commands
@@ -225,15 +225,15 @@ class Engine:
             self.operations.abandon([part for command in commands for part in command.parts()])
             return dict.fromkeys(commands, error)
         except Overrun:
-            assert step is not None
+            assert txn is not None
             self._roll_back(commands)
-            self._hand_over(step)
-            return self._commit_before(step.deciding, commands, now, patient=patient)
+            self._hand_over(txn)
+            return self._commit_before(txn.deciding, commands, now, patient=patient)
         except Exception as error:
             self._roll_back(commands)
             self._paused_until = now + _LOCKED_PAUSE
             if not commands and not isinstance(error, Contended):
-                run_ids = step.loader.wanted if step else set()
+                run_ids = txn.loader.wanted if txn else set()
                 log.exception(
                     "timers or dispatch failed on one of these runs: %s", ", ".join(sorted(run_ids)[:20])
                 )
@@ -242,12 +242,12 @@ class Engine:
 
         if self.in_outage:
             log.info("the database is back")
-        self._awake_since, self.in_outage = step.moment.awake_since, False
+        self._awake_since, self.in_outage = txn.ctx.awake_since, False
         # With nothing changed, work that still seems due is locked by another server.
-        has_changed = step.moment.changes.runs or step.decided or step.loader.postponed
+        has_changed = txn.ctx.changes.runs or txn.decided or txn.loader.postponed
         self._paused_until = -inf if has_changed else now + self.locked_pause
 
-        self._note_commit(step, batch, background)
+        self._note_commit(txn, batch, background)
         return batch.answers
 
     def _commit_before(
@@ -263,7 +263,7 @@ class Engine:
         self._backlog.note_served(later[:1])
         return self._try_commit(commands, now, background=False, patient=patient) if commands else {}
 
-    def _begin(self, connection: Connection, now: float) -> Step:
+    def _begin(self, connection: Connection, now: float) -> Transaction:
         if self._database.timeline != self._timeline:
             self._distrust()
         if self.in_outage:
@@ -272,79 +272,81 @@ class Engine:
 
         awake_since = now if self._awake_since is None else min(self._awake_since, now)
         in_force = self._rulebook.in_force(connection, now)
-        moment = Moment(now, self._random, self._ids, self.lease_seconds, awake_since, in_force)
+        ctx = DecisionContext(now, self._random, self._ids, self.lease_seconds, awake_since, in_force)
         timeline, shared = self._timeline_name, self._database.shared
-        return Step(connection, self._cache, moment, timeline, self.bounds, self.operations, shared=shared)
+        return Transaction(
+            connection, self._cache, ctx, timeline, self.bounds, self.operations, shared=shared
+        )
 
-    def _decide(self, step: Step, batch: Batch, background: bool) -> None:
-        doubted = self._doubts.look_into(step, self._parking) if background and self._doubts else []
-        step.peek(each.watched_run for each in (*batch.commands, *doubted) if each.watched_run)
+    def _decide(self, txn: Transaction, batch: Batch, background: bool) -> None:
+        doubted = self._doubts.look_into(txn, self._parking) if background and self._doubts else []
+        txn.peek(each.watched_run for each in (*batch.commands, *doubted) if each.watched_run)
 
-        batch.decide(step)
+        batch.decide(txn)
         for command in batch.finished:
             self._parking.add(command)
 
         if background:
-            self.operations.look_for_unfinished(step)
+            self.operations.look_for_unfinished(txn)
             excluded = [*islice(self._excluded_until, _MOST_EXCLUDED), *self.operations.run_ids()]
-            self._agenda.work(step, [each.poll for each in batch.finished if each.poll], excluded)
-        self._agenda.write(step, has_worked=background)
+            self._agenda.work(
+                txn, [each.task_request for each in batch.finished if each.task_request], excluded
+            )
+        self._agenda.write(txn, has_worked=background)
 
         answers, to_ask = (
             batch.answers,
-            dict.fromkeys([*self._parking.woken_by(step), *batch.finished, *doubted]),
+            dict.fromkeys([*self._parking.woken_by(txn), *batch.finished, *doubted]),
         )
-        step.for_answers = step.small_payloads(
-            [key for command in to_ask for key in command.payload_keys(step)]
-        )
+        txn.for_answers = txn.small_payloads([key for command in to_ask for key in command.payload_keys(txn)])
         for command in to_ask:
             try:
-                if (answer := command.answer(step)) is not None:
+                if (answer := command.answer(txn)) is not None:
                     answers[command] = answer
             except PerdureError as refusal:
                 answers[command] = refusal
 
-    def _note_commit(self, step: Step, batch: Batch, background: bool) -> None:
-        now = step.moment.now
-        self._cache.put_back(step.runs.values(), now)
-        self._agenda.note_commit(step)
-        if step.has_changed_policies:
+    def _note_commit(self, txn: Transaction, batch: Batch, background: bool) -> None:
+        now = txn.ctx.now
+        self._cache.put_back(txn.runs.values(), now)
+        self._agenda.note_commit(txn)
+        if txn.has_changed_policies:
             self._rulebook.forget()
         if background:
             self._doubts.note_commit()
 
-        for part in step.decided:
-            part.done_in = step.timeline
-        for part, cost in step.handed_over.items():
+        for part in txn.decided:
+            part.done_in = txn.timeline
+        for part, cost in txn.handed_over.items():
             self.operations.add(part, cost, now)
-        for run_id in sorted(step.loader.too_large):
+        for run_id in sorted(txn.loader.too_large):
             self.operations.add(Load(run_id), 0, now)
-        if step.loader.busy:
-            self._exclude(dict.fromkeys(sorted(step.loader.busy), now + _BUSY_SECONDS))
+        if txn.loader.busy:
+            self._exclude(dict.fromkeys(sorted(txn.loader.busy), now + _BUSY_SECONDS))
 
         self._backlog.put_back(batch.postponed)
         self._backlog.note_served(batch.served)
-        self._deferrals.note_locks(step.locked, step.runs.keys(), now)
+        self._deferrals.note_locks(txn.locked, txn.runs.keys(), now)
         for command in batch.blocked:
             self._deferrals.defer(command, now)
         for command in batch.answers:
             self._unpark(command)
         for observe in self.observers:
-            observe(step)
+            observe(txn)
 
-    def _hand_over(self, step: Step) -> None:
+    def _hand_over(self, txn: Transaction) -> None:
         """A part has cost far more than was expected, and becomes a large operation."""
-        part, now = step.deciding, step.moment.now
+        part, now = txn.deciding, txn.ctx.now
         assert part is not None
-        spoilt = {*step.moment.changes.runs, *part.run_ids}
-        self._cache.put_back((run for run in step.runs.values() if run.id not in spoilt), now)
+        spoilt = {*txn.ctx.changes.runs, *part.run_ids}
+        self._cache.put_back((run for run in txn.runs.values() if run.id not in spoilt), now)
         self.operations.add(part, 0, now)
         self._paused_until = -inf
 
     def _unpark(self, command: Command[Any]) -> bool:
         was_parked = self._parking.remove(command)
         if was_parked and isinstance(command, Lease):
-            self._agenda.dispatcher.remove(command.poll)
+            self._agenda.dispatcher.remove(command.task_request)
         return was_parked
 
     def _roll_back(self, commands: list[Command[Any]]) -> None:

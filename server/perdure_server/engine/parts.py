@@ -10,7 +10,7 @@ from perdure._shared.errors import PerdureError
 from perdure_server.core.decision import STAGE_COST
 
 if TYPE_CHECKING:
-    from perdure_server.engine.transaction import Step
+    from perdure_server.engine.transaction import Transaction
 
 
 class Outcome(Enum):
@@ -38,7 +38,7 @@ class Part:
     request_id = ""
     idempotency_key = ""
 
-    # The `Step.timeline` in which it was committed, if it was.
+    # The `Transaction.timeline` in which it was committed, if it was.
     done_in: str | None = None
     # It has been handed to a large operation, which may end with a refusal.
     is_handed_over = False
@@ -48,11 +48,11 @@ class Part:
     # Its caller has gone.
     is_abandoned = False
 
-    def cost(self, step: Step) -> int:
+    def cost(self, txn: Transaction) -> int:
         """What `decide` is expected to cost. It is 0 for a part that writes to the connection itself."""
         return 0
 
-    def decide(self, step: Step) -> None:
+    def decide(self, txn: Transaction) -> None:
         """Change the runs, or refuse with a `PerdureError` before changing anything."""
 
     def can_be_passed_over(self) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Container, Hashable, Iterable
 from sqlalchemy import Connection
 
 from perdure._shared.limits import KIB
-from perdure_server.core.decision import Moment
+from perdure_server.core.decision import DecisionContext
 from perdure_server.core.model.run import STAGE_BYTES, Run
 from perdure_server.engine.bounds import Bounds
 from perdure_server.engine.run_cache import RunCache
@@ -22,7 +22,7 @@ class Loader:
         self,
         connection: Connection,
         cache: RunCache,
-        moment: Moment,
+        ctx: DecisionContext,
         bounds: Bounds,
         reserved: Container[Hashable],
         *,
@@ -38,13 +38,13 @@ class Loader:
         self.too_large: set[str] = set()
         # Their rows say that a large operation has them, which is not one of this server's.
         self.busy: set[str] = set()
-        self.room = bounds.step
+        self.room = bounds.transaction
         # Empty for a large operation, which reads a snapshot, and which has claimed its runs.
         self.lock = "FOR UPDATE"
 
         self._connection = connection
         self._cache = cache
-        self._moment = moment
+        self._moment = ctx
         self._largest = bounds.part
         self._reserved = reserved
         self._shared = shared
@@ -134,6 +134,6 @@ def _can_catch_up(cached: Run, stored: Run) -> bool:
         return True
     return (
         cached.version < stored.version
-        and cached.generation == stored.generation
+        and cached.graph_version == stored.graph_version
         and cached.size > _SMALL_BYTES
     )

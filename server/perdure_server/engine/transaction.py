@@ -12,13 +12,13 @@ from perdure._shared.errors import NotFound
 from perdure._shared.limits import quoted
 from perdure.v1.worker_service_pb2 import Task
 from perdure_server.core import hints
-from perdure_server.core.decision import AttemptKey, Changes, EndedAttempt, Moment, PayloadKey
+from perdure_server.core.decision import AttemptKey, Changes, DecisionContext, EndedAttempt, PayloadKey
 from perdure_server.core.model.run import Run
 from perdure_server.core.schedules.ticking import Schedule
 from perdure_server.engine.bounds import Bounds
-from perdure_server.engine.dispatch.task_requests import Poll, Queue
+from perdure_server.engine.dispatch.task_requests import Queue, TaskRequest
 from perdure_server.engine.parts import Outcome, Part
-from perdure_server.engine.policies.limiter_set import TakenGates
+from perdure_server.engine.policies.limiter_set import LimiterSet
 from perdure_server.engine.run_cache import RunCache
 from perdure_server.engine.run_loader import Loader
 from perdure_server.store import bulk, tables
@@ -31,14 +31,14 @@ Key = TypeVar("Key")
 Row = TypeVar("Row")
 
 
-class Step:
+class Transaction:
     """`reserved` holds the run ids and schedule keys that large operations have, and that it must leave alone."""
 
     def __init__(
         self,
         connection: Connection,
         cache: RunCache,
-        moment: Moment,
+        ctx: DecisionContext,
         timeline: str,
         bounds: Bounds,
         reserved: Container[Hashable],
@@ -46,13 +46,13 @@ class Step:
         shared: bool,
     ) -> None:
         self.connection = connection
-        self.moment = moment
+        self.ctx = ctx
         self.cache = cache
         self.bounds = bounds
         self.shared = shared
         # It changes whenever the database may have gone back, so that workers drop their cached workflows.
         self.timeline = timeline
-        self.loader = Loader(connection, cache, moment, bounds, reserved, shared=shared)
+        self.loader = Loader(connection, cache, ctx, bounds, reserved, shared=shared)
         # An open run is here whole. An ended one comes without its stages and context.
         self.runs = self.loader.runs
         self.locked = self.loader.locked
@@ -67,16 +67,16 @@ class Step:
         self.handed_over: dict[Part, int] = {}
         self.deciding: Part | None = None
         # What the dispatcher has granted.
-        self.tasks: dict[Poll, list[Task]] = {}
+        self.tasks: dict[TaskRequest, list[Task]] = {}
         self.for_answers: dict[PayloadKey, str] = {}
         self.left_queued: set[Queue] = set()
-        self.gates = TakenGates(connection, shared=shared)
+        self.limiters = LimiterSet(connection, shared=shared)
         self.has_changed_policies = False
         # Attempts that workers here are watching, and that another server has ended.
         self.ended_elsewhere: set[AttemptKey] = set()
 
         self.reserved = reserved
-        self._room = bounds.step
+        self._room = bounds.transaction
         self._is_written = False
         self._handed_schedules: set[ScheduleKey] = set()
         self._peeked: dict[str, Run] = {}
@@ -86,7 +86,7 @@ class Step:
 
     def renew_room(self) -> None:
         """Give the next kind of work its own share, so that commands can't crowd out timers or dispatch."""
-        self._room = self.loader.room = self.bounds.step
+        self._room = self.loader.room = self.bounds.transaction
 
     def spend(self, cost: int) -> None:
         """Count work that changes nothing."""
@@ -118,14 +118,14 @@ class Step:
         return Outcome.DECIDED
 
     def _decide_within_bounds(self, part: Part, expected_cost: int) -> None:
-        moment = self.moment
-        before = moment.changes.cost
-        self.deciding, moment.most_cost = part, before + self.bounds.overrun
+        ctx = self.ctx
+        before = ctx.changes.cost
+        self.deciding, ctx.most_cost = part, before + self.bounds.overrun
         try:
             part.decide(self)
         finally:
-            moment.most_cost = inf
-            self._room -= max(expected_cost, moment.changes.cost - before)
+            ctx.most_cost = inf
+            self._room -= max(expected_cost, ctx.changes.cost - before)
 
     def load_records(self, parts: Collection[Part]) -> None:
         """Read the receipts and the runs by which these parts may turn out to be repeats."""
@@ -154,13 +154,13 @@ class Step:
     def whole(self, run: Run) -> Run:
         """The run with its stages, even if it has ended."""
         if not run.stages:
-            self.moment.spend(run.size)
+            self.ctx.spend(run.size)
             reads.fill(self.connection, [run])
         return run
 
     def find(self, app: str, run_id: str) -> Run | None:
         run = self.runs.get(run_id)
-        return run if run and run.app == app and run_id not in self.moment.changes.deleted_runs else None
+        return run if run and run.app == app and run_id not in self.ctx.changes.deleted_runs else None
 
     def get(self, app: str, run_id: str) -> Run:
         run = self.find(app, run_id)
@@ -176,7 +176,7 @@ class Step:
     def run_with_key(self, app: str, key: str) -> Run | None:
         """If this very step deletes that run, its key is free only once that is committed."""
         run = self._by_key.get((app, key))
-        if run is not None and run.id in self.moment.changes.deleted_runs:
+        if run is not None and run.id in self.ctx.changes.deleted_runs:
             raise Contended
         return run
 
@@ -198,28 +198,28 @@ class Step:
 
     def payloads(self, keys: Collection[PayloadKey]) -> dict[PayloadKey, str]:
         self._make_copies()
-        return self._fresh_or_stored(keys, self.moment.changes.payloads, reads.payloads)
+        return self._fresh_or_stored(keys, self.ctx.changes.payloads, reads.payloads)
 
     def small_payloads(self, keys: Collection[PayloadKey]) -> dict[PayloadKey, str]:
         """Those that are small enough for thousands of callers to be sent at once."""
         self._make_copies()
-        found = self._fresh_or_stored(keys, self.moment.changes.payloads, reads.small_payloads)
+        found = self._fresh_or_stored(keys, self.ctx.changes.payloads, reads.small_payloads)
         return {
             key: text for key, text in found.items() if hints.size_with(text) <= reads.SMALL_PAYLOAD_BYTES
         }
 
     def attempts(self, keys: Collection[AttemptKey]) -> dict[AttemptKey, EndedAttempt]:
-        return self._fresh_or_stored(keys, self.moment.changes.attempts, reads.attempts)
+        return self._fresh_or_stored(keys, self.ctx.changes.attempts, reads.attempts)
 
     def write_now(self, *some: bulk.Write) -> None:
         """For schedules, which later parts of the step read from the database."""
         bulk.write(self.connection, *some)
 
-    def adopt(self, made: "Step") -> None:
+    def adopt(self, made: "Transaction") -> None:
         """Take as this step's own the changes of a large operation, which are written, to tell of them."""
-        own = self.moment.changes
-        self.moment.changes = replace(
-            made.moment.changes, copies={}, payloads={}, ended=own.ended, stopped=own.stopped
+        own = self.ctx.changes
+        self.ctx.changes = replace(
+            made.ctx.changes, copies={}, payloads={}, ended=own.ended, stopped=own.stopped
         )
         self.runs |= made.runs
         self.schedules |= made.schedules
@@ -227,7 +227,7 @@ class Step:
 
     def write(self) -> None:
         if self._is_written:
-            bulk.write(self.connection, *self.gates.writes())
+            bulk.write(self.connection, *self.limiters.writes())
             return
 
         self._make_copies()
@@ -235,20 +235,20 @@ class Step:
         # If another server has just answered the same request, this fails, and the retry finds its receipt.
         own = [
             bulk.insert(tables.receipts, self.receipts),
-            *(self.gates.writes() if self.gates.taken else ()),
+            *(self.limiters.writes() if self.limiters.taken else ()),
         ]
         bulk.write(self.connection, *own, *writes.of_runs(changes.runs.values()), *self.contents())
-        bulk.write(self.connection, *writes.removals(changes, self.moment.now))
+        bulk.write(self.connection, *writes.removals(changes, self.ctx.now))
 
     def close(self) -> Changes:
         """All has been decided, and the writes are about to be made."""
-        self.runs |= self.moment.changes.runs
-        writes.close(self.moment.changes)
-        return self.moment.changes
+        self.runs |= self.ctx.changes.runs
+        writes.close(self.ctx.changes)
+        return self.ctx.changes
 
     def contents(self) -> Iterator[bulk.Write]:
         """The database is read by the call, and not as the writes are taken."""
-        changes = self.moment.changes
+        changes = self.ctx.changes
         if not changes.masks and not changes.inherited_masks:
             return writes.of_contents(changes)
         return chain(
@@ -267,7 +267,7 @@ class Step:
         return found
 
     def _make_copies(self) -> None:
-        changes = self.moment.changes
+        changes = self.ctx.changes
         if changes.copies:
             copies, changes.copies = changes.copies, {}
             changes.payloads |= reads.copies(self.connection, copies)

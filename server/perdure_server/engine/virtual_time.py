@@ -32,7 +32,7 @@ class VirtualTimeWriter(Writer):
         settled: Future[None] = Future()
         settled.set_running_or_notify_cancel()
         self._requests.put((seconds, settled))
-        self._arrived.ring()
+        self._arrived.set()
         return settled
 
     def _watch_for_absence(self) -> None:
@@ -56,7 +56,7 @@ class VirtualTimeWriter(Writer):
             timers = [
                 *reads.timers(connection, 1, []),
                 *schedules.earliest(connection, 1),
-                *policies.earliest_gates(connection, 1),
+                *policies.earliest_limiters(connection, 1),
             ]
 
         due = min((timer[0] for timer in timers), default=inf)

@@ -5,7 +5,7 @@ from typing import Any
 
 from perdure_server.core.decision import AttemptKey
 from perdure_server.engine.commands.base import Command
-from perdure_server.engine.transaction import Step
+from perdure_server.engine.transaction import Transaction
 
 # A topic is one of these with a run's id, or an attempt's key, or a poll.
 RUN_ENDED, RUN_CHANGED = "ended", "changed"
@@ -50,17 +50,17 @@ class Parking:
     def watched_attempts(self) -> Iterator[AttemptKey]:
         return (key for command in self._parked for key in command.watched_attempts)
 
-    def woken_by(self, step: Step) -> Iterator[Command[Any]]:
-        changes = step.moment.changes
-        for poll in step.tasks:
-            yield from self.waiting_for(poll)
+    def woken_by(self, txn: Transaction) -> Iterator[Command[Any]]:
+        changes = txn.ctx.changes
+        for task_request in txn.tasks:
+            yield from self.waiting_for(task_request)
 
         for run in changes.runs.values():
             yield from self.waiting_for((RUN_CHANGED, run.id))
             if run.status.is_terminal:
                 yield from self.waiting_for((RUN_ENDED, run.id))
 
-        for key in step.ended_elsewhere:
+        for key in txn.ended_elsewhere:
             yield from self.waiting_for(key)
         for key, attempt in changes.attempts.items():
             # A worker need not be told of an end that it reported itself.

@@ -8,7 +8,7 @@ from collections.abc import Hashable
 from math import inf
 from typing import Any
 
-from perdure._shared.auto_reset_event import Bell
+from perdure._shared.auto_reset_event import AutoResetEvent
 from perdure._shared.errors import Unavailable
 from perdure_server.engine.batch import Answers
 from perdure_server.engine.commands.base import Answer, Command, Withdraw
@@ -32,8 +32,8 @@ class Writer:
         self._futures: dict[Command[Any], asyncio.Future[Any]] = {}
         self._inbox: deque[Command[Any]] = deque()
         self._intake = Intake()
-        self._arrived = Bell()
-        engine.operations.submit = SideThread(self._arrived.ring).submit
+        self._arrived = AutoResetEvent()
+        engine.operations.submit = SideThread(self._arrived.set).submit
         self._closing = False
         self._stopped = False
         self._hung_at = inf
@@ -105,12 +105,12 @@ class Writer:
     async def stop(self, timeout: float) -> None:
         """Finish what was taken. If the database hangs that is given up, and none of it was acknowledged."""
         self._stopped = True
-        self._arrived.ring()
+        self._arrived.set()
         await asyncio.to_thread(self._thread.join, timeout)
 
     def _send(self, *commands: Command[Any]) -> None:
         self._inbox.extend(commands)
-        self._arrived.ring()
+        self._arrived.set()
 
     def _undo(self, command: Command[Any], answer: Any) -> None:
         if undoing := command.undo(answer):
@@ -139,7 +139,7 @@ class Writer:
             self._watch_for_absence()
             arrived = [self._inbox.popleft() for _ in range(len(self._inbox))]
             self._hung_at = time.monotonic() + _HUNG_SECONDS
-            answers = self._engine.step(arrived, self.now())
+            answers = self._engine.run_once(arrived, self.now())
             self._hung_at = inf
             if answers:
                 self._loop.call_soon_threadsafe(self._deliver, answers)

@@ -97,21 +97,23 @@ async def _read_task(backend: Backend, caller: Caller, request: worker_wire.Read
 
 
 async def _lease(backend: Backend, caller: Caller, request: worker_wire.LeaseRequest) -> Message:
-    command = worker_commands.Lease(backend.roster.poll(caller.app, request))
+    command = worker_commands.Lease(backend.roster.task_request(caller.app, request))
     if earlier := backend.roster.waiting_call(caller.app, request):
         backend.writer.withdraw(earlier)
 
     with backend.roster.attend(caller.flow, request, command):
         return (
             await backend.ask(caller, command, _lease_wait(request))
-            if command.poll.room
+            if command.task_request.room
             else command.give_up()
         )
 
 
 async def _report(backend: Backend, caller: Caller, request: worker_wire.ReportResultsRequest) -> Message:
-    poll = backend.roster.poll(caller.app, request.lease) if request.HasField("lease") else None
-    return await backend.ask(caller, worker_commands.Report(caller.app, request, poll))
+    task_request = (
+        backend.roster.task_request(caller.app, request.lease) if request.HasField("lease") else None
+    )
+    return await backend.ask(caller, worker_commands.Report(caller.app, request, task_request))
 
 
 async def _heartbeat(backend: Backend, caller: Caller, request: worker_wire.HeartbeatRequest) -> Message:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from perdure._shared.limits import KIB, MIB
 from perdure.v1 import worker_service_pb2
 from perdure_server.engine.commands.worker_commands import Lease
-from perdure_server.engine.dispatch.task_requests import Menu, Poll
+from perdure_server.engine.dispatch.task_requests import HandlerSet, TaskRequest
 from perdure_server.rpc.budget import Budget, Claim
 from perdure_server.store.queries.worker_presence import LocalRoster, Presence
 
@@ -23,7 +23,7 @@ _MEMBER_BYTES, _HANDLER_BYTES = 2 * KIB, 600
 class Member:
     app: str
     worker_id: str
-    menu: Menu
+    handler_set: HandlerSet
     last_seen: float
     call: Lease | None
     # What it takes between its calls. During a call it is counted with that call.
@@ -44,9 +44,9 @@ class Roster:
         # Set when a worker comes or goes.
         self.changed = asyncio.Event()
 
-    def poll(self, app: str, request: worker_service_pb2.LeaseRequest) -> Poll:
+    def task_request(self, app: str, request: worker_service_pb2.LeaseRequest) -> TaskRequest:
         member = self._members.get(_key(app, request))
-        return Poll(app, request, member.menu if member else None)
+        return TaskRequest(app, request, member.handler_set if member else None)
 
     def waiting_call(self, app: str, request: worker_service_pb2.LeaseRequest) -> Lease | None:
         """The call that this worker's session has open."""
@@ -57,11 +57,11 @@ class Roster:
     def attend(self, flow: Hashable, request: worker_service_pb2.LeaseRequest, call: Lease) -> Iterator[None]:
         """The worker is present during the call, and for a while after it unless it hung up or there is no room."""
         key = _key(call.app, request)
-        member = Member(call.app, request.worker_id, call.poll.menu, time.time(), call)
+        member = Member(call.app, request.worker_id, call.task_request.handler_set, time.time(), call)
         before = self._members.get(key)
-        if before is None or (before.menu.handlers, before.menu.blocked_by) != (
-            member.menu.handlers,
-            member.menu.blocked_by,
+        if before is None or (before.handler_set.handlers, before.handler_set.blocked_by) != (
+            member.handler_set.handlers,
+            member.handler_set.blocked_by,
         ):
             self.changed.set()
         if before is not None:
@@ -72,7 +72,7 @@ class Roster:
 
         try:
             yield
-            size = _MEMBER_BYTES + request.ByteSize() + _HANDLER_BYTES * len(member.menu.handlers)
+            size = _MEMBER_BYTES + request.ByteSize() + _HANDLER_BYTES * len(member.handler_set.handlers)
             if self._members.get(key) is member and self._room.has_room(flow, size):
                 member.call, member.last_seen, member.claim = None, time.time(), self._room.charge(flow, size)
         finally:
@@ -87,9 +87,14 @@ class Roster:
         self._prune()
         found: dict[str, list[Presence]] = {}
         for member in self._members.values():
-            if member.menu.handlers:
+            if member.handler_set.handlers:
                 found.setdefault(member.app, []).append(
-                    Presence(member.worker_id, member.menu.handlers, member.last_seen, member.menu.blocked_by)
+                    Presence(
+                        member.worker_id,
+                        member.handler_set.handlers,
+                        member.last_seen,
+                        member.handler_set.blocked_by,
+                    )
                 )
         return found
 

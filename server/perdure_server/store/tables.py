@@ -88,7 +88,7 @@ stages = Table(
     _fixed("handler", Key),
     _fixed("priority", Integer),
     _required("status", Key),
-    _required("gate", Key),
+    _required("limiter", Key),
     Column("ready_at", Double),
     Column("queued_at", Double),
     Column("due_at", Double),
@@ -98,7 +98,7 @@ stages = Table(
     _fixed("spec", LargeBinary),
     Index("perdure_stages_by_parent", "run_id", "parent", "position", **_where("parent IS NOT NULL")),
     Index("perdure_stages_due", "due_at", **_where("due_at IS NOT NULL")),
-    Index("perdure_stages_ready", "app", "gate", "handler", "ready_at", **_where("ready_at IS NOT NULL")),
+    Index("perdure_stages_ready", "app", "limiter", "handler", "ready_at", **_where("ready_at IS NOT NULL")),
     Index(
         "perdure_stages_by_version", "run_id", "version", **_where(f"position >= {FIRST_INDEXED_POSITION}")
     ),
@@ -110,7 +110,7 @@ Index(
     "perdure_stages_queued",
     stages.c.app,
     stages.c.handler,
-    stages.c.gate,
+    stages.c.limiter,
     stages.c.priority.desc(),
     stages.c.queued_at,
     stages.c.run_id,
@@ -288,14 +288,14 @@ policies = Table(
     _required("definition", LargeBinary),
 )
 
-gates = Table(
-    "perdure_gates",
+limiters = Table(
+    "perdure_limiters",
     metadata,
     _key("app", Key),
     _key("name", Key),
     _required("due_at", Double),
     _required("state", Text),
-    Index("perdure_gates_due", "due_at", "app", "name"),
+    Index("perdure_limiters_due", "due_at", "app", "name"),
 )
 
 keys = Table(

@@ -91,7 +91,9 @@ def _next_in_line(look: Look, handler: str) -> str:
         _stage.app == look.app, _stage.handler == handler, _stage.queued_at.is_not(None)
     )
     return (
-        look.connection.scalar(query.order_by(_stage.gate, _stage.priority.desc(), _stage.queued_at).limit(1))
+        look.connection.scalar(
+            query.order_by(_stage.limiter, _stage.priority.desc(), _stage.queued_at).limit(1)
+        )
         or ""
     )
 

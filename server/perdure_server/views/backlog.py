@@ -17,24 +17,24 @@ _stage = tables.stages.c
 
 def _queues_query() -> sa.Select[*tuple[Any, ...]]:
     # This grouping follows an index. Grouping by handler at once would sort every ready stage in memory.
-    at_gates = (
+    at_limiters = (
         sa.select(_stage.handler, sa.func.count().label("depth"), sa.func.min(_stage.ready_at).label("since"))
-        .where(_stage.app == sa.bindparam("app"), _stage.gate >= "", _stage.ready_at.is_not(None))
-        .group_by(_stage.gate, _stage.handler)
+        .where(_stage.app == sa.bindparam("app"), _stage.limiter >= "", _stage.ready_at.is_not(None))
+        .group_by(_stage.limiter, _stage.handler)
         .subquery()
         .c
     )
     depth, is_served = (
-        sa.func.sum(at_gates.depth),
-        at_gates.handler.in_(sa.bindparam("served", expanding=True)),
+        sa.func.sum(at_limiters.depth),
+        at_limiters.handler.in_(sa.bindparam("served", expanding=True)),
     )
-    rank = sa.func.row_number().over(partition_by=is_served, order_by=(depth.desc(), at_gates.handler))
-    listed_as = sa.case((is_served | (rank <= MOST_UNSERVED), at_gates.handler), else_=_OTHERS)
+    rank = sa.func.row_number().over(partition_by=is_served, order_by=(depth.desc(), at_limiters.handler))
+    listed_as = sa.case((is_served | (rank <= MOST_UNSERVED), at_limiters.handler), else_=_OTHERS)
     queues = (
         sa.select(
-            listed_as.label("handler"), depth.label("depth"), sa.func.min(at_gates.since).label("since")
+            listed_as.label("handler"), depth.label("depth"), sa.func.min(at_limiters.since).label("since")
         )
-        .group_by(at_gates.handler)
+        .group_by(at_limiters.handler)
         .subquery()
         .c
     )

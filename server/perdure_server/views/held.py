@@ -16,7 +16,7 @@ _stage = tables.stages.c
 
 
 class HeldQueue(NamedTuple):
-    """Those of one handler at one gate, with a stage that is among them and its `waiting_on`."""
+    """Those of one handler at one limiter, with a stage that is among them and its `waiting_on`."""
 
     handler: str
     depth: int
@@ -33,14 +33,17 @@ def held_queues(look: Look, _request: None) -> dict[str, list[HeldQueue]]:
 
 
 def _queues_of(look: Look, policy_name: str) -> list[HeldQueue]:
-    query = sa.select(_stage.gate, _stage.handler, sa.func.count(), sa.func.min(_stage.ready_at))
-    query = query.where(held_by(look, policy_name)).group_by(_stage.gate, _stage.handler)
+    query = sa.select(_stage.limiter, _stage.handler, sa.func.count(), sa.func.min(_stage.ready_at))
+    query = query.where(held_by(look, policy_name)).group_by(_stage.limiter, _stage.handler)
     deepest = look.connection.execute(query.order_by(sa.func.count().desc()).limit(_MOST_PER_POLICY)).all()
 
     queues = []
-    for gate, handler, depth, since in deepest:
+    for limiter, handler, depth, since in deepest:
         oldest = sa.select(tables.stages).where(
-            _stage.app == look.app, _stage.gate == gate, _stage.handler == handler, _stage.ready_at == since
+            _stage.app == look.app,
+            _stage.limiter == limiter,
+            _stage.handler == handler,
+            _stage.ready_at == since,
         )
         row = look.connection.execute(oldest.limit(1)).one()
         run, stage = look.run(row.run_id), row_format.to_stage(row)

@@ -21,7 +21,7 @@ _WORKFLOWS_PER_PAGE = 500
 class _Place(NamedTuple):
     """Masking can make a record larger than a reply, so a page can end inside one."""
 
-    generation: int
+    graph_version: int
     position: int = 0
     entries: int = 0
     steps: int = 0
@@ -32,8 +32,8 @@ class _Place(NamedTuple):
 
 def get_history(look: Look, request: wire.GetHistoryRequest) -> wire.GetHistoryResponse:
     run = look.run(request.run_id)
-    start = _parse(request.page_token) if request.page_token else _Place(run.generation)
-    if start.generation != run.generation:
+    start = _parse(request.page_token) if request.page_token else _Place(run.graph_version)
+    if start.graph_version != run.graph_version:
         raise Conflict(f"the history of run {run.id} was rewritten while it was being read")
 
     masker = None if request.unmasked else Masker.of_run(look.connection, run.id, numbered=True)
@@ -69,7 +69,7 @@ def _parts(
     """Serialized messages that merge, when joined, into each workflow's history."""
     for stage in stage_rows.each(look, run, first=start.position):
         if stage.workflow is not None:
-            first = start if stage.position == start.position else _Place(start.generation, stage.position)
+            first = start if stage.position == start.position else _Place(start.graph_version, stage.position)
             workflow = history_records.indexed(look, run, stage, first.kept_as)
             for place, serialized in _parts_of(look, run, workflow, first, masker):
                 yield workflow, place, serialized

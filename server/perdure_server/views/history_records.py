@@ -66,7 +66,7 @@ def keep(run: Run, workflow: Stage) -> int:
 
 
 def _identity(stage: Stage) -> object:
-    return stage.workflow and (stage.position, stage.workflow.seed, stage.workflow.epoch)
+    return stage.workflow and (stage.position, stage.workflow.seed, stage.workflow.history_version)
 
 
 def records(look: Look, run: Run, workflow: Stage, entries: int, steps: int) -> Iterator[HistoryRecord]:

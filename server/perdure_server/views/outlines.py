@@ -97,8 +97,8 @@ def _outlines(look: Look, run: Run, stages: Sequence[Stage], masker: Masker) -> 
     waits = Waits(look, run, stages, masker)
     previews = _previews(look, run, stages, masker)
     parents = stage_rows.names(look, run, {stage.parent for stage in stages if stage.parent is not None})
-    gates = {stage.gate for stage in stages if stage.gate}
-    shut_gates = {gate for gate in gates if policies.why_shut(look, gate, str)}
+    limiters = {stage.limiter for stage in stages if stage.limiter}
+    shut_limiters = {limiter for limiter in limiters if policies.why_shut(look, limiter, str)}
 
     for stage in stages:
         is_ready = stage.status is StageStatus.READY
@@ -118,7 +118,7 @@ def _outlines(look: Look, run: Run, stages: Sequence[Stage], masker: Masker) -> 
             workflow=stage.is_workflow,
             in_workflow=stage.in_workflow,
             unserved=is_ready and stage.handler not in look.served,
-            held=is_ready and stage.gate in shut_gates,
+            held=is_ready and stage.limiter in shut_limiters,
         )
 
 

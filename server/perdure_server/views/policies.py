@@ -6,14 +6,14 @@ import sqlalchemy as sa
 
 from perdure._shared import limits
 from perdure.v1 import policy_service_pb2 as wire
-from perdure_server.core.policies.limiter import Gate
-from perdure_server.core.policies.rules import Policy, gates_of, split_gate
+from perdure_server.core.policies.limiter import Limiter
+from perdure_server.core.policies.rules import Policy, limiters_of, split_limiter
 from perdure_server.store import bulk, tables
 from perdure_server.store.queries import policies as stored
 from perdure_server.views.common import Look, fitting
 
-_GATES_PER_READ = 500
-_stage, _gate = tables.stages.c, tables.gates.c
+_LIMITERS_PER_READ = 500
+_stage, _limiter = tables.stages.c, tables.limiters.c
 
 
 def list_policies(look: Look, request: wire.ListPoliciesRequest) -> wire.ListPoliciesResponse:
@@ -28,9 +28,9 @@ def list_policies(look: Look, request: wire.ListPoliciesRequest) -> wire.ListPol
 
 
 def held_by(look: Look, policy_name: str) -> sa.ColumnElement[bool]:
-    first, end = gates_of(policy_name)
+    first, end = limiters_of(policy_name)
     return sa.and_(
-        _stage.app == look.app, _stage.gate >= first, _stage.gate < end, _stage.ready_at.is_not(None)
+        _stage.app == look.app, _stage.limiter >= first, _stage.limiter < end, _stage.ready_at.is_not(None)
     )
 
 
@@ -38,44 +38,44 @@ def _view(look: Look, message: wire.Policy) -> wire.PolicyView:
     policy = Policy(message)
     held = look.connection.scalar(sa.select(sa.func.count()).where(held_by(look, message.name)))
     view = wire.PolicyView(policy=message, held=held)
-    for gate in _gates(look, message.name):
-        view.running += len(gate.leases) if policy.concurrency else 0
-        view.breaker_open |= gate.is_tripped(policy)
+    for limiter in _limiters(look, message.name):
+        view.running += len(limiter.leases) if policy.concurrency else 0
+        view.breaker_open |= limiter.is_tripped(policy)
     return view
 
 
-def _gates(look: Look, policy_name: str) -> Iterator[Gate]:
-    """A policy has a gate for each value of its label, so they are read a few at a time."""
-    first, end = gates_of(policy_name)
-    query = sa.select(_gate.app, _gate.name).where(_gate.app == look.app, _gate.name < end)
-    query = query.order_by(_gate.name).limit(_GATES_PER_READ)
+def _limiters(look: Look, policy_name: str) -> Iterator[Limiter]:
+    """A policy has a limiter for each value of its label, so they are read a few at a time."""
+    first, end = limiters_of(policy_name)
+    query = sa.select(_limiter.app, _limiter.name).where(_limiter.app == look.app, _limiter.name < end)
+    query = query.order_by(_limiter.name).limit(_LIMITERS_PER_READ)
 
-    remaining = _gate.name >= first
+    remaining = _limiter.name >= first
     while keys := [(app, name) for app, name in look.connection.execute(query.where(remaining))]:
-        yield from stored.gates(look.connection, keys)
-        remaining = _gate.name > keys[-1][1]
+        yield from stored.limiters(look.connection, keys)
+        remaining = _limiter.name > keys[-1][1]
 
 
-def why_shut(look: Look, gate_name: str, show_time: Callable[[float], str]) -> str | None:
-    """None if the gate has room."""
-    definitions = bulk.select(look.connection, tables.policies, [(look.app, split_gate(gate_name)[0])])
-    gates = stored.gates(look.connection, [(look.app, gate_name)])
+def why_shut(look: Look, limiter_name: str, show_time: Callable[[float], str]) -> str | None:
+    """None if the limiter has room."""
+    definitions = bulk.select(look.connection, tables.policies, [(look.app, split_limiter(limiter_name)[0])])
+    limiters = stored.limiters(look.connection, [(look.app, limiter_name)])
     policy = Policy(wire.Policy.FromString(definitions[0][2])) if definitions else None
-    if policy is None or not gates or gates[0].room(policy, look.now):
+    if policy is None or not limiters or limiters[0].room(policy, look.now):
         return None
 
-    gate = gates[0]
-    if gate.is_tripped(policy):
+    limiter = limiters[0]
+    if limiter.is_tripped(policy):
         probe = (
             "a probe is running"
-            if any(gate.leases.values())
-            else f"a probe goes at {show_time(gate.cools_at(policy))}"
+            if any(limiter.leases.values())
+            else f"a probe goes at {show_time(limiter.cools_at(policy))}"
         )
-        return f"its breaker is open after {gate.failures} failures in a row; {probe}"
-    if policy.rate is not None and gate.start_count >= policy.rate.most:
-        until = show_time(gate.starts[0][0] + policy.rate.per)
+        return f"its breaker is open after {limiter.failures} failures in a row; {probe}"
+    if policy.rate is not None and limiter.start_count >= policy.rate.most:
+        until = show_time(limiter.starts[0][0] + policy.rate.per)
         return f"its rate of {policy.rate.most} in {policy.rate.per:g} s is used up until {until}"
-    full = f"{len(gate.leases)} running, and its concurrency is {policy.concurrency}"
-    for handler, _ in gate.stopping.values():
+    full = f"{len(limiter.leases)} running, and its concurrency is {policy.concurrency}"
+    for handler, _ in limiter.stopping.values():
         return f"{full}; an attempt of handler {handler!r} was told to stop, and has not yet"
     return full

@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from perdure._shared.enums import RunStatus, StageStatus
 from perdure_server.core.model.run import Restart, Run, Stage, StopReason
-from perdure_server.core.policies.rules import split_gate
+from perdure_server.core.policies.rules import split_limiter
 from perdure_server.store import bulk, row_format, tables
 from perdure_server.views import policies
 from perdure_server.views.awaited import Awaited, awaited_by
@@ -72,7 +72,7 @@ class Waits:
                 return _waiting_for(self._awaited[stage.position], "stage")
             case StageStatus.READY if self._run.paused:
                 return _PAUSED
-            case StageStatus.READY if stage.gate and (held := self._held(stage.gate)):
+            case StageStatus.READY if stage.limiter and (held := self._held(stage.limiter)):
                 return held
             case StageStatus.READY if stage.handler in self._look.served:
                 return (
@@ -103,12 +103,12 @@ class Waits:
             case _:
                 return ""
 
-    def _held(self, gate: str) -> str | None:
-        name, value = split_gate(gate)
-        if gate not in self._reasons:
-            self._reasons[gate] = policies.why_shut(self._look, gate, self._time)
+    def _held(self, limiter: str) -> str | None:
+        name, value = split_limiter(limiter)
+        if limiter not in self._reasons:
+            self._reasons[limiter] = policies.why_shut(self._look, limiter, self._time)
         which = f" for {self._masker.text(value)!r}" if value else ""
-        return self._reasons[gate] and f"held by policy {name!r}{which}: {self._reasons[gate]}"
+        return self._reasons[limiter] and f"held by policy {name!r}{which}: {self._reasons[limiter]}"
 
     def _blocker(self, stage: Stage) -> str:
         for worker in self._look.workers:
@@ -202,7 +202,7 @@ def of_run(look: Look, run: Run) -> str:
 
     stage = row_format.to_stage(row)
     noted = _noted_workflow(look, run)
-    has_text = noted or stage.approval_message or stage.error or stage.gate
+    has_text = noted or stage.approval_message or stage.error or stage.limiter
     masker = Masker.of_run(look.connection, run.id) if has_text else Masker([])
     sentence = f"stage {stage.name!r}: {Waits(look, run, [stage], masker).of(stage)}"
 

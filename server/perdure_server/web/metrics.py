@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, disable_cre
 from prometheus_client.core import GaugeMetricFamily, Metric
 
 from perdure._shared.enums import AttemptOutcome, StageStatus, TickOutcome
-from perdure_server.engine.transaction import Step
+from perdure_server.engine.transaction import Transaction
 from perdure_server.views import schedules
 from perdure_server.views.backlog import Backlog, backlog
 from perdure_server.views.common import Look
@@ -88,8 +88,8 @@ class Metrics:
         # The commit loop and a scrape may both find it missing, and `setdefault` gives them the same one.
         return self._apps.get(app) or self._apps.setdefault(app, _OfApp())
 
-    def observe(self, step: Step) -> None:
-        changes = step.moment.changes
+    def observe(self, txn: Transaction) -> None:
+        changes = txn.ctx.changes
         for run, stage, attempt in changes.ended:
             self._of_app(run.app).note_attempt(
                 stage.handler, attempt.outcome, attempt.ended_at - attempt.started_at

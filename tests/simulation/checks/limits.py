@@ -1,9 +1,9 @@
-"""No attempt begins against a policy. The counts are kept here, apart from the engine's gates."""
+"""No attempt begins against a policy. The counts are kept here, apart from the engine's limiters."""
 
 from collections import defaultdict
 from dataclasses import dataclass
 
-from perdure_server.core.policies import limiter
+from perdure_server.core.policies.limiter import health_of
 from tests.simulation.timeline import require
 
 
@@ -71,35 +71,35 @@ class Limits:
                 self._note_ends(policy, commit, now)
 
             for key in begun:
-                if (gate := self._gate(policy, *key[:2])) is None:
+                if (limiter := self._limiter(policy, *key[:2])) is None:
                     continue
                 if policy.HasField("concurrency"):
-                    self._concurrency(policy, gate)
+                    self._concurrency(policy, limiter)
                 if policy.HasField("rate") and clocks_agree:
-                    self._rate(policy, gate, now)
+                    self._rate(policy, limiter, now)
                 if follows_breaker:
-                    self._breaker(policy, self._breakers[gate], key, now)
+                    self._breaker(policy, self._breakers[limiter], key, now)
 
-    def _gate(self, policy, run_id, position):
+    def _limiter(self, policy, run_id, position):
         stage = self._stored.stages[run_id][position]
         if policy.handler == stage.handler or (not policy.handler and not stage.is_workflow):
             return (policy.name, self._stored.runs[run_id].labels.get(policy.per_label))
         return None
 
-    def _concurrency(self, policy, gate):
+    def _concurrency(self, policy, limiter):
         live = [
             (run_id, stage.name)
             for run_id, stages in self._stored.stages.items()
             for stage in stages.values()
-            if stage.status == "RUNNING" and self._gate(policy, run_id, stage.position) == gate
+            if stage.status == "RUNNING" and self._limiter(policy, run_id, stage.position) == limiter
         ]
-        require(len(live) <= policy.concurrency, "a concurrency limit is exceeded:", gate, live)
+        require(len(live) <= policy.concurrency, "a concurrency limit is exceeded:", limiter, live)
         self._tally["concurrency limits reached"] += len(live) == policy.concurrency
 
-    def _rate(self, policy, gate, now):
-        recent = [time for time in self._starts[gate] if time + policy.rate.per_seconds > now]
-        self._starts[gate] = recent = [*recent, now]
-        require(len(recent) <= policy.rate.count, "a rate limit is exceeded:", gate, recent)
+    def _rate(self, policy, limiter, now):
+        recent = [time for time in self._starts[limiter] if time + policy.rate.per_seconds > now]
+        self._starts[limiter] = recent = [*recent, now]
+        require(len(recent) <= policy.rate.count, "a rate limit is exceeded:", limiter, recent)
         self._tally["rate limits reached"] += len(recent) == policy.rate.count
 
     def _breaker(self, policy, breaker, key, now):
@@ -114,11 +114,11 @@ class Limits:
     def _note_ends(self, policy, commit, now):
         ends = defaultdict(dict)
         for key, attempt in commit.attempts.items():
-            if gate := self._gate(policy, *key[:2]):
-                ends[gate][key] = limiter.health(attempt)
+            if limiter := self._limiter(policy, *key[:2]):
+                ends[limiter][key] = health_of(attempt)
 
-        for gate, healths in ends.items():
-            breaker = self._breakers[gate]
+        for limiter, healths in ends.items():
+            breaker = self._breakers[limiter]
             breaker.is_known &= not {True, False} <= set(healths.values())
             for key, is_healthy in healths.items():
                 counts = key == breaker.probe or breaker.failures < policy.breaker.failures

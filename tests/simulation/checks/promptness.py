@@ -10,7 +10,7 @@ _SLACK_SECONDS = 1
 _AFTER_OPERATION_SECONDS = 0.5
 # News that a fault has lost is made up for by a sweep.
 _SWEEP_SECONDS = 5
-# Longer than any rate's period or breaker's cooldown here, with a second look at the gate after it.
+# Longer than any rate's period or breaker's cooldown here, with a second look at the limiter after it.
 _LONGEST_HOLD = 4
 
 
@@ -51,10 +51,10 @@ def check(world, clock):
                     (stage.due_at or inf) > clock - _SLACK_SECONDS, "a timer is overdue:", run.id, stage.name
                 )
             if has_idle_worker and is_quiet and stage.queued_at is not None:
-                require(stage.gate, "a stage is queued while a worker is idle:", run.id, stage.name)
+                require(stage.limiter, "a stage is queued while a worker is idle:", run.id, stage.name)
 
-    if has_idle_worker and world.checks.gates_hear_at_once:
-        _check_gates(world)
+    if has_idle_worker and world.checks.limiters_hear_at_once:
+        _check_limiters(world)
     for schedule in stored.schedules.values():
         _check_schedule(world, schedule, clock)
 
@@ -80,12 +80,12 @@ def _check_schedule(world, schedule, clock):
     require(not is_neglected, "ticks are queued while their schedule has no open run:", schedule.name)
 
 
-def _check_gates(world):
+def _check_limiters(world):
     quiet_since = max([world.faults.felt_until + _SWEEP_SECONDS, *world.checks.changed_at.values()])
     if world.timeline.now < quiet_since + _LONGEST_HOLD:
         return
 
     stages = [stage for run in world.stored.open_runs() for stage in world.stored.stages[run.id].values()]
     if not any(stage.status == "RUNNING" for stage in stages):
-        held = [(stage.name, stage.gate) for stage in stages if stage.gate]
+        held = [(stage.name, stage.limiter) for stage in stages if stage.limiter]
         require(not held, "stages are held while nothing runs:", held)

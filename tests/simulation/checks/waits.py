@@ -74,7 +74,7 @@ def _has_a_reason(run, stage, stages, signals):
         case "PENDING":
             return not _has_its_turn(stage, stages)
         case "READY":
-            line = [each for each in stages.values() if each.line_key == stage.line_key]
+            line = [each for each in stages.values() if each.run_queue_key == stage.run_queue_key]
             return run.paused != any(each.queued_at is not None for each in line)
         case "RUNNING":
             return stage.lease is not None and stage.due_at is not None

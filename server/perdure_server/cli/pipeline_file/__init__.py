@@ -32,14 +32,14 @@ def read_stages(path: Path) -> list[Stage]:
 def check_pipeline(pipeline: Pipeline) -> None:
     """Raise `InvalidRequest` for whatever a server would refuse, by starting a run that is then dropped."""
     # Imported here, so that the other commands start without the engine's rules.
-    from perdure_server.core.decision import Ids, Moment
+    from perdure_server.core.decision import DecisionContext, Ids
     from perdure_server.core.runs import starting
 
     message = pipeline_message(pipeline)
     limits.check_size(message.ByteSize(), limits.REQUEST_BYTES, "the request")
 
     random = Random()
-    starting.start("", message, "", Moment(0, random, Ids(random), lease_seconds=30, awake_since=0))
+    starting.start("", message, "", DecisionContext(0, random, Ids(random), lease_seconds=30, awake_since=0))
 
 
 def _read(path: Path, build: Callable[[Any], T]) -> T:

@@ -9,7 +9,7 @@ from perdure._shared.enums import ErrorCode
 from perdure._shared.errors import InvalidRequest, TooLarge
 from perdure.v1 import pipeline_pb2, run_pb2
 from perdure.v1.worker_service_pb2 import Failure
-from perdure_server.core.decision import Moment, Payload
+from perdure_server.core.decision import DecisionContext, Payload
 from perdure_server.core.model.run import STAGE_BYTES, Run, Stage
 
 MOST_LOSSES = 10
@@ -61,7 +61,7 @@ def stored(failure: Failure) -> bytes:
     return describe(failure).SerializeToString()
 
 
-def set_error(run: Run, stage: Stage, stored_error: bytes, moment: Moment) -> None:
+def set_error(run: Run, stage: Stage, stored_error: bytes, ctx: DecisionContext) -> None:
     """Give a stage its error. If its run holds too much in memory, the error becomes a payload."""
     if run.stage_bytes - run.stage_count * STAGE_BYTES < _FULL_ERRORS_BYTES:
         stage.error, stage.error_size = stored_error, 0
@@ -73,7 +73,7 @@ def set_error(run: Run, stage: Stage, stored_error: bytes, moment: Moment) -> No
     )
     text = json_format.MessageToJson(error, indent=None)
     stage.error, stage.error_size = summary.SerializeToString(), len(text)
-    moment.keep(run, stage, Payload.ERROR, text)
+    ctx.keep(run, stage, Payload.ERROR, text)
 
 
 def from_payload(text: str) -> run_pb2.Error:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from perdure._shared import limits
 from perdure.v1 import run_pb2, worker_service_pb2
-from perdure_server.core.decision import LINE_COST, LogLine, Moment, Payload
+from perdure_server.core.decision import LINE_COST, DecisionContext, LogLine, Payload
 from perdure_server.core.model.run import Run, Stage
 from perdure_server.core.runs import run_context
 
@@ -17,11 +17,11 @@ def check(notes: worker_service_pb2.Notes) -> None:
         limits.check_json(notes.progress_json, "progress", limits.PROGRESS_BYTES)
 
 
-def keep_logs(run: Run, stage: Stage, notes: worker_service_pb2.Notes, moment: Moment) -> None:
+def keep_logs(run: Run, stage: Stage, notes: worker_service_pb2.Notes, ctx: DecisionContext) -> None:
     """Keep the lines and the secrets. These can't be invalid."""
     lease = stage.lease
     assert lease is not None
-    run_context.mask(run, notes.secrets_json, moment)
+    run_context.mask(run, notes.secrets_json, ctx)
 
     lineage = run.lineage(stage) if notes.logs else ""
     for line in notes.logs:
@@ -32,45 +32,47 @@ def keep_logs(run: Run, stage: Stage, notes: worker_service_pb2.Notes, moment: M
 
         lease.log_count += 1
         if lease.log_count > limits.LOG_LINES:
-            kept = _log(run.app, _LOG_FULL, run_pb2.LOG_LEVEL_WARNING, {}, moment)
+            kept = _log(run.app, _LOG_FULL, run_pb2.LOG_LEVEL_WARNING, {}, ctx)
         else:
-            kept = _log(run.app, line.message, line.level, {}, moment)
+            kept = _log(run.app, line.message, line.level, {}, ctx)
 
         if 0 < line.time.seconds < _YEAR_10000 - 10:
             kept.time = line.time.seconds + line.time.nanos / 1e9
         kept.run_id, kept.position, kept.attempt = run.id, stage.position, stage.attempt_count
         kept.lineage = lineage
-        moment.touch(run, stage)
+        ctx.touch(run, stage)
 
 
-def keep_progress(run: Run, stage: Stage, notes: worker_service_pb2.Notes, moment: Moment) -> None:
+def keep_progress(run: Run, stage: Stage, notes: worker_service_pb2.Notes, ctx: DecisionContext) -> None:
     """Keep progress that has passed `check`."""
     assert stage.lease is not None
     if text := notes.progress_json:
-        stage.lease.progress_at = moment.now
+        stage.lease.progress_at = ctx.now
         stage.progress_size = limits.size_of(text)
-        moment.keep(run, stage, Payload.PROGRESS, text)
-        moment.touch(run, stage)
+        ctx.keep(run, stage, Payload.PROGRESS, text)
+        ctx.touch(run, stage)
 
 
-def warn(run: Run, stage: Stage, message: str, moment: Moment) -> None:
+def warn(run: Run, stage: Stage, message: str, ctx: DecisionContext) -> None:
     """Put a line of the server's own in the stage's log."""
-    line = _log(run.app, message, run_pb2.LOG_LEVEL_WARNING, {}, moment)
+    line = _log(run.app, message, run_pb2.LOG_LEVEL_WARNING, {}, ctx)
     line.run_id, line.position, line.attempt = run.id, stage.position, stage.attempt_count
     line.lineage = run.lineage(stage)
 
 
-def log_outside_runs(app: str, message: str, level: int, labels: Mapping[str, str], moment: Moment) -> None:
+def log_outside_runs(
+    app: str, message: str, level: int, labels: Mapping[str, str], ctx: DecisionContext
+) -> None:
     limits.check_labels(labels)
-    _log(app, message, level, dict(labels), moment)
+    _log(app, message, level, dict(labels), ctx)
 
 
-def _log(app: str, message: str, level: int, labels: dict[str, str], moment: Moment) -> LogLine:
+def _log(app: str, message: str, level: int, labels: dict[str, str], ctx: DecisionContext) -> LogLine:
     if not run_pb2.LOG_LEVEL_DEBUG <= level <= run_pb2.LOG_LEVEL_CRITICAL:
         level = run_pb2.LOG_LEVEL_INFO
 
     message = limits.cut(message, limits.LOG_LINE_BYTES)
-    line = LogLine(moment.ids.make(moment.now), app, moment.now, level, message, labels)
-    moment.changes.logs.append(line)
-    moment.spend(LINE_COST * (1 + len(labels)) + len(message))
+    line = LogLine(ctx.ids.make(ctx.now), app, ctx.now, level, message, labels)
+    ctx.changes.logs.append(line)
+    ctx.spend(LINE_COST * (1 + len(labels)) + len(message))
     return line

@@ -11,7 +11,7 @@ from perdure.v1 import pipeline_pb2
 from perdure.v1.worker_service_pb2 import Failure, HandlerOffer, Notes
 from perdure_server.core.attempts import failures, heartbeat_data, stopping
 from perdure_server.core.attempts.tokens import Token, tag_of
-from perdure_server.core.decision import Moment
+from perdure_server.core.decision import DecisionContext
 from perdure_server.core.graph import progress, specs, transitions
 from perdure_server.core.kinds import waits
 from perdure_server.core.model.run import Lease, Run, Stage
@@ -38,76 +38,76 @@ class Offer(NamedTuple):
         return cls(specs.attempt_options(message), message.workflow, message.input_only, rules)
 
 
-def grant(run: Run, stage: Stage, worker_id: str, offer: Offer, moment: Moment) -> Token:
+def grant(run: Run, stage: Stage, worker_id: str, offer: Offer, ctx: DecisionContext) -> Token:
     """Begin an attempt at a READY stage."""
     # The stage's own options beat the handler's defaults.
     options = {**offer.defaults, **specs.read(stage.spec).options}
     retry, poll, timeout = options.get("retry"), options.get("poll"), options.get("timeout_seconds")
 
     is_workflow = offer.workflow or stage.workflow is not None
-    if moment.policies and (limit := moment.policies.ruling(run, stage, is_workflow=is_workflow).timeout):
+    if ctx.policies and (limit := ctx.policies.ruling(run, stage, is_workflow=is_workflow).timeout):
         timeout = min(timeout or inf, limit)
 
     if is_workflow:
         if stage.workflow is None:
-            history.begin(run, stage, offer.workflow_rules, moment)
-        history.bring_up_to_date(run, stage, moment)
+            history.begin(run, stage, offer.workflow_rules, ctx)
+        history.bring_up_to_date(run, stage, ctx)
         if stage.deadline is None and timeout is not None and stage.stop_reason is None:
-            stage.deadline = moment.now + timeout
+            stage.deadline = ctx.now + timeout
         timeout = None
     elif poll is not None and stage.poll_started_at is None:
-        stage.poll_started_at = moment.now
-        stage.deadline = moment.now + poll_timeout(poll)
+        stage.poll_started_at = ctx.now
+        stage.deadline = ctx.now + poll_timeout(poll)
     if stage.deadline is not None:
-        timeout = min(timeout or inf, max(stage.deadline - moment.now, _SHORTEST_TIMEOUT))
+        timeout = min(timeout or inf, max(stage.deadline - ctx.now, _SHORTEST_TIMEOUT))
 
     stage.attempt_count += 1
-    nonce = f"{moment.random.getrandbits(64):016x}"
+    nonce = f"{ctx.random.getrandbits(64):016x}"
     stage.lease = lease = Lease(
         nonce=nonce,
         tag=tag_of(nonce),
         worker_id=worker_id,
-        ready_at=stage.ready_at or moment.now,
-        started_at=moment.now,
-        expires_at=moment.now + moment.lease_seconds,
-        progress_at=moment.now,
+        ready_at=stage.ready_at or ctx.now,
+        started_at=ctx.now,
+        expires_at=ctx.now + ctx.lease_seconds,
+        progress_at=ctx.now,
         timeout=timeout,
         progress_timeout=None if is_workflow else options.get("progress_timeout_seconds"),
         options=HandlerOffer(retry=retry, poll=poll).SerializeToString() if retry or poll else b"",
     )
-    transitions.move(run, stage, StageStatus.RUNNING, moment, due_at=lease.expires_at)
+    transitions.move(run, stage, StageStatus.RUNNING, ctx, due_at=lease.expires_at)
     return Token(run.id, stage.position, stage.attempt_count, lease.nonce)
 
 
-def needs_newer_worker(run: Run, stage: Stage, offer: Offer, moment: Moment) -> bool:
+def needs_newer_worker(run: Run, stage: Stage, offer: Offer, ctx: DecisionContext) -> bool:
     """Stall a READY workflow whose history this worker would misread. Return whether it was one."""
     if stage.workflow is None or not offer.workflow or stage.workflow.rules <= offer.workflow_rules:
         return False
 
     stage.lease = None
     why = "its history began on a worker with a newer release of Perdure than the one that asked for it"
-    stall(run, stage, f"{why}; upgrade every worker that serves {stage.handler!r}", moment)
+    stall(run, stage, f"{why}; upgrade every worker that serves {stage.handler!r}", ctx)
     return True
 
 
-def back_off_again(run: Run, stage: Stage, moment: Moment) -> bool:
+def back_off_again(run: Run, stage: Stage, ctx: DecisionContext) -> bool:
     """Put off a READY stage, once, if its backoff after repeated losses ran out with no worker there.
 
     Otherwise a worker that is slow to restart would get the stage that kills it together with its
     neighbours, every time. Return whether it was put off.
     """
     lease = stage.lease
-    if lease is None or lease.backed_off_again or stage.loss_count < 2 or stage.queued_at == moment.now:
+    if lease is None or lease.backed_off_again or stage.loss_count < 2 or stage.queued_at == ctx.now:
         return False
 
     lease.backed_off_again = True
     transitions.put_back(
-        run, stage, failures.loss_delay(stage.loss_count, moment.lease_seconds, moment.random), moment
+        run, stage, failures.loss_delay(stage.loss_count, ctx.lease_seconds, ctx.random), ctx
     )
     return True
 
 
-def hear_from(run: Run, token: Token, moment: Moment) -> Stage | None:
+def hear_from(run: Run, token: Token, ctx: DecisionContext) -> Stage | None:
     """A worker names an attempt. Return its stage, unless the attempt is superseded, or is so now."""
     stage = token.stage_in(run)
     if stage is None:
@@ -115,168 +115,172 @@ def hear_from(run: Run, token: Token, moment: Moment) -> Stage | None:
 
     lease = stage.lease
     assert lease is not None
-    if moment.now >= lease.deadline and moment.now >= grace_ends(run, lease, moment):
+    if ctx.now >= lease.deadline and ctx.now >= grace_ends(run, lease, ctx):
         if stage.status is StageStatus.RUNNING:
-            _time_out(run, stage, lease, moment)
+            _time_out(run, stage, lease, ctx)
         return None
     return stage
 
 
-def renew(run: Run, token: Token, told: Notes, moment: Moment) -> None:
+def renew(run: Run, token: Token, told: Notes, ctx: DecisionContext) -> None:
     """Keep the notes, and extend the lease if it has not expired."""
     if (cancelled := token.stopping_in(run)) and cancelled.lease is not None:
-        cancelled.due_at = cancelled.lease.expires_at = moment.now + moment.lease_seconds
-        moment.touch(run, cancelled)
+        cancelled.due_at = cancelled.lease.expires_at = ctx.now + ctx.lease_seconds
+        ctx.touch(run, cancelled)
 
-    stage = hear_from(run, token, moment)
+    stage = hear_from(run, token, ctx)
     if stage is None:
-        stopping.renew(run, token, moment)
+        stopping.renew(run, token, ctx)
         return
 
-    heartbeat_data.keep_logs(run, stage, told, moment)
+    heartbeat_data.keep_logs(run, stage, told, ctx)
     try:
         heartbeat_data.check(told)
     except InvalidRequest as error:
-        stopping.begin(run, stage, moment)
-        fail(run, stage, failures.from_refusal(error), moment)
+        stopping.begin(run, stage, ctx)
+        fail(run, stage, failures.from_refusal(error), ctx)
         return
 
-    heartbeat_data.keep_progress(run, stage, told, moment)
-    extend(run, stage, moment)
+    heartbeat_data.keep_progress(run, stage, told, ctx)
+    extend(run, stage, ctx)
 
 
-def extend(run: Run, stage: Stage, moment: Moment) -> None:
+def extend(run: Run, stage: Stage, ctx: DecisionContext) -> None:
     lease = stage.lease
     if lease is None or stage.status is not StageStatus.RUNNING:
         return
 
-    expires_at = moment.now + moment.lease_seconds
-    gains_little = 0 <= expires_at - lease.expires_at < _LEAST_GAIN * moment.lease_seconds
-    if lease.confirmed and gains_little and stage not in moment.changes.stages:
+    expires_at = ctx.now + ctx.lease_seconds
+    gains_little = 0 <= expires_at - lease.expires_at < _LEAST_GAIN * ctx.lease_seconds
+    if lease.confirmed and gains_little and stage not in ctx.changes.stages:
         return
 
     lease.confirmed = True
     lease.expires_at = expires_at
-    due_at = max(min(expires_at, lease.deadline), grace_ends(run, lease, moment))
-    transitions.move(run, stage, StageStatus.RUNNING, moment, due_at)
+    due_at = max(min(expires_at, lease.deadline), grace_ends(run, lease, ctx))
+    transitions.move(run, stage, StageStatus.RUNNING, ctx, due_at)
 
 
-def expire(run: Run, stage: Stage, moment: Moment) -> None:
+def expire(run: Run, stage: Stage, ctx: DecisionContext) -> None:
     """The timer of a RUNNING stage has come."""
     lease = stage.lease
     assert lease is not None
 
-    if moment.now < (ends_at := grace_ends(run, lease, moment)):
-        transitions.move(run, stage, StageStatus.RUNNING, moment, due_at=ends_at)
+    if ctx.now < (ends_at := grace_ends(run, lease, ctx)):
+        transitions.move(run, stage, StageStatus.RUNNING, ctx, due_at=ends_at)
     elif lease.confirmed and lease.deadline <= lease.expires_at:
-        _time_out(run, stage, lease, moment)
+        _time_out(run, stage, lease, ctx)
     else:
-        _lose(run, stage, lease, moment)
+        _lose(run, stage, lease, ctx)
 
 
-def release(run: Run, stage: Stage, moment: Moment) -> None:
+def release(run: Run, stage: Stage, ctx: DecisionContext) -> None:
     """The worker hands the stage back, at no cost. A lease that has been lost stays lost."""
     if stage.status is StageStatus.RUNNING:
-        transitions.record_attempt(run, stage, AttemptOutcome.RELEASED, moment)
+        transitions.record_attempt(run, stage, AttemptOutcome.RELEASED, ctx)
         stage.lease = None
-        transitions.put_back(run, stage, 0, moment)
+        transitions.put_back(run, stage, 0, ctx)
 
 
-def stall(run: Run, stage: Stage, why: str, moment: Moment) -> None:
+def stall(run: Run, stage: Stage, why: str, ctx: DecisionContext) -> None:
     """Put off a workflow that a worker could not take further, until a worker that can is there."""
     workflow = stage.workflow
     assert workflow is not None
     error = failures.stored(Failure(code=ErrorCode.WORKFLOW_STALLED, message=why))
     if stage.lease is not None:
-        transitions.record_attempt(run, stage, AttemptOutcome.STALLED, moment, error)
+        transitions.record_attempt(run, stage, AttemptOutcome.STALLED, ctx, error)
     stage.lease = None
-    failures.set_error(run, stage, error, moment)
+    failures.set_error(run, stage, error, ctx)
 
     workflow.stalls += 1
-    delay = min(2.0 ** min(workflow.stalls - 1, 10), _LONGEST_STALL_SECONDS) * moment.random.uniform(0.8, 1)
-    transitions.move(run, stage, StageStatus.STALLED, moment, due_at=moment.now + delay)
+    delay = min(2.0 ** min(workflow.stalls - 1, 10), _LONGEST_STALL_SECONDS) * ctx.random.uniform(0.8, 1)
+    transitions.move(run, stage, StageStatus.STALLED, ctx, due_at=ctx.now + delay)
 
 
 def fail(
-    run: Run, stage: Stage, failure: Failure, moment: Moment, outcome: AttemptOutcome = AttemptOutcome.FAILED
+    run: Run,
+    stage: Stage,
+    failure: Failure,
+    ctx: DecisionContext,
+    outcome: AttemptOutcome = AttemptOutcome.FAILED,
 ) -> None:
     """End the leased attempt with a failure. Schedule a retry, or else fail the stage."""
-    retry = retry_for(run, stage, failure, moment)
+    retry = retry_for(run, stage, failure, ctx)
     error = failures.stored(failure)
-    transitions.record_attempt(run, stage, outcome, moment, error)
+    transitions.record_attempt(run, stage, outcome, ctx, error)
     stage.lease = None
 
     if retry is None:
-        progress.fail(run, stage, error, moment)
+        progress.fail(run, stage, error, ctx)
     else:
-        failures.set_error(run, stage, error, moment)
-        transitions.put_back(run, stage, use_retry(stage, retry, failure, moment), moment)
+        failures.set_error(run, stage, error, ctx)
+        transitions.put_back(run, stage, use_retry(stage, retry, failure, ctx), ctx)
 
 
-def use_retry(stage: Stage, retry: pipeline_pb2.Retry, failure: Failure, moment: Moment) -> float:
+def use_retry(stage: Stage, retry: pipeline_pb2.Retry, failure: Failure, ctx: DecisionContext) -> float:
     """Count one more retry of the stage, and return the delay before it."""
     stage.retry_count += 1
     stage.retries_in_a_row += 1
     stage.max_retries = failures.max_retries(retry)
-    return failures.retry_delay(retry, stage.retries_in_a_row, failure, moment.random)
+    return failures.retry_delay(retry, stage.retries_in_a_row, failure, ctx.random)
 
 
-def retry_for(run: Run, stage: Stage, failure: Failure, moment: Moment) -> pipeline_pb2.Retry | None:
+def retry_for(run: Run, stage: Stage, failure: Failure, ctx: DecisionContext) -> pipeline_pb2.Retry | None:
     """The rule under which the leased stage would run again after this failure, if any."""
     assert stage.lease is not None
     if stage.stop_reason is not None:
         return None
 
-    retry = moment.policies.ruling(run, stage).retry or stage.lease.retry
+    retry = ctx.policies.ruling(run, stage).retry or stage.lease.retry
     if retry is None or not failures.allows(retry, failures.describe(failure), stage.retries_in_a_row):
         return None
     return retry
 
 
-def grace_ends(run: Run, lease: Lease, moment: Moment) -> float:
+def grace_ends(run: Run, lease: Lease, ctx: DecisionContext) -> float:
     """A worker could not be heard while its server was away or its run was busy, so it gets one more lease period."""
-    ends_at = moment.awake_since + moment.lease_seconds if lease.started_at < moment.awake_since else 0
+    ends_at = ctx.awake_since + ctx.lease_seconds if lease.started_at < ctx.awake_since else 0
     if lease.started_at < run.busy_until:
         # A run that is busy again and again must still lose the leases of a worker that has died.
         latest = lease.expires_at + _LONGEST_BUSY_GRACE_SECONDS
-        ends_at = max(ends_at, min(min(run.busy_until, moment.now) + moment.lease_seconds, latest))
+        ends_at = max(ends_at, min(min(run.busy_until, ctx.now) + ctx.lease_seconds, latest))
     return ends_at
 
 
-def _time_out(run: Run, stage: Stage, lease: Lease, moment: Moment) -> None:
+def _time_out(run: Run, stage: Stage, lease: Lease, ctx: DecisionContext) -> None:
     if stage.workflow is not None:
         # Only the turn is given up. The workflow's own timer then stops it, so that its code can compensate.
-        transitions.record_attempt(run, stage, AttemptOutcome.TIMED_OUT, moment)
+        transitions.record_attempt(run, stage, AttemptOutcome.TIMED_OUT, ctx)
         stage.lease = None
-        transitions.put_back(run, stage, 0, moment)
+        transitions.put_back(run, stage, 0, ctx)
         return
 
-    stopping.begin(run, stage, moment)
-    if stage.deadline is not None and stage.deadline <= moment.now + _SHORTEST_TIMEOUT:
+    stopping.begin(run, stage, ctx)
+    if stage.deadline is not None and stage.deadline <= ctx.now + _SHORTEST_TIMEOUT:
         error = waits.timeout_error(stage)
-        transitions.record_attempt(run, stage, AttemptOutcome.TIMED_OUT, moment, error)
+        transitions.record_attempt(run, stage, AttemptOutcome.TIMED_OUT, ctx, error)
         stage.lease = None
-        progress.fail(run, stage, error, moment)
+        progress.fail(run, stage, error, ctx)
         return
 
     if lease.timeout_at <= lease.deadline:
         message = f"the attempt did not finish within its timeout of {lease.timeout:g} s"
     else:
         message = f"the attempt saved no progress for {lease.progress_timeout:g} s"
-    fail(run, stage, Failure(code=ErrorCode.TIMEOUT, message=message), moment, AttemptOutcome.TIMED_OUT)
+    fail(run, stage, Failure(code=ErrorCode.TIMEOUT, message=message), ctx, AttemptOutcome.TIMED_OUT)
 
 
-def _lose(run: Run, stage: Stage, lease: Lease, moment: Moment) -> None:
+def _lose(run: Run, stage: Stage, lease: Lease, ctx: DecisionContext) -> None:
     stage.loss_count += 1
     message = f"worker {lease.worker_id!r} stopped renewing the lease (loss {stage.loss_count})"
     failure = Failure(code=ErrorCode.LEASE_LOST, message=message)
 
     if stage.loss_count >= failures.MOST_LOSSES:
-        fail(run, stage, failure, moment, AttemptOutcome.LEASE_LOST)
+        fail(run, stage, failure, ctx, AttemptOutcome.LEASE_LOST)
         return
 
     # The stage keeps its lease: expiry alone supersedes nothing, so a late result still counts.
     error = failures.stored(failure)
-    transitions.record_attempt(run, stage, AttemptOutcome.LEASE_LOST, moment, error)
-    delay = failures.loss_delay(stage.loss_count, moment.lease_seconds, moment.random)
-    transitions.put_back(run, stage, delay, moment)
+    transitions.record_attempt(run, stage, AttemptOutcome.LEASE_LOST, ctx, error)
+    delay = failures.loss_delay(stage.loss_count, ctx.lease_seconds, ctx.random)
+    transitions.put_back(run, stage, delay, ctx)

@@ -8,7 +8,7 @@ from typing import Any
 from perdure._shared.enums import StageStatus
 from perdure._shared.limits import poll_interval
 from perdure.v1 import pipeline_pb2
-from perdure_server.core.decision import Moment
+from perdure_server.core.decision import DecisionContext
 from perdure_server.core.graph import transitions
 from perdure_server.core.model.run import Run, Stage
 
@@ -38,11 +38,11 @@ def is_over(poll: pipeline_pb2.Poll, fetches: int, output_json: str) -> bool:
 
 
 def sleep_until_next(
-    run: Run, stage: Stage, poll: pipeline_pb2.Poll, output_json: str, moment: Moment
+    run: Run, stage: Stage, poll: pipeline_pb2.Poll, output_json: str, ctx: DecisionContext
 ) -> None:
-    transitions.keep_output(run, stage, output_json, moment)
+    transitions.keep_output(run, stage, output_json, ctx)
     stage.retries_in_a_row = stage.loss_count = 0
-    transitions.move(run, stage, StageStatus.SLEEPING, moment, due_at=moment.now + poll_interval(poll))
+    transitions.move(run, stage, StageStatus.SLEEPING, ctx, due_at=ctx.now + poll_interval(poll))
 
 
 def _equals(value: Any, wanted: str) -> bool:

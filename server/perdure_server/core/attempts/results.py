@@ -10,7 +10,7 @@ from perdure.v1.worker_service_pb2 import ContextPatch, Failure, Notes, Result, 
 from perdure_server.core import hints
 from perdure_server.core.attempts import failures, heartbeat_data, leases, polling, stopping
 from perdure_server.core.attempts.tokens import Token
-from perdure_server.core.decision import Moment
+from perdure_server.core.decision import DecisionContext
 from perdure_server.core.graph import planning, progress, specs, transitions
 from perdure_server.core.kinds import waits
 from perdure_server.core.model.run import Run, Stage
@@ -24,42 +24,44 @@ SUPERSEDED = "the attempt is superseded, or the lease token is unknown"
 _COMPLAINT_BYTES = 300
 
 
-def report(run: Run, token: Token, result: Result, digest: str, moment: Moment) -> None:
+def report(run: Run, token: Token, result: Result, digest: str, ctx: DecisionContext) -> None:
     """Apply a result, unless its attempt is superseded. The attempt's record says which happened."""
-    _report(run, token, result, digest, moment)
-    stopping.end(run, token, moment)
-    reruns.finish_pending_rerun(run, moment)
+    _report(run, token, result, digest, ctx)
+    stopping.end(run, token, ctx)
+    reruns.finish_pending_rerun(run, ctx)
 
 
-def _report(run: Run, token: Token, result: Result, digest: str, moment: Moment) -> None:
+def _report(run: Run, token: Token, result: Result, digest: str, ctx: DecisionContext) -> None:
     if stopped := token.stopping_in(run):
-        transitions.note_stopped(run, stopped, moment)
-        progress.advance(run, [stopped], moment)
+        transitions.note_stopped(run, stopped, ctx)
+        progress.advance(run, [stopped], ctx)
 
-    stage = leases.hear_from(run, token, moment)
+    stage = leases.hear_from(run, token, ctx)
     if stage is None:
         return
 
     if result.HasField("notes"):
-        heartbeat_data.keep_logs(run, stage, result.notes, moment)
+        heartbeat_data.keep_logs(run, stage, result.notes, ctx)
     patch = result.patch if result.HasField("patch") else None
-    run_context.mask_patch(run, patch, moment)
+    run_context.mask_patch(run, patch, ctx)
 
     complaint = None
     try:
-        _apply(run, stage, result, patch, moment)
+        _apply(run, stage, result, patch, ctx)
     except InvalidRequest as error:
         complaint = limits.cut(str(error), _COMPLAINT_BYTES)
-        leases.fail(run, stage, failures.from_refusal(error), moment)
+        leases.fail(run, stage, failures.from_refusal(error), ctx)
 
     if stage.lease is None:
-        attempt = moment.changes.attempts[token.key]
+        attempt = ctx.changes.attempts[token.key]
         attempt.result_digest, attempt.complaint = digest, complaint
 
 
-def spawn(run: Run, token: Token, given: Sequence[pipeline_pb2.Stage], told: Notes, moment: Moment) -> int:
+def spawn(
+    run: Run, token: Token, given: Sequence[pipeline_pb2.Stage], told: Notes, ctx: DecisionContext
+) -> int:
     """Add stages under one that is still running, and return how many were new."""
-    stage = leases.hear_from(run, token, moment)
+    stage = leases.hear_from(run, token, ctx)
     if stage is None:
         raise Conflict(SUPERSEDED)
 
@@ -71,34 +73,36 @@ def spawn(run: Run, token: Token, given: Sequence[pipeline_pb2.Stage], told: Not
     for new, message in zip(planned, fresh, strict=True):
         new.fingerprint = fingerprint(message)
 
-    heartbeat_data.keep_logs(run, stage, told, moment)
-    heartbeat_data.keep_progress(run, stage, told, moment)
-    leases.extend(run, stage, moment)
-    progress.advance(run, progress.add(run, planned, stage, moment), moment)
+    heartbeat_data.keep_logs(run, stage, told, ctx)
+    heartbeat_data.keep_progress(run, stage, told, ctx)
+    leases.extend(run, stage, ctx)
+    progress.advance(run, progress.add(run, planned, stage, ctx), ctx)
     return len(planned)
 
 
-def _apply(run: Run, stage: Stage, result: Result, patch: ContextPatch | None, moment: Moment) -> None:
+def _apply(run: Run, stage: Stage, result: Result, patch: ContextPatch | None, ctx: DecisionContext) -> None:
     if result.HasField("notes"):
         heartbeat_data.check(result.notes)
-        heartbeat_data.keep_progress(run, stage, result.notes, moment)
+        heartbeat_data.keep_progress(run, stage, result.notes, ctx)
 
     match result.WhichOneof("outcome"):
         case "turn":
-            turns.apply(run, stage, result.turn, patch, moment)
+            turns.apply(run, stage, result.turn, patch, ctx)
         case "success" if stage.workflow is not None:
             raise InvalidRequest("the stage is a workflow, so its result must be a turn")
         case "success":
-            _succeed(run, stage, result.success, patch, moment)
+            _succeed(run, stage, result.success, patch, ctx)
         case "failure":
-            _fail(run, stage, result.failure, patch, moment)
+            _fail(run, stage, result.failure, patch, ctx)
         case "released":
-            leases.release(run, stage, moment)
+            leases.release(run, stage, ctx)
         case _:
             raise InvalidRequest("the result has no outcome: set success, failure or released")
 
 
-def _succeed(run: Run, stage: Stage, success: Success, patch: ContextPatch | None, moment: Moment) -> None:
+def _succeed(
+    run: Run, stage: Stage, success: Success, patch: ContextPatch | None, ctx: DecisionContext
+) -> None:
     output = hints.attach(success.output_json, success.output_hints) or "null"
     hints.check(output, "output")
     run_context.check(run, patch)
@@ -111,23 +115,23 @@ def _succeed(run: Run, stage: Stage, success: Success, patch: ContextPatch | Non
     appends = () if polls_again else success.append
     planned = planning.plan(run, appends, stage, parent_ends=True) if appends else []
 
-    transitions.record_attempt(run, stage, AttemptOutcome.SUCCEEDED, moment)
+    transitions.record_attempt(run, stage, AttemptOutcome.SUCCEEDED, ctx)
     stage.lease = stage.error = None
     stage.poll_count += poll is not None
-    run_context.apply(run, patch, moment)
-    added = progress.add(run, planned, stage, moment) if planned else []
+    run_context.apply(run, patch, ctx)
+    added = progress.add(run, planned, stage, ctx) if planned else []
 
     if awaits_approval:
-        waits.await_approval(run, stage, success.await_approval, moment)
-        progress.advance(run, added, moment)
+        waits.await_approval(run, stage, success.await_approval, ctx)
+        progress.advance(run, added, ctx)
     elif poll is not None and polls_again:
-        polling.sleep_until_next(run, stage, poll, output, moment)
+        polling.sleep_until_next(run, stage, poll, output, ctx)
     else:
-        progress.complete(run, stage, output, moment)
+        progress.complete(run, stage, output, ctx)
 
 
-def _fail(run: Run, stage: Stage, failure: Failure, patch: ContextPatch | None, moment: Moment) -> None:
-    if leases.retry_for(run, stage, failure, moment) is None:
+def _fail(run: Run, stage: Stage, failure: Failure, patch: ContextPatch | None, ctx: DecisionContext) -> None:
+    if leases.retry_for(run, stage, failure, ctx) is None:
         try:
             run_context.check(run, patch)
         except InvalidRequest as error:
@@ -136,9 +140,9 @@ def _fail(run: Run, stage: Stage, failure: Failure, patch: ContextPatch | None, 
             failure.CopyFrom(original)
             failure.message += f" (its context changes were dropped: {error})"
         else:
-            run_context.apply(run, patch, moment)
+            run_context.apply(run, patch, ctx)
 
-    leases.fail(run, stage, failure, moment)
+    leases.fail(run, stage, failure, ctx)
 
 
 def _not_yet_spawned(

@@ -8,7 +8,7 @@ compensate; `endings.py` then ends its stage in the way that the reason calls fo
 from collections.abc import Iterable
 
 from perdure._shared.enums import StageStatus
-from perdure_server.core.decision import Moment
+from perdure_server.core.decision import DecisionContext
 from perdure_server.core.graph import transitions
 from perdure_server.core.model.run import NO_ENTRY, Restart, Run, Stage, StopReason
 
@@ -16,7 +16,7 @@ from perdure_server.core.model.run import NO_ENTRY, Restart, Run, Stage, StopRea
 _PRECEDENCE = [None, StopReason.RERUN, StopReason.CANCEL, StopReason.FAIL, StopReason.SKIP]
 
 
-def cancel(run: Run, roots: Iterable[Stage], moment: Moment, *, force: bool = False) -> list[Stage]:
+def cancel(run: Run, roots: Iterable[Stage], ctx: DecisionContext, *, force: bool = False) -> list[Stage]:
     """Return the stages that changed. The caller then advances the graph."""
     changed = []
     unvisited = [stage for stage in roots if not stage.settled]
@@ -24,24 +24,24 @@ def cancel(run: Run, roots: Iterable[Stage], moment: Moment, *, force: bool = Fa
     while unvisited:
         stage = unvisited.pop()
         if can_compensate(stage) and not force:
-            unvisited += _ask(run, stage, StopReason.CANCEL, moment)
+            unvisited += _ask(run, stage, StopReason.CANCEL, ctx)
             changed.append(stage)
             continue
 
         if not stage.status.is_terminal:
-            transitions.end(run, stage, StageStatus.CANCELLED, moment)
+            transitions.end(run, stage, StageStatus.CANCELLED, ctx)
             changed.append(stage)
         unvisited += [child for child in run.at(stage.children) if not child.settled]
     return changed[::-1]
 
 
 def stop(
-    run: Run, stage: Stage, reason: StopReason, moment: Moment, error: bytes | None = None
+    run: Run, stage: Stage, reason: StopReason, ctx: DecisionContext, error: bytes | None = None
 ) -> list[Stage]:
     """Ask a workflow that can compensate to stop. Return the stages that changed, as `cancel` does."""
     stage.stop_error = stage.stop_error or error
     run.note_workflow(stage)
-    return [*cancel(run, _ask(run, stage, reason, moment), moment), stage]
+    return [*cancel(run, _ask(run, stage, reason, ctx), ctx), stage]
 
 
 def can_compensate(stage: Stage) -> bool:
@@ -52,14 +52,14 @@ def can_compensate(stage: Stage) -> bool:
     return stage.is_live_workflow and not awaits_rerun
 
 
-def _ask(run: Run, stage: Stage, reason: StopReason, moment: Moment) -> list[Stage]:
+def _ask(run: Run, stage: Stage, reason: StopReason, ctx: DecisionContext) -> list[Stage]:
     """Return the steps that are to be cancelled."""
     was_asked = stage.stop_reason is not None
     # A rerun is to clear a failure, so a workflow that is about to fail waits for the rerun instead.
     if (stage.stop_reason, reason) == (StopReason.FAIL, StopReason.RERUN):
         stage.stop_reason = reason
     stage.stop_reason = max(stage.stop_reason, reason, key=_PRECEDENCE.index)
-    moment.touch(run, stage)
+    ctx.touch(run, stage)
     # Its timeout must not cut the compensation short. Only a stall and a lease keep a timer of their own.
     stage.deadline = None
     if stage.status in (StageStatus.READY, StageStatus.SUSPENDED):
@@ -69,5 +69,5 @@ def _ask(run: Run, stage: Stage, reason: StopReason, moment: Moment) -> list[Sta
     # cancelled when it does.
     if was_asked or stage.workflow is None or stage.workflow.restart:
         return []
-    stage.workflow.cancel_entry, stage.workflow.asked_to_stop_at = NO_ENTRY, moment.now
+    stage.workflow.cancel_entry, stage.workflow.asked_to_stop_at = NO_ENTRY, ctx.now
     return [child for child, step in run.steps_of(stage) if not child.settled and step.is_ended_by_stop]

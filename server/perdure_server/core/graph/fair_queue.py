@@ -1,12 +1,12 @@
 """Fairness. A run's ready stages stand in line, and only the first of each line is in a queue.
 
 When that one leaves, the next joins the queue at the back. So runs take turns, whatever their size. The
-queue is their handler's or, for stages that a policy holds, their gate's.
+queue is their handler's or, for stages that a policy holds, their limiter's.
 """
 
 from perdure._shared.enums import StageStatus
-from perdure_server.core.decision import Moment
-from perdure_server.core.model.run import Line, LineKey, Run, Stage
+from perdure_server.core.decision import DecisionContext
+from perdure_server.core.model.run import Run, RunQueue, RunQueueKey, Stage
 
 
 def join(run: Run, stage: Stage, queued_at: float) -> None:
@@ -14,44 +14,44 @@ def join(run: Run, stage: Stage, queued_at: float) -> None:
     # One that lost its lease has had its turn, and must not lose the spacing of its backoff.
     if stage.lease is not None:
         stage.queued_at = queued_at
-    elif first(run, key := stage.line_key) is None:
+    elif first(run, key := stage.run_queue_key) is None:
         stage.queued_at = queued_at
-        run.lines[key] = Line(stage.position)
+        run.run_queues[key] = RunQueue(stage.position)
     else:
-        run.lines[key].behind.append(stage.position)
+        run.run_queues[key].behind.append(stage.position)
 
 
-def leave(run: Run, stage: Stage, moment: Moment) -> None:
+def leave(run: Run, stage: Stage, ctx: DecisionContext) -> None:
     """Take the stage out of its queue, and let the next in its line have a place there."""
     stage.queued_at = None
-    line = run.lines.get(key := stage.line_key)
+    line = run.run_queues.get(key := stage.run_queue_key)
     if line is None or line.first != stage.position:
         return
 
     while line.behind and not run.paused:
         following = run.stages.get(line.behind.popleft())
         if following is not None and following is not stage and _is_behind(following, key):
-            following.queued_at, line.first = moment.now, following.position
-            moment.touch(run, following)
+            following.queued_at, line.first = ctx.now, following.position
+            ctx.touch(run, following)
             return
-    del run.lines[key]
+    del run.run_queues[key]
 
 
-def hold(run: Run, stage: Stage, gate: str, moment: Moment) -> None:
-    """Move a queued stage to a gate."""
-    queued_at = stage.queued_at or moment.now
-    leave(run, stage, moment)
-    stage.gate = gate
+def hold(run: Run, stage: Stage, limiter: str, ctx: DecisionContext) -> None:
+    """Move a queued stage to a limiter."""
+    queued_at = stage.queued_at or ctx.now
+    leave(run, stage, ctx)
+    stage.limiter = limiter
     join(run, stage, queued_at)
-    moment.touch(run, stage)
+    ctx.touch(run, stage)
 
 
-def first(run: Run, key: LineKey) -> Stage | None:
-    line = run.lines.get(key)
+def first(run: Run, key: RunQueueKey) -> Stage | None:
+    line = run.run_queues.get(key)
     found = None if line is None else run.stages.get(line.first)
     is_first = found is not None and found.queued_at is not None and found.lease is None
-    return found if found is not None and is_first and found.line_key == key else None
+    return found if found is not None and is_first and found.run_queue_key == key else None
 
 
-def _is_behind(stage: Stage, key: LineKey) -> bool:
-    return stage.status is StageStatus.READY and stage.queued_at is None and stage.line_key == key
+def _is_behind(stage: Stage, key: RunQueueKey) -> bool:
+    return stage.status is StageStatus.READY and stage.queued_at is None and stage.run_queue_key == key

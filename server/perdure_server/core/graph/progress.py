@@ -14,7 +14,7 @@ from perdure.v1.run_pb2 import Error
 from perdure.v1.worker_service_pb2 import Failure
 from perdure_server.core import hints
 from perdure_server.core.attempts import failures
-from perdure_server.core.decision import Moment, Payload
+from perdure_server.core.decision import DecisionContext, Payload
 from perdure_server.core.graph import cancelling, specs, transitions
 from perdure_server.core.graph.planning import Planned
 from perdure_server.core.kinds import waits
@@ -28,9 +28,9 @@ _DOOMED = failures.stored(
 )
 
 
-def add(run: Run, planned: Sequence[Planned], parent: Stage | None, moment: Moment) -> list[Stage]:
+def add(run: Run, planned: Sequence[Planned], parent: Stage | None, ctx: DecisionContext) -> list[Stage]:
     """Add the stages, as PENDING. The caller then advances them."""
-    added = [_create(run, new, parent, moment) for new in planned]
+    added = [_create(run, new, parent, ctx) for new in planned]
     run.index(added)
     run.next_position += len(added)
     run.stage_count += len(added)
@@ -42,46 +42,46 @@ def add(run: Run, planned: Sequence[Planned], parent: Stage | None, moment: Mome
     return added
 
 
-def advance(run: Run, changed: Iterable[Stage], moment: Moment) -> None:
+def advance(run: Run, changed: Iterable[Stage], ctx: DecisionContext) -> None:
     """Do all that follows from these stages being added or ended, up to the end of the run."""
-    unreviewed = deque([*changed, *signals.deliver_returned(run, moment)])
+    unreviewed = deque([*changed, *signals.deliver_returned(run, ctx)])
     while unreviewed:
         stage = unreviewed.popleft()
         # A stage that has a reason to stop while it is PENDING is about to be rerun.
         if stage.status is StageStatus.PENDING and stage.stop_reason is None:
-            _begin_or_doom(run, stage, moment)
+            _begin_or_doom(run, stage, ctx)
             if stage.step is not None and stage.dependents and stage.began_at is not None:
                 unreviewed += run.at(stage.dependents)
         if stage.status.is_terminal:
-            unreviewed += _spread_failure(run, stage, moment)
-            unreviewed += _settle(run, stage, moment)
+            unreviewed += _spread_failure(run, stage, ctx)
+            unreviewed += _settle(run, stage, ctx)
         elif stage.workflow is not None:
-            history.review(run, stage, moment)
+            history.review(run, stage, ctx)
         if run.returned_signals:
-            unreviewed += signals.deliver_returned(run, moment)
+            unreviewed += signals.deliver_returned(run, ctx)
 
     if run.open_count == 0 and not run.status.is_terminal:
         # An ended run has no timers, so it does not wait for the attempts of cancelled steps to stop.
         if unstopped := [stage for stage in run.stages.values() if stage.lease is not None]:
             for stage in unstopped:
-                transitions.note_stopped(run, stage, moment)
-            advance(run, unstopped, moment)
+                transitions.note_stopped(run, stage, ctx)
+            advance(run, unstopped, ctx)
         else:
-            _end_run(run, moment)
+            _end_run(run, ctx)
 
 
-def complete(run: Run, stage: Stage, output_json: str, moment: Moment) -> None:
+def complete(run: Run, stage: Stage, output_json: str, ctx: DecisionContext) -> None:
     """End an open stage as COMPLETED, and go on with what it appended and what waits for it."""
-    transitions.keep_output(run, stage, output_json, moment)
-    transitions.end(run, stage, StageStatus.COMPLETED, moment)
-    advance(run, [stage, *run.at(stage.children)], moment)
+    transitions.keep_output(run, stage, output_json, ctx)
+    transitions.end(run, stage, StageStatus.COMPLETED, ctx)
+    advance(run, [stage, *run.at(stage.children)], ctx)
 
 
-def fail(run: Run, stage: Stage, error: bytes, moment: Moment) -> None:
+def fail(run: Run, stage: Stage, error: bytes, ctx: DecisionContext) -> None:
     """End an open stage as FAILED, and cancel what it spawned."""
-    failures.set_error(run, stage, error, moment)
-    transitions.end(run, stage, StageStatus.FAILED, moment)
-    advance(run, [stage, *cancelling.cancel(run, run.at(stage.children), moment)], moment)
+    failures.set_error(run, stage, error, ctx)
+    transitions.end(run, stage, StageStatus.FAILED, ctx)
+    advance(run, [stage, *cancelling.cancel(run, run.at(stage.children), ctx)], ctx)
 
 
 def sources(run: Run, stage: Stage) -> list[int]:
@@ -129,7 +129,7 @@ def _steps_read(run: Run, workflow: Stage, handler: str, asked_at: int) -> list[
     ]
 
 
-def _create(run: Run, new: Planned, parent: Stage | None, moment: Moment) -> Stage:
+def _create(run: Run, new: Planned, parent: Stage | None, ctx: DecisionContext) -> Stage:
     spec, input_json = new.spec, new.input_json
     stage = Stage(
         position=new.position,
@@ -146,20 +146,20 @@ def _create(run: Run, new: Planned, parent: Stage | None, moment: Moment) -> Sta
         fingerprint=new.fingerprint,
         in_workflow=parent is not None and (parent.in_workflow or parent.workflow is not None),
         input_size=hints.size_with(input_json),
-        created_at=moment.now,
+        created_at=ctx.now,
         step=new.step,
     )
     stage.size = stage.measure()
     run.stage_bytes += STAGE_BYTES + stage.size
     new.former = run.keys.assign(stage, parent)
     if input_json:
-        moment.keep(run, stage, Payload.INPUT, input_json)
-    moment.changes.new_stages.add(stage)
-    moment.touch(run, stage)
+        ctx.keep(run, stage, Payload.INPUT, input_json)
+    ctx.changes.new_stages.add(stage)
+    ctx.touch(run, stage)
     return stage
 
 
-def _end_run(run: Run, moment: Moment) -> None:
+def _end_run(run: Run, ctx: DecisionContext) -> None:
     for stage in run.stages.values():
         # Only a stage that names a workflow's step can be doomed with no failure of the run's own to show.
         if (
@@ -168,8 +168,8 @@ def _end_run(run: Run, moment: Moment) -> None:
             and run.failed_position is None
         ):
             run.failed_position = stage.position
-            failures.set_error(run, stage, _DOOMED, moment)
-            moment.touch(run, stage)
+            failures.set_error(run, stage, _DOOMED, ctx)
+            ctx.touch(run, stage)
 
     # A rerun of a workflow's compensation reopens the run, but the workflow is still being cancelled.
     was_cancelled = any(stage.status is StageStatus.CANCELLED for stage in run.at(run.top_level))
@@ -180,15 +180,15 @@ def _end_run(run: Run, moment: Moment) -> None:
     if run.status is RunStatus.FAILED and run.failed_position is not None:
         failed = run.stages[run.failed_position]
         run.failed_handler, run.failed_code = failed.handler, Error.FromString(failed.error or b"").code
-    run.ended_at = moment.now
-    moment.touch(run)
+    run.ended_at = ctx.now
+    ctx.touch(run)
 
 
-def _begin_or_doom(run: Run, stage: Stage, moment: Moment) -> None:
+def _begin_or_doom(run: Run, stage: Stage, ctx: DecisionContext) -> None:
     if stage.follows_failure and not stage.run_if_failed:
-        transitions.end(run, stage, StageStatus.UPSTREAM_FAILED, moment)
+        transitions.end(run, stage, StageStatus.UPSTREAM_FAILED, ctx)
     elif _prerequisites_settled(run, stage) and not _is_held_by_appender(run, stage):
-        waits.begin(run, stage, moment)
+        waits.begin(run, stage, ctx)
 
 
 def _is_held_by_appender(run: Run, stage: Stage) -> bool:
@@ -201,7 +201,7 @@ def _fails(earlier: Stage, later: Stage) -> bool:
     return earlier.failing or (earlier.follows_failure and earlier.in_sequence and later.in_sequence)
 
 
-def _spread_failure(run: Run, ended: Stage, moment: Moment) -> list[Stage]:
+def _spread_failure(run: Run, ended: Stage, ctx: DecisionContext) -> list[Stage]:
     """Mark what fails with this stage, and return the stages that now follow a failure."""
     if ended.status in _SATISFYING or (ended.continue_on_failure and ended.status is StageStatus.FAILED):
         return []
@@ -210,7 +210,7 @@ def _spread_failure(run: Run, ended: Stage, moment: Moment) -> list[Stage]:
     stage: Stage | None = ended
     while stage is not None and not stage.failing:
         stage.failing = True
-        moment.touch(run, stage)
+        ctx.touch(run, stage)
         spreading.append(stage)
 
         if stage.step is not None:
@@ -227,13 +227,13 @@ def _spread_failure(run: Run, ended: Stage, moment: Moment) -> list[Stage]:
         for later in run.at(earlier.dependents):
             if not later.follows_failure and _fails(earlier, later):
                 later.follows_failure = True
-                moment.touch(run, later)
+                ctx.touch(run, later)
                 reached.append(later)
                 spreading.append(later)
     return reached
 
 
-def _settle(run: Run, ended: Stage, moment: Moment) -> list[Stage]:
+def _settle(run: Run, ended: Stage, ctx: DecisionContext) -> list[Stage]:
     """Settle the stage if it can be, and return the stages that were waiting for that."""
     if ended.settled or ended.lease is not None or not _prerequisites_settled(run, ended):
         return []
@@ -241,12 +241,12 @@ def _settle(run: Run, ended: Stage, moment: Moment) -> list[Stage]:
         return []
 
     ended.settled = True
-    moment.touch(run, ended)
+    ctx.touch(run, ended)
     # A forced cancel, for one, ends a workflow with no last turn.
     if ended.workflow is not None:
-        history.give_back_unseen_signals(run, ended, ended.workflow, moment)
+        history.give_back_unseen_signals(run, ended, ended.workflow, ctx)
     if ended.step is not None:
-        history.note_outcome(run, ended, moment)
+        history.note_outcome(run, ended, ctx)
     return list(run.at(ended.dependents if ended.parent is None else [*ended.dependents, ended.parent]))
 
 

@@ -3,56 +3,58 @@
 from perdure._shared.enums import AttemptOutcome, StageStatus
 from perdure_server.core import hints
 from perdure_server.core.attempts import stopping
-from perdure_server.core.decision import EndedAttempt, Moment, Payload
+from perdure_server.core.decision import DecisionContext, EndedAttempt, Payload
 from perdure_server.core.graph import fair_queue
 from perdure_server.core.model.run import Run, Stage
 
 
-def move(run: Run, stage: Stage, status: StageStatus, moment: Moment, due_at: float | None = None) -> None:
+def move(
+    run: Run, stage: Stage, status: StageStatus, ctx: DecisionContext, due_at: float | None = None
+) -> None:
     """Give an open stage another open status."""
     # A lease's own timeout already ends by the deadline.
     if stage.deadline is not None and status is not StageStatus.RUNNING:
         due_at = stage.deadline if due_at is None else min(due_at, stage.deadline)
 
     if stage.queued_at is not None:
-        fair_queue.leave(run, stage, moment)
+        fair_queue.leave(run, stage, ctx)
     if status.is_terminal or stage.status.is_terminal or status is StageStatus.PENDING:
         stage.outcome_changed_in = run.outcomes_changed_in = run.next_version
     stage.status = status
     stage.due_at = due_at
-    stage.ready_at, stage.gate = None, ""
+    stage.ready_at, stage.limiter = None, ""
     if status is StageStatus.READY and not run.paused:
-        stage.ready_at = moment.now
-        fair_queue.join(run, stage, moment.now)
-    moment.touch(run, stage)
+        stage.ready_at = ctx.now
+        fair_queue.join(run, stage, ctx.now)
+    ctx.touch(run, stage)
 
 
-def put_back(run: Run, stage: Stage, delay: float, moment: Moment) -> None:
+def put_back(run: Run, stage: Stage, delay: float, ctx: DecisionContext) -> None:
     """Offer the stage to workers again after `delay`."""
     if delay > 0:
-        move(run, stage, StageStatus.RETRY_SCHEDULED, moment, due_at=moment.now + delay)
+        move(run, stage, StageStatus.RETRY_SCHEDULED, ctx, due_at=ctx.now + delay)
     else:
-        move(run, stage, StageStatus.READY, moment)
+        move(run, stage, StageStatus.READY, ctx)
 
 
-def end(run: Run, stage: Stage, status: StageStatus, moment: Moment) -> None:
+def end(run: Run, stage: Stage, status: StageStatus, ctx: DecisionContext) -> None:
     """End an open stage, which supersedes its attempt. The caller then advances the graph."""
     # A workflow must not compensate while the step that it cancelled is still at work.
     is_at_work = stage.status is StageStatus.RUNNING and stage.in_workflow and stage.workflow is None
     kept_lease = stage.lease if is_at_work and status is StageStatus.CANCELLED else None
 
     if stage.waiting_since is not None:
-        moment.changes.waits.append((run.app, stage.status, moment.now - stage.waiting_since))
+        ctx.changes.waits.append((run.app, stage.status, ctx.now - stage.waiting_since))
         stage.waiting_since = None
 
     skipped = status is StageStatus.SKIPPED
-    supersede(run, stage, AttemptOutcome.SKIPPED if skipped else AttemptOutcome.CANCELLED, moment)
+    supersede(run, stage, AttemptOutcome.SKIPPED if skipped else AttemptOutcome.CANCELLED, ctx)
 
     stage.deadline, stage.lease = None, kept_lease
     # After an outage its timer is later than its lease's end, and its worker keeps that grace.
-    gone_at = max(kept_lease.expires_at, stage.due_at or 0, moment.now) if kept_lease else None
-    move(run, stage, status, moment, due_at=gone_at)
-    stage.ended_at = moment.now
+    gone_at = max(kept_lease.expires_at, stage.due_at or 0, ctx.now) if kept_lease else None
+    move(run, stage, status, ctx, due_at=gone_at)
+    stage.ended_at = ctx.now
     run.open_count -= 1
     if status is StageStatus.FAILED and run.failed_position is None and not stage.in_workflow:
         run.failed_position = stage.position
@@ -61,47 +63,47 @@ def end(run: Run, stage: Stage, status: StageStatus, moment: Moment) -> None:
         stage.error = None
 
 
-def note_stopped(run: Run, stage: Stage, moment: Moment) -> None:
+def note_stopped(run: Run, stage: Stage, ctx: DecisionContext) -> None:
     """The attempt of a cancelled step has stopped, or lost its lease. The caller then advances the graph."""
     stage.lease = stage.due_at = None
-    moment.touch(run, stage)
+    ctx.touch(run, stage)
 
 
-def end_skipped(run: Run, stage: Stage, moment: Moment) -> None:
-    end(run, stage, StageStatus.SKIPPED, moment)
+def end_skipped(run: Run, stage: Stage, ctx: DecisionContext) -> None:
+    end(run, stage, StageStatus.SKIPPED, ctx)
     stage.output_size = 0
-    moment.keep(run, stage, Payload.OUTPUT, "null")
+    ctx.keep(run, stage, Payload.OUTPUT, "null")
 
 
-def prepare_new_input(run: Run, stage: Stage, moment: Moment) -> None:
+def prepare_new_input(run: Run, stage: Stage, ctx: DecisionContext) -> None:
     """A child workflow's input is about to be replaced, but its parent's history needs the one that it asked with."""
     if stage.step is not None and stage.step.input_size and not stage.step.input_replaced:
         stage.step.input_replaced = True
         place = (run.id, stage.position)
-        moment.copy((*place, Payload.INPUT.value), (*place, Payload.FIRST_INPUT.value), stage.step.input_size)
+        ctx.copy((*place, Payload.INPUT.value), (*place, Payload.FIRST_INPUT.value), stage.step.input_size)
 
 
-def keep_input(run: Run, stage: Stage, input_json: str, moment: Moment) -> None:
+def keep_input(run: Run, stage: Stage, input_json: str, ctx: DecisionContext) -> None:
     stage.input_size = hints.size_with(input_json)
     if input_json:
-        moment.keep(run, stage, Payload.INPUT, input_json)
+        ctx.keep(run, stage, Payload.INPUT, input_json)
 
 
-def keep_output(run: Run, stage: Stage, output_json: str, moment: Moment) -> None:
+def keep_output(run: Run, stage: Stage, output_json: str, ctx: DecisionContext) -> None:
     stage.output_size = hints.size_with(output_json)
-    moment.keep(run, stage, Payload.OUTPUT, output_json)
+    ctx.keep(run, stage, Payload.OUTPUT, output_json)
 
 
-def supersede(run: Run, stage: Stage, outcome: AttemptOutcome, moment: Moment) -> None:
+def supersede(run: Run, stage: Stage, outcome: AttemptOutcome, ctx: DecisionContext) -> None:
     """From now on the stage's attempt, if it has one, changes nothing."""
     if stage.lease is not None and stage.status is StageStatus.RUNNING:
-        record_attempt(run, stage, outcome, moment)
-        stopping.begin(run, stage, moment)
+        record_attempt(run, stage, outcome, ctx)
+        stopping.begin(run, stage, ctx)
     stage.lease = stage.sources = None
 
 
 def record_attempt(
-    run: Run, stage: Stage, outcome: AttemptOutcome, moment: Moment, error: bytes | None = None
+    run: Run, stage: Stage, outcome: AttemptOutcome, ctx: DecisionContext, error: bytes | None = None
 ) -> None:
     """Write down how the leased attempt ended. A late result replaces the record of a lost lease."""
     lease = stage.lease
@@ -109,7 +111,7 @@ def record_attempt(
 
     key = (run.id, stage.position, stage.attempt_count)
     attempt = EndedAttempt(
-        *key, lease.worker_id, lease.ready_at, lease.started_at, moment.now, outcome, error, tag=lease.tag
+        *key, lease.worker_id, lease.ready_at, lease.started_at, ctx.now, outcome, error, tag=lease.tag
     )
-    moment.changes.attempts[key] = attempt
-    moment.changes.ended.append((run, stage, attempt))
+    ctx.changes.attempts[key] = attempt
+    ctx.changes.ended.append((run, stage, attempt))

@@ -5,41 +5,41 @@ from perdure._shared.enums import ErrorCode, StageStatus
 from perdure.v1 import pipeline_pb2
 from perdure.v1.worker_service_pb2 import Failure
 from perdure_server.core.attempts import failures
-from perdure_server.core.decision import Moment
+from perdure_server.core.decision import DecisionContext
 from perdure_server.core.graph import specs, transitions
 from perdure_server.core.model.run import Run, Stage
 from perdure_server.core.waits import signals
 
 
-def begin(run: Run, stage: Stage, moment: Moment) -> None:
+def begin(run: Run, stage: Stage, ctx: DecisionContext) -> None:
     """Its turn has come. It may end at once, so the caller then advances the graph."""
-    stage.began_at = stage.began_at or moment.now
-    if run.starts_at > max(moment.now, run.created_at):
-        transitions.move(run, stage, StageStatus.SLEEPING, moment, due_at=run.starts_at)
+    stage.began_at = stage.began_at or ctx.now
+    if run.starts_at > max(ctx.now, run.created_at):
+        transitions.move(run, stage, StageStatus.SLEEPING, ctx, due_at=run.starts_at)
         return
     if stage.handler:
-        transitions.move(run, stage, StageStatus.READY, moment)
+        transitions.move(run, stage, StageStatus.READY, ctx)
         return
 
     definition = specs.read(stage.spec).message()
     if definition.HasField("approval"):
-        await_approval(run, stage, definition.approval, moment)
+        await_approval(run, stage, definition.approval, ctx)
     elif stage.signal is None:
-        stage.deadline = moment.now + definition.sleep_seconds
-        transitions.move(run, stage, StageStatus.SLEEPING, moment)
+        stage.deadline = ctx.now + definition.sleep_seconds
+        transitions.move(run, stage, StageStatus.SLEEPING, ctx)
     elif stage.signal in run.unread:
-        signals.take(run, stage, moment)
+        signals.take(run, stage, ctx)
     else:
-        stage.deadline = _deadline(definition.wait_for_signal, moment)
-        stage.waiting_since = moment.now
-        transitions.move(run, stage, StageStatus.WAITING_FOR_SIGNAL, moment)
+        stage.deadline = _deadline(definition.wait_for_signal, ctx)
+        stage.waiting_since = ctx.now
+        transitions.move(run, stage, StageStatus.WAITING_FOR_SIGNAL, ctx)
         run.note_wait(stage)
 
 
-def await_approval(run: Run, stage: Stage, approval: pipeline_pb2.Approval, moment: Moment) -> None:
+def await_approval(run: Run, stage: Stage, approval: pipeline_pb2.Approval, ctx: DecisionContext) -> None:
     stage.approval_message = limits.cut(approval.message, limits.COMMENT_BYTES).encode()
-    stage.deadline, stage.waiting_since = _deadline(approval, moment), moment.now
-    transitions.move(run, stage, StageStatus.WAITING_FOR_APPROVAL, moment)
+    stage.deadline, stage.waiting_since = _deadline(approval, ctx), ctx.now
+    transitions.move(run, stage, StageStatus.WAITING_FOR_APPROVAL, ctx)
 
 
 def timeout_error(stage: Stage) -> bytes:
@@ -57,5 +57,5 @@ def timeout_error(stage: Stage) -> bytes:
     return failures.stored(Failure(code=ErrorCode.TIMEOUT, message=message))
 
 
-def _deadline(wait: pipeline_pb2.Approval | pipeline_pb2.SignalWait, moment: Moment) -> float | None:
-    return moment.now + wait.timeout_seconds if wait.HasField("timeout_seconds") else None
+def _deadline(wait: pipeline_pb2.Approval | pipeline_pb2.SignalWait, ctx: DecisionContext) -> float | None:
+    return ctx.now + wait.timeout_seconds if wait.HasField("timeout_seconds") else None

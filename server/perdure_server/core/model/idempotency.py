@@ -42,10 +42,10 @@ class Keys:
         # By the key of their parent: all removed stages, replaced or not.
         self._hidden: dict[str, list[Stage]] = {}
 
-    def index(self, stage: Stage, era: int) -> None:
+    def index(self, stage: Stage, released_continuations: int) -> None:
         """Take in a stage that is new, was read from its row, or has just been removed. Parents come first."""
         if not stage.key:
-            _adopt_released(stage, era)
+            _adopt_released(stage, released_continuations)
         self._by_position[stage.position] = stage.key
         self._withdraw(stage.key)
         if not stage.removed:
@@ -134,9 +134,11 @@ class Keys:
                     self._by_lookup.pop(lookup, None)
 
 
-def _adopt_released(stage: Stage, era: int) -> None:
+def _adopt_released(stage: Stage, released_continuations: int) -> None:
     """The first release made a key from the stage's name, and from how often any workflow had continued as new."""
-    stage.key = f"{digest(stage.name)}-{stage.era}"
+    stage.key = f"{digest(stage.name)}-{stage.released_continuations}"
     if stage.step is not None:
         # A step that was removed before the last continuation is over, and no new step replaces it.
-        stage.step.continuation = -1 if stage.removed and stage.era != era else 0
+        stage.step.continuation = (
+            -1 if stage.removed and stage.released_continuations != released_continuations else 0
+        )

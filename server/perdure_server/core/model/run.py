@@ -24,7 +24,7 @@ _LINEAGE_DEPTH = 16
 # About what each of these takes in memory.
 STAGE_BYTES, _WORKFLOW_BYTES, _EDGE_BYTES, _SIGNAL_BYTES = 1024, 512, 48, 512
 
-LineKey = tuple[str, int, str]
+RunQueueKey = tuple[str, int, str]
 
 
 class StopReason(StrEnum):
@@ -104,7 +104,7 @@ class Workflow:
     consumed: int = 0
     last_turn: int = 0
     # Goes up when a rerun rewrites the history.
-    epoch: int = 0
+    history_version: int = 0
     patches: dict[str, int] = field(default_factory=dict)
     # NO_ENTRY from when it is to be cancelled until its steps have stopped.
     cancel_entry: int | None = None
@@ -211,9 +211,9 @@ class Stage:
     follows_failure: bool = False
     # Set while it is in the workers' queue: it is READY, its run is not paused, and it is first in its line.
     queued_at: float | None = None
-    # Since when it has been READY, in a run that is not paused, and the gate at which a policy holds it.
+    # Since when it has been READY, in a run that is not paused, and the limiter at which a policy holds it.
     ready_at: float | None = None
-    gate: str = ""
+    limiter: str = ""
     # Its one timer. The status says what happens then.
     due_at: float | None = None
     # When its sleep ends, or its wait or poll times out, whatever its status then.
@@ -233,7 +233,7 @@ class Stage:
     # How often it has been taken back, which keeps the keys of its new steps apart from those of its old ones.
     resets: int = 0
     # The first release made keys from the name and this. See `idempotency.py`.
-    era: int = 0
+    released_continuations: int = 0
     # How often it has continued as new, and whether it has just done so and awaits its next first turn.
     continuations: int = 0
     is_continuing: bool = False
@@ -294,8 +294,8 @@ class Stage:
         return (self.workflow is not None or self.is_continuing) and not self.status.is_terminal
 
     @property
-    def line_key(self) -> LineKey:
-        return (self.handler, self.priority, self.gate)
+    def run_queue_key(self) -> RunQueueKey:
+        return (self.handler, self.priority, self.limiter)
 
     def measure(self) -> int:
         """The bytes that it takes in memory, beyond those that every stage takes."""
@@ -316,8 +316,8 @@ class Stage:
 
 
 @dataclass(slots=True)
-class Line:
-    """The positions of a run's READY stages of one handler, priority and gate. Some may have left since."""
+class RunQueue:
+    """The positions of a run's READY stages of one handler, priority and limiter. Some may have left since."""
 
     first: int
     behind: deque[int] = field(default_factory=deque)
@@ -357,9 +357,9 @@ class Run:
     outcomes_changed_in: int = 0
     restarted_in: int = 0
     # Goes up when the graph is reworked, after which another server's copy can't be patched up.
-    generation: int = 0
+    graph_version: int = 0
     # The first release counted continuations here. See `idempotency.py`.
-    era: int = 0
+    released_continuations: int = 0
     # It outlasts the run's end, so that a rerun lifts no pause.
     paused: bool = False
     has_skipped: bool = False
@@ -380,7 +380,7 @@ class Run:
     # The positions of the last few workflows that were stopped or had a task fail, for `waiting_on` to look at.
     noted_workflows: Sequence[int] = ()
     # By attempt name: attempts that the server has ended, and whose handlers may still be at work. Each is its
-    # lease's nonce and expiry, and the names of the concurrency gates at which it still holds a place.
+    # lease's nonce and expiry, and the names of the concurrency limiters at which it still holds a place.
     stopping: dict[str, tuple[str, float, list[str]]] = field(default_factory=dict)
     # What its stages take in memory, the hidden ones too. The first release did not store it.
     stage_bytes: int = 0
@@ -412,7 +412,7 @@ class Run:
     returned_signals: list[str] = field(default_factory=list)
     # By a workflow's position: the waits of its child workflows, at any depth, whose signals may be unseen.
     taken_below: dict[int, dict[int, None]] = field(default_factory=dict)
-    lines: dict[LineKey, Line] = field(default_factory=dict)
+    run_queues: dict[RunQueueKey, RunQueue] = field(default_factory=dict)
 
     @property
     def next_version(self) -> int:
@@ -429,7 +429,7 @@ class Run:
         """Take in new stages, given in order of position."""
         kept = []
         for stage in stages:
-            self.keys.index(stage, self.era)
+            self.keys.index(stage, self.released_continuations)
             if not stage.removed:
                 self.stages[stage.position] = self.by_name[stage.name] = stage
                 kept.append(stage)
@@ -442,7 +442,7 @@ class Run:
         """Derive everything anew, after stages were removed or reset."""
         stages = list(self.stages.values())
         self.stages, self.by_name, self.top_level, self.signal_waits = {}, {}, [], {}
-        self.name_counts, self.lines = {}, {}
+        self.name_counts, self.run_queues = {}, {}
         for stage in stages:
             stage.forget_edges()
         self.index(stages)
@@ -455,7 +455,7 @@ class Run:
             stage.forget_edges()
 
         for stage in sorted(below, key=attrgetter("position")):
-            self.keys.index(stage, self.era)
+            self.keys.index(stage, self.released_continuations)
             if stage.removed:
                 del self.stages[stage.position], self.by_name[stage.name]
             else:
@@ -478,7 +478,7 @@ class Run:
         elif stage.signal is not None and stage.status is StageStatus.WAITING_FOR_SIGNAL:
             heappush(self.signal_waits.setdefault(stage.signal, []), stage.position)
         elif stage.status is StageStatus.READY and stage.lease is None:
-            line = self.lines.setdefault(stage.line_key, Line(stage.position))
+            line = self.run_queues.setdefault(stage.run_queue_key, RunQueue(stage.position))
             if stage.queued_at is None:
                 line.behind.append(stage.position)
             else:

@@ -1,4 +1,4 @@
-"""A gate is a policy's limits at work, for one value of its label: who is inside, and whether more may enter."""
+"""A limiter is a policy's limits at work, for one value of its label: who is inside, and whether more may enter."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ from perdure_server.core.decision import EndedAttempt
 from perdure_server.core.policies.rules import Policy
 
 # In place of a time: it has room, and stages are waiting at it.
-AJAR = 0.0
+HAS_CAPACITY = 0.0
 
 # Starts are remembered in this many groups to a period, each as if all had come with its last.
 _RATE_GROUPS = 50
@@ -21,11 +21,11 @@ _FAILURES_KEPT_SECONDS = 86400
 
 
 @dataclass(slots=True)
-class Gate:
+class Limiter:
     app: str
     name: str
     # When it is next to be looked at.
-    due_at: float = AJAR
+    due_at: float = HAS_CAPACITY
 
     # The handlers whose stages may be waiting at it.
     held: list[str] = field(default_factory=list)
@@ -104,7 +104,7 @@ class Gate:
     def next_look(self, policy: Policy | None, now: float) -> float | None:
         """When it should next be looked at, if nothing happens meanwhile. None if it holds nothing worth keeping."""
         if self.room(policy, now) and self.held:
-            return AJAR
+            return HAS_CAPACITY
         if policy is None:
             return None
 
@@ -117,7 +117,7 @@ class Gate:
         return min((time for time in times if time > now), default=None)
 
 
-def health(attempt: EndedAttempt) -> bool | None:
+def health_of(attempt: EndedAttempt) -> bool | None:
     """What an attempt tells a breaker. A final failure is an answer, so what it calls is up."""
     if attempt.error is None:
         return True if attempt.outcome in (AttemptOutcome.SUCCEEDED, AttemptOutcome.SUSPENDED) else None

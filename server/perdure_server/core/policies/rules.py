@@ -14,7 +14,7 @@ from perdure_server.core.graph import specs
 from perdure_server.core.model.run import Run, Stage
 
 # No name or label has a control character, so this parts a policy's name from a label's value.
-_IN_GATE_NAME = "\n"
+_IN_LIMITER_NAME = "\n"
 # With the longest names beside it, this fits in an entry of a PostgreSQL index.
 _LONGEST_VALUE_BYTES = 200
 _RULINGS_KEPT = 10_000
@@ -40,21 +40,22 @@ class Policy:
         self.concurrency = message.concurrency if message.HasField("concurrency") else None
         self.rate = _rate(message.rate) if message.HasField("rate") else None
         self.breaker = _breaker(message.breaker) if message.HasField("breaker") else None
-        self.has_gates = (self.concurrency, self.rate, self.breaker) != (None, None, None)
+        self.has_limiters = (self.concurrency, self.rate, self.breaker) != (None, None, None)
 
     @property
     def specificity(self) -> tuple[int, bool, bool]:
         conditions = bool(self.handler) + bool(self.pipeline) + len(self.labels)
         return (conditions, bool(self.handler), bool(self.pipeline))
 
-    def gate_for(self, labels: Mapping[str, str]) -> str:
+    def limiter_for(self, labels: Mapping[str, str]) -> str:
         value = labels.get(self.per_label, "") if self.per_label else ""
         if limits.size_of(value) > _LONGEST_VALUE_BYTES:
             value = f"the value with SHA-256 {hashlib.sha256(value.encode()).hexdigest()}"
-        return self.name + _IN_GATE_NAME + value
+        return self.name + _IN_LIMITER_NAME + value
 
     def covers(self, other: "Policy") -> bool:
-        """Whether a gate of this policy that stops one of a handler's stages at a gate of `other` stops them all."""
+        """Whether a limiter of this policy that stops one of a handler's
+        stages at a limiter of `other` stops them all."""
         return (
             self.pipeline in ("", other.pipeline)
             and self.per_label in ("", other.per_label)
@@ -62,15 +63,15 @@ class Policy:
         )
 
 
-def split_gate(gate: str) -> tuple[str, str]:
+def split_limiter(limiter: str) -> tuple[str, str]:
     """Its policy's name, and its label's value."""
-    name, _, value = gate.partition(_IN_GATE_NAME)
+    name, _, value = limiter.partition(_IN_LIMITER_NAME)
     return name, value
 
 
-def gates_of(policy_name: str) -> tuple[str, str]:
-    """All its gates' names are from the first of these, and before the second."""
-    return policy_name + _IN_GATE_NAME, policy_name + chr(ord(_IN_GATE_NAME) + 1)
+def limiters_of(policy_name: str) -> tuple[str, str]:
+    """All its limiters' names are from the first of these, and before the second."""
+    return policy_name + _IN_LIMITER_NAME, policy_name + chr(ord(_IN_LIMITER_NAME) + 1)
 
 
 class Ruling(NamedTuple):
@@ -79,7 +80,7 @@ class Ruling(NamedTuple):
     retry: pipeline_pb2.Retry | None
     timeout: float | None
     # By name, those that it must pass.
-    gates: Mapping[str, Policy]
+    limiters: Mapping[str, Policy]
 
 
 class Policies:
@@ -98,8 +99,8 @@ class Policies:
     def __bool__(self) -> bool:
         return bool(self._by_name)
 
-    def of_gate(self, app: str, gate: str) -> Policy | None:
-        return self._by_name.get((app, split_gate(gate)[0]))
+    def of_limiter(self, app: str, limiter: str) -> Policy | None:
+        return self._by_name.get((app, split_limiter(limiter)[0]))
 
     def ruling(self, run: Run, stage: Stage, *, is_workflow: bool = False) -> Ruling:
         """`is_workflow` is for a stage that has yet to start as one."""
@@ -130,7 +131,7 @@ class Policies:
         return Ruling(
             max(with_retry, key=lambda policy: policy.specificity).retry if with_retry else None,
             min((each.timeout for each in matching if each.timeout), default=None),
-            {each.gate_for(labels): each for each in matching if each.has_gates},
+            {each.limiter_for(labels): each for each in matching if each.has_limiters},
         )
 
 
@@ -157,9 +158,9 @@ def _check(message: wire.Policy, policy: Policy) -> None:
         _check_at_least_one(policy.breaker.failures, "breaker.failures")
         limits.check_seconds(policy.breaker.cooldown, "breaker.cooldown")
 
-    if policy.per_label and not policy.has_gates:
+    if policy.per_label and not policy.has_limiters:
         raise InvalidRequest("per_label needs a concurrency, a rate or a breaker")
-    if not policy.has_gates and policy.retry is None and policy.timeout is None:
+    if not policy.has_limiters and policy.retry is None and policy.timeout is None:
         raise InvalidRequest("give at least one of retry, timeout, concurrency, rate and breaker")
 
 

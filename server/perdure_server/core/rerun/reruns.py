@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from perdure._shared.enums import AttemptOutcome, RunStatus, StageStatus
 from perdure._shared.errors import Conflict, NotFound
-from perdure_server.core.decision import VISIT_COST, Moment
+from perdure_server.core.decision import VISIT_COST, DecisionContext
 from perdure_server.core.graph import cancelling, progress, transitions
 from perdure_server.core.model.run import Run, Stage, StopReason
 from perdure_server.core.rerun import resetting, rewinding
@@ -20,31 +20,31 @@ class Effect(NamedTuple):
     resumed: list[Stage]
 
 
-def rerun(run: Run, stage_name: str, moment: Moment, *, force: bool) -> None:
+def rerun(run: Run, stage_name: str, ctx: DecisionContext, *, force: bool) -> None:
     """Without `force`, the live workflows that this would discard are stopped first, and the rerun follows them."""
     if not force:
         _refuse_while_rerun_is_pending(run)
-    moment.spend(len(run.stages) * VISIT_COST)
+    ctx.spend(len(run.stages) * VISIT_COST)
     plan = _plan(run, stage_name, force)
     followers = resetting.followers(run, plan.resets, after=plan.rewinds)
     run.pending_rerun = None
 
     if not force and (live := _outermost_live_workflows(run, followers)):
         run.pending_rerun, run.rerun_awaits = stage_name, [stage.position for stage in live]
-        _halt(run, followers.difference(*map(run.subtree, live)), moment)
-        changed = [each for stage in live for each in cancelling.stop(run, stage, StopReason.RERUN, moment)]
-        progress.advance(run, changed, moment)
+        _halt(run, followers.difference(*map(run.subtree, live)), ctx)
+        changed = [each for stage in live for each in cancelling.stop(run, stage, StopReason.RERUN, ctx)]
+        progress.advance(run, changed, ctx)
         return
 
     if stage_name:
         # Rerunning a wait by name asks for another signal than the one it had.
         run.stage_named(stage_name).signal_number = None
-    resetting.reset(run, followers, moment)
-    rewinding.apply(plan, moment)
-    _restart_stopped(run, moment)
+    resetting.reset(run, followers, ctx)
+    rewinding.apply(plan, ctx)
+    _restart_stopped(run, ctx)
 
 
-def finish_pending_rerun(run: Run, moment: Moment) -> None:
+def finish_pending_rerun(run: Run, ctx: DecisionContext) -> None:
     """Do the rerun that has been waiting, if its workflows have now compensated."""
     if run.pending_rerun is None:
         return
@@ -55,13 +55,13 @@ def finish_pending_rerun(run: Run, moment: Moment) -> None:
         run.rerun_awaits.pop()
 
     stage_name, run.pending_rerun = run.pending_rerun, None
-    moment.touch(run)
+    ctx.touch(run)
     try:
-        rerun(run, stage_name, moment, force=False)
+        rerun(run, stage_name, ctx, force=False)
     except (Conflict, NotFound):
         # The run has changed so much that the rerun is refused, but the workflows that it stopped must go on.
         if any(map(_awaits_rerun, run.stages.values())):
-            _restart_stopped(run, moment)
+            _restart_stopped(run, ctx)
 
 
 def _refuse_while_rerun_is_pending(run: Run) -> None:
@@ -69,13 +69,13 @@ def _refuse_while_rerun_is_pending(run: Run) -> None:
         raise Conflict(f"run {run.id} already has a rerun that waits for its workflows to compensate")
 
 
-def _halt(run: Run, discarded: set[Stage], moment: Moment) -> None:
+def _halt(run: Run, discarded: set[Stage], ctx: DecisionContext) -> None:
     """Keep the other open stages that a pending rerun will discard from doing anything meanwhile."""
     for stage in sorted(discarded, key=lambda stage: stage.position):
         if not stage.status.is_terminal:
-            transitions.supersede(run, stage, AttemptOutcome.RESET, moment)
+            transitions.supersede(run, stage, AttemptOutcome.RESET, ctx)
             stage.stop_reason, stage.deadline, stage.waiting_since = StopReason.RERUN, None, None
-            transitions.move(run, stage, StageStatus.PENDING, moment)
+            transitions.move(run, stage, StageStatus.PENDING, ctx)
 
 
 def _outermost_live_workflows(run: Run, discarded: set[Stage]) -> list[Stage]:
@@ -100,11 +100,11 @@ def _awaits_rerun(stage: Stage) -> bool:
     return stage.stop_reason == StopReason.RERUN and not stage.status.is_terminal and not stage.removed
 
 
-def _restart_stopped(run: Run, moment: Moment) -> None:
+def _restart_stopped(run: Run, ctx: DecisionContext) -> None:
     """Start afresh any stage that was stopped for a rerun which then left it out, and rework the run."""
-    resetting.reset(run, filter(_awaits_rerun, run.stages.values()), moment)
+    resetting.reset(run, filter(_awaits_rerun, run.stages.values()), ctx)
     run.rerun_awaits = []
-    resetting.rework(run, moment)
+    resetting.rework(run, ctx)
 
 
 def preview_rerun(run: Run, stage_name: str, *, force: bool) -> Effect:
@@ -135,7 +135,7 @@ def _plan(run: Run, stage_name: str, force: bool) -> rewinding.Plan:
     return plan
 
 
-def skip(run: Run, stage_name: str, moment: Moment) -> None:
+def skip(run: Run, stage_name: str, ctx: DecisionContext) -> None:
     run.refuse_while_cancelling()
     stage = run.stage_named(stage_name)
     if stage.status is StageStatus.SKIPPED:
@@ -149,28 +149,28 @@ def skip(run: Run, stage_name: str, moment: Moment) -> None:
         raise Conflict(f"run {run.id} was cancelled; rerun it before skipping a stage")
 
     had_ended, run.has_skipped = stage.status.is_terminal, True
-    changed = _skip_with_its_appends(run, stage, moment)
+    changed = _skip_with_its_appends(run, stage, ctx)
     if had_ended:
-        resetting.reset(run, _revived_by_skipping(run, stage), moment)
-        resetting.rework(run, moment)
+        resetting.reset(run, _revived_by_skipping(run, stage), ctx)
+        resetting.rework(run, ctx)
     else:
         progress.advance(
-            run, [*changed, *(later for each in changed for later in run.at(each.dependents))], moment
+            run, [*changed, *(later for each in changed for later in run.at(each.dependents))], ctx
         )
 
 
-def _skip_with_its_appends(run: Run, stage: Stage, moment: Moment) -> list[Stage]:
+def _skip_with_its_appends(run: Run, stage: Stage, ctx: DecisionContext) -> list[Stage]:
     """What it spawned, or appended pending approval, is not left to run without it."""
     changed = []
     for member in run.own_subtree(stage):
         if _can_be_stopped(member):
-            changed += cancelling.stop(run, member, StopReason.SKIP, moment)
+            changed += cancelling.stop(run, member, StopReason.SKIP, ctx)
         elif member is stage or not member.status.is_terminal or member.status is StageStatus.CANCELLED:
             run.open_count += member.status.is_terminal
-            transitions.end_skipped(run, member, moment)
+            transitions.end_skipped(run, member, ctx)
             changed.append(member)
             if member.workflow is not None:
-                changed += cancelling.cancel(run, run.at(member.children), moment)
+                changed += cancelling.cancel(run, run.at(member.children), ctx)
     return changed
 
 

@@ -6,7 +6,7 @@ Everywhere else failure and settling only spread, so this ends by working both o
 from collections.abc import Iterable, Sequence
 
 from perdure._shared.enums import AttemptOutcome, RunStatus, StageStatus
-from perdure_server.core.decision import VISIT_COST, Moment
+from perdure_server.core.decision import VISIT_COST, DecisionContext
 from perdure_server.core.graph import progress, transitions
 from perdure_server.core.model.run import Run, Stage
 from perdure_server.core.waits import signals
@@ -46,14 +46,14 @@ def followers(
     return found
 
 
-def forget_history(run: Run, workflow: Stage, moment: Moment) -> None:
+def forget_history(run: Run, workflow: Stage, ctx: DecisionContext) -> None:
     """Remove an open workflow's steps and history, so that its code starts afresh. The caller then reworks it."""
-    remove(run, run.at(workflow.children), moment)
+    remove(run, run.at(workflow.children), ctx)
     workflow.workflow = None
 
 
 def remove(
-    run: Run, roots: Iterable[Stage], moment: Moment, standing: frozenset[Stage] = frozenset()
+    run: Run, roots: Iterable[Stage], ctx: DecisionContext, standing: frozenset[Stage] = frozenset()
 ) -> None:
     """Take stages out of the run, with all that is under them, and give back the signals that they took.
 
@@ -65,7 +65,7 @@ def remove(
         is_single = member.step is not None and not (member.children or member.is_workflow or member.signal)
         outcome = (member.output_size, member.decision)
 
-        _clear(run, member, moment)
+        _clear(run, member, ctx)
         member.removed = True
         if member in standing:
             member.completions -= completed
@@ -74,18 +74,18 @@ def remove(
                 member.output_size, member.decision = outcome
 
 
-def reset(run: Run, to_reset: Iterable[Stage], moment: Moment) -> None:
+def reset(run: Run, to_reset: Iterable[Stage], ctx: DecisionContext) -> None:
     """Make stages PENDING again, and remove what they appended. The caller then reworks the run."""
     for stage in sorted(to_reset, key=lambda stage: stage.position):
         if not stage.removed:
-            remove(run, run.at(stage.children), moment)
-            _clear(run, stage, moment)
+            remove(run, run.at(stage.children), ctx)
+            _clear(run, stage, ctx)
 
 
-def rework(run: Run, moment: Moment) -> None:
+def rework(run: Run, ctx: DecisionContext) -> None:
     """Reopen the run, and derive its graph anew."""
-    moment.spend(len(run.stages) * VISIT_COST)
-    _bypass_removed(run, list(run.stages.values()), moment)
+    ctx.spend(len(run.stages) * VISIT_COST)
+    _bypass_removed(run, list(run.stages.values()), ctx)
     run.reindex()
     if run.status.is_terminal:
         run.status, run.ended_at = RunStatus.PAUSED if run.paused else RunStatus.RUNNING, None
@@ -96,42 +96,42 @@ def rework(run: Run, moment: Moment) -> None:
     run.failed_position = min(failed, key=lambda stage: stage.ended_at or 0).position if failed else None
     run.stage_count = len(all_stages)
     run.open_count = sum(not stage.status.is_terminal for stage in all_stages)
-    _derive_anew(run, all_stages, moment)
+    _derive_anew(run, all_stages, ctx)
 
 
-def rework_below(run: Run, workflow: Stage, former: Sequence[Stage], moment: Moment) -> None:
+def rework_below(run: Run, workflow: Stage, former: Sequence[Stage], ctx: DecisionContext) -> None:
     """Like `rework`, after changes to an open workflow whose stages had all ended. `former` are those stages."""
     # Usually no edge leads out of it, and then the rest of the run need not be looked at.
     inside = {stage.position for stage in former}
     if not all(inside.issuperset([*stage.dependents, *stage.waits_for]) for stage in former):
-        rework(run, moment)
+        rework(run, ctx)
         return
 
-    _bypass_removed(run, former, moment)
+    _bypass_removed(run, former, ctx)
     run.reindex_below(workflow, former)
     kept = [stage for stage in former if not stage.removed]
     run.stage_count -= len(former) - len(kept)
     run.open_count += sum(not stage.status.is_terminal for stage in kept)
-    _derive_anew(run, [*kept, workflow], moment, failure_stays=workflow)
+    _derive_anew(run, [*kept, workflow], ctx, failure_stays=workflow)
 
 
 def _derive_anew(
-    run: Run, to_derive: list[Stage], moment: Moment, failure_stays: Stage | None = None
+    run: Run, to_derive: list[Stage], ctx: DecisionContext, failure_stays: Stage | None = None
 ) -> None:
     """Only the stages that come out different are written."""
-    run.generation += 1
-    moment.touch(run)
-    unchanged = {stage: _standing(stage) for stage in to_derive if stage not in moment.changes.stages}
+    run.graph_version += 1
+    ctx.touch(run)
+    unchanged = {stage: _standing(stage) for stage in to_derive if stage not in ctx.changes.stages}
     for stage in to_derive:
         if stage is not failure_stays:
             stage.settled = stage.failing = stage.follows_failure = False
-    progress.advance(run, to_derive, moment)
+    progress.advance(run, to_derive, ctx)
 
     for stage, before in unchanged.items():
         if _standing(stage) == before:
-            moment.changes.stages.pop(stage, None)
+            ctx.changes.stages.pop(stage, None)
         else:
-            moment.touch(run, stage)
+            ctx.touch(run, stage)
 
 
 def _standing(stage: Stage) -> tuple[object, ...]:
@@ -148,9 +148,9 @@ def _standing(stage: Stage) -> tuple[object, ...]:
     )
 
 
-def _clear(run: Run, stage: Stage, moment: Moment) -> None:
-    transitions.supersede(run, stage, AttemptOutcome.RESET, moment)
-    signals.give_back(run, stage, moment)
+def _clear(run: Run, stage: Stage, ctx: DecisionContext) -> None:
+    transitions.supersede(run, stage, AttemptOutcome.RESET, ctx)
+    signals.give_back(run, stage, ctx)
 
     stage.deadline = stage.began_at = stage.ended_at = stage.poll_started_at = stage.waiting_since = None
     stage.error = stage.approval_message = stage.decision = stage.workflow = None
@@ -161,10 +161,10 @@ def _clear(run: Run, stage: Stage, moment: Moment) -> None:
     stage.resets += 1
     if stage.step is not None:
         stage.step.arrival, stage.step.returned_signal = 0.0, None
-    transitions.move(run, stage, StageStatus.PENDING, moment)
+    transitions.move(run, stage, StageStatus.PENDING, ctx)
 
 
-def _bypass_removed(run: Run, candidates: Sequence[Stage], moment: Moment) -> None:
+def _bypass_removed(run: Run, candidates: Sequence[Stage], ctx: DecisionContext) -> None:
     """What waited for a removed stage now waits for the stage that may append it again."""
     survivor: dict[int, int] = {}
     for stage in candidates:
@@ -176,4 +176,4 @@ def _bypass_removed(run: Run, candidates: Sequence[Stage], moment: Moment) -> No
             stage.waits_for = list(
                 dict.fromkeys(survivor.get(position, position) for position in stage.waits_for)
             )
-            moment.touch(run, stage)
+            ctx.touch(run, stage)

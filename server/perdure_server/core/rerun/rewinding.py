@@ -11,7 +11,7 @@ from perdure._shared.enums import AttemptOutcome, ErrorCode, StageStatus
 from perdure._shared.errors import Conflict
 from perdure.v1.run_pb2 import Error
 from perdure.v1.workflow_pb2 import STEP_KIND_HANDLER, STEP_KIND_SLEEP, STEP_KIND_START
-from perdure_server.core.decision import Moment, Payload
+from perdure_server.core.decision import DecisionContext, Payload
 from perdure_server.core.graph import transitions
 from perdure_server.core.model.run import NO_ENTRY, Run, Stage, Step, StopReason, Workflow
 from perdure_server.core.rerun import resetting
@@ -238,22 +238,20 @@ def _is_timeout(owner: Stage, step: Step, entry: int) -> bool:
     return is_the_timer and Error.FromString(owner.error or b"").code == ErrorCode.TIMEOUT
 
 
-def apply(plan: Plan, moment: Moment) -> None:
+def apply(plan: Plan, ctx: DecisionContext) -> None:
     """Carry out a plan whose resets have been made. The caller then reworks the run."""
     run = plan.run
     signal_entries = {
         stage: _first_removed_signal(run, stage, entry) for stage, entry in plan.rewinds.items()
     }
-    resetting.remove(
-        run, [each for each in plan.removals if not each.removed], moment, frozenset(plan.standing)
-    )
+    resetting.remove(run, [each for each in plan.removals if not each.removed], ctx, frozenset(plan.standing))
     for stage in plan.reopened:
         if stage.step is not None:
             stage.step.entry = stage.step.given_up_at = None
             stage.step.arrival = 0.0
-            moment.touch(run, stage)
+            ctx.touch(run, stage)
     for stage in plan.restarted_children:
-        _restore_first_input(run, stage, moment)
+        _restore_first_input(run, stage, ctx)
 
     for stage, entry in plan.rewinds.items():
         # One that follows from another reset has lost its history already.
@@ -261,19 +259,19 @@ def apply(plan: Plan, moment: Moment) -> None:
             _hold_outcomes_after(run, stage, signal_entries[stage])
             _renumber(run, stage, stage.workflow, entry, stage in plan.still_cancelled)
             compensations.list_anew(run, stage, stage.workflow)
-            transitions.supersede(run, stage, AttemptOutcome.RESET, moment)
+            transitions.supersede(run, stage, AttemptOutcome.RESET, ctx)
             stage.error = stage.ended_at = stage.deadline = None
             stage.output_size = stage.loss_count = 0
             stage.resets += 1
             if stage.workflow.cancel_entry is None:
                 stage.stop_reason = stage.stop_error = None
-            transitions.move(run, stage, StageStatus.READY, moment)
+            transitions.move(run, stage, StageStatus.READY, ctx)
 
     for stage in plan.rewinds:
         for child, step in run.steps_of(stage) if stage.workflow is not None else ():
-            moment.touch(run, child)
+            ctx.touch(run, child)
             if not child.removed and step.given_up_at is None and step.entry != NO_ENTRY:
-                signals.take_again(run, child, moment)
+                signals.take_again(run, child, ctx)
 
 
 def _first_removed_signal(run: Run, owner: Stage, first_forgotten: int) -> float:
@@ -301,12 +299,12 @@ def _hold_outcomes_after(run: Run, owner: Stage, signal_entry: float) -> None:
             step.arrival = int(step.arrival) + 0.5 / (rank + 1)
 
 
-def _restore_first_input(run: Run, stage: Stage, moment: Moment) -> None:
+def _restore_first_input(run: Run, stage: Stage, ctx: DecisionContext) -> None:
     if stage.step is not None and stage.continuations:
         stage.continuations, stage.input_size = 0, stage.step.input_size
         if stage.step.input_replaced:
             place = (run.id, stage.position)
-            moment.copy((*place, Payload.FIRST_INPUT.value), (*place, Payload.INPUT.value), stage.input_size)
+            ctx.copy((*place, Payload.FIRST_INPUT.value), (*place, Payload.INPUT.value), stage.input_size)
 
 
 def _renumber(run: Run, owner: Stage, workflow: Workflow, first_unseen: int, keeps_it: bool) -> None:
@@ -336,6 +334,6 @@ def _renumber(run: Run, owner: Stage, workflow: Workflow, first_unseen: int, kee
     if workflow.published_at >= first_unseen:
         workflow.published, workflow.published_at = {}, first_unseen - 1
     workflow.consumed = min(workflow.consumed, first_unseen - 1)
-    workflow.epoch += 1
+    workflow.history_version += 1
     workflow.failed_at = workflow.last_turn = workflow.stalls = 0
     workflow.restart, workflow.uncompensated, workflow.background_error = None, False, ""

@@ -6,60 +6,60 @@ from perdure._shared.enums import RunStatus, StageStatus
 from perdure._shared.errors import Conflict
 from perdure.v1 import pipeline_pb2
 from perdure_server.core.attempts import stopping
-from perdure_server.core.decision import Moment
+from perdure_server.core.decision import DecisionContext
 from perdure_server.core.graph import cancelling, planning, progress, transitions
 from perdure_server.core.model.run import Run
 
 
-def cancel(run: Run, moment: Moment, *, force: bool = False) -> None:
+def cancel(run: Run, ctx: DecisionContext, *, force: bool = False) -> None:
     if run.status is RunStatus.CANCELLED:
         return
     run.require_open("it cannot be cancelled")
 
-    _set_paused(run, False, moment)
+    _set_paused(run, False, ctx)
     run.status, run.pending_rerun = RunStatus.CANCELLING, None
-    moment.touch(run)
-    progress.advance(run, cancelling.cancel(run, run.at(run.top_level), moment, force=force), moment)
+    ctx.touch(run)
+    progress.advance(run, cancelling.cancel(run, run.at(run.top_level), ctx, force=force), ctx)
 
 
-def pause(run: Run, moment: Moment) -> None:
+def pause(run: Run, ctx: DecisionContext) -> None:
     run.require_open("it cannot be paused")
     run.refuse_while_cancelling()
-    _set_paused(run, True, moment)
+    _set_paused(run, True, ctx)
 
 
-def resume(run: Run, moment: Moment) -> None:
+def resume(run: Run, ctx: DecisionContext) -> None:
     """Fine for a run whose last stages ended during its pause."""
     if not run.paused:
         run.require_open("it cannot be resumed")
-    _set_paused(run, False, moment)
+    _set_paused(run, False, ctx)
 
 
-def extend(run: Run, specs: Sequence[pipeline_pb2.Stage], moment: Moment) -> None:
+def extend(run: Run, specs: Sequence[pipeline_pb2.Stage], ctx: DecisionContext) -> None:
     run.require_open("nothing can be appended to it")
     run.refuse_while_cancelling()
-    progress.advance(run, progress.add(run, planning.plan(run, specs), None, moment), moment)
+    progress.advance(run, progress.add(run, planning.plan(run, specs), None, ctx), ctx)
 
 
-def delete(run: Run, moment: Moment) -> None:
+def delete(run: Run, ctx: DecisionContext) -> None:
     if not run.status.is_terminal:
         raise Conflict(f"run {run.id} is still {run.status}; cancel it before deleting it")
-    if stopping.has_any(run, moment):
+    if stopping.has_any(run, ctx):
         raise Conflict(
             f"a handler of run {run.id} has yet to stop, and holds a place under a concurrency policy"
         )
-    moment.changes.deleted_runs[run.id] = run
+    ctx.changes.deleted_runs[run.id] = run
 
 
-def _set_paused(run: Run, paused: bool, moment: Moment) -> None:
+def _set_paused(run: Run, paused: bool, ctx: DecisionContext) -> None:
     if run.paused == paused:
         return
 
     run.paused = paused
     if not run.status.is_terminal:
         run.status = RunStatus.PAUSED if paused else RunStatus.RUNNING
-    moment.touch(run)
+    ctx.touch(run)
 
     for stage in run.stages.values():
         if stage.status is StageStatus.READY:
-            transitions.move(run, stage, StageStatus.READY, moment)
+            transitions.move(run, stage, StageStatus.READY, ctx)

@@ -7,7 +7,7 @@ from perdure._shared.errors import InvalidRequest
 from perdure._shared.limits import quoted, size_of
 from perdure.v1.worker_service_pb2 import ContextPatch
 from perdure_server.core import hints
-from perdure_server.core.decision import LINE_COST, Moment
+from perdure_server.core.decision import LINE_COST, DecisionContext
 from perdure_server.core.model.run import Run
 from perdure_server.core.workflows import snapshots
 
@@ -38,14 +38,14 @@ def check(run: Run, patch: ContextPatch | None) -> None:
         limits.check_size(size, limits.HINTED_CONTEXT_BYTES, "the context, with its hints,")
 
 
-def apply(run: Run, patch: ContextPatch | None, moment: Moment) -> None:
+def apply(run: Run, patch: ContextPatch | None, ctx: DecisionContext) -> None:
     """Apply a patch that has passed `check`."""
     if patch is None:
         return
 
     context, writes = run.context, _writes(patch)
     run.context_size = _size_after(run, writes)
-    mask_patch(run, patch, moment)
+    mask_patch(run, patch, ctx)
     snapshots.note_change(run, writes)
 
     for key, text in writes.items():
@@ -56,25 +56,25 @@ def apply(run: Run, patch: ContextPatch | None, moment: Moment) -> None:
             context.values[key] = text
         elif context.values.pop(key, None) is None:
             continue
-        moment.changes.context_keys.add((run.id, key))
+        ctx.changes.context_keys.add((run.id, key))
         run.context_changed_in = run.next_version
-        moment.touch(run)
-        moment.spend(LINE_COST + len(text or ""))
+        ctx.touch(run)
+        ctx.spend(LINE_COST + len(text or ""))
 
 
-def mask_patch(run: Run, patch: ContextPatch | None, moment: Moment) -> None:
+def mask_patch(run: Run, patch: ContextPatch | None, ctx: DecisionContext) -> None:
     """Mask a patch's secrets, which is due whether or not it applies."""
     if patch is None:
         return
 
     overwritten = (text for key, text in patch.values_json.items() if key in run.context.secrets)
-    mask(run, [*patch.secrets_json.values(), *overwritten], moment)
+    mask(run, [*patch.secrets_json.values(), *overwritten], ctx)
 
 
-def mask(run: Run, secrets_json: Iterable[str], moment: Moment) -> None:
+def mask(run: Run, secrets_json: Iterable[str], ctx: DecisionContext) -> None:
     for text in secrets_json:
-        moment.changes.masks.add((run.id, text))
-        moment.spend(LINE_COST + len(text))
+        ctx.changes.masks.add((run.id, text))
+        ctx.spend(LINE_COST + len(text))
 
 
 def _writes(patch: ContextPatch) -> dict[str, str | None]:

@@ -6,7 +6,7 @@ from perdure._shared.errors import InvalidRequest
 from perdure.v1 import pipeline_pb2
 from perdure.v1.worker_service_pb2 import ContextPatch
 from perdure_server.core.attempts import leases
-from perdure_server.core.decision import Moment
+from perdure_server.core.decision import DecisionContext
 from perdure_server.core.graph import cancelling, planning, progress, transitions
 from perdure_server.core.kinds import waits
 from perdure_server.core.model.run import Run, Stage, StopReason
@@ -20,7 +20,7 @@ def start(
     app: str,
     pipeline: pipeline_pb2.Pipeline,
     idempotency_key: str,
-    moment: Moment,
+    ctx: DecisionContext,
     traceparent: str = "",
     tracestate: str = "",
 ) -> Run:
@@ -32,7 +32,7 @@ def start(
 
     traceparent, tracestate = trace_context.kept(traceparent, tracestate)
     run = Run(
-        id=moment.ids.make(moment.now),
+        id=ctx.ids.make(ctx.now),
         app=app,
         name=pipeline.name,
         labels=dict(pipeline.labels),
@@ -40,10 +40,10 @@ def start(
         idempotency_key=idempotency_key or None,
         fingerprint=fingerprint(pipeline) if idempotency_key else None,
         result_position=0,
-        created_at=moment.now,
+        created_at=ctx.now,
         traceparent=traceparent,
         tracestate=tracestate,
-        starts_at=moment.now + pipeline.delay_seconds,
+        starts_at=ctx.now + pipeline.delay_seconds,
     )
     planned = planning.plan(run, pipeline.stages)
     run.result_position = _result_position(pipeline.result, planned)
@@ -56,47 +56,47 @@ def start(
         )
     run_context.check(run, patch)
 
-    run_context.apply(run, patch, moment)
-    progress.advance(run, progress.add(run, planned, None, moment), moment)
+    run_context.apply(run, patch, ctx)
+    progress.advance(run, progress.add(run, planned, None, ctx), ctx)
     return run
 
 
-def wake(run: Run, stage: Stage, moment: Moment) -> None:
+def wake(run: Run, stage: Stage, ctx: DecisionContext) -> None:
     """Act on the stage's timer, if it has come."""
-    if stage.due_at is None or stage.due_at > moment.now:
+    if stage.due_at is None or stage.due_at > ctx.now:
         return
 
-    moment.changes.lateness.append(moment.now - stage.due_at)
+    ctx.changes.lateness.append(ctx.now - stage.due_at)
     if (
         stage.status.is_terminal
         and stage.lease
-        and (at := leases.grace_ends(run, stage.lease, moment)) > moment.now
+        and (at := leases.grace_ends(run, stage.lease, ctx)) > ctx.now
     ):
         stage.due_at = at
-        moment.touch(run, stage)
+        ctx.touch(run, stage)
     elif stage.status.is_terminal:
-        transitions.note_stopped(run, stage, moment)
-        progress.advance(run, [stage], moment)
+        transitions.note_stopped(run, stage, ctx)
+        progress.advance(run, [stage], ctx)
     elif stage.status is StageStatus.RUNNING:
-        leases.expire(run, stage, moment)
-    elif stage.deadline is not None and stage.deadline <= moment.now:
-        _reach_deadline(run, stage, moment)
+        leases.expire(run, stage, ctx)
+    elif stage.deadline is not None and stage.deadline <= ctx.now:
+        _reach_deadline(run, stage, ctx)
     elif stage.workflow is not None and stage.workflow.restart:
-        endings.run_again(run, stage, moment)
+        endings.run_again(run, stage, ctx)
     else:
-        waits.begin(run, stage, moment)
-        progress.advance(run, [stage], moment)
-    reruns.finish_pending_rerun(run, moment)
+        waits.begin(run, stage, ctx)
+        progress.advance(run, [stage], ctx)
+    reruns.finish_pending_rerun(run, ctx)
 
 
-def _reach_deadline(run: Run, stage: Stage, moment: Moment) -> None:
+def _reach_deadline(run: Run, stage: Stage, ctx: DecisionContext) -> None:
     if stage.status is StageStatus.SLEEPING and not stage.handler:
-        progress.complete(run, stage, "null", moment)
+        progress.complete(run, stage, "null", ctx)
     elif cancelling.can_compensate(stage):
-        stopped = cancelling.stop(run, stage, StopReason.FAIL, moment, waits.timeout_error(stage))
-        progress.advance(run, stopped, moment)
+        stopped = cancelling.stop(run, stage, StopReason.FAIL, ctx, waits.timeout_error(stage))
+        progress.advance(run, stopped, ctx)
     else:
-        progress.fail(run, stage, waits.timeout_error(stage), moment)
+        progress.fail(run, stage, waits.timeout_error(stage), ctx)
 
 
 def _result_position(name: str, planned: list[planning.Planned]) -> int:

@@ -14,7 +14,7 @@ from perdure._shared.enums import TickOutcome
 from perdure._shared.errors import Conflict, InvalidRequest
 from perdure.v1 import pipeline_pb2
 from perdure.v1 import schedule_service_pb2 as wire
-from perdure_server.core.decision import Changes, Moment
+from perdure_server.core.decision import Changes, DecisionContext
 from perdure_server.core.model.run import Run
 from perdure_server.core.runs import control, starting
 from perdure_server.core.schedules import timing
@@ -75,11 +75,13 @@ class Ledger(Protocol):
     def record(self, tick: Tick) -> None: ...
 
 
-def put(app: str, request: wire.PutScheduleRequest, existing: Schedule | None, moment: Moment) -> Schedule:
-    timing.check(request.timing, moment.now)
+def put(
+    app: str, request: wire.PutScheduleRequest, existing: Schedule | None, ctx: DecisionContext
+) -> Schedule:
+    timing.check(request.timing, ctx.now)
     limits.check_size(request.pipeline.ByteSize(), limits.SCHEDULED_PIPELINE_BYTES, "a schedule's pipeline")
     # A rehearsal, whose changes go nowhere.
-    rehearsal = replace(moment, changes=Changes(), most_cost=moment.most_cost - moment.changes.cost)
+    rehearsal = replace(ctx, changes=Changes(), most_cost=ctx.most_cost - ctx.changes.cost)
     starting.start(app, request.pipeline, "", rehearsal)
 
     schedule = Schedule(
@@ -87,41 +89,41 @@ def put(app: str, request: wire.PutScheduleRequest, existing: Schedule | None, m
         name=request.name,
         pipeline_name=request.pipeline.name,
         timing_bytes=request.timing.SerializeToString(),
-        anchor=math.floor(moment.now * 1000) / 1000,
+        anchor=math.floor(ctx.now * 1000) / 1000,
         paused=existing is not None and existing.paused,
         next_at=None,
         queued_count=existing.queued_count if existing else 0,
         pipeline_cost=rehearsal.changes.cost,
         # A schedule that was deleted and made again must not come back to a version that it had.
-        version=existing.version if existing else round(moment.now * 1e6),
+        version=existing.version if existing else round(ctx.now * 1e6),
     )
     if existing is not None and timing.same_times(existing.timing, request.timing):
         schedule.anchor, schedule.next_at = existing.anchor, existing.next_at
     elif not schedule.paused:
-        schedule.next_at = schedule.time_after(0 if request.timing.HasField("at") else moment.now)
+        schedule.next_at = schedule.time_after(0 if request.timing.HasField("at") else ctx.now)
     return schedule
 
 
-def set_paused(schedule: Schedule, paused: bool, moment: Moment) -> None:
+def set_paused(schedule: Schedule, paused: bool, ctx: DecisionContext) -> None:
     if schedule.paused != paused:
         schedule.paused = paused
-        schedule.next_at = None if paused else schedule.time_after(moment.now)
+        schedule.next_at = None if paused else schedule.time_after(ctx.now)
 
 
-def trigger(schedule: Schedule, ledger: Ledger, moment: Moment) -> str:
-    tick = Tick(moment.now, trigger_id=moment.ids.make(moment.now))
-    _start(schedule, tick, ledger, moment)
+def trigger(schedule: Schedule, ledger: Ledger, ctx: DecisionContext) -> str:
+    tick = Tick(ctx.now, trigger_id=ctx.ids.make(ctx.now))
+    _start(schedule, tick, ledger, ctx)
     if tick.run_id is None:
         raise Conflict(f"schedule {schedule.name!r} cannot start its run: {tick.reason}")
     return tick.run_id
 
 
-def backfill(schedule: Schedule, start: float, end: float, ledger: Ledger, moment: Moment) -> int:
+def backfill(schedule: Schedule, start: float, end: float, ledger: Ledger, ctx: DecisionContext) -> int:
     if end < start:
         raise InvalidRequest("end must not be before start")
 
     def is_in_range(time: float) -> bool:
-        return time <= min(end + _TOLERANCE, moment.now) and (
+        return time <= min(end + _TOLERANCE, ctx.now) and (
             schedule.next_at is None or time < schedule.next_at
         )
 
@@ -138,13 +140,13 @@ def backfill(schedule: Schedule, start: float, end: float, ledger: Ledger, momen
     return len(fresh)
 
 
-def is_due(schedule: Schedule, moment: Moment) -> bool:
-    return schedule.next_at is not None and schedule.next_at <= moment.now
+def is_due(schedule: Schedule, ctx: DecisionContext) -> bool:
+    return schedule.next_at is not None and schedule.next_at <= ctx.now
 
 
-def replaces(schedule: Schedule, moment: Moment) -> bool:
+def replaces(schedule: Schedule, ctx: DecisionContext) -> bool:
     """Whether `advance` may cancel the schedule's open runs, and so needs them at hand."""
-    return is_due(schedule, moment) and schedule.timing.overlap == wire.OVERLAP_REPLACE
+    return is_due(schedule, ctx) and schedule.timing.overlap == wire.OVERLAP_REPLACE
 
 
 def startable(schedule: Schedule, ledger: Ledger, most: int) -> Sequence[Tick]:
@@ -155,26 +157,26 @@ def startable(schedule: Schedule, ledger: Ledger, most: int) -> Sequence[Tick]:
     return ledger.queued(min(most, _TICKS_PER_STEP) if together else 1, only_backfilled=schedule.paused)
 
 
-def advance(schedule: Schedule, ledger: Ledger, most_starts: int, moment: Moment) -> bool:
+def advance(schedule: Schedule, ledger: Ledger, most_starts: int, ctx: DecisionContext) -> bool:
     """Act on the ticks that are due, and start queued ones. Return whether more could start at once."""
-    if schedule.next_at is not None and schedule.next_at <= moment.now:
+    if schedule.next_at is not None and schedule.next_at <= ctx.now:
         try:
-            _tick(schedule, schedule.next_at, ledger, moment)
+            _tick(schedule, schedule.next_at, ledger, ctx)
         except InvalidRequest as error:
             # Its times can no longer be worked out, as when a machine lacks its zone.
             ledger.record(Tick(schedule.next_at, outcome=TickOutcome.FAILED, reason=str(error)))
-            schedule.next_at = moment.now + _BROKEN_RETRY_SECONDS
+            schedule.next_at = ctx.now + _BROKEN_RETRY_SECONDS
 
     ticks = startable(schedule, ledger, most_starts)
     for tick in ticks:
         schedule.queued_count -= 1
-        _start(schedule, tick, ledger, moment)
+        _start(schedule, tick, ledger, ctx)
     return bool(ticks) and schedule.queued_count > 0
 
 
-def _tick(schedule: Schedule, first: float, ledger: Ledger, moment: Moment) -> None:
+def _tick(schedule: Schedule, first: float, ledger: Ledger, ctx: DecisionContext) -> None:
     rules = schedule.timing
-    last = timing.latest(rules, schedule.anchor, first, moment.now)
+    last = timing.latest(rules, schedule.anchor, first, ctx.now)
     later = takewhile(lambda time: time <= last, timing.times_after(rules, schedule.anchor, first))
     due = [first, *islice(later, _TICKS_PER_STEP - 1)]
     # A time comes again if a single time is put again, or if the schedule is resumed after the clock went back.
@@ -183,7 +185,7 @@ def _tick(schedule: Schedule, first: float, ledger: Ledger, moment: Moment) -> N
 
     def was_missed(time: float) -> bool:
         return time < last or (
-            time < max(moment.awake_since, schedule.anchor) and time < moment.now - _LATE_SECONDS
+            time < max(ctx.awake_since, schedule.anchor) and time < ctx.now - _LATE_SECONDS
         )
 
     if rules.catch_up == wire.CATCH_UP_ALL and was_missed(first):
@@ -203,10 +205,10 @@ def _tick(schedule: Schedule, first: float, ledger: Ledger, moment: Moment) -> N
     if rules.catch_up == wire.CATCH_UP_NONE and was_missed(last):
         _skip(last, "it was missed, and catch_up is none", ledger)
     else:
-        _apply_overlap(schedule, Tick(last), ledger, moment)
+        _apply_overlap(schedule, Tick(last), ledger, ctx)
 
 
-def _apply_overlap(schedule: Schedule, tick: Tick, ledger: Ledger, moment: Moment) -> None:
+def _apply_overlap(schedule: Schedule, tick: Tick, ledger: Ledger, ctx: DecisionContext) -> None:
     overlap = schedule.timing.overlap
     if overlap == wire.OVERLAP_QUEUE:
         _queue(schedule, tick, ledger)
@@ -220,23 +222,23 @@ def _apply_overlap(schedule: Schedule, tick: Tick, ledger: Ledger, moment: Momen
     else:
         uncancelled = ledger.uncancelled_runs() if earlier else []
         for run in filter(None, uncancelled):
-            control.cancel(run, moment)
+            control.cancel(run, ctx)
         if None in uncancelled:
             # Not all of them are at hand, so the tick comes again for the rest.
             schedule.next_at = tick.scheduled_for
         else:
-            _start(schedule, tick, ledger, moment)
+            _start(schedule, tick, ledger, ctx)
 
 
-def _start(schedule: Schedule, tick: Tick, ledger: Ledger, moment: Moment) -> None:
-    cost_before = moment.changes.cost
+def _start(schedule: Schedule, tick: Tick, ledger: Ledger, ctx: DecisionContext) -> None:
+    cost_before = ctx.changes.cost
     try:
-        run = starting.start(schedule.app, pipeline_pb2.Pipeline.FromString(ledger.pipeline()), "", moment)
+        run = starting.start(schedule.app, pipeline_pb2.Pipeline.FromString(ledger.pipeline()), "", ctx)
     except (InvalidRequest, DecodeError) as error:
         tick.outcome, tick.reason = TickOutcome.FAILED, limits.cut(str(error), limits.KIB)
     else:
         # A schedule of the first release has only an estimate until now.
-        schedule.pipeline_cost = moment.changes.cost - cost_before
+        schedule.pipeline_cost = ctx.changes.cost - cost_before
         run.schedule, run.scheduled_for = schedule.name, tick.scheduled_for
         tick.outcome, tick.run_id = TickOutcome.STARTED, run.id
     ledger.record(tick)

@@ -13,7 +13,7 @@ from perdure.v1 import run_pb2
 from perdure.v1.worker_service_pb2 import Failure
 from perdure_server.core import hints
 from perdure_server.core.attempts import failures
-from perdure_server.core.decision import Moment, Payload
+from perdure_server.core.decision import DecisionContext, Payload
 from perdure_server.core.graph import progress
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.unread_signals import Signal
@@ -21,30 +21,30 @@ from perdure_server.core.runs import starting
 from perdure_server.core.waits import signals
 
 
-def signal(run: Run, name: str, payload_json: str, signal_id: str, moment: Moment) -> SignalResult:
+def signal(run: Run, name: str, payload_json: str, signal_id: str, ctx: DecisionContext) -> SignalResult:
     """Take a signal whose id, if it has one, is new."""
     payload_json = payload_json or "null"
     size = hints.check(payload_json, "payload")
 
-    while (stage := run.first_waiting_for(name)) and stage.due_at is not None and stage.due_at <= moment.now:
-        starting.wake(run, stage, moment)
+    while (stage := run.first_waiting_for(name)) and stage.due_at is not None and stage.due_at <= ctx.now:
+        starting.wake(run, stage, ctx)
     run.require_open("it takes no more signals")
     # Signals that were set aside don't count, or a faulty sender could shut out the others for good.
     if stage is None and len(run.unread) >= limits.UNREAD_SIGNALS:
         raise Conflict(f"run {run.id} already holds {run.unread_count} unread signals, which is the limit")
 
     run.signal_count += 1
-    moment.store((run.id, run.signal_count, Payload.SIGNAL.value), payload_json)
-    signals.queue(run, Signal(run.signal_count, name, size, signal_id or None, moment.now), moment)
+    ctx.store((run.id, run.signal_count, Payload.SIGNAL.value), payload_json)
+    signals.queue(run, Signal(run.signal_count, name, size, signal_id or None, ctx.now), ctx)
     if stage is None:
         return SignalResult.BUFFERED
 
-    signals.take(run, stage, moment)
-    progress.advance(run, [stage], moment)
+    signals.take(run, stage, ctx)
+    progress.advance(run, [stage], ctx)
     return SignalResult.DELIVERED
 
 
-def decide(run: Run, stage_name: str, by: str, comment: str, moment: Moment, *, approved: bool) -> None:
+def decide(run: Run, stage_name: str, by: str, comment: str, ctx: DecisionContext, *, approved: bool) -> None:
     limits.check_text(by, "by")
     limits.check_size(limits.size_of(comment), limits.COMMENT_BYTES, "comment" if approved else "reason")
     if not approved and not comment.strip():
@@ -58,20 +58,20 @@ def decide(run: Run, stage_name: str, by: str, comment: str, moment: Moment, *, 
             raise Conflict(f"stage {stage.name!r} was already {'rejected' if approved else 'approved'}")
         return
 
-    starting.wake(run, stage, moment)
+    starting.wake(run, stage, ctx)
     if stage.status is not StageStatus.WAITING_FOR_APPROVAL:
         raise Conflict(f"stage {stage.name!r} is not waiting for approval: it is {stage.status}")
 
-    at = datetime.fromtimestamp(moment.now, UTC)
+    at = datetime.fromtimestamp(ctx.now, UTC)
     stage.decision = run_pb2.Decision(
         approved=approved, by=by, comment=comment, decided_at=at
     ).SerializeToString()
     if approved:
         output = {"approved": True, "by": by or None, "at": at.isoformat(), "comment": comment or None}
-        progress.complete(run, stage, json.dumps(output, ensure_ascii=False), moment)
+        progress.complete(run, stage, json.dumps(output, ensure_ascii=False), ctx)
     else:
         rejection = Failure(code=ErrorCode.BUSINESS_REJECTED, message=comment)
-        progress.fail(run, stage, failures.stored(rejection), moment)
+        progress.fail(run, stage, failures.stored(rejection), ctx)
 
 
 def refuse_if_asked_anew(run: Run, stage_name: str, began_at_micros: int) -> None:

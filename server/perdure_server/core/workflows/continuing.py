@@ -2,7 +2,7 @@
 
 from perdure._shared import limits
 from perdure._shared.enums import StageStatus
-from perdure_server.core.decision import Moment, Trim
+from perdure_server.core.decision import DecisionContext, Trim
 from perdure_server.core.graph import transitions
 from perdure_server.core.model.run import STAGE_BYTES, Run, Stage
 from perdure_server.core.rerun import resetting
@@ -14,34 +14,34 @@ _CONTINUATIONS_LOGGED = 10
 _DELETION_SHARE = 4
 
 
-def continue_as_new(run: Run, stage: Stage, moment: Moment) -> None:
+def continue_as_new(run: Run, stage: Stage, ctx: DecisionContext) -> None:
     below = resetting.below(run, stage)
     output_sizes = {each: each.output_size + each.progress_size + each.error_size for each in below}
     for each in below:
-        signals.spend(run, each, moment)
-    resetting.forget_history(run, stage, moment)
+        signals.spend(run, each, ctx)
+    resetting.forget_history(run, stage, ctx)
     stage.is_continuing = True
-    transitions.move(run, stage, StageStatus.READY, moment)
-    resetting.rework_below(run, stage, below, moment)
+    transitions.move(run, stage, StageStatus.READY, ctx)
+    resetting.rework_below(run, stage, below, ctx)
 
-    changes = moment.changes
+    changes = ctx.changes
     for each in run.keys.forget_continuation(stage):
         size = changes.dropped_stages[run.id, each.position] = each.input_size + output_sizes.get(each, 0)
         run.stage_bytes -= STAGE_BYTES + each.size
         changes.stages.pop(each, None)
-        moment.spend(size // _DELETION_SHARE)
+        ctx.spend(size // _DELETION_SHARE)
     changes.dropped_attempts.append((run.id, stage.position, stage.attempt_count - limits.TURNS_SHOWN))
 
     stage.continuations += 1
     if stage.continuations % _CONTINUATIONS_LOGGED == 0:
-        _trim_logs(run, stage, moment)
+        _trim_logs(run, stage, ctx)
 
 
-def _trim_logs(run: Run, stage: Stage, moment: Moment) -> None:
+def _trim_logs(run: Run, stage: Stage, ctx: DecisionContext) -> None:
     """Let go of the lines from before the previous checkpoint, and set the next."""
     if stage.checkpoint is not None:
         position, log_id = stage.checkpoint
         trim = Trim(run.id, stage.position, stage.trimmed_to, position, log_id, run.lineage(stage))
-        moment.changes.trims[run.id, stage.position] = trim
+        ctx.changes.trims[run.id, stage.position] = trim
         stage.trimmed_to = position
-    stage.checkpoint = (run.next_position, moment.ids.make(moment.now))
+    stage.checkpoint = (run.next_position, ctx.ids.make(ctx.now))

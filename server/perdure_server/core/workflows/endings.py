@@ -8,7 +8,7 @@ from perdure._shared.enums import AttemptOutcome, StageStatus
 from perdure.v1.worker_service_pb2 import TurnResult
 from perdure_server.core import hints
 from perdure_server.core.attempts import failures, heartbeat_data, leases
-from perdure_server.core.decision import Moment, Payload
+from perdure_server.core.decision import DecisionContext, Payload
 from perdure_server.core.graph import cancelling, progress, transitions
 from perdure_server.core.model.run import Restart, Run, Stage, StopReason, Workflow
 from perdure_server.core.rerun import resetting, rewinding
@@ -20,11 +20,11 @@ _AFRESH = (
 )
 
 
-def end(run: Run, stage: Stage, turn: TurnResult, changed: list[Stage], moment: Moment) -> None:
+def end(run: Run, stage: Stage, turn: TurnResult, changed: list[Stage], ctx: DecisionContext) -> None:
     """Apply a turn in which the code ended. `changed` are the stages that the turn has changed so far."""
     workflow = stage.workflow
     assert workflow is not None
-    history.give_back_unseen_signals(run, stage, workflow, moment)
+    history.give_back_unseen_signals(run, stage, workflow, ctx)
 
     # A child that ends on a signal would have ended when that came, had its worker kept up.
     last = history.step_of(run, stage, workflow.consumed)
@@ -34,83 +34,81 @@ def end(run: Run, stage: Stage, turn: TurnResult, changed: list[Stage], moment: 
     # Code that continues as new before it has heard of its cancellation is cancelled after it has continued.
     has_heard = 0 < (workflow.cancel_entry or 0) <= workflow.consumed
     if turn.HasField("failure"):
-        _note_failure(run, stage, workflow, turn, moment)
+        _note_failure(run, stage, workflow, turn, ctx)
     elif turn.HasField("continue_input_json") and not has_heard:
-        transitions.record_attempt(run, stage, AttemptOutcome.SUCCEEDED, moment)
+        transitions.record_attempt(run, stage, AttemptOutcome.SUCCEEDED, ctx)
         workflow.restart = Restart.CONTINUE
     else:
         outcome = AttemptOutcome.SUCCEEDED if turn.HasField("output_json") else AttemptOutcome.CANCELLED
-        transitions.record_attempt(run, stage, outcome, moment)
+        transitions.record_attempt(run, stage, outcome, ctx)
     stage.lease = None
 
     if stage.stop_reason == StopReason.RERUN and not workflow.restart:
         workflow.restart = Restart.RERUN
     if workflow.restart:
-        transitions.move(run, stage, StageStatus.SUSPENDED, moment)
+        transitions.move(run, stage, StageStatus.SUSPENDED, ctx)
     else:
-        changed += _end_stage(run, stage, turn, moment)
-    progress.advance(run, [*changed, *cancelling.cancel(run, run.at(stage.children), moment), stage], moment)
+        changed += _end_stage(run, stage, turn, ctx)
+    progress.advance(run, [*changed, *cancelling.cancel(run, run.at(stage.children), ctx), stage], ctx)
 
     if workflow.restart == Restart.CONTINUE:
         next_input = hints.attach(turn.continue_input_json, turn.continue_input_hints)
         if run.children_have_settled(stage):
-            transitions.prepare_new_input(run, stage, moment)
-            transitions.keep_input(run, stage, next_input, moment)
-            continuing.continue_as_new(run, stage, moment)
+            transitions.prepare_new_input(run, stage, ctx)
+            transitions.keep_input(run, stage, next_input, ctx)
+            continuing.continue_as_new(run, stage, ctx)
         else:
             workflow.next_input_size = hints.size_with(next_input)
-            moment.keep(run, stage, Payload.NEXT_INPUT, next_input or "null")
+            ctx.keep(run, stage, Payload.NEXT_INPUT, next_input or "null")
 
 
-def run_again(run: Run, stage: Stage, moment: Moment) -> None:
+def run_again(run: Run, stage: Stage, ctx: DecisionContext) -> None:
     """The steps of a workflow that is to be retried or to continue as new have stopped, and its time has come."""
     workflow, place = stage.workflow, (run.id, stage.position)
     assert workflow is not None
     if workflow.restart == Restart.RETRY:
-        _retry(run, stage, moment)
+        _retry(run, stage, ctx)
         return
 
-    transitions.prepare_new_input(run, stage, moment)
+    transitions.prepare_new_input(run, stage, ctx)
     stage.input_size = workflow.next_input_size
-    moment.copy((*place, Payload.NEXT_INPUT.value), (*place, Payload.INPUT.value), stage.input_size)
-    continuing.continue_as_new(run, stage, moment)
+    ctx.copy((*place, Payload.NEXT_INPUT.value), (*place, Payload.INPUT.value), stage.input_size)
+    continuing.continue_as_new(run, stage, ctx)
 
 
-def _note_failure(run: Run, stage: Stage, workflow: Workflow, turn: TurnResult, moment: Moment) -> None:
+def _note_failure(run: Run, stage: Stage, workflow: Workflow, turn: TurnResult, ctx: DecisionContext) -> None:
     met_at = min(max(turn.failed_at, 1), workflow.consumed) if turn.failed_at else workflow.consumed
     workflow.failed_at = min(workflow.failed_at or met_at, met_at)
     workflow.uncompensated = turn.uncompensated
 
-    retry = leases.retry_for(run, stage, turn.failure, moment)
+    retry = leases.retry_for(run, stage, turn.failure, ctx)
     error = failures.stored(turn.failure)
-    failures.set_error(run, stage, error, moment)
-    transitions.record_attempt(run, stage, AttemptOutcome.FAILED, moment, error)
+    failures.set_error(run, stage, error, ctx)
+    transitions.record_attempt(run, stage, AttemptOutcome.FAILED, ctx, error)
     if retry is not None:
         workflow.restart = Restart.RETRY
-        workflow.restart_at = moment.now + leases.use_retry(stage, retry, turn.failure, moment)
+        workflow.restart_at = ctx.now + leases.use_retry(stage, retry, turn.failure, ctx)
 
 
-def _end_stage(run: Run, stage: Stage, turn: TurnResult, moment: Moment) -> list[Stage]:
+def _end_stage(run: Run, stage: Stage, turn: TurnResult, ctx: DecisionContext) -> list[Stage]:
     """Return the other stages that this may let begin."""
     if stage.stop_reason == StopReason.SKIP:
-        transitions.end_skipped(run, stage, moment)
+        transitions.end_skipped(run, stage, ctx)
         return list(run.at(stage.dependents))
 
     if stage.stop_reason == StopReason.FAIL or turn.HasField("failure"):
         if stage.stop_error:
-            failures.set_error(run, stage, stage.stop_error, moment)
-        transitions.end(run, stage, StageStatus.FAILED, moment)
+            failures.set_error(run, stage, stage.stop_error, ctx)
+        transitions.end(run, stage, StageStatus.FAILED, ctx)
     elif turn.HasField("output_json"):
-        transitions.keep_output(
-            run, stage, hints.attach(turn.output_json, turn.output_hints) or "null", moment
-        )
-        transitions.end(run, stage, StageStatus.COMPLETED, moment)
+        transitions.keep_output(run, stage, hints.attach(turn.output_json, turn.output_hints) or "null", ctx)
+        transitions.end(run, stage, StageStatus.COMPLETED, ctx)
     else:
-        transitions.end(run, stage, StageStatus.CANCELLED, moment)
+        transitions.end(run, stage, StageStatus.CANCELLED, ctx)
     return []
 
 
-def _retry(run: Run, stage: Stage, moment: Moment) -> None:
+def _retry(run: Run, stage: Stage, ctx: DecisionContext) -> None:
     """Go on from the failure, as a rerun does, or start afresh if the code has compensated."""
     plan = rewinding.Plan(run, force=True, restarts_compensated=True)
     plan.retry(stage)
@@ -120,28 +118,28 @@ def _retry(run: Run, stage: Stage, moment: Moment) -> None:
     if stage in plan.resets:
         # Code that has compensated has nothing left to do if it has been asked to stop since.
         if reason is not None:
-            _stop_without_code(run, stage, moment)
+            _stop_without_code(run, stage, ctx)
             return
         if undo := rewinding.compensation(run, stage):
-            heartbeat_data.warn(run, stage, _AFRESH.format(undo.name), moment)
-        resetting.forget_history(run, stage, moment)
+            heartbeat_data.warn(run, stage, _AFRESH.format(undo.name), ctx)
+        resetting.forget_history(run, stage, ctx)
         stage.resets += 1
     else:
-        resetting.reset(run, resetting.followers(run, plan.resets, within=stage), moment)
-        rewinding.apply(plan, moment)
+        resetting.reset(run, resetting.followers(run, plan.resets, within=stage), ctx)
+        rewinding.apply(plan, ctx)
 
     stage.deadline = deadline
-    transitions.move(run, stage, StageStatus.READY, moment)
-    resetting.rework_below(run, stage, below, moment)
+    transitions.move(run, stage, StageStatus.READY, ctx)
+    resetting.rework_below(run, stage, below, ctx)
     if reason is not None:
-        progress.advance(run, cancelling.stop(run, stage, reason, moment, error), moment)
+        progress.advance(run, cancelling.stop(run, stage, reason, ctx, error), ctx)
 
 
-def _stop_without_code(run: Run, stage: Stage, moment: Moment) -> None:
+def _stop_without_code(run: Run, stage: Stage, ctx: DecisionContext) -> None:
     assert stage.workflow is not None
     if stage.stop_reason == StopReason.RERUN:
         stage.workflow.restart = Restart.RERUN
-        transitions.move(run, stage, StageStatus.SUSPENDED, moment)
+        transitions.move(run, stage, StageStatus.SUSPENDED, ctx)
     else:
         stage.workflow.restart = None
-        progress.advance(run, [stage, *_end_stage(run, stage, TurnResult(), moment)], moment)
+        progress.advance(run, [stage, *_end_stage(run, stage, TurnResult(), ctx)], ctx)

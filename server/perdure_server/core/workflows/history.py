@@ -13,7 +13,7 @@ from itertools import accumulate
 from perdure._shared.enums import StageStatus
 from perdure._shared.limits import CLEANUP_SLEEP_SECONDS
 from perdure.v1.workflow_pb2 import STEP_KIND_SLEEP
-from perdure_server.core.decision import Moment
+from perdure_server.core.decision import DecisionContext
 from perdure_server.core.graph import transitions
 from perdure_server.core.model.run import NO_ENTRY, Restart, Run, Stage, Step, Workflow
 from perdure_server.core.waits import signals
@@ -22,22 +22,22 @@ from perdure_server.core.workflows import snapshots
 _STALE_SECONDS = 1
 
 
-def begin(run: Run, stage: Stage, rules: int, moment: Moment) -> None:
+def begin(run: Run, stage: Stage, rules: int, ctx: DecisionContext) -> None:
     """Write the first entry, which holds the context as it is now."""
-    seed = f"{moment.random.getrandbits(128):032x}"
+    seed = f"{ctx.random.getrandbits(128):032x}"
     stage.workflow = Workflow(
-        seed, moment.now, last_entry_at=moment.now, context_size=run.context_size, rules=rules
+        seed, ctx.now, last_entry_at=ctx.now, context_size=run.context_size, rules=rules
     )
     # It was asked to stop while it was continuing as new.
     if stage.stop_reason is not None:
-        stage.workflow.cancel_entry, stage.workflow.asked_to_stop_at = NO_ENTRY, moment.now
+        stage.workflow.cancel_entry, stage.workflow.asked_to_stop_at = NO_ENTRY, ctx.now
     stage.is_workflow, stage.is_continuing = True, False
     stage.forget_derived()
     if run.context_size:
-        snapshots.take(run, stage, stage.workflow, moment)
+        snapshots.take(run, stage, stage.workflow, ctx)
 
 
-def note_outcome(run: Run, stage: Stage, moment: Moment) -> None:
+def note_outcome(run: Run, stage: Stage, ctx: DecisionContext) -> None:
     """A step has settled. Its outcome enters the history when its workflow is next reviewed."""
     owner, step = run.parent_of(stage), stage.step
     assert owner is not None and owner.workflow is not None and step is not None
@@ -51,48 +51,48 @@ def note_outcome(run: Run, stage: Stage, moment: Moment) -> None:
     else:
         is_untold = stage.status is StageStatus.CANCELLED
     if is_untold or owner.status.is_terminal or owner.workflow.restart:
-        leave_out(run, stage, moment)
+        leave_out(run, stage, ctx)
         return
 
     if step.given_up_at is not None:
-        signals.give_back_unused(run, stage, moment)
+        signals.give_back_unused(run, stage, ctx)
     step.arrival = step.arrival or stage.signal_number or run.signal_count + 0.5
     if owner.held_outcomes is not None:
         heappush(owner.held_outcomes, (step.arrival, stage.position))
 
 
-def leave_out(run: Run, stage: Stage, moment: Moment) -> None:
+def leave_out(run: Run, stage: Stage, ctx: DecisionContext) -> None:
     """The code will never be told of this step's outcome."""
     assert stage.step is not None
     stage.step.entry = NO_ENTRY
-    signals.give_back_unused(run, stage, moment)
-    moment.touch(run, stage)
+    signals.give_back_unused(run, stage, ctx)
+    ctx.touch(run, stage)
 
 
-def give_back_unseen_signals(run: Run, stage: Stage, workflow: Workflow, moment: Moment) -> None:
+def give_back_unseen_signals(run: Run, stage: Stage, workflow: Workflow, ctx: DecisionContext) -> None:
     """The code will see no more entries."""
     for child, step in run.steps_of(stage):
         if child.settled and step.entry is None:
-            leave_out(run, child, moment)
+            leave_out(run, child, ctx)
         elif (step.entry or 0) > workflow.consumed:
-            signals.give_back_unused(run, child, moment)
+            signals.give_back_unused(run, child, ctx)
 
 
-def review(run: Run, stage: Stage, moment: Moment) -> None:
+def review(run: Run, stage: Stage, ctx: DecisionContext) -> None:
     """Do what an open workflow has been waiting for, now that it or one of its steps has changed."""
     workflow = stage.workflow
     assert workflow is not None
     if not workflow.restart:
-        _enter_outcomes(run, stage, moment)
+        _enter_outcomes(run, stage, ctx)
         if workflow.cancel_entry == NO_ENTRY and stage.status is StageStatus.SUSPENDED:
-            _enter_cancellation(run, stage, workflow, moment)
+            _enter_cancellation(run, stage, workflow, ctx)
     elif workflow.restart != Restart.RERUN and run.children_have_settled(stage):
         # A workflow that is asked to stop does not sit out the delay of its retry.
-        due_at = moment.now if stage.stop_reason else max(workflow.restart_at, moment.now)
-        transitions.move(run, stage, StageStatus.RETRY_SCHEDULED, moment, due_at=due_at)
+        due_at = ctx.now if stage.stop_reason else max(workflow.restart_at, ctx.now)
+        transitions.move(run, stage, StageStatus.RETRY_SCHEDULED, ctx, due_at=due_at)
 
 
-def retract(run: Run, stage: Stage, number: int, moment: Moment) -> bool:
+def retract(run: Run, stage: Stage, number: int, ctx: DecisionContext) -> bool:
     """Take out an entry that no accepted turn has seen, unless its step is protected. Return whether it went."""
     workflow, child = stage.workflow, step_of(run, stage, number)
     assert workflow is not None and stage.entries is not None
@@ -105,19 +105,19 @@ def retract(run: Run, stage: Stage, number: int, moment: Moment) -> bool:
     for each in later:
         assert each.step is not None
         if each.step.is_ended_by_stop:
-            leave_out(run, each, moment)
+            leave_out(run, each, ctx)
         else:
             stage.entries.append(each.position)
             each.step.entry = len(stage.entries)
-            moment.touch(run, each)
+            ctx.touch(run, each)
     workflow.entry_count, stage.entry_times = len(stage.entries), None
-    workflow.epoch += 1
-    run.generation += 1
-    leave_out(run, child, moment)
+    workflow.history_version += 1
+    run.graph_version += 1
+    leave_out(run, child, ctx)
     return True
 
 
-def bring_up_to_date(run: Run, stage: Stage, moment: Moment) -> None:
+def bring_up_to_date(run: Run, stage: Stage, ctx: DecisionContext) -> None:
     """After a pause or an outage, the entries that the code has yet to see take the present time.
 
     Its timers count from now, so `now()` must not be far behind. Only the first of those entries is changed,
@@ -126,23 +126,23 @@ def bring_up_to_date(run: Run, stage: Stage, moment: Moment) -> None:
     workflow = stage.workflow
     assert workflow is not None
     first = workflow.consumed + 1
-    if first > workflow.entry_count or moment.now - time_of(run, stage, first) < _STALE_SECONDS:
+    if first > workflow.entry_count or ctx.now - time_of(run, stage, first) < _STALE_SECONDS:
         return
 
-    workflow.last_entry_at = now = max(workflow.last_entry_at, moment.now)
+    workflow.last_entry_at = now = max(workflow.last_entry_at, ctx.now)
     assert stage.entry_times is not None
     stage.entry_times[first - 1 :] = [now] * (workflow.entry_count - workflow.consumed)
     child = step_of(run, stage, first)
     if child is not None and child.step is not None:
         child.step.entry_at = now
-        moment.touch(run, child)
+        ctx.touch(run, child)
     elif first == 1:
         workflow.started_at = now
     else:
         workflow.cancel_entry_at = now
 
 
-def _enter_outcomes(run: Run, stage: Stage, moment: Moment) -> None:
+def _enter_outcomes(run: Run, stage: Stage, ctx: DecisionContext) -> None:
     if stage.held_outcomes is None:
         stage.held_outcomes = [
             (step.arrival, child.position)
@@ -163,15 +163,15 @@ def _enter_outcomes(run: Run, stage: Stage, moment: Moment) -> None:
         # A workflow that is being stopped gets no more signals, so what came after one must not overtake it.
         is_cut_off = is_stopping and child.step.is_ended_by_stop and run.unread.has_before(arrival)
         if child.step.entry is None and is_cut_off:
-            leave_out(run, child, moment)
+            leave_out(run, child, ctx)
         elif child.step.entry is None:
             is_behind = stage.status is not StageStatus.SUSPENDED
             if is_behind and not (child.handler and arrival == batch) and run.unread.has_before(arrival):
                 return
             if run.taken_below and _is_child_behind(run, stage, arrival):
                 return
-            child.step.entry, child.step.entry_at = _enter(run, stage, position, moment)
-            moment.touch(run, child)
+            child.step.entry, child.step.entry_at = _enter(run, stage, position, ctx)
+            ctx.touch(run, child)
             batch = arrival if child.handler else None
         heappop(stage.held_outcomes)
 
@@ -202,7 +202,7 @@ def _has_yet_to_see(reader: Stage, wait: Stage) -> bool:
     return step.entry is None or step.entry > workflow.consumed
 
 
-def _enter_cancellation(run: Run, stage: Stage, workflow: Workflow, moment: Moment) -> None:
+def _enter_cancellation(run: Run, stage: Stage, workflow: Workflow, ctx: DecisionContext) -> None:
     """The code has seen every entry, so no clean-up is still to be asked for. Cancel it once its steps allow."""
     if stage.stopping_steps is None:
         stage.stopping_steps = list(stage.children)
@@ -215,7 +215,7 @@ def _enter_cancellation(run: Run, stage: Stage, workflow: Workflow, moment: Mome
     spared = [(child, step) for child, step in run.steps_of(stage) if step.is_shielded and not child.settled]
     workflow.spared = [step.number for _, step in spared]
     workflow.unstopped += [child.position for child, _ in spared if child.handler]
-    workflow.cancel_entry, workflow.cancel_entry_at = _enter(run, stage, None, moment)
+    workflow.cancel_entry, workflow.cancel_entry_at = _enter(run, stage, None, ctx)
 
 
 def _delays_cancellation(workflow: Workflow, child: Stage, step: Step) -> bool:
@@ -224,19 +224,19 @@ def _delays_cancellation(workflow: Workflow, child: Stage, step: Step) -> bool:
     return step.is_cleanup or (bool(child.handler) and not step.is_shielded)
 
 
-def _enter(run: Run, owner: Stage, position: int | None, moment: Moment) -> tuple[int, float]:
+def _enter(run: Run, owner: Stage, position: int | None, ctx: DecisionContext) -> tuple[int, float]:
     workflow = owner.workflow
     assert workflow is not None
     workflow.entry_count += 1
-    workflow.last_entry_at = max(workflow.last_entry_at, moment.now)
+    workflow.last_entry_at = max(workflow.last_entry_at, ctx.now)
     if owner.entries is not None:
         owner.entries.append(position)
     if owner.entry_times is not None:
         owner.entry_times.append(workflow.last_entry_at)
 
-    moment.touch(run, owner)
+    ctx.touch(run, owner)
     if owner.status is StageStatus.SUSPENDED:
-        transitions.move(run, owner, StageStatus.READY, moment)
+        transitions.move(run, owner, StageStatus.READY, ctx)
     return workflow.entry_count, workflow.last_entry_at
 
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from perdure._shared import limits
 from perdure.v1.workflow_pb2 import HistoryEntry
 from perdure_server.core import hints
-from perdure_server.core.decision import Moment, Payload, PayloadKey
+from perdure_server.core.decision import DecisionContext, Payload, PayloadKey
 from perdure_server.core.model.run import Run, Stage, Workflow
 
 _SMALL_BYTES = 4 * limits.KIB
@@ -18,18 +18,18 @@ _SMALL_BYTES = 4 * limits.KIB
 _CHANGED_KEYS_LENGTH = 2 * limits.KIB
 
 
-def take(run: Run, stage: Stage, workflow: Workflow, moment: Moment) -> None:
+def take(run: Run, stage: Stage, workflow: Workflow, ctx: DecisionContext) -> None:
     if run.context_size <= _SMALL_BYTES:
-        moment.keep(run, stage, Payload.CONTEXT, _encode(run))
+        ctx.keep(run, stage, Payload.CONTEXT, _encode(run))
         return
 
     changes = _encode(run, run.changed_keys or [])
     run.change_bytes += len(changes)
     if run.changed_keys is None or run.change_bytes > run.context_size:
-        _make_snapshot(run, moment)
+        _make_snapshot(run, ctx)
         changes = _encode(run, [])
     workflow.snapshot = run.snapshots[-1]
-    moment.keep(run, stage, Payload.CONTEXT, changes)
+    ctx.keep(run, stage, Payload.CONTEXT, changes)
 
 
 def note_change(run: Run, keys: Iterable[str]) -> None:
@@ -56,16 +56,16 @@ def restore(entry: HistoryEntry, keys: Iterable[PayloadKey], payloads: Mapping[P
             field.update(entries)
 
 
-def _make_snapshot(run: Run, moment: Moment) -> None:
+def _make_snapshot(run: Run, ctx: DecisionContext) -> None:
     """Those that no workflow needs any more are deleted."""
     number = run.snapshots[-1] + 1 if run.snapshots else 1
     in_use = {stage.workflow.snapshot for stage in run.stages.values() if stage.workflow is not None}
     for unused in set(run.snapshots) - in_use:
-        moment.changes.dropped_snapshots[run.id, unused] = run.context_size
+        ctx.changes.dropped_snapshots[run.id, unused] = run.context_size
 
     run.snapshots = [*filter(in_use.__contains__, run.snapshots), number]
     run.changed_keys, run.change_bytes = [], 0
-    moment.store((run.id, number, Payload.SNAPSHOT.value), _encode(run))
+    ctx.store((run.id, number, Payload.SNAPSHOT.value), _encode(run))
 
 
 def _encode(run: Run, only: list[str] | None = None) -> str:

@@ -13,7 +13,7 @@ from perdure.v1 import workflow_pb2 as wire
 from perdure.v1.worker_service_pb2 import TurnResult
 from perdure_server.core import hints
 from perdure_server.core.attempts import failures
-from perdure_server.core.decision import Moment, Payload
+from perdure_server.core.decision import DecisionContext, Payload
 from perdure_server.core.graph import cancelling, planning, progress, specs, transitions
 from perdure_server.core.model import idempotency
 from perdure_server.core.model.run import NO_ENTRY, Run, Stage, Step, Workflow
@@ -107,28 +107,28 @@ def apply(
     workflow: Workflow,
     turn: TurnResult,
     planned: list[planning.Planned],
-    moment: Moment,
+    ctx: DecisionContext,
 ) -> None:
     """Cancel the steps that the code gave up, and add those that it asked for."""
     recorded, cancels = len(stage.children), turn.cancels
     if cancels:
         of_recorded = [each for each in cancels if each.step <= recorded]
-        progress.advance(run, cancel(run, stage, of_recorded, moment), moment)
+        progress.advance(run, cancel(run, stage, of_recorded, ctx), ctx)
 
     compensations.hold_back(run, workflow, turn, planned)
-    added = progress.add(run, planned, stage, moment)
+    added = progress.add(run, planned, stage, ctx)
     for number in turn.shielded:
         child, step = numbered(run, stage, number)
         step.is_shielded = True
-        moment.touch(run, child)
+        ctx.touch(run, child)
     for new, place, child in zip(turn.steps, planned, added, strict=True):
-        _end_if_decided(run, workflow, child, new, place.former, moment)
+        _end_if_decided(run, workflow, child, new, place.former, ctx)
     if stage.stopping_steps is not None:
         stage.stopping_steps += [child.position for child in added]
 
     if cancels:
-        added += cancel(run, stage, [each for each in cancels if each.step > recorded], moment)
-    progress.advance(run, added, moment)
+        added += cancel(run, stage, [each for each in cancels if each.step > recorded], ctx)
+    progress.advance(run, added, ctx)
 
 
 def numbered(run: Run, stage: Stage, number: int) -> tuple[Stage, Step]:
@@ -138,7 +138,7 @@ def numbered(run: Run, stage: Stage, number: int) -> tuple[Stage, Step]:
 
 
 def _end_if_decided(
-    run: Run, workflow: Workflow, child: Stage, new: wire.NewStep, former: Stage | None, moment: Moment
+    run: Run, workflow: Workflow, child: Stage, new: wire.NewStep, former: Stage | None, ctx: DecisionContext
 ) -> None:
     """End a new step at once if it is not to run, or needs no worker."""
     step = child.step
@@ -151,14 +151,14 @@ def _end_if_decided(
     if former is not None and former.output_size and former.step and _is_same(former.step, step):
         # It had completed when a retry or a rerun took back an earlier failure. See `reworking.remove`.
         output = Payload.OUTPUT.value
-        moment.copy((run.id, former.position, output), (run.id, child.position, output), former.output_size)
+        ctx.copy((run.id, former.position, output), (run.id, child.position, output), former.output_size)
         child.output_size, child.decision = former.output_size, former.decision
-        transitions.end(run, child, StageStatus.COMPLETED, moment)
+        transitions.end(run, child, StageStatus.COMPLETED, ctx)
     elif too_late and step.is_ended_by_stop:
         step.entry = NO_ENTRY
-        transitions.end(run, child, StageStatus.CANCELLED, moment)
+        transitions.end(run, child, StageStatus.CANCELLED, ctx)
     elif step.kind == wire.STEP_KIND_START:
-        _start_run(run, child, new.start_run, moment)
+        _start_run(run, child, new.start_run, ctx)
 
 
 def _is_same(former: Step, step: Step) -> bool:
@@ -177,7 +177,7 @@ def _kind_and_target(new: wire.NewStep) -> tuple[int, str]:
     return kind, spec.handler or spec.wait_for_signal.signal or spec.name
 
 
-def _start_run(run: Run, child: Stage, pipeline: pipeline_pb2.Pipeline, moment: Moment) -> None:
+def _start_run(run: Run, child: Stage, pipeline: pipeline_pb2.Pipeline, ctx: DecisionContext) -> None:
     # The new run works for the same customer or tenant, so the limits that go by labels must apply to it.
     owner, given = run.parent_of(child), pipeline
     assert owner is not None
@@ -190,17 +190,17 @@ def _start_run(run: Run, child: Stage, pipeline: pipeline_pb2.Pipeline, moment: 
     pipeline.MergeFrom(given)
 
     try:
-        started = starting.start(run.app, pipeline, "", moment, run.traceparent, run.tracestate)
+        started = starting.start(run.app, pipeline, "", ctx, run.traceparent, run.tracestate)
     except InvalidRequest as error:
-        failures.set_error(run, child, failures.stored(failures.from_refusal(error)), moment)
-        transitions.end(run, child, StageStatus.FAILED, moment)
+        failures.set_error(run, child, failures.stored(failures.from_refusal(error)), ctx)
+        transitions.end(run, child, StageStatus.FAILED, ctx)
     else:
-        moment.changes.inherited_masks.append((started.id, run.id))
-        transitions.keep_output(run, child, json.dumps(started.id), moment)
-        transitions.end(run, child, StageStatus.COMPLETED, moment)
+        ctx.changes.inherited_masks.append((started.id, run.id))
+        transitions.keep_output(run, child, json.dumps(started.id), ctx)
+        transitions.end(run, child, StageStatus.COMPLETED, ctx)
 
 
-def cancel(run: Run, stage: Stage, cancels: Sequence[wire.CancelStep], moment: Moment) -> list[Stage]:
+def cancel(run: Run, stage: Stage, cancels: Sequence[wire.CancelStep], ctx: DecisionContext) -> list[Stage]:
     """Return the stages that changed. The caller then advances the graph."""
     unwanted = []
     for each in cancels:
@@ -209,13 +209,13 @@ def cancel(run: Run, stage: Stage, cancels: Sequence[wire.CancelStep], moment: M
             continue
 
         step.given_up_at = each.entry
-        moment.touch(run, child)
+        ctx.touch(run, child)
         if not child.settled:
             unwanted.append(child)
             if stage.workflow is not None and child.handler:
                 stage.workflow.unstopped.append(child.position)
         elif step.entry is None and not child.handler:
-            history.leave_out(run, child, moment)
+            history.leave_out(run, child, ctx)
         else:
-            signals.give_back_unused(run, child, moment)
-    return cancelling.cancel(run, unwanted, moment)
+            signals.give_back_unused(run, child, ctx)
+    return cancelling.cancel(run, unwanted, ctx)

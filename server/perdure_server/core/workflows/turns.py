@@ -7,7 +7,7 @@ from perdure.v1.worker_service_pb2 import ContextPatch, TurnResult
 from perdure.v1.workflow_pb2 import FilledPayload
 from perdure_server.core import hints
 from perdure_server.core.attempts import failures, leases
-from perdure_server.core.decision import Moment
+from perdure_server.core.decision import DecisionContext
 from perdure_server.core.graph import cancelling, planning, progress, transitions
 from perdure_server.core.model.run import NO_ENTRY, Run, Stage, StopReason, Workflow
 from perdure_server.core.runs import run_context
@@ -18,23 +18,25 @@ _MOST_CHECKSUMS = 64
 _BACKGROUND_ERROR_BYTES = limits.KIB
 
 
-def apply(run: Run, stage: Stage, turn: TurnResult, patch: ContextPatch | None, moment: Moment) -> None:
-    _apply(run, stage, turn, patch, moment)
+def apply(run: Run, stage: Stage, turn: TurnResult, patch: ContextPatch | None, ctx: DecisionContext) -> None:
+    _apply(run, stage, turn, patch, ctx)
     # The workflows above may have been holding outcomes back until this one had seen a signal.
     if run.taken_below:
         progress.advance(
-            run, [each for each in run.ancestors(stage) if each.position in run.taken_below], moment
+            run, [each for each in run.ancestors(stage) if each.position in run.taken_below], ctx
         )
 
 
-def _apply(run: Run, stage: Stage, turn: TurnResult, patch: ContextPatch | None, moment: Moment) -> None:
+def _apply(
+    run: Run, stage: Stage, turn: TurnResult, patch: ContextPatch | None, ctx: DecisionContext
+) -> None:
     workflow = stage.workflow
     if workflow is None:
         raise InvalidRequest("only a workflow's turn can have a turn result")
 
     ending = turn.WhichOneof("end")
     if ending == "stalled":
-        leases.stall(run, stage, turn.stalled, moment)
+        leases.stall(run, stage, turn.stalled, ctx)
         return
 
     _check(stage, workflow, turn, 0 if ending else len(turn.steps))
@@ -42,27 +44,27 @@ def _apply(run: Run, stage: Stage, turn: TurnResult, patch: ContextPatch | None,
     try:
         run_context.check(run, patch)
     except TooLarge as error:
-        _stop_at_limit(run, stage, workflow, error, moment)
+        _stop_at_limit(run, stage, workflow, error, ctx)
         patch, workflow.published_at = None, turn.consumed
     if planned and run.stage_count + len(planned) > limits.STAGES:
-        _stop_at_limit(run, stage, workflow, steps.too_many(run, turn), moment)
+        _stop_at_limit(run, stage, workflow, steps.too_many(run, turn), ctx)
     elif planned:
         try:
             planning.check_room(run, planned)
         except TooLarge as error:
-            _stop_at_limit(run, stage, workflow, error, moment)
+            _stop_at_limit(run, stage, workflow, error, ctx)
 
     workflow.stalls = stage.loss_count = 0
     stage.error = None
-    if ending == "output_json" and _take_back_result(run, stage, workflow, turn, moment):
+    if ending == "output_json" and _take_back_result(run, stage, workflow, turn, ctx):
         return
 
-    _note_progress(run, stage, workflow, turn, patch, moment)
+    _note_progress(run, stage, workflow, turn, patch, ctx)
     if ending:
-        changed = steps.cancel(run, stage, turn.cancels, moment)
-        endings.end(run, stage, turn, changed, moment)
+        changed = steps.cancel(run, stage, turn.cancels, ctx)
+        endings.end(run, stage, turn, changed, ctx)
     else:
-        _suspend(run, stage, workflow, turn, planned, moment)
+        _suspend(run, stage, workflow, turn, planned, ctx)
 
 
 def _check(stage: Stage, workflow: Workflow, turn: TurnResult, new_steps: int) -> None:
@@ -104,35 +106,44 @@ def _check_number(number: int, count: int, field: str, noun: str) -> None:
         raise InvalidRequest(f"{field} names {noun} {number}, but the workflow has only {count}")
 
 
-def _stop_at_limit(run: Run, stage: Stage, workflow: Workflow, error: InvalidRequest, moment: Moment) -> None:
+def _stop_at_limit(
+    run: Run, stage: Stage, workflow: Workflow, error: InvalidRequest, ctx: DecisionContext
+) -> None:
     """The code could not know what other stages had added to the run, so it is stopped as by a timeout."""
     # A rerun goes on from before this turn.
     workflow.failed_at = workflow.failed_at or workflow.consumed + 1
     stored = failures.stored(failures.from_refusal(error))
-    progress.advance(run, cancelling.stop(run, stage, StopReason.FAIL, moment, stored), moment)
+    progress.advance(run, cancelling.stop(run, stage, StopReason.FAIL, ctx, stored), ctx)
 
 
-def _take_back_result(run: Run, stage: Stage, workflow: Workflow, turn: TurnResult, moment: Moment) -> bool:
+def _take_back_result(
+    run: Run, stage: Stage, workflow: Workflow, turn: TurnResult, ctx: DecisionContext
+) -> bool:
     """The code returned before it had heard that it is to stop. Return whether this turn is void for that.
 
     The stage would end as cancelled with all its effects in place. So the outcome on which the code
     returned is taken out of the history, and the code is replayed and cancelled at that await instead.
     """
-    if workflow.cancel_entry != NO_ENTRY or not history.retract(run, stage, turn.consumed, moment):
+    if workflow.cancel_entry != NO_ENTRY or not history.retract(run, stage, turn.consumed, ctx):
         return False
 
-    transitions.record_attempt(run, stage, AttemptOutcome.SUSPENDED, moment)
+    transitions.record_attempt(run, stage, AttemptOutcome.SUSPENDED, ctx)
     stage.lease = None
-    _await_entries(run, stage, workflow, moment, wants_turn=False)
+    _await_entries(run, stage, workflow, ctx, wants_turn=False)
     return True
 
 
 def _note_progress(
-    run: Run, stage: Stage, workflow: Workflow, turn: TurnResult, patch: ContextPatch | None, moment: Moment
+    run: Run,
+    stage: Stage,
+    workflow: Workflow,
+    turn: TurnResult,
+    patch: ContextPatch | None,
+    ctx: DecisionContext,
 ) -> None:
     workflow.consumed, workflow.last_turn = turn.consumed, stage.attempt_count
     if patch is not None:
-        run_context.apply(run, patch, moment)
+        run_context.apply(run, patch, ctx)
         workflow.published_at = turn.consumed
     if turn.published or workflow.published:
         workflow.published = dict(turn.published)
@@ -145,19 +156,19 @@ def _note_progress(
         run.note_workflow(stage)
 
     for filled in turn.filled:
-        _replace_payload(run, stage, filled, moment)
+        _replace_payload(run, stage, filled, ctx)
     for refused in turn.refused_signals:
-        signals.set_aside(run, steps.numbered(run, stage, refused.step)[0], refused.reason, moment)
+        signals.set_aside(run, steps.numbered(run, stage, refused.step)[0], refused.reason, ctx)
 
 
-def _replace_payload(run: Run, stage: Stage, filled: FilledPayload, moment: Moment) -> None:
+def _replace_payload(run: Run, stage: Stage, filled: FilledPayload, ctx: DecisionContext) -> None:
     text = hints.attach(filled.value_json, filled.value_hints)
     if filled.entry == 1:
-        transitions.prepare_new_input(run, stage, moment)
-        transitions.keep_input(run, stage, text, moment)
+        transitions.prepare_new_input(run, stage, ctx)
+        transitions.keep_input(run, stage, text, ctx)
     elif (child := history.step_of(run, stage, filled.entry)) and child.status is StageStatus.COMPLETED:
-        transitions.keep_output(run, child, text, moment)
-        moment.touch(run, child)
+        transitions.keep_output(run, child, text, ctx)
+        ctx.touch(run, child)
 
 
 def _suspend(
@@ -166,16 +177,18 @@ def _suspend(
     workflow: Workflow,
     turn: TurnResult,
     planned: list[planning.Planned],
-    moment: Moment,
+    ctx: DecisionContext,
 ) -> None:
-    transitions.record_attempt(run, stage, AttemptOutcome.SUSPENDED, moment)
+    transitions.record_attempt(run, stage, AttemptOutcome.SUSPENDED, ctx)
     stage.lease = None
     # It is suspended only afterwards, so that no outcome is entered before the new waits have taken their signals.
-    steps.apply(run, stage, workflow, turn, planned, moment)
-    _await_entries(run, stage, workflow, moment, wants_turn=turn.more)
+    steps.apply(run, stage, workflow, turn, planned, ctx)
+    _await_entries(run, stage, workflow, ctx, wants_turn=turn.more)
 
 
-def _await_entries(run: Run, stage: Stage, workflow: Workflow, moment: Moment, *, wants_turn: bool) -> None:
+def _await_entries(
+    run: Run, stage: Stage, workflow: Workflow, ctx: DecisionContext, *, wants_turn: bool
+) -> None:
     is_behind = wants_turn or workflow.consumed < workflow.entry_count
-    transitions.move(run, stage, StageStatus.READY if is_behind else StageStatus.SUSPENDED, moment)
-    progress.advance(run, [stage], moment)
+    transitions.move(run, stage, StageStatus.READY if is_behind else StageStatus.SUSPENDED, ctx)
+    progress.advance(run, [stage], ctx)

@@ -7,36 +7,45 @@ from math import inf
 from typing import Any
 
 from perdure_server.core.decision import AttemptKey
-from perdure_server.core.policies.limiter import AJAR
+from perdure_server.core.policies.limiter import HAS_CAPACITY
 from perdure_server.engine.commands.base import Command
 from perdure_server.engine.dispatch.task_requests import Queue
-from perdure_server.engine.transaction import Step
+from perdure_server.engine.transaction import Transaction
 from perdure_server.engine.waiters import RUN_CHANGED, RUN_ENDED, Parking
 
 # Each is its kind, and then what it is about, in plain JSON values.
 Item = tuple[Any, ...]
 
-QUEUED, GATE_AJAR, DUE, SCHEDULES, STOPPED, SWEEP = "queued", "ajar", "due", "schedules", "stopped", "sweep"
+QUEUED, LIMITER_HAS_CAPACITY, DUE, SCHEDULES, STOPPED, SWEEP = (
+    "queued",
+    "ajar",
+    "due",
+    "schedules",
+    "stopped",
+    "sweep",
+)
 
-_DOUBTS_PER_STEP = 1_000
+_DOUBTS_PER_TRANSACTION = 1_000
 
 
-def of_step(step: Step) -> Iterator[Item]:
-    changes = step.moment.changes
-    yield from ((QUEUED, *queue) for queue in step.left_queued)
+def of_transaction(txn: Transaction) -> Iterator[Item]:
+    changes = txn.ctx.changes
+    yield from ((QUEUED, *queue) for queue in txn.left_queued)
     for run in changes.runs.values():
         yield (RUN_ENDED if run.status.is_terminal else RUN_CHANGED, run.id)
     yield from ((STOPPED, *key) for key, attempt in changes.attempts.items() if attempt.result_digest is None)
 
     times = [stage.due_at for stage in changes.stages if stage.due_at is not None]
-    for gate in step.gates.taken.values():
-        if gate.due_at == AJAR:
-            yield from ((GATE_AJAR, gate.app, gate.name, handler) for handler in gate.held)
-        elif gate.held:
-            times.append(gate.due_at)
+    for limiter in txn.limiters.taken.values():
+        if limiter.due_at == HAS_CAPACITY:
+            yield from (
+                (LIMITER_HAS_CAPACITY, limiter.app, limiter.name, handler) for handler in limiter.held
+            )
+        elif limiter.held:
+            times.append(limiter.due_at)
     if times:
         yield (DUE, min(times))
-    if step.schedules:
+    if txn.schedules:
         yield (SCHEDULES,)
 
 
@@ -47,7 +56,7 @@ class Hear(Command[None]):
         super().__init__("")
         self.items = items
 
-    def answer(self, step: Step) -> None:
+    def answer(self, txn: Transaction) -> None:
         return None
 
 
@@ -68,17 +77,17 @@ class Doubts:
         self.waiters |= dict.fromkeys(parking.run_waiters())
         self.attempts |= dict.fromkeys(parking.watched_attempts())
 
-    def look_into(self, step: Step, parking: Parking) -> list[Command[Any]]:
+    def look_into(self, txn: Transaction, parking: Parking) -> list[Command[Any]]:
         """Tell the step which attempts have ended, and return the commands that are to be asked again."""
         waiters, attempts = (
-            list(islice(self.waiters, _DOUBTS_PER_STEP)),
-            list(islice(self.attempts, _DOUBTS_PER_STEP)),
+            list(islice(self.waiters, _DOUBTS_PER_TRANSACTION)),
+            list(islice(self.attempts, _DOUBTS_PER_TRANSACTION)),
         )
         self._looked_into = (waiters, attempts)
-        ended = [key for key, attempt in step.attempts(attempts).items() if not attempt.result_digest]
-        step.loader.load_if_free(dict.fromkeys(run_id for run_id, _, _ in ended))
-        step.ended_elsewhere = {key for key in ended if key[0] not in step.locked}
-        self._still_open = [key for key in ended if key[0] in step.locked]
+        ended = [key for key, attempt in txn.attempts(attempts).items() if not attempt.result_digest]
+        txn.loader.load_if_free(dict.fromkeys(run_id for run_id, _, _ in ended))
+        txn.ended_elsewhere = {key for key in ended if key[0] not in txn.locked}
+        self._still_open = [key for key in ended if key[0] in txn.locked]
         return [command for command in waiters if command in parking]
 
     def note_commit(self) -> None:
@@ -111,7 +120,7 @@ def read(items: list[Item], parking: Parking, doubts: Doubts) -> News:
             doubts.attempts[key] = None
         elif kind == QUEUED:
             news.queues.append(Queue(*about))
-        elif kind == GATE_AJAR:
+        elif kind == LIMITER_HAS_CAPACITY:
             news.ajar.append(tuple(about))
         elif kind == DUE:
             news.due = min(news.due, about[0])

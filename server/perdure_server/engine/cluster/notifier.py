@@ -15,10 +15,10 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from perdure._shared.auto_reset_event import Bell
+from perdure._shared.auto_reset_event import AutoResetEvent
 from perdure_server.engine.cluster import notifications
 from perdure_server.engine.cluster.notifications import Hear, Item
-from perdure_server.engine.transaction import Step
+from perdure_server.engine.transaction import Transaction
 from perdure_server.engine.writer import Writer
 from perdure_server.store.database import Database
 
@@ -41,7 +41,7 @@ class Neighbours:
         self._database = database
         self._writer = writer
         self._unsent: deque[Item] = deque(maxlen=_MOST_UNSENT)
-        self._has_news = Bell()
+        self._has_news = AutoResetEvent()
         self._heard_at: dict[str, float] = {}
         self._greet_at = -inf
         self._stopped = False
@@ -50,14 +50,14 @@ class Neighbours:
         for job in [self._send] if database.is_pooled else [self._send, self._listen]:
             threading.Thread(target=self._keep_at, args=[job], name="perdure-news", daemon=True).start()
 
-    def observe(self, step: Step) -> None:
+    def observe(self, txn: Transaction) -> None:
         if self._heard_at or self._database.is_pooled:
-            self._unsent.extend(notifications.of_step(step))
-            self._has_news.ring()
+            self._unsent.extend(notifications.of_transaction(txn))
+            self._has_news.set()
 
     def stop(self) -> None:
         self._stopped = True
-        self._has_news.ring()
+        self._has_news.set()
 
     def _keep_at(self, job: Callable[[sa.Connection], None]) -> None:
         while not self._stopped:
@@ -127,7 +127,7 @@ class Neighbours:
         """News may have been missed, or not have been sent."""
         self._writer.tell(Hear([(notifications.SWEEP,)]))
         self._greet_at = -inf
-        self._has_news.ring()
+        self._has_news.set()
 
     def _forget_the_silent(self, now: float) -> None:
         for server, heard_at in list(self._heard_at.items()):

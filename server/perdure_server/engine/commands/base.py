@@ -10,9 +10,9 @@ from perdure._shared import limits
 from perdure._shared.errors import AlreadyExists
 from perdure_server.core.decision import AttemptKey, PayloadKey
 from perdure_server.core.runs.fingerprints import digest
-from perdure_server.engine.dispatch.task_requests import Poll
+from perdure_server.engine.dispatch.task_requests import TaskRequest
 from perdure_server.engine.parts import Part
-from perdure_server.engine.transaction import Step
+from perdure_server.engine.transaction import Transaction
 from perdure_server.store.queries.reads import Receipt
 
 Answer = TypeVar("Answer")
@@ -30,8 +30,8 @@ class Command(Part, Generic[Answer]):
     watched_attempts: Collection[AttemptKey] = ()
     # The run to peek at before `answer`, if it needs no lock.
     watched_run = ""
-    # Its request for tasks, which the dispatcher answers in `Step.tasks`.
-    poll: Poll | None = None
+    # Its request for tasks, which the dispatcher answers in `Transaction.tasks`.
+    task_request: TaskRequest | None = None
     # It brings new work, so it goes after the rest, and is refused when too many such are waiting.
     is_sheddable = False
 
@@ -46,12 +46,12 @@ class Command(Part, Generic[Answer]):
         """Asked as it leaves the backlog. A server that is behind must not fall further behind for nobody."""
         return not self.is_abandoned
 
-    def payload_keys(self, step: Step) -> Iterable[PayloadKey]:
-        """What `answer` needs. It finds those that are small in `Step.for_answers`."""
+    def payload_keys(self, txn: Transaction) -> Iterable[PayloadKey]:
+        """What `answer` needs. It finds those that are small in `Transaction.for_answers`."""
         return ()
 
     @abstractmethod
-    def answer(self, step: Step) -> Answer | None:
+    def answer(self, txn: Transaction) -> Answer | None:
         """Called at the end of the step that decides its last part. None means that the command goes on waiting."""
 
     def give_up(self) -> Answer:
@@ -70,7 +70,7 @@ class Withdraw(Command[None]):
         super().__init__(command.app)
         self.command = command
 
-    def answer(self, step: Step) -> None:
+    def answer(self, txn: Transaction) -> None:
         return None
 
 
@@ -88,20 +88,20 @@ class Mutation(Command[Reply]):
         self._digest = f"{request.DESCRIPTOR.name}:{digest(request)}" if self.request_id else ""
 
     @abstractmethod
-    def apply(self, step: Step) -> Reply | None:
+    def apply(self, txn: Transaction) -> Reply | None:
         """Make the change. None stands for an empty reply."""
 
-    def decide(self, step: Step) -> None:
-        receipt = step.receipt(self.app, self.request_id)
+    def decide(self, txn: Transaction) -> None:
+        receipt = txn.receipt(self.app, self.request_id)
         if receipt is None:
-            self._reply = self.apply(step) or self.reply_type()
+            self._reply = self.apply(txn) or self.reply_type()
             if self.request_id:
                 answer = self._reply.SerializeToString()
-                step.keep_receipt(Receipt(self.app, self.request_id, self._digest, answer, step.moment.now))
+                txn.keep_receipt(Receipt(self.app, self.request_id, self._digest, answer, txn.ctx.now))
         elif receipt.digest == self._digest:
             self._reply = self.reply_type.FromString(receipt.answer)
         else:
             raise AlreadyExists(f"request_id {self.request_id!r} was already used, for a different request")
 
-    def answer(self, step: Step) -> Reply:
+    def answer(self, txn: Transaction) -> Reply:
         return self._reply

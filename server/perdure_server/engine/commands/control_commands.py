@@ -13,7 +13,7 @@ from perdure_server.core.runs import control, staleness
 from perdure_server.core.waits import approvals
 from perdure_server.engine.commands.base import Mutation, Reply
 from perdure_server.engine.parts import cost_of_stages
-from perdure_server.engine.transaction import Step
+from perdure_server.engine.transaction import Transaction
 
 
 class RunMutation(Mutation[Reply]):
@@ -21,23 +21,23 @@ class RunMutation(Mutation[Reply]):
         super().__init__(app, request)
         self.run_ids = [request.run_id]
 
-    def cost(self, step: Step) -> int:
-        run = step.find(self.app, self.request.run_id)
+    def cost(self, txn: Transaction) -> int:
+        run = txn.find(self.app, self.request.run_id)
         return self.size + self.cost_in(run) if run else 0
 
     def cost_in(self, run: Run) -> int:
         return 0
 
-    def run(self, step: Step) -> Run:
+    def run(self, txn: Transaction) -> Run:
         """With its stages only if it is open."""
-        return step.get(self.app, self.request.run_id)
+        return txn.get(self.app, self.request.run_id)
 
-    def whole_run(self, step: Step) -> Run:
-        return step.whole(self.run(step))
+    def whole_run(self, txn: Transaction) -> Run:
+        return txn.whole(self.run(txn))
 
-    def run_as_seen(self, step: Step) -> Run:
+    def run_as_seen(self, txn: Transaction) -> Run:
         """Refuses if the caller has named a version, and the run has ended or restarted since that."""
-        run = self.run(step)
+        run = self.run(txn)
         if self.request.HasField("seen_version"):
             staleness.check_run(run, self.request.seen_version)
         return run
@@ -56,26 +56,26 @@ class Repair(RunMutation[Reply]):
 class Cancel(ChangesOpenStages[wire.CancelRunResponse]):
     reply_type = wire.CancelRunResponse
 
-    def apply(self, step: Step) -> wire.CancelRunResponse:
-        control.cancel(run := self.run_as_seen(step), step.moment, force=self.request.force)
+    def apply(self, txn: Transaction) -> wire.CancelRunResponse:
+        control.cancel(run := self.run_as_seen(txn), txn.ctx, force=self.request.force)
         return self.reply_type(status=f"RUN_STATUS_{run.status}")
 
 
 class Signal(RunMutation[wire.SignalRunResponse]):
     reply_type = wire.SignalRunResponse
 
-    def apply(self, step: Step) -> wire.SignalRunResponse:
+    def apply(self, txn: Transaction) -> wire.SignalRunResponse:
         request = self.request
         limits.check_name(request.name, "the signal's name")
         limits.check_text(request.id, "id")
 
-        run = self.run(step)
-        if request.id and step.has_signal(run, request.name, request.id):
+        run = self.run(txn)
+        if request.id and txn.has_signal(run, request.name, request.id):
             result = SignalResult.DUPLICATE
         else:
             payload = hints.attach(request.payload_json, request.payload_hints)
-            result = approvals.signal(run, request.name, payload, request.id, step.moment)
-            step.note_signal(run, request.name, request.id)
+            result = approvals.signal(run, request.name, payload, request.id, txn.ctx)
+            txn.note_signal(run, request.name, request.id)
         return self.reply_type(result=f"SIGNAL_RESULT_{result}")
 
 
@@ -83,63 +83,63 @@ class Decision(RunMutation[Reply]):
     def cost_in(self, run: Run) -> int:
         return run.size if run.status.is_terminal else 0
 
-    def decide_stage(self, step: Step, comment: str, *, approved: bool) -> None:
-        run, request = self.whole_run(step), self.request
+    def decide_stage(self, txn: Transaction, comment: str, *, approved: bool) -> None:
+        run, request = self.whole_run(txn), self.request
         if request.HasField("began_at"):
             seen = request.began_at.seconds * 1_000_000 + request.began_at.nanos // 1000
             approvals.refuse_if_asked_anew(run, request.stage, seen)
-        approvals.decide(run, request.stage, request.by, comment, step.moment, approved=approved)
+        approvals.decide(run, request.stage, request.by, comment, txn.ctx, approved=approved)
 
 
 class Approve(Decision[wire.ApproveStageResponse]):
     reply_type = wire.ApproveStageResponse
 
-    def apply(self, step: Step) -> None:
-        self.decide_stage(step, self.request.comment, approved=True)
+    def apply(self, txn: Transaction) -> None:
+        self.decide_stage(txn, self.request.comment, approved=True)
 
 
 class Reject(Decision[wire.RejectStageResponse]):
     reply_type = wire.RejectStageResponse
 
-    def apply(self, step: Step) -> None:
-        self.decide_stage(step, self.request.reason, approved=False)
+    def apply(self, txn: Transaction) -> None:
+        self.decide_stage(txn, self.request.reason, approved=False)
 
 
 class Pause(ChangesOpenStages[wire.PauseRunResponse]):
     reply_type = wire.PauseRunResponse
 
-    def apply(self, step: Step) -> None:
-        control.pause(self.run(step), step.moment)
+    def apply(self, txn: Transaction) -> None:
+        control.pause(self.run(txn), txn.ctx)
 
 
 class Resume(ChangesOpenStages[wire.ResumeRunResponse]):
     reply_type = wire.ResumeRunResponse
 
-    def apply(self, step: Step) -> None:
-        with staleness.noting_restart(run := self.run_as_seen(step)):
-            control.resume(run, step.moment)
+    def apply(self, txn: Transaction) -> None:
+        with staleness.noting_restart(run := self.run_as_seen(txn)):
+            control.resume(run, txn.ctx)
 
 
 class Rerun(Repair[wire.RerunStageResponse]):
     reply_type = wire.RerunStageResponse
 
-    def apply(self, step: Step) -> None:
-        run, request = self.whole_run(step), self.request
+    def apply(self, txn: Transaction) -> None:
+        run, request = self.whole_run(txn), self.request
         if request.HasField("seen_version"):
             staleness.check_rerun(run, request.stage, request.seen_version, force=request.force)
         with staleness.noting_restart(run):
-            reruns.rerun(run, request.stage, step.moment, force=request.force)
+            reruns.rerun(run, request.stage, txn.ctx, force=request.force)
 
 
 class Skip(Repair[wire.SkipStageResponse]):
     reply_type = wire.SkipStageResponse
 
-    def apply(self, step: Step) -> None:
-        run, request = self.whole_run(step), self.request
+    def apply(self, txn: Transaction) -> None:
+        run, request = self.whole_run(txn), self.request
         if request.HasField("seen_version"):
             staleness.check_stage(run, request.stage, request.seen_version)
         with staleness.noting_restart(run):
-            reruns.skip(run, request.stage, step.moment)
+            reruns.skip(run, request.stage, txn.ctx)
 
 
 class Extend(RunMutation[wire.ExtendRunResponse]):
@@ -148,12 +148,12 @@ class Extend(RunMutation[wire.ExtendRunResponse]):
     def cost_in(self, run: Run) -> int:
         return cost_of_stages(self.request.stages)
 
-    def apply(self, step: Step) -> None:
-        control.extend(self.run(step), self.request.stages, step.moment)
+    def apply(self, txn: Transaction) -> None:
+        control.extend(self.run(txn), self.request.stages, txn.ctx)
 
 
 class Delete(RunMutation[wire.DeleteRunResponse]):
     reply_type = wire.DeleteRunResponse
 
-    def apply(self, step: Step) -> None:
-        control.delete(self.run_as_seen(step), step.moment)
+    def apply(self, txn: Transaction) -> None:
+        control.delete(self.run_as_seen(txn), txn.ctx)

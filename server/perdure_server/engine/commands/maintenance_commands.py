@@ -7,7 +7,7 @@ from perdure_server.core.attempts import stopping
 from perdure_server.core.decision import Ids
 from perdure_server.core.runs import control
 from perdure_server.engine.commands.base import Command
-from perdure_server.engine.transaction import Step
+from perdure_server.engine.transaction import Transaction
 from perdure_server.store.queries import keys, operations, purging, worker_presence
 from perdure_server.store.queries.worker_presence import Presence
 
@@ -23,8 +23,8 @@ class Purge(Command[bool]):
         super().__init__("")
         self._retention = retention
 
-    def decide(self, step: Step) -> None:
-        connection, now = step.connection, step.moment.now
+    def decide(self, txn: Transaction) -> None:
+        connection, now = txn.connection, txn.ctx.now
         self._count = purging.receipts(connection, now - _RECEIPTS_KEPT_SECONDS)
         self._count += purging.spent_signals(connection, now - _RECEIPTS_KEPT_SECONDS, now)
         self._count += purging.rosters(connection, now)
@@ -34,23 +34,23 @@ class Purge(Command[bool]):
             before = max(now - self._retention, 0)
             self._count += purging.ticks(connection, before)
             self._count += purging.lines_outside_runs(connection, Ids.first_at(before))
-            self._count += _purge_runs(step, before)
+            self._count += _purge_runs(txn, before)
 
-    def answer(self, step: Step) -> bool:
+    def answer(self, txn: Transaction) -> bool:
         return self._count > 0
 
 
-def _purge_runs(step: Step, before: float) -> int:
+def _purge_runs(txn: Transaction, before: float) -> int:
     # One that this step is busy with may be about to be rerun.
     old = [
-        each for each in purging.ended_before(step.connection, before, _RUNS_AT_ONCE) if each not in step.runs
+        each for each in purging.ended_before(txn.connection, before, _RUNS_AT_ONCE) if each not in txn.runs
     ]
-    step.loader.load(old, skip_locked=True)
+    txn.loader.load(old, skip_locked=True)
 
     count = 0
-    for run in filter(None, map(step.runs.get, old)):
-        if run.ended_at is not None and run.ended_at < before and not stopping.has_any(run, step.moment):
-            control.delete(run, step.moment)
+    for run in filter(None, map(txn.runs.get, old)):
+        if run.ended_at is not None and run.ended_at < before and not stopping.has_any(run, txn.ctx):
+            control.delete(run, txn.ctx)
             count += 1
     return count
 
@@ -60,10 +60,10 @@ class ShareRoster(Command[bool]):
         super().__init__("")
         self._server, self._by_app, self._seconds = server, by_app, seconds
 
-    def decide(self, step: Step) -> None:
-        worker_presence.replace(step.connection, self._server, self._by_app, step.moment.now + self._seconds)
+    def decide(self, txn: Transaction) -> None:
+        worker_presence.replace(txn.connection, self._server, self._by_app, txn.ctx.now + self._seconds)
 
-    def answer(self, step: Step) -> bool:
+    def answer(self, txn: Transaction) -> bool:
         return True
 
 
@@ -74,8 +74,8 @@ class RevokeAgain(Command[bool]):
         super().__init__("")
         self._key = key
 
-    def decide(self, step: Step) -> None:
-        keys.revoke(step.connection, self._key.id, None, self._key.revoked_at or step.moment.now)
+    def decide(self, txn: Transaction) -> None:
+        keys.revoke(txn.connection, self._key.id, None, self._key.revoked_at or txn.ctx.now)
 
-    def answer(self, step: Step) -> bool:
+    def answer(self, txn: Transaction) -> bool:
         return True

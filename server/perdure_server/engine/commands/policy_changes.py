@@ -1,6 +1,6 @@
 """Fits what is under way to a policy that has changed. It comes once every server is going by the new policy.
 
-There may be millions of gates and held runs, so each command here deals with a page of them.
+There may be millions of limiters and held runs, so each command here deals with a page of them.
 """
 
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -12,11 +12,11 @@ from perdure._shared.enums import StageStatus
 from perdure_server.core.attempts import tokens
 from perdure_server.core.decision import LINE_COST, STAGE_COST, VISIT_COST
 from perdure_server.core.graph import fair_queue
-from perdure_server.core.policies.limiter import Gate
-from perdure_server.core.policies.rules import split_gate
+from perdure_server.core.policies.limiter import Limiter
+from perdure_server.core.policies.rules import split_limiter
 from perdure_server.engine.commands.base import Command
 from perdure_server.engine.parts import Part
-from perdure_server.engine.transaction import Step
+from perdure_server.engine.transaction import Transaction
 from perdure_server.store import bulk, row_format, tables
 from perdure_server.store.errors import Contended
 from perdure_server.store.queries import policies, reads
@@ -34,7 +34,7 @@ def script(app: str, name: str) -> Generator[Command[Any] | Read, Any, None]:
         yield CountLeases(app, name, running[start : start + _PAGE])
 
     after = ""
-    while after := (yield FitGates(app, name, after)):
+    while after := (yield FitLimiters(app, name, after)):
         pass
 
     held = yield lambda connection: policies.held_runs(connection, app, name)
@@ -43,41 +43,43 @@ def script(app: str, name: str) -> Generator[Command[Any] | Read, Any, None]:
 
 
 class CountLeases(Command[bool]):
-    """Enters running attempts at those of the policy's gates that they now fall under."""
+    """Enters running attempts at those of the policy's limiters that they now fall under."""
 
     def __init__(self, app: str, name: str, places: Sequence[tuple[str, int]]) -> None:
         super().__init__(app)
         self._name, self._places = name, places
 
-    def decide(self, step: Step) -> None:
+    def decide(self, txn: Transaction) -> None:
         inside: dict[str, list[str]] = {}
-        for gate_name, attempt_name in _live_leases(step, self._name, self._places):
-            inside.setdefault(gate_name, []).append(attempt_name)
-        for gate in _take(step, self.app, list(inside)):
-            gate.fit(step.moment.policies.of_gate(self.app, gate.name), [*gate.leases, *inside[gate.name]])
+        for limiter_name, attempt_name in _live_leases(txn, self._name, self._places):
+            inside.setdefault(limiter_name, []).append(attempt_name)
+        for limiter in _take(txn, self.app, list(inside)):
+            limiter.fit(
+                txn.ctx.policies.of_limiter(self.app, limiter.name), [*limiter.leases, *inside[limiter.name]]
+            )
 
-    def answer(self, step: Step) -> bool:
+    def answer(self, txn: Transaction) -> bool:
         return True
 
 
-class FitGates(Command[str]):
-    """Has a page of the policy's gates keep only what is still of use. The answer is where the next page begins."""
+class FitLimiters(Command[str]):
+    """Has a page of the policy's limiters keep only what is still of use. The answer is where the next page begins."""
 
     def __init__(self, app: str, name: str, after: str) -> None:
         super().__init__(app)
         self._name, self._after = name, after
 
-    def decide(self, step: Step) -> None:
-        names = policies.gate_names(step.connection, self.app, self._name, self._after, _PAGE)
-        gates = _take(step, self.app, names)
-        places = {tokens.place_of(attempt_name) for gate in gates for attempt_name in gate.leases}
-        live = set(_live_leases(step, self._name, sorted(places)))
-        for gate in gates:
-            kept = [attempt_name for attempt_name in gate.leases if (gate.name, attempt_name) in live]
-            gate.fit(step.moment.policies.of_gate(self.app, gate.name), kept)
+    def decide(self, txn: Transaction) -> None:
+        names = policies.limiter_names(txn.connection, self.app, self._name, self._after, _PAGE)
+        limiters = _take(txn, self.app, names)
+        places = {tokens.place_of(attempt_name) for limiter in limiters for attempt_name in limiter.leases}
+        live = set(_live_leases(txn, self._name, sorted(places)))
+        for limiter in limiters:
+            kept = [attempt_name for attempt_name in limiter.leases if (limiter.name, attempt_name) in live]
+            limiter.fit(txn.ctx.policies.of_limiter(self.app, limiter.name), kept)
         self._next = names[-1] if len(names) == _PAGE else ""
 
-    def answer(self, step: Step) -> str:
+    def answer(self, txn: Transaction) -> str:
         return self._next
 
 
@@ -85,21 +87,21 @@ class _ReleaseInRun(Part):
     def __init__(self, app: str, name: str, run_id: str) -> None:
         self.app, self.run_ids, self._name = app, [run_id], name
 
-    def cost(self, step: Step) -> int:
-        run = step.find(self.app, self.run_ids[0])
+    def cost(self, txn: Transaction) -> int:
+        run = txn.find(self.app, self.run_ids[0])
         return run.stage_count * VISIT_COST if run else 0
 
-    def decide(self, step: Step) -> None:
-        if (run := step.find(self.app, self.run_ids[0])) is None:
+    def decide(self, txn: Transaction) -> None:
+        if (run := txn.find(self.app, self.run_ids[0])) is None:
             return
         for stage in run.stages.values():
-            is_held = stage.gate and split_gate(stage.gate)[0] == self._name
-            if is_held and stage.gate not in step.moment.policies.ruling(run, stage).gates:
-                fair_queue.hold(run, stage, "", step.moment)
+            is_held = stage.limiter and split_limiter(stage.limiter)[0] == self._name
+            if is_held and stage.limiter not in txn.ctx.policies.ruling(run, stage).limiters:
+                fair_queue.hold(run, stage, "", txn.ctx)
 
 
 class Release(Command[bool]):
-    """Sends back to the workers' queues the stages that wait at a gate which they no longer fall under."""
+    """Sends back to the workers' queues the stages that wait at a limiter which they no longer fall under."""
 
     def __init__(self, app: str, name: str, run_ids: Sequence[str]) -> None:
         super().__init__(app)
@@ -108,28 +110,28 @@ class Release(Command[bool]):
     def parts(self) -> Sequence[Part]:
         return self._parts
 
-    def answer(self, step: Step) -> bool:
+    def answer(self, txn: Transaction) -> bool:
         return True
 
 
-def _take(step: Step, app: str, names: Sequence[str]) -> list[Gate]:
+def _take(txn: Transaction, app: str, names: Sequence[str]) -> list[Limiter]:
     keys = [(app, name) for name in names]
-    step.gates.take(keys)
-    step.spend(len(keys) * LINE_COST)
-    if not step.gates.locked.isdisjoint(keys):
+    txn.limiters.take(keys)
+    txn.spend(len(keys) * LINE_COST)
+    if not txn.limiters.locked.isdisjoint(keys):
         raise Contended
-    return [step.gates.taken[key] for key in keys]
+    return [txn.limiters.taken[key] for key in keys]
 
 
 def _live_leases(
-    step: Step, policy_name: str, places: Sequence[tuple[str, int]]
+    txn: Transaction, policy_name: str, places: Sequence[tuple[str, int]]
 ) -> Iterator[tuple[str, str]]:
-    """Of the attempts that are running at these places: each gate of the policy that one falls under, and its id."""
-    step.spend(len(places) * STAGE_COST)
-    runs = {run.id: run for run in reads.runs(step.connection, {run_id for run_id, _ in places})}
-    for row in bulk.select(step.connection, tables.stages, places):
+    """Of the attempts that are running at these places: each limiter of the policy that one falls under, and its id."""
+    txn.spend(len(places) * STAGE_COST)
+    runs = {run.id: run for run in reads.runs(txn.connection, {run_id for run_id, _ in places})}
+    for row in bulk.select(txn.connection, tables.stages, places):
         run, stage = runs.get(row[0]), row_format.to_stage(row)
         if run is not None and stage.status is StageStatus.RUNNING:
-            for gate_name, policy in step.moment.policies.ruling(run, stage).gates.items():
+            for limiter_name, policy in txn.ctx.policies.ruling(run, stage).limiters.items():
                 if policy.name == policy_name:
-                    yield gate_name, tokens.attempt_name(run.id, stage.position, stage.attempt_count)
+                    yield limiter_name, tokens.attempt_name(run.id, stage.position, stage.attempt_count)

@@ -13,7 +13,7 @@ from perdure_server.core.runs import starting
 from perdure_server.core.runs.fingerprints import FINGERPRINT_FACTOR, fingerprint
 from perdure_server.engine.commands.base import Command, Mutation
 from perdure_server.engine.parts import cost_of_stages
-from perdure_server.engine.transaction import Step
+from perdure_server.engine.transaction import Transaction
 from perdure_server.engine.waiters import RUN_CHANGED, RUN_ENDED
 
 _OUTPUT = Payload.OUTPUT.value
@@ -28,13 +28,13 @@ class Start(Mutation[run_service_pb2.StartRunResponse]):
         limits.check_text(request.idempotency_key, "idempotency_key")
         self.idempotency_key = request.idempotency_key
 
-    def cost(self, step: Step) -> int:
+    def cost(self, txn: Transaction) -> int:
         size = self.size * (FINGERPRINT_FACTOR if self.idempotency_key else 1)
         return size + cost_of_stages(self.request.pipeline.stages)
 
-    def apply(self, step: Step) -> run_service_pb2.StartRunResponse:
+    def apply(self, txn: Transaction) -> run_service_pb2.StartRunResponse:
         pipeline, key = self.request.pipeline, self.idempotency_key
-        if key and (existing := step.run_with_key(self.app, key)):
+        if key and (existing := txn.run_with_key(self.app, key)):
             if existing.fingerprint != fingerprint(pipeline):
                 raise AlreadyExists(
                     f"idempotency_key {key!r} belongs to run {existing.id}, "
@@ -43,18 +43,18 @@ class Start(Mutation[run_service_pb2.StartRunResponse]):
             return self.reply_type(run_id=existing.id, existed=True)
 
         run = starting.start(
-            self.app, pipeline, key, step.moment, self.request.traceparent, self.request.tracestate
+            self.app, pipeline, key, txn.ctx, self.request.traceparent, self.request.tracestate
         )
-        step.add(run)
+        txn.add(run)
         return self.reply_type(run_id=run.id)
 
 
 class WriteLog(Mutation[log_service_pb2.WriteLogResponse]):
     reply_type = log_service_pb2.WriteLogResponse
 
-    def apply(self, step: Step) -> None:
+    def apply(self, txn: Transaction) -> None:
         request = self.request
-        heartbeat_data.log_outside_runs(self.app, request.message, request.level, request.labels, step.moment)
+        heartbeat_data.log_outside_runs(self.app, request.message, request.level, request.labels, txn.ctx)
 
 
 class Standing(NamedTuple):
@@ -78,23 +78,23 @@ class AwaitRun(Command[Standing]):
         self.size = 128 * limits.KIB if with_output else 0
         self._after_version = inf if after_version is None else after_version
 
-    def decide(self, step: Step) -> None:
+    def decide(self, txn: Transaction) -> None:
         self._standing: Standing | None = None
 
-    def payload_keys(self, step: Step) -> list[PayloadKey]:
-        run = step.glimpse(self.app, self.watched_run)
+    def payload_keys(self, txn: Transaction) -> list[PayloadKey]:
+        run = txn.glimpse(self.app, self.watched_run)
         if run is None or run.status is not RunStatus.COMPLETED or not self._with_output:
             return []
         return [(run.id, run.result_position, _OUTPUT)]
 
-    def answer(self, step: Step) -> Standing | None:
-        run = step.glimpse(self.app, self.watched_run) or step.get(self.app, self.watched_run)
+    def answer(self, txn: Transaction) -> Standing | None:
+        run = txn.glimpse(self.app, self.watched_run) or txn.get(self.app, self.watched_run)
         if run.operation is not None:
             # What a large operation has done is told of once all of it is written.
             self._standing = self._standing or Standing(RunStatus.RUNNING, run.version - 1)
             return None
         if run.status is RunStatus.COMPLETED and self._with_output:
-            output = step.for_answers.get((run.id, run.result_position, _OUTPUT))
+            output = txn.for_answers.get((run.id, run.result_position, _OUTPUT))
             return Standing(run.status, run.version, output)
         if run.status.is_terminal or run.version > self._after_version:
             return Standing(run.status, run.version)

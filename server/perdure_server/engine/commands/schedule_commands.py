@@ -11,7 +11,7 @@ from perdure_server.core.schedules.ticking import Schedule
 from perdure_server.engine.commands.base import Command, Mutation, Reply
 from perdure_server.engine.parts import cost_of_stages
 from perdure_server.engine.schedules.tick_store import changing
-from perdure_server.engine.transaction import Step
+from perdure_server.engine.transaction import Transaction
 from perdure_server.store.queries import purging
 from perdure_server.store.queries import schedules as stored
 
@@ -22,77 +22,77 @@ class ScheduleMutation(Mutation[Reply]):
         limits.check_name(request.name, "name")
         self.schedule_key = (app, request.name)
 
-    def schedule(self, step: Step) -> Schedule:
-        if (self.app, self.request.name) not in step.schedules:
+    def schedule(self, txn: Transaction) -> Schedule:
+        if (self.app, self.request.name) not in txn.schedules:
             raise NotFound(f"there is no schedule {self.request.name!r}")
-        return step.schedules[self.app, self.request.name]
+        return txn.schedules[self.app, self.request.name]
 
 
 class Put(ScheduleMutation[wire.PutScheduleResponse]):
     reply_type = wire.PutScheduleResponse
 
-    def cost(self, step: Step) -> int:
+    def cost(self, txn: Transaction) -> int:
         return self.size + cost_of_stages(self.request.pipeline.stages)
 
-    def apply(self, step: Step) -> wire.PutScheduleResponse:
-        existing = step.schedules.get((self.app, self.request.name))
-        schedule = ticking.put(self.app, self.request, existing, step.moment)
-        step.write_now(
+    def apply(self, txn: Transaction) -> wire.PutScheduleResponse:
+        existing = txn.schedules.get((self.app, self.request.name))
+        schedule = ticking.put(self.app, self.request, existing, txn.ctx)
+        txn.write_now(
             stored.write_of_pipeline(self.app, schedule.name, self.request.pipeline.SerializeToString())
         )
-        with changing(step, schedule):
+        with changing(txn, schedule):
             return self.reply_type(schedule=ticking.view(schedule))
 
 
 class Pause(ScheduleMutation[wire.PauseScheduleResponse]):
     reply_type = wire.PauseScheduleResponse
 
-    def apply(self, step: Step) -> None:
-        with changing(step, schedule := self.schedule(step)):
-            ticking.set_paused(schedule, True, step.moment)
+    def apply(self, txn: Transaction) -> None:
+        with changing(txn, schedule := self.schedule(txn)):
+            ticking.set_paused(schedule, True, txn.ctx)
 
 
 class Resume(ScheduleMutation[wire.ResumeScheduleResponse]):
     reply_type = wire.ResumeScheduleResponse
 
-    def apply(self, step: Step) -> None:
-        with changing(step, schedule := self.schedule(step)):
-            ticking.set_paused(schedule, False, step.moment)
+    def apply(self, txn: Transaction) -> None:
+        with changing(txn, schedule := self.schedule(txn)):
+            ticking.set_paused(schedule, False, txn.ctx)
 
 
 class Trigger(ScheduleMutation[wire.TriggerScheduleResponse]):
     reply_type = wire.TriggerScheduleResponse
 
-    def cost(self, step: Step) -> int:
-        schedule = step.schedules.get((self.app, self.request.name))
+    def cost(self, txn: Transaction) -> int:
+        schedule = txn.schedules.get((self.app, self.request.name))
         return schedule.pipeline_cost if schedule else 0
 
-    def apply(self, step: Step) -> wire.TriggerScheduleResponse:
-        with changing(step, schedule := self.schedule(step)) as ledger:
-            return self.reply_type(run_id=ticking.trigger(schedule, ledger, step.moment))
+    def apply(self, txn: Transaction) -> wire.TriggerScheduleResponse:
+        with changing(txn, schedule := self.schedule(txn)) as ledger:
+            return self.reply_type(run_id=ticking.trigger(schedule, ledger, txn.ctx))
 
 
 class Backfill(ScheduleMutation[wire.BackfillScheduleResponse]):
     reply_type = wire.BackfillScheduleResponse
 
-    def cost(self, step: Step) -> int:
+    def cost(self, txn: Transaction) -> int:
         """Working out its times is what takes long, so it is taken to have as many as it may."""
         return ticking.MOST_BACKFILLED * STAGE_COST
 
-    def apply(self, step: Step) -> wire.BackfillScheduleResponse:
+    def apply(self, txn: Transaction) -> wire.BackfillScheduleResponse:
         start = timing.seconds_of(self.request.start, "start")
         end = timing.seconds_of(self.request.end, "end")
-        with changing(step, schedule := self.schedule(step)) as ledger:
-            return self.reply_type(queued=ticking.backfill(schedule, start, end, ledger, step.moment))
+        with changing(txn, schedule := self.schedule(txn)) as ledger:
+            return self.reply_type(queued=ticking.backfill(schedule, start, end, ledger, txn.ctx))
 
 
 class Delete(ScheduleMutation[wire.DeleteScheduleResponse]):
     reply_type = wire.DeleteScheduleResponse
 
-    def apply(self, step: Step) -> None:
-        schedule = self.schedule(step)
-        stored.delete(step.connection, schedule.app, schedule.name)
-        del step.schedules[schedule.app, schedule.name]
+    def apply(self, txn: Transaction) -> None:
+        schedule = self.schedule(txn)
+        stored.delete(txn.connection, schedule.app, schedule.name)
+        del txn.schedules[schedule.app, schedule.name]
 
 
 class DeletePastTicks(Command[bool]):
@@ -105,10 +105,10 @@ class DeletePastTicks(Command[bool]):
         self.request_id = request.request_id
         self.schedule_key = self._key = (app, request.name)
 
-    def decide(self, step: Step) -> None:
+    def decide(self, txn: Transaction) -> None:
         # A repeated request must not touch a schedule that has been made since under the same name.
-        is_repeat = step.receipt(self.app, self.request_id) is not None
-        self._was_all = is_repeat or purging.ticks_of_schedule(step.connection, *self._key)
+        is_repeat = txn.receipt(self.app, self.request_id) is not None
+        self._was_all = is_repeat or purging.ticks_of_schedule(txn.connection, *self._key)
 
-    def answer(self, step: Step) -> bool:
+    def answer(self, txn: Transaction) -> bool:
         return self._was_all

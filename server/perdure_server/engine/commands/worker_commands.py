@@ -14,9 +14,9 @@ from perdure_server.core.runs.fingerprints import FINGERPRINT_FACTOR, digest
 from perdure_server.core.workflows import history_pages
 from perdure_server.engine.commands.base import Command
 from perdure_server.engine.dispatch import tasks
-from perdure_server.engine.dispatch.task_requests import Poll
+from perdure_server.engine.dispatch.task_requests import TaskRequest
 from perdure_server.engine.parts import Part, cost_of_stages
-from perdure_server.engine.transaction import Step
+from perdure_server.engine.transaction import Transaction
 
 # Small enough that a long replay holds up the commit loop only briefly at a time.
 _HISTORY_PAGE_BYTES = 256 * limits.KIB
@@ -24,15 +24,15 @@ _SMALL_RESULT_BYTES = 4 * limits.KIB
 
 
 class Lease(Command[wire.LeaseResponse]):
-    poll: Poll
+    task_request: TaskRequest
 
-    def __init__(self, poll: Poll) -> None:
-        super().__init__(poll.app)
-        self.poll = poll
-        self.topics = [poll]
+    def __init__(self, task_request: TaskRequest) -> None:
+        super().__init__(task_request.app)
+        self.task_request = task_request
+        self.topics = [task_request]
 
-    def answer(self, step: Step) -> wire.LeaseResponse | None:
-        granted = step.tasks.get(self.poll)
+    def answer(self, txn: Transaction) -> wire.LeaseResponse | None:
+        granted = txn.tasks.get(self.task_request)
         return wire.LeaseResponse(tasks=granted) if granted else None
 
     def give_up(self) -> wire.LeaseResponse:
@@ -50,8 +50,8 @@ class _OfAttempt(Part):
         # Its run exists, and is the caller's.
         self.is_known = False
 
-    def find_run(self, step: Step) -> Run | None:
-        run = step.find(self.app, self.token.run_id)
+    def find_run(self, txn: Transaction) -> Run | None:
+        run = txn.find(self.app, self.token.run_id)
         self.is_known = run is not None
         return run
 
@@ -63,29 +63,29 @@ class _Renewal(_OfAttempt):
         self._notes = renewal.notes
         self._size = self._notes.ByteSize()
 
-    def cost(self, step: Step) -> int:
+    def cost(self, txn: Transaction) -> int:
         return _cost_of_notes(self._notes) + self._size if self._size else 0
 
     def can_be_passed_over(self) -> bool:
         """One busy run must not cost a worker its other leases. That one is just not renewed this time."""
         return not self._size
 
-    def decide(self, step: Step) -> None:
-        if run := self.find_run(step):
-            leases.renew(run, self.token, self._notes, step.moment)
-        self.state = self.look_up(step)
+    def decide(self, txn: Transaction) -> None:
+        if run := self.find_run(txn):
+            leases.renew(run, self.token, self._notes, txn.ctx)
+        self.state = self.look_up(txn)
 
-    def look_up(self, step: Step) -> wire.LeaseState:
-        run, token, now = step.find(self.app, self.token.run_id), self.token, step.moment.now
+    def look_up(self, txn: Transaction) -> wire.LeaseState:
+        run, token, now = txn.find(self.app, self.token.run_id), self.token, txn.ctx.now
         if run is None:
-            return wire.LeaseState(held=token.run_id in step.locked)
+            return wire.LeaseState(held=token.run_id in txn.locked)
 
         stage = token.stage_in(run) or token.stopping_in(run)
         if stage and stage.lease and stage.status in (StageStatus.RUNNING, StageStatus.CANCELLED):
             seconds = max(stage.lease.expires_at - now, 0)
             return wire.LeaseState(held=stage.status is StageStatus.RUNNING, lease_seconds=seconds)
-        if attempt := stopping.find(run, token, step.moment):
-            return wire.LeaseState(lease_seconds=(stopping.ends_at(run, attempt, step.moment) or now) - now)
+        if attempt := stopping.find(run, token, txn.ctx):
+            return wire.LeaseState(lease_seconds=(stopping.ends_at(run, attempt, txn.ctx) or now) - now)
         return wire.LeaseState()
 
 
@@ -101,21 +101,21 @@ class Heartbeat(Command[wire.HeartbeatResponse]):
     def parts(self) -> Sequence[Part]:
         return self._renewals
 
-    def answer(self, step: Step) -> wire.HeartbeatResponse | None:
+    def answer(self, txn: Transaction) -> wire.HeartbeatResponse | None:
         """It leaves the renewals as they are, since this step may be rolled back while the command goes on waiting."""
         states, gone = [], []
         for renewal in self._renewals:
             key = renewal.token.key
-            has_ended = key in step.moment.changes.attempts or key in step.ended_elsewhere
-            states.append(state := renewal.look_up(step) if has_ended else renewal.state)
-            if not state.held and (renewal.is_known or step.find(self.app, key[0])):
+            has_ended = key in txn.ctx.changes.attempts or key in txn.ended_elsewhere
+            states.append(state := renewal.look_up(txn) if has_ended else renewal.state)
+            if not state.held and (renewal.is_known or txn.find(self.app, key[0])):
                 gone.append(key)
 
         if self.topics and all(state.held for state in states):
             return None
 
         response = wire.HeartbeatResponse(leases=states)
-        ended = step.attempts(gone)
+        ended = txn.attempts(gone)
         for renewal, state in zip(self._renewals, response.leases, strict=True):
             if not state.held and (attempt := ended.get(renewal.token.key)):
                 state.MergeFrom(wire.LeaseState(outcome=f"ATTEMPT_OUTCOME_{attempt.outcome}"))
@@ -131,7 +131,7 @@ class _Result(_OfAttempt):
         self.digest = digest(result)
         self.message = result
 
-    def cost(self, step: Step) -> int:
+    def cost(self, txn: Transaction) -> int:
         result = self.message
         if (size := result.ByteSize()) < _SMALL_RESULT_BYTES:
             return size
@@ -140,17 +140,19 @@ class _Result(_OfAttempt):
         added = cost_of_stages(result.success.append) + cost_of_stages(result.turn.steps) + started
         return size + added + _cost_of_notes(result.notes)
 
-    def decide(self, step: Step) -> None:
-        if run := self.find_run(step):
-            results.report(run, self.token, self.message, self.digest, step.moment)
+    def decide(self, txn: Transaction) -> None:
+        if run := self.find_run(txn):
+            results.report(run, self.token, self.message, self.digest, txn.ctx)
 
 
 class Report(Command[wire.ReportResultsResponse]):
-    def __init__(self, app: str, request: wire.ReportResultsRequest, poll: Poll | None = None) -> None:
+    def __init__(
+        self, app: str, request: wire.ReportResultsRequest, task_request: TaskRequest | None = None
+    ) -> None:
         super().__init__(app)
-        most = limits.LEASES_PER_CALL if poll is None else limits.RESULTS_WITH_LEASE
+        most = limits.LEASES_PER_CALL if task_request is None else limits.RESULTS_WITH_LEASE
         limits.check_count(len(request.results), most, "results")
-        self.poll = poll if poll is not None and poll.room else None
+        self.task_request = task_request if task_request is not None and task_request.room else None
         self.size = request.ByteSize()
         self.results = [_Result(app, each) for each in request.results]
 
@@ -159,14 +161,16 @@ class Report(Command[wire.ReportResultsResponse]):
 
     def is_still_wanted(self) -> bool:
         if self.is_abandoned:
-            self.poll = None
+            self.task_request = None
         return True
 
-    def answer(self, step: Step) -> wire.ReportResultsResponse:
+    def answer(self, txn: Transaction) -> wire.ReportResultsResponse:
         """A first report and a repeated one are answered from the same record, so they always agree."""
-        ended = step.attempts([result.token.key for result in self.results if result.is_known])
+        ended = txn.attempts([result.token.key for result in self.results if result.is_known])
 
-        response = wire.ReportResultsResponse(tasks=step.tasks.get(self.poll) if self.poll else None)
+        response = wire.ReportResultsResponse(
+            tasks=txn.tasks.get(self.task_request) if self.task_request else None
+        )
         for result in self.results:
             attempt = ended.get(result.token.key)
             if attempt is None or attempt.result_digest != result.digest:
@@ -189,15 +193,15 @@ class Spawn(Command[wire.AppendStagesResponse]):
         self._token = Token.parse(request.lease_token)
         self.run_ids = [self._token.run_id]
 
-    def cost(self, step: Step) -> int:
+    def cost(self, txn: Transaction) -> int:
         stages, notes = self._request.stages, self._request.notes
         return self.size * FINGERPRINT_FACTOR + cost_of_stages(stages) + _cost_of_notes(notes)
 
-    def decide(self, step: Step) -> None:
-        run = _run_of(self._token, self.app, step)
-        self._added = results.spawn(run, self._token, self._request.stages, self._request.notes, step.moment)
+    def decide(self, txn: Transaction) -> None:
+        run = _run_of(self._token, self.app, txn)
+        self._added = results.spawn(run, self._token, self._request.stages, self._request.notes, txn.ctx)
 
-    def answer(self, step: Step) -> wire.AppendStagesResponse:
+    def answer(self, txn: Transaction) -> wire.AppendStagesResponse:
         return wire.AppendStagesResponse(added=self._added)
 
 
@@ -211,25 +215,25 @@ class ReadTask(Command[wire.ReadTaskResponse]):
         self._offset = limits.page_number(request.page_token)
         self._cursor = (request.history.entries, request.history.steps)
 
-    def decide(self, step: Step) -> None:
-        run = _run_of(self._token, self.app, step)
+    def decide(self, txn: Transaction) -> None:
+        run = _run_of(self._token, self.app, txn)
         stage = self._token.stage_in(run)
         if stage is None:
             raise Conflict(results.SUPERSEDED)
 
         if stage.workflow is None:
             page = tasks.page_of_outputs(run, stage, self._offset, limits.REPLY_BYTES)
-            outputs = page.outputs(step.payloads(page.payload_keys()))
+            outputs = page.outputs(txn.payloads(page.payload_keys()))
             self._response = wire.ReadTaskResponse(outputs=outputs, next_page_token=page.next_token)
-            step.spend(page.size // 4 + len(outputs) * LINE_COST)
+            txn.spend(page.size // 4 + len(outputs) * LINE_COST)
         else:
             records = history_pages.page(run, stage, *self._cursor, _HISTORY_PAGE_BYTES, at_least_one=True)
             self._response = wire.ReadTaskResponse(
-                records=records.records(step.payloads(records.payload_keys()))
+                records=records.records(txn.payloads(records.payload_keys()))
             )
-            step.spend(records.size // 4 + len(records.drafts) * LINE_COST)
+            txn.spend(records.size // 4 + len(records.drafts) * LINE_COST)
 
-    def answer(self, step: Step) -> wire.ReadTaskResponse:
+    def answer(self, txn: Transaction) -> wire.ReadTaskResponse:
         return self._response
 
 
@@ -242,8 +246,8 @@ def _cost_of_notes(notes: wire.Notes) -> int:
     return (len(notes.logs) + len(notes.secrets_json)) * LINE_COST
 
 
-def _run_of(token: Token, app: str, step: Step) -> Run:
-    run = step.find(app, token.run_id)
+def _run_of(token: Token, app: str, txn: Transaction) -> Run:
+    run = txn.find(app, token.run_id)
     if run is None:
         raise Conflict(results.SUPERSEDED)
     return run

@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from perdure_server.engine.dispatch.task_requests import Poll
+from perdure_server.engine.dispatch.task_requests import TaskRequest
 from perdure_server.store.queries.reads import Queued
 
 _MOST_REMEMBERED = 20_000
@@ -18,9 +18,9 @@ class Hint(NamedTuple):
     entry_count: int
     stalled: bool = False
 
-    def suits(self, poll: Poll) -> bool:
+    def suits(self, task_request: TaskRequest) -> bool:
         """The worker that has it cached, or after a stall any other."""
-        return (poll.session == self.session) != self.stalled
+        return (task_request.session == self.session) != self.stalled
 
     def is_worth_a_wait(self, waited: float) -> bool:
         return not self.stalled and self.entry_count > _LONG_HISTORY and waited < _PATIENCE_SECONDS

@@ -5,23 +5,23 @@ from math import inf
 
 from perdure._shared.enums import StageStatus
 from perdure_server.engine.dispatch.affinity import Affinity
-from perdure_server.engine.dispatch.matching import STAGES_PER_STEP, Deal, Waiting, place_of
-from perdure_server.engine.dispatch.task_requests import Poll, Queue
+from perdure_server.engine.dispatch.matching import STAGES_PER_TRANSACTION, Deal, Waiting, place_of
+from perdure_server.engine.dispatch.task_requests import Queue, TaskRequest
 from perdure_server.engine.policies.admission import Admission
-from perdure_server.engine.transaction import Step
+from perdure_server.engine.transaction import Transaction
 from perdure_server.store.queries import reads
 from perdure_server.store.queries.reads import Queued
 
 # With more queues than the first number, one query first finds which have stages. Each of those then takes its own.
-_FEW_QUEUES, _QUEUES_PER_STEP = 3, 16
-_MOST_CANDIDATES = 3 * STAGES_PER_STEP
+_FEW_QUEUES, _QUEUES_PER_TRANSACTION = 3, 16
+_MOST_CANDIDATES = 3 * STAGES_PER_TRANSACTION
 
 
 class Dispatcher:
     def __init__(self, admission: Admission) -> None:
         self._admission = admission
         self._affinity = Affinity()
-        self._polls: Waiting = {}
+        self._task_requests: Waiting = {}
         # Queues that are known to have no stage in the database, and so need no query.
         self._drained: set[Queue] = set()
         # The other queues, if a poll is waiting on them.
@@ -32,72 +32,76 @@ class Dispatcher:
     @property
     def has_work(self) -> bool:
         """Whether a waiting worker may be able to get something."""
-        return bool(self._backlogged) or not self._admission.ajar.keys().isdisjoint(self._polls.keys())
+        return bool(self._backlogged) or not self._admission.ajar.keys().isdisjoint(
+            self._task_requests.keys()
+        )
 
-    def add(self, poll: Poll) -> None:
-        for queue in poll.menu.queues:
-            self._polls.setdefault(queue, {})[poll] = None
+    def add(self, task_request: TaskRequest) -> None:
+        for queue in task_request.handler_set.queues:
+            self._task_requests.setdefault(queue, {})[task_request] = None
             if queue not in self._drained:
                 self._backlogged.add(queue)
 
-    def remove(self, poll: Poll) -> None:
-        for queue in poll.menu.queues:
-            waiting = self._polls[queue]
-            del waiting[poll]
+    def remove(self, task_request: TaskRequest) -> None:
+        for queue in task_request.handler_set.queues:
+            waiting = self._task_requests[queue]
+            del waiting[task_request]
             if not waiting:
-                del self._polls[queue]
+                del self._task_requests[queue]
                 self._backlogged.discard(queue)
 
     def forget(self) -> None:
         """Trust nothing that is remembered of the database."""
         self._drained.clear()
-        self._backlogged = set(self._polls)
+        self._backlogged = set(self._task_requests)
 
-    def dispatch(self, step: Step, passing: Sequence[Poll], excluded: list[str]) -> None:
+    def dispatch(self, txn: Transaction, passing: Sequence[TaskRequest], excluded: list[str]) -> None:
         """Grant leases, to the waiting polls and to those that are only `passing` with a report."""
-        if not (passing or step.moment.changes.stages or self.has_work):
+        if not (passing or txn.ctx.changes.stages or self.has_work):
             return
 
-        for poll in passing:
-            self.add(poll)
+        for task_request in passing:
+            self.add(task_request)
         try:
-            candidates, exhausted = self._candidates(step, excluded)
-            deal = Deal(step, self._polls, passing, self._affinity, self._admission)
+            candidates, exhausted = self._candidates(txn, excluded)
+            deal = Deal(txn, self._task_requests, passing, self._affinity, self._admission)
             left = deal.deal(candidates)
         finally:
-            for poll in passing:
-                self.remove(poll)
+            for task_request in passing:
+                self.remove(task_request)
 
         self._drained |= exhausted
         self._backlogged -= exhausted
         self.note_backlog(left)
         self._locked_count = deal.locked_count
 
-        payloads = step.payloads([key for hand in deal.hands.values() for key in hand.payload_keys()])
-        step.tasks = {poll: hand.tasks(payloads, step.timeline) for poll, hand in deal.hands.items()}
+        payloads = txn.payloads([key for hand in deal.hands.values() for key in hand.payload_keys()])
+        txn.tasks = {
+            task_request: hand.tasks(payloads, txn.timeline) for task_request, hand in deal.hands.items()
+        }
 
-    def note_ready(self, step: Step) -> None:
+    def note_ready(self, txn: Transaction) -> None:
         """Remember the stages that this step leaves in the queues."""
-        for stage, run in step.moment.changes.stages.items():
-            if stage.queued_at is not None and not stage.gate:
-                step.left_queued.add(Queue(run.app, stage.handler))
+        for stage, run in txn.ctx.changes.stages.items():
+            if stage.queued_at is not None and not stage.limiter:
+                txn.left_queued.add(Queue(run.app, stage.handler))
             elif stage.workflow is not None and stage.status is StageStatus.STALLED:
                 self._affinity.note_stall(run.id, stage.position)
-        self.note_backlog(step.left_queued)
+        self.note_backlog(txn.left_queued)
 
     def note_backlog(self, queues: Iterable[Queue]) -> None:
         for queue in queues:
             self._drained.discard(queue)
-            if queue in self._polls:
+            if queue in self._task_requests:
                 self._backlogged.add(queue)
 
-    def _candidates(self, step: Step, excluded: list[str]) -> tuple[dict[Queued, Queue], set[Queue]]:
+    def _candidates(self, txn: Transaction, excluded: list[str]) -> tuple[dict[Queued, Queue], set[Queue]]:
         """The stages that waiting workers could take, and the queues of which those are all."""
         candidates: dict[Queued, Queue] = {}
-        to_read, exhausted, unread_from = self._choose_queues(step)
+        to_read, exhausted, unread_from = self._choose_queues(txn)
         for queue in to_read:
             limit = self._room_for(queue)
-            stored = reads.queued(step.connection, *queue, "", limit + 1, excluded)
+            stored = reads.queued(txn.connection, *queue, "", limit + 1, excluded)
             first = [queued for queued in stored if queued[:2] <= unread_from]
             candidates.update(dict.fromkeys(first, queue))
             if len(first) == len(stored) <= limit:
@@ -105,27 +109,38 @@ class Dispatcher:
             if len(candidates) > _MOST_CANDIDATES:
                 break
 
-        for queue in sorted(self._admission.ajar.keys() & self._polls.keys()):
-            held = self._admission.candidates(step, queue, self._room_for(queue), excluded)
+        for queue in sorted(self._admission.ajar.keys() & self._task_requests.keys()):
+            held = self._admission.candidates(txn, queue, self._room_for(queue), excluded)
             candidates.update(dict.fromkeys(held, queue))
 
-        for stage, run in step.moment.changes.stages.items():
-            is_queued = stage.queued_at is not None and not stage.gate
-            if is_queued and (queue := Queue(run.app, stage.handler)) in self._polls:
+        for stage, run in txn.ctx.changes.stages.items():
+            is_queued = stage.queued_at is not None and not stage.limiter
+            if is_queued and (queue := Queue(run.app, stage.handler)) in self._task_requests:
                 candidates[place_of(run, stage)] = queue
         return candidates, exhausted
 
-    def _choose_queues(self, step: Step) -> tuple[list[Queue], set[Queue], tuple[float, float]]:
+    def _choose_queues(self, txn: Transaction) -> tuple[list[Queue], set[Queue], tuple[float, float]]:
         """The queues to read, those that are empty, and the place in the order from which the unread ones begin."""
         queues = sorted(self._backlogged)
         if len(queues) <= _FEW_QUEUES:
             return queues, set(), (inf, inf)
 
-        heads = reads.queue_heads(step.connection, queues)
+        heads = reads.queue_heads(txn.connection, queues)
         in_order = sorted((queue for queue in queues if queue in heads), key=heads.__getitem__)
-        unread_from = heads[in_order[_QUEUES_PER_STEP]] if len(in_order) > _QUEUES_PER_STEP else (inf, inf)
-        return in_order[:_QUEUES_PER_STEP], {queue for queue in queues if queue not in heads}, unread_from
+        unread_from = (
+            heads[in_order[_QUEUES_PER_TRANSACTION]]
+            if len(in_order) > _QUEUES_PER_TRANSACTION
+            else (inf, inf)
+        )
+        return (
+            in_order[:_QUEUES_PER_TRANSACTION],
+            {queue for queue in queues if queue not in heads},
+            unread_from,
+        )
 
     def _room_for(self, queue: Queue) -> int:
-        rooms = (min(poll.room, poll.menu.caps.get(queue, poll.room)) for poll in self._polls[queue])
-        return min(sum(rooms), STAGES_PER_STEP) + self._locked_count
+        rooms = (
+            min(task_request.room, task_request.handler_set.caps.get(queue, task_request.room))
+            for task_request in self._task_requests[queue]
+        )
+        return min(sum(rooms), STAGES_PER_TRANSACTION) + self._locked_count

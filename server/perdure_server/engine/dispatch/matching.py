@@ -6,32 +6,37 @@ from itertools import chain
 
 from perdure_server.core.attempts import leases
 from perdure_server.core.graph import fair_queue
-from perdure_server.core.model.run import LineKey, Run, Stage
+from perdure_server.core.model.run import Run, RunQueueKey, Stage
 from perdure_server.core.policies.rules import Policy
 from perdure_server.engine.dispatch.affinity import Affinity
-from perdure_server.engine.dispatch.task_requests import Poll, Queue
+from perdure_server.engine.dispatch.task_requests import Queue, TaskRequest
 from perdure_server.engine.dispatch.tasks import Hand
 from perdure_server.engine.policies.admission import Admission
-from perdure_server.engine.transaction import Step
+from perdure_server.engine.transaction import Transaction
 from perdure_server.store.queries.reads import Queued
 
-STAGES_PER_STEP = 1_000
+STAGES_PER_TRANSACTION = 1_000
 _LOCKED_TOGETHER = 100
 
 # The inner dictionaries are ordered sets, with the poll whose turn is next at the front.
-Waiting = dict[Queue, dict[Poll, None]]
+Waiting = dict[Queue, dict[TaskRequest, None]]
 
 
 class Deal:
     def __init__(
-        self, step: Step, polls: Waiting, passing: Sequence[Poll], affinity: Affinity, admission: Admission
+        self,
+        txn: Transaction,
+        task_requests: Waiting,
+        passing: Sequence[TaskRequest],
+        affinity: Affinity,
+        admission: Admission,
     ) -> None:
-        self.hands: dict[Poll, Hand] = {}
-        # How many stages were passed over because another server had their run or their gate locked.
+        self.hands: dict[TaskRequest, Hand] = {}
+        # How many stages were passed over because another server had their run or their limiter locked.
         self.locked_count = 0
 
-        self._step = step
-        self._polls = polls
+        self._step = txn
+        self._task_requests = task_requests
         self._passing = passing
         self._affinity = affinity
         self._admission = admission
@@ -41,84 +46,88 @@ class Deal:
         self._count = self._size = 0
 
     def deal(self, candidates: dict[Queued, Queue]) -> set[Queue]:
-        """Return the queues in which stages are left, not counting those at gates."""
+        """Return the queues in which stages are left, not counting those at limiters."""
         self._candidates = sorted(((*queued[:2], 0), queued, queue) for queued, queue in candidates.items())
         left = []
-        changes = self._step.moment.changes
+        changes = self._step.ctx.changes
         # Sending a byte costs about a quarter of what storing one does.
-        most_cost = changes.cost + self._step.bounds.step
+        most_cost = changes.cost + self._step.bounds.transaction
 
         while self._candidates and changes.cost + self._size // 4 < most_cost:
             _, queued, queue = candidate = heappop(self._candidates)
             if queue in self._full or not self._move_on(queued, queue):
                 left.append(candidate)
-        return {queue for _, queued, queue in (*left, *self._candidates) if not queued.gate}
+        return {queue for _, queued, queue in (*left, *self._candidates) if not queued.limiter}
 
     def _move_on(self, queued: Queued, queue: Queue) -> bool:
-        """Lease the stage, or hold it at a gate. Return whether it has left its queue."""
-        moment = self._step.moment
-        while poll := self._choose(queued, queue):
+        """Lease the stage, or hold it at a limiter. Return whether it has left its queue."""
+        ctx = self._step.ctx
+        while task_request := self._choose(queued, queue):
             if (run := self._run_of(queued)) is None:
                 self.locked_count += 1
                 return False
 
             # The database's list is from before this step, which may have taken the stage off it.
             stage = run.stages.get(queued.position)
-            if stage is None or stage.queued_at is None or stage.gate != queued.gate:
+            if stage is None or stage.queued_at is None or stage.limiter != queued.limiter:
                 return True
-            if leases.back_off_again(run, stage, moment):
+            if leases.back_off_again(run, stage, ctx):
                 return True
-            if leases.needs_newer_worker(run, stage, poll.menu.offers[queue], moment):
-                self._affinity.note_turn(run.id, stage.position, poll.session, 0)
+            if leases.needs_newer_worker(run, stage, task_request.handler_set.offers[queue], ctx):
+                self._affinity.note_turn(run.id, stage.position, task_request.session, 0)
                 self._affinity.note_stall(run.id, stage.position)
                 return True
 
-            line, its_gates = stage.line_key, self._gates_of(run, stage, poll, queue)
-            if its_gates and not self._admission.admits(self._step, run, stage, its_gates):
-                if stage.gate == queued.gate:
-                    self.locked_count += not stage.gate
+            line, its_limiters = stage.run_queue_key, self._limiters_of(run, stage, task_request, queue)
+            if its_limiters and not self._admission.admits(self._step, run, stage, its_limiters):
+                if stage.limiter == queued.limiter:
+                    self.locked_count += not stage.limiter
                     return False
-            elif not self._lease(run, stage, poll, queue):
+            elif not self._lease(run, stage, task_request, queue):
                 continue
-            elif its_gates:
-                self._admission.note_lease(self._step, run, stage, its_gates)
+            elif its_limiters:
+                self._admission.note_lease(self._step, run, stage, its_limiters)
 
             self._count += 1
             self._consider_next(run, line, queue)
             return True
         return False
 
-    def _gates_of(self, run: Run, stage: Stage, poll: Poll, queue: Queue) -> Mapping[str, Policy]:
-        step = self._step
-        if not step.moment.policies:
+    def _limiters_of(
+        self, run: Run, stage: Stage, task_request: TaskRequest, queue: Queue
+    ) -> Mapping[str, Policy]:
+        txn = self._step
+        if not txn.ctx.policies:
             return {}
 
-        found = step.moment.policies.ruling(run, stage, is_workflow=poll.menu.offers[queue].workflow).gates
-        if untried := [(run.app, name) for name in found if not step.gates.has_tried((run.app, name))]:
-            step.gates.take([*untried, *self._admission.gates_for(step, self._coming())])
+        found = txn.ctx.policies.ruling(
+            run, stage, is_workflow=task_request.handler_set.offers[queue].workflow
+        ).limiters
+        if untried := [(run.app, name) for name in found if not txn.limiters.has_tried((run.app, name))]:
+            txn.limiters.take([*untried, *self._admission.limiters_for(txn, self._coming())])
         return found
 
-    def _lease(self, run: Run, stage: Stage, poll: Poll, queue: Queue) -> bool:
-        if (hand := self.hands.get(poll)) is None:
-            hand = self.hands[poll] = Hand(poll)
+    def _lease(self, run: Run, stage: Stage, task_request: TaskRequest, queue: Queue) -> bool:
+        if (hand := self.hands.get(task_request)) is None:
+            hand = self.hands[task_request] = Hand(task_request)
 
         size = hand.size
-        if not hand.take(run, stage, queue, self._step.moment):
+        if not hand.take(run, stage, queue, self._step.ctx):
             return False
 
         self._size += hand.size - size
         if stage.workflow is not None:
-            self._affinity.note_turn(run.id, stage.position, poll.session, stage.workflow.entry_count)
+            self._affinity.note_turn(run.id, stage.position, task_request.session, stage.workflow.entry_count)
         return True
 
-    def _consider_next(self, run: Run, line: LineKey, queue: Queue) -> None:
+    def _consider_next(self, run: Run, line: RunQueueKey, queue: Queue) -> None:
         if following := fair_queue.first(run, line):
             queued = place_of(run, following)
             heappush(self._candidates, ((*queued[:2], self._count), queued, queue))
 
-    def _choose(self, queued: Queued, queue: Queue) -> Poll | None:
+    def _choose(self, queued: Queued, queue: Queue) -> TaskRequest | None:
         """None leaves the stage for later."""
-        waiting = self._polls[queue]
+        waiting = self._task_requests[queue]
         for next_in_turn in waiting:
             if self._has_room(next_in_turn, queue):
                 break
@@ -127,35 +136,39 @@ class Deal:
             return None
 
         if hint := self._affinity.hint(queued):
-            for poll in chain(self._passing, waiting):
-                if hint.suits(poll) and poll in waiting and self._has_room(poll, queue):
-                    return poll
-            if hint.is_worth_a_wait(self._step.moment.now - queued.queued_at):
+            for task_request in chain(self._passing, waiting):
+                if (
+                    hint.suits(task_request)
+                    and task_request in waiting
+                    and self._has_room(task_request, queue)
+                ):
+                    return task_request
+            if hint.is_worth_a_wait(self._step.ctx.now - queued.queued_at):
                 return None
 
         # A report is to be answered anyway, so using it spares a waiting call, and the call after that.
-        for poll in self._passing:
-            is_same_worker = poll.session == next_in_turn.session
-            is_no_busier = is_same_worker or self._load(poll) <= self._load(next_in_turn)
-            if is_no_busier and poll in waiting and self._has_room(poll, queue):
-                return poll
+        for task_request in self._passing:
+            is_same_worker = task_request.session == next_in_turn.session
+            is_no_busier = is_same_worker or self._load(task_request) <= self._load(next_in_turn)
+            if is_no_busier and task_request in waiting and self._has_room(task_request, queue):
+                return task_request
 
         waiting[next_in_turn] = waiting.pop(next_in_turn)
         return next_in_turn
 
-    def _load(self, poll: Poll) -> int:
-        return poll.held + len(self.hands.get(poll, ()))
+    def _load(self, task_request: TaskRequest) -> int:
+        return task_request.held + len(self.hands.get(task_request, ()))
 
-    def _has_room(self, poll: Poll, queue: Queue) -> bool:
-        hand = self.hands.get(poll)
+    def _has_room(self, task_request: TaskRequest, queue: Queue) -> bool:
+        hand = self.hands.get(task_request)
         return hand is None or hand.has_room(queue)
 
     def _run_of(self, queued: Queued) -> Run | None:
         """None if another server or a large operation has it, or the step has no room to load it."""
-        step = self._step
-        if queued.run_id not in step.runs and queued.run_id not in step.loader.wanted:
-            step.loader.load([queued.run_id, *(each.run_id for each in self._coming())], skip_locked=True)
-        return None if queued.run_id in step.locked else step.runs.get(queued.run_id)
+        txn = self._step
+        if queued.run_id not in txn.runs and queued.run_id not in txn.loader.wanted:
+            txn.loader.load([queued.run_id, *(each.run_id for each in self._coming())], skip_locked=True)
+        return None if queued.run_id in txn.locked else txn.runs.get(queued.run_id)
 
     def _coming(self) -> Iterator[Queued]:
         return (queued for _, queued, _ in nsmallest(_LOCKED_TOGETHER, self._candidates))
@@ -163,4 +176,4 @@ class Deal:
 
 def place_of(run: Run, stage: Stage) -> Queued:
     assert stage.queued_at is not None
-    return Queued(-stage.priority, stage.queued_at, run.id, stage.position, stage.gate)
+    return Queued(-stage.priority, stage.queued_at, run.id, stage.position, stage.limiter)

@@ -14,7 +14,7 @@ class Queue(NamedTuple):
     handler: str
 
 
-class Menu:
+class HandlerSet:
     """A worker's handlers. They seldom change between its calls, so this is kept rather than made anew."""
 
     def __init__(self, app: str, handlers: Sequence[wire.HandlerOffer]) -> None:
@@ -31,8 +31,8 @@ class Menu:
         self.queues = [queue for queue in self.offers if self.caps.get(queue) != 0]
 
 
-class Poll:
-    def __init__(self, app: str, request: wire.LeaseRequest, known: Menu | None = None) -> None:
+class TaskRequest:
+    def __init__(self, app: str, request: wire.LeaseRequest, known: HandlerSet | None = None) -> None:
         limits.check_name(request.worker_id, "worker_id")
         limits.check_text(request.session_id, "session_id")
         self.app = app
@@ -48,7 +48,7 @@ class Poll:
             raise InvalidRequest('handlers is empty: name at least one, as in [{"name": "greet"}]')
 
         is_known = known is not None and known.messages == request.handlers
-        self.menu = known if known is not None and is_known else Menu(app, request.handlers)
+        self.handler_set = known if known is not None and is_known else HandlerSet(app, request.handlers)
 
 
 def _check(offer: wire.HandlerOffer) -> None:

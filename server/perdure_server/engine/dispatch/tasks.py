@@ -9,12 +9,12 @@ from perdure.v1 import worker_service_pb2 as wire
 from perdure.v1.workflow_pb2 import Turn
 from perdure_server.core import hints
 from perdure_server.core.attempts import leases, tokens
-from perdure_server.core.decision import LINE_COST, Moment, Payload, PayloadKey
+from perdure_server.core.decision import LINE_COST, DecisionContext, Payload, PayloadKey
 from perdure_server.core.graph import progress
 from perdure_server.core.model import idempotency
 from perdure_server.core.model.run import Run, Stage
 from perdure_server.core.workflows import history_pages
-from perdure_server.engine.dispatch.task_requests import Poll, Queue
+from perdure_server.engine.dispatch.task_requests import Queue, TaskRequest
 
 _INPUT, _OUTPUT, _PROGRESS = Payload.INPUT.value, Payload.OUTPUT.value, Payload.PROGRESS.value
 
@@ -61,12 +61,12 @@ def page_of_outputs(run: Run, stage: Stage, offset: int, room: int) -> OutputsPa
 class Hand:
     """The leases that one poll gets in one step, and the tasks that will tell of them."""
 
-    def __init__(self, poll: Poll) -> None:
-        self.poll = poll
+    def __init__(self, task_request: TaskRequest) -> None:
+        self.task_request = task_request
         self.size = 0
         self._grants: list[_Grant] = []
-        self._room = poll.room
-        self._caps = dict(poll.menu.caps)
+        self._room = task_request.room
+        self._caps = dict(task_request.handler_set.caps)
         # By run: the index of the task that carries its context.
         self._contexts: dict[str, int] = {}
 
@@ -76,9 +76,9 @@ class Hand:
     def has_room(self, queue: Queue) -> bool:
         return self._room > 0 and self._caps.get(queue, 1) > 0
 
-    def take(self, run: Run, stage: Stage, queue: Queue, moment: Moment) -> bool:
+    def take(self, run: Run, stage: Stage, queue: Queue, ctx: DecisionContext) -> bool:
         """Lease the stage, unless its task would not fit in the reply. Then the hand is full."""
-        offer = self.poll.menu.offers[queue]
+        offer = self.task_request.handler_set.offers[queue]
         is_turn = offer.workflow or stage.workflow is not None
         with_context = not is_turn and not offer.input_only
         same_context = self._contexts.get(run.id) if with_context else None
@@ -96,16 +96,16 @@ class Hand:
             self._room = 0
             return False
 
-        token = leases.grant(run, stage, self.poll.worker_id, offer, moment)
+        token = leases.grant(run, stage, self.task_request.worker_id, offer, ctx)
         page: OutputsPage | history_pages.Page | None = None
         if stage.workflow is not None:
             seen = (stage.workflow.consumed, len(stage.children))
             page = history_pages.page(run, stage, *seen, REPLY_BYTES - size, at_least_one=False)
-            moment.spend(len(page.drafts) * LINE_COST)
+            ctx.spend(len(page.drafts) * LINE_COST)
         elif with_context:
             page = page_of_outputs(run, stage, 0, REPLY_BYTES - size)
-            moment.spend(len(page.sources) * LINE_COST)
-            if run.context_size and self.poll.shares_contexts:
+            ctx.spend(len(page.sources) * LINE_COST)
+            if run.context_size and self.task_request.shares_contexts:
                 self._contexts.setdefault(run.id, len(self._grants))
 
         self._grants.append(_Grant(run, stage, token, page, same_context))
@@ -197,7 +197,7 @@ class _Grant:
     ) -> None:
         workflow = self.stage.workflow
         assert workflow is not None
-        turn.execution = f"{workflow.seed}.{workflow.epoch}.{timeline}"
+        turn.execution = f"{workflow.seed}.{workflow.history_version}.{timeline}"
         turn.last_turn = workflow.last_turn
         turn.replay_until = workflow.consumed
         turn.entry_count = workflow.entry_count

@@ -21,7 +21,7 @@ from perdure_server.engine.parts import Part
 from perdure_server.engine.run_cache import RunCache
 from perdure_server.engine.run_loader import LONGEST_CLAIM_SECONDS
 from perdure_server.engine.schedules.tick_store import OPEN
-from perdure_server.engine.transaction import Step
+from perdure_server.engine.transaction import Transaction
 from perdure_server.store import bulk
 from perdure_server.store.database import Database
 from perdure_server.store.queries import operations as stored
@@ -32,22 +32,22 @@ _STORED_AT_ONCE_BYTES = MIB
 _CLAIM_SECONDS, _CLAIM_SECONDS_PER_BYTE = 5, 0.25 / MIB
 
 
-class Transaction(Command[tuple[Any]]):
+class OperationTransaction(Command[tuple[Any]]):
     """One transaction of a large operation. Its answer holds what the function returned."""
 
-    def __init__(self, function: Callable[[Step], Any]) -> None:
+    def __init__(self, function: Callable[[Transaction], Any]) -> None:
         super().__init__("")
         self._function = function
 
-    def decide(self, step: Step) -> None:
-        self._result = self._function(step)
+    def decide(self, txn: Transaction) -> None:
+        self._result = self._function(txn)
 
-    def answer(self, step: Step) -> tuple[Any]:
+    def answer(self, txn: Transaction) -> tuple[Any]:
         return (self._result,)
 
 
 # An operation asks for transactions, and for functions to be called on the other thread. It is sent their results.
-Script = Generator[Transaction | Callable[[], Any], Any, None]
+Script = Generator[OperationTransaction | Callable[[], Any], Any, None]
 
 
 class Load(Part):
@@ -75,14 +75,14 @@ class Operation:
     def script(self) -> Script:
         """Unless it ends with the part done or refused, the part is simply decided again."""
         try:
-            if not self.part.is_abandoned and (prepare := (yield Transaction(self._claim))):
+            if not self.part.is_abandoned and (prepare := (yield OperationTransaction(self._claim))):
                 yield from self._carry_out(prepare)
         except PerdureError as error:
             self.part.refusal = error
 
         while not self._is_finished:
             with suppress(Unavailable):
-                yield Transaction(self._release)
+                yield OperationTransaction(self._release)
                 self._is_finished = True
 
     def abandon(self) -> None:
@@ -93,77 +93,75 @@ class Operation:
 
     def _carry_out(self, prepare: Callable[[], Prepared]) -> Script:
         prepared = yield prepare
-        self.subjects.update(prepared.step.runs)
+        self.subjects.update(prepared.txn.runs)
         count = 0
         while some := (yield partial(_next_pieces, prepared.pieces)):
-            yield Transaction(partial(self._store, list(enumerate(some, count))))
+            yield OperationTransaction(partial(self._store, list(enumerate(some, count))))
             count += len(some)
 
         # From here on, a crash leaves it for any server to finish.
-        if not (yield Transaction(partial(self._commit, prepared, count))):
+        if not (yield OperationTransaction(partial(self._commit, prepared, count))):
             self.part.tries += 1
             return
-        while count and (yield Transaction(partial(self._apply, prepared))):
+        while count and (yield OperationTransaction(partial(self._apply, prepared))):
             pass
 
         self.part.refusal = prepared.refusal
         self.part.done_in = self._timeline if prepared.refusal is None else None
         self._is_finished = True
 
-    def _claim(self, step: Step) -> Callable[[], Prepared] | None:
+    def _claim(self, txn: Transaction) -> Callable[[], Prepared] | None:
         """Return the function that prepares it, or None if another server has one of its runs."""
-        runs = reads.runs(step.connection, self.part.run_ids, "FOR UPDATE")
-        if any(map(step.loader.is_busy, runs)):
+        runs = reads.runs(txn.connection, self.part.run_ids, "FOR UPDATE")
+        if any(map(txn.loader.is_busy, runs)):
             return None
 
         size = sum(run.size for run in runs)
-        if step.shared and runs:
+        if txn.shared and runs:
             seconds = _CLAIM_SECONDS + max(size, self._cost // 2) * _CLAIM_SECONDS_PER_BYTE
             seconds = min(seconds * 2 ** min(self.part.tries, 4), LONGEST_CLAIM_SECONDS)
-            self._claimed_until = step.moment.now + seconds
-            stored.set_busy_until(step.connection, [run.id for run in runs], self._claimed_until)
+            self._claimed_until = txn.ctx.now + seconds
+            stored.set_busy_until(txn.connection, [run.id for run in runs], self._claimed_until)
 
         cache = RunCache()
-        cache.put_back(filter(None, map(step.cache.take, self.part.run_ids)), step.moment.now)
+        cache.put_back(filter(None, map(txn.cache.take, self.part.run_ids)), txn.ctx.now)
         # While it is being changed, a stage takes about three quarters as many bytes in memory as it costs.
-        step.cache.keep_free(max(size, self._cost * 3 // 4))
-        self._timeline = step.timeline
+        txn.cache.keep_free(max(size, self._cost * 3 // 4))
+        self._timeline = txn.timeline
 
         random, ids = self._random, Ids(self._random)
-        moment = replace(
-            step.moment, now=self.decided_at, random=random, ids=ids, changes=Changes(), most_cost=inf
-        )
-        busy_until, piece_cost = {run.id: run.busy_until for run in runs}, step.bounds.piece
+        ctx = replace(txn.ctx, now=self.decided_at, random=random, ids=ids, changes=Changes(), most_cost=inf)
+        busy_until, piece_cost = {run.id: run.busy_until for run in runs}, txn.bounds.piece
 
         def prepare() -> Prepared:
-            prepared = Prepared(self._database, self.part, cache, moment, busy_until)
+            prepared = Prepared(self._database, self.part, cache, ctx, busy_until)
             prepared.encode(self.id, piece_cost)
             return prepared
 
         return prepare
 
-    def _store(self, pieces: list[tuple[int, bytes]], step: Step) -> None:
-        stored.store(step.connection, self.id, pieces, step.moment.now)
+    def _store(self, pieces: list[tuple[int, bytes]], txn: Transaction) -> None:
+        stored.store(txn.connection, self.id, pieces, txn.ctx.now)
 
-    def _commit(self, prepared: Prepared, piece_count: int, step: Step) -> bool:
+    def _commit(self, prepared: Prepared, piece_count: int, txn: Transaction) -> bool:
         """Return False if what it was decided on has changed. The part is then decided again."""
-        if step.timeline != self._timeline or not self._is_current(prepared, step):
+        if txn.timeline != self._timeline or not self._is_current(prepared, txn):
             return False
-        if piece_count and not stored.commit(step.connection, self.id, piece_count, step.moment.now):
+        if piece_count and not stored.commit(txn.connection, self.id, piece_count, txn.ctx.now):
             return False
 
         for group in prepared.commit_writes:
-            bulk.write(step.connection, *group)
-        # The gates are told now of the attempts that it ends, since a crash would lose the news.
-        made = prepared.step.moment.changes
-        step.moment.changes.ended, step.moment.changes.stopped = made.ended, made.stopped
+            bulk.write(txn.connection, *group)
+        # The limiters are told now of the attempts that it ends, since a crash would lose the news.
+        made = prepared.txn.ctx.changes
+        txn.ctx.changes.ended, txn.ctx.changes.stopped = made.ended, made.stopped
         if not piece_count:
-            self._finish(prepared, step)
+            self._finish(prepared, txn)
         return True
 
-    def _is_current(self, prepared: Prepared, step: Step) -> bool:
+    def _is_current(self, prepared: Prepared, txn: Transaction) -> bool:
         """Whether all that the decision read is still as it was. It locks the schedule and the runs."""
-        connection, made, key = step.connection, prepared.step, self.part.schedule_key
+        connection, made, key = txn.connection, prepared.txn, self.part.schedule_key
         schedule_rows = schedules.load(connection, [key] if key else [], "FOR UPDATE")
         runs = reads.runs(connection, prepared.run_versions, "FOR UPDATE")
         new_runs = (run for run in made.runs.values() if run.id not in prepared.run_versions)
@@ -181,38 +179,40 @@ class Operation:
             )
         )
 
-    def _apply(self, prepared: Prepared, step: Step) -> bool:
+    def _apply(self, prepared: Prepared, txn: Transaction) -> bool:
         """Return whether there is more."""
-        if step.timeline != self._timeline:
+        if txn.timeline != self._timeline:
             raise Unavailable("the server's database was replaced while this request was being stored")
-        if stored.apply_next(step.connection, self.id, step.moment.now):
+        if stored.apply_next(txn.connection, self.id, txn.ctx.now):
             return True
-        self._finish(prepared, step)
+        self._finish(prepared, txn)
         return False
 
-    def _finish(self, prepared: Prepared, step: Step) -> None:
-        made, now = prepared.step, step.moment.now
-        stored.set_busy_until(step.connection, prepared.run_versions, now)
+    def _finish(self, prepared: Prepared, txn: Transaction) -> None:
+        made, now = prepared.txn, txn.ctx.now
+        stored.set_busy_until(txn.connection, prepared.run_versions, now)
         for run in made.runs.values():
             run.operation, run.busy_until = None, now
-        step.cache.keep_free(0)
-        step.adopt(made)
+        txn.cache.keep_free(0)
+        txn.adopt(made)
 
-    def _release(self, step: Step) -> None:
+    def _release(self, txn: Transaction) -> None:
         """No lease was renewed while it had its runs, so their workers get the same grace as after `_finish`."""
-        runs, now = reads.runs(step.connection, self.part.run_ids, "FOR UPDATE"), step.moment.now
+        runs, now = reads.runs(txn.connection, self.part.run_ids, "FOR UPDATE"), txn.ctx.now
         ours = [
-            run.id for run in runs if run.busy_until == self._claimed_until or not step.loader.is_busy(run)
+            run.id for run in runs if run.busy_until == self._claimed_until or not txn.loader.is_busy(run)
         ]
-        stored.set_busy_until(step.connection, ours, now)
-        stored.give_up(step.connection, self.id)
-        for cached in filter(None, map(step.cache.peek, ours)):
+        stored.set_busy_until(txn.connection, ours, now)
+        stored.give_up(txn.connection, self.id)
+        for cached in filter(None, map(txn.cache.peek, ours)):
             cached.busy_until = now
 
 
 def finishing(operation_id: str) -> Script:
     """Apply the rest of a committed operation, whose server may have died."""
-    while (yield Transaction(lambda step: stored.apply_next(step.connection, operation_id, step.moment.now))):
+    while (
+        yield OperationTransaction(lambda txn: stored.apply_next(txn.connection, operation_id, txn.ctx.now))
+    ):
         pass
 
 

@@ -10,9 +10,9 @@ from random import Random
 from typing import Any, NamedTuple
 
 from perdure._shared.errors import PerdureError, Unavailable
-from perdure_server.engine.operations.operation import Operation, Script, Transaction, finishing
+from perdure_server.engine.operations.operation import Operation, OperationTransaction, Script, finishing
 from perdure_server.engine.parts import Part
-from perdure_server.engine.transaction import Step
+from perdure_server.engine.transaction import Transaction
 from perdure_server.store.database import Database
 from perdure_server.store.errors import Contended
 from perdure_server.store.queries import operations as stored
@@ -51,7 +51,7 @@ class Operations:
         self._queue: deque[_Entry] = deque()
         self._subjects: Counter[Hashable] = Counter()
         # What the first in the queue is waiting for, and when to try that if it is a transaction.
-        self._awaited: Transaction | Future[Any] | None = None
+        self._awaited: OperationTransaction | Future[Any] | None = None
         self._try_at = -inf
         self._has_looked = False
 
@@ -96,15 +96,15 @@ class Operations:
     def forget(self) -> None:
         self._has_looked, self._try_at = False, -inf
 
-    def look_for_unfinished(self, step: Step) -> None:
+    def look_for_unfinished(self, txn: Transaction) -> None:
         """Once after each `forget`, take up what other servers, or this one before a crash, have committed."""
         if not self._has_looked and all(entry.operation for entry in self._queue):
             own = self.current and self.current.id
-            found = [each for each in stored.committed(step.connection) if each != own]
+            found = [each for each in stored.committed(txn.connection) if each != own]
             self._queue += [_Entry(finishing(operation_id)) for operation_id in found]
         self._has_looked = True
 
-    def advance(self, transact: Callable[[Transaction], Any], now: float) -> Part | None:
+    def advance(self, transact: Callable[[OperationTransaction], Any], now: float) -> Part | None:
         """Take the first operation one transaction further. If it has ended, return its part.
 
         `transact` returns the transaction's answer or its error, or raises `Contended`.
@@ -115,9 +115,9 @@ class Operations:
 
         self._try_at = -inf
         try:
-            if not isinstance(self._awaited, Transaction):
+            if not isinstance(self._awaited, OperationTransaction):
                 self._resume(None if self._awaited is None else _outcome_of(self._awaited), now)
-            if isinstance(self._awaited, Transaction):
+            if isinstance(self._awaited, OperationTransaction):
                 answer = transact(self._awaited)
                 self._resume(answer if isinstance(answer, Exception) else answer[0], now)
         except Contended:
@@ -131,7 +131,7 @@ class Operations:
         if isinstance(outcome, Exception):
             self._try_at = now + _FAILURE_PAUSE
         wanted = script.throw(outcome) if isinstance(outcome, Exception) else script.send(outcome)
-        self._awaited = wanted if isinstance(wanted, Transaction) else self.submit(wanted)
+        self._awaited = wanted if isinstance(wanted, OperationTransaction) else self.submit(wanted)
 
     def _end_first(self) -> Part:
         _, operation, subjects, flow = self._queue.popleft()

@@ -8,11 +8,11 @@ from itertools import chain
 from sys import maxsize
 
 from perdure._shared.errors import PerdureError
-from perdure_server.core.decision import Copy, Moment, PayloadKey
+from perdure_server.core.decision import Copy, DecisionContext, PayloadKey
 from perdure_server.engine.bounds import Bounds
 from perdure_server.engine.parts import Part
 from perdure_server.engine.run_cache import RunCache
-from perdure_server.engine.transaction import Step
+from perdure_server.engine.transaction import Transaction
 from perdure_server.store import bulk, tables
 from perdure_server.store.database import Database
 from perdure_server.store.queries import operations, reads, writes
@@ -22,7 +22,7 @@ _NEW_RUNS_IN_COMMIT = 100
 _UNBOUNDED = maxsize // 4
 
 
-class _DetachedStep(Step):
+class _DetachedTransaction(Transaction):
     """It keeps for the commit what an ordinary step writes at once."""
 
     held_writes: list[tuple[bulk.Write, ...]]
@@ -35,7 +35,12 @@ class Prepared:
     """A part that has been decided, and whose changes are only in memory."""
 
     def __init__(
-        self, database: Database, part: Part, cache: RunCache, moment: Moment, busy_until: dict[str, float]
+        self,
+        database: Database,
+        part: Part,
+        cache: RunCache,
+        ctx: DecisionContext,
+        busy_until: dict[str, float],
     ) -> None:
         """`busy_until` is what each run's row said before it was claimed."""
         self._database = database
@@ -45,33 +50,33 @@ class Prepared:
         self.pieces: Iterator[bytes] = iter(())
 
         with database.reading() as connection:
-            bounds = Bounds(step=_UNBOUNDED, part=_UNBOUNDED)
-            self.step = step = _DetachedStep(connection, cache, moment, "", bounds, (), shared=True)
-            step.held_writes, step.loader.lock = [], ""
-            step.load_schedules([part.schedule_key] if part.schedule_key else [])
-            step.loader.load(part.run_ids)
-            step.load_records([part])
+            bounds = Bounds(transaction=_UNBOUNDED, part=_UNBOUNDED)
+            self.txn = txn = _DetachedTransaction(connection, cache, ctx, "", bounds, (), shared=True)
+            txn.held_writes, txn.loader.lock = [], ""
+            txn.load_schedules([part.schedule_key] if part.schedule_key else [])
+            txn.loader.load(part.run_ids)
+            txn.load_records([part])
 
             # The commit goes through only if these are still the versions.
-            self.run_versions = {run.id: run.version for run in step.runs.values()}
-            self.schedule_versions = {key: schedule.version for key, schedule in step.schedules.items()}
-            for run in step.runs.values():
+            self.run_versions = {run.id: run.version for run in txn.runs.values()}
+            self.schedule_versions = {key: schedule.version for key, schedule in txn.schedules.items()}
+            for run in txn.runs.values():
                 run.busy_until = busy_until.get(run.id, 0.0)
 
             try:
-                if not step.locked:
-                    part.decide(step)
+                if not txn.locked:
+                    part.decide(txn)
             except PerdureError as refusal:
                 self.refusal = refusal.with_traceback(None)
-            step.close()
-            self._contents = step.contents()
+            txn.close()
+            self._contents = txn.contents()
 
     def encode(self, operation_id: str, piece_cost: int) -> None:
-        step, changes = self.step, self.step.moment.changes
+        txn, changes = self.txn, self.txn.ctx.changes
         runs = sorted(changes.runs.values(), key=lambda run: run.id not in self.run_versions)
-        own = [*step.held_writes, (bulk.insert(tables.receipts, step.receipts),)]
+        own = [*txn.held_writes, (bulk.insert(tables.receipts, txn.receipts),)]
         contents = chain(self._contents, self._copies(piece_cost))
-        removals = writes.removals(changes, step.moment.now)
+        removals = writes.removals(changes, txn.ctx.now)
         if changes.cost <= piece_cost or not runs:
             self.commit_writes = [*own, (*writes.of_runs(runs), *contents), tuple(removals)]
             return
@@ -88,7 +93,7 @@ class Prepared:
     def _copies(self, most_bytes: int) -> Iterator[bulk.Write]:
         """They are read a few at a time. Nobody changes the originals meanwhile, or else the commit is refused."""
         some: dict[PayloadKey, Copy] = {}
-        room, wanted = most_bytes, self.step.moment.changes.copies
+        room, wanted = most_bytes, self.txn.ctx.changes.copies
         for number, (key, copy) in enumerate(wanted.items(), 1):
             some[key], room = copy, room - copy.size - 1_024
             if room <= 0 or number == len(wanted):

@@ -1,4 +1,4 @@
-"""Holds stages to their policies' limits. A held stage waits in its gate's own queue, in nobody's way."""
+"""Holds stages to their policies' limits. A held stage waits in its limiter's own queue, in nobody's way."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -10,35 +10,34 @@ from perdure._shared.enums import StageStatus
 from perdure_server.core.attempts import stopping, tokens
 from perdure_server.core.graph import fair_queue
 from perdure_server.core.model.run import Run, Stage
-from perdure_server.core.policies import limiter
-from perdure_server.core.policies.limiter import AJAR, Gate
+from perdure_server.core.policies.limiter import HAS_CAPACITY, Limiter, health_of
 from perdure_server.core.policies.rules import Policy
 from perdure_server.engine.dispatch.task_requests import Queue
-from perdure_server.engine.transaction import Step
+from perdure_server.engine.transaction import Transaction
 from perdure_server.store import bulk, row_format, tables
 from perdure_server.store.queries import policies, reads
-from perdure_server.store.queries.policies import GateKey
+from perdure_server.store.queries.policies import LimiterKey
 from perdure_server.store.queries.reads import Queued
 
-_DUE_PER_STEP = 200
-_AJAR_PER_QUEUE = 20
-_AJAR_READ_PER_STEP = 2_000
-# How soon a gate is looked at again, when its stages are waiting for another gate.
+_DUE_PER_TRANSACTION = 200
+_HAS_CAPACITY_PER_QUEUE = 20
+_HAS_CAPACITY_READ_PER_TRANSACTION = 2_000
+# How soon a limiter is looked at again, when its stages are waiting for another limiter.
 _SECOND_LOOK_SECONDS = 2
 _EMPTY_KEPT_SECONDS = 30
 
 
 class _Departure(NamedTuple):
-    """The end of an attempt, for one gate."""
+    """The end of an attempt, for one limiter."""
 
-    gate: GateKey
+    limiter: LimiterKey
     policy: Policy
     attempt_name: str
     # What it tells a breaker.
     is_healthy: bool | None
     # If its handler has yet to stop: that handler, and when its lease expires.
     stopping: tuple[str, float] | None = None
-    # The database may have lost it, so its gate is audited instead of being told.
+    # The database may have lost it, so its limiter is audited instead of being told.
     is_doubtful: bool = False
 
 
@@ -47,21 +46,21 @@ class _Round:
     """What is learnt in one step, which counts only if that is committed."""
 
     untold: list[_Departure] = field(default_factory=list)
-    audited: set[GateKey] = field(default_factory=set)
-    # A gate and a handler, whose stages there are all stopped by another gate.
-    stopped: set[tuple[GateKey, str]] = field(default_factory=set)
-    ajar: dict[GateKey, list[str]] = field(default_factory=dict)
+    audited: set[LimiterKey] = field(default_factory=set)
+    # A limiter and a handler, whose stages there are all stopped by another limiter.
+    stopped: set[tuple[LimiterKey, str]] = field(default_factory=set)
+    ajar: dict[LimiterKey, list[str]] = field(default_factory=dict)
 
 
 class Admission:
     def __init__(self) -> None:
-        # By queue, as ordered sets: the gates that may have both room and stages waiting.
+        # By queue, as ordered sets: the limiters that may have both room and stages waiting.
         self.ajar: dict[Queue, dict[str, None]] = {}
         self._next_due = -inf
-        # Those gates are read a page in each step: whether to begin again, and where the present pass has got to.
+        # Those limiters are read a page in each step: whether to begin again, and where the present pass has got to.
         self._must_read_ajar = True
-        self._read_after: GateKey | None = None
-        # Ends of attempts that their gates have not been told of, because another server had them locked.
+        self._read_after: LimiterKey | None = None
+        # Ends of attempts that their limiters have not been told of, because another server had them locked.
         self._untold: list[_Departure] = []
         self._round = _Round()
 
@@ -78,114 +77,118 @@ class Admission:
     def note_due(self, time: float) -> None:
         self._next_due = min(self._next_due, time)
 
-    def begin(self, step: Step, *, with_due: bool) -> None:
-        """Tell the gates of the attempts that have ended, and perhaps look at those that are due."""
+    def begin(self, txn: Transaction, *, with_due: bool) -> None:
+        """Tell the limiters of the attempts that have ended, and perhaps look at those that are due."""
         self._round = _Round()
         if with_due and (self._must_read_ajar or self._read_after):
-            self._read_ajar(step)
-        moment, departures = step.moment, [*self._untold, *_departures(step)]
-        due = self._due_gates(step) if with_due and moment.now >= self._next_due else []
+            self._read_ajar(txn)
+        ctx, departures = txn.ctx, [*self._untold, *_departures(txn)]
+        due = self._due_limiters(txn) if with_due and ctx.now >= self._next_due else []
         if not departures and not due:
             return
 
-        step.gates.take({*due, *(departure.gate for departure in departures)})
+        txn.limiters.take({*due, *(departure.limiter for departure in departures)})
         for departure in departures:
-            if (gate := step.gates.taken.get(departure.gate)) is None:
+            if (limiter := txn.limiters.taken.get(departure.limiter)) is None:
                 self._round.untold.append(departure)
             elif departure.is_doubtful:
-                due.append(departure.gate)
+                due.append(departure.limiter)
             else:
-                gate.leave(departure.policy, departure.attempt_name, departure.is_healthy, moment.now)
+                limiter.leave(departure.policy, departure.attempt_name, departure.is_healthy, ctx.now)
                 if departure.stopping:
-                    gate.keep_place(departure.attempt_name, *departure.stopping)
+                    limiter.keep_place(departure.attempt_name, *departure.stopping)
 
-        self._round.audited = step.gates.taken.keys() & due
-        _audit(step, [step.gates.taken[key] for key in self._round.audited])
-        for gate in step.gates.taken.values():
-            if gate.held and gate.room(moment.policies.of_gate(gate.app, gate.name), moment.now):
-                self.note_ajar(gate.app, gate.name, gate.held)
+        self._round.audited = txn.limiters.taken.keys() & due
+        _audit(txn, [txn.limiters.taken[key] for key in self._round.audited])
+        for limiter in txn.limiters.taken.values():
+            if limiter.held and limiter.room(ctx.policies.of_limiter(limiter.app, limiter.name), ctx.now):
+                self.note_ajar(limiter.app, limiter.name, limiter.held)
 
-    def note_ajar(self, app: str, gate: str, handlers: Iterable[str]) -> None:
+    def note_ajar(self, app: str, limiter: str, handlers: Iterable[str]) -> None:
         for handler in handlers:
-            self.ajar.setdefault(Queue(app, handler), {})[gate] = None
+            self.ajar.setdefault(Queue(app, handler), {})[limiter] = None
 
-    def candidates(self, step: Step, queue: Queue, limit: int, excluded: list[str]) -> Iterator[Queued]:
-        """The first stages at some of the queue's gates that have room. The gates take turns."""
-        ajar, moment = self.ajar[queue], step.moment
-        names = list(islice(ajar, _AJAR_PER_QUEUE))
-        step.gates.take((queue.app, name) for name in names)
+    def candidates(self, txn: Transaction, queue: Queue, limit: int, excluded: list[str]) -> Iterator[Queued]:
+        """The first stages at some of the queue's limiters that have room. The limiters take turns."""
+        ajar, ctx = self.ajar[queue], txn.ctx
+        names = list(islice(ajar, _HAS_CAPACITY_PER_QUEUE))
+        txn.limiters.take((queue.app, name) for name in names)
 
         for name in names:
             ajar[name] = ajar.pop(name)
-            gate = step.gates.taken.get((queue.app, name))
-            if gate and (room := gate.room(moment.policies.of_gate(queue.app, name), moment.now)):
-                found = reads.queued(step.connection, *queue, name, int(min(room, limit)), excluded)
-                if not found and not excluded and queue.handler in gate.held:
-                    gate.held.remove(queue.handler)
+            limiter = txn.limiters.taken.get((queue.app, name))
+            if limiter and (room := limiter.room(ctx.policies.of_limiter(queue.app, name), ctx.now)):
+                found = reads.queued(txn.connection, *queue, name, int(min(room, limit)), excluded)
+                if not found and not excluded and queue.handler in limiter.held:
+                    limiter.held.remove(queue.handler)
                 yield from found
 
-    def gates_for(self, step: Step, coming: Iterable[Queued]) -> set[GateKey]:
+    def limiters_for(self, txn: Transaction, coming: Iterable[Queued]) -> set[LimiterKey]:
         """Those of these stages, where their runs are at hand."""
         keys = set()
         for queued in coming:
-            if (run := step.runs.get(queued.run_id)) and (stage := run.stages.get(queued.position)):
-                keys.update([(run.app, name) for name in step.moment.policies.ruling(run, stage).gates])
+            if (run := txn.runs.get(queued.run_id)) and (stage := run.stages.get(queued.position)):
+                keys.update([(run.app, name) for name in txn.ctx.policies.ruling(run, stage).limiters])
         return keys
 
-    def admits(self, step: Step, run: Run, stage: Stage, its_gates: Mapping[str, Policy]) -> bool:
+    def admits(self, txn: Transaction, run: Run, stage: Stage, its_limiters: Mapping[str, Policy]) -> bool:
         """If not, the stage is now held, unless it has to stay where it is for the moment."""
-        taken, moment = step.gates.taken, step.moment
-        if stage.gate and ((run.app, stage.gate), stage.handler) in self._round.stopped:
+        taken, ctx = txn.limiters.taken, txn.ctx
+        if stage.limiter and ((run.app, stage.limiter), stage.handler) in self._round.stopped:
             return False
-        if step.gates.locked and any((run.app, name) in step.gates.locked for name in its_gates):
+        if txn.limiters.locked and any((run.app, name) in txn.limiters.locked for name in its_limiters):
             return False
 
         shut = [
-            name for name, policy in its_gates.items() if not taken[run.app, name].room(policy, moment.now)
+            name for name, policy in its_limiters.items() if not taken[run.app, name].room(policy, ctx.now)
         ]
-        if not shut or stage.gate in shut:
+        if not shut or stage.limiter in shut:
             return not shut
 
         # Of two limits that both bind, the narrower keeps the line, so that it doesn't go back and forth.
-        present = its_gates.get(stage.gate)
-        if present is not None and its_gates[shut[0]].covers(present):
-            self._round.stopped.add(((run.app, stage.gate), stage.handler))
-        fair_queue.hold(run, stage, shut[0], moment)
+        present = its_limiters.get(stage.limiter)
+        if present is not None and its_limiters[shut[0]].covers(present):
+            self._round.stopped.add(((run.app, stage.limiter), stage.handler))
+        fair_queue.hold(run, stage, shut[0], ctx)
         return False
 
-    def note_lease(self, step: Step, run: Run, stage: Stage, its_gates: Mapping[str, Policy]) -> None:
+    def note_lease(
+        self, txn: Transaction, run: Run, stage: Stage, its_limiters: Mapping[str, Policy]
+    ) -> None:
         attempt_name = tokens.attempt_name(run.id, stage.position, stage.attempt_count)
-        for name, policy in its_gates.items():
-            step.gates.taken[run.app, name].enter(policy, attempt_name, step.moment.now)
+        for name, policy in its_limiters.items():
+            txn.limiters.taken[run.app, name].enter(policy, attempt_name, txn.ctx.now)
 
-    def finish(self, step: Step) -> None:
-        """Work out when each gate is next due. It comes before the write."""
-        if not step.gates.taken:
+    def finish(self, txn: Transaction) -> None:
+        """Work out when each limiter is next due. It comes before the write."""
+        if not txn.limiters.taken:
             return
 
-        for stage, run in step.moment.changes.stages.items():
-            gate = step.gates.taken.get((run.app, stage.gate)) if stage.gate else None
-            if gate is not None and stage.handler not in gate.held:
-                gate.held.append(stage.handler)
+        for stage, run in txn.ctx.changes.stages.items():
+            limiter = txn.limiters.taken.get((run.app, stage.limiter)) if stage.limiter else None
+            if limiter is not None and stage.handler not in limiter.held:
+                limiter.held.append(stage.handler)
 
-        now = step.moment.now
-        for key, gate in step.gates.taken.items():
-            due_at = gate.next_look(step.moment.policies.of_gate(*key), now)
-            if due_at == AJAR:
-                self._round.ajar[key] = [each for each in gate.held if (key, each) not in self._round.stopped]
-                if self._round.ajar[key] != gate.held:
+        now = txn.ctx.now
+        for key, limiter in txn.limiters.taken.items():
+            due_at = limiter.next_look(txn.ctx.policies.of_limiter(*key), now)
+            if due_at == HAS_CAPACITY:
+                self._round.ajar[key] = [
+                    each for each in limiter.held if (key, each) not in self._round.stopped
+                ]
+                if self._round.ajar[key] != limiter.held:
                     due_at = now + _SECOND_LOOK_SECONDS
             if due_at is None and key in self._round.audited:
-                step.gates.unwanted.add(key)
-            gate.due_at = now + _EMPTY_KEPT_SECONDS if due_at is None else due_at
+                txn.limiters.unwanted.add(key)
+            limiter.due_at = now + _EMPTY_KEPT_SECONDS if due_at is None else due_at
 
-    def note_commit(self, step: Step) -> None:
+    def note_commit(self, txn: Transaction) -> None:
         self._untold = self._round.untold
-        if not step.gates.taken:
+        if not txn.limiters.taken:
             return
 
         for queue, ajar in list(self.ajar.items()):
-            for app, name in step.gates.taken:
+            for app, name in txn.limiters.taken:
                 if app == queue.app:
                     ajar.pop(name, None)
             if not ajar:
@@ -193,53 +196,57 @@ class Admission:
 
         for key, handlers in self._round.ajar.items():
             self.note_ajar(*key, handlers)
-        for key, gate in step.gates.taken.items():
-            if gate.due_at != AJAR and key not in step.gates.unwanted:
-                self.note_due(gate.due_at)
+        for key, limiter in txn.limiters.taken.items():
+            if limiter.due_at != HAS_CAPACITY and key not in txn.limiters.unwanted:
+                self.note_due(limiter.due_at)
 
-    def _read_ajar(self, step: Step) -> None:
+    def _read_ajar(self, txn: Transaction) -> None:
         if self._read_after is None:
             self._must_read_ajar = False
-        found = policies.ajar_gates(step.connection, self._read_after or ("", ""), _AJAR_READ_PER_STEP)
-        for gate in found:
-            self.note_ajar(gate.app, gate.name, gate.held)
-        self._read_after = (found[-1].app, found[-1].name) if len(found) == _AJAR_READ_PER_STEP else None
+        found = policies.ajar_limiters(
+            txn.connection, self._read_after or ("", ""), _HAS_CAPACITY_READ_PER_TRANSACTION
+        )
+        for limiter in found:
+            self.note_ajar(limiter.app, limiter.name, limiter.held)
+        self._read_after = (
+            (found[-1].app, found[-1].name) if len(found) == _HAS_CAPACITY_READ_PER_TRANSACTION else None
+        )
 
-    def _due_gates(self, step: Step) -> list[GateKey]:
-        earliest = policies.earliest_gates(step.connection, _DUE_PER_STEP + 1)
-        due = [(app, name) for due_at, app, name in earliest[:_DUE_PER_STEP] if due_at <= step.moment.now]
-        step.gates.take(due)
+    def _due_limiters(self, txn: Transaction) -> list[LimiterKey]:
+        earliest = policies.earliest_limiters(txn.connection, _DUE_PER_TRANSACTION + 1)
+        due = [(app, name) for due_at, app, name in earliest[:_DUE_PER_TRANSACTION] if due_at <= txn.ctx.now]
+        txn.limiters.take(due)
 
-        later = [due_at for due_at, app, name in earliest if (app, name) not in step.gates.taken]
-        self._next_due = min(later, default=step.moment.now if len(earliest) > _DUE_PER_STEP else inf)
+        later = [due_at for due_at, app, name in earliest if (app, name) not in txn.limiters.taken]
+        self._next_due = min(later, default=txn.ctx.now if len(earliest) > _DUE_PER_TRANSACTION else inf)
         return due
 
 
-def _departures(step: Step) -> Iterator[_Departure]:
-    moment = step.moment
-    if not moment.policies:
+def _departures(txn: Transaction) -> Iterator[_Departure]:
+    ctx = txn.ctx
+    if not ctx.policies:
         return
 
-    for run, stage, attempt in moment.changes.ended:
-        if its_gates := moment.policies.ruling(run, stage).gates:
+    for run, stage, attempt in ctx.changes.ended:
+        if its_limiters := ctx.policies.ruling(run, stage).limiters:
             attempt_name = tokens.attempt_name(run.id, stage.position, attempt.number)
-            is_healthy, until = limiter.health(attempt), stopping.ends_at(run, attempt_name, moment)
-            for name, policy in its_gates.items():
+            is_healthy, until = health_of(attempt), stopping.ends_at(run, attempt_name, ctx)
+            for name, policy in its_limiters.items():
                 place = (stage.handler, until) if until and policy.concurrency is not None else None
                 yield _Departure((run.app, name), policy, attempt_name, is_healthy, place)
 
-    for app, attempt_name, names in moment.changes.stopped:
+    for app, attempt_name, names in ctx.changes.stopped:
         for name in names:
-            if its_policy := moment.policies.of_gate(app, name):
+            if its_policy := ctx.policies.of_limiter(app, name):
                 yield _Departure((app, name), its_policy, attempt_name, None)
 
 
-def _audit(step: Step, due: Collection[Gate]) -> None:
+def _audit(txn: Transaction, due: Collection[Limiter]) -> None:
     """Keep only the leases that are live, and the places of the attempts that are still stopping."""
-    places = {tokens.place_of(attempt_name) for gate in due for attempt_name in gate.leases}
+    places = {tokens.place_of(attempt_name) for limiter in due for attempt_name in limiter.leases}
     stored = {
         (row[0], row[1]): row_format.to_stage(row)
-        for row in bulk.select(step.connection, tables.stages, sorted(places))
+        for row in bulk.select(txn.connection, tables.stages, sorted(places))
     }
     live = {
         tokens.attempt_name(*place, stage.attempt_count)
@@ -249,17 +256,17 @@ def _audit(step: Step, due: Collection[Gate]) -> None:
     # The rows of the attempts that this step ends are not written yet.
     live -= {
         tokens.attempt_name(run.id, stage.position, attempt.number)
-        for run, stage, attempt in step.moment.changes.ended
+        for run, stage, attempt in txn.ctx.changes.ended
     }
 
-    ended = {each: tokens.place_of(each) for gate in due for each in gate.leases if each not in live}
-    runs = {run.id: run for run in reads.runs(step.connection, {run_id for run_id, _ in ended.values()})}
-    runs |= step.runs
-    for gate in due:
-        leases, gate.leases, gate.stopping = gate.leases, {}, {}
+    ended = {each: tokens.place_of(each) for limiter in due for each in limiter.leases if each not in live}
+    runs = {run.id: run for run in reads.runs(txn.connection, {run_id for run_id, _ in ended.values()})}
+    runs |= txn.runs
+    for limiter in due:
+        leases, limiter.leases, limiter.stopping = limiter.leases, {}, {}
         for each, is_probe in leases.items():
             run = runs.get(ended[each][0]) if each in ended else None
-            if run is not None and (until := stopping.ends_at(run, each, step.moment)):
-                gate.keep_place(each, stored[ended[each]].handler if ended[each] in stored else "", until)
+            if run is not None and (until := stopping.ends_at(run, each, txn.ctx)):
+                limiter.keep_place(each, stored[ended[each]].handler if ended[each] in stored else "", until)
             elif each in live:
-                gate.leases[each] = is_probe
+                limiter.leases[each] = is_probe

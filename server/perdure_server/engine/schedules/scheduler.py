@@ -8,11 +8,11 @@ from perdure_server.core.schedules import ticking
 from perdure_server.core.schedules.ticking import Schedule
 from perdure_server.engine.parts import Outcome, Part
 from perdure_server.engine.schedules.tick_store import StepLedger, changing
-from perdure_server.engine.transaction import Step
+from perdure_server.engine.transaction import Transaction
 from perdure_server.store.queries import schedules as stored
 from perdure_server.store.queries.schedules import ScheduleKey
 
-_SCHEDULES_PER_STEP = 50
+_SCHEDULES_PER_TRANSACTION = 50
 
 
 class _Advance(Part):
@@ -20,28 +20,27 @@ class _Advance(Part):
 
     schedule_key: ScheduleKey
 
-    def __init__(self, step: Step, key: ScheduleKey) -> None:
+    def __init__(self, txn: Transaction, key: ScheduleKey) -> None:
         self.schedule_key = key
         self.could_start_more = False
-        schedule = step.schedules[key]
-        self._most_starts = max(step.bounds.step // schedule.pipeline_cost, 1)
-        if ticking.replaces(schedule, step.moment):
-            self.run_ids = StepLedger(step, schedule).next_to_cancel()
+        schedule = txn.schedules[key]
+        self._most_starts = max(txn.bounds.transaction // schedule.pipeline_cost, 1)
+        if ticking.replaces(schedule, txn.ctx):
+            self.run_ids = StepLedger(txn, schedule).next_to_cancel()
 
-    def cost(self, step: Step) -> int:
-        schedule = step.schedules[self.schedule_key]
-        to_cancel = sum(run.open_count for run in map(step.runs.get, self.run_ids) if run)
+    def cost(self, txn: Transaction) -> int:
+        schedule = txn.schedules[self.schedule_key]
+        to_cancel = sum(run.open_count for run in map(txn.runs.get, self.run_ids) if run)
         # Only for a large pipeline is it worth finding out whether any tick can start.
-        is_idle = schedule.pipeline_cost > step.bounds.part and not (
-            ticking.is_due(schedule, step.moment)
-            or ticking.startable(schedule, StepLedger(step, schedule), 1)
+        is_idle = schedule.pipeline_cost > txn.bounds.part and not (
+            ticking.is_due(schedule, txn.ctx) or ticking.startable(schedule, StepLedger(txn, schedule), 1)
         )
         return 0 if is_idle else schedule.pipeline_cost + to_cancel * STAGE_COST
 
-    def decide(self, step: Step) -> None:
-        if schedule := step.schedules.get(self.schedule_key):
-            with changing(step, schedule, self.run_ids) as ledger:
-                self.could_start_more = ticking.advance(schedule, ledger, self._most_starts, step.moment)
+    def decide(self, txn: Transaction) -> None:
+        if schedule := txn.schedules.get(self.schedule_key):
+            with changing(txn, schedule, self.run_ids) as ledger:
+                self.could_start_more = ticking.advance(schedule, ledger, self._most_starts, txn.ctx)
 
 
 class Scheduler:
@@ -57,53 +56,53 @@ class Scheduler:
     def forget(self) -> None:
         self._next_at, self._nudged = -inf, None
 
-    def tick(self, step: Step) -> None:
-        now = step.moment.now
-        for key, schedule in step.schedules.items():
+    def tick(self, txn: Transaction) -> None:
+        now = txn.ctx.now
+        for key, schedule in txn.schedules.items():
             self._nudge(key, schedule.queued_count > 0)
             self._next_at = min(self._next_at, schedule.next_at or inf)
         if now < self.next_due:
             return
 
         if self._nudged is None:
-            self._nudged = dict.fromkeys(stored.with_queued_ticks(step.connection))
-        earliest = self._earliest(step, _SCHEDULES_PER_STEP)
+            self._nudged = dict.fromkeys(stored.with_queued_ticks(txn.connection))
+        earliest = self._earliest(txn, _SCHEDULES_PER_TRANSACTION)
         keys = {(app, name) for at, app, name in earliest if at <= now}
-        nudged = list(islice(self._nudged, _SCHEDULES_PER_STEP))
+        nudged = list(islice(self._nudged, _SCHEDULES_PER_TRANSACTION))
         for key in nudged:
             del self._nudged[key]
-        keys.update(key for key in nudged if key not in step.reserved)
+        keys.update(key for key in nudged if key not in txn.reserved)
 
-        for schedule in stored.load(step.connection, list(keys), "FOR UPDATE SKIP LOCKED"):
-            self._advance(step, schedule)
+        for schedule in stored.load(txn.connection, list(keys), "FOR UPDATE SKIP LOCKED"):
+            self._advance(txn, schedule)
 
-        following = self._earliest(step, 1) if keys else earliest
+        following = self._earliest(txn, 1) if keys else earliest
         self._next_at = following[0][0] if following else inf
 
-    def _advance(self, step: Step, schedule: Schedule) -> None:
+    def _advance(self, txn: Transaction, schedule: Schedule) -> None:
         key = (schedule.app, schedule.name)
-        step.schedules[key] = schedule
-        advance = _Advance(step, key)
-        step.loader.load_if_free(advance.run_ids)
-        outcome = step.decide(advance)
+        txn.schedules[key] = schedule
+        advance = _Advance(txn, key)
+        txn.loader.load_if_free(advance.run_ids)
+        outcome = txn.decide(advance)
         self._nudge(key, advance.could_start_more or outcome is Outcome.POSTPONED)
 
-    def _earliest(self, step: Step, limit: int) -> list[tuple[float, str, str]]:
+    def _earliest(self, txn: Transaction, limit: int) -> list[tuple[float, str, str]]:
         """Without those that large operations have. The end of an operation has the engine look again."""
         more = limit
         while True:
-            found = stored.earliest(step.connection, more)
-            free = [each for each in found if each[1:] not in step.reserved]
+            found = stored.earliest(txn.connection, more)
+            free = [each for each in found if each[1:] not in txn.reserved]
             if len(free) >= limit or len(found) < more:
                 return free[:limit]
             more *= 4
 
-    def note_changes(self, step: Step, *, ticked: bool) -> None:
+    def note_changes(self, txn: Transaction, *, ticked: bool) -> None:
         """A run that has ended may let a queued tick start."""
-        for run in step.moment.changes.runs.values():
+        for run in txn.ctx.changes.runs.values():
             if run.schedule is not None:
                 self._nudge((run.app, run.schedule), run.status.is_terminal)
-        if step.schedules and not ticked:
+        if txn.schedules and not ticked:
             self.forget()
 
     def _nudge(self, key: ScheduleKey, is_worth_it: bool) -> None:

@@ -9,7 +9,7 @@ from perdure._shared.enums import RunStatus, TickOutcome
 from perdure_server.core.decision import LINE_COST
 from perdure_server.core.model.run import Run
 from perdure_server.core.schedules.ticking import Schedule, Tick
-from perdure_server.engine.transaction import Step
+from perdure_server.engine.transaction import Transaction
 from perdure_server.store.queries import reads
 from perdure_server.store.queries import schedules as stored
 
@@ -19,10 +19,10 @@ _CANCELLED_AT_ONCE = 500
 
 
 class StepLedger:
-    def __init__(self, step: Step, schedule: Schedule, cancellable: Collection[str] = ()) -> None:
+    def __init__(self, txn: Transaction, schedule: Schedule, cancellable: Collection[str] = ()) -> None:
         self._cancellable = cancellable
         self.unwritten: dict[tuple[float, str], Tick] = {}
-        self._step = step
+        self._step = txn
         self._key = (schedule.app, schedule.name)
 
     def pipeline(self) -> bytes:
@@ -58,10 +58,10 @@ class StepLedger:
         run_ids = self.open_run_ids(_UNCANCELLED)[:_CANCELLED_AT_ONCE]
         sizes = {run.id: run.size for run in reads.runs(self._step.connection, run_ids)}
         totals = accumulate(sizes.get(each, 0) for each in run_ids)
-        return run_ids[: max(sum(total <= self._step.bounds.step for total in totals), 1)]
+        return run_ids[: max(sum(total <= self._step.bounds.transaction for total in totals), 1)]
 
     def _at_hand(self) -> dict[str, Run]:
-        return self._step.runs | self._step.moment.changes.runs
+        return self._step.runs | self._step.ctx.changes.runs
 
     def queued(self, limit: int, *, only_backfilled: bool) -> Sequence[Tick]:
         found = stored.queued(self._step.connection, *self._key, limit + len(self.unwritten), only_backfilled)
@@ -78,14 +78,14 @@ class StepLedger:
 
 
 @contextmanager
-def changing(step: Step, schedule: Schedule, cancellable: Collection[str] = ()) -> Iterator[StepLedger]:
+def changing(txn: Transaction, schedule: Schedule, cancellable: Collection[str] = ()) -> Iterator[StepLedger]:
     """Write the schedule and its new ticks when the block ends, unless it refuses."""
-    ledger, key = StepLedger(step, schedule, cancellable), (schedule.app, schedule.name)
+    ledger, key = StepLedger(txn, schedule, cancellable), (schedule.app, schedule.name)
     yield ledger
 
     ticks = ledger.unwritten.values()
     schedule.version += 1
-    step.write_now(stored.write_of(schedule), stored.write_of_ticks(*key, ticks, step.moment.now))
-    step.moment.changes.ticks += [(*key, tick.outcome) for tick in ticks]
-    step.spend(len(ticks) * LINE_COST)
-    step.schedules[key] = schedule
+    txn.write_now(stored.write_of(schedule), stored.write_of_ticks(*key, ticks, txn.ctx.now))
+    txn.ctx.changes.ticks += [(*key, tick.outcome) for tick in ticks]
+    txn.spend(len(ticks) * LINE_COST)
+    txn.schedules[key] = schedule

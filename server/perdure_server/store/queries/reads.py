@@ -13,7 +13,7 @@ from perdure_server.core import hints
 from perdure_server.core.decision import AttemptKey, Copy, EndedAttempt, PayloadKey
 from perdure_server.core.model.run import STAGE_BYTES, Context, Run, Stage
 from perdure_server.core.model.unread_signals import Signal
-from perdure_server.core.policies.limiter import AJAR
+from perdure_server.core.policies.limiter import HAS_CAPACITY
 from perdure_server.store import bulk, row_format, tables
 
 
@@ -32,7 +32,7 @@ class Queued(NamedTuple):
     queued_at: float
     run_id: str
     position: int
-    gate: str
+    limiter: str
 
 
 _stage, _signal = tables.stages.c, tables.signals.c
@@ -41,7 +41,7 @@ _NOT_EXCLUDED = _stage.run_id.not_in(sa.bindparam("excluded", expanding=True))
 _QUEUED = (
     sa.select(_stage.priority, _stage.queued_at, _stage.run_id, _stage.position)
     .where(_stage.app == sa.bindparam("app"), _stage.handler == sa.bindparam("handler"))
-    .where(_stage.gate == sa.bindparam("gate"), _stage.queued_at.is_not(None))
+    .where(_stage.limiter == sa.bindparam("limiter"), _stage.queued_at.is_not(None))
     .order_by(_stage.priority.desc(), _stage.queued_at, _stage.run_id, _stage.position)
     .limit(sa.bindparam("limit"))
 )
@@ -83,8 +83,10 @@ _HAS_WORK = sa.select(
     | sa.exists().where(
         _stage.queued_at.is_not(None),
         _stage.handler.in_(sa.bindparam("handlers", expanding=True)),
-        (_stage.gate == "")
-        | _stage.gate.in_(sa.select(tables.gates.c.name).where(tables.gates.c.due_at == AJAR)),
+        (_stage.limiter == "")
+        | _stage.limiter.in_(
+            sa.select(tables.limiters.c.name).where(tables.limiters.c.due_at == HAS_CAPACITY)
+        ),
     )
 )
 
@@ -194,20 +196,22 @@ def fill_context(connection: Connection, runs: Collection[Run]) -> None:
 
 
 def queued(
-    connection: Connection, app: str, handler: str, gate: str, limit: int, excluded: list[str]
+    connection: Connection, app: str, handler: str, limiter: str, limit: int, excluded: list[str]
 ) -> list[Queued]:
     query = _QUEUED.where(_NOT_EXCLUDED) if excluded else _QUEUED
     found = connection.execute(
-        query, {"app": app, "handler": handler, "gate": gate, "limit": limit, "excluded": excluded}
+        query, {"app": app, "handler": handler, "limiter": limiter, "limit": limit, "excluded": excluded}
     )
-    return [Queued(-priority, at, run_id, position, gate) for priority, at, run_id, position in found.all()]
+    return [
+        Queued(-priority, at, run_id, position, limiter) for priority, at, run_id, position in found.all()
+    ]
 
 
 def queue_heads(
     connection: Connection, queues: Sequence[tuple[str, str]]
 ) -> dict[tuple[str, str], tuple[int, float]]:
     """For each application and handler that has queued stages, the start of its first stage's `Queued`."""
-    rest = "AND gate = '' AND queued_at IS NOT NULL ORDER BY priority DESC, queued_at"
+    rest = "AND limiter = '' AND queued_at IS NOT NULL ORDER BY priority DESC, queued_at"
     found = bulk.firsts(
         connection, tables.stages, ("app", "handler"), queues, ("priority", "queued_at"), rest
     )

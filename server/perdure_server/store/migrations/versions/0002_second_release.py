@@ -35,12 +35,18 @@ def upgrade() -> None:
     op.create_index(
         "perdure_stages_by_version", "perdure_stages", ["run_id", "version"], **_where("position >= 64")
     )
-    op.drop_index("perdure_gates_due", "perdure_gates")
-    op.create_index("perdure_gates_due", "perdure_gates", ["due_at", "app", "name"])
+    _rename_gates()
     _extend_signals()
     _add_operations()
     _add_cleanups()
     _split_schedules()
+
+
+def _rename_gates() -> None:
+    op.drop_index("perdure_gates_due", "perdure_gates")
+    op.rename_table("perdure_gates", "perdure_limiters")
+    op.create_index("perdure_limiters_due", "perdure_limiters", ["due_at", "app", "name"])
+    op.alter_column("perdure_stages", "gate", new_column_name="limiter")
 
 
 def _extend_signals() -> None:
