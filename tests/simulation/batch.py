@@ -10,9 +10,9 @@ import time
 from collections import Counter
 from dataclasses import dataclass, field
 
-from tests.generated.batch import Batch as WorkflowBatch
 from tests.simulation import features
 from tests.simulation.timeline import Broken
+from tests.simulation.workflows.batch import Batch as WorkflowBatch
 from tests.simulation.world import World
 
 

@@ -18,9 +18,7 @@ class Clock:
 
     def set_by(self, connection: Connection) -> None:
         asked_at = time.monotonic()
-        told = connection.exec_driver_sql(
-            "SELECT extract(epoch FROM clock_timestamp())::float8"
-        ).scalar_one()
+        told = connection.exec_driver_sql("SELECT extract(epoch FROM clock_timestamp())::float8").scalar_one()
         took = time.monotonic() - asked_at
 
         offset = told - (asked_at + took / 2)

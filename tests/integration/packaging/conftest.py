@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.packaging.installing import PINNED, ROOT, Environment, run
+from tests.integration.packaging.installing import PINNED, ROOT, Environment, run
 
 NOT_SOURCE = shutil.ignore_patterns(".git", ".venv", ".bench", ".*_cache", ".hypothesis", "node_modules")
 

@@ -1,4 +1,4 @@
-"""What the pages hold, on both databases. How they look and behave is in tests/browser."""
+"""What the pages hold, on both databases. How they look and behave is in tests/integration/browser."""
 
 import html
 import json

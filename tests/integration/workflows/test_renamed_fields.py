@@ -9,7 +9,7 @@ from typing_extensions import TypedDict
 
 from perdure import App, HistoryMismatch, workflow
 from perdure.testing import Environment, replay
-from tests.workflows.test_deploys import deploy
+from tests.integration.workflows.test_deploys import deploy
 
 
 def model(**fields):

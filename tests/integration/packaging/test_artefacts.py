@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.packaging.installing import run
+from tests.integration.packaging.installing import run
 
 pytestmark = pytest.mark.slow
 

@@ -6,7 +6,7 @@ from importlib.metadata import PackageNotFoundError, PathDistribution
 import pytest
 
 from perdure._shared import extras
-from tests.packaging.installing import PINNED, Environment, run
+from tests.integration.packaging.installing import PINNED, Environment, run
 
 METADATA = """\
 Metadata-Version: 2.4

@@ -4,8 +4,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from itertools import zip_longest
 
-from tests.generated.world import World
 from tests.simulation.timeline import Broken, require
+from tests.simulation.workflows.world import World
 
 # The uninterrupted run takes nearly as long as the interrupted one, so only some seeds have one.
 _COMPARED_EVERY = 2

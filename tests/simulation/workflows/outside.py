@@ -5,8 +5,8 @@ import json
 from perdure._shared.errors import Conflict, NotFound, PerdureError
 from perdure.v1 import run_service_pb2 as wire
 from perdure_server.engine.commands import control_commands as commands
-from tests.generated import programs
 from tests.simulation.timeline import require
+from tests.simulation.workflows import programs
 from tests.simulation.workload import APP
 
 

@@ -99,7 +99,9 @@ def test_sigkill_at_every_stage_boundary_repeats_no_finished_call(own_cluster, p
     run = cluster.start("desk", "go")
 
     variables = {"PROVIDER": provider.url, "EFFECTS": str(ledger)}
-    worker = Worker("tests.agents.dying_app:app", cluster.address, "--slots", 1, env=variables, cwd=ROOT)
+    worker = Worker(
+        "tests.integration.agents.dying_app:app", cluster.address, "--slots", 1, env=variables, cwd=ROOT
+    )
     kills = 0
     with worker:
         while not (view := run.view()).is_terminal:

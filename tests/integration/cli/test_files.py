@@ -14,7 +14,7 @@ from perdure._pipeline import WaitOptions, stage_messages
 from perdure_server.cli import cli
 from perdure_server.cli.pipeline_file import check_pipeline, read_pipeline, read_stages, shapes
 
-DOCS = (Path(__file__).parents[2] / "docs" / "files.md").read_text()
+DOCS = (Path(__file__).parents[3] / "docs" / "files.md").read_text()
 EXAMPLE = re.search(r"```yaml\n(.*?)```", DOCS, re.DOTALL)[1]
 
 # What follows it begins at line 5, column 5.

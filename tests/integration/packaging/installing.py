@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from _processes import Process
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 PINNED = ("--constraints", ROOT / "tools" / "requirements" / "dev.txt")
 
 # Each could lead back to the checkout, or to another server.

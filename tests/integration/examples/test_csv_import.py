@@ -56,7 +56,7 @@ def test_a_killed_import_resumes_within_its_limit_and_stores_every_row_once(tmp_
 
         def start_worker(**more):
             env = {"DATABASE_URL": f"sqlite:///{tmp_path}/contacts.db", "LEDGER": str(ledger), **more}
-            target = "tests.examples.watched_import:app"
+            target = "tests.integration.examples.watched_import:app"
             return stack.enter_context(Worker(target, server.address, env=env, cwd=ROOT))
 
         def start_import(customer):

@@ -9,7 +9,7 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 from perdure import Client
-from tests.packaging.installing import ROOT, run
+from tests.integration.packaging.installing import ROOT, run
 from tests.support.web import get
 
 pytestmark = pytest.mark.slow

@@ -7,7 +7,7 @@ import pytest
 
 from _processes import PERDURE, Process, Server, wait_until
 from perdure import Context, Failure, Pipeline, Stage
-from tests.cli.terminal import Terminal
+from tests.integration.cli.terminal import Terminal
 from tests.support.cluster import Cluster
 
 HOSTILE = "[blink]x[/] \x1b]0;title\x07\x1b[2J\x9b2J"

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from perdure import App, workflow
-from tests.workflows.test_deploys import deploy
+from tests.integration.workflows.test_deploys import deploy
 
 
 def inbox(*, passes_on):

@@ -30,12 +30,12 @@ from perdure_server.views.common import Look
 from perdure_server.views.histories import get_history
 from perdure_server.views.masking import Masker
 from perdure_server.views.waiting import Waits
-from tests.generated import interpreter, programs
-from tests.generated.outside import Operator, name_of
-from tests.generated.provider import Provider
-from tests.generated.servers import Servers
-from tests.generated.stories import Stories
 from tests.simulation.timeline import require
+from tests.simulation.workflows import interpreter, programs
+from tests.simulation.workflows.outside import Operator, name_of
+from tests.simulation.workflows.provider import Provider
+from tests.simulation.workflows.servers import Servers
+from tests.simulation.workflows.stories import Stories
 from tests.simulation.workload import APP
 from tests.simulation.world import errors_raised
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.generated.batch import Batch
+from tests.simulation.workflows.batch import Batch
 
 # A batch in which one of these never happened would have proved little.
 OCCASIONS = [
