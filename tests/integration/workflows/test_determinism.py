@@ -21,7 +21,7 @@ from perdure_server.core.decision import Changes, DecisionContext, Ids, Payload
 from perdure_server.core.runs import control, starting
 from perdure_server.core.waits import approvals
 from perdure_server.core.workflows import history_pages
-from perdure_server.engine.dispatch.task_requests import Poll, Queue
+from perdure_server.engine.dispatch.task_requests import Queue, TaskRequest
 from perdure_server.engine.dispatch.tasks import Hand
 from tests.support import programs
 from tests.support.cluster import ROOT
@@ -50,7 +50,7 @@ class InMemory:
         }
 
     def lease(self, stage, offer):
-        hand = Hand(Poll("app", wire.LeaseRequest(worker_id="w", handlers=[offer])))
+        hand = Hand(TaskRequest("app", wire.LeaseRequest(worker_id="w", handlers=[offer])))
         hand.take(self.run, stage, Queue("app", offer.name), self.ctx)
         self.commit()
         (task,) = hand.tasks({key: self.payloads[key] for key in hand.payload_keys()}, "timeline")
