@@ -12,7 +12,7 @@ from _postgres import pgbouncer, standby_of, throwaway_postgres
 from _processes import Server, wait_until
 from _proxy import Proxy
 from perdure import App, Client, Pipeline, Unauthorized, workflow
-from perdure_server.cli.direct_keys import DirectKeys
+from perdure_server.cli.commands.database_keys import DirectKeys
 from perdure_server.store.backends import backups
 from tests.support.cluster import Cluster, execute, perdure, stage_when
 from tests.support.raw import outputs, refused, stage

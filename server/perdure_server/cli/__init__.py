@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from perdure_server.cli import (
+from perdure_server.cli.commands import (
     control,
     databases,
     dev,
@@ -18,12 +18,12 @@ from perdure_server.cli import (
     policies,
     runs,
     schedules,
-    serve,
-    starting,
-    work,
+    server,
+    start,
+    worker,
 )
-from perdure_server.cli.examples import add_examples
-from perdure_server.cli.exits import BriefErrors
+from perdure_server.cli.errors import BriefErrors
+from perdure_server.cli.help_examples import add_examples
 
 cli = typer.Typer(
     cls=BriefErrors,
@@ -35,9 +35,9 @@ cli = typer.Typer(
 )
 
 _PANELS: dict[str, list[Callable[..., None]]] = {
-    "Serve": [dev.dev, serve.server, work.worker, histories.replay],
+    "Serve": [dev.dev, server.server, worker.worker, histories.replay],
     "Look": [runs.runs, runs.show, runs.watch, logs.logs, runs.workers, histories.history],
-    "Start and answer": [starting.start, control.signal, control.approve, control.reject],
+    "Start and answer": [start.start, control.signal, control.approve, control.reject],
     "Control": [
         control.cancel,
         control.pause,

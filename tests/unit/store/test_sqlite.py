@@ -13,7 +13,7 @@ import sqlalchemy as sa
 
 from perdure import App, Pipeline, Stage
 from perdure.testing import Environment
-from perdure_server.cli.direct_keys import DirectKeys
+from perdure_server.cli.commands.database_keys import DirectKeys
 from perdure_server.store.backends import backups
 from perdure_server.store.database import Database
 from tests.support.cluster import perdure

@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 from perdure import InvalidRequest, Pipeline, Stage
 from perdure._pipeline import pipeline_message
 from perdure._shared import limits
-from perdure_server.cli.pipeline_file import building, json_text
-from perdure_server.cli.pipeline_file.flaws import Flaw, line_and_column
-from perdure_server.cli.pipeline_file.json_text import parse_json
+from perdure_server.cli.pipeline_file import building, json_parser
+from perdure_server.cli.pipeline_file.errors import Flaw, line_and_column
+from perdure_server.cli.pipeline_file.json_parser import parse_json
 
 __all__ = ["check_pipeline", "parse_json", "read_pipeline", "read_stages"]
 
@@ -47,19 +47,19 @@ def _read(path: Path, build: Callable[[Any], T]) -> T:
     if not text or text.isspace():
         raise InvalidRequest(f"{path} is empty")
 
-    locate = json_text.locate
+    locate = json_parser.locate
     try:
         try:
-            document = json_text.parse(text)
-        except json_text.NotJson:
+            document = json_parser.parse(text)
+        except json_parser.NotJson:
             if path.suffix.lower() == ".json":
                 raise
 
             # Imported here, so that the other commands start without the YAML library.
-            from perdure_server.cli.pipeline_file import yaml_text
+            from perdure_server.cli.pipeline_file import yaml_parser
 
             limits.check_size(limits.size_of(text), limits.REQUEST_BYTES, str(path))
-            document, locate = yaml_text.parse(text), yaml_text.locate
+            document, locate = yaml_parser.parse(text), yaml_parser.locate
         return build(document)
     except Flaw as flaw:
         offset = locate(text, flaw.trail, flaw.is_in_key) if flaw.offset is None else flaw.offset

@@ -5,7 +5,7 @@ from typing import Any
 from perdure import InvalidRequest, Pipeline, Poll, Retry, Stage
 from perdure._shared import limits
 from perdure_server.cli.pipeline_file import shapes
-from perdure_server.cli.pipeline_file.flaws import Flaw, Trail
+from perdure_server.cli.pipeline_file.errors import Flaw, Trail
 
 
 def pipeline(document: Any) -> Pipeline:

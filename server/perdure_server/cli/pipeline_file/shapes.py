@@ -5,7 +5,7 @@ from difflib import get_close_matches
 from typing import Any, NamedTuple
 
 from perdure._shared.limits import quoted
-from perdure_server.cli.pipeline_file.flaws import Flaw, Trail
+from perdure_server.cli.pipeline_file.errors import Flaw, Trail
 
 
 class Shape(NamedTuple):

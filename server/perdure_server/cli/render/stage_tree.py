@@ -9,8 +9,8 @@ from rich.text import Text
 
 from perdure import StageStatus
 from perdure.v1.outline_service_pb2 import StageOutline
-from perdure_server.cli.outlines import Counts, Outline, status_of
-from perdure_server.cli.output import coloured, plain, shortened, table, time_span
+from perdure_server.cli.outline_reader import Counts, Outline, status_of
+from perdure_server.cli.render.output import coloured, plain, shortened, table, time_span
 
 # A handler that appends itself nests without end. Deeper stages are listed at this depth.
 _DEEPEST = 8

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from perdure_server.cli.options import DEFAULT_DB, Db
-from perdure_server.cli.output import plain, print_lines, table
+from perdure_server.cli.render.output import plain, print_lines, table
 
 commands = typer.Typer(help="Migrate, back up and restore the database.", no_args_is_help=True)
 

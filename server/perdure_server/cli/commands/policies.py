@@ -15,7 +15,7 @@ from perdure_server.cli.options import (
     parse_duration,
     parse_labels,
 )
-from perdure_server.cli.output import plain, print_json, print_lines, table
+from perdure_server.cli.render.output import plain, print_json, print_lines, table
 
 commands = typer.Typer(help="Set retries, timeouts and limits on the server.", no_args_is_help=True)
 

@@ -9,8 +9,8 @@ from typing import Annotated
 import typer
 import uvloop
 
-from perdure_server.cli.log_format import log_to_stderr
 from perdure_server.cli.options import DEFAULT_ADDRESS, DEFAULT_DB, Db, JsonLogs, parse_duration
+from perdure_server.cli.process.log_format import log_to_stderr
 
 DEFAULT_HTTP = "127.0.0.1:7421"
 

@@ -12,12 +12,12 @@ from rich.text import Text
 
 from perdure import Run, RunStatus
 from perdure.v1.outline_service_pb2 import StageOutline
-from perdure_server.cli import run_report
-from perdure_server.cli.exits import Exit
-from perdure_server.cli.next_steps import Commands, needs_attention
-from perdure_server.cli.outlines import Outline, Outliner, status_of
-from perdure_server.cli.output import coloured, plain, print_lines, table
-from perdure_server.cli.stage_tree import detail, stage_tree
+from perdure_server.cli.errors import Exit
+from perdure_server.cli.outline_reader import Outline, Outliner, status_of
+from perdure_server.cli.render import run_report
+from perdure_server.cli.render.next_steps import Commands, needs_attention
+from perdure_server.cli.render.output import coloured, plain, print_lines, table
+from perdure_server.cli.render.stage_tree import detail, stage_tree
 
 # In a pipe, every change is told for a run of up to this many stages.
 _STAGES_IN_A_PIPE = 200

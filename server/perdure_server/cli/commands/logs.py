@@ -9,7 +9,6 @@ from rich.text import Text
 
 from perdure import Client, LogEntry
 from perdure_server.cli import completion
-from perdure_server.cli.finding import find_run
 from perdure_server.cli.options import (
     DEFAULT_ADDRESS,
     DEFAULT_TIMEOUT,
@@ -20,7 +19,8 @@ from perdure_server.cli.options import (
     Timeout,
     parse_labels,
 )
-from perdure_server.cli.output import coloured, local_time, pairs, plain, print_json, print_lines
+from perdure_server.cli.render.output import coloured, local_time, pairs, plain, print_json, print_lines
+from perdure_server.cli.run_lookup import find_run
 
 _LEVEL_WIDTH = len("WARNING")
 _WIDEST_SOURCE = 32

@@ -8,7 +8,7 @@ import typer
 
 from perdure import Client
 from perdure_server.cli.options import DEFAULT_ADDRESS, DEFAULT_TIMEOUT, Address, AsJson, Timeout
-from perdure_server.cli.output import local_time, plain, print_json, print_lines, table
+from perdure_server.cli.render.output import local_time, plain, print_json, print_lines, table
 
 commands = typer.Typer(help="Make, list and revoke API keys.", no_args_is_help=True)
 
@@ -97,6 +97,6 @@ def _keys(db: str | None, address: str, timeout: float) -> Iterator[Any]:
             yield client.keys
     else:
         # Imported here, so that the other commands start without the database libraries.
-        from perdure_server.cli.direct_keys import DirectKeys
+        from perdure_server.cli.commands.database_keys import DirectKeys
 
         yield DirectKeys(db)

@@ -8,8 +8,8 @@ from typing import Any
 from perdure import Client, InvalidRequest, NotFound, Run, RunSummary
 from perdure._shared.errors import Forbidden
 from perdure._shared.limits import quoted
-from perdure_server.cli.exits import ListedError
-from perdure_server.cli.output import local_time, table
+from perdure_server.cli.errors import ListedError
+from perdure_server.cli.render.output import local_time, table
 
 _WORKING_SECONDS = 60
 _ID_LENGTH = 26

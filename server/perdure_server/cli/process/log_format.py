@@ -6,7 +6,7 @@ import sys
 from datetime import UTC, datetime
 from typing import TextIO
 
-from perdure_server.cli.output import plain
+from perdure_server.cli.render.output import plain
 
 
 class _JsonFormatter(logging.Formatter):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from perdure._shared import limits
-from perdure_server.cli.pipeline_file.flaws import Flaw, Trail, repeated_key
+from perdure_server.cli.pipeline_file.errors import Flaw, Trail, repeated_key
 from perdure_server.cli.pipeline_file.yaml_scalars import CORE_TAG, UNKNOWN_TAG, Unreadable, meaning
 
 # The library's classes for events have no exact types.

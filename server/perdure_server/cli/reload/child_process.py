@@ -6,8 +6,8 @@ import sys
 import threading
 
 from perdure import PerdureError
-from perdure_server.cli.output import plain
-from perdure_server.cli.work import worker
+from perdure_server.cli.commands.worker import worker
+from perdure_server.cli.render.output import plain
 
 
 def main() -> None:

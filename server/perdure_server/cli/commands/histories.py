@@ -6,11 +6,11 @@ import typer
 
 from perdure import App, Client, Conflict, HistoryMismatch, NotFound, RunStatus, StageStatus
 from perdure._workflow.replay import replay as replay_history
-from perdure_server.cli.exits import Exit
-from perdure_server.cli.finding import named_run
+from perdure_server.cli.commands.worker import Target, load_app
+from perdure_server.cli.errors import Exit
 from perdure_server.cli.options import DEFAULT_ADDRESS, DEFAULT_TIMEOUT, Address, AsJson, RunName, Timeout
-from perdure_server.cli.output import plain, print_json
-from perdure_server.cli.work import Target, load_app
+from perdure_server.cli.render.output import plain, print_json
+from perdure_server.cli.run_lookup import named_run
 
 _READS = 5
 

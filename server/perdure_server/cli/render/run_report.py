@@ -6,10 +6,10 @@ from datetime import UTC, datetime
 from rich.text import Text
 
 from perdure import ErrorView, RunSummary
-from perdure_server.cli.next_steps import Commands, next_steps
-from perdure_server.cli.outlines import Outline
-from perdure_server.cli.output import coloured, local_time, pairs, plain, shortened, table, time_span
-from perdure_server.cli.stage_tree import by_status, stage_tree
+from perdure_server.cli.outline_reader import Outline
+from perdure_server.cli.render.next_steps import Commands, next_steps
+from perdure_server.cli.render.output import coloured, local_time, pairs, plain, shortened, table, time_span
+from perdure_server.cli.render.stage_tree import by_status, stage_tree
 from perdure_server.wording import counted
 
 _HEADLINE_LENGTH = 300

@@ -12,9 +12,9 @@ import typer
 
 from perdure import App, InvalidRequest, PerdureError, Worker
 from perdure._shared.extras import missing_extra
-from perdure_server.cli.log_format import log_to_stderr
 from perdure_server.cli.options import DEFAULT_ADDRESS, Address, JsonLogs
-from perdure_server.cli.stop_signals import on_stop_signal
+from perdure_server.cli.process.log_format import log_to_stderr
+from perdure_server.cli.process.stop_signals import on_stop_signal
 
 Target = Annotated[str, typer.Argument(metavar="MODULE:APP", help="The App, found from the current folder.")]
 

@@ -10,7 +10,7 @@ from sqlalchemy import Connection
 from perdure._client.keys import KeyView, NewKey, key_view
 from perdure._shared.api_keys import new_key
 from perdure._shared.errors import NotFound
-from perdure_server.cli.output import plain
+from perdure_server.cli.render.output import plain
 from perdure_server.core import api_keys
 from perdure_server.store.database import STALE_SECONDS, Database
 from perdure_server.store.queries import keys as stored

@@ -7,10 +7,10 @@ from typing import Annotated
 import typer
 
 from perdure import InvalidRequest, RerunPreview, RunCancelled
-from perdure_server.cli.finding import run_to_change
 from perdure_server.cli.options import DEFAULT_ADDRESS, DEFAULT_TIMEOUT, Address, RunName, Timeout
-from perdure_server.cli.output import plain, print_json
 from perdure_server.cli.pipeline_file import parse_json, read_stages
+from perdure_server.cli.render.output import plain, print_json
+from perdure_server.cli.run_lookup import run_to_change
 from perdure_server.wording import counted
 
 StageName = Annotated[str, typer.Argument(metavar="STAGE", help="The stage's name.")]

@@ -14,7 +14,7 @@ from pathlib import Path
 import watchfiles
 
 from perdure import PerdureError
-from perdure_server.cli.output import plain
+from perdure_server.cli.render.output import plain
 
 log = logging.getLogger("perdure.dev")
 
@@ -54,7 +54,7 @@ class _Worker:
         far_end, near_end = os.pipe()
         self._lifeline = os.fdopen(near_end, "wb", buffering=0)
         # With -P, a file of the user's can't take the place of a module that Perdure imports.
-        python = [sys.executable, "-P", "-u", "-m", "perdure_server.cli.dev_worker"]
+        python = [sys.executable, "-P", "-u", "-m", "perdure_server.cli.reload.child_process"]
         self._process = subprocess.Popen(
             [*python, target, address, str(far_end)], pass_fds=[far_end], start_new_session=True
         )

@@ -11,10 +11,10 @@ import typer
 import uvloop
 
 from perdure import Unavailable
-from perdure_server.cli.log_format import log_to_stderr
+from perdure_server.cli.commands.server import DEFAULT_HTTP, LeaseSeconds, Listen, set_by
 from perdure_server.cli.options import DEFAULT_ADDRESS, DEFAULT_DB, Db
-from perdure_server.cli.output import print_lines, table
-from perdure_server.cli.serve import DEFAULT_HTTP, LeaseSeconds, Listen, set_by
+from perdure_server.cli.process.log_format import log_to_stderr
+from perdure_server.cli.render.output import print_lines, table
 
 
 def dev(
@@ -60,7 +60,7 @@ async def _develop(target: str | None, db: str, listen: str, http: str | None, l
 
 async def _reload_until(stop: asyncio.Event, target: str, address: str) -> None:
     """Returns once the worker has ended, since it needs the server to hand its leases back to."""
-    from perdure_server.cli.reloading import keep_worker_current
+    from perdure_server.cli.reload.reloader import keep_worker_current
 
     stopping = threading.Event()
     relay = asyncio.create_task(stop.wait())

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from perdure import InvalidRequest
 from perdure._shared import limits
-from perdure_server.cli.pipeline_file.flaws import Flaw, Trail, repeated_key
+from perdure_server.cli.pipeline_file.errors import Flaw, Trail, repeated_key
 
 _TOKEN = re.compile(rf'(?P<key>{limits.JSON_STRING})\s*:|{limits.JSON_STRING}|[\[\]{{}}]|[^\s,\[\]{{}}"]+')
 

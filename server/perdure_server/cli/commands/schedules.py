@@ -16,8 +16,8 @@ from perdure_server.cli.options import (
     PipelineFile,
     Timeout,
 )
-from perdure_server.cli.output import coloured, local_time, plain, print_json, print_lines, table
 from perdure_server.cli.pipeline_file import read_pipeline
+from perdure_server.cli.render.output import coloured, local_time, plain, print_json, print_lines, table
 
 commands = typer.Typer(help="Start runs by the clock.", no_args_is_help=True)
 

@@ -9,7 +9,7 @@ import typer
 from typer.core import TyperGroup
 
 from perdure import PerdureError
-from perdure_server.cli.output import plain
+from perdure_server.cli.render.output import plain
 
 
 class Exit(IntEnum):

@@ -8,9 +8,7 @@ from rich.text import Text
 
 from perdure import Client, RunStatus, RunSummary
 from perdure_server.cli import completion
-from perdure_server.cli.exits import Exit
-from perdure_server.cli.finding import named_run
-from perdure_server.cli.next_steps import Commands
+from perdure_server.cli.errors import Exit
 from perdure_server.cli.options import (
     DEFAULT_ADDRESS,
     DEFAULT_TIMEOUT,
@@ -22,8 +20,9 @@ from perdure_server.cli.options import (
     parse_labels,
     parse_past_time,
 )
-from perdure_server.cli.outlines import Outliner
-from perdure_server.cli.output import (
+from perdure_server.cli.outline_reader import Outliner
+from perdure_server.cli.render.next_steps import Commands
+from perdure_server.cli.render.output import (
     coloured,
     local_time,
     print_json,
@@ -33,8 +32,9 @@ from perdure_server.cli.output import (
     table,
     time_span,
 )
-from perdure_server.cli.run_report import report
-from perdure_server.cli.watching import interruptible, watch_to_end
+from perdure_server.cli.render.progress import interruptible, watch_to_end
+from perdure_server.cli.render.run_report import report
+from perdure_server.cli.run_lookup import named_run
 
 _STAGES_SHOWN = 60
 _EXIT_OF_STATUS = {

@@ -6,12 +6,12 @@ from typing import Annotated
 import typer
 
 from perdure import InvalidRequest, Pipeline
-from perdure_server.cli.finding import patient_client
-from perdure_server.cli.next_steps import Commands
 from perdure_server.cli.options import DEFAULT_ADDRESS, DEFAULT_TIMEOUT, Address, PipelineFile, Timeout
-from perdure_server.cli.output import plain, print_json
 from perdure_server.cli.pipeline_file import check_pipeline, read_pipeline
-from perdure_server.cli.watching import interruptible, watch_to_end
+from perdure_server.cli.render.next_steps import Commands
+from perdure_server.cli.render.output import plain, print_json
+from perdure_server.cli.render.progress import interruptible, watch_to_end
+from perdure_server.cli.run_lookup import patient_client
 
 
 def start(

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from perdure import RunStatus, StageStatus
 from perdure.v1.outline_service_pb2 import StageOutline
 from perdure_server.cli.options import DEFAULT_ADDRESS
-from perdure_server.cli.outlines import Outline, status_of
+from perdure_server.cli.outline_reader import Outline, status_of
 
 _MOST_STEPS = 6
 _MOST_URGENT_FIRST = [

@@ -1,0 +1,1 @@
+"""The worker of `perdure dev`, which is restarted whenever a Python file is saved."""

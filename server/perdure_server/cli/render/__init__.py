@@ -1,0 +1,1 @@
+"""Turns runs and stages into text for a terminal or a pipe."""
