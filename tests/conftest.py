@@ -6,8 +6,8 @@ from contextlib import ExitStack
 import pytest
 from hypothesis import HealthCheck, settings
 
-from _postgres import postgres_programs, throwaway_postgres
-from _processes import Server
+from lib.postgres import postgres_programs, throwaway_postgres
+from lib.processes import Server
 from tests.support.cluster import Cluster
 from tests.support.timed import Timed
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import perdure
 import perdure_server
-from _postgres import throwaway_postgres
+from lib.postgres import throwaway_postgres
 from perdure import Breaker, Client, Policy, Rate, Retry
 from tests.compat import receipts, stored
 from tests.compat.app import FIRST_DEPLOY, HOUR, SECOND_DEPLOY, app, world

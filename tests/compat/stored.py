@@ -7,7 +7,7 @@ import subprocess
 from contextlib import closing
 from pathlib import Path
 
-from _postgres import postgres_programs
+from lib.postgres import postgres_programs
 
 FOLDER = Path(__file__).parent / "first_release"
 DATABASES = {"sqlite": FOLDER / "sqlite.db.gz", "postgresql": FOLDER / "postgresql.sql.gz"}

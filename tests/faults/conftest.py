@@ -2,9 +2,9 @@ from contextlib import ExitStack
 
 import pytest
 
-from _environment import ROOT
-from _languages import LANGUAGES, conformance_worker, missing_program
-from _processes import Process
+from lib.environment import ROOT
+from lib.languages import LANGUAGES, conformance_worker, missing_program
+from lib.processes import Process
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from _processes import Server, wait_until
+from lib.processes import Server, wait_until
 from perdure import PerdureError, Pipeline
 from tests.support.cluster import Cluster, execute
 from tests.support.raw import outputs, stage

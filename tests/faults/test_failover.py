@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from _nginx import documented_nginx, nginx_program
-from _processes import Server, free_port, wait_until
-from _proxy import Proxy
-from conforming.rigs import Hold
+from lib.conformance.rigs import Hold
+from lib.nginx import documented_nginx, nginx_program
+from lib.processes import Server, free_port, wait_until
+from lib.proxy import Proxy
 from perdure import Client
 from tests.support.cluster import outcomes, perdure
 

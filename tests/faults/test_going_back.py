@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from _postgres import pgbouncer, standby_of, throwaway_postgres
-from _processes import Server, wait_until
-from _proxy import Proxy
+from lib.postgres import pgbouncer, standby_of, throwaway_postgres
+from lib.processes import Server, wait_until
+from lib.proxy import Proxy
 from perdure import App, Client, Pipeline, Unauthorized, workflow
 from perdure_server.cli.commands.database_keys import DirectKeys
 from perdure_server.store.backends import backups

@@ -12,7 +12,7 @@ from pathlib import Path
 import grpc
 import pytest
 
-from _processes import wait_until
+from lib.processes import wait_until
 from perdure import AsyncClient, Pipeline
 from perdure.v1.batch_service_pb2 import ExchangeRequest
 from perdure.v1.pipeline_pb2 import Pipeline as PipelineMessage

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from _postgres import throwaway_postgres
-from _processes import Server, wait_until
+from lib.postgres import throwaway_postgres
+from lib.processes import Server, wait_until
 from perdure import Pipeline, Stage
 from tests.support.cluster import Cluster, outcomes, stage_when
 

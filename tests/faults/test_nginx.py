@@ -7,9 +7,9 @@ from http.client import HTTPSConnection
 
 import pytest
 
-from _nginx import default_nginx, documented_nginx, nginx_program
-from _processes import Server, wait_until
-from conforming.rigs import Hold
+from lib.conformance.rigs import Hold
+from lib.nginx import default_nginx, documented_nginx, nginx_program
+from lib.processes import Server, wait_until
 from perdure import AsyncClient, Client, InvalidRequest, Pipeline, Stage, Unavailable
 from tests.support.cluster import outcomes, perdure
 

@@ -1,7 +1,7 @@
 import grpc
 import psycopg
 
-from _processes import Server, wait_until
+from lib.processes import Server, wait_until
 from perdure.v1 import run_service_pb2 as wire
 from tests.support.cluster import Cluster, execute
 from tests.support.raw import stage

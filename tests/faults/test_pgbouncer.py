@@ -8,8 +8,8 @@ from contextlib import ExitStack
 
 import pytest
 
-from _postgres import pgbouncer, pgbouncer_program
-from _processes import Server, wait_until
+from lib.postgres import pgbouncer, pgbouncer_program
+from lib.processes import Server, wait_until
 from perdure import Context, Pipeline, Policy, RunCancelled, Stage, workflow
 from tests.support.cluster import Cluster, execute, stage_when
 

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 import psycopg
 import pytest
 
-from _processes import Server, wait_until
+from lib.processes import Server, wait_until
 from perdure import App, Client, Context, Pipeline, Policy, Stage, Worker
 from perdure._background import in_background
 from perdure.v1 import worker_service_pb2 as wire

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import pytest
 
-from _processes import Server, wait_until
+from lib.processes import Server, wait_until
 from perdure import Client, Pipeline, Poll
 from tests.support.cluster import stage_when
 

@@ -7,8 +7,8 @@ import time
 
 import pytest
 
-from _processes import wait_until
-from _proxy import Proxy
+from lib.processes import wait_until
+from lib.proxy import Proxy
 from perdure import Context, Failure, Pipeline, Stage
 from tests.support.cluster import outcomes, stage_when
 

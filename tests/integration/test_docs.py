@@ -15,7 +15,7 @@ from typer.main import get_command
 
 import perdure
 import perdure.testing
-from _processes import Process, free_port
+from lib.processes import Process, free_port
 from perdure_server.cli import cli
 
 ROOT = Path(__file__).parents[2]

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
-import _processes
-from _processes import PERDURE, wait_until
+from lib import processes
+from lib.processes import PERDURE, wait_until
 from perdure import App, Client, Conflict, RunStatus, Worker
 from perdure._background import in_background
 from tests.support.raw import Raw
@@ -48,7 +48,7 @@ class Cluster(ExitStack):
         env = {"LEDGER": str(self.folder / "ledger")}
         target = "tests.support.ledger_app:app"
         return self.enter_context(
-            _processes.Worker(target, address or self.address, *flags, env=env, cwd=ROOT)
+            processes.Worker(target, address or self.address, *flags, env=env, cwd=ROOT)
         )
 
     def ledger(self):

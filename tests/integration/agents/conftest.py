@@ -1,6 +1,6 @@
 import pytest
 
-from _processes import Server
+from lib.processes import Server
 from tests.support.provider import Provider
 
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 import pytest
 from pydantic_ai import Agent
 
-from _processes import Worker, wait_until
+from lib.processes import Worker, wait_until
 from perdure import App
 from perdure.testing import replay
 from tests.support.cluster import ROOT, execute

@@ -1,7 +1,7 @@
 import pytest
 from pydantic_ai import Agent, ModelRetry
 
-from _processes import free_port
+from lib.processes import free_port
 from perdure import App, Retry, Worker
 from perdure._background import in_background
 from tests.support.cluster import outcomes, stage_when

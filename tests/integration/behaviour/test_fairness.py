@@ -1,6 +1,6 @@
 from collections import Counter
 
-from _processes import wait_until
+from lib.processes import wait_until
 from perdure import Context, Pipeline, Stage
 from perdure.v1 import worker_service_pb2 as wire
 

@@ -3,7 +3,7 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from _processes import wait_until
+from lib.processes import wait_until
 from perdure import Pipeline, Retry, Stage
 from perdure.v1 import run_pb2
 from perdure.v1.worker_service_pb2 import LeaseRequest, Task

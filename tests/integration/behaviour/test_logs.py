@@ -3,7 +3,7 @@ import threading
 
 import pytest
 
-from _processes import wait_until
+from lib.processes import wait_until
 from perdure import Context, InvalidRequest, NotFound, Pipeline, Retry
 
 

@@ -3,8 +3,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from _processes import wait_until
-from _proxy import Proxy
+from lib.processes import wait_until
+from lib.proxy import Proxy
 from perdure import Client, Conflict, Pipeline
 from perdure.v1.log_service_pb2 import WriteLogRequest
 from tests.support.raw import refused, stage

@@ -2,7 +2,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from _processes import Server, wait_until
+from lib.processes import Server, wait_until
 from perdure import NotFound, Pipeline
 from perdure_server.store import tables
 from tests.support.cluster import Cluster, execute

@@ -4,7 +4,7 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from _processes import Server
+from lib.processes import Server
 from perdure import Client, Context, InvalidRequest, NotFound, Pipeline
 from perdure.v1.schedule_service_pb2 import Timing
 from tests.support.cluster import execute

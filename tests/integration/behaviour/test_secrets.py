@@ -4,7 +4,7 @@ from secrets import token_hex
 import pytest
 from pydantic import SecretStr, TypeAdapter
 
-from _processes import wait_until
+from lib.processes import wait_until
 from perdure import Conflict, Context, Failure, Pipeline, Retry, RunFailed
 from tests.support.cluster import stage_when
 from tests.support.raw import stage

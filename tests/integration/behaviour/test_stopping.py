@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from _processes import wait_until
+from lib.processes import wait_until
 from perdure import Conflict, Context, Pipeline, Policy, Retry
 from tests.support.cluster import outcomes, stage_when
 from tests.support.raw import stage

@@ -3,8 +3,8 @@ from contextlib import ExitStack
 import pytest
 from playwright.sync_api import expect
 
-from _browser import chromium, chromium_program
-from _processes import Server
+from lib.browser import chromium, chromium_program
+from lib.processes import Server
 from tests.support.cluster import Cluster
 
 expect.set_options(timeout=60_000)

@@ -9,7 +9,7 @@ import sys
 import termios
 from contextlib import suppress
 
-from _processes import PERDURE, wait_until
+from lib.processes import PERDURE, wait_until
 
 # Ctrl-C reaches only a session that has the terminal as its own.
 _TAKE_TERMINAL = """

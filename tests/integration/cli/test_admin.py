@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from _processes import Server, wait_until
+from lib.processes import Server, wait_until
 from perdure import Client, Pipeline, Unauthorized
 from tests.support.cluster import Cluster, execute, perdure
 

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from _processes import PERDURE, Process
+from lib.processes import PERDURE, Process
 from perdure import Pipeline
 from tests.support.cluster import statuses
 from tests.support.raw import stage

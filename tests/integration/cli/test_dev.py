@@ -9,7 +9,7 @@ from urllib.request import ProxyHandler, build_opener
 import psutil
 import pytest
 
-from _processes import PERDURE, Process, wait_until
+from lib.processes import PERDURE, Process, wait_until
 from perdure import Client
 from tests.support.cluster import perdure, stage_when
 

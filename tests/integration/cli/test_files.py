@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from _processes import Server
+from lib.processes import Server
 from perdure import Client, InvalidRequest, Pipeline, Poll, Retry, Stage
 from perdure._pipeline import WaitOptions, stage_messages
 from perdure_server.cli import cli

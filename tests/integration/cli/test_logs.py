@@ -7,7 +7,7 @@ from itertools import islice
 import psycopg
 import pytest
 
-from _processes import PERDURE, Process, Server, wait_until
+from lib.processes import PERDURE, Process, Server, wait_until
 from perdure import AsyncClient, Client
 from perdure.v1.log_service_pb2 import ListLogsRequest
 from perdure_server.core.decision import Ids

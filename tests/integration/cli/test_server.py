@@ -4,7 +4,7 @@ import stat
 
 import pytest
 
-from _processes import PERDURE, Process, Server, free_port, wait_until
+from lib.processes import PERDURE, Process, Server, free_port, wait_until
 from perdure.v1.worker_service_pb2 import LeaseRequest
 from tests.support.cluster import execute, perdure
 

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from _processes import PERDURE, Process, Server, wait_until
+from lib.processes import PERDURE, Process, Server, wait_until
 from perdure import Context, Failure, Pipeline, Stage
 from tests.integration.cli.terminal import Terminal
 from tests.support.cluster import Cluster

@@ -2,7 +2,7 @@ import socket
 
 import pytest
 
-from _processes import Server, Worker, free_port
+from lib.processes import Server, Worker, free_port
 from perdure import Client
 from tests.support.cluster import perdure
 

@@ -38,5 +38,5 @@ FAULTS = {
 if __name__ == "__main__":
     for patch in FAULTS[sys.argv[1]]:
         setattr(*patch)
-    sys.argv[1:] = ["worker", "conforming.python_worker:app"]
+    sys.argv[1:] = ["worker", "lib.conformance.python_worker:app"]
     main()

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from _environment import ROOT
-from _languages import LANGUAGES, conformance_worker, missing_program
-from conforming.cli import CHECKS
+from lib.conformance.cli import CHECKS
+from lib.environment import ROOT
+from lib.languages import LANGUAGES, conformance_worker, missing_program
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 

@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 
 import perdure
-from _processes import Server, wait_until
+from lib.processes import Server, wait_until
 from perdure import App, Context, Pipeline, Stage, workflow
 from perdure.v1.worker_service_pb2 import LeaseRequest
 from perdure_server.core.attempts import failures

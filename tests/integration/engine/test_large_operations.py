@@ -9,7 +9,7 @@ from datetime import timedelta
 import pytest
 
 import perdure
-from _processes import Server, wait_until
+from lib.processes import Server, wait_until
 from perdure import App, Client, NotFound, Pipeline, Stage, workflow
 from perdure_server.engine.operations.preparing import Prepared
 from perdure_server.store import bulk

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from _environment import ROOT
+from lib.environment import ROOT
 from tests.support.provider import KEY, Call, Provider
 
 

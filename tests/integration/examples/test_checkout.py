@@ -1,7 +1,7 @@
 import subprocess
 import sys
 
-from _environment import ROOT
+from lib.environment import ROOT
 
 
 def test_the_script_keeps_only_the_order_that_was_delivered(tmp_path):

@@ -6,9 +6,9 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from _environment import ROOT
-from _processes import Process, Server, Worker, wait_until
 from examples import csv_import
+from lib.environment import ROOT
+from lib.processes import Process, Server, Worker, wait_until
 from perdure import Client, RunFailed
 from perdure.testing import Environment
 

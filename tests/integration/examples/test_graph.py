@@ -9,8 +9,8 @@ from datetime import timedelta
 import pytest
 
 import perdure
-from _environment import ROOT
 from examples import graph
+from lib.environment import ROOT
 
 SCRIPT = ROOT / "examples" / "graph.py"
 SAMPLE = ROOT / "examples" / "graph.json"

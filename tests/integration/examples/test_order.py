@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from _environment import ROOT
-from _processes import Server, Worker
+from lib.environment import ROOT
+from lib.processes import Server, Worker
 from tests.support.cluster import perdure
 
 

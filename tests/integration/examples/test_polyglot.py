@@ -4,9 +4,9 @@ from contextlib import ExitStack
 
 import pytest
 
-from _environment import ROOT
-from _languages import go_program, missing_program, node_sdk
-from _processes import Process, Server, Worker, wait_until
+from lib.environment import ROOT
+from lib.languages import go_program, missing_program, node_sdk
+from lib.processes import Process, Server, Worker, wait_until
 from perdure import Client
 from tests.support.cluster import perdure, statuses
 

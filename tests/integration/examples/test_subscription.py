@@ -1,7 +1,7 @@
 import subprocess
 import sys
 
-from _environment import ROOT
+from lib.environment import ROOT
 
 
 def test_the_script_tells_the_story_of_three_years(tmp_path):

@@ -8,8 +8,8 @@ from contextlib import closing
 import httpx
 import pytest
 
-from _environment import ROOT
-from _processes import Process, Server, wait_until
+from lib.environment import ROOT
+from lib.processes import Process, Server, wait_until
 from perdure import Client
 
 pytestmark = pytest.mark.slow

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from _processes import Process
+from lib.processes import Process
 
 ROOT = Path(__file__).parents[3]
 PINNED = ("--constraints", ROOT / "tools" / "requirements" / "dev.txt")

@@ -8,7 +8,7 @@ from queue import SimpleQueue
 
 import pytest
 
-from _processes import Server, wait_until
+from lib.processes import Server, wait_until
 from perdure.v1.batch_service_pb2 import ExchangeRequest
 from perdure_server.store import tables
 from tests.support.calls import METHODS, PRIVATE, SECRET, Caller, Things, admin_key, request_for

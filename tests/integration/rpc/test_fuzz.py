@@ -14,7 +14,7 @@ from google.protobuf.descriptor import FieldDescriptor as Field
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from _processes import Server
+from lib.processes import Server
 from tests.support.calls import METHODS, Caller, Things, admin_key, request_for
 
 REFUSALS = {"INVALID_ARGUMENT", "NOT_FOUND", "ALREADY_EXISTS", "FAILED_PRECONDITION", "PERMISSION_DENIED"}

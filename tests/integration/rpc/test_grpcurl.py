@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from _environment import ROOT
+from lib.environment import ROOT
 
 
 @pytest.fixture

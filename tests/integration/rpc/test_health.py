@@ -6,8 +6,8 @@ import pytest
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
-from _postgres import throwaway_postgres
-from _processes import Server, wait_until
+from lib.postgres import throwaway_postgres
+from lib.processes import Server, wait_until
 from tests.support.calls import Caller
 from tests.support.raw import refused
 from tests.support.web import get

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from _processes import Server, wait_until
+from lib.processes import Server, wait_until
 from perdure import AsyncClient, Unauthorized
 from tests.support.calls import Caller, admin_key
 from tests.support.cluster import execute, perdure

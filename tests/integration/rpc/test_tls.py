@@ -10,8 +10,8 @@ import grpc
 import pytest
 import trustme
 
-import _processes
-from _processes import Server
+from lib import processes
+from lib.processes import Server
 from perdure import App, AsyncClient, Client, InvalidRequest, Pipeline, Unauthorized, Unavailable, Worker
 from tests.support.calls import admin_key
 from tests.support.cluster import ROOT, perdure
@@ -126,11 +126,11 @@ def test_tls_does_not_stand_in_for_a_key(access):
 def test_the_command_line_takes_tls_and_its_key_from_the_environment(server, access, variables, tmp_path):
     env = variables | {"LEDGER": str(tmp_path / "ledger")}
     with (
-        _processes.Worker("tests.support.ledger_app:app", server.address, env=env, cwd=ROOT) as worker,
+        processes.Worker("tests.support.ledger_app:app", server.address, env=env, cwd=ROOT) as worker,
         Client(**access) as client,
     ):
         run = client.start(Pipeline("over-tls").stage("work", "unserved"))
-        _processes.wait_until(lambda: any(each.id.endswith(f":{worker.pid}") for each in client.workers()))
+        processes.wait_until(lambda: any(each.id.endswith(f":{worker.pid}") for each in client.workers()))
         listed = perdure("runs", "--address", server.address, env=os.environ | variables)
 
     assert run.id in listed.stdout

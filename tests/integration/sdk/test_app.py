@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from _processes import wait_until
+from lib.processes import wait_until
 from perdure import App, AsyncClient, Context, Failure, InvalidRequest, Pipeline, Stage, Worker
 from tests.support.cluster import stage_when
 

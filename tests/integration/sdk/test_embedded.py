@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import perdure
-from _processes import Process, Worker
+from lib.processes import Process, Worker
 from perdure import App, Client
 from perdure.testing import Environment
 from tests.support import cluster

@@ -12,12 +12,12 @@ from xml.etree import ElementTree
 import grpc
 import pytest
 
-from _environment import ROOT
-from _postgres import postgres_programs
-from benchmark import offering
-from benchmark.bystander import verdicts
-from benchmark.bystander.loads import LOADS
-from benchmark.cli import SCENARIOS
+from lib.benchmark import offering
+from lib.benchmark.bystander import verdicts
+from lib.benchmark.bystander.loads import LOADS
+from lib.benchmark.cli import SCENARIOS
+from lib.environment import ROOT
+from lib.postgres import postgres_programs
 from perdure.v1 import run_service_pb2 as wire
 from perdure.v1 import run_service_pb2_grpc as services
 

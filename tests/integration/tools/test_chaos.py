@@ -8,15 +8,15 @@ from dataclasses import replace
 import psutil
 import pytest
 
-from _environment import ROOT
-from _nginx import nginx_program
-from _processes import Process, wait_until
-from mayhem import checks, workload
-from mayhem.callers import Callers
-from mayhem.deployment import Deployment, Loss, addresses
-from mayhem.evidence import Evidence, read_runs
-from mayhem.ledger import Event, Reader, Writer
-from mayhem.losses import set_losses_apart
+from lib.chaos import checks, workload
+from lib.chaos.callers import Callers
+from lib.chaos.deployment import Deployment, Loss, addresses
+from lib.chaos.evidence import Evidence, read_runs
+from lib.chaos.ledger import Event, Reader, Writer
+from lib.chaos.losses import set_losses_apart
+from lib.environment import ROOT
+from lib.nginx import nginx_program
+from lib.processes import Process, wait_until
 from perdure import AsyncClient, AttemptOutcome, RunStatus
 
 

@@ -6,8 +6,8 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from _environment import ROOT
-from _processes import Process, wait_until
+from lib.environment import ROOT
+from lib.processes import Process, wait_until
 
 
 class Demo(Process):

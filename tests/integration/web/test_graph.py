@@ -7,7 +7,7 @@ from random import Random
 
 import pytest
 
-from _processes import Server, wait_until
+from lib.processes import Server, wait_until
 from perdure import Context, Pipeline, Stage
 from tests.support.cluster import stage_when
 from tests.support.web import get

@@ -1,8 +1,8 @@
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from _postgres import throwaway_postgres
-from _processes import Server, wait_until
+from lib.postgres import throwaway_postgres
+from lib.processes import Server, wait_until
 from perdure import AttemptOutcome, Client, Pipeline, Stage
 from tests.support.cluster import Cluster, stage_when
 from tests.support.web import get

@@ -1,6 +1,6 @@
 import pytest
 
-from _processes import Server
+from lib.processes import Server
 from perdure import Client, Pipeline, Unauthorized
 from tests.support.calls import admin_key
 from tests.support.cluster import execute, perdure

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from _processes import wait_until
+from lib.processes import wait_until
 from perdure import Conflict, Context, Failure, RunCancelled, workflow
 from tests.support.cluster import stage_when, statuses
 from tests.support.timed import DAY

@@ -4,7 +4,7 @@ import json
 import pytest
 from pydantic import BaseModel
 
-from _processes import Worker, wait_until
+from lib.processes import Worker, wait_until
 from perdure import App, HistoryMismatch, InvalidRequest, Retry, workflow
 from perdure.testing import replay
 from tests.support.cluster import outcomes, perdure, stage_when

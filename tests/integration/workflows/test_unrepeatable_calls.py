@@ -46,7 +46,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import ConsoleSpanExporter, SimpleSpanProcessor
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr
 
-from _processes import wait_until
+from lib.processes import wait_until
 from perdure import App, HistoryMismatch, workflow
 from perdure.testing import Environment, replay
 from tests.support.cluster import stage_when

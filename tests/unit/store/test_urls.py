@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from _processes import Server
+from lib.processes import Server
 from perdure import Unavailable
 from perdure_server.store.backends import urls
 from perdure_server.store.database import Database

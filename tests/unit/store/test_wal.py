@@ -7,7 +7,7 @@ from threading import Event
 
 import pytest
 
-from _processes import wait_until
+from lib.processes import wait_until
 from perdure_server.store.backends import wal
 from perdure_server.store.database import Database
 

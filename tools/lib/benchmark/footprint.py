@@ -1,0 +1,53 @@
+"""The CPU and memory that processes use while they are left alone, and the most memory that one has held."""
+
+import re
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+import psutil
+
+from lib.benchmark.results import Samples
+from lib.benchmark.settings import Settings
+from lib.processes import Process
+
+_SETTLING_SECONDS = 1
+
+# CPU time is counted in ticks of about 10 ms, so a small share needs a longer look than a load does.
+_WATCH_FACTOR = 3
+
+
+def watch_seconds(settings: Settings) -> float:
+    return settings.seconds * _WATCH_FACTOR
+
+
+def watch(settings: Settings, children: Mapping[str, Process]) -> Samples:
+    """One sample for each process's name and metric."""
+    processes = {name: psutil.Process(child.pid) for name, child in children.items()}
+    time.sleep(_SETTLING_SECONDS)
+
+    # Each call of cpu_percent reports on the time since the one before.
+    for process in processes.values():
+        process.cpu_percent()
+    time.sleep(watch_seconds(settings))
+
+    samples = {}
+    for name, process in processes.items():
+        if not children[name].alive:
+            raise RuntimeError(f"the {name} ended while it was watched")
+        samples[name, "percent_of_a_core"] = process.cpu_percent()
+        samples[name, "resident_mib"] = process.memory_info().rss / 2**20
+    return samples
+
+
+def peak_mib(child: Process) -> float:
+    """Only Linux keeps the peak. Elsewhere this is the present size."""
+    if not psutil.LINUX:
+        return psutil.Process(child.pid).memory_info().rss / 2**20
+
+    [kib] = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{child.pid}/status").read_text())
+    return int(kib) / 2**10
+
+
+def notes(settings: Settings) -> list[str]:
+    return ["PostgreSQL's own processes are not counted."] if settings.postgres else []

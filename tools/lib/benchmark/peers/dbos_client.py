@@ -1,0 +1,30 @@
+# mypy: disable-error-code="import-not-found"
+"""Loads DBOS and prints its speed. It runs in the peer's environment, whose packages mypy cannot see."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from dbos import DBOS
+
+from lib.benchmark.peers.client import main
+from lib.benchmark.peers.dbos_app import chain, launched
+from lib.benchmark.workload import Speed, measure
+
+
+def drive(seconds: float, pids: list[int], db: str, polling_seconds: float | None, in_flight: int) -> Speed:
+    """With no `polling_seconds` there is no queue."""
+    with launched(db), ThreadPoolExecutor(in_flight) as callers:
+        run = chain if polling_seconds is None else _queued(polling_seconds)
+        return asyncio.run(
+            measure(lambda: asyncio.wrap_future(callers.submit(run)), seconds, pids, in_flight)
+        )
+
+
+def _queued(polling_seconds: float) -> Callable[[], object]:
+    queue = DBOS.register_queue("bench", polling_interval_sec=polling_seconds)
+    return lambda: queue.enqueue(chain).get_result(polling_interval_sec=polling_seconds)
+
+
+if __name__ == "__main__":
+    main(drive)

@@ -1,0 +1,38 @@
+# mypy: disable-error-code="import-not-found"
+"""Loads Restate and prints its speed. It runs in the peer's environment, whose packages mypy cannot see."""
+
+import asyncio
+import time
+
+import aiohttp
+
+from lib.benchmark.peers.client import main
+from lib.benchmark.workload import Speed, measure
+
+_STARTUP_SECONDS = 60
+
+
+async def drive(seconds: float, pids: list[int], ingress: int, admin: int, endpoint: int, mode: str) -> Speed:
+    async with aiohttp.ClientSession(raise_for_status=True) as http:
+
+        async def post(port: int, path: str, body: object) -> object:
+            async with http.post(f"http://127.0.0.1:{port}/{path}", json=body) as reply:
+                return await reply.json()
+
+        async def post_once_ready(port: int, path: str, body: object) -> object:
+            deadline = time.monotonic() + _STARTUP_SECONDS
+            while True:
+                try:
+                    return await post(port, path, body)
+                except aiohttp.ClientError:
+                    if time.monotonic() > deadline:
+                        raise
+                    await asyncio.sleep(0.2)
+
+        await post_once_ready(admin, "deployments", {"uri": f"http://127.0.0.1:{endpoint}"})
+        await post_once_ready(ingress, "bench/step", 0)
+        return await measure(lambda: post(ingress, f"bench/{mode}", 0), seconds, pids)
+
+
+if __name__ == "__main__":
+    main(drive)

@@ -1,0 +1,25 @@
+# mypy: disable-error-code="import-not-found"
+"""Loads Temporal and prints its speed. It runs in the peer's environment, whose packages mypy cannot see."""
+
+import uuid
+
+from temporalio.client import Client
+
+from lib.benchmark.peers.client import main
+from lib.benchmark.peers.temporal_worker import QUEUE, Chain
+from lib.benchmark.workload import Speed, measure
+
+
+async def drive(seconds: float, pids: list[int], address: str, local: bool) -> Speed:
+    client = await Client.connect(address)
+
+    async def run_once() -> object:
+        return await client.execute_workflow(Chain.run, local, id=uuid.uuid4().hex, task_queue=QUEUE)
+
+    # The first run waits for the queue to be loaded, which would use up the warm-up.
+    await run_once()
+    return await measure(run_once, seconds, pids)
+
+
+if __name__ == "__main__":
+    main(drive)

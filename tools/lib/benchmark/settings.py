@@ -1,0 +1,43 @@
+"""What every scenario is told."""
+
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from lib.postgres import Postgres
+
+
+@dataclass(frozen=True)
+class Settings:
+    # With none chosen, `steps` and `bystander` measure both databases and the rest use SQLite.
+    db: str | None
+    postgres: Postgres | None
+    repeats: int
+    seconds: float
+    scale: float
+    with_peers: bool
+    # The loads and the size that `bystander` keeps to. By default it measures them all.
+    loads: Sequence[str] = ()
+    only_size: str | None = None
+
+    def size(self, full: int, least: int = 1) -> int:
+        return max(round(full * self.scale), least)
+
+    def sizes(self, full: int, least: int = 10) -> tuple[int, int]:
+        """A tenth of the size, and the size."""
+        size = self.size(full, least)
+        return size // 10, size
+
+    def rounds(self, scenario: str) -> Iterator[int]:
+        """Count the repeats from 0, and show the progress on a terminal."""
+        for number in range(self.repeats):
+            if sys.stderr.isatty():
+                print(f"{scenario}: round {number + 1} of {self.repeats}", end="\r", file=sys.stderr)
+            yield number
+
+
+def in_turn(names: Iterable[str], round_number: int) -> list[str]:
+    """The order for one round. It rotates, so that no contender always has the same place."""
+    order = list(names)
+    first = round_number % len(order)
+    return order[first:] + order[:first]

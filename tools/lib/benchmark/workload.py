@@ -1,0 +1,74 @@
+"""The workload that every engine is measured on: runs of no-op steps in sequence, each result checked.
+
+Peers import this from their own environments, so it uses nothing of Perdure.
+"""
+
+import asyncio
+import math
+import statistics
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+
+from lib.benchmark.cpu import cpu_seconds
+
+STEPS = 3
+IN_FLIGHT = 64
+
+_WARM_UP_SECONDS = 0.5
+_STALL_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Speed:
+    steps_per_second: float
+    latency_ms: float
+    p99_latency_ms: float
+    cpu_ms_per_step: float
+    lone_runs: int
+    steps_done: int
+
+
+async def measure(
+    run_once: Callable[[], Awaitable[object]],
+    seconds: float,
+    pids: Sequence[int] = (),
+    in_flight: int = IN_FLIGHT,
+) -> Speed:
+    """Time lone runs for half of `seconds`, then keep `in_flight` going for `seconds`.
+
+    The CPU time is that of this process and of `pids`, under the load.
+    """
+
+    async def timed_run() -> float:
+        start = time.perf_counter()
+        if (count := await run_once()) != STEPS:
+            raise RuntimeError(f"a run of {STEPS} steps counted {count!r}")
+        return time.perf_counter() - start
+
+    async def timed_runs(duration: float) -> list[float]:
+        end = time.perf_counter() + duration
+        async with asyncio.timeout(duration + _STALL_SECONDS):
+            times = [await timed_run()]
+            while time.perf_counter() < end:
+                times.append(await timed_run())
+        return times
+
+    warm_up = await timed_runs(_WARM_UP_SECONDS)
+    lone = sorted(await timed_runs(seconds / 2))
+
+    cpu_before = cpu_seconds(pids)
+    start = time.perf_counter()
+    callers = await asyncio.gather(*(timed_runs(seconds) for _ in range(in_flight)))
+    elapsed = time.perf_counter() - start
+    cpu_used = cpu_seconds(pids) - cpu_before
+
+    loaded_steps = STEPS * sum(map(len, callers))
+    return Speed(
+        steps_per_second=loaded_steps / elapsed,
+        latency_ms=statistics.median(lone) * 1000,
+        p99_latency_ms=lone[math.ceil(len(lone) * 0.99) - 1] * 1000,
+        cpu_ms_per_step=cpu_used / loaded_steps * 1000,
+        lone_runs=len(lone),
+        steps_done=loaded_steps + STEPS * (len(warm_up) + len(lone)),
+    )

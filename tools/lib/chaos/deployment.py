@@ -1,0 +1,157 @@
+"""The processes under test, with a proxy on every connection between them."""
+
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from lib.chaos.ledger import PATH_VARIABLE
+from lib.chaos.relay import Relay
+from lib.environment import ROOT
+from lib.nginx import Nginx, default_nginx
+from lib.postgres import Postgres, standby_of, throwaway_postgres
+from lib.processes import Process, Server, Worker
+from lib.proxy import Proxy
+
+LEASE_SECONDS = 3
+DATABASE = "perdure"
+
+_WORKERS = 3
+_RECENT_SECONDS = 1
+_RESTART_SECONDS = 60
+
+
+class Loss(NamedTuple):
+    """The database went back. It has all that was committed before `since` or after `until`."""
+
+    since: float
+    until: float
+
+
+@dataclass(eq=False)
+class Node:
+    name: str
+    process: Process
+    # Where the output of each of its lives is kept.
+    folder: Path
+    # A worker's way to each server, in order.
+    links: Sequence[Proxy] = ()
+    # It is killed or frozen on purpose, or still starting.
+    is_down: bool = False
+    mishaps: list[str] = field(default_factory=list)
+
+    def restart(self) -> None:
+        """A server exits if it can't reach its database at the start, so keep trying, as a supervisor would."""
+        deadline = time.monotonic() + _RESTART_SECONDS
+        while True:
+            try:
+                return self.process.start()
+            except RuntimeError:
+                self.process.kill()
+                self.inspect(may_have_ended=True)
+                if time.monotonic() > deadline:
+                    raise
+
+    def inspect(self, *, may_have_ended: bool = False) -> None:
+        """Call this once in each life of the process, at the end."""
+        output = self.process.output
+        with (self.folder / f"{self.name.replace(' ', '-')}.log").open("a") as log:
+            log.write(output)
+
+        if not self.process.alive and not may_have_ended:
+            self.mishaps.append(f"{self.name} ended by itself:\n{output[-2000:]}")
+        elif (place := output.find("Traceback")) >= 0:
+            self.mishaps.append(f"{self.name} logged a traceback:\n{output[max(place - 200, 0) :][:6000]}")
+
+
+class Deployment:
+    """It ends with `stack`."""
+
+    def __init__(
+        self, db: str, folder: Path, stack: ExitStack, *, nginx: bool = False, loses_data: bool = False
+    ) -> None:
+        self._stack = stack
+        self._folder = folder
+        self.ledger = folder / "ledger"
+        self.ledger.touch()
+
+        self.loses_data = loses_data
+        self.losses: list[Loss] = []
+        self.sqlite_file = folder / "perdure.db"
+        self.database: Node | None = None
+        self.standby: Postgres | None = None
+        self.database_links: dict[Node, Relay] = {}
+        if db == "sqlite":
+            self.servers = [self._server(1, f"sqlite:///{self.sqlite_file}")]
+        else:
+            postgres = stack.enter_context(throwaway_postgres())
+            postgres.execute(f"CREATE DATABASE {DATABASE}")
+            self.database = Node("PostgreSQL", postgres, folder)
+            if loses_data:
+                self.standby = stack.enter_context(standby_of(postgres))
+            self.servers = []
+            for number in (1, 2):
+                relay = stack.enter_context(Relay(postgres.address))
+                self.servers.append(self._server(number, f"postgresql://postgres@{relay.address}/{DATABASE}"))
+                self.database_links[self.servers[-1]] = relay
+
+        # Each server has an nginx of its own, so that it is known which server a worker depends on.
+        self.nginx_of = {server: self._nginx(server) for server in self.servers if nginx}
+        self.callers_links = self._links_to_servers()
+        self.workers = [self._worker(number + 1) for number in range(_WORKERS)]
+
+    def links_to(self, server: Node) -> list[Proxy]:
+        index = self.servers.index(server)
+        return [self.callers_links[index], *(worker.links[index] for worker in self.workers)]
+
+    def workers_behind(self, node: Node) -> list[Node]:
+        """The workers whose work depends on this node just now."""
+        return [
+            worker
+            for worker in self.workers
+            if (server := self._server_of(worker))
+            and node in (worker, server, self.nginx_of.get(server), self.database)
+        ]
+
+    def mishaps(self) -> list[str]:
+        nodes = [*self.servers, *self.nginx_of.values(), *self.workers]
+        for node in nodes:
+            node.inspect()
+        return [mishap for node in nodes for mishap in node.mishaps]
+
+    def _server_of(self, worker: Node) -> Node | None:
+        """The server that the worker is talking to, if any."""
+        link, server = max(
+            zip(worker.links, self.servers, strict=True), key=lambda way: way[0].last_request_at
+        )
+        is_recent = time.monotonic() - link.last_request_at < _RECENT_SECONDS
+        return server if is_recent and not (link.is_silent or worker.is_down or server.is_down) else None
+
+    def _server(self, number: int, url: str) -> Node:
+        server = self._stack.enter_context(Server(url, "--lease-seconds", LEASE_SECONDS))
+        return Node(f"server {number}", server, self._folder)
+
+    def _nginx(self, server: Node) -> Node:
+        nginx = self._stack.enter_context(default_nginx(_address_of(server)))
+        return Node(f"nginx of {server.name}", nginx, self._folder)
+
+    def _worker(self, number: int) -> Node:
+        links = self._links_to_servers()
+        env = {PATH_VARIABLE: str(self.ledger)}
+        worker = Worker("lib.chaos.handlers:app", addresses(links), env=env, cwd=ROOT / "tools")
+        return Node(f"worker {number}", self._stack.enter_context(worker), self._folder, links)
+
+    def _links_to_servers(self) -> list[Proxy]:
+        targets = [self.nginx_of.get(server, server) for server in self.servers]
+        return [self._stack.enter_context(Proxy(_address_of(target))) for target in targets]
+
+
+def _address_of(node: Node) -> str:
+    assert isinstance(node.process, Server | Nginx)
+    return node.process.address
+
+
+def addresses(links: Sequence[Proxy]) -> str:
+    return ",".join(link.address for link in links)

@@ -1,0 +1,68 @@
+"""All that is known once the faults have stopped: the ledger, and the server's view of every run."""
+
+import asyncio
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from lib.chaos.deployment import Loss
+from lib.chaos.ledger import Entry, Event
+from perdure import AsyncClient, AttemptView, RunView, StageStatus, StageView
+
+_READS_AT_ONCE = 16
+
+
+@dataclass(frozen=True)
+class Evidence:
+    ledger: Sequence[Entry]
+    runs: Mapping[str, RunView]
+    # How many runs were asked for, numbered from 0.
+    offered: int
+    delays: Sequence[tuple[float, float]] = ()
+    lone_run_seconds: Mapping[str, float] = field(default_factory=dict)
+    mishaps: Sequence[str] = ()
+    losses: Sequence[Loss] = ()
+    # The entries that those losses account for. They are not in `ledger`.
+    lost: Sequence[Entry] = ()
+
+    def entries(self, *events: Event) -> list[Entry]:
+        return [entry for entry in self.ledger if entry.event in events]
+
+    def lost_entries(self, *events: Event) -> list[Entry]:
+        return [entry for entry in self.lost if entry.event in events]
+
+    def stages(self) -> Iterator[tuple[RunView, StageView]]:
+        return ((run, stage) for run in self.runs.values() for stage in run.stages.values())
+
+    def stage(self, run_id: str, name: str) -> StageView | None:
+        run = self.runs.get(run_id)
+        return run.stages.get(name) if run else None
+
+    def attempt(self, entry: Entry) -> AttemptView | None:
+        stage = self.stage(entry.run, entry.stage)
+        return (
+            next((each for each in stage.attempts if each.number == entry.attempt), None) if stage else None
+        )
+
+
+def stored_signals(run: RunView) -> list[Any]:
+    """The payloads that the run's waits took, in their order."""
+    waits = [stage for stage in run.stages.values() if stage.name.partition("#")[0] == "go"]
+    return [stage.output for stage in waits if stage.status is StageStatus.COMPLETED]
+
+
+def stored_result(run: RunView) -> Any:
+    return next(stage for stage in reversed([*run.stages.values()]) if not stage.appended_by).output
+
+
+async def read_runs(client: AsyncClient) -> dict[str, RunView]:
+    unread = [run.id for run in await client.runs()]
+    views: dict[str, RunView] = {}
+
+    async def read() -> None:
+        while unread:
+            view = await (await client.get_run(unread.pop())).view()
+            views[view.id] = view
+
+    await asyncio.gather(*(read() for _ in range(_READS_AT_ONCE)))
+    return views

@@ -1,0 +1,76 @@
+"""What the workers serve. Each output names the attempt that made it, so a second outcome would show."""
+
+import asyncio
+import os
+import random
+import secrets
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from lib.chaos.ledger import PATH_VARIABLE, Event, Writer
+from perdure import App, Context, Failure, Retry, Stage, workflow
+
+# It has a "value" and, if a handler made it, that handler's "stage", "attempt" and "execution".
+Output = dict[str, Any]
+
+# A stage that lost its lease is slow the next time, so that its old attempt's result arrives in the middle.
+_LINGER_SECONDS = 2.5
+
+app = App()
+
+
+@app.handler
+async def add(given: list[Output], ctx: Context) -> Output:
+    return await _sum_up(given, ctx, lingers=ctx.attempt > 1)
+
+
+@app.handler
+async def scarce(given: list[Output], ctx: Context) -> Output:
+    return await _sum_up(given, ctx)
+
+
+@app.handler(retry=Retry(max_retries=2, interval=0.05))
+async def flaky(given: list[Output], ctx: Context) -> Output:
+    return await _sum_up(given, ctx, fails=ctx.attempt <= 2)
+
+
+@app.handler
+async def fan_out(given: list[Output], ctx: Context) -> Output:
+    output = await _sum_up(given, ctx, lingers=ctx.attempt > 1)
+    ctx.append(Stage(f"part {number}", add, [output], depends_on=[]) for number in range(3))
+    return output
+
+
+@app.workflow
+async def gathering(given: list[Output]) -> Output:
+    parts = await asyncio.gather(add(given), flaky(given))
+    await asyncio.sleep(0.1)
+    return await add(list(parts))
+
+
+@app.workflow
+async def listening(given: list[Output]) -> Output:
+    first = await add([*given, await workflow.wait_for_signal("go")])
+    return await add([first, first, await workflow.wait_for_signal("go")])
+
+
+async def _sum_up(given: list[Output], ctx: Context, *, lingers: bool = False, fails: bool = False) -> Output:
+    execution = secrets.token_hex(8)
+    note = partial(Writer(Path(os.environ[PATH_VARIABLE])).note, execution=execution)
+    key = (ctx.run_id, ctx.stage, ctx.attempt)
+    seen = [*given, *ctx.outputs.values()]
+
+    note(Event.BEGAN, *key, seen, idempotency_key=ctx.idempotency_key)
+    try:
+        await asyncio.sleep(_LINGER_SECONDS if lingers else random.uniform(0.01, 0.2))
+        ctx.values[ctx.stage] = ctx.attempt
+        if fails:
+            raise Failure("on purpose")
+    except BaseException:
+        note(Event.RAISED, *key)
+        raise
+
+    note(Event.RETURNED, *key)
+    value = sum(each["value"] for each in seen) + 1
+    return {"value": value, "stage": ctx.stage, "attempt": ctx.attempt, "execution": execution}

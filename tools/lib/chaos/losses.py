@@ -1,0 +1,104 @@
+"""What a restore or a failover may have lost. The other checks go by the rest of the ledger."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from lib.chaos.deployment import LEASE_SECONDS, Loss
+from lib.chaos.evidence import Evidence, stored_result, stored_signals
+from lib.chaos.ledger import AttemptKey, Entry, Event
+
+# A server goes by the database's clock, which it knows to within this.
+_CLOCK_SECONDS = 0.05
+
+
+def set_losses_apart(evidence: Evidence) -> Evidence:
+    """Move entries from `ledger` to `lost`: those that the database lacks, and that fall within a loss."""
+    lost_executions = _lost_executions(evidence)
+    lost_runs = {
+        started.run
+        for started in evidence.entries(Event.STARTED)
+        if started.run not in evidence.runs and _losses_around(started, evidence)
+    }
+
+    def is_lost(entry: Entry) -> bool:
+        if entry.execution:
+            return entry.execution in lost_executions
+        if entry.run in lost_runs:
+            return entry.event != Event.REFUSED or entry.detail.startswith("NotFound")
+        return _is_lost_answer(entry, evidence)
+
+    kept: list[Entry] = []
+    lost: list[Entry] = []
+    for entry in evidence.ledger:
+        (lost if is_lost(entry) else kept).append(entry)
+    return replace(evidence, ledger=kept, lost=lost)
+
+
+def _losses_around(entry: Entry, evidence: Evidence) -> list[Loss]:
+    """The losses during which a server may have committed what the entry tells of."""
+    return [
+        loss
+        for loss in evidence.losses
+        if entry.asked_at < loss.until and loss.since < entry.at < _last_arrival(loss, evidence.delays)
+    ]
+
+
+def _last_arrival(loss: Loss, delays: Sequence[tuple[float, float]]) -> float:
+    """What a server sent before the loss ended may arrive later, and much later if a fault held it up."""
+    latest = loss.until
+    for start, end in sorted(delays):
+        if start < latest + _CLOCK_SECONDS:
+            latest = max(latest, end)
+    return latest + LEASE_SECONDS
+
+
+def _is_lost_answer(entry: Entry, evidence: Evidence) -> bool:
+    """Whether the entry is the answer to a signal or a result of a run that the database still holds."""
+    run, losses = evidence.runs.get(entry.run), _losses_around(entry, evidence)
+    if run is None or not losses:
+        return False
+    if entry.event == Event.SIGNALLED:
+        return entry.detail not in stored_signals(run)
+    if entry.event == Event.ANSWERED and entry.detail != stored_result(run):
+        return run.ended_at is None or run.ended_at.timestamp() > losses[0].until
+    return False
+
+
+def _lost_executions(evidence: Evidence) -> set[str]:
+    """A database that has gone back gives the numbers of the attempts that it lost to new attempts."""
+    beginnings: dict[AttemptKey, list[Entry]] = defaultdict(list)
+    for began in evidence.entries(Event.BEGAN):
+        beginnings[began.key].append(began)
+
+    return {
+        began.execution
+        for namesakes in beginnings.values()
+        for began in namesakes
+        if _was_granted_in_a_loss(began, evidence) and began is not _on_record(namesakes, evidence)
+    }
+
+
+def _was_granted_in_a_loss(began: Entry, evidence: Evidence) -> bool:
+    """An attempt that is on record from before the loss ended was not lost, so it can't have begun twice."""
+    attempt = evidence.attempt(began)
+    return any(
+        attempt is None or attempt.started_at.timestamp() > loss.until - _CLOCK_SECONDS
+        for loss in _losses_around(began, evidence)
+    )
+
+
+def _on_record(namesakes: list[Entry], evidence: Evidence) -> Entry | None:
+    """Of the beginnings of one attempt number, the one that the stored attempt stands for."""
+    stage, attempt = evidence.stage(*namesakes[0].key[:2]), evidence.attempt(namesakes[0])
+    if stage is None or attempt is None:
+        return None
+
+    fitting = [
+        began
+        for began in namesakes
+        if attempt.worker.endswith(f":{began.pid}")
+        and began.at > attempt.started_at.timestamp() - _CLOCK_SECONDS
+    ]
+    author = stage.output["execution"] if stage.output else None
+    return max(fitting, key=lambda began: (began.execution == author, began.at), default=None)

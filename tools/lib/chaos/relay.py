@@ -1,0 +1,86 @@
+"""A proxy in a process of its own. A step makes many trips to the database, and none should wait for the callers."""
+
+import multiprocessing
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from multiprocessing.connection import Connection
+from typing import Any, Self
+
+from lib.proxy import Proxy, Tripwire
+
+_Order = str | tuple[str, str] | Tripwire
+
+
+class Relay:
+    def __init__(self, target: str) -> None:
+        self._lock = threading.Lock()
+        self._pipe, far_end = multiprocessing.Pipe()
+        self._process = multiprocessing.get_context("spawn").Process(
+            target=_serve, args=[target, far_end], daemon=True
+        )
+        with far_end:
+            self._process.start()
+        self.address: str = self._pipe.recv()
+
+    def cut(self) -> int:
+        return int(self._ask("cut"))
+
+    @contextmanager
+    def silence(self) -> Iterator[None]:
+        self._ask("fall silent")
+        try:
+            yield
+        finally:
+            self._ask("resume")
+
+    def switch_to(self, target: str) -> None:
+        self._ask(("switch to", target))
+
+    def arm(self, tripwire: Tripwire) -> None:
+        self._ask(tripwire)
+
+    def disarm(self) -> int:
+        """Return how often the wire was tripped."""
+        return int(self._ask("disarm"))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._process.kill()
+        self._process.join()
+        self._pipe.close()
+
+    def _ask(self, order: _Order) -> Any:
+        with self._lock:
+            self._pipe.send(order)
+            return self._pipe.recv()
+
+
+def _serve(target: str, pipe: "Connection[Any, Any]") -> None:
+    # Like every other child, it must outlive a Ctrl-C until the faults are mended.
+    os.setsid()
+    with Proxy(target) as proxy, ExitStack() as silences, suppress(EOFError):
+        pipe.send(proxy.address)
+        while True:
+            pipe.send(_obey(pipe.recv(), proxy, silences))
+
+
+def _obey(order: _Order, proxy: Proxy, silences: ExitStack) -> int:
+    match order:
+        case "cut":
+            return proxy.cut()
+        case "fall silent":
+            silences.enter_context(proxy.silence())
+        case "resume":
+            silences.close()
+        case ("switch to", target):
+            proxy.switch_to(target)
+        case Tripwire():
+            proxy.tripwire = order
+        case "disarm":
+            tripwire, proxy.tripwire = proxy.tripwire, None
+            return tripwire.trips if tripwire else 0
+    return 0

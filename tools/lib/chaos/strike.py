@@ -1,0 +1,49 @@
+"""One fault, done to one node, and the evidence that it hit work in flight."""
+
+import threading
+import time
+from math import inf
+from random import Random
+
+from lib.chaos.deployment import Deployment, Node
+from lib.chaos.ledger import Reader
+
+
+class Strike:
+    def __init__(
+        self,
+        node: Node,
+        number: int,
+        deployment: Deployment,
+        ledger: Reader,
+        random: Random,
+        called_off: threading.Event,
+    ) -> None:
+        self.node = node
+        # Among the strikes of its kind, from 1.
+        self.number = number
+        self.deployment = deployment
+        self.random = random
+        self.began_at, self.ended_at = time.time(), inf
+        self.landed = threading.Event()
+        self.handlers_hit = 0
+
+        self._ledger = ledger
+        self._called_off = called_off
+        self._pids = {worker.process.pid for worker in deployment.workers_behind(node)}
+
+    @property
+    def is_over(self) -> bool:
+        return self.ended_at < inf
+
+    def land(self) -> None:
+        """The fault is now in force. The handlers that it hit are those that the ledger shows unfinished."""
+        self.handlers_hit = self._ledger.in_flight(self._pids)
+        self.landed.set()
+
+    def count_only_if(self, took_effect: object) -> None:
+        if not took_effect:
+            self.handlers_hit = 0
+
+    def last(self, shortest: float, longest: float) -> None:
+        self._called_off.wait(self.random.uniform(shortest, longest))

@@ -1,0 +1,77 @@
+"""Prints what a trial did and found."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from lib.chaos.checks import late_beginnings, peak_concurrency
+from lib.chaos.evidence import Evidence
+from lib.chaos.ledger import Event
+from lib.chaos.storm import Storm
+from lib.chaos.trial import Trial
+from lib.chaos.workload import CONCURRENCY
+
+_EXAMPLES = 3
+_WHAT_A_HIT_IS = """\
+A strike is a hit if, once it was in force, the ledger showed a handler begun and not ended on a worker
+that depended on the target: that worker itself, or one whose requests the proxies had just carried to it.
+A cut must also have broken a connection (to PostgreSQL, at a COMMIT), and a full disk have failed a write."""
+
+
+def show(trial: Trial, violations: Mapping[str, Sequence[str]]) -> None:
+    _show_faults(trial.storm)
+    _show_work(trial.evidence)
+    print(
+        f"Faults went on for {trial.fault_seconds:.0f} s. Callers then waited {trial.recovery_seconds:.1f} s more."
+    )
+
+    print()
+    for promise, found in violations.items():
+        print(
+            f"{'FAILED' if found else 'ok':<8}{promise}" + (f": {len(found):,} violations" if found else "")
+        )
+        for sentence in found[:_EXAMPLES]:
+            print(f"{'':<10}{sentence}")
+
+
+def _show_faults(storm: Storm) -> None:
+    print(f"\n{'fault':<36}{'strikes':>8}{'hits':>6}{'handlers in flight':>20}")
+    for kind in storm.kinds:
+        hits = storm.hits(kind)
+        handlers = sum(strike.handlers_hit for strike in hits)
+        print(f"{kind.name:<36}{len(storm.strikes[kind.name]):>8}{len(hits):>6}{handlers:>20,}")
+
+    strikes = [strike for strikes in storm.strikes.values() for strike in strikes]
+    overlapping = sum(
+        any(other.began_at < each.began_at < other.ended_at for other in strikes) for each in strikes
+    )
+    print(f"\n{_WHAT_A_HIT_IS}\n{overlapping} of {len(strikes)} strikes began while another was in force.")
+
+
+def _show_work(evidence: Evidence) -> None:
+    stages = [stage for _, stage in evidence.stages()]
+    outcomes = Counter(attempt.outcome or "open" for stage in stages for attempt in stage.attempts)
+    returned = Counter((entry.run, entry.stage) for entry in evidence.entries(Event.RETURNED))
+    started = evidence.entries(Event.STARTED)
+
+    figures = {
+        "runs under faults": evidence.offered,
+        "runs in the calm afterwards": sum(each.detail >= evidence.offered for each in started),
+        "signals acknowledged": len(evidence.entries(Event.SIGNALLED)),
+        "stages": len(stages),
+        "handlers begun": len(evidence.entries(Event.BEGAN)),
+        **{f"attempts {outcome}": count for outcome, count in outcomes.most_common()},
+        "results of superseded attempts": returned.total() - len(returned),
+        "tasks held up until after their stage's end": len(list(late_beginnings(evidence))),
+        f"most at once under a limit of {CONCURRENCY}": peak_concurrency(evidence),
+    }
+    if evidence.losses:
+        figures |= {
+            "runs lost with the data": len(evidence.lost_entries(Event.STARTED)),
+            "attempts lost with the data": len(evidence.lost_entries(Event.BEGAN)),
+            "signals lost with the data": len(evidence.lost_entries(Event.SIGNALLED)),
+            "results lost with the data": len(evidence.lost_entries(Event.ANSWERED)),
+        }
+    print()
+    for name, figure in figures.items():
+        print(f"{name:<44}{figure:>8,}")
+    print(f"\nThe slowest run in the calm took {max(evidence.lone_run_seconds.values()):.1f} s.")

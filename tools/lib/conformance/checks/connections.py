@@ -1,0 +1,76 @@
+"""What may come between a worker and a server that can serve it."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import grpc
+
+from lib.conformance.expecting import expect, outcomes, result, soon
+from lib.conformance.rigs import Rigs
+from lib.proxy import Proxy
+
+# More than a worker would make if it gave up after a few.
+_CALLS = 20
+
+
+class _StandIn(NamedTuple):
+    address: str
+    calls: list[str]
+
+
+@contextmanager
+def _failing_with(code: grpc.StatusCode, details: str) -> Iterator[_StandIn]:
+    """A gRPC server that ends every call with this status."""
+    calls: list[str] = []
+
+    class Refusals(grpc.GenericRpcHandler):
+        def service(self, handler_call_details: grpc.HandlerCallDetails) -> Any:
+            calls.append(handler_call_details.method)
+            return grpc.stream_stream_rpc_method_handler(lambda _, context: context.abort(code, details))
+
+    with ThreadPoolExecutor(4) as threads:
+        server = grpc.server(threads, [Refusals()])
+        port = server.add_insecure_port("127.0.0.1:0")
+        server.start()
+        try:
+            yield _StandIn(f"127.0.0.1:{port}", calls)
+        finally:
+            server.stop(0).wait()
+
+
+def reset_calls(rigs: Rigs) -> None:
+    """It keeps a finished result through an INTERNAL that is not the server's own, as from a proxy's reset."""
+    rig = rigs.own()
+    run, hold = rig.holding()
+
+    with _failing_with(grpc.StatusCode.INTERNAL, "Received RST_STREAM with error code 2") as resetting:
+        rig.proxy.switch_to(resetting.address)
+        rig.proxy.cut()
+        hold.finish()
+        before = len(resetting.calls)
+        soon(lambda: len(resetting.calls) > before + _CALLS, "the worker to repeat its calls")
+        rig.proxy.switch_to(rig.server.address)
+
+    expect((result(run), outcomes(run.view())), (1, ["SUCCEEDED"]), "the result that was kept")
+
+
+def next_server(rigs: Rigs) -> None:
+    """Given two addresses, it leaves a server that stays connected but answers UNAVAILABLE."""
+    rig = rigs.empty()
+    rig.serve()
+    ways = [rig.proxy, rig.enter_context(Proxy(rig.server.address))]
+    rig.start_worker(address=",".join(way.address for way in ways))
+
+    with _failing_with(grpc.StatusCode.UNAVAILABLE, "the server's database is unavailable") as failing:
+        # Each fails in turn, so the worker must move at least once, wherever it began.
+        for way in ways:
+            run, hold = rig.holding()
+            way.switch_to(failing.address)
+            way.cut()
+            hold.finish()
+            expect((result(run), outcomes(run.view())), (1, ["SUCCEEDED"]), "the result")
+
+            way.switch_to(rig.server.address)
+            way.cut()

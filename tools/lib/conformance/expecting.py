@@ -1,0 +1,56 @@
+"""How a check says what it wanted."""
+
+import reprlib
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from lib.processes import wait_until
+from perdure import ErrorView, Run, RunView, StageView
+
+T = TypeVar("T")
+
+# Long enough for a slow machine. Nothing here measures speed.
+PATIENCE = 20
+
+_short = reprlib.Repr()
+_short.maxstring = _short.maxother = _short.maxlong = 200
+
+
+class Unmet(Exception):
+    """The worker did something else than the protocol asks."""
+
+
+def expect(found: object, wanted: object, what: str) -> None:
+    if found != wanted:
+        raise Unmet(f"{what}: expected {_short.repr(wanted)}, but found {_short.repr(found)}")
+
+
+def soon(condition: Callable[[], T | None], what: str, seconds: float = PATIENCE) -> T:
+    return wait_until(condition, what, seconds)
+
+
+def ended(run: Run[Any], seconds: float = PATIENCE) -> RunView:
+    try:
+        return run.wait(seconds)
+    except TimeoutError:
+        raise Unmet(f"the run did not end: {run.view().waiting_on}") from None
+
+
+def result(run: Run[Any]) -> Any:
+    ended(run)
+    return run.result()
+
+
+def only_stage(view: RunView) -> StageView:
+    return next(iter(view.stages.values()))
+
+
+def error_of(view: RunView) -> ErrorView:
+    if view.error is None:
+        raise Unmet(f"the run should have failed, but is {view.status}")
+    return view.error
+
+
+def outcomes(view: RunView) -> list[str | None]:
+    """Of the first stage's attempts."""
+    return [attempt.outcome for attempt in only_stage(view).attempts]

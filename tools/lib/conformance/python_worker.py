@@ -1,0 +1,149 @@
+"""The handlers of docs/conformance.md in Python. From tools/: `perdure worker lib.conformance.python_worker:app`."""
+
+import math
+import time
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from perdure import App, AwaitApproval, Context, Failure, Retry, Stage
+
+app = App()
+
+
+class Terms(BaseModel):
+    a: int
+    b: int
+
+
+class Holding(BaseModel):
+    folder: Path
+    deaf: bool = False
+    lines: int = 0
+    code: str | None = None
+
+
+@app.handler
+def echo(value: Any = None) -> Any:
+    return value
+
+
+@app.handler
+def add(terms: Terms) -> int:
+    return terms.a + terms.b
+
+
+@app.handler
+def large(length: int) -> str:
+    return "x" * length
+
+
+@app.handler
+async def count(ctx: Context) -> int:
+    return 1 + int(sum(ctx.outputs.values()))
+
+
+@app.handler
+def measure(ctx: Context) -> dict[str, int]:
+    return {stage: len(output) for stage, output in ctx.outputs.items()}
+
+
+@app.handler
+def describe(succeeding_attempt: int, ctx: Context) -> dict[str, Any]:
+    ctx.log.info(ctx.idempotency_key)
+    if ctx.attempt < succeeding_attempt:
+        raise Failure("not yet", code="AGAIN")
+    return {
+        name: getattr(ctx, name) for name in ("run_id", "stage", "attempt", "execution_id", "idempotency_key")
+    }
+
+
+@app.handler
+def fail(how: dict[str, Any], ctx: Context) -> None:
+    ctx.values["failed"] = True
+    raise Failure(**how)
+
+
+@app.handler
+def crash(ctx: Context) -> None:
+    ctx.values["crashed"] = True
+    explode()
+
+
+def explode() -> None:
+    raise RuntimeError("boom")
+
+
+@app.handler
+def unsendable() -> float:
+    return math.nan
+
+
+@app.handler
+def ask(message: str) -> AwaitApproval:
+    return AwaitApproval(message)
+
+
+@app.handler
+def edit(changes: dict[str, Any], ctx: Context) -> dict[str, Any]:
+    read = {key: ctx.values.get(key) for key in changes.get("read", [])}
+    ctx.values.update(changes.get("set", {}))
+    for key, secret in changes.get("secrets", {}).items():
+        ctx.set_secret(key, secret)
+        ctx.log.info(secret)
+    for key in changes.get("delete", []):
+        ctx.values.pop(key, None)
+    return read
+
+
+@app.handler
+def hold(holding: Holding, ctx: Context) -> int:
+    list(ctx.values.values())
+    _hold(holding, ctx)
+    ctx.values["held_by"] = ctx.attempt
+    return ctx.attempt
+
+
+app.handler(name="hurried", timeout=0.5, retry=Retry(1, interval=0.01))(hold.fn)
+
+
+@app.handler
+def trip(holding: Holding, ctx: Context) -> None:
+    _hold(holding, ctx)
+    if holding.code:
+        raise Failure("tripped", code=holding.code)
+    explode()
+
+
+@app.handler
+def note(holding: Holding, ctx: Context) -> Any:
+    began_with = ctx.progress
+    for number in range(1, holding.lines + 1):
+        ctx.log.info("line %d", number)
+    ctx.log.warning("careful")
+    ctx.save_progress({"by": ctx.attempt})
+    _hold(holding, ctx)
+    return began_with
+
+
+@app.handler
+def grow(plan: dict[str, Any], ctx: Context) -> None:
+    ctx.spawn(Stage(**each) for each in plan.get("spawn", []))
+    if "folder" in plan:
+        _hold(Holding(folder=plan["folder"]), ctx)
+    ctx.append(Stage(**each) for each in plan.get("append", []))
+
+
+def _hold(holding: Holding, ctx: Context) -> None:
+    def file(name: str) -> Path:
+        return holding.folder / f"{name}-{ctx.attempt}"
+
+    file("started").touch()
+    while not file("go").exists():
+        if ctx.cancellation.cancelled and not file("stopped").exists():
+            file("stopped").write_text(str(ctx.cancellation.reason))
+            if not holding.deaf:
+                return
+        time.sleep(0.01)
+    file("finished").touch()
