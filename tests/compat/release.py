@@ -6,7 +6,7 @@ import sys
 import tarfile
 from pathlib import Path
 
-from _processes import PERDURE, Server, Worker
+from lib.processes import PERDURE, Server, Worker
 
 ROOT = Path(__file__).parents[2]
 SOURCE = Path(__file__).parent / "first_release" / "source.tar.gz"
