@@ -15,7 +15,7 @@ from typing_extensions import TypedDict
 from perdure import _callables as callables
 from perdure._options import AwaitApproval, Duration, Poll, Retry, attempt_options, names, whole_number
 from perdure._payloads.codec import PLAIN, Codec, Packed
-from perdure._shared import limits
+from perdure._shared import limits, validation
 from perdure._shared.errors import InvalidRequest, UnfitInput
 from perdure.v1.pipeline_pb2 import Stage
 from perdure.v1.worker_service_pb2 import HandlerOffer
@@ -92,14 +92,14 @@ class Handler(Generic[Input, Output]):
         self.__doc__ = fn.__doc__
 
         try:
-            limits.check_name(self.name, "name")
+            validation.check_name(self.name, "name")
             self._offer = HandlerOffer(
                 name=self.name,
                 workflow=is_workflow,
                 workflow_rules=limits.WORKFLOW_RULES if is_workflow else None,
                 **attempt_options(timeout, progress_timeout, retry, poll),
             )
-            limits.check_attempt_options(self._offer)
+            validation.check_attempt_options(self._offer)
             self._retired_patches = frozenset(names(retired_patches, "retired_patches"))
             if slots is not None and whole_number(slots, "slots") < 1:
                 raise InvalidRequest(f"slots must be at least 1, not {slots}")

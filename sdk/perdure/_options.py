@@ -8,7 +8,9 @@ from typing import Any, Literal
 from perdure._payloads.codec import PLAIN
 from perdure._shared.enums import ErrorCode
 from perdure._shared.errors import InvalidRequest, type_name
-from perdure._shared.limits import COMMENT_BYTES, check_name, check_text, cut
+from perdure._shared.limits import COMMENT_BYTES
+from perdure._shared.truncation import cut
+from perdure._shared.validation import check_name, check_text
 from perdure._shared.zones import zone
 from perdure.v1 import pipeline_pb2
 

@@ -17,7 +17,7 @@ from perdure._options import (
     whole_number,
 )
 from perdure._payloads.codec import PLAIN, Packed, pack_entry, revealed
-from perdure._shared import limits
+from perdure._shared import truncation, validation
 from perdure._shared.errors import InvalidRequest
 from perdure.v1 import pipeline_pb2
 
@@ -260,7 +260,7 @@ def _packed_input(handler: HandlerOrName, input: Any) -> Packed:
 
 def sendable_labels(labels: Mapping[str, str] | None) -> dict[str, str]:
     return {
-        _sendable(key, "labels: a key"): _sendable(value, f"labels[{limits.quoted(key)}]")
+        _sendable(key, "labels: a key"): _sendable(value, f"labels[{truncation.quoted(key)}]")
         for key, value in _entries(labels, "labels")
     }
 
@@ -276,13 +276,13 @@ def _naming(stage: str) -> Iterator[None]:
     try:
         yield
     except InvalidRequest as error:
-        raise InvalidRequest(f"stage {limits.quoted(str(stage))}: {error}") from None
+        raise InvalidRequest(f"stage {truncation.quoted(str(stage))}: {error}") from None
 
 
 def _sendable(text: str, field: str) -> str:
     """Refuse what protobuf can't carry. The server judges the rest."""
     if not (isinstance(text, str) and text.isascii()):
-        limits.check_text(text, field)
+        validation.check_text(text, field)
     return text
 
 
@@ -306,8 +306,8 @@ def _overlay(
     for key, value in _entries(values, "values"):
         is_secret = _sendable(key, "values: a key") in message.secrets_json
         entries = message.secrets_json if is_secret else message.values_json
-        put(entries, key, pack_entry(value, f"values[{limits.quoted(key)}]"))
+        put(entries, key, pack_entry(value, f"values[{truncation.quoted(key)}]"))
 
     for key, value in _entries(secrets, "secrets"):
         message.values_json.pop(_sendable(key, "secrets: a key"), None)
-        put(message.secrets_json, key, pack_entry(revealed(value), f"secrets[{limits.quoted(key)}]"))
+        put(message.secrets_json, key, pack_entry(revealed(value), f"secrets[{truncation.quoted(key)}]"))

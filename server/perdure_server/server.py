@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import grpc
 
-from perdure._shared import limits, private_servers
+from perdure._shared import private_servers, validation
 from perdure._shared.errors import InvalidRequest, Unavailable
 from perdure._shared.grpc_options import SERVER_OPTIONS
 from perdure_server import maintenance
@@ -52,7 +52,7 @@ class Settings:
                 f"the lease must be from {_SHORTEST_LEASE} to {_LONGEST_LEASE} seconds, not {self.lease_seconds:g}"
             )
         if self.retention is not None:
-            limits.check_seconds(self.retention, "--retention")
+            validation.check_seconds(self.retention, "--retention")
 
 
 class Addresses(NamedTuple):

@@ -14,7 +14,7 @@ from perdure._handler import Handler
 from perdure._options import Duration, aware, names, seconds
 from perdure._pipeline import HandlerOrName, Pipeline, sendable_labels
 from perdure._rpc.transport import Connection
-from perdure._shared import limits
+from perdure._shared import limits, truncation, validation
 from perdure._shared.endpoints import Addresses, Endpoints, Tls
 from perdure._shared.enums import RunStatus
 from perdure._shared.errors import BatchError, InvalidRequest, PerdureError
@@ -35,7 +35,7 @@ class BaseClient(Driven):
         timeout: Duration = 30,
     ) -> None:
         self._timeout = seconds(timeout, "timeout")
-        limits.check_seconds(self._timeout, "timeout")
+        validation.check_seconds(self._timeout, "timeout")
         self._connection = Connection(Endpoints(address, api_key, tls))
 
     @property
@@ -57,9 +57,9 @@ class BaseClient(Driven):
         limit: int | None = None,
     ) -> Steps[list[views.RunSummary]]:
         """The runs that match every filter, newest first: all of them, or the first `limit`."""
-        limits.check_text(name or "", "name")
-        limits.check_text(schedule or "", "schedule")
-        limits.check_text(id_prefix or "", "id_prefix")
+        validation.check_text(name or "", "name")
+        validation.check_text(schedule or "", "schedule")
+        validation.check_text(id_prefix or "", "id_prefix")
         request = wire.ListRunsRequest(
             statuses=_statuses(status),
             name=name,
@@ -77,7 +77,7 @@ class BaseClient(Driven):
     ) -> Steps[None]:
         """Store a log line that belongs to no run."""
         request = log_service_pb2.WriteLogRequest(
-            message=limits.cut(str(message), limits.LOG_LINE_BYTES),
+            message=truncation.cut(str(message), limits.LOG_LINE_BYTES),
             level=wire_level(level),
             labels=sendable_labels(labels),
             request_id=request_id(),
@@ -139,12 +139,12 @@ class BaseClient(Driven):
         raise error
 
     def _get_run(self, run_id: str) -> Steps[Any]:
-        limits.check_text(run_id, "the run id")
+        validation.check_text(run_id, "the run id")
         yield Call("WaitRun", wire.WaitRunRequest(run_id=run_id))
         return self._run_type(self, run_id)
 
     def _find_run(self, idempotency_key: str) -> Steps[Any]:
-        limits.check_name(idempotency_key, "idempotency_key")
+        validation.check_name(idempotency_key, "idempotency_key")
         reply = yield Call("ListRuns", wire.ListRunsRequest(idempotency_key=idempotency_key))
         return self._run_type(self, reply.runs[0].id) if reply.runs else None
 

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 
 from perdure._client.driving import Awaiting, Blocking, Call, Part, Steps, operation, pages
 from perdure._client.requests import request_id
-from perdure._shared import limits
+from perdure._shared import validation
 from perdure._shared.api_keys import new_key
 from perdure._shared.enums import Role
 from perdure._shared.errors import InvalidRequest
@@ -43,8 +43,8 @@ class BaseKeys(Part):
         """
         if str(role).upper() not in Role.__members__:
             raise InvalidRequest(f"role must be viewer, worker, operator or admin, not {role!r}")
-        limits.check_text(name, "name")
-        limits.check_text(app or "", "app")
+        validation.check_text(name, "name")
+        validation.check_text(app or "", "app")
 
         request = wire.CreateKeyRequest(
             role=f"ROLE_{role.upper()}", name=name, app=app, key=new_key(), request_id=request_id()
@@ -59,7 +59,7 @@ class BaseKeys(Part):
     @operation
     def revoke(self, id: str) -> Steps[None]:
         """Revoke a key for good. When this returns, no server accepts it."""
-        limits.check_text(id, "id")
+        validation.check_text(id, "id")
         yield Call("RevokeKey", wire.RevokeKeyRequest(id=id, request_id=request_id()))
 
 

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Iterator, Mapping
 from perdure._client import views
 from perdure._client.driving import Awaiting, Blocking, Call, Pause, Steps
 from perdure._pipeline import sendable_labels
-from perdure._shared import limits
+from perdure._shared import validation
 from perdure._shared.errors import InvalidRequest, Unavailable
 from perdure._shared.log_levels import wire_level
 from perdure.v1.log_service_pb2 import ListLogsRequest
@@ -26,7 +26,7 @@ class LogReader:
         level: int | str,
         tail: int | None,
     ) -> None:
-        limits.check_text(stage or "", "stage")
+        validation.check_text(stage or "", "stage")
         if tail is not None and not (isinstance(tail, int) and tail >= 0):
             raise InvalidRequest(f"tail must be a number of lines, not {tail!r}")
 

@@ -9,7 +9,7 @@ from perdure._client.driving import Awaiting, Blocking, Call, Part, Steps, opera
 from perdure._client.requests import request_id
 from perdure._options import Duration, Retry, attempt_options, seconds, whole_number
 from perdure._pipeline import HandlerOrName, handler_name, sendable_labels
-from perdure._shared import limits
+from perdure._shared import validation
 from perdure._shared.errors import InvalidRequest, NotFound
 from perdure.v1 import pipeline_pb2
 from perdure.v1 import policy_service_pb2 as wire
@@ -85,7 +85,7 @@ class BasePolicies(Part):
     @operation
     def delete(self, name: str) -> Steps[None]:
         """Remove a policy, and let go of the stages that it holds."""
-        limits.check_name(name, "name")
+        validation.check_name(name, "name")
         yield Call("DeletePolicy", wire.DeletePolicyRequest(name=name, request_id=request_id()))
 
 
@@ -107,10 +107,10 @@ def _message(policy: Policy) -> wire.Policy:
     if not isinstance(policy, Policy):
         raise InvalidRequest(f"expected a Policy(name, ...), not a {type(policy).__name__}")
 
-    limits.check_name(policy.name, "name")
+    validation.check_name(policy.name, "name")
     for field in ("pipeline", "per_label"):
         if getattr(policy, field) is not None:
-            limits.check_name(getattr(policy, field), field)
+            validation.check_name(getattr(policy, field), field)
 
     options = attempt_options(policy.timeout, None, policy.retry, None)
     return wire.Policy(

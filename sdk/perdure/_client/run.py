@@ -15,7 +15,7 @@ from perdure._handler import Handler
 from perdure._options import Duration, seconds
 from perdure._payloads.codec import PLAIN
 from perdure._pipeline import Stage, stage_messages
-from perdure._shared import limits
+from perdure._shared import truncation, validation
 from perdure._shared.enums import RunStatus, SignalResult
 from perdure._shared.errors import InvalidRequest, PerdureError, RunCancelled, RunFailed, Unavailable
 from perdure.v1 import run_pb2
@@ -106,9 +106,9 @@ class BaseRun(Driven):
     @operation
     def signal(self, name: str, payload: Any = None, *, id: str | None = None) -> Steps[SignalResult]:
         """Give a signal to the stage that waits for it, or store it for the next. A repeated `id` is dropped."""
-        limits.check_name(name, "the signal's name")
+        validation.check_name(name, "the signal's name")
         if id is not None:
-            limits.check_name(id, "id")
+            validation.check_name(id, "id")
         packed = PLAIN.pack(payload, "payload")
         reply = yield from self._change(
             "SignalRun", name=name, payload_json=packed.json, payload_hints=packed.hints, id=id
@@ -150,7 +150,7 @@ class BaseRun(Driven):
     @operation
     def preview_rerun(self, stage: str | None = None, *, force: bool = False) -> Steps[views.RerunPreview]:
         """What `rerun` would do now. It changes nothing, and raises what that would."""
-        limits.check_text(stage or "", "stage")
+        validation.check_text(stage or "", "stage")
         request = wire.PreviewRerunRequest(run_id=self.id, stage=stage, force=force)
         return views.rerun_preview((yield Call("PreviewRerun", request)))
 
@@ -181,7 +181,7 @@ class BaseRun(Driven):
             try:
                 request.MergeFrom(type(request)(**{name: value}))
             except (TypeError, ValueError):
-                raise InvalidRequest(f"{name} cannot be {limits.cut(ascii(value), 60)}") from None
+                raise InvalidRequest(f"{name} cannot be {truncation.cut(ascii(value), 60)}") from None
         return (yield Call(method, request))
 
     def _next_view(self, seen: _Seen | None) -> Steps[_Seen]:

@@ -12,7 +12,7 @@ from perdure._client.run import AsyncRun, Run
 from perdure._client.starting import as_pipeline
 from perdure._options import Duration, aware, optional_seconds, whole_number
 from perdure._pipeline import HandlerOrName, Pipeline, pipeline_message
-from perdure._shared import limits
+from perdure._shared import validation
 from perdure._shared.enums import TickOutcome
 from perdure._shared.errors import InvalidRequest
 from perdure.v1 import schedule_service_pb2 as wire
@@ -70,8 +70,8 @@ class BaseSchedules(Part):
         """
         if [cron, every, at].count(None) != 2:
             raise InvalidRequest("give one of cron, every and at")
-        limits.check_text(cron or "", "cron")
-        limits.check_text(timezone or "", "timezone")
+        validation.check_text(cron or "", "cron")
+        validation.check_text(timezone or "", "timezone")
 
         timing = wire.Timing(
             cron=cron,
@@ -155,7 +155,7 @@ def _change(method: str, name: str, **fields: Any) -> Steps[Any]:
 
 
 def _named(name: str) -> str:
-    limits.check_name(name, "name")
+    validation.check_name(name, "name")
     return name
 
 

@@ -7,7 +7,7 @@ from perdure._client.driving import Call, Steps
 from perdure._client.requests import request_id
 from perdure._options import Duration, optional_seconds
 from perdure._pipeline import HandlerOrName, Pipeline, handler_name, pipeline_message
-from perdure._shared import limits
+from perdure._shared import limits, validation
 from perdure._shared.errors import InvalidRequest, PerdureError
 from perdure._shared.status_codes import error_of
 from perdure._tracing import start_span
@@ -40,7 +40,7 @@ def start_request(pipeline: Pipeline, **options: Unpack[StartOptions]) -> wire.S
 
     key = options.get("idempotency_key")
     if key is not None:
-        limits.check_name(key, "idempotency_key")
+        validation.check_name(key, "idempotency_key")
 
     message = pipeline_message(
         pipeline,

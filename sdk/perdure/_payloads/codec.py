@@ -6,7 +6,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from perdure._payloads.messages import QUOTED_VALUE
-from perdure._shared import limits
+from perdure._shared import limits, truncation, validation
 
 if TYPE_CHECKING:
     from perdure._payloads.origins import Origins
@@ -26,10 +26,10 @@ class Packed(NamedTuple):
     hints: str = ""
 
     def check_size(self, field: str) -> None:
-        size = limits.size_of(self.json)
-        limits.check_size(size, limits.PAYLOAD_BYTES, field)
+        size = truncation.size_of(self.json)
+        validation.check_size(size, limits.PAYLOAD_BYTES, field)
         if self.hints:
-            limits.check_size(
+            validation.check_size(
                 size + len(self.hints), limits.HINTED_PAYLOAD_BYTES, f"{field}, with its hints,"
             )
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 
 from perdure._shared.errors import InvalidRequest
-from perdure._shared.limits import cut_name
+from perdure._shared.truncation import cut_name
 
 # Pydantic quotes a shortened value, and a shortened secret is one that masking can't find.
 QUOTED_VALUE = re.compile(r"input_value=.*?, input_type=")

@@ -13,7 +13,7 @@ from perdure._payloads.messages import Unfit, path
 from perdure._payloads.origins import Origins
 from perdure._payloads.restoring import Restoration
 from perdure._payloads.trials import Trial
-from perdure._shared import limits
+from perdure._shared import validation
 from perdure._shared.errors import InvalidRequest
 
 _ERRORS_SHOWN = 5
@@ -44,7 +44,7 @@ def _pack_by(
         text = description.write(value, writer)
         if doubt is not None:
             # A model may have NaN written as a bare word.
-            limits.check_json(text, "", sys.maxsize)
+            validation.check_json(text, "", sys.maxsize)
     except (writing.Misfit, InvalidRequest) as error:
         raise doubt or error from None
 

@@ -16,7 +16,7 @@ from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 
 from perdure._rpc.channel import Channel, GiveUp
-from perdure._shared import limits
+from perdure._shared import limits, validation
 from perdure._shared.endpoints import Endpoints, count_servers, is_name, split_address
 from perdure._shared.errors import Overloaded, PerdureError, Unanswered, Unavailable
 from perdure._shared.grpc_options import SERVICES
@@ -223,7 +223,7 @@ def _close_after(channel: Channel, seconds: float) -> None:
 def _serialize(request: Message) -> bytes:
     refuse_in_workflow("a client")
     data = request.SerializeToString()
-    limits.check_size(len(data), limits.REQUEST_BYTES, "the request")
+    validation.check_size(len(data), limits.REQUEST_BYTES, "the request")
     return data
 
 

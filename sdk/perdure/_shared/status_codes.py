@@ -3,7 +3,8 @@
 from grpc import StatusCode
 
 from perdure._shared import errors
-from perdure._shared.limits import KIB, cut
+from perdure._shared.limits import KIB
+from perdure._shared.truncation import cut
 
 # A subclass comes before its base.
 _STATUSES: dict[type[errors.PerdureError], StatusCode] = {

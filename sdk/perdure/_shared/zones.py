@@ -10,7 +10,7 @@ from zoneinfo import ZoneInfo
 import tzdata  # type: ignore[import-untyped]
 
 from perdure._shared.errors import InvalidRequest
-from perdure._shared.limits import check_text
+from perdure._shared.validation import check_text
 
 # Linux names the release in the first line of the first of these files, and macOS in the second.
 _VERSION_FILES = ("tzdata.zi", "+VERSION")

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from perdure._payloads.codec import PLAIN, codec_for
 from perdure._pipeline import Stage, stage_messages
-from perdure._shared import limits
+from perdure._shared import limits, truncation, validation
 from perdure._worker.log import AttemptLogger
 from perdure._worker.outputs import Outputs
 from perdure._worker.values import Values
@@ -121,7 +121,7 @@ class Context:
         """
         self.cancellation.raise_if_cancelled()
         text = PLAIN.encode(value, "progress")
-        limits.check_size(limits.size_of(text), limits.PROGRESS_BYTES, "progress")
+        validation.check_size(truncation.size_of(text), limits.PROGRESS_BYTES, "progress")
         self._progress_json = text
         self._mask_secrets()
         self._outbox.save_progress(text)

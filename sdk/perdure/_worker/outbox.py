@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from time import monotonic
 from typing import TypeVar
 
-from perdure._shared import limits
+from perdure._shared import limits, truncation
 from perdure._shared.log_levels import wire_level
 from perdure.v1 import pipeline_pb2
 from perdure.v1 import worker_service_pb2 as wire
@@ -49,7 +49,7 @@ class Outbox:
         self._notify()
 
     def log(self, message: str, level: int, time: float) -> None:
-        line = wire.LogLine(message=limits.cut(message, limits.LOG_LINE_BYTES), level=wire_level(level))
+        line = wire.LogLine(message=truncation.cut(message, limits.LOG_LINE_BYTES), level=wire_level(level))
         line.time.FromMicroseconds(int(time * 1e6))
 
         with self._lock:
@@ -150,7 +150,7 @@ class Outbox:
         if not self._secrets and not self._logs:
             return None
 
-        secrets = _take(self._secrets, _NOTES_BYTES, limits.size_of)
+        secrets = _take(self._secrets, _NOTES_BYTES, truncation.size_of)
         logs = [] if self._secrets else _take(self._logs, _NOTES_BYTES, wire.LogLine.ByteSize)
         return wire.Notes(secrets_json=secrets, logs=logs)
 

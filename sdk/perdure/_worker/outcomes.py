@@ -8,7 +8,7 @@ from typing import Any
 
 from perdure._options import AwaitApproval, approval_message, optional_seconds
 from perdure._payloads.codec import PLAIN, Codec, without_shortened_values
-from perdure._shared import limits
+from perdure._shared import limits, truncation, validation
 from perdure._shared.enums import ErrorCode
 from perdure._shared.errors import Failure, InvalidRequest, TooLarge, Unavailable, UnfitInput, type_name
 from perdure._worker.context import Context
@@ -73,7 +73,7 @@ def tells_of_stop_signal(error: BaseException) -> bool:
 
 def describe(error: BaseException, dropped: Exception | None = None) -> wire.Failure:
     report = wire.Failure(
-        traceback=limits.cut(without_shortened_values(_traceback(error)), limits.TRACEBACK_BYTES)
+        traceback=truncation.cut(without_shortened_values(_traceback(error)), limits.TRACEBACK_BYTES)
     )
     error = _decisive(error)
     message = _text(error)
@@ -93,7 +93,7 @@ def describe(error: BaseException, dropped: Exception | None = None) -> wire.Fai
 
     if dropped is not None:
         message += f" (part of this failure was dropped: {_text(dropped)})"
-    report.message = limits.cut(without_shortened_values(message), limits.ERROR_MESSAGE_BYTES)
+    report.message = truncation.cut(without_shortened_values(message), limits.ERROR_MESSAGE_BYTES)
     return report
 
 
@@ -114,14 +114,14 @@ def _type_names(error: BaseException) -> Sequence[str]:
 
 def _add_choices(error: Failure, report: wire.Failure) -> None:
     """Most important first, since one that can't be sent loses those after it."""
-    report.code = limits.cut(str(getattr(error.code, "value", error.code)), 4 * limits.NAME_LENGTH)
+    report.code = truncation.cut(str(getattr(error.code, "value", error.code)), 4 * limits.NAME_LENGTH)
     if error.retryable is not None:
         report.retryable = bool(error.retryable)
     if (retry_after := optional_seconds(error.retry_after, "retry_after")) is not None:
         report.retry_after_seconds = retry_after
     if error.details is not None:
         details = PLAIN.encode(error.details, "details")
-        limits.check_size(limits.size_of(details), limits.ERROR_DETAILS_BYTES, "details")
+        validation.check_size(truncation.size_of(details), limits.ERROR_DETAILS_BYTES, "details")
         report.details_json = details
 
 

@@ -1,6 +1,6 @@
 """Turns what a workflow's code did into the result of its turn."""
 
-from perdure._shared import limits
+from perdure._shared import limits, truncation
 from perdure._shared.errors import InvalidRequest
 from perdure._shared.log_levels import wire_level
 from perdure._worker import outcomes
@@ -17,7 +17,7 @@ _NOTHING_TOLD = Told()
 
 
 def stalled(why: str) -> wire.Result:
-    return wire.Result(turn=wire.TurnResult(stalled=limits.cut(why, limits.ERROR_MESSAGE_BYTES)))
+    return wire.Result(turn=wire.TurnResult(stalled=truncation.cut(why, limits.ERROR_MESSAGE_BYTES)))
 
 
 def turn_result(execution: Execution) -> wire.Result:
@@ -101,7 +101,7 @@ def _add_notes(told: Told, notes: wire.Notes) -> None:
     notes.secrets_json.extend(told.secrets)
     room = _LOGS_BYTES
     for message, level in told.logs:
-        if (room := room - limits.size_of(message)) < 0:
-            notes.logs.add(message=f"too much was logged in one turn{limits.CUT_MARKER}")
+        if (room := room - truncation.size_of(message)) < 0:
+            notes.logs.add(message=f"too much was logged in one turn{truncation.CUT_MARKER}")
             return
         notes.logs.add(message=message, level=wire_level(level))

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from perdure._payloads.codec import PLAIN, Codec, Packed, new_origins, pack_entry, revealed
-from perdure._shared import limits
+from perdure._shared import limits, truncation, validation
 from perdure._shared.errors import InvalidRequest
 from perdure.v1.worker_service_pb2 import ContextPatch, Task
 
@@ -41,7 +41,7 @@ class Values(MutableMapping[str, Any]):
         return self._decoded[key]
 
     def __setitem__(self, key: str, value: Any) -> None:
-        limits.check_name(key, "values: a key")
+        validation.check_name(key, "values: a key")
         self._keys[key] = None
         self._decoded[key] = value
         self._assigned.add(key)
@@ -97,8 +97,8 @@ class Values(MutableMapping[str, Any]):
         patch, size = ContextPatch(deleted=deleted), 0
         for key in changed:
             text, hints = self._pack(key, self._decoded[key])
-            size += limits.size_of(text)
-            limits.check_size(size, limits.CONTEXT_BYTES, f"the context, with {field_of(key)},")
+            size += truncation.size_of(text)
+            validation.check_size(size, limits.CONTEXT_BYTES, f"the context, with {field_of(key)},")
             (patch.secrets_json if key in self._secret_keys else patch.values_json)[key] = text
             if hints:
                 patch.values_hints[key] = hints

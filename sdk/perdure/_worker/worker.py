@@ -13,7 +13,7 @@ from typing import Self
 from perdure._app import App
 from perdure._options import Duration, seconds, whole_number
 from perdure._rpc.transport import Connection
-from perdure._shared import limits
+from perdure._shared import limits, validation
 from perdure._shared.auto_reset_event import AutoResetEvent
 from perdure._shared.endpoints import Addresses, Endpoints, Tls
 from perdure._shared.enums import CancelReason
@@ -61,8 +61,8 @@ class Worker:
         self._app = app
         self._drain_seconds = seconds(drain_seconds, "drain_seconds")
 
-        limits.check_name(self.id, "worker_id")
-        limits.check_seconds(self._drain_seconds, "drain_seconds", zero_allowed=True)
+        validation.check_name(self.id, "worker_id")
+        validation.check_seconds(self._drain_seconds, "drain_seconds", zero_allowed=True)
         if not 1 <= whole_number(slots, "slots") <= limits.LEASES_PER_CALL:
             raise InvalidRequest(f"slots must be from 1 to {limits.LEASES_PER_CALL}, not {slots}")
 
@@ -86,7 +86,7 @@ class Worker:
         handlers = self._app.handlers
         if not handlers:
             raise InvalidRequest("the app has no handlers: add one with @app.handler")
-        limits.check_count(len(handlers), limits.HANDLERS_PER_WORKER, "handlers")
+        validation.check_count(len(handlers), limits.HANDLERS_PER_WORKER, "handlers")
 
         async with AsyncExitStack() as stack:
             served = await open_app(self._app, stack)

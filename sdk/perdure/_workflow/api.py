@@ -13,7 +13,7 @@ from perdure._handler import Handler, StepOptions
 from perdure._options import Duration, optional_seconds
 from perdure._payloads.codec import PLAIN, codec_for
 from perdure._pipeline import HandlerOrName, Pipeline, Stage, pipeline_message
-from perdure._shared import limits
+from perdure._shared import limits, validation
 from perdure._workflow import calls
 from perdure._workflow.determinism import Unchecked
 from perdure._workflow.errors import ContinueAsNew
@@ -65,7 +65,7 @@ class _Workflow:
 
     def patched(self, id: str) -> bool:
         """Whether to take the new path of a change. It is False, at every call, in a run that had passed the first."""
-        limits.check_name(id, "the patch's id")
+        validation.check_name(id, "the patch's id")
         return current("workflow.patched()").patched(id)
 
     def continue_as_new(self, input: Any = None) -> NoReturn:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from perdure._payloads.codec import PLAIN, Codec, Packed
 from perdure._pipeline import Stage, handler_name
-from perdure._shared import limits
+from perdure._shared import truncation, validation
 from perdure._shared.enums import ErrorCode
 from perdure._shared.errors import Failure, InvalidRequest, TooLarge
 from perdure._workflow import errors
@@ -235,18 +235,18 @@ def _with_time_left(wait: wire.NewStep, waited: float) -> wire.NewStep:
 
 def _check(spec: pipeline_pb2.Stage, kind: int) -> None:
     try:
-        limits.check_name(spec.name, "name")
+        validation.check_name(spec.name, "name")
         Packed(spec.input_json, spec.input_hints).check_size("input")
-        limits.check_labels(spec.labels)
+        validation.check_labels(spec.labels)
         if kind == wire.STEP_KIND_HANDLER:
-            limits.check_name(spec.handler, "handler")
-            limits.check_attempt_options(spec)
+            validation.check_name(spec.handler, "handler")
+            validation.check_attempt_options(spec)
         for wait in (spec.approval, spec.wait_for_signal):
-            limits.check_seconds(wait.timeout_seconds, "timeout", zero_allowed=True)
+            validation.check_seconds(wait.timeout_seconds, "timeout", zero_allowed=True)
     except InvalidRequest as error:
         raise _about(spec.name, error) from None
 
 
 def _about(name: str, error: InvalidRequest) -> InvalidRequest:
     kind = TooLarge if isinstance(error, TooLarge) else InvalidRequest
-    return kind(f"step {limits.quoted(name)}: {error}")
+    return kind(f"step {truncation.quoted(name)}: {error}")

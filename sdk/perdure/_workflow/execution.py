@@ -12,7 +12,7 @@ from typing import Any
 
 from perdure._handler import Handler
 from perdure._payloads.codec import Codec, Packed
-from perdure._shared import limits
+from perdure._shared import limits, truncation
 from perdure._shared.errors import HistoryMismatch, InvalidRequest
 from perdure._worker.log import AttemptLogger
 from perdure._worker.values import Values
@@ -213,7 +213,7 @@ class Execution:
         if not self.is_replaying and not self.is_muted and len(self.told.logs) <= limits.LOG_LINES:
             if self.values_in_use is not None:
                 self.values_in_use.mask_secrets()
-            self.told.logs.append((limits.cut(message, limits.LOG_LINE_BYTES), level))
+            self.told.logs.append((truncation.cut(message, limits.LOG_LINE_BYTES), level))
 
     # What the history does to the code.
 

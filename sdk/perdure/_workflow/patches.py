@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from perdure._shared import limits
+from perdure._shared import limits, validation
 from perdure._shared.errors import HistoryMismatch
 
 
@@ -18,7 +18,7 @@ class Patches:
         first = self._answers.get(patch_id)
         # The count includes the ids that were declined, so that a replay comes to the limit at the same call.
         if first is None:
-            limits.check_count(len(self._answers) + 1, limits.PATCHES, "the ids of workflow.patched")
+            validation.check_count(len(self._answers) + 1, limits.PATCHES, "the ids of workflow.patched")
         is_new = may_record and first is None and patch_id not in self.markers
         if is_new:
             self.markers[patch_id] = entry

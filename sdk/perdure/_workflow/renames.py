@@ -15,7 +15,7 @@ from zlib import crc32
 
 from perdure._payloads.codec import Codec, Packed
 from perdure._payloads.messages import path
-from perdure._shared import limits
+from perdure._shared import limits, truncation
 
 if TYPE_CHECKING:
     from perdure._payloads.unmatched import Unmatched
@@ -107,6 +107,6 @@ def _describe(record: "Unmatched", lost: list[str], defaulted: list[str]) -> str
 
     return (
         f"no field reads the stored {names(lost)}, while the default is used for {names(defaulted)}. If the field "
-        f"was renamed, give it validation_alias={limits.quoted(lost[0])}. Otherwise keep the old field until "
+        f"was renamed, give it validation_alias={truncation.quoted(lost[0])}. Otherwise keep the old field until "
         "the open runs have ended"
     )

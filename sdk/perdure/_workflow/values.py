@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from perdure._shared import limits
+from perdure._shared import limits, truncation, validation
 from perdure._shared.errors import HistoryMismatch, InvalidRequest
 from perdure._worker.values import Values, field_of
 from perdure.v1.worker_service_pb2 import Task
@@ -38,7 +38,7 @@ class WorkflowValues(Values):
         return value
 
     def __setitem__(self, key: str, value: Any) -> None:
-        limits.check_name(key, "values: a key")
+        validation.check_name(key, "values: a key")
         self._accept(key, value)
         super().__setitem__(key, value)
         self._note_use(key, value)
@@ -95,17 +95,19 @@ class WorkflowValues(Values):
             text, hints = self._pack(key, value)
             data = text.encode()
 
-        size = self._size - self._size_of(key) + limits.size_of(key) + len(data) + _ENTRY_OVERHEAD
-        limits.check_size(size, limits.CONTEXT_BYTES, f"the context, with {field_of(key)},")
+        size = self._size - self._size_of(key) + truncation.size_of(key) + len(data) + _ENTRY_OVERHEAD
+        validation.check_size(size, limits.CONTEXT_BYTES, f"the context, with {field_of(key)},")
         own_hints = _size_of_hints(key, hints)
         all_hints = self._size_of_hints - self._hint_sizes.get(key, 0) + own_hints
         field = f"the context, with {field_of(key)} and its hints,"
-        limits.check_size(size + all_hints, limits.HINTED_CONTEXT_BYTES, field)
+        validation.check_size(size + all_hints, limits.HINTED_CONTEXT_BYTES, field)
         self._checked[key], self._size = data, size
         self._hint_sizes[key], self._size_of_hints = own_hints, all_hints
 
     def _size_of(self, key: str) -> int:
-        return limits.size_of(key) + len(self._checked[key]) + _ENTRY_OVERHEAD if key in self._checked else 0
+        return (
+            truncation.size_of(key) + len(self._checked[key]) + _ENTRY_OVERHEAD if key in self._checked else 0
+        )
 
     def _checksum(self, key: str) -> int:
         """The order of a mapping's keys makes no difference."""
@@ -115,7 +117,7 @@ class WorkflowValues(Values):
 
 
 def _size_of_hints(key: str, hints: str) -> int:
-    return limits.size_of(key) + len(hints) + _ENTRY_OVERHEAD if hints else 0
+    return truncation.size_of(key) + len(hints) + _ENTRY_OVERHEAD if hints else 0
 
 
 def quick_json(value: Any) -> bytes | None:

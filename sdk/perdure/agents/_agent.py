@@ -8,7 +8,7 @@ from pydantic_ai.agent import AbstractAgent
 from perdure._handler import Handler
 from perdure._options import Retry, optional_seconds, whole_number
 from perdure._payloads.codec import PLAIN, Codec
-from perdure._shared import limits
+from perdure._shared import validation
 from perdure._shared.enums import ErrorCode
 from perdure._shared.errors import Failure, InvalidRequest
 from perdure._workflow.api import workflow
@@ -40,7 +40,7 @@ class DurableAgent(Handler[str, Output], Generic[Output]):
         self._signal = options.get("signal")
         self._idle_timeout = optional_seconds(options.get("idle_timeout"), "idle_timeout")
         if self._signal is not None:
-            limits.check_name(self._signal, "signal")
+            validation.check_name(self._signal, "signal")
 
         answers = answer_type(agent.output_type)
         stages = Stages(agent, options, Codec(answers))

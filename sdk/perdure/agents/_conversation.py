@@ -6,7 +6,7 @@ from collections import Counter
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from perdure._payloads.codec import Codec
-from perdure._shared import limits
+from perdure._shared import limits, truncation
 from perdure._shared.enums import ErrorCode
 from perdure._shared.errors import Failure, InvalidRequest, UnfitInput, type_name
 from perdure._workflow.api import workflow
@@ -246,7 +246,7 @@ def _batches(calls: dict[int, Call], *, answers_first: bool) -> list[list[int]]:
 def _fitted(calls: list[Call], outcomes: list[Outcome]) -> list[Outcome]:
     """Results that together are too large to store are left out, the largest first."""
     sizes = {
-        index: limits.size_of(outcome.model_dump_json(include={"parts"}))
+        index: truncation.size_of(outcome.model_dump_json(include={"parts"}))
         for index, outcome in enumerate(outcomes)
     }
     while sum(sizes.values()) > _RESULTS_BYTES:

@@ -26,7 +26,7 @@ from pydantic_ai.toolsets import ExternalToolset
 
 from perdure._options import AwaitApproval, optional_seconds
 from perdure._payloads.codec import Codec
-from perdure._shared import limits
+from perdure._shared import limits, truncation
 from perdure._shared.errors import Failure
 from perdure._worker.context import Context
 from perdure.agents import _transcripts as transcripts
@@ -158,7 +158,7 @@ class Stages:
 
     def _approval(self, asked: ToolInput) -> AwaitApproval:
         message = f"Call {asked.tool} with {json.dumps(asked.arguments, ensure_ascii=False)}"
-        if limits.size_of(message) > limits.COMMENT_BYTES:
+        if truncation.size_of(message) > limits.COMMENT_BYTES:
             message = (
                 f"Call {asked.tool} with arguments that are too long to show here: read this stage's input"
             )

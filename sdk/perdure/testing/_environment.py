@@ -14,7 +14,7 @@ from perdure._client.awaiting import AsyncClient
 from perdure._client.blocking import Client
 from perdure._embedded import embedded
 from perdure._options import Duration, seconds
-from perdure._shared import limits
+from perdure._shared import validation
 from perdure._shared.enums import CancelReason
 from perdure._worker.attempt import Attempt
 from perdure._worker.worker import Worker
@@ -59,7 +59,7 @@ class _OnVirtualTime(embedded):
 
     def pass_time(self, duration: Duration) -> "Future[None]":
         length = seconds(duration, "the duration")
-        limits.check_seconds(length, "the duration", zero_allowed=True)
+        validation.check_seconds(length, "the duration", zero_allowed=True)
         return self.writer.advance(length)
 
     @property

@@ -7,7 +7,7 @@ from typing import Any
 
 from perdure import Client, InvalidRequest, NotFound, Run, RunSummary
 from perdure._shared.errors import Forbidden
-from perdure._shared.limits import quoted
+from perdure._shared.truncation import quoted
 from perdure_server.cli.errors import ListedError
 from perdure_server.cli.render.output import local_time, table
 

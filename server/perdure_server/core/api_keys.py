@@ -4,7 +4,7 @@ import hashlib
 import re
 from dataclasses import dataclass
 
-from perdure._shared import limits
+from perdure._shared import limits, validation
 from perdure._shared.enums import Role
 from perdure._shared.errors import InvalidRequest
 from perdure.v1.key_service_pb2 import KeyView
@@ -49,9 +49,9 @@ def id_of(text: str) -> str:
 
 
 def make(text: str, app: str, role: str, name: str, now: float) -> Key:
-    limits.check_name(app, "app")
-    limits.check_count(len(app), limits.APP_NAME_LENGTH, "the characters in app")
-    limits.check_text(name, "name")
+    validation.check_name(app, "app")
+    validation.check_count(len(app), limits.APP_NAME_LENGTH, "the characters in app")
+    validation.check_text(name, "name")
     if role not in Role.__members__:
         raise InvalidRequest("role must be viewer, worker, operator or admin")
     if not _FORM.fullmatch(text):

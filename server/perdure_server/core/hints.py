@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from perdure._shared import limits
+from perdure._shared import limits, truncation, validation
 from perdure._shared.errors import InvalidRequest
 
 
@@ -33,16 +33,16 @@ def by_key(*entries: Mapping[str, str | None]) -> dict[str, str]:
 
 def size_with(text: str) -> int:
     """The bytes of a payload and its hints together."""
-    return limits.size_of(text) + len(of(text))
+    return truncation.size_of(text) + len(of(text))
 
 
 def check(text: str, field: str) -> int:
     """Check a payload and its hints, and return their size in bytes."""
-    size = limits.check_json(text, field)
+    size = validation.check_json(text, field)
     if hints := of(text):
         check_characters(hints, field)
         size += len(hints)
-        limits.check_size(size, limits.HINTED_PAYLOAD_BYTES, f"{field}, with its hints,")
+        validation.check_size(size, limits.HINTED_PAYLOAD_BYTES, f"{field}, with its hints,")
     return size
 
 

@@ -9,7 +9,7 @@ from typing import TypeVar
 from sqlalchemy import Connection
 
 from perdure._shared.errors import NotFound
-from perdure._shared.limits import quoted
+from perdure._shared.truncation import quoted
 from perdure.v1.worker_service_pb2 import Task
 from perdure_server.core import hints
 from perdure_server.core.decision import AttemptKey, Changes, DecisionContext, EndedAttempt, PayloadKey

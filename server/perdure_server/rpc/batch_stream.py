@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import grpc
 
-from perdure._shared import limits
+from perdure._shared import limits, truncation
 from perdure._shared.errors import InvalidRequest, PerdureError, Unavailable
 from perdure._shared.status_codes import details_of, status_of
 from perdure.v1.batch_service_pb2 import ExchangeRequest, ExchangeResponse
@@ -157,7 +157,7 @@ class Exchange:
         """As many of the first answers as fit in a message, and their count."""
         message, room = ExchangeResponse(), limits.REPLY_BYTES
         for each in self._answers:
-            room -= len(each.response) + limits.size_of(each.message) + _ANSWER_FRAMING_BYTES
+            room -= len(each.response) + truncation.size_of(each.message) + _ANSWER_FRAMING_BYTES
             if room <= 0 and message.answers:
                 break
             message.answers.add(id=each.id, response=each.response, code=each.code, message=each.message)

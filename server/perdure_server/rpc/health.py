@@ -7,7 +7,7 @@ from typing import Any
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
 from perdure._shared.errors import NotFound
-from perdure._shared.limits import quoted
+from perdure._shared.truncation import quoted
 from perdure_server.rpc.backend import Backend
 
 _LOOK_SECONDS = 0.25

@@ -13,7 +13,7 @@ import grpc
 from grpc_health.v1 import health_pb2
 from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest
 
-from perdure._shared import limits
+from perdure._shared import limits, validation
 from perdure._shared.errors import PerdureError, Unauthorized, Unavailable
 from perdure._shared.grpc_options import BATCH_SERVICE, SERVICES
 from perdure._shared.status_codes import details_of, status_of
@@ -149,5 +149,5 @@ class Router:
 
 
 def _parse_public(kind: type[parsing.Parsed], data: bytes) -> parsing.Parsed:
-    limits.check_size(len(data), _PUBLIC_REQUEST_BYTES, "the request")
+    validation.check_size(len(data), _PUBLIC_REQUEST_BYTES, "the request")
     return parsing.parse(kind, data)

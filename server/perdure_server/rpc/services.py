@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from google.protobuf.message import Message
 
-from perdure._shared import limits
+from perdure._shared import limits, validation
 from perdure._shared.api_keys import new_key
 from perdure._shared.enums import RunStatus
 from perdure._shared.errors import PerdureError, Unavailable
@@ -128,7 +128,7 @@ async def _start_run(backend: Backend, caller: Caller, request: run_wire.StartRu
 
 
 async def _start_runs(backend: Backend, caller: Caller, request: run_wire.StartRunsRequest) -> Message:
-    limits.check_count(len(request.requests), limits.STARTS_PER_CALL, "requests")
+    validation.check_count(len(request.requests), limits.STARTS_PER_CALL, "requests")
 
     async def start(each: run_wire.StartRunRequest) -> run_wire.StartRunResponse:
         return await backend.ask(caller, run_commands.Start(caller.app, each))

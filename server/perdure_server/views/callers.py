@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from perdure._shared import limits
+from perdure._shared import validation
 from perdure.v1 import key_service_pb2 as key_wire
 from perdure.v1 import run_service_pb2 as run_wire
 from perdure_server.core import api_keys
@@ -33,7 +33,7 @@ def _worker_view(worker: Presence) -> run_wire.WorkerView:
 
 def _page(entries: Sequence[Entry], view: Callable[[Entry], Item], page_token: str) -> tuple[list[Item], str]:
     """The views that fit in a reply, and the token of the next page."""
-    first = limits.page_number(page_token)
+    first = validation.page_number(page_token)
     views = list(fitting(map(view, entries[first:])))
     following = first + len(views)
     return views, str(following) if following < len(entries) else ""

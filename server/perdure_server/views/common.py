@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from google.protobuf.message import Message
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from perdure._shared import limits
+from perdure._shared import limits, truncation
 from perdure._shared.errors import NotFound
 from perdure_server.core.model.run import Run
 from perdure_server.store.errors import HalfWritten
@@ -51,7 +51,7 @@ class Look:
         """The run, without its stages or context."""
         for run in self.runs([run_id]):
             return run
-        raise NotFound(f"there is no run {limits.quoted(run_id)}")
+        raise NotFound(f"there is no run {truncation.quoted(run_id)}")
 
 
 def timestamp(seconds: float | None) -> Timestamp | None:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from perdure._shared import limits
+from perdure._shared import limits, validation
 from perdure._shared.errors import Conflict, InvalidRequest
 from perdure.v1 import run_service_pb2 as wire
 from perdure.v1.workflow_pb2 import HistoryRecord
@@ -59,7 +59,7 @@ def get_history(look: Look, request: wire.GetHistoryRequest) -> wire.GetHistoryR
 
 def _parse(page_token: str) -> _Place:
     if not re.fullmatch("[0-9]{1,9}( [0-9]{1,9}){5}", page_token):
-        raise InvalidRequest(limits.BAD_PAGE_TOKEN)
+        raise InvalidRequest(validation.BAD_PAGE_TOKEN)
     return _Place(*map(int, page_token.split()))
 
 

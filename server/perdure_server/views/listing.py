@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from perdure._shared import limits
+from perdure._shared import validation
 from perdure._shared.enums import RunStatus
 from perdure._shared.errors import InvalidRequest
 from perdure.v1 import run_pb2
@@ -134,8 +134,8 @@ def _reach(look: Look, by: _Filter, span: _Span) -> str:
 
 def _span(request: wire.ListRunsRequest) -> _Span:
     if not re.fullmatch("([0-9a-f]{26})?", request.page_token):
-        raise InvalidRequest(limits.BAD_PAGE_TOKEN)
-    limits.check_text(request.id_prefix, "id_prefix")
+        raise InvalidRequest(validation.BAD_PAGE_TOKEN)
+    validation.check_text(request.id_prefix, "id_prefix")
 
     first, before = request.id_prefix, min(request.id_prefix + _LAST, request.page_token or _LAST)
     if request.HasField("created_after"):
@@ -158,8 +158,8 @@ def _filters(look: Look, request: wire.ListRunsRequest) -> list[_Filter]:
         "failed_handler",
         "failed_code",
     ):
-        limits.check_text(getattr(request, field), field)
-    limits.check_labels(request.labels)
+        validation.check_text(getattr(request, field), field)
+    validation.check_labels(request.labels)
     statuses = sorted({_status_name(status) for status in request.statuses} or map(str, RunStatus))
 
     filters = [*_by_columns(look, request, statuses), *_by_labels(look, request, statuses)]

@@ -6,7 +6,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from perdure._shared import limits
+from perdure._shared import validation
 from perdure._shared.errors import InvalidRequest, NotFound
 from perdure.v1 import log_service_pb2 as wire
 from perdure_server.core.model.run import Run
@@ -59,7 +59,7 @@ def list_logs(look: Look, request: wire.ListLogsRequest) -> wire.ListLogsRespons
 def _from_token(
     query: sa.Select[Any], line_id: sa.ColumnElement[str], request: wire.ListLogsRequest
 ) -> sa.Select[Any]:
-    limits.check_text(request.page_token, "page_token")
+    validation.check_text(request.page_token, "page_token")
     if token := request.page_token:
         query = query.where(line_id < token if request.newest_first else line_id > token)
     return query.order_by(line_id.desc() if request.newest_first else line_id)
@@ -72,7 +72,7 @@ def _with_labels(
 
     That is the first label's, so that its index drives the query and a page costs no more than its rows.
     """
-    limits.check_labels(labels)
+    validation.check_labels(labels)
     order_by: sa.ColumnElement[str] = _log.id
     for index, (key, value) in enumerate(sorted(labels.items())):
         label = tables.labels.alias().c
@@ -86,7 +86,7 @@ def _with_labels(
 
 def _positions_of(look: Look, run_id: str, name: str) -> list[int]:
     """A name has several if a rerun removed its stage and it was appended again."""
-    limits.check_text(name, "stage")
+    validation.check_text(name, "stage")
     query = sa.select(_stage.position).where(_stage.run_id == run_id, _stage.name == name)
     positions = list(look.connection.scalars(query))
     if not positions:

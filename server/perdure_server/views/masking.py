@@ -12,7 +12,8 @@ from urllib.parse import unquote
 from sqlalchemy import Connection
 
 from perdure._shared.errors import Conflict
-from perdure._shared.limits import JSON_STRING, MIB, NUMBER_PLACEHOLDERS
+from perdure._shared.limits import MIB, NUMBER_PLACEHOLDERS
+from perdure._shared.validation import JSON_STRING
 from perdure.v1 import run_pb2
 from perdure_server.store.queries import masks
 from perdure_server.views.decoding import readings

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import sqlalchemy as sa
 
-from perdure._shared import limits
+from perdure._shared import limits, validation
 from perdure._shared.enums import StageStatus
 from perdure.v1 import outline_service_pb2 as wire
 from perdure.v1 import run_pb2
@@ -34,7 +34,7 @@ _stage = tables.stages.c
 def get_outline(look: Look, request: wire.GetOutlineRequest) -> wire.GetOutlineResponse:
     run = look.run(request.run_id)
     masker = Masker.of_run(look.connection, run.id)
-    first = limits.page_number(request.page_token)
+    first = validation.page_number(request.page_token)
     room = min(request.max_stages, _MOST_STAGES) if request.max_stages > 0 else _DEFAULT_STAGES
 
     if request.page_token:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 import sqlalchemy as sa
 
-from perdure._shared import limits
+from perdure._shared import validation
 from perdure.v1 import policy_service_pb2 as wire
 from perdure_server.core.policies.limiter import Limiter
 from perdure_server.core.policies.rules import Policy, limiters_of, split_limiter
@@ -17,7 +17,7 @@ _stage, _limiter = tables.stages.c, tables.limiters.c
 
 
 def list_policies(look: Look, request: wire.ListPoliciesRequest) -> wire.ListPoliciesResponse:
-    limits.check_text(request.page_token, "page_token")
+    validation.check_text(request.page_token, "page_token")
     found = [data for _, name, data in stored.load(look.connection, look.app) if name > request.page_token]
 
     views = (_view(look, wire.Policy.FromString(data)) for data in found)

@@ -1,6 +1,6 @@
 """Views of whole runs."""
 
-from perdure._shared import limits
+from perdure._shared import limits, validation
 from perdure.v1 import run_pb2
 from perdure.v1 import run_service_pb2 as wire
 from perdure_server.core.attempts import failures
@@ -24,7 +24,7 @@ def get_run(look: Look, request: wire.GetRunRequest) -> wire.GetRunResponse:
         else head(look, run, masker)
     )
 
-    first = limits.page_number(request.page_token)
+    first = validation.page_number(request.page_token)
     room = limits.REPLY_BYTES - response.ByteSize()
     for view in stages.from_position(look, run, first, masker):
         if (room := room - view.ByteSize() - 8) < 0 or len(response.stages) == _STAGES_PER_PAGE:

@@ -4,7 +4,7 @@ from itertools import islice
 
 import sqlalchemy as sa
 
-from perdure._shared import limits
+from perdure._shared import validation
 from perdure._shared.errors import InvalidRequest, NotFound
 from perdure.v1 import schedule_service_pb2 as wire
 from perdure_server.core.schedules import ticking, timing
@@ -20,7 +20,7 @@ _column = tables.schedules.c
 
 
 def get_schedule(look: Look, request: wire.GetScheduleRequest) -> wire.GetScheduleResponse:
-    limits.check_count(request.upcoming, _LARGEST_PAGE, "upcoming")
+    validation.check_count(request.upcoming, _LARGEST_PAGE, "upcoming")
     schedule = _named(look, request.name)
     times = islice(timing.times_after(schedule.timing, schedule.anchor, look.now), max(request.upcoming, 0))
     return wire.GetScheduleResponse(
@@ -29,7 +29,7 @@ def get_schedule(look: Look, request: wire.GetScheduleRequest) -> wire.GetSchedu
 
 
 def list_schedules(look: Look, request: wire.ListSchedulesRequest) -> wire.ListSchedulesResponse:
-    limits.check_text(request.page_token, "page_token")
+    validation.check_text(request.page_token, "page_token")
     query = sa.select(tables.schedules).where(_column.app == look.app, _column.name > request.page_token)
     found = look.connection.execute(query.order_by(_column.name).limit(_SCHEDULES_PER_PAGE)).all()
 
@@ -67,7 +67,7 @@ def list_ticks(look: Look, request: wire.ListTicksRequest) -> wire.ListTicksResp
 
 
 def _named(look: Look, name: str) -> Schedule:
-    limits.check_name(name, "name")
+    validation.check_name(name, "name")
     row = look.connection.execute(
         sa.select(tables.schedules).where(_column.app == look.app, _column.name == name)
     ).first()
@@ -77,9 +77,9 @@ def _named(look: Look, name: str) -> Schedule:
 
 
 def _place(page_token: str) -> tuple[float, str]:
-    limits.check_text(page_token, "page_token")
+    validation.check_text(page_token, "page_token")
     time, _, trigger_id = page_token.partition(" ")
     try:
         return float(time), trigger_id
     except ValueError:
-        raise InvalidRequest(limits.BAD_PAGE_TOKEN) from None
+        raise InvalidRequest(validation.BAD_PAGE_TOKEN) from None

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 from functools import cached_property
 
-from perdure._shared.limits import CUT_MARKER
+from perdure._shared.truncation import CUT_MARKER
 
 SHORTEST = 4
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from perdure._shared import limits
+from perdure._shared import limits, validation
 from perdure._shared.enums import StageStatus
 from perdure._shared.errors import InvalidRequest
 from perdure.v1 import pipeline_pb2, run_pb2
@@ -61,7 +61,7 @@ def read_stage(look: Look, request: wire.ReadStageRequest) -> wire.ReadStageResp
     run = look.run(request.run_id)
     stage = stage_rows.at_position(look, run, request.position)
     masker = Masker.of_run(look.connection, run.id)
-    offset = limits.page_number(request.page_token)
+    offset = validation.page_number(request.page_token)
 
     if request.part == run_pb2.STAGE_PART_ATTEMPTS:
         offset = max(offset, _first_attempt_shown(stage) - 1)

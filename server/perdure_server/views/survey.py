@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from perdure._shared import limits
+from perdure._shared import validation
 from perdure._shared.enums import StageStatus
 from perdure.v1 import run_pb2
 from perdure.v1 import run_service_pb2 as wire
@@ -149,7 +149,7 @@ def _chosen(
         members = [stage.position for stage in part if stage.position in positions]
         return members[choice.offset : choice.offset + ROWS_PER_PAGE], len(members)
 
-    limits.check_text(choice.name_part, "the name to find")
+    validation.check_text(choice.name_part, "the name to find")
     conditions = [_column.name.icontains(choice.name_part, autoescape=True)] if choice.name_part else []
     conditions += [_column.status == choice.status.value] if choice.status else []
     found = stage_rows.positions(look, run, ROWS_PER_PAGE, *conditions, offset=choice.offset)

@@ -13,7 +13,7 @@ from pydantic import BaseModel, Field, SecretStr, computed_field
 
 from perdure import InvalidRequest
 from perdure._payloads.codec import PLAIN, Codec
-from perdure._shared.limits import check_json
+from perdure._shared.validation import check_json
 
 
 class Colour(Enum):

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from perdure import InvalidRequest, Pipeline, Stage
 from perdure._pipeline import pipeline_message
-from perdure._shared import limits
+from perdure._shared import limits, truncation, validation
 from perdure_server.cli.pipeline_file import building, json_parser
 from perdure_server.cli.pipeline_file.errors import Flaw, line_and_column
 from perdure_server.cli.pipeline_file.json_parser import parse_json
@@ -36,7 +36,7 @@ def check_pipeline(pipeline: Pipeline) -> None:
     from perdure_server.core.runs import starting
 
     message = pipeline_message(pipeline)
-    limits.check_size(message.ByteSize(), limits.REQUEST_BYTES, "the request")
+    validation.check_size(message.ByteSize(), limits.REQUEST_BYTES, "the request")
 
     random = Random()
     starting.start("", message, "", DecisionContext(0, random, Ids(random), lease_seconds=30, awake_since=0))
@@ -58,7 +58,7 @@ def _read(path: Path, build: Callable[[Any], T]) -> T:
             # Imported here, so that the other commands start without the YAML library.
             from perdure_server.cli.pipeline_file import yaml_parser
 
-            limits.check_size(limits.size_of(text), limits.REQUEST_BYTES, str(path))
+            validation.check_size(truncation.size_of(text), limits.REQUEST_BYTES, str(path))
             document, locate = yaml_parser.parse(text), yaml_parser.locate
         return build(document)
     except Flaw as flaw:

@@ -1,6 +1,6 @@
 """What is wrong with a file, and where."""
 
-from perdure._shared.limits import quoted
+from perdure._shared.truncation import quoted
 
 # The keys and indexes that lead from the top of a document to one of its values.
 Trail = tuple[str | int, ...]

@@ -7,10 +7,12 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from perdure import InvalidRequest
-from perdure._shared import limits
+from perdure._shared import limits, truncation, validation
 from perdure_server.cli.pipeline_file.errors import Flaw, Trail, repeated_key
 
-_TOKEN = re.compile(rf'(?P<key>{limits.JSON_STRING})\s*:|{limits.JSON_STRING}|[\[\]{{}}]|[^\s,\[\]{{}}"]+')
+_TOKEN = re.compile(
+    rf'(?P<key>{validation.JSON_STRING})\s*:|{validation.JSON_STRING}|[\[\]{{}}]|[^\s,\[\]{{}}"]+'
+)
 
 
 class NotJson(Flaw):
@@ -49,7 +51,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     entries: dict[str, Any] = {}
     for key, value in pairs:
         if key in entries:
-            raise InvalidRequest(f"the key {limits.quoted(key)} is given twice")
+            raise InvalidRequest(f"the key {truncation.quoted(key)} is given twice")
         entries[key] = value
     return entries
 

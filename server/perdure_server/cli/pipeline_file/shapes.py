@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from typing import Any, NamedTuple
 
-from perdure._shared.limits import quoted
+from perdure._shared.truncation import quoted
 from perdure_server.cli.pipeline_file.errors import Flaw, Trail
 
 

@@ -4,7 +4,7 @@ from random import Random
 
 from google.protobuf import json_format
 
-from perdure._shared import limits
+from perdure._shared import limits, truncation, validation
 from perdure._shared.enums import ErrorCode
 from perdure._shared.errors import InvalidRequest, TooLarge
 from perdure.v1 import pipeline_pb2, run_pb2
@@ -36,20 +36,22 @@ def from_refusal(error: InvalidRequest) -> Failure:
 
 def describe(failure: Failure) -> run_pb2.Error:
     """Whatever a worker sent becomes an error of bounded size. Nothing in it is refused."""
-    code = limits.cut_name(limits.CONTROL_CHARACTERS.sub("?", failure.code)) or ErrorCode.HANDLER_FAILED
+    code = (
+        truncation.cut_name(validation.CONTROL_CHARACTERS.sub("?", failure.code)) or ErrorCode.HANDLER_FAILED
+    )
     final = code in _NEVER_RETRIED or (failure.HasField("retryable") and not failure.retryable)
 
     message, details = failure.message, failure.details_json
     if details:
         try:
-            limits.check_json(details, "details", limits.ERROR_DETAILS_BYTES)
+            validation.check_json(details, "details", limits.ERROR_DETAILS_BYTES)
         except InvalidRequest as error:
             message, details = f"{message} (dropped: {error})", ""
 
     return run_pb2.Error(
         code=code,
-        message=limits.cut(message, limits.ERROR_MESSAGE_BYTES),
-        traceback=limits.cut(failure.traceback, limits.TRACEBACK_BYTES),
+        message=truncation.cut(message, limits.ERROR_MESSAGE_BYTES),
+        traceback=truncation.cut(failure.traceback, limits.TRACEBACK_BYTES),
         disposition=run_pb2.DISPOSITION_TERMINAL if final else run_pb2.DISPOSITION_RETRYABLE,
         details_json=details,
         exception_types=[name[: limits.NAME_LENGTH] for name in failure.exception_types[:_MOST_TYPES]],
@@ -69,7 +71,7 @@ def set_error(run: Run, stage: Stage, stored_error: bytes, ctx: DecisionContext)
 
     error = run_pb2.Error.FromString(stored_error)
     summary = run_pb2.Error(
-        code=error.code, message=limits.cut(error.message, _SUMMARY_BYTES), disposition=error.disposition
+        code=error.code, message=truncation.cut(error.message, _SUMMARY_BYTES), disposition=error.disposition
     )
     text = json_format.MessageToJson(error, indent=None)
     stage.error, stage.error_size = summary.SerializeToString(), len(text)

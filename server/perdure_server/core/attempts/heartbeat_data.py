@@ -2,19 +2,19 @@
 
 from collections.abc import Mapping
 
-from perdure._shared import limits
+from perdure._shared import limits, truncation, validation
 from perdure.v1 import run_pb2, worker_service_pb2
 from perdure_server.core.decision import LINE_COST, DecisionContext, LogLine, Payload
 from perdure_server.core.model.run import Run, Stage
 from perdure_server.core.runs import run_context
 
-_LOG_FULL = f"more than {limits.LOG_LINES} lines were logged{limits.CUT_MARKER}"
+_LOG_FULL = f"more than {limits.LOG_LINES} lines were logged{truncation.CUT_MARKER}"
 _YEAR_10000 = 253_402_300_800
 
 
 def check(notes: worker_service_pb2.Notes) -> None:
     if notes.progress_json:
-        limits.check_json(notes.progress_json, "progress", limits.PROGRESS_BYTES)
+        validation.check_json(notes.progress_json, "progress", limits.PROGRESS_BYTES)
 
 
 def keep_logs(run: Run, stage: Stage, notes: worker_service_pb2.Notes, ctx: DecisionContext) -> None:
@@ -48,7 +48,7 @@ def keep_progress(run: Run, stage: Stage, notes: worker_service_pb2.Notes, ctx: 
     assert stage.lease is not None
     if text := notes.progress_json:
         stage.lease.progress_at = ctx.now
-        stage.progress_size = limits.size_of(text)
+        stage.progress_size = truncation.size_of(text)
         ctx.keep(run, stage, Payload.PROGRESS, text)
         ctx.touch(run, stage)
 
@@ -63,7 +63,7 @@ def warn(run: Run, stage: Stage, message: str, ctx: DecisionContext) -> None:
 def log_outside_runs(
     app: str, message: str, level: int, labels: Mapping[str, str], ctx: DecisionContext
 ) -> None:
-    limits.check_labels(labels)
+    validation.check_labels(labels)
     _log(app, message, level, dict(labels), ctx)
 
 
@@ -71,7 +71,7 @@ def _log(app: str, message: str, level: int, labels: dict[str, str], ctx: Decisi
     if not run_pb2.LOG_LEVEL_DEBUG <= level <= run_pb2.LOG_LEVEL_CRITICAL:
         level = run_pb2.LOG_LEVEL_INFO
 
-    message = limits.cut(message, limits.LOG_LINE_BYTES)
+    message = truncation.cut(message, limits.LOG_LINE_BYTES)
     line = LogLine(ctx.ids.make(ctx.now), app, ctx.now, level, message, labels)
     ctx.changes.logs.append(line)
     ctx.spend(LINE_COST * (1 + len(labels)) + len(message))

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from perdure._shared.enums import AttemptOutcome, ErrorCode, StageStatus
 from perdure._shared.errors import InvalidRequest
-from perdure._shared.limits import WORKFLOW_RULES, poll_timeout
+from perdure._shared.limits import WORKFLOW_RULES
+from perdure._shared.validation import poll_timeout
 from perdure.v1 import pipeline_pb2
 from perdure.v1.worker_service_pb2 import Failure, HandlerOffer, Notes
 from perdure_server.core.attempts import failures, heartbeat_data, stopping

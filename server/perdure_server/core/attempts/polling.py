@@ -6,7 +6,7 @@ from decimal import Decimal, InvalidOperation
 from typing import Any
 
 from perdure._shared.enums import StageStatus
-from perdure._shared.limits import poll_interval
+from perdure._shared.validation import poll_interval
 from perdure.v1 import pipeline_pb2
 from perdure_server.core.decision import DecisionContext
 from perdure_server.core.graph import transitions

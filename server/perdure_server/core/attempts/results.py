@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from perdure._shared import limits
+from perdure._shared import truncation
 from perdure._shared.enums import AttemptOutcome
 from perdure._shared.errors import Conflict, InvalidRequest
 from perdure.v1 import pipeline_pb2
@@ -49,7 +49,7 @@ def _report(run: Run, token: Token, result: Result, digest: str, ctx: DecisionCo
     try:
         _apply(run, stage, result, patch, ctx)
     except InvalidRequest as error:
-        complaint = limits.cut(str(error), _COMPLAINT_BYTES)
+        complaint = truncation.cut(str(error), _COMPLAINT_BYTES)
         leases.fail(run, stage, failures.from_refusal(error), ctx)
 
     if stage.lease is None:

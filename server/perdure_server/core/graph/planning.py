@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 
-from perdure._shared import limits
+from perdure._shared import limits, validation
 from perdure._shared.errors import InvalidRequest
-from perdure._shared.limits import quoted
+from perdure._shared.truncation import quoted
 from perdure.v1 import pipeline_pb2
 from perdure_server.core.graph import specs
 from perdure_server.core.graph.specs import Spec
@@ -40,7 +40,7 @@ def plan(
     parent_ends: bool = False,
 ) -> list[Planned]:
     """Place stages after those that `parent` has appended so far, or else at the run's end."""
-    limits.check_count(run.stage_count + len(messages), limits.STAGES, "stages in the run")
+    validation.check_count(run.stage_count + len(messages), limits.STAGES, "stages in the run")
 
     planned: dict[str, Planned] = {}
     for index, message in enumerate(messages):
@@ -82,7 +82,7 @@ def checked(spec: Spec, input_json: str, run: Run, index: int) -> Planned:
 
 def check_room(run: Run, planned: Sequence[Planned], spare: int = 0) -> None:
     size = run.stage_bytes + sum([STAGE_BYTES + len(new.spec.data) for new in planned])
-    limits.check_size(size, limits.RUN_BYTES + spare, "the run, with its stages' definitions and errors,")
+    validation.check_size(size, limits.RUN_BYTES + spare, "the run, with its stages' definitions and errors,")
 
 
 def _uncovered_siblings(run: Run, parent: Stage | None) -> list[int]:

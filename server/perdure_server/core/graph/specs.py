@@ -4,7 +4,7 @@ import sys
 from functools import lru_cache
 from typing import Any
 
-from perdure._shared import limits
+from perdure._shared import limits, validation
 from perdure._shared.errors import InvalidRequest
 from perdure.v1 import pipeline_pb2
 from perdure.v1.worker_service_pb2 import HandlerOffer
@@ -91,22 +91,22 @@ def attempt_options(message: pipeline_pb2.Stage | HandlerOffer) -> dict[str, Any
 
 def check_wait_timeout(wait: pipeline_pb2.Approval | pipeline_pb2.SignalWait) -> None:
     if wait.HasField("timeout_seconds"):
-        limits.check_seconds(wait.timeout_seconds, "timeout", zero_allowed=True)
+        validation.check_seconds(wait.timeout_seconds, "timeout", zero_allowed=True)
 
 
 def _check(message: pipeline_pb2.Stage, spec: Spec) -> None:
-    limits.check_name(spec.name, "name")
+    validation.check_name(spec.name, "name")
     if kind := message.WhichOneof("wait"):
         _check_wait(message, kind)
     else:
-        limits.check_name(spec.handler, "handler")
+        validation.check_name(spec.handler, "handler")
     if spec.options:
-        limits.check_attempt_options(message)
+        validation.check_attempt_options(message)
 
     if spec.reads:
-        limits.check_name(spec.reads, "reads")
+        validation.check_name(spec.reads, "reads")
     if spec.labels:
-        limits.check_labels(spec.labels)
+        validation.check_labels(spec.labels)
     if spec.depends_on and not all(value.HasField("string_value") for value in message.depends_on.values):
         raise InvalidRequest("depends_on must hold stage names, as strings")
 
@@ -117,8 +117,8 @@ def _check_wait(message: pipeline_pb2.Stage, kind: str) -> None:
             raise InvalidRequest(f"{_FOR_HANDLERS[field.name]} does not go with a built-in wait")
 
     if kind == "sleep_seconds":
-        limits.check_seconds(message.sleep_seconds, "sleep", zero_allowed=True)
+        validation.check_seconds(message.sleep_seconds, "sleep", zero_allowed=True)
     else:
         check_wait_timeout(getattr(message, kind))
     if message.wait_for_signal.signal:
-        limits.check_name(message.wait_for_signal.signal, "signal")
+        validation.check_name(message.wait_for_signal.signal, "signal")

@@ -1,6 +1,6 @@
 """How a stage begins, and how it waits with no lease: for a time, a person or a signal."""
 
-from perdure._shared import limits
+from perdure._shared import limits, truncation
 from perdure._shared.enums import ErrorCode, StageStatus
 from perdure.v1 import pipeline_pb2
 from perdure.v1.worker_service_pb2 import Failure
@@ -37,7 +37,7 @@ def begin(run: Run, stage: Stage, ctx: DecisionContext) -> None:
 
 
 def await_approval(run: Run, stage: Stage, approval: pipeline_pb2.Approval, ctx: DecisionContext) -> None:
-    stage.approval_message = limits.cut(approval.message, limits.COMMENT_BYTES).encode()
+    stage.approval_message = truncation.cut(approval.message, limits.COMMENT_BYTES).encode()
     stage.deadline, stage.waiting_since = _deadline(approval, ctx), ctx.now
     transitions.move(run, stage, StageStatus.WAITING_FOR_APPROVAL, ctx)
 

@@ -10,7 +10,7 @@ from operator import attrgetter
 
 from perdure._shared.enums import RunStatus, StageStatus
 from perdure._shared.errors import Conflict, NotFound
-from perdure._shared.limits import quoted
+from perdure._shared.truncation import quoted
 from perdure.v1 import pipeline_pb2
 from perdure.v1.worker_service_pb2 import HandlerOffer
 from perdure.v1.workflow_pb2 import STEP_KIND_SLEEP

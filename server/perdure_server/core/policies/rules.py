@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
-from perdure._shared import limits
+from perdure._shared import limits, truncation, validation
 from perdure._shared.errors import InvalidRequest
 from perdure.v1 import pipeline_pb2
 from perdure.v1 import policy_service_pb2 as wire
@@ -49,7 +49,7 @@ class Policy:
 
     def limiter_for(self, labels: Mapping[str, str]) -> str:
         value = labels.get(self.per_label, "") if self.per_label else ""
-        if limits.size_of(value) > _LONGEST_VALUE_BYTES:
+        if truncation.size_of(value) > _LONGEST_VALUE_BYTES:
             value = f"the value with SHA-256 {hashlib.sha256(value.encode()).hexdigest()}"
         return self.name + _IN_LIMITER_NAME + value
 
@@ -136,7 +136,7 @@ class Policies:
 
 
 def check(message: wire.Policy) -> None:
-    limits.check_name(message.name, "name")
+    validation.check_name(message.name, "name")
     try:
         _check(message, Policy(message))
     except InvalidRequest as error:
@@ -145,18 +145,18 @@ def check(message: wire.Policy) -> None:
 
 def _check(message: wire.Policy, policy: Policy) -> None:
     for field in ("handler", "pipeline", "per_label"):
-        limits.check_text(getattr(message, field), field)
-    limits.check_labels(message.labels)
-    limits.check_attempt_options(pipeline_pb2.Stage(retry=policy.retry, timeout_seconds=policy.timeout))
+        validation.check_text(getattr(message, field), field)
+    validation.check_labels(message.labels)
+    validation.check_attempt_options(pipeline_pb2.Stage(retry=policy.retry, timeout_seconds=policy.timeout))
 
     if policy.concurrency is not None and not 1 <= policy.concurrency <= limits.CONCURRENCY:
         raise InvalidRequest(f"concurrency must be from 1 to {limits.CONCURRENCY}, not {policy.concurrency}")
     if policy.rate is not None:
         _check_at_least_one(policy.rate.most, "rate.count")
-        limits.check_seconds(policy.rate.per, "rate.per")
+        validation.check_seconds(policy.rate.per, "rate.per")
     if policy.breaker is not None:
         _check_at_least_one(policy.breaker.failures, "breaker.failures")
-        limits.check_seconds(policy.breaker.cooldown, "breaker.cooldown")
+        validation.check_seconds(policy.breaker.cooldown, "breaker.cooldown")
 
     if policy.per_label and not policy.has_limiters:
         raise InvalidRequest("per_label needs a concurrency, a rate or a breaker")

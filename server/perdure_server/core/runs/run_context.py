@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
-from perdure._shared import limits
+from perdure._shared import limits, validation
 from perdure._shared.errors import InvalidRequest
-from perdure._shared.limits import quoted, size_of
+from perdure._shared.truncation import quoted, size_of
 from perdure.v1.worker_service_pb2 import ContextPatch
 from perdure_server.core import hints
 from perdure_server.core.decision import LINE_COST, DecisionContext
@@ -21,8 +21,8 @@ def check(run: Run, patch: ContextPatch | None) -> None:
 
     for field, entries in (("values", patch.values_json), ("secrets", patch.secrets_json)):
         for key, text in entries.items():
-            limits.check_name(key, f"{field}: a key")
-            limits.check_json(text, f"{field}[{quoted(key)}]", limits.CONTEXT_BYTES)
+            validation.check_name(key, f"{field}: a key")
+            validation.check_json(text, f"{field}[{quoted(key)}]", limits.CONTEXT_BYTES)
     for key, hinted in patch.values_hints.items():
         hints.check_characters(hinted, f"values[{quoted(key)}]")
 
@@ -34,8 +34,8 @@ def check(run: Run, patch: ContextPatch | None) -> None:
     if (size := _size_after(run, writes)) > limits.CONTEXT_BYTES:
         hinted_keys = hints.by_key({**run.context.values, **run.context.secrets, **writes})
         size_of_hints = sum(_entry_size(key, hinted) for key, hinted in hinted_keys.items())
-        limits.check_size(size - size_of_hints, limits.CONTEXT_BYTES, "the context")
-        limits.check_size(size, limits.HINTED_CONTEXT_BYTES, "the context, with its hints,")
+        validation.check_size(size - size_of_hints, limits.CONTEXT_BYTES, "the context")
+        validation.check_size(size, limits.HINTED_CONTEXT_BYTES, "the context, with its hints,")
 
 
 def apply(run: Run, patch: ContextPatch | None, ctx: DecisionContext) -> None:

@@ -1,6 +1,6 @@
 """The life of a run: its start, and its timers."""
 
-from perdure._shared import limits
+from perdure._shared import truncation, validation
 from perdure._shared.enums import StageStatus
 from perdure._shared.errors import InvalidRequest
 from perdure.v1 import pipeline_pb2
@@ -24,9 +24,9 @@ def start(
     traceparent: str = "",
     tracestate: str = "",
 ) -> Run:
-    limits.check_name(pipeline.name, "the pipeline's name")
-    limits.check_labels(pipeline.labels)
-    limits.check_seconds(pipeline.delay_seconds, "delay", zero_allowed=True)
+    validation.check_name(pipeline.name, "the pipeline's name")
+    validation.check_labels(pipeline.labels)
+    validation.check_seconds(pipeline.delay_seconds, "delay", zero_allowed=True)
     if not pipeline.stages:
         raise InvalidRequest("stages: a pipeline needs at least one")
 
@@ -106,4 +106,4 @@ def _result_position(name: str, planned: list[planning.Planned]) -> int:
     for new in planned:
         if new.spec.name == name:
             return new.position
-    raise InvalidRequest(f"result names no stage {limits.quoted(name)}")
+    raise InvalidRequest(f"result names no stage {truncation.quoted(name)}")

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from cronsim import CronSim, CronSimError
 
-from perdure._shared import limits
+from perdure._shared import validation
 from perdure._shared.errors import InvalidRequest
 
 _SHORTHANDS = {
@@ -85,7 +85,7 @@ def _takes_its_step(field: _Field, term: str) -> bool:
 
 
 def _terms(line: str) -> list[tuple[_Field, list[str]]]:
-    limits.check_text(line, "cron")
+    validation.check_text(line, "cron")
     texts = _SHORTHANDS.get(line.strip().lower(), line).upper().split()
     if len(texts) != len(_FIELDS):
         raise InvalidRequest(

@@ -9,7 +9,7 @@ from typing import Protocol
 
 from google.protobuf.message import DecodeError
 
-from perdure._shared import limits
+from perdure._shared import limits, truncation, validation
 from perdure._shared.enums import TickOutcome
 from perdure._shared.errors import Conflict, InvalidRequest
 from perdure.v1 import pipeline_pb2
@@ -79,7 +79,9 @@ def put(
     app: str, request: wire.PutScheduleRequest, existing: Schedule | None, ctx: DecisionContext
 ) -> Schedule:
     timing.check(request.timing, ctx.now)
-    limits.check_size(request.pipeline.ByteSize(), limits.SCHEDULED_PIPELINE_BYTES, "a schedule's pipeline")
+    validation.check_size(
+        request.pipeline.ByteSize(), limits.SCHEDULED_PIPELINE_BYTES, "a schedule's pipeline"
+    )
     # A rehearsal, whose changes go nowhere.
     rehearsal = replace(ctx, changes=Changes(), most_cost=ctx.most_cost - ctx.changes.cost)
     starting.start(app, request.pipeline, "", rehearsal)
@@ -134,7 +136,7 @@ def backfill(schedule: Schedule, start: float, end: float, ledger: Ledger, ctx: 
 
     taken = ledger.times_taken(start - _TOLERANCE, end + _TOLERANCE)
     fresh = [time for time in in_range if time not in taken]
-    limits.check_count(schedule.queued_count + len(fresh), _MOST_QUEUED, "the schedule's queued ticks")
+    validation.check_count(schedule.queued_count + len(fresh), _MOST_QUEUED, "the schedule's queued ticks")
     for time in fresh:
         _queue(schedule, Tick(time, backfilled=True), ledger)
     return len(fresh)
@@ -235,7 +237,7 @@ def _start(schedule: Schedule, tick: Tick, ledger: Ledger, ctx: DecisionContext)
     try:
         run = starting.start(schedule.app, pipeline_pb2.Pipeline.FromString(ledger.pipeline()), "", ctx)
     except (InvalidRequest, DecodeError) as error:
-        tick.outcome, tick.reason = TickOutcome.FAILED, limits.cut(str(error), limits.KIB)
+        tick.outcome, tick.reason = TickOutcome.FAILED, truncation.cut(str(error), limits.KIB)
     else:
         # A schedule of the first release has only an estimate until now.
         schedule.pipeline_cost = ctx.changes.cost - cost_before

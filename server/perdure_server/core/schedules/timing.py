@@ -7,7 +7,7 @@ from itertools import count, takewhile
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from perdure._shared import limits
+from perdure._shared import validation
 from perdure._shared.errors import InvalidRequest
 from perdure._shared.zones import zone
 from perdure.v1 import schedule_service_pb2 as wire
@@ -29,7 +29,7 @@ def check(timing: wire.Timing, now: float) -> None:
                 raise InvalidRequest(f"cron: {timing.cron!r} never comes")
             cron.check_steps(timing.cron)
         case "every_seconds":
-            limits.check_seconds(timing.every_seconds, "every")
+            validation.check_seconds(timing.every_seconds, "every")
             if timing.every_seconds < 1:
                 raise InvalidRequest(f"every must be at least 1 second, not {timing.every_seconds:g}")
         case "at":

@@ -6,7 +6,7 @@ A deadline that has passed wins, even if its timer has not had its turn yet.
 import json
 from datetime import UTC, datetime
 
-from perdure._shared import limits
+from perdure._shared import limits, truncation, validation
 from perdure._shared.enums import ErrorCode, SignalResult, StageStatus
 from perdure._shared.errors import Conflict, InvalidRequest
 from perdure.v1 import run_pb2
@@ -45,8 +45,10 @@ def signal(run: Run, name: str, payload_json: str, signal_id: str, ctx: Decision
 
 
 def decide(run: Run, stage_name: str, by: str, comment: str, ctx: DecisionContext, *, approved: bool) -> None:
-    limits.check_text(by, "by")
-    limits.check_size(limits.size_of(comment), limits.COMMENT_BYTES, "comment" if approved else "reason")
+    validation.check_text(by, "by")
+    validation.check_size(
+        truncation.size_of(comment), limits.COMMENT_BYTES, "comment" if approved else "reason"
+    )
     if not approved and not comment.strip():
         raise InvalidRequest("reason must not be blank")
 

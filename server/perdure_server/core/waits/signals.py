@@ -4,7 +4,7 @@ A wait takes a signal before any workflow code has read it, so the signal is giv
 turns out not to use it. It then goes to the next wait, or stays listed as unread.
 """
 
-from perdure._shared import limits
+from perdure._shared import limits, truncation
 from perdure._shared.enums import ErrorCode, StageStatus
 from perdure.v1.worker_service_pb2 import Failure
 from perdure.v1.workflow_pb2 import STEP_KIND_START
@@ -95,7 +95,7 @@ def set_aside(run: Run, stage: Stage, reason: str, ctx: DecisionContext) -> None
     if stage.signal is None or stage.signal_number is None:
         return
 
-    reason = limits.cut(reason, _REASON_BYTES)
+    reason = truncation.cut(reason, _REASON_BYTES)
     signal = _mark_unread(run, Signal(stage.signal_number, stage.signal, stage.output_size), ctx)
     signal.refusal = reason.encode()
 

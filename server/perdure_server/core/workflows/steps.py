@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from google.protobuf.struct_pb2 import ListValue
 
-from perdure._shared import limits
+from perdure._shared import limits, validation
 from perdure._shared.enums import StageStatus
 from perdure._shared.errors import InvalidRequest
 from perdure.v1 import pipeline_pb2
@@ -46,7 +46,7 @@ def plan(run: Run, stage: Stage, turn: TurnResult) -> list[planning.Planned]:
         # A run that is over the limit by itself is refused when it starts, which the code can catch.
         counts = (len(new.start_run.stages) for new in turn.steps)
         started = sum(count for count in counts if count <= limits.STAGES)
-        limits.check_count(
+        validation.check_count(
             started, limits.STAGES_STARTED_BY_TURN, "the stages of the runs that one turn starts"
         )
 

@@ -1,6 +1,6 @@
 """What the result of a workflow's turn does to its run."""
 
-from perdure._shared import limits
+from perdure._shared import limits, truncation, validation
 from perdure._shared.enums import AttemptOutcome, StageStatus
 from perdure._shared.errors import InvalidRequest, TooLarge
 from perdure.v1.worker_service_pb2 import ContextPatch, TurnResult
@@ -84,14 +84,14 @@ def _check(stage: Stage, workflow: Workflow, turn: TurnResult, new_steps: int) -
         _check_number(filled.entry, turn.consumed, "filled", "entry")
         hints.check(hints.attach(filled.value_json, filled.value_hints), "filled")
 
-    limits.check_count(len(turn.unmatched_names), limits.UNMATCHED_NAMES, "unmatched_names")
+    validation.check_count(len(turn.unmatched_names), limits.UNMATCHED_NAMES, "unmatched_names")
     if turn.patches or turn.published:
-        limits.check_count(len({*workflow.patches, *turn.patches}), limits.PATCHES, "patches")
-        limits.check_count(len(turn.published), _MOST_CHECKSUMS, "published")
+        validation.check_count(len({*workflow.patches, *turn.patches}), limits.PATCHES, "patches")
+        validation.check_count(len(turn.published), _MOST_CHECKSUMS, "published")
         for patch_id in turn.patches:
-            limits.check_name(patch_id, "a patch's id")
+            validation.check_name(patch_id, "a patch's id")
         for name in turn.published:
-            limits.check_text(name, "published: a name")
+            validation.check_text(name, "published: a name")
 
     if turn.output_json:
         hints.check(hints.attach(turn.output_json, turn.output_hints), "output")
@@ -152,7 +152,7 @@ def _note_progress(
     if turn.patches:
         workflow.patches = {**turn.patches, **workflow.patches}
     if turn.background_error or workflow.background_error:
-        workflow.background_error = limits.cut(turn.background_error, _BACKGROUND_ERROR_BYTES)
+        workflow.background_error = truncation.cut(turn.background_error, _BACKGROUND_ERROR_BYTES)
         run.note_workflow(stage)
 
     for filled in turn.filled:

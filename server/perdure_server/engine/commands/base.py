@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar
 
 from google.protobuf.message import Message
 
-from perdure._shared import limits
+from perdure._shared import validation
 from perdure._shared.errors import AlreadyExists
 from perdure_server.core.decision import AttemptKey, PayloadKey
 from perdure_server.core.runs.fingerprints import digest
@@ -81,7 +81,7 @@ class Mutation(Command[Reply]):
 
     def __init__(self, app: str, request: Any) -> None:
         super().__init__(app)
-        limits.check_text(request.request_id, "request_id")
+        validation.check_text(request.request_id, "request_id")
         self.request = request
         self.request_id = request.request_id
         self.size = request.ByteSize()

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from perdure._shared import limits
+from perdure._shared import validation
 from perdure._shared.enums import SignalResult
 from perdure.v1 import run_service_pb2 as wire
 from perdure_server.core import hints
@@ -66,8 +66,8 @@ class Signal(RunMutation[wire.SignalRunResponse]):
 
     def apply(self, txn: Transaction) -> wire.SignalRunResponse:
         request = self.request
-        limits.check_name(request.name, "the signal's name")
-        limits.check_text(request.id, "id")
+        validation.check_name(request.name, "the signal's name")
+        validation.check_text(request.id, "id")
 
         run = self.run(txn)
         if request.id and txn.has_signal(run, request.name, request.id):

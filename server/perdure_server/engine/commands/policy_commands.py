@@ -1,6 +1,6 @@
 """What administrators ask of policies and keys."""
 
-from perdure._shared import limits
+from perdure._shared import limits, validation
 from perdure._shared.enums import Role
 from perdure._shared.errors import Conflict, Forbidden, NotFound
 from perdure.v1 import key_service_pb2 as key_wire
@@ -20,7 +20,7 @@ class Put(Mutation[wire.PutPolicyResponse]):
         policy = self.request.policy
         rules.check(policy)
         names = {policy.name, *(name for _, name, _ in stored.load(txn.connection, self.app))}
-        limits.check_count(len(names), limits.POLICIES, "policies")
+        validation.check_count(len(names), limits.POLICIES, "policies")
 
         stored.put(txn.connection, self.app, policy.name, policy.SerializeToString())
         txn.has_changed_policies = True
@@ -30,7 +30,7 @@ class Delete(Mutation[wire.DeletePolicyResponse]):
     reply_type = wire.DeletePolicyResponse
 
     def apply(self, txn: Transaction) -> None:
-        limits.check_name(self.request.name, "name")
+        validation.check_name(self.request.name, "name")
         if not stored.delete(txn.connection, self.app, self.request.name):
             raise NotFound(f"there is no policy {self.request.name!r}")
         txn.has_changed_policies = True

@@ -3,7 +3,7 @@
 from math import inf
 from typing import NamedTuple
 
-from perdure._shared import limits
+from perdure._shared import limits, validation
 from perdure._shared.enums import RunStatus
 from perdure._shared.errors import AlreadyExists
 from perdure.v1 import log_service_pb2, run_service_pb2
@@ -25,7 +25,7 @@ class Start(Mutation[run_service_pb2.StartRunResponse]):
 
     def __init__(self, app: str, request: run_service_pb2.StartRunRequest) -> None:
         super().__init__(app, request)
-        limits.check_text(request.idempotency_key, "idempotency_key")
+        validation.check_text(request.idempotency_key, "idempotency_key")
         self.idempotency_key = request.idempotency_key
 
     def cost(self, txn: Transaction) -> int:

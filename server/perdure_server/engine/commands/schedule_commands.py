@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from perdure._shared import limits
+from perdure._shared import validation
 from perdure._shared.errors import NotFound
 from perdure.v1 import schedule_service_pb2 as wire
 from perdure_server.core.decision import STAGE_COST
@@ -19,7 +19,7 @@ from perdure_server.store.queries import schedules as stored
 class ScheduleMutation(Mutation[Reply]):
     def __init__(self, app: str, request: Any) -> None:
         super().__init__(app, request)
-        limits.check_name(request.name, "name")
+        validation.check_name(request.name, "name")
         self.schedule_key = (app, request.name)
 
     def schedule(self, txn: Transaction) -> Schedule:
@@ -100,8 +100,8 @@ class DeletePastTicks(Command[bool]):
 
     def __init__(self, app: str, request: wire.DeleteScheduleRequest) -> None:
         super().__init__(app)
-        limits.check_name(request.name, "name")
-        limits.check_text(request.request_id, "request_id")
+        validation.check_name(request.name, "name")
+        validation.check_text(request.request_id, "request_id")
         self.request_id = request.request_id
         self.schedule_key = self._key = (app, request.name)
 

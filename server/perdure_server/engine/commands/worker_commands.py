@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from perdure._shared import limits
+from perdure._shared import limits, validation
 from perdure._shared.enums import StageStatus
 from perdure._shared.errors import Conflict
 from perdure.v1 import worker_service_pb2 as wire
@@ -92,7 +92,7 @@ class _Renewal(_OfAttempt):
 class Heartbeat(Command[wire.HeartbeatResponse]):
     def __init__(self, app: str, request: wire.HeartbeatRequest) -> None:
         super().__init__(app)
-        limits.check_count(len(request.leases), limits.LEASES_PER_CALL, "leases")
+        validation.check_count(len(request.leases), limits.LEASES_PER_CALL, "leases")
         self.size = request.ByteSize()
         self._renewals = [_Renewal(app, renewal) for renewal in request.leases]
         if request.wait_seconds > 0:
@@ -151,7 +151,7 @@ class Report(Command[wire.ReportResultsResponse]):
     ) -> None:
         super().__init__(app)
         most = limits.LEASES_PER_CALL if task_request is None else limits.RESULTS_WITH_LEASE
-        limits.check_count(len(request.results), most, "results")
+        validation.check_count(len(request.results), most, "results")
         self.task_request = task_request if task_request is not None and task_request.room else None
         self.size = request.ByteSize()
         self.results = [_Result(app, each) for each in request.results]
@@ -212,7 +212,7 @@ class ReadTask(Command[wire.ReadTaskResponse]):
         super().__init__(app)
         self._token = Token.parse(request.lease_token)
         self.run_ids = [self._token.run_id]
-        self._offset = limits.page_number(request.page_token)
+        self._offset = validation.page_number(request.page_token)
         self._cursor = (request.history.entries, request.history.steps)
 
     def decide(self, txn: Transaction) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from perdure._shared import limits
+from perdure._shared import limits, truncation, validation
 from perdure._shared.errors import InvalidRequest
 from perdure.v1 import worker_service_pb2 as wire
 from perdure_server.core.attempts.leases import Offer
@@ -18,7 +18,7 @@ class HandlerSet:
     """A worker's handlers. They seldom change between its calls, so this is kept rather than made anew."""
 
     def __init__(self, app: str, handlers: Sequence[wire.HandlerOffer]) -> None:
-        limits.check_count(len(handlers), limits.HANDLERS_PER_WORKER, "handlers")
+        validation.check_count(len(handlers), limits.HANDLERS_PER_WORKER, "handlers")
         for each in handlers:
             _check(each)
 
@@ -33,8 +33,8 @@ class HandlerSet:
 
 class TaskRequest:
     def __init__(self, app: str, request: wire.LeaseRequest, known: HandlerSet | None = None) -> None:
-        limits.check_name(request.worker_id, "worker_id")
-        limits.check_text(request.session_id, "session_id")
+        validation.check_name(request.worker_id, "worker_id")
+        validation.check_text(request.session_id, "session_id")
         self.app = app
         self.worker_id = request.worker_id
         self.session = (app, request.session_id or request.worker_id)
@@ -53,11 +53,11 @@ class TaskRequest:
 
 def _check(offer: wire.HandlerOffer) -> None:
     try:
-        limits.check_name(offer.name, "name")
+        validation.check_name(offer.name, "name")
         if offer.blocked_by:
-            limits.check_name(offer.blocked_by, "blocked_by")
-        limits.check_attempt_options(offer)
+            validation.check_name(offer.blocked_by, "blocked_by")
+        validation.check_attempt_options(offer)
         if offer.max_tasks < 0:
             raise InvalidRequest("max_tasks must be at least 0")
     except InvalidRequest as error:
-        raise InvalidRequest(f"handler {limits.quoted(offer.name)}: {error}") from None
+        raise InvalidRequest(f"handler {truncation.quoted(offer.name)}: {error}") from None

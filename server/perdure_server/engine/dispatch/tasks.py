@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from perdure._shared.limits import REPLY_BYTES, size_of
+from perdure._shared.limits import REPLY_BYTES
+from perdure._shared.truncation import size_of
 from perdure.v1 import worker_service_pb2 as wire
 from perdure.v1.workflow_pb2 import Turn
 from perdure_server.core import hints

@@ -6,7 +6,8 @@ import sqlalchemy as sa
 from sqlalchemy import Connection
 
 from perdure._shared.errors import AlreadyExists, NotFound
-from perdure._shared.limits import check_text, quoted
+from perdure._shared.truncation import quoted
+from perdure._shared.validation import check_text
 from perdure_server.core.api_keys import Key
 from perdure_server.store import bulk, tables
 

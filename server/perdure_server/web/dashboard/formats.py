@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from perdure._shared.limits import JSON_STRING
+from perdure._shared.validation import JSON_STRING
 from perdure.v1 import policy_service_pb2
 from perdure.v1.schedule_service_pb2 import Timing
 from perdure_server.core.attempts.failures import max_retries

@@ -13,7 +13,7 @@ from starlette.responses import Response
 from starlette.routing import BaseRoute, Mount, Route
 from starlette.staticfiles import StaticFiles
 
-from perdure._shared import limits
+from perdure._shared import limits, validation
 from perdure._shared.errors import Forbidden, InvalidRequest, NotFound, PerdureError, Unauthorized
 from perdure_server.rpc.backend import Backend
 from perdure_server.rpc.budget import Budget
@@ -134,7 +134,7 @@ def _stated_size(request: Request, most_bytes: int) -> int:
     if "transfer-encoding" in request.headers:
         return most_bytes
     size = int(request.headers.get("content-length", 0))
-    limits.check_size(size, most_bytes, "the form")
+    validation.check_size(size, most_bytes, "the form")
     return size
 
 
@@ -144,11 +144,11 @@ async def _form(request: Request, most_bytes: int) -> QueryParams:
         async with asyncio.timeout(_FORM_SECONDS):
             async for chunk in request.stream():
                 body += chunk
-                limits.check_size(len(body), most_bytes, "the form")
+                validation.check_size(len(body), most_bytes, "the form")
     except TimeoutError:
         raise InvalidRequest(f"the form did not arrive within {_FORM_SECONDS} seconds") from None
 
-    limits.check_count(body.count(b"&") + 1, _FORM_FIELDS, "the form's fields")
+    validation.check_count(body.count(b"&") + 1, _FORM_FIELDS, "the form's fields")
     # Decoding the largest form takes about a second.
     return await asyncio.to_thread(QueryParams, bytes(body))
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from starlette.responses import Response
 
-from perdure._shared import limits
+from perdure._shared import validation
 from perdure._shared.errors import NotFound, PerdureError
 from perdure.v1 import run_pb2
 from perdure.v1 import run_service_pb2 as wire
@@ -49,7 +49,7 @@ async def act(visit: Visit) -> Response:
         return await visit.page("bulk.html", **shown, **await _count(visit, _ACTIONS[name]))
 
     ids = visit.form.get("ids", "").split()
-    limits.check_count(len(ids), _MOST_RUNS, "runs")
+    validation.check_count(len(ids), _MOST_RUNS, "runs")
     counted = [
         (run_id, filters.parse_version(seen)) for run_id, _, seen in (each.partition("@") for each in ids)
     ]

@@ -2,7 +2,7 @@
 
 from starlette.responses import Response
 
-from perdure._shared import limits
+from perdure._shared import validation
 from perdure._shared.enums import StageStatus
 from perdure._shared.errors import InvalidRequest
 from perdure.v1 import run_service_pb2 as wire
@@ -42,7 +42,7 @@ async def front(visit: Visit) -> Response:
 async def waiting(visit: Visit) -> Response:
     status = StageStatus.STALLED if "stalled" in visit.query else StageStatus.WAITING_FOR_APPROVAL
     after = (visit.query.get("after", ""), visit.number("position") or 0)
-    limits.check_text(after[0], "after")
+    validation.check_text(after[0], "after")
 
     found = await visit.view(waiters, WaitersPage(status, _PAGE + 1, after))
     return await visit.page("waiting.html", status=status, waiters=found[:_PAGE], has_more=len(found) > _PAGE)
