@@ -12,7 +12,7 @@ from lib.postgres import pgbouncer, standby_of, throwaway_postgres
 from lib.processes import Server, wait_until
 from lib.proxy import Proxy
 from perdure import App, Client, Pipeline, Unauthorized, workflow
-from perdure_server.cli.commands.database_keys import DirectKeys
+from perdure_server.cli.commands.database_keys import DatabaseKeys
 from perdure_server.store.backends import backups
 from tests.support.cluster import Cluster, execute, perdure, stage_when
 from tests.support.raw import outputs, refused, stage
@@ -160,12 +160,12 @@ def test_a_run_goes_on_from_what_a_standby_that_was_behind_holds(pair, cluster_o
 
 @pytest.mark.slow
 def test_a_key_stays_revoked_through_a_failover_that_loses_its_revocation(pair):
-    kept, leaked = (DirectKeys(pair.url).create("admin") for _ in range(2))
+    kept, leaked = (DatabaseKeys(pair.url).create("admin") for _ in range(2))
     with Server(pair.url) as server:
         pair.fall_behind()
         # The server gets no call between the revocation and the failover.
-        DirectKeys(pair.url).revoke(leaked.id)
-        (_, revoked) = DirectKeys(pair.url).list()
+        DatabaseKeys(pair.url).revoke(leaked.id)
+        (_, revoked) = DatabaseKeys(pair.url).list()
         pair.fail_over()
 
         with (
@@ -179,7 +179,7 @@ def test_a_key_stays_revoked_through_a_failover_that_loses_its_revocation(pair):
 
 
 def test_a_key_stays_revoked_through_a_restore_that_first_empties_the_table(postgres):
-    keys = DirectKeys(db := postgres.new_database())
+    keys = DatabaseKeys(db := postgres.new_database())
     leaked = keys.create("admin")
     execute(db, "CREATE TABLE backup AS SELECT * FROM perdure_keys")
     keys.revoke(leaked.id)

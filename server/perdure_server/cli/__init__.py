@@ -22,11 +22,11 @@ from perdure_server.cli.commands import (
     start,
     worker,
 )
-from perdure_server.cli.errors import BriefErrors
+from perdure_server.cli.errors import ErrorReportingGroup
 from perdure_server.cli.help_examples import add_examples
 
 cli = typer.Typer(
-    cls=BriefErrors,
+    cls=ErrorReportingGroup,
     help="Perdure: work that finishes, through crashes, deploys and long waits.",
     no_args_is_help=True,
     context_settings={"help_option_names": ["--help", "-h"]},

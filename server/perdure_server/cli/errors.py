@@ -9,10 +9,10 @@ import typer
 from typer.core import TyperGroup
 
 from perdure import PerdureError
-from perdure_server.cli.render.output import plain
+from perdure_server.cli.render.output import escaped
 
 
-class Exit(IntEnum):
+class ExitCode(IntEnum):
     OK = 0
     ERROR = 1
     # Typer gives 2 for wrong usage. The next three are for `show --exit-status`.
@@ -24,24 +24,24 @@ class Exit(IntEnum):
     PIPE_CLOSED = 141
 
 
-class BriefErrors(TyperGroup):
+class ErrorReportingGroup(TyperGroup):
     """Ends any command under it without a traceback, on an error that is the user's to mend."""
 
     def invoke(self, ctx: Any) -> Any:
         try:
             return super().invoke(ctx)
         except PerdureError as error:
-            typer.echo(f"perdure: {plain(str(error))}", err=True)
-            for line in error.lines if isinstance(error, ListedError) else ():
-                typer.echo(f"  {plain(line)}", err=True)
-            raise typer.Exit(Exit.ERROR) from None
+            typer.echo(f"perdure: {escaped(str(error))}", err=True)
+            for line in error.lines if isinstance(error, ErrorWithDetails) else ():
+                typer.echo(f"  {escaped(line)}", err=True)
+            raise typer.Exit(ExitCode.ERROR) from None
         except BrokenPipeError:
             # Python flushes once more as it exits, and would complain of the same pipe.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            raise typer.Exit(Exit.PIPE_CLOSED) from None
+            raise typer.Exit(ExitCode.PIPE_CLOSED) from None
 
 
-class ListedError(PerdureError):
+class ErrorWithDetails(PerdureError):
     """An error with a list that is printed under it."""
 
     def __init__(self, message: str, lines: list[str]) -> None:

@@ -8,7 +8,6 @@ from typing import Annotated
 import typer
 
 from perdure import InvalidRequest
-from perdure._shared.endpoints import DEFAULT_ADDRESS as DEFAULT_ADDRESS
 from perdure_server.cli import completion
 
 Address = Annotated[

@@ -44,7 +44,7 @@ def status_of(message: StageOutline | StageCount) -> StageStatus:
     return StageStatus(run_pb2.StageStatus.Name(message.status).removeprefix("STAGE_STATUS_"))
 
 
-class Outliner(Part, Blocking):
+class OutlineReader(Part, Blocking):
     """It reads at most `max_stages` of a run's stages, or all if that is None."""
 
     def __init__(self, run: Run[Any], max_stages: int | None) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from perdure import Client, InvalidRequest, NotFound, Run, RunSummary
 from perdure._shared.errors import Forbidden
 from perdure._shared.truncation import quoted
-from perdure_server.cli.errors import ListedError
+from perdure_server.cli.errors import ErrorWithDetails
 from perdure_server.cli.render.output import local_time, table
 
 _WORKING_SECONDS = 60
@@ -17,18 +17,18 @@ _CANDIDATES_LISTED = 10
 
 
 @contextmanager
-def named_run(name: str, address: str, timeout: float) -> Iterator[Run[Any]]:
+def run_to_read(name: str, address: str, timeout: float) -> Iterator[Run[Any]]:
     with Client(address, timeout=timeout) as client:
         yield find_run(client, name)
 
 
 @contextmanager
 def run_to_change(name: str, address: str, timeout: float) -> Iterator[Run[Any]]:
-    with patient_client(address, timeout) as client:
+    with client_for_changes(address, timeout) as client:
         yield find_run(client, name)
 
 
-def patient_client(address: str, timeout: float) -> Client:
+def client_for_changes(address: str, timeout: float) -> Client:
     """Reach the server within `timeout`. What takes longer after that is the work, as for a large run."""
     with Client(address, timeout=timeout) as probe, suppress(Forbidden):
         probe.workers()
@@ -56,14 +56,14 @@ def find_run(client: Client, name: str) -> Run[Any]:
     return keyed or client.get_run(ids.pop())
 
 
-def _ambiguous(name: str, by_key: list[RunSummary], by_prefix: list[RunSummary]) -> ListedError:
+def _ambiguous(name: str, by_key: list[RunSummary], by_prefix: list[RunSummary]) -> ErrorWithDetails:
     candidates = list({each.id: each for each in [*by_key, *by_prefix]}.values())
     lines = [line.plain.rstrip() for line in table(None, map(_row, candidates[:_CANDIDATES_LISTED]))]
     if len(candidates) > _CANDIDATES_LISTED:
         lines.append("and more")
 
     why = "it is one run's key, and the start of another's id" if by_key else "several ids start with it"
-    return ListedError(f"{quoted(name)} is ambiguous: {why}. Give more of the id that you mean:", lines)
+    return ErrorWithDetails(f"{quoted(name)} is ambiguous: {why}. Give more of the id that you mean:", lines)
 
 
 def _row(run: RunSummary) -> list[str]:

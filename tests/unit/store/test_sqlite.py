@@ -13,7 +13,7 @@ import sqlalchemy as sa
 
 from perdure import App, Pipeline, Stage
 from perdure.testing import Environment
-from perdure_server.cli.commands.database_keys import DirectKeys
+from perdure_server.cli.commands.database_keys import DatabaseKeys
 from perdure_server.store.backends import backups
 from perdure_server.store.database import Database
 from tests.support.cluster import perdure
@@ -67,7 +67,7 @@ def test_values_beyond_the_limit_on_variables_arrive_unchanged(old_sqlite, tmp_p
 
 
 def test_a_user_restores_from_a_folder_that_it_can_only_read(tmp_path):
-    key = DirectKeys(live := f"sqlite:///{tmp_path}/live.db").create("admin")
+    key = DatabaseKeys(live := f"sqlite:///{tmp_path}/live.db").create("admin")
 
     with tempfile.TemporaryDirectory(suffix=" #1?") as shelf, tempfile.TemporaryDirectory() as home:
         backups.back_up(live, backup := Path(shelf) / "monday.db")
@@ -77,12 +77,12 @@ def test_a_user_restores_from_a_folder_that_it_can_only_read(tmp_path):
 
         restored = f"sqlite:///{home}/restored.db"
         subprocess.run([sys.executable, "-c", RESTORE_AS_A_USER, backup, restored], check=True, timeout=60)
-        assert [each.id for each in DirectKeys(restored).list()] == [key.id]
+        assert [each.id for each in DatabaseKeys(restored).list()] == [key.id]
 
 
 def test_a_restore_from_a_database_in_use_includes_its_log(tmp_path):
     with closing(Database(live := f"sqlite:///{tmp_path}/live.db")):
-        key = DirectKeys(live).create("admin")
+        key = DatabaseKeys(live).create("admin")
         restored = backups.restore(tmp_path / "live.db", f"sqlite:///{tmp_path}/restored.db")
     assert [each.id for each in restored] == [key.id]
 
@@ -90,7 +90,7 @@ def test_a_restore_from_a_database_in_use_includes_its_log(tmp_path):
 @pytest.mark.slow
 def test_a_restore_lists_the_keys_that_it_brings_back_and_says_how_to_revoke_them(tmp_path):
     Database(live := f"sqlite:///{tmp_path}/live.db").close()
-    keys = DirectKeys(live)
+    keys = DatabaseKeys(live)
     retired, leaked = keys.create("viewer"), keys.create("worker", name="laptop", app="shop")
     keys.revoke(retired.id)
     backups.back_up(live, tmp_path / "monday.db")
@@ -103,4 +103,4 @@ def test_a_restore_lists_the_keys_that_it_brings_back_and_says_how_to_revoke_the
 
     command = said.partition(": perdure ")[2].replace(" ID ", f" {leaked.id} ")
     assert perdure(*command.split()).returncode == 0
-    assert all(key.revoked_at for key in DirectKeys(restored).list())
+    assert all(key.revoked_at for key in DatabaseKeys(restored).list())

@@ -7,9 +7,10 @@ from typing import Annotated
 import typer
 
 from perdure import InvalidRequest, RerunPreview, RunCancelled
-from perdure_server.cli.options import DEFAULT_ADDRESS, DEFAULT_TIMEOUT, Address, RunName, Timeout
+from perdure._shared.endpoints import DEFAULT_ADDRESS
+from perdure_server.cli.options import DEFAULT_TIMEOUT, Address, RunName, Timeout
 from perdure_server.cli.pipeline_file import parse_json, read_stages
-from perdure_server.cli.render.output import plain, print_json
+from perdure_server.cli.render.output import escaped, print_json
 from perdure_server.cli.run_lookup import run_to_change
 from perdure_server.wording import counted
 
@@ -52,7 +53,7 @@ def approve(
     """Approve a stage that is waiting for approval."""
     with run_to_change(run_name, address, timeout) as run:
         run.approve(stage, by=by or getpass.getuser(), comment=comment)
-    typer.echo(plain(f"Approved {stage!r}."))
+    typer.echo(escaped(f"Approved {stage!r}."))
 
 
 def reject(
@@ -66,7 +67,7 @@ def reject(
     """Reject a stage that is waiting for approval."""
     with run_to_change(run_name, address, timeout) as run:
         run.reject(stage, reason=reason, by=by or getpass.getuser())
-    typer.echo(plain(f"Rejected {stage!r}."))
+    typer.echo(escaped(f"Rejected {stage!r}."))
 
 
 def cancel(
@@ -139,7 +140,7 @@ def _print_preview(preview: RerunPreview) -> None:
         if count:
             typer.echo(f"Would {effect}:")
         for name in names[:_NAMES_PREVIEWED]:
-            typer.echo(f"  {plain(name)}")
+            typer.echo(f"  {escaped(name)}")
         if count > _NAMES_PREVIEWED:
             typer.echo(f"  and {count - _NAMES_PREVIEWED:,} more")
     typer.echo(f"To do this only if those stages stay as they are, give --seen-version {preview.version}.")
@@ -155,7 +156,7 @@ def skip(
     """End an open or failed stage as SKIPPED, and let its dependents run."""
     with run_to_change(run_name, address, timeout) as run:
         run.skip(stage)
-    typer.echo(plain(f"Skipped {stage!r}."))
+    typer.echo(escaped(f"Skipped {stage!r}."))
 
 
 def append(

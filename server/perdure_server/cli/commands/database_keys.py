@@ -10,13 +10,13 @@ from sqlalchemy import Connection
 from perdure._client.keys import KeyView, NewKey, key_view
 from perdure._shared.api_keys import new_key
 from perdure._shared.errors import NotFound
-from perdure_server.cli.render.output import plain
+from perdure_server.cli.render.output import escaped
 from perdure_server.core import api_keys
 from perdure_server.store.database import STALE_SECONDS, Database
 from perdure_server.store.queries import keys as stored
 
 
-class DirectKeys:
+class DatabaseKeys:
     """It has the methods of `client.keys`."""
 
     def __init__(self, url: str) -> None:
@@ -30,7 +30,7 @@ class DirectKeys:
         except NotFound:
             database = Database(self._url, exclusive=False)
             # If the URL was mistyped, the real database still has no keys.
-            typer.echo(plain(f"There was no database at {database.name}, so a new one was made."), err=True)
+            typer.echo(escaped(f"There was no database at {database.name}, so a new one was made."), err=True)
         with _changing(database) as connection:
             stored.add(connection, key)
         return NewKey(**vars(key_view(api_keys.view(key))), key=text)

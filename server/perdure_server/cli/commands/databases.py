@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from perdure_server.cli.options import DEFAULT_DB, Db
-from perdure_server.cli.render.output import plain, print_lines, table
+from perdure_server.cli.render.output import escaped, print_lines, table
 
 commands = typer.Typer(help="Migrate, back up and restore the database.", no_args_is_help=True)
 
@@ -23,7 +23,7 @@ def migrate(db: Db = DEFAULT_DB) -> None:
 
     database = Database(db)
     database.close()
-    typer.echo(plain(f"{database.name} is at schema version {schema.HEAD}."))
+    typer.echo(escaped(f"{database.name} is at schema version {schema.HEAD}."))
 
 
 @commands.command()
@@ -32,7 +32,7 @@ def backup(file: Annotated[Path, typer.Argument(help="A new file.")], db: Db = D
     from perdure_server.store.backends import backups
 
     backups.back_up(db, file)
-    typer.echo(plain(f"Backed up to {file}."))
+    typer.echo(escaped(f"Backed up to {file}."))
 
 
 @commands.command()
@@ -41,7 +41,7 @@ def restore(file: Annotated[Path, typer.Argument(help="A backup.")], db: Db = DE
     from perdure_server.store.backends import backups
 
     keys = backups.restore(file, db)
-    typer.echo(plain(f"Restored {file} to {db}."))
+    typer.echo(escaped(f"Restored {file} to {db}."))
     if not keys:
         typer.echo("It has no key that works. Any key that was made after the backup is gone.")
         return
@@ -49,4 +49,6 @@ def restore(file: Annotated[Path, typer.Argument(help="A backup.")], db: Db = DE
     typer.echo("These keys work in it, even if they were revoked after the backup:")
     rows = ([key.id, key.app, key.role.lower(), key.name] for key in keys)
     print_lines(table(["ID", "APPLICATION", "ROLE", "NAME"], rows))
-    typer.echo(plain(f"Revoke one before you start the server: perdure key revoke ID --db {shlex.quote(db)}"))
+    typer.echo(
+        escaped(f"Revoke one before you start the server: perdure key revoke ID --db {shlex.quote(db)}")
+    )

@@ -11,8 +11,9 @@ import typer
 import uvloop
 
 from perdure import Unavailable
-from perdure_server.cli.commands.server import DEFAULT_HTTP, LeaseSeconds, Listen, set_by
-from perdure_server.cli.options import DEFAULT_ADDRESS, DEFAULT_DB, Db
+from perdure._shared.endpoints import DEFAULT_ADDRESS
+from perdure_server.cli.commands.server import DEFAULT_HTTP, LeaseSeconds, Listen, event_set_by
+from perdure_server.cli.options import DEFAULT_DB, Db
 from perdure_server.cli.process.log_format import log_to_stderr
 from perdure_server.cli.render.output import print_lines, table
 
@@ -44,7 +45,7 @@ def dev(
 
 
 async def _develop(target: str | None, db: str, listen: str, http: str | None, lease_seconds: float) -> None:
-    stop = set_by(signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+    stop = event_set_by(signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
     # Imported here, so that the other commands start without the database libraries.
     from perdure_server.server import Settings, serving

@@ -5,12 +5,13 @@ from typing import Annotated
 import typer
 
 from perdure import App, Client, Conflict, HistoryMismatch, NotFound, RunStatus, StageStatus
+from perdure._shared.endpoints import DEFAULT_ADDRESS
 from perdure._workflow.replay import replay as replay_history
 from perdure_server.cli.commands.worker import Target, load_app
-from perdure_server.cli.errors import Exit
-from perdure_server.cli.options import DEFAULT_ADDRESS, DEFAULT_TIMEOUT, Address, AsJson, RunName, Timeout
-from perdure_server.cli.render.output import plain, print_json
-from perdure_server.cli.run_lookup import named_run
+from perdure_server.cli.errors import ExitCode
+from perdure_server.cli.options import DEFAULT_TIMEOUT, Address, AsJson, RunName, Timeout
+from perdure_server.cli.render.output import escaped, print_json
+from perdure_server.cli.run_lookup import run_to_read
 
 _READS = 5
 
@@ -22,7 +23,7 @@ def history(
     timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
     """Print a run's workflow histories as JSON, with no secret in it."""
-    with named_run(run_name, address, timeout) as run:
+    with run_to_read(run_name, address, timeout) as run:
         print_json(run.history())
 
 
@@ -48,14 +49,14 @@ def replay(
         print_json({"checked": checked, "would_stall": misfits, "unknown_workflows": sorted(others)})
     else:
         _report(checked, misfits, others)
-    raise typer.Exit(Exit.ERROR if misfits else Exit.OK)
+    raise typer.Exit(ExitCode.ERROR if misfits else ExitCode.OK)
 
 
 def _report(checked: int, misfits: dict[str, str], others: set[str]) -> None:
     for run_id, mismatch in misfits.items():
-        typer.echo(plain(f"{run_id}: {mismatch}"))
+        typer.echo(escaped(f"{run_id}: {mismatch}"))
     if others:
-        typer.echo(plain(f"Not checked, since the app has no such workflow: {', '.join(sorted(others))}"))
+        typer.echo(escaped(f"Not checked, since the app has no such workflow: {', '.join(sorted(others))}"))
     typer.echo(f"Open runs checked: {checked}. Would stall: {len(misfits)}.")
 
 

@@ -7,8 +7,9 @@ from typing import Annotated, Any
 import typer
 
 from perdure import Client
-from perdure_server.cli.options import DEFAULT_ADDRESS, DEFAULT_TIMEOUT, Address, AsJson, Timeout
-from perdure_server.cli.render.output import local_time, plain, print_json, print_lines, table
+from perdure._shared.endpoints import DEFAULT_ADDRESS
+from perdure_server.cli.options import DEFAULT_TIMEOUT, Address, AsJson, Timeout
+from perdure_server.cli.render.output import escaped, local_time, print_json, print_lines, table
 
 commands = typer.Typer(help="Make, list and revoke API keys.", no_args_is_help=True)
 
@@ -42,7 +43,8 @@ def create(
         print_json(made)
     else:
         typer.echo(
-            plain(f"Made {made.role.lower()} key {made.id} for {made.app!r}. It is shown only now."), err=True
+            escaped(f"Made {made.role.lower()} key {made.id} for {made.app!r}. It is shown only now."),
+            err=True,
         )
         typer.echo(made.key)
 
@@ -87,7 +89,7 @@ def revoke(
     """Revoke a key for good."""
     with _keys(db, address, timeout) as keys:
         keys.revoke(id)
-    typer.echo(plain(f"Revoked {id}."))
+    typer.echo(escaped(f"Revoked {id}."))
 
 
 @contextmanager
@@ -97,6 +99,6 @@ def _keys(db: str | None, address: str, timeout: float) -> Iterator[Any]:
             yield client.keys
     else:
         # Imported here, so that the other commands start without the database libraries.
-        from perdure_server.cli.commands.database_keys import DirectKeys
+        from perdure_server.cli.commands.database_keys import DatabaseKeys
 
-        yield DirectKeys(db)
+        yield DatabaseKeys(db)

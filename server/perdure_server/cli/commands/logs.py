@@ -8,9 +8,9 @@ from rich.cells import cell_len
 from rich.text import Text
 
 from perdure import Client, LogEntry
+from perdure._shared.endpoints import DEFAULT_ADDRESS
 from perdure_server.cli import completion
 from perdure_server.cli.options import (
-    DEFAULT_ADDRESS,
     DEFAULT_TIMEOUT,
     RUN_HELP,
     Address,
@@ -19,7 +19,7 @@ from perdure_server.cli.options import (
     Timeout,
     parse_labels,
 )
-from perdure_server.cli.render.output import coloured, local_time, pairs, plain, print_json, print_lines
+from perdure_server.cli.render.output import coloured, escaped, local_time, pairs, print_json, print_lines
 from perdure_server.cli.run_lookup import find_run
 
 _LEVEL_WIDTH = len("WARNING")
@@ -86,10 +86,10 @@ def _lines(entries: Iterable[LogEntry]) -> Iterator[Text]:
         level.pad_right(max(_LEVEL_WIDTH - level.cell_len, 0))
 
         start = Text("  ").join([Text(local_time(entry.time), "dim"), level, *filter(None, [source]), Text()])
-        first, *others = map(plain, entry.message.split("\n"))
+        first, *others = map(escaped, entry.message.split("\n"))
         yield start + first
         yield from (Text(" " * start.cell_len + line) for line in others)
 
 
 def _source(entry: LogEntry) -> str:
-    return plain(f"{entry.stage}[{entry.attempt}]" if entry.stage else pairs(entry.labels))
+    return escaped(f"{entry.stage}[{entry.attempt}]" if entry.stage else pairs(entry.labels))

@@ -5,8 +5,8 @@ from typing import Annotated, Any
 import typer
 
 from perdure import Breaker, Client, InvalidRequest, Policy, PolicyView, Rate, Retry
+from perdure._shared.endpoints import DEFAULT_ADDRESS
 from perdure_server.cli.options import (
-    DEFAULT_ADDRESS,
     DEFAULT_TIMEOUT,
     Address,
     AsJson,
@@ -15,7 +15,7 @@ from perdure_server.cli.options import (
     parse_duration,
     parse_labels,
 )
-from perdure_server.cli.render.output import plain, print_json, print_lines, table
+from perdure_server.cli.render.output import escaped, print_json, print_lines, table
 
 commands = typer.Typer(help="Set retries, timeouts and limits on the server.", no_args_is_help=True)
 
@@ -68,7 +68,7 @@ def put(
     )
     with Client(address, timeout=DEFAULT_TIMEOUT) as client:
         client.policies.put(policy)
-    typer.echo(plain(f"Policy {name!r} is in force: {_limits(policy)}."))
+    typer.echo(escaped(f"Policy {name!r} is in force: {_limits(policy)}."))
 
 
 @commands.command("list")
@@ -92,7 +92,7 @@ def delete(name: Name, address: Address = DEFAULT_ADDRESS, timeout: Timeout = DE
     """Remove a policy, and let go of what it holds."""
     with Client(address, timeout=timeout) as client:
         client.policies.delete(name)
-    typer.echo(plain(f"Deleted {name!r}."))
+    typer.echo(escaped(f"Deleted {name!r}."))
 
 
 def _seconds(text: str, flag: str) -> float:

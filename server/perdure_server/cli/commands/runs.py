@@ -7,10 +7,10 @@ import typer
 from rich.text import Text
 
 from perdure import Client, RunStatus, RunSummary
+from perdure._shared.endpoints import DEFAULT_ADDRESS
 from perdure_server.cli import completion
-from perdure_server.cli.errors import Exit
+from perdure_server.cli.errors import ExitCode
 from perdure_server.cli.options import (
-    DEFAULT_ADDRESS,
     DEFAULT_TIMEOUT,
     Address,
     AsJson,
@@ -20,7 +20,7 @@ from perdure_server.cli.options import (
     parse_labels,
     parse_past_time,
 )
-from perdure_server.cli.outline_reader import Outliner
+from perdure_server.cli.outline_reader import OutlineReader
 from perdure_server.cli.render.next_steps import Commands
 from perdure_server.cli.render.output import (
     coloured,
@@ -32,15 +32,15 @@ from perdure_server.cli.render.output import (
     table,
     time_span,
 )
-from perdure_server.cli.render.progress import interruptible, watch_to_end
+from perdure_server.cli.render.progress import hint_on_interrupt, watch_until_ended
 from perdure_server.cli.render.run_report import report
-from perdure_server.cli.run_lookup import named_run
+from perdure_server.cli.run_lookup import run_to_read
 
 _STAGES_SHOWN = 60
 _EXIT_OF_STATUS = {
-    RunStatus.COMPLETED: Exit.OK,
-    RunStatus.FAILED: Exit.RUN_FAILED,
-    RunStatus.CANCELLED: Exit.RUN_CANCELLED,
+    RunStatus.COMPLETED: ExitCode.OK,
+    RunStatus.FAILED: ExitCode.RUN_FAILED,
+    RunStatus.CANCELLED: ExitCode.RUN_CANCELLED,
 }
 
 
@@ -100,18 +100,18 @@ def show(
     timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
     """Show why a run waits or failed, its stages, and what to do next."""
-    with named_run(run_name, address, timeout) as run:
+    with run_to_read(run_name, address, timeout) as run:
         if as_json:
             print_json(view := run.view())
             status = view.status
         else:
-            outline = Outliner(run, None if in_full else _STAGES_SHOWN).read()
+            outline = OutlineReader(run, None if in_full else _STAGES_SHOWN).read()
             commands = Commands.about(run.id, run_name, address)
             print_lines(report(outline, commands, screen_width(), in_full=in_full))
             status = outline.run.status
 
     if exit_status:
-        raise typer.Exit(_EXIT_OF_STATUS.get(status, Exit.RUN_OPEN))
+        raise typer.Exit(_EXIT_OF_STATUS.get(status, ExitCode.RUN_OPEN))
 
 
 def watch(
@@ -125,17 +125,17 @@ def watch(
 ) -> None:
     """Show a run's progress until it ends. Exits with 1 unless it completed."""
     with (
-        named_run(run_name, address, timeout) as run,
-        interruptible(commands := Commands.about(run.id, run_name, address)),
+        run_to_read(run_name, address, timeout) as run,
+        hint_on_interrupt(commands := Commands.about(run.id, run_name, address)),
     ):
         if as_json:
             for view in run.watch():
                 print_json(view, indent=None)
             status = view.status
         else:
-            status = watch_to_end(run, commands, every_stage=every_stage)
+            status = watch_until_ended(run, commands, every_stage=every_stage)
 
-    raise typer.Exit(Exit.OK if status is RunStatus.COMPLETED else Exit.ERROR)
+    raise typer.Exit(ExitCode.OK if status is RunStatus.COMPLETED else ExitCode.ERROR)
 
 
 def workers(

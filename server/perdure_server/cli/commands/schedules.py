@@ -7,9 +7,9 @@ import typer
 from rich.text import Text
 
 from perdure import Client, InvalidRequest, ScheduleView
+from perdure._shared.endpoints import DEFAULT_ADDRESS
 from perdure._shared.zones import zone
 from perdure_server.cli.options import (
-    DEFAULT_ADDRESS,
     DEFAULT_TIMEOUT,
     Address,
     AsJson,
@@ -17,7 +17,7 @@ from perdure_server.cli.options import (
     Timeout,
 )
 from perdure_server.cli.pipeline_file import read_pipeline
-from perdure_server.cli.render.output import coloured, local_time, plain, print_json, print_lines, table
+from perdure_server.cli.render.output import coloured, escaped, local_time, print_json, print_lines, table
 
 commands = typer.Typer(help="Start runs by the clock.", no_args_is_help=True)
 
@@ -117,7 +117,7 @@ def pause(name: Name, address: Address = DEFAULT_ADDRESS, timeout: Timeout = DEF
     """Stop a schedule's ticks."""
     with Client(address, timeout=timeout) as client:
         client.schedules.pause(name)
-    typer.echo(plain(f"Paused {name!r}."))
+    typer.echo(escaped(f"Paused {name!r}."))
 
 
 @commands.command()
@@ -125,7 +125,7 @@ def resume(name: Name, address: Address = DEFAULT_ADDRESS, timeout: Timeout = DE
     """Go on from now."""
     with Client(address, timeout=timeout) as client:
         client.schedules.resume(name)
-    typer.echo(plain(f"Resumed {name!r}."))
+    typer.echo(escaped(f"Resumed {name!r}."))
 
 
 @commands.command()
@@ -155,7 +155,7 @@ def delete(name: Name, address: Address = DEFAULT_ADDRESS, timeout: Timeout = DE
     """Remove a schedule. Its runs go on."""
     with Client(address, timeout=timeout) as client:
         client.schedules.delete(name)
-    typer.echo(plain(f"Deleted {name!r}."))
+    typer.echo(escaped(f"Deleted {name!r}."))
 
 
 def _time(text: str, field: str) -> datetime:

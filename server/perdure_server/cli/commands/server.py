@@ -9,7 +9,8 @@ from typing import Annotated
 import typer
 import uvloop
 
-from perdure_server.cli.options import DEFAULT_ADDRESS, DEFAULT_DB, Db, JsonLogs, parse_duration
+from perdure._shared.endpoints import DEFAULT_ADDRESS
+from perdure_server.cli.options import DEFAULT_DB, Db, JsonLogs, parse_duration
 from perdure_server.cli.process.log_format import log_to_stderr
 
 DEFAULT_HTTP = "127.0.0.1:7421"
@@ -57,7 +58,7 @@ def server(
     log_to_stderr(as_json=json_logs)
 
     async def serve() -> None:
-        stop = set_by(signal.SIGTERM, signal.SIGINT)
+        stop = event_set_by(signal.SIGTERM, signal.SIGINT)
 
         # Imported here, so that the other commands start without the database libraries.
         from perdure_server.rpc.listening import Protection
@@ -81,7 +82,7 @@ def server(
     uvloop.run(serve())
 
 
-def set_by(*signals: signal.Signals) -> asyncio.Event:
+def event_set_by(*signals: signal.Signals) -> asyncio.Event:
     event = asyncio.Event()
     for number in signals:
         asyncio.get_running_loop().add_signal_handler(number, event.set)

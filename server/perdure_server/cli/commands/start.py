@@ -6,12 +6,13 @@ from typing import Annotated
 import typer
 
 from perdure import InvalidRequest, Pipeline
-from perdure_server.cli.options import DEFAULT_ADDRESS, DEFAULT_TIMEOUT, Address, PipelineFile, Timeout
+from perdure._shared.endpoints import DEFAULT_ADDRESS
+from perdure_server.cli.options import DEFAULT_TIMEOUT, Address, PipelineFile, Timeout
 from perdure_server.cli.pipeline_file import check_pipeline, read_pipeline
 from perdure_server.cli.render.next_steps import Commands
-from perdure_server.cli.render.output import plain, print_json
-from perdure_server.cli.render.progress import interruptible, watch_to_end
-from perdure_server.cli.run_lookup import patient_client
+from perdure_server.cli.render.output import escaped, print_json
+from perdure_server.cli.render.progress import hint_on_interrupt, watch_until_ended
+from perdure_server.cli.run_lookup import client_for_changes
 
 
 def start(
@@ -37,15 +38,15 @@ def start(
         _check(pipeline, file)
         return
 
-    with patient_client(address, timeout) as client:
+    with client_for_changes(address, timeout) as client:
         run = client.start(pipeline, idempotency_key=idempotency_key, delay=delay)
         typer.echo(run.id, err=wait)
         if run.existed:
             typer.echo("A run with this key had been started before, so that is the one.", err=True)
 
         if wait:
-            with interruptible(commands := Commands(run.id, address)):
-                watch_to_end(run, commands, err=True)
+            with hint_on_interrupt(commands := Commands(run.id, address)):
+                watch_until_ended(run, commands, err=True)
                 print_json(run.result())
 
 
@@ -54,4 +55,4 @@ def _check(pipeline: Pipeline, file: Path) -> None:
         check_pipeline(pipeline)
     except InvalidRequest as error:
         raise InvalidRequest(f"{file}: {error}") from None
-    typer.echo(plain(f"{file} is a valid pipeline."))
+    typer.echo(escaped(f"{file} is a valid pipeline."))

@@ -11,8 +11,9 @@ from typing import Annotated
 import typer
 
 from perdure import App, InvalidRequest, PerdureError, Worker
+from perdure._shared.endpoints import DEFAULT_ADDRESS
 from perdure._shared.extras import missing_extra
-from perdure_server.cli.options import DEFAULT_ADDRESS, Address, JsonLogs
+from perdure_server.cli.options import Address, JsonLogs
 from perdure_server.cli.process.log_format import log_to_stderr
 from perdure_server.cli.process.stop_signals import on_stop_signal
 

@@ -10,7 +10,7 @@ from perdure import InvalidRequest, Pipeline, Stage
 from perdure._pipeline import pipeline_message
 from perdure._shared import limits, truncation, validation
 from perdure_server.cli.pipeline_file import building, json_parser
-from perdure_server.cli.pipeline_file.errors import Flaw, line_and_column
+from perdure_server.cli.pipeline_file.errors import ParseError, line_and_column
 from perdure_server.cli.pipeline_file.json_parser import parse_json
 
 __all__ = ["check_pipeline", "parse_json", "read_pipeline", "read_stages"]
@@ -61,7 +61,7 @@ def _read(path: Path, build: Callable[[Any], T]) -> T:
             validation.check_size(truncation.size_of(text), limits.REQUEST_BYTES, str(path))
             document, locate = yaml_parser.parse(text), yaml_parser.locate
         return build(document)
-    except Flaw as flaw:
+    except ParseError as flaw:
         offset = locate(text, flaw.trail, flaw.is_in_key) if flaw.offset is None else flaw.offset
         line, column = line_and_column(text, offset)
         raise InvalidRequest(f"{path}:{line}:{column}: {flaw}") from None

@@ -3,19 +3,19 @@
 from perdure._shared.truncation import quoted
 
 # The keys and indexes that lead from the top of a document to one of its values.
-Trail = tuple[str | int, ...]
+ValuePath = tuple[str | int, ...]
 
 _STEPS_SHOWN = 12
 
 
-class Flaw(Exception):
+class ParseError(Exception):
     """`problem` never quotes a value, since any may be a secret, even one that has strayed from `secrets`.
 
     Without an `offset` into the text, the place is looked up by the trail: that of the value, or of its key.
     """
 
     def __init__(
-        self, problem: str, trail: Trail = (), offset: int | None = None, *, is_in_key: bool = False
+        self, problem: str, trail: ValuePath = (), offset: int | None = None, *, is_in_key: bool = False
     ) -> None:
         subject = trail[:-1] if is_in_key else trail
         super().__init__(f"{_spelled(subject)}: {problem}" if subject else problem)
@@ -24,15 +24,15 @@ class Flaw(Exception):
         self.is_in_key = is_in_key
 
 
-def repeated_key(trail: Trail, offset: int) -> Flaw:
-    return Flaw(f"the key {quoted(str(trail[-1]))} is given twice", trail, offset, is_in_key=True)
+def repeated_key(trail: ValuePath, offset: int) -> ParseError:
+    return ParseError(f"the key {quoted(str(trail[-1]))} is given twice", trail, offset, is_in_key=True)
 
 
 def line_and_column(text: str, offset: int) -> tuple[int, int]:
     return text.count("\n", 0, offset) + 1, offset - text.rfind("\n", 0, offset)
 
 
-def _spelled(trail: Trail) -> str:
+def _spelled(trail: ValuePath) -> str:
     steps = "".join(map(_step, trail[:_STEPS_SHOWN])).removeprefix(".")
     return steps if len(trail) <= _STEPS_SHOWN else f"{steps}..."
 

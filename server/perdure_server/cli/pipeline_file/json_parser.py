@@ -8,19 +8,19 @@ from typing import Any, NamedTuple
 
 from perdure import InvalidRequest
 from perdure._shared import limits, truncation, validation
-from perdure_server.cli.pipeline_file.errors import Flaw, Trail, repeated_key
+from perdure_server.cli.pipeline_file.errors import ParseError, ValuePath, repeated_key
 
 _TOKEN = re.compile(
     rf'(?P<key>{validation.JSON_STRING})\s*:|{validation.JSON_STRING}|[\[\]{{}}]|[^\s,\[\]{{}}"]+'
 )
 
 
-class NotJson(Flaw):
+class NotJson(ParseError):
     pass
 
 
 class _Value(NamedTuple):
-    trail: Trail
+    trail: ValuePath
     key_offset: int
     offset: int
     first_token: str
@@ -37,12 +37,12 @@ def parse(text: str) -> Any:
     except json.JSONDecodeError as error:
         raise _syntax_flaw(error) from None
     except RecursionError:
-        raise Flaw(f"nested far deeper than the limit of {limits.PAYLOAD_DEPTH}", offset=0) from None
+        raise ParseError(f"nested far deeper than the limit of {limits.PAYLOAD_DEPTH}", offset=0) from None
     except ValueError:
         raise next(_flaws(text)) from None
 
 
-def locate(text: str, trail: Trail, is_in_key: bool) -> int:
+def locate(text: str, trail: ValuePath, is_in_key: bool) -> int:
     value = next(value for value in _values(text) if value.trail == trail)
     return value.key_offset if is_in_key else value.offset
 
@@ -71,7 +71,7 @@ def _syntax_flaw(error: json.JSONDecodeError) -> NotJson:
     return NotJson(f"not valid JSON: {error.msg.removesuffix(' at')}", offset=error.pos)
 
 
-def _flaws(text: str) -> Iterator[Flaw]:
+def _flaws(text: str) -> Iterator[ParseError]:
     seen = set()
     for value in _values(text):
         if value.trail in seen:
@@ -83,7 +83,7 @@ def _flaws(text: str) -> Iterator[Flaw]:
                 parse_json(value.first_token)
             except ValueError:
                 problem = "JSON can't hold this number; put it in quotes, as a string"
-                yield Flaw(problem, value.trail, value.offset)
+                yield ParseError(problem, value.trail, value.offset)
 
 
 def _values(text: str) -> Iterator[_Value]:

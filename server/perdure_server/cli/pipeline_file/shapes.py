@@ -5,7 +5,7 @@ from difflib import get_close_matches
 from typing import Any, NamedTuple
 
 from perdure._shared.truncation import quoted
-from perdure_server.cli.pipeline_file.errors import Flaw, Trail
+from perdure_server.cli.pipeline_file.errors import ParseError, ValuePath
 
 
 class Shape(NamedTuple):
@@ -89,34 +89,38 @@ _TYPE_NAMES = {
 
 
 def fields(
-    given: Any, trail: Trail, shapes: Mapping[str, Shape], required: Iterable[str] = ()
+    given: Any, trail: ValuePath, shapes: Mapping[str, Shape], required: Iterable[str] = ()
 ) -> dict[str, Any]:
     """The entries that are not null, after checking that each is known and of the right shape."""
     if not isinstance(given, dict):
-        raise Flaw(f"expected a mapping with {' and '.join(required)}, not {_TYPE_NAMES[type(given)]}", trail)
+        raise ParseError(
+            f"expected a mapping with {' and '.join(required)}, not {_TYPE_NAMES[type(given)]}", trail
+        )
 
     entries = {}
     for key, value in given.items():
         if key not in shapes:
             hint = _nearest(key, shapes) or f"the keys here are {', '.join(shapes)}"
-            raise Flaw(f"unknown key {quoted(key)}; {hint}", (*trail, key), is_in_key=True)
+            raise ParseError(f"unknown key {quoted(key)}; {hint}", (*trail, key), is_in_key=True)
         if value is not None:
             check(value, (*trail, key), shapes[key])
             entries[key] = value
 
     for key in required:
         if key not in entries:
-            raise Flaw(f"{key!r} needs a value" if key in given else f"{key!r} is missing", trail)
+            raise ParseError(f"{key!r} needs a value" if key in given else f"{key!r} is missing", trail)
     return entries
 
 
-def check(value: Any, trail: Trail, shape: Shape) -> None:
+def check(value: Any, trail: ValuePath, shape: Shape) -> None:
     if shape.types is not None and type(value) not in shape.types:
         fix = "; put it in quotes" if shape is _STRING and isinstance(value, int | float) else ""
-        raise Flaw(f"expected {shape.name}, not {_TYPE_NAMES[type(value)]}{fix}", trail)
+        raise ParseError(f"expected {shape.name}, not {_TYPE_NAMES[type(value)]}{fix}", trail)
 
     if shape.choices and value not in shape.choices:
-        raise Flaw("; ".join(filter(None, [f"expected {shape.name}", _nearest(value, shape.choices)])), trail)
+        raise ParseError(
+            "; ".join(filter(None, [f"expected {shape.name}", _nearest(value, shape.choices)])), trail
+        )
 
     if shape.members is not None and not isinstance(value, str):
         for step, member in value.items() if isinstance(value, dict) else enumerate(value):

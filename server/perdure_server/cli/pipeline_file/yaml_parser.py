@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from perdure._shared import limits
-from perdure_server.cli.pipeline_file.errors import Flaw, Trail, repeated_key
+from perdure_server.cli.pipeline_file.errors import ParseError, ValuePath, repeated_key
 from perdure_server.cli.pipeline_file.yaml_scalars import CORE_TAG, UNKNOWN_TAG, Unreadable, meaning
 
 # The library's classes for events have no exact types.
@@ -42,7 +42,7 @@ class _Anchored(NamedTuple):
 def parse(text: str) -> Any:
     if found := _NEEDS_ESCAPE.search(text):
         problem = 'a control character must be an escape in double quotes, as in "\\u001b"'
-        raise Flaw(problem, offset=found.start())
+        raise ParseError(problem, offset=found.start())
 
     try:
         return _Reader(text).document()
@@ -50,7 +50,7 @@ def parse(text: str) -> Any:
         raise _syntax_flaw(error, text) from None
 
 
-def locate(text: str, trail: Trail, is_in_key: bool) -> int:
+def locate(text: str, trail: ValuePath, is_in_key: bool) -> int:
     """For a value that comes from an alias or a merge, the place is where it is brought in."""
     events = _events(text)
     key = node = next((event for event in events if isinstance(event, yaml.NodeEvent)), None)
@@ -74,7 +74,7 @@ class _Reader:
         # About how much JSON has been read so far, with the aliases written out.
         self._size = 0
         # How much of that aliases have brought into each stage, value or secret.
-        self._aliased: Counter[Trail] = Counter()
+        self._aliased: Counter[ValuePath] = Counter()
 
     def document(self) -> Any:
         document = None
@@ -83,36 +83,42 @@ class _Reader:
                 continue
             if event.version not in (None, (1, 2)):
                 problem = "only YAML 1.2 is read, where yes and no are strings; remove this %YAML line"
-                raise Flaw(problem, offset=_offset(event))
+                raise ParseError(problem, offset=_offset(event))
 
             first = next(self._events)
             if document is None:
                 document = self._value(first, ())
             elif not _is_blank(first):
-                raise Flaw("a second document begins here; give it a file of its own", offset=_offset(event))
+                raise ParseError(
+                    "a second document begins here; give it a file of its own", offset=_offset(event)
+                )
         return document
 
-    def _value(self, event: Event, trail: Trail) -> Any:
+    def _value(self, event: Event, trail: ValuePath) -> Any:
         if isinstance(event, yaml.AliasEvent):
             return self._alias(event, trail)
         if event.anchor is None:
             return self._content(event, trail)
         if _is_blank(event):
-            raise Flaw("'&' begins an anchor, which has no value; put text in quotes", trail, _offset(event))
+            raise ParseError(
+                "'&' begins an anchor, which has no value; put text in quotes", trail, _offset(event)
+            )
 
         self._anchors[event.anchor], size_before = None, self._size
         value = self._content(event, trail)
         self._anchors[event.anchor] = _Anchored(value, self._size - size_before)
         return value
 
-    def _alias(self, event: Event, trail: Trail) -> Any:
+    def _alias(self, event: Event, trail: ValuePath) -> Any:
         if event.anchor not in self._anchors:
             problem = "'*' begins an alias, but no such anchor comes before it; put text in quotes"
-            raise Flaw(problem, trail, _offset(event))
+            raise ParseError(problem, trail, _offset(event))
 
         anchored = self._anchors[event.anchor]
         if anchored is None:
-            raise Flaw("the alias is inside its own anchor, so it would never end", trail, _offset(event))
+            raise ParseError(
+                "the alias is inside its own anchor, so it would never end", trail, _offset(event)
+            )
 
         self._size += anchored.size
         self._aliased[trail[:2]] += anchored.size
@@ -120,34 +126,34 @@ class _Reader:
             problem = (
                 f"aliases expand this far past a payload's limit of {limits.PAYLOAD_BYTES // limits.MIB} MiB"
             )
-            raise Flaw(problem, trail[:3], _offset(event))
+            raise ParseError(problem, trail[:3], _offset(event))
         if self._size > limits.REQUEST_BYTES:
             problem = (
                 f"aliases expand the file past a request's limit of {limits.REQUEST_BYTES // limits.MIB} MiB"
             )
-            raise Flaw(problem, offset=_offset(event))
+            raise ParseError(problem, offset=_offset(event))
         return anchored.value
 
-    def _content(self, event: Event, trail: Trail) -> Any:
+    def _content(self, event: Event, trail: ValuePath) -> Any:
         if isinstance(event, yaml.ScalarEvent):
             self._size += len(event.value) + 3
             try:
                 return meaning(event)
             except Unreadable as error:
-                raise Flaw(str(error), trail, _offset(event)) from None
+                raise ParseError(str(error), trail, _offset(event)) from None
 
         is_list = isinstance(event, yaml.SequenceStartEvent)
         if event.tag not in (None, "!", CORE_TAG + ("seq" if is_list else "map")):
-            raise Flaw(UNKNOWN_TAG, trail, _offset(event))
+            raise ParseError(UNKNOWN_TAG, trail, _offset(event))
         if len(trail) >= _DEEPEST:
-            raise Flaw(f"nested deeper than the limit of {limits.PAYLOAD_DEPTH}", trail, _offset(event))
+            raise ParseError(f"nested deeper than the limit of {limits.PAYLOAD_DEPTH}", trail, _offset(event))
 
         self._size += 3
         if is_list:
             return [self._value(item, (*trail, index)) for index, item in enumerate(_members(self._events))]
         return self._mapping(event, trail)
 
-    def _mapping(self, start: Event, trail: Trail) -> dict[str, Any]:
+    def _mapping(self, start: Event, trail: ValuePath) -> dict[str, Any]:
         entries: dict[str, Any] = {}
         merged = None
         for key_event in _members(self._events):
@@ -165,7 +171,7 @@ class _Reader:
                 entries[key] = self._value(event, (*trail, key))
         return entries if merged is None else merged | entries
 
-    def _key(self, event: Event, trail: Trail) -> str:
+    def _key(self, event: Event, trail: ValuePath) -> str:
         key = self._value(event, trail)
         if not isinstance(key, str):
             fix = (
@@ -173,26 +179,26 @@ class _Reader:
                 if isinstance(key, dict | list)
                 else "put it in quotes"
             )
-            raise Flaw(f"a key must be a string; {fix}", trail, _offset(event))
+            raise ParseError(f"a key must be a string; {fix}", trail, _offset(event))
         return key
 
-    def _refuse_lost_text(self, mapping: Event, key: Event, blank: Event, trail: Trail) -> None:
+    def _refuse_lost_text(self, mapping: Event, key: Event, blank: Event, trail: ValuePath) -> None:
         """In `{note: Hello, world}`, `{id:42}` and `colour: #fff`, YAML sees a key whose value is null."""
         if mapping.flow_style and ":" not in self._text[key.end_mark.index : _offset(blank)]:
             problem = (
                 "read as a key with no value; put a space after ':', or text with commas or braces in quotes"
             )
-            raise Flaw(problem, trail, _offset(key))
+            raise ParseError(problem, trail, _offset(key))
         if comment := _TEXT_AS_COMMENT.match(self._text, _offset(blank)):
             problem = "'#' begins a comment, which leaves no value; put text in quotes, or write null"
-            raise Flaw(problem, trail, comment.end() - 2)
+            raise ParseError(problem, trail, comment.end() - 2)
 
-    def _merged(self, event: Event, trail: Trail) -> dict[str, Any]:
+    def _merged(self, event: Event, trail: ValuePath) -> dict[str, Any]:
         given = self._value(event, trail)
         merged: dict[str, Any] = {}
         for source in given if isinstance(given, list) else [given]:
             if not isinstance(source, dict):
-                raise Flaw("only mappings can be merged, as in '<<: *defaults'", trail, _offset(event))
+                raise ParseError("only mappings can be merged, as in '<<: *defaults'", trail, _offset(event))
             for key, value in source.items():
                 merged.setdefault(key, value)
         return merged
@@ -241,14 +247,14 @@ def _is_blank(event: Event) -> bool:
     return _is_bare(event) and not event.value
 
 
-def _syntax_flaw(error: yaml.MarkedYAMLError, text: str) -> Flaw:
+def _syntax_flaw(error: yaml.MarkedYAMLError, text: str) -> ParseError:
     """libyaml's own messages are fixed phrases, with nothing of the text in them."""
     offset = error.problem_mark.index if error.problem_mark else 0
     if text.startswith("\t", offset):
-        return Flaw("not valid YAML: a tab can't indent; use spaces", offset=offset)
+        return ParseError("not valid YAML: a tab can't indent; use spaces", offset=offset)
 
     problem = f"not valid YAML: {error.problem}"
     if error.context_mark and error.problem_mark and error.context_mark.line != error.problem_mark.line:
         problem += f", {error.context} that begins on line {error.context_mark.line + 1}"
     fixes = [fix for phrase, fix in _FIXES.items() if phrase in problem]
-    return Flaw("; ".join([problem, *fixes]), offset=offset)
+    return ParseError("; ".join([problem, *fixes]), offset=offset)

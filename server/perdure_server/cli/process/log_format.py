@@ -6,7 +6,7 @@ import sys
 from datetime import UTC, datetime
 from typing import TextIO
 
-from perdure_server.cli.render.output import plain
+from perdure_server.cli.render.output import escaped
 
 
 class _JsonFormatter(logging.Formatter):
@@ -26,7 +26,7 @@ class _TextFormatter(logging.Formatter):
     """A record can quote users' text. Its further lines are indented, so that none can pass for a record."""
 
     def format(self, record: logging.LogRecord) -> str:
-        return "\n  ".join(map(plain, super().format(record).split("\n")))
+        return "\n  ".join(map(escaped, super().format(record).split("\n")))
 
 
 class _Fallback(logging.StreamHandler[TextIO]):

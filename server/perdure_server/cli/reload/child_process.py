@@ -7,7 +7,7 @@ import threading
 
 from perdure import PerdureError
 from perdure_server.cli.commands.worker import worker
-from perdure_server.cli.render.output import plain
+from perdure_server.cli.render.output import escaped
 
 
 def main() -> None:
@@ -19,7 +19,7 @@ def main() -> None:
     try:
         worker(target, address, drain_seconds=0)
     except PerdureError as error:
-        sys.exit(f"perdure: {plain(str(error))}")
+        sys.exit(f"perdure: {escaped(str(error))}")
 
 
 def _die_with_parent(lifeline: int) -> None:

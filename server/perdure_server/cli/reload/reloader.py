@@ -14,7 +14,7 @@ from pathlib import Path
 import watchfiles
 
 from perdure import PerdureError
-from perdure_server.cli.render.output import plain
+from perdure_server.cli.render.output import escaped
 
 log = logging.getLogger("perdure.dev")
 
@@ -123,5 +123,5 @@ def _forget_bytecode(saved: list[Path]) -> None:
 
 
 def _named(saved: list[Path], folder: Path) -> str:
-    first = plain(str(saved[0].relative_to(folder)))
+    first = escaped(str(saved[0].relative_to(folder)))
     return first if len(saved) == 1 else f"{first} and {len(saved) - 1} more"

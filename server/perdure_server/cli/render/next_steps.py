@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from perdure import RunStatus, StageStatus
+from perdure._shared.endpoints import DEFAULT_ADDRESS
 from perdure.v1.outline_service_pb2 import StageOutline
-from perdure_server.cli.options import DEFAULT_ADDRESS
 from perdure_server.cli.outline_reader import Outline, status_of
 
 _MOST_STEPS = 6

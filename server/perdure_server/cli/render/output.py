@@ -36,7 +36,7 @@ _COLOURS = {
 }
 
 
-def plain(text: str) -> str:
+def escaped(text: str) -> str:
     """One line, with control characters spelled out."""
     return UNPRINTABLE_IN_A_LINE.sub(spelled_out, text)
 
@@ -96,7 +96,7 @@ def table(
 
     Given a screen's `width`, a last cell that is too long for it goes on in further lines.
     """
-    cells = [[cell if isinstance(cell, Text) else Text(plain(cell)) for cell in row] for row in rows]
+    cells = [[cell if isinstance(cell, Text) else Text(escaped(cell)) for cell in row] for row in rows]
     if headings:
         cells.insert(0, [Text(heading, style="bold") for heading in headings])
 

@@ -12,11 +12,11 @@ from rich.text import Text
 
 from perdure import Run, RunStatus
 from perdure.v1.outline_service_pb2 import StageOutline
-from perdure_server.cli.errors import Exit
-from perdure_server.cli.outline_reader import Outline, Outliner, status_of
+from perdure_server.cli.errors import ExitCode
+from perdure_server.cli.outline_reader import Outline, OutlineReader, status_of
 from perdure_server.cli.render import run_report
 from perdure_server.cli.render.next_steps import Commands, needs_attention
-from perdure_server.cli.render.output import coloured, plain, print_lines, table
+from perdure_server.cli.render.output import coloured, escaped, print_lines, table
 from perdure_server.cli.render.stage_tree import detail, stage_tree
 
 # In a pipe, every change is told for a run of up to this many stages.
@@ -28,7 +28,7 @@ _FEWEST_STAGES = 3
 _ADVICE_LINES = 4
 
 
-def watch_to_end(
+def watch_until_ended(
     run: Run[Any], commands: Commands, *, every_stage: bool = False, err: bool = False
 ) -> RunStatus:
     console = Console(stderr=err, highlight=False)
@@ -36,7 +36,7 @@ def watch_to_end(
         outline = _redraw(run, commands, console)
         ending = [*run_report.failure(outline.run), *run_report.advice(outline, commands)]
     else:
-        outline = _print_changes(Outliner(run, None if every_stage else _STAGES_IN_A_PIPE), err)
+        outline = _print_changes(OutlineReader(run, None if every_stage else _STAGES_IN_A_PIPE), err)
         ending = [Text.assemble(f"Run {run.id} ", coloured(outline.run.status))]
 
     print_lines(ending, err=err)
@@ -44,22 +44,22 @@ def watch_to_end(
 
 
 @contextmanager
-def interruptible(commands: Commands) -> Iterator[None]:
+def hint_on_interrupt(commands: Commands) -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
-        typer.echo(plain(f"The run goes on. To watch it again: {commands.on_run('watch')}"), err=True)
-        raise typer.Exit(Exit.INTERRUPTED) from None
+        typer.echo(escaped(f"The run goes on. To watch it again: {commands.on_run('watch')}"), err=True)
+        raise typer.Exit(ExitCode.INTERRUPTED) from None
 
 
 def _redraw(run: Run[Any], commands: Commands, console: Console) -> Outline:
-    outliner = Outliner(run, _room_for_stages(console))
+    reader = OutlineReader(run, _room_for_stages(console))
     with Live(console=console, auto_refresh=False, redirect_stdout=False, redirect_stderr=False) as live:
         # A kill or a Ctrl-Z would leave it hidden.
         console.show_cursor(True)
-        for outline in outliner.follow():
+        for outline in reader.follow():
             live.update(Group(*_frame(outline, commands, console)), refresh=True)
-            outliner.max_stages = _room_for_stages(console)
+            reader.max_stages = _room_for_stages(console)
     return outline
 
 
@@ -70,9 +70,9 @@ def _room_for_stages(console: Console) -> int:
 def _frame(outline: Outline, commands: Commands, console: Console) -> list[Text]:
     """It fits the screen, with a line to spare: what scrolls off can't be drawn over."""
     run = outline.run
-    top = [*run_report.headline(run), Text(plain(f"{run.name}  {run.id}  {run_report.progress(outline)}"))]
+    top = [*run_report.headline(run), Text(escaped(f"{run.name}  {run.id}  {run_report.progress(outline)}"))]
     if outline.outage:
-        top.insert(0, Text(plain(f"Out of date, and trying again: {outline.outage}"), "yellow"))
+        top.insert(0, Text(escaped(f"Out of date, and trying again: {outline.outage}"), "yellow"))
     bottom = [] if run.is_terminal else run_report.advice(outline, commands)[:_ADVICE_LINES]
 
     tree = stage_tree(outline)
@@ -87,9 +87,9 @@ def _frame(outline: Outline, commands: Commands, console: Console) -> list[Text]
     return lines
 
 
-def _print_changes(outliner: Outliner, err: bool) -> Outline:
+def _print_changes(reader: OutlineReader, err: bool) -> Outline:
     changes = _Changes()
-    for outline in outliner.follow():
+    for outline in reader.follow():
         now = time.strftime("%H:%M:%S")
         print_lines((Text.assemble((now, "dim"), "  ", line) for line in changes.lines(outline)), err=err)
     return outline
@@ -107,7 +107,7 @@ class _Changes:
 
     def lines(self, outline: Outline) -> Iterator[Text]:
         if outline.outage and not self._is_in_outage:
-            yield Text(plain(f"Trying again: {outline.outage}"))
+            yield Text(escaped(f"Trying again: {outline.outage}"))
         if outline.run.status is not self._status and not outline.run.is_terminal:
             yield Text.assemble("The run is ", coloured(outline.run.status))
         self._status, self._is_in_outage = outline.run.status, bool(outline.outage)

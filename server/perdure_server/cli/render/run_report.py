@@ -8,7 +8,7 @@ from rich.text import Text
 from perdure import ErrorView, RunSummary
 from perdure_server.cli.outline_reader import Outline
 from perdure_server.cli.render.next_steps import Commands, next_steps
-from perdure_server.cli.render.output import coloured, local_time, pairs, plain, shortened, table, time_span
+from perdure_server.cli.render.output import coloured, escaped, local_time, pairs, shortened, table, time_span
 from perdure_server.cli.render.stage_tree import by_status, stage_tree
 from perdure_server.wording import counted
 
@@ -40,8 +40,8 @@ def headline(run: RunSummary) -> list[Text]:
 
     first, *others = reasons or [f"after {_age(run)}"]
     return [
-        Text.assemble(coloured(run.status), "  ", plain(first), style="bold"),
-        *(Text(" " * (len(run.status) + 2) + plain(reason), "bold") for reason in others),
+        Text.assemble(coloured(run.status), "  ", escaped(first), style="bold"),
+        *(Text(" " * (len(run.status) + 2) + escaped(reason), "bold") for reason in others),
     ]
 
 
@@ -58,16 +58,16 @@ def failure(run: RunSummary, *, in_full: bool = False) -> Iterator[Text]:
 
     lines = (error.traceback or error.message).rstrip("\n").split("\n")
     yield Text()
-    yield Text(plain(f"Stage {run.failed_stage!r} failed with {error.code}:"), "bold")
+    yield Text(escaped(f"Stage {run.failed_stage!r} failed with {error.code}:"), "bold")
     if not in_full and len(lines) > _ERROR_LINES:
         yield Text(f"  … {counted(len(lines) - _ERROR_LINES, 'line')} more; show --all has them", "dim")
         lines = lines[-_ERROR_LINES:]
-    yield from (Text(f"  {plain(line)}") for line in lines)
+    yield from (Text(f"  {escaped(line)}") for line in lines)
 
 
 def advice(outline: Outline, commands: Commands) -> list[Text]:
     rows = [
-        [Text(f"  {plain(step.command)}", "cyan"), Text(f"# {plain(step.purpose)}", "dim")]
+        [Text(f"  {escaped(step.command)}", "cyan"), Text(f"# {escaped(step.purpose)}", "dim")]
         for step in next_steps(outline, commands)
     ]
     return [Text(), Text("Next", "bold"), *table(None, rows)] if rows else []

@@ -10,7 +10,7 @@ from rich.text import Text
 from perdure import StageStatus
 from perdure.v1.outline_service_pb2 import StageOutline
 from perdure_server.cli.outline_reader import Counts, Outline, status_of
-from perdure_server.cli.render.output import coloured, plain, shortened, table, time_span
+from perdure_server.cli.render.output import coloured, escaped, shortened, table, time_span
 
 # A handler that appends itself nests without end. Deeper stages are listed at this depth.
 _DEEPEST = 8
@@ -79,9 +79,9 @@ def _row(branch: _Branch) -> list[str | Text]:
         more = Text(f"{branch.lead}… {sum(stage.values()):,} more", style="dim")
         return [more, "", "", Text(by_status(stage), style="dim")]
 
-    name = Text.assemble((branch.lead, "dim"), plain(stage.name))
+    name = Text.assemble((branch.lead, "dim"), escaped(stage.name))
     if stage.handler and stage.handler != stage.name.partition("#")[0]:
-        name.append(f" ({plain(stage.handler)})", style="dim")
+        name.append(f" ({escaped(stage.handler)})", style="dim")
     return [name, coloured(status_of(stage)), _time_taken(stage), detail(stage)]
 
 
