@@ -4,8 +4,8 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from perdure._shared.enums import TickOutcome
-from perdure_server.core.decision import Payload
 from perdure_server.core.model.unread_signals import Signal
+from perdure_server.core.payloads import Payload
 from perdure_server.core.schedules.ticking import Schedule, Tick
 from perdure_server.store import row_format, tables
 from tests.simulation.database import DELETED

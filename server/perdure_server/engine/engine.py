@@ -10,7 +10,9 @@ from typing import Any
 from sqlalchemy import Connection
 
 from perdure._shared.errors import PerdureError, Unavailable
-from perdure_server.core.decision import DecisionContext, Ids, Overrun
+from perdure_server.core.costs import Overrun
+from perdure_server.core.decision import DecisionContext
+from perdure_server.core.ids import Ids
 from perdure_server.engine.background import Agenda
 from perdure_server.engine.batch import Answers, Batch
 from perdure_server.engine.bounds import Bounds

@@ -7,7 +7,7 @@ from enum import Enum, auto
 from typing import TYPE_CHECKING
 
 from perdure._shared.errors import PerdureError
-from perdure_server.core.decision import STAGE_COST
+from perdure_server.core.costs import STAGE_COST
 
 if TYPE_CHECKING:
     from perdure_server.engine.transaction import Transaction

@@ -6,7 +6,8 @@ from sqlalchemy import Connection
 
 from perdure._shared.limits import KIB
 from perdure_server.core.decision import DecisionContext
-from perdure_server.core.model.run import STAGE_BYTES, Run
+from perdure_server.core.model.run import Run
+from perdure_server.core.model.stage import STAGE_BYTES
 from perdure_server.engine.bounds import Bounds
 from perdure_server.engine.run_cache import RunCache
 from perdure_server.store.queries import reads

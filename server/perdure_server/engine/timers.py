@@ -2,7 +2,7 @@
 
 from math import inf
 
-from perdure_server.core.runs import starting
+from perdure_server.core.runs import timers
 from perdure_server.engine.parts import Outcome, Part
 from perdure_server.engine.transaction import Transaction
 from perdure_server.store.queries import reads
@@ -17,7 +17,7 @@ class _Timer(Part):
 
     def decide(self, txn: Transaction) -> None:
         if (run := txn.runs.get(self.run_ids[0])) and (stage := run.stages.get(self.position)):
-            starting.wake(run, stage, txn.ctx)
+            timers.wake(run, stage, txn.ctx)
 
 
 class Timers:

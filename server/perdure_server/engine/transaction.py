@@ -12,8 +12,10 @@ from perdure._shared.errors import NotFound
 from perdure._shared.truncation import quoted
 from perdure.v1.worker_service_pb2 import Task
 from perdure_server.core import hints
-from perdure_server.core.decision import AttemptKey, Changes, DecisionContext, EndedAttempt, PayloadKey
+from perdure_server.core.changes import AttemptKey, Changes, EndedAttempt
+from perdure_server.core.decision import DecisionContext
 from perdure_server.core.model.run import Run
+from perdure_server.core.payloads import PayloadKey
 from perdure_server.core.schedules.ticking import Schedule
 from perdure_server.engine.bounds import Bounds
 from perdure_server.engine.dispatch.task_requests import Queue, TaskRequest

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Hashable, Iterator
 from typing import Any
 
-from perdure_server.core.decision import AttemptKey
+from perdure_server.core.changes import AttemptKey
 from perdure_server.engine.commands.base import Command
 from perdure_server.engine.transaction import Transaction
 

@@ -11,9 +11,12 @@ from typing import Any
 from pydantic_core import from_json, to_json
 
 from perdure._shared.enums import AttemptOutcome, RunStatus, StageStatus
-from perdure_server.core.decision import EndedAttempt, LogLine
-from perdure_server.core.model.run import Lease, Run, Stage, Step, StopReason, Workflow
+from perdure_server.core.changes import EndedAttempt, LogLine
+from perdure_server.core.model.lease import Lease
+from perdure_server.core.model.run import Run
+from perdure_server.core.model.stage import Stage, StopReason
 from perdure_server.core.model.unread_signals import Signal
+from perdure_server.core.model.workflow import Step, Workflow
 from perdure_server.store import tables
 
 Row = Sequence[Any]

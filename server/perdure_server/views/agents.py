@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from perdure_server.core.decision import Payload
 from perdure_server.core.model.run import Run
+from perdure_server.core.payloads import Payload
 from perdure_server.store import tables
 from perdure_server.views.common import Look
 from perdure_server.views.stage_rows import present_in

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from perdure._shared.enums import StageStatus
-from perdure_server.core.model.run import Run, Stage
+from perdure_server.core.model.run import Run
+from perdure_server.core.model.stage import Stage
 from perdure_server.store import tables
 from perdure_server.views import stage_rows
 from perdure_server.views.common import Look

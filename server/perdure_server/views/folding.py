@@ -9,7 +9,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from perdure._shared.enums import StageStatus
-from perdure_server.core.model.run import Stage
+from perdure_server.core.model.stage import Stage
 
 _MOST_UNFOLDED = 40
 _MOST_ROWS = 24

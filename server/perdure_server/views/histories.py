@@ -9,7 +9,8 @@ from perdure._shared import limits, validation
 from perdure._shared.errors import Conflict, InvalidRequest
 from perdure.v1 import run_service_pb2 as wire
 from perdure.v1.workflow_pb2 import HistoryRecord
-from perdure_server.core.model.run import Run, Stage
+from perdure_server.core.model.run import Run
+from perdure_server.core.model.stage import Stage
 from perdure_server.views import history_records, stage_rows
 from perdure_server.views.common import Look
 from perdure_server.views.masking import REDACTED, Masker, Number

@@ -13,7 +13,8 @@ import sqlalchemy as sa
 
 from perdure._shared.enums import StageStatus
 from perdure.v1.workflow_pb2 import HistoryRecord
-from perdure_server.core.model.run import Run, Stage
+from perdure_server.core.model.run import Run
+from perdure_server.core.model.stage import Stage
 from perdure_server.core.workflows import history, history_pages
 from perdure_server.store import tables
 from perdure_server.store.queries import reads

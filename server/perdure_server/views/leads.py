@@ -7,7 +7,8 @@ import sqlalchemy as sa
 
 from perdure._shared.enums import RunStatus, StageStatus
 from perdure.v1 import run_pb2
-from perdure_server.core.model.run import Run, Stage
+from perdure_server.core.model.run import Run
+from perdure_server.core.model.stage import Stage
 from perdure_server.store import tables
 from perdure_server.views import stage_rows, stages
 from perdure_server.views.common import Look

@@ -12,7 +12,7 @@ from perdure._shared.enums import RunStatus
 from perdure._shared.errors import InvalidRequest
 from perdure.v1 import run_pb2
 from perdure.v1 import run_service_pb2 as wire
-from perdure_server.core.decision import Ids
+from perdure_server.core.ids import Ids
 from perdure_server.core.model.run import Run
 from perdure_server.store import tables
 from perdure_server.views import runs

@@ -12,7 +12,7 @@ from typing import Self
 import sqlalchemy as sa
 
 from perdure._shared.errors import InvalidRequest
-from perdure_server.core.decision import Ids
+from perdure_server.core.ids import Ids
 from perdure_server.store import tables
 from perdure_server.views.common import Look
 

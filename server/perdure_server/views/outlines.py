@@ -8,8 +8,9 @@ from perdure._shared import limits, validation
 from perdure._shared.enums import StageStatus
 from perdure.v1 import outline_service_pb2 as wire
 from perdure.v1 import run_pb2
-from perdure_server.core.decision import Payload, PayloadKey
-from perdure_server.core.model.run import Run, Stage
+from perdure_server.core.model.run import Run
+from perdure_server.core.model.stage import Stage
+from perdure_server.core.payloads import Payload, PayloadKey
 from perdure_server.store import tables
 from perdure_server.store.queries import reads
 from perdure_server.views import outline_choice, policies, runs, stage_rows

@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from perdure._shared.enums import StageStatus
 from perdure.v1 import run_pb2
 from perdure.v1 import run_service_pb2 as wire
-from perdure_server.core.model.run import Run, Stage
+from perdure_server.core.model.run import Run
+from perdure_server.core.model.stage import Stage
 from perdure_server.core.rerun import reruns
 from perdure_server.views import stage_rows
 from perdure_server.views.common import Look

@@ -4,8 +4,9 @@ from perdure._shared import limits, validation
 from perdure.v1 import run_pb2
 from perdure.v1 import run_service_pb2 as wire
 from perdure_server.core.attempts import failures
-from perdure_server.core.decision import Payload
-from perdure_server.core.model.run import Run, Stage
+from perdure_server.core.model.run import Run
+from perdure_server.core.model.stage import Stage
+from perdure_server.core.payloads import Payload
 from perdure_server.store.queries import reads
 from perdure_server.views import signals, stage_rows, stages, waiting
 from perdure_server.views.common import Look, timestamp

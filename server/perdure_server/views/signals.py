@@ -7,9 +7,9 @@ import sqlalchemy as sa
 from perdure._shared import limits
 from perdure._shared.errors import NotFound
 from perdure.v1 import run_pb2
-from perdure_server.core.decision import Payload
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.unread_signals import Signal
+from perdure_server.core.payloads import Payload
 from perdure_server.store import tables
 from perdure_server.store.queries import reads
 from perdure_server.views.common import Look, timestamp

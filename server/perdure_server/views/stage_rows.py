@@ -7,7 +7,8 @@ from typing import Any
 import sqlalchemy as sa
 
 from perdure._shared.errors import NotFound
-from perdure_server.core.model.run import Run, Stage
+from perdure_server.core.model.run import Run
+from perdure_server.core.model.stage import Stage
 from perdure_server.store import bulk, row_format, tables
 from perdure_server.views.batches import WideTable
 from perdure_server.views.common import Look

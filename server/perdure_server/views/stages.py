@@ -9,8 +9,10 @@ from perdure._shared.errors import InvalidRequest
 from perdure.v1 import pipeline_pb2, run_pb2
 from perdure.v1 import run_service_pb2 as wire
 from perdure_server.core.attempts import tokens
-from perdure_server.core.decision import AttemptKey, EndedAttempt, Payload, PayloadKey
-from perdure_server.core.model.run import Run, Stage
+from perdure_server.core.changes import AttemptKey, EndedAttempt
+from perdure_server.core.model.run import Run
+from perdure_server.core.model.stage import Stage
+from perdure_server.core.payloads import Payload, PayloadKey
 from perdure_server.store.queries import reads
 from perdure_server.views import stage_rows
 from perdure_server.views.batches import batched

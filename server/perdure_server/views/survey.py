@@ -11,7 +11,8 @@ from perdure._shared import validation
 from perdure._shared.enums import StageStatus
 from perdure.v1 import run_pb2
 from perdure.v1 import run_service_pb2 as wire
-from perdure_server.core.model.run import Run, Stage
+from perdure_server.core.model.run import Run
+from perdure_server.core.model.stage import Stage
 from perdure_server.store import tables
 from perdure_server.views import agents, folding, outline_choice, runs, signals, stage_rows, stages
 from perdure_server.views.common import Look

@@ -6,7 +6,9 @@ from datetime import UTC, datetime
 import sqlalchemy as sa
 
 from perdure._shared.enums import RunStatus, StageStatus
-from perdure_server.core.model.run import Restart, Run, Stage, StopReason
+from perdure_server.core.model.run import Run
+from perdure_server.core.model.stage import Stage, StopReason
+from perdure_server.core.model.workflow import Restart
 from perdure_server.core.policies.rules import split_limiter
 from perdure_server.store import bulk, row_format, tables
 from perdure_server.views import policies

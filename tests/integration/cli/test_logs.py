@@ -10,7 +10,7 @@ import pytest
 from lib.processes import PERDURE, Process, Server, wait_until
 from perdure import AsyncClient, Client
 from perdure.v1.log_service_pb2 import ListLogsRequest
-from perdure_server.core.decision import Ids
+from perdure_server.core.ids import Ids
 from tests.support.raw import refused
 
 

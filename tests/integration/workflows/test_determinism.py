@@ -17,9 +17,12 @@ from perdure.v1 import worker_service_pb2 as wire
 from perdure.v1.pipeline_pb2 import Pipeline
 from perdure_server.core.attempts import results
 from perdure_server.core.attempts.tokens import Token
-from perdure_server.core.decision import Changes, DecisionContext, Ids, Payload
-from perdure_server.core.runs import control, starting
-from perdure_server.core.waits import approvals
+from perdure_server.core.changes import Changes
+from perdure_server.core.decision import DecisionContext
+from perdure_server.core.ids import Ids
+from perdure_server.core.payloads import Payload
+from perdure_server.core.runs import control, starting, timers
+from perdure_server.core.waits import sending
 from perdure_server.core.workflows import history_pages
 from perdure_server.engine.dispatch.task_requests import Queue, TaskRequest
 from perdure_server.engine.dispatch.tasks import Hand
@@ -94,13 +97,13 @@ class InMemory:
             self.finished[task.input_json] += token.stage_in(run) is not None
             results.report(run, token, wire.Result(**outcome), "", ctx)
         elif choice < 0.85:
-            approvals.signal(run, "s", str(run.signal_count), "", ctx)
+            sending.signal(run, "s", str(run.signal_count), "", ctx)
         elif choice < 0.855:
             control.cancel(run, ctx)
         else:
             ctx.now += 5
             for stage in list(run.stages.values()):
-                starting.wake(run, stage, ctx)
+                timers.wake(run, stage, ctx)
 
     def play(self, seed):
         random = Random(seed)

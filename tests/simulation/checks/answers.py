@@ -3,7 +3,7 @@
 from perdure._shared.errors import Conflict, NotFound, Unavailable
 from perdure.v1 import worker_service_pb2 as wire
 from perdure_server.core.attempts.tokens import Token
-from perdure_server.core.decision import Payload
+from perdure_server.core.payloads import Payload
 from perdure_server.engine.commands.control_commands import Signal
 from perdure_server.engine.commands.run_commands import AwaitRun, Start
 from perdure_server.engine.commands.schedule_commands import Trigger

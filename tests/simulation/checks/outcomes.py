@@ -3,7 +3,7 @@
 import json
 
 from perdure_server.core.attempts.tokens import Token
-from perdure_server.core.decision import Payload
+from perdure_server.core.payloads import Payload
 from perdure_server.engine.commands.worker_commands import Report
 from tests.simulation.checks import polls
 from tests.simulation.timeline import require

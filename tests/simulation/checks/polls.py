@@ -2,8 +2,8 @@
 
 import json
 
-from perdure_server.core.decision import Payload
 from perdure_server.core.graph import specs
+from perdure_server.core.payloads import Payload
 from tests.simulation.timeline import require
 
 

@@ -5,7 +5,7 @@ from contextlib import closing
 from perdure._shared.limits import MIB
 from perdure._worker.turn_results import turn_result
 from perdure._workflow.execution import Execution
-from perdure_server.core.decision import Payload
+from perdure_server.core.payloads import Payload
 from perdure_server.core.workflows import history_pages
 from perdure_server.store.queries import reads
 from tests.simulation.timeline import require

@@ -19,8 +19,8 @@ from perdure.testing import replay
 from perdure.v1 import run_service_pb2 as run_wire
 from perdure.v1 import worker_service_pb2 as wire
 from perdure_server.core.attempts.tokens import Token
-from perdure_server.core.decision import Payload
 from perdure_server.core.model.idempotency import key_of
+from perdure_server.core.payloads import Payload
 from perdure_server.engine.commands.run_commands import Start
 from perdure_server.engine.commands.worker_commands import Lease, ReadTask, Report
 from perdure_server.engine.dispatch.task_requests import TaskRequest

@@ -9,10 +9,12 @@ from perdure import PerdureError
 from perdure.v1.pipeline_pb2 import Pipeline, Stage
 from perdure.v1.worker_service_pb2 import Notes, Result
 from perdure_server.core.attempts import leases, results
-from perdure_server.core.decision import Changes, DecisionContext, Ids
-from perdure_server.core.rerun import reruns
-from perdure_server.core.runs import control, starting
-from perdure_server.core.waits import approvals
+from perdure_server.core.changes import Changes
+from perdure_server.core.decision import DecisionContext
+from perdure_server.core.ids import Ids
+from perdure_server.core.rerun import reruns, skipping
+from perdure_server.core.runs import control, starting, timers
+from perdure_server.core.waits import approvals, sending
 from tests.support.graphs import random_stages
 
 
@@ -29,10 +31,10 @@ class Life:
         depends_on = self.random.choice([None, [], [name]])
         actions = [
             *[self.work] * 9,
-            *[lambda: reruns.skip(run, name, ctx)] * 2,
+            *[lambda: skipping.skip(run, name, ctx)] * 2,
             *[lambda: approvals.decide(run, name, "", "because", ctx, approved=self.random.random() < 0.7)]
             * 3,
-            *[lambda: approvals.signal(run, "s", "1", "", ctx)] * 2,
+            *[lambda: sending.signal(run, "s", "1", "", ctx)] * 2,
             lambda: self.rerun(name),
             lambda: self.rerun(""),
             lambda: control.extend(run, [Stage(name=f"x{ctx.now}", handler="h", depends_on=depends_on)], ctx),
@@ -85,7 +87,7 @@ class Life:
     def pass_time(self):
         self.ctx.now += 30
         for stage in list(self.run.stages.values()):
-            starting.wake(self.run, stage, self.ctx)
+            timers.wake(self.run, stage, self.ctx)
 
     def check(self):
         run = self.run

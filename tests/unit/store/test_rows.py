@@ -2,7 +2,10 @@ from dataclasses import MISSING, fields
 from itertools import count
 
 from perdure import RunStatus, StageStatus
-from perdure_server.core.model.run import Lease, Run, Stage, Step, Workflow
+from perdure_server.core.model.lease import Lease
+from perdure_server.core.model.run import Run
+from perdure_server.core.model.stage import Stage
+from perdure_server.core.model.workflow import Step, Workflow
 from perdure_server.store import row_format, tables
 
 DERIVED = {

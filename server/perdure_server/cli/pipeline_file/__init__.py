@@ -32,7 +32,8 @@ def read_stages(path: Path) -> list[Stage]:
 def check_pipeline(pipeline: Pipeline) -> None:
     """Raise `InvalidRequest` for whatever a server would refuse, by starting a run that is then dropped."""
     # Imported here, so that the other commands start without the engine's rules.
-    from perdure_server.core.decision import DecisionContext, Ids
+    from perdure_server.core.decision import DecisionContext
+    from perdure_server.core.ids import Ids
     from perdure_server.core.runs import starting
 
     message = pipeline_message(pipeline)

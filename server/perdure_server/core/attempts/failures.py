@@ -9,8 +9,10 @@ from perdure._shared.enums import ErrorCode
 from perdure._shared.errors import InvalidRequest, TooLarge
 from perdure.v1 import pipeline_pb2, run_pb2
 from perdure.v1.worker_service_pb2 import Failure
-from perdure_server.core.decision import DecisionContext, Payload
-from perdure_server.core.model.run import STAGE_BYTES, Run, Stage
+from perdure_server.core.decision import DecisionContext
+from perdure_server.core.model.run import Run
+from perdure_server.core.model.stage import STAGE_BYTES, Stage
+from perdure_server.core.payloads import Payload
 
 MOST_LOSSES = 10
 _MOST_TYPES = 16

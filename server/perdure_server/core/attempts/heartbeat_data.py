@@ -4,8 +4,12 @@ from collections.abc import Mapping
 
 from perdure._shared import limits, truncation, validation
 from perdure.v1 import run_pb2, worker_service_pb2
-from perdure_server.core.decision import LINE_COST, DecisionContext, LogLine, Payload
-from perdure_server.core.model.run import Run, Stage
+from perdure_server.core.changes import LogLine
+from perdure_server.core.costs import LINE_COST
+from perdure_server.core.decision import DecisionContext
+from perdure_server.core.model.run import Run
+from perdure_server.core.model.stage import Stage
+from perdure_server.core.payloads import Payload
 from perdure_server.core.runs import run_context
 
 _LOG_FULL = f"more than {limits.LOG_LINES} lines were logged{truncation.CUT_MARKER}"

@@ -15,7 +15,9 @@ from perdure_server.core.attempts.tokens import Token, tag_of
 from perdure_server.core.decision import DecisionContext
 from perdure_server.core.graph import progress, specs, transitions
 from perdure_server.core.kinds import waits
-from perdure_server.core.model.run import Lease, Run, Stage
+from perdure_server.core.model.lease import Lease
+from perdure_server.core.model.run import Run
+from perdure_server.core.model.stage import Stage
 from perdure_server.core.workflows import history
 
 # A renewal that would add less than this share of a lease period is not worth a write.

@@ -10,7 +10,8 @@ from perdure._shared.validation import poll_interval
 from perdure.v1 import pipeline_pb2
 from perdure_server.core.decision import DecisionContext
 from perdure_server.core.graph import transitions
-from perdure_server.core.model.run import Run, Stage
+from perdure_server.core.model.run import Run
+from perdure_server.core.model.stage import Stage
 
 
 class _Number(str):

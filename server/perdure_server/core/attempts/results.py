@@ -13,7 +13,8 @@ from perdure_server.core.attempts.tokens import Token
 from perdure_server.core.decision import DecisionContext
 from perdure_server.core.graph import planning, progress, specs, transitions
 from perdure_server.core.kinds import waits
-from perdure_server.core.model.run import Run, Stage
+from perdure_server.core.model.run import Run
+from perdure_server.core.model.stage import Stage
 from perdure_server.core.rerun import reruns
 from perdure_server.core.runs import run_context
 from perdure_server.core.runs.fingerprints import fingerprint

@@ -6,7 +6,8 @@ protects, so it keeps its place until its worker reports that it has stopped, or
 
 from perdure_server.core.attempts.tokens import Token, attempt_name
 from perdure_server.core.decision import DecisionContext
-from perdure_server.core.model.run import Run, Stage
+from perdure_server.core.model.run import Run
+from perdure_server.core.model.stage import Stage
 
 
 def begin(run: Run, stage: Stage, ctx: DecisionContext) -> None:

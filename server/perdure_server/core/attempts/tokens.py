@@ -4,8 +4,9 @@ import hashlib
 import re
 from typing import NamedTuple
 
-from perdure_server.core.decision import AttemptKey
-from perdure_server.core.model.run import Run, Stage
+from perdure_server.core.changes import AttemptKey
+from perdure_server.core.model.run import Run
+from perdure_server.core.model.stage import Stage
 
 _FORM = re.compile(r"([0-9a-f]{26})\.([0-9]{1,9})\.([0-9]{1,9})\.([0-9a-f]{16})")
 

@@ -10,7 +10,9 @@ from collections.abc import Iterable
 from perdure._shared.enums import StageStatus
 from perdure_server.core.decision import DecisionContext
 from perdure_server.core.graph import transitions
-from perdure_server.core.model.run import NO_ENTRY, Restart, Run, Stage, StopReason
+from perdure_server.core.model.run import Run
+from perdure_server.core.model.stage import Stage, StopReason
+from perdure_server.core.model.workflow import NO_ENTRY, Restart
 
 # When a workflow is asked to stop for several reasons, the last of them in this list decides how it ends.
 _PRECEDENCE = [None, StopReason.RERUN, StopReason.CANCEL, StopReason.FAIL, StopReason.SKIP]

@@ -6,7 +6,8 @@ queue is their handler's or, for stages that a policy holds, their limiter's.
 
 from perdure._shared.enums import StageStatus
 from perdure_server.core.decision import DecisionContext
-from perdure_server.core.model.run import Run, RunQueue, RunQueueKey, Stage
+from perdure_server.core.model.run import Run, RunQueue
+from perdure_server.core.model.stage import RunQueueKey, Stage
 
 
 def join(run: Run, stage: Stage, queued_at: float) -> None:

@@ -10,7 +10,9 @@ from perdure._shared.truncation import quoted
 from perdure.v1 import pipeline_pb2
 from perdure_server.core.graph import specs
 from perdure_server.core.graph.specs import Spec
-from perdure_server.core.model.run import STAGE_BYTES, Run, Stage, Step
+from perdure_server.core.model.run import Run
+from perdure_server.core.model.stage import STAGE_BYTES, Stage
+from perdure_server.core.model.workflow import Step
 
 _NAMES_SHOWN = 10
 

@@ -14,11 +14,13 @@ from perdure.v1.run_pb2 import Error
 from perdure.v1.worker_service_pb2 import Failure
 from perdure_server.core import hints
 from perdure_server.core.attempts import failures
-from perdure_server.core.decision import DecisionContext, Payload
+from perdure_server.core.decision import DecisionContext
 from perdure_server.core.graph import cancelling, specs, transitions
 from perdure_server.core.graph.planning import Planned
 from perdure_server.core.kinds import waits
-from perdure_server.core.model.run import STAGE_BYTES, Run, Stage
+from perdure_server.core.model.run import Run
+from perdure_server.core.model.stage import STAGE_BYTES, Stage
+from perdure_server.core.payloads import Payload
 from perdure_server.core.waits import signals
 from perdure_server.core.workflows import compensations, history
 

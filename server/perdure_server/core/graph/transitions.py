@@ -3,9 +3,12 @@
 from perdure._shared.enums import AttemptOutcome, StageStatus
 from perdure_server.core import hints
 from perdure_server.core.attempts import stopping
-from perdure_server.core.decision import DecisionContext, EndedAttempt, Payload
+from perdure_server.core.changes import EndedAttempt
+from perdure_server.core.decision import DecisionContext
 from perdure_server.core.graph import fair_queue
-from perdure_server.core.model.run import Run, Stage
+from perdure_server.core.model.run import Run
+from perdure_server.core.model.stage import Stage
+from perdure_server.core.payloads import Payload
 
 
 def move(

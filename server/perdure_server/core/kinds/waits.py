@@ -7,7 +7,8 @@ from perdure.v1.worker_service_pb2 import Failure
 from perdure_server.core.attempts import failures
 from perdure_server.core.decision import DecisionContext
 from perdure_server.core.graph import specs, transitions
-from perdure_server.core.model.run import Run, Stage
+from perdure_server.core.model.run import Run
+from perdure_server.core.model.stage import Stage
 from perdure_server.core.waits import signals
 
 

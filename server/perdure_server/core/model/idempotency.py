@@ -16,7 +16,8 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from perdure_server.core.model.run import Run, Stage
+    from perdure_server.core.model.run import Run
+    from perdure_server.core.model.stage import Stage
 
 _Lookup = tuple[object, ...]
 

@@ -6,7 +6,7 @@ from math import inf
 
 from perdure._shared.enums import AttemptOutcome
 from perdure.v1 import run_pb2
-from perdure_server.core.decision import EndedAttempt
+from perdure_server.core.changes import EndedAttempt
 from perdure_server.core.policies.rules import Policy
 
 # In place of a time: it has room, and stages are waiting at it.

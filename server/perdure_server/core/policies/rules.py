@@ -11,7 +11,8 @@ from perdure._shared.errors import InvalidRequest
 from perdure.v1 import pipeline_pb2
 from perdure.v1 import policy_service_pb2 as wire
 from perdure_server.core.graph import specs
-from perdure_server.core.model.run import Run, Stage
+from perdure_server.core.model.run import Run
+from perdure_server.core.model.stage import Stage
 
 # No name or label has a control character, so this parts a policy's name from a label's value.
 _IN_LIMITER_NAME = "\n"

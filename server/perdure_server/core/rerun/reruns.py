@@ -5,9 +5,11 @@ from typing import NamedTuple
 
 from perdure._shared.enums import AttemptOutcome, RunStatus, StageStatus
 from perdure._shared.errors import Conflict, NotFound
-from perdure_server.core.decision import VISIT_COST, DecisionContext
+from perdure_server.core.costs import VISIT_COST
+from perdure_server.core.decision import DecisionContext
 from perdure_server.core.graph import cancelling, progress, transitions
-from perdure_server.core.model.run import Run, Stage, StopReason
+from perdure_server.core.model.run import Run
+from perdure_server.core.model.stage import Stage, StopReason
 from perdure_server.core.rerun import resetting, rewinding
 
 
@@ -23,7 +25,7 @@ class Effect(NamedTuple):
 def rerun(run: Run, stage_name: str, ctx: DecisionContext, *, force: bool) -> None:
     """Without `force`, the live workflows that this would discard are stopped first, and the rerun follows them."""
     if not force:
-        _refuse_while_rerun_is_pending(run)
+        refuse_while_rerun_is_pending(run)
     ctx.spend(len(run.stages) * VISIT_COST)
     plan = _plan(run, stage_name, force)
     followers = resetting.followers(run, plan.resets, after=plan.rewinds)
@@ -64,7 +66,7 @@ def finish_pending_rerun(run: Run, ctx: DecisionContext) -> None:
             _restart_stopped(run, ctx)
 
 
-def _refuse_while_rerun_is_pending(run: Run) -> None:
+def refuse_while_rerun_is_pending(run: Run) -> None:
     if run.pending_rerun is not None:
         raise Conflict(f"run {run.id} already has a rerun that waits for its workflows to compensate")
 
@@ -80,19 +82,19 @@ def _halt(run: Run, discarded: set[Stage], ctx: DecisionContext) -> None:
 
 def _outermost_live_workflows(run: Run, discarded: set[Stage]) -> list[Stage]:
     """The code of a stalled workflow cannot run, and a rerun is the way out of a stall, so it is not waited for."""
-    live = {stage for stage in discarded if _can_be_stopped(stage)}
+    live = {stage for stage in discarded if can_be_stopped(stage)}
     inner = {member for stage in live for member in resetting.below(run, stage)}
     return sorted(live - inner, key=lambda stage: stage.position)
 
 
-def _can_be_stopped(stage: Stage) -> bool:
+def can_be_stopped(stage: Stage) -> bool:
     is_stalled = stage.workflow is not None and stage.workflow.stalls > 0
     return cancelling.can_compensate(stage) and not is_stalled and bool(stage.children or stage.continuations)
 
 
 def _is_compensating(run: Run, stage: Stage) -> bool:
     if cancelling.can_compensate(stage):
-        return _can_be_stopped(stage)
+        return can_be_stopped(stage)
     return not run.children_have_settled(stage)
 
 
@@ -127,63 +129,12 @@ def _plan(run: Run, stage_name: str, force: bool) -> rewinding.Plan:
     plan = rewinding.Plan(run, force)
     if named is not None:
         plan.name(named)
-    for stage in _left_undone(run, failed_too=named is None):
+    for stage in left_undone(run, failed_too=named is None):
         if stage is not named and stage not in plan.rewinds:
             plan.retry(stage)
     if not plan.resets and not plan.rewinds:
         raise Conflict(f"nothing has failed in run {run.id}; name the stage to rerun")
     return plan
-
-
-def skip(run: Run, stage_name: str, ctx: DecisionContext) -> None:
-    run.refuse_while_cancelling()
-    stage = run.stage_named(stage_name)
-    if stage.status is StageStatus.SKIPPED:
-        return
-    _refuse_while_rerun_is_pending(run)
-    if stage.in_workflow:
-        raise Conflict(f"stage {stage.name!r} is a step of a workflow, whose code needs its result")
-    if stage.status is StageStatus.COMPLETED:
-        raise Conflict(f"stage {stage.name!r} has already completed")
-    if run.status is RunStatus.CANCELLED:
-        raise Conflict(f"run {run.id} was cancelled; rerun it before skipping a stage")
-
-    had_ended, run.has_skipped = stage.status.is_terminal, True
-    changed = _skip_with_its_appends(run, stage, ctx)
-    if had_ended:
-        resetting.reset(run, _revived_by_skipping(run, stage), ctx)
-        resetting.rework(run, ctx)
-    else:
-        progress.advance(
-            run, [*changed, *(later for each in changed for later in run.at(each.dependents))], ctx
-        )
-
-
-def _skip_with_its_appends(run: Run, stage: Stage, ctx: DecisionContext) -> list[Stage]:
-    """What it spawned, or appended pending approval, is not left to run without it."""
-    changed = []
-    for member in run.own_subtree(stage):
-        if _can_be_stopped(member):
-            changed += cancelling.stop(run, member, StopReason.SKIP, ctx)
-        elif member is stage or not member.status.is_terminal or member.status is StageStatus.CANCELLED:
-            run.open_count += member.status.is_terminal
-            transitions.end_skipped(run, member, ctx)
-            changed.append(member)
-            if member.workflow is not None:
-                changed += cancelling.cancel(run, run.at(member.children), ctx)
-    return changed
-
-
-def _revived_by_skipping(run: Run, skipped: Stage) -> Iterator[Stage]:
-    """The stages that it had doomed, and the clean-up after those, which must come after them again."""
-    doomed = [
-        each for each in resetting.followers(run, [skipped]) if each.status is StageStatus.UPSTREAM_FAILED
-    ]
-    still_failed = (each for each in _left_undone(run, failed_too=True) if each.failing)
-    still_doomed = resetting.followers(run, [], after=still_failed)
-
-    revived = resetting.followers(run, [each for each in doomed if each not in still_doomed])
-    return (each for each in {*doomed, *revived} if each.status is not StageStatus.SKIPPED)
 
 
 def _refuse_if_cut_off(run: Run, stage: Stage) -> None:
@@ -203,7 +154,7 @@ def _refuse_if_cut_off(run: Run, stage: Stage) -> None:
         appender = run.parent_of(appender)
 
 
-def _left_undone(run: Run, *, failed_too: bool) -> Iterator[Stage]:
+def left_undone(run: Run, *, failed_too: bool) -> Iterator[Stage]:
     """What made the run fail, and what a cancelled run needs back if it is ever to end well."""
     unvisited = list(run.at(run.top_level))
     while unvisited:

@@ -6,9 +6,11 @@ Everywhere else failure and settling only spread, so this ends by working both o
 from collections.abc import Iterable, Sequence
 
 from perdure._shared.enums import AttemptOutcome, RunStatus, StageStatus
-from perdure_server.core.decision import VISIT_COST, DecisionContext
+from perdure_server.core.costs import VISIT_COST
+from perdure_server.core.decision import DecisionContext
 from perdure_server.core.graph import progress, transitions
-from perdure_server.core.model.run import Run, Stage
+from perdure_server.core.model.run import Run
+from perdure_server.core.model.stage import Stage
 from perdure_server.core.waits import signals
 
 

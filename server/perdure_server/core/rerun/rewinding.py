@@ -11,9 +11,12 @@ from perdure._shared.enums import AttemptOutcome, ErrorCode, StageStatus
 from perdure._shared.errors import Conflict
 from perdure.v1.run_pb2 import Error
 from perdure.v1.workflow_pb2 import STEP_KIND_HANDLER, STEP_KIND_SLEEP, STEP_KIND_START
-from perdure_server.core.decision import DecisionContext, Payload
+from perdure_server.core.decision import DecisionContext
 from perdure_server.core.graph import transitions
-from perdure_server.core.model.run import NO_ENTRY, Run, Stage, Step, StopReason, Workflow
+from perdure_server.core.model.run import Run
+from perdure_server.core.model.stage import Stage, StopReason
+from perdure_server.core.model.workflow import NO_ENTRY, Step, Workflow
+from perdure_server.core.payloads import Payload
 from perdure_server.core.rerun import resetting
 from perdure_server.core.waits import signals
 from perdure_server.core.workflows import compensations

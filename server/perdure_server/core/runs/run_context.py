@@ -7,7 +7,8 @@ from perdure._shared.errors import InvalidRequest
 from perdure._shared.truncation import quoted, size_of
 from perdure.v1.worker_service_pb2 import ContextPatch
 from perdure_server.core import hints
-from perdure_server.core.decision import LINE_COST, DecisionContext
+from perdure_server.core.costs import LINE_COST
+from perdure_server.core.decision import DecisionContext
 from perdure_server.core.model.run import Run
 from perdure_server.core.workflows import snapshots
 

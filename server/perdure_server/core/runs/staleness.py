@@ -11,7 +11,8 @@ from itertools import chain
 
 from perdure._shared.enums import RunStatus, StageStatus
 from perdure._shared.errors import Conflict
-from perdure_server.core.model.run import Run, Stage
+from perdure_server.core.model.run import Run
+from perdure_server.core.model.stage import Stage
 from perdure_server.core.rerun import reruns
 
 

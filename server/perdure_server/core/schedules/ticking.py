@@ -14,7 +14,8 @@ from perdure._shared.enums import TickOutcome
 from perdure._shared.errors import Conflict, InvalidRequest
 from perdure.v1 import pipeline_pb2
 from perdure.v1 import schedule_service_pb2 as wire
-from perdure_server.core.decision import Changes, DecisionContext
+from perdure_server.core.changes import Changes
+from perdure_server.core.decision import DecisionContext
 from perdure_server.core.model.run import Run
 from perdure_server.core.runs import control, starting
 from perdure_server.core.schedules import timing

@@ -7,41 +7,15 @@ import json
 from datetime import UTC, datetime
 
 from perdure._shared import limits, truncation, validation
-from perdure._shared.enums import ErrorCode, SignalResult, StageStatus
+from perdure._shared.enums import ErrorCode, StageStatus
 from perdure._shared.errors import Conflict, InvalidRequest
 from perdure.v1 import run_pb2
 from perdure.v1.worker_service_pb2 import Failure
-from perdure_server.core import hints
 from perdure_server.core.attempts import failures
-from perdure_server.core.decision import DecisionContext, Payload
+from perdure_server.core.decision import DecisionContext
 from perdure_server.core.graph import progress
 from perdure_server.core.model.run import Run
-from perdure_server.core.model.unread_signals import Signal
-from perdure_server.core.runs import starting
-from perdure_server.core.waits import signals
-
-
-def signal(run: Run, name: str, payload_json: str, signal_id: str, ctx: DecisionContext) -> SignalResult:
-    """Take a signal whose id, if it has one, is new."""
-    payload_json = payload_json or "null"
-    size = hints.check(payload_json, "payload")
-
-    while (stage := run.first_waiting_for(name)) and stage.due_at is not None and stage.due_at <= ctx.now:
-        starting.wake(run, stage, ctx)
-    run.require_open("it takes no more signals")
-    # Signals that were set aside don't count, or a faulty sender could shut out the others for good.
-    if stage is None and len(run.unread) >= limits.UNREAD_SIGNALS:
-        raise Conflict(f"run {run.id} already holds {run.unread_count} unread signals, which is the limit")
-
-    run.signal_count += 1
-    ctx.store((run.id, run.signal_count, Payload.SIGNAL.value), payload_json)
-    signals.queue(run, Signal(run.signal_count, name, size, signal_id or None, ctx.now), ctx)
-    if stage is None:
-        return SignalResult.BUFFERED
-
-    signals.take(run, stage, ctx)
-    progress.advance(run, [stage], ctx)
-    return SignalResult.DELIVERED
+from perdure_server.core.runs import timers
 
 
 def decide(run: Run, stage_name: str, by: str, comment: str, ctx: DecisionContext, *, approved: bool) -> None:
@@ -60,7 +34,7 @@ def decide(run: Run, stage_name: str, by: str, comment: str, ctx: DecisionContex
             raise Conflict(f"stage {stage.name!r} was already {'rejected' if approved else 'approved'}")
         return
 
-    starting.wake(run, stage, ctx)
+    timers.wake(run, stage, ctx)
     if stage.status is not StageStatus.WAITING_FOR_APPROVAL:
         raise Conflict(f"stage {stage.name!r} is not waiting for approval: it is {stage.status}")
 

@@ -9,10 +9,12 @@ from perdure._shared.enums import ErrorCode, StageStatus
 from perdure.v1.worker_service_pb2 import Failure
 from perdure.v1.workflow_pb2 import STEP_KIND_START
 from perdure_server.core.attempts import failures
-from perdure_server.core.decision import DecisionContext, Payload
+from perdure_server.core.decision import DecisionContext
 from perdure_server.core.graph import transitions
-from perdure_server.core.model.run import Run, Stage
+from perdure_server.core.model.run import Run
+from perdure_server.core.model.stage import Stage
 from perdure_server.core.model.unread_signals import Signal
+from perdure_server.core.payloads import Payload
 
 _REASON_BYTES = limits.KIB
 

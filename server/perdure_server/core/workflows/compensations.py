@@ -9,7 +9,9 @@ from collections.abc import Sequence
 
 from perdure.v1.worker_service_pb2 import TurnResult
 from perdure_server.core.graph.planning import Planned
-from perdure_server.core.model.run import Run, Stage, Workflow
+from perdure_server.core.model.run import Run
+from perdure_server.core.model.stage import Stage
+from perdure_server.core.model.workflow import Workflow
 
 _FEW_EDGES = 10
 

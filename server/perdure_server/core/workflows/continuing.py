@@ -2,9 +2,11 @@
 
 from perdure._shared import limits
 from perdure._shared.enums import StageStatus
-from perdure_server.core.decision import DecisionContext, Trim
+from perdure_server.core.changes import Trim
+from perdure_server.core.decision import DecisionContext
 from perdure_server.core.graph import transitions
-from perdure_server.core.model.run import STAGE_BYTES, Run, Stage
+from perdure_server.core.model.run import Run
+from perdure_server.core.model.stage import STAGE_BYTES, Stage
 from perdure_server.core.rerun import resetting
 from perdure_server.core.waits import signals
 

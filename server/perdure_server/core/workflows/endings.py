@@ -8,9 +8,12 @@ from perdure._shared.enums import AttemptOutcome, StageStatus
 from perdure.v1.worker_service_pb2 import TurnResult
 from perdure_server.core import hints
 from perdure_server.core.attempts import failures, heartbeat_data, leases
-from perdure_server.core.decision import DecisionContext, Payload
+from perdure_server.core.decision import DecisionContext
 from perdure_server.core.graph import cancelling, progress, transitions
-from perdure_server.core.model.run import Restart, Run, Stage, StopReason, Workflow
+from perdure_server.core.model.run import Run
+from perdure_server.core.model.stage import Stage, StopReason
+from perdure_server.core.model.workflow import Restart, Workflow
+from perdure_server.core.payloads import Payload
 from perdure_server.core.rerun import resetting, rewinding
 from perdure_server.core.workflows import continuing, history
 

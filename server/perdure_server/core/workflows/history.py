@@ -15,7 +15,9 @@ from perdure._shared.limits import CLEANUP_SLEEP_SECONDS
 from perdure.v1.workflow_pb2 import STEP_KIND_SLEEP
 from perdure_server.core.decision import DecisionContext
 from perdure_server.core.graph import transitions
-from perdure_server.core.model.run import NO_ENTRY, Restart, Run, Stage, Step, Workflow
+from perdure_server.core.model.run import Run
+from perdure_server.core.model.stage import Stage
+from perdure_server.core.model.workflow import NO_ENTRY, Restart, Step, Workflow
 from perdure_server.core.waits import signals
 from perdure_server.core.workflows import snapshots
 

@@ -9,8 +9,9 @@ from perdure.v1 import run_pb2
 from perdure.v1 import workflow_pb2 as wire
 from perdure_server.core import hints
 from perdure_server.core.attempts import failures
-from perdure_server.core.decision import Payload, PayloadKey
-from perdure_server.core.model.run import Run, Stage
+from perdure_server.core.model.run import Run
+from perdure_server.core.model.stage import Stage
+from perdure_server.core.payloads import Payload, PayloadKey
 from perdure_server.core.workflows import history, snapshots
 
 # Room for a record's numbers, names and framing.

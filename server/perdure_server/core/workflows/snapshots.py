@@ -10,8 +10,11 @@ from collections.abc import Iterable, Mapping
 from perdure._shared import limits
 from perdure.v1.workflow_pb2 import HistoryEntry
 from perdure_server.core import hints
-from perdure_server.core.decision import DecisionContext, Payload, PayloadKey
-from perdure_server.core.model.run import Run, Stage, Workflow
+from perdure_server.core.decision import DecisionContext
+from perdure_server.core.model.run import Run
+from perdure_server.core.model.stage import Stage
+from perdure_server.core.model.workflow import Workflow
+from perdure_server.core.payloads import Payload, PayloadKey
 
 _SMALL_BYTES = 4 * limits.KIB
 # The changed keys are in the run's row, which is written often.

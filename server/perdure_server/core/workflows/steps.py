@@ -13,10 +13,13 @@ from perdure.v1 import workflow_pb2 as wire
 from perdure.v1.worker_service_pb2 import TurnResult
 from perdure_server.core import hints
 from perdure_server.core.attempts import failures
-from perdure_server.core.decision import DecisionContext, Payload
+from perdure_server.core.decision import DecisionContext
 from perdure_server.core.graph import cancelling, planning, progress, specs, transitions
 from perdure_server.core.model import idempotency
-from perdure_server.core.model.run import NO_ENTRY, Run, Stage, Step, Workflow
+from perdure_server.core.model.run import Run
+from perdure_server.core.model.stage import Stage
+from perdure_server.core.model.workflow import NO_ENTRY, Step, Workflow
+from perdure_server.core.payloads import Payload
 from perdure_server.core.runs import starting
 from perdure_server.core.waits import signals
 from perdure_server.core.workflows import compensations, history

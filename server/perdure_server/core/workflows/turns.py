@@ -9,7 +9,9 @@ from perdure_server.core import hints
 from perdure_server.core.attempts import failures, leases
 from perdure_server.core.decision import DecisionContext
 from perdure_server.core.graph import cancelling, planning, progress, transitions
-from perdure_server.core.model.run import NO_ENTRY, Run, Stage, StopReason, Workflow
+from perdure_server.core.model.run import Run
+from perdure_server.core.model.stage import Stage, StopReason
+from perdure_server.core.model.workflow import NO_ENTRY, Workflow
 from perdure_server.core.runs import run_context
 from perdure_server.core.waits import signals
 from perdure_server.core.workflows import endings, history, steps

@@ -6,7 +6,7 @@ from itertools import islice
 from math import inf
 from typing import Any
 
-from perdure_server.core.decision import AttemptKey
+from perdure_server.core.changes import AttemptKey
 from perdure_server.core.policies.limiter import HAS_CAPACITY
 from perdure_server.engine.commands.base import Command
 from perdure_server.engine.dispatch.task_requests import Queue

@@ -8,7 +8,8 @@ from google.protobuf.message import Message
 
 from perdure._shared import validation
 from perdure._shared.errors import AlreadyExists
-from perdure_server.core.decision import AttemptKey, PayloadKey
+from perdure_server.core.changes import AttemptKey
+from perdure_server.core.payloads import PayloadKey
 from perdure_server.core.runs.fingerprints import digest
 from perdure_server.engine.dispatch.task_requests import TaskRequest
 from perdure_server.engine.parts import Part

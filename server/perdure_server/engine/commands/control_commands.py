@@ -6,11 +6,11 @@ from perdure._shared import validation
 from perdure._shared.enums import SignalResult
 from perdure.v1 import run_service_pb2 as wire
 from perdure_server.core import hints
-from perdure_server.core.decision import STAGE_COST
+from perdure_server.core.costs import STAGE_COST
 from perdure_server.core.model.run import Run
-from perdure_server.core.rerun import reruns
+from perdure_server.core.rerun import reruns, skipping
 from perdure_server.core.runs import control, staleness
-from perdure_server.core.waits import approvals
+from perdure_server.core.waits import approvals, sending
 from perdure_server.engine.commands.base import Mutation, Reply
 from perdure_server.engine.parts import cost_of_stages
 from perdure_server.engine.transaction import Transaction
@@ -74,7 +74,7 @@ class Signal(RunMutation[wire.SignalRunResponse]):
             result = SignalResult.DUPLICATE
         else:
             payload = hints.attach(request.payload_json, request.payload_hints)
-            result = approvals.signal(run, request.name, payload, request.id, txn.ctx)
+            result = sending.signal(run, request.name, payload, request.id, txn.ctx)
             txn.note_signal(run, request.name, request.id)
         return self.reply_type(result=f"SIGNAL_RESULT_{result}")
 
@@ -139,7 +139,7 @@ class Skip(Repair[wire.SkipStageResponse]):
         if request.HasField("seen_version"):
             staleness.check_stage(run, request.stage, request.seen_version)
         with staleness.noting_restart(run):
-            reruns.skip(run, request.stage, txn.ctx)
+            skipping.skip(run, request.stage, txn.ctx)
 
 
 class Extend(RunMutation[wire.ExtendRunResponse]):

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from perdure_server.core.api_keys import Key
 from perdure_server.core.attempts import stopping
-from perdure_server.core.decision import Ids
+from perdure_server.core.ids import Ids
 from perdure_server.core.runs import control
 from perdure_server.engine.commands.base import Command
 from perdure_server.engine.transaction import Transaction

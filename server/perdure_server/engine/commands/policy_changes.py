@@ -10,7 +10,7 @@ from sqlalchemy import Connection
 
 from perdure._shared.enums import StageStatus
 from perdure_server.core.attempts import tokens
-from perdure_server.core.decision import LINE_COST, STAGE_COST, VISIT_COST
+from perdure_server.core.costs import LINE_COST, STAGE_COST, VISIT_COST
 from perdure_server.core.graph import fair_queue
 from perdure_server.core.policies.limiter import Limiter
 from perdure_server.core.policies.rules import split_limiter

@@ -8,7 +8,7 @@ from perdure._shared.enums import RunStatus
 from perdure._shared.errors import AlreadyExists
 from perdure.v1 import log_service_pb2, run_service_pb2
 from perdure_server.core.attempts import heartbeat_data
-from perdure_server.core.decision import Payload, PayloadKey
+from perdure_server.core.payloads import Payload, PayloadKey
 from perdure_server.core.runs import starting
 from perdure_server.core.runs.fingerprints import FINGERPRINT_FACTOR, fingerprint
 from perdure_server.engine.commands.base import Command, Mutation

@@ -5,7 +5,7 @@ from typing import Any
 from perdure._shared import validation
 from perdure._shared.errors import NotFound
 from perdure.v1 import schedule_service_pb2 as wire
-from perdure_server.core.decision import STAGE_COST
+from perdure_server.core.costs import STAGE_COST
 from perdure_server.core.schedules import ticking, timing
 from perdure_server.core.schedules.ticking import Schedule
 from perdure_server.engine.commands.base import Command, Mutation, Reply

@@ -8,7 +8,7 @@ from perdure._shared.errors import Conflict
 from perdure.v1 import worker_service_pb2 as wire
 from perdure_server.core.attempts import leases, results, stopping
 from perdure_server.core.attempts.tokens import Token
-from perdure_server.core.decision import LINE_COST
+from perdure_server.core.costs import LINE_COST
 from perdure_server.core.model.run import Run
 from perdure_server.core.runs.fingerprints import FINGERPRINT_FACTOR, digest
 from perdure_server.core.workflows import history_pages

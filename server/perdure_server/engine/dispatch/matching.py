@@ -6,7 +6,8 @@ from itertools import chain
 
 from perdure_server.core.attempts import leases
 from perdure_server.core.graph import fair_queue
-from perdure_server.core.model.run import Run, RunQueueKey, Stage
+from perdure_server.core.model.run import Run
+from perdure_server.core.model.stage import RunQueueKey, Stage
 from perdure_server.core.policies.rules import Policy
 from perdure_server.engine.dispatch.affinity import Affinity
 from perdure_server.engine.dispatch.task_requests import Queue, TaskRequest

@@ -10,10 +10,13 @@ from perdure.v1 import worker_service_pb2 as wire
 from perdure.v1.workflow_pb2 import Turn
 from perdure_server.core import hints
 from perdure_server.core.attempts import leases, tokens
-from perdure_server.core.decision import LINE_COST, DecisionContext, Payload, PayloadKey
+from perdure_server.core.costs import LINE_COST
+from perdure_server.core.decision import DecisionContext
 from perdure_server.core.graph import progress
 from perdure_server.core.model import idempotency
-from perdure_server.core.model.run import Run, Stage
+from perdure_server.core.model.run import Run
+from perdure_server.core.model.stage import Stage
+from perdure_server.core.payloads import Payload, PayloadKey
 from perdure_server.core.workflows import history_pages
 from perdure_server.engine.dispatch.task_requests import Queue, TaskRequest
 

@@ -14,7 +14,8 @@ from typing import Any
 
 from perdure._shared.errors import PerdureError, Unavailable
 from perdure._shared.limits import MIB
-from perdure_server.core.decision import Changes, Ids
+from perdure_server.core.changes import Changes
+from perdure_server.core.ids import Ids
 from perdure_server.engine.commands.base import Command
 from perdure_server.engine.operations.preparing import Prepared
 from perdure_server.engine.parts import Part

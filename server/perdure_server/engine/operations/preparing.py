@@ -8,7 +8,9 @@ from itertools import chain
 from sys import maxsize
 
 from perdure._shared.errors import PerdureError
-from perdure_server.core.decision import Copy, DecisionContext, PayloadKey
+from perdure_server.core.changes import Copy
+from perdure_server.core.decision import DecisionContext
+from perdure_server.core.payloads import PayloadKey
 from perdure_server.engine.bounds import Bounds
 from perdure_server.engine.parts import Part
 from perdure_server.engine.run_cache import RunCache

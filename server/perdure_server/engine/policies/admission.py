@@ -9,7 +9,8 @@ from typing import NamedTuple
 from perdure._shared.enums import StageStatus
 from perdure_server.core.attempts import stopping, tokens
 from perdure_server.core.graph import fair_queue
-from perdure_server.core.model.run import Run, Stage
+from perdure_server.core.model.run import Run
+from perdure_server.core.model.stage import Stage
 from perdure_server.core.policies.limiter import HAS_CAPACITY, Limiter, health_of
 from perdure_server.core.policies.rules import Policy
 from perdure_server.engine.dispatch.task_requests import Queue

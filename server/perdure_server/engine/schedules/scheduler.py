@@ -3,7 +3,7 @@
 from itertools import islice
 from math import inf
 
-from perdure_server.core.decision import STAGE_COST
+from perdure_server.core.costs import STAGE_COST
 from perdure_server.core.schedules import ticking
 from perdure_server.core.schedules.ticking import Schedule
 from perdure_server.engine.parts import Outcome, Part

@@ -6,7 +6,7 @@ from functools import cached_property
 from itertools import accumulate
 
 from perdure._shared.enums import RunStatus, TickOutcome
-from perdure_server.core.decision import LINE_COST
+from perdure_server.core.costs import LINE_COST
 from perdure_server.core.model.run import Run
 from perdure_server.core.schedules.ticking import Schedule, Tick
 from perdure_server.engine.transaction import Transaction

@@ -10,7 +10,7 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy import Connection
 
-from perdure_server.core.decision import Trim
+from perdure_server.core.changes import Trim
 from perdure_server.store import bulk, tables
 
 _WHOLE_RUN = -1

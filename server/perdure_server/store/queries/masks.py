@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from sqlalchemy import Connection
 
 from perdure._shared import limits
-from perdure_server.core.decision import Changes
+from perdure_server.core.changes import Changes
 from perdure_server.store import bulk, tables
 from perdure_server.store.row_format import Row
 

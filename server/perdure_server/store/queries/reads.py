@@ -10,9 +10,11 @@ import sqlalchemy as sa
 from sqlalchemy import Connection
 
 from perdure_server.core import hints
-from perdure_server.core.decision import AttemptKey, Copy, EndedAttempt, PayloadKey
-from perdure_server.core.model.run import STAGE_BYTES, Context, Run, Stage
+from perdure_server.core.changes import AttemptKey, Copy, EndedAttempt
+from perdure_server.core.model.run import Context, Run
+from perdure_server.core.model.stage import STAGE_BYTES, Stage
 from perdure_server.core.model.unread_signals import Signal
+from perdure_server.core.payloads import PayloadKey
 from perdure_server.core.policies.limiter import HAS_CAPACITY
 from perdure_server.store import bulk, row_format, tables
 

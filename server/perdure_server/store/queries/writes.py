@@ -11,8 +11,9 @@ from typing import TypeVar
 
 from perdure._shared.enums import RunStatus
 from perdure_server.core import hints
-from perdure_server.core.decision import Changes, Payload, PayloadKey
+from perdure_server.core.changes import Changes
 from perdure_server.core.model.run import Run
+from perdure_server.core.payloads import Payload, PayloadKey
 from perdure_server.store import bulk, row_format, tables
 from perdure_server.store.queries import cleanups
 

@@ -1,0 +1,20 @@
+"""Makes the ids of runs, log lines and large operations."""
+
+from random import Random
+
+
+class Ids:
+    """Makes ids that sort in the order of their making, which keeps index writes together."""
+
+    def __init__(self, random: Random) -> None:
+        self._random = random
+        self._last_micros = 0
+
+    @staticmethod
+    def first_at(time: float) -> str:
+        """It sorts before every id that was made from then on."""
+        return f"{round(time * 1e6):014x}"
+
+    def make(self, now: float) -> str:
+        self._last_micros = max(self._last_micros + 1, round(now * 1e6))
+        return f"{self._last_micros:014x}{self._random.getrandbits(48):012x}"

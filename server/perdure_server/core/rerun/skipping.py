@@ -1,0 +1,67 @@
+"""Skips a stage."""
+
+from collections.abc import Iterator
+
+from perdure._shared.enums import RunStatus, StageStatus
+from perdure._shared.errors import Conflict
+from perdure_server.core.decision import DecisionContext
+from perdure_server.core.graph import cancelling, progress, transitions
+from perdure_server.core.model.run import Run
+from perdure_server.core.model.stage import Stage, StopReason
+from perdure_server.core.rerun import resetting
+from perdure_server.core.rerun.reruns import (
+    can_be_stopped,
+    left_undone,
+    refuse_while_rerun_is_pending,
+)
+
+
+def skip(run: Run, stage_name: str, ctx: DecisionContext) -> None:
+    run.refuse_while_cancelling()
+    stage = run.stage_named(stage_name)
+    if stage.status is StageStatus.SKIPPED:
+        return
+    refuse_while_rerun_is_pending(run)
+    if stage.in_workflow:
+        raise Conflict(f"stage {stage.name!r} is a step of a workflow, whose code needs its result")
+    if stage.status is StageStatus.COMPLETED:
+        raise Conflict(f"stage {stage.name!r} has already completed")
+    if run.status is RunStatus.CANCELLED:
+        raise Conflict(f"run {run.id} was cancelled; rerun it before skipping a stage")
+
+    had_ended, run.has_skipped = stage.status.is_terminal, True
+    changed = _skip_with_its_appends(run, stage, ctx)
+    if had_ended:
+        resetting.reset(run, _revived_by_skipping(run, stage), ctx)
+        resetting.rework(run, ctx)
+    else:
+        progress.advance(
+            run, [*changed, *(later for each in changed for later in run.at(each.dependents))], ctx
+        )
+
+
+def _skip_with_its_appends(run: Run, stage: Stage, ctx: DecisionContext) -> list[Stage]:
+    """What it spawned, or appended pending approval, is not left to run without it."""
+    changed = []
+    for member in run.own_subtree(stage):
+        if can_be_stopped(member):
+            changed += cancelling.stop(run, member, StopReason.SKIP, ctx)
+        elif member is stage or not member.status.is_terminal or member.status is StageStatus.CANCELLED:
+            run.open_count += member.status.is_terminal
+            transitions.end_skipped(run, member, ctx)
+            changed.append(member)
+            if member.workflow is not None:
+                changed += cancelling.cancel(run, run.at(member.children), ctx)
+    return changed
+
+
+def _revived_by_skipping(run: Run, skipped: Stage) -> Iterator[Stage]:
+    """The stages that it had doomed, and the clean-up after those, which must come after them again."""
+    doomed = [
+        each for each in resetting.followers(run, [skipped]) if each.status is StageStatus.UPSTREAM_FAILED
+    ]
+    still_failed = (each for each in left_undone(run, failed_too=True) if each.failing)
+    still_doomed = resetting.followers(run, [], after=still_failed)
+
+    revived = resetting.followers(run, [each for each in doomed if each not in still_doomed])
+    return (each for each in {*doomed, *revived} if each.status is not StageStatus.SKIPPED)

@@ -1,0 +1,36 @@
+"""Takes a signal that was sent to a run."""
+
+from perdure._shared import limits
+from perdure._shared.enums import SignalResult
+from perdure._shared.errors import Conflict
+from perdure_server.core import hints
+from perdure_server.core.decision import DecisionContext
+from perdure_server.core.graph import progress
+from perdure_server.core.model.run import Run
+from perdure_server.core.model.unread_signals import Signal
+from perdure_server.core.payloads import Payload
+from perdure_server.core.runs import timers
+from perdure_server.core.waits import signals
+
+
+def signal(run: Run, name: str, payload_json: str, signal_id: str, ctx: DecisionContext) -> SignalResult:
+    """Take a signal whose id, if it has one, is new."""
+    payload_json = payload_json or "null"
+    size = hints.check(payload_json, "payload")
+
+    while (stage := run.first_waiting_for(name)) and stage.due_at is not None and stage.due_at <= ctx.now:
+        timers.wake(run, stage, ctx)
+    run.require_open("it takes no more signals")
+    # Signals that were set aside don't count, or a faulty sender could shut out the others for good.
+    if stage is None and len(run.unread) >= limits.UNREAD_SIGNALS:
+        raise Conflict(f"run {run.id} already holds {run.unread_count} unread signals, which is the limit")
+
+    run.signal_count += 1
+    ctx.store((run.id, run.signal_count, Payload.SIGNAL.value), payload_json)
+    signals.queue(run, Signal(run.signal_count, name, size, signal_id or None, ctx.now), ctx)
+    if stage is None:
+        return SignalResult.BUFFERED
+
+    signals.take(run, stage, ctx)
+    progress.advance(run, [stage], ctx)
+    return SignalResult.DELIVERED
