@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from lib.conformance.rigs import Hold
+from lib.conformance.harness import Hold
 from lib.nginx import documented_nginx, nginx_program
 from lib.processes import Server, free_port, wait_until
 from lib.proxy import Proxy

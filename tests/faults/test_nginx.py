@@ -7,7 +7,7 @@ from http.client import HTTPSConnection
 
 import pytest
 
-from lib.conformance.rigs import Hold
+from lib.conformance.harness import Hold
 from lib.nginx import default_nginx, documented_nginx, nginx_program
 from lib.processes import Server, wait_until
 from perdure import AsyncClient, Client, InvalidRequest, Pipeline, Stage, Unavailable

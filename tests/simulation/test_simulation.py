@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tests.simulation.batch import Batch
-from tests.simulation.faults import KINDS
+from tests.simulation.faults.injector import KINDS
 from tests.support.cluster import ROOT
 
 # A batch in which one of these never happened would have proved little.

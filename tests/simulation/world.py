@@ -8,18 +8,18 @@ from random import Random
 from perdure._shared.limits import KIB
 from perdure_server.engine.bounds import Bounds
 from perdure_server.store import tables
-from tests.simulation import blows, going_back
-from tests.simulation.checking import Checks
-from tests.simulation.clients import Clients
-from tests.simulation.database import Crash, FaultyDatabase
-from tests.simulation.faults import STORM_SECONDS, Faults
-from tests.simulation.operators import Operator
-from tests.simulation.pieces import Pieces
-from tests.simulation.scheduling import ScheduleOwner
-from tests.simulation.server import Server
-from tests.simulation.stored import Stored
+from tests.simulation.actors.clients import Clients
+from tests.simulation.actors.operator import Operator
+from tests.simulation.actors.schedule_owner import ScheduleOwner
+from tests.simulation.actors.server import Server
+from tests.simulation.actors.worker import Worker
+from tests.simulation.checks.large_operations import Pieces
+from tests.simulation.checks.runner import Checks
+from tests.simulation.checks.stored_rows import Stored
+from tests.simulation.faults import data_loss, timed_faults
+from tests.simulation.faults.database import Crash, FaultyDatabase
+from tests.simulation.faults.injector import STORM_SECONDS, Faults
 from tests.simulation.timeline import Broken, Timeline
-from tests.simulation.worker import Worker
 
 _LONGEST_SECONDS = 300
 _CRASH_BETWEEN_PIECES = 0.05
@@ -57,8 +57,8 @@ class World:
         with self.database.opened(), errors_raised():
             for each in (*self.servers, *self.workers, self.clients, self.operator, self.schedule_owner):
                 each.start()
-            blows.plan(self)
-            going_back.plan(self)
+            timed_faults.plan(self)
+            data_loss.plan(self)
 
             try:
                 while not self._is_over():

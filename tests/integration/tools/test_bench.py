@@ -12,10 +12,10 @@ from xml.etree import ElementTree
 import grpc
 import pytest
 
-from lib.benchmark import offering
-from lib.benchmark.bystander import verdicts
-from lib.benchmark.bystander.loads import LOADS
 from lib.benchmark.cli import SCENARIOS
+from lib.benchmark.scenarios.bystander import targets
+from lib.benchmark.scenarios.bystander.loads import LOADS
+from lib.benchmark.support import start_load
 from lib.environment import ROOT
 from lib.postgres import postgres_programs
 from perdure.v1 import run_service_pb2 as wire
@@ -154,7 +154,7 @@ def test_the_bystander_scenario_names_each_aim_that_is_missed() -> None:
         "steep": {"tenth": small, "full": small | {"cpu_seconds": 30, "kept_rows": 2000}},
     }
 
-    assert verdicts.conclusion(rows) == [
+    assert targets.conclusion(rows) == [
         "MISSED slow: worst_wait_seconds is 0.60, over 0.5; server_peak_mb is 501.00, over 500",
         "MISSED steep: cpu_seconds grows 30.0 times, over 15; kept_rows grows 10.0 times, over 3",
         "1 of the 3 parts that were measured meet the aims.",
@@ -186,11 +186,11 @@ async def test_a_start_counts_as_refused_whether_it_or_its_call_was() -> None:
 
     await server.start()
     try:
-        tally = await offering.at_rate(f"127.0.0.1:{port}", 0.3, starts_per_second=20 * offering.BATCH)
+        tally = await start_load.at_rate(f"127.0.0.1:{port}", 0.3, starts_per_second=20 * start_load.BATCH)
     finally:
         await server.stop(None)
 
     answered = service.calls - 1
-    assert tally.offered == service.calls * offering.BATCH
+    assert tally.offered == service.calls * start_load.BATCH
     assert len(tally.accepted) == tally.errors["UNAVAILABLE"] == answered
     assert tally.errors["RESOURCE_EXHAUSTED"] == tally.offered - 2 * answered

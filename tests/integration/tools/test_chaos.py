@@ -13,7 +13,7 @@ from lib.chaos.callers import Callers
 from lib.chaos.deployment import Deployment, Loss, addresses
 from lib.chaos.evidence import Evidence, read_runs
 from lib.chaos.ledger import Event, Reader, Writer
-from lib.chaos.losses import set_losses_apart
+from lib.chaos.lost_entries import set_losses_apart
 from lib.environment import ROOT
 from lib.nginx import nginx_program
 from lib.processes import Process, wait_until

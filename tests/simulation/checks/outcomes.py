@@ -31,7 +31,7 @@ class Outcomes:
         self._notes_are_fenced(commit)
 
     def _ends_are_final(self, commit):
-        """What a rerun or a skip may undo is checked in repairs.py."""
+        """What a rerun or a skip may undo is checked in reruns.py."""
         for key, stage in commit.stages.items():
             former = commit.former_stages[key]
             if self._had_ended(commit, *key):

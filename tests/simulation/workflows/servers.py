@@ -9,7 +9,7 @@ from perdure_server.engine.cluster import notifications
 from perdure_server.engine.commands.base import Withdraw
 from perdure_server.engine.commands.worker_commands import Report
 from perdure_server.engine.engine import Engine
-from tests.simulation.database import FaultyDatabase
+from tests.simulation.faults.database import FaultyDatabase
 from tests.simulation.workload import APP
 
 # No lease runs out by itself. A worker that gives an attempt up hands it back.

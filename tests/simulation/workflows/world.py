@@ -32,10 +32,10 @@ from perdure_server.views.masking import Masker
 from perdure_server.views.waiting import Waits
 from tests.simulation.timeline import require
 from tests.simulation.workflows import interpreter, programs
-from tests.simulation.workflows.outside import Operator, name_of
+from tests.simulation.workflows.event_logs import Stories
+from tests.simulation.workflows.operator import Operator, name_of
 from tests.simulation.workflows.provider import Provider
 from tests.simulation.workflows.servers import Servers
-from tests.simulation.workflows.stories import Stories
 from tests.simulation.workload import APP
 from tests.simulation.world import errors_raised
 

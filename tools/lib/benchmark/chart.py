@@ -6,7 +6,7 @@ from html import escape
 from lib.benchmark.peers import temporal
 from lib.benchmark.report import rounded
 from lib.benchmark.results import Figure, Result
-from lib.benchmark.steps import LATENCY, RATE
+from lib.benchmark.scenarios.steps import LATENCY, RATE
 
 # There is no background, so each colour is one that reads on a white page and on a dark one.
 _ACCENT = "#2f81f7"

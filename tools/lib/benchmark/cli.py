@@ -6,19 +6,19 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
 
-from lib.benchmark import (
-    chart,
+from lib.benchmark import chart, report
+from lib.benchmark.results import Result
+from lib.benchmark.scenarios import (
     dashboard,
     environment,
     gather,
     guarded,
-    handling,
+    handler_costs,
     history,
     idle,
     languages,
     large,
     overload,
-    report,
     signals,
     startup,
     steps,
@@ -28,9 +28,8 @@ from lib.benchmark import (
     waiting,
     workers,
 )
-from lib.benchmark.bystander import scenario as bystander
-from lib.benchmark.bystander.loads import LOADS
-from lib.benchmark.results import Result
+from lib.benchmark.scenarios.bystander import scenario as bystander
+from lib.benchmark.scenarios.bystander.loads import LOADS
 from lib.benchmark.settings import Settings
 from lib.postgres import postgres_programs, throwaway_postgres
 from lib.processes import interruptible
@@ -49,7 +48,7 @@ SCENARIOS: dict[str, Callable[[Settings], Result]] = {
     "large": large.run,
     "bystander": bystander.run,
     "workers": workers.run,
-    "handlers": handling.run,
+    "handlers": handler_costs.run,
     "overload": overload.run,
     "startup": startup.run,
     "guarded": guarded.run,

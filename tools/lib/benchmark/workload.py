@@ -10,7 +10,7 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
-from lib.benchmark.cpu import cpu_seconds
+from lib.benchmark.support.cpu import cpu_seconds
 
 STEPS = 3
 IN_FLIGHT = 64

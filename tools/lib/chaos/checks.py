@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from itertools import accumulate
 
-from lib.chaos.calm import PROMPT_SECONDS
 from lib.chaos.deployment import LEASE_SECONDS
 from lib.chaos.evidence import Evidence, stored_result, stored_signals
 from lib.chaos.handlers import scarce
 from lib.chaos.ledger import Entry, Event
+from lib.chaos.wake_ups import PROMPT_SECONDS
 from lib.chaos.workload import CONCURRENCY, job
 from perdure import AttemptOutcome, RunStatus, StageStatus
 

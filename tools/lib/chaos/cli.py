@@ -9,7 +9,7 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-from lib.chaos import checks, faults, summary, trial
+from lib.chaos import checks, experiment, faults, summary
 from lib.chaos.deployment import LEASE_SECONDS, Deployment
 from lib.nginx import nginx_program
 from lib.postgres import postgres_programs
@@ -37,7 +37,7 @@ def main() -> None:
         sys.exit(f"\nFailed, with --seed {arguments.seed}.")
 
 
-def _hold_trial(arguments: argparse.Namespace) -> trial.Trial:
+def _hold_trial(arguments: argparse.Namespace) -> experiment.Trial:
     with ExitStack() as stack:
         folder = arguments.keep or Path(
             stack.enter_context(tempfile.TemporaryDirectory(prefix="perdure-chaos-"))
@@ -55,7 +55,7 @@ def _hold_trial(arguments: argparse.Namespace) -> trial.Trial:
         )
         if deployment.database is None:
             print(faults.FULL_DISK, flush=True)
-        return asyncio.run(trial.hold(deployment, arguments.runs, arguments.least_hits, arguments.seed))
+        return asyncio.run(experiment.hold(deployment, arguments.runs, arguments.least_hits, arguments.seed))
 
 
 def _parse_arguments() -> argparse.Namespace:

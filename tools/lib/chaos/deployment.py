@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lib.chaos.ledger import PATH_VARIABLE
-from lib.chaos.relay import Relay
+from lib.chaos.proxy_process import Relay
 from lib.environment import ROOT
 from lib.nginx import Nginx, default_nginx
 from lib.postgres import Postgres, standby_of, throwaway_postgres

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import NamedTuple
 
-from lib.chaos import restores
+from lib.chaos import data_loss_faults
 from lib.chaos.deployment import LEASE_SECONDS, Deployment, Node
-from lib.chaos.relay import Relay
-from lib.chaos.strike import Strike
+from lib.chaos.injection import Strike
+from lib.chaos.proxy_process import Relay
 from lib.nginx import Nginx
 from lib.proxy import Proxy, Tripwire
 
@@ -46,7 +46,7 @@ def kinds_for(deployment: Deployment) -> list[Kind]:
     if deployment.database is None:
         kinds.append(Kind("fill the disk", servers, _fill_disk))
         if deployment.loses_data:
-            kinds.append(Kind("restore a backup", servers, restores.restore_backup))
+            kinds.append(Kind("restore a backup", servers, data_loss_faults.restore_backup))
         return kinds
 
     kinds += [
@@ -56,8 +56,10 @@ def kinds_for(deployment: Deployment) -> list[Kind]:
     ]
     if deployment.loses_data:
         kinds += [
-            Kind("promote a standby that was behind", [deployment.database], restores.promote_standby),
-            Kind("restore a dump", [deployment.database], restores.restore_dump),
+            Kind(
+                "promote a standby that was behind", [deployment.database], data_loss_faults.promote_standby
+            ),
+            Kind("restore a dump", [deployment.database], data_loss_faults.restore_dump),
         ]
     return kinds
 

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 
 from lib.chaos.checks import late_beginnings, peak_concurrency
 from lib.chaos.evidence import Evidence
+from lib.chaos.experiment import Trial
+from lib.chaos.injector import Storm
 from lib.chaos.ledger import Event
-from lib.chaos.storm import Storm
-from lib.chaos.trial import Trial
 from lib.chaos.workload import CONCURRENCY
 
 _EXAMPLES = 3

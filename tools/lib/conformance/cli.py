@@ -8,9 +8,9 @@ import textwrap
 import time
 from collections.abc import Callable
 
-from lib.conformance.checks import connections, growing, leases, lifetime, results, sharing
-from lib.conformance.expecting import Unmet
-from lib.conformance.rigs import NoWorker, Rigs
+from lib.conformance.assertions import Unmet
+from lib.conformance.checks import adding_stages, connections, leases, lifetime, results, run_data
+from lib.conformance.harness import NoWorker, Rigs
 from lib.processes import interruptible
 from perdure import PerdureError
 
@@ -18,7 +18,7 @@ Check = Callable[[Rigs], None]
 
 CHECKS: dict[str, Check] = {
     name.replace("_", "-"): function
-    for module in (results, sharing, growing, leases, lifetime, connections)
+    for module in (results, run_data, adding_stages, leases, lifetime, connections)
     for name, function in vars(module).items()
     if inspect.isfunction(function) and function.__module__ == module.__name__ and not name.startswith("_")
 }

@@ -3,9 +3,9 @@
 from functools import partial
 from pathlib import Path
 
-from lib.benchmark.database import new_database, stored_bytes
 from lib.benchmark.peers.install import install, installed_version
 from lib.benchmark.peers.peer import Measurement, Peer, run_client, start_module
+from lib.benchmark.support.database import new_database, stored_bytes
 from lib.benchmark.workload import IN_FLIGHT
 from lib.postgres import Postgres
 

@@ -5,9 +5,9 @@ import subprocess
 from functools import partial
 from pathlib import Path
 
-from lib.benchmark.database import SQLITE, new_database, stored_bytes
 from lib.benchmark.peers.install import CONDA_FOLDER, install, installed_version
 from lib.benchmark.peers.peer import Measurement, Peer, run_client, start_module
+from lib.benchmark.support.database import SQLITE, new_database, stored_bytes
 from lib.processes import Process, free_port
 
 CAVEAT = "Temporal is on its development server, which is not what it runs in production."

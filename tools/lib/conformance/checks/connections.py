@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import grpc
 
-from lib.conformance.expecting import expect, outcomes, result, soon
-from lib.conformance.rigs import Rigs
+from lib.conformance.assertions import expect, outcomes, result, soon
+from lib.conformance.harness import Rigs
 from lib.proxy import Proxy
 
 # More than a worker would make if it gave up after a few.

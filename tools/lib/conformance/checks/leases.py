@@ -2,9 +2,9 @@
 
 import time
 
-from lib.conformance.expecting import ended, error_of, expect, outcomes, result, soon
-from lib.conformance.rigs import SHORT_LEASE, Rigs
-from lib.conformance.steps import cancelled_at_work
+from lib.conformance.assertions import ended, error_of, expect, outcomes, result, soon
+from lib.conformance.cancelled_step import cancelled_at_work
+from lib.conformance.harness import SHORT_LEASE, Rigs
 from perdure import Policy
 
 # With leases of 30 s, a worker that hears of things only when it renews would take 10.

@@ -5,9 +5,9 @@ import subprocess
 import time
 
 from lib.certificates import write_certificates
-from lib.conformance.expecting import PATIENCE, Unmet, expect, outcomes, result, soon
-from lib.conformance.rigs import SHORT_LEASE, Rig, Rigs
-from lib.conformance.steps import cancelled_at_work
+from lib.conformance.assertions import PATIENCE, Unmet, expect, outcomes, result, soon
+from lib.conformance.cancelled_step import cancelled_at_work
+from lib.conformance.harness import SHORT_LEASE, Rig, Rigs
 from lib.processes import PERDURE, Process
 
 # The protocol's five seconds, and as many again for a slow machine.

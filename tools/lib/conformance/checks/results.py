@@ -2,8 +2,8 @@
 
 import json
 
-from lib.conformance.expecting import ended, error_of, expect, only_stage, outcomes, result, soon
-from lib.conformance.rigs import WORKER_ID, Rigs
+from lib.conformance.assertions import ended, error_of, expect, only_stage, outcomes, result, soon
+from lib.conformance.harness import WORKER_ID, Rigs
 from perdure import Pipeline, Retry, Stage
 
 _MIB = 1024 * 1024

@@ -1,0 +1,140 @@
+"""Callers: they start runs, signal, pause, cancel and await them, and change policies."""
+
+from functools import partial
+from itertools import count
+
+from perdure._shared.errors import NotFound, PerdureError
+from perdure.v1 import policy_service_pb2 as policy_wire
+from perdure.v1 import run_service_pb2 as wire
+from perdure_server.engine.commands import policy_changes, policy_commands
+from perdure_server.engine.commands.base import Command
+from perdure_server.engine.commands.control_commands import Cancel, Pause, Resume, Signal
+from perdure_server.engine.commands.run_commands import AwaitRun, Start
+from perdure_server.store.database import STALE_SECONDS
+from tests.simulation import workload
+from tests.simulation.faults.network import Call
+from tests.simulation.workload import APP
+
+
+class Clients:
+    def __init__(self, world):
+        # The calls that are yet to be made or answered, by number.
+        self.unanswered = {}
+        self._world = world
+        self._random = world.random
+        self._numbers = count()
+
+    def start(self):
+        random = self._random
+        for name in workload.POLICY_NAMES:
+            if random.random() < 0.3:
+                self._put_policy(0, name, partial(self._perhaps_change_policy, name))
+            elif random.random() < 0.1:
+                self._put_policy(random.uniform(1, 5), name)
+
+        for number in range(random.randint(2, 4)):
+            pipeline, signal_count = workload.pipeline(f"run{number}", random, self._world.features)
+            request = wire.StartRunRequest(
+                pipeline=pipeline, idempotency_key=random.choice(["", pipeline.name])
+            )
+            self.mutate(random.uniform(0.3, 3), Start, request, partial(self._on_start, signal_count))
+
+    def _call(self, delay, what, make, on_answer=None, **options):
+        def answered(answer):
+            del self.unanswered[number]
+            if on_answer is not None:
+                on_answer(answer)
+
+        number = next(self._numbers)
+        self.unanswered[number] = what
+        self._world.timeline.after(delay, Call(self._world, make, answered, **options).send)
+
+    def mutate(self, delay, kind, request, on_answer=None, **options):
+        request.request_id = f"request{next(self._numbers)}"
+        self._call(delay, kind.__name__, partial(kind, APP, request), on_answer, **options)
+
+    def _on_start(self, signal_count, answer):
+        random, run_id = self._random, answer.run_id
+        self.wait_for(run_id)
+        if random.random() < 0.1:
+            self.wait_for(run_id, 0)
+
+        for number in range(signal_count):
+            request = wire.SignalRunRequest(
+                run_id=run_id,
+                name=workload.SIGNAL,
+                payload_json=str(number),
+                id=random.choice(["", str(number)]),
+            )
+            self.mutate(random.uniform(0, 4), Signal, request)
+
+        if random.random() < 0.15:
+            request = wire.CancelRunRequest(run_id=run_id, force=random.random() < 0.2)
+            self.mutate(random.uniform(0, 3), Cancel, request)
+        if random.random() < 0.15:
+            request = wire.PauseRunRequest(run_id=run_id)
+            self.mutate(random.uniform(0, 2), Pause, request, partial(self._resume, run_id))
+
+    def _resume(self, run_id, _):
+        self.mutate(self._random.uniform(0, 2), Resume, wire.ResumeRunRequest(run_id=run_id))
+
+    def wait_for(self, run_id, version=None):
+        """With a version, it follows every change."""
+
+        def on_answer(standing):
+            if isinstance(standing, NotFound):
+                return
+            if isinstance(standing, PerdureError):
+                self.wait_for(run_id, version)
+            elif not standing.status.is_terminal:
+                self.wait_for(run_id, None if version is None else standing.version)
+
+        make = partial(AwaitRun, APP, run_id, with_output=version is None, after_version=version)
+        self._call(0, f"AwaitRun {run_id}", make, on_answer, wait=self._random.choice([2, 60, 60]))
+
+    def _perhaps_change_policy(self, name):
+        choice, delay = self._random.random(), self._random.uniform(0.5, 4)
+        if choice < 0.2:
+            self._put_policy(delay, name)
+        elif choice < 0.3:
+            request = policy_wire.DeletePolicyRequest(name=name)
+            self._change_policy(delay, policy_commands.Delete, request, name, None)
+
+    def _put_policy(self, delay, name, afterwards=lambda: None):
+        def on_answer(_):
+            self._world.checks.limits.enforce(policy)
+            afterwards()
+
+        policy = workload.policy(name, self._random)
+        self._change_policy(
+            delay, policy_commands.Put, policy_wire.PutPolicyRequest(policy=policy), name, on_answer
+        )
+
+    def _change_policy(self, delay, kind, request, name, on_answer):
+        world = self._world
+
+        def fit(server, reply, answer):
+            pause = STALE_SECONDS if world.database.shared else 0
+            world.timeline.after(pause, go_on, server, reply, policy_changes.script(APP, name), answer, None)
+
+        def go_on(server, reply, script, answer, result):
+            if failure := next((each for each in (answer, result) if isinstance(each, Exception)), None):
+                reply(failure)
+                return
+
+            try:
+                wanted = script.send(result)
+            except StopIteration:
+                reply(answer)
+                return
+
+            if isinstance(wanted, Command):
+                server.ask(wanted, partial(go_on, server, reply, script, answer))
+            else:
+                with world.database.reading() as connection:
+                    result = wanted(connection)
+                world.timeline.after(0.01, go_on, server, reply, script, answer, result)
+
+        # Neither the old rule nor the new is promised until the call returns.
+        world.timeline.after(delay, world.checks.limits.lift, name)
+        self.mutate(delay, kind, request, on_answer, then=fit)

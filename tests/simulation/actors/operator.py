@@ -1,0 +1,92 @@
+"""A person who looks at the runs now and then, acts on what they saw, and in the end sees every run through.
+
+By the time that a request arrives its run may have moved on, so many of them are refused.
+"""
+
+from itertools import count
+
+from perdure.v1 import run_service_pb2 as wire
+from perdure_server.engine.commands.control_commands import (
+    Approve,
+    Delete,
+    Pause,
+    Reject,
+    Rerun,
+    Resume,
+    Signal,
+    Skip,
+)
+from tests.simulation import workload
+from tests.simulation.faults.injector import STORM_SECONDS
+
+
+class Operator:
+    def __init__(self, world):
+        self._world = world
+        self._random = world.random
+        self._numbers = count()
+
+    @property
+    def is_done(self):
+        world = self._world
+        return not world.features or (world.timeline.now > STORM_SECONDS and not world.stored.open_runs())
+
+    def start(self):
+        if self._world.features:
+            self._look()
+
+    def _look(self):
+        world = self._world
+        for run in world.stored.runs.values():
+            stages = list(world.stored.present_stages(run.id).values())
+            for stage in stages:
+                if stage.status == "WAITING_FOR_APPROVAL" and self._random.random() < 0.4:
+                    self._decide(run, stage)
+            if world.timeline.now < STORM_SECONDS:
+                self._intervene(run, stages)
+            elif not run.status.is_terminal:
+                self._see_through(run, stages)
+        world.timeline.after(self._random.uniform(0.2, 1), self._look)
+
+    def _decide(self, run, stage):
+        """Two people may decide at about the same time."""
+        for _ in range(self._random.choice([1, 1, 2])):
+            fields = {"run_id": run.id, "stage": stage.name, "by": f"person{next(self._numbers)}"}
+            if self._random.random() < 0.6:
+                self._send(Approve, wire.ApproveStageRequest(**fields))
+            else:
+                self._send(Reject, wire.RejectStageRequest(reason="no", **fields))
+
+    def _intervene(self, run, stages):
+        random = self._random
+        has_gone_wrong = run.status in ("FAILED", "CANCELLED")
+        failed = [stage for stage in stages if stage.status == "FAILED"]
+
+        if self._is_inclined_to("reruns", 0.3 if has_gone_wrong else 0.08):
+            name = "" if has_gone_wrong and random.random() < 0.5 else random.choice(stages).name
+            request = wire.RerunStageRequest(run_id=run.id, stage=name, force=random.random() < 0.4)
+            self._send(Rerun, request, lambda _: self._world.clients.wait_for(run.id))
+        if self._is_inclined_to("skips", 0.3 if failed else 0.08):
+            self._send(Skip, wire.SkipStageRequest(run_id=run.id, stage=random.choice(failed or stages).name))
+        if self._is_inclined_to("pauses", 0.4 if run.paused else 0.15):
+            if run.paused:
+                self._send(Resume, wire.ResumeRunRequest(run_id=run.id))
+            elif not run.status.is_terminal:
+                self._send(Pause, wire.PauseRunRequest(run_id=run.id))
+        if self._is_inclined_to("deletes", 0.2 if run.status.is_terminal else 0.05):
+            self._send(Delete, wire.DeleteRunRequest(run_id=run.id))
+
+    def _see_through(self, run, stages):
+        if run.paused:
+            self._send(Resume, wire.ResumeRunRequest(run_id=run.id))
+        if any(stage.status == "WAITING_FOR_SIGNAL" for stage in stages):
+            payload = f'"extra{next(self._numbers)}"'
+            self._send(
+                Signal, wire.SignalRunRequest(run_id=run.id, name=workload.SIGNAL, payload_json=payload)
+            )
+
+    def _is_inclined_to(self, feature, chance):
+        return feature in self._world.features and self._random.random() < chance
+
+    def _send(self, kind, request, on_answer=None):
+        self._world.clients.mutate(self._random.uniform(0, 0.3), kind, request, on_answer)

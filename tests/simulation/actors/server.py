@@ -1,0 +1,168 @@
+"""Drives a real engine as the writer's thread does, and carries its news to the others."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from math import inf
+from random import Random
+
+from perdure._shared.errors import Unavailable
+from perdure_server.engine.cluster import notifications
+from perdure_server.engine.commands.base import Withdraw
+from perdure_server.engine.engine import Engine
+from tests.simulation.faults.database import Crash
+
+_EPOCH = 1_800_000_000
+_STEP_SECONDS = (0.002, 0.03)
+
+
+@dataclass
+class Call:
+    reply: Callable
+    arrived_at: float
+
+
+class Server:
+    def __init__(self, world, name):
+        self.name = name
+        # What its clock is ahead of simulated time.
+        self.offset = _EPOCH
+        self.calls = {}
+        self._world = world
+        self._engine = None
+        self._has_stepped = False
+        self._inbox = []
+        self._alarm = None
+        self._alarm_at = self._expected_at = inf
+
+    @property
+    def clock(self):
+        return self._world.timeline.now + self.offset
+
+    @property
+    def has_operations(self):
+        return self._engine is not None and bool(self._engine.operations)
+
+    def start(self):
+        world = self._world
+        self._engine = Engine(world.database, world.lease_seconds, Random(world.random.getrandbits(64)))
+        # Longer than the real one, or most of a seed's steps would be spent on one lock.
+        self._engine.locked_pause = 0.1
+        self._expected_at, self._has_stepped = self.clock, False
+        self._engine.bounds = world.bounds
+        operations = self._engine.operations
+        operations.advance = partial(self._advance_operation, operations, operations.advance)
+        self._wake_in(0)
+
+        if world.database.shared:
+            self._engine.observers.append(self._tell_neighbours)
+            self._send_news([(notifications.SWEEP,)])
+
+    def crash(self):
+        if self._engine is None:
+            return
+
+        self._world.tally["crashes between pieces"] += self._world.pieces.are_pending
+        calls, self.calls = self.calls, {}
+        self._engine, self._inbox, self._alarm, self._alarm_at = None, [], None, inf
+        for call in calls.values():
+            call.reply(Unavailable("the server is gone"))
+        self._world.timeline.after(self._world.faults.lasting(0.1, 2), self.start)
+
+    def move_clock(self, seconds):
+        self.offset += seconds
+        self._world.checks.limits.note_clock_jump()
+        if self._engine is not None:
+            self._wake_in(self._world.faults.lasting(0, 1))
+
+    def ask(self, command, reply, wait=None):
+        if self._engine is None:
+            reply(Unavailable("the server is down"))
+            return
+
+        self.calls[command] = Call(reply, self._world.timeline.now)
+        self._tell(command)
+        if wait is not None:
+            self._world.timeline.after(wait, self._withdraw, command)
+
+    def ask_at_once(self, command):
+        """For a workflow's turn, which blocks on its reads."""
+        answers = []
+        self.ask(command, answers.append)
+        if not answers:
+            self._withdraw(command)
+        while not answers:
+            self._step()
+        return answers[0]
+
+    def _withdraw(self, command):
+        if command in self.calls:
+            self._tell(Withdraw(command))
+
+    def _tell(self, command):
+        if self._engine is not None:
+            self._inbox.append(command)
+            self._wake_in(0)
+
+    def _wake_in(self, seconds):
+        timeline = self._world.timeline
+        if timeline.now + seconds + _STEP_SECONDS[1] < self._alarm_at:
+            seconds += self._world.random.uniform(*_STEP_SECONDS)
+            self._alarm, self._alarm_at = object(), timeline.now + seconds
+            timeline.after(seconds, self._ring, self._alarm)
+
+    def _ring(self, alarm):
+        if alarm is self._alarm:
+            self._step()
+
+    def _step(self):
+        """This is the only place that drives the engine. An answer may come in any later step."""
+        world, engine = self._world, self._engine
+        commands, self._inbox = self._inbox, []
+        self._alarm, self._alarm_at = None, inf
+        if self.clock - self._expected_at > engine.lease_seconds / 3:
+            engine.was_away()
+
+        world.timeline.note("step", self.name, *(type(command).__name__ for command in commands))
+        world.database.caller = self.name
+        world.checks.before_step(commands, self.clock, is_first=not self._has_stepped)
+        self._has_stepped = True
+        try:
+            answers = engine.run_once(commands, self.clock)
+        except Crash:
+            self.crash()
+            return
+
+        sleep = max(engine.wake_at - self.clock, 0)
+        self._expected_at = self.clock + sleep
+        self._wake_in(sleep)
+
+        # In order of arrival, since the engine's own order can depend on where its commands are in memory.
+        for command in [each for each in self.calls if each in answers]:
+            world.checks.answers.check(command, answers[command])
+            self.calls.pop(command).reply(answers[command])
+
+    def _advance_operation(self, operations, advance, transact, now):
+        """A large operation is decided as of when it was handed over, so that is the time to judge it by."""
+        if operations.current is not None:
+            self._world.checks.clock = operations.current.decided_at
+        return advance(transact, now)
+
+    def _tell_neighbours(self, step):
+        if items := list(notifications.of_step(step)):
+            self._send_news(json.loads(json.dumps(items)))
+
+    def _send_news(self, items):
+        faults, after = self._world.faults, self._world.timeline.after
+        for other in self._world.servers:
+            if other is self or faults.strikes("lost news"):
+                continue
+
+            after(
+                faults.lasting(0.5, 4) if faults.strikes("late news") else 0.005,
+                other._tell,
+                notifications.Hear(items),
+            )
+            if faults.strikes("repeated news"):
+                after(faults.lasting(0, 2), other._tell, notifications.Hear(items))

@@ -1,0 +1,147 @@
+"""A worker that speaks the real protocol, and takes real workflow turns."""
+
+import json
+from functools import partial
+
+from perdure._shared.errors import PerdureError
+from perdure._worker.attempt import Attempt, released
+from perdure._worker.turns import Turns
+from perdure.v1 import worker_service_pb2 as wire
+from perdure_server.engine.commands.worker_commands import Heartbeat, Lease, ReadTask, Report, Spawn
+from perdure_server.engine.dispatch.task_requests import HandlerSet, TaskRequest
+from tests.simulation import workload
+from tests.simulation.faults.network import Call
+from tests.simulation.timeline import require
+from tests.simulation.workload import APP
+from tests.support.programs import interpret
+
+_OFFERS = [interpret._offer, *(wire.HandlerOffer(name=name) for name in workload.HANDLERS)]
+_MENU = HandlerSet(APP, wire.LeaseRequest(handlers=_OFFERS).handlers)
+
+
+class Worker:
+    def __init__(self, world, name):
+        self.name = name
+        self.stalled_until = 0.0
+        # By lease token, until its result is answered.
+        self.attempts = {}
+
+        self._world = world
+        self._random = world.random
+        self._capacity = world.random.randint(1, 4)
+        self._turns = Turns(world.random.choice([0, 10, 10]))
+        self._is_alive = True
+        self._is_polling = self._is_renewing = False
+
+    def start(self):
+        self._poll()
+
+    def stop(self):
+        self._is_alive = False
+        self._turns.close()
+
+    def _act(self, action, *arguments):
+        """All that it does comes through here, so that a stall holds it up and a crash ends it."""
+        timeline = self._world.timeline
+        if timeline.now < self.stalled_until:
+            timeline.after(self.stalled_until - timeline.now + 0.001, self._act, action, *arguments)
+        elif self._is_alive:
+            action(*arguments)
+
+    def _after(self, seconds, action, *arguments):
+        self._world.timeline.after(seconds, self._act, action, *arguments)
+
+    def _call(self, make, on_answer, wait=None):
+        Call(
+            self._world, make, partial(self._act, on_answer), wait=wait, is_wanted=lambda: self._is_alive
+        ).send()
+
+    def _asking_for(self, room):
+        request = wire.LeaseRequest(
+            worker_id=self.name, handlers=_OFFERS, max_tasks=room, held_tasks=len(self.attempts)
+        )
+        return lambda: TaskRequest(APP, request, _MENU)
+
+    def _poll(self):
+        room = self._capacity - len(self.attempts)
+        if room > 0 and not self._is_polling:
+            self._is_polling, task_request = True, self._asking_for(room)
+            self._call(lambda: Lease(task_request()), self._on_leases, wait=self._random.choice([1, 20, 20]))
+
+    def _on_leases(self, answer):
+        self._is_polling = False
+        self._begin(answer.tasks)
+
+    def _begin(self, tasks):
+        for task in tasks:
+            attempt = self.attempts[task.lease_token] = Attempt(task, lambda _: None)
+            if task.HasField("turn"):
+                self._after(0.01, self._take_turn, attempt)
+            elif '"spawn"' in task.input_json:
+                request = wire.AppendStagesRequest(
+                    lease_token=task.lease_token, stages=workload.spawned(task)
+                )
+                self._call(partial(Spawn, APP, request), lambda _, attempt=attempt: self._work(attempt))
+            else:
+                self._work(attempt)
+
+        if self.attempts and not self._is_renewing:
+            self._is_renewing = True
+            self._after(self._world.lease_seconds / 6, self._renew)
+        self._poll()
+
+    def _work(self, attempt):
+        result = workload.result(attempt.task, self._random)
+        self._after(workload.duration(self._random), self._report, attempt, result)
+
+    def _take_turn(self, attempt):
+        def read(request):
+            request.lease_token = attempt.task.lease_token
+            answer = self._random.choice(self._world.servers).ask_at_once(ReadTask(APP, request))
+            if isinstance(answer, PerdureError):
+                raise answer
+            return answer
+
+        try:
+            result = self._turns.take(interpret, attempt, read)
+        except PerdureError:
+            result = released()
+        require(not result.turn.stalled, "a workflow's history does not replay:", result.turn.stalled)
+        self._report(attempt, result)
+
+    def _renew(self):
+        self._is_renewing = bool(self.attempts)
+        if not self.attempts:
+            return
+
+        attempts, request = list(self.attempts.values()), wire.HeartbeatRequest(wait_seconds=1)
+        for task in (attempt.task for attempt in attempts):
+            renewal = request.leases.add(lease_token=task.lease_token)
+            if not task.HasField("turn") and self._random.random() < 0.3:
+                renewal.notes.progress_json = json.dumps(task.attempt)
+
+        wait = self._world.lease_seconds / 3
+        self._call(partial(Heartbeat, APP, request), partial(self._on_renewal, attempts), wait)
+
+    def _on_renewal(self, attempts, answer):
+        states = getattr(answer, "leases", [])
+        for attempt, state in zip(attempts, states, strict=False):
+            # Half of them go on regardless, as a handler that never looks at its token does.
+            if not state.held and not attempt.task.HasField("turn") and self._random.random() < 0.5:
+                self._report(attempt, released())
+        self._after(0 if all(state.held for state in states) else 0.5, self._renew)
+
+    def _report(self, attempt, result):
+        if attempt.stopped:
+            return
+
+        attempt.stopped, result.lease_token = True, attempt.task.lease_token
+        request = wire.ReportResultsRequest(results=[result])
+        wants_more = len(self.attempts) <= self._capacity and self._random.random() < 0.6
+        task_request = self._asking_for(1) if wants_more else lambda: None
+        self._call(lambda: Report(APP, request, task_request()), partial(self._on_verdict, attempt))
+
+    def _on_verdict(self, attempt, answer):
+        attempt.receipt.accepted = answer.answers[0].verdict == wire.VERDICT_ACCEPTED
+        del self.attempts[attempt.task.lease_token]
+        self._begin(answer.tasks)

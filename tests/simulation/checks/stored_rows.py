@@ -1,0 +1,141 @@
+"""What the database holds, built from the rows that each commit wrote."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from perdure._shared.enums import TickOutcome
+from perdure_server.core.model.unread_signals import Signal
+from perdure_server.core.payloads import Payload
+from perdure_server.core.schedules.ticking import Schedule, Tick
+from perdure_server.store import row_format, tables
+from tests.simulation.faults.database import DELETED
+
+
+@dataclass
+class Commit:
+    """Rows by key. Each `former_` field holds the rows that they replaced, or None for a new row."""
+
+    runs: dict = field(default_factory=dict)
+    stages: dict = field(default_factory=dict)
+    attempts: dict = field(default_factory=dict)
+    payloads: dict = field(default_factory=dict)
+    context: dict = field(default_factory=dict)
+    signals: dict = field(default_factory=dict)
+    schedules: dict = field(default_factory=dict)
+    ticks: dict = field(default_factory=dict)
+    former_runs: dict = field(default_factory=dict)
+    former_stages: dict = field(default_factory=dict)
+    former_attempts: dict = field(default_factory=dict)
+    former_schedules: dict = field(default_factory=dict)
+    former_ticks: dict = field(default_factory=dict)
+    # The ids of the requests that took effect.
+    receipts: list = field(default_factory=list)
+    # Each run as it last was. The other fields hold nothing of these runs.
+    deleted_runs: dict = field(default_factory=dict)
+    # The keys of the stages that were reset or removed.
+    taken_back: set = field(default_factory=set)
+
+
+class Stored:
+    def __init__(self):
+        self.clear()
+
+    def clear(self):
+        self.runs = {}
+        self.attempts = {}
+        self.payloads = {}
+        self.schedules = {}
+        self.receipts = set()
+        # By run, and then by position or number. The stages include removed ones. Of a signal, whether it is unread.
+        self.stages = defaultdict(dict)
+        self.signals = defaultdict(dict)
+        # By schedule, time and trigger id.
+        self.ticks = {}
+        # The status and the result of each version in which a run had ended, by run and version.
+        self.ends = {}
+
+    def take_in(self, written):
+        commit = Commit()
+        for table, *row in written:
+            self._read(commit, table, row)
+        self._forget_deleted_runs(commit)
+
+        for (run_id, position), stage in commit.stages.items():
+            former = commit.former_stages[run_id, position] = self.stages[run_id].get(position)
+            self.stages[run_id][position] = stage
+            if former is not None and (stage.resets > former.resets or stage.removed > former.removed):
+                commit.taken_back.add((run_id, position))
+        for (run_id, number), is_unread in commit.signals.items():
+            self.signals[run_id][number] = is_unread
+
+        commit.former_runs = _replace(self.runs, commit.runs)
+        commit.former_attempts = _replace(self.attempts, commit.attempts)
+        commit.former_schedules = _replace(self.schedules, commit.schedules)
+        commit.former_ticks = _replace(self.ticks, commit.ticks)
+        self.payloads |= commit.payloads
+        self.receipts.update(commit.receipts)
+
+        for run in commit.runs.values():
+            if run.status.is_terminal:
+                result = self.payload(run.id, run.result_position, Payload.OUTPUT)
+                self.ends[run.id, run.version] = (run.status, result)
+        return commit
+
+    def payload(self, run_id, position, kind):
+        return self.payloads.get((run_id, position, kind.value))
+
+    def open_runs(self):
+        return [run for run in self.runs.values() if not run.status.is_terminal]
+
+    def present_stages(self, run_id):
+        """By position, without those that a rerun has removed."""
+        return {position: stage for position, stage in self.stages[run_id].items() if not stage.removed}
+
+    def stage_before(self, commit, run_id, position):
+        return commit.former_stages.get((run_id, position), self.stages[run_id].get(position))
+
+    def _read(self, commit, table, row):
+        match table:
+            case tables.runs.name:
+                commit.runs[row[0]] = row_format.to_run(row)
+            case tables.stages.name:
+                commit.stages[row[0], row[1]] = row_format.to_stage(row)
+            case tables.attempts.name:
+                commit.attempts[tuple(row[:3])] = row_format.to_attempt(row)
+            case tables.payloads.name:
+                commit.payloads[tuple(row[:3])] = row[3]
+            case tables.context.name:
+                commit.context[row[0], row[1]] = row[3]
+            case tables.signals.name:
+                commit.signals[row[0], row[1]] = Signal(*row[1:]).unread
+            case tables.receipts.name:
+                commit.receipts.append(row[1])
+            case tables.schedules.name:
+                commit.schedules[row[1]] = Schedule(*row)
+            case tables.ticks.name:
+                commit.ticks[tuple(row[1:4])] = Tick(*row[2:4], TickOutcome(row[4]), *row[5:8])
+            case _ if table == DELETED + tables.runs.name:
+                commit.deleted_runs[row[0]] = row_format.to_run(row)
+            case _ if table == DELETED + tables.schedules.name:
+                for schedules in (commit.schedules, self.schedules):
+                    schedules.pop(row[1], None)
+                _drop(row[1], commit.ticks, self.ticks)
+
+    def _forget_deleted_runs(self, commit):
+        for run_id in commit.deleted_runs:
+            for by_run in (commit.runs, self.runs, self.stages, self.signals):
+                by_run.pop(run_id, None)
+            _drop(run_id, commit.stages, commit.attempts, commit.payloads, commit.context, commit.signals)
+            _drop(run_id, self.attempts, self.payloads)
+
+
+def _replace(held, written):
+    former = {key: held.get(key) for key in written}
+    held |= written
+    return former
+
+
+def _drop(owner, *by_key):
+    for each in by_key:
+        for key in [key for key in each if key[0] == owner]:
+            del each[key]

@@ -1,0 +1,45 @@
+"""The faults that come at times of their own."""
+
+from perdure_server.store import tables
+from tests.simulation.faults.injector import BLOWS, STORM_SECONDS
+
+
+def plan(world):
+    for kind in world.faults.kinds:
+        for _ in range(world.random.randint(1, 2) if kind in BLOWS else 0):
+            world.timeline.after(world.random.uniform(0.5, STORM_SECONDS - 2), _deal, world, kind)
+
+
+def _deal(world, kind):
+    random, faults = world.random, world.faults
+    match kind:
+        case "server crash":
+            random.choice(world.servers).crash()
+        case "worker crash":
+            world.replace(_busiest(world), faults.lasting(0.1, 2))
+        case "worker stall":
+            _busiest(world).stalled_until = world.timeline.now + faults.lasting(1, 2 * world.lease_seconds)
+        case "clock forward" | "clock back":
+            forward = [0.5, 3, 10, world.schedule_owner.longest_clock_jump]
+            seconds = -random.uniform(0.2, 8) if kind == "clock back" else random.choice(forward)
+            faults.lasting(max(-seconds, 0))
+            # Each server sets its clock by the database's in its own time.
+            for server in world.servers:
+                world.timeline.after(faults.lasting(0, 0.5), server.move_clock, seconds)
+        case "locked run":
+            _lock(world, tables.runs, [(run.id,) for run in world.stored.open_runs()])
+        case "locked limiter":
+            _lock(world, tables.limiters, world.database.keys(tables.limiters))
+
+    # A lock counts only when a step runs into it.
+    if not kind.startswith("locked"):
+        faults.count(kind)
+
+
+def _busiest(world):
+    return max(world.workers, key=lambda worker: len(worker.attempts))
+
+
+def _lock(world, table, keys):
+    if keys:
+        world.database.lock(table, world.random.choice(keys), world.faults.lasting(0.1, 1))

@@ -1,0 +1,46 @@
+"""Loads on a run with many unread signals. On PostgreSQL two servers take turns at the run.
+
+The measured work is a hundredth of the unread signals, so a cost for each of them would grow with the square.
+"""
+
+import asyncio
+from typing import Any
+
+from lib.benchmark.scenarios.bystander import handlers
+from lib.benchmark.scenarios.bystander.harness import Rig
+from lib.benchmark.scenarios.bystander.loads.pipelines import waiting
+from perdure import AsyncRun
+
+_SIGNALS_AT_ONCE = 1000
+
+
+async def unread_signals(rig: Rig, unread: int) -> None:
+    run = await rig.client.start(waiting())
+    await _send(run, ["unread"] * unread)
+    through_other = await _through_other_server(rig, run)
+
+    async with rig.measuring():
+        for _ in range(unread // 200 + 1):
+            await run.signal("unread")
+            await through_other.signal("unread")
+
+
+async def signal_names(rig: Rig, names: int) -> None:
+    """A workflow reads some of the signals, each of which has a name of its own."""
+    rig.add_worker()
+    run = await rig.client.start(handlers.read_acknowledgements, names // 100)
+    await _send(run, [f"ack-{number}" for number in range(names)])
+    through_other = await _through_other_server(rig, run)
+
+    async with rig.measuring():
+        await through_other.signal("go")
+        await run.result()
+
+
+async def _send(run: AsyncRun[Any], names: list[str]) -> None:
+    for first in range(0, len(names), _SIGNALS_AT_ONCE):
+        await asyncio.gather(*map(run.signal, names[first : first + _SIGNALS_AT_ONCE]))
+
+
+async def _through_other_server(rig: Rig, run: AsyncRun[Any]) -> AsyncRun[Any]:
+    return await rig.add_server().get_run(run.id) if rig.settings.postgres else run

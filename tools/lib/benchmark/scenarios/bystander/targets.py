@@ -1,0 +1,75 @@
+"""The aims, and what was measured set against them."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from lib.benchmark.scenarios.bystander.harness import Metrics
+
+# The metrics of one part of a load on one database, at "tenth", at "full" or at both.
+Row = dict[str, Metrics]
+
+_CEILINGS = {"worst_wait_seconds": 0.5, "server_peak_mb": 500}
+
+
+class _Growth(NamedTuple):
+    most: float
+    # A smaller amount counts as this one, since a ratio of two amounts near zero is noise.
+    resolution: float
+
+
+_ABOUT_TENFOLD, _BOUNDED = 15, 3
+_GROWTHS = {
+    "cpu_seconds": _Growth(_ABOUT_TENFOLD, 0.05),
+    "stored_mb": _Growth(_ABOUT_TENFOLD, 0.1),
+    "kept_rows": _Growth(_BOUNDED, 100),
+    "largest_wal_mb": _Growth(_BOUNDED, 30),
+}
+
+_COLUMNS = {"worst_wait_seconds": ".2f", "server_peak_mb": ",.0f", "cpu_seconds": ".2f", "seconds": ".1f"}
+
+
+def growth(row: Row) -> Metrics:
+    """The ratio of full size to a tenth, for each metric that has an aim for it."""
+    tenth, full = row.get("tenth", {}), row.get("full", {})
+    return {
+        metric: max(full[metric], aim.resolution) / max(tenth[metric], aim.resolution)
+        for metric, aim in _GROWTHS.items()
+        if metric in tenth and metric in full
+    }
+
+
+def misses(row: Row) -> list[str]:
+    too_high = [
+        f"{metric} is {worst:,.2f}, over {ceiling:g}"
+        for metric, ceiling in _CEILINGS.items()
+        if (worst := max(metrics[metric] for metrics in row.values())) > ceiling
+    ]
+    too_steep = [
+        f"{metric} grows {ratio:.1f} times, over {_GROWTHS[metric].most:g}"
+        for metric, ratio in growth(row).items()
+        if ratio > _GROWTHS[metric].most
+    ]
+    return too_high + too_steep
+
+
+def conclusion(rows: Mapping[str, Row]) -> list[str]:
+    missed = [f"MISSED {subject}: {'; '.join(misses(row))}" for subject, row in rows.items() if misses(row)]
+    return [*missed, f"{len(rows) - len(missed)} of the {len(rows)} parts that were measured meet the aims."]
+
+
+def table(rows: Mapping[str, Row]) -> list[str]:
+    """A line for each row. A cell has the figure at a tenth, the figure at full size, and any ratio."""
+    lines = [["tenth / full", *_COLUMNS, ""]]
+    for subject, row in rows.items():
+        own = [metric for metric in next(iter(row.values())) if metric not in _COLUMNS]
+        cells = [_cell(row, metric, form) for metric, form in _COLUMNS.items()]
+        lines.append([subject, *cells, ", ".join(f"{metric} {_cell(row, metric, ',.1f')}" for metric in own)])
+
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
+
+
+def _cell(row: Row, metric: str, form: str) -> str:
+    figures = (format(row[size][metric], form) if size in row else "-" for size in ("tenth", "full"))
+    ratio = growth(row).get(metric)
+    return " / ".join(figures) + ("" if ratio is None else f" ({ratio:.1f}x)")

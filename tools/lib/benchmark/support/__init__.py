@@ -1,0 +1,1 @@
+"""What the scenarios share: databases, deployments, measurements of CPU and memory, and child programs."""

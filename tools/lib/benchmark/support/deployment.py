@@ -1,0 +1,47 @@
+"""Perdure as a user runs it: a server and a worker, with default settings."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from lib.benchmark.settings import Settings
+from lib.benchmark.support.database import new_database
+from lib.environment import ROOT
+from lib.processes import Server, Worker, wait_until
+from perdure import Client
+
+
+@dataclass(frozen=True)
+class Deployment:
+    server: Server
+    worker: Worker
+
+
+@contextmanager
+def deploy(settings: Settings, *server_flags: object) -> Iterator[Deployment]:
+    """On an empty database."""
+    with (
+        new_database(settings.postgres) as db,
+        Server(db, *server_flags) as server,
+        with_worker(server) as deployment,
+    ):
+        yield deployment
+
+
+@contextmanager
+def with_worker(server: Server, env: Mapping[str, str] | None = None, **access: Any) -> Iterator[Deployment]:
+    """`env` is the worker's, and `access` is what a client needs to see it."""
+    with Worker("lib.benchmark.handlers:app", server.address, env=env, cwd=ROOT / "tools") as worker:
+        wait_for_worker(server, **access)
+
+        try:
+            yield Deployment(server, worker)
+        except Exception as error:
+            error.add_note(f"The server printed:\n{server.output}\nThe worker printed:\n{worker.output}")
+            raise
+
+
+def wait_for_worker(server: Server, **access: Any) -> None:
+    with Client(server.address, **access) as client:
+        wait_until(client.workers, "the worker to ask for work")

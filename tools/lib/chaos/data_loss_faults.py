@@ -1,0 +1,91 @@
+"""The faults that take the database back to an earlier state, while the workers go on."""
+
+import subprocess
+import time
+
+from lib.chaos.deployment import DATABASE, Loss
+from lib.chaos.injection import Strike
+from lib.postgres import Postgres
+from lib.processes import PERDURE
+
+# How long work goes on between the copy and the going back.
+_SHORTEST_LOSS_SECONDS, _LONGEST_LOSS_SECONDS = 0.3, 1
+
+
+def promote_standby(strike: Strike) -> None:
+    """By turns, the old primary crashes, or lives on as a read-only server that keeps its connections."""
+    node, deployment = strike.node, strike.deployment
+    primary, standby = node.process, deployment.standby
+    assert isinstance(primary, Postgres) and standby is not None
+    node.is_down = True
+
+    standby.follow(primary)
+    since = time.time()
+    standby.catch_up_with(primary)
+    standby.stop_replicating()
+    strike.last(_SHORTEST_LOSS_SECONDS, _LONGEST_LOSS_SECONDS)
+
+    strike.land()
+    if strike.number % 2:
+        primary.kill()
+    else:
+        primary.demote()
+        strike.last(0.5, 1)
+    until = time.time()
+
+    standby.promote()
+    for link in deployment.database_links.values():
+        link.switch_to(standby.address)
+    if primary.alive:
+        strike.last(0.5, 1)
+        primary.kill()
+
+    node.process, deployment.standby = standby, primary
+    deployment.losses.append(Loss(since, until))
+    node.is_down = False
+
+
+def restore_dump(strike: Strike) -> None:
+    """The restored database takes the old one's name, so the servers too are left running."""
+    node, postgres = strike.node, strike.node.process
+    assert isinstance(postgres, Postgres)
+    node.is_down = True
+
+    since = time.time()
+    postgres.copy_by_dump(DATABASE, "restored")
+    strike.last(0, _SHORTEST_LOSS_SECONDS)
+
+    strike.land()
+    postgres.drop_database(postgres.url(DATABASE))
+    until = time.time()
+    postgres.execute(f"ALTER DATABASE restored RENAME TO {DATABASE}")
+    strike.deployment.losses.append(Loss(since, until))
+    node.is_down = False
+
+
+def restore_backup(strike: Strike) -> None:
+    """As docs/operations.md says to restore SQLite."""
+    node, file = strike.node, strike.deployment.sqlite_file
+    backup = file.with_name("backup.db")
+
+    def run(command: str) -> None:
+        words = [*PERDURE, "db", command, str(backup), "--db", f"sqlite:///{file}"]
+        subprocess.run(words, check=True, capture_output=True, start_new_session=True)
+
+    since = time.time()
+    run("backup")
+    strike.last(_SHORTEST_LOSS_SECONDS, _LONGEST_LOSS_SECONDS)
+
+    node.is_down = True
+    strike.land()
+    node.process.stop()
+    until = time.time()
+    node.inspect(may_have_ended=True)
+
+    for old in file.parent.glob(f"{file.name}*"):
+        old.unlink()
+    run("restore")
+    backup.unlink()
+    node.restart()
+    strike.deployment.losses.append(Loss(since, until))
+    node.is_down = False

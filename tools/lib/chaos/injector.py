@@ -1,0 +1,144 @@
+"""Deals out faults, one on top of another, until it is told to stop."""
+
+import asyncio
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from datetime import datetime
+from random import Random
+from typing import Self
+
+from lib.chaos.deployment import Deployment, Node
+from lib.chaos.faults import Kind, kinds_for
+from lib.chaos.injection import Strike
+from lib.chaos.ledger import Reader
+
+# Each kind strikes about once in this time.
+_ROUND_SECONDS = 11
+# Some strikes miss, and some wait for a target.
+_SLACK = 1.3
+_MOST_AT_ONCE = 4
+_HEAD_START_HITS = 15
+
+
+class Storm:
+    """The seed sets the order, targets and lengths. Which targets have work just then is up to the machine."""
+
+    def __init__(
+        self,
+        deployment: Deployment,
+        ledger: Reader,
+        seed: int,
+        least_hits: int,
+        share_done: Callable[[], float],
+    ) -> None:
+        self.kinds = kinds_for(deployment)
+        self.strikes: dict[str, list[Strike]] = {kind.name: [] for kind in self.kinds}
+        self.least_hits = least_hits
+
+        self._deployment = deployment
+        self._ledger = ledger
+        self._share_done = share_done
+        self._random = Random(seed)
+        self._gap = _ROUND_SECONDS / len(self.kinds)
+        self._called_off = threading.Event()
+        self._threads = ThreadPoolExecutor(_MOST_AT_ONCE + 1)
+        self._tasks: list[Future[None]] = []
+
+    def hits(self, kind: Kind) -> list[Strike]:
+        return [strike for strike in self.strikes[kind.name] if strike.handlers_hit]
+
+    def shortfalls(self) -> list[str]:
+        counts = {kind.name: len(self.hits(kind)) for kind in self.kinds}
+        return [f"{name}: only {count}" for name, count in counts.items() if count < self.least_hits]
+
+    def seconds_left(self) -> float:
+        """A guess at how long it will take until every kind has hit enough."""
+        # A strike that is still in force may yet turn out to be no hit, as a full disk is if it fails no write.
+        counts = (sum(strike.is_over for strike in self.hits(kind)) for kind in self.kinds)
+        missing = sum(max(self.least_hits - count, 0) for count in counts)
+        return missing * self._gap * _SLACK
+
+    def delays(self) -> list[tuple[float, float]]:
+        """The spans of time in which a task may have been held up on its way to a handler."""
+        delaying = [kind for kind in self.kinds if kind.delays_tasks]
+        return [(each.began_at, each.ended_at) for kind in delaying for each in self.strikes[kind.name]]
+
+    async def __aenter__(self) -> Self:
+        self._tasks.append(self._threads.submit(self._rage))
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        """Everything is mended when this returns.
+
+        The callers' event loop must go on meanwhile. Otherwise an answer that was sent before a restore
+        would be written to the ledger long after it, and the checks would not count it as lost with the data.
+        """
+        self._called_off.set()
+        await asyncio.to_thread(self._join)
+
+    def _join(self) -> None:
+        self._tasks[0].exception()
+        self._threads.shutdown()
+        for task in self._tasks:
+            task.result()
+
+    def _rage(self) -> None:
+        while not self._called_off.wait(self._random.uniform(0, 2 * self._gap)):
+            random = Random(self._random.getrandbits(64))
+            kinds = random.sample(self.kinds, len(self.kinds))
+            while not self._strike_one_of(kinds, random) and not self._called_off.wait(0.05):
+                pass
+
+    def _strike_one_of(self, kinds: list[Kind], random: Random) -> bool:
+        """Of the kinds that lag, the one with the fewest hits that has a target."""
+        in_force = sum(not each.is_over for strikes in self.strikes.values() for each in strikes)
+        if in_force >= _MOST_AT_ONCE or self._is_ahead_of_the_work() or not self.shortfalls():
+            return False
+
+        hits = {kind.name: len(self.hits(kind)) for kind in kinds}
+        for kind in sorted(kinds, key=lambda kind: hits[kind.name]):
+            if hits[kind.name] > min(hits.values()) + 2:
+                break
+            if targets := [node for node in kind.targets if self._is_worth_striking(kind, node)]:
+                self._strike(kind, random.choice(targets), random)
+                return True
+        return False
+
+    def _is_ahead_of_the_work(self) -> bool:
+        """On a slow machine, faults at full pace would leave no time for any run to get through."""
+        earned = self._share_done() * self.least_hits * len(self.kinds) + _HEAD_START_HITS
+        return sum(min(len(self.hits(kind)), self.least_hits) for kind in self.kinds) > earned
+
+    def _is_worth_striking(self, kind: Kind, node: Node) -> bool:
+        if node.is_down or any(each.node is node and not each.is_over for each in self.strikes[kind.name]):
+            return False
+        return (
+            self._ledger.in_flight({each.process.pid for each in self._deployment.workers_behind(node)}) > 0
+        )
+
+    def _strike(self, kind: Kind, node: Node, random: Random) -> None:
+        strikes = self.strikes[kind.name]
+        strike = Strike(node, len(strikes) + 1, self._deployment, self._ledger, random, self._called_off)
+        strikes.append(strike)
+
+        def inflict() -> None:
+            try:
+                kind.inflict(strike)
+            finally:
+                strike.ended_at = time.time()
+                strike.landed.set()
+                self._write_down(kind, strike)
+
+        self._tasks.append(self._threads.submit(inflict))
+        # Until then, the next strike could not tell that this node is down.
+        strike.landed.wait()
+
+    def _write_down(self, kind: Kind, strike: Strike) -> None:
+        began = datetime.fromtimestamp(strike.began_at).time().isoformat("milliseconds")
+        seconds = strike.ended_at - strike.began_at
+        with (strike.node.folder / "faults.log").open("a") as log:
+            log.write(
+                f"{began} {kind.name} ({strike.node.name}) for {seconds:.1f} s, hit {strike.handlers_hit}\n"
+            )

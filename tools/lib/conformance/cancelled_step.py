@@ -1,0 +1,29 @@
+"""A workflow whose one step runs on the worker under test."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from lib.conformance.assertions import expect
+from lib.conformance.harness import Hold, Rig
+from perdure import App, Run, Worker, workflow
+from perdure._background import in_background
+
+_workflows = App()
+
+
+@_workflows.workflow(name="hold_in_a_workflow")
+async def _hold_in_a_workflow(given: Any) -> None:
+    await workflow.call("hold", given)
+
+
+@contextmanager
+def cancelled_at_work(rig: Rig) -> Iterator[tuple[Run[None], Hold]]:
+    """Its run has been cancelled. The step's handler has heard that, and goes on."""
+    hold = rig.hold()
+    with in_background("workflows", Worker(_workflows, rig.server.address, api_key="", tls=False)):
+        run = rig.client.start(_hold_in_a_workflow, hold.input(deaf=True))
+        hold.await_start()
+        run.cancel()
+        expect(hold.await_reason(), "CANCELLED", "the reason")
+        yield run, hold

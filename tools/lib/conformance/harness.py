@@ -1,0 +1,153 @@
+"""A server with the worker under test, and the folders in which its handlers hold."""
+
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from lib.conformance.assertions import PATIENCE, soon
+from lib.processes import Process, Server, wait_until
+from lib.proxy import Proxy
+from perdure import Client, Pipeline, Run
+
+WORKER_ID = "under-test"
+SHORT_LEASE = 2
+_LONG_LEASE = 30
+
+
+class NoWorker(Exception):
+    """The program never asks for work, so no check could pass."""
+
+
+class Hold:
+    """The suite's side of a handler that holds."""
+
+    def __init__(self, parent: Path) -> None:
+        self._folder = Path(tempfile.mkdtemp(dir=parent))
+
+    def input(self, **fields: Any) -> dict[str, Any]:
+        return {"folder": str(self._folder), **fields}
+
+    def has_started(self, attempt: int = 1) -> bool:
+        return (self._folder / f"started-{attempt}").exists()
+
+    def await_start(self, attempt: int = 1) -> None:
+        soon(lambda: self.has_started(attempt), f"attempt {attempt} to start")
+
+    def release(self, attempt: int = 1) -> None:
+        (self._folder / f"go-{attempt}").touch()
+
+    def finish(self, attempt: int = 1) -> None:
+        self.release(attempt)
+        soon((self._folder / f"finished-{attempt}").exists, f"attempt {attempt} to finish")
+
+    def reason(self, attempt: int = 1) -> str:
+        """Why it was cancelled. Empty if it has not been."""
+        path = self._folder / f"stopped-{attempt}"
+        return path.read_text().strip() if path.exists() else ""
+
+    def await_reason(self, attempt: int = 1, seconds: float = PATIENCE) -> str:
+        return soon(lambda: self.reason(attempt), f"the cancellation to reach attempt {attempt}", seconds)
+
+
+class Rig(ExitStack):
+    """The worker reaches the server through a proxy, which a check can silence or cut."""
+
+    def __init__(self, command: Sequence[str]) -> None:
+        super().__init__()
+        self._command = command
+        self.folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="perdure-conformance-")))
+        self.db = f"sqlite:///{self.folder}/perdure.db"
+        self.worker: Process | None = None
+
+    def serve(self, *flags: object, **access: Any) -> None:
+        self.server = self.enter_context(Server(self.db, "--http", "off", *flags))
+        self.proxy = self.enter_context(Proxy(self.server.address))
+        self.client = self.enter_context(
+            Client(self.server.address, **{"api_key": "", "tls": False, **access})
+        )
+
+    def start_worker(self, **settings: object) -> Process:
+        settings = {
+            "address": self.proxy.address,
+            "worker_id": WORKER_ID,
+            "slots": 50,
+            "drain_seconds": 30,
+            **settings,
+        }
+        variables = {f"PERDURE_{name.upper()}": str(value) for name, value in settings.items()}
+        self.worker = worker = self.enter_context(Process(*self._command, env=variables))
+
+        try:
+            wait_until(lambda: self.client.workers() or not worker.alive, "the worker to ask for work")
+        except TimeoutError as error:
+            raise NoWorker(f"{str(error).capitalize()}. It printed:\n{worker.output}") from None
+        if not worker.alive:
+            raise NoWorker(f"The worker exited with {worker.wait()}. It printed:\n{worker.output}")
+        return worker
+
+    def run(
+        self, handler: str, input: Any = None, values: Mapping[str, Any] | None = None, **options: Any
+    ) -> Run[Any]:
+        return self.client.start(Pipeline(handler, values=values).stage(handler, handler, input, **options))
+
+    def hold(self) -> Hold:
+        return Hold(self.folder)
+
+    def holding(self, **fields: Any) -> tuple[Run[Any], Hold]:
+        """A run of `hold` that has started."""
+        hold = self.hold()
+        run = self.run("hold", hold.input(**fields))
+        hold.await_start()
+        return run, hold
+
+
+class Rigs(ExitStack):
+    """Checks share a rig where they can, since starting one takes a second or two."""
+
+    def __init__(self, command: Sequence[str]) -> None:
+        super().__init__()
+        self._command = command
+        self._shared: dict[float, Rig] = {}
+        self._own: list[Rig] = []
+        self._in_use: list[Rig] = []
+        self.callback(self.tidy, is_spoilt=True)
+
+    @property
+    def usual(self) -> Rig:
+        return self._share(_LONG_LEASE)
+
+    @property
+    def with_short_leases(self) -> Rig:
+        return self._share(SHORT_LEASE)
+
+    def own(self, lease_seconds: float = _LONG_LEASE, **settings: object) -> Rig:
+        rig = self.empty()
+        rig.serve("--lease-seconds", lease_seconds)
+        rig.start_worker(**settings)
+        return rig
+
+    def empty(self) -> Rig:
+        self._own.append(rig := Rig(self._command))
+        self._in_use.append(rig)
+        return rig
+
+    def worker_output(self) -> str:
+        return "".join(rig.worker.output for rig in dict.fromkeys(self._in_use) if rig.worker)
+
+    def tidy(self, *, is_spoilt: bool) -> None:
+        """After a check. One that failed may have left its worker in any state."""
+        if is_spoilt:
+            self._own += self._shared.values()
+            self._shared = {}
+        while self._own:
+            self._own.pop().close()
+        self._in_use = []
+
+    def _share(self, lease_seconds: float) -> Rig:
+        if lease_seconds not in self._shared:
+            self._shared[lease_seconds] = self.own(lease_seconds)
+            self._own.pop()
+        self._in_use.append(self._shared[lease_seconds])
+        return self._shared[lease_seconds]
