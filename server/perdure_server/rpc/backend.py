@@ -16,7 +16,7 @@ from perdure_server.rpc.detached import detached
 from perdure_server.rpc.worker_registry import Roster
 from perdure_server.store.database import READERS, Database
 from perdure_server.store.errors import HalfWritten
-from perdure_server.views.common import Look
+from perdure_server.views.reader import Look
 
 Request = TypeVar("Request")
 View = TypeVar("View")

@@ -32,20 +32,11 @@ from perdure_server.rpc.access import ADMINS, OPERATORS, VIEWERS, WORKERS, Calle
 from perdure_server.rpc.backend import Backend
 from perdure_server.rpc.detached import detached
 from perdure_server.store.database import STALE_SECONDS
-from perdure_server.views import (
-    callers,
-    histories,
-    listing,
-    logs,
-    outlines,
-    policies,
-    previews,
-    results,
-    runs,
-    schedules,
-    stages,
-)
-from perdure_server.views.common import Look
+from perdure_server.views.fleet import policies, schedules, workers_and_keys
+from perdure_server.views.histories import history_export
+from perdure_server.views.logs import log_lines
+from perdure_server.views.reader import Look
+from perdure_server.views.runs import listing, outlines, rerun_preview, results, run_views, stage_views
 
 # Makes a response that may be large, and changes nothing. It is called once there is room for that response.
 Read = Callable[[], Awaitable[Message]]
@@ -170,7 +161,7 @@ async def _wait_run(backend: Backend, caller: Caller, request: run_wire.WaitRunR
 async def _get_history(backend: Backend, caller: Caller, request: run_wire.GetHistoryRequest) -> Read:
     if request.unmasked:
         caller.require(OPERATORS, "an unmasked history")
-    return partial(backend.view, caller, histories.get_history, request)
+    return partial(backend.view, caller, history_export.get_history, request)
 
 
 async def _put_policy(backend: Backend, caller: Caller, request: policy_wire.PutPolicyRequest) -> Message:
@@ -241,8 +232,8 @@ METHODS: dict[str, Method] = {
     # RunService
     "StartRun": Method(OPERATORS, _start_run),
     "StartRuns": Method(OPERATORS, _start_runs),
-    "GetRun": Method(VIEWERS, _view(runs.get_run)),
-    "ReadStage": Method(VIEWERS, _view(stages.read_stage)),
+    "GetRun": Method(VIEWERS, _view(run_views.get_run)),
+    "ReadStage": Method(VIEWERS, _view(stage_views.read_stage)),
     "GetHistory": Method(VIEWERS, _get_history),
     "ListRuns": Method(VIEWERS, _view(listing.list_runs)),
     "GetResult": Method(OPERATORS, _get_result, _has_wait),
@@ -254,16 +245,16 @@ METHODS: dict[str, Method] = {
     "PauseRun": Method(OPERATORS, _command(control_commands.Pause)),
     "ResumeRun": Method(OPERATORS, _command(control_commands.Resume)),
     "RerunStage": Method(OPERATORS, _command(control_commands.Rerun)),
-    "PreviewRerun": Method(VIEWERS, _view(previews.preview_rerun)),
+    "PreviewRerun": Method(VIEWERS, _view(rerun_preview.preview_rerun)),
     "SkipStage": Method(OPERATORS, _command(control_commands.Skip)),
     "ExtendRun": Method(OPERATORS, _command(control_commands.Extend)),
     "DeleteRun": Method(OPERATORS, _command(control_commands.Delete)),
-    "ListWorkers": Method(VIEWERS, _view(callers.list_workers)),
+    "ListWorkers": Method(VIEWERS, _view(workers_and_keys.list_workers)),
     # OutlineService
     "GetOutline": Method(VIEWERS, _view(outlines.get_outline)),
     # LogService
     "WriteLog": Method(OPERATORS | WORKERS, _command(run_commands.WriteLog)),
-    "ListLogs": Method(VIEWERS | WORKERS, _view(logs.list_logs)),
+    "ListLogs": Method(VIEWERS | WORKERS, _view(log_lines.list_logs)),
     # ScheduleService
     "GetSchedule": Method(VIEWERS, _view(schedules.get_schedule)),
     "ListSchedules": Method(VIEWERS, _view(schedules.list_schedules)),
@@ -279,7 +270,7 @@ METHODS: dict[str, Method] = {
     "PutPolicy": Method(ADMINS, _put_policy),
     "DeletePolicy": Method(ADMINS, _delete_policy),
     # KeyService
-    "ListKeys": Method(ADMINS, _view(callers.list_keys)),
+    "ListKeys": Method(ADMINS, _view(workers_and_keys.list_keys)),
     "CreateKey": Method(ADMINS, _create_key),
     "RevokeKey": Method(ADMINS, _revoke_key),
 }

@@ -11,7 +11,7 @@ from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage
 from perdure_server.store import bulk, row_format, tables
 from perdure_server.views.batches import WideTable
-from perdure_server.views.common import Look
+from perdure_server.views.reader import Look
 
 # A caller may stop early, so the first statement reads few rows, and each later one reads twice as many.
 _FIRST_ROWS, _MOST_ROWS = 64, 512

@@ -9,9 +9,9 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 
 from perdure._shared.enums import AttemptOutcome, StageStatus, TickOutcome
 from perdure_server.engine.transaction import Transaction
-from perdure_server.views import schedules
-from perdure_server.views.backlog import Backlog, backlog
-from perdure_server.views.common import Look
+from perdure_server.views.fleet import schedules
+from perdure_server.views.fleet.backlog import Backlog, backlog
+from perdure_server.views.reader import Look
 from perdure_server.web.metric_labels import MOST_NAMED, OTHER, NameLabel
 
 _SHORT = (0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30, 120, 600, 3600)

@@ -18,11 +18,11 @@ from perdure_server.rpc.access import VIEWERS, Caller, credential
 from perdure_server.rpc.backend import Backend
 from perdure_server.rpc.budget import Budget
 from perdure_server.rpc.listening import Protection
-from perdure_server.web.connections import bounded_protocol
+from perdure_server.web.connection_limits import bounded_protocol
+from perdure_server.web.cross_site import peer_of, require_loopback_name
 from perdure_server.web.dashboard.routes import Dashboard
-from perdure_server.web.guard import peer_of, require_loopback_name
+from perdure_server.web.http_statuses import http_status
 from perdure_server.web.metrics import Metrics, read_stored
-from perdure_server.web.statuses import http_status
 
 _READY_SECONDS = 3
 

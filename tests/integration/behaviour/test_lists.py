@@ -5,7 +5,7 @@ import pytest
 
 import perdure
 from perdure import App, Pipeline
-from perdure_server.views import listing
+from perdure_server.views.runs import listing
 
 
 @pytest.mark.parametrize("most_looked_at", [3, 5_000])

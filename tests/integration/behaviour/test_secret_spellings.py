@@ -16,7 +16,7 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from perdure import Context, Failure, Pipeline, workflow
 from perdure.testing import replay
-from perdure_server.views.masking import Masker
+from perdure_server.views.masking.masker import Masker
 from tests.support.cluster import stage_when
 from tests.support.web import get
 

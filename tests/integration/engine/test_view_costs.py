@@ -15,9 +15,11 @@ from perdure.v1.outline_service_pb2 import GetOutlineRequest
 from perdure.v1.outline_service_pb2_grpc import OutlineServiceStub
 from perdure_server.store.database import Database
 from perdure_server.store.queries.worker_presence import LocalRoster
-from perdure_server.views import backlog, histories, survey
-from perdure_server.views.common import Look
-from perdure_server.views.held import held_queues
+from perdure_server.views.fleet import backlog
+from perdure_server.views.fleet.held_stages import held_queues
+from perdure_server.views.histories import history_export
+from perdure_server.views.reader import Look
+from perdure_server.views.runs import run_page
 
 MB = 10**6
 LONG_TEXT = "<html>" * 3000
@@ -136,7 +138,7 @@ def test_no_view_holds_the_errors_of_all_the_stages(timed, cost_of, dashboard_vi
         "preview": run.preview_rerun,
         "history": run.history,
         "outline": lambda: outlines.GetOutline(GetOutlineRequest(run_id=run.id, every_stage=True)),
-        "survey": lambda: dashboard_view(survey.survey, survey.Choice(run.id)),
+        "survey": lambda: dashboard_view(run_page.survey, run_page.Choice(run.id)),
     }
 
     assert run.preview_rerun().reset_count == 1200
@@ -250,8 +252,8 @@ def test_a_history_is_the_same_when_another_server_gives_each_page(timed, gather
     in_one_page = run.history()
 
     monkeypatch.setattr("perdure._shared.limits.REPLY_BYTES", 3_000)
-    monkeypatch.setattr(histories, "_WORKFLOWS_PER_PAGE", 1)
-    monkeypatch.setattr(histories.history_records, "_MOST_KEPT", 0)
+    monkeypatch.setattr(history_export, "_WORKFLOWS_PER_PAGE", 1)
+    monkeypatch.setattr(history_export.history_records, "_MOST_KEPT", 0)
 
     assert run.history() == in_one_page
 

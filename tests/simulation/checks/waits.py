@@ -4,9 +4,9 @@ import re
 
 from perdure_server.engine.commands.control_commands import Rerun
 from perdure_server.store.queries.worker_presence import LocalRoster, Presence
-from perdure_server.views.common import Look
-from perdure_server.views.masking import Masker
-from perdure_server.views.waiting import Waits
+from perdure_server.views.masking.masker import Masker
+from perdure_server.views.reader import Look
+from perdure_server.views.waiting.waiting_on import Waits
 from tests.simulation.timeline import require
 from tests.simulation.workload import APP, HANDLERS
 

@@ -26,10 +26,10 @@ from perdure_server.engine.commands.worker_commands import Lease, ReadTask, Repo
 from perdure_server.engine.dispatch.task_requests import TaskRequest
 from perdure_server.store.queries import reads
 from perdure_server.store.queries.worker_presence import LocalRoster, Presence
-from perdure_server.views.common import Look
-from perdure_server.views.histories import get_history
-from perdure_server.views.masking import Masker
-from perdure_server.views.waiting import Waits
+from perdure_server.views.histories.history_export import get_history
+from perdure_server.views.masking.masker import Masker
+from perdure_server.views.reader import Look
+from perdure_server.views.waiting.waiting_on import Waits
 from tests.simulation.timeline import require
 from tests.simulation.workflows import interpreter, programs
 from tests.simulation.workflows.event_logs import Stories

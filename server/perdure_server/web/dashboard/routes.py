@@ -18,7 +18,8 @@ from perdure._shared.errors import Forbidden, InvalidRequest, NotFound, PerdureE
 from perdure_server.rpc.backend import Backend
 from perdure_server.rpc.budget import Budget
 from perdure_server.rpc.listening import Protection
-from perdure_server.web import guard
+from perdure_server.web import cross_site
+from perdure_server.web.dashboard.page_request import Visit, go_to, link
 from perdure_server.web.dashboard.pages import (
     actions,
     bulk,
@@ -30,8 +31,7 @@ from perdure_server.web.dashboard.pages import (
     sign_in,
     stage,
 )
-from perdure_server.web.dashboard.visit import Visit, go_to, link
-from perdure_server.web.statuses import http_status
+from perdure_server.web.http_statuses import http_status
 
 log = logging.getLogger("perdure.server")
 
@@ -95,7 +95,7 @@ class Dashboard:
             log.exception("the page %s failed", ascii(request.scope["path"]))
             response = await _refusal(visit, PerdureError("the server failed at this page; its log says why"))
 
-        response.headers.update(guard.HEADERS)
+        response.headers.update(cross_site.HEADERS)
         # By this a live page paces itself.
         response.headers["Server-Timing"] = f"page;dur={(time.monotonic() - began) * 1000:.0f}"
         return response
@@ -104,14 +104,14 @@ class Dashboard:
         request, keyring = visit.request, self._backend.keyring
         needs_key = await keyring.needs_key()
         if not (needs_key and self._protection.has_tls):
-            guard.require_loopback_name(request)
+            cross_site.require_loopback_name(request)
         if request.method == "POST":
-            guard.require_own_origin(request)
+            cross_site.require_own_origin(request)
 
         if not is_open_to_all:
             # A cookie can be left from another database that was served at this address.
             digest = sign_in.credential_of(request) if needs_key else None
-            visit.caller = await keyring.identify(digest, guard.peer_of(request))
+            visit.caller = await keyring.identify(digest, cross_site.peer_of(request))
             visit.is_signed_in = needs_key
 
     async def _show(self, page: Page, visit: Visit) -> Response:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from perdure_server.views.activity import Slot
+from perdure_server.views.fleet.activity import Slot
 
 # One failure among thousands must still show.
 _LEAST_HEIGHT = 3

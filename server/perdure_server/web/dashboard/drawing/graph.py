@@ -9,7 +9,7 @@ from statistics import fmean
 from rich.cells import cell_len, chop_cells
 
 from perdure._shared.enums import StageStatus
-from perdure_server.views.folding import Column, Node
+from perdure_server.views.runs.graph_groups import Column, Node
 from perdure_server.web.dashboard.formats import sentence, words
 
 _LINE_CELLS = 24

@@ -10,13 +10,13 @@ from starlette.responses import Response
 from perdure._shared.errors import Conflict, InvalidRequest, NotFound, PerdureError, Unavailable
 from perdure.v1 import run_pb2
 from perdure.v1 import run_service_pb2 as wire
-from perdure_server.views import runs
-from perdure_server.views.common import timestamp
-from perdure_server.views.details import Place, detail
+from perdure_server.views.reader import timestamp
+from perdure_server.views.runs import run_views
+from perdure_server.views.runs.stage_page import Place, detail
 from perdure_server.web.dashboard import filters
 from perdure_server.web.dashboard.formats import enum_name
-from perdure_server.web.dashboard.visit import Visit, go_to, link
-from perdure_server.web.statuses import http_status
+from perdure_server.web.dashboard.page_request import Visit, go_to, link
+from perdure_server.web.http_statuses import http_status
 
 
 class Action(NamedTuple):
@@ -85,7 +85,7 @@ async def act(visit: Visit) -> Response:
 async def _read(visit: Visit, position: int | None) -> tuple[run_pb2.RunSummary, run_pb2.StageView | None]:
     """In one read, so that the run's version is that of the stage that the page shows."""
     if position is None:
-        return await visit.view(runs.get_summary, visit.run_id), None
+        return await visit.view(run_views.get_summary, visit.run_id), None
     found = await visit.view(detail, Place(visit.run_id, position))
     return found.run, found.stage
 

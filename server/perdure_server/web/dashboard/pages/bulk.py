@@ -14,9 +14,9 @@ from perdure._shared import validation
 from perdure._shared.errors import NotFound, PerdureError
 from perdure.v1 import run_pb2
 from perdure.v1 import run_service_pb2 as wire
-from perdure_server.views.listing import matching_versions
+from perdure_server.views.runs.listing import matching_versions
 from perdure_server.web.dashboard import filters
-from perdure_server.web.dashboard.visit import Visit
+from perdure_server.web.dashboard.page_request import Visit
 
 _MOST_RUNS = 10_000
 _SAMPLES = 5

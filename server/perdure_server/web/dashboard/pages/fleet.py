@@ -4,9 +4,9 @@ from starlette.responses import Response
 
 from perdure.v1.policy_service_pb2 import ListPoliciesRequest
 from perdure.v1.run_service_pb2 import ListWorkersRequest
-from perdure_server.views.backlog import backlog
-from perdure_server.views.held import held_queues
-from perdure_server.web.dashboard.visit import Visit
+from perdure_server.views.fleet.backlog import backlog
+from perdure_server.views.fleet.held_stages import held_queues
+from perdure_server.web.dashboard.page_request import Visit
 
 
 async def workers(visit: Visit) -> Response:

@@ -6,11 +6,11 @@ from perdure._shared import validation
 from perdure._shared.enums import StageStatus
 from perdure._shared.errors import InvalidRequest
 from perdure.v1 import run_service_pb2 as wire
-from perdure_server.views.activity import Slots, activity
-from perdure_server.views.attention import WaitersPage, attention, waiters
+from perdure_server.views.fleet.activity import Slots, activity
+from perdure_server.views.fleet.attention import WaitersPage, attention, waiters
 from perdure_server.web.dashboard import filters
 from perdure_server.web.dashboard.drawing.chart import Chart
-from perdure_server.web.dashboard.visit import Visit
+from perdure_server.web.dashboard.page_request import Visit
 
 _PAGE = 25
 # A search that no index answers can give empty pages. This many are gone through before the visitor is asked.

@@ -5,7 +5,7 @@ from starlette.responses import Response
 from perdure._shared.log_levels import wire_level
 from perdure.v1.log_service_pb2 import ListLogsRequest
 from perdure_server.web.dashboard import filters
-from perdure_server.web.dashboard.visit import Visit
+from perdure_server.web.dashboard.page_request import Visit
 
 _PAGE = 100
 

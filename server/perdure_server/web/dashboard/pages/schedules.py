@@ -4,7 +4,7 @@ from starlette.responses import Response
 
 from perdure._shared.errors import NotFound
 from perdure.v1 import schedule_service_pb2 as wire
-from perdure_server.web.dashboard.visit import Visit, go_to, link
+from perdure_server.web.dashboard.page_request import Visit, go_to, link
 
 _UPCOMING = 5
 _TICKS_PER_PAGE = 25

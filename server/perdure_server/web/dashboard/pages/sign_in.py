@@ -9,8 +9,8 @@ from starlette.responses import Response
 from perdure._shared.errors import Unauthorized
 from perdure_server.core import api_keys
 from perdure_server.rpc.access import VIEWERS, credential
-from perdure_server.web.dashboard.visit import Visit, go_to
-from perdure_server.web.guard import peer_of
+from perdure_server.web.cross_site import peer_of
+from perdure_server.web.dashboard.page_request import Visit, go_to
 
 # A browser would take a second slash, or a backslash, as the start of another site's name.
 _OWN_PATH = re.compile(r"/(?![/\\])[!-~]*")

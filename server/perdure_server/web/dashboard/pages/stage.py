@@ -6,9 +6,9 @@ from perdure._shared.errors import NotFound
 from perdure.v1 import run_pb2
 from perdure.v1 import run_service_pb2 as wire
 from perdure.v1.log_service_pb2 import ListLogsRequest
-from perdure_server.views.details import Place, detail
+from perdure_server.views.runs.stage_page import Place, detail
 from perdure_server.web.dashboard.drawing.waterfall import Scale
-from perdure_server.web.dashboard.visit import Visit
+from perdure_server.web.dashboard.page_request import Visit
 
 _LINES_SHOWN = 100
 _PARTS = {

@@ -1,0 +1,53 @@
+"""How many runs ended, and how, over time."""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+
+from perdure._shared.enums import RunStatus
+from perdure_server.store import tables
+from perdure_server.views.reader import Look
+
+_OUTCOMES = (RunStatus.COMPLETED, RunStatus.FAILED, RunStatus.CANCELLED)
+
+
+class Slots(NamedTuple):
+    """The last of them has the present in it."""
+
+    number: int
+    seconds: int
+
+
+class Slot(NamedTuple):
+    start: float
+    completed: int
+    failed: int
+    cancelled: int
+
+
+def activity(look: Look, slots: Slots) -> list[Slot]:
+    first = (look.now // slots.seconds - slots.number + 1) * slots.seconds
+    edges = {f"edge{index}": first + index * slots.seconds for index in range(slots.number + 1)}
+    found = look.connection.execute(_counts(slots.number), {"app": look.app, **edges})
+    return sorted(Slot._make([edges[f"edge{row[0]}"], *row[1:]]) for row in found.all())
+
+
+@cache
+def _counts(slots: int) -> sa.CompoundSelect[Any]:
+    """Each slot is counted by itself. Grouping would sort all their rows, and take four times as long."""
+    run = tables.runs.c
+    counts = [sa.func.count().filter(run.status == sa.literal_column(f"'{each}'")) for each in _OUTCOMES]
+    # Written so that SQLite can't prefer an index that begins with the application to the one by time.
+    of_app = run.app.concat("") == sa.bindparam("app")
+
+    return sa.union_all(
+        *(
+            sa.select(sa.literal_column(str(index)), *counts).where(
+                run.ended_at >= sa.bindparam(f"edge{index}"),
+                run.ended_at < sa.bindparam(f"edge{index + 1}"),
+                of_app,
+            )
+            for index in range(slots)
+        )
+    )

@@ -1,0 +1,84 @@
+"""How much is waiting, and for what."""
+
+from collections import Counter
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+
+from perdure._shared.enums import StageStatus
+from perdure_server.store import tables
+from perdure_server.views.reader import Look
+
+MOST_UNSERVED = 1_000
+# No stage that waits for a worker has this handler.
+_OTHERS = ""
+_stage = tables.stages.c
+
+
+def _queues_query() -> sa.Select[*tuple[Any, ...]]:
+    # This grouping follows an index. Grouping by handler at once would sort every ready stage in memory.
+    at_limiters = (
+        sa.select(_stage.handler, sa.func.count().label("depth"), sa.func.min(_stage.ready_at).label("since"))
+        .where(_stage.app == sa.bindparam("app"), _stage.limiter >= "", _stage.ready_at.is_not(None))
+        .group_by(_stage.limiter, _stage.handler)
+        .subquery()
+        .c
+    )
+    depth, is_served = (
+        sa.func.sum(at_limiters.depth),
+        at_limiters.handler.in_(sa.bindparam("served", expanding=True)),
+    )
+    rank = sa.func.row_number().over(partition_by=is_served, order_by=(depth.desc(), at_limiters.handler))
+    listed_as = sa.case((is_served | (rank <= MOST_UNSERVED), at_limiters.handler), else_=_OTHERS)
+    queues = (
+        sa.select(
+            listed_as.label("handler"), depth.label("depth"), sa.func.min(at_limiters.since).label("since")
+        )
+        .group_by(at_limiters.handler)
+        .subquery()
+        .c
+    )
+    return sa.select(queues.handler, sa.func.sum(queues.depth), sa.func.min(queues.since)).group_by(
+        queues.handler
+    )
+
+
+_QUEUES = _queues_query()
+
+
+class QueueView(NamedTuple):
+    handler: str
+    depth: int
+    oldest_seconds: float
+    # How many serve it.
+    workers: int
+
+
+class Backlog(NamedTuple):
+    # The deepest first. A handler that is served is here even with nothing waiting.
+    queues: list[QueueView]
+    # The sum of the queues that are left out, where more than `MOST_UNSERVED` handlers have no worker.
+    others: QueueView | None
+    stalled: int
+    approvals: int
+    workers: int
+
+
+def backlog(look: Look, _request: None) -> Backlog:
+    serving = Counter(handler for worker in look.workers for handler in worker.handlers)
+    queues = {handler: QueueView(handler, 0, 0, count) for handler, count in serving.items()}
+    for handler, depth, since in look.connection.execute(_QUEUES, {"app": look.app, "served": list(serving)}):
+        queues[handler] = QueueView(handler, int(depth), max(look.now - since, 0), serving[handler])
+    others = queues.pop(_OTHERS, None)
+
+    needing = sa.select(_stage.status, sa.func.count()).where(
+        _stage.app == look.app, sa.text(tables.NEEDS_A_PERSON)
+    )
+    counts = dict(look.connection.execute(needing.group_by(_stage.status)).all())
+    return Backlog(
+        sorted(queues.values(), key=lambda queue: (-queue.depth, queue.handler)),
+        others,
+        counts.get(StageStatus.STALLED, 0),
+        counts.get(StageStatus.WAITING_FOR_APPROVAL, 0),
+        len(look.workers),
+    )

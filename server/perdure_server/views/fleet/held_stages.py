@@ -1,0 +1,52 @@
+"""The stages that policies are holding back."""
+
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from perdure_server.store import row_format, tables
+from perdure_server.store.queries import policies as stored
+from perdure_server.views.fleet.policies import held_by
+from perdure_server.views.masking.masker import Masker
+from perdure_server.views.reader import Look
+from perdure_server.views.waiting.waiting_on import Waits
+
+_MOST_PER_POLICY = 5
+_stage = tables.stages.c
+
+
+class HeldQueue(NamedTuple):
+    """Those of one handler at one limiter, with a stage that is among them and its `waiting_on`."""
+
+    handler: str
+    depth: int
+    since: float
+    run_id: str
+    position: int
+    reason: str
+
+
+def held_queues(look: Look, _request: None) -> dict[str, list[HeldQueue]]:
+    """By policy, the deepest first."""
+    names = [name for _, name, _ in stored.load(look.connection, look.app)]
+    return {name: queues for name in names if (queues := _queues_of(look, name))}
+
+
+def _queues_of(look: Look, policy_name: str) -> list[HeldQueue]:
+    query = sa.select(_stage.limiter, _stage.handler, sa.func.count(), sa.func.min(_stage.ready_at))
+    query = query.where(held_by(look, policy_name)).group_by(_stage.limiter, _stage.handler)
+    deepest = look.connection.execute(query.order_by(sa.func.count().desc()).limit(_MOST_PER_POLICY)).all()
+
+    queues = []
+    for limiter, handler, depth, since in deepest:
+        oldest = sa.select(tables.stages).where(
+            _stage.app == look.app,
+            _stage.limiter == limiter,
+            _stage.handler == handler,
+            _stage.ready_at == since,
+        )
+        row = look.connection.execute(oldest.limit(1)).one()
+        run, stage = look.run(row.run_id), row_format.to_stage(row)
+        reason = Waits(look, run, [stage], Masker.of_run(look.connection, run.id)).of(stage)
+        queues.append(HeldQueue(handler, depth, since, run.id, stage.position, reason))
+    return queues

@@ -1,0 +1,81 @@
+"""Views of policies, and of what they are holding back."""
+
+from collections.abc import Callable, Iterator
+
+import sqlalchemy as sa
+
+from perdure._shared import validation
+from perdure.v1 import policy_service_pb2 as wire
+from perdure_server.core.policies.limiter import Limiter
+from perdure_server.core.policies.rules import Policy, limiters_of, split_limiter
+from perdure_server.store import bulk, tables
+from perdure_server.store.queries import policies as stored
+from perdure_server.views.reader import Look, fitting
+
+_LIMITERS_PER_READ = 500
+_stage, _limiter = tables.stages.c, tables.limiters.c
+
+
+def list_policies(look: Look, request: wire.ListPoliciesRequest) -> wire.ListPoliciesResponse:
+    validation.check_text(request.page_token, "page_token")
+    found = [data for _, name, data in stored.load(look.connection, look.app) if name > request.page_token]
+
+    views = (_view(look, wire.Policy.FromString(data)) for data in found)
+    response = wire.ListPoliciesResponse(policies=fitting(views))
+    if len(response.policies) < len(found):
+        response.next_page_token = response.policies[-1].policy.name
+    return response
+
+
+def held_by(look: Look, policy_name: str) -> sa.ColumnElement[bool]:
+    first, end = limiters_of(policy_name)
+    return sa.and_(
+        _stage.app == look.app, _stage.limiter >= first, _stage.limiter < end, _stage.ready_at.is_not(None)
+    )
+
+
+def _view(look: Look, message: wire.Policy) -> wire.PolicyView:
+    policy = Policy(message)
+    held = look.connection.scalar(sa.select(sa.func.count()).where(held_by(look, message.name)))
+    view = wire.PolicyView(policy=message, held=held)
+    for limiter in _limiters(look, message.name):
+        view.running += len(limiter.leases) if policy.concurrency else 0
+        view.breaker_open |= limiter.is_tripped(policy)
+    return view
+
+
+def _limiters(look: Look, policy_name: str) -> Iterator[Limiter]:
+    """A policy has a limiter for each value of its label, so they are read a few at a time."""
+    first, end = limiters_of(policy_name)
+    query = sa.select(_limiter.app, _limiter.name).where(_limiter.app == look.app, _limiter.name < end)
+    query = query.order_by(_limiter.name).limit(_LIMITERS_PER_READ)
+
+    remaining = _limiter.name >= first
+    while keys := [(app, name) for app, name in look.connection.execute(query.where(remaining))]:
+        yield from stored.limiters(look.connection, keys)
+        remaining = _limiter.name > keys[-1][1]
+
+
+def why_shut(look: Look, limiter_name: str, show_time: Callable[[float], str]) -> str | None:
+    """None if the limiter has room."""
+    definitions = bulk.select(look.connection, tables.policies, [(look.app, split_limiter(limiter_name)[0])])
+    limiters = stored.limiters(look.connection, [(look.app, limiter_name)])
+    policy = Policy(wire.Policy.FromString(definitions[0][2])) if definitions else None
+    if policy is None or not limiters or limiters[0].room(policy, look.now):
+        return None
+
+    limiter = limiters[0]
+    if limiter.is_tripped(policy):
+        probe = (
+            "a probe is running"
+            if any(limiter.leases.values())
+            else f"a probe goes at {show_time(limiter.cools_at(policy))}"
+        )
+        return f"its breaker is open after {limiter.failures} failures in a row; {probe}"
+    if policy.rate is not None and limiter.start_count >= policy.rate.most:
+        until = show_time(limiter.starts[0][0] + policy.rate.per)
+        return f"its rate of {policy.rate.most} in {policy.rate.per:g} s is used up until {until}"
+    full = f"{len(limiter.leases)} running, and its concurrency is {policy.concurrency}"
+    for handler, _ in limiter.stopping.values():
+        return f"{full}; an attempt of handler {handler!r} was told to stop, and has not yet"
+    return full

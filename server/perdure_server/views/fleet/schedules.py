@@ -1,0 +1,85 @@
+"""Views of schedules and their ticks."""
+
+from itertools import islice
+
+import sqlalchemy as sa
+
+from perdure._shared import validation
+from perdure._shared.errors import InvalidRequest, NotFound
+from perdure.v1 import schedule_service_pb2 as wire
+from perdure_server.core.schedules import ticking, timing
+from perdure_server.core.schedules.ticking import Schedule
+from perdure_server.store import tables
+from perdure_server.store.queries import schedules as stored
+from perdure_server.views.reader import Look, timestamp
+
+_LARGEST_PAGE = 1_000
+_SCHEDULES_PER_PAGE = 500
+
+_column = tables.schedules.c
+
+
+def get_schedule(look: Look, request: wire.GetScheduleRequest) -> wire.GetScheduleResponse:
+    validation.check_count(request.upcoming, _LARGEST_PAGE, "upcoming")
+    schedule = _named(look, request.name)
+    times = islice(timing.times_after(schedule.timing, schedule.anchor, look.now), max(request.upcoming, 0))
+    return wire.GetScheduleResponse(
+        schedule=ticking.view(schedule), upcoming=filter(None, map(timestamp, times))
+    )
+
+
+def list_schedules(look: Look, request: wire.ListSchedulesRequest) -> wire.ListSchedulesResponse:
+    validation.check_text(request.page_token, "page_token")
+    query = sa.select(tables.schedules).where(_column.app == look.app, _column.name > request.page_token)
+    found = look.connection.execute(query.order_by(_column.name).limit(_SCHEDULES_PER_PAGE)).all()
+
+    return wire.ListSchedulesResponse(
+        schedules=[ticking.view(Schedule(*row)) for row in found],
+        next_page_token=found[-1].name if len(found) == _SCHEDULES_PER_PAGE else None,
+    )
+
+
+def first_names(look: Look, count: int) -> list[str]:
+    query = sa.select(_column.name).where(_column.app == look.app).order_by(_column.name)
+    return list(look.connection.scalars(query.limit(count)))
+
+
+def list_ticks(look: Look, request: wire.ListTicksRequest) -> wire.ListTicksResponse:
+    tick = tables.ticks.c
+    query = sa.select(tables.ticks).where(stored.of_schedule(look.app, _named(look, request.name).name))
+    if request.page_token:
+        query = query.where(sa.tuple_(tick.scheduled_for, tick.trigger_id) < _place(request.page_token))
+
+    size = min(request.page_size, _LARGEST_PAGE) if request.page_size > 0 else _LARGEST_PAGE
+    found = look.connection.execute(
+        query.order_by(tick.scheduled_for.desc(), tick.trigger_id.desc()).limit(size)
+    ).all()
+
+    response = wire.ListTicksResponse()
+    for row in found:
+        outcome = f"TICK_OUTCOME_{row.outcome}"
+        response.ticks.add(
+            scheduled_for=timestamp(row.scheduled_for), outcome=outcome, run_id=row.run_id, reason=row.reason
+        )
+    if len(found) == size:
+        response.next_page_token = f"{found[-1].scheduled_for!r} {found[-1].trigger_id}"
+    return response
+
+
+def _named(look: Look, name: str) -> Schedule:
+    validation.check_name(name, "name")
+    row = look.connection.execute(
+        sa.select(tables.schedules).where(_column.app == look.app, _column.name == name)
+    ).first()
+    if row is None:
+        raise NotFound(f"there is no schedule {name!r}")
+    return Schedule(*row)
+
+
+def _place(page_token: str) -> tuple[float, str]:
+    validation.check_text(page_token, "page_token")
+    time, _, trigger_id = page_token.partition(" ")
+    try:
+        return float(time), trigger_id
+    except ValueError:
+        raise InvalidRequest(validation.BAD_PAGE_TOKEN) from None

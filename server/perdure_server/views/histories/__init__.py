@@ -1,0 +1,1 @@
+"""Exports a run's workflow histories, so that they can be replayed."""

@@ -1,0 +1,139 @@
+"""A run's workflow histories, with placeholders for its secrets."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from perdure._shared import limits, validation
+from perdure._shared.errors import Conflict, InvalidRequest
+from perdure.v1 import run_service_pb2 as wire
+from perdure.v1.workflow_pb2 import HistoryRecord
+from perdure_server.core.model.run import Run
+from perdure_server.core.model.stage import Stage
+from perdure_server.views import stage_rows
+from perdure_server.views.histories import history_records
+from perdure_server.views.masking.masker import REDACTED, Masker, Number
+from perdure_server.views.reader import Look
+
+# Each workflow takes a few statements, so this bounds how long a page takes.
+_WORKFLOWS_PER_PAGE = 500
+
+
+class _Place(NamedTuple):
+    """Masking can make a record larger than a reply, so a page can end inside one."""
+
+    graph_version: int
+    position: int = 0
+    entries: int = 0
+    steps: int = 0
+    offset: int = 0
+    # See `history_records.keep`.
+    kept_as: int = 0
+
+
+def get_history(look: Look, request: wire.GetHistoryRequest) -> wire.GetHistoryResponse:
+    run = look.run(request.run_id)
+    start = _parse(request.page_token) if request.page_token else _Place(run.graph_version)
+    if start.graph_version != run.graph_version:
+        raise Conflict(f"the history of run {run.id} was rewritten while it was being read")
+
+    masker = None if request.unmasked else Masker.of_run(look.connection, run.id, numbered=True)
+    response, room = wire.GetHistoryResponse(), limits.REPLY_BYTES
+    data: dict[int, list[bytes]] = {}
+
+    for workflow, place, serialized in _parts(look, run, start, masker):
+        if place.position not in data and len(data) == _WORKFLOWS_PER_PAGE:
+            room = 0
+        piece = serialized[place.offset : place.offset + max(room, 0)]
+        data.setdefault(place.position, []).append(piece)
+        room -= len(piece) + 16
+        if place.offset + len(piece) < len(serialized):
+            kept_as = history_records.keep(run, workflow)
+            following = place._replace(offset=place.offset + len(piece), kept_as=kept_as)
+            response.next_page_token = " ".join(map(str, following))
+            break
+
+    for position, pieces in data.items():
+        response.pieces.add(position=position, data=b"".join(pieces))
+    return response
+
+
+def _parse(page_token: str) -> _Place:
+    if not re.fullmatch("[0-9]{1,9}( [0-9]{1,9}){5}", page_token):
+        raise InvalidRequest(validation.BAD_PAGE_TOKEN)
+    return _Place(*map(int, page_token.split()))
+
+
+def _parts(
+    look: Look, run: Run, start: _Place, masker: Masker | None
+) -> Iterator[tuple[Stage, _Place, bytes]]:
+    """Serialized messages that merge, when joined, into each workflow's history."""
+    for stage in stage_rows.each(look, run, first=start.position):
+        if stage.workflow is not None:
+            first = start if stage.position == start.position else _Place(start.graph_version, stage.position)
+            workflow = history_records.indexed(look, run, stage, first.kept_as)
+            for place, serialized in _parts_of(look, run, workflow, first, masker):
+                yield workflow, place, serialized
+
+
+def _parts_of(
+    look: Look, run: Run, stage: Stage, place: _Place, masker: Masker | None
+) -> Iterator[tuple[_Place, bytes]]:
+    assert stage.workflow is not None
+    # Code that is replayed on placeholders may publish other values than it did.
+    shows_checksums = masker is None or not masker.has_secrets
+    # It goes last, so that it is as new as the records, which may grow between pages.
+    summary = wire.WorkflowHistory(
+        stage=masker.text(stage.name) if masker else stage.name,
+        handler=stage.handler,
+        status=f"STAGE_STATUS_{stage.status}",
+        code_failed=stage.workflow.failed_at > 0,
+        replay_until=stage.workflow.consumed,
+        patches=stage.workflow.patches,
+        unmatched_names=stage.workflow.unmatched_names,
+        published=stage.workflow.published if shows_checksums else None,
+    )
+
+    for record in history_records.records(look, run, stage, place.entries, place.steps):
+        if masker is not None:
+            _mask(record, masker)
+        yield place, wire.WorkflowHistory(records=[record]).SerializeToString(deterministic=True)
+        is_step = record.HasField("step")
+        place = place._replace(entries=place.entries + (not is_step), steps=place.steps + is_step, offset=0)
+    yield place, summary.SerializeToString(deterministic=True)
+
+
+def _mask(record: HistoryRecord, masker: Masker) -> None:
+    started, ended = record.entry.started, record.entry.step_ended
+    for message, field in ((record.step, "input_json"), (started, "input_json"), (ended, "output_json")):
+        if text := getattr(message, field):
+            setattr(message, field, masker.json(text))
+
+    if record.HasField("step"):
+        record.step.stage, record.step.target = (
+            masker.text(record.step.stage),
+            masker.text(record.step.target),
+        )
+    if ended.HasField("error"):
+        ended.error.CopyFrom(masker.error(ended.error.SerializeToString()) or ended.error)
+    for key, text in list(started.values_json.items()):
+        started.values_json[key] = masker.json(text)
+    for key, text in list(started.secrets_json.items()):
+        secret = json.loads(text, parse_int=Number, parse_float=Number)
+        started.secrets_json[key] = json.dumps(_hidden(secret, masker))
+
+
+def _hidden(secret: Any, masker: Masker) -> Any:
+    """The shape of a secret, so that code can still reach into it, with nothing of its content."""
+    if isinstance(secret, dict):
+        return {masker.text(key): _hidden(value, masker) for key, value in secret.items()}
+    if isinstance(secret, list):
+        return [_hidden(value, masker) for value in secret]
+    if isinstance(secret, Number):
+        if (masked := masker.json(secret)) != secret:
+            return json.loads(masked)
+        return 1 if secret.lstrip("-").isdigit() else 1.0
+    if isinstance(secret, str):
+        return masked if (masked := masker.text(secret)) != secret else REDACTED
+    return None if secret is None else True

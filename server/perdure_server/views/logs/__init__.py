@@ -1,0 +1,1 @@
+"""Lists log lines, and lets a caller follow new ones."""

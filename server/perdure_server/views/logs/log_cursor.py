@@ -1,0 +1,73 @@
+"""Marks, which tell the log lines that were stored at some instant from those that came later.
+
+On SQLite, one writer commits lines in the order of their ids, so the last id is enough. Servers that share
+PostgreSQL make ids side by side, and a lower one can commit later. There, a mark also holds the snapshot
+that it was read in, and a recent line is judged by the transaction that wrote it.
+"""
+
+import re
+from dataclasses import dataclass
+from typing import Self
+
+import sqlalchemy as sa
+
+from perdure._shared.errors import InvalidRequest
+from perdure_server.core.ids import Ids
+from perdure_server.store import tables
+from perdure_server.views.reader import Look
+
+# A line's id is made less than this long before its commit: the database ends a frozen server's
+# transaction after 20 s. It bounds how far back a follower's query looks.
+_COMMIT_SECONDS = 60
+
+_TEXT = re.compile(r"after:([0-9a-f]{0,26})((?::[0-9]{1,10})*)")
+_log = tables.logs.c
+
+# A row holds only the low 32 bits of its transaction's number, so they are compared around that circle.
+_CIRCLE = 2**32
+_WRITTEN_BY = sa.literal_column(f"{tables.logs.name}.xmin::text::bigint", sa.BigInteger)
+
+
+@dataclass(frozen=True)
+class Mark:
+    # Every line up to this id was stored.
+    settled_id: str
+    # On PostgreSQL: no transaction from this one on had committed, and nor had those that were open.
+    next_transaction: int | None = None
+    open_transactions: tuple[int, ...] = ()
+
+    @classmethod
+    def present(cls, look: Look, run_id: str) -> Self:
+        if not _is_shared(look):
+            newest = sa.select(sa.func.max(_log.id)).where(_log.app == look.app, _log.run_id == run_id)
+            return cls(look.connection.scalar(newest) or "")
+
+        snapshot = look.connection.exec_driver_sql("SELECT txid_current_snapshot()::text").scalar_one()
+        _, following, *still_open = (int(number) % _CIRCLE for number in re.findall("[0-9]+", snapshot))
+        return cls(Ids.first_at(look.now - _COMMIT_SECONDS), following, tuple(still_open))
+
+    @classmethod
+    def parse(cls, text: str, field: str) -> Self:
+        found = _TEXT.fullmatch(text)
+        if found is None:
+            raise InvalidRequest(f"{field} must be empty, or the mark of an earlier reply")
+
+        numbers = [int(number) for number in found[2].split(":")[1:]]
+        return cls(found[1], numbers[0] if numbers else None, tuple(numbers[1:]))
+
+    def __str__(self) -> str:
+        numbers = () if self.next_transaction is None else (self.next_transaction, *self.open_transactions)
+        return ":".join(["after", self.settled_id, *map(str, numbers)])
+
+    def lacks(self, look: Look, line_id: sa.ColumnElement[str]) -> sa.ColumnElement[bool]:
+        """The condition that a line was stored after this mark."""
+        is_recent = line_id > self.settled_id
+        if self.next_transaction is None or not _is_shared(look):
+            return is_recent
+
+        began_later = (_WRITTEN_BY - self.next_transaction + _CIRCLE) % _CIRCLE < _CIRCLE // 2
+        return is_recent & (began_later | _WRITTEN_BY.in_(self.open_transactions))
+
+
+def _is_shared(look: Look) -> bool:
+    return look.connection.dialect.name == "postgresql"

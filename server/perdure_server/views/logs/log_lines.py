@@ -1,0 +1,109 @@
+"""Views of log lines."""
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import sqlalchemy as sa
+
+from perdure._shared import validation
+from perdure._shared.errors import InvalidRequest, NotFound
+from perdure.v1 import log_service_pb2 as wire
+from perdure_server.core.model.run import Run
+from perdure_server.store import tables
+from perdure_server.views import stage_rows
+from perdure_server.views.batches import WideTable
+from perdure_server.views.logs.log_cursor import Mark
+from perdure_server.views.masking.masker import Masker
+from perdure_server.views.reader import Look, fitting, timestamp
+
+_LARGEST_PAGE = 1_000
+_log, _stage = tables.logs.c, tables.stages.c
+_LINES = WideTable(tables.logs, "labels", "message")
+
+
+def list_logs(look: Look, request: wire.ListLogsRequest) -> wire.ListLogsResponse:
+    if request.run_id and request.labels:
+        raise InvalidRequest("labels select among the lines outside runs: leave out run_id, or labels")
+    if request.stage and not request.run_id:
+        raise InvalidRequest("stage needs a run_id")
+
+    run = look.run(request.run_id) if request.run_id else None
+    run_id = run.id if run else ""
+    query = _LINES.query.where(_log.app == look.app, _log.run_id == run_id, _log.level >= request.level)
+
+    if request.stage:
+        query = query.where(_log.position.in_(_positions_of(look, run_id, request.stage)))
+    query, line_id = _with_labels(query, look.app, dict(request.labels))
+    # Of two bounds on the same side, SQLite seeks to the first. A token is nearer to the page than a mark is.
+    query = _from_token(query, line_id, request)
+    if request.after_mark:
+        query = query.where(Mark.parse(request.after_mark, "after_mark").lacks(look, line_id))
+    if request.until_mark:
+        query = query.where(~Mark.parse(request.until_mark, "until_mark").lacks(look, line_id))
+
+    size = min(request.page_size, _LARGEST_PAGE) if request.page_size > 0 else _LARGEST_PAGE
+    lines = look.connection.execute(query.limit(size + 1)).all()
+
+    masker = Masker.of_run(look.connection, run_id)
+    response = wire.ListLogsResponse(
+        entries=fitting(_entries(look, run, lines[:size], masker)),
+        mark=str(Mark.present(look, run_id)),
+        run_ended=run is not None and run.status.is_terminal,
+    )
+    if len(response.entries) < len(lines):
+        response.next_page_token = lines[len(response.entries) - 1].id
+    return response
+
+
+def _from_token(
+    query: sa.Select[Any], line_id: sa.ColumnElement[str], request: wire.ListLogsRequest
+) -> sa.Select[Any]:
+    validation.check_text(request.page_token, "page_token")
+    if token := request.page_token:
+        query = query.where(line_id < token if request.newest_first else line_id > token)
+    return query.order_by(line_id.desc() if request.newest_first else line_id)
+
+
+def _with_labels(
+    query: sa.Select[Any], app: str, labels: dict[str, str]
+) -> tuple[sa.Select[Any], sa.ColumnElement[str]]:
+    """Narrow `query` to lines that have all of `labels`. Also return the id column to page and order by.
+
+    That is the first label's, so that its index drives the query and a page costs no more than its rows.
+    """
+    validation.check_labels(labels)
+    order_by: sa.ColumnElement[str] = _log.id
+    for index, (key, value) in enumerate(sorted(labels.items())):
+        label = tables.labels.alias().c
+        match = (label.app == app, label.kind == "log", label.key == key, label.value == value)
+        if index == 0:
+            query, order_by = query.where(*match, label.owner_id == _log.id), label.owner_id
+        else:
+            query = query.where(sa.exists().where(*match, label.owner_id == _log.id))
+    return query, order_by
+
+
+def _positions_of(look: Look, run_id: str, name: str) -> list[int]:
+    """A name has several if a rerun removed its stage and it was appended again."""
+    validation.check_text(name, "stage")
+    query = sa.select(_stage.position).where(_stage.run_id == run_id, _stage.name == name)
+    positions = list(look.connection.scalars(query))
+    if not positions:
+        raise NotFound(f"run {run_id} has no stage {name!r}")
+    return positions
+
+
+def _entries(look: Look, run: Run | None, lines: Sequence[Any], masker: Masker) -> Iterator[wire.LogEntry]:
+    names = stage_rows.names(look, run, {line.position for line in lines}) if run else {}
+    for batch in _LINES.batches(look.connection, lines):
+        for _, run_id, _, position, attempt, time, level, labels, message, _ in batch:
+            yield wire.LogEntry(
+                time=timestamp(time),
+                level=level,
+                message=masker.text(message.decode()),
+                labels=masker.labels(json.loads(labels).items()),
+                run_id=run_id,
+                stage=names.get(position, ""),
+                attempt=attempt,
+            )

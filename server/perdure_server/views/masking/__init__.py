@@ -1,0 +1,1 @@
+"""Replaces a run's secrets with a placeholder in everything that is shown."""

@@ -1,0 +1,148 @@
+"""A run at a glance: a bounded number of its stages, each in brief, and counts of the others."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import sqlalchemy as sa
+
+from perdure._shared import limits, validation
+from perdure._shared.enums import StageStatus
+from perdure.v1 import outline_service_pb2 as wire
+from perdure.v1 import run_pb2
+from perdure_server.core.model.run import Run
+from perdure_server.core.model.stage import Stage
+from perdure_server.core.payloads import Payload, PayloadKey
+from perdure_server.store import tables
+from perdure_server.store.queries import reads
+from perdure_server.views import stage_rows
+from perdure_server.views.batches import batched
+from perdure_server.views.fleet import policies
+from perdure_server.views.masking.masker import Masker
+from perdure_server.views.reader import Look, fitting, timestamp
+from perdure_server.views.runs import outline_selection, run_views
+from perdure_server.views.stage_rows import present_in
+from perdure_server.views.waiting.waiting_on import Waits
+
+_DEFAULT_STAGES = 50
+_MOST_STAGES = 500
+_STAGES_PER_PAGE = 2_000
+_VALUES_SHOWN = 20
+
+_PREVIEW_LENGTH = 200
+# A payload must be masked whole before it is cut, so a larger one is not read at all.
+_PREVIEWED_BYTES = 16 * limits.KIB
+
+_stage = tables.stages.c
+
+
+def get_outline(look: Look, request: wire.GetOutlineRequest) -> wire.GetOutlineResponse:
+    run = look.run(request.run_id)
+    masker = Masker.of_run(look.connection, run.id)
+    first = validation.page_number(request.page_token)
+    room = min(request.max_stages, _MOST_STAGES) if request.max_stages > 0 else _DEFAULT_STAGES
+
+    if request.page_token:
+        return _with_page(wire.GetOutlineResponse(), look, run, first, masker)
+
+    by_status = outline_selection.tallies(look, run)
+    response = _heading(look, run, masker)
+    response.totals.extend(_count(status, tally.total) for status, tally in by_status.items())
+    if request.every_stage or sum(tally.total for tally in by_status.values()) <= room:
+        return _with_page(response, look, run, first, masker)
+
+    chosen = outline_selection.most_telling(look, run, by_status, room)
+    for stages in stage_rows.at_positions(look, run, chosen):
+        response.stages.extend(_outlines(look, run, stages, masker))
+    response.left_out.extend(_left_out(look, run, dict(zip(sorted(chosen), response.stages, strict=True))))
+    return response
+
+
+def _heading(look: Look, run: Run, masker: Masker) -> wire.GetOutlineResponse:
+    head = run_views.head(look, run, masker)
+    values = head.values_json
+    return wire.GetOutlineResponse(
+        run=head.run,
+        value_previews={key: _cut(values[key]) for key in sorted(values)[:_VALUES_SHOWN]},
+        value_count=len(values),
+        unread_signals=list(dict.fromkeys(signal.name for signal in head.unread_signals)),
+    )
+
+
+def _with_page(
+    response: wire.GetOutlineResponse, look: Look, run: Run, first: int, masker: Masker
+) -> wire.GetOutlineResponse:
+    positions = stage_rows.positions(look, run, _STAGES_PER_PAGE + 1, _stage.position >= first)
+    on_page = _stage.position <= max(positions[:_STAGES_PER_PAGE], default=-1)
+    found = stage_rows.batches(look, run, on_page, first=first)
+    outlines = (outline for stages in found for outline in _outlines(look, run, stages, masker))
+
+    response.stages.extend(fitting(outlines, limits.REPLY_BYTES - response.ByteSize()))
+    if len(response.stages) < len(positions):
+        response.next_page_token = str(positions[len(response.stages)])
+    return response
+
+
+def _left_out(look: Look, run: Run, shown: Mapping[int, wire.StageOutline]) -> Iterator[wire.StageCount]:
+    names = {position: outline.name for position, outline in shown.items()}
+    query = sa.select(_stage.parent, _stage.status, sa.func.count()).where(
+        present_in(run),
+        _stage.position.not_in(list(names)),
+        _stage.parent.is_(None) | _stage.parent.in_(list(names)),
+    )
+    for parent, status, count in look.connection.execute(query.group_by(_stage.parent, _stage.status)):
+        yield _count(status, count, names.get(parent, ""))
+
+
+def _count(status: str, count: int, appended_by: str = "") -> wire.StageCount:
+    return wire.StageCount(status=f"STAGE_STATUS_{status}", count=count, appended_by=appended_by)
+
+
+def _outlines(look: Look, run: Run, stages: Sequence[Stage], masker: Masker) -> Iterator[wire.StageOutline]:
+    waits = Waits(look, run, stages, masker)
+    previews = _previews(look, run, stages, masker)
+    parents = stage_rows.names(look, run, {stage.parent for stage in stages if stage.parent is not None})
+    limiters = {stage.limiter for stage in stages if stage.limiter}
+    shut_limiters = {limiter for limiter in limiters if policies.why_shut(look, limiter, str)}
+
+    for stage in stages:
+        is_ready = stage.status is StageStatus.READY
+        yield wire.StageOutline(
+            name=stage.name,
+            handler=stage.handler,
+            status=f"STAGE_STATUS_{stage.status}",
+            waiting_on=waits.of(stage),
+            appended_by=parents.get(stage.parent),
+            attempt_count=stage.attempt_count,
+            error=_brief_error(masker.error(stage.error)),
+            output_preview=previews.get((run.id, stage.position, Payload.OUTPUT.value)),
+            progress_preview=previews.get((run.id, stage.position, Payload.PROGRESS.value)),
+            began_at=timestamp(stage.began_at),
+            ended_at=timestamp(stage.ended_at),
+            signal=stage.signal,
+            workflow=stage.is_workflow,
+            in_workflow=stage.in_workflow,
+            unserved=is_ready and stage.handler not in look.served,
+            held=is_ready and stage.limiter in shut_limiters,
+        )
+
+
+def _previews(look: Look, run: Run, stages: Sequence[Stage], masker: Masker) -> dict[PayloadKey, str]:
+    sizes = {
+        (run.id, stage.position, kind.value): size
+        for stage in stages
+        for kind, size in ((Payload.OUTPUT, stage.output_size), (Payload.PROGRESS, stage.progress_size))
+        if size
+    }
+    previews = {key: f"({size // limits.KIB:,} KiB)" for key, size in sizes.items()}
+    for keys in batched((key for key, size in sizes.items() if size <= _PREVIEWED_BYTES), sizes.__getitem__):
+        previews |= {
+            key: _cut(masker.json(text)) for key, text in reads.payloads(look.connection, keys).items()
+        }
+    return previews
+
+
+def _brief_error(error: run_pb2.Error | None) -> run_pb2.Error | None:
+    return None if error is None else run_pb2.Error(code=error.code, message=_cut(error.message))
+
+
+def _cut(text: str) -> str:
+    return text if len(text) <= _PREVIEW_LENGTH else text[:_PREVIEW_LENGTH] + "..."

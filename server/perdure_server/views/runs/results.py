@@ -1,0 +1,28 @@
+"""The result of a run, where it is too large for the commit loop to hand out."""
+
+from perdure._shared.enums import RunStatus
+from perdure.v1.run_service_pb2 import GetResultResponse
+from perdure_server.core import hints
+from perdure_server.core.payloads import Payload
+from perdure_server.store.queries import reads
+from perdure_server.views.reader import Look
+from perdure_server.views.runs import run_views
+
+
+def get_result(look: Look, run_id: str) -> GetResultResponse:
+    """The run may have been rerun since it ended. The caller then sees an open run, and asks again."""
+    run = look.run(run_id)
+    if run.status is RunStatus.FAILED:
+        failed = run_views.summary(look, run)
+        return GetResultResponse(status=failed.status, failed_stage=failed.failed_stage, error=failed.error)
+    if run.status is not RunStatus.COMPLETED:
+        return response(run.status, "")
+
+    key = (run.id, run.result_position, Payload.OUTPUT.value)
+    return response(run.status, reads.payloads(look.connection, [key])[key])
+
+
+def response(status: RunStatus, output_json: str) -> GetResultResponse:
+    return GetResultResponse(
+        status=f"RUN_STATUS_{status}", output_json=output_json, output_hints=hints.of(output_json)
+    )

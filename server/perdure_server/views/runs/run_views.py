@@ -1,0 +1,103 @@
+"""Views of whole runs."""
+
+from perdure._shared import limits, validation
+from perdure.v1 import run_pb2
+from perdure.v1 import run_service_pb2 as wire
+from perdure_server.core.attempts import failures
+from perdure_server.core.model.run import Run
+from perdure_server.core.model.stage import Stage
+from perdure_server.core.payloads import Payload
+from perdure_server.store.queries import reads
+from perdure_server.views import stage_rows
+from perdure_server.views.masking.masker import REDACTED_JSON, Masker
+from perdure_server.views.reader import Look, timestamp
+from perdure_server.views.runs import signals, stage_views
+from perdure_server.views.waiting import waiting_on
+
+# A small stage takes several times its bytes in memory, and a page holds a reader until it is done.
+_STAGES_PER_PAGE = 5_000
+
+
+def get_run(look: Look, request: wire.GetRunRequest) -> wire.GetRunResponse:
+    run = look.run(request.run_id)
+    masker = Masker.of_run(look.connection, run.id)
+    response = (
+        wire.GetRunResponse(run=_from_row(look, run, masker))
+        if request.page_token
+        else head(look, run, masker)
+    )
+
+    first = validation.page_number(request.page_token)
+    room = limits.REPLY_BYTES - response.ByteSize()
+    for view in stage_views.from_position(look, run, first, masker):
+        if (room := room - view.ByteSize() - 8) < 0 or len(response.stages) == _STAGES_PER_PAGE:
+            response.next_page_token = str(view.position)
+            break
+        response.stages.append(view)
+
+    # This sentence takes a scan of the run's stages, which would make a run of many pages cost their square.
+    if request.page_token and not response.next_page_token:
+        response.run.waiting_on = waiting_on.of_run(look, run)
+    return response
+
+
+def head(look: Look, run: Run, masker: Masker) -> wire.GetRunResponse:
+    """All of a run but its stages."""
+    reads.fill_context(look.connection, [run])
+    values = {key: masker.json(text) for key, text in run.context.values.items()}
+    secrets = {key: REDACTED_JSON for key, text in run.context.secrets.items() if text}
+    return wire.GetRunResponse(
+        run=summary(look, run, masker),
+        values_json=values | secrets,
+        unread_signals=signals.unread(look, run, masker),
+    )
+
+
+def get_head(look: Look, run_id: str) -> wire.GetRunResponse:
+    run = look.run(run_id)
+    return head(look, run, Masker.of_run(look.connection, run.id))
+
+
+def get_summary(look: Look, run_id: str) -> run_pb2.RunSummary:
+    return summary(look, look.run(run_id))
+
+
+def summary(look: Look, run: Run, masker: Masker | None = None) -> run_pb2.RunSummary:
+    view = _from_row(look, run, masker)
+    view.waiting_on = waiting_on.of_run(look, run)
+    return view
+
+
+def _from_row(look: Look, run: Run, masker: Masker | None) -> run_pb2.RunSummary:
+    """A summary without `waiting_on`."""
+    view = run_pb2.RunSummary(
+        id=run.id,
+        name=run.name,
+        status=f"RUN_STATUS_{run.status}",
+        version=run.version,
+        schedule=run.schedule,
+        scheduled_for=timestamp(run.scheduled_for),
+        unread_signal_count=run.unread_count,
+        created_at=timestamp(run.created_at),
+        ended_at=timestamp(run.ended_at),
+        stage_count=run.stage_count,
+        open_stage_count=run.open_count,
+    )
+    if not run.labels and not run.idempotency_key and run.failed_position is None:
+        return view
+
+    masker = masker or Masker.of_run(look.connection, run.id)
+    view.idempotency_key = masker.text(run.idempotency_key or "")
+    view.labels.update(masker.labels(run.labels.items()))
+    if run.failed_position is not None:
+        failed = stage_rows.at_position(look, run, run.failed_position)
+        error = _whole_error(look, run, failed)
+        view.MergeFrom(run_pb2.RunSummary(failed_stage=failed.name, error=masker.error(error)))
+    return view
+
+
+def _whole_error(look: Look, run: Run, stage: Stage) -> bytes | None:
+    if not (stage.error and stage.error_size):
+        return stage.error
+    key = (run.id, stage.position, Payload.ERROR.value)
+    return failures.from_payload(reads.payloads(look.connection, [key])[key]).SerializeToString()

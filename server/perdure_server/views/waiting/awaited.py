@@ -1,0 +1,84 @@
+"""Finds the stages that other stages are waiting for: how many for each, and the first few by name."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from perdure._shared.enums import StageStatus
+from perdure_server.core.model.run import Run
+from perdure_server.core.model.stage import Stage
+from perdure_server.store import tables
+from perdure_server.views import stage_rows
+from perdure_server.views.reader import Look
+
+_NAMES_SHOWN = 3
+_STATUSES = dict(StageStatus.__members__)
+_column = tables.stages.c
+_IS_UNSETTLED = sa.not_(_column.settled)
+
+
+class Named(NamedTuple):
+    name: str
+    status: StageStatus
+    handler: str
+
+
+class Awaited(NamedTuple):
+    first: list[Named]
+    total: int
+
+
+def awaited_by(look: Look, run: Run, stages: Sequence[Stage]) -> dict[int, Awaited]:
+    """By position: the unsettled prerequisites of each PENDING stage, and the unsettled steps of each SUSPENDED one."""
+    pending = [each for each in stages if each.status is StageStatus.PENDING and each.stop_reason is None]
+    statuses = _unsettled_statuses(look, run, pending)
+    awaited = {stage.position: _prerequisites(stage, statuses) for stage in pending}
+    awaited |= _steps(look, run, [each.position for each in stages if each.status is StageStatus.SUSPENDED])
+
+    shown = {position for positions in awaited.values() for position in positions[:_NAMES_SHOWN]}
+    query = sa.select(_column.position, _column.name, _column.status, _column.handler)
+    named = {
+        position: Named(name, _STATUSES[status], handler)
+        for some in stage_rows.among(shown)
+        for position, name, status, handler in look.connection.execute(
+            query.where(_column.run_id == run.id, some)
+        )
+    }
+    return {
+        waiter: Awaited([named[position] for position in positions[:_NAMES_SHOWN]], len(positions))
+        for waiter, positions in awaited.items()
+    }
+
+
+def _unsettled_statuses(look: Look, run: Run, pending: Sequence[Stage]) -> dict[int, StageStatus]:
+    wanted = {each for stage in pending for each in stage.waits_for}
+    wanted.update(stage.parent for stage in pending if stage.parent is not None)
+    query = sa.select(_column.position, _column.status).where(_column.run_id == run.id, _IS_UNSETTLED)
+    return {
+        position: _STATUSES[status]
+        for some in stage_rows.among(wanted)
+        for position, status in look.connection.execute(query.where(some)).all()
+    }
+
+
+def _prerequisites(stage: Stage, unsettled: Mapping[int, StageStatus]) -> list[int]:
+    if stage.parent is not None and not stage.spawned and not unsettled[stage.parent].is_terminal:
+        return [stage.parent]
+
+    positions = [position for position in stage.waits_for if position in unsettled]
+    if stage.in_sequence:
+        return positions
+    return [each for each in positions if unsettled[each] is not StageStatus.SKIPPED] or positions
+
+
+def _steps(look: Look, run: Run, workflows: Sequence[int]) -> dict[int, list[int]]:
+    steps = defaultdict(list)
+    if workflows:
+        query = sa.select(_column.parent, _column.position).where(
+            stage_rows.present_in(run), stage_rows.children_of(*workflows), _IS_UNSETTLED
+        )
+        for parent, position in look.connection.execute(query.order_by(_column.parent, _column.position)):
+            steps[parent].append(position)
+    return steps

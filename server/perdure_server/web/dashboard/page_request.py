@@ -1,0 +1,84 @@
+"""One request to the dashboard, by someone who has been let in."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+from urllib.parse import quote, urlencode
+
+from google.protobuf.message import Message
+from starlette.datastructures import QueryParams
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, RedirectResponse, Response
+
+from perdure._shared.errors import InvalidRequest
+from perdure_server.rpc import services
+from perdure_server.rpc.access import VIEWERS, Caller
+from perdure_server.rpc.backend import Backend
+from perdure_server.views.reader import Look
+from perdure_server.web.dashboard.templating import TEMPLATES
+
+Asked = TypeVar("Asked")
+View = TypeVar("View")
+
+
+def link(path: str, **parameters: Any) -> str:
+    """Parameters that are None or empty are left out."""
+    query = urlencode(
+        {name: value for name, value in parameters.items() if value not in (None, "")}, doseq=True
+    )
+    return f"{path}?{query}" if query else path
+
+
+def go_to(url: str) -> Response:
+    return RedirectResponse(url, 303)
+
+
+@dataclass
+class Visit:
+    request: Request
+    backend: Backend
+    # None until it is known who is there.
+    caller: Caller | None = None
+    is_signed_in: bool = False
+    form: QueryParams | None = None
+
+    @property
+    def query(self) -> QueryParams:
+        return self.request.query_params
+
+    @property
+    def run_id(self) -> str:
+        return str(self.request.path_params["run_id"])
+
+    def number(self, name: str) -> int | None:
+        text = str(self.request.path_params.get(name) or self.query.get(name, ""))
+        if text and not (text.isascii() and text.isdigit() and len(text) < 10):
+            raise InvalidRequest(f"{name} must be a whole number, of at most nine digits")
+        return int(text) if text else None
+
+    def here(self, **changes: Any) -> str:
+        """This page's URL, with some parameters changed."""
+        kept = {name: self.query.getlist(name) for name in self.query if name != "done"}
+        return link(quote(self.request.scope["path"]), **(kept | changes))
+
+    def may(self, method: str) -> bool:
+        return self.caller is not None and self.caller.role in services.METHODS[method].roles
+
+    def require(self, method: str) -> None:
+        assert self.caller is not None
+        self.caller.require(services.METHODS[method].roles, method)
+
+    async def call(self, method: str, request: Message) -> Any:
+        assert self.caller is not None
+        return await services.call(self.backend, self.caller, method, request)
+
+    async def view(self, read: Callable[[Look, Asked], View], asked: Asked) -> View:
+        assert self.caller is not None
+        self.caller.require(VIEWERS, "the dashboard")
+        return await self.backend.view(self.caller, read, asked)
+
+    async def page(self, template: str, status: int = 200, /, **shown: Any) -> Response:
+        """It is rendered on a thread, so that the workers' calls go on meanwhile."""
+        shown |= {"visit": self, "now": self.backend.writer.now(), "link": link}
+        return HTMLResponse(await asyncio.to_thread(TEMPLATES.get_template(template).render, shown), status)
