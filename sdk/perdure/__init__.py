@@ -5,9 +5,9 @@ import logging
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from perdure._app import App
-from perdure._client.awaiting import AsyncClient
-from perdure._client.blocking import Client
+from perdure._app.app import App
+from perdure._client.async_client import AsyncClient
+from perdure._client.client import Client
 from perdure._client.keys import KeyView, NewKey
 from perdure._client.policies import Breaker, Policy, PolicyView, Rate
 from perdure._client.run import AsyncRun, Run
@@ -24,10 +24,12 @@ from perdure._client.views import (
     StageView,
     WorkerView,
 )
-from perdure._embedded import embedded
-from perdure._handler import Handler
-from perdure._options import AwaitApproval, Poll, Retry
-from perdure._pipeline import Pipeline, Stage
+from perdure._context.cancellation import CancellationToken
+from perdure._context.context import Context
+from perdure._definitions.handler import Handler
+from perdure._definitions.options import AwaitApproval, Poll, Retry
+from perdure._definitions.pipeline import Pipeline, Stage
+from perdure._local.embedded import embedded
 from perdure._shared.enums import (
     AttemptOutcome,
     CancelReason,
@@ -52,8 +54,6 @@ from perdure._shared.errors import (
     Unauthorized,
     Unavailable,
 )
-from perdure._worker.cancellation import CancellationToken
-from perdure._worker.context import Context
 from perdure._worker.worker import Worker
 from perdure._workflow.api import workflow
 

@@ -10,7 +10,7 @@ import pytest
 
 from lib.processes import Server, wait_until
 from perdure import App, Client, Context, Pipeline, Policy, Stage, Worker
-from perdure._background import in_background
+from perdure._util.background import in_background
 from perdure.v1 import worker_service_pb2 as wire
 from tests.support.cluster import Cluster, outcomes, stage_when
 

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from lib import processes
 from lib.processes import PERDURE, wait_until
 from perdure import App, Client, Conflict, RunStatus, Worker
-from perdure._background import in_background
+from perdure._util.background import in_background
 from tests.support.raw import Raw
 
 ROOT = Path(__file__).parents[2]

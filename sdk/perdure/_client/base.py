@@ -5,14 +5,14 @@ from datetime import datetime
 from typing import Any, ClassVar, Unpack
 
 from perdure._client import starting, views
-from perdure._client.driving import Call, Driven, Steps, operation, pages
+from perdure._client.drivers import Call, Driven, Steps, operation, pages
 from perdure._client.logs import LogReader
-from perdure._client.requests import request_id
+from perdure._client.request_ids import request_id
 from perdure._client.run import BaseRun
 from perdure._client.starting import StartOptions
-from perdure._handler import Handler
-from perdure._options import Duration, aware, names, seconds
-from perdure._pipeline import HandlerOrName, Pipeline, sendable_labels
+from perdure._definitions.handler import Handler
+from perdure._definitions.options import Duration, aware, names, seconds
+from perdure._definitions.pipeline import HandlerOrName, Pipeline, sendable_labels
 from perdure._rpc.transport import Connection
 from perdure._shared import limits, truncation, validation
 from perdure._shared.endpoints import Addresses, Endpoints, Tls

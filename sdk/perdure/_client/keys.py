@@ -4,8 +4,8 @@ import builtins
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
-from perdure._client.driving import Awaiting, Blocking, Call, Part, Steps, operation, pages
-from perdure._client.requests import request_id
+from perdure._client.drivers import Awaiting, Blocking, Call, Part, Steps, operation, pages
+from perdure._client.request_ids import request_id
 from perdure._shared import validation
 from perdure._shared.api_keys import new_key
 from perdure._shared.enums import Role

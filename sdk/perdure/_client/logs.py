@@ -3,8 +3,8 @@
 from collections.abc import AsyncIterator, Iterator, Mapping
 
 from perdure._client import views
-from perdure._client.driving import Awaiting, Blocking, Call, Pause, Steps
-from perdure._pipeline import sendable_labels
+from perdure._client.drivers import Awaiting, Blocking, Call, Pause, Steps
+from perdure._definitions.pipeline import sendable_labels
 from perdure._shared import validation
 from perdure._shared.errors import InvalidRequest, Unavailable
 from perdure._shared.log_levels import wire_level

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from perdure._client.driving import Awaiting, Blocking, Call, Part, Steps, operation, pages
-from perdure._client.requests import request_id
-from perdure._options import Duration, Retry, attempt_options, seconds, whole_number
-from perdure._pipeline import HandlerOrName, handler_name, sendable_labels
+from perdure._client.drivers import Awaiting, Blocking, Call, Part, Steps, operation, pages
+from perdure._client.request_ids import request_id
+from perdure._definitions.options import Duration, Retry, attempt_options, seconds, whole_number
+from perdure._definitions.pipeline import HandlerOrName, handler_name, sendable_labels
 from perdure._shared import validation
 from perdure._shared.errors import InvalidRequest, NotFound
 from perdure.v1 import pipeline_pb2

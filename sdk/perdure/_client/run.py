@@ -8,13 +8,13 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from google.protobuf.json_format import MessageToDict
 
 from perdure._client import views
-from perdure._client.driving import Awaiting, Blocking, Call, Driven, Pause, Steps, operation, pages
+from perdure._client.drivers import Awaiting, Blocking, Call, Driven, Pause, Steps, operation, pages
 from perdure._client.logs import LogReader
-from perdure._client.requests import request_id
-from perdure._handler import Handler
-from perdure._options import Duration, seconds
+from perdure._client.request_ids import request_id
+from perdure._definitions.handler import Handler
+from perdure._definitions.options import Duration, seconds
+from perdure._definitions.pipeline import Stage, stage_messages
 from perdure._payloads.codec import PLAIN
-from perdure._pipeline import Stage, stage_messages
 from perdure._shared import truncation, validation
 from perdure._shared.enums import RunStatus, SignalResult
 from perdure._shared.errors import InvalidRequest, PerdureError, RunCancelled, RunFailed, Unavailable

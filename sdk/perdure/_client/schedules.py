@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, Literal
 
-from perdure._client.driving import Awaiting, Blocking, Call, Part, Steps, operation, pages
-from perdure._client.requests import request_id
+from perdure._client.drivers import Awaiting, Blocking, Call, Part, Steps, operation, pages
+from perdure._client.request_ids import request_id
 from perdure._client.run import AsyncRun, Run
 from perdure._client.starting import as_pipeline
-from perdure._options import Duration, aware, optional_seconds, whole_number
-from perdure._pipeline import HandlerOrName, Pipeline, pipeline_message
+from perdure._definitions.options import Duration, aware, optional_seconds, whole_number
+from perdure._definitions.pipeline import HandlerOrName, Pipeline, pipeline_message
 from perdure._shared import validation
 from perdure._shared.enums import TickOutcome
 from perdure._shared.errors import InvalidRequest

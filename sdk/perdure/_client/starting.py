@@ -3,14 +3,14 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypedDict, Unpack
 
-from perdure._client.driving import Call, Steps
-from perdure._client.requests import request_id
-from perdure._options import Duration, optional_seconds
-from perdure._pipeline import HandlerOrName, Pipeline, handler_name, pipeline_message
+from perdure._client.drivers import Call, Steps
+from perdure._client.request_ids import request_id
+from perdure._definitions.options import Duration, optional_seconds
+from perdure._definitions.pipeline import HandlerOrName, Pipeline, handler_name, pipeline_message
 from perdure._shared import limits, validation
 from perdure._shared.errors import InvalidRequest, PerdureError
 from perdure._shared.status_codes import error_of
-from perdure._tracing import start_span
+from perdure._util.tracing import start_span
 from perdure.v1 import run_service_pb2 as wire
 
 

@@ -5,12 +5,12 @@ from functools import cache, cached_property, lru_cache
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from perdure._payloads.messages import QUOTED_VALUE
+from perdure._payloads.errors import QUOTED_VALUE
 from perdure._shared import limits, truncation, validation
 
 if TYPE_CHECKING:
-    from perdure._payloads.origins import Origins
-    from perdure._payloads.unmatched import Unmatched
+    from perdure._payloads.decode.unmatched import Unmatched
+    from perdure._payloads.hint_tracking import Origins
 
 
 @cache
@@ -70,7 +70,7 @@ class Codec:
         if self._annotation is None or not self._annotation.root.has_records:
             return ()
 
-        from perdure._payloads import unmatched
+        from perdure._payloads.decode import unmatched
 
         return unmatched.find(value, *payload, self._annotation)
 

@@ -6,13 +6,15 @@ from typing import Any
 
 import pydantic
 
-from perdure._payloads import restoring, shapes, writing
+from perdure._payloads import shapes
 from perdure._payloads.annotations import Annotation, annotation_of
-from perdure._payloads.describing import SECRETS, Description, Doubt
-from perdure._payloads.messages import Unfit, path
-from perdure._payloads.origins import Origins
-from perdure._payloads.restoring import Restoration
-from perdure._payloads.trials import Trial
+from perdure._payloads.decode import restoring
+from perdure._payloads.decode.restoring import Restoration
+from perdure._payloads.encode import writing
+from perdure._payloads.encode.describing import SECRETS, Description, Doubt
+from perdure._payloads.encode.round_trip import Trial
+from perdure._payloads.errors import Unfit, path
+from perdure._payloads.hint_tracking import Origins
 from perdure._shared import validation
 from perdure._shared.errors import InvalidRequest
 

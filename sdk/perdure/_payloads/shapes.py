@@ -18,7 +18,7 @@ from uuid import UUID
 import pydantic
 import pydantic_core
 
-from perdure._payloads.messages import Unfit
+from perdure._payloads.errors import Unfit
 
 # Hints that begin otherwise come from another SDK, and are ignored.
 _FORMAT = "py1"

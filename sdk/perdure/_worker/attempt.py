@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from math import inf
 
+from perdure._context.cancellation import CancellationToken
+from perdure._context.outbox import Outbox
 from perdure._shared.enums import CancelReason, ErrorCode
-from perdure._worker.cancellation import CancellationToken
-from perdure._worker.outbox import Outbox
 from perdure.v1 import worker_service_pb2 as wire
 
 

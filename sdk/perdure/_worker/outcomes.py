@@ -6,13 +6,13 @@ import traceback
 from collections.abc import Sequence
 from typing import Any
 
-from perdure._options import AwaitApproval, approval_message, optional_seconds
+from perdure._context.context import Context
+from perdure._context.outbox import RESULT_BYTES
+from perdure._definitions.options import AwaitApproval, approval_message, optional_seconds
 from perdure._payloads.codec import PLAIN, Codec, without_shortened_values
 from perdure._shared import limits, truncation, validation
 from perdure._shared.enums import ErrorCode
 from perdure._shared.errors import Failure, InvalidRequest, TooLarge, Unavailable, UnfitInput, type_name
-from perdure._worker.context import Context
-from perdure._worker.outbox import RESULT_BYTES
 from perdure.v1 import worker_service_pb2 as wire
 
 _FRAMES = 30

@@ -10,24 +10,24 @@ from concurrent.futures import Future
 from contextlib import AsyncExitStack
 from typing import Self
 
-from perdure._app import App
-from perdure._options import Duration, seconds, whole_number
+from perdure._app.app import App
+from perdure._definitions.options import Duration, seconds, whole_number
 from perdure._rpc.transport import Connection
 from perdure._shared import limits, validation
 from perdure._shared.auto_reset_event import AutoResetEvent
 from perdure._shared.endpoints import Addresses, Endpoints, Tls
 from perdure._shared.enums import CancelReason
 from perdure._shared.errors import InvalidRequest
+from perdure._util.worker_log import log
 from perdure._worker.attempt import Attempt, released
-from perdure._worker.keeper import Keeper
-from perdure._worker.leasing import Leaser
-from perdure._worker.log import log
-from perdure._worker.renewing import Renewer
-from perdure._worker.reporting import Reporter
-from perdure._worker.running import Runner
-from perdure._worker.served import open_app
+from perdure._worker.handlers.runner import Runner
+from perdure._worker.leases.backup_renewer import Keeper
+from perdure._worker.leases.leaser import Leaser
+from perdure._worker.leases.renewer import Renewer
+from perdure._worker.leases.reporter import Reporter
+from perdure._worker.served_app import open_app
 from perdure._worker.slots import Claim, Slots
-from perdure._worker.turns import Turns
+from perdure._worker.workflows.turns import Turns
 from perdure.v1.worker_service_pb2 import Task
 
 # After the drain: the time for handlers to heed their tokens, and then for the server to take them back.

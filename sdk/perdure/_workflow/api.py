@@ -9,15 +9,15 @@ from uuid import UUID
 
 from perdure._client.starting import as_pipeline
 from perdure._client.views import DecisionView
-from perdure._handler import Handler, StepOptions
-from perdure._options import Duration, optional_seconds
+from perdure._definitions.handler import Handler, StepOptions
+from perdure._definitions.options import Duration, optional_seconds
+from perdure._definitions.pipeline import HandlerOrName, Pipeline, Stage, pipeline_message
 from perdure._payloads.codec import PLAIN, codec_for
-from perdure._pipeline import HandlerOrName, Pipeline, Stage, pipeline_message
 from perdure._shared import limits, validation
-from perdure._workflow import calls
 from perdure._workflow.determinism import Unchecked
-from perdure._workflow.errors import ContinueAsNew
-from perdure._workflow.loop import current
+from perdure._workflow.event_loop.loop import current
+from perdure._workflow.failures.errors import ContinueAsNew
+from perdure._workflow.steps import calls
 from perdure.v1 import workflow_pb2 as wire
 
 T = TypeVar("T")

@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any
 
-from perdure._handler import Handler
+from perdure._definitions.handler import Handler
 from perdure._shared.errors import PerdureError
-from perdure._workflow import calls
-from perdure._workflow.execution import Execution
+from perdure._workflow.instance import Execution
+from perdure._workflow.steps import calls
 from perdure.v1 import workflow_pb2 as wire
 
 # Enough that the right order does not come about by chance.

@@ -5,9 +5,9 @@ import zlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from perdure._context.values import Values, field_of
 from perdure._shared import limits, truncation, validation
 from perdure._shared.errors import HistoryMismatch, InvalidRequest
-from perdure._worker.values import Values, field_of
 from perdure.v1.worker_service_pb2 import Task
 
 _MOST_CHECKSUMS = 32

@@ -5,8 +5,8 @@ from typing import Any, Generic, TypeVar, Unpack
 
 from pydantic_ai.agent import AbstractAgent
 
-from perdure._handler import Handler
-from perdure._options import Retry, optional_seconds, whole_number
+from perdure._definitions.handler import Handler
+from perdure._definitions.options import Retry, optional_seconds, whole_number
 from perdure._payloads.codec import PLAIN, Codec
 from perdure._shared import validation
 from perdure._shared.enums import ErrorCode
@@ -15,8 +15,8 @@ from perdure._workflow.api import workflow
 from perdure.agents._answers import answer_type
 from perdure.agents._conversation import Conversation, Limits
 from perdure.agents._errors import PASSING
+from perdure.agents._handlers import Stages
 from perdure.agents._options import AgentOptions
-from perdure.agents._stages import Stages
 
 Output = TypeVar("Output")
 

@@ -10,7 +10,7 @@ from perdure._shared import limits, truncation
 from perdure._shared.enums import ErrorCode
 from perdure._shared.errors import Failure, InvalidRequest, UnfitInput, type_name
 from perdure._workflow.api import workflow
-from perdure._workflow.loop import current
+from perdure._workflow.event_loop.loop import current
 from perdure.agents._errors import PASSING
 from perdure.agents._records import (
     AgentErrorCode,

@@ -6,9 +6,9 @@ from typing import Any
 from pydantic_ai import ToolDefinition
 from typing_extensions import TypedDict
 
-from perdure._handler import Handler
-from perdure._options import Duration, Retry
-from perdure._worker.context import Context
+from perdure._context.context import Context
+from perdure._definitions.handler import Handler
+from perdure._definitions.options import Duration, Retry
 
 
 class AgentOptions(TypedDict, total=False):

@@ -8,9 +8,9 @@ from typing import Any
 
 from pydantic_ai import ToolCallPart, ToolDefinition
 
-from perdure._handler import Handler
+from perdure._definitions.handler import Handler
+from perdure._definitions.pipeline import handler_name
 from perdure._payloads.codec import PLAIN
-from perdure._pipeline import handler_name
 from perdure._shared.errors import InvalidRequest
 from perdure.agents._records import Call
 

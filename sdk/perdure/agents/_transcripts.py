@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from pydantic_ai import ModelMessage, ModelMessagesTypeAdapter, ModelRequest, ModelRequestPart, ToolReturnPart
 
-from perdure._worker.context import Context
+from perdure._context.context import Context
 from perdure.agents._records import Message, Part
 
 

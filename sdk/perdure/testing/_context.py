@@ -5,13 +5,13 @@ from collections.abc import Iterable, Mapping
 from datetime import datetime
 from typing import Any
 
-from perdure._options import Duration, optional_seconds
+from perdure._context.cancellation import CancellationToken
+from perdure._context.context import Context
+from perdure._context.outbox import Outbox
+from perdure._definitions.options import Duration, optional_seconds
+from perdure._definitions.pipeline import Stage, flatten
 from perdure._payloads.codec import PLAIN, Packed, pack_entry
-from perdure._pipeline import Stage, flatten
 from perdure._shared.enums import CancelReason
-from perdure._worker.cancellation import CancellationToken
-from perdure._worker.context import Context
-from perdure._worker.outbox import Outbox
 from perdure.v1.worker_service_pb2 import ReadTaskResponse, Task
 
 

@@ -9,11 +9,11 @@ from contextlib import asynccontextmanager
 from datetime import UTC, datetime
 from typing import Any, Self
 
-from perdure._app import App
-from perdure._client.awaiting import AsyncClient
-from perdure._client.blocking import Client
-from perdure._embedded import embedded
-from perdure._options import Duration, seconds
+from perdure._app.app import App
+from perdure._client.async_client import AsyncClient
+from perdure._client.client import Client
+from perdure._definitions.options import Duration, seconds
+from perdure._local.embedded import embedded
 from perdure._shared import validation
 from perdure._shared.enums import CancelReason
 from perdure._worker.attempt import Attempt

@@ -4,9 +4,9 @@ import copy
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from perdure._app import App
-from perdure._handler import Handler
-from perdure._pipeline import handler_name
+from perdure._app.app import App
+from perdure._definitions.handler import Handler
+from perdure._definitions.pipeline import handler_name
 
 Overrides = Mapping[Any, Callable[..., Any] | Handler[Any, Any]]
 

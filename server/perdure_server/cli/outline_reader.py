@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from perdure import Run, RunSummary, StageStatus, Unavailable
-from perdure._client.driving import Blocking, Call, Part, Steps, operation, pages
+from perdure._client.drivers import Blocking, Call, Part, Steps, operation, pages
 from perdure._client.views import run_summary
 from perdure.v1 import run_pb2
 from perdure.v1.outline_service_pb2 import GetOutlineRequest, StageCount, StageOutline

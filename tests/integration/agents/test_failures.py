@@ -3,7 +3,7 @@ from pydantic_ai import Agent, ModelRetry
 
 from lib.processes import free_port
 from perdure import App, Retry, Worker
-from perdure._background import in_background
+from perdure._util.background import in_background
 from tests.support.cluster import outcomes, stage_when
 from tests.support.provider import KEY, TOKENS_IN, TOKENS_OUT, Call, Refusal, model_at
 

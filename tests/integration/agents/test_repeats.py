@@ -8,7 +8,7 @@ from pydantic_ai import Agent, ModelRetry, RunContext, UnexpectedModelBehavior
 
 import perdure
 from perdure import App, Context, Failure, InvalidRequest, Retry, Worker
-from perdure._background import in_background
+from perdure._util.background import in_background
 from perdure.testing import replay
 from tests.support.cluster import stage_when
 from tests.support.provider import Call

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 from lib.processes import Server
 from perdure import Client, InvalidRequest, Pipeline, Poll, Retry, Stage
-from perdure._pipeline import WaitOptions, stage_messages
+from perdure._definitions.pipeline import WaitOptions, stage_messages
 from perdure_server.cli import cli
 from perdure_server.cli.pipeline_file import check_pipeline, read_pipeline, read_stages, shapes
 

@@ -2,10 +2,10 @@
 
 import sys
 
+from perdure._context.cancellation import CancellationToken
+from perdure._context.values import Values
 from perdure._worker.attempt import Attempt
-from perdure._worker.cancellation import CancellationToken
-from perdure._worker.renewing import Renewer
-from perdure._worker.values import Values
+from perdure._worker.leases.renewer import Renewer
 from perdure_server.cli import main
 
 

@@ -15,7 +15,7 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from opentelemetry.propagate import extract
 import perdure
-from perdure._background import in_background
+from perdure._util.background import in_background
 
 HEADERS = {"traceparent": f"00-{'1' * 32}-{'2' * 16}-01", "tracestate": "vendor=7,other=x"}
 provider, exporter = TracerProvider(), InMemorySpanExporter()

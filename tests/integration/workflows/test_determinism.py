@@ -11,7 +11,7 @@ from random import Random
 import pytest
 
 from perdure._worker.attempt import Attempt
-from perdure._worker.turns import Turns
+from perdure._worker.workflows.turns import Turns
 from perdure.testing import Environment, replay
 from perdure.v1 import worker_service_pb2 as wire
 from perdure.v1.pipeline_pb2 import Pipeline

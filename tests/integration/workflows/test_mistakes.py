@@ -12,8 +12,9 @@ import pytest
 from pydantic import BaseModel, Field
 
 from perdure import App, Failure, HistoryMismatch, PerdureError, Pipeline, Retry, Worker, workflow
-from perdure._workflow import ordering, self_check
-from perdure._workflow.execution import Execution
+from perdure._workflow import self_check
+from perdure._workflow.event_loop import as_completed
+from perdure._workflow.instance import Execution
 from perdure.testing import replay
 from perdure.v1 import workflow_pb2 as wire
 from tests.support.cluster import stage_when
@@ -257,7 +258,7 @@ def test_wait_over_gathered_steps_replays_in_the_same_order(timed, work):
 
 
 async def test_a_worker_refuses_a_python_whose_order_it_cannot_keep(monkeypatch):
-    monkeypatch.setattr(ordering, "_ARGUMENT_IN", {})
+    monkeypatch.setattr(as_completed, "_ARGUMENT_IN", {})
     self_check.check_this_python.cache_clear()
     with pytest.raises(PerdureError, match=r"cannot follow the order of asyncio\.as_completed there"):
         await Worker(serving(helper), "127.0.0.1:1").run()

@@ -5,7 +5,7 @@ from functools import partial
 
 from perdure._shared.errors import PerdureError
 from perdure._worker.attempt import Attempt, released
-from perdure._worker.turns import Turns
+from perdure._worker.workflows.turns import Turns
 from perdure.v1 import worker_service_pb2 as wire
 from perdure_server.engine.commands.worker_commands import Heartbeat, Lease, ReadTask, Report, Spawn
 from perdure_server.engine.dispatch.task_requests import HandlerSet, TaskRequest

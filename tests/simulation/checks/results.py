@@ -3,8 +3,8 @@
 from contextlib import closing
 
 from perdure._shared.limits import MIB
-from perdure._worker.turn_results import turn_result
-from perdure._workflow.execution import Execution
+from perdure._worker.workflows.turn_results import turn_result
+from perdure._workflow.instance import Execution
 from perdure_server.core.payloads import Payload
 from perdure_server.core.workflows import history_pages
 from perdure_server.store.queries import reads

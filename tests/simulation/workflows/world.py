@@ -11,10 +11,10 @@ from random import Random
 
 from google.protobuf.json_format import MessageToDict
 
-from perdure._pipeline import Pipeline, Stage, pipeline_message
+from perdure._definitions.pipeline import Pipeline, Stage, pipeline_message
 from perdure._shared.errors import Conflict, HistoryMismatch, PerdureError
 from perdure._worker.attempt import Attempt, released
-from perdure._worker.turns import Turns
+from perdure._worker.workflows.turns import Turns
 from perdure.testing import replay
 from perdure.v1 import run_service_pb2 as run_wire
 from perdure.v1 import worker_service_pb2 as wire

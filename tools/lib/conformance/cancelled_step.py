@@ -7,7 +7,7 @@ from typing import Any
 from lib.conformance.assertions import expect
 from lib.conformance.harness import Hold, Rig
 from perdure import App, Run, Worker, workflow
-from perdure._background import in_background
+from perdure._util.background import in_background
 
 _workflows = App()
 

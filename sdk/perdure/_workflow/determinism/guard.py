@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from types import FrameType
 from typing import Any
 
-from perdure._handler import Handler
+from perdure._definitions.handler import Handler
 from perdure._shared.errors import HistoryMismatch
 from perdure._workflow.determinism import stack, watched
 from perdure._workflow.determinism.watched import Hazard

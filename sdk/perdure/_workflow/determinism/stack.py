@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import cache
 from types import FrameType
 
-from perdure import _callables as callables
+from perdure._util import callables
 
 # Whatever these modules do is exempt, and so is the code that they call, such as a log handler or a module's body.
 # A module that wraps the user's functions, as a decorator does, must not be listed here.
@@ -34,7 +34,7 @@ _EXEMPT_FUNCTIONS = {
 }
 _FETCHERS = {"uuid", "random", "secrets", "datetime", "pydantic"}
 _THIS_PACKAGE = "perdure._workflow.determinism."
-_LOOP = "perdure._workflow.loop"
+_LOOP = "perdure._workflow.event_loop.loop"
 
 
 def callers(frame: FrameType | None, entry: FrameType | None) -> Iterator[FrameType]:

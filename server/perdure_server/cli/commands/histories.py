@@ -5,8 +5,8 @@ from typing import Annotated
 import typer
 
 from perdure import App, Client, Conflict, HistoryMismatch, NotFound, RunStatus, StageStatus
+from perdure._local.replay import replay as replay_history
 from perdure._shared.endpoints import DEFAULT_ADDRESS
-from perdure._workflow.replay import replay as replay_history
 from perdure_server.cli.commands.worker import Target, load_app
 from perdure_server.cli.errors import ExitCode
 from perdure_server.cli.options import DEFAULT_TIMEOUT, Address, AsJson, RunName, Timeout

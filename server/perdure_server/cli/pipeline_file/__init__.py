@@ -7,7 +7,7 @@ from random import Random
 from typing import Any, TypeVar
 
 from perdure import InvalidRequest, Pipeline, Stage
-from perdure._pipeline import pipeline_message
+from perdure._definitions.pipeline import pipeline_message
 from perdure._shared import limits, truncation, validation
 from perdure_server.cli.pipeline_file import building, json_parser
 from perdure_server.cli.pipeline_file.errors import ParseError, line_and_column

@@ -1,0 +1,236 @@
+"""A set of handlers, with the lifespan and middleware that surround them."""
+
+import inspect
+import warnings
+from collections.abc import Callable, Coroutine, Iterable, Iterator
+from contextlib import AbstractAsyncContextManager, contextmanager
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, Unpack, overload
+
+from perdure._app.redefinitions import Origin
+from perdure._context.context import Context
+from perdure._definitions.handler import Handler
+from perdure._definitions.options import Duration, Poll, Retry
+from perdure._shared.errors import InvalidRequest
+from perdure._util import callables
+
+if TYPE_CHECKING:
+    from pydantic_ai.agent import AbstractAgent
+
+    from perdure.agents import AgentOptions, DurableAgent
+
+In = TypeVar("In")
+Out = TypeVar("Out")
+Async = Coroutine[Any, Any, Out]
+
+Lifespan = AbstractAsyncContextManager[Any] | Callable[..., AbstractAsyncContextManager[Any]]
+M = TypeVar("M", bound=Callable[[Context, Callable[[], Any]], Any])
+
+
+class Middleware(NamedTuple):
+    fn: Callable[[Context, Callable[[], Any]], Any]
+    is_async: bool
+    origin: Origin
+
+
+class HandlerDecorator:
+    """Registers a function as a handler: `@app.handler`, or `@app.handler(...)` with options.
+
+    The function may be sync (it then runs on a thread) or async. It takes an input, a `Context`, both or
+    neither. `timeout`, `progress_timeout`, `retry` and `poll` are defaults for its stages. `slots` caps how
+    many of them one worker runs at once.
+    """
+
+    def __init__(self, app: "App", options: dict[str, Any]) -> None:
+        self._app = app
+        self._options = options
+
+    @overload
+    def __call__(
+        self, fn: Callable[[], Async[Out]] | Callable[[Context], Async[Out]], /
+    ) -> Handler[Any, Out]: ...
+    @overload
+    def __call__(self, fn: Callable[[In, Context], Async[Out]], /) -> Handler[In, Out]: ...
+    @overload
+    def __call__(self, fn: Callable[[In], Async[Out]], /) -> Handler[In, Out]: ...
+    @overload
+    def __call__(self, fn: Callable[[Context, In], Async[Out]], /) -> Handler[In, Out]: ...
+    @overload
+    def __call__(self, fn: Callable[[], Out] | Callable[[Context], Out], /) -> Handler[Any, Out]: ...
+    @overload
+    def __call__(self, fn: Callable[[In, Context], Out], /) -> Handler[In, Out]: ...
+    @overload
+    def __call__(self, fn: Callable[[In], Out], /) -> Handler[In, Out]: ...
+    @overload
+    def __call__(self, fn: Callable[[Context, In], Out], /) -> Handler[In, Out]: ...
+    @overload
+    def __call__(
+        self,
+        *,
+        name: str | None = None,
+        timeout: Duration | None = None,
+        progress_timeout: Duration | None = None,
+        retry: Retry | None = None,
+        poll: Poll | None = None,
+        slots: int | None = None,
+    ) -> "HandlerDecorator": ...
+    def __call__(self, *functions: Any, **options: Any) -> Any:
+        if not functions:
+            return HandlerDecorator(self._app, options)
+
+        handler: Handler[Any, Any] = Handler(functions[0], **self._options, **options)
+        self._app._add(handler)
+        return handler
+
+
+class WorkflowDecorator:
+    """Registers an async function as a workflow: `@app.workflow`, or `@app.workflow(...)` with options.
+
+    Its code is replayed after a crash, so it must reach the world only through the handlers that it awaits.
+    At its `timeout` the code is cancelled, and the workflow then fails. With `retry`, one that fails goes on
+    from the failure, or starts afresh if it has compensated. `retired_patches` are the ids of
+    `workflow.patched` calls whose new path has become the only one.
+    """
+
+    def __init__(self, app: "App", options: dict[str, Any]) -> None:
+        self._app = app
+        self._options = options
+
+    @overload
+    def __call__(self, fn: Callable[[In], Async[Out]], /) -> Handler[In, Out]: ...
+    @overload
+    def __call__(self, fn: Callable[[], Async[Out]], /) -> Handler[Any, Out]: ...
+    @overload
+    def __call__(
+        self,
+        *,
+        name: str | None = None,
+        timeout: Duration | None = None,
+        retry: Retry | None = None,
+        retired_patches: Iterable[str] = (),
+    ) -> "WorkflowDecorator": ...
+    def __call__(self, *functions: Any, **options: Any) -> Any:
+        if not functions:
+            return WorkflowDecorator(self._app, options)
+        return HandlerDecorator(self._app, {**self._options, **options, "is_workflow": True})(*functions)
+
+
+class App:
+    """The handlers that a worker serves.
+
+    `lifespan` is an async context manager, or a function that makes one from nothing or from the app. Each
+    worker enters it once, and what it yields is `ctx.state`.
+    """
+
+    def __init__(self, *, lifespan: Lifespan | None = None) -> None:
+        self._lifespan = lifespan
+        self._handlers: dict[str, Handler[Any, Any]] = {}
+        self._middleware: list[Middleware] = []
+        self._included: list[App] = []
+        self._origins: dict[str, Origin] = {}
+        # There is one item for each worker that serves this app, or a copy of it.
+        self._workers: list[None] = []
+
+    @property
+    def handler(self) -> HandlerDecorator:
+        """The decorator that registers a function as a handler."""
+        return HandlerDecorator(self, {})
+
+    @property
+    def workflow(self) -> WorkflowDecorator:
+        """The decorator that registers an async function as a workflow."""
+        return WorkflowDecorator(self, {})
+
+    def agent(
+        self, agent: "AbstractAgent[Any, Out]", **options: Unpack["AgentOptions"]
+    ) -> "DurableAgent[Out]":
+        """Register a Pydantic AI agent as a workflow, in which each model call and each tool call is a stage.
+
+        It needs the `agents` extra.
+        """
+        from perdure.agents import DurableAgent
+
+        durable = DurableAgent(agent, **options)
+        for handler in (durable, durable._model, durable._tool):
+            self._add(handler)
+        return durable
+
+    @property
+    def handlers(self) -> dict[str, Handler[Any, Any]]:
+        """Every handler and workflow by name, those of included apps too."""
+        found: dict[str, Handler[Any, Any]] = {}
+        for *_, app in self._lineages():
+            for name, handler in app._handlers.items():
+                if found.setdefault(name, handler) is not handler:
+                    raise InvalidRequest(f"there is already a handler named {name!r}")
+        return found
+
+    def middleware(self, fn: M) -> M:
+        """Wrap every attempt of a handler in `fn(ctx, call_next)`. The first one registered is the outermost.
+
+        An async function runs on the worker's event loop, and returns `await call_next()`. A plain one runs
+        on the attempt's thread, and returns `call_next()`, which blocks.
+        """
+        if not callable(fn):
+            raise TypeError("middleware must be a function of (ctx, call_next)")
+
+        added = Middleware(fn, any(map(inspect.iscoroutinefunction, callables.layers_of(fn))), Origin.of(fn))
+        # Lambdas, closures and objects can share a function's name without being the same middleware.
+        has_own_name = inspect.isfunction(fn) and "<" not in fn.__qualname__
+        for index, earlier in enumerate(self._middleware):
+            if has_own_name and added.origin.redefines(earlier.origin):
+                self._middleware[index] = added
+                self._note_redefinition(f"middleware {added.origin.function!r}")
+                return fn
+        self._middleware.append(added)
+        return fn
+
+    def include(self, other: "App") -> None:
+        """Serve another app's handlers too, inside this app's middleware and then their own.
+
+        They get their own app's state if it has a lifespan, and otherwise this app's.
+        """
+        if any(app is self for *_, app in other._lineages()):
+            raise InvalidRequest("an app cannot include itself")
+
+        mine = self.handlers
+        for name, handler in other.handlers.items():
+            if mine.get(name, handler) is not handler:
+                raise InvalidRequest(f"there is already a handler named {name!r}")
+        self._included.append(other)
+
+    def _add(self, handler: Handler[Any, Any]) -> None:
+        name, origin = handler.name, Origin.of(handler.fn)
+        if name in self._origins and origin.redefines(self._origins[name]):
+            self._note_redefinition(f"handler {name!r}")
+        elif any(name in app._handlers for *_, app in self._lineages()):
+            raise InvalidRequest(f"there is already a handler named {name!r}")
+        self._handlers[name], self._origins[name] = handler, origin
+
+    def _note_redefinition(self, what: str) -> None:
+        if self._workers:
+            message = f"{what} was defined again, but a running worker keeps the old one; restart the worker"
+            warnings.warn(message, RuntimeWarning, stacklevel=4)
+
+    @contextmanager
+    def _being_served(self) -> Iterator[None]:
+        self._workers.append(None)
+        try:
+            yield
+        finally:
+            self._workers.pop()
+
+    def _lineages(self) -> Iterator[tuple["App", ...]]:
+        """For this app and each that it includes: the chain of apps from here to there."""
+        yield (self,)
+        for included in self._included:
+            for lineage in included._lineages():
+                yield (self, *lineage)
+
+    def _open_lifespan(self) -> AbstractAsyncContextManager[Any] | None:
+        lifespan = self._lifespan
+        if lifespan is None or isinstance(lifespan, AbstractAsyncContextManager):
+            return lifespan
+
+        parameters = inspect.signature(lifespan).parameters.values()
+        wants_app = any(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)
+        return lifespan(self) if wants_app else lifespan()

@@ -1,0 +1,31 @@
+"""Tells a definition that is run again, as a notebook's cell is, from a second one under the same name."""
+
+import sys
+import traceback
+from collections.abc import Callable
+from types import CodeType
+from typing import Any, NamedTuple
+
+from perdure._util import callables
+
+
+class Origin(NamedTuple):
+    """A function, and the top-level code that was running when it was registered."""
+
+    function: str
+    module: str | None = None
+    # A module has one code object for as long as it runs. Each run of a cell has a new one.
+    code: CodeType | None = None
+
+    @classmethod
+    def of(cls, fn: Callable[..., Any]) -> "Origin":
+        called = callables.innermost(fn)
+        function = f"{getattr(called, '__module__', '')}.{getattr(called, '__qualname__', '')}"
+        for frame, _ in traceback.walk_stack(sys._getframe()):
+            if frame.f_code.co_name == "<module>":
+                return cls(function, frame.f_globals.get("__name__"), frame.f_code)
+        return cls(function)
+
+    def redefines(self, earlier: "Origin") -> bool:
+        is_same_place = (self.function, self.module) == (earlier.function, earlier.module)
+        return is_same_place and self.code is not earlier.code

@@ -1,0 +1,94 @@
+"""Tells a handler that its work is no longer wanted."""
+
+import asyncio
+import contextlib
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+
+from perdure._definitions.options import Duration, optional_seconds
+from perdure._shared.enums import CancelReason
+from perdure._util.worker_log import log
+
+
+class CancellationToken:
+    """Fires on a cancel, skip, rerun or timeout, when the lease is lost, or when the worker must stop.
+
+    Whatever the handler returns or raises after that is discarded. An async handler also gets
+    `asyncio.CancelledError`. A sync one can't be interrupted, so it should look here now and then.
+    """
+
+    def __init__(self, deadline: float | None = None) -> None:
+        self._deadline = deadline
+        self._reason: CancelReason | None = None
+        self._lock = threading.Lock()
+        self._listeners: list[Callable[[], object]] = []
+
+    @property
+    def cancelled(self) -> bool:
+        """Whether the token has fired."""
+        return self._reason is not None
+
+    @property
+    def reason(self) -> CancelReason | None:
+        """Why it fired, or None."""
+        return self._reason
+
+    @property
+    def remaining(self) -> float | None:
+        """The seconds left of the attempt's timeout, or None if it has none."""
+        return None if self._deadline is None else max(self._deadline - time.monotonic(), 0)
+
+    def raise_if_cancelled(self) -> None:
+        """Raise `asyncio.CancelledError` if the token has fired. `except Exception` does not catch that."""
+        if self._reason is not None:
+            raise asyncio.CancelledError(self._reason)
+
+    def wait(self, timeout: Duration | None = None) -> bool:
+        """Block this thread until the token fires or `timeout` passes, and return whether it fired."""
+        fired = threading.Event()
+        self._listen(fired.set)
+        try:
+            return fired.wait(optional_seconds(timeout, "timeout"))
+        finally:
+            with self._lock, contextlib.suppress(ValueError):
+                self._listeners.remove(fired.set)
+
+    def on_cancel(self, callback: Callable[[], object]) -> None:
+        """Call `callback` once when the token fires, or now if it has.
+
+        It runs on the event loop that registers it, and otherwise on a thread of its own.
+        """
+        if self.cancelled:
+            _guarded(callback)
+            return
+
+        try:
+            self._listen(partial(asyncio.get_running_loop().call_soon_threadsafe, _guarded, callback))
+        except RuntimeError:
+            self._listen(threading.Thread(target=_guarded, args=[callback], daemon=True).start)
+
+    def _listen(self, listener: Callable[[], object]) -> None:
+        """A listener runs on the thread that fires the token, so it must be quick."""
+        with self._lock:
+            if self._reason is None:
+                self._listeners.append(listener)
+                return
+        listener()
+
+    def _fire(self, reason: CancelReason) -> None:
+        with self._lock:
+            self._reason = self._reason or reason
+            listeners, self._listeners = self._listeners, []
+
+        for listener in listeners:
+            with contextlib.suppress(RuntimeError):  # Its loop has closed.
+                listener()
+
+
+def _guarded(callback: Callable[[], object]) -> None:
+    try:
+        callback()
+    except Exception:
+        log.exception("an on_cancel callback failed")

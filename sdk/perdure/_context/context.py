@@ -1,0 +1,148 @@
+"""What a handler knows of its attempt, and what it can do to its run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, MutableMapping
+from datetime import UTC, datetime
+from functools import cached_property
+from logging import Logger
+from typing import TYPE_CHECKING, Any, TypeVar, overload
+
+from perdure._context.outputs import Outputs
+from perdure._context.values import Values
+from perdure._definitions.pipeline import Stage, stage_messages
+from perdure._payloads.codec import PLAIN, codec_for
+from perdure._shared import limits, truncation, validation
+from perdure._util.worker_log import AttemptLogger
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from perdure._context.cancellation import CancellationToken
+    from perdure._context.outbox import Outbox
+    from perdure.v1 import pipeline_pb2
+    from perdure.v1.worker_service_pb2 import ContextPatch, ReadTaskResponse, Task
+
+T = TypeVar("T")
+
+
+class Context:
+    """One attempt at one stage. It is the same in sync and async handlers: nothing here is awaited.
+
+    `attempt` counts from 1, and `execution_id` is unique to it. `idempotency_key` is the same on every
+    attempt of the stage: give it to other systems, so that a repeat has no second effect. `state` is what
+    the app's lifespan yielded.
+    """
+
+    def __init__(
+        self,
+        task: Task,
+        outbox: Outbox,
+        cancellation: CancellationToken,
+        state: Any,
+        read_outputs: Callable[[str], ReadTaskResponse],
+        context_source: Task | None = None,
+    ) -> None:
+        self.run_id: str = task.run_id
+        self.stage: str = task.stage
+        self.handler: str = task.handler
+        self.attempt: int = task.attempt
+        self.execution_id: str = task.execution_id
+        self.idempotency_key: str = task.idempotency_key
+        self.cancellation = cancellation
+        self.state = state
+
+        self._task = task
+        self._context_source = context_source or task
+        self._outbox = outbox
+        self._read_outputs = read_outputs
+        self._progress_json = task.progress_json
+        self._appended: list[pipeline_pb2.Stage] = []
+        self._values: Values | None = None
+        self._outputs: Outputs | None = None
+
+    @property
+    def values(self) -> MutableMapping[str, Any]:
+        """The run's context, secrets included. Changes apply with a success, or with a final `Failure`."""
+        return self._snapshot()
+
+    @property
+    def outputs(self) -> Mapping[str, Any]:
+        """By stage name: the outputs of those in `depends_on`, or of each branch that it joins, and their appends."""
+        return self._sources()
+
+    @property
+    def scheduled_for(self) -> datetime | None:
+        """The tick that started the run, in UTC, if a schedule did."""
+        return self._task.scheduled_for.ToDatetime(UTC) if self._task.HasField("scheduled_for") else None
+
+    @property
+    def progress(self) -> Any:
+        """The last progress that was saved, by any attempt, or None."""
+        return PLAIN.decode(self._progress_json or "null", "progress")
+
+    @cached_property
+    def log(self) -> Logger:
+        """A standard logger whose lines are stored with the attempt, and can be read while it runs."""
+        return AttemptLogger(f"perdure.handler.{self.handler}", self._write_log)
+
+    @overload
+    def get(self, key: str, type: type[T]) -> T | None: ...
+    @overload
+    def get(self, key: str, type: Any = Any) -> Any: ...
+    def get(self, key: str, type: Any = Any) -> Any:
+        """A context value, converted to `type`. None if it is absent or can't be converted.
+
+        As with an input, it is the value that was written. One that would arrive changed raises `InvalidRequest`.
+        """
+        return self.values.get(key) if type is Any else self._snapshot().convert(key, codec_for(type))
+
+    def set_secret(self, key: str, value: Any) -> None:
+        """Put a value in the context, and have every view mask it from now on."""
+        self._snapshot().set_secret(key, value)
+
+    def append(self, *stages: Stage | Iterable[Stage]) -> None:
+        """Add stages to run right after this one, if this attempt succeeds."""
+        self._appended += stage_messages(stages)
+
+    def spawn(self, *stages: Stage | Iterable[Stage]) -> None:
+        """Add stages that start now, while this handler goes on. A retry adds no duplicates.
+
+        They are sent in the background. If the server refuses them, the token fires and the stage fails
+        with VALIDATION_ERROR.
+        """
+        self._mask_secrets()
+        self._outbox.spawn(stage_messages(stages))
+
+    def save_progress(self, value: Any) -> None:
+        """Record how far the work has come, for views and for the next attempt. It is sent in the background.
+
+        It raises `asyncio.CancelledError` once the token has fired, since nothing more can be saved.
+        """
+        self.cancellation.raise_if_cancelled()
+        text = PLAIN.encode(value, "progress")
+        validation.check_size(truncation.size_of(text), limits.PROGRESS_BYTES, "progress")
+        self._progress_json = text
+        self._mask_secrets()
+        self._outbox.save_progress(text)
+
+    def _snapshot(self) -> Values:
+        if self._values is None:
+            self._values = Values(self._context_source, self._outbox.mask)
+        return self._values
+
+    def _sources(self) -> Outputs:
+        if self._outputs is None:
+            self._outputs = Outputs(self._task, self._read_outputs)
+        return self._outputs
+
+    def _patch(self) -> ContextPatch | None:
+        return None if self._values is None else self._values.patch()
+
+    def _mask_secrets(self) -> None:
+        if self._values is not None:
+            self._values.mask_secrets()
+
+    def _write_log(self, message: str, level: int, time: float) -> None:
+        self._mask_secrets()
+        self._outbox.log(message, level, time)

@@ -1,0 +1,62 @@
+"""Checks today's code against recorded histories. It runs no handler and changes nothing."""
+
+import json
+import os
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from google.protobuf import json_format
+
+from perdure._app.app import App
+from perdure._shared.errors import HistoryMismatch, InvalidRequest
+from perdure._workflow.instance import Execution
+from perdure.v1 import run_pb2
+from perdure.v1.run_service_pb2 import WorkflowHistory
+
+
+def replay(app: App, history: Mapping[str, Any] | str | os.PathLike[str]) -> None:
+    """Raise `HistoryMismatch` unless the app's workflows still fit a recorded run.
+
+    `history` is what `Run.history()` gave, or the path of a JSON file that holds it.
+    """
+    try:
+        recorded = history if isinstance(history, Mapping) else json.loads(Path(history).read_bytes())
+        workflows = [json_format.ParseDict(each, WorkflowHistory()) for each in recorded["workflows"]]
+        tick = recorded["scheduled_for"] and datetime.fromisoformat(recorded["scheduled_for"])
+        run_id = recorded["run_id"]
+    except (KeyError, TypeError, ValueError, json_format.ParseError) as error:
+        raise InvalidRequest(
+            f"this is not a history from Run.history(): {type(error).__name__}: {error}"
+        ) from None
+
+    # The caller may be in an event loop of its own, and a thread can run only one.
+    with ThreadPoolExecutor(1) as thread:
+        for workflow in workflows:
+            handler = app.handlers.get(workflow.handler)
+            if handler is None or not handler._offer.workflow:
+                raise HistoryMismatch(f"the app has no workflow named {workflow.handler!r}")
+            thread.submit(_replay, Execution(handler, run_id, tick), workflow).result()
+
+
+def _replay(execution: Execution, history: WorkflowHistory) -> None:
+    execution.replay_until, execution.published = history.replay_until, history.published
+    execution.patches.markers.update(history.patches)
+    execution.renames.accept(history.unmatched_names)
+    may_raise_last = history.code_failed or history.status == run_pb2.STAGE_STATUS_FAILED
+
+    try:
+        for record in history.records:
+            if record.entry.number > history.replay_until:
+                break
+            execution.read(record)
+            if not (may_raise_last and execution.entries == history.replay_until):
+                execution.ending.refuse_error_in_replay()
+
+        if history.status == run_pb2.STAGE_STATUS_COMPLETED and not execution.has_ended:
+            asked = f": it asks for {execution.unrecorded[0]}" if execution.unrecorded else ""
+            raise HistoryMismatch(f"workflow {history.handler!r} goes on where its history completed{asked}")
+    finally:
+        execution.close()

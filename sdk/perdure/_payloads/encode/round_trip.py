@@ -1,0 +1,154 @@
+"""Where a reader might not get the same value, the sender first reads its own payload on trial."""
+
+from collections.abc import Callable
+from typing import Any
+
+from perdure._payloads import comparing, shapes
+from perdure._payloads.annotations import Annotation, annotation_of
+from perdure._payloads.comparing import Comparison, Difference
+from perdure._payloads.decode import restoring
+from perdure._payloads.decode.restoring import Restoration
+from perdure._payloads.encode import writing
+from perdure._payloads.encode.describing import Description
+from perdure._payloads.errors import Unfit
+
+
+class _Unreadable(Exception):
+    """The payload does not pass validation. That is for its reader to report, if it has such an annotation."""
+
+
+class Trial:
+    """`annotation` is the reader's, if the sender knows it. `writer` is the one by which `text` was written."""
+
+    def __init__(
+        self,
+        value: Any,
+        text: str,
+        description: Description,
+        annotation: Annotation | None,
+        writer: Annotation | None,
+        *,
+        is_input: bool,
+    ) -> None:
+        self._value, self._text, self._description, self._doubt = value, text, description, description.doubt
+        self._annotation, self._writer, self._is_input = annotation, writer, is_input
+        self._kept: dict[str, set[str]] = {}
+        self._lost: dict[str, set[str]] = {}
+
+    def run(self) -> shapes.Table:
+        """Return the shapes to send, with the fields that the reader is to keep. Raise `Unfit` to refuse."""
+        annotation = self._annotation
+        if annotation is not None and self._is_worth_a_trial(annotation):
+            try:
+                self._try_with(annotation)
+            except Unfit as unfit:
+                raise self._doubt or unfit from None
+            except _Unreadable:
+                if self._doubt is not None:
+                    raise self._doubt from None
+                if self._is_input and self._writer is not None:
+                    raise writing.Misfit("the annotation does not read what it writes") from None
+
+        for cls, instances in self._description.with_code.items():
+            is_unknown = annotation is None or (not self._is_input and cls not in annotation.classes)
+            if is_unknown or (self._doubt is not None and self._writer is None):
+                self._try_class(cls, instances)
+        return self._table(self._description)
+
+    def _table(self, description: Description) -> shapes.Table:
+        table = description.table(self._kept, self._lost)
+        if not self._is_input and self._annotation is not None and self._annotation.root.has_unions:
+            return (*table, shapes.Shape(shapes.EXACT, items=((len(table) - 1, 1),)))
+        return table
+
+    def _is_worth_a_trial(self, annotation: Annotation) -> bool:
+        if annotation.runs_code_outside_classes or self._doubt is not None:
+            return True
+        if self._description.is_plain:
+            return False
+        table = self._description.table()
+        # The validators of a model that is given as a dict run once, in the reader.
+        if self._is_input and not any(shape.name or shape.zone == shapes.UNKNOWN_ZONE for shape in table):
+            return False
+        return restoring.may_refuse(table, annotation)
+
+    def _try_with(self, annotation: Annotation) -> None:
+        """Refuse the value unless a reader with this annotation gets it."""
+        doubt, text = self._doubt, self._text
+
+        def read_back() -> Any:
+            return Restoration(self._table(self._description)).restore(
+                _on_trial(text, annotation), text, annotation
+            )
+
+        if not (annotation.runs_code or self._description.with_code or doubt):
+            read_back()
+            return
+
+        strict = doubt is not None and self._writer is not None
+        if not (differences := self._differences(self._value, read_back, strict=strict)):
+            return
+        steps, owner, attribute = differences[0]
+        if owner is not None:
+            raise Unfit(comparing.why_lost(owner.__name__, attribute), steps)
+        if doubt is not None or not self._is_only_normalized(read_back(), annotation):
+            raise Unfit(
+                "the annotation's validator or serializer would change it each time that it is sent; "
+                "make the two undo each other, or make the value a field of a model",
+                steps,
+            )
+
+    def _is_only_normalized(self, got: Any, annotation: Annotation) -> bool:
+        """Whether a validator has converted the value as the annotation asks, and would leave the result alone."""
+        description = Description(got, has_serializers=True)
+        try:
+            if self._writer is not None and self._description.write(self._value, None) != self._text:
+                return False
+            text = description.write(got, self._writer)
+        except writing.Misfit:
+            return False
+        again = Restoration(self._table(description)).restore(_on_trial(text, annotation), text, annotation)
+        return not Comparison().differences(got, again)
+
+    def _try_class(self, cls: type, instances: list[Any]) -> None:
+        """The reader is not known, and may want plain JSON. So what a class would lose is noted, not refused."""
+        annotation, doubt = annotation_of(list[cls]), self._doubt  # type: ignore[valid-type]
+        assert annotation is not None
+        description = Description(instances)
+        text = description.write(instances, None)
+
+        def read_back() -> Any:
+            restoration = Restoration(description.table(self._kept), lenient=True)
+            return restoration.restore(_on_trial(text, annotation), text, annotation)
+
+        try:
+            differences = self._differences(instances, read_back, strict=description.doubt is not None)
+        except _Unreadable:
+            differences = [Difference((), None, "")]
+        if differences and doubt is not None and description.doubt is not None:
+            raise doubt
+        for difference in differences:
+            if difference.owner is not None:
+                self._lost.setdefault(shapes.shape_of_type(difference.owner).place, set()).add(
+                    difference.attribute
+                )
+
+    def _differences(self, sent: Any, read_back: Callable[[], Any], *, strict: bool) -> list[Difference]:
+        """Mark the fields that reading changes as ones to keep, and return the differences that then remain."""
+        comparison = Comparison(strict=strict)
+        while True:
+            differences = comparison.differences(sent, read_back())
+            marks = {
+                (shapes.shape_of_type(each.owner).place, each.attribute) for each in differences if each.owner
+            }
+            if all(attribute in self._kept.get(place, ()) for place, attribute in marks):
+                return sorted(differences, key=lambda each: each.owner is None)
+            for place, attribute in marks:
+                self._kept.setdefault(place, set()).add(attribute)
+
+
+def _on_trial(text: str, annotation: Annotation) -> Any:
+    try:
+        return annotation.adapter.validate_json(text, by_alias=True, by_name=True)
+    except Exception as error:
+        raise _Unreadable from error

@@ -1,0 +1,52 @@
+"""Calls a handler inside its middleware. Async functions run on the event loop, and plain ones on one thread."""
+
+import inspect
+from functools import partial
+from typing import Any
+
+from perdure._context.context import Context
+from perdure._worker.handlers.thread_bridge import Bridge, RunOnLoop
+from perdure._worker.served_app import Served
+
+
+class Call:
+    """The layers are numbered from the outermost middleware, and the last of them is the handler."""
+
+    def __init__(self, served: Served, context: Context, bridge: Bridge) -> None:
+        self._handler = served.handler
+        self._middleware = served.middleware
+        self._context = context
+        self._bridge = bridge
+
+    async def from_loop(self, layer: int = 0) -> Any:
+        if not self._is_async(layer):
+            return await self._bridge.run_on_thread(partial(self._from_thread, layer))
+        if layer < len(self._middleware):
+            return await self._middleware[layer].fn(self._context, partial(self.from_loop, layer + 1))
+
+        # Fetching a page of outputs later would block the loop.
+        if self._handler._signature.takes_context and self._context._task.next_page_token:
+            await self._bridge.run_on_thread(lambda _: self._context._sources().prefetch())
+        return await self._call_handler()
+
+    def _from_thread(self, layer: int, run_on_loop: RunOnLoop) -> Any:
+        if self._is_async(layer):
+            return run_on_loop(partial(self.from_loop, layer))
+        if layer < len(self._middleware):
+            return self._middleware[layer].fn(
+                self._context, partial(self._from_thread, layer + 1, run_on_loop)
+            )
+
+        output = self._call_handler()
+        # A decorator can make an async function look like a plain one.
+        return run_on_loop(lambda: output) if inspect.iscoroutine(output) else output
+
+    def _is_async(self, layer: int) -> bool:
+        if layer < len(self._middleware):
+            return self._middleware[layer].is_async
+        return self._handler._signature.is_async
+
+    def _call_handler(self) -> Any:
+        task = self._context._task
+        args, kwargs = self._handler._signature.bind(task.input_json, self._context, task.input_hints)
+        return self._handler.fn(*args, **kwargs)

@@ -1,0 +1,110 @@
+"""Asks the server for as much work as there is room for."""
+
+import time
+from collections.abc import Callable, Sequence
+from concurrent import futures
+
+from perdure._rpc.transport import Connection, Sent
+from perdure._shared.auto_reset_event import AutoResetEvent
+from perdure._shared.errors import PerdureError, Unavailable
+from perdure._util.worker_log import log
+from perdure._worker.attempt import Attempt
+from perdure._worker.slots import Claim, Slots
+from perdure.v1 import worker_service_pb2 as wire
+
+# Puts the tasks that answer a claim in their slots, frees those of the attempts that were answered,
+# and begins the tasks. The bell rings once the event loop has come to them.
+Accept = Callable[[Claim, Sequence[wire.Task], Sequence[Attempt]], AutoResetEvent]
+
+_WAIT_SECONDS = 30
+_CHECK_IN_SECONDS = 2
+_PAUSE_SECONDS = 0.2
+_REFUSED_PAUSE_SECONDS = 1
+_FAREWELL_SECONDS = 1
+
+
+class Leaser:
+    def __init__(self, connection: Connection, slots: Slots, accept: Accept) -> None:
+        self._connection = connection
+        self._slots = slots
+        self._accept = accept
+        self._stop_by: float | None = None
+        self._problem: PerdureError | None = None
+        self._offers_version = 0
+
+    def stop(self) -> None:
+        self._stop_by = self._stop_by or time.monotonic() + _FAREWELL_SECONDS
+        self._slots.freed.set()
+
+    def run(self) -> None:
+        check_in_at = 0.0
+        while not self._stop_by:
+            self._slots.wants_room = True
+            self._offers_version = self._slots.offers_version
+            claim = self._slots.claim_free()
+            if not claim.request.max_tasks and (pause := check_in_at - time.monotonic()) > 0:
+                self._slots.freed.wait(pause)
+                continue
+
+            try:
+                tasks: Sequence[wire.Task] = self._poll(claim.request).tasks
+            except PerdureError as error:
+                self._slots.settle(claim)
+                self._note_problem(error)
+                continue
+
+            # A blocked event loop should not be given more while other workers could have it.
+            started = self._accept(claim, tasks, ())
+            while not started.wait(_PAUSE_SECONDS) and not self._stop_by:
+                pass
+            check_in_at = time.monotonic() + _CHECK_IN_SECONDS
+        self._end_wait()
+
+    def _poll(self, request: wire.LeaseRequest) -> wire.LeaseResponse:
+        # Being answered at once is how the worker learns that the server is back.
+        request.wait_seconds = 0 if self._problem else _WAIT_SECONDS
+        left_out = [
+            each.name for each in request.handlers if each.HasField("max_tasks") and not each.max_tasks
+        ]
+        self._slots.wants_room = bool(left_out)
+
+        call = self._connection.begin("Lease", request)
+        call.answer.add_done_callback(lambda _: self._slots.freed.set())
+        self._await(call, left_out if request.max_tasks else [])
+
+        response = wire.LeaseResponse.FromString(call.answer.result())
+        if self._problem:
+            self._problem = None
+            log.info("connected to the server at %s", self._connection.address)
+        return response
+
+    def _await(self, call: Sent, left_out: list[str]) -> None:
+        """Wait for the call. Cut it short to stop, when its offers change, or when one that it left out has room."""
+        while not call.answer.done():
+            is_outdated = self._offers_version != self._slots.offers_version
+            if self._stop_by and time.monotonic() > self._stop_by:
+                call.give_up("the worker is stopping")
+            elif self._stop_by or is_outdated or any(map(self._slots.has_room_for, left_out)):
+                self._end_wait()
+                self._slots.freed.wait(_PAUSE_SECONDS)
+            else:
+                self._slots.freed.wait()
+
+    def _end_wait(self) -> None:
+        request = self._slots.request(max_tasks=0)
+        if self._stop_by:
+            del request.handlers[:]
+        futures.wait([self._connection.begin("Lease", request).answer], _FAREWELL_SECONDS / 2)
+
+    def _note_problem(self, error: PerdureError) -> None:
+        if self._stop_by:
+            return
+        if isinstance(error, Unavailable):
+            if not isinstance(self._problem, Unavailable):
+                log.warning("%s; trying again until it answers", error)
+            time.sleep(_PAUSE_SECONDS)
+        else:
+            if str(error) != str(self._problem):
+                log.error("the server refuses this worker: %s", error)
+            time.sleep(_REFUSED_PAUSE_SECONDS)
+        self._problem = error

@@ -1,0 +1,220 @@
+"""Empties the attempts' outboxes, in batches, and holds on to each parcel until the server answers."""
+
+import itertools
+import sched
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from google.protobuf.message import Message
+
+from perdure._rpc.transport import Connection
+from perdure._shared import limits
+from perdure._shared.auto_reset_event import AutoResetEvent
+from perdure._shared.enums import CancelReason, ErrorCode
+from perdure._shared.errors import Conflict, InvalidRequest, PerdureError, TooLargeForProxy, Unavailable
+from perdure._util.worker_log import log
+from perdure._worker.attempt import Attempt, failed, released
+from perdure._worker.leases.leaser import Accept
+from perdure._worker.leases.renewer import note_states
+from perdure._worker.slots import Claim, Slots
+from perdure.v1 import worker_service_pb2 as wire
+
+_BATCH_ITEMS = limits.RESULTS_WITH_LEASE
+_PAUSE_SECONDS = 0.1
+# So that the server finds the next waiting when it has answered one.
+_REPORTS_AT_ONCE = 2
+# A call that keeps failing is logged at about five seconds, and then about every half minute.
+_TRIES_BEFORE_WARNING = 50
+_TRIES_BETWEEN_WARNINGS = 300
+# A result that is too large for a proxy is offered again after a pause, which doubles up to this.
+_LONGEST_HOLD_SECONDS = 30
+
+
+@dataclass
+class _Report:
+    results: dict[Attempt, wire.Result]
+    claim: Claim
+    request: wire.ReportResultsRequest
+    # How long its result was held before this report, if a proxy has refused it.
+    held_seconds: float
+    tries: int = 0
+
+
+class Reporter:
+    """Batches form from load alone: each takes what came while the one before was on its way."""
+
+    def __init__(self, connection: Connection, slots: Slots, accept: Accept) -> None:
+        self._accept = accept
+        self._connection = connection
+        self._slots = slots
+        self._lock = threading.Lock()
+        self._with_news: dict[Attempt, None] = {}
+        self._arrived = AutoResetEvent()
+        self._reports_out = 0
+        self._repeats = sched.scheduler()
+        self._stopped = False
+
+    def has_news(self, attempt: Attempt) -> None:
+        with self._lock:
+            self._with_news[attempt] = None
+        self._arrived.set()
+
+    def stop(self) -> None:
+        self._stopped = True
+        self._arrived.set()
+
+    def run(self) -> None:
+        while not self._stopped:
+            self._arrived.wait(self._repeats.run(blocking=False))
+            if self._reports_out >= _REPORTS_AT_ONCE:
+                continue
+
+            with self._lock:
+                attempts, self._with_news = self._with_news, {}
+
+            results, renewals = [], []
+            for attempt in attempts:
+                parcel = attempt.outbox.take()
+                if isinstance(parcel, wire.Result):
+                    results.append((attempt, parcel))
+                elif parcel is not None:
+                    self.has_news(attempt)
+                    if isinstance(parcel, wire.Renewal):
+                        renewals.append((attempt, parcel))
+                    else:
+                        self._send_spawns(attempt, parcel)
+
+            for batch in _batches(results):
+                self._send_results(batch)
+            for batch in _batches(renewals):
+                self._send_notes(batch)
+
+    def _later(self, seconds: float, job: Callable[..., None], *arguments: Any) -> None:
+        self._repeats.enter(seconds, 0, job, arguments)
+        self._arrived.set()
+
+    def _send_results(self, results: dict[Attempt, wire.Result], held_seconds: float = 0) -> None:
+        """The reply brings tasks for the slots that these leave, often the very stages that follow them."""
+        claim = self._slots.claim_in_place_of([attempt for attempt in results if attempt.stopped])
+        request = wire.ReportResultsRequest(results=results.values(), lease=claim.request)
+        with self._lock:
+            self._reports_out += 1
+        self._try_report(_Report(results, claim, request, held_seconds))
+
+    def _try_report(self, report: _Report) -> None:
+        report.tries += 1
+        answer = self._connection.begin("ReportResults", report.request).answer
+        answer.add_done_callback(partial(self._hear_verdicts, report))
+
+    def _hear_verdicts(self, report: _Report, answer: Future[bytes]) -> None:
+        try:
+            response = wire.ReportResultsResponse.FromString(answer.result())
+        except PerdureError as error:
+            self._hear_error(report, error)
+            return
+
+        for (attempt, result), told in zip(report.results.items(), response.answers, strict=False):
+            attempt.receipt.accepted = told.verdict == wire.VERDICT_ACCEPTED and result.HasField("turn")
+            if told.verdict == wire.VERDICT_FENCED and not attempt.token.cancelled:
+                log.info("stage %r of run %s was superseded", attempt.task.stage, attempt.task.run_id)
+        self._end_report(report, response.tasks, answered=list(report.results))
+
+    def _hear_error(self, report: _Report, error: PerdureError) -> None:
+        """A result is given up only if the server itself refuses it, in a report that has no other."""
+        attempt, result = next(iter(report.results.items()))
+        answered: list[Attempt] = []
+
+        if self._stopped:
+            answered = list(report.results)
+        elif isinstance(error, Unavailable):
+            _warn_now_and_then(report.tries, f"{len(report.results)} results", error)
+            self._later(_PAUSE_SECONDS, self._try_report, report)
+            return
+        elif len(report.results) > 1:
+            for attempt, result in report.results.items():
+                self._later(0, self._send_results, {attempt: result})
+        elif isinstance(error, TooLargeForProxy):
+            log.error("%s is held until it can be delivered: %s", _describe(attempt), error)
+            pause = min(2 * report.held_seconds or 1, _LONGEST_HOLD_SECONDS)
+            self._later(pause, self._send_held_result, attempt, result, pause)
+        else:
+            self._log_loss(_describe(attempt), error)
+            answered = [attempt]
+        self._end_report(report, (), answered)
+
+    def _send_held_result(self, attempt: Attempt, result: wire.Result, held_seconds: float) -> None:
+        """Its lease is renewed meanwhile. Once the server has ended the attempt, the result is of no use."""
+        if not attempt.is_held:
+            result = released()
+            result.lease_token = attempt.task.lease_token
+        self._send_results({attempt: result}, held_seconds)
+
+    def _end_report(self, report: _Report, tasks: Sequence[wire.Task], answered: list[Attempt]) -> None:
+        self._accept(report.claim, tasks, answered)
+        with self._lock:
+            self._reports_out -= 1
+        if self._with_news:
+            self._arrived.set()
+
+    def _send_notes(self, batch: dict[Attempt, Any]) -> None:
+        sent_at = time.monotonic()
+        try:
+            response = self._deliver("Heartbeat", wire.HeartbeatRequest(leases=batch.values()))
+        except PerdureError as error:
+            self._log_loss(f"the notes of {len(batch)} attempts", error)
+        else:
+            note_states(list(batch), wire.HeartbeatResponse.FromString(response).leases, sent_at)
+
+    def _send_spawns(self, attempt: Attempt, request: wire.AppendStagesRequest) -> None:
+        try:
+            self._deliver("AppendStages", request)
+        except InvalidRequest as error:
+            attempt.outbox.replace(request, failed(ErrorCode.VALIDATION_ERROR, str(error)))
+            attempt.interrupt(CancelReason.REFUSED)
+        except PerdureError as error:
+            attempt.outbox.replace(request, released())
+            # If the attempt is superseded, its next heartbeat says why, and that stops the handler.
+            if not isinstance(error, Conflict):
+                attempt.interrupt(CancelReason.LEASE_LOST)
+
+    def _deliver(self, method: str, request: Message) -> bytes:
+        tries = itertools.count(1)
+        while True:
+            try:
+                return self._connection.begin(method, request).answer.result()
+            except Unavailable as error:
+                if self._stopped:
+                    raise
+                _warn_now_and_then(next(tries), "a handler's logs, progress or stages", error)
+                time.sleep(_PAUSE_SECONDS)
+
+    def _log_loss(self, what: str, error: PerdureError) -> None:
+        if not self._stopped:
+            log.error("the server did not take %s: %s", what, error)
+
+
+def _describe(attempt: Attempt) -> str:
+    return f"the result of stage {attempt.task.stage!r} of run {attempt.task.run_id}"
+
+
+def _warn_now_and_then(tries: int, what: str, error: Unavailable) -> None:
+    if tries % _TRIES_BETWEEN_WARNINGS == _TRIES_BEFORE_WARNING:
+        log.warning("still trying to deliver %s: %s", what, error)
+
+
+def _batches(parcels: list[tuple[Attempt, Any]]) -> list[dict[Attempt, Any]]:
+    batches: list[dict[Attempt, Any]] = []
+    room = 0
+    for attempt, parcel in parcels:
+        size = parcel.ByteSize()
+        if size > room or len(batches[-1]) == _BATCH_ITEMS:
+            batches.append({})
+            room = limits.BATCH_BYTES
+        batches[-1][attempt] = parcel
+        room -= size
+    return batches

@@ -1,0 +1,51 @@
+"""An app as a worker serves it: its lifespans entered, and each handler with its middleware and state."""
+
+import copy
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from perdure._app.app import App, Middleware
+from perdure._definitions.handler import Handler
+from perdure._workflow.self_check import check_this_python
+from perdure.v1 import worker_service_pb2 as wire
+
+
+@dataclass(frozen=True)
+class Served:
+    """A handler, with what its app and the apps above that put around it."""
+
+    handler: Handler[Any, Any]
+    middleware: Sequence[Middleware]
+    state: Any
+
+    @property
+    def offer(self) -> wire.HandlerOffer:
+        offer = copy.copy(self.handler._offer)
+        offer.input_only = not self.middleware and not self.handler._signature.takes_context
+        return offer
+
+
+async def open_app(app: App, stack: AsyncExitStack) -> dict[str, Served]:
+    """Enter each lifespan once, outermost first."""
+    for handler in app.handlers.values():
+        # An annotation that can't be used should stop the worker now, not fail a stage later.
+        _ = handler._signature.input, handler._signature.output
+    if any(handler._offer.workflow for handler in app.handlers.values()):
+        check_this_python()
+
+    states: dict[App, Any] = {}
+    served: dict[str, Served] = {}
+    for lineage in app._lineages():
+        member = lineage[-1]
+        if member not in states:
+            lifespan = member._open_lifespan()
+            inherited = states[lineage[-2]] if len(lineage) > 1 else None
+            states[member] = inherited if lifespan is None else await stack.enter_async_context(lifespan)
+            stack.enter_context(member._being_served())
+
+        middleware = [each for owner in lineage for each in owner._middleware]
+        for name, handler in member._handlers.items():
+            served.setdefault(name, Served(handler, middleware, states[member]))
+    return served

@@ -1,0 +1,172 @@
+"""Takes workflows' turns, on threads, and keeps their code alive between turns."""
+
+import ctypes
+import logging
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import UTC
+from typing import Any
+
+from perdure._definitions.handler import Handler
+from perdure._shared.enums import CancelReason
+from perdure._shared.errors import HistoryMismatch
+from perdure._worker.attempt import Attempt, Receipt
+from perdure._worker.workflows.turn_results import stalled, turn_result
+from perdure._workflow.instance import Execution
+from perdure.v1 import worker_service_pb2 as wire
+
+log = logging.getLogger("perdure.worker")
+
+_WARN_SECONDS = 2
+_GIVE_UP_SECONDS = 10
+
+
+class _Interrupted(BaseException):
+    """Raised inside code that never yields, to get its thread back."""
+
+
+@dataclass
+class _Cached:
+    execution: Execution
+    name: str
+    attempt: int = 0
+    receipt: Receipt | None = None
+
+    def can_go_on_to(self, turn: Any) -> bool:
+        """Only if the server took its last turn. It may be behind, if others have had turns since."""
+        accepted = self.attempt == turn.last_turn or (self.receipt is not None and self.receipt.accepted)
+        return bool(self.name == turn.execution and accepted)
+
+
+class Turns:
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._lock = threading.Lock()
+        self._cache: OrderedDict[tuple[str, str], _Cached] = OrderedDict()
+        self._active: dict[Attempt, tuple[Execution, int]] = {}
+        self._warned: set[str] = set()
+
+    def take(
+        self,
+        handler: Handler[Any, Any],
+        attempt: Attempt,
+        read: Callable[[wire.ReadTaskRequest], wire.ReadTaskResponse],
+    ) -> wire.Result:
+        task = attempt.task
+        if not handler._offer.workflow:
+            return stalled(f"{handler.name!r} was a workflow when this run began, and is now a plain handler")
+
+        cached = self._find(handler, task)
+        execution, keep = cached.execution, False
+        with self._lock:
+            self._active[attempt] = (execution, threading.get_ident())
+
+        try:
+            _catch_up(execution, task, read)
+            result = turn_result(execution)
+            keep = not result.turn.HasField("end") and not execution.is_broken
+        except (HistoryMismatch, _Interrupted) as mismatch:
+            if not execution.is_broken:
+                log.warning(
+                    "workflow %r of run %s is stalled; the run's view says why", handler.name, task.run_id
+                )
+            result = stalled(str(mismatch))
+        finally:
+            with self._lock:
+                del self._active[attempt]
+            cached.attempt, cached.receipt = task.attempt, attempt.receipt
+            self._put_back((task.run_id, task.stage), cached, keep)
+        return result
+
+    def look_for_hogs(self) -> None:
+        """Called from another thread: report code that does not yield, and after a while stop it."""
+        with self._lock:
+            for attempt, (execution, thread) in self._active.items():
+                busy = time.monotonic() - (execution.busy_since or time.monotonic())
+                if busy > _WARN_SECONDS and attempt.handler not in self._warned:
+                    self._warned.add(attempt.handler)
+                    log.warning("%s", _hogging(attempt.handler, _WARN_SECONDS))
+
+                if busy > _GIVE_UP_SECONDS and not execution.is_broken:
+                    execution.is_broken = True
+                    attempt.give_up(
+                        CancelReason.TIMEOUT, stalled(_hogging(attempt.handler, _GIVE_UP_SECONDS))
+                    )
+                    ctypes.pythonapi.PyThreadState_SetAsyncExc(
+                        ctypes.c_ulong(thread), ctypes.py_object(_Interrupted)
+                    )
+
+    def close(self) -> None:
+        self._capacity = 0
+        self._evict()
+
+    def _find(self, handler: Handler[Any, Any], task: wire.Task) -> _Cached:
+        with self._lock:
+            cached = self._cache.pop((task.run_id, task.stage), None)
+        if cached is not None and cached.can_go_on_to(task.turn):
+            return cached
+
+        if cached is not None:
+            cached.execution.close()
+        tick = task.scheduled_for.ToDatetime(UTC) if task.HasField("scheduled_for") else None
+        return _Cached(Execution(handler, task.run_id, tick), task.turn.execution)
+
+    def _put_back(self, key: tuple[str, str], cached: _Cached, keep: bool) -> None:
+        unwanted: _Cached | None = cached
+        if keep:
+            with self._lock:
+                unwanted = self._cache.pop(key, None)
+                self._cache[key] = cached
+        if unwanted is not None:
+            unwanted.execution.close()
+        self._evict()
+
+    def _evict(self) -> None:
+        while True:
+            with self._lock:
+                if len(self._cache) <= self._capacity:
+                    return
+                _, oldest = self._cache.popitem(last=False)
+            oldest.execution.close()
+
+
+def _catch_up(
+    execution: Execution, task: wire.Task, read: Callable[[wire.ReadTaskRequest], wire.ReadTaskResponse]
+) -> None:
+    """Feed the code all that it has not seen, or until it ends."""
+    turn = task.turn
+    execution.replay_until = turn.replay_until
+    execution.published = dict(turn.published) if turn.published else {}
+    execution.patches.markers.update(turn.patches)
+    execution.renames.accept(turn.unmatched_names)
+
+    def is_done() -> bool:
+        has_seen_steps = execution.recorded_steps >= turn.step_count
+        return execution.is_broken or (
+            has_seen_steps and (execution.has_ended or execution.entries >= turn.entry_count)
+        )
+
+    is_warm = (execution.entries, execution.recorded_steps) == (turn.replay_until, turn.step_count)
+    records, skipped = turn.records if is_warm else (), 0
+    while True:
+        for record in records:
+            skipped += execution.has_ended and record.HasField("entry")
+            execution.read(record)
+            execution.ending.refuse_error_in_replay()
+            if is_done():
+                return
+        if is_done():
+            return
+
+        cursor = {"entries": execution.entries + skipped, "steps": execution.recorded_steps}
+        records = read(wire.ReadTaskRequest(history=cursor)).records
+
+
+def _hogging(name: str, seconds: float) -> str:
+    return (
+        f"workflow {name!r} has run for {seconds:g} s without awaiting a step; "
+        "move slow or blocking work into a handler, and wait with asyncio.sleep"
+    )

@@ -1,0 +1,188 @@
+"""The one way in which a workflow's code ends.
+
+It is decided when the main function returns or raises, or when any task continues as new. The tasks that are
+still running are then cancelled, as `asyncio.run` does, and the workflow ends once they have cleaned up.
+"""
+
+import asyncio
+import traceback
+from typing import TYPE_CHECKING
+
+from perdure._shared import limits
+from perdure._shared.errors import HistoryMismatch, InvalidRequest
+from perdure._workflow.event_loop.futures import WorkflowTask
+from perdure._workflow.event_loop.scopes import Scope
+from perdure._workflow.failures import errors
+from perdure._workflow.steps.open_steps import OpenSteps
+from perdure._workflow.steps.unawaited import Call
+
+if TYPE_CHECKING:
+    from perdure._workflow.instance import Execution
+
+
+class Ending:
+    def __init__(self, execution: "Execution") -> None:
+        self._execution = execution
+        self.is_decided = False
+        self.is_complete = False
+        # What ended the code, if it did not return.
+        self.error: BaseException | None = None
+        # On the loop's clock: a sleep in clean-up that was already under way is waited for until then.
+        self._sleeps_until = 0.0
+
+    @property
+    def is_by_cancellation(self) -> bool:
+        return self._execution.was_cancelled and isinstance(self.error, asyncio.CancelledError)
+
+    @property
+    def is_failure(self) -> bool:
+        return self.error is not None and not errors.continuation(self.error) and not self.is_by_cancellation
+
+    def review(self, main: WorkflowTask) -> None:
+        """The code is idle, after an entry."""
+        execution = self._execution
+        if execution.rules == 1:
+            self.is_complete = main.done()
+            self.error = errors.error_of(main) if self.is_complete else None
+            return
+
+        if not self.is_decided:
+            self._decide(main)
+        if self.is_decided and not execution.unawaited.discarded:
+            self.is_complete = self._stop_tasks()
+            execution.leftovers.review()
+        if self.is_complete:
+            self._complete(main)
+        self._refuse_unawaited()
+
+    def refuse_error_in_replay(self) -> None:
+        """The code got past this point before, so an error here means that it has changed."""
+        execution, error = self._execution, self.error
+        if error is None or not (self.is_complete and self.is_failure and execution.is_replaying):
+            return
+
+        frames = [
+            frame for frame in traceback.extract_tb(error.__traceback__) if "/perdure/_" not in frame.filename
+        ]
+        place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
+        raise HistoryMismatch(
+            f"workflow {execution.handler.name!r} raised in replay, after step {execution.recorded_steps}: "
+            f"{type(error).__name__}: {error}{place}"
+        ) from error
+
+    def _decide(self, main: WorkflowTask) -> None:
+        execution = self._execution
+        self.error = errors.error_of(main) if main.done() else None
+        if self.error is None:
+            try:
+                execution.check_values()
+            except InvalidRequest as error:
+                self.error = error
+        if self.error is None:
+            self.error = execution.leftovers.continuation
+        self.is_decided = main.done() or self.error is not None
+        if self.error is not None:
+            execution.reactions.origin_of(self.error)
+        if self.is_decided:
+            self._sleeps_until = execution.elapsed + limits.CLEANUP_SLEEP_SECONDS
+            self._warn_of_dropped_work()
+            self._refuse_queued_items()
+
+    def _warn_of_dropped_work(self) -> None:
+        execution = self._execution
+        if self.is_failure or self.is_by_cancellation:
+            return
+
+        execution.unawaited.note_return()
+        if count := execution.open_steps.unfinished_handlers(self._sleeps_until):
+            execution.log.warning(
+                "the code ended while tasks awaited %d of its steps, which are cancelled", count
+            )
+
+    def _refuse_queued_items(self) -> None:
+        """A stall loses nothing: mended code is replayed to this point, and finds the same items."""
+        if (
+            self.error
+            and errors.continuation(self.error)
+            and (leftover := self._execution.loop.queues.leftover())
+        ):
+            self._execution.stall(
+                f"continues as new with {leftover}, which would be lost. First empty the queue with "
+                "get_nowait(), and pass its items on in the input of continue_as_new"
+            )
+
+    def _stop_tasks(self) -> bool:
+        """Cancel each task once, but none that is at protected work. Return whether no such work is left."""
+        execution = self._execution
+        while True:
+            execution.open_steps.end_given_up_awaits()
+            busy = _BusyScopes(execution.open_steps, self._sleeps_until)
+            has_cancelled = False
+            for task in list(execution.loop.unstopped_tasks):
+                if task in execution.loop.tasks and not busy.spares(task.scope):
+                    has_cancelled = True
+                    execution.loop.note_stopped(task)
+                    execution.open_steps.cancel_task(task)
+            if has_cancelled and not execution.is_broken:
+                continue
+            if any(execution.open_steps.protected_scopes(self._sleeps_until)):
+                return False
+            if execution.is_broken or not self._close_generators():
+                return True
+
+    def _close_generators(self) -> bool:
+        """An async generator that was left half way may hold what a step acquired. Return whether there was any."""
+        loop = self._execution.loop
+        closing = loop.close_generators() if self._execution.open_steps.count else []
+        for task in closing:
+            loop.note_stopped(task)
+        loop.run_until_idle()
+        return bool(closing)
+
+    def _complete(self, main: WorkflowTask) -> None:
+        execution = self._execution
+        untaken = [each for each in execution.leftovers.untaken_errors() if not errors.is_step_failure(each)]
+        if main.scope.was_stopped and main._exception is not None:
+            untaken.insert(0, main._exception)
+
+        # A failure outranks a result and a continuation, but not an earlier failure or a cancellation.
+        if not self.is_failure and not self.is_by_cancellation:
+            failures = (each for each in untaken if not errors.continuation(each))
+            if (failure := next(failures, None)) is not None:
+                self.error = failure
+                execution.reactions.note_taking(failure)
+        # A task may have queued more while it cleaned up.
+        self._refuse_queued_items()
+        execution.leftovers.give_back_signals(only_cancelled=False)
+
+    def _refuse_unawaited(self) -> None:
+        """The workflow fails at once, so that no later step starts and a rerun can go on from that very line."""
+        execution, unawaited = self._execution, self._execution.unawaited
+        call: Call | None = unawaited.discarded
+        if call is None and (self.is_complete or unawaited.has_dropped):
+            forgotten, excused = unawaited.take_dropped(code_has_ended=self.is_complete)
+            if self.is_failure or self.is_by_cancellation:
+                return
+            call = next(iter(forgotten), None)
+            for each in excused:
+                execution.log.warning("%s, so it did not run", each)
+
+        if call is not None:
+            self.is_decided = self.is_complete = True
+            self.error = call.failure()
+            execution.reactions.origin_of(self.error).entry = call.entry
+
+
+class _BusyScopes:
+    """The scopes that have a protected step open, in themselves or in a task that they started."""
+
+    def __init__(self, steps: OpenSteps, sleeps_until: float) -> None:
+        self._steps, self._sleeps_until = steps, sleeps_until
+        self._scopes: set[Scope] = set()
+        self._steps_seen = 0
+
+    def spares(self, scope: Scope) -> bool:
+        for owner in self._steps.protected_scopes(self._sleeps_until, after=self._steps_seen):
+            self._scopes.update(owner.lineage())
+        self._steps_seen = self._steps.count
+        return bool(self._scopes) and (scope in self._scopes or scope.is_cleaning_up or scope.is_under_shield)

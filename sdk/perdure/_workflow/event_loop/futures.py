@@ -1,0 +1,152 @@
+"""The futures and tasks of a workflow's event loop.
+
+asyncio keeps futures in sets and goes through them, so the hash of each is a number that it gets in order
+of creation. A hash that came from its address would give another order on replay.
+"""
+
+import asyncio
+import sys
+from collections.abc import Callable, Generator
+from typing import TYPE_CHECKING, Any
+
+from perdure._workflow.event_loop.scopes import Scope
+
+if TYPE_CHECKING:
+    from perdure._workflow.event_loop.loop import WorkflowLoop
+
+_AsyncioGathering: Any = asyncio.tasks._GatheringFuture  # type: ignore[attr-defined]
+# These pass a result on only by calling `result()`, and drop it if they are cancelled first.
+_MAY_DROP_RESULTS = ("gather.", "shield.", "WorkflowLoop.")
+
+
+class NumberedFuture(asyncio.Future[Any]):
+    def __init__(self, loop: "WorkflowLoop") -> None:
+        self._number = next(loop.numbers)
+        super().__init__(loop=loop)
+
+    def __hash__(self) -> int:
+        return self._number
+
+
+class StepFuture(NumberedFuture):
+    """The await on a handler's step does not end when it is cancelled, but when its attempt has stopped."""
+
+    def __init__(self, loop: "WorkflowLoop", give_up: Callable[[], None], *, waits_for_stop: bool) -> None:
+        super().__init__(loop)
+        self._give_up = give_up
+        self._waits_for_stop = waits_for_stop
+        # anyio cancels a task again and again until its await ends, so a second cancel ends the wait.
+        self._yields_to_second_cancel = loop.execution.rules > 1
+        self._message: Any = None
+        self.is_given_up = False
+
+    def cancel(self, msg: Any = None) -> bool:
+        if self.done():
+            return False
+        if not self.is_given_up:
+            self.is_given_up, self._message = True, msg
+            self._give_up()
+        elif self._yields_to_second_cancel:
+            self._message = msg or self._message
+            return self.end_cancelled()
+        return self._waits_for_stop or self.end_cancelled()
+
+    def end_cancelled(self) -> bool:
+        return super().cancel(self._message)
+
+
+class Timer(asyncio.TimerHandle):
+    on_cancel: Callable[[], None] | None = None
+
+
+class WorkflowTask(asyncio.Task[Any]):
+    """It notes whether any code has seen that it ended, since a signal in an unseen result must not be lost."""
+
+    # The number of a step whose outcome may hold a signal, and which the task has only passed on as its result.
+    passes_on: int | None = None
+    is_observed = False
+    # The code cancelled it after it had ended unobserved, and then its signal went to the next wait.
+    was_cancelled_late = False
+    has_lost_result = False
+
+    def __init__(self, coroutine: Any, loop: "WorkflowLoop", scope: Scope, **options: Any) -> None:
+        self._number = next(loop.numbers)
+        self.scope = scope
+        super().__init__(coroutine, loop=loop, **options)
+        self._log_destroy_pending = False
+
+    def __hash__(self) -> int:
+        return self._number
+
+    def note_passing_on(self, step: int) -> None:
+        self.passes_on = step
+        listeners = (getattr(callback, "__qualname__", "") for callback, _ in self._callbacks or ())
+        self.is_observed = not all(name.startswith(_MAY_DROP_RESULTS) for name in listeners)
+
+    def done(self) -> bool:
+        is_done = super().done()
+        self.is_observed |= is_done
+        return is_done
+
+    def cancelled(self) -> bool:
+        return self.has_lost_result or super().cancelled()
+
+    def result(self) -> Any:
+        self._observe()
+        return super().result()
+
+    def exception(self) -> BaseException | None:
+        # A gather that has already ended asks for the errors of its other tasks only to silence them.
+        caller = sys._getframe(1)
+        if self._exception is not None and caller.f_code.co_qualname.startswith("gather."):
+            gatherings = (each for each in caller.f_locals.values() if isinstance(each, Gathering))
+            if any(each.done() for each in gatherings):
+                return self._exception
+        _note_taking(self)
+        return super().exception()
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        if super().done():
+            self._observe()
+        return super().__await__()
+
+    def cancel(self, msg: Any = None) -> bool:
+        loop: Any = self.get_loop()
+        loop.execution.unawaited.note_interruption()
+        if super().done() and self.passes_on is not None:
+            self.was_cancelled_late = True
+            loop.execution.leftovers.note_late_cancel()
+        return super().cancel(msg)
+
+    def _observe(self) -> None:
+        if self.has_lost_result:
+            raise asyncio.CancelledError
+        self.is_observed = True
+        _note_taking(self)
+
+
+class Gathering(_AsyncioGathering):  # type: ignore[misc]
+    """The future that `asyncio.gather` gives in a workflow. It takes no number, as in the first release."""
+
+    def __hash__(self) -> int:
+        return hash(self._children[0])
+
+    def __await__(self) -> Any:
+        _note_taking(self)
+        return super().__await__()
+
+
+def _note_taking(future: Any) -> None:
+    if future._log_traceback:
+        future.get_loop().execution.leftovers.note_taking(future)
+
+
+def _init_gathering(self: Any, children: Any, *, loop: Any, _init: Any = _AsyncioGathering.__init__) -> None:
+    """`gather` does not ask the loop for its future, so this is the only place at which the loop can learn of it."""
+    _init(self, children, loop=loop)
+    if watch := getattr(loop, "watch_gathering", None):
+        self.__class__ = Gathering
+        watch(self)
+
+
+_AsyncioGathering.__init__ = _init_gathering

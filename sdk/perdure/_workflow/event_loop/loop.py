@@ -1,0 +1,236 @@
+"""An event loop with no clock and no I/O, on which the same input always gives the same order."""
+
+import asyncio
+import contextvars
+import itertools
+import sys
+from collections import deque
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from perdure._shared.enums import ErrorCode
+from perdure._shared.errors import Failure, PerdureError
+from perdure._workflow.event_loop.as_completed import AsCompletedOrder
+from perdure._workflow.event_loop.futures import NumberedFuture, Timer, WorkflowTask
+from perdure._workflow.event_loop.queues import Queues
+from perdure._workflow.event_loop.scopes import Scope
+
+if TYPE_CHECKING:
+    from perdure._workflow.instance import Execution
+
+_SHIELD_CODE, _SLEEP_CODE = asyncio.shield.__code__, asyncio.sleep.__code__
+
+_FORBIDDEN = {
+    "the network": "getaddrinfo getnameinfo create_connection create_server create_unix_connection create_unix_server "
+    "create_datagram_endpoint connect_accepted_socket start_tls sendfile sock_recv sock_recv_into sock_recvfrom "
+    "sock_recvfrom_into sock_sendall sock_sendto sock_connect sock_accept sock_sendfile add_reader add_writer",
+    "threads": "run_in_executor call_soon_threadsafe",
+    "subprocesses": "subprocess_exec subprocess_shell connect_read_pipe connect_write_pipe add_signal_handler",
+}
+
+
+class _OutsideWorkflow(PerdureError, AttributeError):
+    """An `AttributeError` too, so that tools which look over the `workflow` object pass by its properties."""
+
+
+def current(what: str, hint: str = "") -> "Execution":
+    """The execution whose code is running. `what` is for the error if there is none."""
+    loop = asyncio._get_running_loop()
+    if not isinstance(loop, WorkflowLoop):
+        raise _OutsideWorkflow(f"{what} works only inside an @app.workflow{hint}")
+    return loop.execution
+
+
+def refuse_in_workflow(what: str) -> None:
+    if isinstance(asyncio._get_running_loop(), WorkflowLoop):
+        _refuse(what)
+
+
+def _refuse(what: str) -> NoReturn:
+    why = f"a workflow cannot use {what}, because its code is replayed; do that in an @app.handler, and await it"
+    # The code may catch the error and fall back to something else, which must not pass in silence.
+    if isinstance(loop := asyncio._get_running_loop(), WorkflowLoop):
+        loop.execution.log.error("%s", why)
+    raise Failure(why, code=ErrorCode.INVALID_STATE)
+
+
+# The methods that are left out are either refused below or never called, so the type checker is not shown them.
+if TYPE_CHECKING:
+    _Loop = Any
+else:
+    _Loop = asyncio.AbstractEventLoop
+
+
+class WorkflowLoop(_Loop):  # type: ignore[misc]
+    def __init__(self, execution: "Execution") -> None:
+        self.execution = execution
+        self.is_halted = False
+        self.numbers = itertools.count(1)
+        # Held strongly: one that was collected would run its `finally` in the middle of other code.
+        self.tasks: dict[WorkflowTask, None] = {}
+        # Those that the end of the workflow has yet to cancel.
+        self.unstopped_tasks: dict[WorkflowTask, None] = {}
+        # The scope of callbacks, which run in no task.
+        self._root = Scope()
+        self.queues = Queues()
+        self._generators: list[Any] = []
+        self._prune_at = 16
+        self._ready: deque[asyncio.Handle] = deque()
+        self._as_completed = AsCompletedOrder()
+        self._misordered: list[tuple[Any, asyncio.Handle, WorkflowTask]] = []
+
+    def run_until_idle(self) -> None:
+        hooks = sys.get_asyncgen_hooks()
+        sys.set_asyncgen_hooks(firstiter=self._hold_generator, finalizer=None)
+        asyncio._set_running_loop(self)
+        try:
+            while self._ready and not self.is_halted and not self.execution.is_broken:
+                handle = self._ready.popleft()
+                if not handle.cancelled():
+                    # These two escape a task, but it has kept them as its exception like any other.
+                    with suppress(SystemExit, KeyboardInterrupt):
+                        handle._run()
+                if self._misordered:
+                    self._restore_order()
+        finally:
+            asyncio._set_running_loop(None)
+            sys.set_asyncgen_hooks(*hooks)
+
+    def close_generators(self) -> list[WorkflowTask]:
+        """Make tasks that finish the async generators which the code left half way."""
+        generators, self._generators = self._generators, []
+        unfinished = (each for each in generators if each.ag_frame is not None and not each.ag_running)
+        return [self.create_task(_close(generator)) for generator in unfinished]
+
+    def _hold_generator(self, generator: Any) -> None:
+        if len(self._generators) >= self._prune_at:
+            self._generators = [each for each in self._generators if each.ag_frame is not None]
+            self._prune_at = 2 * len(self._generators) + 16
+        self._generators.append(generator)
+
+    @property
+    def current_task(self) -> WorkflowTask | None:
+        task = asyncio.current_task(self)
+        return task if isinstance(task, WorkflowTask) else None
+
+    @property
+    def scope(self) -> Scope:
+        """The scope of the code that is running."""
+        task = self.current_task
+        return self._root if task is None else task.scope
+
+    def fire(self, timer: Timer) -> None:
+        timer.on_cancel = None
+        self._ready.append(timer)
+
+    def time(self) -> float:
+        return self.execution.elapsed
+
+    def call_soon(
+        self, callback: Any, *args: Any, context: contextvars.Context | None = None
+    ) -> asyncio.Handle:
+        handle = asyncio.Handle(callback, args, self, context)
+        self._ready.append(handle)
+        return handle
+
+    def call_later(
+        self, delay: float, callback: Any, *args: Any, context: contextvars.Context | None = None
+    ) -> Timer:
+        timer = Timer(self.time() + delay, callback, args, self, context)
+        self.execution.open_steps.start_timer(
+            timer, round(delay, 6), is_sleep=sys._getframe(1).f_code is _SLEEP_CODE
+        )
+        return timer
+
+    def call_at(
+        self, when: float, callback: Any, *args: Any, context: contextvars.Context | None = None
+    ) -> Timer:
+        return self.call_later(when - self.time(), callback, *args, context=context)
+
+    def _timer_handle_cancelled(self, timer: Timer) -> None:
+        if timer.on_cancel is not None:
+            timer.on_cancel()
+
+    def create_future(self) -> "asyncio.Future[Any]":
+        # `asyncio.shield` tells the loop nothing, but it does ask for a future once it has made its task.
+        if (caller := sys._getframe(1)).f_code is _SHIELD_CODE:
+            self._shield([each for each in caller.f_locals.values() if asyncio.isfuture(each)])
+        return NumberedFuture(self)
+
+    def _shield(self, unvisited: list[Any]) -> None:
+        while unvisited:
+            future = unvisited.pop()
+            if isinstance(future, WorkflowTask):
+                self.execution.open_steps.shield(future.scope)
+            unvisited += getattr(future, "_children", ())
+
+    def create_task(self, coro: Any, **options: Any) -> WorkflowTask:
+        parent = self.scope
+        # A step has had its place, and has been judged as clean-up or not, since it was made.
+        if (is_wait := getattr(coro, "is_wait", None)) is not None:
+            scope = Scope(parent)
+        else:
+            is_wait = getattr(coro, "cr_code", None) is _SLEEP_CODE
+            self.execution.reactions.note_act(has_effect=not is_wait)
+            scope = Scope(parent, parent.next_task_place())
+        scope.is_bare_wait = is_wait
+
+        task = WorkflowTask(coro, self, scope, name=options.get("name"), context=options.get("context"))
+        self.tasks[task] = self.unstopped_tasks[task] = None
+        task.add_done_callback(self._task_ended)
+
+        if (order := self._as_completed.key(coro, sys._getframe(1))) is not None:
+            self._misordered.append((order, self._ready[-1], task))
+        return task
+
+    def note_stopped(self, task: WorkflowTask) -> None:
+        task.scope.was_stopped = True
+        self.unstopped_tasks.pop(task, None)
+
+    def _task_ended(self, task: Any) -> None:
+        del self.tasks[task]
+        self.unstopped_tasks.pop(task, None)
+        self.execution.leftovers.note_end(task, task.scope)
+
+    def watch_gathering(self, gathering: "asyncio.Future[Any]") -> None:
+        gathering.add_done_callback(partial(self._gathering_ended, self.scope))
+        self.execution.unawaited.note_gathering(gathering, sys._getframe(3), self.execution.entries)
+
+    def _gathering_ended(self, scope: Scope, gathering: "asyncio.Future[Any]") -> None:
+        self.execution.leftovers.note_end(gathering, scope)
+
+    def _restore_order(self) -> None:
+        """Start the tasks that `as_completed` has just made, and place them, in the order of its argument."""
+        in_order = sorted(self._misordered, key=lambda each: each[0])
+        places = iter([task.scope.place for _, _, task in self._misordered if task.scope.place])
+        for _, _, task in in_order:
+            self.unstopped_tasks[task] = self.unstopped_tasks.pop(task)
+            task.scope.place = task.scope.place and next(places)
+
+        handles, moved = (handle for _, handle, _ in in_order), {id(handle) for _, handle, _ in in_order}
+        self._ready = deque(next(handles) if id(handle) in moved else handle for handle in self._ready)
+        self._misordered, self._as_completed = [], AsCompletedOrder()
+
+    def call_exception_handler(self, context: dict[str, Any]) -> None:
+        # This is also called when a future is collected, which can be anywhere. Only a callback's error is news.
+        if "handle" in context and "exception" in context:
+            self.execution.leftovers.note_error(context["exception"], self._root)
+
+    def get_debug(self) -> bool:
+        return False
+
+    def is_running(self) -> bool:
+        return True
+
+    def is_closed(self) -> bool:
+        return False
+
+
+async def _close(generator: Any) -> None:
+    await generator.aclose()
+
+
+for _what, _methods in _FORBIDDEN.items():
+    for _method in _methods.split():
+        setattr(WorkflowLoop, _method, lambda *_, what=_what, **__: _refuse(what))

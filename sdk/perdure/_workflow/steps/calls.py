@@ -1,0 +1,252 @@
+"""The awaitables that become steps. Nothing starts until one is awaited, as with any coroutine."""
+
+import sys
+from collections.abc import Callable, Coroutine, Generator
+from enum import Enum
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+from perdure._definitions.pipeline import Stage, handler_name
+from perdure._payloads.codec import PLAIN, Codec, Packed
+from perdure._shared import truncation, validation
+from perdure._shared.enums import ErrorCode
+from perdure._shared.errors import Failure, InvalidRequest, TooLarge
+from perdure._workflow.event_loop.loop import current
+from perdure._workflow.failures import errors
+from perdure._workflow.history.pending_steps import WAITS_FOR_OUTSIDE
+from perdure.v1 import pipeline_pb2
+from perdure.v1 import workflow_pb2 as wire
+
+if TYPE_CHECKING:
+    from perdure._workflow.instance import Execution
+
+_HOW_ELSE = "; start it with client.start, or call its plain function, .fn"
+
+
+class Step(Coroutine[Any, Any, Any]):
+    """A coroutine that runs one step. Unlike a native one, it can tell when the code forgets to await it."""
+
+    def __init__(
+        self,
+        execution: "Execution",
+        kind: int,
+        target: str,
+        new: wire.NewStep,
+        output: Codec,
+        input_codec: Codec = PLAIN,
+        *,
+        may_hold_signals: bool = False,
+    ) -> None:
+        self._execution = execution
+        self._kind, self._target, self._new = kind, target, new
+        self._output, self._input_codec = output, input_codec
+        self._may_hold_signals = may_hold_signals
+        self._coroutine: Coroutine[Any, Any, Any] | None = None
+        self.convert: Callable[[Any], Any] | None = None
+        self.is_wait = kind in WAITS_FOR_OUTSIDE
+        self.__qualname__ = f"step {new.stage.name}"
+
+        self.call_number = next(execution.loop.numbers)
+        execution.check_values(only_if_used=True)
+        execution.open_steps.prepare(new, kind, target)
+        if execution.rules > 1:
+            what = f"step {new.stage.name!r}"
+            execution.unawaited.note_call(self.call_number, what, _users_frame(), execution.entries)
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        return self._begun().__await__()
+
+    def send(self, value: Any) -> Any:
+        return self._begun().send(value)
+
+    def throw(self, *error: Any) -> Any:
+        return self._begun().throw(*error)
+
+    def close(self) -> None:
+        self._begun().close()
+
+    def __bool__(self) -> bool:
+        self._refuse_use_as_result()
+        return True
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, str | int | float | dict | list | Enum):
+            self._refuse_use_as_result()
+        return self is other
+
+    __hash__ = object.__hash__
+
+    def __getattr__(self, name: str) -> Any:
+        """Libraries that inspect a task's coroutine find what a native one has."""
+        if name.startswith("cr_") and self._coroutine is not None:
+            return getattr(self._coroutine, name)
+        raise AttributeError(f"{self.__qualname__} has no attribute {name!r}; await it to get its result")
+
+    def __del__(self) -> None:
+        if self._coroutine is None:
+            self._execution.unawaited.note_drop(self.call_number, sys._getframe().f_back)
+
+    def _refuse_use_as_result(self) -> None:
+        unawaited = self._execution.unawaited
+        if (call := unawaited.calls.get(self.call_number)) is not None:
+            unawaited.note_discarded(call)
+            raise call.failure()
+
+    def _begun(self) -> Coroutine[Any, Any, Any]:
+        if self._coroutine is None:
+            self._execution.unawaited.calls.pop(self.call_number, None)
+            self._coroutine = self._run()
+        return self._coroutine
+
+    async def _run(self) -> Any:
+        execution, new = self._execution, self._new
+        began_at = execution.elapsed
+        while True:
+            ended = await execution.open_steps.ask(self._kind, self._target, new, self._input_codec)
+            if not self._was_set_aside(ended):
+                if ended.HasField("error"):
+                    execution.unawaited.note_interruption()
+                    raise errors.step_failure(ended.error, execution.reactions.here(), execution.rules)
+                try:
+                    return await self._read(ended)
+                except _Unfit as unfit:
+                    await self._refuse(ended.step, str(unfit))
+            new = _with_time_left(self._new, execution.elapsed - began_at)
+            new.place += f"+{ended.step}"
+
+    def _was_set_aside(self, ended: wire.HistoryEntry.StepEnded) -> bool:
+        return self._kind == wire.STEP_KIND_SIGNAL and ended.error.code == ErrorCode.VALIDATION_ERROR
+
+    async def _read(self, ended: wire.HistoryEntry.StepEnded) -> Any:
+        execution, payload = self._execution, Packed(ended.output_json, ended.output_hints)
+        is_signal = self._kind == wire.STEP_KIND_SIGNAL
+        field = "payload" if is_signal and execution.rules > 1 else f"the output of {self._new.stage.name!r}"
+        try:
+            value = self._output.decode(payload.json, field, payload.hints, rules=execution.rules)
+        except InvalidRequest as error:
+            if execution.rules == 1:
+                raise Failure(str(error), code=ErrorCode.VALIDATION_ERROR) from None
+            raise _Unfit(error) from None
+
+        what = f"what step {self._new.stage.name!r} completed with"
+        await execution.refuse_renamed_fields(what, self._target, self._output, payload, value)
+        execution.keep_defaults(self._output, payload, value)
+        if self._may_hold_signals and execution.rules > 1 and (task := execution.loop.current_task):
+            task.note_passing_on(ended.step)
+        return value if self.convert is None else self.convert(value)
+
+    async def _refuse(self, number: int, reason: str) -> None:
+        """A new signal that does not fit is set aside. Anything else has happened, and the code must be mended."""
+        execution = self._execution
+        if self._kind == wire.STEP_KIND_SIGNAL and not execution.is_replaying:
+            execution.told.refused_signals.append(wire.RefusedSignal(step=number, reason=reason))
+            execution.log.warning("a signal %r was set aside: %s", self._target, reason)
+            return
+
+        execution.stall(
+            f"cannot read what step {self._new.stage.name!r} completed with: {reason}; "
+            "change the annotation so that it fits, for example by giving a new field a default"
+        )
+        await execution.loop.create_future()
+
+
+class _Unfit(Exception):
+    """A step's output does not fit its annotation."""
+
+
+def step(
+    what: str,
+    kind: int,
+    target: str,
+    stage: Stage,
+    output: Codec,
+    input_codec: Codec = PLAIN,
+    start_run: pipeline_pb2.Pipeline | None = None,
+    *,
+    compensates: bool = True,
+) -> Step:
+    """A mistake in the step is raised here, at the line that made it."""
+    execution = current(what)
+    _check(stage._message, kind)
+    new = wire.NewStep(stage=stage._message, start_run=start_run, undoes_nothing=not compensates)
+    # A handler that is called by name may be a workflow.
+    may_hold_signals = kind in (wire.STEP_KIND_SIGNAL, wire.STEP_KIND_HANDLER)
+    return Step(execution, kind, target, new, output, input_codec, may_hold_signals=may_hold_signals)
+
+
+def handler_stage(
+    handler: str,
+    input: Any,
+    name: str | None = None,
+    reads: Any = None,
+    compensates: bool = True,
+    **options: Any,
+) -> Stage:
+    """`compensates` is no part of the stage. The step itself carries it."""
+    stage = Stage(name or handler, handler, input, **options)
+    if reads is not None:
+        stage._message.reads = handler_name(reads)
+    return stage
+
+
+def call_handler(handler: Any, input: Any) -> Coroutine[Any, Any, Any]:
+    execution = current(f"calling handler {handler.name!r}", _HOW_ELSE)
+    if handler._step is None:
+        message = handler_stage(handler.name, None, **handler._step_options)._message
+        _check(message, wire.STEP_KIND_HANDLER)
+        handler._step = message
+
+    new = wire.NewStep(stage=handler._step)
+    if not handler._step_options.get("compensates", True):
+        new.undoes_nothing = True
+    if input is not None:
+        try:
+            new.stage.input_json, new.stage.input_hints = packed = handler._signature.pack_input(input)
+            packed.check_size("input")
+        except InvalidRequest as error:
+            raise _about(new.stage.name, error) from None
+
+    signature = handler._signature
+    return Step(
+        execution,
+        wire.STEP_KIND_HANDLER,
+        handler.name,
+        new,
+        signature.output,
+        signature.input,
+        may_hold_signals=handler._offer.workflow,
+    )
+
+
+def _users_frame() -> FrameType:
+    frame = sys._getframe(2)
+    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith("perdure."):
+        frame = frame.f_back
+    return frame
+
+
+def _with_time_left(wait: wire.NewStep, waited: float) -> wire.NewStep:
+    again = wire.NewStep()
+    again.CopyFrom(wait)
+    if (signal := again.stage.wait_for_signal).HasField("timeout_seconds"):
+        signal.timeout_seconds = max(signal.timeout_seconds - waited, 0)
+    return again
+
+
+def _check(spec: pipeline_pb2.Stage, kind: int) -> None:
+    try:
+        validation.check_name(spec.name, "name")
+        Packed(spec.input_json, spec.input_hints).check_size("input")
+        validation.check_labels(spec.labels)
+        if kind == wire.STEP_KIND_HANDLER:
+            validation.check_name(spec.handler, "handler")
+            validation.check_attempt_options(spec)
+        for wait in (spec.approval, spec.wait_for_signal):
+            validation.check_seconds(wait.timeout_seconds, "timeout", zero_allowed=True)
+    except InvalidRequest as error:
+        raise _about(spec.name, error) from None
+
+
+def _about(name: str, error: InvalidRequest) -> InvalidRequest:
+    kind = TooLarge if isinstance(error, TooLarge) else InvalidRequest
+    return kind(f"step {truncation.quoted(name)}: {error}")

@@ -1,0 +1,188 @@
+"""An agent's two handlers. Each takes up the agent from its transcript, and lets it go exactly one step."""
+
+import inspect
+import json
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from typing import Any
+
+from pydantic_ai import (
+    Agent,
+    AgentRun,
+    CallToolsNode,
+    DeferredToolRequests,
+    DeferredToolResults,
+    ModelMessage,
+    ModelRequest,
+    ModelResponse,
+    RunContext,
+    ToolCallPart,
+    UserPromptPart,
+)
+from pydantic_ai.agent import AbstractAgent
+from pydantic_ai.capabilities import HandleDeferredToolCalls
+from pydantic_ai.toolsets import ExternalToolset
+
+from perdure._context.context import Context
+from perdure._definitions.options import AwaitApproval, optional_seconds
+from perdure._payloads.codec import Codec
+from perdure._shared import limits, truncation
+from perdure._shared.errors import Failure
+from perdure.agents import _transcripts as transcripts
+from perdure.agents._answers import storable
+from perdure.agents._errors import as_failures
+from perdure.agents._options import AgentOptions
+from perdure.agents._records import AgentErrorCode, ModelInput, ModelOutput, Outcome, ToolInput, Usage
+from perdure.agents._tools import Toolbox
+from perdure.agents._transcripts import Transcript
+
+
+class _NeedsApproval(Exception):
+    pass
+
+
+class Stages:
+    def __init__(self, agent: AbstractAgent[Any, Any], options: AgentOptions, answers: Codec) -> None:
+        self._agent = agent
+        self._answers = answers
+        self._toolbox = Toolbox(options.get("tools", ()), options.get("approve", ()))
+        self._approval_timeout = optional_seconds(options.get("approval_timeout"), "approval_timeout")
+        self._deps = options.get("deps") or (lambda ctx: ctx if agent.deps_type is Context else None)
+
+    async def ask_model(self, news: ModelInput, ctx: Context) -> ModelOutput:
+        """It does nothing with the response, so that nothing can fail once that is paid for."""
+        messages, prompt, turns = await transcripts.read(ctx, news.conversation)
+        if news.prompt is not None:
+            prompt, turns = news.prompt, 0
+        if messages:
+            said = [] if news.prompt is None else [UserPromptPart(news.prompt)]
+            messages.append(ModelRequest([*transcripts.load_parts(news.parts), *said]))
+
+        with as_failures(self._agent):
+            async with self._resumed(ctx, Transcript(messages, prompt, turns)) as (run, asking):
+                following = await run.next(asking)
+                response = _with_distinct_ids(_last_response(run.all_messages()))
+                known = {
+                    name: tool.tool_def for name, tool in (run.ctx.deps.tool_manager.tools or {}).items()
+                }
+
+        # A hook may have sent the response back to the model.
+        sent_back = Agent.is_model_request_node(following) and following.request.parts
+        calls = [] if sent_back else [self._toolbox.call(part, known) for part in response.tool_calls]
+        if response.finish_reason == "length" and any(call.problem for call in calls):
+            message = "the response was cut off in a tool call; raise the model's max_tokens"
+            raise Failure(message, AgentErrorCode.MODEL_MISBEHAVED, retryable=False)
+
+        used = response.usage
+        usage = Usage(input_tokens=used.input_tokens, output_tokens=used.output_tokens, tool_calls=len(calls))
+        ctx.save_progress(usage)
+        return ModelOutput(
+            usage=usage,
+            calls=calls,
+            outcome=Outcome(parts=transcripts.dump_parts(sent_back), failed=True) if sent_back else None,
+            stops_at_answer=getattr(self._agent, "end_strategy", None) == "early",
+            prompt=news.prompt,
+            messages=transcripts.dump([asking.request, response]),
+            conversation=news.conversation,
+        )
+
+    async def use_tool(self, asked: ToolInput, ctx: Context) -> Outcome | AwaitApproval:
+        """With no tool named, it takes the response as the answer."""
+        if asked.needs_approval:
+            return self._approval(asked)
+
+        def decide(_: RunContext[Any], requests: DeferredToolRequests) -> DeferredToolResults:
+            if requests.calls:
+                raise Failure(
+                    "a call can't be deferred; give its work to a handler, in tools=", retryable=False
+                )
+            if not asked.is_approved:
+                raise _NeedsApproval
+            return requests.build_results(approve_all=True)
+
+        (*earlier, response), prompt, turns = await transcripts.read(ctx, asked.conversation)
+        assert isinstance(response, ModelResponse)
+        if asked.tool:
+            # The agent is shown this one call, with the very arguments that the stage's input has.
+            response = replace(response, parts=[ToolCallPart(asked.tool, asked.arguments, asked.call_id)])
+
+        before = Transcript([*earlier, response], prompt, turns - 1)
+        capabilities = [HandleDeferredToolCalls(decide)]
+        try:
+            # A tool may run an agent of its own, whose key is not known here.
+            with as_failures(self._agent, may_quote=False):
+                async with self._resumed(ctx, before, capabilities=capabilities) as (run, _):
+                    run.ctx.state.run_step = turns
+                    _restore_retries(run, asked)
+                    following = await run.next(CallToolsNode(response))
+        except _NeedsApproval:
+            return self._approval(asked)
+        return self._outcome(run, following)
+
+    @asynccontextmanager
+    async def _resumed(
+        self, ctx: Context, transcript: Transcript, **options: Any
+    ) -> AsyncIterator[tuple[AgentRun[Any, Any], Any]]:
+        """The run, and the node that it would go on with."""
+        deps = self._deps(ctx)
+        async with self._agent.iter(
+            None if transcript.messages else transcript.prompt,
+            message_history=transcript.messages,
+            deps=await deps if inspect.isawaitable(deps) else deps,
+            toolsets=[ExternalToolset(self._toolbox.definitions)],
+            # The server does the waiting, with no lease held, and shows it.
+            model_settings={"max_retries": 0},
+            infer_name=False,
+            **options,
+        ) as run:
+            run.ctx.deps.prompt, run.ctx.state.run_step = transcript.prompt, transcript.turns
+            first: Any = run.next_node
+            following = await run.next(first)
+            # That node takes any user's part of the last request for the prompt, even one that a tool added.
+            run.ctx.deps.prompt = transcript.prompt
+            yield run, following
+
+    def _outcome(self, run: AgentRun[Any, Any], following: Any) -> Outcome:
+        """The run has been left by now, so its hooks have had their say on the answer."""
+        if run.result is not None:
+            last = run.all_messages()[-1]
+            parts = transcripts.dump_parts(last.parts) if isinstance(last, ModelRequest) else []
+            return Outcome(parts=parts, answer=storable(run.result.output, self._answers))
+
+        parts = following.request.parts
+        has_succeeded = any(getattr(part, "outcome", None) in ("success", "denied") for part in parts)
+        enqueued = (each for pending in run.pending_messages for each in pending.messages)
+        added = [part for message in enqueued if isinstance(message, ModelRequest) for part in message.parts]
+        return Outcome(parts=transcripts.dump_parts([*parts, *added]), failed=not has_succeeded)
+
+    def _approval(self, asked: ToolInput) -> AwaitApproval:
+        message = f"Call {asked.tool} with {json.dumps(asked.arguments, ensure_ascii=False)}"
+        if truncation.size_of(message) > limits.COMMENT_BYTES:
+            message = (
+                f"Call {asked.tool} with arguments that are too long to show here: read this stage's input"
+            )
+        return AwaitApproval(message, timeout=self._approval_timeout)
+
+
+def _restore_retries(run: AgentRun[Any, Any], asked: ToolInput) -> None:
+    """Tell Pydantic AI how many retries earlier stages have used, so that it enforces the tool's limit itself."""
+    if asked.retries_used:
+        context = run.ctx.deps.tool_manager.ctx
+        assert context is not None
+        context.retries[asked.tool] = asked.retries_used
+
+
+def _last_response(messages: list[ModelMessage]) -> ModelResponse:
+    return next(message for message in reversed(messages) if isinstance(message, ModelResponse))
+
+
+def _with_distinct_ids(response: ModelResponse) -> ModelResponse:
+    """A provider refuses a transcript with one id twice, even if it wrote that itself."""
+    parts, taken = list(response.parts), set[str]()
+    for index, part in enumerate(parts):
+        if isinstance(part, ToolCallPart):
+            if part.tool_call_id in taken:
+                parts[index] = replace(part, tool_call_id=f"{part.tool_call_id[:30]}-{index}")
+            taken.add(part.tool_call_id)
+    return replace(response, parts=parts)
