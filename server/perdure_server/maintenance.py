@@ -6,7 +6,7 @@ import time
 from contextlib import suppress
 
 from perdure._shared.errors import PerdureError
-from perdure_server.engine.commands.maintenance_commands import Purge, RevokeAgain, ShareRoster
+from perdure_server.engine.commands.maintenance_commands import PublishWorkers, Purge, RevokeAgain
 from perdure_server.rpc.backend import Backend
 from perdure_server.store.database import STALE_SECONDS
 
@@ -43,7 +43,7 @@ async def share_roster(backend: Backend) -> None:
         roster.changed.clear()
         with suppress(PerdureError):
             await backend.writer.ask(
-                ShareRoster(roster.server, roster.by_app(), 2.5 * _ROSTER_RENEWAL_SECONDS)
+                PublishWorkers(roster.server, roster.by_app(), 2.5 * _ROSTER_RENEWAL_SECONDS)
             )
 
         await asyncio.sleep(_ROSTER_GATHERING_SECONDS)

@@ -15,7 +15,7 @@ from perdure._shared import private_servers, validation
 from perdure._shared.errors import InvalidRequest, Unavailable
 from perdure._shared.grpc_options import SERVER_OPTIONS
 from perdure_server import maintenance
-from perdure_server.engine.cluster.notifier import Neighbours
+from perdure_server.engine.cluster.notifier import Notifier
 from perdure_server.engine.engine import Engine
 from perdure_server.engine.writer import Writer
 from perdure_server.rpc import listening
@@ -133,9 +133,9 @@ async def _serve_http(
 def _keep_house(stack: AsyncExitStack, settings: Settings, engine: Engine, backend: Backend) -> None:
     jobs = [maintenance.purge(backend, settings.retention)]
     if backend.database.shared:
-        neighbours = Neighbours(backend.database, backend.writer, backend.roster.server)
-        engine.observers.append(neighbours.observe)
-        stack.callback(neighbours.stop)
+        notifier = Notifier(backend.database, backend.writer, backend.roster.server)
+        engine.observers.append(notifier.observe)
+        stack.callback(notifier.stop)
         jobs += [maintenance.share_roster(backend), maintenance.keep_keys_revoked(backend)]
 
     for job in jobs:

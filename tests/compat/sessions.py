@@ -45,7 +45,7 @@ class Session(ExitStack):
         if served is None:
             # The virtual clock stands still during any attempt, so a lease could otherwise never expire.
             self.enter_context(
-                mock.patch("perdure_server.store.queries.reads.has_work_for", return_value=False)
+                mock.patch("perdure_server.store.queries.work_reads.has_work_for", return_value=False)
             )
         self.env = self.enter_context(Environment(served or App(), start=start, db=db, overrides=overrides))
         self.client = self.env.client

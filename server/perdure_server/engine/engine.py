@@ -17,7 +17,7 @@ from perdure_server.engine.background import Agenda
 from perdure_server.engine.batch import Answers, Batch
 from perdure_server.engine.bounds import Bounds
 from perdure_server.engine.cluster import notifications
-from perdure_server.engine.cluster.notifications import Doubts, Hear
+from perdure_server.engine.cluster.notifications import Doubts, ReceiveNotifications
 from perdure_server.engine.command_queue import Backlog
 from perdure_server.engine.commands.base import Command, Withdraw
 from perdure_server.engine.commands.worker_commands import Lease
@@ -101,7 +101,7 @@ class Engine:
         """Whether a caller is waiting for a run."""
         return any(self._parking.run_waiters())
 
-    def was_away(self) -> None:
+    def note_downtime(self) -> None:
         """The server could not answer for a while, so workers get a lease period to be heard again."""
         self._awake_since = None
 
@@ -128,7 +128,7 @@ class Engine:
         if isinstance(command, Lease):
             self._parking.add(command)
             self._agenda.dispatcher.add(command.task_request)
-        elif isinstance(command, Hear):
+        elif isinstance(command, ReceiveNotifications):
             heard = notifications.read(command.items, self._parking, self._doubts)
             self._agenda.hear(heard)
             if heard.calls_for_a_sweep:
@@ -173,14 +173,14 @@ class Engine:
 
         for command in alone:
             try:
-                answers |= self._commit_alone(command, now, patient=False)
+                answers |= self._commit_alone(command, now, wait_for_locks=False)
             except Contended:
                 self._deferrals.defer(command, now, solitary=True)
         return answers
 
     def _advance_operation(self, answers: Answers, now: float) -> None:
         def transact(transaction: Command[Any]) -> Any:
-            answers.update(self._commit_alone(transaction, now, patient=True))
+            answers.update(self._commit_alone(transaction, now, wait_for_locks=True))
             return answers.pop(transaction)
 
         if (ended := self.operations.advance(transact, now)) is not None:
@@ -193,10 +193,10 @@ class Engine:
             if type(ended.refusal) is PerdureError:
                 self._quarantine(set(ended.run_ids), now)
 
-    def _commit_alone(self, command: Command[Any], now: float, *, patient: bool) -> Answers:
+    def _commit_alone(self, command: Command[Any], now: float, *, wait_for_locks: bool) -> Answers:
         """Only `Contended` is raised. Any other failure is the command's answer."""
         try:
-            return self._try_commit([command], now, background=False, patient=patient)
+            return self._try_commit([command], now, background=False, wait_for_locks=wait_for_locks)
         except Contended:
             raise
         except Exception:
@@ -205,19 +205,19 @@ class Engine:
 
     def _commit(self, commands: list[Command[Any]], now: float) -> Answers:
         try:
-            return self._try_commit(commands, now, background=True, patient=True)
+            return self._try_commit(commands, now, background=True, wait_for_locks=True)
         except Contended:
-            return self._try_commit(commands, now, background=True, patient=False)
+            return self._try_commit(commands, now, background=True, wait_for_locks=False)
 
     def _try_commit(
-        self, commands: list[Command[Any]], now: float, *, background: bool, patient: bool
+        self, commands: list[Command[Any]], now: float, *, background: bool, wait_for_locks: bool
     ) -> Answers:
         """One transaction. With `background`, it also fires timers and grants leases."""
         txn, batch = None, Batch(commands)
         try:
-            with self._database.writing(patient=patient) as connection:
+            with self._database.writing(wait_for_locks=wait_for_locks) as connection:
                 txn = self._begin(connection, now)
-                batch.lock(txn, self._deferrals.is_stuck if patient else lambda _: True)
+                batch.lock(txn, self._deferrals.is_stuck if wait_for_locks else lambda _: True)
                 self._decide(txn, batch, background)
         except Unavailable as error:
             # Once a second try has failed too, the callers that are waiting had better go to another server.
@@ -230,7 +230,7 @@ class Engine:
             assert txn is not None
             self._roll_back(commands)
             self._hand_over(txn)
-            return self._commit_before(txn.deciding, commands, now, patient=patient)
+            return self._commit_before(txn.deciding, commands, now, wait_for_locks=wait_for_locks)
         except Exception as error:
             self._roll_back(commands)
             self._paused_until = now + _LOCKED_PAUSE
@@ -253,7 +253,7 @@ class Engine:
         return batch.answers
 
     def _commit_before(
-        self, overran: Part | None, commands: list[Command[Any]], now: float, *, patient: bool
+        self, overran: Part | None, commands: list[Command[Any]], now: float, *, wait_for_locks: bool
     ) -> Answers:
         """Commit what came before the part that overran, or a series of such parts would hold everyone up.
 
@@ -263,7 +263,11 @@ class Engine:
         commands[:], later = commands[:count], commands[count:]
         self._backlog.put_back(later)
         self._backlog.note_served(later[:1])
-        return self._try_commit(commands, now, background=False, patient=patient) if commands else {}
+        return (
+            self._try_commit(commands, now, background=False, wait_for_locks=wait_for_locks)
+            if commands
+            else {}
+        )
 
     def _begin(self, connection: Connection, now: float) -> Transaction:
         if self._database.timeline != self._timeline:
@@ -372,7 +376,7 @@ class Engine:
         self._agenda.distrust()
         self._rulebook.forget()
         self._sweep_at = -inf
-        self.was_away()
+        self.note_downtime()
 
     def _quarantine(self, run_ids: set[str], now: float) -> None:
         """Leave these runs alone for a while, each for its own time, which parts the sound from the faulty."""

@@ -10,7 +10,7 @@ from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import STAGE_BYTES
 from perdure_server.engine.bounds import Bounds
 from perdure_server.engine.run_cache import RunCache
-from perdure_server.store.queries import reads
+from perdure_server.store.queries import run_reads
 
 # No server keeps a run for longer, so a later time means that the clock has gone back.
 LONGEST_CLAIM_SECONDS = 60
@@ -68,16 +68,16 @@ class Loader:
 
         if to_read:
             lock = self.lock and self.lock + " SKIP LOCKED" * skip_locked
-            found = {run.id: run for run in reads.runs(self._connection, to_read, lock)}
+            found = {run.id: run for run in run_reads.runs(self._connection, to_read, lock)}
             unfilled = [stored for stored in filter(None, map(found.get, to_read)) if self._take_in(stored)]
-            reads.fill(self._connection, unfilled)
+            run_reads.fill(self._connection, unfilled)
 
     def load_if_free(self, run_ids: Collection[str]) -> None:
         """Put those that another server has locked in `locked`."""
         self.load(run_ids, skip_locked=True)
         missing = [run_id for run_id in run_ids if run_id not in self.runs and run_id not in self.locked]
         if self._shared and missing:
-            self.locked.update(run.id for run in reads.runs(self._connection, missing))
+            self.locked.update(run.id for run in run_reads.runs(self._connection, missing))
 
     def is_busy(self, stored: Run) -> bool:
         is_claimed = 0 < stored.busy_until - self._moment.now <= LONGEST_CLAIM_SECONDS
@@ -116,7 +116,7 @@ class Loader:
     def _catch_up(self, cached: Run, stored: Run) -> bool:
         # It is out of the cache meanwhile, in case the reading fails half-way.
         self._cache.take(cached.id)
-        count = reads.catch_up(self._connection, cached, stored, self._largest // STAGE_BYTES)
+        count = run_reads.catch_up(self._connection, cached, stored, self._largest // STAGE_BYTES)
         if count is None:
             self._cache.put_back([cached], self._moment.now)
             self.room -= self._largest // 4

@@ -5,7 +5,7 @@ from math import inf
 from perdure_server.core.runs import timers
 from perdure_server.engine.parts import Outcome, Part
 from perdure_server.engine.transaction import Transaction
-from perdure_server.store.queries import reads
+from perdure_server.store.queries import work_reads
 
 _TIMERS_PER_TRANSACTION = 500
 
@@ -33,7 +33,7 @@ class Timers:
         if now < self.next_due:
             return
 
-        earliest = reads.timers(txn.connection, _TIMERS_PER_TRANSACTION + 1, excluded)
+        earliest = work_reads.timers(txn.connection, _TIMERS_PER_TRANSACTION + 1, excluded)
         due = [timer for timer in earliest[:_TIMERS_PER_TRANSACTION] if timer[0] <= now]
         self.next_due = earliest[len(due)][0] if len(due) < len(earliest) else inf
 

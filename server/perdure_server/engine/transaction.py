@@ -25,8 +25,16 @@ from perdure_server.engine.run_cache import RunCache
 from perdure_server.engine.run_loader import Loader
 from perdure_server.store import bulk, tables
 from perdure_server.store.errors import Contended
-from perdure_server.store.queries import masks, reads, schedules, writes
-from perdure_server.store.queries.reads import Receipt
+from perdure_server.store.queries import (
+    masks,
+    payload_reads,
+    receipt_reads,
+    run_reads,
+    schedules,
+    signal_reads,
+    writes,
+)
+from perdure_server.store.queries.receipt_reads import Receipt
 from perdure_server.store.queries.schedules import ScheduleKey
 
 Key = TypeVar("Key")
@@ -133,8 +141,8 @@ class Transaction:
         """Read the receipts and the runs by which these parts may turn out to be repeats."""
         request_ids = {(part.app, part.request_id) for part in parts if part.request_id}
         keys = {(part.app, part.idempotency_key) for part in parts if part.idempotency_key}
-        self._receipts |= reads.receipts(self.connection, request_ids)
-        self._by_key |= reads.runs_with_keys(self.connection, keys)
+        self._receipts |= receipt_reads.receipts(self.connection, request_ids)
+        self._by_key |= run_reads.runs_with_keys(self.connection, keys)
 
     def peek(self, run_ids: Iterable[str]) -> None:
         """Read runs as they were last committed, without their stages or a lock, for `glimpse`."""
@@ -142,7 +150,7 @@ class Transaction:
         if not self.shared:
             self._peeked |= {run_id: run for run_id in wanted if (run := self.cache.peek(run_id))}
         if wanted := wanted - self._peeked.keys():
-            self._peeked |= {run.id: run for run in reads.runs(self.connection, wanted)}
+            self._peeked |= {run.id: run for run in run_reads.runs(self.connection, wanted)}
 
     def glimpse(self, app: str, run_id: str) -> Run | None:
         """A run that was loaded or peeked at. It must not be changed."""
@@ -157,7 +165,7 @@ class Transaction:
         """The run with its stages, even if it has ended."""
         if not run.stages:
             self.ctx.spend(run.size)
-            reads.fill(self.connection, [run])
+            run_reads.fill(self.connection, [run])
         return run
 
     def find(self, app: str, run_id: str) -> Run | None:
@@ -185,7 +193,7 @@ class Transaction:
     def has_signal(self, run: Run, name: str, signal_id: str) -> bool:
         key = (run.id, name, signal_id)
         return key in self._new_signal_ids or (
-            run.signal_count > 0 and reads.has_signal(self.connection, *key)
+            run.signal_count > 0 and signal_reads.has_signal(self.connection, *key)
         )
 
     def note_signal(self, run: Run, name: str, signal_id: str) -> None:
@@ -200,18 +208,20 @@ class Transaction:
 
     def payloads(self, keys: Collection[PayloadKey]) -> dict[PayloadKey, str]:
         self._make_copies()
-        return self._fresh_or_stored(keys, self.ctx.changes.payloads, reads.payloads)
+        return self._fresh_or_stored(keys, self.ctx.changes.payloads, payload_reads.payloads)
 
     def small_payloads(self, keys: Collection[PayloadKey]) -> dict[PayloadKey, str]:
         """Those that are small enough for thousands of callers to be sent at once."""
         self._make_copies()
-        found = self._fresh_or_stored(keys, self.ctx.changes.payloads, reads.small_payloads)
+        found = self._fresh_or_stored(keys, self.ctx.changes.payloads, payload_reads.small_payloads)
         return {
-            key: text for key, text in found.items() if hints.size_with(text) <= reads.SMALL_PAYLOAD_BYTES
+            key: text
+            for key, text in found.items()
+            if hints.size_with(text) <= payload_reads.SMALL_PAYLOAD_BYTES
         }
 
     def attempts(self, keys: Collection[AttemptKey]) -> dict[AttemptKey, EndedAttempt]:
-        return self._fresh_or_stored(keys, self.ctx.changes.attempts, reads.attempts)
+        return self._fresh_or_stored(keys, self.ctx.changes.attempts, run_reads.attempts)
 
     def write_now(self, *some: bulk.Write) -> None:
         """For schedules, which later parts of the step read from the database."""
@@ -272,4 +282,4 @@ class Transaction:
         changes = self.ctx.changes
         if changes.copies:
             copies, changes.copies = changes.copies, {}
-            changes.payloads |= reads.copies(self.connection, copies)
+            changes.payloads |= payload_reads.copies(self.connection, copies)

@@ -8,7 +8,7 @@ from queue import SimpleQueue
 from perdure_server.engine.engine import Engine
 from perdure_server.engine.writer import Writer
 from perdure_server.store.database import Database
-from perdure_server.store.queries import policies, reads, schedules
+from perdure_server.store.queries import policies, schedules, work_reads
 
 
 class VirtualTimeWriter(Writer):
@@ -51,10 +51,10 @@ class VirtualTimeWriter(Writer):
     def _skip(self) -> bool:
         """Move to the next moment at which anything happens. Return False if the clock must stand."""
         with self._database.reading() as connection:
-            if reads.has_work_for(connection, self._served):
+            if work_reads.has_work_for(connection, self._served):
                 return False
             timers = [
-                *reads.timers(connection, 1, []),
+                *work_reads.timers(connection, 1, []),
                 *schedules.earliest(connection, 1),
                 *policies.earliest_limiters(connection, 1),
             ]

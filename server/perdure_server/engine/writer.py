@@ -154,5 +154,5 @@ class Writer:
         """After a long step, a suspended process or a jump of the clock, no worker was heard meanwhile."""
         now = self.now()
         if now - self._expected_at > self._engine.lease_seconds / 3:
-            self._engine.was_away()
+            self._engine.note_downtime()
         self._expected_at = now

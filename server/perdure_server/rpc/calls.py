@@ -17,7 +17,7 @@ from perdure._shared.errors import InvalidRequest, PerdureError, TooLarge
 from perdure._shared.grpc_options import SERVICES
 from perdure._shared.limits import KIB, MIB, REPLY_BYTES
 from perdure.v1.worker_service_pb2 import LeaseResponse, ReportResultsResponse
-from perdure_server.engine.commands.worker_commands import hand_back
+from perdure_server.engine.commands.worker_commands import release_tasks
 from perdure_server.rpc import parsing, services
 from perdure_server.rpc.access import Caller
 from perdure_server.rpc.backend import Backend
@@ -177,7 +177,7 @@ class Calls:
     def _take_tasks_back(self, caller: Caller, response: Message) -> None:
         """Other workers can then have them at once."""
         if isinstance(response, LeaseResponse | ReportResultsResponse) and (
-            handing_back := hand_back(caller.app, response.tasks)
+            handing_back := release_tasks(caller.app, response.tasks)
         ):
             self._backend.writer.tell(handing_back)
             response.ClearField("tasks")

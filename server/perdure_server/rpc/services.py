@@ -21,6 +21,7 @@ from perdure.v1 import worker_service_pb2 as worker_wire
 from perdure_server.core import api_keys
 from perdure_server.engine.commands import (
     control_commands,
+    key_commands,
     policy_changes,
     policy_commands,
     run_commands,
@@ -95,7 +96,7 @@ async def _lease(backend: Backend, caller: Caller, request: worker_wire.LeaseReq
     with backend.roster.attend(caller.flow, request, command):
         return (
             await backend.ask(caller, command, _lease_wait(request))
-            if command.task_request.room
+            if command.task_request.max_tasks
             else command.give_up()
         )
 
@@ -209,7 +210,7 @@ async def _delete_schedule(
 
 async def _create_key(backend: Backend, caller: Caller, request: key_wire.CreateKeyRequest) -> Message:
     text = request.key or new_key()
-    reply = await backend.ask(caller, policy_commands.CreateKey(caller.app, request, text))
+    reply = await backend.ask(caller, key_commands.CreateKey(caller.app, request, text))
     await asyncio.sleep(STALE_SECONDS)
     return key_wire.CreateKeyResponse(
         view=reply.view, key=text if reply.view.id == api_keys.id_of(text) else ""
@@ -217,7 +218,7 @@ async def _create_key(backend: Backend, caller: Caller, request: key_wire.Create
 
 
 async def _revoke_key(backend: Backend, caller: Caller, request: key_wire.RevokeKeyRequest) -> Message:
-    reply = await backend.ask(caller, policy_commands.RevokeKey(caller.app, request))
+    reply = await backend.ask(caller, key_commands.RevokeKey(caller.app, request))
     await asyncio.sleep(STALE_SECONDS)
     return reply
 

@@ -11,7 +11,7 @@ from perdure.v1 import worker_service_pb2
 from perdure_server.engine.commands.worker_commands import Lease
 from perdure_server.engine.dispatch.task_requests import HandlerSet, TaskRequest
 from perdure_server.rpc.budget import Budget, Claim
-from perdure_server.store.queries.worker_presence import LocalRoster, Presence
+from perdure_server.store.queries.worker_presence import LiveWorker, LocalWorkers
 
 # Workers with no room check in every third of a lease period; this keeps a tiny period from hiding them.
 _LEAST_MEMORY_SECONDS = 5
@@ -80,16 +80,16 @@ class Roster:
                 del self._members[key]
                 self.changed.set()
 
-    def local(self, app: str) -> LocalRoster:
-        return LocalRoster(self.server, self.by_app().get(app, []))
+    def local(self, app: str) -> LocalWorkers:
+        return LocalWorkers(self.server, self.by_app().get(app, []))
 
-    def by_app(self) -> dict[str, list[Presence]]:
+    def by_app(self) -> dict[str, list[LiveWorker]]:
         self._prune()
-        found: dict[str, list[Presence]] = {}
+        found: dict[str, list[LiveWorker]] = {}
         for member in self._members.values():
             if member.handler_set.handlers:
                 found.setdefault(member.app, []).append(
-                    Presence(
+                    LiveWorker(
                         member.worker_id,
                         member.handler_set.handlers,
                         member.last_seen,

@@ -105,7 +105,7 @@ def select(
     return found
 
 
-def firsts(
+def first_rows(
     connection: Connection,
     table: Table,
     by: tuple[str, ...],
@@ -119,7 +119,7 @@ def firsts(
     """
     found: list[Row] = []
     for count, parameters in _chunks(connection, keys) if keys else ():
-        found += execute(connection, _firsts_sql(table, by, columns, rest, count), parameters, fetch=True)
+        found += execute(connection, _first_rows_sql(table, by, columns, rest, count), parameters, fetch=True)
     return [row for row in found if row[-1] is not None]
 
 
@@ -234,7 +234,7 @@ def _select_sql(table: Table, by: int | tuple[str, ...], count: int | None, lock
 
 
 @lru_cache(maxsize=256)
-def _firsts_sql(
+def _first_rows_sql(
     table: Table, by: tuple[str, ...], columns: tuple[str, ...], rest: str, count: int | None
 ) -> str:
     key = [table.c[name] for name in by]

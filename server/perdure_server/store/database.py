@@ -70,17 +70,17 @@ class Database:
         self._writing: sa.Connection | None = None
 
     @contextmanager
-    def writing(self, *, patient: bool = True) -> Iterator[sa.Connection]:
+    def writing(self, *, wait_for_locks: bool = True) -> Iterator[sa.Connection]:
         """A transaction that is on disk when the block ends. `timeline` is up to date within the block.
 
-        It raises `Contended` rather than wait long for another server's lock or, unless `patient`, at all.
+        It raises `Contended` rather than wait long for another server's lock or, unless `wait_for_locks`, at all.
         """
         connection = None
         if self._writing is not None:
             # The connection that was kept may have broken long ago, which says nothing of the database now.
             with suppress(Unavailable):
-                connection = self._begin(patient)
-        connection = connection or self._begin(patient)
+                connection = self._begin(wait_for_locks)
+        connection = connection or self._begin(wait_for_locks)
 
         with self._rolling_back(connection):
             yield connection
@@ -115,12 +115,12 @@ class Database:
             self._writing.close()
         self._opened.close()
 
-    def _begin(self, patient: bool) -> sa.Connection:
+    def _begin(self, wait_for_locks: bool) -> sa.Connection:
         with self._outages():
             connection, self._writing = self._writing or self._writer.connect(), None
         if self.shared:
             with self._rolling_back(connection):
-                self._follow(postgresql.begin(connection, patient=patient))
+                self._follow(postgresql.begin(connection, wait_for_locks=wait_for_locks))
         return connection
 
     @contextmanager

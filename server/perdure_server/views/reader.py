@@ -13,8 +13,8 @@ from perdure._shared import limits, truncation
 from perdure._shared.errors import NotFound
 from perdure_server.core.model.run import Run
 from perdure_server.store.errors import HalfWritten
-from perdure_server.store.queries import reads, worker_presence
-from perdure_server.store.queries.worker_presence import LocalRoster, Presence
+from perdure_server.store.queries import run_reads, worker_presence
+from perdure_server.store.queries.worker_presence import LiveWorker, LocalWorkers
 
 Item = TypeVar("Item", bound=Message)
 
@@ -26,10 +26,10 @@ class Look:
     connection: sa.Connection
     app: str
     now: float
-    local: LocalRoster
+    local: LocalWorkers
 
     @cached_property
-    def workers(self) -> list[Presence]:
+    def workers(self) -> list[LiveWorker]:
         """Those of every server. One that has just changed servers is on two rosters, and counts once."""
         others = worker_presence.of_others(self.connection, self.app, self.local.server, self.now)
         by_age = sorted([*self.local.workers, *others], key=lambda worker: worker.last_seen)
@@ -42,7 +42,7 @@ class Look:
 
     def runs(self, run_ids: Iterable[str]) -> list[Run]:
         """Those of this application, without their stages or context. Every view gets its runs here."""
-        found = [run for run in reads.runs(self.connection, run_ids) if run.app == self.app]
+        found = [run for run in run_reads.runs(self.connection, run_ids) if run.app == self.app]
         if any(run.operation is not None for run in found):
             raise HalfWritten
         return found

@@ -9,7 +9,7 @@ import perdure
 from perdure import App, Pipeline, Stage
 from perdure_server.rpc.calls import Calls
 from perdure_server.store import bulk
-from perdure_server.store.queries import reads
+from perdure_server.store.queries import work_reads
 from tests.support.raw import Raw
 
 STEPS = 20
@@ -52,7 +52,7 @@ class Costs:
                     tally(connection, statements=1, rows=len(each.rows), **{each.table.name: 1})
 
         watch(Calls, "serve", lambda _, call: self.calls.update([call.method]))
-        watch(reads, "queued", lambda connection, *_: tally(connection, statements=1))
+        watch(work_reads, "queued", lambda connection, *_: tally(connection, statements=1))
         watch(bulk, "select", lambda connection, table, keys, *_: keys and tally(connection, statements=1))
         watch(bulk, "write", note_rows)
 

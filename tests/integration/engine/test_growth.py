@@ -11,7 +11,7 @@ from perdure import App, Context, Pipeline, Stage, workflow
 from perdure.v1.worker_service_pb2 import LeaseRequest
 from perdure_server.core.attempts import failures
 from perdure_server.store import row_format
-from perdure_server.store.queries import purging, reads
+from perdure_server.store.queries import purging, run_reads, work_reads
 from tests.support.cluster import Cluster, execute
 from tests.support.raw import Raw
 from tests.support.timed import at
@@ -240,8 +240,8 @@ def test_code_and_callers_get_the_whole_error_of_a_stage_that_keeps_a_summary(ti
 
 
 def test_a_server_reads_only_the_rows_that_another_has_changed(postgres, tmp_path, monkeypatch):
-    db, counts, catch_up = postgres.new_database(), [], reads.catch_up
-    monkeypatch.setattr(reads, "catch_up", lambda *given: counts.append(catch_up(*given)) or counts[-1])
+    db, counts, catch_up = postgres.new_database(), [], run_reads.catch_up
+    monkeypatch.setattr(run_reads, "catch_up", lambda *given: counts.append(catch_up(*given)) or counts[-1])
     pipeline = Pipeline("p").approval("go")
     for number in range(200):
         pipeline.wait_for_signal(f"w{number}", signal="s")
@@ -261,8 +261,8 @@ def test_a_server_reads_only_the_rows_that_another_has_changed(postgres, tmp_pat
 
 
 def test_an_idle_workers_many_handlers_take_no_query_each(db, monkeypatch):
-    asked, queued = [], reads.queued
-    monkeypatch.setattr(reads, "queued", lambda *given: asked.append(given[2]) or queued(*given))
+    asked, queued = [], work_reads.queued
+    monkeypatch.setattr(work_reads, "queued", lambda *given: asked.append(given[2]) or queued(*given))
     offers = [{"name": f"h{number}"} for number in range(300)]
 
     with perdure.embedded(App(), db) as client, closing(Raw(client.address)) as raw:

@@ -11,7 +11,7 @@ import pytest
 import perdure
 from lib.processes import Server, wait_until
 from perdure import App, Client, NotFound, Pipeline, Stage, workflow
-from perdure_server.engine.operations.preparing import Prepared
+from perdure_server.engine.operations.preparing import PreparedOperation
 from perdure_server.store import bulk
 from tests.support.cluster import Cluster, execute
 
@@ -90,7 +90,7 @@ def test_a_schedule_with_a_large_pipeline_replaces_its_large_run(timed, db, rows
 
 
 def test_other_callers_are_served_while_a_large_operation_is_being_decided(db, monkeypatch):
-    has_begun, may_go_on, encode = threading.Event(), threading.Event(), Prepared.encode
+    has_begun, may_go_on, encode = threading.Event(), threading.Event(), PreparedOperation.encode
 
     def held_up(*arguments):
         has_begun.set()
@@ -105,7 +105,7 @@ def test_other_callers_are_served_while_a_large_operation_is_being_decided(db, m
 
     with perdure.embedded(app, db) as client, ThreadPoolExecutor() as threads:
         large = client.start(fan_out())
-        monkeypatch.setattr(Prepared, "encode", held_up)
+        monkeypatch.setattr(PreparedOperation, "encode", held_up)
         cancelling = threads.submit(large.cancel)
         assert has_begun.wait(60)
 

@@ -14,7 +14,7 @@ from perdure.v1.log_service_pb2 import ListLogsRequest
 from perdure.v1.outline_service_pb2 import GetOutlineRequest
 from perdure.v1.outline_service_pb2_grpc import OutlineServiceStub
 from perdure_server.store.database import Database
-from perdure_server.store.queries.worker_presence import LocalRoster
+from perdure_server.store.queries.worker_presence import LocalWorkers
 from perdure_server.views.fleet import backlog
 from perdure_server.views.fleet.held_stages import held_queues
 from perdure_server.views.histories import history_export
@@ -99,7 +99,7 @@ def dashboard_view(db):
 
     def read(view, request=None):
         with closing(Database(db, exclusive=False)) as database, database.viewing() as connection:
-            return view(Look(connection, "default", 0, LocalRoster("", [])), request)
+            return view(Look(connection, "default", 0, LocalWorkers("", [])), request)
 
     return read
 

@@ -25,7 +25,7 @@ from perdure_server.core.runs import control, starting, timers
 from perdure_server.core.waits import sending
 from perdure_server.core.workflows import history_pages
 from perdure_server.engine.dispatch.task_requests import Queue, TaskRequest
-from perdure_server.engine.dispatch.tasks import Hand
+from perdure_server.engine.dispatch.tasks import TaskBatch
 from tests.support import programs
 from tests.support.cluster import ROOT
 from tests.support.raw import Raw
@@ -53,8 +53,8 @@ class InMemory:
         }
 
     def lease(self, stage, offer):
-        hand = Hand(TaskRequest("app", wire.LeaseRequest(worker_id="w", handlers=[offer])))
-        hand.take(self.run, stage, Queue("app", offer.name), self.ctx)
+        hand = TaskBatch(TaskRequest("app", wire.LeaseRequest(worker_id="w", handlers=[offer])))
+        hand.try_lease(self.run, stage, Queue("app", offer.name), self.ctx)
         self.commit()
         (task,) = hand.tasks({key: self.payloads[key] for key in hand.payload_keys()}, "timeline")
         return Token.parse(task.lease_token), task

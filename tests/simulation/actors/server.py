@@ -122,7 +122,7 @@ class Server:
         commands, self._inbox = self._inbox, []
         self._alarm, self._alarm_at = None, inf
         if self.clock - self._expected_at > engine.lease_seconds / 3:
-            engine.was_away()
+            engine.note_downtime()
 
         world.timeline.note("step", self.name, *(type(command).__name__ for command in commands))
         world.database.caller = self.name
@@ -150,7 +150,7 @@ class Server:
         return advance(transact, now)
 
     def _tell_neighbours(self, step):
-        if items := list(notifications.of_step(step)):
+        if items := list(notifications.of_transaction(step)):
             self._send_news(json.loads(json.dumps(items)))
 
     def _send_news(self, items):
@@ -162,7 +162,7 @@ class Server:
             after(
                 faults.lasting(0.5, 4) if faults.strikes("late news") else 0.005,
                 other._tell,
-                notifications.Hear(items),
+                notifications.ReceiveNotifications(items),
             )
             if faults.strikes("repeated news"):
-                after(faults.lasting(0, 2), other._tell, notifications.Hear(items))
+                after(faults.lasting(0, 2), other._tell, notifications.ReceiveNotifications(items))

@@ -7,14 +7,16 @@ from perdure._worker.workflows.turn_results import turn_result
 from perdure._workflow.instance import Execution
 from perdure_server.core.payloads import Payload
 from perdure_server.core.workflows import history_pages
-from perdure_server.store.queries import reads
+from perdure_server.store.queries import payload_reads, run_reads
 from tests.simulation.timeline import require
 from tests.support.programs import interpret
 
 
 def check(stored, connection, tally):
-    runs = reads.runs(connection, [run_id for run_id in stored.runs if stored.stages[run_id][0].is_workflow])
-    reads.fill(connection, runs)
+    runs = run_reads.runs(
+        connection, [run_id for run_id in stored.runs if stored.stages[run_id][0].is_workflow]
+    )
+    run_reads.fill(connection, runs)
     for run in runs:
         for stage in run.stages.values():
             if stage.status == "COMPLETED" and stage.workflow is not None:
@@ -31,7 +33,7 @@ def _replay(connection, run, stage):
     with closing(Execution(interpret, run.id, None)) as execution:
         execution.replay_until = stage.workflow.consumed
         execution.published = stage.workflow.published
-        for record in page.records(reads.payloads(connection, set(page.payload_keys()))):
+        for record in page.records(payload_reads.payloads(connection, set(page.payload_keys()))):
             if record.entry.number <= stage.workflow.consumed:
                 execution.read(record)
         return turn_result(execution).turn.output_json

@@ -3,14 +3,14 @@
 import re
 
 from perdure_server.engine.commands.control_commands import Rerun
-from perdure_server.store.queries.worker_presence import LocalRoster, Presence
+from perdure_server.store.queries.worker_presence import LiveWorker, LocalWorkers
 from perdure_server.views.masking.masker import Masker
 from perdure_server.views.reader import Look
 from perdure_server.views.waiting.waiting_on import Waits
 from tests.simulation.timeline import require
 from tests.simulation.workload import APP, HANDLERS
 
-_ROSTER = LocalRoster("", [Presence("worker", [*HANDLERS, "interpret"], 0)])
+_ROSTER = LocalWorkers("", [LiveWorker("worker", [*HANDLERS, "interpret"], 0)])
 _HANDLER = re.compile(r"\(handler '.+?'\)")
 _PHRASES = {
     "PENDING": "waiting for",

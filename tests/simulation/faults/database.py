@@ -55,7 +55,7 @@ class FaultyDatabase:
             yield
 
     @contextmanager
-    def writing(self, *, patient=True):
+    def writing(self, *, wait_for_locks=True):
         if self.caller in self._cut_off:
             self._cut_off.remove(self.caller)
             raise Unavailable("the connection broke")

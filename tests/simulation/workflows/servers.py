@@ -56,7 +56,7 @@ class Servers:
             index = self._random.randrange(len(self._engines))
             self._engines[index], self._inboxes[index] = self._new_engine(index), []
         for index, engine in enumerate(self._engines):
-            engine.was_away()
+            engine.note_downtime()
             self._step(index, _nothing())
 
     def _step(self, index, *commands):
@@ -65,8 +65,10 @@ class Servers:
 
     def _new_engine(self, index):
         def tell_neighbours(step):
-            if items := list(notifications.of_step(step)):
-                self._inboxes[1 - index].append(notifications.Hear(json.loads(json.dumps(items))))
+            if items := list(notifications.of_transaction(step)):
+                self._inboxes[1 - index].append(
+                    notifications.ReceiveNotifications(json.loads(json.dumps(items)))
+                )
 
         engine = Engine(self.database, _LEASE_SECONDS, Random(self._random.getrandbits(64)))
         engine.observers.append(self._on_commit)

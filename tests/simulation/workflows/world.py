@@ -24,8 +24,8 @@ from perdure_server.core.payloads import Payload
 from perdure_server.engine.commands.run_commands import Start
 from perdure_server.engine.commands.worker_commands import Lease, ReadTask, Report
 from perdure_server.engine.dispatch.task_requests import TaskRequest
-from perdure_server.store.queries import reads
-from perdure_server.store.queries.worker_presence import LocalRoster, Presence
+from perdure_server.store.queries import payload_reads, run_reads, signal_reads
+from perdure_server.store.queries.worker_presence import LiveWorker, LocalWorkers
 from perdure_server.views.histories.history_export import get_history
 from perdure_server.views.masking.masker import Masker
 from perdure_server.views.reader import Look
@@ -41,7 +41,7 @@ from tests.simulation.world import errors_raised
 
 _WORKFLOWS = [interpreter.interpret._offer, interpreter.relay._offer]
 _HANDLERS = [wire.HandlerOffer(name="provide")]
-_ROSTER = LocalRoster("", [Presence("worker", [each.name for each in (*_WORKFLOWS, *_HANDLERS)], 0)])
+_ROSTER = LocalWorkers("", [LiveWorker("worker", [each.name for each in (*_WORKFLOWS, *_HANDLERS)], 0)])
 _MOST_EVENTS = 1500
 
 
@@ -101,7 +101,9 @@ class World:
 
     def input_of(self, stage):
         connection = self.servers.database.connection
-        (text,) = reads.payloads(connection, [(self.run.id, stage.position, Payload.INPUT.value)]).values()
+        (text,) = payload_reads.payloads(
+            connection, [(self.run.id, stage.position, Payload.INPUT.value)]
+        ).values()
         connection.rollback()
         return json.loads(text)
 
@@ -302,9 +304,9 @@ class World:
         connection = self.servers.database.connection
         look = Look(connection, APP, self.servers.now, None)
         run = look.run(self.run.id)
-        reads.fill(connection, [run])
-        unread = {each.number: each.refusal for each in reads.unread_signals(connection, run, 1000)}
-        output = reads.payloads(connection, [(run.id, 0, Payload.OUTPUT.value)]).values()
+        run_reads.fill(connection, [run])
+        unread = {each.number: each.refusal for each in signal_reads.unread_signals(connection, run, 1000)}
+        output = payload_reads.payloads(connection, [(run.id, 0, Payload.OUTPUT.value)]).values()
         pieces = (
             get_history(look, run_wire.GetHistoryRequest(run_id=run.id)).pieces
             if self._is_interrupted

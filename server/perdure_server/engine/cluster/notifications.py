@@ -49,7 +49,7 @@ def of_transaction(txn: Transaction) -> Iterator[Item]:
         yield (SCHEDULES,)
 
 
-class Hear(Command[None]):
+class ReceiveNotifications(Command[None]):
     """Brings another server's news to the commit loop. It gets no answer."""
 
     def __init__(self, items: list[Item]) -> None:

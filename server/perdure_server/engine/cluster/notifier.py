@@ -17,7 +17,7 @@ import sqlalchemy as sa
 
 from perdure._shared.auto_reset_event import AutoResetEvent
 from perdure_server.engine.cluster import notifications
-from perdure_server.engine.cluster.notifications import Hear, Item
+from perdure_server.engine.cluster.notifications import Item, ReceiveNotifications
 from perdure_server.engine.transaction import Transaction
 from perdure_server.engine.writer import Writer
 from perdure_server.store.database import Database
@@ -35,7 +35,7 @@ _GATHERING_SECONDS = 0.005
 _RECONNECT_SECONDS = 0.5
 
 
-class Neighbours:
+class Notifier:
     def __init__(self, database: Database, writer: Writer, server: str) -> None:
         self.id = server
         self._database = database
@@ -121,11 +121,11 @@ class Neighbours:
         if is_new:
             self._catch_up()
         if items := json.loads(items_json):
-            self._writer.tell(Hear(items))
+            self._writer.tell(ReceiveNotifications(items))
 
     def _catch_up(self) -> None:
         """News may have been missed, or not have been sent."""
-        self._writer.tell(Hear([(notifications.SWEEP,)]))
+        self._writer.tell(ReceiveNotifications([(notifications.SWEEP,)]))
         self._greet_at = -inf
         self._has_news.set()
 

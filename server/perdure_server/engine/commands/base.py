@@ -14,7 +14,7 @@ from perdure_server.core.runs.fingerprints import digest
 from perdure_server.engine.dispatch.task_requests import TaskRequest
 from perdure_server.engine.parts import Part
 from perdure_server.engine.transaction import Transaction
-from perdure_server.store.queries.reads import Receipt
+from perdure_server.store.queries.receipt_reads import Receipt
 
 Answer = TypeVar("Answer")
 Reply = TypeVar("Reply", bound=Message)

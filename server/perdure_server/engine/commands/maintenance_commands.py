@@ -9,7 +9,7 @@ from perdure_server.core.runs import control
 from perdure_server.engine.commands.base import Command
 from perdure_server.engine.transaction import Transaction
 from perdure_server.store.queries import keys, operations, purging, worker_presence
-from perdure_server.store.queries.worker_presence import Presence
+from perdure_server.store.queries.worker_presence import LiveWorker
 
 _RECEIPTS_KEPT_SECONDS = 7 * 86400
 _RUNS_AT_ONCE = 100
@@ -55,8 +55,8 @@ def _purge_runs(txn: Transaction, before: float) -> int:
     return count
 
 
-class ShareRoster(Command[bool]):
-    def __init__(self, server: str, by_app: Mapping[str, Sequence[Presence]], seconds: float) -> None:
+class PublishWorkers(Command[bool]):
+    def __init__(self, server: str, by_app: Mapping[str, Sequence[LiveWorker]], seconds: float) -> None:
         super().__init__("")
         self._server, self._by_app, self._seconds = server, by_app, seconds
 

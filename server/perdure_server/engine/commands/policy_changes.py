@@ -19,7 +19,7 @@ from perdure_server.engine.parts import Part
 from perdure_server.engine.transaction import Transaction
 from perdure_server.store import bulk, row_format, tables
 from perdure_server.store.errors import Contended
-from perdure_server.store.queries import policies, reads
+from perdure_server.store.queries import policies, run_reads
 
 _PAGE = 500
 
@@ -31,18 +31,18 @@ def script(app: str, name: str) -> Generator[Command[Any] | Read, Any, None]:
     """Yield, one after another, the commands to carry out and the reads to make. Each one's result is sent back."""
     running = yield lambda connection: policies.running_stages(connection, app)
     for start in range(0, len(running), _PAGE):
-        yield CountLeases(app, name, running[start : start + _PAGE])
+        yield CountRunningAttempts(app, name, running[start : start + _PAGE])
 
     after = ""
-    while after := (yield FitLimiters(app, name, after)):
+    while after := (yield PruneLimiters(app, name, after)):
         pass
 
     held = yield lambda connection: policies.held_runs(connection, app, name)
     for start in range(0, len(held), _PAGE):
-        yield Release(app, name, held[start : start + _PAGE])
+        yield ReleaseHeldStages(app, name, held[start : start + _PAGE])
 
 
-class CountLeases(Command[bool]):
+class CountRunningAttempts(Command[bool]):
     """Enters running attempts at those of the policy's limiters that they now fall under."""
 
     def __init__(self, app: str, name: str, places: Sequence[tuple[str, int]]) -> None:
@@ -62,7 +62,7 @@ class CountLeases(Command[bool]):
         return True
 
 
-class FitLimiters(Command[str]):
+class PruneLimiters(Command[str]):
     """Has a page of the policy's limiters keep only what is still of use. The answer is where the next page begins."""
 
     def __init__(self, app: str, name: str, after: str) -> None:
@@ -100,7 +100,7 @@ class _ReleaseInRun(Part):
                 fair_queue.hold(run, stage, "", txn.ctx)
 
 
-class Release(Command[bool]):
+class ReleaseHeldStages(Command[bool]):
     """Sends back to the workers' queues the stages that wait at a limiter which they no longer fall under."""
 
     def __init__(self, app: str, name: str, run_ids: Sequence[str]) -> None:
@@ -128,7 +128,7 @@ def _live_leases(
 ) -> Iterator[tuple[str, str]]:
     """Of the attempts that are running at these places: each limiter of the policy that one falls under, and its id."""
     txn.spend(len(places) * STAGE_COST)
-    runs = {run.id: run for run in reads.runs(txn.connection, {run_id for run_id, _ in places})}
+    runs = {run.id: run for run in run_reads.runs(txn.connection, {run_id for run_id, _ in places})}
     for row in bulk.select(txn.connection, tables.stages, places):
         run, stage = runs.get(row[0]), row_format.to_stage(row)
         if run is not None and stage.status is StageStatus.RUNNING:

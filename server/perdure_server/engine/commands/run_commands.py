@@ -57,14 +57,14 @@ class WriteLog(Mutation[log_service_pb2.WriteLogResponse]):
         heartbeat_data.log_outside_runs(self.app, request.message, request.level, request.labels, txn.ctx)
 
 
-class Standing(NamedTuple):
+class RunState(NamedTuple):
     status: RunStatus
     version: int
     # None if the output was wanted, but is too large to be read in the commit loop.
     output_json: str | None = ""
 
 
-class AwaitRun(Command[Standing]):
+class AwaitRun(Command[RunState]):
     """Waits for a run to end or, given a version, to pass it."""
 
     def __init__(
@@ -79,7 +79,7 @@ class AwaitRun(Command[Standing]):
         self._after_version = inf if after_version is None else after_version
 
     def decide(self, txn: Transaction) -> None:
-        self._standing: Standing | None = None
+        self._standing: RunState | None = None
 
     def payload_keys(self, txn: Transaction) -> list[PayloadKey]:
         run = txn.glimpse(self.app, self.watched_run)
@@ -87,22 +87,22 @@ class AwaitRun(Command[Standing]):
             return []
         return [(run.id, run.result_position, _OUTPUT)]
 
-    def answer(self, txn: Transaction) -> Standing | None:
+    def answer(self, txn: Transaction) -> RunState | None:
         run = txn.glimpse(self.app, self.watched_run) or txn.get(self.app, self.watched_run)
         if run.operation is not None:
             # What a large operation has done is told of once all of it is written.
-            self._standing = self._standing or Standing(RunStatus.RUNNING, run.version - 1)
+            self._standing = self._standing or RunState(RunStatus.RUNNING, run.version - 1)
             return None
         if run.status is RunStatus.COMPLETED and self._with_output:
             output = txn.for_answers.get((run.id, run.result_position, _OUTPUT))
-            return Standing(run.status, run.version, output)
+            return RunState(run.status, run.version, output)
         if run.status.is_terminal or run.version > self._after_version:
-            return Standing(run.status, run.version)
+            return RunState(run.status, run.version)
 
         # Only what its own step saw is kept. A later one may be rolled back while this goes on waiting.
-        self._standing = self._standing or Standing(run.status, run.version)
+        self._standing = self._standing or RunState(run.status, run.version)
         return None
 
-    def give_up(self) -> Standing:
+    def give_up(self) -> RunState:
         assert self._standing is not None
         return self._standing

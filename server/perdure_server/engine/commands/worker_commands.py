@@ -39,7 +39,7 @@ class Lease(Command[wire.LeaseResponse]):
         return wire.LeaseResponse()
 
     def undo(self, answer: wire.LeaseResponse) -> "Report | None":
-        return hand_back(self.app, answer.tasks)
+        return release_tasks(self.app, answer.tasks)
 
 
 class _OfAttempt(Part):
@@ -152,7 +152,7 @@ class Report(Command[wire.ReportResultsResponse]):
         super().__init__(app)
         most = limits.LEASES_PER_CALL if task_request is None else limits.RESULTS_WITH_LEASE
         validation.check_count(len(request.results), most, "results")
-        self.task_request = task_request if task_request is not None and task_request.room else None
+        self.task_request = task_request if task_request is not None and task_request.max_tasks else None
         self.size = request.ByteSize()
         self.results = [_Result(app, each) for each in request.results]
 
@@ -182,7 +182,7 @@ class Report(Command[wire.ReportResultsResponse]):
         return response
 
     def undo(self, answer: wire.ReportResultsResponse) -> "Report | None":
-        return hand_back(self.app, answer.tasks)
+        return release_tasks(self.app, answer.tasks)
 
 
 class Spawn(Command[wire.AppendStagesResponse]):
@@ -237,7 +237,7 @@ class ReadTask(Command[wire.ReadTaskResponse]):
         return self._response
 
 
-def hand_back(app: str, unsent: Iterable[wire.Task]) -> Report | None:
+def release_tasks(app: str, unsent: Iterable[wire.Task]) -> Report | None:
     released = [wire.Result(lease_token=task.lease_token, released={}) for task in unsent]
     return Report(app, wire.ReportResultsRequest(results=released)) if released else None
 

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from perdure_server.engine.dispatch.task_requests import TaskRequest
-from perdure_server.store.queries.reads import Queued
+from perdure_server.store.queries.work_reads import QueuedStage
 
 _MOST_REMEMBERED = 20_000
 # A worker is between two polls for about a millisecond. A short history is quicker replayed than waited for.
@@ -40,5 +40,5 @@ class Affinity:
         if hint := self._hints.get((run_id, position)):
             self._hints[run_id, position] = hint._replace(stalled=True)
 
-    def hint(self, queued: Queued) -> Hint | None:
+    def hint(self, queued: QueuedStage) -> Hint | None:
         return self._hints.get((queued.run_id, queued.position))

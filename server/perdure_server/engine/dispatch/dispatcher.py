@@ -9,8 +9,8 @@ from perdure_server.engine.dispatch.matching import STAGES_PER_TRANSACTION, Deal
 from perdure_server.engine.dispatch.task_requests import Queue, TaskRequest
 from perdure_server.engine.policies.admission import Admission
 from perdure_server.engine.transaction import Transaction
-from perdure_server.store.queries import reads
-from perdure_server.store.queries.reads import Queued
+from perdure_server.store.queries import work_reads
+from perdure_server.store.queries.work_reads import QueuedStage
 
 # With more queues than the first number, one query first finds which have stages. Each of those then takes its own.
 _FEW_QUEUES, _QUEUES_PER_TRANSACTION = 3, 16
@@ -95,13 +95,15 @@ class Dispatcher:
             if queue in self._task_requests:
                 self._backlogged.add(queue)
 
-    def _candidates(self, txn: Transaction, excluded: list[str]) -> tuple[dict[Queued, Queue], set[Queue]]:
+    def _candidates(
+        self, txn: Transaction, excluded: list[str]
+    ) -> tuple[dict[QueuedStage, Queue], set[Queue]]:
         """The stages that waiting workers could take, and the queues of which those are all."""
-        candidates: dict[Queued, Queue] = {}
+        candidates: dict[QueuedStage, Queue] = {}
         to_read, exhausted, unread_from = self._choose_queues(txn)
         for queue in to_read:
             limit = self._room_for(queue)
-            stored = reads.queued(txn.connection, *queue, "", limit + 1, excluded)
+            stored = work_reads.queued(txn.connection, *queue, "", limit + 1, excluded)
             first = [queued for queued in stored if queued[:2] <= unread_from]
             candidates.update(dict.fromkeys(first, queue))
             if len(first) == len(stored) <= limit:
@@ -125,7 +127,7 @@ class Dispatcher:
         if len(queues) <= _FEW_QUEUES:
             return queues, set(), (inf, inf)
 
-        heads = reads.queue_heads(txn.connection, queues)
+        heads = work_reads.queue_heads(txn.connection, queues)
         in_order = sorted((queue for queue in queues if queue in heads), key=heads.__getitem__)
         unread_from = (
             heads[in_order[_QUEUES_PER_TRANSACTION]]
@@ -140,7 +142,7 @@ class Dispatcher:
 
     def _room_for(self, queue: Queue) -> int:
         rooms = (
-            min(task_request.room, task_request.handler_set.caps.get(queue, task_request.room))
+            min(task_request.max_tasks, task_request.handler_set.caps.get(queue, task_request.max_tasks))
             for task_request in self._task_requests[queue]
         )
         return min(sum(rooms), STAGES_PER_TRANSACTION) + self._locked_count

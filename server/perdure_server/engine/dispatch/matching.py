@@ -11,10 +11,10 @@ from perdure_server.core.model.stage import RunQueueKey, Stage
 from perdure_server.core.policies.rules import Policy
 from perdure_server.engine.dispatch.affinity import Affinity
 from perdure_server.engine.dispatch.task_requests import Queue, TaskRequest
-from perdure_server.engine.dispatch.tasks import Hand
+from perdure_server.engine.dispatch.tasks import TaskBatch
 from perdure_server.engine.policies.admission import Admission
 from perdure_server.engine.transaction import Transaction
-from perdure_server.store.queries.reads import Queued
+from perdure_server.store.queries.work_reads import QueuedStage
 
 STAGES_PER_TRANSACTION = 1_000
 _LOCKED_TOGETHER = 100
@@ -32,7 +32,7 @@ class Deal:
         affinity: Affinity,
         admission: Admission,
     ) -> None:
-        self.hands: dict[TaskRequest, Hand] = {}
+        self.hands: dict[TaskRequest, TaskBatch] = {}
         # How many stages were passed over because another server had their run or their limiter locked.
         self.locked_count = 0
 
@@ -42,11 +42,11 @@ class Deal:
         self._affinity = affinity
         self._admission = admission
         # A heap. Its numbers send a run that has just been served behind all that are as new.
-        self._candidates: list[tuple[tuple[int, float, int], Queued, Queue]] = []
+        self._candidates: list[tuple[tuple[int, float, int], QueuedStage, Queue]] = []
         self._full: set[Queue] = set()
         self._count = self._size = 0
 
-    def deal(self, candidates: dict[Queued, Queue]) -> set[Queue]:
+    def deal(self, candidates: dict[QueuedStage, Queue]) -> set[Queue]:
         """Return the queues in which stages are left, not counting those at limiters."""
         self._candidates = sorted(((*queued[:2], 0), queued, queue) for queued, queue in candidates.items())
         left = []
@@ -60,7 +60,7 @@ class Deal:
                 left.append(candidate)
         return {queue for _, queued, queue in (*left, *self._candidates) if not queued.limiter}
 
-    def _move_on(self, queued: Queued, queue: Queue) -> bool:
+    def _move_on(self, queued: QueuedStage, queue: Queue) -> bool:
         """Lease the stage, or hold it at a limiter. Return whether it has left its queue."""
         ctx = self._step.ctx
         while task_request := self._choose(queued, queue):
@@ -110,10 +110,10 @@ class Deal:
 
     def _lease(self, run: Run, stage: Stage, task_request: TaskRequest, queue: Queue) -> bool:
         if (hand := self.hands.get(task_request)) is None:
-            hand = self.hands[task_request] = Hand(task_request)
+            hand = self.hands[task_request] = TaskBatch(task_request)
 
         size = hand.size
-        if not hand.take(run, stage, queue, self._step.ctx):
+        if not hand.try_lease(run, stage, queue, self._step.ctx):
             return False
 
         self._size += hand.size - size
@@ -126,7 +126,7 @@ class Deal:
             queued = place_of(run, following)
             heappush(self._candidates, ((*queued[:2], self._count), queued, queue))
 
-    def _choose(self, queued: Queued, queue: Queue) -> TaskRequest | None:
+    def _choose(self, queued: QueuedStage, queue: Queue) -> TaskRequest | None:
         """None leaves the stage for later."""
         waiting = self._task_requests[queue]
         for next_in_turn in waiting:
@@ -158,23 +158,23 @@ class Deal:
         return next_in_turn
 
     def _load(self, task_request: TaskRequest) -> int:
-        return task_request.held + len(self.hands.get(task_request, ()))
+        return task_request.held_tasks + len(self.hands.get(task_request, ()))
 
     def _has_room(self, task_request: TaskRequest, queue: Queue) -> bool:
         hand = self.hands.get(task_request)
         return hand is None or hand.has_room(queue)
 
-    def _run_of(self, queued: Queued) -> Run | None:
+    def _run_of(self, queued: QueuedStage) -> Run | None:
         """None if another server or a large operation has it, or the step has no room to load it."""
         txn = self._step
         if queued.run_id not in txn.runs and queued.run_id not in txn.loader.wanted:
             txn.loader.load([queued.run_id, *(each.run_id for each in self._coming())], skip_locked=True)
         return None if queued.run_id in txn.locked else txn.runs.get(queued.run_id)
 
-    def _coming(self) -> Iterator[Queued]:
+    def _coming(self) -> Iterator[QueuedStage]:
         return (queued for _, queued, _ in nsmallest(_LOCKED_TOGETHER, self._candidates))
 
 
-def place_of(run: Run, stage: Stage) -> Queued:
+def place_of(run: Run, stage: Stage) -> QueuedStage:
     assert stage.queued_at is not None
-    return Queued(-stage.priority, stage.queued_at, run.id, stage.position, stage.limiter)
+    return QueuedStage(-stage.priority, stage.queued_at, run.id, stage.position, stage.limiter)

@@ -39,12 +39,12 @@ class TaskRequest:
         self.worker_id = request.worker_id
         self.session = (app, request.session_id or request.worker_id)
         self.shares_contexts = request.shares_contexts
-        self.held = request.held_tasks
+        self.held_tasks = request.held_tasks
 
-        self.room = request.max_tasks if request.HasField("max_tasks") else 1
-        if self.room < 0:
+        self.max_tasks = request.max_tasks if request.HasField("max_tasks") else 1
+        if self.max_tasks < 0:
             raise InvalidRequest("max_tasks must be at least 0")
-        if self.room and not request.handlers:
+        if self.max_tasks and not request.handlers:
             raise InvalidRequest('handlers is empty: name at least one, as in [{"name": "greet"}]')
 
         is_known = known is not None and known.messages == request.handlers

@@ -62,14 +62,14 @@ def page_of_outputs(run: Run, stage: Stage, offset: int, room: int) -> OutputsPa
     return page
 
 
-class Hand:
+class TaskBatch:
     """The leases that one poll gets in one step, and the tasks that will tell of them."""
 
     def __init__(self, task_request: TaskRequest) -> None:
         self.task_request = task_request
         self.size = 0
         self._grants: list[_Grant] = []
-        self._room = task_request.room
+        self._room = task_request.max_tasks
         self._caps = dict(task_request.handler_set.caps)
         # By run: the index of the task that carries its context.
         self._contexts: dict[str, int] = {}
@@ -80,7 +80,7 @@ class Hand:
     def has_room(self, queue: Queue) -> bool:
         return self._room > 0 and self._caps.get(queue, 1) > 0
 
-    def take(self, run: Run, stage: Stage, queue: Queue, ctx: DecisionContext) -> bool:
+    def try_lease(self, run: Run, stage: Stage, queue: Queue, ctx: DecisionContext) -> bool:
         """Lease the stage, unless its task would not fit in the reply. Then the hand is full."""
         offer = self.task_request.handler_set.offers[queue]
         is_turn = offer.workflow or stage.workflow is not None

@@ -17,7 +17,7 @@ from perdure._shared.limits import MIB
 from perdure_server.core.changes import Changes
 from perdure_server.core.ids import Ids
 from perdure_server.engine.commands.base import Command
-from perdure_server.engine.operations.preparing import Prepared
+from perdure_server.engine.operations.preparing import PreparedOperation
 from perdure_server.engine.parts import Part
 from perdure_server.engine.run_cache import RunCache
 from perdure_server.engine.run_loader import LONGEST_CLAIM_SECONDS
@@ -26,7 +26,7 @@ from perdure_server.engine.transaction import Transaction
 from perdure_server.store import bulk
 from perdure_server.store.database import Database
 from perdure_server.store.queries import operations as stored
-from perdure_server.store.queries import reads, schedules
+from perdure_server.store.queries import receipt_reads, run_reads, schedules
 
 _STORED_AT_ONCE_BYTES = MIB
 # Other servers leave a run alone for this long, longer for a large one, and twice as long after each failed try.
@@ -92,7 +92,7 @@ class Operation:
         run_ids, self.part = self.part.run_ids, Part()
         self.part.run_ids, self.part.is_abandoned = run_ids, True
 
-    def _carry_out(self, prepare: Callable[[], Prepared]) -> Script:
+    def _carry_out(self, prepare: Callable[[], PreparedOperation]) -> Script:
         prepared = yield prepare
         self.subjects.update(prepared.txn.runs)
         count = 0
@@ -111,9 +111,9 @@ class Operation:
         self.part.done_in = self._timeline if prepared.refusal is None else None
         self._is_finished = True
 
-    def _claim(self, txn: Transaction) -> Callable[[], Prepared] | None:
+    def _claim(self, txn: Transaction) -> Callable[[], PreparedOperation] | None:
         """Return the function that prepares it, or None if another server has one of its runs."""
-        runs = reads.runs(txn.connection, self.part.run_ids, "FOR UPDATE")
+        runs = run_reads.runs(txn.connection, self.part.run_ids, "FOR UPDATE")
         if any(map(txn.loader.is_busy, runs)):
             return None
 
@@ -134,8 +134,8 @@ class Operation:
         ctx = replace(txn.ctx, now=self.decided_at, random=random, ids=ids, changes=Changes(), most_cost=inf)
         busy_until, piece_cost = {run.id: run.busy_until for run in runs}, txn.bounds.piece
 
-        def prepare() -> Prepared:
-            prepared = Prepared(self._database, self.part, cache, ctx, busy_until)
+        def prepare() -> PreparedOperation:
+            prepared = PreparedOperation(self._database, self.part, cache, ctx, busy_until)
             prepared.encode(self.id, piece_cost)
             return prepared
 
@@ -144,7 +144,7 @@ class Operation:
     def _store(self, pieces: list[tuple[int, bytes]], txn: Transaction) -> None:
         stored.store(txn.connection, self.id, pieces, txn.ctx.now)
 
-    def _commit(self, prepared: Prepared, piece_count: int, txn: Transaction) -> bool:
+    def _commit(self, prepared: PreparedOperation, piece_count: int, txn: Transaction) -> bool:
         """Return False if what it was decided on has changed. The part is then decided again."""
         if txn.timeline != self._timeline or not self._is_current(prepared, txn):
             return False
@@ -160,19 +160,19 @@ class Operation:
             self._finish(prepared, txn)
         return True
 
-    def _is_current(self, prepared: Prepared, txn: Transaction) -> bool:
+    def _is_current(self, prepared: PreparedOperation, txn: Transaction) -> bool:
         """Whether all that the decision read is still as it was. It locks the schedule and the runs."""
         connection, made, key = txn.connection, prepared.txn, self.part.schedule_key
         schedule_rows = schedules.load(connection, [key] if key else [], "FOR UPDATE")
-        runs = reads.runs(connection, prepared.run_versions, "FOR UPDATE")
+        runs = run_reads.runs(connection, prepared.run_versions, "FOR UPDATE")
         new_runs = (run for run in made.runs.values() if run.id not in prepared.run_versions)
         new_keys = [(run.app, run.idempotency_key) for run in new_runs if run.idempotency_key]
         return (
             not made.locked
             and {(each.app, each.name): each.version for each in schedule_rows} == prepared.schedule_versions
             and {run.id: run.version for run in runs} == prepared.run_versions
-            and not reads.receipts(connection, [receipt[:2] for receipt in made.receipts])
-            and not reads.runs_with_keys(connection, new_keys)
+            and not receipt_reads.receipts(connection, [receipt[:2] for receipt in made.receipts])
+            and not run_reads.runs_with_keys(connection, new_keys)
             # A rerun may have reopened an earlier run of the schedule.
             and all(
                 seen.issuperset(schedules.run_ids(connection, *each, OPEN))
@@ -180,7 +180,7 @@ class Operation:
             )
         )
 
-    def _apply(self, prepared: Prepared, txn: Transaction) -> bool:
+    def _apply(self, prepared: PreparedOperation, txn: Transaction) -> bool:
         """Return whether there is more."""
         if txn.timeline != self._timeline:
             raise Unavailable("the server's database was replaced while this request was being stored")
@@ -189,7 +189,7 @@ class Operation:
         self._finish(prepared, txn)
         return False
 
-    def _finish(self, prepared: Prepared, txn: Transaction) -> None:
+    def _finish(self, prepared: PreparedOperation, txn: Transaction) -> None:
         made, now = prepared.txn, txn.ctx.now
         stored.set_busy_until(txn.connection, prepared.run_versions, now)
         for run in made.runs.values():
@@ -199,7 +199,7 @@ class Operation:
 
     def _release(self, txn: Transaction) -> None:
         """No lease was renewed while it had its runs, so their workers get the same grace as after `_finish`."""
-        runs, now = reads.runs(txn.connection, self.part.run_ids, "FOR UPDATE"), txn.ctx.now
+        runs, now = run_reads.runs(txn.connection, self.part.run_ids, "FOR UPDATE"), txn.ctx.now
         ours = [
             run.id for run in runs if run.busy_until == self._claimed_until or not txn.loader.is_busy(run)
         ]

@@ -17,7 +17,7 @@ from perdure_server.engine.run_cache import RunCache
 from perdure_server.engine.transaction import Transaction
 from perdure_server.store import bulk, tables
 from perdure_server.store.database import Database
-from perdure_server.store.queries import operations, reads, writes
+from perdure_server.store.queries import operations, payload_reads, writes
 
 # The rows of any further runs that it starts are in its pieces.
 _NEW_RUNS_IN_COMMIT = 100
@@ -33,7 +33,7 @@ class _DetachedTransaction(Transaction):
         self.held_writes.append(some)
 
 
-class Prepared:
+class PreparedOperation:
     """A part that has been decided, and whose changes are only in memory."""
 
     def __init__(
@@ -100,6 +100,6 @@ class Prepared:
             some[key], room = copy, room - copy.size - 1_024
             if room <= 0 or number == len(wanted):
                 with self._database.reading() as connection:
-                    found = reads.copies(connection, some)
+                    found = payload_reads.copies(connection, some)
                 yield writes.of_payloads(found)
                 some, room = {}, most_bytes

@@ -16,9 +16,9 @@ from perdure_server.core.policies.rules import Policy
 from perdure_server.engine.dispatch.task_requests import Queue
 from perdure_server.engine.transaction import Transaction
 from perdure_server.store import bulk, row_format, tables
-from perdure_server.store.queries import policies, reads
+from perdure_server.store.queries import policies, run_reads, work_reads
 from perdure_server.store.queries.policies import LimiterKey
-from perdure_server.store.queries.reads import Queued
+from perdure_server.store.queries.work_reads import QueuedStage
 
 _DUE_PER_TRANSACTION = 200
 _HAS_CAPACITY_PER_QUEUE = 20
@@ -109,7 +109,9 @@ class Admission:
         for handler in handlers:
             self.ajar.setdefault(Queue(app, handler), {})[limiter] = None
 
-    def candidates(self, txn: Transaction, queue: Queue, limit: int, excluded: list[str]) -> Iterator[Queued]:
+    def candidates(
+        self, txn: Transaction, queue: Queue, limit: int, excluded: list[str]
+    ) -> Iterator[QueuedStage]:
         """The first stages at some of the queue's limiters that have room. The limiters take turns."""
         ajar, ctx = self.ajar[queue], txn.ctx
         names = list(islice(ajar, _HAS_CAPACITY_PER_QUEUE))
@@ -119,12 +121,12 @@ class Admission:
             ajar[name] = ajar.pop(name)
             limiter = txn.limiters.taken.get((queue.app, name))
             if limiter and (room := limiter.room(ctx.policies.of_limiter(queue.app, name), ctx.now)):
-                found = reads.queued(txn.connection, *queue, name, int(min(room, limit)), excluded)
+                found = work_reads.queued(txn.connection, *queue, name, int(min(room, limit)), excluded)
                 if not found and not excluded and queue.handler in limiter.held:
                     limiter.held.remove(queue.handler)
                 yield from found
 
-    def limiters_for(self, txn: Transaction, coming: Iterable[Queued]) -> set[LimiterKey]:
+    def limiters_for(self, txn: Transaction, coming: Iterable[QueuedStage]) -> set[LimiterKey]:
         """Those of these stages, where their runs are at hand."""
         keys = set()
         for queued in coming:
@@ -261,7 +263,7 @@ def _audit(txn: Transaction, due: Collection[Limiter]) -> None:
     }
 
     ended = {each: tokens.place_of(each) for limiter in due for each in limiter.leases if each not in live}
-    runs = {run.id: run for run in reads.runs(txn.connection, {run_id for run_id, _ in ended.values()})}
+    runs = {run.id: run for run in run_reads.runs(txn.connection, {run_id for run_id, _ in ended.values()})}
     runs |= txn.runs
     for limiter in due:
         leases, limiter.leases, limiter.stopping = limiter.leases, {}, {}

@@ -10,7 +10,7 @@ from perdure_server.core.costs import LINE_COST
 from perdure_server.core.model.run import Run
 from perdure_server.core.schedules.ticking import Schedule, Tick
 from perdure_server.engine.transaction import Transaction
-from perdure_server.store.queries import reads
+from perdure_server.store.queries import run_reads
 from perdure_server.store.queries import schedules as stored
 
 OPEN = [status for status in RunStatus if not status.is_terminal]
@@ -56,7 +56,7 @@ class StepLedger:
     def next_to_cancel(self) -> Sequence[str]:
         """The ids of as many of the uncancelled runs as one step can take, and of at least one."""
         run_ids = self.open_run_ids(_UNCANCELLED)[:_CANCELLED_AT_ONCE]
-        sizes = {run.id: run.size for run in reads.runs(self._step.connection, run_ids)}
+        sizes = {run.id: run.size for run in run_reads.runs(self._step.connection, run_ids)}
         totals = accumulate(sizes.get(each, 0) for each in run_ids)
         return run_ids[: max(sum(total <= self._step.bounds.transaction for total in totals), 1)]
 

@@ -13,7 +13,7 @@ from perdure_server.store.backends import sqlite, urls
 from perdure_server.store.errors import CannotOpen
 
 
-class GoodKey(NamedTuple):
+class ActiveKey(NamedTuple):
     """A key that had not been revoked when a backup was taken."""
 
     id: str
@@ -27,7 +27,7 @@ def back_up(url: str, target: Path) -> None:
     _copy(_file_of(url), target)
 
 
-def restore(source: Path, url: str) -> list[GoodKey]:
+def restore(source: Path, url: str) -> list[ActiveKey]:
     """Return the keys that the restored database accepts. Nothing is written in the folder of `source`."""
     target = _file_of(url)
     with sqlite.locked(target):
@@ -36,14 +36,14 @@ def restore(source: Path, url: str) -> list[GoodKey]:
             raise Conflict(f"{log} exists; move it away, with the database that it belongs to")
         # A database with a log beside it may be in use, and is not whole without that log.
         _copy(source, target, immutable=not Path(f"{source.resolve()}-wal").exists())
-        return _good_keys(target)
+        return _active_keys(target)
 
 
-def _good_keys(file: Path) -> list[GoodKey]:
+def _active_keys(file: Path) -> list[ActiveKey]:
     """The file is not migrated, so that the release which made the backup can still open it."""
     query = f"SELECT id, app, role, name FROM {tables.keys.name} WHERE revoked_at IS NULL ORDER BY created_at"
     with closing(_connect(file, immutable=True)) as connection:
-        return [GoodKey(*row) for row in connection.execute(query)]
+        return [ActiveKey(*row) for row in connection.execute(query)]
 
 
 def _connect(file: Path, *, immutable: bool) -> sqlite3.Connection:

@@ -13,7 +13,7 @@ from perdure_server.store.backends.urls import PostgresqlUrl
 from perdure_server.store.errors import CannotOpen
 
 # The keys of a connection's `info`.
-IS_POOLED, _IS_PATIENT, _SESSION, _FOUND = "is_pooled", "is_patient", "session", "found"
+IS_POOLED, _WAITS_FOR_LOCKS, _SESSION, _FOUND = "is_pooled", "is_patient", "session", "found"
 # A lock was not to be had, there was a deadlock, or another transaction had just inserted the same key.
 CONTENTION = ("55P03", "40P01", "23505")
 # The SQLSTATE classes and codes that tell of the database, and not of the statement that met them.
@@ -107,9 +107,9 @@ def prepare_for_migration(connection: sa.Connection) -> None:
     connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
 
 
-def begin(connection: sa.Connection, *, patient: bool) -> object:
+def begin(connection: sa.Connection, *, wait_for_locks: bool) -> object:
     """Begin a transaction that can write. Return a value that changes whenever the database may have gone back."""
-    connection.info[_IS_PATIENT] = patient
+    connection.info[_WAITS_FOR_LOCKS] = wait_for_locks
     connection.begin()
     read_only, *identity = connection.info[_FOUND]
     if read_only == "on":
@@ -124,7 +124,7 @@ def is_outage(error: DBAPIError) -> bool:
 
 
 def _begin(connection: sa.Connection) -> None:
-    sql = _BEGIN_PATIENTLY if connection.info.get(_IS_PATIENT, True) else _BEGIN_IMPATIENTLY
+    sql = _BEGIN_PATIENTLY if connection.info.get(_WAITS_FOR_LOCKS, True) else _BEGIN_IMPATIENTLY
     (connection.info[_FOUND],) = bulk.execute(connection, sql, fetch=True)
 
 

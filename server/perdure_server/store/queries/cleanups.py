@@ -88,7 +88,7 @@ class _Cleaning:
 
     def _delete_masks(self, run_ids: list[str]) -> bool:
         connection, mask = self._connection, tables.masks.c
-        named = bulk.firsts(
+        named = bulk.first_rows(
             connection, tables.masks, ("source_id",), [(each,) for each in run_ids], ("run_id",)
         )
         unnamed = mask.run_id.in_(set(run_ids) - {source_id for source_id, _ in named})

@@ -58,7 +58,7 @@ def new_rows(connection: Connection, changes: Changes) -> list[Row]:
         by_run[run_id][digest] = (digest, secret, None)
 
     starters = sorted({starter for _, starter in changes.inherited_masks})
-    have_some = bulk.firsts(
+    have_some = bulk.first_rows(
         connection, tables.masks, ("run_id",), [(each,) for each in starters], ("digest",)
     )
     stored = {starter: _first_rows(connection, starter) for starter, _ in have_some}

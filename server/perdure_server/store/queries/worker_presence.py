@@ -12,7 +12,7 @@ from perdure_server.store import bulk, tables
 _roster = tables.rosters.c
 
 
-class Presence(NamedTuple):
+class LiveWorker(NamedTuple):
     worker_id: str
     handlers: Sequence[str]
     last_seen: float
@@ -20,13 +20,13 @@ class Presence(NamedTuple):
     blocked_by: Mapping[str, str] = {}
 
 
-class LocalRoster(NamedTuple):
+class LocalWorkers(NamedTuple):
     server: str
-    workers: Sequence[Presence]
+    workers: Sequence[LiveWorker]
 
 
 def replace(
-    connection: Connection, server: str, by_app: Mapping[str, Sequence[Presence]], expires_at: float
+    connection: Connection, server: str, by_app: Mapping[str, Sequence[LiveWorker]], expires_at: float
 ) -> None:
     connection.execute(sa.delete(tables.rosters).where(_roster.server == server))
     rows = [(app, server, expires_at, json.dumps(workers)) for app, workers in by_app.items()]
@@ -38,10 +38,10 @@ def probe(connection: Connection, now: float) -> None:
     bulk.write(connection, bulk.upsert(tables.rosters, [("", "", now, "[]")]))
 
 
-def of_others(connection: Connection, app: str, server: str, now: float) -> list[Presence]:
+def of_others(connection: Connection, app: str, server: str, now: float) -> list[LiveWorker]:
     query = sa.select(_roster.workers).where(
         _roster.app == app, _roster.server != server, _roster.expires_at > now
     )
     return [
-        Presence(*each) for workers_json in connection.scalars(query) for each in json.loads(workers_json)
+        LiveWorker(*each) for workers_json in connection.scalars(query) for each in json.loads(workers_json)
     ]

@@ -8,7 +8,7 @@ from perdure.v1 import key_service_pb2 as key_wire
 from perdure.v1 import run_service_pb2 as run_wire
 from perdure_server.core import api_keys
 from perdure_server.store.queries import keys as stored
-from perdure_server.store.queries.worker_presence import Presence
+from perdure_server.store.queries.worker_presence import LiveWorker
 from perdure_server.views.reader import Item, Look, fitting, timestamp
 
 Entry = TypeVar("Entry")
@@ -25,7 +25,7 @@ def list_keys(look: Look, request: key_wire.ListKeysRequest) -> key_wire.ListKey
     return key_wire.ListKeysResponse(keys=views, next_page_token=next_token)
 
 
-def _worker_view(worker: Presence) -> run_wire.WorkerView:
+def _worker_view(worker: LiveWorker) -> run_wire.WorkerView:
     return run_wire.WorkerView(
         id=worker.worker_id, handlers=worker.handlers, last_seen_at=timestamp(worker.last_seen)
     )

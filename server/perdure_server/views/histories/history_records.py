@@ -17,7 +17,7 @@ from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage
 from perdure_server.core.workflows import history, history_pages
 from perdure_server.store import tables
-from perdure_server.store.queries import reads
+from perdure_server.store.queries import payload_reads
 from perdure_server.views import stage_rows
 from perdure_server.views.batches import batched
 from perdure_server.views.reader import Look
@@ -80,7 +80,7 @@ def records(look: Look, run: Run, workflow: Stage, entries: int, steps: int) -> 
 
         for some in batched(drafts, lambda draft: draft.size):
             page = history_pages.Page(some, 0)
-            yield from page.records(reads.payloads(look.connection, set(page.payload_keys())))
+            yield from page.records(payload_reads.payloads(look.connection, set(page.payload_keys())))
         if len(drafts) < _RECORDS_PER_READ:
             return
 

@@ -12,7 +12,7 @@ from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage
 from perdure_server.core.payloads import Payload, PayloadKey
 from perdure_server.store import tables
-from perdure_server.store.queries import reads
+from perdure_server.store.queries import payload_reads
 from perdure_server.views import stage_rows
 from perdure_server.views.batches import batched
 from perdure_server.views.fleet import policies
@@ -135,7 +135,8 @@ def _previews(look: Look, run: Run, stages: Sequence[Stage], masker: Masker) -> 
     previews = {key: f"({size // limits.KIB:,} KiB)" for key, size in sizes.items()}
     for keys in batched((key for key, size in sizes.items() if size <= _PREVIEWED_BYTES), sizes.__getitem__):
         previews |= {
-            key: _cut(masker.json(text)) for key, text in reads.payloads(look.connection, keys).items()
+            key: _cut(masker.json(text))
+            for key, text in payload_reads.payloads(look.connection, keys).items()
         }
     return previews
 

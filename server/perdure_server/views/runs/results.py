@@ -4,7 +4,7 @@ from perdure._shared.enums import RunStatus
 from perdure.v1.run_service_pb2 import GetResultResponse
 from perdure_server.core import hints
 from perdure_server.core.payloads import Payload
-from perdure_server.store.queries import reads
+from perdure_server.store.queries import payload_reads
 from perdure_server.views.reader import Look
 from perdure_server.views.runs import run_views
 
@@ -19,7 +19,7 @@ def get_result(look: Look, run_id: str) -> GetResultResponse:
         return response(run.status, "")
 
     key = (run.id, run.result_position, Payload.OUTPUT.value)
-    return response(run.status, reads.payloads(look.connection, [key])[key])
+    return response(run.status, payload_reads.payloads(look.connection, [key])[key])
 
 
 def response(status: RunStatus, output_json: str) -> GetResultResponse:

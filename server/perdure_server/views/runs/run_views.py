@@ -7,7 +7,7 @@ from perdure_server.core.attempts import failures
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage
 from perdure_server.core.payloads import Payload
-from perdure_server.store.queries import reads
+from perdure_server.store.queries import payload_reads, run_reads
 from perdure_server.views import stage_rows
 from perdure_server.views.masking.masker import REDACTED_JSON, Masker
 from perdure_server.views.reader import Look, timestamp
@@ -43,7 +43,7 @@ def get_run(look: Look, request: wire.GetRunRequest) -> wire.GetRunResponse:
 
 def head(look: Look, run: Run, masker: Masker) -> wire.GetRunResponse:
     """All of a run but its stages."""
-    reads.fill_context(look.connection, [run])
+    run_reads.fill_context(look.connection, [run])
     values = {key: masker.json(text) for key, text in run.context.values.items()}
     secrets = {key: REDACTED_JSON for key, text in run.context.secrets.items() if text}
     return wire.GetRunResponse(
@@ -100,4 +100,4 @@ def _whole_error(look: Look, run: Run, stage: Stage) -> bytes | None:
     if not (stage.error and stage.error_size):
         return stage.error
     key = (run.id, stage.position, Payload.ERROR.value)
-    return failures.from_payload(reads.payloads(look.connection, [key])[key]).SerializeToString()
+    return failures.from_payload(payload_reads.payloads(look.connection, [key])[key]).SerializeToString()

@@ -11,7 +11,7 @@ from perdure_server.core.model.run import Run
 from perdure_server.core.model.unread_signals import Signal
 from perdure_server.core.payloads import Payload
 from perdure_server.store import tables
-from perdure_server.store.queries import reads
+from perdure_server.store.queries import payload_reads, signal_reads
 from perdure_server.views.masking.masker import Masker
 from perdure_server.views.reader import Look, timestamp
 
@@ -26,7 +26,7 @@ class Listed(NamedTuple):
 
 
 def unread(look: Look, run: Run, masker: Masker) -> list[run_pb2.SignalView]:
-    return _views(look, run, reads.unread_signals(look.connection, run, _UNREAD_SHOWN), masker)
+    return _views(look, run, signal_reads.unread_signals(look.connection, run, _UNREAD_SHOWN), masker)
 
 
 def listed(look: Look, run: Run, masker: Masker) -> list[Listed]:
@@ -37,7 +37,9 @@ def listed(look: Look, run: Run, masker: Masker) -> list[Listed]:
     )
     rows = look.connection.execute(taken.order_by(column.number.desc()).limit(_LISTED_OF_EACH)).all()
 
-    found = reads.unread_signals(look.connection, run, _LISTED_OF_EACH) + [Signal(*row[1:]) for row in rows]
+    found = signal_reads.unread_signals(look.connection, run, _LISTED_OF_EACH) + [
+        Signal(*row[1:]) for row in rows
+    ]
     views = _views(look, run, found, masker)
     return [Listed(each.number, each.unread, view) for each, view in zip(found, views, strict=True)]
 
@@ -45,7 +47,7 @@ def listed(look: Look, run: Run, masker: Masker) -> list[Listed]:
 def payload(look: Look, place: tuple[str, int]) -> str:
     """`place` is a run's id and a signal's number."""
     run = look.run(place[0])
-    for text in reads.payloads(look.connection, [(run.id, place[1], Payload.SIGNAL.value)]).values():
+    for text in payload_reads.payloads(look.connection, [(run.id, place[1], Payload.SIGNAL.value)]).values():
         return Masker.of_run(look.connection, run.id).json(text)
     raise NotFound(f"run {run.id} has no signal number {place[1]}")
 
@@ -56,7 +58,7 @@ def _views(look: Look, run: Run, signals: list[Signal], masker: Masker) -> list[
         for each in signals
         if each.size <= limits.KIB
     }
-    payloads = reads.payloads(look.connection, keys.values())
+    payloads = payload_reads.payloads(look.connection, keys.values())
 
     return [
         run_pb2.SignalView(

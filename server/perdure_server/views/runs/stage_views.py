@@ -13,7 +13,7 @@ from perdure_server.core.changes import AttemptKey, EndedAttempt
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage
 from perdure_server.core.payloads import Payload, PayloadKey
-from perdure_server.store.queries import reads
+from perdure_server.store.queries import payload_reads, run_reads
 from perdure_server.views import stage_rows
 from perdure_server.views.batches import batched
 from perdure_server.views.masking.masker import Masker
@@ -72,7 +72,11 @@ def read_stage(look: Look, request: wire.ReadStageRequest) -> wire.ReadStageResp
         offset, total = offset + len(response.attempts), stage.attempt_count
     elif request.part in _PAYLOAD_OF_PART:
         key = (run.id, stage.position, _PAYLOAD_OF_PART[request.part].value)
-        text = masker.json(reads.payloads(look.connection, [key])[key]) if _sizes(stage)[request.part] else ""
+        text = (
+            masker.json(payload_reads.payloads(look.connection, [key])[key])
+            if _sizes(stage)[request.part]
+            else ""
+        )
         # Progress can change between pages, but even masked it never needs a second.
         response = wire.ReadStageResponse(text=text[offset : offset + _CHARACTERS_PER_PAGE])
         offset, total = offset + _CHARACTERS_PER_PAGE, len(text)
@@ -104,14 +108,14 @@ def _ended_attempts(
     look: Look, run: Run, stages: Sequence[Stage], attempts_of: Callable[[Stage], range]
 ) -> dict[AttemptKey, EndedAttempt]:
     keys = [(run.id, stage.position, number) for stage in stages for number in attempts_of(stage)]
-    return reads.attempts(look.connection, keys)
+    return run_reads.attempts(look.connection, keys)
 
 
 def _attempts(
     look: Look, run: Run, stage: Stage, numbers: range, masker: Masker
 ) -> Iterator[run_pb2.Attempt]:
     for some in batched(numbers, lambda _: _ERROR_BYTES):
-        ended = reads.attempts(look.connection, [(run.id, stage.position, number) for number in some])
+        ended = run_reads.attempts(look.connection, [(run.id, stage.position, number) for number in some])
         yield from (_attempt(run, stage, number, ended, masker) for number in some)
 
 
@@ -122,7 +126,7 @@ def _small_payloads(look: Look, run: Run, stages: Sequence[Stage]) -> dict[Paylo
         for part, size in _sizes(stage).items()
         if 0 < size <= _INLINE_BYTES
     ]
-    return reads.payloads(look.connection, keys)
+    return payload_reads.payloads(look.connection, keys)
 
 
 def _views(

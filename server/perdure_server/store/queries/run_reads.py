@@ -1,0 +1,131 @@
+"""Reads runs with their contents, and their ended attempts."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from itertools import chain
+from operator import attrgetter
+
+import sqlalchemy as sa
+from sqlalchemy import Connection
+
+from perdure_server.core import hints
+from perdure_server.core.changes import AttemptKey, EndedAttempt
+from perdure_server.core.model.run import Context, Run
+from perdure_server.core.model.stage import STAGE_BYTES, Stage
+from perdure_server.core.model.unread_signals import Signal
+from perdure_server.store import bulk, row_format, tables
+
+_stage, _signal = tables.stages.c, tables.signals.c
+_STAGES_PER_PAGE = 5_000
+_STAGES_AFTER = (
+    sa.select(tables.stages)
+    .where(_stage.run_id == sa.bindparam("run_id"), _stage.position > sa.bindparam("after"))
+    .order_by(_stage.position)
+    .limit(_STAGES_PER_PAGE)
+)
+_CHANGED = sa.select(tables.stages).where(
+    _stage.run_id == sa.bindparam("run_id"), _stage.version > sa.bindparam("version")
+)
+_CHANGED_STAGES = sa.union_all(
+    _CHANGED.where(sa.text(f"position < {tables.FIRST_INDEXED_POSITION}")),
+    _CHANGED.where(sa.text(f"position >= {tables.FIRST_INDEXED_POSITION}")),
+).limit(sa.bindparam("limit"))
+_CHANGED_SIGNALS = (
+    sa.select(tables.signals)
+    .where(_signal.run_id == sa.bindparam("run_id"), _signal.version > sa.bindparam("version"))
+    .limit(sa.bindparam("limit"))
+)
+
+
+def runs(connection: Connection, run_ids: Iterable[str], lock: str = "") -> list[Run]:
+    """Runs without their stages or context. Locks are taken in order of id, so servers can't deadlock.
+
+    Text that can't be an id is not sent, because a database may refuse it.
+    """
+    keys = [(run_id,) for run_id in sorted(run_ids) if run_id.isalnum()]
+    return [row_format.to_run(row) for row in bulk.select(connection, tables.runs, keys, lock)]
+
+
+def runs_with_keys(connection: Connection, keys: Collection[tuple[str, str]]) -> dict[tuple[str, str], Run]:
+    """By application and idempotency key."""
+    found = bulk.select(connection, tables.runs, list(keys), by=("app", "idempotency_key"))
+    return {(run.app, run.idempotency_key or ""): run for run in map(row_format.to_run, found)}
+
+
+def fill(connection: Connection, bare: Collection[Run]) -> None:
+    """Give runs their stages, unread signals and context."""
+    found: dict[str, list[Stage]] = defaultdict(list)
+    small = [(run.id,) for run in bare if run.stage_count <= _STAGES_PER_PAGE]
+    large = (_stage_rows(connection, run.id) for run in bare if run.stage_count > _STAGES_PER_PAGE)
+    for row in chain(bulk.select(connection, tables.stages, small), *large):
+        found[row[0]].append(row_format.to_stage(row))
+
+    for run in bare:
+        run.index(sorted(found[run.id], key=attrgetter("position")))
+        run.stage_bytes = sum([STAGE_BYTES + stage.size for stage in found[run.id]])
+    _fill_unread(connection, bare)
+    fill_context(connection, bare)
+
+
+def _stage_rows(connection: Connection, run_id: str) -> Iterator[row_format.Row]:
+    """A page at a time, since the rows take as much memory as the stages that are made of them."""
+    after = -1
+    while page := connection.execute(_STAGES_AFTER, {"run_id": run_id, "after": after}).all():
+        yield from page
+        after = page[-1].position
+
+
+def _fill_unread(connection: Connection, runs: Collection[Run]) -> None:
+    by_id = {run.id: run for run in runs if run.unread_count}
+    found = bulk.select(connection, tables.signals, [(run_id,) for run_id in by_id], only="unread")
+    for run_id, *columns in found:
+        if (signal := Signal(*columns)).refusal is None:
+            by_id[run_id].unread.add(signal)
+
+
+def fill_context(connection: Connection, runs: Collection[Run]) -> None:
+    by_id = {run.id: run for run in runs if run.context_size}
+    for run in runs:
+        run.context = Context()
+
+    found = bulk.select(connection, tables.context, [(run_id,) for run_id in by_id])
+    for run_id, key, secret, text, hinted in found:
+        context = by_id[run_id].context
+        (context.secrets if secret else context.values)[key] = hints.attach(text, hinted)
+
+
+def catch_up(connection: Connection, run: Run, fresh: Run, most_rows: int) -> int | None:
+    """Bring a cached run up to what another server made of it, and return the count of the rows that differed.
+
+    If those are too many, change nothing and return None.
+    """
+    since = {"run_id": run.id, "version": run.version, "limit": most_rows + 1}
+    stage_rows = connection.execute(_CHANGED_STAGES, since).all()
+    signal_rows = connection.execute(_CHANGED_SIGNALS, since).all() if fresh.signal_count else []
+    if len(stage_rows) + len(signal_rows) > most_rows:
+        return None
+
+    added = []
+    for stage in sorted(map(row_format.to_stage, stage_rows), key=attrgetter("position")):
+        if stage.position in run.stages:
+            row_format.refresh_stage(run.stages[stage.position], stage)
+            run.note_wait(stage)
+        else:
+            added.append(stage)
+    run.index(added)
+
+    for signal in (Signal(*row[1:]) for row in signal_rows):
+        run.unread.take(signal.number)
+        if signal.unread and signal.refusal is None:
+            run.unread.add(signal)
+
+    has_new_context = fresh.context_changed_in > run.version
+    row_format.refresh_run(run, fresh)
+    if has_new_context:
+        fill_context(connection, [run])
+    return len(stage_rows) + len(signal_rows)
+
+
+def attempts(connection: Connection, keys: Collection[AttemptKey]) -> dict[AttemptKey, EndedAttempt]:
+    found = map(row_format.to_attempt, bulk.select(connection, tables.attempts, list(keys)))
+    return {(attempt.run_id, attempt.position, attempt.number): attempt for attempt in found}
