@@ -31,7 +31,7 @@ from perdure_server.engine.transaction import Transaction
 from perdure_server.engine.waiters import Parking
 from perdure_server.store.database import Database
 from perdure_server.store.errors import Contended
-from perdure_server.store.queries import worker_presence
+from perdure_server.store.queries import live_workers
 
 log = logging.getLogger("perdure.server")
 
@@ -274,7 +274,7 @@ class Engine:
             self._distrust()
         if self.in_outage:
             # A full disk, for one, fails no read.
-            worker_presence.probe(connection, now)
+            live_workers.probe(connection, now)
 
         awake_since = now if self._awake_since is None else min(self._awake_since, now)
         in_force = self._rulebook.in_force(connection, now)

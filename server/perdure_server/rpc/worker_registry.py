@@ -11,7 +11,7 @@ from perdure.v1 import worker_service_pb2
 from perdure_server.engine.commands.worker_commands import Lease
 from perdure_server.engine.dispatch.task_requests import HandlerSet, TaskRequest
 from perdure_server.rpc.budget import Budget, Claim
-from perdure_server.store.queries.worker_presence import LiveWorker, LocalWorkers
+from perdure_server.store.queries.live_workers import LiveWorker, LocalWorkers
 
 # Workers with no room check in every third of a lease period; this keeps a tiny period from hiding them.
 _LEAST_MEMORY_SECONDS = 5

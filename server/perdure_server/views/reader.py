@@ -13,8 +13,8 @@ from perdure._shared import limits, truncation
 from perdure._shared.errors import NotFound
 from perdure_server.core.model.run import Run
 from perdure_server.store.errors import HalfWritten
-from perdure_server.store.queries import run_reads, worker_presence
-from perdure_server.store.queries.worker_presence import LiveWorker, LocalWorkers
+from perdure_server.store.queries import live_workers, run_reads
+from perdure_server.store.queries.live_workers import LiveWorker, LocalWorkers
 
 Item = TypeVar("Item", bound=Message)
 
@@ -31,7 +31,7 @@ class Look:
     @cached_property
     def workers(self) -> list[LiveWorker]:
         """Those of every server. One that has just changed servers is on two rosters, and counts once."""
-        others = worker_presence.of_others(self.connection, self.app, self.local.server, self.now)
+        others = live_workers.of_others(self.connection, self.app, self.local.server, self.now)
         by_age = sorted([*self.local.workers, *others], key=lambda worker: worker.last_seen)
         return list({(worker.worker_id, *worker.handlers): worker for worker in by_age}.values())
 

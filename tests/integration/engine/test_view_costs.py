@@ -14,7 +14,7 @@ from perdure.v1.log_service_pb2 import ListLogsRequest
 from perdure.v1.outline_service_pb2 import GetOutlineRequest
 from perdure.v1.outline_service_pb2_grpc import OutlineServiceStub
 from perdure_server.store.database import Database
-from perdure_server.store.queries.worker_presence import LocalWorkers
+from perdure_server.store.queries.live_workers import LocalWorkers
 from perdure_server.views.fleet import backlog
 from perdure_server.views.fleet.held_stages import held_queues
 from perdure_server.views.histories import history_export

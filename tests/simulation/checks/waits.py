@@ -3,7 +3,7 @@
 import re
 
 from perdure_server.engine.commands.control_commands import Rerun
-from perdure_server.store.queries.worker_presence import LiveWorker, LocalWorkers
+from perdure_server.store.queries.live_workers import LiveWorker, LocalWorkers
 from perdure_server.views.masking.masker import Masker
 from perdure_server.views.reader import Look
 from perdure_server.views.waiting.waiting_on import Waits

@@ -8,8 +8,8 @@ from perdure_server.core.ids import Ids
 from perdure_server.core.runs import control
 from perdure_server.engine.commands.base import Command
 from perdure_server.engine.transaction import Transaction
-from perdure_server.store.queries import keys, operations, purging, worker_presence
-from perdure_server.store.queries.worker_presence import LiveWorker
+from perdure_server.store.queries import keys, live_workers, operations, purging
+from perdure_server.store.queries.live_workers import LiveWorker
 
 _RECEIPTS_KEPT_SECONDS = 7 * 86400
 _RUNS_AT_ONCE = 100
@@ -61,7 +61,7 @@ class PublishWorkers(Command[bool]):
         self._server, self._by_app, self._seconds = server, by_app, seconds
 
     def decide(self, txn: Transaction) -> None:
-        worker_presence.replace(txn.connection, self._server, self._by_app, txn.ctx.now + self._seconds)
+        live_workers.replace(txn.connection, self._server, self._by_app, txn.ctx.now + self._seconds)
 
     def answer(self, txn: Transaction) -> bool:
         return True

@@ -8,7 +8,7 @@ from perdure.v1 import key_service_pb2 as key_wire
 from perdure.v1 import run_service_pb2 as run_wire
 from perdure_server.core import api_keys
 from perdure_server.store.queries import keys as stored
-from perdure_server.store.queries.worker_presence import LiveWorker
+from perdure_server.store.queries.live_workers import LiveWorker
 from perdure_server.views.reader import Item, Look, fitting, timestamp
 
 Entry = TypeVar("Entry")
