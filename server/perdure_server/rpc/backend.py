@@ -16,7 +16,7 @@ from perdure_server.rpc.detached import detached
 from perdure_server.rpc.worker_registry import Roster
 from perdure_server.store.database import READERS, Database
 from perdure_server.store.errors import HalfWritten
-from perdure_server.views.reader import Look
+from perdure_server.views.reader import ViewReader
 
 Request = TypeVar("Request")
 View = TypeVar("View")
@@ -48,7 +48,9 @@ class Backend:
         command.flow = caller.flow
         return await _outcome(self.writer.ask(command, wait_seconds))
 
-    async def view(self, caller: Caller, read: Callable[[Look, Request], View], request: Request) -> View:
+    async def view(
+        self, caller: Caller, read: Callable[[ViewReader, Request], View], request: Request
+    ) -> View:
         """A view of a run waits while a large operation is half written, so that it sees all of that or none."""
         for _ in range(_HALF_WRITTEN_TRIES):
             with suppress(HalfWritten):
@@ -56,13 +58,15 @@ class Backend:
             await asyncio.sleep(_HALF_WRITTEN_SECONDS)
         raise Unavailable("a large change to the run is still being stored")
 
-    async def _view(self, caller: Caller, read: Callable[[Look, Request], View], request: Request) -> View:
+    async def _view(
+        self, caller: Caller, read: Callable[[ViewReader, Request], View], request: Request
+    ) -> View:
         turn = await self._reader_turns.take(caller.flow)
         local = self.roster.local(caller.app)
 
         def look() -> View:
             with self.database.viewing() as connection:
-                return read(Look(connection, caller.app, self.writer.now(), local), request)
+                return read(ViewReader(connection, caller.app, self.writer.now(), local), request)
 
         looking = detached(asyncio.get_running_loop().run_in_executor(self._readers, look))
         # The thread goes on even if the caller leaves, and the turn lasts as long.

@@ -36,7 +36,7 @@ from perdure_server.store.database import STALE_SECONDS
 from perdure_server.views.fleet import policies, schedules, workers_and_keys
 from perdure_server.views.histories import history_export
 from perdure_server.views.logs import log_lines
-from perdure_server.views.reader import Look
+from perdure_server.views.reader import ViewReader
 from perdure_server.views.runs import listing, outlines, rerun_preview, results, run_views, stage_views
 
 # Makes a response that may be large, and changes nothing. It is called once there is room for that response.
@@ -64,7 +64,7 @@ def _command(make: Callable[[str, Any], Command[Any]]) -> Serve:
     return lambda backend, caller, request: backend.ask(caller, make(caller.app, request))
 
 
-def _view(read: Callable[[Look, Any], Message]) -> Serve:
+def _view(read: Callable[[ViewReader, Any], Message]) -> Serve:
     async def serve(backend: Backend, caller: Caller, request: Any) -> Read:
         return partial(backend.view, caller, read, request)
 

@@ -20,7 +20,7 @@ Item = TypeVar("Item", bound=Message)
 
 
 @dataclass(frozen=True)
-class Look:
+class ViewReader:
     """One application's look at one snapshot of the database."""
 
     connection: sa.Connection

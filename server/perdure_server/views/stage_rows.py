@@ -11,7 +11,7 @@ from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage
 from perdure_server.store import bulk, row_format, tables
 from perdure_server.views.batches import WideTable
-from perdure_server.views.reader import Look
+from perdure_server.views.reader import ViewReader
 
 # A caller may stop early, so the first statement reads few rows, and each later one reads twice as many.
 _FIRST_ROWS, _MOST_ROWS = 64, 512
@@ -39,48 +39,50 @@ def children_of(*parents: int) -> Condition:
     return _column.parent.in_(parents)
 
 
-def at_position(look: Look, run: Run, position: int) -> Stage:
-    for row in bulk.select(look.connection, tables.stages, [(run.id, position)]):
+def at_position(reader: ViewReader, run: Run, position: int) -> Stage:
+    for row in bulk.select(reader.connection, tables.stages, [(run.id, position)]):
         if not (stage := row_format.to_stage(row)).removed:
             return stage
     raise NotFound(f"run {run.id} has no stage at position {position}")
 
 
-def at_positions(look: Look, run: Run, positions: Collection[int]) -> Iterator[list[Stage]]:
+def at_positions(reader: ViewReader, run: Run, positions: Collection[int]) -> Iterator[list[Stage]]:
     """Batches of the stages at a few hundred positions at most, in order of position."""
     values = {"run_id": run.id, "positions": sorted(positions)}
-    found = look.connection.execute(_AT_POSITIONS, values).all() if positions else []
-    for batch in _STAGES.batches(look.connection, found):
+    found = reader.connection.execute(_AT_POSITIONS, values).all() if positions else []
+    for batch in _STAGES.batches(reader.connection, found):
         yield list(map(row_format.to_stage, batch))
 
 
-def batches(look: Look, run: Run, *conditions: Condition, first: int = 0) -> Iterator[list[Stage]]:
+def batches(reader: ViewReader, run: Run, *conditions: Condition, first: int = 0) -> Iterator[list[Stage]]:
     """The stages from the position `first` on, in order of position. They are read as they are asked for."""
-    return _batches(look, _NEXT.where(*conditions), first, run_id=run.id)
+    return _batches(reader, _NEXT.where(*conditions), first, run_id=run.id)
 
 
-def children(look: Look, run: Run, parent: Stage) -> Iterator[Stage]:
-    return chain.from_iterable(_batches(look, _NEXT_CHILDREN, 0, run_id=run.id, parent=parent.position))
+def children(reader: ViewReader, run: Run, parent: Stage) -> Iterator[Stage]:
+    return chain.from_iterable(_batches(reader, _NEXT_CHILDREN, 0, run_id=run.id, parent=parent.position))
 
 
-def _batches(look: Look, query: sa.Select[Any], first: int, **values: object) -> Iterator[list[Stage]]:
+def _batches(
+    reader: ViewReader, query: sa.Select[Any], first: int, **values: object
+) -> Iterator[list[Stage]]:
     count = _FIRST_ROWS
     while True:
-        found = look.connection.execute(query, {"first": first, "count": count, **values}).all()
-        for batch in _STAGES.batches(look.connection, found):
+        found = reader.connection.execute(query, {"first": first, "count": count, **values}).all()
+        for batch in _STAGES.batches(reader.connection, found):
             yield list(map(row_format.to_stage, batch))
         if len(found) < count:
             return
         first, count = found[-1].position + 1, min(2 * count, _MOST_ROWS)
 
 
-def each(look: Look, run: Run, *conditions: Condition, first: int = 0) -> Iterator[Stage]:
-    return chain.from_iterable(batches(look, run, *conditions, first=first))
+def each(reader: ViewReader, run: Run, *conditions: Condition, first: int = 0) -> Iterator[Stage]:
+    return chain.from_iterable(batches(reader, run, *conditions, first=first))
 
 
-def positions(look: Look, run: Run, count: int, *conditions: Condition, offset: int = 0) -> list[int]:
+def positions(reader: ViewReader, run: Run, count: int, *conditions: Condition, offset: int = 0) -> list[int]:
     query = sa.select(_column.position).where(present_in(run), *conditions).order_by(_column.position)
-    return list(look.connection.scalars(query.offset(offset).limit(count)))
+    return list(reader.connection.scalars(query.offset(offset).limit(count)))
 
 
 def among(wanted: Collection[int]) -> Iterator[Condition]:
@@ -92,14 +94,14 @@ def among(wanted: Collection[int]) -> Iterator[Condition]:
         yield _column.position.between(some[0], some[-1]) if is_dense else _column.position.in_(some)
 
 
-def names(look: Look, run: Run, wanted: Collection[int]) -> dict[int | None, str]:
+def names(reader: ViewReader, run: Run, wanted: Collection[int]) -> dict[int | None, str]:
     query = sa.select(_column.position, _column.name).where(_column.run_id == run.id)
     return {
-        row[0]: row[1] for some in among(wanted) for row in look.connection.execute(query.where(some)).all()
+        row[0]: row[1] for some in among(wanted) for row in reader.connection.execute(query.where(some)).all()
     }
 
 
-def without_texts(stage: Stage) -> Stage:
+def without_large_fields(stage: Stage) -> Stage:
     """Drop what can be large in a stage and says nothing of the run's shape, so that many can be held at once."""
     stage.spec = b""
     stage.error = stage.stop_error = stage.approval_message = stage.decision = None

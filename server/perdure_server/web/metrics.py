@@ -11,7 +11,7 @@ from perdure._shared.enums import AttemptOutcome, StageStatus, TickOutcome
 from perdure_server.engine.transaction import Transaction
 from perdure_server.views.fleet import schedules
 from perdure_server.views.fleet.backlog import Backlog, backlog
-from perdure_server.views.reader import Look
+from perdure_server.views.reader import ViewReader
 from perdure_server.web.metric_labels import MOST_NAMED, OTHER, NameLabel
 
 _SHORT = (0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30, 120, 600, 3600)
@@ -21,18 +21,18 @@ _WAITS = {StageStatus.WAITING_FOR_SIGNAL: "signal", StageStatus.WAITING_FOR_APPR
 _FINAL_TICK_OUTCOMES = (TickOutcome.STARTED, TickOutcome.SKIPPED, TickOutcome.FAILED)
 
 
-class Stored(NamedTuple):
+class StoredMetrics(NamedTuple):
     """What a scrape reads from the database."""
 
     backlog: Backlog
     schedules: list[str]
 
 
-def read_stored(look: Look, _request: None) -> Stored:
-    return Stored(backlog(look, None), schedules.first_names(look, MOST_NAMED + 1))
+def read_stored(reader: ViewReader, _request: None) -> StoredMetrics:
+    return StoredMetrics(backlog(reader, None), schedules.first_names(reader, MOST_NAMED + 1))
 
 
-class _OfApp:
+class _AppMetrics:
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
         attempts = Counter(
@@ -78,15 +78,15 @@ class Metrics:
 
     def __init__(self) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
-        self._apps: dict[str, _OfApp] = {}
+        self._apps: dict[str, _AppMetrics] = {}
         self._common = CollectorRegistry()
         self._lateness = Histogram(
             "perdure_timer_lateness_seconds", "How late timers fired.", buckets=_SHORT, registry=self._common
         )
 
-    def _of_app(self, app: str) -> _OfApp:
+    def _of_app(self, app: str) -> _AppMetrics:
         # The commit loop and a scrape may both find it missing, and `setdefault` gives them the same one.
-        return self._apps.get(app) or self._apps.setdefault(app, _OfApp())
+        return self._apps.get(app) or self._apps.setdefault(app, _AppMetrics())
 
     def observe(self, txn: Transaction) -> None:
         changes = txn.ctx.changes
@@ -101,7 +101,7 @@ class Metrics:
         for seconds in changes.lateness:
             self._lateness.observe(seconds)
 
-    def render(self, app: str, stored: Stored) -> bytes:
+    def render(self, app: str, stored: StoredMetrics) -> bytes:
         of_app = self._of_app(app)
         # Handlers that a worker offers come first, since only those can have attempts.
         queues = sorted(stored.backlog.queues, key=lambda queue: (not queue.workers, queue.handler))

@@ -18,7 +18,7 @@ from perdure_server.store.queries.live_workers import LocalWorkers
 from perdure_server.views.fleet import backlog
 from perdure_server.views.fleet.held_stages import held_queues
 from perdure_server.views.histories import history_export
-from perdure_server.views.reader import Look
+from perdure_server.views.reader import ViewReader
 from perdure_server.views.runs import run_page
 
 MB = 10**6
@@ -99,7 +99,7 @@ def dashboard_view(db):
 
     def read(view, request=None):
         with closing(Database(db, exclusive=False)) as database, database.viewing() as connection:
-            return view(Look(connection, "default", 0, LocalWorkers("", [])), request)
+            return view(ViewReader(connection, "default", 0, LocalWorkers("", [])), request)
 
     return read
 
@@ -138,7 +138,7 @@ def test_no_view_holds_the_errors_of_all_the_stages(timed, cost_of, dashboard_vi
         "preview": run.preview_rerun,
         "history": run.history,
         "outline": lambda: outlines.GetOutline(GetOutlineRequest(run_id=run.id, every_stage=True)),
-        "survey": lambda: dashboard_view(run_page.survey, run_page.Choice(run.id)),
+        "run page": lambda: dashboard_view(run_page.read_run_page, run_page.StageFilter(run.id)),
     }
 
     assert run.preview_rerun().reset_count == 1200
@@ -253,7 +253,7 @@ def test_a_history_is_the_same_when_another_server_gives_each_page(timed, gather
 
     monkeypatch.setattr("perdure._shared.limits.REPLY_BYTES", 3_000)
     monkeypatch.setattr(history_export, "_WORKFLOWS_PER_PAGE", 1)
-    monkeypatch.setattr(history_export.history_records, "_MOST_KEPT", 0)
+    monkeypatch.setattr(history_export.history_records, "_MOST_CACHED", 0)
 
     assert run.history() == in_one_page
 

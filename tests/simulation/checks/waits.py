@@ -5,8 +5,8 @@ import re
 from perdure_server.engine.commands.control_commands import Rerun
 from perdure_server.store.queries.live_workers import LiveWorker, LocalWorkers
 from perdure_server.views.masking.masker import Masker
-from perdure_server.views.reader import Look
-from perdure_server.views.waiting.waiting_on import Waits
+from perdure_server.views.reader import ViewReader
+from perdure_server.views.waiting.waiting_on import WaitExplainer
 from tests.simulation.timeline import require
 from tests.simulation.workload import APP, HANDLERS
 
@@ -58,7 +58,7 @@ def check_sentences(stored, run, connection, now):
     stages = stored.present_stages(run.id)
     by_name = {stage.name: stage for stage in stages.values()}
     unended = [stage for stage in stages.values() if not stage.status.is_terminal]
-    waits = Waits(Look(connection, APP, now, _ROSTER), run, unended, Masker([]))
+    waits = WaitExplainer(ViewReader(connection, APP, now, _ROSTER), run, unended, Masker([]))
 
     for stage in unended:
         sentence = waits.of(stage)

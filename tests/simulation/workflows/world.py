@@ -28,8 +28,8 @@ from perdure_server.store.queries import payload_reads, run_reads, signal_reads
 from perdure_server.store.queries.live_workers import LiveWorker, LocalWorkers
 from perdure_server.views.histories.history_export import get_history
 from perdure_server.views.masking.masker import Masker
-from perdure_server.views.reader import Look
-from perdure_server.views.waiting.waiting_on import Waits
+from perdure_server.views.reader import ViewReader
+from perdure_server.views.waiting.waiting_on import WaitExplainer
 from tests.simulation.timeline import require
 from tests.simulation.workflows import interpreter, programs
 from tests.simulation.workflows.event_logs import Stories
@@ -111,7 +111,9 @@ class World:
         """What the view says of each open stage."""
         connection = self.servers.database.connection
         unended = [stage for stage in self.run.stages.values() if not stage.status.is_terminal]
-        waits = Waits(Look(connection, APP, self.servers.now, _ROSTER), self.run, unended, Masker([]))
+        waits = WaitExplainer(
+            ViewReader(connection, APP, self.servers.now, _ROSTER), self.run, unended, Masker([])
+        )
         sentences = {stage.name: waits.of(stage) for stage in unended}
         connection.rollback()
         return sentences
@@ -302,13 +304,13 @@ class World:
 
     def _check_end(self):
         connection = self.servers.database.connection
-        look = Look(connection, APP, self.servers.now, None)
-        run = look.run(self.run.id)
+        reader = ViewReader(connection, APP, self.servers.now, None)
+        run = reader.run(self.run.id)
         run_reads.fill(connection, [run])
         unread = {each.number: each.refusal for each in signal_reads.unread_signals(connection, run, 1000)}
         output = payload_reads.payloads(connection, [(run.id, 0, Payload.OUTPUT.value)]).values()
         pieces = (
-            get_history(look, run_wire.GetHistoryRequest(run_id=run.id)).pieces
+            get_history(reader, run_wire.GetHistoryRequest(run_id=run.id)).pieces
             if self._is_interrupted
             else ()
         )

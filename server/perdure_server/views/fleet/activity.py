@@ -7,34 +7,34 @@ import sqlalchemy as sa
 
 from perdure._shared.enums import RunStatus
 from perdure_server.store import tables
-from perdure_server.views.reader import Look
+from perdure_server.views.reader import ViewReader
 
 _OUTCOMES = (RunStatus.COMPLETED, RunStatus.FAILED, RunStatus.CANCELLED)
 
 
-class Slots(NamedTuple):
+class TimeBuckets(NamedTuple):
     """The last of them has the present in it."""
 
     number: int
     seconds: int
 
 
-class Slot(NamedTuple):
+class BucketCounts(NamedTuple):
     start: float
     completed: int
     failed: int
     cancelled: int
 
 
-def activity(look: Look, slots: Slots) -> list[Slot]:
-    first = (look.now // slots.seconds - slots.number + 1) * slots.seconds
-    edges = {f"edge{index}": first + index * slots.seconds for index in range(slots.number + 1)}
-    found = look.connection.execute(_counts(slots.number), {"app": look.app, **edges})
-    return sorted(Slot._make([edges[f"edge{row[0]}"], *row[1:]]) for row in found.all())
+def activity(reader: ViewReader, buckets: TimeBuckets) -> list[BucketCounts]:
+    first = (reader.now // buckets.seconds - buckets.number + 1) * buckets.seconds
+    edges = {f"edge{index}": first + index * buckets.seconds for index in range(buckets.number + 1)}
+    found = reader.connection.execute(_counts_query(buckets.number), {"app": reader.app, **edges})
+    return sorted(BucketCounts._make([edges[f"edge{row[0]}"], *row[1:]]) for row in found.all())
 
 
 @cache
-def _counts(slots: int) -> sa.CompoundSelect[Any]:
+def _counts_query(buckets: int) -> sa.CompoundSelect[Any]:
     """Each slot is counted by itself. Grouping would sort all their rows, and take four times as long."""
     run = tables.runs.c
     counts = [sa.func.count().filter(run.status == sa.literal_column(f"'{each}'")) for each in _OUTCOMES]
@@ -48,6 +48,6 @@ def _counts(slots: int) -> sa.CompoundSelect[Any]:
                 run.ended_at < sa.bindparam(f"edge{index + 1}"),
                 of_app,
             )
-            for index in range(slots)
+            for index in range(buckets)
         )
     )

@@ -7,17 +7,17 @@ import sqlalchemy as sa
 
 from perdure._shared.enums import StageStatus
 from perdure_server.store import tables
-from perdure_server.views.reader import Look
+from perdure_server.views.reader import ViewReader
 
 MOST_UNSERVED = 1_000
 # No stage that waits for a worker has this handler.
-_OTHERS = ""
+_OTHER_HANDLERS = ""
 _stage = tables.stages.c
 
 
 def _queues_query() -> sa.Select[*tuple[Any, ...]]:
     # This grouping follows an index. Grouping by handler at once would sort every ready stage in memory.
-    at_limiters = (
+    by_limiter = (
         sa.select(_stage.handler, sa.func.count().label("depth"), sa.func.min(_stage.ready_at).label("since"))
         .where(_stage.app == sa.bindparam("app"), _stage.limiter >= "", _stage.ready_at.is_not(None))
         .group_by(_stage.limiter, _stage.handler)
@@ -25,16 +25,16 @@ def _queues_query() -> sa.Select[*tuple[Any, ...]]:
         .c
     )
     depth, is_served = (
-        sa.func.sum(at_limiters.depth),
-        at_limiters.handler.in_(sa.bindparam("served", expanding=True)),
+        sa.func.sum(by_limiter.depth),
+        by_limiter.handler.in_(sa.bindparam("served", expanding=True)),
     )
-    rank = sa.func.row_number().over(partition_by=is_served, order_by=(depth.desc(), at_limiters.handler))
-    listed_as = sa.case((is_served | (rank <= MOST_UNSERVED), at_limiters.handler), else_=_OTHERS)
+    rank = sa.func.row_number().over(partition_by=is_served, order_by=(depth.desc(), by_limiter.handler))
+    listed_as = sa.case((is_served | (rank <= MOST_UNSERVED), by_limiter.handler), else_=_OTHER_HANDLERS)
     queues = (
         sa.select(
-            listed_as.label("handler"), depth.label("depth"), sa.func.min(at_limiters.since).label("since")
+            listed_as.label("handler"), depth.label("depth"), sa.func.min(by_limiter.since).label("since")
         )
-        .group_by(at_limiters.handler)
+        .group_by(by_limiter.handler)
         .subquery()
         .c
     )
@@ -64,21 +64,23 @@ class Backlog(NamedTuple):
     workers: int
 
 
-def backlog(look: Look, _request: None) -> Backlog:
-    serving = Counter(handler for worker in look.workers for handler in worker.handlers)
+def backlog(reader: ViewReader, _request: None) -> Backlog:
+    serving = Counter(handler for worker in reader.workers for handler in worker.handlers)
     queues = {handler: QueueView(handler, 0, 0, count) for handler, count in serving.items()}
-    for handler, depth, since in look.connection.execute(_QUEUES, {"app": look.app, "served": list(serving)}):
-        queues[handler] = QueueView(handler, int(depth), max(look.now - since, 0), serving[handler])
-    others = queues.pop(_OTHERS, None)
+    for handler, depth, since in reader.connection.execute(
+        _QUEUES, {"app": reader.app, "served": list(serving)}
+    ):
+        queues[handler] = QueueView(handler, int(depth), max(reader.now - since, 0), serving[handler])
+    others = queues.pop(_OTHER_HANDLERS, None)
 
-    needing = sa.select(_stage.status, sa.func.count()).where(
-        _stage.app == look.app, sa.text(tables.NEEDS_A_PERSON)
+    needing_a_person = sa.select(_stage.status, sa.func.count()).where(
+        _stage.app == reader.app, sa.text(tables.NEEDS_A_PERSON)
     )
-    counts = dict(look.connection.execute(needing.group_by(_stage.status)).all())
+    counts = dict(reader.connection.execute(needing_a_person.group_by(_stage.status)).all())
     return Backlog(
         sorted(queues.values(), key=lambda queue: (-queue.depth, queue.handler)),
         others,
         counts.get(StageStatus.STALLED, 0),
         counts.get(StageStatus.WAITING_FOR_APPROVAL, 0),
-        len(look.workers),
+        len(reader.workers),
     )

@@ -8,8 +8,8 @@ from perdure_server.store import row_format, tables
 from perdure_server.store.queries import policies as stored
 from perdure_server.views.fleet.policies import held_by
 from perdure_server.views.masking.masker import Masker
-from perdure_server.views.reader import Look
-from perdure_server.views.waiting.waiting_on import Waits
+from perdure_server.views.reader import ViewReader
+from perdure_server.views.waiting.waiting_on import WaitExplainer
 
 _MOST_PER_POLICY = 5
 _stage = tables.stages.c
@@ -26,27 +26,27 @@ class HeldQueue(NamedTuple):
     reason: str
 
 
-def held_queues(look: Look, _request: None) -> dict[str, list[HeldQueue]]:
+def held_queues(reader: ViewReader, _request: None) -> dict[str, list[HeldQueue]]:
     """By policy, the deepest first."""
-    names = [name for _, name, _ in stored.load(look.connection, look.app)]
-    return {name: queues for name in names if (queues := _queues_of(look, name))}
+    names = [name for _, name, _ in stored.load(reader.connection, reader.app)]
+    return {name: queues for name in names if (queues := _queues_of(reader, name))}
 
 
-def _queues_of(look: Look, policy_name: str) -> list[HeldQueue]:
+def _queues_of(reader: ViewReader, policy_name: str) -> list[HeldQueue]:
     query = sa.select(_stage.limiter, _stage.handler, sa.func.count(), sa.func.min(_stage.ready_at))
-    query = query.where(held_by(look, policy_name)).group_by(_stage.limiter, _stage.handler)
-    deepest = look.connection.execute(query.order_by(sa.func.count().desc()).limit(_MOST_PER_POLICY)).all()
+    query = query.where(held_by(reader, policy_name)).group_by(_stage.limiter, _stage.handler)
+    deepest = reader.connection.execute(query.order_by(sa.func.count().desc()).limit(_MOST_PER_POLICY)).all()
 
     queues = []
     for limiter, handler, depth, since in deepest:
         oldest = sa.select(tables.stages).where(
-            _stage.app == look.app,
+            _stage.app == reader.app,
             _stage.limiter == limiter,
             _stage.handler == handler,
             _stage.ready_at == since,
         )
-        row = look.connection.execute(oldest.limit(1)).one()
-        run, stage = look.run(row.run_id), row_format.to_stage(row)
-        reason = Waits(look, run, [stage], Masker.of_run(look.connection, run.id)).of(stage)
+        row = reader.connection.execute(oldest.limit(1)).one()
+        run, stage = reader.run(row.run_id), row_format.to_stage(row)
+        reason = WaitExplainer(reader, run, [stage], Masker.of_run(reader.connection, run.id)).of(stage)
         queues.append(HeldQueue(handler, depth, since, run.id, stage.position, reason))
     return queues

@@ -10,58 +10,62 @@ from perdure_server.core.policies.limiter import Limiter
 from perdure_server.core.policies.rules import Policy, limiters_of, split_limiter
 from perdure_server.store import bulk, tables
 from perdure_server.store.queries import policies as stored
-from perdure_server.views.reader import Look, fitting
+from perdure_server.views.reader import ViewReader, fitting
 
 _LIMITERS_PER_READ = 500
 _stage, _limiter = tables.stages.c, tables.limiters.c
 
 
-def list_policies(look: Look, request: wire.ListPoliciesRequest) -> wire.ListPoliciesResponse:
+def list_policies(reader: ViewReader, request: wire.ListPoliciesRequest) -> wire.ListPoliciesResponse:
     validation.check_text(request.page_token, "page_token")
-    found = [data for _, name, data in stored.load(look.connection, look.app) if name > request.page_token]
+    found = [
+        data for _, name, data in stored.load(reader.connection, reader.app) if name > request.page_token
+    ]
 
-    views = (_view(look, wire.Policy.FromString(data)) for data in found)
+    views = (_view(reader, wire.Policy.FromString(data)) for data in found)
     response = wire.ListPoliciesResponse(policies=fitting(views))
     if len(response.policies) < len(found):
         response.next_page_token = response.policies[-1].policy.name
     return response
 
 
-def held_by(look: Look, policy_name: str) -> sa.ColumnElement[bool]:
+def held_by(reader: ViewReader, policy_name: str) -> sa.ColumnElement[bool]:
     first, end = limiters_of(policy_name)
     return sa.and_(
-        _stage.app == look.app, _stage.limiter >= first, _stage.limiter < end, _stage.ready_at.is_not(None)
+        _stage.app == reader.app, _stage.limiter >= first, _stage.limiter < end, _stage.ready_at.is_not(None)
     )
 
 
-def _view(look: Look, message: wire.Policy) -> wire.PolicyView:
+def _view(reader: ViewReader, message: wire.Policy) -> wire.PolicyView:
     policy = Policy(message)
-    held = look.connection.scalar(sa.select(sa.func.count()).where(held_by(look, message.name)))
+    held = reader.connection.scalar(sa.select(sa.func.count()).where(held_by(reader, message.name)))
     view = wire.PolicyView(policy=message, held=held)
-    for limiter in _limiters(look, message.name):
+    for limiter in _limiters(reader, message.name):
         view.running += len(limiter.leases) if policy.concurrency else 0
         view.breaker_open |= limiter.is_tripped(policy)
     return view
 
 
-def _limiters(look: Look, policy_name: str) -> Iterator[Limiter]:
+def _limiters(reader: ViewReader, policy_name: str) -> Iterator[Limiter]:
     """A policy has a limiter for each value of its label, so they are read a few at a time."""
     first, end = limiters_of(policy_name)
-    query = sa.select(_limiter.app, _limiter.name).where(_limiter.app == look.app, _limiter.name < end)
+    query = sa.select(_limiter.app, _limiter.name).where(_limiter.app == reader.app, _limiter.name < end)
     query = query.order_by(_limiter.name).limit(_LIMITERS_PER_READ)
 
     remaining = _limiter.name >= first
-    while keys := [(app, name) for app, name in look.connection.execute(query.where(remaining))]:
-        yield from stored.limiters(look.connection, keys)
+    while keys := [(app, name) for app, name in reader.connection.execute(query.where(remaining))]:
+        yield from stored.limiters(reader.connection, keys)
         remaining = _limiter.name > keys[-1][1]
 
 
-def why_shut(look: Look, limiter_name: str, show_time: Callable[[float], str]) -> str | None:
+def why_held(reader: ViewReader, limiter_name: str, show_time: Callable[[float], str]) -> str | None:
     """None if the limiter has room."""
-    definitions = bulk.select(look.connection, tables.policies, [(look.app, split_limiter(limiter_name)[0])])
-    limiters = stored.limiters(look.connection, [(look.app, limiter_name)])
+    definitions = bulk.select(
+        reader.connection, tables.policies, [(reader.app, split_limiter(limiter_name)[0])]
+    )
+    limiters = stored.limiters(reader.connection, [(reader.app, limiter_name)])
     policy = Policy(wire.Policy.FromString(definitions[0][2])) if definitions else None
-    if policy is None or not limiters or limiters[0].room(policy, look.now):
+    if policy is None or not limiters or limiters[0].room(policy, reader.now):
         return None
 
     limiter = limiters[0]

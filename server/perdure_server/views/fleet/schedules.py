@@ -11,7 +11,7 @@ from perdure_server.core.schedules import ticking, timing
 from perdure_server.core.schedules.ticking import Schedule
 from perdure_server.store import tables
 from perdure_server.store.queries import schedules as stored
-from perdure_server.views.reader import Look, timestamp
+from perdure_server.views.reader import ViewReader, timestamp
 
 _LARGEST_PAGE = 1_000
 _SCHEDULES_PER_PAGE = 500
@@ -19,19 +19,19 @@ _SCHEDULES_PER_PAGE = 500
 _column = tables.schedules.c
 
 
-def get_schedule(look: Look, request: wire.GetScheduleRequest) -> wire.GetScheduleResponse:
+def get_schedule(reader: ViewReader, request: wire.GetScheduleRequest) -> wire.GetScheduleResponse:
     validation.check_count(request.upcoming, _LARGEST_PAGE, "upcoming")
-    schedule = _named(look, request.name)
-    times = islice(timing.times_after(schedule.timing, schedule.anchor, look.now), max(request.upcoming, 0))
+    schedule = _named(reader, request.name)
+    times = islice(timing.times_after(schedule.timing, schedule.anchor, reader.now), max(request.upcoming, 0))
     return wire.GetScheduleResponse(
         schedule=ticking.view(schedule), upcoming=filter(None, map(timestamp, times))
     )
 
 
-def list_schedules(look: Look, request: wire.ListSchedulesRequest) -> wire.ListSchedulesResponse:
+def list_schedules(reader: ViewReader, request: wire.ListSchedulesRequest) -> wire.ListSchedulesResponse:
     validation.check_text(request.page_token, "page_token")
-    query = sa.select(tables.schedules).where(_column.app == look.app, _column.name > request.page_token)
-    found = look.connection.execute(query.order_by(_column.name).limit(_SCHEDULES_PER_PAGE)).all()
+    query = sa.select(tables.schedules).where(_column.app == reader.app, _column.name > request.page_token)
+    found = reader.connection.execute(query.order_by(_column.name).limit(_SCHEDULES_PER_PAGE)).all()
 
     return wire.ListSchedulesResponse(
         schedules=[ticking.view(Schedule(*row)) for row in found],
@@ -39,19 +39,21 @@ def list_schedules(look: Look, request: wire.ListSchedulesRequest) -> wire.ListS
     )
 
 
-def first_names(look: Look, count: int) -> list[str]:
-    query = sa.select(_column.name).where(_column.app == look.app).order_by(_column.name)
-    return list(look.connection.scalars(query.limit(count)))
+def first_names(reader: ViewReader, count: int) -> list[str]:
+    query = sa.select(_column.name).where(_column.app == reader.app).order_by(_column.name)
+    return list(reader.connection.scalars(query.limit(count)))
 
 
-def list_ticks(look: Look, request: wire.ListTicksRequest) -> wire.ListTicksResponse:
+def list_ticks(reader: ViewReader, request: wire.ListTicksRequest) -> wire.ListTicksResponse:
     tick = tables.ticks.c
-    query = sa.select(tables.ticks).where(stored.of_schedule(look.app, _named(look, request.name).name))
+    query = sa.select(tables.ticks).where(stored.of_schedule(reader.app, _named(reader, request.name).name))
     if request.page_token:
-        query = query.where(sa.tuple_(tick.scheduled_for, tick.trigger_id) < _place(request.page_token))
+        query = query.where(
+            sa.tuple_(tick.scheduled_for, tick.trigger_id) < _parse_tick_token(request.page_token)
+        )
 
     size = min(request.page_size, _LARGEST_PAGE) if request.page_size > 0 else _LARGEST_PAGE
-    found = look.connection.execute(
+    found = reader.connection.execute(
         query.order_by(tick.scheduled_for.desc(), tick.trigger_id.desc()).limit(size)
     ).all()
 
@@ -66,17 +68,17 @@ def list_ticks(look: Look, request: wire.ListTicksRequest) -> wire.ListTicksResp
     return response
 
 
-def _named(look: Look, name: str) -> Schedule:
+def _named(reader: ViewReader, name: str) -> Schedule:
     validation.check_name(name, "name")
-    row = look.connection.execute(
-        sa.select(tables.schedules).where(_column.app == look.app, _column.name == name)
+    row = reader.connection.execute(
+        sa.select(tables.schedules).where(_column.app == reader.app, _column.name == name)
     ).first()
     if row is None:
         raise NotFound(f"there is no schedule {name!r}")
     return Schedule(*row)
 
 
-def _place(page_token: str) -> tuple[float, str]:
+def _parse_tick_token(page_token: str) -> tuple[float, str]:
     validation.check_text(page_token, "page_token")
     time, _, trigger_id = page_token.partition(" ")
     try:

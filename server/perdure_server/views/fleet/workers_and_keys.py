@@ -9,19 +9,19 @@ from perdure.v1 import run_service_pb2 as run_wire
 from perdure_server.core import api_keys
 from perdure_server.store.queries import keys as stored
 from perdure_server.store.queries.live_workers import LiveWorker
-from perdure_server.views.reader import Item, Look, fitting, timestamp
+from perdure_server.views.reader import Item, ViewReader, fitting, timestamp
 
 Entry = TypeVar("Entry")
 
 
-def list_workers(look: Look, request: run_wire.ListWorkersRequest) -> run_wire.ListWorkersResponse:
-    workers = sorted(look.workers, key=lambda worker: worker.worker_id)
+def list_workers(reader: ViewReader, request: run_wire.ListWorkersRequest) -> run_wire.ListWorkersResponse:
+    workers = sorted(reader.workers, key=lambda worker: worker.worker_id)
     views, next_token = _page(workers, _worker_view, request.page_token)
     return run_wire.ListWorkersResponse(workers=views, next_page_token=next_token)
 
 
-def list_keys(look: Look, request: key_wire.ListKeysRequest) -> key_wire.ListKeysResponse:
-    views, next_token = _page(stored.load(look.connection, look.app), api_keys.view, request.page_token)
+def list_keys(reader: ViewReader, request: key_wire.ListKeysRequest) -> key_wire.ListKeysResponse:
+    views, next_token = _page(stored.load(reader.connection, reader.app), api_keys.view, request.page_token)
     return key_wire.ListKeysResponse(keys=views, next_page_token=next_token)
 
 

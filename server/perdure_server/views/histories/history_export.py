@@ -13,14 +13,14 @@ from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage
 from perdure_server.views import stage_rows
 from perdure_server.views.histories import history_records
-from perdure_server.views.masking.masker import REDACTED, Masker, Number
-from perdure_server.views.reader import Look
+from perdure_server.views.masking.masker import REDACTED, JsonNumber, Masker
+from perdure_server.views.reader import ViewReader
 
 # Each workflow takes a few statements, so this bounds how long a page takes.
 _WORKFLOWS_PER_PAGE = 500
 
 
-class _Place(NamedTuple):
+class _Cursor(NamedTuple):
     """Masking can make a record larger than a reply, so a page can end inside one."""
 
     graph_version: int
@@ -29,28 +29,28 @@ class _Place(NamedTuple):
     steps: int = 0
     offset: int = 0
     # See `history_records.keep`.
-    kept_as: int = 0
+    cache_id: int = 0
 
 
-def get_history(look: Look, request: wire.GetHistoryRequest) -> wire.GetHistoryResponse:
-    run = look.run(request.run_id)
-    start = _parse(request.page_token) if request.page_token else _Place(run.graph_version)
+def get_history(reader: ViewReader, request: wire.GetHistoryRequest) -> wire.GetHistoryResponse:
+    run = reader.run(request.run_id)
+    start = _parse(request.page_token) if request.page_token else _Cursor(run.graph_version)
     if start.graph_version != run.graph_version:
         raise Conflict(f"the history of run {run.id} was rewritten while it was being read")
 
-    masker = None if request.unmasked else Masker.of_run(look.connection, run.id, numbered=True)
+    masker = None if request.unmasked else Masker.of_run(reader.connection, run.id, numbered=True)
     response, room = wire.GetHistoryResponse(), limits.REPLY_BYTES
     data: dict[int, list[bytes]] = {}
 
-    for workflow, place, serialized in _parts(look, run, start, masker):
-        if place.position not in data and len(data) == _WORKFLOWS_PER_PAGE:
+    for workflow, cursor, serialized in _fragments(reader, run, start, masker):
+        if cursor.position not in data and len(data) == _WORKFLOWS_PER_PAGE:
             room = 0
-        piece = serialized[place.offset : place.offset + max(room, 0)]
-        data.setdefault(place.position, []).append(piece)
+        piece = serialized[cursor.offset : cursor.offset + max(room, 0)]
+        data.setdefault(cursor.position, []).append(piece)
         room -= len(piece) + 16
-        if place.offset + len(piece) < len(serialized):
-            kept_as = history_records.keep(run, workflow)
-            following = place._replace(offset=place.offset + len(piece), kept_as=kept_as)
+        if cursor.offset + len(piece) < len(serialized):
+            cache_id = history_records.cache_index(run, workflow)
+            following = cursor._replace(offset=cursor.offset + len(piece), cache_id=cache_id)
             response.next_page_token = " ".join(map(str, following))
             break
 
@@ -59,27 +59,29 @@ def get_history(look: Look, request: wire.GetHistoryRequest) -> wire.GetHistoryR
     return response
 
 
-def _parse(page_token: str) -> _Place:
+def _parse(page_token: str) -> _Cursor:
     if not re.fullmatch("[0-9]{1,9}( [0-9]{1,9}){5}", page_token):
         raise InvalidRequest(validation.BAD_PAGE_TOKEN)
-    return _Place(*map(int, page_token.split()))
+    return _Cursor(*map(int, page_token.split()))
 
 
-def _parts(
-    look: Look, run: Run, start: _Place, masker: Masker | None
-) -> Iterator[tuple[Stage, _Place, bytes]]:
+def _fragments(
+    reader: ViewReader, run: Run, start: _Cursor, masker: Masker | None
+) -> Iterator[tuple[Stage, _Cursor, bytes]]:
     """Serialized messages that merge, when joined, into each workflow's history."""
-    for stage in stage_rows.each(look, run, first=start.position):
+    for stage in stage_rows.each(reader, run, first=start.position):
         if stage.workflow is not None:
-            first = start if stage.position == start.position else _Place(start.graph_version, stage.position)
-            workflow = history_records.indexed(look, run, stage, first.kept_as)
-            for place, serialized in _parts_of(look, run, workflow, first, masker):
-                yield workflow, place, serialized
+            first = (
+                start if stage.position == start.position else _Cursor(start.graph_version, stage.position)
+            )
+            workflow = history_records.indexed(reader, run, stage, first.cache_id)
+            for cursor, serialized in _fragments_of(reader, run, workflow, first, masker):
+                yield workflow, cursor, serialized
 
 
-def _parts_of(
-    look: Look, run: Run, stage: Stage, place: _Place, masker: Masker | None
-) -> Iterator[tuple[_Place, bytes]]:
+def _fragments_of(
+    reader: ViewReader, run: Run, stage: Stage, cursor: _Cursor, masker: Masker | None
+) -> Iterator[tuple[_Cursor, bytes]]:
     assert stage.workflow is not None
     # Code that is replayed on placeholders may publish other values than it did.
     shows_checksums = masker is None or not masker.has_secrets
@@ -95,13 +97,15 @@ def _parts_of(
         published=stage.workflow.published if shows_checksums else None,
     )
 
-    for record in history_records.records(look, run, stage, place.entries, place.steps):
+    for record in history_records.records(reader, run, stage, cursor.entries, cursor.steps):
         if masker is not None:
             _mask(record, masker)
-        yield place, wire.WorkflowHistory(records=[record]).SerializeToString(deterministic=True)
+        yield cursor, wire.WorkflowHistory(records=[record]).SerializeToString(deterministic=True)
         is_step = record.HasField("step")
-        place = place._replace(entries=place.entries + (not is_step), steps=place.steps + is_step, offset=0)
-    yield place, summary.SerializeToString(deterministic=True)
+        cursor = cursor._replace(
+            entries=cursor.entries + (not is_step), steps=cursor.steps + is_step, offset=0
+        )
+    yield cursor, summary.SerializeToString(deterministic=True)
 
 
 def _mask(record: HistoryRecord, masker: Masker) -> None:
@@ -120,17 +124,17 @@ def _mask(record: HistoryRecord, masker: Masker) -> None:
     for key, text in list(started.values_json.items()):
         started.values_json[key] = masker.json(text)
     for key, text in list(started.secrets_json.items()):
-        secret = json.loads(text, parse_int=Number, parse_float=Number)
-        started.secrets_json[key] = json.dumps(_hidden(secret, masker))
+        secret = json.loads(text, parse_int=JsonNumber, parse_float=JsonNumber)
+        started.secrets_json[key] = json.dumps(_masked_secret(secret, masker))
 
 
-def _hidden(secret: Any, masker: Masker) -> Any:
+def _masked_secret(secret: Any, masker: Masker) -> Any:
     """The shape of a secret, so that code can still reach into it, with nothing of its content."""
     if isinstance(secret, dict):
-        return {masker.text(key): _hidden(value, masker) for key, value in secret.items()}
+        return {masker.text(key): _masked_secret(value, masker) for key, value in secret.items()}
     if isinstance(secret, list):
-        return [_hidden(value, masker) for value in secret]
-    if isinstance(secret, Number):
+        return [_masked_secret(value, masker) for value in secret]
+    if isinstance(secret, JsonNumber):
         if (masked := masker.json(secret)) != secret:
             return json.loads(masked)
         return 1 if secret.lstrip("-").isdigit() else 1.0

@@ -20,34 +20,34 @@ from perdure_server.store import tables
 from perdure_server.store.queries import payload_reads
 from perdure_server.views import stage_rows
 from perdure_server.views.batches import batched
-from perdure_server.views.reader import Look
+from perdure_server.views.reader import ViewReader
 
 _RECORDS_PER_READ = 100
 # Each takes up to 5 MB.
-_MOST_KEPT = 4
+_MOST_CACHED = 4
 
 _column, _child = tables.stages.c, tables.stages.alias().c
 _HAS_CHILDREN = sa.exists(_child.position).where(
     _child.run_id == _column.run_id, _child.parent == _column.position
 )
 
-_kept: dict[tuple[str, int], Stage] = {}
-_kept_lock = Lock()
+_index_cache: dict[tuple[str, int], Stage] = {}
+_index_cache_lock = Lock()
 
 
-def indexed(look: Look, run: Run, workflow: Stage, kept_as: int = 0) -> Stage:
+def indexed(reader: ViewReader, run: Run, workflow: Stage, cache_id: int = 0) -> Stage:
     """The workflow with its `children` and `entries`.
 
     If `keep` has it under that number, it is as it was then. Its history can only have grown since.
     """
     assert workflow.workflow is not None
-    with _kept_lock:
-        kept = _kept.pop((run.id, kept_as), None)
-    if kept is not None and _identity(kept) == _identity(workflow):
-        return kept
+    with _index_cache_lock:
+        cached = _index_cache.pop((run.id, cache_id), None)
+    if cached is not None and _history_identity(cached) == _history_identity(workflow):
+        return cached
 
     def children() -> Iterator[Stage]:
-        for child in stage_rows.children(look, run, workflow):
+        for child in stage_rows.children(reader, run, workflow):
             workflow.children.append(child.position)
             yield child
 
@@ -55,32 +55,34 @@ def indexed(look: Look, run: Run, workflow: Stage, kept_as: int = 0) -> Stage:
     return workflow
 
 
-def keep(run: Run, workflow: Stage) -> int:
+def cache_index(run: Run, workflow: Stage) -> int:
     """Keep an indexed workflow for one later call of `indexed`, and return the number that finds it."""
     number = 1 + secrets.randbelow(10**9 - 1)
     workflow.waits_for = ()
-    with _kept_lock:
-        _kept[run.id, number] = stage_rows.without_texts(workflow)
-        if len(_kept) > _MOST_KEPT:
-            del _kept[next(iter(_kept))]
+    with _index_cache_lock:
+        _index_cache[run.id, number] = stage_rows.without_large_fields(workflow)
+        if len(_index_cache) > _MOST_CACHED:
+            del _index_cache[next(iter(_index_cache))]
     return number
 
 
-def _identity(stage: Stage) -> object:
+def _history_identity(stage: Stage) -> object:
     return stage.workflow and (stage.position, stage.workflow.seed, stage.workflow.history_version)
 
 
-def records(look: Look, run: Run, workflow: Stage, entries: int, steps: int) -> Iterator[HistoryRecord]:
+def records(
+    reader: ViewReader, run: Run, workflow: Stage, entries: int, steps: int
+) -> Iterator[HistoryRecord]:
     """The records of an indexed workflow that come after this many entries and steps."""
     assert workflow.entries is not None
     while True:
         ended = [each for each in workflow.entries[entries : entries + _RECORDS_PER_READ] if each is not None]
-        _load(look, run, workflow.children[steps : steps + _RECORDS_PER_READ], ended)
+        _load(reader, run, workflow.children[steps : steps + _RECORDS_PER_READ], ended)
         drafts = history_pages.first_drafts(run, workflow, entries, steps, _RECORDS_PER_READ)
 
         for some in batched(drafts, lambda draft: draft.size):
             page = history_pages.Page(some, 0)
-            yield from page.records(payload_reads.payloads(look.connection, set(page.payload_keys())))
+            yield from page.records(payload_reads.payloads(reader.connection, set(page.payload_keys())))
         if len(drafts) < _RECORDS_PER_READ:
             return
 
@@ -88,34 +90,34 @@ def records(look: Look, run: Run, workflow: Stage, entries: int, steps: int) -> 
         entries, steps = entries + len(drafts) - asked, steps + asked
 
 
-def _load(look: Look, run: Run, asked: list[int], ended: list[int]) -> None:
+def _load(reader: ViewReader, run: Run, asked: list[int], ended: list[int]) -> None:
     """Make `run.stages` hold the steps that the next records tell of, and no others."""
     run.stages = {}
-    for found in stage_rows.at_positions(look, run, {*asked, *ended}):
+    for found in stage_rows.at_positions(reader, run, {*asked, *ended}):
         for step in found:
             step.spec, step.waits_for = b"", ()
             run.stages[step.position] = step
 
     # Such a step's outcome is the first failure among the stages that it appended, if there is one.
-    unexplained = [step.position for step in run.at(ended) if _may_fail_by_its_appends(step)]
+    unexplained = [step.position for step in run.at(ended) if _may_have_failed_through_appended_stages(step)]
     if unexplained:
         conditions = (_column.position.in_(unexplained), _HAS_CHILDREN)
-        for step in run.at(stage_rows.positions(look, run, len(unexplained), *conditions)):
-            for failed in islice(_failures_below(look, run, step), 1):
+        for step in run.at(stage_rows.positions(reader, run, len(unexplained), *conditions)):
+            for failed in islice(_failures_below(reader, run, step), 1):
                 step.children, run.stages[failed.position] = [failed.position], failed
 
 
-def _may_fail_by_its_appends(step: Stage) -> bool:
+def _may_have_failed_through_appended_stages(step: Stage) -> bool:
     has_succeeded = step.status is StageStatus.COMPLETED and not step.failing
     return not has_succeeded and step.status is not StageStatus.FAILED and step.workflow is None
 
 
-def _failures_below(look: Look, run: Run, root: Stage) -> Iterator[Stage]:
+def _failures_below(reader: ViewReader, run: Run, root: Stage) -> Iterator[Stage]:
     """In the order of `Run.own_subtree`."""
 
     def children(parent: Stage) -> Iterator[Stage]:
         may_matter = (_column.status == "FAILED") | _HAS_CHILDREN
-        return stage_rows.each(look, run, stage_rows.children_of(parent.position), may_matter)
+        return stage_rows.each(reader, run, stage_rows.children_of(parent.position), may_matter)
 
     unvisited = [children(root)]
     while unvisited:

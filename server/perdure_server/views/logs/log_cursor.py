@@ -14,41 +14,41 @@ import sqlalchemy as sa
 from perdure._shared.errors import InvalidRequest
 from perdure_server.core.ids import Ids
 from perdure_server.store import tables
-from perdure_server.views.reader import Look
+from perdure_server.views.reader import ViewReader
 
 # A line's id is made less than this long before its commit: the database ends a frozen server's
 # transaction after 20 s. It bounds how far back a follower's query looks.
 _COMMIT_SECONDS = 60
 
-_TEXT = re.compile(r"after:([0-9a-f]{0,26})((?::[0-9]{1,10})*)")
+_CURSOR_TEXT = re.compile(r"after:([0-9a-f]{0,26})((?::[0-9]{1,10})*)")
 _log = tables.logs.c
 
 # A row holds only the low 32 bits of its transaction's number, so they are compared around that circle.
-_CIRCLE = 2**32
+_XID_MODULUS = 2**32
 _WRITTEN_BY = sa.literal_column(f"{tables.logs.name}.xmin::text::bigint", sa.BigInteger)
 
 
 @dataclass(frozen=True)
-class Mark:
+class LogCursor:
     # Every line up to this id was stored.
-    settled_id: str
+    committed_id: str
     # On PostgreSQL: no transaction from this one on had committed, and nor had those that were open.
     next_transaction: int | None = None
     open_transactions: tuple[int, ...] = ()
 
     @classmethod
-    def present(cls, look: Look, run_id: str) -> Self:
-        if not _is_shared(look):
-            newest = sa.select(sa.func.max(_log.id)).where(_log.app == look.app, _log.run_id == run_id)
-            return cls(look.connection.scalar(newest) or "")
+    def current(cls, reader: ViewReader, run_id: str) -> Self:
+        if not _is_postgresql(reader):
+            newest = sa.select(sa.func.max(_log.id)).where(_log.app == reader.app, _log.run_id == run_id)
+            return cls(reader.connection.scalar(newest) or "")
 
-        snapshot = look.connection.exec_driver_sql("SELECT txid_current_snapshot()::text").scalar_one()
-        _, following, *still_open = (int(number) % _CIRCLE for number in re.findall("[0-9]+", snapshot))
-        return cls(Ids.first_at(look.now - _COMMIT_SECONDS), following, tuple(still_open))
+        snapshot = reader.connection.exec_driver_sql("SELECT txid_current_snapshot()::text").scalar_one()
+        _, following, *still_open = (int(number) % _XID_MODULUS for number in re.findall("[0-9]+", snapshot))
+        return cls(Ids.first_at(reader.now - _COMMIT_SECONDS), following, tuple(still_open))
 
     @classmethod
     def parse(cls, text: str, field: str) -> Self:
-        found = _TEXT.fullmatch(text)
+        found = _CURSOR_TEXT.fullmatch(text)
         if found is None:
             raise InvalidRequest(f"{field} must be empty, or the mark of an earlier reply")
 
@@ -57,17 +57,17 @@ class Mark:
 
     def __str__(self) -> str:
         numbers = () if self.next_transaction is None else (self.next_transaction, *self.open_transactions)
-        return ":".join(["after", self.settled_id, *map(str, numbers)])
+        return ":".join(["after", self.committed_id, *map(str, numbers)])
 
-    def lacks(self, look: Look, line_id: sa.ColumnElement[str]) -> sa.ColumnElement[bool]:
+    def stored_later(self, reader: ViewReader, line_id: sa.ColumnElement[str]) -> sa.ColumnElement[bool]:
         """The condition that a line was stored after this mark."""
-        is_recent = line_id > self.settled_id
-        if self.next_transaction is None or not _is_shared(look):
+        is_recent = line_id > self.committed_id
+        if self.next_transaction is None or not _is_postgresql(reader):
             return is_recent
 
-        began_later = (_WRITTEN_BY - self.next_transaction + _CIRCLE) % _CIRCLE < _CIRCLE // 2
+        began_later = (_WRITTEN_BY - self.next_transaction + _XID_MODULUS) % _XID_MODULUS < _XID_MODULUS // 2
         return is_recent & (began_later | _WRITTEN_BY.in_(self.open_transactions))
 
 
-def _is_shared(look: Look) -> bool:
-    return look.connection.dialect.name == "postgresql"
+def _is_postgresql(reader: ViewReader) -> bool:
+    return reader.connection.dialect.name == "postgresql"

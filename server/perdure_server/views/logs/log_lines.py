@@ -13,42 +13,42 @@ from perdure_server.core.model.run import Run
 from perdure_server.store import tables
 from perdure_server.views import stage_rows
 from perdure_server.views.batches import WideTable
-from perdure_server.views.logs.log_cursor import Mark
+from perdure_server.views.logs.log_cursor import LogCursor
 from perdure_server.views.masking.masker import Masker
-from perdure_server.views.reader import Look, fitting, timestamp
+from perdure_server.views.reader import ViewReader, fitting, timestamp
 
 _LARGEST_PAGE = 1_000
 _log, _stage = tables.logs.c, tables.stages.c
 _LINES = WideTable(tables.logs, "labels", "message")
 
 
-def list_logs(look: Look, request: wire.ListLogsRequest) -> wire.ListLogsResponse:
+def list_logs(reader: ViewReader, request: wire.ListLogsRequest) -> wire.ListLogsResponse:
     if request.run_id and request.labels:
         raise InvalidRequest("labels select among the lines outside runs: leave out run_id, or labels")
     if request.stage and not request.run_id:
         raise InvalidRequest("stage needs a run_id")
 
-    run = look.run(request.run_id) if request.run_id else None
+    run = reader.run(request.run_id) if request.run_id else None
     run_id = run.id if run else ""
-    query = _LINES.query.where(_log.app == look.app, _log.run_id == run_id, _log.level >= request.level)
+    query = _LINES.query.where(_log.app == reader.app, _log.run_id == run_id, _log.level >= request.level)
 
     if request.stage:
-        query = query.where(_log.position.in_(_positions_of(look, run_id, request.stage)))
-    query, line_id = _with_labels(query, look.app, dict(request.labels))
+        query = query.where(_log.position.in_(_positions_of(reader, run_id, request.stage)))
+    query, line_id = _with_labels(query, reader.app, dict(request.labels))
     # Of two bounds on the same side, SQLite seeks to the first. A token is nearer to the page than a mark is.
     query = _from_token(query, line_id, request)
     if request.after_mark:
-        query = query.where(Mark.parse(request.after_mark, "after_mark").lacks(look, line_id))
+        query = query.where(LogCursor.parse(request.after_mark, "after_mark").stored_later(reader, line_id))
     if request.until_mark:
-        query = query.where(~Mark.parse(request.until_mark, "until_mark").lacks(look, line_id))
+        query = query.where(~LogCursor.parse(request.until_mark, "until_mark").stored_later(reader, line_id))
 
     size = min(request.page_size, _LARGEST_PAGE) if request.page_size > 0 else _LARGEST_PAGE
-    lines = look.connection.execute(query.limit(size + 1)).all()
+    lines = reader.connection.execute(query.limit(size + 1)).all()
 
-    masker = Masker.of_run(look.connection, run_id)
+    masker = Masker.of_run(reader.connection, run_id)
     response = wire.ListLogsResponse(
-        entries=fitting(_entries(look, run, lines[:size], masker)),
-        mark=str(Mark.present(look, run_id)),
+        entries=fitting(_entries(reader, run, lines[:size], masker)),
+        mark=str(LogCursor.current(reader, run_id)),
         run_ended=run is not None and run.status.is_terminal,
     )
     if len(response.entries) < len(lines):
@@ -84,19 +84,21 @@ def _with_labels(
     return query, order_by
 
 
-def _positions_of(look: Look, run_id: str, name: str) -> list[int]:
+def _positions_of(reader: ViewReader, run_id: str, name: str) -> list[int]:
     """A name has several if a rerun removed its stage and it was appended again."""
     validation.check_text(name, "stage")
     query = sa.select(_stage.position).where(_stage.run_id == run_id, _stage.name == name)
-    positions = list(look.connection.scalars(query))
+    positions = list(reader.connection.scalars(query))
     if not positions:
         raise NotFound(f"run {run_id} has no stage {name!r}")
     return positions
 
 
-def _entries(look: Look, run: Run | None, lines: Sequence[Any], masker: Masker) -> Iterator[wire.LogEntry]:
-    names = stage_rows.names(look, run, {line.position for line in lines}) if run else {}
-    for batch in _LINES.batches(look.connection, lines):
+def _entries(
+    reader: ViewReader, run: Run | None, lines: Sequence[Any], masker: Masker
+) -> Iterator[wire.LogEntry]:
+    names = stage_rows.names(reader, run, {line.position for line in lines}) if run else {}
+    for batch in _LINES.batches(reader.connection, lines):
         for _, run_id, _, position, attempt, time, level, labels, message, _ in batch:
             yield wire.LogEntry(
                 time=timestamp(time),

@@ -13,7 +13,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterator
 
 # A value may be escaped several times over, as when a URL is put in JSON and the JSON is printed by `repr`.
-_DEPTH = 3
+_MOST_ROUNDS = 3
 
 
 def _character_in_bytes(prefix: str) -> str:
@@ -38,24 +38,24 @@ _ESCAPE = re.compile(
 )
 _CONTROL_CHARACTERS = dict(zip("abfnrtv", "\a\b\f\n\r\t\v", strict=True))
 # Any gap but a single space. A form has "+" for a space, and an exception group has "|" in its margin.
-_GAP = re.compile(r"(?! [^\s+|])[\s+][\s+|]*")
+_WHITESPACE = re.compile(r"(?! [^\s+|])[\s+][\s+|]*")
 
 
-class Reading:
+class DecodedText:
     """A text as it reads after some decoding."""
 
-    def __init__(self, text: str, source: "Reading | None" = None) -> None:
+    def __init__(self, text: str, source: "DecodedText | None" = None) -> None:
         self.text = text
         self._source = source
         # Four numbers for each replacement: where it starts and ends here, and then where it does in the source.
         # A payload can have half a million replacements, which would take ten times the memory as tuples.
         self._replacements = array("i")
 
-    def replaced(self, pattern: re.Pattern[str], replacement: Callable[[str], str]) -> "Reading":
+    def replaced(self, pattern: re.Pattern[str], replacement: Callable[[str], str]) -> "DecodedText":
         """The reading itself, if there is nothing to replace."""
         if not pattern.search(self.text):
             return self
-        result, shift = Reading("", self), 0
+        result, shift = DecodedText("", self), 0
 
         def replace(found: re.Match[str]) -> str:
             nonlocal shift
@@ -83,19 +83,22 @@ class Reading:
         return source_end + position - end, source_end + position - end + 1
 
 
-def readings(text: str, *, closing_gaps: bool) -> Iterator[Reading]:
+def decodings(text: str, *, collapse_whitespace: bool) -> Iterator[DecodedText]:
     """The text as it is, and after each round of unescaping.
 
     With `closing_gaps`, each also comes with its line breaks, indents and margins reduced to one space.
     """
-    reading = Reading(text)
-    for depth in range(_DEPTH + 1):
-        yield reading
-        if closing_gaps and (closed := reading.replaced(_GAP, lambda _gap: " ")) is not reading:
-            yield closed
-        if depth == _DEPTH or (unescaped := reading.replaced(_ESCAPE, _unescaped)) is reading:
+    decoded = DecodedText(text)
+    for depth in range(_MOST_ROUNDS + 1):
+        yield decoded
+        if (
+            collapse_whitespace
+            and (collapsed := decoded.replaced(_WHITESPACE, lambda _match: " ")) is not decoded
+        ):
+            yield collapsed
+        if depth == _MOST_ROUNDS or (unescaped := decoded.replaced(_ESCAPE, _unescaped)) is decoded:
             return
-        reading = unescaped
+        decoded = unescaped
 
 
 def _unescaped(escape: str) -> str:

@@ -16,8 +16,8 @@ from perdure._shared.limits import MIB, NUMBER_PLACEHOLDERS
 from perdure._shared.validation import JSON_STRING
 from perdure.v1 import run_pb2
 from perdure_server.store.queries import masks
-from perdure_server.views.masking.decoding import readings
-from perdure_server.views.masking.secret_search import SHORTEST, Search
+from perdure_server.views.masking.decoding import decodings
+from perdure_server.views.masking.secret_search import SHORTEST_SECRET, SecretSearch
 from perdure_server.views.masking.short_base64 import ShortForm
 
 REDACTED = "[REDACTED]"
@@ -33,7 +33,7 @@ _SHORTEST_NUMBER_IN_A_WORD = 8
 # The work for any secret is about that for this many more bytes of one.
 _BYTES_PER_SECRET = 200
 _SHARED_FROM_BYTES = 20_000
-_sharing = Lock()
+_shared_masker_lock = Lock()
 # The most memory that one masker may take, and what its tables take for each form of a secret.
 _MOST_BYTES, _BYTES_PER_FORM = 48 * MIB, 600
 
@@ -44,7 +44,7 @@ _NUMBER_ENDS = re.compile(r"(?![0-9]|\.0*[1-9]|-[01][0-9]-[0-3][0-9])")
 _URL_PASSWORD = re.compile(r"[\w+.-]+://[^:/@]*:([^/]+)@")
 
 
-class Number(str):
+class JsonNumber(str):
     """A JSON number, kept as its text, since converting a huge one is slow."""
 
 
@@ -67,20 +67,20 @@ class Masker:
         self._bytes_left = _MOST_BYTES
 
         seen: set[tuple[type, str]] = set()
-        for value in (each for text in secrets_json for each in _values(text)):
+        for value in (each for text in secrets_json for each in _secret_values(text)):
             if (type(value), value) not in seen:
                 seen.add((type(value), value))
                 self._add(value, len(seen))
 
-        self._has_gaps = any(" " in form for form in self._strings)
+        self._has_whitespace = any(" " in form for form in self._strings)
         forms = self._strings.keys() | self._numbers.keys() | self._short_forms.keys()
-        self._search = Search(forms) if forms else None
+        self._search = SecretSearch(forms) if forms else None
 
     def _add(self, value: str, index: int) -> None:
         for form, short in _short_base64_forms(value):
             self._short_forms.setdefault(form, []).append((short, index))
-            self._count(form)
-        if isinstance(value, Number):
+            self._charge_memory(form)
+        if isinstance(value, JsonNumber):
             for form in _number_forms(value):
                 self._put(self._numbers, form, index)
             for form in _base64_forms(value):
@@ -88,15 +88,15 @@ class Masker:
                     self._put(self._strings, form, index)
         else:
             for form in _string_forms(value):
-                if form == value or (len(form) >= SHORTEST and form not in self._strings):
+                if form == value or (len(form) >= SHORTEST_SECRET and form not in self._strings):
                     self._put(self._strings, form, index)
 
     def _put(self, forms: dict[str, int], form: str, index: int) -> None:
         if form not in forms:
-            self._count(form)
+            self._charge_memory(form)
         forms[form] = index
 
-    def _count(self, form: str) -> None:
+    def _charge_memory(self, form: str) -> None:
         # The search keeps each form backwards too.
         self._bytes_left -= 2 * sys.getsizeof(form) + _BYTES_PER_FORM
         if self._bytes_left < 0:
@@ -110,7 +110,7 @@ class Masker:
             raise Conflict(
                 "the run has had too many secrets to mask its history; ask for the unmasked history"
             )
-        return masker or _Withholder()
+        return masker or _RedactEverything()
 
     def text(self, text: str) -> str:
         pieces, shown_from = [], 0
@@ -128,7 +128,7 @@ class Masker:
         # `re.sub` would hold a piece for every token, where this holds one for every secret.
         pieces, shown_from = [], 0
         for found in _STRING_OR_NUMBER.finditer(text):
-            if (masked := self._token(found[0])) != found[0]:
+            if (masked := self._mask_json_token(found[0])) != found[0]:
                 pieces += [text[shown_from : found.start()], masked]
                 shown_from = found.end()
         return "".join(pieces) + text[shown_from:]
@@ -147,7 +147,7 @@ class Masker:
     def labels(self, labels: Iterable[tuple[str, str]]) -> dict[str, str]:
         return {key: self.text(value) for key, value in labels}
 
-    def _token(self, token: str) -> str:
+    def _mask_json_token(self, token: str) -> str:
         if self._numbered and not token.startswith('"') and (spans := self._spans(token)):
             placeholder = NUMBER_PLACEHOLDERS[spans[0][2] % len(NUMBER_PLACEHOLDERS)]
             return str(placeholder if token.lstrip("-").isdigit() else float(placeholder))
@@ -158,23 +158,23 @@ class Masker:
 
     def _spans(self, text: str) -> list[tuple[int, int, int]]:
         """The start, end and index of each secret in the text, from the left and with the longest first."""
-        if self._search is None or len(text) < SHORTEST:
+        if self._search is None or len(text) < SHORTEST_SECRET:
             return []
 
         spans = []
-        for reading in readings(text, closing_gaps=self._has_gaps):
-            for start, end, form in self._search.spans(reading.text):
+        for decoded in decodings(text, collapse_whitespace=self._has_whitespace):
+            for start, end, form in self._search.spans(decoded.text):
                 if form in self._strings:
-                    spans.append((*reading.original_span(start, end), self._strings[form]))
-                elif form in self._numbers and _stands_alone(reading.text, start, end):
-                    spans.append((*reading.original_span(start, end), self._numbers[form]))
+                    spans.append((*decoded.original_span(start, end), self._strings[form]))
+                elif form in self._numbers and _stands_alone(decoded.text, start, end):
+                    spans.append((*decoded.original_span(start, end), self._numbers[form]))
                 for short, index in self._short_forms.get(form, ()):
-                    if span := short.span(reading.text, start, end):
-                        spans.append((*reading.original_span(*span), index))
+                    if span := short.span(decoded.text, start, end):
+                        spans.append((*decoded.original_span(*span), index))
         return sorted(spans, key=lambda span: (span[0], -span[1]))
 
 
-class _Withholder(Masker):
+class _RedactEverything(Masker):
     """Stands in for a masker that would take too much memory. It shows no text that could hold a secret."""
 
     def __init__(self) -> None:
@@ -182,17 +182,17 @@ class _Withholder(Masker):
         self.has_secrets = True
 
     def text(self, text: str) -> str:
-        return text if len(text) < SHORTEST else WITHHELD
+        return text if len(text) < SHORTEST_SECRET else WITHHELD
 
     def json(self, text: str) -> str:
-        return text if len(text) < SHORTEST else json.dumps(WITHHELD)
+        return text if len(text) < SHORTEST_SECRET else json.dumps(WITHHELD)
 
 
 def _masker_of(secrets_json: Sequence[str], numbered: bool) -> Masker | None:
     """A masker of many secrets takes long to make and much memory, so views share it and make one at a time."""
     if sum(map(len, secrets_json)) + _BYTES_PER_SECRET * len(secrets_json) < _SHARED_FROM_BYTES:
         return Masker(secrets_json, numbered=numbered)
-    with _sharing:
+    with _shared_masker_lock:
         return _shared_masker(tuple(secrets_json), numbered)
 
 
@@ -209,14 +209,14 @@ def _as_json(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).encode(errors="backslashreplace").decode()
 
 
-def _values(secret_json: str) -> Iterator[str]:
+def _secret_values(secret_json: str) -> Iterator[str]:
     """The strings and numbers in a secret, however deep. What a worker sent as other than JSON counts as one."""
     try:
         unvisited = [
             json.loads(
                 secret_json,
-                parse_int=Number,
-                parse_float=Number,
+                parse_int=JsonNumber,
+                parse_float=JsonNumber,
                 object_pairs_hook=lambda pairs: [value for _, value in pairs],
             )
         ]
@@ -227,11 +227,11 @@ def _values(secret_json: str) -> Iterator[str]:
         value = unvisited.pop()
         if isinstance(value, list):
             unvisited += value
-        elif isinstance(value, str) and len(value) >= SHORTEST:
+        elif isinstance(value, str) and len(value) >= SHORTEST_SECRET:
             yield value
             # Drivers take a connection string apart, and their errors may quote the password alone.
             if found := _URL_PASSWORD.match(value):
-                yield from (each for each in (found[1], unquote(found[1])) if len(each) >= SHORTEST)
+                yield from (each for each in (found[1], unquote(found[1])) if len(each) >= SHORTEST_SECRET)
 
 
 def _number_forms(number: str) -> set[str]:
@@ -240,7 +240,9 @@ def _number_forms(number: str) -> set[str]:
     forms = {number}
     if not number.isdigit():
         forms = {form.removesuffix(".0") for form in (number, repr(float(number)))}
-    forms = {form for form in forms if len(form.partition("e")[0].replace(".", "").lstrip("0")) >= SHORTEST}
+    forms = {
+        form for form in forms if len(form.partition("e")[0].replace(".", "").lstrip("0")) >= SHORTEST_SECRET
+    }
     return forms | {f"{int(form):,}" for form in forms if form.isdigit() and len(form) <= 20}
 
 
@@ -256,26 +258,34 @@ def _stands_alone(text: str, start: int, end: int) -> bool:
 
 def _string_forms(value: str) -> Iterator[str]:
     """What to look for in the readings of a text. A secret may itself hold what looks like an escape."""
-    for reading in readings(value, closing_gaps=any(map(str.isspace, value))):
-        yield from (reading.text, reading.text.strip())
+    for decoded in decodings(value, collapse_whitespace=any(map(str.isspace, value))):
+        yield from (decoded.text, decoded.text.strip())
     yield from (line for line in map(str.strip, value.splitlines()) if len(line) >= _SHORTEST_LINE)
     yield from _base64_forms(value)
 
 
 def _base64_forms(value: str) -> Iterator[str]:
     data = value.encode(errors="surrogatepass")
-    forms = [b64encode(data).decode(), urlsafe_b64encode(data).decode(), *(form for form, _ in _cores(data))]
+    forms = [
+        b64encode(data).decode(),
+        urlsafe_b64encode(data).decode(),
+        *(form for form, _ in _base64_middles(data)),
+    ]
     return (form for form in forms if len(form) >= _SHORTEST_BASE64)
 
 
 def _short_base64_forms(value: str) -> set[tuple[str, ShortForm]]:
-    if len(value) >= _SHORTEST_BASE64 or (isinstance(value, Number) and not _number_forms(value)):
+    if len(value) >= _SHORTEST_BASE64 or (isinstance(value, JsonNumber) and not _number_forms(value)):
         return set()
     data = value.encode(errors="surrogatepass")
-    return {(form, ShortForm(data, offset)) for form, offset in _cores(data) if len(form) < _SHORTEST_BASE64}
+    return {
+        (form, ShortForm(data, offset))
+        for form, offset in _base64_middles(data)
+        if len(form) < _SHORTEST_BASE64
+    }
 
 
-def _cores(data: bytes) -> Iterator[tuple[str, int]]:
+def _base64_middles(data: bytes) -> Iterator[tuple[str, int]]:
     """The characters of base64 that depend on the data alone, for each count of bytes before it in its group."""
     for encode in (b64encode, urlsafe_b64encode):
         for offset, first in enumerate((0, 2, 3)):

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from perdure_server.core.model.run import Run
 from perdure_server.core.payloads import Payload
 from perdure_server.store import tables
-from perdure_server.views.reader import Look
+from perdure_server.views.reader import ViewReader
 from perdure_server.views.stage_rows import present_in
 
 _SUFFIX = ".model"
@@ -16,14 +16,14 @@ _LONGEST_PROGRESS = 200
 _stage, _payload = tables.stages.c, tables.payloads.c
 
 
-class Turn(NamedTuple):
+class ModelCall(NamedTuple):
     agent: str
     input_tokens: int
     output_tokens: int
     tool_calls: int
 
 
-def turns(look: Look, run: Run) -> dict[int, Turn]:
+def model_calls(reader: ViewReader, run: Run) -> dict[int, ModelCall]:
     """The finished ones, by position."""
     progress = sa.select(_payload.json).where(
         _payload.run_id == _stage.run_id,
@@ -36,9 +36,9 @@ def turns(look: Look, run: Run) -> dict[int, Turn]:
     )
 
     found = {}
-    for position, handler, text in look.connection.execute(query):
+    for position, handler, text in reader.connection.execute(query):
         usage = json.loads(text or "null")
-        counts = [usage.get(name) for name in Turn._fields[1:]] if isinstance(usage, dict) else [None]
+        counts = [usage.get(name) for name in ModelCall._fields[1:]] if isinstance(usage, dict) else [None]
         if all(isinstance(count, int) for count in counts):
-            found[position] = Turn._make([handler.removesuffix(_SUFFIX), *counts])
+            found[position] = ModelCall._make([handler.removesuffix(_SUFFIX), *counts])
     return found

@@ -12,7 +12,7 @@ from perdure_server.core.model.stage import Stage
 from perdure_server.store import tables
 from perdure_server.views import stage_rows
 from perdure_server.views.masking.masker import Masker
-from perdure_server.views.reader import Look
+from perdure_server.views.reader import ViewReader
 from perdure_server.views.runs import stage_views
 
 _MOST_OF_A_STATUS = 2
@@ -26,32 +26,35 @@ class Lead(NamedTuple):
     is_worth_skipping: bool
 
 
-def leads(look: Look, run: Run, statuses: Collection[StageStatus], masker: Masker) -> list[Lead]:
+def leads(reader: ViewReader, run: Run, statuses: Collection[StageStatus], masker: Masker) -> list[Lead]:
     """Those that hold the run up, and then the one that it fails by."""
     positions = [
         position
         for status in _HOLDING_UP
         if status in statuses
-        for position in stage_rows.positions(look, run, _MOST_OF_A_STATUS, _column.status == status)
+        for position in stage_rows.positions(reader, run, _MOST_OF_A_STATUS, _column.status == status)
     ]
     if run.failed_position is not None:
-        failed = stage_rows.at_position(look, run, run.failed_position)
-        positions += [failed.position, *(_last_failed_step(look, run, failed) if failed.is_workflow else [])]
+        failed = stage_rows.at_position(reader, run, run.failed_position)
+        positions += [
+            failed.position,
+            *(_last_failed_step(reader, run, failed) if failed.is_workflow else []),
+        ]
 
     may_skip = run.status not in (RunStatus.CANCELLING, RunStatus.CANCELLED)
     worth_skipping = {
         stage.position: may_skip and not stage.in_workflow and not stage.is_workflow
-        for found in stage_rows.at_positions(look, run, positions)
+        for found in stage_rows.at_positions(reader, run, positions)
         for stage in found
     }
     return [
         Lead(view, worth_skipping[view.position])
-        for view in stage_views.briefly(look, run, positions, masker)
+        for view in stage_views.without_payloads(reader, run, positions, masker)
     ]
 
 
-def _last_failed_step(look: Look, run: Run, workflow: Stage) -> Sequence[int]:
+def _last_failed_step(reader: ViewReader, run: Run, workflow: Stage) -> Sequence[int]:
     query = sa.select(_column.position).where(
         stage_rows.present_in(run), stage_rows.children_of(workflow.position), _column.status == "FAILED"
     )
-    return look.connection.scalars(query.order_by(_column.position.desc()).limit(1)).all()
+    return reader.connection.scalars(query.order_by(_column.position.desc()).limit(1)).all()

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from perdure._shared.enums import StageStatus
 from perdure_server.core.model.stage import Stage
 
-_MOST_UNFOLDED = 40
+_MOST_UNGROUPED = 40
 _MOST_ROWS = 24
 _MOST_COLUMNS = 30
 _DIGITS = re.compile("#?[0-9]+")
@@ -37,10 +37,10 @@ class Node:
 
 Column = list[Node]
 # A stage's position, or a place where many edges meet, so that they need not join every pair.
-Point = int | tuple[str, int]
+Vertex = int | tuple[str, int]
 
 # Ever coarser ways to be alike. A column takes the first that leaves it few enough nodes.
-_LIKENESSES: list[Callable[[Member], Hashable]] = [
+_GROUP_KEYS: list[Callable[[Member], Hashable]] = [
     lambda member: member.position,
     lambda member: (member.handler, _DIGITS.sub("", member.name)),
     lambda member: (member.handler, re.split(r"[\W_0-9]", member.name, maxsplit=1)[0]),
@@ -49,7 +49,7 @@ _LIKENESSES: list[Callable[[Member], Hashable]] = [
 ]
 
 
-def fold(stages: Sequence[Stage]) -> list[Column]:
+def group_stages(stages: Sequence[Stage]) -> list[Column]:
     """The stages are in order of position, and may be only a part of their run."""
     prerequisites = _prerequisites(stages)
     order = list(TopologicalSorter(prerequisites).static_order())
@@ -60,20 +60,20 @@ def fold(stages: Sequence[Stage]) -> list[Column]:
     for stage in stages:
         levels[depths[stage.position]].append(Member(stage.position, stage.name, stage.handler, stage.status))
 
-    likenesses = _LIKENESSES if len(stages) <= _MOST_UNFOLDED else _LIKENESSES[1:]
-    columns = _shortened([_grouped(levels[depth], likenesses) for depth in sorted(levels)])
+    group_keys = _GROUP_KEYS if len(stages) <= _MOST_UNGROUPED else _GROUP_KEYS[1:]
+    columns = _limit_columns([_grouped(levels[depth], group_keys) for depth in sorted(levels)])
     _connect(columns, order, prerequisites)
     return columns
 
 
-def _prerequisites(stages: Sequence[Stage]) -> dict[Point, list[Point]]:
+def _prerequisites(stages: Sequence[Stage]) -> dict[Vertex, list[Vertex]]:
     parent_of = {stage.position: stage.parent for stage in stages}
     parents = set(parent_of.values())
 
-    def end(position: int) -> Point:
+    def end(position: int) -> Vertex:
         return ("end of", position) if position in parents else position
 
-    prerequisites: dict[Point, list[Point]] = {}
+    prerequisites: dict[Vertex, list[Vertex]] = {}
     for stage in stages:
         # What an appended stage names outside its siblings had ended before, and an edge to it could close a loop.
         prerequisites[stage.position] = [
@@ -85,14 +85,14 @@ def _prerequisites(stages: Sequence[Stage]) -> dict[Point, list[Point]]:
             prerequisites[stage.position].append(stage.parent)
             prerequisites.setdefault(end(stage.parent), []).append(end(stage.position))
 
-    for seen, asked in _turns(stages):
+    for seen, asked in _step_batches(stages):
         prerequisites["asking for", asked[0]] = [end(position) for position in seen]
         for position in asked:
             prerequisites[position].append(("asking for", asked[0]))
     return prerequisites
 
 
-def _turns(stages: Sequence[Stage]) -> Iterator[tuple[list[int], list[int]]]:
+def _step_batches(stages: Sequence[Stage]) -> Iterator[tuple[list[int], list[int]]]:
     """Each time that a workflow asked for steps: the outcomes that it had seen since the last, and those steps."""
     steps = defaultdict(list)
     for stage in stages:
@@ -109,30 +109,30 @@ def _turns(stages: Sequence[Stage]) -> Iterator[tuple[list[int], list[int]]]:
                 yield earlier, asked
 
 
-def _depths(order: list[Point], prerequisites: dict[Point, list[Point]]) -> dict[Point, int]:
+def _depths(order: list[Vertex], prerequisites: dict[Vertex, list[Vertex]]) -> dict[Vertex, int]:
     """One that waits for nothing stands just before the first that waits for it, which spares a long edge."""
-    depths: dict[Point, int] = {}
-    needed_at: dict[Point, int] = {}
-    for point in order:
-        latest = max((depths[each] for each in prerequisites[point]), default=-1)
-        depths[point] = latest + isinstance(point, int)
-        for each in prerequisites[point]:
+    depths: dict[Vertex, int] = {}
+    needed_at: dict[Vertex, int] = {}
+    for vertex in order:
+        latest = max((depths[each] for each in prerequisites[vertex]), default=-1)
+        depths[vertex] = latest + isinstance(vertex, int)
+        for each in prerequisites[vertex]:
             if not prerequisites[each]:
                 needed_at[each] = min(needed_at.get(each, latest), latest)
     return depths | needed_at
 
 
-def _grouped(members: list[Member], likenesses: Sequence[Callable[[Member], Hashable]]) -> Column:
-    for likeness in likenesses:
+def _grouped(members: list[Member], group_keys: Sequence[Callable[[Member], Hashable]]) -> Column:
+    for group_key in group_keys:
         groups = defaultdict(list)
         for member in members:
-            groups[likeness(member)].append(member)
+            groups[group_key(member)].append(member)
         if len(groups) <= _MOST_ROWS:
             break
     return [Node(group) for group in groups.values()]
 
 
-def _shortened(columns: list[Column]) -> list[Column]:
+def _limit_columns(columns: list[Column]) -> list[Column]:
     """In a long graph, a stretch of columns with the same statuses becomes one node between its first and last."""
     if len(columns) <= _MOST_COLUMNS:
         return columns
@@ -154,20 +154,20 @@ def _merged(columns: Iterable[Column]) -> Column:
     return [Node(sorted(member for column in columns for node in column for member in node.members))]
 
 
-def _connect(columns: list[Column], order: list[Point], prerequisites: dict[Point, list[Point]]) -> None:
+def _connect(columns: list[Column], order: list[Vertex], prerequisites: dict[Vertex, list[Vertex]]) -> None:
     """A set of nodes is kept as the bits of a number."""
     nodes = [node for column in columns for node in column]
     index_of = {member.position: index for index, node in enumerate(nodes) for member in node.members}
 
     direct = [0] * len(nodes)
-    stands_for: dict[Point, int] = {}
-    for point in order:
+    nodes_at: dict[Vertex, int] = {}
+    for vertex in order:
         before = 0
-        for each in prerequisites[point]:
-            before |= stands_for[each]
-        stands_for[point] = 1 << index_of[point] if isinstance(point, int) else before
-        if isinstance(point, int):
-            direct[index_of[point]] |= before & ~stands_for[point]
+        for each in prerequisites[vertex]:
+            before |= nodes_at[each]
+        nodes_at[vertex] = 1 << index_of[vertex] if isinstance(vertex, int) else before
+        if isinstance(vertex, int):
+            direct[index_of[vertex]] |= before & ~nodes_at[vertex]
 
     ancestors = [0] * len(nodes)
     for index, node in enumerate(nodes):

@@ -15,29 +15,29 @@ from perdure.v1 import run_service_pb2 as wire
 from perdure_server.core.ids import Ids
 from perdure_server.core.model.run import Run
 from perdure_server.store import tables
-from perdure_server.views.reader import Look, fitting
+from perdure_server.views.reader import ViewReader, fitting
 from perdure_server.views.runs import run_views
 
 _DEFAULT_PAGE = 100
 _LARGEST_PAGE = 1_000
-_MOST_LOOKED_AT = 5_000
+_MOST_RUNS_SCANNED = 5_000
 _MOST_STAGES_SCANNED = 500_000
 _RUNS_PER_READ = 100
 # It sorts after every id.
-_LAST = "~"
+_AFTER_EVERY_ID = "~"
 # Ids have room for the time until about the year 4250.
 _LATEST_SECONDS = 7e10
 
 Condition = sa.ColumnElement[bool]
 
 
-class _Span(NamedTuple):
+class _IdRange(NamedTuple):
     """The ids that are looked among. An id begins with its run's start, so this is a span of time too."""
 
     first: str
     before: str
 
-    def holds(self, run_id: sa.ColumnElement[str]) -> Condition:
+    def contains(self, run_id: sa.ColumnElement[str]) -> Condition:
         return sa.and_(run_id >= self.first, run_id < self.before)
 
 
@@ -45,111 +45,120 @@ class _Filter(NamedTuple):
     """A condition on runs. An index answers it in order of id, as one range for each status, if it can lead."""
 
     id: sa.ColumnElement[str]
-    ranges: Sequence[Condition]
-    can_lead: bool = True
+    index_ranges: Sequence[Condition]
+    can_drive: bool = True
 
-    def newest(self, span: _Span, count: int) -> sa.Subquery:
+    def newest(self, id_range: _IdRange, count: int) -> sa.Subquery:
         parts = (
             sa.select(self.id.label("id"))
-            .where(each, span.holds(self.id))
+            .where(each, id_range.contains(self.id))
             .order_by(self.id.desc())
             .limit(count)
-            for each in self.ranges
+            for each in self.index_ranges
         )
         return sa.union_all(*(sa.select(part.subquery()) for part in parts)).subquery()
 
     def holds_for(self, run_id: sa.ColumnElement[str]) -> sa.Exists:
-        return sa.exists().where(sa.or_(*self.ranges), self.id == run_id)
+        return sa.exists().where(sa.or_(*self.index_ranges), self.id == run_id)
 
 
-def list_runs(look: Look, request: wire.ListRunsRequest) -> wire.ListRunsResponse:
+def list_runs(reader: ViewReader, request: wire.ListRunsRequest) -> wire.ListRunsResponse:
     size = min(request.page_size, _LARGEST_PAGE) if request.page_size > 0 else _DEFAULT_PAGE
-    ids, looked_as_far_as = _matching(look, _filters(look, request), _span(request), size + 1)
+    ids, resume_before = _matching(reader, _filters(reader, request), _id_range(request), size + 1)
 
-    response = wire.ListRunsResponse(runs=fitting(_summaries(look, ids[:size])))
-    response.next_page_token = response.runs[-1].id if len(response.runs) < len(ids) else looked_as_far_as
+    response = wire.ListRunsResponse(runs=fitting(_summaries(reader, ids[:size])))
+    response.next_page_token = response.runs[-1].id if len(response.runs) < len(ids) else resume_before
     return response
 
 
-def _summaries(look: Look, ids: list[str]) -> Iterator[run_pb2.RunSummary]:
+def _summaries(reader: ViewReader, ids: list[str]) -> Iterator[run_pb2.RunSummary]:
     """The summary of an open run scans its stages, so a page ends early once it has scanned many."""
     scanned = 0
-    for run in _runs(look, ids):
-        yield run_views.summary(look, run)
+    for run in _runs(reader, ids):
+        yield run_views.summary(reader, run)
         scanned += 0 if run.status.is_terminal else run.stage_count
         if scanned >= _MOST_STAGES_SCANNED:
             return
 
 
-def _runs(look: Look, ids: list[str]) -> Iterator[Run]:
+def _runs(reader: ViewReader, ids: list[str]) -> Iterator[Run]:
     """In the order of `ids`. A run's labels can be large, so few runs are read at a time."""
     for start in range(0, len(ids), _RUNS_PER_READ):
         some = ids[start : start + _RUNS_PER_READ]
-        found = {run.id: run for run in look.runs(some)}
+        found = {run.id: run for run in reader.runs(some)}
         yield from (found[run_id] for run_id in some)
 
 
-def matching_versions(look: Look, request: wire.ListRunsRequest) -> dict[str, int]:
+def matching_versions(reader: ViewReader, request: wire.ListRunsRequest) -> dict[str, int]:
     """The versions, by id, of the newest `page_size` runs that match, however far it has to look."""
-    filters, span = _filters(look, request), _span(request)
+    filters, id_range = _filters(reader, request), _id_range(request)
     found: list[str] = []
-    while span.before and len(found) < request.page_size:
-        ids, looked_as_far_as = _matching(look, filters, span, request.page_size - len(found))
+    while id_range.before and len(found) < request.page_size:
+        ids, resume_before = _matching(reader, filters, id_range, request.page_size - len(found))
         found += ids
-        span = span._replace(before=looked_as_far_as)
+        id_range = id_range._replace(before=resume_before)
 
-    return {run.id: run.version for run in _runs(look, found)}
+    return {run.id: run.version for run in _runs(reader, found)}
 
 
-def _matching(look: Look, filters: list[_Filter], span: _Span, count: int) -> tuple[list[str], str]:
+def _matching(
+    reader: ViewReader, filters: list[_Filter], id_range: _IdRange, count: int
+) -> tuple[list[str], str]:
     """The first ids, and where to go on from if the search was cut short."""
     if len(filters) == 1:
-        newest = filters[0].newest(span, count)
-        return list(look.connection.scalars(sa.select(newest).order_by(newest.c.id.desc()).limit(count))), ""
+        newest = filters[0].newest(id_range, count)
+        return list(
+            reader.connection.scalars(sa.select(newest).order_by(newest.c.id.desc()).limit(count))
+        ), ""
 
     # The filter whose rows reach furthest back is the rarest, so it leads.
-    reaches = [_reach(look, each, span) if each.can_lead else _LAST for each in filters]
-    reach = min(reaches)
-    leader = filters[reaches.index(reach)]
+    scan_limits = [
+        _scan_limit(reader, each, id_range) if each.can_drive else _AFTER_EVERY_ID for each in filters
+    ]
+    scan_limit = min(scan_limits)
+    driver = filters[scan_limits.index(scan_limit)]
 
-    newest = leader.newest(span, _MOST_LOOKED_AT)
-    others = [each.holds_for(newest.c.id) for each in filters if each is not leader]
-    query = sa.select(newest).where(newest.c.id >= reach, *others).order_by(newest.c.id.desc())
-    return list(look.connection.scalars(query.limit(count))), reach
+    newest = driver.newest(id_range, _MOST_RUNS_SCANNED)
+    others = [each.holds_for(newest.c.id) for each in filters if each is not driver]
+    query = sa.select(newest).where(newest.c.id >= scan_limit, *others).order_by(newest.c.id.desc())
+    return list(reader.connection.scalars(query.limit(count))), scan_limit
 
 
-def _reach(look: Look, by: _Filter, span: _Span) -> str:
+def _scan_limit(reader: ViewReader, by: _Filter, id_range: _IdRange) -> str:
     """The id at which one of its ranges has given as many rows as may be looked at. Empty if none has that many."""
-    reaches = (
+    scan_limits = (
         sa.select(by.id)
-        .where(each, span.holds(by.id))
+        .where(each, id_range.contains(by.id))
         .order_by(by.id.desc())
-        .offset(_MOST_LOOKED_AT - 1)
+        .offset(_MOST_RUNS_SCANNED - 1)
         .limit(1)
-        for each in by.ranges
+        for each in by.index_ranges
     )
-    found = look.connection.execute(sa.select(*(each.scalar_subquery() for each in reaches))).one()
+    found = reader.connection.execute(sa.select(*(each.scalar_subquery() for each in scan_limits))).one()
     return max(each or "" for each in found)
 
 
-def _span(request: wire.ListRunsRequest) -> _Span:
+def _id_range(request: wire.ListRunsRequest) -> _IdRange:
     if not re.fullmatch("([0-9a-f]{26})?", request.page_token):
         raise InvalidRequest(validation.BAD_PAGE_TOKEN)
     validation.check_text(request.id_prefix, "id_prefix")
 
-    first, before = request.id_prefix, min(request.id_prefix + _LAST, request.page_token or _LAST)
+    first, before = (
+        request.id_prefix,
+        min(request.id_prefix + _AFTER_EVERY_ID, request.page_token or _AFTER_EVERY_ID),
+    )
     if request.HasField("created_after"):
         first = max(first, _first_id_at(request.created_after))
     if request.HasField("created_before"):
         before = min(before, _first_id_at(request.created_before))
-    return _Span(first, before)
+    return _IdRange(first, before)
 
 
 def _first_id_at(time: Timestamp) -> str:
     return Ids.first_at(min(max(time.seconds + time.nanos / 1e9, 0), _LATEST_SECONDS))
 
 
-def _filters(look: Look, request: wire.ListRunsRequest) -> list[_Filter]:
+def _filters(reader: ViewReader, request: wire.ListRunsRequest) -> list[_Filter]:
     for field in (
         "idempotency_key",
         "idempotency_key_part",
@@ -162,17 +171,17 @@ def _filters(look: Look, request: wire.ListRunsRequest) -> list[_Filter]:
     validation.check_labels(request.labels)
     statuses = sorted({_status_name(status) for status in request.statuses} or map(str, RunStatus))
 
-    filters = [*_by_columns(look, request, statuses), *_by_labels(look, request, statuses)]
-    if not any(each.can_lead for each in filters):
-        filters.append(_among_runs(look, lambda run: [run.status == status for status in statuses]))
+    filters = [*_by_columns(reader, request, statuses), *_by_labels(reader, request, statuses)]
+    if not any(each.can_drive for each in filters):
+        filters.append(_runs_filter(reader, lambda run: [run.status == status for status in statuses]))
     return filters
 
 
-def _by_columns(look: Look, request: wire.ListRunsRequest, statuses: list[str]) -> list[_Filter]:
+def _by_columns(reader: ViewReader, request: wire.ListRunsRequest, statuses: list[str]) -> list[_Filter]:
     def by_status(field: str) -> _Filter:
         wanted = getattr(request, field)
-        return _among_runs(
-            look, lambda run: [(run[field] == wanted) & (run.status == each) for each in statuses]
+        return _runs_filter(
+            reader, lambda run: [(run[field] == wanted) & (run.status == each) for each in statuses]
         )
 
     def by_key(run: Any) -> list[Condition]:
@@ -189,26 +198,28 @@ def _by_columns(look: Look, request: wire.ListRunsRequest, statuses: list[str]) 
     has_handler = request.HasField("failed_handler")
     filters = [by_status(field) for field in ("name", "schedule") if getattr(request, field)]
     if request.idempotency_key:
-        filters.append(_among_runs(look, by_key))
+        filters.append(_runs_filter(reader, by_key))
     if request.idempotency_key_part:
-        filters.append(_among_runs(look, by_key_part, can_lead=False))
+        filters.append(_runs_filter(reader, by_key_part, can_drive=False))
     if has_handler or request.failed_code:
-        filters.append(_among_runs(look, by_failure, can_lead=has_handler and bool(request.failed_code)))
+        filters.append(_runs_filter(reader, by_failure, can_drive=has_handler and bool(request.failed_code)))
     return filters
 
 
-def _by_labels(look: Look, request: wire.ListRunsRequest, statuses: list[str]) -> list[_Filter]:
+def _by_labels(reader: ViewReader, request: wire.ListRunsRequest, statuses: list[str]) -> list[_Filter]:
     filters = []
     for key, value in sorted(request.labels.items()):
         label = tables.labels.alias().c
-        match = sa.and_(label.app == look.app, label.key == key, label.value == value)
+        match = sa.and_(label.app == reader.app, label.key == key, label.value == value)
         filters.append(_Filter(label.owner_id, [match & (label.kind == status) for status in statuses]))
     return filters
 
 
-def _among_runs(look: Look, ranges: Callable[[Any], list[Condition]], *, can_lead: bool = True) -> _Filter:
+def _runs_filter(
+    reader: ViewReader, index_ranges: Callable[[Any], list[Condition]], *, can_drive: bool = True
+) -> _Filter:
     run = tables.runs.alias().c
-    return _Filter(run.id, [(run.app == look.app) & each for each in ranges(run)], can_lead)
+    return _Filter(run.id, [(run.app == reader.app) & each for each in index_ranges(run)], can_drive)
 
 
 def _status_name(status: int) -> str:

@@ -8,11 +8,11 @@ import sqlalchemy as sa
 from perdure._shared.enums import StageStatus
 from perdure_server.core.model.run import Run
 from perdure_server.store import tables
-from perdure_server.views.reader import Look
+from perdure_server.views.reader import ViewReader
 from perdure_server.views.stage_rows import present_in
 
 # How many stages of each status are worth showing, with the most telling status first.
-_SHARES = {
+_QUOTAS = {
     StageStatus.STALLED: 10,
     StageStatus.WAITING_FOR_APPROVAL: 10,
     StageStatus.FAILED: 10,
@@ -29,13 +29,13 @@ _SHARES = {
     StageStatus.SKIPPED: 2,
 }
 # A top level of up to this many stages is the run's plan, and is shown whole.
-_SMALL_PLAN = 15
+_SMALL_TOP_LEVEL = 15
 _MOST_ANCESTORS = 6
 
 _stage = tables.stages.c
 
 
-class Tally(NamedTuple):
+class StatusCount(NamedTuple):
     """The stages of one status: how many, and the positions that they lie between."""
 
     total: int
@@ -43,21 +43,23 @@ class Tally(NamedTuple):
     last: int
 
 
-class _Link(NamedTuple):
+class _Candidate(NamedTuple):
     position: int
     parent: int | None
 
 
-def tallies(look: Look, run: Run) -> dict[StageStatus, Tally]:
+def count_by_status(reader: ViewReader, run: Run) -> dict[StageStatus, StatusCount]:
     figures = (sa.func.count(), sa.func.min(_stage.position), sa.func.max(_stage.position))
     query = sa.select(_stage.status, *figures).where(present_in(run)).group_by(_stage.status)
-    return {StageStatus(status): Tally(*rest) for status, *rest in look.connection.execute(query)}
+    return {StageStatus(status): StatusCount(*rest) for status, *rest in reader.connection.execute(query)}
 
 
-def most_telling(look: Look, run: Run, by_status: Mapping[StageStatus, Tally], room: int) -> set[int]:
+def select_stages(
+    reader: ViewReader, run: Run, by_status: Mapping[StageStatus, StatusCount], room: int
+) -> set[int]:
     """The positions of at most `room` stages. Each comes with its nearest ancestors, if they fit."""
-    candidates = list(_candidates(look, run, by_status))
-    parents = _with_ancestors(look, run, candidates)
+    candidates = list(_candidates(reader, run, by_status))
+    parents = _parents_of(reader, run, candidates)
     chosen: set[int] = set()
 
     for candidate in candidates:
@@ -66,46 +68,48 @@ def most_telling(look: Look, run: Run, by_status: Mapping[StageStatus, Tally], r
     return chosen
 
 
-def _candidates(look: Look, run: Run, by_status: Mapping[StageStatus, Tally]) -> Iterator[_Link]:
+def _candidates(
+    reader: ViewReader, run: Run, by_status: Mapping[StageStatus, StatusCount]
+) -> Iterator[_Candidate]:
     """The most telling come first. Every status gets one before any gets a second."""
     if run.failed_position is not None:
-        yield from _find(look, run, _stage.position == run.failed_position, 1)
+        yield from _find(reader, run, _stage.position == run.failed_position, 1)
 
-    groups = [_of_status(look, run, status, by_status[status]) for status in _SHARES if status in by_status]
+    groups = [_of_status(reader, run, status, by_status[status]) for status in _QUOTAS if status in by_status]
     yield from (group[0] for group in groups)
 
-    plan = _find(look, run, _stage.parent.is_(None), _SMALL_PLAN + 1)
-    if len(plan) <= _SMALL_PLAN:
-        yield from plan
+    top_level = _find(reader, run, _stage.parent.is_(None), _SMALL_TOP_LEVEL + 1)
+    if len(top_level) <= _SMALL_TOP_LEVEL:
+        yield from top_level
     for group in groups:
         yield from group[1:]
 
 
-def _of_status(look: Look, run: Run, status: StageStatus, tally: Tally) -> list[_Link]:
-    condition = (_stage.status == status.value) & _stage.position.between(tally.first, tally.last)
-    share = _SHARES[status]
+def _of_status(reader: ViewReader, run: Run, status: StageStatus, counted: StatusCount) -> list[_Candidate]:
+    condition = (_stage.status == status.value) & _stage.position.between(counted.first, counted.last)
+    quota = _QUOTAS[status]
     if status is StageStatus.COMPLETED:
-        return _find(look, run, condition, share, _stage.position.desc())
+        return _find(reader, run, condition, quota, _stage.position.desc())
 
-    found = _find(look, run, condition, share)
+    found = _find(reader, run, condition, quota)
     if status is StageStatus.READY:
-        return _find(look, run, condition & _stage.handler.not_in(list(look.served)), share) + found
+        return _find(reader, run, condition & _stage.handler.not_in(list(reader.served)), quota) + found
     return found
 
 
 def _find(
-    look: Look, run: Run, condition: sa.ColumnElement[bool], count: int, order: Any = _stage.position
-) -> list[_Link]:
+    reader: ViewReader, run: Run, condition: sa.ColumnElement[bool], count: int, order: Any = _stage.position
+) -> list[_Candidate]:
     query = sa.select(_stage.position, _stage.parent).where(present_in(run), condition)
-    return [_Link(*row) for row in look.connection.execute(query.order_by(order).limit(count))]
+    return [_Candidate(*row) for row in reader.connection.execute(query.order_by(order).limit(count))]
 
 
-def _with_ancestors(look: Look, run: Run, links: list[_Link]) -> dict[int, int | None]:
+def _parents_of(reader: ViewReader, run: Run, candidates: list[_Candidate]) -> dict[int, int | None]:
     """The parent of each of these stages, and of their nearest ancestors."""
-    parents = dict(links)
+    parents = dict(candidates)
     for _ in range(_MOST_ANCESTORS):
         if unknown := {each for each in parents.values() if each is not None and each not in parents}:
-            parents.update(_find(look, run, _stage.position.in_(sorted(unknown)), len(unknown)))
+            parents.update(_find(reader, run, _stage.position.in_(sorted(unknown)), len(unknown)))
     return parents
 
 

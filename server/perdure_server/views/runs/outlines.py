@@ -17,10 +17,10 @@ from perdure_server.views import stage_rows
 from perdure_server.views.batches import batched
 from perdure_server.views.fleet import policies
 from perdure_server.views.masking.masker import Masker
-from perdure_server.views.reader import Look, fitting, timestamp
+from perdure_server.views.reader import ViewReader, fitting, timestamp
 from perdure_server.views.runs import outline_selection, run_views
 from perdure_server.views.stage_rows import present_in
-from perdure_server.views.waiting.waiting_on import Waits
+from perdure_server.views.waiting.waiting_on import WaitExplainer
 
 _DEFAULT_STAGES = 50
 _MOST_STAGES = 500
@@ -34,46 +34,46 @@ _PREVIEWED_BYTES = 16 * limits.KIB
 _stage = tables.stages.c
 
 
-def get_outline(look: Look, request: wire.GetOutlineRequest) -> wire.GetOutlineResponse:
-    run = look.run(request.run_id)
-    masker = Masker.of_run(look.connection, run.id)
+def get_outline(reader: ViewReader, request: wire.GetOutlineRequest) -> wire.GetOutlineResponse:
+    run = reader.run(request.run_id)
+    masker = Masker.of_run(reader.connection, run.id)
     first = validation.page_number(request.page_token)
     room = min(request.max_stages, _MOST_STAGES) if request.max_stages > 0 else _DEFAULT_STAGES
 
     if request.page_token:
-        return _with_page(wire.GetOutlineResponse(), look, run, first, masker)
+        return _with_page(wire.GetOutlineResponse(), reader, run, first, masker)
 
-    by_status = outline_selection.tallies(look, run)
-    response = _heading(look, run, masker)
-    response.totals.extend(_count(status, tally.total) for status, tally in by_status.items())
-    if request.every_stage or sum(tally.total for tally in by_status.values()) <= room:
-        return _with_page(response, look, run, first, masker)
+    by_status = outline_selection.count_by_status(reader, run)
+    response = _heading(reader, run, masker)
+    response.totals.extend(_count(status, counted.total) for status, counted in by_status.items())
+    if request.every_stage or sum(counted.total for counted in by_status.values()) <= room:
+        return _with_page(response, reader, run, first, masker)
 
-    chosen = outline_selection.most_telling(look, run, by_status, room)
-    for stages in stage_rows.at_positions(look, run, chosen):
-        response.stages.extend(_outlines(look, run, stages, masker))
-    response.left_out.extend(_left_out(look, run, dict(zip(sorted(chosen), response.stages, strict=True))))
+    chosen = outline_selection.select_stages(reader, run, by_status, room)
+    for stages in stage_rows.at_positions(reader, run, chosen):
+        response.stages.extend(_outlines(reader, run, stages, masker))
+    response.left_out.extend(_left_out(reader, run, dict(zip(sorted(chosen), response.stages, strict=True))))
     return response
 
 
-def _heading(look: Look, run: Run, masker: Masker) -> wire.GetOutlineResponse:
-    head = run_views.head(look, run, masker)
-    values = head.values_json
+def _heading(reader: ViewReader, run: Run, masker: Masker) -> wire.GetOutlineResponse:
+    overview = run_views.overview(reader, run, masker)
+    values = overview.values_json
     return wire.GetOutlineResponse(
-        run=head.run,
+        run=overview.run,
         value_previews={key: _cut(values[key]) for key in sorted(values)[:_VALUES_SHOWN]},
         value_count=len(values),
-        unread_signals=list(dict.fromkeys(signal.name for signal in head.unread_signals)),
+        unread_signals=list(dict.fromkeys(signal.name for signal in overview.unread_signals)),
     )
 
 
 def _with_page(
-    response: wire.GetOutlineResponse, look: Look, run: Run, first: int, masker: Masker
+    response: wire.GetOutlineResponse, reader: ViewReader, run: Run, first: int, masker: Masker
 ) -> wire.GetOutlineResponse:
-    positions = stage_rows.positions(look, run, _STAGES_PER_PAGE + 1, _stage.position >= first)
+    positions = stage_rows.positions(reader, run, _STAGES_PER_PAGE + 1, _stage.position >= first)
     on_page = _stage.position <= max(positions[:_STAGES_PER_PAGE], default=-1)
-    found = stage_rows.batches(look, run, on_page, first=first)
-    outlines = (outline for stages in found for outline in _outlines(look, run, stages, masker))
+    found = stage_rows.batches(reader, run, on_page, first=first)
+    outlines = (outline for stages in found for outline in _outlines(reader, run, stages, masker))
 
     response.stages.extend(fitting(outlines, limits.REPLY_BYTES - response.ByteSize()))
     if len(response.stages) < len(positions):
@@ -81,14 +81,16 @@ def _with_page(
     return response
 
 
-def _left_out(look: Look, run: Run, shown: Mapping[int, wire.StageOutline]) -> Iterator[wire.StageCount]:
+def _left_out(
+    reader: ViewReader, run: Run, shown: Mapping[int, wire.StageOutline]
+) -> Iterator[wire.StageCount]:
     names = {position: outline.name for position, outline in shown.items()}
     query = sa.select(_stage.parent, _stage.status, sa.func.count()).where(
         present_in(run),
         _stage.position.not_in(list(names)),
         _stage.parent.is_(None) | _stage.parent.in_(list(names)),
     )
-    for parent, status, count in look.connection.execute(query.group_by(_stage.parent, _stage.status)):
+    for parent, status, count in reader.connection.execute(query.group_by(_stage.parent, _stage.status)):
         yield _count(status, count, names.get(parent, ""))
 
 
@@ -96,12 +98,14 @@ def _count(status: str, count: int, appended_by: str = "") -> wire.StageCount:
     return wire.StageCount(status=f"STAGE_STATUS_{status}", count=count, appended_by=appended_by)
 
 
-def _outlines(look: Look, run: Run, stages: Sequence[Stage], masker: Masker) -> Iterator[wire.StageOutline]:
-    waits = Waits(look, run, stages, masker)
-    previews = _previews(look, run, stages, masker)
-    parents = stage_rows.names(look, run, {stage.parent for stage in stages if stage.parent is not None})
+def _outlines(
+    reader: ViewReader, run: Run, stages: Sequence[Stage], masker: Masker
+) -> Iterator[wire.StageOutline]:
+    waits = WaitExplainer(reader, run, stages, masker)
+    previews = _previews(reader, run, stages, masker)
+    parents = stage_rows.names(reader, run, {stage.parent for stage in stages if stage.parent is not None})
     limiters = {stage.limiter for stage in stages if stage.limiter}
-    shut_limiters = {limiter for limiter in limiters if policies.why_shut(look, limiter, str)}
+    full_limiters = {limiter for limiter in limiters if policies.why_held(reader, limiter, str)}
 
     for stage in stages:
         is_ready = stage.status is StageStatus.READY
@@ -120,12 +124,12 @@ def _outlines(look: Look, run: Run, stages: Sequence[Stage], masker: Masker) -> 
             signal=stage.signal,
             workflow=stage.is_workflow,
             in_workflow=stage.in_workflow,
-            unserved=is_ready and stage.handler not in look.served,
-            held=is_ready and stage.limiter in shut_limiters,
+            unserved=is_ready and stage.handler not in reader.served,
+            held=is_ready and stage.limiter in full_limiters,
         )
 
 
-def _previews(look: Look, run: Run, stages: Sequence[Stage], masker: Masker) -> dict[PayloadKey, str]:
+def _previews(reader: ViewReader, run: Run, stages: Sequence[Stage], masker: Masker) -> dict[PayloadKey, str]:
     sizes = {
         (run.id, stage.position, kind.value): size
         for stage in stages
@@ -136,7 +140,7 @@ def _previews(look: Look, run: Run, stages: Sequence[Stage], masker: Masker) -> 
     for keys in batched((key for key, size in sizes.items() if size <= _PREVIEWED_BYTES), sizes.__getitem__):
         previews |= {
             key: _cut(masker.json(text))
-            for key, text in payload_reads.payloads(look.connection, keys).items()
+            for key, text in payload_reads.payloads(reader.connection, keys).items()
         }
     return previews
 

@@ -10,7 +10,7 @@ from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage
 from perdure_server.core.rerun import reruns
 from perdure_server.views import stage_rows
-from perdure_server.views.reader import Look
+from perdure_server.views.reader import ViewReader
 
 _NAMES_PREVIEWED = 500
 _LARGE_RUN_STAGES = 1_000
@@ -18,15 +18,15 @@ _LARGE_RUN_STAGES = 1_000
 _large_runs = ThreadPoolExecutor(1, thread_name_prefix="perdure-preview")
 
 
-def preview_rerun(look: Look, request: wire.PreviewRerunRequest) -> wire.PreviewRerunResponse:
-    if look.run(request.run_id).stage_count > _LARGE_RUN_STAGES:
-        return _large_runs.submit(_preview, look, request).result()
-    return _preview(look, request)
+def preview_rerun(reader: ViewReader, request: wire.PreviewRerunRequest) -> wire.PreviewRerunResponse:
+    if reader.run(request.run_id).stage_count > _LARGE_RUN_STAGES:
+        return _large_runs.submit(_preview, reader, request).result()
+    return _preview(reader, request)
 
 
-def _preview(look: Look, request: wire.PreviewRerunRequest) -> wire.PreviewRerunResponse:
-    run = look.run(request.run_id)
-    run.index([_reduced(stage) for stage in stage_rows.each(look, run)])
+def _preview(reader: ViewReader, request: wire.PreviewRerunRequest) -> wire.PreviewRerunResponse:
+    run = reader.run(request.run_id)
+    run.index([_slimmed(stage) for stage in stage_rows.each(reader, run)])
     try:
         return _response(run, reruns.preview_rerun(run, request.stage, force=request.force))
     finally:
@@ -35,10 +35,10 @@ def _preview(look: Look, request: wire.PreviewRerunRequest) -> wire.PreviewRerun
         run.by_name.clear()
 
 
-def _reduced(stage: Stage) -> Stage:
+def _slimmed(stage: Stage) -> Stage:
     """Of all a stage's texts, a rerun goes by nothing but the code of a workflow's error."""
     error = stage.error if stage.is_workflow else None
-    stage_rows.without_texts(stage)
+    stage_rows.without_large_fields(stage)
     stage.handler = sys.intern(stage.handler)
     if error is not None:
         stage.error = run_pb2.Error(code=run_pb2.Error.FromString(error).code).SerializeToString()

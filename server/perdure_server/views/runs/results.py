@@ -5,21 +5,21 @@ from perdure.v1.run_service_pb2 import GetResultResponse
 from perdure_server.core import hints
 from perdure_server.core.payloads import Payload
 from perdure_server.store.queries import payload_reads
-from perdure_server.views.reader import Look
+from perdure_server.views.reader import ViewReader
 from perdure_server.views.runs import run_views
 
 
-def get_result(look: Look, run_id: str) -> GetResultResponse:
+def get_result(reader: ViewReader, run_id: str) -> GetResultResponse:
     """The run may have been rerun since it ended. The caller then sees an open run, and asks again."""
-    run = look.run(run_id)
+    run = reader.run(run_id)
     if run.status is RunStatus.FAILED:
-        failed = run_views.summary(look, run)
+        failed = run_views.summary(reader, run)
         return GetResultResponse(status=failed.status, failed_stage=failed.failed_stage, error=failed.error)
     if run.status is not RunStatus.COMPLETED:
         return response(run.status, "")
 
     key = (run.id, run.result_position, Payload.OUTPUT.value)
-    return response(run.status, payload_reads.payloads(look.connection, [key])[key])
+    return response(run.status, payload_reads.payloads(reader.connection, [key])[key])
 
 
 def response(status: RunStatus, output_json: str) -> GetResultResponse:

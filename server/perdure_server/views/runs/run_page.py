@@ -16,7 +16,7 @@ from perdure_server.core.model.stage import Stage
 from perdure_server.store import tables
 from perdure_server.views import stage_rows
 from perdure_server.views.masking.masker import Masker
-from perdure_server.views.reader import Look
+from perdure_server.views.reader import ViewReader
 from perdure_server.views.runs import (
     agent_usage,
     graph_groups,
@@ -29,103 +29,109 @@ from perdure_server.views.runs.blockers import Lead, leads
 
 ROWS_PER_PAGE = 50
 # A whole number of pages. The graph and the nesting are worked out for one part at a time.
-STAGES_PER_PART = 2_000
+STAGES_PER_WINDOW = 2_000
 _MOST_UNSERVED = 20
 
 _column = tables.stages.c
 
 
-class Choice(NamedTuple):
+class StageFilter(NamedTuple):
     """Which stages to list: all as a tree, those that match, or those of the node that has a position."""
 
     run_id: str
     offset: int = 0
     status: StageStatus | None = None
     name_part: str = ""
-    beside: int | None = None
+    node_of: int | None = None
 
 
-class Row(NamedTuple):
+class StageRow(NamedTuple):
     depth: int
     stage: run_pb2.StageView
 
 
 @dataclass(frozen=True)
-class Survey:
-    head: wire.GetRunResponse
-    signals: list[signals.Listed]
+class RunPage:
+    overview: wire.GetRunResponse
+    signals: list[signals.ListedSignal]
     counts: dict[StageStatus, int]
     leads: list[Lead]
     unserved: list[str]
-    turns: dict[int, agent_usage.Turn]
+    model_calls: dict[int, agent_usage.ModelCall]
     graph: list[graph_groups.Column]
     # The offset of the part that the graph shows.
     graph_offset: int
-    rows: list[Row]
+    rows: list[StageRow]
     row_count: int
 
 
-def survey(look: Look, choice: Choice) -> Survey:
-    run = look.run(choice.run_id)
-    masker = Masker.of_run(look.connection, run.id)
-    counts = {status: tally.total for status, tally in outline_selection.tallies(look, run).items()}
+def read_run_page(reader: ViewReader, stage_filter: StageFilter) -> RunPage:
+    run = reader.run(stage_filter.run_id)
+    masker = Masker.of_run(reader.connection, run.id)
+    counts = {
+        status: counted.total for status, counted in outline_selection.count_by_status(reader, run).items()
+    }
 
-    is_tree = choice.beside is None and not choice.status and not choice.name_part
-    among_all = choice.offset if is_tree else _count(look, run, _column.position < (choice.beside or 0))
-    graph_offset = among_all - among_all % STAGES_PER_PART
-    part = _part(look, run, graph_offset)
-    graph = graph_groups.fold(part)
+    is_tree = stage_filter.node_of is None and not stage_filter.status and not stage_filter.name_part
+    among_all = (
+        stage_filter.offset
+        if is_tree
+        else _count(reader, run, _column.position < (stage_filter.node_of or 0))
+    )
+    graph_offset = among_all - among_all % STAGES_PER_WINDOW
+    window = _read_window(reader, run, graph_offset)
+    graph = graph_groups.group_stages(window)
 
     if is_tree:
         listed, row_count = (
-            _page_of_tree(part, graph, choice.offset - graph_offset),
+            _page_of_tree(window, graph, stage_filter.offset - graph_offset),
             sum(counts.values()),
         )
     else:
-        found, row_count = _chosen(look, run, choice, part, graph)
+        found, row_count = _filtered_page(reader, run, stage_filter, window, graph)
         listed = [(0, position) for position in found]
 
-    views = stage_views.briefly(look, run, [position for _, position in listed], masker)
-    return Survey(
-        head=run_views.head(look, run, masker),
-        signals=signals.listed(look, run, masker),
+    views = stage_views.without_payloads(reader, run, [position for _, position in listed], masker)
+    return RunPage(
+        overview=run_views.overview(reader, run, masker),
+        signals=signals.listed(reader, run, masker),
         counts={status: counts[status] for status in StageStatus if status in counts},
-        leads=leads(look, run, counts, masker),
-        unserved=_unserved(look, run) if StageStatus.READY in counts else [],
-        turns=agent_usage.turns(look, run),
+        leads=leads(reader, run, counts, masker),
+        unserved=_unserved(reader, run) if StageStatus.READY in counts else [],
+        model_calls=agent_usage.model_calls(reader, run),
         graph=graph,
         graph_offset=graph_offset,
-        rows=[Row(depth, view) for (depth, _), view in zip(listed, views, strict=True)],
+        rows=[StageRow(depth, view) for (depth, _), view in zip(listed, views, strict=True)],
         row_count=row_count,
     )
 
 
-def _part(look: Look, run: Run, offset: int) -> list[Stage]:
+def _read_window(reader: ViewReader, run: Run, offset: int) -> list[Stage]:
     """The stages of one part, with only what the graph needs: no texts, and no edges that leave the part."""
     # Every edge to a stage shares the one number that is kept here.
-    positions = {each: each for each in stage_rows.positions(look, run, STAGES_PER_PART, offset=offset)}
+    positions = {each: each for each in stage_rows.positions(reader, run, STAGES_PER_WINDOW, offset=offset)}
     in_part = _column.position <= max(positions, default=-1)
 
-    part = []
-    for stage in stage_rows.each(look, run, in_part, first=min(positions, default=0)):
+    window = []
+    for stage in stage_rows.each(reader, run, in_part, first=min(positions, default=0)):
         stage.waits_for = [positions[each] for each in stage.waits_for if each in positions]
-        part.append(stage_rows.without_texts(stage))
-    return part
+        window.append(stage_rows.without_large_fields(stage))
+    return window
 
 
-def _unserved(look: Look, run: Run) -> list[str]:
+def _unserved(reader: ViewReader, run: Run) -> list[str]:
     """The first few handlers that READY stages ask for in vain."""
     query = sa.select(_column.handler).where(
-        stage_rows.present_in(run), _column.ready_at.is_not(None), _column.handler.not_in(list(look.served))
+        stage_rows.present_in(run), _column.ready_at.is_not(None), _column.handler.not_in(list(reader.served))
     )
-    return list(look.connection.scalars(query.distinct().order_by(_column.handler).limit(_MOST_UNSERVED)))
+    return list(reader.connection.scalars(query.distinct().order_by(_column.handler).limit(_MOST_UNSERVED)))
 
 
-def _page_of_tree(part: list[Stage], graph: list[graph_groups.Column], first: int) -> list[tuple[int, int]]:
+def _page_of_tree(window: list[Stage], graph: list[graph_groups.Column], first: int) -> list[tuple[int, int]]:
     """Each stage's depth and position, under its parent. A page that begins among children repeats their parent."""
-    by_position = {stage.position: stage for stage in part}
+    by_position = {stage.position: stage for stage in window}
     children = defaultdict(list)
-    for stage in part:
+    for stage in window:
         children[stage.parent if stage.parent in by_position else None].append(stage)
 
     # A stage may be listed before one that it depends on, but is shown after it.
@@ -148,24 +154,31 @@ def _page_of_tree(part: list[Stage], graph: list[graph_groups.Column], first: in
     return listed
 
 
-def _chosen(
-    look: Look, run: Run, choice: Choice, part: list[Stage], graph: list[graph_groups.Column]
+def _filtered_page(
+    reader: ViewReader,
+    run: Run,
+    stage_filter: StageFilter,
+    window: list[Stage],
+    graph: list[graph_groups.Column],
 ) -> tuple[Sequence[int], int]:
     """The positions of a page of the stages, and how many there are."""
-    if choice.beside is not None:
+    if stage_filter.node_of is not None:
         nodes = ({member.position for member in node.members} for column in graph for node in column)
-        positions = next((each for each in nodes if choice.beside in each), set())
-        members = [stage.position for stage in part if stage.position in positions]
-        return members[choice.offset : choice.offset + ROWS_PER_PAGE], len(members)
+        positions = next((each for each in nodes if stage_filter.node_of in each), set())
+        members = [stage.position for stage in window if stage.position in positions]
+        return members[stage_filter.offset : stage_filter.offset + ROWS_PER_PAGE], len(members)
 
-    validation.check_text(choice.name_part, "the name to find")
-    conditions = [_column.name.icontains(choice.name_part, autoescape=True)] if choice.name_part else []
-    conditions += [_column.status == choice.status.value] if choice.status else []
-    found = stage_rows.positions(look, run, ROWS_PER_PAGE, *conditions, offset=choice.offset)
-    return found, _count(look, run, *conditions)
+    validation.check_text(stage_filter.name_part, "the name to find")
+    conditions = (
+        [_column.name.icontains(stage_filter.name_part, autoescape=True)] if stage_filter.name_part else []
+    )
+    conditions += [_column.status == stage_filter.status.value] if stage_filter.status else []
+    found = stage_rows.positions(reader, run, ROWS_PER_PAGE, *conditions, offset=stage_filter.offset)
+    return found, _count(reader, run, *conditions)
 
 
-def _count(look: Look, run: Run, *conditions: sa.ColumnElement[bool]) -> int:
+def _count(reader: ViewReader, run: Run, *conditions: sa.ColumnElement[bool]) -> int:
     return (
-        look.connection.scalar(sa.select(sa.func.count()).where(stage_rows.present_in(run), *conditions)) or 0
+        reader.connection.scalar(sa.select(sa.func.count()).where(stage_rows.present_in(run), *conditions))
+        or 0
     )

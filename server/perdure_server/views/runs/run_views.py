@@ -10,7 +10,7 @@ from perdure_server.core.payloads import Payload
 from perdure_server.store.queries import payload_reads, run_reads
 from perdure_server.views import stage_rows
 from perdure_server.views.masking.masker import REDACTED_JSON, Masker
-from perdure_server.views.reader import Look, timestamp
+from perdure_server.views.reader import ViewReader, timestamp
 from perdure_server.views.runs import signals, stage_views
 from perdure_server.views.waiting import waiting_on
 
@@ -18,18 +18,18 @@ from perdure_server.views.waiting import waiting_on
 _STAGES_PER_PAGE = 5_000
 
 
-def get_run(look: Look, request: wire.GetRunRequest) -> wire.GetRunResponse:
-    run = look.run(request.run_id)
-    masker = Masker.of_run(look.connection, run.id)
+def get_run(reader: ViewReader, request: wire.GetRunRequest) -> wire.GetRunResponse:
+    run = reader.run(request.run_id)
+    masker = Masker.of_run(reader.connection, run.id)
     response = (
-        wire.GetRunResponse(run=_from_row(look, run, masker))
+        wire.GetRunResponse(run=_from_row(reader, run, masker))
         if request.page_token
-        else head(look, run, masker)
+        else overview(reader, run, masker)
     )
 
     first = validation.page_number(request.page_token)
     room = limits.REPLY_BYTES - response.ByteSize()
-    for view in stage_views.from_position(look, run, first, masker):
+    for view in stage_views.from_position(reader, run, first, masker):
         if (room := room - view.ByteSize() - 8) < 0 or len(response.stages) == _STAGES_PER_PAGE:
             response.next_page_token = str(view.position)
             break
@@ -37,38 +37,38 @@ def get_run(look: Look, request: wire.GetRunRequest) -> wire.GetRunResponse:
 
     # This sentence takes a scan of the run's stages, which would make a run of many pages cost their square.
     if request.page_token and not response.next_page_token:
-        response.run.waiting_on = waiting_on.of_run(look, run)
+        response.run.waiting_on = waiting_on.of_run(reader, run)
     return response
 
 
-def head(look: Look, run: Run, masker: Masker) -> wire.GetRunResponse:
+def overview(reader: ViewReader, run: Run, masker: Masker) -> wire.GetRunResponse:
     """All of a run but its stages."""
-    run_reads.fill_context(look.connection, [run])
+    run_reads.fill_context(reader.connection, [run])
     values = {key: masker.json(text) for key, text in run.context.values.items()}
     secrets = {key: REDACTED_JSON for key, text in run.context.secrets.items() if text}
     return wire.GetRunResponse(
-        run=summary(look, run, masker),
+        run=summary(reader, run, masker),
         values_json=values | secrets,
-        unread_signals=signals.unread(look, run, masker),
+        unread_signals=signals.unread(reader, run, masker),
     )
 
 
-def get_head(look: Look, run_id: str) -> wire.GetRunResponse:
-    run = look.run(run_id)
-    return head(look, run, Masker.of_run(look.connection, run.id))
+def get_overview(reader: ViewReader, run_id: str) -> wire.GetRunResponse:
+    run = reader.run(run_id)
+    return overview(reader, run, Masker.of_run(reader.connection, run.id))
 
 
-def get_summary(look: Look, run_id: str) -> run_pb2.RunSummary:
-    return summary(look, look.run(run_id))
+def get_summary(reader: ViewReader, run_id: str) -> run_pb2.RunSummary:
+    return summary(reader, reader.run(run_id))
 
 
-def summary(look: Look, run: Run, masker: Masker | None = None) -> run_pb2.RunSummary:
-    view = _from_row(look, run, masker)
-    view.waiting_on = waiting_on.of_run(look, run)
+def summary(reader: ViewReader, run: Run, masker: Masker | None = None) -> run_pb2.RunSummary:
+    view = _from_row(reader, run, masker)
+    view.waiting_on = waiting_on.of_run(reader, run)
     return view
 
 
-def _from_row(look: Look, run: Run, masker: Masker | None) -> run_pb2.RunSummary:
+def _from_row(reader: ViewReader, run: Run, masker: Masker | None) -> run_pb2.RunSummary:
     """A summary without `waiting_on`."""
     view = run_pb2.RunSummary(
         id=run.id,
@@ -86,18 +86,18 @@ def _from_row(look: Look, run: Run, masker: Masker | None) -> run_pb2.RunSummary
     if not run.labels and not run.idempotency_key and run.failed_position is None:
         return view
 
-    masker = masker or Masker.of_run(look.connection, run.id)
+    masker = masker or Masker.of_run(reader.connection, run.id)
     view.idempotency_key = masker.text(run.idempotency_key or "")
     view.labels.update(masker.labels(run.labels.items()))
     if run.failed_position is not None:
-        failed = stage_rows.at_position(look, run, run.failed_position)
-        error = _whole_error(look, run, failed)
+        failed = stage_rows.at_position(reader, run, run.failed_position)
+        error = _whole_error(reader, run, failed)
         view.MergeFrom(run_pb2.RunSummary(failed_stage=failed.name, error=masker.error(error)))
     return view
 
 
-def _whole_error(look: Look, run: Run, stage: Stage) -> bytes | None:
+def _whole_error(reader: ViewReader, run: Run, stage: Stage) -> bytes | None:
     if not (stage.error and stage.error_size):
         return stage.error
     key = (run.id, stage.position, Payload.ERROR.value)
-    return failures.from_payload(payload_reads.payloads(look.connection, [key])[key]).SerializeToString()
+    return failures.from_payload(payload_reads.payloads(reader.connection, [key])[key]).SerializeToString()

@@ -5,18 +5,18 @@ from typing import NamedTuple
 from perdure.v1 import run_pb2
 from perdure_server.views import stage_rows
 from perdure_server.views.masking.masker import Masker
-from perdure_server.views.reader import Look
+from perdure_server.views.reader import ViewReader
 from perdure_server.views.runs import run_views, stage_views
 
-_MOST_NEIGHBOURS = 20
+_MOST_PREREQUISITES = 20
 
 
-class Place(NamedTuple):
+class StageAddress(NamedTuple):
     run_id: str
     position: int
 
 
-class Detail(NamedTuple):
+class StagePage(NamedTuple):
     run: run_pb2.RunSummary
     stage: run_pb2.StageView
     parent: int | None
@@ -27,14 +27,17 @@ class Detail(NamedTuple):
     prerequisite_count: int
 
 
-def detail(look: Look, place: Place) -> Detail:
-    run = look.run(place.run_id)
-    stage, masker = stage_rows.at_position(look, run, place.position), Masker.of_run(look.connection, run.id)
+def read_stage_page(reader: ViewReader, address: StageAddress) -> StagePage:
+    run = reader.run(address.run_id)
+    stage, masker = (
+        stage_rows.at_position(reader, run, address.position),
+        Masker.of_run(reader.connection, run.id),
+    )
 
-    [view] = stage_views.briefly(look, run, [stage.position], masker, attempt_errors=True)
-    prerequisites = stage_views.briefly(look, run, stage.waits_for[:_MOST_NEIGHBOURS], masker)
-    return Detail(
-        run_views.summary(look, run, masker),
+    [view] = stage_views.without_payloads(reader, run, [stage.position], masker, attempt_errors=True)
+    prerequisites = stage_views.without_payloads(reader, run, stage.waits_for[:_MOST_PREREQUISITES], masker)
+    return StagePage(
+        run_views.summary(reader, run, masker),
         view,
         stage.parent,
         stage.in_workflow,

@@ -17,8 +17,8 @@ from perdure_server.store.queries import payload_reads, run_reads
 from perdure_server.views import stage_rows
 from perdure_server.views.batches import batched
 from perdure_server.views.masking.masker import Masker
-from perdure_server.views.reader import Look, fitting, timestamp
-from perdure_server.views.waiting.waiting_on import Waits
+from perdure_server.views.reader import ViewReader, fitting, timestamp
+from perdure_server.views.waiting.waiting_on import WaitExplainer
 
 # Masking can make text 2.6 times as long. With that, a stage that is within these fits in a reply.
 _INLINE_BYTES = 128 * limits.KIB
@@ -35,45 +35,45 @@ _PAYLOAD_OF_PART = {
 }
 
 
-def from_position(look: Look, run: Run, position: int, masker: Masker) -> Iterator[run_pb2.StageView]:
+def from_position(reader: ViewReader, run: Run, position: int, masker: Masker) -> Iterator[run_pb2.StageView]:
     """The run's stages from there on, read as they are asked for."""
-    for found in stage_rows.batches(look, run, first=position):
+    for found in stage_rows.batches(reader, run, first=position):
         for stages in batched(found, _inline_bytes):
-            ended = _ended_attempts(look, run, stages, _inline_attempts)
-            payloads = _small_payloads(look, run, stages)
-            yield from _views(look, run, stages, masker, payloads, ended, _inline_attempts)
+            ended = _ended_attempts(reader, run, stages, _inline_attempts)
+            payloads = _small_payloads(reader, run, stages)
+            yield from _views(reader, run, stages, masker, payloads, ended, _inline_attempts)
 
 
-def briefly(
-    look: Look, run: Run, positions: Sequence[int], masker: Masker, *, attempt_errors: bool = False
+def without_payloads(
+    reader: ViewReader, run: Run, positions: Sequence[int], masker: Masker, *, attempt_errors: bool = False
 ) -> list[run_pb2.StageView]:
     """Views with no payloads, and with only the latest attempts."""
     views: dict[int, run_pb2.StageView] = {}
-    for found in stage_rows.at_positions(look, run, positions):
+    for found in stage_rows.at_positions(reader, run, positions):
         for stages in batched(found, lambda stage: _most_error_bytes(stage, _latest_attempts(stage))):
-            ended = _ended_attempts(look, run, stages, _latest_attempts)
+            ended = _ended_attempts(reader, run, stages, _latest_attempts)
             if not attempt_errors:
                 ended = {key: replace(attempt, error=None) for key, attempt in ended.items()}
-            for view in _views(look, run, stages, masker, {}, ended, _latest_attempts):
+            for view in _views(reader, run, stages, masker, {}, ended, _latest_attempts):
                 views[view.position] = view
     return [views[position] for position in positions]
 
 
-def read_stage(look: Look, request: wire.ReadStageRequest) -> wire.ReadStageResponse:
-    run = look.run(request.run_id)
-    stage = stage_rows.at_position(look, run, request.position)
-    masker = Masker.of_run(look.connection, run.id)
+def read_stage(reader: ViewReader, request: wire.ReadStageRequest) -> wire.ReadStageResponse:
+    run = reader.run(request.run_id)
+    stage = stage_rows.at_position(reader, run, request.position)
+    masker = Masker.of_run(reader.connection, run.id)
     offset = validation.page_number(request.page_token)
 
     if request.part == run_pb2.STAGE_PART_ATTEMPTS:
         offset = max(offset, _first_attempt_shown(stage) - 1)
         numbers = range(offset + 1, min(offset + _ATTEMPTS_PER_PAGE, stage.attempt_count) + 1)
-        response = wire.ReadStageResponse(attempts=fitting(_attempts(look, run, stage, numbers, masker)))
+        response = wire.ReadStageResponse(attempts=fitting(_attempts(reader, run, stage, numbers, masker)))
         offset, total = offset + len(response.attempts), stage.attempt_count
     elif request.part in _PAYLOAD_OF_PART:
         key = (run.id, stage.position, _PAYLOAD_OF_PART[request.part].value)
         text = (
-            masker.json(payload_reads.payloads(look.connection, [key])[key])
+            masker.json(payload_reads.payloads(reader.connection, [key])[key])
             if _sizes(stage)[request.part]
             else ""
         )
@@ -105,32 +105,32 @@ def _most_error_bytes(stage: Stage, attempts: range) -> int:
 
 
 def _ended_attempts(
-    look: Look, run: Run, stages: Sequence[Stage], attempts_of: Callable[[Stage], range]
+    reader: ViewReader, run: Run, stages: Sequence[Stage], attempts_of: Callable[[Stage], range]
 ) -> dict[AttemptKey, EndedAttempt]:
     keys = [(run.id, stage.position, number) for stage in stages for number in attempts_of(stage)]
-    return run_reads.attempts(look.connection, keys)
+    return run_reads.attempts(reader.connection, keys)
 
 
 def _attempts(
-    look: Look, run: Run, stage: Stage, numbers: range, masker: Masker
+    reader: ViewReader, run: Run, stage: Stage, numbers: range, masker: Masker
 ) -> Iterator[run_pb2.Attempt]:
     for some in batched(numbers, lambda _: _ERROR_BYTES):
-        ended = run_reads.attempts(look.connection, [(run.id, stage.position, number) for number in some])
+        ended = run_reads.attempts(reader.connection, [(run.id, stage.position, number) for number in some])
         yield from (_attempt(run, stage, number, ended, masker) for number in some)
 
 
-def _small_payloads(look: Look, run: Run, stages: Sequence[Stage]) -> dict[PayloadKey, str]:
+def _small_payloads(reader: ViewReader, run: Run, stages: Sequence[Stage]) -> dict[PayloadKey, str]:
     keys = [
         (run.id, stage.position, _PAYLOAD_OF_PART[part].value)
         for stage in stages
         for part, size in _sizes(stage).items()
         if 0 < size <= _INLINE_BYTES
     ]
-    return payload_reads.payloads(look.connection, keys)
+    return payload_reads.payloads(reader.connection, keys)
 
 
 def _views(
-    look: Look,
+    reader: ViewReader,
     run: Run,
     stages: Sequence[Stage],
     masker: Masker,
@@ -138,8 +138,8 @@ def _views(
     ended: Mapping[AttemptKey, EndedAttempt],
     attempts_of: Callable[[Stage], range],
 ) -> Iterator[run_pb2.StageView]:
-    waits = Waits(look, run, stages, masker)
-    names = stage_rows.names(look, run, {stage.parent for stage in stages if stage.parent is not None})
+    waits = WaitExplainer(reader, run, stages, masker)
+    names = stage_rows.names(reader, run, {stage.parent for stage in stages if stage.parent is not None})
 
     for stage in stages:
         view = _view(run, stage, payloads, masker)

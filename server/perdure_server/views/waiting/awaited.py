@@ -11,7 +11,7 @@ from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage
 from perdure_server.store import tables
 from perdure_server.views import stage_rows
-from perdure_server.views.reader import Look
+from perdure_server.views.reader import ViewReader
 
 _NAMES_SHOWN = 3
 _STATUSES = dict(StageStatus.__members__)
@@ -19,30 +19,30 @@ _column = tables.stages.c
 _IS_UNSETTLED = sa.not_(_column.settled)
 
 
-class Named(NamedTuple):
+class AwaitedStage(NamedTuple):
     name: str
     status: StageStatus
     handler: str
 
 
 class Awaited(NamedTuple):
-    first: list[Named]
+    first: list[AwaitedStage]
     total: int
 
 
-def awaited_by(look: Look, run: Run, stages: Sequence[Stage]) -> dict[int, Awaited]:
+def awaited_by(reader: ViewReader, run: Run, stages: Sequence[Stage]) -> dict[int, Awaited]:
     """By position: the unsettled prerequisites of each PENDING stage, and the unsettled steps of each SUSPENDED one."""
     pending = [each for each in stages if each.status is StageStatus.PENDING and each.stop_reason is None]
-    statuses = _unsettled_statuses(look, run, pending)
+    statuses = _unsettled_statuses(reader, run, pending)
     awaited = {stage.position: _prerequisites(stage, statuses) for stage in pending}
-    awaited |= _steps(look, run, [each.position for each in stages if each.status is StageStatus.SUSPENDED])
+    awaited |= _steps(reader, run, [each.position for each in stages if each.status is StageStatus.SUSPENDED])
 
     shown = {position for positions in awaited.values() for position in positions[:_NAMES_SHOWN]}
     query = sa.select(_column.position, _column.name, _column.status, _column.handler)
     named = {
-        position: Named(name, _STATUSES[status], handler)
+        position: AwaitedStage(name, _STATUSES[status], handler)
         for some in stage_rows.among(shown)
-        for position, name, status, handler in look.connection.execute(
+        for position, name, status, handler in reader.connection.execute(
             query.where(_column.run_id == run.id, some)
         )
     }
@@ -52,14 +52,14 @@ def awaited_by(look: Look, run: Run, stages: Sequence[Stage]) -> dict[int, Await
     }
 
 
-def _unsettled_statuses(look: Look, run: Run, pending: Sequence[Stage]) -> dict[int, StageStatus]:
+def _unsettled_statuses(reader: ViewReader, run: Run, pending: Sequence[Stage]) -> dict[int, StageStatus]:
     wanted = {each for stage in pending for each in stage.waits_for}
     wanted.update(stage.parent for stage in pending if stage.parent is not None)
     query = sa.select(_column.position, _column.status).where(_column.run_id == run.id, _IS_UNSETTLED)
     return {
         position: _STATUSES[status]
         for some in stage_rows.among(wanted)
-        for position, status in look.connection.execute(query.where(some)).all()
+        for position, status in reader.connection.execute(query.where(some)).all()
     }
 
 
@@ -73,12 +73,12 @@ def _prerequisites(stage: Stage, unsettled: Mapping[int, StageStatus]) -> list[i
     return [each for each in positions if unsettled[each] is not StageStatus.SKIPPED] or positions
 
 
-def _steps(look: Look, run: Run, workflows: Sequence[int]) -> dict[int, list[int]]:
+def _steps(reader: ViewReader, run: Run, workflows: Sequence[int]) -> dict[int, list[int]]:
     steps = defaultdict(list)
     if workflows:
         query = sa.select(_column.parent, _column.position).where(
             stage_rows.present_in(run), stage_rows.children_of(*workflows), _IS_UNSETTLED
         )
-        for parent, position in look.connection.execute(query.order_by(_column.parent, _column.position)):
+        for parent, position in reader.connection.execute(query.order_by(_column.parent, _column.position)):
             steps[parent].append(position)
     return steps

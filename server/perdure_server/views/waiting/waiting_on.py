@@ -13,7 +13,7 @@ from perdure_server.core.policies.rules import split_limiter
 from perdure_server.store import bulk, row_format, tables
 from perdure_server.views.fleet import policies
 from perdure_server.views.masking.masker import Masker
-from perdure_server.views.reader import Look
+from perdure_server.views.reader import ViewReader
 from perdure_server.views.waiting.awaited import Awaited, awaited_by
 
 _QUESTION_LENGTH = 200
@@ -46,15 +46,15 @@ _MOST_TELLING = (
 )
 
 
-class Waits:
+class WaitExplainer:
     """The sentences for some stages of one run."""
 
-    def __init__(self, look: Look, run: Run, stages: Sequence[Stage], masker: Masker) -> None:
-        self._look = look
+    def __init__(self, reader: ViewReader, run: Run, stages: Sequence[Stage], masker: Masker) -> None:
+        self._reader = reader
         self._run = run
         self._masker = masker
         self._reasons: dict[str, str | None] = {}
-        self._awaited = awaited_by(look, run, stages)
+        self._awaited = awaited_by(reader, run, stages)
 
     def of(self, stage: Stage) -> str:
         if stage.status is StageStatus.PENDING and stage.stop_reason is not None:
@@ -76,7 +76,7 @@ class Waits:
                 return _PAUSED
             case StageStatus.READY if stage.limiter and (held := self._held(stage.limiter)):
                 return held
-            case StageStatus.READY if stage.handler in self._look.served:
+            case StageStatus.READY if stage.handler in self._reader.served:
                 return (
                     f"waiting for a free worker that serves handler {stage.handler!r}{self._blocker(stage)}"
                 )
@@ -108,12 +108,12 @@ class Waits:
     def _held(self, limiter: str) -> str | None:
         name, value = split_limiter(limiter)
         if limiter not in self._reasons:
-            self._reasons[limiter] = policies.why_shut(self._look, limiter, self._time)
+            self._reasons[limiter] = policies.why_held(self._reader, limiter, self._time)
         which = f" for {self._masker.text(value)!r}" if value else ""
         return self._reasons[limiter] and f"held by policy {name!r}{which}: {self._reasons[limiter]}"
 
     def _blocker(self, stage: Stage) -> str:
-        for worker in self._look.workers:
+        for worker in self._reader.workers:
             if stuck := worker.blocked_by.get(stage.handler):
                 return f"; handler {stuck!r} is stuck on worker {worker.worker_id!r}, and keeps slots there"
         return ""
@@ -147,7 +147,7 @@ class Waits:
         return f": {question}" if question else ""
 
     def _time(self, seconds: float | None) -> str:
-        time, now = datetime.fromtimestamp(seconds or 0, UTC), datetime.fromtimestamp(self._look.now, UTC)
+        time, now = datetime.fromtimestamp(seconds or 0, UTC), datetime.fromtimestamp(self._reader.now, UTC)
         return f"{time:%H:%M:%S} UTC" if time.date() == now.date() else f"{time:%Y-%m-%d %H:%M:%S} UTC"
 
 
@@ -191,22 +191,22 @@ def _phrase(name: str, status: StageStatus, handler: str, noun: str) -> str:
     return f"the stages before {name!r}"
 
 
-def of_run(look: Look, run: Run) -> str:
+def of_run(reader: ViewReader, run: Run) -> str:
     """The sentence of a stage that holds the run up: for choice, one that needs a person."""
     if run.status.is_terminal:
         return ""
     if run.paused:
         return _PAUSED
 
-    found = look.connection.execute(_MOST_TELLING, {"run_id": run.id, "served": list(look.served)})
+    found = reader.connection.execute(_MOST_TELLING, {"run_id": run.id, "served": list(reader.served)})
     if (row := found.first()) is None:
         return "none of its stages can begin; rerun or skip one"
 
     stage = row_format.to_stage(row)
-    noted = _noted_workflow(look, run)
+    noted = _noted_workflow(reader, run)
     has_text = noted or stage.approval_message or stage.error or stage.limiter
-    masker = Masker.of_run(look.connection, run.id) if has_text else Masker([])
-    sentence = f"stage {stage.name!r}: {Waits(look, run, [stage], masker).of(stage)}"
+    masker = Masker.of_run(reader.connection, run.id) if has_text else Masker([])
+    sentence = f"stage {stage.name!r}: {WaitExplainer(reader, run, [stage], masker).of(stage)}"
 
     if noted is not None and noted.position != stage.position:
         note = _background_error(noted, masker) or _AFTER_STOP[noted.stop_reason].removeprefix("; ")
@@ -219,10 +219,10 @@ def of_run(look: Look, run: Run) -> str:
     return f"cancelling; {sentence}"
 
 
-def _noted_workflow(look: Look, run: Run) -> Stage | None:
+def _noted_workflow(reader: ViewReader, run: Run) -> Stage | None:
     """A workflow that has more to say than which step it waits for."""
     places = [(run.id, position) for position in run.noted_workflows]
-    for stage in map(row_format.to_stage, bulk.select(look.connection, tables.stages, places)):
+    for stage in map(row_format.to_stage, bulk.select(reader.connection, tables.stages, places)):
         is_open = not stage.status.is_terminal and not stage.removed
         if (
             is_open

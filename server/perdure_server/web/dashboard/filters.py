@@ -7,7 +7,7 @@ from perdure._shared.enums import RunStatus
 from perdure._shared.errors import InvalidRequest
 from perdure.v1 import run_service_pb2 as wire
 from perdure_server.views.reader import timestamp
-from perdure_server.web.dashboard.page_request import Visit
+from perdure_server.web.dashboard.page_request import PageRequest
 
 PERIODS = {"15m": 900, "1h": 3600, "6h": 6 * 3600, "24h": 86400, "7d": 7 * 86400, "30d": 30 * 86400}
 
@@ -16,15 +16,15 @@ _LATEST = datetime(9000, 1, 1, tzinfo=UTC).timestamp()
 _OPEN = [status for status in RunStatus if not status.is_terminal]
 
 
-def given(visit: Visit) -> dict[str, list[str]]:
+def given(req: PageRequest) -> dict[str, list[str]]:
     """The filters that are in the URL."""
-    found = {name: [value for value in visit.query.getlist(name) if value.strip()] for name in _NAMES}
+    found = {name: [value for value in req.query.getlist(name) if value.strip()] for name in _NAMES}
     return {name: values for name, values in found.items() if values}
 
 
-def labels(visit: Visit) -> dict[str, str]:
+def labels(req: PageRequest) -> dict[str, str]:
     found = {}
-    for pair in filter(str.strip, visit.query.getlist("label")):
+    for pair in filter(str.strip, req.query.getlist("label")):
         key, equals, value = pair.partition("=")
         if not equals:
             raise InvalidRequest(f"a label is written key=value, not {pair!r}")
@@ -32,8 +32,8 @@ def labels(visit: Visit) -> dict[str, str]:
     return found
 
 
-def status_names(visit: Visit) -> list[str]:
-    return [name.strip().upper() for value in given(visit).get("status", []) for name in value.split(",")]
+def status_names(req: PageRequest) -> list[str]:
+    return [name.strip().upper() for value in given(req).get("status", []) for name in value.split(",")]
 
 
 def for_field(text: str) -> str:
@@ -44,31 +44,31 @@ def for_field(text: str) -> str:
     )
 
 
-async def runs_request(visit: Visit) -> wire.ListRunsRequest:
-    query = visit.query
+async def runs_request(req: PageRequest) -> wire.ListRunsRequest:
+    query = req.query
     request = wire.ListRunsRequest(
-        statuses=[f"RUN_STATUS_{status}" for name in status_names(visit) for status in _statuses(name)],
+        statuses=[f"RUN_STATUS_{status}" for name in status_names(req) for status in _statuses(name)],
         name=query.get("name", "").strip(),
-        labels=labels(visit),
+        labels=labels(req),
         schedule=query.get("schedule"),
         failed_handler="" if query.get("wait") else query.get("handler") or None,
         failed_code=query.get("code"),
-        created_after=timestamp(_earliest(visit)),
+        created_after=timestamp(_earliest(req)),
         created_before=timestamp(parse_time(query.get("to", ""), "to")),
     )
     if text := query.get("q", "").strip():
-        request.MergeFrom(await _search(visit, text))
+        request.MergeFrom(await _search(req, text))
     return request
 
 
-async def _search(visit: Visit, text: str) -> wire.ListRunsRequest:
+async def _search(req: PageRequest, text: str) -> wire.ListRunsRequest:
     """The first of these that finds a run: a whole key, the start of an id, a part of a key."""
     exact = [wire.ListRunsRequest(idempotency_key=text, page_size=1)]
     if re.fullmatch("[0-9a-fA-F]{4,26}", text):
         exact.append(wire.ListRunsRequest(id_prefix=text.lower(), page_size=1))
 
     for request in exact:
-        if (await visit.call("ListRuns", request)).runs:
+        if (await req.call("ListRuns", request)).runs:
             return request
     return wire.ListRunsRequest(idempotency_key_part=text)
 
@@ -79,13 +79,13 @@ def _statuses(name: str) -> list[RunStatus]:
     return _OPEN if name == "OPEN" else [RunStatus(name)]
 
 
-def _earliest(visit: Visit) -> float | None:
-    within, since = visit.query.get("within"), parse_time(visit.query.get("from", ""), "from")
+def _earliest(req: PageRequest) -> float | None:
+    within, since = req.query.get("within"), parse_time(req.query.get("from", ""), "from")
     if not within:
         return since
     if within not in PERIODS:
         raise InvalidRequest(f"within must be one of {', '.join(PERIODS)}, not {within!r}")
-    return max(visit.backend.writer.now() - PERIODS[within], since or 0)
+    return max(req.backend.writer.now() - PERIODS[within], since or 0)
 
 
 def parse_time(text: str, name: str) -> float | None:

@@ -15,7 +15,7 @@ from perdure._shared.errors import InvalidRequest
 from perdure_server.rpc import services
 from perdure_server.rpc.access import VIEWERS, Caller
 from perdure_server.rpc.backend import Backend
-from perdure_server.views.reader import Look
+from perdure_server.views.reader import ViewReader
 from perdure_server.web.dashboard.templating import TEMPLATES
 
 Asked = TypeVar("Asked")
@@ -30,13 +30,13 @@ def link(path: str, **parameters: Any) -> str:
     return f"{path}?{query}" if query else path
 
 
-def go_to(url: str) -> Response:
+def redirect(url: str) -> Response:
     return RedirectResponse(url, 303)
 
 
 @dataclass
-class Visit:
-    request: Request
+class PageRequest:
+    http: Request
     backend: Backend
     # None until it is known who is there.
     caller: Caller | None = None
@@ -45,14 +45,14 @@ class Visit:
 
     @property
     def query(self) -> QueryParams:
-        return self.request.query_params
+        return self.http.query_params
 
     @property
     def run_id(self) -> str:
-        return str(self.request.path_params["run_id"])
+        return str(self.http.path_params["run_id"])
 
     def number(self, name: str) -> int | None:
-        text = str(self.request.path_params.get(name) or self.query.get(name, ""))
+        text = str(self.http.path_params.get(name) or self.query.get(name, ""))
         if text and not (text.isascii() and text.isdigit() and len(text) < 10):
             raise InvalidRequest(f"{name} must be a whole number, of at most nine digits")
         return int(text) if text else None
@@ -60,7 +60,7 @@ class Visit:
     def here(self, **changes: Any) -> str:
         """This page's URL, with some parameters changed."""
         kept = {name: self.query.getlist(name) for name in self.query if name != "done"}
-        return link(quote(self.request.scope["path"]), **(kept | changes))
+        return link(quote(self.http.scope["path"]), **(kept | changes))
 
     def may(self, method: str) -> bool:
         return self.caller is not None and self.caller.role in services.METHODS[method].roles
@@ -73,12 +73,12 @@ class Visit:
         assert self.caller is not None
         return await services.call(self.backend, self.caller, method, request)
 
-    async def view(self, read: Callable[[Look, Asked], View], asked: Asked) -> View:
+    async def view(self, read: Callable[[ViewReader, Asked], View], asked: Asked) -> View:
         assert self.caller is not None
         self.caller.require(VIEWERS, "the dashboard")
         return await self.backend.view(self.caller, read, asked)
 
-    async def page(self, template: str, status: int = 200, /, **shown: Any) -> Response:
+    async def render(self, template: str, status: int = 200, /, **shown: Any) -> Response:
         """It is rendered on a thread, so that the workers' calls go on meanwhile."""
-        shown |= {"visit": self, "now": self.backend.writer.now(), "link": link}
+        shown |= {"req": self, "now": self.backend.writer.now(), "link": link}
         return HTMLResponse(await asyncio.to_thread(TEMPLATES.get_template(template).render, shown), status)

@@ -19,7 +19,7 @@ from perdure_server.rpc.backend import Backend
 from perdure_server.rpc.budget import Budget
 from perdure_server.rpc.listening import Protection
 from perdure_server.web import cross_site
-from perdure_server.web.dashboard.page_request import Visit, go_to, link
+from perdure_server.web.dashboard.page_request import PageRequest, link, redirect
 from perdure_server.web.dashboard.pages import (
     actions,
     bulk,
@@ -35,14 +35,14 @@ from perdure_server.web.http_statuses import http_status
 
 log = logging.getLogger("perdure.server")
 
-Page = Callable[[Visit], Awaitable[Response]]
+Page = Callable[[PageRequest], Awaitable[Response]]
 
 # The largest payload, with every byte percent-encoded.
 _FORM_BYTES = 4 * limits.PAYLOAD_BYTES
 _ANONYMOUS_FORM_BYTES = 16 * limits.KIB
 _FORM_FIELDS = 10_000
 _FORM_SECONDS = 30
-_LOOK, _POST, _BOTH = ["GET"], ["POST"], ["GET", "POST"]
+_GET, _POST, _GET_AND_POST = ["GET"], ["POST"], ["GET", "POST"]
 
 
 class Dashboard:
@@ -55,78 +55,86 @@ class Dashboard:
         )
 
         pages: list[tuple[str, Page, list[str]]] = [
-            ("/", front.front, _LOOK),
-            ("/waiting", front.waiting, _LOOK),
-            ("/all/{action}", bulk.act, _BOTH),
-            ("/runs/{run_id}", run.run, _LOOK),
-            ("/runs/{run_id}/context", run.context_value, _LOOK),
-            ("/runs/{run_id}/signals/{number}", run.signal_payload, _LOOK),
-            ("/runs/{run_id}/stages/{position}", stage.stage, _LOOK),
-            ("/runs/{run_id}/stages/{position}/{part}", stage.payload, _LOOK),
-            ("/runs/{run_id}/{action}", actions.act, _BOTH),
-            ("/workers", fleet.workers, _LOOK),
-            ("/policies", fleet.policies, _LOOK),
-            ("/schedules", schedules.schedules, _LOOK),
-            ("/schedule", schedules.schedule, _LOOK),
+            ("/", front.front, _GET),
+            ("/waiting", front.waiting, _GET),
+            ("/all/{action}", bulk.act, _GET_AND_POST),
+            ("/runs/{run_id}", run.run, _GET),
+            ("/runs/{run_id}/context", run.context_value, _GET),
+            ("/runs/{run_id}/signals/{number}", run.signal_payload, _GET),
+            ("/runs/{run_id}/stages/{position}", stage.stage, _GET),
+            ("/runs/{run_id}/stages/{position}/{part}", stage.payload, _GET),
+            ("/runs/{run_id}/{action}", actions.act, _GET_AND_POST),
+            ("/workers", fleet.workers, _GET),
+            ("/policies", fleet.policies, _GET),
+            ("/schedules", schedules.schedules, _GET),
+            ("/schedule", schedules.schedule, _GET),
             ("/schedule/{action}", schedules.act, _POST),
-            ("/logs", logs.logs, _LOOK),
+            ("/logs", logs.logs, _GET),
         ]
-        doors: list[tuple[str, Page, list[str]]] = [
-            ("/sign-in", partial(sign_in.sign_in, has_tls=protection.has_tls), _BOTH),
+        public_pages: list[tuple[str, Page, list[str]]] = [
+            ("/sign-in", partial(sign_in.sign_in, has_tls=protection.has_tls), _GET_AND_POST),
             ("/sign-out", sign_in.sign_out, _POST),
         ]
         self.routes: list[BaseRoute] = [
             Mount("/static", StaticFiles(packages=[(__package__, "static")])),
-            *(Route(path, partial(self._serve, page, True), methods=how) for path, page, how in doors),
-            *(Route(path, partial(self._serve, page, False), methods=how) for path, page, how in pages),
-            Route("/{path:path}", partial(self._serve, _nowhere, False)),
+            *(
+                Route(path, partial(self._serve, page, True), methods=methods)
+                for path, page, methods in public_pages
+            ),
+            *(
+                Route(path, partial(self._serve, page, False), methods=methods)
+                for path, page, methods in pages
+            ),
+            Route("/{path:path}", partial(self._serve, _not_found, False)),
         ]
 
-    async def _serve(self, page: Page, is_open_to_all: bool, request: Request) -> Response:
-        visit, began = Visit(request, self._backend), time.monotonic()
+    async def _serve(self, page: Page, is_public: bool, request: Request) -> Response:
+        req, began = PageRequest(request, self._backend), time.monotonic()
         try:
-            await self._admit(visit, is_open_to_all)
-            response = await self._show(page, visit)
+            await self._authenticate(req, is_public)
+            response = await self._show(page, req)
         except ClientDisconnect:
             response = Response(status_code=400)
         except PerdureError as error:
-            response = await _refusal(visit, error)
+            response = await _error_page(req, error)
         except Exception:
             log.exception("the page %s failed", ascii(request.scope["path"]))
-            response = await _refusal(visit, PerdureError("the server failed at this page; its log says why"))
+            response = await _error_page(
+                req, PerdureError("the server failed at this page; its log says why")
+            )
 
         response.headers.update(cross_site.HEADERS)
         # By this a live page paces itself.
         response.headers["Server-Timing"] = f"page;dur={(time.monotonic() - began) * 1000:.0f}"
         return response
 
-    async def _admit(self, visit: Visit, is_open_to_all: bool) -> None:
-        request, keyring = visit.request, self._backend.keyring
+    async def _authenticate(self, req: PageRequest, is_public: bool) -> None:
+        request, keyring = req.http, self._backend.keyring
         needs_key = await keyring.needs_key()
         if not (needs_key and self._protection.has_tls):
             cross_site.require_loopback_name(request)
         if request.method == "POST":
             cross_site.require_own_origin(request)
 
-        if not is_open_to_all:
+        if not is_public:
             # A cookie can be left from another database that was served at this address.
             digest = sign_in.credential_of(request) if needs_key else None
-            visit.caller = await keyring.identify(digest, cross_site.peer_of(request))
-            visit.is_signed_in = needs_key
+            req.caller = await keyring.identify(digest, cross_site.peer_of(request))
+            req.is_signed_in = needs_key
 
-    async def _show(self, page: Page, visit: Visit) -> Response:
-        request = visit.request
-        if visit.caller is None:
+    async def _show(self, page: Page, req: PageRequest) -> Response:
+        request = req.http
+        if req.caller is None:
             if request.method == "POST":
-                visit.form = await _form(request, _stated_size(request, _ANONYMOUS_FORM_BYTES))
-            return await page(visit)
+                req.form = await _form(request, _stated_size(request, _ANONYMOUS_FORM_BYTES))
+            return await page(req)
 
         size = _stated_size(request, _FORM_BYTES) if request.method == "POST" else 0
-        with await self._forms.take(visit.caller.flow, size) if size else nullcontext():
+        with await self._forms.take(req.caller.flow, size) if size else nullcontext():
             if request.method == "POST":
-                visit.form = await _form(request, size)
-            with await self._pages.take(visit.caller.flow):
-                return await page(visit)
+                req.form = await _form(request, size)
+            with await self._pages.take(req.caller.flow):
+                return await page(req)
 
 
 def _stated_size(request: Request, most_bytes: int) -> int:
@@ -153,14 +161,14 @@ async def _form(request: Request, most_bytes: int) -> QueryParams:
     return await asyncio.to_thread(QueryParams, bytes(body))
 
 
-async def _refusal(visit: Visit, error: PerdureError) -> Response:
+async def _error_page(req: PageRequest, error: PerdureError) -> Response:
     if isinstance(error, Unauthorized) and not isinstance(error, Forbidden):
-        wanted = visit.here() if visit.request.method == "GET" else "/"
-        return go_to(link("/sign-in", next=None if wanted == "/" else wanted))
+        wanted = req.here() if req.http.method == "GET" else "/"
+        return redirect(link("/sign-in", next=None if wanted == "/" else wanted))
 
     status = http_status(error)
-    return await visit.page("refusal.html", status, error=str(error), status=status)
+    return await req.render("refusal.html", status, error=str(error), status=status)
 
 
-async def _nowhere(_visit: Visit) -> Response:
+async def _not_found(_req: PageRequest) -> Response:
     raise NotFound("there is no such page")

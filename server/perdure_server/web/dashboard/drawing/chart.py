@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from perdure_server.views.fleet.activity import Slot
+from perdure_server.views.fleet.activity import BucketCounts
 
 # One failure among thousands must still show.
 _LEAST_HEIGHT = 3
@@ -17,21 +17,21 @@ class Bar(NamedTuple):
 
 
 class Chart:
-    def __init__(self, slots: list[Slot]) -> None:
-        self.slots = slots
-        self.slot_seconds = slots[1].start - slots[0].start
+    def __init__(self, buckets: list[BucketCounts]) -> None:
+        self.buckets = buckets
+        self.bucket_seconds = buckets[1].start - buckets[0].start
         self.completed, self.failed, self.cancelled = (
-            sum(counts) for counts in list(zip(*slots, strict=True))[1:]
+            sum(counts) for counts in list(zip(*buckets, strict=True))[1:]
         )
-        self.peak = max(slot.completed + slot.failed + slot.cancelled for slot in slots)
-        self.step = 100 / len(slots)
-        self.bar_width = self.step * _BAR_SHARE
+        self.peak = max(bucket.completed + bucket.failed + bucket.cancelled for bucket in buckets)
+        self.bar_pitch = 100 / len(buckets)
+        self.bar_width = self.bar_pitch * _BAR_SHARE
 
-    def bars(self, slot: Slot) -> Iterator[Bar]:
+    def bars(self, bucket: BucketCounts) -> Iterator[Bar]:
         """From the bottom up, failures first, so that they share a base line."""
         top = 100.0
         for kind in ("failed", "cancelled", "completed"):
-            if count := getattr(slot, kind):
+            if count := getattr(bucket, kind):
                 height = max(count / self.peak * (100 - 2 * _LEAST_HEIGHT), _LEAST_HEIGHT)
                 top -= height
                 yield Bar(kind, round(top, 2), round(height, 2))

@@ -83,7 +83,7 @@ class Graph:
         names = [member.name for column in columns for node in column for member in node.members]
         self.prefix = _shared_prefix(names)
         self._columns = _boxes(columns, self.prefix)
-        _untangle(self._columns)
+        _reduce_crossings(self._columns)
 
         left = _MARGIN
         for column in self._columns:
@@ -136,7 +136,7 @@ def _joined(earlier: Box, later: Box) -> Box:
     return later
 
 
-def _untangle(columns: list[list[Box]]) -> None:
+def _reduce_crossings(columns: list[list[Box]]) -> None:
     """Sweep back and forth, drawing each box towards its neighbours on the side that has just been placed."""
     for column in columns:
         _place(column, {box: fmean(each.y for each in box.before) if box.before else 0 for box in column})
@@ -148,9 +148,9 @@ def _untangle(columns: list[list[Box]]) -> None:
             _place(column, {box: fmean(each.y for each in side) for box, side in sides.items()})
 
 
-def _place(column: list[Box], wanted: dict[Box, float]) -> None:
+def _place(column: list[Box], ideal_y: dict[Box, float]) -> None:
     """Order the boxes as they want to be, and put them as near to that as they can go without touching."""
-    column.sort(key=wanted.__getitem__)
+    column.sort(key=ideal_y.__getitem__)
 
     offsets, stacked = [], 0.0
     for box in column:
@@ -160,7 +160,7 @@ def _place(column: list[Box], wanted: dict[Box, float]) -> None:
     # Boxes that would overlap move as one block, which settles at the mean of their wishes.
     blocks: list[list[float]] = []
     for box, offset in zip(column, offsets, strict=True):
-        blocks.append([wanted[box] - offset])
+        blocks.append([ideal_y[box] - offset])
         while len(blocks) > 1 and fmean(blocks[-2]) > fmean(blocks[-1]):
             blocks[-2:] = [blocks[-2] + blocks[-1]]
 
@@ -173,10 +173,10 @@ def _shared_prefix(names: list[str]) -> str:
     """What long names all begin with tells nothing about any of them."""
     if len(names) < 2 or max(map(len, names)) <= _LINE_CELLS:
         return ""
-    return re.sub(r"[^\W_]*$", "", _beginning([name[:-1] for name in names]))
+    return re.sub(r"[^\W_]*$", "", _common_prefix([name[:-1] for name in names]))
 
 
-def _beginning(texts: list[str]) -> str:
+def _common_prefix(texts: list[str]) -> str:
     return commonprefix(texts)  # noqa: RUF071 (they are not paths)
 
 
@@ -185,7 +185,7 @@ def _title(node: Node, prefix: str) -> str:
     if len(names) == 1:
         return names[0]
 
-    shared = re.sub(r"[\W_0-9]+$", "", _beginning(names))
+    shared = re.sub(r"[\W_0-9]+$", "", _common_prefix(names))
     if len(shared) > _LINE_CELLS and (words_first := re.match(r"[\w-]+?(?=[_-][0-9])", shared)):
         return f"{words_first[0]}…"
     return shared if len(shared) > 2 else f"{names[0]} … {names[-1]}"
@@ -199,11 +199,11 @@ def _lines(title: str) -> list[str]:
 
     *path, last = re.split(r"(?<=[./:])(?=.)", title)
     if path and len(last) <= _LINE_CELLS:
-        return [_ending("".join(path)), last]
-    return lines if len(lines) == 2 else [lines[0], _ending(title)]
+        return [_last_line_of("".join(path)), last]
+    return lines if len(lines) == 2 else [lines[0], _last_line_of(title)]
 
 
-def _ending(text: str) -> str:
+def _last_line_of(text: str) -> str:
     return (
         text
         if len(chop_cells(text, _LINE_CELLS)) == 1

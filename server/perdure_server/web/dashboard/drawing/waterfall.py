@@ -7,17 +7,17 @@ from typing import NamedTuple
 from perdure.v1 import run_pb2
 from perdure_server.web.dashboard.formats import duration, enum_name, seconds
 
-_SETBACKS = {"FAILED", "TIMED_OUT", "LEASE_LOST", "STALLED"}
+_FAILED_OUTCOMES = {"FAILED", "TIMED_OUT", "LEASE_LOST", "STALLED"}
 _LEAST_WIDTH = 0.5
 _LEAST_SECONDS = 0.001
 _LABEL_SHARE = 0.1
 
-_MOST_FOLDS = 3
-_FOLD_RATIO = 5
-_FOLD_SHARE = 0.3
-_LEAST_FOLDED_SECONDS = 30
+_MOST_BREAKS = 3
+_BREAK_RATIO = 5
+_BREAK_SHARE = 0.3
+_LEAST_BREAK_SECONDS = 30
 
-_TICK_STEPS = [
+_TICK_INTERVALS = [
     *(digit * 10.0**power for power in range(-3, 1) for digit in (1, 2, 5)),
     *(count * unit for unit in (1, 60) for count in (10, 15, 30, 60, 120, 300)),
     *(hours * 3600 for hours in (12, 24, 48, 120, 240, 720, 2160, 8760, 87600, 876000)),
@@ -41,17 +41,20 @@ def spans_of(stage: run_pb2.StageView, now: float) -> list[Span]:
 
     for attempt in stage.attempts:
         ready_at, started_at = seconds(attempt.ready_at), seconds(attempt.started_at)
-        ended_at, is_setback = seconds(attempt.ended_at) or now, enum_name(attempt, "outcome") in _SETBACKS
-        is_since_it_began = 0 < began_at <= started_at
+        ended_at, has_failed = (
+            seconds(attempt.ended_at) or now,
+            enum_name(attempt, "outcome") in _FAILED_OUTCOMES,
+        )
+        is_since_last_begin = 0 < began_at <= started_at
 
-        if is_since_it_began and idle_since:
+        if is_since_last_begin and idle_since:
             spans.append(Span(idle_kind, idle_since, ready_at))
         spans += [
             Span("queued", ready_at, started_at),
-            Span("failed" if is_setback else "running", started_at, ended_at),
+            Span("failed" if has_failed else "running", started_at, ended_at),
         ]
-        if is_since_it_began:
-            idle_since, idle_kind = ended_at, "backoff" if is_setback else "waiting"
+        if is_since_last_begin:
+            idle_since, idle_kind = ended_at, "backoff" if has_failed else "waiting"
 
     end, ready_at = seconds(stage.ended_at) or now, seconds(stage.ready_at)
     if idle_since:
@@ -69,15 +72,13 @@ class Scale:
 
     def __init__(self, rows: Iterable[list[Span]], origin: float) -> None:
         edges = sorted({edge for row in rows for span in row for edge in (span.start, span.end)}) or [origin]
-        self.folds = _long_stretches(edges)
+        self.breaks = _long_gaps(edges)
         self._start = edges[0]
 
-        unfolded = max(
-            edges[-1] - edges[0] - sum(fold.end - fold.start for fold in self.folds), _LEAST_SECONDS
-        )
-        self._fold_length = unfolded * _FOLD_SHARE
-        self._length = unfolded + len(self.folds) * self._fold_length
-        self.ticks = list(self._ticks(origin, self.folds[0].start if self.folds else edges[-1]))
+        to_scale = max(edges[-1] - edges[0] - sum(gap.end - gap.start for gap in self.breaks), _LEAST_SECONDS)
+        self._break_length = to_scale * _BREAK_SHARE
+        self._length = to_scale + len(self.breaks) * self._break_length
+        self.ticks = list(self._ticks(origin, self.breaks[0].start if self.breaks else edges[-1]))
 
     def x(self, time: float) -> float:
         return round(min(self._share(time), 100 - _LEAST_WIDTH), 2)
@@ -87,25 +88,27 @@ class Scale:
 
     def _share(self, time: float) -> float:
         # A fold's ends are edges of spans, so no time that is drawn lies within one.
-        saved = sum(fold.end - fold.start - self._fold_length for fold in self.folds if fold.end <= time)
+        saved = sum(gap.end - gap.start - self._break_length for gap in self.breaks if gap.end <= time)
         return (time - self._start - saved) / self._length * 100
 
     def _ticks(self, origin: float, until: float) -> Iterator[tuple[float, str]]:
         """Round times, each with room for its label."""
-        step = min((step for step in _TICK_STEPS if self._length / step <= 5), default=self._length)
-        offset = -((origin - self._start) // step) * step
+        interval = min(
+            (interval for interval in _TICK_INTERVALS if self._length / interval <= 5), default=self._length
+        )
+        offset = -((origin - self._start) // interval) * interval
         while origin + offset + self._length * _LABEL_SHARE < until:
             yield self.x(origin + offset), duration(offset) if offset else "0"
-            offset += step
+            offset += interval
 
 
-def _long_stretches(edges: list[float]) -> list[Span]:
+def _long_gaps(edges: list[float]) -> list[Span]:
     """The few in which nothing happened, if each is far longer than all the rest together."""
-    stretches = [Span("fold", start, end) for start, end in pairwise(edges)]
-    stretches.sort(key=lambda stretch: stretch.start - stretch.end)
-    lengths = [stretch.end - stretch.start for stretch in stretches]
+    gaps = [Span("break", start, end) for start, end in pairwise(edges)]
+    gaps.sort(key=lambda gap: gap.start - gap.end)
+    lengths = [gap.end - gap.start for gap in gaps]
 
-    for count in reversed(range(1, min(_MOST_FOLDS, len(lengths) - 1) + 1)):
-        if lengths[count - 1] > max(_FOLD_RATIO * sum(lengths[count:]), _LEAST_FOLDED_SECONDS):
-            return sorted(stretches[:count])
+    for count in reversed(range(1, min(_MOST_BREAKS, len(lengths) - 1) + 1)):
+        if lengths[count - 1] > max(_BREAK_RATIO * sum(lengths[count:]), _LEAST_BREAK_SECONDS):
+            return sorted(gaps[:count])
     return []

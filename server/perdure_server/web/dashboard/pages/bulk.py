@@ -16,12 +16,12 @@ from perdure.v1 import run_pb2
 from perdure.v1 import run_service_pb2 as wire
 from perdure_server.views.runs.listing import matching_versions
 from perdure_server.web.dashboard import filters
-from perdure_server.web.dashboard.page_request import Visit
+from perdure_server.web.dashboard.page_request import PageRequest
 
 _MOST_RUNS = 10_000
 _SAMPLES = 5
 # So many go to the commit loop together. Other callers' work goes on between them.
-_AT_ONCE = 100
+_BATCH_RUNS = 100
 
 
 class Action(NamedTuple):
@@ -38,27 +38,27 @@ _ACTIONS = {
 }
 
 
-async def act(visit: Visit) -> Response:
-    name = visit.request.path_params["action"]
+async def act(req: PageRequest) -> Response:
+    name = req.http.path_params["action"]
     if name not in _ACTIONS:
         raise NotFound("there is no such page")
-    visit.require(_ACTIONS[name].method)
+    req.require(_ACTIONS[name].method)
 
-    shown = {"action": name, "given": filters.given(visit)}
-    if visit.form is None:
-        return await visit.page("bulk.html", **shown, **await _count(visit, _ACTIONS[name]))
+    shown = {"action": name, "given": filters.given(req)}
+    if req.form is None:
+        return await req.render("bulk.html", **shown, **await _count(req, _ACTIONS[name]))
 
-    ids = visit.form.get("ids", "").split()
+    ids = req.form.get("ids", "").split()
     validation.check_count(len(ids), _MOST_RUNS, "runs")
     counted = [
         (run_id, filters.parse_version(seen)) for run_id, _, seen in (each.partition("@") for each in ids)
     ]
-    refused = await _apply(visit, _ACTIONS[name], counted, visit.form.get("request_id", ""))
-    return await visit.page("bulk_done.html", **shown, done=len(ids) - len(refused), refused=refused)
+    refused = await _apply(req, _ACTIONS[name], counted, req.form.get("request_id", ""))
+    return await req.render("bulk_done.html", **shown, done=len(ids) - len(refused), refused=refused)
 
 
-async def _count(visit: Visit, action: Action) -> dict[str, Any]:
-    request = await filters.runs_request(visit)
+async def _count(req: PageRequest, action: Action) -> dict[str, Any]:
+    request = await filters.runs_request(req)
     statuses = [status for status in action.applies_to if status in request.statuses or not request.statuses]
 
     # Cancelled runs are rerun only where the list asks for them.
@@ -68,15 +68,15 @@ async def _count(visit: Visit, action: Action) -> dict[str, Any]:
         return {"ids": [], "has_more": False, "samples": []}
 
     request.statuses[:], request.page_size = statuses, _MOST_RUNS + 1
-    versions = await visit.view(matching_versions, request)
+    versions = await req.view(matching_versions, request)
     ids = [f"{run_id}@{version}" for run_id, version in versions.items()]
     request.page_size = _SAMPLES
-    samples = (await visit.call("ListRuns", request)).runs
+    samples = (await req.call("ListRuns", request)).runs
     return {"ids": ids[:_MOST_RUNS], "has_more": len(ids) > _MOST_RUNS, "samples": samples}
 
 
 async def _apply(
-    visit: Visit, action: Action, counted: list[tuple[str, int | None]], request_id: str
+    req: PageRequest, action: Action, counted: list[tuple[str, int | None]], request_id: str
 ) -> dict[str, str]:
     """Return the refusals, by run."""
     refused = {}
@@ -86,10 +86,10 @@ async def _apply(
             request = action.request_type(
                 run_id=run_id, seen_version=version, request_id=request_id and f"{request_id}-{run_id}"
             )
-            await visit.call(action.method, request)
+            await req.call(action.method, request)
         except PerdureError as error:
             refused[run_id] = str(error)
 
-    for start in range(0, len(counted), _AT_ONCE):
-        await asyncio.gather(*starmap(apply, counted[start : start + _AT_ONCE]))
+    for start in range(0, len(counted), _BATCH_RUNS):
+        await asyncio.gather(*starmap(apply, counted[start : start + _BATCH_RUNS]))
     return refused

@@ -6,14 +6,14 @@ from perdure.v1.policy_service_pb2 import ListPoliciesRequest
 from perdure.v1.run_service_pb2 import ListWorkersRequest
 from perdure_server.views.fleet.backlog import backlog
 from perdure_server.views.fleet.held_stages import held_queues
-from perdure_server.web.dashboard.page_request import Visit
+from perdure_server.web.dashboard.page_request import PageRequest
 
 
-async def workers(visit: Visit) -> Response:
-    listed = await visit.call("ListWorkers", ListWorkersRequest(page_token=visit.query.get("after")))
-    return await visit.page("workers.html", listed=listed, backlog=await visit.view(backlog, None))
+async def workers(req: PageRequest) -> Response:
+    listed = await req.call("ListWorkers", ListWorkersRequest(page_token=req.query.get("after")))
+    return await req.render("workers.html", listed=listed, backlog=await req.view(backlog, None))
 
 
-async def policies(visit: Visit) -> Response:
-    listed = await visit.call("ListPolicies", ListPoliciesRequest(page_token=visit.query.get("after")))
-    return await visit.page("policies.html", listed=listed, held=await visit.view(held_queues, None))
+async def policies(req: PageRequest) -> Response:
+    listed = await req.call("ListPolicies", ListPoliciesRequest(page_token=req.query.get("after")))
+    return await req.render("policies.html", listed=listed, held=await req.view(held_queues, None))

@@ -10,7 +10,7 @@ from perdure._shared.errors import Unauthorized
 from perdure_server.core import api_keys
 from perdure_server.rpc.access import VIEWERS, credential
 from perdure_server.web.cross_site import peer_of
-from perdure_server.web.dashboard.page_request import Visit, go_to
+from perdure_server.web.dashboard.page_request import PageRequest, redirect
 
 # A browser would take a second slash, or a backslash, as the start of another site's name.
 _OWN_PATH = re.compile(r"/(?![/\\])[!-~]*")
@@ -22,28 +22,28 @@ def credential_of(request: Request) -> str | None:
     return credential(request.headers.get("authorization"))
 
 
-async def sign_in(visit: Visit, *, has_tls: bool) -> Response:
-    wanted = visit.query.get("next", "")
-    onwards = go_to(wanted if _OWN_PATH.fullmatch(wanted) else "/")
-    if not await visit.backend.keyring.needs_key():
+async def sign_in(req: PageRequest, *, has_tls: bool) -> Response:
+    wanted = req.query.get("next", "")
+    onwards = redirect(wanted if _OWN_PATH.fullmatch(wanted) else "/")
+    if not await req.backend.keyring.needs_key():
         return onwards
-    if visit.form is None:
-        return await visit.page("sign_in.html", error=None)
+    if req.form is None:
+        return await req.render("sign_in.html", error=None)
 
-    key = visit.form.get("key", "").strip()
+    key = req.form.get("key", "").strip()
     try:
-        caller = await visit.backend.keyring.identify(api_keys.digest_of(key), peer_of(visit.request))
+        caller = await req.backend.keyring.identify(api_keys.digest_of(key), peer_of(req.http))
         caller.require(VIEWERS, "the dashboard")
     except Unauthorized as error:
-        return await visit.page("sign_in.html", 403, error=str(error))
+        return await req.render("sign_in.html", 403, error=str(error))
 
-    onwards.set_cookie(_cookie_name(visit.request), api_keys.ticket_of(key), httponly=True, secure=has_tls)
+    onwards.set_cookie(_cookie_name(req.http), api_keys.ticket_of(key), httponly=True, secure=has_tls)
     return onwards
 
 
-async def sign_out(visit: Visit) -> Response:
-    response = go_to("/sign-in")
-    response.delete_cookie(_cookie_name(visit.request))
+async def sign_out(req: PageRequest) -> Response:
+    response = redirect("/sign-in")
+    response.delete_cookie(_cookie_name(req.http))
     return response
 
 
