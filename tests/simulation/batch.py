@@ -11,7 +11,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from tests.simulation import features
-from tests.simulation.timeline import Broken
+from tests.simulation.timeline import InvariantViolation
 from tests.simulation.workflows.batch import Batch as WorkflowBatch
 from tests.simulation.world import World
 
@@ -28,7 +28,7 @@ class Batch:
         world = World(seed, features.choose(seed) if self.features is None else self.features)
         try:
             world.play()
-        except (Broken, Exception) as error:
+        except (InvariantViolation, Exception) as error:
             self.failed.append(seed)
             option = "" if self.features is None else " ".join([" --features", *self.features])
             raise AssertionError(
@@ -84,7 +84,7 @@ def _play_all(batch, options):
         try:
             batch.play(seed, on_trace)
         except AssertionError as failure:
-            if not isinstance(failure.__cause__, Broken):
+            if not isinstance(failure.__cause__, InvariantViolation):
                 raise
             print(failure, file=sys.stderr, flush=True)
             if not options.keep_going:

@@ -11,7 +11,7 @@ from tests.simulation.faults.injector import KINDS
 from tests.support.cluster import ROOT
 
 # A batch in which one of these never happened would have proved little.
-OCCASIONS = [
+REQUIRED_EVENTS = [
     "runs completed",
     "runs failed",
     "runs cancelled",
@@ -41,7 +41,7 @@ OCCASIONS = [
     "operations in pieces",
     "crashes between pieces",
     "runs set back",
-    "runs lost by going back",
+    "runs lost with the data",
 ]
 # These reach a wait that runs out after a rollback, and a step that is cancelled during the grace after an outage.
 RARE = [3102, 3276, 3636, 6028]
@@ -60,7 +60,7 @@ def test_the_promises_hold_under_faults(seeds):
         batch.play(seed)
 
     assert [kind for kind in [*KINDS, "restore", "failover"] if not batch.faults[kind]] == []
-    assert [occasion for occasion in OCCASIONS if not batch.tally[occasion]] == []
+    assert [event for event in REQUIRED_EVENTS if not batch.tally[event]] == []
 
 
 def test_the_promises_hold_on_rare_paths():
@@ -69,7 +69,7 @@ def test_the_promises_hold_on_rare_paths():
         batch.play(seed)
 
 
-def test_a_limiter_that_is_audited_in_the_step_that_ends_an_attempt_frees_its_place():
+def test_a_limiter_that_is_audited_in_the_transaction_that_ends_an_attempt_frees_its_place():
     Batch().play(6697)
 
 

@@ -4,13 +4,13 @@ from heapq import heappop, heappush
 from itertools import count
 
 
-class Broken(BaseException):
+class InvariantViolation(BaseException):
     """A promise was broken. It is no `Exception`, since the engine would take that for a fault to survive."""
 
 
 def require(condition, promise, *details):
     if not condition:
-        raise Broken(" ".join([promise, *map(repr, details)]))
+        raise InvariantViolation(" ".join([promise, *map(repr, details)]))
 
 
 class Timeline:

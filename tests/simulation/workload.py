@@ -27,8 +27,8 @@ def mark(stage_name, attempt):
 def pipeline(name, random, features):
     """Return it, and how many signals it needs to end."""
     made = Pipeline(name=name, labels={"tenant": random.choice("xy")}, priority=random.choice([0, 0, 1]))
-    goes_back = "restores" in features or "failovers" in features
-    if random.random() < (0.45 if goes_back else 0.3):
+    loses_data = "restores" in features or "failovers" in features
+    if random.random() < (0.45 if loses_data else 0.3):
         program = _shortened(programs.random_program(random, random.choice([1, 1, 1, 2])))
         made.stages.add(name="w", handler="interpret", input_json=json.dumps(program))
         return made, made.stages[0].input_json.count('"signal"')

@@ -18,8 +18,8 @@ from tests.simulation.checks.runner import Checks
 from tests.simulation.checks.stored_rows import Stored
 from tests.simulation.faults import data_loss, timed_faults
 from tests.simulation.faults.database import Crash, FaultyDatabase
-from tests.simulation.faults.injector import STORM_SECONDS, Faults
-from tests.simulation.timeline import Broken, Timeline
+from tests.simulation.faults.injector import FAULT_PERIOD_SECONDS, Faults
+from tests.simulation.timeline import InvariantViolation, Timeline
 
 _LONGEST_SECONDS = 300
 _CRASH_BETWEEN_PIECES = 0.05
@@ -36,8 +36,10 @@ class World:
         # With bounds this small, ordinary commands are large operations, and crashes fall between their pieces.
         self.bounds = Bounds()
         if "pieces" in features:
-            step, part, piece = (random.choice(each) * KIB for each in ([4, 16, 64], [3, 6, 12], [1, 3, 8]))
-            self.bounds = Bounds(step, part, piece)
+            transaction, part, piece = (
+                random.choice(each) * KIB for each in ([4, 16, 64], [3, 6, 12], [1, 3, 8])
+            )
+            self.bounds = Bounds(transaction, part, piece)
 
         # A lone server on a database of its own never sweeps.
         server_count = random.choice([1, 1, 2, 2, 2, 3])
@@ -68,7 +70,7 @@ class World:
                             *self.clients.unanswered.values(),
                             *(run.id for run in self.stored.open_runs()),
                         ]
-                        raise Broken(f"calls are never answered, or runs never end: {left}")
+                        raise InvariantViolation(f"calls are never answered, or runs never end: {left}")
             finally:
                 for worker in self.workers:
                     worker.stop()
@@ -90,19 +92,23 @@ class World:
 
     def _on_commit(self, written):
         self.tally["commits"] += 1
-        if written := self.pieces.as_a_whole(list(written)):
+        if written := self.pieces.rows_of_whole_operations(list(written)):
             self.checks.after_commit(written)
 
         # Left to chance, few crashes would fall in the short time for which pieces are pending.
         may_crash = self.pieces.are_pending and "server crash" in self.faults.kinds
-        if may_crash and self.timeline.now < STORM_SECONDS and self.random.random() < _CRASH_BETWEEN_PIECES:
+        if (
+            may_crash
+            and self.timeline.now < FAULT_PERIOD_SECONDS
+            and self.random.random() < _CRASH_BETWEEN_PIECES
+        ):
             self.faults.count("server crash")
             raise Crash
 
 
 class _Raising(logging.Handler):
     def emit(self, record):
-        raise Broken(f"the engine logged an error: {self.format(record)}")
+        raise InvariantViolation(f"the engine logged an error: {self.format(record)}")
 
 
 @contextmanager

@@ -11,12 +11,12 @@ from typing import Self
 
 
 @dataclass
-class Tripwire:
+class BreakRule:
     """Breaks each connection whose request holds `marker`. If that is `delivered`, only its reply is lost."""
 
     marker: bytes
     delivered: bool
-    trips: int = 0
+    matches: int = 0
 
 
 @dataclass(eq=False)
@@ -44,7 +44,7 @@ class Proxy:
         self.dropping_replies = False
         # Added to each round trip.
         self.latency_seconds = 0.0
-        self.tripwire: Tripwire | None = None
+        self.break_rule: BreakRule | None = None
         self.last_request_at = -inf
         threading.Thread(target=self._accept, daemon=True).start()
 
@@ -112,9 +112,9 @@ class Proxy:
     def _carry_requests(self, connection: _Connection) -> None:
         with suppress(OSError):
             while data := self._receive(connection.near):
-                if (tripwire := self.tripwire) and tripwire.marker in data:
-                    tripwire.trips += 1
-                    if not tripwire.delivered:
+                if (break_rule := self.break_rule) and break_rule.marker in data:
+                    break_rule.matches += 1
+                    if not break_rule.delivered:
                         break
                     connection.breaks_at_reply = True
 

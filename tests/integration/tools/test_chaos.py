@@ -13,7 +13,7 @@ from lib.chaos.callers import Callers
 from lib.chaos.deployment import Deployment, Loss, addresses
 from lib.chaos.evidence import Evidence, read_runs
 from lib.chaos.ledger import Event, Reader, Writer
-from lib.chaos.lost_entries import set_losses_apart
+from lib.chaos.lost_entries import separate_lost_entries
 from lib.environment import ROOT
 from lib.nginx import nginx_program
 from lib.processes import Process, wait_until
@@ -103,7 +103,7 @@ def honest(tmp_path_factory):
 
 
 def broken(evidence):
-    return [promise for promise, found in checks.violations(set_losses_apart(evidence)).items() if found]
+    return [promise for promise, found in checks.violations(separate_lost_entries(evidence)).items() if found]
 
 
 def test_the_checker_accepts_an_honest_ledger(honest):
@@ -183,7 +183,7 @@ def test_the_checker_rejects_a_result_that_came_from_a_signal_that_is_not_stored
 
 def test_the_checker_rejects_a_result_that_came_from_a_step_that_is_not_stored(honest):
     run = run_named(honest, "gathering")
-    stale = run.stages["flow"].output | {"execution": "lost"}
+    stale = run.stages["flow"].output | {"call_id": "lost"}
     answer = next(each for each in honest.entries(Event.ANSWERED) if each.run == run.id)
     ledger = [answer._replace(detail=stale) if each is answer else each for each in honest.ledger]
     evidence = replace(with_output(honest, run, "flow", stale), ledger=ledger)
@@ -196,8 +196,8 @@ def test_the_checker_rejects_a_result_that_came_from_a_step_that_is_not_stored(h
     [
         (Event.STARTED, {"run": "gone"}, "no acknowledged run lost or doubled"),
         (Event.SIGNALLED, {"detail": {"value": -1}}, "no acknowledged signal lost or doubled"),
-        (Event.BEGAN, {"execution": "lost"}, "no finished step repeated"),
-        (Event.BEGAN, {"execution": "lost", "attempt": 9}, "no finished step repeated"),
+        (Event.BEGAN, {"call_id": "lost"}, "no finished step repeated"),
+        (Event.BEGAN, {"call_id": "lost", "attempt": 9}, "no finished step repeated"),
         (Event.ANSWERED, {"detail": {"value": -1}}, "every result right"),
     ],
 )
@@ -215,7 +215,7 @@ def test_a_loss_excuses_only_what_happened_during_it(honest, event, changes, pro
 
 def test_a_loss_does_not_excuse_a_repeat_of_an_attempt_that_the_database_kept(honest):
     began = honest.entries(Event.BEGAN)[0]
-    ledger = [*honest.ledger, began._replace(execution="again")]
+    ledger = [*honest.ledger, began._replace(call_id="again")]
 
     losses = [Loss(began.at - 1, began.at + 1)]
     assert broken(replace(honest, ledger=ledger, losses=losses)) == ["no finished step repeated"]
@@ -231,7 +231,7 @@ def test_a_loss_does_not_excuse_a_run_that_was_asked_for_after_it(honest):
 
 def test_the_checker_rejects_a_step_whose_key_changed_after_a_loss(honest):
     then = honest.ledger[0].at - 100
-    lost = honest.entries(Event.BEGAN)[0]._replace(at=then, execution="lost", idempotency_key="another")
+    lost = honest.entries(Event.BEGAN)[0]._replace(at=then, call_id="lost", idempotency_key="another")
     evidence = replace(honest, ledger=[lost, *honest.ledger], losses=[Loss(then - 1, then + 1)])
 
     assert broken(evidence) == ["every step kept its idempotency key"]

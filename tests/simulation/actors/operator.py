@@ -17,7 +17,7 @@ from perdure_server.engine.commands.control_commands import (
     Skip,
 )
 from tests.simulation import workload
-from tests.simulation.faults.injector import STORM_SECONDS
+from tests.simulation.faults.injector import FAULT_PERIOD_SECONDS
 
 
 class Operator:
@@ -29,24 +29,26 @@ class Operator:
     @property
     def is_done(self):
         world = self._world
-        return not world.features or (world.timeline.now > STORM_SECONDS and not world.stored.open_runs())
+        return not world.features or (
+            world.timeline.now > FAULT_PERIOD_SECONDS and not world.stored.open_runs()
+        )
 
     def start(self):
         if self._world.features:
-            self._look()
+            self._act()
 
-    def _look(self):
+    def _act(self):
         world = self._world
         for run in world.stored.runs.values():
             stages = list(world.stored.present_stages(run.id).values())
             for stage in stages:
                 if stage.status == "WAITING_FOR_APPROVAL" and self._random.random() < 0.4:
                     self._decide(run, stage)
-            if world.timeline.now < STORM_SECONDS:
+            if world.timeline.now < FAULT_PERIOD_SECONDS:
                 self._intervene(run, stages)
             elif not run.status.is_terminal:
-                self._see_through(run, stages)
-        world.timeline.after(self._random.uniform(0.2, 1), self._look)
+                self._unblock(run, stages)
+        world.timeline.after(self._random.uniform(0.2, 1), self._act)
 
     def _decide(self, run, stage):
         """Two people may decide at about the same time."""
@@ -62,21 +64,21 @@ class Operator:
         has_gone_wrong = run.status in ("FAILED", "CANCELLED")
         failed = [stage for stage in stages if stage.status == "FAILED"]
 
-        if self._is_inclined_to("reruns", 0.3 if has_gone_wrong else 0.08):
+        if self._decides_on("reruns", 0.3 if has_gone_wrong else 0.08):
             name = "" if has_gone_wrong and random.random() < 0.5 else random.choice(stages).name
             request = wire.RerunStageRequest(run_id=run.id, stage=name, force=random.random() < 0.4)
             self._send(Rerun, request, lambda _: self._world.clients.wait_for(run.id))
-        if self._is_inclined_to("skips", 0.3 if failed else 0.08):
+        if self._decides_on("skips", 0.3 if failed else 0.08):
             self._send(Skip, wire.SkipStageRequest(run_id=run.id, stage=random.choice(failed or stages).name))
-        if self._is_inclined_to("pauses", 0.4 if run.paused else 0.15):
+        if self._decides_on("pauses", 0.4 if run.paused else 0.15):
             if run.paused:
                 self._send(Resume, wire.ResumeRunRequest(run_id=run.id))
             elif not run.status.is_terminal:
                 self._send(Pause, wire.PauseRunRequest(run_id=run.id))
-        if self._is_inclined_to("deletes", 0.2 if run.status.is_terminal else 0.05):
+        if self._decides_on("deletes", 0.2 if run.status.is_terminal else 0.05):
             self._send(Delete, wire.DeleteRunRequest(run_id=run.id))
 
-    def _see_through(self, run, stages):
+    def _unblock(self, run, stages):
         if run.paused:
             self._send(Resume, wire.ResumeRunRequest(run_id=run.id))
         if any(stage.status == "WAITING_FOR_SIGNAL" for stage in stages):
@@ -85,7 +87,7 @@ class Operator:
                 Signal, wire.SignalRunRequest(run_id=run.id, name=workload.SIGNAL, payload_json=payload)
             )
 
-    def _is_inclined_to(self, feature, chance):
+    def _decides_on(self, feature, chance):
         return feature in self._world.features and self._random.random() < chance
 
     def _send(self, kind, request, on_answer=None):

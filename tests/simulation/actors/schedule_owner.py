@@ -3,7 +3,7 @@
 from perdure.v1 import schedule_service_pb2 as wire
 from perdure_server.engine.commands.schedule_commands import Backfill, Delete, Pause, Put, Resume, Trigger
 from tests.simulation import workload
-from tests.simulation.faults.injector import STORM_SECONDS
+from tests.simulation.faults.injector import FAULT_PERIOD_SECONDS
 
 _NAME = "regular"
 
@@ -32,17 +32,19 @@ class ScheduleOwner:
         self._world.clients.mutate(random.uniform(0, 1), Put, wire.PutScheduleRequest(**self._put))
 
         # Some outlast the faults by long enough for the checks of promptness.
-        self._deletes_at = random.choice([random.uniform(4, STORM_SECONDS), STORM_SECONDS + 2, 18])
-        self._look()
+        self._deletes_at = random.choice(
+            [random.uniform(4, FAULT_PERIOD_SECONDS), FAULT_PERIOD_SECONDS + 2, 18]
+        )
+        self._act()
 
-    def _look(self):
+    def _act(self):
         world = self._world
         if schedule := world.stored.schedules.get(_NAME):
             if world.timeline.now > self._deletes_at:
                 world.clients.mutate(0, Delete, wire.DeleteScheduleRequest(name=_NAME))
-            elif world.timeline.now < STORM_SECONDS:
+            elif world.timeline.now < FAULT_PERIOD_SECONDS:
                 self._change(schedule)
-        world.timeline.after(self._random.uniform(0.3, 1.5), self._look)
+        world.timeline.after(self._random.uniform(0.3, 1.5), self._act)
 
     def _change(self, schedule):
         choice, mutate = self._random.random(), self._world.clients.mutate

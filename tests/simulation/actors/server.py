@@ -14,7 +14,7 @@ from perdure_server.engine.engine import Engine
 from tests.simulation.faults.database import Crash
 
 _EPOCH = 1_800_000_000
-_STEP_SECONDS = (0.002, 0.03)
+_TRANSACTION_SECONDS = (0.002, 0.03)
 
 
 @dataclass
@@ -31,7 +31,7 @@ class Server:
         self.calls = {}
         self._world = world
         self._engine = None
-        self._has_stepped = False
+        self._has_run = False
         self._inbox = []
         self._alarm = None
         self._alarm_at = self._expected_at = inf
@@ -49,15 +49,15 @@ class Server:
         self._engine = Engine(world.database, world.lease_seconds, Random(world.random.getrandbits(64)))
         # Longer than the real one, or most of a seed's steps would be spent on one lock.
         self._engine.locked_pause = 0.1
-        self._expected_at, self._has_stepped = self.clock, False
+        self._expected_at, self._has_run = self.clock, False
         self._engine.bounds = world.bounds
         operations = self._engine.operations
         operations.advance = partial(self._advance_operation, operations, operations.advance)
         self._wake_in(0)
 
         if world.database.shared:
-            self._engine.observers.append(self._tell_neighbours)
-            self._send_news([(notifications.SWEEP,)])
+            self._engine.observers.append(self._notify_other_servers)
+            self._send_notifications([(notifications.SWEEP,)])
 
     def crash(self):
         if self._engine is None:
@@ -68,13 +68,13 @@ class Server:
         self._engine, self._inbox, self._alarm, self._alarm_at = None, [], None, inf
         for call in calls.values():
             call.reply(Unavailable("the server is gone"))
-        self._world.timeline.after(self._world.faults.lasting(0.1, 2), self.start)
+        self._world.timeline.after(self._world.faults.choose_duration(0.1, 2), self.start)
 
     def move_clock(self, seconds):
         self.offset += seconds
         self._world.checks.limits.note_clock_jump()
         if self._engine is not None:
-            self._wake_in(self._world.faults.lasting(0, 1))
+            self._wake_in(self._world.faults.choose_duration(0, 1))
 
     def ask(self, command, reply, wait=None):
         if self._engine is None:
@@ -93,7 +93,7 @@ class Server:
         if not answers:
             self._withdraw(command)
         while not answers:
-            self._step()
+            self._run_engine()
         return answers[0]
 
     def _withdraw(self, command):
@@ -107,16 +107,16 @@ class Server:
 
     def _wake_in(self, seconds):
         timeline = self._world.timeline
-        if timeline.now + seconds + _STEP_SECONDS[1] < self._alarm_at:
-            seconds += self._world.random.uniform(*_STEP_SECONDS)
+        if timeline.now + seconds + _TRANSACTION_SECONDS[1] < self._alarm_at:
+            seconds += self._world.random.uniform(*_TRANSACTION_SECONDS)
             self._alarm, self._alarm_at = object(), timeline.now + seconds
-            timeline.after(seconds, self._ring, self._alarm)
+            timeline.after(seconds, self._on_alarm, self._alarm)
 
-    def _ring(self, alarm):
+    def _on_alarm(self, alarm):
         if alarm is self._alarm:
-            self._step()
+            self._run_engine()
 
-    def _step(self):
+    def _run_engine(self):
         """This is the only place that drives the engine. An answer may come in any later step."""
         world, engine = self._world, self._engine
         commands, self._inbox = self._inbox, []
@@ -124,10 +124,10 @@ class Server:
         if self.clock - self._expected_at > engine.lease_seconds / 3:
             engine.note_downtime()
 
-        world.timeline.note("step", self.name, *(type(command).__name__ for command in commands))
+        world.timeline.note("transaction", self.name, *(type(command).__name__ for command in commands))
         world.database.caller = self.name
-        world.checks.before_step(commands, self.clock, is_first=not self._has_stepped)
-        self._has_stepped = True
+        world.checks.before_transaction(commands, self.clock, is_first=not self._has_run)
+        self._has_run = True
         try:
             answers = engine.run_once(commands, self.clock)
         except Crash:
@@ -149,20 +149,20 @@ class Server:
             self._world.checks.clock = operations.current.decided_at
         return advance(transact, now)
 
-    def _tell_neighbours(self, step):
-        if items := list(notifications.of_transaction(step)):
-            self._send_news(json.loads(json.dumps(items)))
+    def _notify_other_servers(self, txn):
+        if items := list(notifications.of_transaction(txn)):
+            self._send_notifications(json.loads(json.dumps(items)))
 
-    def _send_news(self, items):
+    def _send_notifications(self, items):
         faults, after = self._world.faults, self._world.timeline.after
         for other in self._world.servers:
-            if other is self or faults.strikes("lost news"):
+            if other is self or faults.occurs("lost notification"):
                 continue
 
             after(
-                faults.lasting(0.5, 4) if faults.strikes("late news") else 0.005,
+                faults.choose_duration(0.5, 4) if faults.occurs("late notification") else 0.005,
                 other._tell,
                 notifications.ReceiveNotifications(items),
             )
-            if faults.strikes("repeated news"):
-                after(faults.lasting(0, 2), other._tell, notifications.ReceiveNotifications(items))
+            if faults.occurs("repeated notification"):
+                after(faults.choose_duration(0, 2), other._tell, notifications.ReceiveNotifications(items))

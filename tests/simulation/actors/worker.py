@@ -16,7 +16,7 @@ from tests.simulation.workload import APP
 from tests.support.programs import interpret
 
 _OFFERS = [interpret._offer, *(wire.HandlerOffer(name=name) for name in workload.HANDLERS)]
-_MENU = HandlerSet(APP, wire.LeaseRequest(handlers=_OFFERS).handlers)
+_HANDLER_SET = HandlerSet(APP, wire.LeaseRequest(handlers=_OFFERS).handlers)
 
 
 class Worker:
@@ -31,10 +31,10 @@ class Worker:
         self._capacity = world.random.randint(1, 4)
         self._turns = Turns(world.random.choice([0, 10, 10]))
         self._is_alive = True
-        self._is_polling = self._is_renewing = False
+        self._is_requesting = self._is_renewing = False
 
     def start(self):
-        self._poll()
+        self._request_tasks()
 
     def stop(self):
         self._is_alive = False
@@ -60,16 +60,16 @@ class Worker:
         request = wire.LeaseRequest(
             worker_id=self.name, handlers=_OFFERS, max_tasks=room, held_tasks=len(self.attempts)
         )
-        return lambda: TaskRequest(APP, request, _MENU)
+        return lambda: TaskRequest(APP, request, _HANDLER_SET)
 
-    def _poll(self):
+    def _request_tasks(self):
         room = self._capacity - len(self.attempts)
-        if room > 0 and not self._is_polling:
-            self._is_polling, task_request = True, self._asking_for(room)
+        if room > 0 and not self._is_requesting:
+            self._is_requesting, task_request = True, self._asking_for(room)
             self._call(lambda: Lease(task_request()), self._on_leases, wait=self._random.choice([1, 20, 20]))
 
     def _on_leases(self, answer):
-        self._is_polling = False
+        self._is_requesting = False
         self._begin(answer.tasks)
 
     def _begin(self, tasks):
@@ -88,7 +88,7 @@ class Worker:
         if self.attempts and not self._is_renewing:
             self._is_renewing = True
             self._after(self._world.lease_seconds / 6, self._renew)
-        self._poll()
+        self._request_tasks()
 
     def _work(self, attempt):
         result = workload.result(attempt.task, self._random)

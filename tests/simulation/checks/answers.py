@@ -24,12 +24,12 @@ class Answers:
         # The calls that were waiting when the database went back.
         self._outdated = set()
 
-    def copy(self):
+    def snapshot(self):
         return dict(self._first), set(self._leased), set(self.deleted_runs), list(self._acknowledged)
 
-    def go_back_to(self, copy, waiting):
+    def restore_snapshot(self, snapshot, waiting):
         """What was acknowledged before the copy must still be stored. Only what came after it may be lost."""
-        self._first, self._leased, self.deleted_runs, self._acknowledged = copy
+        self._first, self._leased, self.deleted_runs, self._acknowledged = snapshot
         self._outdated.update(waiting)
         self.check_all_again()
 
@@ -53,7 +53,7 @@ class Answers:
             case Report():
                 self._report(command, answer)
             case AwaitRun():
-                self._standing(command, answer)
+                self._awaited_state(command, answer)
 
         if command.request_id or isinstance(command, Report):
             self._acknowledged.append((command, answer))
@@ -133,7 +133,7 @@ class Answers:
             if result.token.run_id not in self.deleted_runs:
                 yield result.token, result.digest, each.verdict
 
-    def _standing(self, command, standing):
+    def _awaited_state(self, command, standing):
         """The run may have been rerun or deleted since the commit that the answer comes from."""
         run_id = command.watched_run
         if not standing.status.is_terminal:

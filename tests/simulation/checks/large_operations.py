@@ -29,7 +29,7 @@ class Pieces:
     def are_pending(self):
         return bool(self._unwritten)
 
-    def as_a_whole(self, written):
+    def rows_of_whole_operations(self, written):
         """The rows that a commit has written, or is bound to write."""
         rows = _without_bookkeeping(written)
         applied = {row[1] for row in written if row[0] in (_APPLIED, _FINISHED)} & self._unwritten.keys()
@@ -42,7 +42,7 @@ class Pieces:
         require(not touched & half_written, "a half-written run was changed:", *(touched & half_written))
         return rows + self._pending_rows(written)
 
-    def after_going_back(self, written):
+    def after_data_loss(self, written):
         self._unwritten, self._runs = {}, {}
         return _without_bookkeeping(written) + self._pending_rows(written)
 

@@ -22,14 +22,14 @@ class Limits:
         self._tally = tally
         self._follows_breakers = follows_breakers
         self._policies = {}
-        self._has_gone_back = False
+        self._has_lost_data = False
         # By policy and label value.
         self._starts = defaultdict(list)
         self._breakers = defaultdict(_Breaker)
 
     def enforce(self, policy):
         # A request that was lost by going back may yet arrive again, and replace this policy.
-        if self._has_gone_back:
+        if self._has_lost_data:
             return
 
         self._policies[policy.name] = policy
@@ -45,13 +45,13 @@ class Limits:
             list, {key: times for key, times in self._starts.items() if key[0] != name}
         )
 
-    def copy(self):
+    def snapshot(self):
         return dict(self._policies)
 
-    def go_back_to(self, copy):
+    def restore_snapshot(self, snapshot):
         """A policy stays enforced if it was when the copy was made, and nobody has changed it since."""
-        self._policies = {name: each for name, each in self._policies.items() if each is copy.get(name)}
-        self._has_gone_back, self._follows_breakers = True, False
+        self._policies = {name: each for name, each in self._policies.items() if each is snapshot.get(name)}
+        self._has_lost_data, self._follows_breakers = True, False
         self._starts.clear()
 
     def note_clock_jump(self):

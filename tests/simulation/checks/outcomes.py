@@ -28,7 +28,7 @@ class Outcomes:
             if (result := self._result_of(commit, key, attempt)) and result.HasField("success")
         }
         self._successes_are_whole(commit, successes)
-        self._notes_are_fenced(commit)
+        self._progress_and_spawns_are_fenced(commit)
 
     def _ends_are_final(self, commit):
         """What a rerun or a skip may undo is checked in reruns.py."""
@@ -98,7 +98,7 @@ class Outcomes:
         added = {(key[0], stage.name) for key, stage in _children(commit) if not stage.spawned}
         require(added == appended, "the appends are not those of the results:", sorted(added ^ appended))
 
-    def _notes_are_fenced(self, commit):
+    def _progress_and_spawns_are_fenced(self, commit):
         for (run_id, position, kind), text in commit.payloads.items():
             if kind == Payload.PROGRESS:
                 is_current = self._was_current(commit, run_id, position, json.loads(text))

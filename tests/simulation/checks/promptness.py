@@ -21,11 +21,11 @@ def check(world, clock):
         world.checks.busy_at = now
     elif "pieces" in world.features and world.faults.counts and world.database.has_claims(clock):
         # A fault can leave a run claimed until the claim runs out, and a clock that goes back puts that off.
-        world.faults.lasting(0)
+        world.faults.choose_duration(0)
 
     if now < world.checks.busy_at + _AFTER_OPERATION_SECONDS:
         return
-    if now < world.faults.felt_until + _SWEEP_SECONDS * world.database.shared + _SLACK_SECONDS:
+    if now < world.faults.last_ends_at + _SWEEP_SECONDS * world.database.shared + _SLACK_SECONDS:
         return
 
     waiting = [
@@ -53,7 +53,7 @@ def check(world, clock):
             if has_idle_worker and is_quiet and stage.queued_at is not None:
                 require(stage.limiter, "a stage is queued while a worker is idle:", run.id, stage.name)
 
-    if has_idle_worker and world.checks.limiters_hear_at_once:
+    if has_idle_worker and world.checks.limiters_update_at_once:
         _check_limiters(world)
     for schedule in stored.schedules.values():
         _check_schedule(world, schedule, clock)
@@ -81,7 +81,7 @@ def _check_schedule(world, schedule, clock):
 
 
 def _check_limiters(world):
-    quiet_since = max([world.faults.felt_until + _SWEEP_SECONDS, *world.checks.changed_at.values()])
+    quiet_since = max([world.faults.last_ends_at + _SWEEP_SECONDS, *world.checks.changed_at.values()])
     if world.timeline.now < quiet_since + _LONGEST_HOLD:
         return
 

@@ -67,7 +67,7 @@ def _check_rerun(former, before, taken_back, name):
             and all(each.status not in ("FAILED", "CANCELLED") for each in _ancestors(stage, before))
         )
     ]
-    due = _reach(roots, before)
+    due = _dependents_of(roots, before)
     require(taken_back <= due, "a rerun repeats too much:", former.id, name, sorted(taken_back - due))
     require(due <= taken_back, "a rerun leaves out stages:", former.id, name, sorted(due - taken_back))
 
@@ -78,15 +78,17 @@ def _check_skip(stored, run, before, taken_back, name):
     require(status == "SKIPPED", "an accepted skip is not stored:", run.id, name, status)
 
     doomed = [
-        stage for stage in map(before.get, _reach([named], before)) if stage.status == "UPSTREAM_FAILED"
+        stage
+        for stage in map(before.get, _dependents_of([named], before))
+        if stage.status == "UPSTREAM_FAILED"
     ]
-    extra = taken_back - _reach(doomed, before)
+    extra = taken_back - _dependents_of(doomed, before)
     require(not extra, "a skip repeats stages that it had not doomed:", run.id, name, sorted(extra))
 
 
 def _check_among_others(run, before, taken_back, names):
     roots = [stage for stage in before.values() if stage.name in names or stage.status != "COMPLETED"]
-    extra = taken_back - _reach(roots, before)
+    extra = taken_back - _dependents_of(roots, before)
     require(not extra, "a rerun or a skip repeats too much:", run.id, names, sorted(extra))
 
 
@@ -113,7 +115,7 @@ def _check_skipped(stored, commit, run_id, names):
             require(was_asked, "a stage was skipped unasked:", run_id, stage.name)
 
 
-def _reach(roots, stages):
+def _dependents_of(roots, stages):
     """The positions of the roots, of what they added, and of all that waits for any of those."""
     reached = {stage.position for stage in roots}
     while True:

@@ -10,7 +10,7 @@ from tests.simulation.checks.outcomes import Outcomes
 from tests.simulation.timeline import require
 
 # The views' queries cost more than a step does, so only some commits have their sentences read.
-_SENTENCES_EVERY = 8
+_WAITING_ON_EVERY = 8
 
 
 class Checks:
@@ -20,20 +20,20 @@ class Checks:
         # When a server last had a large operation.
         self.busy_at = -inf
         # Under these two faults a limiter hears of an outcome in a later commit, or by its audit after a crash.
-        self.limiters_hear_at_once = {"contended", "locked limiter"}.isdisjoint(world.faults.kinds)
-        self.limits = Limits(world.stored, world.tally, follows_breakers=self.limiters_hear_at_once)
+        self.limiters_update_at_once = {"contended", "locked limiter"}.isdisjoint(world.faults.kinds)
+        self.limits = Limits(world.stored, world.tally, follows_breakers=self.limiters_update_at_once)
         self.answers = Answers(world.timeline, world.stored, world.tally)
 
         self._world = world
         self._outcomes = Outcomes(world.stored)
         # Of the server whose step is under way. For a large operation, `clock` is the time as of which it is decided.
-        self.clock, self._step_clock, self._is_first_step = 0.0, 0.0, False
+        self.clock, self._transaction_clock, self._is_first_transaction = 0.0, 0.0, False
         # Every command that has reached a server, by its request id.
         self._commands = {}
         self._discarded_signals = Counter()
 
-    def before_step(self, commands, clock, *, is_first):
-        self.clock, self._step_clock, self._is_first_step = clock, clock, is_first
+    def before_transaction(self, commands, clock, *, is_first):
+        self.clock, self._transaction_clock, self._is_first_transaction = clock, clock, is_first
         promptness.check(self._world, clock)
         for command in commands:
             self._outcomes.note_command(command)
@@ -45,7 +45,7 @@ class Checks:
         They take `written` for the rows of whole operations, each with the receipt of its request.
         """
         world, stored, tally, clock = self._world, self._world.stored, self._world.tally, self.clock
-        commit = stored.take_in(written)
+        commit = stored.apply_commit(written)
         for (run_id, _), stage in sorted(commit.stages.items()):
             world.timeline.note(
                 "stage", run_id, stage.name, stage.status.value, stage.attempt_count, stage.limiter
@@ -62,8 +62,8 @@ class Checks:
         approvals.check_accepted(stored, applied)
         polls.check(stored, commit, clock, tally)
         controls.check(commit, applied, tally)
-        ticks.check(stored, commit, applied, clock, tally, after_downtime=self._is_first_step)
-        promptness.check_leases(commit, max(clock, self._step_clock), world.lease_seconds)
+        ticks.check(stored, commit, applied, clock, tally, after_downtime=self._is_first_transaction)
+        promptness.check_leases(commit, max(clock, self._transaction_clock), world.lease_seconds)
         self.limits.check(commit, clock, clocks_agree=len({each.offset for each in world.servers}) == 1)
         self.answers.note_commit(commit)
 
@@ -73,31 +73,31 @@ class Checks:
             self.changed_at[run.id] = world.timeline.now
             self._discarded_signals[run.id] += waits.count_reruns_of_waits(stored, run, applied[run.id])
             waits.check(stored, run, self._discarded_signals[run.id])
-            if tally["commits that changed a run"] % _SENTENCES_EVERY == 0 and not world.pieces.are_pending:
-                waits.check_sentences(stored, run, world.database.connection, clock)
+            if tally["commits that changed a run"] % _WAITING_ON_EVERY == 0 and not world.pieces.are_pending:
+                waits.check_waiting_on(stored, run, world.database.connection, clock)
         world.database.connection.rollback()
 
-    def copy(self):
+    def snapshot(self):
         """What the checks need if the database goes back to its present state."""
-        return self.answers.copy(), self.limits.copy()
+        return self.answers.snapshot(), self.limits.snapshot()
 
-    def after_going_back(self, written, copy):
+    def after_data_loss(self, written, snapshot):
         """From here on, the checks treat what came after the copy as if it had never happened."""
         world = self._world
         former = {run.id: run.version for run in world.stored.runs.values()}
         world.stored.clear()
-        world.stored.take_in(written)
+        world.stored.apply_commit(written)
 
         self.changed_at = dict.fromkeys(
             [*former, *world.stored.runs, *world.stored.schedules], world.timeline.now
         )
-        answers, limits = copy
-        self.limits.go_back_to(limits)
-        self.answers.go_back_to(answers, [command for each in world.servers for command in each.calls])
+        answers, limits = snapshot
+        self.limits.restore_snapshot(limits)
+        self.answers.restore_snapshot(answers, [command for each in world.servers for command in each.calls])
 
         for run_id, version in former.items():
             run = world.stored.runs.get(run_id)
-            world.tally["runs lost by going back"] += run is None
+            world.tally["runs lost with the data"] += run is None
             world.tally["runs set back"] += run is not None and run.version < version
 
     def at_end(self):

@@ -54,7 +54,7 @@ class Stored:
         # The status and the result of each version in which a run had ended, by run and version.
         self.ends = {}
 
-    def take_in(self, written):
+    def apply_commit(self, written):
         commit = Commit()
         for table, *row in written:
             self._read(commit, table, row)

@@ -10,7 +10,7 @@ from perdure_server.views.waiting.waiting_on import WaitExplainer
 from tests.simulation.timeline import require
 from tests.simulation.workload import APP, HANDLERS
 
-_ROSTER = LocalWorkers("", [LiveWorker("worker", [*HANDLERS, "interpret"], 0)])
+_WORKER_REGISTRY = LocalWorkers("", [LiveWorker("worker", [*HANDLERS, "interpret"], 0)])
 _HANDLER = re.compile(r"\(handler '.+?'\)")
 _PHRASES = {
     "PENDING": "waiting for",
@@ -36,11 +36,11 @@ def check(stored, run, discarded_signals):
     )
 
     for stage in unended:
-        is_sound = _has_a_reason(run, stage, stages, signals)
+        is_sound = _waits_for_something(run, stage, stages, signals)
         require(is_sound, "a stage waits for nothing:", run.id, stage.name, stage.status)
         if stage.status != "PENDING":
-            is_due = _has_its_turn(stage, stages)
-            require(is_due, "a stage began before its turn:", run.id, stage.name)
+            is_due = _dependencies_have_ended(stage, stages)
+            require(is_due, "a stage began before its dependencies ended:", run.id, stage.name)
 
     taken = sorted(stage.signal_number for stage in stages.values() if stage.signal_number is not None)
     read = sorted(number for number, is_unread in signals.items() if not is_unread)
@@ -54,11 +54,11 @@ def count_reruns_of_waits(stored, run, commands):
     return sum(isinstance(each, Rerun) and each.request.stage in names for each in commands)
 
 
-def check_sentences(stored, run, connection, now):
+def check_waiting_on(stored, run, connection, now):
     stages = stored.present_stages(run.id)
     by_name = {stage.name: stage for stage in stages.values()}
     unended = [stage for stage in stages.values() if not stage.status.is_terminal]
-    waits = WaitExplainer(ViewReader(connection, APP, now, _ROSTER), run, unended, Masker([]))
+    waits = WaitExplainer(ViewReader(connection, APP, now, _WORKER_REGISTRY), run, unended, Masker([]))
 
     for stage in unended:
         sentence = waits.of(stage)
@@ -69,10 +69,10 @@ def check_sentences(stored, run, connection, now):
         require(is_true, "waiting_on is untrue:", run.id, stage.name, stage.status, sentence)
 
 
-def _has_a_reason(run, stage, stages, signals):
+def _waits_for_something(run, stage, stages, signals):
     match stage.status:
         case "PENDING":
-            return not _has_its_turn(stage, stages)
+            return not _dependencies_have_ended(stage, stages)
         case "READY":
             line = [each for each in stages.values() if each.run_queue_key == stage.run_queue_key]
             return run.paused != any(each.queued_at is not None for each in line)
@@ -91,7 +91,7 @@ def _has_a_reason(run, stage, stages, signals):
             return False
 
 
-def _has_its_turn(stage, stages):
+def _dependencies_have_ended(stage, stages):
     # A handler can append stages and then await approval, and those stages wait with it.
     if stage.parent is not None and not stage.spawned and not stages[stage.parent].status.is_terminal:
         return False

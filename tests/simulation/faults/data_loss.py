@@ -1,6 +1,6 @@
 """Sets the database to an earlier committed state, while the workers go on with their tasks and cached workflows."""
 
-from tests.simulation.faults.injector import STORM_SECONDS
+from tests.simulation.faults.injector import FAULT_PERIOD_SECONDS
 
 # A server that has nothing to do learns of a failover at its next sweep, and then pauses briefly.
 _UNNOTICED_SECONDS = 6
@@ -18,30 +18,30 @@ def plan(world):
     time = random.uniform(0, 1.5)
     for _ in range(random.choice([1, 1, 2])):
         time, behind = time + random.uniform(0.2, 2), random.choice([0.1, 0.5, 1, 2, 4])
-        if time + behind < STORM_SECONDS:
-            world.timeline.after(time, _copy, world, behind, random.choice(ways))
+        if time + behind < FAULT_PERIOD_SECONDS:
+            world.timeline.after(time, _take_snapshot, world, behind, random.choice(ways))
         time += behind
 
 
-def _copy(world, behind, way):
+def _take_snapshot(world, behind, way):
     world.timeline.note("the database is copied")
-    world.timeline.after(behind, way, world, world.database.copy(), world.checks.copy())
+    world.timeline.after(behind, way, world, world.database.snapshot(), world.checks.snapshot())
 
 
-def _restore(world, *copies):
+def _restore(world, *snapshots):
     world.faults.count("restore")
     for server in world.servers:
         server.crash()
-    _go_back(world, *copies)
+    _lose_data(world, *snapshots)
 
 
-def _fail_over(world, *copies):
+def _fail_over(world, *snapshots):
     world.faults.count("failover")
-    world.faults.lasting(_UNNOTICED_SECONDS)
+    world.faults.choose_duration(_UNNOTICED_SECONDS)
     # Behind a pooler, a server may get a new connection and see no error.
     world.database.fail_over([server.name for server in world.servers if world.random.random() < 0.7])
-    _go_back(world, *copies)
+    _lose_data(world, *snapshots)
 
 
-def _go_back(world, rows, checks):
-    world.checks.after_going_back(world.pieces.after_going_back(list(world.database.set_to(rows))), checks)
+def _lose_data(world, rows, checks):
+    world.checks.after_data_loss(world.pieces.after_data_loss(list(world.database.set_to(rows))), checks)

@@ -37,7 +37,7 @@ class FaultyDatabase:
 
     def __init__(self, timeline, faults, on_commit, *, shared):
         self.shared = shared
-        self.connection, self._written = _scratch()
+        self.connection, self._written = _shared_database()
         self._timeline = timeline
         self._faults = faults
         self._on_commit = on_commit
@@ -60,15 +60,15 @@ class FaultyDatabase:
             self._cut_off.remove(self.caller)
             raise Unavailable("the connection broke")
 
-        strikes = self._faults.strikes
+        occurs = self._faults.occurs
         self._written.clear()
         try:
             yield self.connection
-            if strikes("contended"):
+            if occurs("contended"):
                 raise Contended
-            if strikes("failed commit"):
+            if occurs("failed commit"):
                 raise Unavailable("the commit failed")
-            if strikes("crash before commit"):
+            if occurs("crash before commit"):
                 raise Crash
         except BaseException:
             self.connection.rollback()
@@ -77,9 +77,9 @@ class FaultyDatabase:
         self.connection.commit()
         self._on_commit(self._written)
 
-        if strikes("ambiguous commit"):
+        if occurs("ambiguous commit"):
             raise Unavailable("the connection broke during the commit")
-        if strikes("crash after commit"):
+        if occurs("crash after commit"):
             raise Crash
 
     @contextmanager
@@ -96,20 +96,20 @@ class FaultyDatabase:
             action(connection)
         return list(self._written)
 
-    def copy(self):
+    def snapshot(self):
         return {
             table: bulk.execute(self.connection, f"SELECT * FROM {table.name}", fetch=True)
             for table in tables.metadata.tables.values()
         }
 
-    def set_to(self, copy):
+    def set_to(self, snapshot):
         """Return the rows, listed as those of a commit are."""
         self.connection.rollback()
         for table in tables.metadata.tables:
             bulk.execute(self.connection, f"DELETE FROM {table}")
 
         self._written.clear()
-        bulk.write(self.connection, *(bulk.insert(table, rows) for table, rows in copy.items()))
+        bulk.write(self.connection, *(bulk.insert(table, rows) for table, rows in snapshot.items()))
         self.connection.commit()
         return self._written
 
@@ -153,7 +153,7 @@ class FaultyDatabase:
 
 
 @cache
-def _scratch():
+def _shared_database():
     """One for all seeds, since making the tables costs as much as a seed does.
 
     Triggers list the rows that a transaction writes, so that the checks go by those and not by the engine's word.

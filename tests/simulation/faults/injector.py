@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-STORM_SECONDS = 8
+FAULT_PERIOD_SECONDS = 8
 
 # The chance of each, whenever there is an occasion for it.
 CHANCES = {
@@ -16,12 +16,12 @@ CHANCES = {
     "late request": 0.06,
     "lost reply": 0.06,
     "late reply": 0.06,
-    "lost news": 0.25,
-    "repeated news": 0.1,
-    "late news": 0.15,
+    "lost notification": 0.25,
+    "repeated notification": 0.1,
+    "late notification": 0.15,
 }
 # These come at times of their own.
-BLOWS = [
+TIMED_FAULTS = [
     "server crash",
     "worker crash",
     "worker stall",
@@ -30,9 +30,16 @@ BLOWS = [
     "locked run",
     "locked limiter",
 ]
-KINDS = [*CHANCES, *BLOWS]
+KINDS = [*CHANCES, *TIMED_FAULTS]
 
-_NEED_NEIGHBOURS = ("contended", "lost news", "repeated news", "late news", "locked run", "locked limiter")
+_NEED_SEVERAL_SERVERS = (
+    "contended",
+    "lost notification",
+    "repeated notification",
+    "late notification",
+    "locked run",
+    "locked limiter",
+)
 
 
 class Faults:
@@ -40,18 +47,18 @@ class Faults:
 
     def __init__(self, timeline, random, *, shared):
         share = random.choice([0.1, 0.4, 0.6, 1])
-        possible = [kind for kind in KINDS if shared or kind not in _NEED_NEIGHBOURS]
+        possible = [kind for kind in KINDS if shared or kind not in _NEED_SEVERAL_SERVERS]
         self.kinds = [kind for kind in possible if random.random() < share]
         self.counts = Counter()
         # When the last fault so far is over.
-        self.felt_until = 0.0
+        self.last_ends_at = 0.0
 
         self._timeline = timeline
         self._random = random
         self._chances = {kind: CHANCES[kind] for kind in self.kinds if kind in CHANCES}
 
-    def strikes(self, kind):
-        if self._timeline.now > STORM_SECONDS or kind not in self._chances:
+    def occurs(self, kind):
+        if self._timeline.now > FAULT_PERIOD_SECONDS or kind not in self._chances:
             return False
         if self._random.random() >= self._chances[kind]:
             return False
@@ -62,10 +69,10 @@ class Faults:
     def count(self, kind):
         self.counts[kind] += 1
         self._timeline.note("fault", kind)
-        self.lasting(0)
+        self.choose_duration(0)
 
-    def lasting(self, least, most=None):
+    def choose_duration(self, least, most=None):
         """Choose how long a fault lasts."""
         seconds = least if most is None else self._random.uniform(least, most)
-        self.felt_until = max(self.felt_until, self._timeline.now + seconds)
+        self.last_ends_at = max(self.last_ends_at, self._timeline.now + seconds)
         return seconds

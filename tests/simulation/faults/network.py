@@ -5,7 +5,7 @@ from functools import partial
 from perdure._shared.errors import Unavailable
 
 _LATENCY = (0.001, 0.02)
-_PATIENCE = (0.2, 1)
+_RETRY_DELAY = (0.2, 1)
 
 
 class Call:
@@ -27,19 +27,19 @@ class Call:
             return
 
         faults, after = self._world.faults, self._world.timeline.after
-        if faults.strikes("repeated request"):
-            after(faults.lasting(0, 0.05) * self._world.random.choice([1, 40]), self._arrive, False)
+        if faults.occurs("repeated request"):
+            after(faults.choose_duration(0, 0.05) * self._world.random.choice([1, 40]), self._arrive, False)
 
-        if faults.strikes("lost request"):
+        if faults.occurs("lost request"):
             self._send_again()
-        elif faults.strikes("late request"):
-            after(faults.lasting(1, 6), self._arrive, False)
+        elif faults.occurs("late request"):
+            after(faults.choose_duration(1, 6), self._arrive, False)
             self._send_again()
         else:
             after(self._world.random.uniform(*_LATENCY), self._arrive, True)
 
     def _send_again(self):
-        self._world.timeline.after(self._world.random.uniform(*_PATIENCE), self.send)
+        self._world.timeline.after(self._world.random.uniform(*_RETRY_DELAY), self.send)
 
     def _arrive(self, is_awaited):
         server, command = self._world.random.choice(self._world.servers), self._make()
@@ -49,10 +49,10 @@ class Call:
 
     def _reply(self, answer):
         faults, after = self._world.faults, self._world.timeline.after
-        if isinstance(answer, Unavailable) or faults.strikes("lost reply"):
+        if isinstance(answer, Unavailable) or faults.occurs("lost reply"):
             self._send_again()
-        elif faults.strikes("late reply"):
-            after(faults.lasting(0.5, 5), self._on_answer, answer)
+        elif faults.occurs("late reply"):
+            after(faults.choose_duration(0.5, 5), self._on_answer, answer)
         else:
             after(self._world.random.uniform(*_LATENCY), self._on_answer, answer)
 

@@ -1,31 +1,33 @@
 """The faults that come at times of their own."""
 
 from perdure_server.store import tables
-from tests.simulation.faults.injector import BLOWS, STORM_SECONDS
+from tests.simulation.faults.injector import FAULT_PERIOD_SECONDS, TIMED_FAULTS
 
 
 def plan(world):
     for kind in world.faults.kinds:
-        for _ in range(world.random.randint(1, 2) if kind in BLOWS else 0):
-            world.timeline.after(world.random.uniform(0.5, STORM_SECONDS - 2), _deal, world, kind)
+        for _ in range(world.random.randint(1, 2) if kind in TIMED_FAULTS else 0):
+            world.timeline.after(world.random.uniform(0.5, FAULT_PERIOD_SECONDS - 2), _inject, world, kind)
 
 
-def _deal(world, kind):
+def _inject(world, kind):
     random, faults = world.random, world.faults
     match kind:
         case "server crash":
             random.choice(world.servers).crash()
         case "worker crash":
-            world.replace(_busiest(world), faults.lasting(0.1, 2))
+            world.replace(_busiest(world), faults.choose_duration(0.1, 2))
         case "worker stall":
-            _busiest(world).stalled_until = world.timeline.now + faults.lasting(1, 2 * world.lease_seconds)
+            _busiest(world).stalled_until = world.timeline.now + faults.choose_duration(
+                1, 2 * world.lease_seconds
+            )
         case "clock forward" | "clock back":
             forward = [0.5, 3, 10, world.schedule_owner.longest_clock_jump]
             seconds = -random.uniform(0.2, 8) if kind == "clock back" else random.choice(forward)
-            faults.lasting(max(-seconds, 0))
+            faults.choose_duration(max(-seconds, 0))
             # Each server sets its clock by the database's in its own time.
             for server in world.servers:
-                world.timeline.after(faults.lasting(0, 0.5), server.move_clock, seconds)
+                world.timeline.after(faults.choose_duration(0, 0.5), server.move_clock, seconds)
         case "locked run":
             _lock(world, tables.runs, [(run.id,) for run in world.stored.open_runs()])
         case "locked limiter":
@@ -42,4 +44,4 @@ def _busiest(world):
 
 def _lock(world, table, keys):
     if keys:
-        world.database.lock(table, world.random.choice(keys), world.faults.lasting(0.1, 1))
+        world.database.lock(table, world.random.choice(keys), world.faults.choose_duration(0.1, 1))

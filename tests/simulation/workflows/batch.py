@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from itertools import zip_longest
 
-from tests.simulation.timeline import Broken, require
+from tests.simulation.timeline import InvariantViolation, require
 from tests.simulation.workflows.world import World
 
 # The uninterrupted run takes nearly as long as the interrupted one, so only some seeds have one.
@@ -22,7 +22,7 @@ class Batch:
             world.play()
             if seed % _COMPARED_EVERY == 0:
                 _compare(world, World(seed, is_interrupted=False))
-        except (Broken, Exception) as error:
+        except (InvariantViolation, Exception) as error:
             self.failed.append(seed)
             raise AssertionError(
                 f"seed {seed}: {error}\nReplay it with: tools/simulate --workflows --first {seed} --count 1 --trace"

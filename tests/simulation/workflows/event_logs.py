@@ -7,11 +7,15 @@ from dataclasses import dataclass, field
 
 from tests.simulation.timeline import require
 
-_NEVER_TOLD = ("gets the output of another step", "is cut off in its clean-up", "is cut off under a shield")
+_FORBIDDEN_EVENTS = (
+    "gets the output of another step",
+    "is cut off in its clean-up",
+    "is cut off under a shield",
+)
 
 
 @dataclass
-class Story:
+class EventLog:
     """Of one history of one workflow. Each event is the number of an entry, a verb, and the verb's details."""
 
     # The positions of its stage and of the workflows above, each with how often it had continued as new.
@@ -21,7 +25,7 @@ class Story:
     checked: int = 0
     was_stopped: bool = False
 
-    def told(self, verb):
+    def details_of(self, verb):
         return [event[2:] for event in self.events if event[1] == verb]
 
     @property
@@ -36,7 +40,7 @@ class Story:
         return bool(labels)
 
 
-class Stories:
+class EventLogs:
     def __init__(self, provider, tally):
         # By number, which is also the payload: each accepted signal's name, and whether its payload fits.
         self.signals = {}
@@ -54,34 +58,42 @@ class Stories:
         while stage is not None:
             lineage.append((stage.position, stage.continuations))
             stage = run.parent_of(stage)
-        return self._present.setdefault(task.turn.execution.partition(".")[0], Story(lineage))
+        return self._present.setdefault(task.turn.execution.partition(".")[0], EventLog(lineage))
 
     def review(self, run):
         """The run has changed."""
-        for seed, story in list(self._present.items()):
-            stage = run.stages.get(story.lineage[0][0])
+        for seed, event_log in list(self._present.items()):
+            stage = run.stages.get(event_log.lineage[0][0])
             if stage is not None and stage.workflow is not None and stage.workflow.seed == seed:
-                story.was_stopped |= stage.stop_reason is not None
-                self._take_back(story, stage.workflow.consumed)
-                self._check_new_events(story)
-            elif any(at in run.stages and run.stages[at].continuations > then for at, then in story.lineage):
-                self._check_new_events(story)
-                self._provider.note_deleted(story.path or " ")
+                event_log.was_stopped |= stage.stop_reason is not None
+                self._take_back(event_log, stage.workflow.consumed)
+                self._check_new_events(event_log)
+            elif any(
+                at in run.stages and run.stages[at].continuations > then for at, then in event_log.lineage
+            ):
+                self._check_new_events(event_log)
+                self._provider.note_deleted(event_log.path or " ")
                 self._past.append(self._present.pop(seed))
             else:
-                self._check_new_events(story)
+                self._check_new_events(event_log)
                 self._discard(self._present.pop(seed))
 
     def has_been_cancelled(self):
-        return any(story.told("is cancelled") or story.told("main is cancelled") for story in self._all())
+        return any(
+            event_log.details_of("is cancelled") or event_log.details_of("main is cancelled")
+            for event_log in self._all()
+        )
 
     def check_signals(self, unread, *, was_forced):
         """The run has ended. `unread` has the reason, if any, for each signal that the run lists."""
         reads = self._reads()
-        seen = {number for story in self._all() for (number,) in story.told("sees")}
+        seen = {number for event_log in self._all() for (number,) in event_log.details_of("sees")}
         # Only the code knows of a signal in a task that it has not looked at, and force does not run the code.
         left_behind = {
-            name for story in self._all() for (names,) in story.told("leaves waits behind") for name in names
+            name
+            for event_log in self._all()
+            for (names,) in event_log.details_of("leaves waits behind")
+            for name in names
         }
         for number, (name, fits) in self.signals.items():
             if was_forced and name in left_behind and number not in (*reads, *unread, *seen):
@@ -103,56 +115,62 @@ class Stories:
         return [*self._past, *self._present.values()]
 
     def _reads(self):
-        return [number for story in self._all() for number, _ in story.told("reads")]
+        return [number for event_log in self._all() for number, _ in event_log.details_of("reads")]
 
-    def _take_back(self, story, consumed):
-        if story.events and story.events[-1][0] > consumed:
-            story.events = [event for event in story.events if event[0] <= consumed]
-        if story.checked > len(story.events):
-            story.checked = len(story.events)
+    def _take_back(self, event_log, consumed):
+        if event_log.events and event_log.events[-1][0] > consumed:
+            event_log.events = [event for event in event_log.events if event[0] <= consumed]
+        if event_log.checked > len(event_log.events):
+            event_log.checked = len(event_log.events)
             self._tally["histories taken back"] += 1
-            self._provider.note_taken_back(story.path)
+            self._provider.note_taken_back(event_log.path)
 
-    def _discard(self, story):
-        if story.path is None:
+    def _discard(self, event_log):
+        if event_log.path is None:
             return
 
-        self._provider.note_taken_back(story.path)
-        was_named = any(position in self.rerun_positions for position, _ in story.lineage)
-        if was_named or story.has_compensated:
+        self._provider.note_taken_back(event_log.path)
+        was_named = any(position in self.rerun_positions for position, _ in event_log.lineage)
+        if was_named or event_log.has_compensated:
             self._tally["workflows started afresh"] += 1
             # A child starts again from its first input, so its earlier continuations are repeated too.
-            self._provider.allow_repeats(story.path.rpartition("@")[0] + "@")
+            self._provider.allow_repeats(event_log.path.rpartition("@")[0] + "@")
 
-    def _check_new_events(self, story):
-        new, story.checked = story.events[story.checked :], len(story.events)
+    def _check_new_events(self, event_log):
+        new, event_log.checked = event_log.events[event_log.checked :], len(event_log.events)
         for _, verb, *details in new:
-            require(verb not in _NEVER_TOLD, f"the code {verb}:", story.path, *details)
+            require(verb not in _FORBIDDEN_EVENTS, f"the code {verb}:", event_log.path, *details)
             match verb:
                 case "begins":
-                    (story.path,) = details
+                    (event_log.path,) = details
                 case "releases":
                     self._provider.expect_release(*details)
                 case "keeps":
                     self._provider.keep(*details)
                 case "closes":
-                    self._check_cart(story, *details)
+                    self._check_cart(event_log, *details)
                 case "continues":
-                    where = "the top workflow" if len(story.lineage) == 1 else "a child"
+                    where = "the top workflow" if len(event_log.lineage) == 1 else "a child"
                     self._tally[f"continuations of {where} from {details[0]}"] += 1
                 case "main is cancelled":
-                    require(len(story.told(verb)) == 1, "the code is cancelled twice:", story.path)
+                    require(
+                        len(event_log.details_of(verb)) == 1, "the code is cancelled twice:", event_log.path
+                    )
 
-    def _check_cart(self, story, label, last):
+    def _check_cart(self, event_log, label, last):
         """No other code waits for a cart's signals, so it has read all that came before it closed, in order."""
-        mine = [number for number, reader in story.told("reads") if reader == label]
-        require(mine == sorted(mine), "signals are read out of order:", story.path, mine)
+        mine = [number for number, reader in event_log.details_of("reads") if reader == label]
+        require(mine == sorted(mine), "signals are read out of order:", event_log.path, mine)
 
         names, reads = (f"add{label}", f"remove{label}"), self._reads()
         due = [number for number, (name, fits) in self.signals.items() if fits and name in names]
         missed = [number for number in due if number <= last and number not in reads]
         # A stop cancels the waits at once, though it lets a step of clean-up finish.
         require(
-            story.was_stopped or not missed, "a later event overtakes signals:", story.path, label, missed
+            event_log.was_stopped or not missed,
+            "a later event overtakes signals:",
+            event_log.path,
+            label,
+            missed,
         )
         self._tally["carts closed with several signals"] += len(mine) > 2

@@ -24,14 +24,14 @@ def retry_of(node):
     return Retry(max_retries=retries, interval=2, jitter=False) if retries else None
 
 
-def tell(*event):
+def log_event(*event):
     workflow.log.info(json.dumps([asyncio.get_running_loop().execution.entries, *event]))
 
 
 @app.workflow
 async def interpret(place: list) -> str:
-    parent, label, generation = place
-    return await Interpreter(parent, deployed[label], generation).main()
+    parent, label, continuation_count = place
+    return await Interpreter(parent, deployed[label], continuation_count).main()
 
 
 @app.workflow
@@ -40,26 +40,26 @@ async def relay(name: str) -> int:
 
 
 class Interpreter:
-    def __init__(self, parent, root, generation):
-        self._parent, self._root, self._generation = parent, root, generation
-        self._path = f"{parent}{root.label}@{generation}/"
+    def __init__(self, parent, root, continuation_count):
+        self._parent, self._root, self._continuation_count = parent, root, continuation_count
+        self._path = f"{parent}{root.label}@{continuation_count}/"
         self._main_task = asyncio.current_task()
         self._tasks = []
         self._is_continuing = False
 
     async def main(self):
-        tell("begins", self._path)
+        log_event("begins", self._path)
         if not self._root.options["holds_throughout"]:
             return await self._body()
 
         resource = f"{self._parent}{self._root.label}@0/throughout"
         try:
-            if self._generation == 0:
+            if self._continuation_count == 0:
                 await self._call(f"{resource} acquire")
             return await self._body()
         finally:
             if self._is_continuing:
-                tell("hands on", resource)
+                log_event("hands on", resource)
             else:
                 await self._release(
                     self._root, resource, was_acquired=False, intent=f"{self._path}throughout"
@@ -71,7 +71,7 @@ class Interpreter:
         except asyncio.CancelledError:
             if not self._root.options["outlasts_cancel"]:
                 raise
-            tell("compensates", self._root.label)
+            log_event("compensates", self._root.label)
         else:
             if self._root.options["continues"] == "at_the_end":
                 await self.continue_as_new(self._root)
@@ -85,10 +85,10 @@ class Interpreter:
             await getattr(self, node.kind)(node)
         except asyncio.CancelledError:
             is_in_main = not node.parts and not node.is_exposed and asyncio.current_task() is self._main_task
-            tell("main is cancelled" if is_in_main else "is cancelled", node.label)
+            log_event("main is cancelled" if is_in_main else "is cancelled", node.label)
             raise
         except Exception as error:
-            tell("raises", node.label, type(error).__name__)
+            log_event("raises", node.label, type(error).__name__)
             raise
 
     # Leaves.
@@ -103,9 +103,9 @@ class Interpreter:
     async def signal(self, node):
         number = await workflow.wait_for_signal(node.options["name"], int, timeout=node.options["timeout"])
         if node.options["into_step"]:
-            tell("sees", number)
+            log_event("sees", number)
             await self.effect(node)
-            tell("reads", number, node.label)
+            log_event("reads", number, node.label)
         else:
             self._read(node, number)
 
@@ -121,7 +121,7 @@ class Interpreter:
         try:
             done, pending = await asyncio.wait([*waits, rival], return_when=asyncio.FIRST_COMPLETED)
         except asyncio.CancelledError:
-            tell("leaves waits behind", [name for _, name in node.options["waits"]])
+            log_event("leaves waits behind", [name for _, name in node.options["waits"]])
             raise
         for task in pending:
             task.cancel()
@@ -145,7 +145,7 @@ class Interpreter:
             else:
                 last = await self.effect(node)
             if not any(listener.done() for listener in listeners):
-                tell("closes", node.label, last)
+                log_event("closes", node.label, last)
         finally:
             for listener in listeners:
                 listener.cancel()
@@ -163,10 +163,10 @@ class Interpreter:
         raise RuntimeError(f"a bug in node {node.label}")
 
     async def continue_as_new(self, node):
-        if self._generation < self._root.options["times"]:
+        if self._continuation_count < self._root.options["times"]:
             self._is_continuing = True
-            tell("continues", "main" if asyncio.current_task() is self._main_task else "a task")
-            workflow.continue_as_new([self._parent, self._root.label, self._generation + 1])
+            log_event("continues", "main" if asyncio.current_task() is self._main_task else "a task")
+            workflow.continue_as_new([self._parent, self._root.label, self._continuation_count + 1])
 
     # Branches.
 
@@ -227,7 +227,7 @@ class Interpreter:
         except BaseException:
             await self._release(node, resource, was_acquired)
             raise
-        tell("keeps", resource)
+        log_event("keeps", resource)
 
     async def cleanup(self, node):
         try:
@@ -242,7 +242,7 @@ class Interpreter:
         except Exception:
             with self._cleaning_up(node, node.parts[1]):
                 await self.run(node.parts[1])
-            tell("recovers", node.label, max(each.label for each in node.walk()))
+            log_event("recovers", node.label, max(each.label for each in node.walk()))
 
     async def shield(self, node):
         async def shielded():
@@ -250,7 +250,7 @@ class Interpreter:
                 await self.sequence(node)
             except asyncio.CancelledError:
                 if not node.waits_for_outside:
-                    tell("is cut off under a shield", node.label)
+                    log_event("is cut off under a shield", node.label)
                 raise
 
         await asyncio.shield(shielded())
@@ -259,7 +259,7 @@ class Interpreter:
         options = interpret.options(retry=retry_of(node), timeout=node.options["timeout"])
         path = await options([self._path, node.label, 0])
         if not path.startswith(f"{self._path}{node.label}@"):
-            tell("gets the output of another step", node.label, path)
+            log_event("gets the output of another step", node.label, path)
 
     # What the nodes share.
 
@@ -272,12 +272,12 @@ class Interpreter:
 
     def _checked(self, intent, output):
         if output[0] != intent:
-            tell("gets the output of another step", intent, output)
+            log_event("gets the output of another step", intent, output)
         return output[1]
 
     async def _release(self, node, resource, was_acquired, intent=None):
         intent = f"{intent or resource} release"
-        tell("releases", intent, resource, was_acquired)
+        log_event("releases", intent, resource, was_acquired)
         step = workflow.call("provide", intent, retry=_UNTIL_IT_WORKS)
         if node.options.get("shielded"):
             self._note_compensation(node)
@@ -288,11 +288,11 @@ class Interpreter:
 
     def _read(self, node, number):
         workflow.values["reads"] = workflow.values.get("reads", 0) + 1
-        tell("reads", number, node.label)
+        log_event("reads", number, node.label)
 
     def _note_compensation(self, node):
         if sys.exception() is not None:
-            tell("compensates", node.label)
+            log_event("compensates", node.label)
 
     @contextmanager
     def _cleaning_up(self, node, block=None):
@@ -302,5 +302,5 @@ class Interpreter:
             yield
         except asyncio.CancelledError:
             if not (block and block.waits_for_outside) and (node is self._root or not node.is_exposed):
-                tell("is cut off in its clean-up", node.label)
+                log_event("is cut off in its clean-up", node.label)
             raise

@@ -18,32 +18,32 @@ def name_of(stage):
 class Operator:
     def __init__(self, world):
         self._world = world
-        self._script = script = world.script
+        self._event_random = event_random = world.event_random
         self._names = programs.signal_names(world.program)
-        self._signal_rate = script.choice([0.1, 0.3, 0.5]) if self._names else 0
-        self._signals_left = script.choice([4, 8, 12])
-        self._control_rate = script.choice([0.01, 0.05, 0.15])
-        self._meeting_rate = script.choice([0.05, 0.3])
-        self._controls_left = script.choice([0, 1, 1, 2, 4])
-        self._reruns_left = script.choice([0, 1, 2])
-        self._may_cancel_continuation = script.random() < 0.3
+        self._signal_rate = event_random.choice([0.1, 0.3, 0.5]) if self._names else 0
+        self._signals_left = event_random.choice([4, 8, 12])
+        self._control_rate = event_random.choice([0.01, 0.05, 0.15])
+        self._brief_state_rate = event_random.choice([0.05, 0.3])
+        self._controls_left = event_random.choice([0, 1, 1, 2, 4])
+        self._reruns_left = event_random.choice([0, 1, 2])
+        self._may_cancel_continuation = event_random.random() < 0.3
         self._has_cancelled = self.has_forced = False
 
     def acts(self):
         """Perhaps do something to the open run. Return whether it did."""
-        script = self._script
-        if self._may_cancel_continuation and "a continuation" in self._meetings():
+        event_random = self._event_random
+        if self._may_cancel_continuation and "a continuation" in self._brief_states():
             self._may_cancel_continuation = False
             self._cancel()
-        elif self._signals_left and script.random() < self._signal_rate:
+        elif self._signals_left and event_random.random() < self._signal_rate:
             self._signals_left -= 1
-            self._signal(script.choice(self._names), fits=script.random() < 0.9)
-        elif self._controls_left and script.random() < (
-            self._meeting_rate if self._meetings() else self._control_rate
+            self._signal(event_random.choice(self._names), fits=event_random.random() < 0.9)
+        elif self._controls_left and event_random.random() < (
+            self._brief_state_rate if self._brief_states() else self._control_rate
         ):
             self._controls_left -= 1
-            script.choices([self._cancel, self._pause, self._skip, self._rerun], [4, 2, 1, 4])[0]()
-        elif self._world.run.paused and script.random() < 0.2:
+            event_random.choices([self._cancel, self._pause, self._skip, self._rerun], [4, 2, 1, 4])[0]()
+        elif self._world.run.paused and event_random.random() < 0.2:
             self._resume()
         else:
             return False
@@ -53,7 +53,7 @@ class Operator:
         """Perhaps rerun the run that has ended. Return whether it is open again."""
         while self._reruns_left and self._world.run.status.is_terminal:
             self._reruns_left -= 1
-            if self._world.run.status != "COMPLETED" or self._script.random() < 0.3:
+            if self._world.run.status != "COMPLETED" or self._event_random.random() < 0.3:
                 self._rerun()
         return not self._world.run.status.is_terminal
 
@@ -71,16 +71,17 @@ class Operator:
             *(f"{each.name}={each.status}" for each in world.run.stages.values()),
         )
         require(
-            not self._has_cancelled or world.stories.has_been_cancelled(), "a cancel never reaches the code"
+            not self._has_cancelled or world.event_logs.has_been_cancelled(),
+            "a cancel never reaches the code",
         )
         sentences = world.waiting_on()
         require(all(sentences.values()), "a view gives no reason for a wait:", sentences)
 
-        stage = self._script.choice(waits)
+        stage = self._event_random.choice(waits)
         if stage.signal is not None:
             require(stage.signal not in world.run.unread, "a wait does not get its signal:", stage.name)
             self._signal(stage.signal, fits=True)
-        elif self._script.random() < 0.7:
+        elif self._event_random.random() < 0.7:
             self._ask(commands.Approve, wire.ApproveStageRequest(stage=stage.name))
         else:
             self._ask(commands.Reject, wire.RejectStageRequest(stage=stage.name, reason="no"))
@@ -107,7 +108,7 @@ class Operator:
         world.ask(kind(APP, request), on_answer)
 
     def _signal(self, name, *, fits):
-        signals = self._world.stories.signals
+        signals = self._world.event_logs.signals
         number = len(signals) + 1
         request = wire.SignalRunRequest(name=name, payload_json=json.dumps(number if fits else [number]))
         self._ask(commands.Signal, request, lambda: signals.update({number: (name, fits)}))
@@ -122,30 +123,30 @@ class Operator:
         self._ask(commands.Skip, wire.SkipStageRequest(stage="top"), lambda: self._count("skips"))
 
     def _cancel(self):
-        world, force = self._world, self._script.random() < 0.15
-        meetings = self._meetings()
+        world, force = self._world, self._event_random.random() < 0.15
+        brief_states = self._brief_states()
 
         def on_accepted():
             self._has_cancelled = True
             self._count("forced cancels" if force else "cancels")
-            world.tally.update(f"cancels that meet {name}" for name in meetings)
+            world.tally.update(f"cancels that meet {name}" for name in brief_states)
             if force:
                 self.has_forced = True
-                world.provider.overrule("")
+                world.provider.exempt("")
 
         self._ask(commands.Cancel, wire.CancelRunRequest(force=force), on_accepted)
 
     def _rerun(self):
-        world, script = self._world, self._script
+        world, event_random = self._world, self._event_random
         stages, is_open = world.run.stages.values(), not world.run.status.is_terminal
         targets = {
             "from the failure": [None],
             "of a workflow": [each for each in stages if each.handler in ("interpret", "relay")],
             "of a step": [each for each in stages if each.handler == "provide"],
         }
-        (way,) = script.choices(list(targets), [0.3 if is_open else 4, 1, bool(targets["of a step"])])
-        stage = script.choice(targets[way])
-        force = script.random() < 0.25
+        (way,) = event_random.choices(list(targets), [0.3 if is_open else 4, 1, bool(targets["of a step"])])
+        stage = event_random.choice(targets[way])
+        force = event_random.random() < 0.25
         intent = world.input_of(stage) if way == "of a step" else None
 
         def on_accepted():
@@ -153,12 +154,12 @@ class Operator:
             if force:
                 self._count("forced reruns")
                 world.provider.allow_repeats("")
-                world.provider.overrule("")
+                world.provider.exempt("")
             if intent is not None:
                 world.provider.allow_repeats(intent)
-                world.provider.overrule(intent)
+                world.provider.exempt(intent)
             elif stage is not None:
-                world.stories.rerun_positions.add(stage.position)
+                world.event_logs.rerun_positions.add(stage.position)
 
         self._ask(
             commands.Rerun,
@@ -166,7 +167,7 @@ class Operator:
             on_accepted,
         )
 
-    def _meetings(self):
+    def _brief_states(self):
         """The brief states that the run is in. Most faults are there, so an operator acts there more often."""
         stages = self._world.run.stages.values()
         open_steps = [stage.step for stage in stages if stage.step and not stage.settled]

@@ -23,7 +23,7 @@ class Provider:
         # The code means to keep these resources.
         self._kept = set()
         # An operator has overruled the code about these, so nothing is promised for them.
-        self._overruled = set()
+        self._exempt = set()
         # By the intent of a release: its resource, and whether the code had been told that it holds that.
         self._releases = defaultdict(lambda: (None, False))
 
@@ -82,13 +82,13 @@ class Provider:
             # A step that never completed keeps its key, even if the code has since released what it acquired.
             if is_repeat and resource not in self._held:
                 self._tally["unfinished acquires repeated under the same key after their release"] += 1
-            is_free = resource not in self._held or resource in self._kept | self._overruled
+            is_free = resource not in self._held or resource in self._kept | self._exempt
             require(is_repeat or is_free, "a resource is acquired twice:", resource)
             self._held.add(resource)
             self._kept.discard(resource)
         elif action == "release" and not is_repeat:
             resource, was_acquired = self._releases[intent]
-            is_due = resource in self._held or resource in self._overruled or not was_acquired
+            is_due = resource in self._held or resource in self._exempt or not was_acquired
             require(is_due, "a resource is released twice, or was never acquired:", resource)
             self._tally["resources released"] += resource in self._held
             self._held.discard(resource)
@@ -98,16 +98,16 @@ class Provider:
         self._kept.discard(resource)
 
     def keep(self, resource):
-        require(resource in self._held | self._overruled, "the code keeps what has been released:", resource)
+        require(resource in self._held | self._exempt, "the code keeps what has been released:", resource)
         self._kept.add(resource)
 
     def allow_repeats(self, prefix):
         self._held -= {resource for resource in self._kept if resource.startswith(prefix)}
         self._repeatable.update(intent for intent in self._key_of if intent.startswith(prefix))
 
-    def overrule(self, prefix):
-        self._overruled.update(intent.split()[0] for intent in self._key_of if intent.startswith(prefix))
+    def exempt(self, prefix):
+        self._exempt.update(intent.split()[0] for intent in self._key_of if intent.startswith(prefix))
 
     def check_all_released(self):
-        leaked = sorted(self._held - self._kept - self._overruled)
+        leaked = sorted(self._held - self._kept - self._exempt)
         require(not leaked, "a resource is never released:", *leaked)

@@ -18,7 +18,7 @@ _EPOCH = 1_800_000_000.0
 
 
 class _NoFaults:
-    def strikes(self, kind):
+    def occurs(self, kind):
         return False
 
 
@@ -42,7 +42,9 @@ class Servers:
 
     def ask(self, command):
         """Return the answer or the refusal. A command that would wait is withdrawn at once."""
-        answer = self._step(self._random.randrange(len(self._engines)), command, Withdraw(command))[command]
+        answer = self._run_engine(self._random.randrange(len(self._engines)), command, Withdraw(command))[
+            command
+        ]
         if type(answer) is PerdureError:
             raise answer
         return answer
@@ -57,15 +59,15 @@ class Servers:
             self._engines[index], self._inboxes[index] = self._new_engine(index), []
         for index, engine in enumerate(self._engines):
             engine.note_downtime()
-            self._step(index, _nothing())
+            self._run_engine(index, _nothing())
 
-    def _step(self, index, *commands):
+    def _run_engine(self, index, *commands):
         heard, self._inboxes[index] = self._inboxes[index], []
         return self._engines[index].run_once([*heard, *commands], self.now)
 
     def _new_engine(self, index):
-        def tell_neighbours(step):
-            if items := list(notifications.of_transaction(step)):
+        def notify_other_server(txn):
+            if items := list(notifications.of_transaction(txn)):
                 self._inboxes[1 - index].append(
                     notifications.ReceiveNotifications(json.loads(json.dumps(items)))
                 )
@@ -73,5 +75,5 @@ class Servers:
         engine = Engine(self.database, _LEASE_SECONDS, Random(self._random.getrandbits(64)))
         engine.observers.append(self._on_commit)
         if self.database.shared:
-            engine.observers.append(tell_neighbours)
+            engine.observers.append(notify_other_server)
         return engine

@@ -5,7 +5,7 @@ import pytest
 from tests.simulation.workflows.batch import Batch
 
 # A batch in which one of these never happened would have proved little.
-OCCASIONS = [
+REQUIRED_EVENTS = [
     "runs completed",
     "runs failed",
     "runs cancelled",
@@ -29,7 +29,7 @@ OCCASIONS = [
     "reruns from the failure, ended",
     "reruns of a workflow, open",
 ]
-RARER_OCCASIONS = [
+RARER_EVENTS = [
     "continuations of the top workflow from a task",
     "continuations of a child from main",
     "continuations of a child from a task",
@@ -48,13 +48,13 @@ RARER_OCCASIONS = [
 @pytest.mark.parametrize(
     ("seeds", "occasions"),
     [
-        pytest.param(range(40), OCCASIONS, id="quick"),
-        pytest.param(range(40, 500), OCCASIONS + RARER_OCCASIONS, id="long", marks=pytest.mark.slow),
+        pytest.param(range(40), REQUIRED_EVENTS, id="quick"),
+        pytest.param(range(40, 500), REQUIRED_EVENTS + RARER_EVENTS, id="long", marks=pytest.mark.slow),
     ],
 )
-def test_generated_workflows_come_out_right(seeds, occasions):
+def test_generated_workflows_come_out_right(seeds, events):
     batch = Batch()
     for seed in seeds:
         batch.play(seed)
 
-    assert [occasion for occasion in occasions if not batch.tally[occasion]] == []
+    assert [event for event in events if not batch.tally[event]] == []

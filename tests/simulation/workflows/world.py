@@ -32,7 +32,7 @@ from perdure_server.views.reader import ViewReader
 from perdure_server.views.waiting.waiting_on import WaitExplainer
 from tests.simulation.timeline import require
 from tests.simulation.workflows import interpreter, programs
-from tests.simulation.workflows.event_logs import Stories
+from tests.simulation.workflows.event_logs import EventLogs
 from tests.simulation.workflows.operator import Operator, name_of
 from tests.simulation.workflows.provider import Provider
 from tests.simulation.workflows.servers import Servers
@@ -41,28 +41,38 @@ from tests.simulation.world import errors_raised
 
 _WORKFLOWS = [interpreter.interpret._offer, interpreter.relay._offer]
 _HANDLERS = [wire.HandlerOffer(name="provide")]
-_ROSTER = LocalWorkers("", [LiveWorker("worker", [each.name for each in (*_WORKFLOWS, *_HANDLERS)], 0)])
+_WORKER_REGISTRY = LocalWorkers(
+    "", [LiveWorker("worker", [each.name for each in (*_WORKFLOWS, *_HANDLERS)], 0)]
+)
 _MOST_EVENTS = 1500
 
 
 class World:
     def __init__(self, seed, *, is_interrupted):
-        self.script, self.luck = script, luck = Random(seed), Random(f"luck {seed}")
-        self.program = programs.generate(script)
+        self.event_random, self.interruption_random = event_random, interruption_random = (
+            Random(seed),
+            Random(f"luck {seed}"),
+        )
+        self.program = programs.generate(event_random)
         self.trace, self.tally = [], Counter()
         self.run = None
 
         self.provider = Provider(self.tally)
-        self.stories = Stories(self.provider, self.tally)
-        self.servers = Servers(luck, luck.choice([1, 1, 2]) if is_interrupted else 1, self._on_commit)
+        self.event_logs = EventLogs(self.provider, self.tally)
+        self.servers = Servers(
+            interruption_random,
+            interruption_random.choice([1, 1, 2]) if is_interrupted else 1,
+            self._on_commit,
+        )
         self._is_interrupted = is_interrupted
         self._workers = [
-            Turns(each) for each in (luck.choice([[0], [9, 9, 1], [9]]) if is_interrupted else [99])
+            Turns(each)
+            for each in (interruption_random.choice([[0], [9, 9, 1], [9]]) if is_interrupted else [99])
         ]
-        self._crash_rate = script.choice([0, 0.05, 0.3])
-        self._failure_rate = script.choice([0, 0.15, 0.15, 0.4])
+        self._crash_rate = event_random.choice([0, 0.05, 0.3])
+        self._failure_rate = event_random.choice([0, 0.15, 0.15, 0.4])
         # How often the workers keep up, as against several things happening between two turns.
-        self._promptness = script.choice([0.2, 0.5, 0.9])
+        self._promptness = event_random.choice([0.2, 0.5, 0.9])
 
         self._turns, self._attempts = [], []
         # Of the runs that workflows have started: the ids of all, and those that have not been checked yet.
@@ -87,7 +97,7 @@ class World:
         self.trace.append(f"{self.servers.elapsed:6g}  {' '.join(map(str, what))}")
 
     def ask(self, command, on_answer=lambda answer: None):
-        if self.run is not None and self.script.random() < self._crash_rate:
+        if self.run is not None and self.event_random.random() < self._crash_rate:
             self._fire_timers()
             self.tally["server crashes"] += self._is_interrupted
             self.servers.interrupt(crash=self._is_interrupted)
@@ -112,7 +122,7 @@ class World:
         connection = self.servers.database.connection
         unended = [stage for stage in self.run.stages.values() if not stage.status.is_terminal]
         waits = WaitExplainer(
-            ViewReader(connection, APP, self.servers.now, _ROSTER), self.run, unended, Masker([])
+            ViewReader(connection, APP, self.servers.now, _WORKER_REGISTRY), self.run, unended, Masker([])
         )
         sentences = {stage.name: waits.of(stage) for stage in unended}
         connection.rollback()
@@ -124,12 +134,12 @@ class World:
         pipeline = Pipeline("generated").add(Stage("top", "interpret", ["", root.label, 0], **options))
         self.ask(Start(APP, run_wire.StartRunRequest(pipeline=pipeline_message(pipeline, None))))
 
-    def _on_commit(self, step):
-        for run in step.runs.values():
+    def _on_commit(self, txn):
+        for run in txn.runs.values():
             if run.name == "generated":
                 # An ended run is loaded without its stages.
                 self.run = run if run.stages else self.run
-                for stage in step.ctx.changes.new_stages:
+                for stage in txn.ctx.changes.new_stages:
                     if stage.step is not None:
                         self.provider.note_step(key_of(run, stage), stage.step.input_digest)
             elif run.id not in self._started:
@@ -137,7 +147,7 @@ class World:
                 self._new_runs.append(run)
 
     def _review(self):
-        self.stories.review(self.run)
+        self.event_logs.review(self.run)
         while self._new_runs:
             run = self._new_runs.pop()
             self.note("a run is started by", run.labels["intent"])
@@ -148,9 +158,9 @@ class World:
     # Events.
 
     def _play_until_the_end(self):
-        script = self.script
+        event_random = self.event_random
         for number in count():
-            if script.random() < self._promptness:
+            if event_random.random() < self._promptness:
                 self._catch_up()
             if self.run.status.is_terminal:
                 break
@@ -174,7 +184,7 @@ class World:
         possible = [(weight, action) for weight, is_possible, action in choices if is_possible]
         if possible:
             weights, actions = zip(*possible, strict=True)
-            self.script.choices(actions, weights)[0]()
+            self.event_random.choices(actions, weights)[0]()
         else:
             self.operator.unblock()
 
@@ -217,7 +227,7 @@ class World:
     def _lease_turns(self):
         for task in self._lease(_WORKFLOWS):
             self.note("a turn is leased of", _name(task))
-            self._turns.append((task, self.stories.begin(self.run, task)))
+            self._turns.append((task, self.event_logs.begin(self.run, task)))
 
     def _lease_attempts(self):
         for task in self._lease(_HANDLERS):
@@ -230,18 +240,18 @@ class World:
         return self._key_names.setdefault(key, len(self._key_names) + 1)
 
     def _end_attempt(self):
-        script = self.script
-        task = self._attempts.pop(script.randrange(len(self._attempts)))
-        intent, roll = json.loads(task.input_json), script.random()
+        event_random = self.event_random
+        task = self._attempts.pop(event_random.randrange(len(self._attempts)))
+        intent, roll = json.loads(task.input_json), event_random.random()
         if roll < 0.05:
             outcome, result = "is handed back", released()
         elif roll < 0.05 + self._failure_rate:
             outcome, result = "fails", wire.Result(failure={"message": "it failed"})
         else:
-            output = json.dumps([intent, len(self.stories.signals)])
+            output = json.dumps([intent, len(self.event_logs.signals)])
             outcome, result = "succeeds", wire.Result(success={"output_json": output})
 
-        has_effect = outcome == "succeeds" or script.random() < 0.5
+        has_effect = outcome == "succeeds" or event_random.random() < 0.5
         self.note(_name(task), outcome, "after its effect:" if has_effect else "with no effect:", intent)
         if has_effect:
             self.provider.apply(intent, task.idempotency_key)
@@ -251,8 +261,8 @@ class World:
 
     def _take_turn(self):
         self._fire_timers()
-        task, story = self._turns.pop(self.script.randrange(len(self._turns)))
-        is_lost, attempt = self.script.random() < 0.07, Attempt(task, lambda _: None)
+        task, event_log = self._turns.pop(self.event_random.randrange(len(self._turns)))
+        is_lost, attempt = self.event_random.random() < 0.07, Attempt(task, lambda _: None)
         result = self._run_code(attempt) if self._is_interrupted or not is_lost else None
         if is_lost:
             self.tally["turns lost"] += 1
@@ -264,12 +274,12 @@ class World:
 
         def on_accepted():
             attempt.receipt.accepted = True
-            story.events += events
+            event_log.events += events
             self.note("turn of", _name(task), *events, *_summary(result.turn))
             # An error of another task has outranked the continuation, so the code can't release what it handed on.
             if result.turn.HasField("failure"):
-                for (resource,) in story.told("hands on"):
-                    self.provider.overrule(resource)
+                for (resource,) in event_log.details_of("hands on"):
+                    self.provider.exempt(resource)
 
         self._report(task, result, on_accepted)
 
@@ -285,7 +295,7 @@ class World:
 
         handler = interpreter.app.handlers[attempt.task.handler]
         try:
-            return self.luck.choice(self._workers).take(handler, attempt, read)
+            return self.interruption_random.choice(self._workers).take(handler, attempt, read)
         except Conflict:
             return released()
 
@@ -323,7 +333,7 @@ class World:
         self.tally[f"runs {run.status.lower()}"] += 1
         self.operator.check_end(run)
         self.provider.check_all_released()
-        self.stories.check_signals(unread, was_forced=self.operator.has_forced)
+        self.event_logs.check_signals(unread, was_forced=self.operator.has_forced)
 
         histories = [run_wire.WorkflowHistory.FromString(piece.data) for piece in pieces]
         exported = {"run_id": run.id, "scheduled_for": None, "workflows": list(map(MessageToDict, histories))}

@@ -37,7 +37,7 @@ def ratio_of(rounds: Sequence[Samples], metric: str, subject: str, baseline: str
     return one.over(other)
 
 
-def about(subject: str, **metrics: float) -> Samples:
+def samples_for(subject: str, **metrics: float) -> Samples:
     return {(subject, metric): sample for metric, sample in metrics.items()}
 
 

@@ -36,7 +36,7 @@ class Settings:
             yield number
 
 
-def in_turn(names: Iterable[str], round_number: int) -> list[str]:
+def rotated(names: Iterable[str], round_number: int) -> list[str]:
     """The order for one round. It rotates, so that no contender always has the same place."""
     order = list(names)
     first = round_number % len(order)

@@ -111,7 +111,7 @@ class Callers:
         except Exception as error:
             self._ledger.note(Event.REFUSED, run_id, detail=f"{type(error).__name__}: {error}")
 
-    async def make_up_for(self, losses: Sequence[Loss]) -> None:
+    async def resend_lost_signals(self, losses: Sequence[Loss]) -> None:
         """After each loss, send new signals in place of those that are gone. The list grows while this runs."""
         async with asyncio.TaskGroup() as tasks:
             for index in itertools.count():

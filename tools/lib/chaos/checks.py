@@ -17,7 +17,7 @@ def violations(evidence: Evidence) -> dict[str, list[str]]:
     return {promise: list(check(evidence)) for promise, check in _CHECKS.items()}
 
 
-def late_beginnings(evidence: Evidence) -> Iterator[Entry]:
+def late_starts(evidence: Evidence) -> Iterator[Entry]:
     """Handlers that began after another attempt had ended their stage."""
     for began in evidence.entries(Event.BEGAN):
         stage, attempt = evidence.stage(began.run, began.stage), evidence.attempt(began)
@@ -66,7 +66,7 @@ def _signals_are_kept(evidence: Evidence) -> Iterator[str]:
 
 
 def _stages_have_one_outcome(evidence: Evidence) -> Iterator[str]:
-    returned = {entry.execution for entry in evidence.entries(Event.RETURNED)}
+    returned = {entry.call_id for entry in evidence.entries(Event.RETURNED)}
     for run, stage in evidence.stages():
         if not stage.handler or stage.status is not StageStatus.COMPLETED:
             continue
@@ -79,7 +79,7 @@ def _stages_have_one_outcome(evidence: Evidence) -> Iterator[str]:
             continue
         elif (authors := [stage.output["attempt"], run.values.get(stage.name)]) != winners * 2:
             yield f"{where} was completed by attempt {winners[0]}, with the output and context of {authors}"
-        elif stage.output["execution"] not in returned:
+        elif stage.output["call_id"] not in returned:
             yield f"{where} was completed by attempt {winners[0]}, whose handler never returned that output"
 
     for began in evidence.entries(Event.BEGAN):
@@ -99,7 +99,7 @@ def _finished_steps_stay_finished(evidence: Evidence) -> Iterator[str]:
         if evidence.attempt(began) is None:
             yield f"{_place(began.run, began.stage)} began attempt {began.attempt}, which is not on record"
 
-    for began in late_beginnings(evidence):
+    for began in late_starts(evidence):
         if not _was_held_up(began, evidence):
             yield f"{_place(began.run, began.stage)} began attempt {began.attempt} after its end"
 
@@ -180,5 +180,5 @@ _CHECKS: dict[str, Callable[[Evidence], Iterator[str]]] = {
     "no run left open": _runs_end,
     "the concurrency limit held": _the_limit_holds,
     "no wake-up dropped": _wake_ups_are_prompt,
-    "no crash or traceback": lambda evidence: iter(evidence.mishaps),
+    "no crash or traceback": lambda evidence: iter(evidence.crashes),
 }

@@ -26,18 +26,20 @@ def main() -> None:
     sys.setswitchinterval(0.0005)
 
     with interruptible(on_ending=lambda *_: signal.raise_signal(signal.SIGINT)):
-        held = _hold_trial(arguments)
+        outcome = _run_experiment(arguments)
 
-    violations = checks.violations(held.evidence)
-    violations[f"every kind of fault hit {arguments.least_hits} or more times"] = held.storm.shortfalls()
-    missing = arguments.runs - held.evidence.offered
+    violations = checks.violations(outcome.evidence)
+    violations[f"every kind of fault hit {arguments.least_hits} or more times"] = (
+        outcome.injector.shortfalls()
+    )
+    missing = arguments.runs - outcome.evidence.offered
     violations["every run was offered in time"] = [f"{missing:,} were not"] if missing > 0 else []
-    summary.show(held, violations)
+    summary.show(outcome, violations)
     if any(violations.values()):
         sys.exit(f"\nFailed, with --seed {arguments.seed}.")
 
 
-def _hold_trial(arguments: argparse.Namespace) -> experiment.Trial:
+def _run_experiment(arguments: argparse.Namespace) -> experiment.Experiment:
     with ExitStack() as stack:
         folder = arguments.keep or Path(
             stack.enter_context(tempfile.TemporaryDirectory(prefix="perdure-chaos-"))
@@ -55,7 +57,7 @@ def _hold_trial(arguments: argparse.Namespace) -> experiment.Trial:
         )
         if deployment.database is None:
             print(faults.FULL_DISK, flush=True)
-        return asyncio.run(experiment.hold(deployment, arguments.runs, arguments.least_hits, arguments.seed))
+        return asyncio.run(experiment.run(deployment, arguments.runs, arguments.least_hits, arguments.seed))
 
 
 def _parse_arguments() -> argparse.Namespace:

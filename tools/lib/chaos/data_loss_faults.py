@@ -4,7 +4,7 @@ import subprocess
 import time
 
 from lib.chaos.deployment import DATABASE, Loss
-from lib.chaos.injection import Strike
+from lib.chaos.injection import Injection
 from lib.postgres import Postgres
 from lib.processes import PERDURE
 
@@ -12,9 +12,9 @@ from lib.processes import PERDURE
 _SHORTEST_LOSS_SECONDS, _LONGEST_LOSS_SECONDS = 0.3, 1
 
 
-def promote_standby(strike: Strike) -> None:
+def promote_standby(injection: Injection) -> None:
     """By turns, the old primary crashes, or lives on as a read-only server that keeps its connections."""
-    node, deployment = strike.node, strike.deployment
+    node, deployment = injection.node, injection.deployment
     primary, standby = node.process, deployment.standby
     assert isinstance(primary, Postgres) and standby is not None
     node.is_down = True
@@ -23,21 +23,21 @@ def promote_standby(strike: Strike) -> None:
     since = time.time()
     standby.catch_up_with(primary)
     standby.stop_replicating()
-    strike.last(_SHORTEST_LOSS_SECONDS, _LONGEST_LOSS_SECONDS)
+    injection.wait_between(_SHORTEST_LOSS_SECONDS, _LONGEST_LOSS_SECONDS)
 
-    strike.land()
-    if strike.number % 2:
+    injection.mark_active()
+    if injection.number % 2:
         primary.kill()
     else:
         primary.demote()
-        strike.last(0.5, 1)
+        injection.wait_between(0.5, 1)
     until = time.time()
 
     standby.promote()
     for link in deployment.database_links.values():
         link.switch_to(standby.address)
     if primary.alive:
-        strike.last(0.5, 1)
+        injection.wait_between(0.5, 1)
         primary.kill()
 
     node.process, deployment.standby = standby, primary
@@ -45,27 +45,27 @@ def promote_standby(strike: Strike) -> None:
     node.is_down = False
 
 
-def restore_dump(strike: Strike) -> None:
+def restore_dump(injection: Injection) -> None:
     """The restored database takes the old one's name, so the servers too are left running."""
-    node, postgres = strike.node, strike.node.process
+    node, postgres = injection.node, injection.node.process
     assert isinstance(postgres, Postgres)
     node.is_down = True
 
     since = time.time()
     postgres.copy_by_dump(DATABASE, "restored")
-    strike.last(0, _SHORTEST_LOSS_SECONDS)
+    injection.wait_between(0, _SHORTEST_LOSS_SECONDS)
 
-    strike.land()
+    injection.mark_active()
     postgres.drop_database(postgres.url(DATABASE))
     until = time.time()
     postgres.execute(f"ALTER DATABASE restored RENAME TO {DATABASE}")
-    strike.deployment.losses.append(Loss(since, until))
+    injection.deployment.losses.append(Loss(since, until))
     node.is_down = False
 
 
-def restore_backup(strike: Strike) -> None:
+def restore_backup(injection: Injection) -> None:
     """As docs/operations.md says to restore SQLite."""
-    node, file = strike.node, strike.deployment.sqlite_file
+    node, file = injection.node, injection.deployment.sqlite_file
     backup = file.with_name("backup.db")
 
     def run(command: str) -> None:
@@ -74,18 +74,18 @@ def restore_backup(strike: Strike) -> None:
 
     since = time.time()
     run("backup")
-    strike.last(_SHORTEST_LOSS_SECONDS, _LONGEST_LOSS_SECONDS)
+    injection.wait_between(_SHORTEST_LOSS_SECONDS, _LONGEST_LOSS_SECONDS)
 
     node.is_down = True
-    strike.land()
+    injection.mark_active()
     node.process.stop()
     until = time.time()
-    node.inspect(may_have_ended=True)
+    node.collect_output(may_have_ended=True)
 
     for old in file.parent.glob(f"{file.name}*"):
         old.unlink()
     run("restore")
     backup.unlink()
     node.restart()
-    strike.deployment.losses.append(Loss(since, until))
+    injection.deployment.losses.append(Loss(since, until))
     node.is_down = False

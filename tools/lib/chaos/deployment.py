@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lib.chaos.ledger import PATH_VARIABLE
-from lib.chaos.proxy_process import Relay
+from lib.chaos.proxy_process import ProxyProcess
 from lib.environment import ROOT
 from lib.nginx import Nginx, default_nginx
 from lib.postgres import Postgres, standby_of, throwaway_postgres
@@ -40,7 +40,7 @@ class Node:
     links: Sequence[Proxy] = ()
     # It is killed or frozen on purpose, or still starting.
     is_down: bool = False
-    mishaps: list[str] = field(default_factory=list)
+    crashes: list[str] = field(default_factory=list)
 
     def restart(self) -> None:
         """A server exits if it can't reach its database at the start, so keep trying, as a supervisor would."""
@@ -50,20 +50,20 @@ class Node:
                 return self.process.start()
             except RuntimeError:
                 self.process.kill()
-                self.inspect(may_have_ended=True)
+                self.collect_output(may_have_ended=True)
                 if time.monotonic() > deadline:
                     raise
 
-    def inspect(self, *, may_have_ended: bool = False) -> None:
+    def collect_output(self, *, may_have_ended: bool = False) -> None:
         """Call this once in each life of the process, at the end."""
         output = self.process.output
         with (self.folder / f"{self.name.replace(' ', '-')}.log").open("a") as log:
             log.write(output)
 
         if not self.process.alive and not may_have_ended:
-            self.mishaps.append(f"{self.name} ended by itself:\n{output[-2000:]}")
+            self.crashes.append(f"{self.name} ended by itself:\n{output[-2000:]}")
         elif (place := output.find("Traceback")) >= 0:
-            self.mishaps.append(f"{self.name} logged a traceback:\n{output[max(place - 200, 0) :][:6000]}")
+            self.crashes.append(f"{self.name} logged a traceback:\n{output[max(place - 200, 0) :][:6000]}")
 
 
 class Deployment:
@@ -82,7 +82,7 @@ class Deployment:
         self.sqlite_file = folder / "perdure.db"
         self.database: Node | None = None
         self.standby: Postgres | None = None
-        self.database_links: dict[Node, Relay] = {}
+        self.database_links: dict[Node, ProxyProcess] = {}
         if db == "sqlite":
             self.servers = [self._server(1, f"sqlite:///{self.sqlite_file}")]
         else:
@@ -93,9 +93,9 @@ class Deployment:
                 self.standby = stack.enter_context(standby_of(postgres))
             self.servers = []
             for number in (1, 2):
-                relay = stack.enter_context(Relay(postgres.address))
-                self.servers.append(self._server(number, f"postgresql://postgres@{relay.address}/{DATABASE}"))
-                self.database_links[self.servers[-1]] = relay
+                proxy = stack.enter_context(ProxyProcess(postgres.address))
+                self.servers.append(self._server(number, f"postgresql://postgres@{proxy.address}/{DATABASE}"))
+                self.database_links[self.servers[-1]] = proxy
 
         # Each server has an nginx of its own, so that it is known which server a worker depends on.
         self.nginx_of = {server: self._nginx(server) for server in self.servers if nginx}
@@ -106,7 +106,7 @@ class Deployment:
         index = self.servers.index(server)
         return [self.callers_links[index], *(worker.links[index] for worker in self.workers)]
 
-    def workers_behind(self, node: Node) -> list[Node]:
+    def workers_depending_on(self, node: Node) -> list[Node]:
         """The workers whose work depends on this node just now."""
         return [
             worker
@@ -115,11 +115,11 @@ class Deployment:
             and node in (worker, server, self.nginx_of.get(server), self.database)
         ]
 
-    def mishaps(self) -> list[str]:
+    def crashes(self) -> list[str]:
         nodes = [*self.servers, *self.nginx_of.values(), *self.workers]
         for node in nodes:
-            node.inspect()
-        return [mishap for node in nodes for mishap in node.mishaps]
+            node.collect_output()
+        return [crash for node in nodes for crash in node.crashes]
 
     def _server_of(self, worker: Node) -> Node | None:
         """The server that the worker is talking to, if any."""

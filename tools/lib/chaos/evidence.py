@@ -20,7 +20,7 @@ class Evidence:
     offered: int
     delays: Sequence[tuple[float, float]] = ()
     lone_run_seconds: Mapping[str, float] = field(default_factory=dict)
-    mishaps: Sequence[str] = ()
+    crashes: Sequence[str] = ()
     losses: Sequence[Loss] = ()
     # The entries that those losses account for. They are not in `ledger`.
     lost: Sequence[Entry] = ()

@@ -8,9 +8,9 @@ from typing import NamedTuple
 from lib.chaos.callers import Callers
 from lib.chaos.deployment import Deployment, addresses
 from lib.chaos.evidence import Evidence, read_runs
-from lib.chaos.injector import Storm
+from lib.chaos.injector import FaultInjector
 from lib.chaos.ledger import Reader, Writer
-from lib.chaos.lost_entries import set_losses_apart
+from lib.chaos.lost_entries import separate_lost_entries
 from lib.chaos.wake_ups import time_lone_runs
 from lib.chaos.workload import POLICY
 from perdure import AsyncClient, RunStatus
@@ -22,34 +22,38 @@ _READING_SECONDS = 300
 _PROGRESS_SECONDS = 30
 
 
-class Trial(NamedTuple):
+class Experiment(NamedTuple):
     evidence: Evidence
-    storm: Storm
+    injector: FaultInjector
     fault_seconds: float
     recovery_seconds: float
 
 
-async def hold(deployment: Deployment, runs: int, least_hits: int, seed: int) -> Trial:
+async def run(deployment: Deployment, runs: int, least_hits: int, seed: int) -> Experiment:
     ledger = Reader(deployment.ledger)
 
     async with AsyncClient(addresses(deployment.callers_links), timeout=_CALL_SECONDS) as client:
         await client.policies.put(POLICY)
         callers = Callers(client, Writer(deployment.ledger), seed)
-        storm = Storm(deployment, ledger, seed, least_hits, share_done=lambda: callers.answered / runs)
-        progress = asyncio.create_task(_show_progress(callers, storm))
-        making_up = asyncio.create_task(callers.make_up_for(deployment.losses))
+        injector = FaultInjector(
+            deployment, ledger, seed, least_hits, share_done=lambda: callers.answered / runs
+        )
+        progress = asyncio.create_task(_show_progress(callers, injector))
+        resending = asyncio.create_task(callers.resend_lost_signals(deployment.losses))
 
         began = time.monotonic()
-        async with storm:
-            await callers.offer(runs, storm.seconds_left, began + 3 * storm.seconds_left() + 60 + runs / 20)
-        mended = time.monotonic()
+        async with injector:
+            await callers.offer(
+                runs, injector.seconds_left, began + 3 * injector.seconds_left() + 60 + runs / 20
+            )
+        faults_ended = time.monotonic()
         await callers.finish(_RECOVERY_SECONDS)
-        await _until_no_run_is_open(client, deadline=mended + _RECOVERY_SECONDS)
+        await _until_no_run_is_open(client, deadline=faults_ended + _RECOVERY_SECONDS)
         recovered = time.monotonic()
         progress.cancel()
-        making_up.cancel()
+        resending.cancel()
         with suppress(asyncio.CancelledError):
-            await making_up
+            await resending
 
         lone_run_seconds = await time_lone_runs(deployment, first_number=callers.offered)
         views = await asyncio.wait_for(read_runs(client), _READING_SECONDS)
@@ -58,12 +62,14 @@ async def hold(deployment: Deployment, runs: int, least_hits: int, seed: int) ->
         ledger.entries(),
         views,
         callers.offered,
-        storm.delays(),
+        injector.delays(),
         lone_run_seconds,
-        deployment.mishaps(),
+        deployment.crashes(),
         deployment.losses,
     )
-    return Trial(set_losses_apart(evidence), storm, mended - began, recovered - mended)
+    return Experiment(
+        separate_lost_entries(evidence), injector, faults_ended - began, recovered - faults_ended
+    )
 
 
 async def _until_no_run_is_open(client: AsyncClient, deadline: float) -> None:
@@ -73,10 +79,10 @@ async def _until_no_run_is_open(client: AsyncClient, deadline: float) -> None:
         await asyncio.sleep(0.2)
 
 
-async def _show_progress(callers: Callers, storm: Storm) -> None:
+async def _show_progress(callers: Callers, injector: FaultInjector) -> None:
     while True:
         await asyncio.sleep(_PROGRESS_SECONDS)
-        fewest = min(len(storm.hits(kind)) for kind in storm.kinds)
+        fewest = min(len(injector.hits(kind)) for kind in injector.kinds)
         print(
             f"  {callers.offered:,} runs offered, {callers.waiting:,} unanswered; hits of each kind: {fewest} or more",
             flush=True,

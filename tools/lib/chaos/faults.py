@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from lib.chaos import data_loss_faults
 from lib.chaos.deployment import LEASE_SECONDS, Deployment, Node
-from lib.chaos.injection import Strike
-from lib.chaos.proxy_process import Relay
+from lib.chaos.injection import Injection
+from lib.chaos.proxy_process import ProxyProcess
 from lib.nginx import Nginx
-from lib.proxy import Proxy, Tripwire
+from lib.proxy import BreakRule, Proxy
 
 FULL_DISK = "A full disk is RLIMIT_FSIZE, set on the running server with prlimit and lifted again."
 
@@ -25,7 +25,7 @@ _OUTAGE = "database is unavailable"
 class Kind(NamedTuple):
     name: str
     targets: Sequence[Node]
-    inflict: Callable[[Strike], None]
+    apply: Callable[[Injection], None]
     # It can keep a granted task from its handler for longer than the lease.
     delays_tasks: bool = False
 
@@ -64,109 +64,111 @@ def kinds_for(deployment: Deployment) -> list[Kind]:
     return kinds
 
 
-def _kill(strike: Strike) -> None:
-    node = strike.node
+def _kill(injection: Injection) -> None:
+    node = injection.node
     node.is_down = True
-    node.inspect()
+    node.collect_output()
     node.process.kill()
-    strike.land()
+    injection.mark_active()
 
-    strike.last(0, 0.3)
+    injection.wait_between(0, 0.3)
     node.restart()
     node.is_down = False
 
 
-def _reload(strike: Strike) -> None:
-    nginx = strike.node.process
+def _reload(injection: Injection) -> None:
+    nginx = injection.node.process
     assert isinstance(nginx, Nginx)
     nginx.reload()
-    strike.land()
+    injection.mark_active()
 
 
-def _freeze_server(strike: Strike) -> None:
-    if strike.deployment.database and strike.number % 10 == 0:
-        _freeze(strike, _LONG_FREEZE_SECONDS, _LONG_FREEZE_SECONDS)
+def _freeze_server(injection: Injection) -> None:
+    if injection.deployment.database and injection.number % 10 == 0:
+        _freeze(injection, _LONG_FREEZE_SECONDS, _LONG_FREEZE_SECONDS)
     else:
-        _freeze(strike, 0.2, LEASE_SECONDS + 1)
+        _freeze(injection, 0.2, LEASE_SECONDS + 1)
 
 
-def _freeze_worker(strike: Strike) -> None:
-    _freeze(strike, LEASE_SECONDS - 1, LEASE_SECONDS + 3)
+def _freeze_worker(injection: Injection) -> None:
+    _freeze(injection, LEASE_SECONDS - 1, LEASE_SECONDS + 3)
 
 
-def _freeze(strike: Strike, shortest: float, longest: float) -> None:
-    node = strike.node
+def _freeze(injection: Injection, shortest: float, longest: float) -> None:
+    node = injection.node
     node.is_down = True
     node.process.send(signal.SIGSTOP)
-    strike.land()
+    injection.mark_active()
 
-    strike.last(shortest, longest)
+    injection.wait_between(shortest, longest)
     node.process.send(signal.SIGCONT)
     node.is_down = False
 
 
-def _cut_callers(strike: Strike) -> None:
+def _cut_callers(injection: Injection) -> None:
     """Replies are lost first, so that callers must repeat what was already done."""
-    links = _callers_links(strike)
+    links = _callers_links(injection)
     for link in links:
         link.dropping_replies = True
-    strike.land()
+    injection.mark_active()
 
-    strike.last(0, 0.3)
-    strike.count_only_if(sum(link.cut() for link in links))
+    injection.wait_between(0, 0.3)
+    injection.count_only_if(sum(link.cut() for link in links))
     for link in links:
         link.dropping_replies = False
 
 
-def _silence_callers(strike: Strike) -> None:
-    if strike.node in strike.deployment.workers:
-        _silence(strike, _callers_links(strike), LEASE_SECONDS + 0.5, LEASE_SECONDS + 2.5)
+def _silence_callers(injection: Injection) -> None:
+    if injection.node in injection.deployment.workers:
+        _silence(injection, _callers_links(injection), LEASE_SECONDS + 0.5, LEASE_SECONDS + 2.5)
     else:
-        _silence(strike, _callers_links(strike), 0.5, LEASE_SECONDS + 1)
+        _silence(injection, _callers_links(injection), 0.5, LEASE_SECONDS + 1)
 
 
-def _cut_database(strike: Strike) -> None:
+def _cut_database(injection: Injection) -> None:
     """At the worst moment: by turns, commits never arrive, or go through with nobody told."""
-    link = strike.deployment.database_links[strike.node]
-    link.arm(Tripwire(b"COMMIT\0", delivered=strike.number % 2 == 0))
-    strike.land()
+    link = injection.deployment.database_links[injection.node]
+    link.set_break_rule(BreakRule(b"COMMIT\0", delivered=injection.number % 2 == 0))
+    injection.mark_active()
 
-    strike.last(0.3, 0.8)
-    strike.count_only_if(link.disarm())
+    injection.wait_between(0.3, 0.8)
+    injection.count_only_if(link.clear_break_rule())
     link.cut()
 
 
-def _silence_database(strike: Strike) -> None:
-    _silence(strike, [strike.deployment.database_links[strike.node]], 0.5, LEASE_SECONDS + 1)
+def _silence_database(injection: Injection) -> None:
+    _silence(injection, [injection.deployment.database_links[injection.node]], 0.5, LEASE_SECONDS + 1)
 
 
-def _silence(strike: Strike, links: Sequence[Proxy | Relay], shortest: float, longest: float) -> None:
+def _silence(
+    injection: Injection, links: Sequence[Proxy | ProxyProcess], shortest: float, longest: float
+) -> None:
     with ExitStack() as silences:
         for link in links:
             silences.enter_context(link.silence())
-        strike.land()
+        injection.mark_active()
 
-        strike.last(shortest, longest)
-        if strike.number % 3 == 0:
+        injection.wait_between(shortest, longest)
+        if injection.number % 3 == 0:
             for link in links:
                 link.cut()
 
 
-def _fill_disk(strike: Strike) -> None:
-    node, server = strike.node, strike.node.process
+def _fill_disk(injection: Injection) -> None:
+    node, server = injection.node, injection.node.process
     node.is_down = True
     log = server.output
     usual = resource.prlimit(server.pid, resource.RLIMIT_FSIZE)
     resource.prlimit(server.pid, resource.RLIMIT_FSIZE, (len(log) + _ROOM_FOR_THE_LOG, usual[1]))
-    strike.land()
+    injection.mark_active()
 
-    strike.last(0.5, 2)
+    injection.wait_between(0.5, 2)
     resource.prlimit(server.pid, resource.RLIMIT_FSIZE, usual)
-    strike.count_only_if(_OUTAGE in server.output[len(log) :])
+    injection.count_only_if(_OUTAGE in server.output[len(log) :])
     node.is_down = False
 
 
-def _callers_links(strike: Strike) -> Sequence[Proxy]:
+def _callers_links(injection: Injection) -> Sequence[Proxy]:
     """One worker's ways to every server, or everyone's way to one server."""
-    node, deployment = strike.node, strike.deployment
+    node, deployment = injection.node, injection.deployment
     return node.links if node in deployment.workers else deployment.links_to(node)

@@ -11,7 +11,7 @@ from typing import Any
 from lib.chaos.ledger import PATH_VARIABLE, Event, Writer
 from perdure import App, Context, Failure, Retry, Stage, workflow
 
-# It has a "value" and, if a handler made it, that handler's "stage", "attempt" and "execution".
+# It has a "value" and, if a handler made it, that handler's "stage", "attempt" and "call_id".
 Output = dict[str, Any]
 
 # A stage that lost its lease is slow the next time, so that its old attempt's result arrives in the middle.
@@ -56,8 +56,8 @@ async def listening(given: list[Output]) -> Output:
 
 
 async def _sum_up(given: list[Output], ctx: Context, *, lingers: bool = False, fails: bool = False) -> Output:
-    execution = secrets.token_hex(8)
-    note = partial(Writer(Path(os.environ[PATH_VARIABLE])).note, execution=execution)
+    call_id = secrets.token_hex(8)
+    note = partial(Writer(Path(os.environ[PATH_VARIABLE])).note, call_id=call_id)
     key = (ctx.run_id, ctx.stage, ctx.attempt)
     seen = [*given, *ctx.outputs.values()]
 
@@ -73,4 +73,4 @@ async def _sum_up(given: list[Output], ctx: Context, *, lingers: bool = False, f
 
     note(Event.RETURNED, *key)
     value = sum(each["value"] for each in seen) + 1
-    return {"value": value, "stage": ctx.stage, "attempt": ctx.attempt, "execution": execution}
+    return {"value": value, "stage": ctx.stage, "attempt": ctx.attempt, "call_id": call_id}

@@ -9,7 +9,7 @@ from lib.chaos.deployment import Deployment, Node
 from lib.chaos.ledger import Reader
 
 
-class Strike:
+class Injection:
     def __init__(
         self,
         node: Node,
@@ -17,7 +17,7 @@ class Strike:
         deployment: Deployment,
         ledger: Reader,
         random: Random,
-        called_off: threading.Event,
+        stopped: threading.Event,
     ) -> None:
         self.node = node
         # Among the strikes of its kind, from 1.
@@ -25,25 +25,25 @@ class Strike:
         self.deployment = deployment
         self.random = random
         self.began_at, self.ended_at = time.time(), inf
-        self.landed = threading.Event()
+        self.is_active = threading.Event()
         self.handlers_hit = 0
 
         self._ledger = ledger
-        self._called_off = called_off
-        self._pids = {worker.process.pid for worker in deployment.workers_behind(node)}
+        self._stopped = stopped
+        self._pids = {worker.process.pid for worker in deployment.workers_depending_on(node)}
 
     @property
     def is_over(self) -> bool:
         return self.ended_at < inf
 
-    def land(self) -> None:
+    def mark_active(self) -> None:
         """The fault is now in force. The handlers that it hit are those that the ledger shows unfinished."""
         self.handlers_hit = self._ledger.in_flight(self._pids)
-        self.landed.set()
+        self.is_active.set()
 
     def count_only_if(self, took_effect: object) -> None:
         if not took_effect:
             self.handlers_hit = 0
 
-    def last(self, shortest: float, longest: float) -> None:
-        self._called_off.wait(self.random.uniform(shortest, longest))
+    def wait_between(self, shortest: float, longest: float) -> None:
+        self._stopped.wait(self.random.uniform(shortest, longest))

@@ -11,7 +11,7 @@ from typing import Self
 
 from lib.chaos.deployment import Deployment, Node
 from lib.chaos.faults import Kind, kinds_for
-from lib.chaos.injection import Strike
+from lib.chaos.injection import Injection
 from lib.chaos.ledger import Reader
 
 # Each kind strikes about once in this time.
@@ -22,7 +22,7 @@ _MOST_AT_ONCE = 4
 _HEAD_START_HITS = 15
 
 
-class Storm:
+class FaultInjector:
     """The seed sets the order, targets and lengths. Which targets have work just then is up to the machine."""
 
     def __init__(
@@ -34,7 +34,7 @@ class Storm:
         share_done: Callable[[], float],
     ) -> None:
         self.kinds = kinds_for(deployment)
-        self.strikes: dict[str, list[Strike]] = {kind.name: [] for kind in self.kinds}
+        self.injections: dict[str, list[Injection]] = {kind.name: [] for kind in self.kinds}
         self.least_hits = least_hits
 
         self._deployment = deployment
@@ -42,12 +42,12 @@ class Storm:
         self._share_done = share_done
         self._random = Random(seed)
         self._gap = _ROUND_SECONDS / len(self.kinds)
-        self._called_off = threading.Event()
+        self._stopped = threading.Event()
         self._threads = ThreadPoolExecutor(_MOST_AT_ONCE + 1)
         self._tasks: list[Future[None]] = []
 
-    def hits(self, kind: Kind) -> list[Strike]:
-        return [strike for strike in self.strikes[kind.name] if strike.handlers_hit]
+    def hits(self, kind: Kind) -> list[Injection]:
+        return [injection for injection in self.injections[kind.name] if injection.handlers_hit]
 
     def shortfalls(self) -> list[str]:
         counts = {kind.name: len(self.hits(kind)) for kind in self.kinds}
@@ -56,17 +56,17 @@ class Storm:
     def seconds_left(self) -> float:
         """A guess at how long it will take until every kind has hit enough."""
         # A strike that is still in force may yet turn out to be no hit, as a full disk is if it fails no write.
-        counts = (sum(strike.is_over for strike in self.hits(kind)) for kind in self.kinds)
+        counts = (sum(injection.is_over for injection in self.hits(kind)) for kind in self.kinds)
         missing = sum(max(self.least_hits - count, 0) for count in counts)
         return missing * self._gap * _SLACK
 
     def delays(self) -> list[tuple[float, float]]:
         """The spans of time in which a task may have been held up on its way to a handler."""
         delaying = [kind for kind in self.kinds if kind.delays_tasks]
-        return [(each.began_at, each.ended_at) for kind in delaying for each in self.strikes[kind.name]]
+        return [(each.began_at, each.ended_at) for kind in delaying for each in self.injections[kind.name]]
 
     async def __aenter__(self) -> Self:
-        self._tasks.append(self._threads.submit(self._rage))
+        self._tasks.append(self._threads.submit(self._inject_until_stopped))
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -75,7 +75,7 @@ class Storm:
         The callers' event loop must go on meanwhile. Otherwise an answer that was sent before a restore
         would be written to the ledger long after it, and the checks would not count it as lost with the data.
         """
-        self._called_off.set()
+        self._stopped.set()
         await asyncio.to_thread(self._join)
 
     def _join(self) -> None:
@@ -84,16 +84,16 @@ class Storm:
         for task in self._tasks:
             task.result()
 
-    def _rage(self) -> None:
-        while not self._called_off.wait(self._random.uniform(0, 2 * self._gap)):
+    def _inject_until_stopped(self) -> None:
+        while not self._stopped.wait(self._random.uniform(0, 2 * self._gap)):
             random = Random(self._random.getrandbits(64))
             kinds = random.sample(self.kinds, len(self.kinds))
-            while not self._strike_one_of(kinds, random) and not self._called_off.wait(0.05):
+            while not self._inject_one_of(kinds, random) and not self._stopped.wait(0.05):
                 pass
 
-    def _strike_one_of(self, kinds: list[Kind], random: Random) -> bool:
+    def _inject_one_of(self, kinds: list[Kind], random: Random) -> bool:
         """Of the kinds that lag, the one with the fewest hits that has a target."""
-        in_force = sum(not each.is_over for strikes in self.strikes.values() for each in strikes)
+        in_force = sum(not each.is_over for injections in self.injections.values() for each in injections)
         if in_force >= _MOST_AT_ONCE or self._is_ahead_of_the_work() or not self.shortfalls():
             return False
 
@@ -101,8 +101,8 @@ class Storm:
         for kind in sorted(kinds, key=lambda kind: hits[kind.name]):
             if hits[kind.name] > min(hits.values()) + 2:
                 break
-            if targets := [node for node in kind.targets if self._is_worth_striking(kind, node)]:
-                self._strike(kind, random.choice(targets), random)
+            if targets := [node for node in kind.targets if self._is_useful_target(kind, node)]:
+                self._inject(kind, random.choice(targets), random)
                 return True
         return False
 
@@ -111,34 +111,37 @@ class Storm:
         earned = self._share_done() * self.least_hits * len(self.kinds) + _HEAD_START_HITS
         return sum(min(len(self.hits(kind)), self.least_hits) for kind in self.kinds) > earned
 
-    def _is_worth_striking(self, kind: Kind, node: Node) -> bool:
-        if node.is_down or any(each.node is node and not each.is_over for each in self.strikes[kind.name]):
+    def _is_useful_target(self, kind: Kind, node: Node) -> bool:
+        if node.is_down or any(each.node is node and not each.is_over for each in self.injections[kind.name]):
             return False
         return (
-            self._ledger.in_flight({each.process.pid for each in self._deployment.workers_behind(node)}) > 0
+            self._ledger.in_flight({each.process.pid for each in self._deployment.workers_depending_on(node)})
+            > 0
         )
 
-    def _strike(self, kind: Kind, node: Node, random: Random) -> None:
-        strikes = self.strikes[kind.name]
-        strike = Strike(node, len(strikes) + 1, self._deployment, self._ledger, random, self._called_off)
-        strikes.append(strike)
+    def _inject(self, kind: Kind, node: Node, random: Random) -> None:
+        injections = self.injections[kind.name]
+        injection = Injection(
+            node, len(injections) + 1, self._deployment, self._ledger, random, self._stopped
+        )
+        injections.append(injection)
 
-        def inflict() -> None:
+        def apply() -> None:
             try:
-                kind.inflict(strike)
+                kind.apply(injection)
             finally:
-                strike.ended_at = time.time()
-                strike.landed.set()
-                self._write_down(kind, strike)
+                injection.ended_at = time.time()
+                injection.is_active.set()
+                self._log(kind, injection)
 
-        self._tasks.append(self._threads.submit(inflict))
+        self._tasks.append(self._threads.submit(apply))
         # Until then, the next strike could not tell that this node is down.
-        strike.landed.wait()
+        injection.is_active.wait()
 
-    def _write_down(self, kind: Kind, strike: Strike) -> None:
-        began = datetime.fromtimestamp(strike.began_at).time().isoformat("milliseconds")
-        seconds = strike.ended_at - strike.began_at
-        with (strike.node.folder / "faults.log").open("a") as log:
+    def _log(self, kind: Kind, injection: Injection) -> None:
+        began = datetime.fromtimestamp(injection.began_at).time().isoformat("milliseconds")
+        seconds = injection.ended_at - injection.began_at
+        with (injection.node.folder / "faults.log").open("a") as log:
             log.write(
-                f"{began} {kind.name} ({strike.node.name}) for {seconds:.1f} s, hit {strike.handlers_hit}\n"
+                f"{began} {kind.name} ({injection.node.name}) for {seconds:.1f} s, hit {injection.handlers_hit}\n"
             )

@@ -35,7 +35,7 @@ class Entry(NamedTuple):
     attempt: int
     detail: Any
     # A handler's own random name for this execution, since a restore makes attempt numbers repeat.
-    execution: str = ""
+    call_id: str = ""
     idempotency_key: str = ""
     # When a caller first sent the call.
     asked_at: float = 0
@@ -70,17 +70,17 @@ class Reader:
 
     def entries(self) -> list[Entry]:
         with self._lock:
-            self._read_on()
+            self._read_new_lines()
             return list(self._entries)
 
     def in_flight(self, pids: Collection[int]) -> int:
         """How many handlers in these processes began before this call, and have still not ended."""
         now = time.time()
         with self._lock:
-            self._read_on()
+            self._read_new_lines()
             return sum(entry.pid in pids and entry.at < now for entry in self._unfinished.values())
 
-    def _read_on(self) -> None:
+    def _read_new_lines(self) -> None:
         with self._path.open("rb") as file:
             file.seek(self._offset)
             whole, newline, _ = file.read().rpartition(b"\n")

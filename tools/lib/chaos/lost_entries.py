@@ -12,9 +12,9 @@ from lib.chaos.ledger import AttemptKey, Entry, Event
 _CLOCK_SECONDS = 0.05
 
 
-def set_losses_apart(evidence: Evidence) -> Evidence:
+def separate_lost_entries(evidence: Evidence) -> Evidence:
     """Move entries from `ledger` to `lost`: those that the database lacks, and that fall within a loss."""
-    lost_executions = _lost_executions(evidence)
+    lost_call_ids = _lost_call_ids(evidence)
     lost_runs = {
         started.run
         for started in evidence.entries(Event.STARTED)
@@ -22,8 +22,8 @@ def set_losses_apart(evidence: Evidence) -> Evidence:
     }
 
     def is_lost(entry: Entry) -> bool:
-        if entry.execution:
-            return entry.execution in lost_executions
+        if entry.call_id:
+            return entry.call_id in lost_call_ids
         if entry.run in lost_runs:
             return entry.event != Event.REFUSED or entry.detail.startswith("NotFound")
         return _is_lost_answer(entry, evidence)
@@ -65,17 +65,17 @@ def _is_lost_answer(entry: Entry, evidence: Evidence) -> bool:
     return False
 
 
-def _lost_executions(evidence: Evidence) -> set[str]:
+def _lost_call_ids(evidence: Evidence) -> set[str]:
     """A database that has gone back gives the numbers of the attempts that it lost to new attempts."""
     beginnings: dict[AttemptKey, list[Entry]] = defaultdict(list)
     for began in evidence.entries(Event.BEGAN):
         beginnings[began.key].append(began)
 
     return {
-        began.execution
-        for namesakes in beginnings.values()
-        for began in namesakes
-        if _was_granted_in_a_loss(began, evidence) and began is not _on_record(namesakes, evidence)
+        began.call_id
+        for same_number in beginnings.values()
+        for began in same_number
+        if _was_granted_in_a_loss(began, evidence) and began is not _on_record(same_number, evidence)
     }
 
 
@@ -88,17 +88,17 @@ def _was_granted_in_a_loss(began: Entry, evidence: Evidence) -> bool:
     )
 
 
-def _on_record(namesakes: list[Entry], evidence: Evidence) -> Entry | None:
+def _on_record(same_number: list[Entry], evidence: Evidence) -> Entry | None:
     """Of the beginnings of one attempt number, the one that the stored attempt stands for."""
-    stage, attempt = evidence.stage(*namesakes[0].key[:2]), evidence.attempt(namesakes[0])
+    stage, attempt = evidence.stage(*same_number[0].key[:2]), evidence.attempt(same_number[0])
     if stage is None or attempt is None:
         return None
 
     fitting = [
         began
-        for began in namesakes
+        for began in same_number
         if attempt.worker.endswith(f":{began.pid}")
         and began.at > attempt.started_at.timestamp() - _CLOCK_SECONDS
     ]
-    author = stage.output["execution"] if stage.output else None
-    return max(fitting, key=lambda began: (began.execution == author, began.at), default=None)
+    author = stage.output["call_id"] if stage.output else None
+    return max(fitting, key=lambda began: (began.call_id == author, began.at), default=None)

@@ -8,12 +8,12 @@ from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.connection import Connection
 from typing import Any, Self
 
-from lib.proxy import Proxy, Tripwire
+from lib.proxy import BreakRule, Proxy
 
-_Order = str | tuple[str, str] | Tripwire
+_Command = str | tuple[str, str] | BreakRule
 
 
-class Relay:
+class ProxyProcess:
     def __init__(self, target: str) -> None:
         self._lock = threading.Lock()
         self._pipe, far_end = multiprocessing.Pipe()
@@ -38,12 +38,12 @@ class Relay:
     def switch_to(self, target: str) -> None:
         self._ask(("switch to", target))
 
-    def arm(self, tripwire: Tripwire) -> None:
-        self._ask(tripwire)
+    def set_break_rule(self, break_rule: BreakRule) -> None:
+        self._ask(break_rule)
 
-    def disarm(self) -> int:
+    def clear_break_rule(self) -> int:
         """Return how often the wire was tripped."""
-        return int(self._ask("disarm"))
+        return int(self._ask("clear break rule"))
 
     def __enter__(self) -> Self:
         return self
@@ -53,9 +53,9 @@ class Relay:
         self._process.join()
         self._pipe.close()
 
-    def _ask(self, order: _Order) -> Any:
+    def _ask(self, command: _Command) -> Any:
         with self._lock:
-            self._pipe.send(order)
+            self._pipe.send(command)
             return self._pipe.recv()
 
 
@@ -65,11 +65,11 @@ def _serve(target: str, pipe: "Connection[Any, Any]") -> None:
     with Proxy(target) as proxy, ExitStack() as silences, suppress(EOFError):
         pipe.send(proxy.address)
         while True:
-            pipe.send(_obey(pipe.recv(), proxy, silences))
+            pipe.send(_execute(pipe.recv(), proxy, silences))
 
 
-def _obey(order: _Order, proxy: Proxy, silences: ExitStack) -> int:
-    match order:
+def _execute(command: _Command, proxy: Proxy, silences: ExitStack) -> int:
+    match command:
         case "cut":
             return proxy.cut()
         case "fall silent":
@@ -78,9 +78,9 @@ def _obey(order: _Order, proxy: Proxy, silences: ExitStack) -> int:
             silences.close()
         case ("switch to", target):
             proxy.switch_to(target)
-        case Tripwire():
-            proxy.tripwire = order
-        case "disarm":
-            tripwire, proxy.tripwire = proxy.tripwire, None
-            return tripwire.trips if tripwire else 0
+        case BreakRule():
+            proxy.break_rule = command
+        case "clear break rule":
+            break_rule, proxy.break_rule = proxy.break_rule, None
+            return break_rule.matches if break_rule else 0
     return 0

@@ -3,25 +3,26 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from lib.chaos.checks import late_beginnings, peak_concurrency
+from lib.chaos.checks import late_starts, peak_concurrency
 from lib.chaos.evidence import Evidence
-from lib.chaos.experiment import Trial
-from lib.chaos.injector import Storm
+from lib.chaos.experiment import Experiment
+from lib.chaos.injector import FaultInjector
 from lib.chaos.ledger import Event
 from lib.chaos.workload import CONCURRENCY
 
 _EXAMPLES = 3
 _WHAT_A_HIT_IS = """\
-A strike is a hit if, once it was in force, the ledger showed a handler begun and not ended on a worker
+A fault is a hit if, once it was in force, the ledger showed a handler begun and not ended on a worker
 that depended on the target: that worker itself, or one whose requests the proxies had just carried to it.
 A cut must also have broken a connection (to PostgreSQL, at a COMMIT), and a full disk have failed a write."""
 
 
-def show(trial: Trial, violations: Mapping[str, Sequence[str]]) -> None:
-    _show_faults(trial.storm)
-    _show_work(trial.evidence)
+def show(experiment: Experiment, violations: Mapping[str, Sequence[str]]) -> None:
+    _show_faults(experiment.injector)
+    _show_work(experiment.evidence)
     print(
-        f"Faults went on for {trial.fault_seconds:.0f} s. Callers then waited {trial.recovery_seconds:.1f} s more."
+        f"Faults went on for {experiment.fault_seconds:.0f} s. "
+        f"Callers then waited {experiment.recovery_seconds:.1f} s more."
     )
 
     print()
@@ -33,18 +34,18 @@ def show(trial: Trial, violations: Mapping[str, Sequence[str]]) -> None:
             print(f"{'':<10}{sentence}")
 
 
-def _show_faults(storm: Storm) -> None:
-    print(f"\n{'fault':<36}{'strikes':>8}{'hits':>6}{'handlers in flight':>20}")
-    for kind in storm.kinds:
-        hits = storm.hits(kind)
-        handlers = sum(strike.handlers_hit for strike in hits)
-        print(f"{kind.name:<36}{len(storm.strikes[kind.name]):>8}{len(hits):>6}{handlers:>20,}")
+def _show_faults(injector: FaultInjector) -> None:
+    print(f"\n{'fault':<36}{'injections':>8}{'hits':>6}{'handlers in flight':>20}")
+    for kind in injector.kinds:
+        hits = injector.hits(kind)
+        handlers = sum(injection.handlers_hit for injection in hits)
+        print(f"{kind.name:<36}{len(injector.injections[kind.name]):>8}{len(hits):>6}{handlers:>20,}")
 
-    strikes = [strike for strikes in storm.strikes.values() for strike in strikes]
+    injections = [injection for injections in injector.injections.values() for injection in injections]
     overlapping = sum(
-        any(other.began_at < each.began_at < other.ended_at for other in strikes) for each in strikes
+        any(other.began_at < each.began_at < other.ended_at for other in injections) for each in injections
     )
-    print(f"\n{_WHAT_A_HIT_IS}\n{overlapping} of {len(strikes)} strikes began while another was in force.")
+    print(f"\n{_WHAT_A_HIT_IS}\n{overlapping} of {len(injections)} faults began while another was in force.")
 
 
 def _show_work(evidence: Evidence) -> None:
@@ -55,13 +56,13 @@ def _show_work(evidence: Evidence) -> None:
 
     figures = {
         "runs under faults": evidence.offered,
-        "runs in the calm afterwards": sum(each.detail >= evidence.offered for each in started),
+        "runs alone, after the faults": sum(each.detail >= evidence.offered for each in started),
         "signals acknowledged": len(evidence.entries(Event.SIGNALLED)),
         "stages": len(stages),
         "handlers begun": len(evidence.entries(Event.BEGAN)),
         **{f"attempts {outcome}": count for outcome, count in outcomes.most_common()},
         "results of superseded attempts": returned.total() - len(returned),
-        "tasks held up until after their stage's end": len(list(late_beginnings(evidence))),
+        "tasks held up until after their stage's end": len(list(late_starts(evidence))),
         f"most at once under a limit of {CONCURRENCY}": peak_concurrency(evidence),
     }
     if evidence.losses:
@@ -74,4 +75,4 @@ def _show_work(evidence: Evidence) -> None:
     print()
     for name, figure in figures.items():
         print(f"{name:<44}{figure:>8,}")
-    print(f"\nThe slowest run in the calm took {max(evidence.lone_run_seconds.values()):.1f} s.")
+    print(f"\nThe slowest run after the faults took {max(evidence.lone_run_seconds.values()):.1f} s.")

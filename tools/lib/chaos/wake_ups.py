@@ -15,7 +15,7 @@ PROMPT_SECONDS = 3
 
 # A busy machine can make one try slow.
 _TRIES = 3
-_PATIENCE_SECONDS = 8
+_RUN_TIMEOUT_SECONDS = 8
 
 
 async def time_lone_runs(deployment: Deployment, first_number: int) -> dict[str, float]:
@@ -42,5 +42,5 @@ async def time_lone_runs(deployment: Deployment, first_number: int) -> dict[str,
 async def _time(callers: Callers, number: int) -> float:
     began = time.monotonic()
     with suppress(TimeoutError):
-        await asyncio.wait_for(callers.call(number), _PATIENCE_SECONDS)
+        await asyncio.wait_for(callers.call(number), _RUN_TIMEOUT_SECONDS)
     return time.monotonic() - began

@@ -10,30 +10,30 @@ from perdure import ErrorView, Run, RunView, StageView
 T = TypeVar("T")
 
 # Long enough for a slow machine. Nothing here measures speed.
-PATIENCE = 20
+WAIT_SECONDS = 20
 
 _short = reprlib.Repr()
 _short.maxstring = _short.maxother = _short.maxlong = 200
 
 
-class Unmet(Exception):
+class CheckFailed(Exception):
     """The worker did something else than the protocol asks."""
 
 
 def expect(found: object, wanted: object, what: str) -> None:
     if found != wanted:
-        raise Unmet(f"{what}: expected {_short.repr(wanted)}, but found {_short.repr(found)}")
+        raise CheckFailed(f"{what}: expected {_short.repr(wanted)}, but found {_short.repr(found)}")
 
 
-def soon(condition: Callable[[], T | None], what: str, seconds: float = PATIENCE) -> T:
+def eventually(condition: Callable[[], T | None], what: str, seconds: float = WAIT_SECONDS) -> T:
     return wait_until(condition, what, seconds)
 
 
-def ended(run: Run[Any], seconds: float = PATIENCE) -> RunView:
+def ended(run: Run[Any], seconds: float = WAIT_SECONDS) -> RunView:
     try:
         return run.wait(seconds)
     except TimeoutError:
-        raise Unmet(f"the run did not end: {run.view().waiting_on}") from None
+        raise CheckFailed(f"the run did not end: {run.view().waiting_on}") from None
 
 
 def result(run: Run[Any]) -> Any:
@@ -47,7 +47,7 @@ def only_stage(view: RunView) -> StageView:
 
 def error_of(view: RunView) -> ErrorView:
     if view.error is None:
-        raise Unmet(f"the run should have failed, but is {view.status}")
+        raise CheckFailed(f"the run should have failed, but is {view.status}")
     return view.error
 
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from lib.conformance.assertions import expect
-from lib.conformance.harness import Hold, Rig
+from lib.conformance.harness import Harness, Hold
 from perdure import App, Run, Worker, workflow
 from perdure._util.background import in_background
 
@@ -18,11 +18,11 @@ async def _hold_in_a_workflow(given: Any) -> None:
 
 
 @contextmanager
-def cancelled_at_work(rig: Rig) -> Iterator[tuple[Run[None], Hold]]:
+def cancelled_step_still_running(harness: Harness) -> Iterator[tuple[Run[None], Hold]]:
     """Its run has been cancelled. The step's handler has heard that, and goes on."""
-    hold = rig.hold()
-    with in_background("workflows", Worker(_workflows, rig.server.address, api_key="", tls=False)):
-        run = rig.client.start(_hold_in_a_workflow, hold.input(deaf=True))
+    hold = harness.hold()
+    with in_background("workflows", Worker(_workflows, harness.server.address, api_key="", tls=False)):
+        run = harness.client.start(_hold_in_a_workflow, hold.input(deaf=True))
         hold.await_start()
         run.cancel()
         expect(hold.await_reason(), "CANCELLED", "the reason")

@@ -8,13 +8,13 @@ import textwrap
 import time
 from collections.abc import Callable
 
-from lib.conformance.assertions import Unmet
+from lib.conformance.assertions import CheckFailed
 from lib.conformance.checks import adding_stages, connections, leases, lifetime, results, run_data
-from lib.conformance.harness import NoWorker, Rigs
+from lib.conformance.harness import HarnessPool, NoWorker
 from lib.processes import interruptible
 from perdure import PerdureError
 
-Check = Callable[[Rigs], None]
+Check = Callable[[HarnessPool], None]
 
 CHECKS: dict[str, Check] = {
     name.replace("_", "-"): function
@@ -33,8 +33,8 @@ def main() -> None:
         return
 
     try:
-        with interruptible(), Rigs(arguments.command) as rigs:
-            failed = [name for name in arguments.only if not _passes(name, rigs)]
+        with interruptible(), HarnessPool(arguments.command) as pool:
+            failed = [name for name in arguments.only if not _passes(name, pool)]
     except NoWorker as error:
         sys.exit(str(error))
 
@@ -43,18 +43,18 @@ def main() -> None:
     print(f"\nAll {len(arguments.only)} checks passed.")
 
 
-def _passes(name: str, rigs: Rigs) -> bool:
+def _passes(name: str, pool: HarnessPool) -> bool:
     began, problem = time.monotonic(), ""
     try:
-        CHECKS[name](rigs)
-    except (Unmet, PerdureError, TimeoutError) as error:
-        output = rigs.worker_output()[-_OUTPUT_SHOWN:].strip()
+        CHECKS[name](pool)
+    except (CheckFailed, PerdureError, TimeoutError) as error:
+        output = pool.worker_output()[-_OUTPUT_SHOWN:].strip()
         problem = f"{error}\nThe worker printed:\n{output}" if output else str(error)
 
     verdict, seconds = "FAIL" if problem else "ok", time.monotonic() - began
     print(f"{verdict:<6}{name:<{_NAME_WIDTH}}{seconds:4.1f} s  {CHECKS[name].__doc__}")
     print(textwrap.indent(problem, " " * 6), end="\n" if problem else "", flush=True)
-    rigs.tidy(is_spoilt=bool(problem))
+    pool.clean_up(discard_shared=bool(problem))
     return not problem
 
 

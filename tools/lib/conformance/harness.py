@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from lib.conformance.assertions import PATIENCE, soon
+from lib.conformance.assertions import WAIT_SECONDS, eventually
 from lib.processes import Process, Server, wait_until
 from lib.proxy import Proxy
 from perdure import Client, Pipeline, Run
@@ -33,25 +33,27 @@ class Hold:
         return (self._folder / f"started-{attempt}").exists()
 
     def await_start(self, attempt: int = 1) -> None:
-        soon(lambda: self.has_started(attempt), f"attempt {attempt} to start")
+        eventually(lambda: self.has_started(attempt), f"attempt {attempt} to start")
 
     def release(self, attempt: int = 1) -> None:
         (self._folder / f"go-{attempt}").touch()
 
     def finish(self, attempt: int = 1) -> None:
         self.release(attempt)
-        soon((self._folder / f"finished-{attempt}").exists, f"attempt {attempt} to finish")
+        eventually((self._folder / f"finished-{attempt}").exists, f"attempt {attempt} to finish")
 
     def reason(self, attempt: int = 1) -> str:
         """Why it was cancelled. Empty if it has not been."""
         path = self._folder / f"stopped-{attempt}"
         return path.read_text().strip() if path.exists() else ""
 
-    def await_reason(self, attempt: int = 1, seconds: float = PATIENCE) -> str:
-        return soon(lambda: self.reason(attempt), f"the cancellation to reach attempt {attempt}", seconds)
+    def await_reason(self, attempt: int = 1, seconds: float = WAIT_SECONDS) -> str:
+        return eventually(
+            lambda: self.reason(attempt), f"the cancellation to reach attempt {attempt}", seconds
+        )
 
 
-class Rig(ExitStack):
+class Harness(ExitStack):
     """The worker reaches the server through a proxy, which a check can silence or cut."""
 
     def __init__(self, command: Sequence[str]) -> None:
@@ -103,51 +105,51 @@ class Rig(ExitStack):
         return run, hold
 
 
-class Rigs(ExitStack):
+class HarnessPool(ExitStack):
     """Checks share a rig where they can, since starting one takes a second or two."""
 
     def __init__(self, command: Sequence[str]) -> None:
         super().__init__()
         self._command = command
-        self._shared: dict[float, Rig] = {}
-        self._own: list[Rig] = []
-        self._in_use: list[Rig] = []
-        self.callback(self.tidy, is_spoilt=True)
+        self._shared: dict[float, Harness] = {}
+        self._dedicated: list[Harness] = []
+        self._in_use: list[Harness] = []
+        self.callback(self.clean_up, discard_shared=True)
 
     @property
-    def usual(self) -> Rig:
-        return self._share(_LONG_LEASE)
+    def shared(self) -> Harness:
+        return self._get_shared(_LONG_LEASE)
 
     @property
-    def with_short_leases(self) -> Rig:
-        return self._share(SHORT_LEASE)
+    def with_short_leases(self) -> Harness:
+        return self._get_shared(SHORT_LEASE)
 
-    def own(self, lease_seconds: float = _LONG_LEASE, **settings: object) -> Rig:
-        rig = self.empty()
-        rig.serve("--lease-seconds", lease_seconds)
-        rig.start_worker(**settings)
-        return rig
+    def dedicated(self, lease_seconds: float = _LONG_LEASE, **settings: object) -> Harness:
+        harness = self.empty()
+        harness.serve("--lease-seconds", lease_seconds)
+        harness.start_worker(**settings)
+        return harness
 
-    def empty(self) -> Rig:
-        self._own.append(rig := Rig(self._command))
-        self._in_use.append(rig)
-        return rig
+    def empty(self) -> Harness:
+        self._dedicated.append(harness := Harness(self._command))
+        self._in_use.append(harness)
+        return harness
 
     def worker_output(self) -> str:
-        return "".join(rig.worker.output for rig in dict.fromkeys(self._in_use) if rig.worker)
+        return "".join(harness.worker.output for harness in dict.fromkeys(self._in_use) if harness.worker)
 
-    def tidy(self, *, is_spoilt: bool) -> None:
+    def clean_up(self, *, discard_shared: bool) -> None:
         """After a check. One that failed may have left its worker in any state."""
-        if is_spoilt:
-            self._own += self._shared.values()
+        if discard_shared:
+            self._dedicated += self._shared.values()
             self._shared = {}
-        while self._own:
-            self._own.pop().close()
+        while self._dedicated:
+            self._dedicated.pop().close()
         self._in_use = []
 
-    def _share(self, lease_seconds: float) -> Rig:
+    def _get_shared(self, lease_seconds: float) -> Harness:
         if lease_seconds not in self._shared:
-            self._shared[lease_seconds] = self.own(lease_seconds)
-            self._own.pop()
+            self._shared[lease_seconds] = self.dedicated(lease_seconds)
+            self._dedicated.pop()
         self._in_use.append(self._shared[lease_seconds])
         return self._shared[lease_seconds]

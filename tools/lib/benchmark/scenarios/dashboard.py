@@ -8,9 +8,9 @@ from http.client import HTTPConnection
 from threading import Event
 
 from lib.benchmark import handlers, load
-from lib.benchmark.results import Result, Samples, about, figures_of, ratio_of
-from lib.benchmark.settings import Settings, in_turn
-from lib.benchmark.support.background import meanwhile
+from lib.benchmark.results import Result, Samples, figures_of, ratio_of, samples_for
+from lib.benchmark.settings import Settings, rotated
+from lib.benchmark.support.background import in_thread
 from lib.benchmark.support.deployment import deploy
 from lib.benchmark.workload import IN_FLIGHT, STEPS
 from lib.environment import ROOT
@@ -37,7 +37,7 @@ def run(settings: Settings) -> Result:
 
 def _round(settings: Settings, number: int) -> Samples:
     samples: Samples = {}
-    for side in in_turn(["closed", "open"], number):
+    for side in rotated(["closed", "open"], number):
         with deploy(settings) as deployment:
             server, pids = deployment.server, [deployment.server.pid, deployment.worker.pid]
             began = time.perf_counter()
@@ -46,11 +46,13 @@ def _round(settings: Settings, number: int) -> Samples:
                 speed = load.drive(server.address, load.PIPELINE, settings.seconds * _LENGTH_FACTOR, pids)
             elapsed = time.perf_counter() - began
 
-        samples |= about(side, **{metric: getattr(speed, metric) for metric in _METRICS})
+        samples |= samples_for(side, **{metric: getattr(speed, metric) for metric in _METRICS})
         if updates:
             # The machine's noise is larger than the cost, so the ratio alone can't show how small that is.
             share = sum(updates) / 1000 / elapsed
-            samples |= about(side, percent_of_time_on_the_page=100 * share, slowest_page_ms=max(updates))
+            samples |= samples_for(
+                side, percent_of_time_on_the_page=100 * share, slowest_page_ms=max(updates)
+            )
     return samples | _largest_run(settings)
 
 
@@ -60,7 +62,7 @@ def _largest_run(settings: Settings) -> Samples:
         started = client.start(load.wide(handlers.count, [None] * (size - 1)))
         began = time.perf_counter()
         _fetch(deployment.server, f"/runs/{started.id}")
-        return about(f"a run of {size:,} stages, at work", page_ms=(time.perf_counter() - began) * 1000)
+        return samples_for(f"a run of {size:,} stages, at work", page_ms=(time.perf_counter() - began) * 1000)
 
 
 @contextmanager
@@ -75,7 +77,7 @@ def _watching(server: Server) -> Iterator[list[float]]:
             pause = updates[-1] * pace["PAUSE_PER_WORK"]
             done.wait(min(max(pause, pace["LEAST_PAUSE"]), pace["LONGEST_PAUSE"]) / 1000)
 
-    with meanwhile(watch):
+    with in_thread(watch):
         yield updates
 
 

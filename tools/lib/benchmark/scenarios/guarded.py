@@ -9,9 +9,9 @@ from threading import Event
 from typing import Any
 
 from lib.benchmark import handlers, load
-from lib.benchmark.results import Result, Samples, about, figures_of, ratio_of
-from lib.benchmark.settings import Settings, in_turn
-from lib.benchmark.support.background import meanwhile
+from lib.benchmark.results import Result, Samples, figures_of, ratio_of, samples_for
+from lib.benchmark.settings import Settings, rotated
+from lib.benchmark.support.background import in_thread
 from lib.benchmark.support.database import new_database
 from lib.benchmark.support.deployment import with_worker
 from lib.benchmark.workload import IN_FLIGHT, STEPS, Speed
@@ -54,11 +54,11 @@ def run(settings: Settings) -> Result:
 
 def _round(settings: Settings, number: int) -> Samples:
     sides = {"plain": _plain, "guarded": _guarded}
-    speeds = {name: sides[name](settings) for name in in_turn(sides, number)}
+    speeds = {name: sides[name](settings) for name in rotated(sides, number)}
 
     samples: Samples = {}
     for name in sides:
-        samples |= about(name, **{metric: getattr(speeds[name], metric) for metric in _METRICS})
+        samples |= samples_for(name, **{metric: getattr(speeds[name], metric) for metric in _METRICS})
     return samples
 
 
@@ -103,7 +103,7 @@ def _scraping(server: Server, authority: Path, key: str) -> AbstractContextManag
                 if response.status != 200:
                     raise RuntimeError(f"/metrics answered {response.status}: {text!r}")
 
-    return meanwhile(scrape)
+    return in_thread(scrape)
 
 
 def _measure(settings: Settings, server: Server, worker_env: dict[str, str], access: dict[str, Any]) -> Speed:

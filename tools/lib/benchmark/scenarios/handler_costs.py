@@ -3,7 +3,7 @@
 import time
 
 from lib.benchmark import handlers, load
-from lib.benchmark.results import Result, Samples, about, figures_of, ratio_of
+from lib.benchmark.results import Result, Samples, figures_of, ratio_of, samples_for
 from lib.benchmark.settings import Settings
 from lib.benchmark.support import resource_usage
 from lib.benchmark.support.deployment import deploy
@@ -63,7 +63,7 @@ def _named(what: str, settings: Settings, full_sizes: tuple[int, ...]) -> dict[s
 def _load(settings: Settings, subject: str, run_once: load.RunOnce) -> Samples:
     with deploy(settings) as deployment:
         speed = load.drive(deployment.server.address, run_once, settings.seconds)
-        return about(
+        return samples_for(
             subject,
             steps_per_second=speed.steps_per_second,
             latency_ms=speed.latency_ms,
@@ -88,7 +88,9 @@ def _wide_run(settings: Settings, subject: str, width: int, context_bytes: int) 
     with deploy(settings) as deployment, Client(deployment.server.address) as client:
         _timed_run(client, _WARM_UP_WIDTH, "")
         seconds = _timed_run(client, width, text)
-        return about(subject, seconds=seconds, server_peak_mib=resource_usage.peak_mib(deployment.server))
+        return samples_for(
+            subject, seconds=seconds, server_peak_mib=resource_usage.peak_mib(deployment.server)
+        )
 
 
 def _timed_run(client: Client, width: int, text: str) -> float:

@@ -1,8 +1,8 @@
 """Scenario: the standard workload on the worker of each language."""
 
 from lib.benchmark import load
-from lib.benchmark.results import Result, Samples, about, figures_of, ratio_of
-from lib.benchmark.settings import Settings, in_turn
+from lib.benchmark.results import Result, Samples, figures_of, ratio_of, samples_for
+from lib.benchmark.settings import Settings, rotated
 from lib.benchmark.support.cpu import cpu_seconds_of
 from lib.benchmark.support.database import new_database
 from lib.benchmark.support.deployment import wait_for_worker
@@ -33,8 +33,8 @@ def run(settings: Settings) -> Result:
 
 def _round(settings: Settings, commands: dict[str, list[str]], number: int) -> Samples:
     samples: Samples = {}
-    for language in in_turn(commands, number):
-        samples |= about(language, **_measure(settings, commands[language]))
+    for language in rotated(commands, number):
+        samples |= samples_for(language, **_measure(settings, commands[language]))
     return samples
 
 

@@ -7,7 +7,7 @@ from collections.abc import Awaitable
 from typing import Any, NamedTuple, TypeVar
 
 from lib.benchmark import handlers, load
-from lib.benchmark.results import Result, Samples, about, figures_of, ratio_of
+from lib.benchmark.results import Result, Samples, figures_of, ratio_of, samples_for
 from lib.benchmark.settings import Settings
 from lib.benchmark.support import resource_usage
 from lib.benchmark.support.deployment import deploy
@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 _STAGES = 100_000
 _SMALL_RUN_INTERVAL_SECONDS = 0.1
-_LOOK_SECONDS = 0.05
+_CHECK_INTERVAL_SECONDS = 0.05
 _TIMEOUT_SECONDS = 3600
 
 
@@ -55,7 +55,7 @@ def run(settings: Settings) -> Result:
         samples: Samples = {}
         for name, shape in _SHAPES.items():
             for stages in (tenth, full):
-                samples |= about(f"{name} of {stages:,}", **_measure(settings, shape(stages), stages))
+                samples |= samples_for(f"{name} of {stages:,}", **_measure(settings, shape(stages), stages))
         rounds.append(samples)
 
     return Result(
@@ -89,7 +89,7 @@ async def _time(address: str, shape: _Shape, stages: int) -> dict[str, float]:
 
         start = time.perf_counter()
         large = await _store(client, shape.pipeline, stages)
-        result, behind = await _beside(others, shape.small, large.result(_TIMEOUT_SECONDS))
+        result, behind = await _time_small_runs_during(others, shape.small, large.result(_TIMEOUT_SECONDS))
         seconds = time.perf_counter() - start
 
         if result != shape.result:
@@ -115,10 +115,10 @@ async def _store(client: AsyncClient, pipeline: Pipeline, stages: int) -> AsyncR
             return large
         if summary.is_terminal or time.monotonic() > deadline:
             raise RuntimeError(f"a run did not come to have {stages} stages: {summary}")
-        await asyncio.sleep(_LOOK_SECONDS)
+        await asyncio.sleep(_CHECK_INTERVAL_SECONDS)
 
 
-async def _beside(
+async def _time_small_runs_during(
     client: AsyncClient, small: Pipeline, work: Awaitable[T]
 ) -> tuple[T, list[asyncio.Task[float]]]:
     """Start small runs by the clock while the work lasts, so that one which is stuck hides no others."""

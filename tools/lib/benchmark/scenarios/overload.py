@@ -5,7 +5,7 @@ from collections import Counter
 from typing import Any
 
 from lib.benchmark import handlers
-from lib.benchmark.results import Result, Samples, about, figures_of
+from lib.benchmark.results import Result, Samples, figures_of, samples_for
 from lib.benchmark.settings import Settings
 from lib.benchmark.support import resource_usage, start_load
 from lib.benchmark.support.deployment import deploy
@@ -32,7 +32,7 @@ def run(settings: Settings) -> Result:
     errors: Counter[str] = Counter()
     for _ in settings.rounds("overload"):
         capacity = _find_capacity(settings)
-        samples = about("capacity", accepted_per_second=capacity)
+        samples = samples_for("capacity", accepted_per_second=capacity)
 
         for factor in _LOAD_FACTORS:
             measured, tally = _offer(settings, f"{factor:g} x capacity", seconds, factor * capacity)
@@ -79,7 +79,7 @@ def _offer(settings: Settings, subject: str, seconds: float, rate: float) -> tup
         asyncio.run(_check_results(client.address, tally.accepted))
         leases_lost = sum(map(_leases_lost, holders))
 
-    samples = about(
+    samples = samples_for(
         subject,
         offered_per_second=tally.offered / seconds,
         accepted_per_second=len(tally.accepted) / tally.seconds,

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import time
 
-from lib.benchmark.results import Result, about, figures_of
+from lib.benchmark.results import Result, figures_of, samples_for
 from lib.benchmark.settings import Settings
 from lib.benchmark.support.database import new_database
 
@@ -55,7 +55,9 @@ def run(settings: Settings) -> Result:
     for _ in settings.rounds("startup"):
         importing = statistics.median(_time(_IMPORT) - _time(_BARE) for _ in launches)
         embedding = statistics.median(_time_embedded() for _ in launches)
-        rounds.append(about("import perdure", seconds=importing) | about("first result", seconds=embedding))
+        rounds.append(
+            samples_for("import perdure", seconds=importing) | samples_for("first result", seconds=embedding)
+        )
 
     return Result(
         "a fresh Python imports perdure, or runs one stage with embedded on a new SQLite file",

@@ -9,7 +9,7 @@ from lib.benchmark import load
 from lib.benchmark.peers import dbos, restate, temporal
 from lib.benchmark.peers.peer import Contender, Measurement, Peer, PeerUnavailable
 from lib.benchmark.results import Figure, Result, Samples, figures_of
-from lib.benchmark.settings import Settings, in_turn
+from lib.benchmark.settings import Settings, rotated
 from lib.benchmark.support.database import stored_bytes
 from lib.benchmark.support.deployment import deploy
 from lib.benchmark.workload import IN_FLIGHT, STEPS
@@ -38,7 +38,7 @@ def run(settings: Settings) -> Result:
         if settings.db is None and postgres_programs():
             postgres = stack.enter_context(throwaway_postgres())
 
-        contenders, notes = _line_up(replace(settings, postgres=postgres))
+        contenders, notes = _contenders(replace(settings, postgres=postgres))
         rounds = [_round(contenders, number, settings.seconds) for number in settings.rounds("steps")]
 
     figures = figures_of([_samples(each) for each in rounds])
@@ -56,7 +56,7 @@ def run(settings: Settings) -> Result:
     )
 
 
-def _line_up(settings: Settings) -> tuple[dict[str, Contender], list[str]]:
+def _contenders(settings: Settings) -> tuple[dict[str, Contender], list[str]]:
     """Each database brings the peers that Perdure is compared with on it."""
     contenders: dict[str, Contender] = {}
     peers: dict[str, Callable[[], Peer]] = {}
@@ -103,7 +103,7 @@ def _measure_perdure(settings: Settings, run_once: load.RunOnce, seconds: float)
 
 
 def _round(contenders: Mapping[str, Contender], number: int, seconds: float) -> dict[str, Measurement]:
-    return {name: contenders[name](seconds) for name in in_turn(contenders, number)}
+    return {name: contenders[name](seconds) for name in rotated(contenders, number)}
 
 
 def _samples(measurements: Mapping[str, Measurement]) -> Samples:

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 from lib.benchmark import load
-from lib.benchmark.results import Result, Samples, about, figures_of, ratio_of
+from lib.benchmark.results import Result, Samples, figures_of, ratio_of, samples_for
 from lib.benchmark.settings import Settings
 from lib.benchmark.support import large_database, resource_usage
 from lib.benchmark.support.database import new_database
@@ -92,7 +92,7 @@ def _measure(settings: Settings, subject: str, db: str, held: list[Kind]) -> Sam
             pages = _time_pages(server.address, held) if held else {}
             speed = load.drive(server.address, load.PIPELINE, settings.seconds)
 
-        samples = about(
+        samples = samples_for(
             subject,
             steps_per_second=speed.steps_per_second,
             start_seconds=start_seconds,

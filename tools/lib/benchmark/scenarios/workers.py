@@ -5,7 +5,7 @@ import time
 from contextlib import ExitStack
 
 from lib.benchmark import load
-from lib.benchmark.results import Result, Samples, about, figures_of, ratio_of
+from lib.benchmark.results import Result, Samples, figures_of, ratio_of, samples_for
 from lib.benchmark.settings import Settings
 from lib.benchmark.support import resource_usage
 from lib.benchmark.support.database import new_database
@@ -15,7 +15,7 @@ from perdure import Client
 
 _WORKERS = 500
 _PROCESSES = 20
-_LOOK_SECONDS = 0.25
+_CHECK_INTERVAL_SECONDS = 0.25
 _TIMEOUT_SECONDS = 120
 
 _ALONE = "1 worker"
@@ -59,7 +59,7 @@ def _measure(settings: Settings, subject: str, count: int) -> Samples:
         peak_mib = resource_usage.peak_mib(server)
         _wait_for_all(server, pools, count)
 
-    return about(
+    return samples_for(
         subject,
         steps_per_second=speed.steps_per_second,
         latency_ms=speed.latency_ms,
@@ -77,4 +77,4 @@ def _wait_for_all(server: Server, pools: list[Process], count: int) -> None:
             if time.monotonic() > deadline or not all(pool.alive for pool in pools):
                 outputs = "\n".join(each.output for each in (server, *pools))
                 raise RuntimeError(f"{connected} of {count} workers are connected:\n{outputs}")
-            time.sleep(_LOOK_SECONDS)
+            time.sleep(_CHECK_INTERVAL_SECONDS)

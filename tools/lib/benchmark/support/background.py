@@ -7,7 +7,7 @@ from threading import Event
 
 
 @contextmanager
-def meanwhile(work: Callable[[Event], None]) -> Iterator[None]:
+def in_thread(work: Callable[[Event], None]) -> Iterator[None]:
     """Run `work` on a thread. Its event is set when the block ends, and what it raised is raised then."""
     done = Event()
     with ThreadPoolExecutor(1) as pool:

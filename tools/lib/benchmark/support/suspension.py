@@ -5,7 +5,7 @@ import time
 from perdure import Client, RunSummary
 
 # Seldom enough that the looking adds little to the server's load.
-_POLL_SECONDS = 0.25
+_CHECK_INTERVAL_SECONDS = 0.25
 _TIMEOUT_SECONDS = 1800
 
 
@@ -23,4 +23,4 @@ def wait_for_suspension(client: Client, steps: int) -> None:
             return
         if newest.is_terminal or time.monotonic() > deadline:
             raise RuntimeError(f"a workflow did not come to its wait: {newest}")
-        time.sleep(_POLL_SECONDS)
+        time.sleep(_CHECK_INTERVAL_SECONDS)

@@ -7,21 +7,21 @@ from typing import Any, NamedTuple
 
 import grpc
 
-from lib.conformance.assertions import expect, outcomes, result, soon
-from lib.conformance.harness import Rigs
+from lib.conformance.assertions import eventually, expect, outcomes, result
+from lib.conformance.harness import HarnessPool
 from lib.proxy import Proxy
 
 # More than a worker would make if it gave up after a few.
 _CALLS = 20
 
 
-class _StandIn(NamedTuple):
+class _FakeServer(NamedTuple):
     address: str
     calls: list[str]
 
 
 @contextmanager
-def _failing_with(code: grpc.StatusCode, details: str) -> Iterator[_StandIn]:
+def _failing_with(code: grpc.StatusCode, details: str) -> Iterator[_FakeServer]:
     """A gRPC server that ends every call with this status."""
     calls: list[str] = []
 
@@ -35,42 +35,42 @@ def _failing_with(code: grpc.StatusCode, details: str) -> Iterator[_StandIn]:
         port = server.add_insecure_port("127.0.0.1:0")
         server.start()
         try:
-            yield _StandIn(f"127.0.0.1:{port}", calls)
+            yield _FakeServer(f"127.0.0.1:{port}", calls)
         finally:
             server.stop(0).wait()
 
 
-def reset_calls(rigs: Rigs) -> None:
+def reset_calls(pool: HarnessPool) -> None:
     """It keeps a finished result through an INTERNAL that is not the server's own, as from a proxy's reset."""
-    rig = rigs.own()
-    run, hold = rig.holding()
+    harness = pool.dedicated()
+    run, hold = harness.holding()
 
     with _failing_with(grpc.StatusCode.INTERNAL, "Received RST_STREAM with error code 2") as resetting:
-        rig.proxy.switch_to(resetting.address)
-        rig.proxy.cut()
+        harness.proxy.switch_to(resetting.address)
+        harness.proxy.cut()
         hold.finish()
         before = len(resetting.calls)
-        soon(lambda: len(resetting.calls) > before + _CALLS, "the worker to repeat its calls")
-        rig.proxy.switch_to(rig.server.address)
+        eventually(lambda: len(resetting.calls) > before + _CALLS, "the worker to repeat its calls")
+        harness.proxy.switch_to(harness.server.address)
 
     expect((result(run), outcomes(run.view())), (1, ["SUCCEEDED"]), "the result that was kept")
 
 
-def next_server(rigs: Rigs) -> None:
+def next_server(pool: HarnessPool) -> None:
     """Given two addresses, it leaves a server that stays connected but answers UNAVAILABLE."""
-    rig = rigs.empty()
-    rig.serve()
-    ways = [rig.proxy, rig.enter_context(Proxy(rig.server.address))]
-    rig.start_worker(address=",".join(way.address for way in ways))
+    harness = pool.empty()
+    harness.serve()
+    proxies = [harness.proxy, harness.enter_context(Proxy(harness.server.address))]
+    harness.start_worker(address=",".join(proxy.address for proxy in proxies))
 
     with _failing_with(grpc.StatusCode.UNAVAILABLE, "the server's database is unavailable") as failing:
         # Each fails in turn, so the worker must move at least once, wherever it began.
-        for way in ways:
-            run, hold = rig.holding()
-            way.switch_to(failing.address)
-            way.cut()
+        for proxy in proxies:
+            run, hold = harness.holding()
+            proxy.switch_to(failing.address)
+            proxy.cut()
             hold.finish()
             expect((result(run), outcomes(run.view())), (1, ["SUCCEEDED"]), "the result")
 
-            way.switch_to(rig.server.address)
-            way.cut()
+            proxy.switch_to(harness.server.address)
+            proxy.cut()

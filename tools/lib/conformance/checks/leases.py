@@ -2,18 +2,18 @@
 
 import time
 
-from lib.conformance.assertions import ended, error_of, expect, outcomes, result, soon
-from lib.conformance.cancelled_step import cancelled_at_work
-from lib.conformance.harness import SHORT_LEASE, Rigs
+from lib.conformance.assertions import ended, error_of, eventually, expect, outcomes, result
+from lib.conformance.cancelled_step import cancelled_step_still_running
+from lib.conformance.harness import SHORT_LEASE, HarnessPool
 from perdure import Policy
 
 # With leases of 30 s, a worker that hears of things only when it renews would take 10.
-_PROMPTLY = 5
+_PROMPT_SECONDS = 5
 
 
-def renewal(rigs: Rigs) -> None:
+def renewal(pool: HarnessPool) -> None:
     """A handler that outlasts several lease periods runs once."""
-    run, hold = rigs.with_short_leases.holding()
+    run, hold = pool.with_short_leases.holding()
     time.sleep(2.5 * SHORT_LEASE)
 
     expect(outcomes(run.view()), [None], "how its attempts have ended so far")
@@ -21,97 +21,97 @@ def renewal(rigs: Rigs) -> None:
     expect(result(run), 1, "the attempt that finished")
 
 
-def timeout(rigs: Rigs) -> None:
+def timeout(pool: HarnessPool) -> None:
     """A handler's own timeout and retry are offered as defaults. A timeout stops it, and its result is void."""
-    hold = rigs.usual.hold()
-    view = ended(rigs.usual.run("hurried", hold.input()))
+    hold = pool.shared.hold()
+    view = ended(pool.shared.run("hurried", hold.input()))
 
     expect((error_of(view).code, outcomes(view), view.values), ("TIMEOUT", ["TIMED_OUT"] * 2, {}), "the run")
-    expect(hold.await_reason(2 if hold.has_started(2) else 1, _PROMPTLY), "TIMEOUT", "the reason")
+    expect(hold.await_reason(2 if hold.has_started(2) else 1, _PROMPT_SECONDS), "TIMEOUT", "the reason")
 
 
-def ignored_timeout(rigs: Rigs) -> None:
+def ignored_timeout(pool: HarnessPool) -> None:
     """A stage whose handler never stops times out all the same, long before its lease would expire."""
-    rig = rigs.usual
+    harness = pool.shared
     for limit in ({"timeout": 0.02}, {"timeout": 1.2}, {"progress_timeout": 0.5}):
-        hold = rig.hold()
-        run = rig.run("hold", hold.input(deaf=True), values=None, **limit)
-        view = ended(run, _PROMPTLY)
+        hold = harness.hold()
+        run = harness.run("hold", hold.input(deaf=True), values=None, **limit)
+        view = ended(run, _PROMPT_SECONDS)
         expect((error_of(view).code, outcomes(view)), ("TIMEOUT", ["TIMED_OUT"]), "the run")
         hold.release()
 
 
-def cancel(rigs: Rigs) -> None:
+def cancel(pool: HarnessPool) -> None:
     """A cancel or a skip reaches the handler at once, with its reason, and stops no other."""
-    rig = rigs.usual
-    (cancelled, first), (skipped, second), (spared, third) = (rig.holding() for _ in range(3))
+    harness = pool.shared
+    (cancelled, first), (skipped, second), (spared, third) = (harness.holding() for _ in range(3))
 
     cancelled.cancel()
-    expect(first.await_reason(seconds=_PROMPTLY), "CANCELLED", "the reason")
+    expect(first.await_reason(seconds=_PROMPT_SECONDS), "CANCELLED", "the reason")
     skipped.skip("hold")
-    expect(second.await_reason(seconds=_PROMPTLY), "SKIPPED", "the reason")
+    expect(second.await_reason(seconds=_PROMPT_SECONDS), "SKIPPED", "the reason")
 
     third.release()
     expect((result(spared), third.reason()), (1, ""), "the attempt that was left alone, and why it stopped")
 
 
-def cancelled_step(rigs: Rigs) -> None:
+def cancelled_step(pool: HarnessPool) -> None:
     """A workflow's cancelled step keeps its lease until it has stopped, so that compensation can't overtake it."""
-    with cancelled_at_work(rigs.with_short_leases) as (run, hold):
+    with cancelled_step_still_running(pool.with_short_leases) as (run, hold):
         time.sleep(1.5 * SHORT_LEASE)
         expect(run.view().status, "CANCELLING", "the run, while its step goes on")
         hold.finish()
         expect(ended(run).status, "CANCELLED", "the run")
 
 
-def held_place(rigs: Rigs) -> None:
+def held_place(pool: HarnessPool) -> None:
     """An attempt that timed out or was cancelled is renewed until it has stopped, and so keeps its place."""
-    rig = rigs.own(SHORT_LEASE)
-    rig.client.policies.put(Policy("two at a time", handler="hold", concurrency=2))
-    (cancelled, first), second = rig.holding(deaf=True), rig.hold()
-    rig.run("hold", second.input(deaf=True), timeout=1)
+    harness = pool.dedicated(SHORT_LEASE)
+    harness.client.policies.put(Policy("two at a time", handler="hold", concurrency=2))
+    (cancelled, first), second = harness.holding(deaf=True), harness.hold()
+    harness.run("hold", second.input(deaf=True), timeout=1)
     cancelled.cancel()
     expect((first.await_reason(), second.await_reason()), ("CANCELLED", "TIMEOUT"), "the reasons")
 
-    waiting = [rig.run("hold", rig.hold().input()) for _ in range(2)]
+    waiting = [harness.run("hold", harness.hold().input()) for _ in range(2)]
     time.sleep(1.5 * SHORT_LEASE)
     expect([outcomes(run.view()) for run in waiting], [[], []], "the attempts of the runs behind the limit")
 
     first.finish()
     second.finish()
-    soon(lambda: all(outcomes(run.view()) for run in waiting), "both places to be free")
+    eventually(lambda: all(outcomes(run.view()) for run in waiting), "both places to be free")
 
 
-def lease_loss(rigs: Rigs) -> None:
+def lease_loss(pool: HarnessPool) -> None:
     """With the server out of reach, the worker's own clock stops the handler, and what it returns is void."""
-    rig = rigs.with_short_leases
-    run, hold = rig.holding()
+    harness = pool.with_short_leases
+    run, hold = harness.holding()
     hold.release(2)
 
     # The pause keeps the stage from a second lease, so only the worker can make the first result void.
     run.pause()
-    with rig.proxy.silence():
+    with harness.proxy.silence():
         expect(hold.await_reason(), "LEASE_LOST", "the reason")
-    expect(result(rig.run("add", {"a": 1, "b": 1})), 2, "a run after the outage")
+    expect(result(harness.run("add", {"a": 1, "b": 1})), 2, "a run after the outage")
 
     run.resume()
     expect((result(run), run.view().values), (2, {"held_by": 2}), "the attempt that counted, and the context")
 
 
-def fencing(rigs: Rigs) -> None:
+def fencing(pool: HarnessPool) -> None:
     """The result of an attempt that was superseded changes nothing, and the worker goes on."""
-    rig = rigs.usual
-    run, hold = rig.holding(deaf=True)
-    with rig.proxy.silence():
+    harness = pool.shared
+    run, hold = harness.holding(deaf=True)
+    with harness.proxy.silence():
         hold.finish()
         run.rerun("hold")
 
     hold.await_start(2)
     run.rerun("hold")
-    expect(hold.await_reason(2, _PROMPTLY), "RERUN", "the reason")
+    expect(hold.await_reason(2, _PROMPT_SECONDS), "RERUN", "the reason")
     hold.await_start(3)
     hold.finish(2)
     hold.release(3)
 
     expect((result(run), run.view().values), (3, {"held_by": 3}), "the attempt that counted, and the context")
-    soon(rig.client.workers, "the worker to go on")
+    eventually(harness.client.workers, "the worker to go on")

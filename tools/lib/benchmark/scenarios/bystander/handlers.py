@@ -8,7 +8,7 @@ from lib.benchmark.handlers import counted_text
 from perdure import App, Context, Retry, workflow
 
 LINES_PER_STAGE = 10_000
-EVENTS_PER_EXECUTION = 20
+EVENTS_PER_CONTINUATION = 20
 
 app = App()
 
@@ -59,12 +59,12 @@ async def renew_and_start(count: int) -> None:
 @app.workflow
 async def entity(events_left: int) -> None:
     """Reads that many signals, and then waits for ever."""
-    for _ in range(min(events_left, EVENTS_PER_EXECUTION)):
+    for _ in range(min(events_left, EVENTS_PER_CONTINUATION)):
         await workflow.wait_for_signal("event")
         workflow.log.info("read an event")
 
     if events_left > 0:
-        workflow.continue_as_new(events_left - EVENTS_PER_EXECUTION)
+        workflow.continue_as_new(events_left - EVENTS_PER_CONTINUATION)
     await workflow.approval("end")
 
 

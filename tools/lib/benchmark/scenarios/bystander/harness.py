@@ -19,14 +19,14 @@ from perdure import AsyncClient
 MEMORY_CAP_BYTES = 2 * 2**30
 TIMEOUT_SECONDS = 180
 
-_LOOK_SECONDS = 0.25
+_CHECK_INTERVAL_SECONDS = 0.25
 # The bystander's own calls take less of a core than this.
 _QUIET_SHARE = 0.35
 
 Metrics = dict[str, float]
 
 
-class Rig:
+class Harness:
     """Everything that it starts is ended by `stack`. `parts` holds the metrics of each part that has ended."""
 
     def __init__(self, settings: Settings, db: str, stack: ExitStack) -> None:
@@ -79,7 +79,7 @@ class Rig:
 
     async def until(self, condition: Callable[[], object]) -> None:
         while not condition():
-            await asyncio.sleep(_LOOK_SECONDS)
+            await asyncio.sleep(_CHECK_INTERVAL_SECONDS)
 
     async def until_stages(self, count: int, status: str) -> None:
         """Wait until that many stages have the status. The bystander's stages are not counted."""
@@ -126,8 +126,8 @@ class Rig:
     async def _until_quiet(self) -> None:
         while True:
             before = self._cpu_seconds()
-            await asyncio.sleep(_LOOK_SECONDS)
-            if self._cpu_seconds() - before < _LOOK_SECONDS * _QUIET_SHARE:
+            await asyncio.sleep(_CHECK_INTERVAL_SECONDS)
+            if self._cpu_seconds() - before < _CHECK_INTERVAL_SECONDS * _QUIET_SHARE:
                 return
 
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from lib.benchmark.results import Figure, Result
 from lib.benchmark.scenarios.bystander import caller, targets
-from lib.benchmark.scenarios.bystander.harness import MEMORY_CAP_BYTES, TIMEOUT_SECONDS, Rig
+from lib.benchmark.scenarios.bystander.harness import MEMORY_CAP_BYTES, TIMEOUT_SECONDS, Harness
 from lib.benchmark.scenarios.bystander.loads import LOADS, Load
 from lib.benchmark.scenarios.bystander.targets import Row
 from lib.benchmark.settings import Settings
@@ -76,24 +76,26 @@ def _measure(settings: Settings, name: str, rows: dict[str, Row]) -> list[str]:
             print(f"bystander: {name}, {database}, {size}\033[K", end="\r", file=sys.stderr)
 
         with new_database(settings.postgres) as db, ExitStack() as stack:
-            rig = Rig(settings, db, stack)
-            if reason := asyncio.run(_apply(load, rig, count)):
-                after = f", after {list(rig.parts)[-1]}" if any(rig.parts) else ""
+            harness = Harness(settings, db, stack)
+            if reason := asyncio.run(_apply(load, harness, count)):
+                after = f", after {list(harness.parts)[-1]}" if any(harness.parts) else ""
                 failures.append(f"FAILED {name}, {database}, {size}{after}: {reason}")
 
-        for part, metrics in rig.parts.items():
+        for part, metrics in harness.parts.items():
             subject = f"{name}: {part}, {database}" if part else f"{name}, {database}"
             rows.setdefault(subject, {})[size] = metrics
     return failures
 
 
-async def _apply(load: Load, rig: Rig, count: int) -> str | None:
+async def _apply(load: Load, harness: Harness, count: int) -> str | None:
     """Apply the load, and return why it failed, if it did."""
-    applying = asyncio.ensure_future(load.apply(rig, count))
-    exiting = asyncio.ensure_future(rig.until(lambda: not all(server.alive for server in rig.servers)))
+    applying = asyncio.ensure_future(load.apply(harness, count))
+    exiting = asyncio.ensure_future(
+        harness.until(lambda: not all(server.alive for server in harness.servers))
+    )
     await asyncio.wait([applying, exiting], timeout=TIMEOUT_SECONDS, return_when=asyncio.FIRST_COMPLETED)
 
-    for server in rig.servers:
+    for server in harness.servers:
         if not server.alive:
             return f"the server exited, and its last line was {server.output.splitlines()[-1][:200]!r}"
     if not applying.done():

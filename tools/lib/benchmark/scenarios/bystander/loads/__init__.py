@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
-from lib.benchmark.scenarios.bystander.harness import Rig
+from lib.benchmark.scenarios.bystander.harness import Harness
 from lib.benchmark.scenarios.bystander.loads import (
     connections,
     large_runs,
@@ -15,7 +15,7 @@ from lib.benchmark.scenarios.bystander.loads import (
 
 
 class Load(NamedTuple):
-    apply: Callable[[Rig, int], Awaitable[None]]
+    apply: Callable[[Harness, int], Awaitable[None]]
     full_size: int
     # The one database that the load makes sense on, if it does not on both.
     only_on: str | None = None

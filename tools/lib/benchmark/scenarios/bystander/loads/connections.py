@@ -8,7 +8,7 @@ from typing import Any
 import grpc
 
 from lib.benchmark.scenarios.bystander import handlers
-from lib.benchmark.scenarios.bystander.harness import Rig
+from lib.benchmark.scenarios.bystander.harness import Harness
 from lib.benchmark.scenarios.bystander.loads.pipelines import waiting
 from lib.benchmark.support import resource_usage
 from lib.proxy import Proxy
@@ -20,12 +20,12 @@ _LARGE_RESULT = "x" * 2_000_000
 _DATABASE_LATENCY_SECONDS = 0.002
 
 
-async def keyless_stream(rig: Rig, calls: int) -> None:
+async def keyless_stream(harness: Harness, calls: int) -> None:
     """One message of empty calls, from a caller with no key to a server that requires one."""
-    await rig.require_keys()
+    await harness.require_keys()
     request = ExchangeRequest(calls=[ExchangeRequest.Call(id=number + 1) for number in range(calls)])
 
-    async with rig.measuring(), _exchange(rig) as stream:
+    async with harness.measuring(), _exchange(harness) as stream:
         with suppress(grpc.RpcError, asyncio.InvalidStateError):
             await stream.write(request)
             await stream.done_writing()
@@ -33,49 +33,49 @@ async def keyless_stream(rig: Rig, calls: int) -> None:
                 pass
 
 
-async def unread_stream(rig: Rig, calls: int) -> None:
+async def unread_stream(harness: Harness, calls: int) -> None:
     """One message that asks for a large result many times, on a stream whose replies are never read."""
-    run = await rig.client.start(waiting())
+    run = await harness.client.start(waiting())
     await run.signal("result", _LARGE_RESULT)
     asked = GetResultRequest(run_id=run.id).SerializeToString()
     request = ExchangeRequest(
         calls=[ExchangeRequest.Call(id=each + 1, method="GetResult", request=asked) for each in range(calls)]
     )
 
-    async with rig.measuring(), _exchange(rig) as stream:
+    async with harness.measuring(), _exchange(harness) as stream:
         await stream.write(request)
-        await asyncio.sleep(rig.settings.seconds)
+        await asyncio.sleep(harness.settings.seconds)
 
 
-async def result_waiters(rig: Rig, waiters: int) -> None:
-    run = await rig.client.start(waiting())
+async def result_waiters(harness: Harness, waiters: int) -> None:
+    run = await harness.client.start(waiting())
 
     async def wait() -> None:
         if await run.result() != _LARGE_RESULT:
             raise RuntimeError("a waiter was given a wrong result")
 
     waits = asyncio.gather(*(wait() for _ in range(waiters)))
-    async with rig.measuring():
+    async with harness.measuring():
         await run.signal("result", _LARGE_RESULT)
         await waits
 
 
-async def many_handlers(rig: Rig, count: int) -> None:
+async def many_handlers(harness: Harness, count: int) -> None:
     """An idle worker with about that many handlers, and a database that is 2 ms away."""
-    assert rig.settings.postgres
-    near = rig.settings.postgres.address
-    far = rig.stack.enter_context(Proxy(near))
+    assert harness.settings.postgres
+    near = harness.settings.postgres.address
+    far = harness.stack.enter_context(Proxy(near))
     far.latency_seconds = _DATABASE_LATENCY_SECONDS
-    rig.restart_server(rig.db.replace(near, far.address))
+    harness.restart_server(harness.db.replace(near, far.address))
 
-    async with rig.measuring():
+    async with harness.measuring():
         # A worker's limit of 1,000 handlers counts the app's own too.
-        rig.add_worker(spare_handlers=count * 98 // 100)
-        await (await rig.client.start(handlers.nothing)).result()
-        await asyncio.sleep(resource_usage.watch_seconds(rig.settings))
+        harness.add_worker(spare_handlers=count * 98 // 100)
+        await (await harness.client.start(handlers.nothing)).result()
+        await asyncio.sleep(resource_usage.watch_seconds(harness.settings))
 
 
 @asynccontextmanager
-async def _exchange(rig: Rig) -> AsyncIterator[Any]:
-    async with grpc.aio.insecure_channel(rig.address, [("grpc.enable_http_proxy", 0)]) as channel:
+async def _exchange(harness: Harness) -> AsyncIterator[Any]:
+    async with grpc.aio.insecure_channel(harness.address, [("grpc.enable_http_proxy", 0)]) as channel:
         yield BatchServiceStub(channel).Exchange()  # type: ignore[no-untyped-call]

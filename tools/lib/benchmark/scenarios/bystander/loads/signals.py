@@ -7,32 +7,32 @@ import asyncio
 from typing import Any
 
 from lib.benchmark.scenarios.bystander import handlers
-from lib.benchmark.scenarios.bystander.harness import Rig
+from lib.benchmark.scenarios.bystander.harness import Harness
 from lib.benchmark.scenarios.bystander.loads.pipelines import waiting
 from perdure import AsyncRun
 
 _SIGNALS_AT_ONCE = 1000
 
 
-async def unread_signals(rig: Rig, unread: int) -> None:
-    run = await rig.client.start(waiting())
+async def unread_signals(harness: Harness, unread: int) -> None:
+    run = await harness.client.start(waiting())
     await _send(run, ["unread"] * unread)
-    through_other = await _through_other_server(rig, run)
+    through_other = await _through_other_server(harness, run)
 
-    async with rig.measuring():
+    async with harness.measuring():
         for _ in range(unread // 200 + 1):
             await run.signal("unread")
             await through_other.signal("unread")
 
 
-async def signal_names(rig: Rig, names: int) -> None:
+async def signal_names(harness: Harness, names: int) -> None:
     """A workflow reads some of the signals, each of which has a name of its own."""
-    rig.add_worker()
-    run = await rig.client.start(handlers.read_acknowledgements, names // 100)
+    harness.add_worker()
+    run = await harness.client.start(handlers.read_acknowledgements, names // 100)
     await _send(run, [f"ack-{number}" for number in range(names)])
-    through_other = await _through_other_server(rig, run)
+    through_other = await _through_other_server(harness, run)
 
-    async with rig.measuring():
+    async with harness.measuring():
         await through_other.signal("go")
         await run.result()
 
@@ -42,5 +42,5 @@ async def _send(run: AsyncRun[Any], names: list[str]) -> None:
         await asyncio.gather(*map(run.signal, names[first : first + _SIGNALS_AT_ONCE]))
 
 
-async def _through_other_server(rig: Rig, run: AsyncRun[Any]) -> AsyncRun[Any]:
-    return await rig.add_server().get_run(run.id) if rig.settings.postgres else run
+async def _through_other_server(harness: Harness, run: AsyncRun[Any]) -> AsyncRun[Any]:
+    return await harness.add_server().get_run(run.id) if harness.settings.postgres else run

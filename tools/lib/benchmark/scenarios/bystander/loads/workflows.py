@@ -2,62 +2,62 @@
 
 from lib.benchmark.handlers import counted_text
 from lib.benchmark.scenarios.bystander import handlers
-from lib.benchmark.scenarios.bystander.harness import Rig
+from lib.benchmark.scenarios.bystander.harness import Harness
 from lib.benchmark.scenarios.bystander.loads.pipelines import independent
 from perdure import Pipeline
 
 _TABLES_OF_A_RUN = ("stages", "attempts", "payloads", "signals", "logs")
 
 
-async def entity(rig: Rig, events: int) -> None:
+async def entity(harness: Harness, events: int) -> None:
     """A workflow that reads signals of 20 KB, logs a line for each, and often continues as new."""
-    rig.add_worker()
-    run = await rig.client.start(handlers.entity, events)
+    harness.add_worker()
+    run = await harness.client.start(handlers.entity, events)
 
-    async with rig.measuring() as metrics:
+    async with harness.measuring() as metrics:
         for _ in range(events):
             await run.signal("event", counted_text(0, 20_000))
-        await rig.until_stages(1, "WAITING_FOR_APPROVAL")
+        await harness.until_stages(1, "WAITING_FOR_APPROVAL")
 
     rows = (
-        rig.sql(f"SELECT count(*) FROM perdure_{table} WHERE run_id = '{run.id}'")
+        harness.sql(f"SELECT count(*) FROM perdure_{table} WHERE run_id = '{run.id}'")
         for table in _TABLES_OF_A_RUN
     )
     metrics["kept_rows"] = sum(rows)
 
 
-async def large_context(rig: Rig, stages: int) -> None:
+async def large_context(harness: Harness, stages: int) -> None:
     """Workflow stages that are all leased at once, in a run with a context of 950 KB that is not ASCII."""
-    await _run(rig, independent(stages, handlers.empty_workflow, values={"text": "я" * 475_000}))
+    await _run(harness, independent(stages, handlers.empty_workflow, values={"text": "я" * 475_000}))
 
 
-async def context_copies(rig: Rig, children: int) -> None:
+async def context_copies(harness: Harness, children: int) -> None:
     """The context grows with the number of children, up to 900 KB, so a copy for each costs their product."""
     values = {"text": counted_text(0, children * 1800)}
-    await _run(rig, Pipeline("parent", values=values).stage("parent", handlers.gather_children, children))
+    await _run(harness, Pipeline("parent", values=values).stage("parent", handlers.gather_children, children))
 
 
-async def inherited_secrets(rig: Rig, runs: int) -> None:
+async def inherited_secrets(harness: Harness, runs: int) -> None:
     """A workflow that replaces a secret before each run that it starts."""
-    await _run(rig, Pipeline("dispatcher").stage("dispatcher", handlers.renew_and_start, runs))
+    await _run(harness, Pipeline("dispatcher").stage("dispatcher", handlers.renew_and_start, runs))
 
 
-async def compensation(rig: Rig, children: int) -> None:
+async def compensation(harness: Harness, children: int) -> None:
     """A workflow that cancels its children, and then runs a compensating step for each."""
-    rig.add_worker("--cached-workflows", 5000)
-    run = await rig.client.start(handlers.saga, children)
-    await rig.until_stages(children + 1, "WAITING_FOR_SIGNAL")
+    harness.add_worker("--cached-workflows", 5000)
+    run = await harness.client.start(handlers.saga, children)
+    await harness.until_stages(children + 1, "WAITING_FOR_SIGNAL")
 
-    before = rig.stored_mb()
-    async with rig.measuring() as metrics:
+    before = harness.stored_mb()
+    async with harness.measuring() as metrics:
         await run.signal("abort")
         await run.result()
-    metrics["stored_mb"] = rig.stored_mb() - before
+    metrics["stored_mb"] = harness.stored_mb() - before
 
 
-async def _run(rig: Rig, pipeline: Pipeline) -> None:
-    rig.add_worker()
-    before = rig.stored_mb()
-    async with rig.measuring() as metrics:
-        await (await rig.client.start(pipeline)).result()
-    metrics["stored_mb"] = rig.stored_mb() - before
+async def _run(harness: Harness, pipeline: Pipeline) -> None:
+    harness.add_worker()
+    before = harness.stored_mb()
+    async with harness.measuring() as metrics:
+        await (await harness.client.start(pipeline)).result()
+    metrics["stored_mb"] = harness.stored_mb() - before
