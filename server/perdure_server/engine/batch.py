@@ -25,22 +25,31 @@ class Batch:
         self.blocked: list[Command[Any]] = []
         # Those that have had some of the step's room.
         self.served: list[Command[Any]] = []
-        self._open = [[part for part in command.parts() if part.done_in is None] for command in commands]
+        self._uncommitted = [
+            [part for part in command.parts() if part.committed_in is None] for command in commands
+        ]
 
-    def lock(self, txn: Transaction, is_stuck: Callable[[str], bool]) -> None:
+    def lock(self, txn: Transaction, was_locked: Callable[[str], bool]) -> None:
         """Every server locks in this order: schedules, runs, limiters. A run that `is_stuck` is not waited for."""
-        parts = [part for each in self._open for part in each[:PARTS_PER_BATCH] if not part.is_handed_over]
+        parts = [
+            part
+            for each in self._uncommitted
+            for part in each[:PARTS_PER_BATCH]
+            if not part.is_large_operation
+        ]
         txn.load_schedules({part.schedule_key for part in parts if part.schedule_key})
 
         run_ids = [run_id for part in parts for run_id in part.run_ids]
-        stuck = dict.fromkeys(filter(is_stuck, run_ids))
-        txn.loader.load([run_id for run_id in run_ids if run_id not in stuck] if stuck else run_ids)
-        if stuck:
-            txn.loader.load_if_free(stuck)
+        recently_locked = dict.fromkeys(filter(was_locked, run_ids))
+        txn.loader.load(
+            [run_id for run_id in run_ids if run_id not in recently_locked] if recently_locked else run_ids
+        )
+        if recently_locked:
+            txn.loader.load_if_free(recently_locked)
         txn.load_records(parts)
 
     def decide(self, txn: Transaction) -> None:
-        for command, parts in zip(self.commands, self._open, strict=True):
+        for command, parts in zip(self.commands, self._uncommitted, strict=True):
             count = len(txn.decided)
             try:
                 if len(parts) < len(command.parts()):
@@ -69,5 +78,5 @@ def _decide(txn: Transaction, command: Command[Any], part: Part) -> Outcome:
 
 def _refuse_if_lost(txn: Transaction, command: Command[Any]) -> None:
     """What an earlier step committed must not be acknowledged if the database may have gone back since."""
-    if any(part.done_in not in (None, txn.timeline) for part in command.parts()):
+    if any(part.committed_in not in (None, txn.timeline) for part in command.parts()):
         raise Unavailable("the server's database was away while this request was being stored")

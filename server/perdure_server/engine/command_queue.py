@@ -16,7 +16,7 @@ _SMALL_BYTES, _SMALL_PARTS, _SMALL_PER_BATCH = 4 * limits.KIB, 10, 100
 _Queue = deque[Command[Any]]
 
 
-class Backlog:
+class CommandQueue:
     def __init__(self) -> None:
         # By flow, and whether they are sheddable. The queue that was served least recently comes first.
         self._queues: dict[tuple[Hashable, bool], _Queue] = {}
@@ -43,10 +43,10 @@ class Backlog:
         queues = [queue for queue in self._queues.values() if queue]
         small = [queue for queue in queues if _is_small(queue[0])][:_SMALL_PER_BATCH]
         batch = [queue.popleft() for queue in small]
-        batch += _in_turns(
+        batch += _round_robin(
             [queue for queue in queues if queue and not queue[0].is_sheddable], PARTS_PER_BATCH
         )
-        batch += _in_turns(
+        batch += _round_robin(
             [queue for queue in queues if queue and queue[0].is_sheddable], _SHEDDABLE_PER_BATCH
         )
         self._waiting.difference_update(batch)
@@ -70,13 +70,13 @@ def _is_small(command: Command[Any]) -> bool:
     return command.size <= _SMALL_BYTES and len(command.parts()) <= _SMALL_PARTS
 
 
-def _in_turns(queues: list[_Queue], most_parts: int) -> list[Command[Any]]:
+def _round_robin(queues: list[_Queue], parts_left: int) -> list[Command[Any]]:
     taken: list[Command[Any]] = []
-    turns, size = deque(queues), 0
-    while turns and most_parts > 0 and size < _BATCH_BYTES:
-        queue = turns.popleft()
+    rotation, size = deque(queues), 0
+    while rotation and parts_left > 0 and size < _BATCH_BYTES:
+        queue = rotation.popleft()
         taken.append(command := queue.popleft())
-        most_parts, size = most_parts - (len(command.parts()) or 1), size + command.size
+        parts_left, size = parts_left - (len(command.parts()) or 1), size + command.size
         if queue:
-            turns.append(queue)
+            rotation.append(queue)
     return taken

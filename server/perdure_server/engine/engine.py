@@ -13,22 +13,22 @@ from perdure._shared.errors import PerdureError, Unavailable
 from perdure_server.core.costs import Overrun
 from perdure_server.core.decision import DecisionContext
 from perdure_server.core.ids import Ids
-from perdure_server.engine.background import Agenda
+from perdure_server.engine.background import BackgroundWork
 from perdure_server.engine.batch import Answers, Batch
 from perdure_server.engine.bounds import Bounds
 from perdure_server.engine.cluster import notifications
-from perdure_server.engine.cluster.notifications import Doubts, ReceiveNotifications
-from perdure_server.engine.command_queue import Backlog
+from perdure_server.engine.cluster.notifications import PendingRechecks, ReceiveNotifications
+from perdure_server.engine.command_queue import CommandQueue
 from perdure_server.engine.commands.base import Command, Withdraw
 from perdure_server.engine.commands.worker_commands import Lease
-from perdure_server.engine.lock_retry import Deferrals
+from perdure_server.engine.lock_retry import LockRetries
 from perdure_server.engine.operations.operation import Load
-from perdure_server.engine.operations.operation_queue import Operations
+from perdure_server.engine.operations.operation_queue import OperationQueue
 from perdure_server.engine.parts import Part
-from perdure_server.engine.policies.policy_cache import Rulebook
+from perdure_server.engine.policies.policy_cache import PolicyCache
 from perdure_server.engine.run_cache import RunCache
 from perdure_server.engine.transaction import Transaction
-from perdure_server.engine.waiters import Parking
+from perdure_server.engine.waiters import Waiters
 from perdure_server.store.database import Database
 from perdure_server.store.errors import Contended
 from perdure_server.store.queries import live_workers
@@ -41,7 +41,7 @@ _LOCKED_PAUSE = 0.02
 _SWEEP_SECONDS, _POOLED_SWEEP_SECONDS = 5, 0.25
 _QUARANTINE_SECONDS = (1, 10)
 _BUSY_SECONDS = 0.25
-_MOST_EXCLUDED = 500
+_MAX_EXCLUDED = 500
 
 
 class Engine:
@@ -57,18 +57,18 @@ class Engine:
         self.locked_pause = _LOCKED_PAUSE
         # Each is shown every step that is committed.
         self.observers: list[Callable[[Transaction], None]] = []
-        self.operations = Operations(database, random)
+        self.operations = OperationQueue(database, random)
         self._database = database
         self._random = random
         self._ids = Ids(random)
 
-        self._backlog = Backlog()
+        self._queue = CommandQueue()
         self._cache = RunCache()
-        self._parking = Parking()
-        self._agenda = Agenda()
-        self._deferrals = Deferrals()
-        self._doubts = Doubts()
-        self._rulebook = Rulebook(shared=database.shared)
+        self._waiters = Waiters()
+        self._background = BackgroundWork()
+        self._lock_retries = LockRetries()
+        self._rechecks = PendingRechecks()
+        self._policy_cache = PolicyCache(shared=database.shared)
         # The commands whose wait is to end as soon as it has begun, as an ordered set.
         self._withdrawn: dict[Command[Any], None] = {}
 
@@ -87,19 +87,23 @@ class Engine:
     @property
     def _due_at(self) -> float:
         """When the next step of the loop's own is due."""
-        if self._backlog:
+        if self._queue:
             return -inf
-        due = -inf if self._doubts else min(self._agenda.next_due, self._sweep_at, self._deferrals.next_due)
+        due = (
+            -inf
+            if self._rechecks
+            else min(self._background.next_due, self._sweep_at, self._lock_retries.next_due)
+        )
         return max(due, self._paused_until)
 
     @property
-    def has_backlog(self) -> bool:
-        return bool(self._backlog)
+    def has_queued_commands(self) -> bool:
+        return bool(self._queue)
 
     @property
     def is_awaited(self) -> bool:
         """Whether a caller is waiting for a run."""
-        return any(self._parking.run_waiters())
+        return any(self._waiters.run_waiters())
 
     def note_downtime(self) -> None:
         """The server could not answer for a while, so workers get a lease period to be heard again."""
@@ -109,56 +113,56 @@ class Engine:
         if now < self._last_now:
             # The clock went back, which must not stretch a pause.
             self._paused_until = self._sweep_at = -inf
-            self._rulebook.forget()
+            self._policy_cache.invalidate()
         self._last_now = now
 
         for command in commands:
-            self._take_in(command)
-        answers = self._take_a_batch(now) if now >= self._due_at else {}
+            self._receive(command)
+        answers = self._commit_next_batch(now) if now >= self._due_at else {}
         if self.operations:
             self._advance_operation(answers, now)
         self._end_waits(answers)
         return answers
 
-    def _take_in(self, command: Command[Any]) -> None:
+    def _receive(self, command: Command[Any]) -> None:
         if isinstance(command, Withdraw):
             self._withdrawn[command.command] = None
             return
 
         if isinstance(command, Lease):
-            self._parking.add(command)
-            self._agenda.dispatcher.add(command.task_request)
+            self._waiters.add(command)
+            self._background.dispatcher.add(command.task_request)
         elif isinstance(command, ReceiveNotifications):
-            heard = notifications.read(command.items, self._parking, self._doubts)
-            self._agenda.hear(heard)
-            if heard.calls_for_a_sweep:
+            remote = notifications.read(command.items, self._waiters, self._rechecks)
+            self._background.note_remote_changes(remote)
+            if remote.needs_sweep:
                 self._sweep_at = -inf
         else:
-            self._backlog.put(command)
+            self._queue.put(command)
         if not self.in_outage:
             self._paused_until = -inf
 
     def _end_waits(self, answers: Answers) -> None:
         withdrawn, self._withdrawn = self._withdrawn, {}
         for command in withdrawn:
-            if self._unpark(command):
+            if self._stop_waiting(command):
                 answers[command] = command.give_up()
-            elif self._deferrals.remove(command):
+            elif self._lock_retries.remove(command):
                 self.operations.abandon(command.parts())
                 answers[command] = Unavailable(
                     "the run is busy, with another server or with a large operation"
                 )
-            elif command in self._backlog:
+            elif command in self._queue:
                 self._withdrawn[command] = None
 
-    def _take_a_batch(self, now: float) -> Answers:
+    def _commit_next_batch(self, now: float) -> Answers:
         self._sweep(now)
-        together, alone = self._deferrals.take_due(now)
-        self._backlog.put_back(together)
+        together, alone = self._lock_retries.take_due(now)
+        self._queue.put_back(together)
 
         answers: Answers = {}
         wanted = []
-        for command in self._backlog.take_batch():
+        for command in self._queue.take_batch():
             if command.is_still_wanted():
                 wanted.append(command)
             else:
@@ -175,7 +179,7 @@ class Engine:
             try:
                 answers |= self._commit_alone(command, now, wait_for_locks=False)
             except Contended:
-                self._deferrals.defer(command, now, solitary=True)
+                self._lock_retries.defer(command, now, alone=True)
         return answers
 
     def _advance_operation(self, answers: Answers, now: float) -> None:
@@ -184,8 +188,8 @@ class Engine:
             return answers.pop(transaction)
 
         if (ended := self.operations.advance(transact, now)) is not None:
-            self._cache.keep_free(0)
-            self._deferrals.hurry(now)
+            self._cache.reserve(0)
+            self._lock_retries.retry_now(now)
             # The queries for timers and for queued stages have been stepping over its runs.
             self._sweep_at = -inf
             if not self.in_outage:
@@ -196,7 +200,7 @@ class Engine:
     def _commit_alone(self, command: Command[Any], now: float, *, wait_for_locks: bool) -> Answers:
         """Only `Contended` is raised. Any other failure is the command's answer."""
         try:
-            return self._try_commit([command], now, background=False, wait_for_locks=wait_for_locks)
+            return self._try_commit([command], now, with_background=False, wait_for_locks=wait_for_locks)
         except Contended:
             raise
         except Exception:
@@ -205,23 +209,23 @@ class Engine:
 
     def _commit(self, commands: list[Command[Any]], now: float) -> Answers:
         try:
-            return self._try_commit(commands, now, background=True, wait_for_locks=True)
+            return self._try_commit(commands, now, with_background=True, wait_for_locks=True)
         except Contended:
-            return self._try_commit(commands, now, background=True, wait_for_locks=False)
+            return self._try_commit(commands, now, with_background=True, wait_for_locks=False)
 
     def _try_commit(
-        self, commands: list[Command[Any]], now: float, *, background: bool, wait_for_locks: bool
+        self, commands: list[Command[Any]], now: float, *, with_background: bool, wait_for_locks: bool
     ) -> Answers:
         """One transaction. With `background`, it also fires timers and grants leases."""
         txn, batch = None, Batch(commands)
         try:
             with self._database.writing(wait_for_locks=wait_for_locks) as connection:
                 txn = self._begin(connection, now)
-                batch.lock(txn, self._deferrals.is_stuck if wait_for_locks else lambda _: True)
-                self._decide(txn, batch, background)
+                batch.lock(txn, self._lock_retries.was_locked if wait_for_locks else lambda _: True)
+                self._decide(txn, batch, with_background)
         except Unavailable as error:
             # Once a second try has failed too, the callers that are waiting had better go to another server.
-            commands = [*commands, *self._parking] if self.in_outage else commands
+            commands = [*commands, *self._waiters] if self.in_outage else commands
             self._roll_back(commands)
             self._note_outage(error, now)
             self.operations.abandon([part for command in commands for part in command.parts()])
@@ -229,7 +233,7 @@ class Engine:
         except Overrun:
             assert txn is not None
             self._roll_back(commands)
-            self._hand_over(txn)
+            self._convert_to_operation(txn)
             return self._commit_before(txn.deciding, commands, now, wait_for_locks=wait_for_locks)
         except Exception as error:
             self._roll_back(commands)
@@ -249,7 +253,7 @@ class Engine:
         has_changed = txn.ctx.changes.runs or txn.decided or txn.loader.postponed
         self._paused_until = -inf if has_changed else now + self.locked_pause
 
-        self._note_commit(txn, batch, background)
+        self._note_commit(txn, batch, with_background)
         return batch.answers
 
     def _commit_before(
@@ -261,50 +265,52 @@ class Engine:
         """
         count = next((index for index, each in enumerate(commands) if overran in each.parts()), len(commands))
         commands[:], later = commands[:count], commands[count:]
-        self._backlog.put_back(later)
-        self._backlog.note_served(later[:1])
+        self._queue.put_back(later)
+        self._queue.note_served(later[:1])
         return (
-            self._try_commit(commands, now, background=False, wait_for_locks=wait_for_locks)
+            self._try_commit(commands, now, with_background=False, wait_for_locks=wait_for_locks)
             if commands
             else {}
         )
 
     def _begin(self, connection: Connection, now: float) -> Transaction:
         if self._database.timeline != self._timeline:
-            self._distrust()
+            self._start_new_timeline()
         if self.in_outage:
             # A full disk, for one, fails no read.
             live_workers.probe(connection, now)
 
         awake_since = now if self._awake_since is None else min(self._awake_since, now)
-        in_force = self._rulebook.in_force(connection, now)
-        ctx = DecisionContext(now, self._random, self._ids, self.lease_seconds, awake_since, in_force)
+        policies = self._policy_cache.get(connection, now)
+        ctx = DecisionContext(now, self._random, self._ids, self.lease_seconds, awake_since, policies)
         timeline, shared = self._timeline_name, self._database.shared
         return Transaction(
             connection, self._cache, ctx, timeline, self.bounds, self.operations, shared=shared
         )
 
-    def _decide(self, txn: Transaction, batch: Batch, background: bool) -> None:
-        doubted = self._doubts.look_into(txn, self._parking) if background and self._doubts else []
-        txn.peek(each.watched_run for each in (*batch.commands, *doubted) if each.watched_run)
+    def _decide(self, txn: Transaction, batch: Batch, with_background: bool) -> None:
+        rechecked = self._rechecks.recheck(txn, self._waiters) if with_background and self._rechecks else []
+        txn.peek(each.watched_run for each in (*batch.commands, *rechecked) if each.watched_run)
 
         batch.decide(txn)
         for command in batch.finished:
-            self._parking.add(command)
+            self._waiters.add(command)
 
-        if background:
+        if with_background:
             self.operations.look_for_unfinished(txn)
-            excluded = [*islice(self._excluded_until, _MOST_EXCLUDED), *self.operations.run_ids()]
-            self._agenda.work(
+            excluded = [*islice(self._excluded_until, _MAX_EXCLUDED), *self.operations.run_ids()]
+            self._background.run(
                 txn, [each.task_request for each in batch.finished if each.task_request], excluded
             )
-        self._agenda.write(txn, has_worked=background)
+        self._background.write(txn, has_run=with_background)
 
         answers, to_ask = (
             batch.answers,
-            dict.fromkeys([*self._parking.woken_by(txn), *batch.finished, *doubted]),
+            dict.fromkeys([*self._waiters.woken_by(txn), *batch.finished, *rechecked]),
         )
-        txn.for_answers = txn.small_payloads([key for command in to_ask for key in command.payload_keys(txn)])
+        txn.answer_payloads = txn.small_payloads(
+            [key for command in to_ask for key in command.payload_keys(txn)]
+        )
         for command in to_ask:
             try:
                 if (answer := command.answer(txn)) is not None:
@@ -312,69 +318,69 @@ class Engine:
             except PerdureError as refusal:
                 answers[command] = refusal
 
-    def _note_commit(self, txn: Transaction, batch: Batch, background: bool) -> None:
+    def _note_commit(self, txn: Transaction, batch: Batch, with_background: bool) -> None:
         now = txn.ctx.now
         self._cache.put_back(txn.runs.values(), now)
-        self._agenda.note_commit(txn)
+        self._background.note_commit(txn)
         if txn.has_changed_policies:
-            self._rulebook.forget()
-        if background:
-            self._doubts.note_commit()
+            self._policy_cache.invalidate()
+        if with_background:
+            self._rechecks.note_commit()
 
         for part in txn.decided:
-            part.done_in = txn.timeline
-        for part, cost in txn.handed_over.items():
+            part.committed_in = txn.timeline
+        for part, cost in txn.large_parts.items():
             self.operations.add(part, cost, now)
         for run_id in sorted(txn.loader.too_large):
             self.operations.add(Load(run_id), 0, now)
         if txn.loader.busy:
             self._exclude(dict.fromkeys(sorted(txn.loader.busy), now + _BUSY_SECONDS))
 
-        self._backlog.put_back(batch.postponed)
-        self._backlog.note_served(batch.served)
-        self._deferrals.note_locks(txn.locked, txn.runs.keys(), now)
+        self._queue.put_back(batch.postponed)
+        self._queue.note_served(batch.served)
+        self._lock_retries.note_locks(txn.locked, txn.runs.keys(), now)
         for command in batch.blocked:
-            self._deferrals.defer(command, now)
+            self._lock_retries.defer(command, now)
         for command in batch.answers:
-            self._unpark(command)
+            self._stop_waiting(command)
         for observe in self.observers:
             observe(txn)
 
-    def _hand_over(self, txn: Transaction) -> None:
+    def _convert_to_operation(self, txn: Transaction) -> None:
         """A part has cost far more than was expected, and becomes a large operation."""
         part, now = txn.deciding, txn.ctx.now
         assert part is not None
-        spoilt = {*txn.ctx.changes.runs, *part.run_ids}
-        self._cache.put_back((run for run in txn.runs.values() if run.id not in spoilt), now)
+        dirty = {*txn.ctx.changes.runs, *part.run_ids}
+        self._cache.put_back((run for run in txn.runs.values() if run.id not in dirty), now)
         self.operations.add(part, 0, now)
         self._paused_until = -inf
 
-    def _unpark(self, command: Command[Any]) -> bool:
-        was_parked = self._parking.remove(command)
-        if was_parked and isinstance(command, Lease):
-            self._agenda.dispatcher.remove(command.task_request)
-        return was_parked
+    def _stop_waiting(self, command: Command[Any]) -> bool:
+        was_waiting = self._waiters.remove(command)
+        if was_waiting and isinstance(command, Lease):
+            self._background.dispatcher.remove(command.task_request)
+        return was_waiting
 
     def _roll_back(self, commands: list[Command[Any]]) -> None:
         """The runs that the step took from the cache are gone already, with whatever it did to them."""
         for command in commands:
-            self._unpark(command)
-        self._agenda.forget()
-        self._rulebook.forget()
+            self._stop_waiting(command)
+        self._background.invalidate()
+        self._policy_cache.invalidate()
 
     def _note_outage(self, error: Unavailable, now: float) -> None:
         if not self.in_outage:
             log.warning("%s", error)
         self.in_outage = True
         self._paused_until = now + _OUTAGE_PAUSE
-        self._distrust()
+        self._start_new_timeline()
 
-    def _distrust(self) -> None:
+    def _start_new_timeline(self) -> None:
         """The database may have gone back, or a commit that seemed to fail may have gone through."""
         self._timeline, self._timeline_name = self._database.timeline, _new_name(self._random)
         self._cache = RunCache()
-        self._agenda.distrust()
-        self._rulebook.forget()
+        self._background.note_new_timeline()
+        self._policy_cache.invalidate()
         self._sweep_at = -inf
         self.note_downtime()
 
@@ -393,9 +399,9 @@ class Engine:
         if now < self._sweep_at:
             return
 
-        self._agenda.forget()
-        self.operations.forget()
-        self._doubts.add_all(self._parking)
+        self._background.invalidate()
+        self.operations.invalidate()
+        self._rechecks.add_all(self._waiters)
         self._excluded_until = {
             run: until
             for run, until in self._excluded_until.items()

@@ -8,11 +8,11 @@ from perdure._shared import limits
 from perdure._shared.errors import Overloaded
 from perdure_server.engine.commands.base import Command
 
-_MOST_WAITING = 5_000
-_MOST_WAITING_BYTES = 64 * limits.MIB
+_MAX_WAITING = 5_000
+_MAX_WAITING_BYTES = 64 * limits.MIB
 
 
-class Intake:
+class LoadShedder:
     """It belongs to the event loop."""
 
     def __init__(self) -> None:
@@ -22,7 +22,7 @@ class Intake:
     def admit(self, flow: Hashable) -> None:
         """What is admitted together may go past the bound. A caller with nothing waiting has twice the room."""
         share = 1 if flow in self._by_flow else 2
-        if self._count >= share * _MOST_WAITING or self._size >= share * _MOST_WAITING_BYTES:
+        if self._count >= share * _MAX_WAITING or self._size >= share * _MAX_WAITING_BYTES:
             raise Overloaded("the server is overloaded: runs are being started faster than it can store them")
 
     def add(self, command: Command[Any]) -> None:

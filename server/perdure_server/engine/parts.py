@@ -39,9 +39,9 @@ class Part:
     idempotency_key = ""
 
     # The `Transaction.timeline` in which it was committed, if it was.
-    done_in: str | None = None
+    committed_in: str | None = None
     # It has been handed to a large operation, which may end with a refusal.
-    is_handed_over = False
+    is_large_operation = False
     # How often it was decided in a large operation that could then not be committed.
     tries = 0
     refusal: PerdureError | None = None
@@ -55,7 +55,7 @@ class Part:
     def decide(self, txn: Transaction) -> None:
         """Change the runs, or refuse with a `PerdureError` before changing anything."""
 
-    def can_be_passed_over(self) -> bool:
+    def can_be_skipped(self) -> bool:
         """Whether it counts as done if its run can't be had."""
         return False
 

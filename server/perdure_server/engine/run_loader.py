@@ -13,12 +13,12 @@ from perdure_server.engine.run_cache import RunCache
 from perdure_server.store.queries import run_reads
 
 # No server keeps a run for longer, so a later time means that the clock has gone back.
-LONGEST_CLAIM_SECONDS = 60
+MAX_CLAIM_SECONDS = 60
 # A stale run that is smaller is read anew, along with the others, rather than patched up by itself.
 _SMALL_BYTES = 32 * KIB
 
 
-class Loader:
+class RunLoader:
     def __init__(
         self,
         connection: Connection,
@@ -39,21 +39,21 @@ class Loader:
         self.too_large: set[str] = set()
         # Their rows say that a large operation has them, which is not one of this server's.
         self.busy: set[str] = set()
-        self.room = bounds.transaction
+        self.budget = bounds.transaction
         # Empty for a large operation, which reads a snapshot, and which has claimed its runs.
         self.lock = "FOR UPDATE"
 
         self._connection = connection
         self._cache = cache
-        self._moment = ctx
-        self._largest = bounds.part
+        self._ctx = ctx
+        self._max_run_size = bounds.part
         self._reserved = reserved
         self._shared = shared
 
     def load(self, run_ids: Iterable[str], *, skip_locked: bool = False) -> None:
         """On a shared database this locks the runs, and checks what was cached. The first ones get the room."""
         # The core starts runs of its own, for a schedule's tick or a workflow's step.
-        self.runs |= self._moment.changes.runs
+        self.runs |= self._ctx.changes.runs
         to_read = []
         for run_id in dict.fromkeys(run_ids):
             if not run_id or run_id in self.runs or run_id in self.locked:
@@ -69,7 +69,7 @@ class Loader:
         if to_read:
             lock = self.lock and self.lock + " SKIP LOCKED" * skip_locked
             found = {run.id: run for run in run_reads.runs(self._connection, to_read, lock)}
-            unfilled = [stored for stored in filter(None, map(found.get, to_read)) if self._take_in(stored)]
+            unfilled = [stored for stored in filter(None, map(found.get, to_read)) if self._accept(stored)]
             run_reads.fill(self._connection, unfilled)
 
     def load_if_free(self, run_ids: Collection[str]) -> None:
@@ -80,13 +80,13 @@ class Loader:
             self.locked.update(run.id for run in run_reads.runs(self._connection, missing))
 
     def is_busy(self, stored: Run) -> bool:
-        is_claimed = 0 < stored.busy_until - self._moment.now <= LONGEST_CLAIM_SECONDS
+        is_claimed = 0 < stored.busy_until - self._ctx.now <= MAX_CLAIM_SECONDS
         return stored.operation is not None or (is_claimed and self._shared and bool(self.lock))
 
-    def _take_in(self, stored: Run) -> bool:
+    def _accept(self, stored: Run) -> bool:
         """Return whether the run has yet to be given its contents."""
         if self.is_busy(stored):
-            return self._leave(stored, self.busy)
+            return self._mark_unavailable(stored, self.busy)
 
         cached = self._cache.peek(stored.id)
         if stored.status.is_terminal or (cached and not _can_catch_up(cached, stored)):
@@ -98,16 +98,16 @@ class Loader:
         elif stored.status.is_terminal:
             self.runs[stored.id] = stored
             return False
-        elif self.room <= 0:
-            return self._leave(stored, self.postponed)
+        elif self.budget <= 0:
+            return self._mark_unavailable(stored, self.postponed)
         elif not cached:
-            if stored.size > self._largest:
-                return self._leave(stored, self.too_large)
-            self.room -= stored.size
+            if stored.size > self._max_run_size:
+                return self._mark_unavailable(stored, self.too_large)
+            self.budget -= stored.size
             self.runs[stored.id] = stored
             return True
         elif not self._catch_up(cached, stored):
-            return self._leave(stored, self.too_large)
+            return self._mark_unavailable(stored, self.too_large)
 
         self._cache.take(stored.id)
         self.runs[stored.id] = cached
@@ -116,15 +116,15 @@ class Loader:
     def _catch_up(self, cached: Run, stored: Run) -> bool:
         # It is out of the cache meanwhile, in case the reading fails half-way.
         self._cache.take(cached.id)
-        count = run_reads.catch_up(self._connection, cached, stored, self._largest // STAGE_BYTES)
+        count = run_reads.catch_up(self._connection, cached, stored, self._max_run_size // STAGE_BYTES)
         if count is None:
-            self._cache.put_back([cached], self._moment.now)
-            self.room -= self._largest // 4
+            self._cache.put_back([cached], self._ctx.now)
+            self.budget -= self._max_run_size // 4
             return False
-        self.room -= count * STAGE_BYTES
+        self.budget -= count * STAGE_BYTES
         return True
 
-    def _leave(self, stored: Run, reason: set[str]) -> bool:
+    def _mark_unavailable(self, stored: Run, reason: set[str]) -> bool:
         self.locked.add(stored.id)
         reason.add(stored.id)
         return False

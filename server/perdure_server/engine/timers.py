@@ -25,7 +25,7 @@ class Timers:
         # No timer is due before this. It may be too early, which costs one query.
         self.next_due = -inf
 
-    def forget(self) -> None:
+    def invalidate(self) -> None:
         self.next_due = -inf
 
     def fire(self, txn: Transaction, excluded: list[str]) -> None:

@@ -22,7 +22,7 @@ from perdure_server.engine.dispatch.task_requests import Queue, TaskRequest
 from perdure_server.engine.parts import Outcome, Part
 from perdure_server.engine.policies.limiter_set import LimiterSet
 from perdure_server.engine.run_cache import RunCache
-from perdure_server.engine.run_loader import Loader
+from perdure_server.engine.run_loader import RunLoader
 from perdure_server.store import bulk, tables
 from perdure_server.store.errors import Contended
 from perdure_server.store.queries import (
@@ -62,7 +62,7 @@ class Transaction:
         self.shared = shared
         # It changes whenever the database may have gone back, so that workers drop their cached workflows.
         self.timeline = timeline
-        self.loader = Loader(connection, cache, ctx, bounds, reserved, shared=shared)
+        self.loader = RunLoader(connection, cache, ctx, bounds, reserved, shared=shared)
         # An open run is here whole. An ended one comes without its stages and context.
         self.runs = self.loader.runs
         self.locked = self.loader.locked
@@ -74,11 +74,11 @@ class Transaction:
         # The parts that it has decided, those that it leaves to large operations with their expected costs, and
         # the one that it is deciding.
         self.decided: list[Part] = []
-        self.handed_over: dict[Part, int] = {}
+        self.large_parts: dict[Part, int] = {}
         self.deciding: Part | None = None
         # What the dispatcher has granted.
         self.tasks: dict[TaskRequest, list[Task]] = {}
-        self.for_answers: dict[PayloadKey, str] = {}
+        self.answer_payloads: dict[PayloadKey, str] = {}
         self.left_queued: set[Queue] = set()
         self.limiters = LimiterSet(connection, shared=shared)
         self.has_changed_policies = False
@@ -86,40 +86,40 @@ class Transaction:
         self.ended_elsewhere: set[AttemptKey] = set()
 
         self.reserved = reserved
-        self._room = bounds.transaction
+        self._budget = bounds.transaction
         self._is_written = False
-        self._handed_schedules: set[ScheduleKey] = set()
+        self._operation_schedules: set[ScheduleKey] = set()
         self._peeked: dict[str, Run] = {}
         self._receipts: dict[tuple[str, str], Receipt] = {}
         self._by_key: dict[tuple[str, str], Run] = {}
         self._new_signal_ids: set[tuple[str, str, str]] = set()
 
-    def renew_room(self) -> None:
+    def reset_budget(self) -> None:
         """Give the next kind of work its own share, so that commands can't crowd out timers or dispatch."""
-        self._room = self.loader.room = self.bounds.transaction
+        self._budget = self.loader.budget = self.bounds.transaction
 
     def spend(self, cost: int) -> None:
         """Count work that changes nothing."""
-        self._room -= cost
+        self._budget -= cost
 
     def decide(self, part: Part) -> Outcome:
         """Decide a part whose runs and schedule have been asked for, if this step can."""
-        if part.is_handed_over:
+        if part.is_large_operation:
             return Outcome.BLOCKED
-        if self._room <= 0:
+        if self._budget <= 0:
             return Outcome.POSTPONED
 
         if self.locked and not self.locked.isdisjoint(part.run_ids):
             if not self.loader.postponed.isdisjoint(part.run_ids):
                 return Outcome.POSTPONED
-            if not part.can_be_passed_over():
+            if not part.can_be_skipped():
                 return Outcome.BLOCKED
-        elif (key := part.schedule_key) and (key in self.reserved or key in self._handed_schedules):
+        elif (key := part.schedule_key) and (key in self.reserved or key in self._operation_schedules):
             return Outcome.BLOCKED
         elif (cost := part.cost(self)) > self.bounds.part:
-            self.handed_over[part] = cost
+            self.large_parts[part] = cost
             self.locked.update(part.run_ids)
-            self._handed_schedules.update([key] if key else [])
+            self._operation_schedules.update([key] if key else [])
             return Outcome.BLOCKED
         else:
             self._decide_within_bounds(part, cost)
@@ -135,7 +135,7 @@ class Transaction:
             part.decide(self)
         finally:
             ctx.most_cost = inf
-            self._room -= max(expected_cost, ctx.changes.cost - before)
+            self._budget -= max(expected_cost, ctx.changes.cost - before)
 
     def load_records(self, parts: Collection[Part]) -> None:
         """Read the receipts and the runs by which these parts may turn out to be repeats."""
@@ -152,7 +152,7 @@ class Transaction:
         if wanted := wanted - self._peeked.keys():
             self._peeked |= {run.id: run for run in run_reads.runs(self.connection, wanted)}
 
-    def glimpse(self, app: str, run_id: str) -> Run | None:
+    def find_read_only(self, app: str, run_id: str) -> Run | None:
         """A run that was loaded or peeked at. It must not be changed."""
         run = None if run_id in self.runs else self._peeked.get(run_id)
         return run if run is not None and run.app == app else self.find(app, run_id)
@@ -161,7 +161,7 @@ class Transaction:
         for schedule in schedules.load(self.connection, list(keys), self.loader.lock):
             self.schedules[schedule.app, schedule.name] = schedule
 
-    def whole(self, run: Run) -> Run:
+    def with_stages(self, run: Run) -> Run:
         """The run with its stages, even if it has ended."""
         if not run.stages:
             self.ctx.spend(run.size)
@@ -223,18 +223,18 @@ class Transaction:
     def attempts(self, keys: Collection[AttemptKey]) -> dict[AttemptKey, EndedAttempt]:
         return self._fresh_or_stored(keys, self.ctx.changes.attempts, run_reads.attempts)
 
-    def write_now(self, *some: bulk.Write) -> None:
+    def write_now(self, *to_write: bulk.Write) -> None:
         """For schedules, which later parts of the step read from the database."""
-        bulk.write(self.connection, *some)
+        bulk.write(self.connection, *to_write)
 
-    def adopt(self, made: "Transaction") -> None:
+    def adopt_changes(self, decided_in: "Transaction") -> None:
         """Take as this step's own the changes of a large operation, which are written, to tell of them."""
         own = self.ctx.changes
         self.ctx.changes = replace(
-            made.ctx.changes, copies={}, payloads={}, ended=own.ended, stopped=own.stopped
+            decided_in.ctx.changes, copies={}, payloads={}, ended=own.ended, stopped=own.stopped
         )
-        self.runs |= made.runs
-        self.schedules |= made.schedules
+        self.runs |= decided_in.runs
+        self.schedules |= decided_in.schedules
         self._is_written = True
 
     def write(self) -> None:
@@ -243,7 +243,7 @@ class Transaction:
             return
 
         self._make_copies()
-        changes = self.close()
+        changes = self.finalize()
         # If another server has just answered the same request, this fails, and the retry finds its receipt.
         own = [
             bulk.insert(tables.receipts, self.receipts),
@@ -252,10 +252,10 @@ class Transaction:
         bulk.write(self.connection, *own, *writes.of_runs(changes.runs.values()), *self.contents())
         bulk.write(self.connection, *writes.removals(changes, self.ctx.now))
 
-    def close(self) -> Changes:
+    def finalize(self) -> Changes:
         """All has been decided, and the writes are about to be made."""
         self.runs |= self.ctx.changes.runs
-        writes.close(self.ctx.changes)
+        writes.finalize(self.ctx.changes)
         return self.ctx.changes
 
     def contents(self) -> Iterator[bulk.Write]:

@@ -20,7 +20,7 @@ class VirtualTimeWriter(Writer):
         self._served = list(served)
         self._now = start
         self._requests: SimpleQueue[tuple[float, Future[None]]] = SimpleQueue()
-        self._goal: tuple[float, Future[None]] | None = None
+        self._target: tuple[float, Future[None]] | None = None
         engine.locked_pause = 0
         super().__init__(engine, database)
 
@@ -35,20 +35,20 @@ class VirtualTimeWriter(Writer):
         self._arrived.set()
         return settled
 
-    def _watch_for_absence(self) -> None:
+    def _detect_downtime(self) -> None:
         """A jump of this clock is no absence."""
 
     def _idle(self) -> None:
-        if self._goal is None and not self._requests.empty():
+        if self._target is None and not self._requests.empty():
             seconds, settled = self._requests.get()
-            self._goal = (self._now + seconds, settled)
+            self._target = (self._now + seconds, settled)
 
         if self._engine.wake_at <= self._now:
             return
-        if self._engine.operations or not (self._goal or self._engine.is_awaited) or not self._skip():
+        if self._engine.operations or not (self._target or self._engine.is_awaited) or not self._jump_clock():
             self._arrived.wait()
 
-    def _skip(self) -> bool:
+    def _jump_clock(self) -> bool:
         """Move to the next moment at which anything happens. Return False if the clock must stand."""
         with self._database.reading() as connection:
             if work_reads.has_work_for(connection, self._served):
@@ -61,8 +61,8 @@ class VirtualTimeWriter(Writer):
 
         due = min((timer[0] for timer in timers), default=inf)
 
-        if self._goal is not None and due > self._goal[0]:
-            (self._now, settled), self._goal = self._goal, None
+        if self._target is not None and due > self._target[0]:
+            (self._now, settled), self._target = self._target, None
             settled.set_result(None)
         elif due == inf:
             return False

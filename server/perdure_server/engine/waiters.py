@@ -11,29 +11,29 @@ from perdure_server.engine.transaction import Transaction
 RUN_ENDED, RUN_CHANGED = "ended", "changed"
 
 
-class Parking:
+class Waiters:
     def __init__(self) -> None:
         # The inner dictionaries are ordered sets.
         self._by_topic: dict[Hashable, dict[Command[Any], None]] = {}
-        self._parked: dict[Command[Any], None] = {}
+        self._commands: dict[Command[Any], None] = {}
 
     def __contains__(self, command: Command[Any]) -> bool:
-        return command in self._parked
+        return command in self._commands
 
     def __iter__(self) -> Iterator[Command[Any]]:
-        return iter(self._parked)
+        return iter(self._commands)
 
     def add(self, command: Command[Any]) -> None:
-        self._parked[command] = None
+        self._commands[command] = None
         for topic in command.topics:
             self._by_topic.setdefault(topic, {})[command] = None
 
     def remove(self, command: Command[Any]) -> bool:
         """Return whether it was waiting."""
-        if command not in self._parked:
+        if command not in self._commands:
             return False
 
-        del self._parked[command]
+        del self._commands[command]
         for topic in command.topics:
             waiting = self._by_topic[topic]
             del waiting[command]
@@ -45,10 +45,10 @@ class Parking:
         return self._by_topic.get(topic, ())
 
     def run_waiters(self) -> Iterator[Command[Any]]:
-        return (command for command in self._parked if command.watched_run)
+        return (command for command in self._commands if command.watched_run)
 
     def watched_attempts(self) -> Iterator[AttemptKey]:
-        return (key for command in self._parked for key in command.watched_attempts)
+        return (key for command in self._commands for key in command.watched_attempts)
 
     def woken_by(self, txn: Transaction) -> Iterator[Command[Any]]:
         changes = txn.ctx.changes

@@ -13,11 +13,11 @@ from perdure._shared.errors import Unavailable
 from perdure_server.engine.batch import Answers
 from perdure_server.engine.commands.base import Answer, Command, Withdraw
 from perdure_server.engine.engine import Engine
-from perdure_server.engine.load_shedding import Intake
-from perdure_server.engine.operations.operation_thread import SideThread
+from perdure_server.engine.load_shedding import LoadShedder
+from perdure_server.engine.operations.operation_thread import OperationThread
 from perdure_server.store.database import Database
 
-_LONGEST_WAIT = 60
+_MAX_WAIT_SECONDS = 60
 # A step that has taken this long is waiting for a database that does not answer.
 _HUNG_SECONDS = 5
 
@@ -31,9 +31,9 @@ class Writer:
         self._loop = asyncio.get_running_loop()
         self._futures: dict[Command[Any], asyncio.Future[Any]] = {}
         self._inbox: deque[Command[Any]] = deque()
-        self._intake = Intake()
+        self._load_shedder = LoadShedder()
         self._arrived = AutoResetEvent()
-        engine.operations.submit = SideThread(self._arrived.set).submit
+        engine.operations.submit = OperationThread(self._arrived.set).submit
         self._closing = False
         self._stopped = False
         self._hung_at = inf
@@ -55,7 +55,7 @@ class Writer:
 
     def admit(self, flow: Hashable) -> None:
         """Raises `Overloaded` unless there is room for this caller's new work."""
-        self._intake.admit(flow)
+        self._load_shedder.admit(flow)
 
     async def ask(self, command: Command[Answer], wait_seconds: float | None = None) -> Answer:
         """Return the command's answer. One that can wait is given `wait_seconds`, and then gives up."""
@@ -63,13 +63,13 @@ class Writer:
             raise Unavailable("the server is shutting down")
 
         future = self._futures[command] = self._loop.create_future()
-        self._intake.add(command)
+        self._load_shedder.add(command)
         timer = None
         if wait_seconds is None:
             self._send(command)
         elif wait_seconds > 0:
             self._send(command)
-            timer = self._loop.call_later(min(wait_seconds, _LONGEST_WAIT), self.withdraw, command)
+            timer = self._loop.call_later(min(wait_seconds, _MAX_WAIT_SECONDS), self.withdraw, command)
         else:
             self._send(command, Withdraw(command))
 
@@ -122,7 +122,7 @@ class Writer:
             if future is None:
                 continue
 
-            self._intake.remove(command)
+            self._load_shedder.remove(command)
             if future.cancelled():
                 if not isinstance(answer, Exception):
                     self._undo(command, answer)
@@ -132,11 +132,11 @@ class Writer:
                 future.set_result(answer)
 
     def _run(self) -> None:
-        while self._inbox or self._engine.has_backlog or not self._stopped:
+        while self._inbox or self._engine.has_queued_commands or not self._stopped:
             if not self._inbox:
                 self._idle()
 
-            self._watch_for_absence()
+            self._detect_downtime()
             arrived = [self._inbox.popleft() for _ in range(len(self._inbox))]
             self._hung_at = time.monotonic() + _HUNG_SECONDS
             answers = self._engine.run_once(arrived, self.now())
@@ -146,11 +146,11 @@ class Writer:
 
     def _idle(self) -> None:
         # The wall clock can jump, so even a distant timer is looked at now and then.
-        sleep = min(max(self._engine.wake_at - self.now(), 0), _LONGEST_WAIT)
+        sleep = min(max(self._engine.wake_at - self.now(), 0), _MAX_WAIT_SECONDS)
         self._expected_at += sleep
         self._arrived.wait(sleep)
 
-    def _watch_for_absence(self) -> None:
+    def _detect_downtime(self) -> None:
         """After a long step, a suspended process or a jump of the clock, no worker was heard meanwhile."""
         now = self.now()
         if now - self._expected_at > self._engine.lease_seconds / 3:

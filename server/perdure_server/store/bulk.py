@@ -34,20 +34,20 @@ class Write(NamedTuple):
     action: Action
     table: Table
     rows: Sequence[Row]
-    leave: tuple[str, ...] = ()
+    unchanged: tuple[str, ...] = ()
     # The bytes that each row stands for beyond its own, as when it is the key of a payload to delete.
     weight: int = 0
 
     def sql(self, count: int | None) -> str:
         """For this many rows on SQLite, or with None for PostgreSQL."""
         if self.action in (Action.INSERT, Action.UPSERT):
-            return _write_sql(self.table, self.action is Action.UPSERT, self.leave, count)
+            return _write_sql(self.table, self.action is Action.UPSERT, self.unchanged, count)
         return _delete_sql(self.table, len(self.rows[0]), self.action is Action.DELETE_UP_TO, count)
 
 
-def upsert(table: Table, rows: Sequence[Row], *, leave: tuple[str, ...] = ()) -> Write:
+def upsert(table: Table, rows: Sequence[Row], *, unchanged: tuple[str, ...] = ()) -> Write:
     """Insert whole rows. Where the key exists, update all but the fixed columns, and those to `leave`."""
-    return Write(Action.UPSERT, table, rows, leave)
+    return Write(Action.UPSERT, table, rows, unchanged)
 
 
 def insert(table: Table, rows: Sequence[Row]) -> Write:
@@ -188,13 +188,13 @@ def _names(columns: Any) -> str:
 
 
 @lru_cache(maxsize=2048)
-def _write_sql(table: Table, update: bool, leave: tuple[str, ...], count: int | None) -> str:
+def _write_sql(table: Table, update: bool, unchanged: tuple[str, ...], count: int | None) -> str:
     statement = f"INSERT INTO {table.name} ({_names(table.columns)}) {_source(list(table.columns), count)}"
     if not update:
         return statement
 
     mutable = (each for each in table.columns if not each.primary_key and "fixed" not in each.info)
-    changing = [each.name for each in mutable if each.name not in leave]
+    changing = [each.name for each in mutable if each.name not in unchanged]
     assignments = ", ".join(f'"{name}" = excluded."{name}"' for name in changing)
     action = f"UPDATE SET {assignments}" if changing else "NOTHING"
     return f"{statement} ON CONFLICT ({_names(table.primary_key)}) DO {action}"
@@ -252,5 +252,5 @@ def _delete_sql(table: Table, width: int, up_to: bool, count: int | None) -> str
         return f"DELETE FROM {table.name} WHERE ctid = ANY(ARRAY({_lookups(table, wanted, match, 'ctid', None)}))"
 
     # Given bare values, SQLite would use only the first column of the index, and scan all the rows of a run.
-    doomed = _lookups(table, wanted, match, _found(key), count) if width > 1 else f"SELECT * FROM {wanted}"
-    return f"DELETE FROM {table.name} WHERE ({_names(key)}) IN ({doomed})"
+    selected = _lookups(table, wanted, match, _found(key), count) if width > 1 else f"SELECT * FROM {wanted}"
+    return f"DELETE FROM {table.name} WHERE ({_names(key)}) IN ({selected})"

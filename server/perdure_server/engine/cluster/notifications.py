@@ -11,7 +11,7 @@ from perdure_server.core.policies.limiter import HAS_CAPACITY
 from perdure_server.engine.commands.base import Command
 from perdure_server.engine.dispatch.task_requests import Queue
 from perdure_server.engine.transaction import Transaction
-from perdure_server.engine.waiters import RUN_CHANGED, RUN_ENDED, Parking
+from perdure_server.engine.waiters import RUN_CHANGED, RUN_ENDED, Waiters
 
 # Each is its kind, and then what it is about, in plain JSON values.
 Item = tuple[Any, ...]
@@ -25,7 +25,7 @@ QUEUED, LIMITER_HAS_CAPACITY, DUE, SCHEDULES, STOPPED, SWEEP = (
     "sweep",
 )
 
-_DOUBTS_PER_TRANSACTION = 1_000
+_RECHECKS_PER_TRANSACTION = 1_000
 
 
 def of_transaction(txn: Transaction) -> Iterator[Item]:
@@ -60,70 +60,70 @@ class ReceiveNotifications(Command[None]):
         return None
 
 
-class Doubts:
+class PendingRechecks:
     """The waiting commands that may have their answer by now, because of what another server did."""
 
     def __init__(self) -> None:
         # As ordered sets. A step looks into the first few of each.
-        self.waiters: dict[Command[Any], None] = {}
+        self.commands: dict[Command[Any], None] = {}
         self.attempts: dict[AttemptKey, None] = {}
-        self._still_open: list[AttemptKey] = []
-        self._looked_into: tuple[list[Command[Any]], list[AttemptKey]] = ([], [])
+        self._locked_attempts: list[AttemptKey] = []
+        self._in_progress: tuple[list[Command[Any]], list[AttemptKey]] = ([], [])
 
     def __bool__(self) -> bool:
-        return bool(self.waiters or self.attempts)
+        return bool(self.commands or self.attempts)
 
-    def add_all(self, parking: Parking) -> None:
-        self.waiters |= dict.fromkeys(parking.run_waiters())
-        self.attempts |= dict.fromkeys(parking.watched_attempts())
+    def add_all(self, waiters: Waiters) -> None:
+        self.commands |= dict.fromkeys(waiters.run_waiters())
+        self.attempts |= dict.fromkeys(waiters.watched_attempts())
 
-    def look_into(self, txn: Transaction, parking: Parking) -> list[Command[Any]]:
+    def recheck(self, txn: Transaction, waiters: Waiters) -> list[Command[Any]]:
         """Tell the step which attempts have ended, and return the commands that are to be asked again."""
-        waiters, attempts = (
-            list(islice(self.waiters, _DOUBTS_PER_TRANSACTION)),
-            list(islice(self.attempts, _DOUBTS_PER_TRANSACTION)),
+        commands, attempts = (
+            list(islice(self.commands, _RECHECKS_PER_TRANSACTION)),
+            list(islice(self.attempts, _RECHECKS_PER_TRANSACTION)),
         )
-        self._looked_into = (waiters, attempts)
+        self._in_progress = (commands, attempts)
         ended = [key for key, attempt in txn.attempts(attempts).items() if not attempt.result_digest]
         txn.loader.load_if_free(dict.fromkeys(run_id for run_id, _, _ in ended))
         txn.ended_elsewhere = {key for key in ended if key[0] not in txn.locked}
-        self._still_open = [key for key in ended if key[0] in txn.locked]
-        return [command for command in waiters if command in parking]
+        self._locked_attempts = [key for key in ended if key[0] in txn.locked]
+        return [command for command in commands if command in waiters]
 
     def note_commit(self) -> None:
-        (waiters, attempts), self._looked_into = self._looked_into, ([], [])
-        for command in waiters:
-            self.waiters.pop(command, None)
+        (commands, attempts), self._in_progress = self._in_progress, ([], [])
+        for command in commands:
+            self.commands.pop(command, None)
         for key in attempts:
             self.attempts.pop(key, None)
         if attempts:
-            self.attempts |= dict.fromkeys(self._still_open)
+            self.attempts |= dict.fromkeys(self._locked_attempts)
 
 
 @dataclass(slots=True)
-class News:
+class RemoteChanges:
     queues: list[Queue] = field(default_factory=list)
-    ajar: list[Item] = field(default_factory=list)
+    limiters_with_capacity: list[Item] = field(default_factory=list)
     due: float = inf
-    about_schedules: bool = False
-    calls_for_a_sweep: bool = False
+    schedules_changed: bool = False
+    needs_sweep: bool = False
 
 
-def read(items: list[Item], parking: Parking, doubts: Doubts) -> News:
+def read(items: list[Item], waiters: Waiters, rechecks: PendingRechecks) -> RemoteChanges:
     """Add to `doubts` what concerns waiting commands, and return the rest. A kind that is unknown is passed over."""
-    news = News()
-    for kind, *about in items:
+    changes = RemoteChanges()
+    for kind, *values in items:
         if kind in (RUN_CHANGED, RUN_ENDED):
             for topic in {RUN_CHANGED, kind}:
-                doubts.waiters |= dict.fromkeys(parking.waiting_for((topic, about[0])))
-        elif kind == STOPPED and parking.waiting_for(key := (about[0], about[1], about[2])):
-            doubts.attempts[key] = None
+                rechecks.commands |= dict.fromkeys(waiters.waiting_for((topic, values[0])))
+        elif kind == STOPPED and waiters.waiting_for(key := (values[0], values[1], values[2])):
+            rechecks.attempts[key] = None
         elif kind == QUEUED:
-            news.queues.append(Queue(*about))
+            changes.queues.append(Queue(*values))
         elif kind == LIMITER_HAS_CAPACITY:
-            news.ajar.append(tuple(about))
+            changes.limiters_with_capacity.append(tuple(values))
         elif kind == DUE:
-            news.due = min(news.due, about[0])
-        news.about_schedules |= kind == SCHEDULES
-        news.calls_for_a_sweep |= kind == SWEEP
-    return news
+            changes.due = min(changes.due, values[0])
+        changes.schedules_changed |= kind == SCHEDULES
+        changes.needs_sweep |= kind == SWEEP
+    return changes

@@ -27,11 +27,11 @@ log = logging.getLogger("perdure.server")
 _CHANNEL = "perdure"
 _NOTIFY = sa.select(sa.func.pg_notify(_CHANNEL, sa.bindparam("text")))
 # PostgreSQL takes 8,000. An item is at most a few names, of four bytes a character.
-_NOTICE_BYTES = 3_500
-_MOST_UNSENT = 100_000
+_PAYLOAD_BYTES = 3_500
+_MAX_UNSENT = 100_000
 
-_GREETING_SECONDS = 5
-_GATHERING_SECONDS = 0.005
+_ANNOUNCE_SECONDS = 5
+_BATCHING_SECONDS = 0.005
 _RECONNECT_SECONDS = 0.5
 
 
@@ -40,60 +40,62 @@ class Notifier:
         self.id = server
         self._database = database
         self._writer = writer
-        self._unsent: deque[Item] = deque(maxlen=_MOST_UNSENT)
-        self._has_news = AutoResetEvent()
-        self._heard_at: dict[str, float] = {}
-        self._greet_at = -inf
+        self._unsent: deque[Item] = deque(maxlen=_MAX_UNSENT)
+        self._has_unsent = AutoResetEvent()
+        self._last_seen: dict[str, float] = {}
+        self._announce_at = -inf
         self._stopped = False
 
         # LISTEN belongs to a session, and behind a pooler that is not ours.
         for job in [self._send] if database.is_pooled else [self._send, self._listen]:
-            threading.Thread(target=self._keep_at, args=[job], name="perdure-news", daemon=True).start()
+            threading.Thread(
+                target=self._run_with_reconnects, args=[job], name="perdure-notifier", daemon=True
+            ).start()
 
     def observe(self, txn: Transaction) -> None:
-        if self._heard_at or self._database.is_pooled:
+        if self._last_seen or self._database.is_pooled:
             self._unsent.extend(notifications.of_transaction(txn))
-            self._has_news.set()
+            self._has_unsent.set()
 
     def stop(self) -> None:
         self._stopped = True
-        self._has_news.set()
+        self._has_unsent.set()
 
-    def _keep_at(self, job: Callable[[sa.Connection], None]) -> None:
+    def _run_with_reconnects(self, job: Callable[[sa.Connection], None]) -> None:
         while not self._stopped:
             try:
                 with self._database.apart() as connection:
                     job(connection)
             except Exception:
                 # The commit loop is the one that tells of an outage.
-                log.debug("a connection for news was lost", exc_info=True)
+                log.debug("a connection for notifications between servers was lost", exc_info=True)
                 time.sleep(_RECONNECT_SECONDS)
 
-    def _goes_on(self, timeline: object) -> bool:
+    def _can_continue(self, timeline: object) -> bool:
         """After a failover, a connection that still works may lead to the former primary."""
         return not self._stopped and self._database.timeline == timeline
 
     def _send(self, connection: sa.Connection) -> None:
         timeline = self._database.timeline
-        while self._goes_on(timeline):
-            if (now := time.monotonic()) >= self._greet_at:
-                self._greet_at = now + _GREETING_SECONDS
+        while self._can_continue(timeline):
+            if (now := time.monotonic()) >= self._announce_at:
+                self._announce_at = now + _ANNOUNCE_SECONDS
                 self._database.clock.set_by(connection)
                 connection.execute(_NOTIFY, {"text": f"{self.id} []"})
-                self._forget_the_silent(now)
+                self._drop_silent_servers(now)
 
-            for text in self._notices():
+            for text in self._payloads():
                 connection.execute(_NOTIFY, {"text": f"{self.id} [{text}]"})
-            time.sleep(_GATHERING_SECONDS)
-            self._has_news.wait(max(self._greet_at - time.monotonic(), 0))
+            time.sleep(_BATCHING_SECONDS)
+            self._has_unsent.wait(max(self._announce_at - time.monotonic(), 0))
 
-    def _notices(self) -> Iterator[str]:
+    def _payloads(self) -> Iterator[str]:
         items = dict.fromkeys(self._unsent.popleft() for _ in range(len(self._unsent)))
         texts: list[str] = []
         size = 0
         for item in items:
             texts.append(json.dumps(item, ensure_ascii=False))
-            if (size := size + len(texts[-1].encode()) + 1) > _NOTICE_BYTES:
+            if (size := size + len(texts[-1].encode()) + 1) > _PAYLOAD_BYTES:
                 yield ",".join(texts)
                 texts, size = [], 0
         if texts:
@@ -101,35 +103,35 @@ class Notifier:
 
     def _listen(self, connection: sa.Connection) -> None:
         connection.exec_driver_sql(f"LISTEN {_CHANNEL}")
-        self._catch_up()
+        self._resynchronize()
 
         driver: Any = connection.connection.driver_connection
         timeline = self._database.timeline
         try:
-            while self._goes_on(timeline):
-                for notice in driver.notifies(timeout=1):
-                    self._hear(*notice.payload.split(" ", 1))
+            while self._can_continue(timeline):
+                for notification in driver.notifies(timeout=1):
+                    self._receive(*notification.payload.split(" ", 1))
         finally:
             connection.invalidate()
 
-    def _hear(self, server: str, items_json: str) -> None:
+    def _receive(self, server: str, items_json: str) -> None:
         if server == self.id:
             return
 
-        is_new = server not in self._heard_at
-        self._heard_at[server] = time.monotonic()
+        is_new = server not in self._last_seen
+        self._last_seen[server] = time.monotonic()
         if is_new:
-            self._catch_up()
+            self._resynchronize()
         if items := json.loads(items_json):
             self._writer.tell(ReceiveNotifications(items))
 
-    def _catch_up(self) -> None:
+    def _resynchronize(self) -> None:
         """News may have been missed, or not have been sent."""
         self._writer.tell(ReceiveNotifications([(notifications.SWEEP,)]))
-        self._greet_at = -inf
-        self._has_news.set()
+        self._announce_at = -inf
+        self._has_unsent.set()
 
-    def _forget_the_silent(self, now: float) -> None:
-        for server, heard_at in list(self._heard_at.items()):
-            if heard_at < now - 3 * _GREETING_SECONDS:
-                del self._heard_at[server]
+    def _drop_silent_servers(self, now: float) -> None:
+        for server, last_seen in list(self._last_seen.items()):
+            if last_seen < now - 3 * _ANNOUNCE_SECONDS:
+                del self._last_seen[server]

@@ -32,10 +32,10 @@ class RunMutation(Mutation[Reply]):
         """With its stages only if it is open."""
         return txn.get(self.app, self.request.run_id)
 
-    def whole_run(self, txn: Transaction) -> Run:
-        return txn.whole(self.run(txn))
+    def run_with_stages(self, txn: Transaction) -> Run:
+        return txn.with_stages(self.run(txn))
 
-    def run_as_seen(self, txn: Transaction) -> Run:
+    def run_unless_stale(self, txn: Transaction) -> Run:
         """Refuses if the caller has named a version, and the run has ended or restarted since that."""
         run = self.run(txn)
         if self.request.HasField("seen_version"):
@@ -48,7 +48,7 @@ class ChangesOpenStages(RunMutation[Reply]):
         return run.open_count * STAGE_COST
 
 
-class Repair(RunMutation[Reply]):
+class RewindsRun(RunMutation[Reply]):
     def cost_in(self, run: Run) -> int:
         return run.size + run.stage_count * STAGE_COST // 2
 
@@ -57,7 +57,7 @@ class Cancel(ChangesOpenStages[wire.CancelRunResponse]):
     reply_type = wire.CancelRunResponse
 
     def apply(self, txn: Transaction) -> wire.CancelRunResponse:
-        control.cancel(run := self.run_as_seen(txn), txn.ctx, force=self.request.force)
+        control.cancel(run := self.run_unless_stale(txn), txn.ctx, force=self.request.force)
         return self.reply_type(status=f"RUN_STATUS_{run.status}")
 
 
@@ -79,26 +79,26 @@ class Signal(RunMutation[wire.SignalRunResponse]):
         return self.reply_type(result=f"SIGNAL_RESULT_{result}")
 
 
-class Decision(RunMutation[Reply]):
+class ApprovalDecision(RunMutation[Reply]):
     def cost_in(self, run: Run) -> int:
         return run.size if run.status.is_terminal else 0
 
     def decide_stage(self, txn: Transaction, comment: str, *, approved: bool) -> None:
-        run, request = self.whole_run(txn), self.request
+        run, request = self.run_with_stages(txn), self.request
         if request.HasField("began_at"):
             seen = request.began_at.seconds * 1_000_000 + request.began_at.nanos // 1000
             approvals.refuse_if_asked_anew(run, request.stage, seen)
         approvals.decide(run, request.stage, request.by, comment, txn.ctx, approved=approved)
 
 
-class Approve(Decision[wire.ApproveStageResponse]):
+class Approve(ApprovalDecision[wire.ApproveStageResponse]):
     reply_type = wire.ApproveStageResponse
 
     def apply(self, txn: Transaction) -> None:
         self.decide_stage(txn, self.request.comment, approved=True)
 
 
-class Reject(Decision[wire.RejectStageResponse]):
+class Reject(ApprovalDecision[wire.RejectStageResponse]):
     reply_type = wire.RejectStageResponse
 
     def apply(self, txn: Transaction) -> None:
@@ -116,26 +116,26 @@ class Resume(ChangesOpenStages[wire.ResumeRunResponse]):
     reply_type = wire.ResumeRunResponse
 
     def apply(self, txn: Transaction) -> None:
-        with staleness.noting_restart(run := self.run_as_seen(txn)):
+        with staleness.noting_restart(run := self.run_unless_stale(txn)):
             control.resume(run, txn.ctx)
 
 
-class Rerun(Repair[wire.RerunStageResponse]):
+class Rerun(RewindsRun[wire.RerunStageResponse]):
     reply_type = wire.RerunStageResponse
 
     def apply(self, txn: Transaction) -> None:
-        run, request = self.whole_run(txn), self.request
+        run, request = self.run_with_stages(txn), self.request
         if request.HasField("seen_version"):
             staleness.check_rerun(run, request.stage, request.seen_version, force=request.force)
         with staleness.noting_restart(run):
             reruns.rerun(run, request.stage, txn.ctx, force=request.force)
 
 
-class Skip(Repair[wire.SkipStageResponse]):
+class Skip(RewindsRun[wire.SkipStageResponse]):
     reply_type = wire.SkipStageResponse
 
     def apply(self, txn: Transaction) -> None:
-        run, request = self.whole_run(txn), self.request
+        run, request = self.run_with_stages(txn), self.request
         if request.HasField("seen_version"):
             staleness.check_stage(run, request.stage, request.seen_version)
         with staleness.noting_restart(run):
@@ -156,4 +156,4 @@ class Delete(RunMutation[wire.DeleteRunResponse]):
     reply_type = wire.DeleteRunResponse
 
     def apply(self, txn: Transaction) -> None:
-        control.delete(self.run_as_seen(txn), txn.ctx)
+        control.delete(self.run_unless_stale(txn), txn.ctx)

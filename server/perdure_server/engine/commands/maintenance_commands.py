@@ -27,7 +27,7 @@ class Purge(Command[bool]):
         connection, now = txn.connection, txn.ctx.now
         self._count = purging.receipts(connection, now - _RECEIPTS_KEPT_SECONDS)
         self._count += purging.spent_signals(connection, now - _RECEIPTS_KEPT_SECONDS, now)
-        self._count += purging.rosters(connection, now)
+        self._count += purging.expired_workers(connection, now)
         self._count += operations.discard_abandoned(connection, now - _ABANDONED_SECONDS)
 
         if self._retention is not None:

@@ -45,17 +45,17 @@ def script(app: str, name: str) -> Generator[Command[Any] | Read, Any, None]:
 class CountRunningAttempts(Command[bool]):
     """Enters running attempts at those of the policy's limiters that they now fall under."""
 
-    def __init__(self, app: str, name: str, places: Sequence[tuple[str, int]]) -> None:
+    def __init__(self, app: str, name: str, stage_keys: Sequence[tuple[str, int]]) -> None:
         super().__init__(app)
-        self._name, self._places = name, places
+        self._name, self._stage_keys = name, stage_keys
 
     def decide(self, txn: Transaction) -> None:
-        inside: dict[str, list[str]] = {}
-        for limiter_name, attempt_name in _live_leases(txn, self._name, self._places):
-            inside.setdefault(limiter_name, []).append(attempt_name)
-        for limiter in _take(txn, self.app, list(inside)):
+        running: dict[str, list[str]] = {}
+        for limiter_name, attempt_name in _live_leases(txn, self._name, self._stage_keys):
+            running.setdefault(limiter_name, []).append(attempt_name)
+        for limiter in _take(txn, self.app, list(running)):
             limiter.fit(
-                txn.ctx.policies.of_limiter(self.app, limiter.name), [*limiter.leases, *inside[limiter.name]]
+                txn.ctx.policies.of_limiter(self.app, limiter.name), [*limiter.leases, *running[limiter.name]]
             )
 
     def answer(self, txn: Transaction) -> bool:
@@ -72,8 +72,10 @@ class PruneLimiters(Command[str]):
     def decide(self, txn: Transaction) -> None:
         names = policies.limiter_names(txn.connection, self.app, self._name, self._after, _PAGE)
         limiters = _take(txn, self.app, names)
-        places = {tokens.place_of(attempt_name) for limiter in limiters for attempt_name in limiter.leases}
-        live = set(_live_leases(txn, self._name, sorted(places)))
+        stage_keys = {
+            tokens.place_of(attempt_name) for limiter in limiters for attempt_name in limiter.leases
+        }
+        live = set(_live_leases(txn, self._name, sorted(stage_keys)))
         for limiter in limiters:
             kept = [attempt_name for attempt_name in limiter.leases if (limiter.name, attempt_name) in live]
             limiter.fit(txn.ctx.policies.of_limiter(self.app, limiter.name), kept)
@@ -124,12 +126,12 @@ def _take(txn: Transaction, app: str, names: Sequence[str]) -> list[Limiter]:
 
 
 def _live_leases(
-    txn: Transaction, policy_name: str, places: Sequence[tuple[str, int]]
+    txn: Transaction, policy_name: str, stage_keys: Sequence[tuple[str, int]]
 ) -> Iterator[tuple[str, str]]:
     """Of the attempts that are running at these places: each limiter of the policy that one falls under, and its id."""
-    txn.spend(len(places) * STAGE_COST)
-    runs = {run.id: run for run in run_reads.runs(txn.connection, {run_id for run_id, _ in places})}
-    for row in bulk.select(txn.connection, tables.stages, places):
+    txn.spend(len(stage_keys) * STAGE_COST)
+    runs = {run.id: run for run in run_reads.runs(txn.connection, {run_id for run_id, _ in stage_keys})}
+    for row in bulk.select(txn.connection, tables.stages, stage_keys):
         run, stage = runs.get(row[0]), row_format.to_stage(row)
         if run is not None and stage.status is StageStatus.RUNNING:
             for limiter_name, policy in txn.ctx.policies.ruling(run, stage).limiters.items():

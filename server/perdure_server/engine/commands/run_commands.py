@@ -79,30 +79,30 @@ class AwaitRun(Command[RunState]):
         self._after_version = inf if after_version is None else after_version
 
     def decide(self, txn: Transaction) -> None:
-        self._standing: RunState | None = None
+        self._first_state: RunState | None = None
 
     def payload_keys(self, txn: Transaction) -> list[PayloadKey]:
-        run = txn.glimpse(self.app, self.watched_run)
+        run = txn.find_read_only(self.app, self.watched_run)
         if run is None or run.status is not RunStatus.COMPLETED or not self._with_output:
             return []
         return [(run.id, run.result_position, _OUTPUT)]
 
     def answer(self, txn: Transaction) -> RunState | None:
-        run = txn.glimpse(self.app, self.watched_run) or txn.get(self.app, self.watched_run)
+        run = txn.find_read_only(self.app, self.watched_run) or txn.get(self.app, self.watched_run)
         if run.operation is not None:
             # What a large operation has done is told of once all of it is written.
-            self._standing = self._standing or RunState(RunStatus.RUNNING, run.version - 1)
+            self._first_state = self._first_state or RunState(RunStatus.RUNNING, run.version - 1)
             return None
         if run.status is RunStatus.COMPLETED and self._with_output:
-            output = txn.for_answers.get((run.id, run.result_position, _OUTPUT))
+            output = txn.answer_payloads.get((run.id, run.result_position, _OUTPUT))
             return RunState(run.status, run.version, output)
         if run.status.is_terminal or run.version > self._after_version:
             return RunState(run.status, run.version)
 
         # Only what its own step saw is kept. A later one may be rolled back while this goes on waiting.
-        self._standing = self._standing or RunState(run.status, run.version)
+        self._first_state = self._first_state or RunState(run.status, run.version)
         return None
 
     def give_up(self) -> RunState:
-        assert self._standing is not None
-        return self._standing
+        assert self._first_state is not None
+        return self._first_state

@@ -68,8 +68,8 @@ class Trigger(ScheduleMutation[wire.TriggerScheduleResponse]):
         return schedule.pipeline_cost if schedule else 0
 
     def apply(self, txn: Transaction) -> wire.TriggerScheduleResponse:
-        with changing(txn, schedule := self.schedule(txn)) as ledger:
-            return self.reply_type(run_id=ticking.trigger(schedule, ledger, txn.ctx))
+        with changing(txn, schedule := self.schedule(txn)) as tick_store:
+            return self.reply_type(run_id=ticking.trigger(schedule, tick_store, txn.ctx))
 
 
 class Backfill(ScheduleMutation[wire.BackfillScheduleResponse]):
@@ -82,8 +82,8 @@ class Backfill(ScheduleMutation[wire.BackfillScheduleResponse]):
     def apply(self, txn: Transaction) -> wire.BackfillScheduleResponse:
         start = timing.seconds_of(self.request.start, "start")
         end = timing.seconds_of(self.request.end, "end")
-        with changing(txn, schedule := self.schedule(txn)) as ledger:
-            return self.reply_type(queued=ticking.backfill(schedule, start, end, ledger, txn.ctx))
+        with changing(txn, schedule := self.schedule(txn)) as tick_store:
+            return self.reply_type(queued=ticking.backfill(schedule, start, end, tick_store, txn.ctx))
 
 
 class Delete(ScheduleMutation[wire.DeleteScheduleResponse]):

@@ -42,7 +42,7 @@ class Lease(Command[wire.LeaseResponse]):
         return release_tasks(self.app, answer.tasks)
 
 
-class _OfAttempt(Part):
+class _AttemptPart(Part):
     def __init__(self, app: str, lease_token: str) -> None:
         self.app = app
         self.token = Token.parse(lease_token)
@@ -56,23 +56,23 @@ class _OfAttempt(Part):
         return run
 
 
-class _Renewal(_OfAttempt):
+class _Renewal(_AttemptPart):
     def __init__(self, app: str, renewal: wire.Renewal) -> None:
         super().__init__(app, renewal.lease_token)
         self.state = wire.LeaseState(held=True)
-        self._notes = renewal.notes
-        self._size = self._notes.ByteSize()
+        self._heartbeat_data = renewal.notes
+        self._size = self._heartbeat_data.ByteSize()
 
     def cost(self, txn: Transaction) -> int:
-        return _cost_of_notes(self._notes) + self._size if self._size else 0
+        return _cost_of_heartbeat_data(self._heartbeat_data) + self._size if self._size else 0
 
-    def can_be_passed_over(self) -> bool:
+    def can_be_skipped(self) -> bool:
         """One busy run must not cost a worker its other leases. That one is just not renewed this time."""
         return not self._size
 
     def decide(self, txn: Transaction) -> None:
         if run := self.find_run(txn):
-            leases.renew(run, self.token, self._notes, txn.ctx)
+            leases.renew(run, self.token, self._heartbeat_data, txn.ctx)
         self.state = self.look_up(txn)
 
     def look_up(self, txn: Transaction) -> wire.LeaseState:
@@ -125,7 +125,7 @@ class Heartbeat(Command[wire.HeartbeatResponse]):
         return wire.HeartbeatResponse(leases=[renewal.state for renewal in self._renewals])
 
 
-class _Result(_OfAttempt):
+class _Result(_AttemptPart):
     def __init__(self, app: str, result: wire.Result) -> None:
         super().__init__(app, result.lease_token)
         self.digest = digest(result)
@@ -138,7 +138,7 @@ class _Result(_OfAttempt):
 
         started = sum(cost_of_stages(new.start_run.stages) for new in result.turn.steps)
         added = cost_of_stages(result.success.append) + cost_of_stages(result.turn.steps) + started
-        return size + added + _cost_of_notes(result.notes)
+        return size + added + _cost_of_heartbeat_data(result.notes)
 
     def decide(self, txn: Transaction) -> None:
         if run := self.find_run(txn):
@@ -195,7 +195,7 @@ class Spawn(Command[wire.AppendStagesResponse]):
 
     def cost(self, txn: Transaction) -> int:
         stages, notes = self._request.stages, self._request.notes
-        return self.size * FINGERPRINT_FACTOR + cost_of_stages(stages) + _cost_of_notes(notes)
+        return self.size * FINGERPRINT_FACTOR + cost_of_stages(stages) + _cost_of_heartbeat_data(notes)
 
     def decide(self, txn: Transaction) -> None:
         run = _run_of(self._token, self.app, txn)
@@ -242,7 +242,7 @@ def release_tasks(app: str, unsent: Iterable[wire.Task]) -> Report | None:
     return Report(app, wire.ReportResultsRequest(results=released)) if released else None
 
 
-def _cost_of_notes(notes: wire.Notes) -> int:
+def _cost_of_heartbeat_data(notes: wire.Notes) -> int:
     return (len(notes.logs) + len(notes.secrets_json)) * LINE_COST
 
 

@@ -5,7 +5,12 @@ from math import inf
 
 from perdure._shared.enums import StageStatus
 from perdure_server.engine.dispatch.affinity import Affinity
-from perdure_server.engine.dispatch.matching import STAGES_PER_TRANSACTION, Deal, Waiting, place_of
+from perdure_server.engine.dispatch.matching import (
+    STAGES_PER_TRANSACTION,
+    Matcher,
+    RequestsByQueue,
+    as_queued,
+)
 from perdure_server.engine.dispatch.task_requests import Queue, TaskRequest
 from perdure_server.engine.policies.admission import Admission
 from perdure_server.engine.transaction import Transaction
@@ -14,14 +19,14 @@ from perdure_server.store.queries.work_reads import QueuedStage
 
 # With more queues than the first number, one query first finds which have stages. Each of those then takes its own.
 _FEW_QUEUES, _QUEUES_PER_TRANSACTION = 3, 16
-_MOST_CANDIDATES = 3 * STAGES_PER_TRANSACTION
+_MAX_CANDIDATES = 3 * STAGES_PER_TRANSACTION
 
 
 class Dispatcher:
     def __init__(self, admission: Admission) -> None:
         self._admission = admission
         self._affinity = Affinity()
-        self._task_requests: Waiting = {}
+        self._task_requests: RequestsByQueue = {}
         # Queues that are known to have no stage in the database, and so need no query.
         self._drained: set[Queue] = set()
         # The other queues, if a poll is waiting on them.
@@ -32,7 +37,7 @@ class Dispatcher:
     @property
     def has_work(self) -> bool:
         """Whether a waiting worker may be able to get something."""
-        return bool(self._backlogged) or not self._admission.ajar.keys().isdisjoint(
+        return bool(self._backlogged) or not self._admission.with_capacity.keys().isdisjoint(
             self._task_requests.keys()
         )
 
@@ -50,34 +55,35 @@ class Dispatcher:
                 del self._task_requests[queue]
                 self._backlogged.discard(queue)
 
-    def forget(self) -> None:
+    def invalidate(self) -> None:
         """Trust nothing that is remembered of the database."""
         self._drained.clear()
         self._backlogged = set(self._task_requests)
 
-    def dispatch(self, txn: Transaction, passing: Sequence[TaskRequest], excluded: list[str]) -> None:
+    def dispatch(self, txn: Transaction, from_reports: Sequence[TaskRequest], excluded: list[str]) -> None:
         """Grant leases, to the waiting polls and to those that are only `passing` with a report."""
-        if not (passing or txn.ctx.changes.stages or self.has_work):
+        if not (from_reports or txn.ctx.changes.stages or self.has_work):
             return
 
-        for task_request in passing:
+        for task_request in from_reports:
             self.add(task_request)
         try:
             candidates, exhausted = self._candidates(txn, excluded)
-            deal = Deal(txn, self._task_requests, passing, self._affinity, self._admission)
-            left = deal.deal(candidates)
+            matcher = Matcher(txn, self._task_requests, from_reports, self._affinity, self._admission)
+            left = matcher.match(candidates)
         finally:
-            for task_request in passing:
+            for task_request in from_reports:
                 self.remove(task_request)
 
         self._drained |= exhausted
         self._backlogged -= exhausted
         self.note_backlog(left)
-        self._locked_count = deal.locked_count
+        self._locked_count = matcher.locked_count
 
-        payloads = txn.payloads([key for hand in deal.hands.values() for key in hand.payload_keys()])
+        payloads = txn.payloads([key for batch in matcher.batches.values() for key in batch.payload_keys()])
         txn.tasks = {
-            task_request: hand.tasks(payloads, txn.timeline) for task_request, hand in deal.hands.items()
+            task_request: batch.tasks(payloads, txn.timeline)
+            for task_request, batch in matcher.batches.items()
         }
 
     def note_ready(self, txn: Transaction) -> None:
@@ -102,23 +108,23 @@ class Dispatcher:
         candidates: dict[QueuedStage, Queue] = {}
         to_read, exhausted, unread_from = self._choose_queues(txn)
         for queue in to_read:
-            limit = self._room_for(queue)
+            limit = self._read_limit(queue)
             stored = work_reads.queued(txn.connection, *queue, "", limit + 1, excluded)
             first = [queued for queued in stored if queued[:2] <= unread_from]
             candidates.update(dict.fromkeys(first, queue))
             if len(first) == len(stored) <= limit:
                 exhausted.add(queue)
-            if len(candidates) > _MOST_CANDIDATES:
+            if len(candidates) > _MAX_CANDIDATES:
                 break
 
-        for queue in sorted(self._admission.ajar.keys() & self._task_requests.keys()):
-            held = self._admission.candidates(txn, queue, self._room_for(queue), excluded)
+        for queue in sorted(self._admission.with_capacity.keys() & self._task_requests.keys()):
+            held = self._admission.candidates(txn, queue, self._read_limit(queue), excluded)
             candidates.update(dict.fromkeys(held, queue))
 
         for stage, run in txn.ctx.changes.stages.items():
             is_queued = stage.queued_at is not None and not stage.limiter
             if is_queued and (queue := Queue(run.app, stage.handler)) in self._task_requests:
-                candidates[place_of(run, stage)] = queue
+                candidates[as_queued(run, stage)] = queue
         return candidates, exhausted
 
     def _choose_queues(self, txn: Transaction) -> tuple[list[Queue], set[Queue], tuple[float, float]]:
@@ -140,9 +146,9 @@ class Dispatcher:
             unread_from,
         )
 
-    def _room_for(self, queue: Queue) -> int:
-        rooms = (
+    def _read_limit(self, queue: Queue) -> int:
+        free_slots = (
             min(task_request.max_tasks, task_request.handler_set.caps.get(queue, task_request.max_tasks))
             for task_request in self._task_requests[queue]
         )
-        return min(sum(rooms), STAGES_PER_TRANSACTION) + self._locked_count
+        return min(sum(free_slots), STAGES_PER_TRANSACTION) + self._locked_count

@@ -46,7 +46,7 @@ class OutputsPage:
         ]
 
 
-def page_of_outputs(run: Run, stage: Stage, offset: int, room: int) -> OutputsPage:
+def page_of_outputs(run: Run, stage: Stage, offset: int, max_bytes: int) -> OutputsPage:
     if stage.sources is None:
         stage.sources = progress.sources(run, stage)
 
@@ -54,7 +54,7 @@ def page_of_outputs(run: Run, stage: Stage, offset: int, room: int) -> OutputsPa
     for index in range(offset, len(stage.sources)):
         source = run.stages[stage.sources[index]]
         size = source.output_size + size_of(source.name) + _OUTPUT_OVERHEAD
-        if page.size + size > room or len(page.sources) == _OUTPUTS_PER_PAGE:
+        if page.size + size > max_bytes or len(page.sources) == _OUTPUTS_PER_PAGE:
             page.next_token = str(index)
             break
         page.sources.append(source)
@@ -69,7 +69,7 @@ class TaskBatch:
         self.task_request = task_request
         self.size = 0
         self._grants: list[_Grant] = []
-        self._room = task_request.max_tasks
+        self._free_slots = task_request.max_tasks
         self._caps = dict(task_request.handler_set.caps)
         # By run: the index of the task that carries its context.
         self._contexts: dict[str, int] = {}
@@ -77,8 +77,8 @@ class TaskBatch:
     def __len__(self) -> int:
         return len(self._grants)
 
-    def has_room(self, queue: Queue) -> bool:
-        return self._room > 0 and self._caps.get(queue, 1) > 0
+    def has_free_slot(self, queue: Queue) -> bool:
+        return self._free_slots > 0 and self._caps.get(queue, 1) > 0
 
     def try_lease(self, run: Run, stage: Stage, queue: Queue, ctx: DecisionContext) -> bool:
         """Lease the stage, unless its task would not fit in the reply. Then the hand is full."""
@@ -97,7 +97,7 @@ class TaskBatch:
             # On the wire, a context of many tiny entries is up to a third larger than as JSON.
             size += run.context_size * 4 // 3
         if self._grants and size > REPLY_BYTES:
-            self._room = 0
+            self._free_slots = 0
             return False
 
         token = leases.grant(run, stage, self.task_request.worker_id, offer, ctx)
@@ -114,7 +114,7 @@ class TaskBatch:
 
         self._grants.append(_Grant(run, stage, token, page, same_context))
         self.size = size + (page.size if page else 0)
-        self._room -= 1
+        self._free_slots -= 1
         if queue in self._caps:
             self._caps[queue] -= 1
         return True
@@ -175,10 +175,10 @@ class _Grant:
             task.input_json = text = payloads[run.id, stage.position, _INPUT]
             task.input_hints = hints.of(text)
         if self.page is not None:
-            self._add_surroundings(task, self.page, payloads)
+            self._add_outputs_and_context(task, self.page, payloads)
         return task
 
-    def _add_surroundings(
+    def _add_outputs_and_context(
         self, task: wire.Task, page: OutputsPage, payloads: Mapping[PayloadKey, str]
     ) -> None:
         run = self.run

@@ -20,7 +20,7 @@ from perdure_server.engine.commands.base import Command
 from perdure_server.engine.operations.preparing import PreparedOperation
 from perdure_server.engine.parts import Part
 from perdure_server.engine.run_cache import RunCache
-from perdure_server.engine.run_loader import LONGEST_CLAIM_SECONDS
+from perdure_server.engine.run_loader import MAX_CLAIM_SECONDS
 from perdure_server.engine.schedules.tick_store import OPEN
 from perdure_server.engine.transaction import Transaction
 from perdure_server.store import bulk
@@ -62,7 +62,7 @@ class Operation:
     def __init__(self, database: Database, random: Random, part: Part, cost: int, now: float) -> None:
         self.part = part
         # The ids of the runs, and the key of the schedule, that the commit loop must leave alone.
-        self.subjects: set[Hashable] = {*part.run_ids, *filter(None, [part.schedule_key])}
+        self.reserved: set[Hashable] = {*part.run_ids, *filter(None, [part.schedule_key])}
         self._database = database
         self._random = Random(random.getrandbits(64))
         self.id = Ids(self._random).make(now)
@@ -88,17 +88,17 @@ class Operation:
 
     def abandon(self) -> None:
         """Its caller has gone before it began. Let go of the request, and leave only its runs to be released."""
-        self.part.is_handed_over = False
+        self.part.is_large_operation = False
         run_ids, self.part = self.part.run_ids, Part()
         self.part.run_ids, self.part.is_abandoned = run_ids, True
 
     def _carry_out(self, prepare: Callable[[], PreparedOperation]) -> Script:
         prepared = yield prepare
-        self.subjects.update(prepared.txn.runs)
+        self.reserved.update(prepared.txn.runs)
         count = 0
-        while some := (yield partial(_next_pieces, prepared.pieces)):
-            yield OperationTransaction(partial(self._store, list(enumerate(some, count))))
-            count += len(some)
+        while pieces_to_store := (yield partial(_next_pieces, prepared.pieces)):
+            yield OperationTransaction(partial(self._store, list(enumerate(pieces_to_store, count))))
+            count += len(pieces_to_store)
 
         # From here on, a crash leaves it for any server to finish.
         if not (yield OperationTransaction(partial(self._commit, prepared, count))):
@@ -108,7 +108,7 @@ class Operation:
             pass
 
         self.part.refusal = prepared.refusal
-        self.part.done_in = self._timeline if prepared.refusal is None else None
+        self.part.committed_in = self._timeline if prepared.refusal is None else None
         self._is_finished = True
 
     def _claim(self, txn: Transaction) -> Callable[[], PreparedOperation] | None:
@@ -120,14 +120,14 @@ class Operation:
         size = sum(run.size for run in runs)
         if txn.shared and runs:
             seconds = _CLAIM_SECONDS + max(size, self._cost // 2) * _CLAIM_SECONDS_PER_BYTE
-            seconds = min(seconds * 2 ** min(self.part.tries, 4), LONGEST_CLAIM_SECONDS)
+            seconds = min(seconds * 2 ** min(self.part.tries, 4), MAX_CLAIM_SECONDS)
             self._claimed_until = txn.ctx.now + seconds
             stored.set_busy_until(txn.connection, [run.id for run in runs], self._claimed_until)
 
         cache = RunCache()
         cache.put_back(filter(None, map(txn.cache.take, self.part.run_ids)), txn.ctx.now)
         # While it is being changed, a stage takes about three quarters as many bytes in memory as it costs.
-        txn.cache.keep_free(max(size, self._cost * 3 // 4))
+        txn.cache.reserve(max(size, self._cost * 3 // 4))
         self._timeline = txn.timeline
 
         random, ids = self._random, Ids(self._random)
@@ -154,29 +154,29 @@ class Operation:
         for group in prepared.commit_writes:
             bulk.write(txn.connection, *group)
         # The limiters are told now of the attempts that it ends, since a crash would lose the news.
-        made = prepared.txn.ctx.changes
-        txn.ctx.changes.ended, txn.ctx.changes.stopped = made.ended, made.stopped
+        decided = prepared.txn.ctx.changes
+        txn.ctx.changes.ended, txn.ctx.changes.stopped = decided.ended, decided.stopped
         if not piece_count:
             self._finish(prepared, txn)
         return True
 
     def _is_current(self, prepared: PreparedOperation, txn: Transaction) -> bool:
         """Whether all that the decision read is still as it was. It locks the schedule and the runs."""
-        connection, made, key = txn.connection, prepared.txn, self.part.schedule_key
+        connection, decided, key = txn.connection, prepared.txn, self.part.schedule_key
         schedule_rows = schedules.load(connection, [key] if key else [], "FOR UPDATE")
         runs = run_reads.runs(connection, prepared.run_versions, "FOR UPDATE")
-        new_runs = (run for run in made.runs.values() if run.id not in prepared.run_versions)
+        new_runs = (run for run in decided.runs.values() if run.id not in prepared.run_versions)
         new_keys = [(run.app, run.idempotency_key) for run in new_runs if run.idempotency_key]
         return (
-            not made.locked
+            not decided.locked
             and {(each.app, each.name): each.version for each in schedule_rows} == prepared.schedule_versions
             and {run.id: run.version for run in runs} == prepared.run_versions
-            and not receipt_reads.receipts(connection, [receipt[:2] for receipt in made.receipts])
+            and not receipt_reads.receipts(connection, [receipt[:2] for receipt in decided.receipts])
             and not run_reads.runs_with_keys(connection, new_keys)
             # A rerun may have reopened an earlier run of the schedule.
             and all(
                 seen.issuperset(schedules.run_ids(connection, *each, OPEN))
-                for each, seen in made.open_runs_seen.items()
+                for each, seen in decided.open_runs_seen.items()
             )
         )
 
@@ -190,12 +190,12 @@ class Operation:
         return False
 
     def _finish(self, prepared: PreparedOperation, txn: Transaction) -> None:
-        made, now = prepared.txn, txn.ctx.now
+        decided, now = prepared.txn, txn.ctx.now
         stored.set_busy_until(txn.connection, prepared.run_versions, now)
-        for run in made.runs.values():
+        for run in decided.runs.values():
             run.operation, run.busy_until = None, now
-        txn.cache.keep_free(0)
-        txn.adopt(made)
+        txn.cache.reserve(0)
+        txn.adopt_changes(decided)
 
     def _release(self, txn: Transaction) -> None:
         """No lease was renewed while it had its runs, so their workers get the same grace as after `_finish`."""
@@ -209,7 +209,7 @@ class Operation:
             cached.busy_until = now
 
 
-def finishing(operation_id: str) -> Script:
+def finish_committed(operation_id: str) -> Script:
     """Apply the rest of a committed operation, whose server may have died."""
     while (
         yield OperationTransaction(lambda txn: stored.apply_next(txn.connection, operation_id, txn.ctx.now))
@@ -218,9 +218,9 @@ def finishing(operation_id: str) -> Script:
 
 
 def _next_pieces(pieces: Iterator[bytes]) -> list[bytes]:
-    some, room = [], _STORED_AT_ONCE_BYTES
+    taken, bytes_left = [], _STORED_AT_ONCE_BYTES
     for piece in pieces:
-        some.append(piece)
-        if (room := room - len(piece)) <= 0:
+        taken.append(piece)
+        if (bytes_left := bytes_left - len(piece)) <= 0:
             break
-    return some
+    return taken

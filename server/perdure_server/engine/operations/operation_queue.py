@@ -10,7 +10,12 @@ from random import Random
 from typing import Any, NamedTuple
 
 from perdure._shared.errors import PerdureError, Unavailable
-from perdure_server.engine.operations.operation import Operation, OperationTransaction, Script, finishing
+from perdure_server.engine.operations.operation import (
+    Operation,
+    OperationTransaction,
+    Script,
+    finish_committed,
+)
 from perdure_server.engine.parts import Part
 from perdure_server.engine.transaction import Transaction
 from perdure_server.store.database import Database
@@ -22,18 +27,18 @@ log = logging.getLogger("perdure.server")
 Submit = Callable[[Callable[[], Any]], "Future[Any]"]
 
 _CONTENDED_PAUSE, _FAILURE_PAUSE = 0.02, 0.5
-_MOST_EXCLUDED = 200
+_MAX_EXCLUDED = 200
 
 
 class _Entry(NamedTuple):
     script: Script
     # None for one that is only being finished.
     operation: Operation | None = None
-    subjects: frozenset[Hashable] = frozenset()
+    reserved: frozenset[Hashable] = frozenset()
     flow: Hashable = None
 
 
-def _at_once(function: Callable[[], Any]) -> "Future[Any]":
+def _call_inline(function: Callable[[], Any]) -> "Future[Any]":
     done: Future[Any] = Future()
     try:
         done.set_result(function())
@@ -42,27 +47,27 @@ def _at_once(function: Callable[[], Any]) -> "Future[Any]":
     return done
 
 
-class Operations:
+class OperationQueue:
     def __init__(self, database: Database, random: Random) -> None:
         # The engine's driver replaces this with one that uses another thread.
-        self.submit: Submit = _at_once
+        self.submit: Submit = _call_inline
         self._database = database
         self._random = random
         self._queue: deque[_Entry] = deque()
-        self._subjects: Counter[Hashable] = Counter()
+        self._reserved: Counter[Hashable] = Counter()
         # What the first in the queue is waiting for, and when to try that if it is a transaction.
         self._awaited: OperationTransaction | Future[Any] | None = None
         self._try_at = -inf
-        self._has_looked = False
+        self._has_searched = False
 
     def __bool__(self) -> bool:
         return bool(self._queue)
 
-    def __contains__(self, subject: object) -> bool:
+    def __contains__(self, key: object) -> bool:
         """Whether an operation has this run or schedule."""
         if not self._queue:
             return False
-        return subject in self._subjects or (self.current is not None and subject in self.current.subjects)
+        return key in self._reserved or (self.current is not None and key in self.current.reserved)
 
     @property
     def current(self) -> Operation | None:
@@ -76,33 +81,33 @@ class Operations:
 
     def run_ids(self) -> Iterator[str]:
         """The runs that queries for timers and for queued stages should step over."""
-        subjects = chain(self._subjects, self.current.subjects if self.current else ())
-        return islice((each for each in subjects if isinstance(each, str)), _MOST_EXCLUDED)
+        reserved = chain(self._reserved, self.current.reserved if self.current else ())
+        return islice((each for each in reserved if isinstance(each, str)), _MAX_EXCLUDED)
 
     def add(self, part: Part, cost: int, now: float) -> None:
         operation = Operation(self._database, self._random, part, cost, now)
-        part.is_handed_over = True
-        self._subjects.update(operation.subjects)
-        self._queue.append(_Entry(operation.script(), operation, frozenset(operation.subjects), part.flow))
+        part.is_large_operation = True
+        self._reserved.update(operation.reserved)
+        self._queue.append(_Entry(operation.script(), operation, frozenset(operation.reserved), part.flow))
 
     def abandon(self, parts: Collection[Part]) -> None:
         """Those that have not begun must not keep their requests in memory, which nothing counts any more."""
-        handed_over = {part for part in parts if part.is_handed_over}
-        waiting = islice(self._queue, self._awaited is not None, None) if handed_over else ()
+        large_parts = {part for part in parts if part.is_large_operation}
+        waiting = islice(self._queue, self._awaited is not None, None) if large_parts else ()
         for entry in waiting:
-            if entry.operation is not None and entry.operation.part in handed_over:
+            if entry.operation is not None and entry.operation.part in large_parts:
                 entry.operation.abandon()
 
-    def forget(self) -> None:
-        self._has_looked, self._try_at = False, -inf
+    def invalidate(self) -> None:
+        self._has_searched, self._try_at = False, -inf
 
     def look_for_unfinished(self, txn: Transaction) -> None:
         """Once after each `forget`, take up what other servers, or this one before a crash, have committed."""
-        if not self._has_looked and all(entry.operation for entry in self._queue):
+        if not self._has_searched and all(entry.operation for entry in self._queue):
             own = self.current and self.current.id
             found = [each for each in stored.committed(txn.connection) if each != own]
-            self._queue += [_Entry(finishing(operation_id)) for operation_id in found]
-        self._has_looked = True
+            self._queue += [_Entry(finish_committed(operation_id)) for operation_id in found]
+        self._has_searched = True
 
     def advance(self, transact: Callable[[OperationTransaction], Any], now: float) -> Part | None:
         """Take the first operation one transaction further. If it has ended, return its part.
@@ -134,11 +139,11 @@ class Operations:
         self._awaited = wanted if isinstance(wanted, OperationTransaction) else self.submit(wanted)
 
     def _end_first(self) -> Part:
-        _, operation, subjects, flow = self._queue.popleft()
+        _, operation, reserved, flow = self._queue.popleft()
         self._awaited = None
-        self._subjects -= Counter(subjects)
+        self._reserved -= Counter(reserved)
         part = operation.part if operation else Part()
-        part.is_handed_over = False
+        part.is_large_operation = False
         # Flows take turns. The sort keeps the order within each.
         self._queue = deque(sorted(self._queue, key=lambda entry: entry.flow == flow))
         return part

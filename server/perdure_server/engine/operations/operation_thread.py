@@ -12,7 +12,7 @@ from typing import Any
 _SWITCH_SECONDS = 0.0001
 
 
-class SideThread:
+class OperationThread:
     def __init__(self, when_done: Callable[[], None]) -> None:
         self._when_done = when_done
 

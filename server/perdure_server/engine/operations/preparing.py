@@ -24,13 +24,13 @@ _NEW_RUNS_IN_COMMIT = 100
 _UNBOUNDED = maxsize // 4
 
 
-class _DetachedTransaction(Transaction):
+class _SnapshotTransaction(Transaction):
     """It keeps for the commit what an ordinary step writes at once."""
 
     held_writes: list[tuple[bulk.Write, ...]]
 
-    def write_now(self, *some: bulk.Write) -> None:
-        self.held_writes.append(some)
+    def write_now(self, *to_write: bulk.Write) -> None:
+        self.held_writes.append(to_write)
 
 
 class PreparedOperation:
@@ -53,7 +53,7 @@ class PreparedOperation:
 
         with database.reading() as connection:
             bounds = Bounds(transaction=_UNBOUNDED, part=_UNBOUNDED)
-            self.txn = txn = _DetachedTransaction(connection, cache, ctx, "", bounds, (), shared=True)
+            self.txn = txn = _SnapshotTransaction(connection, cache, ctx, "", bounds, (), shared=True)
             txn.held_writes, txn.loader.lock = [], ""
             txn.load_schedules([part.schedule_key] if part.schedule_key else [])
             txn.loader.load(part.run_ids)
@@ -70,7 +70,7 @@ class PreparedOperation:
                     part.decide(txn)
             except PerdureError as refusal:
                 self.refusal = refusal.with_traceback(None)
-            txn.close()
+            txn.finalize()
             self._contents = txn.contents()
 
     def encode(self, operation_id: str, piece_cost: int) -> None:
@@ -92,14 +92,14 @@ class PreparedOperation:
         )
         self.commit_writes = [*own, tuple(writes.of_runs(runs[:in_commit]))]
 
-    def _copies(self, most_bytes: int) -> Iterator[bulk.Write]:
+    def _copies(self, max_bytes: int) -> Iterator[bulk.Write]:
         """They are read a few at a time. Nobody changes the originals meanwhile, or else the commit is refused."""
-        some: dict[PayloadKey, Copy] = {}
-        room, wanted = most_bytes, self.txn.ctx.changes.copies
+        group: dict[PayloadKey, Copy] = {}
+        bytes_left, wanted = max_bytes, self.txn.ctx.changes.copies
         for number, (key, copy) in enumerate(wanted.items(), 1):
-            some[key], room = copy, room - copy.size - 1_024
-            if room <= 0 or number == len(wanted):
+            group[key], bytes_left = copy, bytes_left - copy.size - 1_024
+            if bytes_left <= 0 or number == len(wanted):
                 with self._database.reading() as connection:
-                    found = payload_reads.copies(connection, some)
+                    found = payload_reads.copies(connection, group)
                 yield writes.of_payloads(found)
-                some, room = {}, most_bytes
+                group, bytes_left = {}, max_bytes

@@ -21,14 +21,14 @@ from perdure_server.store.queries.policies import LimiterKey
 from perdure_server.store.queries.work_reads import QueuedStage
 
 _DUE_PER_TRANSACTION = 200
-_HAS_CAPACITY_PER_QUEUE = 20
-_HAS_CAPACITY_READ_PER_TRANSACTION = 2_000
+_LIMITERS_PER_QUEUE = 20
+_SCANNED_PER_TRANSACTION = 2_000
 # How soon a limiter is looked at again, when its stages are waiting for another limiter.
-_SECOND_LOOK_SECONDS = 2
+_RECHECK_SECONDS = 2
 _EMPTY_KEPT_SECONDS = 30
 
 
-class _Departure(NamedTuple):
+class _AttemptEnd(NamedTuple):
     """The end of an attempt, for one limiter."""
 
     limiter: LimiterKey
@@ -39,127 +39,127 @@ class _Departure(NamedTuple):
     # If its handler has yet to stop: that handler, and when its lease expires.
     stopping: tuple[str, float] | None = None
     # The database may have lost it, so its limiter is audited instead of being told.
-    is_doubtful: bool = False
+    may_be_lost: bool = False
 
 
 @dataclass(slots=True)
-class _Round:
+class _Uncommitted:
     """What is learnt in one step, which counts only if that is committed."""
 
-    untold: list[_Departure] = field(default_factory=list)
+    unapplied: list[_AttemptEnd] = field(default_factory=list)
     audited: set[LimiterKey] = field(default_factory=set)
     # A limiter and a handler, whose stages there are all stopped by another limiter.
-    stopped: set[tuple[LimiterKey, str]] = field(default_factory=set)
-    ajar: dict[LimiterKey, list[str]] = field(default_factory=dict)
+    blocked: set[tuple[LimiterKey, str]] = field(default_factory=set)
+    with_capacity: dict[LimiterKey, list[str]] = field(default_factory=dict)
 
 
 class Admission:
     def __init__(self) -> None:
-        # By queue, as ordered sets: the limiters that may have both room and stages waiting.
-        self.ajar: dict[Queue, dict[str, None]] = {}
+        # By queue, as ordered sets: the limiters that may have both capacity and stages waiting.
+        self.with_capacity: dict[Queue, dict[str, None]] = {}
         self._next_due = -inf
         # Those limiters are read a page in each step: whether to begin again, and where the present pass has got to.
-        self._must_read_ajar = True
-        self._read_after: LimiterKey | None = None
+        self._must_rescan = True
+        self._scan_after: LimiterKey | None = None
         # Ends of attempts that their limiters have not been told of, because another server had them locked.
-        self._untold: list[_Departure] = []
-        self._round = _Round()
+        self._unapplied: list[_AttemptEnd] = []
+        self._uncommitted = _Uncommitted()
 
     @property
     def next_due(self) -> float:
-        return -inf if self._untold or self._must_read_ajar or self._read_after else self._next_due
+        return -inf if self._unapplied or self._must_rescan or self._scan_after else self._next_due
 
-    def forget(self) -> None:
-        self._next_due, self._must_read_ajar = -inf, True
+    def invalidate(self) -> None:
+        self._next_due, self._must_rescan = -inf, True
 
-    def distrust(self) -> None:
-        self._untold = [departure._replace(is_doubtful=True) for departure in self._untold]
+    def note_new_timeline(self) -> None:
+        self._unapplied = [end._replace(may_be_lost=True) for end in self._unapplied]
 
     def note_due(self, time: float) -> None:
         self._next_due = min(self._next_due, time)
 
     def begin(self, txn: Transaction, *, with_due: bool) -> None:
         """Tell the limiters of the attempts that have ended, and perhaps look at those that are due."""
-        self._round = _Round()
-        if with_due and (self._must_read_ajar or self._read_after):
-            self._read_ajar(txn)
-        ctx, departures = txn.ctx, [*self._untold, *_departures(txn)]
+        self._uncommitted = _Uncommitted()
+        if with_due and (self._must_rescan or self._scan_after):
+            self._scan_for_capacity(txn)
+        ctx, ends = txn.ctx, [*self._unapplied, *_attempt_ends(txn)]
         due = self._due_limiters(txn) if with_due and ctx.now >= self._next_due else []
-        if not departures and not due:
+        if not ends and not due:
             return
 
-        txn.limiters.take({*due, *(departure.limiter for departure in departures)})
-        for departure in departures:
-            if (limiter := txn.limiters.taken.get(departure.limiter)) is None:
-                self._round.untold.append(departure)
-            elif departure.is_doubtful:
-                due.append(departure.limiter)
+        txn.limiters.take({*due, *(end.limiter for end in ends)})
+        for end in ends:
+            if (limiter := txn.limiters.taken.get(end.limiter)) is None:
+                self._uncommitted.unapplied.append(end)
+            elif end.may_be_lost:
+                due.append(end.limiter)
             else:
-                limiter.leave(departure.policy, departure.attempt_name, departure.is_healthy, ctx.now)
-                if departure.stopping:
-                    limiter.keep_place(departure.attempt_name, *departure.stopping)
+                limiter.leave(end.policy, end.attempt_name, end.is_healthy, ctx.now)
+                if end.stopping:
+                    limiter.keep_place(end.attempt_name, *end.stopping)
 
-        self._round.audited = txn.limiters.taken.keys() & due
-        _audit(txn, [txn.limiters.taken[key] for key in self._round.audited])
+        self._uncommitted.audited = txn.limiters.taken.keys() & due
+        _audit(txn, [txn.limiters.taken[key] for key in self._uncommitted.audited])
         for limiter in txn.limiters.taken.values():
             if limiter.held and limiter.room(ctx.policies.of_limiter(limiter.app, limiter.name), ctx.now):
-                self.note_ajar(limiter.app, limiter.name, limiter.held)
+                self.note_capacity(limiter.app, limiter.name, limiter.held)
 
-    def note_ajar(self, app: str, limiter: str, handlers: Iterable[str]) -> None:
+    def note_capacity(self, app: str, limiter: str, handlers: Iterable[str]) -> None:
         for handler in handlers:
-            self.ajar.setdefault(Queue(app, handler), {})[limiter] = None
+            self.with_capacity.setdefault(Queue(app, handler), {})[limiter] = None
 
     def candidates(
         self, txn: Transaction, queue: Queue, limit: int, excluded: list[str]
     ) -> Iterator[QueuedStage]:
         """The first stages at some of the queue's limiters that have room. The limiters take turns."""
-        ajar, ctx = self.ajar[queue], txn.ctx
-        names = list(islice(ajar, _HAS_CAPACITY_PER_QUEUE))
+        with_capacity, ctx = self.with_capacity[queue], txn.ctx
+        names = list(islice(with_capacity, _LIMITERS_PER_QUEUE))
         txn.limiters.take((queue.app, name) for name in names)
 
         for name in names:
-            ajar[name] = ajar.pop(name)
+            with_capacity[name] = with_capacity.pop(name)
             limiter = txn.limiters.taken.get((queue.app, name))
-            if limiter and (room := limiter.room(ctx.policies.of_limiter(queue.app, name), ctx.now)):
-                found = work_reads.queued(txn.connection, *queue, name, int(min(room, limit)), excluded)
+            if limiter and (capacity := limiter.room(ctx.policies.of_limiter(queue.app, name), ctx.now)):
+                found = work_reads.queued(txn.connection, *queue, name, int(min(capacity, limit)), excluded)
                 if not found and not excluded and queue.handler in limiter.held:
                     limiter.held.remove(queue.handler)
                 yield from found
 
-    def limiters_for(self, txn: Transaction, coming: Iterable[QueuedStage]) -> set[LimiterKey]:
+    def limiters_for(self, txn: Transaction, candidates: Iterable[QueuedStage]) -> set[LimiterKey]:
         """Those of these stages, where their runs are at hand."""
         keys = set()
-        for queued in coming:
+        for queued in candidates:
             if (run := txn.runs.get(queued.run_id)) and (stage := run.stages.get(queued.position)):
                 keys.update([(run.app, name) for name in txn.ctx.policies.ruling(run, stage).limiters])
         return keys
 
-    def admits(self, txn: Transaction, run: Run, stage: Stage, its_limiters: Mapping[str, Policy]) -> bool:
+    def admits(self, txn: Transaction, run: Run, stage: Stage, stage_limiters: Mapping[str, Policy]) -> bool:
         """If not, the stage is now held, unless it has to stay where it is for the moment."""
         taken, ctx = txn.limiters.taken, txn.ctx
-        if stage.limiter and ((run.app, stage.limiter), stage.handler) in self._round.stopped:
+        if stage.limiter and ((run.app, stage.limiter), stage.handler) in self._uncommitted.blocked:
             return False
-        if txn.limiters.locked and any((run.app, name) in txn.limiters.locked for name in its_limiters):
+        if txn.limiters.locked and any((run.app, name) in txn.limiters.locked for name in stage_limiters):
             return False
 
-        shut = [
-            name for name, policy in its_limiters.items() if not taken[run.app, name].room(policy, ctx.now)
+        full = [
+            name for name, policy in stage_limiters.items() if not taken[run.app, name].room(policy, ctx.now)
         ]
-        if not shut or stage.limiter in shut:
-            return not shut
+        if not full or stage.limiter in full:
+            return not full
 
         # Of two limits that both bind, the narrower keeps the line, so that it doesn't go back and forth.
-        present = its_limiters.get(stage.limiter)
-        if present is not None and its_limiters[shut[0]].covers(present):
-            self._round.stopped.add(((run.app, stage.limiter), stage.handler))
-        fair_queue.hold(run, stage, shut[0], ctx)
+        present = stage_limiters.get(stage.limiter)
+        if present is not None and stage_limiters[full[0]].covers(present):
+            self._uncommitted.blocked.add(((run.app, stage.limiter), stage.handler))
+        fair_queue.hold(run, stage, full[0], ctx)
         return False
 
     def note_lease(
-        self, txn: Transaction, run: Run, stage: Stage, its_limiters: Mapping[str, Policy]
+        self, txn: Transaction, run: Run, stage: Stage, stage_limiters: Mapping[str, Policy]
     ) -> None:
         attempt_name = tokens.attempt_name(run.id, stage.position, stage.attempt_count)
-        for name, policy in its_limiters.items():
+        for name, policy in stage_limiters.items():
             txn.limiters.taken[run.app, name].enter(policy, attempt_name, txn.ctx.now)
 
     def finish(self, txn: Transaction) -> None:
@@ -176,44 +176,42 @@ class Admission:
         for key, limiter in txn.limiters.taken.items():
             due_at = limiter.next_look(txn.ctx.policies.of_limiter(*key), now)
             if due_at == HAS_CAPACITY:
-                self._round.ajar[key] = [
-                    each for each in limiter.held if (key, each) not in self._round.stopped
+                self._uncommitted.with_capacity[key] = [
+                    each for each in limiter.held if (key, each) not in self._uncommitted.blocked
                 ]
-                if self._round.ajar[key] != limiter.held:
-                    due_at = now + _SECOND_LOOK_SECONDS
-            if due_at is None and key in self._round.audited:
-                txn.limiters.unwanted.add(key)
+                if self._uncommitted.with_capacity[key] != limiter.held:
+                    due_at = now + _RECHECK_SECONDS
+            if due_at is None and key in self._uncommitted.audited:
+                txn.limiters.to_delete.add(key)
             limiter.due_at = now + _EMPTY_KEPT_SECONDS if due_at is None else due_at
 
     def note_commit(self, txn: Transaction) -> None:
-        self._untold = self._round.untold
+        self._unapplied = self._uncommitted.unapplied
         if not txn.limiters.taken:
             return
 
-        for queue, ajar in list(self.ajar.items()):
+        for queue, with_capacity in list(self.with_capacity.items()):
             for app, name in txn.limiters.taken:
                 if app == queue.app:
-                    ajar.pop(name, None)
-            if not ajar:
-                del self.ajar[queue]
+                    with_capacity.pop(name, None)
+            if not with_capacity:
+                del self.with_capacity[queue]
 
-        for key, handlers in self._round.ajar.items():
-            self.note_ajar(*key, handlers)
+        for key, handlers in self._uncommitted.with_capacity.items():
+            self.note_capacity(*key, handlers)
         for key, limiter in txn.limiters.taken.items():
-            if limiter.due_at != HAS_CAPACITY and key not in txn.limiters.unwanted:
+            if limiter.due_at != HAS_CAPACITY and key not in txn.limiters.to_delete:
                 self.note_due(limiter.due_at)
 
-    def _read_ajar(self, txn: Transaction) -> None:
-        if self._read_after is None:
-            self._must_read_ajar = False
-        found = policies.ajar_limiters(
-            txn.connection, self._read_after or ("", ""), _HAS_CAPACITY_READ_PER_TRANSACTION
+    def _scan_for_capacity(self, txn: Transaction) -> None:
+        if self._scan_after is None:
+            self._must_rescan = False
+        found = policies.limiters_with_capacity(
+            txn.connection, self._scan_after or ("", ""), _SCANNED_PER_TRANSACTION
         )
         for limiter in found:
-            self.note_ajar(limiter.app, limiter.name, limiter.held)
-        self._read_after = (
-            (found[-1].app, found[-1].name) if len(found) == _HAS_CAPACITY_READ_PER_TRANSACTION else None
-        )
+            self.note_capacity(limiter.app, limiter.name, limiter.held)
+        self._scan_after = (found[-1].app, found[-1].name) if len(found) == _SCANNED_PER_TRANSACTION else None
 
     def _due_limiters(self, txn: Transaction) -> list[LimiterKey]:
         earliest = policies.earliest_limiters(txn.connection, _DUE_PER_TRANSACTION + 1)
@@ -225,35 +223,35 @@ class Admission:
         return due
 
 
-def _departures(txn: Transaction) -> Iterator[_Departure]:
+def _attempt_ends(txn: Transaction) -> Iterator[_AttemptEnd]:
     ctx = txn.ctx
     if not ctx.policies:
         return
 
     for run, stage, attempt in ctx.changes.ended:
-        if its_limiters := ctx.policies.ruling(run, stage).limiters:
+        if stage_limiters := ctx.policies.ruling(run, stage).limiters:
             attempt_name = tokens.attempt_name(run.id, stage.position, attempt.number)
             is_healthy, until = health_of(attempt), stopping.ends_at(run, attempt_name, ctx)
-            for name, policy in its_limiters.items():
-                place = (stage.handler, until) if until and policy.concurrency is not None else None
-                yield _Departure((run.app, name), policy, attempt_name, is_healthy, place)
+            for name, policy in stage_limiters.items():
+                still_stopping = (stage.handler, until) if until and policy.concurrency is not None else None
+                yield _AttemptEnd((run.app, name), policy, attempt_name, is_healthy, still_stopping)
 
     for app, attempt_name, names in ctx.changes.stopped:
         for name in names:
-            if its_policy := ctx.policies.of_limiter(app, name):
-                yield _Departure((app, name), its_policy, attempt_name, None)
+            if limiter_policy := ctx.policies.of_limiter(app, name):
+                yield _AttemptEnd((app, name), limiter_policy, attempt_name, None)
 
 
 def _audit(txn: Transaction, due: Collection[Limiter]) -> None:
     """Keep only the leases that are live, and the places of the attempts that are still stopping."""
-    places = {tokens.place_of(attempt_name) for limiter in due for attempt_name in limiter.leases}
+    stage_keys = {tokens.place_of(attempt_name) for limiter in due for attempt_name in limiter.leases}
     stored = {
         (row[0], row[1]): row_format.to_stage(row)
-        for row in bulk.select(txn.connection, tables.stages, sorted(places))
+        for row in bulk.select(txn.connection, tables.stages, sorted(stage_keys))
     }
     live = {
-        tokens.attempt_name(*place, stage.attempt_count)
-        for place, stage in stored.items()
+        tokens.attempt_name(*stage_key, stage.attempt_count)
+        for stage_key, stage in stored.items()
         if stage.status is StageStatus.RUNNING
     }
     # The rows of the attempts that this step ends are not written yet.

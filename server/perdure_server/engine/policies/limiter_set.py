@@ -14,7 +14,7 @@ class LimiterSet:
     def __init__(self, connection: Connection, *, shared: bool) -> None:
         self.taken: dict[LimiterKey, Limiter] = {}
         self.locked: set[LimiterKey] = set()
-        self.unwanted: set[LimiterKey] = set()
+        self.to_delete: set[LimiterKey] = set()
         self._connection = connection
         self._shared = shared
         self._new: set[LimiterKey] = set()
@@ -40,11 +40,11 @@ class LimiterSet:
         kept = {
             key: policies.limiter_row(limiter)
             for key, limiter in self.taken.items()
-            if key not in self.unwanted
+            if key not in self.to_delete
         }
         return [
             bulk.upsert(tables.limiters, [row for key, row in kept.items() if key not in self._new]),
             # If another server has just made the same limiter, this fails, and the retry finds it.
             bulk.insert(tables.limiters, [row for key, row in kept.items() if key in self._new]),
-            bulk.delete(tables.limiters, list(self.unwanted - self._new)),
+            bulk.delete(tables.limiters, list(self.to_delete - self._new)),
         ]

@@ -7,19 +7,19 @@ from perdure_server.store.database import STALE_SECONDS
 from perdure_server.store.queries import policies
 
 
-class Rulebook:
+class PolicyCache:
     def __init__(self, *, shared: bool) -> None:
         self._shared = shared
         self._policies = Policies()
         self._rows: list[tuple[str, str, bytes]] = []
         self._read_at: float | None = None
 
-    def in_force(self, connection: Connection, now: float) -> Policies:
+    def get(self, connection: Connection, now: float) -> Policies:
         if self._read_at is None or (self._shared and not 0 <= now - self._read_at <= STALE_SECONDS):
             self._read_at = now
             if (rows := policies.load(connection)) != self._rows:
                 self._policies, self._rows = Policies(rows), rows
         return self._policies
 
-    def forget(self) -> None:
+    def invalidate(self) -> None:
         self._read_at = None

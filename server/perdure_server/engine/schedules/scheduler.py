@@ -7,7 +7,7 @@ from perdure_server.core.costs import STAGE_COST
 from perdure_server.core.schedules import ticking
 from perdure_server.core.schedules.ticking import Schedule
 from perdure_server.engine.parts import Outcome, Part
-from perdure_server.engine.schedules.tick_store import StepLedger, changing
+from perdure_server.engine.schedules.tick_store import TickStore, changing
 from perdure_server.engine.transaction import Transaction
 from perdure_server.store.queries import schedules as stored
 from perdure_server.store.queries.schedules import ScheduleKey
@@ -24,54 +24,54 @@ class _Advance(Part):
         self.schedule_key = key
         self.could_start_more = False
         schedule = txn.schedules[key]
-        self._most_starts = max(txn.bounds.transaction // schedule.pipeline_cost, 1)
+        self._max_starts = max(txn.bounds.transaction // schedule.pipeline_cost, 1)
         if ticking.replaces(schedule, txn.ctx):
-            self.run_ids = StepLedger(txn, schedule).next_to_cancel()
+            self.run_ids = TickStore(txn, schedule).next_to_cancel()
 
     def cost(self, txn: Transaction) -> int:
         schedule = txn.schedules[self.schedule_key]
         to_cancel = sum(run.open_count for run in map(txn.runs.get, self.run_ids) if run)
         # Only for a large pipeline is it worth finding out whether any tick can start.
         is_idle = schedule.pipeline_cost > txn.bounds.part and not (
-            ticking.is_due(schedule, txn.ctx) or ticking.startable(schedule, StepLedger(txn, schedule), 1)
+            ticking.is_due(schedule, txn.ctx) or ticking.startable(schedule, TickStore(txn, schedule), 1)
         )
         return 0 if is_idle else schedule.pipeline_cost + to_cancel * STAGE_COST
 
     def decide(self, txn: Transaction) -> None:
         if schedule := txn.schedules.get(self.schedule_key):
-            with changing(txn, schedule, self.run_ids) as ledger:
-                self.could_start_more = ticking.advance(schedule, ledger, self._most_starts, txn.ctx)
+            with changing(txn, schedule, self.run_ids) as tick_store:
+                self.could_start_more = ticking.advance(schedule, tick_store, self._max_starts, txn.ctx)
 
 
 class Scheduler:
     def __init__(self) -> None:
         self._next_at = -inf
         # The schedules that may be able to start a queued tick, as an ordered set. None until it has been read.
-        self._nudged: dict[ScheduleKey, None] | None = None
+        self._to_check: dict[ScheduleKey, None] | None = None
 
     @property
     def next_due(self) -> float:
-        return -inf if self._nudged is None or self._nudged else self._next_at
+        return -inf if self._to_check is None or self._to_check else self._next_at
 
-    def forget(self) -> None:
-        self._next_at, self._nudged = -inf, None
+    def invalidate(self) -> None:
+        self._next_at, self._to_check = -inf, None
 
     def tick(self, txn: Transaction) -> None:
         now = txn.ctx.now
         for key, schedule in txn.schedules.items():
-            self._nudge(key, schedule.queued_count > 0)
+            self._check_later(key, schedule.queued_count > 0)
             self._next_at = min(self._next_at, schedule.next_at or inf)
         if now < self.next_due:
             return
 
-        if self._nudged is None:
-            self._nudged = dict.fromkeys(stored.with_queued_ticks(txn.connection))
+        if self._to_check is None:
+            self._to_check = dict.fromkeys(stored.with_queued_ticks(txn.connection))
         earliest = self._earliest(txn, _SCHEDULES_PER_TRANSACTION)
         keys = {(app, name) for at, app, name in earliest if at <= now}
-        nudged = list(islice(self._nudged, _SCHEDULES_PER_TRANSACTION))
-        for key in nudged:
-            del self._nudged[key]
-        keys.update(key for key in nudged if key not in txn.reserved)
+        to_check = list(islice(self._to_check, _SCHEDULES_PER_TRANSACTION))
+        for key in to_check:
+            del self._to_check[key]
+        keys.update(key for key in to_check if key not in txn.reserved)
 
         for schedule in stored.load(txn.connection, list(keys), "FOR UPDATE SKIP LOCKED"):
             self._advance(txn, schedule)
@@ -85,7 +85,7 @@ class Scheduler:
         advance = _Advance(txn, key)
         txn.loader.load_if_free(advance.run_ids)
         outcome = txn.decide(advance)
-        self._nudge(key, advance.could_start_more or outcome is Outcome.POSTPONED)
+        self._check_later(key, advance.could_start_more or outcome is Outcome.POSTPONED)
 
     def _earliest(self, txn: Transaction, limit: int) -> list[tuple[float, str, str]]:
         """Without those that large operations have. The end of an operation has the engine look again."""
@@ -101,10 +101,10 @@ class Scheduler:
         """A run that has ended may let a queued tick start."""
         for run in txn.ctx.changes.runs.values():
             if run.schedule is not None:
-                self._nudge((run.app, run.schedule), run.status.is_terminal)
+                self._check_later((run.app, run.schedule), run.status.is_terminal)
         if txn.schedules and not ticked:
-            self.forget()
+            self.invalidate()
 
-    def _nudge(self, key: ScheduleKey, is_worth_it: bool) -> None:
-        if is_worth_it and self._nudged is not None:
-            self._nudged[key] = None
+    def _check_later(self, key: ScheduleKey, may_start: bool) -> None:
+        if may_start and self._to_check is not None:
+            self._to_check[key] = None

@@ -18,11 +18,11 @@ _UNCANCELLED = [status for status in OPEN if status is not RunStatus.CANCELLING]
 _CANCELLED_AT_ONCE = 500
 
 
-class StepLedger:
+class TickStore:
     def __init__(self, txn: Transaction, schedule: Schedule, cancellable: Collection[str] = ()) -> None:
         self._cancellable = cancellable
         self.unwritten: dict[tuple[float, str], Tick] = {}
-        self._step = txn
+        self._txn = txn
         self._key = (schedule.app, schedule.name)
 
     def pipeline(self) -> bytes:
@@ -30,60 +30,60 @@ class StepLedger:
 
     @cached_property
     def _pipeline(self) -> bytes:
-        return stored.pipeline(self._step.connection, *self._key)
+        return stored.pipeline(self._txn.connection, *self._key)
 
     def open_run_ids(self, statuses: Collection[RunStatus] = OPEN) -> Sequence[str]:
-        at_hand = self._at_hand()
-        found = stored.run_ids(self._step.connection, *self._key, statuses)
+        loaded = self._loaded_runs()
+        found = stored.run_ids(self._txn.connection, *self._key, statuses)
         if statuses is OPEN:
-            self._step.open_runs_seen[self._key] = set(found)
-        own = (run for run in at_hand.values() if (run.app, run.schedule) == self._key)
+            self._txn.open_runs_seen[self._key] = set(found)
+        own = (run for run in loaded.values() if (run.app, run.schedule) == self._key)
         return sorted(
             [
-                *(each for each in found if each not in at_hand),
+                *(each for each in found if each not in loaded),
                 *(run.id for run in own if run.status in statuses),
             ]
         )
 
     def uncancelled_runs(self) -> Sequence[Run | None]:
         """None stands for one that is not at hand, or that is left for a later step."""
-        at_hand = self._at_hand()
+        loaded = self._loaded_runs()
         return [
-            at_hand.get(each) if each in self._cancellable else None
+            loaded.get(each) if each in self._cancellable else None
             for each in self.open_run_ids(_UNCANCELLED)
         ]
 
     def next_to_cancel(self) -> Sequence[str]:
         """The ids of as many of the uncancelled runs as one step can take, and of at least one."""
         run_ids = self.open_run_ids(_UNCANCELLED)[:_CANCELLED_AT_ONCE]
-        sizes = {run.id: run.size for run in run_reads.runs(self._step.connection, run_ids)}
+        sizes = {run.id: run.size for run in run_reads.runs(self._txn.connection, run_ids)}
         totals = accumulate(sizes.get(each, 0) for each in run_ids)
-        return run_ids[: max(sum(total <= self._step.bounds.transaction for total in totals), 1)]
+        return run_ids[: max(sum(total <= self._txn.bounds.transaction for total in totals), 1)]
 
-    def _at_hand(self) -> dict[str, Run]:
-        return self._step.runs | self._step.ctx.changes.runs
+    def _loaded_runs(self) -> dict[str, Run]:
+        return self._txn.runs | self._txn.ctx.changes.runs
 
     def queued(self, limit: int, *, only_backfilled: bool) -> Sequence[Tick]:
-        found = stored.queued(self._step.connection, *self._key, limit + len(self.unwritten), only_backfilled)
+        found = stored.queued(self._txn.connection, *self._key, limit + len(self.unwritten), only_backfilled)
         ticks = {(tick.scheduled_for, tick.trigger_id): tick for tick in found} | self.unwritten
         waiting = (ticks[key] for key in sorted(ticks) if ticks[key].outcome is TickOutcome.QUEUED)
         return [tick for tick in waiting if tick.backfilled or not only_backfilled][:limit]
 
     def times_taken(self, start: float, end: float) -> set[float]:
         """It is asked before any tick is recorded."""
-        return stored.times_taken(self._step.connection, *self._key, start, end)
+        return stored.times_taken(self._txn.connection, *self._key, start, end)
 
     def record(self, tick: Tick) -> None:
         self.unwritten[tick.scheduled_for, tick.trigger_id] = tick
 
 
 @contextmanager
-def changing(txn: Transaction, schedule: Schedule, cancellable: Collection[str] = ()) -> Iterator[StepLedger]:
+def changing(txn: Transaction, schedule: Schedule, cancellable: Collection[str] = ()) -> Iterator[TickStore]:
     """Write the schedule and its new ticks when the block ends, unless it refuses."""
-    ledger, key = StepLedger(txn, schedule, cancellable), (schedule.app, schedule.name)
-    yield ledger
+    tick_store, key = TickStore(txn, schedule, cancellable), (schedule.app, schedule.name)
+    yield tick_store
 
-    ticks = ledger.unwritten.values()
+    ticks = tick_store.unwritten.values()
     schedule.version += 1
     txn.write_now(stored.write_of(schedule), stored.write_of_ticks(*key, ticks, txn.ctx.now))
     txn.ctx.changes.ticks += [(*key, tick.outcome) for tick in ticks]

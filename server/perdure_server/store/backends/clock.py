@@ -18,9 +18,11 @@ class Clock:
 
     def set_by(self, connection: Connection) -> None:
         asked_at = time.monotonic()
-        told = connection.exec_driver_sql("SELECT extract(epoch FROM clock_timestamp())::float8").scalar_one()
+        database_time = connection.exec_driver_sql(
+            "SELECT extract(epoch FROM clock_timestamp())::float8"
+        ).scalar_one()
         took = time.monotonic() - asked_at
 
-        offset = told - (asked_at + took / 2)
+        offset = database_time - (asked_at + took / 2)
         if self._offset is None or abs(offset - self._offset) > max(took, _LEAST_CORRECTION):
             self._offset = offset

@@ -37,31 +37,31 @@ def of_trims(trims: Iterable[Trim], now: float) -> bulk.Write:
     return bulk.upsert(tables.cleanups, [(*trim, now) for trim in trims])
 
 
-def clean(connection: Connection, room: int, now: float) -> bool:
+def clean(connection: Connection, budget: int, now: float) -> bool:
     """Delete rows that cost about `room` in all. Return whether there may be more to do."""
     # The newest go first, so that a small run is gone at once even while a large one is being deleted.
     query = sa.select(tables.cleanups).order_by(tables.cleanups.c.marked_at.desc()).limit(_MARKS_AT_ONCE)
     marks = [Trim(*row[:-1]) for row in connection.execute(query.with_for_update(skip_locked=True))]
     deleted = [mark for mark in marks if mark.position == _WHOLE_RUN]
-    cleaning, done = _Cleaning(connection, room), []
+    cleanup, done = _Cleanup(connection, budget), []
 
-    if deleted and cleaning.empty_runs([mark.run_id for mark in deleted]):
+    if deleted and cleanup.empty_runs([mark.run_id for mark in deleted]):
         done += deleted
-    done += [mark for mark in marks if mark.position != _WHOLE_RUN and cleaning.trim(mark)]
+    done += [mark for mark in marks if mark.position != _WHOLE_RUN and cleanup.trim(mark)]
 
     bulk.write(connection, bulk.delete(tables.cleanups, [mark[:2] for mark in done]))
-    bulk.write(connection, of_deleted_runs(cleaning.freed_sources, now))
-    return len(done) < len(marks) or len(marks) == _MARKS_AT_ONCE or bool(cleaning.freed_sources)
+    bulk.write(connection, of_deleted_runs(cleanup.freed_sources, now))
+    return len(done) < len(marks) or len(marks) == _MARKS_AT_ONCE or bool(cleanup.freed_sources)
 
 
-class _Cleaning:
+class _Cleanup:
     """Each method returns whether it got to the end."""
 
-    def __init__(self, connection: Connection, room: int) -> None:
+    def __init__(self, connection: Connection, budget: int) -> None:
         # Deleted runs whose masks were kept for the sake of a run that is now deleted too.
         self.freed_sources: set[str] = set()
         self._connection = connection
-        self._room = room
+        self._budget = budget
 
     def empty_runs(self, run_ids: list[str]) -> bool:
         for table, large in _CONTENTS.items():
@@ -88,31 +88,31 @@ class _Cleaning:
 
     def _delete_masks(self, run_ids: list[str]) -> bool:
         connection, mask = self._connection, tables.masks.c
-        named = bulk.first_rows(
+        referenced = bulk.first_rows(
             connection, tables.masks, ("source_id",), [(each,) for each in run_ids], ("run_id",)
         )
-        unnamed = mask.run_id.in_(set(run_ids) - {source_id for source_id, _ in named})
+        is_unreferenced = mask.run_id.in_(set(run_ids) - {source_id for source_id, _ in referenced})
 
         is_alive = sa.exists().where(tables.runs.c.id == mask.source_id)
-        sources = sa.select(mask.source_id).where(unnamed, mask.source_id.is_not(None), ~is_alive)
+        sources = sa.select(mask.source_id).where(is_unreferenced, mask.source_id.is_not(None), ~is_alive)
         self.freed_sources.update(connection.scalars(sources))
-        return self._delete(tables.masks, ("secret",), unnamed)
+        return self._delete(tables.masks, ("secret",), is_unreferenced)
 
     def _delete(self, table: sa.Table, large: tuple[str, ...], condition: Any) -> bool:
-        if self._room <= 0:
+        if self._budget <= 0:
             return False
 
-        most = self._room // _ROW_COST + 1
+        max_rows = self._budget // _ROW_COST + 1
         size = " + ".join(bulk.size_sql(self._connection, f"{table.name}.{name}") for name in large) or "0"
         query: sa.Select[Any] = sa.select(*table.primary_key, sa.literal_column(size)).where(condition)
         keys = []
         # SQLite reads a value to find its size, so it is asked for no more rows than are taken.
-        with self._connection.execute(query.limit(most)) as found:
+        with self._connection.execute(query.limit(max_rows)) as found:
             for row in found:
                 keys.append(row[:-1])
-                self._room -= _ROW_COST + row[-1] // _BYTES_SHARE
-                if self._room <= 0:
+                self._budget -= _ROW_COST + row[-1] // _BYTES_SHARE
+                if self._budget <= 0:
                     break
 
         bulk.write(self._connection, bulk.delete(table, keys))
-        return self._room > 0
+        return self._budget > 0

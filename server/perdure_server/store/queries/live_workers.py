@@ -9,7 +9,7 @@ from sqlalchemy import Connection
 
 from perdure_server.store import bulk, tables
 
-_roster = tables.rosters.c
+_column = tables.rosters.c
 
 
 class LiveWorker(NamedTuple):
@@ -28,7 +28,7 @@ class LocalWorkers(NamedTuple):
 def replace(
     connection: Connection, server: str, by_app: Mapping[str, Sequence[LiveWorker]], expires_at: float
 ) -> None:
-    connection.execute(sa.delete(tables.rosters).where(_roster.server == server))
+    connection.execute(sa.delete(tables.rosters).where(_column.server == server))
     rows = [(app, server, expires_at, json.dumps(workers)) for app, workers in by_app.items()]
     bulk.write(connection, bulk.insert(tables.rosters, rows))
 
@@ -39,8 +39,8 @@ def probe(connection: Connection, now: float) -> None:
 
 
 def of_others(connection: Connection, app: str, server: str, now: float) -> list[LiveWorker]:
-    query = sa.select(_roster.workers).where(
-        _roster.app == app, _roster.server != server, _roster.expires_at > now
+    query = sa.select(_column.workers).where(
+        _column.app == app, _column.server != server, _column.expires_at > now
     )
     return [
         LiveWorker(*each) for workers_json in connection.scalars(query) for each in json.loads(workers_json)

@@ -20,11 +20,11 @@ _FEW_ROWS, _FEW_BYTES = 8, 4 * limits.KIB
 _mask = tables.masks.c
 
 # The most that is read for one run.
-_MOST_ROWS, _MOST_BYTES = 50_000, 3 * limits.MIB
+_MAX_ROWS, _MAX_BYTES = 50_000, 3 * limits.MIB
 _sizes = (
     sa.select(sa.func.length(_mask.secret).label("size"))
     .where(_mask.run_id == sa.bindparam("run_id"))
-    .limit(_MOST_ROWS + 1)
+    .limit(_MAX_ROWS + 1)
     .subquery()
 )
 _SIZE = sa.select(sa.func.count(), sa.func.sum(_sizes.c.size))
@@ -34,7 +34,7 @@ def secrets_of(connection: Connection, run_id: str) -> list[str] | None:
     """Each as its JSON, in an order that depends on nothing but the secrets. None if they are too many to read."""
     by_digest: dict[str, str] = {}
     seen, unread = {run_id}, [run_id]
-    rows_left, bytes_left = _MOST_ROWS, _MOST_BYTES
+    rows_left, bytes_left = _MAX_ROWS, _MAX_BYTES
     while unread:
         run_id = unread.pop()
         count, size = connection.execute(_SIZE, {"run_id": run_id}).one()

@@ -25,17 +25,17 @@ _PIECES_AT_ONCE = 8
 _operation, _piece, _run = tables.operations.c, tables.pieces.c, tables.runs.c
 
 
-def split(writes: Iterable[Write], most_cost: int) -> Iterator[bytes]:
+def split(writes: Iterable[Write], max_cost: int) -> Iterator[bytes]:
     """Encode the writes as pieces that each cost about this much at most."""
     piece: list[Write] = []
-    room = most_cost
+    budget = max_cost
     for write in writes:
         rows: list[Row] = []
         for row in write.rows:
             rows.append(row)
-            if (room := room - _ROW_COST - write.weight - sum(map(length_hint, row))) <= 0:
+            if (budget := budget - _ROW_COST - write.weight - sum(map(length_hint, row))) <= 0:
                 yield _encode([*piece, write._replace(rows=rows)])
-                piece, rows, room = [], [], most_cost
+                piece, rows, budget = [], [], max_cost
         if rows:
             piece.append(write._replace(rows=rows))
     if piece:
@@ -120,12 +120,12 @@ def _lock(connection: Connection, operation_id: str) -> bool:
 
 def _encode(writes: Sequence[Write]) -> bytes:
     """A piece holds rows in the order of their tables' columns, so a migration must find no piece pending."""
-    plain = [(write.action, write.table.name, write.leave, write.rows) for write in writes]
+    plain = [(write.action, write.table.name, write.unchanged, write.rows) for write in writes]
     return zlib.compress(to_json(plain, bytes_mode="hex"), level=1)
 
 
 def _decode(data: bytes) -> Iterator[Write]:
-    for action, name, leave, rows in from_json(zlib.decompress(data)):
+    for action, name, unchanged, rows in from_json(zlib.decompress(data)):
         table = tables.metadata.tables[name]
         if action in (Action.INSERT, Action.UPSERT):
             binary = [
@@ -134,4 +134,4 @@ def _decode(data: bytes) -> Iterator[Write]:
             for index in binary:
                 for row in rows:
                     row[index] = None if row[index] is None else bytearray.fromhex(row[index])
-        yield Write(Action(action), table, rows, tuple(leave))
+        yield Write(Action(action), table, rows, tuple(unchanged))

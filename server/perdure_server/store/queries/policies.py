@@ -52,7 +52,7 @@ def limiters(connection: Connection, keys: Collection[LimiterKey], lock: str = "
     return list(map(_to_limiter, bulk.select(connection, tables.limiters, sorted(keys), lock)))
 
 
-def ajar_limiters(connection: Connection, after: LimiterKey, limit: int) -> list[Limiter]:
+def limiters_with_capacity(connection: Connection, after: LimiterKey, limit: int) -> list[Limiter]:
     return list(
         map(
             _to_limiter,

@@ -26,7 +26,7 @@ def receipts(connection: Connection, before: float) -> int:
     return _delete_some(connection, tables.receipts, tables.receipts.c.created_at < before)
 
 
-def rosters(connection: Connection, before: float) -> int:
+def expired_workers(connection: Connection, before: float) -> int:
     return _delete_some(connection, tables.rosters, tables.rosters.c.expires_at < before)
 
 

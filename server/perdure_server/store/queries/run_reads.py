@@ -52,19 +52,19 @@ def runs_with_keys(connection: Connection, keys: Collection[tuple[str, str]]) ->
     return {(run.app, run.idempotency_key or ""): run for run in map(row_format.to_run, found)}
 
 
-def fill(connection: Connection, bare: Collection[Run]) -> None:
+def fill(connection: Connection, runs_to_fill: Collection[Run]) -> None:
     """Give runs their stages, unread signals and context."""
     found: dict[str, list[Stage]] = defaultdict(list)
-    small = [(run.id,) for run in bare if run.stage_count <= _STAGES_PER_PAGE]
-    large = (_stage_rows(connection, run.id) for run in bare if run.stage_count > _STAGES_PER_PAGE)
+    small = [(run.id,) for run in runs_to_fill if run.stage_count <= _STAGES_PER_PAGE]
+    large = (_stage_rows(connection, run.id) for run in runs_to_fill if run.stage_count > _STAGES_PER_PAGE)
     for row in chain(bulk.select(connection, tables.stages, small), *large):
         found[row[0]].append(row_format.to_stage(row))
 
-    for run in bare:
+    for run in runs_to_fill:
         run.index(sorted(found[run.id], key=attrgetter("position")))
         run.stage_bytes = sum([STAGE_BYTES + stage.size for stage in found[run.id]])
-    _fill_unread(connection, bare)
-    fill_context(connection, bare)
+    _fill_unread(connection, runs_to_fill)
+    fill_context(connection, runs_to_fill)
 
 
 def _stage_rows(connection: Connection, run_id: str) -> Iterator[row_format.Row]:
@@ -94,15 +94,15 @@ def fill_context(connection: Connection, runs: Collection[Run]) -> None:
         (context.secrets if secret else context.values)[key] = hints.attach(text, hinted)
 
 
-def catch_up(connection: Connection, run: Run, fresh: Run, most_rows: int) -> int | None:
+def catch_up(connection: Connection, run: Run, fresh: Run, max_rows: int) -> int | None:
     """Bring a cached run up to what another server made of it, and return the count of the rows that differed.
 
     If those are too many, change nothing and return None.
     """
-    since = {"run_id": run.id, "version": run.version, "limit": most_rows + 1}
+    since = {"run_id": run.id, "version": run.version, "limit": max_rows + 1}
     stage_rows = connection.execute(_CHANGED_STAGES, since).all()
     signal_rows = connection.execute(_CHANGED_SIGNALS, since).all() if fresh.signal_count else []
-    if len(stage_rows) + len(signal_rows) > most_rows:
+    if len(stage_rows) + len(signal_rows) > max_rows:
         return None
 
     added = []

@@ -24,7 +24,7 @@ _ROWS_AT_ONCE = 1_024
 _KINDS_OF_A_STAGE = [kind.value for kind in Payload if kind not in (Payload.SIGNAL, Payload.SNAPSHOT)]
 
 
-def close(changes: Changes) -> None:
+def finalize(changes: Changes) -> None:
     """Give each run its next version and its new size. It comes once, before any of the writes are made."""
     for run in changes.runs.values():
         run.version += 1
@@ -107,7 +107,9 @@ def of_runs(runs: Collection[Run]) -> list[bulk.Write]:
 
     # SQLite rewrites the indexes of every column that is set, even to the value that it has.
     writes = [
-        bulk.upsert(tables.runs, same_status, leave=("status", "ended_at", "failed_handler", "failed_code")),
+        bulk.upsert(
+            tables.runs, same_status, unchanged=("status", "ended_at", "failed_handler", "failed_code")
+        ),
         bulk.upsert(tables.runs, other_status),
     ]
     if new_labels:
