@@ -2,6 +2,7 @@ import os
 import shutil
 import threading
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -16,8 +17,12 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-# The tests of other folders run on PostgreSQL too, but among the slow suites.
-NEAR_THE_DATABASE = {"behaviour", "engine", "store"}
+# A test that needs a database runs on SQLite and on PostgreSQL. Its PostgreSQL run is marked slow, unless
+# the test is under one of these folders, whose tests depend most on the SQL.
+QUICK_ON_POSTGRESQL = [
+    Path(__file__).parent / folder
+    for folder in ("integration/behaviour", "integration/engine", "unit/engine", "unit/store")
+]
 
 
 def pytest_addoption(parser):
@@ -31,7 +36,7 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(config, items):
     for item in items:
         on_postgresql = hasattr(item, "callspec") and item.callspec.params.get("new_db") == "postgresql"
-        if on_postgresql and item.path.parent.name not in NEAR_THE_DATABASE:
+        if on_postgresql and not any(map(item.path.is_relative_to, QUICK_ON_POSTGRESQL)):
             item.add_marker("slow")
 
     if not config.getoption("--slow"):
