@@ -37,7 +37,7 @@ cli = typer.Typer(
 _PANELS: dict[str, list[Callable[..., None]]] = {
     "Serve": [dev.dev, server.server, worker.worker, histories.replay],
     "Look": [runs.runs, runs.show, runs.watch, logs.logs, runs.workers, histories.history],
-    "Start and answer": [start.start, control.signal, control.approve, control.reject],
+    "Start and answer": [start.start, start.schema, control.signal, control.approve, control.reject],
     "Control": [
         control.cancel,
         control.pause,

@@ -20,6 +20,7 @@ _EXAMPLES = {
         "start order.yaml --wait",
         "start order.yaml --check",
     ],
+    "schema": ["schema > pipeline.schema.json"],
     "signal": ["""signal order-42 payment '{"cents": 1999}' --id payment-7"""],
     "approve": ["approve order-42 review --comment 'Checked with the customer'"],
     "reject": ["reject order-42 review --reason 'Over the limit'"],

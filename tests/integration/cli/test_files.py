@@ -1,4 +1,3 @@
-import inspect
 import json
 import re
 import subprocess
@@ -10,9 +9,9 @@ from typer.testing import CliRunner
 
 from lib.processes import Server
 from perdure import Client, InvalidRequest, Pipeline, Poll, Retry, Stage
-from perdure._definitions.pipeline import WaitOptions, stage_messages
+from perdure._definitions.pipeline import stage_messages
 from perdure_server.cli import cli
-from perdure_server.cli.pipeline_file import check_pipeline, read_pipeline, read_stages, shapes
+from perdure_server.cli.pipeline_file import check_pipeline, read_pipeline, read_stages
 
 DOCS = (Path(__file__).parents[3] / "docs" / "files.md").read_text()
 EXAMPLE = re.search(r"```yaml\n(.*?)```", DOCS, re.DOTALL)[1]
@@ -113,19 +112,36 @@ def test_every_kind_and_option_means_what_it_does_in_python_however_it_is_saved(
     assert refusal(path).startswith("p.yaml:5:13: ")
 
 
-def test_a_file_takes_every_option_that_python_does():
-    def parameters(function):
-        return set(inspect.signature(function).parameters) - {"options"}
+def test_the_json_schema_has_the_keys_that_the_manual_lists():
+    schema = json.loads(CliRunner().invoke(cli, ["schema"]).stdout)
+    stage = schema["properties"]["stages"]["items"]
+    rows = re.findall(
+        r"^\| (.*) \| (`.*) \|$", DOCS.partition("## Keys")[2].partition("\n## ")[0], re.MULTILINE
+    )
+    listed = {place: set(re.findall(r"`(\w+)`", keys)) for place, keys in rows}
 
-    assert set(shapes.PIPELINE) == parameters(Pipeline) | {"stages"}
-    assert set(shapes.ANY_STAGE | shapes.HANDLER_STAGE) == parameters(Stage) | {"event"}
-    assert set(shapes.ANY_STAGE) == WaitOptions.__optional_keys__ | {"name"}
-    assert {key: set(settings) for key, settings in shapes.SETTINGS.items()} == {
-        "retry": parameters(Retry),
-        "poll": parameters(Poll),
-        "approval": parameters(Stage.approval) - {"name"},
-        "wait_for_signal": parameters(Stage.wait_for_signal) - {"name"},
+    assert listed.pop("The file") == set(schema["properties"])
+    assert listed.pop("Any stage") | listed.pop("A stage with a `handler`") == set(stage["properties"])
+    assert {place.strip("`").title().replace("_", ""): keys for place, keys in listed.items()} == {
+        name: set(model["properties"]) for name, model in schema["$defs"].items()
     }
+
+
+def test_a_wait_that_is_added_to_the_sdk_can_be_used_in_files(write):
+    path = write("[{name: a, nap: {minutes: 2}, run_if_failed: true}]")
+    program = f"""
+import pathlib
+from perdure import Stage
+
+def nap(cls, name: str, *, minutes: int = 1, run_if_failed: bool = False):
+    return cls.sleep(name, 60 * minutes, run_if_failed=run_if_failed)
+
+Stage.nap = classmethod(nap)
+from perdure_server.cli.pipeline_file import read_stages
+[stage] = read_stages(pathlib.Path("{path}"))
+assert stage._message == Stage.sleep("a", 120, run_if_failed=True)._message
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 @pytest.mark.parametrize(
@@ -195,6 +211,15 @@ def test_values_follow_the_core_schema(write, text, as_json):
         ("event: true\n    input: 1", "6:5: stages[0]: an event takes no input"),
         ("\n  - {name: b, approval: {}, timeout: 5}", "6:29: stages[1]: 'timeout' goes inside 'approval'"),
         ("\n  - {name: b}", "6:5: stages[1]: a stage needs one of handler, approval,"),
+        ("\n  - {nmae: b}", "6:6: stages[1]: unknown key 'nmae'; did you mean 'name'?"),
+        ("\n  - {name: b, aproval: {}}", "6:15: stages[1]: unknown key 'aproval'; did you mean 'approval'?"),
+        ("\n  - {name: , sleep: 1}", "6:5: stages[1]: 'name' needs a value"),
+        (
+            "\n  - {name: b, sleep: }",
+            "6:22: stages[1].sleep: expected a number of seconds, such as 90, not null",
+        ),
+        ("priority: high\n    timeout: long", "5:15: stages[0].priority: expected a whole number"),
+        ("retry: {on: [TIMEOUT, 500]}", "5:27: stages[0].retry.on[1]: expected a string"),
         ("input: &a {tries: 1}\n    retry: *a", "6:12: stages[0].retry: unknown key 'tries'"),
         ("input: {zip: 007}", "5:18: stages[0].input.zip: a number with a leading zero is ambiguous"),
         ("input: [1, .nan]", "5:16: stages[0].input[1]: JSON can't hold this number"),
@@ -231,6 +256,8 @@ def test_a_mistake_in_yaml_is_refused_with_its_place(write, text, message):
         ('"depends_on": ["a", 2]', "3:21: stages[1].depends_on[1]: expected a string"),
         ('"n\\u0061me": "c"', "3:1: stages[1]: the key 'name' is given twice"),
         ('"input": [[], {"x": NaN}]', "3:21: stages[1].input[1].x: JSON can't hold this number"),
+        ('"\\ud800": 1', "3:1: stages[1]: unknown key '\\ud800'"),
+        ('"labels": {"\\ud800": 1}', "3:11: stages[1].labels["),
         ('"input": [1,]', "3:12: not valid JSON: "),
         ("// note", "3:1: not valid JSON: it has no comments"),
     ],
@@ -330,7 +357,7 @@ def test_libraries_are_loaded_only_when_they_are_needed(write):
     program = f"""
 import sys, pathlib
 from perdure_server.cli.pipeline_file import check_pipeline, read_pipeline
-print(sorted(sys.modules.keys() & {{"yaml", "watchfiles", "sqlalchemy"}}))
+print(sorted(sys.modules.keys() & {{"yaml", "watchfiles", "sqlalchemy", "pydantic"}}))
 check_pipeline(read_pipeline(pathlib.Path("{write(EXAMPLE)}")))
 print(sorted(sys.modules.keys() & {{"yaml", "watchfiles", "sqlalchemy"}}))
 """

@@ -1,4 +1,4 @@
-"""`perdure start`"""
+"""`perdure start`, and `perdure schema`, which describes the files that `start` reads."""
 
 from pathlib import Path
 from typing import Annotated
@@ -56,3 +56,11 @@ def _check(pipeline: Pipeline, file: Path) -> None:
     except InvalidRequest as error:
         raise InvalidRequest(f"{file}: {error}") from None
     typer.echo(escaped(f"{file} is a valid pipeline."))
+
+
+def schema() -> None:
+    """Print the JSON Schema of pipeline files, for an editor."""
+    # Imported here, so that the other commands start without pydantic.
+    from perdure_server.cli.pipeline_file.schema import json_schema
+
+    print_json(json_schema())

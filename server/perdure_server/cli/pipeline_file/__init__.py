@@ -1,4 +1,12 @@
-"""Reads pipelines, and lists of stages, from YAML or JSON files that use the Python names."""
+"""Reads pipelines, and lists of stages, from YAML or JSON files that use the Python names.
+
+A file goes through three phases: `json_parser` or `yaml_parser` turns its text into plain values, `schema_check`
+checks those against the models in `schema`, and `building` makes the SDK's objects. Each phase raises
+`ParseError`, which this module reports with a line and a column.
+
+The YAML library, pydantic and the engine's core are imported only where they are used, so that the commands that
+read no file start without them.
+"""
 
 import json
 from collections.abc import Callable
@@ -9,7 +17,7 @@ from typing import Any, TypeVar
 from perdure import InvalidRequest, Pipeline, Stage
 from perdure._definitions.pipeline import pipeline_message
 from perdure._shared import limits, truncation, validation
-from perdure_server.cli.pipeline_file import building, json_parser
+from perdure_server.cli.pipeline_file import json_parser
 from perdure_server.cli.pipeline_file.errors import ParseError, line_and_column
 from perdure_server.cli.pipeline_file.json_parser import parse_json
 
@@ -17,21 +25,27 @@ __all__ = ["check_pipeline", "parse_json", "read_pipeline", "read_stages"]
 
 T = TypeVar("T")
 
-# Indented JSON can be several times the size of the request that it makes.
-_LARGEST_FILE = 4 * limits.REQUEST_BYTES
+# Indentation can make a JSON file several times as large as the request that is built from it.
+_MAX_FILE_BYTES = 4 * limits.REQUEST_BYTES
 
 
-def read_pipeline(path: Path) -> Pipeline:
-    return _read(path, building.pipeline)
+def read_pipeline(file: Path) -> Pipeline:
+    from perdure_server.cli.pipeline_file.building import build_pipeline
+
+    return _read(file, build_pipeline)
 
 
-def read_stages(path: Path) -> list[Stage]:
-    return _read(path, building.stages)
+def read_stages(file: Path) -> list[Stage]:
+    from perdure_server.cli.pipeline_file.building import build_stages
+
+    return _read(file, build_stages)
 
 
 def check_pipeline(pipeline: Pipeline) -> None:
-    """Raise `InvalidRequest` for whatever a server would refuse, by starting a run that is then dropped."""
-    # Imported here, so that the other commands start without the engine's rules.
+    """Raise `InvalidRequest` if a server would refuse the pipeline.
+
+    This starts a run in memory with the server's own code, and then discards the run.
+    """
     from perdure_server.core.decision import DecisionContext
     from perdure_server.core.ids import Ids
     from perdure_server.core.runs import starting
@@ -43,47 +57,46 @@ def check_pipeline(pipeline: Pipeline) -> None:
     starting.start("", message, "", DecisionContext(0, random, Ids(random), lease_seconds=30, awake_since=0))
 
 
-def _read(path: Path, build: Callable[[Any], T]) -> T:
-    text = _text_of(path)
+def _read(file: Path, build: Callable[[Any], T]) -> T:
+    text = _read_text(file)
     if not text or text.isspace():
-        raise InvalidRequest(f"{path} is empty")
+        raise InvalidRequest(f"{file} is empty")
 
     locate = json_parser.locate
     try:
         try:
             document = json_parser.parse(text)
         except json_parser.NotJson:
-            if path.suffix.lower() == ".json":
+            if file.suffix.lower() == ".json":
                 raise
 
-            # Imported here, so that the other commands start without the YAML library.
             from perdure_server.cli.pipeline_file import yaml_parser
 
-            validation.check_size(truncation.size_of(text), limits.REQUEST_BYTES, str(path))
+            validation.check_size(truncation.size_of(text), limits.REQUEST_BYTES, str(file))
             document, locate = yaml_parser.parse(text), yaml_parser.locate
         return build(document)
-    except ParseError as flaw:
-        offset = locate(text, flaw.trail, flaw.is_in_key) if flaw.offset is None else flaw.offset
+    except ParseError as error:
+        offset = locate(text, error.path, error.is_in_key) if error.offset is None else error.offset
         line, column = line_and_column(text, offset)
-        raise InvalidRequest(f"{path}:{line}:{column}: {flaw}") from None
+        raise InvalidRequest(f"{file}:{line}:{column}: {error}") from None
 
 
-def _text_of(path: Path) -> str:
+def _read_text(file: Path) -> str:
     try:
-        with path.open("rb") as file:
-            data = file.read(_LARGEST_FILE + 1)
+        with file.open("rb") as stream:
+            data = stream.read(_MAX_FILE_BYTES + 1)
     except OSError as error:
-        raise InvalidRequest(f"cannot read {path}: {error.strerror}") from None
+        raise InvalidRequest(f"cannot read {file}: {error.strerror}") from None
 
-    if len(data) > _LARGEST_FILE:
+    if len(data) > _MAX_FILE_BYTES:
         raise InvalidRequest(
-            f"{path} is more than {_LARGEST_FILE // limits.MIB} MiB, "
+            f"{file} is more than {_MAX_FILE_BYTES // limits.MIB} MiB, "
             f"far over a request's limit of {limits.REQUEST_BYTES // limits.MIB} MiB"
         )
 
     try:
-        # As `json.loads` reads bytes. YAML allows the same encodings.
+        # This is how `json.loads` decodes bytes: as UTF-8, UTF-16 or UTF-32. YAML allows the same encodings.
         return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
-        raise InvalidRequest(f"{path}:{line}: this is not UTF-8 text; save the file as UTF-8") from None
+        raise InvalidRequest(f"{file}:{line}: this is not UTF-8 text; save the file as UTF-8") from None

@@ -1,72 +1,78 @@
-"""Makes a pipeline, or its stages, from a file's plain values."""
+"""Builds a `Pipeline`, or a list of `Stage`s, from the plain values that were parsed from a file."""
 
 from typing import Any
 
-from perdure import InvalidRequest, Pipeline, Poll, Retry, Stage
+from perdure import InvalidRequest, Pipeline, Stage
 from perdure._shared import limits
-from perdure_server.cli.pipeline_file import shapes
 from perdure_server.cli.pipeline_file.errors import ParseError, ValuePath
+from perdure_server.cli.pipeline_file.schema import (
+    COMMON_KEYS,
+    OPTION_CLASSES,
+    WAITS,
+    PipelineModel,
+    StageModel,
+)
+from perdure_server.cli.pipeline_file.schema_check import validate, wrong_type
 
 
-def pipeline(document: Any) -> Pipeline:
-    fields = shapes.fields(document, (), shapes.PIPELINE, required=("name", "stages"))
-    listed = fields.pop("stages")
+def build_pipeline(document: Any) -> Pipeline:
+    validate(PipelineModel, document, ())
+    arguments = _without_nulls(document)
+    stages = arguments.pop("stages")
     try:
-        made = Pipeline(**fields)
+        pipeline = Pipeline(**arguments)
     except InvalidRequest as error:
         raise ParseError(str(error)) from None
-    return made.add(*stages(listed, ("stages",)))
+    return pipeline.add(*build_stages(stages, ("stages",)))
 
 
-def stages(listed: Any, trail: ValuePath = ()) -> list[Stage]:
-    shapes.check(listed, trail, shapes.STAGES)
-    if len(listed) > limits.STAGES:
-        raise ParseError(f"{len(listed)} stages are over the limit of {limits.STAGES}", trail)
-    return [_stage(given, (*trail, index)) for index, given in enumerate(listed)]
+def build_stages(stages: Any, path: ValuePath = ()) -> list[Stage]:
+    if not isinstance(stages, list):
+        raise wrong_type("a list of stages", stages, path)
+    if len(stages) > limits.STAGES:
+        raise ParseError(f"{len(stages)} stages are over the limit of {limits.STAGES}", path)
+    return [_build_stage(stage, (*path, index)) for index, stage in enumerate(stages)]
 
 
-def _stage(given: Any, trail: ValuePath) -> Stage:
-    fields = shapes.fields(given, trail, shapes.STAGE, required=("name",))
-    # A bare `approval:` is null, and is a wait all the same.
-    wait = next((key for key in given if key in shapes.WAITS), None)
+def _build_stage(stage: Any, path: ValuePath) -> Stage:
+    validate(StageModel, stage, path)
+    # The key alone decides the kind: a bare `approval:` has the value null, and still makes an approval.
+    kind = next((key for key in stage if key in WAITS), None)
     try:
-        return _handler_stage(fields, trail) if wait is None else _wait(wait, given, fields, trail)
+        return _build_handler_stage(stage, path) if kind is None else _build_wait(kind, stage, path)
     except InvalidRequest as error:
-        raise ParseError(str(error), trail) from None
+        raise ParseError(str(error), path) from None
 
 
-def _handler_stage(fields: dict[str, Any], trail: ValuePath) -> Stage:
-    if "handler" not in fields:
-        raise ParseError(f"a stage needs one of handler, {', '.join(shapes.WAITS)}", trail)
+def _build_handler_stage(stage: dict[str, Any], path: ValuePath) -> Stage:
+    arguments = _without_nulls(stage)
+    if "handler" not in arguments:
+        raise ParseError(f"a stage needs one of handler, {', '.join(WAITS)}", path)
 
-    for key, option in (("retry", Retry), ("poll", Poll)):
-        if key in fields:
-            fields[key] = option(**_settings(key, fields[key], trail))
+    for key, option_class in OPTION_CLASSES.items():
+        if key in arguments:
+            arguments[key] = option_class(**_without_nulls(arguments[key]))
 
-    if not fields.pop("event", False):
-        return Stage(**fields)
-    if "input" in fields:
-        raise ParseError("an event takes no input", (*trail, "input"), is_in_key=True)
-    return Stage.event(**fields)
-
-
-def _wait(kind: str, given: dict[str, Any], fields: dict[str, Any], trail: ValuePath) -> Stage:
-    for key in given:
-        if key != kind and key not in shapes.ANY_STAGE:
-            is_misplaced = key in shapes.SETTINGS.get(kind, ())
-            problem = (
-                f"{key!r} goes inside {kind!r}" if is_misplaced else f"{key!r} does not go with {kind!r}"
-            )
-            raise ParseError(problem, (*trail, key), is_in_key=True)
-
-    own = fields.pop(kind, None)
-    if kind == "sleep":
-        shapes.check(own, (*trail, kind), shapes.WAITS[kind])
-        return Stage.sleep(duration=own, **fields)
-
-    make = Stage.approval if kind == "approval" else Stage.wait_for_signal
-    return make(**fields, **_settings(kind, own or {}, trail))
+    if not arguments.pop("event", False):
+        return Stage(**arguments)
+    if "input" in arguments:
+        raise ParseError("an event takes no input", (*path, "input"), is_in_key=True)
+    return Stage.event(**arguments)
 
 
-def _settings(key: str, given: dict[str, Any], trail: ValuePath) -> dict[str, Any]:
-    return shapes.fields(given, (*trail, key), shapes.SETTINGS[key])
+def _build_wait(kind: str, stage: dict[str, Any], path: ValuePath) -> Stage:
+    wait = WAITS[kind]
+    for key in stage:
+        if key != kind and key not in COMMON_KEYS:
+            relation = "goes inside" if key in wait.settings and not wait.sole_setting else "does not go with"
+            raise ParseError(f"{key!r} {relation} {kind!r}", (*path, key), is_in_key=True)
+
+    arguments = _without_nulls(stage)
+    value = arguments.pop(kind, {})
+    settings = {wait.sole_setting: value} if wait.sole_setting else _without_nulls(value)
+    return wait.make(**arguments, **settings)
+
+
+def _without_nulls(mapping: dict[str, Any]) -> dict[str, Any]:
+    """A key whose value is null is treated as left out, so the SDK's default applies."""
+    return {key: value for key, value in mapping.items() if value is not None}

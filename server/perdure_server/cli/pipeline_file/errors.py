@@ -1,43 +1,47 @@
-"""What is wrong with a file, and where."""
+"""The error that describes a mistake in a pipeline file, and where the mistake is."""
 
 from perdure._shared.truncation import quoted
 
 # The keys and indexes that lead from the top of a document to one of its values.
 ValuePath = tuple[str | int, ...]
 
-_STEPS_SHOWN = 12
+_PATH_PARTS_SHOWN = 12
 
 
 class ParseError(Exception):
-    """`problem` never quotes a value, since any may be a secret, even one that has strayed from `secrets`.
+    """A mistake in a file's syntax or content.
 
-    Without an `offset` into the text, the place is looked up by the trail: that of the value, or of its key.
+    `problem` must never quote a value. Any value may be a secret, since wrong indentation can move one out of
+    `secrets`.
+
+    `offset` is the index of the mistake in the file's text. If it is None, the index is looked up from `path`: it
+    is that of the value at the path, or that of the value's key if `is_in_key` is set.
     """
 
     def __init__(
-        self, problem: str, trail: ValuePath = (), offset: int | None = None, *, is_in_key: bool = False
+        self, problem: str, path: ValuePath = (), offset: int | None = None, *, is_in_key: bool = False
     ) -> None:
-        subject = trail[:-1] if is_in_key else trail
-        super().__init__(f"{_spelled(subject)}: {problem}" if subject else problem)
-        self.trail = trail
+        subject = path[:-1] if is_in_key else path
+        super().__init__(f"{_format_path(subject)}: {problem}" if subject else problem)
+        self.path = path
         self.offset = offset
         self.is_in_key = is_in_key
 
 
-def repeated_key(trail: ValuePath, offset: int) -> ParseError:
-    return ParseError(f"the key {quoted(str(trail[-1]))} is given twice", trail, offset, is_in_key=True)
+def repeated_key(path: ValuePath, offset: int) -> ParseError:
+    return ParseError(f"the key {quoted(str(path[-1]))} is given twice", path, offset, is_in_key=True)
 
 
 def line_and_column(text: str, offset: int) -> tuple[int, int]:
     return text.count("\n", 0, offset) + 1, offset - text.rfind("\n", 0, offset)
 
 
-def _spelled(trail: ValuePath) -> str:
-    steps = "".join(map(_step, trail[:_STEPS_SHOWN])).removeprefix(".")
-    return steps if len(trail) <= _STEPS_SHOWN else f"{steps}..."
+def _format_path(path: ValuePath) -> str:
+    parts = "".join(map(_format_part, path[:_PATH_PARTS_SHOWN])).removeprefix(".")
+    return parts if len(path) <= _PATH_PARTS_SHOWN else f"{parts}..."
 
 
-def _step(step: str | int) -> str:
-    if isinstance(step, int):
-        return f"[{step}]"
-    return f".{step:.60}" if step.isidentifier() else f"[{quoted(step)}]"
+def _format_part(part: str | int) -> str:
+    if isinstance(part, int):
+        return f"[{part}]"
+    return f".{part:.60}" if part.isidentifier() else f"[{quoted(part)}]"

@@ -1,4 +1,8 @@
-"""Reads JSON. The standard library gives no places, so the text is gone through again if one is needed."""
+"""Parses JSON files.
+
+The standard library does not say where in the text each value is. When an error needs a position, this module scans
+the text a second time to find it.
+"""
 
 import json
 import math
@@ -16,35 +20,46 @@ _TOKEN = re.compile(
 
 
 class NotJson(ParseError):
-    pass
+    """The text does not have JSON's syntax. It may still be valid YAML."""
 
 
 class _Value(NamedTuple):
-    trail: ValuePath
+    path: ValuePath
     key_offset: int
     offset: int
     first_token: str
 
 
 def parse_json(text: str | bytes) -> Any:
-    """Raises `ValueError` for a repeated key, and for a number that would not come back equal."""
+    """Parse strict JSON. Raises `ValueError` for a repeated key, NaN, infinity, or a number that is too large."""
     return json.loads(text, object_pairs_hook=_without_repeats, parse_float=_finite, parse_constant=_finite)
 
 
 def parse(text: str) -> Any:
+    """Like `parse_json`, but raises a `ParseError` that has the position of the mistake."""
     try:
         return parse_json(text)
     except json.JSONDecodeError as error:
-        raise _syntax_flaw(error) from None
+        raise _syntax_error(error) from None
     except RecursionError:
         raise ParseError(f"nested far deeper than the limit of {limits.PAYLOAD_DEPTH}", offset=0) from None
     except ValueError:
-        raise next(_flaws(text)) from None
+        raise next(_rejected_values(text)) from None
 
 
-def locate(text: str, trail: ValuePath, is_in_key: bool) -> int:
-    value = next(value for value in _values(text) if value.trail == trail)
-    return value.key_offset if is_in_key else value.offset
+def locate(text: str, path: ValuePath, is_in_key: bool) -> int:
+    """Return the offset in the text of the value at `path`, or of its key.
+
+    If there is no such value, this is the offset of the deepest value on the way to it. That happens for a key with
+    a lone surrogate, which pydantic reports with replacement characters.
+    """
+    offset = 0
+    for value in _values(text):
+        if value.path == path:
+            return value.key_offset if is_in_key else value.offset
+        if value.path == path[: len(value.path)]:
+            offset = value.offset
+    return offset
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -62,7 +77,7 @@ def _finite(token: str) -> float:
     return number
 
 
-def _syntax_flaw(error: json.JSONDecodeError) -> NotJson:
+def _syntax_error(error: json.JSONDecodeError) -> NotJson:
     before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
     if before.endswith(",") and after.startswith(("]", "}")):
         return NotJson("not valid JSON: remove this trailing comma", offset=len(before) - 1)
@@ -71,34 +86,35 @@ def _syntax_flaw(error: json.JSONDecodeError) -> NotJson:
     return NotJson(f"not valid JSON: {error.msg.removesuffix(' at')}", offset=error.pos)
 
 
-def _flaws(text: str) -> Iterator[ParseError]:
+def _rejected_values(text: str) -> Iterator[ParseError]:
+    """Yield an error for each repeated key and each number that `parse_json` refuses."""
     seen = set()
     for value in _values(text):
-        if value.trail in seen:
-            yield repeated_key(value.trail, value.key_offset)
-        seen.add(value.trail)
+        if value.path in seen:
+            yield repeated_key(value.path, value.key_offset)
+        seen.add(value.path)
 
         if value.first_token[0] not in '[{"':
             try:
                 parse_json(value.first_token)
             except ValueError:
                 problem = "JSON can't hold this number; put it in quotes, as a string"
-                yield ParseError(problem, value.trail, value.offset)
+                yield ParseError(problem, value.path, value.offset)
 
 
 def _values(text: str) -> Iterator[_Value]:
-    """Every value, in order, as far as the text is valid JSON."""
-    steps: list[str | int] = []
+    """Yield every value with its position, in order. The results are right only up to the first syntax error."""
+    parts: list[str | int] = []
     key_offset = 0
     for found in _TOKEN.finditer(text):
         token = found[0]
         if found["key"]:
-            steps[-1], key_offset = json.loads(found["key"]), found.start()
+            parts[-1], key_offset = json.loads(found["key"]), found.start()
         elif token in ("]", "}"):
-            steps.pop()
+            parts.pop()
         else:
-            if steps and isinstance(steps[-1], int):
-                steps[-1] += 1
-            yield _Value(tuple(steps), key_offset, found.start(), token)
+            if parts and isinstance(parts[-1], int):
+                parts[-1] += 1
+            yield _Value(tuple(parts), key_offset, found.start(), token)
             if token in ("[", "{"):
-                steps.append(-1 if token == "[" else "")
+                parts.append(-1 if token == "[" else "")

@@ -1,4 +1,8 @@
-"""Reads YAML as the JSON that it stands for, from libyaml's events, which carry their places."""
+"""Parses a YAML file into the values that the equivalent JSON would give.
+
+This module builds the values from libyaml's stream of events instead of using a PyYAML loader. That lets it apply
+YAML 1.2's rules, give the position of each mistake, and refuse aliases that would expand to a huge size.
+"""
 
 import re
 from collections import Counter
@@ -9,20 +13,21 @@ import yaml
 
 from perdure._shared import limits
 from perdure_server.cli.pipeline_file.errors import ParseError, ValuePath, repeated_key
-from perdure_server.cli.pipeline_file.yaml_scalars import CORE_TAG, UNKNOWN_TAG, Unreadable, meaning
+from perdure_server.cli.pipeline_file.yaml_scalars import CORE_TAG, UNKNOWN_TAG, InvalidScalar, scalar_value
 
-# The library's classes for events have no exact types.
+# PyYAML's type stubs do not give precise types to the attributes of its event classes.
 Event = Any
 
-# An input lies three deep: in its stage, in the list of stages, in the pipeline.
-_DEEPEST = limits.PAYLOAD_DEPTH + 3
-# Sizes are estimated here, so this leaves room. The exact limit is checked later.
-_MOST_ALIASED = 3 * limits.PAYLOAD_BYTES
-# What YAML forbids, and the three characters that libyaml would take for line breaks, as YAML 1.1 did.
+# A stage's input is already three levels deep in the file: the pipeline, the list of stages, and the stage.
+_MAX_DEPTH = limits.PAYLOAD_DEPTH + 3
+# The parser only estimates sizes, so it allows three times a payload's limit. The exact limit is checked later.
+_MAX_ALIASED_BYTES = 3 * limits.PAYLOAD_BYTES
+# The characters that YAML forbids, plus U+0085, U+2028 and U+2029, which libyaml would treat as line breaks.
 _NEEDS_ESCAPE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u2028\u2029\ufffe\uffff]")
 _TEXT_AS_COMMENT = re.compile(r"[ \t]+#[^\s#]")
 _MERGE = "<<"
 
+# Advice that is added to a syntax error, by a phrase in libyaml's message.
 _FIXES = {
     "mapping values are not allowed": "check the indentation, and put text that holds ': ' in quotes",
     "cannot start any token": "put text that begins with it in quotes",
@@ -47,18 +52,22 @@ def parse(text: str) -> Any:
     try:
         return _Reader(text).document()
     except yaml.MarkedYAMLError as error:
-        raise _syntax_flaw(error, text) from None
+        raise _syntax_error(error, text) from None
 
 
-def locate(text: str, trail: ValuePath, is_in_key: bool) -> int:
-    """For a value that comes from an alias or a merge, the place is where it is brought in."""
+def locate(text: str, path: ValuePath, is_in_key: bool) -> int:
+    """Return the offset in the text of the value at `path`, or of its key.
+
+    For a value that comes from an alias, this is the offset of the alias. For a value that comes from a merge, it is
+    the offset of the mapping that has the merge.
+    """
     events = _events(text)
     key = node = next((event for event in events if isinstance(event, yaml.NodeEvent)), None)
     if node is None:
         return 0
 
-    for step in trail:
-        member = _find_member(events, node, step)
+    for part in path:
+        member = _find_member(events, node, part)
         if member is None:
             return _offset(node)
         key, node = member
@@ -69,12 +78,12 @@ class _Reader:
     def __init__(self, text: str) -> None:
         self._text = text
         self._events = _events(text)
-        # None while the anchor's own value is being read.
+        # The anchors seen so far, by name. An entry is None while that anchor's own value is being read.
         self._anchors: dict[str, _Anchored | None] = {}
-        # About how much JSON has been read so far, with the aliases written out.
+        # The approximate size in bytes, as JSON, of everything read so far, with aliases expanded.
         self._size = 0
-        # How much of that aliases have brought into each stage, value or secret.
-        self._aliased: Counter[ValuePath] = Counter()
+        # How many bytes aliases have added to each stage, value or secret, by the first two parts of its path.
+        self._aliased_bytes: Counter[ValuePath] = Counter()
 
     def document(self) -> Any:
         document = None
@@ -94,39 +103,39 @@ class _Reader:
                 )
         return document
 
-    def _value(self, event: Event, trail: ValuePath) -> Any:
+    def _value(self, event: Event, path: ValuePath) -> Any:
         if isinstance(event, yaml.AliasEvent):
-            return self._alias(event, trail)
+            return self._alias(event, path)
         if event.anchor is None:
-            return self._content(event, trail)
+            return self._content(event, path)
         if _is_blank(event):
             raise ParseError(
-                "'&' begins an anchor, which has no value; put text in quotes", trail, _offset(event)
+                "'&' begins an anchor, which has no value; put text in quotes", path, _offset(event)
             )
 
         self._anchors[event.anchor], size_before = None, self._size
-        value = self._content(event, trail)
+        value = self._content(event, path)
         self._anchors[event.anchor] = _Anchored(value, self._size - size_before)
         return value
 
-    def _alias(self, event: Event, trail: ValuePath) -> Any:
+    def _alias(self, event: Event, path: ValuePath) -> Any:
         if event.anchor not in self._anchors:
             problem = "'*' begins an alias, but no such anchor comes before it; put text in quotes"
-            raise ParseError(problem, trail, _offset(event))
+            raise ParseError(problem, path, _offset(event))
 
         anchored = self._anchors[event.anchor]
         if anchored is None:
             raise ParseError(
-                "the alias is inside its own anchor, so it would never end", trail, _offset(event)
+                "the alias is inside its own anchor, so it would never end", path, _offset(event)
             )
 
         self._size += anchored.size
-        self._aliased[trail[:2]] += anchored.size
-        if self._aliased[trail[:2]] > _MOST_ALIASED:
+        self._aliased_bytes[path[:2]] += anchored.size
+        if self._aliased_bytes[path[:2]] > _MAX_ALIASED_BYTES:
             problem = (
                 f"aliases expand this far past a payload's limit of {limits.PAYLOAD_BYTES // limits.MIB} MiB"
             )
-            raise ParseError(problem, trail[:3], _offset(event))
+            raise ParseError(problem, path[:3], _offset(event))
         if self._size > limits.REQUEST_BYTES:
             problem = (
                 f"aliases expand the file past a request's limit of {limits.REQUEST_BYTES // limits.MIB} MiB"
@@ -134,71 +143,74 @@ class _Reader:
             raise ParseError(problem, offset=_offset(event))
         return anchored.value
 
-    def _content(self, event: Event, trail: ValuePath) -> Any:
+    def _content(self, event: Event, path: ValuePath) -> Any:
         if isinstance(event, yaml.ScalarEvent):
             self._size += len(event.value) + 3
             try:
-                return meaning(event)
-            except Unreadable as error:
-                raise ParseError(str(error), trail, _offset(event)) from None
+                return scalar_value(event)
+            except InvalidScalar as error:
+                raise ParseError(str(error), path, _offset(event)) from None
 
         is_list = isinstance(event, yaml.SequenceStartEvent)
         if event.tag not in (None, "!", CORE_TAG + ("seq" if is_list else "map")):
-            raise ParseError(UNKNOWN_TAG, trail, _offset(event))
-        if len(trail) >= _DEEPEST:
-            raise ParseError(f"nested deeper than the limit of {limits.PAYLOAD_DEPTH}", trail, _offset(event))
+            raise ParseError(UNKNOWN_TAG, path, _offset(event))
+        if len(path) >= _MAX_DEPTH:
+            raise ParseError(f"nested deeper than the limit of {limits.PAYLOAD_DEPTH}", path, _offset(event))
 
         self._size += 3
         if is_list:
-            return [self._value(item, (*trail, index)) for index, item in enumerate(_members(self._events))]
-        return self._mapping(event, trail)
+            return [self._value(item, (*path, index)) for index, item in enumerate(_members(self._events))]
+        return self._mapping(event, path)
 
-    def _mapping(self, start: Event, trail: ValuePath) -> dict[str, Any]:
+    def _mapping(self, start: Event, path: ValuePath) -> dict[str, Any]:
         entries: dict[str, Any] = {}
         merged = None
         for key_event in _members(self._events):
-            key = self._key(key_event, trail)
+            key = self._key(key_event, path)
             event = next(self._events)
             if _is_blank(event):
-                self._refuse_lost_text(start, key_event, event, trail)
+                self._refuse_lost_text(start, key_event, event, path)
 
             is_merge = key == _MERGE and _is_bare(key_event)
             if merged is not None if is_merge else key in entries:
-                raise repeated_key((*trail, key), _offset(key_event))
+                raise repeated_key((*path, key), _offset(key_event))
             if is_merge:
-                merged = self._merged(event, (*trail, key))
+                merged = self._merged(event, (*path, key))
             else:
-                entries[key] = self._value(event, (*trail, key))
+                entries[key] = self._value(event, (*path, key))
         return entries if merged is None else merged | entries
 
-    def _key(self, event: Event, trail: ValuePath) -> str:
-        key = self._value(event, trail)
+    def _key(self, event: Event, path: ValuePath) -> str:
+        key = self._value(event, path)
         if not isinstance(key, str):
             fix = (
                 "put text that begins with '{' or '[' in quotes"
                 if isinstance(key, dict | list)
                 else "put it in quotes"
             )
-            raise ParseError(f"a key must be a string; {fix}", trail, _offset(event))
+            raise ParseError(f"a key must be a string; {fix}", path, _offset(event))
         return key
 
-    def _refuse_lost_text(self, mapping: Event, key: Event, blank: Event, trail: ValuePath) -> None:
-        """In `{note: Hello, world}`, `{id:42}` and `colour: #fff`, YAML sees a key whose value is null."""
+    def _refuse_lost_text(self, mapping: Event, key: Event, blank: Event, path: ValuePath) -> None:
+        """Raise `ParseError` if a key has no value only because YAML misread the author's text.
+
+        That happens in `{note: Hello, world}`, `{id:42}` and `colour: #fff`.
+        """
         if mapping.flow_style and ":" not in self._text[key.end_mark.index : _offset(blank)]:
             problem = (
                 "read as a key with no value; put a space after ':', or text with commas or braces in quotes"
             )
-            raise ParseError(problem, trail, _offset(key))
+            raise ParseError(problem, path, _offset(key))
         if comment := _TEXT_AS_COMMENT.match(self._text, _offset(blank)):
             problem = "'#' begins a comment, which leaves no value; put text in quotes, or write null"
-            raise ParseError(problem, trail, comment.end() - 2)
+            raise ParseError(problem, path, comment.end() - 2)
 
-    def _merged(self, event: Event, trail: ValuePath) -> dict[str, Any]:
-        given = self._value(event, trail)
+    def _merged(self, event: Event, path: ValuePath) -> dict[str, Any]:
+        given = self._value(event, path)
         merged: dict[str, Any] = {}
         for source in given if isinstance(given, list) else [given]:
             if not isinstance(source, dict):
-                raise ParseError("only mappings can be merged, as in '<<: *defaults'", trail, _offset(event))
+                raise ParseError("only mappings can be merged, as in '<<: *defaults'", path, _offset(event))
             for key, value in source.items():
                 merged.setdefault(key, value)
         return merged
@@ -210,19 +222,23 @@ def _events(text: str) -> Iterator[Event]:
 
 
 def _members(events: Iterator[Event]) -> Iterator[Event]:
-    """The first event of each item or key of an open collection. The caller reads the rest of each."""
+    """Yield the first event of each item of the current list, or of each key of the current mapping.
+
+    The caller must consume the rest of that item, or the rest of that key and its value, before it asks for the next.
+    """
     while not isinstance(event := next(events), yaml.CollectionEndEvent):
         yield event
 
 
-def _find_member(events: Iterator[Event], node: Event, step: str | int) -> tuple[Event, Event] | None:
+def _find_member(events: Iterator[Event], node: Event, part: str | int) -> tuple[Event, Event] | None:
+    """Advance to the key or index `part` of the collection `node`. Return the first events of its key and value."""
     if not isinstance(node, yaml.CollectionStartEvent):
         return None
 
     is_list = isinstance(node, yaml.SequenceStartEvent)
     for index, first in enumerate(_members(events)):
         value = first if is_list else next(events)
-        if step == (index if is_list else getattr(first, "value", None)):
+        if part == (index if is_list else getattr(first, "value", None)):
             return first, value
         _skip(events, value)
     return None
@@ -240,6 +256,7 @@ def _offset(event: Event) -> int:
 
 
 def _is_bare(event: Event) -> bool:
+    """Whether the event is a scalar that has no quotes, block style or tag."""
     return isinstance(event, yaml.ScalarEvent) and not event.style and event.tag is None
 
 
@@ -247,8 +264,8 @@ def _is_blank(event: Event) -> bool:
     return _is_bare(event) and not event.value
 
 
-def _syntax_flaw(error: yaml.MarkedYAMLError, text: str) -> ParseError:
-    """libyaml's own messages are fixed phrases, with nothing of the text in them."""
+def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> ParseError:
+    """Reword a libyaml error. Its messages are fixed phrases that never quote the file, so they can't leak a secret."""
     offset = error.problem_mark.index if error.problem_mark else 0
     if text.startswith("\t", offset):
         return ParseError("not valid YAML: a tab can't indent; use spaces", offset=offset)

@@ -1,6 +1,6 @@
-"""What a YAML scalar means, by the core schema of YAML 1.2.
+"""Converts a YAML scalar to a Python value, following the core schema of YAML 1.2.
 
-PyYAML's own rules are those of 1.1, where NO is false and 12:30 is 750.
+PyYAML's own conversion is not used because it follows YAML 1.1, where NO means false and 12:30 means 750.
 """
 
 import math
@@ -24,16 +24,17 @@ _NUMBER = re.compile(
     r"|[-+]?\.(?:inf|Inf|INF)|\.(?:nan|NaN|NAN)"
 )
 _LEADING_ZERO = re.compile("[-+]?0[0-9]")
-# Text copied from a web page has no-break spaces, which neither indent nor follow a key or a dash.
+# Text copied from a web page often has no-break spaces. YAML does not treat them as spaces, so one that is used
+# as indentation, or after a key or a dash, would silently become part of a string.
 _ODD_SPACE = re.compile(r"(?:-|[\w-]++:)?[\xa0\u2000-\u200a\u202f\u3000]")
 _TYPES = {"null": type(None), "bool": bool, "int": int, "float": float}
 
 
-class Unreadable(Exception):
-    pass
+class InvalidScalar(Exception):
+    """The scalar is ambiguous, or has no JSON equivalent. The parser adds the position."""
 
 
-def meaning(scalar: ScalarEvent) -> Scalar:
+def scalar_value(scalar: ScalarEvent) -> Scalar:
     if scalar.tag is None:
         return scalar.value if scalar.style else _unquoted(scalar.value)
     if scalar.tag == f"{CORE_TAG}str" or (scalar.tag == "!" and scalar.value):
@@ -41,13 +42,13 @@ def meaning(scalar: ScalarEvent) -> Scalar:
 
     wanted = _TYPES.get(scalar.tag.removeprefix(CORE_TAG))
     if wanted is None:
-        raise Unreadable(UNKNOWN_TAG)
+        raise InvalidScalar(UNKNOWN_TAG)
 
     value = _unquoted(scalar.value)
     if wanted is float and scalar.value.lstrip("+-").isdecimal():
         value = _unquoted(f"{scalar.value}.0")
     if type(value) is not wanted:
-        raise Unreadable("the value does not fit its tag")
+        raise InvalidScalar("the value does not fit its tag")
     return value
 
 
@@ -55,13 +56,13 @@ def _unquoted(text: str) -> Scalar:
     if text in _WORDS:
         return _WORDS[text]
     if not text.isascii() and _ODD_SPACE.match(text):
-        raise Unreadable("a no-break or wide space is not a space to YAML; use a plain one, or quotes")
+        raise InvalidScalar("a no-break or wide space is not a space to YAML; use a plain one, or quotes")
 
     number = _NUMBER.fullmatch(text)
     if number is None:
         return text
     if _LEADING_ZERO.match(text):
-        raise Unreadable(
+        raise InvalidScalar(
             "a number with a leading zero is ambiguous; put it in quotes for a string, or drop the zero"
         )
 
@@ -69,7 +70,7 @@ def _unquoted(text: str) -> Scalar:
         try:
             return int(text, 0)
         except ValueError:
-            raise Unreadable("the integer has too many digits; put it in quotes, as a string") from None
+            raise InvalidScalar("the integer has too many digits; put it in quotes, as a string") from None
     if number["float"] and math.isfinite(float(text)):
         return float(text)
-    raise Unreadable("JSON can't hold this number; put it in quotes, as a string")
+    raise InvalidScalar("JSON can't hold this number; put it in quotes, as a string")
