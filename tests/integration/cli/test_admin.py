@@ -27,7 +27,7 @@ def test_policies_are_put_listed_and_deleted(cluster):
     (policy,) = json.loads(cluster.cli("policy", "list", "--json").stdout)
     assert (policy["rate"], policy["retry"]["max_retries"]) == ({"count": 10, "per": 60}, 2)
     assert (
-        "5 at once, 10 in 60 s, a breaker at 3 failures, for each customer"
+        "5 at once, 10 in 1 min, a breaker at 3 failures (cooldown 30 s), for each customer"
         in cluster.cli("policy", "list").stdout
     )
 

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from perdure import Breaker, Client, InvalidRequest, Policy, PolicyView, Rate, Retry
+from perdure._definitions.options import optional_seconds, seconds
 from perdure._shared.endpoints import DEFAULT_ADDRESS
 from perdure_server.cli.options import (
     DEFAULT_TIMEOUT,
@@ -16,6 +17,7 @@ from perdure_server.cli.options import (
     parse_labels,
 )
 from perdure_server.cli.render.output import escaped, print_json, print_lines, table
+from perdure_server.wording import policy_settings
 
 commands = typer.Typer(help="Set retries, timeouts and limits on the server.", no_args_is_help=True)
 
@@ -115,12 +117,13 @@ def _row(view: PolicyView) -> list[str]:
 
 
 def _limits(policy: Policy) -> str:
-    parts = [
-        policy.concurrency and f"{policy.concurrency} at once",
-        policy.rate and f"{policy.rate.count} in {policy.rate.per:g} s",
-        policy.breaker and f"a breaker at {policy.breaker.failures} failures",
-        policy.per_label and f"for each {policy.per_label}",
-        policy.retry and f"{policy.retry.max_retries} retries",
-        policy.timeout and f"a timeout of {policy.timeout:g} s",
-    ]
-    return ", ".join(str(part) for part in parts if part)
+    rate, breaker = policy.rate, policy.breaker
+    phrases = policy_settings(
+        concurrency=policy.concurrency,
+        rate=(rate.count, seconds(rate.per, "per")) if rate else None,
+        breaker=(breaker.failures, seconds(breaker.cooldown, "cooldown")) if breaker else None,
+        per_label=policy.per_label,
+        max_retries=policy.retry.max_retries if policy.retry else None,
+        timeout=optional_seconds(policy.timeout, "timeout"),
+    )
+    return ", ".join(phrases)

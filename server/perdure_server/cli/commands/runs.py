@@ -28,13 +28,12 @@ from perdure_server.cli.render.output import (
     print_json,
     print_lines,
     screen_width,
-    shortened,
     table,
-    time_span,
 )
 from perdure_server.cli.render.progress import hint_on_interrupt, watch_until_ended
 from perdure_server.cli.render.run_report import report
 from perdure_server.cli.run_lookup import run_to_read
+from perdure_server.wording import compact_duration, shortened
 
 _STAGES_SHOWN = 60
 _EXIT_OF_STATUS = {
@@ -159,7 +158,7 @@ def _run_table(found: list[RunSummary], width: int | None) -> list[Text]:
     if width is None:
         heading, times = "STARTED", [local_time(run.created_at) for run in found]
     else:
-        heading, times = "AGE", [time_span(time.time() - run.created_at.timestamp()) for run in found]
+        heading, times = "AGE", [compact_duration(time.time() - run.created_at.timestamp()) for run in found]
     headings = ["ID", "NAME", "STATUS", "STAGES", heading, "KEY", "DETAIL"]
     return table(headings, map(_run_row, found, times), width)
 

@@ -18,6 +18,7 @@ from perdure_server.cli.options import (
 )
 from perdure_server.cli.pipeline_file import read_pipeline
 from perdure_server.cli.render.output import coloured, escaped, local_time, print_json, print_lines, table
+from perdure_server.wording import schedule_timing
 
 commands = typer.Typer(help="Start runs by the clock.", no_args_is_help=True)
 
@@ -168,10 +169,8 @@ def _time(text: str, field: str) -> datetime:
 
 
 def _row(schedule: ScheduleView) -> list[str]:
-    if schedule.at:
-        when = f"once, at {local_time(schedule.at)}"
-    else:
-        when = f"{schedule.cron} ({schedule.timezone})" if schedule.cron else f"every {schedule.every:g} s"
+    at = local_time(schedule.at) if schedule.at else None
+    when = schedule_timing(cron=schedule.cron, timezone=schedule.timezone, at=at, every=schedule.every)
 
     never = "paused" if schedule.paused else "never"
     following = local_time(schedule.next_at) if schedule.next_at else never

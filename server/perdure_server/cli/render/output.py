@@ -49,27 +49,8 @@ def local_time(time: datetime) -> str:
     return f"{time.astimezone():%Y-%m-%d %H:%M:%S}"
 
 
-def time_span(seconds: float) -> str:
-    """In its two largest units."""
-    if seconds < 10:
-        return f"{max(seconds, 0):.1f}s"
-
-    minutes, seconds = divmod(int(seconds), 60)
-    hours, minutes = divmod(minutes, 60)
-    days, hours = divmod(hours, 24)
-    if days:
-        return f"{days}d{hours}h"
-    if hours:
-        return f"{hours}h{minutes:02}m"
-    return f"{minutes}m{seconds:02}s" if minutes else f"{seconds}s"
-
-
 def pairs(entries: Mapping[str, str]) -> str:
     return " ".join(f"{key}={value}" for key, value in entries.items())
-
-
-def shortened(text: str, length: int = 80) -> str:
-    return text if len(text) <= length else text[: length - 3] + "..."
 
 
 def screen_width() -> int | None:

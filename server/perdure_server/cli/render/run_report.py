@@ -8,9 +8,9 @@ from rich.text import Text
 from perdure import ErrorView, RunSummary
 from perdure_server.cli.outline_reader import Outline
 from perdure_server.cli.render.next_steps import Commands, next_steps
-from perdure_server.cli.render.output import coloured, escaped, local_time, pairs, shortened, table, time_span
+from perdure_server.cli.render.output import coloured, escaped, local_time, pairs, table
 from perdure_server.cli.render.stage_tree import by_status, stage_tree
-from perdure_server.wording import counted
+from perdure_server.wording import compact_duration, counted, shortened
 
 _HEADLINE_LENGTH = 300
 _ERROR_LINES = 20
@@ -94,7 +94,7 @@ def _facts(outline: Outline) -> dict[str, str | None]:
 
 
 def _age(run: RunSummary) -> str:
-    return time_span(((run.ended_at or datetime.now(UTC)) - run.created_at).total_seconds())
+    return compact_duration(((run.ended_at or datetime.now(UTC)) - run.created_at).total_seconds())
 
 
 def _unread(outline: Outline) -> str:

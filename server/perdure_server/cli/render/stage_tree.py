@@ -10,7 +10,8 @@ from rich.text import Text
 from perdure import StageStatus
 from perdure.v1.outline_service_pb2 import StageOutline
 from perdure_server.cli.outline_reader import Counts, Outline, status_of
-from perdure_server.cli.render.output import coloured, escaped, shortened, table, time_span
+from perdure_server.cli.render.output import coloured, escaped, table
+from perdure_server.wording import compact_duration, shortened
 
 # A handler that appends itself nests without end. Deeper stages are listed at this depth.
 _DEEPEST = 8
@@ -89,4 +90,4 @@ def _time_taken(stage: StageOutline) -> str:
     if not stage.HasField("began_at"):
         return ""
     end = stage.ended_at.ToMilliseconds() / 1000 if stage.HasField("ended_at") else time.time()
-    return time_span(end - stage.began_at.ToMilliseconds() / 1000)
+    return compact_duration(end - stage.began_at.ToMilliseconds() / 1000)

@@ -21,6 +21,7 @@ from perdure_server.views.reader import ViewReader, fitting, timestamp
 from perdure_server.views.runs import outline_selection, run_views
 from perdure_server.views.stage_rows import present_in
 from perdure_server.views.waiting.waiting_on import WaitExplainer
+from perdure_server.wording import shortened
 
 _DEFAULT_STAGES = 50
 _MOST_STAGES = 500
@@ -150,4 +151,4 @@ def _brief_error(error: run_pb2.Error | None) -> run_pb2.Error | None:
 
 
 def _cut(text: str) -> str:
-    return text if len(text) <= _PREVIEW_LENGTH else text[:_PREVIEW_LENGTH] + "..."
+    return shortened(text, _PREVIEW_LENGTH)

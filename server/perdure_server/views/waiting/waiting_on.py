@@ -15,6 +15,7 @@ from perdure_server.views.fleet import policies
 from perdure_server.views.masking.masker import Masker
 from perdure_server.views.reader import ViewReader
 from perdure_server.views.waiting.awaited import Awaited, awaited_by
+from perdure_server.wording import shortened
 
 _QUESTION_LENGTH = 200
 _STALL_LENGTH = 500
@@ -167,8 +168,7 @@ def _background_error(stage: Stage, masker: Masker) -> str:
 
 
 def _one_line(text: str, length: int) -> str:
-    line = " ".join(text.split())
-    return line if len(line) <= length else line[:length] + "..."
+    return shortened(" ".join(text.split()), length)
 
 
 def _waiting_for(awaited: Awaited, noun: str) -> str:

@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
@@ -13,11 +12,10 @@ from perdure.v1 import policy_service_pb2
 from perdure.v1.schedule_service_pb2 import Timing
 from perdure_server.core.attempts.failures import max_retries
 from perdure_server.core.policies.rules import Policy
-from perdure_server.wording import counted
+from perdure_server.wording import duration, policy_settings, schedule_timing
 
 Time = Timestamp | float
 
-_UNITS = [("d", 86400), ("h", 3600), ("min", 60), ("s", 1)]
 # The last takes a string that was cut off, too.
 _JSON_TOKEN = re.compile(rf'{JSON_STRING}|\[\s*\]|{{\s*}}|[\[\]{{}},:]|[^\s\[\]{{}},:"]+|".*', re.DOTALL)
 
@@ -40,31 +38,11 @@ def clock(time: Time, form: str = "%Y-%m-%d %H:%M:%S UTC") -> str:
     return datetime.fromtimestamp(seconds(time), UTC).strftime(form)
 
 
-def duration(length: float, parts: int = 2) -> str:
-    """In the largest units that fit: "2 min 5 s"."""
-    if length < 0.9995:
-        return f"{max(length, 0) * 1000:.0f} ms"
-    if length < 10 and parts > 1:
-        return f"{length:.2g} s"
-
-    length = round(length)
-    units = [unit for unit in _UNITS if unit[1] <= length][:parts]
-    pieces = []
-    for name, size in units:
-        count, length = divmod(length, size)
-        pieces += [f"{count} {name}"] if count else []
-    return " ".join(pieces)
-
-
 def ago(time: Time, now: float) -> str:
     passed = now - seconds(time)
     if abs(passed) < 1:
         return "now"
     return f"{duration(passed, 1)} ago" if passed > 0 else f"in {duration(-passed, 1)}"
-
-
-def short(text: str, length: int) -> str:
-    return text if len(text) <= length else text[: length - 1] + "…"
 
 
 def without_middle(text: str, length: int) -> str:
@@ -88,25 +66,20 @@ def enum_name(message: Any, field: str) -> str:
 
 
 def timing(rule: Timing) -> str:
-    if rule.HasField("cron"):
-        return f"{rule.cron} ({rule.timezone or 'UTC'})"
-    return f"once, at {clock(rule.at)}" if rule.HasField("at") else f"every {duration(rule.every_seconds, 4)}"
+    at = clock(rule.at) if rule.HasField("at") else None
+    return schedule_timing(cron=rule.cron, timezone=rule.timezone, at=at, every=rule.every_seconds)
 
 
-def rules(message: policy_service_pb2.Policy) -> Iterator[str]:
+def settings(message: policy_service_pb2.Policy) -> list[str]:
     policy = Policy(message)
-    if policy.concurrency:
-        yield f"At most {policy.concurrency:,} at once"
-    if policy.rate:
-        yield f"At most {policy.rate.most:,} in {duration(policy.rate.per)}"
-    if policy.breaker:
-        yield f"Breaks after {counted(policy.breaker.failures, 'failure')}, for {duration(policy.breaker.cooldown)}"
-    if message.per_label:
-        yield f"For each value of {message.per_label}"
-    if message.HasField("retry"):
-        yield f"Retries {counted(max_retries(message.retry), 'time')}"
-    if message.HasField("timeout_seconds"):
-        yield f"Times out after {duration(message.timeout_seconds)}"
+    return policy_settings(
+        concurrency=policy.concurrency,
+        rate=policy.rate,
+        breaker=policy.breaker,
+        per_label=policy.per_label,
+        max_retries=None if policy.retry is None else max_retries(policy.retry),
+        timeout=policy.timeout,
+    )
 
 
 def pretty_json(text: str, length: int) -> Pretty:

@@ -10,7 +10,7 @@ from markupsafe import Markup
 
 from perdure_server.web.dashboard import formats
 from perdure_server.web.dashboard.drawing import waterfall
-from perdure_server.wording import UNPRINTABLE, counted, spelled_out
+from perdure_server.wording import UNPRINTABLE, counted, duration, shortened, spelled_out
 
 
 def _visible(value: Any) -> Any:
@@ -32,15 +32,15 @@ TEMPLATES.filters.update(
     ago=formats.ago,
     clock=formats.clock,
     counted=counted,
-    duration=formats.duration,
+    duration=duration,
     enum=formats.enum_name,
     iso=formats.iso,
     number="{:,}".format,
     pretty=formats.pretty_json,
-    rules=formats.rules,
     seconds=formats.seconds,
     sentence=formats.sentence,
-    short=formats.short,
+    settings=formats.settings,
+    short=shortened,
     spans=waterfall.spans_of,
     timing=formats.timing,
     without_middle=formats.without_middle,

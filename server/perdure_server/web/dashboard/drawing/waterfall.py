@@ -5,7 +5,8 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from perdure.v1 import run_pb2
-from perdure_server.web.dashboard.formats import duration, enum_name, seconds
+from perdure_server.web.dashboard.formats import enum_name, seconds
+from perdure_server.wording import duration
 
 _FAILED_OUTCOMES = {"FAILED", "TIMED_OUT", "LEASE_LOST", "STALLED"}
 _LEAST_WIDTH = 0.5
