@@ -1,18 +1,21 @@
-"""What a step costs in calls, commits, statements and rows. Unlike times, these are the same on every run."""
+"""What a stage or a step costs in RPCs, commits, statements and rows. Unlike times, counts suit any machine."""
 
-from collections import Counter, defaultdict
+import sqlite3
+from collections import Counter
 from contextlib import closing
+from dataclasses import dataclass, field
 
 import pytest
 
 import perdure
 from perdure import App, Pipeline, Stage
 from perdure_server.rpc.calls import Calls
-from perdure_server.store import bulk
-from perdure_server.store.queries import work_reads
 from tests.support.raw import Raw
 
 STEPS = 20
+# Background work and the client's wait for the result can add a few transactions at any time. A cost of each
+# step would add at least STEPS - 1.
+FEWER_THAN_ONE_PER_STEP = STEPS // 2
 app = App()
 
 
@@ -33,33 +36,72 @@ def chain(steps, handler=increment):
     return Pipeline("p").add(*(Stage(f"s{number}", handler) for number in range(steps)))
 
 
+@dataclass
+class Transaction:
+    """What SQLite ran from one BEGIN to its COMMIT or ROLLBACK, or one statement outside any transaction."""
+
+    # Without the BEGIN and the COMMIT or ROLLBACK.
+    statements: list = field(default_factory=list)
+    rows_written: int = 0
+
+    @property
+    def ends_an_attempt(self):
+        return any(sql.startswith("INSERT INTO perdure_attempts") for sql in self.statements)
+
+    @property
+    def only_reads_keys(self):
+        return len(self.statements) == 1 and "FROM perdure_keys" in self.statements[0]
+
+
 class Costs:
-    """Watches a server in this process."""
+    """Records the RPCs of a server in this process, and every statement that SQLite runs for that server.
+
+    The statements come from SQLite's own trace, on every connection, so no code path can bypass the count.
+    """
 
     def __init__(self, monkeypatch):
-        self.calls, self._transactions = Counter(), defaultdict(Counter)
+        self.calls, self.transactions = Counter(), []
+        serve, connect = Calls.serve, sqlite3.connect
 
-        def watch(owner, name, note):
-            original = getattr(owner, name)
-            monkeypatch.setattr(owner, name, lambda *args, **kw: (note(*args), original(*args, **kw))[1])
+        def counting_serve(calls, call, *args, **options):
+            self.calls[call.method] += 1
+            return serve(calls, call, *args, **options)
 
-        def tally(connection, **counts):
-            self._transactions[connection.get_transaction() or connection.begin()].update(counts)
-
-        def note_rows(connection, *writes):
-            for each in writes:
-                if each.rows:
-                    tally(connection, statements=1, rows=len(each.rows), **{each.table.name: 1})
-
-        watch(Calls, "serve", lambda _, call: self.calls.update([call.method]))
-        watch(work_reads, "queued", lambda connection, *_: tally(connection, statements=1))
-        watch(bulk, "select", lambda connection, table, keys, *_: keys and tally(connection, statements=1))
-        watch(bulk, "write", note_rows)
+        monkeypatch.setattr(Calls, "serve", counting_serve)
+        monkeypatch.setattr(
+            sqlite3, "connect", lambda *args, **options: self._traced(connect(*args, **options))
+        )
 
     def of_results(self):
-        """The statements and the rows written, for each commit that ended an attempt."""
-        ending = (each for each in self._transactions.values() if each["perdure_attempts"])
-        return [(each["statements"], each["rows"]) for each in ending]
+        """Return the number of statements and of rows written, for each commit that ended an attempt."""
+        return [
+            (len(each.statements), each.rows_written) for each in self.transactions if each.ends_an_attempt
+        ]
+
+    def others_between_results(self):
+        """Return the transactions between the first result and the last, on any connection, that ended no attempt.
+
+        Reads of the API keys are left out. They follow the clock, so a slow machine makes more of them.
+        """
+        first, *_, last = (index for index, each in enumerate(self.transactions) if each.ends_an_attempt)
+        between = self.transactions[first:last]
+        return [each for each in between if not each.ends_an_attempt and not each.only_reads_keys]
+
+    def _traced(self, connection):
+        current, rows_before = None, 0
+
+        def on_statement(sql):
+            nonlocal current, rows_before
+            if not connection.in_transaction:
+                current, rows_before = Transaction(), connection.total_changes
+                self.transactions.append(current)
+            if sql.startswith(("COMMIT", "ROLLBACK")):
+                current.rows_written = connection.total_changes - rows_before
+            elif not sql.startswith("BEGIN"):
+                current.statements.append(sql)
+
+        connection.set_trace_callback(on_statement)
+        return connection
 
 
 @pytest.fixture
@@ -73,12 +115,13 @@ def client(costs, tmp_path):
         yield made
 
 
-def test_a_pipelines_step_is_one_call_and_one_commit_of_five_rows(client, costs):
+def test_a_pipelines_stage_is_one_call_and_one_commit_of_five_rows(client, costs):
     assert client.start(chain(STEPS)).result() == 1
 
     assert costs.calls["ReportResults"] == len(costs.of_results()) == STEPS
     assert costs.calls["Lease"] <= 3
     assert set(costs.of_results()[1:-1]) == {(4, 5)}
+    assert len(costs.others_between_results()) < FEWER_THAN_ONE_PER_STEP
 
 
 def test_a_workflows_step_is_two_calls_and_two_commits_of_five_rows(client, costs):
@@ -88,6 +131,7 @@ def test_a_workflows_step_is_two_calls_and_two_commits_of_five_rows(client, cost
     assert costs.calls["Lease"] <= 3
     assert costs.calls["ReadTask"] == 0
     assert set(costs.of_results()[1:-1]) == {(4, 5)}
+    assert len(costs.others_between_results()) < FEWER_THAN_ONE_PER_STEP
 
 
 def test_results_that_come_together_share_their_commit_and_its_statements(client, costs):

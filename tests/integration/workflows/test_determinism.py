@@ -32,6 +32,8 @@ from tests.support.raw import Raw
 from tests.support.timed import START
 
 HISTORIES = sorted(Path(__file__).with_name("histories").glob("*.json"))
+# What the first release's SDK returns for those histories, as printed by replay_results.py.
+RESULTS = Path(__file__).with_name("history_results.json")
 
 
 class InMemory:
@@ -191,19 +193,15 @@ def test_on_the_real_engine_a_crash_at_every_point_changes_nothing(new_db, seed,
 
 
 @pytest.mark.parametrize("hash_seed", ["1", "4242"])
-def test_recorded_histories_replay_in_a_new_process_with_another_hash_seed(hash_seed):
-    source = """if True:
-        import sys, perdure.testing
-        from tests.support.programs import app
-        for path in sys.argv[1:]:
-            perdure.testing.replay(app, path)
-        print(len(sys.argv) - 1)"""
-    finished = subprocess.run(
-        [sys.executable, "-c", source, *HISTORIES],
+def test_recorded_histories_replay_to_the_recorded_results_under_another_hash_seed(hash_seed):
+    replayed = subprocess.run(
+        [sys.executable, "-m", "tests.integration.workflows.replay_results", *HISTORIES],
         env={**os.environ, "PYTHONHASHSEED": hash_seed},
         cwd=ROOT,
         capture_output=True,
         text=True,
     )
-    assert (finished.stderr, finished.stdout.strip()) == ("", str(len(HISTORIES)))
+
+    assert replayed.stderr == ""
+    assert json.loads(replayed.stdout) == json.loads(RESULTS.read_text())
     assert len(HISTORIES) >= 4
