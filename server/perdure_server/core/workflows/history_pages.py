@@ -28,23 +28,28 @@ class Draft:
     size: int
     payload: PayloadKey | None = None
     context: Sequence[PayloadKey] = ()
+    # False for a history under the first workflow rules. The first release's workers may replay such a history
+    # and ignore hints, so a worker that used the hints could read other values than they do.
+    sends_hints: bool = True
 
     def finish(self, payloads: Mapping[PayloadKey, str]) -> wire.HistoryRecord:
         record, entry = self.record, self.record.entry
         if self.context:
             snapshots.restore(entry, self.context, payloads)
+            if not self.sends_hints:
+                entry.started.ClearField("values_hints")
 
         if self.payload and record.HasField("step"):
             record.step.input_json = text = payloads[self.payload]
-            record.step.input_hints = hints.of(text)
+            record.step.input_hints = hints.of(text) if self.sends_hints else ""
         elif self.payload and entry.HasField("started"):
             entry.started.input_json = text = payloads[self.payload]
-            entry.started.input_hints = hints.of(text)
+            entry.started.input_hints = hints.of(text) if self.sends_hints else ""
         elif self.payload and entry.step_ended.HasField("error"):
             _set_error(entry.step_ended, failures.from_payload(payloads[self.payload]))
         elif self.payload:
             entry.step_ended.output_json = text = payloads[self.payload]
-            entry.step_ended.output_hints = hints.of(text)
+            entry.step_ended.output_hints = hints.of(text) if self.sends_hints else ""
         return record
 
 
@@ -78,16 +83,19 @@ def first_drafts(run: Run, stage: Stage, entries: int, steps: int, count: int) -
 
 def _drafts(run: Run, stage: Stage, entries: int, steps: int) -> Iterator[Draft]:
     assert stage.workflow is not None
+    sends_hints = stage.workflow.rules > 1
     while True:
         child = run.stages[stage.children[steps]] if steps < len(stage.children) else None
         if child is not None and child.step is not None and child.step.asked_at <= entries:
             steps += 1
-            yield _step_draft(run, child)
+            draft = _step_draft(run, child)
         elif entries < stage.workflow.entry_count:
             entries += 1
-            yield _entry_draft(run, stage, entries)
+            draft = _entry_draft(run, stage, entries)
         else:
             return
+        draft.sends_hints = sends_hints
+        yield draft
 
 
 def _step_draft(run: Run, child: Stage) -> Draft:
