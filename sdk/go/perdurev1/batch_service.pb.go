@@ -25,7 +25,7 @@ const (
 type ExchangeRequest struct {
 	state protoimpl.MessageState  `protogen:"open.v1"`
 	Calls []*ExchangeRequest_Call `protobuf:"bytes,1,rep,name=calls,proto3" json:"calls,omitempty"`
-	// Earlier calls whose answers are no longer wanted.
+	// The ids of earlier calls whose answers are no longer wanted.
 	Cancelled     []int64 `protobuf:"varint,2,rep,packed,name=cancelled,proto3" json:"cancelled,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -123,7 +123,8 @@ func (x *ExchangeResponse) GetAnswers() []*ExchangeResponse_Answer {
 // One unary call.
 type ExchangeRequest_Call struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Unique within the stream.
+	// An id that the caller chooses, and that is unique within the stream. The call's answer has the
+	// same id.
 	Id int64 `protobuf:"varint,1,opt,name=id,proto3" json:"id,omitempty"`
 	// The method's name without its service, such as "StartRun".
 	Method string `protobuf:"bytes,2,opt,name=method,proto3" json:"method,omitempty"`

@@ -26,11 +26,12 @@ const (
 //
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 //
-// An optional, cheaper way to make many calls at once. It adds no behaviour: each call is handled
-// exactly as if it had been made by itself.
+// An optional, cheaper way to make many calls. It adds no behaviour: the server handles each call
+// exactly as if it had been made on its own.
 type BatchServiceClient interface {
-	// Carries unary calls of the other services. They run concurrently, and each is answered when it
-	// is done, in any order. If the stream breaks, every unanswered call is UNAVAILABLE.
+	// Carries unary calls of the other services on one stream. The calls run concurrently, and each is
+	// answered when it is done, in any order. If the stream breaks, treat every unanswered call as having
+	// failed with UNAVAILABLE.
 	Exchange(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[ExchangeRequest, ExchangeResponse], error)
 }
 
@@ -59,11 +60,12 @@ type BatchService_ExchangeClient = grpc.BidiStreamingClient[ExchangeRequest, Exc
 // All implementations must embed UnimplementedBatchServiceServer
 // for forward compatibility.
 //
-// An optional, cheaper way to make many calls at once. It adds no behaviour: each call is handled
-// exactly as if it had been made by itself.
+// An optional, cheaper way to make many calls. It adds no behaviour: the server handles each call
+// exactly as if it had been made on its own.
 type BatchServiceServer interface {
-	// Carries unary calls of the other services. They run concurrently, and each is answered when it
-	// is done, in any order. If the stream breaks, every unanswered call is UNAVAILABLE.
+	// Carries unary calls of the other services on one stream. The calls run concurrently, and each is
+	// answered when it is done, in any order. If the stream breaks, treat every unanswered call as having
+	// failed with UNAVAILABLE.
 	Exchange(grpc.BidiStreamingServer[ExchangeRequest, ExchangeResponse]) error
 	mustEmbedUnimplementedBatchServiceServer()
 }

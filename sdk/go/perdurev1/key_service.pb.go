@@ -27,13 +27,13 @@ type Role int32
 
 const (
 	Role_ROLE_UNSPECIFIED Role = 0
-	// Views, in which secrets are masked.
+	// May read views, in which secrets are masked.
 	Role_ROLE_VIEWER Role = 1
-	// WorkerService and LogService.
+	// May call WorkerService and LogService.
 	Role_ROLE_WORKER Role = 2
-	// All of RunService, ScheduleService and LogService, and views.
+	// May read views, and call all of RunService, ScheduleService and LogService.
 	Role_ROLE_OPERATOR Role = 3
-	// Everything, with policies and keys.
+	// May make every call, including those that change policies and keys.
 	Role_ROLE_ADMIN Role = 4
 )
 
@@ -82,10 +82,10 @@ func (Role) EnumDescriptor() ([]byte, []int) {
 	return file_perdure_v1_key_service_proto_rawDescGZIP(), []int{0}
 }
 
-// What is known of a key.
+// A key's description, without the secret key itself.
 type KeyView struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Names it in lists and for revoking. It is no secret.
+	// Identifies the key in lists and in RevokeKey. The id is not secret.
 	Id            string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
 	App           string                 `protobuf:"bytes,2,opt,name=app,proto3" json:"app,omitempty"`
 	Role          Role                   `protobuf:"varint,3,opt,name=role,proto3,enum=perdure.v1.Role" json:"role,omitempty"`
@@ -172,12 +172,13 @@ func (x *KeyView) GetRevokedAt() *timestamppb.Timestamp {
 type CreateKeyRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Role  Role                   `protobuf:"varint,1,opt,name=role,proto3,enum=perdure.v1.Role" json:"role,omitempty"`
-	// What it is for, as a note to people.
+	// A note for people that says what the key is for.
 	Name string `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
-	// Default: the caller's. Only the very first key can be made for another.
+	// The key's application. Default: the caller's. Only the very first key may name a different
+	// application.
 	App string `protobuf:"bytes,3,opt,name=app,proto3" json:"app,omitempty"`
-	// "pdk_" and 64 random hexadecimal digits. If it is left out, the server makes one, but can't tell
-	// it again to a repeat of the call.
+	// The secret key: "pdk_" and 64 random hexadecimal digits. If this is empty, the server generates the
+	// key. It cannot return a generated key again if the call is repeated, since it stores only the hash.
 	Key           string `protobuf:"bytes,4,opt,name=key,proto3" json:"key,omitempty"`
 	RequestId     string `protobuf:"bytes,5,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
 	unknownFields protoimpl.UnknownFields

@@ -28,23 +28,23 @@ const (
 //
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 //
-// API keys. Once one has been made, every call of this package needs one, as the metadata
-// `authorization: Bearer KEY`, even if all are revoked. A key belongs to one application, and no call
-// reads or touches another's.
+// Manages API keys. Once the first key has been created, every call of this package needs a key, in the
+// metadata `authorization: Bearer KEY`. That stays so even if every key is revoked. A key belongs to
+// one application, and no call can read or change another application's data.
 //
 // UNAUTHENTICATED: the key is missing, wrong or revoked.
-// PERMISSION_DENIED: its role does not allow the call.
+// PERMISSION_DENIED: the key's role does not allow the call.
 //
-// When a call that changes a key returns, the change is in force on every server. `request_id` and
-// paging work as in RunService.
+// By the time a call that changes a key returns, the change is in force on every server. `request_id`
+// and paging work as in RunService.
 type KeyServiceClient interface {
-	// Makes a key. Only its hash is stored.
+	// Creates a key. The server stores only the key's hash.
 	//
-	// FAILED_PRECONDITION: it would be the first, and is not an admin's.
+	// FAILED_PRECONDITION: this would be the first key, which must have the admin role.
 	CreateKey(ctx context.Context, in *CreateKeyRequest, opts ...grpc.CallOption) (*CreateKeyResponse, error)
-	// The application's keys, revoked ones too.
+	// Lists the application's keys, including revoked keys.
 	ListKeys(ctx context.Context, in *ListKeysRequest, opts ...grpc.CallOption) (*ListKeysResponse, error)
-	// Revokes a key for good. Doing that again changes nothing.
+	// Revokes a key permanently. Revoking the key again changes nothing.
 	//
 	// NOT_FOUND: the application has no such key.
 	RevokeKey(ctx context.Context, in *RevokeKeyRequest, opts ...grpc.CallOption) (*RevokeKeyResponse, error)
@@ -92,23 +92,23 @@ func (c *keyServiceClient) RevokeKey(ctx context.Context, in *RevokeKeyRequest, 
 // All implementations must embed UnimplementedKeyServiceServer
 // for forward compatibility.
 //
-// API keys. Once one has been made, every call of this package needs one, as the metadata
-// `authorization: Bearer KEY`, even if all are revoked. A key belongs to one application, and no call
-// reads or touches another's.
+// Manages API keys. Once the first key has been created, every call of this package needs a key, in the
+// metadata `authorization: Bearer KEY`. That stays so even if every key is revoked. A key belongs to
+// one application, and no call can read or change another application's data.
 //
 // UNAUTHENTICATED: the key is missing, wrong or revoked.
-// PERMISSION_DENIED: its role does not allow the call.
+// PERMISSION_DENIED: the key's role does not allow the call.
 //
-// When a call that changes a key returns, the change is in force on every server. `request_id` and
-// paging work as in RunService.
+// By the time a call that changes a key returns, the change is in force on every server. `request_id`
+// and paging work as in RunService.
 type KeyServiceServer interface {
-	// Makes a key. Only its hash is stored.
+	// Creates a key. The server stores only the key's hash.
 	//
-	// FAILED_PRECONDITION: it would be the first, and is not an admin's.
+	// FAILED_PRECONDITION: this would be the first key, which must have the admin role.
 	CreateKey(context.Context, *CreateKeyRequest) (*CreateKeyResponse, error)
-	// The application's keys, revoked ones too.
+	// Lists the application's keys, including revoked keys.
 	ListKeys(context.Context, *ListKeysRequest) (*ListKeysResponse, error)
-	// Revokes a key for good. Doing that again changes nothing.
+	// Revokes a key permanently. Revoking the key again changes nothing.
 	//
 	// NOT_FOUND: the application has no such key.
 	RevokeKey(context.Context, *RevokeKeyRequest) (*RevokeKeyResponse, error)

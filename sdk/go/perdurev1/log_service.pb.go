@@ -25,7 +25,7 @@ const (
 // See LogService.WriteLog.
 type WriteLogRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Cut at 16 KiB, with a marker.
+	// The server keeps the first 16 KiB, and marks the cut.
 	Message       string            `protobuf:"bytes,1,opt,name=message,proto3" json:"message,omitempty"`
 	Level         LogLevel          `protobuf:"varint,2,opt,name=level,proto3,enum=perdure.v1.LogLevel" json:"level,omitempty"`
 	Labels        map[string]string `protobuf:"bytes,3,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
@@ -132,20 +132,21 @@ func (*WriteLogResponse) Descriptor() ([]byte, []int) {
 // See LogService.ListLogs.
 type ListLogsRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The lines of this run's handlers. Empty: the lines that belong to no run.
+	// List the lines that this run's handlers logged. Empty: list the lines that belong to no run.
 	RunId string `protobuf:"bytes,1,opt,name=run_id,json=runId,proto3" json:"run_id,omitempty"`
-	// With `run_id`: only this stage's.
+	// With `run_id`: only the lines of the stage with this name.
 	Stage string `protobuf:"bytes,2,opt,name=stage,proto3" json:"stage,omitempty"`
-	// Without `run_id`: only lines with all of these.
+	// Without `run_id`: only lines that have all of these labels.
 	Labels map[string]string `protobuf:"bytes,3,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
-	// This level and above.
+	// Only lines of this level or a higher one.
 	Level LogLevel `protobuf:"varint,4,opt,name=level,proto3,enum=perdure.v1.LogLevel" json:"level,omitempty"`
-	// Default and most: 1,000. A page may hold fewer and still not be the last.
+	// Default 1,000, which is also the maximum. A page may hold fewer lines and still not be the last.
 	PageSize  int32  `protobuf:"varint,5,opt,name=page_size,json=pageSize,proto3" json:"page_size,omitempty"`
 	PageToken string `protobuf:"bytes,6,opt,name=page_token,json=pageToken,proto3" json:"page_token,omitempty"`
 	// Begin at the newest line, and page backwards.
 	NewestFirst bool `protobuf:"varint,7,opt,name=newest_first,json=newestFirst,proto3" json:"newest_first,omitempty"`
-	// Only lines that were stored after this mark was given, and only those stored by that one.
+	// Only lines that were stored after `after_mark` was issued, and no later than `until_mark` was
+	// issued. See `ListLogsResponse.mark`.
 	AfterMark     string `protobuf:"bytes,8,opt,name=after_mark,json=afterMark,proto3" json:"after_mark,omitempty"`
 	UntilMark     string `protobuf:"bytes,9,opt,name=until_mark,json=untilMark,proto3" json:"until_mark,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -250,9 +251,9 @@ type ListLogsResponse struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Entries       []*LogEntry            `protobuf:"bytes,1,rep,name=entries,proto3" json:"entries,omitempty"`
 	NextPageToken string                 `protobuf:"bytes,2,opt,name=next_page_token,json=nextPageToken,proto3" json:"next_page_token,omitempty"`
-	// Stands for all the lines that were stored when this page was read.
+	// An opaque cursor that stands for all the lines that had been stored when this page was read.
 	Mark string `protobuf:"bytes,3,opt,name=mark,proto3" json:"mark,omitempty"`
-	// With `run_id`: the run had ended by then.
+	// With `run_id`: the run had ended when this page was read.
 	RunEnded      bool `protobuf:"varint,4,opt,name=run_ended,json=runEnded,proto3" json:"run_ended,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -323,7 +324,7 @@ type LogEntry struct {
 	Level   LogLevel               `protobuf:"varint,2,opt,name=level,proto3,enum=perdure.v1.LogLevel" json:"level,omitempty"`
 	Message string                 `protobuf:"bytes,3,opt,name=message,proto3" json:"message,omitempty"`
 	Labels  map[string]string      `protobuf:"bytes,4,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
-	// For a handler's line: where it was written.
+	// For a handler's line: the run, stage and attempt that logged it.
 	RunId         string `protobuf:"bytes,5,opt,name=run_id,json=runId,proto3" json:"run_id,omitempty"`
 	Stage         string `protobuf:"bytes,6,opt,name=stage,proto3" json:"stage,omitempty"`
 	Attempt       int32  `protobuf:"varint,7,opt,name=attempt,proto3" json:"attempt,omitempty"`

@@ -27,18 +27,19 @@ const (
 //
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 //
-// Reads the logs of runs, and keeps an application's own. Handlers write theirs through
-// WorkerService. `request_id` and paging work as in RunService.
+// Reads the logs of runs, and stores log lines that belong to no run. Handlers write their log lines
+// through WorkerService. `request_id` and paging work as in RunService.
 type LogServiceClient interface {
 	// Stores a line that belongs to no run.
 	WriteLog(ctx context.Context, in *WriteLogRequest, opts ...grpc.CallOption) (*WriteLogResponse, error)
-	// Lines that match every filter given, oldest first, with secrets masked.
+	// Lists the lines that match every filter that is set, oldest first, with secrets masked.
 	//
-	// To follow a log, read in rounds. A round takes the `mark` of its first page, and sends it as
-	// `until_mark` for its other pages. The next round sends it as `after_mark`. No line is then
-	// missed or repeated, though servers that share a database commit theirs out of order.
+	// To follow a log, read it in rounds. In each round, take `mark` from the first page, and send it as
+	// `until_mark` when asking for the round's other pages. In the next round, send the same mark as
+	// `after_mark`. No line is then missed or repeated, even though servers that share a database commit
+	// their lines out of order.
 	//
-	// NOT_FOUND: there is no such run, or it has no such stage.
+	// NOT_FOUND: there is no such run, or the run has no such stage.
 	ListLogs(ctx context.Context, in *ListLogsRequest, opts ...grpc.CallOption) (*ListLogsResponse, error)
 }
 
@@ -74,18 +75,19 @@ func (c *logServiceClient) ListLogs(ctx context.Context, in *ListLogsRequest, op
 // All implementations must embed UnimplementedLogServiceServer
 // for forward compatibility.
 //
-// Reads the logs of runs, and keeps an application's own. Handlers write theirs through
-// WorkerService. `request_id` and paging work as in RunService.
+// Reads the logs of runs, and stores log lines that belong to no run. Handlers write their log lines
+// through WorkerService. `request_id` and paging work as in RunService.
 type LogServiceServer interface {
 	// Stores a line that belongs to no run.
 	WriteLog(context.Context, *WriteLogRequest) (*WriteLogResponse, error)
-	// Lines that match every filter given, oldest first, with secrets masked.
+	// Lists the lines that match every filter that is set, oldest first, with secrets masked.
 	//
-	// To follow a log, read in rounds. A round takes the `mark` of its first page, and sends it as
-	// `until_mark` for its other pages. The next round sends it as `after_mark`. No line is then
-	// missed or repeated, though servers that share a database commit theirs out of order.
+	// To follow a log, read it in rounds. In each round, take `mark` from the first page, and send it as
+	// `until_mark` when asking for the round's other pages. In the next round, send the same mark as
+	// `after_mark`. No line is then missed or repeated, even though servers that share a database commit
+	// their lines out of order.
 	//
-	// NOT_FOUND: there is no such run, or it has no such stage.
+	// NOT_FOUND: there is no such run, or the run has no such stage.
 	ListLogs(context.Context, *ListLogsRequest) (*ListLogsResponse, error)
 	mustEmbedUnimplementedLogServiceServer()
 }

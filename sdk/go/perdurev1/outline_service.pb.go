@@ -26,9 +26,10 @@ const (
 type GetOutlineRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	RunId string                 `protobuf:"bytes,1,opt,name=run_id,json=runId,proto3" json:"run_id,omitempty"`
-	// Default 50, at most 500. A run with no more stages than this is given whole.
+	// The most stages to describe. Default 50, at most 500. If the run has no more stages than this, all
+	// are described.
 	MaxStages int32 `protobuf:"varint,2,opt,name=max_stages,json=maxStages,proto3" json:"max_stages,omitempty"`
-	// Page through every stage instead. Pages after the first hold only stages.
+	// Describe every stage, page by page, instead of a selection. Pages after the first hold only stages.
 	EveryStage    bool   `protobuf:"varint,3,opt,name=every_stage,json=everyStage,proto3" json:"every_stage,omitempty"`
 	PageToken     string `protobuf:"bytes,4,opt,name=page_token,json=pageToken,proto3" json:"page_token,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -97,16 +98,17 @@ func (x *GetOutlineRequest) GetPageToken() string {
 type GetOutlineResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Run   *RunSummary            `protobuf:"bytes,1,opt,name=run,proto3" json:"run,omitempty"`
-	// The first 20 keys of the context, each with a preview of its value, and how many there are.
+	// The first 20 keys of the context, each with a preview of its value, and the total number of keys.
 	ValuePreviews map[string]string `protobuf:"bytes,2,rep,name=value_previews,json=valuePreviews,proto3" json:"value_previews,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	ValueCount    int32             `protobuf:"varint,3,opt,name=value_count,json=valueCount,proto3" json:"value_count,omitempty"`
-	// The names of the oldest 100 unread signals, each once.
+	// The distinct names among the 100 oldest unread signals.
 	UnreadSignals []string `protobuf:"bytes,4,rep,name=unread_signals,json=unreadSignals,proto3" json:"unread_signals,omitempty"`
 	// In order of creation.
 	Stages []*StageOutline `protobuf:"bytes,5,rep,name=stages,proto3" json:"stages,omitempty"`
-	// Of all the run's stages.
+	// The counts of all the run's stages, by status.
 	Totals []*StageCount `protobuf:"bytes,6,rep,name=totals,proto3" json:"totals,omitempty"`
-	// Of the stages that were left out at the top level, or right under a stage that is given.
+	// The counts of the stages that are not in `stages`, and that are either at the top level or directly
+	// under a stage that is in `stages`.
 	LeftOut       []*StageCount `protobuf:"bytes,7,rep,name=left_out,json=leftOut,proto3" json:"left_out,omitempty"`
 	NextPageToken string        `protobuf:"bytes,8,opt,name=next_page_token,json=nextPageToken,proto3" json:"next_page_token,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -199,30 +201,32 @@ func (x *GetOutlineResponse) GetNextPageToken() string {
 	return ""
 }
 
-// A StageView in brief. A preview is the start of a payload's JSON, or its size if it is large.
+// A short form of StageView. A preview is the start of a payload's JSON, or the payload's size if it is
+// large.
 type StageOutline struct {
 	state     protoimpl.MessageState `protogen:"open.v1"`
 	Name      string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
 	Handler   string                 `protobuf:"bytes,2,opt,name=handler,proto3" json:"handler,omitempty"`
 	Status    StageStatus            `protobuf:"varint,3,opt,name=status,proto3,enum=perdure.v1.StageStatus" json:"status,omitempty"`
 	WaitingOn string                 `protobuf:"bytes,4,opt,name=waiting_on,json=waitingOn,proto3" json:"waiting_on,omitempty"`
-	// It can name a stage that was left out.
+	// See `StageView.appended_by`. The named stage may have been left out of the outline.
 	AppendedBy   string `protobuf:"bytes,5,opt,name=appended_by,json=appendedBy,proto3" json:"appended_by,omitempty"`
 	AttemptCount int32  `protobuf:"varint,6,opt,name=attempt_count,json=attemptCount,proto3" json:"attempt_count,omitempty"`
-	// Only its code, and the start of its message.
+	// Only the error's code and the start of its message.
 	Error           *Error                 `protobuf:"bytes,7,opt,name=error,proto3" json:"error,omitempty"`
 	OutputPreview   string                 `protobuf:"bytes,8,opt,name=output_preview,json=outputPreview,proto3" json:"output_preview,omitempty"`
 	ProgressPreview string                 `protobuf:"bytes,9,opt,name=progress_preview,json=progressPreview,proto3" json:"progress_preview,omitempty"`
 	BeganAt         *timestamppb.Timestamp `protobuf:"bytes,10,opt,name=began_at,json=beganAt,proto3" json:"began_at,omitempty"`
 	EndedAt         *timestamppb.Timestamp `protobuf:"bytes,11,opt,name=ended_at,json=endedAt,proto3" json:"ended_at,omitempty"`
-	// The name of the signal, if it is a wait for one.
+	// If the stage is a wait for a signal: the signal's name.
 	Signal string `protobuf:"bytes,12,opt,name=signal,proto3" json:"signal,omitempty"`
-	// It is a workflow that has started.
+	// The stage is a workflow, and has had its first turn.
 	Workflow bool `protobuf:"varint,13,opt,name=workflow,proto3" json:"workflow,omitempty"`
-	// It is under a workflow, whose code handles its failure.
+	// The stage is under a workflow, so the workflow's code handles the stage's failure.
 	InWorkflow bool `protobuf:"varint,14,opt,name=in_workflow,json=inWorkflow,proto3" json:"in_workflow,omitempty"`
-	// While it is READY: no worker offers its handler; a policy holds it back.
-	Unserved      bool `protobuf:"varint,15,opt,name=unserved,proto3" json:"unserved,omitempty"`
+	// The stage is READY, but no worker offers its handler.
+	Unserved bool `protobuf:"varint,15,opt,name=unserved,proto3" json:"unserved,omitempty"`
+	// The stage is READY, but a policy holds it back.
 	Held          bool `protobuf:"varint,16,opt,name=held,proto3" json:"held,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -375,7 +379,7 @@ type StageCount struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	Status StageStatus            `protobuf:"varint,1,opt,name=status,proto3,enum=perdure.v1.StageStatus" json:"status,omitempty"`
 	Count  int32                  `protobuf:"varint,2,opt,name=count,proto3" json:"count,omitempty"`
-	// In `left_out`: the stage that they are under, or empty at the top level.
+	// In `left_out`: the name of the stage that the counted stages are under. Empty for the top level.
 	AppendedBy    string `protobuf:"bytes,3,opt,name=appended_by,json=appendedBy,proto3" json:"appended_by,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

@@ -26,10 +26,10 @@ const (
 //
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 //
-// Shows runs to people. Secrets are masked, and paging works as in RunService.
+// Summarizes runs for people to read. Secrets are masked, and paging works as in RunService.
 type OutlineServiceClient interface {
-	// A run at a glance. Unlike GetRun, the answer is small however large the run is: it has the stages
-	// that say the most about it, each in brief, and counts of the others.
+	// Returns a summary of a run. Unlike GetRun's reply, the reply is small however large the run is: it
+	// describes the most informative stages briefly, and only counts the others.
 	//
 	// NOT_FOUND: there is no such run.
 	GetOutline(ctx context.Context, in *GetOutlineRequest, opts ...grpc.CallOption) (*GetOutlineResponse, error)
@@ -57,10 +57,10 @@ func (c *outlineServiceClient) GetOutline(ctx context.Context, in *GetOutlineReq
 // All implementations must embed UnimplementedOutlineServiceServer
 // for forward compatibility.
 //
-// Shows runs to people. Secrets are masked, and paging works as in RunService.
+// Summarizes runs for people to read. Secrets are masked, and paging works as in RunService.
 type OutlineServiceServer interface {
-	// A run at a glance. Unlike GetRun, the answer is small however large the run is: it has the stages
-	// that say the most about it, each in brief, and counts of the others.
+	// Returns a summary of a run. Unlike GetRun's reply, the reply is small however large the run is: it
+	// describes the most informative stages briefly, and only counts the others.
 	//
 	// NOT_FOUND: there is no such run.
 	GetOutline(context.Context, *GetOutlineRequest) (*GetOutlineResponse, error)

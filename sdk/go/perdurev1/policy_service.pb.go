@@ -21,25 +21,32 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
-// It applies to the stages that match all of `handler`, `pipeline` and `labels` that are given. It
+// A policy applies to the stages that match each of `handler`, `pipeline` and `labels` that is set. It
 // applies to a workflow's own stage only if `handler` names that workflow.
+//
+// `concurrency`, `rate` and `breaker` hold stages back. A stage that is held back stays READY, uses no
+// retry, and does not delay other stages.
 type Policy struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Name    string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
 	Handler string                 `protobuf:"bytes,2,opt,name=handler,proto3" json:"handler,omitempty"`
 	// The name of the run's pipeline.
 	Pipeline string `protobuf:"bytes,3,opt,name=pipeline,proto3" json:"pipeline,omitempty"`
-	// A stage has its run's labels, and its own over them.
+	// Matched against the run's labels together with the stage's own. Where both have a key, the stage's
+	// value counts.
 	Labels map[string]string `protobuf:"bytes,4,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
-	// Replaces the stage's. Of several, the one with the most conditions holds.
+	// Replaces the stage's own `retry`. If several matching policies set this, the policy with the most
+	// conditions wins.
 	Retry *Retry `protobuf:"bytes,5,opt,name=retry,proto3" json:"retry,omitempty"`
-	// The shortest holds, among the policies' and the stage's.
+	// A time limit for each attempt. The shortest of the stage's own timeout and those of all matching
+	// policies applies.
 	TimeoutSeconds *float64 `protobuf:"fixed64,6,opt,name=timeout_seconds,json=timeoutSeconds,proto3,oneof" json:"timeout_seconds,omitempty"`
-	// The most live leases, from 1 to 10,000.
+	// The most attempts that may run at once, from 1 to 10,000.
 	Concurrency *int32   `protobuf:"varint,7,opt,name=concurrency,proto3,oneof" json:"concurrency,omitempty"`
 	Rate        *Rate    `protobuf:"bytes,8,opt,name=rate,proto3" json:"rate,omitempty"`
 	Breaker     *Breaker `protobuf:"bytes,9,opt,name=breaker,proto3" json:"breaker,omitempty"`
-	// Apply those three to each value of this label by itself. Stages without it count as one value.
+	// The key of a label. If set, each value of that label gets its own concurrency limit, rate limit and
+	// breaker. All stages without the label share one set of limits.
 	PerLabel      string `protobuf:"bytes,10,opt,name=per_label,json=perLabel,proto3" json:"per_label,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -145,7 +152,7 @@ func (x *Policy) GetPerLabel() string {
 	return ""
 }
 
-// At most `count` attempts begin in any span of `per_seconds`.
+// A rate limit: at most `count` attempts begin in any span of `per_seconds`.
 type Rate struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Count int32                  `protobuf:"varint,1,opt,name=count,proto3" json:"count,omitempty"`
@@ -199,8 +206,9 @@ func (x *Rate) GetPerSeconds() float64 {
 	return 0
 }
 
-// Opens after `failures` retryable failures in a row. After `cooldown_seconds` it lets one probe
-// through, which closes it or opens it again.
+// A circuit breaker. It opens after `failures` retryable failures in a row, and then lets no attempt
+// begin. After `cooldown_seconds` it lets one attempt through, whose outcome closes the breaker or
+// opens it again.
 type Breaker struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Default 5.
@@ -255,15 +263,15 @@ func (x *Breaker) GetCooldownSeconds() float64 {
 	return 0
 }
 
-// A policy, and what it is doing now.
+// A policy and its current state.
 type PolicyView struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	Policy *Policy                `protobuf:"bytes,1,opt,name=policy,proto3" json:"policy,omitempty"`
-	// The stages that it holds back.
+	// How many stages the policy is holding back.
 	Held int32 `protobuf:"varint,2,opt,name=held,proto3" json:"held,omitempty"`
-	// The live leases that count against its concurrency.
+	// How many running attempts count against the policy's concurrency limit.
 	Running int32 `protobuf:"varint,3,opt,name=running,proto3" json:"running,omitempty"`
-	// Its breaker is open, for at least one value of `per_label`.
+	// The policy's breaker is open. With `per_label`, at least one of its breakers is open.
 	BreakerOpen   bool `protobuf:"varint,4,opt,name=breaker_open,json=breakerOpen,proto3" json:"breaker_open,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

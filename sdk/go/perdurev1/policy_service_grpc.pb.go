@@ -28,15 +28,16 @@ const (
 //
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 //
-// Rules that the server holds an application's stages to, whoever starts or serves them. When a call
-// that changes one returns, the change is in force on every server. `request_id` and paging work as
-// in RunService.
+// Manages policies: rules that the server applies to an application's stages, whichever client starts
+// them and whichever worker runs them. By the time a call that changes a policy returns, the change is
+// in force on every server. `request_id` and paging work as in RunService.
 type PolicyServiceClient interface {
-	// Makes or replaces the policy of this name. An application may have 200.
+	// Creates a policy, or replaces the policy that has the same name. An application may have 200
+	// policies.
 	PutPolicy(ctx context.Context, in *PutPolicyRequest, opts ...grpc.CallOption) (*PutPolicyResponse, error)
-	// The policies in order of name, with what each is doing now.
+	// Lists the policies in order of name, each with its current state.
 	ListPolicies(ctx context.Context, in *ListPoliciesRequest, opts ...grpc.CallOption) (*ListPoliciesResponse, error)
-	// Removes a policy, and lets go of the stages that it holds.
+	// Deletes a policy, and releases the stages that it was holding back.
 	//
 	// NOT_FOUND: there is no such policy.
 	DeletePolicy(ctx context.Context, in *DeletePolicyRequest, opts ...grpc.CallOption) (*DeletePolicyResponse, error)
@@ -84,15 +85,16 @@ func (c *policyServiceClient) DeletePolicy(ctx context.Context, in *DeletePolicy
 // All implementations must embed UnimplementedPolicyServiceServer
 // for forward compatibility.
 //
-// Rules that the server holds an application's stages to, whoever starts or serves them. When a call
-// that changes one returns, the change is in force on every server. `request_id` and paging work as
-// in RunService.
+// Manages policies: rules that the server applies to an application's stages, whichever client starts
+// them and whichever worker runs them. By the time a call that changes a policy returns, the change is
+// in force on every server. `request_id` and paging work as in RunService.
 type PolicyServiceServer interface {
-	// Makes or replaces the policy of this name. An application may have 200.
+	// Creates a policy, or replaces the policy that has the same name. An application may have 200
+	// policies.
 	PutPolicy(context.Context, *PutPolicyRequest) (*PutPolicyResponse, error)
-	// The policies in order of name, with what each is doing now.
+	// Lists the policies in order of name, each with its current state.
 	ListPolicies(context.Context, *ListPoliciesRequest) (*ListPoliciesResponse, error)
-	// Removes a policy, and lets go of the stages that it holds.
+	// Deletes a policy, and releases the stages that it was holding back.
 	//
 	// NOT_FOUND: there is no such policy.
 	DeletePolicy(context.Context, *DeletePolicyRequest) (*DeletePolicyResponse, error)

@@ -27,11 +27,12 @@ type SignalResult int32
 
 const (
 	SignalResult_SIGNAL_RESULT_UNSPECIFIED SignalResult = 0
-	// A waiting stage took it.
+	// A waiting stage took the signal.
 	SignalResult_SIGNAL_RESULT_DELIVERED SignalResult = 1
-	// Nothing waits for it yet.
+	// No stage is waiting for the signal yet, so it was stored.
 	SignalResult_SIGNAL_RESULT_BUFFERED SignalResult = 2
-	// Its id was seen before, even if the run has since ended.
+	// The run has already received a signal with this name and id. This answer is given even if the run
+	// has ended since.
 	SignalResult_SIGNAL_RESULT_DUPLICATE SignalResult = 3
 )
 
@@ -82,13 +83,16 @@ func (SignalResult) EnumDescriptor() ([]byte, []int) {
 type StartRunRequest struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
 	Pipeline *Pipeline              `protobuf:"bytes,1,opt,name=pipeline,proto3" json:"pipeline,omitempty"`
-	// At most one run has this key. The same key and pipeline return that run, in whatever state.
-	// The order of JSON keys and of labels does not make a pipeline different.
+	// At most one run has this key. Starting the same pipeline under the same key again returns that run,
+	// whatever its status. Pipelines that differ only in the order of JSON keys or of labels count as the
+	// same.
 	IdempotencyKey string `protobuf:"bytes,2,opt,name=idempotency_key,json=idempotencyKey,proto3" json:"idempotency_key,omitempty"`
 	RequestId      string `protobuf:"bytes,3,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
-	// The caller's W3C trace context, which every task of the run carries. A malformed one is ignored.
+	// The caller's W3C trace context, which every task of the run carries. The server ignores a malformed
+	// value.
 	Traceparent string `protobuf:"bytes,4,opt,name=traceparent,proto3" json:"traceparent,omitempty"`
-	// The W3C `tracestate` that goes with it. Whole entries are dropped to bring it within 512 characters.
+	// The W3C `tracestate` that goes with `traceparent`. If it is over 512 characters, the server drops
+	// whole entries until it fits.
 	Tracestate    string `protobuf:"bytes,5,opt,name=tracestate,proto3" json:"tracestate,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -163,7 +167,7 @@ func (x *StartRunRequest) GetTracestate() string {
 type StartRunResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	RunId string                 `protobuf:"bytes,1,opt,name=run_id,json=runId,proto3" json:"run_id,omitempty"`
-	// An earlier request with this idempotency key had started the run.
+	// True if an earlier request with this idempotency key had already started the run.
 	Existed       bool `protobuf:"varint,2,opt,name=existed,proto3" json:"existed,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -262,7 +266,7 @@ func (x *StartRunsRequest) GetRequests() []*StartRunRequest {
 // See RunService.StartRuns.
 type StartRunsResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// In the order of the requests.
+	// One answer for each request, in the same order.
 	Answers       []*StartRunsResponse_Answer `protobuf:"bytes,1,rep,name=answers,proto3" json:"answers,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -361,14 +365,14 @@ func (x *GetRunRequest) GetPageToken() string {
 // See RunService.GetRun.
 type GetRunResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Its `waiting_on` is on the first and the last page only.
+	// `waiting_on` is set only on the first and the last page.
 	Run *RunSummary `protobuf:"bytes,1,opt,name=run,proto3" json:"run,omitempty"`
-	// The context, by key. On the first page only.
+	// The run's context, by key. Set only on the first page.
 	ValuesJson map[string]string `protobuf:"bytes,2,rep,name=values_json,json=valuesJson,proto3" json:"values_json,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// In order of creation.
 	Stages        []*StageView `protobuf:"bytes,3,rep,name=stages,proto3" json:"stages,omitempty"`
 	NextPageToken string       `protobuf:"bytes,4,opt,name=next_page_token,json=nextPageToken,proto3" json:"next_page_token,omitempty"`
-	// The oldest 100. On the first page only.
+	// The 100 oldest signals that no wait has taken. Set only on the first page.
 	UnreadSignals []*SignalView `protobuf:"bytes,5,rep,name=unread_signals,json=unreadSignals,proto3" json:"unread_signals,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -443,7 +447,7 @@ func (x *GetRunResponse) GetUnreadSignals() []*SignalView {
 type ReadStageRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	RunId string                 `protobuf:"bytes,1,opt,name=run_id,json=runId,proto3" json:"run_id,omitempty"`
-	// `StageView.position`.
+	// The stage's `StageView.position`.
 	Position      int32     `protobuf:"varint,2,opt,name=position,proto3" json:"position,omitempty"`
 	Part          StagePart `protobuf:"varint,3,opt,name=part,proto3,enum=perdure.v1.StagePart" json:"part,omitempty"`
 	PageToken     string    `protobuf:"bytes,4,opt,name=page_token,json=pageToken,proto3" json:"page_token,omitempty"`
@@ -512,7 +516,7 @@ func (x *ReadStageRequest) GetPageToken() string {
 // See RunService.ReadStage.
 type ReadStageResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// A piece of the input, output or progress. Joined, the pieces are its JSON.
+	// A piece of the input, output or progress. Concatenate the pieces of all pages to get the JSON text.
 	Text          string     `protobuf:"bytes,1,opt,name=text,proto3" json:"text,omitempty"`
 	Attempts      []*Attempt `protobuf:"bytes,2,rep,name=attempts,proto3" json:"attempts,omitempty"`
 	NextPageToken string     `protobuf:"bytes,3,opt,name=next_page_token,json=nextPageToken,proto3" json:"next_page_token,omitempty"`
@@ -576,8 +580,8 @@ type GetHistoryRequest struct {
 	state     protoimpl.MessageState `protogen:"open.v1"`
 	RunId     string                 `protobuf:"bytes,1,opt,name=run_id,json=runId,proto3" json:"run_id,omitempty"`
 	PageToken string                 `protobuf:"bytes,2,opt,name=page_token,json=pageToken,proto3" json:"page_token,omitempty"`
-	// Leave the secrets in, for code that cannot be replayed on placeholders. Like GetResult, this is
-	// the caller's own data and not a view.
+	// Return the real secrets, for code that cannot be replayed with placeholders. Like GetResult, this
+	// needs an operator's or an admin's key.
 	Unmasked      bool `protobuf:"varint,3,opt,name=unmasked,proto3" json:"unmasked,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -693,15 +697,17 @@ type WorkflowHistory struct {
 	Stage   string                 `protobuf:"bytes,1,opt,name=stage,proto3" json:"stage,omitempty"`
 	Handler string                 `protobuf:"bytes,2,opt,name=handler,proto3" json:"handler,omitempty"`
 	Status  StageStatus            `protobuf:"varint,3,opt,name=status,proto3,enum=perdure.v1.StageStatus" json:"status,omitempty"`
-	// As in Turn.
+	// See `Turn.replay_until` and `Turn.patches`.
 	ReplayUntil int32            `protobuf:"varint,4,opt,name=replay_until,json=replayUntil,proto3" json:"replay_until,omitempty"`
 	Patches     map[string]int32 `protobuf:"bytes,5,rep,name=patches,proto3" json:"patches,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
 	Records     []*HistoryRecord `protobuf:"bytes,6,rep,name=records,proto3" json:"records,omitempty"`
-	// As in Turn. Left out where secrets are masked, since the values may hold them.
+	// See `Turn.published`. Left out if secrets were masked, because code that is replayed with
+	// placeholders may publish different values.
 	Published map[string]uint32 `protobuf:"bytes,7,rep,name=published,proto3" json:"published,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"fixed32,2,opt,name=value"`
-	// Its code ended with an error. The stage may all the same await a retry, or have been cancelled or skipped.
+	// The workflow's code ended with an error. The stage need not be FAILED: it may be waiting for a
+	// retry, or have been cancelled or skipped.
 	CodeFailed bool `protobuf:"varint,8,opt,name=code_failed,json=codeFailed,proto3" json:"code_failed,omitempty"`
-	// As in Turn.
+	// See `Turn.unmatched_names`.
 	UnmatchedNames []uint32 `protobuf:"fixed32,9,rep,packed,name=unmatched_names,json=unmatchedNames,proto3" json:"unmatched_names,omitempty"`
 	unknownFields  protoimpl.UnknownFields
 	sizeCache      protoimpl.SizeCache
@@ -803,24 +809,26 @@ func (x *WorkflowHistory) GetUnmatchedNames() []uint32 {
 // See RunService.ListRuns.
 type ListRunsRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Any of these.
+	// Only runs that have any of these statuses.
 	Statuses []RunStatus `protobuf:"varint,1,rep,packed,name=statuses,proto3,enum=perdure.v1.RunStatus" json:"statuses,omitempty"`
 	Name     string      `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
-	// All of these.
+	// Only runs that have all of these labels.
 	Labels         map[string]string `protobuf:"bytes,3,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	IdempotencyKey string            `protobuf:"bytes,4,opt,name=idempotency_key,json=idempotencyKey,proto3" json:"idempotency_key,omitempty"`
-	// Default 100, at most 1,000. A page may hold fewer, or none, and still not be the last.
+	// Default 100, at most 1,000. A page may hold fewer runs, or none, and still not be the last.
 	PageSize  int32  `protobuf:"varint,5,opt,name=page_size,json=pageSize,proto3" json:"page_size,omitempty"`
 	PageToken string `protobuf:"bytes,6,opt,name=page_token,json=pageToken,proto3" json:"page_token,omitempty"`
-	// Started by this schedule.
+	// Only runs that the schedule with this name started.
 	Schedule string `protobuf:"bytes,7,opt,name=schedule,proto3" json:"schedule,omitempty"`
 	IdPrefix string `protobuf:"bytes,8,opt,name=id_prefix,json=idPrefix,proto3" json:"id_prefix,omitempty"`
-	// Its idempotency key has this in it, in either case. No index answers that, so it can take many pages.
+	// Only runs whose idempotency key contains this text, ignoring case. No index supports this filter,
+	// so the search can take many pages.
 	IdempotencyKeyPart string `protobuf:"bytes,9,opt,name=idempotency_key_part,json=idempotencyKeyPart,proto3" json:"idempotency_key_part,omitempty"`
-	// Started at or after the first, and before the second.
+	// Only runs that were started at or after `created_after`, and before `created_before`.
 	CreatedAfter  *timestamppb.Timestamp `protobuf:"bytes,10,opt,name=created_after,json=createdAfter,proto3" json:"created_after,omitempty"`
 	CreatedBefore *timestamppb.Timestamp `protobuf:"bytes,11,opt,name=created_before,json=createdBefore,proto3" json:"created_before,omitempty"`
-	// It ended FAILED, in a stage of this handler (empty for a built-in wait), and with this code.
+	// Only FAILED runs whose failed stage has this handler, and whose error has this code. An empty
+	// `failed_handler` that is set matches a built-in wait.
 	FailedHandler *string `protobuf:"bytes,12,opt,name=failed_handler,json=failedHandler,proto3,oneof" json:"failed_handler,omitempty"`
 	FailedCode    string  `protobuf:"bytes,13,opt,name=failed_code,json=failedCode,proto3" json:"failed_code,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -1058,13 +1066,13 @@ func (x *GetResultRequest) GetWaitSeconds() float64 {
 // See RunService.GetResult.
 type GetResultResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// An open status means that the wait ran out: ask again.
+	// If the run is still open, the wait has timed out: call again.
 	Status RunStatus `protobuf:"varint,1,opt,name=status,proto3,enum=perdure.v1.RunStatus" json:"status,omitempty"`
-	// With COMPLETED.
+	// The run's result, if the run is COMPLETED.
 	OutputJson string `protobuf:"bytes,2,opt,name=output_json,json=outputJson,proto3" json:"output_json,omitempty"`
 	// The hints that go with `output_json`.
 	OutputHints string `protobuf:"bytes,5,opt,name=output_hints,json=outputHints,proto3" json:"output_hints,omitempty"`
-	// With FAILED, as in RunSummary.
+	// If the run is FAILED: see `RunSummary.failed_stage`.
 	FailedStage   string `protobuf:"bytes,3,opt,name=failed_stage,json=failedStage,proto3" json:"failed_stage,omitempty"`
 	Error         *Error `protobuf:"bytes,4,opt,name=error,proto3" json:"error,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -1140,9 +1148,9 @@ func (x *GetResultResponse) GetError() *Error {
 type WaitRunRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	RunId string                 `protobuf:"bytes,1,opt,name=run_id,json=runId,proto3" json:"run_id,omitempty"`
-	// The server waits at most 60.
+	// How long to wait. The server waits at most 60.
 	WaitSeconds float64 `protobuf:"fixed64,2,opt,name=wait_seconds,json=waitSeconds,proto3" json:"wait_seconds,omitempty"`
-	// Also answer as soon as the run's version is above this.
+	// Also return as soon as `RunSummary.version` is greater than this.
 	AfterVersion  *int64 `protobuf:"varint,3,opt,name=after_version,json=afterVersion,proto3,oneof" json:"after_version,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1256,11 +1264,12 @@ func (x *WaitRunResponse) GetVersion() int64 {
 type CancelRunRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	RunId string                 `protobuf:"bytes,1,opt,name=run_id,json=runId,proto3" json:"run_id,omitempty"`
-	// End workflows at once too.
+	// Also end workflows at once, without letting their code compensate.
 	Force     bool   `protobuf:"varint,2,opt,name=force,proto3" json:"force,omitempty"`
 	RequestId string `protobuf:"bytes,3,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
-	// `RunSummary.version`, as the caller saw it when deciding. The call is FAILED_PRECONDITION if the run has
-	// ended, been reopened or been resumed since. Its other progress does not matter.
+	// Guards against acting on a stale view. Pass the `RunSummary.version` on which the decision was
+	// based. The call fails with FAILED_PRECONDITION if the run has ended, been reopened or been resumed
+	// since that version. Other changes to the run do not fail the call.
 	SeenVersion   *int64 `protobuf:"varint,4,opt,name=seen_version,json=seenVersion,proto3,oneof" json:"seen_version,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1374,11 +1383,12 @@ type SignalRunRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	RunId string                 `protobuf:"bytes,1,opt,name=run_id,json=runId,proto3" json:"run_id,omitempty"`
 	Name  string                 `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
-	// Empty means null.
+	// The signal's payload. Empty means null.
 	PayloadJson string `protobuf:"bytes,3,opt,name=payload_json,json=payloadJson,proto3" json:"payload_json,omitempty"`
 	// The hints that go with `payload_json`.
 	PayloadHints string `protobuf:"bytes,6,opt,name=payload_hints,json=payloadHints,proto3" json:"payload_hints,omitempty"`
-	// A signal with an id that this run has seen under this name is dropped.
+	// An optional id for deduplication. The signal is dropped if the run has already received a signal
+	// with the same name and id.
 	Id            string `protobuf:"bytes,4,opt,name=id,proto3" json:"id,omitempty"`
 	RequestId     string `protobuf:"bytes,5,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -1511,8 +1521,9 @@ type ApproveStageRequest struct {
 	// At most 8 KiB.
 	Comment   string `protobuf:"bytes,4,opt,name=comment,proto3" json:"comment,omitempty"`
 	RequestId string `protobuf:"bytes,5,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
-	// `StageView.began_at`, as the person saw it. If a rerun has begun the stage anew, it may ask something
-	// else by now, and the call is FAILED_PRECONDITION.
+	// Guards against answering a question that the person has not seen. Pass the `StageView.began_at`
+	// that was shown to the person. If a rerun has begun the stage again since, its question may have
+	// changed, and the call fails with FAILED_PRECONDITION.
 	BeganAt       *timestamppb.Timestamp `protobuf:"bytes,6,opt,name=began_at,json=beganAt,proto3" json:"began_at,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1633,10 +1644,10 @@ type RejectStageRequest struct {
 	RunId string                 `protobuf:"bytes,1,opt,name=run_id,json=runId,proto3" json:"run_id,omitempty"`
 	Stage string                 `protobuf:"bytes,2,opt,name=stage,proto3" json:"stage,omitempty"`
 	By    string                 `protobuf:"bytes,3,opt,name=by,proto3" json:"by,omitempty"`
-	// Not blank, and at most 8 KiB.
+	// Required, and at most 8 KiB.
 	Reason    string `protobuf:"bytes,4,opt,name=reason,proto3" json:"reason,omitempty"`
 	RequestId string `protobuf:"bytes,5,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
-	// As in ApproveStageRequest.
+	// See `ApproveStageRequest.began_at`.
 	BeganAt       *timestamppb.Timestamp `protobuf:"bytes,6,opt,name=began_at,json=beganAt,proto3" json:"began_at,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1846,7 +1857,7 @@ type ResumeRunRequest struct {
 	state     protoimpl.MessageState `protogen:"open.v1"`
 	RunId     string                 `protobuf:"bytes,1,opt,name=run_id,json=runId,proto3" json:"run_id,omitempty"`
 	RequestId string                 `protobuf:"bytes,2,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
-	// As in CancelRunRequest.
+	// See `CancelRunRequest.seen_version`.
 	SeenVersion   *int64 `protobuf:"varint,3,opt,name=seen_version,json=seenVersion,proto3,oneof" json:"seen_version,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1944,14 +1955,18 @@ func (*ResumeRunResponse) Descriptor() ([]byte, []int) {
 type RerunStageRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	RunId string                 `protobuf:"bytes,1,opt,name=run_id,json=runId,proto3" json:"run_id,omitempty"`
-	// Empty: the stages that failed, or that the run's cancellation ended.
+	// The name of the stage to rerun. Empty: every stage that failed, or that the run's cancellation
+	// ended.
 	Stage string `protobuf:"bytes,2,opt,name=stage,proto3" json:"stage,omitempty"`
-	// Rerun a workflow from where it failed even if it then started other steps, as to compensate.
+	// Resume a workflow from its point of failure even if its code went on to start other steps, such as
+	// compensation.
 	Force     bool   `protobuf:"varint,3,opt,name=force,proto3" json:"force,omitempty"`
 	RequestId string `protobuf:"bytes,4,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
-	// `PreviewRerunResponse.version` or `RunSummary.version`, as the caller saw it when deciding. The call is
-	// FAILED_PRECONDITION if since then the run has been cancelled, a stage that the rerun reaches has ended, or the
-	// named stage has been rerun. With no stage named, also if the run has been reopened or resumed.
+	// Guards against acting on a stale view. Pass the `PreviewRerunResponse.version` or
+	// `RunSummary.version` on which the decision was based. The call fails with FAILED_PRECONDITION if,
+	// since that version, the run has been cancelled, a stage that the rerun would reset has ended, or
+	// the named stage has been rerun. If no stage is named, the call also fails if the run has been
+	// reopened or resumed.
 	SeenVersion   *int64 `protobuf:"varint,5,opt,name=seen_version,json=seenVersion,proto3,oneof" json:"seen_version,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -2120,22 +2135,24 @@ func (x *PreviewRerunRequest) GetForce() bool {
 	return false
 }
 
-// See RunService.PreviewRerun. Each list has the first 500 names, and its count tells of all.
+// See RunService.PreviewRerun. Each list holds at most 500 stage names, and the count after it is the
+// full number.
 type PreviewRerunResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Stages that would run again.
 	Reset_     []string `protobuf:"bytes,1,rep,name=reset,proto3" json:"reset,omitempty"`
 	ResetCount int32    `protobuf:"varint,2,opt,name=reset_count,json=resetCount,proto3" json:"reset_count,omitempty"`
-	// Stages that would go, because what appended them runs again.
+	// Stages that would be removed, because the stage that appended them would run again.
 	Removed      []string `protobuf:"bytes,3,rep,name=removed,proto3" json:"removed,omitempty"`
 	RemovedCount int32    `protobuf:"varint,4,opt,name=removed_count,json=removedCount,proto3" json:"removed_count,omitempty"`
-	// Workflows that would go on from a point in their history, keeping the steps before it.
+	// Workflows that would resume from a point in their history, and keep the steps before that point.
 	Resumed      []string `protobuf:"bytes,5,rep,name=resumed,proto3" json:"resumed,omitempty"`
 	ResumedCount int32    `protobuf:"varint,6,opt,name=resumed_count,json=resumedCount,proto3" json:"resumed_count,omitempty"`
-	// Those of `reset` and `removed` that have completed. Their effects may happen again, under new idempotency keys.
+	// The stages in `reset` and `removed` that have completed. Their effects may happen again, under new
+	// idempotency keys.
 	Completed      []string `protobuf:"bytes,7,rep,name=completed,proto3" json:"completed,omitempty"`
 	CompletedCount int32    `protobuf:"varint,8,opt,name=completed_count,json=completedCount,proto3" json:"completed_count,omitempty"`
-	// The run's version that this describes. See `RerunStageRequest.seen_version`.
+	// The version of the run that this preview describes. See `RerunStageRequest.seen_version`.
 	Version       int64 `protobuf:"varint,9,opt,name=version,proto3" json:"version,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -2240,8 +2257,9 @@ type SkipStageRequest struct {
 	RunId     string                 `protobuf:"bytes,1,opt,name=run_id,json=runId,proto3" json:"run_id,omitempty"`
 	Stage     string                 `protobuf:"bytes,2,opt,name=stage,proto3" json:"stage,omitempty"`
 	RequestId string                 `protobuf:"bytes,3,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
-	// `RunSummary.version`, as the caller saw it when deciding. The call is FAILED_PRECONDITION if since then the
-	// run has been cancelled, or the stage has ended or been rerun.
+	// Guards against acting on a stale view. Pass the `RunSummary.version` on which the decision was
+	// based. The call fails with FAILED_PRECONDITION if, since that version, the run has been cancelled,
+	// or the stage has ended or been rerun.
 	SeenVersion   *int64 `protobuf:"varint,4,opt,name=seen_version,json=seenVersion,proto3,oneof" json:"seen_version,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -2445,7 +2463,7 @@ type DeleteRunRequest struct {
 	state     protoimpl.MessageState `protogen:"open.v1"`
 	RunId     string                 `protobuf:"bytes,1,opt,name=run_id,json=runId,proto3" json:"run_id,omitempty"`
 	RequestId string                 `protobuf:"bytes,2,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
-	// As in CancelRunRequest.
+	// See `CancelRunRequest.seen_version`.
 	SeenVersion   *int64 `protobuf:"varint,3,opt,name=seen_version,json=seenVersion,proto3,oneof" json:"seen_version,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -2637,7 +2655,7 @@ func (x *ListWorkersResponse) GetNextPageToken() string {
 	return ""
 }
 
-// A worker that is waiting for work, or has asked for some within the last lease period.
+// A worker that is waiting for tasks, or has asked for tasks within the last lease period.
 type WorkerView struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Id            string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
@@ -2835,7 +2853,8 @@ func (x *StartRunsResponse_Refusal) GetMessage() string {
 	return ""
 }
 
-// A piece of a serialized WorkflowHistory. Join the pieces of one `position`, and parse them.
+// A piece of a serialized WorkflowHistory. Concatenate the pieces that have the same `position`, and
+// parse the result.
 type GetHistoryResponse_Piece struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The position of the workflow's stage.

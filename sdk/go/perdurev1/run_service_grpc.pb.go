@@ -45,76 +45,83 @@ const (
 //
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 //
-// Starts, reads and controls runs. What a call acknowledges is on disk.
+// Starts, reads and controls runs. A change is on disk by the time its call returns.
 //
-// A call that changes something takes a `request_id`: any unique string, which makes the call safe
-// to repeat. A repeat gets the first answer and changes nothing. Another request under a used id is
-// ALREADY_EXISTS.
+// A call that changes something takes a `request_id`: any unique string, which makes the call safe to
+// repeat. A repeated call gets the first call's answer and changes nothing. A different request under
+// an id that is already used is refused with ALREADY_EXISTS.
 //
-// An unknown run or stage is NOT_FOUND. A paged reply has a `next_page_token` until the last page; send it
-// back as `page_token` in an otherwise unchanged request.
+// An unknown run or stage is NOT_FOUND. Every page of a paged reply but the last has a
+// `next_page_token`. To get the next page, send the same request again with that token as `page_token`.
 type RunServiceClient interface {
 	// Stores a pipeline as a run and makes its first stages ready.
 	//
-	// INVALID_ARGUMENT: the pipeline is refused whole; the message names the stage and the field.
-	// ALREADY_EXISTS: the idempotency key belongs to a run that was started with another pipeline.
+	// INVALID_ARGUMENT: nothing was stored. The message names the stage and the field at fault.
+	// ALREADY_EXISTS: the idempotency key belongs to a run that was started with a different pipeline.
 	// RESOURCE_EXHAUSTED: the server is overloaded. Repeat the call after a pause.
 	StartRun(ctx context.Context, in *StartRunRequest, opts ...grpc.CallOption) (*StartRunResponse, error)
-	// Several StartRun calls in one. Each succeeds or is refused by itself.
+	// Starts several runs in one call. Each start succeeds or is refused independently of the others.
 	StartRuns(ctx context.Context, in *StartRunsRequest, opts ...grpc.CallOption) (*StartRunsResponse, error)
-	// A run with its context and a page of its stages. Each page is read at one instant.
+	// Returns a run with its context and a page of its stages. Each page is a consistent snapshot, but
+	// the run may change between pages.
 	GetRun(ctx context.Context, in *GetRunRequest, opts ...grpc.CallOption) (*GetRunResponse, error)
-	// Pages a part of a stage that GetRun listed as omitted.
+	// Returns, page by page, a part of a stage that `StageView.omitted` lists.
 	ReadStage(ctx context.Context, in *ReadStageRequest, opts ...grpc.CallOption) (*ReadStageResponse, error)
-	// Pages the histories of a run's workflows, one after another. Each secret is a placeholder.
+	// Returns, page by page, the histories of a run's workflows, one history after another. Secrets are
+	// replaced by placeholders.
 	//
-	// FAILED_PRECONDITION: a rerun or a continuation rewrote them between pages. Start again.
+	// FAILED_PRECONDITION: a rerun or continue-as-new rewrote a history between two pages. Start again
+	// from the first page.
 	GetHistory(ctx context.Context, in *GetHistoryRequest, opts ...grpc.CallOption) (*GetHistoryResponse, error)
-	// Runs that match every filter given, newest first.
+	// Lists the runs that match every filter that is set, newest first.
 	ListRuns(ctx context.Context, in *ListRunsRequest, opts ...grpc.CallOption) (*ListRunsResponse, error)
-	// A run's result, unmasked. Can wait for the run to end.
+	// Returns a run's result, without masking secrets. The call can wait for the run to end.
 	GetResult(ctx context.Context, in *GetResultRequest, opts ...grpc.CallOption) (*GetResultResponse, error)
-	// Waits for a run to end, or to change. To watch a run, call this and GetRun in turn.
+	// Waits for a run to end, or to change. To watch a run, alternate between this call and GetRun.
 	WaitRun(ctx context.Context, in *WaitRunRequest, opts ...grpc.CallOption) (*WaitRunResponse, error)
-	// Ends the open stages at once and fences their results. It undoes nothing. Cancelling a
-	// cancelled run is fine. A workflow that has started is told instead, and the run is CANCELLING
-	// while it compensates.
+	// Cancels a run. Its open stages end at once, and their results are no longer accepted. Nothing is
+	// undone. A workflow that has started gets a cancellation in its code instead, and the run is
+	// CANCELLING while that code compensates. Cancelling a cancelled run changes nothing.
 	//
 	// FAILED_PRECONDITION: the run has completed or failed.
 	CancelRun(ctx context.Context, in *CancelRunRequest, opts ...grpc.CallOption) (*CancelRunResponse, error)
-	// Gives a signal to the first stage that waits for its name, in the same transaction, or else stores
-	// it for the next. Signals of one name are first in, first out.
+	// Delivers a signal to the first stage that is waiting for its name. If no stage is waiting, the
+	// signal is stored for the next stage that does. Signals of one name are delivered in the order in
+	// which they were sent.
 	//
 	// FAILED_PRECONDITION: the run has ended, or holds 100,000 unread signals.
 	SignalRun(ctx context.Context, in *SignalRunRequest, opts ...grpc.CallOption) (*SignalRunResponse, error)
-	// Completes a stage that waits for approval. Approving it again changes nothing.
+	// Completes a stage that waits for approval. Approving the stage again changes nothing.
 	//
-	// FAILED_PRECONDITION: it was rejected, or is not waiting.
+	// FAILED_PRECONDITION: the stage was rejected, or is not waiting for approval.
 	ApproveStage(ctx context.Context, in *ApproveStageRequest, opts ...grpc.CallOption) (*ApproveStageResponse, error)
-	// Fails a stage that waits for approval with BUSINESS_REJECTED. Rejecting it again changes nothing.
+	// Fails a stage that waits for approval, with BUSINESS_REJECTED. Rejecting the stage again changes
+	// nothing.
 	//
-	// FAILED_PRECONDITION: it was approved, or is not waiting.
+	// FAILED_PRECONDITION: the stage was approved, or is not waiting for approval.
 	RejectStage(ctx context.Context, in *RejectStageRequest, opts ...grpc.CallOption) (*RejectStageResponse, error)
-	// Stops new leases. Results, signals, decisions and timers still apply.
+	// Stops the run's stages from being leased. Results, signals, approvals and timers still take effect.
 	//
 	// FAILED_PRECONDITION: the run has ended.
 	PauseRun(ctx context.Context, in *PauseRunRequest, opts ...grpc.CallOption) (*PauseRunResponse, error)
-	// Undoes a pause.
+	// Lets a paused run's stages be leased again.
 	//
 	// FAILED_PRECONDITION: the run has ended, and was not paused.
 	ResumeRun(ctx context.Context, in *ResumeRunRequest, opts ...grpc.CallOption) (*ResumeRunResponse, error)
-	// Resets a stage and all that follows from it, and reopens the run. Their appends, decisions,
-	// deadlines and progress go; the context and earlier attempts stay. It lifts no pause.
+	// Resets a stage and every stage that depends on it, and reopens the run. The reset stages lose their
+	// appended stages, approval decisions, deadlines and progress. The run's context and the records of
+	// earlier attempts are kept. A paused run stays paused.
 	//
-	// FAILED_PRECONDITION: nothing has failed, or the stage depends on another that has.
+	// FAILED_PRECONDITION: no stage is named and none has failed, or the named stage depends on a failed
+	// stage.
 	RerunStage(ctx context.Context, in *RerunStageRequest, opts ...grpc.CallOption) (*RerunStageResponse, error)
-	// What RerunStage would do now. It changes nothing, and refuses what that would.
+	// Says what RerunStage would do now, without changing anything. It fails where RerunStage would.
 	PreviewRerun(ctx context.Context, in *PreviewRerunRequest, opts ...grpc.CallOption) (*PreviewRerunResponse, error)
-	// Ends an open or failed stage as SKIPPED and lets its dependents run. It lifts no pause.
+	// Ends an open or failed stage as SKIPPED, and lets its dependents run. A paused run stays paused.
 	//
 	// FAILED_PRECONDITION: the stage has completed, or the run is cancelled.
 	SkipStage(ctx context.Context, in *SkipStageRequest, opts ...grpc.CallOption) (*SkipStageResponse, error)
-	// Adds stages at the end of a run. They may depend on any of its stages.
+	// Adds stages at the end of a run. The new stages may depend on any stage of the run.
 	//
 	// FAILED_PRECONDITION: the run has ended.
 	ExtendRun(ctx context.Context, in *ExtendRunRequest, opts ...grpc.CallOption) (*ExtendRunResponse, error)
@@ -122,7 +129,7 @@ type RunServiceClient interface {
 	//
 	// FAILED_PRECONDITION: the run is open.
 	DeleteRun(ctx context.Context, in *DeleteRunRequest, opts ...grpc.CallOption) (*DeleteRunResponse, error)
-	// The workers that are asking any server for work.
+	// Lists the workers that are asking any of the database's servers for tasks.
 	ListWorkers(ctx context.Context, in *ListWorkersRequest, opts ...grpc.CallOption) (*ListWorkersResponse, error)
 }
 
@@ -338,76 +345,83 @@ func (c *runServiceClient) ListWorkers(ctx context.Context, in *ListWorkersReque
 // All implementations must embed UnimplementedRunServiceServer
 // for forward compatibility.
 //
-// Starts, reads and controls runs. What a call acknowledges is on disk.
+// Starts, reads and controls runs. A change is on disk by the time its call returns.
 //
-// A call that changes something takes a `request_id`: any unique string, which makes the call safe
-// to repeat. A repeat gets the first answer and changes nothing. Another request under a used id is
-// ALREADY_EXISTS.
+// A call that changes something takes a `request_id`: any unique string, which makes the call safe to
+// repeat. A repeated call gets the first call's answer and changes nothing. A different request under
+// an id that is already used is refused with ALREADY_EXISTS.
 //
-// An unknown run or stage is NOT_FOUND. A paged reply has a `next_page_token` until the last page; send it
-// back as `page_token` in an otherwise unchanged request.
+// An unknown run or stage is NOT_FOUND. Every page of a paged reply but the last has a
+// `next_page_token`. To get the next page, send the same request again with that token as `page_token`.
 type RunServiceServer interface {
 	// Stores a pipeline as a run and makes its first stages ready.
 	//
-	// INVALID_ARGUMENT: the pipeline is refused whole; the message names the stage and the field.
-	// ALREADY_EXISTS: the idempotency key belongs to a run that was started with another pipeline.
+	// INVALID_ARGUMENT: nothing was stored. The message names the stage and the field at fault.
+	// ALREADY_EXISTS: the idempotency key belongs to a run that was started with a different pipeline.
 	// RESOURCE_EXHAUSTED: the server is overloaded. Repeat the call after a pause.
 	StartRun(context.Context, *StartRunRequest) (*StartRunResponse, error)
-	// Several StartRun calls in one. Each succeeds or is refused by itself.
+	// Starts several runs in one call. Each start succeeds or is refused independently of the others.
 	StartRuns(context.Context, *StartRunsRequest) (*StartRunsResponse, error)
-	// A run with its context and a page of its stages. Each page is read at one instant.
+	// Returns a run with its context and a page of its stages. Each page is a consistent snapshot, but
+	// the run may change between pages.
 	GetRun(context.Context, *GetRunRequest) (*GetRunResponse, error)
-	// Pages a part of a stage that GetRun listed as omitted.
+	// Returns, page by page, a part of a stage that `StageView.omitted` lists.
 	ReadStage(context.Context, *ReadStageRequest) (*ReadStageResponse, error)
-	// Pages the histories of a run's workflows, one after another. Each secret is a placeholder.
+	// Returns, page by page, the histories of a run's workflows, one history after another. Secrets are
+	// replaced by placeholders.
 	//
-	// FAILED_PRECONDITION: a rerun or a continuation rewrote them between pages. Start again.
+	// FAILED_PRECONDITION: a rerun or continue-as-new rewrote a history between two pages. Start again
+	// from the first page.
 	GetHistory(context.Context, *GetHistoryRequest) (*GetHistoryResponse, error)
-	// Runs that match every filter given, newest first.
+	// Lists the runs that match every filter that is set, newest first.
 	ListRuns(context.Context, *ListRunsRequest) (*ListRunsResponse, error)
-	// A run's result, unmasked. Can wait for the run to end.
+	// Returns a run's result, without masking secrets. The call can wait for the run to end.
 	GetResult(context.Context, *GetResultRequest) (*GetResultResponse, error)
-	// Waits for a run to end, or to change. To watch a run, call this and GetRun in turn.
+	// Waits for a run to end, or to change. To watch a run, alternate between this call and GetRun.
 	WaitRun(context.Context, *WaitRunRequest) (*WaitRunResponse, error)
-	// Ends the open stages at once and fences their results. It undoes nothing. Cancelling a
-	// cancelled run is fine. A workflow that has started is told instead, and the run is CANCELLING
-	// while it compensates.
+	// Cancels a run. Its open stages end at once, and their results are no longer accepted. Nothing is
+	// undone. A workflow that has started gets a cancellation in its code instead, and the run is
+	// CANCELLING while that code compensates. Cancelling a cancelled run changes nothing.
 	//
 	// FAILED_PRECONDITION: the run has completed or failed.
 	CancelRun(context.Context, *CancelRunRequest) (*CancelRunResponse, error)
-	// Gives a signal to the first stage that waits for its name, in the same transaction, or else stores
-	// it for the next. Signals of one name are first in, first out.
+	// Delivers a signal to the first stage that is waiting for its name. If no stage is waiting, the
+	// signal is stored for the next stage that does. Signals of one name are delivered in the order in
+	// which they were sent.
 	//
 	// FAILED_PRECONDITION: the run has ended, or holds 100,000 unread signals.
 	SignalRun(context.Context, *SignalRunRequest) (*SignalRunResponse, error)
-	// Completes a stage that waits for approval. Approving it again changes nothing.
+	// Completes a stage that waits for approval. Approving the stage again changes nothing.
 	//
-	// FAILED_PRECONDITION: it was rejected, or is not waiting.
+	// FAILED_PRECONDITION: the stage was rejected, or is not waiting for approval.
 	ApproveStage(context.Context, *ApproveStageRequest) (*ApproveStageResponse, error)
-	// Fails a stage that waits for approval with BUSINESS_REJECTED. Rejecting it again changes nothing.
+	// Fails a stage that waits for approval, with BUSINESS_REJECTED. Rejecting the stage again changes
+	// nothing.
 	//
-	// FAILED_PRECONDITION: it was approved, or is not waiting.
+	// FAILED_PRECONDITION: the stage was approved, or is not waiting for approval.
 	RejectStage(context.Context, *RejectStageRequest) (*RejectStageResponse, error)
-	// Stops new leases. Results, signals, decisions and timers still apply.
+	// Stops the run's stages from being leased. Results, signals, approvals and timers still take effect.
 	//
 	// FAILED_PRECONDITION: the run has ended.
 	PauseRun(context.Context, *PauseRunRequest) (*PauseRunResponse, error)
-	// Undoes a pause.
+	// Lets a paused run's stages be leased again.
 	//
 	// FAILED_PRECONDITION: the run has ended, and was not paused.
 	ResumeRun(context.Context, *ResumeRunRequest) (*ResumeRunResponse, error)
-	// Resets a stage and all that follows from it, and reopens the run. Their appends, decisions,
-	// deadlines and progress go; the context and earlier attempts stay. It lifts no pause.
+	// Resets a stage and every stage that depends on it, and reopens the run. The reset stages lose their
+	// appended stages, approval decisions, deadlines and progress. The run's context and the records of
+	// earlier attempts are kept. A paused run stays paused.
 	//
-	// FAILED_PRECONDITION: nothing has failed, or the stage depends on another that has.
+	// FAILED_PRECONDITION: no stage is named and none has failed, or the named stage depends on a failed
+	// stage.
 	RerunStage(context.Context, *RerunStageRequest) (*RerunStageResponse, error)
-	// What RerunStage would do now. It changes nothing, and refuses what that would.
+	// Says what RerunStage would do now, without changing anything. It fails where RerunStage would.
 	PreviewRerun(context.Context, *PreviewRerunRequest) (*PreviewRerunResponse, error)
-	// Ends an open or failed stage as SKIPPED and lets its dependents run. It lifts no pause.
+	// Ends an open or failed stage as SKIPPED, and lets its dependents run. A paused run stays paused.
 	//
 	// FAILED_PRECONDITION: the stage has completed, or the run is cancelled.
 	SkipStage(context.Context, *SkipStageRequest) (*SkipStageResponse, error)
-	// Adds stages at the end of a run. They may depend on any of its stages.
+	// Adds stages at the end of a run. The new stages may depend on any stage of the run.
 	//
 	// FAILED_PRECONDITION: the run has ended.
 	ExtendRun(context.Context, *ExtendRunRequest) (*ExtendRunResponse, error)
@@ -415,7 +429,7 @@ type RunServiceServer interface {
 	//
 	// FAILED_PRECONDITION: the run is open.
 	DeleteRun(context.Context, *DeleteRunRequest) (*DeleteRunResponse, error)
-	// The workers that are asking any server for work.
+	// Lists the workers that are asking any of the database's servers for tasks.
 	ListWorkers(context.Context, *ListWorkersRequest) (*ListWorkersResponse, error)
 	mustEmbedUnimplementedRunServiceServer()
 }

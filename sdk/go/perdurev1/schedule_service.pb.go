@@ -26,14 +26,16 @@ const (
 type Overlap int32
 
 const (
-	// Skip.
+	// The same as OVERLAP_SKIP.
 	Overlap_OVERLAP_UNSPECIFIED Overlap = 0
-	Overlap_OVERLAP_SKIP        Overlap = 1
-	// Start when the earlier runs have ended.
+	// Start no run for this tick.
+	Overlap_OVERLAP_SKIP Overlap = 1
+	// Start the run once the earlier runs have ended.
 	Overlap_OVERLAP_QUEUE Overlap = 2
-	// Cancel the earlier runs.
+	// Cancel the earlier runs, and start the new run.
 	Overlap_OVERLAP_REPLACE Overlap = 3
-	Overlap_OVERLAP_ALLOW   Overlap = 4
+	// Start the run beside the earlier runs.
+	Overlap_OVERLAP_ALLOW Overlap = 4
 )
 
 // Enum value maps for Overlap.
@@ -81,15 +83,18 @@ func (Overlap) EnumDescriptor() ([]byte, []int) {
 	return file_perdure_v1_schedule_service_proto_rawDescGZIP(), []int{0}
 }
 
-// Which of the ticks that were missed during downtime still count.
+// Which of the ticks that were missed while no server was running still start runs.
 type CatchUp int32
 
 const (
-	// Latest.
+	// The same as CATCH_UP_LATEST.
 	CatchUp_CATCH_UP_UNSPECIFIED CatchUp = 0
-	CatchUp_CATCH_UP_LATEST      CatchUp = 1
-	CatchUp_CATCH_UP_NONE        CatchUp = 2
-	// They queue, as backfilled ticks do, rather than skip or replace each other.
+	// Only the latest missed tick.
+	CatchUp_CATCH_UP_LATEST CatchUp = 1
+	// None of the missed ticks.
+	CatchUp_CATCH_UP_NONE CatchUp = 2
+	// Every missed tick. The ticks are queued like backfilled ticks, so they do not skip or replace each
+	// other.
 	CatchUp_CATCH_UP_ALL CatchUp = 3
 )
 
@@ -144,7 +149,7 @@ const (
 	TickOutcome_TICK_OUTCOME_STARTED     TickOutcome = 1
 	TickOutcome_TICK_OUTCOME_QUEUED      TickOutcome = 2
 	TickOutcome_TICK_OUTCOME_SKIPPED     TickOutcome = 3
-	// Its run could not be started.
+	// The tick's run could not be started.
 	TickOutcome_TICK_OUTCOME_FAILED TickOutcome = 4
 )
 
@@ -193,7 +198,7 @@ func (TickOutcome) EnumDescriptor() ([]byte, []int) {
 	return file_perdure_v1_schedule_service_proto_rawDescGZIP(), []int{2}
 }
 
-// When a schedule ticks, and what a tick does if it cannot simply start a run.
+// When a schedule ticks, and what happens to a tick that overlaps an earlier run or was missed.
 type Timing struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Types that are valid to be assigned to Kind:
@@ -202,7 +207,7 @@ type Timing struct {
 	//	*Timing_EverySeconds
 	//	*Timing_At
 	Kind isTiming_Kind `protobuf_oneof:"kind"`
-	// An IANA name, for `cron`. Default UTC.
+	// The IANA name of the time zone for `cron`. Default UTC.
 	Timezone      string  `protobuf:"bytes,4,opt,name=timezone,proto3" json:"timezone,omitempty"`
 	Overlap       Overlap `protobuf:"varint,5,opt,name=overlap,proto3,enum=perdure.v1.Overlap" json:"overlap,omitempty"`
 	CatchUp       CatchUp `protobuf:"varint,6,opt,name=catch_up,json=catchUp,proto3,enum=perdure.v1.CatchUp" json:"catch_up,omitempty"`
@@ -300,18 +305,19 @@ type isTiming_Kind interface {
 }
 
 type Timing_Cron struct {
-	// Five fields, or @hourly, @daily, @weekly, @monthly or @yearly. A fixed time of day fires once
-	// on a daylight-saving day: a missing 02:30 at 03:00, and a repeated 01:30 the first time.
+	// A cron expression of five fields, or @hourly, @daily, @weekly, @monthly or @yearly. On a day when
+	// daylight saving time changes, a fixed time of day ticks exactly once: a skipped 02:30 ticks at
+	// 03:00, and a repeated 01:30 ticks the first time.
 	Cron string `protobuf:"bytes,1,opt,name=cron,proto3,oneof"`
 }
 
 type Timing_EverySeconds struct {
-	// At least 1. Counted from when the schedule was given this interval.
+	// A fixed interval of at least 1 second, counted from when the schedule was given this interval.
 	EverySeconds float64 `protobuf:"fixed64,2,opt,name=every_seconds,json=everySeconds,proto3,oneof"`
 }
 
 type Timing_At struct {
-	// Once. A time in the past counts as missed.
+	// A single tick at this time. A time in the past counts as a missed tick.
 	At *timestamppb.Timestamp `protobuf:"bytes,3,opt,name=at,proto3,oneof"`
 }
 
@@ -321,14 +327,14 @@ func (*Timing_EverySeconds) isTiming_Kind() {}
 
 func (*Timing_At) isTiming_Kind() {}
 
-// A schedule. Its pipeline is not shown, since that can hold secrets.
+// A schedule. Its pipeline is left out, because a pipeline can hold secrets.
 type ScheduleView struct {
 	state        protoimpl.MessageState `protogen:"open.v1"`
 	Name         string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
 	PipelineName string                 `protobuf:"bytes,2,opt,name=pipeline_name,json=pipelineName,proto3" json:"pipeline_name,omitempty"`
 	Timing       *Timing                `protobuf:"bytes,3,opt,name=timing,proto3" json:"timing,omitempty"`
 	Paused       bool                   `protobuf:"varint,4,opt,name=paused,proto3" json:"paused,omitempty"`
-	// Unset if it is paused, or has no ticks left.
+	// The time of the next tick. Unset if the schedule is paused, or has no ticks left.
 	NextAt        *timestamppb.Timestamp `protobuf:"bytes,5,opt,name=next_at,json=nextAt,proto3" json:"next_at,omitempty"`
 	QueuedTicks   int32                  `protobuf:"varint,6,opt,name=queued_ticks,json=queuedTicks,proto3" json:"queued_ticks,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -412,9 +418,9 @@ type Tick struct {
 	state        protoimpl.MessageState `protogen:"open.v1"`
 	ScheduledFor *timestamppb.Timestamp `protobuf:"bytes,1,opt,name=scheduled_for,json=scheduledFor,proto3" json:"scheduled_for,omitempty"`
 	Outcome      TickOutcome            `protobuf:"varint,2,opt,name=outcome,proto3,enum=perdure.v1.TickOutcome" json:"outcome,omitempty"`
-	// With STARTED.
+	// If the outcome is STARTED: the run's id.
 	RunId string `protobuf:"bytes,3,opt,name=run_id,json=runId,proto3" json:"run_id,omitempty"`
-	// With SKIPPED or FAILED.
+	// If the outcome is SKIPPED or FAILED: the reason.
 	Reason        string `protobuf:"bytes,4,opt,name=reason,proto3" json:"reason,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -650,7 +656,8 @@ func (x *GetScheduleRequest) GetUpcoming() int32 {
 type GetScheduleResponse struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
 	Schedule *ScheduleView          `protobuf:"bytes,1,opt,name=schedule,proto3" json:"schedule,omitempty"`
-	// For a paused schedule, the times that it would have if it were resumed now.
+	// The times of the next ticks. For a paused schedule, the times at which it would tick if it were
+	// resumed now.
 	Upcoming      []*timestamppb.Timestamp `protobuf:"bytes,2,rep,name=upcoming,proto3" json:"upcoming,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -802,7 +809,7 @@ func (x *ListSchedulesResponse) GetNextPageToken() string {
 type ListTicksRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
-	// Default and most: 1,000.
+	// Default 1,000, which is also the maximum.
 	PageSize      int32  `protobuf:"varint,2,opt,name=page_size,json=pageSize,proto3" json:"page_size,omitempty"`
 	PageToken     string `protobuf:"bytes,3,opt,name=page_token,json=pageToken,proto3" json:"page_token,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -1195,7 +1202,7 @@ func (x *TriggerScheduleResponse) GetRunId() string {
 type BackfillScheduleRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
-	// Both ends are included. The range may hold at most 10,000 ticks.
+	// The range includes both `start` and `end`, and may hold at most 10,000 ticks.
 	Start         *timestamppb.Timestamp `protobuf:"bytes,2,opt,name=start,proto3" json:"start,omitempty"`
 	End           *timestamppb.Timestamp `protobuf:"bytes,3,opt,name=end,proto3" json:"end,omitempty"`
 	RequestId     string                 `protobuf:"bytes,4,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`

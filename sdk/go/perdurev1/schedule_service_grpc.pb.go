@@ -34,29 +34,32 @@ const (
 //
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 //
-// Starts runs by the clock. A tick starts at most one run, in the transaction that moves its schedule
-// on. An unknown schedule is NOT_FOUND. `request_id` and paging work as in RunService.
+// Manages schedules, which start runs at set times. Each of those times is a "tick". A tick starts at
+// most one run, because one transaction both starts the run and advances the schedule. An unknown
+// schedule is NOT_FOUND. `request_id` and paging work as in RunService.
 type ScheduleServiceClient interface {
-	// Makes a schedule, or replaces the one with that name. An unchanged put changes nothing, and no
-	// put lifts a pause.
+	// Creates a schedule, or replaces the schedule that has the same name. Putting the same definition
+	// again changes nothing. A paused schedule stays paused.
 	//
-	// INVALID_ARGUMENT: the timing or the pipeline is refused; the message names the field.
+	// INVALID_ARGUMENT: the timing or the pipeline is invalid. The message names the field.
 	PutSchedule(ctx context.Context, in *PutScheduleRequest, opts ...grpc.CallOption) (*PutScheduleResponse, error)
-	// A schedule and its upcoming times.
+	// Returns a schedule and the times of its next ticks.
 	GetSchedule(ctx context.Context, in *GetScheduleRequest, opts ...grpc.CallOption) (*GetScheduleResponse, error)
-	// Schedules in order of name.
+	// Lists the schedules in order of name.
 	ListSchedules(ctx context.Context, in *ListSchedulesRequest, opts ...grpc.CallOption) (*ListSchedulesResponse, error)
-	// What became of a schedule's ticks, latest first.
+	// Lists a schedule's ticks with their outcomes, latest first.
 	ListTicks(ctx context.Context, in *ListTicksRequest, opts ...grpc.CallOption) (*ListTicksResponse, error)
-	// Stops ticks, and holds queued ones. Triggers and backfills still start runs.
+	// Stops a schedule from ticking, and keeps its queued ticks from starting. TriggerSchedule and
+	// BackfillSchedule still start runs.
 	PauseSchedule(ctx context.Context, in *PauseScheduleRequest, opts ...grpc.CallOption) (*PauseScheduleResponse, error)
-	// Goes on from now. Times that passed during the pause are not caught up.
+	// Lets a paused schedule tick again. The ticks that fell within the pause are dropped.
 	ResumeSchedule(ctx context.Context, in *ResumeScheduleRequest, opts ...grpc.CallOption) (*ResumeScheduleResponse, error)
-	// Starts a run now, whatever the overlap rule says.
+	// Starts a run of the schedule's pipeline now, whatever `Timing.overlap` says.
 	TriggerSchedule(ctx context.Context, in *TriggerScheduleRequest, opts ...grpc.CallOption) (*TriggerScheduleResponse, error)
-	// Queues the past ticks of a range, except those that have a run or are queued already.
+	// Queues the ticks within a past range of time, except those that already have a run or are already
+	// queued.
 	BackfillSchedule(ctx context.Context, in *BackfillScheduleRequest, opts ...grpc.CallOption) (*BackfillScheduleResponse, error)
-	// Removes a schedule with its ticks. Its runs go on.
+	// Deletes a schedule and its ticks. The runs that it started are not affected.
 	DeleteSchedule(ctx context.Context, in *DeleteScheduleRequest, opts ...grpc.CallOption) (*DeleteScheduleResponse, error)
 }
 
@@ -162,29 +165,32 @@ func (c *scheduleServiceClient) DeleteSchedule(ctx context.Context, in *DeleteSc
 // All implementations must embed UnimplementedScheduleServiceServer
 // for forward compatibility.
 //
-// Starts runs by the clock. A tick starts at most one run, in the transaction that moves its schedule
-// on. An unknown schedule is NOT_FOUND. `request_id` and paging work as in RunService.
+// Manages schedules, which start runs at set times. Each of those times is a "tick". A tick starts at
+// most one run, because one transaction both starts the run and advances the schedule. An unknown
+// schedule is NOT_FOUND. `request_id` and paging work as in RunService.
 type ScheduleServiceServer interface {
-	// Makes a schedule, or replaces the one with that name. An unchanged put changes nothing, and no
-	// put lifts a pause.
+	// Creates a schedule, or replaces the schedule that has the same name. Putting the same definition
+	// again changes nothing. A paused schedule stays paused.
 	//
-	// INVALID_ARGUMENT: the timing or the pipeline is refused; the message names the field.
+	// INVALID_ARGUMENT: the timing or the pipeline is invalid. The message names the field.
 	PutSchedule(context.Context, *PutScheduleRequest) (*PutScheduleResponse, error)
-	// A schedule and its upcoming times.
+	// Returns a schedule and the times of its next ticks.
 	GetSchedule(context.Context, *GetScheduleRequest) (*GetScheduleResponse, error)
-	// Schedules in order of name.
+	// Lists the schedules in order of name.
 	ListSchedules(context.Context, *ListSchedulesRequest) (*ListSchedulesResponse, error)
-	// What became of a schedule's ticks, latest first.
+	// Lists a schedule's ticks with their outcomes, latest first.
 	ListTicks(context.Context, *ListTicksRequest) (*ListTicksResponse, error)
-	// Stops ticks, and holds queued ones. Triggers and backfills still start runs.
+	// Stops a schedule from ticking, and keeps its queued ticks from starting. TriggerSchedule and
+	// BackfillSchedule still start runs.
 	PauseSchedule(context.Context, *PauseScheduleRequest) (*PauseScheduleResponse, error)
-	// Goes on from now. Times that passed during the pause are not caught up.
+	// Lets a paused schedule tick again. The ticks that fell within the pause are dropped.
 	ResumeSchedule(context.Context, *ResumeScheduleRequest) (*ResumeScheduleResponse, error)
-	// Starts a run now, whatever the overlap rule says.
+	// Starts a run of the schedule's pipeline now, whatever `Timing.overlap` says.
 	TriggerSchedule(context.Context, *TriggerScheduleRequest) (*TriggerScheduleResponse, error)
-	// Queues the past ticks of a range, except those that have a run or are queued already.
+	// Queues the ticks within a past range of time, except those that already have a run or are already
+	// queued.
 	BackfillSchedule(context.Context, *BackfillScheduleRequest) (*BackfillScheduleResponse, error)
-	// Removes a schedule with its ticks. Its runs go on.
+	// Deletes a schedule and its ticks. The runs that it started are not affected.
 	DeleteSchedule(context.Context, *DeleteScheduleRequest) (*DeleteScheduleResponse, error)
 	mustEmbedUnimplementedScheduleServiceServer()
 }

@@ -27,11 +27,11 @@ type Verdict int32
 
 const (
 	Verdict_VERDICT_UNSPECIFIED Verdict = 0
-	// Recorded.
+	// The result was stored.
 	Verdict_VERDICT_ACCEPTED Verdict = 1
 	// The attempt is superseded, or the token is unknown. Nothing changed.
 	Verdict_VERDICT_FENCED Verdict = 2
-	// The result broke a rule, so the stage failed with VALIDATION_ERROR or PAYLOAD_TOO_LARGE instead.
+	// The result was invalid, so the stage failed with VALIDATION_ERROR or PAYLOAD_TOO_LARGE instead.
 	Verdict_VERDICT_INVALID Verdict = 3
 )
 
@@ -81,23 +81,26 @@ func (Verdict) EnumDescriptor() ([]byte, []int) {
 // See WorkerService.Lease.
 type LeaseRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Shown to people. It need not be unique: leases belong to their tokens, not to this id.
+	// The worker's name in views. It need not be unique, because a lease is identified by its token.
 	WorkerId string `protobuf:"bytes,1,opt,name=worker_id,json=workerId,proto3" json:"worker_id,omitempty"`
-	// At most 1,000.
+	// The handlers that the worker serves. At most 1,000.
 	Handlers []*HandlerOffer `protobuf:"bytes,2,rep,name=handlers,proto3" json:"handlers,omitempty"`
-	// Default 1. A reply may hold fewer, to stay small. With 0, the call only says that the worker is
-	// there; a worker with no room sends that every third of a lease period or so.
+	// The most tasks to return. Default 1. The server may return fewer, to keep the reply small. With 0,
+	// the call only tells the server that the worker is alive; a worker with no free slot sends such a
+	// call about every third of a lease period.
 	MaxTasks *int32 `protobuf:"varint,3,opt,name=max_tasks,json=maxTasks,proto3,oneof" json:"max_tasks,omitempty"`
-	// How long to wait for work. Default 20; the server waits at most 60.
+	// How long to wait for a task. Default 20; the server waits at most 60.
 	WaitSeconds *float64 `protobuf:"fixed64,4,opt,name=wait_seconds,json=waitSeconds,proto3,oneof" json:"wait_seconds,omitempty"`
-	// A random string, fixed for the life of the worker. A call that has one makes the server answer
-	// the session's waiting call at once. End a wait like this, not by cancelling the call, which
-	// could lose tasks that are on their way.
+	// A random string that stays the same for the life of the worker. A new Lease call makes the server
+	// answer at once the waiting call that has the same session id. End a long poll that way rather than
+	// by cancelling the call, which could lose tasks that the server has already sent.
 	SessionId string `protobuf:"bytes,5,opt,name=session_id,json=sessionId,proto3" json:"session_id,omitempty"`
-	// The worker understands `Task.same_context`, so a wide run's context is sent once in a reply.
+	// Set this if the worker understands `Task.same_context`. A reply with many tasks of one run then
+	// carries the run's context only once.
 	SharesContexts bool `protobuf:"varint,6,opt,name=shares_contexts,json=sharesContexts,proto3" json:"shares_contexts,omitempty"`
-	// How many tasks the worker holds, not counting those that it is reporting. A worker that asks in a
-	// report goes before those that are waiting, unless it is busier.
+	// How many tasks the worker is running, not counting those that this request reports. The server uses
+	// it to spread work: a worker that asks for tasks in ReportResults is served before workers that wait
+	// in Lease, unless it is busier than they are.
 	HeldTasks     int32 `protobuf:"varint,7,opt,name=held_tasks,json=heldTasks,proto3" json:"held_tasks,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -182,26 +185,31 @@ func (x *LeaseRequest) GetHeldTasks() int32 {
 	return 0
 }
 
-// A handler that a worker serves. Its options are defaults for stages that do not give their own.
+// A handler that a worker serves. The timeouts, `retry` and `poll` are defaults for stages that do not
+// set their own.
 type HandlerOffer struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
-	// The most tasks of this handler in the reply. Unset: no limit of its own.
+	// The most tasks of this handler to return. Unset: only `LeaseRequest.max_tasks` applies.
 	MaxTasks               *int32   `protobuf:"varint,2,opt,name=max_tasks,json=maxTasks,proto3,oneof" json:"max_tasks,omitempty"`
 	TimeoutSeconds         *float64 `protobuf:"fixed64,3,opt,name=timeout_seconds,json=timeoutSeconds,proto3,oneof" json:"timeout_seconds,omitempty"`
 	ProgressTimeoutSeconds *float64 `protobuf:"fixed64,4,opt,name=progress_timeout_seconds,json=progressTimeoutSeconds,proto3,oneof" json:"progress_timeout_seconds,omitempty"`
 	Retry                  *Retry   `protobuf:"bytes,5,opt,name=retry,proto3" json:"retry,omitempty"`
 	Poll                   *Poll    `protobuf:"bytes,6,opt,name=poll,proto3" json:"poll,omitempty"`
-	// Its leases are turns; see workflow.proto. A timeout then limits the whole workflow, and a retry
-	// goes on from the failure, or starts afresh if the code has compensated.
+	// The handler is a workflow, so each of its leases is a turn; see workflow.proto. A timeout then
+	// limits the whole workflow, not one turn. A retry resumes from the point of failure, or starts the
+	// workflow afresh if its code has run compensation steps.
 	Workflow bool `protobuf:"varint,7,opt,name=workflow,proto3" json:"workflow,omitempty"`
-	// It reads nothing but its input, so its tasks come without context, outputs or progress.
+	// The handler reads nothing but its input, so the server leaves the context, the outputs and the
+	// progress out of its tasks.
 	InputOnly bool `protobuf:"varint,8,opt,name=input_only,json=inputOnly,proto3" json:"input_only,omitempty"`
-	// For a workflow: the newest version of the workflow rules that the worker follows. Unset means 1.
-	// A history that begins on this worker records it, and no history with a newer one is sent here.
+	// For a workflow: the newest version of the workflow rules (how an SDK runs workflow code) that the
+	// worker implements. Unset means 1. A history that begins on this worker records the version, and the
+	// worker is never sent a history with a newer version.
 	WorkflowRules int32 `protobuf:"varint,9,opt,name=workflow_rules,json=workflowRules,proto3" json:"workflow_rules,omitempty"`
-	// A handler whose attempts were told to stop, have not, and take up room that this handler could use.
-	// Views name it for the stages that wait.
+	// The name of another handler whose attempts were told to stop, but are still running and occupy
+	// slots that this handler could use. Views show it as the reason why this handler's stages are
+	// waiting.
 	BlockedBy     string `protobuf:"bytes,10,opt,name=blocked_by,json=blockedBy,proto3" json:"blocked_by,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -310,7 +318,7 @@ func (x *HandlerOffer) GetBlockedBy() string {
 // See WorkerService.Lease.
 type LeaseResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Empty if the wait ran out.
+	// Empty if no stage became ready within `wait_seconds`.
 	Tasks         []*Task `protobuf:"bytes,1,rep,name=tasks,proto3" json:"tasks,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -353,10 +361,10 @@ func (x *LeaseResponse) GetTasks() []*Task {
 	return nil
 }
 
-// One attempt at one stage.
+// What a worker needs to make one attempt at one stage.
 type Task struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Names this attempt in every later call. Opaque.
+	// An opaque token that identifies this attempt in every later call.
 	LeaseToken string `protobuf:"bytes,1,opt,name=lease_token,json=leaseToken,proto3" json:"lease_token,omitempty"`
 	// The lease expires this long after it was granted, unless it is renewed.
 	LeaseSeconds float64 `protobuf:"fixed64,2,opt,name=lease_seconds,json=leaseSeconds,proto3" json:"lease_seconds,omitempty"`
@@ -367,44 +375,48 @@ type Task struct {
 	InputJson string `protobuf:"bytes,6,opt,name=input_json,json=inputJson,proto3" json:"input_json,omitempty"`
 	// The hints that go with `input_json`.
 	InputHints string `protobuf:"bytes,22,opt,name=input_hints,json=inputHints,proto3" json:"input_hints,omitempty"`
-	// From 1. Every lease counts, lost ones too.
+	// The attempt's number, from 1. Every lease counts, including leases that were lost.
 	Attempt int32 `protobuf:"varint,7,opt,name=attempt,proto3" json:"attempt,omitempty"`
-	// Unique to this attempt.
+	// An id that is unique to this attempt.
 	ExecutionId string `protobuf:"bytes,8,opt,name=execution_id,json=executionId,proto3" json:"execution_id,omitempty"`
-	// The same on every attempt of this stage, also after a rerun if it never completed, and different
-	// everywhere else. Give it to other systems, so that a repeated attempt does not repeat an effect.
+	// A key that is unique to this stage and the same for all of its attempts. A rerun keeps the key
+	// unless the stage had completed. Pass the key to other systems, so that a repeated attempt does not
+	// repeat an effect.
 	IdempotencyKey string `protobuf:"bytes,9,opt,name=idempotency_key,json=idempotencyKey,proto3" json:"idempotency_key,omitempty"`
 	// A snapshot of the run's context, by key. No key is in both maps.
 	ValuesJson  map[string]string `protobuf:"bytes,10,rep,name=values_json,json=valuesJson,proto3" json:"values_json,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	SecretsJson map[string]string `protobuf:"bytes,11,rep,name=secrets_json,json=secretsJson,proto3" json:"secrets_json,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
-	// As in Pipeline.
+	// The hints that go with `values_json` and `secrets_json`, by key.
 	ValuesHints map[string]string `protobuf:"bytes,24,rep,name=values_hints,json=valuesHints,proto3" json:"values_hints,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
-	// The outputs of the stages in `depends_on` (without it, of the last stage of each branch
-	// that it joins), and of all
-	// that those appended. A stage that did not complete has none.
+	// The outputs of the stages that this stage depends on, and of all the stages that they appended. For
+	// a stage without `depends_on`, those are the last stage of each branch that it joins. A stage that
+	// did not complete has no output.
 	Outputs []*StageOutput `protobuf:"bytes,12,rep,name=outputs,proto3" json:"outputs,omitempty"`
-	// If not empty, there are more outputs: pass this to ReadTask.
+	// Set if more outputs remain. Pass it to ReadTask to get them.
 	NextPageToken string `protobuf:"bytes,13,opt,name=next_page_token,json=nextPageToken,proto3" json:"next_page_token,omitempty"`
-	// The last progress saved, by any attempt. Empty if there is none.
+	// The progress that any attempt of this stage saved last. Empty if none has saved any.
 	ProgressJson string `protobuf:"bytes,14,opt,name=progress_json,json=progressJson,proto3" json:"progress_json,omitempty"`
-	// The limits in force for this attempt, counted from the grant. The server enforces them.
+	// The timeouts of this attempt, counted from when the lease was granted. The server enforces them.
 	TimeoutSeconds         *float64 `protobuf:"fixed64,15,opt,name=timeout_seconds,json=timeoutSeconds,proto3,oneof" json:"timeout_seconds,omitempty"`
 	ProgressTimeoutSeconds *float64 `protobuf:"fixed64,16,opt,name=progress_timeout_seconds,json=progressTimeoutSeconds,proto3,oneof" json:"progress_timeout_seconds,omitempty"`
-	// The tick that started the run, if a schedule did.
+	// If a schedule started the run: the time of that schedule's tick.
 	ScheduledFor *timestamppb.Timestamp `protobuf:"bytes,17,opt,name=scheduled_for,json=scheduledFor,proto3" json:"scheduled_for,omitempty"`
-	// Secrets that were deleted. A value that is set under one of these keys is a secret again.
+	// The keys of secrets that were deleted from the context. A value that is set under one of these keys
+	// becomes a secret again.
 	DeletedSecrets []string `protobuf:"bytes,18,rep,name=deleted_secrets,json=deletedSecrets,proto3" json:"deleted_secrets,omitempty"`
-	// For a workflow, in place of the input, context and outputs.
+	// Set for a workflow, whose task then has no input, context or outputs.
 	Turn *Turn `protobuf:"bytes,19,opt,name=turn,proto3" json:"turn,omitempty"`
-	// In place of the context's values, secrets, hints and deleted secrets: those of the task at this index
-	// in the same reply. Only with `LeaseRequest.shares_contexts`.
+	// The index of another task in the same reply. If set, this task's `values_json`, `secrets_json`,
+	// `values_hints` and `deleted_secrets` are left out, and are the same as that task's. Sent only to a
+	// worker that set `LeaseRequest.shares_contexts`.
 	SameContext *int32 `protobuf:"varint,20,opt,name=same_context,json=sameContext,proto3,oneof" json:"same_context,omitempty"`
 	// The W3C trace context that the run was started with, if any.
 	Traceparent string `protobuf:"bytes,21,opt,name=traceparent,proto3" json:"traceparent,omitempty"`
-	// The W3C `tracestate` that goes with it.
+	// The W3C `tracestate` that goes with `traceparent`.
 	Tracestate string `protobuf:"bytes,25,opt,name=tracestate,proto3" json:"tracestate,omitempty"`
-	// How many leases this stage has lost. A worker whose handlers can keep it from renewing may take more
-	// care of this lease.
+	// How many of this stage's leases have expired without a result. If the handler may have kept its
+	// worker from renewing them, as by blocking the process, the worker can renew this lease by safer
+	// means.
 	LostLeases    int32 `protobuf:"varint,23,opt,name=lost_leases,json=lostLeases,proto3" json:"lost_leases,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -668,17 +680,18 @@ func (x *StageOutput) GetOutputJson() string {
 	return ""
 }
 
-// What a handler has to tell while it runs. Notes are kept however the attempt ends.
+// Heartbeat data: the log lines, progress and new secrets that a running handler produces. The server
+// keeps them however the attempt ends.
 type Notes struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// An attempt keeps 10,000 lines of 16 KiB. The rest is cut, with a marker.
+	// The server keeps 10,000 lines for an attempt, of 16 KiB each. It cuts the rest, and marks the cut.
 	Logs []*LogLine `protobuf:"bytes,1,rep,name=logs,proto3" json:"logs,omitempty"`
-	// Replaces the stage's progress and restarts its progress timeout. At most 256 KiB; more, or
-	// malformed JSON, fails the attempt. Empty: no change.
+	// Replaces the stage's progress, and restarts its progress timeout. Empty: no change. Malformed JSON,
+	// or more than 256 KiB, fails the attempt.
 	ProgressJson string `protobuf:"bytes,2,opt,name=progress_json,json=progressJson,proto3" json:"progress_json,omitempty"`
-	// Values that the handler has made secret. Send each no later than any text that may hold it.
-	// This masks them at once, also where they are escaped as in JSON, or cut short by the server. It
-	// is `ContextPatch` that puts them in the context.
+	// Values that the handler has made secret. Send each one no later than any text that may contain it.
+	// Views mask these values from then on, also where they are JSON-escaped or were truncated by the
+	// server. This field does not add them to the run's context; `ContextPatch` does that.
 	SecretsJson   []string `protobuf:"bytes,3,rep,name=secrets_json,json=secretsJson,proto3" json:"secrets_json,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -740,9 +753,10 @@ type LogLine struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Message string                 `protobuf:"bytes,1,opt,name=message,proto3" json:"message,omitempty"`
 	Level   LogLevel               `protobuf:"varint,2,opt,name=level,proto3,enum=perdure.v1.LogLevel" json:"level,omitempty"`
-	// Unset: when the server got it.
+	// When the line was logged. Unset: when the server received it.
 	Time *timestamppb.Timestamp `protobuf:"bytes,3,opt,name=time,proto3" json:"time,omitempty"`
-	// Counts the attempt's lines from 1, so that a line sent twice is stored once. 0: always store.
+	// The line's number within its attempt, from 1, so that a line that is sent twice is stored once. A
+	// line with the number 0 is always stored.
 	Number        int32 `protobuf:"varint,4,opt,name=number,proto3" json:"number,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -809,11 +823,12 @@ func (x *LogLine) GetNumber() int32 {
 // See WorkerService.Heartbeat.
 type HeartbeatRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// At most 10,000.
+	// The leases to renew. At most 10,000.
 	Leases []*Renewal `protobuf:"bytes,1,rep,name=leases,proto3" json:"leases,omitempty"`
-	// After renewing, hold the reply this long (at most 60), or until the server ends one of these
-	// attempts. That is how a worker hears of a cancel or a timeout at once. Send notes in another
-	// Heartbeat that does not wait, one at a time, so that they are acknowledged and stay in order.
+	// After renewing, the server delays its reply for this long (at most 60), or until it ends one of
+	// these attempts. That is how a worker learns of a cancel or a timeout at once. Send notes in
+	// separate Heartbeat calls that do not wait, one call at a time, so that the notes are acknowledged
+	// promptly and stay in order.
 	WaitSeconds   float64 `protobuf:"fixed64,2,opt,name=wait_seconds,json=waitSeconds,proto3" json:"wait_seconds,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -919,7 +934,7 @@ func (x *Renewal) GetNotes() *Notes {
 // See WorkerService.Heartbeat.
 type HeartbeatResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// In the order of the request.
+	// One state for each renewal, in the order of the request.
 	Leases        []*LeaseState `protobuf:"bytes,1,rep,name=leases,proto3" json:"leases,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -962,17 +977,18 @@ func (x *HeartbeatResponse) GetLeases() []*LeaseState {
 	return nil
 }
 
-// Where one lease stands.
+// The state of one lease after a Heartbeat.
 type LeaseState struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// If false, stop the handler.
+	// Whether the worker still holds the lease. If false, stop the handler.
 	Held bool `protobuf:"varint,1,opt,name=held,proto3" json:"held,omitempty"`
-	// How long it lasts, counted from when the request was sent. If this is above 0 for a lease that
-	// is not held, a workflow or a concurrency policy is waiting for the handler to stop: go on
-	// renewing until it has, and report the attempt only then.
+	// How long the lease lasts, counted from when the request was sent. If this is above 0 for a lease
+	// that is not held, a workflow or a concurrency policy is waiting for the handler to stop. Keep
+	// renewing the lease until the handler has stopped, and report the attempt only then.
 	LeaseSeconds float64 `protobuf:"fixed64,2,opt,name=lease_seconds,json=leaseSeconds,proto3" json:"lease_seconds,omitempty"`
-	// If not held: why. RESET is a rerun, and FAILED means that the server refused its notes. Any other
-	// than those, CANCELLED, SKIPPED and TIMED_OUT is a lost lease. UNSPECIFIED for an unknown token.
+	// Why the lease is not held. CANCELLED, SKIPPED and TIMED_OUT mean what they say, RESET means that
+	// the stage was rerun, and FAILED means that the server refused the attempt's notes. Treat any other
+	// value as a lost lease, including UNSPECIFIED, which an unknown token gets.
 	Outcome       AttemptOutcome `protobuf:"varint,3,opt,name=outcome,proto3,enum=perdure.v1.AttemptOutcome" json:"outcome,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1032,10 +1048,11 @@ func (x *LeaseState) GetOutcome() AttemptOutcome {
 // See WorkerService.ReportResults.
 type ReportResultsRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// At most 10,000, or 1,000 with `lease`.
+	// At most 10,000 results, or 1,000 if `lease` is set.
 	Results []*Result `protobuf:"bytes,1,rep,name=results,proto3" json:"results,omitempty"`
-	// Also take leases, in the same transaction and without waiting: the stages that these results make
-	// ready can then come back in this reply. It leaves the session's waiting Lease call as it is.
+	// Also lease tasks, in the same transaction and without waiting. The stages that these results make
+	// ready can then come back in this reply. Unlike a Lease call, this does not end the session's
+	// waiting Lease call.
 	Lease         *LeaseRequest `protobuf:"bytes,2,opt,name=lease,proto3" json:"lease,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1096,10 +1113,11 @@ type Result struct {
 	//	*Result_Released
 	//	*Result_Turn
 	Outcome isResult_Outcome `protobuf_oneof:"outcome"`
-	// Applies with a success, or with a failure that is final. A retry starts clean. Leave it out
-	// when the handler crashed rather than chose to fail.
+	// The handler's changes to the run's context. They apply with a success or a final failure, but not
+	// with a failure that will be retried. Leave the patch out if the handler crashed rather than chose
+	// to fail.
 	Patch *ContextPatch `protobuf:"bytes,5,opt,name=patch,proto3" json:"patch,omitempty"`
-	// Those that no Heartbeat has carried.
+	// The notes that no Heartbeat has carried yet.
 	Notes         *Notes `protobuf:"bytes,6,opt,name=notes,proto3" json:"notes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1230,16 +1248,16 @@ func (*Result_Turn) isResult_Outcome() {}
 // The handler returned.
 type Success struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Empty means null.
+	// The handler's output. Empty means null.
 	OutputJson string `protobuf:"bytes,1,opt,name=output_json,json=outputJson,proto3" json:"output_json,omitempty"`
 	// The hints that go with `output_json`.
 	OutputHints string `protobuf:"bytes,4,opt,name=output_hints,json=outputHints,proto3" json:"output_hints,omitempty"`
-	// Stages to run right after this one: in sequence among themselves, unless they give
-	// `depends_on`. They may depend only on each other and on ended stages. Whatever waits for this
-	// stage also waits for them, and fails with them.
+	// Stages to run right after this stage. They run in sequence unless they set `depends_on`, and may
+	// depend only on each other and on stages that have ended. A stage that depends on this stage also
+	// waits for the appended stages, and is affected by their failure as by this stage's.
 	Append []*Stage `protobuf:"bytes,2,rep,name=append,proto3" json:"append,omitempty"`
-	// In place of an output: the stage now waits for a decision, and its appends with it. The handler
-	// does not run again.
+	// Set this in place of an output to make the stage wait for an approval. Its appended stages wait
+	// too. The handler does not run again.
 	AwaitApproval *Approval `protobuf:"bytes,3,opt,name=await_approval,json=awaitApproval,proto3" json:"await_approval,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1303,26 +1321,29 @@ func (x *Success) GetAwaitApproval() *Approval {
 	return nil
 }
 
-// The handler failed. Text that is too long is cut, never refused.
+// The handler failed. The server truncates text that is too long rather than refuse it.
 type Failure struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Never retried: VALIDATION_ERROR, MISSING_REQUIRED_DATA, BUSINESS_REJECTED, INVALID_STATE and
-	// PAYLOAD_TOO_LARGE. Retryable: TIMEOUT, RATE_LIMIT_EXCEEDED, TRANSPORT_UNAVAILABLE,
-	// UPSTREAM_ERROR, UNHANDLED_EXCEPTION, LEASE_LOST, HANDLER_FAILED (the default), and any string
-	// of your own.
+	// The error code. Default HANDLER_FAILED. These codes are never retried: VALIDATION_ERROR,
+	// MISSING_REQUIRED_DATA, BUSINESS_REJECTED, INVALID_STATE and PAYLOAD_TOO_LARGE. These may be
+	// retried: TIMEOUT, RATE_LIMIT_EXCEEDED, TRANSPORT_UNAVAILABLE, UPSTREAM_ERROR, UNHANDLED_EXCEPTION,
+	// LEASE_LOST, HANDLER_FAILED, and any code of your own.
 	Code string `protobuf:"bytes,1,opt,name=code,proto3" json:"code,omitempty"`
-	// 8 KiB are kept.
+	// The server keeps the first 8 KiB.
 	Message string `protobuf:"bytes,2,opt,name=message,proto3" json:"message,omitempty"`
-	// 16 KiB are kept.
+	// The server keeps 16 KiB.
 	Traceback string `protobuf:"bytes,3,opt,name=traceback,proto3" json:"traceback,omitempty"`
 	// False makes the failure final, whatever its code.
 	Retryable *bool `protobuf:"varint,4,opt,name=retryable,proto3,oneof" json:"retryable,omitempty"`
-	// Replaces the delay before the retry, uncapped.
+	// The delay before the retry, in place of the one that `Retry` gives. `Retry.max_interval_seconds`
+	// does not limit it.
 	RetryAfterSeconds *float64 `protobuf:"fixed64,5,opt,name=retry_after_seconds,json=retryAfterSeconds,proto3,oneof" json:"retry_after_seconds,omitempty"`
-	// At most 8 KiB. More, or malformed JSON, is dropped, and the message says so.
+	// Structured details of the failure. If they are malformed or over 8 KiB, the server drops them and
+	// says so in the message.
 	DetailsJson string `protobuf:"bytes,6,opt,name=details_json,json=detailsJson,proto3" json:"details_json,omitempty"`
-	// The exception's class and then its base classes, each as "module.Name". `Retry.on` matches these
-	// too, and a workflow raises the same class of `Failure`. The first 16 are kept.
+	// The exception's class and then its base classes, each as "module.Name". The server keeps the first
+	// 16. `Retry.on` matches these names as well as the code, and a workflow that awaits the stage uses
+	// them to raise the same subclass of `Failure`.
 	ExceptionTypes []string `protobuf:"bytes,7,rep,name=exception_types,json=exceptionTypes,proto3" json:"exception_types,omitempty"`
 	unknownFields  protoimpl.UnknownFields
 	sizeCache      protoimpl.SizeCache
@@ -1407,19 +1428,22 @@ func (x *Failure) GetExceptionTypes() []string {
 	return nil
 }
 
-// What a workflow's code did in one turn. Its writes to the context go in the result's patch.
+// What a workflow's code did in one turn. The code's writes to the context go in `Result.patch`.
 type TurnResult struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The last entry that the code was fed.
+	// The number of the last history entry that the code was fed.
 	Consumed int32 `protobuf:"varint,1,opt,name=consumed,proto3" json:"consumed,omitempty"`
-	// In the order asked. If the workflow ends in this turn, they never run.
+	// The new steps, in the order in which the code asked for them. If the workflow ends in this turn,
+	// they never run.
 	Steps []*NewStep `protobuf:"bytes,2,rep,name=steps,proto3" json:"steps,omitempty"`
-	// There are more steps than fit in a request, so another turn is wanted at once.
+	// The code asked for more steps than fit in one request, so the worker wants another turn at once.
 	More    bool          `protobuf:"varint,3,opt,name=more,proto3" json:"more,omitempty"`
 	Cancels []*CancelStep `protobuf:"bytes,4,rep,name=cancels,proto3" json:"cancels,omitempty"`
-	// Newly in force: see `Turn.patches`. A workflow may have 250.
+	// The patches that came into force in this turn, in the form of `Turn.patches`. A workflow may have
+	// 250 in all.
 	Patches map[string]int32 `protobuf:"bytes,5,rep,name=patches,proto3" json:"patches,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
-	// Unset: the workflow is SUSPENDED until its next entry. If it ends, its open steps are cancelled.
+	// How the code ended. If it ended, the server cancels its open steps. If unset, the workflow is
+	// SUSPENDED until its history gets another entry.
 	//
 	// Types that are valid to be assigned to End:
 	//
@@ -1429,26 +1453,31 @@ type TurnResult struct {
 	//	*TurnResult_ContinueInputJson
 	//	*TurnResult_Stalled
 	End isTurnResult_End `protobuf_oneof:"end"`
-	// With `failure`: the entry on which the code first met the error. A rerun goes on from there.
-	// Default: `consumed`.
+	// With `failure`: the number of the entry on which the code first met the error. A rerun resumes from
+	// that entry. Default: `consumed`.
 	FailedAt int32 `protobuf:"varint,11,opt,name=failed_at,json=failedAt,proto3" json:"failed_at,omitempty"`
 	// The hints that go with `output_json`.
 	OutputHints string `protobuf:"bytes,12,opt,name=output_hints,json=outputHints,proto3" json:"output_hints,omitempty"`
 	// The hints that go with `continue_input_json`.
 	ContinueInputHints string `protobuf:"bytes,13,opt,name=continue_input_hints,json=continueInputHints,proto3" json:"continue_input_hints,omitempty"`
-	// With `failure`: none of the steps that the code asked for after `failed_at` was a reaction to it. A
-	// retry or a rerun then goes on from the failure, and keeps the outcomes of those steps.
+	// With `failure`: none of the steps that the code asked for after `failed_at` was compensation for
+	// the failure. A retry or a rerun can then resume from the failure, and keeps the outcomes of those
+	// steps.
 	Uncompensated bool `protobuf:"varint,14,opt,name=uncompensated,proto3" json:"uncompensated,omitempty"`
-	// The numbers of steps that the code has shielded. A cancel or a timeout of the workflow leaves them running.
+	// The numbers of the steps that the code has shielded in this turn. A cancel or a timeout of the
+	// workflow leaves them running.
 	Shielded       []int32          `protobuf:"varint,15,rep,packed,name=shielded,proto3" json:"shielded,omitempty"`
 	RefusedSignals []*RefusedSignal `protobuf:"bytes,16,rep,name=refused_signals,json=refusedSignals,proto3" json:"refused_signals,omitempty"`
 	Filled         []*FilledPayload `protobuf:"bytes,17,rep,name=filled,proto3" json:"filled,omitempty"`
-	// Checksums of the values that the code has written so far, under at most 64 names of the worker's choice.
+	// Checksums of the context values that the code has written so far, under at most 64 names that the
+	// worker chooses. They come back in `Turn.published`, so that a replay can be checked against them.
 	Published map[string]uint32 `protobuf:"bytes,18,rep,name=published,proto3" json:"published,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"fixed32,2,opt,name=value"`
-	// The error of a task that no code has taken yet. Views show it until the next turn.
+	// The error of a background task in the workflow's code, which no code has handled yet. Views show it
+	// until the next turn.
 	BackgroundError string `protobuf:"bytes,19,opt,name=background_error,json=backgroundError,proto3" json:"background_error,omitempty"`
-	// The worker's checksums of the keys that the code has ignored in the payloads that it has read, and of
-	// the fields that were absent from them. A replay tells a renamed field by these. At most 4,096.
+	// Checksums, computed by the worker, of the names that did not match when the code read its payloads:
+	// JSON keys that had no field, and fields that had no key. If a replay meets other unmatched names
+	// than these, a field has been renamed since. At most 4,096.
 	UnmatchedNames []uint32 `protobuf:"fixed32,20,rep,packed,name=unmatched_names,json=unmatchedNames,proto3" json:"unmatched_names,omitempty"`
 	unknownFields  protoimpl.UnknownFields
 	sizeCache      protoimpl.SizeCache
@@ -1654,18 +1683,19 @@ type TurnResult_Failure struct {
 }
 
 type TurnResult_Cancelled struct {
-	// It ended by the cancellation that it was told of.
+	// The code was fed a `Cancelled` entry, and let that cancellation end it.
 	Cancelled *HistoryEntry_Cancelled `protobuf:"bytes,8,opt,name=cancelled,proto3,oneof"`
 }
 
 type TurnResult_ContinueInputJson struct {
-	// Start again with this input, no history and no steps. Context and unread signals carry over.
+	// Continue as new: start the workflow again with this input, an empty history and no steps. The
+	// run's context and unread signals carry over.
 	ContinueInputJson string `protobuf:"bytes,9,opt,name=continue_input_json,json=continueInputJson,proto3,oneof"`
 }
 
 type TurnResult_Stalled struct {
-	// Why the code does not fit the history. Nothing else in the result applies, and the workflow is
-	// offered again after a while.
+	// Why the code does not match the history. The server ignores the rest of this turn's result, and
+	// offers the workflow again after a delay.
 	Stalled string `protobuf:"bytes,10,opt,name=stalled,proto3,oneof"`
 }
 
@@ -1679,8 +1709,8 @@ func (*TurnResult_ContinueInputJson) isTurnResult_End() {}
 
 func (*TurnResult_Stalled) isTurnResult_End() {}
 
-// The worker hands the stage back unfinished. It is ready again at once, and this counts neither as
-// a retry nor as a lost lease.
+// The worker hands the stage back unfinished. The stage is ready again at once, and the attempt counts
+// neither as a retry nor as a lost lease.
 type Released struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	unknownFields protoimpl.UnknownFields
@@ -1717,16 +1747,19 @@ func (*Released) Descriptor() ([]byte, []int) {
 	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{16}
 }
 
-// Changes to a run's context. Send only keys that the handler changed: any other would overwrite
-// what a parallel stage wrote. On one key, the last result applied wins.
+// Changes to a run's context. Send only the keys that the handler changed, because an unchanged key
+// would overwrite what a parallel stage wrote. If two results set the same key, the result that is
+// applied last wins.
 type ContextPatch struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// A key that was ever secret stays secret, even when it is set here.
+	// The values to set, by key. A key that has ever been secret stays secret, even when it is set here.
 	ValuesJson  map[string]string `protobuf:"bytes,1,rep,name=values_json,json=valuesJson,proto3" json:"values_json,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	SecretsJson map[string]string `protobuf:"bytes,2,rep,name=secrets_json,json=secretsJson,proto3" json:"secrets_json,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
-	// As in Pipeline. A key that is written without hints loses the ones that it had.
-	ValuesHints   map[string]string `protobuf:"bytes,4,rep,name=values_hints,json=valuesHints,proto3" json:"values_hints,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
-	Deleted       []string          `protobuf:"bytes,3,rep,name=deleted,proto3" json:"deleted,omitempty"`
+	// The hints that go with `values_json` and `secrets_json`, by key. A key that is set without hints
+	// loses its earlier hints.
+	ValuesHints map[string]string `protobuf:"bytes,4,rep,name=values_hints,json=valuesHints,proto3" json:"values_hints,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// The keys to delete.
+	Deleted       []string `protobuf:"bytes,3,rep,name=deleted,proto3" json:"deleted,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1792,9 +1825,10 @@ func (x *ContextPatch) GetDeleted() []string {
 // See WorkerService.ReportResults.
 type ReportResultsResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// In the order of the request. Every verdict is final: do not send that result again.
+	// One answer for each result, in the order of the request. Every verdict is final: do not send the
+	// result again.
 	Answers []*ResultAnswer `protobuf:"bytes,1,rep,name=answers,proto3" json:"answers,omitempty"`
-	// For `ReportResultsRequest.lease`.
+	// The tasks that `ReportResultsRequest.lease` asked for.
 	Tasks         []*Task `protobuf:"bytes,2,rep,name=tasks,proto3" json:"tasks,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1844,11 +1878,11 @@ func (x *ReportResultsResponse) GetTasks() []*Task {
 	return nil
 }
 
-// What became of one result.
+// The server's answer to one result.
 type ResultAnswer struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Verdict Verdict                `protobuf:"varint,1,opt,name=verdict,proto3,enum=perdure.v1.Verdict" json:"verdict,omitempty"`
-	// Why, unless it was accepted.
+	// The reason, if the result was not accepted.
 	Message       string `protobuf:"bytes,2,opt,name=message,proto3" json:"message,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1903,7 +1937,8 @@ type AppendStagesRequest struct {
 	state      protoimpl.MessageState `protogen:"open.v1"`
 	LeaseToken string                 `protobuf:"bytes,1,opt,name=lease_token,json=leaseToken,proto3" json:"lease_token,omitempty"`
 	Stages     []*Stage               `protobuf:"bytes,2,rep,name=stages,proto3" json:"stages,omitempty"`
-	// Stored with the stages, so that progress never runs ahead of them, nor they ahead of a secret.
+	// Stored in the same transaction as the stages. Saved progress therefore never claims stages that
+	// were not added, and a secret is masked before any stage that contains it can be seen.
 	Notes         *Notes `protobuf:"bytes,3,opt,name=notes,proto3" json:"notes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -2010,9 +2045,9 @@ func (x *AppendStagesResponse) GetAdded() int32 {
 type ReadTaskRequest struct {
 	state      protoimpl.MessageState `protogen:"open.v1"`
 	LeaseToken string                 `protobuf:"bytes,1,opt,name=lease_token,json=leaseToken,proto3" json:"lease_token,omitempty"`
-	// From the task, or from the previous page.
+	// For outputs: the `next_page_token` of the task, or of the previous page.
 	PageToken string `protobuf:"bytes,2,opt,name=page_token,json=pageToken,proto3" json:"page_token,omitempty"`
-	// For a workflow: where to read its history from.
+	// For a workflow: the place in its history to read from.
 	History       *HistoryCursor `protobuf:"bytes,3,opt,name=history,proto3" json:"history,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -2073,9 +2108,9 @@ func (x *ReadTaskRequest) GetHistory() *HistoryCursor {
 type ReadTaskResponse struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Outputs []*StageOutput         `protobuf:"bytes,1,rep,name=outputs,proto3" json:"outputs,omitempty"`
-	// Empty on the last page.
+	// Empty on the last page of outputs.
 	NextPageToken string `protobuf:"bytes,2,opt,name=next_page_token,json=nextPageToken,proto3" json:"next_page_token,omitempty"`
-	// Empty at the end of the history.
+	// The next records of the history. Empty at its end.
 	Records       []*HistoryRecord `protobuf:"bytes,3,rep,name=records,proto3" json:"records,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

@@ -26,8 +26,8 @@ if _version_not_supported:
 
 
 class BatchServiceStub:
-    """An optional, cheaper way to make many calls at once. It adds no behaviour: each call is handled
-    exactly as if it had been made by itself.
+    """An optional, cheaper way to make many calls. It adds no behaviour: the server handles each call
+    exactly as if it had been made on its own.
     """
 
     def __init__(self, channel):
@@ -44,13 +44,14 @@ class BatchServiceStub:
 
 
 class BatchServiceServicer:
-    """An optional, cheaper way to make many calls at once. It adds no behaviour: each call is handled
-    exactly as if it had been made by itself.
+    """An optional, cheaper way to make many calls. It adds no behaviour: the server handles each call
+    exactly as if it had been made on its own.
     """
 
     def Exchange(self, request_iterator, context):
-        """Carries unary calls of the other services. They run concurrently, and each is answered when it
-        is done, in any order. If the stream breaks, every unanswered call is UNAVAILABLE.
+        """Carries unary calls of the other services on one stream. The calls run concurrently, and each is
+        answered when it is done, in any order. If the stream breaks, treat every unanswered call as having
+        failed with UNAVAILABLE.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -73,8 +74,8 @@ def add_BatchServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class BatchService:
-    """An optional, cheaper way to make many calls at once. It adds no behaviour: each call is handled
-    exactly as if it had been made by itself.
+    """An optional, cheaper way to make many calls. It adds no behaviour: the server handles each call
+    exactly as if it had been made on its own.
     """
 
     @staticmethod

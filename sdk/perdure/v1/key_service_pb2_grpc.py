@@ -26,15 +26,15 @@ if _version_not_supported:
 
 
 class KeyServiceStub:
-    """API keys. Once one has been made, every call of this package needs one, as the metadata
-    `authorization: Bearer KEY`, even if all are revoked. A key belongs to one application, and no call
-    reads or touches another's.
+    """Manages API keys. Once the first key has been created, every call of this package needs a key, in the
+    metadata `authorization: Bearer KEY`. That stays so even if every key is revoked. A key belongs to
+    one application, and no call can read or change another application's data.
 
     UNAUTHENTICATED: the key is missing, wrong or revoked.
-    PERMISSION_DENIED: its role does not allow the call.
+    PERMISSION_DENIED: the key's role does not allow the call.
 
-    When a call that changes a key returns, the change is in force on every server. `request_id` and
-    paging work as in RunService.
+    By the time a call that changes a key returns, the change is in force on every server. `request_id`
+    and paging work as in RunService.
     """
 
     def __init__(self, channel):
@@ -61,35 +61,35 @@ class KeyServiceStub:
 
 
 class KeyServiceServicer:
-    """API keys. Once one has been made, every call of this package needs one, as the metadata
-    `authorization: Bearer KEY`, even if all are revoked. A key belongs to one application, and no call
-    reads or touches another's.
+    """Manages API keys. Once the first key has been created, every call of this package needs a key, in the
+    metadata `authorization: Bearer KEY`. That stays so even if every key is revoked. A key belongs to
+    one application, and no call can read or change another application's data.
 
     UNAUTHENTICATED: the key is missing, wrong or revoked.
-    PERMISSION_DENIED: its role does not allow the call.
+    PERMISSION_DENIED: the key's role does not allow the call.
 
-    When a call that changes a key returns, the change is in force on every server. `request_id` and
-    paging work as in RunService.
+    By the time a call that changes a key returns, the change is in force on every server. `request_id`
+    and paging work as in RunService.
     """
 
     def CreateKey(self, request, context):
-        """Makes a key. Only its hash is stored.
+        """Creates a key. The server stores only the key's hash.
 
-        FAILED_PRECONDITION: it would be the first, and is not an admin's.
+        FAILED_PRECONDITION: this would be the first key, which must have the admin role.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ListKeys(self, request, context):
-        """The application's keys, revoked ones too.
+        """Lists the application's keys, including revoked keys.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def RevokeKey(self, request, context):
-        """Revokes a key for good. Doing that again changes nothing.
+        """Revokes a key permanently. Revoking the key again changes nothing.
 
         NOT_FOUND: the application has no such key.
         """
@@ -124,15 +124,15 @@ def add_KeyServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class KeyService:
-    """API keys. Once one has been made, every call of this package needs one, as the metadata
-    `authorization: Bearer KEY`, even if all are revoked. A key belongs to one application, and no call
-    reads or touches another's.
+    """Manages API keys. Once the first key has been created, every call of this package needs a key, in the
+    metadata `authorization: Bearer KEY`. That stays so even if every key is revoked. A key belongs to
+    one application, and no call can read or change another application's data.
 
     UNAUTHENTICATED: the key is missing, wrong or revoked.
-    PERMISSION_DENIED: its role does not allow the call.
+    PERMISSION_DENIED: the key's role does not allow the call.
 
-    When a call that changes a key returns, the change is in force on every server. `request_id` and
-    paging work as in RunService.
+    By the time a call that changes a key returns, the change is in force on every server. `request_id`
+    and paging work as in RunService.
     """
 
     @staticmethod

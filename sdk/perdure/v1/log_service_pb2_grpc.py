@@ -26,8 +26,8 @@ if _version_not_supported:
 
 
 class LogServiceStub:
-    """Reads the logs of runs, and keeps an application's own. Handlers write theirs through
-    WorkerService. `request_id` and paging work as in RunService.
+    """Reads the logs of runs, and stores log lines that belong to no run. Handlers write their log lines
+    through WorkerService. `request_id` and paging work as in RunService.
     """
 
     def __init__(self, channel):
@@ -49,8 +49,8 @@ class LogServiceStub:
 
 
 class LogServiceServicer:
-    """Reads the logs of runs, and keeps an application's own. Handlers write theirs through
-    WorkerService. `request_id` and paging work as in RunService.
+    """Reads the logs of runs, and stores log lines that belong to no run. Handlers write their log lines
+    through WorkerService. `request_id` and paging work as in RunService.
     """
 
     def WriteLog(self, request, context):
@@ -61,13 +61,14 @@ class LogServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ListLogs(self, request, context):
-        """Lines that match every filter given, oldest first, with secrets masked.
+        """Lists the lines that match every filter that is set, oldest first, with secrets masked.
 
-        To follow a log, read in rounds. A round takes the `mark` of its first page, and sends it as
-        `until_mark` for its other pages. The next round sends it as `after_mark`. No line is then
-        missed or repeated, though servers that share a database commit theirs out of order.
+        To follow a log, read it in rounds. In each round, take `mark` from the first page, and send it as
+        `until_mark` when asking for the round's other pages. In the next round, send the same mark as
+        `after_mark`. No line is then missed or repeated, even though servers that share a database commit
+        their lines out of order.
 
-        NOT_FOUND: there is no such run, or it has no such stage.
+        NOT_FOUND: there is no such run, or the run has no such stage.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -95,8 +96,8 @@ def add_LogServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class LogService:
-    """Reads the logs of runs, and keeps an application's own. Handlers write theirs through
-    WorkerService. `request_id` and paging work as in RunService.
+    """Reads the logs of runs, and stores log lines that belong to no run. Handlers write their log lines
+    through WorkerService. `request_id` and paging work as in RunService.
     """
 
     @staticmethod

@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class OutlineServiceStub:
-    """Shows runs to people. Secrets are masked, and paging works as in RunService.
+    """Summarizes runs for people to read. Secrets are masked, and paging works as in RunService.
     """
 
     def __init__(self, channel):
@@ -43,12 +43,12 @@ class OutlineServiceStub:
 
 
 class OutlineServiceServicer:
-    """Shows runs to people. Secrets are masked, and paging works as in RunService.
+    """Summarizes runs for people to read. Secrets are masked, and paging works as in RunService.
     """
 
     def GetOutline(self, request, context):
-        """A run at a glance. Unlike GetRun, the answer is small however large the run is: it has the stages
-        that say the most about it, each in brief, and counts of the others.
+        """Returns a summary of a run. Unlike GetRun's reply, the reply is small however large the run is: it
+        describes the most informative stages briefly, and only counts the others.
 
         NOT_FOUND: there is no such run.
         """
@@ -73,7 +73,7 @@ def add_OutlineServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class OutlineService:
-    """Shows runs to people. Secrets are masked, and paging works as in RunService.
+    """Summarizes runs for people to read. Secrets are masked, and paging works as in RunService.
     """
 
     @staticmethod

@@ -26,9 +26,9 @@ if _version_not_supported:
 
 
 class PolicyServiceStub:
-    """Rules that the server holds an application's stages to, whoever starts or serves them. When a call
-    that changes one returns, the change is in force on every server. `request_id` and paging work as
-    in RunService.
+    """Manages policies: rules that the server applies to an application's stages, whichever client starts
+    them and whichever worker runs them. By the time a call that changes a policy returns, the change is
+    in force on every server. `request_id` and paging work as in RunService.
     """
 
     def __init__(self, channel):
@@ -55,27 +55,28 @@ class PolicyServiceStub:
 
 
 class PolicyServiceServicer:
-    """Rules that the server holds an application's stages to, whoever starts or serves them. When a call
-    that changes one returns, the change is in force on every server. `request_id` and paging work as
-    in RunService.
+    """Manages policies: rules that the server applies to an application's stages, whichever client starts
+    them and whichever worker runs them. By the time a call that changes a policy returns, the change is
+    in force on every server. `request_id` and paging work as in RunService.
     """
 
     def PutPolicy(self, request, context):
-        """Makes or replaces the policy of this name. An application may have 200.
+        """Creates a policy, or replaces the policy that has the same name. An application may have 200
+        policies.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ListPolicies(self, request, context):
-        """The policies in order of name, with what each is doing now.
+        """Lists the policies in order of name, each with its current state.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def DeletePolicy(self, request, context):
-        """Removes a policy, and lets go of the stages that it holds.
+        """Deletes a policy, and releases the stages that it was holding back.
 
         NOT_FOUND: there is no such policy.
         """
@@ -110,9 +111,9 @@ def add_PolicyServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class PolicyService:
-    """Rules that the server holds an application's stages to, whoever starts or serves them. When a call
-    that changes one returns, the change is in force on every server. `request_id` and paging work as
-    in RunService.
+    """Manages policies: rules that the server applies to an application's stages, whichever client starts
+    them and whichever worker runs them. By the time a call that changes a policy returns, the change is
+    in force on every server. `request_id` and paging work as in RunService.
     """
 
     @staticmethod

@@ -26,14 +26,14 @@ if _version_not_supported:
 
 
 class RunServiceStub:
-    """Starts, reads and controls runs. What a call acknowledges is on disk.
+    """Starts, reads and controls runs. A change is on disk by the time its call returns.
 
-    A call that changes something takes a `request_id`: any unique string, which makes the call safe
-    to repeat. A repeat gets the first answer and changes nothing. Another request under a used id is
-    ALREADY_EXISTS.
+    A call that changes something takes a `request_id`: any unique string, which makes the call safe to
+    repeat. A repeated call gets the first call's answer and changes nothing. A different request under
+    an id that is already used is refused with ALREADY_EXISTS.
 
-    An unknown run or stage is NOT_FOUND. A paged reply has a `next_page_token` until the last page; send it
-    back as `page_token` in an otherwise unchanged request.
+    An unknown run or stage is NOT_FOUND. Every page of a paged reply but the last has a
+    `next_page_token`. To get the next page, send the same request again with that token as `page_token`.
     """
 
     def __init__(self, channel):
@@ -145,21 +145,21 @@ class RunServiceStub:
 
 
 class RunServiceServicer:
-    """Starts, reads and controls runs. What a call acknowledges is on disk.
+    """Starts, reads and controls runs. A change is on disk by the time its call returns.
 
-    A call that changes something takes a `request_id`: any unique string, which makes the call safe
-    to repeat. A repeat gets the first answer and changes nothing. Another request under a used id is
-    ALREADY_EXISTS.
+    A call that changes something takes a `request_id`: any unique string, which makes the call safe to
+    repeat. A repeated call gets the first call's answer and changes nothing. A different request under
+    an id that is already used is refused with ALREADY_EXISTS.
 
-    An unknown run or stage is NOT_FOUND. A paged reply has a `next_page_token` until the last page; send it
-    back as `page_token` in an otherwise unchanged request.
+    An unknown run or stage is NOT_FOUND. Every page of a paged reply but the last has a
+    `next_page_token`. To get the next page, send the same request again with that token as `page_token`.
     """
 
     def StartRun(self, request, context):
         """Stores a pipeline as a run and makes its first stages ready.
 
-        INVALID_ARGUMENT: the pipeline is refused whole; the message names the stage and the field.
-        ALREADY_EXISTS: the idempotency key belongs to a run that was started with another pipeline.
+        INVALID_ARGUMENT: nothing was stored. The message names the stage and the field at fault.
+        ALREADY_EXISTS: the idempotency key belongs to a run that was started with a different pipeline.
         RESOURCE_EXHAUSTED: the server is overloaded. Repeat the call after a pause.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -167,60 +167,63 @@ class RunServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def StartRuns(self, request, context):
-        """Several StartRun calls in one. Each succeeds or is refused by itself.
+        """Starts several runs in one call. Each start succeeds or is refused independently of the others.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def GetRun(self, request, context):
-        """A run with its context and a page of its stages. Each page is read at one instant.
+        """Returns a run with its context and a page of its stages. Each page is a consistent snapshot, but
+        the run may change between pages.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ReadStage(self, request, context):
-        """Pages a part of a stage that GetRun listed as omitted.
+        """Returns, page by page, a part of a stage that `StageView.omitted` lists.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def GetHistory(self, request, context):
-        """Pages the histories of a run's workflows, one after another. Each secret is a placeholder.
+        """Returns, page by page, the histories of a run's workflows, one history after another. Secrets are
+        replaced by placeholders.
 
-        FAILED_PRECONDITION: a rerun or a continuation rewrote them between pages. Start again.
+        FAILED_PRECONDITION: a rerun or continue-as-new rewrote a history between two pages. Start again
+        from the first page.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ListRuns(self, request, context):
-        """Runs that match every filter given, newest first.
+        """Lists the runs that match every filter that is set, newest first.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def GetResult(self, request, context):
-        """A run's result, unmasked. Can wait for the run to end.
+        """Returns a run's result, without masking secrets. The call can wait for the run to end.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def WaitRun(self, request, context):
-        """Waits for a run to end, or to change. To watch a run, call this and GetRun in turn.
+        """Waits for a run to end, or to change. To watch a run, alternate between this call and GetRun.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def CancelRun(self, request, context):
-        """Ends the open stages at once and fences their results. It undoes nothing. Cancelling a
-        cancelled run is fine. A workflow that has started is told instead, and the run is CANCELLING
-        while it compensates.
+        """Cancels a run. Its open stages end at once, and their results are no longer accepted. Nothing is
+        undone. A workflow that has started gets a cancellation in its code instead, and the run is
+        CANCELLING while that code compensates. Cancelling a cancelled run changes nothing.
 
         FAILED_PRECONDITION: the run has completed or failed.
         """
@@ -229,8 +232,9 @@ class RunServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def SignalRun(self, request, context):
-        """Gives a signal to the first stage that waits for its name, in the same transaction, or else stores
-        it for the next. Signals of one name are first in, first out.
+        """Delivers a signal to the first stage that is waiting for its name. If no stage is waiting, the
+        signal is stored for the next stage that does. Signals of one name are delivered in the order in
+        which they were sent.
 
         FAILED_PRECONDITION: the run has ended, or holds 100,000 unread signals.
         """
@@ -239,25 +243,26 @@ class RunServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ApproveStage(self, request, context):
-        """Completes a stage that waits for approval. Approving it again changes nothing.
+        """Completes a stage that waits for approval. Approving the stage again changes nothing.
 
-        FAILED_PRECONDITION: it was rejected, or is not waiting.
+        FAILED_PRECONDITION: the stage was rejected, or is not waiting for approval.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def RejectStage(self, request, context):
-        """Fails a stage that waits for approval with BUSINESS_REJECTED. Rejecting it again changes nothing.
+        """Fails a stage that waits for approval, with BUSINESS_REJECTED. Rejecting the stage again changes
+        nothing.
 
-        FAILED_PRECONDITION: it was approved, or is not waiting.
+        FAILED_PRECONDITION: the stage was approved, or is not waiting for approval.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def PauseRun(self, request, context):
-        """Stops new leases. Results, signals, decisions and timers still apply.
+        """Stops the run's stages from being leased. Results, signals, approvals and timers still take effect.
 
         FAILED_PRECONDITION: the run has ended.
         """
@@ -266,7 +271,7 @@ class RunServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ResumeRun(self, request, context):
-        """Undoes a pause.
+        """Lets a paused run's stages be leased again.
 
         FAILED_PRECONDITION: the run has ended, and was not paused.
         """
@@ -275,24 +280,26 @@ class RunServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def RerunStage(self, request, context):
-        """Resets a stage and all that follows from it, and reopens the run. Their appends, decisions,
-        deadlines and progress go; the context and earlier attempts stay. It lifts no pause.
+        """Resets a stage and every stage that depends on it, and reopens the run. The reset stages lose their
+        appended stages, approval decisions, deadlines and progress. The run's context and the records of
+        earlier attempts are kept. A paused run stays paused.
 
-        FAILED_PRECONDITION: nothing has failed, or the stage depends on another that has.
+        FAILED_PRECONDITION: no stage is named and none has failed, or the named stage depends on a failed
+        stage.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def PreviewRerun(self, request, context):
-        """What RerunStage would do now. It changes nothing, and refuses what that would.
+        """Says what RerunStage would do now, without changing anything. It fails where RerunStage would.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def SkipStage(self, request, context):
-        """Ends an open or failed stage as SKIPPED and lets its dependents run. It lifts no pause.
+        """Ends an open or failed stage as SKIPPED, and lets its dependents run. A paused run stays paused.
 
         FAILED_PRECONDITION: the stage has completed, or the run is cancelled.
         """
@@ -301,7 +308,7 @@ class RunServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ExtendRun(self, request, context):
-        """Adds stages at the end of a run. They may depend on any of its stages.
+        """Adds stages at the end of a run. The new stages may depend on any stage of the run.
 
         FAILED_PRECONDITION: the run has ended.
         """
@@ -319,7 +326,7 @@ class RunServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ListWorkers(self, request, context):
-        """The workers that are asking any server for work.
+        """Lists the workers that are asking any of the database's servers for tasks.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -437,14 +444,14 @@ def add_RunServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class RunService:
-    """Starts, reads and controls runs. What a call acknowledges is on disk.
+    """Starts, reads and controls runs. A change is on disk by the time its call returns.
 
-    A call that changes something takes a `request_id`: any unique string, which makes the call safe
-    to repeat. A repeat gets the first answer and changes nothing. Another request under a used id is
-    ALREADY_EXISTS.
+    A call that changes something takes a `request_id`: any unique string, which makes the call safe to
+    repeat. A repeated call gets the first call's answer and changes nothing. A different request under
+    an id that is already used is refused with ALREADY_EXISTS.
 
-    An unknown run or stage is NOT_FOUND. A paged reply has a `next_page_token` until the last page; send it
-    back as `page_token` in an otherwise unchanged request.
+    An unknown run or stage is NOT_FOUND. Every page of a paged reply but the last has a
+    `next_page_token`. To get the next page, send the same request again with that token as `page_token`.
     """
 
     @staticmethod

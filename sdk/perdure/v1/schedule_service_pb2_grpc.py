@@ -26,8 +26,9 @@ if _version_not_supported:
 
 
 class ScheduleServiceStub:
-    """Starts runs by the clock. A tick starts at most one run, in the transaction that moves its schedule
-    on. An unknown schedule is NOT_FOUND. `request_id` and paging work as in RunService.
+    """Manages schedules, which start runs at set times. Each of those times is a "tick". A tick starts at
+    most one run, because one transaction both starts the run and advances the schedule. An unknown
+    schedule is NOT_FOUND. `request_id` and paging work as in RunService.
     """
 
     def __init__(self, channel):
@@ -84,71 +85,74 @@ class ScheduleServiceStub:
 
 
 class ScheduleServiceServicer:
-    """Starts runs by the clock. A tick starts at most one run, in the transaction that moves its schedule
-    on. An unknown schedule is NOT_FOUND. `request_id` and paging work as in RunService.
+    """Manages schedules, which start runs at set times. Each of those times is a "tick". A tick starts at
+    most one run, because one transaction both starts the run and advances the schedule. An unknown
+    schedule is NOT_FOUND. `request_id` and paging work as in RunService.
     """
 
     def PutSchedule(self, request, context):
-        """Makes a schedule, or replaces the one with that name. An unchanged put changes nothing, and no
-        put lifts a pause.
+        """Creates a schedule, or replaces the schedule that has the same name. Putting the same definition
+        again changes nothing. A paused schedule stays paused.
 
-        INVALID_ARGUMENT: the timing or the pipeline is refused; the message names the field.
+        INVALID_ARGUMENT: the timing or the pipeline is invalid. The message names the field.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def GetSchedule(self, request, context):
-        """A schedule and its upcoming times.
+        """Returns a schedule and the times of its next ticks.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ListSchedules(self, request, context):
-        """Schedules in order of name.
+        """Lists the schedules in order of name.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ListTicks(self, request, context):
-        """What became of a schedule's ticks, latest first.
+        """Lists a schedule's ticks with their outcomes, latest first.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def PauseSchedule(self, request, context):
-        """Stops ticks, and holds queued ones. Triggers and backfills still start runs.
+        """Stops a schedule from ticking, and keeps its queued ticks from starting. TriggerSchedule and
+        BackfillSchedule still start runs.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ResumeSchedule(self, request, context):
-        """Goes on from now. Times that passed during the pause are not caught up.
+        """Lets a paused schedule tick again. The ticks that fell within the pause are dropped.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def TriggerSchedule(self, request, context):
-        """Starts a run now, whatever the overlap rule says.
+        """Starts a run of the schedule's pipeline now, whatever `Timing.overlap` says.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def BackfillSchedule(self, request, context):
-        """Queues the past ticks of a range, except those that have a run or are queued already.
+        """Queues the ticks within a past range of time, except those that already have a run or are already
+        queued.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def DeleteSchedule(self, request, context):
-        """Removes a schedule with its ticks. Its runs go on.
+        """Deletes a schedule and its ticks. The runs that it started are not affected.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -211,8 +215,9 @@ def add_ScheduleServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class ScheduleService:
-    """Starts runs by the clock. A tick starts at most one run, in the transaction that moves its schedule
-    on. An unknown schedule is NOT_FOUND. `request_id` and paging work as in RunService.
+    """Manages schedules, which start runs at set times. Each of those times is a "tick". A tick starts at
+    most one run, because one transaction both starts the run and advances the schedule. An unknown
+    schedule is NOT_FOUND. `request_id` and paging work as in RunService.
     """
 
     @staticmethod

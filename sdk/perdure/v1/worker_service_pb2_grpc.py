@@ -26,35 +26,43 @@ if _version_not_supported:
 
 
 class WorkerServiceStub:
-    """All that a worker needs, in any language. A worker does this:
+    """The only service that a worker needs, in any language. A worker does this:
 
-    1. Call Lease in a loop, asking for as many tasks as it has room for.
-    2. Run each task's handler. Meanwhile name its lease in a Heartbeat, every third of
-    `lease_seconds`. Send the first at once if a timeout would come before that.
-    3. Stop a handler when a Heartbeat says that its lease is not held, or when no Heartbeat has been
-    answered for a whole lease period by the worker's monotonic clock; a new lease counts from its
-    arrival. Stop it at its timeout or progress timeout too, in case the server is out of reach.
-    Report nothing until the handler has really stopped, since the attempt holds its place under a
-    concurrency policy until then. Meanwhile go on renewing for as long as heartbeats answer with
-    `lease_seconds` above 0. The server records a timeout by itself, but only for a lease that a
-    Heartbeat has named. Once the handler has stopped, discard what it returned, and report a
-    TIMEOUT failure for a timeout, or else `released`. That is fenced if the server was first.
-    4. Send each outcome with ReportResults, again and again until it is answered. To save a round
-    trip, ask there for tasks to fill the room that those outcomes leave.
-    5. To shut down: end the waiting Lease with one that has its `session_id` and no handlers, again
-    until it returns. Go on renewing while handlers finish, and report the rest as `released`.
-    Do the same for a handler that fails unexpectedly meanwhile, since the signal may have killed its
-    subprocess. If the server is waiting for a handler that has not stopped, let that lease expire.
+    1. Call Lease in a loop, asking for as many tasks as the worker has free slots.
+    2. Run each task's handler. Meanwhile renew the task's lease with a Heartbeat, every third of
+    `lease_seconds`. Send the first Heartbeat at once if the task would time out before then, because
+    the server times out only an attempt whose lease has been renewed.
+    3. Stop a handler in any of these cases:
+    - A Heartbeat says that the lease is not held.
+    - No Heartbeat has been answered for a whole lease period, by the worker's monotonic clock. For a
+    new lease, the period starts when the task arrives.
+    - The task's timeout or progress timeout has passed. The server enforces both too, but it may be
+    unreachable.
+    4. Do not report a stopped attempt until its handler has really ended, because the attempt counts
+    against concurrency policies until it is reported. Keep renewing the lease for as long as
+    heartbeats answer with `lease_seconds` above 0. Then discard what the handler returned, and
+    report a TIMEOUT failure after a timeout, or `released` otherwise. If the server has already
+    ended the attempt, the report's verdict is FENCED.
+    5. Send each outcome with ReportResults, and repeat the call until it is answered. To save a round
+    trip, ask in the same call for tasks to fill the slots that have become free.
+    6. To shut down, end the waiting Lease call by sending another with the same `session_id` and no
+    handlers; repeat that until the waiting call returns. Keep renewing leases while handlers finish,
+    and report the unfinished attempts as `released`. Also report `released` for a handler that fails
+    unexpectedly during the shutdown, since the shutdown signal may have killed its subprocess. If
+    the server is waiting for a handler to stop and the handler has not stopped, do not report it:
+    let its lease expire.
 
-    A key goes in the metadata `authorization: Bearer KEY`. Keepalive pings may be 5 s apart or more.
-    UNAVAILABLE, DEADLINE_EXCEEDED, CANCELLED and UNKNOWN pass: repeat the call. No other status does.
+    Send an API key in the metadata `authorization: Bearer KEY`. Send keepalive pings at most once every
+    5 seconds. Retry a call that fails with UNAVAILABLE, DEADLINE_EXCEEDED, CANCELLED or UNKNOWN.
+    docs/protocol.md says what to do about the other status codes.
 
-    An attempt is superseded by a newer lease on its stage, by its timeout, by its stage's end or by a
-    rerun. From then on its token changes nothing. Expiry alone does not supersede it: a late result
-    still counts if no other worker has taken the stage.
+    An attempt is "superseded" once its stage has been leased again, has ended or has been rerun, or once
+    the attempt has timed out. Calls with a superseded attempt's token change nothing. An expired lease
+    alone does not supersede an attempt: a late result is still accepted if no other worker has leased
+    the stage.
 
-    The lease token makes each of these calls safe to repeat, so they need no request id. A Lease
-    whose reply is lost leaves leases that nobody renews; they expire and are offered again.
+    These calls need no request id, because the lease token makes them safe to repeat. If the reply to a
+    Lease is lost, nobody renews its leases, so they expire and their stages are offered again.
     """
 
     def __init__(self, channel):
@@ -91,68 +99,78 @@ class WorkerServiceStub:
 
 
 class WorkerServiceServicer:
-    """All that a worker needs, in any language. A worker does this:
+    """The only service that a worker needs, in any language. A worker does this:
 
-    1. Call Lease in a loop, asking for as many tasks as it has room for.
-    2. Run each task's handler. Meanwhile name its lease in a Heartbeat, every third of
-    `lease_seconds`. Send the first at once if a timeout would come before that.
-    3. Stop a handler when a Heartbeat says that its lease is not held, or when no Heartbeat has been
-    answered for a whole lease period by the worker's monotonic clock; a new lease counts from its
-    arrival. Stop it at its timeout or progress timeout too, in case the server is out of reach.
-    Report nothing until the handler has really stopped, since the attempt holds its place under a
-    concurrency policy until then. Meanwhile go on renewing for as long as heartbeats answer with
-    `lease_seconds` above 0. The server records a timeout by itself, but only for a lease that a
-    Heartbeat has named. Once the handler has stopped, discard what it returned, and report a
-    TIMEOUT failure for a timeout, or else `released`. That is fenced if the server was first.
-    4. Send each outcome with ReportResults, again and again until it is answered. To save a round
-    trip, ask there for tasks to fill the room that those outcomes leave.
-    5. To shut down: end the waiting Lease with one that has its `session_id` and no handlers, again
-    until it returns. Go on renewing while handlers finish, and report the rest as `released`.
-    Do the same for a handler that fails unexpectedly meanwhile, since the signal may have killed its
-    subprocess. If the server is waiting for a handler that has not stopped, let that lease expire.
+    1. Call Lease in a loop, asking for as many tasks as the worker has free slots.
+    2. Run each task's handler. Meanwhile renew the task's lease with a Heartbeat, every third of
+    `lease_seconds`. Send the first Heartbeat at once if the task would time out before then, because
+    the server times out only an attempt whose lease has been renewed.
+    3. Stop a handler in any of these cases:
+    - A Heartbeat says that the lease is not held.
+    - No Heartbeat has been answered for a whole lease period, by the worker's monotonic clock. For a
+    new lease, the period starts when the task arrives.
+    - The task's timeout or progress timeout has passed. The server enforces both too, but it may be
+    unreachable.
+    4. Do not report a stopped attempt until its handler has really ended, because the attempt counts
+    against concurrency policies until it is reported. Keep renewing the lease for as long as
+    heartbeats answer with `lease_seconds` above 0. Then discard what the handler returned, and
+    report a TIMEOUT failure after a timeout, or `released` otherwise. If the server has already
+    ended the attempt, the report's verdict is FENCED.
+    5. Send each outcome with ReportResults, and repeat the call until it is answered. To save a round
+    trip, ask in the same call for tasks to fill the slots that have become free.
+    6. To shut down, end the waiting Lease call by sending another with the same `session_id` and no
+    handlers; repeat that until the waiting call returns. Keep renewing leases while handlers finish,
+    and report the unfinished attempts as `released`. Also report `released` for a handler that fails
+    unexpectedly during the shutdown, since the shutdown signal may have killed its subprocess. If
+    the server is waiting for a handler to stop and the handler has not stopped, do not report it:
+    let its lease expire.
 
-    A key goes in the metadata `authorization: Bearer KEY`. Keepalive pings may be 5 s apart or more.
-    UNAVAILABLE, DEADLINE_EXCEEDED, CANCELLED and UNKNOWN pass: repeat the call. No other status does.
+    Send an API key in the metadata `authorization: Bearer KEY`. Send keepalive pings at most once every
+    5 seconds. Retry a call that fails with UNAVAILABLE, DEADLINE_EXCEEDED, CANCELLED or UNKNOWN.
+    docs/protocol.md says what to do about the other status codes.
 
-    An attempt is superseded by a newer lease on its stage, by its timeout, by its stage's end or by a
-    rerun. From then on its token changes nothing. Expiry alone does not supersede it: a late result
-    still counts if no other worker has taken the stage.
+    An attempt is "superseded" once its stage has been leased again, has ended or has been rerun, or once
+    the attempt has timed out. Calls with a superseded attempt's token change nothing. An expired lease
+    alone does not supersede an attempt: a late result is still accepted if no other worker has leased
+    the stage.
 
-    The lease token makes each of these calls safe to repeat, so they need no request id. A Lease
-    whose reply is lost leaves leases that nobody renews; they expire and are offered again.
+    These calls need no request id, because the lease token makes them safe to repeat. If the reply to a
+    Lease is lost, nobody renews its leases, so they expire and their stages are offered again.
     """
 
     def Lease(self, request, context):
-        """Takes leases on ready stages, each of which begins an attempt. If none is ready, it waits, and
-        answers as soon as one is.
+        """Leases ready stages to the worker. Each lease begins an attempt. If no stage is ready, the call
+        waits (a long poll), and returns as soon as a stage becomes ready.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Heartbeat(self, request, context):
-        """Renews leases and stores their notes. Can then wait to hear of a cancellation.
+        """Renews leases, and stores the log lines and progress that come with them. The call can then wait,
+        so that the worker learns at once when an attempt is cancelled.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ReportResults(self, request, context):
-        """Ends attempts. An outcome, its context patch, its appended stages and the wake-up of what
-        follows are one transaction. Each result gets its own verdict, and a bad one never fails the
-        call. The same result sent twice gets the same verdict twice, and is applied once.
+        """Ends attempts. For each result, one transaction stores the outcome, the context patch and the
+        appended stages, and makes the dependent stages ready. Each result gets its own verdict, so an
+        invalid result never fails the whole call. A result that is sent twice is applied once, and gets
+        the same verdict both times.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def AppendStages(self, request, context):
-        """Adds stages that start while the handler still runs. They follow the rules of
-        `Success.append`, and are cancelled if the handler's stage finally fails. A stage that this
-        stage already added, with the same definition, is passed over: a retry adds no duplicates. A
-        sequence goes on from one call to the next.
+        """Adds stages that start while the handler is still running. They follow the rules of
+        `Success.append`, and are cancelled if the handler's stage fails for good. A stage that the same
+        stage has already added with the same definition is ignored, so a retry adds no duplicates. Stages
+        without `depends_on` form one sequence across all the calls.
 
-        FAILED_PRECONDITION: the attempt is superseded. Stop the handler; a Heartbeat tells why.
+        FAILED_PRECONDITION: the attempt is superseded. Stop the handler; a Heartbeat gives the reason.
         INVALID_ARGUMENT: no stage was added. Report a failure with the code VALIDATION_ERROR.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -160,7 +178,7 @@ class WorkerServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ReadTask(self, request, context):
-        """Pages the outputs, or the history, that did not fit in a task.
+        """Returns the next page of the outputs, or of the workflow history, that did not fit in a task.
 
         FAILED_PRECONDITION: the attempt is superseded. Stop the handler.
         """
@@ -205,35 +223,43 @@ def add_WorkerServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class WorkerService:
-    """All that a worker needs, in any language. A worker does this:
+    """The only service that a worker needs, in any language. A worker does this:
 
-    1. Call Lease in a loop, asking for as many tasks as it has room for.
-    2. Run each task's handler. Meanwhile name its lease in a Heartbeat, every third of
-    `lease_seconds`. Send the first at once if a timeout would come before that.
-    3. Stop a handler when a Heartbeat says that its lease is not held, or when no Heartbeat has been
-    answered for a whole lease period by the worker's monotonic clock; a new lease counts from its
-    arrival. Stop it at its timeout or progress timeout too, in case the server is out of reach.
-    Report nothing until the handler has really stopped, since the attempt holds its place under a
-    concurrency policy until then. Meanwhile go on renewing for as long as heartbeats answer with
-    `lease_seconds` above 0. The server records a timeout by itself, but only for a lease that a
-    Heartbeat has named. Once the handler has stopped, discard what it returned, and report a
-    TIMEOUT failure for a timeout, or else `released`. That is fenced if the server was first.
-    4. Send each outcome with ReportResults, again and again until it is answered. To save a round
-    trip, ask there for tasks to fill the room that those outcomes leave.
-    5. To shut down: end the waiting Lease with one that has its `session_id` and no handlers, again
-    until it returns. Go on renewing while handlers finish, and report the rest as `released`.
-    Do the same for a handler that fails unexpectedly meanwhile, since the signal may have killed its
-    subprocess. If the server is waiting for a handler that has not stopped, let that lease expire.
+    1. Call Lease in a loop, asking for as many tasks as the worker has free slots.
+    2. Run each task's handler. Meanwhile renew the task's lease with a Heartbeat, every third of
+    `lease_seconds`. Send the first Heartbeat at once if the task would time out before then, because
+    the server times out only an attempt whose lease has been renewed.
+    3. Stop a handler in any of these cases:
+    - A Heartbeat says that the lease is not held.
+    - No Heartbeat has been answered for a whole lease period, by the worker's monotonic clock. For a
+    new lease, the period starts when the task arrives.
+    - The task's timeout or progress timeout has passed. The server enforces both too, but it may be
+    unreachable.
+    4. Do not report a stopped attempt until its handler has really ended, because the attempt counts
+    against concurrency policies until it is reported. Keep renewing the lease for as long as
+    heartbeats answer with `lease_seconds` above 0. Then discard what the handler returned, and
+    report a TIMEOUT failure after a timeout, or `released` otherwise. If the server has already
+    ended the attempt, the report's verdict is FENCED.
+    5. Send each outcome with ReportResults, and repeat the call until it is answered. To save a round
+    trip, ask in the same call for tasks to fill the slots that have become free.
+    6. To shut down, end the waiting Lease call by sending another with the same `session_id` and no
+    handlers; repeat that until the waiting call returns. Keep renewing leases while handlers finish,
+    and report the unfinished attempts as `released`. Also report `released` for a handler that fails
+    unexpectedly during the shutdown, since the shutdown signal may have killed its subprocess. If
+    the server is waiting for a handler to stop and the handler has not stopped, do not report it:
+    let its lease expire.
 
-    A key goes in the metadata `authorization: Bearer KEY`. Keepalive pings may be 5 s apart or more.
-    UNAVAILABLE, DEADLINE_EXCEEDED, CANCELLED and UNKNOWN pass: repeat the call. No other status does.
+    Send an API key in the metadata `authorization: Bearer KEY`. Send keepalive pings at most once every
+    5 seconds. Retry a call that fails with UNAVAILABLE, DEADLINE_EXCEEDED, CANCELLED or UNKNOWN.
+    docs/protocol.md says what to do about the other status codes.
 
-    An attempt is superseded by a newer lease on its stage, by its timeout, by its stage's end or by a
-    rerun. From then on its token changes nothing. Expiry alone does not supersede it: a late result
-    still counts if no other worker has taken the stage.
+    An attempt is "superseded" once its stage has been leased again, has ended or has been rerun, or once
+    the attempt has timed out. Calls with a superseded attempt's token change nothing. An expired lease
+    alone does not supersede an attempt: a late result is still accepted if no other worker has leased
+    the stage.
 
-    The lease token makes each of these calls safe to repeat, so they need no request id. A Lease
-    whose reply is lost leaves leases that nobody renews; they expire and are offered again.
+    These calls need no request id, because the lease token makes them safe to repeat. If the reply to a
+    Lease is lost, nobody renews its leases, so they expire and their stages are offered again.
     """
 
     @staticmethod
