@@ -1,4 +1,9 @@
-"""The `perdure` command."""
+"""The `perdure` command.
+
+This module registers the commands, which are in `commands/`. Most of them only call the SDK's client, and print the
+result through `render/`. Slow imports, such as the server and its database libraries, are made inside the commands
+that need them, so that the other commands start quickly.
+"""
 
 import io
 import os
@@ -20,6 +25,7 @@ from perdure_server.cli.commands import (
     schedules,
     server,
     start,
+    waits,
     worker,
 )
 from perdure_server.cli.errors import ErrorReportingGroup
@@ -30,14 +36,14 @@ cli = typer.Typer(
     help="Perdure: work that finishes, through crashes, deploys and long waits.",
     no_args_is_help=True,
     context_settings={"help_option_names": ["--help", "-h"]},
-    # A traceback with local variables could show a secret.
+    # Typer's own tracebacks can show local variables, which may hold a secret.
     pretty_exceptions_enable=False,
 )
 
 _PANELS: dict[str, list[Callable[..., None]]] = {
     "Serve": [dev.dev, server.server, worker.worker, histories.replay],
     "Look": [runs.runs, runs.show, runs.watch, logs.logs, runs.workers, histories.history],
-    "Start and answer": [start.start, start.schema, control.signal, control.approve, control.reject],
+    "Start and answer": [start.start, start.schema, waits.signal, waits.approve, waits.reject],
     "Control": [
         control.cancel,
         control.pause,
@@ -61,7 +67,7 @@ add_examples(cli)
 
 def _print_version(is_wanted: bool) -> None:
     if is_wanted:
-        # Imported here, so that the other commands start without it.
+        # Imported here, so that the other commands start without `importlib.metadata`.
         from importlib.metadata import version
 
         typer.echo(f"perdure {version('perdure')}")
@@ -78,9 +84,9 @@ def _options(
 
 
 def main() -> None:
-    # Otherwise gRPC prints a line of its own for each failed handshake, before the message that explains it.
+    # Without this, gRPC logs a line for each failed TLS handshake, ahead of Perdure's own error message.
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     if isinstance(sys.stdout, io.TextIOWrapper):
-        # Users' text can hold what the terminal's encoding can't.
+        # Names and payloads can contain characters that the terminal's encoding lacks. Print those as escapes.
         sys.stdout.reconfigure(errors="backslashreplace")
     cli(prog_name="perdure")

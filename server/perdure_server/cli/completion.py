@@ -1,4 +1,4 @@
-"""What the shell offers on Tab. It must answer at once, and say nothing when it can't."""
+"""Tab completion for the shell. It must be fast, and must print no error when the server is unreachable."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -7,25 +7,25 @@ import typer
 
 from perdure import Client, PerdureError, RunStatus
 
-_SECONDS = 0.4
+_TIMEOUT_SECONDS = 0.4
 _NEWEST_RUNS = 50
-# A key is a user's text, and a shell may expand what it is offered.
-_HARMLESS = re.compile(r"\w[\w.-]*", re.ASCII)
+# An idempotency key can be any text, and a shell may expand a completion such as $(...). Offer only plain words.
+_SHELL_SAFE = re.compile(r"\w[\w.-]*", re.ASCII)
 
 
 def runs(ctx: typer.Context, incomplete: str) -> list[str]:
-    """The ids and keys of the newest runs."""
+    """Return the ids and idempotency keys of the newest runs that start with `incomplete`."""
     try:
-        with Client(ctx.params.get("address"), timeout=_SECONDS) as client:
+        with Client(ctx.params.get("address"), timeout=_TIMEOUT_SECONDS) as client:
             newest = client.runs(limit=_NEWEST_RUNS)
     except PerdureError:
         return []
 
     names = (name for run in newest for name in (run.idempotency_key, run.id) if name)
-    return [name for name in names if name.startswith(incomplete) and _HARMLESS.fullmatch(name)]
+    return [name for name in names if name.startswith(incomplete) and _SHELL_SAFE.fullmatch(name)]
 
 
-def _among(words: Iterable[str]) -> Callable[[str], list[str]]:
+def _completer_of(words: Iterable[str]) -> Callable[[str], list[str]]:
     choices = list(words)
 
     def complete(incomplete: str) -> list[str]:
@@ -35,5 +35,5 @@ def _among(words: Iterable[str]) -> Callable[[str], list[str]]:
     return complete
 
 
-statuses = _among(status.value for status in RunStatus)
-levels = _among(["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"])
+statuses = _completer_of(status.value for status in RunStatus)
+levels = _completer_of(["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"])

@@ -1,4 +1,4 @@
-"""How a command ends: its exit code, and what it says of an error."""
+"""The exit codes of commands, and how an error is reported to the user."""
 
 import os
 import sys
@@ -15,17 +15,17 @@ from perdure_server.cli.render.output import escaped
 class ExitCode(IntEnum):
     OK = 0
     ERROR = 1
-    # Typer gives 2 for wrong usage. The next three are for `show --exit-status`.
+    # Typer exits with 2 for wrong usage. The next three codes are used by `show --exit-status`.
     RUN_FAILED = 3
     RUN_CANCELLED = 4
     RUN_OPEN = 5
-    # As a shell reports SIGINT and SIGPIPE.
+    # These are the codes that a shell reports for a process that SIGINT or SIGPIPE killed.
     INTERRUPTED = 130
     PIPE_CLOSED = 141
 
 
 class ErrorReportingGroup(TyperGroup):
-    """Ends any command under it without a traceback, on an error that is the user's to mend."""
+    """A command group that reports a `PerdureError` as a short message and exit code 1, with no traceback."""
 
     def invoke(self, ctx: Any) -> Any:
         try:
@@ -36,13 +36,13 @@ class ErrorReportingGroup(TyperGroup):
                 typer.echo(f"  {escaped(line)}", err=True)
             raise typer.Exit(ExitCode.ERROR) from None
         except BrokenPipeError:
-            # Python flushes once more as it exits, and would complain of the same pipe.
+            # Python flushes stdout again at exit, which would fail on the closed pipe and print a warning.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             raise typer.Exit(ExitCode.PIPE_CLOSED) from None
 
 
 class ErrorWithDetails(PerdureError):
-    """An error with a list that is printed under it."""
+    """An error that has extra `lines`, which are printed indented under its message."""
 
     def __init__(self, message: str, lines: list[str]) -> None:
         super().__init__(message)

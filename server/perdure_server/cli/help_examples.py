@@ -2,7 +2,7 @@
 
 import typer
 
-# By the words that name the command.
+# The examples of each command, by the words that follow `perdure` to name it. A test checks that each one parses.
 _EXAMPLES = {
     "": ["runs --status running", "show order-42", "approve order-42 review", "show --help"],
     "dev": ["dev", "dev shop:app"],

@@ -1,4 +1,4 @@
-"""Options that several commands take."""
+"""The options and arguments that several commands share, and the parsers of their values."""
 
 import re
 from datetime import UTC, datetime, timedelta
@@ -13,7 +13,7 @@ from perdure_server.cli import completion
 Address = Annotated[
     str,
     typer.Option(
-        envvar="PERDURE_ADDRESS", metavar="HOST:PORT", help="The server, or several with commas between."
+        envvar="PERDURE_ADDRESS", metavar="HOST:PORT", help="The server, or several separated by commas."
     ),
 ]
 Timeout = Annotated[
@@ -23,6 +23,10 @@ Timeout = Annotated[
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 RUN_HELP = "The run's id, the start of its id, or its idempotency key."
 RunName = Annotated[str, typer.Argument(metavar="RUN", help=RUN_HELP, autocompletion=completion.runs)]
+StageName = Annotated[str, typer.Argument(metavar="STAGE", help="The stage's name.")]
+AppTarget = Annotated[
+    str, typer.Argument(metavar="MODULE:APP", help="The App, imported from the current folder.")
+]
 PipelineFile = Annotated[Path, typer.Argument(help="A pipeline, in YAML or JSON.")]
 Labels = Annotated[
     list[str] | None,
@@ -32,11 +36,19 @@ Labels = Annotated[
 Db = Annotated[
     str, typer.Option(envvar="PERDURE_DB", metavar="URL", help="sqlite:///FILE or postgresql://...")
 ]
+Listen = Annotated[
+    str, typer.Option(envvar="PERDURE_LISTEN", metavar="HOST:PORT", help="The address for gRPC.")
+]
+LeaseSeconds = Annotated[
+    float,
+    typer.Option(envvar="PERDURE_LEASE_SECONDS", help="How long a worker keeps a stage with no heartbeat."),
+]
 JsonLogs = Annotated[
-    bool, typer.Option("--json-logs", envvar="PERDURE_JSON_LOGS", help="Log one JSON object a line.")
+    bool, typer.Option("--json-logs", envvar="PERDURE_JSON_LOGS", help="Log one JSON object per line.")
 ]
 
 DEFAULT_DB = "sqlite:///perdure.db"
+DEFAULT_HTTP = "127.0.0.1:7421"
 DEFAULT_TIMEOUT = 5
 
 _DURATION = re.compile(r"([0-9]+(?:\.[0-9]+)?) ?([smhd]?)")
@@ -52,7 +64,7 @@ def parse_duration(text: str | None, flag: str) -> float | None:
 
 
 def parse_past_time(text: str | None, flag: str) -> datetime | None:
-    """A duration means that long ago. A time with no offset is local."""
+    """Parse an ISO time, or a duration that means "this long ago". A time with no UTC offset is local time."""
     if text is None:
         return None
     try:

@@ -1,4 +1,4 @@
-"""Reads a run's outline: a bounded number of its stages, and counts of the others."""
+"""Reads a run's outline from the server: a limited number of the run's stages, and counts of the rest."""
 
 import time
 from collections.abc import Iterator
@@ -12,10 +12,12 @@ from perdure.v1 import run_pb2
 from perdure.v1.outline_service_pb2 import GetOutlineRequest, StageCount, StageOutline
 from perdure.v1.run_service_pb2 import WaitRunRequest
 
-_LEAST_PAUSE = 0.1
-# A large run is read less often, so that watching it costs the server little.
+_MIN_PAUSE_SECONDS = 0.1
+# The pause between reads is this many times as long as the last read took, so that watching a large run puts little
+# load on the server.
 _PAUSE_PER_READ = 4
-# What a stage waits on can change with no change to its run, as when a worker starts.
+# The outline is read again even when the run has not changed, because the reason that a stage waits can change on its
+# own, for example when a worker starts. The interval is 1 s, or 20 times as long as the last read took if that is more.
 _REFRESH_SECONDS = 1
 _REFRESH_PER_READ = 20
 
@@ -30,13 +32,14 @@ class Outline:
     unread_signals: list[str]
     stages: list[StageOutline]
     totals: Counts
-    # By the name of the stage that they are under, which is empty at the top level.
+    # Counts of the stages that are not in `stages`, by the name of their parent stage. The top level's key is "".
     left_out: dict[str, Counts]
-    # Why it could not be read again, if it is out of date.
+    # The connection error, if the latest read failed and this outline is therefore out of date.
     outage: str | None = None
 
     @property
     def is_whole(self) -> bool:
+        """Whether `stages` has every stage of the run."""
         return len(self.stages) >= sum(self.totals.values())
 
 
@@ -45,7 +48,7 @@ def status_of(message: StageOutline | StageCount) -> StageStatus:
 
 
 class OutlineReader(Part, Blocking):
-    """It reads at most `max_stages` of a run's stages, or all if that is None."""
+    """Reads outlines of one run. Each has at most `max_stages` stages, or every stage if that is None."""
 
     def __init__(self, run: Run[Any], max_stages: int | None) -> None:
         super().__init__(run)
@@ -78,15 +81,20 @@ class OutlineReader(Part, Blocking):
         )
 
     def follow(self) -> Iterator[Outline]:
-        """The outline now, and again whenever it may have changed, until the run ends. It outlasts outages."""
-        outline, cost = self._timed_read()
+        """Yield the outline now, and again whenever it may have changed, until the run ends.
+
+        If the server becomes unreachable, this yields the last outline with `outage` set, and keeps trying.
+        """
+        outline, read_seconds = self._timed_read()
         yield outline
 
         while not outline.run.is_terminal:
-            time.sleep(max(_LEAST_PAUSE, cost * _PAUSE_PER_READ))
+            time.sleep(max(_MIN_PAUSE_SECONDS, read_seconds * _PAUSE_PER_READ))
             try:
-                self._await_change(outline.run.version, max(_REFRESH_SECONDS, cost * _REFRESH_PER_READ))
-                outline, cost = self._timed_read()
+                self._await_change(
+                    outline.run.version, max(_REFRESH_SECONDS, read_seconds * _REFRESH_PER_READ)
+                )
+                outline, read_seconds = self._timed_read()
             except Unavailable as error:
                 outline = replace(outline, outage=str(error))
             yield outline

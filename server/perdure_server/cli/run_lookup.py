@@ -1,4 +1,4 @@
-"""Finds the run that a person means: by its id, the start of its id, or its idempotency key."""
+"""Finds the run that a RUN argument names: by its id, a prefix of its id, or its idempotency key."""
 
 import re
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from perdure._shared.truncation import quoted
 from perdure_server.cli.errors import ErrorWithDetails
 from perdure_server.cli.render.output import local_time, table
 
-_WORKING_SECONDS = 60
+_CHANGE_TIMEOUT_SECONDS = 60
 _ID_LENGTH = 26
 _CANDIDATES_LISTED = 10
 
@@ -29,10 +29,13 @@ def run_to_change(name: str, address: str, timeout: float) -> Iterator[Run[Any]]
 
 
 def client_for_changes(address: str, timeout: float) -> Client:
-    """Reach the server within `timeout`. What takes longer after that is the work, as for a large run."""
+    """Return a client with a long timeout, after checking that the server answers within `timeout`.
+
+    Starting or changing a large run can take a while, but an unreachable server should still be reported quickly.
+    """
     with Client(address, timeout=timeout) as probe, suppress(Forbidden):
         probe.workers()
-    return Client(address, timeout=max(timeout, _WORKING_SECONDS))
+    return Client(address, timeout=max(timeout, _CHANGE_TIMEOUT_SECONDS))
 
 
 def find_run(client: Client, name: str) -> Run[Any]:
@@ -41,7 +44,8 @@ def find_run(client: Client, name: str) -> Run[Any]:
 
     could_be_id = re.fullmatch("[0-9a-f]+", name) is not None
     if could_be_id and len(name) == _ID_LENGTH:
-        # A whole id beats a key, or a run whose id another took for its key could not be named at all.
+        # A whole id takes precedence over a key. Otherwise, if one run's key were another run's id, there would be
+        # no way to name the second run.
         with suppress(NotFound):
             return client.get_run(name)
 

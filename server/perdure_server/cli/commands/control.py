@@ -1,78 +1,24 @@
-"""The commands that answer a run's waits, and repair it."""
+"""The commands that control a run: `cancel`, `pause`, `resume`, `rerun`, `skip`, `append` and `delete`."""
 
-import getpass
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from perdure import InvalidRequest, RerunPreview, RunCancelled
+from perdure import RerunPreview, RunCancelled
 from perdure._shared.endpoints import DEFAULT_ADDRESS
-from perdure_server.cli.options import DEFAULT_TIMEOUT, Address, RunName, Timeout
-from perdure_server.cli.pipeline_file import parse_json, read_stages
+from perdure_server.cli.options import DEFAULT_TIMEOUT, Address, RunName, StageName, Timeout
+from perdure_server.cli.pipeline_file import read_stages
 from perdure_server.cli.render.output import escaped, print_json
 from perdure_server.cli.run_lookup import run_to_change
 from perdure_server.wording import counted
 
-StageName = Annotated[str, typer.Argument(metavar="STAGE", help="The stage's name.")]
-By = Annotated[str | None, typer.Option(help="Who decides. By default, your login name.")]
-
 _NAMES_PREVIEWED = 20
-
-
-def signal(
-    run_name: RunName,
-    name: Annotated[str, typer.Argument(help="The signal's name.")],
-    payload: Annotated[str, typer.Argument(help="Its payload, as JSON.")] = "null",
-    signal_id: Annotated[
-        str | None, typer.Option("--id", help="A signal with an id seen before is dropped.")
-    ] = None,
-    address: Address = DEFAULT_ADDRESS,
-    timeout: Timeout = DEFAULT_TIMEOUT,
-) -> None:
-    """Send a signal, and print DELIVERED, BUFFERED or DUPLICATE."""
-    try:
-        value = parse_json(payload)
-    except (ValueError, RecursionError) as error:
-        raise InvalidRequest(
-            f"the payload is not valid JSON ({error}); quote a string as '\"text\"'"
-        ) from None
-
-    with run_to_change(run_name, address, timeout) as run:
-        typer.echo(run.signal(name, value, id=signal_id))
-
-
-def approve(
-    run_name: RunName,
-    stage: StageName,
-    by: By = None,
-    comment: Annotated[str | None, typer.Option(help="Kept with the decision.")] = None,
-    address: Address = DEFAULT_ADDRESS,
-    timeout: Timeout = DEFAULT_TIMEOUT,
-) -> None:
-    """Approve a stage that is waiting for approval."""
-    with run_to_change(run_name, address, timeout) as run:
-        run.approve(stage, by=by or getpass.getuser(), comment=comment)
-    typer.echo(escaped(f"Approved {stage!r}."))
-
-
-def reject(
-    run_name: RunName,
-    stage: StageName,
-    reason: Annotated[str, typer.Option(help="Why. It becomes the stage's error.")],
-    by: By = None,
-    address: Address = DEFAULT_ADDRESS,
-    timeout: Timeout = DEFAULT_TIMEOUT,
-) -> None:
-    """Reject a stage that is waiting for approval."""
-    with run_to_change(run_name, address, timeout) as run:
-        run.reject(stage, reason=reason, by=by or getpass.getuser())
-    typer.echo(escaped(f"Rejected {stage!r}."))
 
 
 def cancel(
     run_name: RunName,
-    force: Annotated[bool, typer.Option("--force", help="Let no workflow compensate.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Do not let workflows compensate.")] = False,
     address: Address = DEFAULT_ADDRESS,
     timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
@@ -88,14 +34,14 @@ def cancel(
 
 
 def pause(run_name: RunName, address: Address = DEFAULT_ADDRESS, timeout: Timeout = DEFAULT_TIMEOUT) -> None:
-    """Give workers no more of a run's stages. Those that are running go on."""
+    """Stop sending a run's stages to workers. Stages that are already running continue."""
     with run_to_change(run_name, address, timeout) as run:
         run.pause()
     typer.echo(f"Paused {run.id}.")
 
 
 def resume(run_name: RunName, address: Address = DEFAULT_ADDRESS, timeout: Timeout = DEFAULT_TIMEOUT) -> None:
-    """Undo a pause."""
+    """Resume a paused run."""
     with run_to_change(run_name, address, timeout) as run:
         run.resume()
     typer.echo(f"Resumed {run.id}.")
@@ -103,17 +49,22 @@ def resume(run_name: RunName, address: Address = DEFAULT_ADDRESS, timeout: Timeo
 
 def rerun(
     run_name: RunName,
-    stage: Annotated[str | None, typer.Argument(help="By default, what made the run fail.")] = None,
-    force: Annotated[bool, typer.Option("--force", help="Even if a workflow has compensated.")] = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only print what it would reset.")] = False,
+    stage: Annotated[
+        str | None, typer.Argument(help="By default, the stages that made the run fail.")
+    ] = None,
+    force: Annotated[bool, typer.Option("--force", help="Rerun even if a workflow has compensated.")] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Only print which stages would be reset.")
+    ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="With --dry-run: print JSON.")] = False,
     seen_version: Annotated[
-        int | None, typer.Option(help="From --dry-run. Refuse if those stages have changed since.")
+        int | None,
+        typer.Option(help="The version that --dry-run printed. Refuse if the stages have changed since."),
     ] = None,
     address: Address = DEFAULT_ADDRESS,
     timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
-    """Reset a stage and all that follows from it, and reopen the run."""
+    """Reset a stage and the stages that depend on it, and reopen the run."""
     if as_json and not dry_run:
         raise typer.BadParameter("--json goes with --dry-run")
 

@@ -1,4 +1,7 @@
-"""Keys, managed straight in the database. Whoever can open that may do this for any application."""
+"""Manages API keys directly in the database, for `perdure key ... --db`.
+
+No API key is needed: anyone who can open the database can manage the keys of every application.
+"""
 
 import time
 from collections.abc import Iterator
@@ -17,7 +20,7 @@ from perdure_server.store.queries import keys as stored
 
 
 class DatabaseKeys:
-    """It has the methods of `client.keys`."""
+    """Has the same methods as `client.keys`, but needs no server."""
 
     def __init__(self, url: str) -> None:
         self._url = url
@@ -29,7 +32,7 @@ class DatabaseKeys:
             database = self._open()
         except NotFound:
             database = Database(self._url, exclusive=False)
-            # If the URL was mistyped, the real database still has no keys.
+            # Warn the user: if the URL was mistyped, the intended database did not get the key, and may be unprotected.
             typer.echo(escaped(f"There was no database at {database.name}, so a new one was made."), err=True)
         with _changing(database) as connection:
             stored.add(connection, key)
@@ -44,12 +47,16 @@ class DatabaseKeys:
             stored.revoke(connection, id, None, time.time())
 
     def _open(self) -> Database:
-        """Every release stores keys alike, and a migration would shut out the servers of an earlier one."""
+        """Open the database without migrating it.
+
+        Every release stores keys in the same way, and a migration would lock out the servers of an earlier release.
+        """
         return Database(self._url, exclusive=False, migrate=False)
 
 
 @contextmanager
 def _changing(database: Database) -> Iterator[Connection]:
+    """Open a write transaction. After the commit, wait until every running server has reloaded its cached keys."""
     with closing(database), database.writing() as connection:
         yield connection
     time.sleep(STALE_SECONDS)

@@ -28,7 +28,7 @@ def migrate(db: Db = DEFAULT_DB) -> None:
 
 @commands.command()
 def backup(file: Annotated[Path, typer.Argument(help="A new file.")], db: Db = DEFAULT_DB) -> None:
-    """Copy a SQLite database as it is at one instant, while its server goes on."""
+    """Copy a SQLite database as it is at one instant, while its server keeps running."""
     from perdure_server.store.backends import backups
 
     backups.back_up(db, file)
@@ -37,18 +37,18 @@ def backup(file: Annotated[Path, typer.Argument(help="A new file.")], db: Db = D
 
 @commands.command()
 def restore(file: Annotated[Path, typer.Argument(help="A backup.")], db: Db = DEFAULT_DB) -> None:
-    """Make a new SQLite database from a backup. It never overwrites one. It lists the keys that it brings back."""
+    """Create a SQLite database from a backup, and list the API keys in it. Never overwrites a database."""
     from perdure_server.store.backends import backups
 
     keys = backups.restore(file, db)
     typer.echo(escaped(f"Restored {file} to {db}."))
     if not keys:
-        typer.echo("It has no key that works. Any key that was made after the backup is gone.")
+        typer.echo("The restored database has no valid key. Any key that was made after the backup is gone.")
         return
 
-    typer.echo("These keys work in it, even if they were revoked after the backup:")
+    typer.echo("These keys work in the restored database, even if they were revoked after the backup:")
     rows = ([key.id, key.app, key.role.lower(), key.name] for key in keys)
     print_lines(table(["ID", "APPLICATION", "ROLE", "NAME"], rows))
     typer.echo(
-        escaped(f"Revoke one before you start the server: perdure key revoke ID --db {shlex.quote(db)}")
+        escaped(f"To revoke a key before you start the server: perdure key revoke ID --db {shlex.quote(db)}")
     )

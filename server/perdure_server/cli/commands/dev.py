@@ -12,16 +12,16 @@ import uvloop
 
 from perdure import Unavailable
 from perdure._shared.endpoints import DEFAULT_ADDRESS
-from perdure_server.cli.commands.server import DEFAULT_HTTP, LeaseSeconds, Listen, event_set_by
-from perdure_server.cli.options import DEFAULT_DB, Db
+from perdure_server.cli.options import DEFAULT_DB, DEFAULT_HTTP, Db, LeaseSeconds, Listen
 from perdure_server.cli.process.log_format import log_to_stderr
+from perdure_server.cli.process.stop_signals import event_set_by
 from perdure_server.cli.render.output import print_lines, table
 
 
 def dev(
     target: Annotated[
         str | None,
-        typer.Argument(metavar="[MODULE:APP]", help="The App to serve, found from the current folder."),
+        typer.Argument(metavar="[MODULE:APP]", help="The App to serve, imported from the current folder."),
     ] = None,
     db: Db = DEFAULT_DB,
     listen: Listen = DEFAULT_ADDRESS,
@@ -33,7 +33,7 @@ def dev(
 ) -> None:
     """Run a server, the dashboard, and a worker that reloads when you save a Python file."""
     log_to_stderr()
-    # The banner says what the server would.
+    # Hide the server's start-up lines, since the banner gives the same addresses.
     logging.getLogger("perdure.server").setLevel(logging.WARNING)
     try:
         uvloop.run(_develop(target, db, listen, None if http == "off" else http, lease_seconds))
@@ -51,7 +51,7 @@ async def _develop(target: str | None, db: str, listen: str, http: str | None, l
     from perdure_server.server import Settings, serving
 
     async with serving(Settings(db, listen, lease_seconds, http=http, needs_http=True)) as addresses:
-        # A host's name is shown as it was given, unless the server chose the port.
+        # Show the HTTP address as the user wrote it. With port 0, show the address that the server bound instead.
         _print_banner(target, addresses.grpc, addresses.http if http and http.endswith(":0") else http)
         if target is None:
             await stop.wait()
@@ -60,14 +60,17 @@ async def _develop(target: str | None, db: str, listen: str, http: str | None, l
 
 
 async def _reload_until(stop: asyncio.Event, target: str, address: str) -> None:
-    """Returns once the worker has ended, since it needs the server to hand its leases back to."""
-    from perdure_server.cli.reload.reloader import keep_worker_current
+    """Run the reloading worker until `stop` is set.
+
+    This returns only after the worker has exited, so that the server is still up while the worker releases its leases.
+    """
+    from perdure_server.cli.reload.reloader import run_reloading_worker
 
     stopping = threading.Event()
     relay = asyncio.create_task(stop.wait())
     relay.add_done_callback(lambda _: stopping.set())
     try:
-        await asyncio.to_thread(keep_worker_current, target, address, Path.cwd(), stopping)
+        await asyncio.to_thread(run_reloading_worker, target, address, Path.cwd(), stopping)
     finally:
         relay.cancel()
 

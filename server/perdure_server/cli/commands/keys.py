@@ -18,7 +18,7 @@ Direct = Annotated[
     typer.Option(
         "--db",
         metavar="URL",
-        help="Work on the database itself, for any application, with no key.",
+        help="Use the database directly. This needs no key, and works for any application.",
     ),
 ]
 
@@ -26,16 +26,16 @@ Direct = Annotated[
 @commands.command()
 def create(
     role: Annotated[str, typer.Option(help="viewer, worker, operator or admin.")] = "admin",
-    name: Annotated[str, typer.Option(help="What it is for.")] = "",
+    name: Annotated[str, typer.Option(help="What the key is for.")] = "",
     app: Annotated[
-        str | None, typer.Option(help="Its application. By default the caller's, or 'default'.")
+        str | None, typer.Option(help="The key's application. By default the caller's, or 'default'.")
     ] = None,
     db: Direct = None,
     as_json: AsJson = False,
     address: Address = DEFAULT_ADDRESS,
     timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
-    """Make a key, and print it. It can't be shown again. From the first key on, every call needs one."""
+    """Create a key and print it. It can't be shown again. Once any key exists, every call needs a key."""
     with _keys(db, address, timeout) as keys:
         made = keys.create(role, name=name, app=app)
 
@@ -56,7 +56,7 @@ def list_all(
     address: Address = DEFAULT_ADDRESS,
     timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
-    """List the keys, revoked ones too."""
+    """List the keys, including revoked ones."""
     with _keys(db, address, timeout) as keys:
         found = keys.list()
 
@@ -86,7 +86,7 @@ def revoke(
     address: Address = DEFAULT_ADDRESS,
     timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
-    """Revoke a key for good."""
+    """Revoke a key permanently."""
     with _keys(db, address, timeout) as keys:
         keys.revoke(id)
     typer.echo(escaped(f"Revoked {id}."))
@@ -94,6 +94,7 @@ def revoke(
 
 @contextmanager
 def _keys(db: str | None, address: str, timeout: float) -> Iterator[Any]:
+    """Yield `client.keys`, or with --db an object that has the same methods and uses the database directly."""
     if db is None:
         with Client(address, timeout=timeout) as client:
             yield client.keys

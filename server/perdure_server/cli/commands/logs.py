@@ -31,7 +31,7 @@ def logs(
         str | None,
         typer.Argument(
             metavar="[RUN]",
-            help=f"{RUN_HELP} Without it, the application's own lines.",
+            help=f"{RUN_HELP} Without RUN, print the lines that belong to no run.",
             autocompletion=completion.runs,
         ),
     ] = None,
@@ -44,7 +44,7 @@ def logs(
         int | None, typer.Option("--tail", "-n", min=0, metavar="N", help="Begin with the last N lines.")
     ] = None,
     follow: Annotated[
-        bool, typer.Option("--follow", "-f", help="Go on printing new lines, until the run ends.")
+        bool, typer.Option("--follow", "-f", help="Keep printing new lines until the run ends.")
     ] = False,
     as_json: AsJson = False,
     address: Address = DEFAULT_ADDRESS,
@@ -76,7 +76,10 @@ def logs(
 
 
 def _lines(entries: Iterable[LogEntry]) -> Iterator[Text]:
-    """Further lines of a message are indented under it, so that none can pass for an entry of its own."""
+    """Format the entries in columns.
+
+    A message's later lines are indented under its first line, so that they can't be mistaken for new entries.
+    """
     widest = max((cell_len(_source(each)) for each in entries), default=0) if isinstance(entries, list) else 0
 
     for entry in entries:

@@ -37,18 +37,22 @@ def put(
     concurrency: Annotated[int | None, typer.Option(help="The most attempts at once.")] = None,
     rate: Annotated[str | None, typer.Option(metavar="COUNT/TIME", help="As in 10/1s or 500/h.")] = None,
     breaker: Annotated[
-        int | None, typer.Option(metavar="FAILURES", help="Open after this many in a row.")
+        int | None,
+        typer.Option(metavar="FAILURES", help="Open the breaker after this many failures in a row."),
     ] = None,
     cooldown: Annotated[str | None, _time("How long the breaker stays open. By default 30s.")] = None,
     per_label: Annotated[
-        str | None, typer.Option(metavar="KEY", help="Limit each value of it by itself.")
+        str | None,
+        typer.Option(metavar="KEY", help="Apply the limits separately to each value of this label."),
     ] = None,
-    max_retries: Annotated[int | None, typer.Option(help="Replace the stage's retry.")] = None,
-    retry_interval: Annotated[str | None, _time("The first delay of that retry. By default 1s.")] = None,
+    max_retries: Annotated[int | None, typer.Option(help="Override the stages' own retry option.")] = None,
+    retry_interval: Annotated[
+        str | None, _time("The first delay, with --max-retries. By default 1s.")
+    ] = None,
     timeout: Annotated[str | None, _time("The longest that an attempt may take.")] = None,
     address: Address = DEFAULT_ADDRESS,
 ) -> None:
-    """Make or replace a policy. It is in force when this returns."""
+    """Create or replace a policy. It is in force by the time the command ends."""
     if cooldown is not None and breaker is None:
         raise InvalidRequest("--cooldown needs --breaker")
     if retry_interval is not None and max_retries is None:
@@ -77,7 +81,7 @@ def put(
 def list_all(
     as_json: AsJson = False, address: Address = DEFAULT_ADDRESS, timeout: Timeout = DEFAULT_TIMEOUT
 ) -> None:
-    """List the policies, with what each is holding back."""
+    """List the policies, with how many stages each is holding back."""
     with Client(address, timeout=timeout) as client:
         policies = client.policies.list()
 
@@ -91,7 +95,7 @@ def list_all(
 
 @commands.command()
 def delete(name: Name, address: Address = DEFAULT_ADDRESS, timeout: Timeout = DEFAULT_TIMEOUT) -> None:
-    """Remove a policy, and let go of what it holds."""
+    """Remove a policy, and release the stages that it holds back."""
     with Client(address, timeout=timeout) as client:
         client.policies.delete(name)
     typer.echo(escaped(f"Deleted {name!r}."))

@@ -1,4 +1,4 @@
-"""The commands that look at runs and workers."""
+"""The commands that inspect runs and workers: `runs`, `show`, `watch` and `workers`."""
 
 import time
 from typing import Annotated
@@ -52,15 +52,16 @@ def runs(
     labels: Labels = None,
     schedule: Annotated[str | None, typer.Option(help="Only runs that this schedule started.")] = None,
     since: Annotated[
-        str | None, typer.Option(metavar="TIME", help="Only started since, as in 1h or 2030-01-02T03:04.")
+        str | None,
+        typer.Option(metavar="TIME", help="Only runs started since, as in 1h or 2030-01-02T03:04."),
     ] = None,
-    until: Annotated[str | None, typer.Option(metavar="TIME", help="Only started before.")] = None,
+    until: Annotated[str | None, typer.Option(metavar="TIME", help="Only runs started before.")] = None,
     limit: Annotated[int, typer.Option(min=1, help="The most runs to list.")] = 50,
     as_json: AsJson = False,
     address: Address = DEFAULT_ADDRESS,
     timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
-    """List runs, newest first, with why each waits or failed."""
+    """List runs, newest first, with the reason that each is waiting or has failed."""
     with Client(address, timeout=timeout) as client:
         found = client.runs(
             status=status,
@@ -91,7 +92,7 @@ def show(
     exit_status: Annotated[
         bool,
         typer.Option(
-            "--exit-status", help="Exit with 3 if it failed, 4 if it was cancelled, 5 if it is open."
+            "--exit-status", help="Exit with 3 if the run failed, 4 if it was cancelled, 5 if it is open."
         ),
     ] = False,
     as_json: AsJson = False,
@@ -154,7 +155,7 @@ def workers(
 
 
 def _run_table(found: list[RunSummary], width: int | None) -> list[Text]:
-    """An age is quicker to read than a time, and narrower. A pipe gets the time."""
+    """On a terminal the table shows each run's age, which is shorter. In a pipe it shows the start time."""
     if width is None:
         heading, times = "STARTED", [local_time(run.created_at) for run in found]
     else:

@@ -20,7 +20,7 @@ from perdure_server.cli.pipeline_file import read_pipeline
 from perdure_server.cli.render.output import coloured, escaped, local_time, print_json, print_lines, table
 from perdure_server.wording import schedule_timing
 
-commands = typer.Typer(help="Start runs by the clock.", no_args_is_help=True)
+commands = typer.Typer(help="Start runs on a schedule.", no_args_is_help=True)
 
 Name = Annotated[str, typer.Argument(help="The schedule's name.")]
 _TIME_HELP = "An ISO time with its offset, such as 2030-01-02T03:04+01:00."
@@ -33,14 +33,16 @@ def put(
     file: PipelineFile,
     cron: Annotated[str | None, typer.Option(help="Five fields, or a word like @daily.")] = None,
     every: Annotated[float | None, typer.Option(metavar="SECONDS", help="A fixed interval.")] = None,
-    at: Annotated[str | None, typer.Option(metavar="TIME", help=f"Once. {_TIME_HELP}")] = None,
+    at: Annotated[
+        str | None, typer.Option(metavar="TIME", help=f"Run once, at this time. {_TIME_HELP}")
+    ] = None,
     timezone: Annotated[str | None, typer.Option(help="An IANA zone. By default UTC.")] = None,
     overlap: Annotated[str, typer.Option(help="skip, queue, replace or allow.")] = "skip",
     catch_up: Annotated[str, typer.Option(help="After downtime: latest, none or all.")] = "latest",
     address: Address = DEFAULT_ADDRESS,
     timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
-    """Make or replace a schedule."""
+    """Create or replace a schedule."""
     rules: dict[str, Any] = {
         "overlap": overlap,
         "catch_up": catch_up,
@@ -77,7 +79,7 @@ def show(
     address: Address = DEFAULT_ADDRESS,
     timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
-    """Show a schedule, and what became of its latest ticks."""
+    """Show a schedule, and the outcomes of its latest ticks."""
     with Client(address, timeout=timeout) as client:
         schedule, ticks = client.schedules.get(name), client.schedules.ticks(name, limit)
 
@@ -97,12 +99,12 @@ def show(
 @commands.command()
 def upcoming(
     name: Name,
-    count: Annotated[int, typer.Option(min=1, help="How many.")] = 10,
+    count: Annotated[int, typer.Option(min=1, help="How many times to print.")] = 10,
     as_json: AsJson = False,
     address: Address = DEFAULT_ADDRESS,
     timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
-    """Print a schedule's next times, in its own zone."""
+    """Print a schedule's next times, in the schedule's time zone."""
     with Client(address, timeout=timeout) as client:
         own_zone = zone(client.schedules.get(name).timezone)
         times = [time.astimezone(own_zone) for time in client.schedules.upcoming(name, count)]
@@ -115,7 +117,7 @@ def upcoming(
 
 @commands.command()
 def pause(name: Name, address: Address = DEFAULT_ADDRESS, timeout: Timeout = DEFAULT_TIMEOUT) -> None:
-    """Stop a schedule's ticks."""
+    """Pause a schedule, so that it starts no runs."""
     with Client(address, timeout=timeout) as client:
         client.schedules.pause(name)
     typer.echo(escaped(f"Paused {name!r}."))
@@ -123,7 +125,7 @@ def pause(name: Name, address: Address = DEFAULT_ADDRESS, timeout: Timeout = DEF
 
 @commands.command()
 def resume(name: Name, address: Address = DEFAULT_ADDRESS, timeout: Timeout = DEFAULT_TIMEOUT) -> None:
-    """Go on from now."""
+    """Resume a paused schedule, from its next tick."""
     with Client(address, timeout=timeout) as client:
         client.schedules.resume(name)
     typer.echo(escaped(f"Resumed {name!r}."))
@@ -140,11 +142,11 @@ def trigger(name: Name, address: Address = DEFAULT_ADDRESS, timeout: Timeout = D
 def backfill(
     name: Name,
     start: Annotated[str, typer.Argument(help=_TIME_HELP)],
-    end: Annotated[str, typer.Argument(help="Likewise. Both ends are included.")],
+    end: Annotated[str, typer.Argument(help="An ISO time, like START. Both ends are included.")],
     address: Address = DEFAULT_ADDRESS,
     timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
-    """Queue the past ticks of a range that have no run."""
+    """Queue a run for each past tick between START and END that has no run."""
     with Client(address, timeout=timeout) as client:
         typer.echo(
             f"Ticks queued: {client.schedules.backfill(name, _time(start, 'start'), _time(end, 'end'))}"
@@ -153,7 +155,7 @@ def backfill(
 
 @commands.command()
 def delete(name: Name, address: Address = DEFAULT_ADDRESS, timeout: Timeout = DEFAULT_TIMEOUT) -> None:
-    """Remove a schedule. Its runs go on."""
+    """Remove a schedule. The runs that it started continue."""
     with Client(address, timeout=timeout) as client:
         client.schedules.delete(name)
     typer.echo(escaped(f"Deleted {name!r}."))

@@ -1,6 +1,5 @@
 """`perdure server`"""
 
-import asyncio
 import gc
 import signal
 from pathlib import Path
@@ -10,17 +9,17 @@ import typer
 import uvloop
 
 from perdure._shared.endpoints import DEFAULT_ADDRESS
-from perdure_server.cli.options import DEFAULT_DB, Db, JsonLogs, parse_duration
+from perdure_server.cli.options import (
+    DEFAULT_DB,
+    DEFAULT_HTTP,
+    Db,
+    JsonLogs,
+    LeaseSeconds,
+    Listen,
+    parse_duration,
+)
 from perdure_server.cli.process.log_format import log_to_stderr
-
-DEFAULT_HTTP = "127.0.0.1:7421"
-
-Listen = Annotated[
-    str, typer.Option(envvar="PERDURE_LISTEN", metavar="HOST:PORT", help="The address for gRPC.")
-]
-LeaseSeconds = Annotated[
-    float, typer.Option(envvar="PERDURE_LEASE_SECONDS", help="How long a silent worker keeps a stage.")
-]
+from perdure_server.cli.process.stop_signals import event_set_by
 
 
 def server(
@@ -47,7 +46,9 @@ def server(
     tls_cert: Annotated[
         Path | None, typer.Option(envvar="PERDURE_TLS_CERT", help="A PEM certificate chain.")
     ] = None,
-    tls_key: Annotated[Path | None, typer.Option(envvar="PERDURE_TLS_KEY", help="Its private key.")] = None,
+    tls_key: Annotated[
+        Path | None, typer.Option(envvar="PERDURE_TLS_KEY", help="The certificate's private key.")
+    ] = None,
     behind_tls_proxy: Annotated[
         bool,
         typer.Option("--behind-tls-proxy", envvar="PERDURE_BEHIND_TLS_PROXY", help="A proxy provides TLS."),
@@ -74,16 +75,9 @@ def server(
             protection=Protection(tls_cert, tls_key, behind_tls_proxy),
         )
         async with serving(settings):
-            # What is loaded by now lives for ever, so the collector need not keep going through it.
+            # The objects made during start-up are never freed, so exclude them from garbage collection.
             gc.freeze()
             gc.set_threshold(20_000)
             await stop.wait()
 
     uvloop.run(serve())
-
-
-def event_set_by(*signals: signal.Signals) -> asyncio.Event:
-    event = asyncio.Event()
-    for number in signals:
-        asyncio.get_running_loop().add_signal_handler(number, event.set)
-    return event

@@ -18,14 +18,14 @@ from perdure_server.cli.run_lookup import client_for_changes
 def start(
     file: PipelineFile,
     idempotency_key: Annotated[str | None, typer.Option(help="Start at most one run with this key.")] = None,
-    delay: Annotated[float | None, typer.Option(metavar="SECONDS", help="Begin this much later.")] = None,
+    delay: Annotated[float | None, typer.Option(metavar="SECONDS", help="Delay the run's start.")] = None,
     wait: Annotated[
         bool,
-        typer.Option("--wait", help="Show its progress, then print its result; exit with 1 if it has none."),
+        typer.Option(
+            "--wait", help="Show the run's progress, then print its result. Exit with 1 unless it completes."
+        ),
     ] = False,
-    check: Annotated[
-        bool, typer.Option("--check", help="Only validate the file. It needs no server.")
-    ] = False,
+    check: Annotated[bool, typer.Option("--check", help="Only validate the file, with no server.")] = False,
     address: Address = DEFAULT_ADDRESS,
     timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
@@ -42,7 +42,7 @@ def start(
         run = client.start(pipeline, idempotency_key=idempotency_key, delay=delay)
         typer.echo(run.id, err=wait)
         if run.existed:
-            typer.echo("A run with this key had been started before, so that is the one.", err=True)
+            typer.echo("A run with this key had been started before, so no new run was started.", err=True)
 
         if wait:
             with hint_on_interrupt(commands := Commands(run.id, address)):

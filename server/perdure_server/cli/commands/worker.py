@@ -1,40 +1,32 @@
 """`perdure worker`"""
 
 import asyncio
-import importlib
 import os
-import sys
 import threading
-import traceback
 from typing import Annotated
 
 import typer
 
-from perdure import App, InvalidRequest, PerdureError, Worker
+from perdure import PerdureError, Worker
 from perdure._shared.endpoints import DEFAULT_ADDRESS
-from perdure._shared.extras import missing_extra
-from perdure_server.cli.options import Address, JsonLogs
+from perdure_server.cli.app_loader import describe_error, load_app
+from perdure_server.cli.options import Address, AppTarget, JsonLogs
 from perdure_server.cli.process.log_format import log_to_stderr
 from perdure_server.cli.process.stop_signals import on_stop_signal
 
-Target = Annotated[str, typer.Argument(metavar="MODULE:APP", help="The App, found from the current folder.")]
-
-# How long after the drain the process ends, whatever a handler or a lifespan is still doing.
+# The process is forced to exit this long after the drain ends, even if a handler or the lifespan is still running.
 _EXIT_SECONDS = 4.5
-
-# By the module that each brings: the extra, and what needs it.
-_EXTRAS = {"opentelemetry": ("otel", "Tracing"), "pydantic_ai": ("agents", "An agent")}
 
 
 def worker(
-    target: Target,
+    target: AppTarget,
     address: Address = DEFAULT_ADDRESS,
     slots: Annotated[int, typer.Option(envvar="PERDURE_SLOTS", help="How many attempts run at once.")] = 100,
     drain_seconds: Annotated[
         float, typer.Option(envvar="PERDURE_DRAIN_SECONDS", help="How long handlers may go on after SIGTERM.")
     ] = 30,
     worker_id: Annotated[
-        str | None, typer.Option(envvar="PERDURE_WORKER_ID", help="The name in views. By default HOST:PID.")
+        str | None, typer.Option(envvar="PERDURE_WORKER_ID", help="The worker's name. By default HOST:PID.")
     ] = None,
     cached_workflows: Annotated[
         int,
@@ -44,7 +36,7 @@ def worker(
     ] = 2_000,
     json_logs: JsonLogs = False,
 ) -> None:
-    """Run an app's handlers. SIGTERM or Ctrl-C drains; a second one cuts the drain short."""
+    """Run an app's handlers. SIGTERM or Ctrl-C drains; a second signal ends the drain."""
     app = load_app(target)
     log_to_stderr(as_json=json_logs)
     serving = Worker(
@@ -55,14 +47,15 @@ def worker(
         worker_id=worker_id,
         cached_workflows=cached_workflows,
     )
-    graces = iter([drain_seconds])
+    # The first signal drains for `drain_seconds`. Any later signal ends the drain at once.
+    drain_times = iter([drain_seconds])
 
     def stop() -> None:
-        grace = next(graces, 0)
-        serving.stop(grace)
-        last_resort = threading.Timer(grace + _EXIT_SECONDS, os._exit, [0])
-        last_resort.daemon = True
-        last_resort.start()
+        drain_time = next(drain_times, 0)
+        serving.stop(drain_time)
+        forced_exit = threading.Timer(drain_time + _EXIT_SECONDS, os._exit, [0])
+        forced_exit.daemon = True
+        forced_exit.start()
 
     on_stop_signal(stop)
     try:
@@ -70,38 +63,4 @@ def worker(
     except PerdureError:
         raise
     except Exception as error:
-        raise PerdureError(f"the app's lifespan failed: {_explain(error)}") from None
-
-
-def load_app(target: str) -> App:
-    module_name, _, attribute = target.partition(":")
-    module_name = module_name.removesuffix(".py").removeprefix("./").replace("/", ".")
-    attribute = attribute or "app"
-
-    sys.path.insert(0, os.getcwd())
-    try:
-        module = importlib.import_module(module_name)
-    except Exception as error:
-        raise InvalidRequest(f"cannot import {module_name!r}: {_explain(error)}") from None
-
-    app = getattr(module, attribute, None)
-    if not isinstance(app, App):
-        apps = [name for name, value in vars(module).items() if isinstance(value, App)]
-        hint = f"; did you mean {module_name}:{apps[0]}?" if apps else ""
-        raise InvalidRequest(f"module {module_name!r} has no perdure.App named {attribute!r}{hint}")
-    return app
-
-
-def _explain(error: Exception) -> str:
-    """The error, and the last line of the user's code that it came through."""
-    reason = f"{type(error).__name__}: {error}"
-    own = [frame for frame in traceback.extract_tb(error.__traceback__)[1:] if _is_users(frame.filename)]
-    if own:
-        reason += f" ({own[-1].filename}, line {own[-1].lineno})"
-    if isinstance(error, ModuleNotFoundError) and error.name in _EXTRAS:
-        reason += f". {missing_extra(*_EXTRAS[error.name])}"
-    return reason
-
-
-def _is_users(filename: str) -> bool:
-    return filename.startswith(os.getcwd()) and "site-packages" not in filename
+        raise PerdureError(f"the app's lifespan failed: {describe_error(error)}") from None

@@ -1,4 +1,4 @@
-"""How a server or a worker writes its own log."""
+"""Sets up the log of a server or worker process, as text or as JSON lines."""
 
 import json
 import logging
@@ -23,25 +23,29 @@ class _JsonFormatter(logging.Formatter):
 
 
 class _TextFormatter(logging.Formatter):
-    """A record can quote users' text. Its further lines are indented, so that none can pass for a record."""
+    """Indents every line of a record but the first, so that users' text in a message can't imitate a new record."""
 
     def format(self, record: logging.LogRecord) -> str:
         return "\n  ".join(map(escaped, super().format(record).split("\n")))
 
 
-class _Fallback(logging.StreamHandler[TextIO]):
-    """Writes the records that no other handler writes to the terminal."""
+class _FallbackHandler(logging.StreamHandler[TextIO]):
+    """Writes a record to stderr only if no other logging handler will write it to stdout or stderr."""
 
     def filter(self, record: logging.LogRecord) -> bool:
         logger: logging.Logger | None = logging.getLogger(record.name)
         while logger is not None:
-            if any(_prints(each, record) for each in logger.handlers if not isinstance(each, _Fallback)):
+            if any(
+                _writes_to_terminal(each, record)
+                for each in logger.handlers
+                if not isinstance(each, _FallbackHandler)
+            ):
                 return False
             logger = logger.parent if logger.propagate else None
         return True
 
 
-def _prints(handler: logging.Handler, record: logging.LogRecord) -> bool:
+def _writes_to_terminal(handler: logging.Handler, record: logging.LogRecord) -> bool:
     # Rich's handler has a console in place of a stream.
     stream = getattr(handler, "stream", None) or getattr(getattr(handler, "console", None), "file", None)
     return (
@@ -52,12 +56,16 @@ def _prints(handler: logging.Handler, record: logging.LogRecord) -> bool:
 
 
 def log_to_stderr(*, as_json: bool = False) -> None:
-    """An app may set up logging too, before this or after. Perdure's lines reach the terminal once either way."""
+    """Send log records to stderr.
+
+    The user's app may configure logging too, before or after this call. In both cases each of Perdure's records is
+    printed exactly once.
+    """
     text = _TextFormatter("%(asctime)s %(levelname)s %(name)s: %(message)s", "%Y-%m-%d %H:%M:%S")
-    for_all, fallback = logging.StreamHandler(), _Fallback()
-    for handler in (for_all, fallback):
+    root_handler, fallback = logging.StreamHandler(), _FallbackHandler()
+    for handler in (root_handler, fallback):
         handler.setFormatter(_JsonFormatter() if as_json else text)
-    logging.basicConfig(handlers=[for_all])
+    logging.basicConfig(handlers=[root_handler])
 
     logger = logging.getLogger("perdure")
     logger.addHandler(fallback)

@@ -1,5 +1,6 @@
-"""Handles SIGTERM and SIGINT in this process, but not in the processes that it forks."""
+"""Handles the signals that ask a server or a worker to stop."""
 
+import asyncio
 import os
 import signal
 import threading
@@ -9,16 +10,21 @@ _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
 def on_stop_signal(stop: Callable[[], None]) -> None:
-    """A forked child, such as one of a `multiprocessing.Pool`, gets the handlers that were there before."""
+    """Call `stop` on SIGTERM or SIGINT, in this process only.
+
+    A forked child, such as a process of a `multiprocessing.Pool`, gets back the previous signal handlers, so that it
+    can still be terminated.
+    """
 
     def handle(*_: object) -> None:
         stop()
 
-    # These are not the event loop's handlers, which would wait for code that is blocking the loop.
+    # The event loop's `add_signal_handler` is not used, because its callbacks can't run while code blocks the loop.
     earlier = {number: signal.signal(number, handle) for number in _SIGNALS}
     forking = threading.local()
 
-    # A signal that reached the child before its handlers were back would be lost, so it is made to wait.
+    # The signals are blocked during a fork. A signal that reached the child before its previous handlers were
+    # restored would be lost.
     def block() -> None:
         forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
 
@@ -32,3 +38,11 @@ def on_stop_signal(stop: Callable[[], None]) -> None:
         unblock()
 
     os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=restore)
+
+
+def event_set_by(*signals: signal.Signals) -> asyncio.Event:
+    """Return an event that is set when the process receives any of the signals."""
+    event = asyncio.Event()
+    for number in signals:
+        asyncio.get_running_loop().add_signal_handler(number, event.set)
+    return event

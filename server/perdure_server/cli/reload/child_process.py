@@ -1,4 +1,7 @@
-"""The program that `perdure dev` runs as its worker. Its arguments are MODULE:APP, the address and a pipe."""
+"""The program that `perdure dev` runs as its worker.
+
+Its arguments are MODULE:APP, the server's address, and the file descriptor of a pipe from `reloader.py`.
+"""
 
 import os
 import signal
@@ -11,10 +14,10 @@ from perdure_server.cli.render.output import escaped
 
 
 def main() -> None:
-    target, address, lifeline = sys.argv[1], sys.argv[2], int(sys.argv[3])
-    if not os.read(lifeline, 1):
+    target, address, control_pipe = sys.argv[1], sys.argv[2], int(sys.argv[3])
+    if not os.read(control_pipe, 1):
         return
-    threading.Thread(target=_die_with_parent, args=[lifeline], daemon=True).start()
+    threading.Thread(target=_die_with_parent, args=[control_pipe], daemon=True).start()
 
     try:
         worker(target, address, drain_seconds=0)
@@ -22,9 +25,12 @@ def main() -> None:
         sys.exit(f"perdure: {escaped(str(error))}")
 
 
-def _die_with_parent(lifeline: int) -> None:
-    """The system closes the pipe however the parent ends. The server went with it, so nothing can be handed back."""
-    os.read(lifeline, 1)
+def _die_with_parent(control_pipe: int) -> None:
+    """Kill this process group as soon as the parent exits, which closes the pipe even after a SIGKILL.
+
+    There is no graceful stop, because the server ran in the parent and so can't take the leases back.
+    """
+    os.read(control_pipe, 1)
     os.killpg(os.getpid(), signal.SIGKILL)
 
 

@@ -1,4 +1,4 @@
-"""Keeps a worker running the code that was last saved, for `perdure dev`."""
+"""Runs the worker of `perdure dev` in a child process, and replaces it whenever a Python file is saved."""
 
 import logging
 import os
@@ -18,62 +18,66 @@ from perdure_server.cli.render.output import escaped
 
 log = logging.getLogger("perdure.dev")
 
-_LOOK_MILLISECONDS = 100
-# A worker gives its handlers 1 s to heed their tokens, and then hands their leases back.
+_WATCH_MILLISECONDS = 100
+# How long a worker has to stop before it is killed. It needs 1 s to let its handlers react to cancellation, and then
+# time to release their leases.
 _STOP_SECONDS = 3
-_NOT_THE_USERS = {"__pycache__", "node_modules", "site-packages"}
+_IGNORED_FOLDERS = {"__pycache__", "node_modules", "site-packages"}
 
 
-def keep_worker_current(target: str, address: str, folder: Path, stop: threading.Event) -> None:
-    saves = _saves(folder, stop)
-    # The watch is in place before the worker reads anything, so no save can fall between the two.
-    _forget_bytecode(next(saves, []))
+def run_reloading_worker(target: str, address: str, folder: Path, stop: threading.Event) -> None:
+    saves = _watch_saves(folder, stop)
+    # Start watching before the worker imports the app, so that a save in between is not missed.
+    _delete_bytecode(next(saves, []))
 
-    worker = _Worker(target, address)
+    worker = _WorkerProcess(target, address)
     try:
-        worker.begin()
+        worker.load_app()
         for saved in saves:
             if saved:
-                log.info("%s changed; reloading the worker", _named(saved, folder))
-                # The new one loads Perdure while the old one stops, but only one at a time has the app.
-                old, worker = worker, _Worker(target, address)
-                old.end()
-                _forget_bytecode(saved)
-                worker.begin()
+                log.info("%s changed; reloading the worker", _describe_files(saved, folder))
+                # To save time, the new process imports Perdure while the old one stops. It loads the app only after
+                # the old one has exited.
+                old, worker = worker, _WorkerProcess(target, address)
+                old.stop()
+                _delete_bytecode(saved)
+                worker.load_app()
             elif worker.has_quit():
-                log.error("the worker %s; it starts again when you save a Python file", worker.fate())
-                worker.end()
+                log.error(
+                    "the worker %s; it starts again when you save a Python file", worker.describe_exit()
+                )
+                worker.stop()
     finally:
-        worker.end()
+        worker.stop()
 
 
-class _Worker:
-    """A process that loads the app when a byte comes down its lifeline, and dies when that is closed."""
+class _WorkerProcess:
+    """A child process that loads the app when it reads a byte from a pipe, and exits when the pipe is closed."""
 
     def __init__(self, target: str, address: str) -> None:
-        far_end, near_end = os.pipe()
-        self._lifeline = os.fdopen(near_end, "wb", buffering=0)
-        # With -P, a file of the user's can't take the place of a module that Perdure imports.
+        read_end, write_end = os.pipe()
+        self._control_pipe = os.fdopen(write_end, "wb", buffering=0)
+        # -P keeps the current folder off `sys.path`, so a user's file can't shadow a module that Perdure imports.
         python = [sys.executable, "-P", "-u", "-m", "perdure_server.cli.reload.child_process"]
         self._process = subprocess.Popen(
-            [*python, target, address, str(far_end)], pass_fds=[far_end], start_new_session=True
+            [*python, target, address, str(read_end)], pass_fds=[read_end], start_new_session=True
         )
-        os.close(far_end)
+        os.close(read_end)
 
-    def begin(self) -> None:
+    def load_app(self) -> None:
         with suppress(BrokenPipeError):
-            self._lifeline.write(b".")
+            self._control_pipe.write(b".")
 
     def has_quit(self) -> bool:
-        return not self._lifeline.closed and self._process.poll() is not None
+        return not self._control_pipe.closed and self._process.poll() is not None
 
-    def fate(self) -> str:
+    def describe_exit(self) -> str:
         code = self._process.returncode
         return f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
 
-    def end(self) -> None:
-        """Stop it, and then whatever its handlers started."""
-        if self._lifeline.closed:
+    def stop(self) -> None:
+        """Stop the worker, and then kill any processes that its handlers started."""
+        if self._control_pipe.closed:
             return
 
         self._process.terminate()
@@ -82,22 +86,22 @@ class _Worker:
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
-        self._lifeline.close()
+        self._control_pipe.close()
 
 
-def _saves(folder: Path, stop: threading.Event) -> Iterator[list[Path]]:
-    """The Python files changed since the last look, which is often none."""
-    looks = watchfiles.watch(
+def _watch_saves(folder: Path, stop: threading.Event) -> Iterator[list[Path]]:
+    """Yield the Python files that have changed since the previous yield. An empty list comes every 0.1 s or so."""
+    batches = watchfiles.watch(
         folder,
         watch_filter=None,
-        debounce=3 * _LOOK_MILLISECONDS,
-        rust_timeout=_LOOK_MILLISECONDS,
+        debounce=3 * _WATCH_MILLISECONDS,
+        rust_timeout=_WATCH_MILLISECONDS,
         yield_on_timeout=True,
         stop_event=stop,
         ignore_permission_denied=True,
     )
     try:
-        for changes in looks:
+        for changes in batches:
             yield sorted({Path(name) for _, name in changes if _is_source(Path(name), folder)})
     except (OSError, RuntimeError) as error:
         raise PerdureError(
@@ -110,18 +114,22 @@ def _is_source(path: Path, folder: Path) -> bool:
         return False
 
     relative = path.relative_to(folder)
-    if any(part.startswith(".") or part in _NOT_THE_USERS for part in relative.parts):
+    if any(part.startswith(".") or part in _IGNORED_FOLDERS for part in relative.parts):
         return False
     return not any(os.path.exists(folder / parent / "pyvenv.cfg") for parent in relative.parents[:-1])
 
 
-def _forget_bytecode(saved: list[Path]) -> None:
-    """Python trusts it while the source's size, and its time in whole seconds, are the same."""
+def _delete_bytecode(saved: list[Path]) -> None:
+    """Delete the cached bytecode of the saved files.
+
+    Python reuses bytecode if the source's size and modification time, in whole seconds, are unchanged. It would
+    therefore miss a quick edit that keeps the size.
+    """
     for path in saved:
         with suppress(OSError):
             os.unlink(cache_from_source(path))
 
 
-def _named(saved: list[Path], folder: Path) -> str:
+def _describe_files(saved: list[Path], folder: Path) -> str:
     first = escaped(str(saved[0].relative_to(folder)))
     return first if len(saved) == 1 else f"{first} and {len(saved) - 1} more"

@@ -1,4 +1,7 @@
-"""Prints for people and for scripts. Users' text stays text: it is never markup, nor a terminal escape."""
+"""Prints lines, tables and JSON.
+
+Names, payloads and errors come from users, so they are never interpreted as Rich markup or as terminal escape codes.
+"""
 
 import dataclasses
 import json
@@ -13,8 +16,8 @@ from rich.text import Text
 
 from perdure_server.wording import UNPRINTABLE_IN_A_LINE, spelled_out
 
-_WIDEST_PADDING = 48
-_NARROWEST_COLUMN = 24
+_MAX_PADDED_WIDTH = 48
+_MIN_WRAPPED_WIDTH = 24
 
 _COLOURS = {
     "COMPLETED": "green",
@@ -37,7 +40,7 @@ _COLOURS = {
 
 
 def escaped(text: str) -> str:
-    """One line, with control characters spelled out."""
+    """Return the text as one line, with each control character replaced by a visible escape."""
     return UNPRINTABLE_IN_A_LINE.sub(spelled_out, text)
 
 
@@ -54,12 +57,12 @@ def pairs(entries: Mapping[str, str]) -> str:
 
 
 def screen_width() -> int | None:
-    """None unless standard output is a terminal."""
+    """Return the terminal's width, or None if standard output is not a terminal."""
     return Console().width if sys.stdout.isatty() else None
 
 
 def print_lines(lines: Iterable[Text], *, err: bool = False) -> None:
-    """Each line goes out as soon as it is made."""
+    """Print each line as soon as `lines` yields it, so that a followed log is not held in a buffer."""
     console = Console(soft_wrap=True, highlight=False, stderr=err)
     is_styled = console.is_terminal
     for line in lines:
@@ -73,29 +76,29 @@ def print_lines(lines: Iterable[Text], *, err: bool = False) -> None:
 def table(
     headings: Sequence[str] | None, rows: Iterable[Sequence[str | Text]], width: int | None = None
 ) -> list[Text]:
-    """Aligned columns that are never cut, so that ids can be copied and piped.
+    """Lay out rows in aligned columns. No cell is truncated, so that ids can be copied and piped.
 
-    Given a screen's `width`, a last cell that is too long for it goes on in further lines.
+    If the screen's `width` is given, a row's last cell is wrapped when the row does not fit.
     """
     cells = [[cell if isinstance(cell, Text) else Text(escaped(cell)) for cell in row] for row in rows]
     if headings:
         cells.insert(0, [Text(heading, style="bold") for heading in headings])
 
     for column in list(zip(*cells, strict=True))[:-1]:
-        column_width = min(max(cell_len(cell.plain) for cell in column), _WIDEST_PADDING)
+        column_width = min(max(cell_len(cell.plain) for cell in column), _MAX_PADDED_WIDTH)
         for cell in column:
             cell.pad_right(max(column_width - cell_len(cell.plain), 0))
-    return [line for row in cells for line in _fitted(row, width)]
+    return [line for row in cells for line in _fit_row(row, width)]
 
 
-def _fitted(row: list[Text], width: int | None) -> list[Text]:
+def _fit_row(row: list[Text], width: int | None) -> list[Text]:
     whole = Text("  ").join(row)
     if width is None or whole.cell_len <= width or not row[-1].plain:
         return [whole]
 
     *others, last = row
     start = Text("  ").join([*others, Text()])
-    if width - start.cell_len < _NARROWEST_COLUMN:
+    if width - start.cell_len < _MIN_WRAPPED_WIDTH:
         return [start, *(Text("    ") + line for line in _wrapped(last, width - 4))]
 
     first, *rest = _wrapped(last, width - start.cell_len)

@@ -1,4 +1,4 @@
-"""Shows a run's progress until it ends: redrawn in place on a terminal, and as a line a change elsewhere."""
+"""Shows a run's progress until it ends. A terminal gets a tree that is redrawn, and a pipe gets a line per change."""
 
 import time
 from collections.abc import Iterator
@@ -19,12 +19,12 @@ from perdure_server.cli.render.next_steps import Commands, needs_attention
 from perdure_server.cli.render.output import coloured, escaped, print_lines, table
 from perdure_server.cli.render.stage_tree import detail, stage_tree
 
-# In a pipe, every change is told for a run of up to this many stages.
+# In a pipe, every stage's changes are printed only if the run has at most this many stages.
 _STAGES_IN_A_PIPE = 200
 _SECONDS_BETWEEN_COUNTS = 5
-# The headline, the counts, the tree's heading and a line of it for what is left out, and some advice.
+# Screen lines that are reserved for the headline, the counts, the tree's heading, its "… more" row and the advice.
 _LINES_AROUND_STAGES = 11
-_FEWEST_STAGES = 3
+_MIN_STAGES = 3
 _ADVICE_LINES = 4
 
 
@@ -45,6 +45,7 @@ def watch_until_ended(
 
 @contextmanager
 def hint_on_interrupt(commands: Commands) -> Iterator[None]:
+    """On Ctrl-C, tell the user that the run continues and how to watch it again, and exit."""
     try:
         yield
     except KeyboardInterrupt:
@@ -55,7 +56,7 @@ def hint_on_interrupt(commands: Commands) -> Iterator[None]:
 def _redraw(run: Run[Any], commands: Commands, console: Console) -> Outline:
     reader = OutlineReader(run, _room_for_stages(console))
     with Live(console=console, auto_refresh=False, redirect_stdout=False, redirect_stderr=False) as live:
-        # A kill or a Ctrl-Z would leave it hidden.
+        # Rich hides the cursor, which would stay hidden if the process were killed or suspended with Ctrl-Z.
         console.show_cursor(True)
         for outline in reader.follow():
             live.update(Group(*_frame(outline, commands, console)), refresh=True)
@@ -64,11 +65,11 @@ def _redraw(run: Run[Any], commands: Commands, console: Console) -> Outline:
 
 
 def _room_for_stages(console: Console) -> int:
-    return max(console.height - _LINES_AROUND_STAGES, _FEWEST_STAGES)
+    return max(console.height - _LINES_AROUND_STAGES, _MIN_STAGES)
 
 
 def _frame(outline: Outline, commands: Commands, console: Console) -> list[Text]:
-    """It fits the screen, with a line to spare: what scrolls off can't be drawn over."""
+    """Return the lines of one redraw. They fit the screen, because a line that scrolls off can't be redrawn."""
     run = outline.run
     top = [*run_report.headline(run), Text(escaped(f"{run.name}  {run.id}  {run_report.progress(outline)}"))]
     if outline.outage:
@@ -88,15 +89,18 @@ def _frame(outline: Outline, commands: Commands, console: Console) -> list[Text]
 
 
 def _print_changes(reader: OutlineReader, err: bool) -> Outline:
-    changes = _Changes()
+    changes = _ChangeLog()
     for outline in reader.follow():
         now = time.strftime("%H:%M:%S")
         print_lines((Text.assemble((now, "dim"), "  ", line) for line in changes.lines(outline)), err=err)
     return outline
 
 
-class _Changes:
-    """Tells what is new in each outline. Of a large run, that is what needs attention, and counts."""
+class _ChangeLog:
+    """Turns successive outlines into lines that say what has changed.
+
+    For a large run, the lines cover only the stages that need attention, and periodic counts of all stages.
+    """
 
     def __init__(self) -> None:
         self._stages: dict[str, tuple[object, ...]] = {}
@@ -112,8 +116,8 @@ class _Changes:
             yield Text.assemble("The run is ", coloured(outline.run.status))
         self._status, self._is_in_outage = outline.run.status, bool(outline.outage)
 
-        worth_telling = outline.stages if outline.is_whole else filter(needs_attention, outline.stages)
-        changed = [stage for stage in worth_telling if self._stages.get(stage.name) != _state(stage)]
+        reported = outline.stages if outline.is_whole else filter(needs_attention, outline.stages)
+        changed = [stage for stage in reported if self._stages.get(stage.name) != _state(stage)]
         self._stages.update((stage.name, _state(stage)) for stage in changed)
         yield from table(None, ([stage.name, coloured(status_of(stage)), detail(stage)] for stage in changed))
 

@@ -1,4 +1,4 @@
-"""Draws stages as a tree, in which steps and appended stages are under the stage that made them."""
+"""Draws stages as a tree, in which steps and appended stages are children of the stage that created them."""
 
 import time
 from collections import defaultdict
@@ -13,22 +13,22 @@ from perdure_server.cli.outline_reader import Counts, Outline, status_of
 from perdure_server.cli.render.output import coloured, escaped, table
 from perdure_server.wording import compact_duration, shortened
 
-# A handler that appends itself nests without end. Deeper stages are listed at this depth.
-_DEEPEST = 8
+# A handler that keeps appending itself can nest to any depth. Stages below this depth are not indented further.
+_MAX_DEPTH = 8
 
 
-class _Branch(NamedTuple):
-    """A stage, or those of its siblings that were left out."""
+class _Node(NamedTuple):
+    """One row of the tree: a stage, or the counts of a parent's children that the outline left out."""
 
     item: StageOutline | Counts
     depth: int
-    # What is drawn before it, and before the lines under it.
-    lead: str
+    # The tree lines drawn before this row's name, and the indentation that its children's rows start with.
+    prefix: str
     indent: str
 
 
 def stage_tree(outline: Outline, width: int | None = None) -> list[Text]:
-    rows = (_row(branch) for branch in _branches(outline))
+    rows = (_row(node) for node in _nodes(outline))
     return table(["STAGE", "STATUS", "TIME", "DETAIL"], rows, width)
 
 
@@ -49,8 +49,8 @@ def by_status(counts: Counts) -> str:
     return ", ".join(f"{counts[status]:,} {status}" for status in StageStatus if status in counts)
 
 
-def _branches(outline: Outline) -> Iterator[_Branch]:
-    """Depth first, and without recursion."""
+def _nodes(outline: Outline) -> Iterator[_Node]:
+    """Yield the rows in depth-first order. This uses a stack, since stages can nest past Python's recursion limit."""
     names = {stage.name for stage in outline.stages}
     children: dict[str, list[StageOutline | Counts]] = defaultdict(list)
     for stage in outline.stages:
@@ -58,29 +58,29 @@ def _branches(outline: Outline) -> Iterator[_Branch]:
     for parent, counts in outline.left_out.items():
         children[parent].append(counts)
 
-    unvisited = [_Branch(item, 0, "", "") for item in reversed(children[""])]
+    unvisited = [_Node(item, 0, "", "") for item in reversed(children[""])]
     while unvisited:
-        yield (branch := unvisited.pop())
-        if isinstance(branch.item, StageOutline):
-            items = reversed(children.get(branch.item.name, []))
-            unvisited += (_under(branch, item, is_last=index == 0) for index, item in enumerate(items))
+        yield (node := unvisited.pop())
+        if isinstance(node.item, StageOutline):
+            items = reversed(children.get(node.item.name, []))
+            unvisited += (_child_node(node, item, is_last=index == 0) for index, item in enumerate(items))
 
 
-def _under(parent: _Branch, item: StageOutline | Counts, *, is_last: bool) -> _Branch:
-    if parent.depth >= _DEEPEST:
-        return _Branch(item, parent.depth, parent.indent + "… ", parent.indent)
+def _child_node(parent: _Node, item: StageOutline | Counts, *, is_last: bool) -> _Node:
+    if parent.depth >= _MAX_DEPTH:
+        return _Node(item, parent.depth, parent.indent + "… ", parent.indent)
 
-    lead, indent = ("└─ ", "   ") if is_last else ("├─ ", "│  ")
-    return _Branch(item, parent.depth + 1, parent.indent + lead, parent.indent + indent)
+    prefix, indent = ("└─ ", "   ") if is_last else ("├─ ", "│  ")
+    return _Node(item, parent.depth + 1, parent.indent + prefix, parent.indent + indent)
 
 
-def _row(branch: _Branch) -> list[str | Text]:
-    stage = branch.item
+def _row(node: _Node) -> list[str | Text]:
+    stage = node.item
     if not isinstance(stage, StageOutline):
-        more = Text(f"{branch.lead}… {sum(stage.values()):,} more", style="dim")
+        more = Text(f"{node.prefix}… {sum(stage.values()):,} more", style="dim")
         return [more, "", "", Text(by_status(stage), style="dim")]
 
-    name = Text.assemble((branch.lead, "dim"), escaped(stage.name))
+    name = Text.assemble((node.prefix, "dim"), escaped(stage.name))
     if stage.handler and stage.handler != stage.name.partition("#")[0]:
         name.append(f" ({escaped(stage.handler)})", style="dim")
     return [name, coloured(status_of(stage)), _time_taken(stage), detail(stage)]
