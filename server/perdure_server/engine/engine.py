@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from itertools import islice
 from math import inf
 from random import Random
 from typing import Any
@@ -13,20 +12,25 @@ from perdure._shared.errors import PerdureError, Unavailable
 from perdure_server.core.costs import Overrun
 from perdure_server.core.decision import DecisionContext
 from perdure_server.core.ids import Ids
+from perdure_server.engine import batch_retry
 from perdure_server.engine.background import BackgroundWork
 from perdure_server.engine.batch import Answers, Batch
 from perdure_server.engine.bounds import Bounds
 from perdure_server.engine.cluster import notifications
-from perdure_server.engine.cluster.notifications import PendingRechecks, ReceiveNotifications
+from perdure_server.engine.cluster.notifications import ReceiveNotifications
+from perdure_server.engine.cluster.rechecks import PendingRechecks
 from perdure_server.engine.command_queue import CommandQueue
 from perdure_server.engine.commands.base import Command, Withdraw
 from perdure_server.engine.commands.worker_commands import Lease
+from perdure_server.engine.database_health import DatabaseHealth
+from perdure_server.engine.excluded_runs import ExcludedRuns
 from perdure_server.engine.lock_retry import LockRetries
 from perdure_server.engine.operations.operation import Load
 from perdure_server.engine.operations.operation_queue import OperationQueue
 from perdure_server.engine.parts import Part
 from perdure_server.engine.policies.policy_cache import PolicyCache
 from perdure_server.engine.run_cache import RunCache
+from perdure_server.engine.sweep_timer import SweepTimer
 from perdure_server.engine.transaction import Transaction
 from perdure_server.engine.waiters import Waiters
 from perdure_server.store.database import Database
@@ -37,11 +41,6 @@ log = logging.getLogger("perdure.server")
 
 _OUTAGE_PAUSE = 0.5
 _LOCKED_PAUSE = 0.02
-# How often a shared database is looked over for what another server left. No news comes through a pooler.
-_SWEEP_SECONDS, _POOLED_SWEEP_SECONDS = 5, 0.25
-_QUARANTINE_SECONDS = (1, 10)
-_BUSY_SECONDS = 0.25
-_MAX_EXCLUDED = 500
 
 
 class Engine:
@@ -72,13 +71,13 @@ class Engine:
         # The commands whose wait is to end as soon as it has begun, as an ordered set.
         self._withdrawn: dict[Command[Any], None] = {}
 
-        # None until the first commit after a start or an outage.
-        self._awake_since: float | None = None
-        self.in_outage = False
-        self._timeline, self._timeline_name = database.timeline, _new_name(random)
-        self._paused_until = self._sweep_at = self._last_now = -inf
-        # The runs that timers and dispatch step over for now, because they are faulty or another server's.
-        self._excluded_until: dict[str, float] = {}
+        self._health = DatabaseHealth(database, random)
+        self._sweep = SweepTimer(database)
+        self._excluded = ExcludedRuns(random, self._sweep)
+        # No background work is done before this time, so that the loop does not spin on work that it can't do yet.
+        self._paused_until = -inf
+        # The time of the previous call of `run_once`, by which a clock that went back is noticed.
+        self._last_now = -inf
 
     @property
     def wake_at(self) -> float:
@@ -89,16 +88,18 @@ class Engine:
         """When the next step of the loop's own is due."""
         if self._queue:
             return -inf
-        due = (
-            -inf
-            if self._rechecks
-            else min(self._background.next_due, self._sweep_at, self._lock_retries.next_due)
-        )
+        due = -inf
+        if not self._rechecks:
+            due = min(self._background.next_due, self._sweep.next_due, self._lock_retries.next_due)
         return max(due, self._paused_until)
 
     @property
     def has_queued_commands(self) -> bool:
         return bool(self._queue)
+
+    @property
+    def in_outage(self) -> bool:
+        return self._health.in_outage
 
     @property
     def is_awaited(self) -> bool:
@@ -107,12 +108,13 @@ class Engine:
 
     def note_downtime(self) -> None:
         """The server could not answer for a while, so workers get a lease period to be heard again."""
-        self._awake_since = None
+        self._health.note_downtime()
 
     def run_once(self, commands: Sequence[Command[Any]], now: float) -> Answers:
         if now < self._last_now:
             # The clock went back, which must not stretch a pause.
-            self._paused_until = self._sweep_at = -inf
+            self._paused_until = -inf
+            self._sweep.request()
             self._policy_cache.invalidate()
         self._last_now = now
 
@@ -136,10 +138,10 @@ class Engine:
             remote = notifications.read(command.items, self._waiters, self._rechecks)
             self._background.note_remote_changes(remote)
             if remote.needs_sweep:
-                self._sweep_at = -inf
+                self._sweep.request()
         else:
             self._queue.put(command)
-        if not self.in_outage:
+        if not self._health.in_outage:
             self._paused_until = -inf
 
     def _end_waits(self, answers: Answers) -> None:
@@ -156,7 +158,7 @@ class Engine:
                 self._withdrawn[command] = None
 
     def _commit_next_batch(self, now: float) -> Answers:
-        self._sweep(now)
+        self._sweep_if_due(now)
         together, alone = self._lock_retries.take_due(now)
         self._queue.put_back(together)
 
@@ -168,50 +170,22 @@ class Engine:
             else:
                 self.operations.abandon(command.parts())
                 answers[command] = Unavailable("the server dropped a call whose caller had gone")
-
-        try:
-            answers |= self._commit(wanted, now)
-        except Exception:
-            log.debug("a batch failed, so its commands are tried one by one", exc_info=True)
-            alone += wanted
-
-        for command in alone:
-            try:
-                answers |= self._commit_alone(command, now, wait_for_locks=False)
-            except Contended:
-                self._lock_retries.defer(command, now, alone=True)
-        return answers
+        return answers | batch_retry.commit(self._try_commit, wanted, alone, self._lock_retries, now)
 
     def _advance_operation(self, answers: Answers, now: float) -> None:
         def transact(transaction: Command[Any]) -> Any:
-            answers.update(self._commit_alone(transaction, now, wait_for_locks=True))
+            answers.update(batch_retry.commit_alone(self._try_commit, transaction, now, wait_for_locks=True))
             return answers.pop(transaction)
 
         if (ended := self.operations.advance(transact, now)) is not None:
             self._cache.reserve(0)
             self._lock_retries.retry_now(now)
             # The queries for timers and for queued stages have been stepping over its runs.
-            self._sweep_at = -inf
-            if not self.in_outage:
+            self._sweep.request()
+            if not self._health.in_outage:
                 self._paused_until = -inf
             if type(ended.refusal) is PerdureError:
                 self._quarantine(set(ended.run_ids), now)
-
-    def _commit_alone(self, command: Command[Any], now: float, *, wait_for_locks: bool) -> Answers:
-        """Only `Contended` is raised. Any other failure is the command's answer."""
-        try:
-            return self._try_commit([command], now, with_background=False, wait_for_locks=wait_for_locks)
-        except Contended:
-            raise
-        except Exception:
-            log.exception("a %s command failed", type(command).__name__)
-            return {command: PerdureError("the server failed at this request; its log says why")}
-
-    def _commit(self, commands: list[Command[Any]], now: float) -> Answers:
-        try:
-            return self._try_commit(commands, now, with_background=True, wait_for_locks=True)
-        except Contended:
-            return self._try_commit(commands, now, with_background=True, wait_for_locks=False)
 
     def _try_commit(
         self, commands: list[Command[Any]], now: float, *, with_background: bool, wait_for_locks: bool
@@ -225,7 +199,7 @@ class Engine:
                 self._decide(txn, batch, with_background)
         except Unavailable as error:
             # Once a second try has failed too, the callers that are waiting had better go to another server.
-            commands = [*commands, *self._waiters] if self.in_outage else commands
+            commands = [*commands, *self._waiters] if self._health.in_outage else commands
             self._roll_back(commands)
             self._note_outage(error, now)
             self.operations.abandon([part for command in commands for part in command.parts()])
@@ -246,9 +220,7 @@ class Engine:
                 self._quarantine(run_ids, now)
             raise
 
-        if self.in_outage:
-            log.info("the database is back")
-        self._awake_since, self.in_outage = txn.ctx.awake_since, False
+        self._health.note_commit(txn.ctx.awake_since)
         # With nothing changed, work that still seems due is locked by another server.
         has_changed = txn.ctx.changes.runs or txn.decided or txn.loader.postponed
         self._paused_until = -inf if has_changed else now + self.locked_pause
@@ -274,16 +246,16 @@ class Engine:
         )
 
     def _begin(self, connection: Connection, now: float) -> Transaction:
-        if self._database.timeline != self._timeline:
+        if self._health.may_have_gone_back:
             self._start_new_timeline()
-        if self.in_outage:
+        if self._health.in_outage:
             # A full disk, for one, fails no read.
             live_workers.probe(connection, now)
 
-        awake_since = now if self._awake_since is None else min(self._awake_since, now)
+        awake_since = self._health.awake_since(now)
         policies = self._policy_cache.get(connection, now)
         ctx = DecisionContext(now, self._random, self._ids, self.lease_seconds, awake_since, policies)
-        timeline, shared = self._timeline_name, self._database.shared
+        timeline, shared = self._health.timeline, self._database.shared
         return Transaction(
             connection, self._cache, ctx, timeline, self.bounds, self.operations, shared=shared
         )
@@ -298,16 +270,16 @@ class Engine:
 
         if with_background:
             self.operations.look_for_unfinished(txn)
-            excluded = [*islice(self._excluded_until, _MAX_EXCLUDED), *self.operations.run_ids()]
+            excluded = [*self._excluded.run_ids(), *self.operations.run_ids()]
             self._background.run(
                 txn, [each.task_request for each in batch.finished if each.task_request], excluded
             )
         self._background.write(txn, has_run=with_background)
 
-        answers, to_ask = (
-            batch.answers,
-            dict.fromkeys([*self._waiters.woken_by(txn), *batch.finished, *rechecked]),
-        )
+        self._collect_answers(txn, batch.answers, [*self._waiters.woken_by(txn), *batch.finished, *rechecked])
+
+    def _collect_answers(self, txn: Transaction, answers: Answers, commands: list[Command[Any]]) -> None:
+        to_ask = dict.fromkeys(commands)
         txn.answer_payloads = txn.small_payloads(
             [key for command in to_ask for key in command.payload_keys(txn)]
         )
@@ -334,7 +306,7 @@ class Engine:
         for run_id in sorted(txn.loader.too_large):
             self.operations.add(Load(run_id), 0, now)
         if txn.loader.busy:
-            self._exclude(dict.fromkeys(sorted(txn.loader.busy), now + _BUSY_SECONDS))
+            self._excluded.add_busy(txn.loader.busy, now)
 
         self._queue.put_back(batch.postponed)
         self._queue.note_served(batch.served)
@@ -369,50 +341,29 @@ class Engine:
         self._policy_cache.invalidate()
 
     def _note_outage(self, error: Unavailable, now: float) -> None:
-        if not self.in_outage:
-            log.warning("%s", error)
-        self.in_outage = True
+        self._health.note_outage(error)
         self._paused_until = now + _OUTAGE_PAUSE
         self._start_new_timeline()
 
     def _start_new_timeline(self) -> None:
         """The database may have gone back, or a commit that seemed to fail may have gone through."""
-        self._timeline, self._timeline_name = self._database.timeline, _new_name(self._random)
+        self._health.start_new_timeline()
         self._cache = RunCache()
         self._background.note_new_timeline()
         self._policy_cache.invalidate()
-        self._sweep_at = -inf
-        self.note_downtime()
+        self._sweep.request()
 
     def _quarantine(self, run_ids: set[str], now: float) -> None:
         """Leave these runs alone for a while, each for its own time, which parts the sound from the faulty."""
-        self._exclude(
-            {run_id: now + self._random.uniform(*_QUARANTINE_SECONDS) for run_id in sorted(run_ids)}
-        )
+        self._excluded.quarantine(run_ids, now)
         self._paused_until = now + (_LOCKED_PAUSE if run_ids else _OUTAGE_PAUSE)
 
-    def _exclude(self, until: dict[str, float]) -> None:
-        self._excluded_until |= until
-        self._sweep_at = min([self._sweep_at, *until.values()])
-
-    def _sweep(self, now: float) -> None:
-        if now < self._sweep_at:
+    def _sweep_if_due(self, now: float) -> None:
+        if now < self._sweep.next_due:
             return
 
         self._background.invalidate()
         self.operations.invalidate()
         self._rechecks.add_all(self._waiters)
-        self._excluded_until = {
-            run: until
-            for run, until in self._excluded_until.items()
-            if now < until <= now + _QUARANTINE_SECONDS[1]
-        }
-
-        regular = _POOLED_SWEEP_SECONDS if self._database.is_pooled else _SWEEP_SECONDS
-        self._sweep_at = min(
-            [now + regular if self._database.shared else inf, *self._excluded_until.values()]
-        )
-
-
-def _new_name(random: Random) -> str:
-    return f"{random.getrandbits(48):012x}"
+        self._sweep.restart(now)
+        self._excluded.expire(now)

@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import islice
 from math import inf
 from typing import Any
 
-from perdure_server.core.changes import AttemptKey
 from perdure_server.core.policies.limiter import HAS_CAPACITY
+from perdure_server.engine.cluster.rechecks import PendingRechecks
 from perdure_server.engine.commands.base import Command
 from perdure_server.engine.dispatch.task_requests import Queue
 from perdure_server.engine.transaction import Transaction
@@ -16,16 +15,19 @@ from perdure_server.engine.waiters import RUN_CHANGED, RUN_ENDED, Waiters
 # Each is its kind, and then what it is about, in plain JSON values.
 Item = tuple[Any, ...]
 
-QUEUED, LIMITER_HAS_CAPACITY, DUE, SCHEDULES, STOPPED, SWEEP = (
-    "queued",
-    "ajar",
-    "due",
-    "schedules",
-    "stopped",
-    "sweep",
-)
-
-_RECHECKS_PER_TRANSACTION = 1_000
+# The kinds of item, beside RUN_CHANGED and RUN_ENDED. Servers of other releases read these strings too.
+# A queue has stages that no worker has taken. The values are the application and the handler.
+QUEUED = "queued"
+# A limiter has capacity for stages that it holds. The values are the application, the limiter and the handler.
+LIMITER_HAS_CAPACITY = "ajar"
+# A timer or a limiter is due at the given time.
+DUE = "due"
+# A schedule may have changed.
+SCHEDULES = "schedules"
+# The server ended an attempt that a worker may still be running. The values are the attempt's key.
+STOPPED = "stopped"
+# Notifications may have been missed, so the receiver should sweep.
+SWEEP = "sweep"
 
 
 def of_transaction(txn: Transaction) -> Iterator[Item]:
@@ -58,46 +60,6 @@ class ReceiveNotifications(Command[None]):
 
     def answer(self, txn: Transaction) -> None:
         return None
-
-
-class PendingRechecks:
-    """The waiting commands that may have their answer by now, because of what another server did."""
-
-    def __init__(self) -> None:
-        # As ordered sets. A step looks into the first few of each.
-        self.commands: dict[Command[Any], None] = {}
-        self.attempts: dict[AttemptKey, None] = {}
-        self._locked_attempts: list[AttemptKey] = []
-        self._in_progress: tuple[list[Command[Any]], list[AttemptKey]] = ([], [])
-
-    def __bool__(self) -> bool:
-        return bool(self.commands or self.attempts)
-
-    def add_all(self, waiters: Waiters) -> None:
-        self.commands |= dict.fromkeys(waiters.run_waiters())
-        self.attempts |= dict.fromkeys(waiters.watched_attempts())
-
-    def recheck(self, txn: Transaction, waiters: Waiters) -> list[Command[Any]]:
-        """Tell the step which attempts have ended, and return the commands that are to be asked again."""
-        commands, attempts = (
-            list(islice(self.commands, _RECHECKS_PER_TRANSACTION)),
-            list(islice(self.attempts, _RECHECKS_PER_TRANSACTION)),
-        )
-        self._in_progress = (commands, attempts)
-        ended = [key for key, attempt in txn.attempts(attempts).items() if not attempt.result_digest]
-        txn.loader.load_if_free(dict.fromkeys(run_id for run_id, _, _ in ended))
-        txn.ended_elsewhere = {key for key in ended if key[0] not in txn.locked}
-        self._locked_attempts = [key for key in ended if key[0] in txn.locked]
-        return [command for command in commands if command in waiters]
-
-    def note_commit(self) -> None:
-        (commands, attempts), self._in_progress = self._in_progress, ([], [])
-        for command in commands:
-            self.commands.pop(command, None)
-        for key in attempts:
-            self.attempts.pop(key, None)
-        if attempts:
-            self.attempts |= dict.fromkeys(self._locked_attempts)
 
 
 @dataclass(slots=True)

@@ -1,0 +1,51 @@
+"""x"""
+
+from itertools import islice
+from typing import Any
+
+from perdure_server.core.changes import AttemptKey
+from perdure_server.engine.commands.base import Command
+from perdure_server.engine.transaction import Transaction
+from perdure_server.engine.waiters import Waiters
+
+_RECHECKS_PER_TRANSACTION = 1_000
+
+
+class PendingRechecks:
+    """The waiting commands that may have their answer by now, because of what another server did."""
+
+    def __init__(self) -> None:
+        # As ordered sets. A step looks into the first few of each.
+        self.commands: dict[Command[Any], None] = {}
+        self.attempts: dict[AttemptKey, None] = {}
+        self._locked_attempts: list[AttemptKey] = []
+        self._in_progress: tuple[list[Command[Any]], list[AttemptKey]] = ([], [])
+
+    def __bool__(self) -> bool:
+        return bool(self.commands or self.attempts)
+
+    def add_all(self, waiters: Waiters) -> None:
+        self.commands |= dict.fromkeys(waiters.run_waiters())
+        self.attempts |= dict.fromkeys(waiters.watched_attempts())
+
+    def recheck(self, txn: Transaction, waiters: Waiters) -> list[Command[Any]]:
+        """Tell the step which attempts have ended, and return the commands that are to be asked again."""
+        commands, attempts = (
+            list(islice(self.commands, _RECHECKS_PER_TRANSACTION)),
+            list(islice(self.attempts, _RECHECKS_PER_TRANSACTION)),
+        )
+        self._in_progress = (commands, attempts)
+        ended = [key for key, attempt in txn.attempts(attempts).items() if not attempt.result_digest]
+        txn.loader.load_if_free(dict.fromkeys(run_id for run_id, _, _ in ended))
+        txn.ended_elsewhere = {key for key in ended if key[0] not in txn.locked}
+        self._locked_attempts = [key for key in ended if key[0] in txn.locked]
+        return [command for command in commands if command in waiters]
+
+    def note_commit(self) -> None:
+        (commands, attempts), self._in_progress = self._in_progress, ([], [])
+        for command in commands:
+            self.commands.pop(command, None)
+        for key in attempts:
+            self.attempts.pop(key, None)
+        if attempts:
+            self.attempts |= dict.fromkeys(self._locked_attempts)

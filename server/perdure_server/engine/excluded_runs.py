@@ -1,0 +1,51 @@
+"""The runs that timers and dispatch leave out for a while.
+
+The queries for due timers and for queued stages return the earliest rows. If the run at the front could not be
+processed, they would return it again and again, and hold up every run behind it. So such a run is excluded from those
+queries for a few seconds at most. Commands that name the run are not affected.
+"""
+
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from math import inf
+from random import Random
+
+from perdure_server.engine.sweep_timer import SweepTimer
+
+_MIN_QUARANTINE_SECONDS, _MAX_QUARANTINE_SECONDS = 1, 10
+_BUSY_SECONDS = 0.25
+# Each excluded id is a parameter of the queries, so their number is limited.
+_MAX_IN_QUERY = 500
+
+
+class ExcludedRuns:
+    def __init__(self, random: Random, sweep: SweepTimer) -> None:
+        self._random = random
+        self._sweep = sweep
+        # Maps each run's id to when its exclusion ends. A sweep, which calls `expire`, is always due by that time.
+        self._until: dict[str, float] = {}
+
+    def run_ids(self) -> Iterator[str]:
+        return islice(self._until, _MAX_IN_QUERY)
+
+    def add_busy(self, run_ids: Iterable[str], now: float) -> None:
+        """Briefly exclude runs that another server's large operation is changing."""
+        self._add(dict.fromkeys(sorted(run_ids), now + _BUSY_SECONDS))
+
+    def quarantine(self, run_ids: Iterable[str], now: float) -> None:
+        """Exclude runs of which at least one has caused an unexpected exception.
+
+        Each run is excluded for a random time. The runs therefore come back separately, which isolates the faulty one.
+        """
+        seconds = (_MIN_QUARANTINE_SECONDS, _MAX_QUARANTINE_SECONDS)
+        self._add({run_id: now + self._random.uniform(*seconds) for run_id in sorted(run_ids)})
+
+    def expire(self, now: float) -> None:
+        """End the exclusions whose time is up, and those that lie too far ahead because the clock went back."""
+        latest = now + _MAX_QUARANTINE_SECONDS
+        self._until = {run_id: until for run_id, until in self._until.items() if now < until <= latest}
+        self._sweep.request(min(self._until.values(), default=inf))
+
+    def _add(self, until: dict[str, float]) -> None:
+        self._until |= until
+        self._sweep.request(min(until.values(), default=inf))
