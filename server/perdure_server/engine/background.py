@@ -1,4 +1,8 @@
-"""What the commit loop does unasked: it fires timers and schedules, grants leases, and cleans up."""
+"""The work that the commit loop does without a command: timers, schedules, dispatch and cleanup.
+
+This work shares the transaction of the commands before it. So a stage that a result makes ready can be leased in the
+same commit.
+"""
 
 from collections.abc import Sequence
 from math import inf
@@ -14,7 +18,10 @@ from perdure_server.store.queries import cleanups
 
 
 class BackgroundWork:
-    """It remembers just enough of the database to know when there is nothing to do."""
+    """Runs each kind of background work in order, and remembers enough to know when none is due.
+
+    What is remembered only saves queries. After `invalidate`, everything is found again in the database.
+    """
 
     def __init__(self) -> None:
         self._admission = Admission()
@@ -30,6 +37,11 @@ class BackgroundWork:
         return min(self._timers.next_due, self._scheduler.next_due, self._admission.next_due)
 
     def run(self, txn: Transaction, from_reports: Sequence[TaskRequest], excluded: list[str]) -> None:
+        """Fire timers and schedules, update the limiters, and then lease stages.
+
+        `from_reports` are the task requests that came with this batch's reports. `excluded` are the ids of runs to
+        leave out.
+        """
         txn.reset_budget()
         self._timers.fire(txn, excluded)
         txn.reset_budget()
@@ -39,6 +51,11 @@ class BackgroundWork:
         self.dispatcher.dispatch(txn, from_reports, excluded)
 
     def write(self, txn: Transaction, *, has_run: bool) -> None:
+        """Write the transaction's changes, and remember the future work that they create.
+
+        `has_run` says whether `run` was called for this transaction. Even if it was not, limiters must learn of
+        ended attempts.
+        """
         if not has_run:
             self._admission.begin(txn, with_due=False)
         self._admission.finish(txn)
@@ -56,6 +73,7 @@ class BackgroundWork:
         self._admission.note_commit(txn)
 
     def note_remote_changes(self, remote: RemoteChanges) -> None:
+        """Remember the work that another server has announced."""
         self.dispatcher.note_backlog(remote.queues)
         for app, limiter, handler in remote.limiters_with_capacity:
             self._admission.note_capacity(app, limiter, [handler])
@@ -66,12 +84,12 @@ class BackgroundWork:
             self._scheduler.invalidate()
 
     def note_new_timeline(self) -> None:
-        """The database may have gone back."""
+        """Stop trusting anything that was learnt earlier, because the database may have lost commits."""
         self._admission.note_new_timeline()
         self.invalidate()
 
     def invalidate(self) -> None:
-        """Trust nothing that is remembered of the database."""
+        """Make the next transaction query the database for every kind of work."""
         self._needs_cleanup = True
         self.dispatcher.invalidate()
         self._timers.invalidate()

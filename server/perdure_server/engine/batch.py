@@ -1,4 +1,4 @@
-"""The commands of one step, and how far the step gets with each."""
+"""Locks and decides the commands of one transaction, and records how far each command got."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,28 +9,36 @@ from perdure_server.engine.commands.base import Command
 from perdure_server.engine.parts import Outcome, Part
 from perdure_server.engine.transaction import Transaction
 
-# For each command that is done: its answer, or the error to raise to its caller.
+# Maps each command that is done to its answer, or to the exception to raise to its caller.
 Answers = dict[Command[Any], Any]
 
 
 class Batch:
-    """It serves for one try at a step. What it records counts only if that step is committed."""
+    """The commands of one try at a transaction. The results recorded here count only if that transaction commits."""
 
     def __init__(self, commands: Sequence[Command[Any]]) -> None:
         self.commands = commands
         self.answers: Answers = {}
-        # Those whose every part is decided, and those that must go on in the next step or wait for a lock.
+        # After `decide`, each command is in exactly one of `answers` (if it was refused), `finished`, `postponed`
+        # and `blocked`. A finished command has had all of its parts decided.
         self.finished: list[Command[Any]] = []
+        # The commands that did not fit in this transaction, and continue in the next one.
         self.postponed: list[Command[Any]] = []
+        # The commands that must wait for another server's lock or for a large operation.
         self.blocked: list[Command[Any]] = []
-        # Those that have had some of the step's room.
+        # The commands of which a part was decided or refused. Their flows go to the back of the queue.
         self.served: list[Command[Any]] = []
+        # For each command, the parts that no earlier transaction has committed.
         self._uncommitted = [
             [part for part in command.parts() if part.committed_in is None] for command in commands
         ]
 
     def lock(self, txn: Transaction, was_locked: Callable[[str], bool]) -> None:
-        """Every server locks in this order: schedules, runs, limiters. A run that `is_stuck` is not waited for."""
+        """Load and lock the schedules and runs that the commands need.
+
+        To avoid deadlocks, every server locks schedules first, then runs, then limiters. A run for which
+        `was_locked` returns True is skipped, and not waited for, if it is still locked.
+        """
         parts = [
             part
             for each in self._uncommitted
@@ -49,6 +57,7 @@ class Batch:
         txn.load_records(parts)
 
     def decide(self, txn: Transaction) -> None:
+        """Decide as many parts as the transaction's budget allows, and sort the commands by the result."""
         for command, parts in zip(self.commands, self._uncommitted, strict=True):
             count = len(txn.decided)
             try:
@@ -77,6 +86,6 @@ def _decide(txn: Transaction, command: Command[Any], part: Part) -> Outcome:
 
 
 def _refuse_if_lost(txn: Transaction, command: Command[Any]) -> None:
-    """What an earlier step committed must not be acknowledged if the database may have gone back since."""
+    """Refuse a command of which a part was committed on an earlier timeline, since that commit may have been lost."""
     if any(part.committed_in not in (None, txn.timeline) for part in command.parts()):
         raise Unavailable("the server's database was away while this request was being stored")

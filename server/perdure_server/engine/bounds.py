@@ -1,4 +1,4 @@
-"""How much the engine does at a time, so that nobody waits long and its memory stays bounded."""
+"""The limits on one transaction's work, which keep latency low and memory bounded."""
 
 from dataclasses import dataclass
 
@@ -7,17 +7,18 @@ from perdure._shared.limits import MIB
 
 @dataclass(frozen=True)
 class Bounds:
-    """Costs are counted as `Changes.cost` counts them: a mebibyte is about 500 stages, and takes about 20 ms."""
+    """Each limit is a cost, in the units of `Changes.cost`. A mebibyte is about 500 stages, and takes about 20 ms."""
 
-    # A transaction takes on no more commands once it has cost this much. Loading, timers, dispatch and
-    # cleaning up each get as much again.
+    # A transaction decides no more commands once they have cost this much. Loading, timers, schedules, dispatch and
+    # cleanup each have a separate budget of the same size.
     transaction: int = 2 * MIB
-    # A part of a command that is expected to cost more is a large operation. So is the loading of a larger run.
+    # A part that is expected to cost more than this becomes a large operation. So does the loading of a run that is
+    # larger than this.
     part: int = 3 * MIB
-    # A large operation's writes are applied in pieces of this cost.
+    # The cost of one piece, which is the share of a large operation's writes that one transaction applies.
     piece: int = 2 * MIB
 
     @property
     def overrun(self) -> int:
-        """A part that turns out to cost more is broken off, and made again as a large operation."""
+        """The actual cost at which a part is interrupted, to be decided again as a large operation."""
         return self.part * 3 // 2

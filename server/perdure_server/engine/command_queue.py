@@ -1,4 +1,8 @@
-"""The commands that are waiting for the commit loop. Callers take turns, and each one's commands keep their order."""
+"""The commands that are waiting for a transaction, queued fairly among callers.
+
+Each caller (a *flow*) has two first-in, first-out queues: one for starting runs, and one for everything else.
+Batches take from the queues round-robin, so a caller with a large backlog cannot starve the others.
+"""
 
 from collections import deque
 from collections.abc import Hashable, Iterable, Sequence
@@ -8,7 +12,7 @@ from perdure._shared import limits
 from perdure_server.engine.commands.base import Command
 
 PARTS_PER_BATCH = 1_000
-# Few enough that a batch of them keeps results and heartbeats waiting for under a tenth of a second.
+# A batch with this many starts delays results and heartbeats by less than a tenth of a second.
 _SHEDDABLE_PER_BATCH = 200
 _BATCH_BYTES = 8 * limits.MIB
 _SMALL_BYTES, _SMALL_PARTS, _SMALL_PER_BATCH = 4 * limits.KIB, 10, 100
@@ -18,8 +22,9 @@ _Queue = deque[Command[Any]]
 
 class CommandQueue:
     def __init__(self) -> None:
-        # By flow, and whether they are sheddable. The queue that was served least recently comes first.
+        # The key is a flow and whether its commands are sheddable. The least recently served queue comes first.
         self._queues: dict[tuple[Hashable, bool], _Queue] = {}
+        # Exactly the commands that are in `_queues`.
         self._waiting: set[Command[Any]] = set()
 
     def __bool__(self) -> bool:
@@ -33,13 +38,17 @@ class CommandQueue:
         self._waiting.add(command)
 
     def put_back(self, commands: Sequence[Command[Any]]) -> None:
-        """They go before the later commands of their flows."""
+        """Return commands to the front of their queues, in their original order."""
         for command in reversed(commands):
             self._queue_of(command).appendleft(command)
         self._waiting.update(commands)
 
     def take_batch(self) -> list[Command[Any]]:
-        """In the order in which they get the step's room: a small command of each flow, then results, then starts."""
+        """Remove and return the next batch, in the order in which its commands may use the transaction's budget.
+
+        First comes the head of each queue, if that command is small. Then come the commands for existing work, such
+        as results, and last the commands that start runs.
+        """
         queues = [queue for queue in self._queues.values() if queue]
         small = [queue for queue in queues if _is_small(queue[0])][:_SMALL_PER_BATCH]
         batch = [queue.popleft() for queue in small]
@@ -53,7 +62,7 @@ class CommandQueue:
         return batch
 
     def note_served(self, commands: Iterable[Command[Any]]) -> None:
-        """Their flows go to the back. It comes after what the step left has been put back."""
+        """Move the queues of these commands to the back, and drop empty queues. Call this after `put_back`."""
         served = dict.fromkeys([(command.flow, command.is_sheddable) for command in commands])
         waiting = {key: queue for key, queue in self._queues.items() if queue}
         self._queues = {key: queue for key, queue in waiting.items() if key not in served}

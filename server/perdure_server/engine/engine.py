@@ -1,4 +1,16 @@
-"""Group commit: one synchronous step decides all that has arrived, writes it, and only then answers."""
+"""The commit loop, through which a server makes every change to its runs.
+
+Waiting for the disk is the main cost of durability, so the loop uses group commit: it decides all the commands that
+have arrived in one transaction. Each transaction goes through the same phases:
+
+1. Load and lock what the commands need, and have the core decide them (`batch.py`).
+2. Fire timers and schedules, and lease ready stages to workers (`background.py`).
+3. Write the changes, and work out the answers (`transaction.py`).
+4. Commit. Only then are the runs put back in the cache, and the answers returned.
+
+The loop guarantees that no change is acknowledged before it is on disk, that a failed transaction leaves no changed
+run in memory, and that one failing command does not fail the others (`batch_retry.py`).
+"""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -39,53 +51,62 @@ from perdure_server.store.queries import live_workers
 
 log = logging.getLogger("perdure.server")
 
+# The seconds for which background work pauses after an outage, and after a lock conflict or another failure.
 _OUTAGE_PAUSE = 0.5
 _LOCKED_PAUSE = 0.02
 
 
 class Engine:
-    """It has no thread and no clock of its own: its driver calls `run_once`, again by `wake_at` at the latest.
+    """The commit loop's state, and one iteration of the loop.
 
-    A command may be answered in a later step than the one that it was given to.
+    The engine has no thread and no clock of its own, so a simulation can drive it deterministically. Its driver
+    calls `run_once` when commands arrive, and by `wake_at` at the latest. Only the driver's thread may change the
+    engine.
     """
 
     def __init__(self, database: Database, lease_seconds: float, random: Random) -> None:
         self.lease_seconds = lease_seconds
         self.bounds = Bounds()
-        # How long to leave work that another server has locked.
+        # The seconds to wait before trying again for background work that another server has locked.
         self.locked_pause = _LOCKED_PAUSE
-        # Each is shown every step that is committed.
+        # Functions that are called with every transaction after its commit, for metrics and notifications.
         self.observers: list[Callable[[Transaction], None]] = []
         self.operations = OperationQueue(database, random)
         self._database = database
         self._random = random
         self._ids = Ids(random)
 
+        # Between calls of `run_once`, each unanswered command is in exactly one of `_queue`, `_lock_retries` and
+        # `_waiters`.
         self._queue = CommandQueue()
-        self._cache = RunCache()
-        self._waiters = Waiters()
-        self._background = BackgroundWork()
         self._lock_retries = LockRetries()
+        self._waiters = Waiters()
+        # The commands whose wait must end, as an ordered set. A command that is still queued stays here until it has
+        # left the queue.
+        self._withdrawn: dict[Command[Any], None] = {}
+
+        self._cache = RunCache()
+        self._background = BackgroundWork()
         self._rechecks = PendingRechecks()
         self._policy_cache = PolicyCache(shared=database.shared)
-        # The commands whose wait is to end as soon as it has begun, as an ordered set.
-        self._withdrawn: dict[Command[Any], None] = {}
 
         self._health = DatabaseHealth(database, random)
         self._sweep = SweepTimer(database)
         self._excluded = ExcludedRuns(random, self._sweep)
-        # No background work is done before this time, so that the loop does not spin on work that it can't do yet.
+        # While no command is queued, no batch starts before this time. The pause keeps the loop from spinning on
+        # background work that it cannot do yet.
         self._paused_until = -inf
         # The time of the previous call of `run_once`, by which a clock that went back is noticed.
         self._last_now = -inf
 
     @property
     def wake_at(self) -> float:
+        """The time by which `run_once` must be called again, even if no command arrives."""
         return min(self._due_at, self.operations.next_due)
 
     @property
     def _due_at(self) -> float:
-        """When the next step of the loop's own is due."""
+        """The time at which the next batch is due. The transactions of large operations are not counted."""
         if self._queue:
             return -inf
         due = -inf
@@ -103,16 +124,21 @@ class Engine:
 
     @property
     def is_awaited(self) -> bool:
-        """Whether a caller is waiting for a run."""
+        """Whether any caller is waiting for a run to change or to end."""
         return any(self._waiters.run_waiters())
 
     def note_downtime(self) -> None:
-        """The server could not answer for a while, so workers get a lease period to be heard again."""
+        """Record that the server was unreachable for a while. Workers then get a full lease period to renew."""
         self._health.note_downtime()
 
     def run_once(self, commands: Sequence[Command[Any]], now: float) -> Answers:
+        """Accept new commands, commit a batch if one is due, and advance the current large operation.
+
+        Return the answers that are ready. They may belong to commands of earlier calls, and the new commands may be
+        answered by later calls.
+        """
         if now < self._last_now:
-            # The clock went back, which must not stretch a pause.
+            # The clock went back. Reset the deadlines, or the loop would stay idle until the clock caught up.
             self._paused_until = -inf
             self._sweep.request()
             self._policy_cache.invalidate()
@@ -127,6 +153,7 @@ class Engine:
         return answers
 
     def _receive(self, command: Command[Any]) -> None:
+        """Queue a command, or act at once on one of the three kinds that need no transaction of their own."""
         if isinstance(command, Withdraw):
             self._withdrawn[command.command] = None
             return
@@ -145,6 +172,7 @@ class Engine:
             self._paused_until = -inf
 
     def _end_waits(self, answers: Answers) -> None:
+        """Answer the withdrawn commands that are waiting for an event or for a lock."""
         withdrawn, self._withdrawn = self._withdrawn, {}
         for command in withdrawn:
             if self._stop_waiting(command):
@@ -158,6 +186,7 @@ class Engine:
                 self._withdrawn[command] = None
 
     def _commit_next_batch(self, now: float) -> Answers:
+        """Take a batch from the queue, including the commands whose lock retry is due, and commit the batch."""
         self._sweep_if_due(now)
         together, alone = self._lock_retries.take_due(now)
         self._queue.put_back(together)
@@ -173,6 +202,8 @@ class Engine:
         return answers | batch_retry.commit(self._try_commit, wanted, alone, self._lock_retries, now)
 
     def _advance_operation(self, answers: Answers, now: float) -> None:
+        """Advance the current large operation by at most one transaction, and release what waited for it if it ends."""
+
         def transact(transaction: Command[Any]) -> Any:
             answers.update(batch_retry.commit_alone(self._try_commit, transaction, now, wait_for_locks=True))
             return answers.pop(transaction)
@@ -180,17 +211,23 @@ class Engine:
         if (ended := self.operations.advance(transact, now)) is not None:
             self._cache.reserve(0)
             self._lock_retries.retry_now(now)
-            # The queries for timers and for queued stages have been stepping over its runs.
+            # The queries for timers and for queued stages have been leaving out the operation's runs.
             self._sweep.request()
             if not self._health.in_outage:
                 self._paused_until = -inf
+            # A plain `PerdureError` stands for an unexpected exception. Ordinary refusals are subclasses of it.
             if type(ended.refusal) is PerdureError:
                 self._quarantine(set(ended.run_ids), now)
 
     def _try_commit(
         self, commands: list[Command[Any]], now: float, *, with_background: bool, wait_for_locks: bool
     ) -> Answers:
-        """One transaction. With `background`, it also fires timers and grants leases."""
+        """Decide and commit the commands in one transaction, and return the answers.
+
+        With `with_background`, the transaction also fires timers and grants leases. If the database is unavailable,
+        that error is every command's answer. If a part costs too much, the part becomes a large operation. Any other
+        exception is raised, after the rollback.
+        """
         txn, batch = None, Batch(commands)
         try:
             with self._database.writing(wait_for_locks=wait_for_locks) as connection:
@@ -198,7 +235,8 @@ class Engine:
                 batch.lock(txn, self._lock_retries.was_locked if wait_for_locks else lambda _: True)
                 self._decide(txn, batch, with_background)
         except Unavailable as error:
-            # Once a second try has failed too, the callers that are waiting had better go to another server.
+            # If the previous transaction failed too, also fail the waiting commands, so that their callers can try
+            # another server.
             commands = [*commands, *self._waiters] if self._health.in_outage else commands
             self._roll_back(commands)
             self._note_outage(error, now)
@@ -221,7 +259,7 @@ class Engine:
             raise
 
         self._health.note_commit(txn.ctx.awake_since)
-        # With nothing changed, work that still seems due is locked by another server.
+        # If nothing changed, any work that still seems due must be locked by another server, so pause.
         has_changed = txn.ctx.changes.runs or txn.decided or txn.loader.postponed
         self._paused_until = -inf if has_changed else now + self.locked_pause
 
@@ -231,25 +269,24 @@ class Engine:
     def _commit_before(
         self, overran: Part | None, commands: list[Command[Any]], now: float, *, wait_for_locks: bool
     ) -> Answers:
-        """Commit what came before the part that overran, or a series of such parts would hold everyone up.
+        """Commit the commands that came before the part that cost too much, and queue the other commands again.
 
-        The rest are removed from `commands`, so that they are not tried again if this fails.
+        Otherwise a series of such parts would roll back every batch. The queued commands are removed from
+        `commands`, so that the caller does not retry them too if this commit fails.
         """
         count = next((index for index, each in enumerate(commands) if overran in each.parts()), len(commands))
         commands[:], later = commands[:count], commands[count:]
         self._queue.put_back(later)
         self._queue.note_served(later[:1])
-        return (
-            self._try_commit(commands, now, with_background=False, wait_for_locks=wait_for_locks)
-            if commands
-            else {}
-        )
+        if not commands:
+            return {}
+        return self._try_commit(commands, now, with_background=False, wait_for_locks=wait_for_locks)
 
     def _begin(self, connection: Connection, now: float) -> Transaction:
         if self._health.may_have_gone_back:
             self._start_new_timeline()
         if self._health.in_outage:
-            # A full disk, for one, fails no read.
+            # Only a write proves that the outage is over. Reads succeed on a full disk, for example.
             live_workers.probe(connection, now)
 
         awake_since = self._health.awake_since(now)
@@ -261,10 +298,12 @@ class Engine:
         )
 
     def _decide(self, txn: Transaction, batch: Batch, with_background: bool) -> None:
+        """Do all the work between the transaction's start and its commit."""
         rechecked = self._rechecks.recheck(txn, self._waiters) if with_background and self._rechecks else []
         txn.peek(each.watched_run for each in (*batch.commands, *rechecked) if each.watched_run)
 
         batch.decide(txn)
+        # A decided command counts as waiting until it is answered, which is usually in this same transaction.
         for command in batch.finished:
             self._waiters.add(command)
 
@@ -279,6 +318,7 @@ class Engine:
         self._collect_answers(txn, batch.answers, [*self._waiters.woken_by(txn), *batch.finished, *rechecked])
 
     def _collect_answers(self, txn: Transaction, answers: Answers, commands: list[Command[Any]]) -> None:
+        """Ask each command for its answer, and add those that are ready to `answers`."""
         to_ask = dict.fromkeys(commands)
         txn.answer_payloads = txn.small_payloads(
             [key for command in to_ask for key in command.payload_keys(txn)]
@@ -291,6 +331,7 @@ class Engine:
                 answers[command] = refusal
 
     def _note_commit(self, txn: Transaction, batch: Batch, with_background: bool) -> None:
+        """Update the engine's memory after a successful commit."""
         now = txn.ctx.now
         self._cache.put_back(txn.runs.values(), now)
         self._background.note_commit(txn)
@@ -319,7 +360,10 @@ class Engine:
             observe(txn)
 
     def _convert_to_operation(self, txn: Transaction) -> None:
-        """A part has cost far more than was expected, and becomes a large operation."""
+        """Turn the part that was interrupted for costing too much into a large operation.
+
+        The runs that the rolled-back transaction did not change go back into the cache.
+        """
         part, now = txn.deciding, txn.ctx.now
         assert part is not None
         dirty = {*txn.ctx.changes.runs, *part.run_ids}
@@ -328,13 +372,18 @@ class Engine:
         self._paused_until = -inf
 
     def _stop_waiting(self, command: Command[Any]) -> bool:
+        """Remove the command from the waiters, and return whether it was waiting."""
         was_waiting = self._waiters.remove(command)
         if was_waiting and isinstance(command, Lease):
             self._background.dispatcher.remove(command.task_request)
         return was_waiting
 
     def _roll_back(self, commands: list[Command[Any]]) -> None:
-        """The runs that the step took from the cache are gone already, with whatever it did to them."""
+        """Undo what a failed transaction did to the engine's memory.
+
+        The run cache needs no repair: the transaction removed each run that it used, and those runs are not put
+        back.
+        """
         for command in commands:
             self._stop_waiting(command)
         self._background.invalidate()
@@ -346,7 +395,7 @@ class Engine:
         self._start_new_timeline()
 
     def _start_new_timeline(self) -> None:
-        """The database may have gone back, or a commit that seemed to fail may have gone through."""
+        """Drop everything that is remembered of the database. `database_health.py` says when that is needed."""
         self._health.start_new_timeline()
         self._cache = RunCache()
         self._background.note_new_timeline()
@@ -354,11 +403,15 @@ class Engine:
         self._sweep.request()
 
     def _quarantine(self, run_ids: set[str], now: float) -> None:
-        """Leave these runs alone for a while, each for its own time, which parts the sound from the faulty."""
+        """Exclude these runs from background work after an unexpected failure.
+
+        If no run is to blame, pause for longer.
+        """
         self._excluded.quarantine(run_ids, now)
         self._paused_until = now + (_LOCKED_PAUSE if run_ids else _OUTAGE_PAUSE)
 
     def _sweep_if_due(self, now: float) -> None:
+        """Make the next transaction search the database for work, in place of trusting what is remembered."""
         if now < self._sweep.next_due:
             return
 

@@ -1,4 +1,4 @@
-"""Bounds the new work that waits to be stored, so that a server under overload keeps up with what it has taken."""
+"""Refuses new runs while too many are waiting to be stored, so that an overloaded server finishes what it accepted."""
 
 from collections import Counter
 from collections.abc import Hashable
@@ -13,14 +13,18 @@ _MAX_WAITING_BYTES = 64 * limits.MIB
 
 
 class LoadShedder:
-    """It belongs to the event loop."""
+    """Counts the sheddable commands that have no answer yet. Only the event loop's thread may use it."""
 
     def __init__(self) -> None:
         self._by_flow: Counter[Hashable] = Counter()
         self._count = self._size = 0
 
     def admit(self, flow: Hashable) -> None:
-        """What is admitted together may go past the bound. A caller with nothing waiting has twice the room."""
+        """Raise `Overloaded` if too many commands, or too many bytes, are waiting.
+
+        A caller with nothing waiting gets twice the limit, so that one busy caller does not shut out the others. The
+        check reserves nothing, so commands that are admitted together can exceed the limit.
+        """
         share = 1 if flow in self._by_flow else 2
         if self._count >= share * _MAX_WAITING or self._size >= share * _MAX_WAITING_BYTES:
             raise Overloaded("the server is overloaded: runs are being started faster than it can store them")

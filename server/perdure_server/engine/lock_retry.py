@@ -1,4 +1,8 @@
-"""The commands that are put off because another server or a large operation has their runs."""
+"""Holds the commands that met a lock, until it is time to try them again.
+
+The commit loop is a single thread, so a long wait for one locked run would stall every caller. A command whose run
+is held by another server or by a large operation is therefore set aside, while the other commands go on.
+"""
 
 from collections.abc import Container
 from math import inf
@@ -6,6 +10,7 @@ from typing import Any
 
 from perdure_server.engine.commands.base import Command
 
+# The seconds until a retry, after a conflict on a run and after a conflict on any other row.
 _RUN_LOCK_DELAY = 0.05
 _OTHER_LOCK_DELAY = 0.5
 _REMEMBERED_SECONDS = 30
@@ -14,9 +19,10 @@ _REMEMBERED_SECONDS = 30
 class LockRetries:
     def __init__(self) -> None:
         self._retry_at: dict[Command[Any], float] = {}
-        # Those that ran into a lock which is not a run's. They would spoil any batch, so they go by themselves.
+        # The commands that conflicted even in a transaction of their own. They would fail any batch, so each is
+        # retried alone. Every one of them is also in `_retry_at`.
         self._retry_alone: set[Command[Any]] = set()
-        # Runs that were found locked, and so are not worth waiting for, by when to forget that.
+        # The runs that were recently found locked, each with the time at which that is forgotten.
         self._locked_runs: dict[str, float] = {}
 
     @property
@@ -24,9 +30,11 @@ class LockRetries:
         return min(self._retry_at.values(), default=inf)
 
     def was_locked(self, run_id: str) -> bool:
+        """Whether the run was recently found locked, so that waiting for its lock is probably futile."""
         return run_id in self._locked_runs
 
     def note_locks(self, locked: set[str], acquired: Container[str], now: float) -> None:
+        """Record which runs a transaction found locked, and which it acquired."""
         if locked or self._locked_runs:
             self._locked_runs = {
                 run: until for run, until in self._locked_runs.items() if until > now and run not in acquired
@@ -39,15 +47,19 @@ class LockRetries:
             self._retry_alone.add(command)
 
     def retry_now(self, now: float) -> None:
-        """What they are waiting for may be free."""
+        """Make every deferred command due, because what it is waiting for may have been released."""
         self._retry_at = dict.fromkeys(self._retry_at, now)
 
     def remove(self, command: Command[Any]) -> bool:
+        """Remove the command, and return whether it was deferred."""
         self._retry_alone.discard(command)
         return self._retry_at.pop(command, None) is not None
 
     def take_due(self, now: float) -> tuple[list[Command[Any]], list[Command[Any]]]:
-        """Those for a batch, and the solitary ones. One that is due far ahead means that the clock went back."""
+        """Remove the commands that are due. Return those to retry in a batch, and those to retry alone.
+
+        A retry time that lies too far ahead means that the clock went back, so that command counts as due.
+        """
         due = [each for each, until in self._retry_at.items() if not now < until <= now + _OTHER_LOCK_DELAY]
         together = [each for each in due if each not in self._retry_alone]
         alone = [each for each in due if each in self._retry_alone]

@@ -1,4 +1,8 @@
-"""The unit in which the commit loop decides."""
+"""Parts: the units of work that the commit loop decides atomically.
+
+A command can be too large for one transaction, such as a report with a thousand results. So each command consists of
+one or more parts, which may be committed in different transactions. Timers and schedules use parts too.
+"""
 
 from __future__ import annotations
 
@@ -14,52 +18,60 @@ if TYPE_CHECKING:
 
 
 class Outcome(Enum):
-    """What a step did with a part."""
+    """What a transaction did with a part."""
 
     DECIDED = auto()
-    # The step had no room for it. The next one may.
+    # The transaction's budget was used up. The next transaction may decide the part.
     POSTPONED = auto()
-    # Another server or a large operation has what it needs, or the part is itself a large operation.
+    # Another server or a large operation holds the part's run or schedule, or the part is itself a large operation.
     BLOCKED = auto()
 
 
 class Part:
-    """A command, one of the results in a report, a timer or a schedule's tick. It is made whole or not at all.
+    """A change that is made completely or not at all: a command, one result in a report, a timer or a schedule's
+    tick.
 
-    A step may fail and be tried again, so `decide` must be safe to call anew.
+    A transaction can be rolled back and tried again, so `decide` must be safe to call more than once.
     """
 
     app = ""
-    # Whose it is: a key and a connection, or None for the server's own. Flows take turns.
+    # Identifies the caller by API key and connection, or is None for the server's own work. The queues serve flows
+    # round-robin, so that one caller cannot starve the others.
     flow: Hashable = None
-    # The runs to load and the schedule to lock before `decide`.
+    # The runs and the schedule that must be loaded and locked before `decide` is called.
     run_ids: Sequence[str] = ()
     schedule_key: tuple[str, str] | None = None
+    # If these are set, the receipt with this id and the run with this key are read before `decide` is called.
     request_id = ""
     idempotency_key = ""
 
-    # The `Transaction.timeline` in which it was committed, if it was.
+    # The `Transaction.timeline` on which the part was committed, or None if it has not been committed.
     committed_in: str | None = None
-    # It has been handed to a large operation, which may end with a refusal.
+    # True while a large operation is queued or running for the part. Ordinary transactions then leave it alone.
     is_large_operation = False
-    # How often it was decided in a large operation that could then not be committed.
+    # How many times a large operation decided the part and then could not commit, because its inputs had changed.
     tries = 0
+    # The error with which the part's large operation ended, if any.
     refusal: PerdureError | None = None
-    # Its caller has gone.
+    # True if the caller has cancelled the call or disconnected.
     is_abandoned = False
 
     def cost(self, txn: Transaction) -> int:
-        """What `decide` is expected to cost. It is 0 for a part that writes to the connection itself."""
+        """Return the expected cost of `decide`.
+
+        A part that writes to the connection directly must return 0, because a large operation decides on a read-only
+        snapshot.
+        """
         return 0
 
     def decide(self, txn: Transaction) -> None:
-        """Change the runs, or refuse with a `PerdureError` before changing anything."""
+        """Make the part's changes, or raise a `PerdureError` before changing anything."""
 
     def can_be_skipped(self) -> bool:
-        """Whether it counts as done if its run can't be had."""
+        """Whether the part may count as done, without being decided, when its run is locked."""
         return False
 
 
 def cost_of_stages(definitions: Sized) -> int:
-    """Beside their bytes."""
+    """Return the cost of creating these stages, not counting the bytes of their definitions."""
     return len(definitions) * STAGE_COST

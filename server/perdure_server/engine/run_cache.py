@@ -1,4 +1,9 @@
-"""The open runs that are kept in memory between transactions. The database remains the truth."""
+"""Keeps open runs in memory between transactions, so that a result does not have to reload its whole run.
+
+The database remains the source of truth, and the cache holds only committed state. A transaction removes each run
+that it uses, and the engine puts the run back only after the commit. Eviction is least-recently-used, except that a
+run is protected for a while after each use.
+"""
 
 from collections import OrderedDict
 from collections.abc import Iterable
@@ -7,12 +12,12 @@ from typing import NamedTuple
 from perdure._shared.limits import MIB
 from perdure_server.core.model.run import Run
 
-# Idle runs are kept up to the first size, and those that are in use up to the second.
+# The cache normally holds up to `_CAPACITY` bytes. Protected runs can make it grow to `_MAX_BYTES`.
 _CAPACITY, _MAX_BYTES = 50 * MIB, 210 * MIB
 _RUN_OVERHEAD = 1_024
 
-# Reloading a run costs in proportion to its size, and so does the time for which it is spared after
-# each use. Without that, runs that take turns would evict each other at every step.
+# A larger run costs more to reload, so it is protected for longer after each use. Without protection, large runs
+# that are served round-robin would evict each other in every transaction.
 _PROTECTED_SECONDS_PER_BYTE = 20 / MIB
 _MAX_PROTECTED_SECONDS = 60
 
@@ -25,14 +30,15 @@ class _Entry(NamedTuple):
 
 class RunCache:
     def __init__(self) -> None:
+        # Both dictionaries are ordered from least to most recently used, and no run is in both.
         self._recent: OrderedDict[str, _Entry] = OrderedDict()
-        # Those that did not fit, but are still in use. Both are in order of last use.
+        # The runs that were evicted from `_recent` while they were still protected.
         self._overflow: OrderedDict[str, _Entry] = OrderedDict()
         self._recent_size = self._overflow_size = self._reserved_size = 0
         self._pruned_at = 0.0
 
     def take(self, run_id: str) -> Run | None:
-        """Remove a run for the length of a transaction. If that fails, the run is simply not put back."""
+        """Remove and return a run, for use in one transaction. If the transaction fails, the run is not put back."""
         if entry := self._recent.pop(run_id, None):
             self._recent_size -= entry.size
         elif entry := self._overflow.pop(run_id, None):
@@ -40,10 +46,12 @@ class RunCache:
         return entry.run if entry else None
 
     def peek(self, run_id: str) -> Run | None:
+        """Return a run without removing it."""
         entry = self._recent.get(run_id) or self._overflow.get(run_id)
         return entry.run if entry else None
 
     def put_back(self, runs: Iterable[Run], now: float) -> None:
+        """Cache those of the runs that are still open, and evict others as needed."""
         for run in runs:
             if not run.status.is_terminal:
                 size = _RUN_OVERHEAD + run.size
@@ -68,12 +76,13 @@ class RunCache:
         self._shrink()
 
     def reserve(self, size: int) -> None:
-        """Make room for what a large operation has in memory, until the next call."""
+        """Leave `size` bytes free for a large operation. Each call replaces the previous reservation."""
         self._reserved_size = size
         self._shrink()
 
     def _shrink(self) -> None:
-        # The run that was used last stays, or one that has just been loaded might never be decided.
+        # Keep the most recently used run even if it is too large. Otherwise a run could be evicted right after every
+        # load, and never be decided.
         fewest = 0 if self._reserved_size else 1
         while (
             len(self._overflow) > fewest

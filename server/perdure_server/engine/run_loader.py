@@ -1,4 +1,9 @@
-"""Brings runs into a step, from the cache where it can, and as many as the step has room for."""
+"""Loads runs into a transaction, from the cache where possible, and within the transaction's budget.
+
+On SQLite this server is the only writer, so a cached run is always current. On a shared database another server may
+have changed the run, so the loader locks the run's row and compares versions. A stale run is then read again or, if
+it is large, updated with only the rows that have changed.
+"""
 
 from collections.abc import Collection, Container, Hashable, Iterable
 
@@ -12,9 +17,9 @@ from perdure_server.engine.bounds import Bounds
 from perdure_server.engine.run_cache import RunCache
 from perdure_server.store.queries import run_reads
 
-# No server keeps a run for longer, so a later time means that the clock has gone back.
+# No large operation claims a run for longer than this. A claim that ends later means that the clock went back.
 MAX_CLAIM_SECONDS = 60
-# A stale run that is smaller is read anew, along with the others, rather than patched up by itself.
+# A stale run up to this size is read again in the same query as other runs. Catching up takes queries of its own.
 _SMALL_BYTES = 32 * KIB
 
 
@@ -29,18 +34,21 @@ class RunLoader:
         *,
         shared: bool,
     ) -> None:
+        # The loaded runs, by id.
         self.runs: dict[str, Run] = {}
+        # The ids of all the runs that were requested, whether or not they could be loaded.
         self.wanted: set[str] = set()
-        # The runs that were wanted and can't be had in this step. The next three sets say why, for some of them.
+        # The requested runs that are not available to this transaction. The next three sets are subsets of this one.
         self.locked: set[str] = set()
-        # The step had no room left to read them.
+        # The runs that were not read because the budget was used up.
         self.postponed: set[str] = set()
-        # They are too large to be read in any step.
+        # The runs that are too large for any ordinary transaction to read. A large operation will load them.
         self.too_large: set[str] = set()
-        # Their rows say that a large operation has them, which is not one of this server's.
+        # The runs whose rows show that a large operation holds them, other than an operation that this server began.
         self.busy: set[str] = set()
         self.budget = bounds.transaction
-        # Empty for a large operation, which reads a snapshot, and which has claimed its runs.
+        # The SQL locking clause. It is empty for a large operation, which reads a snapshot of runs that it has
+        # claimed.
         self.lock = "FOR UPDATE"
 
         self._connection = connection
@@ -51,8 +59,11 @@ class RunLoader:
         self._shared = shared
 
     def load(self, run_ids: Iterable[str], *, skip_locked: bool = False) -> None:
-        """On a shared database this locks the runs, and checks what was cached. The first ones get the room."""
-        # The core starts runs of its own, for a schedule's tick or a workflow's step.
+        """Load these runs into `runs`, and lock them if the database is shared.
+
+        If the budget runs out, the runs that come first in `run_ids` are the ones that get loaded.
+        """
+        # Include the runs that the core has started in this transaction, for a schedule's tick or a workflow's step.
         self.runs |= self._ctx.changes.runs
         to_read = []
         for run_id in dict.fromkeys(run_ids):
@@ -73,18 +84,22 @@ class RunLoader:
             run_reads.fill(self._connection, unfilled)
 
     def load_if_free(self, run_ids: Collection[str]) -> None:
-        """Put those that another server has locked in `locked`."""
+        """Load these runs without waiting for locks. Runs that another server has locked are added to `locked`."""
         self.load(run_ids, skip_locked=True)
         missing = [run_id for run_id in run_ids if run_id not in self.runs and run_id not in self.locked]
         if self._shared and missing:
             self.locked.update(run.id for run in run_reads.runs(self._connection, missing))
 
     def is_busy(self, stored: Run) -> bool:
+        """Whether the run's row shows that a large operation has claimed the run or is still writing it."""
         is_claimed = 0 < stored.busy_until - self._ctx.now <= MAX_CLAIM_SECONDS
         return stored.operation is not None or (is_claimed and self._shared and bool(self.lock))
 
     def _accept(self, stored: Run) -> bool:
-        """Return whether the run has yet to be given its contents."""
+        """Given a run's current row, add the run to `runs` or mark it unavailable.
+
+        Return True if the caller must still read the run's stages and context.
+        """
         if self.is_busy(stored):
             return self._mark_unavailable(stored, self.busy)
 
@@ -114,7 +129,8 @@ class RunLoader:
         return False
 
     def _catch_up(self, cached: Run, stored: Run) -> bool:
-        # It is out of the cache meanwhile, in case the reading fails half-way.
+        """Update a stale cached run in place. Return False if too many of its rows have changed."""
+        # Remove the run from the cache first, so that a failed read cannot leave it there half updated.
         self._cache.take(cached.id)
         count = run_reads.catch_up(self._connection, cached, stored, self._max_run_size // STAGE_BYTES)
         if count is None:
@@ -131,6 +147,7 @@ class RunLoader:
 
 
 def _can_catch_up(cached: Run, stored: Run) -> bool:
+    """Whether the cached run is current, or is worth updating in place."""
     if cached.version == stored.version:
         return True
     return (

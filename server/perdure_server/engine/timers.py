@@ -1,4 +1,8 @@
-"""Fires the stages' timers. They live in an index; all that is remembered here is the earliest."""
+"""Fires the timers of stages, such as lease expiries, retry delays and sleeps.
+
+Each stage has at most one timer, stored in its indexed `due_at` column, so timers survive a restart and cost no
+memory. The engine remembers only the time of the earliest timer.
+"""
 
 from math import inf
 
@@ -22,13 +26,14 @@ class _Timer(Part):
 
 class Timers:
     def __init__(self) -> None:
-        # No timer is due before this. It may be too early, which costs one query.
+        # No timer that this server knows of is due before this time. A value that is too early only costs one query.
         self.next_due = -inf
 
     def invalidate(self) -> None:
         self.next_due = -inf
 
     def fire(self, txn: Transaction, excluded: list[str]) -> None:
+        """Fire the timers that are due, except those of the `excluded` runs. Timers of locked runs stay due."""
         now = txn.ctx.now
         if now < self.next_due:
             return
@@ -46,6 +51,6 @@ class Timers:
                 self.next_due = min(self.next_due, stage.due_at or inf)
 
     def note_set(self, txn: Transaction) -> None:
-        """Remember the timers that this step sets."""
+        """Bring `next_due` forward to the earliest timer that the transaction sets."""
         set_times = [stage.due_at for stage in txn.ctx.changes.stages if stage.due_at is not None]
         self.next_due = min([self.next_due, *set_times])

@@ -1,4 +1,9 @@
-"""One transaction of the commit loop, as the commands in it see it."""
+"""One transaction of the commit loop, as the commands in it see it.
+
+The core changes runs in memory and records each change in `ctx.changes`. Those changes reach the database only at
+the end, in a few bulk statements. `Transaction` hides that delay: its lookups return this transaction's unwritten
+changes as well as stored rows. It also keeps the budget that bounds how long one transaction takes.
+"""
 
 from collections.abc import Callable, Collection, Container, Hashable, Iterable, Iterator
 from dataclasses import replace
@@ -42,7 +47,7 @@ Row = TypeVar("Row")
 
 
 class Transaction:
-    """`reserved` holds the run ids and schedule keys that large operations have, and that it must leave alone."""
+    """The runs, schedules and limiters that one database transaction has loaded, and what it has decided."""
 
     def __init__(
         self,
@@ -59,35 +64,47 @@ class Transaction:
         self.ctx = ctx
         self.cache = cache
         self.bounds = bounds
+        # True if other servers may write to the same database.
         self.shared = shared
-        # It changes whenever the database may have gone back, so that workers drop their cached workflows.
+        # A name that changes whenever the database may have lost commits. Workers then drop their workflow
+        # instances.
         self.timeline = timeline
         self.loader = RunLoader(connection, cache, ctx, bounds, reserved, shared=shared)
-        # An open run is here whole. An ended one comes without its stages and context.
+        # The loaded runs, by id. An open run has its stages and context. An ended run has neither.
         self.runs = self.loader.runs
+        # The ids of the runs that were requested but are not available to this transaction.
         self.locked = self.loader.locked
         self.schedules: dict[ScheduleKey, Schedule] = {}
-        # By schedule: the stored runs that a tick has found open.
+        # For each schedule, the open runs that a tick found in the database. A large operation checks before its
+        # commit that no other run has been opened.
         self.open_runs_seen: dict[ScheduleKey, set[str]] = {}
+        # The receipts that this transaction will insert.
         self.receipts: list[Receipt] = []
 
-        # The parts that it has decided, those that it leaves to large operations with their expected costs, and
-        # the one that it is deciding.
+        # The parts that this transaction has decided.
         self.decided: list[Part] = []
+        # The parts that become large operations after the commit, each with its expected cost.
         self.large_parts: dict[Part, int] = {}
+        # The part whose `decide` was called last. If `Overrun` is raised, this part caused it.
         self.deciding: Part | None = None
-        # What the dispatcher has granted.
+        # The tasks that the dispatcher has leased in this transaction, for each task request.
         self.tasks: dict[TaskRequest, list[Task]] = {}
+        # The small payloads that commands asked for in `Command.payload_keys`.
         self.answer_payloads: dict[PayloadKey, str] = {}
+        # The queues in which this transaction leaves stages that it has changed.
         self.left_queued: set[Queue] = set()
         self.limiters = LimiterSet(connection, shared=shared)
         self.has_changed_policies = False
-        # Attempts that workers here are watching, and that another server has ended.
+        # The attempts that a heartbeat on this server is watching, and that another server may have ended.
         self.ended_elsewhere: set[AttemptKey] = set()
 
+        # The run ids and schedule keys that this server's large operations hold. This transaction must not change
+        # them.
         self.reserved = reserved
         self._budget = bounds.transaction
+        # True if the changes are those of a large operation, which has written them already.
         self._is_written = False
+        # The schedules of `large_parts`, which no later part of this transaction may change.
         self._operation_schedules: set[ScheduleKey] = set()
         self._peeked: dict[str, Run] = {}
         self._receipts: dict[tuple[str, str], Receipt] = {}
@@ -95,15 +112,15 @@ class Transaction:
         self._new_signal_ids: set[tuple[str, str, str]] = set()
 
     def reset_budget(self) -> None:
-        """Give the next kind of work its own share, so that commands can't crowd out timers or dispatch."""
+        """Start a fresh budget for the next kind of work, so that commands cannot starve timers or dispatch."""
         self._budget = self.loader.budget = self.bounds.transaction
 
     def spend(self, cost: int) -> None:
-        """Count work that changes nothing."""
+        """Charge the budget for work that `ctx.changes` does not count, such as a read."""
         self._budget -= cost
 
     def decide(self, part: Part) -> Outcome:
-        """Decide a part whose runs and schedule have been asked for, if this step can."""
+        """Decide the part if the budget and the locks allow it. Its runs and schedule must have been requested."""
         if part.is_large_operation:
             return Outcome.BLOCKED
         if self._budget <= 0:
@@ -128,6 +145,7 @@ class Transaction:
         return Outcome.DECIDED
 
     def _decide_within_bounds(self, part: Part, expected_cost: int) -> None:
+        """Call the part's `decide`, and charge the budget. Raises `Overrun` if the part costs too much."""
         ctx = self.ctx
         before = ctx.changes.cost
         self.deciding, ctx.most_cost = part, before + self.bounds.overrun
@@ -138,14 +156,14 @@ class Transaction:
             self._budget -= max(expected_cost, ctx.changes.cost - before)
 
     def load_records(self, parts: Collection[Part]) -> None:
-        """Read the receipts and the runs by which these parts may turn out to be repeats."""
+        """Read the receipts and the runs with idempotency keys that would show these parts to be repeats."""
         request_ids = {(part.app, part.request_id) for part in parts if part.request_id}
         keys = {(part.app, part.idempotency_key) for part in parts if part.idempotency_key}
         self._receipts |= receipt_reads.receipts(self.connection, request_ids)
         self._by_key |= run_reads.runs_with_keys(self.connection, keys)
 
     def peek(self, run_ids: Iterable[str]) -> None:
-        """Read runs as they were last committed, without their stages or a lock, for `glimpse`."""
+        """Read the last committed state of these runs, without their stages and without locks, for `find_read_only`."""
         wanted = {run_id for run_id in run_ids if run_id not in self.runs}
         if not self.shared:
             self._peeked |= {run_id: run for run_id in wanted if (run := self.cache.peek(run_id))}
@@ -153,7 +171,7 @@ class Transaction:
             self._peeked |= {run.id: run for run in run_reads.runs(self.connection, wanted)}
 
     def find_read_only(self, app: str, run_id: str) -> Run | None:
-        """A run that was loaded or peeked at. It must not be changed."""
+        """Return a run that was loaded or peeked at, or None. The caller must not change the run."""
         run = None if run_id in self.runs else self._peeked.get(run_id)
         return run if run is not None and run.app == app else self.find(app, run_id)
 
@@ -162,13 +180,14 @@ class Transaction:
             self.schedules[schedule.app, schedule.name] = schedule
 
     def with_stages(self, run: Run) -> Run:
-        """The run with its stages, even if it has ended."""
+        """Return the run with its stages and context, reading them first if the run had ended."""
         if not run.stages:
             self.ctx.spend(run.size)
             run_reads.fill(self.connection, [run])
         return run
 
     def find(self, app: str, run_id: str) -> Run | None:
+        """Return a loaded run, or None if it is missing, belongs to another application, or has just been deleted."""
         run = self.runs.get(run_id)
         return run if run and run.app == app and run_id not in self.ctx.changes.deleted_runs else None
 
@@ -184,7 +203,11 @@ class Transaction:
             self._by_key[run.app, run.idempotency_key] = run
 
     def run_with_key(self, app: str, key: str) -> Run | None:
-        """If this very step deletes that run, its key is free only once that is committed."""
+        """Return the run that has this idempotency key, or None.
+
+        If this transaction deletes that run, the key is not free until the commit, so `Contended` is raised to force
+        a retry.
+        """
         run = self._by_key.get((app, key))
         if run is not None and run.id in self.ctx.changes.deleted_runs:
             raise Contended
@@ -211,7 +234,7 @@ class Transaction:
         return self._fresh_or_stored(keys, self.ctx.changes.payloads, payload_reads.payloads)
 
     def small_payloads(self, keys: Collection[PayloadKey]) -> dict[PayloadKey, str]:
-        """Those that are small enough for thousands of callers to be sent at once."""
+        """Return only the payloads that are small enough to be sent to thousands of callers at once."""
         self._make_copies()
         found = self._fresh_or_stored(keys, self.ctx.changes.payloads, payload_reads.small_payloads)
         return {
@@ -224,11 +247,15 @@ class Transaction:
         return self._fresh_or_stored(keys, self.ctx.changes.attempts, run_reads.attempts)
 
     def write_now(self, *to_write: bulk.Write) -> None:
-        """For schedules, which later parts of the step read from the database."""
+        """Write immediately, not at the end. Schedules need this, because later parts read them from the database."""
         bulk.write(self.connection, *to_write)
 
     def adopt_changes(self, decided_in: "Transaction") -> None:
-        """Take as this step's own the changes of a large operation, which are written, to tell of them."""
+        """Take over the changes of a finished large operation, which are already written.
+
+        The cache, the waiters and the observers then learn of those changes as they would after an ordinary
+        transaction.
+        """
         own = self.ctx.changes
         self.ctx.changes = replace(
             decided_in.ctx.changes, copies={}, payloads={}, ended=own.ended, stopped=own.stopped
@@ -238,13 +265,15 @@ class Transaction:
         self._is_written = True
 
     def write(self) -> None:
+        """Write everything that was decided. This is called once, shortly before the commit."""
         if self._is_written:
             bulk.write(self.connection, *self.limiters.writes())
             return
 
         self._make_copies()
         changes = self.finalize()
-        # If another server has just answered the same request, this fails, and the retry finds its receipt.
+        # If another server has just answered the same request, this insert fails, and the retry finds that server's
+        # receipt.
         own = [
             bulk.insert(tables.receipts, self.receipts),
             *(self.limiters.writes() if self.limiters.taken else ()),
@@ -253,13 +282,19 @@ class Transaction:
         bulk.write(self.connection, *writes.removals(changes, self.ctx.now))
 
     def finalize(self) -> Changes:
-        """All has been decided, and the writes are about to be made."""
+        """Give the changed runs their new versions and sizes, and return the changes.
+
+        Nothing may be decided afterwards.
+        """
         self.runs |= self.ctx.changes.runs
         writes.finalize(self.ctx.changes)
         return self.ctx.changes
 
     def contents(self) -> Iterator[bulk.Write]:
-        """The database is read by the call, and not as the writes are taken."""
+        """Return the writes for everything inside the runs, such as stages, payloads and logs.
+
+        The iterator is lazy, but any reading is done by this call, so the iterator may outlive the connection.
+        """
         changes = self.ctx.changes
         if not changes.masks and not changes.inherited_masks:
             return writes.of_contents(changes)
@@ -273,12 +308,14 @@ class Transaction:
         fresh: dict[Key, Row],
         read: Callable[[Connection, set[Key]], dict[Key, Row]],
     ) -> dict[Key, Row]:
+        """Look up each key among this transaction's unwritten rows first, and then in the database."""
         found = {key: fresh[key] for key in keys if key in fresh}
         if len(found) < len(keys):
             found |= read(self.connection, set(keys) - found.keys())
         return found
 
     def _make_copies(self) -> None:
+        """Read the stored payloads that the core asked to copy, and add the copies to the changes."""
         changes = self.ctx.changes
         if changes.copies:
             copies, changes.copies = changes.copies, {}

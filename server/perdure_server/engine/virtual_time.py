@@ -1,4 +1,7 @@
-"""The real engine on a clock that moves only when it is told to, and only when there is nothing to do."""
+"""Runs the real engine on a virtual clock, so that a test of a month-long sleep finishes at once.
+
+The clock moves only when the engine has nothing to do, and then jumps straight to the next timer.
+"""
 
 from collections.abc import Collection
 from concurrent.futures import Future
@@ -12,14 +15,17 @@ from perdure_server.store.queries import policies, schedules, work_reads
 
 
 class VirtualTimeWriter(Writer):
-    """Time passes during `advance`, and while a caller waits for a run. It never passes during an attempt
-    or a large operation.
+    """A writer whose time passes only during `advance`, or while a caller waits for a run.
+
+    Time stands still during an attempt or a large operation, and while a stage is queued for one of the `served`
+    handlers.
     """
 
     def __init__(self, engine: Engine, database: Database, start: float, served: Collection[str]) -> None:
         self._served = list(served)
         self._now = start
         self._requests: SimpleQueue[tuple[float, Future[None]]] = SimpleQueue()
+        # The time that the current call of `advance` must reach, and the future to resolve then.
         self._target: tuple[float, Future[None]] | None = None
         engine.locked_pause = 0
         super().__init__(engine, database)
@@ -28,7 +34,10 @@ class VirtualTimeWriter(Writer):
         return self._now
 
     def advance(self, seconds: float) -> "Future[None]":
-        """From any thread. The future is done when the time has passed and all has settled."""
+        """Move the clock forward. Any thread may call this.
+
+        The returned future is resolved once the time has passed and all the work that became due is done.
+        """
         settled: Future[None] = Future()
         settled.set_running_or_notify_cancel()
         self._requests.put((seconds, settled))
@@ -36,7 +45,7 @@ class VirtualTimeWriter(Writer):
         return settled
 
     def _detect_downtime(self) -> None:
-        """A jump of this clock is no absence."""
+        """Do nothing, because a jump of the virtual clock is not downtime."""
 
     def _idle(self) -> None:
         if self._target is None and not self._requests.empty():
@@ -49,7 +58,10 @@ class VirtualTimeWriter(Writer):
             self._arrived.wait()
 
     def _jump_clock(self) -> bool:
-        """Move to the next moment at which anything happens. Return False if the clock must stand."""
+        """Move the clock to the next timer, or to the target if that is earlier.
+
+        Return False if the clock can't move.
+        """
         with self._database.reading() as connection:
             if work_reads.has_work_for(connection, self._served):
                 return False

@@ -1,4 +1,8 @@
-"""The commands that are waiting for something, by what they wait for."""
+"""The commands that are waiting for an event, such as long polls for tasks and waits for a run's result.
+
+Each command names the *topics* that it waits for. After a transaction, only the commands whose topics that
+transaction touched are asked for an answer again, so idle waiters cost nothing.
+"""
 
 from collections.abc import Collection, Hashable, Iterator
 from typing import Any
@@ -7,13 +11,13 @@ from perdure_server.core.changes import AttemptKey
 from perdure_server.engine.commands.base import Command
 from perdure_server.engine.transaction import Transaction
 
-# A topic is one of these with a run's id, or an attempt's key, or a poll.
+# A topic is a pair of one of these constants and a run's id, or an `AttemptKey`, or a `TaskRequest`.
 RUN_ENDED, RUN_CHANGED = "ended", "changed"
 
 
 class Waiters:
     def __init__(self) -> None:
-        # The inner dictionaries are ordered sets.
+        # The inner dictionaries are ordered sets, and are never empty.
         self._by_topic: dict[Hashable, dict[Command[Any], None]] = {}
         self._commands: dict[Command[Any], None] = {}
 
@@ -29,7 +33,7 @@ class Waiters:
             self._by_topic.setdefault(topic, {})[command] = None
 
     def remove(self, command: Command[Any]) -> bool:
-        """Return whether it was waiting."""
+        """Remove the command, and return whether it was waiting."""
         if command not in self._commands:
             return False
 
@@ -51,6 +55,7 @@ class Waiters:
         return (key for command in self._commands for key in command.watched_attempts)
 
     def woken_by(self, txn: Transaction) -> Iterator[Command[Any]]:
+        """Yield the commands whose topics the transaction has touched. A command may be yielded more than once."""
         changes = txn.ctx.changes
         for task_request in txn.tasks:
             yield from self.waiting_for(task_request)
@@ -63,6 +68,6 @@ class Waiters:
         for key in txn.ended_elsewhere:
             yield from self.waiting_for(key)
         for key, attempt in changes.attempts.items():
-            # A worker need not be told of an end that it reported itself.
+            # An attempt with a result digest was ended by its own worker's report, so that worker needs no wake-up.
             if attempt.result_digest is None:
                 yield from self.waiting_for(key)

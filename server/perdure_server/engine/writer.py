@@ -1,4 +1,9 @@
-"""Runs the engine on its one thread, and lets coroutines ask it things."""
+"""Runs the engine on a thread of its own, and lets coroutines on the event loop send it commands.
+
+The engine blocks on the database, so it cannot run on the event loop. Commands go to the thread through an inbox,
+and answers come back through futures. No timer forms the batches: each transaction takes whatever arrived while the
+previous one was committing, so an idle server adds no delay, and a busy one makes large batches.
+"""
 
 import asyncio
 import threading
@@ -18,25 +23,30 @@ from perdure_server.engine.operations.operation_thread import OperationThread
 from perdure_server.store.database import Database
 
 _MAX_WAIT_SECONDS = 60
-# A step that has taken this long is waiting for a database that does not answer.
+# If one iteration takes this long, the database is assumed to be unresponsive, and the server reports itself
+# unhealthy.
 _HUNG_SECONDS = 5
 
 
 class Writer:
-    """Batches form from load alone: each step takes what arrived while the one before was committing."""
+    """The commit loop's thread. Call its methods from the event loop, unless they say otherwise."""
 
     def __init__(self, engine: Engine, database: Database) -> None:
         self._database = database
         self._engine = engine
         self._loop = asyncio.get_running_loop()
+        # One future for each command that was given to `ask` and has no answer yet. Only the event loop uses this.
         self._futures: dict[Command[Any], asyncio.Future[Any]] = {}
+        # Any thread may append to the inbox. Only the writer's thread takes from it.
         self._inbox: deque[Command[Any]] = deque()
         self._load_shedder = LoadShedder()
         self._arrived = AutoResetEvent()
         engine.operations.submit = OperationThread(self._arrived.set).submit
         self._closing = False
         self._stopped = False
+        # The monotonic time at which the current iteration counts as hung, or infinity between iterations.
         self._hung_at = inf
+        # The latest time at which the next iteration should begin. A much later start means downtime.
         self._expected_at = self.now()
         self._thread = threading.Thread(target=self._run, name="perdure-writer", daemon=True)
         self._thread.start()
@@ -50,15 +60,19 @@ class Writer:
 
     @property
     def is_well(self) -> bool:
-        """Whether commits succeed."""
+        """Whether the thread is running and the database is accepting its commits."""
         return self.is_alive and not self._engine.in_outage and time.monotonic() < self._hung_at
 
     def admit(self, flow: Hashable) -> None:
-        """Raises `Overloaded` unless there is room for this caller's new work."""
+        """Raise `Overloaded` if too much new work is already waiting to accept more from this caller."""
         self._load_shedder.admit(flow)
 
     async def ask(self, command: Command[Answer], wait_seconds: float | None = None) -> Answer:
-        """Return the command's answer. One that can wait is given `wait_seconds`, and then gives up."""
+        """Send the command, and return its answer or raise its error.
+
+        A command that waits for an event gives up after `wait_seconds`. If the caller is cancelled, the command is
+        withdrawn, and an answer that nobody received is undone.
+        """
         if self._closing:
             raise Unavailable("the server is shutting down")
 
@@ -88,22 +102,28 @@ class Writer:
         return answer
 
     def tell(self, command: Command[Any]) -> None:
-        """From any thread: a command whose answer is of no interest."""
+        """Send a command without waiting for its answer. Any thread may call this."""
         self._send(command)
 
     def withdraw(self, command: Command[Any]) -> None:
-        """End the command's wait. Going through the queue, this can't cross an answer that is on its way."""
+        """End the command's wait.
+
+        The withdrawal goes through the inbox like any command, so it cannot race with an answer that is on its way.
+        """
         if command in self._futures:
             self._send(Withdraw(command))
 
     def close(self) -> None:
-        """Take no more commands, and end every wait."""
+        """Refuse new calls of `ask`, and end the wait of every unanswered command."""
         self._closing = True
         for command in list(self._futures):
             self.withdraw(command)
 
     async def stop(self, timeout: float) -> None:
-        """Finish what was taken. If the database hangs that is given up, and none of it was acknowledged."""
+        """Wait up to `timeout` for the thread to finish the commands that it has accepted.
+
+        If the database hangs, those commands are abandoned. That is safe, because none of them was acknowledged.
+        """
         self._stopped = True
         self._arrived.set()
         await asyncio.to_thread(self._thread.join, timeout)
@@ -117,6 +137,7 @@ class Writer:
             self._send(undoing)
 
     def _deliver(self, answers: Answers) -> None:
+        """Pass the engine's answers to their futures. This runs on the event loop."""
         for command, answer in answers.items():
             future = self._futures.pop(command, None)
             if future is None:
@@ -145,13 +166,16 @@ class Writer:
                 self._loop.call_soon_threadsafe(self._deliver, answers)
 
     def _idle(self) -> None:
-        # The wall clock can jump, so even a distant timer is looked at now and then.
+        # The wall clock can jump forward, so wake up regularly even if the next timer is far away.
         sleep = min(max(self._engine.wake_at - self.now(), 0), _MAX_WAIT_SECONDS)
         self._expected_at += sleep
         self._arrived.wait(sleep)
 
     def _detect_downtime(self) -> None:
-        """After a long step, a suspended process or a jump of the clock, no worker was heard meanwhile."""
+        """Tell the engine if this iteration is very late, because no worker could renew a lease in the meantime.
+
+        The cause can be a slow transaction, a suspended process or a jump of the clock.
+        """
         now = self.now()
         if now - self._expected_at > self._engine.lease_seconds / 3:
             self._engine.note_downtime()

@@ -1,7 +1,8 @@
-"""Reads and writes many rows with one statement, which the two databases spell differently.
+"""Reads and writes many rows with one statement, on both SQLite and PostgreSQL.
 
-`executemany` is several times slower on PostgreSQL, and on SQLite it gives up the GIL at every row. These
-statements go straight to the driver, because SQLAlchemy's own work on one takes longer than the database's.
+SQLite gets the rows as a VALUES list, and PostgreSQL gets them as one JSON parameter. `executemany` is several times
+slower on PostgreSQL, and on SQLite it releases the GIL for every row. The statements go straight to the driver,
+because SQLAlchemy would spend longer on each than the database does.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -18,7 +19,8 @@ from sqlalchemy.exc import DBAPIError
 
 from perdure_server.store.row_format import Row
 
-# Each count of rows is another statement to prepare and keep, so there are few: these, and all below them.
+# SQLite prepares and caches a separate statement for each number of rows. To keep those statements few, a chunk has
+# either the large number of rows, or at most the small number.
 _SQLITE_ROWS_LARGE, _SQLITE_ROWS_SMALL = 256, 32
 _POSTGRESQL_ROWS = 5_000
 
@@ -31,42 +33,49 @@ class Action(StrEnum):
 
 
 class Write(NamedTuple):
+    """A bulk write that has not been made yet. Pass it to `write`."""
+
     action: Action
     table: Table
     rows: Sequence[Row]
+    # The columns that an upsert does not update in an existing row.
     unchanged: tuple[str, ...] = ()
-    # The bytes that each row stands for beyond its own, as when it is the key of a payload to delete.
+    # The extra cost of each row in a large operation's piece, as when the row is the key of a large payload to
+    # delete.
     weight: int = 0
 
     def sql(self, count: int | None) -> str:
-        """For this many rows on SQLite, or with None for PostgreSQL."""
+        """Return SQLite's statement for `count` rows, or PostgreSQL's statement if `count` is None."""
         if self.action in (Action.INSERT, Action.UPSERT):
             return _write_sql(self.table, self.action is Action.UPSERT, self.unchanged, count)
         return _delete_sql(self.table, len(self.rows[0]), self.action is Action.DELETE_UP_TO, count)
 
 
 def upsert(table: Table, rows: Sequence[Row], *, unchanged: tuple[str, ...] = ()) -> Write:
-    """Insert whole rows. Where the key exists, update all but the fixed columns, and those to `leave`."""
+    """Insert whole rows, or update those whose key exists.
+
+    An update skips the fixed columns and the `unchanged` ones.
+    """
     return Write(Action.UPSERT, table, rows, unchanged)
 
 
 def insert(table: Table, rows: Sequence[Row]) -> Write:
-    """Insert whole rows. A key that exists is an error."""
+    """Insert whole rows. The write fails if a key already exists."""
     return Write(Action.INSERT, table, rows)
 
 
 def delete(table: Table, keys: Sequence[Row], *, weight: int = 0) -> Write:
-    """The rows whose primary key begins with one of `keys`."""
+    """Delete the rows whose primary key begins with one of `keys`."""
     return Write(Action.DELETE, table, keys, weight=weight)
 
 
 def delete_up_to(table: Table, keys: Sequence[Row]) -> Write:
-    """The rows whose primary key is one of `keys`, or differs from that only by a lower last column."""
+    """Delete the rows whose primary key equals one of `keys`, or differs from it only by a lower last column."""
     return Write(Action.DELETE_UP_TO, table, keys)
 
 
 def write(connection: Connection, *writes: Write) -> None:
-    """No two may touch the same row, since PostgreSQL gets them as one statement, for one round trip."""
+    """Make the writes. No two of them may touch the same row, because PostgreSQL gets them as one statement."""
     together: list[tuple[str, Sequence[Any]]] = []
     for each in writes:
         for count, parameters in _chunks(connection, each.rows) if each.rows else ():
@@ -89,9 +98,10 @@ def select(
     by: tuple[str, ...] = (),
     only: str = "",
 ) -> list[Row]:
-    """Whole rows whose primary key, or the index `by`, begins with one of `keys`.
+    """Return the whole rows whose primary key, or whose columns `by`, begin with one of `keys`.
 
-    PostgreSQL takes `lock` in their order. `only` is a further condition on the row, which it calls `found`.
+    `lock` is a locking clause, which PostgreSQL applies in the order of `keys` and SQLite ignores. `only` is a
+    further SQL condition, in which the row has the alias `found`.
     """
     found: list[Row] = []
     if keys:
@@ -113,9 +123,10 @@ def first_rows(
     columns: tuple[str, ...],
     rest: str = "",
 ) -> list[Row]:
-    """Each of `keys` that a row has in the columns `by`, followed by the `columns` of the first such row.
+    """For each key, find the first row that has the key in its columns `by`. Return the key followed by `columns`.
 
-    `rest` goes on from the condition on the key, with further conditions or an order. The columns can't be NULL.
+    Keys that match no row are left out. `rest` is SQL that follows the condition on the key, such as further
+    conditions or an ORDER BY. The `columns` must not be nullable.
     """
     found: list[Row] = []
     for count, parameters in _chunks(connection, keys) if keys else ():
@@ -124,7 +135,7 @@ def first_rows(
 
 
 def size_sql(connection: Connection, column: str) -> str:
-    """The length of a text or binary column in bytes."""
+    """Return the SQL for the length in bytes of a text or binary column. NULL counts as 0."""
     size = (
         f"length(CAST({column} AS BLOB))"
         if connection.dialect.name == "sqlite"
@@ -136,10 +147,11 @@ def size_sql(connection: Connection, column: str) -> str:
 def execute(
     connection: Connection, sql: str, parameters: Sequence[Any] = (), *, fetch: bool = False
 ) -> list[Row]:
+    """Run SQL directly on the driver's connection, and raise any error as SQLAlchemy would."""
     driver: Any = connection.connection.driver_connection
     try:
         cursor = driver.execute(sql, parameters)
-        # Of several statements, the rows are those of the last.
+        # If the SQL has several statements, return the rows of the last one.
         while fetch and ";" in sql and cursor.nextset():
             pass
         return cursor.fetchall() if fetch else []
@@ -150,7 +162,10 @@ def execute(
 
 
 def _chunks(connection: Connection, rows: Sequence[Row]) -> Iterator[tuple[int | None, Sequence[Any]]]:
-    """For SQLite, a count of rows and their values. For PostgreSQL, no count, and the rows as JSON."""
+    """Split the rows into chunks, and yield a row count and the parameters for each.
+
+    For SQLite the parameters are the rows' values. For PostgreSQL the count is None, and the one parameter is JSON.
+    """
     if not connection.in_transaction():
         connection.begin()
 
@@ -163,7 +178,7 @@ def _chunks(connection: Connection, rows: Sequence[Row]) -> Iterator[tuple[int |
             chunk, start = rows[start : start + count], start + count
             yield count, list(chain.from_iterable(chunk))
     else:
-        # The driver would convert arrays value by value, in Python.
+        # JSON is faster than array parameters, which the driver would convert value by value in Python.
         for start in range(0, len(rows), _POSTGRESQL_ROWS):
             yield None, [to_json(rows[start : start + _POSTGRESQL_ROWS], bytes_mode="hex").decode()]
 
@@ -201,7 +216,10 @@ def _write_sql(table: Table, update: bool, unchanged: tuple[str, ...], count: in
 
 
 def _match(key: Sequence[Column[Any]], last: str = "=") -> str:
-    """The condition that the row `found` has the key `wanted`. `last` compares the last column."""
+    """Return the SQL condition that the row `found` has the key `wanted`.
+
+    `last` is the operator for the last column.
+    """
     operators = ["="] * (len(key) - 1) + [last]
     pairs = enumerate(zip(key, operators, strict=True), 1)
     return " AND ".join(
@@ -215,7 +233,9 @@ def _wanted(key: Sequence[Column[Any]], count: int | None) -> str:
 
 
 def _lookups(table: Table, wanted: str, match: str, columns: str, count: int | None, lock: str = "") -> str:
-    """Both forms force one index lookup per key, whatever the planner believes of the table's size."""
+    """Return a query that forces one index lookup for each key, whatever the planner estimates the table's size to
+    be.
+    """
     if count is not None:
         return f"SELECT {columns} FROM {wanted} CROSS JOIN {table.name} found ON {match}"
     lookup = f"SELECT {columns} FROM {table.name} found WHERE {match} OFFSET 0 {lock}"
@@ -251,6 +271,6 @@ def _delete_sql(table: Table, width: int, up_to: bool, count: int | None) -> str
     if count is None:
         return f"DELETE FROM {table.name} WHERE ctid = ANY(ARRAY({_lookups(table, wanted, match, 'ctid', None)}))"
 
-    # Given bare values, SQLite would use only the first column of the index, and scan all the rows of a run.
+    # Given a plain list of keys, SQLite would use only the index's first column, and scan all the rows of a run.
     selected = _lookups(table, wanted, match, _found(key), count) if width > 1 else f"SELECT * FROM {wanted}"
     return f"DELETE FROM {table.name} WHERE ({_names(key)}) IN ({selected})"

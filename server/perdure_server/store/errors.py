@@ -1,4 +1,4 @@
-"""Short accounts of what went wrong with a database."""
+"""The errors that the store raises."""
 
 from sqlalchemy.exc import DBAPIError
 
@@ -10,13 +10,16 @@ class CannotOpen(Unavailable):
 
 
 class Contended(Exception):
-    """Another server holds a lock that this transaction needs, or got there first. It is to be tried again."""
+    """Another server holds a lock that this transaction needs, or inserted the same row first.
+
+    Retry the transaction.
+    """
 
 
 class HalfWritten(Exception):
-    """A large operation has yet to write all of a run that is being read. The read is to be tried again."""
+    """A large operation is still writing a run that is being read. Retry the read."""
 
 
 def reason(error: DBAPIError) -> str:
-    """The driver's first line, which holds no statement and no data."""
+    """Return the first line of the driver's message, which contains neither the statement nor its data."""
     return str(error.orig).strip().partition("\n")[0]

@@ -1,1 +1,1 @@
-"""What the servers that share one PostgreSQL tell each other after a commit."""
+"""Notifications between the servers that share one PostgreSQL database."""

@@ -1,4 +1,8 @@
-"""What servers on one database tell each other after a commit. It is only a hint: a sweep finds the same."""
+"""The notifications that servers on one database send each other after a commit.
+
+A notification only tells other servers to look sooner. Correctness never depends on one: it may be lost, late or
+repeated, and the next sweep finds the same work (`engine/sweep_timer.py`).
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -12,7 +16,7 @@ from perdure_server.engine.dispatch.task_requests import Queue
 from perdure_server.engine.transaction import Transaction
 from perdure_server.engine.waiters import RUN_CHANGED, RUN_ENDED, Waiters
 
-# Each is its kind, and then what it is about, in plain JSON values.
+# One notification: its kind, followed by plain JSON values that depend on the kind.
 Item = tuple[Any, ...]
 
 # The kinds of item, beside RUN_CHANGED and RUN_ENDED. Servers of other releases read these strings too.
@@ -31,6 +35,7 @@ SWEEP = "sweep"
 
 
 def of_transaction(txn: Transaction) -> Iterator[Item]:
+    """Yield the notifications that a committed transaction gives rise to."""
     changes = txn.ctx.changes
     yield from ((QUEUED, *queue) for queue in txn.left_queued)
     for run in changes.runs.values():
@@ -52,7 +57,7 @@ def of_transaction(txn: Transaction) -> Iterator[Item]:
 
 
 class ReceiveNotifications(Command[None]):
-    """Brings another server's news to the commit loop. It gets no answer."""
+    """Carries another server's notifications to the commit loop. This command is never answered."""
 
     def __init__(self, items: list[Item]) -> None:
         super().__init__("")
@@ -64,6 +69,8 @@ class ReceiveNotifications(Command[None]):
 
 @dataclass(slots=True)
 class RemoteChanges:
+    """The background work that other servers' notifications have announced."""
+
     queues: list[Queue] = field(default_factory=list)
     limiters_with_capacity: list[Item] = field(default_factory=list)
     due: float = inf
@@ -72,7 +79,10 @@ class RemoteChanges:
 
 
 def read(items: list[Item], waiters: Waiters, rechecks: PendingRechecks) -> RemoteChanges:
-    """Add to `doubts` what concerns waiting commands, and return the rest. A kind that is unknown is passed over."""
+    """Add the affected waiters to `rechecks`, and return the announced background work.
+
+    Unknown kinds are ignored, so that a newer release can add kinds.
+    """
     changes = RemoteChanges()
     for kind, *values in items:
         if kind in (RUN_CHANGED, RUN_ENDED):

@@ -1,7 +1,8 @@
-"""Carries news between the servers on one PostgreSQL, by NOTIFY.
+"""Sends and receives notifications between the servers on one PostgreSQL database, with NOTIFY and LISTEN.
 
-It is sent after the commit, on a connection of its own, because inside a transaction NOTIFY makes all
-commits wait for each other. A server that has heard from no other sends nothing but its greeting.
+Notifications are sent after the commit, on a separate connection, because a NOTIFY inside a transaction takes a
+global lock that serialises commits. Every server announces itself regularly with an empty message. A server that
+knows of no other server sends only those announcements, unless it is behind a pooler and so cannot listen.
 """
 
 import json
@@ -26,7 +27,8 @@ log = logging.getLogger("perdure.server")
 
 _CHANNEL = "perdure"
 _NOTIFY = sa.select(sa.func.pg_notify(_CHANNEL, sa.bindparam("text")))
-# PostgreSQL takes 8,000. An item is at most a few names, of four bytes a character.
+# A message is sent once it exceeds this size. PostgreSQL allows 8,000 bytes, which leaves space for the last item:
+# at most a few names, of up to four bytes a character.
 _PAYLOAD_BYTES = 3_500
 _MAX_UNSENT = 100_000
 
@@ -40,19 +42,23 @@ class Notifier:
         self.id = server
         self._database = database
         self._writer = writer
+        # The commit loop appends, and the sending thread removes. If the queue overflows, the oldest items are
+        # dropped.
         self._unsent: deque[Item] = deque(maxlen=_MAX_UNSENT)
         self._has_unsent = AutoResetEvent()
+        # Maps the id of each other live server to the monotonic time of its last message.
         self._last_seen: dict[str, float] = {}
         self._announce_at = -inf
         self._stopped = False
 
-        # LISTEN belongs to a session, and behind a pooler that is not ours.
+        # LISTEN needs a database session of its own, which a connection pooler does not provide.
         for job in [self._send] if database.is_pooled else [self._send, self._listen]:
             threading.Thread(
                 target=self._run_with_reconnects, args=[job], name="perdure-notifier", daemon=True
             ).start()
 
     def observe(self, txn: Transaction) -> None:
+        """Queue the notifications of a committed transaction. The commit loop's thread calls this."""
         if self._last_seen or self._database.is_pooled:
             self._unsent.extend(notifications.of_transaction(txn))
             self._has_unsent.set()
@@ -67,12 +73,12 @@ class Notifier:
                 with self._database.apart() as connection:
                     job(connection)
             except Exception:
-                # The commit loop is the one that tells of an outage.
+                # Log quietly, because the commit loop already warns of an outage.
                 log.debug("a connection for notifications between servers was lost", exc_info=True)
                 time.sleep(_RECONNECT_SECONDS)
 
     def _can_continue(self, timeline: object) -> bool:
-        """After a failover, a connection that still works may lead to the former primary."""
+        """Whether to keep using a connection. After a failover, a working connection may lead to the former primary."""
         return not self._stopped and self._database.timeline == timeline
 
     def _send(self, connection: sa.Connection) -> None:
@@ -90,6 +96,7 @@ class Notifier:
             self._has_unsent.wait(max(self._announce_at - time.monotonic(), 0))
 
     def _payloads(self) -> Iterator[str]:
+        """Take the unsent items, drop duplicates, and yield comma-separated JSON that fits in one NOTIFY each."""
         items = dict.fromkeys(self._unsent.popleft() for _ in range(len(self._unsent)))
         texts: list[str] = []
         size = 0
@@ -126,7 +133,10 @@ class Notifier:
             self._writer.tell(ReceiveNotifications(items))
 
     def _resynchronize(self) -> None:
-        """News may have been missed, or not have been sent."""
+        """Request a sweep and announce this server, after a new connection or on meeting a new server.
+
+        Until then, notifications may have been missed or not sent at all.
+        """
         self._writer.tell(ReceiveNotifications([(notifications.SWEEP,)]))
         self._announce_at = -inf
         self._has_unsent.set()

@@ -1,4 +1,8 @@
-"""x"""
+"""Wakes this server's waiting commands for changes that another server has committed.
+
+A local transaction wakes its waiters directly. For another server's transaction there is only a notification, or a
+sweep. Either one marks the waiters that may be affected, and the next transaction checks those against the database.
+"""
 
 from itertools import islice
 from typing import Any
@@ -12,13 +16,15 @@ _RECHECKS_PER_TRANSACTION = 1_000
 
 
 class PendingRechecks:
-    """The waiting commands that may have their answer by now, because of what another server did."""
+    """The waiting commands and watched attempts that must be checked against the database."""
 
     def __init__(self) -> None:
-        # As ordered sets. A step looks into the first few of each.
+        # Both are ordered sets. An entry is removed only after the transaction that checked it has committed.
         self.commands: dict[Command[Any], None] = {}
         self.attempts: dict[AttemptKey, None] = {}
+        # The ended attempts whose runs the current transaction could not load. They will be checked again.
         self._locked_attempts: list[AttemptKey] = []
+        # The commands and attempts that the current transaction is checking.
         self._in_progress: tuple[list[Command[Any]], list[AttemptKey]] = ([], [])
 
     def __bool__(self) -> bool:
@@ -29,7 +35,10 @@ class PendingRechecks:
         self.attempts |= dict.fromkeys(waiters.watched_attempts())
 
     def recheck(self, txn: Transaction, waiters: Waiters) -> list[Command[Any]]:
-        """Tell the step which attempts have ended, and return the commands that are to be asked again."""
+        """Check a limited number of entries.
+
+        Set `txn.ended_elsewhere`, and return the commands to ask for an answer.
+        """
         commands, attempts = (
             list(islice(self.commands, _RECHECKS_PER_TRANSACTION)),
             list(islice(self.attempts, _RECHECKS_PER_TRANSACTION)),

@@ -1,4 +1,8 @@
-"""What the commit loop can be asked to do."""
+"""The base classes of commands.
+
+A command is created on the event loop, and waits in the engine's queue. A transaction then calls `decide` on each of
+its parts, and `answer` once the changes are written. The caller gets the answer only after the commit.
+"""
 
 from abc import abstractmethod
 from collections.abc import Collection, Hashable, Iterable, Sequence
@@ -21,51 +25,66 @@ Reply = TypeVar("Reply", bound=Message)
 
 
 class Command(Part, Generic[Answer]):
-    """One request to the commit loop. Most are a single part. `answer` must be safe to call anew."""
+    """One request to the commit loop. Most commands are their own single part.
 
-    # Its request's bytes.
+    A transaction can be rolled back after `answer` was called, so `answer` must be safe to call more than once.
+    """
+
+    # The bytes that the command counts for in the limits on a batch. Usually this is the size of its request.
     size = 0
-    # If it has no answer yet, it waits, and is asked again in each step that touches one of these.
+    # The events that the command waits for if it has no answer yet. `answer` is called again in each transaction
+    # that touches one of these topics. See `engine/waiters.py`.
     topics: Collection[Hashable] = ()
-    # The topics that are attempts, which another server may end.
+    # The topics that are attempts. They are checked against the database, because another server may end them.
     watched_attempts: Collection[AttemptKey] = ()
-    # The run to peek at before `answer`, if it needs no lock.
+    # The id of a run that `answer` reads without locking it, through `Transaction.find_read_only`.
     watched_run = ""
-    # Its request for tasks, which the dispatcher answers in `Transaction.tasks`.
+    # The command's request for tasks, if any. The dispatcher puts the leased tasks in `Transaction.tasks`.
     task_request: TaskRequest | None = None
-    # It brings new work, so it goes after the rest, and is refused when too many such are waiting.
+    # True if the command brings new work. Such commands come last in a batch, and are refused under overload.
     is_sheddable = False
 
     def __init__(self, app: str) -> None:
         self.app = app
 
     def parts(self) -> Sequence[Part]:
-        """They may be committed in different steps. The command is answered with the last."""
+        """Return the parts, which may be committed in different transactions.
+
+        The command is answered after the last.
+        """
         return (self,)
 
     def is_still_wanted(self) -> bool:
-        """Asked as it leaves the backlog. A server that is behind must not fall further behind for nobody."""
+        """Return whether the command should still be carried out. This is called as the command leaves the queue.
+
+        Dropping the commands of callers that have gone helps an overloaded server to catch up.
+        """
         return not self.is_abandoned
 
     def payload_keys(self, txn: Transaction) -> Iterable[PayloadKey]:
-        """What `answer` needs. It finds those that are small in `Transaction.for_answers`."""
+        """Return the payloads that `answer` needs. The small ones are then read into `Transaction.answer_payloads`."""
         return ()
 
     @abstractmethod
     def answer(self, txn: Transaction) -> Answer | None:
-        """Called at the end of the step that decides its last part. None means that the command goes on waiting."""
+        """Return the answer, or None to keep waiting.
+
+        The first call is in the transaction that decides the last part.
+        """
 
     def give_up(self) -> Answer:
-        """The answer when its wait runs out."""
+        """Return the answer for a wait that has timed out or was withdrawn."""
         raise NotImplementedError
 
     def undo(self, answer: Answer) -> "Command[Any] | None":
-        """What to do if the caller was gone when the answer came."""
+        """Return a command that reverses this answer's effect, if one is needed when the caller never got the
+        answer.
+        """
         return None
 
 
 class Withdraw(Command[None]):
-    """Ends another command's wait, if it is still waiting. It needs no transaction, and gets no answer."""
+    """Ends another command's wait, if that command is still waiting. It needs no transaction, and gets no answer."""
 
     def __init__(self, command: Command[Any]) -> None:
         super().__init__(command.app)
@@ -76,7 +95,11 @@ class Withdraw(Command[None]):
 
 
 class Mutation(Command[Reply]):
-    """A change that is made once per request id. A repeat gets the first reply."""
+    """A command that is applied at most once for each request id.
+
+    The reply is stored as a *receipt*, in the same transaction as the change. A repeated request gets the stored
+    reply.
+    """
 
     reply_type: type[Reply]
 
@@ -90,7 +113,7 @@ class Mutation(Command[Reply]):
 
     @abstractmethod
     def apply(self, txn: Transaction) -> Reply | None:
-        """Make the change. None stands for an empty reply."""
+        """Make the change, and return the reply. None stands for an empty reply."""
 
     def decide(self, txn: Transaction) -> None:
         receipt = txn.receipt(self.app, self.request_id)

@@ -1,4 +1,4 @@
-"""What clients ask to be done to a run that exists."""
+"""The commands with which clients control an existing run, such as cancel, signal, approve and rerun."""
 
 from typing import Any
 
@@ -17,6 +17,8 @@ from perdure_server.engine.transaction import Transaction
 
 
 class RunMutation(Mutation[Reply]):
+    """A mutation of the run that the request's `run_id` names."""
+
     def __init__(self, app: str, request: Any) -> None:
         super().__init__(app, request)
         self.run_ids = [request.run_id]
@@ -26,17 +28,18 @@ class RunMutation(Mutation[Reply]):
         return self.size + self.cost_in(run) if run else 0
 
     def cost_in(self, run: Run) -> int:
+        """Return the expected cost of applying the command to this run, not counting the request's own bytes."""
         return 0
 
     def run(self, txn: Transaction) -> Run:
-        """With its stages only if it is open."""
+        """Return the run, or raise `NotFound`. An ended run comes without its stages."""
         return txn.get(self.app, self.request.run_id)
 
     def run_with_stages(self, txn: Transaction) -> Run:
         return txn.with_stages(self.run(txn))
 
     def run_unless_stale(self, txn: Transaction) -> Run:
-        """Refuses if the caller has named a version, and the run has ended or restarted since that."""
+        """Return the run. Refuse if the request has a `seen_version`, and the run has ended or restarted since then."""
         run = self.run(txn)
         if self.request.HasField("seen_version"):
             staleness.check_run(run, self.request.seen_version)
@@ -44,11 +47,15 @@ class RunMutation(Mutation[Reply]):
 
 
 class ChangesOpenStages(RunMutation[Reply]):
+    """A mutation that may change every open stage of the run."""
+
     def cost_in(self, run: Run) -> int:
         return run.open_count * STAGE_COST
 
 
 class RewindsRun(RunMutation[Reply]):
+    """A mutation that derives the state of the run's whole graph again."""
+
     def cost_in(self, run: Run) -> int:
         return run.size + run.stage_count * STAGE_COST // 2
 
@@ -80,6 +87,8 @@ class Signal(RunMutation[wire.SignalRunResponse]):
 
 
 class ApprovalDecision(RunMutation[Reply]):
+    """A mutation that approves or rejects a stage."""
+
     def cost_in(self, run: Run) -> int:
         return run.size if run.status.is_terminal else 0
 

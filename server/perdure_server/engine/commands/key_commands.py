@@ -10,7 +10,7 @@ from perdure_server.store.queries import keys as stored
 
 
 class CreateKey(Mutation[wire.CreateKeyResponse]):
-    """Its reply is stored, so the key itself is not in it."""
+    """Creates an API key. The reply is stored as a receipt, so it must not contain the key's secret text."""
 
     reply_type = wire.CreateKeyResponse
 

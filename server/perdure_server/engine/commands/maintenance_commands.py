@@ -1,4 +1,4 @@
-"""What a server does for itself, through the commit loop like everything else."""
+"""The commands of a server's own maintenance jobs."""
 
 from collections.abc import Mapping, Sequence
 
@@ -17,7 +17,7 @@ _ABANDONED_SECONDS = 600
 
 
 class Purge(Command[bool]):
-    """Removes a small batch of what is too old. The answer is whether there was any."""
+    """Deletes a small batch of expired data. The answer is whether any was found."""
 
     def __init__(self, retention: float | None) -> None:
         super().__init__("")
@@ -41,7 +41,7 @@ class Purge(Command[bool]):
 
 
 def _purge_runs(txn: Transaction, before: float) -> int:
-    # One that this step is busy with may be about to be rerun.
+    # Skip the runs that this transaction has already loaded, because another command may be about to rerun them.
     old = [
         each for each in purging.ended_before(txn.connection, before, _RUNS_AT_ONCE) if each not in txn.runs
     ]
@@ -56,6 +56,8 @@ def _purge_runs(txn: Transaction, before: float) -> int:
 
 
 class PublishWorkers(Command[bool]):
+    """Stores the list of this server's live workers for the other servers to read. The list expires after `seconds`."""
+
     def __init__(self, server: str, by_app: Mapping[str, Sequence[LiveWorker]], seconds: float) -> None:
         super().__init__("")
         self._server, self._by_app, self._seconds = server, by_app, seconds
@@ -68,7 +70,7 @@ class PublishWorkers(Command[bool]):
 
 
 class RevokeAgain(Command[bool]):
-    """Stores the revocation of a key that the database lost when it went back."""
+    """Revokes a key again, after a failover or a restore has lost the first revocation."""
 
     def __init__(self, key: Key) -> None:
         super().__init__("")

@@ -1,6 +1,7 @@
-"""Fits what is under way to a policy that has changed. It comes once every server is going by the new policy.
+"""Brings limiters and held stages in line with a policy that was changed or deleted.
 
-There may be millions of limiters and held runs, so each command here deals with a page of them.
+This runs once every server has read the new policy. There may be millions of limiters and held runs, so each command
+here handles only one page of them.
 """
 
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -23,12 +24,12 @@ from perdure_server.store.queries import policies, run_reads
 
 _PAGE = 500
 
-# Reads what would take the commit loop too long.
+# A query that would take the commit loop too long. The caller of `script` runs it on a read-only connection.
 Read = Callable[[Connection], Any]
 
 
 def script(app: str, name: str) -> Generator[Command[Any] | Read, Any, None]:
-    """Yield, one after another, the commands to carry out and the reads to make. Each one's result is sent back."""
+    """Yield, in order, the commands and reads that apply the change. The caller must send back each result."""
     running = yield lambda connection: policies.running_stages(connection, app)
     for start in range(0, len(running), _PAGE):
         yield CountRunningAttempts(app, name, running[start : start + _PAGE])
@@ -43,7 +44,7 @@ def script(app: str, name: str) -> Generator[Command[Any] | Read, Any, None]:
 
 
 class CountRunningAttempts(Command[bool]):
-    """Enters running attempts at those of the policy's limiters that they now fall under."""
+    """Adds running attempts to those of the policy's limiters that now apply to them."""
 
     def __init__(self, app: str, name: str, stage_keys: Sequence[tuple[str, int]]) -> None:
         super().__init__(app)
@@ -63,7 +64,10 @@ class CountRunningAttempts(Command[bool]):
 
 
 class PruneLimiters(Command[str]):
-    """Has a page of the policy's limiters keep only what is still of use. The answer is where the next page begins."""
+    """Removes the state that the new policy has no use for from one page of its limiters.
+
+    The answer is the `after` of the next page, or an empty string after the last page.
+    """
 
     def __init__(self, app: str, name: str, after: str) -> None:
         super().__init__(app)
@@ -103,7 +107,7 @@ class _ReleaseInRun(Part):
 
 
 class ReleaseHeldStages(Command[bool]):
-    """Sends back to the workers' queues the stages that wait at a limiter which they no longer fall under."""
+    """Returns stages to their handlers' queues if they are held at a limiter that no longer applies to them."""
 
     def __init__(self, app: str, name: str, run_ids: Sequence[str]) -> None:
         super().__init__(app)
@@ -117,6 +121,7 @@ class ReleaseHeldStages(Command[bool]):
 
 
 def _take(txn: Transaction, app: str, names: Sequence[str]) -> list[Limiter]:
+    """Lock and return these limiters. Raise `Contended` if another server has locked any of them."""
     keys = [(app, name) for name in names]
     txn.limiters.take(keys)
     txn.spend(len(keys) * LINE_COST)
@@ -128,7 +133,7 @@ def _take(txn: Transaction, app: str, names: Sequence[str]) -> list[Limiter]:
 def _live_leases(
     txn: Transaction, policy_name: str, stage_keys: Sequence[tuple[str, int]]
 ) -> Iterator[tuple[str, str]]:
-    """Of the attempts that are running at these places: each limiter of the policy that one falls under, and its id."""
+    """Yield a limiter's name and an attempt's name for each running stage and each limiter of the policy over it."""
     txn.spend(len(stage_keys) * STAGE_COST)
     runs = {run.id: run for run in run_reads.runs(txn.connection, {run_id for run_id, _ in stage_keys})}
     for row in bulk.select(txn.connection, tables.stages, stage_keys):

@@ -1,4 +1,4 @@
-"""Starting runs, waiting for them, and logging outside them."""
+"""The commands that start a run, wait for a run, and write a log line that belongs to no run."""
 
 from math import inf
 from typing import NamedTuple
@@ -58,14 +58,16 @@ class WriteLog(Mutation[log_service_pb2.WriteLogResponse]):
 
 
 class RunState(NamedTuple):
+    """The answer of `AwaitRun`."""
+
     status: RunStatus
     version: int
-    # None if the output was wanted, but is too large to be read in the commit loop.
+    # None if the output was requested but is too large for the commit loop to read. The caller then reads it itself.
     output_json: str | None = ""
 
 
 class AwaitRun(Command[RunState]):
-    """Waits for a run to end or, given a version, to pass it."""
+    """Waits until a run has ended or, if `after_version` is given, until the run's version is greater than that."""
 
     def __init__(
         self, app: str, run_id: str, *, with_output: bool = False, after_version: int | None = None
@@ -74,7 +76,8 @@ class AwaitRun(Command[RunState]):
         self.topics = [(RUN_ENDED if after_version is None else RUN_CHANGED, run_id)]
         self.watched_run = run_id
         self._with_output = with_output
-        # SQLite reads a large output even to find that it is large, so a batch must not have too many.
+        # SQLite reads a whole output just to find its size. A nominal size limits how many such reads one batch
+        # makes.
         self.size = 128 * limits.KIB if with_output else 0
         self._after_version = inf if after_version is None else after_version
 
@@ -90,7 +93,7 @@ class AwaitRun(Command[RunState]):
     def answer(self, txn: Transaction) -> RunState | None:
         run = txn.find_read_only(self.app, self.watched_run) or txn.get(self.app, self.watched_run)
         if run.operation is not None:
-            # What a large operation has done is told of once all of it is written.
+            # A large operation is still writing this run. Do not report its new state until all of it is written.
             self._first_state = self._first_state or RunState(RunStatus.RUNNING, run.version - 1)
             return None
         if run.status is RunStatus.COMPLETED and self._with_output:
@@ -99,7 +102,8 @@ class AwaitRun(Command[RunState]):
         if run.status.is_terminal or run.version > self._after_version:
             return RunState(run.status, run.version)
 
-        # Only what its own step saw is kept. A later one may be rolled back while this goes on waiting.
+        # Keep only the state that the command's first transaction saw, for `give_up`. A later transaction could be
+        # rolled back while the command goes on waiting, and its state must not be reported.
         self._first_state = self._first_state or RunState(run.status, run.version)
         return None
 

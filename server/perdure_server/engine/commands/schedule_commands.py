@@ -1,4 +1,4 @@
-"""What clients ask of schedules."""
+"""The commands with which clients create, control and delete schedules."""
 
 from typing import Any
 
@@ -76,7 +76,7 @@ class Backfill(ScheduleMutation[wire.BackfillScheduleResponse]):
     reply_type = wire.BackfillScheduleResponse
 
     def cost(self, txn: Transaction) -> int:
-        """Working out its times is what takes long, so it is taken to have as many as it may."""
+        """Assume the largest allowed backfill, because counting the ticks is itself the expensive work."""
         return ticking.MOST_BACKFILLED * STAGE_COST
 
     def apply(self, txn: Transaction) -> wire.BackfillScheduleResponse:
@@ -96,7 +96,10 @@ class Delete(ScheduleMutation[wire.DeleteScheduleResponse]):
 
 
 class DeletePastTicks(Command[bool]):
-    """Deletes some of the ticks of a schedule that is about to be deleted. The answer is whether few are left."""
+    """Deletes some past ticks of a schedule that is about to be deleted.
+
+    The answer is True once few enough ticks remain for `Delete` to remove them in one transaction.
+    """
 
     def __init__(self, app: str, request: wire.DeleteScheduleRequest) -> None:
         super().__init__(app)
@@ -106,7 +109,7 @@ class DeletePastTicks(Command[bool]):
         self.schedule_key = self._key = (app, request.name)
 
     def decide(self, txn: Transaction) -> None:
-        # A repeated request must not touch a schedule that has been made since under the same name.
+        # A repeated request must not touch a new schedule that has since been created with the same name.
         is_repeat = txn.receipt(self.app, self.request_id) is not None
         self._was_all = is_repeat or purging.ticks_of_schedule(txn.connection, *self._key)
 

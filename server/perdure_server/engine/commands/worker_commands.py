@@ -1,4 +1,4 @@
-"""What workers ask of the commit loop."""
+"""The commands that workers send: task requests, heartbeats, results, new stages and reads of further pages."""
 
 from collections.abc import Iterable, Sequence
 
@@ -18,12 +18,14 @@ from perdure_server.engine.dispatch.task_requests import TaskRequest
 from perdure_server.engine.parts import Part, cost_of_stages
 from perdure_server.engine.transaction import Transaction
 
-# Small enough that a long replay holds up the commit loop only briefly at a time.
+# Pages are small, so that the replay of a long history holds up the commit loop only briefly at a time.
 _HISTORY_PAGE_BYTES = 256 * limits.KIB
 _SMALL_RESULT_BYTES = 4 * limits.KIB
 
 
 class Lease(Command[wire.LeaseResponse]):
+    """A long poll for tasks. It waits until the dispatcher has leased at least one stage to it."""
+
     task_request: TaskRequest
 
     def __init__(self, task_request: TaskRequest) -> None:
@@ -43,11 +45,14 @@ class Lease(Command[wire.LeaseResponse]):
 
 
 class _AttemptPart(Part):
+    """A part that concerns the one attempt that a lease token names."""
+
     def __init__(self, app: str, lease_token: str) -> None:
         self.app = app
         self.token = Token.parse(lease_token)
         self.run_ids = (self.token.run_id,)
-        # Its run exists, and is the caller's.
+        # True once the token's run has been found in the caller's application. Only then may the answer use its
+        # attempts.
         self.is_known = False
 
     def find_run(self, txn: Transaction) -> Run | None:
@@ -67,7 +72,11 @@ class _Renewal(_AttemptPart):
         return _cost_of_heartbeat_data(self._heartbeat_data) + self._size if self._size else 0
 
     def can_be_skipped(self) -> bool:
-        """One busy run must not cost a worker its other leases. That one is just not renewed this time."""
+        """Skip the renewal if its run is locked, unless it carries heartbeat data that would be lost.
+
+        Otherwise one locked run would delay the whole heartbeat's answer, and the worker could lose its other
+        leases.
+        """
         return not self._size
 
     def decide(self, txn: Transaction) -> None:
@@ -76,6 +85,7 @@ class _Renewal(_AttemptPart):
         self.state = self.look_up(txn)
 
     def look_up(self, txn: Transaction) -> wire.LeaseState:
+        """Return the lease's current state. If the run is locked, the lease is reported as still held."""
         run, token, now = txn.find(self.app, self.token.run_id), self.token, txn.ctx.now
         if run is None:
             return wire.LeaseState(held=token.run_id in txn.locked)
@@ -90,6 +100,8 @@ class _Renewal(_AttemptPart):
 
 
 class Heartbeat(Command[wire.HeartbeatResponse]):
+    """Renews a worker's leases. With `wait_seconds`, it then waits until one of them is lost, as by a cancellation."""
+
     def __init__(self, app: str, request: wire.HeartbeatRequest) -> None:
         super().__init__(app)
         validation.check_count(len(request.leases), limits.LEASES_PER_CALL, "leases")
@@ -102,7 +114,11 @@ class Heartbeat(Command[wire.HeartbeatResponse]):
         return self._renewals
 
     def answer(self, txn: Transaction) -> wire.HeartbeatResponse | None:
-        """It leaves the renewals as they are, since this step may be rolled back while the command goes on waiting."""
+        """Return the state of every lease, or None if the heartbeat is waiting and all of its leases are still held.
+
+        The renewals are not modified here, because this transaction may be rolled back while the command goes on
+        waiting.
+        """
         states, gone = [], []
         for renewal in self._renewals:
             key = renewal.token.key
@@ -146,6 +162,8 @@ class _Result(_AttemptPart):
 
 
 class Report(Command[wire.ReportResultsResponse]):
+    """Applies the results of attempts. It can carry a task request, whose tasks go back in the same reply."""
+
     def __init__(
         self, app: str, request: wire.ReportResultsRequest, task_request: TaskRequest | None = None
     ) -> None:
@@ -160,12 +178,16 @@ class Report(Command[wire.ReportResultsResponse]):
         return self.results
 
     def is_still_wanted(self) -> bool:
+        """Always apply the results, but lease no new tasks to a caller that has gone."""
         if self.is_abandoned:
             self.task_request = None
         return True
 
     def answer(self, txn: Transaction) -> wire.ReportResultsResponse:
-        """A first report and a repeated one are answered from the same record, so they always agree."""
+        """Return a verdict for each result.
+
+        Verdicts come from the record of the ended attempt, so a repeated report gets the same verdicts as the first.
+        """
         ended = txn.attempts([result.token.key for result in self.results if result.is_known])
 
         response = wire.ReportResultsResponse(
@@ -186,6 +208,8 @@ class Report(Command[wire.ReportResultsResponse]):
 
 
 class Spawn(Command[wire.AppendStagesResponse]):
+    """Adds stages to a run on behalf of a running attempt."""
+
     def __init__(self, app: str, request: wire.AppendStagesRequest) -> None:
         super().__init__(app)
         self.size = request.ByteSize()
@@ -206,6 +230,8 @@ class Spawn(Command[wire.AppendStagesResponse]):
 
 
 class ReadTask(Command[wire.ReadTaskResponse]):
+    """Reads a further page of what did not fit in a task: source outputs, or a workflow's history."""
+
     size = limits.REPLY_BYTES
 
     def __init__(self, app: str, request: wire.ReadTaskRequest) -> None:
@@ -238,6 +264,7 @@ class ReadTask(Command[wire.ReadTaskResponse]):
 
 
 def release_tasks(app: str, unsent: Iterable[wire.Task]) -> Report | None:
+    """Return a report that gives up the leases of tasks which never reached their worker, or None if there are none."""
     released = [wire.Result(lease_token=task.lease_token, released={}) for task in unsent]
     return Report(app, wire.ReportResultsRequest(results=released)) if released else None
 

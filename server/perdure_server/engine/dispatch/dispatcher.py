@@ -1,4 +1,10 @@
-"""Hands ready stages to waiting workers, in the transaction that made them ready where it can."""
+"""Finds ready stages for the workers that are waiting for tasks.
+
+The queues are an index on the stages table, so they survive a restart and are shared between servers. To save
+queries, the dispatcher remembers which queues are empty, and takes the stages that the current transaction made
+ready straight from memory. Such a stage can be leased in the same commit that made it ready. `matching.py` chooses
+the worker.
+"""
 
 from collections.abc import Iterable, Sequence
 from math import inf
@@ -17,7 +23,8 @@ from perdure_server.engine.transaction import Transaction
 from perdure_server.store.queries import work_reads
 from perdure_server.store.queries.work_reads import QueuedStage
 
-# With more queues than the first number, one query first finds which have stages. Each of those then takes its own.
+# With more than `_FEW_QUEUES` queues to read, one query first finds those that have stages. Then up to
+# `_QUEUES_PER_TRANSACTION` of those are read, with one query each.
 _FEW_QUEUES, _QUEUES_PER_TRANSACTION = 3, 16
 _MAX_CANDIDATES = 3 * STAGES_PER_TRANSACTION
 
@@ -26,17 +33,19 @@ class Dispatcher:
     def __init__(self, admission: Admission) -> None:
         self._admission = admission
         self._affinity = Affinity()
+        # The waiting task requests of each queue. A queue without any has no entry.
         self._task_requests: RequestsByQueue = {}
-        # Queues that are known to have no stage in the database, and so need no query.
+        # The queues that are known to have no stage in the database, and so need no query.
         self._drained: set[Queue] = set()
-        # The other queues, if a poll is waiting on them.
+        # The queues that have a waiting task request and are not in `_drained`.
         self._backlogged: set[Queue] = set()
-        # How much further to look down a queue, to get past what another server has locked.
+        # How many stages the last dispatch skipped because of locks. The next one reads that many more, to get past
+        # them.
         self._locked_count = 0
 
     @property
     def has_work(self) -> bool:
-        """Whether a waiting worker may be able to get something."""
+        """Whether there may be a stage for one of the waiting task requests."""
         return bool(self._backlogged) or not self._admission.with_capacity.keys().isdisjoint(
             self._task_requests.keys()
         )
@@ -56,12 +65,16 @@ class Dispatcher:
                 self._backlogged.discard(queue)
 
     def invalidate(self) -> None:
-        """Trust nothing that is remembered of the database."""
+        """Forget which queues are empty, so that every queue with a waiting request is read again."""
         self._drained.clear()
         self._backlogged = set(self._task_requests)
 
     def dispatch(self, txn: Transaction, from_reports: Sequence[TaskRequest], excluded: list[str]) -> None:
-        """Grant leases, to the waiting polls and to those that are only `passing` with a report."""
+        """Lease stages, and put their tasks in `txn.tasks`.
+
+        The waiting task requests take part, and so do `from_reports`, which came with results and do not wait beyond
+        this transaction.
+        """
         if not (from_reports or txn.ctx.changes.stages or self.has_work):
             return
 
@@ -87,7 +100,7 @@ class Dispatcher:
         }
 
     def note_ready(self, txn: Transaction) -> None:
-        """Remember the stages that this step leaves in the queues."""
+        """Remember the queues in which the transaction leaves stages, and the workflows that it stalled."""
         for stage, run in txn.ctx.changes.stages.items():
             if stage.queued_at is not None and not stage.limiter:
                 txn.left_queued.add(Queue(run.app, stage.handler))
@@ -96,6 +109,7 @@ class Dispatcher:
         self.note_backlog(txn.left_queued)
 
     def note_backlog(self, queues: Iterable[Queue]) -> None:
+        """Record that these queues may have stages in the database."""
         for queue in queues:
             self._drained.discard(queue)
             if queue in self._task_requests:
@@ -104,7 +118,11 @@ class Dispatcher:
     def _candidates(
         self, txn: Transaction, excluded: list[str]
     ) -> tuple[dict[QueuedStage, Queue], set[Queue]]:
-        """The stages that waiting workers could take, and the queues of which those are all."""
+        """Return the stages that waiting workers could take, and the queues that have no stages beyond those.
+
+        The stages come from the stored queues, from limiters that have capacity, and from this transaction's own
+        changes.
+        """
         candidates: dict[QueuedStage, Queue] = {}
         to_read, exhausted, unread_from = self._choose_queues(txn)
         for queue in to_read:
@@ -128,7 +146,11 @@ class Dispatcher:
         return candidates, exhausted
 
     def _choose_queues(self, txn: Transaction) -> tuple[list[Queue], set[Queue], tuple[float, float]]:
-        """The queues to read, those that are empty, and the place in the order from which the unread ones begin."""
+        """Return the queues to read, the queues that are empty, and a cutoff.
+
+        The cutoff is the negated priority and the queueing time of the first stage in any queue that is left unread.
+        Stored stages that sort after it must wait, or they would overtake that stage.
+        """
         queues = sorted(self._backlogged)
         if len(queues) <= _FEW_QUEUES:
             return queues, set(), (inf, inf)
@@ -147,6 +169,7 @@ class Dispatcher:
         )
 
     def _read_limit(self, queue: Queue) -> int:
+        """Return how many stages to read from the queue: as many as its waiting workers can take, within a limit."""
         free_slots = (
             min(task_request.max_tasks, task_request.handler_set.caps.get(queue, task_request.max_tasks))
             for task_request in self._task_requests[queue]

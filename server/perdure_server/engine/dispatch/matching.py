@@ -1,4 +1,9 @@
-"""One step's dealing of queued stages. It goes round the polls in turn, so that work spreads over the workers."""
+"""Matches queued stages with task requests, within one transaction.
+
+Stages are taken in order of priority, and then of the time at which they were queued. Task requests are served
+round-robin, so that work spreads over the workers, but a workflow prefers the worker that ran its last turn. A stage
+that a policy does not admit is held at a limiter.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from heapq import heappop, heappush, nsmallest
@@ -17,13 +22,16 @@ from perdure_server.engine.transaction import Transaction
 from perdure_server.store.queries.work_reads import QueuedStage
 
 STAGES_PER_TRANSACTION = 1_000
+# When a candidate's run or limiter has to be locked, those of this many following candidates are locked with it.
 _LOCKED_TOGETHER = 100
 
-# The inner dictionaries are ordered sets, with the poll whose turn is next at the front.
+# The inner dictionaries are ordered sets. The task request that is next in the round-robin comes first.
 RequestsByQueue = dict[Queue, dict[TaskRequest, None]]
 
 
 class Matcher:
+    """The state of matching in one transaction. The result is in `batches`."""
+
     def __init__(
         self,
         txn: Transaction,
@@ -33,7 +41,7 @@ class Matcher:
         admission: Admission,
     ) -> None:
         self.batches: dict[TaskRequest, TaskBatch] = {}
-        # How many stages were passed over because another server had their run or their limiter locked.
+        # How many stages were skipped because their run or their limiter was not available to this transaction.
         self.locked_count = 0
 
         self._txn = txn
@@ -41,17 +49,22 @@ class Matcher:
         self._from_reports = from_reports
         self._affinity = affinity
         self._admission = admission
-        # A heap. Its numbers send a run that has just been served behind all that are as new.
+        # A heap, ordered by negated priority, queueing time and a sequence number. The number puts the next stage of
+        # a run that was just served behind the other stages that were queued at the same time.
         self._candidates: list[tuple[tuple[int, float, int], QueuedStage, Queue]] = []
+        # The queues for which no task request has a free slot left.
         self._full: set[Queue] = set()
         self._count = self._size = 0
 
     def match(self, candidates: dict[QueuedStage, Queue]) -> set[Queue]:
-        """Return the queues in which stages are left, not counting those at limiters."""
+        """Lease as many candidates as the workers and the budget allow.
+
+        Return the queues in which stages remain, not counting stages that are held at limiters.
+        """
         self._candidates = sorted(((*queued[:2], 0), queued, queue) for queued, queue in candidates.items())
         left = []
         changes = self._txn.ctx.changes
-        # Sending a byte costs about a quarter of what storing one does.
+        # A byte that is sent in a task counts as a quarter of a byte that is stored.
         most_cost = changes.cost + self._txn.bounds.transaction
 
         while self._candidates and changes.cost + self._size // 4 < most_cost:
@@ -61,14 +74,15 @@ class Matcher:
         return {queue for _, queued, queue in (*left, *self._candidates) if not queued.limiter}
 
     def _lease_or_hold(self, queued: QueuedStage, queue: Queue) -> bool:
-        """Lease the stage, or hold it at a limiter. Return whether it has left its queue."""
+        """Lease the stage, or hold it at a limiter. Return whether the stage has left its queue."""
         ctx = self._txn.ctx
         while task_request := self._choose(queued, queue):
             if (run := self._run_of(queued)) is None:
                 self.locked_count += 1
                 return False
 
-            # The database's list is from before this step, which may have taken the stage off it.
+            # The candidate was read from the database, which does not yet show this transaction's changes. The stage
+            # may have left the queue since.
             stage = run.stages.get(queued.position)
             if stage is None or stage.queued_at is None or stage.limiter != queued.limiter:
                 return True
@@ -100,6 +114,7 @@ class Matcher:
     def _limiters_of(
         self, run: Run, stage: Stage, task_request: TaskRequest, queue: Queue
     ) -> Mapping[str, Policy]:
+        """Return the stage's limiters, each with its policy, after trying to lock them."""
         txn = self._txn
         if not txn.ctx.policies:
             return {}
@@ -112,6 +127,7 @@ class Matcher:
         return found
 
     def _lease(self, run: Run, stage: Stage, task_request: TaskRequest, queue: Queue) -> bool:
+        """Lease the stage to the task request. Return False if the task does not fit in the reply."""
         if (batch := self.batches.get(task_request)) is None:
             batch = self.batches[task_request] = TaskBatch(task_request)
 
@@ -125,12 +141,13 @@ class Matcher:
         return True
 
     def _consider_next(self, run: Run, run_queue: RunQueueKey, queue: Queue) -> None:
+        """Add the run's next ready stage as a candidate, since that stage has just joined the queue."""
         if following := fair_queue.first(run, run_queue):
             queued = as_queued(run, following)
             heappush(self._candidates, ((*queued[:2], self._count), queued, queue))
 
     def _choose(self, queued: QueuedStage, queue: Queue) -> TaskRequest | None:
-        """None leaves the stage for later."""
+        """Return the task request that should get the stage, or None if the stage must stay queued for now."""
         waiting = self._task_requests[queue]
         for next_request in waiting:
             if self._has_free_slot(next_request, queue):
@@ -150,7 +167,8 @@ class Matcher:
             if last_worker.is_worth_a_wait(self._txn.ctx.now - queued.queued_at):
                 return None
 
-        # A report is to be answered anyway, so using it spares a waiting call, and the call after that.
+        # Prefer a request that came with a report, unless its worker is busier. The report needs a reply anyway, so
+        # the task travels for free, and the waiting long poll need not be answered and renewed.
         for task_request in self._from_reports:
             is_same_worker = task_request.session == next_request.session
             is_no_busier = is_same_worker or self._load(task_request) <= self._load(next_request)
@@ -161,6 +179,7 @@ class Matcher:
         return next_request
 
     def _load(self, task_request: TaskRequest) -> int:
+        """Return how many tasks the worker holds, including those leased to it in this transaction."""
         return task_request.held_tasks + len(self.batches.get(task_request, ()))
 
     def _has_free_slot(self, task_request: TaskRequest, queue: Queue) -> bool:
@@ -168,7 +187,10 @@ class Matcher:
         return batch is None or batch.has_free_slot(queue)
 
     def _run_of(self, queued: QueuedStage) -> Run | None:
-        """None if another server or a large operation has it, or the step has no room to load it."""
+        """Return the stage's run, loading it if necessary.
+
+        Return None if another server or a large operation holds the run, or if the budget for loading is used up.
+        """
         txn = self._txn
         if queued.run_id not in txn.runs and queued.run_id not in txn.loader.wanted:
             txn.loader.load(

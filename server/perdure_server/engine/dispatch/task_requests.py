@@ -1,4 +1,4 @@
-"""A worker's request for tasks."""
+"""A worker's request for tasks, validated and indexed for matching."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,28 +10,34 @@ from perdure_server.core.attempts.leases import Offer
 
 
 class Queue(NamedTuple):
+    """Names a task queue. Each handler of each application has one."""
+
     app: str
     handler: str
 
 
 class HandlerSet:
-    """A worker's handlers. They seldom change between its calls, so this is kept rather than made anew."""
+    """The handlers that a worker offers. They seldom change, so one instance is reused across the worker's requests."""
 
     def __init__(self, app: str, handlers: Sequence[wire.HandlerOffer]) -> None:
         validation.check_count(len(handlers), limits.HANDLERS_PER_WORKER, "handlers")
         for each in handlers:
             _check(each)
 
-        # A copy, since any part of a request keeps all of that request in memory.
+        # Copy the messages, because a reference to any part of a protobuf request keeps the whole request in memory.
         self.messages = handlers = wire.LeaseRequest(handlers=handlers).handlers
         self.offers = {Queue(app, each.name): Offer.of(each) for each in handlers}
         self.handlers = [queue.handler for queue in self.offers]
+        # The most tasks that the worker accepts from each queue, for the handlers that have such a limit.
         self.caps = {Queue(app, each.name): each.max_tasks for each in handlers if each.HasField("max_tasks")}
         self.blocked_by = {each.name: each.blocked_by for each in handlers if each.blocked_by}
+        # The queues from which the worker can take a task now.
         self.queues = [queue for queue in self.offers if self.caps.get(queue) != 0]
 
 
 class TaskRequest:
+    """One request for up to `max_tasks` tasks. It comes as a long poll, or together with a report of results."""
+
     def __init__(self, app: str, request: wire.LeaseRequest, known: HandlerSet | None = None) -> None:
         validation.check_name(request.worker_id, "worker_id")
         validation.check_text(request.session_id, "session_id")

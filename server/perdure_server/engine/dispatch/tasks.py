@@ -1,4 +1,8 @@
-"""Builds the tasks that workers get. Sizes are known beforehand, so only payloads that fit are read."""
+"""Builds the tasks that are sent to workers.
+
+A reply has a size limit. Each stage records the sizes of its payloads, so a reply is planned from those sizes first.
+The payloads that fit are then read in one query for the whole transaction.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -22,15 +26,17 @@ from perdure_server.engine.dispatch.task_requests import Queue, TaskRequest
 
 _INPUT, _OUTPUT, _PROGRESS = Payload.INPUT.value, Payload.OUTPUT.value, Payload.PROGRESS.value
 
-# Room for a task's ids and names, and for the framing of one output.
+# The bytes to allow for a task's ids and names, and for the protobuf framing of one output.
 _TASK_OVERHEAD = 2_400
 _OUTPUT_OVERHEAD = 16
-# Few enough that a wide reduce holds up the commit loop only briefly at a time.
+# This limit keeps a stage that reads very many outputs from holding up the commit loop for long at a time.
 _OUTPUTS_PER_PAGE = 5_000
 
 
 @dataclass(slots=True)
 class OutputsPage:
+    """One page of the outputs that a stage reads from earlier stages."""
+
     run_id: str
     sources: list[Stage]
     size: int
@@ -47,6 +53,7 @@ class OutputsPage:
 
 
 def page_of_outputs(run: Run, stage: Stage, offset: int, max_bytes: int) -> OutputsPage:
+    """Plan the page of the stage's source outputs that begins at `offset` and fits in `max_bytes`."""
     if stage.sources is None:
         stage.sources = progress.sources(run, stage)
 
@@ -63,7 +70,7 @@ def page_of_outputs(run: Run, stage: Stage, offset: int, max_bytes: int) -> Outp
 
 
 class TaskBatch:
-    """The leases that one poll gets in one step, and the tasks that will tell of them."""
+    """The leases that one task request is granted in one transaction, and the tasks that describe them."""
 
     def __init__(self, task_request: TaskRequest) -> None:
         self.task_request = task_request
@@ -71,7 +78,7 @@ class TaskBatch:
         self._grants: list[_Grant] = []
         self._free_slots = task_request.max_tasks
         self._caps = dict(task_request.handler_set.caps)
-        # By run: the index of the task that carries its context.
+        # Maps a run's id to the index of the task that carries the run's context. Later tasks refer to that task.
         self._contexts: dict[str, int] = {}
 
     def __len__(self) -> int:
@@ -81,7 +88,7 @@ class TaskBatch:
         return self._free_slots > 0 and self._caps.get(queue, 1) > 0
 
     def try_lease(self, run: Run, stage: Stage, queue: Queue, ctx: DecisionContext) -> bool:
-        """Lease the stage, unless its task would not fit in the reply. Then the hand is full."""
+        """Lease the stage and return True. If its task would not fit in the reply, close the batch and return False."""
         offer = self.task_request.handler_set.offers[queue]
         is_turn = offer.workflow or stage.workflow is not None
         with_context = not is_turn and not offer.input_only
@@ -94,7 +101,7 @@ class TaskBatch:
         elif not is_turn:
             size += stage.input_size + stage.progress_size
         if with_context and same_context is None:
-            # On the wire, a context of many tiny entries is up to a third larger than as JSON.
+            # A context of many tiny entries is up to a third larger in protobuf than as JSON.
             size += run.context_size * 4 // 3
         if self._grants and size > REPLY_BYTES:
             self._free_slots = 0
@@ -128,11 +135,14 @@ class TaskBatch:
 
 @dataclass(slots=True)
 class _Grant:
+    """A lease that has been granted. Its task is built once the payloads have been read."""
+
     run: Run
     stage: Stage
     token: tokens.Token
-    # None for a handler that reads only its input.
+    # The first page of outputs or of history. It is None for a handler that reads only its input.
     page: OutputsPage | history_pages.Page | None
+    # The index of an earlier task in the same reply that carries this run's context, if there is one.
     same_context: int | None
 
     def payload_keys(self) -> list[PayloadKey]:

@@ -1,1 +1,1 @@
-"""Large operations: changes that are too big for one transaction, and that still happen whole or not at all."""
+"""Large operations: changes that are too big for one transaction, and that still happen completely or not at all."""

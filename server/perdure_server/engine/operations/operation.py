@@ -1,7 +1,15 @@
-"""A large operation: a part that would hold up the commit loop, such as the start of 100,000 stages.
+"""Carries out a large operation: a part that would hold up the commit loop, such as the start of 100,000 stages.
 
-The loop sets the part's runs aside and goes on with the rest. Another thread decides the part (`preparing.py`), and
-the loop then writes it in short transactions between its own (`store/queries/operations.py`).
+The commit loop reserves the part's runs and keeps serving all other runs. The operation has five phases:
+
+1. Claim: mark the runs as busy, so that other servers leave them alone.
+2. Prepare: decide the part on another thread, from a snapshot (`preparing.py`).
+3. Store: save the resulting writes as *pieces*, which change nothing yet (`store/queries/operations.py`).
+4. Commit: in one transaction, check that the snapshot is still current and write the runs' own rows.
+5. Apply: carry out the pieces, one in each transaction.
+
+A crash before the commit leaves the runs unchanged. After the commit, any server can apply the remaining pieces. The
+claim only avoids wasted work: it is the check in phase 4 that makes the operation safe.
 """
 
 from collections.abc import Callable, Generator, Hashable, Iterator
@@ -29,12 +37,16 @@ from perdure_server.store.queries import operations as stored
 from perdure_server.store.queries import receipt_reads, run_reads, schedules
 
 _STORED_AT_ONCE_BYTES = MIB
-# Other servers leave a run alone for this long, longer for a large one, and twice as long after each failed try.
+# A claim lasts a base time plus a time for each byte. It doubles after each try that could not be committed.
 _CLAIM_SECONDS, _CLAIM_SECONDS_PER_BYTE = 5, 0.25 / MIB
 
 
 class OperationTransaction(Command[tuple[Any]]):
-    """One transaction of a large operation. Its answer holds what the function returned."""
+    """Runs a function in a transaction of its own.
+
+    The answer is the function's result in a tuple, because an answer of None would mean that the command is still
+    waiting.
+    """
 
     def __init__(self, function: Callable[[Transaction], Any]) -> None:
         super().__init__("")
@@ -47,12 +59,13 @@ class OperationTransaction(Command[tuple[Any]]):
         return (self._result,)
 
 
-# An operation asks for transactions, and for functions to be called on the other thread. It is sent their results.
+# An operation is written as a generator. It yields a transaction to commit, or a function to call on the operation
+# thread, and is sent back the result.
 Script = Generator[OperationTransaction | Callable[[], Any], Any, None]
 
 
 class Load(Part):
-    """Only brings a large run into memory."""
+    """A part that changes nothing. As a large operation, it brings a large run into the cache."""
 
     def __init__(self, run_id: str) -> None:
         self.run_ids = [run_id]
@@ -61,20 +74,25 @@ class Load(Part):
 class Operation:
     def __init__(self, database: Database, random: Random, part: Part, cost: int, now: float) -> None:
         self.part = part
-        # The ids of the runs, and the key of the schedule, that the commit loop must leave alone.
+        # The ids of the runs, and the key of the schedule, that ordinary transactions must leave alone.
         self.reserved: set[Hashable] = {*part.run_ids, *filter(None, [part.schedule_key])}
         self._database = database
         self._random = Random(random.getrandbits(64))
         self.id = Ids(self._random).make(now)
         self._cost = cost
-        # It is decided as of when it was handed over, since this server has done nothing to its runs from then on.
+        # The part is decided as of this time, when its runs were reserved. This server has not changed them since,
+        # and has renewed none of their leases.
         self.decided_at = now
+        # The timeline on which the runs were claimed. The operation commits only on that same timeline.
         self._timeline = ""
         self._claimed_until: float | None = None
         self._is_finished = False
 
     def script(self) -> Script:
-        """Unless it ends with the part done or refused, the part is simply decided again."""
+        """Run the operation's phases, and release its runs if it does not complete.
+
+        If the part ends up neither committed nor refused, the commit loop decides it again later.
+        """
         try:
             if not self.part.is_abandoned and (prepare := (yield OperationTransaction(self._claim))):
                 yield from self._carry_out(prepare)
@@ -87,7 +105,7 @@ class Operation:
                 self._is_finished = True
 
     def abandon(self) -> None:
-        """Its caller has gone before it began. Let go of the request, and leave only its runs to be released."""
+        """Drop the request of a caller that left before the operation began. The script then only releases the runs."""
         self.part.is_large_operation = False
         run_ids, self.part = self.part.run_ids, Part()
         self.part.run_ids, self.part.is_abandoned = run_ids, True
@@ -100,7 +118,7 @@ class Operation:
             yield OperationTransaction(partial(self._store, list(enumerate(pieces_to_store, count))))
             count += len(pieces_to_store)
 
-        # From here on, a crash leaves it for any server to finish.
+        # Once this transaction has committed, any server can finish the operation after a crash.
         if not (yield OperationTransaction(partial(self._commit, prepared, count))):
             self.part.tries += 1
             return
@@ -112,7 +130,7 @@ class Operation:
         self._is_finished = True
 
     def _claim(self, txn: Transaction) -> Callable[[], PreparedOperation] | None:
-        """Return the function that prepares it, or None if another server has one of its runs."""
+        """Claim the runs, and return the function that prepares the operation. Return None if a run is already busy."""
         runs = run_reads.runs(txn.connection, self.part.run_ids, "FOR UPDATE")
         if any(map(txn.loader.is_busy, runs)):
             return None
@@ -126,7 +144,7 @@ class Operation:
 
         cache = RunCache()
         cache.put_back(filter(None, map(txn.cache.take, self.part.run_ids)), txn.ctx.now)
-        # While it is being changed, a stage takes about three quarters as many bytes in memory as it costs.
+        # While stages are being changed, their memory use in bytes is about three quarters of their cost.
         txn.cache.reserve(max(size, self._cost * 3 // 4))
         self._timeline = txn.timeline
 
@@ -145,7 +163,7 @@ class Operation:
         stored.store(txn.connection, self.id, pieces, txn.ctx.now)
 
     def _commit(self, prepared: PreparedOperation, piece_count: int, txn: Transaction) -> bool:
-        """Return False if what it was decided on has changed. The part is then decided again."""
+        """Commit the operation. Return False if what the decision read has changed, or if stored pieces were lost."""
         if txn.timeline != self._timeline or not self._is_current(prepared, txn):
             return False
         if piece_count and not stored.commit(txn.connection, self.id, piece_count, txn.ctx.now):
@@ -153,7 +171,8 @@ class Operation:
 
         for group in prepared.commit_writes:
             bulk.write(txn.connection, *group)
-        # The limiters are told now of the attempts that it ends, since a crash would lose the news.
+        # Apply the ended attempts to their limiters in this transaction, because after a crash no server would know
+        # of them.
         decided = prepared.txn.ctx.changes
         txn.ctx.changes.ended, txn.ctx.changes.stopped = decided.ended, decided.stopped
         if not piece_count:
@@ -161,7 +180,7 @@ class Operation:
         return True
 
     def _is_current(self, prepared: PreparedOperation, txn: Transaction) -> bool:
-        """Whether all that the decision read is still as it was. It locks the schedule and the runs."""
+        """Lock the schedule and the runs, and return whether everything that the decision read is unchanged."""
         connection, decided, key = txn.connection, prepared.txn, self.part.schedule_key
         schedule_rows = schedules.load(connection, [key] if key else [], "FOR UPDATE")
         runs = run_reads.runs(connection, prepared.run_versions, "FOR UPDATE")
@@ -173,7 +192,8 @@ class Operation:
             and {run.id: run.version for run in runs} == prepared.run_versions
             and not receipt_reads.receipts(connection, [receipt[:2] for receipt in decided.receipts])
             and not run_reads.runs_with_keys(connection, new_keys)
-            # A rerun may have reopened an earlier run of the schedule.
+            # A tick's decision depends on which of the schedule's runs are open, and a rerun may have reopened one
+            # since.
             and all(
                 seen.issuperset(schedules.run_ids(connection, *each, OPEN))
                 for each, seen in decided.open_runs_seen.items()
@@ -181,7 +201,7 @@ class Operation:
         )
 
     def _apply(self, prepared: PreparedOperation, txn: Transaction) -> bool:
-        """Return whether there is more."""
+        """Apply the next piece, or finish the operation. Return whether there is more to do."""
         if txn.timeline != self._timeline:
             raise Unavailable("the server's database was replaced while this request was being stored")
         if stored.apply_next(txn.connection, self.id, txn.ctx.now):
@@ -190,6 +210,7 @@ class Operation:
         return False
 
     def _finish(self, prepared: PreparedOperation, txn: Transaction) -> None:
+        """End the claim, and pass the operation's changes to `txn`, which caches the runs and wakes their waiters."""
         decided, now = prepared.txn, txn.ctx.now
         stored.set_busy_until(txn.connection, prepared.run_versions, now)
         for run in decided.runs.values():
@@ -198,7 +219,11 @@ class Operation:
         txn.adopt_changes(decided)
 
     def _release(self, txn: Transaction) -> None:
-        """No lease was renewed while it had its runs, so their workers get the same grace as after `_finish`."""
+        """End the claim of an operation that did not complete, and have its uncommitted pieces discarded.
+
+        No lease could be renewed while the runs were reserved. Setting `busy_until` to now gives their workers a
+        full lease period to renew, as `_finish` does.
+        """
         runs, now = run_reads.runs(txn.connection, self.part.run_ids, "FOR UPDATE"), txn.ctx.now
         ours = [
             run.id for run in runs if run.busy_until == self._claimed_until or not txn.loader.is_busy(run)
@@ -210,7 +235,7 @@ class Operation:
 
 
 def finish_committed(operation_id: str) -> Script:
-    """Apply the rest of a committed operation, whose server may have died."""
+    """Apply the remaining pieces of a committed operation, whose own server may have died."""
     while (
         yield OperationTransaction(lambda txn: stored.apply_next(txn.connection, operation_id, txn.ctx.now))
     ):
@@ -218,6 +243,7 @@ def finish_committed(operation_id: str) -> Script:
 
 
 def _next_pieces(pieces: Iterator[bytes]) -> list[bytes]:
+    """Encode and return as many pieces as one transaction should store. The list is empty when none are left."""
     taken, bytes_left = [], _STORED_AT_ONCE_BYTES
     for piece in pieces:
         taken.append(piece)

@@ -1,4 +1,8 @@
-"""The queue of a server's large operations. One goes on at a time, so that one at most is in memory."""
+"""Queues a server's large operations, and drives the first one.
+
+Only one operation runs at a time, so that at most one is in memory. It advances by at most one transaction in each
+iteration of the commit loop, so ordinary batches are committed in between.
+"""
 
 import logging
 from collections import Counter, deque
@@ -32,7 +36,7 @@ _MAX_EXCLUDED = 200
 
 class _Entry(NamedTuple):
     script: Script
-    # None for one that is only being finished.
+    # None if the script only applies the remaining pieces of an operation that was found committed in the database.
     operation: Operation | None = None
     reserved: frozenset[Hashable] = frozenset()
     flow: Hashable = None
@@ -49,14 +53,17 @@ def _call_inline(function: Callable[[], Any]) -> "Future[Any]":
 
 class OperationQueue:
     def __init__(self, database: Database, random: Random) -> None:
-        # The engine's driver replaces this with one that uses another thread.
+        # Starts a function and returns its future. The default calls it inline, and `Writer` substitutes another
+        # thread.
         self.submit: Submit = _call_inline
         self._database = database
         self._random = random
         self._queue: deque[_Entry] = deque()
+        # Counts, for each run id and schedule key, the queued operations that have reserved it.
         self._reserved: Counter[Hashable] = Counter()
-        # What the first in the queue is waiting for, and when to try that if it is a transaction.
+        # The transaction or the future that the first operation is waiting for. None until that operation has begun.
         self._awaited: OperationTransaction | Future[Any] | None = None
+        # After a lock conflict or a failure, the first operation is not advanced before this time.
         self._try_at = -inf
         self._has_searched = False
 
@@ -64,7 +71,7 @@ class OperationQueue:
         return bool(self._queue)
 
     def __contains__(self, key: object) -> bool:
-        """Whether an operation has this run or schedule."""
+        """Whether an operation has reserved this run id or schedule key."""
         if not self._queue:
             return False
         return key in self._reserved or (self.current is not None and key in self.current.reserved)
@@ -80,7 +87,7 @@ class OperationQueue:
         return self._try_at
 
     def run_ids(self) -> Iterator[str]:
-        """The runs that queries for timers and for queued stages should step over."""
+        """Return the ids of reserved runs, up to a limit, for the queries of timers and dispatch to leave out."""
         reserved = chain(self._reserved, self.current.reserved if self.current else ())
         return islice((each for each in reserved if isinstance(each, str)), _MAX_EXCLUDED)
 
@@ -91,7 +98,10 @@ class OperationQueue:
         self._queue.append(_Entry(operation.script(), operation, frozenset(operation.reserved), part.flow))
 
     def abandon(self, parts: Collection[Part]) -> None:
-        """Those that have not begun must not keep their requests in memory, which nothing counts any more."""
+        """Drop the requests of those of these parts whose operations have not begun.
+
+        Their calls have ended, so the server's memory limits no longer count those requests.
+        """
         large_parts = {part for part in parts if part.is_large_operation}
         waiting = islice(self._queue, self._awaited is not None, None) if large_parts else ()
         for entry in waiting:
@@ -102,7 +112,10 @@ class OperationQueue:
         self._has_searched, self._try_at = False, -inf
 
     def look_for_unfinished(self, txn: Transaction) -> None:
-        """Once after each `forget`, take up what other servers, or this one before a crash, have committed."""
+        """Queue the operations that are committed but not fully applied, as after a crash of any server.
+
+        The database is searched at most once after each call of `invalidate`.
+        """
         if not self._has_searched and all(entry.operation for entry in self._queue):
             own = self.current and self.current.id
             found = [each for each in stored.committed(txn.connection) if each != own]
@@ -110,11 +123,11 @@ class OperationQueue:
         self._has_searched = True
 
     def advance(self, transact: Callable[[OperationTransaction], Any], now: float) -> Part | None:
-        """Take the first operation one transaction further. If it has ended, return its part.
+        """Advance the first operation by at most one transaction. If the operation has ended, return its part.
 
-        `transact` returns the transaction's answer or its error, or raises `Contended`.
+        `transact` commits a transaction. It returns the transaction's answer or error, or raises `Contended`.
         """
-        # A time that is far ahead means that the clock went back.
+        # If `_try_at` is further ahead than any pause, the clock went back, and the pause is ignored.
         if self.next_due == inf or now < self._try_at <= now + _FAILURE_PAUSE:
             return None
 
@@ -132,6 +145,7 @@ class OperationQueue:
         return None
 
     def _resume(self, outcome: Any, now: float) -> None:
+        """Send a result, or throw an error, into the first operation's script, and take the script's next request."""
         script = self._queue[0].script
         if isinstance(outcome, Exception):
             self._try_at = now + _FAILURE_PAUSE
@@ -144,7 +158,8 @@ class OperationQueue:
         self._reserved -= Counter(reserved)
         part = operation.part if operation else Part()
         part.is_large_operation = False
-        # Flows take turns. The sort keeps the order within each.
+        # Move this caller's other operations to the back, for fairness. The sort is stable, so each caller's order
+        # is kept.
         self._queue = deque(sorted(self._queue, key=lambda entry: entry.flow == flow))
         return part
 

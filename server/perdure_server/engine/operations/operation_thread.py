@@ -1,4 +1,4 @@
-"""The thread on which large operations are decided."""
+"""Runs the slow phases of large operations, deciding and encoding, outside the commit loop's thread."""
 
 import sys
 import threading
@@ -7,8 +7,8 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
-# The commit loop gives up the GIL at every row that it reads. With Python's own interval of 5 ms, it would then
-# wait that long for each row while this thread is at work.
+# The interpreter's thread switch interval while an operation is being decided. The commit loop releases the GIL for
+# every row that it reads, and with Python's default it would wait 5 ms each time to get the GIL back.
 _SWITCH_SECONDS = 0.0001
 
 
@@ -17,7 +17,7 @@ class OperationThread:
         self._when_done = when_done
 
     def submit(self, function: Callable[[], Any]) -> "Future[Any]":
-        """Call the function on a new thread, which holds up no exit. The engine has one call going at a time."""
+        """Call the function on a new daemon thread. The engine has only one such call in progress at a time."""
         future: Future[Any] = Future()
         threading.Thread(
             target=self._call, args=[function, future], name="perdure-operation", daemon=True

@@ -1,6 +1,6 @@
-"""Decides a large operation and encodes its writes, on a thread of its own, while the commit loop goes on.
+"""Decides a large operation and encodes its writes, on a separate thread, while the commit loop goes on.
 
-It reads a snapshot of the database and writes nothing. `operation.py` stores what it has made.
+This module reads snapshots of the database and writes nothing. `operation.py` stores and commits the result.
 """
 
 from collections.abc import Iterator
@@ -19,13 +19,13 @@ from perdure_server.store import bulk, tables
 from perdure_server.store.database import Database
 from perdure_server.store.queries import operations, payload_reads, writes
 
-# The rows of any further runs that it starts are in its pieces.
+# The committing transaction writes the rows of at most this many new runs. Any further rows go into the pieces.
 _NEW_RUNS_IN_COMMIT = 100
 _UNBOUNDED = maxsize // 4
 
 
 class _SnapshotTransaction(Transaction):
-    """It keeps for the commit what an ordinary step writes at once."""
+    """A transaction on a read-only snapshot. It saves for the commit what an ordinary transaction writes at once."""
 
     held_writes: list[tuple[bulk.Write, ...]]
 
@@ -34,7 +34,7 @@ class _SnapshotTransaction(Transaction):
 
 
 class PreparedOperation:
-    """A part that has been decided, and whose changes are only in memory."""
+    """A part that has been decided, and whose changes exist only in memory."""
 
     def __init__(
         self,
@@ -44,11 +44,12 @@ class PreparedOperation:
         ctx: DecisionContext,
         busy_until: dict[str, float],
     ) -> None:
-        """`busy_until` is what each run's row said before it was claimed."""
+        """Decide the part. `busy_until` maps each run's id to the value of that column before the run was claimed."""
         self._database = database
         self.refusal: PerdureError | None = None
-        # From `encode`: the writes of the transaction that commits it, in groups, and its pieces if it needs any.
+        # Set by `encode`: the writes of the committing transaction. Each tuple is one call of `bulk.write`.
         self.commit_writes: list[tuple[bulk.Write, ...]] = []
+        # Set by `encode`: the remaining writes, encoded lazily. There are none if everything fits in the commit.
         self.pieces: Iterator[bytes] = iter(())
 
         with database.reading() as connection:
@@ -59,7 +60,7 @@ class PreparedOperation:
             txn.loader.load(part.run_ids)
             txn.load_records([part])
 
-            # The commit goes through only if these are still the versions.
+            # The operation commits only if the runs and the schedule still have these versions.
             self.run_versions = {run.id: run.version for run in txn.runs.values()}
             self.schedule_versions = {key: schedule.version for key, schedule in txn.schedules.items()}
             for run in txn.runs.values():
@@ -74,6 +75,7 @@ class PreparedOperation:
             self._contents = txn.contents()
 
     def encode(self, operation_id: str, piece_cost: int) -> None:
+        """Divide the writes between the committing transaction and pieces that cost about `piece_cost` each."""
         txn, changes = self.txn, self.txn.ctx.changes
         runs = sorted(changes.runs.values(), key=lambda run: run.id not in self.run_versions)
         own = [*txn.held_writes, (bulk.insert(tables.receipts, txn.receipts),)]
@@ -93,7 +95,11 @@ class PreparedOperation:
         self.commit_writes = [*own, tuple(writes.of_runs(runs[:in_commit]))]
 
     def _copies(self, max_bytes: int) -> Iterator[bulk.Write]:
-        """They are read a few at a time. Nobody changes the originals meanwhile, or else the commit is refused."""
+        """Yield the writes of copied payloads, reading about `max_bytes` of the originals at a time.
+
+        These reads use later snapshots than the decision did. That is safe: a change to an original changes its
+        run's version, and the commit is then refused.
+        """
         group: dict[PayloadKey, Copy] = {}
         bytes_left, wanted = max_bytes, self.txn.ctx.changes.copies
         for number, (key, copy) in enumerate(wanted.items(), 1):

@@ -1,4 +1,13 @@
-"""Holds stages to their policies' limits. A held stage waits in its limiter's own queue, in nobody's way."""
+"""Enforces the concurrency limits, rate limits and circuit breakers of policies as stages are leased.
+
+A stage is leased only if every limiter that applies to it has capacity. Otherwise the stage is *held*: it moves from
+its handler's queue to a full limiter's own queue, so that dispatch never has to scan past it. When the limiter has
+capacity again, its held stages become candidates for dispatch.
+
+A limiter counts a lease in the same transaction that grants the lease. It may learn of the attempt's end later, if
+another server has it locked, or never, if this server crashes first. So a limiter can overcount for a while, and an
+*audit* regularly corrects it from the stages' rows.
+"""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -23,45 +32,53 @@ from perdure_server.store.queries.work_reads import QueuedStage
 _DUE_PER_TRANSACTION = 200
 _LIMITERS_PER_QUEUE = 20
 _SCANNED_PER_TRANSACTION = 2_000
-# How soon a limiter is looked at again, when its stages are waiting for another limiter.
+# How soon a limiter with capacity is checked again, when another limiter is blocking its held stages.
 _RECHECK_SECONDS = 2
+# How long the row of an idle limiter is kept before it is deleted.
 _EMPTY_KEPT_SECONDS = 30
 
 
 class _AttemptEnd(NamedTuple):
-    """The end of an attempt, for one limiter."""
+    """The end of one attempt, to be applied to one of the attempt's limiters."""
 
     limiter: LimiterKey
     policy: Policy
     attempt_name: str
-    # What it tells a breaker.
+    # Whether a circuit breaker counts the attempt as a success or as a failure. None counts as neither.
     is_healthy: bool | None
-    # If its handler has yet to stop: that handler, and when its lease expires.
+    # If the attempt's handler is still running: the handler's name, and the time at which its lease expires.
     stopping: tuple[str, float] | None = None
-    # The database may have lost it, so its limiter is audited instead of being told.
+    # True if the database may have lost the commit that ended the attempt. The limiter is then audited instead.
     may_be_lost: bool = False
 
 
 @dataclass(slots=True)
 class _Uncommitted:
-    """What is learnt in one step, which counts only if that is committed."""
+    """What the current transaction has found out about limiters. It is discarded if the transaction fails."""
 
+    # The ends of attempts whose limiters another server has locked.
     unapplied: list[_AttemptEnd] = field(default_factory=list)
     audited: set[LimiterKey] = field(default_factory=set)
-    # A limiter and a handler, whose stages there are all stopped by another limiter.
+    # Pairs of a limiter and a handler. Another limiter blocks all of that handler's stages that are held there.
     blocked: set[tuple[LimiterKey, str]] = field(default_factory=set)
+    # The limiters that are left with capacity, each with the handlers whose held stages could use it.
     with_capacity: dict[LimiterKey, list[str]] = field(default_factory=dict)
 
 
 class Admission:
+    """Each transaction calls `begin`, then any of the methods for dispatch, then `finish` and `note_commit`."""
+
     def __init__(self) -> None:
-        # By queue, as ordered sets: the limiters that may have both capacity and stages waiting.
+        # For each queue, an ordered set of the limiters that may have both capacity and held stages.
         self.with_capacity: dict[Queue, dict[str, None]] = {}
         self._next_due = -inf
-        # Those limiters are read a page in each step: whether to begin again, and where the present pass has got to.
+        # `with_capacity` is refilled by a scan that reads one page in each transaction. This flag requests a new
+        # scan.
         self._must_rescan = True
+        # The last limiter that the current scan has read, or None if no scan is in progress.
         self._scan_after: LimiterKey | None = None
-        # Ends of attempts that their limiters have not been told of, because another server had them locked.
+        # The committed ends of attempts that could not yet be applied, because another server had their limiters
+        # locked.
         self._unapplied: list[_AttemptEnd] = []
         self._uncommitted = _Uncommitted()
 
@@ -79,7 +96,7 @@ class Admission:
         self._next_due = min(self._next_due, time)
 
     def begin(self, txn: Transaction, *, with_due: bool) -> None:
-        """Tell the limiters of the attempts that have ended, and perhaps look at those that are due."""
+        """Apply the ends of attempts to their limiters. With `with_due`, also audit the limiters that are due."""
         self._uncommitted = _Uncommitted()
         if with_due and (self._must_rescan or self._scan_after):
             self._scan_for_capacity(txn)
@@ -112,7 +129,10 @@ class Admission:
     def candidates(
         self, txn: Transaction, queue: Queue, limit: int, excluded: list[str]
     ) -> Iterator[QueuedStage]:
-        """The first stages at some of the queue's limiters that have room. The limiters take turns."""
+        """Yield the first held stages of some of the queue's limiters that have capacity.
+
+        Limiters are served round-robin.
+        """
         with_capacity, ctx = self.with_capacity[queue], txn.ctx
         names = list(islice(with_capacity, _LIMITERS_PER_QUEUE))
         txn.limiters.take((queue.app, name) for name in names)
@@ -127,7 +147,7 @@ class Admission:
                 yield from found
 
     def limiters_for(self, txn: Transaction, candidates: Iterable[QueuedStage]) -> set[LimiterKey]:
-        """Those of these stages, where their runs are at hand."""
+        """Return the limiters that apply to these stages. Stages whose runs are not loaded are ignored."""
         keys = set()
         for queued in candidates:
             if (run := txn.runs.get(queued.run_id)) and (stage := run.stages.get(queued.position)):
@@ -135,7 +155,11 @@ class Admission:
         return keys
 
     def admits(self, txn: Transaction, run: Run, stage: Stage, stage_limiters: Mapping[str, Policy]) -> bool:
-        """If not, the stage is now held, unless it has to stay where it is for the moment."""
+        """Return whether all of the stage's limiters have capacity.
+
+        If not, the stage is moved to a full limiter. It stays where it is if it is already held at a full limiter,
+        if one of its limiters is locked, or if its present limiter was found to be blocked by another.
+        """
         taken, ctx = txn.limiters.taken, txn.ctx
         if stage.limiter and ((run.app, stage.limiter), stage.handler) in self._uncommitted.blocked:
             return False
@@ -148,7 +172,9 @@ class Admission:
         if not full or stage.limiter in full:
             return not full
 
-        # Of two limits that both bind, the narrower keeps the line, so that it doesn't go back and forth.
+        # If the full limiter also blocks all of this handler's other stages at the present limiter, move only this
+        # stage. The others stay at the narrower limiter, so that they do not all move back and forth between the
+        # two.
         present = stage_limiters.get(stage.limiter)
         if present is not None and stage_limiters[full[0]].covers(present):
             self._uncommitted.blocked.add(((run.app, stage.limiter), stage.handler))
@@ -158,12 +184,16 @@ class Admission:
     def note_lease(
         self, txn: Transaction, run: Run, stage: Stage, stage_limiters: Mapping[str, Policy]
     ) -> None:
+        """Count the stage's new lease in each of its limiters."""
         attempt_name = tokens.attempt_name(run.id, stage.position, stage.attempt_count)
         for name, policy in stage_limiters.items():
             txn.limiters.taken[run.app, name].enter(policy, attempt_name, txn.ctx.now)
 
     def finish(self, txn: Transaction) -> None:
-        """Work out when each limiter is next due. It comes before the write."""
+        """Record the newly held stages in their limiters, and set when each limiter is next due.
+
+        Call this before writing.
+        """
         if not txn.limiters.taken:
             return
 
@@ -186,6 +216,7 @@ class Admission:
             limiter.due_at = now + _EMPTY_KEPT_SECONDS if due_at is None else due_at
 
     def note_commit(self, txn: Transaction) -> None:
+        """Keep what the transaction found out, now that it has committed."""
         self._unapplied = self._uncommitted.unapplied
         if not txn.limiters.taken:
             return
@@ -204,6 +235,7 @@ class Admission:
                 self.note_due(limiter.due_at)
 
     def _scan_for_capacity(self, txn: Transaction) -> None:
+        """Read the next page of the stored limiters that have both capacity and held stages."""
         if self._scan_after is None:
             self._must_rescan = False
         found = policies.limiters_with_capacity(
@@ -214,6 +246,7 @@ class Admission:
         self._scan_after = (found[-1].app, found[-1].name) if len(found) == _SCANNED_PER_TRANSACTION else None
 
     def _due_limiters(self, txn: Transaction) -> list[LimiterKey]:
+        """Try to lock the limiters that are due, and return their keys."""
         earliest = policies.earliest_limiters(txn.connection, _DUE_PER_TRANSACTION + 1)
         due = [(app, name) for due_at, app, name in earliest[:_DUE_PER_TRANSACTION] if due_at <= txn.ctx.now]
         txn.limiters.take(due)
@@ -224,6 +257,7 @@ class Admission:
 
 
 def _attempt_ends(txn: Transaction) -> Iterator[_AttemptEnd]:
+    """Yield an entry for each limiter of each attempt that ended, or whose handler stopped, in this transaction."""
     ctx = txn.ctx
     if not ctx.policies:
         return
@@ -243,7 +277,7 @@ def _attempt_ends(txn: Transaction) -> Iterator[_AttemptEnd]:
 
 
 def _audit(txn: Transaction, due: Collection[Limiter]) -> None:
-    """Keep only the leases that are live, and the places of the attempts that are still stopping."""
+    """Remove from these limiters every lease whose attempt is neither running nor still stopping."""
     stage_keys = {tokens.place_of(attempt_name) for limiter in due for attempt_name in limiter.leases}
     stored = {
         (row[0], row[1]): row_format.to_stage(row)
@@ -254,7 +288,7 @@ def _audit(txn: Transaction, due: Collection[Limiter]) -> None:
         for stage_key, stage in stored.items()
         if stage.status is StageStatus.RUNNING
     }
-    # The rows of the attempts that this step ends are not written yet.
+    # The stored rows still show as running the attempts that this transaction has ended.
     live -= {
         tokens.attempt_name(run.id, stage.position, attempt.number)
         for run, stage, attempt in txn.ctx.changes.ended

@@ -1,4 +1,8 @@
-"""The limiters that one step has taken. On a shared database each is locked, and a locked one is passed over."""
+"""The limiters that one transaction has loaded.
+
+On a shared database each limiter's row is locked until the commit. A row that another server has locked is skipped,
+and not waited for.
+"""
 
 from collections.abc import Iterable
 
@@ -12,17 +16,25 @@ from perdure_server.store.queries.policies import LimiterKey
 
 class LimiterSet:
     def __init__(self, connection: Connection, *, shared: bool) -> None:
+        # The limiters that this transaction may change. All of them are written at its end.
         self.taken: dict[LimiterKey, Limiter] = {}
+        # The limiters that another server has locked. None of them is in `taken`.
         self.locked: set[LimiterKey] = set()
+        # The taken limiters that have no state worth keeping.
         self.to_delete: set[LimiterKey] = set()
         self._connection = connection
         self._shared = shared
+        # The taken limiters that have no row yet.
         self._new: set[LimiterKey] = set()
 
     def has_tried(self, key: LimiterKey) -> bool:
         return key in self.taken or key in self.locked
 
     def take(self, keys: Iterable[LimiterKey]) -> None:
+        """Load and lock these limiters, creating those that do not exist.
+
+        Each key ends up in `taken` or in `locked`.
+        """
         wanted = {key for key in keys if not self.has_tried(key)}
         for limiter in policies.limiters(self._connection, wanted, "FOR UPDATE SKIP LOCKED"):
             self.taken[limiter.app, limiter.name] = limiter
@@ -44,7 +56,7 @@ class LimiterSet:
         }
         return [
             bulk.upsert(tables.limiters, [row for key, row in kept.items() if key not in self._new]),
-            # If another server has just made the same limiter, this fails, and the retry finds it.
+            # If another server has just created the same limiter, this insert fails, and the retry finds the row.
             bulk.insert(tables.limiters, [row for key, row in kept.items() if key in self._new]),
             bulk.delete(tables.limiters, list(self.to_delete - self._new)),
         ]

@@ -1,4 +1,4 @@
-"""The policies that this server goes by."""
+"""Caches the policies, which every transaction needs and which seldom change."""
 
 from sqlalchemy import Connection
 
@@ -15,6 +15,7 @@ class PolicyCache:
         self._read_at: float | None = None
 
     def get(self, connection: Connection, now: float) -> Policies:
+        """Return all policies. On a shared database, they are read again once they are `STALE_SECONDS` old."""
         if self._read_at is None or (self._shared and not 0 <= now - self._read_at <= STALE_SECONDS):
             self._read_at = now
             if (rows := policies.load(connection)) != self._rows:

@@ -1,4 +1,8 @@
-"""Moves schedules on, in the same transaction as the runs that they start."""
+"""Fires the ticks of schedules.
+
+A schedule moves to its next time in the same transaction that records the tick and starts its run. The schedule's
+row is locked meanwhile, so a tick fires only once, however many servers there are.
+"""
 
 from itertools import islice
 from math import inf
@@ -16,7 +20,7 @@ _SCHEDULES_PER_TRANSACTION = 50
 
 
 class _Advance(Part):
-    """Acts on a schedule's due and queued ticks."""
+    """Fires one schedule's due ticks, and starts those of its queued ticks that can start."""
 
     schedule_key: ScheduleKey
 
@@ -31,7 +35,8 @@ class _Advance(Part):
     def cost(self, txn: Transaction) -> int:
         schedule = txn.schedules[self.schedule_key]
         to_cancel = sum(run.open_count for run in map(txn.runs.get, self.run_ids) if run)
-        # Only for a large pipeline is it worth finding out whether any tick can start.
+        # Finding out whether a tick can start takes queries. They are worthwhile only if the pipeline is so large
+        # that this part would otherwise become a large operation.
         is_idle = schedule.pipeline_cost > txn.bounds.part and not (
             ticking.is_due(schedule, txn.ctx) or ticking.startable(schedule, TickStore(txn, schedule), 1)
         )
@@ -45,8 +50,10 @@ class _Advance(Part):
 
 class Scheduler:
     def __init__(self) -> None:
+        # No schedule that this server knows of has a tick due before this time.
         self._next_at = -inf
-        # The schedules that may be able to start a queued tick, as an ordered set. None until it has been read.
+        # An ordered set of the schedules that may be able to start a queued tick. None means that it must be read
+        # again.
         self._to_check: dict[ScheduleKey, None] | None = None
 
     @property
@@ -57,6 +64,7 @@ class Scheduler:
         self._next_at, self._to_check = -inf, None
 
     def tick(self, txn: Transaction) -> None:
+        """Advance a limited number of the schedules that are due or that may be able to start a queued tick."""
         now = txn.ctx.now
         for key, schedule in txn.schedules.items():
             self._check_later(key, schedule.queued_count > 0)
@@ -88,7 +96,11 @@ class Scheduler:
         self._check_later(key, advance.could_start_more or outcome is Outcome.POSTPONED)
 
     def _earliest(self, txn: Transaction, limit: int) -> list[tuple[float, str, str]]:
-        """Without those that large operations have. The end of an operation has the engine look again."""
+        """Return the next time, application and name of the schedules that are due first.
+
+        Schedules that large operations have reserved are left out. The sweep at the end of each operation finds them
+        again.
+        """
         more = limit
         while True:
             found = stored.earliest(txn.connection, more)
@@ -98,7 +110,10 @@ class Scheduler:
             more *= 4
 
     def note_changes(self, txn: Transaction, *, ticked: bool) -> None:
-        """A run that has ended may let a queued tick start."""
+        """Remember the schedules whose runs the transaction has ended, since a queued tick may now be able to start.
+
+        `ticked` says whether `tick` was called for this transaction.
+        """
         for run in txn.ctx.changes.runs.values():
             if run.schedule is not None:
                 self._check_later((run.app, run.schedule), run.status.is_terminal)

@@ -1,4 +1,4 @@
-"""A schedule's runs and ticks as one step sees them."""
+"""Gives the core's scheduling rules, which do no I/O, access to a schedule's stored runs and ticks."""
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -19,7 +19,10 @@ _CANCELLED_AT_ONCE = 500
 
 
 class TickStore:
+    """One schedule's runs and ticks, including the current transaction's unwritten changes."""
+
     def __init__(self, txn: Transaction, schedule: Schedule, cancellable: Collection[str] = ()) -> None:
+        # The ids of the runs that this transaction has tried to load so that a tick can cancel them.
         self._cancellable = cancellable
         self.unwritten: dict[tuple[float, str], Tick] = {}
         self._txn = txn
@@ -46,7 +49,10 @@ class TickStore:
         )
 
     def uncancelled_runs(self) -> Sequence[Run | None]:
-        """None stands for one that is not at hand, or that is left for a later step."""
+        """Return the open runs that are not being cancelled.
+
+        None stands for a run that this transaction can't cancel.
+        """
         loaded = self._loaded_runs()
         return [
             loaded.get(each) if each in self._cancellable else None
@@ -54,7 +60,9 @@ class TickStore:
         ]
 
     def next_to_cancel(self) -> Sequence[str]:
-        """The ids of as many of the uncancelled runs as one step can take, and of at least one."""
+        """Return the ids of as many uncancelled runs as fit in one transaction's budget, and at least one if any
+        exist.
+        """
         run_ids = self.open_run_ids(_UNCANCELLED)[:_CANCELLED_AT_ONCE]
         sizes = {run.id: run.size for run in run_reads.runs(self._txn.connection, run_ids)}
         totals = accumulate(sizes.get(each, 0) for each in run_ids)
@@ -64,13 +72,17 @@ class TickStore:
         return self._txn.runs | self._txn.ctx.changes.runs
 
     def queued(self, limit: int, *, only_backfilled: bool) -> Sequence[Tick]:
+        """Return the earliest ticks that are waiting to start."""
         found = stored.queued(self._txn.connection, *self._key, limit + len(self.unwritten), only_backfilled)
         ticks = {(tick.scheduled_for, tick.trigger_id): tick for tick in found} | self.unwritten
         waiting = (ticks[key] for key in sorted(ticks) if ticks[key].outcome is TickOutcome.QUEUED)
         return [tick for tick in waiting if tick.backfilled or not only_backfilled][:limit]
 
     def times_taken(self, start: float, end: float) -> set[float]:
-        """It is asked before any tick is recorded."""
+        """Return the times in this range whose ticks have started or are queued.
+
+        Only stored ticks are considered, so call this before `record`.
+        """
         return stored.times_taken(self._txn.connection, *self._key, start, end)
 
     def record(self, tick: Tick) -> None:
@@ -79,7 +91,7 @@ class TickStore:
 
 @contextmanager
 def changing(txn: Transaction, schedule: Schedule, cancellable: Collection[str] = ()) -> Iterator[TickStore]:
-    """Write the schedule and its new ticks when the block ends, unless it refuses."""
+    """Yield the schedule's `TickStore`. Write the schedule and its new ticks when the block ends, unless it raises."""
     tick_store, key = TickStore(txn, schedule, cancellable), (schedule.app, schedule.name)
     yield tick_store
 

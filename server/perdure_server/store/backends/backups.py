@@ -1,4 +1,4 @@
-"""Copies of a SQLite database, each as it was at one instant."""
+"""Backs up and restores a SQLite database. Each copy is a consistent snapshot."""
 
 import os
 import sqlite3
@@ -23,31 +23,34 @@ class ActiveKey(NamedTuple):
 
 
 def back_up(url: str, target: Path) -> None:
-    """A server may be running meanwhile."""
+    """Copy the database to `target`. A server may be using the database meanwhile."""
     _copy(_file_of(url), target)
 
 
 def restore(source: Path, url: str) -> list[ActiveKey]:
-    """Return the keys that the restored database accepts. Nothing is written in the folder of `source`."""
+    """Copy the backup `source` to the database's path, and return the keys that the restored database accepts.
+
+    Unless `source` has a write-ahead log beside it, nothing is written in its folder, which may be read-only.
+    """
     target = _file_of(url)
     with sqlite.locked(target):
-        # A log that was left from the old file would be played into the new one.
+        # SQLite would replay a write-ahead log that the old database left behind into the restored file.
         if (log := Path(f"{target}-wal")).exists():
             raise Conflict(f"{log} exists; move it away, with the database that it belongs to")
-        # A database with a log beside it may be in use, and is not whole without that log.
+        # A source with a write-ahead log beside it may be in use, and is incomplete without that log.
         _copy(source, target, immutable=not Path(f"{source.resolve()}-wal").exists())
         return _active_keys(target)
 
 
 def _active_keys(file: Path) -> list[ActiveKey]:
-    """The file is not migrated, so that the release which made the backup can still open it."""
+    """Return the unrevoked keys. The file is not migrated, so the release that made the backup can still open it."""
     query = f"SELECT id, app, role, name FROM {tables.keys.name} WHERE revoked_at IS NULL ORDER BY created_at"
     with closing(_connect(file, immutable=True)) as connection:
         return [ActiveKey(*row) for row in connection.execute(query)]
 
 
 def _connect(file: Path, *, immutable: bool) -> sqlite3.Connection:
-    """Unless it is told that a file is immutable, SQLite makes files beside it even to read it."""
+    """Open a database file. Unless it is opened as immutable, SQLite creates files beside it even for reading."""
     return sqlite3.connect(f"{file.resolve().as_uri()}?immutable={immutable:d}", uri=True)
 
 
@@ -59,7 +62,7 @@ def _file_of(url: str) -> Path:
 
 
 def _copy(source: Path, target: Path, *, immutable: bool = False) -> None:
-    """The target appears whole and on disk, or not at all. It is never one that exists."""
+    """Copy and verify a database. The target must not exist, and appears either complete and on disk or not at all."""
     if target.exists():
         raise Conflict(f"{target} exists; move it away, or choose another name")
     if not source.is_file():

@@ -1,4 +1,4 @@
-"""The time that the engine goes by."""
+"""The engine's clock. Servers that share a database follow the database's clock, so that they agree on deadlines."""
 
 import time
 
@@ -8,7 +8,7 @@ _LEAST_CORRECTION = 0.005
 
 
 class Clock:
-    """This machine's, until it is set by a shared database. Then every server has the same, whatever its own says."""
+    """Gives this machine's time until `set_by` is called, and the database server's time from then on."""
 
     def __init__(self) -> None:
         self._offset: float | None = None
@@ -17,6 +17,7 @@ class Clock:
         return time.time() if self._offset is None else time.monotonic() + self._offset
 
     def set_by(self, connection: Connection) -> None:
+        """Synchronise with PostgreSQL's clock. A difference that is within the error of the measurement is ignored."""
         asked_at = time.monotonic()
         database_time = connection.exec_driver_sql(
             "SELECT extract(epoch FROM clock_timestamp())::float8"

@@ -1,4 +1,4 @@
-"""Reads database URLs. No error or name from here holds any part of a password."""
+"""Parses database URLs. No error message or display name from this module contains any part of a password."""
 
 import re
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ from perdure_server.store.errors import CannotOpen
 
 # A driver's name, as in postgresql+psycopg://, is allowed and ignored.
 _SCHEME = re.compile(r"(?P<kind>sqlite|postgresql|postgres)(\+\w+)?://")
-# Where libpq divides what follows the scheme: the credentials end at the first "@" before any "/".
+# Splits the text after the scheme as libpq does: the credentials end at the first "@" that comes before any "/".
 _PARTS = re.compile(r"((?P<credentials>[^@/]*)@)?(?P<place>[^?]*)(?P<query>.*)", re.DOTALL)
 _HOW_TO_ESCAPE = (
     "in a user name, password or parameter, write @ as %40, / as %2F, % as %25, & as %26, = as %3D "
@@ -23,14 +23,14 @@ _HOW_TO_ESCAPE = (
 
 @dataclass(frozen=True)
 class SqliteUrl:
-    # The URL as it may be shown.
+    # The URL without any password, for messages and logs.
     name: str
     path: Path
 
 
 @dataclass(frozen=True)
 class PostgresqlUrl:
-    # The URL as it may be shown.
+    # The URL without any password, for messages and logs.
     name: str
     # The connection parameters, by libpq's names for them.
     parameters: dict[str, str] = field(repr=False)
@@ -60,9 +60,10 @@ def _sqlite(url: str) -> SqliteUrl:
 
 
 def _postgresql(after_scheme: str) -> PostgresqlUrl:
-    """Refuse a URL in which libpq would take part of a password for a host, a port or a database's name.
+    """Parse a PostgreSQL URL. Refuse it if libpq would take part of the password for a host, a port or a database
+    name.
 
-    Those parts would be sent to a name server, and repeated in errors.
+    Those parts would be sent to a DNS server, and repeated in error messages.
     """
     parts = _PARTS.fullmatch(after_scheme)
     assert parts is not None
@@ -91,7 +92,8 @@ def _read_with_libpq(after_scheme: str, query: str) -> dict[str, str]:
     except UnicodeError:
         cause = "it is not UTF-8"
     except ProgrammingError as error:
-        # libpq quotes the text that it could not read, which is kept only if it cannot be part of a password.
+        # libpq's message quotes the text that it could not parse. Keep the quote only if it cannot be part of a
+        # password.
         cause = str(error).strip()
         if not cause.startswith("invalid URI query parameter") or "@" in query or "password" in query:
             cause = re.split(r"[^\w /%-]", cause)[0].strip()

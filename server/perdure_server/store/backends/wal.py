@@ -1,8 +1,8 @@
-"""Keeps SQLite's write-ahead log short while views overlap.
+"""Keeps SQLite's write-ahead log short while the reads of views overlap.
 
-SQLite starts its log again only at a moment when no reader is using it, and overlapping views leave no such
-moment. So once the log is too long, new views wait until the open ones have ended and the log is emptied.
-The writer waits for none of this.
+SQLite restarts its log only at a moment when no reader is using it, and overlapping views leave no such moment. So
+once the log is too long, new views wait until the open views have ended and the log has been emptied. The commit
+loop does not wait for the views.
 """
 
 import sqlite3
@@ -22,14 +22,19 @@ class WriteAheadLog:
     def __init__(self, database: Path) -> None:
         self._database = database
         self._file = Path(f"{database}-wal")
+        # The size above which the next view empties the log. It is raised after a try that failed.
         self._allowed_bytes = LIMIT_BYTES
+        # A view holds this lock while it waits for the log to be emptied, which keeps new views from starting.
         self._entrance = Lock()
         self._views = 0
         self._view_ended = Condition()
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        """Surrounds a view's snapshot. A thread must not enter it twice."""
+        """Count a view as open for the length of the block, after emptying the log if it is too long.
+
+        A thread must not nest these blocks, or it could wait for itself.
+        """
         with self._entrance, self._view_ended:
             size = self._size()
             if size <= LIMIT_BYTES:
@@ -52,14 +57,17 @@ class WriteAheadLog:
             return 0
 
     def _empty(self) -> None:
-        """A busy writer prevents the truncation, but then it starts the log again and shortens the file itself."""
+        """Checkpoint and truncate the log.
+
+        A busy writer prevents the truncation, but that writer then restarts the log and shortens the file itself.
+        """
         deadline = time.monotonic() + _EMPTYING_SECONDS
 
-        # With no timeout, a checkpoint never holds the writer's lock while it waits for a reader.
+        # With a timeout of zero, a checkpoint never holds the write lock while it waits for a reader.
         with suppress(sqlite3.Error), closing(sqlite3.connect(self._database, timeout=0)) as connection:
             connection.executescript("PRAGMA synchronous=FULL; PRAGMA fullfsync=ON")
             while True:
-                # A passive checkpoint takes no lock from the writer, so it does the copying.
+                # A passive checkpoint does not block the writer, so it does the copying before the truncation.
                 [[is_busy, frames, copied]] = connection.execute("PRAGMA wal_checkpoint(PASSIVE)")
                 if not is_busy and copied == frames:
                     connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
@@ -67,6 +75,6 @@ class WriteAheadLog:
                     break
                 time.sleep(_RETRY_SECONDS)
 
-        # Another process, such as a backup, may be reading. The next try comes when the log has grown again.
+        # Another process, such as a backup, may still be reading. Try again only when the log has grown further.
         if (size := self._size()) > LIMIT_BYTES:
             self._allowed_bytes = size + LIMIT_BYTES

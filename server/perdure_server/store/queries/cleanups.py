@@ -1,7 +1,8 @@
-"""Deletes rows that nothing shows any more, a bounded amount at a time.
+"""Deletes rows that are no longer visible, a bounded amount at a time.
 
-Deleting a run removes only its own row, which hides it at once, and leaves a mark here for all that it held. A
-workflow that continues as new leaves a mark for the log lines and signals that it has outlived.
+A run can hold too many rows to delete in one transaction. So deleting a run removes only the run's own row and
+labels, which hides it at once, and adds a *mark* to the `cleanups` table. Later transactions delete the contents of
+marked runs. A workflow that continues as new adds a mark too, for the log lines and signals that it no longer needs.
 """
 
 from collections.abc import Iterable
@@ -13,12 +14,13 @@ from sqlalchemy import Connection
 from perdure_server.core.changes import Trim
 from perdure_server.store import bulk, tables
 
+# A mark with this position stands for all the contents of a deleted run.
 _WHOLE_RUN = -1
 _MARKS_AT_ONCE = 100
-# What it costs to delete a row, and the share of its bytes that counts on top, as `Changes.cost` counts.
+# Deleting a row costs `_ROW_COST` plus its bytes divided by `_BYTES_SHARE`, in the units of `Changes.cost`.
 _ROW_COST, _BYTES_SHARE = 768, 4
 
-# What a run holds beside its masks, each with its columns that can be large.
+# The tables that hold a run's contents, other than masks. Each is listed with its columns that can be large.
 _CONTENTS = {
     tables.stages: ("state", "spec"),
     tables.payloads: ("json",),
@@ -38,8 +40,8 @@ def of_trims(trims: Iterable[Trim], now: float) -> bulk.Write:
 
 
 def clean(connection: Connection, budget: int, now: float) -> bool:
-    """Delete rows that cost about `room` in all. Return whether there may be more to do."""
-    # The newest go first, so that a small run is gone at once even while a large one is being deleted.
+    """Delete rows up to a total cost of about `budget`. Return whether there may be more to delete."""
+    # Take the newest marks first, so that a small run is removed at once even while a large one is being deleted.
     query = sa.select(tables.cleanups).order_by(tables.cleanups.c.marked_at.desc()).limit(_MARKS_AT_ONCE)
     marks = [Trim(*row[:-1]) for row in connection.execute(query.with_for_update(skip_locked=True))]
     deleted = [mark for mark in marks if mark.position == _WHOLE_RUN]
@@ -55,10 +57,10 @@ def clean(connection: Connection, budget: int, now: float) -> bool:
 
 
 class _Cleanup:
-    """Each method returns whether it got to the end."""
+    """Deletes rows within one budget. Each method returns True if it finished before the budget ran out."""
 
     def __init__(self, connection: Connection, budget: int) -> None:
-        # Deleted runs whose masks were kept for the sake of a run that is now deleted too.
+        # Deleted runs whose masks were kept only because a run that is now being emptied referred to them.
         self.freed_sources: set[str] = set()
         self._connection = connection
         self._budget = budget
@@ -75,11 +77,12 @@ class _Cleanup:
         of_deleted_stages = sa.and_(
             log.position >= trim.from_position,
             log.position < trim.to_position,
-            # Lines that the first release wrote have no lineage.
+            # Log lines that the first release wrote have no lineage.
             log.lineage.startswith(trim.lineage) | (log.lineage == ""),
             ~sa.exists().where(stage.run_id == log.run_id, stage.position == log.position),
         )
-        # Those of every run. Only a signal with an id needs its row once it is spent.
+        # This matches the consumed signals of every run. A consumed signal needs its row only if it has an id, by
+        # which a repeat is recognised.
         spent = sa.and_(tables.signals.c.spent_at.is_not(None), tables.signals.c.id.is_(None))
         return self._delete(tables.signals, (), spent) and all(
             self._delete(tables.logs, ("message",), sa.and_(log.run_id == trim.run_id, lines))
@@ -87,6 +90,7 @@ class _Cleanup:
         )
 
     def _delete_masks(self, run_ids: list[str]) -> bool:
+        """Delete the masks of these runs, except for the runs whose masks another run still refers to."""
         connection, mask = self._connection, tables.masks.c
         referenced = bulk.first_rows(
             connection, tables.masks, ("source_id",), [(each,) for each in run_ids], ("run_id",)
@@ -106,7 +110,7 @@ class _Cleanup:
         size = " + ".join(bulk.size_sql(self._connection, f"{table.name}.{name}") for name in large) or "0"
         query: sa.Select[Any] = sa.select(*table.primary_key, sa.literal_column(size)).where(condition)
         keys = []
-        # SQLite reads a value to find its size, so it is asked for no more rows than are taken.
+        # SQLite reads a whole value to find its size, so fetch rows one by one and stop when the budget is used up.
         with self._connection.execute(query.limit(max_rows)) as found:
             for row in found:
                 keys.append(row[:-1])

@@ -12,12 +12,12 @@ from perdure_server.core.api_keys import Key
 from perdure_server.store import bulk, tables
 
 _key = tables.keys.c
-# A count is not enough: a database that has gone back can reach the same count again with other keys.
+# A count of the keys would not be enough: after a restore, the database can reach the same count with other keys.
 _FINGERPRINT = sa.select(sa.func.count(), sa.func.sum(_key.created_at), sa.func.sum(_key.revoked_at))
 
 
 def fingerprint(connection: Connection) -> tuple[object, ...]:
-    """It differs for any two sets of keys, since each key was made and revoked at a time of its own."""
+    """Return a cheap summary of all keys, which changes whenever a key is created or revoked."""
     return tuple(connection.execute(_FINGERPRINT).one())
 
 
@@ -26,7 +26,7 @@ def exist(connection: Connection) -> bool:
 
 
 def load(connection: Connection, app: str | None = None) -> list[Key]:
-    """Oldest first."""
+    """Return the keys of one application or of all applications, oldest first."""
     query = sa.select(tables.keys).order_by(_key.created_at, _key.id)
     return [Key(*row) for row in connection.execute(query if app is None else query.where(_key.app == app))]
 
@@ -38,7 +38,7 @@ def add(connection: Connection, key: Key) -> None:
 
 
 def revoke(connection: Connection, key_id: str, app: str | None, now: float) -> None:
-    """With no `app`, whichever application's it is."""
+    """Revoke a key, keeping the time of any earlier revocation. If `app` is None, the key may be any application's."""
     check_text(key_id, "id")
     update = (
         sa.update(tables.keys)
@@ -46,5 +46,6 @@ def revoke(connection: Connection, key_id: str, app: str | None, now: float) -> 
         .values(revoked_at=sa.func.coalesce(_key.revoked_at, now))
     )
     if not connection.execute(update if app is None else update.where(_key.app == app)).rowcount:
-        # It may be the key itself, which must not be repeated.
+        # The caller may have passed the secret key in place of its id, so the message shows only the first
+        # characters.
         raise NotFound(f"there is no key with the id {quoted(key_id[:16])}; `perdure key list` shows the ids")

@@ -1,4 +1,4 @@
-"""The workers that each server hears from, as it last told the others."""
+"""Shares each server's list of live workers with the other servers, through the `rosters` table."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -13,14 +13,18 @@ _column = tables.rosters.c
 
 
 class LiveWorker(NamedTuple):
+    """A worker that a server has recently heard from. The order of the fields is the stored format."""
+
     worker_id: str
     handlers: Sequence[str]
     last_seen: float
-    # For each handler whose room a stuck handler is taking up, the name of that one.
+    # Maps each handler that cannot get a slot on this worker to the stuck handler that is occupying the slots.
     blocked_by: Mapping[str, str] = {}
 
 
 class LocalWorkers(NamedTuple):
+    """This server's id, and the live workers of one application that are connected to this server."""
+
     server: str
     workers: Sequence[LiveWorker]
 
@@ -34,11 +38,12 @@ def replace(
 
 
 def probe(connection: Connection, now: float) -> None:
-    """Write a row that nobody reads, to learn whether the database takes writes."""
+    """Write a row that nobody reads, to find out whether the database accepts writes."""
     bulk.write(connection, bulk.upsert(tables.rosters, [("", "", now, "[]")]))
 
 
 def of_others(connection: Connection, app: str, server: str, now: float) -> list[LiveWorker]:
+    """Return the application's live workers on every server except `server`."""
     query = sa.select(_column.workers).where(
         _column.app == app, _column.server != server, _column.expires_at > now
     )

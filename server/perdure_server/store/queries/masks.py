@@ -1,7 +1,8 @@
-"""Every value that was ever a secret of a run, or of the run that started it. Views mask those.
+"""Stores every value that was ever a secret of a run, or of the run that started it, so that views can mask them.
 
-A run that a workflow starts gets a copy of its starter's secrets if those are few. Otherwise it gets one row that
-names the starter, whose rows then outlast the starter for as long as any run names it.
+A run that a workflow starts gets a copy of its starter's rows if those are few. Otherwise it gets a single row that
+refers to the starter. The starter's rows are then kept, even after its deletion, for as long as any run refers to
+them.
 """
 
 import hashlib
@@ -19,7 +20,7 @@ from perdure_server.store.row_format import Row
 _FEW_ROWS, _FEW_BYTES = 8, 4 * limits.KIB
 _mask = tables.masks.c
 
-# The most that is read for one run.
+# The limits on what is read for one run, including the rows of the runs that it refers to.
 _MAX_ROWS, _MAX_BYTES = 50_000, 3 * limits.MIB
 _sizes = (
     sa.select(sa.func.length(_mask.secret).label("size"))
@@ -31,7 +32,7 @@ _SIZE = sa.select(sa.func.count(), sa.func.sum(_sizes.c.size))
 
 
 def secrets_of(connection: Connection, run_id: str) -> list[str] | None:
-    """Each as its JSON, in an order that depends on nothing but the secrets. None if they are too many to read."""
+    """Return the JSON of each of the run's secrets, ordered by digest. Return None if they exceed the limits."""
     by_digest: dict[str, str] = {}
     seen, unread = {run_id}, [run_id]
     rows_left, bytes_left = _MAX_ROWS, _MAX_BYTES
@@ -52,6 +53,7 @@ def secrets_of(connection: Connection, run_id: str) -> list[str] | None:
 
 
 def new_rows(connection: Connection, changes: Changes) -> list[Row]:
+    """Return the rows for a transaction's new secrets, and for the secrets that its new runs inherit."""
     by_run: dict[str, dict[str, Row]] = defaultdict(dict)
     for run_id, secret_json in changes.masks:
         digest = hashlib.sha256(secret := secret_json.encode()).hexdigest()
@@ -76,6 +78,7 @@ def _first_rows(connection: Connection, run_id: str) -> list[Row]:
 
 
 def _to_pass_on(starter: str, rows: Sequence[Row]) -> Sequence[Row]:
+    """Return the rows that a new run inherits: the starter's own rows if they are few, or else a reference to them."""
     if len(rows) <= _FEW_ROWS and sum(len(secret) for _, secret, _ in rows) <= _FEW_BYTES:
         return rows
     return [(starter, b"", starter)]

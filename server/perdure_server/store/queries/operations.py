@@ -1,8 +1,9 @@
-"""Stores a large operation: changes that are too many for one transaction, and must still be made whole or not at all.
+"""Stores a large operation, whose writes are too many for one transaction but must still take effect atomically.
 
-Its writes are first stored as pieces, which change nothing. One transaction then commits it: that writes the rows
-of its runs, each marked with the operation's id. From then on the pieces are applied one by one, by whichever
-server gets to them. Nobody reads the contents of a marked run, and the marks go when the last piece has.
+The writes are first saved as *pieces*: encoded groups of writes, which change nothing yet. One transaction then
+commits the operation by writing the rows of its runs, each marked with the operation's id. After that, any server
+can apply the pieces, one in each transaction. Nobody reads the contents of a marked run, and the marks are removed
+only after the last piece, so nobody sees a half-applied operation.
 """
 
 import zlib
@@ -17,7 +18,7 @@ from perdure_server.store import bulk, tables
 from perdure_server.store.bulk import Action, Write
 from perdure_server.store.row_format import Row
 
-# What it costs to write a row, beside its bytes, as `Changes.cost` counts.
+# The cost of writing one row, in addition to its bytes, in the units of `Changes.cost`.
 _ROW_COST = 1_024
 _RUNS_AT_ONCE = 1_000
 _PIECES_AT_ONCE = 8
@@ -26,7 +27,7 @@ _operation, _piece, _run = tables.operations.c, tables.pieces.c, tables.runs.c
 
 
 def split(writes: Iterable[Write], max_cost: int) -> Iterator[bytes]:
-    """Encode the writes as pieces that each cost about this much at most."""
+    """Encode the writes as pieces, each of which costs up to about `max_cost`."""
     piece: list[Write] = []
     budget = max_cost
     for write in writes:
@@ -43,6 +44,7 @@ def split(writes: Iterable[Write], max_cost: int) -> Iterator[bytes]:
 
 
 def store(connection: Connection, operation_id: str, pieces: Iterable[tuple[int, bytes]], now: float) -> None:
+    """Save numbered pieces of an operation that is not committed yet."""
     bulk.write(
         connection,
         bulk.upsert(tables.operations, [(operation_id, False, now)]),
@@ -51,7 +53,7 @@ def store(connection: Connection, operation_id: str, pieces: Iterable[tuple[int,
 
 
 def commit(connection: Connection, operation_id: str, piece_count: int, now: float) -> bool:
-    """Return False if it has lost pieces, because it was taken for abandoned."""
+    """Mark the operation as committed. Return False if pieces are missing because they were discarded as abandoned."""
     _lock(connection, operation_id)
     stored = sa.select(sa.func.count()).where(_piece.operation == operation_id)
     if connection.scalar(stored) != piece_count:
@@ -61,7 +63,10 @@ def commit(connection: Connection, operation_id: str, piece_count: int, now: flo
 
 
 def apply_next(connection: Connection, operation_id: str, now: float) -> bool:
-    """Apply a piece of a committed operation or, after the last, unmark its runs. Return whether there is more."""
+    """Apply a committed operation's next piece or, after the last piece, unmark its runs.
+
+    Return whether more remains.
+    """
     if not _lock(connection, operation_id):
         return False
 
@@ -79,14 +84,15 @@ def apply_next(connection: Connection, operation_id: str, now: float) -> bool:
 
 
 def committed(connection: Connection) -> list[str]:
-    # The table holds only the few that are under way.
+    """Return the ids of the operations that are committed but not fully applied."""
+    # Reading the whole table is cheap, since it holds only the operations that are in progress.
     return [
         each for each, is_committed, _ in connection.execute(sa.select(tables.operations)) if is_committed
     ]
 
 
 def give_up(connection: Connection, operation_id: str) -> None:
-    """Have its pieces discarded soon, unless it was committed."""
+    """Make an uncommitted operation look abandoned, so that the next purge discards its pieces."""
     uncommitted = sa.update(tables.operations).where(
         _operation.id == operation_id, sa.not_(_operation.committed)
     )
@@ -94,7 +100,7 @@ def give_up(connection: Connection, operation_id: str) -> None:
 
 
 def discard_abandoned(connection: Connection, before: float) -> int:
-    """Delete a few pieces of an operation that its server never committed. Return the count of the rows."""
+    """Delete a few rows of an uncommitted operation that has not changed since `before`. Return how many."""
     abandoned = sa.select(_operation.id).where(sa.not_(_operation.committed), _operation.changed_at < before)
     operation_id = connection.scalar(abandoned.limit(1).with_for_update(skip_locked=True))
     if operation_id is None:
@@ -119,7 +125,7 @@ def _lock(connection: Connection, operation_id: str) -> bool:
 
 
 def _encode(writes: Sequence[Write]) -> bytes:
-    """A piece holds rows in the order of their tables' columns, so a migration must find no piece pending."""
+    """Encode one piece. Its rows follow the column order of their tables, so no piece may be pending in a migration."""
     plain = [(write.action, write.table.name, write.unchanged, write.rows) for write in writes]
     return zlib.compress(to_json(plain, bytes_mode="hex"), level=1)
 

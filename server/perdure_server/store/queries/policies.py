@@ -31,7 +31,7 @@ _EARLIEST = (
     .order_by(_limiter.due_at)
     .limit(sa.bindparam("limit"))
 )
-# The order of the fields is the stored format, as in row_format.py.
+# A limiter's state is stored as a JSON list in the order of the dataclass's fields, so that order must not change.
 _limiter_state = attrgetter(*[field.name for field in fields(Limiter)][3:])
 
 
@@ -53,6 +53,7 @@ def limiters(connection: Connection, keys: Collection[LimiterKey], lock: str = "
 
 
 def limiters_with_capacity(connection: Connection, after: LimiterKey, limit: int) -> list[Limiter]:
+    """Return a page of the limiters that have both capacity and held stages, in order of key."""
     return list(
         map(
             _to_limiter,
@@ -70,7 +71,7 @@ def limiter_row(limiter: Limiter) -> row_format.Row:
 
 
 def running_stages(connection: Connection, app: str) -> list[tuple[str, int]]:
-    """Each as its run's id and its position."""
+    """Return the run id and the position of each of the application's running stages."""
     query = sa.select(_stage.run_id, _stage.position).where(
         _stage.due_at.is_not(None), _stage.status == "RUNNING", _stage.app == app
     )
@@ -78,7 +79,7 @@ def running_stages(connection: Connection, app: str) -> list[tuple[str, int]]:
 
 
 def limiter_names(connection: Connection, app: str, policy_name: str, after: str, limit: int) -> list[str]:
-    """A page of the policy's limiters."""
+    """Return the names of up to `limit` of the policy's limiters, in order, beginning after the name `after`."""
     first, end = limiters_of(policy_name)
     query = sa.select(_limiter.name).where(
         _limiter.app == app, _limiter.name >= first, _limiter.name < end, _limiter.name > after
@@ -87,7 +88,7 @@ def limiter_names(connection: Connection, app: str, policy_name: str, after: str
 
 
 def held_runs(connection: Connection, app: str, policy_name: str) -> list[str]:
-    """The ids of the runs that have stages at the policy's limiters."""
+    """Return the ids of the runs that have stages held at the policy's limiters."""
     first, end = limiters_of(policy_name)
     held = sa.select(_stage.run_id).where(
         _stage.app == app, _stage.limiter >= first, _stage.limiter < end, _stage.ready_at.is_not(None)

@@ -1,4 +1,4 @@
-"""Finds and removes what is too old to keep, a little at a time."""
+"""Finds and deletes expired data. Each call handles a bounded number of rows, so that it holds up no other work."""
 
 import json
 from typing import Any
@@ -9,7 +9,7 @@ from sqlalchemy import Connection
 from perdure_server.store import bulk, tables
 
 _ROWS = 500
-# Each can have 64 labels, which are rows too.
+# Log lines are deleted in smaller batches, because each line can have 64 labels, which are rows too.
 _LINES = 100
 _TICKS_WITH_SCHEDULE = 10_000
 _SIGNAL_IDS_KEPT = 100_000
@@ -31,10 +31,10 @@ def expired_workers(connection: Connection, before: float) -> int:
 
 
 def spent_signals(connection: Connection, before: float, now: float) -> int:
-    """Delete old signals whose rows stay only so that a repeated id is recognised.
+    """Delete old consumed signals, whose rows were kept only to recognise a repeated signal id.
 
-    A run remembers the ids of its latest signals however old they are. Such a row is dated anew, so that it
-    is not looked at again until it is old once more.
+    A run keeps the ids of its latest signals however old they are. Such a row gets a new `spent_at`, so that the
+    next purges skip it. Return the number of rows that were deleted or updated.
     """
     signal, later = tables.signals.c, tables.signals.alias().c
     is_among_latest = ~sa.exists().where(
@@ -50,7 +50,7 @@ def spent_signals(connection: Connection, before: float, now: float) -> int:
 
 
 def ticks_of_schedule(connection: Connection, app: str, name: str) -> bool:
-    """Delete some of a schedule's past ticks, unless they are few enough to go with it. Return whether they are."""
+    """Return True if few enough past ticks remain to be deleted with their schedule. Otherwise delete some of them."""
     past = (tables.ticks.c.app == app, tables.ticks.c.schedule == name, sa.text("outcome != 'QUEUED'"))
     if (
         connection.scalar(sa.select(tables.ticks.c.app).where(*past).offset(_TICKS_WITH_SCHEDULE).limit(1))
@@ -62,7 +62,7 @@ def ticks_of_schedule(connection: Connection, app: str, name: str) -> bool:
 
 
 def ticks(connection: Connection, before: float) -> int:
-    """One stays as long as its run does, so that a backfill doesn't start that again."""
+    """Delete old ticks. A tick is kept while its run exists, so that a backfill does not start that run again."""
     tick = tables.ticks.c
     has_run = sa.exists().where(tables.runs.c.id == tick.run_id)
     return _delete_some(

@@ -9,6 +9,8 @@ from perdure_server.store import bulk, tables
 
 
 class Receipt(NamedTuple):
+    """The stored reply to a request. `digest` tells a true repeat from another request that reuses the id."""
+
     app: str
     request_id: str
     digest: str

@@ -38,22 +38,23 @@ _CHANGED_SIGNALS = (
 
 
 def runs(connection: Connection, run_ids: Iterable[str], lock: str = "") -> list[Run]:
-    """Runs without their stages or context. Locks are taken in order of id, so servers can't deadlock.
+    """Return the runs that exist, without their stages or context.
 
-    Text that can't be an id is not sent, because a database may refuse it.
+    Locks are taken in order of id, so that servers can't deadlock. Malformed ids are left out of the query, because
+    the database may reject their characters.
     """
     keys = [(run_id,) for run_id in sorted(run_ids) if run_id.isalnum()]
     return [row_format.to_run(row) for row in bulk.select(connection, tables.runs, keys, lock)]
 
 
 def runs_with_keys(connection: Connection, keys: Collection[tuple[str, str]]) -> dict[tuple[str, str], Run]:
-    """By application and idempotency key."""
+    """Return the runs that have these pairs of application and idempotency key, without their stages or context."""
     found = bulk.select(connection, tables.runs, list(keys), by=("app", "idempotency_key"))
     return {(run.app, run.idempotency_key or ""): run for run in map(row_format.to_run, found)}
 
 
 def fill(connection: Connection, runs_to_fill: Collection[Run]) -> None:
-    """Give runs their stages, unread signals and context."""
+    """Read the stages, unread signals and context of these runs into the runs."""
     found: dict[str, list[Stage]] = defaultdict(list)
     small = [(run.id,) for run in runs_to_fill if run.stage_count <= _STAGES_PER_PAGE]
     large = (_stage_rows(connection, run.id) for run in runs_to_fill if run.stage_count > _STAGES_PER_PAGE)
@@ -68,7 +69,10 @@ def fill(connection: Connection, runs_to_fill: Collection[Run]) -> None:
 
 
 def _stage_rows(connection: Connection, run_id: str) -> Iterator[row_format.Row]:
-    """A page at a time, since the rows take as much memory as the stages that are made of them."""
+    """Yield a run's stage rows.
+
+    They are read a page at a time, since holding them all would double the memory needed.
+    """
     after = -1
     while page := connection.execute(_STAGES_AFTER, {"run_id": run_id, "after": after}).all():
         yield from page
@@ -84,6 +88,7 @@ def _fill_unread(connection: Connection, runs: Collection[Run]) -> None:
 
 
 def fill_context(connection: Connection, runs: Collection[Run]) -> None:
+    """Replace the context of each run with its stored values and secrets."""
     by_id = {run.id: run for run in runs if run.context_size}
     for run in runs:
         run.context = Context()
@@ -95,9 +100,9 @@ def fill_context(connection: Connection, runs: Collection[Run]) -> None:
 
 
 def catch_up(connection: Connection, run: Run, fresh: Run, max_rows: int) -> int | None:
-    """Bring a cached run up to what another server made of it, and return the count of the rows that differed.
+    """Update the cached `run` with the rows that another server has changed, and return the number of those rows.
 
-    If those are too many, change nothing and return None.
+    `fresh` is the run's current row. If more than `max_rows` rows have changed, change nothing and return None.
     """
     since = {"run_id": run.id, "version": run.version, "limit": max_rows + 1}
     stage_rows = connection.execute(_CHANGED_STAGES, since).all()

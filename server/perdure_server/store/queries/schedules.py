@@ -82,6 +82,10 @@ def queued(connection: Connection, app: str, name: str, limit: int, only_backfil
 
 
 def times_taken(connection: Connection, app: str, name: str, start: float, end: float) -> set[float]:
+    """Return the schedule's own times in this range whose ticks have started or are queued.
+
+    Manual triggers don't count.
+    """
     taken = _tick.outcome.in_([TickOutcome.STARTED.value, TickOutcome.QUEUED.value])
     query = sa.select(_tick.scheduled_for).where(of_schedule(app, name), _tick.trigger_id == "", taken)
     return set(connection.scalars(query.where(_tick.scheduled_for.between(start, end))))

@@ -16,7 +16,7 @@ _SIGNAL_WITH_ID = sa.select(_signal.number).where(
 
 
 def unread_signals(connection: Connection, run: Run, limit: int) -> list[Signal]:
-    """Oldest first."""
+    """Return up to `limit` of the run's unread signals, oldest first."""
     if not run.unread_count:
         return []
     query = sa.select(tables.signals).where(_signal.run_id == run.id, sa.text("unread"))

@@ -41,7 +41,7 @@ _HAS_WORK = sa.select(
 
 
 class QueuedStage(NamedTuple):
-    """A stage that waits for a worker. These sort in the order in which they are to be leased."""
+    """A stage that is waiting for a worker. Instances sort in the order in which the stages should be leased."""
 
     negated_priority: int
     queued_at: float
@@ -53,6 +53,7 @@ class QueuedStage(NamedTuple):
 def queued(
     connection: Connection, app: str, handler: str, limiter: str, limit: int, excluded: list[str]
 ) -> list[QueuedStage]:
+    """Return the first stages of a handler's queue or, if `limiter` is not empty, of those held at that limiter."""
     query = _QUEUED.where(_NOT_EXCLUDED) if excluded else _QUEUED
     found = connection.execute(
         query, {"app": app, "handler": handler, "limiter": limiter, "limit": limit, "excluded": excluded}
@@ -66,7 +67,9 @@ def queued(
 def queue_heads(
     connection: Connection, queues: Sequence[tuple[str, str]]
 ) -> dict[tuple[str, str], tuple[int, float]]:
-    """For each application and handler that has queued stages, the start of its first stage's `Queued`."""
+    """Return the negated priority and the queueing time of the first stage in each of these queues that is not
+    empty.
+    """
     rest = "AND limiter = '' AND queued_at IS NOT NULL ORDER BY priority DESC, queued_at"
     found = bulk.first_rows(
         connection, tables.stages, ("app", "handler"), queues, ("priority", "queued_at"), rest
@@ -75,7 +78,7 @@ def queue_heads(
 
 
 def timers(connection: Connection, limit: int, excluded: list[str]) -> list[tuple[float, str, int]]:
-    """The earliest timers, each as its time, run id and stage position."""
+    """Return the earliest timers, each as its time, its run's id and its stage's position."""
     query = _TIMERS.where(_NOT_EXCLUDED) if excluded else _TIMERS
     found = connection.execute(query, {"limit": limit, "excluded": excluded})
     return [(due_at, run_id, position) for due_at, run_id, position in found.all()]

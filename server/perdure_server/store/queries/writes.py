@@ -1,7 +1,7 @@
-"""Turns what a batch of decisions changed into writes, a few for each table.
+"""Turns the `Changes` of a transaction into bulk writes, a few for each table.
 
-They come in three groups: those of the runs, those of the runs' contents, and the removals. The removals must
-be made last and by themselves, since they may touch rows that the others write.
+The writes come in three groups: the runs' own rows, the runs' contents, and the removals. The removals must be made
+last, in a separate call of `bulk.write`, because they may touch rows that the other groups write.
 """
 
 from collections import defaultdict
@@ -19,13 +19,13 @@ from perdure_server.store.queries import cleanups
 
 Item = TypeVar("Item")
 
-# Rows are made as they are needed, so that those of a large operation are never all in memory.
+# Rows are built lazily in groups of this size, so that a large operation never has all of its rows in memory.
 _ROWS_AT_ONCE = 1_024
 _KINDS_OF_A_STAGE = [kind.value for kind in Payload if kind not in (Payload.SIGNAL, Payload.SNAPSHOT)]
 
 
 def finalize(changes: Changes) -> None:
-    """Give each run its next version and its new size. It comes once, before any of the writes are made."""
+    """Give each changed run its next version and its new size. Call this once, before building any writes."""
     for run in changes.runs.values():
         run.version += 1
     for stage, run in changes.stages.items():
@@ -35,7 +35,7 @@ def finalize(changes: Changes) -> None:
 
 
 def of_contents(changes: Changes) -> Iterator[bulk.Write]:
-    """All but the masks and the copies of payloads, for which the database must be read."""
+    """Yield the writes for everything inside the runs, except masks and copied payloads, which need database reads."""
     new = changes.new_stages
     for some in in_groups(changes.stages.items()):
         yield bulk.upsert(
@@ -90,6 +90,7 @@ def in_groups(items: Iterable[Item]) -> Iterator[list[Item]]:
 
 
 def of_runs(runs: Collection[Run]) -> list[bulk.Write]:
+    """Return the writes of the runs' own rows and labels, and update each run's `stored_status` to match."""
     same_status, other_status = [], []
     old_labels, new_labels = [], []
 
@@ -105,7 +106,8 @@ def of_runs(runs: Collection[Run]) -> list[bulk.Write]:
             new_labels += _label_rows(run, run.status)
         run.stored_status = run.status
 
-    # SQLite rewrites the indexes of every column that is set, even to the value that it has.
+    # SQLite rewrites the indexes of every column that is set, even to its old value. So the status columns are left
+    # out for runs whose status has not changed.
     writes = [
         bulk.upsert(
             tables.runs, same_status, unchanged=("status", "ended_at", "failed_handler", "failed_code")
@@ -146,7 +148,10 @@ def _context(changes: Changes) -> list[bulk.Write]:
 
 
 def _dropped_payloads(sizes: Mapping[tuple[str, int], int], kinds: list[int]) -> Iterator[bulk.Write]:
-    """One write for each order of size, so that a large operation can tell how many of them fit in a piece."""
+    """Yield the deletions of payloads, grouped by their size to the nearest power of two.
+
+    Each group is weighted by that size, so that a large operation can tell how many deletions fit in one piece.
+    """
     by_order: dict[int, list[row_format.Row]] = defaultdict(list)
     for key, size in sizes.items():
         by_order[size.bit_length()] += [(*key, kind) for kind in kinds]
