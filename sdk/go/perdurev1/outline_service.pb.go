@@ -22,6 +22,106 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
+// What a SuggestedAction asks a person to do.
+type ActionKind int32
+
+const (
+	ActionKind_ACTION_KIND_UNSPECIFIED ActionKind = 0
+	// Call ResumeRun on a paused run.
+	ActionKind_ACTION_KIND_RESUME ActionKind = 1
+	// Call CancelRun with `force`, to end a cancelling run without waiting for its workflows to compensate.
+	ActionKind_ACTION_KIND_FORCE_CANCEL ActionKind = 2
+	// Call RerunStage with no stage, to continue a cancelled run.
+	ActionKind_ACTION_KIND_RERUN_CANCELLED ActionKind = 3
+	// Call RerunStage with no stage, to run the failed stages again.
+	ActionKind_ACTION_KIND_RERUN_FAILED ActionKind = 4
+	// Call RerunStage on a stage that is waiting for its next retry.
+	ActionKind_ACTION_KIND_RETRY_NOW ActionKind = 5
+	// Call RerunStage on a stalled workflow, which then starts from its beginning and repeats its steps.
+	ActionKind_ACTION_KIND_RESTART_WORKFLOW ActionKind = 6
+	// Call SkipStage.
+	ActionKind_ACTION_KIND_SKIP ActionKind = 7
+	// Call ApproveStage.
+	ActionKind_ACTION_KIND_APPROVE ActionKind = 8
+	// Call RejectStage.
+	ActionKind_ACTION_KIND_REJECT ActionKind = 9
+	// Call SignalRun.
+	ActionKind_ACTION_KIND_SEND_SIGNAL ActionKind = 10
+	// Read the log lines of the stage, or of the whole run if no stage is named.
+	ActionKind_ACTION_KIND_READ_LOGS ActionKind = 11
+	// Start a worker that offers the handlers.
+	ActionKind_ACTION_KIND_START_WORKER ActionKind = 12
+	// Deploy code that matches the history of a stalled workflow.
+	ActionKind_ACTION_KIND_DEPLOY_MATCHING_CODE ActionKind = 13
+	// Look at the policy that holds the stage back.
+	ActionKind_ACTION_KIND_INSPECT_POLICY ActionKind = 14
+)
+
+// Enum value maps for ActionKind.
+var (
+	ActionKind_name = map[int32]string{
+		0:  "ACTION_KIND_UNSPECIFIED",
+		1:  "ACTION_KIND_RESUME",
+		2:  "ACTION_KIND_FORCE_CANCEL",
+		3:  "ACTION_KIND_RERUN_CANCELLED",
+		4:  "ACTION_KIND_RERUN_FAILED",
+		5:  "ACTION_KIND_RETRY_NOW",
+		6:  "ACTION_KIND_RESTART_WORKFLOW",
+		7:  "ACTION_KIND_SKIP",
+		8:  "ACTION_KIND_APPROVE",
+		9:  "ACTION_KIND_REJECT",
+		10: "ACTION_KIND_SEND_SIGNAL",
+		11: "ACTION_KIND_READ_LOGS",
+		12: "ACTION_KIND_START_WORKER",
+		13: "ACTION_KIND_DEPLOY_MATCHING_CODE",
+		14: "ACTION_KIND_INSPECT_POLICY",
+	}
+	ActionKind_value = map[string]int32{
+		"ACTION_KIND_UNSPECIFIED":          0,
+		"ACTION_KIND_RESUME":               1,
+		"ACTION_KIND_FORCE_CANCEL":         2,
+		"ACTION_KIND_RERUN_CANCELLED":      3,
+		"ACTION_KIND_RERUN_FAILED":         4,
+		"ACTION_KIND_RETRY_NOW":            5,
+		"ACTION_KIND_RESTART_WORKFLOW":     6,
+		"ACTION_KIND_SKIP":                 7,
+		"ACTION_KIND_APPROVE":              8,
+		"ACTION_KIND_REJECT":               9,
+		"ACTION_KIND_SEND_SIGNAL":          10,
+		"ACTION_KIND_READ_LOGS":            11,
+		"ACTION_KIND_START_WORKER":         12,
+		"ACTION_KIND_DEPLOY_MATCHING_CODE": 13,
+		"ACTION_KIND_INSPECT_POLICY":       14,
+	}
+)
+
+func (x ActionKind) Enum() *ActionKind {
+	p := new(ActionKind)
+	*p = x
+	return p
+}
+
+func (x ActionKind) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (ActionKind) Descriptor() protoreflect.EnumDescriptor {
+	return file_perdure_v1_outline_service_proto_enumTypes[0].Descriptor()
+}
+
+func (ActionKind) Type() protoreflect.EnumType {
+	return &file_perdure_v1_outline_service_proto_enumTypes[0]
+}
+
+func (x ActionKind) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use ActionKind.Descriptor instead.
+func (ActionKind) EnumDescriptor() ([]byte, []int) {
+	return file_perdure_v1_outline_service_proto_rawDescGZIP(), []int{0}
+}
+
 // See OutlineService.GetOutline.
 type GetOutlineRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -111,8 +211,11 @@ type GetOutlineResponse struct {
 	// under a stage that is in `stages`.
 	LeftOut       []*StageCount `protobuf:"bytes,7,rep,name=left_out,json=leftOut,proto3" json:"left_out,omitempty"`
 	NextPageToken string        `protobuf:"bytes,8,opt,name=next_page_token,json=nextPageToken,proto3" json:"next_page_token,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	// What a person could do to move the run on, the most urgent first. The dashboard shows the same actions.
+	// An action can name a stage that `stages` leaves out. The list is empty for a run that needs nobody.
+	SuggestedActions []*SuggestedAction `protobuf:"bytes,9,rep,name=suggested_actions,json=suggestedActions,proto3" json:"suggested_actions,omitempty"`
+	unknownFields    protoimpl.UnknownFields
+	sizeCache        protoimpl.SizeCache
 }
 
 func (x *GetOutlineResponse) Reset() {
@@ -201,6 +304,13 @@ func (x *GetOutlineResponse) GetNextPageToken() string {
 	return ""
 }
 
+func (x *GetOutlineResponse) GetSuggestedActions() []*SuggestedAction {
+	if x != nil {
+		return x.SuggestedActions
+	}
+	return nil
+}
+
 // A short form of StageView. A preview is the start of a payload's JSON, or the payload's size if it is
 // large.
 type StageOutline struct {
@@ -227,9 +337,11 @@ type StageOutline struct {
 	// The stage is READY, but no worker offers its handler.
 	Unserved bool `protobuf:"varint,15,opt,name=unserved,proto3" json:"unserved,omitempty"`
 	// The stage is READY, but a policy holds it back.
-	Held          bool `protobuf:"varint,16,opt,name=held,proto3" json:"held,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Held bool `protobuf:"varint,16,opt,name=held,proto3" json:"held,omitempty"`
+	// The stage has failed, or waits for something that a person can do something about.
+	NeedsAttention bool `protobuf:"varint,17,opt,name=needs_attention,json=needsAttention,proto3" json:"needs_attention,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *StageOutline) Reset() {
@@ -374,6 +486,85 @@ func (x *StageOutline) GetHeld() bool {
 	return false
 }
 
+func (x *StageOutline) GetNeedsAttention() bool {
+	if x != nil {
+		return x.NeedsAttention
+	}
+	return false
+}
+
+// Something that a person could do to move a run on. A client ignores an action whose kind it does not know.
+type SuggestedAction struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Kind  ActionKind             `protobuf:"varint,1,opt,name=kind,proto3,enum=perdure.v1.ActionKind" json:"kind,omitempty"`
+	// The name of the stage to act on, or empty if the action is for the whole run.
+	Stage string `protobuf:"bytes,2,opt,name=stage,proto3" json:"stage,omitempty"`
+	// For SEND_SIGNAL: the name of the signal that the stage waits for.
+	Signal string `protobuf:"bytes,3,opt,name=signal,proto3" json:"signal,omitempty"`
+	// For START_WORKER: up to 20 handlers that the run needs and that no worker offers.
+	Handlers      []string `protobuf:"bytes,4,rep,name=handlers,proto3" json:"handlers,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SuggestedAction) Reset() {
+	*x = SuggestedAction{}
+	mi := &file_perdure_v1_outline_service_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SuggestedAction) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SuggestedAction) ProtoMessage() {}
+
+func (x *SuggestedAction) ProtoReflect() protoreflect.Message {
+	mi := &file_perdure_v1_outline_service_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SuggestedAction.ProtoReflect.Descriptor instead.
+func (*SuggestedAction) Descriptor() ([]byte, []int) {
+	return file_perdure_v1_outline_service_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *SuggestedAction) GetKind() ActionKind {
+	if x != nil {
+		return x.Kind
+	}
+	return ActionKind_ACTION_KIND_UNSPECIFIED
+}
+
+func (x *SuggestedAction) GetStage() string {
+	if x != nil {
+		return x.Stage
+	}
+	return ""
+}
+
+func (x *SuggestedAction) GetSignal() string {
+	if x != nil {
+		return x.Signal
+	}
+	return ""
+}
+
+func (x *SuggestedAction) GetHandlers() []string {
+	if x != nil {
+		return x.Handlers
+	}
+	return nil
+}
+
 // How many stages have a status.
 type StageCount struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
@@ -387,7 +578,7 @@ type StageCount struct {
 
 func (x *StageCount) Reset() {
 	*x = StageCount{}
-	mi := &file_perdure_v1_outline_service_proto_msgTypes[3]
+	mi := &file_perdure_v1_outline_service_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -399,7 +590,7 @@ func (x *StageCount) String() string {
 func (*StageCount) ProtoMessage() {}
 
 func (x *StageCount) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_outline_service_proto_msgTypes[3]
+	mi := &file_perdure_v1_outline_service_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -412,7 +603,7 @@ func (x *StageCount) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StageCount.ProtoReflect.Descriptor instead.
 func (*StageCount) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_outline_service_proto_rawDescGZIP(), []int{3}
+	return file_perdure_v1_outline_service_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *StageCount) GetStatus() StageStatus {
@@ -449,7 +640,7 @@ const file_perdure_v1_outline_service_proto_rawDesc = "" +
 	"\vevery_stage\x18\x03 \x01(\bR\n" +
 	"everyStage\x12\x1d\n" +
 	"\n" +
-	"page_token\x18\x04 \x01(\tR\tpageToken\"\xdf\x03\n" +
+	"page_token\x18\x04 \x01(\tR\tpageToken\"\xa9\x04\n" +
 	"\x12GetOutlineResponse\x12(\n" +
 	"\x03run\x18\x01 \x01(\v2\x16.perdure.v1.RunSummaryR\x03run\x12X\n" +
 	"\x0evalue_previews\x18\x02 \x03(\v21.perdure.v1.GetOutlineResponse.ValuePreviewsEntryR\rvaluePreviews\x12\x1f\n" +
@@ -459,10 +650,11 @@ const file_perdure_v1_outline_service_proto_rawDesc = "" +
 	"\x06stages\x18\x05 \x03(\v2\x18.perdure.v1.StageOutlineR\x06stages\x12.\n" +
 	"\x06totals\x18\x06 \x03(\v2\x16.perdure.v1.StageCountR\x06totals\x121\n" +
 	"\bleft_out\x18\a \x03(\v2\x16.perdure.v1.StageCountR\aleftOut\x12&\n" +
-	"\x0fnext_page_token\x18\b \x01(\tR\rnextPageToken\x1a@\n" +
+	"\x0fnext_page_token\x18\b \x01(\tR\rnextPageToken\x12H\n" +
+	"\x11suggested_actions\x18\t \x03(\v2\x1b.perdure.v1.SuggestedActionR\x10suggestedActions\x1a@\n" +
 	"\x12ValuePreviewsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xc0\x04\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xe9\x04\n" +
 	"\fStageOutline\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x18\n" +
 	"\ahandler\x18\x02 \x01(\tR\ahandler\x12/\n" +
@@ -483,13 +675,37 @@ const file_perdure_v1_outline_service_proto_rawDesc = "" +
 	"\vin_workflow\x18\x0e \x01(\bR\n" +
 	"inWorkflow\x12\x1a\n" +
 	"\bunserved\x18\x0f \x01(\bR\bunserved\x12\x12\n" +
-	"\x04held\x18\x10 \x01(\bR\x04held\"t\n" +
+	"\x04held\x18\x10 \x01(\bR\x04held\x12'\n" +
+	"\x0fneeds_attention\x18\x11 \x01(\bR\x0eneedsAttention\"\x87\x01\n" +
+	"\x0fSuggestedAction\x12*\n" +
+	"\x04kind\x18\x01 \x01(\x0e2\x16.perdure.v1.ActionKindR\x04kind\x12\x14\n" +
+	"\x05stage\x18\x02 \x01(\tR\x05stage\x12\x16\n" +
+	"\x06signal\x18\x03 \x01(\tR\x06signal\x12\x1a\n" +
+	"\bhandlers\x18\x04 \x03(\tR\bhandlers\"t\n" +
 	"\n" +
 	"StageCount\x12/\n" +
 	"\x06status\x18\x01 \x01(\x0e2\x17.perdure.v1.StageStatusR\x06status\x12\x14\n" +
 	"\x05count\x18\x02 \x01(\x05R\x05count\x12\x1f\n" +
 	"\vappended_by\x18\x03 \x01(\tR\n" +
-	"appendedBy2]\n" +
+	"appendedBy*\xbe\x03\n" +
+	"\n" +
+	"ActionKind\x12\x1b\n" +
+	"\x17ACTION_KIND_UNSPECIFIED\x10\x00\x12\x16\n" +
+	"\x12ACTION_KIND_RESUME\x10\x01\x12\x1c\n" +
+	"\x18ACTION_KIND_FORCE_CANCEL\x10\x02\x12\x1f\n" +
+	"\x1bACTION_KIND_RERUN_CANCELLED\x10\x03\x12\x1c\n" +
+	"\x18ACTION_KIND_RERUN_FAILED\x10\x04\x12\x19\n" +
+	"\x15ACTION_KIND_RETRY_NOW\x10\x05\x12 \n" +
+	"\x1cACTION_KIND_RESTART_WORKFLOW\x10\x06\x12\x14\n" +
+	"\x10ACTION_KIND_SKIP\x10\a\x12\x17\n" +
+	"\x13ACTION_KIND_APPROVE\x10\b\x12\x16\n" +
+	"\x12ACTION_KIND_REJECT\x10\t\x12\x1b\n" +
+	"\x17ACTION_KIND_SEND_SIGNAL\x10\n" +
+	"\x12\x19\n" +
+	"\x15ACTION_KIND_READ_LOGS\x10\v\x12\x1c\n" +
+	"\x18ACTION_KIND_START_WORKER\x10\f\x12$\n" +
+	" ACTION_KIND_DEPLOY_MATCHING_CODE\x10\r\x12\x1e\n" +
+	"\x1aACTION_KIND_INSPECT_POLICY\x10\x0e2]\n" +
 	"\x0eOutlineService\x12K\n" +
 	"\n" +
 	"GetOutline\x12\x1d.perdure.v1.GetOutlineRequest\x1a\x1e.perdure.v1.GetOutlineResponseB\x81\x01\n" +
@@ -509,36 +725,41 @@ func file_perdure_v1_outline_service_proto_rawDescGZIP() []byte {
 	return file_perdure_v1_outline_service_proto_rawDescData
 }
 
-var file_perdure_v1_outline_service_proto_msgTypes = make([]protoimpl.MessageInfo, 5)
+var file_perdure_v1_outline_service_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
+var file_perdure_v1_outline_service_proto_msgTypes = make([]protoimpl.MessageInfo, 6)
 var file_perdure_v1_outline_service_proto_goTypes = []any{
-	(*GetOutlineRequest)(nil),     // 0: perdure.v1.GetOutlineRequest
-	(*GetOutlineResponse)(nil),    // 1: perdure.v1.GetOutlineResponse
-	(*StageOutline)(nil),          // 2: perdure.v1.StageOutline
-	(*StageCount)(nil),            // 3: perdure.v1.StageCount
-	nil,                           // 4: perdure.v1.GetOutlineResponse.ValuePreviewsEntry
-	(*RunSummary)(nil),            // 5: perdure.v1.RunSummary
-	(StageStatus)(0),              // 6: perdure.v1.StageStatus
-	(*Error)(nil),                 // 7: perdure.v1.Error
-	(*timestamppb.Timestamp)(nil), // 8: google.protobuf.Timestamp
+	(ActionKind)(0),               // 0: perdure.v1.ActionKind
+	(*GetOutlineRequest)(nil),     // 1: perdure.v1.GetOutlineRequest
+	(*GetOutlineResponse)(nil),    // 2: perdure.v1.GetOutlineResponse
+	(*StageOutline)(nil),          // 3: perdure.v1.StageOutline
+	(*SuggestedAction)(nil),       // 4: perdure.v1.SuggestedAction
+	(*StageCount)(nil),            // 5: perdure.v1.StageCount
+	nil,                           // 6: perdure.v1.GetOutlineResponse.ValuePreviewsEntry
+	(*RunSummary)(nil),            // 7: perdure.v1.RunSummary
+	(StageStatus)(0),              // 8: perdure.v1.StageStatus
+	(*Error)(nil),                 // 9: perdure.v1.Error
+	(*timestamppb.Timestamp)(nil), // 10: google.protobuf.Timestamp
 }
 var file_perdure_v1_outline_service_proto_depIdxs = []int32{
-	5,  // 0: perdure.v1.GetOutlineResponse.run:type_name -> perdure.v1.RunSummary
-	4,  // 1: perdure.v1.GetOutlineResponse.value_previews:type_name -> perdure.v1.GetOutlineResponse.ValuePreviewsEntry
-	2,  // 2: perdure.v1.GetOutlineResponse.stages:type_name -> perdure.v1.StageOutline
-	3,  // 3: perdure.v1.GetOutlineResponse.totals:type_name -> perdure.v1.StageCount
-	3,  // 4: perdure.v1.GetOutlineResponse.left_out:type_name -> perdure.v1.StageCount
-	6,  // 5: perdure.v1.StageOutline.status:type_name -> perdure.v1.StageStatus
-	7,  // 6: perdure.v1.StageOutline.error:type_name -> perdure.v1.Error
-	8,  // 7: perdure.v1.StageOutline.began_at:type_name -> google.protobuf.Timestamp
-	8,  // 8: perdure.v1.StageOutline.ended_at:type_name -> google.protobuf.Timestamp
-	6,  // 9: perdure.v1.StageCount.status:type_name -> perdure.v1.StageStatus
-	0,  // 10: perdure.v1.OutlineService.GetOutline:input_type -> perdure.v1.GetOutlineRequest
-	1,  // 11: perdure.v1.OutlineService.GetOutline:output_type -> perdure.v1.GetOutlineResponse
-	11, // [11:12] is the sub-list for method output_type
-	10, // [10:11] is the sub-list for method input_type
-	10, // [10:10] is the sub-list for extension type_name
-	10, // [10:10] is the sub-list for extension extendee
-	0,  // [0:10] is the sub-list for field type_name
+	7,  // 0: perdure.v1.GetOutlineResponse.run:type_name -> perdure.v1.RunSummary
+	6,  // 1: perdure.v1.GetOutlineResponse.value_previews:type_name -> perdure.v1.GetOutlineResponse.ValuePreviewsEntry
+	3,  // 2: perdure.v1.GetOutlineResponse.stages:type_name -> perdure.v1.StageOutline
+	5,  // 3: perdure.v1.GetOutlineResponse.totals:type_name -> perdure.v1.StageCount
+	5,  // 4: perdure.v1.GetOutlineResponse.left_out:type_name -> perdure.v1.StageCount
+	4,  // 5: perdure.v1.GetOutlineResponse.suggested_actions:type_name -> perdure.v1.SuggestedAction
+	8,  // 6: perdure.v1.StageOutline.status:type_name -> perdure.v1.StageStatus
+	9,  // 7: perdure.v1.StageOutline.error:type_name -> perdure.v1.Error
+	10, // 8: perdure.v1.StageOutline.began_at:type_name -> google.protobuf.Timestamp
+	10, // 9: perdure.v1.StageOutline.ended_at:type_name -> google.protobuf.Timestamp
+	0,  // 10: perdure.v1.SuggestedAction.kind:type_name -> perdure.v1.ActionKind
+	8,  // 11: perdure.v1.StageCount.status:type_name -> perdure.v1.StageStatus
+	1,  // 12: perdure.v1.OutlineService.GetOutline:input_type -> perdure.v1.GetOutlineRequest
+	2,  // 13: perdure.v1.OutlineService.GetOutline:output_type -> perdure.v1.GetOutlineResponse
+	13, // [13:14] is the sub-list for method output_type
+	12, // [12:13] is the sub-list for method input_type
+	12, // [12:12] is the sub-list for extension type_name
+	12, // [12:12] is the sub-list for extension extendee
+	0,  // [0:12] is the sub-list for field type_name
 }
 
 func init() { file_perdure_v1_outline_service_proto_init() }
@@ -552,13 +773,14 @@ func file_perdure_v1_outline_service_proto_init() {
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_perdure_v1_outline_service_proto_rawDesc), len(file_perdure_v1_outline_service_proto_rawDesc)),
-			NumEnums:      0,
-			NumMessages:   5,
+			NumEnums:      1,
+			NumMessages:   6,
 			NumExtensions: 0,
 			NumServices:   1,
 		},
 		GoTypes:           file_perdure_v1_outline_service_proto_goTypes,
 		DependencyIndexes: file_perdure_v1_outline_service_proto_depIdxs,
+		EnumInfos:         file_perdure_v1_outline_service_proto_enumTypes,
 		MessageInfos:      file_perdure_v1_outline_service_proto_msgTypes,
 	}.Build()
 	File_perdure_v1_outline_service_proto = out.File

@@ -26,7 +26,7 @@ from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__
 from perdure.v1 import run_pb2 as perdure_dot_v1_dot_run__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n perdure/v1/outline_service.proto\x12\nperdure.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x14perdure/v1/run.proto\"`\n\x11GetOutlineRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x12\n\nmax_stages\x18\x02 \x01(\x05\x12\x13\n\x0b\x65very_stage\x18\x03 \x01(\x08\x12\x12\n\npage_token\x18\x04 \x01(\t\"\xfc\x02\n\x12GetOutlineResponse\x12#\n\x03run\x18\x01 \x01(\x0b\x32\x16.perdure.v1.RunSummary\x12I\n\x0evalue_previews\x18\x02 \x03(\x0b\x32\x31.perdure.v1.GetOutlineResponse.ValuePreviewsEntry\x12\x13\n\x0bvalue_count\x18\x03 \x01(\x05\x12\x16\n\x0eunread_signals\x18\x04 \x03(\t\x12(\n\x06stages\x18\x05 \x03(\x0b\x32\x18.perdure.v1.StageOutline\x12&\n\x06totals\x18\x06 \x03(\x0b\x32\x16.perdure.v1.StageCount\x12(\n\x08left_out\x18\x07 \x03(\x0b\x32\x16.perdure.v1.StageCount\x12\x17\n\x0fnext_page_token\x18\x08 \x01(\t\x1a\x34\n\x12ValuePreviewsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x9d\x03\n\x0cStageOutline\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07handler\x18\x02 \x01(\t\x12\'\n\x06status\x18\x03 \x01(\x0e\x32\x17.perdure.v1.StageStatus\x12\x12\n\nwaiting_on\x18\x04 \x01(\t\x12\x13\n\x0b\x61ppended_by\x18\x05 \x01(\t\x12\x15\n\rattempt_count\x18\x06 \x01(\x05\x12 \n\x05\x65rror\x18\x07 \x01(\x0b\x32\x11.perdure.v1.Error\x12\x16\n\x0eoutput_preview\x18\x08 \x01(\t\x12\x18\n\x10progress_preview\x18\t \x01(\t\x12,\n\x08\x62\x65gan_at\x18\n \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12,\n\x08\x65nded_at\x18\x0b \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0e\n\x06signal\x18\x0c \x01(\t\x12\x10\n\x08workflow\x18\r \x01(\x08\x12\x13\n\x0bin_workflow\x18\x0e \x01(\x08\x12\x10\n\x08unserved\x18\x0f \x01(\x08\x12\x0c\n\x04held\x18\x10 \x01(\x08\"Y\n\nStageCount\x12\'\n\x06status\x18\x01 \x01(\x0e\x32\x17.perdure.v1.StageStatus\x12\r\n\x05\x63ount\x18\x02 \x01(\x05\x12\x13\n\x0b\x61ppended_by\x18\x03 \x01(\t2]\n\x0eOutlineService\x12K\n\nGetOutline\x12\x1d.perdure.v1.GetOutlineRequest\x1a\x1e.perdure.v1.GetOutlineResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n perdure/v1/outline_service.proto\x12\nperdure.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x14perdure/v1/run.proto\"`\n\x11GetOutlineRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x12\n\nmax_stages\x18\x02 \x01(\x05\x12\x13\n\x0b\x65very_stage\x18\x03 \x01(\x08\x12\x12\n\npage_token\x18\x04 \x01(\t\"\xb4\x03\n\x12GetOutlineResponse\x12#\n\x03run\x18\x01 \x01(\x0b\x32\x16.perdure.v1.RunSummary\x12I\n\x0evalue_previews\x18\x02 \x03(\x0b\x32\x31.perdure.v1.GetOutlineResponse.ValuePreviewsEntry\x12\x13\n\x0bvalue_count\x18\x03 \x01(\x05\x12\x16\n\x0eunread_signals\x18\x04 \x03(\t\x12(\n\x06stages\x18\x05 \x03(\x0b\x32\x18.perdure.v1.StageOutline\x12&\n\x06totals\x18\x06 \x03(\x0b\x32\x16.perdure.v1.StageCount\x12(\n\x08left_out\x18\x07 \x03(\x0b\x32\x16.perdure.v1.StageCount\x12\x17\n\x0fnext_page_token\x18\x08 \x01(\t\x12\x36\n\x11suggested_actions\x18\t \x03(\x0b\x32\x1b.perdure.v1.SuggestedAction\x1a\x34\n\x12ValuePreviewsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xb6\x03\n\x0cStageOutline\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07handler\x18\x02 \x01(\t\x12\'\n\x06status\x18\x03 \x01(\x0e\x32\x17.perdure.v1.StageStatus\x12\x12\n\nwaiting_on\x18\x04 \x01(\t\x12\x13\n\x0b\x61ppended_by\x18\x05 \x01(\t\x12\x15\n\rattempt_count\x18\x06 \x01(\x05\x12 \n\x05\x65rror\x18\x07 \x01(\x0b\x32\x11.perdure.v1.Error\x12\x16\n\x0eoutput_preview\x18\x08 \x01(\t\x12\x18\n\x10progress_preview\x18\t \x01(\t\x12,\n\x08\x62\x65gan_at\x18\n \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12,\n\x08\x65nded_at\x18\x0b \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0e\n\x06signal\x18\x0c \x01(\t\x12\x10\n\x08workflow\x18\r \x01(\x08\x12\x13\n\x0bin_workflow\x18\x0e \x01(\x08\x12\x10\n\x08unserved\x18\x0f \x01(\x08\x12\x0c\n\x04held\x18\x10 \x01(\x08\x12\x17\n\x0fneeds_attention\x18\x11 \x01(\x08\"h\n\x0fSuggestedAction\x12$\n\x04kind\x18\x01 \x01(\x0e\x32\x16.perdure.v1.ActionKind\x12\r\n\x05stage\x18\x02 \x01(\t\x12\x0e\n\x06signal\x18\x03 \x01(\t\x12\x10\n\x08handlers\x18\x04 \x03(\t\"Y\n\nStageCount\x12\'\n\x06status\x18\x01 \x01(\x0e\x32\x17.perdure.v1.StageStatus\x12\r\n\x05\x63ount\x18\x02 \x01(\x05\x12\x13\n\x0b\x61ppended_by\x18\x03 \x01(\t*\xbe\x03\n\nActionKind\x12\x1b\n\x17\x41\x43TION_KIND_UNSPECIFIED\x10\x00\x12\x16\n\x12\x41\x43TION_KIND_RESUME\x10\x01\x12\x1c\n\x18\x41\x43TION_KIND_FORCE_CANCEL\x10\x02\x12\x1f\n\x1b\x41\x43TION_KIND_RERUN_CANCELLED\x10\x03\x12\x1c\n\x18\x41\x43TION_KIND_RERUN_FAILED\x10\x04\x12\x19\n\x15\x41\x43TION_KIND_RETRY_NOW\x10\x05\x12 \n\x1c\x41\x43TION_KIND_RESTART_WORKFLOW\x10\x06\x12\x14\n\x10\x41\x43TION_KIND_SKIP\x10\x07\x12\x17\n\x13\x41\x43TION_KIND_APPROVE\x10\x08\x12\x16\n\x12\x41\x43TION_KIND_REJECT\x10\t\x12\x1b\n\x17\x41\x43TION_KIND_SEND_SIGNAL\x10\n\x12\x19\n\x15\x41\x43TION_KIND_READ_LOGS\x10\x0b\x12\x1c\n\x18\x41\x43TION_KIND_START_WORKER\x10\x0c\x12$\n ACTION_KIND_DEPLOY_MATCHING_CODE\x10\r\x12\x1e\n\x1a\x41\x43TION_KIND_INSPECT_POLICY\x10\x0e\x32]\n\x0eOutlineService\x12K\n\nGetOutline\x12\x1d.perdure.v1.GetOutlineRequest\x1a\x1e.perdure.v1.GetOutlineResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,16 +35,20 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_GETOUTLINERESPONSE_VALUEPREVIEWSENTRY']._loaded_options = None
   _globals['_GETOUTLINERESPONSE_VALUEPREVIEWSENTRY']._serialized_options = b'8\001'
+  _globals['_ACTIONKIND']._serialized_start=1279
+  _globals['_ACTIONKIND']._serialized_end=1725
   _globals['_GETOUTLINEREQUEST']._serialized_start=103
   _globals['_GETOUTLINEREQUEST']._serialized_end=199
   _globals['_GETOUTLINERESPONSE']._serialized_start=202
-  _globals['_GETOUTLINERESPONSE']._serialized_end=582
-  _globals['_GETOUTLINERESPONSE_VALUEPREVIEWSENTRY']._serialized_start=530
-  _globals['_GETOUTLINERESPONSE_VALUEPREVIEWSENTRY']._serialized_end=582
-  _globals['_STAGEOUTLINE']._serialized_start=585
-  _globals['_STAGEOUTLINE']._serialized_end=998
-  _globals['_STAGECOUNT']._serialized_start=1000
-  _globals['_STAGECOUNT']._serialized_end=1089
-  _globals['_OUTLINESERVICE']._serialized_start=1091
-  _globals['_OUTLINESERVICE']._serialized_end=1184
+  _globals['_GETOUTLINERESPONSE']._serialized_end=638
+  _globals['_GETOUTLINERESPONSE_VALUEPREVIEWSENTRY']._serialized_start=586
+  _globals['_GETOUTLINERESPONSE_VALUEPREVIEWSENTRY']._serialized_end=638
+  _globals['_STAGEOUTLINE']._serialized_start=641
+  _globals['_STAGEOUTLINE']._serialized_end=1079
+  _globals['_SUGGESTEDACTION']._serialized_start=1081
+  _globals['_SUGGESTEDACTION']._serialized_end=1185
+  _globals['_STAGECOUNT']._serialized_start=1187
+  _globals['_STAGECOUNT']._serialized_end=1276
+  _globals['_OUTLINESERVICE']._serialized_start=1727
+  _globals['_OUTLINESERVICE']._serialized_end=1820
 # @@protoc_insertion_point(module_scope)

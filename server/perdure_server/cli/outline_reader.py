@@ -9,7 +9,7 @@ from perdure import Run, RunSummary, StageStatus, Unavailable
 from perdure._client.drivers import Blocking, Call, Part, Steps, operation, pages
 from perdure._client.views import run_summary
 from perdure.v1 import run_pb2
-from perdure.v1.outline_service_pb2 import GetOutlineRequest, StageCount, StageOutline
+from perdure.v1.outline_service_pb2 import GetOutlineRequest, StageCount, StageOutline, SuggestedAction
 from perdure.v1.run_service_pb2 import WaitRunRequest
 
 _MIN_PAUSE_SECONDS = 0.1
@@ -34,6 +34,7 @@ class Outline:
     totals: Counts
     # Counts of the stages that are not in `stages`, by the name of their parent stage. The top level's key is "".
     left_out: dict[str, Counts]
+    suggested_actions: list[SuggestedAction]
     # The connection error, if the latest read failed and this outline is therefore out of date.
     outage: str | None = None
 
@@ -78,6 +79,7 @@ class OutlineReader(Part, Blocking):
             stages=stages,
             totals={status_of(each): each.count for each in reply.totals},
             left_out=left_out,
+            suggested_actions=list(reply.suggested_actions),
         )
 
     def follow(self) -> Iterator[Outline]:

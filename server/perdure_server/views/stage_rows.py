@@ -2,10 +2,11 @@
 
 from collections.abc import Collection, Iterator
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
+from perdure._shared.enums import StageStatus
 from perdure._shared.errors import NotFound
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage
@@ -28,14 +29,35 @@ _AT_POSITIONS = _OF_RUN.where(_column.position.in_(sa.bindparam("positions", exp
 _NEXT = _OF_RUN.where(_column.position >= sa.bindparam("first")).limit(sa.bindparam("count"))
 _NEXT_CHILDREN = _NEXT.where(_column.parent == sa.bindparam("parent"))
 
-Condition = sa.ColumnElement[bool]
+SqlCondition = sa.ColumnElement[bool]
 
 
-def present_in(run: Run) -> Condition:
+class StatusCount(NamedTuple):
+    """How many of a run's stages have one status, and the first and last of their positions."""
+
+    status: StageStatus
+    total: int
+    first: int
+    last: int
+
+    @property
+    def matches(self) -> SqlCondition:
+        """Match these stages. The range of positions spares the database a scan of the rest of the run."""
+        return (_column.status == self.status.value) & _column.position.between(self.first, self.last)
+
+
+def count_by_status(reader: ViewReader, run: Run) -> dict[StageStatus, StatusCount]:
+    figures = (sa.func.count(), sa.func.min(_column.position), sa.func.max(_column.position))
+    query = sa.select(_column.status, *figures).where(present_in(run)).group_by(_column.status)
+    counts = (StatusCount(StageStatus(status), *rest) for status, *rest in reader.connection.execute(query))
+    return {count.status: count for count in counts}
+
+
+def present_in(run: Run) -> SqlCondition:
     return (_column.run_id == run.id) & sa.not_(_column.removed)
 
 
-def children_of(*parents: int) -> Condition:
+def children_of(*parents: int) -> SqlCondition:
     return _column.parent.in_(parents)
 
 
@@ -54,7 +76,7 @@ def at_positions(reader: ViewReader, run: Run, positions: Collection[int]) -> It
         yield list(map(row_format.to_stage, batch))
 
 
-def batches(reader: ViewReader, run: Run, *conditions: Condition, first: int = 0) -> Iterator[list[Stage]]:
+def batches(reader: ViewReader, run: Run, *conditions: SqlCondition, first: int = 0) -> Iterator[list[Stage]]:
     """The stages from the position `first` on, in order of position. They are read as they are asked for."""
     return _batches(reader, _NEXT.where(*conditions), first, run_id=run.id)
 
@@ -76,16 +98,18 @@ def _batches(
         first, count = found[-1].position + 1, min(2 * count, _MOST_ROWS)
 
 
-def each(reader: ViewReader, run: Run, *conditions: Condition, first: int = 0) -> Iterator[Stage]:
+def each(reader: ViewReader, run: Run, *conditions: SqlCondition, first: int = 0) -> Iterator[Stage]:
     return chain.from_iterable(batches(reader, run, *conditions, first=first))
 
 
-def positions(reader: ViewReader, run: Run, count: int, *conditions: Condition, offset: int = 0) -> list[int]:
+def positions(
+    reader: ViewReader, run: Run, count: int, *conditions: SqlCondition, offset: int = 0
+) -> list[int]:
     query = sa.select(_column.position).where(present_in(run), *conditions).order_by(_column.position)
     return list(reader.connection.scalars(query.offset(offset).limit(count)))
 
 
-def among(wanted: Collection[int]) -> Iterator[Condition]:
+def among(wanted: Collection[int]) -> Iterator[SqlCondition]:
     """Conditions that together match these positions, and some that lie close between them."""
     ordered = sorted(wanted)
     for start in range(0, len(ordered), _POSITIONS_PER_QUERY):

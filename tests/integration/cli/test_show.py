@@ -95,9 +95,12 @@ def test_each_kind_of_wait_has_its_next_step(cluster, invoke, key):
 
     retrying = cluster.start(Pipeline("p").stage("a", key, retry=Retry(interval=600)))
     cluster.raw.fail(cluster.raw.lease(key))
-    for command in suggested(retrying):
-        invoke(*command)
+    logs, rerun, skip = suggested(retrying)
+    invoke(*logs)
+    invoke(*rerun)
     assert retrying.view().stages["a"].status == "READY"
+    invoke(*skip)
+    assert retrying.view().stages["a"].status == "SKIPPED"
 
 
 def test_a_stage_that_a_policy_holds_points_to_the_policies(cluster, invoke, key):

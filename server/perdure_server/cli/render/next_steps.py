@@ -1,4 +1,4 @@
-"""Works out which commands would move a run on."""
+"""Turns the actions that the server suggests for a run into commands. See views/waiting/actions.py."""
 
 import os
 import shlex
@@ -6,36 +6,32 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from perdure import RunStatus, StageStatus
 from perdure._shared.endpoints import DEFAULT_ADDRESS
-from perdure.v1.outline_service_pb2 import StageOutline
-from perdure_server.cli.outline_reader import Outline, status_of
+from perdure.v1 import outline_service_pb2 as wire
+from perdure_server.cli.outline_reader import Outline
 
-_MOST_STEPS = 6
-_MOST_URGENT_FIRST = [
-    StageStatus.STALLED,
-    StageStatus.READY,
-    StageStatus.WAITING_FOR_APPROVAL,
-    StageStatus.WAITING_FOR_SIGNAL,
-    StageStatus.RETRY_SCHEDULED,
-]
+_MOST_SUGGESTIONS = 6
 
 
-class Step(NamedTuple):
+class Suggestion(NamedTuple):
     command: str
     purpose: str
 
 
 @dataclass(frozen=True)
 class Commands:
-    """Writes commands that can be pasted into the shell that this one came from."""
+    """Writes commands about one run, which the user can paste into the same shell."""
 
     run_name: str
     address: str
 
     @classmethod
     def about(cls, run_id: str, typed_name: str, address: str) -> "Commands":
-        """A key is easier to read than an id. The start of an id may not stay unique."""
+        """Name the run by the idempotency key that the user typed, or else by its whole id.
+
+        A key is easier to read than an id. A typed prefix of the id is not reused, since it may not stay
+        unique.
+        """
         return cls(run_id if run_id.startswith(typed_name) else typed_name, address)
 
     def on_run(self, verb: str, *arguments: str, flags: str = "") -> str:
@@ -50,67 +46,47 @@ class Commands:
         return " ".join(filter(None, ["perdure", verb, *words]))
 
 
-def next_steps(outline: Outline, commands: Commands) -> list[Step]:
-    """The likeliest first. There are none for a run that needs nobody."""
-    unique: dict[str, Step] = {}
-    for step in _steps(outline, commands):
-        unique.setdefault(step.command, step)
-    return list(unique.values())[:_MOST_STEPS]
+def next_steps(outline: Outline, commands: Commands) -> list[Suggestion]:
+    """Return the first few suggestions in the server's order, with each command listed once."""
+    unique: dict[str, Suggestion] = {}
+    for action in outline.suggested_actions:
+        for suggestion in _suggestions(action, commands):
+            unique.setdefault(suggestion.command, suggestion)
+    return list(unique.values())[:_MOST_SUGGESTIONS]
 
 
-def needs_attention(stage: StageOutline) -> bool:
-    status = status_of(stage)
-    if status is StageStatus.READY:
-        return stage.unserved or stage.held
-    return status is StageStatus.FAILED or status in _MOST_URGENT_FIRST
-
-
-def _steps(outline: Outline, commands: Commands) -> Iterator[Step]:
-    run = outline.run
-    if run.status is RunStatus.CANCELLED:
-        yield Step(commands.on_run("rerun"), "take it up where it was cancelled")
-        return
-
-    if run.status is RunStatus.PAUSED:
-        yield Step(commands.on_run("resume"), "let it go on")
-    if run.status is RunStatus.CANCELLING:
-        yield Step(commands.on_run("cancel", flags="--force"), "end it now, without compensating")
-    elif run.failed_stage:
-        yield from _after_failure(outline, run.failed_stage, commands)
-
-    for status in _MOST_URGENT_FIRST:
-        for stage in outline.stages:
-            if status_of(stage) is status:
-                yield from _for_waiting(stage, commands)
-
-
-def _after_failure(outline: Outline, name: str, commands: Commands) -> Iterator[Step]:
-    yield Step(commands.on_run("rerun"), "try what failed again (--dry-run previews)")
-    failed = next((stage for stage in outline.stages if stage.name == name), None)
-    if failed is not None and not failed.workflow:
-        yield Step(commands.on_run("skip", name), "or go on without it")
-    if failed is None or failed.handler:
-        yield Step(commands.on_run("logs"), "read what it logged")
-
-
-def _for_waiting(stage: StageOutline, commands: Commands) -> Iterator[Step]:
-    match status_of(stage):
-        case StageStatus.STALLED:
-            yield Step(commands.on_server("replay", "MODULE:APP"), "find code that fits, and deploy that")
-            yield Step(commands.on_run("rerun", stage.name), "or start it afresh, repeating its steps")
-        case StageStatus.READY if stage.held:
-            yield Step(commands.on_server("policy list"), "see the policy that holds it")
-        case StageStatus.READY if stage.unserved:
-            yield Step(commands.on_server("worker", "MODULE:APP"), f"start a worker for {stage.handler!r}")
-            yield Step(commands.on_server("workers"), "see what is served now")
-        case StageStatus.WAITING_FOR_APPROVAL:
-            yield Step(commands.on_run("approve", stage.name), "let it go on")
-            yield Step(commands.on_run("reject", stage.name, flags="--reason TEXT"), "or fail it")
-        case StageStatus.WAITING_FOR_SIGNAL:
-            yield Step(commands.on_run("signal", stage.signal), "send it, with any JSON payload after")
-        case StageStatus.RETRY_SCHEDULED:
-            yield Step(
-                commands.on_run("logs", flags=f"--stage={shlex.quote(stage.name)}"), "see why it fails"
-            )
-            if not stage.in_workflow:
-                yield Step(commands.on_run("rerun", stage.name), "try it again now")
+def _suggestions(action: wire.SuggestedAction, commands: Commands) -> Iterator[Suggestion]:
+    """Yield the commands that carry out an action. A kind that only a newer server knows yields nothing."""
+    on_run, on_server, stage = commands.on_run, commands.on_server, action.stage
+    match action.kind:
+        case wire.ACTION_KIND_RESUME:
+            yield Suggestion(on_run("resume"), "let it go on")
+        case wire.ACTION_KIND_FORCE_CANCEL:
+            yield Suggestion(on_run("cancel", flags="--force"), "end it now, without compensating")
+        case wire.ACTION_KIND_RERUN_CANCELLED:
+            yield Suggestion(on_run("rerun"), "take it up where it was cancelled")
+        case wire.ACTION_KIND_RERUN_FAILED:
+            yield Suggestion(on_run("rerun"), "try what failed again (--dry-run previews)")
+        case wire.ACTION_KIND_RETRY_NOW:
+            yield Suggestion(on_run("rerun", stage), "try it again now")
+        case wire.ACTION_KIND_RESTART_WORKFLOW:
+            yield Suggestion(on_run("rerun", stage), "or start it afresh, repeating its steps")
+        case wire.ACTION_KIND_SKIP:
+            yield Suggestion(on_run("skip", stage), "or go on without it")
+        case wire.ACTION_KIND_APPROVE:
+            yield Suggestion(on_run("approve", stage), "let it go on")
+        case wire.ACTION_KIND_REJECT:
+            yield Suggestion(on_run("reject", stage, flags="--reason TEXT"), "or fail it")
+        case wire.ACTION_KIND_SEND_SIGNAL:
+            yield Suggestion(on_run("signal", action.signal), "send it, with any JSON payload after")
+        case wire.ACTION_KIND_READ_LOGS if stage:
+            yield Suggestion(on_run("logs", flags=f"--stage={shlex.quote(stage)}"), "see why it fails")
+        case wire.ACTION_KIND_READ_LOGS:
+            yield Suggestion(on_run("logs"), "read what it logged")
+        case wire.ACTION_KIND_START_WORKER:
+            yield Suggestion(on_server("worker", "MODULE:APP"), f"start a worker for {action.handlers[0]!r}")
+            yield Suggestion(on_server("workers"), "see what is served now")
+        case wire.ACTION_KIND_DEPLOY_MATCHING_CODE:
+            yield Suggestion(on_server("replay", "MODULE:APP"), "find code that fits, and deploy that")
+        case wire.ACTION_KIND_INSPECT_POLICY:
+            yield Suggestion(on_server("policy list"), "see the policy that holds it")

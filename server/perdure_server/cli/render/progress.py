@@ -15,7 +15,7 @@ from perdure.v1.outline_service_pb2 import StageOutline
 from perdure_server.cli.errors import ExitCode
 from perdure_server.cli.outline_reader import Outline, OutlineReader, status_of
 from perdure_server.cli.render import run_report
-from perdure_server.cli.render.next_steps import Commands, needs_attention
+from perdure_server.cli.render.next_steps import Commands
 from perdure_server.cli.render.output import coloured, escaped, print_lines, table
 from perdure_server.cli.render.stage_tree import detail, stage_tree
 
@@ -116,7 +116,7 @@ class _ChangeLog:
             yield Text.assemble("The run is ", coloured(outline.run.status))
         self._status, self._is_in_outage = outline.run.status, bool(outline.outage)
 
-        reported = outline.stages if outline.is_whole else filter(needs_attention, outline.stages)
+        reported = [stage for stage in outline.stages if outline.is_whole or stage.needs_attention]
         changed = [stage for stage in reported if self._stages.get(stage.name) != _state(stage)]
         self._stages.update((stage.name, _state(stage)) for stage in changed)
         yield from table(None, ([stage.name, coloured(status_of(stage)), detail(stage)] for stage in changed))

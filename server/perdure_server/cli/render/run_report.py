@@ -26,13 +26,16 @@ def report(outline: Outline, commands: Commands, width: int | None, *, in_full: 
     yield from stage_tree(outline, width)
     if not outline.is_whole:
         yield Text(f"These are {len(outline.stages)} of its stages; --all shows every one.", "dim")
-    if outline.run.error and _outgrows_the_headline(outline.run.error):
+    if outline.run.error and _is_too_long_for_headline(outline.run.error):
         yield from failure(outline.run, in_full=in_full)
     yield from advice(outline, commands)
 
 
 def headline(run: RunSummary) -> list[Text]:
-    """Its status, and why. An open run can have failed in one branch, and be waiting in another."""
+    """Return the run's status with the reasons for it.
+
+    There can be two reasons, since an open run can have failed in one branch and be waiting in another.
+    """
     reasons = [run.waiting_on] if run.waiting_on else []
     if run.error:
         message = shortened(run.error.message, _HEADLINE_LENGTH)
@@ -46,13 +49,14 @@ def headline(run: RunSummary) -> list[Text]:
 
 
 def progress(outline: Outline) -> str:
+    """Return how many of the stages have ended, and how many have each status."""
     total = sum(outline.totals.values())
     ended = sum(count for status, count in outline.totals.items() if status.is_terminal)
     return f"{ended:,} of {total:,} ended: {by_status(outline.totals)}"
 
 
 def failure(run: RunSummary, *, in_full: bool = False) -> Iterator[Text]:
-    """The traceback, or else the message."""
+    """Yield the traceback of the run's error, or its message if it has no traceback."""
     if (error := run.error) is None:
         return
 
@@ -66,14 +70,15 @@ def failure(run: RunSummary, *, in_full: bool = False) -> Iterator[Text]:
 
 
 def advice(outline: Outline, commands: Commands) -> list[Text]:
+    """Return the "Next" section, which lists the commands that would move the run on."""
     rows = [
-        [Text(f"  {escaped(step.command)}", "cyan"), Text(f"# {escaped(step.purpose)}", "dim")]
-        for step in next_steps(outline, commands)
+        [Text(f"  {escaped(suggestion.command)}", "cyan"), Text(f"# {escaped(suggestion.purpose)}", "dim")]
+        for suggestion in next_steps(outline, commands)
     ]
     return [Text(), Text("Next", "bold"), *table(None, rows)] if rows else []
 
 
-def _outgrows_the_headline(error: ErrorView) -> bool:
+def _is_too_long_for_headline(error: ErrorView) -> bool:
     return bool(error.traceback) or "\n" in error.message or len(error.message) > _HEADLINE_LENGTH
 
 

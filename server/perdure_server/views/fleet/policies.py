@@ -1,14 +1,14 @@
 """Views of policies, and of what they are holding back."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import sqlalchemy as sa
 
 from perdure._shared import validation
 from perdure.v1 import policy_service_pb2 as wire
 from perdure_server.core.policies.limiter import Limiter
-from perdure_server.core.policies.rules import Policy, limiters_of, split_limiter
-from perdure_server.store import bulk, tables
+from perdure_server.core.policies.rules import Policy, limiters_of
+from perdure_server.store import tables
 from perdure_server.store.queries import policies as stored
 from perdure_server.views.reader import ViewReader, fitting
 
@@ -56,30 +56,3 @@ def _limiters(reader: ViewReader, policy_name: str) -> Iterator[Limiter]:
     while keys := [(app, name) for app, name in reader.connection.execute(query.where(remaining))]:
         yield from stored.limiters(reader.connection, keys)
         remaining = _limiter.name > keys[-1][1]
-
-
-def why_held(reader: ViewReader, limiter_name: str, show_time: Callable[[float], str]) -> str | None:
-    """None if the limiter has room."""
-    definitions = bulk.select(
-        reader.connection, tables.policies, [(reader.app, split_limiter(limiter_name)[0])]
-    )
-    limiters = stored.limiters(reader.connection, [(reader.app, limiter_name)])
-    policy = Policy(wire.Policy.FromString(definitions[0][2])) if definitions else None
-    if policy is None or not limiters or limiters[0].room(policy, reader.now):
-        return None
-
-    limiter = limiters[0]
-    if limiter.is_tripped(policy):
-        probe = (
-            "a probe is running"
-            if any(limiter.leases.values())
-            else f"a probe goes at {show_time(limiter.cools_at(policy))}"
-        )
-        return f"its breaker is open after {limiter.failures} failures in a row; {probe}"
-    if policy.rate is not None and limiter.start_count >= policy.rate.most:
-        until = show_time(limiter.starts[0][0] + policy.rate.per)
-        return f"its rate of {policy.rate.most} in {policy.rate.per:g} s is used up until {until}"
-    full = f"{len(limiter.leases)} running, and its concurrency is {policy.concurrency}"
-    for handler, _ in limiter.stopping.values():
-        return f"{full}; an attempt of handler {handler!r} was told to stop, and has not yet"
-    return full

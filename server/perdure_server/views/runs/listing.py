@@ -28,7 +28,7 @@ _AFTER_EVERY_ID = "~"
 # Ids have room for the time until about the year 4250.
 _LATEST_SECONDS = 7e10
 
-Condition = sa.ColumnElement[bool]
+SqlCondition = sa.ColumnElement[bool]
 
 
 class _IdRange(NamedTuple):
@@ -37,7 +37,7 @@ class _IdRange(NamedTuple):
     first: str
     before: str
 
-    def contains(self, run_id: sa.ColumnElement[str]) -> Condition:
+    def contains(self, run_id: sa.ColumnElement[str]) -> SqlCondition:
         return sa.and_(run_id >= self.first, run_id < self.before)
 
 
@@ -45,7 +45,7 @@ class _Filter(NamedTuple):
     """A condition on runs. An index answers it in order of id, as one range for each status, if it can lead."""
 
     id: sa.ColumnElement[str]
-    index_ranges: Sequence[Condition]
+    index_ranges: Sequence[SqlCondition]
     can_drive: bool = True
 
     def newest(self, id_range: _IdRange, count: int) -> sa.Subquery:
@@ -184,13 +184,13 @@ def _by_columns(reader: ViewReader, request: wire.ListRunsRequest, statuses: lis
             reader, lambda run: [(run[field] == wanted) & (run.status == each) for each in statuses]
         )
 
-    def by_key(run: Any) -> list[Condition]:
+    def by_key(run: Any) -> list[SqlCondition]:
         return [(run.idempotency_key == request.idempotency_key) & run.status.in_(statuses)]
 
-    def by_key_part(run: Any) -> list[Condition]:
+    def by_key_part(run: Any) -> list[SqlCondition]:
         return [run.idempotency_key.icontains(request.idempotency_key_part, autoescape=True)]
 
-    def by_failure(run: Any) -> list[Condition]:
+    def by_failure(run: Any) -> list[SqlCondition]:
         handler = run.failed_handler == request.failed_handler if has_handler else sa.true()
         code = run.failed_code == request.failed_code if request.failed_code else run.failed_code.is_not(None)
         return [handler & code if RunStatus.FAILED in statuses else sa.false()]
@@ -216,7 +216,7 @@ def _by_labels(reader: ViewReader, request: wire.ListRunsRequest, statuses: list
 
 
 def _runs_filter(
-    reader: ViewReader, index_ranges: Callable[[Any], list[Condition]], *, can_drive: bool = True
+    reader: ViewReader, index_ranges: Callable[[Any], list[SqlCondition]], *, can_drive: bool = True
 ) -> _Filter:
     run = tables.runs.alias().c
     return _Filter(run.id, [(run.app == reader.app) & each for each in index_ranges(run)], can_drive)

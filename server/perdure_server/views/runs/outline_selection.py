@@ -9,9 +9,10 @@ from perdure._shared.enums import StageStatus
 from perdure_server.core.model.run import Run
 from perdure_server.store import tables
 from perdure_server.views.reader import ViewReader
-from perdure_server.views.stage_rows import present_in
+from perdure_server.views.stage_rows import StatusCount, present_in
+from perdure_server.views.waiting import urgency
 
-# How many stages of each status are worth showing, with the most telling status first.
+# The most stages of each status that are selected.
 _QUOTAS = {
     StageStatus.STALLED: 10,
     StageStatus.WAITING_FOR_APPROVAL: 10,
@@ -19,15 +20,11 @@ _QUOTAS = {
     StageStatus.RETRY_SCHEDULED: 5,
     StageStatus.WAITING_FOR_SIGNAL: 5,
     StageStatus.RUNNING: 5,
-    StageStatus.READY: 3,
-    StageStatus.SLEEPING: 3,
-    StageStatus.SUSPENDED: 3,
-    StageStatus.PENDING: 3,
-    StageStatus.COMPLETED: 3,
     StageStatus.UPSTREAM_FAILED: 2,
     StageStatus.CANCELLED: 2,
     StageStatus.SKIPPED: 2,
 }
+_DEFAULT_QUOTA = 3
 # A top level of up to this many stages is the run's plan, and is shown whole.
 _SMALL_TOP_LEVEL = 15
 _MOST_ANCESTORS = 6
@@ -35,23 +32,9 @@ _MOST_ANCESTORS = 6
 _stage = tables.stages.c
 
 
-class StatusCount(NamedTuple):
-    """The stages of one status: how many, and the positions that they lie between."""
-
-    total: int
-    first: int
-    last: int
-
-
 class _Candidate(NamedTuple):
     position: int
     parent: int | None
-
-
-def count_by_status(reader: ViewReader, run: Run) -> dict[StageStatus, StatusCount]:
-    figures = (sa.func.count(), sa.func.min(_stage.position), sa.func.max(_stage.position))
-    query = sa.select(_stage.status, *figures).where(present_in(run)).group_by(_stage.status)
-    return {StageStatus(status): StatusCount(*rest) for status, *rest in reader.connection.execute(query)}
 
 
 def select_stages(
@@ -75,7 +58,11 @@ def _candidates(
     if run.failed_position is not None:
         yield from _find(reader, run, _stage.position == run.failed_position, 1)
 
-    groups = [_of_status(reader, run, status, by_status[status]) for status in _QUOTAS if status in by_status]
+    groups = [
+        _of_status(reader, run, by_status[status])
+        for status in urgency.STATUSES_MOST_URGENT_FIRST
+        if status in by_status
+    ]
     yield from (group[0] for group in groups)
 
     top_level = _find(reader, run, _stage.parent.is_(None), _SMALL_TOP_LEVEL + 1)
@@ -85,15 +72,15 @@ def _candidates(
         yield from group[1:]
 
 
-def _of_status(reader: ViewReader, run: Run, status: StageStatus, counted: StatusCount) -> list[_Candidate]:
-    condition = (_stage.status == status.value) & _stage.position.between(counted.first, counted.last)
-    quota = _QUOTAS[status]
-    if status is StageStatus.COMPLETED:
-        return _find(reader, run, condition, quota, _stage.position.desc())
+def _of_status(reader: ViewReader, run: Run, count: StatusCount) -> list[_Candidate]:
+    """Return the oldest stages of a status, but the newest if it is COMPLETED, and unserved ones first if READY."""
+    quota = _QUOTAS.get(count.status, _DEFAULT_QUOTA)
+    if count.status is StageStatus.COMPLETED:
+        return _find(reader, run, count.matches, quota, _stage.position.desc())
 
-    found = _find(reader, run, condition, quota)
-    if status is StageStatus.READY:
-        return _find(reader, run, condition & _stage.handler.not_in(list(reader.served)), quota) + found
+    found = _find(reader, run, count.matches, quota)
+    if count.status is StageStatus.READY:
+        return _find(reader, run, count.matches & _stage.handler.not_in(list(reader.served)), quota) + found
     return found
 
 

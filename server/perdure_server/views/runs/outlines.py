@@ -15,11 +15,11 @@ from perdure_server.store import tables
 from perdure_server.store.queries import payload_reads
 from perdure_server.views import stage_rows
 from perdure_server.views.batches import batched
-from perdure_server.views.fleet import policies
 from perdure_server.views.masking.masker import Masker
 from perdure_server.views.reader import ViewReader, fitting, timestamp
 from perdure_server.views.runs import outline_selection, run_views
 from perdure_server.views.stage_rows import present_in
+from perdure_server.views.waiting import blockers, policy_holds, urgency
 from perdure_server.views.waiting.waiting_on import WaitExplainer
 from perdure_server.wording import shortened
 
@@ -44,9 +44,10 @@ def get_outline(reader: ViewReader, request: wire.GetOutlineRequest) -> wire.Get
     if request.page_token:
         return _with_page(wire.GetOutlineResponse(), reader, run, first, masker)
 
-    by_status = outline_selection.count_by_status(reader, run)
+    by_status = stage_rows.count_by_status(reader, run)
     response = _heading(reader, run, masker)
     response.totals.extend(_count(status, counted.total) for status, counted in by_status.items())
+    response.suggested_actions.extend(blockers.find(reader, run, by_status).all_actions)
     if request.every_stage or sum(counted.total for counted in by_status.values()) <= room:
         return _with_page(response, reader, run, first, masker)
 
@@ -106,10 +107,12 @@ def _outlines(
     previews = _previews(reader, run, stages, masker)
     parents = stage_rows.names(reader, run, {stage.parent for stage in stages if stage.parent is not None})
     limiters = {stage.limiter for stage in stages if stage.limiter}
-    full_limiters = {limiter for limiter in limiters if policies.why_held(reader, limiter, str)}
+    full_limiters = {limiter for limiter in limiters if policy_holds.is_full(reader, limiter)}
 
     for stage in stages:
         is_ready = stage.status is StageStatus.READY
+        unserved = is_ready and stage.handler not in reader.served
+        held = is_ready and stage.limiter in full_limiters
         yield wire.StageOutline(
             name=stage.name,
             handler=stage.handler,
@@ -125,8 +128,9 @@ def _outlines(
             signal=stage.signal,
             workflow=stage.is_workflow,
             in_workflow=stage.in_workflow,
-            unserved=is_ready and stage.handler not in reader.served,
-            held=is_ready and stage.limiter in full_limiters,
+            unserved=unserved,
+            held=held,
+            needs_attention=unserved or held or stage.status in urgency.NEEDS_ATTENTION,
         )
 
 

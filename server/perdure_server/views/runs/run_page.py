@@ -11,6 +11,7 @@ from perdure._shared import validation
 from perdure._shared.enums import StageStatus
 from perdure.v1 import run_pb2
 from perdure.v1 import run_service_pb2 as wire
+from perdure.v1.outline_service_pb2 import SuggestedAction
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage
 from perdure_server.store import tables
@@ -20,17 +21,15 @@ from perdure_server.views.reader import ViewReader
 from perdure_server.views.runs import (
     agent_usage,
     graph_groups,
-    outline_selection,
     run_views,
     signals,
     stage_views,
 )
-from perdure_server.views.runs.blockers import Lead, leads
+from perdure_server.views.waiting import blockers
 
 ROWS_PER_PAGE = 50
 # A whole number of pages. The graph and the nesting are worked out for one part at a time.
 STAGES_PER_WINDOW = 2_000
-_MOST_UNSERVED = 20
 
 _column = tables.stages.c
 
@@ -50,13 +49,18 @@ class StageRow(NamedTuple):
     stage: run_pb2.StageView
 
 
+class BlockerView(NamedTuple):
+    stage: run_pb2.StageView
+    actions: list[SuggestedAction]
+
+
 @dataclass(frozen=True)
 class RunPage:
     overview: wire.GetRunResponse
     signals: list[signals.ListedSignal]
     counts: dict[StageStatus, int]
-    leads: list[Lead]
-    unserved: list[str]
+    run_actions: list[SuggestedAction]
+    blockers: list[BlockerView]
     model_calls: dict[int, agent_usage.ModelCall]
     graph: list[graph_groups.Column]
     # The offset of the part that the graph shows.
@@ -68,9 +72,8 @@ class RunPage:
 def read_run_page(reader: ViewReader, stage_filter: StageFilter) -> RunPage:
     run = reader.run(stage_filter.run_id)
     masker = Masker.of_run(reader.connection, run.id)
-    counts = {
-        status: counted.total for status, counted in outline_selection.count_by_status(reader, run).items()
-    }
+    by_status = stage_rows.count_by_status(reader, run)
+    counts = {status: by_status[status].total for status in StageStatus if status in by_status}
 
     is_tree = stage_filter.node_of is None and not stage_filter.status and not stage_filter.name_part
     among_all = (
@@ -92,18 +95,26 @@ def read_run_page(reader: ViewReader, stage_filter: StageFilter) -> RunPage:
         listed = [(0, position) for position in found]
 
     views = stage_views.without_payloads(reader, run, [position for _, position in listed], masker)
+    blocking = blockers.find(reader, run, by_status)
     return RunPage(
         overview=run_views.overview(reader, run, masker),
         signals=signals.listed(reader, run, masker),
-        counts={status: counts[status] for status in StageStatus if status in counts},
-        leads=leads(reader, run, counts, masker),
-        unserved=_unserved(reader, run) if StageStatus.READY in counts else [],
+        counts=counts,
+        run_actions=blocking.run_actions,
+        blockers=_blocker_views(reader, run, blocking.stages, masker),
         model_calls=agent_usage.model_calls(reader, run),
         graph=graph,
         graph_offset=graph_offset,
         rows=[StageRow(depth, view) for (depth, _), view in zip(listed, views, strict=True)],
         row_count=row_count,
     )
+
+
+def _blocker_views(
+    reader: ViewReader, run: Run, found: list[blockers.Blocker], masker: Masker
+) -> list[BlockerView]:
+    views = stage_views.without_payloads(reader, run, [blocker.position for blocker in found], masker)
+    return [BlockerView(view, blocker.actions) for view, blocker in zip(views, found, strict=True)]
 
 
 def _read_window(reader: ViewReader, run: Run, offset: int) -> list[Stage]:
@@ -117,14 +128,6 @@ def _read_window(reader: ViewReader, run: Run, offset: int) -> list[Stage]:
         stage.waits_for = [positions[each] for each in stage.waits_for if each in positions]
         window.append(stage_rows.without_large_fields(stage))
     return window
-
-
-def _unserved(reader: ViewReader, run: Run) -> list[str]:
-    """The first few handlers that READY stages ask for in vain."""
-    query = sa.select(_column.handler).where(
-        stage_rows.present_in(run), _column.ready_at.is_not(None), _column.handler.not_in(list(reader.served))
-    )
-    return list(reader.connection.scalars(query.distinct().order_by(_column.handler).limit(_MOST_UNSERVED)))
 
 
 def _page_of_tree(window: list[Stage], graph: list[graph_groups.Column], first: int) -> list[tuple[int, int]]:

@@ -3,10 +3,12 @@
 from typing import NamedTuple
 
 from perdure.v1 import run_pb2
+from perdure.v1.outline_service_pb2 import SuggestedAction
 from perdure_server.views import stage_rows
 from perdure_server.views.masking.masker import Masker
 from perdure_server.views.reader import ViewReader
 from perdure_server.views.runs import run_views, stage_views
+from perdure_server.views.waiting import actions
 
 _MOST_PREREQUISITES = 20
 
@@ -25,6 +27,7 @@ class StagePage(NamedTuple):
     # The first of those that it waits for directly.
     prerequisites: list[run_pb2.StageView]
     prerequisite_count: int
+    actions: list[SuggestedAction]
 
 
 def read_stage_page(reader: ViewReader, address: StageAddress) -> StagePage:
@@ -43,4 +46,5 @@ def read_stage_page(reader: ViewReader, address: StageAddress) -> StagePage:
         stage.in_workflow,
         prerequisites,
         len(stage.waits_for),
+        list(actions.for_stage(run, stage, stage.status)),
     )

@@ -11,9 +11,9 @@ from perdure_server.core.model.stage import Stage, StopReason
 from perdure_server.core.model.workflow import Restart
 from perdure_server.core.policies.rules import split_limiter
 from perdure_server.store import bulk, row_format, tables
-from perdure_server.views.fleet import policies
 from perdure_server.views.masking.masker import Masker
 from perdure_server.views.reader import ViewReader
+from perdure_server.views.waiting import policy_holds, urgency
 from perdure_server.views.waiting.awaited import Awaited, awaited_by
 from perdure_server.wording import shortened
 
@@ -33,16 +33,17 @@ _AFTER_STOP: dict[StopReason | None, str] = {
     StopReason.SKIP: "; it is being skipped, and its code may first compensate",
     StopReason.RERUN: "; it is being rerun, and its code may first compensate",
 }
-_RANKS = {"STALLED": 0, "WAITING_FOR_APPROVAL": 1, "SLEEPING": 3, "SUSPENDED": 4}
 _column = tables.stages.c
 
 _IS_UNSERVED = _column.queued_at.is_not(None) & _column.handler.not_in(sa.bindparam("served", expanding=True))
-_MOST_TELLING = (
+_TIER = sa.case(
+    (_IS_UNSERVED, urgency.TIER[urgency.Obstacle.UNSERVED]),
+    else_=sa.case({status: urgency.TIER[StageStatus(status)] for status in _ACTIVE}, value=_column.status),
+)
+_MOST_URGENT_STAGE = (
     sa.select(tables.stages)
     .where(_column.run_id == sa.bindparam("run_id"), _column.status.in_(_ACTIVE))
-    .order_by(
-        sa.case((_IS_UNSERVED, 0), else_=sa.case(_RANKS, value=_column.status, else_=2)), _column.position
-    )
+    .order_by(_TIER, _column.position)
     .limit(1)
 )
 
@@ -109,7 +110,7 @@ class WaitExplainer:
     def _held(self, limiter: str) -> str | None:
         name, value = split_limiter(limiter)
         if limiter not in self._reasons:
-            self._reasons[limiter] = policies.why_held(self._reader, limiter, self._time)
+            self._reasons[limiter] = policy_holds.why_held(self._reader, limiter, self._time)
         which = f" for {self._masker.text(value)!r}" if value else ""
         return self._reasons[limiter] and f"held by policy {name!r}{which}: {self._reasons[limiter]}"
 
@@ -198,7 +199,7 @@ def of_run(reader: ViewReader, run: Run) -> str:
     if run.paused:
         return _PAUSED
 
-    found = reader.connection.execute(_MOST_TELLING, {"run_id": run.id, "served": list(reader.served)})
+    found = reader.connection.execute(_MOST_URGENT_STAGE, {"run_id": run.id, "served": list(reader.served)})
     if (row := found.first()) is None:
         return "none of its stages can begin; rerun or skip one"
 

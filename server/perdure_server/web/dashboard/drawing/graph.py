@@ -10,6 +10,7 @@ from rich.cells import cell_len, chop_cells
 
 from perdure._shared.enums import StageStatus
 from perdure_server.views.runs.graph_groups import Column, Node
+from perdure_server.views.waiting import urgency
 from perdure_server.web.dashboard.formats import sentence, words
 
 _LINE_CELLS = 24
@@ -23,19 +24,6 @@ _ROW_GAP = 12
 _MARGIN = 8
 _SWEEPS = 4
 
-# A node that stands for several stages takes the first of these that any has.
-_MOST_TELLING = [
-    *(
-        "FAILED",
-        "STALLED",
-        "WAITING_FOR_APPROVAL",
-        "RETRY_SCHEDULED",
-        "RUNNING",
-        "READY",
-        "WAITING_FOR_SIGNAL",
-    ),
-    *("SLEEPING", "SUSPENDED", "CANCELLED", "UPSTREAM_FAILED", "PENDING", "COMPLETED", "SKIPPED"),
-]
 _SHORT_NAMES = {
     StageStatus.WAITING_FOR_APPROVAL: "to approve",
     StageStatus.WAITING_FOR_SIGNAL: "awaiting signal",
@@ -62,7 +50,7 @@ class Box:
     @property
     def counts(self) -> list[tuple[StageStatus, int]]:
         counts = self.node.counts.items() if self.node else ()
-        return sorted(counts, key=lambda count: _MOST_TELLING.index(count[0]))
+        return sorted(counts, key=lambda count: urgency.MOST_URGENT_FIRST.index(count[0]))
 
     @property
     def caption(self) -> str:

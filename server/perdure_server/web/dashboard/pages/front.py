@@ -8,6 +8,7 @@ from perdure._shared.errors import InvalidRequest
 from perdure.v1 import run_service_pb2 as wire
 from perdure_server.views.fleet.activity import TimeBuckets, activity
 from perdure_server.views.fleet.attention import WaitingStagesQuery, attention, waiting_stages
+from perdure_server.views.waiting import urgency
 from perdure_server.web.dashboard import filters
 from perdure_server.web.dashboard.drawing.chart import Chart
 from perdure_server.web.dashboard.page_request import PageRequest
@@ -39,6 +40,7 @@ async def front(req: PageRequest) -> Response:
         filters=filters,
         charts=_CHARTS,
         period=period,
+        conditions=urgency.NEEDS_ATTENTION,
         chart=Chart(await req.view(activity, _CHARTS[period])) if has_overview else None,
         attention=await req.view(attention, None) if has_overview else None,
     )

@@ -1,0 +1,114 @@
+"""Finds the few stages of a run that a person could do something about, however many stages the run has."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from perdure._shared.enums import StageStatus
+from perdure.v1.outline_service_pb2 import SuggestedAction
+from perdure_server.core.model.run import Run
+from perdure_server.store import tables
+from perdure_server.views import stage_rows
+from perdure_server.views.reader import ViewReader
+from perdure_server.views.stage_rows import StatusCount
+from perdure_server.views.waiting import actions, policy_holds, urgency
+from perdure_server.views.waiting.urgency import Condition, Obstacle
+
+_MOST_OF_A_STATUS = 2
+_MOST_UNSERVED_HANDLERS = 20
+_MOST_LIMITERS_CHECKED = 10
+_column = tables.stages.c
+
+Counts = Mapping[StageStatus, StatusCount]
+
+
+class Blocker(NamedTuple):
+    position: int
+    actions: list[SuggestedAction]
+
+
+class Blockers(NamedTuple):
+    run_actions: list[SuggestedAction]
+    # The most urgent stage comes first.
+    stages: list[Blocker]
+
+    @property
+    def all_actions(self) -> list[SuggestedAction]:
+        return [*self.run_actions, *(action for stage in self.stages for action in stage.actions)]
+
+
+def find(reader: ViewReader, run: Run, counts: Counts) -> Blockers:
+    """Return the stages that hold the run up or made it fail, and the actions that would move the run on."""
+    conditions = {
+        position: condition
+        for condition in urgency.NEEDS_ATTENTION
+        for position in _positions_in(reader, run, condition, counts)
+    }
+    actions_at = {
+        stage.position: list(actions.for_stage(run, stage, conditions[stage.position]))
+        for batch in stage_rows.at_positions(reader, run, conditions)
+        for stage in batch
+    }
+    unserved = _unserved_handlers(reader, run, counts)
+    return Blockers(
+        list(actions.for_run(run, unserved)),
+        [Blocker(position, actions_at[position]) for position in conditions],
+    )
+
+
+def _positions_in(reader: ViewReader, run: Run, condition: Condition, counts: Counts) -> Sequence[int]:
+    """Return the positions of the stages that are listed for one condition."""
+    if condition is Obstacle.UNSERVED:
+        # One action for the whole run covers all of these stages.
+        return []
+    if condition is Obstacle.HELD:
+        return _first_held(reader, run, counts)
+    if condition is StageStatus.FAILED:
+        return _cause_of_failure(reader, run)
+    if condition not in counts:
+        return []
+    return stage_rows.positions(reader, run, _MOST_OF_A_STATUS, counts[condition].matches)
+
+
+def _unserved_handlers(reader: ViewReader, run: Run, counts: Counts) -> Sequence[str]:
+    """Return the first few handlers that READY stages need and that no worker offers."""
+    if StageStatus.READY not in counts:
+        return []
+    query = sa.select(_column.handler).where(
+        _is_leasable(run, counts), _column.handler.not_in(list(reader.served))
+    )
+    return reader.connection.scalars(
+        query.distinct().order_by(_column.handler).limit(_MOST_UNSERVED_HANDLERS)
+    ).all()
+
+
+def _first_held(reader: ViewReader, run: Run, counts: Counts) -> Sequence[int]:
+    """Return the position of the first stage that a policy holds back, or nothing if there is no such stage."""
+    if StageStatus.READY not in counts:
+        return []
+    first = sa.func.min(_column.position)
+    query = sa.select(_column.limiter, first).where(_is_leasable(run, counts), _column.limiter != "")
+    query = query.group_by(_column.limiter).order_by(first).limit(_MOST_LIMITERS_CHECKED)
+    for limiter, position in reader.connection.execute(query).all():
+        if policy_holds.is_full(reader, limiter):
+            return [position]
+    return []
+
+
+def _is_leasable(run: Run, counts: Counts) -> sa.ColumnElement[bool]:
+    """Match the run's READY stages. A paused run has no match, since its stages wait for the resume."""
+    return stage_rows.present_in(run) & counts[StageStatus.READY].matches & _column.ready_at.is_not(None)
+
+
+def _cause_of_failure(reader: ViewReader, run: Run) -> Sequence[int]:
+    """Return the position of the stage that fails the run and, if that is a workflow, of its last failed step."""
+    if run.failed_position is None:
+        return []
+    if not stage_rows.at_position(reader, run, run.failed_position).is_workflow:
+        return [run.failed_position]
+
+    steps = sa.select(_column.position).where(
+        stage_rows.present_in(run), stage_rows.children_of(run.failed_position), _column.status == "FAILED"
+    )
+    return [run.failed_position, *reader.connection.scalars(steps.order_by(_column.position.desc()).limit(1))]

@@ -1,0 +1,111 @@
+"""`perdure show` and the dashboard suggest the same actions for a run, in the same order."""
+
+import html
+import re
+import shlex
+from urllib.parse import parse_qs, urlsplit
+
+import pytest
+
+from perdure import Pipeline, Policy, Retry, Stage, workflow
+from tests.support.cluster import stage_when
+from tests.support.web import get
+
+
+def on_the_command_line(invoke, run):
+    """Each action as its command's name, followed by the stage or the signal that it acts on."""
+    actions = []
+    for line in invoke("show", run.id).stdout.partition("\nNext\n")[2].splitlines():
+        words = shlex.split(line.replace("--stage=", "").replace("--reason TEXT", ""), comments=True)
+        actions.append(" ".join(word for word in words[1:] if word != run.id))
+    return actions
+
+
+def on_the_dashboard(cluster, run):
+    """The links, forms and commands at the top of the run's page, written as the commands that do the same."""
+    page = get(cluster.server, f"/runs/{run.id}").html
+    headline = page.partition('id="headline"')[2].partition("</section>")[0]
+    names = list(run.view().stages)
+
+    actions = []
+    for command, url in re.findall('<code>perdure ([^<]*)</code>|(?:href|action)="(/[^"]*)"', headline):
+        address = urlsplit(html.unescape(url))
+        verb, query = address.path.rpartition("/")[2], parse_qs(address.query)
+        stages = [names[int(each)] if each.isdigit() else each for each in query.get("stage", [])]
+        if "/stages/" not in url:
+            verb = command or {"policies": "policy list"}.get(verb, verb)
+            actions.append(" ".join([verb, *stages, *(["--force"] if "force" in query else [])]))
+    return actions
+
+
+@pytest.fixture
+def suggested(cluster, invoke):
+    def agreed(run):
+        actions = on_the_dashboard(cluster, run)
+        assert on_the_command_line(invoke, run) == actions[:6]
+        return actions
+
+    return agreed
+
+
+def test_the_waits_of_a_pipeline_come_before_its_failure(cluster, suggested, key):
+    run = cluster.start(
+        Pipeline("p").add(
+            Stage("broken", key, continue_on_failure=True),
+            Stage.wait_for_signal("paid", depends_on=[]),
+            Stage("flaky", key, depends_on=[], retry=Retry(interval=900)),
+            Stage.approval("review", depends_on=[]),
+        )
+    )
+    for task in cluster.raw.lease_all(key):
+        cluster.raw.report(task, failure={})
+
+    retry = ["logs flaky", "rerun flaky", "skip flaky"]
+    failure = ["rerun", "skip broken", "logs"]
+    assert suggested(run) == ["approve review", "reject review", *retry, "signal paid", *failure]
+    run.approve("review")
+    run.skip("flaky")
+    assert suggested(run) == ["signal paid", *failure]
+    run.cancel()
+    assert suggested(run) == ["rerun"]
+
+
+def test_an_unserved_handler_a_pause_and_a_policy(cluster, suggested, key):
+    unserved = cluster.start("nobody")
+    assert suggested(unserved) == ["worker MODULE:APP", "workers"]
+    unserved.pause()
+    assert suggested(unserved) == ["resume"]
+
+    cluster.client.policies.put(Policy(key, handler=key, concurrency=1))
+    cluster.callback(cluster.client.policies.delete, key)
+    held = cluster.start(Pipeline("p").stage("a", key).stage("b", key, depends_on=[]))
+    cluster.raw.lease_all(key)
+    assert suggested(held) == ["policy list"]
+
+
+def test_a_stalled_workflow(cluster, suggested, key):
+    run = cluster.start(key)
+    cluster.raw.report(cluster.raw.lease(key, workflow=True), turn={"stalled": "changed"})
+
+    assert suggested(run) == ["replay MODULE:APP", f"rerun {key}"]
+
+
+def test_a_step_that_backs_off_and_a_cancel_that_waits_for_compensation(cluster, suggested):
+    @cluster.handler
+    def flaky():
+        raise ValueError
+
+    @cluster.app.workflow
+    async def flow():
+        try:
+            await flaky.options(retry=Retry(interval=900))()
+        finally:
+            await workflow.approval("undo")
+
+    run = cluster.start(flow)
+    stage_when(run, "flaky", "RETRY_SCHEDULED")
+    assert suggested(run) == ["logs flaky"]
+
+    run.cancel()
+    stage_when(run, "undo", "WAITING_FOR_APPROVAL")
+    assert suggested(run) == ["cancel --force", "approve undo", "reject undo"]
