@@ -28,7 +28,8 @@ from perdure._context.cancellation import CancellationToken
 from perdure._context.context import Context
 from perdure._definitions.handler import Handler
 from perdure._definitions.options import AwaitApproval, Poll, Retry
-from perdure._definitions.pipeline import Pipeline, Stage
+from perdure._definitions.pipeline import Pipeline
+from perdure._definitions.stage import Stage
 from perdure._local.embedded import embedded
 from perdure._shared.enums import (
     AttemptOutcome,

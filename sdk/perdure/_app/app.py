@@ -2,14 +2,14 @@
 
 import inspect
 import warnings
-from collections.abc import Callable, Coroutine, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractAsyncContextManager, contextmanager
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, Unpack
 
-from perdure._app.redefinitions import Origin
+from perdure._app.decorators import HandlerDecorator, WorkflowDecorator
+from perdure._app.redefinitions import DefinitionSite
 from perdure._context.context import Context
 from perdure._definitions.handler import Handler
-from perdure._definitions.options import Duration, Poll, Retry
 from perdure._shared.errors import InvalidRequest
 from perdure._util import callables
 
@@ -18,9 +18,8 @@ if TYPE_CHECKING:
 
     from perdure.agents import AgentOptions, DurableAgent
 
-In = TypeVar("In")
+
 Out = TypeVar("Out")
-Async = Coroutine[Any, Any, Out]
 
 Lifespan = AbstractAsyncContextManager[Any] | Callable[..., AbstractAsyncContextManager[Any]]
 M = TypeVar("M", bound=Callable[[Context, Callable[[], Any]], Any])
@@ -29,89 +28,7 @@ M = TypeVar("M", bound=Callable[[Context, Callable[[], Any]], Any])
 class Middleware(NamedTuple):
     fn: Callable[[Context, Callable[[], Any]], Any]
     is_async: bool
-    origin: Origin
-
-
-class HandlerDecorator:
-    """Registers a function as a handler: `@app.handler`, or `@app.handler(...)` with options.
-
-    The function may be sync (it then runs on a thread) or async. It takes an input, a `Context`, both or
-    neither. `timeout`, `progress_timeout`, `retry` and `poll` are defaults for its stages. `slots` caps how
-    many of them one worker runs at once.
-    """
-
-    def __init__(self, app: "App", options: dict[str, Any]) -> None:
-        self._app = app
-        self._options = options
-
-    @overload
-    def __call__(
-        self, fn: Callable[[], Async[Out]] | Callable[[Context], Async[Out]], /
-    ) -> Handler[Any, Out]: ...
-    @overload
-    def __call__(self, fn: Callable[[In, Context], Async[Out]], /) -> Handler[In, Out]: ...
-    @overload
-    def __call__(self, fn: Callable[[In], Async[Out]], /) -> Handler[In, Out]: ...
-    @overload
-    def __call__(self, fn: Callable[[Context, In], Async[Out]], /) -> Handler[In, Out]: ...
-    @overload
-    def __call__(self, fn: Callable[[], Out] | Callable[[Context], Out], /) -> Handler[Any, Out]: ...
-    @overload
-    def __call__(self, fn: Callable[[In, Context], Out], /) -> Handler[In, Out]: ...
-    @overload
-    def __call__(self, fn: Callable[[In], Out], /) -> Handler[In, Out]: ...
-    @overload
-    def __call__(self, fn: Callable[[Context, In], Out], /) -> Handler[In, Out]: ...
-    @overload
-    def __call__(
-        self,
-        *,
-        name: str | None = None,
-        timeout: Duration | None = None,
-        progress_timeout: Duration | None = None,
-        retry: Retry | None = None,
-        poll: Poll | None = None,
-        slots: int | None = None,
-    ) -> "HandlerDecorator": ...
-    def __call__(self, *functions: Any, **options: Any) -> Any:
-        if not functions:
-            return HandlerDecorator(self._app, options)
-
-        handler: Handler[Any, Any] = Handler(functions[0], **self._options, **options)
-        self._app._add(handler)
-        return handler
-
-
-class WorkflowDecorator:
-    """Registers an async function as a workflow: `@app.workflow`, or `@app.workflow(...)` with options.
-
-    Its code is replayed after a crash, so it must reach the world only through the handlers that it awaits.
-    At its `timeout` the code is cancelled, and the workflow then fails. With `retry`, one that fails goes on
-    from the failure, or starts afresh if it has compensated. `retired_patches` are the ids of
-    `workflow.patched` calls whose new path has become the only one.
-    """
-
-    def __init__(self, app: "App", options: dict[str, Any]) -> None:
-        self._app = app
-        self._options = options
-
-    @overload
-    def __call__(self, fn: Callable[[In], Async[Out]], /) -> Handler[In, Out]: ...
-    @overload
-    def __call__(self, fn: Callable[[], Async[Out]], /) -> Handler[Any, Out]: ...
-    @overload
-    def __call__(
-        self,
-        *,
-        name: str | None = None,
-        timeout: Duration | None = None,
-        retry: Retry | None = None,
-        retired_patches: Iterable[str] = (),
-    ) -> "WorkflowDecorator": ...
-    def __call__(self, *functions: Any, **options: Any) -> Any:
-        if not functions:
-            return WorkflowDecorator(self._app, options)
-        return HandlerDecorator(self._app, {**self._options, **options, "is_workflow": True})(*functions)
+    site: DefinitionSite
 
 
 class App:
@@ -126,19 +43,19 @@ class App:
         self._handlers: dict[str, Handler[Any, Any]] = {}
         self._middleware: list[Middleware] = []
         self._included: list[App] = []
-        self._origins: dict[str, Origin] = {}
+        self._sites: dict[str, DefinitionSite] = {}
         # There is one item for each worker that serves this app, or a copy of it.
         self._workers: list[None] = []
 
     @property
     def handler(self) -> HandlerDecorator:
         """The decorator that registers a function as a handler."""
-        return HandlerDecorator(self, {})
+        return HandlerDecorator(self._add, {})
 
     @property
     def workflow(self) -> WorkflowDecorator:
         """The decorator that registers an async function as a workflow."""
-        return WorkflowDecorator(self, {})
+        return WorkflowDecorator(self._add, {})
 
     def agent(
         self, agent: "AbstractAgent[Any, Out]", **options: Unpack["AgentOptions"]
@@ -158,7 +75,7 @@ class App:
     def handlers(self) -> dict[str, Handler[Any, Any]]:
         """Every handler and workflow by name, those of included apps too."""
         found: dict[str, Handler[Any, Any]] = {}
-        for *_, app in self._lineages():
+        for *_, app in self._inclusion_paths():
             for name, handler in app._handlers.items():
                 if found.setdefault(name, handler) is not handler:
                     raise InvalidRequest(f"there is already a handler named {name!r}")
@@ -173,13 +90,15 @@ class App:
         if not callable(fn):
             raise TypeError("middleware must be a function of (ctx, call_next)")
 
-        added = Middleware(fn, any(map(inspect.iscoroutinefunction, callables.layers_of(fn))), Origin.of(fn))
+        added = Middleware(
+            fn, any(map(inspect.iscoroutinefunction, callables.layers_of(fn))), DefinitionSite.of(fn)
+        )
         # Lambdas, closures and objects can share a function's name without being the same middleware.
         has_own_name = inspect.isfunction(fn) and "<" not in fn.__qualname__
         for index, earlier in enumerate(self._middleware):
-            if has_own_name and added.origin.redefines(earlier.origin):
+            if has_own_name and added.site.redefines(earlier.site):
                 self._middleware[index] = added
-                self._note_redefinition(f"middleware {added.origin.function!r}")
+                self._note_redefinition(f"middleware {added.site.function!r}")
                 return fn
         self._middleware.append(added)
         return fn
@@ -189,7 +108,7 @@ class App:
 
         They get their own app's state if it has a lifespan, and otherwise this app's.
         """
-        if any(app is self for *_, app in other._lineages()):
+        if any(app is self for *_, app in other._inclusion_paths()):
             raise InvalidRequest("an app cannot include itself")
 
         mine = self.handlers
@@ -199,12 +118,12 @@ class App:
         self._included.append(other)
 
     def _add(self, handler: Handler[Any, Any]) -> None:
-        name, origin = handler.name, Origin.of(handler.fn)
-        if name in self._origins and origin.redefines(self._origins[name]):
+        name, site = handler.name, DefinitionSite.of(handler.fn)
+        if name in self._sites and site.redefines(self._sites[name]):
             self._note_redefinition(f"handler {name!r}")
-        elif any(name in app._handlers for *_, app in self._lineages()):
+        elif any(name in app._handlers for *_, app in self._inclusion_paths()):
             raise InvalidRequest(f"there is already a handler named {name!r}")
-        self._handlers[name], self._origins[name] = handler, origin
+        self._handlers[name], self._sites[name] = handler, site
 
     def _note_redefinition(self, what: str) -> None:
         if self._workers:
@@ -219,12 +138,12 @@ class App:
         finally:
             self._workers.pop()
 
-    def _lineages(self) -> Iterator[tuple["App", ...]]:
+    def _inclusion_paths(self) -> Iterator[tuple["App", ...]]:
         """For this app and each that it includes: the chain of apps from here to there."""
         yield (self,)
         for included in self._included:
-            for lineage in included._lineages():
-                yield (self, *lineage)
+            for path in included._inclusion_paths():
+                yield (self, *path)
 
     def _open_lifespan(self) -> AbstractAsyncContextManager[Any] | None:
         lifespan = self._lifespan

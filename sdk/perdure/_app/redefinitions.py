@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from perdure._util import callables
 
 
-class Origin(NamedTuple):
+class DefinitionSite(NamedTuple):
     """A function, and the top-level code that was running when it was registered."""
 
     function: str
@@ -18,7 +18,7 @@ class Origin(NamedTuple):
     code: CodeType | None = None
 
     @classmethod
-    def of(cls, fn: Callable[..., Any]) -> "Origin":
+    def of(cls, fn: Callable[..., Any]) -> "DefinitionSite":
         called = callables.innermost(fn)
         function = f"{getattr(called, '__module__', '')}.{getattr(called, '__qualname__', '')}"
         for frame, _ in traceback.walk_stack(sys._getframe()):
@@ -26,6 +26,6 @@ class Origin(NamedTuple):
                 return cls(function, frame.f_globals.get("__name__"), frame.f_code)
         return cls(function)
 
-    def redefines(self, earlier: "Origin") -> bool:
+    def redefines(self, earlier: "DefinitionSite") -> bool:
         is_same_place = (self.function, self.module) == (earlier.function, earlier.module)
         return is_same_place and self.code is not earlier.code

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Iterable, Mapping
 from typing import Any, Self, TypeVar, Unpack, overload
 
 from perdure._client.base import BaseClient
-from perdure._client.drivers import Awaiting
+from perdure._client.drivers import AsyncDriver
 from perdure._client.keys import AsyncKeys
 from perdure._client.logs import LogReader
 from perdure._client.policies import AsyncPolicies
@@ -13,13 +13,14 @@ from perdure._client.schedules import AsyncSchedules
 from perdure._client.starting import StartOptions
 from perdure._client.views import LogEntry
 from perdure._definitions.handler import Handler
-from perdure._definitions.pipeline import HandlerOrName, Pipeline
+from perdure._definitions.pipeline import Pipeline
+from perdure._definitions.stage import HandlerOrName
 
 In = TypeVar("In")
 Out = TypeVar("Out")
 
 
-class AsyncClient(BaseClient, Awaiting):
+class AsyncClient(BaseClient, AsyncDriver):
     """A `Client` whose methods are awaited. It is tied to no event loop."""
 
     _run_type = AsyncRun

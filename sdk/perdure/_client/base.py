@@ -5,14 +5,16 @@ from datetime import datetime
 from typing import Any, ClassVar, Unpack
 
 from perdure._client import starting, views
-from perdure._client.drivers import Call, Driven, Steps, operation, pages
+from perdure._client.drivers import Call, CallSequence, Connected, operation, pages
 from perdure._client.logs import LogReader
 from perdure._client.request_ids import request_id
 from perdure._client.run import BaseRun
 from perdure._client.starting import StartOptions
+from perdure._definitions import pipeline
+from perdure._definitions.arguments import Duration, aware, names, seconds, sendable_labels
 from perdure._definitions.handler import Handler
-from perdure._definitions.options import Duration, aware, names, seconds
-from perdure._definitions.pipeline import HandlerOrName, Pipeline, sendable_labels
+from perdure._definitions.pipeline import Pipeline
+from perdure._definitions.stage import HandlerOrName
 from perdure._rpc.transport import Connection
 from perdure._shared import limits, truncation, validation
 from perdure._shared.endpoints import Addresses, Endpoints, Tls
@@ -23,7 +25,7 @@ from perdure.v1 import log_service_pb2
 from perdure.v1 import run_service_pb2 as wire
 
 
-class BaseClient(Driven):
+class BaseClient(Connected):
     _run_type: ClassVar[type[BaseRun]]
 
     def __init__(
@@ -55,7 +57,7 @@ class BaseClient(Driven):
         created_after: datetime | None = None,
         created_before: datetime | None = None,
         limit: int | None = None,
-    ) -> Steps[list[views.RunSummary]]:
+    ) -> CallSequence[list[views.RunSummary]]:
         """The runs that match every filter, newest first: all of them, or the first `limit`."""
         validation.check_text(name or "", "name")
         validation.check_text(schedule or "", "schedule")
@@ -74,7 +76,7 @@ class BaseClient(Driven):
     @operation
     def log(
         self, message: str, level: int | str = "INFO", labels: Mapping[str, str] | None = None
-    ) -> Steps[None]:
+    ) -> CallSequence[None]:
         """Store a log line that belongs to no run."""
         request = log_service_pb2.WriteLogRequest(
             message=truncation.cut(str(message), limits.LOG_LINE_BYTES),
@@ -92,7 +94,7 @@ class BaseClient(Driven):
         level: int | str = "DEBUG",
         limit: int | None = None,
         tail: int | None = None,
-    ) -> Steps[list[views.LogEntry]]:
+    ) -> CallSequence[list[views.LogEntry]]:
         """The lines that `log` stored, oldest first, with all of `labels`, of `level` and above.
 
         `limit` keeps only that many of the first, and `tail` that many of the last.
@@ -100,7 +102,7 @@ class BaseClient(Driven):
         return (yield from LogReader(labels=labels, level=level, tail=tail).stored(limit))
 
     @operation
-    def workers(self) -> Steps[list[views.WorkerView]]:
+    def workers(self) -> CallSequence[list[views.WorkerView]]:
         """The workers that are asking the server for work."""
         workers = yield from pages("ListWorkers", wire.ListWorkersRequest(), "workers")
         return [views.worker_view(worker) for worker in workers]
@@ -109,17 +111,19 @@ class BaseClient(Driven):
 
     def _start(
         self, work: Pipeline | HandlerOrName, input: Any, **options: Unpack[StartOptions]
-    ) -> Steps[Any]:
-        reply = yield Call("StartRun", starting.start_request(starting.as_pipeline(work, input), **options))
+    ) -> CallSequence[Any]:
+        reply = yield Call("StartRun", starting.start_request(pipeline.as_pipeline(work, input), **options))
         handler = work if isinstance(work, Handler) else None
         return self._run_type(self, reply.run_id, existed=reply.existed, handler=handler)
 
-    def _start_event(self, name: str, handler: HandlerOrName, **options: Unpack[StartOptions]) -> Steps[Any]:
+    def _start_event(
+        self, name: str, handler: HandlerOrName, **options: Unpack[StartOptions]
+    ) -> CallSequence[Any]:
         return (yield from self._start(Pipeline(name).event(name, handler), None, **options))
 
     def _start_many(
         self, pipelines: Iterable[Pipeline], keys: Iterable[str | None] | None
-    ) -> Steps[list[Any]]:
+    ) -> CallSequence[list[Any]]:
         outcomes = yield from starting.start_many(pipelines, keys)
         errors = {index: each for index, each in enumerate(outcomes) if isinstance(each, PerdureError)}
         runs = [
@@ -138,12 +142,12 @@ class BaseClient(Driven):
         error.runs, error.errors = runs, errors
         raise error
 
-    def _get_run(self, run_id: str) -> Steps[Any]:
+    def _get_run(self, run_id: str) -> CallSequence[Any]:
         validation.check_text(run_id, "the run id")
         yield Call("WaitRun", wire.WaitRunRequest(run_id=run_id))
         return self._run_type(self, run_id)
 
-    def _find_run(self, idempotency_key: str) -> Steps[Any]:
+    def _find_run(self, idempotency_key: str) -> CallSequence[Any]:
         validation.check_name(idempotency_key, "idempotency_key")
         reply = yield Call("ListRuns", wire.ListRunsRequest(idempotency_key=idempotency_key))
         return self._run_type(self, reply.runs[0].id) if reply.runs else None

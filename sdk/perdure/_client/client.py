@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self, TypeVar, Unpack, overload
 
 from perdure._client.base import BaseClient
-from perdure._client.drivers import Blocking
+from perdure._client.drivers import BlockingDriver
 from perdure._client.keys import Keys
 from perdure._client.logs import LogReader
 from perdure._client.policies import Policies
@@ -13,13 +13,14 @@ from perdure._client.schedules import Schedules
 from perdure._client.starting import StartOptions
 from perdure._client.views import LogEntry
 from perdure._definitions.handler import Handler
-from perdure._definitions.pipeline import HandlerOrName, Pipeline
+from perdure._definitions.pipeline import Pipeline
+from perdure._definitions.stage import HandlerOrName
 
 In = TypeVar("In")
 Out = TypeVar("Out")
 
 
-class Client(BaseClient, Blocking):
+class Client(BaseClient, BlockingDriver):
     """Starts and reads runs. It connects on first use, and threads may share it.
 
     `address` is one server, or several to fail over between. It defaults to PERDURE_ADDRESS, and then to

@@ -27,60 +27,60 @@ class Pause(NamedTuple):
     seconds: float
 
 
-Steps = Generator[Call | Pause, Any, T]
+CallSequence = Generator[Call | Pause, Any, T]
 
 
-class Driven:
+class Connected:
     """A client, or a handle that one gave out."""
 
     _connection: Connection
     _timeout: float
 
 
-class Part(Driven):
+class SubClient(Connected):
     """A group of a client's calls, such as `client.schedules`."""
 
-    def __init__(self, client: Driven) -> None:
+    def __init__(self, client: Connected) -> None:
         self._connection, self._timeout = client._connection, client._timeout
 
 
-class Blocking(Driven):
-    def _do(self, call: Call | Pause) -> Any:
+class BlockingDriver(Connected):
+    def _perform(self, call: Call | Pause) -> Any:
         if isinstance(call, Pause):
             return time.sleep(call.seconds)
         return self._connection.call(call.method, call.request, call.seconds or self._timeout)
 
-    def _drive(self, steps: Steps[T]) -> T:
+    def _drive(self, calls: CallSequence[T]) -> T:
         try:
-            call = next(steps)
+            call = next(calls)
             while True:
                 try:
-                    reply = self._do(call)
+                    reply = self._perform(call)
                 except PerdureError as error:
-                    call = steps.throw(error)
+                    call = calls.throw(error)
                 else:
-                    call = steps.send(reply)
+                    call = calls.send(reply)
         except StopIteration as finished:
             result: T = finished.value
             return result
 
 
-class Awaiting(Driven):
-    async def _do(self, call: Call | Pause) -> Any:
+class AsyncDriver(Connected):
+    async def _perform(self, call: Call | Pause) -> Any:
         if isinstance(call, Pause):
             return await asyncio.sleep(call.seconds)
         return await self._connection.call_async(call.method, call.request, call.seconds or self._timeout)
 
-    async def _drive(self, steps: Steps[T]) -> T:
+    async def _drive(self, calls: CallSequence[T]) -> T:
         try:
-            call = next(steps)
+            call = next(calls)
             while True:
                 try:
-                    reply = await self._do(call)
+                    reply = await self._perform(call)
                 except PerdureError as error:
-                    call = steps.throw(error)
+                    call = calls.throw(error)
                 else:
-                    call = steps.send(reply)
+                    call = calls.send(reply)
         except StopIteration as finished:
             result: T = finished.value
             return result
@@ -89,29 +89,31 @@ class Awaiting(Driven):
 class operation(Generic[P, T]):
     """Makes a generator method a plain method of a `Blocking` class, and an async one of an `Awaiting` class."""
 
-    def __init__(self, steps: Callable[Concatenate[Any, P], Steps[T]]) -> None:
-        @wraps(steps)
-        def blocking(owner: Blocking, /, *args: P.args, **kwargs: P.kwargs) -> T:
-            return owner._drive(steps(owner, *args, **kwargs))
+    def __init__(self, calls: Callable[Concatenate[Any, P], CallSequence[T]]) -> None:
+        @wraps(calls)
+        def blocking(owner: BlockingDriver, /, *args: P.args, **kwargs: P.kwargs) -> T:
+            return owner._drive(calls(owner, *args, **kwargs))
 
-        @wraps(steps)
-        async def awaiting(owner: Awaiting, /, *args: P.args, **kwargs: P.kwargs) -> T:
-            return await owner._drive(steps(owner, *args, **kwargs))
+        @wraps(calls)
+        async def asynchronous(owner: AsyncDriver, /, *args: P.args, **kwargs: P.kwargs) -> T:
+            return await owner._drive(calls(owner, *args, **kwargs))
 
-        self._blocking, self._awaiting = blocking, awaiting
+        self._blocking, self._asynchronous = blocking, asynchronous
 
     @overload
-    def __get__(self, instance: Blocking, owner: type) -> Callable[P, T]: ...
+    def __get__(self, instance: BlockingDriver, owner: type) -> Callable[P, T]: ...
     @overload
-    def __get__(self, instance: Awaiting, owner: type) -> Callable[P, Coroutine[Any, Any, T]]: ...
+    def __get__(self, instance: AsyncDriver, owner: type) -> Callable[P, Coroutine[Any, Any, T]]: ...
     @overload
     def __get__(self, instance: None, owner: type) -> Callable[..., Any]: ...
     def __get__(self, instance: object, owner: type) -> Callable[..., Any]:
-        function: Callable[..., Any] = self._awaiting if issubclass(owner, Awaiting) else self._blocking
+        function: Callable[..., Any] = (
+            self._asynchronous if issubclass(owner, AsyncDriver) else self._blocking
+        )
         return function if instance is None else MethodType(function, instance)
 
 
-def pages(method: str, request: Any, field: str, limit: int | None = None) -> Steps[list[Any]]:
+def pages(method: str, request: Any, field: str, limit: int | None = None) -> CallSequence[list[Any]]:
     """The items in `field` of every page, or the first `limit` of them."""
     items: list[Any] = []
     while limit is None or len(items) < limit:

@@ -4,8 +4,17 @@ import builtins
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
-from perdure._client.drivers import Awaiting, Blocking, Call, Part, Steps, operation, pages
+from perdure._client.drivers import (
+    AsyncDriver,
+    BlockingDriver,
+    Call,
+    CallSequence,
+    SubClient,
+    operation,
+    pages,
+)
 from perdure._client.request_ids import request_id
+from perdure._client.wire_enums import member_of
 from perdure._shared import validation
 from perdure._shared.api_keys import new_key
 from perdure._shared.enums import Role
@@ -32,11 +41,11 @@ class NewKey(KeyView):
     key: str = field(repr=False)
 
 
-class BaseKeys(Part):
+class BaseKeys(SubClient):
     """What `Keys` and `AsyncKeys` share."""
 
     @operation
-    def create(self, role: str, *, name: str = "", app: str | None = None) -> Steps[NewKey]:
+    def create(self, role: str, *, name: str = "", app: str | None = None) -> CallSequence[NewKey]:
         """Make a key with the role viewer, worker, operator or admin. From the first on, every call needs one.
 
         It is for this client's application. Only the very first can be for another `app`.
@@ -52,26 +61,26 @@ class BaseKeys(Part):
         return NewKey(**vars(key_view((yield Call("CreateKey", request)).view)), key=request.key)
 
     @operation
-    def list(self) -> Steps[builtins.list[KeyView]]:
+    def list(self) -> CallSequence[builtins.list[KeyView]]:
         """The application's keys, oldest first, revoked ones too."""
         return [key_view(each) for each in (yield from pages("ListKeys", wire.ListKeysRequest(), "keys"))]
 
     @operation
-    def revoke(self, id: str) -> Steps[None]:
+    def revoke(self, id: str) -> CallSequence[None]:
         """Revoke a key for good. When this returns, no server accepts it."""
         validation.check_text(id, "id")
         yield Call("RevokeKey", wire.RevokeKeyRequest(id=id, request_id=request_id()))
 
 
-class Keys(BaseKeys, Blocking):
+class Keys(BaseKeys, BlockingDriver):
     """A client's API keys."""
 
 
-class AsyncKeys(BaseKeys, Awaiting):
+class AsyncKeys(BaseKeys, AsyncDriver):
     """`Keys` whose methods are awaited."""
 
 
 def key_view(view: wire.KeyView) -> KeyView:
     revoked_at = view.revoked_at.ToDatetime(UTC) if view.HasField("revoked_at") else None
-    role = Role(wire.Role.Name(view.role).removeprefix("ROLE_"))
+    role = member_of(Role, wire.Role, view.role)
     return KeyView(view.id, view.app, role, view.name, view.created_at.ToDatetime(UTC), revoked_at)

@@ -3,15 +3,15 @@
 from collections.abc import AsyncIterator, Iterator, Mapping
 
 from perdure._client import views
-from perdure._client.drivers import Awaiting, Blocking, Call, Pause, Steps
-from perdure._definitions.pipeline import sendable_labels
+from perdure._client.drivers import AsyncDriver, BlockingDriver, Call, CallSequence, Pause
+from perdure._definitions.arguments import sendable_labels
 from perdure._shared import validation
 from perdure._shared.errors import InvalidRequest, Unavailable
 from perdure._shared.log_levels import wire_level
 from perdure.v1.log_service_pb2 import ListLogsRequest
 
 _LARGEST_PAGE = 1_000
-_POLL_SECONDS = 0.25
+_FOLLOW_INTERVAL_SECONDS = 0.25
 
 
 class LogReader:
@@ -37,7 +37,7 @@ class LogReader:
         self._has_begun = False
         self._run_ended = False
 
-    def stored(self, limit: int | None = None) -> Steps[list[views.LogEntry]]:
+    def stored(self, limit: int | None = None) -> CallSequence[list[views.LogEntry]]:
         """The lines that are stored now, or the first `limit` of them."""
         if self._tail is not None:
             return (yield from self._last(self._tail))[:limit]
@@ -47,11 +47,11 @@ class LogReader:
             lines += yield from self._page(None if limit is None else limit - len(lines))
         return lines[:limit]
 
-    def follow(self, driver: Blocking) -> Iterator[views.LogEntry]:
+    def follow(self, driver: BlockingDriver) -> Iterator[views.LogEntry]:
         while not self._is_over:
             yield from driver._drive(self._more())
 
-    async def follow_async(self, driver: Awaiting) -> AsyncIterator[views.LogEntry]:
+    async def follow_async(self, driver: AsyncDriver) -> AsyncIterator[views.LogEntry]:
         while not self._is_over:
             for line in await driver._drive(self._more()):
                 yield line
@@ -60,19 +60,19 @@ class LogReader:
     def _is_over(self) -> bool:
         return self._run_ended and not self._request.page_token
 
-    def _more(self) -> Steps[list[views.LogEntry]]:
+    def _more(self) -> CallSequence[list[views.LogEntry]]:
         """Once it has begun, following outlasts any outage of the server."""
         if not self._has_begun:
             return (yield from self._page() if self._tail is None else self._last(self._tail))
 
         if not self._request.page_token:
-            yield Pause(_POLL_SECONDS)
+            yield Pause(_FOLLOW_INTERVAL_SECONDS)
         try:
             return (yield from self._page())
         except Unavailable:
             return []
 
-    def _last(self, count: int) -> Steps[list[views.LogEntry]]:
+    def _last(self, count: int) -> CallSequence[list[views.LogEntry]]:
         self._request.newest_first = True
         lines = yield from self._page(count)
         while self._request.page_token and len(lines) < count:
@@ -83,7 +83,7 @@ class LogReader:
             self._end_round()
         return lines[:count][::-1]
 
-    def _page(self, size: int | None = None) -> Steps[list[views.LogEntry]]:
+    def _page(self, size: int | None = None) -> CallSequence[list[views.LogEntry]]:
         request = self._request
         request.page_size = _LARGEST_PAGE if size is None else min(max(size, 1), _LARGEST_PAGE)
         reply = yield Call("ListLogs", request)

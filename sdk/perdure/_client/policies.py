@@ -5,10 +5,21 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from perdure._client.drivers import Awaiting, Blocking, Call, Part, Steps, operation, pages
+from perdure._client.drivers import (
+    AsyncDriver,
+    BlockingDriver,
+    Call,
+    CallSequence,
+    SubClient,
+    operation,
+    pages,
+)
 from perdure._client.request_ids import request_id
-from perdure._definitions.options import Duration, Retry, attempt_options, seconds, whole_number
-from perdure._definitions.pipeline import HandlerOrName, handler_name, sendable_labels
+from perdure._client.wire_enums import name_of
+from perdure._definitions.arguments import Duration, seconds, sendable_labels, whole_number
+from perdure._definitions.options import Retry
+from perdure._definitions.stage import HandlerOrName, handler_name
+from perdure._definitions.stage_options import message_fields
 from perdure._shared import validation
 from perdure._shared.errors import InvalidRequest, NotFound
 from perdure.v1 import pipeline_pb2
@@ -61,21 +72,21 @@ class PolicyView(Policy):
     breaker_open: bool
 
 
-class BasePolicies(Part):
+class BasePolicies(SubClient):
     """What `Policies` and `AsyncPolicies` share."""
 
     @operation
-    def put(self, policy: Policy) -> Steps[None]:
+    def put(self, policy: Policy) -> CallSequence[None]:
         """Make or replace the policy of this name. When this returns, it is in force on every server."""
         yield Call("PutPolicy", wire.PutPolicyRequest(policy=_message(policy), request_id=request_id()))
 
     @operation
-    def list(self) -> Steps[builtins.list[PolicyView]]:
+    def list(self) -> CallSequence[builtins.list[PolicyView]]:
         """Every policy, in order of name."""
         return (yield from _all())
 
     @operation
-    def get(self, name: str) -> Steps[PolicyView]:
+    def get(self, name: str) -> CallSequence[PolicyView]:
         """Raises `NotFound` if there is no such policy."""
         for policy in (yield from _all()):
             if policy.name == name:
@@ -83,21 +94,21 @@ class BasePolicies(Part):
         raise NotFound(f"there is no policy {name!r}")
 
     @operation
-    def delete(self, name: str) -> Steps[None]:
+    def delete(self, name: str) -> CallSequence[None]:
         """Remove a policy, and let go of the stages that it holds."""
         validation.check_name(name, "name")
         yield Call("DeletePolicy", wire.DeletePolicyRequest(name=name, request_id=request_id()))
 
 
-class Policies(BasePolicies, Blocking):
+class Policies(BasePolicies, BlockingDriver):
     """A client's policies."""
 
 
-class AsyncPolicies(BasePolicies, Awaiting):
+class AsyncPolicies(BasePolicies, AsyncDriver):
     """`Policies` whose methods are awaited."""
 
 
-def _all() -> Steps[list[PolicyView]]:
+def _all() -> CallSequence[list[PolicyView]]:
     return [
         _view(each) for each in (yield from pages("ListPolicies", wire.ListPoliciesRequest(), "policies"))
     ]
@@ -112,18 +123,17 @@ def _message(policy: Policy) -> wire.Policy:
         if getattr(policy, field) is not None:
             validation.check_name(getattr(policy, field), field)
 
-    options = attempt_options(policy.timeout, None, policy.retry, None)
+    options = message_fields({"timeout": policy.timeout, "retry": policy.retry})
     return wire.Policy(
         name=policy.name,
         handler=None if policy.handler is None else handler_name(policy.handler),
         pipeline=policy.pipeline,
         labels=sendable_labels(policy.labels),
-        retry=options["retry"],
-        timeout_seconds=options["timeout_seconds"],
         concurrency=None if policy.concurrency is None else whole_number(policy.concurrency, "concurrency"),
         rate=None if policy.rate is None else _rate(policy.rate),
         breaker=None if policy.breaker is None else _breaker(policy.breaker),
         per_label=policy.per_label,
+        **options,
     )
 
 
@@ -174,7 +184,7 @@ def _retry(retry: pipeline_pb2.Retry) -> Retry:
         jitter="jitter",
     )
     if retry.backoff:
-        given["backoff"] = pipeline_pb2.Backoff.Name(retry.backoff).removeprefix("BACKOFF_").lower()
+        given["backoff"] = name_of(pipeline_pb2.Backoff, retry.backoff).lower()
     return Retry(**given, on=retry.on or None)
 
 

@@ -6,12 +6,21 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, Literal
 
-from perdure._client.drivers import Awaiting, Blocking, Call, Part, Steps, operation, pages
+from perdure._client.drivers import (
+    AsyncDriver,
+    BlockingDriver,
+    Call,
+    CallSequence,
+    SubClient,
+    operation,
+    pages,
+)
 from perdure._client.request_ids import request_id
 from perdure._client.run import AsyncRun, Run
-from perdure._client.starting import as_pipeline
-from perdure._definitions.options import Duration, aware, optional_seconds, whole_number
-from perdure._definitions.pipeline import HandlerOrName, Pipeline, pipeline_message
+from perdure._client.wire_enums import member_of, name_of
+from perdure._definitions.arguments import Duration, aware, optional_seconds, whole_number
+from perdure._definitions.pipeline import Pipeline, as_pipeline, pipeline_message
+from perdure._definitions.stage import HandlerOrName
 from perdure._shared import validation
 from perdure._shared.enums import TickOutcome
 from perdure._shared.errors import InvalidRequest
@@ -45,7 +54,7 @@ class TickView:
     reason: str | None
 
 
-class BaseSchedules(Part):
+class BaseSchedules(SubClient):
     """What `Schedules` and `AsyncSchedules` share."""
 
     @operation
@@ -62,7 +71,7 @@ class BaseSchedules(Part):
         overlap: Literal["skip", "queue", "replace", "allow"] = "skip",
         catch_up: Literal["latest", "none", "all"] = "latest",
         labels: Mapping[str, str] | None = None,
-    ) -> Steps[ScheduleView]:
+    ) -> CallSequence[ScheduleView]:
         """Make or replace a schedule, with one of `cron`, `every` and `at`. An unchanged put changes nothing.
 
         `overlap` is what a tick does while an earlier run is open. `catch_up` is which ticks still count
@@ -85,12 +94,12 @@ class BaseSchedules(Part):
         return _view((yield from _change("PutSchedule", name, pipeline=pipeline, timing=timing)).schedule)
 
     @operation
-    def get(self, name: str) -> Steps[ScheduleView]:
+    def get(self, name: str) -> CallSequence[ScheduleView]:
         """Raises `NotFound` if there is no such schedule."""
         return _view((yield Call("GetSchedule", wire.GetScheduleRequest(name=_named(name)))).schedule)
 
     @operation
-    def list(self) -> Steps[builtins.list[ScheduleView]]:
+    def list(self) -> CallSequence[builtins.list[ScheduleView]]:
         """Every schedule, in order of name."""
         return [
             _view(each)
@@ -98,29 +107,29 @@ class BaseSchedules(Part):
         ]
 
     @operation
-    def upcoming(self, name: str, count: int = 10) -> Steps[builtins.list[datetime]]:
+    def upcoming(self, name: str, count: int = 10) -> CallSequence[builtins.list[datetime]]:
         """The schedule's next times, in UTC."""
         request = wire.GetScheduleRequest(name=_named(name), upcoming=whole_number(count, "count"))
         return [time.ToDatetime(UTC) for time in (yield Call("GetSchedule", request)).upcoming]
 
     @operation
-    def ticks(self, name: str, limit: int | None = None) -> Steps[builtins.list[TickView]]:
+    def ticks(self, name: str, limit: int | None = None) -> CallSequence[builtins.list[TickView]]:
         """What became of its ticks, latest first."""
         ticks = yield from pages("ListTicks", wire.ListTicksRequest(name=_named(name)), "ticks", limit)
         return [_tick_view(tick) for tick in ticks]
 
     @operation
-    def pause(self, name: str) -> Steps[None]:
+    def pause(self, name: str) -> CallSequence[None]:
         """Stop its ticks. Its runs go on."""
         yield from _change("PauseSchedule", name)
 
     @operation
-    def resume(self, name: str) -> Steps[None]:
+    def resume(self, name: str) -> CallSequence[None]:
         """Go on from now. Times that passed during the pause are not caught up."""
         yield from _change("ResumeSchedule", name)
 
     @operation
-    def backfill(self, name: str, start: datetime, end: datetime) -> Steps[int]:
+    def backfill(self, name: str, start: datetime, end: datetime) -> CallSequence[int]:
         """Queue the past ticks from `start` to `end`, both included, that have no run. Return how many."""
         reply = yield from _change(
             "BackfillSchedule", name, start=aware(start, "start"), end=aware(end, "end")
@@ -128,12 +137,12 @@ class BaseSchedules(Part):
         return int(reply.queued)
 
     @operation
-    def delete(self, name: str) -> Steps[None]:
+    def delete(self, name: str) -> CallSequence[None]:
         """Remove the schedule and its ticks. Its runs go on."""
         yield from _change("DeleteSchedule", name)
 
 
-class Schedules(BaseSchedules, Blocking):
+class Schedules(BaseSchedules, BlockingDriver):
     """A client's schedules."""
 
     def trigger(self, name: str) -> Run[Any]:
@@ -141,7 +150,7 @@ class Schedules(BaseSchedules, Blocking):
         return Run(self, self._drive(_change("TriggerSchedule", name)).run_id, existed=False)
 
 
-class AsyncSchedules(BaseSchedules, Awaiting):
+class AsyncSchedules(BaseSchedules, AsyncDriver):
     """`Schedules` whose methods are awaited."""
 
     async def trigger(self, name: str) -> AsyncRun[Any]:
@@ -149,7 +158,7 @@ class AsyncSchedules(BaseSchedules, Awaiting):
         return AsyncRun(self, (await self._drive(_change("TriggerSchedule", name))).run_id, existed=False)
 
 
-def _change(method: str, name: str, **fields: Any) -> Steps[Any]:
+def _change(method: str, name: str, **fields: Any) -> CallSequence[Any]:
     request = getattr(wire, f"{method}Request")(name=_named(name), request_id=request_id(), **fields)
     return (yield Call(method, request))
 
@@ -174,8 +183,8 @@ def _view(schedule: wire.ScheduleView) -> ScheduleView:
         every=timing.every_seconds or None,
         at=timing.at.ToDatetime(UTC) if timing.HasField("at") else None,
         timezone=timing.timezone or "UTC",
-        overlap=wire.Overlap.Name(timing.overlap or wire.OVERLAP_SKIP).rpartition("_")[2].lower(),
-        catch_up=wire.CatchUp.Name(timing.catch_up or wire.CATCH_UP_LATEST).rpartition("_")[2].lower(),
+        overlap=name_of(wire.Overlap, timing.overlap or wire.OVERLAP_SKIP).lower(),
+        catch_up=name_of(wire.CatchUp, timing.catch_up or wire.CATCH_UP_LATEST).lower(),
         paused=schedule.paused,
         next_at=schedule.next_at.ToDatetime(UTC) if schedule.HasField("next_at") else None,
         queued_ticks=schedule.queued_ticks,
@@ -183,5 +192,5 @@ def _view(schedule: wire.ScheduleView) -> ScheduleView:
 
 
 def _tick_view(tick: wire.Tick) -> TickView:
-    outcome = TickOutcome(wire.TickOutcome.Name(tick.outcome).removeprefix("TICK_OUTCOME_"))
+    outcome = member_of(TickOutcome, wire.TickOutcome, tick.outcome)
     return TickView(tick.scheduled_for.ToDatetime(UTC), outcome, tick.run_id or None, tick.reason or None)

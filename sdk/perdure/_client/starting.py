@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypedDict, Unpack
 
-from perdure._client.drivers import Call, Steps
+from perdure._client.drivers import Call, CallSequence
 from perdure._client.request_ids import request_id
-from perdure._definitions.options import Duration, optional_seconds
-from perdure._definitions.pipeline import HandlerOrName, Pipeline, handler_name, pipeline_message
+from perdure._definitions.arguments import Duration, optional_seconds
+from perdure._definitions.pipeline import Pipeline, as_pipeline, pipeline_message
 from perdure._shared import limits, validation
 from perdure._shared.errors import InvalidRequest, PerdureError
 from perdure._shared.status_codes import error_of
@@ -23,15 +23,6 @@ class StartOptions(TypedDict, total=False):
     labels: Mapping[str, str] | None
     values: Mapping[str, Any] | None
     secrets: Mapping[str, Any] | None
-
-
-def as_pipeline(work: Pipeline | HandlerOrName, input: Any) -> Pipeline:
-    if not isinstance(work, Pipeline):
-        name = handler_name(work)
-        return Pipeline(name).stage(name, work, input)
-    if input is not None:
-        raise InvalidRequest("a pipeline takes no input: give it to a stage, or pass values=")
-    return work
 
 
 def start_request(pipeline: Pipeline, **options: Unpack[StartOptions]) -> wire.StartRunRequest:
@@ -62,7 +53,7 @@ def start_request(pipeline: Pipeline, **options: Unpack[StartOptions]) -> wire.S
 
 def start_many(
     pipelines: Iterable[Pipeline], idempotency_keys: Iterable[str | None] | None
-) -> Steps[list[wire.StartRunResponse | PerdureError]]:
+) -> CallSequence[list[wire.StartRunResponse | PerdureError]]:
     """For each pipeline in order: its run, or why it was refused."""
     given = list(pipelines)
     keys = [None] * len(given) if idempotency_keys is None else list(idempotency_keys)

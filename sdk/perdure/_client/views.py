@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
+from perdure._client.wire_enums import member_of, name_of
 from perdure._shared.enums import AttemptOutcome, Disposition, ErrorCode, RunStatus, StageStatus
 from perdure.v1 import log_service_pb2, run_pb2, run_service_pb2
 
@@ -112,7 +113,7 @@ class RunSummary:
     @property
     def is_terminal(self) -> bool:
         """Whether the run has ended."""
-        return self.status.is_terminal
+        return self.status.is_terminal if self.status.is_known else self.ended_at is not None
 
 
 @dataclass(frozen=True)
@@ -167,14 +168,14 @@ class WorkerView:
 
 
 def run_status(number: int) -> RunStatus:
-    return RunStatus(run_pb2.RunStatus.Name(number).removeprefix("RUN_STATUS_"))
+    return member_of(RunStatus, run_pb2.RunStatus, number)
 
 
 def error_view(error: run_pb2.Error) -> ErrorView:
     return ErrorView(
         code=ErrorCode.__members__.get(error.code, error.code),
         message=error.message,
-        disposition=Disposition(run_pb2.Disposition.Name(error.disposition).removeprefix("DISPOSITION_")),
+        disposition=member_of(Disposition, run_pb2.Disposition, error.disposition),
         traceback=error.traceback or None,
         details=_payload(error.details_json),
     )
@@ -236,7 +237,7 @@ def rerun_preview(reply: run_service_pb2.PreviewRerunResponse) -> RerunPreview:
 def log_entry(entry: log_service_pb2.LogEntry) -> LogEntry:
     return LogEntry(
         time=entry.time.ToDatetime(UTC),
-        level=run_pb2.LogLevel.Name(entry.level).removeprefix("LOG_LEVEL_"),
+        level=name_of(run_pb2.LogLevel, entry.level),
         message=entry.message,
         labels=dict(sorted(entry.labels.items())),
         run_id=entry.run_id or None,
@@ -253,7 +254,7 @@ def _stage_view(stage: run_pb2.StageView) -> StageView:
     return StageView(
         name=stage.name,
         handler=stage.handler,
-        status=StageStatus(run_pb2.StageStatus.Name(stage.status).removeprefix("STAGE_STATUS_")),
+        status=member_of(StageStatus, run_pb2.StageStatus, stage.status),
         waiting_on=stage.waiting_on or None,
         input=_payload(stage.input_json),
         output=_payload(stage.output_json),
@@ -285,14 +286,15 @@ def _decision_view(decision: run_pb2.Decision) -> DecisionView:
 
 
 def _attempt_view(attempt: run_pb2.Attempt) -> AttemptView:
-    outcome = run_pb2.AttemptOutcome.Name(attempt.outcome).removeprefix("ATTEMPT_OUTCOME_")
     return AttemptView(
         number=attempt.number,
         execution_id=attempt.execution_id,
         worker=attempt.worker_id,
         started_at=attempt.started_at.ToDatetime(UTC),
         ended_at=_time(attempt, "ended_at"),
-        outcome=AttemptOutcome(outcome) if attempt.outcome else None,
+        outcome=member_of(AttemptOutcome, run_pb2.AttemptOutcome, attempt.outcome)
+        if attempt.outcome
+        else None,
         error=_error(attempt),
     )
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from perdure._definitions.options import Duration, optional_seconds
+from perdure._definitions.arguments import Duration, optional_seconds
 from perdure._shared.enums import CancelReason
 from perdure._util.worker_log import log
 

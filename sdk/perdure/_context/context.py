@@ -8,12 +8,12 @@ from functools import cached_property
 from logging import Logger
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
+from perdure._context.logger import AttemptLogger
 from perdure._context.outputs import Outputs
 from perdure._context.values import Values
-from perdure._definitions.pipeline import Stage, stage_messages
+from perdure._definitions.stage import Stage, stage_messages
 from perdure._payloads.codec import PLAIN, codec_for
 from perdure._shared import limits, truncation, validation
-from perdure._util.worker_log import AttemptLogger
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -69,7 +69,7 @@ class Context:
     @property
     def outputs(self) -> Mapping[str, Any]:
         """By stage name: the outputs of those in `depends_on`, or of each branch that it joins, and their appends."""
-        return self._sources()
+        return self._dependency_outputs()
 
     @property
     def scheduled_for(self) -> datetime | None:
@@ -128,10 +128,10 @@ class Context:
 
     def _snapshot(self) -> Values:
         if self._values is None:
-            self._values = Values(self._context_source, self._outbox.mask)
+            self._values = Values(self._context_source, self._outbox.add_secret)
         return self._values
 
-    def _sources(self) -> Outputs:
+    def _dependency_outputs(self) -> Outputs:
         if self._outputs is None:
             self._outputs = Outputs(self._task, self._read_outputs)
         return self._outputs

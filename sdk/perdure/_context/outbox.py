@@ -11,10 +11,10 @@ from perdure._shared.log_levels import wire_level
 from perdure.v1 import pipeline_pb2
 from perdure.v1 import worker_service_pb2 as wire
 
-Parcel = wire.Renewal | wire.AppendStagesRequest | wire.Result
+Outgoing = wire.Renewal | wire.AppendStagesRequest | wire.Result
 Item = TypeVar("Item")
 
-_NOTES_BYTES = limits.BATCH_BYTES // 2
+_HEARTBEAT_DATA_BYTES = limits.BATCH_BYTES // 2
 _SPAWNS_BYTES = 24 * limits.MIB
 # What a result may weigh, so that it fits in a request together with its notes.
 RESULT_BYTES = 28 * limits.MIB
@@ -42,7 +42,7 @@ class Outbox:
         self._sealed = False
         self._closed = False
 
-    def mask(self, secret_json: str) -> None:
+    def add_secret(self, secret_json: str) -> None:
         with self._lock:
             if not self._sealed:
                 self._secrets.append(secret_json)
@@ -104,10 +104,10 @@ class Outbox:
             self._sealed, self._progress, self._result = True, "", result
         self._notify()
 
-    def take(self) -> Parcel | None:
+    def take(self) -> Outgoing | None:
         """The next thing to send. Its answer must come before `take` is called again."""
         with self._lock:
-            notes = self._take_notes()
+            notes = self._take_heartbeat_data()
             if self._secrets or self._logs:
                 return wire.Renewal(lease_token=self._lease_token, notes=notes)
 
@@ -146,12 +146,12 @@ class Outbox:
             named.update(name.string_value for stage in call for name in stage.depends_on.values)
         return stages
 
-    def _take_notes(self) -> wire.Notes | None:
+    def _take_heartbeat_data(self) -> wire.Notes | None:
         if not self._secrets and not self._logs:
             return None
 
-        secrets = _take(self._secrets, _NOTES_BYTES, truncation.size_of)
-        logs = [] if self._secrets else _take(self._logs, _NOTES_BYTES, wire.LogLine.ByteSize)
+        secrets = _take(self._secrets, _HEARTBEAT_DATA_BYTES, truncation.size_of)
+        logs = [] if self._secrets else _take(self._logs, _HEARTBEAT_DATA_BYTES, wire.LogLine.ByteSize)
         return wire.Notes(secrets_json=secrets, logs=logs)
 
 

@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from perdure._payloads.codec import PLAIN, Codec, Packed, new_origins, pack_entry, revealed
+from perdure._payloads.codec import PLAIN, Codec, Packed, new_hint_tracker, pack_entry, revealed
 from perdure._shared import limits, truncation, validation
 from perdure._shared.errors import InvalidRequest
 from perdure.v1.worker_service_pb2 import ContextPatch, Task
 
 if TYPE_CHECKING:
-    from perdure._payloads.hint_tracking import Origins
+    from perdure._payloads.hint_tracking import HintTracker
 
 
 class Values(MutableMapping[str, Any]):
@@ -20,7 +20,7 @@ class Values(MutableMapping[str, Any]):
     def __init__(self, task: Task, mask: Callable[[str], None]) -> None:
         self._task = task
         self._rebased: dict[str, str] = {}
-        self._origins: Origins | None = None
+        self._hint_tracker: HintTracker | None = None
         self._keys = dict.fromkeys(sorted([*task.values_json, *task.secrets_json]))
         self._secret_keys = {*task.secrets_json, *task.deleted_secrets}
         self._decoded: dict[str, Any] = {}
@@ -36,8 +36,8 @@ class Values(MutableMapping[str, Any]):
         if key not in self._decoded:
             self._decoded[key] = PLAIN.decode(self._original(key), field_of(key))
             if hints := self._task.values_hints.get(key):
-                self._origins = self._origins or new_origins()
-                self._origins.note(self._decoded[key], self._original(key), hints)
+                self._hint_tracker = self._hint_tracker or new_hint_tracker()
+                self._hint_tracker.note(self._decoded[key], self._original(key), hints)
         return self._decoded[key]
 
     def __setitem__(self, key: str, value: Any) -> None:
@@ -119,7 +119,7 @@ class Values(MutableMapping[str, Any]):
         return changed
 
     def _pack(self, key: str, value: Any) -> Packed:
-        return pack_entry(value, field_of(key), self._origins)
+        return pack_entry(value, field_of(key), self._hint_tracker)
 
     def _is_changed(self, key: str) -> bool:
         return key in self._assigned or self._changed_in_place(key)

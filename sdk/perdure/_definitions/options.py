@@ -2,61 +2,22 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from datetime import datetime, timedelta
 from typing import Any, Literal
 
+from perdure._definitions.arguments import (
+    Duration,
+    names,
+    optional_seconds,
+    seconds,
+    whole_number,
+)
 from perdure._payloads.codec import PLAIN
 from perdure._shared.enums import ErrorCode
 from perdure._shared.errors import InvalidRequest, type_name
 from perdure._shared.limits import COMMENT_BYTES
 from perdure._shared.truncation import cut
-from perdure._shared.validation import check_name, check_text
-from perdure._shared.zones import zone
+from perdure._shared.validation import check_text
 from perdure.v1 import pipeline_pb2
-
-Duration = float | timedelta
-
-_INT32 = range(-(2**31), 2**31)
-
-
-def seconds(duration: Duration, field: str) -> float:
-    if isinstance(duration, timedelta):
-        return duration.total_seconds()
-    if isinstance(duration, bool) or not isinstance(duration, int | float):
-        raise InvalidRequest(
-            f"{field} must be a number of seconds or a timedelta, not {type(duration).__name__}"
-        )
-    return float(min(max(duration, -1e300), 1e300)) if isinstance(duration, int) else duration
-
-
-def optional_seconds(duration: Duration | None, field: str) -> float | None:
-    return None if duration is None else seconds(duration, field)
-
-
-def aware(time: datetime, field: str, timezone: str | None = None) -> datetime:
-    if not isinstance(time, datetime):
-        raise InvalidRequest(f"{field} must be a datetime, not {type(time).__name__}")
-    if not 1970 < time.year < 9000:
-        raise InvalidRequest(f"{field} must be a time after 1970 and before the year 9000")
-    if time.tzinfo is not None:
-        return time
-    if timezone is None:
-        raise InvalidRequest(f"{field} needs a time zone, as in 2030-01-02T03:04+00:00")
-    return time.replace(tzinfo=zone(timezone))
-
-
-def whole_number(number: int, field: str) -> int:
-    if isinstance(number, bool) or not isinstance(number, int) or number not in _INT32:
-        raise InvalidRequest(f"{field} must be a whole number that fits in 32 bits, not {number!r}")
-    return number
-
-
-def names(given: str | Iterable[str], field: str) -> list[str]:
-    """One name, or several."""
-    listed = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-    for name in listed:
-        check_name(name, f"{field}: a name")
-    return sorted(listed) if isinstance(given, set | frozenset) else listed
 
 
 @dataclass(frozen=True)
@@ -127,21 +88,9 @@ def approval_message(message: str | None, timeout: Duration | None) -> pipeline_
     )
 
 
-def attempt_options(
-    timeout: Duration | None, progress_timeout: Duration | None, retry: Retry | None, poll: Poll | None
-) -> Any:
-    """The fields that a stage and a handler's offer have in common."""
-    return {
-        "timeout_seconds": optional_seconds(timeout, "timeout"),
-        "progress_timeout_seconds": optional_seconds(progress_timeout, "progress_timeout"),
-        "retry": None if retry is None else _retry_message(retry),
-        "poll": None if poll is None else _poll_message(poll),
-    }
-
-
-def _poll_message(poll: Poll) -> pipeline_pb2.Poll:
+def poll_message(poll: Poll, field: str) -> pipeline_pb2.Poll:
     if not isinstance(poll, Poll):
-        raise InvalidRequest(f"poll must be a Poll, such as Poll(path='state'), not {type(poll).__name__}")
+        raise InvalidRequest(f"{field} must be a Poll, such as Poll(path='state'), not {type(poll).__name__}")
     if poll.path is not None:
         check_text(poll.path, "poll.path")
 
@@ -163,10 +112,10 @@ def _poll_message(poll: Poll) -> pipeline_pb2.Poll:
     )
 
 
-def _retry_message(retry: Retry) -> pipeline_pb2.Retry:
+def retry_message(retry: Retry, field: str) -> pipeline_pb2.Retry:
     if not isinstance(retry, Retry):
         raise InvalidRequest(
-            f"retry must be a Retry, such as Retry(max_retries=3), not {type(retry).__name__}"
+            f"{field} must be a Retry, such as Retry(max_retries=3), not {type(retry).__name__}"
         )
     if retry.backoff not in ("fixed", "linear", "exponential"):
         raise InvalidRequest(f"retry.backoff must be fixed, linear or exponential, not {retry.backoff!r}")

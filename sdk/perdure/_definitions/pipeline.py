@@ -1,148 +1,21 @@
 """Definitions of work: stages, and the pipelines that they make up."""
 
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping
-from contextlib import contextmanager
-from typing import Any, Self, TypedDict, Unpack
+from collections.abc import Mapping, MutableMapping
+from typing import Any, Self, Unpack
 
-from perdure._definitions.handler import Handler
-from perdure._definitions.options import (
+from perdure._definitions.arguments import (
     Duration,
-    Poll,
-    Retry,
-    approval_message,
-    attempt_options,
-    names,
-    optional_seconds,
-    seconds,
+    mapping_items,
+    sendable_labels,
+    sendable_text,
     whole_number,
 )
-from perdure._payloads.codec import PLAIN, Packed, pack_entry, revealed
-from perdure._shared import truncation, validation
+from perdure._definitions.stage import HandlerOrName, Stage, handler_name, stage_messages
+from perdure._definitions.stage_options import StageOptions, WaitOptions
+from perdure._payloads.codec import Packed, pack_entry, revealed
+from perdure._shared import truncation
 from perdure._shared.errors import InvalidRequest
 from perdure.v1 import pipeline_pb2
-
-HandlerOrName = Handler[Any, Any] | str
-
-
-class WaitOptions(TypedDict, total=False):
-    """The keyword arguments of `Stage` that a built-in wait takes too."""
-
-    depends_on: Iterable[str] | None
-    run_if_failed: bool
-    continue_on_failure: bool
-    labels: Mapping[str, str] | None
-
-
-class StageOptions(WaitOptions, total=False):
-    """The keyword arguments of `Stage`."""
-
-    timeout: Duration | None
-    progress_timeout: Duration | None
-    retry: Retry | None
-    poll: Poll | None
-    priority: int | None
-
-
-class Stage:
-    """One step: a handler, given by object or by name, with its input and options.
-
-    With no `depends_on` it waits for every stage before it; with `[]`, for none. `run_if_failed` runs it even
-    if those failed. `continue_on_failure` lets what depends on it run even if it fails. `timeout`,
-    `progress_timeout`, `retry` and `poll` replace the handler's defaults. The input is encoded now, so later
-    changes to it are not seen.
-    """
-
-    def __init__(
-        self,
-        name: str,
-        handler: HandlerOrName,
-        input: Any = None,
-        *,
-        depends_on: Iterable[str] | None = None,
-        run_if_failed: bool = False,
-        continue_on_failure: bool = False,
-        timeout: Duration | None = None,
-        progress_timeout: Duration | None = None,
-        retry: Retry | None = None,
-        poll: Poll | None = None,
-        priority: int | None = None,
-        labels: Mapping[str, str] | None = None,
-    ) -> None:
-        self.name = name
-        with _naming(name):
-            self.handler = handler_name(handler)
-            packed = _packed_input(handler, input)
-            self._message = pipeline_pb2.Stage(
-                name=_sendable(name, "name"),
-                handler=self.handler,
-                input_json=packed.json,
-                input_hints=packed.hints,
-                run_if_failed=bool(run_if_failed),
-                continue_on_failure=bool(continue_on_failure),
-                priority=None if priority is None else whole_number(priority, "priority"),
-                labels=sendable_labels(labels),
-                **attempt_options(timeout, progress_timeout, retry, poll),
-            )
-            if depends_on is not None:
-                self._message.depends_on.SetInParent()
-                self._message.depends_on.extend(names(depends_on, "depends_on"))
-
-    @property
-    def input(self) -> Any:
-        """The input, as plain JSON."""
-        return PLAIN.decode(self._message.input_json or "null", "input")
-
-    @classmethod
-    def event(cls, name: str, handler: HandlerOrName, **options: Unpack[StageOptions]) -> Self:
-        """A stage that is flagged as an event. It has no input, and reads the context instead."""
-        stage = cls(name, handler, None, **options)
-        stage._message.event = True
-        return stage
-
-    @classmethod
-    def approval(
-        cls,
-        name: str,
-        message: str | None = None,
-        *,
-        timeout: Duration | None = None,
-        **options: Unpack[WaitOptions],
-    ) -> Self:
-        """A wait for `Run.approve` or `Run.reject`. The decision is its output."""
-        stage = cls(name, "", None, **options)
-        with _naming(name):
-            stage._message.approval.CopyFrom(approval_message(message, timeout))
-        return stage
-
-    @classmethod
-    def wait_for_signal(
-        cls,
-        name: str,
-        *,
-        signal: str | None = None,
-        timeout: Duration | None = None,
-        **options: Unpack[WaitOptions],
-    ) -> Self:
-        """A wait for one signal, by default of the stage's own name. The payload is its output."""
-        stage = cls(name, "", None, **options)
-        with _naming(name):
-            signal = None if signal is None else _sendable(signal, "signal")
-            wait = pipeline_pb2.SignalWait(
-                signal=signal, timeout_seconds=optional_seconds(timeout, "timeout")
-            )
-        stage._message.wait_for_signal.CopyFrom(wait)
-        return stage
-
-    @classmethod
-    def sleep(cls, name: str, duration: Duration, **options: Unpack[WaitOptions]) -> Self:
-        """A durable timer."""
-        stage = cls(name, "", None, **options)
-        with _naming(name):
-            stage._message.sleep_seconds = seconds(duration, "sleep")
-        return stage
-
-    def __repr__(self) -> str:
-        return f"Stage({self.name!r}, {self.handler!r})"
 
 
 class Pipeline:
@@ -163,8 +36,8 @@ class Pipeline:
     ) -> None:
         self.name = name
         self._message = pipeline_pb2.Pipeline(
-            name=_sendable(name, "the pipeline's name"),
-            result=None if result is None else _sendable(result, "result"),
+            name=sendable_text(name, "the pipeline's name"),
+            result=None if result is None else sendable_text(result, "result"),
         )
         _overlay(self._message, labels, values, secrets)
 
@@ -213,6 +86,15 @@ class Pipeline:
         return f"<Pipeline {self.name!r} of {len(self._message.stages)} stages>"
 
 
+def as_pipeline(work: Pipeline | HandlerOrName, input: Any) -> Pipeline:
+    if not isinstance(work, Pipeline):
+        name = handler_name(work)
+        return Pipeline(name).stage(name, work, input)
+    if input is not None:
+        raise InvalidRequest("a pipeline takes no input: give it to a stage, or pass values=")
+    return work
+
+
 def pipeline_message(
     pipeline: Pipeline,
     labels: Mapping[str, str] | None = None,
@@ -227,63 +109,6 @@ def pipeline_message(
     if priority is not None:
         message.priority = whole_number(priority, "priority")
     return message
-
-
-def stage_messages(stages: Iterable[Stage | Iterable[Stage]]) -> list[pipeline_pb2.Stage]:
-    return [stage._message for stage in flatten(stages)]
-
-
-def flatten(stages: Iterable[Stage | Iterable[Stage]]) -> list[Stage]:
-    """From stages given one by one, or in lists."""
-    flat = [stage for given in stages for stage in (given if isinstance(given, Iterable) else [given])]
-    for stage in flat:
-        if not isinstance(stage, Stage):
-            raise InvalidRequest(f"expected a Stage(name, handler, ...), not a {type(stage).__name__}")
-    return flat
-
-
-def handler_name(handler: HandlerOrName) -> str:
-    if isinstance(handler, Handler) and handler._step_options:
-        raise InvalidRequest(".options(...) is for a workflow's steps; give the options to the stage instead")
-    if isinstance(handler, Handler):
-        return handler.name
-    if callable(handler):
-        raise InvalidRequest("handler is a plain function: decorate it with @app.handler, or give its name")
-    return _sendable(handler, "handler")
-
-
-def _packed_input(handler: HandlerOrName, input: Any) -> Packed:
-    if isinstance(handler, Handler):
-        return handler._signature.pack_input(input)
-    return Packed("") if input is None else PLAIN.pack(input, "input")
-
-
-def sendable_labels(labels: Mapping[str, str] | None) -> dict[str, str]:
-    return {
-        _sendable(key, "labels: a key"): _sendable(value, f"labels[{truncation.quoted(key)}]")
-        for key, value in _entries(labels, "labels")
-    }
-
-
-def _entries(mapping: Mapping[str, Any] | None, field: str) -> Iterable[tuple[str, Any]]:
-    if not isinstance(mapping, Mapping | None):
-        raise InvalidRequest(f"{field} must be a mapping, not a {type(mapping).__name__}")
-    return (mapping or {}).items()
-
-
-@contextmanager
-def _naming(stage: str) -> Iterator[None]:
-    try:
-        yield
-    except InvalidRequest as error:
-        raise InvalidRequest(f"stage {truncation.quoted(str(stage))}: {error}") from None
-
-
-def _sendable(text: str, field: str) -> str:
-    """Refuse what protobuf can't carry. The server judges the rest."""
-    if not (isinstance(text, str) and text.isascii()):
-        validation.check_text(text, field)
-    return text
 
 
 def _overlay(
@@ -303,11 +128,11 @@ def _overlay(
 
     message.labels.update(sendable_labels(labels))
 
-    for key, value in _entries(values, "values"):
-        is_secret = _sendable(key, "values: a key") in message.secrets_json
+    for key, value in mapping_items(values, "values"):
+        is_secret = sendable_text(key, "values: a key") in message.secrets_json
         entries = message.secrets_json if is_secret else message.values_json
         put(entries, key, pack_entry(value, f"values[{truncation.quoted(key)}]"))
 
-    for key, value in _entries(secrets, "secrets"):
-        message.values_json.pop(_sendable(key, "secrets: a key"), None)
+    for key, value in mapping_items(secrets, "secrets"):
+        message.values_json.pop(sendable_text(key, "secrets: a key"), None)
         put(message.secrets_json, key, pack_entry(revealed(value), f"secrets[{truncation.quoted(key)}]"))

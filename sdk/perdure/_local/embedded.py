@@ -10,7 +10,7 @@ from typing import Any
 from perdure._app.app import App
 from perdure._client.async_client import AsyncClient
 from perdure._client.client import Client
-from perdure._definitions.options import Duration, seconds
+from perdure._definitions.arguments import Duration, seconds
 from perdure._shared.errors import InvalidRequest
 from perdure._util.background import in_background
 from perdure._worker.worker import Worker

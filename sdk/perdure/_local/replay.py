@@ -12,7 +12,7 @@ from google.protobuf import json_format
 
 from perdure._app.app import App
 from perdure._shared.errors import HistoryMismatch, InvalidRequest
-from perdure._workflow.instance import Execution
+from perdure._workflow.instance import WorkflowInstance
 from perdure.v1 import run_pb2
 from perdure.v1.run_service_pb2 import WorkflowHistory
 
@@ -38,25 +38,29 @@ def replay(app: App, history: Mapping[str, Any] | str | os.PathLike[str]) -> Non
             handler = app.handlers.get(workflow.handler)
             if handler is None or not handler._offer.workflow:
                 raise HistoryMismatch(f"the app has no workflow named {workflow.handler!r}")
-            thread.submit(_replay, Execution(handler, run_id, tick), workflow).result()
+            thread.submit(_replay, WorkflowInstance(handler, run_id, tick), workflow).result()
 
 
-def _replay(execution: Execution, history: WorkflowHistory) -> None:
-    execution.replay_until, execution.published = history.replay_until, history.published
-    execution.patches.markers.update(history.patches)
-    execution.renames.accept(history.unmatched_names)
+def _replay(instance: WorkflowInstance, history: WorkflowHistory) -> None:
+    instance.state.replay_until, instance.state.published = history.replay_until, history.published
+    instance.state.patches.markers.update(history.patches)
+    instance.state.renamed_fields.accept(history.unmatched_names)
     may_raise_last = history.code_failed or history.status == run_pb2.STAGE_STATUS_FAILED
 
     try:
         for record in history.records:
             if record.entry.number > history.replay_until:
                 break
-            execution.read(record)
-            if not (may_raise_last and execution.entries == history.replay_until):
-                execution.ending.refuse_error_in_replay()
+            instance.read(record)
+            if not (may_raise_last and instance.state.entries == history.replay_until):
+                instance.ending.refuse_error_in_replay()
 
-        if history.status == run_pb2.STAGE_STATUS_COMPLETED and not execution.has_ended:
-            asked = f": it asks for {execution.unrecorded[0]}" if execution.unrecorded else ""
-            raise HistoryMismatch(f"workflow {history.handler!r} goes on where its history completed{asked}")
+        if history.status == run_pb2.STAGE_STATUS_COMPLETED and not instance.has_ended:
+            pending = (
+                f": it asks for {instance.state.pending_steps[0]}" if instance.state.pending_steps else ""
+            )
+            raise HistoryMismatch(
+                f"workflow {history.handler!r} goes on where its history completed{pending}"
+            )
     finally:
-        execution.close()
+        instance.close()

@@ -10,7 +10,7 @@ from perdure._shared import limits, truncation, validation
 
 if TYPE_CHECKING:
     from perdure._payloads.decode.unmatched import Unmatched
-    from perdure._payloads.hint_tracking import Origins
+    from perdure._payloads.hint_tracking import HintTracker
 
 
 @cache
@@ -88,14 +88,14 @@ PLAIN = Codec()
 codec_for = lru_cache(maxsize=256)(Codec)
 
 
-def pack_entry(value: Any, field: str, origins: "Origins | None" = None) -> Packed:
+def pack_entry(value: Any, field: str, tracker: "HintTracker | None" = None) -> Packed:
     """Write a context value. The parts of it that `origins` knows keep the hints that they were read with."""
-    return Packed(*_packing().pack_entry(value, field, origins))
+    return Packed(*_packing().pack_entry(value, field, tracker))
 
 
-def new_origins() -> "Origins":
-    origins: Origins = _packing().Origins()
-    return origins
+def new_hint_tracker() -> "HintTracker":
+    tracker: HintTracker = _packing().HintTracker()
+    return tracker
 
 
 def without_shortened_values(text: str) -> str:

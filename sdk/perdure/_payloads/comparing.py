@@ -18,7 +18,7 @@ _DEEPEST = 120
 
 
 class Difference(NamedTuple):
-    steps: tuple[object, ...]
+    keys: tuple[object, ...]
     # The innermost instance around the difference, and its attribute that holds it.
     owner: type | None
     attribute: str
@@ -65,7 +65,7 @@ class Comparison:
 
     def _compare(self, sent: Any, got: Any, at: Difference, *, is_converted: bool) -> Iterator[Difference]:
         """`is_converted` is for the parts of a conversion, in which only instances have to stay as they are."""
-        if sent is got or len(at.steps) > _DEEPEST:
+        if sent is got or len(at.keys) > _DEEPEST:
             return
         kind, got_kind = shape_of(sent).kind, shape_of(got).kind
 
@@ -74,7 +74,7 @@ class Comparison:
         if kind == "record" and generic_origin(type(sent)) is generic_origin(type(got)):
             for name, first, second in _attributes(sent, got):
                 if not (type(first) is type(second) and type(first) in _SCALARS and first == second):
-                    place = Difference((*at.steps, name), type(sent), name)
+                    place = Difference((*at.keys, name), type(sent), name)
                     yield from self._compare(first, second, place, is_converted=False)
         elif "record" in (kind, got_kind):
             if self._strict or sent is None or got is None:
@@ -100,9 +100,9 @@ class Comparison:
 
         if not is_same and not is_converted:
             yield at
-        for step, first, second in parts:
+        for key, first, second in parts:
             if not (type(first) is type(second) and type(first) in _SCALARS and first == second):
-                place = Difference((*at.steps, step), at.owner, at.attribute)
+                place = Difference((*at.keys, key), at.owner, at.attribute)
                 yield from self._compare(first, second, place, is_converted=is_converted)
 
     def _is_same_set(self, sent: Iterable[Any], got: Iterable[Any]) -> bool:

@@ -9,11 +9,11 @@ import json
 from typing import Any, NamedTuple
 
 from perdure._payloads import shapes
-from perdure._payloads.errors import Unfit
+from perdure._payloads.errors import PayloadError
 from perdure._payloads.shapes import JSON, Shape, Table
 
 
-class _Origin(NamedTuple):
+class _TrackedPart(NamedTuple):
     # Holding the part keeps its id from being used again.
     part: Any
     as_read: Any
@@ -21,23 +21,23 @@ class _Origin(NamedTuple):
     table: Table
 
 
-class Origins:
+class HintTracker:
     """The parts of the values that one attempt has read, with the shapes that they were stored with."""
 
     def __init__(self) -> None:
-        self._origins: dict[int, _Origin] = {}
+        self._parts: dict[int, _TrackedPart] = {}
 
     def note(self, value: Any, text: str, hints: str) -> None:
         """`value` is the plain value that `text` has just been decoded to."""
         try:
             table = shapes.from_hints(hints)
-        except Unfit:
+        except PayloadError:
             return
         self._note(value, json.loads(text), table[-1], table)
 
     def hints_for(self, value: Any, hints: str) -> str:
         """Add to the hints of a value the shapes that its parts had when they were read."""
-        table, merged = shapes.from_hints(hints), _Merger(self._origins)
+        table, merged = shapes.from_hints(hints), _Merger(self._parts)
         return shapes.to_hints(merged.table()) if merged.add(value, table[-1], table) else ""
 
     def _note(self, part: Any, as_read: Any, shape: Shape, table: Table) -> None:
@@ -45,7 +45,7 @@ class Origins:
         if shape is JSON or not (isinstance(part, dict | list) or (isinstance(part, str) and len(part) > 1)):
             return
 
-        self._origins[id(part)] = _Origin(part, as_read, shape, table)
+        self._parts[id(part)] = _TrackedPart(part, as_read, shape, table)
         if shape.kind == "record" and isinstance(part, dict):
             for name, index in shape.fields:
                 self._note(part.get(name), as_read.get(name), table[index], table)
@@ -58,8 +58,8 @@ class Origins:
 class _Merger:
     """Builds one table from the shapes of several. Each method returns indexes in the new table."""
 
-    def __init__(self, origins: dict[int, _Origin]) -> None:
-        self._origins = origins
+    def __init__(self, tracker: dict[int, _TrackedPart]) -> None:
+        self._parts = tracker
         self._indexes = {JSON: 0}
 
     def table(self) -> Table:
@@ -67,25 +67,25 @@ class _Merger:
 
     def add(self, part: Any, shape: Shape, table: Table) -> int:
         """`shape`, in `table`, describes the part as the Python value that it is now."""
-        origin = self._origins.get(id(part))
-        if origin is not None and shape is JSON and part == origin.as_read:
-            return self._copy(origin.shape, origin.table)
+        tracked = self._parts.get(id(part))
+        if tracked is not None and shape is JSON and part == tracked.as_read:
+            return self._copy(tracked.shape, tracked.table)
         if type(part) not in (dict, list, tuple):
             return self._copy(shape, table)
 
         item_shapes = shapes.from_runs(shape.items, len(part), table)
         items = [self.add(*item, table) for item in zip(_items(part), item_shapes, strict=True)]
-        if origin is not None and origin.shape.kind == "record":
-            return self._edited_record(origin, items)
+        if tracked is not None and tracked.shape.kind == "record":
+            return self._edited_record(tracked, items)
 
-        kind = origin.shape.kind if origin else shapes.shape_of(part).kind
+        kind = tracked.shape.kind if tracked else shapes.shape_of(part).kind
         keys, runs = self._copy_runs(shape.keys, table), shapes.to_runs(items)
         is_plain = kind in ("mapping", "list") and not (keys or runs)
         return 0 if is_plain else self._index(Shape(kind, items=runs, keys=keys))
 
-    def _edited_record(self, origin: _Origin, items: list[int]) -> int:
+    def _edited_record(self, tracked: _TrackedPart, items: list[int]) -> int:
         """It is still an instance of its class, in which the edited fields are set."""
-        part, as_read, shape, table = origin
+        part, as_read, shape, table = tracked
         if not isinstance(part, dict):
             return self._copy(shape, table)
 

@@ -11,10 +11,10 @@ from perdure._payloads.annotations import Annotation, annotation_of
 from perdure._payloads.decode import restoring
 from perdure._payloads.decode.restoring import Restoration
 from perdure._payloads.encode import writing
-from perdure._payloads.encode.describing import SECRETS, Description, Doubt
-from perdure._payloads.encode.round_trip import Trial
-from perdure._payloads.errors import Unfit, path
-from perdure._payloads.hint_tracking import Origins
+from perdure._payloads.encode.describing import SECRETS, Description, PossibleLoss
+from perdure._payloads.encode.round_trip import RoundTrip
+from perdure._payloads.errors import PayloadError, path
+from perdure._payloads.hint_tracking import HintTracker
 from perdure._shared import validation
 from perdure._shared.errors import InvalidRequest
 
@@ -28,11 +28,11 @@ def pack(
     for writer in _writers(value, annotation, is_input):
         try:
             return _pack_by(writer, value, annotation or writer, is_input, with_hints)
-        except Unfit as unfit:
-            refusal = unfit.refusal(field)
-            if not isinstance(unfit, Doubt):
+        except PayloadError as error:
+            refusal = error.as_invalid_request(field)
+            if not isinstance(error, PossibleLoss):
                 break
-        except writing.Misfit as error:
+        except writing.SerializationError as error:
             refusal = InvalidRequest(f"{field} cannot be encoded: {error}")
     raise refusal
 
@@ -41,23 +41,27 @@ def _pack_by(
     writer: Annotation | None, value: Any, annotation: Annotation | None, is_input: bool, with_hints: bool
 ) -> tuple[str, str]:
     description = Description(value, has_serializers=writer is not None and writer.runs_code)
-    doubt = description.doubt
+    possible_loss = description.possible_loss
     try:
         text = description.write(value, writer)
-        if doubt is not None:
+        if possible_loss is not None:
             # A model may have NaN written as a bare word.
             validation.check_json(text, "", sys.maxsize)
-    except (writing.Misfit, InvalidRequest) as error:
-        raise doubt or error from None
+    except (writing.SerializationError, InvalidRequest) as error:
+        raise possible_loss or error from None
 
-    if doubt is None and not with_hints:
+    if possible_loss is None and not with_hints:
         return text, ""
-    if doubt is None and description.is_plain and not (annotation and annotation.may_change_plain_values):
+    if (
+        possible_loss is None
+        and description.is_plain
+        and not (annotation and annotation.may_change_plain_values)
+    ):
         # Hints that name no shape still tell a reader of `Decimal | str`, say, that a string is a string.
         return text, shapes.PLAIN_HINTS if annotation is None and ('"' in text or "[" in text) else ""
 
-    trial = Trial(value, text, description, annotation, writer, is_input=is_input)
-    table = trial.run()
+    round_trip = RoundTrip(value, text, description, annotation, writer, is_input=is_input)
+    table = round_trip.run()
     return text, shapes.to_hints(table) if len(table) > 1 or (
         annotation and annotation.root.has_unions
     ) else ""
@@ -85,8 +89,8 @@ def read(text: str, annotation: Annotation | None, field: str, hints: str | None
     try:
         table = _table_to_restore(hints, annotation)
         return value if table is None else Restoration(table).restore(value, text, annotation)
-    except Unfit as unfit:
-        raise unfit.refusal(field) from None
+    except PayloadError as error:
+        raise error.as_invalid_request(field) from None
 
 
 @shapes.cached_if_short
@@ -95,11 +99,11 @@ def _table_to_restore(hints: str, annotation: Annotation) -> shapes.Table | None
     return table if restoring.is_needed(table, annotation) else None
 
 
-def pack_entry(value: Any, field: str, origins: Origins | None) -> tuple[str, str]:
+def pack_entry(value: Any, field: str, tracker: HintTracker | None) -> tuple[str, str]:
     """A context value has hints only if JSON does not say all about it."""
     text, hints = pack(value, None, field)
-    if origins is not None:
-        return text, origins.hints_for(value, hints)
+    if tracker is not None:
+        return text, tracker.hints_for(value, hints)
     return text, "" if hints == shapes.PLAIN_HINTS else hints
 
 
@@ -113,8 +117,8 @@ def convert(text: str, hints: str, annotation: Annotation, field: str) -> Any:
     try:
         table = shapes.from_hints(hints)
         return Restoration(table, hints_dropped=len(table) == 1).restore(converted, text, annotation)
-    except Unfit as unfit:
-        raise unfit.refusal(field) from None
+    except PayloadError as error:
+        raise error.as_invalid_request(field) from None
 
 
 def revealed(secret: Any) -> Any:

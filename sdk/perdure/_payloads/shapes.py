@@ -18,7 +18,7 @@ from uuid import UUID
 import pydantic
 import pydantic_core
 
-from perdure._payloads.errors import Unfit
+from perdure._payloads.errors import PayloadError
 
 # Hints that begin otherwise come from another SDK, and are ignored.
 _FORMAT = "py1"
@@ -115,11 +115,11 @@ def from_hints(hints: str) -> Table:
     try:
         table = (JSON, *adapter(tuple[Shape, ...]).validate_json(hints.removeprefix(_FORMAT)))
     except ValueError:
-        raise Unfit("its hints are damaged") from None
+        raise PayloadError("its hints are damaged") from None
     for position, shape in enumerate(table):
         runs = [*shape.items, *shape.keys, *((index, 1) for _, index in shape.fields)]
         if not all(0 <= index < position and count > 0 for index, count in runs):
-            raise Unfit("its hints are damaged")
+            raise PayloadError("its hints are damaged")
     return table
 
 

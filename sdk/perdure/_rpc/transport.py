@@ -21,7 +21,7 @@ from perdure._shared.endpoints import Endpoints, count_servers, is_name, split_a
 from perdure._shared.errors import Overloaded, PerdureError, Unanswered, Unavailable
 from perdure._shared.grpc_options import SERVICES
 from perdure._shared.status_codes import is_in_the_servers_words
-from perdure._workflow.event_loop.loop import refuse_in_workflow
+from perdure._util.running_workflow import refuse_in_workflow
 
 _RESPONSE_TYPES = {
     method.name: GetMessageClass(method.output_type) for service in SERVICES for method in service.methods

@@ -1,9 +1,32 @@
 """Statuses and codes. Each is a string enum whose value is its name."""
 
+import re
 from enum import StrEnum
+from typing import Self
 
 
-class RunStatus(StrEnum):
+class OpenEnum(StrEnum):
+    """An enum to which a later release may add members.
+
+    A value that a newer server sends, and that this release does not know, becomes "UNKNOWN_n", where n is its
+    number in the protocol. That value is an instance of the enum, but equals no member and is not listed among them.
+    """
+
+    @classmethod
+    def _missing_(cls, value: object) -> Self | None:
+        if not (isinstance(value, str) and re.fullmatch("UNKNOWN_-?[0-9]+", value)):
+            return None
+        unknown = str.__new__(cls, value)
+        unknown._name_ = unknown._value_ = value
+        return unknown
+
+    @property
+    def is_known(self) -> bool:
+        """False for a value that a newer server sent, and that this release of Perdure does not know."""
+        return self.name in type(self).__members__
+
+
+class RunStatus(OpenEnum):
     """Where a run stands."""
 
     RUNNING = "RUNNING"
@@ -19,7 +42,7 @@ class RunStatus(StrEnum):
         return self in _ENDED
 
 
-class StageStatus(StrEnum):
+class StageStatus(OpenEnum):
     """Where a stage stands."""
 
     PENDING = "PENDING"
@@ -46,7 +69,7 @@ class StageStatus(StrEnum):
 _ENDED = frozenset({"COMPLETED", "FAILED", "SKIPPED", "UPSTREAM_FAILED", "CANCELLED"})
 
 
-class AttemptOutcome(StrEnum):
+class AttemptOutcome(OpenEnum):
     """How an attempt ended."""
 
     SUCCEEDED = "SUCCEEDED"
@@ -61,7 +84,7 @@ class AttemptOutcome(StrEnum):
     STALLED = "STALLED"
 
 
-class Role(StrEnum):
+class Role(OpenEnum):
     """What an API key may do."""
 
     VIEWER = "VIEWER"
@@ -70,7 +93,7 @@ class Role(StrEnum):
     ADMIN = "ADMIN"
 
 
-class SignalResult(StrEnum):
+class SignalResult(OpenEnum):
     """What became of a signal."""
 
     DELIVERED = "DELIVERED"
@@ -78,7 +101,7 @@ class SignalResult(StrEnum):
     DUPLICATE = "DUPLICATE"
 
 
-class TickOutcome(StrEnum):
+class TickOutcome(OpenEnum):
     """What became of one of a schedule's times."""
 
     STARTED = "STARTED"
@@ -105,7 +128,7 @@ class ErrorCode(StrEnum):
     WORKFLOW_STALLED = "WORKFLOW_STALLED"
 
 
-class Disposition(StrEnum):
+class Disposition(OpenEnum):
     """Whether trying again could help."""
 
     RETRYABLE = "RETRYABLE"

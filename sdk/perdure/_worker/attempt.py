@@ -8,6 +8,7 @@ from math import inf
 from perdure._context.cancellation import CancellationToken
 from perdure._context.outbox import Outbox
 from perdure._shared.enums import CancelReason, ErrorCode
+from perdure._util.worker_log import log
 from perdure.v1 import worker_service_pb2 as wire
 
 
@@ -21,7 +22,7 @@ class Receipt:
 class Attempt:
     """Its times are on the monotonic clock, so they hold when the server is out of reach."""
 
-    def __init__(self, task: wire.Task, has_news: Callable[["Attempt"], None]) -> None:
+    def __init__(self, task: wire.Task, on_outbox_change: Callable[["Attempt"], None]) -> None:
         self.task = task
         self.context_source = task
         self.handler: str = task.handler
@@ -32,7 +33,7 @@ class Attempt:
         self.timeout_at = self.received_at + task.timeout_seconds if task.timeout_seconds else inf
 
         self.token = CancellationToken(self.timeout_at if task.timeout_seconds else None)
-        self.outbox = Outbox(task.lease_token, lambda: has_news(self))
+        self.outbox = Outbox(task.lease_token, lambda: on_outbox_change(self))
         self.receipt = Receipt()
         self.renewing = True
         # This turns false once the server has said that it ended the attempt.
@@ -45,12 +46,23 @@ class Attempt:
         # The id of the thread on which its code is running, unless that is the event loop's.
         self.thread: int | None = None
         self.stopped = False
-        self.answered = False
+        self.acknowledged = False
 
     def finish(self, result: wire.Result) -> None:
         """The handler has ended. If its token has fired, the stage is handed back instead."""
         self.stopped = True
         self.outbox.close(released() if self.token.cancelled else result)
+
+    def finish_without_result(self) -> None:
+        """Record that the attempt's task or thread was ended before it produced a result."""
+        if self.token.cancelled:
+            self.finish(released())
+        else:
+            # This is not the handler's failure. But a released stage uses no retry, so it could repeat for ever.
+            log.warning(
+                "the task of handler %r was ended from outside, so its lease will expire", self.handler
+            )
+            self.stopped = self.acknowledged = True
 
     def interrupt(self, reason: CancelReason) -> None:
         """Ask the handler to stop. A result that it has already given stands."""

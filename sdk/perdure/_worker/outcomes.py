@@ -8,7 +8,8 @@ from typing import Any
 
 from perdure._context.context import Context
 from perdure._context.outbox import RESULT_BYTES
-from perdure._definitions.options import AwaitApproval, approval_message, optional_seconds
+from perdure._definitions.arguments import optional_seconds
+from perdure._definitions.options import AwaitApproval, approval_message
 from perdure._payloads.codec import PLAIN, Codec, without_shortened_values
 from perdure._shared import limits, truncation, validation
 from perdure._shared.enums import ErrorCode
@@ -49,7 +50,7 @@ def success(output: Any, codec: Codec, context: Context) -> wire.Result:
 
 def failure(error: BaseException, context: Context) -> wire.Result:
     """A `Failure` takes its changes to the context with it. A crash does not."""
-    if not isinstance(_decisive(error), Failure):
+    if not isinstance(_main_error(error), Failure):
         return wire.Result(failure=describe(error))
 
     try:
@@ -60,12 +61,12 @@ def failure(error: BaseException, context: Context) -> wire.Result:
 
 def is_unexpected(error: BaseException) -> bool:
     """Whether the error is a crash, rather than a failure that the handler chose or a payload that was refused."""
-    return not isinstance(_decisive(error), Failure | InvalidRequest)
+    return not isinstance(_main_error(error), Failure | InvalidRequest)
 
 
-def tells_of_stop_signal(error: BaseException) -> bool:
+def is_subprocess_stopped_by_signal(error: BaseException) -> bool:
     """Whether the error is that of a subprocess which SIGINT or SIGTERM ended, by itself or under a shell."""
-    error = _decisive(error)
+    error = _main_error(error)
     return isinstance(error, subprocess.CalledProcessError) and any(
         error.returncode in (-number, 128 + number) for number in (signal.SIGINT, signal.SIGTERM)
     )
@@ -75,13 +76,13 @@ def describe(error: BaseException, dropped: Exception | None = None) -> wire.Fai
     report = wire.Failure(
         traceback=truncation.cut(without_shortened_values(_traceback(error)), limits.TRACEBACK_BYTES)
     )
-    error = _decisive(error)
+    error = _main_error(error)
     message = _text(error)
     report.exception_types.extend(_type_names(error))
 
     if isinstance(error, Failure):
         try:
-            _add_choices(error, report)
+            _add_failure_fields(error, report)
         except Exception as problem:
             dropped = problem
     else:
@@ -97,7 +98,7 @@ def describe(error: BaseException, dropped: Exception | None = None) -> wire.Fai
     return report
 
 
-def _decisive(error: BaseException) -> BaseException:
+def _main_error(error: BaseException) -> BaseException:
     """Of the errors from a task group: the first `Failure`, or else the first."""
     while isinstance(error, BaseExceptionGroup):
         error = (error.subgroup(Failure) or error).exceptions[0]
@@ -112,7 +113,7 @@ def _type_names(error: BaseException) -> Sequence[str]:
     return [type_name(kind) for kind in type(error).__mro__ if issubclass(kind, BaseException)]
 
 
-def _add_choices(error: Failure, report: wire.Failure) -> None:
+def _add_failure_fields(error: Failure, report: wire.Failure) -> None:
     """Most important first, since one that can't be sent loses those after it."""
     report.code = truncation.cut(str(getattr(error.code, "value", error.code)), 4 * limits.NAME_LENGTH)
     if error.retryable is not None:

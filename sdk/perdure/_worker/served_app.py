@@ -13,7 +13,7 @@ from perdure.v1 import worker_service_pb2 as wire
 
 
 @dataclass(frozen=True)
-class Served:
+class ServedHandler:
     """A handler, with what its app and the apps above that put around it."""
 
     handler: Handler[Any, Any]
@@ -27,7 +27,7 @@ class Served:
         return offer
 
 
-async def open_app(app: App, stack: AsyncExitStack) -> dict[str, Served]:
+async def open_app(app: App, stack: AsyncExitStack) -> dict[str, ServedHandler]:
     """Enter each lifespan once, outermost first."""
     for handler in app.handlers.values():
         # An annotation that can't be used should stop the worker now, not fail a stage later.
@@ -36,16 +36,16 @@ async def open_app(app: App, stack: AsyncExitStack) -> dict[str, Served]:
         check_this_python()
 
     states: dict[App, Any] = {}
-    served: dict[str, Served] = {}
-    for lineage in app._lineages():
-        member = lineage[-1]
+    served: dict[str, ServedHandler] = {}
+    for path in app._inclusion_paths():
+        member = path[-1]
         if member not in states:
             lifespan = member._open_lifespan()
-            inherited = states[lineage[-2]] if len(lineage) > 1 else None
+            inherited = states[path[-2]] if len(path) > 1 else None
             states[member] = inherited if lifespan is None else await stack.enter_async_context(lifespan)
             stack.enter_context(member._being_served())
 
-        middleware = [each for owner in lineage for each in owner._middleware]
+        middleware = [each for owner in path for each in owner._middleware]
         for name, handler in member._handlers.items():
-            served.setdefault(name, Served(handler, middleware, states[member]))
+            served.setdefault(name, ServedHandler(handler, middleware, states[member]))
     return served

@@ -16,10 +16,10 @@ from perdure._worker.attempt import Attempt
 from perdure.v1 import worker_service_pb2 as wire
 
 # How many stuck attempts a worker holds beside its slots. Any more keep theirs, which bounds its threads.
-_MOST_STUCK = 100
+_MAX_STUCK = 100
 
 
-class Claim(NamedTuple):
+class Reservation(NamedTuple):
     """A request for tasks, and the room that is held for them under each handler's own cap."""
 
     request: wire.LeaseRequest
@@ -33,7 +33,7 @@ class Slots:
         self._attempts: set[Attempt] = set()
         self._stuck: set[Attempt] = set()
         # One heartbeat must be able to name every attempt.
-        self._most_stuck = min(_MOST_STUCK, limits.LEASES_PER_CALL - size)
+        self._max_stuck = min(_MAX_STUCK, limits.LEASES_PER_CALL - size)
         # For the handlers that have a cap: what is neither taken nor claimed.
         self._room: dict[str, int] = {}
         self._request = wire.LeaseRequest(
@@ -66,16 +66,16 @@ class Slots:
         request.max_tasks = max_tasks
         return request
 
-    def claim_free(self) -> Claim:
+    def reserve_free(self) -> Reservation:
         with self._lock:
             free = self._size - len(self._attempts) + self._without_slots(self._stuck)
-        return self._claim(free, ())
+        return self._reserve(free, ())
 
-    def claim_in_place_of(self, leaving: Collection[Attempt]) -> Claim:
+    def reserve_in_place_of(self, leaving: Collection[Attempt]) -> Reservation:
         """For the slots of attempts that have stopped, and that need only their answer."""
         with self._lock:
             slotless = self._without_slots(self._stuck) - self._without_slots(self._stuck.difference(leaving))
-        return self._claim(len(leaving) - slotless, leaving)
+        return self._reserve(len(leaving) - slotless, leaving)
 
     def note_stuck(self, attempt: Attempt) -> bool:
         """Return whether the attempt gives up its slot."""
@@ -83,36 +83,36 @@ class Slots:
             attempt.is_stuck = True
             if attempt in self._attempts:
                 self._stuck.add(attempt)
-            self._name_blockers()
-            gives_up_slot = len(self._stuck) <= self._most_stuck
+            self._update_blocked_by()
+            gives_up_slot = len(self._stuck) <= self._max_stuck
         self.freed.set()
         return gives_up_slot
 
     def settle(
         self,
-        claim: Claim | None = None,
+        reservation: Reservation | None = None,
         *,
         granted: Sequence[Attempt] = (),
-        answered: Sequence[Attempt] = (),
+        acknowledged: Sequence[Attempt] = (),
         stopped: Sequence[Attempt] = (),
     ) -> None:
         """End a claim, and free the slots of those that are done. It is one move, so no room is asked for twice."""
         with self._lock:
             self._attempts.update(granted)
-            for attempt in answered:
-                attempt.answered = True
+            for attempt in acknowledged:
+                attempt.acknowledged = True
             freed = [
                 each
-                for each in (*answered, *stopped)
-                if each.stopped and each.answered and each in self._attempts
+                for each in (*acknowledged, *stopped)
+                if each.stopped and each.acknowledged and each in self._attempts
             ]
             self._attempts.difference_update(freed)
             if not self._stuck.isdisjoint(freed):
                 self._stuck.difference_update(freed)
-                self._name_blockers()
+                self._update_blocked_by()
 
             if self._room:
-                change = Counter(claim.held if claim else {})
+                change = Counter(reservation.held if reservation else {})
                 change.update(each.handler for each in freed)
                 change.subtract(each.handler for each in granted)
                 for handler in change.keys() & self._room.keys():
@@ -126,12 +126,12 @@ class Slots:
             self.freed.set()
 
     def _without_slots(self, stuck: Collection[Attempt]) -> int:
-        return min(len(stuck), self._most_stuck)
+        return min(len(stuck), self._max_stuck)
 
-    def _name_blockers(self) -> None:
+    def _update_blocked_by(self) -> None:
         """Say in each offer which stuck handler, if any, is taking room that it could use."""
         stuck = Counter(attempt.handler for attempt in self._stuck)
-        blocks_all = stuck.most_common(1)[0][0] if len(self._stuck) > self._most_stuck else ""
+        blocks_all = stuck.most_common(1)[0][0] if len(self._stuck) > self._max_stuck else ""
         for offer in self._request.handlers:
             blocker = offer.name if offer.name in stuck and offer.name in self._room else blocks_all
             if blocker != offer.blocked_by:
@@ -139,7 +139,7 @@ class Slots:
                 self.offers_version += 1
                 self.freed.set()
 
-    def _claim(self, count: int, leaving: Collection[Attempt]) -> Claim:
+    def _reserve(self, count: int, leaving: Collection[Attempt]) -> Reservation:
         request, held = self.request(0 if self.is_closed else count), {}
         request.held_tasks = max(len(self._attempts) - len(self._stuck) - len(leaving), 0)
         if self._room:
@@ -150,4 +150,4 @@ class Slots:
                         offer.max_tasks = min(self._room[name] + given_up[name], request.max_tasks)
                         held[name] = max(offer.max_tasks - given_up[name], 0)
                         self._room[name] -= held[name]
-        return Claim(request, held)
+        return Reservation(request, held)

@@ -9,7 +9,7 @@ Job = Callable[[], None]
 _IDLE_SECONDS = 10
 
 
-class Threads:
+class ThreadPool:
     """Starts a thread whenever none is idle. The worker's slots are what bounds them."""
 
     def __init__(self) -> None:

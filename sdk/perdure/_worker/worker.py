@@ -11,7 +11,7 @@ from contextlib import AsyncExitStack
 from typing import Self
 
 from perdure._app.app import App
-from perdure._definitions.options import Duration, seconds, whole_number
+from perdure._definitions.arguments import Duration, seconds, whole_number
 from perdure._rpc.transport import Connection
 from perdure._shared import limits, validation
 from perdure._shared.auto_reset_event import AutoResetEvent
@@ -20,20 +20,23 @@ from perdure._shared.enums import CancelReason
 from perdure._shared.errors import InvalidRequest
 from perdure._util.worker_log import log
 from perdure._worker.attempt import Attempt, released
-from perdure._worker.handlers.runner import Runner
-from perdure._worker.leases.backup_renewer import Keeper
+from perdure._worker.handlers.runner import HandlerRunner
+from perdure._worker.handlers.watchdog import Watchdog
+from perdure._worker.leases.backup_renewer import BackupRenewer
 from perdure._worker.leases.leaser import Leaser
 from perdure._worker.leases.renewer import Renewer
 from perdure._worker.leases.reporter import Reporter
 from perdure._worker.served_app import open_app
-from perdure._worker.slots import Claim, Slots
+from perdure._worker.slots import Reservation, Slots
+from perdure._worker.thread_pool import ThreadPool
+from perdure._worker.workflows.runner import TurnRunner
 from perdure._worker.workflows.turns import Turns
 from perdure.v1.worker_service_pb2 import Task
 
 # After the drain: the time for handlers to heed their tokens, and then for the server to take them back.
-_HEED_SECONDS = 1
+_STOP_SECONDS = 1
 _HAND_BACK_SECONDS = 2
-_LOOK_SECONDS = 0.005
+_CHECK_INTERVAL_SECONDS = 0.005
 
 
 class Worker:
@@ -68,9 +71,10 @@ class Worker:
 
         endpoints = Endpoints(address, api_key, tls)
         self._connection = Connection(endpoints)
-        self._keeper = Keeper(endpoints, self._connection)
+        self._backup_renewer = BackupRenewer(endpoints, self._connection)
         self._slots = Slots(slots, self.id)
         self._turns = Turns(max(whole_number(cached_workflows, "cached_workflows"), 0))
+        self._threads = ThreadPool()
         self._stack = AsyncExitStack()
         self._entered = False
         self._drain_ends: float | None = None
@@ -94,12 +98,14 @@ class Worker:
 
         for each in served.values():
             self._slots.offer(each.offer, each.handler.slots)
-        self._runner = Runner(
-            served, self._connection, self._slots, self._turns, self._keeper, self._on_stuck
+        self._handler_runner = HandlerRunner(
+            served, self._connection, self._slots, self._threads, self._backup_renewer, self._on_stopped
         )
+        self._turn_runner = TurnRunner(served, self._connection, self._turns, self._threads, self._on_stopped)
+        self._watchdog = Watchdog(self._slots, self._handler_runner.running, self._on_stuck)
 
         self._reporter = Reporter(self._connection, self._slots, self._accept)
-        self._renewer = Renewer(self._connection, self._slots, self._runner.look_for_trouble)
+        self._renewer = Renewer(self._connection, self._slots, self._check_health)
         self._leaser = Leaser(self._connection, self._slots, self._accept)
         self._reporting = _start_thread("reporter", self._reporter.run)
         self._renewing = _start_thread("renewer", self._renewer.run)
@@ -133,18 +139,39 @@ class Worker:
         if not self._stop_asked.is_set():
             self._stop_asked.set()
 
-    def _accept(self, claim: Claim, tasks: Sequence[Task], answered: Sequence[Attempt]) -> AutoResetEvent:
+    def _accept(
+        self, reservation: Reservation, tasks: Sequence[Task], acknowledged: Sequence[Attempt]
+    ) -> AutoResetEvent:
         """Called by the leaser and the reporter."""
-        attempts = [Attempt(task, self._reporter.has_news) for task in tasks]
+        attempts = [Attempt(task, self._reporter.on_outbox_change) for task in tasks]
         for attempt in attempts:
             if attempt.task.HasField("same_context"):
                 attempt.context_source = tasks[attempt.task.same_context]
-        self._slots.settle(claim, granted=attempts, answered=answered)
+        self._slots.settle(reservation, granted=attempts, acknowledged=acknowledged)
 
         if self._slots.is_closed:
             while attempts:
                 attempts.pop().finish(released())
-        return self._runner.begin(attempts)
+
+        calls = [attempt for attempt in attempts if not attempt.task.HasField("turn")]
+        self._backup_renewer.update(calls)
+        begun = self._handler_runner.start(calls)
+        self._turn_runner.start([attempt for attempt in attempts if attempt.task.HasField("turn")])
+        return begun
+
+    def _check_health(self) -> None:
+        """Look for code that holds the worker up. The renewer's thread calls this several times a second."""
+        self._turn_runner.check()
+        self._watchdog.check()
+
+    def _on_stopped(self, attempt: Attempt) -> None:
+        """Free the slot of an attempt whose code has stopped, if the server has already acknowledged its result.
+
+        Usually the acknowledgement comes later, and the slot is freed then, in `_accept`.
+        """
+        if attempt.acknowledged:
+            self._slots.settle(stopped=[attempt])
+            self._backup_renewer.update()
 
     def _on_stuck(self, attempt: Attempt) -> None:
         """Nothing is reported of a stuck attempt, since the server ends it by its own clock."""
@@ -166,7 +193,9 @@ class Worker:
             self._connection.close()
             self._reporting.join()
             self._turns.close()
-            self._runner.close()
+            self._backup_renewer.close()
+            self._threads.close()
+            self._handler_runner.close()
             self._drained.set_result(None)
 
     def _drain(self) -> None:
@@ -179,26 +208,26 @@ class Worker:
 
         for attempt in self._slots.attempts():
             attempt.interrupt(CancelReason.SHUTDOWN)
-        heed_by = time.monotonic() + _HEED_SECONDS
-        self._wait_for(lambda each: each.stopped, lambda: heed_by)
+        stop_by = time.monotonic() + _STOP_SECONDS
+        self._wait_for(lambda each: each.stopped, lambda: stop_by)
 
         # A report would tell the server that the handler has stopped, so an awaited lease is left to expire.
         for attempt in self._slots.attempts():
             if attempt.is_awaited and not attempt.stopped:
-                attempt.answered = True
+                attempt.acknowledged = True
             else:
                 attempt.hand_back()
         hand_back_by = time.monotonic() + _HAND_BACK_SECONDS
-        self._wait_for(lambda each: each.answered, lambda: hand_back_by)
+        self._wait_for(lambda each: each.acknowledged, lambda: hand_back_by)
 
     def _wait_for(self, is_done: Callable[[Attempt], bool], deadline: Callable[[], float]) -> None:
         while time.monotonic() < deadline() and not all(map(is_done, self._slots.attempts())):
-            time.sleep(_LOOK_SECONDS)
+            time.sleep(_CHECK_INTERVAL_SECONDS)
 
 
 def _needs_no_drain(attempt: Attempt) -> bool:
     """A stuck handler is worth waiting for only if the server waits for it too."""
-    return (attempt.answered and attempt.stopped) or (attempt.is_stuck and not attempt.is_awaited)
+    return (attempt.acknowledged and attempt.stopped) or (attempt.is_stuck and not attempt.is_awaited)
 
 
 def _start_thread(name: str, target: Callable[[], None]) -> threading.Thread:

@@ -7,16 +7,16 @@ from logging import Logger
 from typing import Any, NoReturn, TypeVar, Unpack, overload
 from uuid import UUID
 
-from perdure._client.starting import as_pipeline
 from perdure._client.views import DecisionView
+from perdure._definitions.arguments import Duration, optional_seconds
 from perdure._definitions.handler import Handler, StepOptions
-from perdure._definitions.options import Duration, optional_seconds
-from perdure._definitions.pipeline import HandlerOrName, Pipeline, Stage, pipeline_message
+from perdure._definitions.pipeline import Pipeline, as_pipeline, pipeline_message
+from perdure._definitions.stage import HandlerOrName, Stage
 from perdure._payloads.codec import PLAIN, codec_for
 from perdure._shared import limits, validation
 from perdure._workflow.determinism import Unchecked
-from perdure._workflow.event_loop.loop import current
 from perdure._workflow.failures.errors import ContinueAsNew
+from perdure._workflow.instance import current
 from perdure._workflow.steps import calls
 from perdure.v1 import workflow_pb2 as wire
 
@@ -30,34 +30,34 @@ class _Workflow:
     @property
     def run_id(self) -> str:
         """The id of the run."""
-        return current("workflow.run_id").run_id
+        return current("workflow.run_id").state.run_id
 
     @property
     def scheduled_for(self) -> datetime | None:
         """The tick that started the run, in UTC, if a schedule did."""
-        return current("workflow.scheduled_for").scheduled_for
+        return current("workflow.scheduled_for").state.scheduled_for
 
     @property
     def values(self) -> MutableMapping[str, Any]:
         """The run's context as it was at the start, with the workflow's own writes, which views then show."""
-        return current("workflow.values").values
+        return current("workflow.values").state.values
 
     @property
     def log(self) -> Logger:
         """A standard logger whose lines are stored with the run, and not repeated on replay."""
-        return current("workflow.log").log
+        return current("workflow.log").state.log
 
     def now(self) -> datetime:
         """The time of the latest thing that happened to the workflow, in UTC."""
-        return current("workflow.now()").now
+        return current("workflow.now()").state.now
 
     def random(self) -> float:
         """A number from 0 up to 1. For more, seed a `random.Random` with it."""
-        return current("workflow.random()").random.random()
+        return current("workflow.random()").state.random.random()
 
     def uuid(self) -> UUID:
         """A version 4 UUID."""
-        return UUID(int=current("workflow.uuid()").uuids.getrandbits(128), version=4)
+        return UUID(int=current("workflow.uuid()").state.uuids.getrandbits(128), version=4)
 
     def unchecked(self) -> AbstractContextManager[None]:
         """A `with` block whose use of the clock, randomness and I/O is allowed, and is repeated on every replay."""
@@ -66,11 +66,11 @@ class _Workflow:
     def patched(self, id: str) -> bool:
         """Whether to take the new path of a change. It is False, at every call, in a run that had passed the first."""
         validation.check_name(id, "the patch's id")
-        return current("workflow.patched()").patched(id)
+        return current("workflow.patched()").state.patched(id)
 
     def continue_as_new(self, input: Any = None) -> NoReturn:
         """Start the workflow again with this input, under the same run id, with an empty history."""
-        packed = current("workflow.continue_as_new()").handler._signature.pack_input(input)
+        packed = current("workflow.continue_as_new()").state.handler._signature.pack_input(input)
         packed.check_size("the input of continue_as_new")
         raise ContinueAsNew(packed)
 
@@ -85,8 +85,7 @@ class _Workflow:
     def call(self, handler: str, input: Any = None, *, returns: Any = Any, **options: Any) -> Step[Any]:
         """A step for a handler by name, such as one in another language. Its output is converted to `returns`."""
         stage = calls.handler_stage(handler, input, **options)
-        return calls.step(
-            "workflow.call()",
+        return current("workflow.call()").steps.from_stage(
             wire.STEP_KIND_HANDLER,
             stage.handler,
             stage,
@@ -106,7 +105,9 @@ class _Workflow:
         A timeout raises a `Failure` that is also a `TimeoutError`.
         """
         stage = Stage.wait_for_signal(name, signal=name, timeout=timeout)
-        return calls.step("workflow.wait_for_signal()", wire.STEP_KIND_SIGNAL, name, stage, codec_for(type))
+        return current("workflow.wait_for_signal()").steps.from_stage(
+            wire.STEP_KIND_SIGNAL, name, stage, codec_for(type)
+        )
 
     def approval(
         self, name: str, message: str | None = None, *, timeout: Duration | None = None
@@ -151,14 +152,14 @@ class _Workflow:
             first = pipeline.stages[0]
             stage._message.input_json, stage._message.input_hints = first.input_json, first.input_hints
         input_codec = work._signature.input if isinstance(work, Handler) else PLAIN
-        return calls.step(
-            "workflow.start()", wire.STEP_KIND_START, pipeline.name, stage, PLAIN, input_codec, pipeline
+        return current("workflow.start()").steps.from_stage(
+            wire.STEP_KIND_START, pipeline.name, stage, PLAIN, input_codec, pipeline
         )
 
 
 def _approval(name: str, message: str | None, timeout: Duration | None) -> Step[DecisionView]:
     stage = Stage.approval(name, message, timeout=timeout)
-    step = calls.step("workflow.approval()", wire.STEP_KIND_APPROVAL, name, stage, PLAIN)
+    step = current("workflow.approval()").steps.from_stage(wire.STEP_KIND_APPROVAL, name, stage, PLAIN)
     step.convert = lambda output: DecisionView(
         True, output["by"], datetime.fromisoformat(output["at"]), output["comment"], None
     )

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-_MOST_CACHED = 10_000
+_MAX_CACHED = 10_000
 
 
 def cached_for_code(analyse: Callable[[CodeType], T]) -> Callable[[CodeType], T]:
@@ -15,7 +15,7 @@ def cached_for_code(analyse: Callable[[CodeType], T]) -> Callable[[CodeType], T]
 
     def cached(code: CodeType) -> T:
         if (known := cache.get(id(code))) is None:
-            if len(cache) >= _MOST_CACHED:
+            if len(cache) >= _MAX_CACHED:
                 cache.clear()
             known = cache[id(code)] = (code, analyse(code))
         return known[1]

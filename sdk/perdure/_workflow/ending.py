@@ -6,23 +6,36 @@ still running are then cancelled, as `asyncio.run` does, and the workflow ends o
 
 import asyncio
 import traceback
-from typing import TYPE_CHECKING
 
 from perdure._shared import limits
 from perdure._shared.errors import HistoryMismatch, InvalidRequest
 from perdure._workflow.event_loop.futures import WorkflowTask
 from perdure._workflow.event_loop.scopes import Scope
 from perdure._workflow.failures import errors
+from perdure._workflow.failures.compensation import CompensationTracker
+from perdure._workflow.failures.unhandled import UnhandledErrors
+from perdure._workflow.state import WorkflowState
 from perdure._workflow.steps.open_steps import OpenSteps
-from perdure._workflow.steps.unawaited import Call
-
-if TYPE_CHECKING:
-    from perdure._workflow.instance import Execution
+from perdure._workflow.steps.unawaited import CallSite, UnawaitedSteps
+from perdure._workflow.steps.unobserved_signals import UnobservedSignals
 
 
 class Ending:
-    def __init__(self, execution: "Execution") -> None:
-        self._execution = execution
+    def __init__(
+        self,
+        state: WorkflowState,
+        open_steps: OpenSteps,
+        unawaited: UnawaitedSteps,
+        unobserved_signals: UnobservedSignals,
+        compensation: CompensationTracker,
+        unhandled_errors: UnhandledErrors,
+    ) -> None:
+        self._state = state
+        self._open_steps = open_steps
+        self._unawaited = unawaited
+        self._unobserved_signals = unobserved_signals
+        self._compensation = compensation
+        self._unhandled_errors = unhandled_errors
         self.is_decided = False
         self.is_complete = False
         # What ended the code, if it did not return.
@@ -32,33 +45,34 @@ class Ending:
 
     @property
     def is_by_cancellation(self) -> bool:
-        return self._execution.was_cancelled and isinstance(self.error, asyncio.CancelledError)
+        return self._state.was_cancelled and isinstance(self.error, asyncio.CancelledError)
 
     @property
     def is_failure(self) -> bool:
         return self.error is not None and not errors.continuation(self.error) and not self.is_by_cancellation
 
-    def review(self, main: WorkflowTask) -> None:
+    def update(self, main: WorkflowTask) -> None:
         """The code is idle, after an entry."""
-        execution = self._execution
-        if execution.rules == 1:
+        state = self._state
+        if state.rules == 1:
             self.is_complete = main.done()
             self.error = errors.error_of(main) if self.is_complete else None
             return
 
         if not self.is_decided:
             self._decide(main)
-        if self.is_decided and not execution.unawaited.discarded:
+        if self.is_decided and not self._unawaited.discarded:
             self.is_complete = self._stop_tasks()
-            execution.leftovers.review()
+            self._unhandled_errors.log_new()
+            self._unobserved_signals.return_late_cancelled()
         if self.is_complete:
             self._complete(main)
         self._refuse_unawaited()
 
     def refuse_error_in_replay(self) -> None:
         """The code got past this point before, so an error here means that it has changed."""
-        execution, error = self._execution, self.error
-        if error is None or not (self.is_complete and self.is_failure and execution.is_replaying):
+        state, error = self._state, self.error
+        if error is None or not (self.is_complete and self.is_failure and state.is_replaying):
             return
 
         frames = [
@@ -66,36 +80,35 @@ class Ending:
         ]
         place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
         raise HistoryMismatch(
-            f"workflow {execution.handler.name!r} raised in replay, after step {execution.recorded_steps}: "
+            f"workflow {state.handler.name!r} raised in replay, after step {state.recorded_steps}: "
             f"{type(error).__name__}: {error}{place}"
         ) from error
 
     def _decide(self, main: WorkflowTask) -> None:
-        execution = self._execution
+        state = self._state
         self.error = errors.error_of(main) if main.done() else None
         if self.error is None:
             try:
-                execution.check_values()
+                state.check_values()
             except InvalidRequest as error:
                 self.error = error
         if self.error is None:
-            self.error = execution.leftovers.continuation
+            self.error = self._unhandled_errors.continuation
         self.is_decided = main.done() or self.error is not None
         if self.error is not None:
-            execution.reactions.origin_of(self.error)
+            self._compensation.origin_of(self.error)
         if self.is_decided:
-            self._sleeps_until = execution.elapsed + limits.CLEANUP_SLEEP_SECONDS
+            self._sleeps_until = state.loop.elapsed + limits.CLEANUP_SLEEP_SECONDS
             self._warn_of_dropped_work()
             self._refuse_queued_items()
 
     def _warn_of_dropped_work(self) -> None:
-        execution = self._execution
         if self.is_failure or self.is_by_cancellation:
             return
 
-        execution.unawaited.note_return()
-        if count := execution.open_steps.unfinished_handlers(self._sleeps_until):
-            execution.log.warning(
+        self._unawaited.note_return()
+        if count := self._open_steps.unfinished_handlers(self._sleeps_until):
+            self._state.log.warning(
                 "the code ended while tasks awaited %d of its steps, which are cancelled", count
             )
 
@@ -104,73 +117,74 @@ class Ending:
         if (
             self.error
             and errors.continuation(self.error)
-            and (leftover := self._execution.loop.queues.leftover())
+            and (leftover := self._state.loop.queues.leftover())
         ):
-            self._execution.stall(
+            self._state.stall(
                 f"continues as new with {leftover}, which would be lost. First empty the queue with "
                 "get_nowait(), and pass its items on in the input of continue_as_new"
             )
 
     def _stop_tasks(self) -> bool:
         """Cancel each task once, but none that is at protected work. Return whether no such work is left."""
-        execution = self._execution
+        state = self._state
         while True:
-            execution.open_steps.end_given_up_awaits()
-            busy = _BusyScopes(execution.open_steps, self._sleeps_until)
+            self._open_steps.end_cancelled_awaits()
+            busy = _BusyScopes(self._open_steps, self._sleeps_until)
             has_cancelled = False
-            for task in list(execution.loop.unstopped_tasks):
-                if task in execution.loop.tasks and not busy.spares(task.scope):
+            for task in list(state.loop.unstopped_tasks):
+                if task in state.loop.tasks and not busy.spares(task.scope):
                     has_cancelled = True
-                    execution.loop.note_stopped(task)
-                    execution.open_steps.cancel_task(task)
-            if has_cancelled and not execution.is_broken:
+                    state.loop.note_stopped(task)
+                    self._open_steps.cancel_task(task)
+            if has_cancelled and not state.loop.is_deadlocked:
                 continue
-            if any(execution.open_steps.protected_scopes(self._sleeps_until)):
+            if any(self._open_steps.protected_scopes(self._sleeps_until)):
                 return False
-            if execution.is_broken or not self._close_generators():
+            if state.loop.is_deadlocked or not self._close_generators():
                 return True
 
     def _close_generators(self) -> bool:
         """An async generator that was left half way may hold what a step acquired. Return whether there was any."""
-        loop = self._execution.loop
-        closing = loop.close_generators() if self._execution.open_steps.count else []
+        loop = self._state.loop
+        closing = loop.close_generators() if self._open_steps.count else []
         for task in closing:
             loop.note_stopped(task)
         loop.run_until_idle()
         return bool(closing)
 
     def _complete(self, main: WorkflowTask) -> None:
-        execution = self._execution
-        untaken = [each for each in execution.leftovers.untaken_errors() if not errors.is_step_failure(each)]
+        unretrieved = [
+            each for each in self._unhandled_errors.unretrieved_errors() if not errors.is_step_failure(each)
+        ]
         if main.scope.was_stopped and main._exception is not None:
-            untaken.insert(0, main._exception)
+            unretrieved.insert(0, main._exception)
 
         # A failure outranks a result and a continuation, but not an earlier failure or a cancellation.
         if not self.is_failure and not self.is_by_cancellation:
-            failures = (each for each in untaken if not errors.continuation(each))
+            failures = (each for each in unretrieved if not errors.continuation(each))
             if (failure := next(failures, None)) is not None:
                 self.error = failure
-                execution.reactions.note_taking(failure)
+                self._compensation.note_retrieved(failure)
         # A task may have queued more while it cleaned up.
         self._refuse_queued_items()
-        execution.leftovers.give_back_signals(only_cancelled=False)
+        self._unobserved_signals.return_all()
 
     def _refuse_unawaited(self) -> None:
         """The workflow fails at once, so that no later step starts and a rerun can go on from that very line."""
-        execution, unawaited = self._execution, self._execution.unawaited
-        call: Call | None = unawaited.discarded
+        state, unawaited = self._state, self._unawaited
+        call: CallSite | None = unawaited.discarded
         if call is None and (self.is_complete or unawaited.has_dropped):
             forgotten, excused = unawaited.take_dropped(code_has_ended=self.is_complete)
             if self.is_failure or self.is_by_cancellation:
                 return
             call = next(iter(forgotten), None)
             for each in excused:
-                execution.log.warning("%s, so it did not run", each)
+                state.log.warning("%s, so it did not run", each)
 
         if call is not None:
             self.is_decided = self.is_complete = True
             self.error = call.failure()
-            execution.reactions.origin_of(self.error).entry = call.entry
+            self._compensation.origin_of(self.error).entry = call.entry
 
 
 class _BusyScopes:

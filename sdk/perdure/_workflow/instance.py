@@ -1,135 +1,92 @@
-"""One workflow's code, alive in memory. Live or in replay: feed one entry, run until idle, repeat."""
+"""A workflow instance: one workflow's code, alive in a worker's memory.
 
+The server stores only a workflow's history. An instance rebuilds the code's state by reading that history one
+record at a time. An entry (the start, the end of a step, or a cancellation) is given to the code, which then runs
+until every task is waiting. A recorded step is compared with the next step that the code has started. A first run
+and a replay go through exactly the same calls, so they reach the same state.
+
+If the code does not fit the history, or the history holds something that this release does not know, `read` raises
+`HistoryMismatch`. The workflow then stalls: nothing is recorded, and other code can take it up later.
+"""
+
+import asyncio
 import contextvars
 import time
-from collections import deque
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from datetime import UTC, datetime, timedelta
-from functools import cached_property
-from random import Random
-from typing import Any
+from collections.abc import Coroutine
+from datetime import datetime
+from logging import Logger
+from types import FrameType
+from typing import Any, cast
 
-from perdure._context.values import Values
 from perdure._definitions.handler import Handler
-from perdure._payloads.codec import Codec, Packed
-from perdure._shared import limits, truncation
-from perdure._shared.errors import HistoryMismatch, InvalidRequest
-from perdure._util.worker_log import AttemptLogger
+from perdure._payloads.codec import Packed
+from perdure._shared.errors import HistoryMismatch
+from perdure._util import running_workflow
 from perdure._workflow.determinism import Guard
 from perdure._workflow.ending import Ending
-from perdure._workflow.event_loop.futures import WorkflowTask
+from perdure._workflow.event_loop.futures import Timer, WorkflowTask
 from perdure._workflow.event_loop.loop import WorkflowLoop
-from perdure._workflow.failures.compensation import Reactions
-from perdure._workflow.failures.unhandled import Leftovers
-from perdure._workflow.history import generated_defaults
-from perdure._workflow.history.patches import Patches
-from perdure._workflow.history.pending_steps import Asked, describe
-from perdure._workflow.history.renamed_fields import Renames
+from perdure._workflow.event_loop.scopes import Scope
+from perdure._workflow.failures.compensation import CompensationTracker
+from perdure._workflow.failures.unhandled import UnhandledErrors
+from perdure._workflow.history.pending_steps import describe
+from perdure._workflow.history.unknown_records import unknown_part
+from perdure._workflow.state import WorkflowState
+from perdure._workflow.steps.calls import StepFactory
 from perdure._workflow.steps.open_steps import OpenSteps
-from perdure._workflow.steps.unawaited import Unawaited
+from perdure._workflow.steps.unawaited import UnawaitedSteps
+from perdure._workflow.steps.unobserved_signals import UnobservedSignals
 from perdure._workflow.values import WorkflowValues
 from perdure.v1 import workflow_pb2 as wire
-from perdure.v1.worker_service_pb2 import Task
 
-_EPOCH = datetime.fromtimestamp(0, UTC)
 _DRAIN_ROUNDS = 100
 
-# Code that will not end when it is cancelled is kept for good, so that no collector runs it later.
-_undying: list["Execution"] = []
+# Instances whose code does not end when it is cancelled. They are kept for ever, because the garbage collector
+# would otherwise run their `finally` blocks in the middle of other code.
+_unstoppable: list["WorkflowInstance"] = []
 
 
-@dataclass(slots=True)
-class Told:
-    """What the code has said since it was last asked."""
-
-    cancels: list[wire.CancelStep] = field(default_factory=list)
-    shielded: list[int] = field(default_factory=list)
-    refused_signals: list[wire.RefusedSignal] = field(default_factory=list)
-    filled: list[wire.FilledPayload] = field(default_factory=list)
-    patches: dict[str, int] = field(default_factory=dict)
-    logs: list[tuple[str, int]] = field(default_factory=list)
-    secrets: list[str] = field(default_factory=list)
+def current(what: str) -> "WorkflowInstance":
+    """Return the instance whose code is running. If there is none, raise an error which says that `what` needs one."""
+    return cast("WorkflowInstance", running_workflow.require(what))
 
 
-class Execution:
+class WorkflowInstance:
+    """Feeds a history to a workflow's code, and connects the code's event loop to the parts that track it."""
+
     def __init__(self, handler: Handler[Any, Any], run_id: str, scheduled_for: datetime | None) -> None:
-        self.handler = handler
-        self.run_id = run_id
-        self.scheduled_for = scheduled_for
-
-        # The version of the workflow rules that its history began with. An open run keeps its behaviour.
-        self.rules = 1
-        # How much of the history it has seen, and what accepted turns had seen and published.
-        self.entries = 0
-        self.recorded_steps = 0
-        self.replay_until = 0
-        self.published: Mapping[str, int] = {}
-
         self.loop = WorkflowLoop(self)
-        self.main: WorkflowTask | None = None
-        self.open_steps = OpenSteps(self)
-        self.reactions = Reactions(self)
-        self.ending = Ending(self)
-        self.leftovers = Leftovers(self)
-        self.unawaited = Unawaited()
-        self.patches = Patches()
-        self.renames = Renames()
-        # None until the code asks for them.
-        self.values_in_use: Values | None = None
-
-        self.unrecorded: deque[Asked] = deque()
-        self.told = Told()
-        self.was_cancelled = False
-        self.is_broken = False
-        # It has been evicted, so nothing that its code does counts.
-        self.is_muted = False
-        self.busy_since: float | None = None
-
+        self.state = state = WorkflowState(handler, run_id, scheduled_for, self.loop)
+        self.compensation = CompensationTracker(state)
+        self.unhandled_errors = UnhandledErrors(state, self.compensation)
+        self.unawaited = UnawaitedSteps(state)
+        self._open_steps = OpenSteps(state, self.compensation, self.unhandled_errors)
+        self._unobserved_signals = UnobservedSignals(self._open_steps)
+        self.steps = StepFactory(state, self._open_steps, self.unawaited, self.compensation)
+        self.ending = Ending(
+            state,
+            self._open_steps,
+            self.unawaited,
+            self._unobserved_signals,
+            self.compensation,
+            self.unhandled_errors,
+        )
         self._guard = Guard(handler)
-        self._values_checked_at = 0
-        self._mismatch: str | None = None
-        self._snapshot: Task | None = None
-
-    @cached_property
-    def log(self) -> AttemptLogger:
-        return AttemptLogger(f"perdure.workflow.{self.handler.name}", self._write_log)
-
-    @cached_property
-    def random(self) -> Random:
-        return Random(self._seed)
-
-    @cached_property
-    def uuids(self) -> Random:
-        return Random(f"uuid {self._seed}")
-
-    @property
-    def values(self) -> Values:
-        if self.values_in_use is None:
-            kind = WorkflowValues if self.rules > 1 else Values
-            self.values_in_use = kind(
-                self._snapshot or Task(), lambda secret: self.told.secrets.append(secret)
-            )
-        return self.values_in_use
-
-    @property
-    def now(self) -> datetime:
-        return _EPOCH + timedelta(microseconds=self._now_micros)
-
-    @property
-    def is_replaying(self) -> bool:
-        return self.entries <= self.replay_until
+        # When the code began to run, on the monotonic clock. None while it is idle. Another thread reads this.
+        self.busy_since: float | None = None
 
     @property
     def has_ended(self) -> bool:
         return self.ending.is_complete
 
-    @property
-    def elapsed(self) -> float:
-        return (self._now_micros - self._started_micros) / 1e6
-
     def read(self, record: wire.HistoryRecord) -> None:
-        """Take the history's next record. Raises `HistoryMismatch` if the code does not fit it."""
+        """Apply the history's next record. Raise `HistoryMismatch` if the code does not fit the record."""
+        if (unknown := unknown_part(record)) is not None:
+            raise HistoryMismatch(
+                f"the history of workflow {self.state.handler.name!r} has {unknown} that this release of Perdure "
+                "does not know; upgrade the worker"
+            )
+
         if record.HasField("step"):
             self._match(record.step)
         elif not self.has_ended:
@@ -139,11 +96,11 @@ class Execution:
                     self._feed(record.entry)
             finally:
                 self.busy_since = None
-                self._guard.raise_mistake()
+                self._guard.raise_violation()
 
     def close(self) -> None:
-        """Mute, cancel, drain. Whatever the code does now, even in a `finally`, comes to nothing."""
-        self.is_muted, self.is_broken, self.loop.is_halted = True, False, False
+        """Discard the instance by cancelling its tasks. Nothing that they do meanwhile is recorded."""
+        self.state.is_evicted, self.loop.is_deadlocked, self.loop.is_halted = True, False, False
         with self._guard:
             self._drain()
 
@@ -156,145 +113,120 @@ class Execution:
                 return
             for task in list(self.loop.tasks):
                 task.cancel()
-            self.open_steps.end_all_awaits()
+            self._open_steps.end_all_awaits()
             self.loop.run_until_idle()
-        _undying.append(self)
-
-    # What the code calls, through the loop and the `workflow` object.
-
-    def patched(self, patch_id: str) -> bool:
-        may_record = not self.is_replaying and not self.is_muted
-        answer, is_new = self.patches.answer(patch_id, self.entries, may_record=may_record)
-        if is_new:
-            self.told.patches[patch_id] = self.entries
-        return answer
-
-    def check_values(self, *, only_if_used: bool = False) -> None:
-        """With `only_if_used`, they are checked once for each entry, and again if the code has fetched one since."""
-        values = self.values_in_use
-        if isinstance(values, WorkflowValues) and (
-            not only_if_used or values.is_touched or self._values_checked_at < self.entries
-        ):
-            self._values_checked_at = self.entries
-            values.check()
-
-    async def refuse_renamed_fields(
-        self, what: str, source: str, codec: Codec, payload: Packed, value: Any
-    ) -> None:
-        """The code has read a payload as `value`. If that lost a stored value, stall and never return."""
-        if self.rules > 1 and (
-            loss := self.renames.loss(source, codec, payload, value, is_replaying=self.is_replaying)
-        ):
-            self.stall(f"would lose part of {what}: {loss}")
-            await self.loop.create_future()
-
-    def keep_defaults(self, codec: Codec, payload: Packed, value: Any) -> None:
-        """The code has read the present entry's payload as `value`, and may have made up defaults for it."""
-        try:
-            filled = generated_defaults.filled(codec, payload, value) if codec.has_default_factories else None
-        except InvalidRequest as error:
-            # A run of the first release goes on as it did.
-            if self.rules > 1:
-                self.stall(
-                    f"made up a default that can't be stored for its replays ({error}); send that field"
-                )
-            return
-        if filled is not None:
-            self.told.filled.append(
-                wire.FilledPayload(entry=self.entries, value_json=filled.json, value_hints=filled.hints)
-            )
-
-    def stall(self, why: str) -> None:
-        """Stop the code where it is, without raising anything in it that it could catch."""
-        self._mismatch = self._mismatch or f"workflow {self.handler.name!r} {why}"
-        self.loop.is_halted = not self.is_muted
-
-    def _write_log(self, message: str, level: int, _time: float) -> None:
-        if not self.is_replaying and not self.is_muted and len(self.told.logs) <= limits.LOG_LINES:
-            if self.values_in_use is not None:
-                self.values_in_use.mask_secrets()
-            self.told.logs.append((truncation.cut(message, limits.LOG_LINE_BYTES), level))
-
-    # What the history does to the code.
+        _unstoppable.append(self)
 
     def _match(self, recorded: wire.RecordedStep) -> None:
-        asked = self.unrecorded.popleft() if self.unrecorded else None
-        if asked is not None:
-            difference = asked.difference(recorded)
+        """Check that the oldest of the code's pending steps is the one that the history recorded."""
+        state = self.state
+        if state.pending_steps:
+            difference = state.pending_steps.popleft().difference(recorded)
         else:
             difference = "the code now ends before it" if self.has_ended else "the code no longer asks for it"
 
         if difference is not None:
             raise HistoryMismatch(
-                f"workflow {self.handler.name!r} does not fit its history at step {recorded.number}, "
+                f"workflow {state.handler.name!r} does not fit its history at step {recorded.number}, "
                 f"{recorded.stage!r} ({describe(recorded.kind, recorded.target)}): {difference}"
             )
-        self.recorded_steps += 1
+        state.recorded_steps += 1
 
     def _feed(self, entry: wire.HistoryEntry) -> None:
-        self.entries = entry.number
-        self._now_micros = entry.time.ToMicroseconds()
-        match entry.WhichOneof("event"):
-            case "started":
-                self._begin(entry.started)
-            case "step_ended":
-                self.open_steps.end(entry.step_ended)
-            case "cancelled":
-                assert self.main is not None
-                self.was_cancelled = True
-                self.unawaited.note_interruption()
-                self.open_steps.cancel_code(self.main, set(entry.cancelled.spared))
-            case _:
-                raise self._too_new("an event of a kind")
+        """Give one entry to the code, and run the code until every task is waiting."""
+        state, event = self.state, entry.WhichOneof("event")
+        if event == "started":
+            self._start(entry)
+        state.advance_to(entry)
+        assert state.main is not None
+
+        if event == "step_ended":
+            self._open_steps.end(entry.step_ended)
+        elif event == "cancelled":
+            state.was_cancelled = True
+            self.unawaited.note_interruption()
+            self._open_steps.cancel_code(state.main, set(entry.cancelled.spared))
         self.loop.run_until_idle()
 
-        assert self.main is not None
-        if self._mismatch is None:
-            self.leftovers.review()
-            self.ending.review(self.main)
-        if self._mismatch is not None:
-            raise HistoryMismatch(self._mismatch)
-        if self.entries == self.replay_until:
+        if state.stall_reason is None:
+            self.unhandled_errors.log_new()
+            self._unobserved_signals.return_late_cancelled()
+            self.ending.update(state.main)
+        if state.stall_reason is not None:
+            raise HistoryMismatch(state.stall_reason)
+        if state.entries == state.replay_until:
             self._finish_replay()
 
     def _finish_replay(self) -> None:
-        # What the code has written until now was published when it first did.
-        if self.values_in_use is not None:
-            self.values_in_use.rebase()
-        # Steps that are missing, or an error, say more about changed code than the two checks below.
-        if self.rules > 1 and not self.ending.is_failure:
-            self.patches.check_replay(self.handler.name, self.handler._retired_patches)
-            if self.published and isinstance(self.values, WorkflowValues):
-                self.values.check_replay(self.handler.name, self.published)
+        """Check the patches and context values, now that the code has come as far as it did before."""
+        state = self.state
+        # Earlier turns have already sent what the code wrote to the context up to here.
+        if state.values_in_use is not None:
+            state.values_in_use.rebase()
+        # If the code has failed, its error explains the change of code better than these two checks would.
+        if state.rules > 1 and not self.ending.is_failure:
+            state.patches.check_replay(state.handler.name, state.handler._retired_patches)
+            if state.published and isinstance(state.values, WorkflowValues):
+                state.values.check_replay(state.handler.name, state.published)
 
-    def _too_new(self, what: str) -> HistoryMismatch:
-        return HistoryMismatch(
-            f"the history of workflow {self.handler.name!r} has {what} that this release of Perdure does not "
-            "know; upgrade the worker"
-        )
-
-    def _begin(self, started: wire.HistoryEntry.Started) -> None:
-        if started.rules > limits.WORKFLOW_RULES:
-            raise self._too_new("a version of the workflow rules")
-        self._started_micros, self._seed = self._now_micros, started.seed
-        self.rules = started.rules or 1
-        self._guard.is_on = self.rules > 1
-        # A copy, so that the whole reply in which it came need not be kept.
-        if started.values_json or started.secrets_json:
-            self._snapshot = Task(
-                values_json=started.values_json,
-                secrets_json=started.secrets_json,
-                values_hints=started.values_hints,
-            )
+    def _start(self, entry: wire.HistoryEntry) -> None:
+        """Create the main task, which reads the input and calls the workflow's function."""
+        state = self.state
+        state.start(entry.started, entry.time)
+        self._guard.is_on = state.rules > 1
 
         async def main(input: Packed) -> Any:
-            signature = self.handler._signature
-            args, kwargs = signature.bind(input.json, None, input.hints, rules=self.rules)
+            signature = state.handler._signature
+            args, kwargs = signature.bind(input.json, None, input.hints, rules=state.rules)
             if input.json and signature.takes_input:
                 value = next(iter([*args, *kwargs.values()]))
-                await self.refuse_renamed_fields("its input", "", signature.input, input, value)
-                self.keep_defaults(signature.input, input, value)
-            return await self.handler.fn(*args, **kwargs)
+                await state.refuse_renamed_fields("its input", "", signature.input, input, value)
+                state.keep_defaults(signature.input, input, value)
+            return await state.handler.fn(*args, **kwargs)
 
-        input = Packed(started.input_json, started.input_hints)
-        self.main = self.loop.create_task(main(input), context=contextvars.Context())
+        input = Packed(entry.started.input_json, entry.started.input_hints)
+        state.main = self.loop.create_task(main(input), context=contextvars.Context())
+
+    # The `RunningWorkflow` protocol, through which handlers and the transport reach this instance.
+
+    @property
+    def rules(self) -> int:
+        return self.state.rules
+
+    @property
+    def log(self) -> Logger:
+        return self.state.log
+
+    def call_handler(self, handler: Handler[Any, Any], input: Any) -> Coroutine[Any, Any, Any]:
+        return self.steps.call_handler(handler, input)
+
+    # The `LoopListener` protocol, through which the event loop reports what the code does.
+
+    def on_timer(self, timer: Timer, delay: float, *, is_sleep: bool) -> None:
+        self._open_steps.start_timer(timer, delay, is_sleep=is_sleep)
+
+    def on_shield(self, scope: Scope) -> None:
+        self._open_steps.shield(scope)
+
+    def on_new_task(self, *, is_sleep: bool) -> None:
+        self.compensation.note_action(has_effect=not is_sleep)
+
+    def on_gather(self, gather: "asyncio.Future[Any]", caller: FrameType) -> None:
+        self.unawaited.note_gather(gather, caller)
+
+    def on_future_done(self, future: "asyncio.Future[Any]", scope: Scope) -> None:
+        has_failed = self.unhandled_errors.note_end(future, scope)
+        if not has_failed and isinstance(future, WorkflowTask):
+            self._unobserved_signals.note_end(future)
+
+    def on_callback_error(self, error: BaseException, scope: Scope) -> None:
+        self.unhandled_errors.note_error(error, scope)
+
+    def on_task_cancel(self, *, is_late: bool) -> None:
+        self.unawaited.note_interruption()
+        if is_late:
+            self._unobserved_signals.note_late_cancel()
+
+    def on_error_retrieved(self, future: "asyncio.Future[Any]") -> None:
+        if future._exception is not None:
+            self.compensation.note_retrieved(future._exception)

@@ -9,8 +9,7 @@ from typing import Any
 
 from perdure._definitions.handler import Handler
 from perdure._shared.errors import PerdureError
-from perdure._workflow.instance import Execution
-from perdure._workflow.steps import calls
+from perdure._workflow.instance import WorkflowInstance
 from perdure.v1 import workflow_pb2 as wire
 
 # Enough that the right order does not come about by chance.
@@ -18,7 +17,7 @@ _COUNT = 16
 
 
 def _steps() -> list[Awaitable[Any]]:
-    return [calls.call_handler(_STEP, number) for number in range(_COUNT)]
+    return [_STEP(number) for number in range(_COUNT)]
 
 
 async def _as_completed() -> None:
@@ -48,11 +47,14 @@ async def _finally() -> None:
 
 _STEP: Handler[Any, Any] = Handler(lambda number: number, name="step")
 # Each workflow asks for the steps in order. The second item says what else must hold then.
-_CHECKS: dict[str, tuple[Callable[[], Any], Callable[[Execution], bool]]] = {
+_CHECKS: dict[str, tuple[Callable[[], Any], Callable[[WorkflowInstance], bool]]] = {
     "the order of asyncio.as_completed": (_as_completed, lambda _: True),
     "the order of asyncio.wait": (_wait_over_gather, lambda _: True),
-    "asyncio.shield": (_shield, lambda execution: len(execution.told.shielded) == _COUNT),
-    "finally blocks": (_finally, lambda execution: all(each.new.cleanup for each in execution.unrecorded)),
+    "asyncio.shield": (_shield, lambda instance: len(instance.state.output.shielded) == _COUNT),
+    "finally blocks": (
+        _finally,
+        lambda instance: all(each.new.cleanup for each in instance.state.pending_steps),
+    ),
 }
 
 
@@ -69,11 +71,11 @@ def check_this_python() -> None:
         )
 
 
-def _holds(code: Callable[[], Any], also: Callable[[Execution], bool]) -> bool:
-    execution = Execution(Handler(code, is_workflow=True), "", None)
+def _holds(code: Callable[[], Any], also: Callable[[WorkflowInstance], bool]) -> bool:
+    instance = WorkflowInstance(Handler(code, is_workflow=True), "", None)
     try:
-        execution.read(wire.HistoryRecord(entry={"number": 1, "started": {"rules": 2}}))
-        inputs = [each.new.stage.input_json for each in execution.unrecorded]
-        return inputs == list(map(str, range(_COUNT))) and also(execution)
+        instance.read(wire.HistoryRecord(entry={"number": 1, "started": {"rules": 2}}))
+        inputs = [each.new.stage.input_json for each in instance.state.pending_steps]
+        return inputs == list(map(str, range(_COUNT))) and also(instance)
     finally:
-        execution.close()
+        instance.close()

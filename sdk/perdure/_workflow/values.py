@@ -10,7 +10,7 @@ from perdure._shared import limits, truncation, validation
 from perdure._shared.errors import HistoryMismatch, InvalidRequest
 from perdure.v1.worker_service_pb2 import Task
 
-_MOST_CHECKSUMS = 32
+_MAX_CHECKSUMS = 32
 # The codec's checks are slow, so a larger value gets them as it changes only if its JSON looks as if it needs them.
 _INSPECTED_BYTES = 4 * limits.KIB
 _SIGNS_OF_REFUSAL = (b"NaN", b"Infinity", b'"**********"', b"]" * 50, b"}" * 50, b"]}" * 25)
@@ -65,7 +65,7 @@ class WorkflowValues(Values):
         for key in changed:
             if key in self._secret_keys:
                 self.checksums.pop(key, None)
-            elif key in self.checksums or len(self.checksums) < _MOST_CHECKSUMS:
+            elif key in self.checksums or len(self.checksums) < _MAX_CHECKSUMS:
                 self.checksums[key] = self._checksum(key)
         return changed
 

@@ -5,8 +5,9 @@ from typing import Any, Generic, TypeVar, Unpack
 
 from pydantic_ai.agent import AbstractAgent
 
+from perdure._definitions.arguments import optional_seconds, whole_number
 from perdure._definitions.handler import Handler
-from perdure._definitions.options import Retry, optional_seconds, whole_number
+from perdure._definitions.options import Retry
 from perdure._payloads.codec import PLAIN, Codec
 from perdure._shared import validation
 from perdure._shared.enums import ErrorCode
@@ -14,13 +15,13 @@ from perdure._shared.errors import Failure, InvalidRequest
 from perdure._workflow.api import workflow
 from perdure.agents._answers import answer_type
 from perdure.agents._conversation import Conversation, Limits
-from perdure.agents._errors import PASSING
-from perdure.agents._handlers import Stages
+from perdure.agents._errors import TRANSIENT_CODES
+from perdure.agents._handlers import AgentHandlers
 from perdure.agents._options import AgentOptions
 
 Output = TypeVar("Output")
 
-_MODEL_RETRY = Retry(10, interval=1, max_interval=60, on=PASSING)
+_MODEL_RETRY = Retry(10, interval=1, max_interval=60, on=TRANSIENT_CODES)
 _MODEL_TIMEOUT = 900
 
 
@@ -43,15 +44,15 @@ class DurableAgent(Handler[str, Output], Generic[Output]):
             validation.check_name(self._signal, "signal")
 
         answers = answer_type(agent.output_type)
-        stages = Stages(agent, options, Codec(answers))
+        handlers = AgentHandlers(agent, options, Codec(answers))
         self._model: Handler[Any, Any] = Handler(
-            stages.ask_model,
+            handlers.ask_model,
             name=f"{name}.model",
             retry=options.get("model_retry", _MODEL_RETRY),
             timeout=options.get("model_timeout", _MODEL_TIMEOUT),
         )
         self._tool: Handler[Any, Any] = Handler(
-            stages.use_tool,
+            handlers.use_tool,
             name=f"{name}.tool",
             retry=options.get("tool_retry"),
             timeout=options.get("tool_timeout"),

@@ -9,9 +9,9 @@ from perdure._payloads.codec import Codec
 from perdure._shared import limits, truncation
 from perdure._shared.enums import ErrorCode
 from perdure._shared.errors import Failure, InvalidRequest, UnfitInput, type_name
+from perdure._util import running_workflow
 from perdure._workflow.api import workflow
-from perdure._workflow.event_loop.loop import current
-from perdure.agents._errors import PASSING
+from perdure.agents._errors import TRANSIENT_CODES
 from perdure.agents._records import (
     AgentErrorCode,
     Answer,
@@ -28,7 +28,7 @@ Output = TypeVar("Output")
 # A turn's output holds these and the response, and must fit in a payload.
 _RESULTS_BYTES = limits.PAYLOAD_BYTES * 3 // 4
 # Their messages are an exception's text, which was not written for a model's provider to see.
-_UNWORDED = (
+_CODES_WITH_PRIVATE_MESSAGES = (
     ErrorCode.UNHANDLED_EXCEPTION,
     ErrorCode.TRANSPORT_UNAVAILABLE,
     ErrorCode.TIMEOUT,
@@ -36,11 +36,11 @@ _UNWORDED = (
 )
 # After one of these, nobody knows whether the tool had its effect. A model that was told would call the tool
 # again, under a new idempotency key, so the agent fails instead.
-_UNEXPECTED = (*_UNWORDED, *PASSING, *AgentErrorCode, ErrorCode.PAYLOAD_TOO_LARGE)
+_UNEXPECTED = (*_CODES_WITH_PRIVATE_MESSAGES, *TRANSIENT_CODES, *AgentErrorCode, ErrorCode.PAYLOAD_TOO_LARGE)
 _UNSTORABLE = (ErrorCode.PAYLOAD_TOO_LARGE, ErrorCode.VALIDATION_ERROR)
 
 
-class _Undecided(Exception):
+class _ApprovalTimedOut(Exception):
     """Nobody decided on a call before its approval's timeout, so the tool has not run."""
 
 
@@ -59,15 +59,15 @@ class Conversation(Generic[Output]):
         self._model_handler, self._tool_handler = model_handler, tool_handler
         self._limits = limits
         self._answers = answers
-        self._untold: list[Part] = []
-        self._speaking = asyncio.Lock()
+        self._unsent_parts: list[Part] = []
+        self._say_lock = asyncio.Lock()
         self._retries_used: Counter[str] = Counter()
         # Under the first rules, every failure of a tool goes back to the model, and no retries are counted.
-        self._is_strict = current("a conversation").rules >= 2
+        self._is_strict = running_workflow.require("a conversation").rules >= 2
 
     async def say(self, prompt: str) -> Output:
         """Give the agent a prompt, and return its answer. A limit, or a final error of the model, raises `Failure`."""
-        async with self._speaking:
+        async with self._say_lock:
             answer = await self._work_on(prompt)
         output: Output = self._answers.decode(
             json.dumps(answer.value), "the agent's answer", answer.hints, rules=1
@@ -87,7 +87,7 @@ class Conversation(Generic[Output]):
             outcomes = (
                 await self._serve_all(reply) if reply.calls else [reply.outcome or await self._take_answer()]
             )
-            self._untold = [part for outcome in outcomes for part in outcome.parts]
+            self._unsent_parts = [part for outcome in outcomes for part in outcome.parts]
             if answer := next((outcome.answer for outcome in outcomes if outcome.answer), None):
                 return answer
 
@@ -107,20 +107,20 @@ class Conversation(Generic[Output]):
             raise Failure(message, AgentErrorCode.AGENT_TOKEN_LIMIT, retryable=False)
 
     async def _ask_model(self, prompt: str | None) -> ModelOutput:
-        news = ModelInput(prompt=prompt, parts=self._untold, conversation=self._id)
+        request = ModelInput(prompt=prompt, parts=self._unsent_parts, conversation=self._id)
         handler = self._model_handler
-        reply = await workflow.call(handler, news, returns=ModelOutput, name="model", reads=handler)
+        reply = await workflow.call(handler, request, returns=ModelOutput, name="model", reads=handler)
 
         self.turns += 1
         self.tokens += reply.usage.input_tokens + reply.usage.output_tokens
         # If this prompt is given up, the next must still answer every call.
-        self._untold = [part for call in reply.calls for part in _interrupted(call).parts]
+        self._unsent_parts = [part for call in reply.calls for part in _interrupted(call).parts]
         return reply
 
     async def _take_answer(self) -> Outcome:
-        asked = ToolInput(conversation=self._id)
+        request = ToolInput(conversation=self._id)
         return await workflow.call(
-            self._tool_handler, asked, returns=Outcome, name="answer", reads=self._model_handler
+            self._tool_handler, request, returns=Outcome, name="answer", reads=self._model_handler
         )
 
     async def _serve_all(self, reply: ModelOutput) -> list[Outcome]:
@@ -132,7 +132,7 @@ class Conversation(Generic[Output]):
         async def serve(index: int) -> None:
             call = calls[index]
             if is_answered() and (call.gives_answer or reply.stops_at_answer):
-                outcomes[index] = _told(call, "Not run, since there was an answer already.", "skipped")
+                outcomes[index] = _tool_result(call, "Not run, since there was an answer already.", "skipped")
             else:
                 outcomes[index] = await self._serve(call)
 
@@ -150,12 +150,14 @@ class Conversation(Generic[Output]):
             if self._is_strict and len(outcomes) < len(calls):
                 # If the workflow goes on to another prompt, the model must learn which calls did finish.
                 known = [outcomes.get(index) or _interrupted(call) for index, call in calls.items()]
-                self._untold = [part for outcome in _fitted(reply.calls, known) for part in outcome.parts]
+                self._unsent_parts = [
+                    part for outcome in _within_size_limit(reply.calls, known) for part in outcome.parts
+                ]
 
         served = [outcomes[index] for index in calls]
         if self._is_strict:
             self._count_retries(reply.calls, served)
-        return _fitted(reply.calls, served)
+        return _within_size_limit(reply.calls, served)
 
     def _count_retries(self, calls: list[Call], outcomes: list[Outcome]) -> None:
         """As in Pydantic AI, a turn uses at most one of a tool's retries, and a turn of success restores them all."""
@@ -170,7 +172,7 @@ class Conversation(Generic[Output]):
 
     async def _serve(self, call: Call) -> Outcome:
         if call.problem is not None:
-            return _told(call, call.problem, "retried")
+            return _tool_result(call, call.problem, "retried")
         if call.gives_answer:
             # Here the model's mistakes are outcomes. A failure is the program's, and asking again would not mend it.
             return await self._use_tool(call)
@@ -178,24 +180,24 @@ class Conversation(Generic[Output]):
         try:
             return await self._use_tool(call)
         except InvalidRequest as error:
-            return _told(call, str(error), "retried")
-        except _Undecided as undecided:
-            return _told(call, f"The tool failed with {undecided}", "failed")
+            return _tool_result(call, str(error), "retried")
+        except _ApprovalTimedOut as timed_out:
+            return _tool_result(call, f"The tool failed with {timed_out}", "failed")
         except Failure as failure:
             if failure.code == ErrorCode.BUSINESS_REJECTED:
-                return _told(call, f"This call was rejected: {failure.message}", "denied")
+                return _tool_result(call, f"This call was rejected: {failure.message}", "denied")
             if failure.code in _UNSTORABLE and failure.message.startswith(("output", "the output")):
-                return _told(
+                return _tool_result(
                     call, f"The tool ran, but its result could not be kept: {failure.message}", "failed"
                 )
             if self._is_strict and _is_unexpected(failure):
                 raise
-            detail = "" if failure.code in _UNWORDED else f": {failure.message}"
-            return _told(call, f"The tool failed with {failure.code}{detail}", "failed")
+            detail = "" if failure.code in _CODES_WITH_PRIVATE_MESSAGES else f": {failure.message}"
+            return _tool_result(call, f"The tool failed with {failure.code}{detail}", "failed")
 
     async def _use_tool(self, call: Call) -> Outcome:
         name, labels = call.tool, {"tool": call.tool}
-        asked = ToolInput(
+        request = ToolInput(
             tool=call.tool,
             arguments=call.arguments,
             call_id=call.id,
@@ -207,23 +209,23 @@ class Conversation(Generic[Output]):
         if call.handler is None or call.needs_approval:
             try:
                 done = await workflow.call(
-                    self._tool_handler, asked, name=name, labels=labels, reads=self._model_handler
+                    self._tool_handler, request, name=name, labels=labels, reads=self._model_handler
                 )
             except Failure as failure:
                 if failure.code == ErrorCode.TIMEOUT and failure.details == {"waited_for": "approval"}:
-                    raise _Undecided(failure.code) from None
+                    raise _ApprovalTimedOut(failure.code) from None
                 raise
             # A stage that has waited for approval has the decision as its output.
             if "approved" not in done:
                 return Outcome.model_validate(done)
-            name, asked.is_approved = f"{name} (approved)", True
+            name, request.is_approved = f"{name} (approved)", True
 
         if call.handler is not None:
-            return _told(
+            return _tool_result(
                 call, await workflow.call(call.handler, call.input, name=name, labels=labels), "success"
             )
         return await workflow.call(
-            self._tool_handler, asked, returns=Outcome, name=name, labels=labels, reads=self._model_handler
+            self._tool_handler, request, returns=Outcome, name=name, labels=labels, reads=self._model_handler
         )
 
 
@@ -243,7 +245,7 @@ def _batches(calls: dict[int, Call], *, answers_first: bool) -> list[list[int]]:
     return answers + tools if answers_first else tools + answers
 
 
-def _fitted(calls: list[Call], outcomes: list[Outcome]) -> list[Outcome]:
+def _within_size_limit(calls: list[Call], outcomes: list[Outcome]) -> list[Outcome]:
     """Results that together are too large to store are left out, the largest first."""
     sizes = {
         index: truncation.size_of(outcome.model_dump_json(include={"parts"}))
@@ -252,15 +254,15 @@ def _fitted(calls: list[Call], outcomes: list[Outcome]) -> list[Outcome]:
     while sum(sizes.values()) > _RESULTS_BYTES:
         index = max(sizes, key=sizes.__getitem__)
         text = f"The tool ran, but its result of {sizes.pop(index)} bytes is too large to pass on."
-        outcomes[index] = _told(calls[index], text, "failed")
+        outcomes[index] = _tool_result(calls[index], text, "failed")
     return outcomes
 
 
 def _interrupted(call: Call) -> Outcome:
-    return _told(call, "Interrupted.", "interrupted")
+    return _tool_result(call, "Interrupted.", "interrupted")
 
 
-def _told(call: Call, content: Any, outcome: str) -> Outcome:
+def _tool_result(call: Call, content: Any, outcome: str) -> Outcome:
     part = {"part_kind": "tool-return", "tool_name": call.tool, "tool_call_id": call.id}
     return Outcome(
         parts=[{**part, "content": content, "outcome": outcome}], failed=outcome in ("retried", "failed")

@@ -12,7 +12,7 @@ from perdure._shared.enums import ErrorCode
 from perdure._shared.errors import Failure
 from perdure.agents._records import AgentErrorCode
 
-PASSING = [
+TRANSIENT_CODES = [
     ErrorCode.RATE_LIMIT_EXCEEDED,
     ErrorCode.UPSTREAM_ERROR,
     ErrorCode.TRANSPORT_UNAVAILABLE,
@@ -46,16 +46,19 @@ def as_failures(agent: AbstractAgent[Any, Any], *, may_quote: bool = True) -> It
         yield
     except (errors.ModelAPIError, errors.UnexpectedModelBehavior, errors.FallbackExceptionGroup) as error:
         members = error.exceptions if isinstance(error, ExceptionGroup) else [error]
-        decisive = next((each for each in members if _code(each) in PASSING), members[0])
+        main_error = next((each for each in members if _code(each) in TRANSIENT_CODES), members[0])
 
-        code, message = _code(decisive), str(decisive)
-        if isinstance(decisive, errors.ModelAPIError) and (
+        code, message = _code(main_error), str(main_error)
+        if isinstance(main_error, errors.ModelAPIError) and (
             not may_quote or code == AgentErrorCode.MODEL_UNAUTHORIZED
         ):
-            message = f"model {decisive.model_name!r} gave {getattr(decisive, 'status_code', type(decisive).__name__)}"
+            status = getattr(main_error, "status_code", type(main_error).__name__)
+            message = f"model {main_error.model_name!r} gave {status}"
         for key in _keys(agent.model):
             message = message.replace(key, "[REDACTED]")
-        raise Failure(message, code, code in PASSING, getattr(decisive, "retry_after", None)) from None
+        raise Failure(
+            message, code, code in TRANSIENT_CODES, getattr(main_error, "retry_after", None)
+        ) from None
 
 
 def _code(error: Exception) -> str:

@@ -25,7 +25,8 @@ from pydantic_ai.capabilities import HandleDeferredToolCalls
 from pydantic_ai.toolsets import ExternalToolset
 
 from perdure._context.context import Context
-from perdure._definitions.options import AwaitApproval, optional_seconds
+from perdure._definitions.arguments import optional_seconds
+from perdure._definitions.options import AwaitApproval
 from perdure._payloads.codec import Codec
 from perdure._shared import limits, truncation
 from perdure._shared.errors import Failure
@@ -42,7 +43,7 @@ class _NeedsApproval(Exception):
     pass
 
 
-class Stages:
+class AgentHandlers:
     def __init__(self, agent: AbstractAgent[Any, Any], options: AgentOptions, answers: Codec) -> None:
         self._agent = agent
         self._answers = answers
@@ -56,12 +57,12 @@ class Stages:
         if news.prompt is not None:
             prompt, turns = news.prompt, 0
         if messages:
-            said = [] if news.prompt is None else [UserPromptPart(news.prompt)]
-            messages.append(ModelRequest([*transcripts.load_parts(news.parts), *said]))
+            prompt_parts = [] if news.prompt is None else [UserPromptPart(news.prompt)]
+            messages.append(ModelRequest([*transcripts.load_parts(news.parts), *prompt_parts]))
 
         with as_failures(self._agent):
-            async with self._resumed(ctx, Transcript(messages, prompt, turns)) as (run, asking):
-                following = await run.next(asking)
+            async with self._resumed(ctx, Transcript(messages, prompt, turns)) as (run, request_node):
+                following = await run.next(request_node)
                 response = _with_distinct_ids(_last_response(run.all_messages()))
                 known = {
                     name: tool.tool_def for name, tool in (run.ctx.deps.tool_manager.tools or {}).items()
@@ -83,29 +84,31 @@ class Stages:
             outcome=Outcome(parts=transcripts.dump_parts(sent_back), failed=True) if sent_back else None,
             stops_at_answer=getattr(self._agent, "end_strategy", None) == "early",
             prompt=news.prompt,
-            messages=transcripts.dump([asking.request, response]),
+            messages=transcripts.dump([request_node.request, response]),
             conversation=news.conversation,
         )
 
-    async def use_tool(self, asked: ToolInput, ctx: Context) -> Outcome | AwaitApproval:
+    async def use_tool(self, request: ToolInput, ctx: Context) -> Outcome | AwaitApproval:
         """With no tool named, it takes the response as the answer."""
-        if asked.needs_approval:
-            return self._approval(asked)
+        if request.needs_approval:
+            return self._approval(request)
 
         def decide(_: RunContext[Any], requests: DeferredToolRequests) -> DeferredToolResults:
             if requests.calls:
                 raise Failure(
                     "a call can't be deferred; give its work to a handler, in tools=", retryable=False
                 )
-            if not asked.is_approved:
+            if not request.is_approved:
                 raise _NeedsApproval
             return requests.build_results(approve_all=True)
 
-        (*earlier, response), prompt, turns = await transcripts.read(ctx, asked.conversation)
+        (*earlier, response), prompt, turns = await transcripts.read(ctx, request.conversation)
         assert isinstance(response, ModelResponse)
-        if asked.tool:
+        if request.tool:
             # The agent is shown this one call, with the very arguments that the stage's input has.
-            response = replace(response, parts=[ToolCallPart(asked.tool, asked.arguments, asked.call_id)])
+            response = replace(
+                response, parts=[ToolCallPart(request.tool, request.arguments, request.call_id)]
+            )
 
         before = Transcript([*earlier, response], prompt, turns - 1)
         capabilities = [HandleDeferredToolCalls(decide)]
@@ -114,10 +117,10 @@ class Stages:
             with as_failures(self._agent, may_quote=False):
                 async with self._resumed(ctx, before, capabilities=capabilities) as (run, _):
                     run.ctx.state.run_step = turns
-                    _restore_retries(run, asked)
+                    _restore_retries(run, request)
                     following = await run.next(CallToolsNode(response))
         except _NeedsApproval:
-            return self._approval(asked)
+            return self._approval(request)
         return self._outcome(run, following)
 
     @asynccontextmanager
@@ -156,21 +159,21 @@ class Stages:
         added = [part for message in enqueued if isinstance(message, ModelRequest) for part in message.parts]
         return Outcome(parts=transcripts.dump_parts([*parts, *added]), failed=not has_succeeded)
 
-    def _approval(self, asked: ToolInput) -> AwaitApproval:
-        message = f"Call {asked.tool} with {json.dumps(asked.arguments, ensure_ascii=False)}"
+    def _approval(self, request: ToolInput) -> AwaitApproval:
+        message = f"Call {request.tool} with {json.dumps(request.arguments, ensure_ascii=False)}"
         if truncation.size_of(message) > limits.COMMENT_BYTES:
             message = (
-                f"Call {asked.tool} with arguments that are too long to show here: read this stage's input"
+                f"Call {request.tool} with arguments that are too long to show here: read this stage's input"
             )
         return AwaitApproval(message, timeout=self._approval_timeout)
 
 
-def _restore_retries(run: AgentRun[Any, Any], asked: ToolInput) -> None:
+def _restore_retries(run: AgentRun[Any, Any], request: ToolInput) -> None:
     """Tell Pydantic AI how many retries earlier stages have used, so that it enforces the tool's limit itself."""
-    if asked.retries_used:
+    if request.retries_used:
         context = run.ctx.deps.tool_manager.ctx
         assert context is not None
-        context.retries[asked.tool] = asked.retries_used
+        context.retries[request.tool] = request.retries_used
 
 
 def _last_response(messages: list[ModelMessage]) -> ModelResponse:

@@ -7,8 +7,9 @@ from pydantic_ai import ToolDefinition
 from typing_extensions import TypedDict
 
 from perdure._context.context import Context
+from perdure._definitions.arguments import Duration
 from perdure._definitions.handler import Handler
-from perdure._definitions.options import Duration, Retry
+from perdure._definitions.options import Retry
 
 
 class AgentOptions(TypedDict, total=False):

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic_ai import ToolCallPart, ToolDefinition
 
 from perdure._definitions.handler import Handler
-from perdure._definitions.pipeline import handler_name
+from perdure._definitions.stage import handler_name
 from perdure._payloads.codec import PLAIN
 from perdure._shared.errors import InvalidRequest
 from perdure.agents._records import Call
@@ -63,11 +63,11 @@ class Toolbox:
             call.needs_approval = call.tool in self._approve
             # Nobody should be asked to approve what the handler would then refuse.
             if call.needs_approval and isinstance(tool, Handler) and not call.problem:
-                call.problem = _objection(tool, call.input)
+                call.problem = _input_error(tool, call.input)
         return call
 
 
-def _objection(handler: Handler[Any, Any], input: Any) -> str | None:
+def _input_error(handler: Handler[Any, Any], input: Any) -> str | None:
     try:
         handler._signature.bind("" if input is None else json.dumps(input), None)
     except InvalidRequest as error:

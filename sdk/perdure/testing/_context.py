@@ -8,8 +8,8 @@ from typing import Any
 from perdure._context.cancellation import CancellationToken
 from perdure._context.context import Context
 from perdure._context.outbox import Outbox
-from perdure._definitions.options import Duration, optional_seconds
-from perdure._definitions.pipeline import Stage, flatten
+from perdure._definitions.arguments import Duration, optional_seconds
+from perdure._definitions.stage import Stage, flatten
 from perdure._payloads.codec import PLAIN, Packed, pack_entry
 from perdure._shared.enums import CancelReason
 from perdure.v1.worker_service_pb2 import ReadTaskResponse, Task

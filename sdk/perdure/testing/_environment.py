@@ -12,7 +12,7 @@ from typing import Any, Self
 from perdure._app.app import App
 from perdure._client.async_client import AsyncClient
 from perdure._client.client import Client
-from perdure._definitions.options import Duration, seconds
+from perdure._definitions.arguments import Duration, seconds
 from perdure._local.embedded import embedded
 from perdure._shared import validation
 from perdure._shared.enums import CancelReason

@@ -6,7 +6,7 @@ from typing import Any
 
 from perdure._app.app import App
 from perdure._definitions.handler import Handler
-from perdure._definitions.pipeline import handler_name
+from perdure._definitions.stage import handler_name
 
 Overrides = Mapping[Any, Callable[..., Any] | Handler[Any, Any]]
 

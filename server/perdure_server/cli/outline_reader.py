@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from perdure import Run, RunSummary, StageStatus, Unavailable
-from perdure._client.drivers import Blocking, Call, Part, Steps, operation, pages
+from perdure._client.drivers import BlockingDriver, Call, CallSequence, SubClient, operation, pages
 from perdure._client.views import run_summary
 from perdure.v1 import run_pb2
 from perdure.v1.outline_service_pb2 import GetOutlineRequest, StageCount, StageOutline, SuggestedAction
@@ -48,7 +48,7 @@ def status_of(message: StageOutline | StageCount) -> StageStatus:
     return StageStatus(run_pb2.StageStatus.Name(message.status).removeprefix("STAGE_STATUS_"))
 
 
-class OutlineReader(Part, Blocking):
+class OutlineReader(SubClient, BlockingDriver):
     """Reads outlines of one run. Each has at most `max_stages` stages, or every stage if that is None."""
 
     def __init__(self, run: Run[Any], max_stages: int | None) -> None:
@@ -57,7 +57,7 @@ class OutlineReader(Part, Blocking):
         self.max_stages = max_stages
 
     @operation
-    def read(self) -> Steps[Outline]:
+    def read(self) -> CallSequence[Outline]:
         request = GetOutlineRequest(
             run_id=self._run_id, max_stages=self.max_stages, every_stage=self.max_stages is None
         )
@@ -106,6 +106,6 @@ class OutlineReader(Part, Blocking):
         return self.read(), time.monotonic() - began
 
     @operation
-    def _await_change(self, version: int, seconds: float) -> Steps[None]:
+    def _await_change(self, version: int, seconds: float) -> CallSequence[None]:
         request = WaitRunRequest(run_id=self._run_id, after_version=version, wait_seconds=seconds)
         yield Call("WaitRun", request, seconds + self._timeout)

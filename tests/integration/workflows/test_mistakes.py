@@ -12,11 +12,13 @@ import pytest
 from pydantic import BaseModel, Field
 
 from perdure import App, Failure, HistoryMismatch, PerdureError, Pipeline, Retry, Worker, workflow
+from perdure._worker.attempt import Attempt
+from perdure._worker.workflows.turns import Turns
 from perdure._workflow import self_check
 from perdure._workflow.event_loop import as_completed
-from perdure._workflow.instance import Execution
 from perdure.testing import replay
 from perdure.v1 import workflow_pb2 as wire
+from perdure.v1.worker_service_pb2 import Task
 from tests.support.cluster import stage_when
 from tests.support.timed import HOUR
 
@@ -359,16 +361,42 @@ def test_an_outcome_that_no_longer_fits_stalls_the_code_and_is_never_raised_in_i
     assert deploy(timed, version(dict), run).result(10) == "paid"
 
 
-@pytest.mark.parametrize("entries", [[{"started": {"rules": 2}}, {}], [{"started": {"rules": 99}}]])
-def test_a_history_from_a_later_release_stalls_the_workflow(entries):
-    execution = Execution(serving(without_discount).handlers["main"], "run", None)
-    *known, unknown = [wire.HistoryRecord(entry={"number": n, **each}) for n, each in enumerate(entries, 1)]
-    for record in known:
-        execution.read(record)
-    with pytest.raises(HistoryMismatch, match="upgrade the worker"):
-        execution.read(unknown)
-    assert not execution.was_cancelled
-    execution.close()
+# Field 99 with an empty message: to this release, that is how a new member of a oneof looks.
+NEW_MEMBER = b"\x9a\x06\x00"
+ENDED_IN_A_NEW_WAY = wire.HistoryEntry.StepEnded.FromString(b"\x08\x01" + NEW_MEMBER)
+STARTED = wire.HistoryRecord(entry={"number": 1, "started": {"rules": 2}})
+FIRST_STEP = wire.HistoryRecord(step={"number": 1, "kind": wire.STEP_KIND_SIGNAL, "target": "go"})
+
+
+@pytest.mark.parametrize(
+    ("records", "what"),
+    [
+        (
+            [wire.HistoryRecord(entry={"number": 1, "started": {"rules": 99}})],
+            "a version of the workflow rules",
+        ),
+        ([STARTED, wire.HistoryRecord.FromString(NEW_MEMBER)], "a record of a kind"),
+        ([STARTED, wire.HistoryRecord(step={"number": 1, "kind": 99})], "a step of a kind"),
+        ([STARTED, FIRST_STEP, wire.HistoryRecord(entry={"number": 2})], "an event of a kind"),
+        (
+            [STARTED, FIRST_STEP, wire.HistoryRecord(entry={"number": 2, "step_ended": ENDED_IN_A_NEW_WAY})],
+            "a step with a kind of outcome",
+        ),
+    ],
+)
+def test_a_history_from_a_later_release_stalls_the_workflow_and_cancels_nothing(records, what):
+    app = App()
+
+    @app.workflow
+    async def main():
+        with suppress(asyncio.CancelledError):
+            await workflow.wait_for_signal("go")
+        return "taken for a cancellation"
+
+    turn = {"entry_count": sum(each.HasField("entry") for each in records) + 1, "records": records}
+    result = Turns(0).take(main, Attempt(Task(turn=turn), lambda _: None), read=None)
+    assert result.turn.WhichOneof("end") == "stalled"
+    assert f"has {what} that this release of Perdure does not know; upgrade the worker" in result.turn.stalled
 
 
 def test_a_history_is_not_given_to_a_worker_that_would_misread_it(cluster):

@@ -4,7 +4,7 @@ from contextlib import closing
 
 from perdure._shared.limits import MIB
 from perdure._worker.workflows.turn_results import turn_result
-from perdure._workflow.instance import Execution
+from perdure._workflow.instance import WorkflowInstance
 from perdure_server.core.payloads import Payload
 from perdure_server.core.workflows import history_pages
 from perdure_server.store.queries import payload_reads, run_reads
@@ -30,10 +30,10 @@ def check(stored, connection, tally):
 
 def _replay(connection, run, stage):
     page = history_pages.page(run, stage, 0, 0, MIB, at_least_one=True)
-    with closing(Execution(interpret, run.id, None)) as execution:
-        execution.replay_until = stage.workflow.consumed
-        execution.published = stage.workflow.published
+    with closing(WorkflowInstance(interpret, run.id, None)) as instance:
+        instance.state.replay_until = stage.workflow.consumed
+        instance.state.published = stage.workflow.published
         for record in page.records(payload_reads.payloads(connection, set(page.payload_keys()))):
             if record.entry.number <= stage.workflow.consumed:
-                execution.read(record)
-        return turn_result(execution).turn.output_json
+                instance.read(record)
+        return turn_result(instance).turn.output_json

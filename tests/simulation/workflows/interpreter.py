@@ -25,7 +25,7 @@ def retry_of(node):
 
 
 def log_event(*event):
-    workflow.log.info(json.dumps([asyncio.get_running_loop().execution.entries, *event]))
+    workflow.log.info(json.dumps([asyncio.get_running_loop().workflow_instance.state.entries, *event]))
 
 
 @app.workflow

@@ -11,7 +11,8 @@ from random import Random
 
 from google.protobuf.json_format import MessageToDict
 
-from perdure._definitions.pipeline import Pipeline, Stage, pipeline_message
+from perdure._definitions.pipeline import Pipeline, pipeline_message
+from perdure._definitions.stage import Stage
 from perdure._shared.errors import Conflict, HistoryMismatch, PerdureError
 from perdure._worker.attempt import Attempt, released
 from perdure._worker.workflows.turns import Turns

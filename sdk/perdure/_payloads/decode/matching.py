@@ -9,14 +9,14 @@ import pydantic
 
 from perdure._payloads import comparing, shapes
 from perdure._payloads.annotations import Node, annotation_of
-from perdure._payloads.errors import Unfit
+from perdure._payloads.errors import PayloadError
 from perdure._payloads.shapes import JSON, SEQUENCES, Shape, shape_of, shape_of_type
 
 # In place of the JSON of a part that a serializer has moved, or of a value that could not be read.
 ABSENT: Any = object()
 
 
-def attempt(read: Any, data: Any) -> Any:
+def try_read(read: Any, data: Any) -> Any:
     try:
         return read(data)
     except ValueError:
@@ -84,10 +84,10 @@ def refuse_tie(value: Any, data: Any, union: Node) -> None:
     if not union.can_tie or sum(_may_fit(member, data) for member in union.members) < 2:
         return
 
-    other = attempt(union.validate_in_reverse, data)
+    other = try_read(union.validate_in_reverse, data)
     for first, second in zip(records_in(value), records_in(other), strict=False):
         if first is not second:
-            raise Unfit(
+            raise PayloadError(
                 f"it fits both {first.__name__} and {second.__name__}, and nothing says which was meant; "
                 "send an instance of one, or give each class a Literal field of its own"
             )
@@ -109,11 +109,11 @@ def records_in(value: Any) -> list[type]:
 
 def refuse_several_types(data: Any, union: Node) -> None:
     if isinstance(data, str | list):
-        read = (attempt(member.validate, data) for member in union.members)
+        read = (try_read(member.validate, data) for member in union.members)
         types = {type(each) for each in read if each is not ABSENT and comparing.is_same_in_json(each, data)}
         if len(types) > 1:
             names = " and ".join(sorted(each.__name__ for each in types))
-            raise Unfit(f"it fits both {names}, and nothing says which was meant; ask for one of them")
+            raise PayloadError(f"it fits both {names}, and nothing says which was meant; ask for one of them")
 
 
 def _subclasses(cls: Any) -> Iterator[type]:
@@ -128,7 +128,7 @@ def as_subclass(value: Any, data: Any, base: type, shape: Shape) -> tuple[Any, N
     # A class that was defined twice, as in a notebook, counts as its latest definition.
     is_one_class = len({shape_of_type(cls).place for cls in found}) == 1
     if not is_one_class or (annotation := annotation_of(found[-1])) is None:
-        raise Unfit(
+        raise PayloadError(
             f"this {shape.name} would arrive as {base.__name__}, since the reader lacks that class; {advice}"
         )
 
@@ -138,9 +138,9 @@ def as_subclass(value: Any, data: Any, base: type, shape: Shape) -> tuple[Any, N
     for name, _ in shape.fields if not node.is_root_model else ():
         keys = node.fields[name].keys if name in node.fields else (name,)
         if not (isinstance(data, dict) and any(key in data for key in keys)):
-            raise Unfit(
+            raise PayloadError(
                 f"this {shape.name} would arrive as {base.__name__}, without its field {name!r}; {advice}"
             )
-    if (value := attempt(node.validate, data)) is ABSENT:
-        raise Unfit(f"it was sent as {shape.name}, but does not fit the reader's {shape.name}")
+    if (value := try_read(node.validate, data)) is ABSENT:
+        raise PayloadError(f"it was sent as {shape.name}, but does not fit the reader's {shape.name}")
     return value, node

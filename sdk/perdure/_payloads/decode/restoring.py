@@ -18,8 +18,8 @@ import pydantic_core
 from perdure._payloads import comparing, shapes
 from perdure._payloads.annotations import Annotation, Node, annotation_of
 from perdure._payloads.decode import matching
-from perdure._payloads.decode.matching import ABSENT, attempt
-from perdure._payloads.errors import Unfit
+from perdure._payloads.decode.matching import ABSENT, try_read
+from perdure._payloads.errors import PayloadError
 from perdure._payloads.shapes import JSON, NO_HINTS, SCALARS, SEQUENCES, Shape, Table, shape_of
 
 
@@ -76,13 +76,13 @@ class Restoration:
     def _shapes(self, runs: shapes.Runs, count: int) -> list[Shape]:
         return list(shapes.from_runs(runs, count, self._table))
 
-    def _part(self, step: object, value: Any, data: Any, node: Node, shape: Shape, sent: Sent) -> Any:
+    def _part(self, key: object, value: Any, data: Any, node: Node, shape: Shape, sent: Sent) -> Any:
         try:
             return self._restore(value, data, node, shape, sent)
-        except Unfit as unfit:
+        except PayloadError as error:
             if self._lenient:
                 return value
-            raise unfit.under(step) from None
+            raise error.under(key) from None
 
     def _restore(self, value: Any, data: Any, node: Node, shape: Shape, sent: Sent) -> Any:
         if sent is Sent.AS_KEPT_FIELD:
@@ -131,9 +131,9 @@ class Restoration:
             if found := self._members_like(data, union, shape, sent):
                 if sent is not Sent.FOR_VALIDATORS:
                     return found
-                if comparing.types_in(found[0]) == comparing.types_in(attempt(union.validate_type, data)):
+                if comparing.types_in(found[0]) == comparing.types_in(try_read(union.validate_type, data)):
                     return value, found[1]
-                raise Unfit(
+                raise PayloadError(
                     "a validator around it would take it for another member of its union; send it in an instance "
                     "of the validator's model, or give each class a Literal field of its own"
                 )
@@ -148,18 +148,20 @@ class Restoration:
                 # The same class can be in a union twice, as a generic dataclass with two parameters.
                 found = self._best_of(named, data, shape, sent)
                 return found if len({member.cls for member in named}) == 1 else None
-            if (value := attempt(named[0].validate, data)) is not ABSENT:
+            if (value := try_read(named[0].validate, data)) is not ABSENT:
                 return value, named[0]
-            raise Unfit(f"it was sent as {shape.name}, but does not fit the {shape.name} of the annotation")
+            raise PayloadError(
+                f"it was sent as {shape.name}, but does not fit the {shape.name} of the annotation"
+            )
 
         for base in shape.bases:
             for member in union.members:
                 if member.cls is not None and member.cls.__name__ == base:
-                    return attempt(member.validate, data), member
+                    return try_read(member.validate, data), member
         return self._best_of(union.members, data, shape, sent)
 
     def _best_of(self, members: list[Node], data: Any, shape: Shape, sent: Sent) -> tuple[Any, Node] | None:
-        read = ((attempt(member.validate, data), member) for member in members)
+        read = ((try_read(member.validate, data), member) for member in members)
         alike = [(value, member) for value, member in read if matching.is_like(value, shape, data)]
         if len(alike) <= 1:
             return alike[0] if alike else None
@@ -168,7 +170,7 @@ class Restoration:
             try:
                 if self._is_wholly_like(self._restore(value, data, member, shape, sent), shape, data):
                     return member.validate(data), member
-            except Unfit:
+            except PayloadError:
                 continue
         return None
 
@@ -206,9 +208,9 @@ class Restoration:
         )
         if is_instance:
             if shape.lost:
-                raise Unfit(comparing.why_lost(shape.name, shape.lost[0]), [shape.lost[0]])
+                raise PayloadError(comparing.why_lost(shape.name, shape.lost[0]), [shape.lost[0]])
             if shape.kept and sent is Sent.FOR_VALIDATORS:
-                raise Unfit(
+                raise PayloadError(
                     f"a validator around it would see its field {shape.kept[0]!r} changed, since {shape.name} "
                     "changes it when it is read; send it in an instance of the validator's model"
                 )
@@ -286,10 +288,10 @@ class Restoration:
     def _key(self, key: Any, text: Any, node: Node, shape: Shape, sent: Sent) -> Any:
         if shape.kind in ("bool", "int", "float") and node.kind in ("union", "any") and text is not ABSENT:
             # JSON has made a string of the number. From here on it is a plain value like any other.
-            number = attempt(json.loads, text)
+            number = try_read(json.loads, text)
             if node.kind == "any":
                 return number if sent >= Sent.AS_FIELD and number is not ABSENT else key
-            read = attempt(node.validate_type, number)
+            read = try_read(node.validate_type, number)
             return read if type(read) is SCALARS[shape.kind] else key
         return self._part(key, key, text, node, shape, min(sent, Sent.AS_FIELD))
 
@@ -300,7 +302,7 @@ class Restoration:
             items = list(data) if isinstance(data, list) else items
         elif is_set:
             # A set has no order, and may have merged members, so they are read again one by one.
-            items = [attempt(node.item(0).validate, each) for each in data] if isinstance(data, list) else []
+            items = [try_read(node.item(0).validate, each) for each in data] if isinstance(data, list) else []
             if not items or ABSENT in items or (sent < Sent.EXACTLY and len(set(items)) != len(value)):
                 return value
 
@@ -323,7 +325,7 @@ class Restoration:
             try:
                 return SEQUENCES.get(shape.kind, list)(restored)
             except TypeError:
-                raise Unfit(
+                raise PayloadError(
                     "the members of this set can't be built, since the annotation here is Any"
                 ) from None
         if isinstance(value, set | frozenset | tuple):
@@ -337,10 +339,10 @@ class Restoration:
         if shape is JSON:
             return
         if isinstance(data, list) and len(data) == len(items):
-            unmoved = (attempt(node.validate, each) for node, each in zip(nodes, data, strict=True))
+            unmoved = (try_read(node.validate, each) for node, each in zip(nodes, data, strict=True))
             if all(map(comparing.is_same_in_json, unmoved, items)):
                 return
-        raise Unfit(
+        raise PayloadError(
             "a validator rearranges these items, so their classes or zones would be mixed up; "
             "send an instance of the model, which has been validated already"
         )
@@ -370,9 +372,9 @@ def _without_validators(value: Any, data: Any, node: Node, shape: Shape) -> Any:
     if data is not ABSENT:
         # Some types, such as paths, are themselves built by a validator.
         for read in (node.validate_type, node.validate):
-            if matching.is_like(fresh := attempt(read, data), shape, data):
+            if matching.is_like(fresh := try_read(read, data), shape, data):
                 return fresh
-        if (fresh := attempt(node.validate_type, data)) is not ABSENT:
+        if (fresh := try_read(node.validate_type, data)) is not ABSENT:
             return fresh
     return value
 
@@ -380,10 +382,10 @@ def _without_validators(value: Any, data: Any, node: Node, shape: Shape) -> Any:
 def _built_by_shape(value: Any, data: Any, shape: Shape) -> Any:
     """The value of a field whose annotation is `Any`. The items of a container are restored afterwards."""
     if shape.kind in SCALARS:
-        built = attempt(shapes.adapter(SCALARS[shape.kind]).validate_json, pydantic_core.to_json(data))
+        built = try_read(shapes.adapter(SCALARS[shape.kind]).validate_json, pydantic_core.to_json(data))
         return value if built is ABSENT else built
     if shape.name:
-        raise Unfit(
+        raise PayloadError(
             f"this {shape.name} would arrive as plain JSON, since the annotation here is Any; "
             f"name {shape.name} in the annotation, or convert the value first"
         )
@@ -397,12 +399,16 @@ def _in_zone(value: datetime | time, shape: Shape) -> datetime | time:
     if not shape.zone:
         return value.replace(fold=1)
     if shape.zone == shapes.UNKNOWN_ZONE:
-        raise Unfit("its time zone would arrive as a fixed offset; use a zoneinfo.ZoneInfo, or datetime.UTC")
+        raise PayloadError(
+            "its time zone would arrive as a fixed offset; use a zoneinfo.ZoneInfo, or datetime.UTC"
+        )
 
     try:
         zone = ZoneInfo(shape.zone)
     except (KeyError, ValueError, OSError):
-        raise Unfit(f"the reader does not know its time zone, {shape.zone!r:.60}; update tzdata") from None
+        raise PayloadError(
+            f"the reader does not know its time zone, {shape.zone!r:.60}; update tzdata"
+        ) from None
 
     local = value.replace(tzinfo=zone, fold=int(bool(shape.fold)))
     if isinstance(value, time) or isinstance(local, time):

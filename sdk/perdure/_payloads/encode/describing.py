@@ -17,7 +17,7 @@ import pydantic_core
 from perdure._payloads import shapes
 from perdure._payloads.annotations import Annotation, annotation_of
 from perdure._payloads.encode import writing
-from perdure._payloads.errors import Unfit
+from perdure._payloads.errors import PayloadError
 from perdure._payloads.shapes import UNKNOWN_ZONE, Shape
 from perdure._shared.limits import PAYLOAD_DEPTH
 
@@ -29,10 +29,10 @@ _LONGEST_INTEGER_BITS = 14_000
 _PLAIN_SCALARS = {"json", "bool", "int", "float", "str"}
 
 # The names of fields, by the place of their class.
-Marks = Mapping[str, Iterable[str]]
+FieldsByClass = Mapping[str, Iterable[str]]
 
 
-class Doubt(Unfit):
+class PossibleLoss(PayloadError):
     """A part of a value that would not come back, unless a serializer sees to it."""
 
 
@@ -77,7 +77,7 @@ class Description:
     def __init__(self, value: Any, *, has_serializers: bool = False) -> None:
         self.aliases_read_back = True
         self.has_sets = False
-        self.doubt: Unfit | None = None
+        self.possible_loss: PayloadError | None = None
         # The instances of classes that run code of their own, by class, less those inside one of the same class.
         self.with_code: dict[type, list[Any]] = {}
 
@@ -89,7 +89,7 @@ class Description:
     def write(self, value: Any, by: Annotation | None) -> str:
         return writing.write(value, by, by_alias=self.aliases_read_back, has_sets=self.has_sets)
 
-    def table(self, kept: Marks | None = None, lost: Marks | None = None) -> shapes.Table:
+    def table(self, kept: FieldsByClass | None = None, lost: FieldsByClass | None = None) -> shapes.Table:
         if not kept:
             return tuple(self._indexes)
         return tuple(
@@ -119,7 +119,7 @@ class Description:
         if kind not in ("record", "mapping") and kind not in shapes.SEQUENCES:
             return self._index(self._leaf(value, shape))
         if depth == PAYLOAD_DEPTH:
-            raise Unfit(f"it is nested deeper than the limit of {PAYLOAD_DEPTH}, or contains itself")
+            raise PayloadError(f"it is nested deeper than the limit of {PAYLOAD_DEPTH}, or contains itself")
 
         if kind == "record":
             return self._index(self._record(value, shape, depth))
@@ -134,14 +134,14 @@ class Description:
         return self._index(shape._replace(items=items)) if items or kind != "list" else 0
 
     def _members(self, members: Iterable[tuple[Any, Any]], depth: int) -> list[int]:
-        indexes, doubt = [], self.doubt
-        for step, member in members:
+        indexes, possible_loss = [], self.possible_loss
+        for key, member in members:
             try:
                 indexes.append(self._visit(member, depth + 1))
-            except Unfit as unfit:
-                raise unfit.under(step) from None
-            if self.doubt is not doubt and self.doubt is not None:
-                doubt = self.doubt.under(step)
+            except PayloadError as error:
+                raise error.under(key) from None
+            if self.possible_loss is not possible_loss and self.possible_loss is not None:
+                possible_loss = self.possible_loss.under(key)
         return indexes
 
     def _record(self, value: Any, shape: Shape, depth: int) -> Shape:
@@ -162,7 +162,9 @@ class Description:
                 unset = tuple([name for name in names if name not in given])
             for name in known.excluded:
                 if name in given:
-                    self._suspect(f"its field {name!r} is set, but would be lost, since it has exclude=True")
+                    self._note_possible_loss(
+                        f"its field {name!r} is set, but would be lost, since it has exclude=True"
+                    )
                 else:
                     unset += (name,)
             if value.model_extra:
@@ -187,7 +189,7 @@ class Description:
         for key in mapping:
             shape = shapes.shape_of(key)
             if key is None or shape.kind in ("tuple", "frozenset"):
-                self._suspect(f"a key of type {type(key).__name__} would come back as a string")
+                self._note_possible_loss(f"a key of type {type(key).__name__} would come back as a string")
             elif shape.kind in _PLAIN_SCALARS:
                 self._check_scalar(key)
             elif shape.kind in ("datetime", "time"):
@@ -196,20 +198,20 @@ class Description:
 
         try:
             if len(pydantic_core.to_jsonable_python(dict.fromkeys(mapping))) < len(mapping):
-                self._suspect("two keys would become the same JSON string")
+                self._note_possible_loss("two keys would become the same JSON string")
         except (TypeError, ValueError):
-            self._suspect("a key has no JSON form")
+            self._note_possible_loss("a key has no JSON form")
         return shapes.to_runs(indexes)
 
     def _check_scalar(self, value: object) -> None:
         if isinstance(value, str):
             if not value.isascii() and _SURROGATE.search(value):
-                raise Unfit("the string holds a lone surrogate, which is not Unicode text")
+                raise PayloadError("the string holds a lone surrogate, which is not Unicode text")
         elif isinstance(value, float):
             if not math.isfinite(value):
-                self._suspect(f"JSON has no {'NaN' if math.isnan(value) else 'infinity'}")
+                self._note_possible_loss(f"JSON has no {'NaN' if math.isnan(value) else 'infinity'}")
         elif isinstance(value, int) and value.bit_length() > _LONGEST_INTEGER_BITS:
-            raise Unfit(f"the integer has more than {_LONGEST_INTEGER_BITS} bits")
+            raise PayloadError(f"the integer has more than {_LONGEST_INTEGER_BITS} bits")
 
     def _leaf(self, value: Any, shape: Shape) -> Shape:
         if shape.kind in ("datetime", "time"):
@@ -219,28 +221,28 @@ class Description:
             self._check_scalar(value.value)
         elif isinstance(value, Decimal):
             if not value.is_finite():
-                self._suspect("JSON has no NaN or infinity")
+                self._note_possible_loss("JSON has no NaN or infinity")
         elif isinstance(value, SECRETS):
-            self._suspect(
+            self._note_possible_loss(
                 f"a {type(value).__name__} would be stored as stars; pass it among the run's secrets"
             )
         elif isinstance(value, Iterator):
-            raise Unfit("an iterator would be used up; pass a list")
+            raise PayloadError("an iterator would be used up; pass a list")
         elif shape.kind in ("bytes", "other"):
             try:
                 pydantic_core.to_jsonable_python(value)
             except ValueError:
-                self._suspect(
+                self._note_possible_loss(
                     "the bytes are not UTF-8; encode them, for example as base64"
                     if shape.kind == "bytes"
                     else f"{type(value).__name__!r} objects have no JSON form"
                 )
         return shape
 
-    def _suspect(self, reason: str) -> None:
+    def _note_possible_loss(self, reason: str) -> None:
         if not (self._has_serializers or self._classes_around):
-            raise Doubt(reason)
-        self.doubt = self.doubt or Doubt(reason)
+            raise PossibleLoss(reason)
+        self.possible_loss = self.possible_loss or PossibleLoss(reason)
 
 
 def _with_zone(value: datetime | time, shape: Shape) -> Shape:
@@ -260,6 +262,6 @@ def _in_written_order(members: Iterable[Any]) -> Iterable[Any]:
         return members
     try:
         return sorted(members, key=lambda each: json.dumps(json.loads(writing.write(each, has_sets=True))))
-    except writing.Misfit:
+    except writing.SerializationError:
         # The walk goes on to the member that has no JSON form, and names it.
         return members

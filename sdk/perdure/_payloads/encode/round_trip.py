@@ -10,14 +10,14 @@ from perdure._payloads.decode import restoring
 from perdure._payloads.decode.restoring import Restoration
 from perdure._payloads.encode import writing
 from perdure._payloads.encode.describing import Description
-from perdure._payloads.errors import Unfit
+from perdure._payloads.errors import PayloadError
 
 
 class _Unreadable(Exception):
     """The payload does not pass validation. That is for its reader to report, if it has such an annotation."""
 
 
-class Trial:
+class RoundTrip:
     """`annotation` is the reader's, if the sender knows it. `writer` is the one by which `text` was written."""
 
     def __init__(
@@ -30,7 +30,12 @@ class Trial:
         *,
         is_input: bool,
     ) -> None:
-        self._value, self._text, self._description, self._doubt = value, text, description, description.doubt
+        self._value, self._text, self._description, self._possible_loss = (
+            value,
+            text,
+            description,
+            description.possible_loss,
+        )
         self._annotation, self._writer, self._is_input = annotation, writer, is_input
         self._kept: dict[str, set[str]] = {}
         self._lost: dict[str, set[str]] = {}
@@ -38,20 +43,20 @@ class Trial:
     def run(self) -> shapes.Table:
         """Return the shapes to send, with the fields that the reader is to keep. Raise `Unfit` to refuse."""
         annotation = self._annotation
-        if annotation is not None and self._is_worth_a_trial(annotation):
+        if annotation is not None and self._needs_round_trip(annotation):
             try:
                 self._try_with(annotation)
-            except Unfit as unfit:
-                raise self._doubt or unfit from None
+            except PayloadError as error:
+                raise self._possible_loss or error from None
             except _Unreadable:
-                if self._doubt is not None:
-                    raise self._doubt from None
+                if self._possible_loss is not None:
+                    raise self._possible_loss from None
                 if self._is_input and self._writer is not None:
-                    raise writing.Misfit("the annotation does not read what it writes") from None
+                    raise writing.SerializationError("the annotation does not read what it writes") from None
 
         for cls, instances in self._description.with_code.items():
             is_unknown = annotation is None or (not self._is_input and cls not in annotation.classes)
-            if is_unknown or (self._doubt is not None and self._writer is None):
+            if is_unknown or (self._possible_loss is not None and self._writer is None):
                 self._try_class(cls, instances)
         return self._table(self._description)
 
@@ -61,8 +66,8 @@ class Trial:
             return (*table, shapes.Shape(shapes.EXACT, items=((len(table) - 1, 1),)))
         return table
 
-    def _is_worth_a_trial(self, annotation: Annotation) -> bool:
-        if annotation.runs_code_outside_classes or self._doubt is not None:
+    def _needs_round_trip(self, annotation: Annotation) -> bool:
+        if annotation.runs_code_outside_classes or self._possible_loss is not None:
             return True
         if self._description.is_plain:
             return False
@@ -74,28 +79,28 @@ class Trial:
 
     def _try_with(self, annotation: Annotation) -> None:
         """Refuse the value unless a reader with this annotation gets it."""
-        doubt, text = self._doubt, self._text
+        possible_loss, text = self._possible_loss, self._text
 
         def read_back() -> Any:
             return Restoration(self._table(self._description)).restore(
-                _on_trial(text, annotation), text, annotation
+                _validate_as_reader(text, annotation), text, annotation
             )
 
-        if not (annotation.runs_code or self._description.with_code or doubt):
+        if not (annotation.runs_code or self._description.with_code or possible_loss):
             read_back()
             return
 
-        strict = doubt is not None and self._writer is not None
+        strict = possible_loss is not None and self._writer is not None
         if not (differences := self._differences(self._value, read_back, strict=strict)):
             return
-        steps, owner, attribute = differences[0]
+        keys, owner, attribute = differences[0]
         if owner is not None:
-            raise Unfit(comparing.why_lost(owner.__name__, attribute), steps)
-        if doubt is not None or not self._is_only_normalized(read_back(), annotation):
-            raise Unfit(
+            raise PayloadError(comparing.why_lost(owner.__name__, attribute), keys)
+        if possible_loss is not None or not self._is_only_normalized(read_back(), annotation):
+            raise PayloadError(
                 "the annotation's validator or serializer would change it each time that it is sent; "
                 "make the two undo each other, or make the value a field of a model",
-                steps,
+                keys,
             )
 
     def _is_only_normalized(self, got: Any, annotation: Annotation) -> bool:
@@ -105,28 +110,32 @@ class Trial:
             if self._writer is not None and self._description.write(self._value, None) != self._text:
                 return False
             text = description.write(got, self._writer)
-        except writing.Misfit:
+        except writing.SerializationError:
             return False
-        again = Restoration(self._table(description)).restore(_on_trial(text, annotation), text, annotation)
+        again = Restoration(self._table(description)).restore(
+            _validate_as_reader(text, annotation), text, annotation
+        )
         return not Comparison().differences(got, again)
 
     def _try_class(self, cls: type, instances: list[Any]) -> None:
         """The reader is not known, and may want plain JSON. So what a class would lose is noted, not refused."""
-        annotation, doubt = annotation_of(list[cls]), self._doubt  # type: ignore[valid-type]
+        annotation, possible_loss = annotation_of(list[cls]), self._possible_loss  # type: ignore[valid-type]
         assert annotation is not None
         description = Description(instances)
         text = description.write(instances, None)
 
         def read_back() -> Any:
             restoration = Restoration(description.table(self._kept), lenient=True)
-            return restoration.restore(_on_trial(text, annotation), text, annotation)
+            return restoration.restore(_validate_as_reader(text, annotation), text, annotation)
 
         try:
-            differences = self._differences(instances, read_back, strict=description.doubt is not None)
+            differences = self._differences(
+                instances, read_back, strict=description.possible_loss is not None
+            )
         except _Unreadable:
             differences = [Difference((), None, "")]
-        if differences and doubt is not None and description.doubt is not None:
-            raise doubt
+        if differences and possible_loss is not None and description.possible_loss is not None:
+            raise possible_loss
         for difference in differences:
             if difference.owner is not None:
                 self._lost.setdefault(shapes.shape_of_type(difference.owner).place, set()).add(
@@ -147,7 +156,7 @@ class Trial:
                 self._kept.setdefault(place, set()).add(attribute)
 
 
-def _on_trial(text: str, annotation: Annotation) -> Any:
+def _validate_as_reader(text: str, annotation: Annotation) -> Any:
     try:
         return annotation.adapter.validate_json(text, by_alias=True, by_name=True)
     except Exception as error:

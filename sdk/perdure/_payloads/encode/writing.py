@@ -12,7 +12,7 @@ from perdure._payloads.annotations import Annotation
 from perdure._payloads.errors import QUOTED_VALUE
 
 
-class Misfit(ValueError):
+class SerializationError(ValueError):
     """The value does not have the annotation's type, or a serializer has raised."""
 
 
@@ -23,7 +23,7 @@ def write(value: Any, by: Annotation | None = None, *, by_alias: bool = True, ha
         else:
             data = by.adapter.dump_json(value, warnings="error", by_alias=by_alias, round_trip=True)
     except ValueError as error:
-        raise Misfit(" ".join(QUOTED_VALUE.sub("input_type=", str(error)).split())) from None
+        raise SerializationError(" ".join(QUOTED_VALUE.sub("input_type=", str(error)).split())) from None
 
     if has_sets:
         data = pydantic_core.to_json(_with_sets_sorted(value, json.loads(data)))

@@ -5,14 +5,14 @@ from functools import partial
 from typing import Any
 
 from perdure._context.context import Context
-from perdure._worker.handlers.thread_bridge import Bridge, RunOnLoop
-from perdure._worker.served_app import Served
+from perdure._worker.handlers.thread_bridge import RunOnLoop, ThreadBridge
+from perdure._worker.served_app import ServedHandler
 
 
-class Call:
+class MiddlewareChain:
     """The layers are numbered from the outermost middleware, and the last of them is the handler."""
 
-    def __init__(self, served: Served, context: Context, bridge: Bridge) -> None:
+    def __init__(self, served: ServedHandler, context: Context, bridge: ThreadBridge) -> None:
         self._handler = served.handler
         self._middleware = served.middleware
         self._context = context
@@ -26,7 +26,7 @@ class Call:
 
         # Fetching a page of outputs later would block the loop.
         if self._handler._signature.takes_context and self._context._task.next_page_token:
-            await self._bridge.run_on_thread(lambda _: self._context._sources().prefetch())
+            await self._bridge.run_on_thread(lambda _: self._context._dependency_outputs().prefetch())
         return await self._call_handler()
 
     def _from_thread(self, layer: int, run_on_loop: RunOnLoop) -> Any:

@@ -11,7 +11,7 @@ from queue import SimpleQueue
 from typing import Any, NamedTuple, TypeVar
 
 from perdure._worker.attempt import Attempt
-from perdure._worker.thread_pool import Job, Threads
+from perdure._worker.thread_pool import Job, ThreadPool
 
 T = TypeVar("T")
 # Blocks its thread until the attempt's task has awaited the function, and returns what that gave.
@@ -28,10 +28,10 @@ class _Request(NamedTuple):
     jobs: SimpleQueue[Job | None]
 
 
-class Bridge:
+class ThreadBridge:
     """A thread that waits for the loop runs the plain calls made meanwhile, so an attempt uses one thread."""
 
-    def __init__(self, attempt: Attempt, threads: Threads) -> None:
+    def __init__(self, attempt: Attempt, threads: ThreadPool) -> None:
         self._attempt = attempt
         self._threads = threads
         self._loop = asyncio.get_running_loop()

@@ -32,7 +32,7 @@ class Watchdog:
         self._pinged_at: float | None = None
         self._known_to_block: set[str] = set()
 
-    def look(self) -> None:
+    def check(self) -> None:
         """Call this several times a second, from a thread other than the loop's."""
         pinged_at = self._pinged_at
         if pinged_at is None:
@@ -45,7 +45,7 @@ class Watchdog:
             # While the loop is blocked, an async handler has no chance to stop.
             could_stop = pinged_at is None or attempt.thread is not None
             if could_stop and _is_overdue(attempt):
-                self._give_up_on(attempt)
+                self._mark_stuck(attempt)
 
     def _warn_of_blocking(self, pinged_at: float) -> None:
         task = asyncio.current_task(self._loop)
@@ -62,7 +62,7 @@ class Watchdog:
                 attempt.handler,
             )
 
-    def _give_up_on(self, attempt: Attempt) -> None:
+    def _mark_stuck(self, attempt: Attempt) -> None:
         frees_its_slot = self._slots.note_stuck(attempt)
         log.warning(
             "handler %r (stage %r of run %s) has not stopped %g s after its token fired with %s; %s. It is at:%s",

@@ -19,7 +19,7 @@ from perdure._shared.endpoints import Endpoints
 from perdure._shared.errors import PerdureError
 from perdure._util.worker_log import log
 from perdure._worker.attempt import Attempt
-from perdure._worker.leases.renewer import note_states
+from perdure._worker.leases.renewer import apply_lease_states
 from perdure.v1 import worker_service_pb2 as wire
 
 # The child finds its modules where the worker does.
@@ -29,7 +29,7 @@ _PROGRAM = (
 )
 
 
-class Keeper:
+class BackupRenewer:
     """The process runs only while there is such a lease."""
 
     def __init__(self, endpoints: Endpoints, connection: Connection) -> None:
@@ -47,7 +47,7 @@ class Keeper:
             return
 
         with self._lock:
-            over = [attempt for attempt in self._attempts if attempt.answered]
+            over = [attempt for attempt in self._attempts if attempt.acknowledged]
             self._attempts = self._attempts.union(added).difference(over)
             if not self._attempts or self._is_closed:
                 self._stop()
@@ -59,7 +59,7 @@ class Keeper:
                 if self._process is None:
                     self._start()
                 if changes:
-                    self._tell(changes)
+                    self._send(changes)
             except OSError as error:
                 log.warning("cannot renew leases from a second process: %s", error)
                 self._stop()
@@ -71,7 +71,7 @@ class Keeper:
         # If the server is out of reach, the renewer decides when the lease is lost.
         with contextlib.suppress(PerdureError):
             response = self._connection.call("Heartbeat", request, attempt.task.lease_seconds / 3)
-            note_states([attempt], response.leases, sent_at)
+            apply_lease_states([attempt], response.leases, sent_at)
 
     def close(self) -> None:
         with self._lock:
@@ -87,9 +87,9 @@ class Keeper:
         command = [sys.executable, "-c", _PROGRAM, str(os.getpid()), *sys.path]
         nowhere = subprocess.DEVNULL
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=nowhere, stderr=nowhere)
-        self._tell(self._endpoints)
+        self._send(self._endpoints)
 
-    def _tell(self, message: object) -> None:
+    def _send(self, message: object) -> None:
         assert self._process is not None and self._process.stdin is not None
         pickle.dump(message, self._process.stdin)
         self._process.stdin.flush()

@@ -9,18 +9,18 @@ from perdure._shared.auto_reset_event import AutoResetEvent
 from perdure._shared.errors import PerdureError, Unavailable
 from perdure._util.worker_log import log
 from perdure._worker.attempt import Attempt
-from perdure._worker.slots import Claim, Slots
+from perdure._worker.slots import Reservation, Slots
 from perdure.v1 import worker_service_pb2 as wire
 
 # Puts the tasks that answer a claim in their slots, frees those of the attempts that were answered,
 # and begins the tasks. The bell rings once the event loop has come to them.
-Accept = Callable[[Claim, Sequence[wire.Task], Sequence[Attempt]], AutoResetEvent]
+Accept = Callable[[Reservation, Sequence[wire.Task], Sequence[Attempt]], AutoResetEvent]
 
 _WAIT_SECONDS = 30
 _CHECK_IN_SECONDS = 2
 _PAUSE_SECONDS = 0.2
 _REFUSED_PAUSE_SECONDS = 1
-_FAREWELL_SECONDS = 1
+_LAST_CALL_SECONDS = 1
 
 
 class Leaser:
@@ -33,7 +33,7 @@ class Leaser:
         self._offers_version = 0
 
     def stop(self) -> None:
-        self._stop_by = self._stop_by or time.monotonic() + _FAREWELL_SECONDS
+        self._stop_by = self._stop_by or time.monotonic() + _LAST_CALL_SECONDS
         self._slots.freed.set()
 
     def run(self) -> None:
@@ -41,26 +41,26 @@ class Leaser:
         while not self._stop_by:
             self._slots.wants_room = True
             self._offers_version = self._slots.offers_version
-            claim = self._slots.claim_free()
-            if not claim.request.max_tasks and (pause := check_in_at - time.monotonic()) > 0:
+            reservation = self._slots.reserve_free()
+            if not reservation.request.max_tasks and (pause := check_in_at - time.monotonic()) > 0:
                 self._slots.freed.wait(pause)
                 continue
 
             try:
-                tasks: Sequence[wire.Task] = self._poll(claim.request).tasks
+                tasks: Sequence[wire.Task] = self._request_tasks(reservation.request).tasks
             except PerdureError as error:
-                self._slots.settle(claim)
+                self._slots.settle(reservation)
                 self._note_problem(error)
                 continue
 
             # A blocked event loop should not be given more while other workers could have it.
-            started = self._accept(claim, tasks, ())
+            started = self._accept(reservation, tasks, ())
             while not started.wait(_PAUSE_SECONDS) and not self._stop_by:
                 pass
             check_in_at = time.monotonic() + _CHECK_IN_SECONDS
-        self._end_wait()
+        self._end_long_poll()
 
-    def _poll(self, request: wire.LeaseRequest) -> wire.LeaseResponse:
+    def _request_tasks(self, request: wire.LeaseRequest) -> wire.LeaseResponse:
         # Being answered at once is how the worker learns that the server is back.
         request.wait_seconds = 0 if self._problem else _WAIT_SECONDS
         left_out = [
@@ -85,16 +85,16 @@ class Leaser:
             if self._stop_by and time.monotonic() > self._stop_by:
                 call.give_up("the worker is stopping")
             elif self._stop_by or is_outdated or any(map(self._slots.has_room_for, left_out)):
-                self._end_wait()
+                self._end_long_poll()
                 self._slots.freed.wait(_PAUSE_SECONDS)
             else:
                 self._slots.freed.wait()
 
-    def _end_wait(self) -> None:
+    def _end_long_poll(self) -> None:
         request = self._slots.request(max_tasks=0)
         if self._stop_by:
             del request.handlers[:]
-        futures.wait([self._connection.begin("Lease", request).answer], _FAREWELL_SECONDS / 2)
+        futures.wait([self._connection.begin("Lease", request).answer], _LAST_CALL_SECONDS / 2)
 
     def _note_problem(self, error: PerdureError) -> None:
         if self._stop_by:

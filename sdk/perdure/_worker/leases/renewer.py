@@ -68,7 +68,7 @@ class Renewer:
         now = time.monotonic()
         for attempt in attempts:
             allow_for_pause(attempt, now)
-        attempts = [attempt for attempt in attempts if attempt.renewing and not attempt.answered]
+        attempts = [attempt for attempt in attempts if attempt.renewing and not attempt.acknowledged]
         for attempt in attempts:
             _enforce_limits(attempt, now)
         lasting = [attempt for attempt in attempts if attempt.renewing and now - attempt.received_at >= tick]
@@ -102,11 +102,13 @@ class Renewer:
             "Heartbeat",
             request,
             wait + allowed,
-            lambda response: note_states(attempts, response.leases, sent_at),
+            lambda response: apply_lease_states(attempts, response.leases, sent_at),
         )
 
 
-def note_states(attempts: Sequence[Attempt], states: Sequence[wire.LeaseState], sent_at: float) -> None:
+def apply_lease_states(
+    attempts: Sequence[Attempt], states: Sequence[wire.LeaseState], sent_at: float
+) -> None:
     for attempt, state in zip(attempts, states, strict=True):
         attempt.expires_at = max(attempt.expires_at, sent_at + state.lease_seconds)
         if not state.held:

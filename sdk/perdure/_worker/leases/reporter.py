@@ -20,8 +20,8 @@ from perdure._shared.errors import Conflict, InvalidRequest, PerdureError, TooLa
 from perdure._util.worker_log import log
 from perdure._worker.attempt import Attempt, failed, released
 from perdure._worker.leases.leaser import Accept
-from perdure._worker.leases.renewer import note_states
-from perdure._worker.slots import Claim, Slots
+from perdure._worker.leases.renewer import apply_lease_states
+from perdure._worker.slots import Reservation, Slots
 from perdure.v1 import worker_service_pb2 as wire
 
 _BATCH_ITEMS = limits.RESULTS_WITH_LEASE
@@ -38,7 +38,7 @@ _LONGEST_HOLD_SECONDS = 30
 @dataclass
 class _Report:
     results: dict[Attempt, wire.Result]
-    claim: Claim
+    reservation: Reservation
     request: wire.ReportResultsRequest
     # How long its result was held before this report, if a proxy has refused it.
     held_seconds: float
@@ -53,15 +53,15 @@ class Reporter:
         self._connection = connection
         self._slots = slots
         self._lock = threading.Lock()
-        self._with_news: dict[Attempt, None] = {}
+        self._attempts_to_flush: dict[Attempt, None] = {}
         self._arrived = AutoResetEvent()
-        self._reports_out = 0
-        self._repeats = sched.scheduler()
+        self._reports_in_flight = 0
+        self._retries = sched.scheduler()
         self._stopped = False
 
-    def has_news(self, attempt: Attempt) -> None:
+    def on_outbox_change(self, attempt: Attempt) -> None:
         with self._lock:
-            self._with_news[attempt] = None
+            self._attempts_to_flush[attempt] = None
         self._arrived.set()
 
     def stop(self) -> None:
@@ -70,67 +70,67 @@ class Reporter:
 
     def run(self) -> None:
         while not self._stopped:
-            self._arrived.wait(self._repeats.run(blocking=False))
-            if self._reports_out >= _REPORTS_AT_ONCE:
+            self._arrived.wait(self._retries.run(blocking=False))
+            if self._reports_in_flight >= _REPORTS_AT_ONCE:
                 continue
 
             with self._lock:
-                attempts, self._with_news = self._with_news, {}
+                attempts, self._attempts_to_flush = self._attempts_to_flush, {}
 
             results, renewals = [], []
             for attempt in attempts:
-                parcel = attempt.outbox.take()
-                if isinstance(parcel, wire.Result):
-                    results.append((attempt, parcel))
-                elif parcel is not None:
-                    self.has_news(attempt)
-                    if isinstance(parcel, wire.Renewal):
-                        renewals.append((attempt, parcel))
+                message = attempt.outbox.take()
+                if isinstance(message, wire.Result):
+                    results.append((attempt, message))
+                elif message is not None:
+                    self.on_outbox_change(attempt)
+                    if isinstance(message, wire.Renewal):
+                        renewals.append((attempt, message))
                     else:
-                        self._send_spawns(attempt, parcel)
+                        self._send_spawns(attempt, message)
 
             for batch in _batches(results):
                 self._send_results(batch)
             for batch in _batches(renewals):
-                self._send_notes(batch)
+                self._send_heartbeat_data(batch)
 
     def _later(self, seconds: float, job: Callable[..., None], *arguments: Any) -> None:
-        self._repeats.enter(seconds, 0, job, arguments)
+        self._retries.enter(seconds, 0, job, arguments)
         self._arrived.set()
 
     def _send_results(self, results: dict[Attempt, wire.Result], held_seconds: float = 0) -> None:
         """The reply brings tasks for the slots that these leave, often the very stages that follow them."""
-        claim = self._slots.claim_in_place_of([attempt for attempt in results if attempt.stopped])
-        request = wire.ReportResultsRequest(results=results.values(), lease=claim.request)
+        reservation = self._slots.reserve_in_place_of([attempt for attempt in results if attempt.stopped])
+        request = wire.ReportResultsRequest(results=results.values(), lease=reservation.request)
         with self._lock:
-            self._reports_out += 1
-        self._try_report(_Report(results, claim, request, held_seconds))
+            self._reports_in_flight += 1
+        self._try_report(_Report(results, reservation, request, held_seconds))
 
     def _try_report(self, report: _Report) -> None:
         report.tries += 1
         answer = self._connection.begin("ReportResults", report.request).answer
-        answer.add_done_callback(partial(self._hear_verdicts, report))
+        answer.add_done_callback(partial(self._on_response, report))
 
-    def _hear_verdicts(self, report: _Report, answer: Future[bytes]) -> None:
+    def _on_response(self, report: _Report, answer: Future[bytes]) -> None:
         try:
             response = wire.ReportResultsResponse.FromString(answer.result())
         except PerdureError as error:
-            self._hear_error(report, error)
+            self._on_error(report, error)
             return
 
-        for (attempt, result), told in zip(report.results.items(), response.answers, strict=False):
-            attempt.receipt.accepted = told.verdict == wire.VERDICT_ACCEPTED and result.HasField("turn")
-            if told.verdict == wire.VERDICT_FENCED and not attempt.token.cancelled:
+        for (attempt, result), each in zip(report.results.items(), response.answers, strict=False):
+            attempt.receipt.accepted = each.verdict == wire.VERDICT_ACCEPTED and result.HasField("turn")
+            if each.verdict == wire.VERDICT_FENCED and not attempt.token.cancelled:
                 log.info("stage %r of run %s was superseded", attempt.task.stage, attempt.task.run_id)
-        self._end_report(report, response.tasks, answered=list(report.results))
+        self._end_report(report, response.tasks, acknowledged=list(report.results))
 
-    def _hear_error(self, report: _Report, error: PerdureError) -> None:
+    def _on_error(self, report: _Report, error: PerdureError) -> None:
         """A result is given up only if the server itself refuses it, in a report that has no other."""
         attempt, result = next(iter(report.results.items()))
-        answered: list[Attempt] = []
+        acknowledged: list[Attempt] = []
 
         if self._stopped:
-            answered = list(report.results)
+            acknowledged = list(report.results)
         elif isinstance(error, Unavailable):
             _warn_now_and_then(report.tries, f"{len(report.results)} results", error)
             self._later(_PAUSE_SECONDS, self._try_report, report)
@@ -144,8 +144,8 @@ class Reporter:
             self._later(pause, self._send_held_result, attempt, result, pause)
         else:
             self._log_loss(_describe(attempt), error)
-            answered = [attempt]
-        self._end_report(report, (), answered)
+            acknowledged = [attempt]
+        self._end_report(report, (), acknowledged)
 
     def _send_held_result(self, attempt: Attempt, result: wire.Result, held_seconds: float) -> None:
         """Its lease is renewed meanwhile. Once the server has ended the attempt, the result is of no use."""
@@ -154,21 +154,21 @@ class Reporter:
             result.lease_token = attempt.task.lease_token
         self._send_results({attempt: result}, held_seconds)
 
-    def _end_report(self, report: _Report, tasks: Sequence[wire.Task], answered: list[Attempt]) -> None:
-        self._accept(report.claim, tasks, answered)
+    def _end_report(self, report: _Report, tasks: Sequence[wire.Task], acknowledged: list[Attempt]) -> None:
+        self._accept(report.reservation, tasks, acknowledged)
         with self._lock:
-            self._reports_out -= 1
-        if self._with_news:
+            self._reports_in_flight -= 1
+        if self._attempts_to_flush:
             self._arrived.set()
 
-    def _send_notes(self, batch: dict[Attempt, Any]) -> None:
+    def _send_heartbeat_data(self, batch: dict[Attempt, Any]) -> None:
         sent_at = time.monotonic()
         try:
             response = self._deliver("Heartbeat", wire.HeartbeatRequest(leases=batch.values()))
         except PerdureError as error:
             self._log_loss(f"the notes of {len(batch)} attempts", error)
         else:
-            note_states(list(batch), wire.HeartbeatResponse.FromString(response).leases, sent_at)
+            apply_lease_states(list(batch), wire.HeartbeatResponse.FromString(response).leases, sent_at)
 
     def _send_spawns(self, attempt: Attempt, request: wire.AppendStagesRequest) -> None:
         try:
@@ -207,14 +207,14 @@ def _warn_now_and_then(tries: int, what: str, error: Unavailable) -> None:
         log.warning("still trying to deliver %s: %s", what, error)
 
 
-def _batches(parcels: list[tuple[Attempt, Any]]) -> list[dict[Attempt, Any]]:
+def _batches(messages: list[tuple[Attempt, Any]]) -> list[dict[Attempt, Any]]:
     batches: list[dict[Attempt, Any]] = []
     room = 0
-    for attempt, parcel in parcels:
-        size = parcel.ByteSize()
+    for attempt, message in messages:
+        size = message.ByteSize()
         if size > room or len(batches[-1]) == _BATCH_ITEMS:
             batches.append({})
             room = limits.BATCH_BYTES
-        batches[-1][attempt] = parcel
+        batches[-1][attempt] = message
         room -= size
     return batches

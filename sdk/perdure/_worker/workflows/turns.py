@@ -1,7 +1,6 @@
 """Takes workflows' turns, on threads, and keeps their code alive between turns."""
 
 import ctypes
-import logging
 import threading
 import time
 from collections import OrderedDict
@@ -13,12 +12,11 @@ from typing import Any
 from perdure._definitions.handler import Handler
 from perdure._shared.enums import CancelReason
 from perdure._shared.errors import HistoryMismatch
+from perdure._util.worker_log import log
 from perdure._worker.attempt import Attempt, Receipt
 from perdure._worker.workflows.turn_results import stalled, turn_result
-from perdure._workflow.instance import Execution
+from perdure._workflow.instance import WorkflowInstance
 from perdure.v1 import worker_service_pb2 as wire
-
-log = logging.getLogger("perdure.worker")
 
 _WARN_SECONDS = 2
 _GIVE_UP_SECONDS = 10
@@ -30,7 +28,7 @@ class _Interrupted(BaseException):
 
 @dataclass
 class _Cached:
-    execution: Execution
+    instance: WorkflowInstance
     name: str
     attempt: int = 0
     receipt: Receipt | None = None
@@ -46,7 +44,7 @@ class Turns:
         self._capacity = capacity
         self._lock = threading.Lock()
         self._cache: OrderedDict[tuple[str, str], _Cached] = OrderedDict()
-        self._active: dict[Attempt, tuple[Execution, int]] = {}
+        self._active: dict[Attempt, tuple[WorkflowInstance, int]] = {}
         self._warned: set[str] = set()
 
     def take(
@@ -60,16 +58,16 @@ class Turns:
             return stalled(f"{handler.name!r} was a workflow when this run began, and is now a plain handler")
 
         cached = self._find(handler, task)
-        execution, keep = cached.execution, False
+        instance, keep = cached.instance, False
         with self._lock:
-            self._active[attempt] = (execution, threading.get_ident())
+            self._active[attempt] = (instance, threading.get_ident())
 
         try:
-            _catch_up(execution, task, read)
-            result = turn_result(execution)
-            keep = not result.turn.HasField("end") and not execution.is_broken
+            _catch_up(instance, task, read)
+            result = turn_result(instance)
+            keep = not result.turn.HasField("end") and not instance.loop.is_deadlocked
         except (HistoryMismatch, _Interrupted) as mismatch:
-            if not execution.is_broken:
+            if not instance.loop.is_deadlocked:
                 log.warning(
                     "workflow %r of run %s is stalled; the run's view says why", handler.name, task.run_id
                 )
@@ -81,19 +79,19 @@ class Turns:
             self._put_back((task.run_id, task.stage), cached, keep)
         return result
 
-    def look_for_hogs(self) -> None:
+    def check_for_deadlocks(self) -> None:
         """Called from another thread: report code that does not yield, and after a while stop it."""
         with self._lock:
-            for attempt, (execution, thread) in self._active.items():
-                busy = time.monotonic() - (execution.busy_since or time.monotonic())
+            for attempt, (instance, thread) in self._active.items():
+                busy = time.monotonic() - (instance.busy_since or time.monotonic())
                 if busy > _WARN_SECONDS and attempt.handler not in self._warned:
                     self._warned.add(attempt.handler)
-                    log.warning("%s", _hogging(attempt.handler, _WARN_SECONDS))
+                    log.warning("%s", _deadlock_message(attempt.handler, _WARN_SECONDS))
 
-                if busy > _GIVE_UP_SECONDS and not execution.is_broken:
-                    execution.is_broken = True
+                if busy > _GIVE_UP_SECONDS and not instance.loop.is_deadlocked:
+                    instance.loop.is_deadlocked = True
                     attempt.give_up(
-                        CancelReason.TIMEOUT, stalled(_hogging(attempt.handler, _GIVE_UP_SECONDS))
+                        CancelReason.TIMEOUT, stalled(_deadlock_message(attempt.handler, _GIVE_UP_SECONDS))
                     )
                     ctypes.pythonapi.PyThreadState_SetAsyncExc(
                         ctypes.c_ulong(thread), ctypes.py_object(_Interrupted)
@@ -110,9 +108,9 @@ class Turns:
             return cached
 
         if cached is not None:
-            cached.execution.close()
+            cached.instance.close()
         tick = task.scheduled_for.ToDatetime(UTC) if task.HasField("scheduled_for") else None
-        return _Cached(Execution(handler, task.run_id, tick), task.turn.execution)
+        return _Cached(WorkflowInstance(handler, task.run_id, tick), task.turn.execution)
 
     def _put_back(self, key: tuple[str, str], cached: _Cached, keep: bool) -> None:
         unwanted: _Cached | None = cached
@@ -121,7 +119,7 @@ class Turns:
                 unwanted = self._cache.pop(key, None)
                 self._cache[key] = cached
         if unwanted is not None:
-            unwanted.execution.close()
+            unwanted.instance.close()
         self._evict()
 
     def _evict(self) -> None:
@@ -130,42 +128,44 @@ class Turns:
                 if len(self._cache) <= self._capacity:
                     return
                 _, oldest = self._cache.popitem(last=False)
-            oldest.execution.close()
+            oldest.instance.close()
 
 
 def _catch_up(
-    execution: Execution, task: wire.Task, read: Callable[[wire.ReadTaskRequest], wire.ReadTaskResponse]
+    instance: WorkflowInstance,
+    task: wire.Task,
+    read: Callable[[wire.ReadTaskRequest], wire.ReadTaskResponse],
 ) -> None:
     """Feed the code all that it has not seen, or until it ends."""
     turn = task.turn
-    execution.replay_until = turn.replay_until
-    execution.published = dict(turn.published) if turn.published else {}
-    execution.patches.markers.update(turn.patches)
-    execution.renames.accept(turn.unmatched_names)
+    instance.state.replay_until = turn.replay_until
+    instance.state.published = dict(turn.published) if turn.published else {}
+    instance.state.patches.markers.update(turn.patches)
+    instance.state.renamed_fields.accept(turn.unmatched_names)
 
     def is_done() -> bool:
-        has_seen_steps = execution.recorded_steps >= turn.step_count
-        return execution.is_broken or (
-            has_seen_steps and (execution.has_ended or execution.entries >= turn.entry_count)
+        has_seen_steps = instance.state.recorded_steps >= turn.step_count
+        return instance.loop.is_deadlocked or (
+            has_seen_steps and (instance.has_ended or instance.state.entries >= turn.entry_count)
         )
 
-    is_warm = (execution.entries, execution.recorded_steps) == (turn.replay_until, turn.step_count)
+    is_warm = (instance.state.entries, instance.state.recorded_steps) == (turn.replay_until, turn.step_count)
     records, skipped = turn.records if is_warm else (), 0
     while True:
         for record in records:
-            skipped += execution.has_ended and record.HasField("entry")
-            execution.read(record)
-            execution.ending.refuse_error_in_replay()
+            skipped += instance.has_ended and record.HasField("entry")
+            instance.read(record)
+            instance.ending.refuse_error_in_replay()
             if is_done():
                 return
         if is_done():
             return
 
-        cursor = {"entries": execution.entries + skipped, "steps": execution.recorded_steps}
+        cursor = {"entries": instance.state.entries + skipped, "steps": instance.state.recorded_steps}
         records = read(wire.ReadTaskRequest(history=cursor)).records
 
 
-def _hogging(name: str, seconds: float) -> str:
+def _deadlock_message(name: str, seconds: float) -> str:
     return (
         f"workflow {name!r} has run for {seconds:g} s without awaiting a step; "
         "move slow or blocking work into a handler, and wait with asyncio.sleep"

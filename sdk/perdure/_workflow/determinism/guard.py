@@ -49,8 +49,8 @@ class Guard:
     def __init__(self, handler: Handler[Any, Any]) -> None:
         self.is_on = True
         self._handler = handler
-        self._mistake: str | None = None
-        self._mistake_place = ""
+        self._violation: str | None = None
+        self._violation_place = ""
         self._has_stopped_effect = False
         self._calls = 0
         self._entry: FrameType | None = None
@@ -69,10 +69,10 @@ class Guard:
         # It does not stay, because Python would drop a KeyboardInterrupt that arrived while it ran.
         gc.callbacks.remove(_note_collection)
 
-    def raise_mistake(self) -> None:
+    def raise_violation(self) -> None:
         """Raise `HistoryMismatch` if the code has made a call that it must not."""
-        if self._mistake is not None:
-            raise HistoryMismatch(self._mistake)
+        if self._violation is not None:
+            raise HistoryMismatch(self._violation)
 
     def check(self, function: str, hazard: Hazard) -> None:
         """Called before a watched function runs on this guard's thread."""
@@ -99,16 +99,16 @@ class Guard:
         self._note(function, hazard, own, inside)
         self._calls += 1
         if hazard.is_effect or (own and not stack.has_library(inside)) or self._calls > _CALLS_BEFORE_STOP:
-            raise _Stopped(self._mistake)
+            raise _Stopped(self._violation)
 
     def _note(self, function: str, hazard: Hazard, own: list[FrameType], inside: list[FrameType]) -> None:
         """Keep the first mistake, unless its line goes on to a side effect, as an HTTP client reads the clock first."""
         place = stack.place(own[0]) if own else "a callback"
-        if self._mistake and (
-            self._has_stopped_effect or not hazard.is_effect or place != self._mistake_place
+        if self._violation and (
+            self._has_stopped_effect or not hazard.is_effect or place != self._violation_place
         ):
             return
-        self._mistake_place, self._has_stopped_effect = place, hazard.is_effect
+        self._violation_place, self._has_stopped_effect = place, hazard.is_effect
 
         if inside and not inside[-1].f_code.co_filename.startswith("<string"):
             function = stack.function_name(inside[-1])
@@ -118,7 +118,7 @@ class Guard:
         advice = hazard.advice
         if stack.has_library(inside) and not hazard.is_effect:
             advice += _LIBRARY_ADVICE
-        self._mistake = (
+        self._violation = (
             f"workflow {self._handler.name!r} {hazard.what} at {place}, through {function}(). {advice} "
             "If the call is deliberate, put it inside `with workflow.unchecked():`."
         )

@@ -3,7 +3,6 @@
 import _random
 import builtins
 import functools
-import logging
 import os
 import random
 import sys
@@ -17,10 +16,9 @@ from importlib import import_module
 from types import BuiltinFunctionType, ModuleType
 from typing import Any
 
+from perdure._util.worker_log import log
 from perdure._workflow.determinism import cpython
 from perdure._workflow.determinism.cpython import Function
-
-log = logging.getLogger("perdure.worker")
 
 
 @dataclass(frozen=True)

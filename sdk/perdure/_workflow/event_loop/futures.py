@@ -6,21 +6,43 @@ of creation. A hash that came from its address would give another order on repla
 
 import asyncio
 import sys
-from collections.abc import Callable, Generator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Generator, Iterator
+from typing import TYPE_CHECKING, Any, Protocol
 
 from perdure._workflow.event_loop.scopes import Scope
 
-if TYPE_CHECKING:
-    from perdure._workflow.event_loop.loop import WorkflowLoop
-
-_AsyncioGathering: Any = asyncio.tasks._GatheringFuture  # type: ignore[attr-defined]
+_AsyncioGatherFuture: Any = asyncio.tasks._GatheringFuture  # type: ignore[attr-defined]
 # These pass a result on only by calling `result()`, and drop it if they are cancelled first.
 _MAY_DROP_RESULTS = ("gather.", "shield.", "WorkflowLoop.")
 
 
+class TaskListener(Protocol):
+    """What a workflow's tasks report to its workflow instance."""
+
+    def on_task_cancel(self, *, is_late: bool) -> None:
+        """The code has cancelled a task. With `is_late`, the task had already ended with a step's result."""
+
+    def on_error_retrieved(self, future: "asyncio.Future[Any]") -> None:
+        """The code is about to read the error of a failed task or gather for the first time."""
+
+
+# Workflows never call the abstract methods that the loop leaves out, so the type checker is not shown them.
+if TYPE_CHECKING:
+    _AbstractEventLoop = Any
+else:
+    _AbstractEventLoop = asyncio.AbstractEventLoop
+
+
+class NumberingLoop(_AbstractEventLoop):  # type: ignore[misc]
+    """The part of `WorkflowLoop` that its futures and tasks use."""
+
+    # Gives each future, task and step a number, in order of creation.
+    numbers: Iterator[int]
+    workflow_instance: TaskListener
+
+
 class NumberedFuture(asyncio.Future[Any]):
-    def __init__(self, loop: "WorkflowLoop") -> None:
+    def __init__(self, loop: NumberingLoop) -> None:
         self._number = next(loop.numbers)
         super().__init__(loop=loop)
 
@@ -31,21 +53,23 @@ class NumberedFuture(asyncio.Future[Any]):
 class StepFuture(NumberedFuture):
     """The await on a handler's step does not end when it is cancelled, but when its attempt has stopped."""
 
-    def __init__(self, loop: "WorkflowLoop", give_up: Callable[[], None], *, waits_for_stop: bool) -> None:
+    def __init__(
+        self, loop: NumberingLoop, request_cancel: Callable[[], None], *, waits_for_stop: bool, rules: int
+    ) -> None:
         super().__init__(loop)
-        self._give_up = give_up
+        self._request_cancel = request_cancel
         self._waits_for_stop = waits_for_stop
         # anyio cancels a task again and again until its await ends, so a second cancel ends the wait.
-        self._yields_to_second_cancel = loop.execution.rules > 1
+        self._yields_to_second_cancel = rules > 1
         self._message: Any = None
-        self.is_given_up = False
+        self.is_cancel_requested = False
 
     def cancel(self, msg: Any = None) -> bool:
         if self.done():
             return False
-        if not self.is_given_up:
-            self.is_given_up, self._message = True, msg
-            self._give_up()
+        if not self.is_cancel_requested:
+            self.is_cancel_requested, self._message = True, msg
+            self._request_cancel()
         elif self._yields_to_second_cancel:
             self._message = msg or self._message
             return self.end_cancelled()
@@ -63,13 +87,13 @@ class WorkflowTask(asyncio.Task[Any]):
     """It notes whether any code has seen that it ended, since a signal in an unseen result must not be lost."""
 
     # The number of a step whose outcome may hold a signal, and which the task has only passed on as its result.
-    passes_on: int | None = None
+    forwarded_step: int | None = None
     is_observed = False
     # The code cancelled it after it had ended unobserved, and then its signal went to the next wait.
     was_cancelled_late = False
     has_lost_result = False
 
-    def __init__(self, coroutine: Any, loop: "WorkflowLoop", scope: Scope, **options: Any) -> None:
+    def __init__(self, coroutine: Any, loop: NumberingLoop, scope: Scope, **options: Any) -> None:
         self._number = next(loop.numbers)
         self.scope = scope
         super().__init__(coroutine, loop=loop, **options)
@@ -78,8 +102,8 @@ class WorkflowTask(asyncio.Task[Any]):
     def __hash__(self) -> int:
         return self._number
 
-    def note_passing_on(self, step: int) -> None:
-        self.passes_on = step
+    def note_forwarding(self, step: int) -> None:
+        self.forwarded_step = step
         listeners = (getattr(callback, "__qualname__", "") for callback, _ in self._callbacks or ())
         self.is_observed = not all(name.startswith(_MAY_DROP_RESULTS) for name in listeners)
 
@@ -99,10 +123,10 @@ class WorkflowTask(asyncio.Task[Any]):
         # A gather that has already ended asks for the errors of its other tasks only to silence them.
         caller = sys._getframe(1)
         if self._exception is not None and caller.f_code.co_qualname.startswith("gather."):
-            gatherings = (each for each in caller.f_locals.values() if isinstance(each, Gathering))
-            if any(each.done() for each in gatherings):
+            gathers = (each for each in caller.f_locals.values() if isinstance(each, GatherFuture))
+            if any(each.done() for each in gathers):
                 return self._exception
-        _note_taking(self)
+        _note_retrieved(self)
         return super().exception()
 
     def __await__(self) -> Generator[Any, None, Any]:
@@ -112,41 +136,42 @@ class WorkflowTask(asyncio.Task[Any]):
 
     def cancel(self, msg: Any = None) -> bool:
         loop: Any = self.get_loop()
-        loop.execution.unawaited.note_interruption()
-        if super().done() and self.passes_on is not None:
-            self.was_cancelled_late = True
-            loop.execution.leftovers.note_late_cancel()
+        is_late = super().done() and self.forwarded_step is not None
+        self.was_cancelled_late |= is_late
+        loop.workflow_instance.on_task_cancel(is_late=is_late)
         return super().cancel(msg)
 
     def _observe(self) -> None:
         if self.has_lost_result:
             raise asyncio.CancelledError
         self.is_observed = True
-        _note_taking(self)
+        _note_retrieved(self)
 
 
-class Gathering(_AsyncioGathering):  # type: ignore[misc]
+class GatherFuture(_AsyncioGatherFuture):  # type: ignore[misc]
     """The future that `asyncio.gather` gives in a workflow. It takes no number, as in the first release."""
 
     def __hash__(self) -> int:
         return hash(self._children[0])
 
     def __await__(self) -> Any:
-        _note_taking(self)
+        _note_retrieved(self)
         return super().__await__()
 
 
-def _note_taking(future: Any) -> None:
+def _note_retrieved(future: Any) -> None:
     if future._log_traceback:
-        future.get_loop().execution.leftovers.note_taking(future)
+        future.get_loop().workflow_instance.on_error_retrieved(future)
 
 
-def _init_gathering(self: Any, children: Any, *, loop: Any, _init: Any = _AsyncioGathering.__init__) -> None:
+def _init_gather_future(
+    self: Any, children: Any, *, loop: Any, _init: Any = _AsyncioGatherFuture.__init__
+) -> None:
     """`gather` does not ask the loop for its future, so this is the only place at which the loop can learn of it."""
     _init(self, children, loop=loop)
-    if watch := getattr(loop, "watch_gathering", None):
-        self.__class__ = Gathering
+    if watch := getattr(loop, "watch_gather", None):
+        self.__class__ = GatherFuture
         watch(self)
 
 
-_AsyncioGathering.__init__ = _init_gathering
+_AsyncioGatherFuture.__init__ = _init_gather_future

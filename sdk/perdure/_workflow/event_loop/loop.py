@@ -7,17 +7,20 @@ import sys
 from collections import deque
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any, NoReturn
+from types import FrameType
+from typing import Any, Protocol
 
-from perdure._shared.enums import ErrorCode
-from perdure._shared.errors import Failure, PerdureError
+from perdure._util import running_workflow
 from perdure._workflow.event_loop.as_completed import AsCompletedOrder
-from perdure._workflow.event_loop.futures import NumberedFuture, Timer, WorkflowTask
+from perdure._workflow.event_loop.futures import (
+    NumberedFuture,
+    NumberingLoop,
+    TaskListener,
+    Timer,
+    WorkflowTask,
+)
 from perdure._workflow.event_loop.queues import Queues
 from perdure._workflow.event_loop.scopes import Scope
-
-if TYPE_CHECKING:
-    from perdure._workflow.instance import Execution
 
 _SHIELD_CODE, _SLEEP_CODE = asyncio.shield.__code__, asyncio.sleep.__code__
 
@@ -30,41 +33,40 @@ _FORBIDDEN = {
 }
 
 
-class _OutsideWorkflow(PerdureError, AttributeError):
-    """An `AttributeError` too, so that tools which look over the `workflow` object pass by its properties."""
+class LoopListener(TaskListener, Protocol):
+    """What the loop reports to its workflow instance. Each method is called in the middle of workflow code."""
+
+    def on_timer(self, timer: Timer, delay: float, *, is_sleep: bool) -> None:
+        """The code has started a timer, for `asyncio.sleep` or for a timeout."""
+
+    def on_shield(self, scope: Scope) -> None:
+        """The code has passed this scope's task to `asyncio.shield`."""
+
+    def on_new_task(self, *, is_sleep: bool) -> None:
+        """The running task is about to start another task, for a coroutine that is not a step."""
+
+    def on_gather(self, gather: "asyncio.Future[Any]", caller: FrameType) -> None:
+        """The code in the frame `caller` has called `asyncio.gather`."""
+
+    def on_future_done(self, future: "asyncio.Future[Any]", scope: Scope) -> None:
+        """A task or a gather has ended."""
+
+    def on_callback_error(self, error: BaseException, scope: Scope) -> None:
+        """A callback has raised an error, which no code can catch."""
 
 
-def current(what: str, hint: str = "") -> "Execution":
-    """The execution whose code is running. `what` is for the error if there is none."""
-    loop = asyncio._get_running_loop()
-    if not isinstance(loop, WorkflowLoop):
-        raise _OutsideWorkflow(f"{what} works only inside an @app.workflow{hint}")
-    return loop.execution
+class WorkflowLoop(NumberingLoop):
+    """Runs callbacks in the order in which they were scheduled, until there are none left."""
 
+    workflow_instance: LoopListener
 
-def refuse_in_workflow(what: str) -> None:
-    if isinstance(asyncio._get_running_loop(), WorkflowLoop):
-        _refuse(what)
-
-
-def _refuse(what: str) -> NoReturn:
-    why = f"a workflow cannot use {what}, because its code is replayed; do that in an @app.handler, and await it"
-    # The code may catch the error and fall back to something else, which must not pass in silence.
-    if isinstance(loop := asyncio._get_running_loop(), WorkflowLoop):
-        loop.execution.log.error("%s", why)
-    raise Failure(why, code=ErrorCode.INVALID_STATE)
-
-
-# The methods that are left out are either refused below or never called, so the type checker is not shown them.
-if TYPE_CHECKING:
-    _Loop = Any
-else:
-    _Loop = asyncio.AbstractEventLoop
-
-
-class WorkflowLoop(_Loop):  # type: ignore[misc]
-    def __init__(self, execution: "Execution") -> None:
-        self.execution = execution
+    def __init__(self, workflow_instance: LoopListener) -> None:
+        self.workflow_instance = workflow_instance
+        # The loop's clock: the seconds from the history's first entry to the latest entry that the code has seen.
+        self.elapsed = 0.0
+        # Set from another thread when the code has run for too long without awaiting. No more callbacks then run.
+        self.is_deadlocked = False
+        # Set when the workflow stalls. No more callbacks then run.
         self.is_halted = False
         self.numbers = itertools.count(1)
         # Held strongly: one that was collected would run its `finally` in the middle of other code.
@@ -85,7 +87,7 @@ class WorkflowLoop(_Loop):  # type: ignore[misc]
         sys.set_asyncgen_hooks(firstiter=self._hold_generator, finalizer=None)
         asyncio._set_running_loop(self)
         try:
-            while self._ready and not self.is_halted and not self.execution.is_broken:
+            while self._ready and not self.is_halted and not self.is_deadlocked:
                 handle = self._ready.popleft()
                 if not handle.cancelled():
                     # These two escape a task, but it has kept them as its exception like any other.
@@ -125,7 +127,7 @@ class WorkflowLoop(_Loop):  # type: ignore[misc]
         self._ready.append(timer)
 
     def time(self) -> float:
-        return self.execution.elapsed
+        return self.elapsed
 
     def call_soon(
         self, callback: Any, *args: Any, context: contextvars.Context | None = None
@@ -138,7 +140,7 @@ class WorkflowLoop(_Loop):  # type: ignore[misc]
         self, delay: float, callback: Any, *args: Any, context: contextvars.Context | None = None
     ) -> Timer:
         timer = Timer(self.time() + delay, callback, args, self, context)
-        self.execution.open_steps.start_timer(
+        self.workflow_instance.on_timer(
             timer, round(delay, 6), is_sleep=sys._getframe(1).f_code is _SLEEP_CODE
         )
         return timer
@@ -162,7 +164,7 @@ class WorkflowLoop(_Loop):  # type: ignore[misc]
         while unvisited:
             future = unvisited.pop()
             if isinstance(future, WorkflowTask):
-                self.execution.open_steps.shield(future.scope)
+                self.workflow_instance.on_shield(future.scope)
             unvisited += getattr(future, "_children", ())
 
     def create_task(self, coro: Any, **options: Any) -> WorkflowTask:
@@ -172,7 +174,7 @@ class WorkflowLoop(_Loop):  # type: ignore[misc]
             scope = Scope(parent)
         else:
             is_wait = getattr(coro, "cr_code", None) is _SLEEP_CODE
-            self.execution.reactions.note_act(has_effect=not is_wait)
+            self.workflow_instance.on_new_task(is_sleep=is_wait)
             scope = Scope(parent, parent.next_task_place())
         scope.is_bare_wait = is_wait
 
@@ -191,14 +193,14 @@ class WorkflowLoop(_Loop):  # type: ignore[misc]
     def _task_ended(self, task: Any) -> None:
         del self.tasks[task]
         self.unstopped_tasks.pop(task, None)
-        self.execution.leftovers.note_end(task, task.scope)
+        self.workflow_instance.on_future_done(task, task.scope)
 
-    def watch_gathering(self, gathering: "asyncio.Future[Any]") -> None:
-        gathering.add_done_callback(partial(self._gathering_ended, self.scope))
-        self.execution.unawaited.note_gathering(gathering, sys._getframe(3), self.execution.entries)
+    def watch_gather(self, gather: "asyncio.Future[Any]") -> None:
+        gather.add_done_callback(partial(self._gather_ended, self.scope))
+        self.workflow_instance.on_gather(gather, sys._getframe(3))
 
-    def _gathering_ended(self, scope: Scope, gathering: "asyncio.Future[Any]") -> None:
-        self.execution.leftovers.note_end(gathering, scope)
+    def _gather_ended(self, scope: Scope, gather: "asyncio.Future[Any]") -> None:
+        self.workflow_instance.on_future_done(gather, scope)
 
     def _restore_order(self) -> None:
         """Start the tasks that `as_completed` has just made, and place them, in the order of its argument."""
@@ -215,7 +217,7 @@ class WorkflowLoop(_Loop):  # type: ignore[misc]
     def call_exception_handler(self, context: dict[str, Any]) -> None:
         # This is also called when a future is collected, which can be anywhere. Only a callback's error is news.
         if "handle" in context and "exception" in context:
-            self.execution.leftovers.note_error(context["exception"], self._root)
+            self.workflow_instance.on_callback_error(context["exception"], self._root)
 
     def get_debug(self) -> bool:
         return False
@@ -233,4 +235,4 @@ async def _close(generator: Any) -> None:
 
 for _what, _methods in _FORBIDDEN.items():
     for _method in _methods.split():
-        setattr(WorkflowLoop, _method, lambda *_, what=_what, **__: _refuse(what))
+        setattr(WorkflowLoop, _method, lambda *_, what=_what, **__: running_workflow.refuse(what))

@@ -27,10 +27,10 @@ class Scope:
         "_counts",
         "_inherited_cleanup",
         "_own_cleanup",
-        "acted_at",
         "has_steps",
         "is_bare_wait",
         "is_shielded",
+        "last_action",
         "parent",
         "place",
         "was_stopped",
@@ -45,7 +45,7 @@ class Scope:
         # The task does nothing but wait for one signal, approval or sleep, so a shield has no work to protect.
         self.is_bare_wait = False
         # When it last made a step with an effect, or a task, as a count of such acts in the whole workflow.
-        self.acted_at = 0
+        self.last_action = 0
         # It, or a task that it started, has asked for a step.
         self.has_steps = False
         # Of the steps that it has made for each target, and under None of its tasks.

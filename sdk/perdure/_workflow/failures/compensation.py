@@ -8,26 +8,23 @@ import asyncio
 import dis
 import sys
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from perdure._shared.errors import Failure
 from perdure._workflow.event_loop.scopes import Scope
 from perdure._workflow.failures import finally_blocks
-
-if TYPE_CHECKING:
-    from perdure._workflow.instance import Execution
+from perdure._workflow.state import WorkflowState
 
 _ORIGIN = "_perdure_origin"
 
 
 @dataclass(slots=True)
-class Origin:
+class ErrorOrigin:
     """Where the code first met an error."""
 
     entry: int
     scope: Scope
     # The workflow's count of acts when its code could first react to the error. See `Scope.acted_at`.
-    known_at: int
+    actions_before: int
     # The code made a step with an effect while it handled the error.
     was_compensated: bool = False
 
@@ -37,69 +34,69 @@ class Origin:
     def note_end_of(self, ended: Scope) -> None:
         """The error has ended this task. What it, or a task between, did after the error was a reaction."""
         for scope in self.scope.lineage():
-            self.was_compensated |= scope.acted_at > self.known_at
+            self.was_compensated |= scope.last_action > self.actions_before
             if scope is ended:
                 return
 
 
-class Reactions:
-    def __init__(self, execution: "Execution") -> None:
-        self._execution = execution
+class CompensationTracker:
+    def __init__(self, state: WorkflowState) -> None:
+        self._state = state
         # Counts the steps with an effect, and the tasks, that the code has made.
-        self._act_count = 0
+        self._action_count = 0
         # The entry of the last timer that fired, which a `TimeoutError` is taken to come from.
         self.last_timer_entry = 0
         # The last entry on which a task that was being cancelled made a step with an effect.
-        self._cancelled_task_acted_at = 0
+        self._last_cancelled_task_entry = 0
 
-    def note_act(self, *, has_effect: bool) -> bool:
+    def note_action(self, *, has_effect: bool) -> bool:
         """The running task makes a step, a sleep or a task. Return whether that is clean-up."""
-        loop, handling = self._execution.loop, sys.exception()
+        loop, handling = self._state.loop, sys.exception()
         scope = loop.scope
         is_cleaning_up = handling is not None or finally_blocks.is_in_finally(sys._getframe(2))
         scope.note_cleanup(is_cleaning_up, handles_error=handling is not None)
         if (task := loop.current_task) is not None:
-            task.passes_on = None
+            task.forwarded_step = None
 
         if has_effect:
-            scope.acted_at = self._act_count = self._act_count + 1
+            scope.last_action = self._action_count = self._action_count + 1
         if isinstance(handling, asyncio.CancelledError):
             if has_effect:
-                self._cancelled_task_acted_at = self._execution.entries
+                self._last_cancelled_task_entry = self._state.entries
         elif handling is not None:
             self.origin_of(handling).was_compensated |= has_effect
         return scope.is_cleaning_up
 
-    def note_taking(self, error: BaseException) -> None:
+    def note_retrieved(self, error: BaseException) -> None:
         """Code takes the error of a task that has ended. What the code did before is no reaction to it."""
-        self.origin_of(error).known_at = self._act_count
+        self.origin_of(error).actions_before = self._action_count
 
-    def here(self, scope: Scope | None = None) -> Origin:
-        return Origin(self._execution.entries, scope or self._execution.loop.scope, self._act_count)
+    def here(self, scope: Scope | None = None) -> ErrorOrigin:
+        return ErrorOrigin(self._state.entries, scope or self._state.loop.scope, self._action_count)
 
-    def origin_of(self, error: BaseException, scope: Scope | None = None) -> Origin:
+    def origin_of(self, error: BaseException, scope: Scope | None = None) -> ErrorOrigin:
         """The origin of this error, or of the one that it stems from. An error that has none gets one here."""
         origin = self._inherited(error, self.here(scope), set())
         origin.attach(error)
         return origin
 
-    def has_compensated(self, origin: Origin) -> bool:
+    def has_compensated(self, origin: ErrorOrigin) -> bool:
         return (
             origin.was_compensated
-            or self._cancelled_task_acted_at >= origin.entry
-            or any(scope.acted_at > origin.known_at for scope in origin.scope.lineage())
+            or self._last_cancelled_task_entry >= origin.entry
+            or any(scope.last_action > origin.actions_before for scope in origin.scope.lineage())
         )
 
-    def _inherited(self, error: BaseException | None, default: Origin, seen: set[int]) -> Origin:
+    def _inherited(self, error: BaseException | None, default: ErrorOrigin, seen: set[int]) -> ErrorOrigin:
         while error is not None and id(error) not in seen:
             seen.add(id(error))
-            if isinstance(origin := getattr(error, _ORIGIN, None), Origin):
+            if isinstance(origin := getattr(error, _ORIGIN, None), ErrorOrigin):
                 return origin
             if isinstance(error, BaseExceptionGroup):
                 members = (self._inherited(each, default, seen) for each in error.exceptions)
                 return min(members, key=lambda each: each.entry)
             if isinstance(error, TimeoutError) and self.last_timer_entry:
-                return Origin(self.last_timer_entry, default.scope, default.known_at)
+                return ErrorOrigin(self.last_timer_entry, default.scope, default.actions_before)
             error = error.__cause__ or _replaced_by(error)
         return default
 

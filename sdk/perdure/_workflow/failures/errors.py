@@ -8,7 +8,7 @@ from typing import Any
 from perdure._payloads.codec import PLAIN, Packed
 from perdure._shared.enums import ErrorCode
 from perdure._shared.errors import Failure, type_name
-from perdure._workflow.failures.compensation import Origin
+from perdure._workflow.failures.compensation import ErrorOrigin
 from perdure.v1 import run_pb2
 
 
@@ -20,7 +20,7 @@ class ContinueAsNew(BaseException):
         self.input = input
 
 
-def step_failure(error: run_pb2.Error, origin: Origin, rules: int) -> Failure:
+def step_failure(error: run_pb2.Error, origin: ErrorOrigin, rules: int) -> Failure:
     """The handler's own class of `Failure` if this process has it, and for a timeout also a `TimeoutError`."""
     kind: Any = _known_class(error) if rules > 1 else Failure
     if rules > 1 and error.code == ErrorCode.TIMEOUT and not issubclass(kind, TimeoutError):

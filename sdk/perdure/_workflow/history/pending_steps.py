@@ -15,9 +15,9 @@ _PLACEHOLDER = re.compile(r"\[REDACTED(?:-[0-9]+)?\]")
 _SHOWN_LENGTH = 120
 
 # Only someone outside the workflow can end these.
-WAITS_FOR_OUTSIDE = (wire.STEP_KIND_SIGNAL, wire.STEP_KIND_APPROVAL)
+EXTERNAL_WAITS = (wire.STEP_KIND_SIGNAL, wire.STEP_KIND_APPROVAL)
 
-_KIND_WORDS: dict[int, str] = {
+KIND_WORDS: dict[int, str] = {
     wire.STEP_KIND_HANDLER: "a call of",
     wire.STEP_KIND_SLEEP: "a sleep",
     wire.STEP_KIND_SIGNAL: "a wait for signal",
@@ -27,7 +27,7 @@ _KIND_WORDS: dict[int, str] = {
 
 
 @dataclass(slots=True)
-class Asked:
+class PendingStep:
     number: int
     kind: int
     target: str
@@ -64,7 +64,7 @@ class Asked:
 
 
 def describe(kind: int, target: str) -> str:
-    return f"{_KIND_WORDS[kind]} {target!r}" if target else _KIND_WORDS[kind]
+    return f"{KIND_WORDS[kind]} {target!r}" if target else KIND_WORDS[kind]
 
 
 def _first_difference(before: Any, now: Any, path: str) -> str | None:
@@ -76,8 +76,8 @@ def _first_difference(before: Any, now: Any, path: str) -> str | None:
         ]
     elif (
         (before == now and isinstance(before, bool) == isinstance(now, bool))
-        or _hides(before, now)
-        or _hides(now, before)
+        or _is_placeholder_for(before, now)
+        or _is_placeholder_for(now, before)
     ):
         return None
     else:
@@ -85,7 +85,7 @@ def _first_difference(before: Any, now: Any, path: str) -> str | None:
     return next(filter(None, (_first_difference(*pair) for pair in pairs)), None)
 
 
-def _hides(masked: Any, other: Any) -> bool:
+def _is_placeholder_for(masked: Any, other: Any) -> bool:
     """In an exported history, a placeholder stands for whatever the secret was."""
     if isinstance(masked, int | float) and isinstance(other, int | float):
         return _is_placeholder(masked) and not _is_placeholder(other)

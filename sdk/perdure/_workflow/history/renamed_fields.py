@@ -21,10 +21,10 @@ if TYPE_CHECKING:
     from perdure._payloads.decode.unmatched import Unmatched
 
 # How many checksums may be those of names. These are even, and those of classes are odd.
-_MOST_NAMES = 256
+_MAX_NAMES = 256
 
 
-class Renames:
+class RenamedFields:
     def __init__(self) -> None:
         self._accepted: frozenset[int] = frozenset()
         # The names that accepted turns have met, and that the code has met since.
@@ -59,7 +59,7 @@ class Renames:
         new, unlisted = {}, {}
         for name, value in values.items():
             checksum = _checksum(source, record.path, kind, name) & ~1
-            if len(self._names) < _MOST_NAMES:
+            if len(self._names) < _MAX_NAMES:
                 self._names.add(checksum)
             if checksum not in self._names:
                 unlisted[name] = value
@@ -75,7 +75,7 @@ class Renames:
 
         noted = {checksum(), *(checksum("key", key) for key in record.own_keys)}
         noted.update(checksum("field", name) for name in record.defaulted)
-        if len(self._classes) + len(noted - self._classes) <= limits.UNMATCHED_NAMES - _MOST_NAMES:
+        if len(self._classes) + len(noted - self._classes) <= limits.UNMATCHED_NAMES - _MAX_NAMES:
             self._classes |= noted
 
         # If the class is unknown, any of them may be new.

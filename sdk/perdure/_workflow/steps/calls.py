@@ -2,25 +2,80 @@
 
 import sys
 from collections.abc import Callable, Coroutine, Generator
+from dataclasses import dataclass
 from enum import Enum
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from perdure._definitions.pipeline import Stage, handler_name
+from perdure._definitions.handler import Handler
+from perdure._definitions.stage import Stage, handler_name
 from perdure._payloads.codec import PLAIN, Codec, Packed
 from perdure._shared import truncation, validation
 from perdure._shared.enums import ErrorCode
 from perdure._shared.errors import Failure, InvalidRequest, TooLarge
-from perdure._workflow.event_loop.loop import current
 from perdure._workflow.failures import errors
-from perdure._workflow.history.pending_steps import WAITS_FOR_OUTSIDE
+from perdure._workflow.failures.compensation import CompensationTracker
+from perdure._workflow.history.pending_steps import EXTERNAL_WAITS
+from perdure._workflow.state import WorkflowState
+from perdure._workflow.steps.open_steps import OpenSteps
+from perdure._workflow.steps.unawaited import UnawaitedSteps
 from perdure.v1 import pipeline_pb2
 from perdure.v1 import workflow_pb2 as wire
 
-if TYPE_CHECKING:
-    from perdure._workflow.instance import Execution
 
-_HOW_ELSE = "; start it with client.start, or call its plain function, .fn"
+@dataclass(slots=True)
+class StepFactory:
+    """Makes the steps of one workflow instance, and holds the parts of the instance that they need."""
+
+    state: WorkflowState
+    open_steps: OpenSteps
+    unawaited: UnawaitedSteps
+    compensation: CompensationTracker
+
+    def from_stage(
+        self,
+        kind: int,
+        target: str,
+        stage: Stage,
+        output: Codec,
+        input_codec: Codec = PLAIN,
+        start_run: pipeline_pb2.Pipeline | None = None,
+        *,
+        compensates: bool = True,
+    ) -> "Step":
+        """Make a step for `stage`. An invalid stage raises `InvalidRequest` now, at the line that made it."""
+        _check(stage._message, kind)
+        new = wire.NewStep(stage=stage._message, start_run=start_run, undoes_nothing=not compensates)
+        # A handler that is called by name may be a workflow, which may return a signal that it has received.
+        may_hold_signals = kind in (wire.STEP_KIND_SIGNAL, wire.STEP_KIND_HANDLER)
+        return Step(self, kind, target, new, output, input_codec, may_hold_signals=may_hold_signals)
+
+    def call_handler(self, handler: Handler[Any, Any], input: Any) -> "Step":
+        """Make the step for `handler(input)`. The stage's definition is checked once, and cached on the handler."""
+        if handler._step is None:
+            message = handler_stage(handler.name, None, **handler._step_options)._message
+            _check(message, wire.STEP_KIND_HANDLER)
+            handler._step = message
+
+        new, signature = wire.NewStep(stage=handler._step), handler._signature
+        if not handler._step_options.get("compensates", True):
+            new.undoes_nothing = True
+        if input is not None:
+            try:
+                new.stage.input_json, new.stage.input_hints = packed = signature.pack_input(input)
+                packed.check_size("input")
+            except InvalidRequest as error:
+                raise _about(new.stage.name, error) from None
+
+        return Step(
+            self,
+            wire.STEP_KIND_HANDLER,
+            handler.name,
+            new,
+            signature.output,
+            signature.input,
+            may_hold_signals=handler._offer.workflow,
+        )
 
 
 class Step(Coroutine[Any, Any, Any]):
@@ -28,7 +83,7 @@ class Step(Coroutine[Any, Any, Any]):
 
     def __init__(
         self,
-        execution: "Execution",
+        factory: StepFactory,
         kind: int,
         target: str,
         new: wire.NewStep,
@@ -37,21 +92,22 @@ class Step(Coroutine[Any, Any, Any]):
         *,
         may_hold_signals: bool = False,
     ) -> None:
-        self._execution = execution
+        self._factory = factory
+        self._state = state = factory.state
         self._kind, self._target, self._new = kind, target, new
         self._output, self._input_codec = output, input_codec
         self._may_hold_signals = may_hold_signals
         self._coroutine: Coroutine[Any, Any, Any] | None = None
         self.convert: Callable[[Any], Any] | None = None
-        self.is_wait = kind in WAITS_FOR_OUTSIDE
+        self.is_wait = kind in EXTERNAL_WAITS
         self.__qualname__ = f"step {new.stage.name}"
 
-        self.call_number = next(execution.loop.numbers)
-        execution.check_values(only_if_used=True)
-        execution.open_steps.prepare(new, kind, target)
-        if execution.rules > 1:
+        self.call_number = next(state.loop.numbers)
+        state.check_values(only_if_used=True)
+        self._factory.open_steps.prepare(new, kind, target)
+        if state.rules > 1:
             what = f"step {new.stage.name!r}"
-            execution.unawaited.note_call(self.call_number, what, _users_frame(), execution.entries)
+            self._factory.unawaited.note_call(self.call_number, what, _users_frame())
 
     def __await__(self) -> Generator[Any, None, Any]:
         return self._begun().__await__()
@@ -84,94 +140,74 @@ class Step(Coroutine[Any, Any, Any]):
 
     def __del__(self) -> None:
         if self._coroutine is None:
-            self._execution.unawaited.note_drop(self.call_number, sys._getframe().f_back)
+            self._factory.unawaited.note_drop(self.call_number, sys._getframe().f_back)
 
     def _refuse_use_as_result(self) -> None:
-        unawaited = self._execution.unawaited
+        unawaited = self._factory.unawaited
         if (call := unawaited.calls.get(self.call_number)) is not None:
             unawaited.note_discarded(call)
             raise call.failure()
 
     def _begun(self) -> Coroutine[Any, Any, Any]:
         if self._coroutine is None:
-            self._execution.unawaited.calls.pop(self.call_number, None)
+            self._factory.unawaited.calls.pop(self.call_number, None)
             self._coroutine = self._run()
         return self._coroutine
 
     async def _run(self) -> Any:
-        execution, new = self._execution, self._new
-        began_at = execution.elapsed
+        state, new = self._state, self._new
+        began_at = state.loop.elapsed
         while True:
-            ended = await execution.open_steps.ask(self._kind, self._target, new, self._input_codec)
+            ended = await self._factory.open_steps.start(self._kind, self._target, new, self._input_codec)
             if not self._was_set_aside(ended):
                 if ended.HasField("error"):
-                    execution.unawaited.note_interruption()
-                    raise errors.step_failure(ended.error, execution.reactions.here(), execution.rules)
+                    self._factory.unawaited.note_interruption()
+                    raise errors.step_failure(ended.error, self._factory.compensation.here(), state.rules)
                 try:
                     return await self._read(ended)
-                except _Unfit as unfit:
-                    await self._refuse(ended.step, str(unfit))
-            new = _with_time_left(self._new, execution.elapsed - began_at)
+                except _InvalidOutput as invalid:
+                    await self._refuse(ended.step, str(invalid))
+            new = _with_time_left(self._new, state.loop.elapsed - began_at)
             new.place += f"+{ended.step}"
 
     def _was_set_aside(self, ended: wire.HistoryEntry.StepEnded) -> bool:
         return self._kind == wire.STEP_KIND_SIGNAL and ended.error.code == ErrorCode.VALIDATION_ERROR
 
     async def _read(self, ended: wire.HistoryEntry.StepEnded) -> Any:
-        execution, payload = self._execution, Packed(ended.output_json, ended.output_hints)
+        state, payload = self._state, Packed(ended.output_json, ended.output_hints)
         is_signal = self._kind == wire.STEP_KIND_SIGNAL
-        field = "payload" if is_signal and execution.rules > 1 else f"the output of {self._new.stage.name!r}"
+        field = "payload" if is_signal and state.rules > 1 else f"the output of {self._new.stage.name!r}"
         try:
-            value = self._output.decode(payload.json, field, payload.hints, rules=execution.rules)
+            value = self._output.decode(payload.json, field, payload.hints, rules=state.rules)
         except InvalidRequest as error:
-            if execution.rules == 1:
+            if state.rules == 1:
                 raise Failure(str(error), code=ErrorCode.VALIDATION_ERROR) from None
-            raise _Unfit(error) from None
+            raise _InvalidOutput(error) from None
 
         what = f"what step {self._new.stage.name!r} completed with"
-        await execution.refuse_renamed_fields(what, self._target, self._output, payload, value)
-        execution.keep_defaults(self._output, payload, value)
-        if self._may_hold_signals and execution.rules > 1 and (task := execution.loop.current_task):
-            task.note_passing_on(ended.step)
+        await state.refuse_renamed_fields(what, self._target, self._output, payload, value)
+        state.keep_defaults(self._output, payload, value)
+        if self._may_hold_signals and state.rules > 1 and (task := state.loop.current_task):
+            task.note_forwarding(ended.step)
         return value if self.convert is None else self.convert(value)
 
     async def _refuse(self, number: int, reason: str) -> None:
         """A new signal that does not fit is set aside. Anything else has happened, and the code must be mended."""
-        execution = self._execution
-        if self._kind == wire.STEP_KIND_SIGNAL and not execution.is_replaying:
-            execution.told.refused_signals.append(wire.RefusedSignal(step=number, reason=reason))
-            execution.log.warning("a signal %r was set aside: %s", self._target, reason)
+        state = self._state
+        if self._kind == wire.STEP_KIND_SIGNAL and not state.is_replaying:
+            state.output.refused_signals.append(wire.RefusedSignal(step=number, reason=reason))
+            state.log.warning("a signal %r was set aside: %s", self._target, reason)
             return
 
-        execution.stall(
+        state.stall(
             f"cannot read what step {self._new.stage.name!r} completed with: {reason}; "
             "change the annotation so that it fits, for example by giving a new field a default"
         )
-        await execution.loop.create_future()
+        await state.loop.create_future()
 
 
-class _Unfit(Exception):
+class _InvalidOutput(Exception):
     """A step's output does not fit its annotation."""
-
-
-def step(
-    what: str,
-    kind: int,
-    target: str,
-    stage: Stage,
-    output: Codec,
-    input_codec: Codec = PLAIN,
-    start_run: pipeline_pb2.Pipeline | None = None,
-    *,
-    compensates: bool = True,
-) -> Step:
-    """A mistake in the step is raised here, at the line that made it."""
-    execution = current(what)
-    _check(stage._message, kind)
-    new = wire.NewStep(stage=stage._message, start_run=start_run, undoes_nothing=not compensates)
-    # A handler that is called by name may be a workflow.
-    may_hold_signals = kind in (wire.STEP_KIND_SIGNAL, wire.STEP_KIND_HANDLER)
-    return Step(execution, kind, target, new, output, input_codec, may_hold_signals=may_hold_signals)
 
 
 def handler_stage(
@@ -187,35 +223,6 @@ def handler_stage(
     if reads is not None:
         stage._message.reads = handler_name(reads)
     return stage
-
-
-def call_handler(handler: Any, input: Any) -> Coroutine[Any, Any, Any]:
-    execution = current(f"calling handler {handler.name!r}", _HOW_ELSE)
-    if handler._step is None:
-        message = handler_stage(handler.name, None, **handler._step_options)._message
-        _check(message, wire.STEP_KIND_HANDLER)
-        handler._step = message
-
-    new = wire.NewStep(stage=handler._step)
-    if not handler._step_options.get("compensates", True):
-        new.undoes_nothing = True
-    if input is not None:
-        try:
-            new.stage.input_json, new.stage.input_hints = packed = handler._signature.pack_input(input)
-            packed.check_size("input")
-        except InvalidRequest as error:
-            raise _about(new.stage.name, error) from None
-
-    signature = handler._signature
-    return Step(
-        execution,
-        wire.STEP_KIND_HANDLER,
-        handler.name,
-        new,
-        signature.output,
-        signature.input,
-        may_hold_signals=handler._offer.workflow,
-    )
 
 
 def _users_frame() -> FrameType:

@@ -11,13 +11,15 @@ from typing import Any
 
 from perdure._shared.enums import ErrorCode
 from perdure._shared.errors import Failure
+from perdure._util import running_workflow
 from perdure._workflow.bytecode import cached_for_code
+from perdure._workflow.state import WorkflowState
 
 _ON_VARIABLES = frozenset([*dis.haslocal, *dis.hasfree])
 
 
 @dataclass(slots=True)
-class Call:
+class CallSite:
     """Where and when the code made a step, or a coroutine."""
 
     what: str
@@ -34,36 +36,50 @@ class Call:
         return Failure(f"{self}, so it would be skipped; {advice}", code=ErrorCode.INVALID_STATE)
 
 
-class Unawaited:
+class UnawaitedSteps:
     """Code may collect steps and await them later, and an error or a cancel may keep it from coming to some."""
 
-    def __init__(self) -> None:
+    def __init__(self, state: WorkflowState) -> None:
+        self._state = state
         # By call number: the steps that have not been awaited yet.
-        self.calls: dict[int, Call] = {}
+        self.calls: dict[int, CallSite] = {}
         # The first that the code threw away as soon as it had made it.
-        self.discarded: Call | None = None
-        self._dropped: list[Call] = []
-        self._gatherings: dict[asyncio.Future[Any], Call] = {}
+        self.discarded: CallSite | None = None
+        self._dropped: list[CallSite] = []
+        self._gathers: dict[asyncio.Future[Any], CallSite] = {}
         self._interruptions = 0
 
-    def note_call(self, number: int, what: str, caller: FrameType, entry: int) -> None:
-        call = Call(what, caller.f_code.co_filename, caller.f_lineno, entry, self._interruptions)
+    def note_call(self, number: int, what: str, caller: FrameType) -> None:
+        call = CallSite(
+            what, caller.f_code.co_filename, caller.f_lineno, self._state.entries, self._interruptions
+        )
         self.calls[number] = call
         if _use_of_result(caller.f_code, caller.f_lasti) == "never read":
             self.note_discarded(call)
 
-    def note_gathering(self, gathering: "asyncio.Future[Any]", caller: FrameType, entry: int) -> None:
+    def note_gather(self, gather: "asyncio.Future[Any]", caller: FrameType) -> None:
         """Its steps run without an await, but only for as long as the code goes on."""
         if _use_of_result(caller.f_code, caller.f_lasti):
-            self._gatherings = {each: call for each, call in self._gatherings.items() if not each.done()}
-            self._gatherings[gathering] = Call("gather()", caller.f_code.co_filename, caller.f_lineno, entry)
+            self._gathers = {each: call for each, call in self._gathers.items() if not each.done()}
+            self._gathers[gather] = CallSite(
+                "gather()", caller.f_code.co_filename, caller.f_lineno, self._state.entries
+            )
+
+    def note_unawaited_coroutine(self, name: str, frame: FrameType) -> bool:
+        """Record a coroutine that was never awaited, if `frame` is discarding it. Return whether it was recorded."""
+        if self._state.rules == 1 or not _is_discarding_a_result(frame):
+            return False
+        self.note_discarded(
+            CallSite(f"{name}()", frame.f_code.co_filename, frame.f_lineno, self._state.entries)
+        )
+        return True
 
     def note_return(self) -> None:
-        for gathering, call in self._gatherings.items():
-            if not gathering.done():
+        for gather, call in self._gathers.items():
+            if not gather.done():
                 self.note_discarded(call)
 
-    def note_discarded(self, call: Call) -> None:
+    def note_discarded(self, call: CallSite) -> None:
         self.discarded = self.discarded or call
 
     def note_interruption(self) -> None:
@@ -78,7 +94,7 @@ class Unawaited:
         else:
             self._dropped.append(call)
 
-    def take_dropped(self, *, code_has_ended: bool) -> tuple[list[Call], list[Call]]:
+    def take_dropped(self, *, code_has_ended: bool) -> tuple[list[CallSite], list[CallSite]]:
         """The steps that can no longer be awaited: those that were forgotten, and those that an error may excuse."""
         dropped, self._dropped = self._dropped, []
         if code_has_ended:
@@ -133,12 +149,13 @@ def _is_discarding_a_result(frame: FrameType | None) -> bool:
 
 def _warn_unawaited_coroutine(coroutine: Any, _warn: Any = warnings._warn_unawaited_coroutine) -> None:  # type: ignore[attr-defined]
     """The interpreter calls this for `asyncio.sleep(60)`, or for the code's own async function, with no await."""
-    execution = getattr(asyncio._get_running_loop(), "execution", None)
+    unawaited = getattr(running_workflow.find(), "unawaited", None)
     frame = sys._getframe().f_back
-    if execution is not None and execution.rules > 1 and frame is not None and _is_discarding_a_result(frame):
-        call = Call(f"{coroutine.__name__}()", frame.f_code.co_filename, frame.f_lineno, execution.entries)
-        execution.unawaited.note_discarded(call)
-    else:
+    if (
+        unawaited is None
+        or frame is None
+        or not unawaited.note_unawaited_coroutine(coroutine.__name__, frame)
+    ):
         _warn(coroutine)
 
 

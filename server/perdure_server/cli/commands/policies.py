@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from perdure import Breaker, Client, InvalidRequest, Policy, PolicyView, Rate, Retry
-from perdure._definitions.options import optional_seconds, seconds
+from perdure._definitions.arguments import optional_seconds, seconds
 from perdure._shared.endpoints import DEFAULT_ADDRESS
 from perdure_server.cli.options import (
     DEFAULT_TIMEOUT,

@@ -19,7 +19,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_ori
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SkipValidation, create_model
 
 from perdure import Pipeline, Stage
-from perdure._definitions.pipeline import WaitOptions
+from perdure._definitions.stage_options import WaitOptions
 
 # This is not plain `float`, which would refuse an integer that is too large to convert.
 _Number = int | float

@@ -1,0 +1,95 @@
+"""`@app.handler` and `@app.workflow`. Their overloads carry a function's input and output types to its callers."""
+
+from collections.abc import Callable, Coroutine, Iterable
+from typing import Any, TypeVar, Unpack, overload
+
+from perdure._context.context import Context
+from perdure._definitions.handler import Handler
+from perdure._definitions.stage_options import AttemptOptions, TimeoutAndRetry
+
+In = TypeVar("In")
+
+Out = TypeVar("Out")
+
+Async = Coroutine[Any, Any, Out]
+
+# Adds a handler to the app.
+Register = Callable[[Handler[Any, Any]], None]
+
+
+class HandlerDecorator:
+    """Registers a function as a handler: `@app.handler`, or `@app.handler(...)` with options.
+
+    The function may be sync (it then runs on a thread) or async. It takes an input, a `Context`, both or
+    neither. `timeout`, `progress_timeout`, `retry` and `poll` are defaults for its stages. `slots` caps how
+    many of them one worker runs at once.
+    """
+
+    def __init__(self, register: Register, options: dict[str, Any]) -> None:
+        self._register = register
+        self._options = options
+
+    @overload
+    def __call__(
+        self, fn: Callable[[], Async[Out]] | Callable[[Context], Async[Out]], /
+    ) -> Handler[Any, Out]: ...
+    @overload
+    def __call__(self, fn: Callable[[In, Context], Async[Out]], /) -> Handler[In, Out]: ...
+    @overload
+    def __call__(self, fn: Callable[[In], Async[Out]], /) -> Handler[In, Out]: ...
+    @overload
+    def __call__(self, fn: Callable[[Context, In], Async[Out]], /) -> Handler[In, Out]: ...
+    @overload
+    def __call__(self, fn: Callable[[], Out] | Callable[[Context], Out], /) -> Handler[Any, Out]: ...
+    @overload
+    def __call__(self, fn: Callable[[In, Context], Out], /) -> Handler[In, Out]: ...
+    @overload
+    def __call__(self, fn: Callable[[In], Out], /) -> Handler[In, Out]: ...
+    @overload
+    def __call__(self, fn: Callable[[Context, In], Out], /) -> Handler[In, Out]: ...
+    @overload
+    def __call__(
+        self,
+        *,
+        name: str | None = None,
+        slots: int | None = None,
+        **options: Unpack[AttemptOptions],
+    ) -> "HandlerDecorator": ...
+    def __call__(self, *functions: Any, **options: Any) -> Any:
+        if not functions:
+            return HandlerDecorator(self._register, options)
+
+        handler: Handler[Any, Any] = Handler(functions[0], **self._options, **options)
+        self._register(handler)
+        return handler
+
+
+class WorkflowDecorator:
+    """Registers an async function as a workflow: `@app.workflow`, or `@app.workflow(...)` with options.
+
+    Its code is replayed after a crash, so it must reach the world only through the handlers that it awaits.
+    At its `timeout` the code is cancelled, and the workflow then fails. With `retry`, one that fails goes on
+    from the failure, or starts afresh if it has compensated. `retired_patches` are the ids of
+    `workflow.patched` calls whose new path has become the only one.
+    """
+
+    def __init__(self, register: Register, options: dict[str, Any]) -> None:
+        self._register = register
+        self._options = options
+
+    @overload
+    def __call__(self, fn: Callable[[In], Async[Out]], /) -> Handler[In, Out]: ...
+    @overload
+    def __call__(self, fn: Callable[[], Async[Out]], /) -> Handler[Any, Out]: ...
+    @overload
+    def __call__(
+        self,
+        *,
+        name: str | None = None,
+        retired_patches: Iterable[str] = (),
+        **options: Unpack[TimeoutAndRetry],
+    ) -> "WorkflowDecorator": ...
+    def __call__(self, *functions: Any, **options: Any) -> Any:
+        if not functions:
+            return WorkflowDecorator(self._register, options)
+        return HandlerDecorator(self._register, {**self._options, **options, "is_workflow": True})(*functions)

@@ -1,0 +1,76 @@
+"""Runs workflows' turns on threads, away from the event loop on which handlers run.
+
+Turns are short, so one thread takes many of them in a row. Another thread joins in when the first is about to block
+on a call to the server, or when a turn has been queued for too long.
+"""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+
+from perdure._rpc.transport import Connection
+from perdure._util import tracing
+from perdure._worker.attempt import Attempt
+from perdure._worker.leases.task_pages import read_task_page
+from perdure._worker.served_app import ServedHandler
+from perdure._worker.thread_pool import ThreadPool
+from perdure._worker.workflows.turns import Turns
+from perdure.v1 import worker_service_pb2 as wire
+
+_LONGEST_QUEUE_SECONDS = 0.1
+
+
+class TurnRunner:
+    def __init__(
+        self,
+        served: Mapping[str, ServedHandler],
+        connection: Connection,
+        turns: Turns,
+        threads: ThreadPool,
+        on_stopped: Callable[[Attempt], None],
+    ) -> None:
+        self._served = served
+        self._connection = connection
+        self._turns = turns
+        self._threads = threads
+        self._on_stopped = on_stopped
+        self._queue: deque[Attempt] = deque()
+
+    def start(self, attempts: Sequence[Attempt]) -> None:
+        """Queue the turns, from any thread."""
+        self._queue.extend(attempts)
+        self._add_thread()
+
+    def check(self) -> None:
+        """Look for deadlocked code and for turns that have waited too long. Call this several times a second."""
+        self._turns.check_for_deadlocks()
+        for attempt in self._queue.copy():
+            if time.monotonic() > attempt.received_at + _LONGEST_QUEUE_SECONDS:
+                self._add_thread()
+
+    def _add_thread(self) -> None:
+        if self._queue:
+            self._threads.start(self._take_turns)
+
+    def _take_turns(self) -> None:
+        while True:
+            try:
+                attempt = self._queue.popleft()
+            except IndexError:
+                return
+
+            handler, attempt.thread = self._served[attempt.handler].handler, threading.get_ident()
+            try:
+                with tracing.attempt_span(attempt.task) as span:
+                    result = self._turns.take(handler, attempt, partial(self._read_history, attempt))
+                    tracing.note_result(span, result)
+                attempt.finish(result)
+            except BaseException:
+                attempt.finish_without_result()
+            self._on_stopped(attempt)
+
+    def _read_history(self, attempt: Attempt, request: wire.ReadTaskRequest) -> wire.ReadTaskResponse:
+        self._add_thread()
+        return read_task_page(self._connection, attempt, request)

@@ -1,0 +1,185 @@
+"""The state that all the parts of a workflow instance share."""
+
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+from functools import cached_property
+from random import Random
+from typing import Any
+
+from google.protobuf.timestamp_pb2 import Timestamp
+
+from perdure._context.logger import AttemptLogger
+from perdure._context.values import Values
+from perdure._definitions.handler import Handler
+from perdure._payloads.codec import Codec, Packed
+from perdure._shared import limits, truncation
+from perdure._shared.errors import InvalidRequest
+from perdure._workflow.event_loop.futures import WorkflowTask
+from perdure._workflow.event_loop.loop import WorkflowLoop
+from perdure._workflow.history import generated_defaults
+from perdure._workflow.history.patches import Patches
+from perdure._workflow.history.pending_steps import PendingStep
+from perdure._workflow.history.renamed_fields import RenamedFields
+from perdure._workflow.values import WorkflowValues
+from perdure.v1 import workflow_pb2 as wire
+from perdure.v1.worker_service_pb2 import Task
+
+_EPOCH = datetime.fromtimestamp(0, UTC)
+
+
+@dataclass(slots=True)
+class TurnOutput:
+    """What the code has said since it was last asked."""
+
+    cancels: list[wire.CancelStep] = field(default_factory=list)
+    shielded: list[int] = field(default_factory=list)
+    refused_signals: list[wire.RefusedSignal] = field(default_factory=list)
+    filled: list[wire.FilledPayload] = field(default_factory=list)
+    patches: dict[str, int] = field(default_factory=dict)
+    logs: list[tuple[str, int]] = field(default_factory=list)
+    secrets: list[str] = field(default_factory=list)
+
+
+class WorkflowState:
+    """How far a workflow's code has come in its history, and what the code has produced since the last turn."""
+
+    def __init__(
+        self, handler: Handler[Any, Any], run_id: str, scheduled_for: datetime | None, loop: WorkflowLoop
+    ) -> None:
+        self.handler = handler
+        self.run_id = run_id
+        self.scheduled_for = scheduled_for
+        self.loop = loop
+        # The task that runs the workflow's function. None until the history's first entry has been read.
+        self.main: WorkflowTask | None = None
+
+        # The version of the workflow rules that the history began with. An open run keeps its behaviour.
+        self.rules = 1
+        # The number of the latest entry that the code has been given.
+        self.entries = 0
+        # How many of the code's steps have been matched with the history, or sent in a turn's result.
+        self.recorded_steps = 0
+        # The number of the last entry that an accepted turn had seen. Up to this entry, the code is replaying.
+        self.replay_until = 0
+        # By key: the checksums of the context values that accepted turns have written.
+        self.published: Mapping[str, int] = {}
+
+        self.patches = Patches()
+        self.renamed_fields = RenamedFields()
+        # None until the code first uses `workflow.values`.
+        self.values_in_use: Values | None = None
+
+        # The steps that the code has started and that are not recorded yet, in order of number.
+        self.pending_steps: deque[PendingStep] = deque()
+        self.output = TurnOutput()
+        # Why the workflow must stall, or None. The first reason is kept.
+        self.stall_reason: str | None = None
+        # The history has cancelled the workflow.
+        self.was_cancelled = False
+        # The instance is being discarded, so nothing that its code still does is recorded.
+        self.is_evicted = False
+
+        self._values_checked_at = 0
+        self._snapshot: Task | None = None
+
+    @cached_property
+    def log(self) -> AttemptLogger:
+        return AttemptLogger(f"perdure.workflow.{self.handler.name}", self._write_log)
+
+    @cached_property
+    def random(self) -> Random:
+        return Random(self._seed)
+
+    @cached_property
+    def uuids(self) -> Random:
+        return Random(f"uuid {self._seed}")
+
+    @property
+    def values(self) -> Values:
+        if self.values_in_use is None:
+            kind = WorkflowValues if self.rules > 1 else Values
+            self.values_in_use = kind(
+                self._snapshot or Task(), lambda secret: self.output.secrets.append(secret)
+            )
+        return self.values_in_use
+
+    @property
+    def now(self) -> datetime:
+        return _EPOCH + timedelta(microseconds=self._now_micros)
+
+    @property
+    def is_replaying(self) -> bool:
+        return self.entries <= self.replay_until
+
+    def start(self, started: wire.HistoryEntry.Started, time: Timestamp) -> None:
+        """Take the rules, the random seed, the start time and the context from the history's first entry."""
+        self._started_micros, self._seed = time.ToMicroseconds(), started.seed
+        self.rules = started.rules or 1
+        # The context is copied, so that the whole reply in which it came need not be kept in memory.
+        if started.values_json or started.secrets_json:
+            self._snapshot = Task(
+                values_json=started.values_json,
+                secrets_json=started.secrets_json,
+                values_hints=started.values_hints,
+            )
+
+    def advance_to(self, entry: wire.HistoryEntry) -> None:
+        """Make this entry the latest, and move the workflow's clock to its time."""
+        self.entries = entry.number
+        self._now_micros = entry.time.ToMicroseconds()
+        self.loop.elapsed = (self._now_micros - self._started_micros) / 1e6
+
+    def patched(self, patch_id: str) -> bool:
+        may_record = not self.is_replaying and not self.is_evicted
+        answer, is_new = self.patches.answer(patch_id, self.entries, may_record=may_record)
+        if is_new:
+            self.output.patches[patch_id] = self.entries
+        return answer
+
+    def check_values(self, *, only_if_used: bool = False) -> None:
+        """With `only_if_used`, they are checked once for each entry, and again if the code has fetched one since."""
+        values = self.values_in_use
+        if isinstance(values, WorkflowValues) and (
+            not only_if_used or values.is_touched or self._values_checked_at < self.entries
+        ):
+            self._values_checked_at = self.entries
+            values.check()
+
+    async def refuse_renamed_fields(
+        self, what: str, source: str, codec: Codec, payload: Packed, value: Any
+    ) -> None:
+        """The code has read a payload as `value`. If that lost a stored value, stall and never return."""
+        if self.rules > 1 and (
+            loss := self.renamed_fields.loss(source, codec, payload, value, is_replaying=self.is_replaying)
+        ):
+            self.stall(f"would lose part of {what}: {loss}")
+            await self.loop.create_future()
+
+    def keep_defaults(self, codec: Codec, payload: Packed, value: Any) -> None:
+        """The code has read the present entry's payload as `value`, and may have made up defaults for it."""
+        try:
+            filled = generated_defaults.filled(codec, payload, value) if codec.has_default_factories else None
+        except InvalidRequest as error:
+            # A run of the first release goes on as it did.
+            if self.rules > 1:
+                self.stall(
+                    f"made up a default that can't be stored for its replays ({error}); send that field"
+                )
+            return
+        if filled is not None:
+            self.output.filled.append(
+                wire.FilledPayload(entry=self.entries, value_json=filled.json, value_hints=filled.hints)
+            )
+
+    def stall(self, why: str) -> None:
+        """Stop the code where it is, without raising anything in it that it could catch."""
+        self.stall_reason = self.stall_reason or f"workflow {self.handler.name!r} {why}"
+        self.loop.is_halted = not self.is_evicted
+
+    def _write_log(self, message: str, level: int, _time: float) -> None:
+        if not self.is_replaying and not self.is_evicted and len(self.output.logs) <= limits.LOG_LINES:
+            if self.values_in_use is not None:
+                self.values_in_use.mask_secrets()
+            self.output.logs.append((truncation.cut(message, limits.LOG_LINE_BYTES), level))
