@@ -17,7 +17,7 @@ _QUIET = [
 
 
 def chromium_program() -> str | None:
-    """The one that CHROMIUM names, or else the first on the PATH."""
+    """Return the program that the variable CHROMIUM names, or else the first Chromium on the PATH."""
     return os.environ.get("CHROMIUM") or next(filter(None, map(shutil.which, _NAMES)), None)
 
 

@@ -1,4 +1,4 @@
-"""TLS for a server under test, from an authority that is made on the spot."""
+"""Makes TLS certificates for a server under test, signed by a new throwaway certificate authority."""
 
 from pathlib import Path
 
@@ -6,7 +6,9 @@ import trustme
 
 
 def write_certificates(folder: Path, *hosts: str) -> tuple[Path, Path]:
-    """Return the authority's file, and the server's, which holds its key too."""
+    """Write two PEM files and return their paths: the authority's certificate, and the server's certificate with its
+    private key.
+    """
     authority_file, server_file = folder / "authority.pem", folder / "server.pem"
 
     authority = trustme.CA()

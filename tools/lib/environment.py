@@ -1,4 +1,7 @@
-"""Gives the scripts in this folder a virtual environment, using only the standard library."""
+"""Creates .venv and restarts a command of tools/ inside it.
+
+It runs before anything is installed, so it uses only the standard library.
+"""
 
 import fcntl
 import hashlib
@@ -39,7 +42,7 @@ def _install(group: str) -> None:
 
     pip = [PYTHON, "-m", "pip", "--disable-pip-version-check", "--quiet"]
     _run(*pip, "install", "--requirement", PINS / f"{group}.txt", "--editable", ROOT)
-    # Every group holds the runtime's packages.
+    # Every group includes the runtime's packages, so installing any group installs the runtime group too.
     for installed in {group, "runtime"}:
         (VENV / f"{installed}.stamp").write_text(_stamp(installed))
 
@@ -55,5 +58,6 @@ def _is_installed(group: str) -> bool:
 
 
 def _stamp(group: str) -> str:
+    """Return a digest of the inputs of an installation. The group is installed again when the digest changes."""
     inputs = bytes(ROOT) + (ROOT / "pyproject.toml").read_bytes() + (PINS / f"{group}.txt").read_bytes()
     return hashlib.sha256(inputs).hexdigest()

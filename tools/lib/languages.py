@@ -22,7 +22,7 @@ def missing_program(language: str) -> str | None:
 
 
 def conformance_worker(language: str) -> list[str]:
-    """Its command, which is to be run in tools/."""
+    """Return the command that starts the language's conformance worker. Run the command in tools/."""
     if language == "Go":
         return [go_program(ROOT / "sdk" / "go" / "cmd" / "conformance")]
     if language == "Node":
@@ -31,20 +31,23 @@ def conformance_worker(language: str) -> list[str]:
 
 
 def go_program(folder: Path) -> str:
-    """`go run` would stand between the program and a signal."""
+    """Build a Go program and return its path. With `go run`, signals would reach `go` and not the program."""
     program = _BUILT / "-".join(folder.relative_to(ROOT).parts)
-    with _alone():
+    with _build_lock():
         subprocess.run(["go", "build", "-buildvcs=false", "-o", program, "."], cwd=folder, check=True)
     return str(program)
 
 
 def node_sdk() -> Path:
-    """It is built only if it is out of date, since another test may be loading it."""
+    """Return the Node SDK's folder, after building the SDK if it is out of date.
+
+    A needless build could break another test that is loading the SDK.
+    """
     built = _NODE_SDK / "conformance" / "worker.js"
     sources = [*(ROOT / "proto").rglob("*.proto"), *_NODE_SDK.glob("*.json"), built.with_suffix(".ts")]
     sources += (_NODE_SDK / "src").rglob("*.ts")
 
-    with _alone():
+    with _build_lock():
         if not built.exists() or built.stat().st_mtime < max(source.stat().st_mtime for source in sources):
             for words in (["ci", "--no-audit", "--no-fund"], ["run", "build"]):
                 subprocess.run(["npm", *words], cwd=_NODE_SDK, check=True, stdout=subprocess.DEVNULL)
@@ -52,8 +55,8 @@ def node_sdk() -> Path:
 
 
 @contextmanager
-def _alone() -> Iterator[None]:
-    """Two builds at once would both compile what they share."""
+def _build_lock() -> Iterator[None]:
+    """Hold a lock across processes, so that two builds don't both compile the same dependencies."""
     with open(__file__) as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield

@@ -15,19 +15,19 @@ _MANUAL = Path(__file__).parents[2] / "docs" / "operations.md"
 
 
 def nginx_program() -> str | None:
-    """Debian keeps it off an ordinary user's PATH."""
+    """Return nginx's path, or None. Debian puts nginx in /usr/sbin, which is not on an ordinary user's PATH."""
     return shutil.which("nginx") or shutil.which("nginx", path="/usr/sbin")
 
 
 class Nginx(Process):
-    """Make one with `documented_nginx` or `default_nginx`. Its error log is its `output`."""
+    """A running nginx, made by `documented_nginx` or `default_nginx`. `output` is its error log."""
 
     address: str
     """The address for gRPC."""
     url: str | None = None
     """The dashboard's URL."""
     authority: Path | None = None
-    """The file of the authority that callers must trust, if there is TLS."""
+    """The certificate of the authority that callers must trust, or None without TLS."""
 
     def __init__(self, folder: Path, sites: str, directives: str = "") -> None:
         self._folder = folder
@@ -74,7 +74,7 @@ def documented_nginx(servers: Sequence[Server]) -> Iterator[Nginx]:
     grpc_address, http_address = f"127.0.0.1:{free_port()}", f"127.0.0.1:{free_port()}"
 
     def upstream(addresses: list[str]) -> str:
-        """Each address gets the options of the last line that is replaced."""
+        """Return a replacement for `re.sub`: a `server` line for each address, with the manual's options."""
         return "".join(rf"server {address}\g<options>; " for address in addresses)
 
     with _folder() as folder:

@@ -55,12 +55,16 @@ class Postgres(Process):
         self.wait_for_output("database system is ready to accept")
 
     def stop(self) -> None:
-        """A clean shutdown, which ends the open connections instead of waiting for them."""
+        """Shut down cleanly in PostgreSQL's fast mode, which ends open connections instead of waiting for them."""
         self.send(signal.SIGINT)
         self.wait()
 
     def kill(self) -> None:
-        """PostgreSQL's own crash stop: no checkpoint, but no orphaned backends or shared memory either."""
+        """Stop in PostgreSQL's immediate mode.
+
+        As in a crash there is no checkpoint, but unlike SIGKILL this leaves no backend process or shared memory
+        behind.
+        """
         if self.alive:
             self.send(signal.SIGQUIT)
         self.wait()
@@ -149,7 +153,7 @@ def throwaway_postgres() -> Iterator[Postgres]:
 
 @contextmanager
 def standby_of(primary: Postgres) -> Iterator[Postgres]:
-    """An asynchronous streaming standby. It copies every database, so give it a primary that has few."""
+    """Start an asynchronous streaming standby. It copies every database, so use a primary that has few."""
     with _data_folder() as data:
         _copy_for_standby(primary, data)
         with Postgres(data) as standby:
@@ -157,13 +161,13 @@ def standby_of(primary: Postgres) -> Iterator[Postgres]:
 
 
 def pgbouncer_program() -> str | None:
-    """Debian keeps it off an ordinary user's PATH."""
+    """Return PgBouncer's path, or None. Debian puts it in /usr/sbin, which is not on an ordinary user's PATH."""
     return shutil.which("pgbouncer") or shutil.which("pgbouncer", path="/usr/sbin")
 
 
 @contextmanager
 def pgbouncer(postgres: Postgres, pool_mode: str) -> Iterator[int]:
-    """PgBouncer in front of every database of `postgres`, with its default pool sizes. Gives its port."""
+    """Start PgBouncer in front of every database of `postgres`, with its default pool sizes. Yield its port."""
     port = free_port()
     settings = f"""
 [databases]

@@ -18,7 +18,7 @@ PERDURE = (sys.executable, "-m", "perdure")
 
 
 def wait_until(condition: Callable[[], T | None], what: str = "", seconds: float = 60) -> T:
-    """Return the condition's first true value."""
+    """Call `condition` until it returns a true value, and return that value. Raise `TimeoutError` after `seconds`."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         if time.monotonic() > deadline:
@@ -35,9 +35,9 @@ def free_port() -> int:
 
 @contextmanager
 def interruptible(on_ending: Callable[..., object] = signal.default_int_handler) -> Iterator[None]:
-    """Exit on Ctrl-C, SIGTERM or SIGHUP, by unwinding the block.
+    """Turn Ctrl-C, SIGTERM and SIGHUP into an exit that first runs the block's clean-up.
 
-    The children have process groups of their own, so nothing else would end them.
+    Child processes are in process groups of their own and don't get the signal, so only that clean-up ends them.
     """
     for ending in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(ending, on_ending)
@@ -49,7 +49,7 @@ def interruptible(on_ending: Callable[..., object] = signal.default_int_handler)
 
 
 class Process:
-    """A child in a process group of its own, with its output in a file. It is killed when its block ends."""
+    """A child process in its own process group, with its output in a file. Leaving its `with` block kills it."""
 
     def __init__(self, *command: object, env: Mapping[str, str] | None = None, **options: Any) -> None:
         self.command = [str(word) for word in command]
@@ -58,13 +58,13 @@ class Process:
         try:
             self.start()
         except BaseException:
-            # No block owns it yet.
+            # The caller's `with` block has not begun, so nothing else would kill the child.
             if hasattr(self, "_child"):
                 self.kill()
             raise
 
     def start(self) -> None:
-        """Start it, or start it again after it has ended."""
+        """Start the process, or start it again after it has ended."""
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as this object)
         self._child = subprocess.Popen(
             self.command,
@@ -100,12 +100,12 @@ class Process:
         return self._child.wait(seconds)
 
     def stop(self) -> None:
-        """SIGTERM, and wait for it to end."""
+        """Send SIGTERM, and wait for the process to end."""
         self.send(signal.SIGTERM)
         self.wait()
 
     def kill(self) -> None:
-        """SIGKILL, to it and to whatever it started."""
+        """Send SIGKILL to the process and to its children, and wait for the process to end."""
         if self.alive:
             with suppress(ProcessLookupError):
                 os.killpg(self.pid, signal.SIGKILL)

@@ -12,7 +12,10 @@ from typing import Self
 
 @dataclass
 class BreakRule:
-    """Breaks each connection whose request holds `marker`. If that is `delivered`, only its reply is lost."""
+    """Makes the proxy break each connection on which a request contains `marker`.
+
+    With `delivered`, the request reaches the target and only the reply is lost. `matches` counts such requests.
+    """
 
     marker: bytes
     delivered: bool
@@ -21,6 +24,7 @@ class BreakRule:
 
 @dataclass(eq=False)
 class _Connection:
+    # `near` is the socket to the caller, and `far` the socket to the target.
     near: socket.socket
     far: socket.socket
     breaks_at_reply: bool = False
@@ -42,7 +46,7 @@ class Proxy:
         self.address = f"{listen[0]}:{self._listener.getsockname()[1]}"
         self.refusing = False
         self.dropping_replies = False
-        # Added to each round trip.
+        # This delay is added to each round trip.
         self.latency_seconds = 0.0
         self.break_rule: BreakRule | None = None
         self.last_request_at = -inf
@@ -66,7 +70,10 @@ class Proxy:
 
     @contextmanager
     def silence(self) -> Iterator[None]:
-        """Nothing passes, not even a close. What was sent arrives afterwards, unless there is a `cut` first."""
+        """Hold back all traffic, even the closing of a connection, for the length of the block.
+
+        What was sent arrives afterwards, unless `cut` is called first.
+        """
         with self._silence_ended:
             self._silences += 1
         try:

@@ -1,1 +1,1 @@
-"""The benchmark that `tools/bench` runs. Scenarios are listed in `cli`, and peers in `steps`."""
+"""The code of `tools/bench`. `cli` lists the scenarios, and `scenarios.steps` the other engines, or peers."""

@@ -8,7 +8,7 @@ from lib.benchmark.report import rounded
 from lib.benchmark.results import Figure, Result
 from lib.benchmark.scenarios.steps import LATENCY, RATE
 
-# There is no background, so each colour is one that reads on a white page and on a dark one.
+# The chart has no background, so each colour must be readable on a white page and on a dark page.
 _ACCENT = "#2f81f7"
 _GREY = "#737d8a"
 

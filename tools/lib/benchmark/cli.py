@@ -1,4 +1,4 @@
-"""The command line, and the list of scenarios."""
+"""The command line of `tools/bench`, and the list of scenarios."""
 
 import argparse
 import math

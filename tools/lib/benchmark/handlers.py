@@ -13,7 +13,7 @@ app = App()
 
 @app.handler
 async def count(ctx: Context) -> int:
-    """One more than the stage before."""
+    """Return one more than the output of the stage before."""
     counted: int = sum(ctx.outputs.values())
     return counted + 1
 
@@ -25,14 +25,17 @@ def count_on_a_thread(ctx: Context) -> int:
 
 @app.handler
 async def count_in_text(size: int, ctx: Context) -> str:
-    """The count is the first character, and the rest is carried from stage to stage."""
+    """Like `count`, with a payload of `size` characters.
+
+    The first character is the count, and the rest is passed on.
+    """
     text: str = next(iter(ctx.outputs.values()), None) or counted_text(0, size)
     return f"{int(text[0]) + 1}{text[1:]}"
 
 
 @cache
 def counted_text(counted: int, size: int) -> str:
-    """Random, so that a database can't compress it away."""
+    """Return `size` characters that begin with the count. The rest is random, so a database can't compress it."""
     return f"{counted}{random.Random(0).randbytes(size).hex()}"[:size]
 
 
@@ -50,7 +53,7 @@ async def hold_lease() -> None:
 def split(width: int, ctx: Context) -> int:
     ctx.append(Stage(f"item-{number}", echo, number, depends_on=[]) for number in range(1, width + 1))
 
-    # This output is among those that `total` sums.
+    # `total` sums this output too, so it must be 0.
     return 0
 
 
@@ -61,7 +64,7 @@ async def echo(number: int) -> int:
 
 @app.handler
 async def clock() -> float:
-    """When it ran, by the one clock that the client, the server and the worker share."""
+    """Return the time. The client, the server and the worker are on one machine, so they share the clock."""
     return time.time()
 
 
@@ -88,7 +91,10 @@ class Tally:
 
 @app.workflow
 async def count_then_wait(steps: int) -> Tally:
-    """The steps are timed by the history's clock, so a replay reports how long they first took."""
+    """Take the steps, then wait for a signal.
+
+    The steps are timed with `workflow.now`, so a replay reports how long they took the first time.
+    """
     start = workflow.now()
     counted = await _count_in_steps(steps)
     elapsed = workflow.now() - start

@@ -26,7 +26,7 @@ def chain(
 def wide(
     handler: Handler[Any, Any], inputs: Iterable[object], values: Mapping[str, object] | None = None
 ) -> Pipeline:
-    """A stage for each input, all ready from the start, and a last one that sums their outputs."""
+    """Return a pipeline with an independent stage for each input, and a last stage that sums their outputs."""
     stages = [Stage(f"item-{number}", handler, input, depends_on=[]) for number, input in enumerate(inputs)]
     pipeline = Pipeline("wide", values=values).add(*stages)
     return pipeline.stage("total", handlers.total, depends_on=[stage.name for stage in stages])

@@ -81,7 +81,10 @@ def _conditions(settings: Settings) -> dict[str, object]:
 
 
 def _data_filesystem() -> str:
-    """Reported because a commit costs nothing on tmpfs, which is what many systems mount at /tmp."""
+    """Return the type of the filesystem that holds the databases.
+
+    A commit costs nothing on tmpfs, which many systems mount at /tmp, so figures can't be compared without it.
+    """
     folder = Path(tempfile.gettempdir()).resolve()
     kinds = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
     return next((kinds[path] for path in (folder, *folder.parents) if path in kinds), "unknown")

@@ -1,4 +1,4 @@
-"""What every scenario hands back."""
+"""The types of a scenario's results."""
 
 import statistics
 from collections.abc import Sequence
@@ -21,7 +21,10 @@ class Figure:
         return statistics.median(self.samples)
 
     def over(self, other: "Figure") -> "Figure":
-        """The ratio, taken round by round so that a machine's drift cancels out."""
+        """Return the ratio to `other`.
+
+        It is taken round by round, so that a drift in the machine's speed cancels out.
+        """
         ratios = [ours / theirs for ours, theirs in zip(self.samples, other.samples, strict=True)]
         return Figure(f"{self.subject} / {other.subject}", self.metric, ratios)
 

@@ -1,4 +1,4 @@
-"""What every scenario is told."""
+"""The settings that the command line gives to every scenario."""
 
 import sys
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,14 +9,14 @@ from lib.postgres import Postgres
 
 @dataclass(frozen=True)
 class Settings:
-    # With none chosen, `steps` and `bystander` measure both databases and the rest use SQLite.
+    # If this is None, `steps` and `bystander` measure both databases, and the other scenarios use SQLite.
     db: str | None
     postgres: Postgres | None
     repeats: int
     seconds: float
     scale: float
     with_peers: bool
-    # The loads and the size that `bystander` keeps to. By default it measures them all.
+    # These two restrict `bystander` to some loads and to one size. By default it measures them all.
     loads: Sequence[str] = ()
     only_size: str | None = None
 
@@ -24,7 +24,7 @@ class Settings:
         return max(round(full * self.scale), least)
 
     def sizes(self, full: int, least: int = 10) -> tuple[int, int]:
-        """A tenth of the size, and the size."""
+        """Return a tenth of the scaled size, and the scaled size."""
         size = self.size(full, least)
         return size // 10, size
 
@@ -37,7 +37,7 @@ class Settings:
 
 
 def rotated(names: Iterable[str], round_number: int) -> list[str]:
-    """The order for one round. It rotates, so that no contender always has the same place."""
+    """Return the names in this round's order. The order rotates, so that no contender always goes first."""
     order = list(names)
     first = round_number % len(order)
     return order[first:] + order[:first]

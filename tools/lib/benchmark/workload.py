@@ -35,9 +35,10 @@ async def measure(
     pids: Sequence[int] = (),
     in_flight: int = IN_FLIGHT,
 ) -> Speed:
-    """Time lone runs for half of `seconds`, then keep `in_flight` going for `seconds`.
+    """Measure latency with one run at a time for half of `seconds`, then throughput with `in_flight` runs for
+    `seconds`.
 
-    The CPU time is that of this process and of `pids`, under the load.
+    The CPU time is that of this process and of `pids` during the second part.
     """
 
     async def timed_run() -> float:

@@ -1,4 +1,4 @@
-"""The application: it starts runs, signals them and awaits them, and notes each answer in the ledger."""
+"""Plays the user's application: it starts runs, signals them, awaits them, and records each answer in the ledger."""
 
 import asyncio
 import itertools
@@ -31,7 +31,7 @@ class _Listener:
     run: AsyncRun[Any]
     wanted: int
     last_signalled_at: float = 0
-    # It is held by whoever is sending the run its signals.
+    # The task that is sending this run its signals holds the lock.
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
@@ -43,7 +43,8 @@ class Callers:
         self._random = Random(seed)
         self._calls: set[asyncio.Task[None]] = set()
         self._listeners: list[_Listener] = []
-        # These differ from the values of all other signals, so a result that came from a lost one would show.
+        # Values for the signals that replace lost ones. They differ from those of all other signals, so the checks
+        # notice a result that was computed from a lost signal.
         self._new_values = itertools.count(10**9)
 
     @property
@@ -55,9 +56,10 @@ class Callers:
         return self.offered - self.waiting
 
     async def offer(self, runs: int, seconds_left: Callable[[], float], deadline: float) -> None:
-        """Spread the runs over the time that the faults still need, and add more if they need longer.
+        """Start `runs` runs, spread over the time that the faults still need, and more runs if the faults need
+        longer.
 
-        Give up if the servers get nowhere.
+        Stop early at `deadline`, or if the servers answer so little that no run could be started for a minute.
         """
         due = rate = 0.0
         last_tick = offered_at = time.monotonic()
@@ -80,7 +82,7 @@ class Callers:
                 self.offered, offered_at = self.offered + 1, now
 
     async def finish(self, seconds: float) -> None:
-        """Wait for the answers. The checks will miss those that don't come."""
+        """Wait up to `seconds` for the runs' results. The checks report each run whose result did not come."""
         if self._calls:
             await asyncio.wait(self._calls, timeout=seconds)
         for call in self._calls:
@@ -88,9 +90,9 @@ class Callers:
 
     async def call(self, number: int) -> None:
         pipeline, signals = job(number).pipeline, job(number).signals
-        # Without a key, only the request's id keeps a repeated start from making a second run.
+        # Some starts have no idempotency key. Then only the request id keeps a retry from making a second run.
         key = self._random.choice([None, f"run {number}"])
-        # Some signals come before their wait, and some after.
+        # Random pauses make some signals arrive before the run waits for them, and some after.
         pauses = [self._random.uniform(0, 0.5) for _ in signals]
 
         run_id, asked_at = "", time.time()
@@ -112,7 +114,10 @@ class Callers:
             self._ledger.note(Event.REFUSED, run_id, detail=f"{type(error).__name__}: {error}")
 
     async def resend_lost_signals(self, losses: Sequence[Loss]) -> None:
-        """After each loss, send new signals in place of those that are gone. The list grows while this runs."""
+        """After each data loss, send new signals in place of the lost ones, so that their runs can end.
+
+        The injector appends to `losses` while this coroutine runs.
+        """
         async with asyncio.TaskGroup() as tasks:
             for index in itertools.count():
                 while len(losses) <= index:
@@ -123,7 +128,7 @@ class Callers:
 
     async def _replace_lost_signals(self, listener: _Listener) -> None:
         async with listener.lock:
-            # The checks account for a run that is gone.
+            # The whole run may have been lost. The checks decide whether that was allowed.
             with suppress(NotFound):
                 view = await listener.run.view()
                 for _ in range(listener.wanted - len(stored_signals(view)) - view.unread_signal_count):

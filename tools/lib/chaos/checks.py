@@ -1,4 +1,4 @@
-"""The promises. Each check yields one sentence for each violation."""
+"""The guarantees that must hold despite the faults. Each check yields one sentence for each violation."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -18,7 +18,7 @@ def violations(evidence: Evidence) -> dict[str, list[str]]:
 
 
 def late_starts(evidence: Evidence) -> Iterator[Entry]:
-    """Handlers that began after another attempt had ended their stage."""
+    """Yield the ledger entries of handlers that began after another attempt had ended their stage."""
     for began in evidence.entries(Event.BEGAN):
         stage, attempt = evidence.stage(began.run, began.stage), evidence.attempt(began)
         is_winner = attempt is not None and attempt.outcome is AttemptOutcome.SUCCEEDED
@@ -27,7 +27,11 @@ def late_starts(evidence: Evidence) -> Iterator[Entry]:
 
 
 def peak_concurrency(evidence: Evidence) -> int:
-    """Of the limited handler, counting each only while its lease can't yet have run out."""
+    """Return the most calls of the handler `scarce` that ran at once.
+
+    A call counts only for as long as its lease cannot have expired, since the limit may give its place away after
+    that.
+    """
     ends = {entry.key: entry.at for entry in evidence.entries(Event.RETURNED, Event.RAISED)}
     changes = []
     for began in evidence.entries(Event.BEGAN):
@@ -105,7 +109,11 @@ def _finished_steps_stay_finished(evidence: Evidence) -> Iterator[str]:
 
 
 def _was_held_up(began: Entry, evidence: Evidence) -> bool:
-    """No engine can recall a task that it granted in good time, and that a freeze or a silence then kept."""
+    """Return whether a fault explains a late start.
+
+    A task that was leased in time can be delayed on its way by a frozen process or a silent connection, and no
+    engine can call it back.
+    """
     attempt = evidence.attempt(began)
     if attempt is None or attempt.outcome is not AttemptOutcome.LEASE_LOST:
         return False
@@ -113,7 +121,10 @@ def _was_held_up(began: Entry, evidence: Evidence) -> bool:
 
 
 def _steps_keep_their_keys(evidence: Evidence) -> Iterator[str]:
-    """This counts the attempts that were lost too, since their effects were not."""
+    """Check that all attempts of a stage had one idempotency key.
+
+    Attempts that the database lost count too, because their effects on the outside world remain.
+    """
     beginnings = [*evidence.entries(Event.BEGAN), *evidence.lost_entries(Event.BEGAN)]
     used = {(began.run, began.stage, began.idempotency_key) for began in beginnings}
     for (run_id, stage), count in Counter((run_id, stage) for run_id, stage, _ in used).items():
@@ -131,7 +142,11 @@ def _results_are_right(evidence: Evidence) -> Iterator[str]:
 
 
 def _results_follow_from_what_is_stored(evidence: Evidence) -> Iterator[str]:
-    """A worker that trusted its cached workflow after a restore would answer from lost steps or signals."""
+    """Check each stored result against the run's stored steps and signals.
+
+    This fails if, after a restore, a worker went on with a cached workflow instance that had seen lost steps or
+    signals.
+    """
     for run in evidence.runs.values():
         if run.status is not RunStatus.COMPLETED:
             continue

@@ -1,4 +1,4 @@
-"""The command line."""
+"""The command line of `tools/chaos`."""
 
 import argparse
 import asyncio
@@ -19,10 +19,11 @@ from lib.processes import interruptible
 def main() -> None:
     arguments = _parse_arguments()
 
-    # asyncio.run turns SIGINT into a cancel, but only from this handler. The other endings go the same way.
+    # asyncio.run turns SIGINT into a cancellation only if Python's default handler is installed. SIGTERM and SIGHUP
+    # are raised again as SIGINT below, so they end the experiment in the same way.
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
-    # The proxies are threads here, and by default each message could wait 5 ms for its turn.
+    # The proxies are threads of this process. With Python's default, each message could wait 5 ms for the GIL.
     sys.setswitchinterval(0.0005)
 
     with interruptible(on_ending=lambda *_: signal.raise_signal(signal.SIGINT)):

@@ -8,12 +8,16 @@ from lib.chaos.injection import Injection
 from lib.postgres import Postgres
 from lib.processes import PERDURE
 
-# How long work goes on between the copy and the going back.
+# How long work goes on between taking a copy of the database and replacing the database with that copy.
 _SHORTEST_LOSS_SECONDS, _LONGEST_LOSS_SECONDS = 0.3, 1
 
 
 def promote_standby(injection: Injection) -> None:
-    """By turns, the old primary crashes, or lives on as a read-only server that keeps its connections."""
+    """Fail over to a standby that is behind.
+
+    In every second injection the old primary crashes; in the others it lives on for a moment as a read-only
+    server that accepts connections.
+    """
     node, deployment = injection.node, injection.deployment
     primary, standby = node.process, deployment.standby
     assert isinstance(primary, Postgres) and standby is not None
@@ -46,7 +50,7 @@ def promote_standby(injection: Injection) -> None:
 
 
 def restore_dump(injection: Injection) -> None:
-    """The restored database takes the old one's name, so the servers too are left running."""
+    """Replace the database with an earlier dump under the same name, while the servers keep running."""
     node, postgres = injection.node, injection.node.process
     assert isinstance(postgres, Postgres)
     node.is_down = True
@@ -64,7 +68,7 @@ def restore_dump(injection: Injection) -> None:
 
 
 def restore_backup(injection: Injection) -> None:
-    """As docs/operations.md says to restore SQLite."""
+    """Restore SQLite from an earlier backup, in the way that docs/operations.md describes."""
     node, file = injection.node, injection.deployment.sqlite_file
     backup = file.with_name("backup.db")
 

@@ -24,7 +24,7 @@ _RESTART_SECONDS = 60
 
 
 class Loss(NamedTuple):
-    """The database went back. It has all that was committed before `since` or after `until`."""
+    """One restore or failover. What was committed between `since` and `until` may be lost, and nothing else."""
 
     since: float
     until: float
@@ -32,18 +32,22 @@ class Loss(NamedTuple):
 
 @dataclass(eq=False)
 class Node:
+    """A process that faults can be injected into."""
     name: str
     process: Process
-    # Where the output of each of its lives is kept.
+    # The folder of the log file that collects the process's output across restarts.
     folder: Path
-    # A worker's way to each server, in order.
+    # For a worker, the proxy to each server, in the order of the servers.
     links: Sequence[Proxy] = ()
-    # It is killed or frozen on purpose, or still starting.
+    # True while a fault has the process killed or frozen, or while the process is starting again.
     is_down: bool = False
     crashes: list[str] = field(default_factory=list)
 
     def restart(self) -> None:
-        """A server exits if it can't reach its database at the start, so keep trying, as a supervisor would."""
+        """Start the process again, and keep trying as a supervisor would.
+
+        A server exits if it can't reach its database when it starts.
+        """
         deadline = time.monotonic() + _RESTART_SECONDS
         while True:
             try:
@@ -55,7 +59,10 @@ class Node:
                     raise
 
     def collect_output(self, *, may_have_ended: bool = False) -> None:
-        """Call this once in each life of the process, at the end."""
+        """Append the process's output to its log file, and record a traceback or an unexpected exit in `crashes`.
+
+        Call this once between each start of the process and the next.
+        """
         output = self.process.output
         with (self.folder / f"{self.name.replace(' ', '-')}.log").open("a") as log:
             log.write(output)
@@ -67,7 +74,7 @@ class Node:
 
 
 class Deployment:
-    """It ends with `stack`."""
+    """Starts the database, the servers, the workers and the proxies. They all end when `stack` closes."""
 
     def __init__(
         self, db: str, folder: Path, stack: ExitStack, *, nginx: bool = False, loses_data: bool = False
@@ -107,7 +114,7 @@ class Deployment:
         return [self.callers_links[index], *(worker.links[index] for worker in self.workers)]
 
     def workers_depending_on(self, node: Node) -> list[Node]:
-        """The workers whose work depends on this node just now."""
+        """Return the workers whose work depends on this node at the moment."""
         return [
             worker
             for worker in self.workers
@@ -122,7 +129,7 @@ class Deployment:
         return [crash for node in nodes for crash in node.crashes]
 
     def _server_of(self, worker: Node) -> Node | None:
-        """The server that the worker is talking to, if any."""
+        """Return the server that the worker is talking to, or None."""
         link, server = max(
             zip(worker.links, self.servers, strict=True), key=lambda way: way[0].last_request_at
         )

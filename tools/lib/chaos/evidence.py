@@ -16,13 +16,14 @@ _READS_AT_ONCE = 16
 class Evidence:
     ledger: Sequence[Entry]
     runs: Mapping[str, RunView]
-    # How many runs were asked for, numbered from 0.
+    # How many runs the callers asked for while faults were injected. The runs are numbered from 0.
     offered: int
+    # The start and end of each fault that can delay a task on its way to a handler.
     delays: Sequence[tuple[float, float]] = ()
     lone_run_seconds: Mapping[str, float] = field(default_factory=dict)
     crashes: Sequence[str] = ()
     losses: Sequence[Loss] = ()
-    # The entries that those losses account for. They are not in `ledger`.
+    # The ledger entries that describe data which those losses removed. They are not in `ledger`.
     lost: Sequence[Entry] = ()
 
     def entries(self, *events: Event) -> list[Entry]:
@@ -46,7 +47,7 @@ class Evidence:
 
 
 def stored_signals(run: RunView) -> list[Any]:
-    """The payloads that the run's waits took, in their order."""
+    """Return the payloads of the signals that the run's waits received, in order."""
     waits = [stage for stage in run.stages.values() if stage.name.partition("#")[0] == "go"]
     return [stage.output for stage in waits if stage.status is StageStatus.COMPLETED]
 

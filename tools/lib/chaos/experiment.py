@@ -1,4 +1,4 @@
-"""The course of a trial: load under faults, time to recover, a calm, and the gathering of evidence."""
+"""Runs one experiment: load under faults, time to recover, runs one at a time, and the gathering of evidence."""
 
 import asyncio
 import time
@@ -15,7 +15,7 @@ from lib.chaos.wake_ups import time_lone_runs
 from lib.chaos.workload import POLICY
 from perdure import AsyncClient, RunStatus
 
-# So long that the SDK's own repeats carry every call through, and the callers need none of their own.
+# Calls may take so long that the SDK's own retries outlast every fault, and the callers need no retry loop.
 _CALL_SECONDS = 300
 _RECOVERY_SECONDS = 90
 _READING_SECONDS = 300
@@ -73,7 +73,11 @@ async def run(deployment: Deployment, runs: int, least_hits: int, seed: int) -> 
 
 
 async def _until_no_run_is_open(client: AsyncClient, deadline: float) -> None:
-    """A run that was answered is open again if its end was lost, and then no caller waits for it."""
+    """Wait until every run has ended.
+
+    If the database lost the end of a run, the run is open again although its caller has had the result and no
+    longer waits.
+    """
     open_statuses = [status for status in RunStatus if not status.is_terminal]
     while time.monotonic() < deadline and await client.runs(status=open_statuses, limit=1):
         await asyncio.sleep(0.2)

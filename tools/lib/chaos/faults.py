@@ -1,4 +1,4 @@
-"""The kinds of fault. Each does its harm, lets it last, and mends it."""
+"""The kinds of fault. Each function applies its fault, waits for a random time, and undoes the fault."""
 
 import resource
 import signal
@@ -15,9 +15,9 @@ from lib.proxy import BreakRule, Proxy
 
 FULL_DISK = "A full disk is RLIMIT_FSIZE, set on the running server with prlimit and lifted again."
 
-# Longer than PostgreSQL lets a frozen server keep its locks.
+# This is longer than PostgreSQL lets a frozen server keep its locks.
 _LONG_FREEZE_SECONDS = 23
-# The limit holds for the server's log too, which must go on.
+# The limit on file size also applies to the server's log, which needs this much room to go on.
 _ROOM_FOR_THE_LOG = 16 * 1024
 _OUTAGE = "database is unavailable"
 
@@ -26,7 +26,7 @@ class Kind(NamedTuple):
     name: str
     targets: Sequence[Node]
     apply: Callable[[Injection], None]
-    # It can keep a granted task from its handler for longer than the lease.
+    # Whether the fault can delay a leased task on its way to a handler for longer than the lease.
     delays_tasks: bool = False
 
 
@@ -106,7 +106,7 @@ def _freeze(injection: Injection, shortest: float, longest: float) -> None:
 
 
 def _cut_callers(injection: Injection) -> None:
-    """Replies are lost first, so that callers must repeat what was already done."""
+    """Drop replies for a moment and then cut the connections, so that callers retry calls that took effect."""
     links = _callers_links(injection)
     for link in links:
         link.dropping_replies = True
@@ -126,7 +126,11 @@ def _silence_callers(injection: Injection) -> None:
 
 
 def _cut_database(injection: Injection) -> None:
-    """At the worst moment: by turns, commits never arrive, or go through with nobody told."""
+    """Cut the connections to PostgreSQL at a COMMIT.
+
+    In every second injection the commit goes through and only its reply is lost; in the others the commit never
+    arrives.
+    """
     link = injection.deployment.database_links[injection.node]
     link.set_break_rule(BreakRule(b"COMMIT\0", delivered=injection.number % 2 == 0))
     injection.mark_active()
@@ -169,6 +173,6 @@ def _fill_disk(injection: Injection) -> None:
 
 
 def _callers_links(injection: Injection) -> Sequence[Proxy]:
-    """One worker's ways to every server, or everyone's way to one server."""
+    """Return a worker's proxies to every server or, if the target is a server, all proxies to that server."""
     node, deployment = injection.node, injection.deployment
     return node.links if node in deployment.workers else deployment.links_to(node)

@@ -1,4 +1,7 @@
-"""What the workers serve. Each output names the attempt that made it, so a second outcome would show."""
+"""The handlers that the workers serve.
+
+Each output names the attempt that made it, so the checks can tell if a stage had two outcomes.
+"""
 
 import asyncio
 import os
@@ -11,10 +14,11 @@ from typing import Any
 from lib.chaos.ledger import PATH_VARIABLE, Event, Writer
 from perdure import App, Context, Failure, Retry, Stage, workflow
 
-# It has a "value" and, if a handler made it, that handler's "stage", "attempt" and "call_id".
+# An output has a "value". If a handler made it, it also has that handler's "stage", "attempt" and "call_id".
 Output = dict[str, Any]
 
-# A stage that lost its lease is slow the next time, so that its old attempt's result arrives in the middle.
+# An attempt after the first takes this long, so that the late result of the attempt that lost its lease arrives
+# while the new attempt is running.
 _LINGER_SECONDS = 2.5
 
 app = App()

@@ -1,4 +1,4 @@
-"""One fault, done to one node, and the evidence that it hit work in flight."""
+"""One fault that is injected into one node, and the number of running handlers that it hit."""
 
 import threading
 import time
@@ -20,7 +20,7 @@ class Injection:
         stopped: threading.Event,
     ) -> None:
         self.node = node
-        # Among the strikes of its kind, from 1.
+        # Counts the injections of this kind of fault, from 1.
         self.number = number
         self.deployment = deployment
         self.random = random
@@ -37,7 +37,7 @@ class Injection:
         return self.ended_at < inf
 
     def mark_active(self) -> None:
-        """The fault is now in force. The handlers that it hit are those that the ledger shows unfinished."""
+        """Record that the fault has taken effect, and count the handlers that the ledger shows running as hit."""
         self.handlers_hit = self._ledger.in_flight(self._pids)
         self.is_active.set()
 
@@ -46,4 +46,5 @@ class Injection:
             self.handlers_hit = 0
 
     def wait_between(self, shortest: float, longest: float) -> None:
+        """Wait for a random number of seconds in this range, or until the injector is stopped."""
         self._stopped.wait(self.random.uniform(shortest, longest))

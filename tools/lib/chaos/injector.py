@@ -1,4 +1,4 @@
-"""Deals out faults, one on top of another, until it is told to stop."""
+"""Injects faults, several at a time, until each kind has hit running handlers often enough."""
 
 import asyncio
 import threading
@@ -14,16 +14,20 @@ from lib.chaos.faults import Kind, kinds_for
 from lib.chaos.injection import Injection
 from lib.chaos.ledger import Reader
 
-# Each kind strikes about once in this time.
+# Each kind of fault is injected about once in this time.
 _ROUND_SECONDS = 11
-# Some strikes miss, and some wait for a target.
+# The estimate of the time left is multiplied by this, since some faults hit nothing or wait for a target.
 _SLACK = 1.3
 _MOST_AT_ONCE = 4
 _HEAD_START_HITS = 15
 
 
 class FaultInjector:
-    """The seed sets the order, targets and lengths. Which targets have work just then is up to the machine."""
+    """Injects faults from a thread for the length of an `async with` block.
+
+    The seed sets their order, targets and lengths, but which targets have work at a given moment depends on the
+    machine's timing.
+    """
 
     def __init__(
         self,
@@ -54,14 +58,15 @@ class FaultInjector:
         return [f"{name}: only {count}" for name, count in counts.items() if count < self.least_hits]
 
     def seconds_left(self) -> float:
-        """A guess at how long it will take until every kind has hit enough."""
-        # A strike that is still in force may yet turn out to be no hit, as a full disk is if it fails no write.
+        """Estimate how long it will take until every kind of fault has hit often enough."""
+        # Count only faults that are over. An active one may still turn out to be no hit, as a full disk does if it
+        # fails no write.
         counts = (sum(injection.is_over for injection in self.hits(kind)) for kind in self.kinds)
         missing = sum(max(self.least_hits - count, 0) for count in counts)
         return missing * self._gap * _SLACK
 
     def delays(self) -> list[tuple[float, float]]:
-        """The spans of time in which a task may have been held up on its way to a handler."""
+        """Return the spans of time in which a fault may have delayed a task on its way to a handler."""
         delaying = [kind for kind in self.kinds if kind.delays_tasks]
         return [(each.began_at, each.ended_at) for kind in delaying for each in self.injections[kind.name]]
 
@@ -70,10 +75,11 @@ class FaultInjector:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        """Everything is mended when this returns.
+        """Stop injecting, and wait until every fault is undone.
 
-        The callers' event loop must go on meanwhile. Otherwise an answer that was sent before a restore
-        would be written to the ledger long after it, and the checks would not count it as lost with the data.
+        The callers' event loop must keep running meanwhile. Otherwise an answer that was sent before a restore
+        would be written to the ledger long after the restore, and the checks would not count it as lost with the
+        data.
         """
         self._stopped.set()
         await asyncio.to_thread(self._join)
@@ -92,7 +98,10 @@ class FaultInjector:
                 pass
 
     def _inject_one_of(self, kinds: list[Kind], random: Random) -> bool:
-        """Of the kinds that lag, the one with the fewest hits that has a target."""
+        """Inject the kind with the fewest hits that has a busy target, and return whether there was such a kind.
+
+        A kind that is more than two hits ahead of another is left out.
+        """
         in_force = sum(not each.is_over for injections in self.injections.values() for each in injections)
         if in_force >= _MOST_AT_ONCE or self._is_ahead_of_the_work() or not self.shortfalls():
             return False
@@ -107,7 +116,10 @@ class FaultInjector:
         return False
 
     def _is_ahead_of_the_work(self) -> bool:
-        """On a slow machine, faults at full pace would leave no time for any run to get through."""
+        """Return whether the faults have made more progress than the runs.
+
+        On a slow machine, faults at full pace would leave no time for any run to finish.
+        """
         earned = self._share_done() * self.least_hits * len(self.kinds) + _HEAD_START_HITS
         return sum(min(len(self.hits(kind)), self.least_hits) for kind in self.kinds) > earned
 
@@ -135,7 +147,7 @@ class FaultInjector:
                 self._log(kind, injection)
 
         self._tasks.append(self._threads.submit(apply))
-        # Until then, the next strike could not tell that this node is down.
+        # Wait until the fault is active. Before that, the next injection could not tell that this node is down.
         injection.is_active.wait()
 
     def _log(self, kind: Kind, injection: Injection) -> None:

@@ -1,4 +1,7 @@
-"""What handlers and callers saw for themselves, in a file that outlives a SIGKILL."""
+"""An append-only file in which handlers and callers record what they saw.
+
+It survives a SIGKILL and does not depend on Perdure, so the checks can compare it with what the servers stored.
+"""
 
 import json
 import os
@@ -15,11 +18,12 @@ AttemptKey = tuple[str, str, int]
 
 
 class Event(StrEnum):
-    # By a handler. The detail of BEGAN is the outputs that it was given.
+    # Handlers write these three. The detail of BEGAN is the list of outputs that the handler was given.
     BEGAN = "began"
     RETURNED = "returned"
     RAISED = "raised"
-    # By a caller, once a server has answered. The details are the run's number, the payload, and the result.
+    # Callers write these four, once a server has answered. Their details are, in order, the run's number, the
+    # signal's payload, the run's result and the error.
     STARTED = "started"
     SIGNALLED = "signalled"
     ANSWERED = "answered"
@@ -34,7 +38,7 @@ class Entry(NamedTuple):
     stage: str
     attempt: int
     detail: Any
-    # A handler's own random name for this execution, since a restore makes attempt numbers repeat.
+    # A random id for one call of a handler. The attempt number is not enough, since numbers repeat after a restore.
     call_id: str = ""
     idempotency_key: str = ""
     # When a caller first sent the call.
@@ -53,7 +57,8 @@ class Writer:
         self, event: Event, run: str, stage: str = "", attempt: int = 0, detail: Any = None, **fields: Any
     ) -> None:
         entry = Entry(event, time.time(), os.getpid(), run, stage, attempt, detail, **fields)
-        # One write, so that processes don't mix their lines. A kill can still cut it short, hence the first newline.
+        # A single write keeps the lines of different processes apart. A kill can still cut a line short, so each
+        # entry begins with a newline too.
         with self._path.open("ab", buffering=0) as file:
             file.write(f"\n{json.dumps(entry)}\n".encode())
 
@@ -74,7 +79,7 @@ class Reader:
             return list(self._entries)
 
     def in_flight(self, pids: Collection[int]) -> int:
-        """How many handlers in these processes began before this call, and have still not ended."""
+        """Return how many handlers in these processes began before this call and have not ended."""
         now = time.time()
         with self._lock:
             self._read_new_lines()

@@ -1,4 +1,7 @@
-"""What a restore or a failover may have lost. The other checks go by the rest of the ledger."""
+"""Decides which ledger entries describe data that a restore or a failover lost.
+
+The checks then use the remaining entries.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -8,12 +11,12 @@ from lib.chaos.deployment import LEASE_SECONDS, Loss
 from lib.chaos.evidence import Evidence, stored_result, stored_signals
 from lib.chaos.ledger import AttemptKey, Entry, Event
 
-# A server goes by the database's clock, which it knows to within this.
+# A server follows the database's clock, and may be off by this much.
 _CLOCK_SECONDS = 0.05
 
 
 def separate_lost_entries(evidence: Evidence) -> Evidence:
-    """Move entries from `ledger` to `lost`: those that the database lacks, and that fall within a loss."""
+    """Move an entry from `ledger` to `lost` if the database lacks its data and it was written during a loss."""
     lost_call_ids = _lost_call_ids(evidence)
     lost_runs = {
         started.run
@@ -36,7 +39,7 @@ def separate_lost_entries(evidence: Evidence) -> Evidence:
 
 
 def _losses_around(entry: Entry, evidence: Evidence) -> list[Loss]:
-    """The losses during which a server may have committed what the entry tells of."""
+    """Return the losses during which a server may have committed what the entry describes."""
     return [
         loss
         for loss in evidence.losses
@@ -45,7 +48,10 @@ def _losses_around(entry: Entry, evidence: Evidence) -> list[Loss]:
 
 
 def _last_arrival(loss: Loss, delays: Sequence[tuple[float, float]]) -> float:
-    """What a server sent before the loss ended may arrive later, and much later if a fault held it up."""
+    """Return the latest time at which a reply that was sent before the loss ended can arrive.
+
+    A fault that was delaying messages at that time moves it to the end of that fault.
+    """
     latest = loss.until
     for start, end in sorted(delays):
         if start < latest + _CLOCK_SECONDS:
@@ -54,7 +60,7 @@ def _last_arrival(loss: Loss, delays: Sequence[tuple[float, float]]) -> float:
 
 
 def _is_lost_answer(entry: Entry, evidence: Evidence) -> bool:
-    """Whether the entry is the answer to a signal or a result of a run that the database still holds."""
+    """Return whether the entry is a lost signal or a lost result of a run that the database still holds."""
     run, losses = evidence.runs.get(entry.run), _losses_around(entry, evidence)
     if run is None or not losses:
         return False
@@ -66,7 +72,10 @@ def _is_lost_answer(entry: Entry, evidence: Evidence) -> bool:
 
 
 def _lost_call_ids(evidence: Evidence) -> set[str]:
-    """A database that has gone back gives the numbers of the attempts that it lost to new attempts."""
+    """Return the ids of the handler calls whose attempts the database lost.
+
+    After a loss, new attempts reuse the numbers of lost ones, so several calls can have the same attempt number.
+    """
     beginnings: dict[AttemptKey, list[Entry]] = defaultdict(list)
     for began in evidence.entries(Event.BEGAN):
         beginnings[began.key].append(began)
@@ -80,7 +89,11 @@ def _lost_call_ids(evidence: Evidence) -> set[str]:
 
 
 def _was_granted_in_a_loss(began: Entry, evidence: Evidence) -> bool:
-    """An attempt that is on record from before the loss ended was not lost, so it can't have begun twice."""
+    """Return whether the attempt may have been leased during a loss.
+
+    An attempt that is stored with a start before the loss ended was not lost, so the loss does not excuse a
+    second call with its number.
+    """
     attempt = evidence.attempt(began)
     return any(
         attempt is None or attempt.started_at.timestamp() > loss.until - _CLOCK_SECONDS
@@ -89,7 +102,7 @@ def _was_granted_in_a_loss(began: Entry, evidence: Evidence) -> bool:
 
 
 def _on_record(same_number: list[Entry], evidence: Evidence) -> Entry | None:
-    """Of the beginnings of one attempt number, the one that the stored attempt stands for."""
+    """Of the handler calls with one attempt number, return the call that the stored attempt describes."""
     stage, attempt = evidence.stage(*same_number[0].key[:2]), evidence.attempt(same_number[0])
     if stage is None or attempt is None:
         return None

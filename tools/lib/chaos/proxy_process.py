@@ -1,4 +1,7 @@
-"""A proxy in a process of its own. A step makes many trips to the database, and none should wait for the callers."""
+"""A `Proxy` in a process of its own, for the connections to PostgreSQL.
+
+A transaction makes many round trips, and in the main process each would wait for the callers to release the GIL.
+"""
 
 import multiprocessing
 import os
@@ -42,7 +45,7 @@ class ProxyProcess:
         self._ask(break_rule)
 
     def clear_break_rule(self) -> int:
-        """Return how often the wire was tripped."""
+        """Remove the rule, and return how many requests it matched."""
         return int(self._ask("clear break rule"))
 
     def __enter__(self) -> Self:
@@ -60,7 +63,8 @@ class ProxyProcess:
 
 
 def _serve(target: str, pipe: "Connection[Any, Any]") -> None:
-    # Like every other child, it must outlive a Ctrl-C until the faults are mended.
+    # Leave the terminal's process group, as the other children do. After Ctrl-C the proxy must live until the
+    # faults are undone.
     os.setsid()
     with Proxy(target) as proxy, ExitStack() as silences, suppress(EOFError):
         pipe.send(proxy.address)

@@ -1,4 +1,4 @@
-"""Prints what a trial did and found."""
+"""Prints the faults, the work and the violations of an experiment."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,7 @@
-"""Looks for wake-ups that are dropped, which under load a sweep or another run's work would cover up."""
+"""Detects lost wake-ups, by timing runs one at a time after the faults have ended.
+
+Under load, a periodic sweep or another run's work would wake a forgotten stage and hide the bug.
+"""
 
 import asyncio
 import time
@@ -10,16 +13,20 @@ from lib.chaos.ledger import Writer
 from lib.chaos.workload import SHAPES, job
 from perdure import AsyncClient
 
-# A run takes about a second at most, and a sweep comes every five.
+# A run takes about a second at most. One that needs a sweep, which comes every five seconds, takes longer than
+# this.
 PROMPT_SECONDS = 3
 
-# A busy machine can make one try slow.
+# A busy machine can make a single run slow, so a slow run is tried again.
 _TRIES = 3
 _RUN_TIMEOUT_SECONDS = 8
 
 
 async def time_lone_runs(deployment: Deployment, first_number: int) -> dict[str, float]:
-    """The best time of each shape, alone. With two servers, its caller has one and the workers the other."""
+    """Run each shape of the workload alone, and return the seconds that its last try took, by the shape's name.
+
+    With two servers, the caller uses one and the workers the other, so that wake-ups must pass between servers.
+    """
     if len(deployment.servers) > 1:
         for worker in deployment.workers:
             worker.links[0].refusing = True

@@ -1,4 +1,8 @@
-"""The runs. Each follows from its number alone, and its right result from that and the signals that it took."""
+"""The pipelines that the callers start.
+
+A run's number determines its pipeline, and its right result follows from that number and the signals that the run
+received.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -12,7 +16,7 @@ POLICY = Policy("scarce", handler=scarce, concurrency=CONCURRENCY)
 
 class Job(NamedTuple):
     pipeline: Pipeline
-    # The result, less what the signals add.
+    # The right result, without what the signals add to it.
     base: int
     signals: Sequence[Output] = ()
     # How many times each signal's value counts in the result, in the order of the waits.

@@ -1,1 +1,1 @@
-"""The conformance suite, and the Python worker that passes it."""
+"""The code of `tools/conformance`: the checks of the worker protocol, and the Python worker that passes them."""

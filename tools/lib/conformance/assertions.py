@@ -1,4 +1,4 @@
-"""How a check says what it wanted."""
+"""The assertions and waits that the checks use."""
 
 import reprlib
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from perdure import ErrorView, Run, RunView, StageView
 
 T = TypeVar("T")
 
-# Long enough for a slow machine. Nothing here measures speed.
+# How long a check waits for a condition. It is long enough for a slow machine, since no check measures speed.
 WAIT_SECONDS = 20
 
 _short = reprlib.Repr()
@@ -17,7 +17,7 @@ _short.maxstring = _short.maxother = _short.maxlong = 200
 
 
 class CheckFailed(Exception):
-    """The worker did something else than the protocol asks."""
+    """The worker did not do what the protocol requires."""
 
 
 def expect(found: object, wanted: object, what: str) -> None:
@@ -52,5 +52,5 @@ def error_of(view: RunView) -> ErrorView:
 
 
 def outcomes(view: RunView) -> list[str | None]:
-    """Of the first stage's attempts."""
+    """Return the outcome of each attempt of the run's first stage. A running attempt has None."""
     return [attempt.outcome for attempt in only_stage(view).attempts]

@@ -19,7 +19,7 @@ async def _hold_in_a_workflow(given: Any) -> None:
 
 @contextmanager
 def cancelled_step_still_running(harness: Harness) -> Iterator[tuple[Run[None], Hold]]:
-    """Its run has been cancelled. The step's handler has heard that, and goes on."""
+    """Yield a cancelled run whose step is still running: its handler got the cancellation, and ignores it."""
     hold = harness.hold()
     with in_background("workflows", Worker(_workflows, harness.server.address, api_key="", tls=False)):
         run = harness.client.start(_hold_in_a_workflow, hold.input(deaf=True))

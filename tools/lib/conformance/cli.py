@@ -1,4 +1,4 @@
-"""The command line."""
+"""The command line of `tools/conformance`."""
 
 import argparse
 import inspect

@@ -1,4 +1,4 @@
-"""A server with the worker under test, and the folders in which its handlers hold."""
+"""Starts servers with the worker under test, and controls that worker's blocking handlers through files."""
 
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -21,7 +21,11 @@ class NoWorker(Exception):
 
 
 class Hold:
-    """The suite's side of a handler that holds."""
+    """Controls one handler that blocks, such as `hold`.
+
+    The handler and the check tell each other what has happened by creating files in a folder, as
+    docs/conformance.md describes.
+    """
 
     def __init__(self, parent: Path) -> None:
         self._folder = Path(tempfile.mkdtemp(dir=parent))
@@ -43,7 +47,7 @@ class Hold:
         eventually((self._folder / f"finished-{attempt}").exists, f"attempt {attempt} to finish")
 
     def reason(self, attempt: int = 1) -> str:
-        """Why it was cancelled. Empty if it has not been."""
+        """Return the reason that the handler was given for its cancellation, or "" if it has not been cancelled."""
         path = self._folder / f"stopped-{attempt}"
         return path.read_text().strip() if path.exists() else ""
 
@@ -54,7 +58,10 @@ class Hold:
 
 
 class Harness(ExitStack):
-    """The worker reaches the server through a proxy, which a check can silence or cut."""
+    """A server, a client and the worker under test.
+
+    The worker reaches the server through a proxy, which a check can silence or cut.
+    """
 
     def __init__(self, command: Sequence[str]) -> None:
         super().__init__()
@@ -98,7 +105,7 @@ class Harness(ExitStack):
         return Hold(self.folder)
 
     def holding(self, **fields: Any) -> tuple[Run[Any], Hold]:
-        """A run of `hold` that has started."""
+        """Start a run of the handler `hold`, and wait until the handler has begun."""
         hold = self.hold()
         run = self.run("hold", hold.input(**fields))
         hold.await_start()
@@ -106,7 +113,7 @@ class Harness(ExitStack):
 
 
 class HarnessPool(ExitStack):
-    """Checks share a rig where they can, since starting one takes a second or two."""
+    """Gives each check a harness. Checks share a harness where they can, since starting one takes a second or two."""
 
     def __init__(self, command: Sequence[str]) -> None:
         super().__init__()
@@ -131,6 +138,7 @@ class HarnessPool(ExitStack):
         return harness
 
     def empty(self) -> Harness:
+        """Return a harness in which the check starts the server and the worker itself."""
         self._dedicated.append(harness := Harness(self._command))
         self._in_use.append(harness)
         return harness
@@ -139,7 +147,11 @@ class HarnessPool(ExitStack):
         return "".join(harness.worker.output for harness in dict.fromkeys(self._in_use) if harness.worker)
 
     def clean_up(self, *, discard_shared: bool) -> None:
-        """After a check. One that failed may have left its worker in any state."""
+        """Close the harnesses of the check that has just ended.
+
+        A failed check may have left its worker in any state, so pass `discard_shared` to close the shared
+        harnesses too.
+        """
         if discard_shared:
             self._dedicated += self._shared.values()
             self._shared = {}

@@ -1,4 +1,4 @@
-"""The other end of `run_client`, in a peer's environment."""
+"""Runs in a peer's environment: calls `drive` with the arguments from `peer.run_client`, and prints the speed."""
 
 import asyncio
 import json

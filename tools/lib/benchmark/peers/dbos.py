@@ -9,7 +9,7 @@ from lib.benchmark.support.database import new_database, stored_bytes
 from lib.benchmark.workload import IN_FLIGHT
 from lib.postgres import Postgres
 
-# This gave its best rate. More callers only contend for the GIL.
+# DBOS reached its best rate with this many callers. More callers only contend for the GIL.
 _IN_PROCESS_CALLERS = 4
 _POLLING_SECONDS = 0.01
 
@@ -31,7 +31,7 @@ def _measure(
     home: Path, postgres: Postgres, polling_seconds: float | None, in_flight: int, seconds: float
 ) -> Measurement:
     with new_database(postgres) as db:
-        # Its empty tables are no part of what the steps store.
+        # Create DBOS's tables first, so that their empty size is not counted as what the steps store.
         with start_module(home, "lib.benchmark.peers.dbos_app", db) as migration:
             migration.wait_for_output("migrated")
         empty = stored_bytes(db)

@@ -13,7 +13,7 @@ from lib.benchmark.workload import Speed, measure
 
 
 def drive(seconds: float, pids: list[int], db: str, polling_seconds: float | None, in_flight: int) -> Speed:
-    """With no `polling_seconds` there is no queue."""
+    """Measure DBOS. If `polling_seconds` is None, callers run the workflow directly instead of through a queue."""
     with launched(db), ThreadPoolExecutor(in_flight) as callers:
         run = chain if polling_seconds is None else _queued(polling_seconds)
         return asyncio.run(

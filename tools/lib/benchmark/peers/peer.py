@@ -18,13 +18,16 @@ class Measurement(NamedTuple):
     grown_bytes: int | None
 
 
-# Starts an engine on empty storage, loads it for so many seconds, and stops it.
+# A function that starts an engine on empty storage, loads it for the given seconds, and stops it.
 Contender = Callable[[float], Measurement]
 
 
 @dataclass(frozen=True)
 class Peer:
-    """The description is printed beside the figures: it gives versions, and any setting that was changed."""
+    """Another engine, with a contender for each way of using it.
+
+    The description is printed beside the figures, and gives the versions and any setting that was changed.
+    """
 
     description: str
     modes: Mapping[str, Contender]
@@ -35,14 +38,17 @@ class PeerUnavailable(Exception):
 
 
 def start_module(home: Path, module: str, *arguments: object) -> Process:
-    """In the peer's own environment."""
+    """Start a Python module in the peer's own virtual environment, `home`."""
     return Process(home / "bin" / "python", "-m", module, *arguments, cwd=ROOT / "tools")
 
 
 def run_client(
     home: Path, module: str, seconds: float, engine: Sequence[Process], **options: object
 ) -> Speed:
-    """Call the `drive` of a module that ends with `client.main(drive)`."""
+    """Run a client module in the peer's environment, and return its speed.
+
+    The module must call `client.main(drive)`.
+    """
     arguments = {"seconds": seconds, "pids": [each.pid for each in engine], **options}
 
     with start_module(home, module, json.dumps(arguments)) as client:

@@ -20,7 +20,7 @@ _TUNING = [
     *("--dynamic-config-value", "history.transferProcessorMaxPollRPS=10000"),
     *("--dynamic-config-value", "matching.numTaskqueueReadPartitions=1"),
     *("--dynamic-config-value", "matching.numTaskqueueWritePartitions=1"),
-    # It would report to its makers.
+    # The version check would send a report to Temporal's makers.
     *("--dynamic-config-value", "frontend.enableServerVersionCheck=false"),
 ]
 

@@ -19,7 +19,7 @@ from perdure import Client
 
 _METRICS = ("steps_per_second", "cpu_ms_per_step")
 _SCRIPT = ROOT / "server" / "perdure_server" / "web" / "dashboard" / "static" / "live.js"
-# Long enough for several updates.
+# The load lasts this many times the usual length, so that the page is updated several times.
 _LENGTH_FACTOR = 3
 
 
@@ -48,7 +48,8 @@ def _round(settings: Settings, number: int) -> Samples:
 
         samples |= samples_for(side, **{metric: getattr(speed, metric) for metric in _METRICS})
         if updates:
-            # The machine's noise is larger than the cost, so the ratio alone can't show how small that is.
+            # The machine's noise is larger than the page's cost, so the ratio can't show how small the cost is. The
+            # server's own timing can.
             share = sum(updates) / 1000 / elapsed
             samples |= samples_for(
                 side, percent_of_time_on_the_page=100 * share, slowest_page_ms=max(updates)
@@ -67,7 +68,7 @@ def _largest_run(settings: Settings) -> Samples:
 
 @contextmanager
 def _watching(server: Server) -> Iterator[list[float]]:
-    """Gives the milliseconds that the server took for each update."""
+    """Fetch the front page at the pace of its script. Yield a list of the server's milliseconds for each fetch."""
     pace = {name: int(value) for name, value in re.findall(r"const (\w+) = ([\d_]+);", _SCRIPT.read_text())}
     updates: list[float] = []
 

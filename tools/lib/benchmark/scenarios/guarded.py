@@ -22,7 +22,7 @@ from perdure import Breaker, Client, Policy, Rate, Retry
 _METRICS = ("steps_per_second", "latency_ms", "cpu_ms_per_step")
 _SCRAPE_SECONDS = 1
 
-# Their limits are too high to hold anything back.
+# These policies match every stage, but their limits are too high to hold any stage back.
 _MATCHING = [
     Policy("default-retry", retry=Retry(3)),
     Policy("steps-timeout", pipeline="steps", timeout=60),

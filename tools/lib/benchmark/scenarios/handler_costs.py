@@ -15,7 +15,8 @@ _PAYLOAD_BYTES = (100_000, _MIB)
 _CONTEXT_BYTES = (100 * 2**10, _MIB)
 _WIDTH = 2_000
 
-# A context is measured as JSON, and the largest is at the limit.
+# A context's size is that of its JSON. The largest context is exactly at the limit, so the text must leave room for
+# the JSON around it.
 _CONTEXT_FRAMING = len('{"text": ""}')
 _WARM_UP_WIDTH = 10
 _TIMEOUT_SECONDS = 600

@@ -1,4 +1,4 @@
-"""Scenario: how the time of one run grows with its stages, and whether small runs get by meanwhile."""
+"""Scenario: how the time of one run grows with its stages, and how long small runs take meanwhile."""
 
 import asyncio
 import statistics
@@ -25,7 +25,7 @@ _TIMEOUT_SECONDS = 3600
 class _Shape(NamedTuple):
     pipeline: Pipeline
     result: int
-    # It has the large one's handler, and its result is STEPS.
+    # A small pipeline with the same handler as the large pipeline. Its result is STEPS.
     small: Pipeline
 
 
@@ -121,7 +121,11 @@ async def _store(client: AsyncClient, pipeline: Pipeline, stages: int) -> AsyncR
 async def _time_small_runs_during(
     client: AsyncClient, small: Pipeline, work: Awaitable[T]
 ) -> tuple[T, list[asyncio.Task[float]]]:
-    """Start small runs by the clock while the work lasts, so that one which is stuck hides no others."""
+    """Start a small run at fixed intervals until `work` is done.
+
+    Return the result of `work`, and the timing tasks. No run waits for the one before, so a stuck run does not
+    reduce the number of samples.
+    """
     working = asyncio.ensure_future(work)
     timings = []
     while not working.done():

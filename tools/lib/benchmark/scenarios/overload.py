@@ -17,7 +17,7 @@ _LOAD_FACTORS = (0.3, 3)
 _LEASE_SECONDS = 3
 _HOLDERS = 5
 
-# By default, an offer then lasts for several lease periods.
+# With the default --seconds, the load then lasts for several lease periods.
 _OFFER_FACTOR = 2.5
 
 _REFUSED = "RESOURCE_EXHAUSTED"
@@ -74,7 +74,7 @@ def _offer(settings: Settings, subject: str, seconds: float, rate: float) -> tup
 
         tally = asyncio.run(start_load.at_rate(client.address, seconds, rate))
 
-        # Before the checks, so that the memory they take is not counted.
+        # Read the peak before checking the results, so that the memory which the checks take is not counted.
         peak_mib = resource_usage.peak_mib(deployment.server)
         asyncio.run(_check_results(client.address, tally.accepted))
         leases_lost = sum(map(_leases_lost, holders))

@@ -60,7 +60,8 @@ async def _median_delays(client: AsyncClient, seconds: float) -> _Delays:
 async def _timed_run(client: AsyncClient) -> _Delays:
     started = await client.start(_PIPELINE)
 
-    # The wait goes out ahead of the signal, with the view, so that serving it falls in neither delay.
+    # Send the wait before the signal, so that the server's work on the wait falls in neither measured delay.
+    # Awaiting the view gives the wait time to arrive.
     ending = asyncio.ensure_future(started.wait(_TIMEOUT_SECONDS))
     await started.view()
 

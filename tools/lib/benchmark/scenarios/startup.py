@@ -13,7 +13,7 @@ from lib.benchmark.support.database import new_database
 _LAUNCHES = 5
 _TIMEOUT_SECONDS = 60
 
-# Each prints the time when it is done, so that its exit is not counted.
+# Each of these programs prints the time when its work is done, so that its exit is not counted.
 _BARE = """
 import time
 print(time.time())
@@ -48,7 +48,8 @@ if result != 42:
 def run(settings: Settings) -> Result:
     launches = range(settings.size(_LAUNCHES))
 
-    # An installed package has its bytecode. A checkout gets it from a first launch.
+    # An installed package comes with bytecode. This untimed launch compiles the checkout, so that it has bytecode
+    # too.
     _time_embedded()
 
     rounds = []

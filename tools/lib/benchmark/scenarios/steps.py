@@ -20,7 +20,8 @@ LATENCY = "latency_ms"
 
 _METRICS = (RATE, LATENCY, "p99_latency_ms", "cpu_ms_per_step", "bytes_per_step")
 
-# Ours is set against the one of theirs with the highest median.
+# Each entry is a metric, a mode of Perdure, and modes of a peer. The ratio uses the peer's mode with the highest
+# median.
 _RATIOS = [
     (RATE, "Perdure pipeline, SQLite", ["Restate inline"]),
     (RATE, "Perdure pipeline, SQLite", ["Temporal activities"]),
@@ -57,7 +58,10 @@ def run(settings: Settings) -> Result:
 
 
 def _contenders(settings: Settings) -> tuple[dict[str, Contender], list[str]]:
-    """Each database brings the peers that Perdure is compared with on it."""
+    """Return the contenders by name, and notes for the report.
+
+    Restate and Temporal are compared with Perdure on SQLite, and DBOS with Perdure on PostgreSQL.
+    """
     contenders: dict[str, Contender] = {}
     peers: dict[str, Callable[[], Peer]] = {}
     notes = []

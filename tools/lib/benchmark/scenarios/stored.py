@@ -1,4 +1,4 @@
-"""Scenario: whether a long past and a large backlog slow anything down."""
+"""Scenario: whether many ended runs and a large backlog slow anything down."""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -51,13 +51,13 @@ _FILTERS = {
 
 
 def run(settings: Settings) -> Result:
-    # Even the tenth needs one copy beside the originals.
+    # `least` makes even the smaller database hold the original runs and one copy of them.
     sizes = {
         f"{size:,} runs": size for size in settings.sizes(_ENDED_RUNS, least=20 * large_database.ORIGINALS)
     }
 
     with ExitStack() as stack:
-        # Filling takes minutes, so the rounds share these. What each adds is small beside what they hold.
+        # Filling a database takes minutes, so the rounds share the databases. A round adds few runs to them.
         dbs = {subject: stack.enter_context(new_database(settings.postgres)) for subject in sizes}
         held = {
             subject: large_database.fill(dbs[subject], size, size // _ENDED_PER_UNSERVED)
@@ -106,7 +106,7 @@ def _measure(settings: Settings, subject: str, db: str, held: list[Kind]) -> Sam
 def _time_pages(address: str, held: list[Kind]) -> dict[str, float]:
     seconds = {}
     with Client(address) as client:
-        # Connecting is no part of a page.
+        # This call connects, so that connecting is not timed as part of the first page.
         client.workers()
 
         for name, wanted in _FILTERS.items():

@@ -11,10 +11,11 @@ from perdure import Client, Pipeline, Run
 
 _RUNS = 10_000
 
-# A sleep has a length and not an end, so the length is worked out anew for each small batch.
+# A sleep is given as a duration, so the duration until the common due time is computed again for each batch.
 _BATCH = 100
 
-# The instant must come after the last start. It is set by how long the ready runs took to start.
+# The common due time must come after the last start. It is this many times as far off as the ready runs took to
+# start, plus a margin.
 _LEAD_FACTOR = 4
 _LEAD_MARGIN_SECONDS = 1
 
@@ -60,7 +61,7 @@ def _serve_ready(settings: Settings, count: int) -> _Ready:
     pipeline = Pipeline("ready").stage("serve", handlers.clock)
 
     with deploy(settings) as deployment, Client(deployment.server.address) as client:
-        # With the worker away the stages pile up, so that starting them is no part of the rate.
+        # While the worker is stopped the stages pile up, so starting the runs is not part of the measured rate.
         deployment.worker.stop()
 
         began = time.perf_counter()
@@ -87,7 +88,7 @@ def _serve_timed(settings: Settings, count: int, lead_seconds: float) -> _Timed:
 
 
 def _start_sleeping(client: Client, count: int, until: float) -> dict[Run[Any], float]:
-    """Each run, with the length of its sleep."""
+    """Start runs whose sleeps all end at `until`. Return each run with the length of its sleep."""
     sleeps: dict[Run[Any], float] = {}
     for size in _batch_sizes(count):
         seconds = max(until - time.time(), 0)
@@ -104,7 +105,7 @@ def _batch_sizes(count: int) -> list[int]:
 
 
 def _served_at(runs: list[Run[Any]]) -> dict[str, float]:
-    """When each run's handler ran. A run that did not complete raises."""
+    """Return the time at which each run's handler ran, by run id. Raise if a run did not complete."""
     # Reading every result would load the server while it is timed, so first wait for one run of each batch.
     for each in runs[::-_BATCH]:
         each.result(_TIMEOUT_SECONDS)

@@ -1,4 +1,4 @@
-"""Work that goes on beside a measurement."""
+"""Runs work on a thread while a measurement goes on."""
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +8,10 @@ from threading import Event
 
 @contextmanager
 def in_thread(work: Callable[[Event], None]) -> Iterator[None]:
-    """Run `work` on a thread. Its event is set when the block ends, and what it raised is raised then."""
+    """Run `work` on a thread.
+
+    When the block ends, set the event that `work` was given, and raise any error of `work`.
+    """
     done = Event()
     with ThreadPoolExecutor(1) as pool:
         working = pool.submit(work, done)

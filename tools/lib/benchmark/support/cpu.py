@@ -1,4 +1,4 @@
-"""The CPU time that an engine has used. Peers import this too, so each has psutil among its pins."""
+"""Measures the CPU time that an engine has used. The peers import this module too, so each of them pins psutil."""
 
 import time
 from collections.abc import Iterable
@@ -8,7 +8,7 @@ import psutil
 
 
 def cpu_seconds(pids: Iterable[int]) -> float:
-    """Of this process alone, and of those processes with all that they have started."""
+    """Return the CPU time of this process, without its children, plus that of `pids` and all their descendants."""
     return time.process_time() + cpu_seconds_of(pids)
 
 
@@ -16,7 +16,7 @@ def cpu_seconds_of(pids: Iterable[int]) -> float:
     total = 0.0
     for root in map(psutil.Process, pids):
         for process in (root, *root.children(recursive=True)):
-            # The time of one that has ended passes to its parent.
+            # A process that has just ended can be skipped, since its time is added to its parent's.
             with suppress(psutil.NoSuchProcess):
                 times = process.cpu_times()
                 total += times.user + times.system + times.children_user + times.children_system

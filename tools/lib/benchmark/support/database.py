@@ -1,4 +1,4 @@
-"""An empty database for one measurement, and how much it holds."""
+"""Makes an empty database for one measurement, and measures the size of a database."""
 
 import sqlite3
 import tempfile
@@ -23,12 +23,12 @@ def new_database(postgres: Postgres | None) -> Iterator[str]:
     url = postgres.new_database()
     yield url
 
-    # If it stayed, it would be vacuumed and checkpointed during the next measurement.
+    # A database that was left would be vacuumed and checkpointed during the next measurement.
     postgres.drop_database(url)
 
 
 def stored_bytes(url: str) -> int:
-    """With indexes and free space, but not the write-ahead log."""
+    """Return the database's size, with indexes and free space but without the write-ahead log."""
     if url.startswith(SQLITE):
         return int(execute(url, "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"))
     return int(execute(url, "SELECT pg_database_size(current_database())"))

@@ -20,7 +20,7 @@ class Deployment:
 
 @contextmanager
 def deploy(settings: Settings, *server_flags: object) -> Iterator[Deployment]:
-    """On an empty database."""
+    """Start a server on an empty database, and a worker."""
     with (
         new_database(settings.postgres) as db,
         Server(db, *server_flags) as server,
@@ -31,7 +31,10 @@ def deploy(settings: Settings, *server_flags: object) -> Iterator[Deployment]:
 
 @contextmanager
 def with_worker(server: Server, env: Mapping[str, str] | None = None, **access: Any) -> Iterator[Deployment]:
-    """`env` is the worker's, and `access` is what a client needs to see it."""
+    """Start a worker with the variables in `env`, and wait until it asks for work.
+
+    `access` is the key and the TLS setting that a client of this server needs.
+    """
     with Worker("lib.benchmark.handlers:app", server.address, env=env, cwd=ROOT / "tools") as worker:
         wait_for_worker(server, **access)
 

@@ -1,4 +1,4 @@
-"""The fresh process of the `environment` scenario. It takes DAYS and perhaps a database, and prints JSON."""
+"""The child process of the `environment` scenario. It takes DAYS and an optional database URL, and prints JSON."""
 
 import json
 import sys

@@ -1,4 +1,4 @@
-"""A database with a long past: many ended runs of a few kinds, and a backlog that no worker serves."""
+"""Fills a database with many ended runs of a few kinds, and a backlog of runs that no worker serves."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -22,7 +22,7 @@ class Kind(NamedTuple):
     runs: int
 
 
-# These are run for real, and then copied.
+# Runs of these kinds are really run, and then copied with SQL.
 _COMMON = [
     Kind("order", {"region": "eu"}, RunStatus.COMPLETED, 50),
     Kind("order", {"region": "us"}, RunStatus.COMPLETED, 20),
@@ -30,7 +30,8 @@ _COMMON = [
     Kind("invoice", {"region": "us"}, RunStatus.FAILED, 10),
 ]
 
-# The first has a common name, label and status, which meet nowhere else. That is the hardest to find.
+# The first kind has a common name, label and status that no other kind combines, which is the hardest case for a
+# filtered list.
 _RARE = [
     Kind("order", {"region": "eu"}, RunStatus.FAILED, 5),
     Kind("audit", {}, RunStatus.CANCELLED, 5),
@@ -38,12 +39,15 @@ _RARE = [
 
 ORIGINALS = sum(kind.runs for kind in _COMMON)
 
-# That of the first copy of the first run.
+# The idempotency key of the first copy of the first run.
 OLDEST_KEY = f"{run_copies.prefix(0)}key-0"
 
 
 def fill(db: str, ended: int, unserved: int) -> list[Kind]:
-    """Return what it then holds. `ended` is rounded down to whole copies, and the rare runs are extra."""
+    """Fill the database, and return the kinds of run that it then holds.
+
+    `ended` is rounded down to a whole number of copies, and the rare runs come on top.
+    """
     with Server(db) as server:
         with with_worker(server), Client(server.address) as client:
             _run(client, _COMMON, "key")

@@ -60,5 +60,5 @@ def check(env: Environment, ended: RunView, days: int) -> None:
 
 
 def _fetches(days: int) -> int:
-    """The first fetch comes at once, and then there is one a day."""
+    """Return how often the poll fetches: once at its start, and then once a day."""
     return 1 + days - DAYS_WITHOUT_POLLING

@@ -1,4 +1,4 @@
-"""The CPU and memory that processes use while they are left alone, and the most memory that one has held."""
+"""Measures the CPU and memory that idle processes use, and the peak memory of a process."""
 
 import re
 import time
@@ -13,7 +13,7 @@ from lib.processes import Process
 
 _SETTLING_SECONDS = 1
 
-# CPU time is counted in ticks of about 10 ms, so a small share needs a longer look than a load does.
+# CPU time is counted in ticks of about 10 ms, so an idle process must be watched for longer than a load lasts.
 _WATCH_FACTOR = 3
 
 
@@ -22,11 +22,12 @@ def watch_seconds(settings: Settings) -> float:
 
 
 def watch(settings: Settings, children: Mapping[str, Process]) -> Samples:
-    """One sample for each process's name and metric."""
+    """Watch the processes for a while, and return the share of a core and the resident memory of each."""
     processes = {name: psutil.Process(child.pid) for name, child in children.items()}
     time.sleep(_SETTLING_SECONDS)
 
-    # Each call of cpu_percent reports on the time since the one before.
+    # Each call of cpu_percent reports on the time since the previous call, so these calls only start the
+    # measurement.
     for process in processes.values():
         process.cpu_percent()
     time.sleep(watch_seconds(settings))
@@ -41,7 +42,7 @@ def watch(settings: Settings, children: Mapping[str, Process]) -> Samples:
 
 
 def peak_mib(child: Process) -> float:
-    """Only Linux keeps the peak. Elsewhere this is the present size."""
+    """Return the process's peak resident memory. Only Linux records a peak, so elsewhere return the present size."""
     if not psutil.LINUX:
         return psutil.Process(child.pid).memory_info().rss / 2**20
 

@@ -1,4 +1,7 @@
-"""Fills a database quickly, by copying its runs with SQL. It knows the tables only by their ids."""
+"""Fills a database quickly, by copying its runs with SQL.
+
+It copies every table that has a column of ids, so a new table needs no change here.
+"""
 
 from typing import Any
 
@@ -6,7 +9,8 @@ import sqlalchemy as sa
 
 from perdure_server.store import tables
 
-# A copy's number takes the place of an id's first digits. Those tell the time, so copies sort into the past.
+# A copy's number replaces this many leading digits of each id. Those digits are a timestamp, so the copies sort
+# before all real runs.
 _DIGITS = 8
 _COPIES_PER_COMMIT = 100
 
@@ -16,7 +20,7 @@ _prefixes = sa.Table("prefixes", sa.MetaData(), sa.Column("prefix", sa.Text), pr
 
 
 def prefix(copy: int) -> str:
-    """What the ids and idempotency keys of this copy begin with."""
+    """Return the prefix of the ids and idempotency keys of this copy."""
     return f"{copy:0{_DIGITS}x}"
 
 
@@ -41,12 +45,12 @@ def multiply(db: str, copies: int) -> None:
             connection.commit()
 
         if engine.name == "postgresql":
-            # Otherwise it does this by itself, during the measurement.
+            # Otherwise autovacuum would do this work during the measurement.
             connection.execution_options(isolation_level="AUTOCOMMIT").exec_driver_sql("VACUUM ANALYZE")
 
 
 def _copier(connection: sa.Connection, table: sa.Table) -> sa.Insert:
-    """Set the table's present rows aside, and return what inserts them once for each prefix."""
+    """Save the table's rows in a temporary table, and return a statement that inserts them once for each prefix."""
     originals = sa.table(f"original_{table.name}", *map(sa.column, table.columns.keys()))
     connection.exec_driver_sql(f"CREATE TEMPORARY TABLE {originals.name} AS SELECT * FROM {table.name}")
 

@@ -1,4 +1,7 @@
-"""Offers starts through the raw stubs, with no retries, and tallies the answers. Every load here is bounded."""
+"""Sends batches of starts through the raw gRPC stubs, with no retries, and counts the answers.
+
+Every load here is bounded in time and in outstanding calls.
+"""
 
 import asyncio
 import time
@@ -29,7 +32,7 @@ _PIPELINE = pipeline_pb2.Pipeline(
 
 @dataclass
 class Tally:
-    """Of starts, not calls. `seconds` goes from the first call to the last answer."""
+    """Counts starts, not calls. `seconds` is the time from the first call to the last answer."""
 
     offered: int = 0
     withheld: int = 0
@@ -40,7 +43,7 @@ class Tally:
 
 
 async def steadily(address: str, seconds: float) -> Tally:
-    """A few callers, each of which waits for its answer."""
+    """Send starts from a few callers, each of which waits for an answer before its next call."""
     async with _tallying(address) as (stub, tally):
         end = time.perf_counter() + seconds
 
@@ -53,7 +56,7 @@ async def steadily(address: str, seconds: float) -> Tally:
 
 
 async def at_rate(address: str, seconds: float, starts_per_second: float) -> Tally:
-    """By the clock, whether or not the answers come."""
+    """Send starts at a fixed rate, without waiting for answers. Starts over `MOST_OUTSTANDING` calls are withheld."""
     outstanding: set[asyncio.Task[None]] = set()
 
     async with _tallying(address) as (stub, tally), asyncio.TaskGroup() as calls:
@@ -84,7 +87,7 @@ async def _tallying(address: str) -> AsyncIterator[tuple[RunServiceStub, Tally]]
 
 
 async def _call(stub: RunServiceStub, tally: Tally) -> None:
-    # Like the SDK's, these request ids are in order of time.
+    # These request ids sort by time, as the SDK's do.
     batch_id = f"{time.time_ns() // 1000:014x}{uuid.uuid4().hex[:14]}"
     starts = [
         wire.StartRunRequest(pipeline=_PIPELINE, request_id=f"{batch_id}{number:04x}")

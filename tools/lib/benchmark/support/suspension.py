@@ -1,16 +1,16 @@
-"""Telling that a workflow has come to its wait for a signal, without reading its stages."""
+"""Detects that a workflow has reached its wait for a signal, from the run's summary alone."""
 
 import time
 
 from perdure import Client, RunSummary
 
-# Seldom enough that the looking adds little to the server's load.
+# The checks are this far apart, so that they add little to the server's load.
 _CHECK_INTERVAL_SECONDS = 0.25
 _TIMEOUT_SECONDS = 1800
 
 
 def is_suspended(run: RunSummary, steps: int) -> bool:
-    """After its steps, the only open stages are the workflow's own and its wait."""
+    """Return whether the workflow has taken its steps and waits. Then only its own stage and its wait are open."""
     return (run.stage_count, run.open_stage_count) == (steps + 2, 2)
 
 

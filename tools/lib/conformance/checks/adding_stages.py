@@ -1,4 +1,4 @@
-"""Stages that a handler adds."""
+"""Checks of the stages that a handler appends or spawns."""
 
 from lib.conformance.assertions import ended, error_of, eventually, expect, result
 from lib.conformance.harness import HarnessPool

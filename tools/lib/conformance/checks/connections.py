@@ -1,4 +1,4 @@
-"""What may come between a worker and a server that can serve it."""
+"""Checks of how a worker copes with a proxy or a server that fails its calls."""
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +11,7 @@ from lib.conformance.assertions import eventually, expect, outcomes, result
 from lib.conformance.harness import HarnessPool
 from lib.proxy import Proxy
 
-# More than a worker would make if it gave up after a few.
+# A worker with a limit on its retries would give up before this many calls.
 _CALLS = 20
 
 
@@ -41,7 +41,7 @@ def _failing_with(code: grpc.StatusCode, details: str) -> Iterator[_FakeServer]:
 
 
 def reset_calls(pool: HarnessPool) -> None:
-    """It keeps a finished result through an INTERNAL that is not the server's own, as from a proxy's reset."""
+    """The worker keeps retrying a result after an INTERNAL that is not the server's own, as from a proxy's reset."""
     harness = pool.dedicated()
     run, hold = harness.holding()
 
@@ -57,14 +57,14 @@ def reset_calls(pool: HarnessPool) -> None:
 
 
 def next_server(pool: HarnessPool) -> None:
-    """Given two addresses, it leaves a server that stays connected but answers UNAVAILABLE."""
+    """Given two addresses, the worker leaves a server that stays connected but answers UNAVAILABLE."""
     harness = pool.empty()
     harness.serve()
     proxies = [harness.proxy, harness.enter_context(Proxy(harness.server.address))]
     harness.start_worker(address=",".join(proxy.address for proxy in proxies))
 
     with _failing_with(grpc.StatusCode.UNAVAILABLE, "the server's database is unavailable") as failing:
-        # Each fails in turn, so the worker must move at least once, wherever it began.
+        # Each address fails once, so the worker must change its server at least once, wherever it began.
         for proxy in proxies:
             run, hold = harness.holding()
             proxy.switch_to(failing.address)

@@ -1,4 +1,4 @@
-"""Keeping a lease, and stopping when it is gone."""
+"""Checks that a worker renews its leases, and stops a handler whose lease is gone."""
 
 import time
 
@@ -7,7 +7,7 @@ from lib.conformance.cancelled_step import cancelled_step_still_running
 from lib.conformance.harness import SHORT_LEASE, HarnessPool
 from perdure import Policy
 
-# With leases of 30 s, a worker that hears of things only when it renews would take 10.
+# A worker that learned of a cancellation only at its next renewal would take 10 s, with leases of 30 s.
 _PROMPT_SECONDS = 5
 
 
@@ -22,7 +22,7 @@ def renewal(pool: HarnessPool) -> None:
 
 
 def timeout(pool: HarnessPool) -> None:
-    """A handler's own timeout and retry are offered as defaults. A timeout stops it, and its result is void."""
+    """A handler's own timeout and retry are the defaults. A timeout stops the handler, and its result is ignored."""
     hold = pool.shared.hold()
     view = ended(pool.shared.run("hurried", hold.input()))
 
@@ -42,7 +42,7 @@ def ignored_timeout(pool: HarnessPool) -> None:
 
 
 def cancel(pool: HarnessPool) -> None:
-    """A cancel or a skip reaches the handler at once, with its reason, and stops no other."""
+    """A cancel or a skip reaches the handler at once, with its reason, and stops no other handler."""
     harness = pool.shared
     (cancelled, first), (skipped, second), (spared, third) = (harness.holding() for _ in range(3))
 
@@ -65,7 +65,7 @@ def cancelled_step(pool: HarnessPool) -> None:
 
 
 def held_place(pool: HarnessPool) -> None:
-    """An attempt that timed out or was cancelled is renewed until it has stopped, and so keeps its place."""
+    """A timed-out or cancelled attempt is renewed until it stops, and so keeps its place under a concurrency limit."""
     harness = pool.dedicated(SHORT_LEASE)
     harness.client.policies.put(Policy("two at a time", handler="hold", concurrency=2))
     (cancelled, first), second = harness.holding(deaf=True), harness.hold()
@@ -83,12 +83,13 @@ def held_place(pool: HarnessPool) -> None:
 
 
 def lease_loss(pool: HarnessPool) -> None:
-    """With the server out of reach, the worker's own clock stops the handler, and what it returns is void."""
+    """With the server out of reach, the worker's own clock stops the handler, and its result is discarded."""
     harness = pool.with_short_leases
     run, hold = harness.holding()
     hold.release(2)
 
-    # The pause keeps the stage from a second lease, so only the worker can make the first result void.
+    # While the run is paused no second attempt supersedes the first, so the server would accept the first result.
+    # The worker itself must discard that result.
     run.pause()
     with harness.proxy.silence():
         expect(hold.await_reason(), "LEASE_LOST", "the reason")

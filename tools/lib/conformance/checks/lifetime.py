@@ -1,4 +1,4 @@
-"""The worker's process: its slots, its connection, and its end."""
+"""Checks of the worker's process: its slots, its connection, and its shutdown."""
 
 import signal
 import subprocess
@@ -10,7 +10,7 @@ from lib.conformance.cancelled_step import cancelled_step_still_running
 from lib.conformance.harness import SHORT_LEASE, Harness, HarnessPool
 from lib.processes import PERDURE, Process
 
-# The protocol's five seconds, and as many again for a slow machine.
+# The protocol gives a worker five seconds to exit. Five more are allowed for a slow machine.
 _EXIT_SECONDS = 10
 # Long enough for gRPC's default backoff to show.
 _OUTAGE_SECONDS = 3
@@ -19,11 +19,12 @@ _SIGNAL_SECONDS = 1
 
 
 def slots(pool: HarnessPool) -> None:
-    """It holds no more than its slots, and gets them back, also when an answer is lost."""
+    """The worker takes no more tasks than it has slots, and frees a slot even when the server's reply is lost."""
     harness = pool.dedicated(slots=2)
     (first, hold), _ = harness.holding(), harness.holding()
     third = harness.run("add", {"a": 1, "b": 2})
-    # The server answers a waiting Lease in the step that stores the run, so there is nothing to wait for.
+    # The server answers a waiting task request in the transaction that stores the run. A worker that had asked for
+    # a third task would have it by now.
     expect(outcomes(third.view()), [], "the attempts of a third run")
 
     third.pause()
@@ -38,7 +39,7 @@ def slots(pool: HarnessPool) -> None:
 
 
 def server_restart(pool: HarnessPool) -> None:
-    """It outlives the server, holds a finished result until that is back, and goes on."""
+    """The worker outlives the server, keeps a finished result until the server is back, and goes on."""
     harness = pool.dedicated()
     (finished, first), (running, second) = harness.holding(), harness.holding()
 
@@ -54,7 +55,7 @@ def server_restart(pool: HarnessPool) -> None:
 
 
 def drain(pool: HarnessPool) -> None:
-    """On SIGTERM it takes nothing new, keeps renewing until its handlers finish, and exits with 0."""
+    """On SIGTERM the worker takes no new task, renews its leases until its handlers finish, and exits with 0."""
     harness = pool.dedicated(SHORT_LEASE, drain_seconds=10 * WAIT_SECONDS)
     run, hold = harness.holding()
     worker = _terminated(harness)
@@ -68,7 +69,7 @@ def drain(pool: HarnessPool) -> None:
 
 
 def hand_back(pool: HarnessPool) -> None:
-    """When the drain's time is up it stops its handlers, and releases their stages, even if one goes on."""
+    """When the drain's time is up, the worker stops its handlers and releases their stages, even if one goes on."""
     harness = pool.dedicated(drain_seconds=0.2)
     held = [harness.holding(), harness.holding(deaf=True)]
     _expect_exit(_terminated(harness))
@@ -97,7 +98,7 @@ def crash_in_a_drain(pool: HarnessPool) -> None:
 
 
 def drain_with_cancelled_step(pool: HarnessPool) -> None:
-    """It does not release a cancelled step that is still at work, since that would let compensation begin."""
+    """The worker does not release a cancelled step that still runs, since that would let compensation begin."""
     harness = pool.dedicated(drain_seconds=0.2)
     with cancelled_step_still_running(harness) as (run, _):
         _expect_exit(_terminated(harness))
@@ -105,7 +106,7 @@ def drain_with_cancelled_step(pool: HarnessPool) -> None:
 
 
 def drain_alone(pool: HarnessPool) -> None:
-    """It exits after SIGTERM even if the server is out of reach."""
+    """The worker exits after SIGTERM even if the server is out of reach."""
     harness = pool.dedicated(drain_seconds=0.2)
     harness.holding()
     with harness.proxy.silence():
@@ -113,7 +114,7 @@ def drain_alone(pool: HarnessPool) -> None:
 
 
 def keys_and_tls(pool: HarnessPool) -> None:
-    """It works with a worker's key, over TLS with a private authority."""
+    """The worker connects with a worker's key, over TLS with a private authority."""
     harness = pool.empty()
     trusted, certificate = write_certificates(harness.folder, "127.0.0.1", "localhost")
 

@@ -1,4 +1,4 @@
-"""What a handler returns or raises."""
+"""Checks of what a handler returns or raises."""
 
 import json
 
@@ -131,5 +131,5 @@ def large_payloads(pool: HarnessPool) -> None:
 
 
 def _length(output: object) -> object:
-    """What is not text is left as it is, for the complaint to show."""
+    """Return the length of a string. Any other output is returned as it is, so that the failed check shows it."""
     return len(output) if isinstance(output, str) else output

@@ -1,4 +1,4 @@
-"""What a handler reads from its run, and tells it."""
+"""Checks of the data that a handler shares with its run: context, secrets, outputs, logs and progress."""
 
 from lib.conformance.assertions import ended, eventually, expect, only_stage, result
 from lib.conformance.harness import HarnessPool
@@ -22,7 +22,7 @@ def context(pool: HarnessPool) -> None:
 
 
 def untouched_context(pool: HarnessPool) -> None:
-    """A key that a handler only read is never written back, over another branch's write or rounded."""
+    """A key that a handler only read is never written back, which could round it or undo another branch's write."""
     harness, hold = pool.shared, pool.shared.hold()
     values = {"big": _ROUNDED_BY_A_DOUBLE, "shared": {"by": "the start"}, "doomed": 1}
     run = harness.client.start(Pipeline("branches", values=values).stage("slow", "hold", hold.input()))
@@ -79,7 +79,7 @@ def logs(pool: HarnessPool) -> None:
 
 
 def progress(pool: HarnessPool) -> None:
-    """An attempt that saves no more progress is stopped, and the next begins where it was."""
+    """An attempt that stops saving progress is stopped, and the next attempt begins with the saved progress."""
     hold = pool.shared.hold()
     hold.release(2)
     run = pool.shared.run("note", hold.input(lines=0), progress_timeout=2, retry=Retry(1, interval=0.01))

@@ -1,6 +1,6 @@
-"""The bystander: a process that makes a tiny write and a tiny start every 50 ms, and times each call.
+"""The bystander: a process that pauses or resumes a run and starts a tiny run every 50 ms, and times each call.
 
-It prints `ready` once it is connected. After SIGTERM it finishes its round, and prints its worst wait.
+It prints `ready` once it is connected. After SIGTERM it finishes its current calls, and prints its longest wait.
 """
 
 import itertools

@@ -58,7 +58,7 @@ async def renew_and_start(count: int) -> None:
 
 @app.workflow
 async def entity(events_left: int) -> None:
-    """Reads that many signals, and then waits for ever."""
+    """Read `events_left` signals, continuing as new after every few, and then wait for ever."""
     for _ in range(min(events_left, EVENTS_PER_CONTINUATION)):
         await workflow.wait_for_signal("event")
         workflow.log.info("read an event")

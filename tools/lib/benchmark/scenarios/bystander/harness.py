@@ -20,14 +20,17 @@ MEMORY_CAP_BYTES = 2 * 2**30
 TIMEOUT_SECONDS = 180
 
 _CHECK_INTERVAL_SECONDS = 0.25
-# The bystander's own calls take less of a core than this.
+# The servers count as quiet below this share of a core. The bystander's own calls take less.
 _QUIET_SHARE = 0.35
 
 Metrics = dict[str, float]
 
 
 class Harness:
-    """Everything that it starts is ended by `stack`. `parts` holds the metrics of each part that has ended."""
+    """Starts the servers and workers of one load.
+
+    They end when `stack` closes. `parts` holds the metrics of each measured part that has ended.
+    """
 
     def __init__(self, settings: Settings, db: str, stack: ExitStack) -> None:
         self.settings, self.db, self.stack = settings, db, stack
@@ -88,7 +91,8 @@ class Harness:
 
     @asynccontextmanager
     async def measuring(self, part: str = "") -> AsyncIterator[Metrics]:
-        """Measure the block beside a bystander. The load may add metrics of its own to what this yields.
+        """Measure the block while the bystander makes its calls. The load may add its own metrics to the yielded
+        dict.
 
         The measurement lasts until the server is quiet, so work that goes on after a reply is counted too.
         """
@@ -132,6 +136,6 @@ class Harness:
 
 
 def _cap_memory(server: Server) -> None:
-    """Only Linux can limit a process that is already running."""
+    """Limit the server's memory on Linux. Other systems can't limit a process that is already running."""
     if psutil.LINUX:
         psutil.Process(server.pid).rlimit(psutil.RLIMIT_DATA, (MEMORY_CAP_BYTES, MEMORY_CAP_BYTES))

@@ -1,4 +1,4 @@
-"""The aims, and what was measured set against them."""
+"""The targets for waits, memory and growth, and the report of which measurements miss them."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -13,7 +13,7 @@ _CEILINGS = {"worst_wait_seconds": 0.5, "server_peak_mb": 500}
 
 class _Growth(NamedTuple):
     most: float
-    # A smaller amount counts as this one, since a ratio of two amounts near zero is noise.
+    # A smaller amount is rounded up to this value, since a ratio of two amounts near zero is only noise.
     resolution: float
 
 
@@ -29,7 +29,7 @@ _COLUMNS = {"worst_wait_seconds": ".2f", "server_peak_mb": ",.0f", "cpu_seconds"
 
 
 def growth(row: Row) -> Metrics:
-    """The ratio of full size to a tenth, for each metric that has an aim for it."""
+    """Return the ratio of the figure at full size to that at a tenth, for each metric with a target for its growth."""
     tenth, full = row.get("tenth", {}), row.get("full", {})
     return {
         metric: max(full[metric], aim.resolution) / max(tenth[metric], aim.resolution)

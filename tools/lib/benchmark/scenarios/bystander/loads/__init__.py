@@ -1,4 +1,4 @@
-"""The list of loads. Each is a function of a rig and a size, which measures one or more parts of its work."""
+"""The list of loads. A load is a function that takes a `Harness` and a size, and measures parts of its own work."""
 
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple
@@ -17,7 +17,7 @@ from lib.benchmark.scenarios.bystander.loads import (
 class Load(NamedTuple):
     apply: Callable[[Harness, int], Awaitable[None]]
     full_size: int
-    # The one database that the load makes sense on, if it does not on both.
+    # The only database that the load makes sense on, or None for both.
     only_on: str | None = None
 
 

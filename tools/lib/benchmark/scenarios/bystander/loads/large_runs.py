@@ -24,7 +24,7 @@ async def life_cycle(harness: Harness, stages: int) -> None:
 
 
 async def fan_out(harness: Harness, stages: int) -> None:
-    """One root, which every other stage depends on."""
+    """Finish and rerun a root stage on which every other stage depends, then signal the run after a restart."""
     items = (Stage(f"item-{number}", "unserved", depends_on=["root"]) for number in range(1, stages))
     run = await harness.client.start(Pipeline("fan-out").stage("root", handlers.nothing).add(*items))
 

@@ -1,4 +1,4 @@
-"""Loads of views."""
+"""Loads in which callers read large views of runs."""
 
 import asyncio
 from contextlib import suppress
@@ -34,7 +34,7 @@ async def overlapping_readers(harness: Harness, writes: int) -> None:
     wal = Path(harness.db.removeprefix(SQLITE) + "-wal")
 
     async def keep_viewing() -> None:
-        """The replies are not decoded, which would take this process longer than the server."""
+        """View the run again and again. The replies are not decoded, since decoding would be slower than the server."""
         async with grpc.aio.insecure_channel(harness.address, [("grpc.enable_http_proxy", 0)]) as channel:
             get_run: Any = channel.unary_unary("/perdure.v1.RunService/GetRun")
             while True:

@@ -10,7 +10,7 @@ _HOUR = 3600
 
 
 async def backfill(harness: Harness, ticks: int) -> None:
-    """Each tick starts 2,000 stages."""
+    """Backfill a schedule whose every tick starts a run of 2,000 stages."""
     await harness.client.schedules.put("large", independent(2000), cron="@daily", overlap="allow")
     now = datetime.now(UTC)
     async with harness.measuring():
@@ -19,7 +19,10 @@ async def backfill(harness: Harness, ticks: int) -> None:
 
 
 async def catch_up(harness: Harness, ticks: int) -> None:
-    """Each tick starts 3 MB of inputs. Moving the schedule's times back stands in for the server's downtime."""
+    """Make a schedule catch up on ticks that each start a run with 3 MB of inputs.
+
+    The schedule's stored times are moved back, as if the server had been down.
+    """
     pipeline = independent(2, input=counted_text(0, 1_500_000))
     await harness.client.schedules.put("large", pipeline, every=_HOUR, overlap="allow", catch_up="all")
 

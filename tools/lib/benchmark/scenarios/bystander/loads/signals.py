@@ -1,6 +1,7 @@
-"""Loads on a run with many unread signals. On PostgreSQL two servers take turns at the run.
+"""Loads on a run with many unread signals. On PostgreSQL the calls go through two servers.
 
-The measured work is a hundredth of the unread signals, so a cost for each of them would grow with the square.
+The measured calls number a hundredth of the unread signals. If each call's cost depended on the unread signals,
+the total would grow with the square of the size.
 """
 
 import asyncio

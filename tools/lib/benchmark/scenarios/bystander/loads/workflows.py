@@ -32,7 +32,10 @@ async def large_context(harness: Harness, stages: int) -> None:
 
 
 async def context_copies(harness: Harness, children: int) -> None:
-    """The context grows with the number of children, up to 900 KB, so a copy for each costs their product."""
+    """A workflow with many children, and a context of 1,800 bytes for each child.
+
+    If the server stored a copy of the context for each child, storage would grow with the square of the size.
+    """
     values = {"text": counted_text(0, children * 1800)}
     await _run(harness, Pipeline("parent", values=values).stage("parent", handlers.gather_children, children))
 
