@@ -1,4 +1,4 @@
-"""Plays seeds, and tells how to replay one that fails."""
+"""Runs seeds of the simulation, and says how to replay a seed that fails. This is the code of `tools/simulate`."""
 
 # ruff: noqa: T201
 
@@ -21,7 +21,7 @@ class Batch:
     tally: Counter = field(default_factory=Counter)
     faults: Counter = field(default_factory=Counter)
     failed: list = field(default_factory=list)
-    # If it is given, every seed has these features in place of its own.
+    # If this is not None, every seed uses these features instead of choosing its own.
     features: list | None = None
 
     def play(self, seed, on_trace=None):

@@ -1,4 +1,4 @@
-"""What a seed has beyond plain runs and their faults: more parts of the product, and a database that goes back."""
+"""The optional parts of a seed: product features beyond plain runs, and faults that lose committed data."""
 
 from random import Random
 
@@ -18,7 +18,11 @@ FEATURES = [
 
 
 def choose(seed):
-    """The choice has its own random numbers, so a seed that is played with no features stays as it is."""
+    """Return the features of a seed.
+
+    They are chosen with a separate random generator, so a seed that is run with no features is not changed by
+    adding one here.
+    """
     random = Random(f"features of {seed}")
     share = random.choice([0.15, 0.35, 0.35, 0.7])
     return [feature for feature in FEATURES if random.random() < share]

@@ -1,4 +1,4 @@
-"""The four promises and the policies' limits hold under seeded faults, and every run ends once those stop."""
+"""Perdure's guarantees and the policies' limits hold under seeded faults, and every run ends once the faults stop."""
 
 import os
 import subprocess
@@ -10,7 +10,7 @@ from tests.simulation.batch import Batch
 from tests.simulation.faults.injector import KINDS
 from tests.support.cluster import ROOT
 
-# A batch in which one of these never happened would have proved little.
+# Each of these must happen at least once in a batch of seeds, or the checks on it would have proved nothing.
 REQUIRED_EVENTS = [
     "runs completed",
     "runs failed",
@@ -43,7 +43,8 @@ REQUIRED_EVENTS = [
     "runs set back",
     "runs lost with the data",
 ]
-# These reach a wait that runs out after a rollback, and a step that is cancelled during the grace after an outage.
+# These seeds reach a wait that times out after a rollback, and a step that is cancelled during the grace period
+# after an outage.
 RARE = [3102, 3276, 3636, 6028]
 
 

@@ -1,11 +1,14 @@
-"""Simulated time, which never jumps, and the record of what happened in it."""
+"""The queue of simulated events, the simulated time, and the trace.
+
+Faults move the servers' clocks, never this time.
+"""
 
 from heapq import heappop, heappush
 from itertools import count
 
 
 class InvariantViolation(BaseException):
-    """A promise was broken. It is no `Exception`, since the engine would take that for a fault to survive."""
+    """A check has failed. This is not an `Exception`, because the engine would catch that and carry on."""
 
 
 def require(condition, promise, *details):

@@ -1,6 +1,7 @@
-"""Random pipelines, workflows, policies and results.
+"""Generates random pipelines, workflows, policies and handler results.
 
-Whatever a result brings bears the mark of its attempt, so that the checks can tell where it came from.
+Every output, context key and added stage of a result is marked with its stage and attempt, so that the checks can
+tell which attempt it came from.
 """
 
 import json
@@ -13,7 +14,7 @@ from tests.support import programs
 
 APP = "app"
 SIGNAL = "s"
-# Workflows call "h".
+# The steps of the workflows call the handler "h".
 HANDLERS = ["h", "flaky"]
 POLICY_NAMES = ["overall", "tenants", "handler", "rate", "breaker"]
 
@@ -25,7 +26,7 @@ def mark(stage_name, attempt):
 
 
 def pipeline(name, random, features):
-    """Return it, and how many signals it needs to end."""
+    """Return a random pipeline, and how many signals its run needs in order to end."""
     made = Pipeline(name=name, labels={"tenant": random.choice("xy")}, priority=random.choice([0, 0, 1]))
     loses_data = "restores" in features or "failovers" in features
     if random.random() < (0.45 if loses_data else 0.3):
@@ -45,14 +46,18 @@ def pipeline(name, random, features):
 
 
 def _pad(pipeline):
-    """A server patches up its stale copy of a large run, where it would read a small one anew."""
+    """Add 30 short sleeps, to make the run large.
+
+    A server updates its stale copy of a large run from the changed rows, but reads a small run again, and both
+    ways need testing.
+    """
     pipeline.result = pipeline.stages[-1].name
     for number in range(30):
         pipeline.stages.add(name=f"pad{number}", sleep_seconds=0.1).depends_on.SetInParent()
 
 
 def scheduled_pipeline(random):
-    """Some of them take longer than their schedule's interval."""
+    """Return a pipeline for a schedule. Some take longer than the schedule's interval, so that runs overlap."""
     made = Pipeline(name="scheduled", labels={"tenant": "x"})
     made.stages.add(name="work", handler="h")
     if random.random() < 0.5:

@@ -1,4 +1,10 @@
-"""One seed's servers, workers and clients, from the first call until every run has ended."""
+"""A deterministic simulation of the real engine under faults. `World` runs one seed.
+
+The servers, workers and clients in actors/ run on one thread, in simulated time, and take every random choice
+from the seed, so a seed always gives the same trace. For the first seconds, faults/ breaks commits, messages,
+processes and clocks. checks/ verifies the guarantees after every commit, and that every run ends once the faults
+have stopped.
+"""
 
 import logging
 from collections import Counter
@@ -33,7 +39,8 @@ class World:
         self.tally = Counter()
         self.lease_seconds = random.choice([2, 3, 4])
 
-        # With bounds this small, ordinary commands are large operations, and crashes fall between their pieces.
+        # With such small bounds, ordinary commands become large operations, and crashes can fall between their
+        # pieces.
         self.bounds = Bounds()
         if "pieces" in features:
             transaction, part, piece = (
@@ -41,7 +48,7 @@ class World:
             )
             self.bounds = Bounds(transaction, part, piece)
 
-        # A lone server on a database of its own never sweeps.
+        # A single server does not share its database and so never sweeps, which tests that it needs no sweep.
         server_count = random.choice([1, 1, 2, 2, 2, 3])
         self.faults = Faults(self.timeline, random, shared=server_count > 1)
         self.database = FaultyDatabase(self.timeline, self.faults, self._on_commit, shared=server_count > 1)
@@ -95,7 +102,8 @@ class World:
         if written := self.pieces.rows_of_whole_operations(list(written)):
             self.checks.after_commit(written)
 
-        # Left to chance, few crashes would fall in the short time for which pieces are pending.
+        # A large operation is half applied only briefly, so few random crashes would hit it. Crash there on
+        # purpose.
         may_crash = self.pieces.are_pending and "server crash" in self.faults.kinds
         if (
             may_crash
@@ -113,7 +121,7 @@ class _Raising(logging.Handler):
 
 @contextmanager
 def errors_raised():
-    """The engine survives its own bugs, and only its log tells of them."""
+    """Fail the seed if the engine logs an error. The engine catches its own bugs, so only its log shows them."""
     log, handler = logging.getLogger("perdure.server"), _Raising(logging.ERROR)
     log.addHandler(handler)
     try:

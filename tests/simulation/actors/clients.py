@@ -1,4 +1,4 @@
-"""Callers: they start runs, signal, pause, cancel and await them, and change policies."""
+"""Simulated clients, which start, signal, pause, cancel and await runs, and change policies."""
 
 from functools import partial
 from itertools import count
@@ -79,7 +79,7 @@ class Clients:
         self.mutate(self._random.uniform(0, 2), Resume, wire.ResumeRunRequest(run_id=run_id))
 
     def wait_for(self, run_id, version=None):
-        """With a version, it follows every change."""
+        """Wait until the run has ended. With a `version`, watch every change of the run on the way."""
 
         def on_answer(standing):
             if isinstance(standing, NotFound):
@@ -135,6 +135,6 @@ class Clients:
                     result = wanted(connection)
                 world.timeline.after(0.01, go_on, server, reply, script, answer, result)
 
-        # Neither the old rule nor the new is promised until the call returns.
+        # Until the call returns, either the old policy or the new may apply, so the checks enforce neither.
         world.timeline.after(delay, world.checks.limits.lift, name)
         self.mutate(delay, kind, request, on_answer, then=fit)

@@ -1,6 +1,6 @@
-"""A person who looks at the runs now and then, acts on what they saw, and in the end sees every run through.
+"""A simulated operator, who approves, reruns, skips, pauses and deletes runs, and unblocks them all after the faults.
 
-By the time that a request arrives its run may have moved on, so many of them are refused.
+A run may have changed by the time that the operator's request arrives, so many requests are refused.
 """
 
 from itertools import count
@@ -51,7 +51,10 @@ class Operator:
         world.timeline.after(self._random.uniform(0.2, 1), self._act)
 
     def _decide(self, run, stage):
-        """Two people may decide at about the same time."""
+        """Approve or reject the stage.
+
+        Sometimes send two decisions, as when two people decide at about the same time.
+        """
         for _ in range(self._random.choice([1, 1, 2])):
             fields = {"run_id": run.id, "stage": stage.name, "by": f"person{next(self._numbers)}"}
             if self._random.random() < 0.6:

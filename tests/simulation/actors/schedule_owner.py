@@ -1,4 +1,4 @@
-"""A caller who makes a schedule, pauses, triggers and backfills it, and at last deletes it."""
+"""A simulated client that creates a schedule, pauses, triggers and backfills it, and finally deletes it."""
 
 from perdure.v1 import schedule_service_pb2 as wire
 from perdure_server.engine.commands.schedule_commands import Backfill, Delete, Pause, Put, Resume, Trigger
@@ -10,7 +10,8 @@ _NAME = "regular"
 
 class ScheduleOwner:
     def __init__(self, world):
-        # A schedule that catches up on an hour would start thousands of runs.
+        # The longest clock jump that a fault may make. `start` lowers it for a schedule that catches up on every
+        # tick, since an hour of ticks would start thousands of runs.
         self.longest_clock_jump = 3600
         self._world = world
         self._random = world.random
@@ -31,7 +32,7 @@ class ScheduleOwner:
         self._put = {"name": _NAME, "timing": timing, "pipeline": workload.scheduled_pipeline(random)}
         self._world.clients.mutate(random.uniform(0, 1), Put, wire.PutScheduleRequest(**self._put))
 
-        # Some outlast the faults by long enough for the checks of promptness.
+        # Some schedules live long enough after the faults for checks/promptness.py to apply to them.
         self._deletes_at = random.choice(
             [random.uniform(4, FAULT_PERIOD_SECONDS), FAULT_PERIOD_SECONDS + 2, 18]
         )
@@ -59,5 +60,5 @@ class ScheduleOwner:
             span = {"start": {"seconds": end - self._random.randint(1, 4)}, "end": {"seconds": end}}
             mutate(0, Backfill, wire.BackfillScheduleRequest(name=_NAME, **span))
         elif choice < 0.4:
-            # It is the same again, as at each deployment, and so must change nothing.
+            # Put the same schedule again, as an application does at each deployment. This must change nothing.
             mutate(0, Put, wire.PutScheduleRequest(**self._put))

@@ -1,4 +1,4 @@
-"""Drives a real engine as the writer's thread does, and carries its news to the others."""
+"""A simulated server. It drives a real engine as the writer thread does, and notifies the other servers of commits."""
 
 import json
 from collections.abc import Callable
@@ -26,7 +26,7 @@ class Call:
 class Server:
     def __init__(self, world, name):
         self.name = name
-        # What its clock is ahead of simulated time.
+        # How far this server's clock is ahead of simulated time.
         self.offset = _EPOCH
         self.calls = {}
         self._world = world
@@ -47,7 +47,8 @@ class Server:
     def start(self):
         world = self._world
         self._engine = Engine(world.database, world.lease_seconds, Random(world.random.getrandbits(64)))
-        # Longer than the real one, or most of a seed's steps would be spent on one lock.
+        # This pause is longer than the real one. Otherwise most of a seed's transactions would be retries of one
+        # lock.
         self._engine.locked_pause = 0.1
         self._expected_at, self._has_run = self.clock, False
         self._engine.bounds = world.bounds
@@ -87,7 +88,10 @@ class Server:
             self._world.timeline.after(wait, self._withdraw, command)
 
     def ask_at_once(self, command):
-        """For a workflow's turn, which blocks on its reads."""
+        """Run the engine until it answers the command, and return the answer.
+
+        A workflow's turn needs this, since it blocks while it reads its history.
+        """
         answers = []
         self.ask(command, answers.append)
         if not answers:
@@ -117,7 +121,10 @@ class Server:
             self._run_engine()
 
     def _run_engine(self):
-        """This is the only place that drives the engine. An answer may come in any later step."""
+        """Pass the waiting commands to the engine, and deliver its answers.
+
+        Nothing else drives the engine. A command's answer may come from any later call.
+        """
         world, engine = self._world, self._engine
         commands, self._inbox = self._inbox, []
         self._alarm, self._alarm_at = None, inf
@@ -138,13 +145,14 @@ class Server:
         self._expected_at = self.clock + sleep
         self._wake_in(sleep)
 
-        # In order of arrival, since the engine's own order can depend on where its commands are in memory.
+        # Reply in order of arrival. The engine's own order can depend on memory addresses, which differ between
+        # runs.
         for command in [each for each in self.calls if each in answers]:
             world.checks.answers.check(command, answers[command])
             self.calls.pop(command).reply(answers[command])
 
     def _advance_operation(self, operations, advance, transact, now):
-        """A large operation is decided as of when it was handed over, so that is the time to judge it by."""
+        """Advance a large operation, and make the checks use the time at which the operation was decided."""
         if operations.current is not None:
             self._world.checks.clock = operations.current.decided_at
         return advance(transact, now)

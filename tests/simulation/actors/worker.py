@@ -1,4 +1,4 @@
-"""A worker that speaks the real protocol, and takes real workflow turns."""
+"""A simulated worker. It speaks the real protocol, and runs workflow turns with the real SDK."""
 
 import json
 from functools import partial
@@ -23,7 +23,7 @@ class Worker:
     def __init__(self, world, name):
         self.name = name
         self.stalled_until = 0.0
-        # By lease token, until its result is answered.
+        # The attempts by lease token. An attempt stays here until the server has answered its result.
         self.attempts = {}
 
         self._world = world
@@ -41,7 +41,10 @@ class Worker:
         self._turns.close()
 
     def _act(self, action, *arguments):
-        """All that it does comes through here, so that a stall holds it up and a crash ends it."""
+        """Perform an action of the worker.
+
+        Every action goes through here, so a stall delays it and a crash drops it.
+        """
         timeline = self._world.timeline
         if timeline.now < self.stalled_until:
             timeline.after(self.stalled_until - timeline.now + 0.001, self._act, action, *arguments)
@@ -126,7 +129,7 @@ class Worker:
     def _on_renewal(self, attempts, answer):
         states = getattr(answer, "leases", [])
         for attempt, state in zip(attempts, states, strict=False):
-            # Half of them go on regardless, as a handler that never looks at its token does.
+            # Half of the handlers go on after their lease is gone, as a handler does that ignores its cancellation.
             if not state.held and not attempt.task.HasField("turn") and self._random.random() < 0.5:
                 self._report(attempt, released())
         self._after(0 if all(state.held for state in states) else 0.5, self._renew)

@@ -1,4 +1,4 @@
-"""What is acknowledged is stored, and a repeated request gets the same answer."""
+"""Checks the engine's replies: what is acknowledged is stored, and a repeated request gets the same answer."""
 
 from perdure._shared.errors import Conflict, NotFound, Unavailable
 from perdure.v1 import worker_service_pb2 as wire
@@ -21,14 +21,14 @@ class Answers:
         self.deleted_runs = set()
         # Each command that promised to have stored something, with its answer.
         self._acknowledged = []
-        # The calls that were waiting when the database went back.
+        # The calls that were waiting when the database lost data. They may be told of a version that is gone.
         self._outdated = set()
 
     def snapshot(self):
         return dict(self._first), set(self._leased), set(self.deleted_runs), list(self._acknowledged)
 
     def restore_snapshot(self, snapshot, waiting):
-        """What was acknowledged before the copy must still be stored. Only what came after it may be lost."""
+        """Forget what was acknowledged after the snapshot, and check that everything from before it is still stored."""
         self._first, self._leased, self.deleted_runs, self._acknowledged = snapshot
         self._outdated.update(waiting)
         self.check_all_again()
@@ -38,7 +38,7 @@ class Answers:
         require(self.deleted_runs.isdisjoint(commit.runs), "a deleted run came back:", *commit.runs)
 
     def check(self, command, answer):
-        """Called as the answer leaves the engine."""
+        """Check an answer at the moment that the engine gives it."""
         self._timeline.note("answer", type(command).__name__, answer)
         if isinstance(answer, Exception):
             self._refusal(command, answer)
@@ -128,16 +128,22 @@ class Answers:
             self._tally["results fenced"] += verdict != wire.VERDICT_ACCEPTED
 
     def _verdicts(self, command, answer):
-        """A deleted run takes the record of its results with it."""
+        """Yield the token, digest and verdict of each result.
+
+        Skip those of deleted runs, whose attempts are deleted too.
+        """
         for result, each in zip(command.results, answer.answers, strict=True):
             if result.token.run_id not in self.deleted_runs:
                 yield result.token, result.digest, each.verdict
 
     def _awaited_state(self, command, standing):
-        """The run may have been rerun or deleted since the commit that the answer comes from."""
+        """Check the answer to a wait for a run.
+
+        The run may have been rerun or deleted since the commit that the answer describes.
+        """
         run_id = command.watched_run
         if not standing.status.is_terminal:
-            # A wait that runs out tells how the run stood when the wait began.
+            # A wait that times out reports the state that the run had when the wait began.
             if run_id in self.deleted_runs or command in self._outdated:
                 return
             is_stored = standing.version <= getattr(self._stored.runs.get(run_id), "version", 0)

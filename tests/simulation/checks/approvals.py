@@ -1,4 +1,6 @@
-"""A decision is recorded once, in time, as somebody made it, and an approval ends in no other way but its timeout."""
+"""Checks approvals: a decision is stored once, before the timeout, and as it was sent, and only a decision lets the
+stage complete.
+"""
 
 from perdure.v1.run_pb2 import Decision, Error
 from perdure_server.engine.commands.control_commands import Approve, Reject, Rerun

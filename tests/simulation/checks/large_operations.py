@@ -1,4 +1,4 @@
-"""Shows the checks a large operation as one commit, and requires that its pieces then write exactly that."""
+"""Presents a large operation to the other checks as one commit, and checks that its pieces then write those rows."""
 
 from functools import partial
 
@@ -21,7 +21,8 @@ class Pieces:
     def __init__(self, database, tally):
         self._database = database
         self._tally = tally
-        # By committed operation: the rows that its pieces have yet to write, and the ids of its runs.
+        # By the id of each committed operation: the rows that its pieces have yet to write, and the ids of its
+        # runs.
         self._unwritten = {}
         self._runs = {}
 
@@ -30,7 +31,11 @@ class Pieces:
         return bool(self._unwritten)
 
     def rows_of_whole_operations(self, written):
-        """The rows that a commit has written, or is bound to write."""
+        """Return the rows that the other checks should see for this commit.
+
+        The commit of a large operation counts as writing all of the operation's rows, and the later commit of a
+        piece as writing none.
+        """
         rows = _without_bookkeeping(written)
         applied = {row[1] for row in written if row[0] in (_APPLIED, _FINISHED)} & self._unwritten.keys()
         if applied:

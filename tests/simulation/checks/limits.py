@@ -1,4 +1,4 @@
-"""No attempt begins against a policy. The counts are kept here, apart from the engine's limiters."""
+"""Checks that no attempt begins in breach of a policy. The counts are kept here, apart from the engine's limiters."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -12,7 +12,8 @@ class _Breaker:
     failures: int = 0
     failed_at: float = 0.0
     probe: tuple | None = None
-    # False once the order of two outcomes is unknown.
+    # False once a success and a failure were in one commit, since their order, and so the breaker's state, is
+    # unknown.
     is_known: bool = True
 
 
@@ -28,7 +29,8 @@ class Limits:
         self._breakers = defaultdict(_Breaker)
 
     def enforce(self, policy):
-        # A request that was lost by going back may yet arrive again, and replace this policy.
+        # After a data loss, a lost request can arrive again and replace this policy, so the policy can't be
+        # enforced.
         if self._has_lost_data:
             return
 
@@ -49,7 +51,7 @@ class Limits:
         return dict(self._policies)
 
     def restore_snapshot(self, snapshot):
-        """A policy stays enforced if it was when the copy was made, and nobody has changed it since."""
+        """Keep enforcing only the policies that were enforced at the snapshot and have not been changed since."""
         self._policies = {name: each for name, each in self._policies.items() if each is snapshot.get(name)}
         self._has_lost_data, self._follows_breakers = True, False
         self._starts.clear()
@@ -58,7 +60,8 @@ class Limits:
         self._starts.clear()
 
     def check(self, commit, now, *, clocks_agree):
-        # The last outcome of a deleted run may have reached a breaker in the same commit.
+        # The commit that deletes a run may also count the run's last outcome in a breaker, and no row shows that
+        # outcome.
         self._follows_breakers &= not commit.deleted_runs
         begun = [
             (*key, stage.attempt_count)

@@ -13,7 +13,7 @@ from tests.simulation.workload import mark
 class Outcomes:
     def __init__(self, stored):
         self._stored = stored
-        # By attempt and digest.
+        # Every reported result, by its attempt and its digest.
         self._results = {}
 
     def note_command(self, command):
@@ -31,7 +31,7 @@ class Outcomes:
         self._progress_and_spawns_are_fenced(commit)
 
     def _ends_are_final(self, commit):
-        """What a rerun or a skip may undo is checked in reruns.py."""
+        """Check that nothing which has ended changes again. reruns.py checks what a rerun or a skip may undo."""
         for key, stage in commit.stages.items():
             former = commit.former_stages[key]
             if self._had_ended(commit, *key):
@@ -48,7 +48,7 @@ class Outcomes:
             require(former is None or former.outcome == "LEASE_LOST", "an attempt has two outcomes:", key)
 
     def _had_ended(self, commit, run_id, position):
-        """Whether it had ended before the commit, and was neither taken back nor skipped in it."""
+        """Return whether the stage had ended before the commit, and the commit neither reset nor skipped the stage."""
         former, stage = self._before(commit, run_id, position), self._stored.stages[run_id].get(position)
         if former is None or not former.status.is_terminal or (run_id, position) in commit.taken_back:
             return False
@@ -67,7 +67,7 @@ class Outcomes:
         result = self._results.get((key, attempt.result_digest))
         require(result is not None, "an attempt was ended by a result that is not its own:", key)
         require(self._was_current(commit, *key), "a superseded attempt's result was applied:", key)
-        # Once the database has gone back, two attempts can have the same number.
+        # After a data loss two attempts can have the same number, so the lease's nonce is compared too.
         is_own = Token.parse(result.lease_token).nonce == self._before(commit, *key[:2]).lease.nonce
         require(is_own, "the result of an attempt that the database has lost was applied:", key)
         return result
@@ -126,7 +126,7 @@ def _is_finished_step(stage):
 
 
 def _children(commit):
-    """The stages that handlers added in this commit."""
+    """Yield the key and the row of each stage that a handler appended or spawned in this commit."""
     for key, stage in commit.stages.items():
         if commit.former_stages[key] is None and stage.parent is not None and stage.step is None:
             yield key, stage

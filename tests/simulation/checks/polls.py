@@ -12,7 +12,10 @@ def poll_of(stage):
 
 
 def is_met(stage, fetches, output_json):
-    """The workload's polls wait for any output but null."""
+    """Return whether the stage's poll is over, or the stage has no poll.
+
+    The workload's polls wait for any output but null.
+    """
     poll = poll_of(stage)
     return poll is None or (fetches >= poll.min_attempts and json.loads(output_json or "null") is not None)
 

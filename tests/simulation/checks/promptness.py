@@ -1,4 +1,7 @@
-"""In calm times nothing is overdue. Otherwise the next sweep or poll would hide a lost wake-up."""
+"""Checks that nothing is overdue while no fault is active.
+
+Without these checks, a later sweep or task request would hide a lost wake-up.
+"""
 
 from math import inf
 
@@ -8,19 +11,20 @@ from tests.simulation.timeline import require
 
 _SLACK_SECONDS = 1
 _AFTER_OPERATION_SECONDS = 0.5
-# News that a fault has lost is made up for by a sweep.
+# The interval of the sweep, which finds the work that a lost notification would have announced.
 _SWEEP_SECONDS = 5
-# Longer than any rate's period or breaker's cooldown here, with a second look at the limiter after it.
+# This is longer than any rate's period or breaker's cooldown in the workload, plus the limiter's next check.
 _LONGEST_HOLD = 4
 
 
 def check(world, clock):
     now, stored = world.timeline.now, world.stored
     if any(server.has_operations for server in world.servers):
-        # What is due in a run waits for as long as a large operation has that run.
+        # A run's timers wait while a large operation holds the run, so they may be late just after one.
         world.checks.busy_at = now
     elif "pieces" in world.features and world.faults.counts and world.database.has_claims(clock):
-        # A fault can leave a run claimed until the claim runs out, and a clock that goes back puts that off.
+        # A fault can leave a run claimed until the claim expires, and a clock that jumps back delays the expiry.
+        # Count that time as part of the fault.
         world.faults.choose_duration(0)
 
     if now < world.checks.busy_at + _AFTER_OPERATION_SECONDS:
@@ -45,7 +49,8 @@ def check(world, clock):
     for run in stored.open_runs():
         is_quiet = world.checks.changed_at[run.id] < now - _SLACK_SECONDS
         for stage in stored.stages[run.id].values():
-            # A poll's deadline can pass during a lease, and becomes the stage's timer only when that is lost.
+            # A poll's deadline can pass while an attempt is leased. The deadline becomes the stage's timer only
+            # when that lease is lost, so the timer of a run that has just changed may be in the past.
             if is_quiet or stage.due_at != stage.deadline:
                 require(
                     (stage.due_at or inf) > clock - _SLACK_SECONDS, "a timer is overdue:", run.id, stage.name
@@ -60,7 +65,7 @@ def check(world, clock):
 
 
 def check_leases(commit, clock, lease_seconds):
-    """A lease that nobody renews must not hold its stage for longer than a period."""
+    """Check that a new or renewed lease expires within one lease period."""
     for key, stage in commit.stages.items():
         if stage.status == "RUNNING" and stage.due_at != getattr(commit.former_stages[key], "due_at", None):
             lasts = stage.due_at - clock

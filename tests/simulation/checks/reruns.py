@@ -1,4 +1,7 @@
-"""A rerun takes back what it should and nothing else, and so does a skip. The reach of each is worked out here."""
+"""Checks that a rerun or a skip resets the right stages and no others.
+
+The right stages are computed here, without the engine's code.
+"""
 
 from perdure_server.engine.commands.control_commands import Rerun, Skip
 from tests.simulation.timeline import require
@@ -48,7 +51,10 @@ def check(stored, commit, applied, clock, tally):
 
 
 def _nothing_else_happened(commit, run_id, before, clock):
-    """Otherwise a stage may have ended earlier in the same commit, where no row shows it."""
+    """Return whether no attempt ended and no timer was due in the commit.
+
+    If either happened, a stage may have ended and been reset within the commit, and no row would show its end.
+    """
     ends = {attempt.outcome for key, attempt in commit.attempts.items() if key[0] == run_id}
     has_timer = any(stage.due_at is not None and stage.due_at <= clock for stage in before.values())
     return ends <= {"RESET", "SKIPPED"} and not has_timer
@@ -93,7 +99,7 @@ def _check_among_others(run, before, taken_back, names):
 
 
 def _check_workflow(run, before, taken_back, reruns, is_alone):
-    """The generated workflows check the finer rules."""
+    """Check the basic rules of a rerun in a workflow. The simulation in workflows/ checks the finer rules."""
     named = next((stage for stage in before.values() if [stage.name] == reruns), None)
     if named is None or not is_alone or run.pending_rerun is not None:
         return
@@ -116,10 +122,12 @@ def _check_skipped(stored, commit, run_id, names):
 
 
 def _dependents_of(roots, stages):
-    """The positions of the roots, of what they added, and of all that waits for any of those."""
+    """Return the positions of the roots, of the stages that they added, and of every stage that waits for any of
+    these.
+    """
     reached = {stage.position for stage in roots}
     while True:
-        # What waits for a stage also waits for all that the stage added.
+        # A stage that waits for another also waits for all the stages which that other stage added.
         awaited = reached | {each.position for one in reached for each in _ancestors(stages[one], stages)}
         further = {
             position

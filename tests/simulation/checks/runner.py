@@ -1,4 +1,4 @@
-"""Says which checks run when. Nothing else calls a check."""
+"""Calls the checks before each transaction, after each commit, and at the end of a seed."""
 
 from collections import Counter, defaultdict
 from math import inf
@@ -9,24 +9,26 @@ from tests.simulation.checks.limits import Limits
 from tests.simulation.checks.outcomes import Outcomes
 from tests.simulation.timeline import require
 
-# The views' queries cost more than a step does, so only some commits have their sentences read.
+# Reading `waiting_on` costs more than a transaction does, so it is checked only after every eighth commit.
 _WAITING_ON_EVERY = 8
 
 
 class Checks:
     def __init__(self, world):
-        # By run or schedule, in simulated time.
+        # The simulated time of the last change, by run id or schedule name.
         self.changed_at = {}
-        # When a server last had a large operation.
+        # The last simulated time at which any server was working on a large operation.
         self.busy_at = -inf
-        # Under these two faults a limiter hears of an outcome in a later commit, or by its audit after a crash.
+        # Under these two faults, a limiter may learn of an attempt's end only in a later commit, or from its audit
+        # after a crash.
         self.limiters_update_at_once = {"contended", "locked limiter"}.isdisjoint(world.faults.kinds)
         self.limits = Limits(world.stored, world.tally, follows_breakers=self.limiters_update_at_once)
         self.answers = Answers(world.timeline, world.stored, world.tally)
 
         self._world = world
         self._outcomes = Outcomes(world.stored)
-        # Of the server whose step is under way. For a large operation, `clock` is the time as of which it is decided.
+        # These describe the server whose transaction is running. `clock` is the time to check decisions against:
+        # the server's clock or, for a large operation, the time at which the operation was decided.
         self.clock, self._transaction_clock, self._is_first_transaction = 0.0, 0.0, False
         # Every command that has reached a server, by its request id.
         self._commands = {}
@@ -40,9 +42,10 @@ class Checks:
             self._commands[command.request_id] = command
 
     def after_commit(self, written):
-        """All that the checks know of the tables in the middle of a seed comes through here.
+        """Record the rows that a commit wrote, and run the checks on them.
 
-        They take `written` for the rows of whole operations, each with the receipt of its request.
+        `written` must hold whole operations, each with the receipt of its request. For a large operation,
+        large_operations.py provides all of its rows at once.
         """
         world, stored, tally, clock = self._world, self._world.stored, self._world.tally, self.clock
         commit = stored.apply_commit(written)
@@ -78,11 +81,13 @@ class Checks:
         world.database.connection.rollback()
 
     def snapshot(self):
-        """What the checks need if the database goes back to its present state."""
+        """Return the checks' state, for `after_data_loss` to restore if the database goes back to this moment."""
         return self.answers.snapshot(), self.limits.snapshot()
 
     def after_data_loss(self, written, snapshot):
-        """From here on, the checks treat what came after the copy as if it had never happened."""
+        """Reset the checks to the snapshot, so that they treat everything after the snapshot as if it had never
+        happened.
+        """
         world = self._world
         former = {run.id: run.version for run in world.stored.runs.values()}
         world.stored.clear()

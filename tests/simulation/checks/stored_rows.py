@@ -1,4 +1,4 @@
-"""What the database holds, built from the rows that each commit wrote."""
+"""The checks' own copy of the database, built from the rows that each commit wrote."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -13,7 +13,10 @@ from tests.simulation.faults.database import DELETED
 
 @dataclass
 class Commit:
-    """Rows by key. Each `former_` field holds the rows that they replaced, or None for a new row."""
+    """The rows that one commit wrote, by key.
+
+    Each `former_` field holds the rows that were replaced, or None for a new row.
+    """
 
     runs: dict = field(default_factory=dict)
     stages: dict = field(default_factory=dict)
@@ -30,7 +33,7 @@ class Commit:
     former_ticks: dict = field(default_factory=dict)
     # The ids of the requests that took effect.
     receipts: list = field(default_factory=list)
-    # Each run as it last was. The other fields hold nothing of these runs.
+    # The last state of each run that the commit deleted. The other fields hold nothing of these runs.
     deleted_runs: dict = field(default_factory=dict)
     # The keys of the stages that were reset or removed.
     taken_back: set = field(default_factory=set)
@@ -46,7 +49,8 @@ class Stored:
         self.payloads = {}
         self.schedules = {}
         self.receipts = set()
-        # By run, and then by position or number. The stages include removed ones. Of a signal, whether it is unread.
+        # By run id, and then by position or number. `stages` includes removed stages. `signals` holds whether each
+        # signal is unread.
         self.stages = defaultdict(dict)
         self.signals = defaultdict(dict)
         # By schedule, time and trigger id.
@@ -88,7 +92,7 @@ class Stored:
         return [run for run in self.runs.values() if not run.status.is_terminal]
 
     def present_stages(self, run_id):
-        """By position, without those that a rerun has removed."""
+        """Return the run's stages by position, without the stages that a rerun has removed."""
         return {position: stage for position, stage in self.stages[run_id].items() if not stage.removed}
 
     def stage_before(self, commit, run_id, position):

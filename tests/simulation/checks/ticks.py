@@ -8,7 +8,7 @@ from perdure_server.engine.commands.schedule_commands import Backfill, Delete, P
 from tests.simulation.timeline import require
 from tests.simulation.workload import APP
 
-# Of a longer series of missed ticks, the last record stands for the rest.
+# The engine records only this many of a series of missed ticks. The last tick's record stands for the rest.
 _MOST_RECORDED = 100
 
 
@@ -70,7 +70,7 @@ def _check_none_is_lost(former, schedule, ticks, commands, clock):
             require((schedule.name, time, "") in ticks, "a tick was lost:", time)
 
     for request in (each.request for each in commands if isinstance(each, Backfill)):
-        # The times from `next_at` on are left for the schedule to reach by itself.
+        # A backfill leaves out the times from `next_at` on, which the schedule will reach by itself.
         ahead = min((each.next_at for each in (former, schedule) if each and each.next_at), default=math.inf)
         for time in _times(schedule, request.start.seconds, min(request.end.seconds, clock)):
             outcome = getattr(ticks.get((schedule.name, time, "")), "outcome", None)
@@ -114,9 +114,9 @@ def _check_order(schedule, tick, former, ticks):
 
 def _check_skip(stored, commit, schedule, tick, clock):
     timing = schedule.timing
-    # A run that was open may have ended later in the same commit.
+    # The run that the tick overlapped may have ended later in the same commit, so the commit's runs count as open.
     runs = [*stored.open_runs(), *commit.runs.values()]
-    # A large operation is committed some time after its tick.
+    # A large operation is committed some time after its tick, so runs that have ended since then count too.
     runs += [run for run in stored.runs.values() if (run.ended_at or 0) >= clock]
     overlaps = timing.overlap == wire.OVERLAP_SKIP and any(run.schedule == schedule.name for run in runs)
     is_right = overlaps or _is_too_late(schedule, tick, clock) or _is_superseded(schedule, tick, clock)
@@ -132,7 +132,7 @@ def _is_superseded(schedule, tick, clock):
 
 
 def _times(schedule, start, end):
-    """With both ends."""
+    """Return the schedule's tick times from `start` to `end`, both included."""
     every, anchor = schedule.timing.every_seconds, schedule.anchor
     numbers = range(math.floor((start - anchor) / every), math.ceil((end - anchor) / every) + 1)
     return [time for number in numbers if start <= (time := round(anchor + number * every, 3)) <= end]

@@ -25,9 +25,10 @@ _PHRASES = {
 
 
 def check(stored, run, discarded_signals):
-    """Since it holds after every commit, a wake-up can't be in another transaction than its cause.
+    """Check that each open stage of the run has a reason to wait.
 
-    `discarded_signals` counts the reruns that named a wait, each of which may have discarded its signal.
+    This must hold after every commit, which proves that a wake-up is committed together with its cause.
+    `discarded_signals` counts the reruns that named a wait, each of which may have discarded that wait's signal.
     """
     stages, signals = stored.present_stages(run.id), stored.signals[run.id]
     unended = [stage for stage in stages.values() if not stage.status.is_terminal]
@@ -92,7 +93,7 @@ def _waits_for_something(run, stage, stages, signals):
 
 
 def _dependencies_have_ended(stage, stages):
-    # A handler can append stages and then await approval, and those stages wait with it.
+    # A handler can append stages and then await approval. The appended stages wait until that stage has ended.
     if stage.parent is not None and not stage.spawned and not stages[stage.parent].status.is_terminal:
         return False
 

@@ -1,8 +1,12 @@
-"""Sets the database to an earlier committed state, while the workers go on with their tasks and cached workflows."""
+"""Simulates restores and failovers.
+
+The database goes back to an earlier committed state, while the workers keep their tasks and cached workflow
+instances.
+"""
 
 from tests.simulation.faults.injector import FAULT_PERIOD_SECONDS
 
-# A server that has nothing to do learns of a failover at its next sweep, and then pauses briefly.
+# An idle server learns of a failover only at its next sweep, and then pauses briefly.
 _UNNOTICED_SECONDS = 6
 
 
@@ -14,7 +18,7 @@ def plan(world):
     if not ways:
         return
 
-    # There may be two in a seed, and then the second goes back to a state from after the first.
+    # A seed may lose data twice. The second snapshot is then taken after the first loss.
     time = random.uniform(0, 1.5)
     for _ in range(random.choice([1, 1, 2])):
         time, behind = time + random.uniform(0.2, 2), random.choice([0.1, 0.5, 1, 2, 4])

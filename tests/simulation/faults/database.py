@@ -1,4 +1,4 @@
-"""Stands in for `Database`: SQLite in memory, with commits that go wrong and rows that seem locked."""
+"""Replaces the server's `Database` with SQLite in memory, whose commits can fail and whose rows can appear locked."""
 
 import sqlite3
 from contextlib import contextmanager
@@ -23,12 +23,12 @@ _WATCHED = (
     tables.ticks,
     tables.operations,
 )
-# It goes before the table's name when a deleted row is listed.
+# In the list of written rows, a deleted row has this prefix before its table's name.
 DELETED = "deleted from "
 
 
 class Crash(BaseException):
-    """The server dies in the middle of a step."""
+    """The server dies in the middle of a transaction."""
 
 
 class FaultyDatabase:
@@ -42,9 +42,11 @@ class FaultyDatabase:
         self._faults = faults
         self._on_commit = on_commit
         self._select = bulk.select
-        # By table and key. They stand for the transaction of a server that has frozen.
+        # When each simulated lock ends, by table and key. A lock stands for the open transaction of a frozen
+        # server.
         self._locked_until = {}
-        # The name of the server whose step is under way, and of those whose connections are broken.
+        # `caller` names the server whose transaction is running, and `_cut_off` the servers whose connections are
+        # broken.
         self.caller = None
         self._cut_off = set()
 
@@ -90,7 +92,7 @@ class FaultyDatabase:
             self.connection.rollback()
 
     def rows_written_by(self, action):
-        """Call the action in a transaction that is then rolled back. Return the rows, listed as a commit's are."""
+        """Call the action in a transaction that is rolled back, and return the rows that the action wrote."""
         self._written.clear()
         with self.reading() as connection:
             action(connection)
@@ -103,7 +105,10 @@ class FaultyDatabase:
         }
 
     def set_to(self, snapshot):
-        """Return the rows, listed as those of a commit are."""
+        """Replace the content of every table with the snapshot's.
+
+        Return the inserted rows, in the form of a commit's rows.
+        """
         self.connection.rollback()
         for table in tables.metadata.tables:
             bulk.execute(self.connection, f"DELETE FROM {table}")
@@ -129,7 +134,10 @@ class FaultyDatabase:
         )
 
     def tables_that_mention(self, run_id):
-        """A tick is left out, since it goes on naming the run that it started."""
+        """Return the tables that still have rows of the run.
+
+        Ticks are left out, since a tick may name a deleted run.
+        """
         return [
             table.name
             for table in tables.metadata.tables.values()
@@ -154,9 +162,10 @@ class FaultyDatabase:
 
 @cache
 def _shared_database():
-    """One for all seeds, since making the tables costs as much as a seed does.
+    """Return the connection that all seeds share, and the list to which its triggers append each written row.
 
-    Triggers list the rows that a transaction writes, so that the checks go by those and not by the engine's word.
+    Creating the tables costs as much as running a seed, so it is done once. The triggers let the checks see what
+    a transaction really wrote, and not what the engine says it wrote.
     """
     written = []
     driver = sqlite3.connect(":memory:", isolation_level=None, cached_statements=1024)
@@ -179,7 +188,7 @@ def _shared_database():
 def _watch(driver, table, event):
     name, version = (DELETED + table.name, "OLD") if event == "DELETE" else (table.name, "NEW")
     row = ", ".join(f'{version}."{column.name}"' for column in table.columns)
-    # A server that claims or releases a run changes nothing in it.
+    # Claiming or releasing a run updates its row but not its version, and is no change that the checks should see.
     changes = "WHEN NEW.version != OLD.version" if (table, event) == (tables.runs, "UPDATE") else ""
     driver.execute(
         f"CREATE TRIGGER {table.name}_{event} AFTER {event} ON {table.name} {changes} "

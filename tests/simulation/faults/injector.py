@@ -1,10 +1,11 @@
-"""Which faults a seed has, and when they strike."""
+"""Chooses the kinds of fault that a seed has, and decides when each occurs."""
 
 from collections import Counter
 
+# Faults are injected only during a seed's first seconds.
 FAULT_PERIOD_SECONDS = 8
 
-# The chance of each, whenever there is an occasion for it.
+# The chance of each of these faults at every commit, request, reply or notification that it could affect.
 CHANCES = {
     "failed commit": 0.04,
     "ambiguous commit": 0.06,
@@ -20,7 +21,7 @@ CHANCES = {
     "repeated notification": 0.1,
     "late notification": 0.15,
 }
-# These come at times of their own.
+# timed_faults.py schedules these faults at random times.
 TIMED_FAULTS = [
     "server crash",
     "worker crash",
@@ -43,14 +44,14 @@ _NEED_SEVERAL_SERVERS = (
 
 
 class Faults:
-    """A seed has only some kinds, since one fault often hides what another would have done."""
+    """The faults of one seed. A seed has only some kinds, since one fault often hides what another would have done."""
 
     def __init__(self, timeline, random, *, shared):
         share = random.choice([0.1, 0.4, 0.6, 1])
         possible = [kind for kind in KINDS if shared or kind not in _NEED_SEVERAL_SERVERS]
         self.kinds = [kind for kind in possible if random.random() < share]
         self.counts = Counter()
-        # When the last fault so far is over.
+        # The simulated time at which all faults so far are over.
         self.last_ends_at = 0.0
 
         self._timeline = timeline
@@ -72,7 +73,7 @@ class Faults:
         self.choose_duration(0)
 
     def choose_duration(self, least, most=None):
-        """Choose how long a fault lasts."""
+        """Return a random duration for a fault, and record that a fault is active until it has passed."""
         seconds = least if most is None else self._random.uniform(least, most)
         self.last_ends_at = max(self.last_ends_at, self._timeline.now + seconds)
         return seconds

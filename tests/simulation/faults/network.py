@@ -1,4 +1,4 @@
-"""Carries calls to any server, badly, and repeats each until it is answered, as the SDK does."""
+"""Carries calls to a random server. It loses, delays and duplicates messages, and retries a call as the SDK does."""
 
 from functools import partial
 
@@ -9,9 +9,11 @@ _RETRY_DELAY = (0.2, 1)
 
 
 class Call:
-    """`make` gives a new command for each copy of the request that arrives.
+    """One RPC, which is retried until it is answered.
 
-    `then` is what the server goes on to do before it replies. It gets the server, the answer and the way to reply.
+    `make` returns a new command for each copy of the request that arrives. `then`, if given, is further work that
+    the server does before it replies. It is called with the server, the function that replies, and the command's
+    answer.
     """
 
     def __init__(self, world, make, on_answer, *, wait=None, is_wanted=lambda: True, then=None):
@@ -57,7 +59,10 @@ class Call:
             after(self._world.random.uniform(*_LATENCY), self._on_answer, answer)
 
     def _reply_to_nobody(self, server, command, answer):
-        """The server does not always know that its caller has gone."""
+        """Handle the answer to a call whose caller has gone.
+
+        Usually the server notices that and undoes the call, as by releasing its leases, but not always.
+        """
         if isinstance(answer, Exception) or self._world.random.random() < 0.3:
             return
         if undoing := command.undo(answer):

@@ -1,4 +1,4 @@
-"""The faults that come at times of their own."""
+"""The faults that are scheduled at random times: crashes, stalls, clock jumps and locked rows."""
 
 from perdure_server.store import tables
 from tests.simulation.faults.injector import FAULT_PERIOD_SECONDS, TIMED_FAULTS
@@ -25,7 +25,7 @@ def _inject(world, kind):
             forward = [0.5, 3, 10, world.schedule_owner.longest_clock_jump]
             seconds = -random.uniform(0.2, 8) if kind == "clock back" else random.choice(forward)
             faults.choose_duration(max(-seconds, 0))
-            # Each server sets its clock by the database's in its own time.
+            # Each server follows the database's clock, and notices the jump after a delay of its own.
             for server in world.servers:
                 world.timeline.after(faults.choose_duration(0, 0.5), server.move_clock, seconds)
         case "locked run":
@@ -33,7 +33,7 @@ def _inject(world, kind):
         case "locked limiter":
             _lock(world, tables.limiters, world.database.keys(tables.limiters))
 
-    # A lock counts only when a step runs into it.
+    # A lock is counted as a fault only when a transaction tries to take the locked row.
     if not kind.startswith("locked"):
         faults.count(kind)
 

@@ -1,4 +1,4 @@
-"""Plays seeds of the generated workflows, and tells how to replay one that fails."""
+"""Runs seeds of the generated workflows, and says how to replay a seed that fails."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from itertools import zip_longest
 from tests.simulation.timeline import InvariantViolation, require
 from tests.simulation.workflows.world import World
 
-# The uninterrupted run takes nearly as long as the interrupted one, so only some seeds have one.
+# Running a seed again without interruptions nearly doubles its cost, so only every second seed is compared.
 _COMPARED_EVERY = 2
 
 

@@ -1,6 +1,7 @@
-"""What the code of each workflow has told in turns that count, and the checks on that.
+"""Collects and checks the events that each workflow's code logged in its accepted turns.
 
-A retry or a rerun takes part of a history back, and with it what the code told on seeing that part.
+A retry or a rerun rewinds a history. The events that the code logged on reading the removed entries are then
+removed too.
 """
 
 from dataclasses import dataclass, field
@@ -16,9 +17,12 @@ _FORBIDDEN_EVENTS = (
 
 @dataclass
 class EventLog:
-    """Of one history of one workflow. Each event is the number of an entry, a verb, and the verb's details."""
+    """The events of one history of one workflow.
 
-    # The positions of its stage and of the workflows above, each with how often it had continued as new.
+    An event is a history entry's number, a verb, and the verb's details.
+    """
+
+    # The position of the workflow's stage and of each of its ancestors, each with its count of continuations.
     lineage: list
     path: str | None = None
     events: list = field(default_factory=list)
@@ -30,7 +34,10 @@ class EventLog:
 
     @property
     def has_compensated(self):
-        """Compensation for an error that the code went on to recover from does not count."""
+        """Whether the code has compensated.
+
+        Compensation for an error that the code then recovered from does not count.
+        """
         labels = []
         for _, verb, *details in self.events:
             if verb == "compensates":
@@ -42,18 +49,19 @@ class EventLog:
 
 class EventLogs:
     def __init__(self, provider, tally):
-        # By number, which is also the payload: each accepted signal's name, and whether its payload fits.
+        # Each accepted signal's name, and whether its payload has the right type. The key is the signal's number,
+        # which is also its payload.
         self.signals = {}
         # The positions of the workflows that an operator has asked to start afresh.
         self.rerun_positions = set()
         self._provider = provider
         self._tally = tally
         self._present = {}
-        # Those that `continue_as_new` has ended. Nothing can take them back.
+        # The logs of the histories that `continue_as_new` has ended. No retry or rerun can rewind those histories.
         self._past = []
 
     def begin(self, run, task):
-        """A turn has been leased. Return the story that it adds to."""
+        """Return the log that the events of this newly leased turn belong to."""
         stage, lineage = run.by_name[task.stage], []
         while stage is not None:
             lineage.append((stage.position, stage.continuations))
@@ -61,7 +69,7 @@ class EventLogs:
         return self._present.setdefault(task.turn.execution.partition(".")[0], EventLog(lineage))
 
     def review(self, run):
-        """The run has changed."""
+        """Bring the logs up to date with a change of the run, and check their new events."""
         for seed, event_log in list(self._present.items()):
             stage = run.stages.get(event_log.lineage[0][0])
             if stage is not None and stage.workflow is not None and stage.workflow.seed == seed:
@@ -85,10 +93,14 @@ class EventLogs:
         )
 
     def check_signals(self, unread, *, was_forced):
-        """The run has ended. `unread` has the reason, if any, for each signal that the run lists."""
+        """Check, at the end of a run, that no signal was lost or read twice.
+
+        `unread` maps each signal that the run lists as unread to the reason why it was set aside, if it was.
+        """
         reads = self._reads()
         seen = {number for event_log in self._all() for (number,) in event_log.details_of("sees")}
-        # Only the code knows of a signal in a task that it has not looked at, and force does not run the code.
+        # A task can hold a signal that the code has not looked at. Only the code can give that signal back, and a
+        # forced cancel does not run the code.
         left_behind = {
             name
             for event_log in self._all()
@@ -158,14 +170,18 @@ class EventLogs:
                     )
 
     def _check_cart(self, event_log, label, last):
-        """No other code waits for a cart's signals, so it has read all that came before it closed, in order."""
+        """Check that a cart read, in order, all its signals that came before it closed.
+
+        No other code waits for them.
+        """
         mine = [number for number, reader in event_log.details_of("reads") if reader == label]
         require(mine == sorted(mine), "signals are read out of order:", event_log.path, mine)
 
         names, reads = (f"add{label}", f"remove{label}"), self._reads()
         due = [number for number, (name, fits) in self.signals.items() if fits and name in names]
         missed = [number for number in due if number <= last and number not in reads]
-        # A stop cancels the waits at once, though it lets a step of clean-up finish.
+        # A stopped workflow may miss signals, since its waits are cancelled at once while a step of clean-up may
+        # finish.
         require(
             event_log.was_stopped or not missed,
             "a later event overtakes signals:",

@@ -1,7 +1,8 @@
-"""The workflows that run a generated program. They tell what they see through `workflow.log`.
+"""The workflows that run a generated program. They report what they see as events, through `workflow.log`.
 
-A step's input is its intent: the path of its workflow, with each continuation, and the label of its node.
-So `0@0/4@1/7 acquire` is meant to happen once, however often the code comes to that line.
+A step's input is its intent, which names the effect that the code means to have. The intent holds the path of the
+step's workflow, with each workflow's count of continuations after an @, then the label of the step's node, and an
+action. So `0@0/4@1/7 acquire` must happen once, however often the code reaches that line.
 """
 
 import asyncio
@@ -132,7 +133,9 @@ class Interpreter:
             rival.result()
 
     async def cart(self, node):
-        """Listeners on names of their own, until a signal or a step closes the cart."""
+        """Read "add" and "remove" signals in two tasks, like a shopping cart, until a signal or a step closes the
+        cart.
+        """
 
         async def listen(name):
             while True:
@@ -296,7 +299,11 @@ class Interpreter:
 
     @contextmanager
     def _cleaning_up(self, node, block=None):
-        """Only the code's own cancellations may cut clean-up off, and a cancel may end its waits for the outside."""
+        """Log a forbidden event if this block of clean-up is cancelled without a reason.
+
+        The workflow's own code may cancel clean-up, and a cancel of the run may end a wait for a signal or an
+        approval.
+        """
         self._note_compensation(node)
         try:
             yield

@@ -1,4 +1,4 @@
-"""The people and systems outside a run: they signal, decide, pause, cancel, skip and rerun, at any moment."""
+"""Simulates the people and systems outside a run, who signal, approve, pause, cancel, skip and rerun at any moment."""
 
 import json
 
@@ -11,7 +11,10 @@ from tests.simulation.workload import APP
 
 
 def name_of(stage):
-    """For the trace. A step's own name may get another free number once the server has restarted."""
+    """Return a name for the stage in the trace.
+
+    A step's real name can't be used, since its number may differ after the server has restarted.
+    """
     return f"{stage.handler or stage.signal or 'wait'}:{stage.position}"
 
 
@@ -30,7 +33,7 @@ class Operator:
         self._has_cancelled = self.has_forced = False
 
     def acts(self):
-        """Perhaps do something to the open run. Return whether it did."""
+        """Perhaps act on the open run, and return whether anything was done."""
         event_random = self._event_random
         if self._may_cancel_continuation and "a continuation" in self._brief_states():
             self._may_cancel_continuation = False
@@ -58,7 +61,10 @@ class Operator:
         return not self._world.run.status.is_terminal
 
     def unblock(self):
-        """Nothing can happen by itself, so the run must be waiting for something from outside."""
+        """Give the run the resume, signal or decision that it needs.
+
+        Call this only when nothing else can happen, so that the run must be waiting for one of these.
+        """
         world = self._world
         if world.run.paused:
             self._resume()
@@ -168,7 +174,10 @@ class Operator:
         )
 
     def _brief_states(self):
-        """The brief states that the run is in. Most faults are there, so an operator acts there more often."""
+        """Return the short-lived states that the run is in.
+
+        Most bugs hide there, so the operator acts more often then.
+        """
         stages = self._world.run.stages.values()
         open_steps = [stage.step for stage in stages if stage.step and not stage.settled]
         states = {

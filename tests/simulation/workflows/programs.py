@@ -41,7 +41,8 @@ class Node:
     label: int
     options: dict = field(default_factory=dict)
     parts: list = field(default_factory=list)
-    # The code itself may cancel it, as `asyncio.timeout` does, so only a shield protects its clean-up.
+    # Whether the workflow's own code may cancel this node, as `asyncio.timeout` does. Then only a shield protects
+    # the node's clean-up.
     is_exposed: bool = False
 
     @property
@@ -64,7 +65,8 @@ class Node:
 class _Place:
     depth: int
     is_exposed: bool = False
-    # A cancel waits for the code here, so each wait for a person or a signal has a timeout.
+    # Whether this is clean-up or shielded code, which a cancel waits for. Each wait for an approval or a signal
+    # here has a timeout, so that the run can end.
     is_protected: bool = False
     may_continue: bool = False
 
@@ -81,7 +83,10 @@ def signal_names(program):
 
 
 class _Generator:
-    """Each seed leaves some kinds out, so that the others meet more often."""
+    """Generates one program.
+
+    Each seed makes some kinds of node rare, so that the other kinds are combined more often.
+    """
 
     def __init__(self, random):
         self._random = random

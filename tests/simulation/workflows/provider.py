@@ -1,4 +1,8 @@
-"""The outside system that steps call. Like a payment provider, it does the work once for each idempotency key."""
+"""Simulates the outside system that steps call, and checks their idempotency keys and their resources.
+
+Like a payment provider, it does the work once for each idempotency key. An intent is a step's input, which names
+the effect that the code means to have: see interpreter.py.
+"""
 
 from collections import defaultdict
 
@@ -13,27 +17,36 @@ class Provider:
         # The intents that may happen once more, because they were compensated or an operator asked for it.
         self._repeatable = set()
 
-        # By key: the path of the outermost workflow that has been taken back since the key was last used.
+        # By idempotency key: the path of the outermost workflow whose history was rewound since the key was last
+        # used.
         self._taken_back = {}
 
-        # The keys that an unfinished step may lose, and the digest of the input that each key was last given to.
+        # `_unpromised` holds the keys that an unfinished step is not guaranteed to keep. `_inputs` holds the digest
+        # of the input of the first step that had each key.
         self._unpromised, self._inputs = set(), {}
 
         self._held = set()
-        # The code means to keep these resources.
+        # The resources that the workflow's code has decided to keep, and so will never release.
         self._kept = set()
-        # An operator has overruled the code about these, so nothing is promised for them.
+        # The resources that are exempt from the checks, because a forced action or a rerun kept the code from
+        # managing them.
         self._exempt = set()
-        # By the intent of a release: its resource, and whether the code had been told that it holds that.
+        # By the intent of each release: the resource, and whether the code had seen that it was acquired.
         self._releases = defaultdict(lambda: (None, False))
 
     def note_step(self, key, input_digest):
-        """A step that never begins can take over a key too."""
+        """Record that a step was created with this key.
+
+        A step with another input takes the key over even if it never begins.
+        """
         if self._inputs.setdefault(key, input_digest) != input_digest:
             self._unpromised.add(key)
 
     def note_deleted(self, path):
-        """A workflow has continued as new, so nothing remembers the keys of its old steps."""
+        """Record that a workflow continued as new.
+
+        Its old steps are deleted, so their keys are no longer guaranteed.
+        """
         self._unpromised.update(key for key, intent in self._intent_of.items() if intent.startswith(path))
 
     def note_attempt(self, intent, key):
@@ -54,7 +67,11 @@ class Provider:
         self._key_of[intent] = key
 
     def _take_over(self, key, intent):
-        """Keys go by place. So code that is taken back, and then goes another way, can pass a key on."""
+        """Give a key to another intent.
+
+        A key follows from the step's place in the workflow, so this is allowed if the history was rewound and the
+        code then took another path.
+        """
         former = self._intent_of[key]
         require(intent.startswith(self._taken_back.get(key, " ")), "two effects share a key:", intent, former)
         self._tally["keys passed on to another effect at the same place"] += 1
@@ -73,7 +90,7 @@ class Provider:
         self._finished.add(key)
 
     def apply(self, intent, key):
-        """The handler has reached the provider, whatever becomes of its attempt afterwards."""
+        """Apply a step's effect. The effect stays, whatever becomes of the attempt afterwards."""
         resource, action = intent.split()
         is_repeat = key in self._applied
         self._applied.add(key)

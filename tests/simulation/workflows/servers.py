@@ -12,7 +12,7 @@ from perdure_server.engine.engine import Engine
 from tests.simulation.faults.database import FaultyDatabase
 from tests.simulation.workload import APP
 
-# No lease runs out by itself. A worker that gives an attempt up hands it back.
+# Leases are so long that none expires. A worker that gives up an attempt releases it instead.
 _LEASE_SECONDS = 1e6
 _EPOCH = 1_800_000_000.0
 
@@ -23,7 +23,7 @@ class _NoFaults:
 
 
 def _nothing():
-    """A command that only makes an engine commit."""
+    """Return an empty report, whose only effect is to make an engine run a transaction."""
     return Report(APP, wire.ReportResultsRequest())
 
 
@@ -53,7 +53,11 @@ class Servers:
         self.ask(_nothing())
 
     def interrupt(self, *, crash):
-        """Without `crash` the engines keep their memory, but give workers the grace that a crash would."""
+        """Replace one engine, if `crash`.
+
+        Either way, give the workers the grace period that follows a crash, so that a seed behaves the same with
+        and without crashes.
+        """
         if crash:
             index = self._random.randrange(len(self._engines))
             self._engines[index], self._inboxes[index] = self._new_engine(index), []

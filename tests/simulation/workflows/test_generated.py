@@ -4,7 +4,7 @@ import pytest
 
 from tests.simulation.workflows.batch import Batch
 
-# A batch in which one of these never happened would have proved little.
+# Each of these must happen at least once in a batch of seeds, or the checks on it would have proved nothing.
 REQUIRED_EVENTS = [
     "runs completed",
     "runs failed",

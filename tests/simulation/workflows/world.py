@@ -1,7 +1,8 @@
-"""Plays one seed: a program, and the events that happen to its run.
+"""Runs one seed of the workflow simulation: a generated program, and random events that happen to its run.
 
-All events come from `script`, and all that must make no difference comes from `luck`: which server is asked,
-which worker takes a turn, and what they remember. So a seed can be played with and without interruptions.
+Every event is chosen by `event_random`. Everything that must make no difference is chosen by
+`interruption_random`: which server is asked, which worker takes a turn, and what their caches hold. So a seed can
+be run with and without interruptions, and the two traces must be equal.
 """
 
 import json
@@ -72,13 +73,14 @@ class World:
         ]
         self._crash_rate = event_random.choice([0, 0.05, 0.3])
         self._failure_rate = event_random.choice([0, 0.15, 0.15, 0.4])
-        # How often the workers keep up, as against several things happening between two turns.
+        # The chance that the workflows take all their turns before the next event. Otherwise events pile up between
+        # turns.
         self._promptness = event_random.choice([0.2, 0.5, 0.9])
 
         self._turns, self._attempts = [], []
-        # Of the runs that workflows have started: the ids of all, and those that have not been checked yet.
+        # `_started` holds the ids of all runs that workflows have started, and `_new_runs` those not checked yet.
         self._started, self._new_runs = set(), []
-        # The trace numbers the keys, since they differ from one play to the next.
+        # The trace shows a number for each idempotency key, since the keys differ with and without interruptions.
         self._key_names = {}
         self.operator = Operator(self)
 
@@ -119,7 +121,7 @@ class World:
         return json.loads(text)
 
     def waiting_on(self):
-        """What the view says of each open stage."""
+        """Return the `waiting_on` text of each open stage, by the stage's name."""
         connection = self.servers.database.connection
         unended = [stage for stage in self.run.stages.values() if not stage.status.is_terminal]
         waits = WaitExplainer(
@@ -199,7 +201,11 @@ class World:
         self._fire_timers()
 
     def _fire_timers(self):
-        """Any commit fires those that are due, so none may be left where only the interruptions make a commit."""
+        """Fire every timer that is due.
+
+        Any commit fires due timers, so a timer that was left could be fired by a commit that only the interrupted
+        run makes, and the two traces would differ.
+        """
         for _ in range(_MOST_EVENTS):
             if not any(stage.due_at <= self.servers.now for stage in self._timed_stages()):
                 return
@@ -277,7 +283,8 @@ class World:
             attempt.receipt.accepted = True
             event_log.events += events
             self.note("turn of", _name(task), *events, *_summary(result.turn))
-            # An error of another task has outranked the continuation, so the code can't release what it handed on.
+            # Another task's error won over `continue_as_new`, so no next continuation will release the resources
+            # that were handed on to it.
             if result.turn.HasField("failure"):
                 for (resource,) in event_log.details_of("hands on"):
                     self.provider.exempt(resource)
@@ -285,7 +292,10 @@ class World:
         self._report(task, result, on_accepted)
 
     def _run_code(self, attempt):
-        """A worker notices that its turn has been superseded only if it has to read the history."""
+        """Run the turn on a random worker.
+
+        If the turn was superseded, the worker notices only when it reads the history.
+        """
 
         def read(request):
             self.tally["histories read again"] += 1
