@@ -58,6 +58,7 @@ _EXAMPLES = {
     "db": ["db backup monday.db"],
     "db migrate": ["db migrate --db postgresql://perdure@db/perdure"],
     "db backup": ["db backup monday.db --db sqlite:///perdure.db"],
+    "db show": ["db show 0663fd164f0db459947ffbf6f0 --db sqlite:///perdure.db"],
     "db restore": ["db restore monday.db --db sqlite:///restored.db"],
 }
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from math import inf
 from random import Random
+from typing import TYPE_CHECKING
 
 from perdure_server.core.changes import Changes, Copy
 from perdure_server.core.costs import LINE_COST, STAGE_COST, Overrun
@@ -10,7 +11,9 @@ from perdure_server.core.ids import Ids
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage
 from perdure_server.core.payloads import Payload, PayloadKey
-from perdure_server.core.policies.rules import Policies
+
+if TYPE_CHECKING:
+    from perdure_server.core.policies.rules import Policies
 
 # Only its edges make a stage larger, and those take far less in its row than in memory.
 _LARGEST_ROW_COST = 512 * 1024
@@ -24,7 +27,7 @@ class DecisionContext:
     lease_seconds: float
     # When this server started, or last regained its database.
     awake_since: float
-    policies: Policies = field(default_factory=Policies)
+    policies: "Policies"
     changes: Changes = field(default_factory=Changes)
     # The cost of the changes at which the present decision is broken off.
     most_cost: float = inf

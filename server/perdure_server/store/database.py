@@ -59,7 +59,9 @@ class Database:
                     backend.prepare_for_migration(connection)
                     if migrate:
                         (tables.metadata.create_all if scratch else schema.upgrade)(connection)
-                    elif schema.version(connection) is None:
+                    # Every transaction that writes first checks that the schema still has this version.
+                    self.schema_version = schema.HEAD if migrate else schema.version(connection)
+                    if self.schema_version is None:
                         raise NotFound(f"there is no Perdure database in {self.name}; check the URL")
                     if self.shared:
                         self.is_pooled = connection.info[postgresql.IS_POOLED]
@@ -120,7 +122,7 @@ class Database:
             connection, self._writing = self._writing or self._writer.connect(), None
         if self.shared:
             with self._rolling_back(connection):
-                self._follow(postgresql.begin(connection, wait_for_locks=wait_for_locks))
+                self._follow(postgresql.begin(connection, self.schema_version, wait_for_locks=wait_for_locks))
         return connection
 
     @contextmanager

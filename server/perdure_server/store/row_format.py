@@ -1,120 +1,42 @@
-"""Turns the core's objects into rows, in the order of their tables' columns, and back."""
+"""Turns the core's objects into rows, in the order of their tables' columns, and back.
+
+A run, a stage or a limiter has a column only for what a query needs. The rest is JSON in its `state` column, and
+its `format` column says which module of `formats/` can read that.
+"""
 
 import json
 import sys
 from base64 import urlsafe_b64decode
-from collections.abc import Sequence
-from dataclasses import fields
+from collections.abc import Callable, Sequence
 from operator import attrgetter
+from types import ModuleType
 from typing import Any
 
 from pydantic_core import from_json, to_json
 
 from perdure._shared.enums import AttemptOutcome, RunStatus, StageStatus
+from perdure._shared.errors import Unavailable
 from perdure_server.core.changes import EndedAttempt, LogLine
+from perdure_server.core.kinds.registry import BY_TAG
 from perdure_server.core.model.lease import Lease
 from perdure_server.core.model.run import Run
-from perdure_server.core.model.stage import Stage, StopReason
+from perdure_server.core.model.stage import Approval, Stage, StopReason
 from perdure_server.core.model.unread_signals import Signal
-from perdure_server.core.model.workflow import Step, Workflow
+from perdure_server.core.model.workflow import CancelState, EntryState, Restart, Step, Workflow
+from perdure_server.core.policies.limiter import Limiter
 from perdure_server.store import tables
+from perdure_server.store.formats import format_1
+from perdure_server.store.formats import format_2 as current
 
 Row = Sequence[Any]
 
-# A `state` is a JSON list of these. A stage's is followed by its lease, workflow and step, each a list of
-# its class's fields. That order is the stored format: add only at the end of a list, and with a default.
-_RUN_STATE = [
-    "priority",
-    "fingerprint",
-    "result_position",
-    "created_at",
-    "starts_at",
-    "scheduled_for",
-    "graph_version",
-    "released_continuations",
-    "paused",
-    "has_skipped",
-    "failed_position",
-    "next_position",
-    "stage_count",
-    "open_count",
-    "context_size",
-    "signal_count",
-    "unread_count",
-    "traceparent",
-    "outcomes_changed_in",
-    "restarted_in",
-    "pending_rerun",
-    "rerun_awaits",
-    "stopping",
-    "noted_workflows",
-    "tracestate",
-    "stage_bytes",
-    "context_changed_in",
-    "snapshots",
-    "changed_keys",
-    "change_bytes",
-]
-_STAGE_STATE = [
-    "signal",
-    "in_sequence",
-    "run_if_failed",
-    "continue_on_failure",
-    "fingerprint",
-    "in_workflow",
-    "released_continuations",
-    "created_at",
-    "input_size",
-    "failing",
-    "follows_failure",
-    "deadline",
-    "ended_at",
-    "is_workflow",
-    "completions",
-    "attempt_count",
-    "retry_count",
-    "retries_in_a_row",
-    "max_retries",
-    "poll_count",
-    "poll_started_at",
-    "signal_number",
-    "loss_count",
-    "output_size",
-    "progress_size",
-    "waits_for",
-    "error",
-    "approval_message",
-    "decision",
-    "waiting_since",
-    "began_at",
-    "outcome_changed_in",
-    "key",
-    "resets",
-    "continuations",
-    "is_continuing",
-    "stop_reason",
-    "stop_error",
-    "checkpoint",
-    "trimmed_to",
-    "error_size",
-]
-_STAGE_BYTES = ["error", "approval_message", "decision", "stop_error"]
+_FORMATS = {module.NUMBER: module for module in (format_1, current)}
 
-_RUN_COLUMNS = [
-    "id",
-    "app",
-    "name",
-    "idempotency_key",
-    "schedule",
-    "status",
-    "version",
-    "ended_at",
-    "failed_handler",
-    "failed_code",
-    "operation",
-    "busy_until",
-]
-_STAGE_COLUMNS = [
+_RUN_COLUMNS = (
+    "id", "app", "name", "idempotency_key", "schedule", "status", "version", "ended_at",
+    "failed_handler", "failed_code", "operation", "busy_until",
+)  # fmt: skip
+_STAGE_COLUMNS = (
     "name",
     "parent",
     "handler",
@@ -124,39 +46,55 @@ _STAGE_COLUMNS = [
     "ready_at",
     "queued_at",
     "due_at",
-]
-
-
-def _getter(names: Sequence[str]) -> Any:
-    """Reads these attributes, and of an enum its plain string, which is all that a driver takes."""
-    return attrgetter(*(f"{name}._value_" if name in ("status", "outcome") else name for name in names))
-
-
-_run_columns, _run_state = _getter(_RUN_COLUMNS), _getter(_RUN_STATE)
-_stage_columns, _stage_state = _getter(_STAGE_COLUMNS), _getter(_STAGE_STATE)
-_lease_state, _workflow_state, _step_state = (
-    _getter([field.name for field in fields(kind)]) for kind in (Lease, Workflow, Step)
 )
+_STAGE_PARTS = ("kind", "lease", "workflow", "step", "approval")
+# The enums that are never None. Their plain strings are read, which a driver takes and which encode quickly.
+_ENUMS = ("status", "outcome", "cancel_state", "entry_state")
+
+
+def _getter(names: Sequence[str]) -> Callable[[Any], tuple[Any, ...]]:
+    """Return a function that reads these attributes of an object, as a tuple."""
+    paths = [f"{name}._value_" if name in _ENUMS else name for name in names]
+    if len(paths) > 1:
+        return attrgetter(*paths)
+    return lambda record: tuple([attrgetter(path)(record) for path in paths])
+
+
+_run_columns, _run_state = _getter(_RUN_COLUMNS), _getter(current.RUN)
+_stage_columns, _stage_state = _getter(_STAGE_COLUMNS), _getter(current.STAGE)
+_lease_state, _workflow_state = _getter(current.LEASE), _getter(current.WORKFLOW)
+_step_state, _approval_state = _getter(current.STEP), _getter(current.APPROVAL)
+_kind_states = {tag: _getter(kind.stored_fields) for tag, kind in BY_TAG.items()}
+_limiter_state = _getter(current.LIMITER)
 _signal_columns = _getter(tables.signals.columns.keys()[1:])
 attempt_row = _getter(tables.attempts.columns.keys())
 
 
 def run_row(run: Run, is_new: bool) -> Row:
-    # An update ignores fixed columns, so one that can be large is not sent again.
+    # An update ignores the columns that never change, so those that can be large are sent only for a new row.
     labels = to_json(run.labels).decode() if is_new else ""
-    return (*_run_columns(run), to_json(_run_state(run)).decode(), labels)
+    return (*_run_columns(run), to_json(_run_state(run)).decode(), labels, current.NUMBER)
 
 
 def stage_row(run: Run, stage: Stage, is_new: bool) -> Row:
-    lease, workflow, step = stage.lease, stage.workflow, stage.step
+    kind, lease, workflow, step, approval = (
+        stage.kind,
+        stage.lease,
+        stage.workflow,
+        stage.step,
+        stage.approval,
+    )
     state = (
         _stage_state(stage),
+        kind.tag,
+        _kind_states[kind.tag](kind),
         lease and _lease_state(lease),
         workflow and _workflow_state(workflow),
         step and _step_state(step),
+        approval and _approval_state(approval),
     )
 
-    # SQLite's driver is ten times as quick to bind an int or a bytearray as a bool or bytes.
+    # SQLite's driver binds an int or a bytearray ten times as fast as a bool or bytes.
     return (
         run.id,
         stage.position,
@@ -167,6 +105,17 @@ def stage_row(run: Run, stage: Stage, is_new: bool) -> Row:
         int(stage.removed),
         to_json(state, bytes_mode="base64").decode(),
         bytearray(stage.spec if is_new else b""),
+        current.NUMBER,
+    )
+
+
+def limiter_row(limiter: Limiter) -> Row:
+    return (
+        limiter.app,
+        limiter.name,
+        limiter.due_at,
+        to_json(_limiter_state(limiter)).decode(),
+        current.NUMBER,
     )
 
 
@@ -180,40 +129,60 @@ def log_row(line: LogLine) -> Row:
     return (*place, line.time, line.level, json.dumps(line.labels), line.message.encode(), line.lineage)
 
 
+def run_fields(row: Row) -> current.Fields:
+    """Return what a run's row stores, by field name and as plain JSON values."""
+    *columns, state_json, labels_json, number = row
+    fields = dict(zip(_RUN_COLUMNS, columns, strict=True), labels=from_json(labels_json))
+    fields.update(_format(number).run_fields(from_json(state_json)))
+    return fields
+
+
+def stage_fields(row: Row) -> current.Fields:
+    """Return what a stage's row stores, by field name. Only `spec` is not a plain JSON value."""
+    _, position, _, _, *columns, settled, removed, state_json, spec, number = row
+    fields = dict(zip(_STAGE_COLUMNS, columns, strict=True), position=position, spec=spec)
+    fields["settled"], fields["removed"] = bool(settled), bool(removed)
+    fields.update(_format(number).stage_fields(from_json(state_json), fields["handler"], spec))
+    return fields
+
+
 def to_run(row: Row) -> Run:
-    """The run alone, without its stages or context."""
-    *columns, state_json, labels_json = row
-    values = dict(zip(_RUN_COLUMNS, columns, strict=True))
-    values.update(zip(_RUN_STATE, from_json(state_json), strict=False), status=RunStatus(values["status"]))
-    return Run(labels=from_json(labels_json), stored_status=values["status"], **values)
+    """Return the run without its stages, signals and context."""
+    fields = run_fields(row)
+    fields["status"] = fields["stored_status"] = RunStatus(fields["status"])
+    return Run(**fields)
 
 
 def to_stage(row: Row) -> Stage:
-    _, position, _, _, *columns, settled, removed, state_json, spec = row
-    state, lease, workflow, step = from_json(state_json)
-    values = dict(zip(_STAGE_COLUMNS, columns, strict=True))
-    values.update(zip(_STAGE_STATE, state, strict=False), status=StageStatus(values["status"]))
-    # A large run's stages share these, which saves a tenth of its memory.
-    values["handler"], values["waits_for"] = sys.intern(values["handler"]), values["waits_for"] or ()
-    for name in _STAGE_BYTES:
-        if values.get(name) is not None:
-            values[name] = urlsafe_b64decode(values[name])
+    fields = stage_fields(row)
+    tag, of_kind = fields["kind"]
+    fields["kind"], fields["status"] = BY_TAG[tag](**of_kind), StageStatus(fields["status"])
+    fields["stop_reason"] = fields["stop_reason"] and StopReason(fields["stop_reason"])
+    fields["error"], fields["stop_error"] = _bytes(fields["error"]), _bytes(fields["stop_error"])
+    # The stages of a large run share these two objects, which saves a tenth of its memory.
+    fields["handler"], fields["waits_for"] = sys.intern(fields["handler"]), fields["waits_for"] or ()
 
-    stage = Stage(
-        position=position,
-        settled=bool(settled),
-        removed=bool(removed),
-        spec=spec,
-        lease=lease and Lease(urlsafe_b64decode(lease[0]), *lease[1:]),
-        workflow=workflow and Workflow(*workflow),
-        step=step and Step(*step),
-        **values,
-    )
-    # The first release had one reason to cancel a workflow's code, and so stored none.
-    if "stop_reason" not in values and stage.workflow and stage.workflow.cancel_entry is not None:
-        stage.stop_reason = StopReason.CANCEL
+    if lease := fields["lease"]:
+        lease["options"] = _bytes(lease["options"])
+        fields["lease"] = Lease(**lease)
+    if workflow := fields["workflow"]:
+        workflow["cancel_state"] = CancelState(workflow["cancel_state"])
+        workflow["restart"] = workflow["restart"] and Restart(workflow["restart"])
+        fields["workflow"] = Workflow(**workflow)
+    if step := fields["step"]:
+        step["entry_state"] = EntryState(step["entry_state"])
+        fields["step"] = Step(**step)
+    if approval := fields["approval"]:
+        fields["approval"] = Approval(urlsafe_b64decode(approval["message"]), _bytes(approval["decision"]))
+
+    stage = Stage(**fields)
     stage.size = stage.measure()
     return stage
+
+
+def to_limiter(row: Row) -> Limiter:
+    app, name, due_at, state_json, number = row
+    return Limiter(app, name, due_at, **_format(number).limiter_fields(from_json(state_json)))
 
 
 def to_attempt(row: Row) -> EndedAttempt:
@@ -223,11 +192,23 @@ def to_attempt(row: Row) -> EndedAttempt:
 
 
 def refresh_run(run: Run, fresh: Run) -> None:
-    for name in (*_RUN_COLUMNS, *_RUN_STATE, "stored_status"):
+    """Give a cached run the stored fields of a newer copy, and leave its stages and indexes as they are."""
+    for name in (*_RUN_COLUMNS, *current.RUN, "stored_status"):
         setattr(run, name, getattr(fresh, name))
 
 
 def refresh_stage(stage: Stage, fresh: Stage) -> None:
-    for name in (*_STAGE_COLUMNS, *_STAGE_STATE, "settled", "removed", "lease", "workflow", "step", "size"):
+    """Give a cached stage the stored fields of a newer copy, and leave its edges as they are."""
+    for name in (*_STAGE_COLUMNS, *current.STAGE, *_STAGE_PARTS, "settled", "removed", "size"):
         setattr(stage, name, getattr(fresh, name))
-    stage.forget_derived()
+    stage.clear_caches()
+
+
+def _format(number: int) -> ModuleType:
+    if number not in _FORMATS:
+        raise Unavailable(f"a row has format {number}, which a later release wrote; upgrade this server")
+    return _FORMATS[number]
+
+
+def _bytes(base64: str | None) -> bytes | None:
+    return None if base64 is None else urlsafe_b64decode(base64)

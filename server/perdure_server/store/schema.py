@@ -29,10 +29,25 @@ def version(connection: sa.Connection) -> str | None:
 
 def upgrade(connection: sa.Connection) -> None:
     """Migrate within the connection's transaction."""
-    if version(connection) != HEAD:
+    if (stored := version(connection)) != HEAD:
+        if stored is not None and connection.dialect.name == "postgresql":
+            # Each write of a running server reads this table first, so none can overlap with the migration.
+            connection.exec_driver_sql(f"LOCK TABLE {VERSION_TABLE}")
+
         from alembic import command
 
         command.upgrade(_config(connection), "head")
+
+
+def describe_change(expected: str | None, stored: str | None) -> str:
+    """Say why a server has stopped writing, now that the schema's version is not the one that it opened."""
+    if stored is None:
+        return "the server's database is unavailable: it has no schema version, as during a restore"
+    advice = "upgrade this server" if stored > (expected or "") else "restart it to migrate the database"
+    return (
+        f"this server has stopped writing, because its database has gone from schema version {expected} "
+        f"to {stored}; {advice}"
+    )
 
 
 def _config(connection: sa.Connection | None) -> "Config":

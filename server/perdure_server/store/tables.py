@@ -33,6 +33,11 @@ def _fixed(name: str, kind: Any, *, nullable: bool = False) -> Column[Any]:
     return Column(name, kind, nullable=nullable, info={"fixed": True})
 
 
+def _format() -> Column[Any]:
+    """The number of the format that the row's `state` is in. Rows of the first release take the default."""
+    return Column("format", Integer, nullable=False, server_default="1")
+
+
 def _where(condition: str) -> dict[str, Any]:
     return {"sqlite_where": sa.text(condition), "postgresql_where": sa.text(condition)}
 
@@ -54,6 +59,7 @@ runs = Table(
     Column("busy_until", Double, nullable=False, server_default="0"),
     _required("state", Text),
     _fixed("labels", Text),
+    _format(),
     Index("perdure_runs_by_operation", "operation", **_where("operation IS NOT NULL")),
     # A list merges one range of these for each status that it wants.
     Index("perdure_runs_by_status", "app", "status", "id"),
@@ -96,6 +102,7 @@ stages = Table(
     _required("removed", Boolean),
     _required("state", Text),
     _fixed("spec", LargeBinary),
+    _format(),
     Index("perdure_stages_by_parent", "run_id", "parent", "position", **_where("parent IS NOT NULL")),
     Index("perdure_stages_due", "due_at", **_where("due_at IS NOT NULL")),
     Index("perdure_stages_ready", "app", "limiter", "handler", "ready_at", **_where("ready_at IS NOT NULL")),
@@ -295,6 +302,7 @@ limiters = Table(
     _key("name", Key),
     _required("due_at", Double),
     _required("state", Text),
+    _format(),
     Index("perdure_limiters_due", "due_at", "app", "name"),
 )
 

@@ -128,5 +128,5 @@ def names(reader: ViewReader, run: Run, wanted: Collection[int]) -> dict[int | N
 def without_large_fields(stage: Stage) -> Stage:
     """Drop what can be large in a stage and says nothing of the run's shape, so that many can be held at once."""
     stage.spec = b""
-    stage.error = stage.stop_error = stage.approval_message = stage.decision = None
+    stage.error = stage.stop_error = stage.approval = None
     return stage

@@ -21,6 +21,7 @@ from perdure_server.core.changes import Changes
 from perdure_server.core.decision import DecisionContext
 from perdure_server.core.ids import Ids
 from perdure_server.core.payloads import Payload
+from perdure_server.core.policies.rules import Policies
 from perdure_server.core.runs import control, starting, timers
 from perdure_server.core.waits import sending
 from perdure_server.core.workflows import history_pages
@@ -41,7 +42,9 @@ class InMemory:
 
     def __init__(self, program, workers, loses_turns):
         self.chance = Random(0)
-        self.ctx = DecisionContext(1e9, Random(0), Ids(Random(0)), lease_seconds=1e6, awake_since=0)
+        self.ctx = DecisionContext(
+            1e9, Random(0), Ids(Random(0)), lease_seconds=1e6, awake_since=0, policies=Policies()
+        )
         self.workers, self.loses_turns = workers, loses_turns
         self.payloads, self.finished, self.running = {}, Counter(), {}
 

@@ -4,6 +4,7 @@ stage complete.
 
 from perdure.v1.run_pb2 import Decision, Error
 from perdure_server.engine.commands.control_commands import Approve, Reject, Rerun
+from tests.simulation.stored import decision_of
 from tests.simulation.timeline import require
 
 
@@ -13,9 +14,9 @@ def check(commit, applied, clock, tally):
         if former is None or key in commit.taken_back:
             continue
 
-        if former.decision is not None:
-            require(stage.decision == former.decision, "a stage has two decisions:", key)
-        elif stage.decision is not None:
+        if decision_of(former) is not None:
+            require(decision_of(stage) == decision_of(former), "a stage has two decisions:", key)
+        elif decision_of(stage) is not None:
             _check_decision(former, stage, _decisions(applied[key[0]], stage.name), clock)
             tally["approvals granted" if stage.status == "COMPLETED" else "approvals rejected"] += 1
         elif former.status == "WAITING_FOR_APPROVAL" and stage.status is not former.status:
@@ -36,13 +37,13 @@ def check_accepted(stored, applied):
 
         for stage in stored.present_stages(run_id).values():
             for command in _decisions(commands, stage.name):
-                recorded = stage.decision and Decision.FromString(stage.decision)
+                recorded = decision_of(stage) and Decision.FromString(decision_of(stage))
                 agrees = recorded and recorded.approved == isinstance(command, Approve)
                 require(agrees, "an accepted decision is not the one that is stored:", run_id, stage.name)
 
 
 def _check_decision(former, stage, commands, clock):
-    decision = Decision.FromString(stage.decision)
+    decision = Decision.FromString(decision_of(stage))
     is_first = commands and (commands[0].request.by, isinstance(commands[0], Approve)) == (
         decision.by,
         decision.approved,

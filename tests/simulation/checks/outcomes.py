@@ -6,6 +6,7 @@ from perdure_server.core.attempts.tokens import Token
 from perdure_server.core.payloads import Payload
 from perdure_server.engine.commands.worker_commands import Report
 from tests.simulation.checks import polls
+from tests.simulation.stored import decision_of
 from tests.simulation.timeline import require
 from tests.simulation.workload import mark
 
@@ -77,7 +78,7 @@ class Outcomes:
         for (run_id, position, _), result in successes.items():
             former, success = self._before(commit, run_id, position), result.success
             patched |= {(run_id, key) for key in result.patch.values_json}
-            if not polls.is_met(former, former.poll_count + 1, success.output_json):
+            if not polls.is_met(former, former.kind.poll_count + 1, success.output_json):
                 continue
 
             appended |= {(run_id, stage.name) for stage in success.append}
@@ -88,7 +89,8 @@ class Outcomes:
             key: commit.payloads.get((*key, Payload.OUTPUT))
             for key, stage in commit.stages.items()
             if stage.status == "COMPLETED" and stage.handler and not stage.is_workflow
-            if getattr(commit.former_stages[key], "status", None) != "COMPLETED" and stage.decision is None
+            if getattr(commit.former_stages[key], "status", None) != "COMPLETED"
+            and decision_of(stage) is None
         }
         require(completed == outputs, "the outputs are not those of the results:", completed, outputs)
 

@@ -28,13 +28,17 @@ def check(stored, commit, clock, tally):
 
         attempt = commit.attempts.get((*key, former.attempt_count))
         has_fetched = attempt is not None and attempt.outcome == "SUCCEEDED"
-        require(stage.poll_count == former.poll_count + has_fetched, "a poll miscounts its fetches:", key)
+        require(
+            stage.kind.poll_count == former.kind.poll_count + has_fetched,
+            "a poll miscounts its fetches:",
+            key,
+        )
         if former.deadline is not None and not stage.status.is_terminal:
             require(stage.deadline == former.deadline, "a poll's timeout moved:", key)
 
         if has_fetched and not stage.status.is_terminal:
             output = stored.payload(*key, Payload.OUTPUT)
-            require(not is_met(stage, stage.poll_count, output), "a poll goes on though it is met:", key)
+            require(not is_met(stage, stage.kind.poll_count, output), "a poll goes on though it is met:", key)
             due_at = min(clock + poll.interval_seconds, stage.deadline)
             require(stage.due_at == due_at, "a poll does not keep its interval:", key, stage.due_at - clock)
             tally["polls that went on"] += 1

@@ -2,11 +2,13 @@
 
 import re
 
+from perdure_server.core.kinds.signal_wait import SignalWaitKind, taken_by
 from perdure_server.engine.commands.control_commands import Rerun
 from perdure_server.store.queries.live_workers import LiveWorker, LocalWorkers
 from perdure_server.views.masking.masker import Masker
 from perdure_server.views.reader import ViewReader
 from perdure_server.views.waiting.waiting_on import WaitExplainer
+from tests.simulation.stored import decision_of
 from tests.simulation.timeline import require
 from tests.simulation.workload import APP, HANDLERS
 
@@ -43,7 +45,7 @@ def check(stored, run, discarded_signals):
             is_due = _dependencies_have_ended(stage, stages)
             require(is_due, "a stage began before its dependencies ended:", run.id, stage.name)
 
-    taken = sorted(stage.signal_number for stage in stages.values() if stage.signal_number is not None)
+    taken = sorted(filter(None, map(taken_by, stages.values())))
     read = sorted(number for number, is_unread in signals.items() if not is_unread)
     is_right = taken == [number for number in read if number in taken]
     is_right &= len(read) <= len(taken) + discarded_signals
@@ -51,7 +53,7 @@ def check(stored, run, discarded_signals):
 
 
 def count_reruns_of_waits(stored, run, commands):
-    names = {stage.name for stage in stored.stages[run.id].values() if stage.signal is not None}
+    names = {stage.name for stage in stored.stages[run.id].values() if isinstance(stage.kind, SignalWaitKind)}
     return sum(isinstance(each, Rerun) and each.request.stage in names for each in commands)
 
 
@@ -84,7 +86,7 @@ def _waits_for_something(run, stage, stages, signals):
         case "WAITING_FOR_SIGNAL":
             return not any(signals.values()) and stage.due_at == stage.deadline
         case "WAITING_FOR_APPROVAL":
-            return stage.decision is None and stage.due_at == stage.deadline
+            return decision_of(stage) is None and stage.due_at == stage.deadline
         case "SUSPENDED":
             has_seen_all = stage.workflow.consumed == stage.workflow.entry_count
             return has_seen_all and not all(_is_over(each, stages) for each in _children(stage, stages))

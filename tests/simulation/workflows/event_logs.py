@@ -64,7 +64,7 @@ class EventLogs:
         """Return the log that the events of this newly leased turn belong to."""
         stage, lineage = run.by_name[task.stage], []
         while stage is not None:
-            lineage.append((stage.position, stage.continuations))
+            lineage.append((stage.position, stage.kind.continuations))
             stage = run.parent_of(stage)
         return self._present.setdefault(task.turn.execution.partition(".")[0], EventLog(lineage))
 
@@ -77,7 +77,8 @@ class EventLogs:
                 self._take_back(event_log, stage.workflow.consumed)
                 self._check_new_events(event_log)
             elif any(
-                at in run.stages and run.stages[at].continuations > then for at, then in event_log.lineage
+                at in run.stages and run.stages[at].kind.continuations > then
+                for at, then in event_log.lineage
             ):
                 self._check_new_events(event_log)
                 self._provider.note_deleted(event_log.path or " ")

@@ -4,6 +4,7 @@ import json
 
 from perdure._shared.errors import Conflict, NotFound, PerdureError
 from perdure.v1 import run_service_pb2 as wire
+from perdure_server.core.kinds.signal_wait import SignalWaitKind
 from perdure_server.engine.commands import control_commands as commands
 from tests.simulation.timeline import require
 from tests.simulation.workflows import programs
@@ -15,7 +16,7 @@ def name_of(stage):
 
     A step's real name can't be used, since its number may differ after the server has restarted.
     """
-    return f"{stage.handler or stage.signal or 'wait'}:{stage.position}"
+    return f"{stage.handler or getattr(stage.kind, 'signal', 'wait')}:{stage.position}"
 
 
 class Operator:
@@ -84,9 +85,9 @@ class Operator:
         require(all(sentences.values()), "a view gives no reason for a wait:", sentences)
 
         stage = self._event_random.choice(waits)
-        if stage.signal is not None:
-            require(stage.signal not in world.run.unread, "a wait does not get its signal:", stage.name)
-            self._signal(stage.signal, fits=True)
+        if isinstance(stage.kind, SignalWaitKind):
+            require(stage.kind.signal not in world.run.unread, "a wait does not get its signal:", stage.name)
+            self._signal(stage.kind.signal, fits=True)
         elif self._event_random.random() < 0.7:
             self._ask(commands.Approve, wire.ApproveStageRequest(stage=stage.name))
         else:
@@ -181,7 +182,7 @@ class Operator:
         stages = self._world.run.stages.values()
         open_steps = [stage.step for stage in stages if stage.step and not stage.settled]
         states = {
-            "a continuation": any(stage.is_continuing for stage in stages),
+            "a continuation": any(stage.is_workflow and stage.kind.is_continuing for stage in stages),
             "a restart": any(stage.workflow and stage.workflow.restart for stage in stages),
             "clean-up": any(step.is_cleanup for step in open_steps),
             "a shield": any(step.is_shielded for step in open_steps),

@@ -12,6 +12,7 @@ from perdure_server.core.attempts import leases, results
 from perdure_server.core.changes import Changes
 from perdure_server.core.decision import DecisionContext
 from perdure_server.core.ids import Ids
+from perdure_server.core.policies.rules import Policies
 from perdure_server.core.rerun import reruns, skipping
 from perdure_server.core.runs import control, starting, timers
 from perdure_server.core.waits import approvals, sending
@@ -21,7 +22,9 @@ from tests.support.graphs import random_stages
 class Life:
     def __init__(self, seed):
         self.random = random = Random(seed)
-        self.ctx = DecisionContext(1000.0, random, Ids(random), lease_seconds=1e6, awake_since=0)
+        self.ctx = DecisionContext(
+            1000.0, random, Ids(random), lease_seconds=1e6, awake_since=0, policies=Policies()
+        )
         self.run = starting.start("app", Pipeline(name="p", stages=random_stages(random, "s")), "", self.ctx)
         self.leased = []
 

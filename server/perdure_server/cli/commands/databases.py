@@ -4,15 +4,17 @@ The store is imported in each command, so that the other commands start without 
 """
 
 import shlex
+from contextlib import closing
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from perdure import Conflict
 from perdure_server.cli.options import DEFAULT_DB, Db
 from perdure_server.cli.render.output import escaped, print_lines, table
 
-commands = typer.Typer(help="Migrate, back up and restore the database.", no_args_is_help=True)
+commands = typer.Typer(help="Migrate, back up, restore and inspect the database.", no_args_is_help=True)
 
 
 @commands.command()
@@ -52,3 +54,19 @@ def restore(file: Annotated[Path, typer.Argument(help="A backup.")], db: Db = DE
     typer.echo(
         escaped(f"To revoke a key before you start the server: perdure key revoke ID --db {shlex.quote(db)}")
     )
+
+
+@commands.command()
+def show(run: Annotated[str, typer.Argument(help="A run's whole id.")], db: Db = DEFAULT_DB) -> None:
+    """Print a run's stored rows as JSON lines, with every field named. It needs no server, and masks secrets."""
+    from perdure_server.store import schema
+    from perdure_server.store.database import Database
+    from perdure_server.views import stored_rows
+
+    with closing(Database(db, exclusive=False, migrate=False)) as database, database.reading() as connection:
+        if database.schema_version != schema.HEAD:
+            raise Conflict(
+                f"{database.name} has the schema of an earlier release; run `perdure db migrate` first"
+            )
+        for line in stored_rows.json_lines(connection, run):
+            typer.echo(line)

@@ -48,13 +48,19 @@ def check_pipeline(pipeline: Pipeline) -> None:
     """
     from perdure_server.core.decision import DecisionContext
     from perdure_server.core.ids import Ids
+    from perdure_server.core.policies.rules import Policies
     from perdure_server.core.runs import starting
 
     message = pipeline_message(pipeline)
     validation.check_size(message.ByteSize(), limits.REQUEST_BYTES, "the request")
 
     random = Random()
-    starting.start("", message, "", DecisionContext(0, random, Ids(random), lease_seconds=30, awake_since=0))
+    starting.start(
+        "",
+        message,
+        "",
+        DecisionContext(0, random, Ids(random), lease_seconds=30, awake_since=0, policies=Policies()),
+    )
 
 
 def _read(file: Path, build: Callable[[Any], T]) -> T:

@@ -14,7 +14,7 @@ from perdure_server.core.attempts import failures, heartbeat_data, stopping
 from perdure_server.core.attempts.tokens import Token, tag_of
 from perdure_server.core.decision import DecisionContext
 from perdure_server.core.graph import progress, specs, transitions
-from perdure_server.core.kinds import waits
+from perdure_server.core.kinds.handler import HandlerKind
 from perdure_server.core.model.lease import Lease
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage
@@ -58,8 +58,8 @@ def grant(run: Run, stage: Stage, worker_id: str, offer: Offer, ctx: DecisionCon
         if stage.deadline is None and timeout is not None and stage.stop_reason is None:
             stage.deadline = ctx.now + timeout
         timeout = None
-    elif poll is not None and stage.poll_started_at is None:
-        stage.poll_started_at = ctx.now
+    elif poll is not None and (state := HandlerKind.of(stage)).poll_started_at is None:
+        state.poll_started_at = ctx.now
         stage.deadline = ctx.now + poll_timeout(poll)
     if stage.deadline is not None:
         timeout = min(timeout or inf, max(stage.deadline - ctx.now, _SHORTEST_TIMEOUT))
@@ -100,13 +100,13 @@ def back_off_again(run: Run, stage: Stage, ctx: DecisionContext) -> bool:
     neighbours, every time. Return whether it was put off.
     """
     lease = stage.lease
-    if lease is None or lease.backed_off_again or stage.loss_count < 2 or stage.queued_at == ctx.now:
+    if lease is None or lease.backed_off_again or stage.queued_at == ctx.now:
+        return False
+    if (losses := HandlerKind.of(stage).loss_count) < 2:
         return False
 
     lease.backed_off_again = True
-    transitions.put_back(
-        run, stage, failures.loss_delay(stage.loss_count, ctx.lease_seconds, ctx.random), ctx
-    )
+    transitions.put_back(run, stage, failures.loss_delay(losses, ctx.lease_seconds, ctx.random), ctx)
     return True
 
 
@@ -222,10 +222,11 @@ def fail(
 
 def use_retry(stage: Stage, retry: pipeline_pb2.Retry, failure: Failure, ctx: DecisionContext) -> float:
     """Count one more retry of the stage, and return the delay before it."""
-    stage.retry_count += 1
-    stage.retries_in_a_row += 1
-    stage.max_retries = failures.max_retries(retry)
-    return failures.retry_delay(retry, stage.retries_in_a_row, failure, ctx.random)
+    state = HandlerKind.of(stage)
+    state.retry_count += 1
+    state.retries_in_a_row += 1
+    state.max_retries = failures.max_retries(retry)
+    return failures.retry_delay(retry, state.retries_in_a_row, failure, ctx.random)
 
 
 def retry_for(run: Run, stage: Stage, failure: Failure, ctx: DecisionContext) -> pipeline_pb2.Retry | None:
@@ -235,7 +236,9 @@ def retry_for(run: Run, stage: Stage, failure: Failure, ctx: DecisionContext) ->
         return None
 
     retry = ctx.policies.ruling(run, stage).retry or stage.lease.retry
-    if retry is None or not failures.allows(retry, failures.describe(failure), stage.retries_in_a_row):
+    if retry is None or not failures.allows(
+        retry, failures.describe(failure), HandlerKind.of(stage).retries_in_a_row
+    ):
         return None
     return retry
 
@@ -260,7 +263,7 @@ def _time_out(run: Run, stage: Stage, lease: Lease, ctx: DecisionContext) -> Non
 
     stopping.begin(run, stage, ctx)
     if stage.deadline is not None and stage.deadline <= ctx.now + _SHORTEST_TIMEOUT:
-        error = waits.timeout_error(stage)
+        error = failures.stored(HandlerKind.of(stage).wake(stage))
         transitions.record_attempt(run, stage, AttemptOutcome.TIMED_OUT, ctx, error)
         stage.lease = None
         progress.fail(run, stage, error, ctx)
@@ -274,16 +277,17 @@ def _time_out(run: Run, stage: Stage, lease: Lease, ctx: DecisionContext) -> Non
 
 
 def _lose(run: Run, stage: Stage, lease: Lease, ctx: DecisionContext) -> None:
-    stage.loss_count += 1
-    message = f"worker {lease.worker_id!r} stopped renewing the lease (loss {stage.loss_count})"
+    state = HandlerKind.of(stage)
+    state.loss_count += 1
+    message = f"worker {lease.worker_id!r} stopped renewing the lease (loss {state.loss_count})"
     failure = Failure(code=ErrorCode.LEASE_LOST, message=message)
 
-    if stage.loss_count >= failures.MOST_LOSSES:
+    if state.loss_count >= failures.MOST_LOSSES:
         fail(run, stage, failure, ctx, AttemptOutcome.LEASE_LOST)
         return
 
     # The stage keeps its lease: expiry alone supersedes nothing, so a late result still counts.
     error = failures.stored(failure)
     transitions.record_attempt(run, stage, AttemptOutcome.LEASE_LOST, ctx, error)
-    delay = failures.loss_delay(stage.loss_count, ctx.lease_seconds, ctx.random)
+    delay = failures.loss_delay(state.loss_count, ctx.lease_seconds, ctx.random)
     transitions.put_back(run, stage, delay, ctx)

@@ -10,6 +10,7 @@ from perdure._shared.validation import poll_interval
 from perdure.v1 import pipeline_pb2
 from perdure_server.core.decision import DecisionContext
 from perdure_server.core.graph import transitions
+from perdure_server.core.kinds.handler import HandlerKind
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage
 
@@ -42,7 +43,8 @@ def sleep_until_next(
     run: Run, stage: Stage, poll: pipeline_pb2.Poll, output_json: str, ctx: DecisionContext
 ) -> None:
     transitions.keep_output(run, stage, output_json, ctx)
-    stage.retries_in_a_row = stage.loss_count = 0
+    state = HandlerKind.of(stage)
+    state.retries_in_a_row = state.loss_count = 0
     transitions.move(run, stage, StageStatus.SLEEPING, ctx, due_at=ctx.now + poll_interval(poll))
 
 

@@ -11,8 +11,9 @@ from perdure_server.core import hints
 from perdure_server.core.attempts import failures, heartbeat_data, leases, polling, stopping
 from perdure_server.core.attempts.tokens import Token
 from perdure_server.core.decision import DecisionContext
-from perdure_server.core.graph import planning, progress, specs, transitions
-from perdure_server.core.kinds import waits
+from perdure_server.core.graph import planning, progress, transitions
+from perdure_server.core.kinds import approval, timeouts
+from perdure_server.core.kinds.handler import HandlerKind
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage
 from perdure_server.core.rerun import reruns
@@ -108,22 +109,23 @@ def _succeed(
     hints.check(output, "output")
     run_context.check(run, patch)
     if awaits_approval := success.HasField("await_approval"):
-        specs.check_wait_timeout(success.await_approval)
+        timeouts.validate(success.await_approval)
 
     assert stage.lease is not None
     poll = None if awaits_approval else stage.lease.poll
-    polls_again = poll is not None and not polling.is_over(poll, stage.poll_count + 1, output)
+    polls_again = poll is not None and not polling.is_over(poll, HandlerKind.of(stage).poll_count + 1, output)
     appends = () if polls_again else success.append
     planned = planning.plan(run, appends, stage, parent_ends=True) if appends else []
 
     transitions.record_attempt(run, stage, AttemptOutcome.SUCCEEDED, ctx)
     stage.lease = stage.error = None
-    stage.poll_count += poll is not None
+    if poll is not None:
+        HandlerKind.of(stage).poll_count += 1
     run_context.apply(run, patch, ctx)
     added = progress.add(run, planned, stage, ctx) if planned else []
 
     if awaits_approval:
-        waits.await_approval(run, stage, success.await_approval, ctx)
+        approval.ask(run, stage, success.await_approval, ctx)
         progress.advance(run, added, ctx)
     elif poll is not None and polls_again:
         polling.sleep_until_next(run, stage, poll, output, ctx)

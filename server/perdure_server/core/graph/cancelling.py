@@ -10,9 +10,10 @@ from collections.abc import Iterable
 from perdure._shared.enums import StageStatus
 from perdure_server.core.decision import DecisionContext
 from perdure_server.core.graph import transitions
+from perdure_server.core.kinds.workflow import is_live
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage, StopReason
-from perdure_server.core.model.workflow import NO_ENTRY, Restart
+from perdure_server.core.model.workflow import Restart
 
 # When a workflow is asked to stop for several reasons, the last of them in this list decides how it ends.
 _PRECEDENCE = [None, StopReason.RERUN, StopReason.CANCEL, StopReason.FAIL, StopReason.SKIP]
@@ -51,7 +52,7 @@ def can_compensate(stage: Stage) -> bool:
     awaits_rerun = stage.status is StageStatus.PENDING or (
         stage.workflow and stage.workflow.restart == Restart.RERUN
     )
-    return stage.is_live_workflow and not awaits_rerun
+    return is_live(stage) and not awaits_rerun
 
 
 def _ask(run: Run, stage: Stage, reason: StopReason, ctx: DecisionContext) -> list[Stage]:
@@ -71,5 +72,5 @@ def _ask(run: Run, stage: Stage, reason: StopReason, ctx: DecisionContext) -> li
     # cancelled when it does.
     if was_asked or stage.workflow is None or stage.workflow.restart:
         return []
-    stage.workflow.cancel_entry, stage.workflow.asked_to_stop_at = NO_ENTRY, ctx.now
+    stage.workflow.request_cancel(ctx.now)
     return [child for child, step in run.steps_of(stage) if not child.settled and step.is_ended_by_stop]

@@ -22,6 +22,15 @@ def join(run: Run, stage: Stage, queued_at: float) -> None:
         run.run_queues[key].behind.append(stage.position)
 
 
+def index(run: Run, stage: Stage) -> None:
+    """Put a READY stage that was read from its row back in its run's queue."""
+    queue = run.run_queues.setdefault(stage.run_queue_key, RunQueue(stage.position))
+    if stage.queued_at is None:
+        queue.behind.append(stage.position)
+    else:
+        queue.first = stage.position
+
+
 def leave(run: Run, stage: Stage, ctx: DecisionContext) -> None:
     """Take the stage out of its queue, and let the next in its line have a place there."""
     stage.queued_at = None

@@ -10,6 +10,7 @@ from perdure._shared.truncation import quoted
 from perdure.v1 import pipeline_pb2
 from perdure_server.core.graph import specs
 from perdure_server.core.graph.specs import Spec
+from perdure_server.core.model.kind import Kind
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import STAGE_BYTES, Stage
 from perdure_server.core.model.workflow import Step
@@ -22,6 +23,7 @@ class Planned:
     """A valid definition, and the place that it will take in its run."""
 
     spec: Spec
+    kind: Kind
     input_json: str
     position: int
     run_if_failed: bool
@@ -79,7 +81,9 @@ def checked(spec: Spec, input_json: str, run: Run, index: int) -> Planned:
     except InvalidRequest as error:
         which = quoted(spec.name) if spec.name else f"at index {index}"
         raise InvalidRequest(f"stage {which}: {error}") from None
-    return Planned(spec, input_json, run.next_position + index, spec.run_if_failed)
+    return Planned(
+        spec, spec.kind(*spec.initial_state), input_json, run.next_position + index, spec.run_if_failed
+    )
 
 
 def check_room(run: Run, planned: Sequence[Planned], spare: int = 0) -> None:

@@ -17,7 +17,6 @@ from perdure_server.core.attempts import failures
 from perdure_server.core.decision import DecisionContext
 from perdure_server.core.graph import cancelling, specs, transitions
 from perdure_server.core.graph.planning import Planned
-from perdure_server.core.kinds import waits
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import STAGE_BYTES, Stage
 from perdure_server.core.payloads import Payload
@@ -70,6 +69,15 @@ def advance(run: Run, changed: Iterable[Stage], ctx: DecisionContext) -> None:
             advance(run, unstopped, ctx)
         else:
             _end_run(run, ctx)
+
+
+def begin(run: Run, stage: Stage, ctx: DecisionContext) -> None:
+    """Begin a stage whose dependencies have ended. It may end at once, so the caller then advances the graph."""
+    stage.began_at = stage.began_at or ctx.now
+    if run.starts_at > max(ctx.now, run.created_at):
+        transitions.move(run, stage, StageStatus.SLEEPING, ctx, due_at=run.starts_at)
+    else:
+        stage.kind.begin(run, stage, ctx)
 
 
 def complete(run: Run, stage: Stage, output_json: str, ctx: DecisionContext) -> None:
@@ -127,7 +135,7 @@ def _steps_read(run: Run, workflow: Stage, handler: str, asked_at: int) -> list[
         if earlier.handler == handler
         and earlier.status is StageStatus.COMPLETED
         and earlier.step is not None
-        and 0 < (earlier.step.entry or 0) <= asked_at
+        and 0 < earlier.step.entry <= asked_at
     ]
 
 
@@ -138,8 +146,8 @@ def _create(run: Run, new: Planned, parent: Stage | None, ctx: DecisionContext) 
         name=spec.name,
         parent=None if parent is None else parent.position,
         waits_for=new.waits_for,
-        handler=spec.handler,
-        signal=spec.signal,
+        kind=new.kind,
+        handler=spec.handler if new.kind.runs_handler else "",
         priority=run.priority if spec.priority is None else spec.priority,
         in_sequence=spec.depends_on is None,
         run_if_failed=new.run_if_failed,
@@ -190,7 +198,7 @@ def _begin_or_doom(run: Run, stage: Stage, ctx: DecisionContext) -> None:
     if stage.follows_failure and not stage.run_if_failed:
         transitions.end(run, stage, StageStatus.UPSTREAM_FAILED, ctx)
     elif _prerequisites_settled(run, stage) and not _is_held_by_appender(run, stage):
-        waits.begin(run, stage, ctx)
+        begin(run, stage, ctx)
 
 
 def _is_held_by_appender(run: Run, stage: Stage) -> bool:

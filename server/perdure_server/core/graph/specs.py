@@ -9,6 +9,7 @@ from perdure._shared.errors import InvalidRequest
 from perdure.v1 import pipeline_pb2
 from perdure.v1.worker_service_pb2 import HandlerOffer
 from perdure_server.core import hints
+from perdure_server.core.kinds import registry
 
 _SMALL_BYTES = limits.KIB
 _NO_LABELS: dict[str, str] = {}
@@ -36,9 +37,8 @@ class Spec:
         self.labels = dict(message.labels) if message.labels else _NO_LABELS
         self.options = attempt_options(message)
         self.priority = message.priority if message.HasField("priority") else None
-        self.signal = (
-            (message.wait_for_signal.signal or self.name) if message.HasField("wait_for_signal") else None
-        )
+        self.kind = registry.kind_of(message)
+        self.initial_state = self.kind.initial_state(message)
 
         # None for a stage in sequence.
         self.depends_on: tuple[str, ...] | None = None
@@ -61,7 +61,7 @@ class Spec:
             raise InvalidRequest(self._problem)
 
         if input_json:
-            if not self.handler:
+            if not self.kind.runs_handler:
                 raise InvalidRequest("input does not go with a built-in wait")
             if self.is_event:
                 raise InvalidRequest("input: an event takes none")
@@ -89,17 +89,11 @@ def attempt_options(message: pipeline_pb2.Stage | HandlerOffer) -> dict[str, Any
     return {name: getattr(message, name) for name in _ATTEMPT_OPTIONS if message.HasField(name)}
 
 
-def check_wait_timeout(wait: pipeline_pb2.Approval | pipeline_pb2.SignalWait) -> None:
-    if wait.HasField("timeout_seconds"):
-        validation.check_seconds(wait.timeout_seconds, "timeout", zero_allowed=True)
-
-
 def _check(message: pipeline_pb2.Stage, spec: Spec) -> None:
     validation.check_name(spec.name, "name")
-    if kind := message.WhichOneof("wait"):
-        _check_wait(message, kind)
-    else:
-        validation.check_name(spec.handler, "handler")
+    if not spec.kind.runs_handler:
+        _refuse_handler_options(message)
+    spec.kind.validate(message)
     if spec.options:
         validation.check_attempt_options(message)
 
@@ -111,14 +105,7 @@ def _check(message: pipeline_pb2.Stage, spec: Spec) -> None:
         raise InvalidRequest("depends_on must hold stage names, as strings")
 
 
-def _check_wait(message: pipeline_pb2.Stage, kind: str) -> None:
+def _refuse_handler_options(message: pipeline_pb2.Stage) -> None:
     for field, _ in message.ListFields():
         if field.name in _FOR_HANDLERS:
             raise InvalidRequest(f"{_FOR_HANDLERS[field.name]} does not go with a built-in wait")
-
-    if kind == "sleep_seconds":
-        validation.check_seconds(message.sleep_seconds, "sleep", zero_allowed=True)
-    else:
-        check_wait_timeout(getattr(message, kind))
-    if message.wait_for_signal.signal:
-        validation.check_name(message.wait_for_signal.signal, "signal")

@@ -5,7 +5,7 @@ from perdure_server.core import hints
 from perdure_server.core.attempts import stopping
 from perdure_server.core.changes import EndedAttempt
 from perdure_server.core.decision import DecisionContext
-from perdure_server.core.graph import fair_queue
+from perdure_server.core.graph import fair_queue, state_machine
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage
 from perdure_server.core.payloads import Payload
@@ -23,13 +23,26 @@ def move(
         fair_queue.leave(run, stage, ctx)
     if status.is_terminal or stage.status.is_terminal or status is StageStatus.PENDING:
         stage.outcome_changed_in = run.outcomes_changed_in = run.next_version
-    stage.status = status
+    _set_status(stage, status)
     stage.due_at = due_at
     stage.ready_at, stage.limiter = None, ""
     if status is StageStatus.READY and not run.paused:
         stage.ready_at = ctx.now
         fair_queue.join(run, stage, ctx.now)
     ctx.touch(run, stage)
+
+
+def fail_completed(run: Run, stage: Stage, ctx: DecisionContext) -> None:
+    """Turn a completed step into a failed one. It stays settled, so the rest of the graph is unaffected."""
+    _set_status(stage, StageStatus.FAILED)
+    stage.failing, stage.output_size = True, 0
+    ctx.touch(run, stage)
+
+
+def _set_status(stage: Stage, status: StageStatus) -> None:
+    if status not in state_machine.NEXT[stage.status]:
+        raise AssertionError(f"stage {stage.name!r} cannot go from {stage.status} to {status}")
+    stage.status = status
 
 
 def put_back(run: Run, stage: Stage, delay: float, ctx: DecisionContext) -> None:

@@ -75,13 +75,13 @@ class Keys:
         self._in_use.add(stage.key)
         return former
 
-    def forget_continuation(self, workflow: Stage) -> Iterator[Stage]:
+    def forget_continuation(self, workflow: Stage, continuation: int) -> Iterator[Stage]:
         """Forget the removed steps of a workflow's present continuation, and all under them, and yield them."""
         hidden = self._hidden.pop(workflow.key, [])
         unvisited = []
         for stage in hidden:
             # A workflow that replaces another may have yet to reach the continuation that the other was in.
-            if stage.step is not None and (stage.step.continuation or 0) > workflow.continuations:
+            if stage.step is not None and (stage.step.continuation or 0) > continuation:
                 self._hidden.setdefault(workflow.key, []).append(stage)
             else:
                 unvisited.append(stage)

@@ -1,4 +1,4 @@
-"""The lease on a stage."""
+"""A lease: a worker's right to run one attempt at a stage, and to report its result."""
 
 from dataclasses import dataclass
 from math import inf
@@ -9,26 +9,32 @@ from perdure.v1.worker_service_pb2 import HandlerOffer
 
 @dataclass(slots=True)
 class Lease:
-    """The attempt that may still report. It outlives its expiry, until something supersedes it."""
+    """The one attempt at a stage whose result would be accepted.
 
-    # Its retry and poll, as a serialized offer. Empty with neither.
+    An expired lease stays on its stage until a new attempt replaces it, so a late result still counts.
+    """
+
+    # The attempt's retry and poll options, as a serialized `HandlerOffer`. It is empty if there are neither.
     options: bytes
+    # The random part of the lease token. Only the worker that was granted the lease knows it.
     nonce: str
     worker_id: str
     started_at: float
     expires_at: float
+    # When the attempt last saved progress, or else when it started.
     progress_at: float
-    # Like `options`, these are the stage's own, or else the defaults that its worker offered.
+    # Like `options`, these are the stage's own settings, or else the defaults that the worker offered.
     timeout: float | None
     progress_timeout: float | None
-    # The worker has been heard from. Until then the lease can be lost, but cannot time out.
+    # Whether the worker has renewed the lease. Until it has, the task may never have arrived, so the lease
+    # can expire but the attempt cannot time out.
     confirmed: bool = False
     log_count: int = 0
-    # After its loss, the stage has backed off a second time.
+    # Whether the stage has backed off a second time since this lease expired. See `leases.back_off_again`.
     backed_off_again: bool = False
-    # Since when its stage had been READY.
+    # When the stage became READY for this attempt.
     ready_at: float = 0.0
-    # The end of its execution id.
+    # The last part of the attempt's execution id. A lease that the first release granted has none.
     tag: str | None = None
 
     @property
@@ -47,7 +53,7 @@ class Lease:
 
     @property
     def deadline(self) -> float:
-        """When the first of the two timeouts comes."""
+        """When the attempt times out, by its timeout or its progress timeout, whichever comes first."""
         if self.progress_timeout is None:
             return self.timeout_at
         return min(self.timeout_at, self.progress_at + self.progress_timeout)

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from heapq import heappop, heappush
+from heapq import heappop
 from operator import attrgetter
 
 from perdure._shared.enums import RunStatus, StageStatus
@@ -139,7 +139,7 @@ class Run:
                 kept.append(stage)
 
         for stage in kept:
-            self.note_wait(stage)
+            stage.kind.index(self, stage)
             self._link(stage)
 
     def reindex(self) -> None:
@@ -148,15 +148,15 @@ class Run:
         self.stages, self.by_name, self.top_level, self.signal_waits = {}, {}, [], {}
         self.name_counts, self.run_queues = {}, {}
         for stage in stages:
-            stage.forget_edges()
+            stage.clear_edges()
         self.index(stages)
 
     def reindex_below(self, workflow: Stage, below: Sequence[Stage]) -> None:
         """Like `reindex`, for all the stages under a workflow, provided that no edge leads to or from the rest."""
         workflow.children, workflow.settled_children = [], 0
-        workflow.forget_derived()
+        workflow.clear_caches()
         for stage in below:
-            stage.forget_edges()
+            stage.clear_edges()
 
         for stage in sorted(below, key=attrgetter("position")):
             self.keys.index(stage, self.released_continuations)
@@ -173,20 +173,6 @@ class Run:
         self.children_of(self.parent_of(stage)).append(stage.position)
         for position in stage.waits_for:
             self.stages[position].dependents.append(stage.position)
-
-    def note_wait(self, stage: Stage) -> None:
-        """Index a stage that waits for a signal or a worker, or has taken a signal for a child workflow."""
-        if stage.signal_number is not None and stage.step is not None:
-            for above in list(self.ancestors(stage))[1:]:
-                self.taken_below.setdefault(above.position, {})[stage.position] = None
-        elif stage.signal is not None and stage.status is StageStatus.WAITING_FOR_SIGNAL:
-            heappush(self.signal_waits.setdefault(stage.signal, []), stage.position)
-        elif stage.status is StageStatus.READY and stage.lease is None:
-            line = self.run_queues.setdefault(stage.run_queue_key, RunQueue(stage.position))
-            if stage.queued_at is None:
-                line.behind.append(stage.position)
-            else:
-                line.first = stage.position
 
     def first_waiting_for(self, signal: str) -> Stage | None:
         candidates = self.signal_waits.get(signal, [])

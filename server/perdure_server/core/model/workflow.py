@@ -1,12 +1,13 @@
-"""The records of a workflow and its steps."""
+"""The records of a workflow's current history, and of each step in it.
+
+A history is a list of entries, numbered from 1. The first entry starts the workflow, each later one gives the
+outcome of a step, and at most one cancels the workflow. Where a field holds an entry's number, 0 means no entry.
+"""
 
 from dataclasses import dataclass, field
 from enum import StrEnum
 
 from perdure.v1.workflow_pb2 import STEP_KIND_SLEEP
-
-# In place of an entry's number: the matter is settled, or under way, but the history holds no entry for it.
-NO_ENTRY = 0
 
 
 class Restart(StrEnum):
@@ -17,82 +18,141 @@ class Restart(StrEnum):
     RERUN = "RERUN"
 
 
+class CancelState(StrEnum):
+    """How far the cancellation of a workflow's code has got."""
+
+    NONE = "NONE"
+    # The workflow was asked to stop. Its history gets no cancel entry until its steps have stopped.
+    REQUESTED = "REQUESTED"
+    # The cancel entry is in the history, at `Workflow.cancel_entry`.
+    WRITTEN = "WRITTEN"
+
+
+class EntryState(StrEnum):
+    """Whether a workflow's history has an entry for the outcome of a step."""
+
+    # The step is still open, or its outcome is held back so that outcomes enter in order of arrival.
+    AWAITED = "AWAITED"
+    # The workflow's code will never be told the outcome, as when it has cancelled a wait.
+    OMITTED = "OMITTED"
+    # The outcome is in the history, at `Step.entry`.
+    WRITTEN = "WRITTEN"
+
+
 @dataclass(slots=True)
 class Workflow:
-    """What a stage has once it has started as a workflow."""
+    """A workflow's current history. Continuing as new, or starting afresh, replaces this record."""
 
+    # The seed of the random numbers that the workflow's code draws.
     seed: str
     started_at: float
     last_entry_at: float
+    # The size in bytes of the run's context when the history began.
     context_size: int
     entry_count: int = 1
-    # The last entry that its code has seen, and the attempt in which it did.
+    # The last entry that the code has seen in a turn that was accepted. It is at most `entry_count`.
+    # The entries up to here never change, except by a retry or a rerun, which raises `history_version`.
     consumed: int = 0
+    # The attempt number of the last accepted turn. A worker's cached instance is valid only if it took that turn.
     last_turn: int = 0
-    # Goes up when a rerun rewrites the history.
+    # It goes up whenever entries are removed or renumbered, so that workers drop their cached instances.
     history_version: int = 0
-    patches: dict[str, int] = field(default_factory=dict)
-    # NO_ENTRY from when it is to be cancelled until its steps have stopped.
-    cancel_entry: int | None = None
-    cancel_entry_at: float = 0.0
-    failed_at: int = 0
-    stalls: int = 0
-    # The positions of the cancelled or shielded steps that compensation must wait for. Some may have ended.
-    unstopped: list[int] = field(default_factory=list)
-    # The version of the workflow rules that its history began with.
+    # The version of the workflow rules that the history began with. Every replay uses the same version.
     rules: int = 1
-    # The numbers of the shielded steps that were open when its code was cancelled.
+    # For each id that the code has passed to `workflow.patched`, the entry on which it first did.
+    patches: dict[str, int] = field(default_factory=dict)
+    # The number of the snapshot that the starting context is stored against, if any. See `snapshots.py`.
+    snapshot: int | None = None
+
+    cancel_state: CancelState = CancelState.NONE
+    cancel_entry: int = 0
+    cancel_entry_at: float = 0.0
+    asked_to_stop_at: float = 0.0
+    # The numbers of the shielded steps that were still open when the code was cancelled.
     spared: list[int] = field(default_factory=list)
+    # The positions of the cancelled or shielded steps that a compensation must wait for. Some may have ended.
+    unstopped: list[int] = field(default_factory=list)
+    # The position of a compensation that waits for steps which were dropped from `unstopped` to keep it short.
+    # See `compensations.py`.
+    held_compensation: int | None = None
+
+    # The entry on which the code met the error that failed it. A retry or a rerun goes on from there.
+    failed_at: int = 0
+    # The worker reported that none of the steps after `failed_at` was a reaction to the error.
+    uncompensated: bool = False
+    # How many turns in a row have stalled.
+    stalls: int = 0
+    # The error of a task in the workflow's code that nothing has awaited. Views show it.
+    background_error: str = ""
     restart: Restart | None = None
     restart_at: float = 0.0
-    # The size of the input with which it is about to continue as new.
+    # The size of the input with which the workflow is about to continue as new.
     next_input_size: int = 0
-    # Its worker reported that no step after `failed_at` was a reaction to the failure.
-    uncompensated: bool = False
-    # The worker's checksums of the values that the code has written, and the last entry that changed any.
+
+    # The worker's checksums of the context values that the code has written, and the last entry that changed any.
     published: dict[str, int] = field(default_factory=dict)
     published_at: int = 0
-    background_error: str = ""
-    asked_to_stop_at: float = 0.0
-    # The worker's checksums, by which a replay tells that a field was renamed.
+    # The worker's checksums of field names, by which a replay notices that a field was renamed.
     unmatched_names: list[int] = field(default_factory=list)
-    # The snapshot that the context at its start is stored against, if any. See `snapshots.py`.
-    snapshot: int | None = None
-    # The position of a compensation that waits for steps which `unstopped` lists no more. See `compensations.py`.
-    held_compensation: int | None = None
+
+    # The remaining fields are caches. They are not stored, and `history.py` builds each when it is needed.
+    # For each entry, the position of the step that it is about, and the entry's time.
+    entries: list[int | None] | None = None
+    entry_times: list[float] | None = None
+    # The positions of the steps that a requested cancellation may still be waiting for.
+    stopping_steps: list[int] | None = None
+    # The steps that have settled but have no entry yet, as a heap of `(Step.arrival, position)`.
+    held_outcomes: list[tuple[float, int]] | None = None
+
+    def request_cancel(self, now: float) -> None:
+        self.cancel_state, self.cancel_entry, self.asked_to_stop_at = CancelState.REQUESTED, 0, now
+
+    def clear_caches(self) -> None:
+        self.entries = self.entry_times = self.stopping_steps = self.held_outcomes = None
 
 
 @dataclass(slots=True)
 class Step:
-    """What a workflow's child has. `asked_at` and `given_up_at` are numbers of the workflow's entries."""
+    """What a stage has when a workflow's code asked for it: its place in that workflow's history."""
 
+    # It counts the workflow's steps from 1, in the order in which the code asked for them.
     number: int
+    # A replay must ask for a step of this `StepKind` and this target, such as a handler's name.
     kind: int
     target: str
+    # The last entry that the code had seen when it asked for the step.
     asked_at: int
+    # The size of the input that the code gave. If `input_replaced`, that input is the FIRST_INPUT payload.
     input_size: int
     input_replaced: bool = False
-    # The entry that tells of its end.
-    entry: int | None = None
+
+    entry_state: EntryState = EntryState.AWAITED
+    entry: int = 0
     entry_at: float = 0.0
+    # The last entry that the code had seen when it cancelled the step, if it did.
     given_up_at: int | None = None
-    # These three identify it when its workflow runs again. Steps of the first release have none of them.
+    # It orders the step's outcome among the run's signals. It is the number of the signal that the step took,
+    # or else a half more than the number of signals that had arrived when the step ended.
+    arrival: float = 0.0
+
+    # These three identify the step when its workflow runs again: its place in the code, a digest of its input,
+    # and how often the workflow had continued as new. Steps that the first release stored have none of them.
     place: str = ""
     input_digest: str = ""
-    # How often its workflow had continued as new.
     continuation: int | None = None
-    # A cancel of its workflow waits for clean-up to end, and passes by a shielded step.
+
+    # The code asked for the step in an `except` or `finally` block. A cancel of the workflow waits for it.
     is_cleanup: bool = False
+    # The code awaits the step under `asyncio.shield`. A cancel of the workflow leaves it running.
     is_shielded: bool = False
-    # Orders its outcome among the run's signals: the number of the signal that it took, or else the
-    # number of signals that had come when it ended, plus a half.
-    arrival: float = 0.0
-    # The signal that it took and has given back, which it takes again if its workflow is resumed.
-    returned_signal: int | None = None
-    # Its code says that it is no compensation.
+    # The code declared with `compensates=False` that the step is no compensation.
     undoes_nothing: bool = False
-    # Of the stage at this position, which is among those that it waits for, it waits only for the beginning.
+    # The position of one stage in `Stage.waits_for` that only needs to have begun. See `compensations.py`.
     begins_with: int | None = None
+
+    @property
+    def is_awaited(self) -> bool:
+        return self.entry_state is EntryState.AWAITED
 
     @property
     def is_protected(self) -> bool:
@@ -100,5 +160,14 @@ class Step:
 
     @property
     def is_ended_by_stop(self) -> bool:
-        """Whether a stop of its workflow cancels it. The workflow's timers are its own to give up."""
+        """Whether stopping the workflow cancels this step. A sleep stays, until the code cancels it itself."""
         return self.kind != STEP_KIND_SLEEP and not self.is_protected
+
+    def set_entry(self, number: int) -> None:
+        self.entry_state, self.entry = EntryState.WRITTEN, number
+
+    def omit_entry(self) -> None:
+        self.entry_state, self.entry = EntryState.OMITTED, 0
+
+    def await_entry(self) -> None:
+        self.entry_state, self.entry = EntryState.AWAITED, 0

@@ -8,6 +8,8 @@ from perdure._shared.errors import Conflict, NotFound
 from perdure_server.core.costs import VISIT_COST
 from perdure_server.core.decision import DecisionContext
 from perdure_server.core.graph import cancelling, progress, transitions
+from perdure_server.core.kinds.signal_wait import SignalWaitKind
+from perdure_server.core.kinds.workflow import WorkflowKind
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage, StopReason
 from perdure_server.core.rerun import resetting, rewinding
@@ -38,9 +40,9 @@ def rerun(run: Run, stage_name: str, ctx: DecisionContext, *, force: bool) -> No
         progress.advance(run, changed, ctx)
         return
 
-    if stage_name:
+    if stage_name and isinstance(kind := run.stage_named(stage_name).kind, SignalWaitKind):
         # Rerunning a wait by name asks for another signal than the one it had.
-        run.stage_named(stage_name).signal_number = None
+        kind.taken = None
     resetting.reset(run, followers, ctx)
     rewinding.apply(plan, ctx)
     _restart_stopped(run, ctx)
@@ -89,7 +91,9 @@ def _outermost_live_workflows(run: Run, discarded: set[Stage]) -> list[Stage]:
 
 def can_be_stopped(stage: Stage) -> bool:
     is_stalled = stage.workflow is not None and stage.workflow.stalls > 0
-    return cancelling.can_compensate(stage) and not is_stalled and bool(stage.children or stage.continuations)
+    if not cancelling.can_compensate(stage) or is_stalled:
+        return False
+    return bool(stage.children or WorkflowKind.of(stage).continuations)
 
 
 def _is_compensating(run: Run, stage: Stage) -> bool:

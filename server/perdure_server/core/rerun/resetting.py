@@ -9,9 +9,10 @@ from perdure._shared.enums import AttemptOutcome, RunStatus, StageStatus
 from perdure_server.core.costs import VISIT_COST
 from perdure_server.core.decision import DecisionContext
 from perdure_server.core.graph import progress, transitions
+from perdure_server.core.kinds.signal_wait import SignalWaitKind, taken_by
+from perdure_server.core.kinds.workflow import WorkflowKind
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage
-from perdure_server.core.waits import signals
 
 
 def below(run: Run, workflow: Stage) -> list[Stage]:
@@ -64,8 +65,12 @@ def remove(
     """
     for member in [member for root in roots for member in run.subtree(root)]:
         completed = member.status is StageStatus.COMPLETED
-        is_single = member.step is not None and not (member.children or member.is_workflow or member.signal)
-        outcome = (member.output_size, member.decision)
+        is_single = (
+            member.step is not None
+            and not member.children
+            and not isinstance(member.kind, WorkflowKind | SignalWaitKind)
+        )
+        outcome = (member.output_size, member.approval)
 
         _clear(run, member, ctx)
         member.removed = True
@@ -73,7 +78,7 @@ def remove(
             member.completions -= completed
             member.resets -= 1
             if completed and is_single:
-                member.output_size, member.decision = outcome
+                member.output_size, member.approval = outcome
 
 
 def reset(run: Run, to_reset: Iterable[Stage], ctx: DecisionContext) -> None:
@@ -144,25 +149,23 @@ def _standing(stage: Stage) -> tuple[object, ...]:
         stage.follows_failure,
         stage.due_at,
         stage.queued_at,
-        stage.signal_number,
-        stage.step and (stage.step.entry, stage.step.arrival),
+        taken_by(stage),
+        stage.step and (stage.step.entry_state, stage.step.entry, stage.step.arrival),
         stage.workflow and stage.workflow.entry_count,
     )
 
 
 def _clear(run: Run, stage: Stage, ctx: DecisionContext) -> None:
     transitions.supersede(run, stage, AttemptOutcome.RESET, ctx)
-    signals.give_back(run, stage, ctx)
+    stage.kind.reset(run, stage, ctx)
 
-    stage.deadline = stage.began_at = stage.ended_at = stage.poll_started_at = stage.waiting_since = None
-    stage.error = stage.approval_message = stage.decision = stage.workflow = None
-    stage.retry_count = stage.retries_in_a_row = stage.loss_count = stage.poll_count = 0
+    stage.deadline = stage.began_at = stage.ended_at = stage.waiting_since = None
+    stage.error = stage.approval = stage.workflow = None
     stage.output_size = stage.progress_size = 0
     stage.stop_reason = stage.stop_error = None
-    stage.is_continuing = False
     stage.resets += 1
     if stage.step is not None:
-        stage.step.arrival, stage.step.returned_signal = 0.0, None
+        stage.step.arrival = 0.0
     transitions.move(run, stage, StageStatus.PENDING, ctx)
 
 

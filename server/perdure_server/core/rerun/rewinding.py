@@ -13,9 +13,12 @@ from perdure.v1.run_pb2 import Error
 from perdure.v1.workflow_pb2 import STEP_KIND_HANDLER, STEP_KIND_SLEEP, STEP_KIND_START
 from perdure_server.core.decision import DecisionContext
 from perdure_server.core.graph import transitions
+from perdure_server.core.kinds.run_start import RunStartKind
+from perdure_server.core.kinds.signal_wait import SignalWaitKind, taken_by
+from perdure_server.core.kinds.workflow import WorkflowKind
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage, StopReason
-from perdure_server.core.model.workflow import NO_ENTRY, Step, Workflow
+from perdure_server.core.model.workflow import CancelState, EntryState, Step, Workflow
 from perdure_server.core.payloads import Payload
 from perdure_server.core.rerun import resetting
 from perdure_server.core.waits import signals
@@ -70,7 +73,7 @@ class Plan:
 
     def name(self, stage: Stage) -> None:
         """Run a stage afresh, and take back its outcome from every workflow above that has seen it."""
-        if stage.step is not None and stage.step.kind == STEP_KIND_START:
+        if isinstance(stage.kind, RunStartKind):
             raise Conflict(f"step {stage.name!r} started a separate run; rerun that one")
         self.resets.append(stage)
 
@@ -145,7 +148,7 @@ def _first_entry_without(owner: Stage, workflow: Workflow, step: Step) -> int | 
     """
     entries = [step.entry, step.given_up_at]
     has_ended = owner.status.is_terminal or workflow.restart
-    if has_ended and not 0 < (step.entry or 0) <= workflow.consumed:
+    if has_ended and not 0 < step.entry <= workflow.consumed:
         entries.append(workflow.cancel_entry or workflow.failed_at or workflow.consumed + 1)
     return min(filter(None, entries), default=None)
 
@@ -156,7 +159,7 @@ def _heard_cancel(stage: Stage) -> bool:
     return (
         workflow is not None
         and stage.stop_reason != StopReason.FAIL
-        and 0 < (workflow.cancel_entry or 0) <= workflow.consumed
+        and 0 < workflow.cancel_entry <= workflow.consumed
     )
 
 
@@ -166,6 +169,7 @@ def _failed_to_compensate(stage: Stage) -> bool:
     return (
         is_own_stage
         and stage.workflow is not None
+        and stage.workflow.cancel_state is not CancelState.NONE
         and stage.workflow.failed_at == stage.workflow.cancel_entry
     )
 
@@ -221,7 +225,7 @@ def _is_void(child: Stage, step: Step, entry: int) -> bool:
         return False
 
     gave_back_its_signal = (
-        child.signal is not None and child.status.is_terminal and child.signal_number is None
+        isinstance(child.kind, SignalWaitKind) and child.status.is_terminal and child.kind.taken is None
     )
     is_stopping = child.stop_reason is not None and not child.status.is_terminal
     return child.failing or is_stopping or _heard_cancel(child) or gave_back_its_signal
@@ -232,7 +236,7 @@ def _was_ended_by_cancellation(owner: Stage, step: Step, entry: int) -> bool:
     workflow = owner.workflow
     assert workflow is not None
     is_spared = step.kind == STEP_KIND_SLEEP or step.number in workflow.spared
-    return step.asked_at < (workflow.cancel_entry or 0) < entry and not is_spared
+    return step.asked_at < workflow.cancel_entry < entry and not is_spared
 
 
 def _is_timeout(owner: Stage, step: Step, entry: int) -> bool:
@@ -250,8 +254,8 @@ def apply(plan: Plan, ctx: DecisionContext) -> None:
     resetting.remove(run, [each for each in plan.removals if not each.removed], ctx, frozenset(plan.standing))
     for stage in plan.reopened:
         if stage.step is not None:
-            stage.step.entry = stage.step.given_up_at = None
-            stage.step.arrival = 0.0
+            stage.step.await_entry()
+            stage.step.given_up_at, stage.step.arrival = None, 0.0
             ctx.touch(run, stage)
     for stage in plan.restarted_children:
         _restore_first_input(run, stage, ctx)
@@ -264,16 +268,16 @@ def apply(plan: Plan, ctx: DecisionContext) -> None:
             compensations.list_anew(run, stage, stage.workflow)
             transitions.supersede(run, stage, AttemptOutcome.RESET, ctx)
             stage.error = stage.ended_at = stage.deadline = None
-            stage.output_size = stage.loss_count = 0
+            stage.output_size = WorkflowKind.of(stage).loss_count = 0
             stage.resets += 1
-            if stage.workflow.cancel_entry is None:
+            if stage.workflow.cancel_state is CancelState.NONE:
                 stage.stop_reason = stage.stop_error = None
             transitions.move(run, stage, StageStatus.READY, ctx)
 
     for stage in plan.rewinds:
         for child, step in run.steps_of(stage) if stage.workflow is not None else ():
             ctx.touch(run, child)
-            if not child.removed and step.given_up_at is None and step.entry != NO_ENTRY:
+            if not child.removed and step.given_up_at is None and step.entry_state is not EntryState.OMITTED:
                 signals.take_again(run, child, ctx)
 
 
@@ -282,7 +286,7 @@ def _first_removed_signal(run: Run, owner: Stage, first_forgotten: int) -> float
     entries = (
         step.entry
         for child, step in run.steps_of(owner)
-        if step.asked_at >= first_forgotten and step.entry and child.signal is not None
+        if step.asked_at >= first_forgotten and step.entry and isinstance(child.kind, SignalWaitKind)
     )
     return min(entries, default=inf)
 
@@ -292,19 +296,20 @@ def _hold_outcomes_after(run: Run, owner: Stage, signal_entry: float) -> None:
     later = [
         (child, step)
         for child, step in run.steps_of(owner)
-        if not child.removed and (step.entry or 0) > signal_entry
+        if not child.removed and step.entry > signal_entry
     ]
-    later.sort(key=lambda each: each[1].entry or 0, reverse=True)
+    later.sort(key=lambda each: each[1].entry, reverse=True)
     for rank, (child, step) in enumerate(later, 1):
-        step.entry = None
+        step.await_entry()
         # Outcomes that came between the same two signals keep their order, so races keep their winners.
-        if child.signal_number is None:
+        if taken_by(child) is None:
             step.arrival = int(step.arrival) + 0.5 / (rank + 1)
 
 
 def _restore_first_input(run: Run, stage: Stage, ctx: DecisionContext) -> None:
-    if stage.step is not None and stage.continuations:
-        stage.continuations, stage.input_size = 0, stage.step.input_size
+    kind = WorkflowKind.of(stage)
+    if stage.step is not None and kind.continuations:
+        kind.continuations, stage.input_size = 0, stage.step.input_size
         if stage.step.input_replaced:
             place = (run.id, stage.position)
             ctx.copy((*place, Payload.FIRST_INPUT.value), (*place, Payload.INPUT.value), stage.input_size)
@@ -317,22 +322,21 @@ def _renumber(run: Run, owner: Stage, workflow: Workflow, first_unseen: int, kee
     """
     first_forgotten = first_unseen + keeps_it
     kept = [step for child, step in run.steps_of(owner) if not child.removed]
-    stays_cancelled = 0 < (workflow.cancel_entry or 0) < first_forgotten
+    stays_cancelled = 0 < workflow.cancel_entry < first_forgotten
 
     for step in kept:
         if (step.given_up_at or 0) >= first_forgotten:
             step.given_up_at = None
-        if step.entry == NO_ENTRY and step.given_up_at is None and not stays_cancelled:
-            step.entry = None
+        if step.entry_state is EntryState.OMITTED and step.given_up_at is None and not stays_cancelled:
+            step.await_entry()
 
     workflow.entry_count = max(first_forgotten - 1, 1)
-    for step in sorted(
-        (step for step in kept if (step.entry or 0) >= first_forgotten), key=lambda each: each.entry or 0
-    ):
-        step.entry = workflow.entry_count = workflow.entry_count + 1
+    for step in sorted((step for step in kept if step.entry >= first_forgotten), key=lambda each: each.entry):
+        workflow.entry_count += 1
+        step.set_entry(workflow.entry_count)
 
     if not stays_cancelled:
-        workflow.cancel_entry, workflow.spared = None, []
+        workflow.cancel_state, workflow.cancel_entry, workflow.spared = CancelState.NONE, 0, []
     workflow.patches = {name: entry for name, entry in workflow.patches.items() if entry < first_unseen}
     if workflow.published_at >= first_unseen:
         workflow.published, workflow.published_at = {}, first_unseen - 1

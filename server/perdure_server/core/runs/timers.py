@@ -1,10 +1,11 @@
-"""What happens when the timer of a stage fires."""
+"""What happens when a stage's timer fires. A stage has one timer, `due_at`, and its status says what that is for."""
+
+from typing import assert_never
 
 from perdure._shared.enums import StageStatus
-from perdure_server.core.attempts import leases
+from perdure_server.core.attempts import failures, leases
 from perdure_server.core.decision import DecisionContext
 from perdure_server.core.graph import cancelling, progress, transitions
-from perdure_server.core.kinds import waits
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage, StopReason
 from perdure_server.core.rerun import reruns
@@ -12,38 +13,64 @@ from perdure_server.core.workflows import endings
 
 
 def wake(run: Run, stage: Stage, ctx: DecisionContext) -> None:
-    """Act on the stage's timer, if it has come."""
+    """Fire the stage's timer, if it is due."""
     if stage.due_at is None or stage.due_at > ctx.now:
         return
 
     ctx.changes.lateness.append(ctx.now - stage.due_at)
-    if (
-        stage.status.is_terminal
-        and stage.lease
-        and (at := leases.grace_ends(run, stage.lease, ctx)) > ctx.now
-    ):
-        stage.due_at = at
-        ctx.touch(run, stage)
-    elif stage.status.is_terminal:
-        transitions.note_stopped(run, stage, ctx)
-        progress.advance(run, [stage], ctx)
-    elif stage.status is StageStatus.RUNNING:
-        leases.expire(run, stage, ctx)
-    elif stage.deadline is not None and stage.deadline <= ctx.now:
-        _reach_deadline(run, stage, ctx)
-    elif stage.workflow is not None and stage.workflow.restart:
-        endings.run_again(run, stage, ctx)
-    else:
-        waits.begin(run, stage, ctx)
-        progress.advance(run, [stage], ctx)
+    match stage.status:
+        case StageStatus.RUNNING:
+            leases.expire(run, stage, ctx)
+        case (
+            StageStatus.COMPLETED
+            | StageStatus.FAILED
+            | StageStatus.SKIPPED
+            | StageStatus.UPSTREAM_FAILED
+            | StageStatus.CANCELLED
+        ):
+            _stop_waiting_for_handler(run, stage, ctx)
+        case _ if stage.deadline is not None and stage.deadline <= ctx.now:
+            _reach_deadline(run, stage, ctx)
+        case StageStatus.RETRY_SCHEDULED if stage.workflow is not None and stage.workflow.restart:
+            endings.run_again(run, stage, ctx)
+        case StageStatus.RETRY_SCHEDULED | StageStatus.STALLED:
+            transitions.move(run, stage, StageStatus.READY, ctx)
+            progress.advance(run, [stage], ctx)
+        case StageStatus.SLEEPING:
+            # Either the run's delay has passed, or it is time for the next fetch of a poll.
+            progress.begin(run, stage, ctx)
+            progress.advance(run, [stage], ctx)
+        case (
+            StageStatus.PENDING
+            | StageStatus.READY
+            | StageStatus.SUSPENDED
+            | StageStatus.WAITING_FOR_APPROVAL
+            | StageStatus.WAITING_FOR_SIGNAL
+        ):
+            # In these statuses the timer is only ever for the deadline, so it is set to that again.
+            stage.due_at = stage.deadline
+            ctx.touch(run, stage)
+        case _:
+            assert_never(stage.status)
     reruns.finish_pending_rerun(run, ctx)
 
 
+def _stop_waiting_for_handler(run: Run, stage: Stage, ctx: DecisionContext) -> None:
+    """The lease of a cancelled step has expired before its worker reported that the handler had stopped."""
+    if stage.lease and (grace_ends := leases.grace_ends(run, stage.lease, ctx)) > ctx.now:
+        stage.due_at = grace_ends
+        ctx.touch(run, stage)
+    else:
+        transitions.note_stopped(run, stage, ctx)
+        progress.advance(run, [stage], ctx)
+
+
 def _reach_deadline(run: Run, stage: Stage, ctx: DecisionContext) -> None:
-    if stage.status is StageStatus.SLEEPING and not stage.handler:
+    failure = stage.kind.wake(stage)
+    if failure is None:
         progress.complete(run, stage, "null", ctx)
     elif cancelling.can_compensate(stage):
-        stopped = cancelling.stop(run, stage, StopReason.FAIL, ctx, waits.timeout_error(stage))
+        stopped = cancelling.stop(run, stage, StopReason.FAIL, ctx, failures.stored(failure))
         progress.advance(run, stopped, ctx)
     else:
-        progress.fail(run, stage, waits.timeout_error(stage), ctx)
+        progress.fail(run, stage, failures.stored(failure), ctx)

@@ -29,8 +29,8 @@ def decide(run: Run, stage_name: str, by: str, comment: str, ctx: DecisionContex
     stage = run.stage_named(stage_name)
     if stage.in_workflow and stage.status.is_terminal:
         _refuse_if_repeated(run, stage.name)
-    if stage.decision is not None:
-        if run_pb2.Decision.FromString(stage.decision).approved != approved:
+    if stage.approval is not None and stage.approval.decision is not None:
+        if run_pb2.Decision.FromString(stage.approval.decision).approved != approved:
             raise Conflict(f"stage {stage.name!r} was already {'rejected' if approved else 'approved'}")
         return
 
@@ -39,7 +39,8 @@ def decide(run: Run, stage_name: str, by: str, comment: str, ctx: DecisionContex
         raise Conflict(f"stage {stage.name!r} is not waiting for approval: it is {stage.status}")
 
     at = datetime.fromtimestamp(ctx.now, UTC)
-    stage.decision = run_pb2.Decision(
+    assert stage.approval is not None
+    stage.approval.decision = run_pb2.Decision(
         approved=approved, by=by, comment=comment, decided_at=at
     ).SerializeToString()
     if approved:

@@ -6,11 +6,12 @@ from perdure._shared.errors import Conflict
 from perdure_server.core import hints
 from perdure_server.core.decision import DecisionContext
 from perdure_server.core.graph import progress
+from perdure_server.core.kinds import signal_wait
+from perdure_server.core.kinds.signal_wait import SignalWaitKind
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.unread_signals import Signal
 from perdure_server.core.payloads import Payload
 from perdure_server.core.runs import timers
-from perdure_server.core.waits import signals
 
 
 def signal(run: Run, name: str, payload_json: str, signal_id: str, ctx: DecisionContext) -> SignalResult:
@@ -27,10 +28,12 @@ def signal(run: Run, name: str, payload_json: str, signal_id: str, ctx: Decision
 
     run.signal_count += 1
     ctx.store((run.id, run.signal_count, Payload.SIGNAL.value), payload_json)
-    signals.queue(run, Signal(run.signal_count, name, size, signal_id or None, ctx.now), ctx)
+    run.unread.add(
+        signal_wait.mark_unread(run, Signal(run.signal_count, name, size, signal_id or None, ctx.now), ctx)
+    )
     if stage is None:
         return SignalResult.BUFFERED
 
-    signals.take(run, stage, ctx)
+    SignalWaitKind.of(stage).complete(run, stage, ctx)
     progress.advance(run, [stage], ctx)
     return SignalResult.DELIVERED

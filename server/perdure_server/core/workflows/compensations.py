@@ -26,7 +26,7 @@ def hold_back(run: Run, workflow: Workflow, turn: TurnResult, planned: Sequence[
         workflow.held_compensation = None
 
     for new, place in zip(turn.steps, planned, strict=True):
-        if new.may_compensate and new.stage.handler:
+        if new.may_compensate and place.kind.runs_handler:
             _add_edges(workflow, place)
 
 
@@ -44,7 +44,7 @@ def list_anew(run: Run, stage: Stage, workflow: Workflow) -> None:
         workflow.unstopped = [
             child.position
             for child, step in run.steps_of(stage)
-            if child.handler and (step.given_up_at or step.number in workflow.spared)
+            if child.kind.runs_handler and (step.given_up_at or step.number in workflow.spared)
         ]
 
 

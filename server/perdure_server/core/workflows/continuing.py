@@ -5,6 +5,7 @@ from perdure._shared.enums import StageStatus
 from perdure_server.core.changes import Trim
 from perdure_server.core.decision import DecisionContext
 from perdure_server.core.graph import transitions
+from perdure_server.core.kinds.workflow import WorkflowKind
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import STAGE_BYTES, Stage
 from perdure_server.core.rerun import resetting
@@ -22,28 +23,30 @@ def continue_as_new(run: Run, stage: Stage, ctx: DecisionContext) -> None:
     for each in below:
         signals.spend(run, each, ctx)
     resetting.forget_history(run, stage, ctx)
-    stage.is_continuing = True
+    kind = WorkflowKind.of(stage)
+    kind.is_continuing = True
     transitions.move(run, stage, StageStatus.READY, ctx)
     resetting.rework_below(run, stage, below, ctx)
 
     changes = ctx.changes
-    for each in run.keys.forget_continuation(stage):
+    for each in run.keys.forget_continuation(stage, kind.continuations):
         size = changes.dropped_stages[run.id, each.position] = each.input_size + output_sizes.get(each, 0)
         run.stage_bytes -= STAGE_BYTES + each.size
         changes.stages.pop(each, None)
         ctx.spend(size // _DELETION_SHARE)
     changes.dropped_attempts.append((run.id, stage.position, stage.attempt_count - limits.TURNS_SHOWN))
 
-    stage.continuations += 1
-    if stage.continuations % _CONTINUATIONS_LOGGED == 0:
+    kind.continuations += 1
+    if kind.continuations % _CONTINUATIONS_LOGGED == 0:
         _trim_logs(run, stage, ctx)
 
 
 def _trim_logs(run: Run, stage: Stage, ctx: DecisionContext) -> None:
     """Let go of the lines from before the previous checkpoint, and set the next."""
-    if stage.checkpoint is not None:
-        position, log_id = stage.checkpoint
-        trim = Trim(run.id, stage.position, stage.trimmed_to, position, log_id, run.lineage(stage))
+    kind = WorkflowKind.of(stage)
+    if kind.log_checkpoint is not None:
+        position, log_id = kind.log_checkpoint
+        trim = Trim(run.id, stage.position, kind.logs_trimmed_to, position, log_id, run.lineage(stage))
         ctx.changes.trims[run.id, stage.position] = trim
-        stage.trimmed_to = position
-    stage.checkpoint = (run.next_position, ctx.ids.make(ctx.now))
+        kind.logs_trimmed_to = position
+    kind.log_checkpoint = (run.next_position, ctx.ids.make(ctx.now))

@@ -35,7 +35,7 @@ def end(run: Run, stage: Stage, turn: TurnResult, changed: list[Stage], ctx: Dec
         stage.step.arrival = last.step.arrival
 
     # Code that continues as new before it has heard of its cancellation is cancelled after it has continued.
-    has_heard = 0 < (workflow.cancel_entry or 0) <= workflow.consumed
+    has_heard = 0 < workflow.cancel_entry <= workflow.consumed
     if turn.HasField("failure"):
         _note_failure(run, stage, workflow, turn, ctx)
     elif turn.HasField("continue_input_json") and not has_heard:

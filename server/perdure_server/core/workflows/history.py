@@ -15,9 +15,11 @@ from perdure._shared.limits import CLEANUP_SLEEP_SECONDS
 from perdure.v1.workflow_pb2 import STEP_KIND_SLEEP
 from perdure_server.core.decision import DecisionContext
 from perdure_server.core.graph import transitions
+from perdure_server.core.kinds.signal_wait import taken_by
+from perdure_server.core.kinds.workflow import WorkflowKind
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage
-from perdure_server.core.model.workflow import NO_ENTRY, Restart, Step, Workflow
+from perdure_server.core.model.workflow import CancelState, Restart, Step, Workflow
 from perdure_server.core.waits import signals
 from perdure_server.core.workflows import snapshots
 
@@ -32,9 +34,9 @@ def begin(run: Run, stage: Stage, rules: int, ctx: DecisionContext) -> None:
     )
     # It was asked to stop while it was continuing as new.
     if stage.stop_reason is not None:
-        stage.workflow.cancel_entry, stage.workflow.asked_to_stop_at = NO_ENTRY, ctx.now
-    stage.is_workflow, stage.is_continuing = True, False
-    stage.forget_derived()
+        stage.workflow.request_cancel(ctx.now)
+    WorkflowKind.adopt(stage).is_continuing = False
+    stage.clear_caches()
     if run.context_size:
         snapshots.take(run, stage, stage.workflow, ctx)
 
@@ -43,13 +45,13 @@ def note_outcome(run: Run, stage: Stage, ctx: DecisionContext) -> None:
     """A step has settled. Its outcome enters the history when its workflow is next reviewed."""
     owner, step = run.parent_of(stage), stage.step
     assert owner is not None and owner.workflow is not None and step is not None
-    if step.entry is not None:
+    if not step.is_awaited:
         return
 
     # The code needs no word of a wait that it gave up, nor of how the steps ended that its own
     # cancellation stopped: it would begin to compensate, only to be cancelled in that.
-    if stage.handler:
-        is_untold = owner.workflow.cancel_entry == NO_ENTRY and not step.is_protected
+    if stage.kind.runs_handler:
+        is_untold = owner.workflow.cancel_state is CancelState.REQUESTED and not step.is_protected
     else:
         is_untold = stage.status is StageStatus.CANCELLED
     if is_untold or owner.status.is_terminal or owner.workflow.restart:
@@ -58,15 +60,15 @@ def note_outcome(run: Run, stage: Stage, ctx: DecisionContext) -> None:
 
     if step.given_up_at is not None:
         signals.give_back_unused(run, stage, ctx)
-    step.arrival = step.arrival or stage.signal_number or run.signal_count + 0.5
-    if owner.held_outcomes is not None:
-        heappush(owner.held_outcomes, (step.arrival, stage.position))
+    step.arrival = step.arrival or taken_by(stage) or run.signal_count + 0.5
+    if owner.workflow.held_outcomes is not None:
+        heappush(owner.workflow.held_outcomes, (step.arrival, stage.position))
 
 
 def leave_out(run: Run, stage: Stage, ctx: DecisionContext) -> None:
     """The code will never be told of this step's outcome."""
     assert stage.step is not None
-    stage.step.entry = NO_ENTRY
+    stage.step.omit_entry()
     signals.give_back_unused(run, stage, ctx)
     ctx.touch(run, stage)
 
@@ -74,9 +76,9 @@ def leave_out(run: Run, stage: Stage, ctx: DecisionContext) -> None:
 def give_back_unseen_signals(run: Run, stage: Stage, workflow: Workflow, ctx: DecisionContext) -> None:
     """The code will see no more entries."""
     for child, step in run.steps_of(stage):
-        if child.settled and step.entry is None:
+        if child.settled and step.is_awaited:
             leave_out(run, child, ctx)
-        elif (step.entry or 0) > workflow.consumed:
+        elif step.entry > workflow.consumed:
             signals.give_back_unused(run, child, ctx)
 
 
@@ -85,8 +87,8 @@ def review(run: Run, stage: Stage, ctx: DecisionContext) -> None:
     workflow = stage.workflow
     assert workflow is not None
     if not workflow.restart:
-        _enter_outcomes(run, stage, ctx)
-        if workflow.cancel_entry == NO_ENTRY and stage.status is StageStatus.SUSPENDED:
+        _enter_outcomes(run, stage, workflow, ctx)
+        if workflow.cancel_state is CancelState.REQUESTED and stage.status is StageStatus.SUSPENDED:
             _enter_cancellation(run, stage, workflow, ctx)
     elif workflow.restart != Restart.RERUN and run.children_have_settled(stage):
         # A workflow that is asked to stop does not sit out the delay of its retry.
@@ -97,22 +99,22 @@ def review(run: Run, stage: Stage, ctx: DecisionContext) -> None:
 def retract(run: Run, stage: Stage, number: int, ctx: DecisionContext) -> bool:
     """Take out an entry that no accepted turn has seen, unless its step is protected. Return whether it went."""
     workflow, child = stage.workflow, step_of(run, stage, number)
-    assert workflow is not None and stage.entries is not None
+    assert workflow is not None and workflow.entries is not None
     if child is None or child.step is None or child.step.is_protected or number <= workflow.consumed:
         return False
 
     # Later outcomes go too, or they would overtake this one.
-    later = list(run.at(position for position in stage.entries[number:] if position is not None))
-    del stage.entries[number - 1 :]
+    later = list(run.at(position for position in workflow.entries[number:] if position is not None))
+    del workflow.entries[number - 1 :]
     for each in later:
         assert each.step is not None
         if each.step.is_ended_by_stop:
             leave_out(run, each, ctx)
         else:
-            stage.entries.append(each.position)
-            each.step.entry = len(stage.entries)
+            workflow.entries.append(each.position)
+            each.step.set_entry(len(workflow.entries))
             ctx.touch(run, each)
-    workflow.entry_count, stage.entry_times = len(stage.entries), None
+    workflow.entry_count, workflow.entry_times = len(workflow.entries), None
     workflow.history_version += 1
     run.graph_version += 1
     leave_out(run, child, ctx)
@@ -132,8 +134,8 @@ def bring_up_to_date(run: Run, stage: Stage, ctx: DecisionContext) -> None:
         return
 
     workflow.last_entry_at = now = max(workflow.last_entry_at, ctx.now)
-    assert stage.entry_times is not None
-    stage.entry_times[first - 1 :] = [now] * (workflow.entry_count - workflow.consumed)
+    assert workflow.entry_times is not None
+    workflow.entry_times[first - 1 :] = [now] * (workflow.entry_count - workflow.consumed)
     child = step_of(run, stage, first)
     if child is not None and child.step is not None:
         child.step.entry_at = now
@@ -144,38 +146,42 @@ def bring_up_to_date(run: Run, stage: Stage, ctx: DecisionContext) -> None:
         workflow.cancel_entry_at = now
 
 
-def _enter_outcomes(run: Run, stage: Stage, ctx: DecisionContext) -> None:
-    if stage.held_outcomes is None:
-        stage.held_outcomes = [
+def _enter_outcomes(run: Run, stage: Stage, workflow: Workflow, ctx: DecisionContext) -> None:
+    if workflow.held_outcomes is None:
+        workflow.held_outcomes = [
             (step.arrival, child.position)
             for child, step in run.steps_of(stage)
-            if child.settled and step.entry is None
+            if child.settled and step.is_awaited
         ]
-        heapify(stage.held_outcomes)
+        heapify(workflow.held_outcomes)
 
-    assert stage.workflow is not None
-    is_stopping = stage.workflow.cancel_entry == NO_ENTRY
+    is_stopping = workflow.cancel_state is CancelState.REQUESTED
 
     # The results of a wide fan-out enter together, or each of them would take a turn of its own.
     batch = None
-    while stage.held_outcomes:
-        arrival, position = stage.held_outcomes[0]
+    while workflow.held_outcomes:
+        arrival, position = workflow.held_outcomes[0]
         child = run.stages[position]
         assert child.step is not None
         # A workflow that is being stopped gets no more signals, so what came after one must not overtake it.
         is_cut_off = is_stopping and child.step.is_ended_by_stop and run.unread.has_before(arrival)
-        if child.step.entry is None and is_cut_off:
+        if child.step.is_awaited and is_cut_off:
             leave_out(run, child, ctx)
-        elif child.step.entry is None:
+        elif child.step.is_awaited:
             is_behind = stage.status is not StageStatus.SUSPENDED
-            if is_behind and not (child.handler and arrival == batch) and run.unread.has_before(arrival):
+            if (
+                is_behind
+                and not (child.kind.runs_handler and arrival == batch)
+                and run.unread.has_before(arrival)
+            ):
                 return
             if run.taken_below and _is_child_behind(run, stage, arrival):
                 return
-            child.step.entry, child.step.entry_at = _enter(run, stage, position, ctx)
+            number, child.step.entry_at = _enter(run, stage, position, ctx)
+            child.step.set_entry(number)
             ctx.touch(run, child)
-            batch = arrival if child.handler else None
-        heappop(stage.held_outcomes)
+            batch = arrival if child.kind.runs_handler else None
+        heappop(workflow.held_outcomes)
 
 
 def _is_child_behind(run: Run, stage: Stage, arrival: float) -> bool:
@@ -185,9 +191,10 @@ def _is_child_behind(run: Run, stage: Stage, arrival: float) -> bool:
     for position in waits:
         wait = run.stages.get(position)
         reader = wait and run.parent_of(wait)
-        if not (wait and wait.signal_number and reader and _has_yet_to_see(reader, wait)):
+        taken = wait and taken_by(wait)
+        if not (wait and taken and reader and _has_yet_to_see(reader, wait)):
             seen.append(position)
-        elif is_behind := wait.signal_number < arrival and not (reader.workflow and reader.workflow.stalls):
+        elif is_behind := taken < arrival and not (reader.workflow and reader.workflow.stalls):
             break
 
     for position in seen:
@@ -201,29 +208,30 @@ def _has_yet_to_see(reader: Stage, wait: Stage) -> bool:
     workflow, step = reader.workflow, wait.step
     if workflow is None or step is None or workflow.restart or reader.status.is_terminal:
         return False
-    return step.entry is None or step.entry > workflow.consumed
+    return step.is_awaited or step.entry > workflow.consumed
 
 
 def _enter_cancellation(run: Run, stage: Stage, workflow: Workflow, ctx: DecisionContext) -> None:
     """The code has seen every entry, so no clean-up is still to be asked for. Cancel it once its steps allow."""
-    if stage.stopping_steps is None:
-        stage.stopping_steps = list(stage.children)
-    while stage.stopping_steps:
-        child = run.stages[stage.stopping_steps[-1]]
+    if workflow.stopping_steps is None:
+        workflow.stopping_steps = list(stage.children)
+    while workflow.stopping_steps:
+        child = run.stages[workflow.stopping_steps[-1]]
         if not child.settled and child.step is not None and _delays_cancellation(workflow, child, child.step):
             return
-        stage.stopping_steps.pop()
+        workflow.stopping_steps.pop()
 
     spared = [(child, step) for child, step in run.steps_of(stage) if step.is_shielded and not child.settled]
     workflow.spared = [step.number for _, step in spared]
-    workflow.unstopped += [child.position for child, _ in spared if child.handler]
+    workflow.unstopped += [child.position for child, _ in spared if child.kind.runs_handler]
+    workflow.cancel_state = CancelState.WRITTEN
     workflow.cancel_entry, workflow.cancel_entry_at = _enter(run, stage, None, ctx)
 
 
 def _delays_cancellation(workflow: Workflow, child: Stage, step: Step) -> bool:
     if step.kind == STEP_KIND_SLEEP:
         return step.is_cleanup and (child.deadline or 0) <= workflow.asked_to_stop_at + CLEANUP_SLEEP_SECONDS
-    return step.is_cleanup or (bool(child.handler) and not step.is_shielded)
+    return step.is_cleanup or (child.kind.runs_handler and not step.is_shielded)
 
 
 def _enter(run: Run, owner: Stage, position: int | None, ctx: DecisionContext) -> tuple[int, float]:
@@ -231,10 +239,10 @@ def _enter(run: Run, owner: Stage, position: int | None, ctx: DecisionContext) -
     assert workflow is not None
     workflow.entry_count += 1
     workflow.last_entry_at = max(workflow.last_entry_at, ctx.now)
-    if owner.entries is not None:
-        owner.entries.append(position)
-    if owner.entry_times is not None:
-        owner.entry_times.append(workflow.last_entry_at)
+    if workflow.entries is not None:
+        workflow.entries.append(position)
+    if workflow.entry_times is not None:
+        workflow.entry_times.append(workflow.last_entry_at)
 
     ctx.touch(run, owner)
     if owner.status is StageStatus.SUSPENDED:
@@ -244,18 +252,22 @@ def _enter(run: Run, owner: Stage, position: int | None, ctx: DecisionContext) -
 
 def time_of(run: Run, stage: Stage, number: int) -> float:
     """The time of the entry with this number."""
-    if stage.entry_times is None:
+    workflow = stage.workflow
+    assert workflow is not None
+    if workflow.entry_times is None:
         index(stage, run.at(stage.children))
-    assert stage.entry_times is not None
-    return stage.entry_times[number - 1]
+    assert workflow.entry_times is not None
+    return workflow.entry_times[number - 1]
 
 
 def step_of(run: Run, stage: Stage, number: int) -> Stage | None:
     """The step that this entry is about, if any."""
-    if stage.entries is None:
+    workflow = stage.workflow
+    assert workflow is not None
+    if workflow.entries is None:
         index(stage, run.at(stage.children))
-    assert stage.entries is not None
-    position = stage.entries[number - 1]
+    assert workflow.entries is not None
+    position = workflow.entries[number - 1]
     return None if position is None else run.stages[position]
 
 
@@ -268,4 +280,4 @@ def index(stage: Stage, children: Iterable[Stage]) -> None:
     for child in children:
         if child.step is not None and child.step.entry:
             entries[child.step.entry - 1], times[child.step.entry - 1] = child.position, child.step.entry_at
-    stage.entries, stage.entry_times = entries, list(accumulate(times, max))
+    workflow.entries, workflow.entry_times = entries, list(accumulate(times, max))

@@ -15,10 +15,12 @@ from perdure_server.core import hints
 from perdure_server.core.attempts import failures
 from perdure_server.core.decision import DecisionContext
 from perdure_server.core.graph import cancelling, planning, progress, specs, transitions
+from perdure_server.core.kinds.run_start import RunStartKind
+from perdure_server.core.kinds.workflow import WorkflowKind
 from perdure_server.core.model import idempotency
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage
-from perdure_server.core.model.workflow import NO_ENTRY, Step, Workflow
+from perdure_server.core.model.workflow import CancelState, Step, Workflow
 from perdure_server.core.payloads import Payload
 from perdure_server.core.runs import starting
 from perdure_server.core.waits import signals
@@ -31,13 +33,6 @@ _PLACE_LENGTH = 64
 _DIGEST_LENGTH = 12
 
 _NOTHING = ListValue()
-
-_KIND_OF_WAIT = {
-    None: wire.STEP_KIND_HANDLER,
-    "sleep_seconds": wire.STEP_KIND_SLEEP,
-    "wait_for_signal": wire.STEP_KIND_SIGNAL,
-    "approval": wire.STEP_KIND_APPROVAL,
-}
 
 
 def plan(run: Run, stage: Stage, turn: TurnResult) -> list[planning.Planned]:
@@ -68,16 +63,21 @@ def plan(run: Run, stage: Stage, turn: TurnResult) -> list[planning.Planned]:
             # It ends as it is added. The name only gets it past the checks, and is then taken away.
             spec.handler = "start"
         planned.append(planning.checked(specs.read(spec.SerializeToString()), input_json, run, index))
+        if new.HasField("start_run"):
+            planned[-1].kind, target = RunStartKind(), new.start_run.name[: limits.NAME_LENGTH]
+        else:
+            target = planned[-1].kind.step_target(new.stage)
 
         number, asked_at = number + 1, min(max(asked_at, new.entry), turn.consumed)
         planned[-1].step = Step(
             number,
-            *_kind_and_target(new),
+            planned[-1].kind.step_kind,
+            target,
             asked_at,
             hints.size_with(input_json),
             place=new.place[:_PLACE_LENGTH] or str(number),
             input_digest=idempotency.digest(input_json)[:_DIGEST_LENGTH],
-            continuation=stage.continuations,
+            continuation=WorkflowKind.of(stage).continuations,
             is_cleanup=new.cleanup,
             undoes_nothing=new.undoes_nothing,
         )
@@ -126,8 +126,8 @@ def apply(
         ctx.touch(run, child)
     for new, place, child in zip(turn.steps, planned, added, strict=True):
         _end_if_decided(run, workflow, child, new, place.former, ctx)
-    if stage.stopping_steps is not None:
-        stage.stopping_steps += [child.position for child in added]
+    if workflow.stopping_steps is not None:
+        workflow.stopping_steps += [child.position for child in added]
 
     if cancels:
         added += cancel(run, stage, [each for each in cancels if each.step > recorded], ctx)
@@ -146,19 +146,19 @@ def _end_if_decided(
     """End a new step at once if it is not to run, or needs no worker."""
     step = child.step
     assert step is not None
-    if step.kind == wire.STEP_KIND_START:
-        child.handler = ""
 
     # The code asked for it before it had heard of its cancellation.
-    too_late = workflow.cancel_entry is not None and not 0 < workflow.cancel_entry <= step.asked_at
+    too_late = (
+        workflow.cancel_state is not CancelState.NONE and not 0 < workflow.cancel_entry <= step.asked_at
+    )
     if former is not None and former.output_size and former.step and _is_same(former.step, step):
         # It had completed when a retry or a rerun took back an earlier failure. See `reworking.remove`.
         output = Payload.OUTPUT.value
         ctx.copy((run.id, former.position, output), (run.id, child.position, output), former.output_size)
-        child.output_size, child.decision = former.output_size, former.decision
+        child.output_size, child.approval = former.output_size, former.approval
         transitions.end(run, child, StageStatus.COMPLETED, ctx)
     elif too_late and step.is_ended_by_stop:
-        step.entry = NO_ENTRY
+        step.omit_entry()
         transitions.end(run, child, StageStatus.CANCELLED, ctx)
     elif step.kind == wire.STEP_KIND_START:
         _start_run(run, child, new.start_run, ctx)
@@ -167,17 +167,6 @@ def _end_if_decided(
 def _is_same(former: Step, step: Step) -> bool:
     """A started run has no idempotency key to stop a second, so a start is the same whatever its input."""
     return step.kind == wire.STEP_KIND_START or former.input_digest == step.input_digest
-
-
-def _kind_and_target(new: wire.NewStep) -> tuple[int, str]:
-    if new.HasField("start_run"):
-        return wire.STEP_KIND_START, new.start_run.name[: limits.NAME_LENGTH]
-
-    spec = new.stage
-    kind = _KIND_OF_WAIT[spec.WhichOneof("wait")]
-    if kind == wire.STEP_KIND_SLEEP:
-        return kind, ""
-    return kind, spec.handler or spec.wait_for_signal.signal or spec.name
 
 
 def _start_run(run: Run, child: Stage, pipeline: pipeline_pb2.Pipeline, ctx: DecisionContext) -> None:
@@ -215,9 +204,9 @@ def cancel(run: Run, stage: Stage, cancels: Sequence[wire.CancelStep], ctx: Deci
         ctx.touch(run, child)
         if not child.settled:
             unwanted.append(child)
-            if stage.workflow is not None and child.handler:
+            if stage.workflow is not None and child.kind.runs_handler:
                 stage.workflow.unstopped.append(child.position)
-        elif step.entry is None and not child.handler:
+        elif step.is_awaited and not child.kind.runs_handler:
             history.leave_out(run, child, ctx)
         else:
             signals.give_back_unused(run, child, ctx)

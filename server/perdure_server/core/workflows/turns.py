@@ -9,9 +9,10 @@ from perdure_server.core import hints
 from perdure_server.core.attempts import failures, leases
 from perdure_server.core.decision import DecisionContext
 from perdure_server.core.graph import cancelling, planning, progress, transitions
+from perdure_server.core.kinds.workflow import WorkflowKind
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage, StopReason
-from perdure_server.core.model.workflow import NO_ENTRY, Workflow
+from perdure_server.core.model.workflow import CancelState, Workflow
 from perdure_server.core.runs import run_context
 from perdure_server.core.waits import signals
 from perdure_server.core.workflows import endings, history, steps
@@ -56,7 +57,7 @@ def _apply(
         except TooLarge as error:
             _stop_at_limit(run, stage, workflow, error, ctx)
 
-    workflow.stalls = stage.loss_count = 0
+    workflow.stalls = WorkflowKind.of(stage).loss_count = 0
     stage.error = None
     if ending == "output_json" and _take_back_result(run, stage, workflow, turn, ctx):
         return
@@ -126,7 +127,9 @@ def _take_back_result(
     The stage would end as cancelled with all its effects in place. So the outcome on which the code
     returned is taken out of the history, and the code is replayed and cancelled at that await instead.
     """
-    if workflow.cancel_entry != NO_ENTRY or not history.retract(run, stage, turn.consumed, ctx):
+    if workflow.cancel_state is not CancelState.REQUESTED or not history.retract(
+        run, stage, turn.consumed, ctx
+    ):
         return False
 
     transitions.record_attempt(run, stage, AttemptOutcome.SUSPENDED, ctx)

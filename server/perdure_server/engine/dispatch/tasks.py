@@ -17,6 +17,7 @@ from perdure_server.core.attempts import leases, tokens
 from perdure_server.core.costs import LINE_COST
 from perdure_server.core.decision import DecisionContext
 from perdure_server.core.graph import progress
+from perdure_server.core.kinds.handler import HandlerKind
 from perdure_server.core.model import idempotency
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage
@@ -164,7 +165,7 @@ class _Grant:
             stage=stage.name,
             handler=stage.handler,
             attempt=stage.attempt_count,
-            lost_leases=stage.loss_count,
+            lost_leases=HandlerKind.of(stage).loss_count,
             execution_id=tokens.execution_id(self.token.key, lease.tag),
             idempotency_key=idempotency.key_of(run, stage),
         )

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from sqlalchemy import Connection
 
 from perdure_server.core.policies.limiter import Limiter
-from perdure_server.store import bulk, tables
+from perdure_server.store import bulk, row_format, tables
 from perdure_server.store.queries import policies
 from perdure_server.store.queries.policies import LimiterKey
 
@@ -50,7 +50,7 @@ class LimiterSet:
 
     def writes(self) -> list[bulk.Write]:
         kept = {
-            key: policies.limiter_row(limiter)
+            key: row_format.limiter_row(limiter)
             for key, limiter in self.taken.items()
             if key not in self.to_delete
         }

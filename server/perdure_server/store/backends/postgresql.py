@@ -8,12 +8,12 @@ import sqlalchemy as sa
 from sqlalchemy.exc import DBAPIError, InterfaceError, OperationalError
 
 from perdure._shared.errors import Unavailable
-from perdure_server.store import bulk, tables
+from perdure_server.store import bulk, schema, tables
 from perdure_server.store.backends.urls import PostgresqlUrl
 from perdure_server.store.errors import CannotOpen
 
 # The keys of a connection's `info`.
-IS_POOLED, _WAITS_FOR_LOCKS, _SESSION, _FOUND = "is_pooled", "is_patient", "session", "found"
+IS_POOLED, _BEGIN_SQL, _SESSION, _STATUS = "is_pooled", "begin_sql", "session", "status"
 # A lock was not to be had, there was a deadlock, or another transaction had just inserted the same key.
 CONTENTION = ("55P03", "40P01", "23505")
 # The SQLSTATE classes and codes that tell of the database, and not of the statement that met them.
@@ -50,24 +50,31 @@ _CONNECTION_DEFAULTS = {
 # goes by them would scan all its rows for each page.
 _USE_INDEXES = "SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off; SET LOCAL jit = off"
 
-# These are set for each transaction, since behind a pooler a session is not ours.
+# These settings are made in each transaction, because behind a pooler the server has no session of its own.
 _BEGIN = "; ".join(
     [
         "BEGIN ISOLATION LEVEL READ COMMITTED",
         # A frozen server must not keep its locks.
         "SET LOCAL idle_in_transaction_session_timeout = '20s'",
+        # This tells the triggers of the second migration that the writer is not a server of the first release.
+        "SET LOCAL perdure.checks_schema = on",
         _USE_INDEXES,
         # An acknowledged commit is on disk, whatever the database's default. A stricter setting stands.
         "SELECT set_config('synchronous_commit', 'on', true) WHERE current_setting('synchronous_commit') = 'off'",
-        "SET LOCAL lock_timeout = '{lock_timeout}'",
-        # Behind a pooler, the database can be replaced while our connection stays. The start time then changes,
-        # and a restore into the same database gives the table another file.
-        "SELECT current_setting('transaction_read_only'), pg_postmaster_start_time()::text, "
-        f"pg_relation_filenode(to_regclass('{tables.runs.name}'))",
     ]
 )
-# Long enough for another server's ordinary step to end, and short enough that a frozen one holds nobody up.
-_BEGIN_PATIENTLY, _BEGIN_IMPATIENTLY = _BEGIN.format(lock_timeout="200ms"), _BEGIN.format(lock_timeout="5ms")
+# Behind a pooler, the database can be replaced while the connection stays open. The database's start time then
+# changes, and a restore into the same database gives the table of runs another file.
+_READ_STATUS = (
+    f"SELECT current_setting('transaction_read_only'), (SELECT version_num FROM {schema.VERSION_TABLE}), "
+    f"pg_postmaster_start_time()::text, pg_relation_filenode(to_regclass('{tables.runs.name}'))"
+)
+# By whether to wait for locks. The longer wait lets another server's ordinary transaction end, and is still so
+# short that a frozen server holds nobody up.
+_BEGIN_WRITING = {
+    waits: f"{_BEGIN}; SET LOCAL lock_timeout = '{timeout}'; {_READ_STATUS}"
+    for waits, timeout in ((True, "200ms"), (False, "5ms"))
+}
 
 
 @contextmanager
@@ -107,13 +114,18 @@ def prepare_for_migration(connection: sa.Connection) -> None:
     connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
 
 
-def begin(connection: sa.Connection, *, wait_for_locks: bool) -> object:
-    """Begin a transaction that can write. Return a value that changes whenever the database may have gone back."""
-    connection.info[_WAITS_FOR_LOCKS] = wait_for_locks
+def begin(connection: sa.Connection, schema_version: str | None, *, wait_for_locks: bool) -> object:
+    """Begin a transaction that can write. Return a value that changes whenever the database may have gone back.
+
+    Raise `Unavailable` if the schema is no longer at this version, because this server might misread its rows.
+    """
+    connection.info[_BEGIN_SQL] = _BEGIN_WRITING[wait_for_locks]
     connection.begin()
-    read_only, *identity = connection.info[_FOUND]
+    ((read_only, stored_version, *identity),) = connection.info[_STATUS]
     if read_only == "on":
         raise Unavailable("the server's database is unavailable: it is read-only, as a standby is")
+    if stored_version != schema_version:
+        raise Unavailable(schema.describe_change(schema_version, stored_version))
     return (connection.info.setdefault(_SESSION, object()), *identity)
 
 
@@ -124,8 +136,8 @@ def is_outage(error: DBAPIError) -> bool:
 
 
 def _begin(connection: sa.Connection) -> None:
-    sql = _BEGIN_PATIENTLY if connection.info.get(_WAITS_FOR_LOCKS, True) else _BEGIN_IMPATIENTLY
-    (connection.info[_FOUND],) = bulk.execute(connection, sql, fetch=True)
+    """The first transaction, which opens the database, does not read its status: it may have no tables yet."""
+    connection.info[_STATUS] = bulk.execute(connection, connection.info.get(_BEGIN_SQL, _BEGIN), fetch=True)
 
 
 def _look_for_a_pooler(connection: Any, record: Any) -> None:

@@ -1,11 +1,8 @@
 """Reads and writes policies and their limiters."""
 
 from collections.abc import Collection
-from dataclasses import fields
-from operator import attrgetter
 
 import sqlalchemy as sa
-from pydantic_core import from_json, to_json
 from sqlalchemy import Connection
 
 from perdure_server.core.policies.limiter import HAS_CAPACITY, Limiter
@@ -31,8 +28,6 @@ _EARLIEST = (
     .order_by(_limiter.due_at)
     .limit(sa.bindparam("limit"))
 )
-# A limiter's state is stored as a JSON list in the order of the dataclass's fields, so that order must not change.
-_limiter_state = attrgetter(*[field.name for field in fields(Limiter)][3:])
 
 
 def load(connection: Connection, app: str | None = None) -> list[tuple[str, str, bytes]]:
@@ -49,14 +44,14 @@ def delete(connection: Connection, app: str, name: str) -> bool:
 
 
 def limiters(connection: Connection, keys: Collection[LimiterKey], lock: str = "") -> list[Limiter]:
-    return list(map(_to_limiter, bulk.select(connection, tables.limiters, sorted(keys), lock)))
+    return list(map(row_format.to_limiter, bulk.select(connection, tables.limiters, sorted(keys), lock)))
 
 
 def limiters_with_capacity(connection: Connection, after: LimiterKey, limit: int) -> list[Limiter]:
     """Return a page of the limiters that have both capacity and held stages, in order of key."""
     return list(
         map(
-            _to_limiter,
+            row_format.to_limiter,
             connection.execute(_HAS_CAPACITY, {"app": after[0], "name": after[1], "limit": limit}),
         )
     )
@@ -64,10 +59,6 @@ def limiters_with_capacity(connection: Connection, after: LimiterKey, limit: int
 
 def earliest_limiters(connection: Connection, limit: int) -> list[tuple[float, str, str]]:
     return [(due_at, app, name) for due_at, app, name in connection.execute(_EARLIEST, {"limit": limit})]
-
-
-def limiter_row(limiter: Limiter) -> row_format.Row:
-    return (limiter.app, limiter.name, limiter.due_at, to_json(_limiter_state(limiter)).decode())
 
 
 def running_stages(connection: Connection, app: str) -> list[tuple[str, int]]:
@@ -94,8 +85,3 @@ def held_runs(connection: Connection, app: str, policy_name: str) -> list[str]:
         _stage.app == app, _stage.limiter >= first, _stage.limiter < end, _stage.ready_at.is_not(None)
     )
     return sorted(set(connection.scalars(held)))
-
-
-def _to_limiter(row: row_format.Row) -> Limiter:
-    app, name, due_at, state_json = row
-    return Limiter(app, name, due_at, *from_json(state_json))

@@ -114,7 +114,7 @@ def catch_up(connection: Connection, run: Run, fresh: Run, max_rows: int) -> int
     for stage in sorted(map(row_format.to_stage, stage_rows), key=attrgetter("position")):
         if stage.position in run.stages:
             row_format.refresh_stage(run.stages[stage.position], stage)
-            run.note_wait(stage)
+            stage.kind.index(run, stage)
         else:
             added.append(stage)
     run.index(added)

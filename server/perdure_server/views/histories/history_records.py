@@ -74,9 +74,10 @@ def records(
     reader: ViewReader, run: Run, workflow: Stage, entries: int, steps: int
 ) -> Iterator[HistoryRecord]:
     """The records of an indexed workflow that come after this many entries and steps."""
-    assert workflow.entries is not None
+    positions = workflow.workflow.entries if workflow.workflow else None
+    assert positions is not None
     while True:
-        ended = [each for each in workflow.entries[entries : entries + _RECORDS_PER_READ] if each is not None]
+        ended = [each for each in positions[entries : entries + _RECORDS_PER_READ] if each is not None]
         _load(reader, run, workflow.children[steps : steps + _RECORDS_PER_READ], ended)
         drafts = history_pages.first_drafts(run, workflow, entries, steps, _RECORDS_PER_READ)
 

@@ -8,6 +8,7 @@ from perdure._shared import limits, validation
 from perdure._shared.enums import StageStatus
 from perdure.v1 import outline_service_pb2 as wire
 from perdure.v1 import run_pb2
+from perdure_server.core.kinds.signal_wait import SignalWaitKind
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage
 from perdure_server.core.payloads import Payload, PayloadKey
@@ -125,7 +126,7 @@ def _outlines(
             progress_preview=previews.get((run.id, stage.position, Payload.PROGRESS.value)),
             began_at=timestamp(stage.began_at),
             ended_at=timestamp(stage.ended_at),
-            signal=stage.signal,
+            signal=stage.kind.signal if isinstance(stage.kind, SignalWaitKind) else None,
             workflow=stage.is_workflow,
             in_workflow=stage.in_workflow,
             unserved=unserved,

@@ -6,7 +6,7 @@ from dataclasses import replace
 from perdure._shared import limits, validation
 from perdure._shared.enums import StageStatus
 from perdure._shared.errors import InvalidRequest
-from perdure.v1 import pipeline_pb2, run_pb2
+from perdure.v1 import run_pb2
 from perdure.v1 import run_service_pb2 as wire
 from perdure_server.core.attempts import tokens
 from perdure_server.core.changes import AttemptKey, EndedAttempt
@@ -169,8 +169,8 @@ def _view(run: Run, stage: Stage, payloads: Mapping[PayloadKey, str], masker: Ma
     def payload(kind: Payload) -> str:
         return masker.json(payloads.get((run.id, stage.position, kind.value), ""))
 
-    definition = pipeline_pb2.Stage.FromString(stage.spec)
-    return run_pb2.StageView(
+    definition = stage.definition()
+    view = run_pb2.StageView(
         name=stage.name,
         handler=stage.handler,
         status=f"STAGE_STATUS_{stage.status}",
@@ -178,32 +178,29 @@ def _view(run: Run, stage: Stage, payloads: Mapping[PayloadKey, str], masker: Ma
         output_json=payload(Payload.OUTPUT),
         progress_json=payload(Payload.PROGRESS),
         omitted=[part for part, size in _sizes(stage).items() if size > _INLINE_BYTES],
-        retry_count=stage.retry_count,
         next_retry_at=timestamp(stage.due_at)
         if stage.status in (StageStatus.RETRY_SCHEDULED, StageStatus.STALLED)
         else None,
         error=masker.error(stage.error),
         labels=masker.labels(definition.labels.items()),
         event=definition.event,
-        workflow=stage.is_workflow,
         position=stage.position,
         created_at=timestamp(stage.created_at),
         ended_at=timestamp(stage.ended_at),
-        approval_message=masker.text((stage.approval_message or b"").decode()),
+        approval_message=masker.text(stage.approval.message.decode()) if stage.approval else "",
         decision=_decision(stage, masker),
-        poll_count=stage.poll_count,
-        poll_started_at=timestamp(stage.poll_started_at),
         deadline=timestamp(stage.deadline),
         began_at=timestamp(stage.began_at),
         ready_at=timestamp(stage.ready_at),
-        signal=stage.signal,
     )
+    stage.kind.fill_view(view)
+    return view
 
 
 def _decision(stage: Stage, masker: Masker) -> run_pb2.Decision | None:
-    if stage.decision is None:
+    if stage.approval is None or stage.approval.decision is None:
         return None
-    decision = run_pb2.Decision.FromString(stage.decision)
+    decision = run_pb2.Decision.FromString(stage.approval.decision)
     decision.by, decision.comment = masker.text(decision.by), masker.text(decision.comment)
     return decision
 

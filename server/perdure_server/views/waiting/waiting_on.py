@@ -85,13 +85,16 @@ class WaitExplainer:
             case StageStatus.READY:
                 return f"no worker serves handler {stage.handler!r}"
             case StageStatus.RUNNING if lease is not None:
-                return f"running on worker {lease.worker_id!r}, leased until {self._time(lease.expires_at)}"
-            case StageStatus.WAITING_FOR_APPROVAL:
-                return f"waiting for approval{self._until(stage)}{self._question(stage)}"
-            case StageStatus.WAITING_FOR_SIGNAL:
-                return f"waiting for signal {stage.signal!r}{self._until(stage)}"
-            case StageStatus.SLEEPING | StageStatus.RETRY_SCHEDULED:
-                return self._timer(stage)
+                return f"running on worker {lease.worker_id!r}, leased until {self.time(lease.expires_at)}"
+            case StageStatus.SLEEPING if stage.deadline is None:
+                return f"the run's start is delayed until {self.time(stage.due_at)}"
+            case (
+                StageStatus.SLEEPING
+                | StageStatus.RETRY_SCHEDULED
+                | StageStatus.WAITING_FOR_APPROVAL
+                | StageStatus.WAITING_FOR_SIGNAL
+            ):
+                return stage.kind.describe(self._run, stage, self)
             case StageStatus.SUSPENDED if stage.position in self._awaited:
                 return _waiting_for(self._awaited[stage.position], "its step")
             case StageStatus.SUSPENDED if stage.workflow and stage.workflow.restart:
@@ -102,7 +105,7 @@ class WaitExplainer:
                 error = self._masker.error(stage.error)
                 why = _one_line(error.message if error else "", _STALL_LENGTH)
                 return (
-                    f"stalled until matching code is deployed (next try at {self._time(stage.due_at)}): {why}"
+                    f"stalled until matching code is deployed (next try at {self.time(stage.due_at)}): {why}"
                 )
             case _:
                 return ""
@@ -110,7 +113,7 @@ class WaitExplainer:
     def _held(self, limiter: str) -> str | None:
         name, value = split_limiter(limiter)
         if limiter not in self._reasons:
-            self._reasons[limiter] = policy_holds.why_held(self._reader, limiter, self._time)
+            self._reasons[limiter] = policy_holds.why_held(self._reader, limiter, self.time)
         which = f" for {self._masker.text(value)!r}" if value else ""
         return self._reasons[limiter] and f"held by policy {name!r}{which}: {self._reasons[limiter]}"
 
@@ -120,35 +123,10 @@ class WaitExplainer:
                 return f"; handler {stuck!r} is stuck on worker {worker.worker_id!r}, and keeps slots there"
         return ""
 
-    def _timer(self, stage: Stage) -> str:
-        time = self._time(stage.due_at)
-        if stage.due_at == stage.deadline:
-            return (
-                f"{'it' if stage.is_workflow else 'its poll'} times out at {time}"
-                if stage.handler
-                else f"sleeping until {time}"
-            )
-        if stage.status is StageStatus.SLEEPING and not stage.poll_count:
-            return f"the run's start is delayed until {time}"
+    def user_text(self, text: str) -> str:
+        return _one_line(self._masker.text(text), _QUESTION_LENGTH)
 
-        if stage.workflow is not None and stage.workflow.restart == Restart.CONTINUE:
-            coming = f"its steps have stopped, and it runs again at {time}"
-        elif stage.status is StageStatus.SLEEPING:
-            coming = f"poll {stage.poll_count + 1} at {time}, timing out at {self._time(stage.deadline)}"
-        elif stage.lease is not None:
-            coming = f"its lease was lost {stage.loss_count} times; it runs again at {time}"
-        else:
-            coming = f"retry {stage.retries_in_a_row} of {stage.max_retries} at {time}"
-        return f"{coming}, if the run has been resumed" if self._run.paused else coming
-
-    def _until(self, stage: Stage) -> str:
-        return "" if stage.deadline is None else f", until {self._time(stage.deadline)}"
-
-    def _question(self, stage: Stage) -> str:
-        question = _one_line(self._masker.text((stage.approval_message or b"").decode()), _QUESTION_LENGTH)
-        return f": {question}" if question else ""
-
-    def _time(self, seconds: float | None) -> str:
+    def time(self, seconds: float | None) -> str:
         time, now = datetime.fromtimestamp(seconds or 0, UTC), datetime.fromtimestamp(self._reader.now, UTC)
         return f"{time:%H:%M:%S} UTC" if time.date() == now.date() else f"{time:%Y-%m-%d %H:%M:%S} UTC"
 
@@ -205,7 +183,7 @@ def of_run(reader: ViewReader, run: Run) -> str:
 
     stage = row_format.to_stage(row)
     noted = _noted_workflow(reader, run)
-    has_text = noted or stage.approval_message or stage.error or stage.limiter
+    has_text = noted or stage.approval or stage.error or stage.limiter
     masker = Masker.of_run(reader.connection, run.id) if has_text else Masker([])
     sentence = f"stage {stage.name!r}: {WaitExplainer(reader, run, [stage], masker).of(stage)}"
 

@@ -5,10 +5,17 @@ from typing import Any
 import sqlalchemy as sa
 from alembic import op
 
+from perdure_server.store.errors import CannotOpen
+
 revision = "0002"
 down_revision = "0001.2"
 
 Key = sa.Text().with_variant(sa.Text(collation="C"), "postgresql")
+
+_RELEASED_TABLES = (
+    "runs", "stages", "payloads", "attempts", "signals", "context", "masks",
+    "logs", "labels", "receipts", "schedules", "ticks", "policies", "keys", "rosters",
+)  # fmt: skip
 
 
 def _where(condition: str) -> dict[str, Any]:
@@ -16,6 +23,10 @@ def _where(condition: str) -> dict[str, Any]:
 
 
 def upgrade() -> None:
+    is_postgresql = op.get_bind().dialect.name == "postgresql"
+    if is_postgresql:
+        _refuse_while_a_released_server_listens()
+
     op.add_column("perdure_signals", sa.Column("refusal", sa.LargeBinary))
     op.add_column("perdure_payloads", sa.Column("hints", sa.Text))
     op.add_column("perdure_context", sa.Column("hints", sa.Text))
@@ -40,6 +51,49 @@ def upgrade() -> None:
     _add_operations()
     _add_cleanups()
     _split_schedules()
+    for table in ("perdure_runs", "perdure_stages", "perdure_limiters"):
+        op.add_column(table, sa.Column("format", sa.Integer, nullable=False, server_default="1"))
+    if is_postgresql:
+        _shut_out_released_servers()
+
+
+def _refuse_while_a_released_server_listens() -> None:
+    """A server of the first release never notices a migration. On SQLite, its lock on the file prevents one.
+
+    On PostgreSQL it keeps a session that listens for notifications. That session outlives it by a moment.
+    """
+    listeners = sa.text(
+        "SELECT pid FROM pg_stat_activity WHERE datname = current_database() AND query = 'LISTEN perdure'"
+    )
+    connection = op.get_bind()
+    for _ in range(20):
+        if not (process_ids := connection.scalars(listeners).all()):
+            return
+        connection.exec_driver_sql("SELECT pg_sleep(0.1), pg_stat_clear_snapshot()")
+    raise CannotOpen(
+        "the database needs a migration, but a server of the first release is still using it; stop every such "
+        f"server first. If they are all gone, end its session with SELECT pg_terminate_backend({process_ids[0]})"
+    )
+
+
+def _shut_out_released_servers() -> None:
+    """Make every write of the first release's servers fail, since one behind a pooler cannot be seen.
+
+    Such a server sets this timeout in each transaction, and does not set `perdure.checks_schema`. It takes the
+    error's code for an outage, so it acknowledges nothing and its callers move on to another server.
+    """
+    op.execute(
+        "CREATE OR REPLACE FUNCTION perdure_refuse_write() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN "
+        "RAISE 'a later release of Perdure has migrated this database; upgrade this server' "
+        "USING ERRCODE = 'object_not_in_prerequisite_state'; END $$"
+    )
+    for table in _RELEASED_TABLES:
+        op.execute(
+            f"CREATE TRIGGER perdure_refuse_write BEFORE INSERT OR UPDATE OR DELETE ON perdure_{table} "
+            "FOR EACH STATEMENT WHEN (current_setting('idle_in_transaction_session_timeout') = '20s' "
+            "AND current_setting('perdure.checks_schema', true) IS DISTINCT FROM 'on') "
+            "EXECUTE FUNCTION perdure_refuse_write()"
+        )
 
 
 def _rename_gates() -> None:

@@ -1,0 +1,40 @@
+"""The changes of status that a stage may make. `transitions.py` refuses any other, as a bug in the server."""
+
+from perdure._shared.enums import StageStatus as Status
+
+# An open stage can always end. A rerun can make any stage PENDING again.
+_ALWAYS = {Status.COMPLETED, Status.FAILED, Status.SKIPPED, Status.CANCELLED, Status.PENDING}
+# The first status of a stage whose dependencies have ended. Its kind decides which.
+_BEGUN = {Status.READY, Status.SLEEPING, Status.WAITING_FOR_APPROVAL, Status.WAITING_FOR_SIGNAL}
+# Where a result can leave a stage that it does not end. A result may also arrive after its lease has expired,
+# when the stage is READY or RETRY_SCHEDULED again.
+_AFTER_RESULT = {
+    Status.READY,
+    Status.RETRY_SCHEDULED,
+    Status.SLEEPING,
+    Status.WAITING_FOR_APPROVAL,
+    Status.SUSPENDED,
+    Status.STALLED,
+}
+# A rerun resets an ended stage, or makes an ended workflow READY to go on from a point in its history.
+_RERUN = {Status.PENDING, Status.READY}
+
+NEXT: dict[Status, set[Status]] = {
+    Status.PENDING: _ALWAYS | _BEGUN | {Status.UPSTREAM_FAILED},
+    # A stage also sleeps until a delayed run starts, and begins only then.
+    Status.SLEEPING: _ALWAYS | _BEGUN,
+    Status.WAITING_FOR_APPROVAL: _ALWAYS,
+    Status.WAITING_FOR_SIGNAL: _ALWAYS,
+    Status.READY: _ALWAYS | _AFTER_RESULT | {Status.RUNNING},
+    # Renewing a lease moves its stage from RUNNING to RUNNING, with a later timer.
+    Status.RUNNING: _ALWAYS | _AFTER_RESULT | {Status.RUNNING},
+    Status.RETRY_SCHEDULED: _ALWAYS | _AFTER_RESULT,
+    Status.SUSPENDED: _ALWAYS | {Status.READY, Status.RETRY_SCHEDULED, Status.SUSPENDED},
+    Status.STALLED: _ALWAYS | {Status.READY},
+    # A wait for a signal fails after all if the workflow's code cannot read the signal's payload.
+    Status.COMPLETED: _RERUN | {Status.FAILED},
+    Status.FAILED: _RERUN | {Status.SKIPPED},
+    Status.CANCELLED: _RERUN | {Status.SKIPPED},
+    Status.UPSTREAM_FAILED: {Status.PENDING, Status.SKIPPED},
+    Status.SKIPPED: _RERUN,
+}

@@ -1,0 +1,124 @@
+"""A stage that completes with the payload of a signal. `waits/signals.py` decides when a signal is given back."""
+
+from dataclasses import dataclass
+from heapq import heappush
+
+from perdure._shared import validation
+from perdure._shared.enums import ErrorCode, StageStatus
+from perdure.v1 import pipeline_pb2, run_pb2
+from perdure.v1.worker_service_pb2 import Failure
+from perdure.v1.workflow_pb2 import STEP_KIND_SIGNAL
+from perdure_server.core.decision import DecisionContext
+from perdure_server.core.graph import transitions
+from perdure_server.core.kinds import timeouts
+from perdure_server.core.model.kind import Formatter, Kind
+from perdure_server.core.model.run import Run
+from perdure_server.core.model.stage import Stage
+from perdure_server.core.model.unread_signals import Signal
+from perdure_server.core.payloads import Payload
+
+
+@dataclass(slots=True)
+class SignalWaitKind(Kind):
+    tag = "signal_wait"
+    stored_fields = ("signal", "taken", "given_back")
+    step_kind = STEP_KIND_SIGNAL
+
+    # The name of the signal that the stage waits for.
+    signal: str
+    # The number of the signal that the stage has taken. No other stage holds that signal meanwhile.
+    taken: int | None = None
+    # The number of a signal that the stage took and gave back. It takes it again if its workflow is resumed.
+    given_back: int | None = None
+
+    @classmethod
+    def validate(cls, definition: pipeline_pb2.Stage) -> None:
+        timeouts.validate(definition.wait_for_signal)
+        if definition.wait_for_signal.signal:
+            validation.check_name(definition.wait_for_signal.signal, "signal")
+
+    @classmethod
+    def initial_state(cls, definition: pipeline_pb2.Stage) -> tuple[str]:
+        return (cls.step_target(definition),)
+
+    @classmethod
+    def step_target(cls, definition: pipeline_pb2.Stage) -> str:
+        return definition.wait_for_signal.signal or definition.name
+
+    def begin(self, run: Run, stage: Stage, ctx: DecisionContext) -> None:
+        if self.signal in run.unread:
+            self.complete(run, stage, ctx)
+        else:
+            timeouts.start(stage, stage.definition().wait_for_signal, ctx.now)
+            transitions.move(run, stage, StageStatus.WAITING_FOR_SIGNAL, ctx)
+            self.index(run, stage)
+
+    def wake(self, stage: Stage) -> Failure:
+        message = f"signal {self.signal!r} did not come before the timeout"
+        return Failure(code=ErrorCode.TIMEOUT, message=message)
+
+    def describe(self, run: Run, stage: Stage, formatter: Formatter) -> str:
+        return f"waiting for signal {self.signal!r}{timeouts.describe(stage, formatter)}"
+
+    def reset(self, run: Run, stage: Stage, ctx: DecisionContext) -> None:
+        self.give_back(run, stage, ctx)
+        self.given_back = None
+
+    def index(self, run: Run, stage: Stage) -> None:
+        if self.taken is not None and stage.step is not None:
+            for outer in list(run.ancestors(stage))[1:]:
+                run.taken_below.setdefault(outer.position, {})[stage.position] = None
+        elif stage.status is StageStatus.WAITING_FOR_SIGNAL:
+            heappush(run.signal_waits.setdefault(self.signal, []), stage.position)
+
+    def fill_view(self, view: run_pb2.StageView) -> None:
+        view.signal = self.signal
+
+    def complete(self, run: Run, stage: Stage, ctx: DecisionContext) -> None:
+        """Complete the stage with the oldest unread signal of its name. The caller then advances the graph."""
+        signal = run.unread.take_oldest(self.signal)
+        self.hold(run, stage, signal, ctx)
+
+        stage.output_size = signal.size
+        output = (run.id, stage.position, Payload.OUTPUT.value)
+        ctx.copy((run.id, signal.number, Payload.SIGNAL.value), output, signal.size)
+        transitions.end(run, stage, StageStatus.COMPLETED, ctx)
+
+    def hold(self, run: Run, stage: Stage, signal: Signal, ctx: DecisionContext) -> None:
+        """Record that the stage has taken a signal, which the caller has just removed from `run.unread`."""
+        signal.unread = False
+        run.unread_count -= 1
+        ctx.changes.signals[run.id, signal.number] = signal
+
+        self.taken, self.given_back = signal.number, None
+        if stage.step is not None:
+            self.index(run, stage)
+        ctx.touch(run, stage)
+
+    def release(self, stage: Stage) -> Signal | None:
+        """Let go of the signal that the stage has taken, if any, and return it."""
+        number, self.taken = self.taken, None
+        return None if number is None else Signal(number, self.signal, stage.output_size)
+
+    def give_back(self, run: Run, stage: Stage, ctx: DecisionContext) -> None:
+        """Make the taken signal unread again. The next `progress.advance` offers it to the other waits."""
+        if signal := self.release(stage):
+            run.unread.add(mark_unread(run, signal, ctx))
+            run.returned_signals.append(self.signal)
+            self.given_back = signal.number
+            ctx.touch(run, stage)
+
+
+def taken_by(stage: Stage) -> int | None:
+    """Return the number of the signal that a stage of any kind has taken, or None if it holds none."""
+    return stage.kind.taken if isinstance(stage.kind, SignalWaitKind) else None
+
+
+def mark_unread(run: Run, signal: Signal, ctx: DecisionContext) -> Signal:
+    """Count a signal as unread, and return the object from which its row will be written."""
+    # A signal that arrived in this transaction has no row yet. Only its first object has its id and time.
+    signal = ctx.changes.signals.setdefault((run.id, signal.number), signal)
+    signal.unread = True
+    run.unread_count += 1
+    ctx.touch(run)
+    return signal

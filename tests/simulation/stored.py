@@ -1,0 +1,2 @@
+def decision_of(stage):
+    return stage.approval and stage.approval.decision
