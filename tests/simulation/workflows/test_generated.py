@@ -46,7 +46,7 @@ RARER_EVENTS = [
 
 
 @pytest.mark.parametrize(
-    ("seeds", "occasions"),
+    ("seeds", "events"),
     [
         pytest.param(range(40), REQUIRED_EVENTS, id="quick"),
         pytest.param(range(40, 500), REQUIRED_EVENTS + RARER_EVENTS, id="long", marks=pytest.mark.slow),

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from perdure._shared.enums import RunStatus, StageStatus
 from perdure.v1 import outline_service_pb2 as wire
 from perdure.v1.outline_service_pb2 import SuggestedAction
+from perdure_server.core.kinds.signal_wait import SignalWaitKind
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage
 from perdure_server.views.waiting.urgency import Condition, Obstacle
@@ -47,7 +48,9 @@ def for_stage(run: Run, stage: Stage, condition: Condition) -> Iterator[Suggeste
             yield on_stage(wire.ACTION_KIND_APPROVE)
             yield on_stage(wire.ACTION_KIND_REJECT)
         case StageStatus.WAITING_FOR_SIGNAL:
-            yield SuggestedAction(kind=wire.ACTION_KIND_SEND_SIGNAL, stage=stage.name, signal=stage.signal)
+            yield SuggestedAction(
+                kind=wire.ACTION_KIND_SEND_SIGNAL, stage=stage.name, signal=SignalWaitKind.of(stage).signal
+            )
         case Obstacle.HELD:
             yield on_stage(wire.ACTION_KIND_INSPECT_POLICY)
         case StageStatus.RETRY_SCHEDULED:
