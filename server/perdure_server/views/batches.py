@@ -1,4 +1,7 @@
-"""Reads rows in batches that are bounded in bytes, since a row may be a thousand times as large as is usual."""
+"""Reads rows in batches of bounded size in bytes.
+
+A limit on the number of rows is not enough, since a row can be a thousand times as large as usual.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -19,7 +22,7 @@ _SMALL_ROW_BYTES = 2 * limits.KIB
 
 
 def batched(items: Iterable[Item], size_of: Callable[[Item], int]) -> Iterator[list[Item]]:
-    """Each batch is within `BATCH_BYTES`, or else has a single item."""
+    """Split `items` into batches of at most `BATCH_BYTES`. A larger item gets a batch to itself."""
     batch: list[Item] = []
     size = 0
     for item in items:
@@ -34,10 +37,11 @@ def batched(items: Iterable[Item], size_of: Callable[[Item], int]) -> Iterator[l
 
 
 class WideTable:
-    """A table whose rows can be large in the named columns.
+    """Reads a table whose rows can be large in the `wide` columns.
 
-    `query` returns small rows whole. Of a large row it leaves out those columns, and `batches` reads them
-    when their turn comes. So the usual rows take one statement, and no statement returns many large rows.
+    `query` returns small rows whole. For a large row it returns NULL in the wide columns, and `batches` reads
+    the whole row later, when the caller reaches it. So ordinary rows take one statement, and no statement
+    returns many large rows.
     """
 
     def __init__(self, table: sa.Table, *wide: str) -> None:
@@ -53,7 +57,7 @@ class WideTable:
         self.query: sa.Select[Any] = sa.select(*columns, size)
 
     def batches(self, connection: sa.Connection, found: Sequence[Row]) -> Iterator[list[Row]]:
-        """The whole rows, in order. `found` is what `query` returned, with any conditions and a limit."""
+        """Yield the whole rows, in order. `found` holds the rows that `query` returned."""
         key_width = len(self._table.primary_key)
         for batch in batched(found, lambda row: row[-1]):
             large = [row[:key_width] for row in batch if row[-1] > _SMALL_ROW_BYTES]
@@ -62,7 +66,7 @@ class WideTable:
 
 
 class _Length(FunctionElement[int]):
-    """The size of a value. SQLite counts the characters of a text, which is near enough."""
+    """The size of a value in bytes. SQLite counts the characters of a text instead, which is near enough."""
 
     type = sa.Integer()
     inherit_cache = True
@@ -70,6 +74,6 @@ class _Length(FunctionElement[int]):
 
 @compiles(_Length)
 def _compile_length(length: _Length, compiler: SQLCompiler, **options: Any) -> str:
-    # PostgreSQL knows a value's bytes without reading it, but not its characters.
+    # PostgreSQL can tell the number of bytes in a value without reading it, but not the number of characters.
     function = "octet_length" if compiler.dialect.name == "postgresql" else "length"
     return f"{function}({compiler.process(length.clauses, **options)})"

@@ -21,7 +21,7 @@ Item = TypeVar("Item", bound=Message)
 
 @dataclass(frozen=True)
 class ViewReader:
-    """One application's look at one snapshot of the database."""
+    """What a view reads through: one snapshot of the database, on behalf of one application."""
 
     connection: sa.Connection
     app: str
@@ -30,7 +30,10 @@ class ViewReader:
 
     @cached_property
     def workers(self) -> list[LiveWorker]:
-        """Those of every server. One that has just changed servers is on two rosters, and counts once."""
+        """The application's live workers on all servers.
+
+        A worker that has just moved to another server is listed by both servers, and is counted once.
+        """
         others = live_workers.of_others(self.connection, self.app, self.local.server, self.now)
         by_age = sorted([*self.local.workers, *others], key=lambda worker: worker.last_seen)
         return list({(worker.worker_id, *worker.handlers): worker for worker in by_age}.values())
@@ -41,14 +44,18 @@ class ViewReader:
         return frozenset(handler for worker in self.workers for handler in worker.handlers)
 
     def runs(self, run_ids: Iterable[str]) -> list[Run]:
-        """Those of this application, without their stages or context. Every view gets its runs here."""
+        """Read runs without their stages or context, leaving out those of other applications.
+
+        Every view gets its runs here, so no view can show another application's run. Raises `HalfWritten` if a
+        large operation is still writing one of the runs.
+        """
         found = [run for run in run_reads.runs(self.connection, run_ids) if run.app == self.app]
         if any(run.operation is not None for run in found):
             raise HalfWritten
         return found
 
     def run(self, run_id: str) -> Run:
-        """The run, without its stages or context."""
+        """Read one run as `runs` does, or raise `NotFound`."""
         for run in self.runs([run_id]):
             return run
         raise NotFound(f"there is no run {truncation.quoted(run_id)}")

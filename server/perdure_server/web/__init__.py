@@ -1,1 +1,1 @@
-"""The HTTP edge: the dashboard, health and metrics."""
+"""The HTTP port: the dashboard, the health checks and the metrics."""

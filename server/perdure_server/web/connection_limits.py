@@ -1,4 +1,4 @@
-"""Bounds the HTTP port's connections, and the bytes that wait to be sent on them."""
+"""Limits the number of HTTP connections, and the bytes that wait to be sent on them."""
 
 import asyncio
 
@@ -11,11 +11,12 @@ _MOST_UNSENT_BYTES = 32 * MIB
 
 
 def bounded_protocol() -> type[asyncio.Protocol]:
-    """Past a bound, the connection that has been silent longest is closed.
+    """Return a uvicorn protocol that, when a limit is exceeded, closes the connections that have been idle longest.
 
-    uvicorn's own limit refuses the newest instead, so idle connections would shut out the health checks.
+    uvicorn's own limit refuses the newest connection instead, so idle connections could lock out the health
+    checks.
     """
-    # An ordered set, with the connection that was heard from last at the end.
+    # An ordered set. The connection that last sent data is at the end.
     transports: dict[asyncio.Transport, None] = {}
 
     def drop(transport: asyncio.Transport) -> None:

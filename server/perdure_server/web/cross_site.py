@@ -1,4 +1,4 @@
-"""What keeps other web sites out: they can neither post to the dashboard, nor read it, nor frame it."""
+"""Keeps other web sites from posting to the dashboard, reading it, or putting it in a frame."""
 
 from urllib.parse import urlsplit
 
@@ -20,12 +20,15 @@ HEADERS = {
 
 
 def peer_of(request: Request) -> str:
-    """A browser opens several connections, so all that come from one host count as one caller's."""
+    """Return the client's host without its port, so that a browser's several connections count as one caller."""
     return request.client.host if request.client else ""
 
 
 def require_loopback_name(request: Request) -> None:
-    """A web page could otherwise reach loopback, by a name of its own that it points there."""
+    """Refuse a request whose Host header is not a loopback name.
+
+    This prevents DNS rebinding, in which a web site points its own name at 127.0.0.1 to reach this server.
+    """
     try:
         name = urlsplit(f"//{request.headers.get('host', '')}").hostname
     except ValueError:
@@ -35,7 +38,10 @@ def require_loopback_name(request: Request) -> None:
 
 
 def require_own_origin(request: Request) -> None:
-    """Browsers say where a post comes from, in headers that no page can set. Another port is another origin."""
+    """Refuse a POST that comes from another origin, which prevents cross-site request forgery.
+
+    Browsers name the origin in headers that a page can't set. Another port on the same host is another origin.
+    """
     site, origin = request.headers.get("sec-fetch-site"), request.headers.get("origin", "")
     is_own = site == "same-origin" if site else origin.partition("://")[2] == request.headers.get("host")
     if not is_own:

@@ -10,7 +10,7 @@ from perdure._shared.errors import (
     Unavailable,
 )
 
-# The first that fits decides.
+# The first matching class decides, so a subclass must come before its base class.
 _STATUSES = [
     (TooLarge, 413),
     (InvalidRequest, 400),

@@ -1,4 +1,4 @@
-"""Labels whose values are names that callers choose, such as those of handlers."""
+"""Bounds the cardinality of the metric labels whose values users choose, such as the names of handlers."""
 
 import threading
 from collections.abc import Iterable, Sequence
@@ -14,9 +14,10 @@ Series = tuple[MetricWrapperBase, *tuple[str, ...]]
 
 
 class NameLabel:
-    """Keeps the values of one label bounded, and makes each value's series exist before their first event.
+    """Keeps the number of one label's values bounded, and creates each value's series before its first event.
 
-    A name that has had an event keeps its value for good. One that is only expected gives way to those.
+    A name that has had an event keeps its series for good. A name that is only expected loses its series when
+    the room is needed for a name with an event. Names beyond the limit are counted as `OTHER`.
     """
 
     def __init__(self, series: Sequence[Series]) -> None:
@@ -27,7 +28,7 @@ class NameLabel:
         self._lock = threading.Lock()
 
     def value_for(self, name: str) -> str:
-        """The label's value for an event of this name."""
+        """Return the label value under which to count an event: the name, or `OTHER` once the limit is reached."""
         if name in self._used:
             return name
         with self._lock:
@@ -38,7 +39,7 @@ class NameLabel:
         return value
 
     def expect(self, names: Iterable[str]) -> None:
-        """Show these names at 0, as far as there is room, in place of those that were expected before."""
+        """Create series at 0 for these names, as far as there is room, and drop unused series of earlier calls."""
         with self._lock:
             room = max(MOST_NAMED - len(self._used), 0)
             unused = list(islice((name for name in names if name not in self._used), room + 1))

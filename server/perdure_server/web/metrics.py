@@ -1,4 +1,4 @@
-"""Prometheus metrics. Each application has its own, and a scrape sees those of its key's."""
+"""Prometheus metrics. Each application has its own, and a scrape sees only those of its key's application."""
 
 from collections.abc import Iterator
 from functools import cache
@@ -17,7 +17,7 @@ from perdure_server.web.metric_labels import MOST_NAMED, OTHER, NameLabel
 _SHORT = (0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30, 120, 600, 3600)
 _LONG = (0.1, 1, 10, 60, 600, 3600, 6 * 3600, 86400, 7 * 86400)
 _WAITS = {StageStatus.WAITING_FOR_SIGNAL: "signal", StageStatus.WAITING_FOR_APPROVAL: "approval"}
-# A tick that is queued is counted when it leaves the queue.
+# QUEUED is not among these, since a queued tick is counted by its outcome when it leaves the queue.
 _FINAL_TICK_OUTCOMES = (TickOutcome.STARTED, TickOutcome.SKIPPED, TickOutcome.FAILED)
 
 
@@ -39,7 +39,11 @@ class _AppMetrics:
             "perdure_attempts", "Attempts that ended.", ["handler", "outcome"], registry=registry
         )
         durations = Histogram(
-            "perdure_attempt_seconds", "From lease to end.", ["handler"], buckets=_SHORT, registry=registry
+            "perdure_attempt_seconds",
+            "The time from an attempt's lease to its end.",
+            ["handler"],
+            buckets=_SHORT,
+            registry=registry,
         )
         self._losses = Counter("perdure_lease_losses", "Leases that expired.", ["handler"], registry=registry)
         self._ticks = Counter(
@@ -74,7 +78,7 @@ class _AppMetrics:
 
 
 class Metrics:
-    """Counters and histograms are this server's own. Gauges are read from the database at each scrape."""
+    """Counters and histograms cover only this server's work. Gauges are read from the database at each scrape."""
 
     def __init__(self) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
@@ -85,7 +89,8 @@ class Metrics:
         )
 
     def _of_app(self, app: str) -> _AppMetrics:
-        # The commit loop and a scrape may both find it missing, and `setdefault` gives them the same one.
+        # The commit loop and a scrape may both find the application missing. `setdefault` gives both the same
+        # object.
         return self._apps.get(app) or self._apps.setdefault(app, _AppMetrics())
 
     def observe(self, txn: Transaction) -> None:
@@ -103,7 +108,7 @@ class Metrics:
 
     def render(self, app: str, stored: StoredMetrics) -> bytes:
         of_app = self._of_app(app)
-        # Handlers that a worker offers come first, since only those can have attempts.
+        # Handlers that a worker offers get their series first, since only they can have attempts.
         queues = sorted(stored.backlog.queues, key=lambda queue: (not queue.workers, queue.handler))
         of_app.handlers.expect(queue.handler for queue in queues)
         of_app.schedules.expect(stored.schedules)
@@ -122,7 +127,7 @@ class _Gauges:
             "perdure_queue_depth", "READY stages of runs that are not paused.", labels=["handler"]
         )
         oldest = GaugeMetricFamily(
-            "perdure_queue_oldest_seconds", "The longest wait among those.", labels=["handler"]
+            "perdure_queue_oldest_seconds", "The longest wait among the READY stages.", labels=["handler"]
         )
 
         named, others = backlog.queues[:MOST_NAMED], backlog.queues[MOST_NAMED:]
@@ -136,9 +141,9 @@ class _Gauges:
 
         yield from (depth, oldest)
         yield GaugeMetricFamily(
-            "perdure_stalled_workflows", "Those whose code does not fit.", backlog.stalled
+            "perdure_stalled_workflows", "Workflows whose code does not match their history.", backlog.stalled
         )
         yield GaugeMetricFamily(
             "perdure_pending_approvals", "Stages that wait for a decision.", backlog.approvals
         )
-        yield GaugeMetricFamily("perdure_workers", "Those that any server is hearing from.", backlog.workers)
+        yield GaugeMetricFamily("perdure_workers", "Live workers, on all servers.", backlog.workers)

@@ -1,4 +1,4 @@
-"""What the HTTP port serves."""
+"""The HTTP application, with its health checks and metrics, and the uvicorn server that runs it."""
 
 import asyncio
 import logging
@@ -46,7 +46,7 @@ class Site:
         return PlainTextResponse("ok\n")
 
     async def _ready(self, _request: Request) -> Response:
-        """It needs no key, so it tells nothing of why."""
+        """Say whether the server can serve calls. Anyone may ask, so the reply gives no reason."""
         try:
             async with asyncio.timeout(_READY_SECONDS):
                 await self._backend.keyring.needs_key()
@@ -78,7 +78,7 @@ async def _refuse(_request: Request, error: Exception) -> Response:
 class _Server(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """They are the whole process's."""
+        """Keep uvicorn from installing signal handlers, since the process has its own."""
         yield
 
 

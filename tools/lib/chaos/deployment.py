@@ -33,6 +33,7 @@ class Loss(NamedTuple):
 @dataclass(eq=False)
 class Node:
     """A process that faults can be injected into."""
+
     name: str
     process: Process
     # The folder of the log file that collects the process's output across restarts.

@@ -1,4 +1,4 @@
-"""How many runs ended, and how, over time."""
+"""Counts the runs that completed, failed or were cancelled in each bucket of time, for the front page's chart."""
 
 from functools import cache
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ _OUTCOMES = (RunStatus.COMPLETED, RunStatus.FAILED, RunStatus.CANCELLED)
 
 
 class TimeBuckets(NamedTuple):
-    """The last of them has the present in it."""
+    """A `number` of consecutive periods, each `seconds` long. The last period contains the present."""
 
     number: int
     seconds: int
@@ -27,6 +27,7 @@ class BucketCounts(NamedTuple):
 
 
 def activity(reader: ViewReader, buckets: TimeBuckets) -> list[BucketCounts]:
+    """Return the counts for each bucket, oldest first."""
     first = (reader.now // buckets.seconds - buckets.number + 1) * buckets.seconds
     edges = {f"edge{index}": first + index * buckets.seconds for index in range(buckets.number + 1)}
     found = reader.connection.execute(_counts_query(buckets.number), {"app": reader.app, **edges})
@@ -35,10 +36,10 @@ def activity(reader: ViewReader, buckets: TimeBuckets) -> list[BucketCounts]:
 
 @cache
 def _counts_query(buckets: int) -> sa.CompoundSelect[Any]:
-    """Each slot is counted by itself. Grouping would sort all their rows, and take four times as long."""
+    """Build one SELECT for each bucket. A GROUP BY would sort all the rows, and take four times as long."""
     run = tables.runs.c
     counts = [sa.func.count().filter(run.status == sa.literal_column(f"'{each}'")) for each in _OUTCOMES]
-    # Written so that SQLite can't prefer an index that begins with the application to the one by time.
+    # The concatenation keeps SQLite from choosing an index that begins with `app` over the index on `ended_at`.
     of_app = run.app.concat("") == sa.bindparam("app")
 
     return sa.union_all(

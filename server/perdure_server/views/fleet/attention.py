@@ -1,4 +1,4 @@
-"""What needs a person, across an application's runs."""
+"""Lists what needs a person across all of an application's runs, for the dashboard's front page."""
 
 from typing import NamedTuple
 
@@ -18,6 +18,8 @@ _stage, _run = tables.stages.c, tables.runs.c
 
 
 class WaitingStage(NamedTuple):
+    """A stage that is stalled or waits for approval, with what identifies its run."""
+
     run_id: str
     run_name: str
     idempotency_key: str | None
@@ -25,19 +27,24 @@ class WaitingStage(NamedTuple):
 
 
 class WaitingStagesQuery(NamedTuple):
-    """Those in one status, oldest run first, after a run's id and a position."""
+    """Asks for a page of the stages in one status, oldest run first."""
 
     status: StageStatus
     size: int
+    # The run id and the position of the last stage on the previous page.
     after: tuple[str, int] = ("", 0)
 
 
 class UnservedQueue(NamedTuple):
+    """The queue of a handler that no worker offers, and a run that is waiting in that queue."""
+
     queue: QueueView
     next_run_id: str
 
 
 class FailureGroup(NamedTuple):
+    """The FAILED runs that failed in the same handler with the same error code."""
+
     handler: str
     code: str
     run_count: int
@@ -49,7 +56,7 @@ class Attention(NamedTuple):
     approvals: list[WaitingStage]
     stalled: list[WaitingStage]
     unserved: list[UnservedQueue]
-    # Of the runs that are FAILED now. The group that failed last comes first.
+    # Only runs that are still FAILED count. The group with the latest failure comes first.
     failures: list[FailureGroup]
 
 
@@ -108,7 +115,8 @@ def _failures(reader: ViewReader) -> list[FailureGroup]:
         .group_by(_run.failed_handler, _run.failed_code)
         .order_by(latest.desc())
     )
-    # One run's secrets are enough: if they leave the code as it is, that run's own view shows it too.
+    # The code is masked with the secrets of one run of the group. If that leaves the code readable, then that
+    # run's own page shows the code too, so nothing more is revealed.
     return [
         FailureGroup(handler, Masker.of_run(reader.connection, run_id).text(code), count, latest_at)
         for handler, code, count, latest_at, run_id in reader.connection.execute(

@@ -1,4 +1,4 @@
-"""How much is waiting, and for what."""
+"""Counts the stages that wait for a worker, by handler, and the stages that wait for a person."""
 
 from collections import Counter
 from typing import Any, NamedTuple
@@ -10,13 +10,14 @@ from perdure_server.store import tables
 from perdure_server.views.reader import ViewReader
 
 MOST_UNSERVED = 1_000
-# No stage that waits for a worker has this handler.
+# The handler name under which the unlisted queues are summed. No real handler has an empty name.
 _OTHER_HANDLERS = ""
 _stage = tables.stages.c
 
 
 def _queues_query() -> sa.Select[*tuple[Any, ...]]:
-    # This grouping follows an index. Grouping by handler at once would sort every ready stage in memory.
+    # Group by limiter and handler first, which an index can do. Grouping by handler alone would sort every
+    # READY stage in memory.
     by_limiter = (
         sa.select(_stage.handler, sa.func.count().label("depth"), sa.func.min(_stage.ready_at).label("since"))
         .where(_stage.app == sa.bindparam("app"), _stage.limiter >= "", _stage.ready_at.is_not(None))
@@ -50,14 +51,14 @@ class QueueView(NamedTuple):
     handler: str
     depth: int
     oldest_seconds: float
-    # How many serve it.
+    # The number of workers that offer the handler.
     workers: int
 
 
 class Backlog(NamedTuple):
-    # The deepest first. A handler that is served is here even with nothing waiting.
+    # The deepest queue comes first. A handler that a worker offers is listed even if its queue is empty.
     queues: list[QueueView]
-    # The sum of the queues that are left out, where more than `MOST_UNSERVED` handlers have no worker.
+    # The sum of the unlisted queues. It is None unless more than `MOST_UNSERVED` handlers have no worker.
     others: QueueView | None
     stalled: int
     approvals: int

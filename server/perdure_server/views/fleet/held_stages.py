@@ -1,4 +1,4 @@
-"""The stages that policies are holding back."""
+"""Lists the stages that policies are holding back, for the dashboard's page of policies."""
 
 from typing import NamedTuple
 
@@ -16,18 +16,19 @@ _stage = tables.stages.c
 
 
 class HeldQueue(NamedTuple):
-    """Those of one handler at one limiter, with a stage that is among them and its `waiting_on`."""
+    """The stages of one handler that wait at one limiter."""
 
     handler: str
     depth: int
     since: float
+    # These three describe the stage that has waited longest. `reason` is its `waiting_on`.
     run_id: str
     position: int
     reason: str
 
 
 def held_queues(reader: ViewReader, _request: None) -> dict[str, list[HeldQueue]]:
-    """By policy, the deepest first."""
+    """Return each policy's deepest queues, by the policy's name. A policy that holds nothing is left out."""
     names = [name for _, name, _ in stored.load(reader.connection, reader.app)]
     return {name: queues for name in names if (queues := _queues_of(reader, name))}
 

@@ -1,4 +1,4 @@
-"""Views of policies, and of what they are holding back."""
+"""Serves ListPolicies: each policy, with the numbers of stages that it lets run and holds back."""
 
 from collections.abc import Iterator
 
@@ -30,6 +30,7 @@ def list_policies(reader: ViewReader, request: wire.ListPoliciesRequest) -> wire
 
 
 def held_by(reader: ViewReader, policy_name: str) -> sa.ColumnElement[bool]:
+    """Match the READY stages that wait at any of a policy's limiters."""
     first, end = limiters_of(policy_name)
     return sa.and_(
         _stage.app == reader.app, _stage.limiter >= first, _stage.limiter < end, _stage.ready_at.is_not(None)
@@ -47,7 +48,7 @@ def _view(reader: ViewReader, message: wire.Policy) -> wire.PolicyView:
 
 
 def _limiters(reader: ViewReader, policy_name: str) -> Iterator[Limiter]:
-    """A policy has a limiter for each value of its label, so they are read a few at a time."""
+    """Yield a policy's limiters, reading a few at a time, since there is one for each value of its label."""
     first, end = limiters_of(policy_name)
     query = sa.select(_limiter.app, _limiter.name).where(_limiter.app == reader.app, _limiter.name < end)
     query = query.order_by(_limiter.name).limit(_LIMITERS_PER_READ)

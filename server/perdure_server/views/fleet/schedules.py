@@ -40,6 +40,7 @@ def list_schedules(reader: ViewReader, request: wire.ListSchedulesRequest) -> wi
 
 
 def first_names(reader: ViewReader, count: int) -> list[str]:
+    """Return the names of the application's first `count` schedules, in alphabetical order."""
     query = sa.select(_column.name).where(_column.app == reader.app).order_by(_column.name)
     return list(reader.connection.scalars(query.limit(count)))
 

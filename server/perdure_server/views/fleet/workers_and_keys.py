@@ -1,4 +1,4 @@
-"""Views of who may call, and who is calling for work."""
+"""Serves ListWorkers and ListKeys. Both read their whole list, and page through it by index."""
 
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -32,7 +32,7 @@ def _worker_view(worker: LiveWorker) -> run_wire.WorkerView:
 
 
 def _page(entries: Sequence[Entry], view: Callable[[Entry], Item], page_token: str) -> tuple[list[Item], str]:
-    """The views that fit in a reply, and the token of the next page."""
+    """Return the views that fit in one reply, and the token of the next page."""
     first = validation.page_number(page_token)
     views = list(fitting(map(view, entries[first:])))
     following = first + len(views)

@@ -1,4 +1,7 @@
-"""A run's workflow histories, with placeholders for its secrets."""
+"""Serves GetHistory: the histories of a run's workflows, with placeholders for the run's secrets.
+
+A history is sent as pieces of serialized messages, which the client joins and then parses.
+"""
 
 import json
 import re
@@ -13,22 +16,25 @@ from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage
 from perdure_server.views import stage_rows
 from perdure_server.views.histories import history_records
-from perdure_server.views.masking.masker import REDACTED, JsonNumber, Masker
+from perdure_server.views.masking.masker import REDACTED, Masker
+from perdure_server.views.masking.secret_forms import JsonNumber
 from perdure_server.views.reader import ViewReader
 
-# Each workflow takes a few statements, so this bounds how long a page takes.
+# Reading a workflow takes a few SQL statements, so this limit bounds the time that a page takes.
 _WORKFLOWS_PER_PAGE = 500
 
 
 class _Cursor(NamedTuple):
-    """Masking can make a record larger than a reply, so a page can end inside one."""
+    """Where a page begins. It can be inside a record, since masking can make a record larger than a reply."""
 
     graph_version: int
+    # The workflow's position, the numbers of its entries and steps already sent, and the bytes already sent of
+    # the next record.
     position: int = 0
     entries: int = 0
     steps: int = 0
     offset: int = 0
-    # See `history_records.keep`.
+    # What `history_records.cache_index` returned for the workflow, or 0.
     cache_id: int = 0
 
 
@@ -68,7 +74,7 @@ def _parse(page_token: str) -> _Cursor:
 def _fragments(
     reader: ViewReader, run: Run, start: _Cursor, masker: Masker | None
 ) -> Iterator[tuple[Stage, _Cursor, bytes]]:
-    """Serialized messages that merge, when joined, into each workflow's history."""
+    """Yield serialized messages from `start` on. Those of one workflow, once joined, parse as its history."""
     for stage in stage_rows.each(reader, run, first=start.position):
         if stage.workflow is not None:
             first = (
@@ -83,9 +89,10 @@ def _fragments_of(
     reader: ViewReader, run: Run, stage: Stage, cursor: _Cursor, masker: Masker | None
 ) -> Iterator[tuple[_Cursor, bytes]]:
     assert stage.workflow is not None
-    # Code that is replayed on placeholders may publish other values than it did.
+    # Code that is replayed with placeholders for secrets may write other values than it first did, so its
+    # checksums would not match.
     shows_checksums = masker is None or not masker.has_secrets
-    # It goes last, so that it is as new as the records, which may grow between pages.
+    # The summary is sent last, so that it is as recent as the records, which may grow between pages.
     summary = wire.WorkflowHistory(
         stage=masker.text(stage.name) if masker else stage.name,
         handler=stage.handler,
@@ -129,7 +136,7 @@ def _mask(record: HistoryRecord, masker: Masker) -> None:
 
 
 def _masked_secret(secret: Any, masker: Masker) -> Any:
-    """The shape of a secret, so that code can still reach into it, with nothing of its content."""
+    """Replace a secret's content but keep its structure and types, so that replayed code can still index into it."""
     if isinstance(secret, dict):
         return {masker.text(key): _masked_secret(value, masker) for key, value in secret.items()}
     if isinstance(secret, list):

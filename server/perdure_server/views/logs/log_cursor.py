@@ -1,8 +1,10 @@
-"""Marks, which tell the log lines that were stored at some instant from those that came later.
+"""Cursors that separate the log lines already stored at some instant from the lines stored later.
+
+A caller follows a log by passing back the cursor of its last reply. The protocol calls a cursor a `mark`.
 
 On SQLite, one writer commits lines in the order of their ids, so the last id is enough. Servers that share
-PostgreSQL make ids side by side, and a lower one can commit later. There, a mark also holds the snapshot
-that it was read in, and a recent line is judged by the transaction that wrote it.
+PostgreSQL make ids concurrently, and a lower id can commit later. There, a cursor also holds the MVCC snapshot
+that it was read in, and a recent line counts as new if its transaction was not visible in that snapshot.
 """
 
 import re
@@ -16,23 +18,24 @@ from perdure_server.core.ids import Ids
 from perdure_server.store import tables
 from perdure_server.views.reader import ViewReader
 
-# A line's id is made less than this long before its commit: the database ends a frozen server's
-# transaction after 20 s. It bounds how far back a follower's query looks.
+# A line commits less than this long after its id is made, since the database ends a frozen server's transaction
+# after 20 s. So a follower's query never needs to look further back.
 _COMMIT_SECONDS = 60
 
 _CURSOR_TEXT = re.compile(r"after:([0-9a-f]{0,26})((?::[0-9]{1,10})*)")
 _log = tables.logs.c
 
-# A row holds only the low 32 bits of its transaction's number, so they are compared around that circle.
+# A row's `xmin` holds only the low 32 bits of its transaction's id, so ids are compared modulo 2**32.
 _XID_MODULUS = 2**32
 _WRITTEN_BY = sa.literal_column(f"{tables.logs.name}.xmin::text::bigint", sa.BigInteger)
 
 
 @dataclass(frozen=True)
 class LogCursor:
-    # Every line up to this id was stored.
+    # Every line up to this id had been committed when the cursor was made.
     committed_id: str
-    # On PostgreSQL: no transaction from this one on had committed, and nor had those that were open.
+    # PostgreSQL only: the first transaction id that the snapshot could not see, and the lower ids that were
+    # still uncommitted.
     next_transaction: int | None = None
     open_transactions: tuple[int, ...] = ()
 
@@ -60,7 +63,7 @@ class LogCursor:
         return ":".join(["after", self.committed_id, *map(str, numbers)])
 
     def stored_later(self, reader: ViewReader, line_id: sa.ColumnElement[str]) -> sa.ColumnElement[bool]:
-        """The condition that a line was stored after this mark."""
+        """Match the lines that were stored after this cursor was made."""
         is_recent = line_id > self.committed_id
         if self.next_transaction is None or not _is_postgresql(reader):
             return is_recent

@@ -1,4 +1,4 @@
-"""Views of log lines."""
+"""Serves ListLogs: the log lines of a run, or the application's own lines."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -35,7 +35,8 @@ def list_logs(reader: ViewReader, request: wire.ListLogsRequest) -> wire.ListLog
     if request.stage:
         query = query.where(_log.position.in_(_positions_of(reader, run_id, request.stage)))
     query, line_id = _with_labels(query, reader.app, dict(request.labels))
-    # Of two bounds on the same side, SQLite seeks to the first. A token is nearer to the page than a mark is.
+    # Given two lower bounds, SQLite seeks to the one that is written first. The page token is the tighter
+    # bound, so its condition must come before that of the mark.
     query = _from_token(query, line_id, request)
     if request.after_mark:
         query = query.where(LogCursor.parse(request.after_mark, "after_mark").stored_later(reader, line_id))
@@ -70,7 +71,8 @@ def _with_labels(
 ) -> tuple[sa.Select[Any], sa.ColumnElement[str]]:
     """Narrow `query` to lines that have all of `labels`. Also return the id column to page and order by.
 
-    That is the first label's, so that its index drives the query and a page costs no more than its rows.
+    With labels, that column is in the first label's row, so that the label index drives the query and a page
+    reads only matching rows.
     """
     validation.check_labels(labels)
     order_by: sa.ColumnElement[str] = _log.id
@@ -85,7 +87,10 @@ def _with_labels(
 
 
 def _positions_of(reader: ViewReader, run_id: str, name: str) -> list[int]:
-    """A name has several if a rerun removed its stage and it was appended again."""
+    """Return the positions of the stages with this name.
+
+    There are several if a rerun removed the stage and it was then appended again.
+    """
     validation.check_text(name, "stage")
     query = sa.select(_stage.position).where(_stage.run_id == run_id, _stage.name == name)
     positions = list(reader.connection.scalars(query))

@@ -1,7 +1,7 @@
-"""Undoes what libraries do to a value when they print it, and keeps track of where each character came from.
+"""Undoes the escaping that libraries apply when they print a value, and tracks where each character came from.
 
-Libraries differ in which characters they escape, so a secret has too many spellings to list. Decoding the
-text instead finds them all.
+Libraries differ in which characters they escape, so a secret has too many spellings to list. The masker
+searches the decoded text instead, and maps each match back to the original text.
 """
 
 import html
@@ -17,7 +17,10 @@ _MOST_ROUNDS = 3
 
 
 def _character_in_bytes(prefix: str) -> str:
-    """A pattern for one character of UTF-8, or else one byte, with `prefix` before the hex digits of each byte."""
+    """Return a pattern for one escaped UTF-8 character, or else one escaped byte.
+
+    Each byte is written as `prefix` and two hex digits, as in `%C3%A9`.
+    """
     more = f"{prefix}[89ab][0-9a-f]"
     return f"{prefix}(?i:[cd][0-9a-f]{more}|e[0-9a-f](?:{more}){{2}}|f[0-4](?:{more}){{3}}|[0-9a-f]{{2}})"
 
@@ -31,28 +34,31 @@ _ESCAPE = re.compile(
             r"\\U00(?i:0[0-9a-f]|10)(?i:[0-9a-f]{4})",
             r"""\\[\\"'/abfnrtv]""",
             r"&(?i:#[0-9]{1,7}|#x[0-9a-f]{1,6}|[a-z]{2,8});",
-            # The credentials of an HTTP header, once any escapes among them have been undone.
+            # The base64 of an HTTP Basic header. The lookahead delays the match until any escapes in it are
+            # undone.
             r"Basic [A-Za-z0-9+/]{6,}+(?!%|&#|\\[/u])=*",
         ]
     )
 )
 _CONTROL_CHARACTERS = dict(zip("abfnrtv", "\a\b\f\n\r\t\v", strict=True))
-# Any gap but a single space. A form has "+" for a space, and an exception group has "|" in its margin.
+# Any run of whitespace other than a single space. It includes "+", which stands for a space in a form, and "|",
+# which is the margin of a printed exception group.
 _WHITESPACE = re.compile(r"(?! [^\s+|])[\s+][\s+|]*")
 
 
 class DecodedText:
-    """A text as it reads after some decoding."""
+    """A text after some rounds of decoding, which can map its positions back to the original text."""
 
     def __init__(self, text: str, source: "DecodedText | None" = None) -> None:
         self.text = text
         self._source = source
-        # Four numbers for each replacement: where it starts and ends here, and then where it does in the source.
-        # A payload can have half a million replacements, which would take ten times the memory as tuples.
+        # Four numbers for each replacement: its start and end in this text, then its start and end in the
+        # source. A payload can have half a million replacements, which would take ten times the memory as
+        # tuples.
         self._replacements = array("i")
 
     def replaced(self, pattern: re.Pattern[str], replacement: Callable[[str], str]) -> "DecodedText":
-        """The reading itself, if there is nothing to replace."""
+        """Return the text with every match of `pattern` replaced, or `self` if that changes nothing."""
         if not pattern.search(self.text):
             return self
         result, shift = DecodedText("", self), 0
@@ -69,7 +75,7 @@ class DecodedText:
         return result if result._replacements else self
 
     def original_span(self, start: int, end: int) -> tuple[int, int]:
-        """The part of the undecoded text that gave these characters."""
+        """Return the span of the original text that these characters were decoded from."""
         if self._source is None:
             return start, end
         return self._source.original_span(self._source_span(start)[0], self._source_span(end - 1)[1])
@@ -84,9 +90,10 @@ class DecodedText:
 
 
 def decodings(text: str, *, collapse_whitespace: bool) -> Iterator[DecodedText]:
-    """The text as it is, and after each round of unescaping.
+    """Yield the text as it is, and again after each round of unescaping.
 
-    With `closing_gaps`, each also comes with its line breaks, indents and margins reduced to one space.
+    With `collapse_whitespace`, each text is also yielded with its line breaks, indents and margins reduced to
+    one space.
     """
     decoded = DecodedText(text)
     for depth in range(_MOST_ROUNDS + 1):

@@ -1,13 +1,17 @@
-"""Replaces a run's secrets wherever they appear. It is done on reading, so it covers older text too."""
+"""Replaces a run's secrets with a placeholder wherever they appear in text or JSON.
+
+Masking happens when a view reads, and not when a worker writes, so it also covers text that was stored before a
+value became a secret. secret_forms.py lists the ways to write each secret, decoding.py undoes escaping in the
+text, and secret_search.py finds the matches. A masker's memory is bounded: if a run has too many secrets, all
+of its text is withheld instead.
+"""
 
 import json
 import re
 import sys
-from base64 import b64encode, urlsafe_b64encode
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from threading import Lock
-from urllib.parse import unquote
 
 from sqlalchemy import Connection
 
@@ -17,6 +21,15 @@ from perdure._shared.validation import JSON_STRING
 from perdure.v1 import run_pb2
 from perdure_server.store.queries import masks
 from perdure_server.views.masking.decoding import decodings
+from perdure_server.views.masking.secret_forms import (
+    JsonNumber,
+    base64_forms,
+    number_forms,
+    secret_values,
+    short_base64_forms,
+    stands_alone,
+    string_forms,
+)
 from perdure_server.views.masking.secret_search import SHORTEST_SECRET, SecretSearch
 from perdure_server.views.masking.short_base64 import ShortForm
 
@@ -24,50 +37,39 @@ REDACTED = "[REDACTED]"
 REDACTED_JSON = json.dumps(REDACTED)
 WITHHELD = "[REDACTED: the run has too many secrets to mask]"
 
-# Below these lengths, a line of a secret or its base64 could as well be ordinary text. See `ShortForm`.
-_SHORTEST_LINE = 16
-_SHORTEST_BASE64 = 8
-# A shorter number turns up by chance among the letters and digits of ids.
-_SHORTEST_NUMBER_IN_A_WORD = 8
 
-# The work for any secret is about that for this many more bytes of one.
+# Preparing a secret has a fixed cost, about equal to that of this many more bytes of secret.
 _BYTES_PER_SECRET = 200
+# A masker whose secrets cost at least this much to prepare is cached, and shared among views.
 _SHARED_FROM_BYTES = 20_000
 _shared_masker_lock = Lock()
-# The most memory that one masker may take, and what its tables take for each form of a secret.
+# The most memory that one masker may take, and the overhead of its tables for each form of a secret.
 _MOST_BYTES, _BYTES_PER_FORM = 48 * MIB, 600
 
 _STRING_OR_NUMBER = re.compile(rf"{JSON_STRING}|-?[0-9][0-9.eE+-]*")
-_NUMBER_BEGINS = re.compile(r"(?<![0-9])(?<![0-9]\.)")
-# Zeros after the point leave the number as it is. A month and a day after it make it a year.
-_NUMBER_ENDS = re.compile(r"(?![0-9]|\.0*[1-9]|-[01][0-9]-[0-3][0-9])")
-_URL_PASSWORD = re.compile(r"[\w+.-]+://[^:/@]*:([^/]+)@")
-
-
-class JsonNumber(str):
-    """A JSON number, kept as its text, since converting a huge one is slow."""
 
 
 class _TooManySecrets(Exception):
-    """The masker would take more memory than one may."""
+    """The masker would take more memory than `_MOST_BYTES`."""
 
 
 class Masker:
     def __init__(self, secrets_json: Sequence[str], *, numbered: bool = False) -> None:
-        """With `numbered`, the masked text can be replayed.
+        """Prepare to mask every string and number in these JSON secrets.
 
-        Different secrets then get different placeholders, and a number in JSON stays a number.
+        With `numbered`, different secrets get different placeholders, and a number in JSON stays a number, so
+        that a masked history can be replayed.
         """
         self._numbered = numbered
         self.has_secrets = bool(secrets_json)
-        # Each way of writing a secret, with the index of that secret.
+        # These map each form of a secret to the number of that secret.
         self._strings: dict[str, int] = {}
         self._numbers: dict[str, int] = {}
         self._short_forms: dict[str, list[tuple[ShortForm, int]]] = {}
         self._bytes_left = _MOST_BYTES
 
         seen: set[tuple[type, str]] = set()
-        for value in (each for text in secrets_json for each in _secret_values(text)):
+        for value in (each for text in secrets_json for each in secret_values(text)):
             if (type(value), value) not in seen:
                 seen.add((type(value), value))
                 self._add(value, len(seen))
@@ -77,17 +79,17 @@ class Masker:
         self._search = SecretSearch(forms) if forms else None
 
     def _add(self, value: str, index: int) -> None:
-        for form, short in _short_base64_forms(value):
+        for form, short in short_base64_forms(value):
             self._short_forms.setdefault(form, []).append((short, index))
             self._charge_memory(form)
         if isinstance(value, JsonNumber):
-            for form in _number_forms(value):
+            for form in number_forms(value):
                 self._put(self._numbers, form, index)
-            for form in _base64_forms(value):
+            for form in base64_forms(value):
                 if form not in self._strings:
                     self._put(self._strings, form, index)
         else:
-            for form in _string_forms(value):
+            for form in string_forms(value):
                 if form == value or (len(form) >= SHORTEST_SECRET and form not in self._strings):
                     self._put(self._strings, form, index)
 
@@ -97,13 +99,14 @@ class Masker:
         forms[form] = index
 
     def _charge_memory(self, form: str) -> None:
-        # The search keeps each form backwards too.
+        # Count the form twice, since `SecretSearch` also keeps it reversed.
         self._bytes_left -= 2 * sys.getsizeof(form) + _BYTES_PER_FORM
         if self._bytes_left < 0:
             raise _TooManySecrets
 
     @classmethod
     def of_run(cls, connection: Connection, run_id: str, *, numbered: bool = False) -> "Masker":
+        """Return a masker for all the secrets that the run has ever had."""
         secrets_json = masks.secrets_of(connection, run_id)
         masker = None if secrets_json is None else _masker_of(secrets_json, numbered)
         if masker is None and numbered:
@@ -121,11 +124,12 @@ class Masker:
         return "".join(pieces) + text[shown_from:]
 
     def json(self, text: str) -> str:
-        """Still valid JSON, and untouched wherever no secret is."""
+        """Mask a JSON text. The result is valid JSON, and every token without a secret is left exactly as it was."""
         if self._search is None:
             return text
 
-        # `re.sub` would hold a piece for every token, where this holds one for every secret.
+        # `re.sub` would keep a string in memory for every token. This loop keeps strings only for the masked
+        # tokens.
         pieces, shown_from = [], 0
         for found in _STRING_OR_NUMBER.finditer(text):
             if (masked := self._mask_json_token(found[0])) != found[0]:
@@ -157,7 +161,7 @@ class Masker:
         return token if masked == plain else _as_json(masked)
 
     def _spans(self, text: str) -> list[tuple[int, int, int]]:
-        """The start, end and index of each secret in the text, from the left and with the longest first."""
+        """Return the start, the end and the secret's number of each match, leftmost first and then longest first."""
         if self._search is None or len(text) < SHORTEST_SECRET:
             return []
 
@@ -166,7 +170,7 @@ class Masker:
             for start, end, form in self._search.spans(decoded.text):
                 if form in self._strings:
                     spans.append((*decoded.original_span(start, end), self._strings[form]))
-                elif form in self._numbers and _stands_alone(decoded.text, start, end):
+                elif form in self._numbers and stands_alone(decoded.text, start, end):
                     spans.append((*decoded.original_span(start, end), self._numbers[form]))
                 for short, index in self._short_forms.get(form, ()):
                     if span := short.span(decoded.text, start, end):
@@ -175,7 +179,7 @@ class Masker:
 
 
 class _RedactEverything(Masker):
-    """Stands in for a masker that would take too much memory. It shows no text that could hold a secret."""
+    """Replaces a masker that would take too much memory. It hides every text long enough to hold a secret."""
 
     def __init__(self) -> None:
         super().__init__([])
@@ -189,7 +193,10 @@ class _RedactEverything(Masker):
 
 
 def _masker_of(secrets_json: Sequence[str], numbered: bool) -> Masker | None:
-    """A masker of many secrets takes long to make and much memory, so views share it and make one at a time."""
+    """Return a masker, or None if there are too many secrets.
+
+    A masker of many secrets is slow to build and large, so such maskers are cached and built one at a time.
+    """
     if sum(map(len, secrets_json)) + _BYTES_PER_SECRET * len(secrets_json) < _SHARED_FROM_BYTES:
         return Masker(secrets_json, numbered=numbered)
     with _shared_masker_lock:
@@ -205,88 +212,5 @@ def _shared_masker(secrets_json: tuple[str, ...], numbered: bool) -> Masker | No
 
 
 def _as_json(text: str) -> str:
-    """Without needless escapes, but for lone surrogates, which can't be sent any other way."""
+    """Encode a string as JSON, keeping non-ASCII characters. Lone surrogates are escaped, since UTF-8 has none."""
     return json.dumps(text, ensure_ascii=False).encode(errors="backslashreplace").decode()
-
-
-def _secret_values(secret_json: str) -> Iterator[str]:
-    """The strings and numbers in a secret, however deep. What a worker sent as other than JSON counts as one."""
-    try:
-        unvisited = [
-            json.loads(
-                secret_json,
-                parse_int=JsonNumber,
-                parse_float=JsonNumber,
-                object_pairs_hook=lambda pairs: [value for _, value in pairs],
-            )
-        ]
-    except (ValueError, RecursionError):
-        unvisited = [secret_json]
-
-    while unvisited:
-        value = unvisited.pop()
-        if isinstance(value, list):
-            unvisited += value
-        elif isinstance(value, str) and len(value) >= SHORTEST_SECRET:
-            yield value
-            # Drivers take a connection string apart, and their errors may quote the password alone.
-            if found := _URL_PASSWORD.match(value):
-                yield from (each for each in (found[1], unquote(found[1])) if len(each) >= SHORTEST_SECRET)
-
-
-def _number_forms(number: str) -> set[str]:
-    """Without its sign: as JSON has it, as Python prints it, and with commas between thousands."""
-    number = number.removeprefix("-")
-    forms = {number}
-    if not number.isdigit():
-        forms = {form.removesuffix(".0") for form in (number, repr(float(number)))}
-    forms = {
-        form for form in forms if len(form.partition("e")[0].replace(".", "").lstrip("0")) >= SHORTEST_SECRET
-    }
-    return forms | {f"{int(form):,}" for form in forms if form.isdigit() and len(form) <= 20}
-
-
-def _stands_alone(text: str, start: int, end: int) -> bool:
-    """Whether these digits are all of a number, and not a part of a longer one, of a date or of an id."""
-    neighbours = text[max(start - 1, 0) : start] + text[end : end + 1]
-    if end - start < _SHORTEST_NUMBER_IN_A_WORD and any(
-        each.isascii() and each.isalpha() for each in neighbours
-    ):
-        return False
-    return bool(_NUMBER_BEGINS.match(text, start) and _NUMBER_ENDS.match(text, end))
-
-
-def _string_forms(value: str) -> Iterator[str]:
-    """What to look for in the readings of a text. A secret may itself hold what looks like an escape."""
-    for decoded in decodings(value, collapse_whitespace=any(map(str.isspace, value))):
-        yield from (decoded.text, decoded.text.strip())
-    yield from (line for line in map(str.strip, value.splitlines()) if len(line) >= _SHORTEST_LINE)
-    yield from _base64_forms(value)
-
-
-def _base64_forms(value: str) -> Iterator[str]:
-    data = value.encode(errors="surrogatepass")
-    forms = [
-        b64encode(data).decode(),
-        urlsafe_b64encode(data).decode(),
-        *(form for form, _ in _base64_middles(data)),
-    ]
-    return (form for form in forms if len(form) >= _SHORTEST_BASE64)
-
-
-def _short_base64_forms(value: str) -> set[tuple[str, ShortForm]]:
-    if len(value) >= _SHORTEST_BASE64 or (isinstance(value, JsonNumber) and not _number_forms(value)):
-        return set()
-    data = value.encode(errors="surrogatepass")
-    return {
-        (form, ShortForm(data, offset))
-        for form, offset in _base64_middles(data)
-        if len(form) < _SHORTEST_BASE64
-    }
-
-
-def _base64_middles(data: bytes) -> Iterator[tuple[str, int]]:
-    """The characters of base64 that depend on the data alone, for each count of bytes before it in its group."""
-    for encode in (b64encode, urlsafe_b64encode):
-        for offset, first in enumerate((0, 2, 3)):
-            yield encode(bytes(offset) + data)[first : (offset + len(data)) * 4 // 3].decode(), offset

@@ -1,4 +1,7 @@
-"""Finds any of many strings in a text, whole or cut short, at a cost that does not grow with their number."""
+"""Finds any of many secrets in a text, at a cost that does not grow with the number of secrets.
+
+It also finds the part of a secret that is left when a text was truncated in the middle of that secret.
+"""
 
 import re
 from bisect import bisect_left
@@ -8,13 +11,15 @@ from functools import cached_property
 
 from perdure._shared.truncation import CUT_MARKER
 
+# A secret with fewer characters is not masked.
 SHORTEST_SECRET = 4
 
-# Other libraries mark their cuts with an ellipsis. Ordinary text has those too, so the piece must be longer.
+# Other libraries mark a truncation with an ellipsis. Ordinary text has ellipses too, so a match before an
+# ellipsis must be longer than a match before Perdure's own marker.
 _SHORTEST_BEFORE_ELLIPSIS = 8
 _ELLIPSIS = re.compile(r"\.\.\.|…")
 _ANY_MARKER = re.compile(rf"{re.escape(CUT_MARKER)}|{_ELLIPSIS.pattern}")
-# A cut can fall inside an escape, whose remains then stand between the piece and the marker.
+# A truncation can split an escape sequence, whose remains then stand between the match and the marker.
 _UP_TO_CUT_MARKER = re.compile(rf".{{0,16}}?(?={re.escape(CUT_MARKER)})", re.DOTALL)
 _UP_TO_ELLIPSIS = re.compile(rf"(?:[%&\\]\S{{0,8}}?)?(?={_ELLIPSIS.pattern})")
 _FIRST_WINDOW = 64
@@ -22,7 +27,7 @@ _FIRST_WINDOW = 64
 
 class SecretSearch:
     def __init__(self, secrets: Collection[str]) -> None:
-        """There must be at least one, and none may have fewer than `SHORTEST` characters."""
+        """`secrets` must not be empty, and each secret must have at least `SHORTEST_SECRET` characters."""
         self._secrets = secrets
         self._sorted = sorted(secrets)
 
@@ -35,11 +40,12 @@ class SecretSearch:
         self._prefix_pattern = re.compile("".join(f"[{re.escape(column)}]" for column in columns))
 
     def spans(self, text: str) -> Iterator[tuple[int, int, str]]:
-        """The start and end of each secret or piece of one, and which secret it is. They may overlap."""
+        """Yield the start, the end and the secret of each whole or truncated match. Matches may overlap."""
         has_marker = _ANY_MARKER.search(text) is not None
         yield from self._match_from_start(text, has_marker)
 
-        # A cut in the middle also leaves the secret's end, which is its beginning when read backwards.
+        # Text that was shortened in its middle can hold a secret's end after the ellipsis. Search for that end
+        # in the reversed text, where it is the beginning of the reversed secret.
         if has_marker and _ELLIPSIS.search(text):
             for start, end, secret in self._reversed._match_from_start(text[::-1], has_marker):
                 if text[len(text) - end : len(text) - start] not in self._secrets:
@@ -63,7 +69,10 @@ class SecretSearch:
             found = self._prefix_pattern.search(text, start + 1)
 
     def _window(self, text: str, start: int, longest: int) -> str:
-        """The text from `start` for as long as it could be a secret. A long secret costs only where it matches."""
+        """Return enough of the text from `start` to hold any secret that begins there.
+
+        The window grows only while it matches a secret, so a long secret costs nothing where it does not occur.
+        """
         size = _FIRST_WINDOW
         while size < longest and start + size < len(text):
             window = text[start : start + size]
@@ -73,13 +82,15 @@ class SecretSearch:
         return text[start : start + min(size, longest)]
 
     def _match_truncated(self, text: str, start: int, window: str) -> Iterator[tuple[int, int, str]]:
+        """Yield a match if the text at `start` is a secret's beginning followed by a truncation marker."""
         length, secret = max(
             (_common_prefix_length(window, each), each) for each in self._sorted_neighbours(window)
         )
         if length == len(secret):
             return
 
-        # The marker's first characters may happen to be the secret's next ones.
+        # Try a few earlier ends too, since the marker's first characters may happen to equal the secret's next
+        # ones.
         for end in range(start + length, start + max(length - 3, SHORTEST_SECRET - 1), -1):
             rest = _UP_TO_CUT_MARKER.match(text, end)
             if rest is None and end - start >= _SHORTEST_BEFORE_ELLIPSIS:
@@ -89,11 +100,11 @@ class SecretSearch:
                 return
 
     def _sorted_neighbours(self, text: str) -> list[str]:
-        """The secrets that have the longest beginning in common with the text are next to it in sorted order."""
+        """Return the secrets on either side of `text` in sorted order. One has the longest common prefix with it."""
         at = bisect_left(self._sorted, text)
         return self._sorted[max(at - 1, 0) : at + 1]
 
 
 def _common_prefix_length(one: str, other: str) -> int:
-    """How many characters the two have in common at their beginning."""
+    """Return the length of the common prefix of two texts, found by binary search."""
     return bisect_left(range(1, len(one) + 1), True, key=lambda length: not other.startswith(one[:length]))

@@ -1,7 +1,7 @@
 """Finds a short secret inside base64.
 
-The characters that depend on such a secret alone are so few that ordinary text could hold them. So a match
-counts only if it decodes to the whole secret, together with the character on either side.
+Only a few base64 characters depend on a short secret alone, and ordinary text could hold those by chance. So a
+match counts only if, together with the character on either side, it decodes to the whole secret.
 """
 
 import re
@@ -12,12 +12,14 @@ _DIGITS = re.compile("[A-Za-z0-9+/_-]*")
 
 
 class ShortForm(NamedTuple):
+    """A short secret, at one of the three alignments that it can have in base64."""
+
     secret: bytes
-    # How many bytes come before the secret in its group of three.
+    # Base64 encodes three bytes at a time. This many bytes of the first such group come before the secret.
     offset: int
 
     def span(self, text: str, start: int, end: int) -> tuple[int, int] | None:
-        """Widen a match to the characters that hold the secret's other bits, or return None if they do not."""
+        """Widen a match to all the characters that hold the secret. Return None if they decode to other bytes."""
         start -= self.offset > 0
         end += (self.offset + len(self.secret)) % 3 > 0
         if start < 0 or end > len(text) or not _DIGITS.fullmatch(text, start, end):

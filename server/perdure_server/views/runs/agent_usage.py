@@ -1,4 +1,7 @@
-"""What the agents of a run have used. A model call is a stage of a handler NAME.model, whose progress counts it."""
+"""Reads the tokens and tool calls that a run's agents have used.
+
+Each call of a model is a stage whose handler is named `AGENT.model`, and which saves its usage as progress.
+"""
 
 import json
 from typing import NamedTuple
@@ -24,7 +27,7 @@ class ModelCall(NamedTuple):
 
 
 def model_calls(reader: ViewReader, run: Run) -> dict[int, ModelCall]:
-    """The finished ones, by position."""
+    """Return the run's completed model calls, by the position of their stage."""
     progress = sa.select(_payload.json).where(
         _payload.run_id == _stage.run_id,
         _payload.position == _stage.position,

@@ -1,4 +1,8 @@
-"""Folds a run's stages into a graph that is small enough to read: columns of nodes, each one stage or many alike."""
+"""Reduces a run's stages to a graph that is small enough to read.
+
+The graph is a list of columns, one for each depth of dependency. A node stands for one stage, or for a group of
+similar stages. web/dashboard/drawing/graph.py turns the columns into coordinates.
+"""
 
 import re
 from collections import Counter, defaultdict
@@ -27,7 +31,7 @@ class Member(NamedTuple):
 @dataclass(eq=False)
 class Node:
     members: list[Member]
-    # What it comes straight after. Those that this implies are left out.
+    # The nodes that this node directly follows. An edge that other edges imply is left out.
     after: list["Node"] = field(default_factory=list)
 
     @property
@@ -36,10 +40,12 @@ class Node:
 
 
 Column = list[Node]
-# A stage's position, or a place where many edges meet, so that they need not join every pair.
+# A stage's position, or a junction that is not drawn. A junction links n stages to m stages with n + m edges
+# instead of n * m.
 Vertex = int | tuple[str, int]
 
-# Ever coarser ways to be alike. A column takes the first that leaves it few enough nodes.
+# Keys to group stages by, from the finest to the coarsest. Each column uses the first key that leaves it with
+# at most `_MOST_ROWS` nodes.
 _GROUP_KEYS: list[Callable[[Member], Hashable]] = [
     lambda member: member.position,
     lambda member: (member.handler, _DIGITS.sub("", member.name)),
@@ -50,7 +56,7 @@ _GROUP_KEYS: list[Callable[[Member], Hashable]] = [
 
 
 def group_stages(stages: Sequence[Stage]) -> list[Column]:
-    """The stages are in order of position, and may be only a part of their run."""
+    """Return the columns of the graph. `stages` is in order of position, and may be only a part of the run."""
     prerequisites = _prerequisites(stages)
     order = list(TopologicalSorter(prerequisites).static_order())
 
@@ -75,7 +81,8 @@ def _prerequisites(stages: Sequence[Stage]) -> dict[Vertex, list[Vertex]]:
 
     prerequisites: dict[Vertex, list[Vertex]] = {}
     for stage in stages:
-        # What an appended stage names outside its siblings had ended before, and an edge to it could close a loop.
+        # For an appended stage, keep only the edges from its siblings. Any other stage that it depends on had
+        # ended before it was appended, and an edge from there could form a cycle.
         prerequisites[stage.position] = [
             end(position)
             for position in stage.waits_for
@@ -93,7 +100,11 @@ def _prerequisites(stages: Sequence[Stage]) -> dict[Vertex, list[Vertex]]:
 
 
 def _step_batches(stages: Sequence[Stage]) -> Iterator[tuple[list[int], list[int]]]:
-    """Each time that a workflow asked for steps: the outcomes that it had seen since the last, and those steps."""
+    """Yield, for each batch of steps that a workflow started together, the steps that came just before it.
+
+    Each pair holds positions: the steps whose outcomes the code had seen since its previous batch, and the
+    steps of the batch.
+    """
     steps = defaultdict(list)
     for stage in stages:
         if stage.step is not None:
@@ -110,7 +121,10 @@ def _step_batches(stages: Sequence[Stage]) -> Iterator[tuple[list[int], list[int
 
 
 def _depths(order: list[Vertex], prerequisites: dict[Vertex, list[Vertex]]) -> dict[Vertex, int]:
-    """One that waits for nothing stands just before the first that waits for it, which spares a long edge."""
+    """Return each vertex's column, which is the length of the longest path to it.
+
+    A stage with no prerequisites is placed just before its first dependent instead, which avoids a long edge.
+    """
     depths: dict[Vertex, int] = {}
     needed_at: dict[Vertex, int] = {}
     for vertex in order:
@@ -133,7 +147,11 @@ def _grouped(members: list[Member], group_keys: Sequence[Callable[[Member], Hash
 
 
 def _limit_columns(columns: list[Column]) -> list[Column]:
-    """In a long graph, a stretch of columns with the same statuses becomes one node between its first and last."""
+    """Shorten a graph that has too many columns.
+
+    In each series of columns with the same statuses, all but the first and the last merge into one node. If the
+    graph is still too long, its middle merges into one node.
+    """
     if len(columns) <= _MOST_COLUMNS:
         return columns
 
@@ -155,7 +173,7 @@ def _merged(columns: Iterable[Column]) -> Column:
 
 
 def _connect(columns: list[Column], order: list[Vertex], prerequisites: dict[Vertex, list[Vertex]]) -> None:
-    """A set of nodes is kept as the bits of a number."""
+    """Fill in each node's `after`, leaving out implied edges. Sets of nodes are held as bit masks."""
     nodes = [node for column in columns for node in column]
     index_of = {member.position: index for index, node in enumerate(nodes) for member in node.members}
 

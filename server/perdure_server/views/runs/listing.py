@@ -1,4 +1,9 @@
-"""Lists of runs, newest first. A page looks at a bounded number of rows, however many are stored."""
+"""Serves ListRuns: the runs that match some filters, newest first.
+
+A page scans a bounded number of rows, however many runs are stored. With several filters, the most selective
+one drives the scan through its index, and the others are checked on each row. If the scan reaches its limit,
+the page is short or empty, and its token says where to continue.
+"""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -23,16 +28,15 @@ _LARGEST_PAGE = 1_000
 _MOST_RUNS_SCANNED = 5_000
 _MOST_STAGES_SCANNED = 500_000
 _RUNS_PER_READ = 100
-# It sorts after every id.
 _AFTER_EVERY_ID = "~"
-# Ids have room for the time until about the year 4250.
+# The latest time that a run id can encode, in about the year 4250.
 _LATEST_SECONDS = 7e10
 
 SqlCondition = sa.ColumnElement[bool]
 
 
 class _IdRange(NamedTuple):
-    """The ids that are looked among. An id begins with its run's start, so this is a span of time too."""
+    """The run ids to search among. An id begins with its run's start time, so this is also a range of time."""
 
     first: str
     before: str
@@ -42,10 +46,13 @@ class _IdRange(NamedTuple):
 
 
 class _Filter(NamedTuple):
-    """A condition on runs. An index answers it in order of id, as one range for each status, if it can lead."""
+    """One condition on runs."""
 
+    # The column that holds the run id, in the table that the filter reads.
     id: sa.ColumnElement[str]
+    # A run matches if it meets any of these. There is usually one for each status.
     index_ranges: Sequence[SqlCondition]
+    # Whether an index returns each range in order of id, so that this filter can drive a scan.
     can_drive: bool = True
 
     def newest(self, id_range: _IdRange, count: int) -> sa.Subquery:
@@ -72,7 +79,7 @@ def list_runs(reader: ViewReader, request: wire.ListRunsRequest) -> wire.ListRun
 
 
 def _summaries(reader: ViewReader, ids: list[str]) -> Iterator[run_pb2.RunSummary]:
-    """The summary of an open run scans its stages, so a page ends early once it has scanned many."""
+    """Yield summaries, but stop early after scanning many stages, which the summary of an open run does."""
     scanned = 0
     for run in _runs(reader, ids):
         yield run_views.summary(reader, run)
@@ -82,7 +89,7 @@ def _summaries(reader: ViewReader, ids: list[str]) -> Iterator[run_pb2.RunSummar
 
 
 def _runs(reader: ViewReader, ids: list[str]) -> Iterator[Run]:
-    """In the order of `ids`. A run's labels can be large, so few runs are read at a time."""
+    """Yield the runs in the order of `ids`. A run's labels can be large, so few runs are read at a time."""
     for start in range(0, len(ids), _RUNS_PER_READ):
         some = ids[start : start + _RUNS_PER_READ]
         found = {run.id: run for run in reader.runs(some)}
@@ -90,7 +97,7 @@ def _runs(reader: ViewReader, ids: list[str]) -> Iterator[Run]:
 
 
 def matching_versions(reader: ViewReader, request: wire.ListRunsRequest) -> dict[str, int]:
-    """The versions, by id, of the newest `page_size` runs that match, however far it has to look."""
+    """Return the version of each of the newest `page_size` matching runs, by id, with no limit on the scan."""
     filters, id_range = _filters(reader, request), _id_range(request)
     found: list[str] = []
     while id_range.before and len(found) < request.page_size:
@@ -104,14 +111,14 @@ def matching_versions(reader: ViewReader, request: wire.ListRunsRequest) -> dict
 def _matching(
     reader: ViewReader, filters: list[_Filter], id_range: _IdRange, count: int
 ) -> tuple[list[str], str]:
-    """The first ids, and where to go on from if the search was cut short."""
+    """Return up to `count` matching ids, and the id to continue before if the scan had a limit, or else ""."""
     if len(filters) == 1:
         newest = filters[0].newest(id_range, count)
         return list(
             reader.connection.scalars(sa.select(newest).order_by(newest.c.id.desc()).limit(count))
         ), ""
 
-    # The filter whose rows reach furthest back is the rarest, so it leads.
+    # The filter whose scan reaches the oldest run is the most selective, so it drives the query.
     scan_limits = [
         _scan_limit(reader, each, id_range) if each.can_drive else _AFTER_EVERY_ID for each in filters
     ]
@@ -125,7 +132,10 @@ def _matching(
 
 
 def _scan_limit(reader: ViewReader, by: _Filter, id_range: _IdRange) -> str:
-    """The id at which one of its ranges has given as many rows as may be looked at. Empty if none has that many."""
+    """Return the id at which a scan by this filter must stop, or "" if the scan can reach the end.
+
+    The scan stops as soon as one of the filter's ranges has given `_MOST_RUNS_SCANNED` rows.
+    """
     scan_limits = (
         sa.select(by.id)
         .where(each, id_range.contains(by.id))

@@ -1,4 +1,4 @@
-"""Chooses the few stages that say the most about a large run. The database does the scanning."""
+"""Selects the stages that an outline shows of a run that is too large to show whole."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -25,7 +25,8 @@ _QUOTAS = {
     StageStatus.SKIPPED: 2,
 }
 _DEFAULT_QUOTA = 3
-# A top level of up to this many stages is the run's plan, and is shown whole.
+# If a run has at most this many top-level stages, all of them are candidates, since they show its overall
+# shape.
 _SMALL_TOP_LEVEL = 15
 _MOST_ANCESTORS = 6
 
@@ -40,7 +41,7 @@ class _Candidate(NamedTuple):
 def select_stages(
     reader: ViewReader, run: Run, by_status: Mapping[StageStatus, StatusCount], room: int
 ) -> set[int]:
-    """The positions of at most `room` stages. Each comes with its nearest ancestors, if they fit."""
+    """Return the positions of at most `room` stages. Each stage brings its nearest ancestors, as far as they fit."""
     candidates = list(_candidates(reader, run, by_status))
     parents = _parents_of(reader, run, candidates)
     chosen: set[int] = set()
@@ -54,7 +55,7 @@ def select_stages(
 def _candidates(
     reader: ViewReader, run: Run, by_status: Mapping[StageStatus, StatusCount]
 ) -> Iterator[_Candidate]:
-    """The most telling come first. Every status gets one before any gets a second."""
+    """Yield stages in order of preference. Every status gets one stage before any status gets a second."""
     if run.failed_position is not None:
         yield from _find(reader, run, _stage.position == run.failed_position, 1)
 
@@ -92,7 +93,7 @@ def _find(
 
 
 def _parents_of(reader: ViewReader, run: Run, candidates: list[_Candidate]) -> dict[int, int | None]:
-    """The parent of each of these stages, and of their nearest ancestors."""
+    """Return the parent's position for each candidate, and for each of the candidates' nearest ancestors."""
     parents = dict(candidates)
     for _ in range(_MOST_ANCESTORS):
         if unknown := {each for each in parents.values() if each is not None and each not in parents}:

@@ -1,4 +1,7 @@
-"""What a rerun would do. It is the one view that needs every stage of a run at once."""
+"""Serves PreviewRerun: what a rerun would reset, remove and resume.
+
+This is the only view that holds all the stages of a run in memory at once.
+"""
 
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +17,8 @@ from perdure_server.views.reader import ViewReader
 
 _NAMES_PREVIEWED = 500
 _LARGE_RUN_STAGES = 1_000
-# Large runs take turns on this thread. With a lock instead, the allocator would keep a run's memory for each reader.
+# Large runs are previewed one at a time, all on this thread. A lock would not be enough: the allocator keeps
+# freed memory for each thread, so every reader thread would come to hold a large run's worth.
 _large_runs = ThreadPoolExecutor(1, thread_name_prefix="perdure-preview")
 
 
@@ -30,13 +34,14 @@ def _preview(reader: ViewReader, request: wire.PreviewRerunRequest) -> wire.Prev
     try:
         return _response(run, reruns.preview_rerun(run, request.stage, force=request.force))
     finally:
-        # The traceback of a refusal refers to the run, and outlasts this turn.
+        # If the rerun is refused, the exception's traceback keeps the run alive. Free the stages before the
+        # next preview begins.
         run.stages.clear()
         run.by_name.clear()
 
 
 def _slimmed(stage: Stage) -> Stage:
-    """Of all a stage's texts, a rerun goes by nothing but the code of a workflow's error."""
+    """Drop the stage's large fields. Keep the code of a workflow's error, which the rules of a rerun read."""
     error = stage.error if stage.is_workflow else None
     stage_rows.without_large_fields(stage)
     stage.handler = sys.intern(stage.handler)

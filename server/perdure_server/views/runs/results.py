@@ -1,4 +1,4 @@
-"""The result of a run, where it is too large for the commit loop to hand out."""
+"""Builds the reply to GetResult, and reads a result that is too large for the commit loop to return."""
 
 from perdure._shared.enums import RunStatus
 from perdure.v1.run_service_pb2 import GetResultResponse
@@ -10,7 +10,10 @@ from perdure_server.views.runs import run_views
 
 
 def get_result(reader: ViewReader, run_id: str) -> GetResultResponse:
-    """The run may have been rerun since it ended. The caller then sees an open run, and asks again."""
+    """Read the run's result from the database.
+
+    If the run has been rerun since it ended, the reply has an open status, and the caller asks again.
+    """
     run = reader.run(run_id)
     if run.status is RunStatus.FAILED:
         failed = run_views.summary(reader, run)

@@ -1,4 +1,8 @@
-"""A run to browse: what holds it up, its graph, and a page of its stages, however many it has."""
+"""Reads what the dashboard's page for one run shows: what holds the run up, its graph, and a page of its stages.
+
+The work is bounded however many stages the run has: the graph and the tree are computed only for the window of
+stages that contains the page.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -28,19 +32,20 @@ from perdure_server.views.runs import (
 from perdure_server.views.waiting import blockers
 
 ROWS_PER_PAGE = 50
-# A whole number of pages. The graph and the nesting are worked out for one part at a time.
+# This must be a multiple of `ROWS_PER_PAGE`, so that no page spans two windows.
 STAGES_PER_WINDOW = 2_000
 
 _column = tables.stages.c
 
 
 class StageFilter(NamedTuple):
-    """Which stages to list: all as a tree, those that match, or those of the node that has a position."""
+    """Which stages to list. With no `status`, `name_part` or `node_of`, all stages are listed as a tree."""
 
     run_id: str
     offset: int = 0
     status: StageStatus | None = None
     name_part: str = ""
+    # List the stages that share a node of the graph with the stage at this position.
     node_of: int | None = None
 
 
@@ -63,7 +68,7 @@ class RunPage:
     blockers: list[BlockerView]
     model_calls: dict[int, agent_usage.ModelCall]
     graph: list[graph_groups.Column]
-    # The offset of the part that the graph shows.
+    # The number of stages that come before the window that the graph shows.
     graph_offset: int
     rows: list[StageRow]
     row_count: int
@@ -118,8 +123,8 @@ def _blocker_views(
 
 
 def _read_window(reader: ViewReader, run: Run, offset: int) -> list[Stage]:
-    """The stages of one part, with only what the graph needs: no texts, and no edges that leave the part."""
-    # Every edge to a stage shares the one number that is kept here.
+    """Read a window of stages, without their large fields and without dependencies on stages outside the window."""
+    # Map each position to itself, so that all edges to a stage share one int object, which saves memory.
     positions = {each: each for each in stage_rows.positions(reader, run, STAGES_PER_WINDOW, offset=offset)}
     in_part = _column.position <= max(positions, default=-1)
 
@@ -131,13 +136,17 @@ def _read_window(reader: ViewReader, run: Run, offset: int) -> list[Stage]:
 
 
 def _page_of_tree(window: list[Stage], graph: list[graph_groups.Column], first: int) -> list[tuple[int, int]]:
-    """Each stage's depth and position, under its parent. A page that begins among children repeats their parent."""
+    """Return the depth and position of each stage on a page of the tree, with children under their parent.
+
+    If the page begins among the children of a stage, that stage is repeated at the top.
+    """
     by_position = {stage.position: stage for stage in window}
     children = defaultdict(list)
     for stage in window:
         children[stage.parent if stage.parent in by_position else None].append(stage)
 
-    # A stage may be listed before one that it depends on, but is shown after it.
+    # A pipeline may declare a stage before its dependency. Sort the top level by graph column, so that the
+    # dependency is shown first.
     columns = {
         each.position: index for index, column in enumerate(graph) for node in column for each in node.members
     }
@@ -164,7 +173,7 @@ def _filtered_page(
     window: list[Stage],
     graph: list[graph_groups.Column],
 ) -> tuple[Sequence[int], int]:
-    """The positions of a page of the stages, and how many there are."""
+    """Return the positions of one page of the stages that match the filter, and the total number that match."""
     if stage_filter.node_of is not None:
         nodes = ({member.position for member in node.members} for column in graph for node in column)
         positions = next((each for each in nodes if stage_filter.node_of in each), set())

@@ -1,4 +1,4 @@
-"""Views of whole runs."""
+"""Serves GetRun, and builds the run summaries that other views include."""
 
 from perdure._shared import limits, validation
 from perdure.v1 import run_pb2
@@ -14,7 +14,8 @@ from perdure_server.views.reader import ViewReader, timestamp
 from perdure_server.views.runs import signals, stage_views
 from perdure_server.views.waiting import waiting_on
 
-# A small stage takes several times its bytes in memory, and a page holds a reader until it is done.
+# A page has a limit on stages as well as on bytes. A small stage takes several times its encoded size in
+# memory, and building a page occupies a reader thread.
 _STAGES_PER_PAGE = 5_000
 
 
@@ -35,14 +36,15 @@ def get_run(reader: ViewReader, request: wire.GetRunRequest) -> wire.GetRunRespo
             break
         response.stages.append(view)
 
-    # This sentence takes a scan of the run's stages, which would make a run of many pages cost their square.
+    # Computing `waiting_on` scans the run's stages, so only the first and the last page have it. On every page,
+    # it would make reading a run quadratic.
     if request.page_token and not response.next_page_token:
         response.run.waiting_on = waiting_on.of_run(reader, run)
     return response
 
 
 def overview(reader: ViewReader, run: Run, masker: Masker) -> wire.GetRunResponse:
-    """All of a run but its stages."""
+    """Return the run's summary, context and unread signals, without its stages."""
     run_reads.fill_context(reader.connection, [run])
     values = {key: masker.json(text) for key, text in run.context.values.items()}
     secrets = {key: REDACTED_JSON for key, text in run.context.secrets.items() if text}
@@ -69,7 +71,7 @@ def summary(reader: ViewReader, run: Run, masker: Masker | None = None) -> run_p
 
 
 def _from_row(reader: ViewReader, run: Run, masker: Masker | None) -> run_pb2.RunSummary:
-    """A summary without `waiting_on`."""
+    """Return the run's summary without `waiting_on`."""
     view = run_pb2.RunSummary(
         id=run.id,
         name=run.name,

@@ -30,7 +30,7 @@ def unread(reader: ViewReader, run: Run, masker: Masker) -> list[run_pb2.SignalV
 
 
 def listed(reader: ViewReader, run: Run, masker: Masker) -> list[ListedSignal]:
-    """The oldest that are unread, and the latest that were taken."""
+    """Return the run's oldest unread signals, and then the latest signals that a wait has taken."""
     column = tables.signals.c
     taken = sa.select(tables.signals).where(
         column.run_id == run.id, sa.not_(column.unread), column.spent_at.is_(None)
@@ -45,7 +45,7 @@ def listed(reader: ViewReader, run: Run, masker: Masker) -> list[ListedSignal]:
 
 
 def payload(reader: ViewReader, address: tuple[str, int]) -> str:
-    """`place` is a run's id and a signal's number."""
+    """Return a signal's masked payload. `address` is the run's id and the signal's number."""
     run = reader.run(address[0])
     for text in payload_reads.payloads(
         reader.connection, [(run.id, address[1], Payload.SIGNAL.value)]

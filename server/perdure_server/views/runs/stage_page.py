@@ -1,4 +1,4 @@
-"""One stage, with its run and the stages around it."""
+"""Reads what the dashboard's page for one stage shows: the stage, its run, and the stages that it depends on."""
 
 from typing import NamedTuple
 
@@ -22,9 +22,9 @@ class StagePage(NamedTuple):
     run: run_pb2.RunSummary
     stage: run_pb2.StageView
     parent: int | None
-    # A workflow's code needs its result, so it can't be skipped.
+    # A stage inside a workflow can't be skipped, since the workflow's code needs its result.
     is_in_workflow: bool
-    # The first of those that it waits for directly.
+    # The first few of the stages that this stage directly depends on.
     prerequisites: list[run_pb2.StageView]
     prerequisite_count: int
     actions: list[SuggestedAction]

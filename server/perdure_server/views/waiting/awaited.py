@@ -1,4 +1,4 @@
-"""Finds the stages that other stages are waiting for: how many for each, and the first few by name."""
+"""Finds the stages that a PENDING stage or a SUSPENDED workflow is waiting for."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -26,12 +26,14 @@ class AwaitedStage(NamedTuple):
 
 
 class Awaited(NamedTuple):
+    """The first few of the stages that one stage waits for, and how many there are in all."""
+
     first: list[AwaitedStage]
     total: int
 
 
 def awaited_by(reader: ViewReader, run: Run, stages: Sequence[Stage]) -> dict[int, Awaited]:
-    """By position: the unsettled prerequisites of each PENDING stage, and the unsettled steps of each SUSPENDED one."""
+    """Return, by position, the unsettled prerequisites of each PENDING stage and steps of each SUSPENDED one."""
     pending = [each for each in stages if each.status is StageStatus.PENDING and each.stop_reason is None]
     statuses = _unsettled_statuses(reader, run, pending)
     awaited = {stage.position: _prerequisites(stage, statuses) for stage in pending}
@@ -64,6 +66,11 @@ def _unsettled_statuses(reader: ViewReader, run: Run, pending: Sequence[Stage]) 
 
 
 def _prerequisites(stage: Stage, unsettled: Mapping[int, StageStatus]) -> list[int]:
+    """Return the positions of the stages that keep this stage PENDING.
+
+    An appended stage first waits for its parent. Skipping a stage frees the stages that name it in
+    `depends_on`, so a skipped stage is listed for those only if nothing else is.
+    """
     if stage.parent is not None and not stage.spawned and not unsettled[stage.parent].is_terminal:
         return [stage.parent]
 

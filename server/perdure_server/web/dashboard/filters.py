@@ -17,7 +17,7 @@ _OPEN = [status for status in RunStatus if not status.is_terminal]
 
 
 def given(req: PageRequest) -> dict[str, list[str]]:
-    """The filters that are in the URL."""
+    """Return the filters that the URL sets, with the values of each."""
     found = {name: [value for value in req.query.getlist(name) if value.strip()] for name in _NAMES}
     return {name: values for name, values in found.items() if values}
 
@@ -37,7 +37,7 @@ def status_names(req: PageRequest) -> list[str]:
 
 
 def for_field(text: str) -> str:
-    """A time as a browser's field takes it, which drops any other form."""
+    """Rewrite a time in the only format that a `datetime-local` input accepts."""
     time = parse_time(text, "a time")
     return (
         "" if time is None else f"{datetime.fromtimestamp(time, UTC):%Y-%m-%dT%H:%M:%S}".removesuffix(":00")
@@ -62,7 +62,7 @@ async def runs_request(req: PageRequest) -> wire.ListRunsRequest:
 
 
 async def _search(req: PageRequest, text: str) -> wire.ListRunsRequest:
-    """The first of these that finds a run: a whole key, the start of an id, a part of a key."""
+    """Return the first of these searches that finds a run: by whole key, by id prefix, or by part of a key."""
     exact = [wire.ListRunsRequest(idempotency_key=text, page_size=1)]
     if re.fullmatch("[0-9a-fA-F]{4,26}", text):
         exact.append(wire.ListRunsRequest(id_prefix=text.lower(), page_size=1))
@@ -99,7 +99,7 @@ def parse_time(text: str, name: str) -> float | None:
 
 
 def parse_version(text: str) -> int | None:
-    """The version of a run that a form was made for, if it names one."""
+    """Parse a form's `seen_version`: the run's version when the form was shown. Return None if it is empty."""
     if text and not (text.isascii() and text.isdigit() and len(text) < 19):
         raise InvalidRequest("seen_version must be a whole number")
     return int(text) if text else None

@@ -1,4 +1,4 @@
-"""Values as people read them. Times are in UTC, as in `waiting_on`."""
+"""Template filters that format values for people. Times are in UTC, as they are in `waiting_on`."""
 
 import json
 import re
@@ -16,7 +16,7 @@ from perdure_server.wording import duration, policy_settings, schedule_timing
 
 Time = Timestamp | float
 
-# The last takes a string that was cut off, too.
+# The last alternative matches a string whose closing quote was cut off.
 _JSON_TOKEN = re.compile(rf'{JSON_STRING}|\[\s*\]|{{\s*}}|[\[\]{{}},:]|[^\s\[\]{{}},:"]+|".*', re.DOTALL)
 
 
@@ -26,7 +26,7 @@ class Pretty(NamedTuple):
 
 
 def seconds(time: Time) -> float:
-    """Since the epoch. A timestamp that is not set gives 0."""
+    """Return the seconds since the epoch, or 0 for a timestamp that is not set."""
     return time.seconds + time.nanos / 1e9 if isinstance(time, Timestamp) else time
 
 
@@ -46,7 +46,7 @@ def ago(time: Time, now: float) -> str:
 
 
 def without_middle(text: str, length: int) -> str:
-    """Long names tend to differ at one end or the other."""
+    """Shorten a name by leaving out its middle, since long names tend to differ at their start or their end."""
     return text if len(text) <= length else f"{text[: length // 3]}…{text[length // 3 - length + 1 :]}"
 
 
@@ -55,12 +55,12 @@ def sentence(text: str) -> str:
 
 
 def words(name: str) -> str:
-    """An enum's name: "Retry scheduled"."""
+    """Turn a name such as RETRY_SCHEDULED into "Retry scheduled"."""
     return name.replace("_", " ").capitalize()
 
 
 def enum_name(message: Any, field: str) -> str:
-    """The name of a field's value, without the prefix that all of its enum share."""
+    """Return the name of an enum field's value, without the prefix that all values of the enum share."""
     values = message.DESCRIPTOR.fields_by_name[field].enum_type.values_by_number
     return str(values[getattr(message, field)].name).removeprefix(values[0].name.removesuffix("UNSPECIFIED"))
 
@@ -83,7 +83,7 @@ def settings(message: policy_service_pb2.Policy) -> list[str]:
 
 
 def pretty_json(text: str, length: int) -> Pretty:
-    """Indented, but never parsed, so that every number stays as it was written."""
+    """Indent JSON, and cut it at about `length`. It is not parsed, so every number stays as it was written."""
     pretty, depth = "", 0
     for token in (found[0] for found in _JSON_TOKEN.finditer(text[:length])):
         if len(pretty) > length:

@@ -1,4 +1,4 @@
-"""One request to the dashboard, by someone who has been let in."""
+"""What a page's handler works with: the HTTP request, its caller, and ways to call RPCs, read views and render."""
 
 import asyncio
 from collections.abc import Callable
@@ -23,7 +23,7 @@ View = TypeVar("View")
 
 
 def link(path: str, **parameters: Any) -> str:
-    """Parameters that are None or empty are left out."""
+    """Build a URL, leaving out the parameters that are None or empty."""
     query = urlencode(
         {name: value for name, value in parameters.items() if value not in (None, "")}, doseq=True
     )
@@ -38,9 +38,10 @@ def redirect(url: str) -> Response:
 class PageRequest:
     http: Request
     backend: Backend
-    # None until it is known who is there.
+    # None on the sign-in and sign-out pages, and until the request has been authenticated.
     caller: Caller | None = None
     is_signed_in: bool = False
+    # The posted form, or None unless the request is a POST.
     form: QueryParams | None = None
 
     @property
@@ -58,11 +59,12 @@ class PageRequest:
         return int(text) if text else None
 
     def here(self, **changes: Any) -> str:
-        """This page's URL, with some parameters changed."""
+        """Return this page's URL, with some parameters changed."""
         kept = {name: self.query.getlist(name) for name in self.query if name != "done"}
         return link(quote(self.http.scope["path"]), **(kept | changes))
 
     def may(self, method: str) -> bool:
+        """Return whether the caller's role allows this RPC."""
         return self.caller is not None and self.caller.role in services.METHODS[method].roles
 
     def require(self, method: str) -> None:
@@ -79,6 +81,6 @@ class PageRequest:
         return await self.backend.view(self.caller, read, asked)
 
     async def render(self, template: str, status: int = 200, /, **shown: Any) -> Response:
-        """It is rendered on a thread, so that the workers' calls go on meanwhile."""
+        """Render a template on another thread, so that the event loop goes on serving the workers' calls."""
         shown |= {"req": self, "now": self.backend.writer.now(), "link": link}
         return HTMLResponse(await asyncio.to_thread(TEMPLATES.get_template(template).render, shown), status)

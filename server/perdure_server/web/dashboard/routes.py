@@ -1,4 +1,4 @@
-"""The dashboard's URLs, and what every request to them goes through."""
+"""The dashboard's URLs, and the access checks, limits and error handling that every request goes through."""
 
 import asyncio
 import logging
@@ -37,7 +37,7 @@ log = logging.getLogger("perdure.server")
 
 Page = Callable[[PageRequest], Awaitable[Response]]
 
-# The largest payload, with every byte percent-encoded.
+# Enough for the largest payload with every byte percent-encoded.
 _FORM_BYTES = 4 * limits.PAYLOAD_BYTES
 _ANONYMOUS_FORM_BYTES = 16 * limits.KIB
 _FORM_FIELDS = 10_000
@@ -104,7 +104,7 @@ class Dashboard:
             )
 
         response.headers.update(cross_site.HEADERS)
-        # By this a live page paces itself.
+        # live.js reads this header, and refreshes a page less often the longer the server takes over it.
         response.headers["Server-Timing"] = f"page;dur={(time.monotonic() - began) * 1000:.0f}"
         return response
 
@@ -117,7 +117,8 @@ class Dashboard:
             cross_site.require_own_origin(request)
 
         if not is_public:
-            # A cookie can be left from another database that was served at this address.
+            # Ignore the cookie if no key is needed. It can be left from another database that was served at
+            # this address.
             digest = sign_in.credential_of(request) if needs_key else None
             req.caller = await keyring.identify(digest, cross_site.peer_of(request))
             req.is_signed_in = needs_key
@@ -138,7 +139,7 @@ class Dashboard:
 
 
 def _stated_size(request: Request, most_bytes: int) -> int:
-    """The most that the body can hold. A form that is too large is refused before it is read."""
+    """Return the most bytes that the body can hold. Refuse a form that is too large before it is read."""
     if "transfer-encoding" in request.headers:
         return most_bytes
     size = int(request.headers.get("content-length", 0))
@@ -157,7 +158,7 @@ async def _form(request: Request, most_bytes: int) -> QueryParams:
         raise InvalidRequest(f"the form did not arrive within {_FORM_SECONDS} seconds") from None
 
     validation.check_count(body.count(b"&") + 1, _FORM_FIELDS, "the form's fields")
-    # Decoding the largest form takes about a second.
+    # Decoding the largest form takes about a second, so it must not run on the event loop.
     return await asyncio.to_thread(QueryParams, bytes(body))
 
 

@@ -1,4 +1,4 @@
-"""The templates' environment. Whatever a template prints is escaped, and has no invisible characters."""
+"""The Jinja environment. It escapes HTML in all that a template prints, and spells out invisible characters."""
 
 import secrets
 import zlib
@@ -48,7 +48,7 @@ TEMPLATES.filters.update(
 )
 TEMPLATES.globals.update(
     new_request_id=lambda: secrets.token_hex(16),
-    # It goes in their URLs, so that a browser takes a new release's files.
+    # A checksum of the static files. It is part of their URLs, so that browsers reload them after an upgrade.
     static_version=sum(
         zlib.crc32(file.read_bytes()) for file in files(__package__).joinpath("static").iterdir()
     ),

@@ -1,1 +1,1 @@
-"""The geometry of the pictures. Templates turn it into SVG."""
+"""Computes the coordinates of the dashboard's chart, graph and timeline. The templates turn them into SVG."""

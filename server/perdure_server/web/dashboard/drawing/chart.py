@@ -1,11 +1,11 @@
-"""Stacked bars of the runs that ended in each slot of time. Lengths are percentages."""
+"""Lays out stacked bars of the runs that ended in each bucket of time. Lengths are percentages."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from perdure_server.views.fleet.activity import BucketCounts
 
-# One failure among thousands must still show.
+# A bar is never lower than this, so that one failure among thousands of runs is still visible.
 _LEAST_HEIGHT = 3
 _BAR_SHARE = 0.76
 
@@ -28,7 +28,7 @@ class Chart:
         self.bar_width = self.bar_pitch * _BAR_SHARE
 
     def bars(self, bucket: BucketCounts) -> Iterator[Bar]:
-        """From the bottom up, failures first, so that they share a base line."""
+        """Yield a bucket's bars from the bottom up. Failures are lowest, so that they are easy to compare."""
         top = 100.0
         for kind in ("failed", "cancelled", "completed"):
             if count := getattr(bucket, kind):

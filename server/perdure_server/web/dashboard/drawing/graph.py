@@ -1,4 +1,7 @@
-"""Lays out a folded graph from left to right, with few crossings, and no edge through a node. Lengths are pixels."""
+"""Lays out a run's graph from left to right, with few crossings and no edge through a node.
+
+This is a layered (Sugiyama) layout of the columns that views/runs/graph_groups.py makes. Lengths are pixels.
+"""
 
 import re
 from collections.abc import Iterator
@@ -33,7 +36,7 @@ _SHORT_NAMES = {
 
 @dataclass(eq=False)
 class Box:
-    """A node or, with none, the place where an edge crosses a column. `y` is its middle."""
+    """A node's rectangle or, if `node` is None, the point where an edge crosses a column. `y` is its middle."""
 
     node: Node | None
     lines: list[str] = field(default_factory=list)
@@ -49,6 +52,7 @@ class Box:
 
     @property
     def counts(self) -> list[tuple[StageStatus, int]]:
+        """The number of the node's stages in each status, the most urgent status first. The box shows the first."""
         counts = self.node.counts.items() if self.node else ()
         return sorted(counts, key=lambda count: urgency.MOST_URGENT_FIRST.index(count[0]))
 
@@ -90,7 +94,7 @@ class Graph:
         self.height = max((box.y + box.height / 2 for box in every), default=0) + _MARGIN
 
     def edges(self) -> Iterator[tuple[str, bool]]:
-        """SVG paths, each with whether it ends at a node."""
+        """Yield an SVG path for each segment of an edge, and whether that segment ends at a node."""
         for box in (box for column in self._columns for box in column):
             for earlier in box.before:
                 start, bend = earlier.x + earlier.width, box.x - _COLUMN_GAP / 2
@@ -99,7 +103,10 @@ class Graph:
 
 
 def _boxes(columns: list[Column], prefix: str) -> list[list[Box]]:
-    """The edges from one node share one track, as far as they go together."""
+    """Make a box for each node, and an empty box wherever an edge crosses a column.
+
+    The edges that leave one node share their empty boxes, and so are drawn as one line until they branch.
+    """
     boxes: list[list[Box]] = [[] for _ in columns]
     tracks: dict[Node, tuple[int, list[Box]]] = {}
 
@@ -125,7 +132,7 @@ def _joined(earlier: Box, later: Box) -> Box:
 
 
 def _reduce_crossings(columns: list[list[Box]]) -> None:
-    """Sweep back and forth, drawing each box towards its neighbours on the side that has just been placed."""
+    """Sweep over the columns in both directions, moving each box towards its neighbours in the previous column."""
     for column in columns:
         _place(column, {box: fmean(each.y for each in box.before) if box.before else 0 for box in column})
 
@@ -137,7 +144,7 @@ def _reduce_crossings(columns: list[list[Box]]) -> None:
 
 
 def _place(column: list[Box], ideal_y: dict[Box, float]) -> None:
-    """Order the boxes as they want to be, and put them as near to that as they can go without touching."""
+    """Sort the boxes by `ideal_y`, and put each as near to its ideal as it can be without overlapping another."""
     column.sort(key=ideal_y.__getitem__)
 
     offsets, stacked = [], 0.0
@@ -145,7 +152,7 @@ def _place(column: list[Box], ideal_y: dict[Box, float]) -> None:
         offsets.append(stacked + box.height / 2)
         stacked += box.height + _ROW_GAP
 
-    # Boxes that would overlap move as one block, which settles at the mean of their wishes.
+    # Boxes that would overlap form a block, which is placed at the mean of their ideal positions.
     blocks: list[list[float]] = []
     for box, offset in zip(column, offsets, strict=True):
         blocks.append([ideal_y[box] - offset])
@@ -158,7 +165,7 @@ def _place(column: list[Box], ideal_y: dict[Box, float]) -> None:
 
 
 def _shared_prefix(names: list[str]) -> str:
-    """What long names all begin with tells nothing about any of them."""
+    """Return the prefix that all the names share, to be left out of the boxes. It is empty if the names are short."""
     if len(names) < 2 or max(map(len, names)) <= _LINE_CELLS:
         return ""
     return re.sub(r"[^\W_]*$", "", _common_prefix([name[:-1] for name in names]))
@@ -180,7 +187,7 @@ def _title(node: Node, prefix: str) -> str:
 
 
 def _lines(title: str) -> list[str]:
-    """At most two. A longer title loses its middle, or the start of its path."""
+    """Break a title into at most two lines. A longer title loses its middle or, if it is a path, its start."""
     lines = chop_cells(title, _LINE_CELLS)
     if len(lines) <= 1:
         return lines

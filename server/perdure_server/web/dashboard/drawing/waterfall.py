@@ -1,4 +1,4 @@
-"""Divides a stage's life into queueing, running, backoff and waiting, and puts that on a scale."""
+"""Divides a stage's life into spans of queueing, running, backoff and waiting, and puts them on a time axis."""
 
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
@@ -26,7 +26,8 @@ _TICK_INTERVALS = [
 
 
 class Span(NamedTuple):
-    # One of queued, running, failed (an attempt that came to nothing), backoff and waiting.
+    # One of "queued", "running", "failed" (an attempt that did not succeed), "backoff", "waiting", or "break"
+    # for a break in the axis.
     kind: str
     start: float
     end: float
@@ -36,7 +37,8 @@ def spans_of(stage: run_pb2.StageView, now: float) -> list[Span]:
     spans = []
     began_at = seconds(stage.began_at)
 
-    # What lies between attempts is known only since it last began, and only if none is left out.
+    # The time between attempts is drawn only since the stage last began, since a rerun resets that. The time
+    # before the first listed attempt is not drawn if earlier attempts were left out.
     is_whole = not stage.attempts or stage.attempts[0].number == 1 or stage.workflow
     idle_since, idle_kind = began_at if is_whole else 0, "waiting"
 
@@ -66,9 +68,10 @@ def spans_of(stage: run_pb2.StageView, now: float) -> list[Span]:
 
 
 class Scale:
-    """From the first span's start to the last one's end, as percentages. Its ticks count from `origin`.
+    """Maps times to percentages of an axis that runs from the first span's start to the last span's end.
 
-    A week's wait would leave no room for the seconds of work around it, so such a stretch is folded.
+    The tick labels count from `origin`. A week's wait would leave no room for the seconds of work around it, so
+    the axis has a break in place of such a gap.
     """
 
     def __init__(self, rows: Iterable[list[Span]], origin: float) -> None:
@@ -88,12 +91,12 @@ class Scale:
         return round(max(self._share(span.end) - self._share(span.start), _LEAST_WIDTH), 2)
 
     def _share(self, time: float) -> float:
-        # A fold's ends are edges of spans, so no time that is drawn lies within one.
+        # A break begins and ends at the edges of spans, so no time that is drawn lies inside a break.
         saved = sum(gap.end - gap.start - self._break_length for gap in self.breaks if gap.end <= time)
         return (time - self._start - saved) / self._length * 100
 
     def _ticks(self, origin: float, until: float) -> Iterator[tuple[float, str]]:
-        """Round times, each with room for its label."""
+        """Yield the position and the label of each tick. Ticks are at round times, and leave room for their labels."""
         interval = min(
             (interval for interval in _TICK_INTERVALS if self._length / interval <= 5), default=self._length
         )
@@ -104,7 +107,7 @@ class Scale:
 
 
 def _long_gaps(edges: list[float]) -> list[Span]:
-    """The few in which nothing happened, if each is far longer than all the rest together."""
+    """Return the few gaps between events that are each far longer than all the other gaps together."""
     gaps = [Span("break", start, end) for start, end in pairwise(edges)]
     gaps.sort(key=lambda gap: gap.start - gap.end)
     lengths = [gap.end - gap.start for gap in gaps]

@@ -1,1 +1,1 @@
-"""A module for each page, or for each few that belong together."""
+"""The dashboard's request handlers, with a module for each page or group of related pages."""

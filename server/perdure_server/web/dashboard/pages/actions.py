@@ -1,4 +1,7 @@
-"""What can be done to one run. Each action has a page with its form, which shows again if it is refused."""
+"""The pages that act on one run. A GET shows the action's form, and a POST performs the action.
+
+If the action is refused, the form is shown again with the reason.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -21,13 +24,13 @@ from perdure_server.web.http_statuses import http_status
 
 class Action(NamedTuple):
     method: str
-    # The request's own fields, from the form.
+    # Builds the fields of the RPC's request that are specific to this action, from the posted form.
     fields: Callable[[QueryParams], dict[str, Any]] = lambda _form: {}
     needs_stage: bool = False
 
 
 def _text(form: QueryParams, name: str) -> str:
-    """A browser sends the lines of a text area with CRLF."""
+    """Return a form's field, with the CRLF line endings that browsers send turned into LF."""
     return form.get(name, "").replace("\r\n", "\n").strip()
 
 
@@ -85,7 +88,7 @@ async def act(req: PageRequest) -> Response:
 async def _read(
     req: PageRequest, position: int | None
 ) -> tuple[run_pb2.RunSummary, run_pb2.StageView | None]:
-    """In one read, so that the run's version is that of the stage that the page shows."""
+    """Read the run and the stage in one snapshot, so that the form's `seen_version` matches what the page shows."""
     if position is None:
         return await req.view(run_views.get_summary, req.run_id), None
     found = await req.view(read_stage_page, StageAddress(req.run_id, position))
@@ -93,7 +96,7 @@ async def _read(
 
 
 async def _do(req: PageRequest, name: str, form: QueryParams, stage: str) -> str:
-    """Return the word for what happened."""
+    """Call the action's RPC. Return the `done` parameter, which selects the notice on the run's page."""
     action = _ACTIONS[name]
     request_type = getattr(wire, f"{action.method}Request")
     request = request_type(run_id=req.run_id, request_id=form.get("request_id"), **action.fields(form))
@@ -108,7 +111,7 @@ async def _do(req: PageRequest, name: str, form: QueryParams, stage: str) -> str
 
 
 async def _preview(req: PageRequest, stage: str) -> dict[str, Any]:
-    """What the rerun would do. If only force would allow it, then what that would do, and the objection."""
+    """Preview the rerun. If it is refused, return the objection together with a preview of a forced rerun."""
     objection: PerdureError | None = None
     for force in (False, True):
         try:

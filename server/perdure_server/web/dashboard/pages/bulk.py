@@ -1,7 +1,7 @@
 """Cancels or reruns all the runs of a filtered list.
 
-The confirmation carries each run that it counted, as ID@VERSION. So a run that comes to match after that is left
-alone, and so is one that has ended, been cancelled or been rerun since.
+The confirmation form lists each run that it counted, as ID@VERSION. So a run that starts to match later is left
+alone, and so is a run that has ended, been cancelled or been rerun since the count.
 """
 
 import asyncio
@@ -20,7 +20,7 @@ from perdure_server.web.dashboard.page_request import PageRequest
 
 _MOST_RUNS = 10_000
 _SAMPLES = 5
-# So many go to the commit loop together. Other callers' work goes on between them.
+# This many commands are sent to the commit loop at a time, so that other callers' work goes on in between.
 _BATCH_RUNS = 100
 
 
@@ -61,7 +61,7 @@ async def _count(req: PageRequest, action: Action) -> dict[str, Any]:
     request = await filters.runs_request(req)
     statuses = [status for status in action.applies_to if status in request.statuses or not request.statuses]
 
-    # Cancelled runs are rerun only where the list asks for them.
+    # Cancelled runs are rerun only if the filter names the status CANCELLED.
     if action.method == "RerunStage" and run_pb2.RUN_STATUS_CANCELLED in request.statuses:
         statuses.append(run_pb2.RUN_STATUS_CANCELLED)
     if not statuses:
@@ -78,7 +78,7 @@ async def _count(req: PageRequest, action: Action) -> dict[str, Any]:
 async def _apply(
     req: PageRequest, action: Action, counted: list[tuple[str, int | None]], request_id: str
 ) -> dict[str, str]:
-    """Return the refusals, by run."""
+    """Apply the action to each run. Return the message of each refusal, by run id."""
     refused = {}
 
     async def apply(run_id: str, version: int | None) -> None:

@@ -1,4 +1,4 @@
-"""Workers with their handlers, and the policies that hold work back from them."""
+"""The page of workers and their queues, and the page of policies."""
 
 from starlette.responses import Response
 

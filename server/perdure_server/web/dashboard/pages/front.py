@@ -1,4 +1,4 @@
-"""The list of runs, with the activity and what needs a person above it."""
+"""The front page, which lists runs, and the page of the stages that are stalled or wait for approval."""
 
 from starlette.responses import Response
 
@@ -14,7 +14,7 @@ from perdure_server.web.dashboard.drawing.chart import Chart
 from perdure_server.web.dashboard.page_request import PageRequest
 
 _PAGE = 25
-# A search that no index answers can give empty pages. This many are gone through before the visitor is asked.
+# A search that no index answers can return empty pages. After this many, the user gets a link to search on.
 _MOST_READS = 20
 _CHARTS = {
     "15m": TimeBuckets(30, 30),

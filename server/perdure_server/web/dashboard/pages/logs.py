@@ -1,4 +1,4 @@
-"""The application's own log lines, or a run's."""
+"""The page of log lines, either the application's own or those of one run."""
 
 from starlette.responses import Response
 

@@ -1,4 +1,4 @@
-"""Schedules, with their coming and past ticks."""
+"""The pages of schedules, with their upcoming and past ticks."""
 
 from starlette.responses import Response
 

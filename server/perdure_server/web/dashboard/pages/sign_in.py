@@ -1,4 +1,8 @@
-"""Signing in with a key. No server keeps a session, so any of them knows the cookie, until the key is revoked."""
+"""Signs a browser in with an API key.
+
+The cookie is derived from the key, and no server keeps a session. So every server on the database accepts the
+cookie, until the key is revoked.
+"""
 
 import re
 import zlib
@@ -12,7 +16,7 @@ from perdure_server.rpc.access import VIEWERS, credential
 from perdure_server.web.cross_site import peer_of
 from perdure_server.web.dashboard.page_request import PageRequest, redirect
 
-# A browser would take a second slash, or a backslash, as the start of another site's name.
+# Matches a path on this site. A browser would treat a path that begins with // or /\ as another site's address.
 _OWN_PATH = re.compile(r"/(?![/\\])[!-~]*")
 
 
@@ -48,5 +52,5 @@ async def sign_out(req: PageRequest) -> Response:
 
 
 def _cookie_name(request: Request) -> str:
-    """Cookies know nothing of ports, and two servers can share a host."""
+    """Return a name that depends on the host and port, since browsers share cookies among all ports of a host."""
     return f"perdure-{zlib.crc32(request.headers.get('host', '').encode()):x}"

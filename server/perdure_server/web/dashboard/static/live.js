@@ -1,14 +1,15 @@
-// Fetches the page again and again, and changes its [data-live] parts in place, so that focus, scrolling
-// and half-typed text stay.
+// Fetches the page repeatedly, and updates its [data-live] elements in place, so that focus, scroll position
+// and half-typed text are kept.
 
 const LEAST_PAUSE = 1000;
 const OFFLINE_PAUSE = 3000;
 const LONGEST_PAUSE = 30_000;
-// The pause is this many times as long as the server worked, which bounds what an open page costs it.
+// The pause between fetches is this many times as long as the server took, which bounds the load of an open
+// page.
 const PAUSE_PER_WORK = 40;
 
 const button = document.querySelector("#live");
-let isWanted = true;
+let isSwitchedOn = true;
 let isOffline = false;
 let timer;
 
@@ -28,7 +29,8 @@ function morph(old, fresh) {
   morphChildren(old, fresh);
 }
 
-// A child with an id is matched by that, and is never moved, which would take the focus from it.
+// Children with an id are matched by id. A matched child is never moved, since moving it would take its focus
+// away.
 function morphChildren(old, fresh) {
   const freshIds = new Set([...fresh.children].map(idOf));
   for (const child of [...old.children]) {
@@ -38,8 +40,8 @@ function morphChildren(old, fresh) {
   const kept = new Map([...old.children].filter(idOf).map((child) => [idOf(child), child]));
   let next = old.firstChild;
   for (const child of [...fresh.childNodes]) {
-    const twin = kept.get(idOf(child));
-    while (twin && next && next !== twin) next = dropped(next);
+    const match = kept.get(idOf(child));
+    while (match && next && next !== match) next = removeAndAdvance(next);
 
     if (next && next.nodeName === child.nodeName && idOf(next) === idOf(child)) {
       morph(next, child);
@@ -48,48 +50,48 @@ function morphChildren(old, fresh) {
       old.insertBefore(child, next);
     }
   }
-  while (next) next = dropped(next);
+  while (next) next = removeAndAdvance(next);
 }
 
 function idOf(node) {
   return node.getAttribute?.("id") ?? null;
 }
 
-function dropped(node) {
+function removeAndAdvance(node) {
   const next = node.nextSibling;
   node.remove();
   return next;
 }
 
-// Text that is selected is about to be copied.
-function isHeld() {
-  return !isWanted || !getSelection().isCollapsed;
+// Updates also pause while text is selected, since the user is probably about to copy it.
+function isPaused() {
+  return !isSwitchedOn || !getSelection().isCollapsed;
 }
 
-function show() {
-  button.textContent = button.dataset.state = isHeld() ? "Paused" : isOffline ? "Offline" : "Live";
+function showState() {
+  button.textContent = button.dataset.state = isPaused() ? "Paused" : isOffline ? "Offline" : "Live";
 }
 
-// Returns how long the server worked.
+// Fetches and applies the page once. Returns how many milliseconds the server took.
 async function update() {
   const response = await fetch(location.href, { signal: AbortSignal.timeout(LONGEST_PAUSE) });
-  // The key was revoked, or what the page shows was deleted. A reload says which.
+  // The key was revoked, or the run or schedule was deleted. Reloading shows the sign-in page or the error.
   if (response.redirected || response.status === 404) location.reload();
   if (response.redirected || !response.ok) throw new Error(response.statusText);
 
   const page = new DOMParser().parseFromString(await response.text(), "text/html");
-  if (!isHeld()) {
+  if (!isPaused()) {
     for (const part of document.querySelectorAll("[data-live]")) morph(part, page.getElementById(part.id));
   }
   return Number(response.headers.get("Server-Timing")?.match(/page;dur=(\d+)/)?.[1] ?? 0);
 }
 
 async function tick() {
-  if (!isWanted || document.hidden) return;
+  if (!isSwitchedOn || document.hidden) return;
 
   const work = await update().catch(() => null);
   isOffline = work === null;
-  show();
+  showState();
   tickAfter(isOffline ? OFFLINE_PAUSE : work * PAUSE_PER_WORK);
 }
 
@@ -101,13 +103,13 @@ function tickAfter(pause) {
 if (button) {
   button.hidden = false;
   button.addEventListener("click", () => {
-    isWanted = isHeld();
+    isSwitchedOn = isPaused();
     getSelection().removeAllRanges();
-    show();
+    showState();
     tick();
   });
   document.addEventListener("visibilitychange", tick);
-  document.addEventListener("selectionchange", show);
-  show();
+  document.addEventListener("selectionchange", showState);
+  showState();
   tickAfter(0);
 }

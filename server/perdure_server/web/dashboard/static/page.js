@@ -1,4 +1,4 @@
-// Conveniences. Every page works without them.
+// Small conveniences. Every page works without this script.
 
 const themeButton = document.querySelector("#theme");
 themeButton.hidden = false;
@@ -17,7 +17,7 @@ document.addEventListener("keydown", (event) => {
   }
 });
 
-// A filter that is not set stays out of the URL.
+// Leave empty filters out of the URL.
 for (const form of document.querySelectorAll("form.filters")) {
   form.addEventListener("formdata", ({ formData }) => {
     const entries = [...formData];
@@ -26,21 +26,22 @@ for (const form of document.querySelectorAll("form.filters")) {
   });
 }
 
-// Of two buttons in one form, only one may need a field: rejecting takes a reason, and approving doesn't.
+// Make a field required only for the button that names it in data-requires: Reject needs a reason, and Approve
+// does not.
 document.addEventListener("click", ({ target }) => {
   for (const button of target.form?.querySelectorAll("[data-requires]") ?? []) {
     target.form.elements[button.dataset.requires].required = button === target;
   }
 });
 
-// What an action did is told once, and not again after a reload.
+// Remove the `done` parameter from the URL, so that a reload does not show the notice of an action again.
 const url = new URL(location);
 if (url.searchParams.has("done")) {
   url.searchParams.delete("done");
   history.replaceState(null, "", url);
 }
 
-// A graph that is wider than its frame opens where the run is.
+// Scroll a large graph to its first node that has failed or has not finished.
 const canvas = document.querySelector(".canvas");
 const busy = canvas?.querySelector(".node.FAILED, .node:not(.COMPLETED, .SKIPPED, .SUSPENDED)") ?? canvas?.querySelector(".node");
 if (busy) {

@@ -1,2 +1,2 @@
-// This runs before the first paint, so that a chosen theme doesn't flash.
+// This runs before the first paint, so that the default theme does not flash before the chosen one.
 document.documentElement.dataset.theme = localStorage.getItem("theme") ?? "";
