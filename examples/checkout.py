@@ -41,7 +41,7 @@ class Receipt(BaseModel):
 
 
 class Shop:
-    """Stands in for a warehouse and a payment provider. Both go by the order's id, so a repeat is harmless."""
+    """Stands in for a warehouse and a payment provider. Both are keyed by order id, so a repeated call is harmless."""
 
     def __init__(self) -> None:
         self.reserved: set[str] = set()
@@ -81,7 +81,7 @@ def ship(order: Order) -> str:
 
 @app.workflow
 async def checkout(order: Order) -> Receipt:
-    # A step that failed or was cancelled may still have taken effect, so its undoing is noted before it.
+    # A step that failed or was cancelled may still have taken effect, so its compensation is added before it runs.
     compensations: list[Handler[Order, None]] = []
     try:
         compensations.append(release)

@@ -61,7 +61,11 @@ app = App(lifespan=open_pool)
 
 @app.handler
 def split(upload: Upload, ctx: Context) -> None:
-    """Appends are all or nothing, so a bad row imports none. They hold 28 MiB; past that, use `ctx.spawn`."""
+    """Check the file, and append a `load` stage for each batch of rows.
+
+    The stages are appended only if this handler succeeds, so a file with a bad row imports nothing. A handler can
+    append up to 28 MiB of stages; for a larger file, use `ctx.spawn`.
+    """
     with upload.path.open(encoding="utf-8-sig", newline="") as file:
         rows = csv.DictReader(file)
         try:
@@ -86,7 +90,10 @@ def load(batch: Batch, ctx: Context) -> int:
 
 
 def store(pool: Engine, customer: str, contacts: list[Contact]) -> None:
-    """A crash can come between a commit and its progress, so storing a row again must be harmless."""
+    """Insert the contacts, ignoring duplicates.
+
+    A crash between this commit and `save_progress` makes the next attempt store the same rows again.
+    """
     with pool.begin() as db:
         db.execute(text(INSERT), [{"customer": customer, **contact.model_dump()} for contact in contacts])
 

@@ -30,7 +30,7 @@ Graph = dict[str, list[str]]
 
 WORKERS = ("worker-1", "worker-2")
 SLOTS_PER_WORKER = 8
-POLL_SECONDS = 0.05
+PAUSE_SECONDS = 0.05
 
 app = App()
 
@@ -46,7 +46,7 @@ class BadGraph(Exception):
 
 
 def read_graph(path: Path) -> Graph:
-    """Check the shape only. The server refuses unknown dependencies and cycles by itself."""
+    """Read the file and check its shape. The server itself refuses unknown dependencies and cycles."""
     try:
         graph = json.loads(path.read_bytes(), object_pairs_hook=without_duplicates)
     except OSError as error:
@@ -70,7 +70,7 @@ def without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 class Cluster(ExitStack):
-    """`perdure` commands as child processes, which are stopped, last first, when the block ends."""
+    """Runs `perdure` commands as child processes, and stops them in reverse order when the block ends."""
 
     def __init__(self, folder: Path) -> None:
         super().__init__()
@@ -78,14 +78,14 @@ class Cluster(ExitStack):
         self._logs: dict[subprocess.Popen[bytes], Path] = {}
 
     def start_server(self, db: str) -> str:
-        """Return its address, once it listens."""
+        """Start a server, wait until it listens, and return its address."""
         log = self._start("server", "server", "--db", db, "--listen", "127.0.0.1:0", "--http", "off")
         while not (listening := re.search(r"listening on (\S+),", log.read_text())):
             self.pause()
         return listening[1]
 
     def start_workers(self, client: Client) -> None:
-        """Return once all of them ask for work, so that none has a head start."""
+        """Start the workers, and wait until all of them ask for work, so that no worker has a head start."""
         script = Path(__file__).resolve()
         for name in WORKERS:
             flags = ["--address", client.address, "--worker-id", name, "--slots", str(SLOTS_PER_WORKER)]
@@ -95,8 +95,8 @@ class Cluster(ExitStack):
             self.pause()
 
     def pause(self) -> None:
-        """Wait a moment. If a child has died, exit, so that nothing waits for it for ever."""
-        time.sleep(POLL_SECONDS)
+        """Sleep briefly. Exit if a child process has died, so that this script never waits for a dead process."""
+        time.sleep(PAUSE_SECONDS)
         for child, log in self._logs.items():
             if child.poll() is not None:
                 sys.exit(f"{log.stem} ended with status {child.returncode}:\n{log.read_text().strip()}")
@@ -104,7 +104,7 @@ class Cluster(ExitStack):
     def _start(self, name: str, *arguments: str, cwd: Path | None = None) -> Path:
         log = self._folder / f"{name}.log"
         with log.open("wb") as output:
-            # In a session of its own it misses Ctrl-C, so the server is still there to cancel the run.
+            # A child in its own session does not get Ctrl-C, so the server is still there to cancel the run.
             command = [sys.executable, "-m", "perdure", *arguments]
             child = subprocess.Popen(command, cwd=cwd, stdout=output, stderr=output, start_new_session=True)
 
@@ -129,7 +129,7 @@ def run_graph(graph: Graph, db: str | None) -> RunView:
         try:
             show_progress(client, labels, cluster)
         except SystemExit:
-            # Or else the next workers on this database would go on with it.
+            # Cancel the run, or the next workers on this database would go on with it.
             with suppress(PerdureError):
                 run.cancel()
             raise
@@ -137,7 +137,7 @@ def run_graph(graph: Graph, db: str | None) -> RunView:
 
 
 def show_progress(client: Client, labels: dict[str, str], cluster: Cluster) -> None:
-    """Return when the run ends. A summary costs the same however many stages there are."""
+    """Show a progress bar until the run ends. It reads the run's summary, whose cost does not grow with the stages."""
     columns = ("Stages", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
     with Progress(*columns, console=Console(stderr=True)) as progress:
         bar = progress.add_task("", total=None)
@@ -150,7 +150,10 @@ def show_progress(client: Client, labels: dict[str, str], cluster: Cluster) -> N
 
 
 def violations(graph: Graph, view: RunView) -> Iterator[str]:
-    """Every time here is the server's, so no two clocks are compared."""
+    """Yield a sentence for each stage that did not run exactly once, after its dependencies.
+
+    All the times come from the server's clock, so they can be compared.
+    """
     for name, dependencies in graph.items():
         stage = view.stages[name]
         if stage.status is not StageStatus.COMPLETED:

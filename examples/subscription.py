@@ -29,7 +29,10 @@ class Subscription(BaseModel):
 
     @property
     def paid_until(self) -> datetime:
-        """Counted from the start, so that a short month does not move the billing day for good."""
+        """The end of the last paid month.
+
+        It is counted from `since`, so that a short month does not move the billing day of later months.
+        """
         year, month = divmod(self.since.year * 12 + self.since.month - 1 + self.months_paid, 12)
         _, days = monthrange(year, month + 1)
         return self.since.replace(year=year, month=month + 1, day=min(self.since.day, days))

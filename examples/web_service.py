@@ -52,7 +52,7 @@ app = App(lifespan=open_pool)
 
 @app.handler(retry=Retry(max_retries=5), slots=5)
 def book(payment: Payment, ctx: Context) -> None:
-    """A plain function runs on a thread, so its queries don't hold up the web requests."""
+    """Store the payment. A handler that is not async runs on a thread, so its queries don't hold up web requests."""
     pool: Engine = ctx.state
     with pool.begin() as db:
         db.execute(
@@ -100,7 +100,11 @@ async def check_signature(request: Request, x_signature: Annotated[str, Header()
 
 @api.post("/webhooks/payment", dependencies=[Depends(check_signature)])
 async def take_payment(payment: Payment) -> dict[str, str]:
-    """Providers send an event until it is acknowledged. With its id on the signal, a repeat is a DUPLICATE."""
+    """Pass a payment to its invoice's run.
+
+    A provider resends an event until it is acknowledged, so the signal carries the event's id, and a repeat is
+    answered with DUPLICATE.
+    """
     run = await client.find_run(f"invoice-{payment.invoice_id}")
     if run is None:
         raise HTTPException(404, "There is no such invoice.")

@@ -72,7 +72,7 @@ def grpcurl():
 
 @pytest.fixture(scope="session", params=["sqlite", "postgresql"])
 def new_db(request, tmp_path_factory):
-    """Makes the URL of an empty database. A test that needs one runs on both kinds."""
+    """Gives a function that returns the URL of a new, empty database. A test that uses it runs on both databases."""
     if request.param == "postgresql":
         return request.getfixturevalue("postgres").new_database
     return lambda: f"sqlite:///{tmp_path_factory.mktemp('db')}/perdure.db"
@@ -91,7 +91,7 @@ def shared_server(new_db):
 
 @pytest.fixture
 def cluster(shared_server, tmp_path):
-    """A real server with its default settings, which other tests have used and will use."""
+    """A real server with its default settings, which is shared with other tests."""
     with Cluster(shared_server, tmp_path) as made:
         yield made
         made.cancel_open_runs()
@@ -100,7 +100,7 @@ def cluster(shared_server, tmp_path):
 
 @pytest.fixture
 def own_cluster(db, tmp_path):
-    """Makes a server for this test alone, which it may kill."""
+    """Gives a function that starts a server for this test alone, so the test may kill that server."""
     with ExitStack() as stack:
 
         def make(lease_seconds=30, db=db):
@@ -119,7 +119,9 @@ def timed(db):
 
 @pytest.fixture
 def unending():
-    """Makes the requests of a gRPC call that sends these messages, and then stays open until the test ends."""
+    """Gives a function that makes a gRPC request stream, which sends some messages and stays open until the test
+    ends.
+    """
     ended = threading.Event()
 
     def requests(*messages):

@@ -11,7 +11,7 @@ def prepare(raw):
 
 
 def make_calls(raw, ids):
-    """Return the ids with the answers, which must be the same each time."""
+    """Make the calls, and return `ids` together with the answers. A repeat must get the same answers."""
     run_id = ids["run_id"]
     signal = run_service_pb2.SignalRunRequest(
         run_id=run_id, request_id="signal-once", name="n", payload_json="1"

@@ -35,7 +35,10 @@ def deploy(session, *, second):
 
 
 def fill(db):
-    """Bring every case to where it stands at the upgrade. Return what the tests must know of that."""
+    """Bring every case to its state at the upgrade.
+
+    Return the effects, leases, receipts and keys that the tests need.
+    """
     world.partner_is_down, world.effects = True, []
 
     with Session(db, BEGAN, app, overrides=FIRST_DEPLOY) as session:

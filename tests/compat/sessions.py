@@ -1,4 +1,4 @@
-"""What is done with a database after the upgrade. The recording does the same with the release's own code."""
+"""Drives a database through the cases. The tests use this with today's code, and record.py with the release's."""
 
 import dataclasses
 import json
@@ -15,7 +15,7 @@ from tests.support.raw import Raw
 
 BEGAN = datetime(2030, 1, 1, tzinfo=UTC)
 UPGRADED = BEGAN + timedelta(seconds=100)
-# The group of the runs that a schedule or a workflow started.
+# Runs that a schedule or a workflow started belong to no case, and are grouped under this name.
 OTHERS = "others"
 # The app does not serve these handlers. The session leases their stages itself, as another worker would.
 REMOTE = [
@@ -90,7 +90,7 @@ class Session(ExitStack):
         return {name: plain(self.client.schedules.ticks(name)) for name in SCHEDULES}
 
     def views(self):
-        """All that a client can see."""
+        """Return everything that a client can read from the server."""
         client = self.client
         return plain(
             {
@@ -123,7 +123,7 @@ def finish(db, leases):
             except Exception as error:
                 errors[name] = ["an action failed", repr(error)]
 
-    # The abandoned leases expire before a worker comes.
+    # This first session has no worker, so that the abandoned leases expire before any worker connects.
     with Session(db, UPGRADED, leases=leases) as session:
         act(session, "first")
         session.env.advance(40)

@@ -32,7 +32,10 @@ def opened(db, recorded):
 
 
 def differences(then, now, path=""):
-    """Where `now` does not show what `then` did. It may have more fields, and may word a wait differently."""
+    """Yield each place where today's view, `now`, differs from the release's, `then`.
+
+    Today's view may have more fields, and may word a wait differently.
+    """
     if isinstance(then, dict) and isinstance(now, dict):
         is_data = path.endswith(
             (".stages", ".values", ".labels", ".input", ".output", ".payload", ".progress")

@@ -1,4 +1,4 @@
-"""Faults inside the server, which must stay with the run or the request that has them."""
+"""An error inside the server affects only the run or the request that caused it."""
 
 import signal
 

@@ -41,7 +41,7 @@ def is_ready(server):
 
 
 class Pair(ExitStack):
-    """A primary, its standby, and a name that leads to one of them."""
+    """A PostgreSQL primary and its standby, behind one address that leads to either."""
 
     def __enter__(self):
         self.primary = self.enter_context(throwaway_postgres())
@@ -163,7 +163,7 @@ def test_a_key_stays_revoked_through_a_failover_that_loses_its_revocation(pair):
     kept, leaked = (DatabaseKeys(pair.url).create("admin") for _ in range(2))
     with Server(pair.url) as server:
         pair.fall_behind()
-        # The server gets no call between the revocation and the failover.
+        # The key is revoked in the database, and the server gets no call before the failover loses the revocation.
         DatabaseKeys(pair.url).revoke(leaked.id)
         (_, revoked) = DatabaseKeys(pair.url).list()
         pair.fail_over()

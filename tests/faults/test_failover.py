@@ -38,7 +38,7 @@ class Member:
 
 @pytest.fixture
 def one_name(tmp_path):
-    """The environment of a process to which NAME has both HOSTS. The name is never asked of a DNS server."""
+    """Environment variables under which a process resolves NAME to both HOSTS, without asking a DNS server."""
     library = next(Path("/usr/lib").glob("*/libnss_wrapper.so"), None)
     if library is None:
         pytest.skip("libnss-wrapper is not installed")
@@ -47,7 +47,7 @@ def one_name(tmp_path):
     return {
         "LD_PRELOAD": str(library),
         "NSS_WRAPPER_HOSTS": str(tmp_path / "hosts"),
-        # These make Python's gRPC and Go look names up with the C library.
+        # These variables make Python's gRPC and Go resolve names with the C library.
         "GRPC_DNS_RESOLVER": "native",
         "GODEBUG": "netdns=cgo",
         "no_proxy": NAME,
@@ -61,7 +61,10 @@ def members_on_one_port(stack, postgres):
 
 
 def expect_work_to_go_on(members, folder, **access):
-    """Each server loses its database in turn, so the worker must move at least once, wherever it began."""
+    """Cut each server off from the database, one after the other, and check that work goes on.
+
+    The worker must change its server at least once, wherever it began.
+    """
     for lost, kept in (members, reversed(members)):
         with Client(kept.server.address, **access) as client:
             hold = Hold(folder)

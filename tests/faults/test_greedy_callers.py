@@ -26,7 +26,7 @@ EXHAUSTED = grpc.StatusCode.RESOURCE_EXHAUSTED.value[0]
 
 @pytest.fixture
 def own(own_cluster):
-    """A server of its own, whose peak of memory is that of the test."""
+    """A server for this test alone, so that its peak memory is caused by this test."""
     cluster = own_cluster()
     yield cluster
     assert "Traceback" not in cluster.server.output
@@ -63,7 +63,7 @@ def test_a_message_with_too_many_calls_ends_its_stream(cluster, entry, count):
         next(connect(cluster).exchange([entry * count]))
 
 
-def test_more_calls_than_fit_at_once_wait_their_turn_and_are_all_answered(cluster):
+def test_more_calls_than_fit_at_once_queue_up_and_are_all_answered(cluster):
     run = waiting_run(cluster)
     message = message_of("WaitRun", [request_for("WaitRun", run_id=run.id)] * 5_000)
 
@@ -74,7 +74,7 @@ def test_more_calls_than_fit_at_once_wait_their_turn_and_are_all_answered(cluste
 @pytest.mark.slow
 @pytest.mark.parametrize("way", [Caller.unary, Caller.streamed], ids=["unary", "streamed"])
 def test_a_request_that_would_expand_hugely_is_refused_before_it_is_parsed(own, way):
-    # Parts of a message that come one after another are merged, so this is one pipeline of 10,000,000 stages.
+    # Protobuf merges concatenated messages, so repeating this part makes one pipeline of 10,000,000 stages.
     part = request_for("StartRun", pipeline=PipelineMessage(stages=[{}] * 10_000)).SerializeToString()
     answer = way(connect(own), "StartRun", part * 1_000)
 
@@ -85,9 +85,9 @@ def test_a_request_that_would_expand_hugely_is_refused_before_it_is_parsed(own, 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("on_stream", [False, True], ids=["unary", "streamed"])
-def test_many_of_the_largest_requests_at_once_are_taken_in_turn(own, on_stream):
+def test_many_of_the_largest_requests_at_once_are_taken_one_by_one(own, on_stream):
     caller = connect(own)
-    # The server refuses it only once it has come to the commit loop, so the test stores nothing.
+    # The run does not exist. The request passes through the whole server before it is refused, and stores nothing.
     request = request_for("SignalRun", run_id="none", name="s", payload_json=json.dumps(LARGE * 16))
 
     if on_stream:
@@ -149,7 +149,7 @@ def test_replies_that_were_never_read_are_forgotten_when_their_callers_go(own, u
     run.signal("s", LARGE)
     request = request_for("GetResult", run_id=run.id)
 
-    # Together these leave far more unread than the server may hold.
+    # Together, these callers leave far more replies unread than the server may hold in memory.
     for _ in range(15):
         with Caller(own.address) as caller:
             unary = caller.channel.stream_stream("/perdure.v1.RunService/GetResult")

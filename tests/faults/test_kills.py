@@ -1,4 +1,4 @@
-"""SIGKILL, to real processes, under load."""
+"""Servers and workers are killed with SIGKILL under load, and no work is lost."""
 
 import threading
 from collections import Counter
@@ -44,7 +44,7 @@ class Load:
         wait_until(lambda: len(self.acknowledged) >= target, "more runs")
 
     def finish(self):
-        """Check the promises, and return how many stages began more than once."""
+        """Check the guarantees, and return how many stages began more than once."""
         self._stop.set()
         for caller in self._callers:
             caller.result()

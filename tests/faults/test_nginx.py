@@ -20,13 +20,13 @@ MIB = 1024 * 1024
 
 @pytest.fixture
 def server(stack, tmp_path):
-    """The database takes no part in what a proxy does, so one kind is enough for most of these tests."""
+    """A server on SQLite. The database makes no difference to a proxy, so most of these tests need only one kind."""
     return stack.enter_context(Server(f"sqlite:///{tmp_path}/perdure.db"))
 
 
 @pytest.fixture
 def client(stack, server):
-    """It does not go through the proxy."""
+    """A client that calls the server directly, and not through nginx."""
     return stack.enter_context(Client(server.address))
 
 
@@ -85,7 +85,7 @@ def test_results_outlast_resets_and_reloads(stack, tmp_path, start_worker, direc
         runs[-20].wait(60)
         nginx.reload()
 
-    # A reset can lose an answer that held tasks. Such a lease expires, but its handler has never begun.
+    # A reset can lose a reply that held tasks. Their leases then expire, but their handlers never began.
     assert [attempts_of(run)[-1] for run in runs] == ["SUCCEEDED"] * 120
     assert [len(list(run.logs())) for run in runs[::2]] == [1] * 60
     assert [len(run.result()) for run in runs[1::2]] == [20_000] * 60

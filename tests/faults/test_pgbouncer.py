@@ -24,7 +24,7 @@ def pooled_servers(request, postgres):
     with ExitStack() as stack:
         port = stack.enter_context(pgbouncer(postgres, request.param))
         db = postgres.new_database().replace(f":{postgres.port}/", f":{port}/")
-        # So long that no renewal can be what brings a worker its news.
+        # Leases are so long that no renewal happens, so a renewal can't be what tells a worker of a change.
         yield [stack.enter_context(Server(db, "--lease-seconds", 3600)) for _ in range(2)]
 
 
@@ -75,8 +75,8 @@ def test_a_signal_wakes_a_workflow_on_the_other_server(pair):
 def test_a_cancel_reaches_a_handler_and_a_waiting_caller_on_the_other_server(pair):
     here, there = pair
     there.worker_process()
-    run = here.client.start("gated", "/nonexistent")
-    stage_when(run, "gated", "RUNNING")
+    run = here.client.start("wait_for_file", "/nonexistent")
+    stage_when(run, "wait_for_file", "RUNNING")
     wait_until(here.ledger)
 
     with ThreadPoolExecutor() as pool:
@@ -98,7 +98,7 @@ def test_a_concurrency_limit_holds_across_the_servers(pair):
         running.remove(ctx.stage)
 
     here.client.policies.put(Policy("three", handler=limited, concurrency=3))
-    # Neither worker could fill the limit alone.
+    # Each worker has fewer slots than the limit, so reaching the limit takes both servers.
     for cluster in pair:
         cluster.serve(here.app, slots=2)
     stages = (Stage(f"s{number}", limited, depends_on=[]) for number in range(30))
@@ -117,7 +117,7 @@ def test_work_and_results_cross_within_the_short_sweep(pair):
     there.serve()
     to_worker, to_caller = [], []
     for number in range(30):
-        # At every phase of the sweep.
+        # Vary the delay, so that the runs start at every point between two sweeps.
         time.sleep(number / 120)
         run = here.client.start(tell_time)
         started_at = time.monotonic()
@@ -127,7 +127,7 @@ def test_work_and_results_cross_within_the_short_sweep(pair):
 
     for name, delays in (("start to handler", to_worker), ("handler to caller", to_caller)):
         print(f"{name}: median {statistics.median(delays):.3f} s, longest {max(delays):.3f} s")  # noqa: T201
-        # The ordinary sweep would give 2.5 s.
+        # With the usual sweep, every 5 s, the median delay would be 2.5 s.
         assert statistics.median(delays) < 1
 
 
@@ -136,7 +136,7 @@ def test_no_session_is_left_listening_or_with_a_prepared_statement(pair):
     for _ in range(20):
         here.client.start("unserved").view()
 
-    # In transaction mode, this borrows a session that a server has just used.
+    # In PgBouncer's transaction mode, this query gets a PostgreSQL session that a server has just used.
     leftovers = "SELECT name FROM pg_prepared_statements UNION ALL SELECT pg_listening_channels()"
     assert execute(here.server.db, leftovers) == []
     assert (

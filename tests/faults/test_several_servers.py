@@ -17,7 +17,7 @@ from tests.support.cluster import Cluster, outcomes, stage_when
 
 @pytest.fixture
 def pair(postgres, tmp_path):
-    """Makes two servers."""
+    """Gives a function that starts two servers on one database."""
     with ExitStack() as stack:
 
         def make(*flags, db=None):
@@ -39,7 +39,8 @@ def test_work_signals_and_results_cross_between_servers_sooner_than_a_sweep(pair
     wait_until(here.client.workers)
     pipeline = Pipeline("p").stage("a", echo).wait_for_signal("go").sleep("nap", 0.01).stage("b", echo)
 
-    # A sweep comes every 5 s. These 30 runs cross over 90 times, which by sweeps alone would outlast the test.
+    # These 30 runs pass from one server to the other 90 times. If each pass waited for the sweep, which comes every
+    # 5 s, the test would time out.
     for _ in range(30):
         run = here.client.start(pipeline)
         next(view for view in run.watch() if view.stages["go"].status == "WAITING_FOR_SIGNAL")
@@ -63,8 +64,8 @@ def test_a_cancel_on_one_server_reaches_the_handler_on_another(pair):
     here, there = pair("--lease-seconds", 3600)
     there.worker_process()
     for number in range(1, 4):
-        run = here.client.start("gated", "/nonexistent")
-        stage_when(run, "gated", "RUNNING")
+        run = here.client.start("wait_for_file", "/nonexistent")
+        stage_when(run, "wait_for_file", "RUNNING")
         run.cancel()
         wait_until(lambda n=number: sum(line[0] == "CANCELLED" for line in here.ledger()) == n, seconds=20)
 
@@ -140,11 +141,11 @@ def test_a_start_that_another_server_has_half_made_holds_up_no_other(pair):
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_client_and_a_worker_fail_over_without_losing_a_lease(pair, fault):
     clusters = {each.address: each for each in pair("--lease-seconds", 6)}
-    app, gate = App(), []
+    app, may_finish = App(), []
 
     @app.handler
     def held(ctx: Context) -> int:
-        wait_until(lambda: gate or ctx.cancellation.cancelled)
+        wait_until(lambda: may_finish or ctx.cancellation.cancelled)
         return ctx.attempt
 
     worker = Worker(app, list(clusters), drain_seconds=0)
@@ -155,7 +156,7 @@ def test_a_client_and_a_worker_fail_over_without_losing_a_lease(pair, fault):
         clusters[worker._connection.address].server.send(fault)
 
         wait_until(lambda: run.view() and time.monotonic() > began + 7)
-        gate.append(True)
+        may_finish.append(True)
         assert outcomes(run.wait(60).stages["held"]) == ["SUCCEEDED"]
 
 
@@ -173,7 +174,7 @@ def test_a_worker_stays_with_a_server_that_is_only_slow(pair):
         stage_when(clusters[0].client.start(held), "held", "RUNNING")
         channel = worker._connection._channel()
 
-        # No renewal is answered now, so each runs out of time.
+        # While the table is locked the server can answer no renewal, so each renewal times out.
         outside.execute("LOCK TABLE perdure_runs")
         probes, is_alive = [], channel.is_alive
         channel.is_alive = lambda seconds: probes.append(is_alive(seconds)) or probes[-1]

@@ -17,16 +17,16 @@ def events(cluster):
     return [event for event, *_ in cluster.ledger()]
 
 
-def start_gated(cluster, name="gate"):
-    """Start a run, and return it once its handler has begun, with the file that lets it finish."""
-    gate = cluster.folder / name
-    run = cluster.start("gated", str(gate))
+def start_blocked(cluster, name="go_file"):
+    """Start a run and wait until its handler has begun. Return the run, and the file whose creation lets it finish."""
+    go_file = cluster.folder / name
+    run = cluster.start("wait_for_file", str(go_file))
     wait_until(lambda: any(run_id == run.id for _, run_id, *_ in cluster.ledger()))
-    return run, gate
+    return run, go_file
 
 
 def wait_for_lease_periods(seconds):
-    """Here the passing of time is itself the condition."""
+    """Sleep while leases could expire. A fixed sleep is right here, since the test is about time passing."""
     until = time.monotonic() + seconds
     wait_until(lambda: time.monotonic() > until)
 
@@ -44,22 +44,22 @@ def test_an_async_handler_that_blocks_for_three_lease_periods_runs_once_and_is_n
 def test_sigterm_drains_with_leases_renewed_and_takes_nothing_new(own_cluster):
     cluster = own_cluster(lease_seconds=1.5)
     worker = cluster.worker_process()
-    run, gate = start_gated(cluster)
+    run, go_file = start_blocked(cluster)
 
     worker.send(signal.SIGTERM)
     worker.wait_for_output("draining 1 attempts")
     later = cluster.start("count")
     wait_for_lease_periods(3)
-    gate.touch()
+    go_file.touch()
 
     assert worker.wait() == 0
-    assert outcomes(run.view().stages["gated"]) == ["SUCCEEDED"]
+    assert outcomes(run.view().stages["wait_for_file"]) == ["SUCCEEDED"]
     assert later.view().stages["count"].waiting_on == "no worker serves handler 'count'"
 
 
 def test_unfinished_work_restarts_at_once_on_a_new_worker_with_the_same_id(cluster):
     old = cluster.worker_process("--worker-id", "same", "--drain-seconds", 60)
-    run, gate = start_gated(cluster)
+    run, go_file = start_blocked(cluster)
     deaf = cluster.start("deaf")
     stage_when(deaf, "deaf", "RUNNING")
     wait_until(lambda: events(cluster).count("began") == 2)
@@ -68,14 +68,14 @@ def test_unfinished_work_restarts_at_once_on_a_new_worker_with_the_same_id(clust
     old.wait_for_output("draining 2 attempts")
     cluster.worker_process("--worker-id", "same")
     assert cluster.start("count").result(30) == 1
-    assert outcomes(run.view().stages["gated"]) == [None]
+    assert outcomes(run.view().stages["wait_for_file"]) == [None]
 
     old.send(signal.SIGTERM)
     assert old.wait() == 0
-    gate.touch()
+    go_file.touch()
 
     assert run.result(20) == 2
-    assert outcomes(run.view().stages["gated"]) == ["RELEASED", "SUCCEEDED"]
+    assert outcomes(run.view().stages["wait_for_file"]) == ["RELEASED", "SUCCEEDED"]
     assert outcomes(deaf.view().stages["deaf"])[0] == "RELEASED"
     assert "SHUTDOWN" in events(cluster)
 
@@ -95,10 +95,10 @@ def test_a_worker_exits_after_its_drain_though_the_server_is_gone_and_its_loop_i
 def test_a_worker_holds_a_finished_result_through_an_outage_longer_than_its_lease(own_cluster):
     cluster = own_cluster(lease_seconds=2)
     cluster.worker_process()
-    run, gate = start_gated(cluster)
+    run, go_file = start_blocked(cluster)
 
     cluster.server.kill()
-    gate.touch()
+    go_file.touch()
     wait_for_lease_periods(2.5)
     cluster.server.start()
 
@@ -110,26 +110,26 @@ def test_a_worker_that_is_cut_off_fires_the_token_by_its_own_clock_and_the_stage
     cluster = own_cluster(lease_seconds=1.5)
     proxy = cluster.enter_context(Proxy(cluster.address))
     cluster.worker_process(address=proxy.address)
-    run, gate = start_gated(cluster)
+    run, go_file = start_blocked(cluster)
 
     proxy.refusing = True
     proxy.cut()
     wait_until(lambda: "LEASE_LOST" in events(cluster))
-    gate.touch()
+    go_file.touch()
     proxy.refusing = False
 
     assert run.result(30) == 2
-    assert run.view().stages["gated"].retry_count == 0
+    assert run.view().stages["wait_for_file"].retry_count == 0
 
 
 def test_a_frozen_worker_is_fenced_when_it_wakes(own_cluster):
     cluster = own_cluster(lease_seconds=1)
     worker = cluster.worker_process()
-    run, gate = start_gated(cluster)
+    run, go_file = start_blocked(cluster)
 
     worker.send(signal.SIGSTOP)
-    cluster.raw.succeed(cluster.raw.lease("gated"), "from another worker")
-    gate.touch()
+    cluster.raw.succeed(cluster.raw.lease("wait_for_file"), "from another worker")
+    go_file.touch()
     worker.send(signal.SIGCONT)
 
     assert cluster.start("count").result(30) == 1

@@ -93,7 +93,7 @@ def test_the_architecture_names_files_that_exist():
 
 
 def rows_of(text):
-    """The rows of its tables that begin with code, with each cell as the names that it has in backticks."""
+    """Return the table rows that begin with code. Each cell becomes the list of the names that it has in backticks."""
     lines = [line for line in text.splitlines() if line.startswith("| `")]
     return [[re.findall(r"`([\w-]+)`", cell) for cell in line.split("|")[1:-1]] for line in lines]
 
@@ -117,7 +117,7 @@ def test_the_python_reference_has_the_fields_of_each_view():
 
 
 def variables_of(command):
-    """Each variable of a command and of those under it, with its flag."""
+    """Find the environment variables of a command and of its subcommands, each with its flag."""
     yield from ((option.envvar, option.opts[0]) for option in command.params if option.envvar)
     for member in getattr(command, "commands", {}).values():
         yield from variables_of(member)
@@ -142,7 +142,7 @@ def tutorial_folder(tmp_path):
 def expect(command, shown, **options):
     pattern = re.compile(".*".join(map(re.escape, shown.strip().split("…"))), re.DOTALL)
 
-    # A reader types more slowly than the run moves, so a look at it may be repeated.
+    # The run has moved on by the time that a reader types `perdure show`, so repeat that command until it matches.
     deadline = time.monotonic() + (30 if command.startswith("perdure show") else 0)
 
     while True:

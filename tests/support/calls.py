@@ -20,7 +20,7 @@ _FILES = [
     if module.name.endswith("_pb2")
 ]
 
-# Every RPC in proto/, but for the stream that carries the others.
+# Every RPC in proto/, except the batch stream, which only carries the other RPCs.
 METHODS = {
     method.name: method
     for file in _FILES
@@ -29,7 +29,7 @@ METHODS = {
     if method.full_name != "perdure.v1.BatchService.Exchange"
 }
 
-# It is in whatever `Things` stores, so an answer that has it shows something of theirs.
+# This word is in everything that `Things` stores, so a reply that contains it has leaked the owner's data.
 PRIVATE = "private"
 SECRET = "hunter2-hunter2"
 
@@ -53,7 +53,7 @@ class Answer(NamedTuple):
 
 
 class Caller(ExitStack):
-    """It makes each call once, and gives a refusal as an answer."""
+    """A raw gRPC client that never retries, and returns a refusal as an answer instead of raising it."""
 
     def __init__(self, address, key=None):
         super().__init__()
@@ -110,7 +110,7 @@ class Things:
         self.run_ids = []
 
     def request(self, method):
-        """It succeeds for the owner."""
+        """Return a request for the method that succeeds when the owner sends it."""
         return request_for(method, **_REQUESTS[method](self))
 
     def pipeline(self, handler="unserved"):
@@ -124,7 +124,7 @@ class Things:
     def open_run(self):
         return self._start(
             {"name": "work", "handler": "unserved"},
-            {"name": "gate", "approval": {"message": PRIVATE}, "depends_on": []},
+            {"name": "signoff", "approval": {"message": PRIVATE}, "depends_on": []},
             {"name": "wait", "wait_for_signal": {"signal": "go"}, "depends_on": []},
         )
 
@@ -225,8 +225,8 @@ _REQUESTS = {
     "WaitRun": lambda has: {"run_id": has.open_run},
     "CancelRun": lambda has: {"run_id": has.open_run},
     "SignalRun": lambda has: {"run_id": has.open_run, "name": "go"},
-    "ApproveStage": lambda has: {"run_id": has.open_run, "stage": "gate", "by": "ann"},
-    "RejectStage": lambda has: {"run_id": has.open_run, "stage": "gate", "by": "ann", "reason": "no"},
+    "ApproveStage": lambda has: {"run_id": has.open_run, "stage": "signoff", "by": "ann"},
+    "RejectStage": lambda has: {"run_id": has.open_run, "stage": "signoff", "by": "ann", "reason": "no"},
     "PauseRun": lambda has: {"run_id": has.open_run},
     "ResumeRun": lambda has: {"run_id": has.paused_run},
     "PreviewRerun": lambda has: {"run_id": has.ended_run, "stage": "work"},

@@ -52,7 +52,9 @@ class Cluster(ExitStack):
         )
 
     def ledger(self):
-        """What those handlers wrote down: lists of event, run id, stage and attempt."""
+        """Return the lines that the handlers of ledger_app.py wrote, each as an event, a run id, a stage and an
+        attempt.
+        """
         path = self.folder / "ledger"
         return [line.split() for line in path.read_text().splitlines()] if path.exists() else []
 
@@ -70,7 +72,7 @@ def perdure(*words, **options):
 
 
 def execute(db, statement):
-    """Reach behind the server's back, and return the rows if there are any."""
+    """Run SQL directly on the server's database, and return the rows if there are any."""
     engine = sa.create_engine(db.replace("postgresql:", "postgresql+psycopg:"), poolclass=sa.NullPool)
     with engine.begin() as connection:
         result = connection.exec_driver_sql(statement)

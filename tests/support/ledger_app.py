@@ -27,11 +27,11 @@ async def count(ctx: Context) -> int:
 
 
 @app.handler
-async def gated(gate: str, ctx: Context) -> int:
-    """Runs until the file `gate` exists."""
+async def wait_for_file(path: str, ctx: Context) -> int:
+    """Run until the file at `path` exists."""
     note("began", ctx)
     ctx.cancellation.on_cancel(lambda: note(ctx.cancellation.reason, ctx))
-    while not Path(gate).exists():
+    while not Path(path).exists():
         await asyncio.sleep(0.01)
     note("finished", ctx)
     return ctx.attempt

@@ -1,4 +1,4 @@
-"""Values that plain JSON would change, and a picture of a value that shows every such change."""
+"""Values that plain JSON would change, and `picture`, which makes every such change visible to a comparison."""
 
 import dataclasses
 from collections import deque
@@ -37,7 +37,9 @@ Sealed = Annotated[
 
 
 def picture(value):
-    """Equal for two values only if their types, set fields, private attributes, zones and folds are too."""
+    """Describe a value so that two descriptions are equal only if the values' types, set fields, private attributes,
+    time zones and folds are equal too.
+    """
     if isinstance(value, BaseModel):
         parts = {**vars(value), **(value.model_extra or {}), **(value.__pydantic_private__ or {})}
         return type(value), picture(parts), sorted(value.model_fields_set)
@@ -164,7 +166,7 @@ class Limit(BaseModel):
 
 
 class Point:
-    """It has no JSON form and no `__eq__`."""
+    """A class with no JSON form and no `__eq__`."""
 
     def __init__(self, x):
         self.x = x
@@ -235,7 +237,8 @@ def counted():
     return value
 
 
-# The faults that a reader would not notice, by name: an annotation, and a value that must arrive as it is.
+# Values that a careless codec would change without an error, by name. Each is an annotation, and a value that must
+# arrive unchanged.
 ROWS = {
     "twin": (Approved | Declined, Declined("risk")),
     "nested twins": (Review, Review(decisions={"a": [Declined("x"), Approved("y")]})),

@@ -20,12 +20,12 @@ class Refusal(NamedTuple):
 
 
 class CutOff(list):
-    """Calls that end because the tokens ran out."""
+    """A reply of tool calls that was cut off because the model ran out of tokens."""
 
 
 class Call(NamedTuple):
     tool: str
-    # Text is sent as it is.
+    # A string is sent unchanged, even if it is not JSON. Any other value is sent as JSON.
     arguments: Any = "{}"
 
 
@@ -48,7 +48,7 @@ class Provider(ThreadingHTTPServer):
         return model_at(self.url)
 
     def told(self, index=-1):
-        """The results of tools that a request ends with."""
+        """Return the tool results at the end of one of the recorded requests."""
         messages = self.requests[index]["messages"]
         last_response = max(at for at, each in enumerate(messages) if each["role"] == "assistant")
         return [each["content"] for each in messages[last_response + 1 :]]

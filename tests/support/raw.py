@@ -55,7 +55,7 @@ class Raw:
         return list(self.work.Lease(request, wait_for_ready=True).tasks)
 
     def ready(self, handler="h"):
-        """Lease all that is ready now, by stage name."""
+        """Lease every task that is ready now, and return the tasks by stage name."""
         return {task.stage: task for task in self.lease_all(handler)}
 
     def lease(self, handler="h", **defaults):
@@ -68,7 +68,7 @@ class Raw:
         return list(self.work.Heartbeat(request, wait_for_ready=True).leases)
 
     def report(self, task, **fields):
-        """Return the verdict's name."""
+        """Report a result for the task, and return the name of the server's verdict."""
         request = wire.ReportResultsRequest(results=[{"lease_token": task.lease_token, **fields}])
         (answer,) = self.work.ReportResults(request, wait_for_ready=True).answers
         return wire.Verdict.Name(answer.verdict).removeprefix("VERDICT_")

@@ -1,4 +1,4 @@
-"""An `Environment`, with what a test of time needs around it."""
+"""An `Environment` on a virtual clock, with an app, a raw client and restarts, for tests that need time to pass."""
 
 from contextlib import ExitStack
 from datetime import UTC, datetime, timedelta
@@ -50,13 +50,16 @@ class Timed(ExitStack):
         self.env.advance(seconds)
 
     def start(self, *args, **options):
-        """Start a run, and let it go as far as it can in no time."""
+        """Start a run, and let it go as far as it can without the clock moving."""
         run = self.client.start(*args, **options)
         self.advance()
         return run
 
     def restart(self, after):
-        """Stop the server, and start another when this much time has passed. Handles on runs go with the old."""
+        """Stop the server, and start a new one `after` seconds later.
+
+        `Run` objects from the old server stop working.
+        """
         self.begins = self.env.now + timedelta(seconds=after)
         self.close()
         del self.env

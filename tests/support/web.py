@@ -15,7 +15,7 @@ class Reply(NamedTuple):
 
     @property
     def text(self):
-        """What a reader sees."""
+        """The page's text, as a reader sees it."""
         return " ".join(html.unescape(re.sub("<[^>]*>", " ", self.html.partition("<main")[2])).split())
 
     @property
@@ -32,7 +32,7 @@ def get(server, path, headers=None, **parameters):
 
 
 def post(server, path, headers=None, **form):
-    """As the dashboard's own form would, unless there are other headers."""
+    """Post a form. Without `headers`, send the headers that a browser sends for the dashboard's own forms."""
     return _request(
         server, "POST", path, urlencode(form), {"Origin": server.url} if headers is None else headers
     )

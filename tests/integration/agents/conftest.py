@@ -6,7 +6,7 @@ from tests.support.provider import Provider
 
 @pytest.fixture(scope="session")
 def new_db(tmp_path_factory):
-    """An agent is a workflow, and those are tested on both databases."""
+    """Use SQLite only. An agent is a workflow, and workflows are tested on both databases."""
     return lambda: f"sqlite:///{tmp_path_factory.mktemp('db')}/perdure.db"
 
 

@@ -84,7 +84,8 @@ def test_200_turns_store_each_message_once_however_long_the_transcript(own_clust
 
     assert [text[:3] for text in said(provider.requests[-1])[1:]] == [f"{page:03}" for page in range(199)]
     assert len(json.dumps(provider.requests[-1])) > 3 * 1024 * 1024
-    # A tool's result is in its own output, and in the input and the output of the turn that passes it on.
+    # A tool's result is stored three times: as the tool's output, and in the input and the output of the next model
+    # call.
     [(stored, largest)] = execute(
         cluster.server.db, "SELECT sum(length(json)), max(length(json)) FROM perdure_payloads"
     )

@@ -94,7 +94,9 @@ def test_the_timeout_of_an_approval_inside_a_tool_fails_the_run(cluster, provide
 
 
 def desk_with_three_tools(cluster, provider, calls):
-    """In one turn, `note` finishes, `wipe` waits for approval, and `pay` fails once after those."""
+    """An agent whose model calls three tools at once: `note` finishes, `wipe` waits for approval, and `pay` fails
+    once after the other two have begun.
+    """
     agent = Agent(provider.model, name="desk", deps_type=Context)
     agent.tool_plain(name="note")(lambda: calls.append("note") or "noted")
     agent.tool_plain(name="wipe", requires_approval=True)(lambda: calls.append("wipe") or "wiped")

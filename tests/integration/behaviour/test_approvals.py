@@ -6,12 +6,12 @@ from tests.support.raw import refused, stage
 from tests.support.timed import DAY, at
 
 
-def gated(**options):
+def with_approval(**options):
     return Pipeline("p").approval("review", **options).stage("after", "echo")
 
 
-def test_approval_completes_the_gate_with_the_decision_as_its_output(timed):
-    run = timed.start(gated(message="Refund over\nthe limit", timeout=DAY))
+def test_approval_completes_the_stage_with_the_decision_as_its_output(timed):
+    run = timed.start(with_approval(message="Refund over\nthe limit", timeout=DAY))
     waiting = run.view().stages["review"]
     assert (waiting.status, waiting.attempts, waiting.deadline) == ("WAITING_FOR_APPROVAL", [], at(DAY))
     assert run.view().waiting_on == (
@@ -55,11 +55,11 @@ def test_a_handler_that_awaits_approval_runs_once_and_its_patch_applies_at_once(
 
 def test_rejection_needs_a_reason_and_fails_the_stage_for_good(timed):
     @timed.handler(retry=Retry())
-    def gate(ctx: Context) -> AwaitApproval:
+    def ask(ctx: Context) -> AwaitApproval:
         ctx.append(Stage("pay", "echo"))
         return AwaitApproval()
 
-    run = timed.start(Pipeline("p").stage("review", gate).stage("after", "echo"))
+    run = timed.start(Pipeline("p").stage("review", ask).stage("after", "echo"))
     before = run.view()
     for blank in ("", " \n"):
         with pytest.raises(InvalidRequest, match="reason must not be blank"):
@@ -77,7 +77,7 @@ def test_rejection_needs_a_reason_and_fails_the_stage_for_good(timed):
 
 
 def test_the_same_decision_again_is_a_no_op_and_a_different_one_a_conflict(timed):
-    approved, rejected = timed.start(gated()), timed.start(gated())
+    approved, rejected = timed.start(with_approval()), timed.start(with_approval())
     approved.approve("review", by="first")
     rejected.reject("review", reason="first")
     views = approved.wait(10), rejected.wait(10)
@@ -120,7 +120,7 @@ def test_an_approval_times_out_counting_from_when_it_began_to_wait(timed):
 
 
 def test_approval_against_cancel_in_both_orders(timed):
-    pipeline = gated().sleep("rest", DAY)
+    pipeline = with_approval().sleep("rest", DAY)
     first, second = timed.start(pipeline), timed.start(pipeline)
 
     first.approve("review")

@@ -65,7 +65,7 @@ def test_the_place_is_kept_while_the_lease_is_renewed_and_freed_when_it_expires(
     with pytest.raises(Conflict, match="has yet to stop"):
         first.delete()
 
-    # Each request for work waits a quarter of a lease period, so these outlast the first two.
+    # Each task request waits a quarter of a lease period, so the loop lasts for more than two periods.
     for _ in range(10):
         assert cluster.raw.heartbeat(task)[0].lease_seconds > 0
         assert cluster.raw.lease_all(wait=0.25) == []

@@ -13,7 +13,7 @@ def names(tasks):
     return [task.stage for task in tasks]
 
 
-def test_a_small_run_takes_turns_with_a_huge_one_that_came_first(cluster):
+def test_a_small_run_alternates_with_a_huge_one_that_came_first(cluster):
     cluster.start(wide(2_000))
     cluster.start(wide(2, "small"))
 
@@ -27,7 +27,7 @@ def test_a_small_run_takes_turns_with_a_huge_one_that_came_first(cluster):
     ]
 
 
-def test_runs_take_turns_one_lease_at_a_time_and_across_a_restart(own_cluster):
+def test_runs_alternate_one_lease_at_a_time_and_across_a_restart(own_cluster):
     cluster = own_cluster()
     for name in "ab":
         cluster.start(wide(3, name))

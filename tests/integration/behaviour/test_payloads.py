@@ -1,4 +1,4 @@
-"""What JSON can't say reaches a typed reader on every path that a payload takes."""
+"""Values that JSON can't express reach a typed reader unchanged, on every path that a payload takes."""
 
 import json
 from datetime import datetime

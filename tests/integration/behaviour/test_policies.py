@@ -137,7 +137,7 @@ def test_each_value_of_a_label_has_a_limit_of_its_own_under_an_overall_one(clust
     assert sorted(order) == ["a1", "a2", "a3", "b1", "b2", "c1"]
 
 
-def test_a_small_run_takes_turns_with_a_huge_one_behind_the_same_limit(cluster, policies):
+def test_a_small_run_alternates_with_a_huge_one_behind_the_same_limit(cluster, policies):
     policies.put(Policy("one", concurrency=1))
     cluster.start(wide(300))
     tasks = cluster.raw.lease_all()

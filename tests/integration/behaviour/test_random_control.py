@@ -62,7 +62,7 @@ class Operator:
         raw.report(task, **random.choice([*outcomes, {"success": {"await_approval": {}, "append": more}}]))
 
     def pass_time(self, seconds=20):
-        """The clock stands still during an attempt, so those are handed back first."""
+        """Advance the virtual clock. The clock stands still while any attempt runs, so release the attempts first."""
         results = [{"lease_token": task.lease_token, "released": {}} for task in self.tasks]
         self.raw.work.ReportResults(wire.ReportResultsRequest(results=results))
         self.timed.advance(seconds)
@@ -87,7 +87,7 @@ class Operator:
         assert not open_stages or any(stage.status != "PENDING" for stage in open_stages)
 
     def finish(self):
-        """Give every wait what it names. That must be enough to end the run."""
+        """Give every waiting stage what it says that it waits for. That must be enough to end the run."""
         with suppress(Conflict):
             self.run.resume()
 

@@ -18,7 +18,8 @@ class Node:
     fails: bool
     run_if_failed: bool
     continue_on_failure: bool
-    # `named` is its depends_on. `awaited` is what that, or the lack of it, means.
+    # `named` is the stage's depends_on. `awaited` lists the stages that it really waits for, also without a
+    # depends_on.
     named: list | None = None
     awaited: list = field(default_factory=list)
     appends: list = field(default_factory=list)
@@ -73,7 +74,7 @@ def siblings(draw, parent=None, depth=0):
         if depth < 2 and draw(sometimes):
             node.appends = draw(siblings(node, depth + 1))
 
-    # Neighbours that both name their dependencies can swap places, which makes some name a later stage.
+    # Swap some adjacent stages that both have a depends_on, so that some stages depend on a later stage.
     for index in range(count - 1):
         pair = nodes[index : index + 2]
         followed_in_sequence = index + 2 < count and nodes[index + 2].named is None

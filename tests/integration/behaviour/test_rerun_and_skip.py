@@ -108,7 +108,7 @@ def test_rerun_against_a_late_result_in_both_orders(cluster):
     assert (stage.status, stage.output, outcomes(stage)) == ("READY", None, ["RESET", "SUCCEEDED"])
 
 
-def test_a_rejected_gate_that_is_rerun_can_be_decided_afresh_with_a_new_deadline(timed):
+def test_a_rejected_approval_that_is_rerun_can_be_decided_afresh_with_a_new_deadline(timed):
     run = timed.start(Pipeline("p").approval("review", timeout=HOUR).stage("after", "echo"))
     run.reject("review", reason="Not yet.")
     timed.advance(2 * HOUR)
@@ -201,7 +201,7 @@ def test_skipping_the_last_stage_while_others_run_leaves_the_run_open(cluster):
     assert run.result(10) is None
 
 
-def test_a_stage_skipped_before_its_turn_frees_those_that_name_it_but_not_a_sequence(cluster):
+def test_a_stage_skipped_before_its_dependencies_end_frees_those_that_name_it_but_not_a_sequence(cluster):
     pipeline = (
         Pipeline("p")
         .stage("a", "h")
@@ -230,27 +230,27 @@ def test_neither_lifts_a_pause_even_if_the_run_ended_during_it(cluster, action):
     assert len(cluster.raw.ready()) == 1
 
 
-def gate_with_payout(cluster):
-    run = cluster.start(Pipeline("p").stage("gate", "h").wait_for_signal("hold", depends_on=[]))
+def approval_with_payout(cluster):
+    run = cluster.start(Pipeline("p").stage("signoff", "h").wait_for_signal("hold", depends_on=[]))
     cluster.raw.report(cluster.raw.lease(), success={"await_approval": {}, "append": [stage("payout")]})
     return run
 
 
 def test_rerun_does_not_get_round_a_rejection(cluster):
-    run = gate_with_payout(cluster)
-    run.reject("gate", reason="Fraud.")
-    with pytest.raises(Conflict, match="'payout' comes from 'gate', which is FAILED"):
+    run = approval_with_payout(cluster)
+    run.reject("signoff", reason="Fraud.")
+    with pytest.raises(Conflict, match="'payout' comes from 'signoff', which is FAILED"):
         run.rerun("payout")
 
 
 @pytest.mark.parametrize("rejected", [False, True])
-def test_skipping_a_gate_skips_what_it_held_back(cluster, rejected):
-    run = gate_with_payout(cluster)
+def test_skipping_an_approval_skips_what_it_held_back(cluster, rejected):
+    run = approval_with_payout(cluster)
     run.append(Stage("receipt", "h", depends_on=["payout"]))
     if rejected:
-        run.reject("gate", reason="Fraud.")
+        run.reject("signoff", reason="Fraud.")
 
-    run.skip("gate")
+    run.skip("signoff")
     assert (statuses(run.view())["payout"], cluster.raw.ready().keys()) == ("SKIPPED", {"receipt"})
 
 

@@ -15,7 +15,7 @@ SLOW = Pipeline("slow").sleep("a", 150)
 
 
 def history(timed, name="s"):
-    """Oldest first: each tick's time in seconds from the start, and its outcome."""
+    """Return each tick's time, in seconds from the start, with its outcome. The oldest tick comes first."""
     ticks = reversed(timed.schedules.ticks(name))
     return [((tick.scheduled_for - START).total_seconds(), tick.outcome) for tick in ticks]
 
@@ -304,7 +304,7 @@ def test_a_stored_schedule_whose_step_is_too_long_goes_on_ticking(timed, db):
 
 @pytest.mark.parametrize(("system_version", "hour"), [("1999a", 0), ("2999a", 9)])
 def test_zones_come_from_the_newer_of_the_systems_files_and_the_package(tmp_path, system_version, hour):
-    # On this system, Tokyo keeps UTC.
+    # Fake a system time zone database that is wrong: in it, Tokyo is on UTC.
     (tmp_path / "Asia").mkdir()
     (tmp_path / "Asia/Tokyo").write_bytes(resources.files("tzdata").joinpath("zoneinfo", "UTC").read_bytes())
     (tmp_path / "tzdata.zi").write_text(f"# version {system_version}\n")

@@ -1,4 +1,4 @@
-"""An action that names the version that it was decided on is refused by what matters, and by nothing else."""
+"""An action can name the version of the run that its sender saw. Only a later change that matters to it refuses it."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,7 +9,7 @@ from tests.support.cluster import stage_when, statuses
 
 
 def branches(cluster):
-    """Decisions move it on, so that a test needs no worker. `left` has failed."""
+    """A run of three approvals, which needs no worker. `left` has been rejected, and `right` is waiting."""
     pipeline = Pipeline("p").approval("left", depends_on=[]).approval("right", depends_on=[])
     run = cluster.start(pipeline.approval("join", depends_on=["left", "right"]))
     run.reject("left", "no")
@@ -111,9 +111,9 @@ def test_a_busy_run_can_be_cancelled(cluster):
         ctx.save_progress("at work")
         ctx.cancellation.wait(60)
 
-    run = cluster.start(Pipeline("p").approval("gate").stage("busy", busy))
+    run = cluster.start(Pipeline("p").approval("signoff").stage("busy", busy))
     seen = run.view().version
-    run.approve("gate")
+    run.approve("signoff")
     stage_when(run, "busy", lambda stage: stage.progress)
 
     run.cancel(seen_version=seen)
@@ -121,7 +121,7 @@ def test_a_busy_run_can_be_cancelled(cluster):
 
 
 def test_a_run_that_went_back_to_work_is_not_cancelled_resumed_or_deleted(cluster):
-    run = cluster.start(Pipeline("p").approval("gate"))
+    run = cluster.start(Pipeline("p").approval("signoff"))
     run.pause()
     seen = run.view().version
     run.resume(seen_version=seen)
@@ -130,10 +130,10 @@ def test_a_run_that_went_back_to_work_is_not_cancelled_resumed_or_deleted(cluste
         with pytest.raises(Conflict, match="reopened or resumed"):
             action(seen_version=seen)
 
-    run.reject("gate", "no")
+    run.reject("signoff", "no")
     seen = run.view().version
     run.rerun()
-    run.approve("gate")
+    run.approve("signoff")
     with pytest.raises(Conflict, match="has ended as COMPLETED since"):
         run.delete(seen_version=seen)
     with pytest.raises(Conflict, match="has not reached version"):

@@ -10,7 +10,7 @@ from tests.support.cluster import Cluster
 expect.set_options(timeout=60_000)
 
 
-# Playwright holds an event loop in this thread, so it must be gone before another module's async tests.
+# The scope is the module, because Playwright's event loop in this thread would break another module's async tests.
 @pytest.fixture(scope="module")
 def browser():
     if chromium_program() is None:
@@ -29,7 +29,10 @@ def site(tmp_path):
 
 @pytest.fixture
 def open_page(browser, site):
-    """Opens the front page. A console error fails the test, but for the report of an expected HTTP status."""
+    """Gives a function that opens the front page.
+
+    A console error fails the test, unless it reports an expected status.
+    """
     errors = []
     with ExitStack() as stack:
 

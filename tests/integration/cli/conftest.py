@@ -8,7 +8,7 @@ from perdure_server.cli import cli
 
 @pytest.fixture
 def invoke(cluster):
-    """The command line, in this process, with PERDURE_ADDRESS set. It checks the exit code."""
+    """Gives a function that runs a `perdure` command in this process against the server, and checks its exit code."""
 
     def run(*words, code=0):
         env = {"PERDURE_ADDRESS": cluster.address, "FORCE_COLOR": None}

@@ -1,4 +1,4 @@
-"""The command line on a real pseudo-terminal, and what a screen would make of its output."""
+"""Runs the command line on a real pseudo-terminal, and works out what a screen would show of its output."""
 
 import os
 import pty
@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from lib.processes import PERDURE, wait_until
 
-# Ctrl-C reaches only a session that has the terminal as its own.
+# This program makes the pseudo-terminal its controlling terminal, since Ctrl-C would not reach it otherwise.
 _TAKE_TERMINAL = """
 import os, sys
 os.login_tty(os.dup(0))
@@ -49,7 +49,7 @@ class Terminal:
 
     @property
     def lines(self):
-        """All that was shown and not erased, with what has scrolled off the screen."""
+        """Return the lines that were shown and not erased, including the lines that have scrolled off the screen."""
         lines, row, column = [""], 0, 0
         for argument, command, character in _PIECE.findall(self.raw):
             if character == "\r":

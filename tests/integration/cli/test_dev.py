@@ -63,7 +63,7 @@ def project(tmp_path):
 
 
 def say(folder, word):
-    """Every version has one size and one time, as two saves within a second can."""
+    """Save the module again with the same size and modification time, as two saves within a second can have."""
     draft = folder / "words.tmp"
     draft.write_text(f"WORD = {word!r}\n")
     os.utime(draft, (1e9, 1e9))

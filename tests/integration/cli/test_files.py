@@ -16,7 +16,7 @@ from perdure_server.cli.pipeline_file import check_pipeline, read_pipeline, read
 DOCS = (Path(__file__).parents[3] / "docs" / "files.md").read_text()
 EXAMPLE = re.search(r"```yaml\n(.*?)```", DOCS, re.DOTALL)[1]
 
-# What follows it begins at line 5, column 5.
+# The start of a pipeline file. Text that is appended to it begins at line 5, column 5.
 STAGE = "name: p\nstages:\n  - name: café 😀\n    handler: h\n    "
 
 EVERYTHING = """\
@@ -45,7 +45,7 @@ stages:
   - {name: payment, wait_for_signal: {signal: paid, timeout: 6}, run_if_failed: true}
   - {name: nap, sleep: 0, labels: {team: b}}
   - {name: told, handler: h, event: true}
-  - name: gate
+  - name: signoff
     approval:
 """
 EVERYTHING_IN_PYTHON = (
@@ -70,7 +70,7 @@ EVERYTHING_IN_PYTHON = (
     .wait_for_signal("payment", signal="paid", timeout=6, run_if_failed=True)
     .sleep("nap", 0, labels={"team": "b"})
     .event("told", "h")
-    .approval("gate")
+    .approval("signoff")
 )
 
 

@@ -18,7 +18,7 @@ def paths(command=ROOT, path=()):
 
 
 def parse(words):
-    """Raises on wrong usage, and runs nothing."""
+    """Parse a command line without running the command. Raise if the usage is wrong."""
     command, words = ROOT, words[: words.index(">")] if ">" in words else words
     while hasattr(command, "commands"):
         command = command.commands[words.pop(0)]

@@ -11,8 +11,8 @@ def test_every_command_takes_a_key_or_the_start_of_an_id(cluster, invoke, key, t
     (more := tmp_path / "more.json").write_text('[{"name": "more", "sleep": 600}]')
 
     for given_key in (key, None):
-        gates = (Stage.approval(name, depends_on=[]) for name in "abc")
-        run = cluster.start(Pipeline("p").add(*gates), idempotency_key=given_key)
+        approvals = (Stage.approval(name, depends_on=[]) for name in "abc")
+        run = cluster.start(Pipeline("p").add(*approvals), idempotency_key=given_key)
         name = given_key or run.id[:16]
 
         for command, *words in (

@@ -58,7 +58,7 @@ def test_it_leads_with_the_wait_nests_the_stages_and_gives_the_command_that_ends
     assert suggestions(invoke("show", key, "--exit-status").stdout) == []
 
 
-def test_it_leads_with_the_failure_and_each_repair_that_it_suggests_works(cluster, invoke):
+def test_it_leads_with_the_failure_and_each_action_that_it_suggests_works(cluster, invoke):
     @cluster.handler
     def charge():
         raise ValueError("declined")

@@ -22,7 +22,7 @@ def server(tmp_path_factory):
 
 @pytest.fixture
 def cluster(server, tmp_path):
-    """How a terminal is drawn on does not depend on the database, so one kind will do."""
+    """Use SQLite only, since drawing on a terminal does not depend on the database."""
     with Cluster(server, tmp_path) as made:
         yield made
 

@@ -1,4 +1,4 @@
-"""The Python worker with one duty broken, which its first argument names."""
+"""The Python worker with one rule of the protocol broken on purpose. The first argument names the rule."""
 
 import sys
 

@@ -1,4 +1,7 @@
-"""Callers take turns in the commit loop, whatever one of them has sent. The engine is driven step by step."""
+"""The commit loop serves callers round-robin, however much one of them has sent.
+
+These tests call the engine directly.
+"""
 
 import gc
 import weakref
@@ -53,7 +56,7 @@ def test_a_small_start_does_not_wait_behind_another_callers_many(engine):
     assert answered == heavy
 
 
-def test_one_callers_signals_keep_their_order_across_steps(engine):
+def test_one_callers_signals_keep_their_order_across_transactions(engine):
     (started,) = engine.run_once([start(1)], now=1).values()
     request = {"run_id": started.run_id, "name": "s", "payload_json": f'"{"x" * 400_000}"'}
     signals = [Signal("app", wire.SignalRunRequest(**request)) for _ in range(12)]
@@ -66,7 +69,7 @@ def test_one_callers_signals_keep_their_order_across_steps(engine):
     assert answered == signals
 
 
-def step_until_answered(engine, command, now):
+def run_until_answered(engine, command, now):
     answers = engine.run_once([command], now)
     while command not in answers:
         answers = engine.run_once([], now)
@@ -75,7 +78,7 @@ def step_until_answered(engine, command, now):
 
 def lease(engine, now):
     request = LeaseRequest(worker_id="w", handlers=[{"name": "h"}], max_tasks=100)
-    return step_until_answered(engine, Lease(TaskRequest("app", request)), now).tasks
+    return run_until_answered(engine, Lease(TaskRequest("app", request)), now).tasks
 
 
 def test_results_that_each_turn_out_large_do_not_keep_a_small_start_from_being_committed(engine):
@@ -83,7 +86,7 @@ def test_results_that_each_turn_out_large_do_not_keep_a_small_start_from_being_c
     leaves = [{"name": f"s{number}", "handler": "leaf", "depends_on": ["root"]} for number in range(30)]
     pipeline = {"name": "p", "stages": [{"name": "root", "handler": "h"}, *leaves]}
     for _ in range(10):
-        step_until_answered(engine, Start("app", wire.StartRunRequest(pipeline=pipeline)), now=1)
+        run_until_answered(engine, Start("app", wire.StartRunRequest(pipeline=pipeline)), now=1)
     results = [{"lease_token": task.lease_token, "success": {}} for task in lease(engine, now=1)]
     report = sent_by("heavy", Report("app", ReportResultsRequest(results=results)))
 
@@ -93,7 +96,7 @@ def test_results_that_each_turn_out_large_do_not_keep_a_small_start_from_being_c
 
 def test_an_operation_whose_caller_leaves_before_it_begins_costs_no_lease_and_keeps_no_request(engine):
     engine.bounds = Bounds(part=20_000)
-    run_id = step_until_answered(engine, start(30), now=1).run_id
+    run_id = run_until_answered(engine, start(30), now=1).run_id
     (task,) = lease(engine, now=1)
 
     earlier, pause = start(30), Pause("app", wire.PauseRunRequest(run_id=run_id))
@@ -104,25 +107,26 @@ def test_an_operation_whose_caller_leaves_before_it_begins_costs_no_lease_and_ke
     gc.collect()
     assert request() is None
 
-    # Its worker's renewals are passed over for longer than its lease lasts.
+    # The engine works through the backlog at a time when the lease would have expired, and must still keep the
+    # lease.
     while engine.wake_at <= 100:
         engine.run_once([], now=100)
     renewal = Heartbeat("app", HeartbeatRequest(leases=[{"lease_token": task.lease_token}]))
-    assert step_until_answered(engine, renewal, now=101).leases[0].held
+    assert run_until_answered(engine, renewal, now=101).leases[0].held
 
 
-def test_a_tick_replaces_more_open_runs_than_one_step_can_take(engine):
+def test_a_tick_replaces_more_open_runs_than_one_transaction_can_take(engine):
     engine.bounds = Bounds(transaction=20_000, part=30_000)
     pipeline = start(12).request.pipeline
     timing = {"every_seconds": 60, "overlap": "OVERLAP_REPLACE"}
-    step_until_answered(
+    run_until_answered(
         engine, Put("app", PutScheduleRequest(name="s", pipeline=pipeline, timing=timing)), now=1
     )
     triggers = [Trigger("app", TriggerScheduleRequest(name="s")) for _ in range(4)]
-    run_ids = [step_until_answered(engine, trigger, now=2).run_id for trigger in triggers]
+    run_ids = [run_until_answered(engine, trigger, now=2).run_id for trigger in triggers]
 
     while engine.wake_at <= 61:
         engine.run_once([], now=61)
-    statuses = [step_until_answered(engine, AwaitRun("app", run_id), now=61).status for run_id in run_ids]
+    statuses = [run_until_answered(engine, AwaitRun("app", run_id), now=61).status for run_id in run_ids]
     assert statuses == ["CANCELLED"] * 4
     assert len(lease(engine, now=61)) == 1

@@ -15,7 +15,7 @@ from perdure_server.engine.operations.preparing import PreparedOperation
 from perdure_server.store import bulk
 from tests.support.cluster import Cluster, execute
 
-# Several times what one transaction may hold.
+# A run of this many stages is several times larger than one transaction may write.
 WIDE = 6_000
 MOST_ROWS = 3_500
 
@@ -37,7 +37,7 @@ def count(db, table):
 
 @pytest.fixture
 def rows_by_transaction(monkeypatch):
-    """Watches a server in this process."""
+    """Counts the rows that a server in this process writes in each transaction."""
     written, write = Counter(), bulk.write
 
     def counting(connection, *writes):

@@ -28,7 +28,7 @@ ABOUT_TENFOLD = 15
 
 @dataclass
 class Cost:
-    """Of all the views in a block. `memory` is the most that Python held for one of them."""
+    """The total cost of the views that a call read. `memory` is the most that Python held for any one view."""
 
     bytes: int = 0
     rows: int = 0
@@ -60,7 +60,7 @@ def _watching_postgresql(driver, cost, note):
 
 @pytest.fixture
 def cost_of(monkeypatch):
-    """Calls a function, and returns what the views that it asked for cost a server in this process."""
+    """Gives a function that runs a call, and returns what that call's views cost a server in this process."""
     viewing = Database.viewing
 
     def measure(function):

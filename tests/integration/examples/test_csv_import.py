@@ -20,7 +20,7 @@ def email(number):
 
 
 def write_contacts(path, count):
-    """As a spreadsheet saves them: with a BOM, CRLF, and quotes around commas and line breaks."""
+    """Write contacts as a spreadsheet saves them: with a BOM, CRLF, and quotes around commas and line breaks."""
     rows = [(email(number), f"Café, floor\r\n{number}") for number in range(count)]
     with path.open("w", encoding="utf-8-sig", newline="") as file:
         csv.writer(file).writerows([("email", "name"), *rows])
@@ -71,7 +71,7 @@ def test_a_killed_import_resumes_within_its_limit_and_stores_every_row_once(tmp_
         wait_until(lambda: ledger.exists() and set(unsaved) <= set(ledger.read_text().split()), "two to hang")
         wait_until(lambda: [each.progress for each in loads(run)[10:12]] == [1_000] * 2, "their progress")
 
-        # The customer at its limit holds up no other.
+        # A customer who is at the concurrency limit does not hold up another customer.
         small_import = start_import("small")
         assert (small_import.wait(), small_import.output) == (0, "imported 10 rows\n")
         assert Counter(each.status for each in loads(run)) == {"COMPLETED": 10, "RUNNING": 2, "READY": 13}

@@ -9,7 +9,7 @@ from tests.integration.packaging.installing import PINNED, ROOT, Environment, ru
 
 NOT_SOURCE = shutil.ignore_patterns(".git", ".venv", ".bench", ".*_cache", ".hypothesis", "node_modules")
 
-# What a used checkout may hold. No artefact may.
+# Stray files that a developer's checkout may hold. Neither the wheel nor the sdist may include them.
 LITTER = [
     ".bench/results.json",
     ".env",
@@ -45,7 +45,7 @@ def once(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def repository(once):
-    """The working tree, committed to a repository of its own and then littered."""
+    """A copy of the working tree, committed to a new repository, with the files of LITTER added afterwards."""
 
     def copy(folder):
         shutil.copytree(ROOT, folder, ignore=NOT_SOURCE, symlinks=True)
@@ -63,7 +63,7 @@ def repository(once):
 
 @pytest.fixture(scope="session")
 def built(once, repository):
-    # With both flags, each is built straight from the source.
+    # With both flags, uv builds the wheel from the source and not from the sdist.
     return once(lambda out: run("uv", "build", "--sdist", "--wheel", "-o", out, cwd=repository), "built")
 
 
@@ -103,7 +103,7 @@ def lowest_versions(environment, repository, wheel):
     if python is None:
         pytest.skip("Python 3.11 is not installed")
 
-    # Of a wheel alone, the only direct requirement would be the wheel.
+    # "lowest-direct" applies only to direct requirements, so the project's dependencies are given directly too.
     direct = ("--requirements", repository / "pyproject.toml", "--all-extras")
     return environment("lowest", wheel, *direct, "--resolution", "lowest-direct", python=python)
 

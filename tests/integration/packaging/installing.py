@@ -14,13 +14,13 @@ from lib.processes import Process
 ROOT = Path(__file__).parents[3]
 PINNED = ("--constraints", ROOT / "tools" / "requirements" / "dev.txt")
 
-# Each could lead back to the checkout, or to another server.
+# Variables with these prefixes could lead a child process back to the checkout, or to another server.
 _NOT_INHERITED = ("PERDURE_", "PYTHON", "VIRTUAL_ENV", "GIT_")
 
 
 def run(*command, cwd, expect=0):
     env = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)}
-    # The `uv` that an error names has to be found.
+    # Error messages suggest a `uv` command, which the tests run, so `uv` must be on the PATH.
     env["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{env['PATH']}"
 
     finished = subprocess.run(

@@ -28,7 +28,7 @@ def command_in(message):
 
 @pytest.fixture
 def advice(tmp_path, monkeypatch):
-    """The command that is given to a copy with this direct_url.json."""
+    """Gives a function that returns the install command which Perdure suggests, given its direct_url.json."""
     monkeypatch.setattr(extras, "distribution", lambda _: PathDistribution(tmp_path))
     (tmp_path / "METADATA").write_text(METADATA)
 

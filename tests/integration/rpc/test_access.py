@@ -22,7 +22,8 @@ WORK = {"worker", "admin"}
 OPERATE = {"operator", "admin"}
 VIEW = {"viewer", "operator", "admin"}
 
-# The roles that may call it, and what another application's admin gets for naming this one's things.
+# For each RPC: the roles that may call it, and the status that an admin of another application gets for a request
+# that names this application's things.
 EXPECTED = {
     "Lease": (WORK, "OK"),
     "Heartbeat": (WORK, "OK"),
@@ -65,7 +66,7 @@ EXPECTED = {
     "ListKeys": (ADMIN, "OK"),
     "CreateKey": (ADMIN, "OK"),
     "RevokeKey": (ADMIN, "NOT_FOUND"),
-    # These two are last, because they give the caller things of its own under the same names.
+    # These two RPCs come last, because they create things in the caller's own application under the same names.
     "PutSchedule": (OPERATE, "OK"),
     "PutPolicy": (ADMIN, "OK"),
 }
@@ -73,7 +74,7 @@ EXPECTED = {
 both_ways = pytest.mark.parametrize("way", [Caller.unary, Caller.streamed], ids=["unary", "streamed"])
 
 
-class Estate(ExitStack):
+class KeyedServer(ExitStack):
     """A server whose first key is an admin's."""
 
     def __init__(self, db):
@@ -90,29 +91,29 @@ class Estate(ExitStack):
 
 
 @pytest.fixture(scope="module")
-def estate(tmp_path_factory):
-    with Estate(f"sqlite:///{tmp_path_factory.mktemp('db')}/perdure.db") as made:
+def keyed(tmp_path_factory):
+    with KeyedServer(f"sqlite:///{tmp_path_factory.mktemp('db')}/perdure.db") as made:
         yield made
         assert "Traceback" not in made.server.output
 
 
 @pytest.fixture(scope="module")
-def callers(estate):
+def callers(keyed):
     with ThreadPoolExecutor() as pool:
-        *keys, revoked = pool.map(estate.new_key, [*ROLES, "admin"])
-    estate.admin("RevokeKey", id=revoked.view.id)
+        *keys, revoked = pool.map(keyed.new_key, [*ROLES, "admin"])
+    keyed.admin("RevokeKey", id=revoked.view.id)
 
-    return {role: estate.caller(made.key) for role, made in zip(ROLES, keys, strict=True)} | {
-        "missing": estate.caller(),
-        "wrong": estate.caller(unused_key()),
-        "revoked": estate.caller(revoked.key),
+    return {role: keyed.caller(made.key) for role, made in zip(ROLES, keys, strict=True)} | {
+        "missing": keyed.caller(),
+        "wrong": keyed.caller(unused_key()),
+        "revoked": keyed.caller(revoked.key),
     }
 
 
 @pytest.fixture(scope="module")
-def neighbours(new_db):
+def two_applications(new_db):
     """A server, and the admin of a second application on it."""
-    with Estate(new_db()) as made:
+    with KeyedServer(new_db()) as made:
         yield made, made.caller(admin_key(made.db, "other"))
         assert "Traceback" not in made.server.output
 
@@ -139,8 +140,8 @@ def test_every_rpc_has_its_expectations():
     assert EXPECTED.keys() == METHODS.keys()
 
 
-def test_a_missing_wrong_or_revoked_key_is_unauthenticated_and_changes_nothing(estate, callers):
-    things = Things(estate.admin)
+def test_a_missing_wrong_or_revoked_key_is_unauthenticated_and_changes_nothing(keyed, callers):
+    things = Things(keyed.admin)
     requests = {method: things.request(method) for method in METHODS}
     before = all_that_shows(things)
 
@@ -153,8 +154,8 @@ def test_a_missing_wrong_or_revoked_key_is_unauthenticated_and_changes_nothing(e
     assert all_that_shows(things) == before
 
 
-def test_a_role_that_is_too_weak_is_denied_and_changes_nothing(estate, callers):
-    things = Things(estate.admin)
+def test_a_role_that_is_too_weak_is_denied_and_changes_nothing(keyed, callers):
+    things = Things(keyed.admin)
     requests = {method: things.request(method) for method in METHODS}
     before = all_that_shows(things)
 
@@ -168,9 +169,9 @@ def test_a_role_that_is_too_weak_is_denied_and_changes_nothing(estate, callers):
 
 
 @both_ways
-def test_a_role_that_is_strong_enough_is_served(estate, callers, way):
+def test_a_role_that_is_strong_enough_is_served(keyed, callers, way):
     def call(role, method):
-        return way(callers[role], method, Things(estate.admin).request(method))
+        return way(callers[role], method, Things(keyed.admin).request(method))
 
     with ThreadPoolExecutor(8) as pool:
         calls = {
@@ -183,8 +184,8 @@ def test_a_role_that_is_strong_enough_is_served(estate, callers, way):
 
 
 @both_ways
-def test_a_viewer_sees_no_secret_and_gets_no_unmasked_history(estate, callers, way):
-    things = Things(estate.admin)
+def test_a_viewer_sees_no_secret_and_gets_no_unmasked_history(keyed, callers, way):
+    things = Things(keyed.admin)
     for method in METHODS:
         if "viewer" in EXPECTED[method][0]:
             assert SECRET not in str(way(callers["viewer"], method, things.request(method))), method
@@ -197,42 +198,42 @@ def test_a_viewer_sees_no_secret_and_gets_no_unmasked_history(estate, callers, w
 
 @pytest.mark.slow
 def test_keys_stay_required_after_all_are_revoked(tmp_path):
-    with Estate(f"sqlite:///{tmp_path}/perdure.db") as estate:
-        (only,) = estate.admin("ListKeys").keys
-        estate.admin("RevokeKey", id=only.id)
+    with KeyedServer(f"sqlite:///{tmp_path}/perdure.db") as keyed:
+        (only,) = keyed.admin("ListKeys").keys
+        keyed.admin("RevokeKey", id=only.id)
 
         def check():
-            assert code_of(estate.caller(estate.admin.key)) == "UNAUTHENTICATED"
-            assert code_of(estate.caller()) == "UNAUTHENTICATED"
-            assert code_of(estate.caller(), "CreateKey", role="ROLE_ADMIN") == "UNAUTHENTICATED"
+            assert code_of(keyed.caller(keyed.admin.key)) == "UNAUTHENTICATED"
+            assert code_of(keyed.caller()) == "UNAUTHENTICATED"
+            assert code_of(keyed.caller(), "CreateKey", role="ROLE_ADMIN") == "UNAUTHENTICATED"
 
         check()
-        estate.server.kill()
-        estate.server.start()
+        keyed.server.kill()
+        keyed.server.start()
         check()
 
 
 @both_ways
-def test_a_revoked_key_s_waiting_lease_gets_no_task_and_another_worker_does(estate, way):
-    admin, things, made = estate.admin, Things(estate.admin), estate.new_key("worker")
+def test_a_revoked_key_s_waiting_lease_gets_no_task_and_another_worker_does(keyed, way):
+    admin, things, made = keyed.admin, Things(keyed.admin), keyed.new_key("worker")
     offer = things.offer(things.name) | {"wait_seconds": 20}
 
     with ThreadPoolExecutor() as pool:
-        waiting = pool.submit(way, estate.caller(made.key), "Lease", request_for("Lease", **offer))
+        waiting = pool.submit(way, keyed.caller(made.key), "Lease", request_for("Lease", **offer))
         wait_until(lambda: things.name in str(admin("ListWorkers")), "the worker to wait")
         admin("RevokeKey", id=made.view.id)
         run_id = admin("StartRun", pipeline=things.pipeline(things.name)).run_id
 
         assert waiting.result().code == "UNAUTHENTICATED"
 
-    # Far less than a lease lasts.
+    # The wait is far shorter than a lease, so this fails if the task went to the request with the revoked key.
     (task,) = admin("Lease", **offer | {"session_id": "another", "wait_seconds": 5}).tasks
     assert task.run_id == run_id
 
 
-def test_a_stream_that_is_open_stops_serving_a_key_once_it_is_revoked(estate):
-    made, outgoing = estate.new_key("viewer"), SimpleQueue()
-    responses = estate.caller(made.key).exchange(iter(outgoing.get, None))
+def test_a_stream_that_is_open_stops_serving_a_key_once_it_is_revoked(keyed):
+    made, outgoing = keyed.new_key("viewer"), SimpleQueue()
+    responses = keyed.caller(made.key).exchange(iter(outgoing.get, None))
 
     def call(number):
         outgoing.put(ExchangeRequest(calls=[{"id": number, "method": "ListWorkers"}]))
@@ -240,7 +241,7 @@ def test_a_stream_that_is_open_stops_serving_a_key_once_it_is_revoked(estate):
 
     try:
         assert not call(1).code
-        estate.admin("RevokeKey", id=made.view.id)
+        keyed.admin("RevokeKey", id=made.view.id)
         with refused("UNAUTHENTICATED", "revoked"):
             call(2)
     finally:
@@ -253,7 +254,7 @@ def test_a_key_made_or_revoked_on_one_server_holds_on_another_when_the_call_retu
     with Server(db) as second, Caller(second.address) as keyless:
         assert code_of(keyless) == "OK"
 
-        with Estate(db) as first:
+        with KeyedServer(db) as first:
             assert code_of(keyless) == "UNAUTHENTICATED"
 
             made = first.new_key("viewer")
@@ -263,29 +264,29 @@ def test_a_key_made_or_revoked_on_one_server_holds_on_another_when_the_call_retu
                 assert code_of(viewer) == "UNAUTHENTICATED"
 
 
-def test_a_repeated_create_key_makes_one_key(estate):
+def test_a_repeated_create_key_makes_one_key(keyed):
     chosen = {"role": "ROLE_VIEWER", "name": "chosen", "key": unused_key(), "request_id": "chosen"}
-    first, again = (estate.admin("CreateKey", **chosen) for _ in range(2))
+    first, again = (keyed.admin("CreateKey", **chosen) for _ in range(2))
 
     assert first == again
     assert again.key == chosen["key"]
-    assert code_of(estate.admin, "CreateKey", **chosen | {"role": "ROLE_ADMIN"}) == "ALREADY_EXISTS"
-    assert code_of(estate.admin, "CreateKey", **chosen | {"request_id": "another"}) == "ALREADY_EXISTS"
-    assert [key for key in estate.admin("ListKeys").keys if key.name == "chosen"] == [first.view]
+    assert code_of(keyed.admin, "CreateKey", **chosen | {"role": "ROLE_ADMIN"}) == "ALREADY_EXISTS"
+    assert code_of(keyed.admin, "CreateKey", **chosen | {"request_id": "another"}) == "ALREADY_EXISTS"
+    assert [key for key in keyed.admin("ListKeys").keys if key.name == "chosen"] == [first.view]
 
 
-def test_a_key_that_the_server_drew_is_not_told_to_a_repeat(estate):
-    first, again = (estate.admin("CreateKey", role="ROLE_VIEWER", request_id="drawn") for _ in range(2))
+def test_a_key_that_the_server_drew_is_not_told_to_a_repeat(keyed):
+    first, again = (keyed.admin("CreateKey", role="ROLE_VIEWER", request_id="drawn") for _ in range(2))
 
     assert again.view == first.view
     assert not again.key
-    assert code_of(estate.caller(first.key)) == "OK"
+    assert code_of(keyed.caller(first.key)) == "OK"
 
 
 @both_ways
-def test_another_application_sees_nothing_and_changes_nothing(neighbours, way):
-    estate, stranger = neighbours
-    things = Things(estate.admin)
+def test_another_application_sees_nothing_and_changes_nothing(two_applications, way):
+    keyed, stranger = two_applications
+    things = Things(keyed.admin)
     requests = {method: things.request(method) for method in EXPECTED}
     before = all_that_shows(things)
 
@@ -306,12 +307,12 @@ def test_another_application_sees_nothing_and_changes_nothing(neighbours, way):
     assert PRIVATE not in str([stranger("ListRuns"), stranger("ListLogs", labels=things.used_log)])
 
     assert all_that_shows(things) == before
-    assert "VERDICT_ACCEPTED" in str(estate.admin.unary("ReportResults", requests["ReportResults"]))
+    assert "VERDICT_ACCEPTED" in str(keyed.admin.unary("ReportResults", requests["ReportResults"]))
 
 
-def test_another_application_s_run_is_refused_in_the_same_words_as_none(neighbours):
-    estate, stranger = neighbours
-    run_id = Things(estate.admin).open_run
+def test_another_application_s_run_is_refused_in_the_same_words_as_none(two_applications):
+    keyed, stranger = two_applications
+    run_id = Things(keyed.admin).open_run
     unknown = run_id[:-4] + ("0000" if run_id[-4:] != "0000" else "1111")
 
     for method, descriptor in METHODS.items():
@@ -322,56 +323,56 @@ def test_another_application_s_run_is_refused_in_the_same_words_as_none(neighbou
             assert str(theirs).replace(run_id, unknown) == str(none), method
 
 
-def test_a_request_id_or_idempotency_key_of_another_application_is_free(neighbours):
-    estate, stranger = neighbours
-    things = Things(estate.admin)
+def test_a_request_id_or_idempotency_key_of_another_application_is_free(two_applications):
+    keyed, stranger = two_applications
+    things = Things(keyed.admin)
 
     started = stranger("StartRun", **things.used_start | {"pipeline": things.pipeline("another")})
 
     assert not started.existed
     assert started.run_id not in things.run_ids
-    assert estate.admin("StartRun", **things.used_start).run_id == things.run_ids[0]
+    assert keyed.admin("StartRun", **things.used_start).run_id == things.run_ids[0]
 
 
-def test_another_application_s_policy_holds_nothing_back(neighbours):
-    estate, stranger = neighbours
-    things = Things(estate.admin)
+def test_another_application_s_policy_holds_nothing_back(two_applications):
+    keyed, stranger = two_applications
+    things = Things(keyed.admin)
     stranger("PutPolicy", policy={"name": "one", "handler": things.name, "concurrency": 1})
 
     for _ in range(2):
-        estate.admin("StartRun", pipeline=things.pipeline(things.name))
+        keyed.admin("StartRun", pipeline=things.pipeline(things.name))
 
-    assert len(estate.admin("Lease", **things.offer(things.name), max_tasks=2).tasks) == 2
+    assert len(keyed.admin("Lease", **things.offer(things.name), max_tasks=2).tasks) == 2
 
 
-def test_an_admin_makes_no_key_for_another_application(neighbours):
-    _, stranger = neighbours
+def test_an_admin_makes_no_key_for_another_application(two_applications):
+    _, stranger = two_applications
     assert code_of(stranger, "CreateKey", role="ROLE_ADMIN", app="shop") == "PERMISSION_DENIED"
 
 
-def test_no_key_is_stored_or_printed(neighbours):
-    estate, stranger = neighbours
+def test_no_key_is_stored_or_printed(two_applications):
+    keyed, stranger = two_applications
     chosen, wrong = unused_key(), unused_key()
-    estate.admin("CreateKey", role="ROLE_VIEWER", key=chosen, request_id="chosen")
-    drawn = estate.admin("CreateKey", role="ROLE_VIEWER", request_id="drawn").key
+    keyed.admin("CreateKey", role="ROLE_VIEWER", key=chosen, request_id="chosen")
+    drawn = keyed.admin("CreateKey", role="ROLE_VIEWER", request_id="drawn").key
 
     shown = [
-        estate.admin("ListKeys"),
-        estate.caller(wrong).unary("ListRuns", b""),
-        estate.admin.unary("RevokeKey", request_for("RevokeKey", id=chosen)),
-        estate.admin.unary("CreateKey", request_for("CreateKey", role="ROLE_VIEWER", key=chosen)),
-        estate.admin.unary("CreateKey", request_for("CreateKey", role="ROLE_VIEWER", key=f"{chosen}!")),
-        estate.server.output,
+        keyed.admin("ListKeys"),
+        keyed.caller(wrong).unary("ListRuns", b""),
+        keyed.admin.unary("RevokeKey", request_for("RevokeKey", id=chosen)),
+        keyed.admin.unary("CreateKey", request_for("CreateKey", role="ROLE_VIEWER", key=chosen)),
+        keyed.admin.unary("CreateKey", request_for("CreateKey", role="ROLE_VIEWER", key=f"{chosen}!")),
+        keyed.server.output,
         *(
-            execute(estate.db, f"SELECT * FROM {table.fullname}")
+            execute(keyed.db, f"SELECT * FROM {table.fullname}")
             for table in tables.keys.metadata.sorted_tables
         ),
     ]
     # A row's own repr cuts long values short.
     text = str([[*map(tuple, each)] if isinstance(each, list) else each for each in shown])
-    if estate.db.startswith("sqlite:///"):
-        file = Path(estate.db.removeprefix("sqlite:///"))
+    if keyed.db.startswith("sqlite:///"):
+        file = Path(keyed.db.removeprefix("sqlite:///"))
         text += "".join(each.read_text("latin-1") for each in file.parent.glob(f"{file.name}*"))
 
-    for key in (estate.admin.key, stranger.key, chosen, drawn, wrong):
+    for key in (keyed.admin.key, stranger.key, chosen, drawn, wrong):
         assert key[-32:] not in text

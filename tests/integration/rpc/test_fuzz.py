@@ -1,6 +1,6 @@
-"""No request, however odd, is the server's failure or anyone else's problem.
+"""No request, however odd, causes an internal error or harms another application.
 
-A request starts as one that works, so that it gets past the first checks, and then has some fields spoilt.
+Each request starts as a valid one, so that it gets past the first checks, and then has some fields spoilt.
 """
 
 import math
@@ -24,7 +24,7 @@ LONGEST_WAIT = 0.05
 
 
 class Real(NamedTuple):
-    """Stands for an attribute of `Things`."""
+    """A placeholder for a real value, such as a run's id. It is replaced by the attribute `name` of `Things`."""
 
     name: str
 
@@ -32,7 +32,7 @@ class Real(NamedTuple):
 REAL = [
     Real(name) for name in ("open_run", "ended_run", "workflow_run", "lease_token", "turn_token", "schedule")
 ]
-# The most bytes that a name can have, and they don't compress.
+# A name with the most bytes that a name can have, chosen at random so that it does not compress.
 WIDEST_NAME = "".join(map(chr, Random(0).sample(range(0x20000, 0x2A000), 255)))
 
 TEXTS = [
@@ -53,7 +53,19 @@ TEXTS = [
         "'",
         "\\",
     ),
-    *("x" * 256, "x" * 70_000, WIDEST_NAME, "work", "gate", "more", "go", "password", "work#2", "a.0.b", "."),
+    *(
+        "x" * 256,
+        "x" * 70_000,
+        WIDEST_NAME,
+        "work",
+        "signoff",
+        "more",
+        "go",
+        "password",
+        "work#2",
+        "a.0.b",
+        ".",
+    ),
 ]
 JSON = [
     *("null", "{}", "[]", '"text"', "-0", "9" * 5_000, "1e999", "NaN", "-Infinity", "{", "[1,]", "1 2"),
@@ -99,13 +111,13 @@ def is_map(field):
 
 
 def fields_of(message):
-    """But for a Struct's map of messages, which no request has a use for."""
+    """Return the message's fields. A Struct is treated as having none, since no request needs its map of messages."""
     return [] if message.full_name == "google.protobuf.Struct" else message.fields
 
 
 @cache
 def edits(message, depth=DEEPEST_PATH):
-    """Each is a path of field names, and then the value to put there."""
+    """Generate edits of a message. An edit is a path of field names, and the value to put there."""
 
     def at(field):
         if is_map(field):
@@ -168,7 +180,7 @@ class Target(ExitStack):
         return answer.response
 
     def follow_up(self, things):
-        """What was accepted must also be fit to lease, fail and show. Then it is cleared away."""
+        """Check that whatever the server accepted can also be leased, failed and shown. Then remove it."""
         for kind in ("ready", "leased", "workflow"):
             offer = things.offer(f"{kind}-{things.name}", workflow=kind == "workflow")
             for task in self.caller("Lease", **offer).tasks:

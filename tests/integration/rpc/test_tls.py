@@ -16,7 +16,8 @@ from perdure import App, AsyncClient, Client, InvalidRequest, Pipeline, Unauthor
 from tests.support.calls import admin_key
 from tests.support.cluster import ROOT, perdure
 
-# Kept for documentation, so no machine has it, and a server that failed to refuse it still could not listen.
+# This address is reserved for documentation, so no machine has it. A server that wrongly accepted it still could
+# not listen.
 ELSEWHERE = "192.0.2.1:7420"
 
 app = App()

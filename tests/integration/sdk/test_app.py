@@ -126,7 +126,10 @@ def test_middleware_wraps_every_attempt_outermost_first(cluster):
 
 @pytest.mark.parametrize("kinds", ["pp", "pa", "ppp", "pap", "app", "apa", "papap", "papaa"])
 def test_plain_middleware_shares_the_handlers_thread_however_it_is_mixed_with_async(cluster, kinds):
-    """Each letter is a plain or an async layer, and the last is the handler."""
+    """Each letter of `kinds` is a layer, p for plain or a for async.
+
+    The last is the handler, and the rest middleware.
+    """
     threads, path = {"p": set(), "a": set()}, contextvars.ContextVar("path", default="")
 
     def visit(kind):

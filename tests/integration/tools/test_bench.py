@@ -162,7 +162,7 @@ def test_the_bystander_scenario_names_each_aim_that_is_missed() -> None:
 
 
 class Refusing(services.RunServiceServicer):
-    """Refuses its first call whole. Of each later one it accepts a start, fails another and refuses the rest."""
+    """Refuses the whole first call. In each later call, accepts one start, fails another and refuses the rest."""
 
     calls = 0
 

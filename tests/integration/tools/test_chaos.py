@@ -48,7 +48,7 @@ class Chaos(Process):
         return self.wait()
 
     def __exit__(self, *_):
-        # A SIGKILL would orphan its children.
+        # Send SIGTERM, since a SIGKILL would orphan the command's children.
         self.stop()
 
 

@@ -56,12 +56,14 @@ def test_the_front_page_tells_what_ended_and_what_needs_a_person(own_cluster):
     cluster.start("nobody")
     cluster.start("w")
     cluster.raw.report(cluster.raw.lease("w", workflow=True), turn={"stalled": "changed"})
-    gates = cluster.start(Pipeline("gates").add(*(Stage.approval(f"g{n}", depends_on=[]) for n in range(30))))
+    approvals = cluster.start(
+        Pipeline("approvals").add(*(Stage.approval(f"g{n}", depends_on=[]) for n in range(30)))
+    )
 
     front = get(cluster.server, "/")
     for expected in (
         "No worker serves nobody : 1 stage waiting",
-        "gates awaits approval: g0",
+        "approvals awaits approval: g0",
         "All 30 approvals",
         "2 runs failed in h with BUSY",
         "1 run failed in h with is [REDACTED]",
@@ -77,7 +79,7 @@ def test_the_front_page_tells_what_ended_and_what_needs_a_person(own_cluster):
         first.html
         + get(cluster.server, re.search('rel="next" href="(.*?)"', html.unescape(first.html))[1]).html
     )
-    assert re.findall(f'id="row-{gates.id}-([0-9]+)"', pages) == [str(n) for n in range(30)]
+    assert re.findall(f'id="row-{approvals.id}-([0-9]+)"', pages) == [str(n) for n in range(30)]
 
 
 def test_a_failure_leaves_its_group_when_it_is_rerun(cluster):
@@ -182,8 +184,8 @@ def hidden_fields(reply):
 
 
 def rejected_run(cluster, name="p"):
-    run = cluster.start(Pipeline(name).approval("gate"))
-    run.reject("gate", "no")
+    run = cluster.start(Pipeline(name).approval("signoff"))
+    run.reject("signoff", "no")
     return run
 
 
@@ -193,12 +195,12 @@ def test_a_rerun_is_refused_if_the_stage_has_succeeded_since_its_page_was_made(c
     page = get(cluster.server, path)
     assert "repeats work" not in page.text
     run.rerun()
-    run.approve("gate")
+    run.approve("signoff")
 
     refusal = post(cluster.server, path, **hidden_fields(page))
     assert (refusal.status, run.view().status) == (409, "COMPLETED")
     assert "has ended as COMPLETED since you looked" in refusal.text
-    assert "1 completed stage may be repeated gate" in refusal.text
+    assert "1 completed stage may be repeated signoff" in refusal.text
     assert post(cluster.server, path, **hidden_fields(refusal)).status == 303
 
 
@@ -206,10 +208,10 @@ def test_a_rerun_is_refused_if_the_stage_has_succeeded_since_its_page_was_made(c
     ("page", "action"), [("/cancel", "/cancel"), ("/skip?stage=0", "/skip?stage=0"), ("", "/resume")]
 )
 def test_other_actions_carry_the_version_that_their_page_showed(cluster, page, action):
-    run = cluster.start(Pipeline("p").approval("gate"))
+    run = cluster.start(Pipeline("p").approval("signoff"))
     run.pause()
     fields = hidden_fields(get(cluster.server, f"/runs/{run.id}{page}"))
-    run.reject("gate", "no")
+    run.reject("signoff", "no")
     run.rerun()
 
     refusal = post(cluster.server, f"/runs/{run.id}{action}", **fields)
@@ -223,7 +225,7 @@ def test_a_bulk_rerun_leaves_and_lists_the_runs_that_changed_since_the_count(clu
     cancelled.rerun()
     cancelled.cancel()
     failed_anew.rerun()
-    failed_anew.reject("gate", "still no")
+    failed_anew.reject("signoff", "still no")
 
     text = post(cluster.server, "/all/rerun", **fields).text
     assert [run.view().status for run in (same, cancelled, failed_anew)] == ["RUNNING", "CANCELLED", "FAILED"]
@@ -235,9 +237,9 @@ def test_a_decision_is_refused_if_a_rerun_has_asked_anew_since_the_page_was_read
     def shown():
         return re.search('name="began_at" value="(.*?)"', get(cluster.server, f"/runs/{run.id}").html)[1]
 
-    run = cluster.start(Pipeline("p").approval("gate"))
+    run = cluster.start(Pipeline("p").approval("signoff"))
     stale = shown()
-    run.rerun("gate")
+    run.rerun("signoff")
 
     for action in ("approve", "reject"):
         reply = post(cluster.server, f"/runs/{run.id}/{action}?stage=0", began_at=stale, note="so")
@@ -259,15 +261,15 @@ def test_what_holds_a_run_up_leads_its_page_however_many_stages_have_failed(clus
 def test_a_failed_workflow_leads_to_its_step_and_is_not_offered_for_skipping(cluster):
     @cluster.app.workflow
     async def flow():
-        await workflow.approval("gate")
+        await workflow.approval("signoff")
 
     run = cluster.start(flow)
-    stage_when(run, "gate", "WAITING_FOR_APPROVAL")
-    run.reject("gate", "no")
+    stage_when(run, "signoff", "WAITING_FOR_APPROVAL")
+    run.reject("signoff", "no")
     run.wait(60)
 
     lead = get(cluster.server, f"/runs/{run.id}").text.partition("Graph")[0]
-    assert ("gate Failed" in lead, "Skip" in lead) == (True, False)
+    assert ("signoff Failed" in lead, "Skip" in lead) == (True, False)
 
 
 def test_a_large_context_or_signal_leaves_the_page_small_and_can_be_read_whole(cluster):

@@ -66,11 +66,11 @@ def test_a_wide_fan_shares_a_box_that_lists_its_stages(cluster):
 
 
 def test_a_long_chain_is_folded_around_where_it_stands(cluster):
-    stages = [Stage.approval("gate") if n == 40 else Stage.sleep(f"s{n}", 0) for n in range(100)]
+    stages = [Stage.approval("signoff") if n == 40 else Stage.sleep(f"s{n}", 0) for n in range(100)]
     run = cluster.start(Pipeline("p").add(*stages))
-    stage_when(run, "gate", "WAITING_FOR_APPROVAL")
+    stage_when(run, "signoff", "WAITING_FOR_APPROVAL")
 
-    titles = ["s0", "s1 and 37 more", "s39", "gate", "s41", "s42 and 56 more", "s99"]
+    titles = ["s0", "s1 and 37 more", "s39", "signoff", "s41", "s42 and 56 more", "s99"]
     assert columns(cluster, run) == [{title} for title in titles]
 
 

@@ -5,7 +5,7 @@ from perdure import Context, Failure
 
 @pytest.fixture
 def work(timed):
-    """A handler that notes each call and its key. After that it fails, for the names in `work.broken`."""
+    """A handler that records each call with its idempotency key, and then fails if its input is in `work.broken`."""
 
     @timed.handler
     def do(name: str, ctx: Context):
@@ -19,7 +19,7 @@ def work(timed):
         return name
 
     def effects():
-        """What a provider that goes by the keys would have done, in order."""
+        """Return the effects, in order, at a provider that does the work once for each idempotency key."""
         by_key = {}
         for key, name in zip(do.keys, do.calls, strict=True):
             assert by_key.setdefault(key, name) == name, f"{name} shares a key with {by_key[key]}"

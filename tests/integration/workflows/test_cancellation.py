@@ -13,7 +13,7 @@ from tests.support.timed import DAY
 
 @pytest.fixture
 def saga(timed):
-    """A workflow around a child workflow, each of which compensates. Returns it, and what was undone."""
+    """A workflow and its child workflow, which both compensate. Gives the workflow, and the list of what was undone."""
     undone = []
 
     @timed.handler

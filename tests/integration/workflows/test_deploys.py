@@ -144,7 +144,7 @@ def test_a_stalled_workflow_is_tried_on_another_worker(cluster):
 def test_turns_go_to_the_worker_that_has_the_workflow_cached(cluster):
     @cluster.app.workflow
     async def main():
-        # With this much history, the server also waits a moment for a worker that is between two polls.
+        # With a history this long, the server also waits briefly for a worker that is between two task requests.
         await asyncio.gather(*(asyncio.sleep(0.001) for _ in range(60)))
         for _ in range(12):
             await workflow.wait_for_signal("s")

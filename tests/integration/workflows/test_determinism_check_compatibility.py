@@ -1,4 +1,4 @@
-"""The check of workflow code beside mocks, libraries that change the clock, and unknown interpreters.
+"""The determinism check works beside mocks, libraries that change the clock, and unknown interpreters.
 
 The check is set up once in a process, so each test has a process of its own.
 """
@@ -77,7 +77,7 @@ def test_mocks_stay_as_they_are_and_the_real_functions_are_checked_once_they_are
 
 
 def test_time_machine_finds_the_real_functions_while_workflow_code_runs(run, tmp_path):
-    """This stands in for its C module, which changes the function that it finds in `time.time`."""
+    """A fake replaces time-machine's C module, which modifies the function that it finds in `time.time`."""
     (tmp_path / "_time_machine.py").write_text("import time\npatch = lambda: time.time.__self__\n")
     run("""
         import _time_machine, time
@@ -89,7 +89,7 @@ def test_time_machine_finds_the_real_functions_while_workflow_code_runs(run, tmp
 
 
 def test_a_date_that_dateutil_would_complete_with_todays_stalls(run, tmp_path):
-    """This stands in for dateutil, which reads the clock whatever the text is."""
+    """A fake replaces dateutil, which reads the clock whatever text it parses."""
     package = tmp_path / "dateutil" / "parser"
     package.mkdir(parents=True)
     (package.parent / "__init__.py").touch()

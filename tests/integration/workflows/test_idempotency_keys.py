@@ -95,7 +95,7 @@ def test_a_step_that_never_completed_keeps_its_key_though_tasks_trade_their_work
     assert run.wait(10).status == "FAILED"
 
     run.rerun("first", force=True)
-    # The signal "x" has come back, so the second task is now the one that goes first.
+    # The rerun made the signal "x" unread again, so this time the second task goes first.
     for name, payload in (("first", "y"), ("y", None)):
         run.signal(name, payload)
     run.result(10)

@@ -1,4 +1,4 @@
-"""Workflow code that reads the clock, draws a random number or has a side effect stalls, and honest code does not."""
+"""Workflow code that reads the clock, draws a random number or has a side effect stalls. Other code does not."""
 
 import asyncio
 import copy
@@ -293,7 +293,7 @@ def test_a_request_is_not_sent_on_a_new_connection_or_on_an_open_one(history, ba
             pay()
         assert f"uses the network at {line_of(pay)}" in stall_of(pay, history)
 
-        # Handlers can go on using the same client.
+        # Outside a workflow, as in a handler, the same client still works.
         connection.close()
         pay()
     assert len(bank.payments) == 1 + is_open

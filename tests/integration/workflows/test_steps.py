@@ -156,7 +156,7 @@ def test_a_signal_that_comes_as_the_workflow_completes_is_listed_as_unread(timed
     assert (run.result(10), [each.payload for each in run.view().unread_signals]) == (False, ["late"])
 
 
-def test_approvals_give_a_decision_or_raise_and_a_repeated_gate_is_named(timed):
+def test_approvals_give_a_decision_or_raise_and_a_repeated_approval_is_named(timed):
     @timed.app.workflow
     async def main():
         seen = []

@@ -6,7 +6,7 @@ def runs_of(count, stages):
     return [Run(str(n), "app", "p", {}, 0, None, None, 0, 0.0, 0.0, stage_count=stages) for n in range(count)]
 
 
-def test_sizeable_runs_that_take_turns_do_not_evict_each_other():
+def test_sizeable_runs_that_alternate_do_not_evict_each_other():
     cache, runs = RunCache(), runs_of(40, stages=2_000)
     cache.put_back(runs, now=100)
 

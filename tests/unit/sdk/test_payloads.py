@@ -111,7 +111,7 @@ def test_what_cannot_be_kept_is_refused_by_its_path(send, annotation, value, mes
     if send is not by_name:
         with pytest.raises(InvalidRequest, match=re.escape(message)):
             (Codec(annotation).pack if send is as_output else Codec(annotation).pack_input)(value, "x")
-    # A reader with no annotation loses nothing that it could have had.
+    # A reader with no annotation expects plain JSON, so for that reader the same value is not refused.
     assert by_name(Any, value) == pydantic_core.to_jsonable_python(value)
 
 

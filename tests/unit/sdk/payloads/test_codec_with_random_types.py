@@ -118,7 +118,7 @@ class Generator:
 
         def make():
             given = {key: kind.make() for key, kind in fields.items()}
-            # Validation would convert some members of a union to others.
+            # Skip validation, which would convert some members of a union to other members.
             return cls.model_construct(**given, **self.random.choice([{}, {"count": 0}, {"count": 300}]))
 
         return Kind(annotation, make)
@@ -147,7 +147,7 @@ def test_a_value_arrives_the_same_or_is_refused(seeds):
         ):
             try:
                 packed = pack(value, "x")
-                # Only a sender that does not know the annotation may leave a refusal to the reader.
+                # PLAIN does not know the annotation, so for it alone the refusal may come from the reader.
                 if pack == PLAIN.pack:
                     codec.decode(packed.json, "x", packed.hints)
             except InvalidRequest:

@@ -13,7 +13,7 @@ from perdure_server.store.database import Database
 
 @pytest.fixture
 def old_sqlite(monkeypatch):
-    """Every connection has the limit of the versions before 3.32."""
+    """Gives every SQLite connection the limit on variables of the versions before 3.32."""
     connect = sqlite3.connect
 
     def limited(*arguments, **options):

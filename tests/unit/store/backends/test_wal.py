@@ -54,7 +54,8 @@ def test_views_that_overlap_do_not_let_the_log_grow(database, log_size):
         for _ in range(40):
             begun, may_end = Event(), Event()
             pool.submit(hold_a_view, begun, may_end)
-            # Each view begins before the older one ends, unless it is made to wait.
+            # Each view begins before the older view ends, unless the log is over its limit and the new view must
+            # wait.
             wait_until(lambda begun=begun: begun.is_set() or log_size() > LIMIT)
             older_may_end.set()
             older_may_end = may_end
