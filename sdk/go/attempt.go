@@ -8,11 +8,11 @@ import (
 	pb "perdure/perdurev1"
 )
 
-// attempt is one lease, from its grant until its result has been answered.
+// attempt is the worker's record of one lease, from its grant until the server has answered its result.
 type attempt struct {
 	task  *pb.Task
 	began time.Time
-	notes notes
+	notes notesBuffer
 
 	ctx    context.Context
 	cancel context.CancelCauseFunc
@@ -21,7 +21,9 @@ type attempt struct {
 	state   attemptState
 	failure error // Replaces whatever the handler returns.
 
-	// The server keeps the two limits as well, but it may be out of reach. Each is nil if there is none.
+	// These timers fire when the lease expires and when either timeout passes. The server enforces the
+	// timeouts too, but it may be unreachable. A timeout's timer is nil if the task has no such
+	// timeout.
 	expiry, timeout, progressTimeout *time.Timer
 
 	// result is set once, before the attempt is queued for a report.
@@ -29,17 +31,17 @@ type attempt struct {
 }
 
 type attemptState struct {
-	lease    leaseStanding
+	lease    leaseStatus
 	renewed  time.Time // When the last answered heartbeat was sent.
 	renewAt  time.Time
 	finished bool
 }
 
-type leaseStanding int
+type leaseStatus int
 
 const (
-	leaseHeld    leaseStanding = iota
-	leaseAwaited               // The server has ended the attempt, and keeps its lease until the handler has stopped.
+	leaseHeld    leaseStatus = iota
+	leaseAwaited             // The server has ended the attempt, and keeps its lease until the handler has stopped.
 	leaseGone
 )
 
@@ -50,15 +52,16 @@ func newAttempt(parent context.Context, task *pb.Task) *attempt {
 	period := fromSeconds(task.LeaseSeconds)
 	a.state = attemptState{renewed: a.began, renewAt: a.began.Add(period / 3)}
 
-	// The server times out only a lease that it knows to have arrived. The watch tells it soon
-	// enough for all but the shortest limits.
+	// The server times out an attempt only after a heartbeat has named its lease. The cancellation
+	// watch does that soon enough, unless a timeout is under a second; then the first renewal is sent
+	// at once.
 	for _, limit := range []*float64{task.TimeoutSeconds, task.ProgressTimeoutSeconds} {
 		if limit != nil && *limit < 1 {
 			a.state.renewAt = a.began
 		}
 	}
 
-	a.expiry = time.AfterFunc(period, a.lose)
+	a.expiry = time.AfterFunc(period, a.loseLease)
 	a.timeout = a.limit(task.TimeoutSeconds, "the attempt took more than %g s")
 	a.progressTimeout = a.limit(task.ProgressTimeoutSeconds, "the attempt saved no progress for %g s")
 
@@ -81,21 +84,21 @@ func (a *attempt) saveProgress(text string) {
 	}
 }
 
-func (a *attempt) now() attemptState {
+func (a *attempt) currentState() attemptState {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 
 	return a.state
 }
 
-// isAwaited tells whether the server is waiting for the handler to stop, or will be once it has
-// recorded the timeout that the worker has seen.
+// isAwaited tells whether the server is waiting for the handler to stop. That is also true after a
+// timeout that the worker has seen and the server has yet to record.
 func (a *attempt) isAwaited() bool {
-	state := a.now()
+	state := a.currentState()
 	return state.lease == leaseAwaited || !state.finished && context.Cause(a.ctx) == StopTimeout
 }
 
-func (a *attempt) lose() {
+func (a *attempt) loseLease() {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 
@@ -103,8 +106,8 @@ func (a *attempt) lose() {
 	a.cancel(StopLeaseLost)
 }
 
-// hear applies the answer to a heartbeat that was sent at the given time.
-func (a *attempt) hear(answer *pb.LeaseState, sent time.Time) {
+// applyLeaseState applies the server's answer to a heartbeat that was sent at the given time.
+func (a *attempt) applyLeaseState(answer *pb.LeaseState, sent time.Time) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 
@@ -122,7 +125,8 @@ func (a *attempt) hear(answer *pb.LeaseState, sent time.Time) {
 		a.state.lease = leaseAwaited
 	}
 
-	// A long poll's answer may be older than a renewal's.
+	// A heartbeat that waited may have been sent before the latest renewal, and must not shorten the
+	// lease.
 	if sent.After(a.state.renewed) {
 		period := fromSeconds(answer.LeaseSeconds)
 
@@ -131,7 +135,7 @@ func (a *attempt) hear(answer *pb.LeaseState, sent time.Time) {
 	}
 }
 
-// fail stops the attempt and makes err its outcome, unless it has stopped already.
+// fail stops the attempt and makes err its outcome, unless the attempt has already been stopped.
 func (a *attempt) fail(reason StopReason, err error) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
@@ -142,8 +146,9 @@ func (a *attempt) fail(reason StopReason, err error) {
 	}
 }
 
-// settle fixes the result, and returns false if there is one already.
-func (a *attempt) settle(result *pb.Result) bool {
+// setResult records the attempt's result, and returns false if the attempt already has one. If the
+// attempt was stopped, the handler's own result is replaced.
+func (a *attempt) setResult(result *pb.Result) bool {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 
@@ -155,7 +160,8 @@ func (a *attempt) settle(result *pb.Result) bool {
 	case a.failure != nil:
 		result = failed(a.failure)
 	case a.ctx.Err() != nil:
-		// This carries the last notes. It also frees the stage, or its workflow, if either still waits.
+		// A stopped attempt is still reported. The report carries its last notes, and tells a workflow
+		// or a concurrency policy that is waiting for the handler that it has stopped.
 		result = released()
 	}
 
@@ -166,9 +172,9 @@ func (a *attempt) settle(result *pb.Result) bool {
 	return true
 }
 
-// close frees the timers of an attempt that needs its lease no more.
+// close stops the timers of an attempt that no longer needs its lease.
 func (a *attempt) close() {
-	a.lose()
+	a.loseLease()
 
 	for _, timer := range []*time.Timer{a.expiry, a.timeout, a.progressTimeout} {
 		if timer != nil {

@@ -40,7 +40,7 @@ func NewClient(connection Connection) (*Client, error) {
 	return client, nil
 }
 
-// Close ends the client's calls and its connection. Runs go on.
+// Close ends the client's calls and its connection. It does not affect any run.
 func (c *Client) Close() error {
 	c.close()
 	return c.channel.Close()
@@ -58,7 +58,7 @@ type Pipeline struct {
 	Result string
 }
 
-// StartOptions are the particulars of one run. All may be left zero.
+// StartOptions configure one run. All may be left zero.
 type StartOptions struct {
 	// IdempotencyKey makes a second start with the same key and request return the first run.
 	IdempotencyKey string
@@ -70,7 +70,7 @@ type StartOptions struct {
 	Values  map[string]any
 	Secrets map[string]any
 
-	// Priority is that of the stages that give none.
+	// Priority applies to the stages that do not set their own.
 	Priority int32
 
 	// Delay holds every stage back for this long.
@@ -159,11 +159,11 @@ func send[Request proto.Message, Response any](ctx context.Context, c *Client, m
 		defer cancel()
 	}
 
-	return sendPatiently(ctx, c, method, request)
+	return sendWithoutDeadline(ctx, c, method, request)
 }
 
-// sendPatiently makes a call that is repeated until ctx ends or the client is closed.
-func sendPatiently[Request proto.Message, Response any](ctx context.Context, c *Client, method unary[Request, Response], request Request) (none Response, _ error) {
+// sendWithoutDeadline makes a call that is retried until ctx ends or the client is closed.
+func sendWithoutDeadline[Request proto.Message, Response any](ctx context.Context, c *Client, method unary[Request, Response], request Request) (none Response, _ error) {
 	if err := checkSendable("the request", request); err != nil {
 		return none, err
 	}

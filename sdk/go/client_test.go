@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"net"
+	"strings"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -138,4 +139,19 @@ func TestAClientLeavesAServerThatCannotServe(t *testing.T) {
 	}
 
 	equal(t, len(beganAtFailing), 2)
+}
+
+func TestAStatusThatOnlyANewerServerHasIsAnError(t *testing.T) {
+	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	must(t, err)
+
+	newer := grpc.NewServer(grpc.UnknownServiceHandler(func(_ any, stream grpc.ServerStream) error {
+		return stream.SendMsg(&pb.GetResultResponse{Status: 99})
+	}))
+	go newer.Serve(listener)
+	t.Cleanup(newer.Stop)
+
+	r := rigWith(t, at(listener.Addr().String()))
+	err = r.client.Run("any").Result(r.ctx, nil)
+	equal(t, err != nil && strings.Contains(err.Error(), "upgrade the library"), true)
 }

@@ -83,7 +83,8 @@ func (c Connection) open() (*servers, error) {
 	return newServers(addresses, options)
 }
 
-// parseAddresses also tells whether all of them are loopback.
+// parseAddresses splits a comma-separated list of addresses, and tells whether all of them are
+// loopback.
 func parseAddresses(list string) (addresses []string, local bool, err error) {
 	local = true
 

@@ -37,8 +37,9 @@ const (
 	CodeLeaseLost            Code = "LEASE_LOST"
 )
 
-// Failure is a classified error. A handler returns one, wrapped or not, to say how it failed. If no
-// retry follows, the handler's writes to the context apply; with any other error they don't.
+// Failure is a classified error. A handler returns a Failure, wrapped or not, to say how it failed. If
+// no retry follows, the handler's writes to the run's context apply. After any other error they are
+// discarded.
 type Failure struct {
 	// Code defaults to CodeHandlerFailed.
 	Code    Code
@@ -67,10 +68,10 @@ func (f *Failure) Error() string {
 	return cmp.Or(f.Message, string(f.Code), string(CodeHandlerFailed))
 }
 
-// Unwrap leads to the errors that [Failf] wrapped.
+// Unwrap returns the error that [Failf] formatted, which leads to the errors that it wrapped.
 func (f *Failure) Unwrap() error { return f.cause }
 
-// describeError turns any error into what the server records.
+// describeError converts any error to the failure that the server records.
 func describeError(err error) *pb.Failure {
 	failure, ok := errors.AsType[*Failure](err)
 	if !ok {
@@ -97,7 +98,7 @@ func describeError(err error) *pb.Failure {
 }
 
 func classify(err error) Code {
-	// Not net.Error, which a file's errno also satisfies.
+	// Testing for net.Error would be too broad, since a file's errno satisfies that interface too.
 	_, isSocket := errors.AsType[*net.OpError](err)
 	_, isLookup := errors.AsType[*net.DNSError](err)
 
@@ -122,10 +123,10 @@ const (
 	StopCancelled StopReason = "CANCELLED"  // The run or the step was cancelled.
 	StopSkipped   StopReason = "SKIPPED"    // The stage was skipped.
 	StopRerun     StopReason = "RERUN"      // A rerun reset the stage.
-	StopTimeout   StopReason = "TIMEOUT"    // Its timeout or progress timeout ran out.
-	StopLeaseLost StopReason = "LEASE_LOST" // The stage may be another worker's by now.
+	StopTimeout   StopReason = "TIMEOUT"    // The timeout or the progress timeout has passed.
+	StopLeaseLost StopReason = "LEASE_LOST" // The lease was lost, so another worker may have the stage.
 	StopShutdown  StopReason = "SHUTDOWN"   // The worker's drain is over.
-	StopRefused   StopReason = "REFUSED"    // What it spawned or saved broke a rule, so it has failed.
+	StopRefused   StopReason = "REFUSED"    // A spawned stage or the progress was invalid, so the attempt failed.
 )
 
 // Error names the reason.

@@ -14,7 +14,7 @@ import (
 
 type handler struct {
 	offer *pb.HandlerOffer
-	slots int // Zero for no limit of its own.
+	slots int // Zero if the handler has no limit of its own.
 	run   func(context.Context, *Task) (any, error)
 }
 
@@ -106,8 +106,9 @@ func decodeInput[In any](text string) (input In, err error) {
 	return input, nil
 }
 
-// execute gives done the handler's result, and tells it whether that stems from a panic or from an
-// error other than a [*Failure]. It is a callback because after runtime.Goexit only deferred calls run.
+// execute runs the handler and passes its result to done. isUnexpected tells that the handler panicked,
+// or returned an error other than a [*Failure]. The result goes to a callback because only deferred
+// calls run if the handler calls runtime.Goexit.
 func (h *handler) execute(ctx context.Context, task *Task, done func(result *pb.Result, isUnexpected bool)) {
 	var result *pb.Result
 	var isUnexpected bool
@@ -122,8 +123,9 @@ func (h *handler) execute(ctx context.Context, task *Task, done func(result *pb.
 	output, err := h.run(ctx, task)
 	isUnexpected = err != nil && !isFailure(err)
 
-	// Encoding calls the user's methods too, so it happens under the same guard.
-	result = task.conclude(output, err)
+	// Encoding the output calls the user's own methods, which may panic, so it too runs before the
+	// recover.
+	result = task.resultOf(output, err)
 }
 
 func isFailure(err error) bool {
@@ -152,8 +154,8 @@ func released() *pb.Result {
 	return &pb.Result{Outcome: &pb.Result_Released{Released: &pb.Released{}}}
 }
 
-// conclude turns what a handler returned into a result that is sure to fit in a request.
-func (t *Task) conclude(output any, err error) *pb.Result {
+// resultOf converts what a handler returned to a result that is sure to fit in a request.
+func (t *Task) resultOf(output any, err error) *pb.Result {
 	var result *pb.Result
 
 	if err == nil {

@@ -10,16 +10,18 @@ import (
 	pb "perdure/perdurev1"
 )
 
-// Two loops send heartbeats. One renews, and is answered at once. The other waits to hear of
-// cancellations, and is cut off whenever there is a new attempt to watch, so it can't be relied on
-// to confirm a renewal or deliver notes.
+// Two loops send heartbeats. renewLoop renews leases and delivers notes, and the server answers it at
+// once. watchLoop keeps a heartbeat waiting at the server, to learn of cancellations. That call is
+// cancelled whenever there is a new attempt to watch, so it cannot be relied on to confirm a renewal or
+// to deliver notes.
 const (
 	tick = 50 * time.Millisecond
 
-	// quietTime spares a short attempt any heartbeat, and spaces out the notes of a long one.
+	// quietTime is how long an attempt runs before any heartbeat names it, so that a short attempt
+	// costs none. It is also the least time between two deliveries of an attempt's notes.
 	quietTime = 150 * time.Millisecond
 
-	// leastRenewalTime is how long a renewal may take, however short the leases are.
+	// leastRenewalTime is the shortest timeout of a renewal call, however short the leases are.
 	leastRenewalTime = time.Second
 
 	// watchSpacing is the least time between two long polls.
@@ -29,22 +31,24 @@ const (
 func (s *session) renewLoop() {
 	for pause(s.life, tick) {
 		if due := s.dueForRenewal(); len(due) > 0 {
-			// A server that has gone silent must leave time to renew at another.
+			// If this server has stopped answering, there must still be time to renew at another
+			// server.
 			ctx, cancel := context.WithTimeout(s.life, max(fromSeconds(due[0].task.LeaseSeconds)/4, leastRenewalTime))
-			_ = s.observe(s.renew(ctx, due)) // They are still due at the next tick.
+			_ = s.logConnectivity(s.renew(ctx, due)) // If this fails, the next tick tries again.
 			cancel()
 		}
 	}
 }
 
-// dueForRenewal has the attempts that need a heartbeat, and those that may as well share it.
+// dueForRenewal returns the attempts that need a heartbeat now. If there are any, it adds the attempts
+// that are at least halfway to their next renewal, so that they share the call.
 func (s *session) dueForRenewal() []*attempt {
 	var due, early []*attempt
 
 	now := time.Now()
 
 	for _, a := range s.held() {
-		state := a.now()
+		state := a.currentState()
 		elapsed := now.Sub(state.renewed)
 
 		switch {
@@ -66,39 +70,41 @@ func (s *session) dueForRenewal() []*attempt {
 // renew sends one heartbeat, with as many of the attempts' notes as fit.
 func (s *session) renew(ctx context.Context, attempts []*attempt) error {
 	request := heartbeatFor(attempts)
-	parcels := make([]parcel, len(attempts))
+	batches := make([]notesBatch, len(attempts))
 
 	for index, size := 0, 0; index < len(attempts) && size < batchBytes; index++ {
-		parcels[index] = attempts[index].notes.unsent()
-		request.Leases[index].Notes = parcels[index].Notes
-		size += proto.Size(parcels[index].Notes)
+		batches[index] = attempts[index].notes.unsent()
+		request.Leases[index].Notes = batches[index].Notes
+		size += proto.Size(batches[index].Notes)
 	}
 
-	if err := s.beat(ctx, request, attempts); err != nil {
+	if err := s.sendHeartbeat(ctx, request, attempts); err != nil {
 		return err
 	}
 
 	for index, a := range attempts {
-		a.notes.delivered(parcels[index])
+		a.notes.markDelivered(batches[index])
 	}
 
 	return nil
 }
 
-// sendLogBacklog delivers lines until the rest can go with the result.
+// sendLogBacklog sends the attempt's log lines in heartbeats until the remaining lines fit in its
+// result.
 func (s *session) sendLogBacklog(a *attempt) {
-	for !a.notes.fitOneParcel() {
-		if repeat(s.life, func(ctx context.Context) error { return s.renew(ctx, []*attempt{a}) }) != nil {
+	for !a.notes.fitInOneBatch() {
+		if retryCall(s.life, func(ctx context.Context) error { return s.renew(ctx, []*attempt{a}) }) != nil {
 			return
 		}
 	}
 }
 
-// learnWhyStopped stops an attempt that some call found superseded. Only a heartbeat gives the reason.
+// learnWhyStopped stops an attempt that the server has refused as superseded. It first sends a
+// heartbeat, because only a heartbeat's answer gives the reason.
 func (s *session) learnWhyStopped(a *attempt) {
 	attempts := []*attempt{a}
 
-	_ = repeat(a.ctx, func(ctx context.Context) error { return s.beat(ctx, heartbeatFor(attempts), attempts) })
+	_ = retryCall(a.ctx, func(ctx context.Context) error { return s.sendHeartbeat(ctx, heartbeatFor(attempts), attempts) })
 	a.cancel(StopLeaseLost)
 }
 
@@ -110,16 +116,18 @@ func (s *session) watchLoop() {
 	}
 }
 
-// worthWatching includes an attempt that has timed out here, since the server times out only a lease
-// that a heartbeat has named.
+// worthWatching returns the running attempts whose leases are held. That includes an attempt that has
+// timed out locally, because the server times out an attempt only after a heartbeat has named its
+// lease.
 func (s *session) worthWatching() []*attempt {
 	return slices.DeleteFunc(s.held(), func(a *attempt) bool {
-		state := a.now()
+		state := a.currentState()
 		return state.lease != leaseHeld || state.finished || time.Since(a.began) < quietTime
 	})
 }
 
-// watch holds one long poll, until it is answered or no longer names the right attempts.
+// watch keeps one heartbeat waiting at the server. It returns when the server answers, when a new
+// attempt needs watching, or when no attempt does.
 func (s *session) watch(attempts []*attempt) {
 	ctx, cancel := context.WithTimeout(s.life, callTimeout)
 	defer cancel()
@@ -129,7 +137,7 @@ func (s *session) watch(attempts []*attempt) {
 
 	go func() {
 		defer cancel()
-		_ = s.beat(ctx, request, attempts) // The renewals tell of an outage.
+		_ = s.sendHeartbeat(ctx, request, attempts) // renewLoop is the one that logs an outage.
 	}()
 
 	watched := make(map[*attempt]bool, len(attempts))
@@ -156,12 +164,12 @@ func heartbeatFor(attempts []*attempt) *pb.HeartbeatRequest {
 	return request
 }
 
-func (s *session) beat(ctx context.Context, request *pb.HeartbeatRequest, attempts []*attempt) error {
+func (s *session) sendHeartbeat(ctx context.Context, request *pb.HeartbeatRequest, attempts []*attempt) error {
 	sent := time.Now()
 
 	response, err := s.service.Heartbeat(ctx, request)
 	for index, answer := range response.GetLeases() {
-		attempts[index].hear(answer, sent)
+		attempts[index].applyLeaseState(answer, sent)
 	}
 
 	return err

@@ -10,10 +10,11 @@ import (
 	pb "perdure/perdurev1"
 )
 
-// leaseLoop keeps one Lease call waiting until the drain. It returns the server's refusal, if any.
+// leaseLoop keeps one Lease call waiting at the server until the drain begins. It returns an error only
+// if the server refuses this worker.
 func (s *session) leaseLoop() error {
-	for s.taking.Err() == nil {
-		err := repeat(s.taking, func(context.Context) error { return s.leaseOnce() })
+	for s.accepting.Err() == nil {
+		err := retryCall(s.accepting, func(context.Context) error { return s.leaseOnce() })
 		if refused(err) {
 			return fmt.Errorf("perdure: the server refuses this worker: %w", err)
 		}
@@ -26,16 +27,17 @@ func (s *session) leaseOnce() error {
 	claimed := s.slots.claim(nil)
 
 	if claimed.total == 0 {
-		s.slots.giveBack(claimed, nil)
-		return s.awaitRoom()
+		s.slots.unclaim(claimed, nil)
+		return s.awaitFreeSlot()
 	}
 
-	// The drain does not cancel this call, which could lose tasks that are on their way.
+	// The drain does not cancel this call, because that could lose tasks that the server has already
+	// sent.
 	ctx, cancel := context.WithTimeout(s.life, callTimeout)
 	defer cancel()
 
 	request := s.leaseRequest(claimed)
-	if !s.away.Load() {
+	if !s.unreachable.Load() {
 		request.WaitSeconds = new(longPoll.Seconds())
 	}
 
@@ -50,62 +52,66 @@ func (s *session) leaseOnce() error {
 	<-interrupterDone
 
 	s.admit(claimed, response.GetTasks())
-	return s.observe(err)
+	return s.logConnectivity(err)
 }
 
-// awaitRoom waits for a free slot, or else tells the server in time that this worker is still there.
-func (s *session) awaitRoom() error {
+// awaitFreeSlot waits for a free slot. If none comes within a third of a lease period, it tells the
+// server that this worker is still alive.
+func (s *session) awaitFreeSlot() error {
 	interval := longPoll / 2
 	if held := s.held(); len(held) > 0 {
 		interval = fromSeconds(held[0].task.LeaseSeconds) / 3
 	}
 
-	ctx, cancel := context.WithTimeout(s.taking, interval)
+	ctx, cancel := context.WithTimeout(s.accepting, interval)
 	defer cancel()
 
-	for !s.slots.outgrown(room{}) {
+	for !s.slots.hasUnrequestedSlot(slotCount{}) {
 		select {
 		case <-s.slots.freed:
 		case <-ctx.Done():
-			if s.taking.Err() != nil {
+			if s.accepting.Err() != nil {
 				return nil
 			}
-			return s.observe(s.sayPresent(s.life))
+			return s.logConnectivity(s.announce(s.life))
 		}
 	}
 
 	return nil
 }
 
-// interruptWhenStale makes the server answer the waiting call once it asks for the wrong thing.
-func (s *session) interruptWhenStale(ctx context.Context, claimed room) {
-	for s.taking.Err() == nil && !s.slots.outgrown(claimed) {
+// interruptWhenStale makes the server answer the waiting Lease call when that call is out of date: the
+// drain has begun, or a slot has become free that the call did not ask to fill.
+func (s *session) interruptWhenStale(ctx context.Context, claimed slotCount) {
+	for s.accepting.Err() == nil && !s.slots.hasUnrequestedSlot(claimed) {
 		select {
 		case <-s.slots.freed:
-		case <-s.taking.Done():
+		case <-s.accepting.Done():
 		case <-ctx.Done():
 			return
 		}
 	}
 
-	// The first may overtake the call that it is meant to end.
+	// This is repeated, because the interrupting call may reach the server before the call that it is
+	// meant to end.
 	for ctx.Err() == nil {
-		_ = s.sayPresent(ctx) // The waiting call meets the same error.
+		_ = s.announce(ctx) // The waiting call gets the same error, and reports it.
 		pause(ctx, 100*time.Millisecond)
 	}
 }
 
-// sayPresent asks for no tasks, which also ends the session's waiting call.
-func (s *session) sayPresent(ctx context.Context) error {
+// announce sends a Lease call that asks for no tasks. That shows the server that the worker is alive,
+// and ends the session's waiting Lease call.
+func (s *session) announce(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
 
-	_, err := s.leases.Lease(ctx, s.leaseRequest(room{}))
+	_, err := s.leases.Lease(ctx, s.leaseRequest(slotCount{}))
 	return err
 }
 
-// leaseRequest asks to fill the claimed room, without waiting.
-func (s *session) leaseRequest(claimed room) *pb.LeaseRequest {
+// leaseRequest makes a request that asks for tasks to fill the claimed slots, without waiting.
+func (s *session) leaseRequest(claimed slotCount) *pb.LeaseRequest {
 	request := &pb.LeaseRequest{
 		WorkerId:       s.options.ID,
 		SessionId:      s.id,

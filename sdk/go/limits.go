@@ -21,8 +21,8 @@ const (
 	maxBatchResults  = 1_000
 )
 
-// A request may have 32 MiB, but nginx by default lets only 1 MiB through. Batches stay below that, so
-// a larger request is one message with its notes.
+// The server accepts requests of up to 32 MiB, but nginx by default accepts only 1 MiB. Batches stay
+// below 1 MiB, so a larger request always holds a single result or spawn, with its notes.
 const (
 	maxMessageBytes = 22 * mib
 	batchBytes      = 512 * kib
@@ -30,8 +30,8 @@ const (
 	maxSecretBytes  = 4 * mib
 )
 
-// The server keeps half of this at most. It is left to make the cut that shows, because it masks
-// secrets first and adds a marker.
+// maxTextBytes is at least twice what the server keeps of any text. The server should make the cut that
+// people see, because it masks secrets before it cuts, and adds a marker.
 const maxTextBytes = 32 * kib
 
 // sendable makes text short enough for a request, and valid UTF-8, which protobuf insists on.
@@ -43,7 +43,8 @@ func sendable(text string) string {
 	return strings.ToValidUTF8(text, "\uFFFD")
 }
 
-// checkSendable finds what would fail a whole request before the server could name the culprit.
+// checkSendable returns a *Failure if the message cannot be serialized or is too large. Either would
+// fail a whole request before the server could say which part was at fault.
 func checkSendable(what string, message proto.Message) error {
 	data, err := proto.Marshal(message)
 	if err != nil {

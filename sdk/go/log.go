@@ -9,11 +9,12 @@ import (
 	pb "perdure/perdurev1"
 )
 
-// logHandler writes an attempt's lines as the message and then key=value pairs. It quotes nothing,
-// because the server would not recognise a secret in Go's escapes.
+// logHandler formats an attempt's log lines as the message followed by key=value pairs. It quotes
+// nothing, because the server would not recognise, and so not mask, a secret that has Go's escapes in
+// it.
 type logHandler struct {
-	notes *notes
-	group string // Each open group's name, and a dot.
+	notes *notesBuffer
+	group string // The prefix of keys: each open group's name, followed by a dot.
 	pairs string
 }
 

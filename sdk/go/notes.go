@@ -8,9 +8,9 @@ import (
 	pb "perdure/perdurev1"
 )
 
-// notes keeps what a handler has to tell until the server is known to have it. All of it is safe to
-// send twice.
-type notes struct {
+// notesBuffer holds an attempt's log lines, progress and new secrets until the server has acknowledged
+// them. All of these are safe to send twice.
+type notesBuffer struct {
 	mu sync.Mutex
 
 	lines     []*pb.LogLine
@@ -20,21 +20,22 @@ type notes struct {
 	secrets     map[string]bool
 	secretBytes int
 
-	// A pointer, so that the same progress saved again is told from the one on its way.
+	// progress is a pointer so that markDelivered can tell the value that was sent from an equal value
+	// that was saved again since.
 	progress *string
 }
 
-// parcel is the notes that one request carries.
-type parcel struct {
+// notesBatch is the part of a notesBuffer that one request carries.
+type notesBatch struct {
 	*pb.Notes
 	progress *string
 }
 
-func (n *notes) addLine(line *pb.LogLine) {
+func (n *notesBuffer) addLine(line *pb.LogLine) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 
-	// One line past the limit makes the server add its marker.
+	// One line over the limit is kept, which makes the server add its marker that lines were dropped.
 	if n.lineCount > maxLogLines {
 		return
 	}
@@ -46,7 +47,7 @@ func (n *notes) addLine(line *pb.LogLine) {
 	n.lineBytes += len(line.Message)
 }
 
-func (n *notes) addSecret(text string) error {
+func (n *notesBuffer) addSecret(text string) error {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 
@@ -67,37 +68,38 @@ func (n *notes) addSecret(text string) error {
 	return nil
 }
 
-func (n *notes) setProgress(text string) {
+func (n *notesBuffer) setProgress(text string) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 
 	n.progress = &text
 }
 
-func (n *notes) empty() bool {
+func (n *notesBuffer) empty() bool {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 
 	return len(n.lines) == 0 && len(n.secrets) == 0 && n.progress == nil
 }
 
-func (n *notes) fitOneParcel() bool {
+func (n *notesBuffer) fitInOneBatch() bool {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 
 	return n.lineBytes <= logBatchBytes
 }
 
-// unsent returns the oldest lines, the progress, and every secret, so no text gets ahead of one.
-func (n *notes) unsent() parcel {
+// unsent returns the oldest log lines that fit in a batch, the progress, and every secret. Sending all
+// the secrets ensures that no text reaches the server before a secret that it contains.
+func (n *notesBuffer) unsent() notesBatch {
 	if n.empty() {
-		return parcel{}
+		return notesBatch{}
 	}
 
 	n.mu.Lock()
 	defer n.mu.Unlock()
 
-	unsent := parcel{Notes: &pb.Notes{SecretsJson: slices.Collect(maps.Keys(n.secrets))}, progress: n.progress}
+	unsent := notesBatch{Notes: &pb.Notes{SecretsJson: slices.Collect(maps.Keys(n.secrets))}, progress: n.progress}
 	if n.progress != nil {
 		unsent.ProgressJson = *n.progress
 	}
@@ -113,8 +115,8 @@ func (n *notes) unsent() parcel {
 	return unsent
 }
 
-// delivered forgets what the server now has.
-func (n *notes) delivered(sent parcel) {
+// markDelivered removes from the buffer what the server has acknowledged.
+func (n *notesBuffer) markDelivered(sent notesBatch) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 

@@ -11,7 +11,7 @@ import (
 	"unicode/utf8"
 )
 
-// encode returns a value's JSON, or a *Failure that calls the value what.
+// encode returns a value's JSON. Its error is a *Failure, whose message refers to the value as what.
 func encode(what string, value any, limit int) (string, error) {
 	var buffer strings.Builder
 
@@ -22,7 +22,8 @@ func encode(what string, value any, limit int) (string, error) {
 		return "", Failf(CodeValidation, "%s can't be encoded%s: %w", what, atField(unencodableField(value)), err)
 	}
 
-	// A json.RawMessage is copied as it is. In a string, encoding/json writes this escape for a bad byte.
+	// Invalid UTF-8 can show in two ways. encoding/json copies a json.RawMessage unchanged, and in a
+	// string it replaces each invalid byte with the escape \ufffd.
 	text := strings.TrimSuffix(buffer.String(), "\n")
 	if !utf8.ValidString(text) || strings.Contains(text, `\ufffd`) && holdsBadText(reflect.ValueOf(value), 0) {
 		return "", Failf(CodeValidation, "%s holds a string that is not valid UTF-8; use []byte for binary data", what)
@@ -54,7 +55,7 @@ func holdsBadText(value reflect.Value, depth int) bool {
 	return false
 }
 
-// encodeOptional gives no text at all for nil.
+// encodeOptional is like encode, but returns an empty string for nil.
 func encodeOptional(what string, value any) (string, error) {
 	if value == nil {
 		return "", nil
@@ -63,7 +64,8 @@ func encodeOptional(what string, value any) (string, error) {
 	return encode(what, value, maxPayloadBytes)
 }
 
-// decode reads JSON, where no text means null. Its error is a *Failure that calls the value what.
+// decode reads JSON, treating empty text as null. Its error is a *Failure, whose message refers to the
+// value as what.
 func decode(what, text string, into any) error {
 	if text == "" {
 		text = "null"
@@ -71,7 +73,7 @@ func decode(what, text string, into any) error {
 
 	err := unmarshal(text, into)
 	if err == nil {
-		return refuseGaps(what, text, reflect.TypeOf(into).Elem())
+		return refuseMissingValues(what, text, reflect.TypeOf(into).Elem())
 	}
 
 	if mismatch, ok := errors.AsType[*json.UnmarshalTypeError](err); ok {
@@ -88,8 +90,8 @@ func unmarshal(text string, into any) error {
 	return decoder.Decode(into)
 }
 
-// refuseGaps fails if the JSON lacks a value that the target type requires.
-func refuseGaps(what, text string, target reflect.Type) error {
+// refuseMissingValues fails if the JSON lacks a value that the target type requires.
+func refuseMissingValues(what, text string, target reflect.Type) error {
 	if target.Kind() == reflect.Interface {
 		return nil
 	}
@@ -99,7 +101,7 @@ func refuseGaps(what, text string, target reflect.Type) error {
 		return Failf(CodeValidation, "%s is not JSON: %w", what, err)
 	}
 
-	if found := findGap(value, target); found != nil {
+	if found := findMissing(value, target); found != nil {
 		return Failf(CodeValidation, "%s does not fit%s: %s", what, atField(strings.Join(found.path, ".")), found.problem)
 	}
 
@@ -142,9 +144,10 @@ func undecodableField(text string, into any) string {
 	return ""
 }
 
-// unencodableField finds the dotted path to what encoding/json refused, which it does not name.
+// unencodableField returns the dotted path to the part of a value that encoding/json cannot encode,
+// which that package's error does not name.
 func unencodableField(value any) string {
-	const deepest = 20 // A value may hold itself.
+	const deepest = 20 // A value may contain a cycle.
 
 	var path []string
 

@@ -15,14 +15,15 @@ const (
 	firstPause   = 50 * time.Millisecond
 	longestPause = 500 * time.Millisecond
 
-	// longPoll is how long the server is asked to hold a call, and callTimeout when one is given up.
+	// longPoll is how long the server is asked to hold a waiting call. callTimeout limits one try of
+	// any call.
 	longPoll    = 20 * time.Second
 	callTimeout = 30 * time.Second
 )
 
-// repeat tries until it succeeds, is refused, or ctx ends. INTERNAL gets only a few tries, since it
-// may be a request that the server will never cope with.
-func repeat(ctx context.Context, try func(context.Context) error) error {
+// retryCall calls try until it succeeds, the server refuses it, or ctx ends. An INTERNAL error gets
+// only three tries, because the server may never be able to handle that request.
+func retryCall(ctx context.Context, try func(context.Context) error) error {
 	internalErrors := 0
 
 	for delay := firstPause; ; delay = min(2*delay, longestPause) {
@@ -47,11 +48,11 @@ func repeat(ctx context.Context, try func(context.Context) error) error {
 // unary is a method of a generated client.
 type unary[Request, Response any] func(context.Context, Request, ...grpc.CallOption) (Response, error)
 
-// call repeats one request, unchanged.
+// call sends one request, and retries it unchanged by the rules of retryCall.
 func call[Request, Response any](ctx context.Context, method unary[Request, Response], request Request) (Response, error) {
 	var response Response
 
-	err := repeat(ctx, func(ctx context.Context) (err error) {
+	err := retryCall(ctx, func(ctx context.Context) (err error) {
 		response, err = method(ctx, request)
 		return err
 	})
@@ -73,7 +74,7 @@ func fromSeconds(seconds float64) time.Duration {
 	return time.Duration(seconds * float64(time.Second))
 }
 
-// optionalSeconds leaves a field unset for zero.
+// optionalSeconds converts a duration to seconds, and returns nil (an unset field) for zero.
 func optionalSeconds(duration time.Duration) *float64 {
 	return unlessZero(duration.Seconds())
 }

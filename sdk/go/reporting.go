@@ -13,17 +13,19 @@ import (
 const (
 	reportsInFlight = 2
 
-	// lingerTime lets quick handlers that began together share a report.
+	// lingerTime is how long a report waits for more results, so that quick handlers that began
+	// together share one call.
 	lingerTime = time.Millisecond
 
-	// A result that is too large for a proxy is offered again after a pause, which doubles up to longestHold.
+	// A result that is too large for a proxy is sent again after a pause, which doubles up to
+	// longestHold.
 	firstHold   = time.Second
 	longestHold = 30 * time.Second
 )
 
 func (s *session) reportLoop() {
 	for {
-		batch := s.gather()
+		batch := s.nextBatch()
 		if batch == nil {
 			return
 		}
@@ -32,10 +34,11 @@ func (s *session) reportLoop() {
 	}
 }
 
-// gather waits for results, and takes as many as fit in a request. It is nil at the session's end.
-func (s *session) gather() (batch []*attempt) {
-	s.gathering.Lock()
-	defer s.gathering.Unlock()
+// nextBatch waits for finished attempts, and returns as many as fit in one request. It returns nil once
+// the session has ended.
+func (s *session) nextBatch() (batch []*attempt) {
+	s.batching.Lock()
+	defer s.batching.Unlock()
 
 	var lingered <-chan time.Time
 
@@ -61,7 +64,8 @@ func (s *session) gather() (batch []*attempt) {
 	return batch
 }
 
-// nextFinished is nil at the session's end, or if a batch that has begun should wait no longer.
+// nextFinished waits for the next finished attempt. It returns nil once the session has ended. For a
+// batch that has begun, it also returns nil when the linger time is over or no handler is running.
 func (s *session) nextFinished(hasBegun bool, lingered <-chan time.Time) (a *attempt) {
 	if a, s.leftOver = s.leftOver, nil; a != nil {
 		return a
@@ -85,15 +89,15 @@ func (s *session) nextFinished(hasBegun bool, lingered <-chan time.Time) (a *att
 	return a
 }
 
-// report sends results until they are answered, and starts the tasks that come back in their place.
-// A result is given up only if the server itself refuses it, in a report that has no other.
+// report sends a batch of results until the server answers, and starts the tasks that come back. A
+// result is dropped only if the server itself refuses a report that holds no other result.
 func (s *session) report(batch []*attempt, hold time.Duration) {
 	claimed := s.slots.claim(batch)
 	response, err := s.deliver(batch, claimed)
 
 	if err != nil && s.life.Err() == nil {
 		if _, isTooLarge := errors.AsType[tooLargeForProxy](err); isTooLarge || len(batch) > 1 {
-			s.reportApart(batch, claimed, hold, err)
+			s.reportSeparately(batch, claimed, hold, err)
 			return
 		}
 
@@ -112,33 +116,34 @@ func (s *session) report(batch []*attempt, hold time.Duration) {
 	s.forget(batch)
 }
 
-func (s *session) deliver(batch []*attempt, claimed room) (response *pb.ReportResultsResponse, err error) {
+func (s *session) deliver(batch []*attempt, claimed slotCount) (response *pb.ReportResultsResponse, err error) {
 	request := &pb.ReportResultsRequest{}
 	for _, a := range batch {
 		request.Results = append(request.Results, a.result)
 	}
 
-	err = repeat(s.life, func(ctx context.Context) (err error) {
+	err = retryCall(s.life, func(ctx context.Context) (err error) {
 		request.Lease = nil
-		if s.taking.Err() == nil && claimed.total > 0 {
+		if s.accepting.Err() == nil && claimed.total > 0 {
 			request.Lease = s.leaseRequest(claimed)
 		}
 
 		response, err = s.reports.ReportResults(ctx, request)
-		return s.observe(err)
+		return s.logConnectivity(err)
 	})
 
 	return response, err
 }
 
-// reportApart sends each result of a refused report by itself, beside the reports of other results.
-// Their attempts keep their slots, and their leases are renewed.
-func (s *session) reportApart(batch []*attempt, claimed room, hold time.Duration, refusal error) {
+// reportSeparately sends each result of a refused batch in a report of its own, in the background, so
+// that other results are not held up. Meanwhile the attempts keep their slots, and their leases are
+// renewed.
+func (s *session) reportSeparately(batch []*attempt, claimed slotCount, hold time.Duration, refusal error) {
 	var tasks []*pb.Task
 	for _, a := range batch {
 		tasks = append(tasks, a.task)
 	}
-	s.slots.giveBack(claimed, tasks)
+	s.slots.unclaim(claimed, tasks)
 
 	if len(batch) == 1 {
 		go s.reportLater(batch[0], hold, refusal)
@@ -156,8 +161,9 @@ func (s *session) reportLater(a *attempt, hold time.Duration, refusal error) {
 		return
 	}
 
-	// Once the server has ended the attempt, the result is of no use.
-	if a.now().lease != leaseHeld {
+	// If the server has ended the attempt, it would not accept the result, so a small report replaces
+	// it.
+	if a.currentState().lease != leaseHeld {
 		a.result = released()
 		a.result.LeaseToken = a.task.LeaseToken
 	}

@@ -13,25 +13,26 @@ import (
 	"sync"
 )
 
-// gap is a place where the JSON holds no value, and where encoding/json would leave a zero.
-type gap struct {
+// missingValue is a place where the JSON has no value, and where encoding/json would silently leave a
+// zero.
+type missingValue struct {
 	path    []string
 	problem string
 }
 
-func (g *gap) under(name string) *gap {
+func (g *missingValue) under(name string) *missingValue {
 	g.path = slices.Insert(g.path, 0, name)
 	return g
 }
 
-// findGap returns the first gap in a value, or nil. The value is JSON as it decodes into an
-// interface, and encoding/json has already accepted it for the target type.
-func findGap(value any, target reflect.Type) *gap {
+// findMissing returns the first missing value, or nil. The argument value is JSON that was decoded into
+// an interface, and that encoding/json has already accepted for the target type.
+func findMissing(value any, target reflect.Type) *missingValue {
 	if value == nil {
 		if canBeNull(target) {
 			return nil
 		}
-		return &gap{problem: fmt.Sprintf("expected %s, got null; use a pointer to allow null", target)}
+		return &missingValue{problem: fmt.Sprintf("expected %s, got null; use a pointer to allow null", target)}
 	}
 
 	for target.Kind() == reflect.Pointer {
@@ -46,21 +47,21 @@ func findGap(value any, target reflect.Type) *gap {
 
 	switch kind := target.Kind(); {
 	case kind == reflect.Struct:
-		return findGapInStruct(object, target)
+		return findMissingInStruct(object, target)
 
 	case kind == reflect.Array && len(items) != target.Len():
-		return &gap{problem: fmt.Sprintf("expected %d items, got %d", target.Len(), len(items))}
+		return &missingValue{problem: fmt.Sprintf("expected %d items, got %d", target.Len(), len(items))}
 
 	case isList && kind != reflect.Interface:
 		for index, item := range items {
-			if found := findGap(item, target.Elem()); found != nil {
+			if found := findMissing(item, target.Elem()); found != nil {
 				return found.under(strconv.Itoa(index))
 			}
 		}
 
 	case kind == reflect.Map:
 		for _, key := range slices.Sorted(maps.Keys(object)) {
-			if found := findGap(object[key], target.Elem()); found != nil {
+			if found := findMissing(object[key], target.Elem()); found != nil {
 				return found.under(key)
 			}
 		}
@@ -69,7 +70,7 @@ func findGap(value any, target reflect.Type) *gap {
 	return nil
 }
 
-func findGapInStruct(object map[string]any, target reflect.Type) *gap {
+func findMissingInStruct(object map[string]any, target reflect.Type) *missingValue {
 	fields := fieldsOf(target)
 
 	for _, f := range fields {
@@ -78,18 +79,18 @@ func findGapInStruct(object map[string]any, target reflect.Type) *gap {
 		switch {
 		case value == nil && f.optional:
 		case isPresent:
-			if found := findGap(value, f.target); found != nil {
+			if found := findMissing(value, f.target); found != nil {
 				return found.under(f.name)
 			}
 		case f.group == nil || slices.ContainsFunc(fields, func(other field) bool { return other.fills(f.group, object) }):
-			return &gap{[]string{f.name}, "the field is missing; to make it optional, use a pointer or the tag option omitzero"}
+			return &missingValue{[]string{f.name}, "the field is missing; to make it optional, use a pointer or the tag option omitzero"}
 		}
 	}
 
 	return nil
 }
 
-// canBeNull tells whether null is a value of the type, which it is if the type's zero encodes as null.
+// canBeNull tells whether the type can represent null, which is so if its zero value encodes as null.
 func canBeNull(target reflect.Type) bool {
 	switch target.Kind() {
 	case reflect.Pointer, reflect.Interface, reflect.Map, reflect.Slice:
@@ -112,14 +113,15 @@ type field struct {
 	optional bool
 	tagged   bool
 
-	// embedders are the embedded fields that lead to it, from the outermost.
+	// embedders are the embedded fields through which this field is promoted, outermost first.
 	embedders []*reflect.StructField
 
-	// group is the innermost embedded pointer among them, or nil. Its fields may all be absent together.
+	// group is the innermost optional field among the embedders, or nil. The fields of a group may be
+	// absent from the JSON, but only all together.
 	group *reflect.StructField
 }
 
-// valueIn finds the field's member as encoding/json does, which is without regard to case.
+// valueIn finds the field's value in a JSON object. Like encoding/json, it ignores the case of keys.
 func (f field) valueIn(object map[string]any) (value any, isPresent bool) {
 	if value, isPresent = object[f.name]; isPresent {
 		return value, true
@@ -134,13 +136,15 @@ func (f field) valueIn(object map[string]any) (value any, isPresent bool) {
 	return nil, false
 }
 
-// fills tells whether the object makes the embedded pointer non-nil through this field.
+// fills tells whether this field belongs to the group and is present in the object, in which case the
+// group's other fields are required too.
 func (f field) fills(group *reflect.StructField, object map[string]any) bool {
 	_, isPresent := f.valueIn(object)
 	return isPresent && slices.Contains(f.embedders, group)
 }
 
-// hides applies the rule of encoding/json for two fields of one name. If each hides the other, neither is read.
+// hides tells whether encoding/json prefers this field to another of the same name. If each of two
+// fields hides the other, neither is read.
 func (f field) hides(other field) bool {
 	if f.name != other.name || len(f.embedders) > len(other.embedders) {
 		return false
@@ -171,8 +175,8 @@ func fieldsOf(target reflect.Type) []field {
 	return visible
 }
 
-// declaredFields lists a struct's own fields and those of the structs that it embeds. They take
-// their embedders and group from outer.
+// declaredFields lists a struct's own fields and those of the structs that it embeds. Each inherits the
+// embedders and the group of outer.
 func declaredFields(target reflect.Type, outer field) (fields []field) {
 	for declared := range target.Fields() {
 		tag := declared.Tag.Get("json")

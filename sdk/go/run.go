@@ -14,7 +14,7 @@ import (
 type Run struct {
 	ID string
 
-	// Existed tells that an earlier start with the same idempotency key had made the run.
+	// Existed is true if an earlier start with the same idempotency key had already created the run.
 	Existed bool
 
 	client *Client
@@ -39,15 +39,16 @@ func (e *RunFailedError) Error() string {
 	return fmt.Sprintf("perdure: the run %s failed in the stage %q with %s: %s", e.RunID, e.Stage, e.Code, e.Message)
 }
 
-// Result waits for the run to end, and decodes its result, unless into is nil. It waits for as long
-// as ctx lasts, through outages too. The run goes on if ctx ends first.
+// Result waits for the run to end, and decodes its result into the given value, unless that is nil. It
+// waits for as long as ctx lasts, through outages too. If ctx ends first, the run is not affected.
 //
-// A run that did not complete gives a [*RunFailedError] or [ErrRunCancelled].
+// A run that did not complete gives a [*RunFailedError] or [ErrRunCancelled]. A status that this
+// library does not know gives an error that says to upgrade the library.
 func (r *Run) Result(ctx context.Context, into any) error {
 	request := &pb.GetResultRequest{RunId: r.ID, WaitSeconds: longPoll.Seconds()}
 
 	for {
-		response, err := sendPatiently(ctx, r.client, r.client.service.GetResult, request)
+		response, err := sendWithoutDeadline(ctx, r.client, r.client.service.GetResult, request)
 		if err != nil {
 			return err
 		}
@@ -64,6 +65,12 @@ func (r *Run) Result(ctx context.Context, into any) error {
 
 		case pb.RunStatus_RUN_STATUS_CANCELLED:
 			return ErrRunCancelled
+
+		case pb.RunStatus_RUN_STATUS_RUNNING, pb.RunStatus_RUN_STATUS_PAUSED, pb.RunStatus_RUN_STATUS_CANCELLING:
+			// The run is still open, so wait again.
+
+		default:
+			return fmt.Errorf("perdure: the run %s has the status %d, which this library does not know; upgrade the library", r.ID, response.Status)
 		}
 	}
 }
@@ -93,7 +100,8 @@ type Signal struct {
 	ID string
 }
 
-// Signal gives a signal to the first stage that waits for its name, or stores it for the next.
+// Signal delivers a signal to the first stage that is waiting for its name, or stores it for the next
+// stage that does.
 func (r *Run) Signal(ctx context.Context, signal Signal) (pb.SignalResult, error) {
 	payload, err := encodeOptional("the payload", signal.Payload)
 	if err != nil {

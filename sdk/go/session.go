@@ -12,61 +12,63 @@ import (
 	pb "perdure/perdurev1"
 )
 
-// After the drain, handlers get stopTime to heed their contexts, and the server lastReportTime to
-// take the results. Together they stay under five seconds.
+// When the drain time is over, handlers get stopTime to return after their contexts are cancelled, and
+// the server gets lastReportTime to accept their results. Together these stay under five seconds.
 const (
 	stopTime       = 2 * time.Second
 	lastReportTime = 2 * time.Second
 )
 
-// signalTime is how long an unexpected error waits for a drain to begin, since a handler may see its
-// subprocess die before the worker sees the signal.
+// signalTime is how long the report of an unexpected error waits to see whether a drain begins. A
+// handler may see its subprocess die from a signal before the worker sees that signal.
 const signalTime = 50 * time.Millisecond
 
-// session is one run of a worker.
+// session is the state of one call of [Worker.Run].
 type session struct {
 	id       string
 	options  WorkerOptions
 	handlers map[string]*handler
 	slots    *slots
 
-	// Heartbeats go by service, so that they never queue behind a report. Lease calls have a stream to
-	// themselves, so that one that ends another reaches the same server, even through a proxy.
+	// There are three clients. service makes unary calls, so that a heartbeat never queues behind a
+	// report. leases has a batch stream to itself, so that a Lease call which is sent to end another
+	// reaches the same server, even through a proxy. reports has a second batch stream.
 	service pb.WorkerServiceClient
 	leases  pb.WorkerServiceClient
 	reports pb.WorkerServiceClient
 
-	taking context.Context // Ends when the drain begins.
-	life   context.Context // Ends when it is over.
+	accepting context.Context // Ends when the drain begins.
+	life      context.Context // Ends when the drain is over.
 
-	finished  chan *attempt // Has room for every slot.
-	gathering sync.Mutex
-	leftOver  *attempt // It did not fit in the last batch. gathering guards it.
-	running   atomic.Int32
-	leasing   atomic.Bool
-	away      atomic.Bool
+	finished    chan *attempt // Its buffer holds one attempt for each slot.
+	batching    sync.Mutex
+	leftOver    *attempt // An attempt that did not fit in the last batch. Guarded by batching.
+	running     atomic.Int32
+	leasing     atomic.Bool
+	unreachable atomic.Bool
 
 	mu       sync.Mutex
 	attempts map[*attempt]bool
 }
 
-// serve works until serving ends, and then drains for as long as the options and patience allow.
-func serve(serving, patience context.Context, options WorkerOptions, handlers map[string]*handler, channel *servers) error {
-	taking, stopTaking := context.WithCancel(serving)
+// serve runs tasks until the context serving ends, and then drains. The drain ends after options.Drain,
+// or sooner if the context drainAllowed ends.
+func serve(serving, drainAllowed context.Context, options WorkerOptions, handlers map[string]*handler, channel *servers) error {
+	accepting, stopAccepting := context.WithCancel(serving)
 	life, end := context.WithCancel(context.WithoutCancel(serving))
 
 	s := &session{
-		id:       rand.Text(),
-		options:  options,
-		handlers: handlers,
-		slots:    newSlots(options.Slots, handlers),
-		service:  pb.NewWorkerServiceClient(channel),
-		leases:   pb.NewWorkerServiceClient(&exchange{servers: channel, life: life}),
-		reports:  pb.NewWorkerServiceClient(&exchange{servers: channel, life: life}),
-		taking:   taking,
-		life:     life,
-		finished: make(chan *attempt, options.Slots),
-		attempts: map[*attempt]bool{},
+		id:        rand.Text(),
+		options:   options,
+		handlers:  handlers,
+		slots:     newSlots(options.Slots, handlers),
+		service:   pb.NewWorkerServiceClient(channel),
+		leases:    pb.NewWorkerServiceClient(&exchange{servers: channel, life: life}),
+		reports:   pb.NewWorkerServiceClient(&exchange{servers: channel, life: life}),
+		accepting: accepting,
+		life:      life,
+		finished:  make(chan *attempt, options.Slots),
+		attempts:  map[*attempt]bool{},
 	}
 
 	var loops sync.WaitGroup
@@ -76,7 +78,7 @@ func serve(serving, patience context.Context, options WorkerOptions, handlers ma
 	loops.Go(func() {
 		refusal = s.leaseLoop()
 		s.leasing.Store(false)
-		stopTaking()
+		stopAccepting()
 	})
 
 	loops.Go(s.renewLoop)
@@ -85,8 +87,8 @@ func serve(serving, patience context.Context, options WorkerOptions, handlers ma
 		loops.Go(s.reportLoop)
 	}
 
-	<-taking.Done()
-	s.drain(patience)
+	<-accepting.Done()
+	s.drain(drainAllowed)
 
 	end()
 	loops.Wait()
@@ -105,9 +107,10 @@ func (s *session) held() []*attempt {
 	return slices.Collect(maps.Keys(s.attempts))
 }
 
-// admit starts the tasks of one reply, or hands them back if they crossed with the drain.
-func (s *session) admit(claimed room, tasks []*pb.Task) {
-	s.slots.giveBack(claimed, tasks)
+// admit starts the tasks of one reply. If the drain began while the reply was on its way, it hands them
+// back instead.
+func (s *session) admit(claimed slotCount, tasks []*pb.Task) {
+	s.slots.unclaim(claimed, tasks)
 	s.running.Add(int32(len(tasks)))
 
 	for _, task := range tasks {
@@ -122,7 +125,7 @@ func (s *session) admit(claimed room, tasks []*pb.Task) {
 		s.attempts[a] = true
 		s.mu.Unlock()
 
-		if s.taking.Err() != nil {
+		if s.accepting.Err() != nil {
 			go s.finish(a, released())
 		} else {
 			go s.execute(a)
@@ -131,27 +134,28 @@ func (s *session) admit(claimed room, tasks []*pb.Task) {
 }
 
 // execute runs an attempt's handler. The signal that begins a drain often kills the handler's
-// subprocesses too, so an unexpected error during a drain hands the stage back.
+// subprocesses too, so an unexpected error during a drain hands the stage back rather than failing it.
 func (s *session) execute(a *attempt) {
 	s.handlers[a.task.Handler].execute(a.ctx, newTask(s, a), func(result *pb.Result, isUnexpected bool) {
-		if isUnexpected && a.ctx.Err() == nil && !pause(s.taking, signalTime) {
+		if isUnexpected && a.ctx.Err() == nil && !pause(s.accepting, signalTime) {
 			result = released()
 		}
 		s.finish(a, result)
 	})
 }
 
-// finish queues an attempt's first result for a report.
+// finish queues the attempt's result to be reported, unless the attempt already has a result.
 func (s *session) finish(a *attempt, result *pb.Result) {
-	if !a.settle(result) {
+	if !a.setResult(result) {
 		return
 	}
 
 	s.running.Add(-1)
 	s.sendLogBacklog(a)
 
-	// A stage handed back while our own Lease still waits would come straight back here.
-	if s.taking.Err() != nil {
+	// During a drain, wait for this worker's own Lease call to end. Otherwise the server could lease a
+	// stage that is handed back to this same worker again.
+	if s.accepting.Err() != nil {
 		waitUntil(s.life, lastReportTime, func() bool { return !s.leasing.Load() })
 	}
 
@@ -171,15 +175,16 @@ func (s *session) forget(attempts []*attempt) {
 	}
 }
 
-func (s *session) drain(patience context.Context) {
-	// A handler that has lost its lease can achieve nothing, so it does not prolong the drain.
+func (s *session) drain(drainAllowed context.Context) {
+	// The server would not accept the result of a handler that has lost its lease, so the drain does
+	// not wait for such a handler.
 	matters := func(a *attempt) bool {
-		state := a.now()
+		state := a.currentState()
 		return state.finished || state.lease != leaseGone
 	}
 	settled := func() bool { return !slices.ContainsFunc(s.held(), matters) }
 
-	waitUntil(patience, s.options.Drain, settled)
+	waitUntil(drainAllowed, s.options.Drain, settled)
 
 	for _, a := range s.held() {
 		a.cancel(StopShutdown)
@@ -189,8 +194,9 @@ func (s *session) drain(patience context.Context) {
 
 	for _, a := range s.held() {
 		if a.isAwaited() {
-			// A report would tell the server that the handler has stopped, so the lease is left to expire.
-			a.lose()
+			// The handler is still running, and a report would tell the server that it has stopped. The
+			// lease is left to expire instead.
+			a.loseLease()
 		} else {
 			go s.finish(a, released())
 		}
@@ -214,13 +220,14 @@ func waitUntil(ctx context.Context, limit time.Duration, done func() bool) bool 
 	return true
 }
 
-// observe passes on a call's error, and says once that the server is away, and once that it is back.
-func (s *session) observe(err error) error {
+// logConnectivity returns a call's error unchanged. It logs once when the server becomes unreachable,
+// and once when the server is back.
+func (s *session) logConnectivity(err error) error {
 	switch {
 	case s.life.Err() != nil || refused(err):
-	case err != nil && s.away.CompareAndSwap(false, true):
+	case err != nil && s.unreachable.CompareAndSwap(false, true):
 		s.options.Logger.Warn("perdure: the server is out of reach; trying again", "address", s.options.Address, "error", err)
-	case err == nil && s.away.CompareAndSwap(true, false):
+	case err == nil && s.unreachable.CompareAndSwap(true, false):
 		s.options.Logger.Info("perdure: the server is back", "address", s.options.Address)
 	}
 

@@ -7,24 +7,24 @@ import (
 	pb "perdure/perdurev1"
 )
 
-// room is a number of slots, overall and for each handler that has a limit of its own.
-type room struct {
+// slotCount is a number of slots: in total, and for each handler that has a limit of its own.
+type slotCount struct {
 	total int
 	of    map[string]int
 }
 
-// slots shares a worker's room among the calls that ask for tasks. A call claims room before it is
-// sent, so those in flight together can never bring too many.
+// slots divides a worker's free slots among the calls that ask for tasks. A call claims slots before it
+// is sent, so the calls in flight can never together bring more tasks than the worker may run.
 type slots struct {
 	handlerCount int
 	freed        chan struct{} // Wakes the lease loop.
 
 	mu   sync.Mutex
-	free room
+	free slotCount
 }
 
 func newSlots(total int, handlers map[string]*handler) *slots {
-	free := room{total: total, of: map[string]int{}}
+	free := slotCount{total: total, of: map[string]int{}}
 
 	for name, h := range handlers {
 		if h.slots > 0 {
@@ -35,7 +35,7 @@ func newSlots(total int, handlers map[string]*handler) *slots {
 	return &slots{handlerCount: len(handlers), freed: make(chan struct{}, 1), free: free}
 }
 
-func (r *room) add(handler string, count int) {
+func (r *slotCount) add(handler string, count int) {
 	r.total += count
 
 	if _, limited := r.of[handler]; limited {
@@ -43,8 +43,9 @@ func (r *room) add(handler string, count int) {
 	}
 }
 
-// claim takes all the free room, with that of the attempts which the same call reports.
-func (s *slots) claim(reported []*attempt) room {
+// claim takes all the free slots for one call, including the slots of the attempts that this call
+// reports.
+func (s *slots) claim(reported []*attempt) slotCount {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 
@@ -52,7 +53,7 @@ func (s *slots) claim(reported []*attempt) room {
 		s.free.add(a.task.Handler, 1)
 	}
 
-	claimed := room{total: s.free.total, of: maps.Clone(s.free.of)}
+	claimed := slotCount{total: s.free.total, of: maps.Clone(s.free.of)}
 
 	usable := 0
 	for name, count := range claimed.of {
@@ -69,8 +70,8 @@ func (s *slots) claim(reported []*attempt) room {
 	return claimed
 }
 
-// giveBack returns the part of a claim that the tasks do not fill.
-func (s *slots) giveBack(claimed room, tasks []*pb.Task) {
+// unclaim frees the claimed slots that the tasks do not fill.
+func (s *slots) unclaim(claimed slotCount, tasks []*pb.Task) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 
@@ -89,8 +90,9 @@ func (s *slots) giveBack(claimed room, tasks []*pb.Task) {
 	}
 }
 
-// outgrown tells whether there is now room for a handler that a waiting call can't bring.
-func (s *slots) outgrown(claimed room) bool {
+// hasUnrequestedSlot tells whether some handler now has a free slot, although the waiting call that
+// holds this claim asked for none of that handler's tasks.
+func (s *slots) hasUnrequestedSlot(claimed slotCount) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 

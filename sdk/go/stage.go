@@ -10,8 +10,8 @@ import (
 	pb "perdure/perdurev1"
 )
 
-// Stage is one step of a run. It has a Handler, or else one of Approval, WaitForSignal and Sleep.
-// An option that is left zero is the handler's default.
+// Stage is one unit of work in a run. It has a Handler, or else one of Approval, WaitForSignal and
+// Sleep. An option that is left zero takes the handler's default.
 type Stage struct {
 	// Name is unique within the run.
 	Name    string
@@ -22,10 +22,10 @@ type Stage struct {
 	// empty slice for none.
 	DependsOn []string
 
-	// RunIfFailed runs the stage once its predecessors have ended, even if they failed.
+	// RunIfFailed runs the stage once its dependencies have ended, even if they failed.
 	RunIfFailed bool
 
-	// ContinueOnFailure lets what depends on the stage run even if it fails.
+	// ContinueOnFailure lets the stages that depend on this stage run even if it fails.
 	ContinueOnFailure bool
 
 	// Timeout limits one attempt, and ProgressTimeout the time between its calls of SaveProgress.
@@ -35,7 +35,7 @@ type Stage struct {
 	Retry *Retry
 	Poll  *Poll
 
-	// Priority puts higher stages first. Nil is the pipeline's.
+	// Priority orders ready stages, highest first. Nil means the pipeline's priority.
 	Priority *int32
 	Labels   map[string]string
 
@@ -67,7 +67,8 @@ type SignalWait struct {
 
 // Retry says when a failed stage runs again.
 type Retry struct {
-	// MaxRetries counts executions after the first. Zero means none, which overrides a handler's default.
+	// MaxRetries is how many times the stage may run again after its first failure. Zero means never,
+	// and overrides the handler's default.
 	MaxRetries int32
 
 	// Interval is the base delay. The default is a second.
@@ -80,7 +81,7 @@ type Retry struct {
 	// NoJitter keeps delays exact. Otherwise they vary by 20%.
 	NoJitter bool
 
-	// On narrows the retries to these codes.
+	// On, unless it is empty, retries only failures that have one of these codes.
 	On []Code
 }
 
@@ -96,18 +97,20 @@ const (
 
 // Poll runs a handler again and again until its output meets a condition.
 type Poll struct {
-	// Path is dotted, with numbers indexing arrays. Empty is the whole output.
+	// Path selects the value to check within the output. It is dotted, and numbers index arrays. Empty
+	// selects the whole output.
 	Path string
 
-	// Equals is compared with the value as text, ignoring case, or by value if that is a number.
-	// If it is empty, any value will do but null, false, a blank string, [] and {}.
+	// Equals is what the value must equal. Numbers are compared by value, and anything else as text,
+	// ignoring case. If Equals is empty, any value meets the condition except null, false, a blank
+	// string, [] and {}.
 	Equals string
 
 	// Interval defaults to ten seconds, and Timeout to five minutes.
 	Interval time.Duration
 	Timeout  time.Duration
 
-	// MinAttempts is how many fetches must succeed before the condition is looked at.
+	// MinAttempts is how many attempts must succeed before the condition is checked.
 	MinAttempts int32
 }
 

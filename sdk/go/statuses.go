@@ -26,10 +26,12 @@ func (e tooLargeForProxy) GRPCStatus() *status.Status {
 	return status.New(codes.InvalidArgument, e.message)
 }
 
-// translate tells the server's own answers from the failures of what lies between it and the caller.
-// gRPC gives a status to a reset stream and to a proxy's HTTP error too, and some of those statuses
-// look final. They all become UNAVAILABLE, so the call is repeated. The one exception is a request
-// that is too large for a proxy, which can't be known of an error that ended a stream of many calls.
+// translate returns the server's own errors unchanged, and converts failures of the network or of a
+// proxy to UNAVAILABLE, so that the call is retried. gRPC reports a reset stream or a proxy's HTTP
+// error with statuses that would otherwise look final.
+//
+// The exception is HTTP 413 on a unary call, which becomes tooLargeForProxy. On a batch stream it does
+// not, because any of the stream's calls may have been the cause.
 func translate(err error, onStream bool) error {
 	code, message := status.Code(err), status.Convert(err).Message()
 
@@ -60,7 +62,7 @@ func translate(err error, onStream bool) error {
 	return err
 }
 
-// refused tells whether the same call would get the same error again.
+// refused tells whether the error is final, so that retrying the same call would be pointless.
 func refused(err error) bool {
 	switch status.Code(err) {
 	case codes.InvalidArgument, codes.NotFound, codes.AlreadyExists, codes.FailedPrecondition,

@@ -16,7 +16,8 @@ import (
 )
 
 // Task is a handler's view of one attempt at one stage. Goroutines may share it until the handler
-// returns. A method that calls the server outlasts an outage, and gives up when the attempt stops.
+// returns. A method that calls the server retries through an outage, and gives up when the attempt is
+// stopped.
 type Task struct {
 	RunID string
 	Stage string
@@ -44,7 +45,8 @@ type Task struct {
 	attempt *attempt
 	session *session
 
-	// spawning is held for the length of a spawn, which keeps progress behind it.
+	// spawning is held for the length of a Spawn call, so that progress cannot be saved ahead of the
+	// stages that were spawned before it.
 	spawning sync.Mutex
 	spawnErr error
 
@@ -89,8 +91,8 @@ func (o Output) Decode(into any) error {
 	return decode(fmt.Sprintf("the output of %q", o.Stage), o.text, into)
 }
 
-// Outputs yields the outputs of the stages that this one depends on, and of all that those appended.
-// It fetches a page at a time, as the loop needs it. Nothing follows an error.
+// Outputs yields the outputs of the stages that this stage depends on, and of all the stages that they
+// appended. It fetches a page at a time, as the loop needs it. An error ends the sequence.
 func (t *Task) Outputs() iter.Seq2[Output, error] {
 	a := t.attempt
 
@@ -112,14 +114,14 @@ func (t *Task) Outputs() iter.Seq2[Output, error] {
 			request := &pb.ReadTaskRequest{LeaseToken: a.task.LeaseToken, PageToken: page.NextPageToken}
 
 			if page, err = call(a.ctx, t.session.service.ReadTask, request); err != nil {
-				yield(Output{}, t.explain(err))
+				yield(Output{}, t.handlerError(err))
 				return
 			}
 		}
 	}
 }
 
-// Output decodes the output of one of the stages of [Task.Outputs], and tells whether it has one.
+// Output decodes the output of the named stage, and tells whether [Task.Outputs] includes that stage.
 func (t *Task) Output(stage string, into any) (found bool, err error) {
 	for output, err := range t.Outputs() {
 		if err != nil {
@@ -133,8 +135,8 @@ func (t *Task) Output(stage string, into any) (found bool, err error) {
 	return false, nil
 }
 
-// Append adds stages that run right after this one, if it succeeds. They run in sequence, unless
-// they give DependsOn. Whatever waits for this stage also waits for them.
+// Append adds stages that run right after this stage, if it succeeds. They run in sequence, unless they
+// set DependsOn. A stage that depends on this stage also waits for the appended stages.
 func (t *Task) Append(stages ...Stage) error {
 	encoded, err := encodeStages(stages)
 	if err != nil {
@@ -153,10 +155,11 @@ func (t *Task) Append(stages ...Stage) error {
 	return nil
 }
 
-// Spawn is like [Task.Append], but the stages start now. It returns once the server has stored them,
-// so pass many at a time. Those that an earlier attempt spawned are passed over.
+// Spawn is like [Task.Append], but the stages start now. It returns once the server has stored them, so
+// pass many at a time. Stages that an earlier attempt has already spawned are ignored.
 //
-// After an error the attempt has stopped. A stage that breaks a rule fails it, with [StopRefused].
+// If Spawn returns an error, the attempt has been stopped. An invalid stage fails the attempt, with
+// [StopRefused].
 func (t *Task) Spawn(stages ...Stage) error {
 	if len(stages) == 0 {
 		return nil
@@ -187,15 +190,16 @@ func (t *Task) spawn(stages []Stage) error {
 		return err
 	}
 
-	// Logs and progress stay with the heartbeats, which keep them in order.
+	// Only secrets go with this call. Logs and progress go with heartbeats, which keep them in order.
 	request.Notes = &pb.Notes{SecretsJson: a.notes.unsent().GetSecretsJson()}
 
 	_, err = call(a.ctx, t.session.service.AppendStages, request)
-	return t.explain(err)
+	return t.handlerError(err)
 }
 
-// explain turns the error of a call that names the lease into one for the handler.
-func (t *Task) explain(err error) error {
+// handlerError converts the error of a call that was made with the lease token to the error that the
+// handler should get.
+func (t *Task) handlerError(err error) error {
 	switch status.Code(err) {
 	case codes.InvalidArgument:
 		return Failf(CodeValidation, "%s", status.Convert(err).Message())
@@ -223,7 +227,8 @@ func (t *Task) Progress(into any) (found bool, err error) {
 }
 
 // SaveProgress stores up to 256 KiB for later attempts to resume from, and restarts the progress
-// timeout. It is sent in the background, and never gets ahead of the spawns before it.
+// timeout. The progress is sent in the background, and never reaches the server before the stages that
+// were spawned before it.
 func (t *Task) SaveProgress(value any) error {
 	progress, err := encode("the progress", value, maxProgressBytes)
 	if err != nil {

@@ -8,7 +8,7 @@ import (
 	pb "perdure/perdurev1"
 )
 
-// contextWrite is a handler's last word on one key of the run's context.
+// contextWrite is a handler's latest write to one key of the run's context.
 type contextWrite struct {
 	text   string // Empty for a deletion.
 	secret bool
@@ -41,8 +41,8 @@ func (t *Task) Keys() []string {
 	return slices.DeleteFunc(slices.Compact(keys), func(key string) bool { return t.lookUp(key).text == "" })
 }
 
-// Set writes a value to the run's context, as part of the attempt's result. A key that was ever
-// secret stays so.
+// Set writes a value to the run's context, as part of the attempt's result. A key that has ever been
+// secret stays secret.
 func (t *Task) Set(key string, value any) error { return t.write(key, value, false) }
 
 // SetSecret is like [Task.Set], but every view masks the value, wherever it appears.
@@ -88,7 +88,8 @@ func (t *Task) lookUp(key string) contextWrite {
 	return contextWrite{text: snapshot.ValuesJson[key], secret: slices.Contains(snapshot.DeletedSecrets, key)}
 }
 
-// patch holds the written keys alone, since any other would undo a parallel stage's write.
+// patch returns the handler's writes to the context. It holds only the keys that were written, since
+// any other key could overwrite a parallel stage's write.
 func (t *Task) patch() *pb.ContextPatch {
 	t.mu.Lock()
 	defer t.mu.Unlock()

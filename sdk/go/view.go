@@ -14,7 +14,7 @@ type RunView struct {
 	// ValuesJSON is the context, by key.
 	ValuesJSON map[string]string
 
-	// Stages are in order of creation. None has a part omitted.
+	// Stages are in order of creation, and complete: View has read the parts that the server omitted.
 	Stages []*pb.StageView
 
 	// UnreadSignals are the oldest 100 that no wait has taken.
@@ -32,7 +32,7 @@ func (v *RunView) Stage(name string) *pb.StageView {
 	return nil
 }
 
-// View reads the whole run. A large one takes several calls, between which an open run may change.
+// View reads the whole run. A large run takes several calls, and may change between them.
 func (r *Run) View(ctx context.Context) (*RunView, error) {
 	var view *RunView
 

@@ -24,11 +24,12 @@ type WorkerOptions struct {
 	// Slots is the most attempts to hold at once. The default is PERDURE_SLOTS, and then 100.
 	Slots int
 
-	// Drain is how long handlers may go on once the worker is told to stop. A negative one gives them
-	// no time. The default is PERDURE_DRAIN_SECONDS, and then 30 seconds.
+	// Drain is how long handlers may keep running once the worker is told to stop. A negative duration
+	// gives them no time. The default is PERDURE_DRAIN_SECONDS, and then 30 seconds.
 	Drain time.Duration
 
-	// Logger gets the worker's own messages, such as that the server is away. The default is slog's.
+	// Logger gets the worker's own messages, such as that the server is unreachable. The default is
+	// slog's default logger.
 	Logger *slog.Logger
 }
 
@@ -62,12 +63,12 @@ func (w *Worker) register(h *handler) {
 	}
 }
 
-// Run serves until ctx ends, and then drains: it takes nothing new, lets handlers go on for the
-// drain time, hands back the rest, and returns nil within five seconds more. Handlers' contexts have
-// the values of ctx.
+// Run serves until ctx ends, and then drains: it takes no new tasks, lets handlers keep running for the
+// drain time, hands back the unfinished stages, and returns nil within five seconds more. Handlers'
+// contexts have the values of ctx.
 //
-// It waits for a server that is away. It returns an error if its options are wrong, or if the server
-// refuses its key or its handlers.
+// Run waits for a server that is unreachable. It returns an error if the worker's options are invalid,
+// or if the server refuses the worker's key or its handlers.
 func (w *Worker) Run(ctx context.Context) error {
 	return w.run(ctx, context.Background())
 }
@@ -78,26 +79,26 @@ func (w *Worker) RunUntilSignal() error {
 	signal.Notify(signals, syscall.SIGTERM, os.Interrupt)
 	defer signal.Stop(signals)
 
-	patience, hurry := context.WithCancel(context.Background())
-	defer hurry()
+	drainAllowed, abortDrain := context.WithCancel(context.Background())
+	defer abortDrain()
 
-	serving, drain := context.WithCancel(patience)
+	serving, drain := context.WithCancel(drainAllowed)
 	defer drain()
 
 	go func() {
-		for _, step := range []context.CancelFunc{drain, hurry} {
+		for _, step := range []context.CancelFunc{drain, abortDrain} {
 			select {
 			case <-signals:
 				step()
-			case <-patience.Done():
+			case <-drainAllowed.Done():
 			}
 		}
 	}()
 
-	return w.run(serving, patience)
+	return w.run(serving, drainAllowed)
 }
 
-func (w *Worker) run(serving, patience context.Context) error {
+func (w *Worker) run(serving, drainAllowed context.Context) error {
 	w.mu.Lock()
 	w.started = true
 	w.mu.Unlock()
@@ -117,7 +118,7 @@ func (w *Worker) run(serving, patience context.Context) error {
 	}
 	defer channel.Close()
 
-	return serve(serving, patience, options, w.handlers, channel)
+	return serve(serving, drainAllowed, options, w.handlers, channel)
 }
 
 func (o WorkerOptions) withDefaults() (WorkerOptions, error) {

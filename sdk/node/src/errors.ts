@@ -21,7 +21,7 @@ export class Unauthorized extends PerdureError {}
 /** The server did not answer before the deadline. The call may still have taken effect. */
 export class Unavailable extends PerdureError {}
 
-/** The run had not ended when the wait ran out. It goes on. */
+/** The run had not ended when the wait timed out. The run itself is not affected. */
 export class ResultTimeout extends PerdureError {}
 
 /** A failure as the server recorded it. */

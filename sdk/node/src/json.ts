@@ -12,7 +12,8 @@ const INTEGER = /^-?\d+$/;
 export function decode(text: string): unknown {
   if (!MAY_HOLD_LARGE_INTEGER.test(text)) return JSON.parse(text);
 
-  // Node 20 does not show a reviver the source of a number, so such integers pass as marked strings.
+  // Node 20 does not give a reviver a number's source text, so large integers are first rewritten as strings
+  // with a random prefix, which the reviver converts.
   const mark = randomUUID();
   const marked = text.replace(STRING_OR_NUMBER, (token) =>
     INTEGER.test(token) && !Number.isSafeInteger(Number(token)) ? `"${mark}${token}"` : token,
@@ -27,7 +28,9 @@ export function decodeOptional(text: string): unknown {
   return text === "" ? undefined : decode(text);
 }
 
-/** Writes JSON text, or throws a Failure that names the part of `subject` which would not survive. */
+/**
+ * Returns a value's JSON text, or throws a Failure that names the part of `subject` that JSON cannot hold.
+ */
 export function encode(value: unknown, subject: string, maxBytes = MAX_PAYLOAD_BYTES): string {
   const text = value === undefined ? "null" : new Encoder(subject).write(value);
   const bytes = Buffer.byteLength(text);
@@ -73,7 +76,8 @@ class Encoder {
     if (!Number.isFinite(value)) return this.#refuse(String(value));
     if (Object.is(value, -0)) return "-0.0";
 
-    // In plain digits, this would be read as an exact integer, and not the same one.
+    // A very large double is written with an exponent. In plain digits, a reader would take it for an exact
+    // integer with a different value.
     return Math.abs(value) > Number.MAX_SAFE_INTEGER ? value.toExponential() : String(value);
   }
 

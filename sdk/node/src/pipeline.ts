@@ -9,7 +9,7 @@ const BACKOFFS = {
 
 /** When a failed stage runs again. */
 export interface Retry {
-  /** Executions after the first. Default 3. */
+  /** How many times the stage may run again after its first failure. Default 3. */
   maxRetries?: number;
   /** The base delay. Default 1. */
   intervalSeconds?: number;
@@ -25,44 +25,46 @@ export interface Retry {
 
 /** Runs a handler again and again until its output meets a condition. */
 export interface Poll {
-  /** Dotted, with numbers indexing arrays. Default: the whole output. */
+  /** The value to check: a dotted path, in which numbers index arrays. Default: the whole output. */
   path?: string;
   /**
-   * Compared as text, ignoring case, or by value with a number.
-   * Default: anything but null, false, a blank string, [] and {}.
+   * What the value must equal. Numbers are compared by value, and anything else as text, ignoring case.
+   * Default: any value meets the condition, except null, false, a blank string, [] and {}.
    */
   equals?: string | number | boolean;
   /** Default 10, and at least 1. */
   intervalSeconds?: number;
-  /** From the first attempt. Default 300. */
+  /** How long to keep polling, counted from the first attempt. Default 300. */
   timeoutSeconds?: number;
-  /** Successful fetches before the condition is looked at. Default 1. */
+  /** How many attempts must succeed before the condition is checked. Default 1. */
   minAttempts?: number;
 }
 
-/** What a stage may set, and a handler may give defaults for. */
+/** The options that a stage may set, and for which a handler may give defaults. */
 export interface AttemptOptions {
   /** The limit on one attempt. Default: none. */
   timeoutSeconds?: number;
   /** Fail an attempt that saved no progress for this long. Default: none. */
   progressTimeoutSeconds?: number;
-  /** Without it, a failure is final. */
+  /** Without a retry, a failure is final. */
   retry?: Retry;
   poll?: Poll;
 }
 
-/** One step of a run. It has a handler, or else one of `approval`, `waitForSignal` and `sleepSeconds`. */
+/**
+ * One unit of work in a run. It has a handler, or else one of `approval`, `waitForSignal` and `sleepSeconds`.
+ */
 export interface Stage extends AttemptOptions {
   /** Unique within the run. */
   name: string;
   /** A handler, or the name of one in any language. */
   handler?: string | { readonly name: string };
   input?: unknown;
-  /** Default: every stage before it. With `[]`, it waits for none. */
+  /** The stages to wait for. Default: every stage before this one. With `[]`, the stage waits for nothing. */
   dependsOn?: string[] | undefined;
-  /** Run once its predecessors have ended, even if they failed. */
+  /** Run this stage once its dependencies have ended, even if they failed. */
   runIfFailed?: boolean;
-  /** Its own failure satisfies what depends on it. */
+  /** Let the stages that depend on this stage run even if it fails. */
   continueOnFailure?: boolean;
   /** Among ready stages, higher goes first. */
   priority?: number;
@@ -83,12 +85,12 @@ export interface Pipeline {
   result?: string;
 }
 
-/** The name of a handler that is given either way. */
+/** Returns the name of a handler that is given either by name or as an object. */
 export function handlerName(handler: string | { readonly name: string }): string {
   return typeof handler === "string" ? handler : handler.name;
 }
 
-/** The fields that a stage and a handler's offer share. */
+/** Converts the options that a stage and a handler's offer have in common. */
 export function attemptOptionsToWire({
   timeoutSeconds,
   progressTimeoutSeconds,
@@ -107,7 +109,7 @@ export function attemptOptionsToWire({
   };
 }
 
-/** Throws a Failure if the stage's input can't be encoded. */
+/** Converts a stage. Throws a Failure if its input can't be encoded. */
 export function stageToWire(stage: Stage): wire.Stage {
   return wire.Stage.create({
     ...stage,

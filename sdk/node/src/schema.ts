@@ -20,7 +20,7 @@ export interface Schema<Given = unknown, Value = Given> {
   };
 }
 
-/** Gives what the schema makes of an input, or throws a Failure that names the fields at fault. */
+/** Returns the input as the schema parses it, or throws a Failure that names the fields at fault. */
 export async function validateInput<Value>(schema: Schema<unknown, Value>, input: unknown): Promise<Value> {
   const verdict = await schema["~standard"].validate(input);
   if (!verdict.issues) return verdict.value;

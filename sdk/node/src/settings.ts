@@ -3,7 +3,8 @@ import { isIPv4 } from "node:net";
 
 const DEFAULT_ADDRESS = "127.0.0.1:7420";
 
-// Workers in every language may share one PERDURE_TLS, so these are the words that Python's takes.
+// Workers in every language may share one PERDURE_TLS, so these are the same words that the Python SDK
+// accepts.
 const TLS_ON = ["true", "1", "yes", "on"];
 const TLS_OFF = ["false", "0", "no", "off"];
 

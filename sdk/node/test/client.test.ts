@@ -113,6 +113,26 @@ test("clients begin at either address, and leave a server that cannot serve", as
   assert.ok(refusals > 0 && refusals < 30, `${refusals} clients began at the failing server.`);
 });
 
+test("a status that only a newer server has is not mistaken for another", async (t) => {
+  // The value 99 in GetResultResponse.status, and in GetRunResponse.run.status.
+  const replies: Record<string, number[]> = { GetResult: [0x08, 99], GetRun: [0x0a, 2, 0x18, 99] };
+  const newer = createServer().on("stream", (stream, headers) => {
+    const reply = replies[headers[":path"]?.split("/")[2] ?? ""] ?? [];
+    stream.respond({ ":status": 200, "content-type": "application/grpc" }, { waitForTrailers: true });
+    stream.on("wantTrailers", () => stream.sendTrailers({ "grpc-status": "0" }));
+    stream.end(Buffer.from([0, 0, 0, 0, reply.length, ...reply]));
+  });
+  await once(newer.listen(0, "127.0.0.1"), "listening");
+  const client = new Client({ address: `127.0.0.1:${(newer.address() as AddressInfo).port}` });
+  t.after(() => {
+    client.close();
+    newer.close();
+  });
+
+  assert.equal((await client.run("any").view()).status, "UNKNOWN_99");
+  await assert.rejects(client.run("any").result(soon), /status 99.*Upgrade the library/);
+});
+
 test("closing a client ends its waits", async () => {
   const client = new Client({ address: server.address });
   const result = (await client.startPipeline(waiting)).result(soon);

@@ -12,20 +12,22 @@ const START_RUN = ["StartRun", StartRunRequest, StartRunResponse] as const;
 
 /** How a client reaches the server. */
 export interface ClientOptions extends ConnectionOptions {
-  /** How long a call is repeated while the server is away. Default 30. */
+  /** How long a call is retried while the server is unreachable. Default 30. */
   timeoutSeconds?: number | undefined;
 }
 
 /** What a run starts with. */
 export interface StartOptions {
-  /** At most one run has this key. The same key and request give that run, and another is a Conflict. */
+  /**
+   * At most one run has this key. The same key and request return that run; another request is a Conflict.
+   */
   idempotencyKey?: string;
   labels?: Record<string, string>;
   /** The starting context. */
   values?: Record<string, unknown>;
-  /** Context that handlers read in the clear, and that every view masks. */
+  /** Context values that handlers can read, but that every view masks. */
   secrets?: Record<string, unknown>;
-  /** The priority of stages that give none. */
+  /** The priority of the stages that do not set their own. */
   priority?: number;
   /** No stage begins until this long after the start. */
   delaySeconds?: number;
@@ -35,7 +37,9 @@ export interface StartOptions {
   tracestate?: string;
 }
 
-/** What a handler's return value has become when it is read as a result: a Date is a string, for one. */
+/**
+ * The type of a handler's return value after its round trip through JSON. For example, a Date is a string.
+ */
 export type Received<Value> = unknown extends Value
   ? unknown
   : Value extends AwaitApproval

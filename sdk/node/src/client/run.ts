@@ -1,10 +1,10 @@
 import { randomUUID } from "node:crypto";
-import { Failure, InvalidRequest, ResultTimeout, RunCancelled, RunFailed } from "../errors.js";
+import { Failure, InvalidRequest, PerdureError, ResultTimeout, RunCancelled, RunFailed } from "../errors.js";
 import { RunStatus, RunSummary, StagePart, type StageView } from "../generated/perdure/v1/run.js";
 import * as wire from "../generated/perdure/v1/run_service.js";
 import { decodeOptional, encode } from "../json.js";
 import type { RunService } from "./service.js";
-import { type RunView, recordedError, runView } from "./views.js";
+import { enumName, type RunView, recordedError, runView, type Unknown } from "./views.js";
 
 const GET_RESULT = ["GetResult", wire.GetResultRequest, wire.GetResultResponse] as const;
 const GET_RUN = ["GetRun", wire.GetRunRequest, wire.GetRunResponse] as const;
@@ -16,16 +16,16 @@ const MAX_WAIT_MS = 20_000;
 const ANSWER_MS = 1000;
 
 /** DELIVERED to a waiting stage, BUFFERED for the next, or dropped as a DUPLICATE. */
-export type SignalResult = "DELIVERED" | "BUFFERED" | "DUPLICATE";
+export type SignalResult = "DELIVERED" | "BUFFERED" | "DUPLICATE" | Unknown;
 
-/** When to stop waiting for a result. Neither affects the run. */
+/** When to stop waiting for a result. Neither option affects the run. */
 export interface ResultOptions {
   /** Default: no limit. */
   timeoutSeconds?: number;
   signal?: AbortSignal;
 }
 
-/** Builds part of a request. A payload that JSON can't hold is then the caller's InvalidRequest. */
+/** Calls `build`, and converts its Failure for a payload that JSON can't hold to an InvalidRequest. */
 export function checked<Part>(build: () => Part): Part {
   try {
     return build();
@@ -49,7 +49,7 @@ export class Run<Output = unknown> {
 
   /**
    * Waits for the run to end, through server restarts. Throws RunFailed or RunCancelled. When the timeout
-   * comes, it throws ResultTimeout, or Unavailable if the server is away.
+   * comes, it throws ResultTimeout, or Unavailable if the server is unreachable.
    */
   async result({ timeoutSeconds = Infinity, signal }: ResultOptions = {}): Promise<Output> {
     const deadline = performance.now() + timeoutSeconds * 1000;
@@ -68,6 +68,11 @@ export class Run<Output = unknown> {
       if (status === RunStatus.COMPLETED) return (decodeOptional(outputJson) ?? null) as Output;
       if (status === RunStatus.FAILED) throw new RunFailed(this.id, failedStage, recordedError(error));
       if (status === RunStatus.CANCELLED) throw new RunCancelled(this.id);
+      if (!(status in RunStatus)) {
+        throw new PerdureError(
+          `Run ${this.id} has the status ${status}, which this library does not know. Upgrade the library.`,
+        );
+      }
     } while (performance.now() < deadline);
 
     throw new ResultTimeout(`Run ${this.id} had not ended after ${timeoutSeconds} s.`);
@@ -89,12 +94,12 @@ export class Run<Output = unknown> {
     return runView(first.run ?? RunSummary.create(), first.valuesJson, stages);
   }
 
-  /** Sends a signal. One whose `id` the run has seen under this name is dropped. */
+  /** Sends a signal. It is dropped if the run has already received one with the same name and `id`. */
   async signal(name: string, payload?: unknown, { id = "" }: { id?: string } = {}): Promise<SignalResult> {
     const payloadJson = checked(() => encode(payload, "payload"));
     const request = { runId: this.id, name, payloadJson, payloadHints: "", id, requestId: randomUUID() };
     const { result } = await this.#service.call(SIGNAL_RUN, request);
-    return wire.SignalResult[result] as SignalResult;
+    return enumName<SignalResult>(wire.SignalResult, result);
   }
 
   /** Ends the open stages. A workflow may first compensate, unless `force` is set. */

@@ -6,7 +6,7 @@ import { Connection } from "../rpc/connection.js";
 import { MAX_REQUEST_BYTES, RpcError, retryDelayMs } from "../rpc/status.js";
 import type { ConnectionSettings } from "../settings.js";
 
-/** One try's share of the deadline, so that a silent server leaves time for the next. */
+/** The time limit of one try, so that a server that does not answer leaves time to try another. */
 const TRY_MS = 10_000;
 
 const ERRORS: Partial<Record<status, typeof PerdureError>> = {
@@ -21,7 +21,7 @@ const ERRORS: Partial<Record<status, typeof PerdureError>> = {
 /** An RPC's name, and the codecs of its messages. */
 export type Method<Request, Response> = readonly [string, MessageFns<Request>, MessageFns<Response>];
 
-/** What one call may do otherwise than the client. */
+/** Overrides the client's settings for one call. */
 export interface CallOptions {
   timeoutMs?: number;
   /** How long the server may hold its answer. */
@@ -29,7 +29,7 @@ export interface CallOptions {
   signal?: AbortSignal | undefined;
 }
 
-/** RunService. A call is repeated unchanged until it is answered, or its deadline comes. */
+/** Calls RunService. A call is retried unchanged until it is answered or its deadline passes. */
 export class RunService {
   readonly #connection: Connection;
   readonly #timeoutMs: number;

@@ -2,14 +2,17 @@ import type { RecordedError } from "../errors.js";
 import * as wire from "../generated/perdure/v1/run.js";
 import { decode, decodeOptional } from "../json.js";
 
+/** An enum value that a newer server has and this library does not know, with its number. */
+export type Unknown = `UNKNOWN_${number}`;
+
 /** RUNNING, PAUSED and CANCELLING are open. The others have ended. */
-export type RunStatus = Exclude<keyof typeof wire.RunStatus, "UNSPECIFIED">;
+export type RunStatus = Exclude<keyof typeof wire.RunStatus, "UNSPECIFIED"> | Unknown;
 
 /** COMPLETED, FAILED, SKIPPED, UPSTREAM_FAILED and CANCELLED have ended. The others are open. */
-export type StageStatus = Exclude<keyof typeof wire.StageStatus, "UNSPECIFIED">;
+export type StageStatus = Exclude<keyof typeof wire.StageStatus, "UNSPECIFIED"> | Unknown;
 
 /** How an attempt ended. */
-export type AttemptOutcome = Exclude<keyof typeof wire.AttemptOutcome, "UNSPECIFIED">;
+export type AttemptOutcome = Exclude<keyof typeof wire.AttemptOutcome, "UNSPECIFIED"> | Unknown;
 
 /** A run as anyone may see it: secrets read "[REDACTED]". */
 export interface RunView {
@@ -46,16 +49,21 @@ export interface StageView {
   approvalMessage: string;
 }
 
-/** One execution of a stage. */
+/** One attempt at a stage. */
 export interface AttemptView {
   number: number;
   executionId: string;
   workerId: string;
   startedAt: Date | undefined;
   endedAt: Date | undefined;
-  /** Undefined while it runs. */
+  /** Undefined while the attempt is running. */
   outcome: AttemptOutcome | undefined;
   error: RecordedError | undefined;
+}
+
+/** Returns the name of a value of a generated enum, or "UNKNOWN_n" if the enum has no such value. */
+export function enumName<Name extends string>(names: Record<number, string>, value: number): Name | Unknown {
+  return (names[value] as Name | undefined) ?? `UNKNOWN_${value}`;
 }
 
 /** Converts a run whose pages have all been read. */
@@ -67,7 +75,7 @@ export function runView(
   return {
     id: run.id,
     name: run.name,
-    status: wire.RunStatus[run.status] as RunStatus,
+    status: enumName<RunStatus>(wire.RunStatus, run.status),
     waitingOn: run.waitingOn,
     labels: Object.fromEntries(run.labels),
     values: Object.fromEntries([...values].map(([key, json]) => [key, decode(json)])),
@@ -93,7 +101,7 @@ function stageView(stage: wire.StageView): StageView {
   return {
     name: stage.name,
     handler: stage.handler,
-    status: wire.StageStatus[stage.status] as StageStatus,
+    status: enumName<StageStatus>(wire.StageStatus, stage.status),
     waitingOn: stage.waitingOn,
     labels: Object.fromEntries(stage.labels),
     input: decodeOptional(stage.inputJson),
@@ -114,7 +122,7 @@ function attemptView(attempt: wire.Attempt): AttemptView {
     workerId: attempt.workerId,
     startedAt: attempt.startedAt,
     endedAt: attempt.endedAt,
-    outcome: attempt.outcome ? (wire.AttemptOutcome[attempt.outcome] as AttemptOutcome) : undefined,
+    outcome: attempt.outcome ? enumName<AttemptOutcome>(wire.AttemptOutcome, attempt.outcome) : undefined,
     error: attempt.error && recordedError(attempt.error),
   };
 }

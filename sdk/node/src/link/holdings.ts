@@ -4,7 +4,7 @@ import type { LeaseRequest, Task } from "../generated/perdure/v1/worker_service.
 import { Lease } from "./lease.js";
 import type { FromLink, LinkSettings } from "./messages.js";
 
-/** The leases that the worker holds, and the room that is left for more. */
+/** The leases that the worker holds, and the slots that are free for more. */
 export class Holdings {
   readonly leases = new Map<string, Lease>();
   draining = false;
@@ -12,7 +12,7 @@ export class Holdings {
   readonly #settings: LinkSettings;
   readonly #tell: (message: FromLink) => void;
   readonly #sessionId = randomUUID();
-  /** Requests in flight. Each keeps the room that it asked for, since its answer may fill it. */
+  /** The requests for tasks that are in flight. Each reserves the slots that it asked to fill. */
   readonly #reservations = new Set<LeaseRequest>();
 
   constructor(settings: LinkSettings, tell: (message: FromLink) => void) {
@@ -20,12 +20,12 @@ export class Holdings {
     this.#tell = tell;
   }
 
-  /** No lease is held, and none can be on its way. */
+  /** Whether the worker holds no lease, and no request in flight can bring one. */
   get idle(): boolean {
     return this.leases.size === 0 && this.#reservations.size === 0;
   }
 
-  /** A request for all the room that is neither used nor reserved. */
+  /** Makes a request for tasks to fill every slot that is neither in use nor reserved. */
   request(waitSeconds: number): LeaseRequest {
     const held = [...this.leases.values()].filter((lease) => !lease.reporting);
     let room = this.draining ? 0 : this.#settings.slots - held.length;
@@ -55,7 +55,7 @@ export class Holdings {
     this.#reservations.add(request);
   }
 
-  /** Ends a reservation, and starts the tasks that it brought. */
+  /** Ends a request's reservation, and starts the tasks that the request brought. */
   admit(request: LeaseRequest, tasks: Task[]): void {
     this.#reservations.delete(request);
     if (tasks.length === 0) return;
@@ -76,7 +76,7 @@ export class Holdings {
     if (!this.draining) this.#tell({ kind: "tasks", tasks });
   }
 
-  /** Tells a handler to stop. It keeps its slot until it has. */
+  /** Tells a handler to stop. The attempt keeps its slot until the handler has really ended. */
   stop(lease: Lease, reason: CancelReason): void {
     if (!lease.active) return;
 
@@ -84,13 +84,19 @@ export class Holdings {
     this.#tell({ kind: "stop", token: lease.token, reason });
   }
 
-  /** Stops renewing too, or a handler that ignores its signal would hold the stage for nothing. */
+  /**
+   * Stops the handler and the lease's renewals, so that a handler that ignores its signal cannot keep the
+   * stage.
+   */
   lose(lease: Lease): void {
     lease.renewable = false;
     this.stop(lease, "LEASE_LOST");
   }
 
-  /** Ends an attempt that the server can't cope with. Its stage is offered again. */
+  /**
+   * Abandons an attempt whose calls keep failing with INTERNAL. Its lease expires, and its stage is offered
+   * again.
+   */
   giveUp(lease: Lease): void {
     const text = `Gave up an attempt of handler '${lease.handler}', since the server keeps failing at it.`;
     this.#tell({ kind: "warning", text });

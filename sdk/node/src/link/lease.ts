@@ -7,48 +7,52 @@ import { PendingNotes } from "./notes.js";
 /** An attempt that ends sooner than this costs no heartbeat. */
 const QUIET_MS = 150;
 
-/** Stages on their way to the server, and the progress that was saved after them. */
+/** Spawned stages that the server has yet to store, and any progress that was saved after them. */
 export interface Spawn {
   id: number;
   stages: Stage[];
   progressAfter?: string;
 }
 
-/** One attempt, as the link sees it. Times are milliseconds of the monotonic clock. */
+/** One attempt, as the session's thread sees it. Times are milliseconds of the monotonic clock. */
 export class Lease {
   readonly token: string;
   readonly handler: string;
-  /** Its stage and run, for a message. */
+  /** Names the attempt's stage and run in warnings. */
   readonly place: string;
   readonly periodMs: number;
   readonly notes = new PendingNotes();
   readonly spawns: Spawn[] = [];
 
-  /** From when heartbeats name it. */
+  /** No heartbeat names this lease before this time. */
   readonly quietUntil: number;
   renewAt: number;
   expiresAt: number;
 
-  /** False once renewing it is of no use. */
+  /** False once the lease is lost, so that renewing it would be pointless. */
   renewable = true;
   /** False once the server has said that it ended the attempt. */
   held = true;
   stopReason: CancelReason | undefined;
-  /** Reported in place of whatever the stopped handler gives. */
+  /** If set, this failure is reported in place of the stopped handler's own outcome. */
   refusal: Failure | undefined;
 
-  /** Set once the handler has ended. It lacks the notes, which heartbeats may still take. */
+  /**
+   * Set once the handler has ended. Notes are added only when it is sent, as heartbeats may carry them first.
+   */
   result: Result | undefined;
   resultBytes = 0;
   reporting = false;
-  /** A report that had its result was refused, so it goes in one of its own. */
+  /** A report that included this result was refused, so the result now goes in a report of its own. */
   reportsAlone = false;
-  /** While a proxy refuses its result for its size: the last pause, and when to offer it again. */
+  /**
+   * While a proxy refuses the result as too large: the length of the last pause, and when to send it again.
+   */
   holdMs = 0;
   reportAt = 0;
   readonly reportPatience = new Patience();
 
-  /** The server keeps both limits as well, but it may be out of reach. */
+  /** The server enforces the timeout and the progress timeout too, but it may be unreachable. */
   readonly #timeoutAt: number;
   readonly #progressLimitMs: number;
   #progressedAt: number;
@@ -67,21 +71,22 @@ export class Lease {
     this.#progressLimitMs = (task.progressTimeoutSeconds ?? Infinity) * 1000;
     this.#progressedAt = now;
 
-    // Until its first renewal, the server takes a timeout for a lease that never arrived.
+    // The server times out an attempt only after its lease has been renewed, so with a short timeout the
+    // first renewal is sent early.
     this.renewAt = limitMs < this.periodMs ? this.quietUntil : now + this.periodMs / 3;
   }
 
-  /** Its handler runs, and has not been told to stop. */
+  /** Whether the handler is running and has not been told to stop. */
   get active(): boolean {
     return this.result === undefined && this.stopReason === undefined;
   }
 
-  /** The server is waiting for the handler to stop, or will be once it has recorded the timeout. */
+  /** Whether the server is waiting for the handler to stop, or will be once it has recorded the timeout. */
   get awaited(): boolean {
     return this.result === undefined && this.renewable && (!this.held || this.stopReason === "TIMEOUT");
   }
 
-  /** Which limit has run out, if one has. */
+  /** Returns the failure's message if the timeout or the progress timeout has passed. */
   overrun(now: number): string | undefined {
     if (now >= this.#timeoutAt) return "The attempt ran past its timeout.";
     if (now >= this.#progressedAt + this.#progressLimitMs) return "The attempt saved no progress in time.";
@@ -93,7 +98,10 @@ export class Lease {
     this.renewAt = Math.max(this.renewAt, sentAt + (leaseSeconds * 1000) / 3);
   }
 
-  /** Progress waits behind earlier spawns, or a retry that resumed from it would skip them. */
+  /**
+   * Queues progress behind earlier spawns. If it were stored first, a retry that resumed from it would skip
+   * those spawns.
+   */
   saveProgress(json: string): void {
     this.#progressedAt = performance.now();
 

@@ -7,7 +7,7 @@ import type { WorkerService } from "./service.js";
 const WAIT_SECONDS = 20;
 const REFUSED_PAUSE_MS = 1000;
 
-/** Keeps one Lease call waiting while there is room. */
+/** Keeps one Lease call waiting at the server while the worker has a free slot. */
 export class Leaser {
   readonly #holdings: Holdings;
   readonly #service: WorkerService;
@@ -29,7 +29,7 @@ export class Leaser {
     return this.#waiting !== undefined;
   }
 
-  /** Asks for whatever room has opened. */
+  /** Asks for tasks to fill any slots that have become free. */
   advance(): void {
     if (this.#waiting) {
       if (this.#isOutdated(this.#waiting)) void this.#announce();
@@ -42,7 +42,10 @@ export class Leaser {
     else if (this.#isOverdue()) void this.#announce();
   }
 
-  /** The waiting call must end for a drain, or because it leaves out a handler that now has room. */
+  /**
+   * Whether the waiting call must be ended: a drain has begun, or the call leaves out a handler that now has
+   * a free slot.
+   */
   #isOutdated(waiting: LeaseRequest): boolean {
     if (this.#holdings.draining) return true;
     if (!waiting.handlers.some((offer) => offer.maxTasks === 0)) return false;
@@ -51,7 +54,7 @@ export class Leaser {
     return waiting.handlers.some((offer, index) => offer.maxTasks === 0 && handlers[index]?.maxTasks);
   }
 
-  /** A worker with no room must still say that it is there. */
+  /** Whether it is time for a worker with no free slot to tell the server that it is still alive. */
   #isOverdue(): boolean {
     const [lease] = this.#holdings.leases.values();
     if (!lease || this.#holdings.draining) return false;
@@ -82,7 +85,10 @@ export class Leaser {
     this.#onChange();
   }
 
-  /** Asks for nothing. That shows the worker is there, and makes the server answer its waiting call. */
+  /**
+   * Sends a Lease call that asks for no tasks. That shows the server that the worker is alive, and ends the
+   * worker's waiting call.
+   */
   async #announce(): Promise<void> {
     if (this.#announcing) return;
 

@@ -10,12 +10,16 @@ import { WorkerService } from "./service.js";
 const TICK_MS = 40;
 const GATHER_MS = 1;
 
-// What follows the end of a drain's grace. Together they stay under 5 s.
+// Once the drain time is over, handlers get this long to stop, then the server to accept their results, and
+// then the process to exit. Together these stay under 5 s.
 const STOPPING_MS = 1000;
 const LAST_REPORT_MS = 1500;
 const EXIT_MS = 2000;
 
-/** The worker's side of the protocol. It has a thread to itself, so that no handler can hold it up. */
+/**
+ * The worker's side of the protocol: it leases, renews and reports. It runs on a thread of its own, so that a
+ * handler that blocks the event loop cannot delay it.
+ */
 export class Link {
   readonly #drainSeconds: number;
   readonly #tell: (message: FromLink) => void;
@@ -41,11 +45,12 @@ export class Link {
     this.#questions = new Questions(this.#holdings, service, tell);
   }
 
-  /** Reports what is ready, and asks for whatever room is left. */
+  /** Reports the results that are ready, and asks for tasks to fill the free slots. */
   advance(): void {
     clearTimeout(this.#gathering);
     this.#gathering = undefined;
-    // A stage handed back while our own Lease still waits would come straight back here.
+    // During a drain, wait for this worker's own Lease call to end. Otherwise the server could lease a stage
+    // that is handed back to this same worker again.
     const mayHandBack = !(this.#holdings.draining && this.#leaser.isWaiting);
     this.#reporter.advance(mayHandBack);
     this.#leaser.advance();
@@ -91,7 +96,7 @@ export class Link {
     this.advance();
   }
 
-  /** Handlers that began together often end together, and can then share a report. */
+  /** Reports after a short delay, so that handlers that end at about the same time share one report. */
   #gather(): void {
     if (this.#noneRunning()) this.advance();
     else this.#gathering ??= setTimeout(() => this.advance(), GATHER_MS);
@@ -112,7 +117,8 @@ export class Link {
     for (const lease of holdings.leases.values()) holdings.stop(lease, "SHUTDOWN");
     await this.#until(() => this.#noneRunning(), STOPPING_MS);
 
-    // A report would tell the server that the handler has stopped, so an awaited lease is left to expire.
+    // If the server is waiting for a handler that is still running, a report would say that it has stopped.
+    // Such a lease is left to expire instead.
     for (const lease of holdings.leases.values()) {
       if (lease.awaited) holdings.leases.delete(lease.token);
       else holdings.release(lease);
@@ -125,7 +131,8 @@ export class Link {
     }
     this.#tell({ kind: "drained" });
 
-    // The main thread ends this one when it hears that. If it can't, a handler is blocking it.
+    // The main thread terminates this thread when it gets "drained". If that has not happened in time, a
+    // handler is blocking the main thread, and only SIGKILL can end the process.
     if (ownsProcess) setTimeout(() => process.kill(process.pid, "SIGKILL"), EXIT_MS);
   }
 

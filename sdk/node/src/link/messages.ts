@@ -9,7 +9,7 @@ import type {
 } from "../generated/perdure/v1/worker_service.js";
 import type { ConnectionSettings } from "../settings.js";
 
-/** What the link's thread starts with. An offer's `maxTasks` is that handler's slots. */
+/** The settings that the session's thread starts with. An offer's `maxTasks` is that handler's slot limit. */
 export interface LinkSettings {
   connection: ConnectionSettings;
   workerId: string;
@@ -18,28 +18,28 @@ export interface LinkSettings {
   offers: HandlerOffer[];
 }
 
-/** How a handler ended. With no field set, it gave no outcome that counts. */
+/** How a handler ended. */
 export type Outcome = Pick<Partial<Result>, "success" | "failure" | "patch"> & {
   /** The handler threw something other than a Failure. */
   isUnexpected?: boolean;
 };
 
-/** What an attempt tells the link. */
+/** A message from an attempt to the session that needs no answer. */
 export type Note =
   | { kind: "log"; line: LogLine }
   | { kind: "progress" | "secret"; json: string }
   | { kind: "outcome"; outcome: Outcome };
 
-/** What an attempt asks of the link. Each gets an answer, unless the attempt is stopped first. */
+/** A request from an attempt to the session. Each gets an answer, unless the attempt is stopped first. */
 export type Question = { kind: "spawn"; stages: Stage[] } | { kind: "page"; pageToken: string };
 
-/** A message from the handlers' thread to the link's. */
+/** A message from the handlers' thread to the session's thread. */
 export type ToLink =
   | (Note & { token: string })
   | (Question & { token: string; id: number })
   | { kind: "drain"; ownsProcess: boolean };
 
-/** A message from the link's thread to the handlers'. */
+/** A message from the session's thread to the handlers' thread. */
 export type FromLink =
   | { kind: "tasks"; tasks: Task[] }
   | { kind: "stop"; token: string; reason: CancelReason }

@@ -1,11 +1,11 @@
 import type { LogLine, Notes } from "../generated/perdure/v1/worker_service.js";
 
-/** How much of one attempt's log a request carries. */
+/** The most bytes of one attempt's log lines that a request carries. */
 export const MAX_LOG_BYTES = 192 * 1024;
 
 const LINE_OVERHEAD_BYTES = 32;
 
-/** The size of some notes in a request, or a little more. */
+/** Returns the size of the notes in a request, rounded up a little. */
 export function notesBytes({ logs, progressJson, secretsJson }: Notes): number {
   const texts = [progressJson, ...secretsJson];
   return (
@@ -19,8 +19,9 @@ function lineBytes(line: LogLine): number {
 }
 
 /**
- * What an attempt has told that the server has not yet acknowledged. The attempt bounds its lines and
- * its secrets. Every batch carries all waiting secrets, so no text can overtake one.
+ * An attempt's log lines, progress and new secrets that the server has not yet acknowledged. The attempt
+ * itself limits how many there can be. Every batch carries all the pending secrets, so no text reaches the
+ * server before a secret that it contains.
  */
 export class PendingNotes {
   readonly #lines: LogLine[] = [];
@@ -49,7 +50,7 @@ export class PendingNotes {
     this.#progress = json;
   }
 
-  /** The next batch. It stays pending until it is acknowledged. */
+  /** Returns the next batch, which stays pending until it is passed to `acknowledge`. */
   peek(maxLogBytes = Number.POSITIVE_INFINITY): Notes {
     const logs = [];
     let bytes = 0;

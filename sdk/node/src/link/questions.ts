@@ -8,7 +8,10 @@ import type { FromLink } from "./messages.js";
 import { MAX_RESULT_BYTES, tooLarge } from "./reporting.js";
 import type { WorkerService } from "./service.js";
 
-/** Makes the calls that a running handler waits for. Each ends in an answer, or with the attempt stopped. */
+/**
+ * Makes the calls that a running handler waits for: spawning stages and reading pages of outputs. Each call
+ * is retried until it is answered or the attempt is stopped.
+ */
 export class Questions {
   readonly #holdings: Holdings;
   readonly #service: WorkerService;
@@ -27,7 +30,7 @@ export class Questions {
     });
   }
 
-  /** An attempt's spawns go one at a time, since a later one may depend on an earlier one. */
+  /** Sends an attempt's spawns one at a time, since a later spawn may depend on an earlier spawn's stages. */
   async spawn(lease: Lease, spawn: Spawn): Promise<void> {
     if (lease.spawns.push(spawn) > 1) return;
 
@@ -37,7 +40,8 @@ export class Questions {
   }
 
   async #append(lease: Lease, { id, stages }: Spawn): Promise<void> {
-    // Only renewals carry progress. They go one at a time, so an older value never lands last.
+    // Progress is left to the renewals. They are sent one at a time, so an older value never overwrites a
+    // newer.
     const notes = { ...lease.notes.peek(0), progressJson: "" };
     const request = { leaseToken: lease.token, stages, notes };
     const bytes = AppendStagesRequest.encode(request).finish().length;
@@ -62,7 +66,8 @@ export class Questions {
         }
         if (lease.active && patience.endsWith(error)) return this.#holdings.giveUp(lease);
 
-        // The attempt is superseded, but only a heartbeat tells why. That then stops the handler.
+        // The attempt is superseded. Only a heartbeat's answer gives the reason, so one is made due; its
+        // answer stops the handler.
         if (error.code === status.FAILED_PRECONDITION) lease.renewAt = 0;
         else this.#service.complain(error);
         await sleep(retryDelayMs(failures));

@@ -22,8 +22,8 @@ const REASONS: Partial<Record<AttemptOutcome, CancelReason>> = {
 
 /**
  * Keeps leases alive, with two kinds of Heartbeat. A renewal carries notes and is answered at once, so it
- * proves that the lease is held. A watch carries nothing and waits to hear of a cancel, so it can be
- * dropped for a new one at any time.
+ * confirms that the lease is held. A watch carries no notes and waits at the server to learn of a
+ * cancellation, so it can be replaced by a new watch at any time.
  */
 export class Renewer {
   readonly #holdings: Holdings;
@@ -39,7 +39,7 @@ export class Renewer {
     this.#service = service;
   }
 
-  /** Does what is due. Call it often. */
+  /** Enforces timeouts, and sends the heartbeats that are due. Call it often. */
   tick(): void {
     const now = performance.now();
     const held = [...this.#holdings.leases.values()];
@@ -54,7 +54,8 @@ export class Renewer {
     const isDue = (lease: Lease) => now >= lease.renewAt || !(lease.notes.empty || lease.reporting);
     if (!this.#renewing && leases.some(isDue)) void this.#renew(leases);
 
-    // One that has timed out here is watched too, since the server times out only a lease that it has heard of.
+    // An attempt that has timed out locally is watched too, because the server times out an attempt only
+    // after a heartbeat has named its lease.
     const watched = leases.filter((lease) => lease.held && !lease.result);
     const isUnwatched = (lease: Lease) => !this.#watch?.leases.has(lease);
     if (now - this.#watchedAt >= MIN_WATCH_INTERVAL_MS && watched.some(isUnwatched)) {
@@ -79,7 +80,7 @@ export class Renewer {
       return { leaseToken: lease.token, notes };
     });
 
-    // A server that has gone silent must leave time to try the next.
+    // If this server has stopped answering, there must still be time to renew at another server.
     const timeoutMs = Math.max((leases[0]?.periodMs ?? 0) / 3, MIN_RENEWAL_TIMEOUT_MS);
     const sentAt = performance.now();
     this.#renewing = true;

@@ -9,7 +9,9 @@ import type { WorkerService } from "./service.js";
 
 const MAX_REPORTS_IN_FLIGHT = 2;
 const MAX_BATCH_RESULTS = 1000;
-/** A result that is too large for a proxy is offered again after a pause, which doubles up to the longest. */
+/**
+ * A result that is too large for a proxy is sent again after a pause, which doubles up to LONGEST_HOLD_MS.
+ */
 const FIRST_HOLD_MS = 1000;
 const LONGEST_HOLD_MS = 30_000;
 
@@ -44,8 +46,9 @@ export class Reporter {
   }
 
   /**
-   * Takes a handler's outcome, or discards it if the handler was told to stop. The signal that begins a drain
-   * often kills the handler's subprocesses too, so an unexpected error during a drain hands the stage back.
+   * Records a handler's outcome, or discards it if the handler was told to stop. The signal that begins a
+   * drain often kills the handler's subprocesses too, so an unexpected error during a drain hands the stage
+   * back.
    */
   accept(lease: Lease, { isUnexpected, ...outcome }: Outcome): void {
     if (lease.result) return;
@@ -55,7 +58,7 @@ export class Reporter {
     else this.#store(lease, outcome);
   }
 
-  /** Sends what is ready, if it may. */
+  /** Sends the results that are ready. Stages are handed back only if `mayHandBack` is true. */
   advance(mayHandBack: boolean): void {
     while (this.#inFlight < MAX_REPORTS_IN_FLIGHT) {
       const batch = this.#takeBatch(mayHandBack);
@@ -64,7 +67,10 @@ export class Reporter {
     }
   }
 
-  /** Encodes the result by itself first, so that a bad one can't break a batch. */
+  /**
+   * Sets the lease's result. A result that cannot be sent becomes a failure here, so that it cannot break a
+   * batch.
+   */
   #store(lease: Lease, outcome: Outcome): void {
     const bare = { leaseToken: lease.token, patch: undefined, notes: undefined };
     const result = { ...bare, ...outcome };
@@ -88,7 +94,7 @@ export class Reporter {
       if (!lease.result || lease.reporting || now < lease.reportAt) continue;
       if (lease.reportsAlone && batch.size > 0) continue;
       if (lease.result.released && !mayHandBack) continue;
-      // Heartbeats first carry off a backlog of lines, a piece at a time.
+      // If the log lines do not fit in the report, heartbeats must first deliver them, a batch at a time.
       if (lease.renewable && lease.notes.logBytes > MAX_LOG_BYTES) continue;
 
       const notes = lease.notes.empty ? undefined : lease.notes.peek(MAX_LOG_BYTES);
@@ -105,9 +111,10 @@ export class Reporter {
   async #send(batch: Map<Lease, Result>): Promise<void> {
     const leases = [...batch.keys()];
     const request = this.#holdings.request(0);
-    // After a failure the results go alone, in case it was the request for tasks that was refused.
+    // After a failed report, the next asks for no tasks, in case that request was what the server refused.
     const asks = !!request.maxTasks && this.#failures === 0;
-    // The room is reserved either way: these slots are not free until the results are answered.
+    // The slots are reserved even if no tasks are asked for, as they are not free until the report is
+    // answered.
     this.#holdings.reserve(request);
     this.#inFlight++;
 
@@ -137,7 +144,10 @@ export class Reporter {
     this.#onChange();
   }
 
-  /** A result is given up only if the server itself keeps failing at it, in a report that has no other. */
+  /**
+   * Handles a failed report. A result is dropped only if the server itself keeps failing on a report that
+   * holds no other result.
+   */
   #noteFailure(leases: Lease[], error: unknown): void {
     if (!(error instanceof TooLargeForProxy)) {
       this.#service.complain(error);
@@ -154,7 +164,10 @@ export class Reporter {
     }
   }
 
-  /** Its lease is renewed meanwhile. Once the server has ended the attempt, the result is of no use. */
+  /**
+   * Schedules another try for a result that a proxy refused as too large. The lease is renewed meanwhile. If
+   * the server has ended the attempt, it would not accept the result, so the stage is handed back instead.
+   */
   #hold(lease: Lease, refusal: TooLargeForProxy): void {
     if (!lease.held) {
       lease.result = undefined;

@@ -1,4 +1,4 @@
-// The entry point of the link's thread.
+// The entry point of the session's thread.
 import { parentPort, workerData } from "node:worker_threads";
 import { Link } from "./link.js";
 

@@ -15,7 +15,10 @@ import { TrackedValues } from "./values.js";
 const MAX_PROGRESS_BYTES = 256 * 1024;
 const MAX_NEW_STAGES = 100_000;
 
-/** A handler may see its subprocess die before the worker sees the signal that killed it. */
+/**
+ * How long the report of an unexpected error waits to see whether a drain begins. A handler may see its
+ * subprocess die from a signal before the worker sees that signal.
+ */
 const SIGNAL_MS = 50;
 
 interface OpenQuestion {
@@ -23,7 +26,7 @@ interface OpenQuestion {
   reject(error: unknown): void;
 }
 
-/** One execution of a handler, on the handlers' thread. */
+/** One attempt, as the handlers' thread sees it. */
 export class Attempt {
   readonly #task: Task;
   readonly #post: (message: ToLink) => void;
@@ -46,12 +49,12 @@ export class Attempt {
     this.#progressJson = task.progressJson;
   }
 
-  /** The name of its handler. */
+  /** The name of the attempt's handler. */
   get handler(): string {
     return this.#task.handler;
   }
 
-  /** Runs the handler, and hands its outcome to the link. */
+  /** Runs the handler, and sends its outcome to the session's thread. */
   async run(handler: Handler): Promise<void> {
     const outcome = await new Promise<Outcome>((resolve) => {
       this.#interrupt = resolve;
@@ -60,7 +63,8 @@ export class Attempt {
     this.#interrupt = undefined;
 
     if (outcome.isUnexpected) {
-      // A drain that is about to begin must reach the link first. Signals are read after timers.
+      // If a drain is about to begin, the session must learn of it before this outcome. Node handles signals
+      // after timers, so this also waits for the next turn of the event loop.
       await sleep(SIGNAL_MS);
       await setImmediate();
     }
@@ -73,7 +77,7 @@ export class Attempt {
     this.#ended = true;
   }
 
-  /** Fires the handler's signal, and ends whatever it is waiting for. */
+  /** Aborts the handler's signal, and rejects the requests that the handler is waiting for. */
   stop(reason: CancelReason): void {
     const error = new AttemptCancelled(reason);
     this.#stopped = true;
@@ -83,8 +87,8 @@ export class Attempt {
   }
 
   /**
-   * Fails the attempt for an error outside the handler's promise, which may now never settle.
-   * Returns false if that comes too late, because the attempt has ended or was told to stop.
+   * Fails the attempt because of an error outside the handler's promise, which may now never settle. Returns
+   * false if the attempt has already ended or been told to stop.
    */
   crash(thrown: unknown): boolean {
     if (this.#stopped || !this.#interrupt) return false;
@@ -94,7 +98,7 @@ export class Attempt {
     return true;
   }
 
-  /** Takes the link's answer to a question. */
+  /** Resolves the request with this id, which the session has answered. */
   answer(id: number, page: Page | undefined): void {
     this.#questions.get(id)?.resolve(page);
     this.#questions.delete(id);
@@ -109,7 +113,8 @@ export class Attempt {
       outcome = this.#failure(thrown);
     }
 
-    // Spawns are answered in order, and the handler may not have awaited them.
+    // The handler may not have awaited its spawns. They are answered in order, so awaiting the last is
+    // enough.
     if (this.#lastSpawn) await this.#lastSpawn;
     return outcome;
   }
@@ -131,7 +136,7 @@ export class Attempt {
       outputs: new PagedOutputs(task, (pageToken) => this.#ask({ kind: "page", pageToken }) as Promise<Page>),
       log: numberedLog((line) => this.#tell({ kind: "log", line })),
 
-      // Node makes a controller's signal when it is first read, and that is costly.
+      // A getter, because Node creates a controller's signal when it is first read, and that is costly.
       get signal() {
         return attempt.#controller.signal;
       },
@@ -184,7 +189,8 @@ export class Attempt {
     if (stages.length === 0) return Promise.resolve();
 
     const spawned = this.#ask({ kind: "spawn", stages }).then(() => {});
-    // The link reports a refusal itself, so one that nobody awaits must not crash the process.
+    // The session reports a refused spawn as the attempt's failure, so a rejection that the handler does not
+    // await must not crash the process.
     this.#lastSpawn = spawned.catch(() => {});
     return spawned;
   }
@@ -207,7 +213,7 @@ export class Attempt {
   }
 }
 
-/** Even `instanceof` throws for some values, such as a revoked proxy. */
+/** Whether a Failure was thrown. Even `instanceof` throws for some values, such as a revoked proxy. */
 function isFailure(thrown: unknown): boolean {
   try {
     return thrown instanceof Failure;

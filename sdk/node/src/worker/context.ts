@@ -2,20 +2,22 @@ import type { Stage } from "../pipeline.js";
 
 /** The run's shared JSON, as it was when the attempt began, with the attempt's own writes. */
 export interface Values {
-  /** A value or a secret. An edit in place counts as a write, also of an object that was given to `set`. */
+  /**
+   * Returns a value or a secret. Editing an object in place counts as a write, also after giving it to `set`.
+   */
   get(key: string): unknown;
   has(key: string): boolean;
   keys(): string[];
-  /** A key that was ever secret stays secret. */
+  /** Writes a value. A key that has ever been secret stays secret. */
   set(key: string, value: unknown): void;
-  /** Handlers read the value in the clear, and every view masks it from now on. */
+  /** Writes a value that handlers can read, but that every view masks from now on. */
   setSecret(key: string, value: unknown): void;
   delete(key: string): void;
 }
 
 /** The outputs of the stages that this one depends on, as `[stage, output]`, fetched a page at a time. */
 export interface Outputs extends AsyncIterable<[stage: string, output: unknown]> {
-  /** One stage's output, or undefined. It scans, so iterate to read many. */
+  /** Returns one stage's output, or undefined. Each call scans the pages, so iterate to read many outputs. */
   get(stage: string): Promise<unknown>;
 }
 
@@ -26,7 +28,7 @@ export type Log = Record<"debug" | "info" | "warn" | "error", (...parts: unknown
 export interface Context {
   readonly runId: string;
   readonly stage: string;
-  /** From 1. */
+  /** The attempt's number, from 1. */
   readonly attempt: number;
   /** Unique to this attempt. */
   readonly executionId: string;
@@ -39,7 +41,9 @@ export interface Context {
   /** The W3C tracestate that goes with `traceparent`. */
   readonly tracestate: string | undefined;
 
-  /** Fires when the attempt must stop, with an AttemptCancelled. What the handler then gives is discarded. */
+  /**
+   * Aborts, with an AttemptCancelled, when the attempt must stop. The handler's outcome is then discarded.
+   */
   readonly signal: AbortSignal;
   readonly values: Values;
   readonly outputs: Outputs;

@@ -4,7 +4,7 @@ import * as wire from "../generated/perdure/v1/worker_service.js";
 import { encode } from "../json.js";
 import { maskableText } from "./text.js";
 
-// Over what the server keeps, so that it masks secrets before it cuts.
+// More than the server keeps, so that the server makes the visible cut, after it has masked secrets.
 const MAX_TEXT_LENGTH = 64 * 1024;
 const MAX_CAUSES = 8;
 
@@ -30,7 +30,7 @@ const NETWORK_ERRORS = new Set([
   "UND_ERR_SOCKET",
 ]);
 
-/** Classifies anything that a handler threw. It never throws. */
+/** Converts anything that a handler threw to the failure that the server records. It never throws. */
 export function failureOf(thrown: unknown): wire.Failure {
   try {
     return thrown instanceof Failure ? chosenFailure(thrown) : crash(thrown);
@@ -74,7 +74,9 @@ function crash(thrown: unknown): wire.Failure {
   });
 }
 
-/** Looks at the causes too, since `fetch` wraps the network's error in a TypeError. */
+/**
+ * Returns an error's code. It looks at the causes too, since `fetch` wraps a network error in a TypeError.
+ */
 function codeOf(error: Error): string {
   for (const each of withCauses(error)) {
     const code = "code" in each ? String(each.code) : "";

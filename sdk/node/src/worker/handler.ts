@@ -2,7 +2,7 @@ import type { AttemptOptions } from "../pipeline.js";
 import { type Schema, validateInput } from "../schema.js";
 import type { Context } from "./context.js";
 
-/** Return one from a handler to make its stage wait for a decision, which becomes the stage's output. */
+/** Return this from a handler to make its stage wait for a decision, which becomes the stage's output. */
 export class AwaitApproval {
   readonly #message: string;
   readonly timeoutSeconds: number | undefined;
@@ -18,7 +18,7 @@ export class AwaitApproval {
   }
 }
 
-/** A handler's name, and its defaults for stages that give none. */
+/** A handler's name, and its defaults for stages that do not set their own options. */
 export interface HandlerOptions extends AttemptOptions {
   name: string;
   /** The most attempts of this handler that one worker runs at once. */

@@ -3,7 +3,7 @@ import type { LogLine } from "../generated/perdure/v1/worker_service.js";
 import type { Log } from "./context.js";
 import { maskableText } from "./text.js";
 
-// Both are over what the server keeps, so that it does the cutting, and marks it.
+// Both limits are above the server's, so that the server makes the cut and marks it.
 const MAX_LINES = 10_001;
 const MAX_LINE_LENGTH = 24 * 1024;
 

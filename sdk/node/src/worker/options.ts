@@ -5,7 +5,7 @@ import { attemptOptionsToWire } from "../pipeline.js";
 import { type ConnectionOptions, connectionSettings, variable } from "../settings.js";
 import type { Handler } from "./handler.js";
 
-/** What one Heartbeat can name. */
+/** The most leases that one Heartbeat can renew. */
 const MAX_SLOTS = 10_000;
 const MAX_HANDLERS = 1000;
 
@@ -16,7 +16,7 @@ export interface WorkerOptions extends ConnectionOptions {
   slots?: number | undefined;
   /** How long handlers may go on after a stop. Default: PERDURE_DRAIN_SECONDS, or 30. */
   drainSeconds?: number | undefined;
-  /** Shown to people. Default: PERDURE_WORKER_ID, or the host's name and the process id. */
+  /** The worker's name in views. Default: PERDURE_WORKER_ID, or the host's name and the process id. */
   workerId?: string | undefined;
   /** Takes the worker's own warnings. Default: `console.warn`. */
   onWarning?: ((text: string) => void) | undefined;

@@ -2,13 +2,13 @@ import type { StageOutput } from "../generated/perdure/v1/worker_service.js";
 import { decodeOptional } from "../json.js";
 import type { Outputs } from "./context.js";
 
-/** Some outputs, and where the rest are. */
+/** One page of outputs, and the token of the next page. */
 export interface Page {
   outputs: StageOutput[];
   nextPageToken: string;
 }
 
-/** Outputs of which only the first page and the one being read are in memory. */
+/** A task's outputs. Only the first page and the page that is being read are kept in memory. */
 export class PagedOutputs implements Outputs {
   readonly #first: Page;
   readonly #read: (pageToken: string) => Promise<Page>;

@@ -7,13 +7,16 @@ export class Strays {
   readonly #blame = new AsyncLocalStorage<Blame>();
   #catching = false;
 
-  /** Lasts for as long as the process does, since a timer may outlive its worker. */
+  /**
+   * Starts catching errors for the rest of the process's life, since a handler's timer may outlive its
+   * worker.
+   */
   beginCatching(): void {
     this.#catching = true;
     process.on("uncaughtException", this.#catch);
   }
 
-  /** Runs `work`. Whatever escapes from the callbacks and promises that it leads to goes to `blame`. */
+  /** Runs `work`. An error that escapes from any callback or promise that it starts is passed to `blame`. */
   watch<Value>(blame: Blame, work: () => Value): Value {
     return this.#catching ? this.#blame.run(blame, work) : work();
   }
@@ -23,7 +26,7 @@ export class Strays {
     if (blame) {
       blame(thrown);
     } else if (process.listenerCount("uncaughtException") === 1) {
-      // No handler caused it, so it ends the process as it would have without this listener.
+      // No handler caused this error, so it ends the process as it would have without this listener.
       process.off("uncaughtException", this.#catch);
       process.nextTick(() => {
         throw thrown;

@@ -3,7 +3,7 @@ import { formatWithOptions } from "node:util";
 const ESCAPE = /\\(?:x(\p{AHex}{2})|u(\p{AHex}{4})|(.))/gu;
 const CONTROLS: Record<string, string> = { b: "\b", f: "\f", n: "\n", r: "\r", t: "\t" };
 
-// The server recognises a secret only whole, and either as it is or escaped as in JSON.
+// The server can mask a secret only if it appears whole, and either unescaped or escaped as in JSON.
 const MASKABLE = {
   breakLength: Infinity,
   maxStringLength: null,

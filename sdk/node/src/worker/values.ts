@@ -7,7 +7,10 @@ import type { Values } from "./context.js";
 const MAX_CONTEXT_BYTES = 1024 * 1024;
 const MAX_ANNOUNCED_BYTES = 4 * 1024 * 1024;
 
-/** Values that stay as text until they are read. Only writes and edits in place go back to the server. */
+/**
+ * A task's context values, which stay JSON text until they are read. Only the keys that the handler writes or
+ * edits in place are sent back to the server.
+ */
 export class TrackedValues implements Values {
   readonly #task: Task;
   readonly #announce: (json: string) => void;
@@ -60,13 +63,14 @@ export class TrackedValues implements Values {
     this.#shared.delete(key);
   }
 
-  /** Announces the secrets that were edited in place, before text that may hold them is sent. */
+  /** Tells the server to mask the secrets that were edited in place. Call it before sending any text. */
   maskEdits(): void {
     for (const key of this.#shared.keys()) {
       try {
         if (this.#isSecret(key)) this.#keepEdit(key);
       } catch {
-        // The edit may be half done. If it still can't be encoded at the end, `patch` says so.
+        // The handler may be partway through the edit. If the value still cannot be encoded when the attempt
+        // ends, `patch` throws.
       }
     }
   }
@@ -89,7 +93,10 @@ export class TrackedValues implements Values {
     else this.#shared.delete(key);
   }
 
-  /** It compares values and not text, since `1.0` that was only read must not go back as `1`. */
+  /**
+   * Records an edit in place, if there was one. It compares values rather than text, so that a `1.0` that was
+   * only read is not written back as `1`.
+   */
   #keepEdit(key: string): void {
     const value = this.#shared.get(key);
     if (!isDeepStrictEqual(value, decode(this.#json(key) ?? "null"))) this.set(key, value);

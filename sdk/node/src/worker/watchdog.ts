@@ -13,7 +13,7 @@ export class Watchdog {
     this.#warn = warn;
   }
 
-  /** Runs an attempt. One that blocks before its first `await` is named alone. */
+  /** Runs an attempt. If it blocks before its first `await`, the warning names only its handler. */
   async observe(handler: string, attempt: () => Promise<void>): Promise<void> {
     this.#check();
     this.#count(handler, +1);

@@ -23,7 +23,7 @@ export class Worker {
   #ended: Promise<void> | undefined;
   #draining = false;
 
-  /** Throws if an option, or a variable in its place, can't work. */
+  /** Throws if an option, or the environment variable that stands in for it, is invalid. */
   constructor(options: WorkerOptions) {
     this.#settings = linkSettings(options);
     this.#handlers = new Map(options.handlers.map((handler) => [handler.name, handler]));
@@ -31,9 +31,9 @@ export class Worker {
   }
 
   /**
-   * Serves until SIGTERM or SIGINT, and drains. The code after it has 1.5 s to clean up, and then the
-   * process exits, even if a handler is still running. An error that escapes from a handler's callback or
-   * stray promise fails that attempt, and not the process.
+   * Serves until SIGTERM or SIGINT, and then drains. Once this resolves, the caller has 1.5 s to clean up
+   * before the process exits, even if a handler is still running. An error that escapes from a handler's
+   * callback or unawaited promise fails that attempt, and not the process.
    */
   async run(): Promise<void> {
     this.start();
@@ -70,7 +70,7 @@ export class Worker {
     });
   }
 
-  /** Takes nothing new, lets handlers finish for `drainSeconds`, and hands back the rest. */
+  /** Takes no new tasks, lets handlers finish for `drainSeconds`, and hands back the unfinished stages. */
   async stop(): Promise<void> {
     this.#drain({ ownsProcess: false });
     await this.#ended;
@@ -120,7 +120,9 @@ export class Worker {
     }, work);
   }
 
-  /** Gives the frames without the message, since nothing here could mask a secret in it. */
+  /**
+   * Logs the error's stack frames but not its message, which could hold a secret that nothing here can mask.
+   */
   #warnOfLateError(attempt: Attempt, thrown: unknown): void {
     const frames = failureOf(thrown).traceback.match(/^ {4}at .*/gm) ?? [];
     const text = `Code of handler '${attempt.handler}' threw after its attempt had ended or was stopped.`;
