@@ -99,6 +99,14 @@ def test_the_stored_histories_replay_when_they_are_exported_today(opened, record
         replay(app, opened.client.find_run(name).history())
 
 
+def test_a_stored_history_tells_a_workflow_exactly_what_the_release_told_it(opened, recorded):
+    for name, exported in recorded["histories"].items():
+        today = opened.client.find_run(name).history()
+        assert [each["records"] for each in today["workflows"]] == [
+            each["records"] for each in exported["workflows"]
+        ], name
+
+
 def test_a_repeated_call_gets_its_first_answer_and_changes_nothing(opened, recorded):
     run = opened.client.get_run(recorded["receipts"]["run_id"])
     before = run.view()
