@@ -1,4 +1,4 @@
-"""A server's standing jobs. Each goes on through any outage, until it is cancelled."""
+"""A server's periodic background jobs. Each runs on the event loop until it is cancelled, through any outage."""
 
 import asyncio
 import logging
@@ -13,18 +13,21 @@ from perdure_server.store.database import STALE_SECONDS
 log = logging.getLogger("perdure.server")
 
 _LONGEST_BETWEEN_PURGES = 60
-# A purge rests this many times as long as its batch took, which bounds its share of the commit loop.
+# After each batch, a purge sleeps this many times as long as the batch took. That limits its share of the commit loop.
 _REST_FACTOR = 2
 
-_ROSTER_RENEWAL_SECONDS = 5
-_ROSTER_GATHERING_SECONDS = 0.1
+_WORKERS_RENEWAL_SECONDS = 5
+# Changes of the worker list within this time are published together.
+_WORKERS_DEBOUNCE_SECONDS = 0.1
 
-# Whoever revokes a key waits for `STALE_SECONDS`, and by then even an idle server has read the revocation.
+# RevokeKey waits `STALE_SECONDS` before it answers. Reading the keys more often than that ensures that even an
+# idle server has seen the revocation by then.
 _KEY_READING_SECONDS = STALE_SECONDS * 2 / 3
 _KEYLESS_READING_SECONDS = 2
 
 
 async def purge(backend: Backend, retention: float | None) -> None:
+    """Delete expired rows in batches, including the runs that ended more than `retention` seconds ago."""
     pause = min(max((retention or _LONGEST_BETWEEN_PURGES * 10) / 10, 0.1), _LONGEST_BETWEEN_PURGES)
     while True:
         with suppress(PerdureError):
@@ -35,24 +38,24 @@ async def purge(backend: Backend, retention: float | None) -> None:
         await asyncio.sleep(pause)
 
 
-async def share_roster(backend: Backend) -> None:
-    """Tell the other servers which workers are here. If this one dies, that lapses."""
+async def publish_workers(backend: Backend) -> None:
+    """Store this server's list of workers for the other servers' views. The list expires if this server dies."""
     roster = backend.roster
     await roster.changed.wait()
     while True:
         roster.changed.clear()
         with suppress(PerdureError):
             await backend.writer.ask(
-                PublishWorkers(roster.server, roster.by_app(), 2.5 * _ROSTER_RENEWAL_SECONDS)
+                PublishWorkers(roster.server, roster.by_app(), 2.5 * _WORKERS_RENEWAL_SECONDS)
             )
 
-        await asyncio.sleep(_ROSTER_GATHERING_SECONDS)
+        await asyncio.sleep(_WORKERS_DEBOUNCE_SECONDS)
         with suppress(TimeoutError):
-            await asyncio.wait_for(roster.changed.wait(), _ROSTER_RENEWAL_SECONDS)
+            await asyncio.wait_for(roster.changed.wait(), _WORKERS_RENEWAL_SECONDS)
 
 
 async def keep_keys_revoked(backend: Backend) -> None:
-    """Learn of each revocation even while nobody calls, and store again those that the database loses."""
+    """Keep reading the API keys while idle, and revoke again any key whose revocation the database has lost."""
     keyring = backend.keyring
     while True:
         with suppress(PerdureError):

@@ -1,4 +1,4 @@
-"""Puts a server together, and takes it apart in the right order."""
+"""Builds a server from its parts, and shuts them down in the reverse order."""
 
 import asyncio
 import logging
@@ -34,16 +34,16 @@ _WRITER_GRACE_SECONDS = 2
 
 @dataclass(frozen=True)
 class Settings:
-    # It may hold a password.
+    # The database's URL. It is left out of the repr, since it may hold a password.
     db: str = field(repr=False)
     listen: str
     lease_seconds: float
     http: str | None = None
-    # If nobody asked for that port, the server can do without it.
+    # Whether to fail if the `http` port is taken. If False, the server runs without HTTP instead.
     needs_http: bool = False
     retention: float | None = None
     protection: Protection = field(default_factory=Protection)
-    # Only the process that the server runs in may call it.
+    # If True, only the process that the server is embedded in may call the server.
     private: bool = False
 
     def __post_init__(self) -> None:
@@ -56,7 +56,7 @@ class Settings:
 
 
 class Addresses(NamedTuple):
-    """Where a server listens, with the ports that were chosen."""
+    """Where a server listens. A port that was given as 0 is the one that the system chose."""
 
     grpc: str
     http: str | None
@@ -66,7 +66,7 @@ class Addresses(NamedTuple):
 async def serving(
     settings: Settings, *, scratch: bool = False, make_writer: Callable[[Engine, Database], Writer] = Writer
 ) -> AsyncIterator[Addresses]:
-    """Serve for the length of the block. See `Database` for `scratch`."""
+    """Run a server for the length of the block, and yield its addresses. See `Database` for `scratch`."""
     async with AsyncExitStack() as stack:
         database = Database(settings.db, scratch=scratch)
         stack.callback(database.close)
@@ -88,7 +88,7 @@ async def serving(
         http_address = None
         if settings.http:
             http_address = await _serve_http(stack, settings, engine, backend, has_keys=has_keys)
-        _keep_house(stack, settings, engine, backend)
+        _start_maintenance(stack, settings, engine, backend)
 
         await server.start()
         stack.push_async_callback(server.stop, _CALLS_GRACE_SECONDS)
@@ -102,7 +102,7 @@ async def serving(
 async def _serve_http(
     stack: AsyncExitStack, settings: Settings, engine: Engine, backend: Backend, *, has_keys: bool
 ) -> str | None:
-    """Return its address, or None if the server goes on without."""
+    """Start the dashboard, health and metrics. Return their address, or None if the server runs without them."""
     # Imported here, so that an embedded server starts without the web libraries.
     from perdure_server.web import metrics, site
 
@@ -118,10 +118,10 @@ async def _serve_http(
         )
         return None
 
-    counted = metrics.Metrics()
-    engine.observers.append(counted.observe)
+    server_metrics = metrics.Metrics()
+    engine.observers.append(server_metrics.observe)
     await stack.enter_async_context(
-        site.serving(site.Site(backend, counted, settings.protection), listener, settings.protection)
+        site.serving(site.Site(backend, server_metrics, settings.protection), listener, settings.protection)
     )
 
     address = listening.address_of(listener)
@@ -130,13 +130,13 @@ async def _serve_http(
     return address
 
 
-def _keep_house(stack: AsyncExitStack, settings: Settings, engine: Engine, backend: Backend) -> None:
+def _start_maintenance(stack: AsyncExitStack, settings: Settings, engine: Engine, backend: Backend) -> None:
     jobs = [maintenance.purge(backend, settings.retention)]
     if backend.database.shared:
         notifier = Notifier(backend.database, backend.writer, backend.roster.server)
         engine.observers.append(notifier.observe)
         stack.callback(notifier.stop)
-        jobs += [maintenance.share_roster(backend), maintenance.keep_keys_revoked(backend)]
+        jobs += [maintenance.publish_workers(backend), maintenance.keep_keys_revoked(backend)]
 
     for job in jobs:
         stack.callback(asyncio.create_task(job).cancel)
