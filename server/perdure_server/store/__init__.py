@@ -1,1 +1,1 @@
-"""Tables, queries and migrations. Nothing is decided here."""
+"""The tables, queries and migrations. The store reads and writes what the core has decided, and decides nothing."""

@@ -15,31 +15,32 @@ from perdure_server.store.backends.wal import WriteAheadLog
 from perdure_server.store.errors import CannotOpen, Contended, reason
 
 READERS = 4
-# For keys, so that a slow view holds up no call.
+# One more reading connection is kept for checking API keys, so that slow views delay no call.
 _SPARE_READERS = 1
-# A server goes by policies and keys that it read at most this long ago. So whoever changes one waits this long.
+# A server uses its cached policies and API keys for at most this long. A call that changes one waits this long
+# before it returns, so that every server has the change by then.
 STALE_SECONDS = 0.3
 
 
 class Database:
-    """One connection that writes, used by one thread, and a few that read.
+    """An open database, with one connection for writing, which only one thread uses, and a few for reading.
 
-    A `scratch` database is a new SQLite file that will be thrown away, so it needs no migration history
-    and no waiting for the disk. Without `exclusive`, a server may be using the same SQLite file. Without
-    `migrate`, the schema must exist, and stays as it is even if it is an earlier release's.
+    A `scratch` database is a new SQLite file that will be thrown away, so it runs no migrations and never waits for
+    the disk. If `exclusive` is false, a server may be using the same SQLite file. If `migrate` is false, the schema
+    must already exist, and it is left as it is even if an earlier release made it.
     """
 
     def __init__(
         self, url: str, *, scratch: bool = False, exclusive: bool = True, migrate: bool = True
     ) -> None:
         self._url = urls.parse(url)
-        # Other servers may be writing to it too.
+        # Whether other servers may be writing to the database too.
         self.shared = isinstance(self._url, urls.PostgresqlUrl)
         self.name = self._url.name
         self.is_pooled = False
         self.clock = Clock()
         self._log = WriteAheadLog(self._url.path) if isinstance(self._url, urls.SqliteUrl) else None
-        # It changes whenever the database may have gone back, as by a failover or a restore.
+        # An opaque value that changes whenever the database may have lost commits, as in a failover or a restore.
         self.timeline: object = None
 
         if not migrate and isinstance(self._url, urls.SqliteUrl) and not self._url.path.exists():
@@ -73,13 +74,14 @@ class Database:
 
     @contextmanager
     def writing(self, *, wait_for_locks: bool = True) -> Iterator[sa.Connection]:
-        """A transaction that is on disk when the block ends. `timeline` is up to date within the block.
+        """Run a transaction that is on disk when the block ends. `timeline` is up to date within the block.
 
-        It raises `Contended` rather than wait long for another server's lock or, unless `wait_for_locks`, at all.
+        If another server holds a lock that the transaction needs, it raises `Contended` after a short wait, or at
+        once if `wait_for_locks` is false.
         """
         connection = None
         if self._writing is not None:
-            # The connection that was kept may have broken long ago, which says nothing of the database now.
+            # The connection may have broken while it was idle. That is no outage, so a new connection gets a try.
             with suppress(Unavailable):
                 connection = self._begin(wait_for_locks)
         connection = connection or self._begin(wait_for_locks)
@@ -91,19 +93,21 @@ class Database:
 
     @contextmanager
     def reading(self) -> Iterator[sa.Connection]:
-        """A snapshot. It never waits for the writer, nor holds it up."""
+        """Read from a snapshot of the database. A reader and the writer never wait for each other."""
         with self._outages(), self._reader.connect() as connection:
             yield connection
 
     @contextmanager
     def viewing(self) -> Iterator[sa.Connection]:
-        """A snapshot that may last long. On SQLite it may first wait for the other views to end: see wal.py."""
+        """Read from a snapshot that may be held for long. On SQLite, this may first wait for other views to end, so
+        that the write-ahead log can be truncated. See `backends/wal.py`.
+        """
         with self._log.in_use() if self._log else nullcontext(), self.reading() as connection:
             yield connection
 
     @contextmanager
     def apart(self) -> Iterator[sa.Connection]:
-        """A PostgreSQL connection of its own, on which each statement commits by itself."""
+        """Open a separate connection to PostgreSQL, on which each statement commits by itself."""
         assert isinstance(self._url, urls.PostgresqlUrl)
         engine = postgresql.engine(self._url, pool_size=1, isolation_level="AUTOCOMMIT")
         try:
@@ -131,7 +135,7 @@ class Database:
             with self._outages():
                 yield
         except BaseException as error:
-            # The database's name may lead to another machine by now.
+            # After an outage, the host name may point to a new primary, so the old connection is closed.
             _roll_back(connection, disconnect=self.shared and isinstance(error, Unavailable))
             raise
 
@@ -143,7 +147,10 @@ class Database:
 
     @contextmanager
     def _outages(self) -> Iterator[None]:
-        """Tell the errors that time or an operator will cure from those that would only come again."""
+        """Raise `Unavailable` for an error that time or an operator can cure, and `Contended` for a lock conflict.
+
+        Any other error would only happen again if the statement were repeated, so it is passed on as it is.
+        """
         try:
             yield
         except DBAPIError as error:
@@ -155,7 +162,11 @@ class Database:
 
 
 def _roll_back(connection: sa.Connection, *, disconnect: bool) -> None:
-    """Statements go straight to the driver, so SQLAlchemy may not know that the connection is broken."""
+    """Roll back and release a connection, and discard it if it is broken.
+
+    The driver is asked directly, because most statements bypass SQLAlchemy, which therefore may not know that a
+    transaction is open or that the connection has failed.
+    """
     driver: Any = None if connection.invalidated else connection.connection.driver_connection
     if driver is not None:
         try:

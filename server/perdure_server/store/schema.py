@@ -11,12 +11,12 @@ if TYPE_CHECKING:
     from alembic.config import Config
 
 VERSION_TABLE = "perdure_version"
-# The newest migration. Knowing it here lets an ordinary start do without importing Alembic.
+# The newest migration's revision. With it, a server whose database is up to date starts without importing Alembic.
 HEAD = "0002"
 
 
 def version(connection: sa.Connection) -> str | None:
-    """The schema's version, or None if the database has no schema. Refuse one that this release does not know."""
+    """Return the schema's version, or None if there is no schema. Raise if this release does not know the version."""
     if not sa.inspect(connection).has_table(VERSION_TABLE):
         return None
     stored: str | None = connection.scalar(

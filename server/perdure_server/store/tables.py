@@ -1,8 +1,8 @@
-"""The schema. A change here needs the same change in a migration, which a test checks.
+"""The schema. A change here needs the same change in a migration, and a test checks that the two agree.
 
-Times are seconds since the epoch. Free text is stored as bytes, because PostgreSQL's `text` refuses NUL;
-JSON can't hold a raw NUL, so it is text. A `state` column holds, as JSON, all that no query looks at (see
-row_format.py): a column for each would double the cost of a write.
+Times are seconds since 1970. Free text is stored as bytes, because PostgreSQL's `text` type refuses the NUL
+character. JSON cannot hold a raw NUL, so JSON is stored as text. A `state` column holds, as JSON, all the fields
+that no query looks at, because a column for each field would double the cost of a write. See `row_format.py`.
 """
 
 from typing import Any
@@ -12,10 +12,10 @@ from sqlalchemy import BigInteger, Boolean, Column, Double, Index, Integer, Larg
 
 metadata = sa.MetaData()
 
-# Compared as bytes on both databases, whatever the locale.
+# The type of text that is indexed or sorted. Both databases compare it byte by byte, whatever the locale.
 Key = Text().with_variant(Text(collation="C"), "postgresql")
 
-# Stages before this position are too few to need an index by version, so small runs don't pay for one.
+# The index of stages by version covers only positions from this one on, so small runs never write to it.
 FIRST_INDEXED_POSITION = 64
 NEEDS_A_PERSON = "status IN ('STALLED', 'WAITING_FOR_APPROVAL')"
 
@@ -29,12 +29,12 @@ def _required(name: str, kind: Any) -> Column[Any]:
 
 
 def _fixed(name: str, kind: Any, *, nullable: bool = False) -> Column[Any]:
-    """A column that is written when its row is made, and never again."""
+    """Return a column that is written when its row is inserted, and that an upsert never changes."""
     return Column(name, kind, nullable=nullable, info={"fixed": True})
 
 
 def _format() -> Column[Any]:
-    """The number of the format that the row's `state` is in. Rows of the first release take the default."""
+    """Return the column that says which format the row's `state` is in. The first release's rows take the default."""
     return Column("format", Integer, nullable=False, server_default="1")
 
 
@@ -42,6 +42,7 @@ def _where(condition: str) -> dict[str, Any]:
     return {"sqlite_where": sa.text(condition), "postgresql_where": sa.text(condition)}
 
 
+# A server locks a run's row before it changes anything in that run, and raises `version` when it does.
 runs = Table(
     "perdure_runs",
     metadata,
@@ -61,7 +62,7 @@ runs = Table(
     _fixed("labels", Text),
     _format(),
     Index("perdure_runs_by_operation", "operation", **_where("operation IS NOT NULL")),
-    # A list merges one range of these for each status that it wants.
+    # To list runs newest first, a view reads one range of these indexes for each status, and merges the ranges.
     Index("perdure_runs_by_status", "app", "status", "id"),
     Index("perdure_runs_by_name", "app", "name", "status", "id"),
     Index("perdure_runs_by_schedule", "app", "schedule", "status", "id", **_where("schedule IS NOT NULL")),
@@ -81,6 +82,7 @@ runs = Table(
     sqlite_with_rowid=False,
 )
 
+# The workers' queues and the timers are not tables of their own, but partial indexes of this one.
 stages = Table(
     "perdure_stages",
     metadata,
@@ -125,7 +127,8 @@ Index(
     **_where("queued_at IS NOT NULL"),
 )
 
-# A signal's payload is here too, with the signal's number in place of a position.
+# Inputs, outputs and the other kinds of payload, each under its stage's position. For a signal's payload or a
+# snapshot of the context, `position` holds the number of that signal or snapshot.
 payloads = Table(
     "perdure_payloads",
     metadata,
@@ -136,7 +139,7 @@ payloads = Table(
     Column("hints", Text),
 )
 
-# Attempts that have ended. The one in progress is in its stage's row.
+# The attempts that have ended. The attempt in progress is the lease in its stage's row.
 attempts = Table(
     "perdure_attempts",
     metadata,
@@ -183,20 +186,21 @@ context = Table(
     _key("run_id", Key),
     _key("key", Key),
     _required("secret", Boolean),
-    # NULL for a deleted secret.
+    # This is NULL for a deleted secret, whose row stays so that the key remains a secret.
     Column("json", Text),
     Column("hints", Text),
 )
 
-# Every value that was ever a secret of the run.
+# Every value that has ever been a secret of a run. Views mask all of them.
 masks = Table(
     "perdure_masks",
     metadata,
     _key("run_id", Key),
     _key("digest", Key),
-    # Masking is due even for what a worker sent as other than JSON.
+    # This is bytes, because a secret must be masked even if a worker sent text that is not valid JSON.
     _fixed("secret", LargeBinary),
-    # Set on a row that holds no secret, and stands for all the rows of that run. See masks.py.
+    # If this is set, the row holds no secret itself. It says that the run also masks all the secrets of the run
+    # with this id. See `queries/masks.py`.
     _fixed("source_id", Key, nullable=True),
     Index("perdure_masks_by_source", "source_id", **_where("source_id IS NOT NULL")),
 )
@@ -205,7 +209,7 @@ logs = Table(
     "perdure_logs",
     metadata,
     _key("app", Key),
-    # Empty for a line that belongs to no run.
+    # This is empty for a log line that belongs to no run.
     _key("run_id", Key),
     _key("id", Key),
     _fixed("position", Integer),
@@ -218,12 +222,12 @@ logs = Table(
     Index("perdure_logs_by_stage", "run_id", "position", "id"),
 )
 
-# Finds runs and log lines by label.
+# An index of runs and log lines by label, which the server maintains itself.
 labels = Table(
     "perdure_labels",
     metadata,
     _key("app", Key),
-    # For a run, its status. For a line, "log".
+    # If the owner is a run, this is its status. If the owner is a log line, this is "log".
     _key("kind", Key),
     _key("key", Key),
     _key("value", Key),
@@ -231,7 +235,7 @@ labels = Table(
     sqlite_with_rowid=False,
 )
 
-# The first answer to each request id.
+# The first reply to each request id. A repeat of the request gets the same reply, and changes nothing.
 receipts = Table(
     "perdure_receipts",
     metadata,
@@ -261,7 +265,8 @@ schedules = Table(
     Index("perdure_schedules_queued", "app", "name", **_where("queued_count > 0")),
 )
 
-# It has a table of its own, since a pipeline can be large and a schedule's row changes at every tick.
+# The pipeline that each schedule starts. It is kept apart, because it can be large and the schedule's own row is
+# rewritten at every tick.
 schedule_pipelines = Table(
     "perdure_schedule_pipelines",
     metadata,
@@ -270,6 +275,7 @@ schedule_pipelines = Table(
     _required("pipeline", LargeBinary),
 )
 
+# What each tick of a schedule did. A tick that is waiting to start its run has the outcome QUEUED.
 ticks = Table(
     "perdure_ticks",
     metadata,
@@ -295,6 +301,7 @@ policies = Table(
     _required("definition", LargeBinary),
 )
 
+# The live state of a policy's limits, with one row for each value of the policy's label.
 limiters = Table(
     "perdure_limiters",
     metadata,
@@ -318,7 +325,7 @@ keys = Table(
     Column("revoked_at", Double),
 )
 
-# The workers that each server of a shared database is hearing from.
+# The workers that are connected to each server, so that the other servers on the database can list them too.
 rosters = Table(
     "perdure_rosters",
     metadata,
@@ -328,7 +335,9 @@ rosters = Table(
     _required("workers", Text),
 )
 
-# The large operations whose pieces are being stored or, once they are committed, applied. See operations.py.
+# The large operations in progress. Their pieces are still being stored or, once `committed` is set, applied. A
+# piece holds rows in the order of their tables' columns, so a migration that changes a table must first apply the
+# pieces of committed operations and delete the rest. See `queries/operations.py`.
 operations = Table(
     "perdure_operations",
     metadata,
@@ -345,7 +354,8 @@ pieces = Table(
     _fixed("writes", LargeBinary),
 )
 
-# Rows that nothing shows any more are still to be deleted here. See cleanups.py.
+# Work for the background cleanup: the contents of deleted runs, and the old log lines of workflows that have
+# continued as new. See `queries/cleanups.py`.
 cleanups = Table(
     "perdure_cleanups",
     metadata,

@@ -1,4 +1,8 @@
-"""PostgreSQL: shared, so every decision locks its run's row first."""
+"""Connections to PostgreSQL, which several servers may share.
+
+The settings here make every acknowledged commit durable, keep a frozen server from holding locks for long, and let
+a server notice that its database was replaced or migrated.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,9 +18,9 @@ from perdure_server.store.errors import CannotOpen
 
 # The keys of a connection's `info`.
 IS_POOLED, _BEGIN_SQL, _SESSION, _STATUS = "is_pooled", "begin_sql", "session", "status"
-# A lock was not to be had, there was a deadlock, or another transaction had just inserted the same key.
+# The SQLSTATE codes for a lock timeout, a deadlock, and a key that another transaction has just inserted.
 CONTENTION = ("55P03", "40P01", "23505")
-# The SQLSTATE classes and codes that tell of the database, and not of the statement that met them.
+# The SQLSTATE classes and codes that mean an outage: the fault is with the database, and not with the statement.
 _OUTAGES = (
     "08",  # The connection failed.
     "25006",  # The database is read-only.
@@ -33,7 +37,7 @@ _OUTAGES = (
 
 _MIGRATION_LOCK = int.from_bytes(b"perdure")
 
-# A silent network is noticed in seconds. The URL's own parameters beat these.
+# These make a dead network link fail within seconds. Parameters in the URL override them.
 _CONNECTION_DEFAULTS = {
     "application_name": "perdure",
     "client_encoding": "utf8",
@@ -42,12 +46,12 @@ _CONNECTION_DEFAULTS = {
     "keepalives_interval": "2",
     "keepalives_count": "3",
     "tcp_user_timeout": "15000",
-    # Among several hosts this finds the primary, and it never accepts a standby.
+    # If the URL names several hosts, this picks the primary. It never accepts a standby.
     "target_session_attrs": "read-write",
 }
 
-# Every query here has an index. The statistics lag behind a table or a run that has just grown, and a plan that
-# goes by them would scan all its rows for each page.
+# Every query has a suitable index, and these settings force its use. The planner's statistics lag behind a table
+# that has just grown, so it would otherwise scan all of a large run's rows for each page.
 _USE_INDEXES = "SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off; SET LOCAL jit = off"
 
 # These settings are made in each transaction, because behind a pooler the server has no session of its own.
@@ -69,8 +73,8 @@ _READ_STATUS = (
     f"SELECT current_setting('transaction_read_only'), (SELECT version_num FROM {schema.VERSION_TABLE}), "
     f"pg_postmaster_start_time()::text, pg_relation_filenode(to_regclass('{tables.runs.name}'))"
 )
-# By whether to wait for locks. The longer wait lets another server's ordinary transaction end, and is still so
-# short that a frozen server holds nobody up.
+# The statements that begin a write, keyed by whether it waits for locks. The longer timeout is enough for another
+# server's ordinary transaction to end, and so short that a frozen server delays nobody for long.
 _BEGIN_WRITING = {
     waits: f"{_BEGIN}; SET LOCAL lock_timeout = '{timeout}'; {_READ_STATUS}"
     for waits, timeout in ((True, "200ms"), (False, "5ms"))
@@ -109,7 +113,7 @@ def prepare_for_migration(connection: sa.Connection) -> None:
     if encoding != "UTF8":
         raise CannotOpen(f"the database's encoding is {encoding}; create it with ENCODING 'UTF8'")
 
-    # Servers that start together take turns.
+    # If several servers start together, this lock lets only one at a time check and migrate the schema.
     connection.exec_driver_sql("SET LOCAL lock_timeout = 0")
     connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
 
@@ -141,7 +145,10 @@ def _begin(connection: sa.Connection) -> None:
 
 
 def _look_for_a_pooler(connection: Any, record: Any) -> None:
-    """A pooler makes up a process id. It may give each transaction another session, with nothing prepared."""
+    """Detect a pooler such as PgBouncer, which reports a made-up process id when a client connects.
+
+    A pooler may run each transaction in a different session, so prepared statements are turned off behind one.
+    """
     (process_id,) = connection.execute("SELECT pg_backend_pid()").fetchone()
     connection.rollback()
 

@@ -1,4 +1,4 @@
-"""SQLite: one file, which one server holds by a lock."""
+"""Connections to a SQLite file. A lock file ensures that only one server uses it at a time."""
 
 import fcntl
 import os
@@ -18,7 +18,7 @@ from perdure_server.store.errors import CannotOpen
 
 _BUSY_SECONDS = 5
 _QUOTED_AT_ONCE = 500
-# The result codes that tell of the file or the machine, and not of the statement that met them.
+# The result codes that mean an outage: the fault is with the file or the machine, and not with the statement.
 _OUTAGES = (
     sqlite3.SQLITE_BUSY,
     sqlite3.SQLITE_CANTOPEN,
@@ -35,12 +35,13 @@ _PRAGMAS = (
     "synchronous=FULL",
     "fullfsync=ON",
     f"journal_size_limit={wal.LIMIT_BYTES}",
-    # A statement of many rows keeps a journal of its own, which would otherwise spill into a file.
+    # A statement that writes many rows keeps its own rollback journal, which would otherwise go to a temporary
+    # file.
     "temp_store=MEMORY",
-    # In KiB. It holds the upper levels of every index, with millions of runs stored.
+    # A negative size is in KiB. This is enough for the upper levels of every index, even with millions of runs.
     "cache_size=-8192",
 )
-# A question mark between quotes is not a variable.
+# It matches quoted text too, so that a question mark inside quotes is not taken for a variable.
 _QUOTED_OR_VARIABLE = re.compile(r"""'[^']*'|"[^"]*"|\?""")
 
 
@@ -57,7 +58,7 @@ def engines(path: Path, readers: int, *, exclusive: bool) -> Iterator[tuple[sa.E
 
 
 def prepare_for_migration(connection: sa.Connection) -> None:
-    """The file's lock already keeps other servers out."""
+    """There is nothing to prepare, because the lock file already keeps other servers out."""
 
 
 def is_outage(error: DBAPIError) -> bool:
@@ -71,7 +72,10 @@ def never_sync(connection: sqlite3.Connection, _record: object) -> None:
 
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
-    """Lock a file beside the database. Closing any handle on the database would drop SQLite's own locks."""
+    """Hold an exclusive lock on a file beside the database.
+
+    The database file itself is not used for this, because closing any handle on it would drop SQLite's own locks.
+    """
     try:
         lock = os.open(f"{path}.lock", os.O_RDWR | os.O_CREAT, 0o600)
     except OSError as error:
@@ -86,7 +90,7 @@ def locked(path: Path) -> Iterator[None]:
 
 
 def make_private(path: Path) -> None:
-    """A new file is its owner's alone, since it will hold secrets in the clear."""
+    """Create the file, if it is missing, so that only its owner can read it. It will hold unencrypted secrets."""
     try:
         if not path.exists():
             path.touch(mode=0o600)
@@ -96,7 +100,7 @@ def make_private(path: Path) -> None:
 
 def _engine(path: Path, begin: str, size: int) -> sa.Engine:
     def connect() -> sqlite3.Connection:
-        # The driver's own transaction handling is off: it would open none for SELECT or DDL.
+        # The driver's automatic transactions are turned off, because it would begin none for SELECT or DDL.
         connection = sqlite3.connect(
             path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False, cached_statements=512
         )
