@@ -1,22 +1,17 @@
-"""What the views share: who is looking, and how a reply is kept small."""
+"""Defines `ViewReader`, which every view is given."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TypeVar
 
 import sqlalchemy as sa
-from google.protobuf.message import Message
-from google.protobuf.timestamp_pb2 import Timestamp
 
-from perdure._shared import limits, truncation
+from perdure._shared import truncation
 from perdure._shared.errors import NotFound
 from perdure_server.core.model.run import Run
 from perdure_server.store.errors import HalfWritten
 from perdure_server.store.queries import live_workers, run_reads
 from perdure_server.store.queries.live_workers import LiveWorker, LocalWorkers
-
-Item = TypeVar("Item", bound=Message)
 
 
 @dataclass(frozen=True)
@@ -59,19 +54,3 @@ class ViewReader:
         for run in self.runs([run_id]):
             return run
         raise NotFound(f"there is no run {truncation.quoted(run_id)}")
-
-
-def timestamp(seconds: float | None) -> Timestamp | None:
-    if seconds is None:
-        return None
-    whole, micros = divmod(round(seconds * 1e6), 1_000_000)
-    return Timestamp(seconds=whole, nanos=micros * 1000)
-
-
-def fitting(items: Iterable[Item], room: int = limits.REPLY_BYTES) -> Iterator[Item]:
-    """The first items that together take no more than `room` bytes."""
-    for item in items:
-        room -= item.ByteSize() + 8
-        if room < 0:
-            return
-        yield item

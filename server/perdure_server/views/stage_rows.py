@@ -1,4 +1,4 @@
-"""Reads a run's stages for views, a bounded number of bytes at a time."""
+"""Reads a run's stage rows for views, without loading the run, and a bounded number of bytes at a time."""
 
 from collections.abc import Collection, Iterator
 from itertools import chain
@@ -21,7 +21,7 @@ _POSITIONS_PER_QUERY = 5_000
 _column = tables.stages.c
 _STAGES = WideTable(tables.stages, "state", "spec")
 
-# These are built once, since building a statement takes longer than running it on a few rows.
+# These statements are built once, since building a statement takes longer than running it on a few rows.
 _OF_RUN = _STAGES.query.where(_column.run_id == sa.bindparam("run_id"), sa.not_(_column.removed)).order_by(
     _column.position
 )
@@ -54,6 +54,7 @@ def count_by_status(reader: ViewReader, run: Run) -> dict[StageStatus, StatusCou
 
 
 def present_in(run: Run) -> SqlCondition:
+    """Match the run's stages, except those that a rerun has removed."""
     return (_column.run_id == run.id) & sa.not_(_column.removed)
 
 
@@ -69,7 +70,7 @@ def at_position(reader: ViewReader, run: Run, position: int) -> Stage:
 
 
 def at_positions(reader: ViewReader, run: Run, positions: Collection[int]) -> Iterator[list[Stage]]:
-    """Batches of the stages at a few hundred positions at most, in order of position."""
+    """Yield batches of the stages at these positions, in order. Pass no more than a few hundred positions."""
     values = {"run_id": run.id, "positions": sorted(positions)}
     found = reader.connection.execute(_AT_POSITIONS, values).all() if positions else []
     for batch in _STAGES.batches(reader.connection, found):
@@ -77,7 +78,7 @@ def at_positions(reader: ViewReader, run: Run, positions: Collection[int]) -> It
 
 
 def batches(reader: ViewReader, run: Run, *conditions: SqlCondition, first: int = 0) -> Iterator[list[Stage]]:
-    """The stages from the position `first` on, in order of position. They are read as they are asked for."""
+    """Yield batches of the matching stages from position `first` on, in order. Rows are read only as needed."""
     return _batches(reader, _NEXT.where(*conditions), first, run_id=run.id)
 
 
@@ -110,7 +111,10 @@ def positions(
 
 
 def among(wanted: Collection[int]) -> Iterator[SqlCondition]:
-    """Conditions that together match these positions, and some that lie close between them."""
+    """Yield conditions, one for each query, that together match the wanted positions.
+
+    Where the positions are dense, a condition is a range, so it also matches the unwanted positions in between.
+    """
     ordered = sorted(wanted)
     for start in range(0, len(ordered), _POSITIONS_PER_QUERY):
         some = ordered[start : start + _POSITIONS_PER_QUERY]
@@ -126,7 +130,7 @@ def names(reader: ViewReader, run: Run, wanted: Collection[int]) -> dict[int | N
 
 
 def without_large_fields(stage: Stage) -> Stage:
-    """Drop what can be large in a stage and says nothing of the run's shape, so that many can be held at once."""
+    """Drop the stage's definition, errors and approval, so that many stages fit in memory at once."""
     stage.spec = b""
     stage.error = stage.stop_error = stage.approval = None
     return stage

@@ -100,7 +100,8 @@ class Metrics:
                 stage.handler, attempt.outcome, attempt.ended_at - attempt.started_at
             )
         for app, status, seconds in changes.waits:
-            self._of_app(app).waits.labels(_WAITS[status]).observe(seconds)
+            if status in _WAITS:
+                self._of_app(app).waits.labels(_WAITS[status]).observe(seconds)
         for app, schedule, outcome in changes.ticks:
             self._of_app(app).note_tick(schedule, outcome)
         for seconds in changes.lateness:

@@ -7,7 +7,6 @@ import sqlalchemy as sa
 from perdure_server.store import row_format, tables
 from perdure_server.store.queries import policies as stored
 from perdure_server.views.fleet.policies import held_by
-from perdure_server.views.masking.masker import Masker
 from perdure_server.views.reader import ViewReader
 from perdure_server.views.waiting.waiting_on import WaitExplainer
 
@@ -48,6 +47,6 @@ def _queues_of(reader: ViewReader, policy_name: str) -> list[HeldQueue]:
         )
         row = reader.connection.execute(oldest.limit(1)).one()
         run, stage = reader.run(row.run_id), row_format.to_stage(row)
-        reason = WaitExplainer(reader, run, [stage], Masker.of_run(reader.connection, run.id)).of(stage)
+        reason = WaitExplainer(reader, run, [stage]).of(stage)
         queues.append(HeldQueue(handler, depth, since, run.id, stage.position, reason))
     return queues

@@ -10,7 +10,8 @@ from perdure_server.core.policies.limiter import Limiter
 from perdure_server.core.policies.rules import Policy, limiters_of
 from perdure_server.store import tables
 from perdure_server.store.queries import policies as stored
-from perdure_server.views.reader import ViewReader, fitting
+from perdure_server.views.reader import ViewReader
+from perdure_server.views.replies import fitting
 
 _LIMITERS_PER_READ = 500
 _stage, _limiter = tables.stages.c, tables.limiters.c

@@ -11,7 +11,8 @@ from perdure_server.core.schedules import ticking, timing
 from perdure_server.core.schedules.ticking import Schedule
 from perdure_server.store import tables
 from perdure_server.store.queries import schedules as stored
-from perdure_server.views.reader import ViewReader, timestamp
+from perdure_server.views.reader import ViewReader
+from perdure_server.views.replies import page_size, timestamp
 
 _LARGEST_PAGE = 1_000
 _SCHEDULES_PER_PAGE = 500
@@ -53,7 +54,7 @@ def list_ticks(reader: ViewReader, request: wire.ListTicksRequest) -> wire.ListT
             sa.tuple_(tick.scheduled_for, tick.trigger_id) < _parse_tick_token(request.page_token)
         )
 
-    size = min(request.page_size, _LARGEST_PAGE) if request.page_size > 0 else _LARGEST_PAGE
+    size = page_size(request.page_size, default=_LARGEST_PAGE, largest=_LARGEST_PAGE)
     found = reader.connection.execute(
         query.order_by(tick.scheduled_for.desc(), tick.trigger_id.desc()).limit(size)
     ).all()

@@ -9,7 +9,8 @@ from perdure.v1 import run_service_pb2 as run_wire
 from perdure_server.core import api_keys
 from perdure_server.store.queries import keys as stored
 from perdure_server.store.queries.live_workers import LiveWorker
-from perdure_server.views.reader import Item, ViewReader, fitting, timestamp
+from perdure_server.views.reader import ViewReader
+from perdure_server.views.replies import Item, fitting, timestamp
 
 Entry = TypeVar("Entry")
 

@@ -1,7 +1,7 @@
 """Reads a workflow's history a few records at a time, without loading its run.
 
-A history is its workflow's steps and the order in which they ended. Only a pass over all the steps finds that
-order, so it is kept, as positions, for the next page of a long history.
+A history is derived from the workflow's steps and the order in which they ended. Finding that order takes a
+pass over all the steps, so the resulting index is cached for the next page of a long history.
 """
 
 import secrets
@@ -23,7 +23,7 @@ from perdure_server.views.batches import batched
 from perdure_server.views.reader import ViewReader
 
 _RECORDS_PER_READ = 100
-# Each takes up to 5 MB.
+# A cached index takes up to 5 MB.
 _MOST_CACHED = 4
 
 _column, _child = tables.stages.c, tables.stages.alias().c
@@ -36,9 +36,10 @@ _index_cache_lock = Lock()
 
 
 def indexed(reader: ViewReader, run: Run, workflow: Stage, cache_id: int = 0) -> Stage:
-    """The workflow with its `children` and `entries`.
+    """Return the workflow with its steps and the entries of its history indexed.
 
-    If `keep` has it under that number, it is as it was then. Its history can only have grown since.
+    If the cache holds the workflow under `cache_id`, return that copy. The copy may be out of date, but it is
+    still correct, since the history can only have grown.
     """
     assert workflow.workflow is not None
     with _index_cache_lock:
@@ -56,7 +57,7 @@ def indexed(reader: ViewReader, run: Run, workflow: Stage, cache_id: int = 0) ->
 
 
 def cache_index(run: Run, workflow: Stage) -> int:
-    """Keep an indexed workflow for one later call of `indexed`, and return the number that finds it."""
+    """Cache an indexed workflow for one later call of `indexed`, and return its `cache_id`."""
     number = 1 + secrets.randbelow(10**9 - 1)
     workflow.waits_for = ()
     with _index_cache_lock:
@@ -73,7 +74,7 @@ def _history_identity(stage: Stage) -> object:
 def records(
     reader: ViewReader, run: Run, workflow: Stage, entries: int, steps: int
 ) -> Iterator[HistoryRecord]:
-    """The records of an indexed workflow that come after this many entries and steps."""
+    """Yield the records of an indexed workflow, after skipping this many entries and steps."""
     positions = workflow.workflow.entries if workflow.workflow else None
     assert positions is not None
     while True:
@@ -92,14 +93,15 @@ def records(
 
 
 def _load(reader: ViewReader, run: Run, asked: list[int], ended: list[int]) -> None:
-    """Make `run.stages` hold the steps that the next records tell of, and no others."""
+    """Make `run.stages` hold only the steps that the next records start (`asked`) or end (`ended`)."""
     run.stages = {}
     for found in stage_rows.at_positions(reader, run, {*asked, *ended}):
         for step in found:
             step.spec, step.waits_for = b"", ()
             run.stages[step.position] = step
 
-    # Such a step's outcome is the first failure among the stages that it appended, if there is one.
+    # If a step failed through a stage that it appended, its record holds the first such failure. Load that
+    # stage too.
     unexplained = [step.position for step in run.at(ended) if _may_have_failed_through_appended_stages(step)]
     if unexplained:
         conditions = (_column.position.in_(unexplained), _HAS_CHILDREN)
@@ -114,7 +116,7 @@ def _may_have_failed_through_appended_stages(step: Stage) -> bool:
 
 
 def _failures_below(reader: ViewReader, run: Run, root: Stage) -> Iterator[Stage]:
-    """In the order of `Run.own_subtree`."""
+    """Yield the failed stages under `root`, in the order of `Run.own_subtree`."""
 
     def children(parent: Stage) -> Iterator[Stage]:
         may_matter = (_column.status == "FAILED") | _HAS_CHILDREN

@@ -15,7 +15,8 @@ from perdure_server.views import stage_rows
 from perdure_server.views.batches import WideTable
 from perdure_server.views.logs.log_cursor import LogCursor
 from perdure_server.views.masking.masker import Masker
-from perdure_server.views.reader import ViewReader, fitting, timestamp
+from perdure_server.views.reader import ViewReader
+from perdure_server.views.replies import fitting, page_size, timestamp
 
 _LARGEST_PAGE = 1_000
 _log, _stage = tables.logs.c, tables.stages.c
@@ -43,7 +44,7 @@ def list_logs(reader: ViewReader, request: wire.ListLogsRequest) -> wire.ListLog
     if request.until_mark:
         query = query.where(~LogCursor.parse(request.until_mark, "until_mark").stored_later(reader, line_id))
 
-    size = min(request.page_size, _LARGEST_PAGE) if request.page_size > 0 else _LARGEST_PAGE
+    size = page_size(request.page_size, default=_LARGEST_PAGE, largest=_LARGEST_PAGE)
     lines = reader.connection.execute(query.limit(size + 1)).all()
 
     masker = Masker.of_run(reader.connection, run_id)

@@ -20,7 +20,8 @@ from perdure.v1 import run_service_pb2 as wire
 from perdure_server.core.ids import Ids
 from perdure_server.core.model.run import Run
 from perdure_server.store import tables
-from perdure_server.views.reader import ViewReader, fitting
+from perdure_server.views.reader import ViewReader
+from perdure_server.views.replies import fitting, page_size
 from perdure_server.views.runs import run_views
 
 _DEFAULT_PAGE = 100
@@ -70,7 +71,7 @@ class _Filter(NamedTuple):
 
 
 def list_runs(reader: ViewReader, request: wire.ListRunsRequest) -> wire.ListRunsResponse:
-    size = min(request.page_size, _LARGEST_PAGE) if request.page_size > 0 else _DEFAULT_PAGE
+    size = page_size(request.page_size, default=_DEFAULT_PAGE, largest=_LARGEST_PAGE)
     ids, resume_before = _matching(reader, _filters(reader, request), _id_range(request), size + 1)
 
     response = wire.ListRunsResponse(runs=fitting(_summaries(reader, ids[:size])))

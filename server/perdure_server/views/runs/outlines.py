@@ -1,4 +1,4 @@
-"""A run at a glance: a bounded number of its stages, each in brief, and counts of the others."""
+"""Serves GetOutline: a bounded number of a run's stages in brief, counts of the rest, and suggested actions."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -17,7 +17,8 @@ from perdure_server.store.queries import payload_reads
 from perdure_server.views import stage_rows
 from perdure_server.views.batches import batched
 from perdure_server.views.masking.masker import Masker
-from perdure_server.views.reader import ViewReader, fitting, timestamp
+from perdure_server.views.reader import ViewReader
+from perdure_server.views.replies import fitting, page_size, timestamp
 from perdure_server.views.runs import outline_selection, run_views
 from perdure_server.views.stage_rows import present_in
 from perdure_server.views.waiting import blockers, policy_holds, urgency
@@ -30,7 +31,8 @@ _STAGES_PER_PAGE = 2_000
 _VALUES_SHOWN = 20
 
 _PREVIEW_LENGTH = 200
-# A payload must be masked whole before it is cut, so a larger one is not read at all.
+# A payload must be masked whole before it is shortened, so a larger payload is not read: only its size is
+# shown.
 _PREVIEWED_BYTES = 16 * limits.KIB
 
 _stage = tables.stages.c
@@ -40,7 +42,7 @@ def get_outline(reader: ViewReader, request: wire.GetOutlineRequest) -> wire.Get
     run = reader.run(request.run_id)
     masker = Masker.of_run(reader.connection, run.id)
     first = validation.page_number(request.page_token)
-    room = min(request.max_stages, _MOST_STAGES) if request.max_stages > 0 else _DEFAULT_STAGES
+    room = page_size(request.max_stages, default=_DEFAULT_STAGES, largest=_MOST_STAGES)
 
     if request.page_token:
         return _with_page(wire.GetOutlineResponse(), reader, run, first, masker)
@@ -64,7 +66,7 @@ def _heading(reader: ViewReader, run: Run, masker: Masker) -> wire.GetOutlineRes
     values = overview.values_json
     return wire.GetOutlineResponse(
         run=overview.run,
-        value_previews={key: _cut(values[key]) for key in sorted(values)[:_VALUES_SHOWN]},
+        value_previews={key: _preview(values[key]) for key in sorted(values)[:_VALUES_SHOWN]},
         value_count=len(values),
         unread_signals=list(dict.fromkeys(signal.name for signal in overview.unread_signals)),
     )
@@ -87,6 +89,7 @@ def _with_page(
 def _left_out(
     reader: ViewReader, run: Run, shown: Mapping[int, wire.StageOutline]
 ) -> Iterator[wire.StageCount]:
+    """Count the omitted stages by status, at the top level and under each stage that is shown."""
     names = {position: outline.name for position, outline in shown.items()}
     query = sa.select(_stage.parent, _stage.status, sa.func.count()).where(
         present_in(run),
@@ -145,15 +148,15 @@ def _previews(reader: ViewReader, run: Run, stages: Sequence[Stage], masker: Mas
     previews = {key: f"({size // limits.KIB:,} KiB)" for key, size in sizes.items()}
     for keys in batched((key for key, size in sizes.items() if size <= _PREVIEWED_BYTES), sizes.__getitem__):
         previews |= {
-            key: _cut(masker.json(text))
+            key: _preview(masker.json(text))
             for key, text in payload_reads.payloads(reader.connection, keys).items()
         }
     return previews
 
 
 def _brief_error(error: run_pb2.Error | None) -> run_pb2.Error | None:
-    return None if error is None else run_pb2.Error(code=error.code, message=_cut(error.message))
+    return None if error is None else run_pb2.Error(code=error.code, message=_preview(error.message))
 
 
-def _cut(text: str) -> str:
+def _preview(text: str) -> str:
     return shortened(text, _PREVIEW_LENGTH)

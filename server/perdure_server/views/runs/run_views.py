@@ -10,7 +10,8 @@ from perdure_server.core.payloads import Payload
 from perdure_server.store.queries import payload_reads, run_reads
 from perdure_server.views import stage_rows
 from perdure_server.views.masking.masker import REDACTED_JSON, Masker
-from perdure_server.views.reader import ViewReader, timestamp
+from perdure_server.views.reader import ViewReader
+from perdure_server.views.replies import timestamp
 from perdure_server.views.runs import signals, stage_views
 from perdure_server.views.waiting import waiting_on
 

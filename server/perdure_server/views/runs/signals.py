@@ -13,7 +13,8 @@ from perdure_server.core.payloads import Payload
 from perdure_server.store import tables
 from perdure_server.store.queries import payload_reads, signal_reads
 from perdure_server.views.masking.masker import Masker
-from perdure_server.views.reader import ViewReader, timestamp
+from perdure_server.views.reader import ViewReader
+from perdure_server.views.replies import timestamp
 
 _UNREAD_SHOWN = 100
 _LISTED_OF_EACH = 20

@@ -22,6 +22,8 @@ class StagePage(NamedTuple):
     run: run_pb2.RunSummary
     stage: run_pb2.StageView
     parent: int | None
+    # False for a built-in wait, which has no attempts and no logs.
+    runs_handler: bool
     # A stage inside a workflow can't be skipped, since the workflow's code needs its result.
     is_in_workflow: bool
     # The first few of the stages that this stage directly depends on.
@@ -43,6 +45,7 @@ def read_stage_page(reader: ViewReader, address: StageAddress) -> StagePage:
         run_views.summary(reader, run, masker),
         view,
         stage.parent,
+        stage.kind.runs_handler,
         stage.in_workflow,
         prerequisites,
         len(stage.waits_for),

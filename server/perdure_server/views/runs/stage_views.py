@@ -1,4 +1,7 @@
-"""Views of stages. Rows know their payloads' sizes, so only what will be shown is read."""
+"""Builds the views of stages, and serves ReadStage.
+
+A stage's row holds the sizes of its payloads, so a payload that is too large to show is never read.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -17,10 +20,12 @@ from perdure_server.store.queries import payload_reads, run_reads
 from perdure_server.views import stage_rows
 from perdure_server.views.batches import batched
 from perdure_server.views.masking.masker import Masker
-from perdure_server.views.reader import ViewReader, fitting, timestamp
+from perdure_server.views.reader import ViewReader
+from perdure_server.views.replies import fitting, timestamp
 from perdure_server.views.waiting.waiting_on import WaitExplainer
 
-# Masking can make text 2.6 times as long. With that, a stage that is within these fits in a reply.
+# A view includes payloads and attempts up to these limits. The view then fits in a reply even after masking,
+# which can make text 2.6 times as long.
 _INLINE_BYTES = 128 * limits.KIB
 _INLINE_ATTEMPTS = limits.TURNS_SHOWN
 
@@ -36,7 +41,7 @@ _PAYLOAD_OF_PART = {
 
 
 def from_position(reader: ViewReader, run: Run, position: int, masker: Masker) -> Iterator[run_pb2.StageView]:
-    """The run's stages from there on, read as they are asked for."""
+    """Yield the views of the run's stages from `position` on. Rows are read only as needed."""
     for found in stage_rows.batches(reader, run, first=position):
         for stages in batched(found, _inline_bytes):
             ended = _ended_attempts(reader, run, stages, _inline_attempts)
@@ -47,7 +52,7 @@ def from_position(reader: ViewReader, run: Run, position: int, masker: Masker) -
 def without_payloads(
     reader: ViewReader, run: Run, positions: Sequence[int], masker: Masker, *, attempt_errors: bool = False
 ) -> list[run_pb2.StageView]:
-    """Views with no payloads, and with only the latest attempts."""
+    """Return the views of the stages at `positions`, in that order, with only their latest attempts."""
     views: dict[int, run_pb2.StageView] = {}
     for found in stage_rows.at_positions(reader, run, positions):
         for stages in batched(found, lambda stage: _most_error_bytes(stage, _latest_attempts(stage))):
@@ -77,7 +82,8 @@ def read_stage(reader: ViewReader, request: wire.ReadStageRequest) -> wire.ReadS
             if _sizes(stage)[request.part]
             else ""
         )
-        # Progress can change between pages, but even masked it never needs a second.
+        # Progress can change between pages, but that does no harm: even masked, progress always fits in one
+        # page.
         response = wire.ReadStageResponse(text=text[offset : offset + _CHARACTERS_PER_PAGE])
         offset, total = offset + _CHARACTERS_PER_PAGE, len(text)
     else:
@@ -94,13 +100,17 @@ def _sizes(stage: Stage) -> dict[run_pb2.StagePart, int]:
 
 
 def _inline_bytes(stage: Stage) -> int:
-    """The most that is read for a stage's view, beside its row."""
+    """Return the most bytes that building a stage's view reads, apart from the stage's row."""
     payload_bytes = sum(size for size in _sizes(stage).values() if size <= _INLINE_BYTES)
     return payload_bytes + _most_error_bytes(stage, _inline_attempts(stage))
 
 
 def _most_error_bytes(stage: Stage, attempts: range) -> int:
-    """The attempt that completed a stage has no error, which lets the usual stages share large batches."""
+    """Return the most bytes that the errors of these attempts can take.
+
+    The attempt that completed a stage has no error. So a stage that succeeded at once counts as 0, and many
+    such stages fit in one batch.
+    """
     return max(len(attempts) - (stage.status is StageStatus.COMPLETED), 0) * _ERROR_BYTES
 
 
@@ -152,7 +162,10 @@ def _views(
 
 
 def _first_attempt_shown(stage: Stage) -> int:
-    """A workflow's earlier turns tell nothing that its steps don't, and continuing as new deletes them."""
+    """Return the number of the oldest attempt that views show.
+
+    Only a workflow's latest turns are shown: its steps say more, and continuing as new deletes older turns.
+    """
     return max(stage.attempt_count - limits.TURNS_SHOWN, 0) + 1 if stage.is_workflow else 1
 
 

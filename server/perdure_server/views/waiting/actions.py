@@ -47,9 +47,9 @@ def for_stage(run: Run, stage: Stage, condition: Condition) -> Iterator[Suggeste
         case StageStatus.WAITING_FOR_APPROVAL:
             yield on_stage(wire.ACTION_KIND_APPROVE)
             yield on_stage(wire.ACTION_KIND_REJECT)
-        case StageStatus.WAITING_FOR_SIGNAL:
+        case StageStatus.WAITING_FOR_SIGNAL if isinstance(stage.kind, SignalWaitKind):
             yield SuggestedAction(
-                kind=wire.ACTION_KIND_SEND_SIGNAL, stage=stage.name, signal=SignalWaitKind.of(stage).signal
+                kind=wire.ACTION_KIND_SEND_SIGNAL, stage=stage.name, signal=stage.kind.signal
             )
         case Obstacle.HELD:
             yield on_stage(wire.ACTION_KIND_INSPECT_POLICY)
@@ -64,5 +64,5 @@ def for_stage(run: Run, stage: Stage, condition: Condition) -> Iterator[Suggeste
             yield SuggestedAction(kind=wire.ACTION_KIND_RERUN_FAILED)
             if is_worth_skipping:
                 yield on_stage(wire.ACTION_KIND_SKIP)
-            if stage.handler:
+            if stage.kind.runs_handler:
                 yield SuggestedAction(kind=wire.ACTION_KIND_READ_LOGS)

@@ -1,7 +1,12 @@
-"""Says, in one sentence, why a stage or a run has not ended."""
+"""Writes `waiting_on`: one sentence that says why a stage or a run has not ended.
+
+This module explains what all kinds of stage share: dependencies, queues, leases and workflows. A stage that is
+waiting for a timer, a person or an event is described by its own kind, in core/kinds/.
+"""
 
 from collections.abc import Sequence
 from datetime import UTC, datetime
+from functools import cached_property
 
 import sqlalchemy as sa
 
@@ -17,7 +22,7 @@ from perdure_server.views.waiting import policy_holds, urgency
 from perdure_server.views.waiting.awaited import Awaited, awaited_by
 from perdure_server.wording import shortened
 
-_QUESTION_LENGTH = 200
+_USER_TEXT_LENGTH = 200
 _STALL_LENGTH = 500
 _ACTIVE = [
     status.value for status in StageStatus if not status.is_terminal and status is not StageStatus.PENDING
@@ -49,28 +54,37 @@ _MOST_URGENT_STAGE = (
 
 
 class WaitExplainer:
-    """The sentences for some stages of one run."""
+    """Writes the sentences for a batch of one run's stages. It is also the `Formatter` that their kinds are given."""
 
-    def __init__(self, reader: ViewReader, run: Run, stages: Sequence[Stage], masker: Masker) -> None:
+    def __init__(
+        self, reader: ViewReader, run: Run, stages: Sequence[Stage], masker: Masker | None = None
+    ) -> None:
         self._reader = reader
         self._run = run
-        self._masker = masker
-        self._reasons: dict[str, str | None] = {}
+        self._given_masker = masker
+        self._why_held: dict[str, str | None] = {}
         self._awaited = awaited_by(reader, run, stages)
 
+    @cached_property
+    def _masker(self) -> Masker:
+        """Most sentences quote nothing that a user wrote, so the run's secrets are read only when one does."""
+        return self._given_masker or Masker.of_run(self._reader.connection, self._run.id)
+
     def of(self, stage: Stage) -> str:
+        """Return the sentence for a stage of the batch. It is empty if the stage has ended."""
+        if stage.status.is_terminal:
+            return ""
         if stage.status is StageStatus.PENDING and stage.stop_reason is not None:
             return "waiting for workflows to compensate, before the rerun"
 
         sentence = self._by_status(stage)
-        if stage.is_workflow and not stage.status.is_terminal:
+        if stage.is_workflow:
             sentence += _why_stopping(stage)
-            if error := _background_error(stage, self._masker):
+            if error := self.background_error(stage):
                 sentence += f"; {error}"
         return sentence
 
     def _by_status(self, stage: Stage) -> str:
-        lease = stage.lease
         match stage.status:
             case StageStatus.PENDING:
                 return _waiting_for(self._awaited[stage.position], "stage")
@@ -79,22 +93,14 @@ class WaitExplainer:
             case StageStatus.READY if stage.limiter and (held := self._held(stage.limiter)):
                 return held
             case StageStatus.READY if stage.handler in self._reader.served:
-                return (
-                    f"waiting for a free worker that serves handler {stage.handler!r}{self._blocker(stage)}"
-                )
+                return f"waiting for a free worker that serves handler {stage.handler!r}{self._stuck_handler(stage)}"
             case StageStatus.READY:
                 return f"no worker serves handler {stage.handler!r}"
-            case StageStatus.RUNNING if lease is not None:
+            case StageStatus.RUNNING if lease := stage.lease:
                 return f"running on worker {lease.worker_id!r}, leased until {self.time(lease.expires_at)}"
-            case StageStatus.SLEEPING if stage.deadline is None:
+            case StageStatus.SLEEPING if stage.due_at == self._run.starts_at != stage.deadline:
+                # The timer is the run's, and not one that the stage's kind has set.
                 return f"the run's start is delayed until {self.time(stage.due_at)}"
-            case (
-                StageStatus.SLEEPING
-                | StageStatus.RETRY_SCHEDULED
-                | StageStatus.WAITING_FOR_APPROVAL
-                | StageStatus.WAITING_FOR_SIGNAL
-            ):
-                return stage.kind.describe(self._run, stage, self)
             case StageStatus.SUSPENDED if stage.position in self._awaited:
                 return _waiting_for(self._awaited[stage.position], "its step")
             case StageStatus.SUSPENDED if stage.workflow and stage.workflow.restart:
@@ -108,23 +114,30 @@ class WaitExplainer:
                     f"stalled until matching code is deployed (next try at {self.time(stage.due_at)}): {why}"
                 )
             case _:
-                return ""
+                return stage.kind.describe(self._run, stage, self)
 
     def _held(self, limiter: str) -> str | None:
         name, value = split_limiter(limiter)
-        if limiter not in self._reasons:
-            self._reasons[limiter] = policy_holds.why_held(self._reader, limiter, self.time)
+        if limiter not in self._why_held:
+            self._why_held[limiter] = policy_holds.why_held(self._reader, limiter, self.time)
         which = f" for {self._masker.text(value)!r}" if value else ""
-        return self._reasons[limiter] and f"held by policy {name!r}{which}: {self._reasons[limiter]}"
+        return self._why_held[limiter] and f"held by policy {name!r}{which}: {self._why_held[limiter]}"
 
-    def _blocker(self, stage: Stage) -> str:
+    def _stuck_handler(self, stage: Stage) -> str:
         for worker in self._reader.workers:
             if stuck := worker.blocked_by.get(stage.handler):
                 return f"; handler {stuck!r} is stuck on worker {worker.worker_id!r}, and keeps slots there"
         return ""
 
+    def background_error(self, stage: Stage) -> str:
+        """Describe an exception in one of a workflow's asyncio tasks that no code has awaited, if there is one."""
+        if stage.workflow is None or not stage.workflow.background_error:
+            return ""
+        error = self.user_text(stage.workflow.background_error)
+        return f"one of its tasks raised, and no code has taken the error: {error}"
+
     def user_text(self, text: str) -> str:
-        return _one_line(self._masker.text(text), _QUESTION_LENGTH)
+        return _one_line(self._masker.text(text), _USER_TEXT_LENGTH)
 
     def time(self, seconds: float | None) -> str:
         time, now = datetime.fromtimestamp(seconds or 0, UTC), datetime.fromtimestamp(self._reader.now, UTC)
@@ -132,18 +145,11 @@ class WaitExplainer:
 
 
 def _why_stopping(stage: Stage) -> str:
-    """What comes after the steps that an ending workflow waits for."""
+    """Return the end of the sentence for a workflow that is stopping or restarting. It is empty for any other."""
     restart = stage.workflow.restart if stage.workflow else None
     if restart is not None and stage.status is StageStatus.SUSPENDED:
         return _BEFORE_RESTART[restart]
     return _AFTER_STOP.get(stage.stop_reason, "")
-
-
-def _background_error(stage: Stage, masker: Masker) -> str:
-    if stage.workflow is None or not stage.workflow.background_error:
-        return ""
-    error = _one_line(masker.text(stage.workflow.background_error), _QUESTION_LENGTH)
-    return f"one of its tasks raised, and no code has taken the error: {error}"
 
 
 def _one_line(text: str, length: int) -> str:
@@ -171,7 +177,7 @@ def _phrase(name: str, status: StageStatus, handler: str, noun: str) -> str:
 
 
 def of_run(reader: ViewReader, run: Run) -> str:
-    """The sentence of a stage that holds the run up: for choice, one that needs a person."""
+    """Return the sentence of the run's most urgent open stage. It is empty if the run has ended."""
     if run.status.is_terminal:
         return ""
     if run.paused:
@@ -182,14 +188,13 @@ def of_run(reader: ViewReader, run: Run) -> str:
         return "none of its stages can begin; rerun or skip one"
 
     stage = row_format.to_stage(row)
-    noted = _noted_workflow(reader, run)
-    has_text = noted or stage.approval or stage.error or stage.limiter
-    masker = Masker.of_run(reader.connection, run.id) if has_text else Masker([])
-    sentence = f"stage {stage.name!r}: {WaitExplainer(reader, run, [stage], masker).of(stage)}"
+    mentioned = _workflow_to_mention(reader, run)
+    explainer = WaitExplainer(reader, run, [stage])
+    sentence = f"stage {stage.name!r}: {explainer.of(stage)}"
 
-    if noted is not None and noted.position != stage.position:
-        note = _background_error(noted, masker) or _AFTER_STOP[noted.stop_reason].removeprefix("; ")
-        sentence += f"; workflow {noted.name!r}: {note}"
+    if mentioned is not None and mentioned.position != stage.position:
+        note = explainer.background_error(mentioned) or _AFTER_STOP[mentioned.stop_reason].removeprefix("; ")
+        sentence += f"; workflow {mentioned.name!r}: {note}"
     if run.status is not RunStatus.CANCELLING:
         return sentence
     if stage.step is not None and stage.step.is_protected:
@@ -198,10 +203,13 @@ def of_run(reader: ViewReader, run: Run) -> str:
     return f"cancelling; {sentence}"
 
 
-def _noted_workflow(reader: ViewReader, run: Run) -> Stage | None:
-    """A workflow that has more to say than which step it waits for."""
-    places = [(run.id, position) for position in run.noted_workflows]
-    for stage in map(row_format.to_stage, bulk.select(reader.connection, tables.stages, places)):
+def _workflow_to_mention(reader: ViewReader, run: Run) -> Stage | None:
+    """Return an open workflow that is being stopped or has a failed asyncio task, if the run has one.
+
+    The run's sentence usually names a step and not its workflow, so it would otherwise leave this out.
+    """
+    keys = [(run.id, position) for position in run.noted_workflows]
+    for stage in map(row_format.to_stage, bulk.select(reader.connection, tables.stages, keys)):
         is_open = not stage.status.is_terminal and not stage.removed
         if (
             is_open

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from perdure._shared.enums import RunStatus
 from perdure._shared.errors import InvalidRequest
 from perdure.v1 import run_service_pb2 as wire
-from perdure_server.views.reader import timestamp
+from perdure_server.views.replies import timestamp
 from perdure_server.web.dashboard.page_request import PageRequest
 
 PERIODS = {"15m": 900, "1h": 3600, "6h": 6 * 3600, "24h": 86400, "7d": 7 * 86400, "30d": 30 * 86400}

@@ -8,6 +8,7 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
+from perdure._shared.enums import StageStatus
 from perdure_server.web.dashboard import formats
 from perdure_server.web.dashboard.drawing import waterfall
 from perdure_server.wording import UNPRINTABLE, counted, duration, shortened, spelled_out
@@ -48,6 +49,7 @@ TEMPLATES.filters.update(
 )
 TEMPLATES.globals.update(
     new_request_id=lambda: secrets.token_hex(16),
+    stage_statuses=list(StageStatus),
     # A checksum of the static files. It is part of their URLs, so that browsers reload them after an upgrade.
     static_version=sum(
         zlib.crc32(file.read_bytes()) for file in files(__package__).joinpath("static").iterdir()

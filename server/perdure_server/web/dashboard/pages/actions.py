@@ -13,7 +13,7 @@ from starlette.responses import Response
 from perdure._shared.errors import Conflict, InvalidRequest, NotFound, PerdureError, Unavailable
 from perdure.v1 import run_pb2
 from perdure.v1 import run_service_pb2 as wire
-from perdure_server.views.reader import timestamp
+from perdure_server.views.replies import timestamp
 from perdure_server.views.runs import run_views
 from perdure_server.views.runs.stage_page import StageAddress, read_stage_page
 from perdure_server.web.dashboard import filters
