@@ -1,4 +1,9 @@
-"""Perdure: work that finishes, through crashes, deploys and long waits."""
+"""Perdure: durable execution for Python. Work finishes, through crashes, deploys and long waits.
+
+Register handlers and workflows on an `App`, serve the app with a `Worker`, and start runs with a `Client`.
+`embedded` does all three in one process. `perdure.testing` and `perdure.agents` are public too. Every module whose
+name begins with an underscore is private.
+"""
 
 import importlib
 import logging

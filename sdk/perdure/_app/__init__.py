@@ -1,0 +1,1 @@
+"""`App`, which collects the handlers, workflows and middleware that a worker serves."""

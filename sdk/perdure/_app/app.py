@@ -1,4 +1,4 @@
-"""A set of handlers, with the lifespan and middleware that surround them."""
+"""`App`: a set of handlers, with the lifespan and the middleware that surround them."""
 
 import inspect
 import warnings
@@ -32,10 +32,11 @@ class Middleware(NamedTuple):
 
 
 class App:
-    """The handlers that a worker serves.
+    """A collection of handlers and workflows, which a `Worker` serves.
 
-    `lifespan` is an async context manager, or a function that makes one from nothing or from the app. Each
-    worker enters it once, and what it yields is `ctx.state`.
+    `lifespan` sets up what the handlers share, such as a connection pool. It is an async context manager, or a
+    function that returns one and takes either no argument or the app. Each worker enters the lifespan once, and
+    handlers find the value that it yields in `ctx.state`.
     """
 
     def __init__(self, *, lifespan: Lifespan | None = None) -> None:
@@ -44,7 +45,7 @@ class App:
         self._middleware: list[Middleware] = []
         self._included: list[App] = []
         self._sites: dict[str, DefinitionSite] = {}
-        # There is one item for each worker that serves this app, or a copy of it.
+        # Has one item for each running worker that serves this app. It is a list so that copies of the app share it.
         self._workers: list[None] = []
 
     @property
@@ -62,7 +63,7 @@ class App:
     ) -> "DurableAgent[Out]":
         """Register a Pydantic AI agent as a workflow, in which each model call and each tool call is a stage.
 
-        It needs the `agents` extra.
+        This needs the `agents` extra. `AgentOptions` describes the options.
         """
         from perdure.agents import DurableAgent
 
@@ -73,7 +74,7 @@ class App:
 
     @property
     def handlers(self) -> dict[str, Handler[Any, Any]]:
-        """Every handler and workflow by name, those of included apps too."""
+        """Every handler and workflow by name, including those of included apps."""
         found: dict[str, Handler[Any, Any]] = {}
         for *_, app in self._inclusion_paths():
             for name, handler in app._handlers.items():
@@ -82,10 +83,11 @@ class App:
         return found
 
     def middleware(self, fn: M) -> M:
-        """Wrap every attempt of a handler in `fn(ctx, call_next)`. The first one registered is the outermost.
+        """Wrap every attempt of a handler in `fn(ctx, call_next)`. The first middleware registered is the
+        outermost.
 
-        An async function runs on the worker's event loop, and returns `await call_next()`. A plain one runs
-        on the attempt's thread, and returns `call_next()`, which blocks.
+        An async `fn` runs on the worker's event loop, and returns `await call_next()`. A plain `fn` runs on the
+        attempt's thread, and returns `call_next()`, which blocks.
         """
         if not callable(fn):
             raise TypeError("middleware must be a function of (ctx, call_next)")
@@ -93,7 +95,8 @@ class App:
         added = Middleware(
             fn, any(map(inspect.iscoroutinefunction, callables.layers_of(fn))), DefinitionSite.of(fn)
         )
-        # Lambdas, closures and objects can share a function's name without being the same middleware.
+        # Two lambdas, closures or callable objects can have the same name and still be different middleware, so they
+        # never replace an earlier definition.
         has_own_name = inspect.isfunction(fn) and "<" not in fn.__qualname__
         for index, earlier in enumerate(self._middleware):
             if has_own_name and added.site.redefines(earlier.site):
@@ -104,9 +107,10 @@ class App:
         return fn
 
     def include(self, other: "App") -> None:
-        """Serve another app's handlers too, inside this app's middleware and then their own.
+        """Serve the handlers of `other` too. They run inside this app's middleware, and then inside that of
+        `other`.
 
-        They get their own app's state if it has a lifespan, and otherwise this app's.
+        Their `ctx.state` comes from the lifespan of `other` if it has one, and otherwise from this app's.
         """
         if any(app is self for *_, app in other._inclusion_paths()):
             raise InvalidRequest("an app cannot include itself")
@@ -118,6 +122,7 @@ class App:
         self._included.append(other)
 
     def _add(self, handler: Handler[Any, Any]) -> None:
+        """Register a handler. A name may be used again only by a new definition of the same function."""
         name, site = handler.name, DefinitionSite.of(handler.fn)
         if name in self._sites and site.redefines(self._sites[name]):
             self._note_redefinition(f"handler {name!r}")
@@ -139,7 +144,7 @@ class App:
             self._workers.pop()
 
     def _inclusion_paths(self) -> Iterator[tuple["App", ...]]:
-        """For this app and each that it includes: the chain of apps from here to there."""
+        """Yield, for this app and each app that it includes at any depth, the chain of apps from this one to it."""
         yield (self,)
         for included in self._included:
             for path in included._inclusion_paths():

@@ -20,9 +20,12 @@ Register = Callable[[Handler[Any, Any]], None]
 class HandlerDecorator:
     """Registers a function as a handler: `@app.handler`, or `@app.handler(...)` with options.
 
-    The function may be sync (it then runs on a thread) or async. It takes an input, a `Context`, both or
-    neither. `timeout`, `progress_timeout`, `retry` and `poll` are defaults for its stages. `slots` caps how
-    many of them one worker runs at once.
+    The function may be async, or plain, in which case it runs on a thread. It takes an input, a `Context`, both or
+    neither.
+
+    - `name` is what stages call the handler. The default is the function's name.
+    - `timeout`, `progress_timeout`, `retry` and `poll` are the defaults for its stages. See `Stage`.
+    - `slots` is the most attempts of this handler that one worker runs at once.
     """
 
     def __init__(self, register: Register, options: dict[str, Any]) -> None:
@@ -67,10 +70,13 @@ class HandlerDecorator:
 class WorkflowDecorator:
     """Registers an async function as a workflow: `@app.workflow`, or `@app.workflow(...)` with options.
 
-    Its code is replayed after a crash, so it must reach the world only through the handlers that it awaits.
-    At its `timeout` the code is cancelled, and the workflow then fails. With `retry`, one that fails goes on
-    from the failure, or starts afresh if it has compensated. `retired_patches` are the ids of
-    `workflow.patched` calls whose new path has become the only one.
+    A workflow's code is replayed after a crash, so it must do all its I/O through the handlers that it awaits.
+
+    - `name` is what stages call the workflow. The default is the function's name.
+    - `timeout` limits the whole workflow. When it passes, the code is cancelled and the workflow then fails.
+    - `retry` makes a failed workflow go on from the failure, or start afresh if it has compensated.
+    - `retired_patches` lists the ids of `workflow.patched` calls that were removed from the code, because their new
+      path has become the only one.
     """
 
     def __init__(self, register: Register, options: dict[str, Any]) -> None:

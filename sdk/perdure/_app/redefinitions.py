@@ -1,4 +1,4 @@
-"""Tells a definition that is run again, as a notebook's cell is, from a second one under the same name."""
+"""Tells a definition that is run again, as in a notebook's cell, from a different function with the same name."""
 
 import sys
 import traceback
@@ -10,11 +10,11 @@ from perdure._util import callables
 
 
 class DefinitionSite(NamedTuple):
-    """A function, and the top-level code that was running when it was registered."""
+    """A function's qualified name, and the top-level code that was running when the function was registered."""
 
     function: str
     module: str | None = None
-    # A module has one code object for as long as it runs. Each run of a cell has a new one.
+    # A module keeps one code object while it runs, whereas each run of a notebook's cell has a new one.
     code: CodeType | None = None
 
     @classmethod
@@ -27,5 +27,6 @@ class DefinitionSite(NamedTuple):
         return cls(function)
 
     def redefines(self, earlier: "DefinitionSite") -> bool:
+        """Return whether this is the same function as `earlier`, defined by a later run of top-level code."""
         is_same_place = (self.function, self.module) == (earlier.function, earlier.module)
         return is_same_place and self.code is not earlier.code

@@ -1,4 +1,4 @@
-"""The client for asyncio."""
+"""`AsyncClient`, the client for asyncio code."""
 
 from collections.abc import AsyncIterator, Iterable, Mapping
 from typing import Any, Self, TypeVar, Unpack, overload
@@ -21,23 +21,23 @@ Out = TypeVar("Out")
 
 
 class AsyncClient(BaseClient, AsyncDriver):
-    """A `Client` whose methods are awaited. It is tied to no event loop."""
+    """A `Client` whose methods are awaited. It may be used from any event loop."""
 
     _run_type = AsyncRun
 
     @property
     def schedules(self) -> AsyncSchedules:
-        """Runs that start by the clock."""
+        """The calls that manage schedules, which start runs at set times."""
         return AsyncSchedules(self)
 
     @property
     def policies(self) -> AsyncPolicies:
-        """Retries, timeouts and limits that the server enforces."""
+        """The calls that manage policies, which are retries, timeouts and limits that the server enforces."""
         return AsyncPolicies(self)
 
     @property
     def keys(self) -> AsyncKeys:
-        """The application's API keys."""
+        """The calls that manage the application's API keys."""
         return AsyncKeys(self)
 
     @overload

@@ -1,4 +1,4 @@
-"""What `Client` and `AsyncClient` share: the whole of every call."""
+"""The calls that `Client` and `AsyncClient` share, each written once as a generator. See `drivers`."""
 
 from collections.abc import Iterable, Mapping
 from datetime import datetime
@@ -58,7 +58,7 @@ class BaseClient(Connected):
         created_before: datetime | None = None,
         limit: int | None = None,
     ) -> CallSequence[list[views.RunSummary]]:
-        """The runs that match every filter, newest first: all of them, or the first `limit`."""
+        """Return the runs that match every filter, newest first: all of them, or the first `limit`."""
         validation.check_text(name or "", "name")
         validation.check_text(schedule or "", "schedule")
         validation.check_text(id_prefix or "", "id_prefix")
@@ -95,19 +95,19 @@ class BaseClient(Connected):
         limit: int | None = None,
         tail: int | None = None,
     ) -> CallSequence[list[views.LogEntry]]:
-        """The lines that `log` stored, oldest first, with all of `labels`, of `level` and above.
+        """Return the lines that `log` stored at `level` or above and with all of `labels`, oldest first.
 
-        `limit` keeps only that many of the first, and `tail` that many of the last.
+        `limit` keeps only that many of the first lines, and `tail` only that many of the last.
         """
         return (yield from LogReader(labels=labels, level=level, tail=tail).stored(limit))
 
     @operation
     def workers(self) -> CallSequence[list[views.WorkerView]]:
-        """The workers that are asking the server for work."""
+        """Return the workers that are asking the server for work."""
         workers = yield from pages("ListWorkers", wire.ListWorkersRequest(), "workers")
         return [views.worker_view(worker) for worker in workers]
 
-    # The calls below return a handle, whose type differs between the two clients.
+    # The calls below return a `Run` or an `AsyncRun`, so each client wraps them in a method with its own type.
 
     def _start(
         self, work: Pipeline | HandlerOrName, input: Any, **options: Unpack[StartOptions]

@@ -1,4 +1,4 @@
-"""The client for ordinary code."""
+"""`Client`, whose calls block."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self, TypeVar, Unpack, overload
@@ -21,31 +21,32 @@ Out = TypeVar("Out")
 
 
 class Client(BaseClient, BlockingDriver):
-    """Starts and reads runs. It connects on first use, and threads may share it.
+    """Starts, reads and changes runs. It connects on first use, and threads may share it.
 
-    `address` is one server, or several to fail over between. It defaults to PERDURE_ADDRESS, and then to
-    127.0.0.1:7420. `api_key` defaults to PERDURE_API_KEY. `tls` is True, False, or the path of a certificate
-    authority's PEM file; it defaults to PERDURE_TLS, and then to True if a key would leave this machine.
-
-    A call is repeated through transient errors for `timeout` and then raises `Unavailable`. No repeat is
-    ever applied twice.
+    - `address` is one server, or several to fail over between. The default is PERDURE_ADDRESS, or else
+      127.0.0.1:7420.
+    - `api_key` defaults to PERDURE_API_KEY.
+    - `tls` is True, False, or the path of a certificate authority's PEM file. The default is PERDURE_TLS, or else
+      True if an API key would be sent to another machine.
+    - `timeout` is how long a call is retried through transient errors before it raises `Unavailable`. A retried
+      call is never applied twice.
     """
 
     _run_type = Run
 
     @property
     def schedules(self) -> Schedules:
-        """Runs that start by the clock."""
+        """The calls that manage schedules, which start runs at set times."""
         return Schedules(self)
 
     @property
     def policies(self) -> Policies:
-        """Retries, timeouts and limits that the server enforces."""
+        """The calls that manage policies, which are retries, timeouts and limits that the server enforces."""
         return Policies(self)
 
     @property
     def keys(self) -> Keys:
-        """The application's API keys."""
+        """The calls that manage the application's API keys."""
         return Keys(self)
 
     @overload
@@ -55,9 +56,10 @@ class Client(BaseClient, BlockingDriver):
     def start(
         self, work: Pipeline | HandlerOrName, input: Any = None, **options: Unpack[StartOptions]
     ) -> Any:
-        """Start a pipeline, or one handler with its input. The run is on disk when this returns.
+        """Start a pipeline, or one handler or workflow with its input. The run is stored when this returns.
 
-        The same `idempotency_key` and request return the run that exists; another request raises `Conflict`.
+        If `idempotency_key` was used before for the same request, this returns the existing run. If the key was
+        used for a different request, this raises `Conflict`. `StartOptions` describes the other options.
         """
         return self._drive(self._start(work, input, **options))
 
@@ -73,23 +75,23 @@ class Client(BaseClient, BlockingDriver):
         return run
 
     def get_run(self, id: str) -> Run[Any]:
-        """The run with this id. Raises `NotFound` if there is none."""
+        """Return a handle on the run with this id. Raise `NotFound` if there is no such run."""
         run: Run[Any] = self._drive(self._get_run(id))
         return run
 
     def find_run(self, idempotency_key: str) -> Run[Any] | None:
-        """The run that was started with this key, if any."""
+        """Return a handle on the run that was started with this idempotency key, or None."""
         run: Run[Any] | None = self._drive(self._find_run(idempotency_key))
         return run
 
     def follow_logs(
         self, *, labels: Mapping[str, str] | None = None, level: int | str = "DEBUG", tail: int | None = None
     ) -> Iterator[LogEntry]:
-        """What `logs` gives, and then each new line, without end. It goes on through any outage."""
+        """Yield the lines that `logs` returns, and then each new line, for ever. This outlasts server outages."""
         return LogReader(labels=labels, level=level, tail=tail).follow(self)
 
     def close(self) -> None:
-        """Close the connection. Runs go on."""
+        """Close the connection. This does not affect any run."""
         self._connection.close()
 
     def __enter__(self) -> Self:

@@ -1,4 +1,8 @@
-"""Runs operations: generators that yield the calls they need, and are sent the replies."""
+"""Lets each client call be written once, for both `Client` and `AsyncClient`.
+
+A call is a generator that does no I/O. It yields a `Call` for each RPC that it needs, and is sent the reply, or has
+the error thrown into it. `BlockingDriver` and `AsyncDriver` run such generators and make the RPCs.
+"""
 
 import asyncio
 import time
@@ -17,13 +21,17 @@ P = ParamSpec("P")
 
 
 class Call(NamedTuple):
+    """An RPC for the driver to make."""
+
     method: str
     request: Message
-    # How long to keep trying, if not the client's timeout.
+    # How long to retry the RPC. None means the client's timeout.
     seconds: float | None = None
 
 
 class Pause(NamedTuple):
+    """A time for the driver to sleep."""
+
     seconds: float
 
 
@@ -31,7 +39,7 @@ CallSequence = Generator[Call | Pause, Any, T]
 
 
 class Connected:
-    """A client, or a handle that one gave out."""
+    """An object that calls the server: a client, or a handle that shares a client's connection."""
 
     _connection: Connection
     _timeout: float
@@ -45,6 +53,8 @@ class SubClient(Connected):
 
 
 class BlockingDriver(Connected):
+    """Runs a `CallSequence` on the calling thread."""
+
     def _perform(self, call: Call | Pause) -> Any:
         if isinstance(call, Pause):
             return time.sleep(call.seconds)
@@ -66,6 +76,8 @@ class BlockingDriver(Connected):
 
 
 class AsyncDriver(Connected):
+    """Runs a `CallSequence` on the running event loop."""
+
     async def _perform(self, call: Call | Pause) -> Any:
         if isinstance(call, Pause):
             return await asyncio.sleep(call.seconds)
@@ -87,7 +99,9 @@ class AsyncDriver(Connected):
 
 
 class operation(Generic[P, T]):
-    """Makes a generator method a plain method of a `Blocking` class, and an async one of an `Awaiting` class."""
+    """Decorates a generator method, which becomes a plain method in a `BlockingDriver` and async in an
+    `AsyncDriver`.
+    """
 
     def __init__(self, calls: Callable[Concatenate[Any, P], CallSequence[T]]) -> None:
         @wraps(calls)
@@ -114,7 +128,7 @@ class operation(Generic[P, T]):
 
 
 def pages(method: str, request: Any, field: str, limit: int | None = None) -> CallSequence[list[Any]]:
-    """The items in `field` of every page, or the first `limit` of them."""
+    """Call a paged RPC, and return the items in `field` of every page, or only the first `limit` items."""
     items: list[Any] = []
     while limit is None or len(items) < limit:
         if hasattr(request, "page_size"):

@@ -1,4 +1,4 @@
-"""`client.keys`: who may call the server."""
+"""`client.keys`: the API keys with which clients and workers call the server."""
 
 import builtins
 from dataclasses import dataclass, field
@@ -24,7 +24,7 @@ from perdure.v1 import key_service_pb2 as wire
 
 @dataclass(frozen=True)
 class KeyView:
-    """What is known of an API key. `id` names it, and is no secret."""
+    """An API key's details, without the key itself. `id` identifies the key, and is not secret."""
 
     id: str
     app: str
@@ -36,7 +36,7 @@ class KeyView:
 
 @dataclass(frozen=True)
 class NewKey(KeyView):
-    """A key that was just made. The server keeps only its hash, so `key` can't be had again."""
+    """A key that was just created. Save `key` now: the server keeps only its hash, so it can't be read again."""
 
     key: str = field(repr=False)
 
@@ -46,9 +46,10 @@ class BaseKeys(SubClient):
 
     @operation
     def create(self, role: str, *, name: str = "", app: str | None = None) -> CallSequence[NewKey]:
-        """Make a key with the role viewer, worker, operator or admin. From the first on, every call needs one.
+        """Create a key with the role viewer, worker, operator or admin. Once any key exists, every call needs a
+        key.
 
-        It is for this client's application. Only the very first can be for another `app`.
+        The key is for this client's application. Only the server's very first key may be for another `app`.
         """
         if str(role).upper() not in Role.__members__:
             raise InvalidRequest(f"role must be viewer, worker, operator or admin, not {role!r}")
@@ -62,12 +63,12 @@ class BaseKeys(SubClient):
 
     @operation
     def list(self) -> CallSequence[builtins.list[KeyView]]:
-        """The application's keys, oldest first, revoked ones too."""
+        """Return the application's keys, oldest first, including revoked keys."""
         return [key_view(each) for each in (yield from pages("ListKeys", wire.ListKeysRequest(), "keys"))]
 
     @operation
     def revoke(self, id: str) -> CallSequence[None]:
-        """Revoke a key for good. When this returns, no server accepts it."""
+        """Revoke a key permanently. When this returns, no server accepts the key."""
         validation.check_text(id, "id")
         yield Call("RevokeKey", wire.RevokeKeyRequest(id=id, request_id=request_id()))
 

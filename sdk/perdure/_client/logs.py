@@ -1,4 +1,4 @@
-"""Reads log lines: all, the last few, or each as it comes."""
+"""Reads log lines: all that are stored, the last few, or each new line as it is stored."""
 
 from collections.abc import AsyncIterator, Iterator, Mapping
 
@@ -15,7 +15,11 @@ _FOLLOW_INTERVAL_SECONDS = 0.25
 
 
 class LogReader:
-    """Reads in rounds. A round is the lines that were stored between the last one's start and its own."""
+    """Reads in rounds, each of one or more pages.
+
+    A round covers the lines that were stored between the start of the previous round and its own start. The server
+    identifies those two moments with marks, so no line is missed or read twice.
+    """
 
     def __init__(
         self,
@@ -38,7 +42,7 @@ class LogReader:
         self._run_ended = False
 
     def stored(self, limit: int | None = None) -> CallSequence[list[views.LogEntry]]:
-        """The lines that are stored now, or the first `limit` of them."""
+        """Return the lines that are stored now, or the first `limit` of them."""
         if self._tail is not None:
             return (yield from self._last(self._tail))[:limit]
 
@@ -61,7 +65,7 @@ class LogReader:
         return self._run_ended and not self._request.page_token
 
     def _more(self) -> CallSequence[list[views.LogEntry]]:
-        """Once it has begun, following outlasts any outage of the server."""
+        """Return the next lines to follow. After the first page, a server outage gives no lines instead of an error."""
         if not self._has_begun:
             return (yield from self._page() if self._tail is None else self._last(self._tail))
 

@@ -1,4 +1,4 @@
-"""`client.policies`: rules that the server holds stages to."""
+"""`client.policies`: retries, timeouts and limits that the server enforces on matching stages."""
 
 import builtins
 from collections.abc import Mapping
@@ -28,7 +28,7 @@ from perdure.v1 import policy_service_pb2 as wire
 
 @dataclass(frozen=True)
 class Rate:
-    """At most `count` attempts begin in any span of `per`."""
+    """A rate limit: at most `count` attempts begin in any period of length `per`."""
 
     count: int
     per: Duration = 1
@@ -36,7 +36,10 @@ class Rate:
 
 @dataclass(frozen=True)
 class Breaker:
-    """Opens after `failures` retryable failures in a row. After `cooldown`, one probe closes it or opens it again."""
+    """A circuit breaker, which opens after `failures` retryable failures in a row, and then holds stages back.
+
+    After `cooldown`, one attempt is let through. Its success closes the breaker, and its failure opens it again.
+    """
 
     failures: int = 5
     cooldown: Duration = 30
@@ -44,10 +47,12 @@ class Breaker:
 
 @dataclass(frozen=True)
 class Policy:
-    """Rules for the stages that match all of `handler`, `pipeline` and `labels` that are given.
+    """Rules that the server enforces on every stage that matches the given `handler`, `pipeline` and `labels`.
 
-    `retry` replaces the stage's, and `timeout` holds if it is the shortest. `concurrency`, `rate` and
-    `breaker` hold stages back: all together or, with `per_label`, for each value of that label by itself.
+    - `retry` replaces the stage's own `Retry`.
+    - `timeout` applies if it is shorter than the stage's own and than those of other policies.
+    - `concurrency`, `rate` and `breaker` hold stages back. They count all the matching stages together or, with
+      `per_label`, count separately for each value of that label.
     """
 
     name: str
@@ -65,7 +70,11 @@ class Policy:
 
 @dataclass(frozen=True, kw_only=True)
 class PolicyView(Policy):
-    """A policy, with the stages that it holds back now, and the attempts that count against its concurrency."""
+    """A policy and its present state.
+
+    `held` counts the stages that the policy is holding back, and `running` the attempts that count against its
+    concurrency.
+    """
 
     held: int
     running: int
@@ -77,17 +86,17 @@ class BasePolicies(SubClient):
 
     @operation
     def put(self, policy: Policy) -> CallSequence[None]:
-        """Make or replace the policy of this name. When this returns, it is in force on every server."""
+        """Create or replace the policy with this name. When this returns, the policy is in force on every server."""
         yield Call("PutPolicy", wire.PutPolicyRequest(policy=_message(policy), request_id=request_id()))
 
     @operation
     def list(self) -> CallSequence[builtins.list[PolicyView]]:
-        """Every policy, in order of name."""
+        """Return every policy, in order of name."""
         return (yield from _all())
 
     @operation
     def get(self, name: str) -> CallSequence[PolicyView]:
-        """Raises `NotFound` if there is no such policy."""
+        """Return the policy with this name. Raise `NotFound` if there is no such policy."""
         for policy in (yield from _all()):
             if policy.name == name:
                 return policy
@@ -95,7 +104,7 @@ class BasePolicies(SubClient):
 
     @operation
     def delete(self, name: str) -> CallSequence[None]:
-        """Remove a policy, and let go of the stages that it holds."""
+        """Remove a policy, and release the stages that it holds back."""
         validation.check_name(name, "name")
         yield Call("DeletePolicy", wire.DeletePolicyRequest(name=name, request_id=request_id()))
 
@@ -189,5 +198,5 @@ def _retry(retry: pipeline_pb2.Retry) -> Retry:
 
 
 def _given(message: Any, **fields: str) -> dict[str, Any]:
-    """The fields that are set, under their Python names. The rest default the same on both sides."""
+    """Return the fields that are set, under their Python names. Unset fields have the same default in Python."""
     return {name: getattr(message, field) for name, field in fields.items() if message.HasField(field)}

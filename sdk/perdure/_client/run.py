@@ -1,4 +1,4 @@
-"""Handles on runs."""
+"""`Run` and `AsyncRun`: handles through which a client reads, waits for and changes one run."""
 
 import time
 from collections.abc import AsyncIterator, Iterable, Iterator
@@ -36,7 +36,9 @@ Result = TypeVar("Result", covariant=True)
 _LONG_POLL_SECONDS = 30
 # Time for the answer to come back, once the server's wait has run out.
 _REPLY_SECONDS = 1
+# A page token that is past the last stage, so that GetRun returns only the run's summary.
 _PAGE_WITHOUT_STAGES = "999999999"
+# Between two views, `watch` pauses for this many times as long as reading the last view took.
 _PAUSE_FACTOR = 4
 _SHORTEST_PAUSE = 0.25
 
@@ -48,6 +50,8 @@ _FIELD_OF_PART = {
 
 
 class _LastView(NamedTuple):
+    """The last view that `watch` yielded, and how long it took to read."""
+
     view: views.RunView
     read_seconds: float
 
@@ -68,12 +72,15 @@ class BaseRun(Connected):
 
     @operation
     def view(self) -> CallSequence[views.RunView]:
-        """The run as it stands, with all its stages."""
+        """Return the run's present state, with all its stages."""
         return (yield from self._view())
 
     @operation
     def wait(self, timeout: Duration | None = None) -> CallSequence[views.RunView]:
-        """Wait until the run ends, however it ends. On `TimeoutError`, the run goes on."""
+        """Wait until the run ends, whatever its outcome, and return its view.
+
+        If `timeout` passes first, this raises `TimeoutError`, and the run goes on.
+        """
         yield from self._until_ended("WaitRun", wire.WaitRunRequest(run_id=self.id), timeout)
         return (yield from self._view())
 
@@ -81,14 +88,18 @@ class BaseRun(Connected):
     def logs(
         self, stage: str | None = None, *, level: int | str = "DEBUG", tail: int | None = None
     ) -> CallSequence[list[views.LogEntry]]:
-        """The lines that the run's handlers logged, oldest first, of `level` and above: all, or the last `tail`."""
+        """Return the lines that the run's handlers logged at `level` or above, oldest first.
+
+        `stage` keeps only that stage's lines, and `tail` keeps only that many of the last lines.
+        """
         return (yield from LogReader(run_id=self.id, stage=stage, level=level, tail=tail).stored())
 
     @operation
     def history(self, *, unmasked: bool = False) -> CallSequence[dict[str, Any]]:
-        """The histories of the run's workflows, as plain JSON with no secret in it, for `testing.replay`.
+        """Return the histories of the run's workflows as plain JSON, for `testing.replay`.
 
-        `unmasked` leaves the secrets in, for code that computes with them. Never commit that.
+        Secrets are replaced by placeholders. `unmasked` leaves them in, for workflows that compute with a secret.
+        Never commit an unmasked history.
         """
         run = (yield Call("GetRun", wire.GetRunRequest(run_id=self.id, page_token=_PAGE_WITHOUT_STAGES))).run
         request = wire.GetHistoryRequest(run_id=self.id, unmasked=unmasked)
@@ -106,16 +117,19 @@ class BaseRun(Connected):
 
     @operation
     def cancel(self, force: bool = False, *, seen_version: int | None = None) -> CallSequence[None]:
-        """End the open stages at once. A workflow may first compensate, unless `force` is given.
+        """Cancel the run's open stages. A workflow may compensate before it ends, unless `force` is given.
 
-        A run that completed or failed raises `Conflict`. With `seen_version`, the `version` of a view, so does
-        one that has ended, been reopened or been resumed since that view.
+        This raises `Conflict` if the run has completed or failed. `seen_version` takes the `version` of a view.
+        This then also raises `Conflict` if the run has ended, been reopened or been resumed since that view.
         """
         yield from self._change("CancelRun", force=force, seen_version=seen_version)
 
     @operation
     def signal(self, name: str, payload: Any = None, *, id: str | None = None) -> CallSequence[SignalResult]:
-        """Give a signal to the stage that waits for it, or store it for the next. A repeated `id` is dropped."""
+        """Send a signal to the stage that waits for it. If none is waiting, the signal is stored for the next wait.
+
+        A signal with an `id` that the run has already received is dropped.
+        """
         validation.check_name(name, "the signal's name")
         if id is not None:
             validation.check_name(id, "id")
@@ -127,7 +141,7 @@ class BaseRun(Connected):
 
     @operation
     def approve(self, stage: str, *, by: str | None = None, comment: str | None = None) -> CallSequence[None]:
-        """Complete a stage that waits for approval. Raises `Conflict` if it was rejected, or is not waiting."""
+        """Complete a stage that waits for approval. Raise `Conflict` if the stage was rejected or is not waiting."""
         yield from self._change("ApproveStage", stage=stage, by=by, comment=comment)
 
     @operation
@@ -137,7 +151,7 @@ class BaseRun(Connected):
 
     @operation
     def pause(self) -> CallSequence[None]:
-        """Stop new leases. Results, signals, decisions and timers still apply."""
+        """Stop giving the run's stages to workers. Results, signals, approvals and timers still take effect."""
         yield from self._change("PauseRun")
 
     @operation
@@ -149,11 +163,13 @@ class BaseRun(Connected):
     def rerun(
         self, stage: str | None = None, *, force: bool = False, seen_version: int | None = None
     ) -> CallSequence[None]:
-        """Reset a stage and all that follows from it, and reopen the run. By default, what made the run fail.
+        """Reset a stage and everything that follows from it, and reopen the run.
 
-        A workflow goes on from where it failed. If it has compensated since, that takes `force`.
-        With `seen_version`, the `version` of a preview or a view, it raises `Conflict` if since then the run has
-        been cancelled, or a stage that it would reset has ended.
+        Without `stage`, this resets whatever made the run fail. A workflow goes on from the point at which it
+        failed. If it has compensated since then, `force` is needed.
+
+        `seen_version` takes the `version` of a preview or a view. This then raises `Conflict` if, since that
+        version, the run has been cancelled or a stage that would be reset has ended.
         """
         yield from self._change("RerunStage", stage=stage, force=force, seen_version=seen_version)
 
@@ -161,7 +177,7 @@ class BaseRun(Connected):
     def preview_rerun(
         self, stage: str | None = None, *, force: bool = False
     ) -> CallSequence[views.RerunPreview]:
-        """What `rerun` would do now. It changes nothing, and raises what that would."""
+        """Return what `rerun` would do now, without changing anything. This raises the errors that `rerun` would."""
         validation.check_text(stage or "", "stage")
         request = wire.PreviewRerunRequest(run_id=self.id, stage=stage, force=force)
         return views.rerun_preview((yield Call("PreviewRerun", request)))
@@ -170,7 +186,8 @@ class BaseRun(Connected):
     def skip(self, stage: str, *, seen_version: int | None = None) -> CallSequence[None]:
         """End an open or failed stage as SKIPPED, and let its dependents run.
 
-        With `seen_version`, the `version` of a view, it raises `Conflict` if the stage has ended or been rerun since.
+        `seen_version` takes the `version` of a view. This then raises `Conflict` if the stage has ended or been
+        rerun since that view.
         """
         yield from self._change("SkipStage", stage=stage, seen_version=seen_version)
 
@@ -188,6 +205,7 @@ class BaseRun(Connected):
         yield from self._change("DeleteRun", seen_version=seen_version)
 
     def _change(self, method: str, **fields: Any) -> CallSequence[Any]:
+        """Call an RPC that changes the run. Fields are set one by one, so that an error can name the bad argument."""
         request = getattr(wire, f"{method}Request")(run_id=self.id, request_id=request_id())
         for name, value in fields.items():
             try:
@@ -197,7 +215,7 @@ class BaseRun(Connected):
         return (yield Call(method, request))
 
     def _next_view(self, last: _LastView | None) -> CallSequence[_LastView]:
-        """The run once it has changed. A large one is read less often, so that watching costs the server little."""
+        """Wait until the run differs from the `last` view, and read it. With no last view, read it at once."""
         while True:
             try:
                 if last is not None:
@@ -211,6 +229,10 @@ class BaseRun(Connected):
                 return _LastView(view, time.monotonic() - began)
 
     def _await_change(self, last: _LastView) -> CallSequence[None]:
+        """Wait for a new version of the run.
+
+        A large run gets a pause first, so that watching costs the server little.
+        """
         if (pause := last.read_seconds * _PAUSE_FACTOR) > _SHORTEST_PAUSE:
             yield Pause(pause)
 
@@ -244,7 +266,7 @@ class BaseRun(Connected):
         return codec.decode(reply.output_json, "result", reply.output_hints)
 
     def _until_ended(self, method: str, request: Any, timeout: Duration | None) -> CallSequence[Any]:
-        """Waiting outlasts any outage of the server, as the run does."""
+        """Repeat a long poll until the run has ended, and return the last reply. This outlasts server outages."""
         allowed = inf if timeout is None else seconds(timeout, "timeout")
         if isnan(allowed):
             raise InvalidRequest("timeout must be a number of seconds, not NaN")
@@ -276,7 +298,10 @@ class BaseRun(Connected):
         return run.status == status and run.is_terminal
 
     def _waiting_on(self) -> CallSequence[str]:
-        """The end of a timeout's message. It is empty if the server does not say at once."""
+        """Return what the run is waiting on, to end a timeout's message.
+
+        Empty if the server does not answer at once.
+        """
         request = wire.GetRunRequest(run_id=self.id, page_token=_PAGE_WITHOUT_STAGES)
         try:
             reason = (yield Call("GetRun", request, _REPLY_SECONDS)).run.waiting_on
@@ -297,6 +322,7 @@ class BaseRun(Connected):
         return views.run_view(first_page, stages)
 
     def _read_omitted(self, stage: run_pb2.StageView, part: run_pb2.StagePart) -> CallSequence[None]:
+        """Fetch a part of a stage that was too large for its page, and put it in `stage`."""
         request = wire.ReadStageRequest(run_id=self.id, position=stage.position, part=part)
         if part == run_pb2.STAGE_PART_ATTEMPTS:
             stage.attempts.extend((yield from pages("ReadStage", request, "attempts")))
@@ -305,15 +331,25 @@ class BaseRun(Connected):
 
 
 class Run(BaseRun, BlockingDriver, Generic[Result]):
-    """A handle on a run. `existed` is False only if the call that returned it started the run."""
+    """A handle on a run, as `Client.start` and `Client.get_run` return it.
+
+    `id` is the run's id. `existed` is False only if the call that returned this handle started the run.
+    """
 
     def result(self, timeout: Duration | None = None) -> Result:
-        """Wait for the run's result. Raises `RunFailed`, `RunCancelled`, or `TimeoutError` (the run goes on)."""
+        """Wait until the run ends, and return its result. Raise `RunFailed` or `RunCancelled` if it did not
+        complete.
+
+        If `timeout` passes first, this raises `TimeoutError`, and the run goes on.
+        """
         result: Result = self._drive(self._result(timeout))
         return result
 
     def watch(self) -> Iterator[views.RunView]:
-        """The run now, and again after it changes, until it ends. It goes on through any outage of the server."""
+        """Yield a view of the run now, and again after each change, until the run ends.
+
+        This outlasts server outages.
+        """
         last = None
         while last is None or not last.view.is_terminal:
             last = self._drive(self._next_view(last))
@@ -322,7 +358,7 @@ class Run(BaseRun, BlockingDriver, Generic[Result]):
     def follow_logs(
         self, stage: str | None = None, *, level: int | str = "DEBUG", tail: int | None = None
     ) -> Iterator[views.LogEntry]:
-        """What `logs` gives, and then each new line, until the run ends. It goes on through any outage."""
+        """Yield the lines that `logs` returns, and then each new line, until the run ends. This outlasts outages."""
         return LogReader(run_id=self.id, stage=stage, level=level, tail=tail).follow(self)
 
 
@@ -330,7 +366,7 @@ class AsyncRun(BaseRun, AsyncDriver, Generic[Result]):
     """A `Run` whose methods are awaited."""
 
     async def result(self, timeout: Duration | None = None) -> Result:
-        """Wait for the run's result. Raises `RunFailed`, `RunCancelled`, or `TimeoutError` (the run goes on)."""
+        """See `Run.result`."""
         result: Result = await self._drive(self._result(timeout))
         return result
 

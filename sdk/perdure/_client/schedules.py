@@ -1,4 +1,4 @@
-"""`client.schedules`: runs that start by the clock."""
+"""`client.schedules`: schedules, which start runs at set times. Each such time is a tick."""
 
 import builtins
 from collections.abc import Mapping
@@ -29,7 +29,7 @@ from perdure.v1 import schedule_service_pb2 as wire
 
 @dataclass(frozen=True)
 class ScheduleView:
-    """A schedule. One of `cron`, `every` and `at` is set. `next_at` is None if it is paused or used up."""
+    """A schedule. One of `cron`, `every` and `at` is set. `next_at` is None if it is paused or has no ticks left."""
 
     name: str
     pipeline: str
@@ -46,7 +46,7 @@ class ScheduleView:
 
 @dataclass(frozen=True)
 class TickView:
-    """One of a schedule's times: the run that it started, or the reason that it started none."""
+    """One tick, or scheduled time: the run that it started, or the reason why it started none."""
 
     scheduled_for: datetime
     outcome: TickOutcome
@@ -72,10 +72,11 @@ class BaseSchedules(SubClient):
         catch_up: Literal["latest", "none", "all"] = "latest",
         labels: Mapping[str, str] | None = None,
     ) -> CallSequence[ScheduleView]:
-        """Make or replace a schedule, with one of `cron`, `every` and `at`. An unchanged put changes nothing.
+        """Create or replace a schedule that starts `work`. Putting the same schedule again changes nothing.
 
-        `overlap` is what a tick does while an earlier run is open. `catch_up` is which ticks still count
-        after the server was down.
+        Give exactly one of `cron`, `every` and `at`. `overlap` says what happens to a tick while an earlier run of
+        the schedule is still open. `catch_up` says which of the ticks that were missed while the server was down
+        still start a run.
         """
         if [cron, every, at].count(None) != 2:
             raise InvalidRequest("give one of cron, every and at")
@@ -95,12 +96,12 @@ class BaseSchedules(SubClient):
 
     @operation
     def get(self, name: str) -> CallSequence[ScheduleView]:
-        """Raises `NotFound` if there is no such schedule."""
+        """Return the schedule with this name. Raise `NotFound` if there is no such schedule."""
         return _view((yield Call("GetSchedule", wire.GetScheduleRequest(name=_named(name)))).schedule)
 
     @operation
     def list(self) -> CallSequence[builtins.list[ScheduleView]]:
-        """Every schedule, in order of name."""
+        """Return every schedule, in order of name."""
         return [
             _view(each)
             for each in (yield from pages("ListSchedules", wire.ListSchedulesRequest(), "schedules"))
@@ -108,24 +109,24 @@ class BaseSchedules(SubClient):
 
     @operation
     def upcoming(self, name: str, count: int = 10) -> CallSequence[builtins.list[datetime]]:
-        """The schedule's next times, in UTC."""
+        """Return the schedule's next `count` times, in UTC."""
         request = wire.GetScheduleRequest(name=_named(name), upcoming=whole_number(count, "count"))
         return [time.ToDatetime(UTC) for time in (yield Call("GetSchedule", request)).upcoming]
 
     @operation
     def ticks(self, name: str, limit: int | None = None) -> CallSequence[builtins.list[TickView]]:
-        """What became of its ticks, latest first."""
+        """Return the schedule's past ticks and their outcomes, latest first."""
         ticks = yield from pages("ListTicks", wire.ListTicksRequest(name=_named(name)), "ticks", limit)
         return [_tick_view(tick) for tick in ticks]
 
     @operation
     def pause(self, name: str) -> CallSequence[None]:
-        """Stop its ticks. Its runs go on."""
+        """Stop the schedule from starting runs. The runs that it has started go on."""
         yield from _change("PauseSchedule", name)
 
     @operation
     def resume(self, name: str) -> CallSequence[None]:
-        """Go on from now. Times that passed during the pause are not caught up."""
+        """Resume a paused schedule from now. Ticks that were due during the pause start no runs."""
         yield from _change("ResumeSchedule", name)
 
     @operation
@@ -138,7 +139,7 @@ class BaseSchedules(SubClient):
 
     @operation
     def delete(self, name: str) -> CallSequence[None]:
-        """Remove the schedule and its ticks. Its runs go on."""
+        """Remove the schedule and its ticks. The runs that it has started go on."""
         yield from _change("DeleteSchedule", name)
 
 

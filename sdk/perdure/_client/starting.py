@@ -1,4 +1,4 @@
-"""The calls that start runs."""
+"""Builds and batches the requests that start runs."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypedDict, Unpack
@@ -15,7 +15,13 @@ from perdure.v1 import run_service_pb2 as wire
 
 
 class StartOptions(TypedDict, total=False):
-    """The keyword arguments of `start`. The mappings add to the pipeline's own, for this run alone."""
+    """The keyword arguments of `start`.
+
+    - `idempotency_key` makes a repeated start return the run that already exists.
+    - `delay` is how long the run waits before its stages begin.
+    - `priority` is the default priority of the run's stages.
+    - `labels`, `values` and `secrets` are added to the pipeline's own, for this run only.
+    """
 
     idempotency_key: str | None
     delay: Duration | None
@@ -54,7 +60,7 @@ def start_request(pipeline: Pipeline, **options: Unpack[StartOptions]) -> wire.S
 def start_many(
     pipelines: Iterable[Pipeline], idempotency_keys: Iterable[str | None] | None
 ) -> CallSequence[list[wire.StartRunResponse | PerdureError]]:
-    """For each pipeline in order: its run, or why it was refused."""
+    """Start the pipelines. Return for each, in order, the server's reply or the error that refused it."""
     given = list(pipelines)
     keys = [None] * len(given) if idempotency_keys is None else list(idempotency_keys)
     if len(keys) != len(given):
@@ -81,7 +87,7 @@ def start_many(
 
 
 def _batches(requests: Sequence[wire.StartRunRequest]) -> Iterator[list[wire.StartRunRequest]]:
-    """A request that is large goes by itself, so that it takes no other down with it."""
+    """Split requests into batches. A large request gets its own, so that others are not refused for its size."""
     batch: list[wire.StartRunRequest] = []
     room = limits.BATCH_BYTES
     for request in requests:

@@ -1,4 +1,4 @@
-"""What can be seen of runs. In all of these, secrets read "[REDACTED]" and times are in UTC."""
+"""The read-only views of runs, logs and workers that a client returns. Secrets read "[REDACTED]", and times are UTC."""
 
 import json
 from collections.abc import Mapping
@@ -24,7 +24,7 @@ class ErrorView:
 
 @dataclass(frozen=True)
 class AttemptView:
-    """One execution of a stage. `outcome` and `ended_at` are None while it runs."""
+    """One attempt of a stage. `outcome` and `ended_at` are None while the attempt runs."""
 
     number: int
     execution_id: str
@@ -37,7 +37,7 @@ class AttemptView:
 
 @dataclass(frozen=True)
 class DecisionView:
-    """The answer to an approval. An approval may have a `comment`; a rejection has a `reason`."""
+    """A person's decision on an approval. If `approved`, it may have a `comment`. If not, it has a `reason`."""
 
     approved: bool
     by: str | None
@@ -50,7 +50,7 @@ class DecisionView:
 class SignalView:
     """A signal that no code has read. A payload over 1 KiB is not shown.
 
-    `reason` says why a workflow set the signal aside, if one did. Such a signal goes to no wait.
+    If a workflow has set the signal aside as invalid, `reason` says why, and no wait will receive the signal.
     """
 
     name: str
@@ -62,7 +62,11 @@ class SignalView:
 
 @dataclass(frozen=True)
 class StageView:
-    """A stage. `waiting_on` says why it has not ended. `error` is its latest, unless it then completed."""
+    """The state of a stage.
+
+    `waiting_on` says why the stage has not ended. `error` is the stage's latest error, or None if the stage has
+    completed since.
+    """
 
     name: str
     handler: str
@@ -91,7 +95,11 @@ class StageView:
 
 @dataclass(frozen=True)
 class RunSummary:
-    """A run as it is listed. `error` is that of `failed_stage`, the first stage that failed for good."""
+    """A run without its stages, as `Client.runs` lists it.
+
+    `failed_stage` is the first stage that failed with no retry left, and `error` is that stage's error. `version`
+    can be passed as `seen_version` to the methods of `Run`.
+    """
 
     id: str
     name: str
@@ -127,11 +135,14 @@ class RunView(RunSummary):
 
 @dataclass(frozen=True)
 class RerunPreview:
-    """What a rerun would do. Each list has the first 500 names, and its count tells of all.
+    """What a rerun would do. Each list holds at most 500 stage names, and its count gives the full number.
 
-    `reset` stages run again. `removed` ones go, because what appended them runs again. `resumed` workflows go on
-    from a point in their history, and keep the steps before it. `completed` has those of the first two that have
-    completed, and whose effects may happen again. Give `version` to `rerun` as `seen_version`.
+    - `reset` stages run again.
+    - `removed` stages are deleted, because the stage that appended them runs again.
+    - `resumed` workflows go on from a point in their history, and keep the steps before that point.
+    - `completed` lists the reset and removed stages that have completed, whose effects may happen again.
+
+    Pass `version` to `Run.rerun` as `seen_version`, to be sure that the preview still holds.
     """
 
     reset: list[str]
@@ -147,7 +158,7 @@ class RerunPreview:
 
 @dataclass(frozen=True)
 class LogEntry:
-    """A log line. `level` is a name, such as "INFO". The last three are None outside a run."""
+    """A log line. `level` is a name, such as "INFO". `run_id`, `stage` and `attempt` are None outside a run."""
 
     time: datetime
     level: str
@@ -303,7 +314,7 @@ def _payload(text: str) -> Any:
     try:
         return json.loads(text or "null")
     except ValueError:
-        # Another language can store an integer too long for Python. The rest of the view must still open.
+        # Another language can store an integer too long for Python to parse. The view then shows the raw JSON.
         return text
 
 

@@ -13,10 +13,11 @@ from perdure._util.worker_log import log
 
 
 class CancellationToken:
-    """Fires on a cancel, skip, rerun or timeout, when the lease is lost, or when the worker must stop.
+    """Tells a handler to stop. It is `ctx.cancellation`.
 
-    Whatever the handler returns or raises after that is discarded. An async handler also gets
-    `asyncio.CancelledError`. A sync one can't be interrupted, so it should look here now and then.
+    The token fires when the stage is cancelled, skipped, rerun or timed out, when the lease is lost, or when the
+    worker must stop. Whatever the handler returns or raises after that is discarded. An async handler also gets
+    `asyncio.CancelledError`. A plain function can't be interrupted, so it should check the token now and then.
     """
 
     def __init__(self, deadline: float | None = None) -> None:
@@ -32,16 +33,16 @@ class CancellationToken:
 
     @property
     def reason(self) -> CancelReason | None:
-        """Why it fired, or None."""
+        """Why the token fired, or None if it has not."""
         return self._reason
 
     @property
     def remaining(self) -> float | None:
-        """The seconds left of the attempt's timeout, or None if it has none."""
+        """The seconds until the attempt's timeout, or None if it has no timeout."""
         return None if self._deadline is None else max(self._deadline - time.monotonic(), 0)
 
     def raise_if_cancelled(self) -> None:
-        """Raise `asyncio.CancelledError` if the token has fired. `except Exception` does not catch that."""
+        """Raise `asyncio.CancelledError`, which `except Exception` does not catch, if the token has fired."""
         if self._reason is not None:
             raise asyncio.CancelledError(self._reason)
 
@@ -56,9 +57,9 @@ class CancellationToken:
                 self._listeners.remove(fired.set)
 
     def on_cancel(self, callback: Callable[[], object]) -> None:
-        """Call `callback` once when the token fires, or now if it has.
+        """Call `callback` once when the token fires, or at once if it has already fired.
 
-        It runs on the event loop that registers it, and otherwise on a thread of its own.
+        A callback that is registered on an event loop runs on that loop. Any other runs on a thread of its own.
         """
         if self.cancelled:
             _guarded(callback)
@@ -70,7 +71,7 @@ class CancellationToken:
             self._listen(threading.Thread(target=_guarded, args=[callback], daemon=True).start)
 
     def _listen(self, listener: Callable[[], object]) -> None:
-        """A listener runs on the thread that fires the token, so it must be quick."""
+        """Call `listener` when the token fires. It runs on the thread that fires the token, so it must be quick."""
         with self._lock:
             if self._reason is None:
                 self._listeners.append(listener)
@@ -83,7 +84,7 @@ class CancellationToken:
             listeners, self._listeners = self._listeners, []
 
         for listener in listeners:
-            with contextlib.suppress(RuntimeError):  # Its loop has closed.
+            with contextlib.suppress(RuntimeError):  # The listener's event loop has closed.
                 listener()
 
 

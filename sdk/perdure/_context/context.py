@@ -1,4 +1,4 @@
-"""What a handler knows of its attempt, and what it can do to its run."""
+"""`Context`: what a handler knows about its attempt, and what it can do to its run."""
 
 from __future__ import annotations
 
@@ -27,11 +27,14 @@ T = TypeVar("T")
 
 
 class Context:
-    """One attempt at one stage. It is the same in sync and async handlers: nothing here is awaited.
+    """A handler's `ctx`, for one attempt of one stage. Nothing here is awaited, even in an async handler.
 
-    `attempt` counts from 1, and `execution_id` is unique to it. `idempotency_key` is the same on every
-    attempt of the stage: give it to other systems, so that a repeat has no second effect. `state` is what
-    the app's lifespan yielded.
+    - `run_id`, `stage` and `handler` say what is running.
+    - `attempt` counts from 1, and `execution_id` is unique to this attempt.
+    - `idempotency_key` is the same on every attempt of the stage. Give it to other systems, so that a repeated call
+      has no second effect.
+    - `cancellation` is a `CancellationToken`, which fires when the handler should stop.
+    - `state` is the value that the app's lifespan yielded.
     """
 
     def __init__(
@@ -63,22 +66,29 @@ class Context:
 
     @property
     def values(self) -> MutableMapping[str, Any]:
-        """The run's context, secrets included. Changes apply with a success, or with a final `Failure`."""
+        """The run's context, secrets included.
+
+        Changes are stored when the handler returns, or when it raises a `Failure` that is not retried.
+        """
         return self._snapshot()
 
     @property
     def outputs(self) -> Mapping[str, Any]:
-        """By stage name: the outputs of those in `depends_on`, or of each branch that it joins, and their appends."""
+        """The outputs of this stage's dependencies, by stage name.
+
+        These are the stages in `depends_on` or, without that option, the last stage of each branch that this stage
+        joins. The stages that they appended are included.
+        """
         return self._dependency_outputs()
 
     @property
     def scheduled_for(self) -> datetime | None:
-        """The tick that started the run, in UTC, if a schedule did."""
+        """If a schedule started the run, the scheduled time in UTC. Otherwise None."""
         return self._task.scheduled_for.ToDatetime(UTC) if self._task.HasField("scheduled_for") else None
 
     @property
     def progress(self) -> Any:
-        """The last progress that was saved, by any attempt, or None."""
+        """The value that this attempt or an earlier one last gave to `save_progress`, or None."""
         return PLAIN.decode(self._progress_json or "null", "progress")
 
     @cached_property
@@ -91,9 +101,10 @@ class Context:
     @overload
     def get(self, key: str, type: Any = Any) -> Any: ...
     def get(self, key: str, type: Any = Any) -> Any:
-        """A context value, converted to `type`. None if it is absent or can't be converted.
+        """Return a context value, converted to `type`. Return None if it is absent or can't be converted.
 
-        As with an input, it is the value that was written. One that would arrive changed raises `InvalidRequest`.
+        As with an input, the result equals the value that was written. If the conversion would change the value,
+        this raises `InvalidRequest`.
         """
         return self.values.get(key) if type is Any else self._snapshot().convert(key, codec_for(type))
 
@@ -106,9 +117,9 @@ class Context:
         self._appended += stage_messages(stages)
 
     def spawn(self, *stages: Stage | Iterable[Stage]) -> None:
-        """Add stages that start now, while this handler goes on. A retry adds no duplicates.
+        """Add stages that start now, while this handler goes on. If a retry spawns them again, nothing is added.
 
-        They are sent in the background. If the server refuses them, the token fires and the stage fails
+        The stages are sent in the background. If the server refuses them, `cancellation` fires and this stage fails
         with VALIDATION_ERROR.
         """
         self._mask_secrets()
@@ -117,7 +128,7 @@ class Context:
     def save_progress(self, value: Any) -> None:
         """Record how far the work has come, for views and for the next attempt. It is sent in the background.
 
-        It raises `asyncio.CancelledError` once the token has fired, since nothing more can be saved.
+        Once `cancellation` has fired, nothing more can be saved, so this raises `asyncio.CancelledError`.
         """
         self.cancellation.raise_if_cancelled()
         text = PLAIN.encode(value, "progress")

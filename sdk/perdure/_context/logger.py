@@ -8,7 +8,7 @@ _FORMATTER = logging.Formatter()
 
 
 class AttemptLogger(logging.Logger):
-    """Its lines go to the server alone, where secrets are masked, and not to this process's logging."""
+    """Passes each line to `write`, for the server, which masks secrets. No line reaches this process's logging."""
 
     def __init__(self, name: str, write: Callable[[str, int, float], None]) -> None:
         super().__init__(name, logging.DEBUG)

@@ -1,4 +1,4 @@
-"""What one attempt still has to tell the server. Handlers add to it without waiting."""
+"""What one attempt has yet to send to the server. A handler adds to it without waiting, and the reporter empties it."""
 
 import threading
 from collections import deque
@@ -16,15 +16,16 @@ Item = TypeVar("Item")
 
 _HEARTBEAT_DATA_BYTES = limits.BATCH_BYTES // 2
 _SPAWNS_BYTES = 24 * limits.MIB
-# What a result may weigh, so that it fits in a request together with its notes.
+# The largest size of a result, which leaves room in the request for its heartbeat data.
 RESULT_BYTES = 28 * limits.MIB
 
 
 class Outbox:
-    """Things leave in an order that no crash can make wrong.
+    """Holds an attempt's secrets, log lines, spawned stages, progress and result. Any thread may use it.
 
-    A secret goes no later than text that may hold it, progress no earlier than the spawns before it, and
-    the result last.
+    Messages leave in an order that is safe whenever the worker crashes. A secret goes no later than any text that
+    may contain it, so that the server can mask it. Progress goes no earlier than the spawns before it, so that a
+    retry which resumes from that progress loses no spawn. The result goes last.
     """
 
     def __init__(self, lease_token: str, notify: Callable[[], None]) -> None:
@@ -34,11 +35,14 @@ class Outbox:
 
         self._secrets: deque[str] = deque()
         self._logs: deque[wire.LogLine] = deque()
+        # Each item is the stages of one call of `ctx.spawn`, or a part of a very large call.
         self._spawns: deque[list[pipeline_pb2.Stage]] = deque()
         self._progress = ""
         self._result: wire.Result | None = None
         self._log_count = 0
+        # When progress was last saved, or else when the attempt began. The progress timeout counts from here.
         self.progress_at = monotonic()
+        # Once the outbox is sealed, it accepts nothing more. Once it is also closed, its result may be sent.
         self._sealed = False
         self._closed = False
 
@@ -53,7 +57,7 @@ class Outbox:
         line.time.FromMicroseconds(int(time * 1e6))
 
         with self._lock:
-            # One line more than the limit is sent, which the server turns into its marker.
+            # One line more than the limit is sent, and the server replaces it with a note that lines were dropped.
             if self._sealed or self._log_count > limits.LOG_LINES:
                 return
             line.number = self._log_count = self._log_count + 1
@@ -77,7 +81,7 @@ class Outbox:
         self._notify()
 
     def seal(self, result: wire.Result) -> bool:
-        """Accept nothing more and fix the result, unless there already is one. Return whether it was taken.
+        """Set the result and accept nothing more. Return False, and do nothing, if there already is a result.
 
         The result is not sent until `close` is called.
         """
@@ -88,7 +92,7 @@ class Outbox:
         return True
 
     def close(self, result: wire.Result) -> bool:
-        """Seal the outbox as `seal` does, and let its result be sent."""
+        """Seal the outbox, and allow its result to be sent. Return whether `result` became that result."""
         was_taken = self.seal(result)
         if not self._closed:
             self._closed = True
@@ -96,7 +100,10 @@ class Outbox:
         return was_taken
 
     def replace(self, refused: wire.AppendStagesRequest, result: wire.Result) -> None:
-        """A spawn was not taken, so all that the handler did after it is void, but for its logs."""
+        """After the server has refused a spawn, drop the later spawns and progress, and make `result` the result.
+
+        The secrets and log lines that went with the refused request are queued again.
+        """
         with self._lock:
             self._secrets.extendleft(refused.notes.secrets_json)
             self._logs.extendleft(reversed(refused.notes.logs))
@@ -105,7 +112,7 @@ class Outbox:
         self._notify()
 
     def take(self) -> Outgoing | None:
-        """The next thing to send. Its answer must come before `take` is called again."""
+        """Remove and return the next message, if any. The server must answer it before `take` is called again."""
         with self._lock:
             notes = self._take_heartbeat_data()
             if self._secrets or self._logs:
@@ -128,11 +135,15 @@ class Outbox:
             return result
 
     def detach(self) -> None:
-        """Break the cycle through the attempt, so that its payloads are freed at once."""
+        """Drop the callback, which refers back to the attempt, so that the attempt's payloads are freed at once."""
         self._notify = lambda: None
 
     def _take_spawns(self) -> list[pipeline_pb2.Stage]:
-        """Calls go together, except where that would let one depend on a later one, by luck of timing."""
+        """Remove and return the stages of as many `ctx.spawn` calls as can go in one request.
+
+        A call is held back if an earlier call depends on one of its stages. The server must refuse that dependency
+        whether or not the two calls happen to be batched.
+        """
         stages: list[pipeline_pb2.Stage] = []
         named: set[str] = set()
         room = limits.BATCH_BYTES
@@ -156,7 +167,7 @@ class Outbox:
 
 
 def _take(items: deque[Item], room: int, size_of: Callable[[Item], int]) -> list[Item]:
-    """As many from the front as fit, and at least one."""
+    """Remove and return as many items from the front as fit in `room`, and at least one."""
     taken: list[Item] = []
     while items and ((room := room - size_of(items[0])) >= 0 or not taken):
         taken.append(items.popleft())

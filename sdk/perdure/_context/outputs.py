@@ -1,4 +1,4 @@
-"""The outputs of the stages that an attempt depends on."""
+"""`ctx.outputs`: the outputs of the stages that an attempt depends on."""
 
 import threading
 from collections import OrderedDict
@@ -13,9 +13,10 @@ _BYTES_KEPT = 24 * MIB
 
 
 class Outputs(Mapping[str, Any]):
-    """Those that did not fit in the task are fetched as they are needed, and only a few pages are kept.
+    """Maps stage names to outputs. Outputs that did not fit in the task are fetched in pages when they are needed.
 
-    So a reducer that goes through them in order holds little, however much they come to.
+    Only a few pages are cached, so a handler that goes through the outputs in order uses little memory however
+    large they are.
     """
 
     def __init__(self, task: Task, read_page: Callable[[str], ReadTaskResponse]) -> None:
@@ -29,6 +30,7 @@ class Outputs(Mapping[str, Any]):
         self._lock = threading.RLock()
 
     def prefetch(self) -> None:
+        """Fetch pages until the cache is full or there are no more."""
         while sum(self._sizes.values()) + REPLY_BYTES <= _BYTES_KEPT and self._read_next():
             pass
 

@@ -1,4 +1,4 @@
-"""An attempt's snapshot of the run's context, and the patch that its changes come to."""
+"""`ctx.values`: an attempt's snapshot of the run's context, and the patch that sends its changes to the server."""
 
 import json
 from collections.abc import Callable, Iterator, MutableMapping
@@ -15,10 +15,14 @@ if TYPE_CHECKING:
 
 
 class Values(MutableMapping[str, Any]):
-    """A value is decoded when it is first read. One that is never read can't have changed."""
+    """A mapping that decodes each value when it is first read. Only values that were read or set can have changed.
+
+    `mask` is called with the JSON of each new secret, so that the server learns to mask it.
+    """
 
     def __init__(self, task: Task, mask: Callable[[str], None]) -> None:
         self._task = task
+        # By key: the JSON that has replaced the task's as the unchanged value. See `rebase`.
         self._rebased: dict[str, str] = {}
         self._hint_tracker: HintTracker | None = None
         self._keys = dict.fromkeys(sorted([*task.values_json, *task.secrets_json]))
@@ -66,7 +70,7 @@ class Values(MutableMapping[str, Any]):
         return repr({key: "[REDACTED]" if key in self._secret_keys else self[key] for key in self})
 
     def convert(self, key: str, codec: Codec) -> Any:
-        """The value as the codec reads it, or None if it is absent or does not fit."""
+        """Return the value as `codec` reads it, or None if it is absent or does not fit."""
         if key not in self._keys:
             return None
         if key in self._decoded and self._is_changed(key):
@@ -83,12 +87,13 @@ class Values(MutableMapping[str, Any]):
         self[key] = revealed(value)
 
     def mask_secrets(self) -> None:
-        """Catch up with secrets that were changed in place. Due before any text leaves the attempt."""
+        """Report the secrets that were changed in place. Call this before any text leaves the attempt."""
         for key in self._secret_keys & self._decoded.keys():
             if not isinstance(self._decoded[key], str):
                 self._mask_one(key)
 
     def patch(self) -> ContextPatch | None:
+        """Return the changes since the snapshot, or None if there are none."""
         deleted = sorted(self._deleted - self._keys.keys())
         changed = [key for key in self._decoded if self._is_changed(key)]
         if not deleted and not changed:
@@ -105,7 +110,7 @@ class Values(MutableMapping[str, Any]):
         return patch
 
     def rebase(self) -> list[str]:
-        """Take the values as they are now for the snapshot, so that the next patch holds only later changes.
+        """Make the present values the snapshot, so that the next patch holds only later changes.
 
         Return the keys that had changed.
         """
@@ -130,7 +135,10 @@ class Values(MutableMapping[str, Any]):
         )
 
     def _changed_in_place(self, key: str) -> bool:
-        """Compared as text, since to Python 1, 1.0 and True are all equal."""
+        """Return whether a list or dict was mutated.
+
+        The JSON is compared, since to Python 1, 1.0 and True are equal.
+        """
         if not isinstance(self._decoded[key], dict | list):
             return False
         try:
@@ -142,7 +150,7 @@ class Values(MutableMapping[str, Any]):
         try:
             text = PLAIN.encode(self._decoded[key], field_of(key))
         except InvalidRequest:
-            # The patch will say what is wrong. Until then, mask whatever strings can be reached.
+            # `patch` will report the error. Until then, mask every string that can be found in the value.
             text = json.dumps(_strings_in(self._decoded[key]))
 
         if text not in self._masked and len(text) <= limits.PAYLOAD_BYTES:

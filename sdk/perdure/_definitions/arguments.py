@@ -15,6 +15,7 @@ _INT32 = range(-(2**31), 2**31)
 
 
 def seconds(duration: Duration, field: str) -> float:
+    """Convert a duration to seconds. Here and below, `field` names the argument in the error message."""
     if isinstance(duration, timedelta):
         return duration.total_seconds()
     if isinstance(duration, bool) or not isinstance(duration, int | float):
@@ -29,6 +30,7 @@ def optional_seconds(duration: Duration | None, field: str) -> float | None:
 
 
 def aware(time: datetime, field: str, timezone: str | None = None) -> datetime:
+    """Return `time` with a time zone. A naive time gets `timezone`, and is refused if that is None."""
     if not isinstance(time, datetime):
         raise InvalidRequest(f"{field} must be a datetime, not {type(time).__name__}")
     if not 1970 < time.year < 9000:
@@ -47,7 +49,7 @@ def whole_number(number: int, field: str) -> int:
 
 
 def names(given: str | Iterable[str], field: str) -> list[str]:
-    """One name, or several."""
+    """Return one name, or several, as a checked list. A set is sorted, so that the request is always the same."""
     listed = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     for name in listed:
         check_name(name, f"{field}: a name")
@@ -68,7 +70,7 @@ def mapping_items(mapping: Mapping[str, Any] | None, field: str) -> Iterable[tup
 
 
 def sendable_text(text: str, field: str) -> str:
-    """Refuse what protobuf can't carry. The server judges the rest."""
+    """Refuse text that protobuf can't carry. The server checks the other rules for names."""
     if not (isinstance(text, str) and text.isascii()):
         check_text(text, field)
     return text

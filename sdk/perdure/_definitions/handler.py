@@ -1,4 +1,4 @@
-"""A function that stages can name, and what its signature says of its payloads."""
+"""`Handler`: a function that stages can call by name, with its default options."""
 
 import copy
 from collections.abc import Callable, Coroutine, Iterable
@@ -26,10 +26,13 @@ _OUTSIDE_WORKFLOW_HINT = "; start it with client.start, or call its plain functi
 
 
 class StepOptions(CallOptions, total=False):
-    """A step's options. `name` is its stage's, by default the handler's.
+    """The options of a workflow's step. Most mean the same as in `Stage`.
 
-    With `reads`, its `ctx.outputs` are those of the workflow's earlier steps of that handler. With
-    `compensates=False`, a step that follows a failure, such as an alert, does not make a retry start afresh.
+    - `name` is the name of the step's stage. The default is the handler's name.
+    - `reads` names a handler. This step's `ctx.outputs` are then the outputs of the workflow's earlier steps that
+      called that handler.
+    - `compensates=False` says that a step which follows a failure, such as an alert, undoes no work. A retry of the
+      workflow then goes on from the failure instead of starting afresh.
     """
 
     name: str | None
@@ -38,10 +41,10 @@ class StepOptions(CallOptions, total=False):
 
 
 class Handler(Generic[Input, Output]):
-    """What `@app.handler` or `@app.workflow` makes of a function.
+    """A function that was registered with `@app.handler` or `@app.workflow`.
 
-    `fn` is the plain function, and `name` is what stages call it. Inside a workflow, call it and await the
-    result, which makes a durable step.
+    `name` is what stages call the handler, and `fn` is the undecorated function. Inside a workflow, `await
+    handler(input)` runs the handler as a durable step.
     """
 
     @shows_keywords(AttemptOptions)
@@ -93,7 +96,7 @@ class Handler(Generic[Input, Output]):
 
         self._signature = Signature(fn, self.name)
         self._step_options: StepOptions = {}
-        # Its definition as a step, once it has been called as one.
+        # The stage that a workflow sends when it calls this handler, without an input. Set at the first such call.
         self._step: Stage | None = None
         if is_workflow and not self._signature.is_async:
             raise TypeError(
@@ -103,12 +106,12 @@ class Handler(Generic[Input, Output]):
             raise TypeError(f"workflow {self.name!r} takes no Context; use perdure.workflow instead")
 
     def __call__(self, input: Input = None) -> Coroutine[Any, Any, Output]:  # type: ignore[assignment]
-        """A step of the calling workflow. If it fails, the await raises `Failure`."""
+        """Make a step of the calling workflow, which starts when it is awaited. A failed step raises `Failure`."""
         workflow = running_workflow.require(f"calling handler {self.name!r}", _OUTSIDE_WORKFLOW_HINT)
         return workflow.call_handler(self, input)
 
     def options(self, **options: Unpack[StepOptions]) -> "Handler[Input, Output]":
-        """For calling it as a step with a stage's options, as in `await ship.options(retry=Retry(9))(order)`."""
+        """Return a copy whose steps have these options, as in `await ship.options(retry=Retry(9))(order)`."""
         changed = copy.copy(self)
         changed._step_options, changed._step = self._step_options | options, None
         return changed
@@ -117,10 +120,10 @@ class Handler(Generic[Input, Output]):
         return f"<Handler {self.name!r}>"
 
     def _with_function(self, fn: Callable[..., Any]) -> "Handler[Any, Any]":
-        """The same name and options, for a stand-in."""
+        """Return a copy that runs `fn` under the same name and options. Tests use this to override a handler."""
         changed = copy.copy(self)
         changed.fn, changed._signature = fn, Signature(fn, self.name, stands_in_for=self._signature)
-        # Only an async function can stand in for a workflow as a workflow.
+        # The replacement of a workflow runs as a plain handler, unless it is async and takes no `Context`.
         changed._offer = copy.copy(self._offer)
         changed._offer.workflow &= changed._signature.is_async and not changed._signature.takes_context
         return changed

@@ -1,4 +1,4 @@
-"""The options of stages and handlers."""
+"""The classes that are values of stage options, `Retry` and `Poll`, and `AwaitApproval`, which a handler returns."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -22,12 +22,14 @@ from perdure.v1 import pipeline_pb2
 
 @dataclass(frozen=True)
 class Retry:
-    """When a failed stage runs again. `max_retries=4` allows five executions.
+    """Says when a failed stage runs again. `max_retries=4` allows five attempts.
 
-    The delay before retry n is `interval` times 1 (fixed), n (linear) or 2**(n-1) (exponential). It varies
-    by 20% either way with `jitter`, and is capped at `max_interval`, by default the larger of 300 s and
-    30 intervals. `on` narrows retries to those error codes and exception classes. A class matches its
-    subclasses too, and may also be given by its name.
+    The delay before retry n is `interval` times 1 (fixed backoff), n (linear) or 2**(n-1) (exponential). With
+    `jitter`, the delay varies by 20% either way. It is capped at `max_interval`, which by default is the larger of
+    300 s and 30 intervals.
+
+    `on` limits retries to the given error codes and exception classes. A class matches its subclasses too, and may
+    also be given by its name.
     """
 
     max_retries: int = 3
@@ -43,15 +45,17 @@ class Retry:
 
 
 def _retried_names(on: Any) -> tuple[str, ...]:
+    """Convert `Retry.on` to the error codes and class names that the server compares with a failure."""
     listed: list[Any] = []
     for each in on if isinstance(on, Iterable) and not isinstance(on, str) else [on]:
         if not (isinstance(each, type) and issubclass(each, BaseException)):
             listed.append(each)
             continue
 
-        # A script's classes have another module's name in a worker that imports it.
+        # A script is `__main__` when it is run, but has another module name in a worker that imports it. So its
+        # classes are sent without a module.
         listed.append(each.__name__ if each.__module__ == "__main__" else type_name(each))
-        # The server's own timeouts have no exception.
+        # A timeout that the server enforces has no exception class, so it is matched by its code.
         if issubclass(TimeoutError, each):
             listed.append(ErrorCode.TIMEOUT.value)
     return tuple(names(set(listed) if isinstance(on, set | frozenset) else listed, "retry.on"))
@@ -61,10 +65,11 @@ def _retried_names(on: Any) -> tuple[str, ...]:
 class Poll:
     """Runs a handler again every `interval` (at least 1 s) until its output meets a condition.
 
-    `path` is dotted, with numbers indexing lists. `equals` is compared with the value there as text, ignoring
-    case, or by value if that is a number. Without it, any value will do but None, False, a blank string, [] and
-    {}. The condition is not looked at before `min_attempts` fetches. `timeout` counts from the first attempt,
-    and fails the stage with TIMEOUT.
+    - `path` selects a value in the output. It is dotted, and numbers index lists, as in "parcels.0.state".
+    - `equals` is what that value must be. Numbers are compared by value, and anything else as text, ignoring case.
+      Without `equals`, any value will do except None, False, a blank string, [] and {}.
+    - `timeout` counts from the first attempt. When it passes, the stage fails with TIMEOUT.
+    - `min_attempts` is how many times the handler must have returned before the condition is checked.
     """
 
     path: str | None = None
@@ -76,7 +81,10 @@ class Poll:
 
 @dataclass(frozen=True)
 class AwaitApproval:
-    """Return this from a handler to make its stage wait for a person. The handler does not run again."""
+    """Return this from a handler to make its stage wait for a person's approval.
+
+    `message` is shown to that person. The handler does not run again: the decision becomes the stage's output.
+    """
 
     message: str = ""
     timeout: Duration | None = None
@@ -121,7 +129,7 @@ def retry_message(retry: Retry, field: str) -> pipeline_pb2.Retry:
         raise InvalidRequest(f"retry.backoff must be fixed, linear or exponential, not {retry.backoff!r}")
 
     return pipeline_pb2.Retry(
-        # On the wire no codes means all codes, so "retry on nothing" is said another way.
+        # In the protocol an empty `on` means every code, so "retry on nothing" is sent as zero retries.
         max_retries=0 if retry.on == () else whole_number(retry.max_retries, "retry.max_retries"),
         interval_seconds=seconds(retry.interval, "retry.interval"),
         backoff=f"BACKOFF_{retry.backoff.upper()}",

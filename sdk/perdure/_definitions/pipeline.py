@@ -1,4 +1,4 @@
-"""Definitions of work: stages, and the pipelines that they make up."""
+"""`Pipeline`: a graph of stages that is defined before its run starts."""
 
 from collections.abc import Mapping, MutableMapping
 from typing import Any, Self, Unpack
@@ -19,10 +19,12 @@ from perdure.v1 import pipeline_pb2
 
 
 class Pipeline:
-    """Named stages, with labels and a starting context. Each method adds a stage and returns the pipeline.
+    """A definition of a run: named stages, labels and a starting context.
 
-    Handlers read `values` and `secrets` alike, but views mask the secrets. The run's result is the output
-    of the stage that `result` names, or else of the last.
+    Each method adds stages and returns the pipeline, so calls can be chained.
+
+    `values` and `secrets` make up the context. Handlers read both from `ctx.values`, but views mask the secrets.
+    The run's result is the output of the stage that `result` names, or else of the last stage.
     """
 
     def __init__(
@@ -42,18 +44,18 @@ class Pipeline:
         _overlay(self._message, labels, values, secrets)
 
     def add(self, *stages: Stage) -> Self:
-        """Add stages that were made apart."""
+        """Add `Stage` objects."""
         self._message.stages.extend(stage_messages(stages))
         return self
 
     def stage(
         self, name: str, handler: HandlerOrName, input: Any = None, **options: Unpack[StageOptions]
     ) -> Self:
-        """Add a stage, with the arguments of `Stage`."""
+        """Add a stage that calls a handler. The arguments are those of `Stage`."""
         return self.add(Stage(name, handler, input, **options))
 
     def event(self, name: str, handler: HandlerOrName, **options: Unpack[StageOptions]) -> Self:
-        """Add a `Stage.event`."""
+        """Add an event stage. See `Stage.event`."""
         return self.add(Stage.event(name, handler, **options))
 
     def approval(
@@ -64,7 +66,7 @@ class Pipeline:
         timeout: Duration | None = None,
         **options: Unpack[WaitOptions],
     ) -> Self:
-        """Add a `Stage.approval`."""
+        """Add a stage that waits for a person's approval. See `Stage.approval`."""
         return self.add(Stage.approval(name, message, timeout=timeout, **options))
 
     def wait_for_signal(
@@ -75,11 +77,11 @@ class Pipeline:
         timeout: Duration | None = None,
         **options: Unpack[WaitOptions],
     ) -> Self:
-        """Add a `Stage.wait_for_signal`."""
+        """Add a stage that waits for a signal. See `Stage.wait_for_signal`."""
         return self.add(Stage.wait_for_signal(name, signal=signal, timeout=timeout, **options))
 
     def sleep(self, name: str, duration: Duration, **options: Unpack[WaitOptions]) -> Self:
-        """Add a `Stage.sleep`."""
+        """Add a stage that waits for `duration`. See `Stage.sleep`."""
         return self.add(Stage.sleep(name, duration, **options))
 
     def __repr__(self) -> str:
@@ -87,6 +89,7 @@ class Pipeline:
 
 
 def as_pipeline(work: Pipeline | HandlerOrName, input: Any) -> Pipeline:
+    """Return `work` if it is a pipeline, or else a pipeline of one stage that calls that handler with `input`."""
     if not isinstance(work, Pipeline):
         name = handler_name(work)
         return Pipeline(name).stage(name, work, input)
@@ -102,7 +105,7 @@ def pipeline_message(
     secrets: Mapping[str, Any] | None = None,
     priority: int | None = None,
 ) -> pipeline_pb2.Pipeline:
-    """The pipeline as one run of it is to start, leaving the pipeline itself as it was."""
+    """Return a copy of the pipeline's message, with the labels, context and priority of one run added."""
     message = pipeline_pb2.Pipeline()
     message.CopyFrom(pipeline._message)
     _overlay(message, labels, values, secrets)
@@ -117,7 +120,7 @@ def _overlay(
     values: Mapping[str, Any] | None,
     secrets: Mapping[str, Any] | None,
 ) -> None:
-    """A key that is given as a secret anywhere is a secret."""
+    """Add labels, values and secrets to the message. A key that was ever given as a secret stays a secret."""
 
     def put(entries: MutableMapping[str, str], key: str, entry: Packed) -> None:
         entries[key] = entry.json

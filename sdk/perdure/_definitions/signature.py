@@ -20,6 +20,8 @@ _EMPTY = inspect.Parameter.empty
 
 
 class _Decision(TypedDict):
+    """The output of a stage that waited for approval."""
+
     approved: bool
     by: str | None
     at: str
@@ -27,7 +29,11 @@ class _Decision(TypedDict):
 
 
 class Signature:
-    """A handler takes an input, a context, both or neither."""
+    """Calls a handler's function with an input, a `Context`, both or neither, and converts its payloads.
+
+    `stands_in_for` is the signature of the handler that `fn` replaces in a test. It supplies what `fn` leaves
+    unsaid.
+    """
 
     def __init__(self, fn: Callable[..., Any], name: str, stands_in_for: "Signature | None" = None) -> None:
         called = next(filter(inspect.isroutine, callables.layers_of(fn)), fn)
@@ -39,7 +45,7 @@ class Signature:
         self._name = name
         self._original = stands_in_for
         self._signature = inspect.signature(fn)
-        # A mock takes anything, so it is given what the original would be.
+        # A mock accepts any arguments, so it is given the ones that the original function would get.
         first = next(iter(self._signature.parameters.values()), None)
         if stands_in_for and first is not None and first.kind is first.VAR_POSITIONAL:
             self._fn, self._signature = stands_in_for._fn, stands_in_for._signature
@@ -79,21 +85,22 @@ class Signature:
         return self._codec(self._signature.return_annotation)
 
     def pack_input(self, value: Any) -> Packed:
-        """An input for this handler. None stands for no input, which is empty."""
+        """Encode an input for this handler. None means no input, which is sent as an empty string."""
         if value is None:
             return Packed("")
         try:
-            # Code that replays a history of the first release must be able to send all that it sent then.
+            # Under rules 1, inputs were not checked against the annotation. A replay must accept the same inputs.
             codec = self.input if running_workflow.rules_in_force() > 1 else PLAIN
         except InvalidRequest:
-            # The annotation may name a class that is defined later. The worker reports one that is wrong.
+            # The annotation may name a class that is not defined yet. If it is really wrong, the worker says so when
+            # it starts.
             codec = PLAIN
         return codec.pack_input(value, "input")
 
     def bind(
         self, input_json: str, context: object, hints: str = "", *, rules: int = limits.WORKFLOW_RULES
     ) -> tuple[list[Any], dict[str, Any]]:
-        """The arguments for one call. An input that does not fit raises `InvalidRequest`."""
+        """Return the positional and keyword arguments for one call. Raise `InvalidRequest` for an invalid input."""
         given = {}
         if self._context is not None:
             given[self._context.name] = context
@@ -116,7 +123,7 @@ class Signature:
         if annotation is _EMPTY:
             return Codec()
 
-        # Only this annotation is resolved, so `Context` may be imported for type checking alone.
+        # Only this one annotation is resolved, so users may import `Context` under TYPE_CHECKING.
         holder = SimpleNamespace(__annotations__={"payload": annotation})
         module_names = getattr(callables.innermost(self._fn), "__globals__", {})
         try:
@@ -130,7 +137,7 @@ class Signature:
 
 
 def _payload_type(annotation: Any) -> Any:
-    """An approval's output is its decision, which is plain JSON."""
+    """Return the type of the stored payload. Where a handler may return `AwaitApproval`, that is the decision."""
     if annotation in (typing.NoReturn, typing.Never, AwaitApproval):
         return Any
 
@@ -142,6 +149,7 @@ def _payload_type(annotation: Any) -> Any:
 
 
 def _is_context(parameter: inspect.Parameter) -> bool:
+    """Return whether a parameter takes the `Context`. That class is in a higher layer, so it is known by name."""
     annotation = parameter.annotation
     if isinstance(annotation, str):
         return parameter.name == "ctx" or annotation.strip("'\"") in ("Context", "perdure.Context")

@@ -23,12 +23,17 @@ HandlerOrName = Handler[Any, Any] | str
 
 
 class Stage:
-    """One step: a handler, given by object or by name, with its input and options.
+    """One unit of work in a pipeline: a handler, given as an object or by name, with its input and options.
 
-    With no `depends_on` it waits for every stage before it; with `[]`, for none. `run_if_failed` runs it even
-    if those failed. `continue_on_failure` lets what depends on it run even if it fails. `timeout`,
-    `progress_timeout`, `retry` and `poll` replace the handler's defaults. The input is encoded now, so later
-    changes to it are not seen.
+    The input is encoded at once, so later changes to it have no effect.
+
+    - `depends_on` names the stages that must end first. The default is every earlier stage, and `[]` is none.
+    - `run_if_failed` runs this stage even if its dependencies failed.
+    - `continue_on_failure` lets the stages that depend on this one run even if this one fails.
+    - `timeout` limits each attempt, and `progress_timeout` limits the time between calls of `ctx.save_progress`.
+    - `retry` is a `Retry`, and `poll` is a `Poll`. These two and the timeouts replace the handler's defaults.
+    - `priority` orders the stages that wait for a worker. Higher numbers go first.
+    - `labels` are strings that views show and that policies can match.
     """
 
     @shows_keywords(StageOptions)
@@ -55,7 +60,7 @@ class Stage:
 
     @classmethod
     def event(cls, name: str, handler: HandlerOrName, **options: Unpack[StageOptions]) -> Self:
-        """A stage that is flagged as an event. It has no input, and reads the context instead."""
+        """Make a stage that is flagged as an event. It has no input, and its handler reads the context instead."""
         stage = cls(name, handler, None, **options)
         stage._message.event = True
         return stage
@@ -69,7 +74,7 @@ class Stage:
         timeout: Duration | None = None,
         **options: Unpack[WaitOptions],
     ) -> Self:
-        """A wait for `Run.approve` or `Run.reject`. The decision is its output."""
+        """Make a stage that waits for `Run.approve` or `Run.reject`. The decision is the stage's output."""
         stage = cls(name, "", None, **options)
         with _naming(name):
             stage._message.approval.CopyFrom(approval_message(message, timeout))
@@ -84,7 +89,10 @@ class Stage:
         timeout: Duration | None = None,
         **options: Unpack[WaitOptions],
     ) -> Self:
-        """A wait for one signal, by default of the stage's own name. The payload is its output."""
+        """Make a stage that waits for one signal, whose payload is the stage's output.
+
+        `signal` is the signal's name. The default is the stage's name.
+        """
         stage = cls(name, "", None, **options)
         with _naming(name):
             signal = None if signal is None else sendable_text(signal, "signal")
@@ -96,7 +104,7 @@ class Stage:
 
     @classmethod
     def sleep(cls, name: str, duration: Duration, **options: Unpack[WaitOptions]) -> Self:
-        """A durable timer."""
+        """Make a stage that waits for `duration`. The timer is stored, so it survives restarts."""
         stage = cls(name, "", None, **options)
         with _naming(name):
             stage._message.sleep_seconds = seconds(duration, "sleep")
@@ -111,7 +119,7 @@ def stage_messages(stages: Iterable[Stage | Iterable[Stage]]) -> list[pipeline_p
 
 
 def flatten(stages: Iterable[Stage | Iterable[Stage]]) -> list[Stage]:
-    """From stages given one by one, or in lists."""
+    """Return one list of the stages, which may be given singly or in iterables."""
     flat = [stage for given in stages for stage in (given if isinstance(given, Iterable) else [given])]
     for stage in flat:
         if not isinstance(stage, Stage):
@@ -137,6 +145,7 @@ def _packed_input(handler: HandlerOrName, input: Any) -> Packed:
 
 @contextmanager
 def _naming(stage: str) -> Iterator[None]:
+    """Put the stage's name in front of the message of any `InvalidRequest` that the block raises."""
     try:
         yield
     except InvalidRequest as error:

@@ -1,4 +1,4 @@
-"""A server and a worker inside the calling process."""
+"""`embedded`: a server and a worker inside the calling process."""
 
 import asyncio
 import sys
@@ -15,17 +15,18 @@ from perdure._shared.errors import InvalidRequest
 from perdure._util.background import in_background
 from perdure._worker.worker import Worker
 
-# No call has a deadline as far away as this.
+# A clock that is further behind than this is sure to be a mock, since no call has so long a deadline.
 _LONGEST_CALL_SECONDS = 3600
 
 
 class embedded:
-    """Run a server and a worker for `app` in this process, for the length of a `with` block.
+    """Runs a server, and a worker for `app`, in this process for the length of a `with` block.
 
-    The block gets a `Client`. With `async with` it gets an `AsyncClient`, and async handlers run on its
-    loop. Runs that are still open at the end go on the next time that `db` is served. Only this process can
-    call the server, at `client.address`, unless `listen` gives an address for others too. If `db` has keys,
-    `api_key` must be an admin's.
+    The block gets a `Client`. With `async with` it gets an `AsyncClient`, and async handlers run on the block's
+    event loop. Runs that are still open at the end of the block go on the next time that `db` is served.
+
+    Only this process can call the server, at `client.address`, unless `listen` gives an address for other processes
+    too. If `db` has API keys, `api_key` must be an admin's key. `slots` and `drain_seconds` are as in `Worker`.
     """
 
     _worker_type = Worker
@@ -42,7 +43,7 @@ class embedded:
         drain_seconds: Duration = 30,
     ) -> None:
         self._app = app
-        # The environment's key and TLS are for some other server.
+        # PERDURE_API_KEY and PERDURE_TLS are meant for some other server, so they are overridden.
         self._access: dict[str, Any] = {"api_key": api_key or "", "tls": False}
         self._server_options: dict[str, Any] = {
             "db": db,
@@ -71,7 +72,7 @@ class embedded:
         with self._stack:
             if self._worker is None:
                 return
-            # The drain is waited for here, so that the server is still up whenever a Ctrl-C cuts it short.
+            # Wait for the drain here, so that the server is still up if a Ctrl-C cuts the drain short.
             try:
                 if kind is KeyboardInterrupt:
                     self._explain_drain()
@@ -101,7 +102,7 @@ class embedded:
         await self._async_stack.aclose()
 
     def _explain_drain(self) -> None:
-        """This is printed and not logged, because a person is waiting, and a script seldom sets up logging."""
+        """Say which handlers the exit is waiting for. This is printed, because a script seldom sets up logging."""
         if self._worker is None or not self._worker._drain_seconds:
             return
         self._worker.stop()
@@ -112,7 +113,7 @@ class embedded:
             )
 
     def _server(self) -> AbstractContextManager[str]:
-        """It has a loop to itself, so that a handler which blocks its own can't stop it."""
+        """Run the server on its own thread and event loop, so that a blocking handler can't stop it."""
         _check_clock()
         return in_background("server", self._serving())
 
@@ -125,7 +126,11 @@ class embedded:
 
 
 def _check_clock() -> None:
-    """gRPC takes a deadline from Python's clock and compares it with the system's, which SQLite reads too."""
+    """Raise `InvalidRequest` if a test has set Python's clock far back, which would make every call time out.
+
+    gRPC computes a deadline from Python's clock, and compares it with the system's. SQLite reads the system's
+    clock, and no mock reaches it.
+    """
     import sqlite3
 
     with closing(sqlite3.connect(":memory:")) as connection:

@@ -1,4 +1,4 @@
-"""Checks today's code against recorded histories. It runs no handler and changes nothing."""
+"""Checks the present code of workflows against recorded histories. It runs no handler and changes nothing."""
 
 import json
 import os
@@ -18,9 +18,9 @@ from perdure.v1.run_service_pb2 import WorkflowHistory
 
 
 def replay(app: App, history: Mapping[str, Any] | str | os.PathLike[str]) -> None:
-    """Raise `HistoryMismatch` unless the app's workflows still fit a recorded run.
+    """Replay a recorded run, and raise `HistoryMismatch` unless the app's workflows still fit it.
 
-    `history` is what `Run.history()` gave, or the path of a JSON file that holds it.
+    `history` is the result of `Run.history()`, or the path of a JSON file that holds that result.
     """
     try:
         recorded = history if isinstance(history, Mapping) else json.loads(Path(history).read_bytes())
@@ -32,7 +32,7 @@ def replay(app: App, history: Mapping[str, Any] | str | os.PathLike[str]) -> Non
             f"this is not a history from Run.history(): {type(error).__name__}: {error}"
         ) from None
 
-    # The caller may be in an event loop of its own, and a thread can run only one.
+    # The caller may be running an event loop, and a thread can run only one, so the replay gets its own thread.
     with ThreadPoolExecutor(1) as thread:
         for workflow in workflows:
             handler = app.handlers.get(workflow.handler)

@@ -1,8 +1,12 @@
-"""How a value becomes JSON and hints, and the same value again. `perdure._payloads.codec` is the way in.
+"""Converts a value to JSON and back, so that a typed reader gets exactly the value that was sent.
 
-The sender describes the value (`describing`) as shapes, whose text is the hints (`shapes`), and writes its
-JSON (`writing`). The reader has pydantic validate the JSON, and then restores what the hints add
-(`restoring`), as far as its annotation allows (`annotations`, `matching`). Where that might not give the same
-value, the sender first reads its own payload and compares the two (`trials`, `comparing`). `packing` puts
-these steps together.
+JSON can't say everything, such as which member of a union a value is, or its time zone. Such facts travel beside
+the JSON as hints. A value that still would not arrive unchanged is refused, with the path of the part at fault.
+
+Other packages use only `codec`. `packing` joins the parts:
+
+- `encode/` describes a value as `shapes`, whose text is the hints, and writes its JSON. If the value might not
+  arrive unchanged, the sender first reads its own payload back and compares the two (`comparing`).
+- `decode/` takes what pydantic made of the JSON and restores what the hints add, as far as the reader's annotation
+  allows (`annotations`).
 """

@@ -1,4 +1,4 @@
-"""What an annotation allows at each place in a value, worked out once from pydantic's core schema."""
+"""What a type annotation allows at each position in a value, worked out once from pydantic's core schema."""
 
 from collections import Counter, OrderedDict, deque
 from collections.abc import Iterator
@@ -49,6 +49,8 @@ _NOT_SCHEMAS = {
 
 
 class Field(NamedTuple):
+    """One field of a record."""
+
     node: "Node"
     # The JSON keys from which the field may be read, in order of preference.
     keys: tuple[str, ...]
@@ -57,7 +59,7 @@ class Field(NamedTuple):
 
 
 class Annotation:
-    """An annotation that can't be used raises `TypeError`."""
+    """A type annotation, with cached facts about it. An annotation that pydantic can't use raises `TypeError`."""
 
     def __init__(self, annotation: Any) -> None:
         try:
@@ -89,7 +91,7 @@ class Annotation:
         )
 
     def parts(self, start: Schema, stop_at: Any = lambda _: False) -> Iterator[Schema]:
-        """Each schema within `start`, once, but for those of the classes that `stop_at` accepts."""
+        """Yield each schema within `start` once. Skip the classes for which `stop_at` returns true."""
         unvisited: list[Any] = [start]
         seen = set()
         while unvisited:
@@ -116,7 +118,7 @@ class Annotation:
 
     @cached_property
     def runs_code(self) -> bool:
-        """Whether anything but the types decides how a value is written or read."""
+        """Whether a validator, a serializer or a setting affects how a value is written or read."""
         return any(map(_runs_code, self._all_parts))
 
     @cached_property
@@ -129,19 +131,22 @@ class Annotation:
 
     @cached_property
     def root_class_runs_code(self) -> bool:
-        """Whether the annotation's class does so itself, whatever the classes in its fields do."""
+        """Like `runs_code`, but only for the annotation's own class, and not for the classes in its fields."""
         parts = self.parts(self.root.schema, lambda cls: _is_record_class(cls) and cls is not self.root.cls)
         return any(map(_runs_code, parts))
 
     @cached_property
     def has_serializers(self) -> bool:
-        """Whether it says how to write a value. A pydantic class does not count, since it writes itself."""
+        """Whether the annotation has a serializer.
+
+        Those inside a pydantic class do not count, since they always apply.
+        """
         parts = self.parts(self.root.schema, lambda cls: hasattr(cls, "__pydantic_serializer__"))
         return any(map(_has_serializer, parts))
 
     @cached_property
     def has_any(self) -> bool:
-        """Whether a class's field may hold any value at all."""
+        """Whether one of its classes has a field of type `Any`, or allows extra fields."""
         return bool(self.classes) and any(
             part["type"] == "any" or part.get("config", {}).get("extra_fields_behavior") == "allow"
             for part in self._all_parts
@@ -159,7 +164,7 @@ class Annotation:
 
 @lru_cache(maxsize=1024)
 def annotation_of(cls: type) -> Annotation | None:
-    """None for a dataclass that pydantic can't read, which no reader can have as its annotation either."""
+    """Return the annotation for a class, or None if pydantic can't read the class, so that no reader can name it."""
     try:
         annotation = Annotation(cls)
         _ = annotation.root
@@ -169,9 +174,9 @@ def annotation_of(cls: type) -> Annotation | None:
 
 
 class Node:
-    """One place in an annotation.
+    """One position in an annotation, such as a field or a list's items.
 
-    Its kind is "plain" (a JSON scalar), "sequence", "mapping", "record" (a model, dataclass or `TypedDict`),
+    Its `kind` is "plain" (a JSON scalar), "sequence", "mapping", "record" (a model, dataclass or `TypedDict`),
     "union", "any" or "other".
     """
 
@@ -181,7 +186,8 @@ class Node:
         while (inner := self._unwrapped(layers[-1])) is not None:
             layers.append(inner)
         bare = layers[-1]
-        # A class's own validators are within the layer that has its reference. The others belong to this place.
+        # A class's own validators are inside the layer that has its `ref`. Validators outside that layer belong to
+        # this position, as in `Annotated[Order, AfterValidator(...)]`.
         own = next((each for each in reversed(layers) if "ref" in each), bare) if _class_of(bare) else bare
         self._own_schema = own
         self.has_validators = any(each["type"] in _VALIDATORS for each in layers[: layers.index(own)])
@@ -198,7 +204,7 @@ class Node:
                 return self.annotation.definitions[schema["schema_ref"]]
             case "json-or-python":
                 return schema.get("json_schema")
-            # The union of a path is pydantic's own way to read it, and no choice between types.
+            # Pydantic reads a `Path` through a union of its own, which is not a choice between the user's types.
             case "lax-or-strict" if schema["lax_schema"]["type"] != "union":
                 return schema.get("lax_schema")
         return schema["schema"] if schema["type"] in _WRAPPERS else None
@@ -207,11 +213,11 @@ class Node:
         return self.annotation.node(schema, self._config)
 
     def validate(self, data: Any) -> Any:
-        """Read parsed JSON as pydantic would at this place."""
+        """Read parsed JSON as pydantic would at this position."""
         return self._validate(self.schema, data)
 
     def validate_type(self, data: Any) -> Any:
-        """Read parsed JSON without the validators that are attached to this place."""
+        """Read parsed JSON without the validators that are attached to this position."""
         return self._validate(self._own_schema, data)
 
     def validate_in_reverse(self, data: Any) -> Any:
@@ -231,7 +237,7 @@ class Node:
 
     @cached_property
     def has_unions(self) -> bool:
-        """Whether at or below this place there is a union whose members JSON does not tell apart."""
+        """Whether at or below this position there is a union whose members JSON does not tell apart."""
         parts = [
             self._child(part)
             for part in self.annotation.parts(self.schema)
@@ -250,7 +256,7 @@ class Node:
 
     @cached_property
     def has_records(self) -> bool:
-        """Whether there is a record at or below this place."""
+        """Whether there is a record at or below this position."""
         parts = self.annotation.parts(self.schema)
         return any(_KIND_OF_SCHEMA.get(part["type"]) == "record" for part in parts)
 
@@ -262,7 +268,7 @@ class Node:
 
     @cached_property
     def members(self) -> list["Node"]:
-        """A union's members, with those of the unions among them."""
+        """A union's members, with nested unions flattened."""
         choices = self._bare["choices"]
         schemas = choices.values() if isinstance(choices, dict) else choices
         nodes = [self._child(each[0] if isinstance(each, tuple) else each) for each in schemas]
@@ -287,7 +293,7 @@ class Node:
         return [self._child(each) for each in (items if isinstance(items, list) else [items])]
 
     def item(self, index: int) -> "Node":
-        """The place of a sequence's item."""
+        """Return the node of a sequence's item."""
         return self if self.kind == "any" else self._items[min(index, len(self._items) - 1)]
 
     @cached_property
@@ -296,7 +302,7 @@ class Node:
 
     @cached_property
     def values(self) -> "Node":
-        """The place of a mapping's values, or of a model's extra fields."""
+        """The node of a mapping's values, or of a model's extra fields."""
         return self._child(self._bare.get("values_schema") or self._body.get("extras_schema"))
 
     @property
@@ -335,7 +341,7 @@ class Node:
 
     @cached_property
     def has_own_serializer(self) -> bool:
-        """Whether a record's class decides by code which keys it writes."""
+        """Whether the record's class has a serializer of its own, which may write any keys."""
         return "serialization" in self._bare or "serialization" in self._own_schema
 
 
@@ -343,7 +349,7 @@ _ANY_SCHEMA: Schema = {"type": "any"}
 
 
 def _aliases(alias: Any) -> list[str]:
-    """The first key of each path that a validation alias gives."""
+    """Return the first key of each path in a validation alias."""
     if not isinstance(alias, list):
         return [alias] if alias else []
     return [path[0] for path in alias] if isinstance(alias[0], list) else [alias[0]]
@@ -368,7 +374,7 @@ def _is_record_class(cls: type | None) -> bool:
 
 def _has_serializer(schema: Schema) -> bool:
     if schema["type"] == "decimal" and schema.get("allow_inf_nan"):
-        # Such a decimal's infinity is written as a string.
+        # Pydantic writes such a decimal's infinity as a string, which is a serializer in effect.
         return True
     settings = schema.get("config", ())
     return (

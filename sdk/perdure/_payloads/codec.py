@@ -15,12 +15,12 @@ if TYPE_CHECKING:
 
 @cache
 def _packing() -> Any:
-    """Loaded on first use, since pydantic takes a third as long to import as all the rest."""
+    """Import the implementation on first use, since pydantic would add a third to the time of `import perdure`."""
     return import_module("perdure._payloads.packing")
 
 
 class Packed(NamedTuple):
-    """A payload as it travels: plain JSON, and hints about what JSON can't say."""
+    """A payload as it is sent and stored: plain JSON, and hints about what the JSON can't say."""
 
     json: str
     hints: str = ""
@@ -35,17 +35,17 @@ class Packed(NamedTuple):
 
 
 class Codec:
-    """Converts payloads by an annotation. With `Any`, it writes what it is given and reads plain values.
+    """Converts payloads by a type annotation. With `Any`, it writes what it is given and reads plain JSON values.
 
-    An annotation that can't be used raises `TypeError`. A value that can't travel raises `InvalidRequest`,
-    which names its path below `field`.
+    An annotation that can't be used raises `TypeError`. A value that can't be converted raises `InvalidRequest`,
+    whose message gives the path of the part at fault, starting with `field`.
     """
 
     def __init__(self, annotation: Any = Any) -> None:
         self._annotation = None if annotation is Any else _packing().Annotation(annotation)
 
     def encode(self, value: Any, field: str) -> str:
-        """Write a value that travels without hints, such as progress."""
+        """Write a value that is sent without hints, such as progress."""
         text: str = _packing().pack(value, self._annotation, field, with_hints=False)[0]
         return text
 
@@ -58,15 +58,21 @@ class Codec:
         return Packed(*_packing().pack(value, self._annotation, field, is_input=True))
 
     def decode(self, text: str, field: str, hints: str = "", *, rules: int = limits.WORKFLOW_RULES) -> Any:
-        """Read a payload. With `rules=1`, one that has no hints is read as the first release read it."""
+        """Read a payload.
+
+        With `rules=1`, a payload with no hints is left as pydantic reads it, as old histories need.
+        """
         return _packing().read(text, self._annotation, field, None if rules == 1 and not hints else hints)
 
     def convert(self, entry: Packed, field: str) -> Any:
-        """Read a context value by an annotation other than `Any`. None if it does not fit."""
+        """Read a context value by an annotation other than `Any`. Return None if the value does not fit."""
         return _packing().convert(*entry, self._annotation, field)
 
     def unmatched(self, payload: Packed, value: Any) -> "Iterable[Unmatched]":
-        """The records whose keys were not just those of their fields, when the payload was read as `value`."""
+        """Return the records in the payload whose keys do not match their class's fields.
+
+        `value` is the decoded payload.
+        """
         if self._annotation is None or not self._annotation.root.has_records:
             return ()
 
@@ -89,7 +95,7 @@ codec_for = lru_cache(maxsize=256)(Codec)
 
 
 def pack_entry(value: Any, field: str, tracker: "HintTracker | None" = None) -> Packed:
-    """Write a context value. The parts of it that `origins` knows keep the hints that they were read with."""
+    """Write a context value. The parts of it that `tracker` knows keep the hints that they were read with."""
     return Packed(*_packing().pack_entry(value, field, tracker))
 
 
@@ -99,9 +105,10 @@ def new_hint_tracker() -> "HintTracker":
 
 
 def without_shortened_values(text: str) -> str:
+    """Remove the shortened values that pydantic quotes in its errors, since a shortened secret can't be masked."""
     return QUOTED_VALUE.sub(lambda found: "input_type=" if "..." in found[0] else found[0], text)
 
 
 def revealed(secret: Any) -> Any:
-    """Among a run's secrets, pydantic's own kind is what it holds."""
+    """Return the value inside a pydantic `SecretStr` or the like. Return any other value as it is."""
     return _packing().revealed(secret)

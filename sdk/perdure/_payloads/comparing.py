@@ -13,13 +13,15 @@ from perdure._payloads.shapes import SEQUENCES, generic_origin, shape_of
 
 _NUMBERS = (int, float, Decimal)
 _SCALARS = (str, bytes, *_NUMBERS, type(None))
-# A private attribute may hold anything, even the object that it belongs to.
+# The comparison stops at this depth, since a private attribute may refer back to the object that it belongs to.
 _DEEPEST = 120
 
 
 class Difference(NamedTuple):
+    """Where two values differ. `keys` is the path from the whole value."""
+
     keys: tuple[object, ...]
-    # The innermost instance around the difference, and its attribute that holds it.
+    # The class of the innermost record around the difference, and the record's attribute that holds the difference.
     owner: type | None
     attribute: str
 
@@ -34,7 +36,7 @@ def why_lost(class_name: str, attribute: str) -> str:
 
 
 def types_in(value: Any) -> list[type]:
-    """The type of a value and those of all that its containers hold, without looking into instances."""
+    """Return the type of a value, and the types of everything in its containers. Records are not looked into."""
     kind = shape_of(value).kind
     members = value.values() if kind == "mapping" else value if kind in SEQUENCES else ()
     return [type(value), *(cls for member in members for cls in types_in(member))]
@@ -46,7 +48,7 @@ def is_same_in_json(first: Any, second: Any) -> bool:
 
 def _json(value: Any) -> Any:
     if isinstance(value, pydantic.BaseModel):
-        # A default may be another each time, as a new id is.
+        # Unset fields are left out, since a default such as a new id may differ each time.
         return value.model_dump(mode="json", exclude_unset=True, warnings=False)
     try:
         return pydantic_core.to_jsonable_python(value)
@@ -55,7 +57,10 @@ def _json(value: Any) -> Any:
 
 
 class Comparison:
-    """Unless it is `strict`, a conversion that the annotation asks for is no difference, such as a dict to a model."""
+    """Compares a sent value with what was read back.
+
+    Unless it is `strict`, it allows the conversions that an annotation asks for, such as from a dict to a model.
+    """
 
     def __init__(self, *, strict: bool = False) -> None:
         self._strict = strict
@@ -64,7 +69,7 @@ class Comparison:
         return list(self._compare(sent, got, Difference((), None, ""), is_converted=False))
 
     def _compare(self, sent: Any, got: Any, at: Difference, *, is_converted: bool) -> Iterator[Difference]:
-        """`is_converted` is for the parts of a conversion, in which only instances have to stay as they are."""
+        """Yield the differences at or below `at`. With `is_converted`, only differences inside records count."""
         if sent is got or len(at.keys) > _DEEPEST:
             return
         kind, got_kind = shape_of(sent).kind, shape_of(got).kind
@@ -137,12 +142,12 @@ def _clock_and_zone(value: datetime | time) -> tuple[Any, ...]:
 
 def _is_equal(sent: Any, got: Any) -> bool:
     if type(sent) is type(got) and sent.__eq__(got) is NotImplemented and shape_of(sent).kind == "other":
-        # Two locks, say, are as good as each other.
+        # The class has no `__eq__`, as with a lock, so only the objects' simple attributes can be compared.
         return _scalar_attributes(sent) == _scalar_attributes(got)
     try:
         return bool(sent == got)
     except (TypeError, ValueError):
-        # Arrays compare item by item.
+        # An array's `==` gives an array, which has no truth value.
         return repr(sent) == repr(got)
 
 
@@ -161,7 +166,7 @@ def _by_name(value: Any) -> Mapping[Any, Any]:
 
 
 def _attributes(sent: Any, got: Any) -> Iterator[tuple[str, Any, Any]]:
-    """The fields of two instances of one class, and the other attributes that the class's own code sets."""
+    """Yield the name and both values of each field of two instances, and of each attribute that their class sets."""
     first, second = dict(_by_name(sent)), dict(_by_name(got))
     if isinstance(sent, pydantic.BaseModel):
         first |= sent.__pydantic_private__ or {}

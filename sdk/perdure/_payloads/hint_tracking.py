@@ -1,8 +1,8 @@
-"""Keeps the hints of a context value whose plain JSON a handler reads, changes and writes back.
+"""Keeps the hints of a context value that a handler reads as plain JSON, changes, and writes back.
 
-`ctx.values["orders"].append(order)` writes the earlier orders as the dicts that they were read as. Without their
-hints, a typed reader would validate them a second time. So each part that is read is remembered by its identity,
-and it has its old shape wherever it turns up in a value that is written.
+`ctx.values["orders"].append(order)` writes the earlier orders back as the dicts that they were read as. Without
+their hints, a typed reader would validate them a second time. So each part that is read is remembered by its
+identity, and gets its old shape wherever it appears in a value that is written.
 """
 
 import json
@@ -16,6 +16,7 @@ from perdure._payloads.shapes import JSON, Shape, Table
 class _TrackedPart(NamedTuple):
     # Holding the part keeps its id from being used again.
     part: Any
+    # A separate copy of the part as it was read, which shows whether the handler has changed it.
     as_read: Any
     shape: Shape
     table: Table
@@ -28,7 +29,7 @@ class HintTracker:
         self._parts: dict[int, _TrackedPart] = {}
 
     def note(self, value: Any, text: str, hints: str) -> None:
-        """`value` is the plain value that `text` has just been decoded to."""
+        """Remember the parts of `value`, which has just been decoded from `text` as plain JSON."""
         try:
             table = shapes.from_hints(hints)
         except PayloadError:
@@ -41,7 +42,8 @@ class HintTracker:
         return shapes.to_hints(merged.table()) if merged.add(value, table[-1], table) else ""
 
     def _note(self, part: Any, as_read: Any, shape: Shape, table: Table) -> None:
-        # Python shares numbers and the shortest strings, so their identity says nothing.
+        # Python shares one object among equal numbers and among very short strings, so those can't be tracked by
+        # identity.
         if shape is JSON or not (isinstance(part, dict | list) or (isinstance(part, str) and len(part) > 1)):
             return
 
@@ -66,7 +68,7 @@ class _Merger:
         return tuple(self._indexes)
 
     def add(self, part: Any, shape: Shape, table: Table) -> int:
-        """`shape`, in `table`, describes the part as the Python value that it is now."""
+        """Add the part's shape, and return its index. `shape`, in `table`, describes the part as it is now."""
         tracked = self._parts.get(id(part))
         if tracked is not None and shape is JSON and part == tracked.as_read:
             return self._copy(tracked.shape, tracked.table)
@@ -84,7 +86,7 @@ class _Merger:
         return 0 if is_plain else self._index(Shape(kind, items=runs, keys=keys))
 
     def _edited_record(self, tracked: _TrackedPart, items: list[int]) -> int:
-        """It is still an instance of its class, in which the edited fields are set."""
+        """Add the shape of a record whose dict was edited. It keeps its class, and the edited fields count as set."""
         part, as_read, shape, table = tracked
         if not isinstance(part, dict):
             return self._copy(shape, table)
@@ -96,7 +98,7 @@ class _Merger:
         }
         fields = {name: self._copy(table[index], table) for name, index in shape.fields}
         fields |= {key: index for key, index in edited.items() if index or key in fields}
-        # A field that is stored under an alias may be among the edited ones.
+        # A field stays unset only if it is surely unedited. One that is stored under an alias can't be found by name.
         unset = tuple(name for name in shape.unset if name in part and name not in edited)
         extras = self._copy_runs(shape.items, table)
         return self._index(shape._replace(fields=tuple(fields.items()), unset=unset, items=extras))

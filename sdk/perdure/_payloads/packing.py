@@ -1,4 +1,4 @@
-"""Packs and reads payloads. A typed reader gets the value that was sent, or the value is refused by its path."""
+"""Packs and reads payloads. A typed reader gets the value that was sent, or an error that names the part at fault."""
 
 import json
 import sys
@@ -40,12 +40,13 @@ def pack(
 def _pack_by(
     writer: Annotation | None, value: Any, annotation: Annotation | None, is_input: bool, with_hints: bool
 ) -> tuple[str, str]:
+    """Pack a value. `writer` is the annotation that writes the JSON, and `annotation` the one that will read it."""
     description = Description(value, has_serializers=writer is not None and writer.runs_code)
     possible_loss = description.possible_loss
     try:
         text = description.write(value, writer)
         if possible_loss is not None:
-            # A model may have NaN written as a bare word.
+            # A model's configuration may write NaN as a bare word, which is not valid JSON.
             validation.check_json(text, "", sys.maxsize)
     except (writing.SerializationError, InvalidRequest) as error:
         raise possible_loss or error from None
@@ -57,7 +58,7 @@ def _pack_by(
         and description.is_plain
         and not (annotation and annotation.may_change_plain_values)
     ):
-        # Hints that name no shape still tell a reader of `Decimal | str`, say, that a string is a string.
+        # Even empty hints tell a reader of `Decimal | str`, for example, that a string was sent as a string.
         return text, shapes.PLAIN_HINTS if annotation is None and ('"' in text or "[" in text) else ""
 
     round_trip = RoundTrip(value, text, description, annotation, writer, is_input=is_input)
@@ -68,20 +69,20 @@ def _pack_by(
 
 
 def _writers(value: Any, annotation: Annotation | None, is_input: bool) -> tuple[Annotation | None, ...]:
-    """The annotations by which to try to write a value, in order. With None, it is written as it is."""
+    """Return the annotations with which to try to write a value, in order. None writes the value by its own type."""
     if annotation is not None and not is_input:
         return (annotation,)
     if annotation is not None:
         return (annotation, None) if annotation.has_serializers else (None, annotation)
 
-    # A plain dataclass does not write itself, so the serializers of its fields come only with its annotation.
+    # A plain dataclass has no serializer of its own, so its fields' serializers apply only through an annotation.
     cls: type = type(value)
     own = annotation_of(cls) if hasattr(value, "__dataclass_fields__") else None
     return (None, own) if own and own.has_serializers else (None,)
 
 
 def read(text: str, annotation: Annotation | None, field: str, hints: str | None) -> Any:
-    """With None for `hints`, the value is whatever pydantic makes of the JSON."""
+    """Read a payload. If `hints` is None, nothing is restored, and the value is whatever pydantic makes of the JSON."""
     value = _validated(text, annotation, field)
     if annotation is None or hints is None or not (hints or annotation.root.has_unions):
         return value
@@ -100,7 +101,7 @@ def _table_to_restore(hints: str, annotation: Annotation) -> shapes.Table | None
 
 
 def pack_entry(value: Any, field: str, tracker: HintTracker | None) -> tuple[str, str]:
-    """A context value has hints only if JSON does not say all about it."""
+    """Pack a context value. It gets hints only if its JSON alone does not describe it fully."""
     text, hints = pack(value, None, field)
     if tracker is not None:
         return text, tracker.hints_for(value, hints)
@@ -108,7 +109,7 @@ def pack_entry(value: Any, field: str, tracker: HintTracker | None) -> tuple[str
 
 
 def convert(text: str, hints: str, annotation: Annotation, field: str) -> Any:
-    """Read a context value. None if it does not fit."""
+    """Read a context value. Return None if it does not fit the annotation."""
     try:
         converted = _validated(text, annotation, field)
     except InvalidRequest:

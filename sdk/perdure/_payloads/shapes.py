@@ -1,7 +1,8 @@
-"""Shapes, which say what a value is beyond its JSON, and their text, which is the payload's hints.
+"""Shapes, which say what a value is beyond its JSON. The text of a payload's shapes is its hints.
 
-A payload's shapes form a table without duplicates. A shape refers to others by their index in it, and the
-last is that of the whole value. Shapes name types, fields and zones. They hold no value and no mapping key.
+A payload's shapes form a table without duplicates. A shape refers to others by their index in the table, and the
+last shape is that of the whole value. Shapes name types, fields and time zones. They hold no value and no mapping
+key, so they can't leak a secret. Hints are stored, so the fields of `Shape` must keep their names.
 """
 
 from collections import deque
@@ -20,7 +21,7 @@ import pydantic_core
 
 from perdure._payloads.errors import PayloadError
 
-# Hints that begin otherwise come from another SDK, and are ignored.
+# The prefix of this SDK's hints. Hints with another prefix come from another SDK, and are ignored.
 _FORMAT = "py1"
 PLAIN_HINTS = f"{_FORMAT}[]"
 _CACHED_SIZE = 2048
@@ -52,43 +53,49 @@ SCALARS: dict[str, type] = {
 # The zone of a time whose `tzinfo` is neither a `ZoneInfo` nor an offset of whole minutes.
 UNKNOWN_ZONE = "?"
 
-# Pairs of a shape's index and of how many items in a row have that shape.
+# The shapes of a container's items, run-length encoded: pairs of a shape's index and a count of items in a row.
 Runs = tuple[tuple[int, int], ...]
 
 
 class Shape(NamedTuple):
     # "json", "record" (a model or dataclass), "enum", "mapping", "other", or a key of SEQUENCES or SCALARS.
     kind: str
-    # The value's class, unless the kind says it all: its name, its module and qualified name, and its bases.
+    # The value's class, if the kind does not imply it: its name, its module and qualified name, and its bases' names.
     name: str = ""
     place: str = ""
     bases: tuple[str, ...] = ()
-    # A sequence's items, a mapping's values, or a model's extra fields, in order. Empty if all are plain.
+    # The shapes of a sequence's items, a mapping's values, or a model's extra fields. Empty if all are plain JSON.
     items: Runs = ()
     keys: Runs = ()
-    # A record's fields that are not plain. For a subclass of another record, all of them.
+    # The names and shape indexes of a record's fields that are not plain JSON. A subclass of a record lists them all.
     fields: tuple[tuple[str, int], ...] = ()
+    # The fields of a model that were not set explicitly.
     unset: tuple[str, ...] = ()
-    # The fields that the class's own code would change when it reads them, and those that can't be put back.
+    # `kept` fields are those that the class's validators would change, so the reader must keep them as they were
+    # sent. `lost` fields can't be restored at all.
     kept: tuple[str, ...] = ()
     lost: tuple[str, ...] = ()
     zone: str = ""
     fold: int = 0
 
 
-# The shape of a value that JSON says all about. It has index 0 in every table.
+# The shape of a value that its JSON describes fully. It has index 0 in every table.
 JSON = Shape("json")
-# As the last shape, this says that the value, which is its one item, already has the annotation's type.
+# The kind of a last shape that wraps the whole value, to say that the value already has the annotation's type.
 EXACT = "exact"
 
 Table = tuple[Shape, ...]
 
-# A plain value from this SDK has an equal table, but not this very one.
+# The table of a payload that has no hints. It is tested with `is`, since a plain value from this SDK has an equal
+# table.
 NO_HINTS: Table = (JSON,)
 
 
 def cached_if_short(function: Callable[..., T]) -> Callable[..., T]:
-    """Cache a function whose first argument is a table or hints. The same few short ones come again and again."""
+    """Cache a function whose first argument is a table or hints.
+
+    Only short ones are cached, since those repeat often.
+    """
     cached = lru_cache(maxsize=256)(function)
 
     def call(first: Table | str, *others: Any) -> T:
@@ -133,7 +140,11 @@ def to_runs(indexes: list[int]) -> Runs:
 
 
 def from_runs(runs: Runs, count: int, table: Table) -> Iterable[Shape]:
-    """The shapes of `count` items. A validator may have changed the count, so that only one shape for all is sure."""
+    """Return the shapes of `count` items.
+
+    If a validator has changed the number of items, their positions are unknown. They then get a shape only if all
+    the items had the same one.
+    """
     if sum(length for _, length in runs) == count:
         return chain.from_iterable(repeat(table[index], length) for index, length in runs)
     return repeat(table[runs[0][0]] if len(runs) == 1 else JSON, count)
@@ -141,7 +152,7 @@ def from_runs(runs: Runs, count: int, table: Table) -> Iterable[Shape]:
 
 @lru_cache(maxsize=1024)
 def shape_of_type(cls: type) -> Shape:
-    """The part of a value's shape that follows from its type."""
+    """Return the part of a value's shape that follows from its type alone."""
     place = f"{cls.__module__}.{cls.__qualname__}"
     if _is_record(cls):
         bases = (base for base in cls.__mro__[1:] if _is_record(base) and base is not pydantic.BaseModel)
@@ -168,5 +179,5 @@ def _is_record(cls: type) -> bool:
 
 
 def generic_origin(cls: type) -> type:
-    """`Page` for the model `Page[Item]`, and otherwise the class itself."""
+    """Return `Page` for the generic model `Page[Item]`, and any other class itself."""
     return getattr(cls, "__pydantic_generic_metadata__", {}).get("origin") or cls

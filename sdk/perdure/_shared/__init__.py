@@ -1,1 +1,1 @@
-"""What the SDK and the server have in common. Outside its CLI, the server imports nothing else of the SDK."""
+"""What the SDK and the server share. Outside its CLI, the server imports only this package and `perdure.v1`."""

@@ -1,10 +1,10 @@
-"""How one thread wakes another."""
+"""A cheap way for one thread to wake another."""
 
 import threading
 
 
 class AutoResetEvent:
-    """An event for one waiter, which resets itself. It takes a fraction of the time of `threading.Event`."""
+    """An event for one waiter, which each successful `wait` resets. It is much faster than `threading.Event`."""
 
     def __init__(self) -> None:
         self._unset = threading.Lock()
@@ -15,9 +15,9 @@ class AutoResetEvent:
             try:
                 self._unset.release()
             except RuntimeError:
-                # Another thread has just rung it.
+                # Another thread has just set the event.
                 return
 
     def wait(self, seconds: float | None = None) -> bool:
-        """Return whether it has rung since the last wait."""
+        """Wait until the event is set or `seconds` pass. Return whether it was set since the last wait."""
         return self._unset.acquire(timeout=-1 if seconds is None else seconds)

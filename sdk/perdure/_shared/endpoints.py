@@ -1,4 +1,4 @@
-"""Where the servers are, and how to reach them safely."""
+"""The servers' addresses, API key and TLS settings, from arguments or from environment variables."""
 
 import ipaddress
 import os
@@ -42,7 +42,7 @@ class Endpoints:
         self.metadata = {each: authorization + private_servers.metadata_for(each) for each in self.addresses}
 
         if tls is None:
-            # A key leaves this machine in the clear only if that is asked for.
+            # An API key is sent to another machine without TLS only if the user asks for that.
             tls = os.environ.get("PERDURE_TLS") or (bool(key) and not all(map(is_loopback, hosts)))
         tls = _WORDS.get(tls.strip().lower(), tls) if isinstance(tls, str) else tls
         self.uses_tls = tls is not False
@@ -69,7 +69,7 @@ def is_loopback(host: str) -> bool:
 
 
 def is_name(host: str) -> bool:
-    """Whether the host must be looked up, and so may stand for several servers."""
+    """Return whether the host is a DNS name, which may stand for several servers."""
     try:
         ipaddress.ip_address(host)
     except ValueError:
@@ -78,7 +78,7 @@ def is_name(host: str) -> bool:
 
 
 def count_servers(host: str) -> int:
-    """Look a name up, which blocks. An IPv4 and an IPv6 address are taken for the same server."""
+    """Return how many servers a DNS name stands for. This blocks. An IPv4 and an IPv6 address count as one server."""
     try:
         found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError):

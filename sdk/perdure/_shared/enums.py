@@ -1,4 +1,4 @@
-"""Statuses and codes. Each is a string enum whose value is its name."""
+"""The public statuses and codes. Each is a string enum whose values equal their names."""
 
 import re
 from enum import StrEnum
@@ -27,7 +27,7 @@ class OpenEnum(StrEnum):
 
 
 class RunStatus(OpenEnum):
-    """Where a run stands."""
+    """The status of a run."""
 
     RUNNING = "RUNNING"
     PAUSED = "PAUSED"
@@ -43,7 +43,7 @@ class RunStatus(OpenEnum):
 
 
 class StageStatus(OpenEnum):
-    """Where a stage stands."""
+    """The status of a stage."""
 
     PENDING = "PENDING"
     READY = "READY"
@@ -94,7 +94,7 @@ class Role(OpenEnum):
 
 
 class SignalResult(OpenEnum):
-    """What became of a signal."""
+    """What happened to a signal: a wait received it, it was stored for a later wait, or its id was a repeat."""
 
     DELIVERED = "DELIVERED"
     BUFFERED = "BUFFERED"
@@ -102,7 +102,7 @@ class SignalResult(OpenEnum):
 
 
 class TickOutcome(OpenEnum):
-    """What became of one of a schedule's times."""
+    """What happened at one of a schedule's times."""
 
     STARTED = "STARTED"
     QUEUED = "QUEUED"
@@ -111,7 +111,11 @@ class TickOutcome(OpenEnum):
 
 
 class ErrorCode(StrEnum):
-    """The built-in failure codes. The first five are never retried; any other string is retryable."""
+    """The built-in failure codes.
+
+    VALIDATION_ERROR, MISSING_REQUIRED_DATA, BUSINESS_REJECTED, INVALID_STATE and PAYLOAD_TOO_LARGE are never
+    retried. Any other code, including a handler's own, is retryable.
+    """
 
     VALIDATION_ERROR = "VALIDATION_ERROR"
     MISSING_REQUIRED_DATA = "MISSING_REQUIRED_DATA"
@@ -129,7 +133,7 @@ class ErrorCode(StrEnum):
 
 
 class Disposition(OpenEnum):
-    """Whether trying again could help."""
+    """Whether a failure may be retried."""
 
     RETRYABLE = "RETRYABLE"
     TERMINAL = "TERMINAL"

@@ -1,4 +1,4 @@
-"""Errors, split by what the caller should do about them."""
+"""Perdure's exceptions, divided by what the caller should do about them."""
 
 from __future__ import annotations
 
@@ -27,13 +27,14 @@ class TooLargeForProxy(TooLarge):
 
 
 class UnfitInput(InvalidRequest):
-    """An input does not fit its annotation, so its handler was not called."""
+    """An input does not fit the handler's annotation, so the handler was not called."""
 
 
 class BatchError(InvalidRequest):
     """Some pipelines given to `start_many` were refused. The others have started.
 
-    `runs` has one entry per pipeline, None where it was refused. `errors` maps those indexes to the reason.
+    `runs` has one item for each pipeline, which is None if the pipeline was refused. `errors` maps the index of
+    each refused pipeline to its error.
     """
 
     runs: list[Any]
@@ -41,23 +42,23 @@ class BatchError(InvalidRequest):
 
 
 class NotFound(PerdureError):
-    """There is no such run or stage."""
+    """There is no such run, stage, schedule, policy or key."""
 
 
 class Conflict(PerdureError):
-    """The request does not fit the present state. Nothing was changed."""
+    """The request is not possible in the present state, as when approving a rejected stage. Nothing was changed."""
 
 
 class AlreadyExists(Conflict):
-    """A key or request id was used before, for another request."""
+    """An idempotency key or a request id was used before, for a different request."""
 
 
 class Unauthorized(PerdureError):
-    """The key is missing, wrong or revoked, or its role does not allow this."""
+    """The API key is missing, wrong or revoked, or its role does not allow this call."""
 
 
 class Forbidden(Unauthorized):
-    """The key is good, but its role does not allow this."""
+    """The API key is valid, but its role does not allow this call."""
 
 
 class Unavailable(PerdureError):
@@ -103,14 +104,18 @@ class HistoryMismatch(PerdureError):
 
 
 class Failure(PerdureError):
-    """Raise this in a handler to fail on purpose. In a workflow, a step that failed raises it.
+    """Raise this in a handler to fail on purpose. In a workflow, awaiting a step that failed raises it.
 
-    `code` is an `ErrorCode` or any string. `retryable=False` makes the failure final whatever the code.
-    `retry_after` replaces the delay before the next retry. `details` is JSON of at most 8 KiB.
-    A workflow can catch a subclass by its name, and a timeout as `TimeoutError` too.
+    - `code` is an `ErrorCode` or any string.
+    - `retryable=False` prevents retries, whatever the code.
+    - `retry_after` replaces the delay before the next retry.
+    - `details` is JSON of at most 8 KiB.
+
+    If a handler raises a subclass, a workflow can catch that subclass. It can catch a timeout as `TimeoutError`
+    too.
     """
 
-    # Set when a step raises it in a workflow: the classes of the exception that the handler raised.
+    # Set only on the failure that a step raises in a workflow: the class names of the handler's exception.
     _exception_types: tuple[str, ...] | None = None
 
     def __init__(
@@ -130,5 +135,5 @@ class Failure(PerdureError):
 
 
 def type_name(kind: type[BaseException]) -> str:
-    """An exception's class as failures and `Retry.on` name it."""
+    """Return the name of an exception class, as it is stored with a failure and matched by `Retry.on`."""
     return f"{kind.__module__}.{kind.__qualname__}"

@@ -1,6 +1,7 @@
-"""What to tell someone who lacks an extra.
+"""Builds the command that installs a missing optional dependency, or extra.
 
-Perdure is on no registry, so a command that gave only its name could fetch a stranger's package.
+Perdure is on no package registry, so a command that gave only its name could install a stranger's package. The
+command names the source that this copy was installed from, or else the extra's own requirements.
 """
 
 import json
@@ -13,7 +14,7 @@ from urllib.parse import SplitResult, unquote, urlsplit
 
 
 def missing_extra(extra: str, needed_by: str) -> str:
-    """An error's message, which ends in the command that adds `extra` to this copy of Perdure."""
+    """Return an error message that ends with the command which adds `extra` to this copy of Perdure."""
     problem = f"{needed_by} needs the {extra} extra"
     try:
         installed = distribution("perdure")
@@ -25,7 +26,7 @@ def missing_extra(extra: str, needed_by: str) -> str:
 
 
 def _installer(installed: Distribution) -> list[str]:
-    # The pip on the PATH may be another environment's, and those that uv makes have none.
+    # The pip on the PATH may belong to another environment, and the environments that uv makes have no pip.
     if (installed.read_text("INSTALLER") or "").strip() == "uv":
         return ["uv", "pip", "install", "--python", sys.executable]
     return [sys.executable, "-m", "pip", "install"]
@@ -48,7 +49,7 @@ def _from_the_same_source(installed: Distribution, extra: str) -> list[str] | No
         return ["--editable", f"{path / subdirectory}[{extra}]"]
 
     if checkout := origin.get("vcs_info"):
-        # The commit and not the branch, so that adding an extra upgrades nothing.
+        # Name the commit and not the branch, so that adding an extra upgrades nothing.
         url = f"{checkout['vcs']}+{url}@{checkout['commit_id']}"
     if subdirectory:
         url += f"#subdirectory={subdirectory}"
@@ -56,7 +57,7 @@ def _from_the_same_source(installed: Distribution, extra: str) -> list[str] | No
 
 
 def _may_hold_credentials(url: SplitResult) -> bool:
-    """Such a URL can't be shown, and would not work without them."""
+    """Return whether the URL may hold credentials. Those must not be shown, and the URL would fail without them."""
     user = url.netloc.rpartition("@")[0]
     return user not in ("", "git") or bool(url.query or url.fragment)
 

@@ -1,4 +1,4 @@
-"""The services, and every gRPC option of both ends. The defaults would break our promises."""
+"""The gRPC services, and the gRPC options of clients and servers. Each option replaces a default that would do harm."""
 
 from perdure._shared import limits
 from perdure.v1 import (
@@ -33,13 +33,13 @@ _KEEPALIVE = [
 
 CHANNEL_OPTIONS: list[tuple[str, int | str]] = [
     *_KEEPALIVE,
-    # A restarted server is found within half a second.
+    # With these, a client reconnects to a restarted server within half a second.
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 500),
     ("grpc.dns_min_time_between_resolutions_ms", 1_000),
     # Each new channel begins at a random one of a name's addresses, which spreads callers over them.
     ("grpc.service_config", '{"loadBalancingConfig": [{"pick_first": {"shuffleAddressList": true}}]}'),
-    # Otherwise https_proxy captures even localhost.
+    # Otherwise the https_proxy variable would redirect even the calls to localhost.
     ("grpc.enable_http_proxy", 0),
     # Otherwise a forked child shares its parent's socket.
     ("grpc.use_local_subchannel_pool", 1),
@@ -47,19 +47,19 @@ CHANNEL_OPTIONS: list[tuple[str, int | str]] = [
 
 SERVER_OPTIONS = [
     *_KEEPALIVE,
-    # Otherwise two servers bind one port without a word.
+    # Otherwise a second server could bind the same port with no error.
     ("grpc.so_reuseport", 0),
-    # With room for the framing of a request that comes on a stream.
+    # The extra KiB is for the framing of a request that arrives on a stream.
     ("grpc.max_receive_message_length", limits.REQUEST_BYTES + limits.KIB),
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
     ("grpc.keepalive_permit_without_calls", 1),
-    # One connection's further unary calls wait at the caller, where they hold up nobody else.
+    # A connection's calls beyond this number wait in the client, where they hold up no other client.
     ("grpc.max_concurrent_streams", 1_024),
-    # Otherwise calls that have ended count too until they are freed, and those within the limit are refused.
+    # Otherwise calls that have ended count against that limit until they are freed, and valid calls are refused.
     ("grpc.http.overload_protection", 0),
     # Otherwise gRPC takes in megabytes of each call before the server has asked for them.
     ("grpc.http2.bdp_probe", 0),
-    # A few compressed kilobytes could otherwise stand for the largest request.
+    # This allows no compression. A few compressed kilobytes could otherwise expand to the largest request.
     ("grpc.compression_enabled_algorithms_bitset", 1),
     # Otherwise a burst of more than 1,000 calls has some of them cancelled.
     ("grpc.server.max_pending_requests", 20_000),

@@ -4,44 +4,48 @@ KIB = 1024
 MIB = 1024 * KIB
 
 PAYLOAD_BYTES = 2 * MIB
-# A payload and its hints together. A payload of the largest size may still have hints.
+# For a payload and its hints together. The margin lets a payload of the largest size still have hints.
 HINTED_PAYLOAD_BYTES = PAYLOAD_BYTES + 16 * KIB
 PAYLOAD_DEPTH = 100
 CONTEXT_BYTES = MIB
 HINTED_CONTEXT_BYTES = CONTEXT_BYTES + 16 * KIB
 PROGRESS_BYTES = 256 * KIB
 REQUEST_BYTES = 32 * MIB
-# What the SDK fills a batch with. Proxies have limits of their own, and nginx's default is 1 MiB.
+# The SDK fills a batch up to this size. Proxies have limits of their own, and nginx's default is 1 MiB.
 BATCH_BYTES = 512 * KIB
-# What a reply may be filled with, which leaves room for framing below gRPC's default of 4 MiB.
+# The server fills a reply up to this size, which leaves room for framing below gRPC's default of 4 MiB.
 REPLY_BYTES = 3 * MIB
 
-# The newest version of the rules by which workflow code runs. Each history records the one that it began with.
+# The newest version of the workflow rules, which are how the SDK runs workflow code. Each history records the version
+# that it began with, and is always replayed under that version. Version 1 is that of the first release.
 WORKFLOW_RULES = 2
 
 STAGES = 100_000
-# A workflow that reaches that limit is stopped, and may use this many more stages to compensate.
+# A workflow that reaches STAGES is stopped, and may use this many more stages to compensate.
 CLEANUP_STAGES = 1_000
-# A workflow that is stopped waits this long for the sleeps of its clean-up. A longer one is taken for a back-off.
+# When a workflow's code ends, a clean-up's sleep that is already under way is waited for only if it ends within this
+# time. A longer sleep is taken for the back-off of a retry loop, and is cancelled.
 CLEANUP_SLEEP_SECONDS = 3600
-# In all the runs that one turn of a workflow starts.
+# The total number of stages in all the runs that one turn of a workflow starts.
 STAGES_STARTED_BY_TURN = 110_000
-# What a run's stages may take in a server's memory: 1 KiB each, with their definitions and errors.
+# The server memory that one run's stages may take. Each counts as 1 KiB, plus its definition and errors.
 RUN_BYTES = 192 * MIB
 SCHEDULED_PIPELINE_BYTES = 8 * MIB
 UNREAD_SIGNALS = 100_000
 PATCHES = 250
+# The checksums that a workflow may store in order to detect renamed fields.
 UNMATCHED_NAMES = 4096
+# How many of a workflow's turns are kept as its attempts, for views.
 TURNS_SHOWN = 12
 NAME_LENGTH = 255
-# It is in every index, beside the other names.
+# An application's name is shorter, because every database index holds it beside other names.
 APP_NAME_LENGTH = 64
 LABELS = 64
 LONGEST_SECONDS = 100 * 365.25 * 86400
 
 STARTS_PER_CALL = 1_000
 LEASES_PER_CALL = 10_000
-# So that their verdicts fit in a reply beside the largest task.
+# The results in a report that also asks for tasks. Their verdicts must fit in a reply beside the largest task.
 RESULTS_WITH_LEASE = 1_000
 HANDLERS_PER_WORKER = 1_000
 POLICIES = 200
@@ -53,5 +57,5 @@ COMMENT_BYTES = 8 * KIB
 ERROR_MESSAGE_BYTES = 8 * KIB
 ERROR_DETAILS_BYTES = 8 * KIB
 TRACEBACK_BYTES = 16 * KIB
-# In an exported history, these stand for secret numbers, so that typed code can still read them.
+# In an exported history, secret numbers are replaced by these numbers, so that typed code can still read them.
 NUMBER_PLACEHOLDERS = range(987_650_000, 987_660_000)

@@ -1,4 +1,4 @@
-"""Log levels: Python's numbers and names, and the protocol's five."""
+"""Converts Python's log levels to the protocol's five."""
 
 import logging
 
@@ -8,6 +8,7 @@ _NAMES = ["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"]
 
 
 def wire_level(level: int | str) -> str:
+    """Return the protocol's name for a Python level, given by number or name. A level in between is rounded down."""
     number = logging.getLevelNamesMapping().get(level.upper()) if isinstance(level, str) else level
     if not isinstance(number, int):
         raise InvalidRequest(f"level must be one of {', '.join(_NAMES)}, not {level!r}")

@@ -1,7 +1,7 @@
-"""The secrets of the servers in this process that only this process may call.
+"""The secrets of embedded servers, which only their own process may call.
 
-A secret exists in memory alone, so no other process can learn it. A client or worker of this process that is
-given such a server's address sends the secret with each call.
+A secret exists only in memory, so no other process can learn it. When a client or worker in this process is given
+the address of such a server, it sends the secret with each call.
 """
 
 from collections.abc import Iterator
@@ -14,6 +14,7 @@ _secret_of: dict[str, str] = {}
 
 @contextmanager
 def known(address: str, secret: str) -> Iterator[None]:
+    """Register the secret of the server at `address` for the length of the block."""
     _secret_of[address] = secret
     try:
         yield

@@ -1,4 +1,4 @@
-"""Which gRPC status stands for which error, in both directions."""
+"""Converts Perdure's errors to gRPC statuses, and back."""
 
 from grpc import StatusCode
 
@@ -19,7 +19,8 @@ _STATUSES: dict[type[errors.PerdureError], StatusCode] = {
     errors.Unavailable: StatusCode.UNAVAILABLE,
 }
 
-# gRPC gives these statuses for a broken connection too, so callers know the server's own by their first words.
+# gRPC gives these statuses for a broken connection too. The server begins its own messages with fixed words, so that
+# callers can tell the two apart.
 _AMBIGUOUS = {StatusCode.INTERNAL, StatusCode.UNAVAILABLE}
 _FIRST_WORDS = "the server"
 
@@ -29,7 +30,10 @@ def status_of(error: errors.PerdureError) -> StatusCode:
 
 
 def details_of(error: errors.PerdureError) -> str:
-    """Details are percent-encoded, and gRPC turns more than 8 KB of them into RESOURCE_EXHAUSTED."""
+    """Return the message to send with the error's status.
+
+    The message is shortened, because gRPC percent-encodes it and turns more than 8 KB into RESOURCE_EXHAUSTED.
+    """
     details = str(error)
     if status_of(error) in _AMBIGUOUS and not is_in_the_servers_words(details):
         details = f"{_FIRST_WORDS} failed: {details}"
@@ -37,6 +41,7 @@ def details_of(error: errors.PerdureError) -> str:
 
 
 def is_in_the_servers_words(details: str) -> bool:
+    """Return whether the server wrote this status message, rather than gRPC or a proxy."""
     return details.startswith(_FIRST_WORDS)
 
 

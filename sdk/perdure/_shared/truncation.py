@@ -10,7 +10,7 @@ def size_of(text: str) -> int:
 
 
 def cut(text: str, limit: int) -> str:
-    """`text` as valid Unicode of at most `limit` bytes, ending with a marker if some had to go."""
+    """Return `text` as valid Unicode of at most `limit` bytes. If it was shortened, it ends with a marker."""
     data = text[: limit + 1].encode(errors="backslashreplace")
     if len(data) <= limit:
         return data.decode()
@@ -18,10 +18,10 @@ def cut(text: str, limit: int) -> str:
 
 
 def cut_name(name: str, length: int = limits.NAME_LENGTH) -> str:
-    """At most `length` characters. The marker lets views recognise a secret that the cut has split."""
+    """Shorten a name to `length` characters. The marker lets views recognise a secret that the cut has split."""
     return name if len(name) <= length else name[: length - len(CUT_MARKER)] + CUT_MARKER
 
 
 def quoted(name: str) -> str:
-    """A user's name as it appears in a message: escaped, and of bounded length."""
+    """Format a user's name for a message: quoted, escaped, and shortened if it is over the limit for names."""
     return repr(name if len(name) <= limits.NAME_LENGTH else name[:40] + "...")

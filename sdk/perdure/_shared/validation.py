@@ -29,7 +29,7 @@ def check_count(count: int, limit: int, field: str) -> None:
 
 
 def check_text(text: str, field: str) -> None:
-    """The rule for names, keys and label values."""
+    """Check the type, length and characters of a name, a key or a label's value. It may be empty."""
     if not isinstance(text, str):
         raise InvalidRequest(f"{field} must be a string, not {type(text).__name__}")
     if len(text) > limits.NAME_LENGTH:
@@ -58,7 +58,7 @@ def check_seconds(seconds: float, field: str, *, zero_allowed: bool = False) -> 
 
 
 def check_attempt_options(options: pipeline_pb2.Stage | worker_service_pb2.HandlerOffer) -> None:
-    """The options that a stage and a handler's defaults have in common."""
+    """Check the options that a stage and a handler's defaults have in common."""
     if options.HasField("timeout_seconds"):
         check_seconds(options.timeout_seconds, "timeout")
     if options.HasField("progress_timeout_seconds"):
@@ -146,7 +146,7 @@ def check_json(text: str, field: str, limit: int = limits.PAYLOAD_BYTES) -> int:
 
 
 def page_number(page_token: str) -> int:
-    """The position that a numeric page token stands for. The first page has an empty one."""
+    """Return the position that a numeric page token stands for. The first page's token is empty."""
     if not re.fullmatch("[0-9]{0,9}", page_token):
         raise InvalidRequest(BAD_PAGE_TOKEN)
     return int(page_token or 0)

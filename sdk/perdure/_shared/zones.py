@@ -18,7 +18,7 @@ _VERSION = re.compile(rb"(?:# version )?([0-9]{4}[a-z]+)")
 
 
 def zone(name: str) -> ZoneInfo:
-    """The zone with this IANA name, or UTC for an empty one."""
+    """Return the time zone with this IANA name, or UTC if the name is empty."""
     check_text(name, "timezone")
     return _load(name or "UTC")
 
@@ -26,7 +26,7 @@ def zone(name: str) -> ZoneInfo:
 @cache
 def _load(name: str) -> ZoneInfo:
     try:
-        # This prefers the system's files. It also refuses a name that would lead out of their folder.
+        # `ZoneInfo` prefers the system's files. It also refuses a name that would lead out of their folder.
         usual = ZoneInfo(name)
     except (KeyError, ValueError, OSError):
         raise InvalidRequest(
@@ -41,7 +41,7 @@ def _load(name: str) -> ZoneInfo:
 
 
 def _system_version(name: str) -> str:
-    """The release, such as "2025b", of the system's file for this zone. It is empty if that is unknown."""
+    """Return the tzdata release, such as "2025b", of the system's file for this zone. Empty if it is unknown."""
     folder = next((each for each in map(Path, zoneinfo.TZPATH) if (each / name).is_file()), None)
     for path in [folder / each for each in _VERSION_FILES] if folder else ():
         if path.is_file() and (found := _VERSION.match(path.read_bytes())):

@@ -1,0 +1,1 @@
+"""Small helpers that several layers of the SDK use. The server does not import them."""

@@ -1,4 +1,4 @@
-"""Holds an async context manager open on a thread of its own, for code that has no loop to spare."""
+"""Keeps an async context manager open on a background thread, for callers that have no event loop to run it on."""
 
 import asyncio
 import threading
@@ -12,6 +12,7 @@ T = TypeVar("T")
 
 @contextmanager
 def in_background(name: str, manager: AbstractAsyncContextManager[T]) -> Iterator[T]:
+    """Enter `manager` on a new thread named "perdure-<name>", yield its value, and exit it after the block."""
     entered: Future[T] = Future()
     leave: Future[None] = Future()
     left: Future[None] = Future()

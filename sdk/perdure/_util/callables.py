@@ -7,7 +7,7 @@ from typing import Any
 
 
 def layers_of(fn: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
-    """The callable itself, then each one that it passes its call on to."""
+    """Yield the callable itself, and then each callable that it passes the call on to."""
     yield fn
     if isinstance(fn, partial):
         yield from layers_of(fn.func)
@@ -25,7 +25,7 @@ def innermost(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def is_async(fn: Callable[..., Any]) -> bool:
-    """Whether a call surely returns a coroutine. A plain decorator may not pass on that of the function below it."""
+    """Return whether a call is sure to return a coroutine. A plain wrapper of an async function might not."""
     for layer in layers_of(fn):
         if inspect.iscoroutinefunction(layer):
             return True
@@ -35,12 +35,12 @@ def is_async(fn: Callable[..., Any]) -> bool:
 
 
 def bound_keywords(fn: Callable[..., Any]) -> set[str]:
-    """The parameters to which a partial has given values by name."""
+    """Return the names of the parameters that a `partial` has already given by keyword."""
     return {name for layer in layers_of(fn) if isinstance(layer, partial) for name in layer.keywords}
 
 
 def needs_an_instance(fn: object) -> bool:
-    """Whether this is a method as its class defines it, with nothing yet bound to `self` or `cls`."""
+    """Return whether `fn` is an unbound method, which has no value yet for `self` or `cls`."""
     if not inspect.isfunction(fn):
         return isinstance(fn, classmethod)
 
@@ -48,5 +48,5 @@ def needs_an_instance(fn: object) -> bool:
     first = next(iter(inspect.signature(fn).parameters.values()), None)
     if not owner or owner.endswith("<locals>") or first is None:
         return False
-    # With an annotation, the instance is meant to be the input.
+    # If the first parameter is annotated, the user means the instance to be the handler's input.
     return first.name in ("self", "cls") and first.annotation is first.empty

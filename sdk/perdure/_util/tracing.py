@@ -1,4 +1,4 @@
-"""OpenTelemetry, for a process that has loaded it. Any other pays nothing, not even the import."""
+"""OpenTelemetry spans, made only in a process that has imported OpenTelemetry. Others skip even the import."""
 
 import sys
 from collections.abc import Iterator
@@ -33,7 +33,7 @@ def attempt_span(task: Task) -> AbstractContextManager[Any]:
 
 
 def note_result(span: Any, result: Result) -> None:
-    """Only a failure's code is told. Its message may hold a secret."""
+    """Mark the span as failed if the result is a failure. The message is left out, since it may hold a secret."""
     if span is None:
         return
 

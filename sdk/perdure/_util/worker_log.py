@@ -1,10 +1,10 @@
-"""The worker's own logger, and the one that a handler gets."""
+"""The logger "perdure.worker", on which the worker reports its own events to this process's logging."""
 
 import logging
 
 
 class _NeverDisabled(logging.Logger):
-    """`dictConfig` and `fileConfig` by default disable every logger that exists already. Levels still apply."""
+    """A logger that survives `dictConfig` and `fileConfig`, which disable existing loggers. Levels still apply."""
 
     disabled = property(lambda _: False, lambda _, __: None)
 

@@ -1,4 +1,6 @@
-"""One lease, from when it arrives until its handler has stopped and its result is answered."""
+"""The worker's record of one lease, from the task's arrival until its code has stopped and its result is
+acknowledged.
+"""
 
 import time
 from collections.abc import Callable
@@ -14,20 +16,21 @@ from perdure.v1 import worker_service_pb2 as wire
 
 @dataclass(slots=True)
 class Receipt:
-    """Says whether the server took the result, to whoever outlives the attempt."""
+    """Whether the server accepted a turn's result. A cached workflow instance keeps this after the attempt is freed."""
 
     accepted: bool = False
 
 
 class Attempt:
-    """Its times are on the monotonic clock, so they hold when the server is out of reach."""
+    """One lease that the worker holds. Its times are on the monotonic clock, so they hold without the server."""
 
     def __init__(self, task: wire.Task, on_outbox_change: Callable[["Attempt"], None]) -> None:
         self.task = task
+        # The task that carries the run's context. Tasks in one reply can share the context of one of them.
         self.context_source = task
         self.handler: str = task.handler
         self.received_at = time.monotonic()
-        # When the worker last looked after its lease.
+        # When the renewer last checked this lease. A long gap shows that the worker was paused.
         self.checked_at = self.received_at
         self.expires_at = self.received_at + task.lease_seconds
         self.timeout_at = self.received_at + task.timeout_seconds if task.timeout_seconds else inf
@@ -35,21 +38,25 @@ class Attempt:
         self.token = CancellationToken(self.timeout_at if task.timeout_seconds else None)
         self.outbox = Outbox(task.lease_token, lambda: on_outbox_change(self))
         self.receipt = Receipt()
+        # Whether the renewer should still renew the lease.
         self.renewing = True
         # This turns false once the server has said that it ended the attempt.
         self.is_held = True
         # The server has ended the attempt, and keeps its lease until the handler has stopped.
         self.is_awaited = False
+        # When the handler was first asked to stop, or None.
         self.interrupted_at: float | None = None
         # The handler was asked to stop, and has not done so in time.
         self.is_stuck = False
-        # The id of the thread on which its code is running, unless that is the event loop's.
+        # The id of the thread that is running the attempt's code. None while the code is on the event loop.
         self.thread: int | None = None
+        # The handler's code has ended.
         self.stopped = False
+        # The server has answered the result, or no result will be sent. With `stopped`, this frees the slot.
         self.acknowledged = False
 
     def finish(self, result: wire.Result) -> None:
-        """The handler has ended. If its token has fired, the stage is handed back instead."""
+        """Report the result of a handler that has ended. If its token has fired, hand the stage back instead."""
         self.stopped = True
         self.outbox.close(released() if self.token.cancelled else result)
 
@@ -65,27 +72,31 @@ class Attempt:
             self.stopped = self.acknowledged = True
 
     def interrupt(self, reason: CancelReason) -> None:
-        """Ask the handler to stop. A result that it has already given stands."""
+        """Ask the handler to stop. If it has already returned, its result is kept."""
         if not self.stopped:
             self.interrupted_at = self.interrupted_at or time.monotonic()
             self.token._fire(reason)
 
     def time_out(self, message: str) -> None:
-        """Ask the handler to stop, and report a timeout once it has. A result that it has already given stands."""
+        """Ask the handler to stop, and report a timeout once it has. If it has already returned, its result is kept."""
         self.outbox.seal(failed(ErrorCode.TIMEOUT, message))
         self.interrupt(CancelReason.TIMEOUT)
 
     def hand_back(self) -> None:
-        """Report the attempt without waiting for its handler: as released, unless it has a result."""
+        """Report the attempt now, without waiting for its handler.
+
+        Unless it has a result, it is reported as released.
+        """
         self.outbox.close(released())
 
     def give_up(self, reason: CancelReason, result: wire.Result) -> None:
-        """Report this without waiting for the handler to stop, unless it already has a result."""
+        """Report `result` now and ask the handler to stop, unless the attempt already has a result."""
         if self.outbox.close(result):
             self.interrupt(reason)
 
 
 def released() -> wire.Result:
+    """Return the result that hands a stage back to the server, without using a retry."""
     return wire.Result(released=wire.Released())
 
 

@@ -1,4 +1,4 @@
-"""Turns what a handler returned or raised into a result. Nothing a handler does can make this fail."""
+"""Converts what a handler returned or raised into a result. No exception can be too strange to be reported."""
 
 import signal
 import subprocess
@@ -18,7 +18,7 @@ from perdure.v1 import worker_service_pb2 as wire
 
 _FRAMES = 30
 
-# The first that fits decides.
+# The error code for an exception that is not a `Failure`. The first class that matches decides.
 _CODES: list[tuple[type[BaseException], ErrorCode]] = [
     (TooLarge, ErrorCode.PAYLOAD_TOO_LARGE),
     (InvalidRequest, ErrorCode.VALIDATION_ERROR),
@@ -29,7 +29,7 @@ _CODES: list[tuple[type[BaseException], ErrorCode]] = [
 
 
 def success(output: Any, codec: Codec, context: Context) -> wire.Result:
-    """Raises `InvalidRequest` if the output, the context or the appends can't be sent."""
+    """Return the result of a handler that returned. Raise `InvalidRequest` if its output or changes can't be sent."""
     if isinstance(output, AwaitApproval):
         outcome = wire.Success(await_approval=approval_message(output.message, output.timeout))
     else:
@@ -49,7 +49,7 @@ def success(output: Any, codec: Codec, context: Context) -> wire.Result:
 
 
 def failure(error: BaseException, context: Context) -> wire.Result:
-    """A `Failure` takes its changes to the context with it. A crash does not."""
+    """Return the result of a handler that raised. Its changes to the context are sent only with a `Failure`."""
     if not isinstance(_main_error(error), Failure):
         return wire.Result(failure=describe(error))
 
@@ -60,12 +60,12 @@ def failure(error: BaseException, context: Context) -> wire.Result:
 
 
 def is_unexpected(error: BaseException) -> bool:
-    """Whether the error is a crash, rather than a failure that the handler chose or a payload that was refused."""
+    """Return whether the error is a crash, rather than a deliberate `Failure` or a refused payload."""
     return not isinstance(_main_error(error), Failure | InvalidRequest)
 
 
 def is_subprocess_stopped_by_signal(error: BaseException) -> bool:
-    """Whether the error is that of a subprocess which SIGINT or SIGTERM ended, by itself or under a shell."""
+    """Return whether the error says that SIGINT or SIGTERM ended a subprocess, directly or under a shell."""
     error = _main_error(error)
     return isinstance(error, subprocess.CalledProcessError) and any(
         error.returncode in (-number, 128 + number) for number in (signal.SIGINT, signal.SIGTERM)
@@ -73,6 +73,7 @@ def is_subprocess_stopped_by_signal(error: BaseException) -> bool:
 
 
 def describe(error: BaseException, dropped: Exception | None = None) -> wire.Failure:
+    """Convert an exception to a `Failure` message. `dropped` is why a part of the result could not be sent."""
     report = wire.Failure(
         traceback=truncation.cut(without_shortened_values(_traceback(error)), limits.TRACEBACK_BYTES)
     )
@@ -99,22 +100,22 @@ def describe(error: BaseException, dropped: Exception | None = None) -> wire.Fai
 
 
 def _main_error(error: BaseException) -> BaseException:
-    """Of the errors from a task group: the first `Failure`, or else the first."""
+    """Return the error to report. Of an exception group, that is the first `Failure`, or else the first error."""
     while isinstance(error, BaseExceptionGroup):
         error = (error.subgroup(Failure) or error).exceptions[0]
     return error
 
 
 def _type_names(error: BaseException) -> Sequence[str]:
-    """A step's failure that a workflow lets out keeps the classes that its handler raised."""
+    """Return the error's class names. A step's failure that ends a workflow keeps those that its handler raised."""
     if isinstance(error, Failure) and error._exception_types is not None:
-        # The workflow's own input did fit.
+        # `UnfitInput` is left out, because it was the step's input that was invalid, and not the workflow's.
         return [name for name in error._exception_types if name != type_name(UnfitInput)]
     return [type_name(kind) for kind in type(error).__mro__ if issubclass(kind, BaseException)]
 
 
 def _add_failure_fields(error: Failure, report: wire.Failure) -> None:
-    """Most important first, since one that can't be sent loses those after it."""
+    """Copy a `Failure`'s fields. The most important go first, since an invalid field loses the fields after it."""
     report.code = truncation.cut(str(getattr(error.code, "value", error.code)), 4 * limits.NAME_LENGTH)
     if error.retryable is not None:
         report.retryable = bool(error.retryable)
@@ -134,7 +135,7 @@ def _text(error: BaseException) -> str:
 
 
 def _traceback(error: BaseException) -> str:
-    """From the user's first frame on. An error that their code had no part in has none."""
+    """Format the traceback from the first frame outside the SDK. It is empty if there is no such frame."""
     frame = error.__traceback__
     while frame is not None and frame.tb_frame.f_globals.get("__name__", "").startswith("perdure._"):
         frame = frame.tb_next

@@ -1,4 +1,4 @@
-"""An app as a worker serves it: its lifespans entered, and each handler with its middleware and state."""
+"""Prepares an app for a worker: enters its lifespans, and pairs each handler with its middleware and state."""
 
 import copy
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from perdure.v1 import worker_service_pb2 as wire
 
 @dataclass(frozen=True)
 class ServedHandler:
-    """A handler, with what its app and the apps above that put around it."""
+    """A handler, with the middleware and the `ctx.state` that it gets from its app and the apps that include that."""
 
     handler: Handler[Any, Any]
     middleware: Sequence[Middleware]
@@ -28,7 +28,7 @@ class ServedHandler:
 
 
 async def open_app(app: App, stack: AsyncExitStack) -> dict[str, ServedHandler]:
-    """Enter each lifespan once, outermost first."""
+    """Enter each app's lifespan once, outermost first, and return the handlers by name."""
     for handler in app.handlers.values():
         # An annotation that can't be used should stop the worker now, not fail a stage later.
         _ = handler._signature.input, handler._signature.output

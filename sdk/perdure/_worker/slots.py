@@ -1,7 +1,8 @@
-"""The attempts that a worker holds. Each takes a slot until its handler stops and its result is answered.
+"""Counts the worker's free slots, so that it never asks for more tasks than it can run.
 
-An attempt whose handler is stuck gives its slot up early, but still counts against that handler's own cap,
-which may stand for a resource that it is still using.
+An attempt takes a slot until its handler has stopped and its result is acknowledged. An attempt whose handler is
+stuck gives its slot up early. It still counts against that handler's own cap (`@app.handler(slots=)`), because the
+cap may stand for a resource that the handler is still using.
 """
 
 import os
@@ -15,12 +16,12 @@ from perdure._shared.auto_reset_event import AutoResetEvent
 from perdure._worker.attempt import Attempt
 from perdure.v1 import worker_service_pb2 as wire
 
-# How many stuck attempts a worker holds beside its slots. Any more keep theirs, which bounds its threads.
+# How many stuck attempts may give up their slots. Any more keep their slots, which bounds the worker's threads.
 _MAX_STUCK = 100
 
 
 class Reservation(NamedTuple):
-    """A request for tasks, and the room that is held for them under each handler's own cap."""
+    """A request for tasks. `held` is the room that is reserved for them, by handler, under each handler's cap."""
 
     request: wire.LeaseRequest
     held: Mapping[str, int]
@@ -32,20 +33,22 @@ class Slots:
         self._lock = threading.Lock()
         self._attempts: set[Attempt] = set()
         self._stuck: set[Attempt] = set()
-        # One heartbeat must be able to name every attempt.
+        # The slots and the stuck attempts together must fit in one heartbeat.
         self._max_stuck = min(_MAX_STUCK, limits.LEASES_PER_CALL - size)
-        # For the handlers that have a cap: what is neither taken nor claimed.
+        # For each handler that has a cap: how much of the cap is neither in use nor reserved.
         self._room: dict[str, int] = {}
         self._request = wire.LeaseRequest(
             worker_id=worker_id, session_id=os.urandom(12).hex(), shares_contexts=True
         )
 
+        # The worker is draining, and asks for no more tasks.
         self.is_closed = False
-        # This counts the changes to the offers, so that the server can be told of each.
+        # Counts the changes to the handlers' offers, so that the leaser can tell the server of each change.
         self.offers_version = 0
-        # Rung when there may be room to ask for, if `wants_room` is set.
+        # Wakes the leaser. `settle` sets it only if `wants_room` is true, which spares needless wake-ups.
         self.freed = AutoResetEvent()
         self.wants_room = True
+        # Wakes the renewer when there are new attempts.
         self.occupied = AutoResetEvent()
 
     def offer(self, offer: wire.HandlerOffer, cap: int | None) -> None:
@@ -67,18 +70,19 @@ class Slots:
         return request
 
     def reserve_free(self) -> Reservation:
+        """Make a request for as many tasks as there are free slots."""
         with self._lock:
             free = self._size - len(self._attempts) + self._without_slots(self._stuck)
         return self._reserve(free, ())
 
     def reserve_in_place_of(self, leaving: Collection[Attempt]) -> Reservation:
-        """For the slots of attempts that have stopped, and that need only their answer."""
+        """Make a request for tasks to take the slots of `leaving`, whose results are about to be reported."""
         with self._lock:
             slotless = self._without_slots(self._stuck) - self._without_slots(self._stuck.difference(leaving))
         return self._reserve(len(leaving) - slotless, leaving)
 
     def note_stuck(self, attempt: Attempt) -> bool:
-        """Return whether the attempt gives up its slot."""
+        """Mark the attempt as stuck, and return whether it gives up its slot."""
         with self._lock:
             attempt.is_stuck = True
             if attempt in self._attempts:
@@ -96,7 +100,10 @@ class Slots:
         acknowledged: Sequence[Attempt] = (),
         stopped: Sequence[Attempt] = (),
     ) -> None:
-        """End a claim, and free the slots of those that are done. It is one move, so no room is asked for twice."""
+        """End a reservation, add the `granted` attempts, and free the slots of attempts that are finished.
+
+        This all happens under one lock, so that another thread never sees room that is about to be taken.
+        """
         with self._lock:
             self._attempts.update(granted)
             for attempt in acknowledged:
@@ -126,10 +133,11 @@ class Slots:
             self.freed.set()
 
     def _without_slots(self, stuck: Collection[Attempt]) -> int:
+        """Return how many of these stuck attempts have given up their slots."""
         return min(len(stuck), self._max_stuck)
 
     def _update_blocked_by(self) -> None:
-        """Say in each offer which stuck handler, if any, is taking room that it could use."""
+        """Set each offer's `blocked_by` to the stuck handler, if any, that takes room which the offer could use."""
         stuck = Counter(attempt.handler for attempt in self._stuck)
         blocks_all = stuck.most_common(1)[0][0] if len(self._stuck) > self._max_stuck else ""
         for offer in self._request.handlers:

@@ -1,4 +1,4 @@
-"""Threads for sync handlers and callbacks. They are daemons: one that is stuck can't keep a process alive."""
+"""The threads that run plain handlers and workflows' turns. They are daemons, so a stuck one can't block exit."""
 
 import threading
 from collections.abc import Callable
@@ -10,7 +10,7 @@ _IDLE_SECONDS = 10
 
 
 class ThreadPool:
-    """Starts a thread whenever none is idle. The worker's slots are what bounds them."""
+    """Starts a new thread whenever none is idle. The number of threads is bounded only by the worker's slots."""
 
     def __init__(self) -> None:
         self._jobs: SimpleQueue[Job | None] = SimpleQueue()

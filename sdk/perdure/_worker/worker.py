@@ -1,4 +1,4 @@
-"""The worker, from its start to the end of its drain."""
+"""`Worker`: starts the worker's threads, passes each new task to a runner, and drains the worker when it stops."""
 
 import asyncio
 import os
@@ -33,7 +33,8 @@ from perdure._worker.workflows.runner import TurnRunner
 from perdure._worker.workflows.turns import Turns
 from perdure.v1.worker_service_pb2 import Task
 
-# After the drain: the time for handlers to heed their tokens, and then for the server to take them back.
+# After the drain's deadline: the time for handlers to obey their tokens, and then for the server to acknowledge the
+# stages that are handed back.
 _STOP_SECONDS = 1
 _HAND_BACK_SECONDS = 2
 _CHECK_INTERVAL_SECONDS = 0.005
@@ -42,10 +43,13 @@ _CHECK_INTERVAL_SECONDS = 0.005
 class Worker:
     """Serves an app's handlers for the length of an `async with` block, on that block's event loop.
 
-    It runs up to `slots` attempts at once, outlives server restarts, and installs no signal handlers. On
-    exit it takes nothing new, gives running handlers `drain_seconds` to finish, and hands back the rest.
-    `address`, `api_key` and `tls` are as in `Client`. `worker_id` is what views show, by default the host
-    and process id. Up to `cached_workflows` are kept in memory between their turns; any other is replayed.
+    The worker reconnects after a server restart, and installs no signal handlers. On exit it drains: it takes no
+    new tasks, gives running handlers `drain_seconds` to finish, and hands the other stages back to the server.
+
+    - `address`, `api_key` and `tls` are as in `Client`.
+    - `slots` is the most attempts that run at once.
+    - `worker_id` is the name that views show. The default is the host's name and the process id.
+    - `cached_workflows` is how many workflows stay in memory between their turns. Any other is replayed.
     """
 
     def __init__(
@@ -142,7 +146,10 @@ class Worker:
     def _accept(
         self, reservation: Reservation, tasks: Sequence[Task], acknowledged: Sequence[Attempt]
     ) -> AutoResetEvent:
-        """Called by the leaser and the reporter."""
+        """Start the tasks that the server has sent, and free the slots of the attempts that it has acknowledged.
+
+        The leaser and the reporter call this. The returned event is set once the event loop has begun the tasks.
+        """
         attempts = [Attempt(task, self._reporter.on_outbox_change) for task in tasks]
         for attempt in attempts:
             if attempt.task.HasField("same_context"):
@@ -174,15 +181,15 @@ class Worker:
             self._backup_renewer.update()
 
     def _on_stuck(self, attempt: Attempt) -> None:
-        """Nothing is reported of a stuck attempt, since the server ends it by its own clock."""
+        """A hook for a handler that does not stop. By default nothing is reported, and the server ends the attempt."""
 
     def _running_handlers(self) -> list[str]:
-        """The names of the handlers that a drain would wait for."""
+        """Return the names of the handlers that a drain would wait for."""
         attempts = self._slots.attempts()
         return sorted({each.handler for each in attempts if not each.stopped and not _needs_no_drain(each)})
 
     def _drain_when_asked(self) -> None:
-        """On a thread, so that it goes ahead even while a handler blocks the loop."""
+        """Wait for `stop`, then drain and shut down. This has its own thread, since a handler may block the loop."""
         self._stop_asked.wait()
         try:
             self._drain()
@@ -211,7 +218,8 @@ class Worker:
         stop_by = time.monotonic() + _STOP_SECONDS
         self._wait_for(lambda each: each.stopped, lambda: stop_by)
 
-        # A report would tell the server that the handler has stopped, so an awaited lease is left to expire.
+        # If the server waits for a handler that is still running, a report would wrongly say that it has stopped. So
+        # that lease is left to expire.
         for attempt in self._slots.attempts():
             if attempt.is_awaited and not attempt.stopped:
                 attempt.acknowledged = True
@@ -226,7 +234,7 @@ class Worker:
 
 
 def _needs_no_drain(attempt: Attempt) -> bool:
-    """A stuck handler is worth waiting for only if the server waits for it too."""
+    """Return whether the attempt is finished, or is stuck while the server is not waiting for it to stop."""
     return (attempt.acknowledged and attempt.stopped) or (attempt.is_stuck and not attempt.is_awaited)
 
 

@@ -25,7 +25,7 @@ Step = Coroutine[Any, Any, T]
 
 
 class _Workflow:
-    """What the code of an `@app.workflow` can do. All of it gives the same answers on every replay."""
+    """The functions that the code of an `@app.workflow` can call. Each gives the same answer on every replay."""
 
     @property
     def run_id(self) -> str:
@@ -34,12 +34,12 @@ class _Workflow:
 
     @property
     def scheduled_for(self) -> datetime | None:
-        """The tick that started the run, in UTC, if a schedule did."""
+        """If a schedule started the run, the scheduled time in UTC. Otherwise None."""
         return current("workflow.scheduled_for").state.scheduled_for
 
     @property
     def values(self) -> MutableMapping[str, Any]:
-        """The run's context as it was at the start, with the workflow's own writes, which views then show."""
+        """The run's context as it was when the workflow started, plus the workflow's own writes, which views show."""
         return current("workflow.values").state.values
 
     @property
@@ -48,23 +48,30 @@ class _Workflow:
         return current("workflow.log").state.log
 
     def now(self) -> datetime:
-        """The time of the latest thing that happened to the workflow, in UTC."""
+        """Return the time of the workflow's latest event, such as the end of a step, in UTC."""
         return current("workflow.now()").state.now
 
     def random(self) -> float:
-        """A number from 0 up to 1. For more, seed a `random.Random` with it."""
+        """Return a random number, at least 0 and below 1. For other distributions, seed a `random.Random` with it."""
         return current("workflow.random()").state.random.random()
 
     def uuid(self) -> UUID:
-        """A version 4 UUID."""
+        """Return a random (version 4) UUID."""
         return UUID(int=current("workflow.uuid()").state.uuids.getrandbits(128), version=4)
 
     def unchecked(self) -> AbstractContextManager[None]:
-        """A `with` block whose use of the clock, randomness and I/O is allowed, and is repeated on every replay."""
+        """Return a context manager in which the code may use the clock, randomness and I/O.
+
+        The block runs again on every replay, so what it does must not affect which steps the workflow takes.
+        """
         return Unchecked()
 
     def patched(self, id: str) -> bool:
-        """Whether to take the new path of a change. It is False, at every call, in a run that had passed the first."""
+        """Return whether to take the new path of a change to the code, as in `if workflow.patched("id"):`.
+
+        This is False in a run that had already passed the first call with this `id` before the change was deployed,
+        and True in any other run. Within one run, every call with the same `id` gives the same answer.
+        """
         validation.check_name(id, "the patch's id")
         return current("workflow.patched()").state.patched(id)
 
@@ -83,7 +90,10 @@ class _Workflow:
         self, handler: str, input: Any = None, *, returns: Any = Any, **options: Unpack[StepOptions]
     ) -> Step[Any]: ...
     def call(self, handler: str, input: Any = None, *, returns: Any = Any, **options: Any) -> Step[Any]:
-        """A step for a handler by name, such as one in another language. Its output is converted to `returns`."""
+        """Make a step that calls a handler by name, such as one in another language.
+
+        The step's output is converted to the type `returns`. `StepOptions` describes the options.
+        """
         stage = calls.handler_stage(handler, input, **options)
         return current("workflow.call()").steps.from_stage(
             wire.STEP_KIND_HANDLER,
@@ -100,9 +110,10 @@ class _Workflow:
         self, name: str, type: Any = Any, *, timeout: Duration | None = None
     ) -> Step[Any]: ...
     def wait_for_signal(self, name: str, type: Any = Any, *, timeout: Duration | None = None) -> Step[Any]:
-        """The payload of the next signal with this name, as `type`. One that does not fit is set aside.
+        """Make a step that waits for the next signal with this name, and returns its payload as `type`.
 
-        A timeout raises a `Failure` that is also a `TimeoutError`.
+        A signal that does not fit `type` is set aside, and the wait goes on. A timeout raises a `Failure` that is
+        also a `TimeoutError`.
         """
         stage = Stage.wait_for_signal(name, signal=name, timeout=timeout)
         return current("workflow.wait_for_signal()").steps.from_stage(
@@ -112,7 +123,7 @@ class _Workflow:
     def approval(
         self, name: str, message: str | None = None, *, timeout: Duration | None = None
     ) -> Step[DecisionView]:
-        """Wait for `run.approve(name)`. A rejection or a timeout raises `Failure`."""
+        """Make a step that waits for `run.approve(name)`. A rejection or a timeout raises `Failure`."""
         if current("workflow.approval()").rules == 1:
             return _approval_on_await(name, message, timeout)
         return _approval(name, message, timeout)
@@ -143,7 +154,7 @@ class _Workflow:
         delay: Duration | None = None,
         labels: Mapping[str, str] | None = None,
     ) -> Step[str]:
-        """Start a separate run, exactly once, and give its id. That run outlives this one."""
+        """Make a step that starts a separate run, exactly once, and returns its id. That run can outlive this one."""
         pipeline = pipeline_message(as_pipeline(work, input), labels)
         pipeline.delay_seconds = optional_seconds(delay, "delay") or 0
 
@@ -167,7 +178,10 @@ def _approval(name: str, message: str | None, timeout: Duration | None) -> Step[
 
 
 async def _approval_on_await(name: str, message: str | None, timeout: Duration | None) -> DecisionView:
-    """Under rules 1 an approval was numbered only once it was awaited, and the order of tasks follows the numbers."""
+    """Make the approval's step only when it is awaited, as rules 1 did.
+
+    A step gets a number when it is made, and the order of tasks follows those numbers, so old histories need this.
+    """
     return await _approval(name, message, timeout)
 
 

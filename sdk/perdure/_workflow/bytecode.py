@@ -1,4 +1,4 @@
-"""Keeps what has been worked out from a function's bytecode, which is read at every step."""
+"""Caches the analysis of a function's bytecode, which would otherwise be repeated at every step."""
 
 from collections.abc import Callable
 from types import CodeType
@@ -10,7 +10,10 @@ _MAX_CACHED = 10_000
 
 
 def cached_for_code(analyse: Callable[[CodeType], T]) -> Callable[[CodeType], T]:
-    """The cache goes by the code object's id, since hashing one is slow, and holds it so that its id is not reused."""
+    """Cache `analyse` by the id of the code object, since hashing a code object is slow.
+
+    The cache holds a reference to each code object, so that its id is not reused.
+    """
     cache: dict[int, tuple[CodeType, T]] = {}
 
     def cached(code: CodeType) -> T:

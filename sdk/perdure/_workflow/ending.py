@@ -1,7 +1,8 @@
-"""The one way in which a workflow's code ends.
+"""Decides when a workflow's code has ended, and with which outcome.
 
-It is decided when the main function returns or raises, or when any task continues as new. The tasks that are
-still running are then cancelled, as `asyncio.run` does, and the workflow ends once they have cleaned up.
+The outcome is decided when the main function returns or raises, or when any task continues as new. The tasks that
+are still running are then cancelled, as `asyncio.run` does, except for those at protected work: steps that are
+shielded or are part of a clean-up. The ending is complete once no protected work is left.
 """
 
 import asyncio
@@ -36,11 +37,14 @@ class Ending:
         self._unobserved_signals = unobserved_signals
         self._compensation = compensation
         self._unhandled_errors = unhandled_errors
+        # The outcome is known, but other tasks may still be cleaning up.
         self.is_decided = False
+        # Nothing is left to wait for, so the outcome can be reported.
         self.is_complete = False
-        # What ended the code, if it did not return.
+        # The exception that ended the code, which may be a `ContinueAsNew`. None if the code returned.
         self.error: BaseException | None = None
-        # On the loop's clock: a sleep in clean-up that was already under way is waited for until then.
+        # A time on the loop's clock. A clean-up's sleep that began before the ending is waited for only if it ends by
+        # then.
         self._sleeps_until = 0.0
 
     @property
@@ -52,7 +56,7 @@ class Ending:
         return self.error is not None and not errors.continuation(self.error) and not self.is_by_cancellation
 
     def update(self, main: WorkflowTask) -> None:
-        """The code is idle, after an entry."""
+        """Move the ending forward. Call this after each entry, once the code is idle."""
         state = self._state
         if state.rules == 1:
             self.is_complete = main.done()
@@ -70,7 +74,7 @@ class Ending:
         self._refuse_unawaited()
 
     def refuse_error_in_replay(self) -> None:
-        """The code got past this point before, so an error here means that it has changed."""
+        """Raise `HistoryMismatch` if the code failed during replay. It got further before, so it must have changed."""
         state, error = self._state, self.error
         if error is None or not (self.is_complete and self.is_failure and state.is_replaying):
             return
@@ -113,7 +117,10 @@ class Ending:
             )
 
     def _refuse_queued_items(self) -> None:
-        """A stall loses nothing: mended code is replayed to this point, and finds the same items."""
+        """Stall if the code continues as new while an `asyncio.Queue` still has items.
+
+        The stall loses nothing: corrected code is replayed to this point, and finds the same items.
+        """
         if (
             self.error
             and errors.continuation(self.error)
@@ -125,7 +132,7 @@ class Ending:
             )
 
     def _stop_tasks(self) -> bool:
-        """Cancel each task once, but none that is at protected work. Return whether no such work is left."""
+        """Cancel each task once, except for tasks at protected work. Return whether no protected work is left."""
         state = self._state
         while True:
             self._open_steps.end_cancelled_awaits()
@@ -144,7 +151,10 @@ class Ending:
                 return True
 
     def _close_generators(self) -> bool:
-        """An async generator that was left half way may hold what a step acquired. Return whether there was any."""
+        """Close unfinished async generators, which may hold something that a step acquired.
+
+        Return whether any existed.
+        """
         loop = self._state.loop
         closing = loop.close_generators() if self._open_steps.count else []
         for task in closing:
@@ -153,24 +163,29 @@ class Ending:
         return bool(closing)
 
     def _complete(self, main: WorkflowTask) -> None:
+        """Settle the outcome, now that every task has stopped. A background task's bug can still fail the workflow."""
         unretrieved = [
             each for each in self._unhandled_errors.unretrieved_errors() if not errors.is_step_failure(each)
         ]
         if main.scope.was_stopped and main._exception is not None:
             unretrieved.insert(0, main._exception)
 
-        # A failure outranks a result and a continuation, but not an earlier failure or a cancellation.
+        # A background task's error replaces a result or a continue-as-new, but not an earlier failure or a
+        # cancellation.
         if not self.is_failure and not self.is_by_cancellation:
             failures = (each for each in unretrieved if not errors.continuation(each))
             if (failure := next(failures, None)) is not None:
                 self.error = failure
                 self._compensation.note_retrieved(failure)
-        # A task may have queued more while it cleaned up.
+        # A task may have put more items in a queue while it cleaned up.
         self._refuse_queued_items()
         self._unobserved_signals.return_all()
 
     def _refuse_unawaited(self) -> None:
-        """The workflow fails at once, so that no later step starts and a rerun can go on from that very line."""
+        """Fail the workflow if the code forgot to await a step.
+
+        The workflow fails at once, so that no later step starts and a rerun can go on from that very line.
+        """
         state, unawaited = self._state, self._unawaited
         call: CallSite | None = unawaited.discarded
         if call is None and (self.is_complete or unawaited.has_dropped):
@@ -196,6 +211,7 @@ class _BusyScopes:
         self._steps_seen = 0
 
     def spares(self, scope: Scope) -> bool:
+        """Return whether the ending must leave this scope's task running for now."""
         for owner in self._steps.protected_scopes(self._sleeps_until, after=self._steps_seen):
             self._scopes.update(owner.lineage())
         self._steps_seen = self._steps.count

@@ -1,4 +1,4 @@
-"""Checks that this Python's asyncio behaves as workflows need, which rests on details that are not public."""
+"""Checks, when a worker starts, that the private details of asyncio on which workflows rely hold in this Python."""
 
 import asyncio
 import sys
@@ -12,7 +12,7 @@ from perdure._shared.errors import PerdureError
 from perdure._workflow.instance import WorkflowInstance
 from perdure.v1 import workflow_pb2 as wire
 
-# Enough that the right order does not come about by chance.
+# The number of steps in each check. With this many, the right order does not come about by chance.
 _COUNT = 16
 
 
@@ -30,7 +30,7 @@ async def _as_completed() -> None:
 async def _wait_over_gather() -> None:
     steps = {asyncio.gather(asyncio.sleep(0)): step for step in _steps()}
     done, _ = await asyncio.wait(steps)
-    # The order of a set follows the hashes, so these must be the ones that the loop gave out.
+    # A set's order follows the hashes, so the hashes must be the numbers that the loop gave out.
     await asyncio.gather(*(steps[each] for each in sorted(done, key=hash)))
 
 
@@ -46,7 +46,7 @@ async def _finally() -> None:
 
 
 _STEP: Handler[Any, Any] = Handler(lambda number: number, name="step")
-# Each workflow asks for the steps in order. The second item says what else must hold then.
+# By name: a workflow that must start its steps in order, and a further condition on its instance.
 _CHECKS: dict[str, tuple[Callable[[], Any], Callable[[WorkflowInstance], bool]]] = {
     "the order of asyncio.as_completed": (_as_completed, lambda _: True),
     "the order of asyncio.wait": (_wait_over_gather, lambda _: True),
@@ -61,7 +61,7 @@ _CHECKS: dict[str, tuple[Callable[[], Any], Callable[[WorkflowInstance], bool]]]
 @cache
 def check_this_python() -> None:
     """Raise `PerdureError` if workflows could not be trusted to replay here."""
-    # The caller may be in an event loop of its own, and a thread can run only one.
+    # The caller may be running an event loop, and a thread can run only one, so the checks get their own thread.
     with ThreadPoolExecutor(1) as thread:
         broken = [name for name, check in _CHECKS.items() if not thread.submit(_holds, *check).result()]
     if broken:

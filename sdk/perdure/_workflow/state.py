@@ -31,12 +31,15 @@ _EPOCH = datetime.fromtimestamp(0, UTC)
 
 @dataclass(slots=True)
 class TurnOutput:
-    """What the code has said since it was last asked."""
+    """What the code has produced, other than new steps, since the last turn's result was built."""
 
     cancels: list[wire.CancelStep] = field(default_factory=list)
+    # The numbers of the steps that have come under an `asyncio.shield`.
     shielded: list[int] = field(default_factory=list)
     refused_signals: list[wire.RefusedSignal] = field(default_factory=list)
+    # Payloads whose generated defaults are to be stored. See `generated_defaults`.
     filled: list[wire.FilledPayload] = field(default_factory=list)
+    # By patch id: the entry at which the code first called `workflow.patched`.
     patches: dict[str, int] = field(default_factory=dict)
     logs: list[tuple[str, int]] = field(default_factory=list)
     secrets: list[str] = field(default_factory=list)
@@ -139,7 +142,12 @@ class WorkflowState:
         return answer
 
     def check_values(self, *, only_if_used: bool = False) -> None:
-        """With `only_if_used`, they are checked once for each entry, and again if the code has fetched one since."""
+        """Raise `InvalidRequest` if the code has changed a context value in place to something that can't be
+        stored.
+
+        With `only_if_used`, the values are checked once for each entry, and again if the code has fetched a mutable
+        value since.
+        """
         values = self.values_in_use
         if isinstance(values, WorkflowValues) and (
             not only_if_used or values.is_touched or self._values_checked_at < self.entries
@@ -150,7 +158,7 @@ class WorkflowState:
     async def refuse_renamed_fields(
         self, what: str, source: str, codec: Codec, payload: Packed, value: Any
     ) -> None:
-        """The code has read a payload as `value`. If that lost a stored value, stall and never return."""
+        """If reading `payload` as `value` lost a stored field to a rename, stall the workflow and never return."""
         if self.rules > 1 and (
             loss := self.renamed_fields.loss(source, codec, payload, value, is_replaying=self.is_replaying)
         ):
@@ -158,11 +166,11 @@ class WorkflowState:
             await self.loop.create_future()
 
     def keep_defaults(self, codec: Codec, payload: Packed, value: Any) -> None:
-        """The code has read the present entry's payload as `value`, and may have made up defaults for it."""
+        """If reading the latest entry's `payload` as `value` generated defaults, send them to be stored for replays."""
         try:
             filled = generated_defaults.filled(codec, payload, value) if codec.has_default_factories else None
         except InvalidRequest as error:
-            # A run of the first release goes on as it did.
+            # Under rules 1 this was no error, so such a run goes on.
             if self.rules > 1:
                 self.stall(
                     f"made up a default that can't be stored for its replays ({error}); send that field"
@@ -174,7 +182,7 @@ class WorkflowState:
             )
 
     def stall(self, why: str) -> None:
-        """Stop the code where it is, without raising anything in it that it could catch."""
+        """Stall the workflow. The code stops where it is, and no exception is raised that it could catch."""
         self.stall_reason = self.stall_reason or f"workflow {self.handler.name!r} {why}"
         self.loop.is_halted = not self.is_evicted
 

@@ -1,4 +1,8 @@
-"""`workflow.values`: the run's context, checked while the code can still catch the error, and compared on replay."""
+"""`workflow.values`: a workflow's copy of the run's context.
+
+Each write is checked at once, while the code can still catch the error. Checksums of the written values are stored,
+so that a replay which computes a different value stalls the workflow.
+"""
 
 import json
 import zlib
@@ -11,26 +15,29 @@ from perdure._shared.errors import HistoryMismatch, InvalidRequest
 from perdure.v1.worker_service_pb2 import Task
 
 _MAX_CHECKSUMS = 32
-# The codec's checks are slow, so a larger value gets them as it changes only if its JSON looks as if it needs them.
+# The codec's checks are slow. When a value larger than this changes, it gets them only if its JSON contains one of
+# the signs below.
 _INSPECTED_BYTES = 4 * limits.KIB
 _SIGNS_OF_REFUSAL = (b"NaN", b"Infinity", b'"**********"', b"]" * 50, b"}" * 50, b"]}" * 25)
-# Two quotes, a colon and a comma, as the server counts them.
+# The bytes that the server counts for each key besides its text: two quotes, a colon and a comma.
 _ENTRY_OVERHEAD = 4
 
 
 class WorkflowValues(Values):
     def __init__(self, snapshot: Task, mask: Callable[[str], None]) -> None:
         super().__init__(snapshot, mask)
-        # Of the values that the code has published, as far as they are compared on replay.
+        # By key: the checksums of the written values that a replay is to compare. Secrets have none.
         self.checksums: dict[str, int] = {}
         # The JSON of each value as it was when it was last checked.
         self._checked = {key: self._original(key).encode() for key in self}
         self._size = sum(map(self._size_of, self._checked))
-        # What the hints of each value add to that size, as far as they are known.
+        # By key: what the value's hints add to the context's size. It is 0 for a value that skipped the codec's
+        # checks.
         self._hint_sizes = {key: _size_of_hints(key, hints) for key, hints in snapshot.values_hints.items()}
         self._size_of_hints = sum(self._hint_sizes.values())
         # The keys whose values the code holds and could change in place.
         self._mutable: dict[str, None] = {}
+        # The code has fetched or set a mutable value since the last `check`.
         self.is_touched = False
 
     def __getitem__(self, key: str) -> Any:
@@ -51,7 +58,9 @@ class WorkflowValues(Values):
         self._mutable.pop(key, None)
 
     def check(self) -> None:
-        """Raise `InvalidRequest` for a change in place that can't be stored, after undoing that change."""
+        """If a value was changed in place to something that can't be stored, undo the change and raise
+        `InvalidRequest`.
+        """
         self.is_touched = False
         for key in self._mutable:
             try:
@@ -70,7 +79,7 @@ class WorkflowValues(Values):
         return changed
 
     def check_replay(self, workflow: str, published: Mapping[str, int]) -> None:
-        """The code has been replayed as far as it had come before, and the values have been rebased."""
+        """Raise `HistoryMismatch` unless the values have the `published` checksums. Call this after `rebase`."""
         for key in sorted(published):
             if self._checksum(key) != published[key]:
                 raise HistoryMismatch(
@@ -87,6 +96,7 @@ class WorkflowValues(Values):
             self._mutable[key], self.is_touched = None, True
 
     def _accept(self, key: str, value: Any) -> None:
+        """Check that the value can be stored and that the context stays within its limits, and record its new size."""
         data = quick_json(value)
         if data is not None and data == self._checked.get(key):
             return
@@ -110,7 +120,7 @@ class WorkflowValues(Values):
         )
 
     def _checksum(self, key: str) -> int:
-        """The order of a mapping's keys makes no difference."""
+        """Return the checksum of the value at the last `rebase`. The order of a mapping's keys does not affect it."""
         if key not in self:
             return 0
         return zlib.crc32(json.dumps(json.loads(self._original(key) or "null"), sort_keys=True).encode())
@@ -121,7 +131,7 @@ def _size_of_hints(key: str, hints: str) -> int:
 
 
 def quick_json(value: Any) -> bytes | None:
-    """With none of the codec's checks. None if the value has no JSON form."""
+    """Return the value's JSON without any of the codec's checks, or None if the value has no JSON form."""
     from pydantic_core import to_json
 
     try:

@@ -1,4 +1,4 @@
-"""Makes a workflow and two handlers of a Pydantic AI agent."""
+"""`DurableAgent`, which runs a Pydantic AI agent as one workflow and two handlers."""
 
 import json
 from typing import Any, Generic, TypeVar, Unpack
@@ -65,7 +65,10 @@ class DurableAgent(Handler[str, Output], Generic[Output]):
         super().__init__(run, name=name, is_workflow=True)
 
     def conversation(self) -> Conversation[Output]:
-        """In a workflow of your own: a new transcript, which each `await conversation.say(prompt)` adds to."""
+        """Begin a conversation inside your own workflow.
+
+        Each `await conversation.say(prompt)` adds to its transcript.
+        """
         return Conversation(self._model.name, self._tool.name, self._limits, self._signature.output)
 
     async def _converse(self, prompt: str) -> Output:

@@ -1,4 +1,4 @@
-"""The type of an agent's answers, by which they are read back from JSON."""
+"""Works out the type of an agent's answers, so that an answer can be stored as JSON and read back."""
 
 import json
 import typing
@@ -20,7 +20,7 @@ def answer_type(output_type: Any) -> Any:
 
 
 def storable(output: Any, codec: Codec) -> Answer:
-    """Refuses one that would be read back as something else."""
+    """Encode an answer. Raise `InvalidRequest` if it would be read back as something else."""
     text, hints = codec.pack(output, "the answer")
     codec.decode(text, "the answer", hints)
     return Answer(value=json.loads(text), hints=hints)

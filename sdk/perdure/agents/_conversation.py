@@ -1,4 +1,8 @@
-"""The agent's loop, as workflow code. It runs nothing of the agent's, so no change to that can stall it."""
+"""The agent's loop, as workflow code.
+
+The loop runs none of the agent's own code, which runs only in handlers. So no change to the agent's prompts, tools
+or model can stall an open run.
+"""
 
 import asyncio
 import json
@@ -25,23 +29,24 @@ from perdure.agents._records import (
 
 Output = TypeVar("Output")
 
-# A turn's output holds these and the response, and must fit in a payload.
+# The most that one model call's tool results may total. The next model call's output holds them beside the model's
+# response, and must fit in a payload.
 _RESULTS_BYTES = limits.PAYLOAD_BYTES * 3 // 4
-# Their messages are an exception's text, which was not written for a model's provider to see.
+# The messages of these failures are an exception's text, which was not written for a model's provider to see.
 _CODES_WITH_PRIVATE_MESSAGES = (
     ErrorCode.UNHANDLED_EXCEPTION,
     ErrorCode.TRANSPORT_UNAVAILABLE,
     ErrorCode.TIMEOUT,
     ErrorCode.LEASE_LOST,
 )
-# After one of these, nobody knows whether the tool had its effect. A model that was told would call the tool
-# again, under a new idempotency key, so the agent fails instead.
+# After a failure with one of these codes, nobody knows whether the tool had its effect. A model that was told of it
+# would call the tool again, under a new idempotency key, so the agent fails instead.
 _UNEXPECTED = (*_CODES_WITH_PRIVATE_MESSAGES, *TRANSIENT_CODES, *AgentErrorCode, ErrorCode.PAYLOAD_TOO_LARGE)
 _UNSTORABLE = (ErrorCode.PAYLOAD_TOO_LARGE, ErrorCode.VALIDATION_ERROR)
 
 
 class _ApprovalTimedOut(Exception):
-    """Nobody decided on a call before its approval's timeout, so the tool has not run."""
+    """Nobody decided on a tool call before its approval's timeout, so the tool has not run."""
 
 
 class Limits(NamedTuple):
@@ -51,7 +56,7 @@ class Limits(NamedTuple):
 
 
 class Conversation(Generic[Output]):
-    """One transcript with an agent. `turns` counts its model calls, and `tokens` their input and output."""
+    """One conversation with an agent. `turns` counts its model calls, and `tokens` their input and output tokens."""
 
     def __init__(self, model_handler: str, tool_handler: str, limits: Limits, answers: Codec) -> None:
         self.turns = self.tokens = 0
@@ -59,14 +64,18 @@ class Conversation(Generic[Output]):
         self._model_handler, self._tool_handler = model_handler, tool_handler
         self._limits = limits
         self._answers = answers
+        # The tool results to send with the next model call.
         self._unsent_parts: list[Part] = []
         self._say_lock = asyncio.Lock()
         self._retries_used: Counter[str] = Counter()
-        # Under the first rules, every failure of a tool goes back to the model, and no retries are counted.
+        # Under workflow rules 1, every failure of a tool goes back to the model, and no retries are counted.
         self._is_strict = running_workflow.require("a conversation").rules >= 2
 
     async def say(self, prompt: str) -> Output:
-        """Give the agent a prompt, and return its answer. A limit, or a final error of the model, raises `Failure`."""
+        """Give the agent a prompt, and return its answer.
+
+        Raise `Failure` at a limit, or if the model fails for good.
+        """
         async with self._say_lock:
             answer = await self._work_on(prompt)
         output: Output = self._answers.decode(
@@ -81,7 +90,7 @@ class Conversation(Generic[Output]):
             self._check_limits(self.turns - first_turn)
             reply = await self._ask_model(prompt if self.turns == first_turn else None)
             if reply.calls and not any(call.gives_answer for call in reply.calls):
-                # Tools have effects, so none is run for a model that could not be told of it.
+                # Tools have effects, so none is run if the limits leave no model call in which to report its result.
                 self._check_limits(self.turns - first_turn)
 
             outcomes = (
@@ -113,7 +122,7 @@ class Conversation(Generic[Output]):
 
         self.turns += 1
         self.tokens += reply.usage.input_tokens + reply.usage.output_tokens
-        # If this prompt is given up, the next must still answer every call.
+        # Providers need a result for every tool call. These placeholders are sent if this prompt is abandoned.
         self._unsent_parts = [part for call in reply.calls for part in _interrupted(call).parts]
         return reply
 
@@ -160,7 +169,9 @@ class Conversation(Generic[Output]):
         return _within_size_limit(reply.calls, served)
 
     def _count_retries(self, calls: list[Call], outcomes: list[Outcome]) -> None:
-        """As in Pydantic AI, a turn uses at most one of a tool's retries, and a turn of success restores them all."""
+        """Count retries as Pydantic AI does: one model call uses at most one of a tool's retries, and a success
+        resets them.
+        """
         tools = [
             (call.tool, each) for call, each in zip(calls, outcomes, strict=True) if not call.gives_answer
         ]
@@ -171,10 +182,15 @@ class Conversation(Generic[Output]):
         self._retries_used.update(retried)
 
     async def _serve(self, call: Call) -> Outcome:
+        """Run one tool call.
+
+        Turn the failures that the model can act on into results for the model, and raise the rest.
+        """
         if call.problem is not None:
             return _tool_result(call, call.problem, "retried")
         if call.gives_answer:
-            # Here the model's mistakes are outcomes. A failure is the program's, and asking again would not mend it.
+            # The handler returns the model's mistakes in an answer as outcomes. So a failure here is a bug in the
+            # program, and asking the model again would not help.
             return await self._use_tool(call)
 
         try:
@@ -230,14 +246,17 @@ class Conversation(Generic[Output]):
 
 
 def _is_unexpected(failure: Failure) -> bool:
-    """An `InvalidRequest` is the model's mistake only if it kept the tool from being called."""
+    """Return whether a tool's failure must fail the agent.
+
+    An `InvalidRequest` is the model's mistake only if it is about the input, so that the tool was never called.
+    """
     classes = failure._exception_types or ()
     is_from_the_tool = type_name(InvalidRequest) in classes and type_name(UnfitInput) not in classes
     return is_from_the_tool or failure.code in _UNEXPECTED
 
 
 def _batches(calls: dict[int, Call], *, answers_first: bool) -> list[list[int]]:
-    """The calls of a batch run side by side. An answer, or a tool that must run alone, has a batch of its own."""
+    """Group calls into batches that each run concurrently. An answer, or a sequential tool, has a batch of its own."""
     answers = [[index] for index, call in calls.items() if call.gives_answer]
     others = [index for index, call in calls.items() if not call.gives_answer]
 
@@ -246,7 +265,7 @@ def _batches(calls: dict[int, Call], *, answers_first: bool) -> list[list[int]]:
 
 
 def _within_size_limit(calls: list[Call], outcomes: list[Outcome]) -> list[Outcome]:
-    """Results that together are too large to store are left out, the largest first."""
+    """Replace tool results with a short note, the largest first, until together they are small enough to store."""
     sizes = {
         index: truncation.size_of(outcome.model_dump_json(include={"parts"}))
         for index, outcome in enumerate(outcomes)

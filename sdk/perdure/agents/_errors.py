@@ -1,4 +1,4 @@
-"""Turns a provider's errors into failures that say whether to retry, and that hold no key."""
+"""Converts a model provider's errors to failures that say whether to retry, and that contain no API key."""
 
 import os
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ TRANSIENT_CODES = [
     ErrorCode.TIMEOUT,
 ]
 
-# The first that fits decides. An error that none fits goes by its HTTP status.
+# The first class that matches gives the code. If none matches, the error's HTTP status decides.
 _BY_KIND: list[tuple[type[Exception], str]] = [
     (errors.ModelQuotaExceededError, AgentErrorCode.MODEL_REJECTED),
     (errors.ModelRateLimitError, ErrorCode.RATE_LIMIT_EXCEEDED),
@@ -41,7 +41,10 @@ _SHORTEST_KEY = 8
 
 @contextmanager
 def as_failures(agent: AbstractAgent[Any, Any], *, may_quote: bool = True) -> Iterator[None]:
-    """The original stays out of the traceback, since a provider may quote the key that it was sent."""
+    """Raise a provider's error as a `Failure`, without chaining it, since a provider may quote the API key.
+
+    Known keys are masked in the message. Without `may_quote`, the provider's message is left out altogether.
+    """
     try:
         yield
     except (errors.ModelAPIError, errors.UnexpectedModelBehavior, errors.FallbackExceptionGroup) as error:
@@ -74,7 +77,9 @@ def _code(error: Exception) -> str:
 
 
 def _keys(model: Any) -> list[str]:
-    """Those in the environment, and those of the model's own client, also under wrappers and fallbacks."""
+    """Return the API keys to mask, longest first: those in the environment, and those of every underlying model's
+    client.
+    """
     found: list[Any] = [value for name, value in os.environ.items() if name.endswith(("_KEY", "_TOKEN"))]
     unvisited = [model]
     while unvisited:

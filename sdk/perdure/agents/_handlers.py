@@ -1,4 +1,4 @@
-"""An agent's two handlers. Each takes up the agent from its transcript, and lets it go exactly one step."""
+"""An agent's two handlers. Each rebuilds the agent's run from the transcript, and advances it by exactly one node."""
 
 import inspect
 import json
@@ -52,7 +52,10 @@ class AgentHandlers:
         self._deps = options.get("deps") or (lambda ctx: ctx if agent.deps_type is Context else None)
 
     async def ask_model(self, news: ModelInput, ctx: Context) -> ModelOutput:
-        """It does nothing with the response, so that nothing can fail once that is paid for."""
+        """Make one model call.
+
+        The response is not processed here, so that little can fail once it has been paid for.
+        """
         messages, prompt, turns = await transcripts.read(ctx, news.conversation)
         if news.prompt is not None:
             prompt, turns = news.prompt, 0
@@ -68,7 +71,7 @@ class AgentHandlers:
                     name: tool.tool_def for name, tool in (run.ctx.deps.tool_manager.tools or {}).items()
                 }
 
-        # A hook may have sent the response back to the model.
+        # One of the agent's hooks may have rejected the response, and asked the model to try again.
         sent_back = Agent.is_model_request_node(following) and following.request.parts
         calls = [] if sent_back else [self._toolbox.call(part, known) for part in response.tool_calls]
         if response.finish_reason == "length" and any(call.problem for call in calls):
@@ -89,7 +92,7 @@ class AgentHandlers:
         )
 
     async def use_tool(self, request: ToolInput, ctx: Context) -> Outcome | AwaitApproval:
-        """With no tool named, it takes the response as the answer."""
+        """Run one of the agent's own tools. If the request names no tool, take the model's response as the answer."""
         if request.needs_approval:
             return self._approval(request)
 
@@ -113,7 +116,8 @@ class AgentHandlers:
         before = Transcript([*earlier, response], prompt, turns - 1)
         capabilities = [HandleDeferredToolCalls(decide)]
         try:
-            # A tool may run an agent of its own, whose key is not known here.
+            # The provider's message is not quoted, since a tool may run another agent, whose key can't be masked
+            # here.
             with as_failures(self._agent, may_quote=False):
                 async with self._resumed(ctx, before, capabilities=capabilities) as (run, _):
                     run.ctx.state.run_step = turns
@@ -127,14 +131,14 @@ class AgentHandlers:
     async def _resumed(
         self, ctx: Context, transcript: Transcript, **options: Any
     ) -> AsyncIterator[tuple[AgentRun[Any, Any], Any]]:
-        """The run, and the node that it would go on with."""
+        """Resume the agent from a transcript, and yield its run and the next node to execute."""
         deps = self._deps(ctx)
         async with self._agent.iter(
             None if transcript.messages else transcript.prompt,
             message_history=transcript.messages,
             deps=await deps if inspect.isawaitable(deps) else deps,
             toolsets=[ExternalToolset(self._toolbox.definitions)],
-            # The server does the waiting, with no lease held, and shows it.
+            # The server retries instead of the model's client, so that the wait holds no lease and shows in views.
             model_settings={"max_retries": 0},
             infer_name=False,
             **options,
@@ -142,12 +146,16 @@ class AgentHandlers:
             run.ctx.deps.prompt, run.ctx.state.run_step = transcript.prompt, transcript.turns
             first: Any = run.next_node
             following = await run.next(first)
-            # That node takes any user's part of the last request for the prompt, even one that a tool added.
+            # The first node takes any user part of the last request for the prompt, even one that a tool added, so
+            # the prompt is set again.
             run.ctx.deps.prompt = transcript.prompt
             yield run, following
 
     def _outcome(self, run: AgentRun[Any, Any], following: Any) -> Outcome:
-        """The run has been left by now, so its hooks have had their say on the answer."""
+        """Build a tool call's outcome.
+
+        Call this after leaving the run, when the agent's hooks have processed the answer.
+        """
         if run.result is not None:
             last = run.all_messages()[-1]
             parts = transcripts.dump_parts(last.parts) if isinstance(last, ModelRequest) else []
@@ -181,7 +189,7 @@ def _last_response(messages: list[ModelMessage]) -> ModelResponse:
 
 
 def _with_distinct_ids(response: ModelResponse) -> ModelResponse:
-    """A provider refuses a transcript with one id twice, even if it wrote that itself."""
+    """Make the response's tool call ids unique. A provider refuses a repeated id, even one that it wrote itself."""
     parts, taken = list(response.parts), set[str]()
     for index, part in enumerate(parts):
         if isinstance(part, ToolCallPart):

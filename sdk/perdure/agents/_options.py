@@ -1,4 +1,4 @@
-"""What `app.agent` takes."""
+"""The options of `app.agent`."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -13,7 +13,18 @@ from perdure._definitions.options import Retry
 
 
 class AgentOptions(TypedDict, total=False):
-    """The keyword arguments of `app.agent`. docs/agents.md has their meanings and defaults."""
+    """The keyword arguments of `app.agent`. docs/agents.md has the details.
+
+    - `name` is the workflow's name. The default is the agent's name.
+    - `tools` are handlers that the model may call, and `approve` lists those whose calls wait for a person, for up
+      to `approval_timeout`.
+    - `deps` makes the agent's dependencies from a stage's `Context`.
+    - `signal` names the signal that carries further prompts, and `idle_timeout` is how long to wait for one.
+    - `max_turns` (50) limits the model calls for one prompt, and `max_tokens` the tokens of the whole conversation.
+    - `max_failures` (5) limits the model calls in a row whose tool calls all failed.
+    - `model_retry` and `model_timeout` apply to each model call. `tool_retry` and `tool_timeout` apply to each call
+      of one of the agent's own tools.
+    """
 
     name: str
     tools: Iterable[Handler[Any, Any] | ToolDefinition]

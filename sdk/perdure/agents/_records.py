@@ -1,4 +1,4 @@
-"""What passes between an agent's workflow and its stages. These are stored, so add fields only with defaults."""
+"""The inputs and outputs of an agent's stages. They are stored, so keep their names, and give new fields defaults."""
 
 from enum import StrEnum
 from typing import Any
@@ -11,7 +11,7 @@ Message = dict[str, Any]
 
 
 class AgentErrorCode(StrEnum):
-    """The codes with which an agent can end, besides those of `ErrorCode`. None is retried."""
+    """The codes with which an agent can fail, besides those of `ErrorCode`. None of them is retried."""
 
     AGENT_TURN_LIMIT = "AGENT_TURN_LIMIT"
     AGENT_TOKEN_LIMIT = "AGENT_TOKEN_LIMIT"
@@ -38,9 +38,9 @@ class Call(BaseModel):
     id: str
     tool: str
     arguments: dict[str, Any] = {}
-    # Why it can't be served at all.
+    # If the call is invalid: the message for the model.
     problem: str | None = None
-    # The handler that serves it, with its input. None for one of the agent's own tools.
+    # The handler that serves the call, and its input. The handler is None for one of the agent's own tools.
     handler: str | None = None
     input: Any = None
     needs_approval: bool = False
@@ -61,7 +61,7 @@ class Outcome(BaseModel):
 
 
 class ModelInput(BaseModel):
-    """Only what is new. The rest of the transcript is in the outputs of the earlier turns."""
+    """What is new since the last model call. The rest of the transcript is in the outputs of the earlier calls."""
 
     prompt: str | None = None
     parts: list[Part] = []
@@ -71,17 +71,17 @@ class ModelInput(BaseModel):
 class ModelOutput(BaseModel):
     usage: Usage
     calls: list[Call] = []
-    # If a hook has already sent the response back.
+    # Set if one of the agent's hooks has rejected the response, and asked the model to try again.
     outcome: Outcome | None = None
     stops_at_answer: bool = False
     prompt: str | None = None
-    # This turn's request and response.
+    # The request and the response of this model call.
     messages: list[Message]
     conversation: str
 
 
 class ToolInput(BaseModel):
-    """A call, or with no tool, the request to take the response's text as the answer."""
+    """A tool call. With no `tool`, it asks for the response's text to be taken as the answer."""
 
     tool: str = ""
     arguments: dict[str, Any] = {}

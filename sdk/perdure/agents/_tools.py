@@ -31,7 +31,7 @@ class Toolbox:
                     f"tools takes handlers, and a ToolDefinition for one in another language, not {tool!r}; "
                     "give plain functions to the agent itself"
                 )
-        # A misspelt name would let the tool run unasked.
+        # A misspelt name would let the tool run without approval.
         if unknown := sorted(self._approve - {tool.name for tool in self._tools}):
             raise InvalidRequest(
                 f"approve names {unknown[0]!r}, which is not in tools; "
@@ -40,10 +40,14 @@ class Toolbox:
 
     @cached_property
     def definitions(self) -> list[ToolDefinition]:
-        """Made on first use, since an annotation may name what is defined further down its module."""
+        """The tools' definitions for the model.
+
+        They are made on first use, since an annotation may be a forward reference.
+        """
         return [_definition(tool) if isinstance(tool, Handler) else tool for tool in self._tools]
 
     def call(self, part: ToolCallPart, known: Mapping[str, ToolDefinition]) -> Call:
+        """Decide how to serve one tool call of the model. `known` has the definitions of all the tools, by name."""
         call = Call(id=part.tool_call_id, tool=part.tool_name)
         if (definition := known.get(part.tool_name)) is None:
             call.problem = (
@@ -68,6 +72,7 @@ class Toolbox:
 
 
 def _input_error(handler: Handler[Any, Any], input: Any) -> str | None:
+    """Return why the handler would refuse this input, or None if it would accept it."""
     try:
         handler._signature.bind("" if input is None else json.dumps(input), None)
     except InvalidRequest as error:

@@ -1,4 +1,7 @@
-"""A conversation's messages. Each is stored once, in the output of the turn that sent or got it."""
+"""Reads and writes a conversation's messages.
+
+Each is stored once, in the output of the model call that it belongs to.
+"""
 
 import asyncio
 from collections.abc import Sequence
@@ -12,13 +15,13 @@ from perdure.agents._records import Message, Part
 
 class Transcript(NamedTuple):
     messages: list[ModelMessage]
-    # The latest prompt, and how many turns it has had.
+    # The latest prompt, and how many model calls have been made for it.
     prompt: str | None
     turns: int
 
 
 async def read(ctx: Context, conversation: str) -> Transcript:
-    # A long one is fetched in pages, which would block the loop.
+    # A long transcript is fetched in pages, which would block the event loop.
     return await asyncio.to_thread(_from_outputs, ctx, conversation)
 
 
@@ -33,21 +36,22 @@ def _from_outputs(ctx: Context, conversation: str) -> Transcript:
 
 def dump(messages: list[ModelMessage]) -> list[Message]:
     dumped: list[Message] = ModelMessagesTypeAdapter.dump_python(messages, mode="json", by_alias=True)
-    # The agent gives its instructions anew with each request.
+    # The instructions are not stored, since the agent sends them again with each request.
     return [{key: value for key, value in message.items() if key != "instructions"} for message in dumped]
 
 
 def dump_parts(parts: Sequence[ModelRequestPart]) -> list[Part]:
     dumped: list[Part] = dump([ModelRequest(parts)])[0]["parts"]
     for part, stored in zip(parts, dumped, strict=True):
-        # JSON makes null of a NaN. Read back, that is no result at all, and the model would be told nothing.
+        # JSON turns NaN into null, which would be read back as no result at all. So the model is sent the text
+        # "null".
         if isinstance(part, ToolReturnPart) and part.content is not None and stored["content"] is None:
             stored["content"] = "null"
     return dumped
 
 
 def load_parts(parts: list[Part]) -> Sequence[ModelRequestPart]:
-    """Providers want the results of all calls straight after them, before whatever else a tool had to add."""
+    """Read stored parts, with the tool results first. Providers need those straight after the calls."""
     in_order = sorted(parts, key=lambda part: part.get("tool_call_id") is None)
     [request] = ModelMessagesTypeAdapter.validate_python([{"kind": "request", "parts": in_order}])
     assert isinstance(request, ModelRequest)

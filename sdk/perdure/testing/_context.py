@@ -16,7 +16,7 @@ from perdure.v1.worker_service_pb2 import ReadTaskResponse, Task
 
 
 class RecordingContext(Context):
-    """A `Context` that reaches no server. What the handler did is in `appended`, `spawned` and `logged`."""
+    """A `Context` that calls no server. It records what the handler did in `appended`, `spawned` and `logged`."""
 
     def __init__(self, task: Task, cancellation: CancellationToken, state: Any) -> None:
         super().__init__(task, Outbox("", lambda: None), cancellation, state, lambda _: ReadTaskResponse())
@@ -54,7 +54,7 @@ def make_context(
     scheduled_for: datetime | None = None,
     timeout: Duration | None = None,
 ) -> RecordingContext:
-    """A context to pass to `handler.fn`. Payloads go through JSON, as they do in a real run."""
+    """Return a `ctx` to pass to `handler.fn`. Payloads go through JSON, as they do in a real run."""
     plain, secret = _packed(values, "values"), _packed(secrets, "secrets")
     task = Task(
         run_id=run_id,

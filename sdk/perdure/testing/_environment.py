@@ -27,7 +27,10 @@ _LEASE_SECONDS = 30
 
 class _TimekeepingWorker(Worker):
     def _on_stuck(self, attempt: Attempt) -> None:
-        """The server's clock stands still during an attempt, so it would never time this one out by itself."""
+        """Report a timeout without waiting for the handler to stop.
+
+        The server's virtual clock stands still during an attempt, so the server would never time the attempt out.
+        """
         if attempt.token.reason is CancelReason.TIMEOUT:
             attempt.hand_back()
 
@@ -68,7 +71,7 @@ class _OnVirtualTime(embedded):
 
 
 class AsyncEnvironment:
-    """What `async with Environment(...)` gives. Async handlers run on the test's own loop."""
+    """The value of `async with Environment(...)`. Async handlers run on the test's own event loop."""
 
     def __init__(self, client: AsyncClient, engine: _OnVirtualTime) -> None:
         self.client = client
@@ -87,10 +90,12 @@ class AsyncEnvironment:
 class Environment:
     """Runs `app` on the real engine and a virtual clock, for the length of a `with` or `async with` block.
 
-    The clock begins at `start` (by default now; UTC if it has no zone), and stands still while a handler
-    runs. It moves in `advance`, and skips idle time while `result`, `wait` or `watch` is waiting; their own
-    timeouts are in real seconds. `overrides` maps handlers, or their names, to the functions to run instead.
-    `db` is by default a temporary SQLite file.
+    Start runs with `client`. The clock stands still while a handler runs. It moves when you call `advance`, and it
+    skips idle time while `result`, `wait` or `watch` is waiting. The timeouts of those three are in real seconds.
+
+    - `start` is the clock's first time. The default is now, and a time with no zone is taken as UTC.
+    - `overrides` maps handlers, or their names, to the functions to run instead.
+    - `db` is a database URL. The default is a temporary SQLite file.
     """
 
     client: Client
@@ -112,7 +117,7 @@ class Environment:
         return self._engine.now
 
     def advance(self, duration: Duration = 0) -> None:
-        """Let this much time pass, with all that happens in it, and return once all has settled."""
+        """Move the clock forward by `duration`, and return once all the work that is due by then has been done."""
         self._engine.pass_time(duration).result()
 
     def __enter__(self) -> Self:

@@ -1,4 +1,4 @@
-"""An app with some of its handlers' functions replaced. The app itself is left as it was."""
+"""Copies an app with some of its handlers' functions replaced. The original app is not changed."""
 
 import copy
 from collections.abc import Callable, Mapping
@@ -17,7 +17,7 @@ def with_overrides(app: App, overrides: Overrides) -> App:
     }
     changed = _copy(app, fakes, {})
 
-    # A name that the app lacks stands for a handler that another worker serves.
+    # An override whose name the app lacks replaces a handler that another worker would serve.
     for name in fakes.keys() - changed.handlers.keys():
         changed.handler(name=name)(fakes[name])
     return changed

@@ -1,4 +1,4 @@
-"""Matches what was sent with the classes and the members of unions that the reader's annotation allows."""
+"""Matches the shape that was sent with the classes and union members that the reader's annotation allows."""
 
 from collections.abc import Iterator
 from datetime import datetime, time
@@ -12,11 +12,12 @@ from perdure._payloads.annotations import Node, annotation_of
 from perdure._payloads.errors import PayloadError
 from perdure._payloads.shapes import JSON, SEQUENCES, Shape, shape_of, shape_of_type
 
-# In place of the JSON of a part that a serializer has moved, or of a value that could not be read.
+# Stands for missing JSON, as when a serializer has moved a part, and for a value that could not be read.
 ABSENT: Any = object()
 
 
 def try_read(read: Any, data: Any) -> Any:
+    """Return `read(data)`, or ABSENT if the data is invalid."""
     try:
         return read(data)
     except ValueError:
@@ -24,7 +25,7 @@ def try_read(read: Any, data: Any) -> Any:
 
 
 def is_like(value: Any, shape: Shape, data: Any) -> bool:
-    """Whether the value itself has the type that was sent, whatever its parts have."""
+    """Return whether the value has the type that was sent. The types of its parts are not checked."""
     if shape is JSON:
         return type(value) is type(data) or (isinstance(value, dict) and isinstance(data, dict))
     if shape.kind == "record":
@@ -37,7 +38,9 @@ def is_as_sent(value: Any, shape: Shape, data: Any) -> bool:
 
 
 def has_name_of(shape: Shape, cls: type) -> bool:
-    """Classes go by name, since a script that is `__main__` to the sender is a module to the worker."""
+    """Compare a class with a shape by name only, since a script is `__main__` to the sender but a module to the
+    worker.
+    """
     return shape.name in (cls.__name__, shapes.generic_origin(cls).__name__)
 
 
@@ -53,7 +56,7 @@ def is_subclass_of(shape: Shape, cls: type) -> bool:
 
 
 def _closest(classes: list[type], shape: Shape) -> list[type]:
-    """Of the classes that have the name that was sent, those that share most of its qualified name."""
+    """Return, of the classes with the name that was sent, those whose qualified name matches best."""
 
     def likeness(cls: type) -> tuple[bool, bool, bool]:
         own = shape_of_type(cls)
@@ -81,6 +84,7 @@ def may_hold(member: Node, value: Any) -> bool:
 
 
 def refuse_tie(value: Any, data: Any, union: Node) -> None:
+    """Raise `PayloadError` if only the order of the union's members decided which class the data became."""
     if not union.can_tie or sum(_may_fit(member, data) for member in union.members) < 2:
         return
 
@@ -94,7 +98,7 @@ def refuse_tie(value: Any, data: Any, union: Node) -> None:
 
 
 def _may_fit(member: Node, data: Any) -> bool:
-    """A quick test, which spares most values a second validation."""
+    """Return False if the data surely does not fit the member. This spares most values a second validation."""
     if member.kind != "record" or member.is_root_model:
         return member.kind in ("record", "sequence", "mapping")
     if not isinstance(data, dict):
@@ -123,6 +127,7 @@ def _subclasses(cls: Any) -> Iterator[type]:
 
 
 def as_subclass(value: Any, data: Any, base: type, shape: Shape) -> tuple[Any, Node]:
+    """Return the value as the subclass of `base` that was sent, and that subclass's node."""
     advice = f"name {shape.name} in the annotation, or convert it to {base.__name__}"
     found = _closest(list(dict.fromkeys(_subclasses(base))), shape)
     # A class that was defined twice, as in a notebook, counts as its latest definition.

@@ -1,8 +1,8 @@
 """Restores in a validated value what its JSON could not say, or refuses the value.
 
-Pydantic has read the whole payload before, so every validator has had its say. The walk here goes through the
-value, its parsed JSON (`data`), its annotation (`node`) and its shape together. It builds only the classes that
-the annotation names at that place, and those of their subclasses that the program has already defined.
+Pydantic has already read the whole payload, so every validator has run. The walk here goes through four trees
+together: the value, its parsed JSON (`data`), its annotation (`node`) and its shape. It builds only the classes
+that the annotation names at that position, and those of their subclasses that the program has already defined.
 """
 
 import json
@@ -24,23 +24,25 @@ from perdure._payloads.shapes import JSON, NO_HINTS, SCALARS, SEQUENCES, Shape, 
 
 
 class Sent(IntEnum):
-    """How the sender meant a part of the value."""
+    """How the sender meant a part of the value. The higher the member, the less the reader may convert the part."""
 
-    # As JSON for pydantic to convert: from another SDK, or in a dict for a model. In the first case, a
-    # validator around it has already seen what pydantic made of it, and may have moved it.
+    # A validator around the part has already seen what pydantic made of it, and may have moved it.
     FOR_VALIDATORS = 0
+    # The part is JSON for pydantic to convert: it comes from another SDK, or is in a dict that was sent for a model.
     FOR_CONVERSION = 1
-    # As an input or a signal, in which a dict may stand for a model.
+    # The part is in an input or a signal, where a dict may stand for a model.
     AS_GIVEN = 2
-    # As it is: an output, or the field of an instance, or such a field that validators are not to change.
+    # The part is in an output, and already has the annotation's type.
     EXACTLY = 3
+    # The part is in a field of a model or dataclass instance.
     AS_FIELD = 4
+    # The part is in such a field, and the class's validators must not change it.
     AS_KEPT_FIELD = 5
 
 
 @shapes.cached_if_short
 def may_refuse(table: Table, annotation: Annotation) -> bool:
-    """False if restoring can do no more than to put back zones and unset fields."""
+    """Return whether restoring could fail. If not, it only puts back time zones and unset fields."""
     return (
         annotation.root.has_unions
         or (len(table) > 1 and (annotation.runs_code or annotation.has_any))
@@ -59,9 +61,10 @@ def _may_be_subclass(shape: Shape, annotation: Annotation) -> bool:
 
 
 class Restoration:
-    """With `lenient`, a part that would be refused stays as pydantic read it.
+    """Applies a table of shapes to a validated value.
 
-    With `hints_dropped`, the sender may have had types that the shapes do not show.
+    With `lenient`, a part that would be refused stays as pydantic read it. With `hints_dropped`, the sender may
+    have had types that the shapes do not show.
     """
 
     def __init__(self, table: Table, *, lenient: bool = False, hints_dropped: bool = False) -> None:
@@ -117,7 +120,10 @@ class Restoration:
     def _choose(
         self, value: Any, data: Any, union: Node, shape: Shape, sent: Sent
     ) -> tuple[Any, Node | None]:
-        """The value as the member that was sent, and that member. Without word of one, pydantic's choice."""
+        """Return the value as the union member that was sent, and that member.
+
+        If no hint says which, pydantic chooses.
+        """
         holders = [member for member in union.members if matching.may_hold(member, value)]
         chosen = holders[0] if holders else None
         if data is ABSENT:
@@ -231,7 +237,7 @@ class Restoration:
             if node.is_root_model:
                 part, part_shape = data, by_name.get(name, JSON) if shape.kind == "record" else shape
             elif key is None and not (field.is_required and is_instance):
-                # The field holds its default, which other instances may share.
+                # The field holds its default, which other instances may share, so it must not be changed.
                 continue
 
             part_sent = Sent.AS_KEPT_FIELD if is_instance and name in shape.kept else sent
@@ -249,7 +255,7 @@ class Restoration:
         return value
 
     def _shapes_of_fields(self, shape: Shape, data: Any) -> tuple[dict[str, Shape], dict[Any, Shape]]:
-        """By name if a record was sent, and by JSON key if a mapping was."""
+        """Return the shapes of the fields, by field name if a record was sent, and by JSON key if a mapping was."""
         if shape.kind == "mapping" and isinstance(data, dict):
             return {}, dict(zip(data, self._shapes(shape.items, len(data)), strict=True))
         return {name: self._table[index] for name, index in shape.fields}, {}
@@ -287,7 +293,7 @@ class Restoration:
 
     def _key(self, key: Any, text: Any, node: Node, shape: Shape, sent: Sent) -> Any:
         if shape.kind in ("bool", "int", "float") and node.kind in ("union", "any") and text is not ABSENT:
-            # JSON has made a string of the number. From here on it is a plain value like any other.
+            # JSON made a string of this numeric key, so it is parsed back to a number.
             number = try_read(json.loads, text)
             if node.kind == "any":
                 return number if sent >= Sent.AS_FIELD and number is not ABSENT else key
@@ -335,7 +341,7 @@ class Restoration:
         return value
 
     def _refuse_if_moved(self, items: list[Any], data: Any, nodes: list[Node], shape: Shape) -> None:
-        """Hints go by position, so they can't follow the items that a validator has sorted or dropped."""
+        """Raise `PayloadError` if a validator has sorted or dropped items, since hints find their items by position."""
         if shape is JSON:
             return
         if isinstance(data, list) and len(data) == len(items):
@@ -357,7 +363,7 @@ def _depends_on_order(item_shapes: list[Shape], node: Node) -> bool:
 
 
 def _is_for_conversion(value: Any, shape: Shape, sent: Sent) -> bool:
-    """Whether the choice among a union's members is pydantic's, which has made `value` of it."""
+    """Return whether the sender left the choice among a union's members to pydantic, which has produced `value`."""
     if sent >= Sent.EXACTLY:
         return False
     if shape is JSON:
@@ -366,7 +372,7 @@ def _is_for_conversion(value: Any, shape: Shape, sent: Sent) -> bool:
 
 
 def _without_validators(value: Any, data: Any, node: Node, shape: Shape) -> Any:
-    """A field as it was sent, whatever validators have made of it since."""
+    """Return a field's value as it was sent, ignoring what validators have made of it."""
     if data is None or node.kind == "any":
         return value if data is ABSENT else data
     if data is not ABSENT:
@@ -380,7 +386,7 @@ def _without_validators(value: Any, data: Any, node: Node, shape: Shape) -> Any:
 
 
 def _built_by_shape(value: Any, data: Any, shape: Shape) -> Any:
-    """The value of a field whose annotation is `Any`. The items of a container are restored afterwards."""
+    """Build the value of a field whose annotation is `Any` from its shape. A container's items are restored later."""
     if shape.kind in SCALARS:
         built = try_read(shapes.adapter(SCALARS[shape.kind]).validate_json, pydantic_core.to_json(data))
         return value if built is ABSENT else built
@@ -393,7 +399,7 @@ def _built_by_shape(value: Any, data: Any, shape: Shape) -> Any:
 
 
 def _in_zone(value: datetime | time, shape: Shape) -> datetime | time:
-    # Any other `tzinfo` is the choice of a validator.
+    # A `tzinfo` that is not pydantic's own was set by a validator, and is left alone.
     if not (shape.zone or shape.fold) or not isinstance(value.tzinfo, pydantic_core.TzInfo | None):
         return value
     if not shape.zone:
@@ -416,5 +422,6 @@ def _in_zone(value: datetime | time, shape: Shape) -> datetime | time:
     written, meant = value.utcoffset(), local.utcoffset()
     if written is None or meant is None:
         return value
-    # JSON has no seconds in an offset. A larger difference means other zone data, and then the instant is kept.
+    # JSON drops the seconds of an offset. A larger difference means that the reader has other time zone data than the
+    # sender, and then the instant is kept instead of the wall-clock time.
     return local if abs(written - meant).total_seconds() < 60 else value.astimezone(zone)

@@ -1,4 +1,4 @@
-"""Finds the records in a payload that have keys which no field reads, or fields for which they have no key."""
+"""Finds the records in a payload that have a key which no field reads, or that lack the key of some field."""
 
 import json
 from collections import deque
@@ -19,7 +19,7 @@ class Unmatched(NamedTuple):
     path: tuple[str, ...]
     # The keys that no field reads, with their values.
     ignored: dict[str, Any]
-    # The fields that have no key, with their defaults as JSON has them. A field that has none is `...`.
+    # The fields that have no key, with their defaults as plain JSON. A field with no default has `...`.
     defaulted: dict[str, Any]
     # The record was written by a version of the class that has read it, so each of its keys was a field.
     is_same_class: bool
@@ -29,7 +29,7 @@ class Unmatched(NamedTuple):
 
 
 def find(value: Any, text: str, hints: str, annotation: Annotation) -> Iterator[Unmatched]:
-    """`value` is what the annotation made of the JSON in `text`."""
+    """Yield the unmatched records in the JSON `text`, which `annotation` has read as `value`."""
     writers: set[str] | None = None
     for path, node, record, data in _records(annotation.root, value, json.loads(text or "null"), ()):
         if data.keys() == node.fields.keys():
@@ -52,7 +52,7 @@ def find(value: Any, text: str, hints: str, annotation: Annotation) -> Iterator[
 def _records(
     node: Node, value: Any, data: Any, path: tuple[str, ...]
 ) -> Iterator[tuple[tuple[str, ...], Node, Any, dict[str, Any]]]:
-    """Each record's path, place in the annotation, value and JSON. The value is None where it can't be told."""
+    """Yield each record's path, annotation node, value and JSON. The value is None where it can't be determined."""
     if not isinstance(data, dict | list) or not node.has_records:
         return
 
@@ -75,7 +75,7 @@ def _records(
 
 
 def _member(union: Node, value: Any, data: Any) -> Node | None:
-    """The member that read the data, or None if that can't be told."""
+    """Return the union member that read the data, or None if that can't be determined."""
     members = [each for each in union.members if each.cls is type(value)]
     if not members:
         kinds = ("sequence",) if isinstance(data, list) else ("mapping", "record", "any")

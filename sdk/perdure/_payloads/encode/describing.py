@@ -1,4 +1,4 @@
-"""The sender's one walk over a value: it finds the value's shapes, and what pydantic would alter in silence."""
+"""Walks once over a value that is to be sent, to find its shapes and any part that pydantic would silently alter."""
 
 import dataclasses
 import json
@@ -28,16 +28,16 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 _LONGEST_INTEGER_BITS = 14_000
 _PLAIN_SCALARS = {"json", "bool", "int", "float", "str"}
 
-# The names of fields, by the place of their class.
+# Field names, by the qualified name of their class (`Shape.place`).
 FieldsByClass = Mapping[str, Iterable[str]]
 
 
 class PossibleLoss(PayloadError):
-    """A part of a value that would not come back, unless a serializer sees to it."""
+    """A part of a value that would not be read back as it is, unless a custom serializer handles it."""
 
 
 class RecordClass(NamedTuple):
-    """What the walk needs to know about a model or dataclass."""
+    """The facts about a model or dataclass that `Description` needs."""
 
     is_model: bool
     written: tuple[str, ...]
@@ -68,17 +68,19 @@ def record_class(cls: Any) -> RecordClass:
 
 
 class Description:
-    """Raises `Unfit` for a value that can't be written.
+    """The shapes of a value. The constructor raises `PayloadError` for a value that can't be written.
 
-    A part that pydantic would alter is only a `doubt` if a serializer may see to it: one of a class around
-    it or, with `has_serializers`, one of the annotation.
+    A part that pydantic would alter is an error too, unless a serializer might handle it: that of a class around
+    the part or, with `has_serializers`, that of the annotation. The part is then noted in `possible_loss`, for a
+    round trip to decide.
     """
 
     def __init__(self, value: Any, *, has_serializers: bool = False) -> None:
         self.aliases_read_back = True
         self.has_sets = False
         self.possible_loss: PayloadError | None = None
-        # The instances of classes that run code of their own, by class, less those inside one of the same class.
+        # By class: the instances whose class has validators or serializers. An instance inside another of the same
+        # class is left out.
         self.with_code: dict[type, list[Any]] = {}
 
         self._has_serializers = has_serializers
@@ -249,7 +251,8 @@ def _with_zone(value: datetime | time, shape: Shape) -> Shape:
     zone, name = value.tzinfo, ""
     if isinstance(zone, ZoneInfo):
         name = zone.key or UNKNOWN_ZONE
-    # A zone of pytz stands for one fixed offset, once it belongs to a time.
+    # A pytz zone, which has `localize`, stands for one fixed offset once it is attached to a time, so it needs no
+    # hint.
     elif zone is not None and not hasattr(zone, "localize"):
         offset = zone.utcoffset(None)
         name = UNKNOWN_ZONE if offset is None or offset.total_seconds() % 60 else ""
@@ -257,11 +260,11 @@ def _with_zone(value: datetime | time, shape: Shape) -> Shape:
 
 
 def _in_written_order(members: Iterable[Any]) -> Iterable[Any]:
-    """A set's members in the order that their JSON will have, so that each one's shape is found again."""
+    """Return a set's members in the order of their JSON, so that the reader can match each with its shape."""
     if all(shapes.shape_of(member).kind in _PLAIN_SCALARS for member in members):
         return members
     try:
         return sorted(members, key=lambda each: json.dumps(json.loads(writing.write(each, has_sets=True))))
     except writing.SerializationError:
-        # The walk goes on to the member that has no JSON form, and names it.
+        # Leave the error to the walk, which will reach the member that has no JSON form and give its path.
         return members

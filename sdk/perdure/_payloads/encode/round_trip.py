@@ -1,4 +1,4 @@
-"""Where a reader might not get the same value, the sender first reads its own payload on trial."""
+"""If a reader might not get the same value, the sender first reads its own payload back and compares the two."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,11 +14,14 @@ from perdure._payloads.errors import PayloadError
 
 
 class _Unreadable(Exception):
-    """The payload does not pass validation. That is for its reader to report, if it has such an annotation."""
+    """The payload fails validation. That is left for the real reader to report, since its annotation may differ."""
 
 
 class RoundTrip:
-    """`annotation` is the reader's, if the sender knows it. `writer` is the one by which `text` was written."""
+    """The check of one payload.
+
+    `annotation` is the reader's, if it is known, and `writer` is the one that wrote `text`.
+    """
 
     def __init__(
         self,
@@ -41,7 +44,10 @@ class RoundTrip:
         self._lost: dict[str, set[str]] = {}
 
     def run(self) -> shapes.Table:
-        """Return the shapes to send, with the fields that the reader is to keep. Raise `Unfit` to refuse."""
+        """Return the shapes to send, marked with the fields that the reader must keep.
+
+        Raise `PayloadError` to refuse.
+        """
         annotation = self._annotation
         if annotation is not None and self._needs_round_trip(annotation):
             try:
@@ -72,13 +78,13 @@ class RoundTrip:
         if self._description.is_plain:
             return False
         table = self._description.table()
-        # The validators of a model that is given as a dict run once, in the reader.
+        # If an input gives a dict for a model, the model's validators must run only once, in the reader.
         if self._is_input and not any(shape.name or shape.zone == shapes.UNKNOWN_ZONE for shape in table):
             return False
         return restoring.may_refuse(table, annotation)
 
     def _try_with(self, annotation: Annotation) -> None:
-        """Refuse the value unless a reader with this annotation gets it."""
+        """Raise `PayloadError` unless a reader with this annotation gets the value that was sent."""
         possible_loss, text = self._possible_loss, self._text
 
         def read_back() -> Any:
@@ -104,7 +110,7 @@ class RoundTrip:
             )
 
     def _is_only_normalized(self, got: Any, annotation: Annotation) -> bool:
-        """Whether a validator has converted the value as the annotation asks, and would leave the result alone."""
+        """Return whether a validator only normalized the value, so that a second round trip would change nothing."""
         description = Description(got, has_serializers=True)
         try:
             if self._writer is not None and self._description.write(self._value, None) != self._text:
@@ -118,7 +124,11 @@ class RoundTrip:
         return not Comparison().differences(got, again)
 
     def _try_class(self, cls: type, instances: list[Any]) -> None:
-        """The reader is not known, and may want plain JSON. So what a class would lose is noted, not refused."""
+        """Round-trip the instances of one class, when the reader's annotation is unknown.
+
+        That reader may want only plain JSON, so a field that the class would lose is marked in the hints, and not
+        refused.
+        """
         annotation, possible_loss = annotation_of(list[cls]), self._possible_loss  # type: ignore[valid-type]
         assert annotation is not None
         description = Description(instances)
@@ -143,7 +153,7 @@ class RoundTrip:
                 )
 
     def _differences(self, sent: Any, read_back: Callable[[], Any], *, strict: bool) -> list[Difference]:
-        """Mark the fields that reading changes as ones to keep, and return the differences that then remain."""
+        """Mark the fields that reading changes as `kept`, and return the differences that remain after that."""
         comparison = Comparison(strict=strict)
         while True:
             differences = comparison.differences(sent, read_back())

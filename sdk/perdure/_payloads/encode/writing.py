@@ -1,4 +1,4 @@
-"""Writes a value's JSON, with its sets in one order."""
+"""Writes a value's JSON, with the members of each set in sorted order."""
 
 import json
 from collections import deque
@@ -31,7 +31,10 @@ def write(value: Any, by: Annotation | None = None, *, by_alias: bool = True, ha
 
 
 def _with_sets_sorted(value: Any, plain: Any) -> Any:
-    """`plain` is the JSON of `value`. A set's order differs between processes, and a request's must not."""
+    """Sort the lists in `plain`, the parsed JSON of `value`, that came from sets.
+
+    A set's order differs between processes, but a repeated request or a replayed step must have the same JSON.
+    """
     if isinstance(value, pydantic.RootModel):
         return _with_sets_sorted(value.root, plain)
 

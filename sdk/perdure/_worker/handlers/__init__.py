@@ -1,0 +1,1 @@
+"""Runs the attempts of handlers, inside their middleware."""

@@ -10,7 +10,10 @@ from perdure._worker.served_app import ServedHandler
 
 
 class MiddlewareChain:
-    """The layers are numbered from the outermost middleware, and the last of them is the handler."""
+    """One call of a handler through its middleware.
+
+    Layer 0 is the outermost middleware, and the last is the handler.
+    """
 
     def __init__(self, served: ServedHandler, context: Context, bridge: ThreadBridge) -> None:
         self._handler = served.handler
@@ -24,7 +27,7 @@ class MiddlewareChain:
         if layer < len(self._middleware):
             return await self._middleware[layer].fn(self._context, partial(self.from_loop, layer + 1))
 
-        # Fetching a page of outputs later would block the loop.
+        # Fetch the pages of `ctx.outputs` now, on a thread. Fetching them inside the handler would block the loop.
         if self._handler._signature.takes_context and self._context._task.next_page_token:
             await self._bridge.run_on_thread(lambda _: self._context._dependency_outputs().prefetch())
         return await self._call_handler()

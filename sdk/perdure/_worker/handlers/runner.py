@@ -1,4 +1,4 @@
-"""Runs handlers on the worker's event loop, and workflows' turns on threads."""
+"""Runs the attempts of handlers on the worker's event loop, and turns each one's outcome into a result."""
 
 import asyncio
 import contextlib
@@ -23,7 +23,7 @@ from perdure._worker.slots import Slots
 from perdure._worker.thread_pool import ThreadPool
 from perdure.v1 import worker_service_pb2 as wire
 
-# How long the signal that ended a handler's subprocess may take to start the worker's drain too.
+# After a signal has ended a handler's subprocess: how long to wait for the same signal to start the drain.
 _SIGNAL_SECONDS = 1
 
 
@@ -77,7 +77,7 @@ class HandlerRunner:
         with tracing.attempt_span(attempt.task) as span:
             result = await self._result_of(attempt)
             tracing.note_result(span, result)
-        # After a pause, the attempt may be over before the renewer's next turn.
+        # If the worker was paused, the attempt may end before the renewer's next tick could notice the pause.
         allow_for_pause(attempt, time.monotonic())
         attempt.finish(result)
 
@@ -104,7 +104,10 @@ class HandlerRunner:
             context._mask_secrets()
 
     async def _result_of_error(self, error: BaseException, context: Context) -> wire.Result:
-        """The signal that stops a worker often reaches its handlers' subprocesses too, which is not their failure."""
+        """Return a failure, or hand the stage back if the handler crashed while the worker was draining.
+
+        The signal that stops a worker often kills its handlers' subprocesses too, which is not the handlers' fault.
+        """
         if outcomes.is_subprocess_stopped_by_signal(error) and not self._slots.is_closed:
             await asyncio.sleep(_SIGNAL_SECONDS)
 
@@ -117,7 +120,7 @@ class HandlerRunner:
             result, what = outcomes.failure(error, context), "failed with"
 
         if not context.cancellation.cancelled:
-            # The message may hold a secret, so it goes to the server alone.
+            # The error's message may hold a secret, so it goes only to the server, and not to this log.
             log.info("stage %r of run %s %s %s", context.stage, context.run_id, what, type(error).__name__)
         return result
 
@@ -132,7 +135,7 @@ class HandlerRunner:
 
 
 def _is_cancelled_from_outside() -> bool:
-    """As against a `CancelledError` that the handler let out by itself, which is its failure."""
+    """Return whether this task was cancelled. If not, the handler raised `CancelledError` itself, and has failed."""
     try:
         task = asyncio.current_task()
     except RuntimeError:

@@ -1,4 +1,8 @@
-"""Passes one attempt's calls back and forth between its task on the event loop and its thread."""
+"""Passes one attempt's calls back and forth between its task on the event loop and its thread.
+
+Middleware and handlers may each be async or plain, in any order. So async code may have to call a plain function on
+a thread, which may in turn have to wait for async code on the loop.
+"""
 
 import asyncio
 import contextlib
@@ -14,22 +18,22 @@ from perdure._worker.attempt import Attempt
 from perdure._worker.thread_pool import Job, ThreadPool
 
 T = TypeVar("T")
-# Blocks its thread until the attempt's task has awaited the function, and returns what that gave.
+# Called on the attempt's thread. It blocks until the attempt's task has awaited the function, and returns the result.
 RunOnLoop = Callable[[Callable[[], Awaitable[Any]]], Any]
 
 
 class _Request(NamedTuple):
-    """A thread asks the task to await something."""
+    """A request from the attempt's thread, for the attempt's task to await `function`."""
 
     function: Callable[[], Awaitable[Any]]
     variables: contextvars.Context
     answer: Future[Any]
-    # The thread runs these while it waits. None tells it that the answer is there.
+    # Plain calls for the thread to run while it waits. None tells the thread that `answer` is ready.
     jobs: SimpleQueue[Job | None]
 
 
 class ThreadBridge:
-    """A thread that waits for the loop runs the plain calls made meanwhile, so an attempt uses one thread."""
+    """Gives an attempt a single thread: while that thread waits for the loop, it runs any nested plain calls."""
 
     def __init__(self, attempt: Attempt, threads: ThreadPool) -> None:
         self._attempt = attempt
@@ -38,7 +42,10 @@ class ThreadBridge:
         self._open_requests: list[_Request] = []
 
     async def run_on_thread(self, function: Callable[[RunOnLoop], T]) -> T:
-        """A thread can't be interrupted, so a cancellation waits until the function calls the loop or ends."""
+        """Run `function` on the attempt's thread, and return its result.
+
+        A thread can't be interrupted, so a cancellation takes effect only when the function calls the loop or ends.
+        """
         # The thread's requests arrive here, and then None when the function has ended.
         inbox: asyncio.Queue[_Request | None] = asyncio.Queue()
         variables = contextvars.copy_context()

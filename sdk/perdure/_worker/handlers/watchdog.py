@@ -1,4 +1,4 @@
-"""Notices handlers that hold the worker up: one that blocks the event loop, and one that does not stop."""
+"""Warns of handlers that hold the worker up, by blocking the event loop or by not stopping when they are asked to."""
 
 import asyncio
 import sys
@@ -29,11 +29,15 @@ class Watchdog:
         self._loop = asyncio.get_running_loop()
         self._slots = slots
         self._running = running
+        # When a callback was last sent to the event loop, or None once the loop has run that callback.
         self._pinged_at: float | None = None
         self._known_to_block: set[str] = set()
 
     def check(self) -> None:
-        """Call this several times a second, from a thread other than the loop's."""
+        """Look for blocking and stuck handlers.
+
+        Call this several times a second, from a thread other than the loop's.
+        """
         pinged_at = self._pinged_at
         if pinged_at is None:
             self._pinged_at = time.monotonic()
@@ -79,7 +83,7 @@ class Watchdog:
         self._on_stuck(attempt)
 
     def _location(self, attempt: Attempt) -> str:
-        """One line for each frame outside the SDK, the innermost last. No values show, so no secret does."""
+        """Format the handler's stack, without the SDK's frames. No variable is shown, so no secret can leak."""
         frames: list[FrameType] = []
         if innermost := sys._current_frames().get(attempt.thread or 0):
             frames = [frame for frame, _ in traceback.walk_stack(innermost)][::-1]
@@ -89,7 +93,7 @@ class Watchdog:
 
         ours = [_module_of(frame).startswith("perdure._") for frame in frames]
         shown = [frame for frame, is_ours in zip(frames, ours, strict=True) if not is_ours]
-        # What comes before the SDK's first frame only starts the thread.
+        # The frames before the SDK's first frame only start the thread, so they are left out too.
         return "".join(
             f"\n{frame.f_code.co_filename}, line {frame.f_lineno}, in {frame.f_code.co_name}"
             for frame in shown[ours.index(True) if any(ours) else 0 :][-_FRAMES_SHOWN:]

@@ -1,8 +1,8 @@
-"""Has a second process renew the leases of stages that have lost one before.
+"""Renews leases from a second process, for stages that have lost a lease before.
 
-A C call that holds the GIL stops every thread of the worker, the renewer too, and the server can't tell that
-from a dead worker. The stage would lose its lease on every try. A process of its own is not held up, and it
-renews only while the worker lives, so a real death is noticed as soon as ever.
+A C call that holds the GIL stops every thread of the worker, including the renewer, and the server can't tell that
+from a dead worker. Such a stage would lose its lease on every attempt. A second process is not held up by the GIL.
+It renews only while the worker is alive, so the server still notices a real death just as soon.
 """
 
 import contextlib
@@ -22,7 +22,7 @@ from perdure._worker.attempt import Attempt
 from perdure._worker.leases.renewer import apply_lease_states
 from perdure.v1 import worker_service_pb2 as wire
 
-# The child finds its modules where the worker does.
+# The child process is given the worker's `sys.path`, so that it imports the same copy of Perdure.
 _PROGRAM = (
     "import sys; sys.path[:] = sys.argv[2:]; "
     "from perdure._worker.leases.backup_renewer_process import main; main()"
@@ -30,7 +30,7 @@ _PROGRAM = (
 
 
 class BackupRenewer:
-    """The process runs only while there is such a lease."""
+    """Starts the second process when an attempt needs it, and kills the process when no attempt does."""
 
     def __init__(self, endpoints: Endpoints, connection: Connection) -> None:
         self._endpoints = endpoints
@@ -41,7 +41,10 @@ class BackupRenewer:
         self._is_closed = False
 
     def update(self, arrived: Sequence[Attempt] = ()) -> None:
-        """Take on the new attempts that need it, before any of their handlers starts, and drop those that are over."""
+        """Add the `arrived` attempts that have lost a lease before, and drop those that have been acknowledged.
+
+        Call this before the handlers of the new attempts start, since one of them may take the GIL at once.
+        """
         added = [attempt for attempt in arrived if attempt.task.lost_leases]
         if not added and not self._attempts:
             return
@@ -65,7 +68,9 @@ class BackupRenewer:
                 self._stop()
 
     def check(self, attempt: Attempt) -> None:
-        """Fire the token if the lease is already gone, as when its task arrived while this worker was held up."""
+        """Fire the attempt's token if its lease is already lost, as when its task arrived while this worker was
+        paused.
+        """
         request = wire.HeartbeatRequest(leases=[wire.Renewal(lease_token=attempt.task.lease_token)])
         sent_at = time.monotonic()
         # If the server is out of reach, the renewer decides when the lease is lost.

@@ -1,7 +1,8 @@
-"""The program that a `Keeper` runs.
+"""The program that a `BackupRenewer` runs in its second process.
 
-Its first argument is the worker's process id. Its input is pickles: the server's endpoints, and then dicts
-from lease tokens to their periods in seconds. A period is None once that lease is to be left alone.
+The first argument is the worker's process id. Standard input is a stream of pickles: first the server's endpoints,
+and then dicts that map lease tokens to lease periods in seconds. A period of None means to stop renewing that
+lease.
 """
 
 import contextlib
@@ -21,7 +22,7 @@ _IDLE_SECONDS = 0.05
 
 
 def main() -> None:
-    # A signal to the whole process group starts a drain, during which leases are still renewed.
+    # Ignore the signals that are sent to the whole process group. They start a drain, which still needs its leases.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
 
@@ -30,7 +31,7 @@ def main() -> None:
     periods: dict[str, float] = {}
     threading.Thread(target=_listen, args=[periods], daemon=True).start()
 
-    # The pipe can outlive the worker, in a child that a handler forked.
+    # Watch the parent's id and not only the pipe, which can stay open in a child that a handler forked.
     while os.getppid() == worker:
         leases = dict(periods)
         pause = min(leases.values()) / 3 if leases else _IDLE_SECONDS
@@ -56,7 +57,7 @@ def _listen(periods: dict[str, float]) -> None:
 
 
 def _is_suspended(pid: int) -> bool:
-    """Whether a signal or a debugger has stopped the process. Only Linux tells."""
+    """Return whether a signal or a debugger has stopped the process. This is always False outside Linux."""
     try:
         return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0] in b"Tt"
     except OSError:

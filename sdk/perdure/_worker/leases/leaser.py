@@ -1,4 +1,4 @@
-"""Asks the server for as much work as there is room for."""
+"""Asks the server for tasks, in a long poll, whenever the worker has free slots."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -12,11 +12,12 @@ from perdure._worker.attempt import Attempt
 from perdure._worker.slots import Reservation, Slots
 from perdure.v1 import worker_service_pb2 as wire
 
-# Puts the tasks that answer a claim in their slots, frees those of the attempts that were answered,
-# and begins the tasks. The bell rings once the event loop has come to them.
+# The type of `Worker._accept`. It takes a reservation, the tasks that were granted for it, and the attempts whose
+# results were acknowledged. It returns an event that is set once the event loop has begun the tasks.
 Accept = Callable[[Reservation, Sequence[wire.Task], Sequence[Attempt]], AutoResetEvent]
 
 _WAIT_SECONDS = 30
+# A worker with no free slot still calls this often, so that the server knows that it is alive.
 _CHECK_IN_SECONDS = 2
 _PAUSE_SECONDS = 0.2
 _REFUSED_PAUSE_SECONDS = 1
@@ -53,7 +54,7 @@ class Leaser:
                 self._note_problem(error)
                 continue
 
-            # A blocked event loop should not be given more while other workers could have it.
+            # Ask for nothing more while the event loop is blocked, so that other workers get the tasks.
             started = self._accept(reservation, tasks, ())
             while not started.wait(_PAUSE_SECONDS) and not self._stop_by:
                 pass
@@ -61,7 +62,7 @@ class Leaser:
         self._end_long_poll()
 
     def _request_tasks(self, request: wire.LeaseRequest) -> wire.LeaseResponse:
-        # Being answered at once is how the worker learns that the server is back.
+        # After an error, ask for an immediate answer, so that the worker learns at once that the server is back.
         request.wait_seconds = 0 if self._problem else _WAIT_SECONDS
         left_out = [
             each.name for each in request.handlers if each.HasField("max_tasks") and not each.max_tasks
@@ -79,7 +80,10 @@ class Leaser:
         return response
 
     def _await(self, call: Sent, left_out: list[str]) -> None:
-        """Wait for the call. Cut it short to stop, when its offers change, or when one that it left out has room."""
+        """Wait for a task request. End it early if the worker stops, an offer changes, or a full handler gets room.
+
+        `left_out` names the handlers that were at their caps when the request was made.
+        """
         while not call.answer.done():
             is_outdated = self._offers_version != self._slots.offers_version
             if self._stop_by and time.monotonic() > self._stop_by:
@@ -91,6 +95,7 @@ class Leaser:
                 self._slots.freed.wait()
 
     def _end_long_poll(self) -> None:
+        """Make the server answer this worker's open task request, by sending a new request for no tasks."""
         request = self._slots.request(max_tasks=0)
         if self._stop_by:
             del request.handlers[:]

@@ -1,4 +1,4 @@
-"""Keeps leases alive, and fires the token of an attempt that has lost its own."""
+"""Renews the worker's leases, and fires the cancellation token of an attempt that times out or loses its lease."""
 
 import threading
 import time
@@ -16,7 +16,7 @@ from perdure._worker.slots import Slots
 from perdure.v1 import run_pb2
 from perdure.v1 import worker_service_pb2 as wire
 
-# An attempt that ends within a tick costs no heartbeat at all.
+# How often the leases are checked. An attempt that ends within one tick needs no heartbeat at all.
 _TICK_SECONDS = 0.15
 _WATCH_SECONDS = 30
 
@@ -30,10 +30,11 @@ _REASONS = {
 
 
 class Renewer:
-    """Makes two kinds of heartbeat, and waits for neither.
+    """Sends two kinds of heartbeat, and never blocks on either.
 
-    A renewal is answered at once, so the worker knows how long its leases last. A watch is held by the
-    server until it ends one of the attempts, and is replaced whenever there are new ones to watch.
+    The server answers a renewal at once, so the worker knows how long its leases last. A watch is a long poll,
+    which the server answers when it ends one of the attempts, so a handler learns of a cancel at once. The watch is
+    replaced whenever there are new attempts.
     """
 
     def __init__(self, connection: Connection, slots: Slots, each_tick: Callable[[], None]) -> None:
@@ -74,12 +75,13 @@ class Renewer:
         lasting = [attempt for attempt in attempts if attempt.renewing and now - attempt.received_at >= tick]
 
         is_due = any(attempt.expires_at - now <= attempt.task.lease_seconds * 2 / 3 for attempt in lasting)
-        # Behind a proxy, a second renewal may reach another server while the first is unanswered.
+        # If the last renewal is overdue, send another anyway. Behind a proxy, it may reach a different server.
         if is_due and (self._renewal is None or self._renewal.done() or now > self._renewal_overdue_at):
             self._renewal = self._send(lasting, wait=0)
             self._renewal_overdue_at = now + lasting[0].task.lease_seconds / 4
 
-        # An attempt that timed out here is watched too, since the server times out only a lease that it has heard of.
+        # An attempt that timed out in this worker is watched too. The server enforces a timeout only on a lease for
+        # which it has had a heartbeat.
         wanted = [attempt for attempt in lasting if attempt.is_held]
         if self._watch is None or self._watch.done() or not self._watched.issuperset(wanted):
             self._replace_watch(wanted)
@@ -91,11 +93,11 @@ class Renewer:
         self._watched = set(attempts)
 
     def _send(self, attempts: list[Attempt], wait: float) -> "grpc.Future[Any] | None":
-        """If it fails, the next tick sends another. The leaser is the one that logs an outage."""
+        """Start a heartbeat. Errors are ignored, since the next tick sends another and the leaser logs outages."""
         leases = [wire.Renewal(lease_token=attempt.task.lease_token) for attempt in attempts]
         request = wire.HeartbeatRequest(leases=leases, wait_seconds=wait)
 
-        # A server that has gone silent must be left while there is still time to renew at another.
+        # If there are other servers, give up on a silent one while there is still time to renew at another.
         allowed = attempts[0].task.lease_seconds / (4 if self._connection.has_spares else 1)
         sent_at = time.monotonic()
         return self._connection.send(
@@ -109,19 +111,22 @@ class Renewer:
 def apply_lease_states(
     attempts: Sequence[Attempt], states: Sequence[wire.LeaseState], sent_at: float
 ) -> None:
+    """Apply a heartbeat's reply: extend each lease, and interrupt each attempt that the server has ended."""
     for attempt, state in zip(attempts, states, strict=True):
         attempt.expires_at = max(attempt.expires_at, sent_at + state.lease_seconds)
         if not state.held:
-            # A workflow or a policy may be waiting for this handler to stop, for as long as its lease is renewed.
+            # The server has ended the attempt. If it still grants time, a workflow or a policy is waiting for this
+            # handler to stop, so the lease is renewed until the handler does.
             attempt.is_held = False
             attempt.renewing = attempt.is_awaited = state.lease_seconds > 0
             attempt.interrupt(_REASONS.get(state.outcome, CancelReason.LEASE_LOST))
 
 
 def allow_for_pause(attempt: Attempt, now: float) -> None:
-    """Notice that the renewer could not run, as when a handler held the GIL.
+    """Extend the lease's local deadline if the renewer could not run for a while, as when a handler held the GIL.
 
-    It has then not yet tried to renew, and the lease may have been kept meanwhile, so the server gets time to say.
+    The lease may still be valid, for example because the backup renewer kept it. The extension gives the renewer
+    time to ask the server before it declares the lease lost.
     """
     period = attempt.task.lease_seconds
     pause, attempt.checked_at = now - attempt.checked_at, now
@@ -139,7 +144,7 @@ def allow_for_pause(attempt: Attempt, now: float) -> None:
 
 
 def _enforce_limits(attempt: Attempt, now: float) -> None:
-    """The server does this too, but it may be out of reach."""
+    """Enforce the attempt's timeouts and its lease's expiry. The server does this too, but may be out of reach."""
     if attempt.stopped:
         return
 

@@ -1,4 +1,4 @@
-"""Empties the attempts' outboxes, in batches, and holds on to each parcel until the server answers."""
+"""Sends the contents of the attempts' outboxes to the server, in batches, and retries each until it is answered."""
 
 import itertools
 import sched
@@ -26,7 +26,7 @@ from perdure.v1 import worker_service_pb2 as wire
 
 _BATCH_ITEMS = limits.RESULTS_WITH_LEASE
 _PAUSE_SECONDS = 0.1
-# So that the server finds the next waiting when it has answered one.
+# Two reports may be in flight, so that the next is already waiting when the server has answered one.
 _REPORTS_AT_ONCE = 2
 # A call that keeps failing is logged at about five seconds, and then about every half minute.
 _TRIES_BEFORE_WARNING = 50
@@ -37,16 +37,18 @@ _LONGEST_HOLD_SECONDS = 30
 
 @dataclass
 class _Report:
+    """One ReportResults call, which may be tried several times."""
+
     results: dict[Attempt, wire.Result]
     reservation: Reservation
     request: wire.ReportResultsRequest
-    # How long its result was held before this report, if a proxy has refused it.
+    # If a proxy has refused this report's one result as too large: the pause that came before this report.
     held_seconds: float
     tries: int = 0
 
 
 class Reporter:
-    """Batches form from load alone: each takes what came while the one before was on its way."""
+    """Batches without a timer: each report takes whatever arrived while the earlier reports were in flight."""
 
     def __init__(self, connection: Connection, slots: Slots, accept: Accept) -> None:
         self._accept = accept
@@ -99,7 +101,7 @@ class Reporter:
         self._arrived.set()
 
     def _send_results(self, results: dict[Attempt, wire.Result], held_seconds: float = 0) -> None:
-        """The reply brings tasks for the slots that these leave, often the very stages that follow them."""
+        """Report results. The same call asks for tasks for the slots that they free, often for the very next stages."""
         reservation = self._slots.reserve_in_place_of([attempt for attempt in results if attempt.stopped])
         request = wire.ReportResultsRequest(results=results.values(), lease=reservation.request)
         with self._lock:
@@ -125,7 +127,10 @@ class Reporter:
         self._end_report(report, response.tasks, acknowledged=list(report.results))
 
     def _on_error(self, report: _Report, error: PerdureError) -> None:
-        """A result is given up only if the server itself refuses it, in a report that has no other."""
+        """Retry a failed report, or split it.
+
+        A result is dropped only if the server refuses it when it is sent alone.
+        """
         attempt, result = next(iter(report.results.items()))
         acknowledged: list[Attempt] = []
 
@@ -148,7 +153,7 @@ class Reporter:
         self._end_report(report, (), acknowledged)
 
     def _send_held_result(self, attempt: Attempt, result: wire.Result, held_seconds: float) -> None:
-        """Its lease is renewed meanwhile. Once the server has ended the attempt, the result is of no use."""
+        """Try again to send a result that a proxy refused. If the server has ended the attempt, release it instead."""
         if not attempt.is_held:
             result = released()
             result.lease_token = attempt.task.lease_token
@@ -166,7 +171,7 @@ class Reporter:
         try:
             response = self._deliver("Heartbeat", wire.HeartbeatRequest(leases=batch.values()))
         except PerdureError as error:
-            self._log_loss(f"the notes of {len(batch)} attempts", error)
+            self._log_loss(f"the logs and progress of {len(batch)} attempts", error)
         else:
             apply_lease_states(list(batch), wire.HeartbeatResponse.FromString(response).leases, sent_at)
 
@@ -178,11 +183,13 @@ class Reporter:
             attempt.interrupt(CancelReason.REFUSED)
         except PerdureError as error:
             attempt.outbox.replace(request, released())
-            # If the attempt is superseded, its next heartbeat says why, and that stops the handler.
+            # `Conflict` means that the server has ended the attempt. The next heartbeat then stops the handler, with
+            # the right reason.
             if not isinstance(error, Conflict):
                 attempt.interrupt(CancelReason.LEASE_LOST)
 
     def _deliver(self, method: str, request: Message) -> bytes:
+        """Make a call and return its serialized reply, retrying for as long as the server is unavailable."""
         tries = itertools.count(1)
         while True:
             try:

@@ -1,4 +1,4 @@
-"""Turns what a workflow's code did into the result of its turn."""
+"""Converts what a workflow's code did into the result of its turn."""
 
 from perdure._shared import limits, truncation
 from perdure._shared.errors import InvalidRequest
@@ -11,7 +11,8 @@ from perdure._workflow.values import WorkflowValues
 from perdure.v1 import worker_service_pb2 as wire
 
 _STEPS_BYTES = 16 * limits.MIB
-# A turn ends with the start that passes this count, and so stays under the server's limit.
+# A turn sends no more steps once the runs that it starts have this many stages. The last run may have up to STAGES
+# more, so the total stays within the server's limit.
 _STARTED_STAGES = limits.STAGES_STARTED_BY_TURN - limits.STAGES
 _LOGS_BYTES = 4 * limits.MIB
 _NO_OUTPUT = TurnOutput()
@@ -52,7 +53,10 @@ def turn_result(instance: WorkflowInstance) -> wire.Result:
 
 
 def _add_output(instance: WorkflowInstance, result: wire.Result) -> None:
-    """What concerns a step that is not recorded yet waits for the turn that records it."""
+    """Move the instance's output into the result.
+
+    Anything about a step that is still pending stays for a later turn.
+    """
     output, turn, recorded = instance.state.output, result.turn, instance.state.recorded_steps
     instance.state.output = TurnOutput(
         cancels=[each for each in output.cancels if each.step > recorded],
@@ -68,6 +72,7 @@ def _add_output(instance: WorkflowInstance, result: wire.Result) -> None:
 
 
 def _add_steps(instance: WorkflowInstance, turn: wire.TurnResult) -> None:
+    """Move as many pending steps into the result as fit. `more` asks the server for another turn for the rest."""
     room, stage_room = _STEPS_BYTES, _STARTED_STAGES
     while instance.state.pending_steps and room > 0 and stage_room > 0:
         pending = instance.state.pending_steps.popleft()
@@ -98,7 +103,7 @@ def _add_ending(instance: WorkflowInstance, turn: wire.TurnResult) -> None:
 
 
 def _add_logs_and_secrets(output: TurnOutput, notes: wire.Notes) -> None:
-    """They go with the result, so the lines of a turn that is lost and taken again are stored once."""
+    """Log lines go with the result, so a turn that is lost and taken again stores its lines only once."""
     notes.secrets_json.extend(output.secrets)
     room = _LOGS_BYTES
     for message, level in output.logs:

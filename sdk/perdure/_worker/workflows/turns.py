@@ -1,4 +1,9 @@
-"""Takes workflows' turns, on threads, and keeps their code alive between turns."""
+"""Takes one turn of a workflow, and caches workflow instances between turns.
+
+A turn feeds the instance the history that it has not seen, and returns what the code did as a result. The cache
+only saves time. An instance that is missing or can't be trusted is replaced by a new one, which replays the
+history.
+"""
 
 import ctypes
 import threading
@@ -23,27 +28,38 @@ _GIVE_UP_SECONDS = 10
 
 
 class _Interrupted(BaseException):
-    """Raised inside code that never yields, to get its thread back."""
+    """Raised inside workflow code that never awaits, to get its thread back."""
 
 
 @dataclass
 class _Cached:
+    """A workflow instance, and how its last turn went."""
+
     instance: WorkflowInstance
+    # The server's name for the history that the instance has read. A rerun or continue-as-new changes the name.
     name: str
     attempt: int = 0
     receipt: Receipt | None = None
 
     def can_go_on_to(self, turn: Any) -> bool:
-        """Only if the server took its last turn. It may be behind, if others have had turns since."""
+        """Return whether the instance can take this turn: it has the same history, and its last turn was accepted.
+
+        The instance may be behind, if other workers have taken turns since. It then reads the entries that it
+        missed.
+        """
         accepted = self.attempt == turn.last_turn or (self.receipt is not None and self.receipt.accepted)
         return bool(self.name == turn.execution and accepted)
 
 
 class Turns:
+    """Keeps up to `capacity` instances, and evicts the least recently used. Several threads may take turns at once."""
+
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
         self._lock = threading.Lock()
+        # By run id and stage name. An instance is removed from here for the length of its turn.
         self._cache: OrderedDict[tuple[str, str], _Cached] = OrderedDict()
+        # For each turn in progress: its instance, and the id of its thread.
         self._active: dict[Attempt, tuple[WorkflowInstance, int]] = {}
         self._warned: set[str] = set()
 
@@ -53,6 +69,7 @@ class Turns:
         attempt: Attempt,
         read: Callable[[wire.ReadTaskRequest], wire.ReadTaskResponse],
     ) -> wire.Result:
+        """Take the attempt's turn, and return its result. `read` fetches more of the history from the server."""
         task = attempt.task
         if not handler._offer.workflow:
             return stalled(f"{handler.name!r} was a workflow when this run began, and is now a plain handler")
@@ -80,7 +97,10 @@ class Turns:
         return result
 
     def check_for_deadlocks(self) -> None:
-        """Called from another thread: report code that does not yield, and after a while stop it."""
+        """Warn of workflow code that runs for long without awaiting, and later stop it.
+
+        Call this from another thread.
+        """
         with self._lock:
             for attempt, (instance, thread) in self._active.items():
                 busy = time.monotonic() - (instance.busy_since or time.monotonic())
@@ -136,7 +156,7 @@ def _catch_up(
     task: wire.Task,
     read: Callable[[wire.ReadTaskRequest], wire.ReadTaskResponse],
 ) -> None:
-    """Feed the code all that it has not seen, or until it ends."""
+    """Feed the instance every history record that it has not seen, or stop early if its code ends."""
     turn = task.turn
     instance.state.replay_until = turn.replay_until
     instance.state.published = dict(turn.published) if turn.published else {}
@@ -149,6 +169,8 @@ def _catch_up(
             has_seen_steps and (instance.has_ended or instance.state.entries >= turn.entry_count)
         )
 
+    # The task carries only the records since the last accepted turn. An instance that is further behind fetches its
+    # own.
     is_warm = (instance.state.entries, instance.state.recorded_steps) == (turn.replay_until, turn.step_count)
     records, skipped = turn.records if is_warm else (), 0
     while True:

@@ -18,7 +18,7 @@ from types import BuiltinFunctionType, ModuleType
 from typing import Any
 
 Function = Callable[..., Any]
-# Is given a function, and returns the function that is called in its place.
+# Takes a function, and returns the function to call in its place.
 Wrap = Callable[[Function], Function]
 # A part of a struct, and the bytes to put there.
 _Write = tuple[ctypes.Array[ctypes.c_char], bytes]
@@ -31,7 +31,8 @@ _FUNCTION_POINTERS = 5
 # The functions of the C API that this module calls.
 _HELPERS = "PyDescr_NewMethod PyType_Modified PyCFunction_GetFunction PyCFunction_NewEx Py_IncRef"
 
-# For each calling convention, the function of the C API that has that signature and calls its first argument.
+# For each calling convention: the function of the C API that has that signature and calls its first argument. A
+# redirected function gets this as its code, and the wrapper as its `__self__`.
 _CALLS_SELF = {
     _METH_NOARGS: "PyObject_CallObject",
     _METH_O: "PyObject_CallOneArg",
@@ -39,7 +40,8 @@ _CALLS_SELF = {
     _METH_VARARGS | _METH_KEYWORDS: "PyObject_Call",
     _METH_FASTCALL | _METH_KEYWORDS: "PyObject_Vectorcall",
 }
-# The same for a method, whose first argument is not ours to choose: an operator that the class has no use for.
+# A method's first argument is the instance, so it can't be the wrapper. For each calling convention: the function of
+# the C API that applies an operator which the class does not use, and under which the wrapper is installed.
 _APPLIES_OPERATOR = {
     _METH_NOARGS: ("PyNumber_Invert", "__invert__"),
     _METH_O: ("PyNumber_Lshift", "__lshift__"),
@@ -116,7 +118,7 @@ class Redirects:
         return suspending
 
     def add_function(self, function: Any, wrap: Wrap) -> bool:
-        """Redirect a built-in function, through whatever reference it is called. False if that can't be done."""
+        """Redirect a built-in function, through whatever reference it is called. Return False if that can't be done."""
         with self._lock:
             return id(function) in self._functions or self._redirect(function, wrap)
 
@@ -173,7 +175,7 @@ class Redirects:
         return True
 
     def _add(self, target: Any, redirected: Any) -> None:
-        """Each function is switched by one assignment, during which no other thread runs."""
+        """Register the two contents of a struct. Each switch is one assignment, during which no other thread runs."""
         memory = (ctypes.c_char * ctypes.sizeof(target)).from_buffer(target)
         with self._lock:
             self._off.append((memory, bytes(target)))
@@ -182,13 +184,13 @@ class Redirects:
                 memory.raw = bytes(redirected)
 
     def _forget_threads(self) -> None:
-        """A forked process does not have the threads that were running workflow code."""
+        """Undo the redirects in a forked child, which does not have the threads that were running workflow code."""
         self._lock, self._threads = threading.RLock(), 1
         self.end()
 
 
 def set_class_attribute(cls: type, name: str, value: object) -> None:
-    """`setattr`, also for a class that is written in C and refuses it."""
+    """Do what `setattr` does, even for a class that is written in C and would refuse it."""
     if not cls.__flags__ & _TPFLAGS_IMMUTABLETYPE:
         setattr(cls, name, value)
         return
@@ -219,7 +221,7 @@ def _flags_of(cls: type) -> ctypes.c_ulong:
 
 
 def _fields_of(function: Any) -> _FunctionFields | None:
-    """None unless this is a built-in function whose struct holds what this module expects it to.
+    """Return the struct of a built-in function, or None if it does not hold what this module expects.
 
     The result points into the function, so the caller must keep the function alive.
     """
@@ -239,7 +241,7 @@ def _copy_of(function: Any, definition: _MethodDef) -> Function:
 
 
 def _callable_owner(owner: object, call: Function) -> object:
-    """Takes the place of a function's `__self__`, in such a way that the function can still be pickled."""
+    """Make an object that replaces a function's `__self__` and runs `call`. The function can still be pickled."""
     members = {
         "__call__": staticmethod(call),
         "__reduce__": lambda _: (operator.getitem, ([owner], 0)),
@@ -265,7 +267,7 @@ def _bound_to_classes(cls: type, name: str) -> list[Any]:
 
 
 def _keep_forever(*objects: object) -> None:
-    """Also while the interpreter shuts down, when a daemon thread may have left the functions redirected."""
+    """Keep objects alive even during interpreter shutdown, when a daemon thread may have left the redirects on."""
     for each in objects:
         _api("Py_IncRef", None, py_object)(each)
 
@@ -279,7 +281,7 @@ def _address_of(api_name: str) -> int | None:
 
 
 def _is_layout_known() -> bool:
-    """Whether this interpreter has the structs and functions that this module expects. It only reads."""
+    """Return whether this interpreter has the structs and functions that this module expects. Nothing is written."""
     # Without the GIL, another thread could call a function whose struct is half written.
     if sys.implementation.name != "cpython" or sysconfig.get_config_var("Py_GIL_DISABLED"):
         return False

@@ -12,7 +12,7 @@ from perdure._shared.errors import HistoryMismatch
 from perdure._workflow.determinism import stack, watched
 from perdure._workflow.determinism.watched import Hazard
 
-# Code that goes on reading the clock is probably waiting for it in a loop.
+# A library that makes this many forbidden calls is stopped after all. It is probably waiting for the clock in a loop.
 _CALLS_BEFORE_STOP = 1_000
 _LIBRARY_ADVICE = (
     " If you cannot change the library, use it in an @app.handler. To retry a step, give it a Retry."
@@ -22,7 +22,7 @@ _unchecked_blocks: ContextVar[tuple["Unchecked", ...]] = ContextVar("perdure.unc
 
 
 class Unchecked:
-    """A block in which nothing is checked. It covers the tasks that are started inside it, until it ends."""
+    """The block of `workflow.unchecked()`. It also covers the tasks that are started inside it, until it ends."""
 
     _is_open = False
 
@@ -35,15 +35,16 @@ class Unchecked:
 
 
 class _Stopped(BaseException):
-    """Raised in place of a side effect. The workflow stalls whether or not its code catches this."""
+    """Raised in place of a forbidden call. The workflow stalls whether or not its code catches this."""
 
 
 class Guard:
-    """Watches one execution's code, which runs inside `with guard:`.
+    """Watches the code of one workflow instance, which runs inside `with guard:`.
 
-    A side effect is stopped before it happens. So is the user's own reading of the clock or a random number,
-    which a cache could otherwise keep for the next try. A library's is only noted, and the code goes on,
-    because a library does not expect an error there and might leave shared state half changed.
+    A side effect is stopped before it happens. So is the user's own code when it reads the clock or draws a random
+    number, since a cache could otherwise keep that value for the next turn. When a library reads such a value, the
+    violation is recorded but the call goes ahead. A library does not expect an error there, and might leave shared
+    state half changed.
     """
 
     def __init__(self, handler: Handler[Any, Any]) -> None:
@@ -66,7 +67,7 @@ class Guard:
     def __exit__(self, *_: object) -> None:
         _thread.guard, self._entry = self._outer, None
         _watcher.redirects.end()
-        # It does not stay, because Python would drop a KeyboardInterrupt that arrived while it ran.
+        # The callback is not left installed, because Python would drop a KeyboardInterrupt that arrived while it ran.
         gc.callbacks.remove(_note_collection)
 
     def raise_violation(self) -> None:
@@ -75,7 +76,7 @@ class Guard:
             raise HistoryMismatch(self._violation)
 
     def check(self, function: str, hazard: Hazard) -> None:
-        """Called before a watched function runs on this guard's thread."""
+        """Judge a call of a watched function on this guard's thread, before it runs. Raise `_Stopped` to prevent it."""
         if not self.is_on or self._is_collecting:
             return
         for block in _unchecked_blocks.get():
@@ -88,7 +89,8 @@ class Guard:
         if stack.is_in_collector_callback(frames):
             return
 
-        # The code may have imported a library in this turn, and libraries tend to read the clock before they act.
+        # The code may have imported a library in this turn, which is not watched yet. Libraries tend to read the
+        # clock before they do I/O, so this is the chance to start watching it.
         _watcher.install()
         own = stack.own_frames(frames, getattr(self._handler.fn, "__module__", ""))
         inside = frames[: frames.index(own[0])] if own else []
@@ -102,7 +104,12 @@ class Guard:
             raise _Stopped(self._violation)
 
     def _note(self, function: str, hazard: Hazard, own: list[FrameType], inside: list[FrameType]) -> None:
-        """Keep the first mistake, unless its line goes on to a side effect, as an HTTP client reads the clock first."""
+        """Record the violation's message. The first violation is kept, unless the same line goes on to a side
+        effect.
+
+        For example, an HTTP client reads the clock before it connects, and the network is the better thing to
+        report.
+        """
         place = stack.place(own[0]) if own else "a callback"
         if self._violation and (
             self._has_stopped_effect or not hazard.is_effect or place != self._violation_place
@@ -129,7 +136,7 @@ class _Thread(threading.local):
 
 
 def _note_collection(phase: str, _details: dict[str, int]) -> None:
-    """What the garbage collector runs in the middle of workflow code is not that code's doing."""
+    """Suspend the checks during garbage collection, since the finalizers that it runs are not the workflow's code."""
     if (guard := _thread.guard) is not None:
         guard._is_collecting = phase == "start"
 

@@ -1,4 +1,4 @@
-"""Reads the stack of a watched call: whether the call is exempt, and which line of the user's led to it."""
+"""Reads the stack of a watched call, to tell whether the call is exempt and which line of the user's code led to it."""
 
 import gc
 import sys
@@ -25,20 +25,21 @@ _EXEMPT = [
 ]
 # These packages may read the clock and draw random numbers for themselves. The code that they call is checked.
 _TELEMETRY = {"perdure", "opentelemetry", "prometheus_client", "sentry_sdk", "ddtrace", "logfire", "loguru"}
-# dateutil reads the clock whether or not it needs it, so `watched` looks at the text that is parsed instead.
-# Finalizers run at any time, and belong to other code.
+# Calls under these functions are exempt. dateutil reads the clock whether or not it needs to, so `watched` looks at
+# the parsed text instead. Finalizers run at any time, and belong to other code.
 _EXEMPT_FUNCTIONS = {
     "dateutil.parser._parser.parser.parse",
     "dateutil.parser._parser.parserinfo.__init__",
     "weakref.finalize.__call__",
 }
+# These packages only fetch the time or a random value for their caller, so they do not count as libraries.
 _FETCHERS = {"uuid", "random", "secrets", "datetime", "pydantic"}
 _THIS_PACKAGE = "perdure._workflow.determinism."
 _LOOP = "perdure._workflow.event_loop.loop"
 
 
 def callers(frame: FrameType | None, entry: FrameType | None) -> Iterator[FrameType]:
-    """From the innermost frame out to the one that runs the workflow's code, without the frames of this package."""
+    """Yield the frames from `frame` outwards, up to `entry`, which runs the workflow. Skip this package's frames."""
     while frame is not None and frame is not entry:
         if not _module(frame).startswith(_THIS_PACKAGE):
             yield frame
@@ -55,20 +56,20 @@ def is_exempt(frames: Iterator[FrameType], *, is_effect: bool) -> bool:
         package = module.partition(".")[0]
         if is_nearest and package not in sys.stdlib_module_names:
             is_nearest = False
-            # The loop calls whatever the code has given it.
+            # The workflow's loop is not exempt, since it calls whatever function the code has scheduled.
             if package in _TELEMETRY and module != _LOOP and not is_effect:
                 return True
     return False
 
 
 def is_in_collector_callback(frames: list[FrameType]) -> bool:
-    """Profilers time the garbage collector from such callbacks, which may run before the guard's own."""
+    """Return whether a frame is one of `gc.callbacks`. A profiler's callback may run before the guard's own."""
     codes = {getattr(callables.innermost(each), "__code__", None) for each in gc.callbacks.copy()}
     return any(frame.f_code in codes for frame in frames)
 
 
 def own_frames(frames: list[FrameType], workflow_module: str) -> list[FrameType]:
-    """The frames of the user's own code, which is the workflow's package and whatever is not installed."""
+    """Return the frames of the user's own code, which is the workflow's package and whatever is not installed."""
     own_package = workflow_module.partition(".")[0]
     own = [
         frame
@@ -84,7 +85,7 @@ def packages(frames: list[FrameType]) -> set[str]:
 
 
 def has_library(frames: list[FrameType]) -> bool:
-    """Whether any of these frames does more than to fetch the time or a random value for its caller."""
+    """Return whether any of these frames does more than fetch the time or a random value for its caller."""
     return any(
         _package(each) not in _FETCHERS and not each.f_code.co_filename.startswith("<string")
         for each in frames

@@ -23,10 +23,12 @@ from perdure._workflow.determinism.cpython import Function
 
 @dataclass(frozen=True)
 class Hazard:
+    """What is wrong with calling a watched function, and what to do instead, as the stall's message says them."""
+
     what: str
     advice: str
     is_effect: bool = False
-    # Libraries do this to configure themselves, so it is a mistake only in the user's own code.
+    # True if libraries make this call to configure themselves, so that it is a violation only in the user's own code.
     spares_libraries: bool = False
 
 
@@ -57,8 +59,8 @@ _DATABASE = _effect("uses a database")
 _PROCESS = _effect("uses another process")
 _THREAD = _effect("uses another thread")
 
-# For each module: a class or "", the names of its functions, and what calling one of them does. A name that this
-# Python or this version of a library lacks is left out.
+# For each module, rows of: a class name or "", the names of functions, and the hazard of calling them. A name that
+# this Python or this version of a library lacks is ignored.
 _WATCHED: dict[str, list[tuple[str, str, Hazard | None]]] = {
     "time": [
         ("", "time time_ns monotonic monotonic_ns perf_counter perf_counter_ns", _CLOCK),
@@ -102,14 +104,15 @@ _WATCHED: dict[str, list[tuple[str, str, Hazard | None]]] = {
     "threading": [("Thread", "start", _THREAD)],
     "concurrent.futures.thread": [("ThreadPoolExecutor", "submit", _THREAD)],
     "dateutil.parser": [("parser", "parse", _TODAY)],
-    # These are no hazard, but time-machine changes the same functions of the clock as this package does.
+    # These are no hazard. time-machine patches the same C functions as this package, so the redirects are suspended
+    # while it does.
     "_time_machine": [("", "patch unpatch", None)],
 }
 # These are watched only if the program imports them.
 _THIRD_PARTY = {"psycopg", "dateutil.parser", "_time_machine"}
 # The real functions, in case a test has replaced one with a mock when the first workflow runs.
 _AT_IMPORT = {module: dict(vars(module)) for module in (builtins, os, time)}
-# A test may have replaced these classes in `datetime` with mocks, and in every module with subclasses.
+# The real date classes. A test may have replaced them with mocks in `datetime`, or with subclasses in every module.
 _DATE_CLASSES: dict[str, Any] = {cls.__name__: cls for cls in import_module("_datetime").datetime.__mro__}
 _DATE, _DATETIME = _DATE_CLASSES["date"], _DATE_CLASSES["datetime"]
 _CLASS_METHODS = [(_DATETIME, "now"), (_DATETIME, "utcnow"), (_DATE, "today")]
@@ -131,17 +134,18 @@ def _is_time_zone(file: object = None, *_: Any, **__: Any) -> bool:
 
 
 def _is_whole_date(parser: Any, timestr: object, default: object = None, *args: Any, **kwargs: Any) -> bool:
-    """dateutil reads the clock for every text, and uses it only for the parts that the text leaves out."""
+    """Return whether dateutil can parse the text without today's date, which fills in the parts that a text lacks."""
     if default is not None or not isinstance(timestr, str | bytes):
         return True
-    # These two days differ in every part, and so do the weekdays that follow them.
+    # The text is parsed with two default days that differ in every part. If the results agree, it uses neither.
     first, second = (
         parser.parse(timestr, _DATETIME(*day), *args, **kwargs) for day in [(2000, 1, 1), (2004, 3, 15)]
     )
     return bool(first == second)
 
 
-# The arguments with which a watched function is harmless. `ZoneInfo` opens its files from C, where no frame shows it.
+# By function: a test of whether the call's arguments make it harmless. `open` is here because `ZoneInfo` opens its
+# files from C, where no frame shows who is calling.
 _IS_HARMLESS: dict[str, Callable[..., bool]] = {
     **dict.fromkeys(["time.localtime", "time.gmtime", "time.ctime", "time.asctime"], _has_time),
     "time.strftime": lambda *args, **_: _has_time(*args[1:]),
@@ -153,7 +157,7 @@ _IS_HARMLESS: dict[str, Callable[..., bool]] = {
 
 
 def refine(hazard: Hazard, packages: set[str]) -> Hazard:
-    """The hazard whose advice fits a call that was made through these packages."""
+    """Return the hazard whose advice best fits a call that was made through these packages."""
     if "uuid" in packages:
         return _UUID
     return _FILES if "tempfile" in packages else hazard
@@ -199,7 +203,7 @@ class Watcher:
     def _watch(
         self, module_name: str, module: ModuleType, class_name: str, name: str, hazard: Hazard | None
     ) -> bool:
-        """False if a test has put a mock in its place, so that it must be watched once the real one is back."""
+        """Watch one function. Return False if a mock has replaced it, so that it must be tried again later."""
         owner: Any = getattr(module, class_name, None) if class_name else module
         if class_name and owner is not None and not _is_real(owner, class_name, type):
             return False
@@ -230,12 +234,14 @@ class Watcher:
         if not self.redirects.add_function(function, wrap) and cpython.IS_SUPPORTED:
             if getattr(module, name) is not function:
                 return False
-            # `os.kill` and `os.write` can't be redirected. Replacing one misses the references taken earlier.
+            # `os.kill` and `os.write` can't be redirected, so they are replaced. That misses references taken
+            # earlier.
             function = wrap(function)
             function.__module__ = module.__name__
             setattr(module, name, function)
 
-        # A function has another hash while it is redirected, and must be found in these sets at all times.
+        # A function has another hash while it is redirected. It is added to sets such as `os.supports_fd` under that
+        # hash too, so that it is found at all times.
         self.redirects.begin()
         for feature in features:
             feature.add(function)
@@ -272,9 +278,10 @@ class Watcher:
             setattr(_GENERATOR, name, self._wrap_seeding(getattr(_GENERATOR, name), unwatched))
 
     def _wrap_seeding(self, function: Function, unwatched: dict[str, Function]) -> Function:
-        """A generator that workflow code has seeded gets the methods that are not watched, and runs at full speed.
+        """Wrap `seed` or `setstate`, so that a generator which workflow code has seeded is not watched.
 
-        Any other generator either has a seed from the operating system or is shared with other runs.
+        Such a generator is deterministic. Any other has a seed from the operating system, or is shared with other
+        runs.
         """
         thread = self._thread
 

@@ -1,6 +1,7 @@
-"""`asyncio.as_completed` puts its coroutines in a set, and makes their tasks in order of address.
+"""Makes `asyncio.as_completed` start its coroutines in a repeatable order.
 
-A coroutine's hash can't be changed, so the loop asks here for the order that they should have had.
+That function puts the coroutines in a set, so it makes their tasks in order of memory address. A coroutine's hash
+can't be changed. So the loop gets a sort key here for each such task, and reorders the tasks before they run.
 """
 
 import asyncio
@@ -12,7 +13,8 @@ from typing import Any
 from perdure._payloads.codec import PLAIN
 from perdure._shared.errors import InvalidRequest
 
-# Where the tasks are made, before Python 3.13 and since, and the index of the argument that holds the coroutines.
+# The function that makes the tasks, before and since Python 3.13, and the index of its argument that holds the
+# coroutines.
 _ARGUMENT_IN = {"as_completed": 0, "_AsCompletedIterator.__init__": 1}
 _FRAMES_BETWEEN = 4
 _DEPTH = 4
@@ -24,7 +26,7 @@ class AsCompletedOrder:
         self._index: dict[int, int] = {}
 
     def key(self, coroutine: Any, caller: FrameType | None) -> tuple[int, str] | None:
-        """What to sort by, if it is `as_completed` that is making a task of this coroutine."""
+        """Return the coroutine's sort key if `as_completed` is making its task, and otherwise None."""
         for _ in range(_FRAMES_BETWEEN):
             if caller is None or caller.f_globals is not vars(asyncio.tasks):
                 return None
@@ -39,13 +41,13 @@ class AsCompletedOrder:
                 self._listed, self._index = given, {id(each): index for index, each in enumerate(given)}
             return self._index[id(coroutine)], ""
 
-        # An iterator is used up by now, and a set never had an order.
-        # Coroutines that have the same code and arguments may go in any order.
+        # The argument was an iterator, which is used up by now, or a set, which has no order. So sort by each
+        # coroutine's code and arguments. Coroutines that are equal in both may go in any order.
         return 0, _describe(coroutine, _DEPTH)
 
 
 def _describe(value: Any, depth: int) -> str:
-    """Text that tells values apart, and does not depend on their addresses."""
+    """Return text that tells values apart, and does not depend on their memory addresses."""
     if (number := getattr(value, "call_number", None)) is not None:
         return f"{number:012}"
 

@@ -1,7 +1,7 @@
 """The futures and tasks of a workflow's event loop.
 
-asyncio keeps futures in sets and goes through them, so the hash of each is a number that it gets in order
-of creation. A hash that came from its address would give another order on replay.
+asyncio keeps futures in sets and iterates over them, so each future's hash is a number that it gets in order of
+creation. The default hash comes from the object's address, and would give another order on replay.
 """
 
 import asyncio
@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any, Protocol
 from perdure._workflow.event_loop.scopes import Scope
 
 _AsyncioGatherFuture: Any = asyncio.tasks._GatheringFuture  # type: ignore[attr-defined]
-# These pass a result on only by calling `result()`, and drop it if they are cancelled first.
+# The prefixes of the done-callbacks that do not count as observing a task's result. Those of `gather` and `shield`
+# drop the result if they are cancelled first, and the loop's own never reads it.
 _MAY_DROP_RESULTS = ("gather.", "shield.", "WorkflowLoop.")
 
 
@@ -51,7 +52,11 @@ class NumberedFuture(asyncio.Future[Any]):
 
 
 class StepFuture(NumberedFuture):
-    """The await on a handler's step does not end when it is cancelled, but when its attempt has stopped."""
+    """The future that a step awaits. Cancelling it asks the server to cancel the step.
+
+    With `waits_for_stop`, the future stays pending after a cancel until the handler's attempt has stopped, so that
+    compensation does not overlap with the work that it undoes.
+    """
 
     def __init__(
         self, loop: NumberingLoop, request_cancel: Callable[[], None], *, waits_for_stop: bool, rules: int
@@ -59,7 +64,7 @@ class StepFuture(NumberedFuture):
         super().__init__(loop)
         self._request_cancel = request_cancel
         self._waits_for_stop = waits_for_stop
-        # anyio cancels a task again and again until its await ends, so a second cancel ends the wait.
+        # A second cancel ends the wait at once, because anyio cancels a task again and again until its await ends.
         self._yields_to_second_cancel = rules > 1
         self._message: Any = None
         self.is_cancel_requested = False
@@ -80,17 +85,24 @@ class StepFuture(NumberedFuture):
 
 
 class Timer(asyncio.TimerHandle):
+    """The handle of a sleep or a timeout. `on_cancel` cancels its step, and is None once the timer has fired."""
+
     on_cancel: Callable[[], None] | None = None
 
 
 class WorkflowTask(asyncio.Task[Any]):
-    """It notes whether any code has seen that it ended, since a signal in an unseen result must not be lost."""
+    """A task that records whether any code has seen its result, because a signal in an unseen result must not be
+    lost.
+    """
 
-    # The number of a step whose outcome may hold a signal, and which the task has only passed on as its result.
+    # The number of the last step that the task awaited, if its output may hold a signal and the task has started
+    # nothing since. The task's result may then just forward that signal.
     forwarded_step: int | None = None
+    # Some code has read the result, or is sure to.
     is_observed = False
-    # The code cancelled it after it had ended unobserved, and then its signal went to the next wait.
+    # The code cancelled the task after it had ended.
     was_cancelled_late = False
+    # The task's signal was returned to the server, so the task must look cancelled from now on.
     has_lost_result = False
 
     def __init__(self, coroutine: Any, loop: NumberingLoop, scope: Scope, **options: Any) -> None:
@@ -120,7 +132,8 @@ class WorkflowTask(asyncio.Task[Any]):
         return super().result()
 
     def exception(self) -> BaseException | None:
-        # A gather that has already ended asks for the errors of its other tasks only to silence them.
+        # A gather that has already ended asks for its other tasks' errors only to silence them. That does not count
+        # as retrieving them.
         caller = sys._getframe(1)
         if self._exception is not None and caller.f_code.co_qualname.startswith("gather."):
             gathers = (each for each in caller.f_locals.values() if isinstance(each, GatherFuture))
@@ -149,7 +162,10 @@ class WorkflowTask(asyncio.Task[Any]):
 
 
 class GatherFuture(_AsyncioGatherFuture):  # type: ignore[misc]
-    """The future that `asyncio.gather` gives in a workflow. It takes no number, as in the first release."""
+    """The future that `asyncio.gather` returns in a workflow.
+
+    It uses its first child's hash, because taking a number of its own would change the order of old histories.
+    """
 
     def __hash__(self) -> int:
         return hash(self._children[0])
@@ -160,6 +176,7 @@ class GatherFuture(_AsyncioGatherFuture):  # type: ignore[misc]
 
 
 def _note_retrieved(future: Any) -> None:
+    """Tell the listener if the future has an error that no code has retrieved, which `_log_traceback` shows."""
     if future._log_traceback:
         future.get_loop().workflow_instance.on_error_retrieved(future)
 
@@ -167,7 +184,7 @@ def _note_retrieved(future: Any) -> None:
 def _init_gather_future(
     self: Any, children: Any, *, loop: Any, _init: Any = _AsyncioGatherFuture.__init__
 ) -> None:
-    """`gather` does not ask the loop for its future, so this is the only place at which the loop can learn of it."""
+    """Replaces the constructor of asyncio's gather future, since `gather` does not ask the loop to make its future."""
     _init(self, children, loop=loop)
     if watch := getattr(loop, "watch_gather", None):
         self.__class__ = GatherFuture

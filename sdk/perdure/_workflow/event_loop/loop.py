@@ -1,4 +1,4 @@
-"""An event loop with no clock and no I/O, on which the same input always gives the same order."""
+"""An event loop with no real clock and no I/O, on which the same history always runs the code in the same order."""
 
 import asyncio
 import contextvars
@@ -24,6 +24,7 @@ from perdure._workflow.event_loop.scopes import Scope
 
 _SHIELD_CODE, _SLEEP_CODE = asyncio.shield.__code__, asyncio.sleep.__code__
 
+# The methods of asyncio's loop that raise an error in a workflow, grouped by what they would use.
 _FORBIDDEN = {
     "the network": "getaddrinfo getnameinfo create_connection create_server create_unix_connection create_unix_server "
     "create_datagram_endpoint connect_accepted_socket start_tls sendfile sock_recv sock_recv_into sock_recvfrom "
@@ -69,9 +70,10 @@ class WorkflowLoop(NumberingLoop):
         # Set when the workflow stalls. No more callbacks then run.
         self.is_halted = False
         self.numbers = itertools.count(1)
-        # Held strongly: one that was collected would run its `finally` in the middle of other code.
+        # The unfinished tasks. They are held strongly, because a task that was garbage collected would run its
+        # `finally` blocks in the middle of other code.
         self.tasks: dict[WorkflowTask, None] = {}
-        # Those that the end of the workflow has yet to cancel.
+        # The unfinished tasks that the ending of the workflow has not cancelled yet.
         self.unstopped_tasks: dict[WorkflowTask, None] = {}
         # The scope of callbacks, which run in no task.
         self._root = Scope()
@@ -80,6 +82,7 @@ class WorkflowLoop(NumberingLoop):
         self._prune_at = 16
         self._ready: deque[asyncio.Handle] = deque()
         self._as_completed = AsCompletedOrder()
+        # The tasks that `as_completed` has just made, each with its sort key and the callback that will start it.
         self._misordered: list[tuple[Any, asyncio.Handle, WorkflowTask]] = []
 
     def run_until_idle(self) -> None:
@@ -90,7 +93,7 @@ class WorkflowLoop(NumberingLoop):
             while self._ready and not self.is_halted and not self.is_deadlocked:
                 handle = self._ready.popleft()
                 if not handle.cancelled():
-                    # These two escape a task, but it has kept them as its exception like any other.
+                    # A task re-raises these two exceptions, but it has also stored them, as it does any other.
                     with suppress(SystemExit, KeyboardInterrupt):
                         handle._run()
                 if self._misordered:
@@ -100,7 +103,7 @@ class WorkflowLoop(NumberingLoop):
             sys.set_asyncgen_hooks(*hooks)
 
     def close_generators(self) -> list[WorkflowTask]:
-        """Make tasks that finish the async generators which the code left half way."""
+        """Start and return tasks that close the async generators which the code left unfinished."""
         generators, self._generators = self._generators, []
         unfinished = (each for each in generators if each.ag_frame is not None and not each.ag_running)
         return [self.create_task(_close(generator)) for generator in unfinished]
@@ -123,6 +126,7 @@ class WorkflowLoop(NumberingLoop):
         return self._root if task is None else task.scope
 
     def fire(self, timer: Timer) -> None:
+        """Schedule a timer's callback, because its time has come."""
         timer.on_cancel = None
         self._ready.append(timer)
 
@@ -155,7 +159,7 @@ class WorkflowLoop(NumberingLoop):
             timer.on_cancel()
 
     def create_future(self) -> "asyncio.Future[Any]":
-        # `asyncio.shield` tells the loop nothing, but it does ask for a future once it has made its task.
+        # `asyncio.shield` has no hook, but it calls this method after making its task, so its frame gives it away.
         if (caller := sys._getframe(1)).f_code is _SHIELD_CODE:
             self._shield([each for each in caller.f_locals.values() if asyncio.isfuture(each)])
         return NumberedFuture(self)
@@ -169,7 +173,7 @@ class WorkflowLoop(NumberingLoop):
 
     def create_task(self, coro: Any, **options: Any) -> WorkflowTask:
         parent = self.scope
-        # A step has had its place, and has been judged as clean-up or not, since it was made.
+        # A step has the attribute `is_wait`. It got its place, and was classed as clean-up or not, when it was made.
         if (is_wait := getattr(coro, "is_wait", None)) is not None:
             scope = Scope(parent)
         else:
@@ -203,7 +207,7 @@ class WorkflowLoop(NumberingLoop):
         self.workflow_instance.on_future_done(gather, scope)
 
     def _restore_order(self) -> None:
-        """Start the tasks that `as_completed` has just made, and place them, in the order of its argument."""
+        """Sort the tasks that `as_completed` has just made, and their places, into the order of its argument."""
         in_order = sorted(self._misordered, key=lambda each: each[0])
         places = iter([task.scope.place for _, _, task in self._misordered if task.scope.place])
         for _, _, task in in_order:
@@ -215,7 +219,8 @@ class WorkflowLoop(NumberingLoop):
         self._misordered, self._as_completed = [], AsCompletedOrder()
 
     def call_exception_handler(self, context: dict[str, Any]) -> None:
-        # This is also called when a future is collected, which can be anywhere. Only a callback's error is news.
+        # asyncio also calls this when a failed future is garbage collected, which can happen at any time. That case
+        # is ignored, and only a callback's error is reported.
         if "handle" in context and "exception" in context:
             self.workflow_instance.on_callback_error(context["exception"], self._root)
 

@@ -1,4 +1,4 @@
-"""Keeps track of the `asyncio.Queue`s that workflow code makes, since their items do not outlive a continuation."""
+"""Keeps track of the `asyncio.Queue`s that workflow code makes, since continue-as-new would lose their items."""
 
 import asyncio
 import functools
@@ -20,7 +20,8 @@ class Queues:
         """Describe the items of the first queue that has any, among those that the code can still reach."""
         if self._first_leftover() is None:
             return None
-        # Whether an abandoned queue counts must not depend on when the collector last ran.
+        # Collect garbage first, so that whether an unreachable queue counts does not depend on when the collector
+        # ran.
         gc.collect()
         return self._first_leftover()
 
@@ -33,7 +34,7 @@ class Queues:
 
 @functools.cache
 def _report_new_queues() -> None:
-    """A queue asks nothing of its loop until a task has to wait on it, so its constructor is wrapped."""
+    """Wrap the constructor of `asyncio.Queue`, since a queue does not call its loop until a task has to wait on it."""
     construct = asyncio.Queue.__init__
 
     @functools.wraps(construct)

@@ -1,4 +1,9 @@
-"""What is known about each task of a workflow: its place in the code, and whether a cancel must spare it."""
+"""What is known about each task of a workflow: its place in the code, and whether a cancel must spare it.
+
+A place identifies a step by the chain of tasks that led to it, and by a count within the last task. Unlike a step's
+number, a place does not depend on the order in which steps end, so the server can use it to match steps when a
+workflow is rerun.
+"""
 
 import hashlib
 from collections.abc import Iterator
@@ -9,10 +14,13 @@ _LONGEST_PLACE = 40
 
 @dataclass(slots=True)
 class _Cleanup:
-    """One stretch of clean-up by a task. The tasks that it starts meanwhile take part in it until it is over."""
+    """One period in which a task is cleaning up.
+
+    The tasks that it starts meanwhile are cleaning up too, until it ends.
+    """
 
     is_over: bool = False
-    # It is a `finally` block that shielded work has reached with no error, so it undoes nothing that a cancel did.
+    # The period is a `finally` block that shielded work reached with no error, so it is no reaction to a cancel.
     is_routine: bool = False
 
 
@@ -21,7 +29,7 @@ def _is_reaction(cleanup: _Cleanup | None) -> bool:
 
 
 class Scope:
-    """A task's place is the path by which it was started, so it is the same in whatever order steps end."""
+    """The state of one task. `parent` is the scope of the task that started it."""
 
     __slots__ = (
         "_counts",
@@ -40,15 +48,15 @@ class Scope:
         self.parent = parent
         self.place = place
         self.is_shielded = False
-        # The end of the workflow has cancelled its task.
+        # The ending of the workflow has cancelled the task.
         self.was_stopped = False
         # The task does nothing but wait for one signal, approval or sleep, so a shield has no work to protect.
         self.is_bare_wait = False
-        # When it last made a step with an effect, or a task, as a count of such acts in the whole workflow.
+        # The number of the task's last action, counted across the workflow. See `CompensationTracker`.
         self.last_action = 0
-        # It, or a task that it started, has asked for a step.
+        # This task, or a task that it started, has started a step.
         self.has_steps = False
-        # Of the steps that it has made for each target, and under None of its tasks.
+        # How many steps the task has made for each target, and under None how many tasks. Clean-up is counted apart.
         self._counts: dict[tuple[str | None, str], int] = {}
         self._own_cleanup: _Cleanup | None = None
         self._inherited_cleanup: _Cleanup | None = None
@@ -56,7 +64,7 @@ class Scope:
             self._inherited_cleanup = parent._own_cleanup or parent._inherited_cleanup
 
     def lineage(self) -> Iterator["Scope"]:
-        """This scope, the scope of the task that started it, and so on."""
+        """Yield this scope, then the scope of the task that started it, and so on."""
         scope: Scope | None = self
         while scope is not None:
             yield scope
@@ -67,11 +75,18 @@ class Scope:
         return place if len(place) <= _LONGEST_PLACE else hashlib.sha256(place.encode()).hexdigest()[:20]
 
     def next_step_place(self, target: str) -> str:
-        """Steps are counted for each target, so that code which gains another kind of step keeps its places."""
+        """Return the next step's place.
+
+        Each target has its own count, so a new call of another handler moves no step.
+        """
         return f"{self.place}/{self._count(target)}"
 
     def _count(self, target: str | None) -> str:
-        """Clean-up is counted apart, or it would take the place of a step that an error has kept the code from."""
+        """Count one more step or task.
+
+        Clean-up has its own count. Otherwise it would take the place of a step that an error kept the code from
+        reaching.
+        """
         series = (target, "c" if self._own_cleanup else "")
         self._counts[series] = self._counts.get(series, 0) + 1
         return f"{series[1]}{self._counts[series]}"
@@ -97,7 +112,7 @@ class Scope:
 
     @property
     def may_be_reacting(self) -> bool:
-        """Whether it is cleaning up, other than as a routine part of shielded work."""
+        """Whether the task is cleaning up, other than as a routine part of shielded work."""
         return _is_reaction(self._own_cleanup or self._inherited_cleanup)
 
     @property

@@ -1,0 +1,1 @@
+"""The errors of workflow code: what a failed step raises, who handled it, and whether the code compensated."""

@@ -1,7 +1,11 @@
-"""Where workflow code met each error, and whether it reacted with steps that may have undone its work.
+"""Tracks where workflow code met each error, and whether the code then compensated, which may have undone its work.
 
-A retry goes on from the entry on which the code met the error. It starts afresh if the code compensated, so
-steps that were a reaction to the error must be told from work that went on beside it.
+The retry of a failed workflow goes on from the entry at which the code met the error, but starts afresh if the code
+compensated. So the steps that were a reaction to the error must be told from unrelated work in other tasks.
+
+An action is making a step that has an effect, or starting a task. Actions are numbered across the workflow. The
+code has compensated if it took an action while it handled the error, or if a task that the error passed through
+took an action after the error.
 """
 
 import asyncio
@@ -23,7 +27,7 @@ class ErrorOrigin:
 
     entry: int
     scope: Scope
-    # The workflow's count of acts when its code could first react to the error. See `Scope.acted_at`.
+    # The number of actions that the workflow had taken when its code could first react to the error.
     actions_before: int
     # The code made a step with an effect while it handled the error.
     was_compensated: bool = False
@@ -32,7 +36,10 @@ class ErrorOrigin:
         vars(error).setdefault(_ORIGIN, self)
 
     def note_end_of(self, ended: Scope) -> None:
-        """The error has ended this task. What it, or a task between, did after the error was a reaction."""
+        """The error has ended the task `ended`.
+
+        Count later actions of the tasks that it passed through as compensation.
+        """
         for scope in self.scope.lineage():
             self.was_compensated |= scope.last_action > self.actions_before
             if scope is ended:
@@ -42,7 +49,7 @@ class ErrorOrigin:
 class CompensationTracker:
     def __init__(self, state: WorkflowState) -> None:
         self._state = state
-        # Counts the steps with an effect, and the tasks, that the code has made.
+        # How many actions the code has taken.
         self._action_count = 0
         # The entry of the last timer that fired, which a `TimeoutError` is taken to come from.
         self.last_timer_entry = 0
@@ -50,7 +57,7 @@ class CompensationTracker:
         self._last_cancelled_task_entry = 0
 
     def note_action(self, *, has_effect: bool) -> bool:
-        """The running task makes a step, a sleep or a task. Return whether that is clean-up."""
+        """Record that the running task is making a step, a sleep or a task. Return whether the task is cleaning up."""
         loop, handling = self._state.loop, sys.exception()
         scope = loop.scope
         is_cleaning_up = handling is not None or finally_blocks.is_in_finally(sys._getframe(2))
@@ -68,14 +75,15 @@ class CompensationTracker:
         return scope.is_cleaning_up
 
     def note_retrieved(self, error: BaseException) -> None:
-        """Code takes the error of a task that has ended. What the code did before is no reaction to it."""
+        """Record that the code has retrieved an ended task's error. Earlier actions were no reaction to that error."""
         self.origin_of(error).actions_before = self._action_count
 
     def here(self, scope: Scope | None = None) -> ErrorOrigin:
+        """Return the origin of an error that the code meets now."""
         return ErrorOrigin(self._state.entries, scope or self._state.loop.scope, self._action_count)
 
     def origin_of(self, error: BaseException, scope: Scope | None = None) -> ErrorOrigin:
-        """The origin of this error, or of the one that it stems from. An error that has none gets one here."""
+        """Return the origin of this error, or of the error that caused it. If neither has one, the origin is here."""
         origin = self._inherited(error, self.here(scope), set())
         origin.attach(error)
         return origin
@@ -102,7 +110,10 @@ class CompensationTracker:
 
 
 def _replaced_by(error: BaseException) -> BaseException | None:
-    """The error that an `except` block was handling when it raised this one. A bug in that block replaces nothing."""
+    """Return the error that an `except` block was handling when it deliberately raised this one.
+
+    An error that comes from a bug in the block, and not from a `raise` statement there, replaces nothing.
+    """
     handled, innermost = error.__context__, error.__traceback__
     while innermost is not None and innermost.tb_next is not None:
         innermost = innermost.tb_next

@@ -1,4 +1,4 @@
-"""The errors that workflow code meets: what a failed step raises, and what `continue_as_new` does."""
+"""The exceptions that workflow code meets: the one that a failed step raises, and the one behind `continue_as_new`."""
 
 import asyncio
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from perdure.v1 import run_pb2
 
 
 class ContinueAsNew(BaseException):
-    """Not an `Exception`, so that compensation does not take it for a failure."""
+    """Raised by `continue_as_new`. It is not an `Exception`, so that `except Exception` does not compensate for it."""
 
     def __init__(self, input: Packed) -> None:
         super().__init__()
@@ -21,7 +21,11 @@ class ContinueAsNew(BaseException):
 
 
 def step_failure(error: run_pb2.Error, origin: ErrorOrigin, rules: int) -> Failure:
-    """The handler's own class of `Failure` if this process has it, and for a timeout also a `TimeoutError`."""
+    """Build the exception for a failed step.
+
+    It has the handler's own subclass of `Failure` if this process has that class. For a timeout, it is also a
+    `TimeoutError`.
+    """
     kind: Any = _known_class(error) if rules > 1 else Failure
     if rules > 1 and error.code == ErrorCode.TIMEOUT and not issubclass(kind, TimeoutError):
         kind = _as_timeout(kind)
@@ -41,14 +45,14 @@ def step_failure(error: run_pb2.Error, origin: ErrorOrigin, rules: int) -> Failu
 
 
 def is_step_failure(error: BaseException) -> bool:
-    """Also a group that holds nothing else."""
+    """Return whether the error came from a failed step, or is a group of nothing but such errors."""
     if isinstance(error, BaseExceptionGroup):
         return all(map(is_step_failure, error.exceptions))
     return isinstance(error, Failure) and error._exception_types is not None
 
 
 def continuation(error: BaseException | None) -> ContinueAsNew | None:
-    """Also from inside a task group."""
+    """Return the `ContinueAsNew` that the error is, or that it holds as an exception group. Otherwise return None."""
     while isinstance(error, BaseExceptionGroup):
         found = error.subgroup(ContinueAsNew)
         error = found.exceptions[0] if found else None
@@ -56,12 +60,15 @@ def continuation(error: BaseException | None) -> ContinueAsNew | None:
 
 
 def error_of(future: "asyncio.Future[object]") -> BaseException | None:
-    """What an ended future raised, without marking it as taken."""
+    """Return what an ended future raised, without marking the error as retrieved."""
     return asyncio.CancelledError() if asyncio.Future.cancelled(future) else future._exception
 
 
 def _known_class(error: run_pb2.Error) -> type[Failure]:
-    """No module is imported for this. A script's classes have another module's name in a worker that imports it."""
+    """Find the subclass of `Failure` that the handler raised, among the loaded classes. No module is imported.
+
+    A class from a script is matched without its module, which is `__main__` in only one of the two processes.
+    """
     loaded = list(_subclasses(Failure)) if error.exception_types else []
     for name in error.exception_types:
         namesakes = [kind for kind in loaded if kind.__name__ == name.rpartition(".")[2]]

@@ -1,8 +1,8 @@
-"""Tells whether workflow code is cleaning up, which a cancel must let it finish.
+"""Tells whether workflow code is in a `finally` block or an `__aexit__`, which a cancel must let it finish.
 
-Code cleans up while it handles an error, and also in a `finally` block or an `__aexit__` that it has reached
-with no error. The interpreter does not record the second case, but the bytecode shows it: the compiler emits
-such a block twice, once for the normal path and once for the path that only an exception can take.
+`sys.exception()` shows clean-up that an error led to. The interpreter does not record that code has reached such a
+block with no error, but the bytecode shows it. The compiler emits the block twice: once for the normal path, and
+once for the path that only an exception can take.
 """
 
 import asyncio
@@ -26,7 +26,7 @@ _AWAITS_AENTER = 1
 
 
 def is_in_finally(frame: FrameType | None) -> bool:
-    """Whether this frame, or any that called or awaits it in the same task, is in such a block."""
+    """Return whether this frame, or any frame that called or awaits it in the same task, is in such a block."""
     while frame is not None and (code := frame.f_code) is not _LOOP_CODE:
         if frame.f_lasti in _finally_offsets(code):
             return True
@@ -36,9 +36,9 @@ def is_in_finally(frame: FrameType | None) -> bool:
 
 @cached_for_code
 def _finally_offsets(code: CodeType) -> frozenset[int]:
-    """The offsets of the instructions on the normal path that have a copy on an exception's path."""
+    """Return the offsets of the instructions on the normal path that have a copy on an exception's path."""
     instructions = list(dis.get_instructions(code))
-    # An `async for` ends by an exception, though nothing has gone wrong.
+    # An `async for` ends by an exception although nothing has gone wrong, so the code after it is a normal path too.
     normal = _reached(instructions, [0, *_indexes_of("END_ASYNC_FOR", instructions)])
     in_handlers = _reached(instructions, _indexes_of("PUSH_EXC_INFO", instructions), until="POP_EXCEPT")
     copies = {(each.opname, each.positions) for each in instructions if each.offset in in_handlers}
@@ -46,7 +46,7 @@ def _finally_offsets(code: CodeType) -> frozenset[int]:
     offsets: set[int] = set()
     is_entering = False
     for each, following in pairwise(instructions):
-        # The awaits of `__aenter__` and `__aexit__` have the same position in the source.
+        # The await of `__aenter__` is left out. It has the same position in the source as that of `__aexit__`.
         if each.opname == "GET_AWAITABLE":
             is_entering = each.arg == _AWAITS_AENTER
         if each.offset in normal and not is_entering and (each.opname, each.positions) in copies:
@@ -61,7 +61,7 @@ def _indexes_of(opname: str, instructions: list[dis.Instruction]) -> list[int]:
 
 
 def _reached(instructions: list[dis.Instruction], unvisited: list[int], until: str = "") -> set[int]:
-    """The offsets that the code can come to from the instructions at these indexes, with no exception on the way."""
+    """Return the offsets that the code can reach, without an exception, from the instructions at these indexes."""
     index_at = {each.offset: index for index, each in enumerate(instructions)}
     reached: set[int] = set()
     while unvisited:

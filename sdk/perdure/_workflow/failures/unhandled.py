@@ -1,4 +1,6 @@
-"""Tasks that have ended while no code was looking: their errors must not pass in silence, nor their signals be lost."""
+"""Keeps the errors of background tasks that no code has retrieved, so that they are logged and can fail the
+workflow.
+"""
 
 import asyncio
 import logging
@@ -16,10 +18,11 @@ class UnhandledErrors:
     def __init__(self, state: WorkflowState, compensation: CompensationTracker) -> None:
         self._state = state
         self._compensation = compensation
+        # The futures that have failed since the code was last idle.
         self._just_failed: list[asyncio.Future[Any]] = []
-        # In order of failing. Some may have had their errors taken since.
+        # The futures whose errors were logged, in order of failing. The code may have retrieved some of them since.
         self._failed: deque[asyncio.Future[Any]] = deque()
-        # What a task raised in order to continue as new.
+        # The exception with which a background task asked to continue as new, if any.
         self.continuation: BaseException | None = None
 
     def note_end(self, future: "asyncio.Future[Any]", scope: Scope) -> bool:
@@ -37,13 +40,13 @@ class UnhandledErrors:
         return True
 
     def note_error(self, error: BaseException, scope: Scope) -> None:
-        """For an error that no code can take, such as a callback's."""
+        """Record an error that no code can retrieve, such as a callback's."""
         failed: asyncio.Future[Any] = asyncio.Future(loop=self._state.loop)
         failed.set_exception(error)
         self.note_end(failed, scope)
 
     def log_new(self) -> None:
-        """The code is idle. Log the errors that it has not taken, and give back the signals that it has given up."""
+        """Log the new errors that the code has not retrieved. Call this once the code is idle."""
         if self._just_failed:
             just_failed, self._just_failed = list(filter(_is_unretrieved, self._just_failed)), []
             self._failed += just_failed
@@ -62,5 +65,5 @@ def _errors_of(futures: Iterable["asyncio.Future[Any]"]) -> Iterator[BaseExcepti
 
 
 def _is_unretrieved(future: "asyncio.Future[Any]") -> bool:
-    """asyncio clears this flag when the error is raised by an await, or asked for."""
+    """Return whether no code has seen the future's error. asyncio clears this flag on an await or `exception()`."""
     return future._log_traceback

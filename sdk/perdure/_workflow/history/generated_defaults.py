@@ -1,7 +1,7 @@
-"""Makes the defaults that a model makes up, such as a random id, the same on every replay.
+"""Makes generated defaults, such as a random id from a `default_factory`, the same on every replay.
 
-A sender that is not this SDK, or that passes a dict, may leave out a field that has a `default_factory`. The
-first reading of such a payload is then stored in its place.
+A sender that passes a dict, or that is not this SDK, may leave out such a field. The workflow then sends the
+payload back with the generated value added, and the server stores that in place of the original.
 """
 
 import json
@@ -14,7 +14,10 @@ from perdure._workflow.values import quick_json
 
 
 def filled(codec: Codec, payload: Packed, value: Any) -> Packed | None:
-    """The payload with what `value` has besides, or None if it has nothing besides. Raises `InvalidRequest`."""
+    """Return the payload with the defaults that `value` gained, or None if it gained none.
+
+    Raise `InvalidRequest` if the result can't be stored.
+    """
     written = quick_json(value)
     if written == payload.json.encode():
         return None
@@ -27,7 +30,7 @@ def filled(codec: Codec, payload: Packed, value: Any) -> Packed | None:
     if not _has_more_keys(whole, sent):
         return None
 
-    # What the sender gave and the model ignores is kept too, since a later model may want it.
+    # Keys that the sender gave and the model ignores are kept too, since a later version of the model may read them.
     merged = Packed(json.dumps(_with_keys_of(sent, whole), ensure_ascii=False), packed.hints)
     with suppress(InvalidRequest):
         if quick_json(codec.decode(merged.json, "the value", merged.hints)) == written:

@@ -1,4 +1,4 @@
-"""The markers that `workflow.patched` records, and whether the code still asks for them."""
+"""The markers that `workflow.patched` records, and the check that replayed code still asks for them."""
 
 from collections.abc import Collection
 
@@ -8,15 +8,16 @@ from perdure._shared.errors import HistoryMismatch
 
 class Patches:
     def __init__(self) -> None:
-        # By patch id: the entry from which it is in force.
+        # By patch id: the number of the entry from which the new path applies.
         self.markers: dict[str, int] = {}
         self._answers: dict[str, bool] = {}
+        # The id of a patch that has given both answers in this instance, if any.
         self._contradicted: str | None = None
 
     def answer(self, patch_id: str, entry: int, *, may_record: bool) -> tuple[bool, bool]:
-        """Return the answer, and whether a new marker is to be recorded for it."""
+        """Return whether to take the patch's new path at this entry, and whether a new marker must be recorded."""
         first = self._answers.get(patch_id)
-        # The count includes the ids that were declined, so that a replay comes to the limit at the same call.
+        # The count includes the ids that were answered False, so that a replay reaches the limit at the same call.
         if first is None:
             validation.check_count(len(self._answers) + 1, limits.PATCHES, "the ids of workflow.patched")
         is_new = may_record and first is None and patch_id not in self.markers
@@ -29,7 +30,7 @@ class Patches:
         return answer, is_new
 
     def check_replay(self, workflow: str, retired: Collection[str]) -> None:
-        """The code has been replayed as far as it had come before."""
+        """At the end of a replay, raise `HistoryMismatch` if a patch gave two answers or is no longer asked for."""
         if self._contradicted is not None:
             raise HistoryMismatch(
                 f"workflow {workflow!r} now calls workflow.patched({self._contradicted!r}) earlier than this run "

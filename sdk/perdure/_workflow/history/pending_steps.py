@@ -1,4 +1,4 @@
-"""A step that workflow code has asked for, and whether it is the one that the history holds."""
+"""A step that workflow code has started, and its comparison with the step that the history recorded."""
 
 import json
 import re
@@ -14,7 +14,7 @@ from perdure.v1 import workflow_pb2 as wire
 _PLACEHOLDER = re.compile(r"\[REDACTED(?:-[0-9]+)?\]")
 _SHOWN_LENGTH = 120
 
-# Only someone outside the workflow can end these.
+# The kinds of step that only someone outside the workflow can end.
 EXTERNAL_WAITS = (wire.STEP_KIND_SIGNAL, wire.STEP_KIND_APPROVAL)
 
 KIND_WORDS: dict[int, str] = {
@@ -28,6 +28,11 @@ KIND_WORDS: dict[int, str] = {
 
 @dataclass(slots=True)
 class PendingStep:
+    """A step that is yet to be matched with the history, or sent to the server.
+
+    `target` is the name of its handler, signal, approval or pipeline.
+    """
+
     number: int
     kind: int
     target: str
@@ -38,6 +43,7 @@ class PendingStep:
         return describe(self.kind, self.target)
 
     def difference(self, recorded: wire.RecordedStep) -> str | None:
+        """Describe how this step differs from the recorded step, or return None if they match. Options are ignored."""
         if self.kind != recorded.kind or _first_difference(recorded.target, self.target, ""):
             return f"the code now asks for {self}"
 
@@ -49,7 +55,7 @@ class PendingStep:
         return None
 
     def _other_class(self, text: str, *hints: str) -> str | None:
-        """Two members of a union can have the same JSON."""
+        """Describe a change of the input's class, since two members of a union can have the same JSON."""
         with suppress(InvalidRequest):
             before, now = (type(self.input_codec.decode(text, "input", each)) for each in hints)
             if before is not now:
@@ -57,7 +63,7 @@ class PendingStep:
         return None
 
     def _read(self, text: str) -> Any:
-        """Through today's annotation, so that a new field with a default, say, is no difference."""
+        """Parse an input through the present annotation, so that a new field with a default is no difference."""
         with suppress(InvalidRequest):
             text = self.input_codec.encode(self.input_codec.decode(text, "input", rules=1), "input")
         return PLAIN.decode(text, "input")
@@ -86,7 +92,7 @@ def _first_difference(before: Any, now: Any, path: str) -> str | None:
 
 
 def _is_placeholder_for(masked: Any, other: Any) -> bool:
-    """In an exported history, a placeholder stands for whatever the secret was."""
+    """Return whether `masked`, from an exported history, may be `other` with its secrets replaced by placeholders."""
     if isinstance(masked, int | float) and isinstance(other, int | float):
         return _is_placeholder(masked) and not _is_placeholder(other)
     if not isinstance(masked, str) or len(shown := _PLACEHOLDER.split(masked)) == 1:
@@ -101,7 +107,7 @@ def _is_placeholder(number: float) -> bool:
 
 
 def _show(value: Any) -> str:
-    """Whole or not at all, since a secret that was cut short could not be masked."""
+    """Format a value for a message. A long value is left out, since the server could not mask a shortened secret."""
     if value is ...:
         return "absent"
     text = json.dumps(value, ensure_ascii=False)

@@ -1,12 +1,12 @@
-"""Notices a field that was renamed, whose stored value would give way to the new field's default.
+"""Detects that a field was renamed, which would silently replace its stored value with the new field's default.
 
-A record then has a key that no field reads, and a field for which it has no key. A sender may have written it
-that way from the start, so the workflow keeps a checksum of each such key and field that its code has met. A
-replay has met a rename if one record has both a key and a field that are new.
+After a rename, a stored record has a key that no field reads, and lacks a key for some field. But a sender may have
+written the record that way from the start. So the workflow stores a checksum of each such key and field that its
+code has met. A replay has found a rename if one record has both a key and a field that are not among those
+checksums.
 
-Payloads can have any number of different keys, and come from any number of sources. So past a few hundred names,
-the workflow keeps what each class declares instead, which only the code can add to. An ignored key is then new if
-its class used to read it.
+Payloads can have any number of different keys. So after a few hundred names, the workflow stores what each class
+declares instead, which grows only with the code. An ignored key then counts as new if its class used to read it.
 """
 
 from collections.abc import Iterable
@@ -20,16 +20,17 @@ from perdure._shared import limits, truncation
 if TYPE_CHECKING:
     from perdure._payloads.decode.unmatched import Unmatched
 
-# How many checksums may be those of names. These are even, and those of classes are odd.
+# How many checksums may be those of names. Names have even checksums, and classes have odd ones.
 _MAX_NAMES = 256
 
 
 class RenamedFields:
     def __init__(self) -> None:
+        # The checksums that the last accepted turn stored.
         self._accepted: frozenset[int] = frozenset()
-        # The names that accepted turns have met, and that the code has met since.
+        # The checksums of the names that accepted turns have met, and that the code has met since.
         self._names: set[int] = set()
-        # These describe the present code alone, so none is taken over from an accepted turn.
+        # The checksums of classes. They describe only the present code, so none is copied from an accepted turn.
         self._classes: set[int] = set()
 
     @property
@@ -43,19 +44,23 @@ class RenamedFields:
     def loss(
         self, source: str, codec: Codec, payload: Packed, value: Any, *, is_replaying: bool
     ) -> str | None:
-        """Say what the code lost when it read this payload as `value`. `source` is the same on every replay."""
+        """Describe what the code lost when it read `payload` as `value`, or return None if it lost nothing.
+
+        `source` says where the payload came from, and must be the same on every replay.
+        """
         for record in codec.unmatched(payload, value):
             ignored = self._new(source, record, "key", record.ignored)
             defaulted = self._new(source, record, "field", record.defaulted)
             if not is_replaying:
-                # At a first reading, only the class that wrote the record can tell what its keys were meant for.
+                # A first reading has no earlier checksums to compare with. It shows a rename only if a version of the
+                # same class wrote the record, so that every key was once a field.
                 ignored, defaulted = (record.ignored, record.defaulted) if record.is_same_class else ({}, {})
             if defaulted and (lost := _lost(ignored, defaulted)):
                 return _describe(record, lost, list(defaulted))
         return None
 
     def _new(self, source: str, record: "Unmatched", kind: str, values: dict[str, Any]) -> dict[str, Any]:
-        """Note these keys or fields, and return those that no accepted turn had met."""
+        """Record these keys or fields, and return those that no accepted turn had met."""
         new, unlisted = {}, {}
         for name, value in values.items():
             checksum = _checksum(source, record.path, kind, name) & ~1
@@ -68,7 +73,7 @@ class RenamedFields:
         return new | self._new_to_class(record, kind, unlisted) if unlisted else new
 
     def _new_to_class(self, record: "Unmatched", kind: str, values: dict[str, Any]) -> dict[str, Any]:
-        """The same, for keys or fields that the list of names has no room for."""
+        """Do what `_new` does by what the record's class declares, for names that there is no room to store."""
 
         def checksum(*parts: str) -> int:
             return _checksum(record.class_name, *parts) | 1
@@ -78,7 +83,7 @@ class RenamedFields:
         if len(self._classes) + len(noted - self._classes) <= limits.UNMATCHED_NAMES - _MAX_NAMES:
             self._classes |= noted
 
-        # If the class is unknown, any of them may be new.
+        # If no accepted turn has met the class, any of the names may be new.
         if checksum() not in self._accepted:
             return values
         if kind == "key":
@@ -91,7 +96,7 @@ def _checksum(*parts: object) -> int:
 
 
 def _lost(ignored: dict[str, Any], defaulted: dict[str, Any]) -> list[str]:
-    """A key whose value is a new field's default loses nothing by being renamed to that field."""
+    """Return the ignored keys whose values are lost. A value that equals a new field's default is not lost."""
     defaults, lost = list(defaulted.values()), []
     for key, value in ignored.items():
         if value in defaults:

@@ -1,0 +1,1 @@
+"""A workflow's steps, from the call that makes one to the history entry that ends it."""

@@ -1,4 +1,4 @@
-"""The awaitables that become steps. Nothing starts until one is awaited, as with any coroutine."""
+"""The awaitables that become steps. As with any coroutine, a step does not start until it is awaited."""
 
 import sys
 from collections.abc import Callable, Coroutine, Generator
@@ -79,7 +79,7 @@ class StepFactory:
 
 
 class Step(Coroutine[Any, Any, Any]):
-    """A coroutine that runs one step. Unlike a native one, it can tell when the code forgets to await it."""
+    """A coroutine that runs one step. Unlike a native coroutine, it can tell when the code forgets to await it."""
 
     def __init__(
         self,
@@ -133,7 +133,7 @@ class Step(Coroutine[Any, Any, Any]):
     __hash__ = object.__hash__
 
     def __getattr__(self, name: str) -> Any:
-        """Libraries that inspect a task's coroutine find what a native one has."""
+        """Forward the `cr_` attributes, for libraries that inspect a task's coroutine."""
         if name.startswith("cr_") and self._coroutine is not None:
             return getattr(self._coroutine, name)
         raise AttributeError(f"{self.__qualname__} has no attribute {name!r}; await it to get its result")
@@ -143,6 +143,7 @@ class Step(Coroutine[Any, Any, Any]):
             self._factory.unawaited.note_drop(self.call_number, sys._getframe().f_back)
 
     def _refuse_use_as_result(self) -> None:
+        """Fail the workflow if the code tests or compares a step that it has not awaited, as in `if approved():`."""
         unawaited = self._factory.unawaited
         if (call := unawaited.calls.get(self.call_number)) is not None:
             unawaited.note_discarded(call)
@@ -155,6 +156,7 @@ class Step(Coroutine[Any, Any, Any]):
         return self._coroutine
 
     async def _run(self) -> Any:
+        """Start the step and return its output. If a signal is set aside, wait again for the rest of the timeout."""
         state, new = self._state, self._new
         began_at = state.loop.elapsed
         while True:
@@ -192,7 +194,11 @@ class Step(Coroutine[Any, Any, Any]):
         return value if self.convert is None else self.convert(value)
 
     async def _refuse(self, number: int, reason: str) -> None:
-        """A new signal that does not fit is set aside. Anything else has happened, and the code must be mended."""
+        """Handle an output that does not fit its annotation.
+
+        A new signal is set aside. Any other output is already a part of the history, so the workflow stalls until
+        its code is corrected.
+        """
         state = self._state
         if self._kind == wire.STEP_KIND_SIGNAL and not state.is_replaying:
             state.output.refused_signals.append(wire.RefusedSignal(step=number, reason=reason))
@@ -218,7 +224,7 @@ def handler_stage(
     compensates: bool = True,
     **options: Any,
 ) -> Stage:
-    """`compensates` is no part of the stage. The step itself carries it."""
+    """Make the stage for a step from its `StepOptions`. `compensates` is dropped, because the step carries it."""
     stage = Stage(name or handler, handler, input, **options)
     if reads is not None:
         stage._message.reads = handler_name(reads)
@@ -226,6 +232,7 @@ def handler_stage(
 
 
 def _users_frame() -> FrameType:
+    """Return the nearest frame outside Perdure, which is the line that made the step."""
     frame = sys._getframe(2)
     while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith("perdure."):
         frame = frame.f_back

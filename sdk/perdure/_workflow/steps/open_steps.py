@@ -1,4 +1,4 @@
-"""The steps that workflow code is awaiting: how each is asked for, given up, shielded and ended."""
+"""The steps that workflow code is awaiting: how each is started, cancelled, shielded and ended."""
 
 import sys
 from collections.abc import Collection, Iterator
@@ -22,10 +22,10 @@ from perdure.v1 import workflow_pb2 as wire
 class _OpenStep:
     awaited: StepFuture | Timer
     kind: int
-    # Of the task that awaits it.
+    # The scope of the task that awaits the step.
     scope: Scope
     is_cleanup: bool
-    # A timeout's timer has no work to finish, so no shield protects it.
+    # False for the timer of a timeout, which has no work to finish, so that no shield protects it.
     may_be_shielded: bool = True
     is_shielded: bool = False
 
@@ -35,6 +35,10 @@ class _OpenStep:
 
 
 class OpenSteps:
+    """Numbers each step as it starts, and keeps the step until the history ends it or the code no longer waits for
+    it.
+    """
+
     def __init__(
         self, state: WorkflowState, compensation: CompensationTracker, unhandled_errors: UnhandledErrors
     ) -> None:
@@ -42,23 +46,27 @@ class OpenSteps:
         self._compensation = compensation
         self._unhandled_errors = unhandled_errors
         self._loop = state.loop
-        # How many steps the code has asked for, which is also the number of the last.
+        # How many steps the code has started, which is also the number of the last step.
         self.count = 0
         self._open: dict[int, _OpenStep] = {}
-        # Those of them that the code has given up, and whose attempts have yet to stop.
+        # The numbers of the open steps that the code has cancelled, and whose attempts have yet to stop.
         self._stopping: dict[int, None] = {}
         self._has_shields = False
 
-    # What the code calls, through the loop and its steps.
+    # Called by the workflow's code, through the loop and through `Step`.
 
     def prepare(self, new: wire.NewStep, kind: int, target: str) -> None:
-        """The code has made a step. Another task may await it, so what depends on this task is noted now."""
+        """Give a new step its place and clean-up flags.
+
+        These depend on the task that makes it, not the one that awaits it.
+        """
         self._note_cleanup(new, kind)
         new.place = self._loop.scope.next_step_place(target)
 
     def start(self, kind: int, target: str, new: wire.NewStep, input_codec: Codec) -> StepFuture:
-        """The future's result is the history's `StepEnded`."""
-        # The step may have been made before the error that is being handled now.
+        """Start a step, and return a future whose result will be the history's `StepEnded`."""
+        # The code is handling an error, and the step may have been made before that error, so classify the step
+        # again.
         if sys.exception() is not None and not new.may_compensate:
             self._note_cleanup(new, kind)
 
@@ -71,6 +79,10 @@ class OpenSteps:
         return future
 
     def start_timer(self, timer: Timer, delay: float, *, is_sleep: bool) -> None:
+        """Start a sleep step for the timer.
+
+        A timer that is already due needs no step, and one over 100 years never fires.
+        """
         if delay <= 0:
             self._loop.fire(timer)
         elif delay <= limits.LONGEST_SECONDS:
@@ -81,6 +93,7 @@ class OpenSteps:
             timer.on_cancel = partial(self.request_cancel, self.count, forget=True)
 
     def request_cancel(self, number: int, *, forget: bool = False) -> None:
+        """Ask the server to cancel a step. With `forget`, do not wait for the history to say that it has stopped."""
         self._state.output.cancels.append(wire.CancelStep(step=number, entry=self._state.entries))
         if forget:
             self._open.pop(number, None)
@@ -88,7 +101,7 @@ class OpenSteps:
             self._stopping[number] = None
 
     def shield(self, scope: Scope) -> None:
-        """The steps of this task, and of those that it starts, go on through a cancel."""
+        """Protect the steps of this scope's task, and of the tasks that it starts, from a cancel of the workflow."""
         if self._state.rules > 1 and not scope.is_shielded:
             scope.is_shielded = self._has_shields = True
             for number, step in self._open.items() if scope.has_steps else ():
@@ -97,7 +110,8 @@ class OpenSteps:
     def _note_cleanup(self, new: wire.NewStep, kind: int) -> None:
         is_wait = kind in EXTERNAL_WAITS
         new.may_compensate = self._compensation.note_action(has_effect=not (is_wait or new.undoes_nothing))
-        # A wait for someone outside has no work to finish, and could hold up a cancel for ever.
+        # A signal or an approval never counts as clean-up. It has no work to finish, and could hold up a cancel for
+        # ever.
         new.cleanup = self._loop.scope.may_be_reacting and not is_wait
 
     def _add(self, step: _OpenStep, target: str, new: wire.NewStep, input_codec: Codec) -> None:
@@ -116,13 +130,15 @@ class OpenSteps:
             step.is_shielded = True
             self._state.output.shielded.append(number)
 
-    # What the history does to them.
+    # Called for the history's entries.
 
     def end(self, ended: wire.HistoryEntry.StepEnded) -> None:
+        """Wake the code that awaits the step which has ended."""
         state = self._state
         step = self._open.pop(ended.step, None)
         self._stopping.pop(ended.step, None)
-        # A child workflow that the code has cancelled can still fail, as when its compensation does.
+        # A child workflow that the code has cancelled can still fail, as when its compensation does. No code will see
+        # that error, so it is recorded as unhandled.
         if ended.HasField("error") and (step is None or step.is_cancel_requested):
             failure = errors.step_failure(ended.error, self._compensation.here(), state.rules)
             self._unhandled_errors.note_error(failure, self._loop.scope)
@@ -138,7 +154,11 @@ class OpenSteps:
             step.awaited.set_result(ended)
 
     def cancel_code(self, main: WorkflowTask, spared: Collection[int]) -> None:
-        """The cancellation goes down through the tasks first, so that none of them gets it twice."""
+        """Cancel the workflow's code. The server has already stopped every open step but the `spared` ones.
+
+        The cancellation first travels down from the main task, and only then are the remaining awaits ended
+        directly. That way no task is cancelled twice.
+        """
         stopped = [number for number in self._open if number not in spared]
         if not main.scope.was_stopped:
             self._loop.call_soon(main.cancel)
@@ -149,17 +169,17 @@ class OpenSteps:
             self._loop.run_until_idle()
         self._end_awaits(stopped)
 
-    # What the end of the code does to them.
+    # Called by `Ending`.
 
     def protected_scopes(self, sleeps_until: float, after: int = 0) -> Iterator[Scope]:
-        """The scopes of the steps, with numbers above `after`, that are to finish before the workflow ends."""
+        """Yield the scopes of the steps, with numbers above `after`, that must finish before the workflow ends."""
         numbers = range(after + 1, self.count + 1) if after else self._open
         for step in map(self._open.get, numbers):
             if step is not None and not step.is_cancel_requested and self._is_protected(step, sleeps_until):
                 yield step.scope
 
     def unfinished_handlers(self, sleeps_until: float) -> int:
-        """How many steps of handlers the end of the code is about to cancel."""
+        """Return how many steps of handlers the ending is about to cancel."""
         return sum(
             step.kind == wire.STEP_KIND_HANDLER
             and not step.is_cancel_requested
@@ -168,7 +188,10 @@ class OpenSteps:
         )
 
     def cancel_task(self, task: WorkflowTask) -> None:
-        """The server holds compensation back until cancelled steps have stopped, so no await needs to."""
+        """Cancel a task, and end its awaits at once.
+
+        They need not wait for their attempts to stop, because the server holds compensation back until then.
+        """
         self._loop.call_soon(task.cancel)
         self._loop.run_until_idle()
         self.end_cancelled_awaits()

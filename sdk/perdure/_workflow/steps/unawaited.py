@@ -1,4 +1,4 @@
-"""Finds steps that the code made and never awaited, which would otherwise be skipped in silence."""
+"""Finds steps that the code made and never awaited, which would otherwise be skipped with no error."""
 
 import asyncio
 import dis
@@ -20,12 +20,13 @@ _ON_VARIABLES = frozenset([*dis.haslocal, *dis.hasfree])
 
 @dataclass(slots=True)
 class CallSite:
-    """Where and when the code made a step, or a coroutine."""
+    """Where and when the code made a step or a coroutine."""
 
     what: str
     filename: str
     line: int
     entry: int
+    # How many interruptions the workflow had had by then.
     interruptions: int = 0
 
     def __str__(self) -> str:
@@ -37,14 +38,19 @@ class CallSite:
 
 
 class UnawaitedSteps:
-    """Code may collect steps and await them later, and an error or a cancel may keep it from coming to some."""
+    """Tells a forgotten `await` from a step that the code meant to await later.
+
+    An interruption, which is a failed step or a cancel, may keep the code from reaching the steps that it has
+    collected. So a step is excused if there was an interruption after it was made.
+    """
 
     def __init__(self, state: WorkflowState) -> None:
         self._state = state
         # By call number: the steps that have not been awaited yet.
         self.calls: dict[int, CallSite] = {}
-        # The first that the code threw away as soon as it had made it.
+        # The first step that the code clearly threw away, for example by ignoring the call's result.
         self.discarded: CallSite | None = None
+        # The steps that were garbage collected before they were awaited.
         self._dropped: list[CallSite] = []
         self._gathers: dict[asyncio.Future[Any], CallSite] = {}
         self._interruptions = 0
@@ -58,7 +64,10 @@ class UnawaitedSteps:
             self.note_discarded(call)
 
     def note_gather(self, gather: "asyncio.Future[Any]", caller: FrameType) -> None:
-        """Its steps run without an await, but only for as long as the code goes on."""
+        """Remember a `gather` whose result is unused.
+
+        Its steps run without an await, but only until the code returns.
+        """
         if _use_of_result(caller.f_code, caller.f_lasti):
             self._gathers = {each: call for each, call in self._gathers.items() if not each.done()}
             self._gathers[gather] = CallSite(
@@ -75,6 +84,7 @@ class UnawaitedSteps:
         return True
 
     def note_return(self) -> None:
+        """The code has returned, so a remembered `gather` that has not finished was forgotten."""
         for gather, call in self._gathers.items():
             if not gather.done():
                 self.note_discarded(call)
@@ -86,7 +96,7 @@ class UnawaitedSteps:
         self._interruptions += 1
 
     def note_drop(self, number: int, frame: FrameType | None) -> None:
-        """The last reference to a step has gone, while this frame was running."""
+        """Record that the last reference to a step has gone, while `frame` was running."""
         if (call := self.calls.pop(number, None)) is None:
             return
         if call.interruptions == self._interruptions and _is_discarding_a_result(frame):
@@ -95,7 +105,7 @@ class UnawaitedSteps:
             self._dropped.append(call)
 
     def take_dropped(self, *, code_has_ended: bool) -> tuple[list[CallSite], list[CallSite]]:
-        """The steps that can no longer be awaited: those that were forgotten, and those that an error may excuse."""
+        """Remove and return the steps that can no longer be awaited: first the forgotten, and then the excused."""
         dropped, self._dropped = self._dropped, []
         if code_has_ended:
             dropped += self.calls.values()
@@ -111,7 +121,7 @@ class UnawaitedSteps:
 
 
 def _use_of_result(code: CodeType, offset: int) -> str:
-    """Whether the result of the call at this offset is "dropped", or put in a variable that is "never read"."""
+    """Return "dropped" or "never read" if the result of the call at this offset is unused, and otherwise ""."""
     return _unused_results(code).get(offset, "")
 
 
@@ -136,7 +146,7 @@ def _unused_results(code: CodeType) -> dict[int, str]:
 
 
 def _is_discarding_a_result(frame: FrameType | None) -> bool:
-    """Whether the frame is at the instruction that follows a call, as in `charge(order)` or `if approved():`."""
+    """Return whether the frame is dropping or testing a call's result, as in `charge(order)` or `if approved():`."""
     if frame is None:
         return False
     for previous, current in pairwise(dis.get_instructions(frame.f_code)):
@@ -148,7 +158,9 @@ def _is_discarding_a_result(frame: FrameType | None) -> bool:
 
 
 def _warn_unawaited_coroutine(coroutine: Any, _warn: Any = warnings._warn_unawaited_coroutine) -> None:  # type: ignore[attr-defined]
-    """The interpreter calls this for `asyncio.sleep(60)`, or for the code's own async function, with no await."""
+    """Replaces the hook that Python calls for a coroutine that was never awaited, such as a bare
+    `asyncio.sleep(60)`.
+    """
     unawaited = getattr(running_workflow.find(), "unawaited", None)
     frame = sys._getframe().f_back
     if (
