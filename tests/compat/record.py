@@ -8,12 +8,18 @@ import sys
 import tempfile
 from datetime import timedelta
 from pathlib import Path
+from types import SimpleNamespace
 
 import perdure
 import perdure_server
 from lib.postgres import throwaway_postgres
 from perdure import Breaker, Client, Policy, Rate, Retry
-from tests.compat import receipts, stored
+
+# ruff: noqa: E402
+# tests/support/raw.py imports this module, which the release lacks. The release's server asks for no secret.
+sys.modules["perdure._shared.private_servers"] = SimpleNamespace(metadata_for=lambda address: ())
+
+from tests.compat import receipts, sessions, stored
 from tests.compat.app import FIRST_DEPLOY, HOUR, SECOND_DEPLOY, app, world
 from tests.compat.cases import AS_RELEASED, CASES
 from tests.compat.sessions import BEGAN, UPGRADED, Session, finish, plain
@@ -98,6 +104,7 @@ def main(release):
         if not Path(package.__file__).is_relative_to(release):
             sys.exit(f"{package.__name__} comes from {package.__file__}; put the release on PYTHONPATH")
 
+    sessions.HAS_WORK_FOR = "perdure_server.store.reads.has_work_for"
     stored.FOLDER.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as folder:
         record(lambda: f"sqlite:///{tempfile.mkdtemp(dir=folder)}/perdure.db")

@@ -27,6 +27,8 @@ REMOTE = [
     "remote-stopping",
     "remote-receipts",
 ]
+# The query by which the virtual clock asks whether any attempt is running. record.py sets the release's path here.
+HAS_WORK_FOR = "perdure_server.store.queries.work_reads.has_work_for"
 
 SCHEDULES = {
     "nightly": {"cron": "30 2 * * *", "timezone": "Europe/Berlin", "labels": {"team": "reports"}},
@@ -44,9 +46,7 @@ class Session(ExitStack):
         super().__init__()
         if served is None:
             # The virtual clock stands still during any attempt, so a lease could otherwise never expire.
-            self.enter_context(
-                mock.patch("perdure_server.store.queries.work_reads.has_work_for", return_value=False)
-            )
+            self.enter_context(mock.patch(HAS_WORK_FOR, return_value=False))
         self.env = self.enter_context(Environment(served or App(), start=start, db=db, overrides=overrides))
         self.client = self.env.client
         self.raw = Raw(self.client.address)
