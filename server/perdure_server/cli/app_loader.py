@@ -6,7 +6,6 @@ import sys
 import traceback
 
 from perdure import App, InvalidRequest
-from perdure._shared.extras import missing_extra
 
 # For each optional module: the extra of Perdure that installs it, and the feature that needs it.
 _EXTRAS = {"opentelemetry": ("otel", "Tracing"), "pydantic_ai": ("agents", "An agent")}
@@ -40,6 +39,9 @@ def describe_error(error: Exception) -> str:
     if user_frames:
         reason += f" ({user_frames[-1].filename}, line {user_frames[-1].lineno})"
     if isinstance(error, ModuleNotFoundError) and error.name in _EXTRAS:
+        # Imported here, so that every command starts without `importlib.metadata`.
+        from perdure._shared.extras import missing_extra
+
         reason += f". {missing_extra(*_EXTRAS[error.name])}"
     return reason
 

@@ -1,4 +1,4 @@
-"""`perdure db ...`
+"""The `perdure db` commands, which open the database directly and need no server.
 
 The store is imported in each command, so that the other commands start without the database libraries.
 """

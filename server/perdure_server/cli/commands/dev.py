@@ -1,4 +1,4 @@
-"""`perdure dev`"""
+"""`perdure dev`, which runs a server, the dashboard and a reloading worker together."""
 
 import asyncio
 import logging

@@ -1,4 +1,4 @@
-"""`perdure key ...`"""
+"""The `perdure key` commands, which manage API keys."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,4 +1,4 @@
-"""`perdure logs`"""
+"""`perdure logs`, which prints or follows stored log lines."""
 
 from collections.abc import Iterable, Iterator
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""`perdure policy ...`"""
+"""The `perdure policy` commands, which manage the limits and rules that the server applies to stages."""
 
 from typing import Annotated, Any
 

@@ -1,4 +1,4 @@
-"""`perdure schedule ...`"""
+"""The `perdure schedule` commands, which manage schedules."""
 
 from datetime import datetime
 from typing import Annotated, Any

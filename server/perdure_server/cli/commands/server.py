@@ -1,4 +1,4 @@
-"""`perdure server`"""
+"""`perdure server`, which runs a server until it is told to stop."""
 
 import gc
 import signal

@@ -1,4 +1,4 @@
-"""`perdure worker`"""
+"""`perdure worker`, which runs an app's handlers until it is told to stop."""
 
 import asyncio
 import os
