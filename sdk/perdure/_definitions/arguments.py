@@ -7,7 +7,6 @@ from typing import Any
 from perdure._shared.errors import InvalidRequest
 from perdure._shared.truncation import quoted
 from perdure._shared.validation import check_name, check_text
-from perdure._shared.zones import zone
 
 Duration = float | timedelta
 
@@ -39,6 +38,10 @@ def aware(time: datetime, field: str, timezone: str | None = None) -> datetime:
         return time
     if timezone is None:
         raise InvalidRequest(f"{field} needs a time zone, as in 2030-01-02T03:04+00:00")
+
+    # This is imported late because few programs need it, and it would slow down `import perdure`.
+    from perdure._shared.zones import zone
+
     return time.replace(tzinfo=zone(timezone))
 
 
