@@ -154,7 +154,7 @@ class Interpreter:
                 listener.cancel()
 
     async def approval(self, node):
-        await workflow.approval(f"gate{node.label}", timeout=node.options["timeout"])
+        await workflow.approval(f"review{node.label}", timeout=node.options["timeout"])
 
     async def start(self, node):
         await workflow.start("elsewhere", labels={"intent": f"{self._path}{node.label} start"})
