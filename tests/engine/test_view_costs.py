@@ -201,6 +201,14 @@ def test_a_runs_former_secrets_are_prepared_once_for_all_its_views(timed, cost_o
 
 
 @pytest.mark.slow
+def test_a_text_with_a_secret_at_every_character_is_masked_in_little_memory(timed, cost_of):
+    run = timed.start(Pipeline("p", secrets={"pin": "aaaa"}).stage("s", "h", input="a" * 100_000))
+
+    assert cost_of(run.view).memory < 3 * MB
+    assert run.view().stages["s"].input == "[REDACTED]"
+
+
+@pytest.mark.slow
 def test_a_view_of_ten_times_the_suspended_workflows_is_ten_times_the_work(timed, cost_of):
     @timed.app.workflow
     async def child():

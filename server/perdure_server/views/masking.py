@@ -3,9 +3,12 @@
 import json
 import re
 import sys
+from array import array
 from base64 import b64encode, urlsafe_b64encode
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
+from io import StringIO
+from itertools import chain, compress
 from threading import Lock
 from urllib.parse import unquote
 
@@ -112,25 +115,24 @@ class Masker:
         return masker or _Withholder()
 
     def text(self, text: str) -> str:
-        pieces, shown_from = [], 0
-        for start, end, index in self._spans(text):
-            if start >= shown_from:
-                pieces += [text[shown_from:start], f"[REDACTED-{index}]" if self._numbered else REDACTED]
-            shown_from = max(shown_from, end)
-        return "".join(pieces) + text[shown_from:]
+        if self._search is None:
+            return text
+        placeholders = (
+            (start, end, f"[REDACTED-{index}]" if self._numbered else REDACTED)
+            for start, end, index in self._spans(text)
+        )
+        return _replaced(text, placeholders)
 
     def json(self, text: str) -> str:
         """Still valid JSON, and untouched wherever no secret is."""
         if self._search is None:
             return text
-
-        # `re.sub` would hold a piece for every token, where this holds one for every secret.
-        pieces, shown_from = [], 0
-        for found in _STRING_OR_NUMBER.finditer(text):
-            if (masked := self._token(found[0])) != found[0]:
-                pieces += [text[shown_from : found.start()], masked]
-                shown_from = found.end()
-        return "".join(pieces) + text[shown_from:]
+        changed_tokens = (
+            (*found.span(), masked)
+            for found in _STRING_OR_NUMBER.finditer(text)
+            if (masked := self._token(found[0])) != found[0]
+        )
+        return _replaced(text, changed_tokens)
 
     def error(self, stored: bytes | None) -> run_pb2.Error | None:
         if stored is None:
@@ -147,30 +149,43 @@ class Masker:
         return {key: self.text(value) for key, value in labels}
 
     def _token(self, token: str) -> str:
-        if self._numbered and not token.startswith('"') and (spans := self._spans(token)):
-            placeholder = NUMBER_PLACEHOLDERS[spans[0][2] % len(NUMBER_PLACEHOLDERS)]
+        if self._numbered and not token.startswith('"') and (span := next(self._spans(token), None)):
+            placeholder = NUMBER_PLACEHOLDERS[span[2] % len(NUMBER_PLACEHOLDERS)]
             return str(placeholder if token.lstrip("-").isdigit() else float(placeholder))
 
         plain = json.loads(token) if "\\" in token else token.strip('"')
         masked = self.text(plain)
         return token if masked == plain else _as_json(masked)
 
-    def _spans(self, text: str) -> list[tuple[int, int, int]]:
-        """The start, end and index of each secret in the text, from the left and with the longest first."""
-        if self._search is None or len(text) < SHORTEST:
-            return []
+    def _spans(self, text: str) -> Iterator[tuple[int, int, int]]:
+        """The start, end and index of the longest secret that starts at each place, from the left."""
+        matches = self._matches(text)
+        if (first := next(matches, None)) is None:
+            return
 
-        spans = []
+        # A text can have several matches for each character, which would take a hundred times the memory as tuples.
+        ends = array("i", [0]) * len(text)
+        indexes = ends[:]
+        for start, end, index in chain([first], matches):
+            if end > ends[start]:
+                ends[start], indexes[start] = end, index
+        for start in compress(range(len(text)), ends):
+            yield start, ends[start], indexes[start]
+
+    def _matches(self, text: str) -> Iterator[tuple[int, int, int]]:
+        """The start, end and index of each secret in the text, in no order."""
+        if self._search is None or len(text) < SHORTEST:
+            return
+
         for reading in readings(text, closing_gaps=self._has_gaps):
             for start, end, form in self._search.spans(reading.text):
                 if form in self._strings:
-                    spans.append((*reading.original_span(start, end), self._strings[form]))
+                    yield (*reading.original_span(start, end), self._strings[form])
                 elif form in self._numbers and _stands_alone(reading.text, start, end):
-                    spans.append((*reading.original_span(start, end), self._numbers[form]))
+                    yield (*reading.original_span(start, end), self._numbers[form])
                 for short, index in self._short_forms.get(form, ()):
                     if span := short.span(reading.text, start, end):
-                        spans.append((*reading.original_span(*span), index))
-        return sorted(spans, key=lambda span: (span[0], -span[1]))
+                        yield (*reading.original_span(*span), index)
 
 
 class _Withholder(Masker):
@@ -201,6 +216,16 @@ def _shared_masker(secrets_json: tuple[str, ...], numbered: bool) -> Masker | No
         return Masker(secrets_json, numbered=numbered)
     except _TooManySecrets:
         return None
+
+
+def _replaced(text: str, replacements: Iterable[tuple[int, int, str]]) -> str:
+    """Each replacement is a start, an end and a new text, from the left. One that overlaps the last extends it."""
+    result, shown_from = StringIO(), 0
+    for start, end, new in replacements:
+        if start >= shown_from:
+            result.write(text[shown_from:start] + new)
+        shown_from = max(shown_from, end)
+    return result.getvalue() + text[shown_from:] if shown_from else text
 
 
 def _as_json(text: str) -> str:
