@@ -48,6 +48,10 @@ class Nginx(Process):
     def count_answers(self, http_status: int) -> int:
         return (self._folder / "access.log").read_text().count(f'HTTP/2.0" {http_status} ')
 
+    def count_calls(self, method: str) -> int:
+        """How many calls or streams of this method have ended."""
+        return (self._folder / "access.log").read_text().count(f"/{method} HTTP/2.0")
+
     def start(self) -> None:
         super().start()
         self.wait_for_output("start worker process ")

@@ -47,7 +47,8 @@ type exchangeStream struct {
 	ctx      context.Context // Its cause is the status of every unanswered call.
 	end      context.CancelCauseFunc
 	outgoing chan *pb.ExchangeRequest
-	waiting  sync.Map // From a call's id to the channel for its answer.
+	waiting  sync.Map     // From a call's id to the channel for its answer.
+	heard    atomic.Int64 // How many messages the server has sent.
 
 	// The exchange's mutex guards these. A stream that is spent ends as soon as it has no open call.
 	openCalls, sentBytes int
@@ -106,6 +107,7 @@ func (e *exchange) open(channel *grpc.ClientConn) *exchangeStream {
 	stream := &exchangeStream{channel: channel, outgoing: make(chan *pb.ExchangeRequest)}
 	stream.ctx, stream.end = context.WithCancelCause(e.life)
 
+	go e.watch(stream)
 	go func() {
 		aging := time.AfterFunc(streamTime, func() { e.update(stream, func() { stream.spent = true }) })
 		defer aging.Stop()
@@ -180,6 +182,7 @@ func (s *exchangeStream) run() error {
 			return translate(err, true)
 		}
 
+		s.heard.Add(1)
 		for _, answer := range response.Answers {
 			if answered, ok := s.waiting.LoadAndDelete(answer.Id); ok {
 				answered.(chan *pb.ExchangeResponse_Answer) <- answer

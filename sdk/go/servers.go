@@ -11,7 +11,6 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
-	"google.golang.org/protobuf/types/known/emptypb"
 )
 
 const (
@@ -20,9 +19,6 @@ const (
 
 	// graceTime lets a server that is left finish its open calls, since an answer may hold tasks.
 	graceTime = time.Second
-
-	// probeTime is how long a server that missed a deadline has to show that it is only slow.
-	probeTime = 2 * time.Second
 )
 
 // servers is a channel to one server at a time. It begins at a random address, and moves to the next
@@ -38,6 +34,7 @@ type servers struct {
 	current  *grpc.ClientConn
 	openedAt time.Time
 	closed   bool
+	round    checkRound
 }
 
 func newServers(addresses []string, options []grpc.DialOption) (*servers, error) {
@@ -67,7 +64,20 @@ func (s *servers) channel() *grpc.ClientConn {
 func (s *servers) Invoke(ctx context.Context, method string, request, response any, options ...grpc.CallOption) error {
 	channel := s.channel()
 
-	err := channel.Invoke(ctx, method, request, response, options...)
+	watched, abandon := context.WithCancelCause(ctx)
+	defer abandon(nil)
+
+	overdue := time.AfterFunc(patienceFor(request), func() {
+		if s.awaitSilentServer(watched, channel, func() bool { return watched.Err() == nil }) {
+			abandon(errSilentServer)
+		}
+	})
+	defer overdue.Stop()
+
+	err := channel.Invoke(watched, method, request, response, options...)
+	if err != nil && errors.Is(context.Cause(watched), errSilentServer) {
+		return errSilentServer
+	}
 	if errors.Is(ctx.Err(), context.Canceled) {
 		return err
 	}
@@ -102,10 +112,7 @@ func (s *servers) noteFailure(channel *grpc.ClientConn, err error) error {
 func (s *servers) leaveIfSilent(channel *grpc.ClientConn) {
 	defer s.probing.Store(false)
 
-	ctx, cancel := context.WithTimeout(context.Background(), probeTime)
-	defer cancel()
-
-	if channel.Invoke(ctx, "/grpc.health.v1.Health/Check", &emptypb.Empty{}, &emptypb.Empty{}) != nil {
+	if !checkHealth(channel).answered {
 		s.leave(channel)
 	}
 }

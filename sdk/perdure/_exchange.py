@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import grpc
 
 from perdure._errors import PerdureError, Unanswered, Unavailable
+from perdure._overdue import SILENT_SERVER, OverdueWatch
 from perdure._statuses import error_of
 from perdure.v1.batch_service_pb2 import ExchangeRequest, ExchangeResponse
 
@@ -30,6 +31,9 @@ _IDLE_SECONDS = 1
 _STREAM_BYTES = 1000 * 1024
 # A proxy that is reloaded keeps its old process for as long as a stream lasts.
 _STREAM_SECONDS = 20
+# A stream with open calls is probed once it has been silent for this long, or sooner if it has never answered.
+_QUIET_SECONDS, _FIRST_QUIET_SECONDS = 5, 0.5
+_PROBE_SECONDS = 0.5
 
 
 class _Call(NamedTuple):
@@ -37,6 +41,10 @@ class _Call(NamedTuple):
     # Empty to cancel the call with this id.
     method: str = ""
     request: bytes = b""
+
+
+# There is no such method, so a server refuses this call at once, however far behind it is with its work.
+_PROBE = _Call(-1, "Probe")
 
 
 class Exchange:
@@ -50,6 +58,7 @@ class Exchange:
         stub: Any,
         translate: Callable[[grpc.RpcError], PerdureError],
         loop: asyncio.AbstractEventLoop | None,
+        watch: OverdueWatch,
     ) -> None:
         self.is_open = True
         self._loop = loop
@@ -62,11 +71,16 @@ class Exchange:
         self._held: list[_Call] = []
         self._outgoing: SimpleQueue[list[_Call] | None] = SimpleQueue()
         self._error: PerdureError | None = None
+        self._watch = watch
+        self._probe_at = self._opened_at + _FIRST_QUIET_SECONDS
+        self._probed_at: float | None = None
+        self._is_abandoned = False
 
         self._stream = stub(self._messages())
         self._receiver = threading.Thread(target=self._receive, name="perdure-exchange", daemon=True)
         # A stream that is still open when the interpreter finalizes can deadlock it.
-        atexit.register(self._abandon)
+        atexit.register(self._close_at_exit)
+        watch.add(self)
         self._receiver.start()
 
     def send(self, method: str, request: bytes, answer: Answer) -> int | None:
@@ -93,6 +107,23 @@ class Exchange:
             self._put(_Call(call_id))
             if not answer.done():
                 answer.set_exception(Unanswered(why))
+
+    def overdue_seconds(self) -> float:
+        """A call may rightly take long, so only a probe can be overdue. This sends one when it is time to."""
+        now = time.monotonic()
+        with self._lock:
+            if self._probed_at is not None:
+                return now - self._probed_at - _PROBE_SECONDS
+            if self._waiting and now > self._probe_at:
+                self._probed_at = now
+                self._sent_bytes += _CALL_OVERHEAD
+                self._outgoing.put([_PROBE])
+        return 0
+
+    def abandon(self) -> None:
+        self.is_open, self._is_abandoned = False, True
+        if stream := self._stream:
+            stream.cancel()
 
     def _has_room_for(self, size: int) -> bool:
         """A stream is replaced early while it has no open call, so that calls that overlap seldom use two."""
@@ -172,9 +203,11 @@ class Exchange:
         with contextlib.suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
             try:
                 for response in self._stream:
+                    with self._lock:
+                        self._probe_at, self._probed_at = time.monotonic() + _QUIET_SECONDS, None
                     self._hand_over(self._deliver, response)
             except grpc.RpcError as broken:
-                error = self._translate(broken)
+                error = Unanswered(SILENT_SERVER) if self._is_abandoned else self._translate(broken)
             self.is_open = False
             self._hand_over(self._fail_all, error)
 
@@ -182,7 +215,8 @@ class Exchange:
         self._outgoing.put(None)
         self._stream.cancel()
         self._stream = None
-        atexit.unregister(self._abandon)
+        self._watch.remove(self)
+        atexit.unregister(self._close_at_exit)
 
     def _hand_over(self, give: Callable[[Any], None], news: Any) -> None:
         if self._loop is None:
@@ -190,7 +224,7 @@ class Exchange:
         else:
             self._loop.call_soon_threadsafe(give, news)
 
-    def _abandon(self) -> None:
+    def _close_at_exit(self) -> None:
         if stream := self._stream:
             stream.cancel()
         del stream

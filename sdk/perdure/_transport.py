@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from functools import partial
 from typing import Any, NamedTuple
 
 import grpc
@@ -19,6 +20,7 @@ from perdure import _limits as limits
 from perdure._channel import Channel, GiveUp
 from perdure._endpoints import Endpoints, count_servers, is_name, split_address
 from perdure._errors import Overloaded, PerdureError, Unanswered, Unavailable
+from perdure._overdue import CHECK_SECONDS
 from perdure._statuses import is_in_the_servers_words
 from perdure._wiring import SERVICES
 from perdure._workflow.loop import refuse_in_workflow
@@ -28,9 +30,10 @@ _RESPONSE_TYPES = {
 }
 
 _TOO_LATE = "the server did not answer in time"
-# With other servers to turn to, one that is silent for this long is probed. Each further try gets as much more.
+# A call is overdue after this long. Each further try gets as much more.
 _PATIENCE_SECONDS = 5
-_PROBE_SECONDS = 2
+# A worker's heartbeats and results are overdue sooner, so that a lease lasts for several tries.
+_WORKER_PATIENCE_SECONDS = 0.5
 # A channel is kept for at least this long, so that an outage of every server does not make one for each call.
 _LEAST_STAY_SECONDS = 0.1
 # A server that is left but still answers gets this long to finish its open calls, since an answer may hold tasks.
@@ -69,7 +72,10 @@ class Connection:
 
         def once() -> Any:
             with self._using() as channel:
-                return _RESPONSE_TYPES[method].FromString(channel.call(method, data, next(allowances)))
+                leave = partial(self._leave, channel, _GRACE_SECONDS)
+                return _RESPONSE_TYPES[method].FromString(
+                    channel.call(method, data, *next(allowances), leave)
+                )
 
         try:
             return once()
@@ -85,9 +91,9 @@ class Connection:
 
         async def once() -> Any:
             with self._using() as channel:
-                answer = loop.create_future()
-                give_up = channel.begin(method, data, answer, loop)
-                timer = loop.call_later(next(allowances), give_up, _TOO_LATE)
+                answer, (allowed, patience) = loop.create_future(), next(allowances)
+                give_up = channel.begin(method, data, answer, loop, patience)
+                timer = loop.call_later(allowed, give_up, _TOO_LATE)
                 try:
                     return _RESPONSE_TYPES[method].FromString(await answer)
                 finally:
@@ -104,10 +110,12 @@ class Connection:
     def send(
         self, method: str, request: Message, seconds: float, hear: Callable[[Any], None]
     ) -> "grpc.Future[Any] | None":
-        """Make one try without waiting. If it succeeds, `hear` gets the response."""
+        """Make one try of a heartbeat without waiting. If it succeeds, `hear` gets the response."""
         try:
             channel = self._channel()
-            call = channel.send(method, _serialize(request), seconds)
+            call = channel.send(
+                method, _serialize(request), seconds, _wait_of(request) + _WORKER_PATIENCE_SECONDS
+            )
         except PerdureError:
             return None
 
@@ -115,7 +123,7 @@ class Connection:
             if call.cancelled():
                 return
             if isinstance(error := call.exception(), grpc.RpcError):
-                self._note_error(channel, channel.translate(error), min(seconds, _PROBE_SECONDS))
+                self._note_error(channel, channel.translate(error), min(seconds, CHECK_SECONDS))
             else:
                 hear(_RESPONSE_TYPES[method].FromString(call.result()))
 
@@ -126,8 +134,10 @@ class Connection:
         """Make one try with no deadline. Unless the request is large, it goes on a stream that threads share."""
         answer: Future[bytes] = Future()
         try:
-            channel = self._channel()
-            give_up = channel.begin(method, _serialize(request), answer, None)
+            channel, data = self._channel(), _serialize(request)
+            # The tries are not counted here, so a large request gets a second more for each MiB instead.
+            patience = _wait_of(request) + _WORKER_PATIENCE_SECONDS + len(data) / limits.MIB
+            give_up = channel.begin(method, data, answer, None, patience)
         except PerdureError as error:
             answer.set_exception(error)
             return Sent(answer, lambda _: None)
@@ -169,7 +179,7 @@ class Connection:
             raise
 
     def _note_error(
-        self, channel: Channel, error: BaseException | None, patience: float = _PROBE_SECONDS
+        self, channel: Channel, error: BaseException | None, patience: float = CHECK_SECONDS
     ) -> None:
         """Leave a server that fails, but not one that is only slow: moving its calls would add to the load."""
         if not isinstance(error, Unavailable) or isinstance(error, Overloaded):
@@ -188,7 +198,7 @@ class Connection:
             self._leave(channel, _GRACE_SECONDS)
 
     def _leave_if_dead(self, channel: Channel, patience: float) -> None:
-        if not channel.is_alive(patience):
+        if not channel.check(patience).answered:
             self._leave(channel, grace=0)
         channel.is_doubted = False
 
@@ -202,13 +212,18 @@ class Connection:
         # This may be one of the channel's own threads, which closing waits for.
         _in_the_background(_close_after, channel, grace)
 
-    def _allowances(self, request: Message, seconds: float) -> Iterator[float]:
-        """How long each try may take."""
-        deadline, patience = time.monotonic() + seconds, getattr(request, "wait_seconds", 0)
+    def _allowances(self, request: Message, seconds: float) -> Iterator[tuple[float, float]]:
+        """How long each try may take, and after how long it is overdue."""
+        deadline, patience = time.monotonic() + seconds, _wait_of(request)
         while True:
             patience += _PATIENCE_SECONDS
             left = deadline - time.monotonic()
-            yield min(left, patience) if self.has_spares else left
+            yield (min(left, patience) if self.has_spares else left), patience
+
+
+def _wait_of(request: Message) -> float:
+    """How long the server is asked to hold its answer."""
+    return getattr(request, "wait_seconds", 0)
 
 
 def _in_the_background(job: Callable[..., None], *arguments: Any) -> None:

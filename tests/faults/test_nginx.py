@@ -3,6 +3,7 @@
 import asyncio
 import signal
 import ssl
+from contextlib import contextmanager
 from http.client import HTTPSConnection
 
 import pytest
@@ -207,6 +208,71 @@ def test_the_documented_configuration_serves_two_servers_with_tls_and_keys(stack
     assert [attempts_of(run) for run in runs] == [["SUCCEEDED"]] * 301, worker.output
     worker.send(signal.SIGTERM)
     assert worker.wait() == 0
+
+
+@pytest.fixture
+def pair(stack, postgres):
+    """Two servers behind the documented nginx, and the settings with which a caller goes through it."""
+    db = postgres.new_database()
+    key = perdure("key", "create", "--db", db).stdout.strip()
+    servers = [stack.enter_context(Server(db, "--behind-tls-proxy")) for _ in range(2)]
+    nginx = stack.enter_context(documented_nginx(servers))
+    return servers, {"address": nginx.address, "api_key": key, "tls": nginx.authority}
+
+
+@contextmanager
+def frozen(server):
+    server.send(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        server.send(signal.SIGCONT)
+
+
+@pytest.mark.slow
+def test_a_worker_goes_on_while_a_server_behind_the_proxy_is_frozen(pair, start_worker):
+    servers, through = pair
+    worker = start_worker(**through)
+
+    # Each server is frozen in turn, so the worker's streams must move at least once, wherever they began.
+    for stopped, healthy in (servers, reversed(servers)):
+        with Client(healthy.address, api_key=through["api_key"]) as client:
+            wait_until(client.workers)
+            with frozen(stopped):
+                # The large result goes as a unary call, and the others go on a stream.
+                for length in (1, 200_000, 1):
+                    run = client.start(large(length))
+                    assert attempts_of(run) == ["SUCCEEDED"], worker.output
+
+
+@pytest.mark.slow
+async def test_clients_go_on_while_a_server_behind_the_proxy_is_frozen(pair):
+    servers, through = pair
+
+    with frozen(servers[0]), Client(**through, timeout=60) as blocking:
+        for _ in range(2):
+            blocking.start("unserved")
+            async with AsyncClient(**through, timeout=60) as client:
+                await client.start("unserved")
+        assert len(list(blocking.runs())) == 4
+
+
+@pytest.mark.slow
+def test_a_worker_keeps_its_streams_while_the_only_server_is_held_up(
+    stack, server, client, start_worker, tmp_path
+):
+    nginx = stack.enter_context(default_nginx(server.address))
+    worker = start_worker(nginx.address)
+    hold = Hold(tmp_path)
+    run = client.start("hold", hold.input())
+    hold.await_start()
+
+    with frozen(server):
+        hold.finish()
+        wait_until(lambda: nginx.count_calls("Check") > 8, "a second round of health checks")
+        assert nginx.count_calls("Exchange") == 0
+
+    assert attempts_of(run) == ["SUCCEEDED"], worker.output
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 import * as wire from "../generated/perdure/v1/worker_service.js";
 import { Connection } from "../rpc/connection.js";
 import { Exchange } from "../rpc/exchange.js";
+import { SHORT_PATIENCE_MS } from "../rpc/overdue.js";
 import { RpcError } from "../rpc/status.js";
 import type { ConnectionSettings } from "../settings.js";
 
@@ -43,7 +44,9 @@ export class WorkerService {
     signal?: AbortSignal,
   ): Promise<wire.LeaseState[]> {
     const bytes = wire.HeartbeatRequest.encode(request).finish();
-    return wire.HeartbeatResponse.decode(await this.#unary("Heartbeat", bytes, timeoutMs, signal)).leases;
+    const patienceMs = (request.waitSeconds ?? 0) * 1000 + SHORT_PATIENCE_MS + bytes.length / 1024;
+    const response = await this.#connection.unary(pathOf("Heartbeat"), bytes, timeoutMs, signal, patienceMs);
+    return wire.HeartbeatResponse.decode(response).leases;
   }
 
   async appendStages(request: wire.AppendStagesRequest): Promise<void> {
@@ -66,7 +69,7 @@ export class WorkerService {
     this.#warn(`A call to the server failed, and will be repeated. ${cause}`);
   }
 
-  #unary(method: string, request: Uint8Array, timeoutMs: number, signal?: AbortSignal): Promise<Buffer> {
-    return this.#connection.unary(pathOf(method), request, timeoutMs, signal);
+  #unary(method: string, request: Uint8Array, timeoutMs: number): Promise<Buffer> {
+    return this.#connection.unary(pathOf(method), request, timeoutMs);
   }
 }

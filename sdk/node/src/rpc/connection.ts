@@ -1,5 +1,6 @@
 import { Client, credentials, Metadata, status } from "@grpc/grpc-js";
 import { type ConnectionSettings, isLoopback } from "../settings.js";
+import { awaitSilentServer, silentServer } from "./overdue.js";
 import { SCHEME } from "./resolver.js";
 import { translate } from "./status.js";
 
@@ -42,12 +43,35 @@ export class Connection {
     if (outOfReach && channel === this.#channel) this.close();
   }
 
-  /** Makes one unary call. It rejects with an RpcError, as CANCELLED if the signal fires. */
-  unary(path: string, request: Uint8Array, timeoutMs: number, signal?: AbortSignal): Promise<Buffer> {
+  /**
+   * Makes one unary call. It rejects with an RpcError, as CANCELLED if the signal fires. After `patienceMs` it is
+   * overdue, and ends early if it seems to be at a frozen server.
+   */
+  unary(
+    path: string,
+    request: Uint8Array,
+    timeoutMs: number,
+    signal?: AbortSignal,
+    patienceMs?: number,
+  ): Promise<Buffer> {
     const channel = this.channel;
 
     return new Promise((resolve, reject) => {
+      let isOpen = true;
       const cancel = () => call.cancel();
+      const abandonIfSilent = async () => {
+        if (
+          !(await awaitSilentServer(
+            () => this.channel,
+            () => isOpen,
+          ))
+        )
+          return;
+        reject(silentServer());
+        cancel();
+      };
+      const overdue = patienceMs === undefined ? undefined : setTimeout(abandonIfSilent, patienceMs);
+
       const call = channel.makeUnaryRequest(
         path,
         asBuffer,
@@ -56,6 +80,8 @@ export class Connection {
         this.metadata(),
         { deadline: Date.now() + timeoutMs },
         (error, response) => {
+          isOpen = false;
+          clearTimeout(overdue);
           signal?.removeEventListener("abort", cancel);
           if (!error) return resolve(response ?? Buffer.alloc(0));
 

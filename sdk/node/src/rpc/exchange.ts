@@ -1,6 +1,8 @@
+import { setTimeout as sleep } from "node:timers/promises";
 import { type Client, type ClientDuplexStream, type StatusObject, status } from "@grpc/grpc-js";
 import { ExchangeRequest, ExchangeResponse } from "../generated/perdure/v1/batch_service.js";
 import { asBuffer, type Connection } from "./connection.js";
+import { awaitSilentServer, PATIENCE_MS, SHORT_PATIENCE_MS, silentServer } from "./overdue.js";
 import { RpcError, translate } from "./status.js";
 
 /** A larger request gains nothing from a stream. As a unary call, it is also the only one that a proxy can refuse. */
@@ -10,6 +12,8 @@ const STREAM_BYTES = 1000 * 1024;
 const CALL_OVERHEAD_BYTES = 64;
 /** A proxy times out an idle stream, and after a reload keeps its old process while a stream lasts. */
 const STREAM_MS = 20_000;
+/** There is no such method, so a server refuses this call at once, however far behind it is with its work. */
+const PROBE = { id: -1, method: "Probe", request: new Uint8Array() };
 
 interface OpenCall {
   resolve(response: Uint8Array): void;
@@ -28,7 +32,11 @@ export class Exchange {
 
   /** Makes one call. It rejects with an RpcError. */
   call(path: string, request: Uint8Array, timeoutMs: number): Promise<Uint8Array> {
-    if (request.length > MAX_STREAMED_BYTES) return this.#connection.unary(path, request, timeoutMs);
+    if (request.length > MAX_STREAMED_BYTES) {
+      // It gets a second more for each MiB.
+      const patienceMs = SHORT_PATIENCE_MS + request.length / 1024;
+      return this.#connection.unary(path, request, timeoutMs, undefined, patienceMs);
+    }
 
     if (!this.#stream?.canTake(request)) {
       this.#stream?.retire();
@@ -45,6 +53,7 @@ class ExchangeStream {
   readonly #open = new Map<number, OpenCall>();
   #lastId = 0;
   #sentBytes = 0;
+  #messagesHeard = 0;
   #retired = false;
   #ended = false;
   readonly #aging = setTimeout(() => this.retire(), STREAM_MS).unref();
@@ -60,6 +69,7 @@ class ExchangeStream {
     );
 
     this.#stream.on("data", ({ answers }: ExchangeResponse) => {
+      this.#messagesHeard++;
       for (const { id, code, message, response } of answers) {
         if (code === status.OK) this.#take(id)?.resolve(response);
         else this.#fail(id, code, message);
@@ -67,6 +77,7 @@ class ExchangeStream {
     });
     this.#stream.on("error", (error: StatusObject) => this.#break(translate(error, "stream")));
     this.#stream.on("end", () => this.#break(new RpcError(status.UNAVAILABLE, "The stream has ended.")));
+    void this.#watch();
   }
 
   canTake(request: Uint8Array): boolean {
@@ -91,6 +102,24 @@ class ExchangeStream {
   retire(): void {
     this.#retired = true;
     this.#endIfFinished();
+  }
+
+  /** Ends the stream if it is at a frozen server. A call may rightly take long, so a silent stream is probed. */
+  async #watch(): Promise<void> {
+    for (let quietMs = SHORT_PATIENCE_MS; !this.#ended; quietMs = PATIENCE_MS) {
+      const heard = this.#messagesHeard;
+      const isSilent = () => !this.#ended && this.#messagesHeard === heard;
+
+      await sleep(quietMs, undefined, { ref: false });
+      if (!isSilent()) continue;
+
+      this.#stream.write({ calls: [PROBE], cancelled: [] });
+      await sleep(SHORT_PATIENCE_MS, undefined, { ref: false });
+      if (await awaitSilentServer(() => this.#connection.channel, isSilent)) {
+        this.retire();
+        for (const id of [...this.#open.keys()]) this.#take(id)?.reject(silentServer());
+      }
+    }
   }
 
   #endIfFinished(): void {

@@ -1,0 +1,143 @@
+package perdure
+
+import (
+	"context"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/emptypb"
+
+	pb "perdure/perdurev1"
+)
+
+// A proxy such as nginx chooses a server for each stream and each unary call, and answers keepalive
+// pings itself. So the connection looks healthy while the calls at a frozen server get no answer.
+// A late answer alone proves nothing, since the server or the network may be slow. What is overdue is
+// therefore abandoned only if the address answers some health checks and leaves others unanswered.
+const (
+	// checksAtOnce is enough for a proxy that takes up to this many servers in turn to send one to each.
+	checksAtOnce = 8
+	checkTime    = 2 * time.Second
+
+	// patience is how long a unary call may take, or a stream may be silent before it is probed.
+	patience = 5 * time.Second
+
+	// shortPatience is that for a heartbeat, a report, a probe, and a stream that has never answered.
+	shortPatience = 500 * time.Millisecond
+)
+
+var errSilentServer = status.Error(codes.DeadlineExceeded, "a server behind the address has stopped answering")
+
+// checks is what became of several health checks that were sent at once.
+type checks struct{ answered, unanswered bool }
+
+// checkHealth sends calls that a server answers however far behind it is with its work.
+func checkHealth(channel *grpc.ClientConn) checks {
+	ctx, cancel := context.WithTimeout(context.Background(), checkTime)
+	defer cancel()
+
+	var answered, unanswered atomic.Bool
+	var group sync.WaitGroup
+
+	for range checksAtOnce {
+		group.Add(1)
+		go func() {
+			defer group.Done()
+
+			switch status.Code(channel.Invoke(ctx, "/grpc.health.v1.Health/Check", &emptypb.Empty{}, &emptypb.Empty{})) {
+			case codes.OK:
+				answered.Store(true)
+			case codes.DeadlineExceeded:
+				unanswered.Store(true)
+			}
+		}()
+	}
+
+	group.Wait()
+	return checks{answered.Load(), unanswered.Load()}
+}
+
+// checkRound is one checkHealth, which all the calls that are overdue at the time share.
+type checkRound struct {
+	channel *grpc.ClientConn
+	endsAt  time.Time
+	result  func() checks
+}
+
+// hasSilentServer takes up to checkTime.
+func (s *servers) hasSilentServer(channel *grpc.ClientConn) bool {
+	s.mu.Lock()
+	if s.round.channel != channel || time.Now().After(s.round.endsAt) {
+		s.round = checkRound{channel, time.Now().Add(checkTime), sync.OnceValue(func() checks { return checkHealth(channel) })}
+	}
+	round := s.round
+	s.mu.Unlock()
+
+	result := round.result()
+	return result.answered && result.unanswered
+}
+
+// awaitSilentServer returns true once the channel has a silent server, or false once the call or
+// stream is no longer overdue.
+func (s *servers) awaitSilentServer(ctx context.Context, channel *grpc.ClientConn, isOverdue func() bool) bool {
+	for isOverdue() {
+		if s.hasSilentServer(channel) {
+			return isOverdue()
+		}
+		if !pause(ctx, shortPatience) {
+			break
+		}
+	}
+
+	return false
+}
+
+// patienceFor is the time after which a unary call is overdue. It has a second more for each MiB.
+func patienceFor(request any) time.Duration {
+	allowed := patience
+	switch request.(type) {
+	case *pb.HeartbeatRequest, *pb.ReportResultsRequest:
+		allowed = shortPatience
+	}
+
+	if waiting, ok := request.(interface{ GetWaitSeconds() float64 }); ok {
+		allowed += fromSeconds(waiting.GetWaitSeconds())
+	}
+
+	return allowed + fromSeconds(float64(proto.Size(request.(proto.Message)))/(1024*kib))
+}
+
+// watch ends the stream if it is at a frozen server. A call may rightly take long, so it probes a
+// silent stream with a method that does not exist, which a server refuses at once.
+func (e *exchange) watch(stream *exchangeStream) {
+	probe := &pb.ExchangeRequest{Calls: []*pb.ExchangeRequest_Call{{Id: -1, Method: "Probe"}}}
+
+	for quiet := shortPatience; ; quiet = patience {
+		heard := stream.heard.Load()
+		isSilent := func() bool { return stream.heard.Load() == heard }
+
+		if !pause(stream.ctx, quiet) {
+			return
+		}
+		if !isSilent() {
+			continue
+		}
+
+		// Sending blocks if the server has stopped reading.
+		go func() {
+			select {
+			case stream.outgoing <- probe:
+			case <-stream.ctx.Done():
+			}
+		}()
+
+		if pause(stream.ctx, shortPatience) && e.awaitSilentServer(stream.ctx, stream.channel, isSilent) {
+			stream.end(errSilentServer)
+		}
+	}
+}

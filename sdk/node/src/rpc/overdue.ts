@@ -1,0 +1,45 @@
+/**
+ * A proxy such as nginx chooses a server for each stream and each unary call, and answers keepalive pings
+ * itself. So the connection looks healthy while the calls at a frozen server get no answer. A late answer alone
+ * proves nothing, since the server or the network may be slow. What is overdue is therefore abandoned only if
+ * the address answers some health checks and leaves others unanswered.
+ */
+
+import { setTimeout as sleep } from "node:timers/promises";
+import { type Client, status } from "@grpc/grpc-js";
+import { RpcError } from "./status.js";
+
+/** How long a stream may be silent before it is probed. */
+export const PATIENCE_MS = 5000;
+/** That for a stream that has never answered, and how long a probe, a heartbeat or a report may take. */
+export const SHORT_PATIENCE_MS = 500;
+
+/** A proxy that takes its servers in turn sends one of these to each, if it has no more servers than this. */
+const CHECKS_AT_ONCE = 8;
+const CHECK_MS = 2000;
+
+export function silentServer(): RpcError {
+  return new RpcError(status.DEADLINE_EXCEEDED, "A server behind the address has stopped answering.");
+}
+
+/** Resolves to true once the address has a silent server, or to false once the call is no longer overdue. */
+export async function awaitSilentServer(channel: () => Client, isOverdue: () => boolean): Promise<boolean> {
+  while (isOverdue()) {
+    const codes = await Promise.all(Array.from({ length: CHECKS_AT_ONCE }, () => checkHealth(channel())));
+    if (codes.includes(status.OK) && codes.includes(status.DEADLINE_EXCEEDED)) return isOverdue();
+    await sleep(CHECK_MS, undefined, { ref: false });
+  }
+  return false;
+}
+
+/** A server answers this however far behind it is with its work. */
+function checkHealth(channel: Client): Promise<status> {
+  const asIs = (bytes: Buffer) => bytes;
+  const options = { deadline: Date.now() + CHECK_MS };
+
+  return new Promise((resolve) => {
+    channel.makeUnaryRequest("/grpc.health.v1.Health/Check", asIs, asIs, Buffer.alloc(0), options, (error) =>
+      resolve(error?.code ?? status.OK),
+    );
+  });
+}

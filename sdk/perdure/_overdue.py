@@ -1,0 +1,93 @@
+"""Finds the calls and streams that a proxy has sent to a frozen server, so that they can be made again.
+
+A proxy such as nginx chooses a server for each stream and each unary call, and answers keepalive pings itself.
+So the connection looks healthy while some of its calls get no answer. A late answer alone proves nothing, since
+the server or the network may be slow, and repeating the call would then add to the load. What is overdue is
+therefore abandoned only if the address answers some health checks and leaves others unanswered.
+"""
+
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+SILENT_SERVER = "a server behind the address has stopped answering"
+CHECK_SECONDS = 2
+
+_TICK_SECONDS = 0.5
+# A balancer that has taken a frozen server out of use answers every check, and may keep that server's streams open.
+_LONGEST_OVERDUE_SECONDS = 30
+
+
+class Checks(NamedTuple):
+    """What became of several health checks that were sent at once."""
+
+    answered: int
+    unanswered: int
+
+
+class Watched(Protocol):
+    def overdue_seconds(self) -> float:
+        """For how long an answer has been overdue. It is zero or less if none is."""
+
+    def abandon(self) -> None:
+        """Fail what is open, so that its caller tries again."""
+
+
+@dataclass(slots=True, eq=False)
+class UnaryCall:
+    due_at: float
+    cancel: Callable[[], object]
+
+    def overdue_seconds(self) -> float:
+        return time.monotonic() - self.due_at
+
+    def abandon(self) -> None:
+        self.cancel()
+
+
+class OverdueWatch:
+    """Watches the open calls and streams of one channel. Its thread ends when there are none."""
+
+    def __init__(self, check: Callable[[float], Checks]) -> None:
+        self._check = check
+        self._lock = threading.Lock()
+        self._watched: set[Watched] = set()
+        self._is_running = False
+
+    def add(self, watched: Watched) -> None:
+        with self._lock:
+            self._watched.add(watched)
+            must_start, self._is_running = not self._is_running, True
+        if must_start:
+            threading.Thread(target=self._run, name="perdure-overdue", daemon=True).start()
+
+    def remove(self, watched: Watched) -> None:
+        self._watched.discard(watched)
+
+    def _run(self) -> None:
+        while True:
+            time.sleep(_TICK_SECONDS)
+            with self._lock:
+                if not (watched := self._watched.copy()):
+                    self._is_running = False
+                    return
+            if overdue := [each for each in watched if each.overdue_seconds() > 0]:
+                self._judge(overdue)
+
+    def _judge(self, overdue: list[Watched]) -> None:
+        checks = self._check(CHECK_SECONDS)
+        if not checks.answered:
+            return
+
+        for each in overdue:
+            # A unary call can't be probed, so it may be overdue for long at a server that is only slow.
+            is_given_up = (
+                not isinstance(each, UnaryCall) and each.overdue_seconds() > _LONGEST_OVERDUE_SECONDS
+            )
+            if each in self._watched and each.overdue_seconds() > 0 and (checks.unanswered or is_given_up):
+                self.remove(each)
+                each.abandon()
+        if not checks.unanswered:
+            time.sleep(CHECK_SECONDS)
