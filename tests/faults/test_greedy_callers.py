@@ -8,14 +8,17 @@ import threading
 from collections import Counter
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from queue import SimpleQueue
 
 import grpc
 import pytest
+from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest
 
 from _processes import wait_until
 from perdure import AsyncClient, Pipeline
 from perdure.v1.batch_service_pb2 import ExchangeRequest
 from perdure.v1.pipeline_pb2 import Pipeline as PipelineMessage
+from perdure_server.rpc import reflection
 from tests.support.calls import Caller, request_for
 from tests.support.raw import refused, stage
 from tests.support.web import get, post
@@ -102,6 +105,67 @@ def test_many_of_the_largest_requests_at_once_are_taken_in_turn(own, on_stream):
 
     assert codes == [grpc.StatusCode.NOT_FOUND.value[0]] * 20
     assert peak_megabytes(own.server) < 500
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_in_use", [False, True], ids=["new streams", "streams in use"])
+def test_the_largest_messages_on_many_streams_at_once_are_refused(own, is_in_use):
+    caller, outboxes = connect(own), [SimpleQueue() for _ in range(30)]
+    request = request_for("SignalRun", run_id="none", name="s", payload_json=json.dumps(LARGE * 16))
+    data = message_of("SignalRun", [request]).SerializeToString()
+    streams = [caller.exchange(iter(outbox.get, None), timeout=120) for outbox in outboxes]
+    if is_in_use:
+        for outbox, stream in zip(outboxes, streams, strict=True):
+            outbox.put(message_of("ListRuns", [request_for("ListRuns")]))
+            next(stream)
+
+    for outbox in outboxes:
+        outbox.put(data)
+        outbox.put(None)
+    refusals = []
+    for stream in streams:
+        try:
+            list(stream)
+        except grpc.RpcError as error:
+            refusals.append(error)
+
+    # The server closes the connection instead, if the caller gets far ahead of the refusal.
+    assert refusals
+    for error in refusals:
+        assert error.code().name == "UNAVAILABLE" or "MiB" in error.details(), error
+    assert peak_megabytes(own.server) < 500
+    wait_until(lambda: caller.unary("SignalRun", request).code == "NOT_FOUND")
+
+
+@pytest.mark.slow
+def test_a_connection_that_carries_the_streams_of_many_workers_is_served(own):
+    """Envoy uses a connection in this way. Far more passes through it than may be arriving at once."""
+    caller, outboxes = connect(own), [SimpleQueue() for _ in range(200)]
+    streams = [caller.exchange(iter(outbox.get, None), timeout=120) for outbox in outboxes]
+    small, large = (
+        request_for("SignalRun", run_id="none", name="s", payload_json=json.dumps(payload))
+        for payload in ("x" * 128_000, LARGE * 16)
+    )
+
+    for _ in range(4):
+        for outbox in outboxes:
+            outbox.put(message_of("SignalRun", [small]))
+        assert caller.unary("SignalRun", large).code == "NOT_FOUND"
+        assert {next(stream).answers[0].code for stream in streams} == {grpc.StatusCode.NOT_FOUND.value[0]}
+    for outbox in outboxes:
+        outbox.put(None)
+
+
+def test_a_caller_s_third_reflection_stream_is_refused(cluster, unending):
+    reflect = connect(cluster).channel.stream_stream(f"/{reflection.SERVICE.full_name}/ServerReflectionInfo")
+    request = ServerReflectionRequest(list_services="").SerializeToString()
+    streams = []
+    for _ in range(2):
+        streams.append(reflect(unending(request)))
+        next(streams[-1])
+
+    with refused("RESOURCE_EXHAUSTED", "too many reflection streams"):
+        next(reflect(unending(request)))
 
 
 def test_requests_that_never_arrive_hold_up_neither_heartbeats_nor_another_caller(cluster, unending):

@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 import uvloop
 
+from perdure_server.cli.allocator import configure_allocator
 from perdure_server.cli.log_format import log_to_stderr
 from perdure_server.cli.options import DEFAULT_ADDRESS, DEFAULT_DB, Db, JsonLogs, parse_duration
 
@@ -54,6 +55,7 @@ def server(
     json_logs: JsonLogs = False,
 ) -> None:
     """Store and schedule runs, until SIGTERM or Ctrl-C."""
+    configure_allocator()
     log_to_stderr(as_json=json_logs)
 
     async def serve() -> None:

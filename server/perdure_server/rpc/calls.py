@@ -20,6 +20,7 @@ from perdure.v1.worker_service_pb2 import LeaseResponse, ReportResultsResponse
 from perdure_server.engine.worker_commands import hand_back
 from perdure_server.rpc import parsing, services
 from perdure_server.rpc.access import Caller
+from perdure_server.rpc.arrivals import Arrivals
 from perdure_server.rpc.backend import Backend
 from perdure_server.rpc.budget import Budget, Claim
 
@@ -32,7 +33,7 @@ GRPC_CALL_BYTES = 24 * KIB
 # A parked request has been unpacked into Python objects too, such as a worker's menu.
 _PARKED_FACTOR = 4
 _MOST_OVERHEAD_BYTES = 96 * MIB
-_LARGE_REQUEST_BYTES = 8 * MIB
+LARGE_REQUEST_BYTES = 8 * MIB
 _SMALL_REPLY_BYTES = 32 * KIB
 
 
@@ -77,12 +78,17 @@ class Calls:
             for method in service.methods
         }
 
+        self.arrivals = Arrivals()
         self._requests = Budget(
             "requests in progress", share=8 * MIB, total=24 * MIB, floor=256 * KIB, backlog=32 * MIB
         )
         # These have a budget of their own, since one of them can take seconds.
         self._large_requests = Budget(
             "large requests in progress", share=32 * MIB, total=32 * MIB, backlog=48 * MIB
+        )
+        # Each is counted from its arrival until its calls have been admitted.
+        self.large_messages = Budget(
+            f"messages of over {LARGE_REQUEST_BYTES // MIB} MiB from this caller; send one at a time", share=1
         )
         self.waits = Budget("calls that are waiting", share=60 * MIB, total=72 * MIB, floor=MIB)
         # Each stream may have two of the largest replies being read or unsent.
@@ -107,7 +113,7 @@ class Calls:
             )
 
         size = len(data) + overhead
-        budget = self._large_requests if size > _LARGE_REQUEST_BYTES else self._requests
+        budget = self._large_requests if size > LARGE_REQUEST_BYTES else self._requests
         claim = await budget.take(caller.flow, size + _CALL_BYTES)
         try:
             request = parsing.parse(kind, data)

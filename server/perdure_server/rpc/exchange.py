@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, NamedTuple
 
 import grpc
@@ -14,7 +14,8 @@ from perdure.v1.batch_service_pb2 import ExchangeRequest, ExchangeResponse
 from perdure_server.rpc import parsing
 from perdure_server.rpc.access import Caller, Keyring
 from perdure_server.rpc.budget import Claim
-from perdure_server.rpc.calls import Call, Calls, Origin
+from perdure_server.rpc.calls import LARGE_REQUEST_BYTES, Call, Calls, Origin
+from perdure_server.rpc.detached import detached
 
 _CALLS_PER_MESSAGE = 10_000
 # A message that is within that limit takes far less than this beside its data.
@@ -38,7 +39,7 @@ class _Answer(NamedTuple):
 
 
 class Exchange:
-    """One open stream."""
+    """One open stream. The task that makes it must also serve it."""
 
     def __init__(self, context: Any, calls: Calls, keyring: Keyring, caller: Caller, origin: Origin) -> None:
         self._context = context
@@ -50,13 +51,22 @@ class Exchange:
         # An answer stays here until it has been sent.
         self._answers: deque[_Answer] = deque()
         self._bytes_this_turn = 0
+        self._is_receiving = self._has_ended = False
+        self._refusal: PerdureError | None = None
+        self._serving = asyncio.current_task()
         self._changed, self._sent = asyncio.Event(), asyncio.Event()
-        self._reading = asyncio.create_task(self._read())
+        self._reading = detached(self._read())
         self._reading.add_done_callback(lambda _: self._changed.set())
 
     def finish(self) -> None:
         """Take no more calls, and end once those that were taken are answered."""
         self._reading.cancel()
+
+    def abort(self, refusal: PerdureError) -> None:
+        """End at once, even in the middle of a write that the caller does not read."""
+        if self._serving and self._refusal is None:
+            self._refusal = refusal
+            self._serving.cancel()
 
     async def serve(self) -> None:
         try:
@@ -68,24 +78,52 @@ class Exchange:
                     self._changed.clear()
                 if self._reading.done() and not self._reading.cancelled():
                     self._reading.result()
+        except asyncio.CancelledError:
+            if self._refusal is None:
+                raise
+            raise self._refusal from None
         finally:
-            self._reading.cancel()
+            self._has_ended = True
+            # gRPC frees a message only by handing it over, so a read is left to end with the stream.
+            if not self._is_receiving:
+                self._reading.cancel()
             for call_id in list(self._running):
                 self._cancel(call_id)
             self._forget(len(self._answers))
 
     async def _read(self) -> None:
-        while (received := await self._receive()) is not None:
-            calls, cancelled = received
-            while calls:
-                await self._start(*calls.popleft())
-            for call_id in cancelled:
-                self._cancel(call_id)
+        while (data := await self._receive()) is not None:
+            if (size := len(data)) > _SHORT_MESSAGE_BYTES:
+                self._calls.arrivals.look(self._origin.peer)
+            try:
+                with self._claim_message(size):
+                    calls, cancelled = await self._unpack(data)
+                    del data
+                    while calls:
+                        await self._start(*calls.popleft())
+                for call_id in cancelled:
+                    self._cancel(call_id)
+            finally:
+                # An error's traceback would keep the message in memory until the garbage collector next runs.
+                data = None
+                self._calls.arrivals.settle(self._origin.peer, size)
 
-    async def _receive(self) -> tuple[deque[tuple[int, str, bytes]], list[int]] | None:
-        """The calls and cancellations of the next message, as copies, so that each is freed by itself."""
-        if (data := await self._context.read()) is grpc.aio.EOF:
-            return None
+    async def _receive(self) -> bytes | None:
+        self._is_receiving = True
+        data = await self._context.read()
+        self._is_receiving = False
+        return None if data is grpc.aio.EOF or self._has_ended else data
+
+    def _claim_message(self, size: int) -> AbstractContextManager[object]:
+        """A large message is refused before it is unpacked, which takes two more copies of it."""
+        if self._refusal is not None:
+            raise self._refusal
+        if size <= LARGE_REQUEST_BYTES:
+            return nullcontext()
+        return self._calls.large_messages.take_now(self._caller.flow, 1)
+
+    async def _unpack(self, data: bytes) -> tuple[deque[tuple[int, str, bytes]], list[int]]:
+        """The calls and cancellations of a message, as copies, so that each is freed by itself."""
         self._bytes_this_turn = 0
         # A key that has been revoked ends the stream. An outage is for each call to report.
         with suppress(Unavailable):
@@ -98,7 +136,6 @@ class Exchange:
                 raise InvalidRequest(too_many)
 
         message = parsing.parse(ExchangeRequest, data)
-        del data
         if max(len(message.calls), len(message.cancelled)) > _CALLS_PER_MESSAGE:
             raise InvalidRequest(too_many)
         return deque((call.id, call.method, call.request) for call in message.calls), list(message.cancelled)

@@ -51,6 +51,7 @@ class Router:
         self._public_uploads = Uploads(most_large=1)
         self._watches = Budget("health watches", share=100, total=1_000, floor=1)
         self._keyless_reflections = Budget("reflection streams with no key", share=2, total=2)
+        self._reflections = Budget("reflection streams from this caller", share=2)
 
     def register(self, server: grpc.aio.Server) -> None:
         """Add the services, with health and reflection."""
@@ -102,9 +103,13 @@ class Router:
         caller = await self._identify(origin)
         self._calls.request_type(caller, method)
         uploads = self._heartbeat_uploads if method == "Heartbeat" else self._uploads
-        async with uploads.receiving(caller.flow, context) as data:
-            call = await self._calls.admit(caller, origin, method, data)
-            context.add_done_callback(lambda _: call.release())
+        with self._calls.arrivals.unary_request(origin.peer):
+            async with uploads.receiving(caller.flow, context) as data:
+                try:
+                    call = await self._calls.admit(caller, origin, method, data)
+                finally:
+                    self._calls.arrivals.settle(origin.peer, len(data))
+                context.add_done_callback(lambda _: call.release())
         del data
         return await self._calls.serve(call)
 
@@ -114,7 +119,8 @@ class Router:
             exchange = Exchange(context, self._calls, self._backend.keyring, caller, origin)
             self._exchanges.add(exchange)
             try:
-                await exchange.serve()
+                with self._calls.arrivals.stream(origin.peer, exchange.abort):
+                    await exchange.serve()
             finally:
                 self._exchanges.remove(exchange)
 
@@ -140,12 +146,12 @@ class Router:
                 await context.write(response.SerializeToString())
 
     async def _claim_reflection(self, origin: Origin) -> Claim:
-        """Any open stream can be sent a message of the largest size, so callers with no key get few."""
+        """Any open stream can be sent a message of the largest size, so a caller gets few."""
         try:
             caller = await self._identify(origin)
         except (Unauthorized, Unavailable):
             return self._keyless_reflections.take_now(origin.peer, 1)
-        return self._calls.waits.take_now(caller.flow, GRPC_CALL_BYTES)
+        return self._reflections.take_now(caller.flow, 1)
 
 
 def _parse_public(kind: type[parsing.Parsed], data: bytes) -> parsing.Parsed:

@@ -13,7 +13,7 @@ from perdure._errors import InvalidRequest
 from perdure_server.rpc.budget import Budget
 from perdure_server.rpc.detached import detached
 
-_PER_CONNECTION = 2
+PER_CONNECTION = 2
 # A small request comes with its call, so one that is still arriving after these waits is large. There are
 # several, since a busy event loop needs a few turns to notice even a request that is there.
 _WAITS, _WAIT_SECONDS = 5, 0.005
@@ -21,11 +21,11 @@ _WAITS, _WAIT_SECONDS = 5, 0.005
 
 class Uploads:
     def __init__(self, most_large: int) -> None:
-        self._turns = Budget("requests arriving", share=_PER_CONNECTION)
+        self._turns = Budget("requests arriving", share=PER_CONNECTION)
         # gRPC hands over calls in the order that they came, whoever made them. Reading one connection's requests
         # one at a time is slower than that, so a flood queues here, where it is in nobody else's way.
         self._beginnings = Budget("requests arriving", share=1)
-        self._large = Budget("large requests arriving", share=_PER_CONNECTION, total=most_large)
+        self._large = Budget("large requests arriving", share=PER_CONNECTION, total=most_large)
 
     @asynccontextmanager
     async def receiving(self, flow: Hashable, context: Any) -> AsyncIterator[bytes]:
