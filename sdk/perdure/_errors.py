@@ -69,7 +69,7 @@ class Unanswered(Unavailable):
 
 
 class Overloaded(Unavailable):
-    """The server has more new work than it can take. The request was not applied."""
+    """The server is well, but it or the run is too busy for this request. The request was not applied."""
 
 
 class RunFailed(PerdureError):

@@ -6,7 +6,7 @@ from random import Random
 
 import pytest
 
-from perdure import Unavailable
+from perdure._errors import Overloaded
 from perdure.v1 import run_service_pb2 as wire
 from perdure.v1.schedule_service_pb2 import PutScheduleRequest, TriggerScheduleRequest
 from perdure.v1.worker_service_pb2 import HeartbeatRequest, LeaseRequest, ReportResultsRequest
@@ -99,7 +99,7 @@ def test_an_operation_whose_caller_leaves_before_it_begins_costs_no_lease_and_ke
     earlier, pause = start(30), Pause("app", wire.PauseRunRequest(run_id=run_id))
     engine.step([earlier, pause], now=2)
     pause.is_abandoned = True
-    assert isinstance(engine.step([Withdraw(pause)], now=2)[pause], Unavailable)
+    assert isinstance(engine.step([Withdraw(pause)], now=2)[pause], Overloaded)
     request, pause = weakref.ref(pause), None
     gc.collect()
     assert request() is None

@@ -9,7 +9,7 @@ from typing import Any
 
 from sqlalchemy import Connection
 
-from perdure._errors import PerdureError, Unavailable
+from perdure._errors import Overloaded, PerdureError, Unavailable
 from perdure_server.core.moment import Ids, Moment, Overrun
 from perdure_server.engine import news
 from perdure_server.engine.agenda import Agenda
@@ -143,8 +143,8 @@ class Engine:
                 answers[command] = command.give_up()
             elif self._deferrals.remove(command):
                 self.operations.abandon(command.parts())
-                answers[command] = Unavailable(
-                    "the run is busy, with another server or with a large operation"
+                answers[command] = Overloaded(
+                    "the server must wait for the run, which another server or a large operation has"
                 )
             elif command in self._backlog:
                 self._withdrawn[command] = None

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import TypeVar
 
-from perdure._errors import PerdureError, Unavailable
+from perdure._errors import Overloaded, PerdureError
 from perdure_server.engine.commands import Answer, Command
 from perdure_server.engine.writer import Writer
 from perdure_server.rpc.access import Caller, Keyring
@@ -54,7 +54,7 @@ class Backend:
             with suppress(HalfWritten):
                 return await self._view(caller, read, request)
             await asyncio.sleep(_HALF_WRITTEN_SECONDS)
-        raise Unavailable("a large change to the run is still being stored")
+        raise Overloaded("the server is still storing a large change to the run")
 
     async def _view(self, caller: Caller, read: Callable[[Look, Request], View], request: Request) -> View:
         turn = await self._reader_turns.take(caller.flow)
