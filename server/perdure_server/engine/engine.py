@@ -20,7 +20,7 @@ from typing import Any
 
 from sqlalchemy import Connection
 
-from perdure._shared.errors import PerdureError, Unavailable
+from perdure._shared.errors import Overloaded, PerdureError, Unavailable
 from perdure_server.core.costs import Overrun
 from perdure_server.core.decision import DecisionContext
 from perdure_server.core.ids import Ids
@@ -179,8 +179,8 @@ class Engine:
                 answers[command] = command.give_up()
             elif self._lock_retries.remove(command):
                 self.operations.abandon(command.parts())
-                answers[command] = Unavailable(
-                    "the run is busy, with another server or with a large operation"
+                answers[command] = Overloaded(
+                    "the server must wait for the run, which another server or a large operation has"
                 )
             elif command in self._queue:
                 self._withdrawn[command] = None

@@ -18,6 +18,7 @@ from perdure_server.cli.options import (
     Listen,
     parse_duration,
 )
+from perdure_server.cli.process.allocator import configure_allocator
 from perdure_server.cli.process.log_format import log_to_stderr
 from perdure_server.cli.process.stop_signals import event_set_by
 
@@ -56,6 +57,7 @@ def server(
     json_logs: JsonLogs = False,
 ) -> None:
     """Store and schedule runs, until SIGTERM or Ctrl-C."""
+    configure_allocator()
     log_to_stderr(as_json=json_logs)
 
     async def serve() -> None:
