@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"net"
+	"slices"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -154,4 +155,19 @@ func TestAStatusThatOnlyANewerServerHasIsAnError(t *testing.T) {
 	r := rigWith(t, at(listener.Addr().String()))
 	err = r.client.Run("any").Result(r.ctx, nil)
 	equal(t, err != nil && strings.Contains(err.Error(), "upgrade the library"), true)
+}
+
+func TestAClientCanSeeTheVersionsOfTheServerAndTheWorkers(t *testing.T) {
+	r := newRig(t)
+	perdure.Handle(r.worker, "versioned", func(context.Context, *perdure.Task, struct{}) (int, error) { return 1, nil })
+	r.serve()
+
+	version, err := r.client.ServerVersion(r.ctx)
+	must(t, err)
+
+	r.eventually("the worker is listed with its SDK", func() bool {
+		listed, err := pb.NewRunServiceClient(r.client.Channel()).ListWorkers(r.ctx, &pb.ListWorkersRequest{})
+		must(t, err)
+		return slices.ContainsFunc(listed.Workers, func(worker *pb.WorkerView) bool { return worker.Sdk == "go/"+version })
+	})
 }

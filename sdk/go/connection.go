@@ -60,6 +60,7 @@ func (c Connection) open() (*servers, error) {
 		grpc.WithDefaultServiceConfig(`{"loadBalancingConfig": [{"pick_first": {"shuffleAddressList": true}}]}`),
 		grpc.WithDisableServiceConfig(),
 		grpc.WithTransportCredentials(transport),
+		grpc.WithPerRPCCredentials(versionHeaders{}),
 		grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: 10 * time.Second, Timeout: 10 * time.Second}),
 
 		// gRPC's own backoff grows to two minutes, which would outlast every lease.

@@ -54,3 +54,13 @@ def test_the_released_command_reads_and_replays_a_history_that_a_released_worker
     (history,) = json.loads(released_cli("history", run.id))["workflows"]
     assert len(history["records"]) == 4
     released_cli("replay", APP)
+
+
+def test_the_released_command_is_refused_a_history_that_it_would_misread(release, cluster):
+    cluster.serve(code.app)
+    run = cluster.client.start(code.retrying)
+    stage_when(run, "first", StageStatus.WAITING_FOR_APPROVAL)
+
+    refused = release.cli("history", run.id, "--address", cluster.address)
+    assert refused.returncode != 0
+    assert "upgrade the client" in " ".join(refused.stderr.split())

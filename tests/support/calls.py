@@ -235,6 +235,7 @@ _REQUESTS = {
     "ExtendRun": lambda has: {"run_id": has.open_run, "stages": _MORE},
     "DeleteRun": lambda has: {"run_id": has.ended_run},
     "ListWorkers": lambda has: {},
+    "GetServerInfo": lambda has: {},
     "WriteLog": lambda has: {"message": "hello", "labels": has.used_log},
     "ListLogs": lambda has: {"run_id": has.ended_run},
     "GetSchedule": lambda has: {"name": has.schedule, "upcoming": 2},

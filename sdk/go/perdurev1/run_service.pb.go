@@ -2657,10 +2657,12 @@ func (x *ListWorkersResponse) GetNextPageToken() string {
 
 // A worker that is waiting for tasks, or has asked for tasks within the last lease period.
 type WorkerView struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Id            string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
-	Handlers      []string               `protobuf:"bytes,2,rep,name=handlers,proto3" json:"handlers,omitempty"`
-	LastSeenAt    *timestamppb.Timestamp `protobuf:"bytes,3,opt,name=last_seen_at,json=lastSeenAt,proto3" json:"last_seen_at,omitempty"`
+	state      protoimpl.MessageState `protogen:"open.v1"`
+	Id         string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	Handlers   []string               `protobuf:"bytes,2,rep,name=handlers,proto3" json:"handlers,omitempty"`
+	LastSeenAt *timestamppb.Timestamp `protobuf:"bytes,3,opt,name=last_seen_at,json=lastSeenAt,proto3" json:"last_seen_at,omitempty"`
+	// The worker's SDK and its release, such as "go/0.1.0". Empty if the worker did not say.
+	Sdk           string `protobuf:"bytes,4,opt,name=sdk,proto3" json:"sdk,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2716,6 +2718,105 @@ func (x *WorkerView) GetLastSeenAt() *timestamppb.Timestamp {
 	return nil
 }
 
+func (x *WorkerView) GetSdk() string {
+	if x != nil {
+		return x.Sdk
+	}
+	return ""
+}
+
+// See RunService.GetServerInfo.
+type GetServerInfoRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetServerInfoRequest) Reset() {
+	*x = GetServerInfoRequest{}
+	mi := &file_perdure_v1_run_service_proto_msgTypes[42]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetServerInfoRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetServerInfoRequest) ProtoMessage() {}
+
+func (x *GetServerInfoRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_perdure_v1_run_service_proto_msgTypes[42]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetServerInfoRequest.ProtoReflect.Descriptor instead.
+func (*GetServerInfoRequest) Descriptor() ([]byte, []int) {
+	return file_perdure_v1_run_service_proto_rawDescGZIP(), []int{42}
+}
+
+// See RunService.GetServerInfo.
+type GetServerInfoResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The server's release, such as "0.1.0".
+	Version string `protobuf:"bytes,1,opt,name=version,proto3" json:"version,omitempty"`
+	// The server's protocol version. It increases when a release changes what a message can mean.
+	Protocol      int32 `protobuf:"varint,2,opt,name=protocol,proto3" json:"protocol,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetServerInfoResponse) Reset() {
+	*x = GetServerInfoResponse{}
+	mi := &file_perdure_v1_run_service_proto_msgTypes[43]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetServerInfoResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetServerInfoResponse) ProtoMessage() {}
+
+func (x *GetServerInfoResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_perdure_v1_run_service_proto_msgTypes[43]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetServerInfoResponse.ProtoReflect.Descriptor instead.
+func (*GetServerInfoResponse) Descriptor() ([]byte, []int) {
+	return file_perdure_v1_run_service_proto_rawDescGZIP(), []int{43}
+}
+
+func (x *GetServerInfoResponse) GetVersion() string {
+	if x != nil {
+		return x.Version
+	}
+	return ""
+}
+
+func (x *GetServerInfoResponse) GetProtocol() int32 {
+	if x != nil {
+		return x.Protocol
+	}
+	return 0
+}
+
 // The answer to one request.
 type StartRunsResponse_Answer struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -2730,7 +2831,7 @@ type StartRunsResponse_Answer struct {
 
 func (x *StartRunsResponse_Answer) Reset() {
 	*x = StartRunsResponse_Answer{}
-	mi := &file_perdure_v1_run_service_proto_msgTypes[42]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[44]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2742,7 +2843,7 @@ func (x *StartRunsResponse_Answer) String() string {
 func (*StartRunsResponse_Answer) ProtoMessage() {}
 
 func (x *StartRunsResponse_Answer) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_run_service_proto_msgTypes[42]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[44]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2811,7 +2912,7 @@ type StartRunsResponse_Refusal struct {
 
 func (x *StartRunsResponse_Refusal) Reset() {
 	*x = StartRunsResponse_Refusal{}
-	mi := &file_perdure_v1_run_service_proto_msgTypes[43]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[45]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2823,7 +2924,7 @@ func (x *StartRunsResponse_Refusal) String() string {
 func (*StartRunsResponse_Refusal) ProtoMessage() {}
 
 func (x *StartRunsResponse_Refusal) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_run_service_proto_msgTypes[43]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[45]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2866,7 +2967,7 @@ type GetHistoryResponse_Piece struct {
 
 func (x *GetHistoryResponse_Piece) Reset() {
 	*x = GetHistoryResponse_Piece{}
-	mi := &file_perdure_v1_run_service_proto_msgTypes[45]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[47]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2878,7 +2979,7 @@ func (x *GetHistoryResponse_Piece) String() string {
 func (*GetHistoryResponse_Piece) ProtoMessage() {}
 
 func (x *GetHistoryResponse_Piece) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_run_service_proto_msgTypes[45]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[47]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3130,18 +3231,23 @@ const file_perdure_v1_run_service_proto_rawDesc = "" +
 	"page_token\x18\x01 \x01(\tR\tpageToken\"o\n" +
 	"\x13ListWorkersResponse\x120\n" +
 	"\aworkers\x18\x01 \x03(\v2\x16.perdure.v1.WorkerViewR\aworkers\x12&\n" +
-	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"v\n" +
+	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"\x88\x01\n" +
 	"\n" +
 	"WorkerView\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x1a\n" +
 	"\bhandlers\x18\x02 \x03(\tR\bhandlers\x12<\n" +
 	"\flast_seen_at\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\n" +
-	"lastSeenAt*\x83\x01\n" +
+	"lastSeenAt\x12\x10\n" +
+	"\x03sdk\x18\x04 \x01(\tR\x03sdk\"\x16\n" +
+	"\x14GetServerInfoRequest\"M\n" +
+	"\x15GetServerInfoResponse\x12\x18\n" +
+	"\aversion\x18\x01 \x01(\tR\aversion\x12\x1a\n" +
+	"\bprotocol\x18\x02 \x01(\x05R\bprotocol*\x83\x01\n" +
 	"\fSignalResult\x12\x1d\n" +
 	"\x19SIGNAL_RESULT_UNSPECIFIED\x10\x00\x12\x1b\n" +
 	"\x17SIGNAL_RESULT_DELIVERED\x10\x01\x12\x1a\n" +
 	"\x16SIGNAL_RESULT_BUFFERED\x10\x02\x12\x1b\n" +
-	"\x17SIGNAL_RESULT_DUPLICATE\x10\x032\xe0\v\n" +
+	"\x17SIGNAL_RESULT_DUPLICATE\x10\x032\xb6\f\n" +
 	"\n" +
 	"RunService\x12E\n" +
 	"\bStartRun\x12\x1b.perdure.v1.StartRunRequest\x1a\x1c.perdure.v1.StartRunResponse\x12H\n" +
@@ -3165,7 +3271,8 @@ const file_perdure_v1_run_service_proto_rawDesc = "" +
 	"\tSkipStage\x12\x1c.perdure.v1.SkipStageRequest\x1a\x1d.perdure.v1.SkipStageResponse\x12H\n" +
 	"\tExtendRun\x12\x1c.perdure.v1.ExtendRunRequest\x1a\x1d.perdure.v1.ExtendRunResponse\x12H\n" +
 	"\tDeleteRun\x12\x1c.perdure.v1.DeleteRunRequest\x1a\x1d.perdure.v1.DeleteRunResponse\x12N\n" +
-	"\vListWorkers\x12\x1e.perdure.v1.ListWorkersRequest\x1a\x1f.perdure.v1.ListWorkersResponseB}\n" +
+	"\vListWorkers\x12\x1e.perdure.v1.ListWorkersRequest\x1a\x1f.perdure.v1.ListWorkersResponse\x12T\n" +
+	"\rGetServerInfo\x12 .perdure.v1.GetServerInfoRequest\x1a!.perdure.v1.GetServerInfoResponseB}\n" +
 	"\x0ecom.perdure.v1B\x0fRunServiceProtoP\x01Z\x11perdure/perdurev1\xa2\x02\x03PXX\xaa\x02\n" +
 	"Perdure.V1\xca\x02\n" +
 	"Perdure\\V1\xe2\x02\x16Perdure\\V1\\GPBMetadata\xea\x02\vPerdure::V1b\x06proto3"
@@ -3183,7 +3290,7 @@ func file_perdure_v1_run_service_proto_rawDescGZIP() []byte {
 }
 
 var file_perdure_v1_run_service_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_perdure_v1_run_service_proto_msgTypes = make([]protoimpl.MessageInfo, 49)
+var file_perdure_v1_run_service_proto_msgTypes = make([]protoimpl.MessageInfo, 51)
 var file_perdure_v1_run_service_proto_goTypes = []any{
 	(SignalResult)(0),                 // 0: perdure.v1.SignalResult
 	(*StartRunRequest)(nil),           // 1: perdure.v1.StartRunRequest
@@ -3228,58 +3335,60 @@ var file_perdure_v1_run_service_proto_goTypes = []any{
 	(*ListWorkersRequest)(nil),        // 40: perdure.v1.ListWorkersRequest
 	(*ListWorkersResponse)(nil),       // 41: perdure.v1.ListWorkersResponse
 	(*WorkerView)(nil),                // 42: perdure.v1.WorkerView
-	(*StartRunsResponse_Answer)(nil),  // 43: perdure.v1.StartRunsResponse.Answer
-	(*StartRunsResponse_Refusal)(nil), // 44: perdure.v1.StartRunsResponse.Refusal
-	nil,                               // 45: perdure.v1.GetRunResponse.ValuesJsonEntry
-	(*GetHistoryResponse_Piece)(nil),  // 46: perdure.v1.GetHistoryResponse.Piece
-	nil,                               // 47: perdure.v1.WorkflowHistory.PatchesEntry
-	nil,                               // 48: perdure.v1.WorkflowHistory.PublishedEntry
-	nil,                               // 49: perdure.v1.ListRunsRequest.LabelsEntry
-	(*Pipeline)(nil),                  // 50: perdure.v1.Pipeline
-	(*RunSummary)(nil),                // 51: perdure.v1.RunSummary
-	(*StageView)(nil),                 // 52: perdure.v1.StageView
-	(*SignalView)(nil),                // 53: perdure.v1.SignalView
-	(StagePart)(0),                    // 54: perdure.v1.StagePart
-	(*Attempt)(nil),                   // 55: perdure.v1.Attempt
-	(StageStatus)(0),                  // 56: perdure.v1.StageStatus
-	(*HistoryRecord)(nil),             // 57: perdure.v1.HistoryRecord
-	(RunStatus)(0),                    // 58: perdure.v1.RunStatus
-	(*timestamppb.Timestamp)(nil),     // 59: google.protobuf.Timestamp
-	(*Error)(nil),                     // 60: perdure.v1.Error
-	(*Stage)(nil),                     // 61: perdure.v1.Stage
+	(*GetServerInfoRequest)(nil),      // 43: perdure.v1.GetServerInfoRequest
+	(*GetServerInfoResponse)(nil),     // 44: perdure.v1.GetServerInfoResponse
+	(*StartRunsResponse_Answer)(nil),  // 45: perdure.v1.StartRunsResponse.Answer
+	(*StartRunsResponse_Refusal)(nil), // 46: perdure.v1.StartRunsResponse.Refusal
+	nil,                               // 47: perdure.v1.GetRunResponse.ValuesJsonEntry
+	(*GetHistoryResponse_Piece)(nil),  // 48: perdure.v1.GetHistoryResponse.Piece
+	nil,                               // 49: perdure.v1.WorkflowHistory.PatchesEntry
+	nil,                               // 50: perdure.v1.WorkflowHistory.PublishedEntry
+	nil,                               // 51: perdure.v1.ListRunsRequest.LabelsEntry
+	(*Pipeline)(nil),                  // 52: perdure.v1.Pipeline
+	(*RunSummary)(nil),                // 53: perdure.v1.RunSummary
+	(*StageView)(nil),                 // 54: perdure.v1.StageView
+	(*SignalView)(nil),                // 55: perdure.v1.SignalView
+	(StagePart)(0),                    // 56: perdure.v1.StagePart
+	(*Attempt)(nil),                   // 57: perdure.v1.Attempt
+	(StageStatus)(0),                  // 58: perdure.v1.StageStatus
+	(*HistoryRecord)(nil),             // 59: perdure.v1.HistoryRecord
+	(RunStatus)(0),                    // 60: perdure.v1.RunStatus
+	(*timestamppb.Timestamp)(nil),     // 61: google.protobuf.Timestamp
+	(*Error)(nil),                     // 62: perdure.v1.Error
+	(*Stage)(nil),                     // 63: perdure.v1.Stage
 }
 var file_perdure_v1_run_service_proto_depIdxs = []int32{
-	50, // 0: perdure.v1.StartRunRequest.pipeline:type_name -> perdure.v1.Pipeline
+	52, // 0: perdure.v1.StartRunRequest.pipeline:type_name -> perdure.v1.Pipeline
 	1,  // 1: perdure.v1.StartRunsRequest.requests:type_name -> perdure.v1.StartRunRequest
-	43, // 2: perdure.v1.StartRunsResponse.answers:type_name -> perdure.v1.StartRunsResponse.Answer
-	51, // 3: perdure.v1.GetRunResponse.run:type_name -> perdure.v1.RunSummary
-	45, // 4: perdure.v1.GetRunResponse.values_json:type_name -> perdure.v1.GetRunResponse.ValuesJsonEntry
-	52, // 5: perdure.v1.GetRunResponse.stages:type_name -> perdure.v1.StageView
-	53, // 6: perdure.v1.GetRunResponse.unread_signals:type_name -> perdure.v1.SignalView
-	54, // 7: perdure.v1.ReadStageRequest.part:type_name -> perdure.v1.StagePart
-	55, // 8: perdure.v1.ReadStageResponse.attempts:type_name -> perdure.v1.Attempt
-	46, // 9: perdure.v1.GetHistoryResponse.pieces:type_name -> perdure.v1.GetHistoryResponse.Piece
-	56, // 10: perdure.v1.WorkflowHistory.status:type_name -> perdure.v1.StageStatus
-	47, // 11: perdure.v1.WorkflowHistory.patches:type_name -> perdure.v1.WorkflowHistory.PatchesEntry
-	57, // 12: perdure.v1.WorkflowHistory.records:type_name -> perdure.v1.HistoryRecord
-	48, // 13: perdure.v1.WorkflowHistory.published:type_name -> perdure.v1.WorkflowHistory.PublishedEntry
-	58, // 14: perdure.v1.ListRunsRequest.statuses:type_name -> perdure.v1.RunStatus
-	49, // 15: perdure.v1.ListRunsRequest.labels:type_name -> perdure.v1.ListRunsRequest.LabelsEntry
-	59, // 16: perdure.v1.ListRunsRequest.created_after:type_name -> google.protobuf.Timestamp
-	59, // 17: perdure.v1.ListRunsRequest.created_before:type_name -> google.protobuf.Timestamp
-	51, // 18: perdure.v1.ListRunsResponse.runs:type_name -> perdure.v1.RunSummary
-	58, // 19: perdure.v1.GetResultResponse.status:type_name -> perdure.v1.RunStatus
-	60, // 20: perdure.v1.GetResultResponse.error:type_name -> perdure.v1.Error
-	58, // 21: perdure.v1.WaitRunResponse.status:type_name -> perdure.v1.RunStatus
-	58, // 22: perdure.v1.CancelRunResponse.status:type_name -> perdure.v1.RunStatus
+	45, // 2: perdure.v1.StartRunsResponse.answers:type_name -> perdure.v1.StartRunsResponse.Answer
+	53, // 3: perdure.v1.GetRunResponse.run:type_name -> perdure.v1.RunSummary
+	47, // 4: perdure.v1.GetRunResponse.values_json:type_name -> perdure.v1.GetRunResponse.ValuesJsonEntry
+	54, // 5: perdure.v1.GetRunResponse.stages:type_name -> perdure.v1.StageView
+	55, // 6: perdure.v1.GetRunResponse.unread_signals:type_name -> perdure.v1.SignalView
+	56, // 7: perdure.v1.ReadStageRequest.part:type_name -> perdure.v1.StagePart
+	57, // 8: perdure.v1.ReadStageResponse.attempts:type_name -> perdure.v1.Attempt
+	48, // 9: perdure.v1.GetHistoryResponse.pieces:type_name -> perdure.v1.GetHistoryResponse.Piece
+	58, // 10: perdure.v1.WorkflowHistory.status:type_name -> perdure.v1.StageStatus
+	49, // 11: perdure.v1.WorkflowHistory.patches:type_name -> perdure.v1.WorkflowHistory.PatchesEntry
+	59, // 12: perdure.v1.WorkflowHistory.records:type_name -> perdure.v1.HistoryRecord
+	50, // 13: perdure.v1.WorkflowHistory.published:type_name -> perdure.v1.WorkflowHistory.PublishedEntry
+	60, // 14: perdure.v1.ListRunsRequest.statuses:type_name -> perdure.v1.RunStatus
+	51, // 15: perdure.v1.ListRunsRequest.labels:type_name -> perdure.v1.ListRunsRequest.LabelsEntry
+	61, // 16: perdure.v1.ListRunsRequest.created_after:type_name -> google.protobuf.Timestamp
+	61, // 17: perdure.v1.ListRunsRequest.created_before:type_name -> google.protobuf.Timestamp
+	53, // 18: perdure.v1.ListRunsResponse.runs:type_name -> perdure.v1.RunSummary
+	60, // 19: perdure.v1.GetResultResponse.status:type_name -> perdure.v1.RunStatus
+	62, // 20: perdure.v1.GetResultResponse.error:type_name -> perdure.v1.Error
+	60, // 21: perdure.v1.WaitRunResponse.status:type_name -> perdure.v1.RunStatus
+	60, // 22: perdure.v1.CancelRunResponse.status:type_name -> perdure.v1.RunStatus
 	0,  // 23: perdure.v1.SignalRunResponse.result:type_name -> perdure.v1.SignalResult
-	59, // 24: perdure.v1.ApproveStageRequest.began_at:type_name -> google.protobuf.Timestamp
-	59, // 25: perdure.v1.RejectStageRequest.began_at:type_name -> google.protobuf.Timestamp
-	61, // 26: perdure.v1.ExtendRunRequest.stages:type_name -> perdure.v1.Stage
+	61, // 24: perdure.v1.ApproveStageRequest.began_at:type_name -> google.protobuf.Timestamp
+	61, // 25: perdure.v1.RejectStageRequest.began_at:type_name -> google.protobuf.Timestamp
+	63, // 26: perdure.v1.ExtendRunRequest.stages:type_name -> perdure.v1.Stage
 	42, // 27: perdure.v1.ListWorkersResponse.workers:type_name -> perdure.v1.WorkerView
-	59, // 28: perdure.v1.WorkerView.last_seen_at:type_name -> google.protobuf.Timestamp
+	61, // 28: perdure.v1.WorkerView.last_seen_at:type_name -> google.protobuf.Timestamp
 	2,  // 29: perdure.v1.StartRunsResponse.Answer.started:type_name -> perdure.v1.StartRunResponse
-	44, // 30: perdure.v1.StartRunsResponse.Answer.refused:type_name -> perdure.v1.StartRunsResponse.Refusal
+	46, // 30: perdure.v1.StartRunsResponse.Answer.refused:type_name -> perdure.v1.StartRunsResponse.Refusal
 	1,  // 31: perdure.v1.RunService.StartRun:input_type -> perdure.v1.StartRunRequest
 	3,  // 32: perdure.v1.RunService.StartRuns:input_type -> perdure.v1.StartRunsRequest
 	5,  // 33: perdure.v1.RunService.GetRun:input_type -> perdure.v1.GetRunRequest
@@ -3300,28 +3409,30 @@ var file_perdure_v1_run_service_proto_depIdxs = []int32{
 	36, // 48: perdure.v1.RunService.ExtendRun:input_type -> perdure.v1.ExtendRunRequest
 	38, // 49: perdure.v1.RunService.DeleteRun:input_type -> perdure.v1.DeleteRunRequest
 	40, // 50: perdure.v1.RunService.ListWorkers:input_type -> perdure.v1.ListWorkersRequest
-	2,  // 51: perdure.v1.RunService.StartRun:output_type -> perdure.v1.StartRunResponse
-	4,  // 52: perdure.v1.RunService.StartRuns:output_type -> perdure.v1.StartRunsResponse
-	6,  // 53: perdure.v1.RunService.GetRun:output_type -> perdure.v1.GetRunResponse
-	8,  // 54: perdure.v1.RunService.ReadStage:output_type -> perdure.v1.ReadStageResponse
-	10, // 55: perdure.v1.RunService.GetHistory:output_type -> perdure.v1.GetHistoryResponse
-	13, // 56: perdure.v1.RunService.ListRuns:output_type -> perdure.v1.ListRunsResponse
-	15, // 57: perdure.v1.RunService.GetResult:output_type -> perdure.v1.GetResultResponse
-	17, // 58: perdure.v1.RunService.WaitRun:output_type -> perdure.v1.WaitRunResponse
-	19, // 59: perdure.v1.RunService.CancelRun:output_type -> perdure.v1.CancelRunResponse
-	21, // 60: perdure.v1.RunService.SignalRun:output_type -> perdure.v1.SignalRunResponse
-	23, // 61: perdure.v1.RunService.ApproveStage:output_type -> perdure.v1.ApproveStageResponse
-	25, // 62: perdure.v1.RunService.RejectStage:output_type -> perdure.v1.RejectStageResponse
-	27, // 63: perdure.v1.RunService.PauseRun:output_type -> perdure.v1.PauseRunResponse
-	29, // 64: perdure.v1.RunService.ResumeRun:output_type -> perdure.v1.ResumeRunResponse
-	31, // 65: perdure.v1.RunService.RerunStage:output_type -> perdure.v1.RerunStageResponse
-	33, // 66: perdure.v1.RunService.PreviewRerun:output_type -> perdure.v1.PreviewRerunResponse
-	35, // 67: perdure.v1.RunService.SkipStage:output_type -> perdure.v1.SkipStageResponse
-	37, // 68: perdure.v1.RunService.ExtendRun:output_type -> perdure.v1.ExtendRunResponse
-	39, // 69: perdure.v1.RunService.DeleteRun:output_type -> perdure.v1.DeleteRunResponse
-	41, // 70: perdure.v1.RunService.ListWorkers:output_type -> perdure.v1.ListWorkersResponse
-	51, // [51:71] is the sub-list for method output_type
-	31, // [31:51] is the sub-list for method input_type
+	43, // 51: perdure.v1.RunService.GetServerInfo:input_type -> perdure.v1.GetServerInfoRequest
+	2,  // 52: perdure.v1.RunService.StartRun:output_type -> perdure.v1.StartRunResponse
+	4,  // 53: perdure.v1.RunService.StartRuns:output_type -> perdure.v1.StartRunsResponse
+	6,  // 54: perdure.v1.RunService.GetRun:output_type -> perdure.v1.GetRunResponse
+	8,  // 55: perdure.v1.RunService.ReadStage:output_type -> perdure.v1.ReadStageResponse
+	10, // 56: perdure.v1.RunService.GetHistory:output_type -> perdure.v1.GetHistoryResponse
+	13, // 57: perdure.v1.RunService.ListRuns:output_type -> perdure.v1.ListRunsResponse
+	15, // 58: perdure.v1.RunService.GetResult:output_type -> perdure.v1.GetResultResponse
+	17, // 59: perdure.v1.RunService.WaitRun:output_type -> perdure.v1.WaitRunResponse
+	19, // 60: perdure.v1.RunService.CancelRun:output_type -> perdure.v1.CancelRunResponse
+	21, // 61: perdure.v1.RunService.SignalRun:output_type -> perdure.v1.SignalRunResponse
+	23, // 62: perdure.v1.RunService.ApproveStage:output_type -> perdure.v1.ApproveStageResponse
+	25, // 63: perdure.v1.RunService.RejectStage:output_type -> perdure.v1.RejectStageResponse
+	27, // 64: perdure.v1.RunService.PauseRun:output_type -> perdure.v1.PauseRunResponse
+	29, // 65: perdure.v1.RunService.ResumeRun:output_type -> perdure.v1.ResumeRunResponse
+	31, // 66: perdure.v1.RunService.RerunStage:output_type -> perdure.v1.RerunStageResponse
+	33, // 67: perdure.v1.RunService.PreviewRerun:output_type -> perdure.v1.PreviewRerunResponse
+	35, // 68: perdure.v1.RunService.SkipStage:output_type -> perdure.v1.SkipStageResponse
+	37, // 69: perdure.v1.RunService.ExtendRun:output_type -> perdure.v1.ExtendRunResponse
+	39, // 70: perdure.v1.RunService.DeleteRun:output_type -> perdure.v1.DeleteRunResponse
+	41, // 71: perdure.v1.RunService.ListWorkers:output_type -> perdure.v1.ListWorkersResponse
+	44, // 72: perdure.v1.RunService.GetServerInfo:output_type -> perdure.v1.GetServerInfoResponse
+	52, // [52:73] is the sub-list for method output_type
+	31, // [31:52] is the sub-list for method input_type
 	31, // [31:31] is the sub-list for extension type_name
 	31, // [31:31] is the sub-list for extension extendee
 	0,  // [0:31] is the sub-list for field type_name
@@ -3342,7 +3453,7 @@ func file_perdure_v1_run_service_proto_init() {
 	file_perdure_v1_run_service_proto_msgTypes[29].OneofWrappers = []any{}
 	file_perdure_v1_run_service_proto_msgTypes[33].OneofWrappers = []any{}
 	file_perdure_v1_run_service_proto_msgTypes[37].OneofWrappers = []any{}
-	file_perdure_v1_run_service_proto_msgTypes[42].OneofWrappers = []any{
+	file_perdure_v1_run_service_proto_msgTypes[44].OneofWrappers = []any{
 		(*StartRunsResponse_Answer_Started)(nil),
 		(*StartRunsResponse_Answer_Refused)(nil),
 	}
@@ -3352,7 +3463,7 @@ func file_perdure_v1_run_service_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_perdure_v1_run_service_proto_rawDesc), len(file_perdure_v1_run_service_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   49,
+			NumMessages:   51,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

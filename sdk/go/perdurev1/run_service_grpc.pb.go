@@ -19,26 +19,27 @@ import (
 const _ = grpc.SupportPackageIsVersion9
 
 const (
-	RunService_StartRun_FullMethodName     = "/perdure.v1.RunService/StartRun"
-	RunService_StartRuns_FullMethodName    = "/perdure.v1.RunService/StartRuns"
-	RunService_GetRun_FullMethodName       = "/perdure.v1.RunService/GetRun"
-	RunService_ReadStage_FullMethodName    = "/perdure.v1.RunService/ReadStage"
-	RunService_GetHistory_FullMethodName   = "/perdure.v1.RunService/GetHistory"
-	RunService_ListRuns_FullMethodName     = "/perdure.v1.RunService/ListRuns"
-	RunService_GetResult_FullMethodName    = "/perdure.v1.RunService/GetResult"
-	RunService_WaitRun_FullMethodName      = "/perdure.v1.RunService/WaitRun"
-	RunService_CancelRun_FullMethodName    = "/perdure.v1.RunService/CancelRun"
-	RunService_SignalRun_FullMethodName    = "/perdure.v1.RunService/SignalRun"
-	RunService_ApproveStage_FullMethodName = "/perdure.v1.RunService/ApproveStage"
-	RunService_RejectStage_FullMethodName  = "/perdure.v1.RunService/RejectStage"
-	RunService_PauseRun_FullMethodName     = "/perdure.v1.RunService/PauseRun"
-	RunService_ResumeRun_FullMethodName    = "/perdure.v1.RunService/ResumeRun"
-	RunService_RerunStage_FullMethodName   = "/perdure.v1.RunService/RerunStage"
-	RunService_PreviewRerun_FullMethodName = "/perdure.v1.RunService/PreviewRerun"
-	RunService_SkipStage_FullMethodName    = "/perdure.v1.RunService/SkipStage"
-	RunService_ExtendRun_FullMethodName    = "/perdure.v1.RunService/ExtendRun"
-	RunService_DeleteRun_FullMethodName    = "/perdure.v1.RunService/DeleteRun"
-	RunService_ListWorkers_FullMethodName  = "/perdure.v1.RunService/ListWorkers"
+	RunService_StartRun_FullMethodName      = "/perdure.v1.RunService/StartRun"
+	RunService_StartRuns_FullMethodName     = "/perdure.v1.RunService/StartRuns"
+	RunService_GetRun_FullMethodName        = "/perdure.v1.RunService/GetRun"
+	RunService_ReadStage_FullMethodName     = "/perdure.v1.RunService/ReadStage"
+	RunService_GetHistory_FullMethodName    = "/perdure.v1.RunService/GetHistory"
+	RunService_ListRuns_FullMethodName      = "/perdure.v1.RunService/ListRuns"
+	RunService_GetResult_FullMethodName     = "/perdure.v1.RunService/GetResult"
+	RunService_WaitRun_FullMethodName       = "/perdure.v1.RunService/WaitRun"
+	RunService_CancelRun_FullMethodName     = "/perdure.v1.RunService/CancelRun"
+	RunService_SignalRun_FullMethodName     = "/perdure.v1.RunService/SignalRun"
+	RunService_ApproveStage_FullMethodName  = "/perdure.v1.RunService/ApproveStage"
+	RunService_RejectStage_FullMethodName   = "/perdure.v1.RunService/RejectStage"
+	RunService_PauseRun_FullMethodName      = "/perdure.v1.RunService/PauseRun"
+	RunService_ResumeRun_FullMethodName     = "/perdure.v1.RunService/ResumeRun"
+	RunService_RerunStage_FullMethodName    = "/perdure.v1.RunService/RerunStage"
+	RunService_PreviewRerun_FullMethodName  = "/perdure.v1.RunService/PreviewRerun"
+	RunService_SkipStage_FullMethodName     = "/perdure.v1.RunService/SkipStage"
+	RunService_ExtendRun_FullMethodName     = "/perdure.v1.RunService/ExtendRun"
+	RunService_DeleteRun_FullMethodName     = "/perdure.v1.RunService/DeleteRun"
+	RunService_ListWorkers_FullMethodName   = "/perdure.v1.RunService/ListWorkers"
+	RunService_GetServerInfo_FullMethodName = "/perdure.v1.RunService/GetServerInfo"
 )
 
 // RunServiceClient is the client API for RunService service.
@@ -72,6 +73,7 @@ type RunServiceClient interface {
 	//
 	// FAILED_PRECONDITION: a rerun or continue-as-new rewrote a history between two pages. Start again
 	// from the first page.
+	// INVALID_ARGUMENT: a history began under newer workflow rules than the caller's protocol version has.
 	GetHistory(ctx context.Context, in *GetHistoryRequest, opts ...grpc.CallOption) (*GetHistoryResponse, error)
 	// Lists the runs that match every filter that is set, newest first.
 	ListRuns(ctx context.Context, in *ListRunsRequest, opts ...grpc.CallOption) (*ListRunsResponse, error)
@@ -131,6 +133,8 @@ type RunServiceClient interface {
 	DeleteRun(ctx context.Context, in *DeleteRunRequest, opts ...grpc.CallOption) (*DeleteRunResponse, error)
 	// Lists the workers that are asking any of the database's servers for tasks.
 	ListWorkers(ctx context.Context, in *ListWorkersRequest, opts ...grpc.CallOption) (*ListWorkersResponse, error)
+	// Returns the server's version. Any key may call it. The first release's server lacks this RPC.
+	GetServerInfo(ctx context.Context, in *GetServerInfoRequest, opts ...grpc.CallOption) (*GetServerInfoResponse, error)
 }
 
 type runServiceClient struct {
@@ -341,6 +345,16 @@ func (c *runServiceClient) ListWorkers(ctx context.Context, in *ListWorkersReque
 	return out, nil
 }
 
+func (c *runServiceClient) GetServerInfo(ctx context.Context, in *GetServerInfoRequest, opts ...grpc.CallOption) (*GetServerInfoResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(GetServerInfoResponse)
+	err := c.cc.Invoke(ctx, RunService_GetServerInfo_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // RunServiceServer is the server API for RunService service.
 // All implementations must embed UnimplementedRunServiceServer
 // for forward compatibility.
@@ -372,6 +386,7 @@ type RunServiceServer interface {
 	//
 	// FAILED_PRECONDITION: a rerun or continue-as-new rewrote a history between two pages. Start again
 	// from the first page.
+	// INVALID_ARGUMENT: a history began under newer workflow rules than the caller's protocol version has.
 	GetHistory(context.Context, *GetHistoryRequest) (*GetHistoryResponse, error)
 	// Lists the runs that match every filter that is set, newest first.
 	ListRuns(context.Context, *ListRunsRequest) (*ListRunsResponse, error)
@@ -431,6 +446,8 @@ type RunServiceServer interface {
 	DeleteRun(context.Context, *DeleteRunRequest) (*DeleteRunResponse, error)
 	// Lists the workers that are asking any of the database's servers for tasks.
 	ListWorkers(context.Context, *ListWorkersRequest) (*ListWorkersResponse, error)
+	// Returns the server's version. Any key may call it. The first release's server lacks this RPC.
+	GetServerInfo(context.Context, *GetServerInfoRequest) (*GetServerInfoResponse, error)
 	mustEmbedUnimplementedRunServiceServer()
 }
 
@@ -500,6 +517,9 @@ func (UnimplementedRunServiceServer) DeleteRun(context.Context, *DeleteRunReques
 }
 func (UnimplementedRunServiceServer) ListWorkers(context.Context, *ListWorkersRequest) (*ListWorkersResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method ListWorkers not implemented")
+}
+func (UnimplementedRunServiceServer) GetServerInfo(context.Context, *GetServerInfoRequest) (*GetServerInfoResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method GetServerInfo not implemented")
 }
 func (UnimplementedRunServiceServer) mustEmbedUnimplementedRunServiceServer() {}
 func (UnimplementedRunServiceServer) testEmbeddedByValue()                    {}
@@ -882,6 +902,24 @@ func _RunService_ListWorkers_Handler(srv interface{}, ctx context.Context, dec f
 	return interceptor(ctx, in, info, handler)
 }
 
+func _RunService_GetServerInfo_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(GetServerInfoRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(RunServiceServer).GetServerInfo(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: RunService_GetServerInfo_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(RunServiceServer).GetServerInfo(ctx, req.(*GetServerInfoRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // RunService_ServiceDesc is the grpc.ServiceDesc for RunService service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -968,6 +1006,10 @@ var RunService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "ListWorkers",
 			Handler:    _RunService_ListWorkers_Handler,
+		},
+		{
+			MethodName: "GetServerInfo",
+			Handler:    _RunService_GetServerInfo_Handler,
 		},
 	},
 	Streams:  []grpc.StreamDesc{},

@@ -32,6 +32,7 @@ const (
 	// The attempt is superseded, or the token is unknown. Nothing changed.
 	Verdict_VERDICT_FENCED Verdict = 2
 	// The result was invalid, so the stage failed with VALIDATION_ERROR or PAYLOAD_TOO_LARGE instead.
+	// A workflow's turn that has a field unknown to the server stalls the workflow, and does not fail it.
 	Verdict_VERDICT_INVALID Verdict = 3
 )
 

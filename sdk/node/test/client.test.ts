@@ -133,6 +133,10 @@ test("a status that only a newer server has is not mistaken for another", async 
   await assert.rejects(client.run("any").result(soon), /status 99.*Upgrade the library/);
 });
 
+test("a client can see the server's version", async () => {
+  assert.match(await server.client.serverVersion(), /^\d+\.\d+\.\d+/);
+});
+
 test("closing a client ends its waits", async () => {
   const client = new Client({ address: server.address });
   const result = (await client.startPipeline(waiting)).result(soon);

@@ -107,6 +107,12 @@ class BaseClient(Connected):
         workers = yield from pages("ListWorkers", wire.ListWorkersRequest(), "workers")
         return [views.worker_view(worker) for worker in workers]
 
+    @operation
+    def server_version(self) -> CallSequence[str]:
+        """The server's release, such as "0.1.0"."""
+        info: wire.GetServerInfoResponse = yield Call("GetServerInfo", wire.GetServerInfoRequest())
+        return info.version
+
     # The calls below return a `Run` or an `AsyncRun`, so each client wraps them in a method with its own type.
 
     def _start(

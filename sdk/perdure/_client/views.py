@@ -176,6 +176,8 @@ class WorkerView:
     id: str
     handlers: list[str]
     last_seen_at: datetime
+    # The worker's SDK and its release, such as "go/0.1.0". Empty for a worker of the first release.
+    sdk: str = ""
 
 
 def run_status(number: int) -> RunStatus:
@@ -258,7 +260,7 @@ def log_entry(entry: log_service_pb2.LogEntry) -> LogEntry:
 
 
 def worker_view(worker: run_service_pb2.WorkerView) -> WorkerView:
-    return WorkerView(worker.id, list(worker.handlers), worker.last_seen_at.ToDatetime(UTC))
+    return WorkerView(worker.id, list(worker.handlers), worker.last_seen_at.ToDatetime(UTC), worker.sdk)
 
 
 def _stage_view(stage: run_pb2.StageView) -> StageView:

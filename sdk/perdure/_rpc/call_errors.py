@@ -11,7 +11,7 @@ import grpc
 from grpc import StatusCode
 
 from perdure._shared.errors import Overloaded, PerdureError, TooLargeForProxy, Unanswered, Unavailable
-from perdure._shared.status_codes import error_of, is_in_the_servers_words
+from perdure._shared.status_codes import NO_SUCH_METHOD, error_of, is_in_the_servers_words
 
 # gRPC never makes these up, so they always come from the server.
 _ALWAYS_THE_SERVERS = {
@@ -20,11 +20,10 @@ _ALWAYS_THE_SERVERS = {
     StatusCode.ALREADY_EXISTS,
     StatusCode.FAILED_PRECONDITION,
 }
-# gRPC also gives these for the HTTP statuses 401, 403 and 404.
+# gRPC also gives these for the HTTP statuses 401 and 403.
 _THE_SERVERS_UNLESS_HTTP = {
     StatusCode.UNAUTHENTICATED,
     StatusCode.PERMISSION_DENIED,
-    StatusCode.UNIMPLEMENTED,
 }
 _KINDS = {StatusCode.DEADLINE_EXCEEDED: Unanswered, StatusCode.RESOURCE_EXHAUSTED: Overloaded}
 
@@ -49,6 +48,8 @@ def translate(error: grpc.RpcError, *, address: str, uses_tls: bool, on_stream: 
     code, details = error.code(), error.details() or ""
     http_status = found[1] if (found := _HTTP_STATUS.search(details)) else None
 
+    if code is StatusCode.UNIMPLEMENTED and http_status is None:
+        return PerdureError(f"{NO_SUCH_METHOD} for this call at {address}; upgrade the server")
     if (
         code in _ALWAYS_THE_SERVERS
         or (code in _THE_SERVERS_UNLESS_HTTP and http_status is None)

@@ -13,7 +13,7 @@ import grpc
 from perdure._rpc.batch_stream import Answer, Exchange
 from perdure._rpc.call_errors import translate
 from perdure._rpc.overdue import SILENT_SERVER, Checks, OverdueWatch, UnaryCall
-from perdure._shared import limits
+from perdure._shared import limits, versions
 from perdure._shared.endpoints import Endpoints
 from perdure._shared.errors import Unanswered, Unavailable
 from perdure._shared.grpc_options import BATCH_SERVICE, CHANNEL_OPTIONS, SERVICES
@@ -40,7 +40,7 @@ class Channel:
         self.is_doubted = False
         self.translate = partial(translate, address=address, uses_tls=endpoints.uses_tls)
         self._address = address
-        self._metadata = endpoints.metadata[address]
+        self._metadata = endpoints.metadata[address] + versions.METADATA
         self._channel = channel = endpoints.open(address, CHANNEL_OPTIONS)
         self._lock = threading.Lock()
         self._exchanges: dict[tuple[Loop, bool], Exchange] = {}

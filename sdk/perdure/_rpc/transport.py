@@ -16,6 +16,7 @@ import tenacity
 from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 
+from perdure._rpc import first_release
 from perdure._rpc.channel import Channel, GiveUp
 from perdure._rpc.overdue import CHECK_SECONDS
 from perdure._shared import limits, validation
@@ -24,6 +25,7 @@ from perdure._shared.errors import Overloaded, PerdureError, Unanswered, Unavail
 from perdure._shared.grpc_options import SERVICES
 from perdure._shared.status_codes import is_in_the_servers_words
 from perdure._util.running_workflow import refuse_in_workflow
+from perdure.v1.run_service_pb2 import GetServerInfoRequest
 
 _RESPONSE_TYPES = {
     method.name: GetMessageClass(method.output_type) for service in SERVICES for method in service.methods
@@ -60,6 +62,8 @@ class Connection:
         self._lock = threading.Lock()
         self._channels: dict[int, Channel] = {}
         self._closed = False
+        # Set once the server is known to be newer than the first release. See `first_release.py`.
+        self._is_server_checked = False
 
     @property
     def address(self) -> str:
@@ -67,6 +71,11 @@ class Connection:
 
     def call(self, method: str, request: Message, seconds: float) -> Any:
         """Make the call, and repeat it through transient errors for `seconds`."""
+        if feature := self._feature_to_check(method, request):
+            with first_release.refusing_first_release(feature):
+                self.call("GetServerInfo", GetServerInfoRequest(), seconds)
+            self._is_server_checked = True
+
         data, allowances = _serialize(request), self._allowances(request, seconds)
         deadline = time.monotonic() + seconds
 
@@ -86,6 +95,11 @@ class Connection:
 
     async def call_async(self, method: str, request: Message, seconds: float) -> Any:
         """As `call`, from any event loop. An aio channel would be tied to one."""
+        if feature := self._feature_to_check(method, request):
+            with first_release.refusing_first_release(feature):
+                await self.call_async("GetServerInfo", GetServerInfoRequest(), seconds)
+            self._is_server_checked = True
+
         data, allowances = _serialize(request), self._allowances(request, seconds)
         deadline, loop = time.monotonic() + seconds, asyncio.get_running_loop()
 
@@ -151,6 +165,9 @@ class Connection:
             channel = self._channels.pop(os.getpid(), None)
         if channel:
             channel.close()
+
+    def _feature_to_check(self, method: str, request: Message) -> str | None:
+        return None if self._is_server_checked else first_release.ignored_feature(method, request)
 
     def _channel(self) -> Channel:
         if channel := self._channels.get(os.getpid()):

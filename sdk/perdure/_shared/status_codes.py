@@ -24,6 +24,9 @@ _STATUSES: dict[type[errors.PerdureError], StatusCode] = {
 _AMBIGUOUS = {StatusCode.INTERNAL, StatusCode.UNAVAILABLE}
 _FIRST_WORDS = "the server"
 
+# The error for an RPC that the server does not have begins with these words, in every release.
+NO_SUCH_METHOD = "there is no method"
+
 
 def status_of(error: errors.PerdureError) -> StatusCode:
     return next((code for kind, code in _STATUSES.items() if isinstance(error, kind)), StatusCode.INTERNAL)

@@ -142,6 +142,11 @@ class RunServiceStub:
                 request_serializer=perdure_dot_v1_dot_run__service__pb2.ListWorkersRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_run__service__pb2.ListWorkersResponse.FromString,
                 _registered_method=True)
+        self.GetServerInfo = channel.unary_unary(
+                '/perdure.v1.RunService/GetServerInfo',
+                request_serializer=perdure_dot_v1_dot_run__service__pb2.GetServerInfoRequest.SerializeToString,
+                response_deserializer=perdure_dot_v1_dot_run__service__pb2.GetServerInfoResponse.FromString,
+                _registered_method=True)
 
 
 class RunServiceServicer:
@@ -194,6 +199,7 @@ class RunServiceServicer:
 
         FAILED_PRECONDITION: a rerun or continue-as-new rewrote a history between two pages. Start again
         from the first page.
+        INVALID_ARGUMENT: a history began under newer workflow rules than the caller's protocol version has.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -332,6 +338,13 @@ class RunServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetServerInfo(self, request, context):
+        """Returns the server's version. Any key may call it. The first release's server lacks this RPC.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_RunServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -434,6 +447,11 @@ def add_RunServiceServicer_to_server(servicer, server):
                     servicer.ListWorkers,
                     request_deserializer=perdure_dot_v1_dot_run__service__pb2.ListWorkersRequest.FromString,
                     response_serializer=perdure_dot_v1_dot_run__service__pb2.ListWorkersResponse.SerializeToString,
+            ),
+            'GetServerInfo': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetServerInfo,
+                    request_deserializer=perdure_dot_v1_dot_run__service__pb2.GetServerInfoRequest.FromString,
+                    response_serializer=perdure_dot_v1_dot_run__service__pb2.GetServerInfoResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -984,6 +1002,33 @@ class RunService:
             '/perdure.v1.RunService/ListWorkers',
             perdure_dot_v1_dot_run__service__pb2.ListWorkersRequest.SerializeToString,
             perdure_dot_v1_dot_run__service__pb2.ListWorkersResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetServerInfo(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/perdure.v1.RunService/GetServerInfo',
+            perdure_dot_v1_dot_run__service__pb2.GetServerInfoRequest.SerializeToString,
+            perdure_dot_v1_dot_run__service__pb2.GetServerInfoResponse.FromString,
             options,
             channel_credentials,
             insecure,

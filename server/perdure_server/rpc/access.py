@@ -10,6 +10,7 @@ from typing import NamedTuple
 from perdure._shared.enums import Role
 from perdure._shared.errors import Forbidden, Unauthorized
 from perdure_server.core.api_keys import DEFAULT_APP, Key, digest_of
+from perdure_server.rpc.caller_version import OWN_VERSION, CallerVersion
 from perdure_server.rpc.detached import detached
 from perdure_server.rpc.revocations import Revocations
 from perdure_server.store.database import STALE_SECONDS, Database
@@ -21,6 +22,7 @@ ADMINS = frozenset({Role.ADMIN})
 OPERATORS = ADMINS | {Role.OPERATOR}
 VIEWERS = OPERATORS | {Role.VIEWER}
 WORKERS = ADMINS | {Role.WORKER}
+EVERYONE = VIEWERS | WORKERS
 
 
 class Caller(NamedTuple):
@@ -28,6 +30,7 @@ class Caller(NamedTuple):
     role: Role
     # Its key and its connection. Callers that differ in either take turns at whatever they share.
     flow: Hashable
+    version: CallerVersion = OWN_VERSION
 
     def require(self, roles: Roles, what: str) -> None:
         if self.role not in roles:
@@ -70,7 +73,7 @@ class Keyring:
         await asyncio.shield(self._ensure_reading())
         return self._revocations.lost
 
-    async def identify(self, digest: str | None, peer: str) -> Caller:
+    async def identify(self, digest: str | None, peer: str, version: CallerVersion = OWN_VERSION) -> Caller:
         """`digest` is that of the caller's key, and `peer` names its connection."""
         if time.monotonic() - self._read_at > STALE_SECONDS / 2:
             await self._refresh()
@@ -81,7 +84,7 @@ class Keyring:
                 "make one with `perdure key create --db URL`"
             )
         if not self.has_had_keys and digest is None:
-            return Caller(DEFAULT_APP, Role.ADMIN, ("", peer))
+            return Caller(DEFAULT_APP, Role.ADMIN, ("", peer), version)
         if digest is None:
             raise Unauthorized("this server needs an API key: set PERDURE_API_KEY, or pass api_key=")
 
@@ -90,7 +93,7 @@ class Keyring:
             raise Unauthorized("the API key is not one of this server's")
         if key.revoked_at is not None:
             raise Unauthorized("the API key has been revoked")
-        return Caller(key.app, Role(key.role), (key.id, peer))
+        return Caller(key.app, Role(key.role), (key.id, peer), version)
 
     def close(self) -> None:
         self._reader.shutdown(wait=False, cancel_futures=True)

@@ -131,8 +131,8 @@ class Exchange:
 
         too_many = f"a message on the stream has over {_CALLS_PER_MESSAGE} calls or cancellations; split it"
         if len(data) > _SHORT_MESSAGE_BYTES:
-            overhead = await parsing.overhead_of(ExchangeRequest, data, _MOST_OVERHEAD_BYTES)
-            if overhead > _MOST_OVERHEAD_BYTES:
+            scan = await parsing.scan(ExchangeRequest, data, _MOST_OVERHEAD_BYTES)
+            if scan.overhead > _MOST_OVERHEAD_BYTES:
                 raise InvalidRequest(too_many)
 
         message = parsing.parse(ExchangeRequest, data)

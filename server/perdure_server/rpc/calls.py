@@ -6,8 +6,9 @@ made to wait. Waits and replies may last, so too many of them are refused.
 """
 
 import logging
-from collections.abc import Hashable
+from collections.abc import Awaitable, Hashable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 from google.protobuf.message import Message
@@ -16,13 +17,15 @@ from google.protobuf.message_factory import GetMessageClass
 from perdure._shared.errors import InvalidRequest, PerdureError, TooLarge
 from perdure._shared.grpc_options import SERVICES
 from perdure._shared.limits import KIB, MIB, REPLY_BYTES
+from perdure._shared.status_codes import NO_SUCH_METHOD
 from perdure.v1.worker_service_pb2 import LeaseResponse, ReportResultsResponse
 from perdure_server.engine.commands.worker_commands import release_tasks
-from perdure_server.rpc import parsing, services
+from perdure_server.rpc import parsing, services, unknown_fields
 from perdure_server.rpc.access import Caller
 from perdure_server.rpc.arrivals import Arrivals
 from perdure_server.rpc.backend import Backend
 from perdure_server.rpc.budget import Budget, Claim
+from perdure_server.rpc.caller_version import CallerVersion
 
 log = logging.getLogger("perdure.server")
 
@@ -42,6 +45,7 @@ class Origin(NamedTuple):
 
     digest: str | None
     peer: str
+    version: CallerVersion
     # None for unary calls.
     stream: Hashable = None
 
@@ -53,6 +57,8 @@ class Call:
     origin: Origin
     method: str
     request: Any
+    # See `parsing.Scan.unknown`. Empty unless the caller is newer than this server.
+    unknown: dict[parsing.Item, str]
     parked_bytes: int
     claim: Claim
     # Its part of what its stream may have being read or unsent.
@@ -98,14 +104,16 @@ class Calls:
     def request_type(self, caller: Caller, method: str) -> type[Message]:
         """Raises unless there is such a method and the caller may call it."""
         if method not in self._request_types:
-            raise InvalidRequest(f"there is no method {method[:100]!r}")
+            raise InvalidRequest(
+                f"{NO_SUCH_METHOD} {method[:100]!r}; if the caller is newer, upgrade the server"
+            )
         caller.require(services.METHODS[method].roles, method)
         return self._request_types[method]
 
     async def admit(self, caller: Caller, origin: Origin, method: str, data: bytes) -> Call:
         """Wait until there is room for the request, and parse it."""
         kind = self.request_type(caller, method)
-        overhead = await parsing.overhead_of(kind, data, _MOST_OVERHEAD_BYTES)
+        overhead, unknown = await parsing.scan(kind, data, _MOST_OVERHEAD_BYTES)
         if overhead > _MOST_OVERHEAD_BYTES:
             raise TooLarge(
                 f"the request has so many entries that they would take over {_MOST_OVERHEAD_BYTES // MIB} MiB "
@@ -122,7 +130,7 @@ class Calls:
             raise
 
         own_bytes = _CALL_BYTES + (GRPC_CALL_BYTES if origin.stream is None else 0)
-        return Call(origin, method, request, own_bytes + _PARKED_FACTOR * size, claim)
+        return Call(origin, method, request, unknown, own_bytes + _PARKED_FACTOR * size, claim)
 
     async def serve(self, call: Call) -> bytes:
         """Return the serialized response."""
@@ -150,7 +158,13 @@ class Calls:
         if call.method == "Lease" and self.unsent.is_over_share(caller.flow):
             raise self.unsent.refusal()
 
-        response = await method.serve(self._backend, caller, call.request)
+        serving: Awaitable[Message | services.Read]
+        if call.unknown:
+            call_rpc = partial(services.call, self._backend, caller)
+            serving = unknown_fields.serve_the_rest(call_rpc, call.method, call.request, call.unknown)
+        else:
+            serving = method.serve(self._backend, caller, call.request)
+        response = await serving
         if not isinstance(response, Message):
             waits |= await self._reserve(call)
             response = await response()
@@ -167,7 +181,7 @@ class Calls:
         return response
 
     async def _identify(self, call: Call) -> Caller:
-        return await self._backend.keyring.identify(call.origin.digest, call.origin.peer)
+        return await self._backend.keyring.identify(call.origin.digest, call.origin.peer, call.origin.version)
 
     def _park(self, call: Call) -> None:
         if call.claim.budget is not self.waits:

@@ -1,43 +1,79 @@
-"""Parses what callers send, after finding out how much memory that will take.
+"""Scans a request's bytes before they are parsed, for two things that the protobuf library does not report.
 
-An empty stage is 2 bytes on the wire and about 200 in memory, so a message's length says little about its
-cost, and the protobuf library has no limit of its own.
+The first is how much memory parsing will take. An empty stage is 2 bytes on the wire and about 200 in memory,
+so a message's length says little about its cost, and the library has no limit of its own.
+
+The second is whether the request has fields or enum values that this release does not know. The library
+accepts those silently, so a newer caller's option would be ignored. See `unknown_fields.py` for what is done
+about them.
 """
 
 import asyncio
+from collections import Counter
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 from google.protobuf.descriptor import Descriptor, FieldDescriptor
 from google.protobuf.message import DecodeError, Message
 
+from perdure._shared import limits, versions
 from perdure._shared.errors import InvalidRequest
 
 Parsed = TypeVar("Parsed", bound=Message)
 
-# What the library allocates, in bytes, a little rounded up.
+# A field with one of these numbers is advice, which a server that does not know the field may ignore.
+_IGNORABLE_NUMBERS = range(1000, 2000)
+# This enum field may have any value. An unknown level is stored as INFO, since a log line must not fail its stage.
+_LOG_LINE_LEVEL = "perdure.v1.LogLine.level"
+
+# How many bytes the library allocates for each kind of thing, rounded up a little.
 _FIELD, _MAP_ENTRY, _MESSAGE, _MESSAGE_PER_FIELD, _PACKED_BYTE = 24, 200, 32, 9, 16
 
-# Measuring this many fields holds the event loop for about a millisecond.
-_FIELDS_PER_TURN = 3_000
+# Scanning this many fields blocks the event loop for about a millisecond.
+_FIELDS_BETWEEN_YIELDS = 3_000
 
 _VARINT, _FIXED_64, _DELIMITED, _FIXED_32 = 0, 1, 2, 5
+_WIRE_TYPES = {
+    FieldDescriptor.TYPE_DOUBLE: _FIXED_64,
+    FieldDescriptor.TYPE_FIXED64: _FIXED_64,
+    FieldDescriptor.TYPE_SFIXED64: _FIXED_64,
+    FieldDescriptor.TYPE_FLOAT: _FIXED_32,
+    FieldDescriptor.TYPE_FIXED32: _FIXED_32,
+    FieldDescriptor.TYPE_SFIXED32: _FIXED_32,
+}
+
+
+class Item(NamedTuple):
+    """One message directly inside a request, such as `results[3]`. An empty field name means the request itself."""
+
+    field: str
+    position: int
+
+
+class Scan(NamedTuple):
+    # The memory that parsing takes beyond the length of the data.
+    overhead: int
+    # For each item that has an unknown field or enum value at any depth: a message that names the first.
+    unknown: dict[Item, str]
 
 
 class _Field(NamedTuple):
+    name: str
     cost: int
     cost_per_byte: int = 0
-    # The type of a message whose own fields must be measured too.
+    # For a message whose own fields must be scanned too: its descriptor.
     inner: Any = None
+    # For an enum: its values. Each is below 128, and so is a single byte on the wire.
+    enum_values: bytes = b""
 
 
-_PLAIN = _Field(_FIELD)
+_WHOLE_REQUEST = Item("", 0)
 
 
-async def overhead_of(kind: type[Message], data: bytes, most: int) -> int:
-    """The memory that parsing takes beyond the data's own length. Measuring stops once that is over `most`."""
+async def scan(kind: type[Message], data: bytes, max_overhead: int) -> Scan:
+    """Scan a serialized message. The scan stops early once the overhead is over `max_overhead`."""
     try:
-        return await _walk(kind.DESCRIPTOR, data, most)
+        return await _walk(kind.DESCRIPTOR, data, max_overhead)
     except (IndexError, DecodeError):
         raise _invalid(kind) from None
 
@@ -53,44 +89,86 @@ def _invalid(kind: type[Message]) -> InvalidRequest:
     return InvalidRequest(f"the request is not a valid {kind.DESCRIPTOR.full_name}")
 
 
-async def _walk(descriptor: Any, data: bytes, most: int) -> int:
-    """Add up the cost of each field in the wire format, without building any."""
-    fields, end = _fields_of(descriptor), len(data)
-    enclosing: list[tuple[dict[int, _Field], int]] = []
+async def _walk(message: Any, data: bytes, max_overhead: int) -> Scan:
+    """Visit every field in the wire format, without building any. This runs for every request, so it is one loop."""
+    fields, end = _fields_by_tag(message), len(data)
+    enclosing: list[tuple[Any, dict[int, _Field], int]] = []
+    # The field of each message directly inside the request so far. The scan is inside the last, if inside any.
+    items: list[str] = []
+    unknown = _UnknownFields(items)
     at = overhead = 0
 
-    while overhead <= most:
-        for _ in range(_FIELDS_PER_TURN):
+    while overhead <= max_overhead:
+        for _ in range(_FIELDS_BETWEEN_YIELDS):
             while at >= end:
                 if not enclosing:
-                    return overhead
-                fields, end = enclosing.pop()
+                    return Scan(overhead, unknown.by_item)
+                message, fields, end = enclosing.pop()
 
             # Nearly every tag and length is a single byte.
             tag, at = (data[at], at + 1) if data[at] < 0x80 else _varint(data, at)
-            wire_type = tag & 7
-            if wire_type != _DELIMITED:
-                overhead += _FIELD
-                at = _skip(data, at, wire_type)
+            if tag & 7 == _DELIMITED:
+                length, at = (data[at], at + 1) if data[at] < 0x80 else _varint(data, at)
+                after = at + length
+            else:
+                length, after = 0, _skip(data, at, tag & 7)
+            if after > end:
+                raise DecodeError
+
+            if (field := fields.get(tag)) is None:
+                if tag >> 3 not in _IGNORABLE_NUMBERS:
+                    unknown.add(
+                        f"{message.full_name} has the field number {tag >> 3}", is_nested=bool(enclosing)
+                    )
+                overhead, at = overhead + _FIELD, after
                 continue
 
-            length, at = (data[at], at + 1) if data[at] < 0x80 else _varint(data, at)
-            cost, cost_per_byte, inner = fields.get(tag >> 3, _PLAIN)
+            name, cost, cost_per_byte, inner, enum_values = field
             overhead += cost + cost_per_byte * length
-            if at + length > end:
-                raise DecodeError
-            if inner is None:
-                at += length
-            else:
-                enclosing.append((fields, end))
-                fields, end = _fields_of(inner), at + length
+            if inner is not None:
+                if not enclosing:
+                    items.append(name)
+                enclosing.append((message, fields, end))
+                message, fields, end = inner, _fields_by_tag(inner), after
+                continue
+
+            if enum_values and (rest := data[at:after].lstrip(enum_values)):
+                what = f"{message.full_name}.{name} (field number {tag >> 3}) has the value {_varint(rest, 0)[0]}"
+                unknown.add(what, is_nested=bool(enclosing))
+            at = after
         await asyncio.sleep(0)
-    return overhead
+    return Scan(overhead, unknown.by_item)
+
+
+class _UnknownFields:
+    """Collects the unknown fields that a scan finds, by the item that each is in."""
+
+    def __init__(self, items: list[str]) -> None:
+        self.by_item: dict[Item, str] = {}
+        self._items = items
+        self._counts: Counter[str] | None = None
+        self._counted = 0
+
+    def add(self, what: str, *, is_nested: bool) -> None:
+        item = _WHOLE_REQUEST
+        # No valid request has more items than this, so beyond that the whole request is refused.
+        if is_nested and len(self.by_item) <= limits.LEASES_PER_CALL:
+            self._counts = self._counts or Counter()
+            self._counts.update(self._items[self._counted :])
+            self._counted = len(self._items)
+            item = Item(self._items[-1], self._counts[self._items[-1]] - 1)
+
+        if item not in self.by_item:
+            self.by_item[item] = (
+                f"{what}, which this server (release {versions.RELEASE}, protocol {versions.PROTOCOL}) "
+                "does not know; upgrade the server"
+            )
 
 
 def _skip(data: bytes, at: int, wire_type: int) -> int:
+    """Return the position after the number that starts at this position."""
     if wire_type == _VARINT:
-        return _varint(data, at)[1]
+        return at + 1 if data[at] < 0x80 else _varint(data, at)[1]
     if wire_type == _FIXED_64:
         return at + 8
     if wire_type == _FIXED_32:
@@ -100,7 +178,7 @@ def _skip(data: bytes, at: int, wire_type: int) -> int:
 
 
 def _varint(data: bytes, at: int) -> tuple[int, int]:
-    """The number at this position, and the position after it."""
+    """Return the varint that starts at this position, and the position after it."""
     number = 0
     for shift in range(0, 70, 7):
         number |= (data[at] & 0x7F) << shift
@@ -111,14 +189,34 @@ def _varint(data: bytes, at: int) -> tuple[int, int]:
 
 
 @cache
-def _fields_of(descriptor: Descriptor) -> dict[int, _Field]:
-    return {field.number: _describe(field) for field in descriptor.fields}
+def _fields_by_tag(message: Descriptor) -> dict[int, _Field]:
+    """A tag is a field's number and wire type. The library treats a field with the wrong wire type as unknown too."""
+    return {
+        field.number << 3 | wire_type: _describe(field)
+        for field in message.fields
+        for wire_type in _wire_types(field)
+    }
+
+
+def _wire_types(field: FieldDescriptor) -> list[int]:
+    if not _is_number(field):
+        return [_DELIMITED]
+    # A list of numbers may come one by one, or packed into one delimited field.
+    return [_WIRE_TYPES.get(field.type, _VARINT), *([_DELIMITED] if field.is_repeated else [])]
+
+
+def _is_number(field: FieldDescriptor) -> bool:
+    return field.type not in (field.TYPE_STRING, field.TYPE_BYTES, field.TYPE_MESSAGE)
 
 
 def _describe(field: FieldDescriptor) -> _Field:
     if (inner := field.message_type) is None:
-        is_number = field.type not in (field.TYPE_STRING, field.TYPE_BYTES)
-        return _Field(_FIELD, _PACKED_BYTE if is_number else 0)
+        enum = None if field.full_name == _LOG_LINE_LEVEL else field.enum_type
+        enum_values = bytes(list(enum.values_by_number)) if enum else b""
+        assert enum_values.isascii()
+        return _Field(field.name, _FIELD, _PACKED_BYTE if _is_number(field) else 0, enum_values=enum_values)
     if inner.GetOptions().map_entry:
-        return _Field(_MAP_ENTRY, inner=inner if inner.fields_by_name["value"].message_type else None)
-    return _Field(_MESSAGE + _MESSAGE_PER_FIELD * len(inner.fields), inner=inner)
+        return _Field(
+            field.name, _MAP_ENTRY, inner=inner if inner.fields_by_name["value"].message_type else None
+        )
+    return _Field(field.name, _MESSAGE + _MESSAGE_PER_FIELD * len(inner.fields), inner=inner)

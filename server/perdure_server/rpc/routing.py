@@ -17,7 +17,7 @@ from perdure._shared import limits, validation
 from perdure._shared.errors import PerdureError, Unauthorized, Unavailable
 from perdure._shared.grpc_options import BATCH_SERVICE, SERVICES
 from perdure._shared.status_codes import details_of, status_of
-from perdure_server.rpc import own_process, parsing, reflection
+from perdure_server.rpc import caller_version, own_process, parsing, reflection
 from perdure_server.rpc.access import Caller, credential
 from perdure_server.rpc.backend import Backend
 from perdure_server.rpc.batch_stream import Exchange
@@ -87,7 +87,11 @@ class Router:
         try:
             if self._secret is not None:
                 own_process.require(self._secret, metadata)
-            return await serve(Origin(credential(metadata.get("authorization")), context.peer()), context)
+            digest, version = (
+                credential(metadata.get("authorization")),
+                caller_version.from_metadata(metadata),
+            )
+            return await serve(Origin(digest, context.peer(), version), context)
         except PerdureError as error:
             status, details = status_of(error), details_of(error)
         except grpc.aio.InternalError:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from google.protobuf.message import Message
 
-from perdure._shared import limits, validation
+from perdure._shared import limits, validation, versions
 from perdure._shared.api_keys import new_key
 from perdure._shared.enums import RunStatus
 from perdure._shared.errors import PerdureError, Unavailable
@@ -29,7 +29,7 @@ from perdure_server.engine.commands import (
     worker_commands,
 )
 from perdure_server.engine.commands.base import Command
-from perdure_server.rpc.access import ADMINS, OPERATORS, VIEWERS, WORKERS, Caller, Roles
+from perdure_server.rpc.access import ADMINS, EVERYONE, OPERATORS, VIEWERS, WORKERS, Caller, Roles
 from perdure_server.rpc.backend import Backend
 from perdure_server.rpc.detached import detached
 from perdure_server.store.database import STALE_SECONDS
@@ -93,7 +93,7 @@ async def _lease(backend: Backend, caller: Caller, request: worker_wire.LeaseReq
     if earlier := backend.roster.waiting_call(caller.app, request):
         backend.writer.withdraw(earlier)
 
-    with backend.roster.attend(caller.flow, request, command):
+    with backend.roster.attend(caller, request, command):
         return (
             await backend.ask(caller, command, _lease_wait(request))
             if command.task_request.max_tasks
@@ -162,7 +162,12 @@ async def _wait_run(backend: Backend, caller: Caller, request: run_wire.WaitRunR
 async def _get_history(backend: Backend, caller: Caller, request: run_wire.GetHistoryRequest) -> Read:
     if request.unmasked:
         caller.require(OPERATORS, "an unmasked history")
-    return partial(backend.view, caller, history_export.get_history, request)
+    read = partial(history_export.get_history, known_rules=caller.version.workflow_rules)
+    return partial(backend.view, caller, read, request)
+
+
+async def _get_server_info(_backend: Backend, _caller: Caller, _request: Message) -> Message:
+    return run_wire.GetServerInfoResponse(version=versions.RELEASE, protocol=versions.PROTOCOL)
 
 
 async def _put_policy(backend: Backend, caller: Caller, request: policy_wire.PutPolicyRequest) -> Message:
@@ -251,6 +256,7 @@ METHODS: dict[str, Method] = {
     "ExtendRun": Method(OPERATORS, _command(control_commands.Extend)),
     "DeleteRun": Method(OPERATORS, _command(control_commands.Delete)),
     "ListWorkers": Method(VIEWERS, _view(workers_and_keys.list_workers)),
+    "GetServerInfo": Method(EVERYONE, _get_server_info),
     # OutlineService
     "GetOutline": Method(VIEWERS, _view(outlines.get_outline)),
     # LogService

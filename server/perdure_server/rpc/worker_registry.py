@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -10,6 +10,7 @@ from perdure._shared.limits import KIB, MIB
 from perdure.v1 import worker_service_pb2
 from perdure_server.engine.commands.worker_commands import Lease
 from perdure_server.engine.dispatch.task_requests import HandlerSet, TaskRequest
+from perdure_server.rpc.access import Caller
 from perdure_server.rpc.budget import Budget, Claim
 from perdure_server.store.queries.live_workers import LiveWorker, LocalWorkers
 
@@ -23,6 +24,7 @@ _MEMBER_BYTES, _HANDLER_BYTES = 2 * KIB, 600
 class Member:
     app: str
     worker_id: str
+    sdk: str
     handler_set: HandlerSet
     last_seen: float
     call: Lease | None
@@ -54,10 +56,12 @@ class Roster:
         return member.call if member else None
 
     @contextmanager
-    def attend(self, flow: Hashable, request: worker_service_pb2.LeaseRequest, call: Lease) -> Iterator[None]:
+    def attend(self, caller: Caller, request: worker_service_pb2.LeaseRequest, call: Lease) -> Iterator[None]:
         """The worker is present during the call, and for a while after it unless it hung up or there is no room."""
         key = _key(call.app, request)
-        member = Member(call.app, request.worker_id, call.task_request.handler_set, time.time(), call)
+        member = Member(
+            call.app, request.worker_id, caller.version.sdk, call.task_request.handler_set, time.time(), call
+        )
         before = self._members.get(key)
         if before is None or (before.handler_set.handlers, before.handler_set.blocked_by) != (
             member.handler_set.handlers,
@@ -73,8 +77,12 @@ class Roster:
         try:
             yield
             size = _MEMBER_BYTES + request.ByteSize() + _HANDLER_BYTES * len(member.handler_set.handlers)
-            if self._members.get(key) is member and self._room.has_room(flow, size):
-                member.call, member.last_seen, member.claim = None, time.time(), self._room.charge(flow, size)
+            if self._members.get(key) is member and self._room.has_room(caller.flow, size):
+                member.call, member.last_seen, member.claim = (
+                    None,
+                    time.time(),
+                    self._room.charge(caller.flow, size),
+                )
         finally:
             if self._members.get(key) is member and member.claim is None:
                 del self._members[key]
@@ -94,6 +102,7 @@ class Roster:
                         member.handler_set.handlers,
                         member.last_seen,
                         member.handler_set.blocked_by,
+                        member.sdk,
                     )
                 )
         return found

@@ -1,6 +1,6 @@
 import { randomUUID } from "node:crypto";
 import * as wire from "../generated/perdure/v1/pipeline.js";
-import { StartRunRequest, StartRunResponse } from "../generated/perdure/v1/run_service.js";
+import { GetServerInfoRequest, GetServerInfoResponse, StartRunRequest, StartRunResponse } from "../generated/perdure/v1/run_service.js";
 import { encode } from "../json.js";
 import { handlerName, type Pipeline, stageToWire } from "../pipeline.js";
 import { type ConnectionOptions, connectionSettings } from "../settings.js";
@@ -9,6 +9,7 @@ import { checked, Run } from "./run.js";
 import { RunService } from "./service.js";
 
 const START_RUN = ["StartRun", StartRunRequest, StartRunResponse] as const;
+const GET_SERVER_INFO = ["GetServerInfo", GetServerInfoRequest, GetServerInfoResponse] as const;
 
 /** How a client reaches the server. */
 export interface ClientOptions extends ConnectionOptions {
@@ -93,6 +94,11 @@ export class Client {
   /** A handle on a run that was started before. It makes no call. */
   run<Output = unknown>(id: string): Run<Output> {
     return new Run(this.#service, id, true);
+  }
+
+  /** The server's release, such as "0.1.0". The first release's server cannot say, so this then rejects. */
+  async serverVersion(): Promise<string> {
+    return (await this.#service.call(GET_SERVER_INFO, {})).version;
   }
 
   /** Ends the calls in flight, and the connection. */

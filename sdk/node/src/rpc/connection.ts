@@ -3,6 +3,7 @@ import { type ConnectionSettings, isLoopback } from "../settings.js";
 import { awaitSilentServer, silentServer } from "./overdue.js";
 import { SCHEME } from "./resolver.js";
 import { translate } from "./status.js";
+import { VERSION_HEADERS } from "./version.js";
 
 /** The (de)serializer of calls whose messages are already bytes. */
 export const asIs = (bytes: Buffer): Buffer => bytes;
@@ -33,6 +34,7 @@ export class Connection {
 
   metadata(): Metadata {
     const metadata = new Metadata();
+    for (const [name, value] of Object.entries(VERSION_HEADERS)) metadata.set(name, value);
     if (this.#settings.apiKey) metadata.set("authorization", `Bearer ${this.#settings.apiKey}`);
     return metadata;
   }

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent import futures
 
+from perdure._rpc import first_release
 from perdure._rpc.transport import Connection, Sent
 from perdure._shared.auto_reset_event import AutoResetEvent
 from perdure._shared.errors import PerdureError, Unavailable
@@ -11,6 +12,7 @@ from perdure._util.worker_log import log
 from perdure._worker.attempt import Attempt
 from perdure._worker.slots import Reservation, Slots
 from perdure.v1 import worker_service_pb2 as wire
+from perdure.v1.run_service_pb2 import GetServerInfoRequest
 
 # The type of `Worker._accept`. It takes a reservation, the tasks that were granted for it, and the attempts whose
 # results were acknowledged. It returns an event that is set once the event loop has begun the tasks.
@@ -32,6 +34,7 @@ class Leaser:
         self._stop_by: float | None = None
         self._problem: PerdureError | None = None
         self._offers_version = 0
+        self._is_server_checked = False
 
     def stop(self) -> None:
         self._stop_by = self._stop_by or time.monotonic() + _LAST_CALL_SECONDS
@@ -62,6 +65,11 @@ class Leaser:
         self._end_long_poll()
 
     def _request_tasks(self, request: wire.LeaseRequest) -> wire.LeaseResponse:
+        if not self._is_server_checked:
+            self._check_server()
+            if self._stop_by:
+                return wire.LeaseResponse()
+
         # After an error, ask for an immediate answer, so that the worker learns at once that the server is back.
         request.wait_seconds = 0 if self._problem else _WAIT_SECONDS
         left_out = [
@@ -78,6 +86,15 @@ class Leaser:
             self._problem = None
             log.info("connected to the server at %s", self._connection.address)
         return response
+
+    def _check_server(self) -> None:
+        """Raise if the server is of the first release, which would run workflows and retries by its own rules."""
+        call = self._connection.begin("GetServerInfo", GetServerInfoRequest())
+        call.answer.add_done_callback(lambda _: self._slots.freed.set())
+        self._await(call, [])
+        with first_release.refusing_first_release("part of what this worker reports"):
+            call.answer.result()
+        self._is_server_checked = True
 
     def _await(self, call: Sent, left_out: list[str]) -> None:
         """Wait for a task request. End it early if the worker stops, an offer changes, or a full handler gets room.

@@ -1,4 +1,4 @@
-"""Sets up glibc's allocator for a process that only serves, so that large requests leave little memory behind."""
+"""Tunes glibc's allocator in a server process, so that the memory of large requests goes back to the system."""
 
 import ctypes
 import platform
@@ -10,13 +10,13 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
 def configure_allocator() -> None:
-    """Call this before any thread starts. It does nothing with another C library."""
+    """Tune the allocator, or do nothing if the C library is not glibc. Call this before any thread starts."""
     if platform.libc_ver()[0] != "glibc":
         return
 
     mallopt = ctypes.CDLL(None).mallopt
-    # Otherwise each thread keeps what it has freed, and a request passes through several threads.
+    # Use one arena. Otherwise each of the threads that a request passes through would keep the memory that it freed.
     mallopt(_M_ARENA_MAX, 1)
-    # Otherwise these grow to 32 and 64 MiB, and freed copies of the largest requests stay in the heap.
+    # Fix both thresholds. Otherwise glibc raises them to 32 and 64 MiB, and freed large requests stay in the heap.
     mallopt(_M_MMAP_THRESHOLD, 4 * MIB)
     mallopt(_M_TRIM_THRESHOLD, 16 * MIB)

@@ -20,6 +20,8 @@ class LiveWorker(NamedTuple):
     last_seen: float
     # Maps each handler that cannot get a slot on this worker to the stuck handler that is occupying the slots.
     blocked_by: Mapping[str, str] = {}
+    # The worker's SDK and its release, such as "go/0.1.0". Empty if the worker did not say.
+    sdk: str = ""
 
 
 class LocalWorkers(NamedTuple):

@@ -28,7 +28,10 @@ def list_keys(reader: ViewReader, request: key_wire.ListKeysRequest) -> key_wire
 
 def _worker_view(worker: LiveWorker) -> run_wire.WorkerView:
     return run_wire.WorkerView(
-        id=worker.worker_id, handlers=worker.handlers, last_seen_at=timestamp(worker.last_seen)
+        id=worker.worker_id,
+        handlers=worker.handlers,
+        last_seen_at=timestamp(worker.last_seen),
+        sdk=worker.sdk,
     )
 
 

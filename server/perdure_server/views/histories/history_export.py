@@ -38,7 +38,10 @@ class _Cursor(NamedTuple):
     cache_id: int = 0
 
 
-def get_history(reader: ViewReader, request: wire.GetHistoryRequest) -> wire.GetHistoryResponse:
+def get_history(
+    reader: ViewReader, request: wire.GetHistoryRequest, known_rules: int = limits.WORKFLOW_RULES
+) -> wire.GetHistoryResponse:
+    """Return one page. A history under newer workflow rules than `known_rules` is refused, as it would be misread."""
     run = reader.run(request.run_id)
     start = _parse(request.page_token) if request.page_token else _Cursor(run.graph_version)
     if start.graph_version != run.graph_version:
@@ -49,6 +52,11 @@ def get_history(reader: ViewReader, request: wire.GetHistoryRequest) -> wire.Get
     data: dict[int, list[bytes]] = {}
 
     for workflow, cursor, serialized in _fragments(reader, run, start, masker):
+        if workflow.workflow is not None and workflow.workflow.rules > known_rules:
+            raise InvalidRequest(
+                f"a workflow of run {run.id} began on a worker with a newer release of Perdure than this "
+                "client's, which would misread its history; upgrade the client"
+            )
         if cursor.position not in data and len(data) == _WORKFLOWS_PER_PAGE:
             room = 0
         piece = serialized[cursor.offset : cursor.offset + max(room, 0)]
