@@ -18,44 +18,47 @@ import (
 )
 
 const (
-	// A larger request gains nothing from a stream. As a unary call, it is also the only one that a
-	// proxy can refuse.
+	// A larger request is sent as a unary call. It gains nothing from a batch stream, and if a proxy
+	// refuses it as too large, no other call fails with it.
 	maxStreamedBytes = 128 * kib
 
-	// A proxy takes a stream for one request, and nginx by default resets it once it has carried 1 MiB.
+	// A proxy treats a stream as one request, and nginx by default resets a request once it has carried 1
+	// MiB.
 	streamBytes  = 1000 * kib
 	callOverhead = 64
 
-	// A proxy times out an idle stream, and after a reload keeps its old process while a stream lasts.
+	// Streams are replaced after this long, because a proxy times out an idle stream, and a reloaded proxy
+	// keeps its old process alive while any stream lasts.
 	streamTime = 20 * time.Second
 )
 
-// exchange is a channel that carries unary calls over one BatchService.Exchange stream, which
-// costs the server much less. A stream that is full, old or broken is replaced by the next call.
-type exchange struct {
+// batchChannel carries unary calls over one BatchService.Exchange stream, which costs the server much
+// less. The next call replaces a stream that is full, old or broken.
+type batchChannel struct {
 	*servers
 
-	life   context.Context
-	lastID atomic.Int64
+	lifetime context.Context
+	lastID   atomic.Int64
 
 	mu      sync.Mutex
-	current *exchangeStream
+	current *batchStream
 }
 
-type exchangeStream struct {
+type batchStream struct {
 	channel  *grpc.ClientConn
 	ctx      context.Context // Its cause is the status of every unanswered call.
 	end      context.CancelCauseFunc
 	outgoing chan *pb.ExchangeRequest
 	waiting  sync.Map     // From a call's id to the channel for its answer.
-	heard    atomic.Int64 // How many messages the server has sent.
+	received atomic.Int64 // How many messages the server has sent.
 
-	// The exchange's mutex guards these. A stream that is spent ends as soon as it has no open call.
+	// The batchChannel's mutex guards the fields below. A retired stream takes no new calls, and ends as
+	// soon as it has no open call.
 	openCalls, sentBytes int
-	spent                bool
+	retired              bool
 }
 
-func (e *exchange) Invoke(ctx context.Context, method string, request, response any, _ ...grpc.CallOption) error {
+func (e *batchChannel) Invoke(ctx context.Context, method string, request, response any, _ ...grpc.CallOption) error {
 	if proto.Size(request.(proto.Message)) > maxStreamedBytes {
 		return e.servers.Invoke(ctx, method, request, response)
 	}
@@ -80,14 +83,14 @@ func (e *exchange) Invoke(ctx context.Context, method string, request, response 
 }
 
 // streamFor returns a stream that has room for a call of this size, and counts the call as open.
-func (e *exchange) streamFor(size int) *exchangeStream {
+func (e *batchChannel) streamFor(size int) *batchStream {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 
 	stream, channel := e.current, e.channel()
 	if stream == nil || stream.ctx.Err() != nil || stream.channel != channel || stream.sentBytes+size > streamBytes {
 		if stream != nil {
-			stream.spent = true
+			stream.retired = true
 			stream.endIfFinished()
 		}
 
@@ -98,18 +101,19 @@ func (e *exchange) streamFor(size int) *exchangeStream {
 	stream.openCalls++
 	stream.sentBytes += size
 
-	// It is replaced early if it has no open call, so that calls that overlap seldom use two streams.
-	stream.spent = stream.spent || stream.sentBytes > streamBytes/2
+	// A stream with no open call is replaced early, so that overlapping calls seldom end up on two
+	// streams.
+	stream.retired = stream.retired || stream.sentBytes > streamBytes/2
 	return stream
 }
 
-func (e *exchange) open(channel *grpc.ClientConn) *exchangeStream {
-	stream := &exchangeStream{channel: channel, outgoing: make(chan *pb.ExchangeRequest)}
-	stream.ctx, stream.end = context.WithCancelCause(e.life)
+func (e *batchChannel) open(channel *grpc.ClientConn) *batchStream {
+	stream := &batchStream{channel: channel, outgoing: make(chan *pb.ExchangeRequest)}
+	stream.ctx, stream.end = context.WithCancelCause(e.lifetime)
 
 	go e.watch(stream)
 	go func() {
-		aging := time.AfterFunc(streamTime, func() { e.update(stream, func() { stream.spent = true }) })
+		aging := time.AfterFunc(streamTime, func() { e.update(stream, func() { stream.retired = true }) })
 		defer aging.Stop()
 
 		stream.end(stream.run())
@@ -118,7 +122,7 @@ func (e *exchange) open(channel *grpc.ClientConn) *exchangeStream {
 	return stream
 }
 
-func (e *exchange) update(stream *exchangeStream, change func()) {
+func (e *batchChannel) update(stream *batchStream, change func()) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 
@@ -126,13 +130,13 @@ func (e *exchange) update(stream *exchangeStream, change func()) {
 	stream.endIfFinished()
 }
 
-func (s *exchangeStream) endIfFinished() {
-	if s.spent && s.openCalls == 0 {
+func (s *batchStream) endIfFinished() {
+	if s.retired && s.openCalls == 0 {
 		s.end(nil)
 	}
 }
 
-func (s *exchangeStream) ask(ctx context.Context, call *pb.ExchangeRequest_Call) (*pb.ExchangeResponse_Answer, error) {
+func (s *batchStream) ask(ctx context.Context, call *pb.ExchangeRequest_Call) (*pb.ExchangeResponse_Answer, error) {
 	answered := make(chan *pb.ExchangeResponse_Answer, 1)
 	s.waiting.Store(call.Id, answered)
 	defer s.waiting.Delete(call.Id)
@@ -154,7 +158,7 @@ func (s *exchangeStream) ask(ctx context.Context, call *pb.ExchangeRequest_Call)
 			return nil, context.Cause(s.ctx)
 
 		case <-ctx.Done():
-			// A stream too busy to take this is left alone: every call ends by itself in time.
+			// If the stream is too busy to take the cancellation, skip it: the server ends every call in time.
 			select {
 			case s.outgoing <- &pb.ExchangeRequest{Cancelled: []int64{call.Id}}:
 			default:
@@ -164,8 +168,8 @@ func (s *exchangeStream) ask(ctx context.Context, call *pb.ExchangeRequest_Call)
 	}
 }
 
-// run hands out answers until the stream breaks, and returns why it did.
-func (s *exchangeStream) run() error {
+// run passes each answer to its call until the stream breaks, and returns the reason for that.
+func (s *batchStream) run() error {
 	stream, err := pb.NewBatchServiceClient(s.channel).Exchange(s.ctx)
 	if err != nil {
 		return translate(err, true)
@@ -182,7 +186,7 @@ func (s *exchangeStream) run() error {
 			return translate(err, true)
 		}
 
-		s.heard.Add(1)
+		s.received.Add(1)
 		for _, answer := range response.Answers {
 			if answered, ok := s.waiting.LoadAndDelete(answer.Id); ok {
 				answered.(chan *pb.ExchangeResponse_Answer) <- answer
@@ -191,12 +195,12 @@ func (s *exchangeStream) run() error {
 	}
 }
 
-func (s *exchangeStream) send(stream pb.BatchService_ExchangeClient) {
+func (s *batchStream) send(stream pb.BatchService_ExchangeClient) {
 	for {
 		select {
 		case request := <-s.outgoing:
 			if stream.Send(request) != nil {
-				return // Recv has the reason.
+				return // The error that explains this comes from Recv.
 			}
 		case <-s.ctx.Done():
 			return

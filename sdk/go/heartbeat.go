@@ -29,11 +29,11 @@ const (
 )
 
 func (s *session) renewLoop() {
-	for pause(s.life, tick) {
+	for pause(s.lifetime, tick) {
 		if due := s.dueForRenewal(); len(due) > 0 {
 			// If this server has stopped answering, there must still be time to renew at another
 			// server.
-			ctx, cancel := context.WithTimeout(s.life, max(fromSeconds(due[0].task.LeaseSeconds)/4, leastRenewalTime))
+			ctx, cancel := context.WithTimeout(s.lifetime, max(fromSeconds(due[0].task.LeaseSeconds)/4, leastRenewalTime))
 			_ = s.logConnectivity(s.renew(ctx, due)) // If this fails, the next tick tries again.
 			cancel()
 		}
@@ -93,7 +93,7 @@ func (s *session) renew(ctx context.Context, attempts []*attempt) error {
 // result.
 func (s *session) sendLogBacklog(a *attempt) {
 	for !a.notes.fitInOneBatch() {
-		if retryCall(s.life, func(ctx context.Context) error { return s.renew(ctx, []*attempt{a}) }) != nil {
+		if retryCall(s.lifetime, func(ctx context.Context) error { return s.renew(ctx, []*attempt{a}) }) != nil {
 			return
 		}
 	}
@@ -109,7 +109,7 @@ func (s *session) learnWhyStopped(a *attempt) {
 }
 
 func (s *session) watchLoop() {
-	for pause(s.life, tick) {
+	for pause(s.lifetime, tick) {
 		if attempts := s.worthWatching(); len(attempts) > 0 {
 			s.watch(attempts)
 		}
@@ -129,7 +129,7 @@ func (s *session) worthWatching() []*attempt {
 // watch keeps one heartbeat waiting at the server. It returns when the server answers, when a new
 // attempt needs watching, or when no attempt does.
 func (s *session) watch(attempts []*attempt) {
-	ctx, cancel := context.WithTimeout(s.life, callTimeout)
+	ctx, cancel := context.WithTimeout(s.lifetime, callTimeout)
 	defer cancel()
 
 	request := heartbeatFor(attempts)
@@ -145,7 +145,7 @@ func (s *session) watch(attempts []*attempt) {
 		watched[a] = true
 	}
 
-	pause(s.life, watchSpacing)
+	pause(s.lifetime, watchSpacing)
 
 	for pause(ctx, tick) {
 		current := s.worthWatching()

@@ -33,7 +33,7 @@ func (s *session) leaseOnce() error {
 
 	// The drain does not cancel this call, because that could lose tasks that the server has already
 	// sent.
-	ctx, cancel := context.WithTimeout(s.life, callTimeout)
+	ctx, cancel := context.WithTimeout(s.lifetime, callTimeout)
 	defer cancel()
 
 	request := s.leaseRequest(claimed)
@@ -73,7 +73,7 @@ func (s *session) awaitFreeSlot() error {
 			if s.accepting.Err() != nil {
 				return nil
 			}
-			return s.logConnectivity(s.announce(s.life))
+			return s.logConnectivity(s.announce(s.lifetime))
 		}
 	}
 

@@ -16,27 +16,30 @@ import (
 )
 
 // A proxy such as nginx chooses a server for each stream and each unary call, and answers keepalive
-// pings itself. So the connection looks healthy while the calls at a frozen server get no answer.
-// A late answer alone proves nothing, since the server or the network may be slow. What is overdue is
-// therefore abandoned only if the address answers some health checks and leaves others unanswered.
+// pings itself. So the connection looks healthy while the calls at a frozen server get no answer. A
+// late answer alone proves nothing, since the server or the network may just be slow. An overdue call
+// is therefore abandoned only if the address answers some health checks and leaves others unanswered.
 const (
-	// checksAtOnce is enough for a proxy that takes up to this many servers in turn to send one to each.
+	// checksAtOnce is how many health checks are sent together. A round-robin proxy with at most this many
+	// servers sends one to each.
 	checksAtOnce = 8
 	checkTime    = 2 * time.Second
 
-	// patience is how long a unary call may take, or a stream may be silent before it is probed.
-	patience = 5 * time.Second
+	// overdueTime is how long a unary call may take before it is overdue, and how long a stream may be
+	// silent before it is probed.
+	overdueTime = 5 * time.Second
 
-	// shortPatience is that for a heartbeat, a report, a probe, and a stream that has never answered.
-	shortPatience = 500 * time.Millisecond
+	// shortOverdueTime replaces overdueTime for a heartbeat, a report, a probe, and a stream that has
+	// never answered.
+	shortOverdueTime = 500 * time.Millisecond
 )
 
 var errSilentServer = status.Error(codes.DeadlineExceeded, "a server behind the address has stopped answering")
 
-// checks is what became of several health checks that were sent at once.
+// checks is the outcome of several health checks that were sent at once.
 type checks struct{ answered, unanswered bool }
 
-// checkHealth sends calls that a server answers however far behind it is with its work.
+// checkHealth sends several health checks at once. A server answers them even when it is overloaded.
 func checkHealth(channel *grpc.ClientConn) checks {
 	ctx, cancel := context.WithTimeout(context.Background(), checkTime)
 	defer cancel()
@@ -62,14 +65,15 @@ func checkHealth(channel *grpc.ClientConn) checks {
 	return checks{answered.Load(), unanswered.Load()}
 }
 
-// checkRound is one checkHealth, which all the calls that are overdue at the time share.
+// checkRound is one run of checkHealth, whose result all the calls that are overdue at the time share.
 type checkRound struct {
 	channel *grpc.ClientConn
 	endsAt  time.Time
 	result  func() checks
 }
 
-// hasSilentServer takes up to checkTime.
+// hasSilentServer tells whether some health checks were answered and others were not. It blocks for up
+// to checkTime.
 func (s *servers) hasSilentServer(channel *grpc.ClientConn) bool {
 	s.mu.Lock()
 	if s.round.channel != channel || time.Now().After(s.round.endsAt) {
@@ -89,7 +93,7 @@ func (s *servers) awaitSilentServer(ctx context.Context, channel *grpc.ClientCon
 		if s.hasSilentServer(channel) {
 			return isOverdue()
 		}
-		if !pause(ctx, shortPatience) {
+		if !pause(ctx, shortOverdueTime) {
 			break
 		}
 	}
@@ -97,12 +101,13 @@ func (s *servers) awaitSilentServer(ctx context.Context, channel *grpc.ClientCon
 	return false
 }
 
-// patienceFor is the time after which a unary call is overdue. It has a second more for each MiB.
-func patienceFor(request any) time.Duration {
-	allowed := patience
+// overdueTimeFor returns the time after which a unary call is overdue. It allows a second more for each
+// MiB of the request.
+func overdueTimeFor(request any) time.Duration {
+	allowed := overdueTime
 	switch request.(type) {
 	case *pb.HeartbeatRequest, *pb.ReportResultsRequest:
-		allowed = shortPatience
+		allowed = shortOverdueTime
 	}
 
 	if waiting, ok := request.(interface{ GetWaitSeconds() float64 }); ok {
@@ -112,14 +117,14 @@ func patienceFor(request any) time.Duration {
 	return allowed + fromSeconds(float64(proto.Size(request.(proto.Message)))/(1024*kib))
 }
 
-// watch ends the stream if it is at a frozen server. A call may rightly take long, so it probes a
-// silent stream with a method that does not exist, which a server refuses at once.
-func (e *exchange) watch(stream *exchangeStream) {
+// watch ends the stream if its server is frozen. An ordinary call may legitimately take long, so watch
+// probes a silent stream with a method that does not exist, which a working server refuses at once.
+func (e *batchChannel) watch(stream *batchStream) {
 	probe := &pb.ExchangeRequest{Calls: []*pb.ExchangeRequest_Call{{Id: -1, Method: "Probe"}}}
 
-	for quiet := shortPatience; ; quiet = patience {
-		heard := stream.heard.Load()
-		isSilent := func() bool { return stream.heard.Load() == heard }
+	for quiet := shortOverdueTime; ; quiet = overdueTime {
+		received := stream.received.Load()
+		isSilent := func() bool { return stream.received.Load() == received }
 
 		if !pause(stream.ctx, quiet) {
 			return
@@ -136,7 +141,7 @@ func (e *exchange) watch(stream *exchangeStream) {
 			}
 		}()
 
-		if pause(stream.ctx, shortPatience) && e.awaitSilentServer(stream.ctx, stream.channel, isSilent) {
+		if pause(stream.ctx, shortOverdueTime) && e.awaitSilentServer(stream.ctx, stream.channel, isSilent) {
 			stream.end(errSilentServer)
 		}
 	}

@@ -83,7 +83,7 @@ func (s *session) nextFinished(hasBegun bool, lingered <-chan time.Time) (a *att
 	select {
 	case a = <-s.finished:
 	case <-lingered:
-	case <-s.life.Done():
+	case <-s.lifetime.Done():
 	}
 
 	return a
@@ -95,7 +95,7 @@ func (s *session) report(batch []*attempt, hold time.Duration) {
 	claimed := s.slots.claim(batch)
 	response, err := s.deliver(batch, claimed)
 
-	if err != nil && s.life.Err() == nil {
+	if err != nil && s.lifetime.Err() == nil {
 		if _, isTooLarge := errors.AsType[tooLargeForProxy](err); isTooLarge || len(batch) > 1 {
 			s.reportSeparately(batch, claimed, hold, err)
 			return
@@ -122,7 +122,7 @@ func (s *session) deliver(batch []*attempt, claimed slotCount) (response *pb.Rep
 		request.Results = append(request.Results, a.result)
 	}
 
-	err = retryCall(s.life, func(ctx context.Context) (err error) {
+	err = retryCall(s.lifetime, func(ctx context.Context) (err error) {
 		request.Lease = nil
 		if s.accepting.Err() == nil && claimed.total > 0 {
 			request.Lease = s.leaseRequest(claimed)
@@ -157,7 +157,7 @@ func (s *session) reportSeparately(batch []*attempt, claimed slotCount, hold tim
 
 func (s *session) reportLater(a *attempt, hold time.Duration, refusal error) {
 	s.options.Logger.Error("perdure: a result is held until it can be delivered", "run", a.task.RunId, "stage", a.task.Stage, "error", refusal)
-	if !pause(s.life, hold) {
+	if !pause(s.lifetime, hold) {
 		return
 	}
 

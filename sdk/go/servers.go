@@ -14,16 +14,18 @@ import (
 )
 
 const (
-	// leastStay keeps an outage of every server from making a connection for each call.
+	// leastStay is the least time that a connection is kept, so that an outage of all servers does not
+	// open a connection for each call.
 	leastStay = 100 * time.Millisecond
 
-	// graceTime lets a server that is left finish its open calls, since an answer may hold tasks.
+	// graceTime is how long the old server gets to answer its open calls after a failover, since an answer
+	// may carry tasks.
 	graceTime = time.Second
 )
 
-// servers is a channel to one server at a time. It begins at a random address, and moves to the next
-// when that server is out of reach or says that it can't serve. It reconnects even if there is only
-// one address, since that may be a load balancer's, or a name with several servers.
+// servers is a channel to one server at a time. It starts at a random address, and fails over to the
+// next when that server is unreachable or answers UNAVAILABLE. It reconnects even if there is only one
+// address, since that may belong to a load balancer, or be a name for several servers.
 type servers struct {
 	addresses []string
 	options   []grpc.DialOption
@@ -42,7 +44,7 @@ func newServers(addresses []string, options []grpc.DialOption) (*servers, error)
 	return s, s.connect(rand.N(len(addresses)))
 }
 
-// connect only makes the channel, which connects on first use.
+// connect switches to a new channel to the address with this index. The channel connects on first use.
 func (s *servers) connect(index int) error {
 	s.index = index % len(s.addresses)
 
@@ -67,7 +69,7 @@ func (s *servers) Invoke(ctx context.Context, method string, request, response a
 	watched, abandon := context.WithCancelCause(ctx)
 	defer abandon(nil)
 
-	overdue := time.AfterFunc(patienceFor(request), func() {
+	overdue := time.AfterFunc(overdueTimeFor(request), func() {
 		if s.awaitSilentServer(watched, channel, func() bool { return watched.Err() == nil }) {
 			abandon(errSilentServer)
 		}
@@ -97,7 +99,8 @@ func (s *servers) Close() error {
 	return s.current.Close()
 }
 
-// noteFailure passes on a call's error. It leaves a server that fails, but not one that is only slow.
+// noteFailure returns a call's error unchanged, and fails over if the error shows that the server is
+// down. A server that is only slow is kept.
 func (s *servers) noteFailure(channel *grpc.ClientConn, err error) error {
 	switch code := status.Code(err); {
 	case code == codes.Unavailable:
@@ -117,7 +120,8 @@ func (s *servers) leaveIfSilent(channel *grpc.ClientConn) {
 	}
 }
 
-// leave closes the channel after a while, which sends the calls that still wait there to the next server too.
+// leave moves on to the next address. It closes the old channel after graceTime, which makes the calls
+// that still wait on it retry at the next server too.
 func (s *servers) leave(channel *grpc.ClientConn) {
 	s.mu.Lock()
 	defer s.mu.Unlock()

@@ -38,7 +38,7 @@ type session struct {
 	reports pb.WorkerServiceClient
 
 	accepting context.Context // Ends when the drain begins.
-	life      context.Context // Ends when the drain is over.
+	lifetime  context.Context // Ends when the drain is over.
 
 	finished    chan *attempt // Its buffer holds one attempt for each slot.
 	batching    sync.Mutex
@@ -55,7 +55,7 @@ type session struct {
 // or sooner if the context drainAllowed ends.
 func serve(serving, drainAllowed context.Context, options WorkerOptions, handlers map[string]*handler, channel *servers) error {
 	accepting, stopAccepting := context.WithCancel(serving)
-	life, end := context.WithCancel(context.WithoutCancel(serving))
+	lifetime, end := context.WithCancel(context.WithoutCancel(serving))
 
 	s := &session{
 		id:        rand.Text(),
@@ -63,10 +63,10 @@ func serve(serving, drainAllowed context.Context, options WorkerOptions, handler
 		handlers:  handlers,
 		slots:     newSlots(options.Slots, handlers),
 		service:   pb.NewWorkerServiceClient(channel),
-		leases:    pb.NewWorkerServiceClient(&exchange{servers: channel, life: life}),
-		reports:   pb.NewWorkerServiceClient(&exchange{servers: channel, life: life}),
+		leases:    pb.NewWorkerServiceClient(&batchChannel{servers: channel, lifetime: lifetime}),
+		reports:   pb.NewWorkerServiceClient(&batchChannel{servers: channel, lifetime: lifetime}),
 		accepting: accepting,
-		life:      life,
+		lifetime:  lifetime,
 		finished:  make(chan *attempt, options.Slots),
 		attempts:  map[*attempt]bool{},
 	}
@@ -119,7 +119,7 @@ func (s *session) admit(claimed slotCount, tasks []*pb.Task) {
 			task.ValuesJson, task.SecretsJson, task.DeletedSecrets = source.ValuesJson, source.SecretsJson, source.DeletedSecrets
 		}
 
-		a := newAttempt(s.life, task)
+		a := newAttempt(s.lifetime, task)
 
 		s.mu.Lock()
 		s.attempts[a] = true
@@ -156,12 +156,12 @@ func (s *session) finish(a *attempt, result *pb.Result) {
 	// During a drain, wait for this worker's own Lease call to end. Otherwise the server could lease a
 	// stage that is handed back to this same worker again.
 	if s.accepting.Err() != nil {
-		waitUntil(s.life, lastReportTime, func() bool { return !s.leasing.Load() })
+		waitUntil(s.lifetime, lastReportTime, func() bool { return !s.leasing.Load() })
 	}
 
 	select {
 	case s.finished <- a:
-	case <-s.life.Done():
+	case <-s.lifetime.Done():
 	}
 }
 
@@ -190,7 +190,7 @@ func (s *session) drain(drainAllowed context.Context) {
 		a.cancel(StopShutdown)
 	}
 
-	waitUntil(s.life, stopTime, func() bool { return s.running.Load() == 0 })
+	waitUntil(s.lifetime, stopTime, func() bool { return s.running.Load() == 0 })
 
 	for _, a := range s.held() {
 		if a.isAwaited() {
@@ -202,7 +202,7 @@ func (s *session) drain(drainAllowed context.Context) {
 		}
 	}
 
-	if !waitUntil(s.life, lastReportTime, func() bool { return !s.leasing.Load() && settled() }) {
+	if !waitUntil(s.lifetime, lastReportTime, func() bool { return !s.leasing.Load() && settled() }) {
 		s.options.Logger.Warn("perdure: stopping without the server's answer; any leases will expire", "attempts", len(s.held()))
 	}
 }
@@ -224,7 +224,7 @@ func waitUntil(ctx context.Context, limit time.Duration, done func() bool) bool 
 // and once when the server is back.
 func (s *session) logConnectivity(err error) error {
 	switch {
-	case s.life.Err() != nil || refused(err):
+	case s.lifetime.Err() != nil || refused(err):
 	case err != nil && s.unreachable.CompareAndSwap(false, true):
 		s.options.Logger.Warn("perdure: the server is out of reach; trying again", "address", s.options.Address, "error", err)
 	case err == nil && s.unreachable.CompareAndSwap(true, false):

@@ -40,18 +40,18 @@ async def purge(backend: Backend, retention: float | None) -> None:
 
 async def publish_workers(backend: Backend) -> None:
     """Store this server's list of workers for the other servers' views. The list expires if this server dies."""
-    roster = backend.roster
-    await roster.changed.wait()
+    workers = backend.workers
+    await workers.changed.wait()
     while True:
-        roster.changed.clear()
+        workers.changed.clear()
         with suppress(PerdureError):
             await backend.writer.ask(
-                PublishWorkers(roster.server, roster.by_app(), 2.5 * _WORKERS_RENEWAL_SECONDS)
+                PublishWorkers(workers.server, workers.by_app(), 2.5 * _WORKERS_RENEWAL_SECONDS)
             )
 
         await asyncio.sleep(_WORKERS_DEBOUNCE_SECONDS)
         with suppress(TimeoutError):
-            await asyncio.wait_for(roster.changed.wait(), _WORKERS_RENEWAL_SECONDS)
+            await asyncio.wait_for(workers.changed.wait(), _WORKERS_RENEWAL_SECONDS)
 
 
 async def keep_keys_revoked(backend: Backend) -> None:

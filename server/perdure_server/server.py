@@ -22,7 +22,7 @@ from perdure_server.rpc import listening
 from perdure_server.rpc.backend import Backend
 from perdure_server.rpc.listening import Protection
 from perdure_server.rpc.routing import Router
-from perdure_server.rpc.worker_registry import Roster
+from perdure_server.rpc.worker_registry import WorkerRegistry
 from perdure_server.store.database import Database
 
 log = logging.getLogger("perdure.server")
@@ -74,7 +74,7 @@ async def serving(
         engine = Engine(database, settings.lease_seconds, Random())
         writer = make_writer(engine, database)
         stack.push_async_callback(writer.stop, _WRITER_GRACE_SECONDS)
-        backend = Backend(database, writer, Roster(secrets.token_hex(8), settings.lease_seconds))
+        backend = Backend(database, writer, WorkerRegistry(secrets.token_hex(8), settings.lease_seconds))
         stack.callback(backend.close)
 
         has_keys = await backend.keyring.needs_key()
@@ -133,7 +133,7 @@ async def _serve_http(
 def _start_maintenance(stack: AsyncExitStack, settings: Settings, engine: Engine, backend: Backend) -> None:
     jobs = [maintenance.purge(backend, settings.retention)]
     if backend.database.shared:
-        notifier = Notifier(backend.database, backend.writer, backend.roster.server)
+        notifier = Notifier(backend.database, backend.writer, backend.workers.server)
         engine.observers.append(notifier.observe)
         stack.callback(notifier.stop)
         jobs += [maintenance.publish_workers(backend), maintenance.keep_keys_revoked(backend)]

@@ -1,6 +1,6 @@
-"""Carries concurrent calls on one stream, several to a message.
+"""The client's side of BatchService, which carries concurrent calls on one stream, several to a message.
 
-gRPC's cost is per message, and a unary call's is several times what the server spends on serving it.
+gRPC's cost is per message, and its cost for a unary call is several times what the server spends on serving it.
 """
 
 import asyncio
@@ -21,15 +21,15 @@ from perdure._shared.errors import PerdureError, Unanswered, Unavailable
 from perdure._shared.status_codes import error_of
 from perdure.v1.batch_service_pb2 import ExchangeRequest, ExchangeResponse
 
-# It gets the serialized response.
+# The future that receives a call's serialized response.
 Answer = asyncio.Future[bytes] | concurrent.futures.Future[bytes]
 
 _MESSAGE_BYTES = 256 * 1024
 _CALL_OVERHEAD = 64
 _IDLE_SECONDS = 1
-# A proxy takes a stream for one request, and nginx by default resets it once it has carried 1 MiB.
+# A proxy treats a stream as one request, and nginx by default resets a request once it has carried 1 MiB.
 _STREAM_BYTES = 1000 * 1024
-# A proxy that is reloaded keeps its old process for as long as a stream lasts.
+# Streams are replaced after this long, because a reloaded proxy keeps its old process alive while any stream lasts.
 _STREAM_SECONDS = 20
 # A stream with open calls is probed once it has been silent for this long, or sooner if it has never answered.
 _QUIET_SECONDS, _FIRST_QUIET_SECONDS = 5, 0.5
@@ -47,10 +47,10 @@ class _Call(NamedTuple):
 _PROBE = _Call(-1, "Probe")
 
 
-class Exchange:
-    """It ends by itself when it is idle, full or old, or when its stream breaks. The next call opens another.
+class BatchStream:
+    """One batch stream. It ends by itself when it is idle, full, old or broken, and the next call opens another.
 
-    Answers are given on `loop`, or with none, on the thread that receives them.
+    Answers are set from `loop` or, if there is no loop, from the thread that receives them.
     """
 
     def __init__(
@@ -68,7 +68,7 @@ class Exchange:
         self._sent_bytes = 0
         self._opened_at = time.monotonic()
         self._waiting: dict[int, Answer] = {}
-        self._held: list[_Call] = []
+        self._unflushed: list[_Call] = []
         self._outgoing: SimpleQueue[list[_Call] | None] = SimpleQueue()
         self._error: PerdureError | None = None
         self._watch = watch
@@ -84,7 +84,10 @@ class Exchange:
         self._receiver.start()
 
     def send(self, method: str, request: bytes, answer: Answer) -> int | None:
-        """Return the call's id, or None if the call needs another stream. The first call is always taken."""
+        """Send a call and return its id, or return None if the stream is closed or full.
+
+        A new stream takes any call.
+        """
         size = len(request) + _CALL_OVERHEAD
         with self._lock:
             if self._sent_bytes and not (self.is_open and self._has_room_for(size)):
@@ -109,7 +112,10 @@ class Exchange:
                 answer.set_exception(Unanswered(why))
 
     def overdue_seconds(self) -> float:
-        """A call may rightly take long, so only a probe can be overdue. This sends one when it is time to."""
+        """Return for how long the probe's answer has been overdue, and send a probe if one is due.
+
+        An ordinary call may legitimately take long, so only an unanswered probe shows that the server is stuck.
+        """
         now = time.monotonic()
         with self._lock:
             if self._probed_at is not None:
@@ -126,7 +132,11 @@ class Exchange:
             stream.cancel()
 
     def _has_room_for(self, size: int) -> bool:
-        """A stream is replaced early while it has no open call, so that calls that overlap seldom use two."""
+        """Whether the stream can take a call of this size.
+
+        A stream with no open call is replaced early, when half full or old, so that overlapping calls seldom end up
+        on two streams.
+        """
         if self._waiting:
             return self._sent_bytes + size <= _STREAM_BYTES
         is_young = time.monotonic() < self._opened_at + _STREAM_SECONDS
@@ -137,18 +147,18 @@ class Exchange:
             self._outgoing.put(None)
 
     def _put(self, call: _Call) -> None:
-        """All that is asked in one turn of a loop goes together."""
+        """Queue a call to be sent. The calls that are made in one iteration of an event loop share a message."""
         if self._loop is None:
             self._outgoing.put([call])
             return
 
-        if not self._held:
+        if not self._unflushed:
             self._loop.call_soon(self._flush)
-        self._held.append(call)
+        self._unflushed.append(call)
 
     def _flush(self) -> None:
-        self._outgoing.put(self._held)
-        self._held = []
+        self._outgoing.put(self._unflushed)
+        self._unflushed = []
 
     def _deliver(self, response: ExchangeResponse) -> None:
         for each in response.answers:
@@ -169,7 +179,10 @@ class Exchange:
                 answer.set_exception(type(error)(*error.args))
 
     def _messages(self) -> Iterator[ExchangeRequest]:
-        """Each takes all that was sent while the one before was on its way, as far as it fits."""
+        """Yield the stream's messages.
+
+        Each holds the calls that were queued while the previous was being sent, if they fit.
+        """
         message, room = ExchangeRequest(), _MESSAGE_BYTES
         while calls := self._next_calls():
             for call in calls:
@@ -218,11 +231,11 @@ class Exchange:
         self._watch.remove(self)
         atexit.unregister(self._close_at_exit)
 
-    def _hand_over(self, give: Callable[[Any], None], news: Any) -> None:
+    def _hand_over(self, give: Callable[[Any], None], value: Any) -> None:
         if self._loop is None:
-            give(news)
+            give(value)
         else:
-            self._loop.call_soon_threadsafe(give, news)
+            self._loop.call_soon_threadsafe(give, value)
 
     def _close_at_exit(self) -> None:
         if stream := self._stream:

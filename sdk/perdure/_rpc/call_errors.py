@@ -1,8 +1,8 @@
-"""Tells the server's own answers from the failures of what lies between it and the caller.
+"""Converts gRPC errors to Perdure's, telling the server's own refusals from failures of the network or a proxy.
 
-gRPC gives a status to a reset stream and to a proxy's HTTP error too, and some of those statuses look final.
-Only the server's own refusal is final. Any other failure is `Unavailable`, so the call is repeated. The one
-exception is a request that is too large for a proxy.
+gRPC reports a reset stream or a proxy's HTTP error with statuses that can look final. Only the server's own refusal
+is final. Any other failure becomes `Unavailable`, so that the call is retried. The one exception is a request that
+is too large for a proxy.
 """
 
 import re
@@ -13,7 +13,7 @@ from grpc import StatusCode
 from perdure._shared.errors import Overloaded, PerdureError, TooLargeForProxy, Unanswered, Unavailable
 from perdure._shared.status_codes import NO_SUCH_METHOD, error_of, is_in_the_servers_words
 
-# gRPC never makes these up, so they always come from the server.
+# gRPC never generates these statuses itself, so they always come from the server.
 _ALWAYS_THE_SERVERS = {
     StatusCode.INVALID_ARGUMENT,
     StatusCode.NOT_FOUND,
@@ -44,7 +44,10 @@ _TLS_TROUBLES = {
 
 
 def translate(error: grpc.RpcError, *, address: str, uses_tls: bool, on_stream: bool = False) -> PerdureError:
-    """`on_stream` means that the error ended a stream of many calls, so no one request is to blame for it."""
+    """Return the error to raise.
+
+    `on_stream` means that the error ended a batch stream, so no single request caused it.
+    """
     code, details = error.code(), error.details() or ""
     http_status = found[1] if (found := _HTTP_STATUS.search(details)) else None
 

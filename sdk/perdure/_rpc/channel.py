@@ -1,4 +1,4 @@
-"""One process's channel to one server."""
+"""A gRPC channel from one process to one server. It makes single tries of calls; `transport.py` retries them."""
 
 import asyncio
 import contextlib
@@ -10,7 +10,7 @@ from typing import Any
 
 import grpc
 
-from perdure._rpc.batch_stream import Answer, Exchange
+from perdure._rpc.batch_stream import Answer, BatchStream
 from perdure._rpc.call_errors import translate
 from perdure._rpc.overdue import SILENT_SERVER, Checks, OverdueWatch, UnaryCall
 from perdure._shared import limits, versions
@@ -23,27 +23,28 @@ Loop = asyncio.AbstractEventLoop | None
 # Fails a call with `Unanswered` and the given reason, unless the call has been answered.
 GiveUp = Callable[[str], None]
 
-# A larger request gains nothing from a stream. As a unary call, it is also the only one that a proxy can refuse.
+# A larger request is sent as a unary call. It gains nothing from a batch stream, and if a proxy refuses it as too
+# large, no other call fails with it.
 _MOST_STREAMED_BYTES = 128 * limits.KIB
-# These calls have a stream to themselves, so that they keep no full stream open. A Lease that is sent to end
-# another then also reaches the same server, even through a proxy that balances streams.
+# Long polls have a batch stream to themselves, so that they do not keep a full stream open. A Lease call that is
+# sent to end another then also reaches the same server, even through a proxy that balances streams.
 _LONG_POLLS = {"Lease", "GetResult", "WaitRun"}
-# A proxy that takes its servers in turn sends one of these to each, if it has no more servers than this.
+# How many health checks to send at once. A round-robin proxy with at most this many servers sends one to each.
 _CHECKS_AT_ONCE = 8
 
 
 class Channel:
-    """Its requests and responses are serialized."""
+    """Makes calls to one address. Requests and responses are passed as serialized bytes."""
 
     def __init__(self, endpoints: Endpoints, address: str) -> None:
         self.opened_at = time.monotonic()
-        self.is_doubted = False
+        self.is_being_checked = False
         self.translate = partial(translate, address=address, uses_tls=endpoints.uses_tls)
         self._address = address
         self._metadata = endpoints.metadata[address] + versions.METADATA
         self._channel = channel = endpoints.open(address, CHANNEL_OPTIONS)
         self._lock = threading.Lock()
-        self._exchanges: dict[tuple[Loop, bool], Exchange] = {}
+        self._streams: dict[tuple[Loop, bool], BatchStream] = {}
         self._watch = OverdueWatch(self.check)
 
         self._stubs: dict[str, Any] = {
@@ -51,17 +52,20 @@ class Channel:
             for service in SERVICES
             for method in service.methods
         }
-        self._exchange_stub: Any = channel.stream_stream(
+        self._stream_stub: Any = channel.stream_stream(
             f"/{BATCH_SERVICE.full_name}/Exchange",
             ExchangeRequest.SerializeToString,
             ExchangeResponse.FromString,
         )
 
     def call(
-        self, method: str, request: bytes, seconds: float, patience: float, leave: Callable[[], None]
+        self, method: str, request: bytes, seconds: float, overdue_after: float, leave: Callable[[], None]
     ) -> bytes:
-        """The call is overdue after `patience`. Only closing the channel can end it early, which `leave` does."""
-        self._watch.add(watched := UnaryCall(time.monotonic() + patience, leave))
+        """Make a blocking unary call, which counts as overdue after `overdue_after` seconds.
+
+        Only closing the channel can end a blocking call early, so `leave` must do that if the server seems frozen.
+        """
+        self._watch.add(watched := UnaryCall(time.monotonic() + overdue_after, leave))
         try:
             response: bytes = self._stubs[method](request, timeout=seconds, metadata=self._metadata)
         except grpc.RpcError as error:
@@ -73,9 +77,9 @@ class Channel:
         return response
 
     def send(
-        self, method: str, request: bytes, seconds: float | None, patience: float
+        self, method: str, request: bytes, seconds: float | None, overdue_after: float
     ) -> "grpc.Future[bytes]":
-        """The call is overdue after `patience`, and is cancelled if it seems to be at a frozen server."""
+        """Start a unary call. After `overdue_after` seconds, it is cancelled if its server seems frozen."""
         try:
             future: grpc.Future[bytes] = self._stubs[method].future(
                 request, timeout=seconds, metadata=self._metadata
@@ -83,23 +87,29 @@ class Channel:
         except ValueError:
             raise self._closed() from None
 
-        self._watch.add(watched := UnaryCall(time.monotonic() + patience, future.cancel))
+        self._watch.add(watched := UnaryCall(time.monotonic() + overdue_after, future.cancel))
         future.add_done_callback(lambda _: self._watch.remove(watched))
         return future
 
-    def begin(self, method: str, request: bytes, answer: Answer, loop: Loop, patience: float) -> GiveUp:
-        """Make a call with no deadline, in the cheapest way. `answer` is set on `loop`, if there is one."""
+    def begin(self, method: str, request: bytes, answer: Answer, loop: Loop, overdue_after: float) -> GiveUp:
+        """Start a call with no deadline, on a batch stream unless the request is large.
+
+        The response is set on `answer`, from `loop` if that is given. The returned function abandons the call.
+        """
         if len(request) > _MOST_STREAMED_BYTES:
-            return self._begin_unary(method, request, answer, loop, patience)
+            return self._begin_unary(method, request, answer, loop, overdue_after)
 
         key = (loop, method in _LONG_POLLS)
-        exchange = self._exchanges.get(key)
-        while exchange is None or (call_id := exchange.send(method, request, answer)) is None:
-            exchange = self._open_exchange(key)
-        return partial(exchange.give_up, call_id)
+        stream = self._streams.get(key)
+        while stream is None or (call_id := stream.send(method, request, answer)) is None:
+            stream = self._open_stream(key)
+        return partial(stream.give_up, call_id)
 
     def check(self, seconds: float) -> Checks:
-        """A server's process answers these, however far behind it may be with its work."""
+        """Send several health checks at once, and count the outcomes.
+
+        A server answers them even when it is overloaded.
+        """
         try:
             check: Any = self._channel.unary_unary("/grpc.health.v1.Health/Check")
             calls = [check.future(b"", timeout=seconds) for _ in range(_CHECKS_AT_ONCE)]
@@ -111,24 +121,24 @@ class Channel:
     def close(self) -> None:
         self._channel.close()
 
-    def _open_exchange(self, key: tuple[Loop, bool]) -> Exchange:
-        """Another thread may just have opened it."""
+    def _open_stream(self, key: tuple[Loop, bool]) -> BatchStream:
+        """Return the open batch stream for this key, opening one unless another thread has just done so."""
         with self._lock:
-            self._exchanges = {each: other for each, other in self._exchanges.items() if other.is_open}
-            if key not in self._exchanges:
-                stub = partial(self._exchange_stub, metadata=self._metadata)
+            self._streams = {each: other for each, other in self._streams.items() if other.is_open}
+            if key not in self._streams:
+                stub = partial(self._stream_stub, metadata=self._metadata)
                 translate = partial(self.translate, on_stream=True)
                 try:
-                    self._exchanges[key] = Exchange(stub, translate, key[0], self._watch)
+                    self._streams[key] = BatchStream(stub, translate, key[0], self._watch)
                 except ValueError:
                     raise self._closed() from None
-            return self._exchanges[key]
+            return self._streams[key]
 
     def _begin_unary(
-        self, method: str, request: bytes, answer: Answer, loop: Loop, patience: float
+        self, method: str, request: bytes, answer: Answer, loop: Loop, overdue_after: float
     ) -> GiveUp:
-        call = self.send(method, request, None, patience)
-        # Whichever of the two functions takes this lock first sets the answer.
+        call = self.send(method, request, None, overdue_after)
+        # Only the first of the two functions below to take this lock may set the answer.
         unanswered = threading.Lock()
 
         def pass_on(_: object) -> None:

@@ -1,9 +1,9 @@
-"""Finds the calls and streams that a proxy has sent to a frozen server, so that they can be made again.
+"""Finds the calls and streams that a proxy has sent to a frozen server, so that they can be retried.
 
-A proxy such as nginx chooses a server for each stream and each unary call, and answers keepalive pings itself.
-So the connection looks healthy while some of its calls get no answer. A late answer alone proves nothing, since
-the server or the network may be slow, and repeating the call would then add to the load. What is overdue is
-therefore abandoned only if the address answers some health checks and leaves others unanswered.
+A proxy such as nginx chooses a server for each stream and each unary call, and answers keepalive pings itself. So
+the connection looks healthy while some of its calls get no answer. A late answer alone proves nothing, since the
+server or the network may just be slow, and retrying would then add to the load. An overdue call is therefore
+abandoned only if the address answers some health checks and leaves others unanswered.
 """
 
 import threading
@@ -16,12 +16,13 @@ SILENT_SERVER = "a server behind the address has stopped answering"
 CHECK_SECONDS = 2
 
 _TICK_SECONDS = 0.5
-# A balancer that has taken a frozen server out of use answers every check, and may keep that server's streams open.
+# A stream that is overdue for this long is abandoned even if every health check is answered. A load balancer that
+# has removed a frozen server sends it no checks, but may keep its streams open.
 _LONGEST_OVERDUE_SECONDS = 30
 
 
 class Checks(NamedTuple):
-    """What became of several health checks that were sent at once."""
+    """The outcomes of several health checks that were sent at once."""
 
     answered: int
     unanswered: int
@@ -29,10 +30,10 @@ class Checks(NamedTuple):
 
 class Watched(Protocol):
     def overdue_seconds(self) -> float:
-        """For how long an answer has been overdue. It is zero or less if none is."""
+        """Return for how long an answer has been overdue, or zero or less if none is overdue."""
 
     def abandon(self) -> None:
-        """Fail what is open, so that its caller tries again."""
+        """Fail the open calls, so that their callers retry them."""
 
 
 @dataclass(slots=True, eq=False)
@@ -48,7 +49,7 @@ class UnaryCall:
 
 
 class OverdueWatch:
-    """Watches the open calls and streams of one channel. Its thread ends when there are none."""
+    """Watches the open calls and streams of one channel, on a thread that runs only while there are any."""
 
     def __init__(self, check: Callable[[float], Checks]) -> None:
         self._check = check
@@ -74,9 +75,9 @@ class OverdueWatch:
                     self._is_running = False
                     return
             if overdue := [each for each in watched if each.overdue_seconds() > 0]:
-                self._judge(overdue)
+                self._abandon_if_frozen(overdue)
 
-    def _judge(self, overdue: list[Watched]) -> None:
+    def _abandon_if_frozen(self, overdue: list[Watched]) -> None:
         checks = self._check(CHECK_SECONDS)
         if not checks.answered:
             return

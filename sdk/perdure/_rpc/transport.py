@@ -1,4 +1,4 @@
-"""The connection to a server: it repeats calls through transient errors, and fails over to another."""
+"""The connection to a server. It retries calls after transient errors, and fails over to another server."""
 
 import asyncio
 import contextlib
@@ -32,32 +32,35 @@ _RESPONSE_TYPES = {
 }
 
 _TOO_LATE = "the server did not answer in time"
-# A call is overdue after this long. Each further try gets as much more.
-_PATIENCE_SECONDS = 5
-# A worker's heartbeats and results are overdue sooner, so that a lease lasts for several tries.
-_WORKER_PATIENCE_SECONDS = 0.5
-# A channel is kept for at least this long, so that an outage of every server does not make one for each call.
+# A call's first try is overdue after this long. Each further try is allowed this much longer than the one before.
+_OVERDUE_SECONDS = 5
+# A worker's heartbeats and results are overdue sooner, so that several tries fit in one lease period.
+_WORKER_OVERDUE_SECONDS = 0.5
+# A channel is kept for at least this long, so that an outage of all servers does not open a channel for each call.
 _LEAST_STAY_SECONDS = 0.1
-# A server that is left but still answers gets this long to finish its open calls, since an answer may hold tasks.
+# After a failover, the old server gets this long to answer its open calls, since an answer may carry tasks.
 _GRACE_SECONDS = 1
 
 RETRY_PAUSES = tenacity.wait_random_exponential(multiplier=0.02, max=0.5)
 
 
 class Sent(NamedTuple):
-    """A call that is on its way. Its answer is the serialized response."""
+    """A call in flight. Its `answer` receives the serialized response."""
 
     answer: Future[bytes]
     give_up: GiveUp
 
 
 class Connection:
-    """It opens on first use, once in each process. Threads and event loops may share it."""
+    """A connection to one of the servers. Threads and event loops may share it.
+
+    It opens a channel on first use, and a separate channel in each forked process.
+    """
 
     def __init__(self, endpoints: Endpoints) -> None:
         self._endpoints = endpoints
         self.has_spares = len(endpoints.addresses) > 1
-        # At random, which spreads callers over the servers.
+        # Start at a random address, which spreads callers over the servers.
         self._index = random.SystemRandom().randrange(len(endpoints.addresses))
         self._lock = threading.Lock()
         self._channels: dict[int, Channel] = {}
@@ -70,43 +73,46 @@ class Connection:
         return self._endpoints.addresses[self._index]
 
     def call(self, method: str, request: Message, seconds: float) -> Any:
-        """Make the call, and repeat it through transient errors for `seconds`."""
+        """Make a blocking call, and retry it after transient errors for up to `seconds`."""
         if feature := self._feature_to_check(method, request):
             with first_release.refusing_first_release(feature):
                 self.call("GetServerInfo", GetServerInfoRequest(), seconds)
             self._is_server_checked = True
 
-        data, allowances = _serialize(request), self._allowances(request, seconds)
+        data, time_limits = _serialize(request), self._time_limits(request, seconds)
         deadline = time.monotonic() + seconds
 
         def once() -> Any:
             with self._using() as channel:
                 leave = partial(self._leave, channel, _GRACE_SECONDS)
                 return _RESPONSE_TYPES[method].FromString(
-                    channel.call(method, data, *next(allowances), leave)
+                    channel.call(method, data, *next(time_limits), leave)
                 )
 
         try:
             return once()
         except Unavailable as error:
             first_error = error
-        with _reporting(first_error):
+        with _raising_first_error(first_error):
             return tenacity.Retrying(**_retrying_until(deadline))(once)
 
     async def call_async(self, method: str, request: Message, seconds: float) -> Any:
-        """As `call`, from any event loop. An aio channel would be tied to one."""
+        """Like `call`, but from any event loop.
+
+        It does not use gRPC's asyncio channel, which is tied to a single loop.
+        """
         if feature := self._feature_to_check(method, request):
             with first_release.refusing_first_release(feature):
                 await self.call_async("GetServerInfo", GetServerInfoRequest(), seconds)
             self._is_server_checked = True
 
-        data, allowances = _serialize(request), self._allowances(request, seconds)
+        data, time_limits = _serialize(request), self._time_limits(request, seconds)
         deadline, loop = time.monotonic() + seconds, asyncio.get_running_loop()
 
         async def once() -> Any:
             with self._using() as channel:
-                answer, (allowed, patience) = loop.create_future(), next(allowances)
-                give_up = channel.begin(method, data, answer, loop, patience)
+                answer, (allowed, overdue_after) = loop.create_future(), next(time_limits)
+                give_up = channel.begin(method, data, answer, loop, overdue_after)
                 timer = loop.call_later(allowed, give_up, _TOO_LATE)
                 try:
                     return _RESPONSE_TYPES[method].FromString(await answer)
@@ -118,17 +124,17 @@ class Connection:
             return await once()
         except Unavailable as error:
             first_error = error
-        with _reporting(first_error):
+        with _raising_first_error(first_error):
             return await tenacity.AsyncRetrying(**_retrying_until(deadline))(once)
 
     def send(
-        self, method: str, request: Message, seconds: float, hear: Callable[[Any], None]
+        self, method: str, request: Message, seconds: float, on_response: Callable[[Any], None]
     ) -> "grpc.Future[Any] | None":
-        """Make one try of a heartbeat without waiting. If it succeeds, `hear` gets the response."""
+        """Start one try of a heartbeat, without waiting. If the try succeeds, `on_response` gets the response."""
         try:
             channel = self._channel()
             call = channel.send(
-                method, _serialize(request), seconds, _wait_of(request) + _WORKER_PATIENCE_SECONDS
+                method, _serialize(request), seconds, _wait_of(request) + _WORKER_OVERDUE_SECONDS
             )
         except PerdureError:
             return None
@@ -139,19 +145,20 @@ class Connection:
             if isinstance(error := call.exception(), grpc.RpcError):
                 self._note_error(channel, channel.translate(error), min(seconds, CHECK_SECONDS))
             else:
-                hear(_RESPONSE_TYPES[method].FromString(call.result()))
+                on_response(_RESPONSE_TYPES[method].FromString(call.result()))
 
         call.add_done_callback(end)
         return call
 
     def begin(self, method: str, request: Message) -> Sent:
-        """Make one try with no deadline. Unless the request is large, it goes on a stream that threads share."""
+        """Start one try with no deadline. Unless the request is large, it goes on a batch stream that threads share."""
         answer: Future[bytes] = Future()
         try:
             channel, data = self._channel(), _serialize(request)
-            # The tries are not counted here, so a large request gets a second more for each MiB instead.
-            patience = _wait_of(request) + _WORKER_PATIENCE_SECONDS + len(data) / limits.MIB
-            give_up = channel.begin(method, data, answer, None, patience)
+            # This cannot allow more time on each retry, as `call` does, so a request gets a second more for each
+            # MiB.
+            overdue_after = _wait_of(request) + _WORKER_OVERDUE_SECONDS + len(data) / limits.MIB
+            give_up = channel.begin(method, data, answer, None, overdue_after)
         except PerdureError as error:
             answer.set_exception(error)
             return Sent(answer, lambda _: None)
@@ -196,50 +203,53 @@ class Connection:
             raise
 
     def _note_error(
-        self, channel: Channel, error: BaseException | None, patience: float = CHECK_SECONDS
+        self, channel: Channel, error: BaseException | None, overdue_after: float = CHECK_SECONDS
     ) -> None:
-        """Leave a server that fails, but not one that is only slow: moving its calls would add to the load."""
+        """Fail over if the error shows that the server is down. A slow server is kept, since moving calls adds load."""
         if not isinstance(error, Unavailable) or isinstance(error, Overloaded):
             return
 
         if isinstance(error, Unanswered):
-            if self.has_spares and not channel.is_doubted:
-                channel.is_doubted = True
-                _in_the_background(self._leave_if_dead, channel, patience)
+            if self.has_spares and not channel.is_being_checked:
+                channel.is_being_checked = True
+                _in_the_background(self._leave_if_dead, channel, overdue_after)
             return
 
-        # gRPC mends a broken connection by itself, but stays with a server that says it can't serve.
-        # Even a single address may be a load balancer's, where a new connection can reach another server.
+        # gRPC reconnects a broken connection by itself, but it stays with a server that answers UNAVAILABLE. Even a
+        # single address may belong to a load balancer, where a new connection can reach another server.
         is_worth_leaving = self.has_spares or is_in_the_servers_words(str(error))
         if is_worth_leaving and time.monotonic() > channel.opened_at + _LEAST_STAY_SECONDS:
             self._leave(channel, _GRACE_SECONDS)
 
-    def _leave_if_dead(self, channel: Channel, patience: float) -> None:
-        if not channel.check(patience).answered:
+    def _leave_if_dead(self, channel: Channel, overdue_after: float) -> None:
+        if not channel.check(overdue_after).answered:
             self._leave(channel, grace=0)
-        channel.is_doubted = False
+        channel.is_being_checked = False
 
     def _leave(self, channel: Channel, grace: float) -> None:
-        """Closing the channel sends every other call that is waiting there on to the next server too."""
+        """Move on to the next address.
+
+        Closing the old channel makes the calls that still wait on it retry there too.
+        """
         with self._lock:
             if self._channels.get(os.getpid()) is not channel:
                 return
             del self._channels[os.getpid()]
             self._index = (self._index + 1) % len(self._endpoints.addresses)
-        # This may be one of the channel's own threads, which closing waits for.
+        # Close in the background, because closing waits for the channel's threads, and this may be one of them.
         _in_the_background(_close_after, channel, grace)
 
-    def _allowances(self, request: Message, seconds: float) -> Iterator[tuple[float, float]]:
-        """How long each try may take, and after how long it is overdue."""
-        deadline, patience = time.monotonic() + seconds, _wait_of(request)
+    def _time_limits(self, request: Message, seconds: float) -> Iterator[tuple[float, float]]:
+        """Yield, for each try in order, its deadline in seconds and the time after which it is overdue."""
+        deadline, overdue_after = time.monotonic() + seconds, _wait_of(request)
         while True:
-            patience += _PATIENCE_SECONDS
+            overdue_after += _OVERDUE_SECONDS
             left = deadline - time.monotonic()
-            yield (min(left, patience) if self.has_spares else left), patience
+            yield (min(left, overdue_after) if self.has_spares else left), overdue_after
 
 
 def _wait_of(request: Message) -> float:
-    """How long the server is asked to hold its answer."""
+    """Return how long the request asks the server to wait before answering, which is 0 unless it is a long poll."""
     return getattr(request, "wait_seconds", 0)
 
 
@@ -268,8 +278,11 @@ def _retrying_until(deadline: float) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _reporting(first_error: Unavailable) -> Any:
-    """When the tries run out, the first error says why. The last is often just the deadline."""
+def _raising_first_error(first_error: Unavailable) -> Any:
+    """When the retries run out, raise the first error.
+
+    It gives the cause, while the last is often just the deadline.
+    """
     try:
         yield
     except tenacity.RetryError:

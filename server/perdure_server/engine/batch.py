@@ -26,7 +26,7 @@ class Batch:
         self.postponed: list[Command[Any]] = []
         # The commands that must wait for another server's lock or for a large operation.
         self.blocked: list[Command[Any]] = []
-        # The commands of which a part was decided or refused. Their flows go to the back of the queue.
+        # The commands of which a part was decided or refused. Their callers go to the back of the queue.
         self.served: list[Command[Any]] = []
         # For each command, the parts that no earlier transaction has committed.
         self._uncommitted = [
@@ -79,7 +79,7 @@ class Batch:
 
 
 def _decide(txn: Transaction, command: Command[Any], part: Part) -> Outcome:
-    part.flow = command.flow
+    part.fairness_key = command.fairness_key
     if part.refusal is not None:
         raise part.refusal
     return txn.decide(part)

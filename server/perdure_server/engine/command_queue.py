@@ -1,6 +1,6 @@
 """The commands that are waiting for a transaction, queued fairly among callers.
 
-Each caller (a *flow*) has two first-in, first-out queues: one for starting runs, and one for everything else.
+Each caller has two first-in, first-out queues: one for starting runs, and one for everything else.
 Batches take from the queues round-robin, so a caller with a large backlog cannot starve the others.
 """
 
@@ -22,7 +22,7 @@ _Queue = deque[Command[Any]]
 
 class CommandQueue:
     def __init__(self) -> None:
-        # The key is a flow and whether its commands are sheddable. The least recently served queue comes first.
+        # The key is a fairness key and whether the commands are sheddable. The least recently served comes first.
         self._queues: dict[tuple[Hashable, bool], _Queue] = {}
         # Exactly the commands that are in `_queues`.
         self._waiting: set[Command[Any]] = set()
@@ -63,13 +63,13 @@ class CommandQueue:
 
     def note_served(self, commands: Iterable[Command[Any]]) -> None:
         """Move the queues of these commands to the back, and drop empty queues. Call this after `put_back`."""
-        served = dict.fromkeys([(command.flow, command.is_sheddable) for command in commands])
+        served = dict.fromkeys([(command.fairness_key, command.is_sheddable) for command in commands])
         waiting = {key: queue for key, queue in self._queues.items() if queue}
         self._queues = {key: queue for key, queue in waiting.items() if key not in served}
         self._queues |= waiting
 
     def _queue_of(self, command: Command[Any]) -> _Queue:
-        key = (command.flow, command.is_sheddable)
+        key = (command.fairness_key, command.is_sheddable)
         if (queue := self._queues.get(key)) is None:
             queue = self._queues[key] = deque()
         return queue

@@ -16,16 +16,16 @@ class LoadShedder:
     """Counts the sheddable commands that have no answer yet. Only the event loop's thread may use it."""
 
     def __init__(self) -> None:
-        self._by_flow: Counter[Hashable] = Counter()
+        self._by_fairness_key: Counter[Hashable] = Counter()
         self._count = self._size = 0
 
-    def admit(self, flow: Hashable) -> None:
+    def admit(self, fairness_key: Hashable) -> None:
         """Raise `Overloaded` if too many commands, or too many bytes, are waiting.
 
         A caller with nothing waiting gets twice the limit, so that one busy caller does not shut out the others. The
         check reserves nothing, so commands that are admitted together can exceed the limit.
         """
-        share = 1 if flow in self._by_flow else 2
+        share = 1 if fairness_key in self._by_fairness_key else 2
         if self._count >= share * _MAX_WAITING or self._size >= share * _MAX_WAITING_BYTES:
             raise Overloaded("the server is overloaded: runs are being started faster than it can store them")
 
@@ -40,6 +40,6 @@ class LoadShedder:
     def _change(self, command: Command[Any], count: int) -> None:
         self._count += count
         self._size += count * command.size
-        self._by_flow[command.flow] += count
-        if not self._by_flow[command.flow]:
-            del self._by_flow[command.flow]
+        self._by_fairness_key[command.fairness_key] += count
+        if not self._by_fairness_key[command.fairness_key]:
+            del self._by_fairness_key[command.fairness_key]

@@ -35,9 +35,9 @@ class Part:
     """
 
     app = ""
-    # Identifies the caller by API key and connection, or is None for the server's own work. The queues serve flows
+    # Identifies the caller by API key and connection, or is None for the server's own work. The queues serve callers
     # round-robin, so that one caller cannot starve the others.
-    flow: Hashable = None
+    fairness_key: Hashable = None
     # The runs and the schedule that must be loaded and locked before `decide` is called.
     run_ids: Sequence[str] = ()
     schedule_key: tuple[str, str] | None = None

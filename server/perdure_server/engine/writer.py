@@ -63,9 +63,9 @@ class Writer:
         """Whether the thread is running and the database is accepting its commits."""
         return self.is_alive and not self._engine.in_outage and time.monotonic() < self._hung_at
 
-    def admit(self, flow: Hashable) -> None:
+    def admit(self, fairness_key: Hashable) -> None:
         """Raise `Overloaded` if too much new work is already waiting to accept more from this caller."""
-        self._load_shedder.admit(flow)
+        self._load_shedder.admit(fairness_key)
 
     async def ask(self, command: Command[Answer], wait_seconds: float | None = None) -> Answer:
         """Send the command, and return its answer or raise its error.

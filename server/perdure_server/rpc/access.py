@@ -1,4 +1,4 @@
-"""Who is calling, and whether they may. Every edge asks here."""
+"""Authenticates callers by their API keys, and checks their roles. Both the gRPC and the HTTP edge use this."""
 
 import asyncio
 import time
@@ -28,8 +28,8 @@ EVERYONE = VIEWERS | WORKERS
 class Caller(NamedTuple):
     app: str
     role: Role
-    # Its key and its connection. Callers that differ in either take turns at whatever they share.
-    flow: Hashable
+    # The caller's API key and connection. Shared resources are divided round-robin among fairness keys.
+    fairness_key: Hashable
     version: CallerVersion = OWN_VERSION
 
     def require(self, roles: Roles, what: str) -> None:
@@ -42,7 +42,7 @@ class Caller(NamedTuple):
 
 
 def credential(authorization: str | bytes | None) -> str | None:
-    """The digest of the key in an `authorization` header."""
+    """Return the digest of the API key in an `authorization` header, or None if there is no such header."""
     if not isinstance(authorization, str):
         return None
     scheme, _, text = authorization.partition(" ")
@@ -50,16 +50,20 @@ def credential(authorization: str | bytes | None) -> str | None:
 
 
 class Keyring:
-    """It belongs to the event loop. The keys are read again as calls come, and never trusted when stale."""
+    """A cache of the API keys, against which callers are authenticated. Only the event loop may use it.
+
+    Calls make the cache reload in the background. No call is authenticated against keys that were read more than
+    `STALE_SECONDS` ago, which is how a revocation reaches every server within that time.
+    """
 
     def __init__(self, database: Database) -> None:
         self._database = database
-        # Its own, so that no slow view holds up every call.
+        # The keys are read on a thread of their own, so that slow views cannot delay every call's authentication.
         self._reader = ThreadPoolExecutor(1, thread_name_prefix="perdure-keys")
         self._by_digest: dict[str, Key] = {}
         self._revocations = Revocations()
         self._fingerprint: object = None
-        # It stays set, so that a database that goes back to before its first key does not open the server.
+        # Once True, this stays True. Otherwise restoring a backup from before the first key would let anyone in.
         self.has_had_keys = False
         self._read_at = -inf
         self._reading: asyncio.Future[None] | None = None
@@ -69,12 +73,15 @@ class Keyring:
         return self.has_had_keys
 
     async def lost_revocations(self) -> list[Key]:
-        """Read the keys, and return those that the database holds as working although they were revoked."""
+        """Reload the keys, and return the revoked keys that the database shows as valid, as after a restore."""
         await asyncio.shield(self._ensure_reading())
         return self._revocations.lost
 
     async def identify(self, digest: str | None, peer: str, version: CallerVersion = OWN_VERSION) -> Caller:
-        """`digest` is that of the caller's key, and `peer` names its connection."""
+        """Return the caller whose key has this digest, or raise `Unauthorized`.
+
+        `peer` names the caller's connection.
+        """
         if time.monotonic() - self._read_at > STALE_SECONDS / 2:
             await self._refresh()
 
@@ -99,7 +106,10 @@ class Keyring:
         self._reader.shutdown(wait=False, cancel_futures=True)
 
     async def _refresh(self) -> None:
-        """Under steady calls the read is ahead of need, and nobody waits for it."""
+        """Start a reload, and wait for it only if the cached keys are too old to trust.
+
+        Under steady load they never are.
+        """
         oldest_trusted = time.monotonic() - STALE_SECONDS
         self._ensure_reading()
         while self._read_at < oldest_trusted:

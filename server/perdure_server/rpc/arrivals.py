@@ -18,24 +18,27 @@ from perdure_server.rpc.uploads import PER_CONNECTION
 
 Refuse = Callable[[Overloaded], None]
 
-# A client or a worker seldom has more streams than this, and so few can't hold much.
+# A connection with this many streams or fewer is not measured. That is usual, and so few cannot hold much memory.
 _UNMEASURED_STREAMS = 2
 _MOST_BYTES = 40 * MIB
-# A refusal takes a few turns of the event loop, and each large message that arrives meanwhile makes a turn longer.
-# If the caller gets this much further in that time, its connection is closed, which takes effect at once.
+# A refusal takes a few iterations of the event loop, and large messages that arrive meanwhile slow those down. If
+# the caller exceeds the limit by this much in that time, its connection is closed, which takes effect at once.
 _MOST_EXCESS_BYTES = 64 * MIB
-_LOOK_SECONDS = 0.02
+_CHECK_SECONDS = 0.02
 # The kernel also counts headers and the framing of HTTP/2 and TLS. These allowances are well above what they take.
 _FRAMING_FACTOR, _FRAMING_BYTES = 1.02, KIB
 
 
-class Arrivals:
+class StreamMemory:
     def __init__(self) -> None:
         self._meters: dict[str, _Meter] = {}
 
     @contextmanager
     def stream(self, peer: str, refuse: Refuse) -> Iterator[None]:
-        """Count an open stream. `refuse` must end it, and is called if its connection holds too much."""
+        """Track an open stream for the length of the block.
+
+        `refuse` is called to end it if its connection holds too much.
+        """
         meter = self._meters.setdefault(peer, _Meter(peer))
         meter.add(refuse)
         try:
@@ -47,7 +50,7 @@ class Arrivals:
 
     @contextmanager
     def unary_request(self, peer: str) -> Iterator[None]:
-        """Allow for a unary request while it arrives, since `Uploads` bounds those."""
+        """Raise the connection's limit while a unary request arrives on it, since `Uploads` limits those separately."""
         meter = self._meters.get(peer) or _Meter(peer)
         meter.unary_requests += 1
         try:
@@ -55,36 +58,37 @@ class Arrivals:
         finally:
             meter.unary_requests -= 1
 
-    def look(self, peer: str) -> None:
-        """Measure the connection without waiting for the next look."""
+    def check(self, peer: str) -> None:
+        """Check the connection now, without waiting for the next periodic check."""
         if meter := self._meters.get(peer):
-            meter.look()
+            meter.check()
 
     def settle(self, peer: str, size: int) -> None:
-        """Note that a message of this size has been admitted or refused."""
+        """Record that a message of this size has been admitted or refused, and so no longer counts as arriving."""
         if meter := self._meters.get(peer):
             meter.settled_bytes += size * _FRAMING_FACTOR + _FRAMING_BYTES
 
 
 class _Meter:
-    """Measures one connection."""
+    """Measures how many received bytes gRPC is still holding for one connection."""
 
     def __init__(self, peer: str) -> None:
         self.streams: set[Refuse] = set()
         self.unary_requests = 0
-        # How many of the bytes that the kernel has counted are not held. Infinity makes the next look begin anew.
+        # How many of the bytes that the connection has received are no longer held. Infinity makes the next check
+        # take everything received so far as settled.
         self.settled_bytes = inf
         self._peer = peer
         self._refused: set[Refuse] = set()
         self._tcp: TcpConnection | None = None
-        self._looking: asyncio.Task[None] | None = None
+        self._checking: asyncio.Task[None] | None = None
 
     def add(self, stream: Refuse) -> None:
         self.streams.add(stream)
-        if len(self.streams) > _UNMEASURED_STREAMS and self._looking is None:
+        if len(self.streams) > _UNMEASURED_STREAMS and self._checking is None:
             self._tcp = self._tcp or TcpConnection.find(self._peer)
-            self.look()
-            self._looking = asyncio.create_task(self._keep_looking())
+            self.check()
+            self._checking = asyncio.create_task(self._keep_checking())
 
     def remove(self, stream: Refuse) -> None:
         self.streams.remove(stream)
@@ -92,11 +96,11 @@ class _Meter:
             self.settled_bytes = inf
         self._refused.discard(stream)
 
-    def look(self) -> None:
+    def check(self) -> None:
         if self._tcp is None or (received := self._tcp.received_bytes()) is None:
             return
 
-        # The allowances for framing must not add up to a credit.
+        # The allowances for framing are generous, and must not accumulate into more than was received.
         self.settled_bytes = min(self.settled_bytes, received)
         allowed = _MOST_BYTES + REQUEST_BYTES * min(self.unary_requests, PER_CONNECTION)
         excess = received - self.settled_bytes - allowed
@@ -107,11 +111,11 @@ class _Meter:
             for refuse in self._refused:
                 refuse(_refusal())
 
-    async def _keep_looking(self) -> None:
+    async def _keep_checking(self) -> None:
         while self._tcp and len(self.streams) > _UNMEASURED_STREAMS:
-            await asyncio.sleep(_LOOK_SECONDS)
-            self.look()
-        self._looking = None
+            await asyncio.sleep(_CHECK_SECONDS)
+            self.check()
+        self._checking = None
 
 
 def _refusal() -> Overloaded:

@@ -1,4 +1,4 @@
-"""What the edges work through: access, commands for the commit loop, and views."""
+"""What the gRPC and HTTP edges use to serve a call: the API keys, the commit loop, and the threads that read views."""
 
 import asyncio
 import copy
@@ -13,7 +13,7 @@ from perdure_server.engine.writer import Writer
 from perdure_server.rpc.access import Caller, Keyring
 from perdure_server.rpc.budget import Budget
 from perdure_server.rpc.detached import detached
-from perdure_server.rpc.worker_registry import Roster
+from perdure_server.rpc.worker_registry import WorkerRegistry
 from perdure_server.store.database import READERS, Database
 from perdure_server.store.errors import HalfWritten
 from perdure_server.views.reader import ViewReader
@@ -25,16 +25,16 @@ _HALF_WRITTEN_TRIES, _HALF_WRITTEN_SECONDS = 600, 0.05
 
 
 class Backend:
-    def __init__(self, database: Database, writer: Writer, roster: Roster) -> None:
+    def __init__(self, database: Database, writer: Writer, workers: WorkerRegistry) -> None:
         self.database = database
         self.writer = writer
-        self.roster = roster
+        self.workers = workers
         self.keyring = Keyring(database)
         self.is_closing = False
         self._readers = ThreadPoolExecutor(READERS, thread_name_prefix="perdure-reader")
-        # No caller gets every thread, so another's view need not wait for a slow one to end.
-        self._reader_turns = Budget("views in progress", share=READERS // 2, total=READERS)
-        # Held while a batch of starts is handed to the commit loop.
+        # One caller may use only half of the reader threads, so that its slow views cannot block other callers.
+        self._reader_threads = Budget("views in progress", share=READERS // 2, total=READERS)
+        # Held while the starts of one StartRuns call are being submitted to the commit loop.
         self.starting = asyncio.Lock()
 
     @property
@@ -44,14 +44,18 @@ class Backend:
     async def ask(
         self, caller: Caller, command: Command[Answer], wait_seconds: float | None = None
     ) -> Answer:
-        """Have the commit loop carry out a command in this caller's turn."""
-        command.flow = caller.flow
+        """Submit a command to the commit loop under this caller's fairness key, and return the command's answer."""
+        command.fairness_key = caller.fairness_key
         return await _outcome(self.writer.ask(command, wait_seconds))
 
     async def view(
         self, caller: Caller, read: Callable[[ViewReader, Request], View], request: Request
     ) -> View:
-        """A view of a run waits while a large operation is half written, so that it sees all of that or none."""
+        """Run `read` on a reader thread, and return its result.
+
+        If a large operation on the run is only partly stored, the read is retried, so that a view sees all of the
+        operation or none of it.
+        """
         for _ in range(_HALF_WRITTEN_TRIES):
             with suppress(HalfWritten):
                 return await self._view(caller, read, request)
@@ -61,17 +65,17 @@ class Backend:
     async def _view(
         self, caller: Caller, read: Callable[[ViewReader, Request], View], request: Request
     ) -> View:
-        turn = await self._reader_turns.take(caller.flow)
-        local = self.roster.local(caller.app)
+        claim = await self._reader_threads.take(caller.fairness_key)
+        local = self.workers.local(caller.app)
 
-        def look() -> View:
+        def run_read() -> View:
             with self.database.viewing() as connection:
                 return read(ViewReader(connection, caller.app, self.writer.now(), local), request)
 
-        looking = detached(asyncio.get_running_loop().run_in_executor(self._readers, look))
-        # The thread goes on even if the caller leaves, and the turn lasts as long.
-        looking.add_done_callback(lambda _: turn.release())
-        return await _outcome(asyncio.shield(looking))
+        reading = detached(asyncio.get_running_loop().run_in_executor(self._readers, run_read))
+        # The thread keeps running if the call is cancelled, so its claim is released only when the thread is done.
+        reading.add_done_callback(lambda _: claim.release())
+        return await _outcome(asyncio.shield(reading))
 
     def close(self) -> None:
         self._readers.shutdown(wait=False, cancel_futures=True)
@@ -79,10 +83,10 @@ class Backend:
 
 
 async def _outcome(work: Awaitable[Answer]) -> Answer:
-    """Await work that another thread does, and raise a refusal as a copy that has no history.
+    """Await work that another thread does. If it raises a `PerdureError`, raise a copy that has no traceback.
 
-    The original is in a reference cycle with the frames that it passed through. Those hold the request, which
-    would stay in memory until the garbage collector next runs.
+    The original error is in a reference cycle with the frames of its traceback. Those frames hold the request,
+    which would stay in memory until the garbage collector next runs.
     """
     try:
         return await work

@@ -1,4 +1,4 @@
-"""BatchService: many calls on one stream, each handled as if it had come by itself."""
+"""Serves BatchService, which carries many calls on one stream. Each is handled as if it had come on its own."""
 
 import asyncio
 from collections import deque
@@ -14,18 +14,19 @@ from perdure.v1.batch_service_pb2 import ExchangeRequest, ExchangeResponse
 from perdure_server.rpc import parsing
 from perdure_server.rpc.access import Caller, Keyring
 from perdure_server.rpc.budget import Claim
-from perdure_server.rpc.calls import LARGE_REQUEST_BYTES, Call, Calls, Origin
+from perdure_server.rpc.calls import LARGE_REQUEST_BYTES, Call, Calls, CallSource
 from perdure_server.rpc.detached import detached
 
 _CALLS_PER_MESSAGE = 10_000
-# A message that is within that limit takes far less than this beside its data.
+# Parsing a message with that many calls takes far less memory than this, apart from the data itself.
 _MOST_OVERHEAD_BYTES = 4 * limits.MIB
-# A message this short can't take much memory, whatever it holds.
+# A message this short cannot take much memory, whatever it holds, so it is not scanned.
 _SHORT_MESSAGE_BYTES = 64 * limits.KIB
-# After this much of a stream's calls, the event loop gets a turn for those of others.
-_BYTES_PER_TURN, _LEAST_CALL_BYTES = 64 * limits.KIB, 320
+# After starting this many bytes of calls, a stream yields to the event loop so that other streams are served. A
+# small call counts as `_LEAST_CALL_BYTES`.
+_BYTES_BETWEEN_YIELDS, _LEAST_CALL_BYTES = 64 * limits.KIB, 320
 _ANSWER_FRAMING_BYTES = 32
-# What an unsent answer takes beside its response or its message.
+# The memory that an unsent answer takes besides its response or its error message.
 _ANSWER_BYTES = 512
 
 
@@ -34,23 +35,25 @@ class _Answer(NamedTuple):
     response: bytes
     code: int
     message: str
-    # What to release once it has been sent.
+    # What to release once the answer has been sent.
     held: tuple[Claim | Call, ...]
 
 
-class Exchange:
-    """One open stream. The task that makes it must also serve it."""
+class BatchStream:
+    """The server's side of one batch stream. The asyncio task that creates it must also call `serve`."""
 
-    def __init__(self, context: Any, calls: Calls, keyring: Keyring, caller: Caller, origin: Origin) -> None:
+    def __init__(
+        self, context: Any, calls: Calls, keyring: Keyring, caller: Caller, source: CallSource
+    ) -> None:
         self._context = context
         self._calls = calls
         self._keyring = keyring
         self._caller = caller
-        self._origin = origin._replace(stream=id(self))
+        self._source = source._replace(stream=id(self))
         self._running: dict[int, tuple[asyncio.Task[None], Call]] = {}
-        # An answer stays here until it has been sent.
+        # The answers that have not been sent yet, oldest first.
         self._answers: deque[_Answer] = deque()
-        self._bytes_this_turn = 0
+        self._bytes_since_yield = 0
         self._is_receiving = self._has_ended = False
         self._refusal: PerdureError | None = None
         self._serving = asyncio.current_task()
@@ -59,11 +62,13 @@ class Exchange:
         self._reading.add_done_callback(lambda _: self._changed.set())
 
     def finish(self) -> None:
-        """Take no more calls, and end once those that were taken are answered."""
+        """Stop reading calls. The stream ends once the calls that were already read have been answered."""
         self._reading.cancel()
 
     def abort(self, refusal: PerdureError) -> None:
-        """End at once, even in the middle of a write that the caller does not read."""
+        """End the stream at once with this error, even during a write that is blocked because the caller is not
+        reading.
+        """
         if self._serving and self._refusal is None:
             self._refusal = refusal
             self._serving.cancel()
@@ -84,7 +89,8 @@ class Exchange:
             raise self._refusal from None
         finally:
             self._has_ended = True
-            # gRPC frees a message only by handing it over, so a read is left to end with the stream.
+            # A read in progress is not cancelled, because gRPC would then leak its message. It ends with the
+            # stream.
             if not self._is_receiving:
                 self._reading.cancel()
             for call_id in list(self._running):
@@ -94,7 +100,7 @@ class Exchange:
     async def _read(self) -> None:
         while (data := await self._receive()) is not None:
             if (size := len(data)) > _SHORT_MESSAGE_BYTES:
-                self._calls.arrivals.look(self._origin.peer)
+                self._calls.stream_memory.check(self._source.peer)
             try:
                 with self._claim_message(size):
                     calls, cancelled = await self._unpack(data)
@@ -106,7 +112,7 @@ class Exchange:
             finally:
                 # An error's traceback would keep the message in memory until the garbage collector next runs.
                 data = None
-                self._calls.arrivals.settle(self._origin.peer, size)
+                self._calls.stream_memory.settle(self._source.peer, size)
 
     async def _receive(self) -> bytes | None:
         self._is_receiving = True
@@ -115,19 +121,25 @@ class Exchange:
         return None if data is grpc.aio.EOF or self._has_ended else data
 
     def _claim_message(self, size: int) -> AbstractContextManager[object]:
-        """A large message is refused before it is unpacked, which takes two more copies of it."""
+        """Claim room to unpack a large message, which takes two more copies of it.
+
+        Raises `Overloaded` if there is none.
+        """
         if self._refusal is not None:
             raise self._refusal
         if size <= LARGE_REQUEST_BYTES:
             return nullcontext()
-        return self._calls.large_messages.take_now(self._caller.flow, 1)
+        return self._calls.large_messages.take_now(self._caller.fairness_key, 1)
 
     async def _unpack(self, data: bytes) -> tuple[deque[tuple[int, str, bytes]], list[int]]:
-        """The calls and cancellations of a message, as copies, so that each is freed by itself."""
-        self._bytes_this_turn = 0
-        # A key that has been revoked ends the stream. An outage is for each call to report.
+        """Return a message's calls and cancellations.
+
+        They are copies, so that each call's memory is freed separately.
+        """
+        self._bytes_since_yield = 0
+        # A revoked key ends the stream. If the database is unavailable, each call gets that error separately.
         with suppress(Unavailable):
-            await self._keyring.identify(self._origin.digest, self._origin.peer)
+            await self._keyring.identify(self._source.digest, self._source.peer)
 
         too_many = f"a message on the stream has over {_CALLS_PER_MESSAGE} calls or cancellations; split it"
         if len(data) > _SHORT_MESSAGE_BYTES:
@@ -141,20 +153,20 @@ class Exchange:
         return deque((call.id, call.method, call.request) for call in message.calls), list(message.cancelled)
 
     async def _start(self, call_id: int, method: str, data: bytes) -> None:
-        if self._bytes_this_turn > _BYTES_PER_TURN:
-            self._bytes_this_turn = 0
+        if self._bytes_since_yield > _BYTES_BETWEEN_YIELDS:
+            self._bytes_since_yield = 0
             await asyncio.sleep(0)
-        self._bytes_this_turn += max(len(data), _LEAST_CALL_BYTES)
+        self._bytes_since_yield += max(len(data), _LEAST_CALL_BYTES)
 
-        # A caller that does not read its answers is not heard either, so they can't pile up.
-        while self._answers and self._calls.unsent.is_over_share(self._caller.flow):
+        # While the caller is not reading its answers, stop starting its calls, so that answers cannot pile up.
+        while self._answers and self._calls.unsent.is_over_share(self._caller.fairness_key):
             self._sent.clear()
             await self._sent.wait()
 
         if call_id in self._running:
             return
         try:
-            call = await self._calls.admit(self._caller, self._origin, method, data)
+            call = await self._calls.admit(self._caller, self._source, method, data)
         except PerdureError as error:
             self._refuse(call_id, error)
         else:
@@ -180,7 +192,7 @@ class Exchange:
         self._queue(call_id, b"", status_of(error).value[0], details_of(error))
 
     def _queue(self, call_id: int, response: bytes, code: int, message: str, *held: Call) -> None:
-        claim = self._calls.unsent.charge(self._caller.flow, _ANSWER_BYTES + len(message))
+        claim = self._calls.unsent.charge(self._caller.fairness_key, _ANSWER_BYTES + len(message))
         self._answers.append(_Answer(call_id, response, code, message, (claim, *held)))
         self._changed.set()
 
@@ -191,7 +203,7 @@ class Exchange:
         self._sent.set()
 
     def _next_message(self) -> tuple[bytes, int]:
-        """As many of the first answers as fit in a message, and their count."""
+        """Serialize as many of the oldest answers as fit in one message. Return the message and their count."""
         message, room = ExchangeResponse(), limits.REPLY_BYTES
         for each in self._answers:
             room -= len(each.response) + truncation.size_of(each.message) + _ANSWER_FRAMING_BYTES

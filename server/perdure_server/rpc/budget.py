@@ -1,4 +1,4 @@
-"""An amount of something, such as memory or threads, that callers share. It belongs to the event loop."""
+"""Divides a limited resource, such as memory or threads, fairly among callers. Only the event loop may use it."""
 
 import asyncio
 from collections import OrderedDict, deque
@@ -12,17 +12,17 @@ from perdure._shared.errors import Overloaded
 
 @dataclass(slots=True, eq=False)
 class Claim:
-    """A part of a budget that one flow holds. It is released at the end of a `with` block."""
+    """The part of a budget that one caller holds. As a context manager, it is released when the block ends."""
 
     budget: "Budget"
-    flow: Hashable
+    fairness_key: Hashable
     amount: int
 
     def resize(self, amount: int) -> None:
-        """Hold this much instead, whether it fits or not."""
+        """Change the amount that is held, even if the new amount exceeds the budget."""
         change, self.amount = amount - self.amount, amount
         if change:
-            self.budget.adjust(self.flow, change)
+            self.budget.adjust(self.fairness_key, change)
 
     def release(self) -> None:
         self.resize(0)
@@ -35,11 +35,13 @@ class Claim:
 
 
 class Budget:
-    """All flows together hold at most `total`, and each at most `share`. Flows that must wait take turns.
+    """A weighted semaphore that is shared fairly among callers, which are told apart by their fairness keys.
 
-    A claim that is larger than either bound is granted once it is alone. A flow may always hold `floor`, so
-    that its small calls pass however busy the others are. Once claims that add up to `backlog` are waiting,
-    more are refused. `what` says in a refusal what there is too much of.
+    All callers together hold at most `total`, and each holds at most `share`. Callers that must wait are served
+    round-robin. A claim that is larger than either limit is granted once nothing else counts against that limit.
+
+    A caller may always hold up to `floor`, so that its small calls get through however busy the others are. Once
+    the waiting claims add up to `backlog`, further claims are refused. `what` names the resource in that refusal.
     """
 
     def __init__(
@@ -51,88 +53,93 @@ class Budget:
         self._used = self._wanted = 0
         self._queues: OrderedDict[Hashable, deque[tuple[int, asyncio.Future[Claim]]]] = OrderedDict()
 
-    def has_room(self, flow: Hashable, amount: int) -> bool:
+    def has_room(self, fairness_key: Hashable, amount: int) -> bool:
         """Whether a claim would be granted at once."""
-        if self._is_within_floor(flow, amount):
+        if self._is_within_floor(fairness_key, amount):
             return True
-        # A flow that is waiting for the total goes first, or a large claim might never be granted.
-        is_next = flow not in self._queues and self._next_flow() is None
-        return is_next and self._fits_share(flow, amount) and self._fits_total(amount)
+        # A caller that is already waiting for the total goes first. Otherwise its large claim might never be
+        # granted.
+        is_next = fairness_key not in self._queues and self._next_caller() is None
+        return is_next and self._fits_share(fairness_key, amount) and self._fits_total(amount)
 
-    def is_over_share(self, flow: Hashable) -> bool:
-        return self._held.get(flow, 0) > self._share
+    def is_over_share(self, fairness_key: Hashable) -> bool:
+        return self._held.get(fairness_key, 0) > self._share
 
-    def charge(self, flow: Hashable, amount: int) -> Claim:
-        """Count what is in use already, whether it fits or not."""
-        claim = Claim(self, flow, 0)
+    def charge(self, fairness_key: Hashable, amount: int) -> Claim:
+        """Make a claim for something that is already in use, even if that exceeds the budget."""
+        claim = Claim(self, fairness_key, 0)
         claim.resize(amount)
         return claim
 
-    def take_now(self, flow: Hashable, amount: int) -> Claim:
-        """Raises `Overloaded` unless there is room."""
-        if not self.has_room(flow, amount):
+    def take_now(self, fairness_key: Hashable, amount: int) -> Claim:
+        """Make a claim without waiting. Raises `Overloaded` if there is no room for it."""
+        if not self.has_room(fairness_key, amount):
             raise self.refusal()
-        return self.charge(flow, amount)
+        return self.charge(fairness_key, amount)
 
-    async def take(self, flow: Hashable, amount: int = 1) -> Claim:
-        """Wait for room. Raises `Overloaded` if too much is waiting already."""
-        if self.has_room(flow, amount):
-            return self.charge(flow, amount)
+    async def take(self, fairness_key: Hashable, amount: int = 1) -> Claim:
+        """Make a claim, waiting until there is room for it. Raises `Overloaded` if too much is already waiting."""
+        if self.has_room(fairness_key, amount):
+            return self.charge(fairness_key, amount)
         if self._wanted >= self._backlog:
             raise self.refusal()
 
         granted: asyncio.Future[Claim] = asyncio.get_running_loop().create_future()
-        self._queues.setdefault(flow, deque()).append((amount, granted))
+        self._queues.setdefault(fairness_key, deque()).append((amount, granted))
         self._wanted += amount
         try:
-            # The shield keeps a cancelled waiter's future open, so that the two cases below are the only ones.
+            # The shield keeps `granted` from being cancelled with this task, so below it is either granted or still
+            # queued.
             return await asyncio.shield(granted)
         except asyncio.CancelledError:
             if granted.done():
                 granted.result().release()
             else:
-                self._dequeue(flow, amount, granted)
+                self._dequeue(fairness_key, amount, granted)
                 self._grant()
             raise
 
     def refusal(self) -> Overloaded:
         return Overloaded(f"the server is overloaded: it has too many {self._what}")
 
-    def adjust(self, flow: Hashable, change: int) -> None:
-        """Only a `Claim` calls this."""
+    def adjust(self, fairness_key: Hashable, change: int) -> None:
+        """Change how much a caller holds, and grant the waiting claims that then fit.
+
+        Only `Claim.resize` calls this.
+        """
         self._used += change
-        if held := self._held.pop(flow, 0) + change:
-            self._held[flow] = held
+        if held := self._held.pop(fairness_key, 0) + change:
+            self._held[fairness_key] = held
         if change < 0 and self._queues:
             self._grant()
 
     def _grant(self) -> None:
-        while (flow := self._next_flow()) is not None:
-            amount, granted = self._queues[flow][0]
+        while (fairness_key := self._next_caller()) is not None:
+            amount, granted = self._queues[fairness_key][0]
             if not self._fits_total(amount):
                 return
-            self._queues.move_to_end(flow)
-            self._dequeue(flow, amount, granted)
-            granted.set_result(self.charge(flow, amount))
+            self._queues.move_to_end(fairness_key)
+            self._dequeue(fairness_key, amount, granted)
+            granted.set_result(self.charge(fairness_key, amount))
 
-    def _dequeue(self, flow: Hashable, amount: int, granted: asyncio.Future[Claim]) -> None:
+    def _dequeue(self, fairness_key: Hashable, amount: int, granted: asyncio.Future[Claim]) -> None:
         self._wanted -= amount
-        self._queues[flow].remove((amount, granted))
-        if not self._queues[flow]:
-            del self._queues[flow]
+        self._queues[fairness_key].remove((amount, granted))
+        if not self._queues[fairness_key]:
+            del self._queues[fairness_key]
 
-    def _next_flow(self) -> Hashable | None:
-        """The first in turn of the flows that are waiting for the total, rather than for their own share."""
-        for flow, queue in self._queues.items():
-            if self._fits_share(flow, queue[0][0]):
-                return flow
+    def _next_caller(self) -> Hashable | None:
+        """Return the next waiting caller in round-robin order, skipping those that have used up their own share."""
+        for fairness_key, queue in self._queues.items():
+            if self._fits_share(fairness_key, queue[0][0]):
+                return fairness_key
         return None
 
-    def _is_within_floor(self, flow: Hashable, amount: int) -> bool:
-        return self._held.get(flow, 0) + amount <= self._floor
+    def _is_within_floor(self, fairness_key: Hashable, amount: int) -> bool:
+        return self._held.get(fairness_key, 0) + amount <= self._floor
 
-    def _fits_share(self, flow: Hashable, amount: int) -> bool:
-        return flow not in self._held or self._held[flow] + amount <= self._share
+    def _fits_share(self, fairness_key: Hashable, amount: int) -> bool:
+        return fairness_key not in self._held or self._held[fairness_key] + amount <= self._share
 
     def _fits_total(self, amount: int) -> bool:
         return not self._used or self._used + amount <= self._total

@@ -1,8 +1,8 @@
-"""Serves calls, whether they come by themselves or on a stream, and bounds the memory that they take.
+"""Serves calls, whether unary or on a batch stream, and bounds the memory that they take.
 
-A call is counted in one budget at a time: as a request while the server works on it, as a wait while it is
-parked, and as a reply until that has been sent. Requests end by themselves, so a caller that has too many is
-made to wait. Waits and replies may last, so too many of them are refused.
+A call counts against one budget at a time: as a request while the server works on it, as a wait while it is a long
+poll, and as a reply until that has been sent. Requests finish soon, so a caller that has too many is made to wait.
+Waits and unread replies can last indefinitely, so a caller that has too many of those is refused.
 """
 
 import logging
@@ -22,46 +22,46 @@ from perdure.v1.worker_service_pb2 import LeaseResponse, ReportResultsResponse
 from perdure_server.engine.commands.worker_commands import release_tasks
 from perdure_server.rpc import parsing, services, unknown_fields
 from perdure_server.rpc.access import Caller
-from perdure_server.rpc.arrivals import Arrivals
+from perdure_server.rpc.arrivals import StreamMemory
 from perdure_server.rpc.backend import Backend
 from perdure_server.rpc.budget import Budget, Claim
 from perdure_server.rpc.caller_version import CallerVersion
 
 log = logging.getLogger("perdure.server")
 
-# What a call takes beside its request: its task, its command and its timer.
+# The memory that a call takes besides its request: its asyncio task, its command and its timer.
 _CALL_BYTES = 4 * KIB
-# What gRPC keeps for each unary call and each stream.
+# The memory that gRPC uses for each unary call and each stream.
 GRPC_CALL_BYTES = 24 * KIB
-# A parked request has been unpacked into Python objects too, such as a worker's menu.
-_PARKED_FACTOR = 4
+# A waiting request is counted at this many times its size, since it has also been converted to Python objects.
+_WAITING_FACTOR = 4
 _MOST_OVERHEAD_BYTES = 96 * MIB
 LARGE_REQUEST_BYTES = 8 * MIB
 _SMALL_REPLY_BYTES = 32 * KIB
 
 
-class Origin(NamedTuple):
-    """Where calls come from."""
+class CallSource(NamedTuple):
+    """Where a call came from: the digest of its API key, gRPC's name for its connection, and its batch stream."""
 
     digest: str | None
     peer: str
     version: CallerVersion
-    # None for unary calls.
+    # Identifies the batch stream that carried the call. None for a unary call.
     stream: Hashable = None
 
 
 @dataclass(slots=True, eq=False)
 class Call:
-    """A call that has been admitted. Whoever admitted it releases it, once its reply has been sent."""
+    """A call that has been parsed and counted against a budget. Its owner must release it once the reply is sent."""
 
-    origin: Origin
+    source: CallSource
     method: str
     request: Any
     # See `parsing.Scan.unknown`. Empty unless the caller is newer than this server.
     unknown: dict[parsing.Item, str]
-    parked_bytes: int
+    waiting_bytes: int
     claim: Claim
-    # Its part of what its stream may have being read or unsent.
+    # For a read: the room that is reserved for its reply, until the reply has been sent.
     reservation: Claim | None = None
 
     def move_to(self, claim: Claim) -> None:
@@ -84,11 +84,11 @@ class Calls:
             for method in service.methods
         }
 
-        self.arrivals = Arrivals()
+        self.stream_memory = StreamMemory()
         self._requests = Budget(
             "requests in progress", share=8 * MIB, total=24 * MIB, floor=256 * KIB, backlog=32 * MIB
         )
-        # These have a budget of their own, since one of them can take seconds.
+        # Large requests have a budget of their own, since each can take seconds and would block the small requests.
         self._large_requests = Budget(
             "large requests in progress", share=32 * MIB, total=32 * MIB, backlog=48 * MIB
         )
@@ -97,12 +97,15 @@ class Calls:
             f"messages of over {LARGE_REQUEST_BYTES // MIB} MiB from this caller; send one at a time", share=1
         )
         self.waits = Budget("calls that are waiting", share=60 * MIB, total=72 * MIB, floor=MIB)
-        # Each stream may have two of the largest replies being read or unsent.
+        # Each stream may have two replies of the largest size being built or waiting to be sent.
         self._reservations = Budget("replies being read", share=2 * REPLY_BYTES + MIB)
         self.unsent = Budget("replies that their callers have not read", share=16 * MIB, total=32 * MIB)
 
     def request_type(self, caller: Caller, method: str) -> type[Message]:
-        """Raises unless there is such a method and the caller may call it."""
+        """Return the class of a method's request.
+
+        Raises if there is no such method, or if the caller may not call it.
+        """
         if method not in self._request_types:
             raise InvalidRequest(
                 f"{NO_SUCH_METHOD} {method[:100]!r}; if the caller is newer, upgrade the server"
@@ -110,7 +113,7 @@ class Calls:
         caller.require(services.METHODS[method].roles, method)
         return self._request_types[method]
 
-    async def admit(self, caller: Caller, origin: Origin, method: str, data: bytes) -> Call:
+    async def admit(self, caller: Caller, source: CallSource, method: str, data: bytes) -> Call:
         """Wait until there is room for the request, and parse it."""
         kind = self.request_type(caller, method)
         overhead, unknown = await parsing.scan(kind, data, _MOST_OVERHEAD_BYTES)
@@ -122,18 +125,18 @@ class Calls:
 
         size = len(data) + overhead
         budget = self._large_requests if size > LARGE_REQUEST_BYTES else self._requests
-        claim = await budget.take(caller.flow, size + _CALL_BYTES)
+        claim = await budget.take(caller.fairness_key, size + _CALL_BYTES)
         try:
             request = parsing.parse(kind, data)
         except InvalidRequest:
             claim.release()
             raise
 
-        own_bytes = _CALL_BYTES + (GRPC_CALL_BYTES if origin.stream is None else 0)
-        return Call(origin, method, request, unknown, own_bytes + _PARKED_FACTOR * size, claim)
+        own_bytes = _CALL_BYTES + (GRPC_CALL_BYTES if source.stream is None else 0)
+        return Call(source, method, request, unknown, own_bytes + _WAITING_FACTOR * size, claim)
 
     async def serve(self, call: Call) -> bytes:
-        """Return the serialized response."""
+        """Serve an admitted call, and return its serialized response."""
         try:
             reply = (await self._respond(call)).SerializeToString()
         except PerdureError:
@@ -142,20 +145,20 @@ class Calls:
             log.exception("%s failed", call.method)
             raise PerdureError("the server failed at this request; its log says why") from None
 
-        call.request, flow = None, call.claim.flow
+        call.request, fairness_key = None, call.claim.fairness_key
         if call.reservation:
             call.reservation.resize(len(reply))
-            # Nothing was changed, so the caller loses nothing by asking again.
-            if len(reply) > _SMALL_REPLY_BYTES and not self.unsent.has_room(flow, len(reply)):
+            # Only reads have a reservation. A read changes nothing, so it is safe to refuse even now.
+            if len(reply) > _SMALL_REPLY_BYTES and not self.unsent.has_room(fairness_key, len(reply)):
                 raise self.unsent.refusal()
-        call.move_to(self.unsent.charge(flow, len(reply)))
+        call.move_to(self.unsent.charge(fairness_key, len(reply)))
         return reply
 
     async def _respond(self, call: Call) -> Message:
         method, caller = services.METHODS[call.method], await self._identify(call)
         if waits := method.waits(call.request):
-            self._park(call)
-        if call.method == "Lease" and self.unsent.is_over_share(caller.flow):
+            self._count_as_waiting(call)
+        if call.method == "Lease" and self.unsent.is_over_share(caller.fairness_key):
             raise self.unsent.refusal()
 
         serving: Awaitable[Message | services.Read]
@@ -174,30 +177,30 @@ class Calls:
             if waits:
                 await self._identify(call)
         except BaseException:
-            self._take_tasks_back(caller, response)
+            self._release_tasks(caller, response)
             raise
-        if self.unsent.is_over_share(caller.flow):
-            self._take_tasks_back(caller, response)
+        if self.unsent.is_over_share(caller.fairness_key):
+            self._release_tasks(caller, response)
         return response
 
     async def _identify(self, call: Call) -> Caller:
-        return await self._backend.keyring.identify(call.origin.digest, call.origin.peer, call.origin.version)
+        return await self._backend.keyring.identify(call.source.digest, call.source.peer, call.source.version)
 
-    def _park(self, call: Call) -> None:
+    def _count_as_waiting(self, call: Call) -> None:
         if call.claim.budget is not self.waits:
-            call.move_to(self.waits.take_now(call.claim.flow, call.parked_bytes))
+            call.move_to(self.waits.take_now(call.claim.fairness_key, call.waiting_bytes))
 
     async def _reserve(self, call: Call) -> bool:
-        """Make room for a reply of the largest size. Return whether that took a wait."""
-        if must_wait := not self._reservations.has_room(call.origin, REPLY_BYTES):
-            self._park(call)
-        call.reservation = await self._reservations.take(call.origin, REPLY_BYTES)
+        """Reserve room for a reply of the largest size. Return whether the call had to wait for that room."""
+        if must_wait := not self._reservations.has_room(call.source, REPLY_BYTES):
+            self._count_as_waiting(call)
+        call.reservation = await self._reservations.take(call.source, REPLY_BYTES)
         return must_wait
 
-    def _take_tasks_back(self, caller: Caller, response: Message) -> None:
-        """Other workers can then have them at once."""
+    def _release_tasks(self, caller: Caller, response: Message) -> None:
+        """Release the tasks in a response that will not be delivered, so that other workers can lease them at once."""
         if isinstance(response, LeaseResponse | ReportResultsResponse) and (
-            handing_back := release_tasks(caller.app, response.tasks)
+            release := release_tasks(caller.app, response.tasks)
         ):
-            self._backend.writer.tell(handing_back)
+            self._backend.writer.tell(release)
             response.ClearField("tasks")

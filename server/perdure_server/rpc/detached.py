@@ -1,4 +1,4 @@
-"""Work that goes on even if the caller that is waiting for it leaves."""
+"""Runs work that must continue even if the call that is waiting for it is cancelled."""
 
 import asyncio
 from collections.abc import Awaitable
@@ -8,7 +8,10 @@ Outcome = TypeVar("Outcome")
 
 
 def detached(work: Awaitable[Outcome]) -> asyncio.Future[Outcome]:
-    """Start the work. Await it through `asyncio.shield`. If it fails with nobody waiting, nothing is logged."""
+    """Start the work, and return a future to await through `asyncio.shield`.
+
+    An error that nobody awaits is not logged.
+    """
     future = asyncio.ensure_future(work)
     future.add_done_callback(lambda done: done.cancelled() or done.exception())
     return future

@@ -10,11 +10,15 @@ from perdure._shared.errors import NotFound
 from perdure._shared.truncation import quoted
 from perdure_server.rpc.backend import Backend
 
-_LOOK_SECONDS = 0.25
+_CHECK_SECONDS = 0.25
 
 
 class Health:
-    """The library's servicer must be told of each change, and one watcher that does not read blocks that."""
+    """Answers health checks and watches from the backend's current state.
+
+    gRPC's own servicer is not used, because it must be told of each change, and a single watcher that does not read
+    its stream blocks that update.
+    """
 
     def __init__(self, backend: Backend, services: Collection[str]) -> None:
         self._backend = backend
@@ -26,15 +30,15 @@ class Health:
         return HealthCheckResponse(status=self._status(request.service))
 
     async def watch(self, request: HealthCheckRequest) -> AsyncIterator[HealthCheckResponse]:
-        """The status and each change of it, until the server shuts down."""
-        told = None
+        """Yield the current status and then each change of it, until the server shuts down."""
+        sent = None
         while True:
             is_last = self._backend.is_closing
-            if (status := self._status(request.service)) != told:
-                yield HealthCheckResponse(status=(told := status))
+            if (status := self._status(request.service)) != sent:
+                yield HealthCheckResponse(status=(sent := status))
             if is_last:
                 return
-            await asyncio.sleep(_LOOK_SECONDS)
+            await asyncio.sleep(_CHECK_SECONDS)
 
     def _status(self, service: str) -> Any:
         if service not in self._names:

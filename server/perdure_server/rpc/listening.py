@@ -1,4 +1,4 @@
-"""Where the server may listen, and with what protection."""
+"""Opens the server's listening sockets, and refuses to expose a server that lacks API keys or TLS."""
 
 import socket
 import ssl
@@ -21,7 +21,7 @@ class Protection:
 
     @property
     def has_tls(self) -> bool:
-        """Here, or in front."""
+        """Whether connections are encrypted, either by this server or by a proxy in front of it."""
         return self.certificate is not None or self.behind_tls_proxy
 
     def __post_init__(self) -> None:
@@ -29,7 +29,7 @@ class Protection:
             raise InvalidRequest("give both --tls-cert and --tls-key, or neither")
 
         if self.certificate is not None:
-            # gRPC's own failure gives no reason.
+            # Load the files here first, because gRPC gives no reason when it cannot use them.
             try:
                 ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(
                     self.certificate, self.private_key, password=""
@@ -46,7 +46,7 @@ class Protection:
 
 
 def listen(address: str, protection: Protection, *, has_keys: bool) -> socket.socket:
-    """Refuses any address but loopback, unless there are keys, and TLS here or in front."""
+    """Open a listening socket. An address other than loopback is refused unless the server has API keys and TLS."""
     if protection.behind_tls_proxy and not has_keys:
         raise InvalidRequest(
             f"refusing to listen on {address}: a proxy lets others in, even to loopback, "
@@ -82,8 +82,8 @@ def address_of(listener: socket.socket) -> str:
 
 
 def bind(server: grpc.aio.Server, address: str, protection: Protection, *, has_keys: bool) -> str:
-    """Return the address, with the port that was chosen."""
-    # gRPC's own failure gives no reason, and prints a long line of its own.
+    """Make the gRPC server listen on the address. Return the address, with the real port in place of a 0."""
+    # Try the address with a plain socket first, because gRPC's failure gives no reason and prints a long log line.
     with listen(address, protection, has_keys=has_keys) as trial:
         host = address_of(trial).rpartition(":")[0]
     wanted = f"{host}:{split_address(address)[1]}"

@@ -1,4 +1,4 @@
-"""Keeps an embedded server to the process that it runs in."""
+"""Keeps other processes from calling an embedded server."""
 
 import secrets
 from collections.abc import Mapping

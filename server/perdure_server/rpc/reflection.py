@@ -15,7 +15,7 @@ SERVICE = reflection_pb2.DESCRIPTOR.services_by_name["ServerReflection"]
 
 
 def servicer(services: Sequence[Any]) -> Any:
-    """The library's servicer, which describes these services and its own."""
+    """Return gRPC's reflection servicer, set up to describe these services and itself."""
     services = [*services, SERVICE]
     pool, added = DescriptorPool(), set[str]()
     for service in services:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from perdure_server.core.api_keys import Key
 
-# The most revoked keys that are remembered although the database does not hold them.
+# The most revocations to remember for keys that are no longer in the database.
 _MOST_ABSENT = 10_000
 
 
@@ -13,15 +13,17 @@ class Revocations:
     def __init__(self) -> None:
         # The time at which each key was revoked, by its digest.
         self._times: dict[str, float] = {}
-        # The keys that the database last showed as working, although they have been revoked.
+        # The revoked keys that the database showed as valid when it was last read.
         self.lost: list[Key] = []
 
     def correct(self, stored: Mapping[str, Key]) -> dict[str, Key]:
-        """Note the revocations among all the database's keys. Return those keys with lost revocations put back."""
+        """Remember the revocations among all the stored keys, and return those keys with any lost revocations
+        restored.
+        """
         times = self._times
         times |= {digest: key.revoked_at for digest, key in stored.items() if key.revoked_at is not None}
 
-        # An absent key may come back, since a restore empties the table before it fills it.
+        # Revocations of absent keys are kept, since a restore empties the table before it puts the keys back.
         absent = sorted(times.keys() - stored.keys(), key=times.__getitem__)
         for digest in absent[:-_MOST_ABSENT]:
             del times[digest]

@@ -1,4 +1,8 @@
-"""What serves each RPC of proto/. Each gets the backend, the caller and the request."""
+"""The table of all RPCs, `METHODS`, which gives each one's allowed roles and the function that serves it.
+
+Most RPCs are either a command for the commit loop (`_command`) or a view for a reader thread (`_view`). The others
+have a function here, which takes the backend, the caller and the request.
+"""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -39,7 +43,7 @@ from perdure_server.views.logs import log_lines
 from perdure_server.views.reader import ViewReader
 from perdure_server.views.runs import listing, outlines, rerun_preview, results, run_views, stage_views
 
-# Makes a response that may be large, and changes nothing. It is called once there is room for that response.
+# A read-only RPC returns this in place of its response. It is called once there is room for a large response.
 Read = Callable[[], Awaitable[Message]]
 Serve = Callable[[Backend, Caller, Any], Awaitable[Message | Read]]
 
@@ -49,12 +53,12 @@ _DEFAULT_LEASE_WAIT = 20
 class Method(NamedTuple):
     roles: Roles
     serve: Serve
-    # Whether this request may be parked, until something happens or its time is up.
+    # Whether this request is a long poll, which waits until something happens or its time is up.
     waits: Callable[[Any], bool] = lambda _: False
 
 
 async def call(backend: Backend, caller: Caller, method: str, request: Message) -> Any:
-    """Make an RPC from within the server, as this caller."""
+    """Serve an RPC for a caller inside the server, such as the dashboard. The caller's role is checked as usual."""
     caller.require(METHODS[method].roles, method)
     response = await METHODS[method].serve(backend, caller, request)
     return response if isinstance(response, Message) else await response()
@@ -89,11 +93,11 @@ async def _read_task(backend: Backend, caller: Caller, request: worker_wire.Read
 
 
 async def _lease(backend: Backend, caller: Caller, request: worker_wire.LeaseRequest) -> Message:
-    command = worker_commands.Lease(backend.roster.task_request(caller.app, request))
-    if earlier := backend.roster.waiting_call(caller.app, request):
+    command = worker_commands.Lease(backend.workers.task_request(caller.app, request))
+    if earlier := backend.workers.waiting_call(caller.app, request):
         backend.writer.withdraw(earlier)
 
-    with backend.roster.attend(caller, request, command):
+    with backend.workers.register(caller, request, command):
         return (
             await backend.ask(caller, command, _lease_wait(request))
             if command.task_request.max_tasks
@@ -103,7 +107,7 @@ async def _lease(backend: Backend, caller: Caller, request: worker_wire.LeaseReq
 
 async def _report(backend: Backend, caller: Caller, request: worker_wire.ReportResultsRequest) -> Message:
     task_request = (
-        backend.roster.task_request(caller.app, request.lease) if request.HasField("lease") else None
+        backend.workers.task_request(caller.app, request.lease) if request.HasField("lease") else None
     )
     return await backend.ask(caller, worker_commands.Report(caller.app, request, task_request))
 
@@ -115,7 +119,7 @@ async def _heartbeat(backend: Backend, caller: Caller, request: worker_wire.Hear
 
 
 async def _start_run(backend: Backend, caller: Caller, request: run_wire.StartRunRequest) -> Message:
-    backend.writer.admit(caller.flow)
+    backend.writer.admit(caller.fairness_key)
     return await backend.ask(caller, run_commands.Start(caller.app, request))
 
 
@@ -125,9 +129,9 @@ async def _start_runs(backend: Backend, caller: Caller, request: run_wire.StartR
     async def start(each: run_wire.StartRunRequest) -> run_wire.StartRunResponse:
         return await backend.ask(caller, run_commands.Start(caller.app, each))
 
-    # One batch begins in each turn of the event loop, and is counted before the next is admitted.
+    # Batches are submitted one at a time, so that the check for overload counts each before it admits the next.
     async with backend.starting:
-        backend.writer.admit(caller.flow)
+        backend.writer.admit(caller.fairness_key)
         outcomes = asyncio.gather(*map(start, request.requests), return_exceptions=True)
         await asyncio.sleep(0)
 
@@ -146,17 +150,17 @@ async def _start_runs(backend: Backend, caller: Caller, request: run_wire.StartR
 
 async def _get_result(backend: Backend, caller: Caller, request: run_wire.GetResultRequest) -> Message | Read:
     command = run_commands.AwaitRun(caller.app, request.run_id, with_output=True)
-    standing = await backend.ask(caller, command, request.wait_seconds)
-    if standing.output_json is None or standing.status is RunStatus.FAILED:
+    state = await backend.ask(caller, command, request.wait_seconds)
+    if state.output_json is None or state.status is RunStatus.FAILED:
         return partial(backend.view, caller, results.get_result, request.run_id)
-    return results.response(standing.status, standing.output_json)
+    return results.response(state.status, state.output_json)
 
 
 async def _wait_run(backend: Backend, caller: Caller, request: run_wire.WaitRunRequest) -> Message:
     after_version = request.after_version if request.HasField("after_version") else None
     command = run_commands.AwaitRun(caller.app, request.run_id, after_version=after_version)
-    standing = await backend.ask(caller, command, request.wait_seconds)
-    return run_wire.WaitRunResponse(status=f"RUN_STATUS_{standing.status}", version=standing.version)
+    state = await backend.ask(caller, command, request.wait_seconds)
+    return run_wire.WaitRunResponse(status=f"RUN_STATUS_{state.status}", version=state.version)
 
 
 async def _get_history(backend: Backend, caller: Caller, request: run_wire.GetHistoryRequest) -> Read:
@@ -187,14 +191,14 @@ async def _change_policy(backend: Backend, caller: Caller, command: Command[Any]
         response: Message = await backend.ask(caller, command)
         if backend.database.shared:
             await asyncio.sleep(STALE_SECONDS)
-        await _fit_to_policy(backend, caller, name)
+        await _apply_policy_change(backend, caller, name)
         return response
 
-    # It is seen through, even if the caller leaves.
+    # The change runs to its end even if the call is cancelled.
     return await asyncio.shield(detached(change()))
 
 
-async def _fit_to_policy(backend: Backend, caller: Caller, name: str) -> None:
+async def _apply_policy_change(backend: Backend, caller: Caller, name: str) -> None:
     script, result = policy_changes.script(caller.app, name), None
     with suppress(StopIteration):
         while True:

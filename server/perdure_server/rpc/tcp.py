@@ -1,4 +1,7 @@
-"""Asks Linux about a connection that gRPC has accepted. gRPC itself tells only the peer's address."""
+"""Finds the socket of a connection that gRPC has accepted, and asks Linux about it.
+
+gRPC itself reveals only the peer's address.
+"""
 
 import os
 import socket
@@ -22,7 +25,10 @@ class TcpConnection(NamedTuple):
 
     @classmethod
     def find(cls, peer: str) -> Self | None:
-        """`peer` is gRPC's name for the other end, such as "ipv4:10.0.0.1:5000". Other systems give None."""
+        """Find the connection to `peer`, which is gRPC's name for the other end, such as "ipv4:10.0.0.1:5000".
+
+        Return None if there is no such connection, or on a system other than Linux.
+        """
         if sys.platform != "linux":
             return None
 
@@ -35,7 +41,7 @@ class TcpConnection(NamedTuple):
         return None
 
     def received_bytes(self) -> int | None:
-        """None unless the descriptor is that of this connection, which gRPC may have closed."""
+        """Return how many bytes the connection has received, or None if gRPC has closed it or reused its descriptor."""
         with suppress(OSError, ValueError, struct.error), _borrowed(self.descriptor) as borrowed:
             peer = borrowed.getpeername()
             if isinstance(peer, tuple) and peer[1] == self.peer[1] and _address(*peer[:2]) == self.peer:
@@ -44,7 +50,7 @@ class TcpConnection(NamedTuple):
         return None
 
     def shut_down(self) -> None:
-        """gRPC then finds the connection broken, and closes it."""
+        """Shut the socket down. gRPC then finds the connection broken, and closes it."""
         if self.received_bytes() is not None:
             with suppress(OSError), _borrowed(self.descriptor) as borrowed:
                 borrowed.shutdown(socket.SHUT_RDWR)
@@ -57,7 +63,10 @@ def _address(host: str, port: int) -> Address:
 
 @contextmanager
 def _borrowed(descriptor: int) -> Iterator[socket.socket]:
-    """With SOCK_NONBLOCK, Python leaves the descriptor's mode alone even if there is a default timeout."""
+    """Wrap a descriptor in a socket object without taking ownership of it.
+
+    With SOCK_NONBLOCK, Python leaves the descriptor's blocking mode alone even if there is a default timeout.
+    """
     borrowed = socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK, fileno=descriptor)
     try:
         yield borrowed

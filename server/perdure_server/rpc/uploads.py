@@ -1,7 +1,7 @@
-"""Receives the requests of unary calls, a few at a time.
+"""Limits how many requests of unary calls are being received at once, which bounds the memory that they take.
 
-gRPC takes in only the beginning of a request until the server asks for it. It then takes in all of it, and
-tells its size only at the end. So the memory that arriving requests take is bounded by counting them.
+gRPC buffers only the beginning of a request until the server reads it. It then buffers the whole request, and
+reveals its size only at the end. So the requests can be limited only by number, not by size.
 """
 
 import asyncio
@@ -14,29 +14,31 @@ from perdure_server.rpc.budget import Budget
 from perdure_server.rpc.detached import detached
 
 PER_CONNECTION = 2
-# A small request comes with its call, so one that is still arriving after these waits is large. There are
-# several, since a busy event loop needs a few turns to notice even a request that is there.
+# A small request arrives together with its call, so a request that is still arriving after these waits counts as
+# large. There are several short waits because a busy event loop needs a few iterations to notice a request.
 _WAITS, _WAIT_SECONDS = 5, 0.005
 
 
 class Uploads:
     def __init__(self, most_large: int) -> None:
-        self._turns = Budget("requests arriving", share=PER_CONNECTION)
-        # gRPC hands over calls in the order that they came, whoever made them. Reading one connection's requests
-        # one at a time is slower than that, so a flood queues here, where it is in nobody else's way.
+        self._in_progress = Budget("requests arriving", share=PER_CONNECTION)
+        # gRPC delivers the calls of all connections in one queue, in order of arrival. Starting to read only one
+        # request of each connection at a time makes a flood of calls wait here instead, where it delays no other
+        # caller.
         self._beginnings = Budget("requests arriving", share=1)
         self._large = Budget("large requests arriving", share=PER_CONNECTION, total=most_large)
 
     @asynccontextmanager
-    async def receiving(self, flow: Hashable, context: Any) -> AsyncIterator[bytes]:
-        """Give the call's request. It counts as arriving until the block ends."""
-        with await self._turns.take(flow):
-            with await self._beginnings.take(flow):
-                # It is never cancelled, since gRPC frees a message only by handing it over. It ends with the call.
+    async def receiving(self, fairness_key: Hashable, context: Any) -> AsyncIterator[bytes]:
+        """Read the call's request and yield its bytes. The request counts against the limits until the block ends."""
+        with await self._in_progress.take(fairness_key):
+            with await self._beginnings.take(fairness_key):
+                # This read is never cancelled, because gRPC would then leak the message. It ends by itself when the
+                # call does.
                 reading = detached(context.read())
                 is_small = await _ends_soon(reading)
 
-            with nullcontext() if is_small else self._large.take_now(flow, 1):
+            with nullcontext() if is_small else self._large.take_now(fairness_key, 1):
                 if not isinstance(data := await asyncio.shield(reading), bytes):
                     raise InvalidRequest("the call ended without a request")
                 yield data

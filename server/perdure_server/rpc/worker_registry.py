@@ -1,4 +1,4 @@
-"""Which workers are asking this server for work. It belongs to the event loop."""
+"""Tracks the workers that are asking this server for tasks. Only the event loop may use it."""
 
 import asyncio
 import time
@@ -14,21 +14,23 @@ from perdure_server.rpc.access import Caller
 from perdure_server.rpc.budget import Budget, Claim
 from perdure_server.store.queries.live_workers import LiveWorker, LocalWorkers
 
-# Workers with no room check in every third of a lease period; this keeps a tiny period from hiding them.
-_LEAST_MEMORY_SECONDS = 5
-# What remembering a worker takes, and each of its handlers, beside the bytes of its offers.
-_MEMBER_BYTES, _HANDLER_BYTES = 2 * KIB, 600
+# A worker is remembered for a lease period after its last call, but for at least this long. With a very short lease
+# period, a busy worker would otherwise drop out of the list between its calls.
+_LEAST_REMEMBER_SECONDS = 5
+# The memory that a registered worker takes, and that each of its handlers takes, besides the bytes of its offers.
+_WORKER_BYTES, _HANDLER_BYTES = 2 * KIB, 600
 
 
 @dataclass
-class Member:
+class _RegisteredWorker:
     app: str
     worker_id: str
     sdk: str
     handler_set: HandlerSet
     last_seen: float
+    # The worker's waiting Lease call. None between calls.
     call: Lease | None
-    # What it takes between its calls. During a call it is counted with that call.
+    # The memory that this entry takes between Lease calls. During a call, that memory is counted with the call.
     claim: Claim | None = None
 
     def release(self) -> None:
@@ -36,56 +38,59 @@ class Member:
             self.claim.release()
 
 
-class Roster:
+class WorkerRegistry:
     def __init__(self, server: str, lease_seconds: float) -> None:
-        self._memory = max(lease_seconds, _LEAST_MEMORY_SECONDS)
-        self._members: dict[tuple[str, ...], Member] = {}
-        self._room = Budget("workers", share=8 * MIB, total=24 * MIB)
+        self._remember_seconds = max(lease_seconds, _LEAST_REMEMBER_SECONDS)
+        self._workers: dict[tuple[str, ...], _RegisteredWorker] = {}
+        self._memory = Budget("workers", share=8 * MIB, total=24 * MIB)
         self._prune_at = 0.0
+        # This server's id among the servers that share the database.
         self.server = server
-        # Set when a worker comes or goes.
+        # Set when a worker appears, disappears or changes its handlers.
         self.changed = asyncio.Event()
 
     def task_request(self, app: str, request: worker_service_pb2.LeaseRequest) -> TaskRequest:
-        member = self._members.get(_key(app, request))
-        return TaskRequest(app, request, member.handler_set if member else None)
+        worker = self._workers.get(_key(app, request))
+        return TaskRequest(app, request, worker.handler_set if worker else None)
 
     def waiting_call(self, app: str, request: worker_service_pb2.LeaseRequest) -> Lease | None:
-        """The call that this worker's session has open."""
-        member = self._members.get(_key(app, request)) if request.session_id else None
-        return member.call if member else None
+        """Return the Lease call that this worker's session has waiting, if any."""
+        worker = self._workers.get(_key(app, request)) if request.session_id else None
+        return worker.call if worker else None
 
     @contextmanager
-    def attend(self, caller: Caller, request: worker_service_pb2.LeaseRequest, call: Lease) -> Iterator[None]:
-        """The worker is present during the call, and for a while after it unless it hung up or there is no room."""
+    def register(
+        self, caller: Caller, request: worker_service_pb2.LeaseRequest, call: Lease
+    ) -> Iterator[None]:
+        """List a worker for the length of its Lease call.
+
+        The worker stays listed for a while afterwards, unless the call was cancelled or the registry is full.
+        """
         key = _key(call.app, request)
-        member = Member(
+        worker = _RegisteredWorker(
             call.app, request.worker_id, caller.version.sdk, call.task_request.handler_set, time.time(), call
         )
-        before = self._members.get(key)
+        before = self._workers.get(key)
         if before is None or (before.handler_set.handlers, before.handler_set.blocked_by) != (
-            member.handler_set.handlers,
-            member.handler_set.blocked_by,
+            worker.handler_set.handlers,
+            worker.handler_set.blocked_by,
         ):
             self.changed.set()
         if before is not None:
             before.release()
-        self._members[key] = member
-        if member.last_seen > self._prune_at:
+        self._workers[key] = worker
+        if worker.last_seen > self._prune_at:
             self._prune()
 
         try:
             yield
-            size = _MEMBER_BYTES + request.ByteSize() + _HANDLER_BYTES * len(member.handler_set.handlers)
-            if self._members.get(key) is member and self._room.has_room(caller.flow, size):
-                member.call, member.last_seen, member.claim = (
-                    None,
-                    time.time(),
-                    self._room.charge(caller.flow, size),
-                )
+            size = _WORKER_BYTES + request.ByteSize() + _HANDLER_BYTES * len(worker.handler_set.handlers)
+            if self._workers.get(key) is worker and self._memory.has_room(caller.fairness_key, size):
+                worker.call, worker.last_seen = None, time.time()
+                worker.claim = self._memory.charge(caller.fairness_key, size)
         finally:
-            if self._members.get(key) is member and member.claim is None:
-                del self._members[key]
+            if self._workers.get(key) is worker and worker.claim is None:
+                del self._workers[key]
                 self.changed.set()
 
     def local(self, app: str) -> LocalWorkers:
@@ -94,25 +99,25 @@ class Roster:
     def by_app(self) -> dict[str, list[LiveWorker]]:
         self._prune()
         found: dict[str, list[LiveWorker]] = {}
-        for member in self._members.values():
-            if member.handler_set.handlers:
-                found.setdefault(member.app, []).append(
+        for worker in self._workers.values():
+            if worker.handler_set.handlers:
+                found.setdefault(worker.app, []).append(
                     LiveWorker(
-                        member.worker_id,
-                        member.handler_set.handlers,
-                        member.last_seen,
-                        member.handler_set.blocked_by,
-                        member.sdk,
+                        worker.worker_id,
+                        worker.handler_set.handlers,
+                        worker.last_seen,
+                        worker.handler_set.blocked_by,
+                        worker.sdk,
                     )
                 )
         return found
 
     def _prune(self) -> None:
         now = time.time()
-        self._prune_at = now + self._memory
-        for key, member in list(self._members.items()):
-            if member.call is None and member.last_seen <= now - self._memory:
-                self._members.pop(key).release()
+        self._prune_at = now + self._remember_seconds
+        for key, worker in list(self._workers.items()):
+            if worker.call is None and worker.last_seen <= now - self._remember_seconds:
+                self._workers.pop(key).release()
 
 
 def _key(app: str, request: worker_service_pb2.LeaseRequest) -> tuple[str, ...]:

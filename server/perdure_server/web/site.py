@@ -58,7 +58,7 @@ class Site:
     async def _scrape(self, request: Request) -> Response:
         caller = await self._identify(request)
         caller.require(VIEWERS, "/metrics")
-        with await self._scrapes.take(caller.flow):
+        with await self._scrapes.take(caller.fairness_key):
             text = self._metrics.render(caller.app, await self._backend.view(caller, read_stored, None))
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 

@@ -31,8 +31,8 @@ def engine(db):
     database.close()
 
 
-def sent_by(flow, command):
-    command.flow = flow
+def sent_by(fairness_key, command):
+    command.fairness_key = fairness_key
     return command
 
 

@@ -1,6 +1,11 @@
 import { randomUUID } from "node:crypto";
 import * as wire from "../generated/perdure/v1/pipeline.js";
-import { GetServerInfoRequest, GetServerInfoResponse, StartRunRequest, StartRunResponse } from "../generated/perdure/v1/run_service.js";
+import {
+  GetServerInfoRequest,
+  GetServerInfoResponse,
+  StartRunRequest,
+  StartRunResponse,
+} from "../generated/perdure/v1/run_service.js";
 import { encode } from "../json.js";
 import { handlerName, type Pipeline, stageToWire } from "../pipeline.js";
 import { type ConnectionOptions, connectionSettings } from "../settings.js";

@@ -56,7 +56,7 @@ export class RunService {
     this.#inFlight.add(controller);
     try {
       return responseCodec.decode(
-        await this.#persist(name, bytes, { ...options, signal: controller.signal }),
+        await this.#callWithRetries(name, bytes, { ...options, signal: controller.signal }),
       );
     } finally {
       this.#inFlight.delete(controller);
@@ -70,7 +70,7 @@ export class RunService {
     this.#connection.close();
   }
 
-  async #persist(name: string, request: Uint8Array, options: CallOptions): Promise<Uint8Array> {
+  async #callWithRetries(name: string, request: Uint8Array, options: CallOptions): Promise<Uint8Array> {
     const { timeoutMs = this.#timeoutMs, waitMs = 0, signal } = options;
     const deadline = performance.now() + timeoutMs;
 

@@ -2,22 +2,22 @@ import { randomUUID } from "node:crypto";
 import type { CancelReason } from "../errors.js";
 import type { LeaseRequest, Task } from "../generated/perdure/v1/worker_service.js";
 import { Lease } from "./lease.js";
-import type { FromLink, LinkSettings } from "./messages.js";
+import type { FromSession, SessionSettings } from "./messages.js";
 
 /** The leases that the worker holds, and the slots that are free for more. */
-export class Holdings {
+export class LeaseTable {
   readonly leases = new Map<string, Lease>();
   draining = false;
 
-  readonly #settings: LinkSettings;
-  readonly #tell: (message: FromLink) => void;
+  readonly #settings: SessionSettings;
+  readonly #send: (message: FromSession) => void;
   readonly #sessionId = randomUUID();
   /** The requests for tasks that are in flight. Each reserves the slots that it asked to fill. */
   readonly #reservations = new Set<LeaseRequest>();
 
-  constructor(settings: LinkSettings, tell: (message: FromLink) => void) {
+  constructor(settings: SessionSettings, send: (message: FromSession) => void) {
     this.#settings = settings;
-    this.#tell = tell;
+    this.#send = send;
   }
 
   /** Whether the worker holds no lease, and no request in flight can bring one. */
@@ -73,7 +73,7 @@ export class Holdings {
         task.deletedSecrets = source.deletedSecrets;
       }
     }
-    if (!this.draining) this.#tell({ kind: "tasks", tasks });
+    if (!this.draining) this.#send({ kind: "tasks", tasks });
   }
 
   /** Tells a handler to stop. The attempt keeps its slot until the handler has really ended. */
@@ -81,7 +81,7 @@ export class Holdings {
     if (!lease.active) return;
 
     lease.stopReason = reason;
-    this.#tell({ kind: "stop", token: lease.token, reason });
+    this.#send({ kind: "stop", token: lease.token, reason });
   }
 
   /**
@@ -99,7 +99,7 @@ export class Holdings {
    */
   giveUp(lease: Lease): void {
     const text = `Gave up an attempt of handler '${lease.handler}', since the server keeps failing at it.`;
-    this.#tell({ kind: "warning", text });
+    this.#send({ kind: "warning", text });
 
     if (lease.result) this.leases.delete(lease.token);
     else this.lose(lease);

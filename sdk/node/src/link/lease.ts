@@ -1,7 +1,7 @@
 import type { CancelReason } from "../errors.js";
 import type { Stage } from "../generated/perdure/v1/pipeline.js";
 import type { Failure, Result, Task } from "../generated/perdure/v1/worker_service.js";
-import { Patience } from "../rpc/status.js";
+import { InternalErrorCounter } from "../rpc/status.js";
 import { PendingNotes } from "./notes.js";
 
 /** An attempt that ends sooner than this costs no heartbeat. */
@@ -50,7 +50,7 @@ export class Lease {
    */
   holdMs = 0;
   reportAt = 0;
-  readonly reportPatience = new Patience();
+  readonly reportErrors = new InternalErrorCounter();
 
   /** The server enforces the timeout and the progress timeout too, but it may be unreachable. */
   readonly #timeoutAt: number;

@@ -1,7 +1,7 @@
 import { setTimeout as sleep } from "node:timers/promises";
 import type { LeaseRequest, Task } from "../generated/perdure/v1/worker_service.js";
 import { RpcError, retryDelayMs } from "../rpc/status.js";
-import type { Holdings } from "./holdings.js";
+import type { LeaseTable } from "./holdings.js";
 import type { WorkerService } from "./service.js";
 
 const WAIT_SECONDS = 20;
@@ -9,7 +9,7 @@ const REFUSED_PAUSE_MS = 1000;
 
 /** Keeps one Lease call waiting at the server while the worker has a free slot. */
 export class Leaser {
-  readonly #holdings: Holdings;
+  readonly #table: LeaseTable;
   readonly #service: WorkerService;
   readonly #onChange: () => void;
   #waiting: LeaseRequest | undefined;
@@ -18,8 +18,8 @@ export class Leaser {
   #askedAt = 0;
   #failures = 0;
 
-  constructor(holdings: Holdings, service: WorkerService, onChange: () => void) {
-    this.#holdings = holdings;
+  constructor(table: LeaseTable, service: WorkerService, onChange: () => void) {
+    this.#table = table;
     this.#service = service;
     this.#onChange = onChange;
   }
@@ -37,7 +37,7 @@ export class Leaser {
     }
     if (this.#busy || this.#announcing) return;
 
-    const request = this.#holdings.request(WAIT_SECONDS);
+    const request = this.#table.request(WAIT_SECONDS);
     if (request.maxTasks) void this.#wait(request);
     else if (this.#isOverdue()) void this.#announce();
   }
@@ -47,24 +47,24 @@ export class Leaser {
    * a free slot.
    */
   #isOutdated(waiting: LeaseRequest): boolean {
-    if (this.#holdings.draining) return true;
+    if (this.#table.draining) return true;
     if (!waiting.handlers.some((offer) => offer.maxTasks === 0)) return false;
 
-    const { handlers } = this.#holdings.request(0);
+    const { handlers } = this.#table.request(0);
     return waiting.handlers.some((offer, index) => offer.maxTasks === 0 && handlers[index]?.maxTasks);
   }
 
   /** Whether it is time for a worker with no free slot to tell the server that it is still alive. */
   #isOverdue(): boolean {
-    const [lease] = this.#holdings.leases.values();
-    if (!lease || this.#holdings.draining) return false;
+    const [lease] = this.#table.leases.values();
+    if (!lease || this.#table.draining) return false;
     return performance.now() - this.#askedAt > lease.periodMs / 3;
   }
 
   async #wait(request: LeaseRequest): Promise<void> {
     this.#busy = true;
     this.#waiting = request;
-    this.#holdings.reserve(request);
+    this.#table.reserve(request);
 
     let tasks: Task[] = [];
     let pauseMs = 0;
@@ -72,14 +72,14 @@ export class Leaser {
       tasks = await this.#service.lease(request);
       this.#failures = 0;
     } catch (error) {
-      this.#service.complain(error);
+      this.#service.warnOfFailure(error);
       const transient = error instanceof RpcError && error.transient;
       pauseMs = transient ? retryDelayMs(this.#failures++) : REFUSED_PAUSE_MS;
     }
 
     this.#waiting = undefined;
     this.#askedAt = performance.now();
-    this.#holdings.admit(request, tasks);
+    this.#table.admit(request, tasks);
     if (pauseMs) await sleep(pauseMs);
     this.#busy = false;
     this.#onChange();
@@ -95,9 +95,9 @@ export class Leaser {
     this.#announcing = true;
     this.#askedAt = performance.now();
     try {
-      await this.#service.lease({ ...this.#holdings.request(0), maxTasks: 0 });
+      await this.#service.lease({ ...this.#table.request(0), maxTasks: 0 });
     } catch (error) {
-      this.#service.complain(error);
+      this.#service.warnOfFailure(error);
     }
     this.#announcing = false;
     if (!this.#waiting) this.#onChange();

@@ -1,8 +1,8 @@
 import { setTimeout as sleep } from "node:timers/promises";
-import { Holdings } from "./holdings.js";
+import { LeaseTable } from "./holdings.js";
 import { Leaser } from "./leasing.js";
-import type { FromLink, LinkSettings, ToLink } from "./messages.js";
-import { Questions } from "./questions.js";
+import type { FromSession, SessionSettings, ToSession } from "./messages.js";
+import { AttemptRequests } from "./questions.js";
 import { Renewer } from "./renewing.js";
 import { Reporter } from "./reporting.js";
 import { WorkerService } from "./service.js";
@@ -20,29 +20,29 @@ const EXIT_MS = 2000;
  * The worker's side of the protocol: it leases, renews and reports. It runs on a thread of its own, so that a
  * handler that blocks the event loop cannot delay it.
  */
-export class Link {
+export class Session {
   readonly #drainSeconds: number;
-  readonly #tell: (message: FromLink) => void;
-  readonly #holdings: Holdings;
+  readonly #send: (message: FromSession) => void;
+  readonly #table: LeaseTable;
   readonly #leaser: Leaser;
   readonly #renewer: Renewer;
   readonly #reporter: Reporter;
-  readonly #questions: Questions;
+  readonly #requests: AttemptRequests;
   #ticking: NodeJS.Timeout | undefined;
   #gathering: NodeJS.Timeout | undefined;
 
-  constructor(settings: LinkSettings, tell: (message: FromLink) => void) {
-    const warn = (text: string) => tell({ kind: "warning", text });
+  constructor(settings: SessionSettings, send: (message: FromSession) => void) {
+    const warn = (text: string) => send({ kind: "warning", text });
     const advance = () => this.advance();
     const service = new WorkerService(settings.connection, warn);
 
     this.#drainSeconds = settings.drainSeconds;
-    this.#tell = tell;
-    this.#holdings = new Holdings(settings, tell);
-    this.#leaser = new Leaser(this.#holdings, service, advance);
-    this.#renewer = new Renewer(this.#holdings, service);
-    this.#reporter = new Reporter(this.#holdings, service, warn, advance);
-    this.#questions = new Questions(this.#holdings, service, tell);
+    this.#send = send;
+    this.#table = new LeaseTable(settings, send);
+    this.#leaser = new Leaser(this.#table, service, advance);
+    this.#renewer = new Renewer(this.#table, service);
+    this.#reporter = new Reporter(this.#table, service, warn, advance);
+    this.#requests = new AttemptRequests(this.#table, service, send);
   }
 
   /** Reports the results that are ready, and asks for tasks to fill the free slots. */
@@ -51,20 +51,20 @@ export class Link {
     this.#gathering = undefined;
     // During a drain, wait for this worker's own Lease call to end. Otherwise the server could lease a stage
     // that is handed back to this same worker again.
-    const mayHandBack = !(this.#holdings.draining && this.#leaser.isWaiting);
+    const mayHandBack = !(this.#table.draining && this.#leaser.isWaiting);
     this.#reporter.advance(mayHandBack);
     this.#leaser.advance();
-    if (this.#holdings.leases.size > 0) this.#ticking ??= setTimeout(() => this.#tick(), TICK_MS);
+    if (this.#table.leases.size > 0) this.#ticking ??= setTimeout(() => this.#tick(), TICK_MS);
   }
 
   /** Acts on a message from the handlers' thread. */
-  receive(message: ToLink): void {
+  receive(message: ToSession): void {
     if (message.kind === "drain") {
       void this.#drain(message.ownsProcess);
       return;
     }
 
-    const lease = this.#holdings.leases.get(message.token);
+    const lease = this.#table.leases.get(message.token);
     if (!lease) return;
 
     switch (message.kind) {
@@ -78,10 +78,10 @@ export class Link {
         if (lease.active) lease.saveProgress(message.json);
         break;
       case "spawn":
-        void this.#questions.spawn(lease, message);
+        void this.#requests.spawn(lease, message);
         break;
       case "page":
-        void this.#questions.readPage(lease, message.id, message.pageToken);
+        void this.#requests.readPage(lease, message.id, message.pageToken);
         break;
       case "outcome":
         this.#reporter.accept(lease, message.outcome);
@@ -103,33 +103,33 @@ export class Link {
   }
 
   #noneRunning(): boolean {
-    for (const lease of this.#holdings.leases.values()) {
+    for (const lease of this.#table.leases.values()) {
       if (!lease.result) return false;
     }
     return true;
   }
 
   async #drain(ownsProcess: boolean): Promise<void> {
-    const holdings = this.#holdings;
-    holdings.draining = true;
-    await this.#until(() => holdings.leases.size === 0, this.#drainSeconds * 1000);
+    const table = this.#table;
+    table.draining = true;
+    await this.#until(() => table.leases.size === 0, this.#drainSeconds * 1000);
 
-    for (const lease of holdings.leases.values()) holdings.stop(lease, "SHUTDOWN");
+    for (const lease of table.leases.values()) table.stop(lease, "SHUTDOWN");
     await this.#until(() => this.#noneRunning(), STOPPING_MS);
 
     // If the server is waiting for a handler that is still running, a report would say that it has stopped.
     // Such a lease is left to expire instead.
-    for (const lease of holdings.leases.values()) {
-      if (lease.awaited) holdings.leases.delete(lease.token);
-      else holdings.release(lease);
+    for (const lease of table.leases.values()) {
+      if (lease.awaited) table.leases.delete(lease.token);
+      else table.release(lease);
     }
-    await this.#until(() => holdings.idle, LAST_REPORT_MS);
+    await this.#until(() => table.idle, LAST_REPORT_MS);
 
-    if (holdings.leases.size > 0) {
-      const text = `${holdings.leases.size} attempts were not reported. They run again when their leases expire.`;
-      this.#tell({ kind: "warning", text });
+    if (table.leases.size > 0) {
+      const text = `${table.leases.size} attempts were not reported. They run again when their leases expire.`;
+      this.#send({ kind: "warning", text });
     }
-    this.#tell({ kind: "drained" });
+    this.#send({ kind: "drained" });
 
     // The main thread terminates this thread when it gets "drained". If that has not happened in time, a
     // handler is blocking the main thread, and only SIGKILL can end the process.

@@ -10,7 +10,7 @@ import type {
 import type { ConnectionSettings } from "../settings.js";
 
 /** The settings that the session's thread starts with. An offer's `maxTasks` is that handler's slot limit. */
-export interface LinkSettings {
+export interface SessionSettings {
   connection: ConnectionSettings;
   workerId: string;
   slots: number;
@@ -25,22 +25,22 @@ export type Outcome = Pick<Partial<Result>, "success" | "failure" | "patch"> & {
 };
 
 /** A message from an attempt to the session that needs no answer. */
-export type Note =
+export type AttemptEvent =
   | { kind: "log"; line: LogLine }
   | { kind: "progress" | "secret"; json: string }
   | { kind: "outcome"; outcome: Outcome };
 
 /** A request from an attempt to the session. Each gets an answer, unless the attempt is stopped first. */
-export type Question = { kind: "spawn"; stages: Stage[] } | { kind: "page"; pageToken: string };
+export type AttemptRequest = { kind: "spawn"; stages: Stage[] } | { kind: "page"; pageToken: string };
 
 /** A message from the handlers' thread to the session's thread. */
-export type ToLink =
-  | (Note & { token: string })
-  | (Question & { token: string; id: number })
+export type ToSession =
+  | (AttemptEvent & { token: string })
+  | (AttemptRequest & { token: string; id: number })
   | { kind: "drain"; ownsProcess: boolean };
 
 /** A message from the session's thread to the handlers' thread. */
-export type FromLink =
+export type FromSession =
   | { kind: "tasks"; tasks: Task[] }
   | { kind: "stop"; token: string; reason: CancelReason }
   | { kind: "answer"; token: string; id: number; page?: ReadTaskResponse }

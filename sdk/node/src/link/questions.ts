@@ -1,10 +1,10 @@
 import { setTimeout as sleep } from "node:timers/promises";
 import { status } from "@grpc/grpc-js";
 import { AppendStagesRequest, Failure } from "../generated/perdure/v1/worker_service.js";
-import { Patience, RpcError, retryDelayMs } from "../rpc/status.js";
-import type { Holdings } from "./holdings.js";
+import { InternalErrorCounter, RpcError, retryDelayMs } from "../rpc/status.js";
+import type { LeaseTable } from "./holdings.js";
 import type { Lease, Spawn } from "./lease.js";
-import type { FromLink } from "./messages.js";
+import type { FromSession } from "./messages.js";
 import { MAX_RESULT_BYTES, tooLarge } from "./reporting.js";
 import type { WorkerService } from "./service.js";
 
@@ -12,21 +12,21 @@ import type { WorkerService } from "./service.js";
  * Makes the calls that a running handler waits for: spawning stages and reading pages of outputs. Each call
  * is retried until it is answered or the attempt is stopped.
  */
-export class Questions {
-  readonly #holdings: Holdings;
+export class AttemptRequests {
+  readonly #table: LeaseTable;
   readonly #service: WorkerService;
-  readonly #tell: (message: FromLink) => void;
+  readonly #send: (message: FromSession) => void;
 
-  constructor(holdings: Holdings, service: WorkerService, tell: (message: FromLink) => void) {
-    this.#holdings = holdings;
+  constructor(table: LeaseTable, service: WorkerService, send: (message: FromSession) => void) {
+    this.#table = table;
     this.#service = service;
-    this.#tell = tell;
+    this.#send = send;
   }
 
   readPage(lease: Lease, id: number, pageToken: string): Promise<void> {
-    return this.#persist(lease, async () => {
+    return this.#callWithRetries(lease, async () => {
       const page = await this.#service.readTask(lease.token, pageToken);
-      this.#tell({ kind: "answer", token: lease.token, id, page });
+      this.#send({ kind: "answer", token: lease.token, id, page });
     });
   }
 
@@ -35,7 +35,7 @@ export class Questions {
     if (lease.spawns.push(spawn) > 1) return;
 
     for (let next = lease.spawns[0]; next && lease.active; next = lease.spawns[0]) {
-      await this.#persist(lease, () => this.#append(lease, next));
+      await this.#callWithRetries(lease, () => this.#append(lease, next));
     }
   }
 
@@ -50,11 +50,11 @@ export class Questions {
     await this.#service.appendStages(request);
     const progress = lease.spawns.shift()?.progressAfter;
     if (progress) lease.notes.setProgress(progress);
-    this.#tell({ kind: "answer", token: lease.token, id });
+    this.#send({ kind: "answer", token: lease.token, id });
   }
 
-  async #persist(lease: Lease, call: () => Promise<void>): Promise<void> {
-    const patience = new Patience();
+  async #callWithRetries(lease: Lease, call: () => Promise<void>): Promise<void> {
+    const internalErrors = new InternalErrorCounter();
 
     for (let failures = 0; lease.active; failures++) {
       try {
@@ -64,12 +64,12 @@ export class Questions {
           const message = error instanceof RpcError ? error.details : String(error);
           return this.#refuse(lease, Failure.create({ code: "VALIDATION_ERROR", message }));
         }
-        if (lease.active && patience.endsWith(error)) return this.#holdings.giveUp(lease);
+        if (lease.active && internalErrors.isExhaustedBy(error)) return this.#table.giveUp(lease);
 
         // The attempt is superseded. Only a heartbeat's answer gives the reason, so one is made due; its
         // answer stops the handler.
         if (error.code === status.FAILED_PRECONDITION) lease.renewAt = 0;
-        else this.#service.complain(error);
+        else this.#service.warnOfFailure(error);
         await sleep(retryDelayMs(failures));
       }
     }
@@ -77,6 +77,6 @@ export class Questions {
 
   #refuse(lease: Lease, failure: Failure): void {
     if (lease.active) lease.refusal = failure;
-    this.#holdings.stop(lease, "REFUSED");
+    this.#table.stop(lease, "REFUSED");
   }
 }

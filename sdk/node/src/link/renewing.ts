@@ -2,7 +2,7 @@ import type { CancelReason } from "../errors.js";
 import { AttemptOutcome } from "../generated/perdure/v1/run.js";
 import { Failure, type LeaseState, type Renewal } from "../generated/perdure/v1/worker_service.js";
 import { BATCH_BYTES, retryDelayMs } from "../rpc/status.js";
-import type { Holdings } from "./holdings.js";
+import type { LeaseTable } from "./holdings.js";
 import type { Lease } from "./lease.js";
 import { MAX_LOG_BYTES, notesBytes } from "./notes.js";
 import type { WorkerService } from "./service.js";
@@ -26,7 +26,7 @@ const REASONS: Partial<Record<AttemptOutcome, CancelReason>> = {
  * cancellation, so it can be replaced by a new watch at any time.
  */
 export class Renewer {
-  readonly #holdings: Holdings;
+  readonly #table: LeaseTable;
   readonly #service: WorkerService;
   #renewing = false;
   #failures = 0;
@@ -34,18 +34,18 @@ export class Renewer {
   #watch: { leases: Set<Lease>; controller: AbortController } | undefined;
   #watchedAt = -Infinity;
 
-  constructor(holdings: Holdings, service: WorkerService) {
-    this.#holdings = holdings;
+  constructor(table: LeaseTable, service: WorkerService) {
+    this.#table = table;
     this.#service = service;
   }
 
   /** Enforces timeouts, and sends the heartbeats that are due. Call it often. */
   tick(): void {
     const now = performance.now();
-    const held = [...this.#holdings.leases.values()];
+    const held = [...this.#table.leases.values()];
 
     for (const lease of held) {
-      if (lease.active && now >= lease.expiresAt) this.#holdings.lose(lease);
+      if (lease.active && now >= lease.expiresAt) this.#table.lose(lease);
       if (lease.active) this.#enforceLimits(lease, now);
     }
     if (now < this.#pausedUntil) return;
@@ -68,7 +68,7 @@ export class Renewer {
     if (!message) return;
 
     lease.refusal = Failure.create({ code: "TIMEOUT", message });
-    this.#holdings.stop(lease, "TIMEOUT");
+    this.#table.stop(lease, "TIMEOUT");
   }
 
   async #renew(leases: Lease[]): Promise<void> {
@@ -130,11 +130,11 @@ export class Renewer {
     if (state.leaseSeconds > 0) lease.extend(sentAt, state.leaseSeconds);
     else lease.renewable = false;
 
-    if (!state.held) this.#holdings.stop(lease, REASONS[state.outcome] ?? "LEASE_LOST");
+    if (!state.held) this.#table.stop(lease, REASONS[state.outcome] ?? "LEASE_LOST");
   }
 
   #backOff(error: unknown): void {
-    this.#service.complain(error);
+    this.#service.warnOfFailure(error);
     this.#pausedUntil = performance.now() + retryDelayMs(this.#failures++) / 2;
   }
 }

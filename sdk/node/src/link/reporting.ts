@@ -1,7 +1,7 @@
 import { setTimeout as sleep } from "node:timers/promises";
 import { Failure, Result, type Task, Verdict } from "../generated/perdure/v1/worker_service.js";
 import { BATCH_BYTES, RpcError, retryDelayMs, TooLargeForProxy } from "../rpc/status.js";
-import type { Holdings } from "./holdings.js";
+import type { LeaseTable } from "./holdings.js";
 import type { Lease } from "./lease.js";
 import type { Outcome } from "./messages.js";
 import { MAX_LOG_BYTES, notesBytes } from "./notes.js";
@@ -26,20 +26,15 @@ export function tooLarge(subject: string, bytes: number): Failure {
 
 /** Sends results in batches until they are answered, and asks for new tasks in the same call. */
 export class Reporter {
-  readonly #holdings: Holdings;
+  readonly #table: LeaseTable;
   readonly #service: WorkerService;
   readonly #warn: (text: string) => void;
   readonly #onChange: () => void;
   #inFlight = 0;
   #failures = 0;
 
-  constructor(
-    holdings: Holdings,
-    service: WorkerService,
-    warn: (text: string) => void,
-    onChange: () => void,
-  ) {
-    this.#holdings = holdings;
+  constructor(table: LeaseTable, service: WorkerService, warn: (text: string) => void, onChange: () => void) {
+    this.#table = table;
     this.#service = service;
     this.#warn = warn;
     this.#onChange = onChange;
@@ -54,7 +49,7 @@ export class Reporter {
     if (lease.result) return;
 
     if (lease.refusal) this.#store(lease, { failure: lease.refusal });
-    else if (lease.stopReason || (isUnexpected && this.#holdings.draining)) this.#holdings.release(lease);
+    else if (lease.stopReason || (isUnexpected && this.#table.draining)) this.#table.release(lease);
     else this.#store(lease, outcome);
   }
 
@@ -90,7 +85,7 @@ export class Reporter {
     const now = performance.now();
     let bytes = 0;
 
-    for (const lease of this.#holdings.leases.values()) {
+    for (const lease of this.#table.leases.values()) {
       if (!lease.result || lease.reporting || now < lease.reportAt) continue;
       if (lease.reportsAlone && batch.size > 0) continue;
       if (lease.result.released && !mayHandBack) continue;
@@ -110,12 +105,12 @@ export class Reporter {
 
   async #send(batch: Map<Lease, Result>): Promise<void> {
     const leases = [...batch.keys()];
-    const request = this.#holdings.request(0);
+    const request = this.#table.request(0);
     // After a failed report, the next asks for no tasks, in case that request was what the server refused.
     const asks = !!request.maxTasks && this.#failures === 0;
     // The slots are reserved even if no tasks are asked for, as they are not free until the report is
     // answered.
-    this.#holdings.reserve(request);
+    this.#table.reserve(request);
     this.#inFlight++;
 
     let tasks: Task[] = [];
@@ -128,7 +123,7 @@ export class Reporter {
       this.#failures = 0;
 
       for (const [index, lease] of leases.entries()) {
-        this.#holdings.leases.delete(lease.token);
+        this.#table.leases.delete(lease.token);
         const answer = response.answers[index];
         if (answer?.verdict === Verdict.INVALID) {
           this.#warn(`The server refused a result of handler '${lease.handler}': ${answer.message}`);
@@ -138,7 +133,7 @@ export class Reporter {
       this.#noteFailure(leases, error);
     }
 
-    this.#holdings.admit(request, tasks);
+    this.#table.admit(request, tasks);
     if (this.#failures > 0) await sleep(retryDelayMs(this.#failures));
     this.#inFlight--;
     this.#onChange();
@@ -150,7 +145,7 @@ export class Reporter {
    */
   #noteFailure(leases: Lease[], error: unknown): void {
     if (!(error instanceof TooLargeForProxy)) {
-      this.#service.complain(error);
+      this.#service.warnOfFailure(error);
       this.#failures++;
     }
 
@@ -160,7 +155,7 @@ export class Reporter {
 
       if (leases.length > 1) lease.reportsAlone = true;
       else if (error instanceof TooLargeForProxy) this.#hold(lease, error);
-      else if (lease.reportPatience.endsWith(error)) this.#holdings.giveUp(lease);
+      else if (lease.reportErrors.isExhaustedBy(error)) this.#table.giveUp(lease);
     }
   }
 
@@ -172,7 +167,7 @@ export class Reporter {
     if (!lease.held) {
       lease.result = undefined;
       lease.resultBytes = 0;
-      this.#holdings.release(lease);
+      this.#table.release(lease);
       return;
     }
 

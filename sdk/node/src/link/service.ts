@@ -1,7 +1,7 @@
 import * as wire from "../generated/perdure/v1/worker_service.js";
 import { Connection } from "../rpc/connection.js";
-import { Exchange } from "../rpc/exchange.js";
-import { SHORT_PATIENCE_MS } from "../rpc/overdue.js";
+import { BatchChannel } from "../rpc/exchange.js";
+import { SHORT_OVERDUE_MS } from "../rpc/overdue.js";
 import { RpcError } from "../rpc/status.js";
 import type { ConnectionSettings } from "../settings.js";
 
@@ -10,19 +10,19 @@ const WARNING_INTERVAL_MS = 30_000;
 
 const pathOf = (method: string) => `/perdure.v1.WorkerService/${method}`;
 
-/** WorkerService. Each call is tried once, and rejects with an RpcError. */
+/** Calls WorkerService. Each call is tried once, and rejects with an RpcError. */
 export class WorkerService {
   readonly #connection: Connection;
-  /** Lease calls have a stream to themselves, so that one that ends another reaches the same server. */
-  readonly #leases: Exchange;
-  readonly #reports: Exchange;
+  /** Lease calls have a stream to themselves, so that a call which ends another reaches the same server. */
+  readonly #leases: BatchChannel;
+  readonly #reports: BatchChannel;
   readonly #warn: (text: string) => void;
   readonly #warnedAt = new Map<number | undefined, number>();
 
   constructor(settings: ConnectionSettings, warn: (text: string) => void) {
     this.#connection = new Connection(settings);
-    this.#leases = new Exchange(this.#connection);
-    this.#reports = new Exchange(this.#connection);
+    this.#leases = new BatchChannel(this.#connection);
+    this.#reports = new BatchChannel(this.#connection);
     this.#warn = warn;
   }
 
@@ -44,8 +44,8 @@ export class WorkerService {
     signal?: AbortSignal,
   ): Promise<wire.LeaseState[]> {
     const bytes = wire.HeartbeatRequest.encode(request).finish();
-    const patienceMs = (request.waitSeconds ?? 0) * 1000 + SHORT_PATIENCE_MS + bytes.length / 1024;
-    const response = await this.#connection.unary(pathOf("Heartbeat"), bytes, timeoutMs, signal, patienceMs);
+    const overdueMs = (request.waitSeconds ?? 0) * 1000 + SHORT_OVERDUE_MS + bytes.length / 1024;
+    const response = await this.#connection.unary(pathOf("Heartbeat"), bytes, timeoutMs, signal, overdueMs);
     return wire.HeartbeatResponse.decode(response).leases;
   }
 
@@ -58,8 +58,8 @@ export class WorkerService {
     return wire.ReadTaskResponse.decode(await this.#unary("ReadTask", bytes, CALL_TIMEOUT_MS));
   }
 
-  /** Warns of a failed call, though not again and again for the same status. */
-  complain(error: unknown): void {
+  /** Warns of a failed call, at most once in WARNING_INTERVAL_MS for each status. */
+  warnOfFailure(error: unknown): void {
     const code = error instanceof RpcError ? error.code : undefined;
     const now = performance.now();
     if (now - (this.#warnedAt.get(code) ?? -Infinity) < WARNING_INTERVAL_MS) return;

@@ -1,7 +1,7 @@
 // The entry point of the session's thread.
 import { parentPort, workerData } from "node:worker_threads";
-import { Link } from "./link.js";
+import { Session } from "./link.js";
 
-const link = new Link(workerData, (message) => parentPort?.postMessage(message));
-parentPort?.on("message", (message) => link.receive(message));
-link.advance();
+const session = new Session(workerData, (message) => parentPort?.postMessage(message));
+parentPort?.on("message", (message) => session.receive(message));
+session.advance();

@@ -14,8 +14,9 @@ export function asBuffer(bytes: Uint8Array): Buffer {
 }
 
 /**
- * A channel to one of the servers, at first a random one. A channel that fails is replaced by a new one to
- * the next address, so the caller's pauses set the pace of reconnection, and gRPC's slow backoff never applies.
+ * A channel to one of the servers, at first a random server. A channel that fails is replaced by a new
+ * channel to the next address. The caller's pauses between retries therefore set the pace of reconnection,
+ * and gRPC's slow backoff never applies.
  */
 export class Connection {
   readonly #settings: ConnectionSettings;
@@ -39,22 +40,22 @@ export class Connection {
     return metadata;
   }
 
-  /** Gives up on a channel if the status says that its server is out of reach. Its open calls go on. */
+  /** Fails over if the status says that the server is unreachable. The old channel's open calls continue. */
   noteFailure(channel: Client, code: status): void {
     const outOfReach = code === status.UNAVAILABLE || code === status.DEADLINE_EXCEEDED;
     if (outOfReach && channel === this.#channel) this.close();
   }
 
   /**
-   * Makes one unary call. It rejects with an RpcError, as CANCELLED if the signal fires. After `patienceMs` it is
-   * overdue, and ends early if it seems to be at a frozen server.
+   * Makes one unary call. It rejects with an RpcError, whose status is CANCELLED if the signal aborts. After
+   * `overdueMs`, the call is abandoned if its server seems frozen.
    */
   unary(
     path: string,
     request: Uint8Array,
     timeoutMs: number,
     signal?: AbortSignal,
-    patienceMs?: number,
+    overdueMs?: number,
   ): Promise<Buffer> {
     const channel = this.channel;
 
@@ -72,7 +73,7 @@ export class Connection {
         reject(silentServer());
         cancel();
       };
-      const overdue = patienceMs === undefined ? undefined : setTimeout(abandonIfSilent, patienceMs);
+      const overdue = overdueMs === undefined ? undefined : setTimeout(abandonIfSilent, overdueMs);
 
       const call = channel.makeUnaryRequest(
         path,
@@ -110,7 +111,7 @@ export class Connection {
 
     return new Client(`${SCHEME}:${address}`, security, {
       "grpc.enable_http_proxy": isLoopback(address) ? 0 : 1,
-      // The shared pool would hand a new channel the old one's backoff.
+      // With gRPC's shared pool of connections, a new channel would inherit the old channel's backoff.
       "grpc.use_local_subchannel_pool": 1,
       "grpc.service_config_disable_resolution": 1,
       "grpc.keepalive_time_ms": 10_000,

@@ -2,17 +2,27 @@ import { setTimeout as sleep } from "node:timers/promises";
 import { type Client, type ClientDuplexStream, type StatusObject, status } from "@grpc/grpc-js";
 import { ExchangeRequest, ExchangeResponse } from "../generated/perdure/v1/batch_service.js";
 import { asBuffer, type Connection } from "./connection.js";
-import { awaitSilentServer, PATIENCE_MS, SHORT_PATIENCE_MS, silentServer } from "./overdue.js";
+import { awaitSilentServer, OVERDUE_MS, SHORT_OVERDUE_MS, silentServer } from "./overdue.js";
 import { RpcError, translate } from "./status.js";
 
-/** A larger request gains nothing from a stream. As a unary call, it is also the only one that a proxy can refuse. */
+/**
+ * A larger request is sent as a unary call. It gains nothing from a batch stream, and if a proxy refuses it
+ * as too large, no other call fails with it.
+ */
 const MAX_STREAMED_BYTES = 128 * 1024;
-/** A proxy takes a stream for one request, and nginx by default resets it once it has carried 1 MiB. */
+/**
+ * A proxy treats a stream as one request, and nginx by default resets a request once it has carried 1 MiB.
+ */
 const STREAM_BYTES = 1000 * 1024;
 const CALL_OVERHEAD_BYTES = 64;
-/** A proxy times out an idle stream, and after a reload keeps its old process while a stream lasts. */
+/**
+ * Streams are replaced after this long, because a proxy times out an idle stream, and a reloaded proxy keeps
+ * its old process alive while any stream lasts.
+ */
 const STREAM_MS = 20_000;
-/** There is no such method, so a server refuses this call at once, however far behind it is with its work. */
+/**
+ * A call of a method that does not exist, which a working server refuses at once, even when it is overloaded.
+ */
 const PROBE = { id: -1, method: "Probe", request: new Uint8Array() };
 
 interface OpenCall {
@@ -22,9 +32,9 @@ interface OpenCall {
 }
 
 /** Carries unary calls over BatchService.Exchange, which costs both ends much less. */
-export class Exchange {
+export class BatchChannel {
   readonly #connection: Connection;
-  #stream: ExchangeStream | undefined;
+  #stream: BatchStream | undefined;
 
   constructor(connection: Connection) {
     this.#connection = connection;
@@ -33,27 +43,27 @@ export class Exchange {
   /** Makes one call. It rejects with an RpcError. */
   call(path: string, request: Uint8Array, timeoutMs: number): Promise<Uint8Array> {
     if (request.length > MAX_STREAMED_BYTES) {
-      // It gets a second more for each MiB.
-      const patienceMs = SHORT_PATIENCE_MS + request.length / 1024;
-      return this.#connection.unary(path, request, timeoutMs, undefined, patienceMs);
+      // The call is allowed a second more for each MiB before it is overdue.
+      const overdueMs = SHORT_OVERDUE_MS + request.length / 1024;
+      return this.#connection.unary(path, request, timeoutMs, undefined, overdueMs);
     }
 
     if (!this.#stream?.canTake(request)) {
       this.#stream?.retire();
-      this.#stream = new ExchangeStream(this.#connection);
+      this.#stream = new BatchStream(this.#connection);
     }
     return this.#stream.call(path.slice(path.lastIndexOf("/") + 1), request, timeoutMs);
   }
 }
 
-class ExchangeStream {
+class BatchStream {
   readonly #connection: Connection;
   readonly #channel: Client;
   readonly #stream: ClientDuplexStream<ExchangeRequest, ExchangeResponse>;
   readonly #open = new Map<number, OpenCall>();
   #lastId = 0;
   #sentBytes = 0;
-  #messagesHeard = 0;
+  #messagesReceived = 0;
   #retired = false;
   #ended = false;
   readonly #aging = setTimeout(() => this.retire(), STREAM_MS).unref();
@@ -69,7 +79,7 @@ class ExchangeStream {
     );
 
     this.#stream.on("data", ({ answers }: ExchangeResponse) => {
-      this.#messagesHeard++;
+      this.#messagesReceived++;
       for (const { id, code, message, response } of answers) {
         if (code === status.OK) this.#take(id)?.resolve(response);
         else this.#fail(id, code, message);
@@ -88,7 +98,8 @@ class ExchangeStream {
   call(method: string, request: Uint8Array, timeoutMs: number): Promise<Uint8Array> {
     const id = ++this.#lastId;
     this.#sentBytes += request.length + CALL_OVERHEAD_BYTES;
-    // It is replaced early if it has no open call, so that calls that overlap seldom use two streams.
+    // A stream with no open call is replaced early, so that overlapping calls seldom end up on two
+    // streams.
     if (this.#sentBytes > STREAM_BYTES / 2) this.#retired = true;
 
     return new Promise((resolve, reject) => {
@@ -98,23 +109,27 @@ class ExchangeStream {
     });
   }
 
-  /** Ends the stream as soon as it has no open call, and not before, since an answer may hold tasks. */
+  /**
+   * Ends the stream as soon as it has no open call. It does not end sooner, since an answer may carry tasks.
+   */
   retire(): void {
     this.#retired = true;
     this.#endIfFinished();
   }
 
-  /** Ends the stream if it is at a frozen server. A call may rightly take long, so a silent stream is probed. */
+  /**
+   * Ends the stream if its server is frozen. An ordinary call may take long, so a silent stream is probed.
+   */
   async #watch(): Promise<void> {
-    for (let quietMs = SHORT_PATIENCE_MS; !this.#ended; quietMs = PATIENCE_MS) {
-      const heard = this.#messagesHeard;
-      const isSilent = () => !this.#ended && this.#messagesHeard === heard;
+    for (let quietMs = SHORT_OVERDUE_MS; !this.#ended; quietMs = OVERDUE_MS) {
+      const received = this.#messagesReceived;
+      const isSilent = () => !this.#ended && this.#messagesReceived === received;
 
       await sleep(quietMs, undefined, { ref: false });
       if (!isSilent()) continue;
 
       this.#stream.write({ calls: [PROBE], cancelled: [] });
-      await sleep(SHORT_PATIENCE_MS, undefined, { ref: false });
+      await sleep(SHORT_OVERDUE_MS, undefined, { ref: false });
       if (await awaitSilentServer(() => this.#connection.channel, isSilent)) {
         this.retire();
         for (const id of [...this.#open.keys()]) this.#take(id)?.reject(silentServer());

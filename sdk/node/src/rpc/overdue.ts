@@ -1,8 +1,8 @@
 /**
  * A proxy such as nginx chooses a server for each stream and each unary call, and answers keepalive pings
- * itself. So the connection looks healthy while the calls at a frozen server get no answer. A late answer alone
- * proves nothing, since the server or the network may be slow. What is overdue is therefore abandoned only if
- * the address answers some health checks and leaves others unanswered.
+ * itself. So the connection looks healthy while the calls at a frozen server get no answer. A late answer
+ * alone proves nothing, since the server or the network may just be slow. An overdue call is therefore
+ * abandoned only if the address answers some health checks and leaves others unanswered.
  */
 
 import { setTimeout as sleep } from "node:timers/promises";
@@ -10,11 +10,14 @@ import { type Client, status } from "@grpc/grpc-js";
 import { RpcError } from "./status.js";
 
 /** How long a stream may be silent before it is probed. */
-export const PATIENCE_MS = 5000;
-/** That for a stream that has never answered, and how long a probe, a heartbeat or a report may take. */
-export const SHORT_PATIENCE_MS = 500;
+export const OVERDUE_MS = 5000;
+/** The shorter limit for a probe, a heartbeat, a report, and a stream that has never answered. */
+export const SHORT_OVERDUE_MS = 500;
 
-/** A proxy that takes its servers in turn sends one of these to each, if it has no more servers than this. */
+/**
+ * How many health checks to send at once. A round-robin proxy with at most this many servers sends one to
+ * each.
+ */
 const CHECKS_AT_ONCE = 8;
 const CHECK_MS = 2000;
 
@@ -32,7 +35,7 @@ export async function awaitSilentServer(channel: () => Client, isOverdue: () => 
   return false;
 }
 
-/** A server answers this however far behind it is with its work. */
+/** Sends one health check, which a server answers even when it is overloaded. */
 function checkHealth(channel: Client): Promise<status> {
   const asIs = (bytes: Buffer) => bytes;
   const options = { deadline: Date.now() + CHECK_MS };

@@ -4,11 +4,11 @@ const TRANSIENT = new Set([
   status.UNAVAILABLE,
   status.DEADLINE_EXCEEDED,
   status.RESOURCE_EXHAUSTED,
-  // A server that stops resets its open calls, which can show as this.
+  // A server that shuts down resets its open calls, which can show as CANCELLED.
   status.CANCELLED,
 ]);
 
-/** gRPC never makes these up, so they always come from the server. */
+/** gRPC never generates these statuses itself, so they always come from the server. */
 const ALWAYS_THE_SERVERS = new Set([
   status.INVALID_ARGUMENT,
   status.NOT_FOUND,
@@ -22,10 +22,10 @@ const HTTP_MEANINGS: Record<string, string> = {
   504: "the server did not answer within its timeout, which in nginx is grpc_read_timeout.",
 };
 
-/** What a batch is filled with. Proxies have limits of their own, and nginx's default is 1 MiB. */
+/** The size up to which a batch is filled. It is below nginx's default limit on a request, 1 MiB. */
 export const BATCH_BYTES = 512 * 1024;
 
-/** What the server takes in one request, less room for the envelope. */
+/** The server's limit on a request, less some room for the batch stream's own fields. */
 export const MAX_REQUEST_BYTES = 32 * 1024 * 1024 - 4096;
 
 /** A call that ended with a gRPC status other than OK. */
@@ -37,7 +37,7 @@ export class RpcError extends Error {
     super(`${status[code]}: ${details}`);
   }
 
-  /** The same call may succeed later. */
+  /** Whether the same call may succeed later. */
   get transient(): boolean {
     return TRANSIENT.has(this.code);
   }
@@ -51,10 +51,10 @@ export class TooLargeForProxy extends RpcError {
 }
 
 /**
- * Tells the server's own answers from the failures of what lies between it and the caller. gRPC gives a
- * status to a reset stream and to a proxy's HTTP error too, and some of those statuses look final. They all
- * become UNAVAILABLE, so the call is repeated. The one exception is a request that is too large for a proxy,
- * which can't be known of an error that ended a stream of many calls.
+ * Keeps the status of the server's own errors, and converts failures of the network or of a proxy to
+ * UNAVAILABLE, so that the call is retried. gRPC reports a reset stream or a proxy's HTTP error with statuses
+ * that would otherwise look final. The exception is HTTP 413 on a unary call, which becomes TooLargeForProxy.
+ * On a batch stream it does not, because any of the stream's calls may have been the cause.
  */
 export function translate({ code, details }: StatusObject, kind: "unary" | "stream"): RpcError {
   if (ALWAYS_THE_SERVERS.has(code)) return new RpcError(code, details);
@@ -73,13 +73,13 @@ export function translate({ code, details }: StatusObject, kind: "unary" | "stre
 }
 
 /**
- * Counts the failures of one request. INTERNAL gets only a few tries, since it may be a request that the
- * server will never cope with.
+ * Counts one request's INTERNAL errors. These get only three tries, because the server may never be able to
+ * handle that request.
  */
-export class Patience {
+export class InternalErrorCounter {
   #triesLeft = 3;
 
-  endsWith(error: unknown): boolean {
+  isExhaustedBy(error: unknown): boolean {
     return error instanceof RpcError && error.code === status.INTERNAL && --this.#triesLeft <= 0;
   }
 }

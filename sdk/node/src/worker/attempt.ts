@@ -3,7 +3,7 @@ import { AttemptCancelled, type CancelReason, Failure } from "../errors.js";
 import type * as wire from "../generated/perdure/v1/pipeline.js";
 import type { Success, Task } from "../generated/perdure/v1/worker_service.js";
 import { decodeOptional, encode } from "../json.js";
-import type { Note, Outcome, Question, ToLink } from "../link/messages.js";
+import type { AttemptEvent, AttemptRequest, Outcome, ToSession } from "../link/messages.js";
 import { type Stage, stageToWire } from "../pipeline.js";
 import type { Context } from "./context.js";
 import { failureOf } from "./failures.js";
@@ -21,7 +21,7 @@ const MAX_NEW_STAGES = 100_000;
  */
 const SIGNAL_MS = 50;
 
-interface OpenQuestion {
+interface OpenRequest {
   resolve(page: Page | undefined): void;
   reject(error: unknown): void;
 }
@@ -29,12 +29,12 @@ interface OpenQuestion {
 /** One attempt, as the handlers' thread sees it. */
 export class Attempt {
   readonly #task: Task;
-  readonly #post: (message: ToLink) => void;
+  readonly #post: (message: ToSession) => void;
   readonly #values: TrackedValues;
   readonly #controller = new AbortController();
   readonly #appended: wire.Stage[] = [];
-  readonly #questions = new Map<number, OpenQuestion>();
-  #questionCount = 0;
+  readonly #requests = new Map<number, OpenRequest>();
+  #requestCount = 0;
   #newStageCount = 0;
   #lastSpawn: Promise<unknown> | undefined;
   #progressJson: string;
@@ -42,10 +42,10 @@ export class Attempt {
   #ended = false;
   #interrupt: ((outcome: Outcome) => void) | undefined;
 
-  constructor(task: Task, post: (message: ToLink) => void) {
+  constructor(task: Task, post: (message: ToSession) => void) {
     this.#task = task;
     this.#post = post;
-    this.#values = new TrackedValues(task, (json) => this.#tell({ kind: "secret", json }));
+    this.#values = new TrackedValues(task, (json) => this.#send({ kind: "secret", json }));
     this.#progressJson = task.progressJson;
   }
 
@@ -70,9 +70,9 @@ export class Attempt {
     }
 
     try {
-      this.#tell({ kind: "outcome", outcome });
+      this.#send({ kind: "outcome", outcome });
     } catch (error) {
-      this.#tell({ kind: "outcome", outcome: { failure: failureOf(error) } });
+      this.#send({ kind: "outcome", outcome: { failure: failureOf(error) } });
     }
     this.#ended = true;
   }
@@ -82,8 +82,8 @@ export class Attempt {
     const error = new AttemptCancelled(reason);
     this.#stopped = true;
     this.#controller.abort(error);
-    for (const question of this.#questions.values()) question.reject(error);
-    this.#questions.clear();
+    for (const request of this.#requests.values()) request.reject(error);
+    this.#requests.clear();
   }
 
   /**
@@ -100,8 +100,8 @@ export class Attempt {
 
   /** Resolves the request with this id, which the session has answered. */
   answer(id: number, page: Page | undefined): void {
-    this.#questions.get(id)?.resolve(page);
-    this.#questions.delete(id);
+    this.#requests.get(id)?.resolve(page);
+    this.#requests.delete(id);
   }
 
   async #outcomeOf(handler: Handler): Promise<Outcome> {
@@ -134,7 +134,7 @@ export class Attempt {
       tracestate: task.tracestate || undefined,
       values: this.#values,
       outputs: new PagedOutputs(task, (pageToken) => this.#ask({ kind: "page", pageToken }) as Promise<Page>),
-      log: numberedLog((line) => this.#tell({ kind: "log", line })),
+      log: numberedLog((line) => this.#send({ kind: "log", line })),
 
       // A getter, because Node creates a controller's signal when it is first read, and that is costly.
       get signal() {
@@ -145,7 +145,7 @@ export class Attempt {
       },
       saveProgress: (value) => {
         this.#progressJson = encode(value, "progress", MAX_PROGRESS_BYTES);
-        this.#tell({ kind: "progress", json: this.#progressJson });
+        this.#send({ kind: "progress", json: this.#progressJson });
       },
       append: (stages) => {
         for (const stage of this.#newStages(stages)) this.#appended.push(stage);
@@ -195,21 +195,21 @@ export class Attempt {
     return spawned;
   }
 
-  #ask(question: Question): Promise<Page | undefined> {
+  #ask(request: AttemptRequest): Promise<Page | undefined> {
     if (this.#stopped) return Promise.reject(this.#controller.signal.reason);
     if (this.#ended) return Promise.reject(new Error("The attempt has ended."));
 
     this.#values.maskEdits();
-    const id = ++this.#questionCount;
-    this.#post({ ...question, id, token: this.#task.leaseToken });
-    return new Promise((resolve, reject) => this.#questions.set(id, { resolve, reject }));
+    const id = ++this.#requestCount;
+    this.#post({ ...request, id, token: this.#task.leaseToken });
+    return new Promise((resolve, reject) => this.#requests.set(id, { resolve, reject }));
   }
 
-  #tell(note: Note): void {
+  #send(event: AttemptEvent): void {
     if (this.#ended) return;
 
-    if (note.kind !== "secret") this.#values.maskEdits();
-    this.#post({ ...note, token: this.#task.leaseToken });
+    if (event.kind !== "secret") this.#values.maskEdits();
+    this.#post({ ...event, token: this.#task.leaseToken });
   }
 }
 

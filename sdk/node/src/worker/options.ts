@@ -1,6 +1,6 @@
 import { hostname } from "node:os";
 import { HandlerOffer } from "../generated/perdure/v1/worker_service.js";
-import type { LinkSettings } from "../link/messages.js";
+import type { SessionSettings } from "../link/messages.js";
 import { attemptOptionsToWire } from "../pipeline.js";
 import { type ConnectionOptions, connectionSettings, variable } from "../settings.js";
 import type { Handler } from "./handler.js";
@@ -23,7 +23,7 @@ export interface WorkerOptions extends ConnectionOptions {
 }
 
 /** Fills in the defaults, and throws if an option can't work. */
-export function linkSettings(options: WorkerOptions): LinkSettings {
+export function sessionSettings(options: WorkerOptions): SessionSettings {
   const slots = options.slots ?? variable("PERDURE_SLOTS") ?? 100;
   if (!Number.isInteger(Number(slots)) || Number(slots) < 1 || Number(slots) > MAX_SLOTS) {
     throw new RangeError(

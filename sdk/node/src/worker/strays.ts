@@ -3,7 +3,7 @@ import { AsyncLocalStorage } from "node:async_hooks";
 type Blame = (thrown: unknown) => void;
 
 /** Traces an uncaught exception, or an unhandled rejection, to the attempt whose code caused it. */
-export class Strays {
+export class UncaughtErrors {
   readonly #blame = new AsyncLocalStorage<Blame>();
   #catching = false;
 

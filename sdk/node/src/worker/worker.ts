@@ -1,12 +1,12 @@
 import { Worker as Thread } from "node:worker_threads";
 import { type CancelReason, PerdureError } from "../errors.js";
 import type { Task } from "../generated/perdure/v1/worker_service.js";
-import type { FromLink, LinkSettings, ToLink } from "../link/messages.js";
+import type { FromSession, SessionSettings, ToSession } from "../link/messages.js";
 import { Attempt } from "./attempt.js";
 import { failureOf } from "./failures.js";
 import type { Handler } from "./handler.js";
-import { linkSettings, type WorkerOptions } from "./options.js";
-import { Strays } from "./strays.js";
+import { sessionSettings, type WorkerOptions } from "./options.js";
+import { UncaughtErrors } from "./strays.js";
 import { Watchdog } from "./watchdog.js";
 
 const STOP_SIGNALS = ["SIGTERM", "SIGINT"] as const;
@@ -14,18 +14,18 @@ const CLEANUP_MS = 1500;
 
 /** Serves handlers on this thread's event loop, while a thread of its own talks to the server. */
 export class Worker {
-  readonly #settings: LinkSettings;
+  readonly #settings: SessionSettings;
   readonly #handlers: Map<string, Handler>;
   readonly #warn: (text: string) => void;
   readonly #attempts = new Map<string, Attempt>();
-  readonly #strays = new Strays();
+  readonly #uncaughtErrors = new UncaughtErrors();
   #thread: Thread | undefined;
   #ended: Promise<void> | undefined;
   #draining = false;
 
   /** Throws if an option, or the environment variable that stands in for it, is invalid. */
   constructor(options: WorkerOptions) {
-    this.#settings = linkSettings(options);
+    this.#settings = sessionSettings(options);
     this.#handlers = new Map(options.handlers.map((handler) => [handler.name, handler]));
     this.#warn = options.onWarning ?? ((text) => console.warn(`perdure: ${text}`));
   }
@@ -37,7 +37,7 @@ export class Worker {
    */
   async run(): Promise<void> {
     this.start();
-    this.#strays.beginCatching();
+    this.#uncaughtErrors.beginCatching();
     const drain = () => this.#drain({ ownsProcess: true });
     for (const signal of STOP_SIGNALS) process.on(signal, drain);
 
@@ -57,7 +57,7 @@ export class Worker {
     const entry = new URL("../link/thread.js", import.meta.url);
     const thread = new Thread(entry, { workerData: this.#settings, execArgv: [] });
     const watchdog = new Watchdog(this.#warn);
-    thread.on("message", (message: FromLink) => this.#receive(message, watchdog));
+    thread.on("message", (message: FromSession) => this.#receive(message, watchdog));
 
     this.#thread = thread;
     this.#ended = new Promise((resolve, reject) => {
@@ -83,7 +83,7 @@ export class Worker {
     this.#post({ kind: "drain", ownsProcess });
   }
 
-  #receive(message: FromLink, watchdog: Watchdog): void {
+  #receive(message: FromSession, watchdog: Watchdog): void {
     switch (message.kind) {
       case "tasks":
         for (const task of message.tasks) void watchdog.observe(task.handler, () => this.#execute(task));
@@ -115,7 +115,7 @@ export class Worker {
   }
 
   #onBehalfOf<Value>(attempt: Attempt, work: () => Value): Value {
-    return this.#strays.watch((thrown) => {
+    return this.#uncaughtErrors.watch((thrown) => {
       if (!attempt.crash(thrown)) this.#warnOfLateError(attempt, thrown);
     }, work);
   }
@@ -129,7 +129,7 @@ export class Worker {
     this.#warn([text, ...frames].join("\n"));
   }
 
-  #post(message: ToLink): void {
+  #post(message: ToSession): void {
     this.#thread?.postMessage(message);
   }
 }

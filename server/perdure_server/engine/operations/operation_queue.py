@@ -39,7 +39,7 @@ class _Entry(NamedTuple):
     # None if the script only applies the remaining pieces of an operation that was found committed in the database.
     operation: Operation | None = None
     reserved: frozenset[Hashable] = frozenset()
-    flow: Hashable = None
+    fairness_key: Hashable = None
 
 
 def _call_inline(function: Callable[[], Any]) -> "Future[Any]":
@@ -95,7 +95,9 @@ class OperationQueue:
         operation = Operation(self._database, self._random, part, cost, now)
         part.is_large_operation = True
         self._reserved.update(operation.reserved)
-        self._queue.append(_Entry(operation.script(), operation, frozenset(operation.reserved), part.flow))
+        self._queue.append(
+            _Entry(operation.script(), operation, frozenset(operation.reserved), part.fairness_key)
+        )
 
     def abandon(self, parts: Collection[Part]) -> None:
         """Drop the requests of those of these parts whose operations have not begun.
@@ -153,14 +155,14 @@ class OperationQueue:
         self._awaited = wanted if isinstance(wanted, OperationTransaction) else self.submit(wanted)
 
     def _end_first(self) -> Part:
-        _, operation, reserved, flow = self._queue.popleft()
+        _, operation, reserved, fairness_key = self._queue.popleft()
         self._awaited = None
         self._reserved -= Counter(reserved)
         part = operation.part if operation else Part()
         part.is_large_operation = False
         # Move this caller's other operations to the back, for fairness. The sort is stable, so each caller's order
         # is kept.
-        self._queue = deque(sorted(self._queue, key=lambda entry: entry.flow == flow))
+        self._queue = deque(sorted(self._queue, key=lambda entry: entry.fairness_key == fairness_key))
         return part
 
 

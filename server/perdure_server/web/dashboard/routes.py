@@ -131,10 +131,10 @@ class Dashboard:
             return await page(req)
 
         size = _stated_size(request, _FORM_BYTES) if request.method == "POST" else 0
-        with await self._forms.take(req.caller.flow, size) if size else nullcontext():
+        with await self._forms.take(req.caller.fairness_key, size) if size else nullcontext():
             if request.method == "POST":
                 req.form = await _form(request, size)
-            with await self._pages.take(req.caller.flow):
+            with await self._pages.take(req.caller.fairness_key):
                 return await page(req)
 
 
