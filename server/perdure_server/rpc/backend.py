@@ -10,9 +10,9 @@ from typing import TypeVar
 from perdure._shared.errors import Overloaded, PerdureError
 from perdure_server.engine.commands.base import Answer, Command
 from perdure_server.engine.writer import Writer
-from perdure_server.rpc.access import Caller, Keyring
-from perdure_server.rpc.budget import Budget
+from perdure_server.rpc.auth.access import Caller, Keyring
 from perdure_server.rpc.detached import detached
+from perdure_server.rpc.overload.budget import Budget
 from perdure_server.rpc.worker_registry import WorkerRegistry
 from perdure_server.store.database import READERS, Database
 from perdure_server.store.errors import HalfWritten

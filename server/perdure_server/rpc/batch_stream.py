@@ -12,10 +12,10 @@ from perdure._shared.errors import InvalidRequest, PerdureError, Unavailable
 from perdure._shared.status_codes import details_of, status_of
 from perdure.v1.batch_service_pb2 import ExchangeRequest, ExchangeResponse
 from perdure_server.rpc import parsing
-from perdure_server.rpc.access import Caller, Keyring
-from perdure_server.rpc.budget import Claim
+from perdure_server.rpc.auth.access import Caller, Keyring
 from perdure_server.rpc.calls import LARGE_REQUEST_BYTES, Call, Calls, CallSource
 from perdure_server.rpc.detached import detached
+from perdure_server.rpc.overload.budget import Claim
 
 _CALLS_PER_MESSAGE = 10_000
 # Parsing a message with that many calls takes far less memory than this, apart from the data itself.

@@ -20,12 +20,13 @@ from perdure._shared.limits import KIB, MIB, REPLY_BYTES
 from perdure._shared.status_codes import NO_SUCH_METHOD
 from perdure.v1.worker_service_pb2 import LeaseResponse, ReportResultsResponse
 from perdure_server.engine.commands.worker_commands import release_tasks
-from perdure_server.rpc import parsing, services, unknown_fields
-from perdure_server.rpc.access import Caller
-from perdure_server.rpc.arrivals import StreamMemory
+from perdure_server.rpc import parsing, services
+from perdure_server.rpc.auth.access import Caller
 from perdure_server.rpc.backend import Backend
-from perdure_server.rpc.budget import Budget, Claim
-from perdure_server.rpc.caller_version import CallerVersion
+from perdure_server.rpc.overload.budget import Budget, Claim
+from perdure_server.rpc.overload.stream_memory import StreamMemory
+from perdure_server.rpc.versioning import unknown_fields
+from perdure_server.rpc.versioning.caller_version import CallerVersion
 
 log = logging.getLogger("perdure.server")
 

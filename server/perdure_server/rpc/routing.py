@@ -17,14 +17,16 @@ from perdure._shared import limits, validation
 from perdure._shared.errors import PerdureError, Unauthorized, Unavailable
 from perdure._shared.grpc_options import BATCH_SERVICE, SERVICES
 from perdure._shared.status_codes import details_of, status_of
-from perdure_server.rpc import caller_version, own_process, parsing, reflection
-from perdure_server.rpc.access import Caller, credential
+from perdure_server.rpc import parsing, reflection
+from perdure_server.rpc.auth import own_process
+from perdure_server.rpc.auth.access import Caller, credential
 from perdure_server.rpc.backend import Backend
 from perdure_server.rpc.batch_stream import BatchStream
-from perdure_server.rpc.budget import Budget, Claim
 from perdure_server.rpc.calls import GRPC_CALL_BYTES, Calls, CallSource
 from perdure_server.rpc.health import Health
-from perdure_server.rpc.uploads import Uploads
+from perdure_server.rpc.overload.budget import Budget, Claim
+from perdure_server.rpc.overload.uploads import Uploads
+from perdure_server.rpc.versioning import caller_version
 
 Serve = Callable[[CallSource, Any], Awaitable[bytes | None]]
 

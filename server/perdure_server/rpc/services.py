@@ -33,7 +33,7 @@ from perdure_server.engine.commands import (
     worker_commands,
 )
 from perdure_server.engine.commands.base import Command
-from perdure_server.rpc.access import ADMINS, EVERYONE, OPERATORS, VIEWERS, WORKERS, Caller, Roles
+from perdure_server.rpc.auth.access import ADMINS, EVERYONE, OPERATORS, VIEWERS, WORKERS, Caller, Roles
 from perdure_server.rpc.backend import Backend
 from perdure_server.rpc.detached import detached
 from perdure_server.store.database import STALE_SECONDS

@@ -10,8 +10,8 @@ from perdure._shared.limits import KIB, MIB
 from perdure.v1 import worker_service_pb2
 from perdure_server.engine.commands.worker_commands import Lease
 from perdure_server.engine.dispatch.task_requests import HandlerSet, TaskRequest
-from perdure_server.rpc.access import Caller
-from perdure_server.rpc.budget import Budget, Claim
+from perdure_server.rpc.auth.access import Caller
+from perdure_server.rpc.overload.budget import Budget, Claim
 from perdure_server.store.queries.live_workers import LiveWorker, LocalWorkers
 
 # A worker is remembered for a lease period after its last call, but for at least this long. With a very short lease

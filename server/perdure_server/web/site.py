@@ -14,10 +14,10 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.routing import BaseRoute, Route
 
 from perdure._shared.errors import PerdureError, Unavailable
-from perdure_server.rpc.access import VIEWERS, Caller, credential
+from perdure_server.rpc.auth.access import VIEWERS, Caller, credential
 from perdure_server.rpc.backend import Backend
-from perdure_server.rpc.budget import Budget
 from perdure_server.rpc.listening import Protection
+from perdure_server.rpc.overload.budget import Budget
 from perdure_server.web.connection_limits import bounded_protocol
 from perdure_server.web.cross_site import peer_of, require_loopback_name
 from perdure_server.web.dashboard.routes import Dashboard

@@ -1,7 +1,7 @@
 import { hostname } from "node:os";
 import { HandlerOffer } from "../generated/perdure/v1/worker_service.js";
-import type { SessionSettings } from "../link/messages.js";
 import { attemptOptionsToWire } from "../pipeline.js";
+import type { SessionSettings } from "../session/messages.js";
 import { type ConnectionOptions, connectionSettings, variable } from "../settings.js";
 import type { Handler } from "./handler.js";
 

@@ -1,12 +1,12 @@
 import { Worker as Thread } from "node:worker_threads";
 import { type CancelReason, PerdureError } from "../errors.js";
 import type { Task } from "../generated/perdure/v1/worker_service.js";
-import type { FromSession, SessionSettings, ToSession } from "../link/messages.js";
+import type { FromSession, SessionSettings, ToSession } from "../session/messages.js";
 import { Attempt } from "./attempt.js";
 import { failureOf } from "./failures.js";
 import type { Handler } from "./handler.js";
 import { sessionSettings, type WorkerOptions } from "./options.js";
-import { UncaughtErrors } from "./strays.js";
+import { UncaughtErrors } from "./uncaught-errors.js";
 import { Watchdog } from "./watchdog.js";
 
 const STOP_SIGNALS = ["SIGTERM", "SIGINT"] as const;
@@ -54,7 +54,7 @@ export class Worker {
     if (this.#thread) throw new PerdureError("A worker can be started only once.");
 
     // The process's own flags, such as a loader or --input-type, don't suit this thread.
-    const entry = new URL("../link/thread.js", import.meta.url);
+    const entry = new URL("../session/thread.js", import.meta.url);
     const thread = new Thread(entry, { workerData: this.#settings, execArgv: [] });
     const watchdog = new Watchdog(this.#warn);
     thread.on("message", (message: FromSession) => this.#receive(message, watchdog));

@@ -13,7 +13,7 @@ from starlette.responses import HTMLResponse, RedirectResponse, Response
 
 from perdure._shared.errors import InvalidRequest
 from perdure_server.rpc import services
-from perdure_server.rpc.access import VIEWERS, Caller
+from perdure_server.rpc.auth.access import VIEWERS, Caller
 from perdure_server.rpc.backend import Backend
 from perdure_server.views.reader import ViewReader
 from perdure_server.web.dashboard.templating import TEMPLATES

@@ -16,8 +16,8 @@ from starlette.staticfiles import StaticFiles
 from perdure._shared import limits, validation
 from perdure._shared.errors import Forbidden, InvalidRequest, NotFound, PerdureError, Unauthorized
 from perdure_server.rpc.backend import Backend
-from perdure_server.rpc.budget import Budget
 from perdure_server.rpc.listening import Protection
+from perdure_server.rpc.overload.budget import Budget
 from perdure_server.web import cross_site
 from perdure_server.web.dashboard.page_request import PageRequest, link, redirect
 from perdure_server.web.dashboard.pages import (

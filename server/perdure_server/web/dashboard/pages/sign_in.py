@@ -12,7 +12,7 @@ from starlette.responses import Response
 
 from perdure._shared.errors import Unauthorized
 from perdure_server.core import api_keys
-from perdure_server.rpc.access import VIEWERS, credential
+from perdure_server.rpc.auth.access import VIEWERS, credential
 from perdure_server.web.cross_site import peer_of
 from perdure_server.web.dashboard.page_request import PageRequest, redirect
 

@@ -1,8 +1,8 @@
 import { setTimeout as sleep } from "node:timers/promises";
 import { Failure, Result, type Task, Verdict } from "../generated/perdure/v1/worker_service.js";
 import { BATCH_BYTES, RpcError, retryDelayMs, TooLargeForProxy } from "../rpc/status.js";
-import type { LeaseTable } from "./holdings.js";
 import type { Lease } from "./lease.js";
+import type { LeaseTable } from "./lease-table.js";
 import type { Outcome } from "./messages.js";
 import { MAX_LOG_BYTES, notesBytes } from "./notes.js";
 import type { WorkerService } from "./service.js";

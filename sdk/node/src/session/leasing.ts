@@ -1,7 +1,7 @@
 import { setTimeout as sleep } from "node:timers/promises";
 import type { LeaseRequest, Task } from "../generated/perdure/v1/worker_service.js";
 import { RpcError, retryDelayMs } from "../rpc/status.js";
-import type { LeaseTable } from "./holdings.js";
+import type { LeaseTable } from "./lease-table.js";
 import type { WorkerService } from "./service.js";
 
 const WAIT_SECONDS = 20;

@@ -10,9 +10,9 @@ from typing import NamedTuple
 from perdure._shared.enums import Role
 from perdure._shared.errors import Forbidden, Unauthorized
 from perdure_server.core.api_keys import DEFAULT_APP, Key, digest_of
-from perdure_server.rpc.caller_version import OWN_VERSION, CallerVersion
+from perdure_server.rpc.auth.revocations import Revocations
 from perdure_server.rpc.detached import detached
-from perdure_server.rpc.revocations import Revocations
+from perdure_server.rpc.versioning.caller_version import OWN_VERSION, CallerVersion
 from perdure_server.store.database import STALE_SECONDS, Database
 from perdure_server.store.queries import keys
 

@@ -2,8 +2,8 @@ import type { CancelReason } from "../errors.js";
 import { AttemptOutcome } from "../generated/perdure/v1/run.js";
 import { Failure, type LeaseState, type Renewal } from "../generated/perdure/v1/worker_service.js";
 import { BATCH_BYTES, retryDelayMs } from "../rpc/status.js";
-import type { LeaseTable } from "./holdings.js";
 import type { Lease } from "./lease.js";
+import type { LeaseTable } from "./lease-table.js";
 import { MAX_LOG_BYTES, notesBytes } from "./notes.js";
 import type { WorkerService } from "./service.js";
 

@@ -10,8 +10,8 @@ from contextlib import asynccontextmanager, nullcontext
 from typing import Any
 
 from perdure._shared.errors import InvalidRequest
-from perdure_server.rpc.budget import Budget
 from perdure_server.rpc.detached import detached
+from perdure_server.rpc.overload.budget import Budget
 
 PER_CONNECTION = 2
 # A small request arrives together with its call, so a request that is still arriving after these waits counts as

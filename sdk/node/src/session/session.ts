@@ -1,8 +1,8 @@
 import { setTimeout as sleep } from "node:timers/promises";
-import { LeaseTable } from "./holdings.js";
+import { AttemptRequests } from "./attempt-requests.js";
+import { LeaseTable } from "./lease-table.js";
 import { Leaser } from "./leasing.js";
 import type { FromSession, SessionSettings, ToSession } from "./messages.js";
-import { AttemptRequests } from "./questions.js";
 import { Renewer } from "./renewing.js";
 import { Reporter } from "./reporting.js";
 import { WorkerService } from "./service.js";

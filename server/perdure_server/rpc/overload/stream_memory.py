@@ -13,8 +13,8 @@ from math import inf
 
 from perdure._shared.errors import Overloaded
 from perdure._shared.limits import KIB, MIB, REQUEST_BYTES
-from perdure_server.rpc.tcp import TcpConnection
-from perdure_server.rpc.uploads import PER_CONNECTION
+from perdure_server.rpc.overload.tcp import TcpConnection
+from perdure_server.rpc.overload.uploads import PER_CONNECTION
 
 Refuse = Callable[[Overloaded], None]
 

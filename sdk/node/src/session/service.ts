@@ -1,6 +1,6 @@
 import * as wire from "../generated/perdure/v1/worker_service.js";
+import { BatchChannel } from "../rpc/batch-stream.js";
 import { Connection } from "../rpc/connection.js";
-import { BatchChannel } from "../rpc/exchange.js";
 import { SHORT_OVERDUE_MS } from "../rpc/overdue.js";
 import { RpcError } from "../rpc/status.js";
 import type { ConnectionSettings } from "../settings.js";

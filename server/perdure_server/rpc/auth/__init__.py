@@ -1,0 +1,1 @@
+"""Decides who may call: API keys, roles, and the secret of an embedded server."""

@@ -1,0 +1,1 @@
+"""Bounds the memory and threads that callers can use, and shares them fairly."""

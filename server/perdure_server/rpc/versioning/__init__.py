@@ -1,0 +1,1 @@
+"""Lets callers of other releases work with this server, or refuses them clearly."""
