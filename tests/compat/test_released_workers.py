@@ -119,6 +119,19 @@ def test_runs_that_a_released_worker_began_end_the_same_whichever_worker_goes_on
         assert (reserved, first_key) == ("reserved", second_key)
 
 
+def test_both_workers_can_serve_the_same_handlers_at_once(cluster, serving):
+    with serving("released"):
+        runs = [(name, cluster.client.start(name)) for name in ("typed", "retrying", "timing_out") * 8]
+        for _, run in runs:
+            awaited_approval(run, "first")
+
+        with serving("current"):
+            for approval in ("first", "second"):
+                for _, run in runs:
+                    run.approve(awaited_approval(run, approval))
+            assert [["COMPLETED", run.result(60)] for _, run in runs] == [ENDINGS[name] for name, _ in runs]
+
+
 def test_a_released_worker_is_not_sent_a_history_that_a_current_worker_began(cluster, serving):
     with serving("current"):
         run = cluster.client.start("typed")

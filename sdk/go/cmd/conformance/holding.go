@@ -16,7 +16,8 @@ type holdInput struct {
 	Deaf   bool   `json:"deaf,omitzero"`
 }
 
-// wait returns when the suite says so, or when the attempt is stopped and the hold is not deaf.
+// wait blocks until the suite lets the handler go on. Unless the hold is marked deaf, it also returns
+// when the attempt is stopped.
 func (h holdInput) wait(ctx context.Context, task *perdure.Task) error {
 	file := func(name string) string {
 		return filepath.Join(h.Folder, fmt.Sprintf("%s-%d", name, task.Attempt))
@@ -43,7 +44,7 @@ func (h holdInput) wait(ctx context.Context, task *perdure.Task) error {
 	}
 }
 
-// publish writes a file that is never seen half written.
+// publish writes a file atomically, so that the suite never reads half of it.
 func publish(path, text string) error {
 	draft := filepath.Join(filepath.Dir(path), "."+filepath.Base(path))
 	if err := os.WriteFile(draft, []byte(text), 0o644); err != nil {
@@ -120,7 +121,7 @@ type stageInput struct {
 }
 
 func grow(ctx context.Context, task *perdure.Task, input growInput) (any, error) {
-	// A spawn that fails stops the attempt, which the hold is there to record.
+	// The error is not returned yet: a failed spawn stops the attempt, and the wait below must record that.
 	spawnErr := task.Spawn(stagesOf(input.Spawn)...)
 
 	if input.Folder != "" {
