@@ -23,7 +23,7 @@ from perdure_server.core.ids import Ids
 from perdure_server.core.payloads import Payload
 from perdure_server.core.policies.rules import Policies
 from perdure_server.core.runs import control, starting, timers
-from perdure_server.core.waits import sending
+from perdure_server.core.waits import signal_delivery
 from perdure_server.core.workflows import history_pages
 from perdure_server.engine.dispatch.task_requests import Queue, TaskRequest
 from perdure_server.engine.dispatch.tasks import TaskBatch
@@ -102,7 +102,7 @@ class InMemory:
             self.finished[task.input_json] += token.stage_in(run) is not None
             results.report(run, token, wire.Result(**outcome), "", ctx)
         elif choice < 0.85:
-            sending.signal(run, "s", str(run.signal_count), "", ctx)
+            signal_delivery.signal(run, "s", str(run.signal_count), "", ctx)
         elif choice < 0.855:
             control.cancel(run, ctx)
         else:

@@ -10,7 +10,7 @@ from perdure._shared.limits import WORKFLOW_RULES
 from perdure._shared.validation import poll_timeout
 from perdure.v1 import pipeline_pb2
 from perdure.v1.worker_service_pb2 import Failure, HandlerOffer, Notes
-from perdure_server.core.attempts import failures, heartbeat_data, stopping
+from perdure_server.core.attempts import concurrency_slots, failures, heartbeat_data
 from perdure_server.core.attempts.tokens import Token, tag_of
 from perdure_server.core.decision import DecisionContext
 from perdure_server.core.graph import progress, specs, transitions
@@ -133,14 +133,14 @@ def renew(run: Run, token: Token, told: Notes, ctx: DecisionContext) -> None:
 
     stage = hear_from(run, token, ctx)
     if stage is None:
-        stopping.renew(run, token, ctx)
+        concurrency_slots.renew(run, token, ctx)
         return
 
     heartbeat_data.keep_logs(run, stage, told, ctx)
     try:
         heartbeat_data.check(told)
     except InvalidRequest as error:
-        stopping.begin(run, stage, ctx)
+        concurrency_slots.begin(run, stage, ctx)
         fail(run, stage, failures.from_refusal(error), ctx)
         return
 
@@ -261,7 +261,7 @@ def _time_out(run: Run, stage: Stage, lease: Lease, ctx: DecisionContext) -> Non
         transitions.put_back(run, stage, 0, ctx)
         return
 
-    stopping.begin(run, stage, ctx)
+    concurrency_slots.begin(run, stage, ctx)
     if stage.deadline is not None and stage.deadline <= ctx.now + _SHORTEST_TIMEOUT:
         error = failures.stored(HandlerKind.of(stage).wake(stage))
         transitions.record_attempt(run, stage, AttemptOutcome.TIMED_OUT, ctx, error)

@@ -8,7 +8,7 @@ from perdure._shared.errors import Conflict, InvalidRequest
 from perdure.v1 import pipeline_pb2
 from perdure.v1.worker_service_pb2 import ContextPatch, Failure, Notes, Result, Success
 from perdure_server.core import hints
-from perdure_server.core.attempts import failures, heartbeat_data, leases, polling, stopping
+from perdure_server.core.attempts import concurrency_slots, failures, heartbeat_data, leases, polling
 from perdure_server.core.attempts.tokens import Token
 from perdure_server.core.decision import DecisionContext
 from perdure_server.core.graph import planning, progress, transitions
@@ -29,7 +29,7 @@ _COMPLAINT_BYTES = 300
 def report(run: Run, token: Token, result: Result, digest: str, ctx: DecisionContext) -> None:
     """Apply a result, unless its attempt is superseded. The attempt's record says which happened."""
     _report(run, token, result, digest, ctx)
-    stopping.end(run, token, ctx)
+    concurrency_slots.end(run, token, ctx)
     reruns.finish_pending_rerun(run, ctx)
 
 

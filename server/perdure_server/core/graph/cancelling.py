@@ -2,7 +2,7 @@
 
 A cancel, a timeout, a skip, a rerun and the end of a parent all come here. A stage that is not a live
 workflow ends at once. A live workflow is asked to stop, so that its code gets `CancelledError` and can
-compensate; `endings.py` then ends its stage in the way that the reason calls for.
+compensate; `completion.py` then ends its stage in the way that the reason calls for.
 """
 
 from collections.abc import Iterable

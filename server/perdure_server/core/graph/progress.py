@@ -20,7 +20,7 @@ from perdure_server.core.graph.planning import Planned
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import STAGE_BYTES, Stage
 from perdure_server.core.payloads import Payload
-from perdure_server.core.waits import signals
+from perdure_server.core.waits import taken_signals
 from perdure_server.core.workflows import compensations, history
 
 _SATISFYING = (StageStatus.COMPLETED, StageStatus.SKIPPED)
@@ -45,7 +45,7 @@ def add(run: Run, planned: Sequence[Planned], parent: Stage | None, ctx: Decisio
 
 def advance(run: Run, changed: Iterable[Stage], ctx: DecisionContext) -> None:
     """Do all that follows from these stages being added or ended, up to the end of the run."""
-    unreviewed = deque([*changed, *signals.deliver_returned(run, ctx)])
+    unreviewed = deque([*changed, *taken_signals.deliver_returned(run, ctx)])
     while unreviewed:
         stage = unreviewed.popleft()
         # A stage that has a reason to stop while it is PENDING is about to be rerun.
@@ -59,7 +59,7 @@ def advance(run: Run, changed: Iterable[Stage], ctx: DecisionContext) -> None:
         elif stage.workflow is not None:
             history.review(run, stage, ctx)
         if run.returned_signals:
-            unreviewed += signals.deliver_returned(run, ctx)
+            unreviewed += taken_signals.deliver_returned(run, ctx)
 
     if run.open_count == 0 and not run.status.is_terminal:
         # An ended run has no timers, so it does not wait for the attempts of cancelled steps to stop.

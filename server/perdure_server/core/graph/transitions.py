@@ -2,7 +2,7 @@
 
 from perdure._shared.enums import AttemptOutcome, StageStatus
 from perdure_server.core import hints
-from perdure_server.core.attempts import stopping
+from perdure_server.core.attempts import concurrency_slots
 from perdure_server.core.changes import EndedAttempt
 from perdure_server.core.decision import DecisionContext
 from perdure_server.core.graph import fair_queue, state_machine
@@ -114,7 +114,7 @@ def supersede(run: Run, stage: Stage, outcome: AttemptOutcome, ctx: DecisionCont
     """From now on the stage's attempt, if it has one, changes nothing."""
     if stage.lease is not None and stage.status is StageStatus.RUNNING:
         record_attempt(run, stage, outcome, ctx)
-        stopping.begin(run, stage, ctx)
+        concurrency_slots.begin(run, stage, ctx)
     stage.lease = stage.sources = None
 
 

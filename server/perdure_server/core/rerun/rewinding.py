@@ -21,7 +21,7 @@ from perdure_server.core.model.stage import Stage, StopReason
 from perdure_server.core.model.workflow import CancelState, EntryState, Step, Workflow
 from perdure_server.core.payloads import Payload
 from perdure_server.core.rerun import resetting
-from perdure_server.core.waits import signals
+from perdure_server.core.waits import taken_signals
 from perdure_server.core.workflows import compensations
 
 
@@ -278,7 +278,7 @@ def apply(plan: Plan, ctx: DecisionContext) -> None:
         for child, step in run.steps_of(stage) if stage.workflow is not None else ():
             ctx.touch(run, child)
             if not child.removed and step.given_up_at is None and step.entry_state is not EntryState.OMITTED:
-                signals.take_again(run, child, ctx)
+                taken_signals.take_again(run, child, ctx)
 
 
 def _first_removed_signal(run: Run, owner: Stage, first_forgotten: int) -> float:

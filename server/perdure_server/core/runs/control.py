@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from perdure._shared.enums import RunStatus, StageStatus
 from perdure._shared.errors import Conflict
 from perdure.v1 import pipeline_pb2
-from perdure_server.core.attempts import stopping
+from perdure_server.core.attempts import concurrency_slots
 from perdure_server.core.decision import DecisionContext
 from perdure_server.core.graph import cancelling, planning, progress, transitions
 from perdure_server.core.model.run import Run
@@ -44,7 +44,7 @@ def extend(run: Run, specs: Sequence[pipeline_pb2.Stage], ctx: DecisionContext) 
 def delete(run: Run, ctx: DecisionContext) -> None:
     if not run.status.is_terminal:
         raise Conflict(f"run {run.id} is still {run.status}; cancel it before deleting it")
-    if stopping.has_any(run, ctx):
+    if concurrency_slots.has_any(run, ctx):
         raise Conflict(
             f"a handler of run {run.id} has yet to stop, and holds a place under a concurrency policy"
         )

@@ -9,7 +9,7 @@ from perdure_server.core.graph import cancelling, progress, transitions
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage, StopReason
 from perdure_server.core.rerun import reruns
-from perdure_server.core.workflows import endings
+from perdure_server.core.workflows import completion
 
 
 def wake(run: Run, stage: Stage, ctx: DecisionContext) -> None:
@@ -32,7 +32,7 @@ def wake(run: Run, stage: Stage, ctx: DecisionContext) -> None:
         case _ if stage.deadline is not None and stage.deadline <= ctx.now:
             _reach_deadline(run, stage, ctx)
         case StageStatus.RETRY_SCHEDULED if stage.workflow is not None and stage.workflow.restart:
-            endings.run_again(run, stage, ctx)
+            completion.run_again(run, stage, ctx)
         case StageStatus.RETRY_SCHEDULED | StageStatus.STALLED:
             transitions.move(run, stage, StageStatus.READY, ctx)
             progress.advance(run, [stage], ctx)

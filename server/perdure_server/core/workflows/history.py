@@ -20,7 +20,7 @@ from perdure_server.core.kinds.workflow import WorkflowKind
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage
 from perdure_server.core.model.workflow import CancelState, Restart, Step, Workflow
-from perdure_server.core.waits import signals
+from perdure_server.core.waits import taken_signals
 from perdure_server.core.workflows import snapshots
 
 _STALE_SECONDS = 1
@@ -59,7 +59,7 @@ def note_outcome(run: Run, stage: Stage, ctx: DecisionContext) -> None:
         return
 
     if step.given_up_at is not None:
-        signals.give_back_unused(run, stage, ctx)
+        taken_signals.give_back_unused(run, stage, ctx)
     step.arrival = step.arrival or taken_by(stage) or run.signal_count + 0.5
     if owner.workflow.held_outcomes is not None:
         heappush(owner.workflow.held_outcomes, (step.arrival, stage.position))
@@ -69,7 +69,7 @@ def leave_out(run: Run, stage: Stage, ctx: DecisionContext) -> None:
     """The code will never be told of this step's outcome."""
     assert stage.step is not None
     stage.step.omit_entry()
-    signals.give_back_unused(run, stage, ctx)
+    taken_signals.give_back_unused(run, stage, ctx)
     ctx.touch(run, stage)
 
 
@@ -79,7 +79,7 @@ def give_back_unseen_signals(run: Run, stage: Stage, workflow: Workflow, ctx: De
         if child.settled and step.is_awaited:
             leave_out(run, child, ctx)
         elif step.entry > workflow.consumed:
-            signals.give_back_unused(run, child, ctx)
+            taken_signals.give_back_unused(run, child, ctx)
 
 
 def review(run: Run, stage: Stage, ctx: DecisionContext) -> None:

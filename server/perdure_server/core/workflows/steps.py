@@ -23,7 +23,7 @@ from perdure_server.core.model.stage import Stage
 from perdure_server.core.model.workflow import CancelState, Step, Workflow
 from perdure_server.core.payloads import Payload
 from perdure_server.core.runs import starting
-from perdure_server.core.waits import signals
+from perdure_server.core.waits import taken_signals
 from perdure_server.core.workflows import compensations, history
 
 _SUFFIX_ROOM = len("#1000000")
@@ -209,5 +209,5 @@ def cancel(run: Run, stage: Stage, cancels: Sequence[wire.CancelStep], ctx: Deci
         elif step.is_awaited and not child.kind.runs_handler:
             history.leave_out(run, child, ctx)
         else:
-            signals.give_back_unused(run, child, ctx)
+            taken_signals.give_back_unused(run, child, ctx)
     return cancelling.cancel(run, unwanted, ctx)

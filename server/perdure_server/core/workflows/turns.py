@@ -14,8 +14,8 @@ from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage, StopReason
 from perdure_server.core.model.workflow import CancelState, Workflow
 from perdure_server.core.runs import run_context
-from perdure_server.core.waits import signals
-from perdure_server.core.workflows import endings, history, steps
+from perdure_server.core.waits import taken_signals
+from perdure_server.core.workflows import completion, history, steps
 
 _MOST_CHECKSUMS = 64
 _BACKGROUND_ERROR_BYTES = limits.KIB
@@ -65,7 +65,7 @@ def _apply(
     _note_progress(run, stage, workflow, turn, patch, ctx)
     if ending:
         changed = steps.cancel(run, stage, turn.cancels, ctx)
-        endings.end(run, stage, turn, changed, ctx)
+        completion.end(run, stage, turn, changed, ctx)
     else:
         _suspend(run, stage, workflow, turn, planned, ctx)
 
@@ -163,7 +163,7 @@ def _note_progress(
     for filled in turn.filled:
         _replace_payload(run, stage, filled, ctx)
     for refused in turn.refused_signals:
-        signals.set_aside(run, steps.numbered(run, stage, refused.step)[0], refused.reason, ctx)
+        taken_signals.set_aside(run, steps.numbered(run, stage, refused.step)[0], refused.reason, ctx)
 
 
 def _replace_payload(run: Run, stage: Stage, filled: FilledPayload, ctx: DecisionContext) -> None:

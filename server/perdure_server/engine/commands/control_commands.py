@@ -10,7 +10,7 @@ from perdure_server.core.costs import STAGE_COST
 from perdure_server.core.model.run import Run
 from perdure_server.core.rerun import reruns, skipping
 from perdure_server.core.runs import control, staleness
-from perdure_server.core.waits import approvals, sending
+from perdure_server.core.waits import approvals, signal_delivery
 from perdure_server.engine.commands.base import Mutation, Reply
 from perdure_server.engine.parts import cost_of_stages
 from perdure_server.engine.transaction import Transaction
@@ -81,7 +81,7 @@ class Signal(RunMutation[wire.SignalRunResponse]):
             result = SignalResult.DUPLICATE
         else:
             payload = hints.attach(request.payload_json, request.payload_hints)
-            result = sending.signal(run, request.name, payload, request.id, txn.ctx)
+            result = signal_delivery.signal(run, request.name, payload, request.id, txn.ctx)
             txn.note_signal(run, request.name, request.id)
         return self.reply_type(result=f"SIGNAL_RESULT_{result}")
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from perdure_server.core.api_keys import Key
-from perdure_server.core.attempts import stopping
+from perdure_server.core.attempts import concurrency_slots
 from perdure_server.core.ids import Ids
 from perdure_server.core.runs import control
 from perdure_server.engine.commands.base import Command
@@ -49,7 +49,7 @@ def _purge_runs(txn: Transaction, before: float) -> int:
 
     count = 0
     for run in filter(None, map(txn.runs.get, old)):
-        if run.ended_at is not None and run.ended_at < before and not stopping.has_any(run, txn.ctx):
+        if run.ended_at is not None and run.ended_at < before and not concurrency_slots.has_any(run, txn.ctx):
             control.delete(run, txn.ctx)
             count += 1
     return count

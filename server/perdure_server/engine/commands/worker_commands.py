@@ -6,7 +6,7 @@ from perdure._shared import limits, validation
 from perdure._shared.enums import StageStatus
 from perdure._shared.errors import Conflict
 from perdure.v1 import worker_service_pb2 as wire
-from perdure_server.core.attempts import leases, results, stopping
+from perdure_server.core.attempts import concurrency_slots, leases, results
 from perdure_server.core.attempts.tokens import Token
 from perdure_server.core.costs import LINE_COST
 from perdure_server.core.model.run import Run
@@ -94,8 +94,10 @@ class _Renewal(_AttemptPart):
         if stage and stage.lease and stage.status in (StageStatus.RUNNING, StageStatus.CANCELLED):
             seconds = max(stage.lease.expires_at - now, 0)
             return wire.LeaseState(held=stage.status is StageStatus.RUNNING, lease_seconds=seconds)
-        if attempt := stopping.find(run, token, txn.ctx):
-            return wire.LeaseState(lease_seconds=(stopping.ends_at(run, attempt, txn.ctx) or now) - now)
+        if attempt := concurrency_slots.find(run, token, txn.ctx):
+            return wire.LeaseState(
+                lease_seconds=(concurrency_slots.ends_at(run, attempt, txn.ctx) or now) - now
+            )
         return wire.LeaseState()
 
 

@@ -16,7 +16,7 @@ from math import inf
 from typing import NamedTuple
 
 from perdure._shared.enums import StageStatus
-from perdure_server.core.attempts import stopping, tokens
+from perdure_server.core.attempts import concurrency_slots, tokens
 from perdure_server.core.graph import fair_queue
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage
@@ -265,7 +265,7 @@ def _attempt_ends(txn: Transaction) -> Iterator[_AttemptEnd]:
     for run, stage, attempt in ctx.changes.ended:
         if stage_limiters := ctx.policies.ruling(run, stage).limiters:
             attempt_name = tokens.attempt_name(run.id, stage.position, attempt.number)
-            is_healthy, until = health_of(attempt), stopping.ends_at(run, attempt_name, ctx)
+            is_healthy, until = health_of(attempt), concurrency_slots.ends_at(run, attempt_name, ctx)
             for name, policy in stage_limiters.items():
                 still_stopping = (stage.handler, until) if until and policy.concurrency is not None else None
                 yield _AttemptEnd((run.app, name), policy, attempt_name, is_healthy, still_stopping)
@@ -301,7 +301,7 @@ def _audit(txn: Transaction, due: Collection[Limiter]) -> None:
         leases, limiter.leases, limiter.stopping = limiter.leases, {}, {}
         for each, is_probe in leases.items():
             run = runs.get(ended[each][0]) if each in ended else None
-            if run is not None and (until := stopping.ends_at(run, each, txn.ctx)):
+            if run is not None and (until := concurrency_slots.ends_at(run, each, txn.ctx)):
                 limiter.keep_place(each, stored[ended[each]].handler if ended[each] in stored else "", until)
             elif each in live:
                 limiter.leases[each] = is_probe

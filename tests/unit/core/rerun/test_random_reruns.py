@@ -15,7 +15,7 @@ from perdure_server.core.ids import Ids
 from perdure_server.core.policies.rules import Policies
 from perdure_server.core.rerun import reruns, skipping
 from perdure_server.core.runs import control, starting, timers
-from perdure_server.core.waits import approvals, sending
+from perdure_server.core.waits import approvals, signal_delivery
 from tests.support.graphs import random_stages
 
 
@@ -37,7 +37,7 @@ class Life:
             *[lambda: skipping.skip(run, name, ctx)] * 2,
             *[lambda: approvals.decide(run, name, "", "because", ctx, approved=self.random.random() < 0.7)]
             * 3,
-            *[lambda: sending.signal(run, "s", "1", "", ctx)] * 2,
+            *[lambda: signal_delivery.signal(run, "s", "1", "", ctx)] * 2,
             lambda: self.rerun(name),
             lambda: self.rerun(""),
             lambda: control.extend(run, [Stage(name=f"x{ctx.now}", handler="h", depends_on=depends_on)], ctx),

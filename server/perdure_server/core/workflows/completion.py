@@ -15,7 +15,7 @@ from perdure_server.core.model.stage import Stage, StopReason
 from perdure_server.core.model.workflow import Restart, Workflow
 from perdure_server.core.payloads import Payload
 from perdure_server.core.rerun import resetting, rewinding
-from perdure_server.core.workflows import continuing, history
+from perdure_server.core.workflows import continue_as_new, history
 
 _AFRESH = (
     "the retry starts afresh and repeats the finished steps, since the code ran step {!r} after the failure; "
@@ -59,7 +59,7 @@ def end(run: Run, stage: Stage, turn: TurnResult, changed: list[Stage], ctx: Dec
         if run.children_have_settled(stage):
             transitions.prepare_new_input(run, stage, ctx)
             transitions.keep_input(run, stage, next_input, ctx)
-            continuing.continue_as_new(run, stage, ctx)
+            continue_as_new.continue_as_new(run, stage, ctx)
         else:
             workflow.next_input_size = hints.size_with(next_input)
             ctx.keep(run, stage, Payload.NEXT_INPUT, next_input or "null")
@@ -76,7 +76,7 @@ def run_again(run: Run, stage: Stage, ctx: DecisionContext) -> None:
     transitions.prepare_new_input(run, stage, ctx)
     stage.input_size = workflow.next_input_size
     ctx.copy((*place, Payload.NEXT_INPUT.value), (*place, Payload.INPUT.value), stage.input_size)
-    continuing.continue_as_new(run, stage, ctx)
+    continue_as_new.continue_as_new(run, stage, ctx)
 
 
 def _note_failure(run: Run, stage: Stage, workflow: Workflow, turn: TurnResult, ctx: DecisionContext) -> None:

@@ -9,7 +9,7 @@ from perdure_server.core.kinds.workflow import WorkflowKind
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import STAGE_BYTES, Stage
 from perdure_server.core.rerun import resetting
-from perdure_server.core.waits import signals
+from perdure_server.core.waits import taken_signals
 
 # The log lines of at least this many continuations are kept, and those of at most twice as many.
 _CONTINUATIONS_LOGGED = 10
@@ -21,7 +21,7 @@ def continue_as_new(run: Run, stage: Stage, ctx: DecisionContext) -> None:
     below = resetting.below(run, stage)
     output_sizes = {each: each.output_size + each.progress_size + each.error_size for each in below}
     for each in below:
-        signals.spend(run, each, ctx)
+        taken_signals.spend(run, each, ctx)
     resetting.forget_history(run, stage, ctx)
     kind = WorkflowKind.of(stage)
     kind.is_continuing = True
