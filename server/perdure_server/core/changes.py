@@ -17,7 +17,7 @@ class Copy(NamedTuple):
     size: int
 
 
-class Trim(NamedTuple):
+class LogTrim(NamedTuple):
     """Names the log lines that a workflow has outlived: its own up to an id, and those of its deleted steps."""
 
     run_id: str
@@ -85,7 +85,7 @@ class Changes:
     dropped_stages: dict[tuple[str, int], int] = field(default_factory=dict)
     dropped_signals: dict[tuple[str, int], int] = field(default_factory=dict)
     dropped_snapshots: dict[tuple[str, int], int] = field(default_factory=dict)
-    trims: dict[tuple[str, int], Trim] = field(default_factory=dict)
+    trims: dict[tuple[str, int], LogTrim] = field(default_factory=dict)
     # Each stands for its stage's attempts up to that number.
     dropped_attempts: list[AttemptKey] = field(default_factory=list)
     deleted_runs: dict[str, Run] = field(default_factory=dict)

@@ -6,5 +6,5 @@ STAGE_COST, LINE_COST = 2048, 384
 VISIT_COST = 256
 
 
-class Overrun(Exception):
+class CostLimitExceeded(Exception):
     """A decision has cost more than it was allowed. It is half made, so its run in memory is of no more use."""

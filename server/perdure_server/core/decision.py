@@ -6,7 +6,7 @@ from random import Random
 from typing import TYPE_CHECKING
 
 from perdure_server.core.changes import Changes, Copy
-from perdure_server.core.costs import LINE_COST, STAGE_COST, Overrun
+from perdure_server.core.costs import LINE_COST, STAGE_COST, CostLimitExceeded
 from perdure_server.core.ids import Ids
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage
@@ -30,12 +30,12 @@ class DecisionContext:
     policies: "Policies"
     changes: Changes = field(default_factory=Changes)
     # The cost of the changes at which the present decision is broken off.
-    most_cost: float = inf
+    max_cost: float = inf
 
     def spend(self, cost: int) -> None:
         self.changes.cost += cost
-        if self.changes.cost > self.most_cost:
-            raise Overrun
+        if self.changes.cost > self.max_cost:
+            raise CostLimitExceeded
 
     def touch(self, run: Run, stage: Stage | None = None) -> None:
         """Note that the run, and perhaps one of its stages, must be written."""
@@ -56,7 +56,7 @@ class DecisionContext:
             self.changes.payloads.pop(key, None)
             self.spend(size)
 
-    def keep(self, run: Run, stage: Stage, kind: Payload, text: str) -> None:
+    def store_for_stage(self, run: Run, stage: Stage, kind: Payload, text: str) -> None:
         self.store((run.id, stage.position, kind.value), text)
 
     def store(self, key: PayloadKey, text: str) -> None:

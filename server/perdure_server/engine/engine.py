@@ -21,7 +21,7 @@ from typing import Any
 from sqlalchemy import Connection
 
 from perdure._shared.errors import Overloaded, PerdureError, Unavailable
-from perdure_server.core.costs import Overrun
+from perdure_server.core.costs import CostLimitExceeded
 from perdure_server.core.decision import DecisionContext
 from perdure_server.core.ids import Ids
 from perdure_server.engine import batch_retry
@@ -242,7 +242,7 @@ class Engine:
             self._note_outage(error, now)
             self.operations.abandon([part for command in commands for part in command.parts()])
             return dict.fromkeys(commands, error)
-        except Overrun:
+        except CostLimitExceeded:
             assert txn is not None
             self._roll_back(commands)
             self._convert_to_operation(txn)

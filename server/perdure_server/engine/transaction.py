@@ -148,11 +148,11 @@ class Transaction:
         """Call the part's `decide`, and charge the budget. Raises `Overrun` if the part costs too much."""
         ctx = self.ctx
         before = ctx.changes.cost
-        self.deciding, ctx.most_cost = part, before + self.bounds.overrun
+        self.deciding, ctx.max_cost = part, before + self.bounds.overrun
         try:
             part.decide(self)
         finally:
-            ctx.most_cost = inf
+            ctx.max_cost = inf
             self._budget -= max(expected_cost, ctx.changes.cost - before)
 
     def load_records(self, parts: Collection[Part]) -> None:

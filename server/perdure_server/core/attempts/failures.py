@@ -14,8 +14,8 @@ from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import STAGE_BYTES, Stage
 from perdure_server.core.payloads import Payload
 
-MOST_LOSSES = 10
-_MOST_TYPES = 16
+MAX_LEASE_LOSSES = 10
+_MAX_EXCEPTION_TYPES = 16
 # Once a run's stages hold this much in memory, they keep only summaries of their errors.
 _FULL_ERRORS_BYTES = 32 * limits.MIB
 _SUMMARY_BYTES = 200
@@ -56,7 +56,9 @@ def describe(failure: Failure) -> run_pb2.Error:
         traceback=truncation.cut(failure.traceback, limits.TRACEBACK_BYTES),
         disposition=run_pb2.DISPOSITION_TERMINAL if final else run_pb2.DISPOSITION_RETRYABLE,
         details_json=details,
-        exception_types=[name[: limits.NAME_LENGTH] for name in failure.exception_types[:_MOST_TYPES]],
+        exception_types=[
+            name[: limits.NAME_LENGTH] for name in failure.exception_types[:_MAX_EXCEPTION_TYPES]
+        ],
     )
 
 
@@ -77,7 +79,7 @@ def set_error(run: Run, stage: Stage, stored_error: bytes, ctx: DecisionContext)
     )
     text = json_format.MessageToJson(error, indent=None)
     stage.error, stage.error_size = summary.SerializeToString(), len(text)
-    ctx.keep(run, stage, Payload.ERROR, text)
+    ctx.store_for_stage(run, stage, Payload.ERROR, text)
 
 
 def from_payload(text: str) -> run_pb2.Error:

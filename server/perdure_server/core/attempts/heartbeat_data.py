@@ -21,7 +21,7 @@ def check(notes: worker_service_pb2.Notes) -> None:
         validation.check_json(notes.progress_json, "progress", limits.PROGRESS_BYTES)
 
 
-def keep_logs(run: Run, stage: Stage, notes: worker_service_pb2.Notes, ctx: DecisionContext) -> None:
+def save_logs(run: Run, stage: Stage, notes: worker_service_pb2.Notes, ctx: DecisionContext) -> None:
     """Keep the lines and the secrets. These can't be invalid."""
     lease = stage.lease
     assert lease is not None
@@ -36,24 +36,24 @@ def keep_logs(run: Run, stage: Stage, notes: worker_service_pb2.Notes, ctx: Deci
 
         lease.log_count += 1
         if lease.log_count > limits.LOG_LINES:
-            kept = _log(run.app, _LOG_FULL, run_pb2.LOG_LEVEL_WARNING, {}, ctx)
+            saved = _log(run.app, _LOG_FULL, run_pb2.LOG_LEVEL_WARNING, {}, ctx)
         else:
-            kept = _log(run.app, line.message, line.level, {}, ctx)
+            saved = _log(run.app, line.message, line.level, {}, ctx)
 
         if 0 < line.time.seconds < _YEAR_10000 - 10:
-            kept.time = line.time.seconds + line.time.nanos / 1e9
-        kept.run_id, kept.position, kept.attempt = run.id, stage.position, stage.attempt_count
-        kept.lineage = lineage
+            saved.time = line.time.seconds + line.time.nanos / 1e9
+        saved.run_id, saved.position, saved.attempt = run.id, stage.position, stage.attempt_count
+        saved.lineage = lineage
         ctx.touch(run, stage)
 
 
-def keep_progress(run: Run, stage: Stage, notes: worker_service_pb2.Notes, ctx: DecisionContext) -> None:
+def save_progress(run: Run, stage: Stage, notes: worker_service_pb2.Notes, ctx: DecisionContext) -> None:
     """Keep progress that has passed `check`."""
     assert stage.lease is not None
     if text := notes.progress_json:
         stage.lease.progress_at = ctx.now
         stage.progress_size = truncation.size_of(text)
-        ctx.keep(run, stage, Payload.PROGRESS, text)
+        ctx.store_for_stage(run, stage, Payload.PROGRESS, text)
         ctx.touch(run, stage)
 
 

@@ -21,7 +21,7 @@ from perdure_server.core.model.stage import Stage
 from perdure_server.core.workflows import history
 
 # A renewal that would add less than this share of a lease period is not worth a write.
-_LEAST_GAIN = 0.1
+_MIN_EXTENSION = 0.1
 _SHORTEST_TIMEOUT = 0.001
 _LONGEST_STALL_SECONDS = 60
 _LONGEST_BUSY_GRACE_SECONDS = 120
@@ -48,13 +48,13 @@ def grant(run: Run, stage: Stage, worker_id: str, offer: Offer, ctx: DecisionCon
     retry, poll, timeout = options.get("retry"), options.get("poll"), options.get("timeout_seconds")
 
     is_workflow = offer.workflow or stage.workflow is not None
-    if ctx.policies and (limit := ctx.policies.ruling(run, stage, is_workflow=is_workflow).timeout):
+    if ctx.policies and (limit := ctx.policies.effective(run, stage, is_workflow=is_workflow).timeout):
         timeout = min(timeout or inf, limit)
 
     if is_workflow:
         if stage.workflow is None:
             history.begin(run, stage, offer.workflow_rules, ctx)
-        history.bring_up_to_date(run, stage, ctx)
+        history.refresh_entry_times(run, stage, ctx)
         if stage.deadline is None and timeout is not None and stage.stop_reason is None:
             stage.deadline = ctx.now + timeout
         timeout = None
@@ -106,11 +106,11 @@ def back_off_again(run: Run, stage: Stage, ctx: DecisionContext) -> bool:
         return False
 
     lease.backed_off_again = True
-    transitions.put_back(run, stage, failures.loss_delay(losses, ctx.lease_seconds, ctx.random), ctx)
+    transitions.requeue(run, stage, failures.loss_delay(losses, ctx.lease_seconds, ctx.random), ctx)
     return True
 
 
-def hear_from(run: Run, token: Token, ctx: DecisionContext) -> Stage | None:
+def stage_for_token(run: Run, token: Token, ctx: DecisionContext) -> Stage | None:
     """A worker names an attempt. Return its stage, unless the attempt is superseded, or is so now."""
     stage = token.stage_in(run)
     if stage is None:
@@ -118,33 +118,33 @@ def hear_from(run: Run, token: Token, ctx: DecisionContext) -> Stage | None:
 
     lease = stage.lease
     assert lease is not None
-    if ctx.now >= lease.deadline and ctx.now >= grace_ends(run, lease, ctx):
+    if ctx.now >= lease.deadline and ctx.now >= grace_ends_at(run, lease, ctx):
         if stage.status is StageStatus.RUNNING:
             _time_out(run, stage, lease, ctx)
         return None
     return stage
 
 
-def renew(run: Run, token: Token, told: Notes, ctx: DecisionContext) -> None:
+def renew(run: Run, token: Token, notes: Notes, ctx: DecisionContext) -> None:
     """Keep the notes, and extend the lease if it has not expired."""
     if (cancelled := token.stopping_in(run)) and cancelled.lease is not None:
         cancelled.due_at = cancelled.lease.expires_at = ctx.now + ctx.lease_seconds
         ctx.touch(run, cancelled)
 
-    stage = hear_from(run, token, ctx)
+    stage = stage_for_token(run, token, ctx)
     if stage is None:
         concurrency_slots.renew(run, token, ctx)
         return
 
-    heartbeat_data.keep_logs(run, stage, told, ctx)
+    heartbeat_data.save_logs(run, stage, notes, ctx)
     try:
-        heartbeat_data.check(told)
+        heartbeat_data.check(notes)
     except InvalidRequest as error:
-        concurrency_slots.begin(run, stage, ctx)
+        concurrency_slots.retain(run, stage, ctx)
         fail(run, stage, failures.from_refusal(error), ctx)
         return
 
-    heartbeat_data.keep_progress(run, stage, told, ctx)
+    heartbeat_data.save_progress(run, stage, notes, ctx)
     extend(run, stage, ctx)
 
 
@@ -154,13 +154,13 @@ def extend(run: Run, stage: Stage, ctx: DecisionContext) -> None:
         return
 
     expires_at = ctx.now + ctx.lease_seconds
-    gains_little = 0 <= expires_at - lease.expires_at < _LEAST_GAIN * ctx.lease_seconds
+    gains_little = 0 <= expires_at - lease.expires_at < _MIN_EXTENSION * ctx.lease_seconds
     if lease.confirmed and gains_little and stage not in ctx.changes.stages:
         return
 
     lease.confirmed = True
     lease.expires_at = expires_at
-    due_at = max(min(expires_at, lease.deadline), grace_ends(run, lease, ctx))
+    due_at = max(min(expires_at, lease.deadline), grace_ends_at(run, lease, ctx))
     transitions.move(run, stage, StageStatus.RUNNING, ctx, due_at)
 
 
@@ -169,7 +169,7 @@ def expire(run: Run, stage: Stage, ctx: DecisionContext) -> None:
     lease = stage.lease
     assert lease is not None
 
-    if ctx.now < (ends_at := grace_ends(run, lease, ctx)):
+    if ctx.now < (ends_at := grace_ends_at(run, lease, ctx)):
         transitions.move(run, stage, StageStatus.RUNNING, ctx, due_at=ends_at)
     elif lease.confirmed and lease.deadline <= lease.expires_at:
         _time_out(run, stage, lease, ctx)
@@ -182,7 +182,7 @@ def release(run: Run, stage: Stage, ctx: DecisionContext) -> None:
     if stage.status is StageStatus.RUNNING:
         transitions.record_attempt(run, stage, AttemptOutcome.RELEASED, ctx)
         stage.lease = None
-        transitions.put_back(run, stage, 0, ctx)
+        transitions.requeue(run, stage, 0, ctx)
 
 
 def stall(run: Run, stage: Stage, why: str, ctx: DecisionContext) -> None:
@@ -217,7 +217,7 @@ def fail(
         progress.fail(run, stage, error, ctx)
     else:
         failures.set_error(run, stage, error, ctx)
-        transitions.put_back(run, stage, use_retry(stage, retry, failure, ctx), ctx)
+        transitions.requeue(run, stage, use_retry(stage, retry, failure, ctx), ctx)
 
 
 def use_retry(stage: Stage, retry: pipeline_pb2.Retry, failure: Failure, ctx: DecisionContext) -> float:
@@ -235,7 +235,7 @@ def retry_for(run: Run, stage: Stage, failure: Failure, ctx: DecisionContext) ->
     if stage.stop_reason is not None:
         return None
 
-    retry = ctx.policies.ruling(run, stage).retry or stage.lease.retry
+    retry = ctx.policies.effective(run, stage).retry or stage.lease.retry
     if retry is None or not failures.allows(
         retry, failures.describe(failure), HandlerKind.of(stage).retries_in_a_row
     ):
@@ -243,7 +243,7 @@ def retry_for(run: Run, stage: Stage, failure: Failure, ctx: DecisionContext) ->
     return retry
 
 
-def grace_ends(run: Run, lease: Lease, ctx: DecisionContext) -> float:
+def grace_ends_at(run: Run, lease: Lease, ctx: DecisionContext) -> float:
     """A worker could not be heard while its server was away or its run was busy, so it gets one more lease period."""
     ends_at = ctx.awake_since + ctx.lease_seconds if lease.started_at < ctx.awake_since else 0
     if lease.started_at < run.busy_until:
@@ -258,10 +258,10 @@ def _time_out(run: Run, stage: Stage, lease: Lease, ctx: DecisionContext) -> Non
         # Only the turn is given up. The workflow's own timer then stops it, so that its code can compensate.
         transitions.record_attempt(run, stage, AttemptOutcome.TIMED_OUT, ctx)
         stage.lease = None
-        transitions.put_back(run, stage, 0, ctx)
+        transitions.requeue(run, stage, 0, ctx)
         return
 
-    concurrency_slots.begin(run, stage, ctx)
+    concurrency_slots.retain(run, stage, ctx)
     if stage.deadline is not None and stage.deadline <= ctx.now + _SHORTEST_TIMEOUT:
         error = failures.stored(HandlerKind.of(stage).wake(stage))
         transitions.record_attempt(run, stage, AttemptOutcome.TIMED_OUT, ctx, error)
@@ -282,7 +282,7 @@ def _lose(run: Run, stage: Stage, lease: Lease, ctx: DecisionContext) -> None:
     message = f"worker {lease.worker_id!r} stopped renewing the lease (loss {state.loss_count})"
     failure = Failure(code=ErrorCode.LEASE_LOST, message=message)
 
-    if state.loss_count >= failures.MOST_LOSSES:
+    if state.loss_count >= failures.MAX_LEASE_LOSSES:
         fail(run, stage, failure, ctx, AttemptOutcome.LEASE_LOST)
         return
 
@@ -290,4 +290,4 @@ def _lose(run: Run, stage: Stage, lease: Lease, ctx: DecisionContext) -> None:
     error = failures.stored(failure)
     transitions.record_attempt(run, stage, AttemptOutcome.LEASE_LOST, ctx, error)
     delay = failures.loss_delay(state.loss_count, ctx.lease_seconds, ctx.random)
-    transitions.put_back(run, stage, delay, ctx)
+    transitions.requeue(run, stage, delay, ctx)

@@ -24,25 +24,25 @@ _INDEX = re.compile("[0-9]{1,9}")
 _LITERALS = {None: "null", True: "true", False: "false"}
 
 
-def is_over(poll: pipeline_pb2.Poll, fetches: int, output_json: str) -> bool:
+def condition_is_met(poll: pipeline_pb2.Poll, fetches: int, output_json: str) -> bool:
     if fetches < poll.min_attempts:
         return False
 
     value = _DECODER.decode(output_json)
-    for step in poll.path.split(".") if poll.path else ():
-        if isinstance(value, dict) and step in value:
-            value = value[step]
-        elif isinstance(value, list) and _INDEX.fullmatch(step) and int(step) < len(value):
-            value = value[int(step)]
+    for segment in poll.path.split(".") if poll.path else ():
+        if isinstance(value, dict) and segment in value:
+            value = value[segment]
+        elif isinstance(value, list) and _INDEX.fullmatch(segment) and int(segment) < len(value):
+            value = value[int(segment)]
         else:
             return False
-    return _equals(value, poll.equals) if poll.HasField("equals") else _is_something(value)
+    return _equals(value, poll.equals) if poll.HasField("equals") else _is_nonempty(value)
 
 
 def sleep_until_next(
     run: Run, stage: Stage, poll: pipeline_pb2.Poll, output_json: str, ctx: DecisionContext
 ) -> None:
-    transitions.keep_output(run, stage, output_json, ctx)
+    transitions.save_output(run, stage, output_json, ctx)
     state = HandlerKind.of(stage)
     state.retries_in_a_row = state.loss_count = 0
     transitions.move(run, stage, StageStatus.SLEEPING, ctx, due_at=ctx.now + poll_interval(poll))
@@ -64,5 +64,5 @@ def _is_same_number(one: str, other: str) -> bool:
         return False
 
 
-def _is_something(value: Any) -> bool:
+def _is_nonempty(value: Any) -> bool:
     return bool(value.strip() if isinstance(value, str) else value)

@@ -23,27 +23,27 @@ from perdure_server.core.workflows import turns
 
 SUPERSEDED = "the attempt is superseded, or the lease token is unknown"
 
-_COMPLAINT_BYTES = 300
+_VALIDATION_ERROR_BYTES = 300
 
 
 def report(run: Run, token: Token, result: Result, digest: str, ctx: DecisionContext) -> None:
     """Apply a result, unless its attempt is superseded. The attempt's record says which happened."""
     _report(run, token, result, digest, ctx)
-    concurrency_slots.end(run, token, ctx)
+    concurrency_slots.release(run, token, ctx)
     reruns.finish_pending_rerun(run, ctx)
 
 
 def _report(run: Run, token: Token, result: Result, digest: str, ctx: DecisionContext) -> None:
     if stopped := token.stopping_in(run):
-        transitions.note_stopped(run, stopped, ctx)
+        transitions.mark_handler_stopped(run, stopped, ctx)
         progress.advance(run, [stopped], ctx)
 
-    stage = leases.hear_from(run, token, ctx)
+    stage = leases.stage_for_token(run, token, ctx)
     if stage is None:
         return
 
     if result.HasField("notes"):
-        heartbeat_data.keep_logs(run, stage, result.notes, ctx)
+        heartbeat_data.save_logs(run, stage, result.notes, ctx)
     patch = result.patch if result.HasField("patch") else None
     run_context.mask_patch(run, patch, ctx)
 
@@ -51,7 +51,7 @@ def _report(run: Run, token: Token, result: Result, digest: str, ctx: DecisionCo
     try:
         _apply(run, stage, result, patch, ctx)
     except InvalidRequest as error:
-        complaint = truncation.cut(str(error), _COMPLAINT_BYTES)
+        complaint = truncation.cut(str(error), _VALIDATION_ERROR_BYTES)
         leases.fail(run, stage, failures.from_refusal(error), ctx)
 
     if stage.lease is None:
@@ -60,23 +60,23 @@ def _report(run: Run, token: Token, result: Result, digest: str, ctx: DecisionCo
 
 
 def spawn(
-    run: Run, token: Token, given: Sequence[pipeline_pb2.Stage], told: Notes, ctx: DecisionContext
+    run: Run, token: Token, given: Sequence[pipeline_pb2.Stage], notes: Notes, ctx: DecisionContext
 ) -> int:
     """Add stages under one that is still running, and return how many were new."""
-    stage = leases.hear_from(run, token, ctx)
+    stage = leases.stage_for_token(run, token, ctx)
     if stage is None:
         raise Conflict(SUPERSEDED)
 
     if stage.workflow is not None:
         raise InvalidRequest("a workflow adds stages by its turns")
-    heartbeat_data.check(told)
+    heartbeat_data.check(notes)
     fresh = _not_yet_spawned(run, stage, given)
     planned = planning.plan(run, fresh, stage)
     for new, message in zip(planned, fresh, strict=True):
         new.fingerprint = fingerprint(message)
 
-    heartbeat_data.keep_logs(run, stage, told, ctx)
-    heartbeat_data.keep_progress(run, stage, told, ctx)
+    heartbeat_data.save_logs(run, stage, notes, ctx)
+    heartbeat_data.save_progress(run, stage, notes, ctx)
     leases.extend(run, stage, ctx)
     progress.advance(run, progress.add(run, planned, stage, ctx), ctx)
     return len(planned)
@@ -85,7 +85,7 @@ def spawn(
 def _apply(run: Run, stage: Stage, result: Result, patch: ContextPatch | None, ctx: DecisionContext) -> None:
     if result.HasField("notes"):
         heartbeat_data.check(result.notes)
-        heartbeat_data.keep_progress(run, stage, result.notes, ctx)
+        heartbeat_data.save_progress(run, stage, result.notes, ctx)
 
     match result.WhichOneof("outcome"):
         case "turn":
@@ -113,7 +113,9 @@ def _succeed(
 
     assert stage.lease is not None
     poll = None if awaits_approval else stage.lease.poll
-    polls_again = poll is not None and not polling.is_over(poll, HandlerKind.of(stage).poll_count + 1, output)
+    polls_again = poll is not None and not polling.condition_is_met(
+        poll, HandlerKind.of(stage).poll_count + 1, output
+    )
     appends = () if polls_again else success.append
     planned = planning.plan(run, appends, stage, parent_ends=True) if appends else []
 

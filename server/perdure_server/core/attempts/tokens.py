@@ -63,7 +63,7 @@ def execution_id(key: AttemptKey, tag: str | None) -> str:
     return f"{attempt_name(*key)}.{tag}" if tag else attempt_name(*key)
 
 
-def place_of(attempt_name: str) -> tuple[str, int]:
+def stage_key_of(attempt_name: str) -> tuple[str, int]:
     """The run's id and the stage's position."""
     run_id, position, _ = attempt_name.split(".")
     return run_id, int(position)

@@ -27,7 +27,7 @@ def cancel(run: Run, roots: Iterable[Stage], ctx: DecisionContext, *, force: boo
     while unvisited:
         stage = unvisited.pop()
         if can_compensate(stage) and not force:
-            unvisited += _ask(run, stage, StopReason.CANCEL, ctx)
+            unvisited += _request_stop(run, stage, StopReason.CANCEL, ctx)
             changed.append(stage)
             continue
 
@@ -44,7 +44,7 @@ def stop(
     """Ask a workflow that can compensate to stop. Return the stages that changed, as `cancel` does."""
     stage.stop_error = stage.stop_error or error
     run.note_workflow(stage)
-    return [*cancel(run, _ask(run, stage, reason, ctx), ctx), stage]
+    return [*cancel(run, _request_stop(run, stage, reason, ctx), ctx), stage]
 
 
 def can_compensate(stage: Stage) -> bool:
@@ -55,7 +55,7 @@ def can_compensate(stage: Stage) -> bool:
     return is_live(stage) and not awaits_rerun
 
 
-def _ask(run: Run, stage: Stage, reason: StopReason, ctx: DecisionContext) -> list[Stage]:
+def _request_stop(run: Run, stage: Stage, reason: StopReason, ctx: DecisionContext) -> list[Stage]:
     """Return the steps that are to be cancelled."""
     was_asked = stage.stop_reason is not None
     # A rerun is to clear a failure, so a workflow that is about to fail waits for the rerun instead.

@@ -34,20 +34,20 @@ def index(run: Run, stage: Stage) -> None:
 def leave(run: Run, stage: Stage, ctx: DecisionContext) -> None:
     """Take the stage out of its queue, and let the next in its line have a place there."""
     stage.queued_at = None
-    line = run.run_queues.get(key := stage.run_queue_key)
-    if line is None or line.first != stage.position:
+    queue = run.run_queues.get(key := stage.run_queue_key)
+    if queue is None or queue.first != stage.position:
         return
 
-    while line.behind and not run.paused:
-        following = run.stages.get(line.behind.popleft())
+    while queue.behind and not run.paused:
+        following = run.stages.get(queue.behind.popleft())
         if following is not None and following is not stage and _is_behind(following, key):
-            following.queued_at, line.first = ctx.now, following.position
+            following.queued_at, queue.first = ctx.now, following.position
             ctx.touch(run, following)
             return
     del run.run_queues[key]
 
 
-def hold(run: Run, stage: Stage, limiter: str, ctx: DecisionContext) -> None:
+def move_to_limiter(run: Run, stage: Stage, limiter: str, ctx: DecisionContext) -> None:
     """Move a queued stage to a limiter."""
     queued_at = stage.queued_at or ctx.now
     leave(run, stage, ctx)
@@ -57,8 +57,8 @@ def hold(run: Run, stage: Stage, limiter: str, ctx: DecisionContext) -> None:
 
 
 def first(run: Run, key: RunQueueKey) -> Stage | None:
-    line = run.run_queues.get(key)
-    found = None if line is None else run.stages.get(line.first)
+    queue = run.run_queues.get(key)
+    found = None if queue is None else run.stages.get(queue.first)
     is_first = found is not None and found.queued_at is not None and found.lease is None
     return found if found is not None and is_first and found.run_queue_key == key else None
 

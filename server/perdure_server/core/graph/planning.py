@@ -66,7 +66,7 @@ def plan(
             new.waits_for = _resolve(run, new.spec, planned, parent, parent_ends)
         uncovered.append(new.position)
 
-    check_room(run, ordered)
+    check_run_size(run, ordered)
     if any(new.spec.depends_on for new in ordered):
         _refuse_cycle_among(ordered)
         if parent is not None:
@@ -86,7 +86,7 @@ def checked(spec: Spec, input_json: str, run: Run, index: int) -> Planned:
     )
 
 
-def check_room(run: Run, planned: Sequence[Planned], spare: int = 0) -> None:
+def check_run_size(run: Run, planned: Sequence[Planned], spare: int = 0) -> None:
     size = run.stage_bytes + sum([STAGE_BYTES + len(new.spec.data) for new in planned])
     validation.check_size(size, limits.RUN_BYTES + spare, "the run, with its stages' definitions and errors,")
 

@@ -24,7 +24,7 @@ from perdure_server.core.waits import taken_signals
 from perdure_server.core.workflows import compensations, history
 
 _SATISFYING = (StageStatus.COMPLETED, StageStatus.SKIPPED)
-_DOOMED = failures.stored(
+_UPSTREAM_ERROR = failures.stored(
     Failure(code=ErrorCode.INVALID_STATE, message="a stage that it depends on did not complete")
 )
 
@@ -39,7 +39,7 @@ def add(run: Run, planned: Sequence[Planned], parent: Stage | None, ctx: Decisio
 
     for stage in added:
         for position in stage.waits_for:
-            stage.follows_failure |= _fails(run.stages[position], stage)
+            stage.follows_failure |= _passes_failure(run.stages[position], stage)
     return added
 
 
@@ -50,7 +50,7 @@ def advance(run: Run, changed: Iterable[Stage], ctx: DecisionContext) -> None:
         stage = unreviewed.popleft()
         # A stage that has a reason to stop while it is PENDING is about to be rerun.
         if stage.status is StageStatus.PENDING and stage.stop_reason is None:
-            _begin_or_doom(run, stage, ctx)
+            _begin_if_unblocked(run, stage, ctx)
             if stage.step is not None and stage.dependents and stage.began_at is not None:
                 unreviewed += run.at(stage.dependents)
         if stage.status.is_terminal:
@@ -65,7 +65,7 @@ def advance(run: Run, changed: Iterable[Stage], ctx: DecisionContext) -> None:
         # An ended run has no timers, so it does not wait for the attempts of cancelled steps to stop.
         if unstopped := [stage for stage in run.stages.values() if stage.lease is not None]:
             for stage in unstopped:
-                transitions.note_stopped(run, stage, ctx)
+                transitions.mark_handler_stopped(run, stage, ctx)
             advance(run, unstopped, ctx)
         else:
             _end_run(run, ctx)
@@ -82,7 +82,7 @@ def begin(run: Run, stage: Stage, ctx: DecisionContext) -> None:
 
 def complete(run: Run, stage: Stage, output_json: str, ctx: DecisionContext) -> None:
     """End an open stage as COMPLETED, and go on with what it appended and what waits for it."""
-    transitions.keep_output(run, stage, output_json, ctx)
+    transitions.save_output(run, stage, output_json, ctx)
     transitions.end(run, stage, StageStatus.COMPLETED, ctx)
     advance(run, [stage, *run.at(stage.children)], ctx)
 
@@ -163,7 +163,7 @@ def _create(run: Run, new: Planned, parent: Stage | None, ctx: DecisionContext) 
     run.stage_bytes += STAGE_BYTES + stage.size
     new.former = run.keys.assign(stage, parent)
     if input_json:
-        ctx.keep(run, stage, Payload.INPUT, input_json)
+        ctx.store_for_stage(run, stage, Payload.INPUT, input_json)
     ctx.changes.new_stages.add(stage)
     ctx.touch(run, stage)
     return stage
@@ -178,7 +178,7 @@ def _end_run(run: Run, ctx: DecisionContext) -> None:
             and run.failed_position is None
         ):
             run.failed_position = stage.position
-            failures.set_error(run, stage, _DOOMED, ctx)
+            failures.set_error(run, stage, _UPSTREAM_ERROR, ctx)
             ctx.touch(run, stage)
 
     # A rerun of a workflow's compensation reopens the run, but the workflow is still being cancelled.
@@ -194,19 +194,19 @@ def _end_run(run: Run, ctx: DecisionContext) -> None:
     ctx.touch(run)
 
 
-def _begin_or_doom(run: Run, stage: Stage, ctx: DecisionContext) -> None:
+def _begin_if_unblocked(run: Run, stage: Stage, ctx: DecisionContext) -> None:
     if stage.follows_failure and not stage.run_if_failed:
         transitions.end(run, stage, StageStatus.UPSTREAM_FAILED, ctx)
-    elif _prerequisites_settled(run, stage) and not _is_held_by_appender(run, stage):
+    elif _prerequisites_settled(run, stage) and not _waits_for_parent(run, stage):
         begin(run, stage, ctx)
 
 
-def _is_held_by_appender(run: Run, stage: Stage) -> bool:
+def _waits_for_parent(run: Run, stage: Stage) -> bool:
     """A handler can append, and then await approval."""
     return stage.parent is not None and not stage.spawned and not run.stages[stage.parent].status.is_terminal
 
 
-def _fails(earlier: Stage, later: Stage) -> bool:
+def _passes_failure(earlier: Stage, later: Stage) -> bool:
     """Whether failure passes along this edge. Between two stages in sequence it stands for many edges."""
     return earlier.failing or (earlier.follows_failure and earlier.in_sequence and later.in_sequence)
 
@@ -235,7 +235,7 @@ def _spread_failure(run: Run, ended: Stage, ctx: DecisionContext) -> list[Stage]
     while spreading:
         earlier = spreading.pop()
         for later in run.at(earlier.dependents):
-            if not later.follows_failure and _fails(earlier, later):
+            if not later.follows_failure and _passes_failure(earlier, later):
                 later.follows_failure = True
                 ctx.touch(run, later)
                 reached.append(later)
@@ -256,7 +256,7 @@ def _settle(run: Run, ended: Stage, ctx: DecisionContext) -> list[Stage]:
     if ended.workflow is not None:
         history.give_back_unseen_signals(run, ended, ended.workflow, ctx)
     if ended.step is not None:
-        history.note_outcome(run, ended, ctx)
+        history.queue_outcome(run, ended, ctx)
     return list(run.at(ended.dependents if ended.parent is None else [*ended.dependents, ended.parent]))
 
 

@@ -45,7 +45,7 @@ def _set_status(stage: Stage, status: StageStatus) -> None:
     stage.status = status
 
 
-def put_back(run: Run, stage: Stage, delay: float, ctx: DecisionContext) -> None:
+def requeue(run: Run, stage: Stage, delay: float, ctx: DecisionContext) -> None:
     """Offer the stage to workers again after `delay`."""
     if delay > 0:
         move(run, stage, StageStatus.RETRY_SCHEDULED, ctx, due_at=ctx.now + delay)
@@ -56,8 +56,8 @@ def put_back(run: Run, stage: Stage, delay: float, ctx: DecisionContext) -> None
 def end(run: Run, stage: Stage, status: StageStatus, ctx: DecisionContext) -> None:
     """End an open stage, which supersedes its attempt. The caller then advances the graph."""
     # A workflow must not compensate while the step that it cancelled is still at work.
-    is_at_work = stage.status is StageStatus.RUNNING and stage.in_workflow and stage.workflow is None
-    kept_lease = stage.lease if is_at_work and status is StageStatus.CANCELLED else None
+    is_running_step = stage.status is StageStatus.RUNNING and stage.in_workflow and stage.workflow is None
+    kept_lease = stage.lease if is_running_step and status is StageStatus.CANCELLED else None
 
     if stage.waiting_since is not None:
         ctx.changes.waits.append((run.app, stage.status, ctx.now - stage.waiting_since))
@@ -68,8 +68,8 @@ def end(run: Run, stage: Stage, status: StageStatus, ctx: DecisionContext) -> No
 
     stage.deadline, stage.lease = None, kept_lease
     # After an outage its timer is later than its lease's end, and its worker keeps that grace.
-    gone_at = max(kept_lease.expires_at, stage.due_at or 0, ctx.now) if kept_lease else None
-    move(run, stage, status, ctx, due_at=gone_at)
+    expires_at = max(kept_lease.expires_at, stage.due_at or 0, ctx.now) if kept_lease else None
+    move(run, stage, status, ctx, due_at=expires_at)
     stage.ended_at = ctx.now
     run.open_count -= 1
     if status is StageStatus.FAILED and run.failed_position is None and not stage.in_workflow:
@@ -79,7 +79,7 @@ def end(run: Run, stage: Stage, status: StageStatus, ctx: DecisionContext) -> No
         stage.error = None
 
 
-def note_stopped(run: Run, stage: Stage, ctx: DecisionContext) -> None:
+def mark_handler_stopped(run: Run, stage: Stage, ctx: DecisionContext) -> None:
     """The attempt of a cancelled step has stopped, or lost its lease. The caller then advances the graph."""
     stage.lease = stage.due_at = None
     ctx.touch(run, stage)
@@ -88,7 +88,7 @@ def note_stopped(run: Run, stage: Stage, ctx: DecisionContext) -> None:
 def end_skipped(run: Run, stage: Stage, ctx: DecisionContext) -> None:
     end(run, stage, StageStatus.SKIPPED, ctx)
     stage.output_size = 0
-    ctx.keep(run, stage, Payload.OUTPUT, "null")
+    ctx.store_for_stage(run, stage, Payload.OUTPUT, "null")
 
 
 def prepare_new_input(run: Run, stage: Stage, ctx: DecisionContext) -> None:
@@ -99,22 +99,22 @@ def prepare_new_input(run: Run, stage: Stage, ctx: DecisionContext) -> None:
         ctx.copy((*place, Payload.INPUT.value), (*place, Payload.FIRST_INPUT.value), stage.step.input_size)
 
 
-def keep_input(run: Run, stage: Stage, input_json: str, ctx: DecisionContext) -> None:
+def save_input(run: Run, stage: Stage, input_json: str, ctx: DecisionContext) -> None:
     stage.input_size = hints.size_with(input_json)
     if input_json:
-        ctx.keep(run, stage, Payload.INPUT, input_json)
+        ctx.store_for_stage(run, stage, Payload.INPUT, input_json)
 
 
-def keep_output(run: Run, stage: Stage, output_json: str, ctx: DecisionContext) -> None:
+def save_output(run: Run, stage: Stage, output_json: str, ctx: DecisionContext) -> None:
     stage.output_size = hints.size_with(output_json)
-    ctx.keep(run, stage, Payload.OUTPUT, output_json)
+    ctx.store_for_stage(run, stage, Payload.OUTPUT, output_json)
 
 
 def supersede(run: Run, stage: Stage, outcome: AttemptOutcome, ctx: DecisionContext) -> None:
     """From now on the stage's attempt, if it has one, changes nothing."""
     if stage.lease is not None and stage.status is StageStatus.RUNNING:
         record_attempt(run, stage, outcome, ctx)
-        concurrency_slots.begin(run, stage, ctx)
+        concurrency_slots.retain(run, stage, ctx)
     stage.lease = stage.sources = None
 
 

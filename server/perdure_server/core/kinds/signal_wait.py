@@ -67,7 +67,7 @@ class SignalWaitKind(Kind):
     def index(self, run: Run, stage: Stage) -> None:
         if self.taken is not None and stage.step is not None:
             for outer in list(run.ancestors(stage))[1:]:
-                run.taken_below.setdefault(outer.position, {})[stage.position] = None
+                run.descendant_signal_waits.setdefault(outer.position, {})[stage.position] = None
         elif stage.status is StageStatus.WAITING_FOR_SIGNAL:
             heappush(run.signal_waits.setdefault(self.signal, []), stage.position)
 

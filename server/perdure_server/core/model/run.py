@@ -11,7 +11,7 @@ from perdure._shared.errors import Conflict, NotFound
 from perdure._shared.truncation import quoted
 from perdure_server.core.model.idempotency import Keys
 from perdure_server.core.model.stage import STAGE_BYTES, RunQueueKey, Stage
-from perdure_server.core.model.unread_signals import Unread
+from perdure_server.core.model.unread_signals import UnreadSignals
 from perdure_server.core.model.workflow import Step
 
 _WORKFLOWS_NOTED = 8
@@ -109,13 +109,13 @@ class Run:
     keys: Keys = field(default_factory=Keys, repr=False)
     # By name: the last number that a workflow's step got for repeating it.
     name_counts: dict[str, int] = field(default_factory=dict)
-    unread: Unread = field(default_factory=Unread, repr=False)
+    unread: UnreadSignals = field(default_factory=UnreadSignals, repr=False)
     # By signal name, as a heap: the stages that may be waiting for one.
     signal_waits: dict[str, list[int]] = field(default_factory=dict)
     # The names of signals that were just given back, for which other stages may be waiting.
     returned_signals: list[str] = field(default_factory=list)
     # By a workflow's position: the waits of its child workflows, at any depth, whose signals may be unseen.
-    taken_below: dict[int, dict[int, None]] = field(default_factory=dict)
+    descendant_signal_waits: dict[int, dict[int, None]] = field(default_factory=dict)
     run_queues: dict[RunQueueKey, RunQueue] = field(default_factory=dict)
 
     @property
@@ -151,14 +151,14 @@ class Run:
             stage.clear_edges()
         self.index(stages)
 
-    def reindex_below(self, workflow: Stage, below: Sequence[Stage]) -> None:
+    def reindex_below(self, workflow: Stage, descendants: Sequence[Stage]) -> None:
         """Like `reindex`, for all the stages under a workflow, provided that no edge leads to or from the rest."""
         workflow.children, workflow.settled_children = [], 0
         workflow.clear_caches()
-        for stage in below:
+        for stage in descendants:
             stage.clear_edges()
 
-        for stage in sorted(below, key=attrgetter("position")):
+        for stage in sorted(descendants, key=attrgetter("position")):
             self.keys.index(stage, self.released_continuations)
             if stage.removed:
                 del self.stages[stage.position], self.by_name[stage.name]
@@ -166,7 +166,7 @@ class Run:
                 self._link(stage)
 
         # Numbering starts again, unless so many names remain that finding the free ones would be slow.
-        if len(below) * 10 >= len(self.stages):
+        if len(descendants) * 10 >= len(self.stages):
             self.name_counts = {}
 
     def _link(self, stage: Stage) -> None:

@@ -22,7 +22,7 @@ class Signal:
     version: int = 0
 
 
-class Unread:
+class UnreadSignals:
     """It finds the oldest signal of a name, and the oldest of all, without going through the others."""
 
     __slots__ = ("_by_name", "_by_number", "_numbers")

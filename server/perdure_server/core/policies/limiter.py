@@ -16,7 +16,7 @@ HAS_CAPACITY = 0.0
 _RATE_GROUPS = 50
 # Its list of leases is checked against the stages this often, in case a server died with news for it.
 _AUDIT_SECONDS = 30
-_SOONEST_SECONDS = 0.01
+_MIN_CHECK_SECONDS = 0.01
 _FAILURES_KEPT_SECONDS = 86400
 
 
@@ -28,7 +28,7 @@ class Limiter:
     due_at: float = HAS_CAPACITY
 
     # The handlers whose stages may be waiting at it.
-    held: list[str] = field(default_factory=list)
+    held_handlers: list[str] = field(default_factory=list)
     # By attempt name: whether it is the breaker's probe.
     leases: dict[str, bool] = field(default_factory=dict)
     # Each is a time and a count, oldest first.
@@ -39,27 +39,27 @@ class Limiter:
     # Those of `leases` whose attempts have ended but not yet stopped: the handler, and when its lease expires.
     stopping: dict[str, tuple[str, float]] = field(default_factory=dict)
 
-    def room(self, policy: Policy | None, now: float) -> float:
+    def capacity(self, policy: Policy | None, now: float) -> float:
         if policy is None:
             return inf
 
-        room = inf if policy.concurrency is None else policy.concurrency - len(self.leases)
+        capacity = inf if policy.concurrency is None else policy.concurrency - len(self.leases)
         if policy.rate is not None:
             while self.starts and self.starts[0][0] + policy.rate.per <= now:
                 self.start_count -= self.starts.pop(0)[1]
-            room = min(room, policy.rate.most - self.start_count)
+            capacity = min(capacity, policy.rate.max_starts - self.start_count)
         if self.failures and self.is_tripped(policy):
-            may_probe = now >= self.cools_at(policy) and not any(self.leases.values())
-            room = min(room, may_probe)
-        return max(room, 0)
+            may_probe = now >= self.cooldown_ends_at(policy) and not any(self.leases.values())
+            capacity = min(capacity, may_probe)
+        return max(capacity, 0)
 
-    def fit(self, policy: Policy | None, live_leases: Iterable[str]) -> None:
+    def reconcile(self, policy: Policy | None, live_leases: Iterable[str]) -> None:
         """Keep what its policy, as it now is, has a use for."""
         counts_all = policy is not None and policy.concurrency is not None
         known = self.leases
         self.stopping = self.stopping if counts_all else {}
-        inside = (*live_leases, *self.stopping)
-        self.leases = {each: known.get(each, False) for each in inside if counts_all or known.get(each)}
+        holders = (*live_leases, *self.stopping)
+        self.leases = {each: known.get(each, False) for each in holders if counts_all or known.get(each)}
 
         if policy is None or policy.breaker is None:
             self.failures, self.failed_at = 0, 0.0
@@ -69,7 +69,7 @@ class Limiter:
     def is_tripped(self, policy: Policy) -> bool:
         return policy.breaker is not None and self.failures >= policy.breaker.failures
 
-    def cools_at(self, policy: Policy) -> float:
+    def cooldown_ends_at(self, policy: Policy) -> float:
         assert policy.breaker is not None
         return self.failed_at + policy.breaker.cooldown
 
@@ -96,24 +96,26 @@ class Limiter:
         if was_probe or not self.is_tripped(policy):
             self.failures, self.failed_at = (0, 0.0) if is_healthy else (self.failures + 1, now)
 
-    def keep_place(self, attempt_name: str, handler: str, until: float) -> None:
+    def retain_slot(self, attempt_name: str, handler: str, until: float) -> None:
         """For an attempt that has ended, and whose handler has yet to stop."""
         self.leases[attempt_name] = False
         self.stopping[attempt_name] = (handler, until)
 
-    def next_look(self, policy: Policy | None, now: float) -> float | None:
+    def next_check_at(self, policy: Policy | None, now: float) -> float | None:
         """When it should next be looked at, if nothing happens meanwhile. None if it holds nothing worth keeping."""
-        if self.room(policy, now) and self.held:
+        if self.capacity(policy, now) and self.held_handlers:
             return HAS_CAPACITY
         if policy is None:
             return None
 
         times = [now + _AUDIT_SECONDS] if self.leases else []
-        times += [max(until, now + _SOONEST_SECONDS) for _, until in self.stopping.values()]
+        times += [max(until, now + _MIN_CHECK_SECONDS) for _, until in self.stopping.values()]
         if policy.rate is not None and self.starts:
-            times.append(self.starts[0 if self.held else -1][0] + policy.rate.per)
+            times.append(self.starts[0 if self.held_handlers else -1][0] + policy.rate.per)
         if policy.breaker is not None and self.failures:
-            times.append(self.cools_at(policy) + (0 if self.held else _FAILURES_KEPT_SECONDS))
+            times.append(
+                self.cooldown_ends_at(policy) + (0 if self.held_handlers else _FAILURES_KEPT_SECONDS)
+            )
         return min((time for time in times if time > now), default=None)
 
 

@@ -15,14 +15,14 @@ from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage
 
 # No name or label has a control character, so this parts a policy's name from a label's value.
-_IN_LIMITER_NAME = "\n"
+_SEPARATOR = "\n"
 # With the longest names beside it, this fits in an entry of a PostgreSQL index.
 _LONGEST_VALUE_BYTES = 200
-_RULINGS_KEPT = 10_000
+_CACHE_SIZE = 10_000
 
 
 class Rate(NamedTuple):
-    most: int
+    max_starts: int
     per: float
 
 
@@ -52,7 +52,7 @@ class Policy:
         value = labels.get(self.per_label, "") if self.per_label else ""
         if truncation.size_of(value) > _LONGEST_VALUE_BYTES:
             value = f"the value with SHA-256 {hashlib.sha256(value.encode()).hexdigest()}"
-        return self.name + _IN_LIMITER_NAME + value
+        return self.name + _SEPARATOR + value
 
     def covers(self, other: "Policy") -> bool:
         """Whether a limiter of this policy that stops one of a handler's
@@ -66,16 +66,16 @@ class Policy:
 
 def split_limiter(limiter: str) -> tuple[str, str]:
     """Its policy's name, and its label's value."""
-    name, _, value = limiter.partition(_IN_LIMITER_NAME)
+    name, _, value = limiter.partition(_SEPARATOR)
     return name, value
 
 
 def limiters_of(policy_name: str) -> tuple[str, str]:
     """All its limiters' names are from the first of these, and before the second."""
-    return policy_name + _IN_LIMITER_NAME, policy_name + chr(ord(_IN_LIMITER_NAME) + 1)
+    return policy_name + _SEPARATOR, policy_name + chr(ord(_SEPARATOR) + 1)
 
 
-class Ruling(NamedTuple):
+class EffectivePolicy(NamedTuple):
     """What the policies that apply to a stage come to."""
 
     retry: pipeline_pb2.Retry | None
@@ -95,7 +95,7 @@ class Policies:
             self._by_app[app].append(policy)
             self._label_keys[app].update(policy.labels, [policy.per_label])
 
-        self._ruling = lru_cache(_RULINGS_KEPT)(self._work_out)
+        self._effective = lru_cache(_CACHE_SIZE)(self._combine)
 
     def __bool__(self) -> bool:
         return bool(self._by_name)
@@ -103,22 +103,22 @@ class Policies:
     def of_limiter(self, app: str, limiter: str) -> Policy | None:
         return self._by_name.get((app, split_limiter(limiter)[0]))
 
-    def ruling(self, run: Run, stage: Stage, *, is_workflow: bool = False) -> Ruling:
+    def effective(self, run: Run, stage: Stage, *, is_workflow: bool = False) -> EffectivePolicy:
         """`is_workflow` is for a stage that has yet to start as one."""
         labels: tuple[tuple[str, str], ...] = ()
         if (own := specs.read(stage.spec).labels) or run.labels:
-            telling = self._label_keys.get(run.app, ())
-            labels = tuple(label for label in (run.labels | own).items() if label[0] in telling)
-        return self._ruling(run.app, run.name, stage.handler, is_workflow or stage.is_workflow, labels)
+            relevant_keys = self._label_keys.get(run.app, ())
+            labels = tuple(label for label in (run.labels | own).items() if label[0] in relevant_keys)
+        return self._effective(run.app, run.name, stage.handler, is_workflow or stage.is_workflow, labels)
 
-    def _work_out(
+    def _combine(
         self,
         app: str,
         pipeline: str,
         handler: str,
         is_workflow: bool,
         label_pairs: tuple[tuple[str, str], ...],
-    ) -> Ruling:
+    ) -> EffectivePolicy:
         labels, handlers = dict(label_pairs), (handler,) if is_workflow else (handler, "")
         matching = [
             each
@@ -129,7 +129,7 @@ class Policies:
         ]
 
         with_retry = [each for each in matching if each.retry]
-        return Ruling(
+        return EffectivePolicy(
             max(with_retry, key=lambda policy: policy.specificity).retry if with_retry else None,
             min((each.timeout for each in matching if each.timeout), default=None),
             {each.limiter_for(labels): each for each in matching if each.has_limiters},
@@ -153,7 +153,7 @@ def _check(message: wire.Policy, policy: Policy) -> None:
     if policy.concurrency is not None and not 1 <= policy.concurrency <= limits.CONCURRENCY:
         raise InvalidRequest(f"concurrency must be from 1 to {limits.CONCURRENCY}, not {policy.concurrency}")
     if policy.rate is not None:
-        _check_at_least_one(policy.rate.most, "rate.count")
+        _check_at_least_one(policy.rate.max_starts, "rate.count")
         validation.check_seconds(policy.rate.per, "rate.per")
     if policy.breaker is not None:
         _check_at_least_one(policy.breaker.failures, "breaker.failures")

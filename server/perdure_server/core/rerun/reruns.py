@@ -30,12 +30,12 @@ def rerun(run: Run, stage_name: str, ctx: DecisionContext, *, force: bool) -> No
         refuse_while_rerun_is_pending(run)
     ctx.spend(len(run.stages) * VISIT_COST)
     plan = _plan(run, stage_name, force)
-    followers = resetting.followers(run, plan.resets, after=plan.rewinds)
+    downstream = resetting.downstream(run, plan.resets, after=plan.rewinds)
     run.pending_rerun = None
 
-    if not force and (live := _outermost_live_workflows(run, followers)):
+    if not force and (live := _outermost_live_workflows(run, downstream)):
         run.pending_rerun, run.rerun_awaits = stage_name, [stage.position for stage in live]
-        _halt(run, followers.difference(*map(run.subtree, live)), ctx)
+        _halt(run, downstream.difference(*map(run.subtree, live)), ctx)
         changed = [each for stage in live for each in cancelling.stop(run, stage, StopReason.RERUN, ctx)]
         progress.advance(run, changed, ctx)
         return
@@ -43,7 +43,7 @@ def rerun(run: Run, stage_name: str, ctx: DecisionContext, *, force: bool) -> No
     if stage_name and isinstance(kind := run.stage_named(stage_name).kind, SignalWaitKind):
         # Rerunning a wait by name asks for another signal than the one it had.
         kind.taken = None
-    resetting.reset(run, followers, ctx)
+    resetting.reset(run, downstream, ctx)
     rewinding.apply(plan, ctx)
     _restart_stopped(run, ctx)
 
@@ -85,7 +85,7 @@ def _halt(run: Run, discarded: set[Stage], ctx: DecisionContext) -> None:
 def _outermost_live_workflows(run: Run, discarded: set[Stage]) -> list[Stage]:
     """The code of a stalled workflow cannot run, and a rerun is the way out of a stall, so it is not waited for."""
     live = {stage for stage in discarded if can_be_stopped(stage)}
-    inner = {member for stage in live for member in resetting.below(run, stage)}
+    inner = {member for stage in live for member in resetting.descendants(run, stage)}
     return sorted(live - inner, key=lambda stage: stage.position)
 
 
@@ -110,17 +110,17 @@ def _restart_stopped(run: Run, ctx: DecisionContext) -> None:
     """Start afresh any stage that was stopped for a rerun which then left it out, and rework the run."""
     resetting.reset(run, filter(_awaits_rerun, run.stages.values()), ctx)
     run.rerun_awaits = []
-    resetting.rework(run, ctx)
+    resetting.rebuild(run, ctx)
 
 
 def preview_rerun(run: Run, stage_name: str, *, force: bool) -> Effect:
     """It changes nothing, and refuses what `rerun` would."""
     plan = _plan(run, stage_name, force)
-    followers = resetting.followers(run, plan.resets, after=plan.rewinds)
+    downstream = resetting.downstream(run, plan.resets, after=plan.rewinds)
 
-    removed = {stage for stage in followers if run.parent_of(stage) in followers}
+    removed = {stage for stage in downstream if run.parent_of(stage) in downstream}
     removed.update(member for root in plan.removals for member in run.subtree(root))
-    groups = (followers - removed, removed, plan.rewinds.keys() - followers - removed)
+    groups = (downstream - removed, removed, plan.rewinds.keys() - downstream - removed)
     return Effect(*(sorted(group, key=lambda stage: stage.position) for group in groups))
 
 
@@ -133,7 +133,7 @@ def _plan(run: Run, stage_name: str, force: bool) -> rewinding.Plan:
     plan = rewinding.Plan(run, force)
     if named is not None:
         plan.name(named)
-    for stage in left_undone(run, failed_too=named is None):
+    for stage in failed_or_cancelled(run, failed_too=named is None):
         if stage is not named and stage not in plan.rewinds:
             plan.retry(stage)
     if not plan.resets and not plan.rewinds:
@@ -158,7 +158,7 @@ def _refuse_if_cut_off(run: Run, stage: Stage) -> None:
         appender = run.parent_of(appender)
 
 
-def left_undone(run: Run, *, failed_too: bool) -> Iterator[Stage]:
+def failed_or_cancelled(run: Run, *, failed_too: bool) -> Iterator[Stage]:
     """What made the run fail, and what a cancelled run needs back if it is ever to end well."""
     unvisited = list(run.at(run.top_level))
     while unvisited:

@@ -15,11 +15,11 @@ from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage
 
 
-def below(run: Run, workflow: Stage) -> list[Stage]:
+def descendants(run: Run, workflow: Stage) -> list[Stage]:
     return list(run.subtree(workflow))[1:]
 
 
-def followers(
+def downstream(
     run: Run, roots: Iterable[Stage], after: Iterable[Stage] = (), within: Stage | None = None
 ) -> set[Stage]:
     """The roots, what they appended, and all that waits for any of that or for `after`, however indirectly.
@@ -56,7 +56,7 @@ def forget_history(run: Run, workflow: Stage, ctx: DecisionContext) -> None:
 
 
 def remove(
-    run: Run, roots: Iterable[Stage], ctx: DecisionContext, standing: frozenset[Stage] = frozenset()
+    run: Run, roots: Iterable[Stage], ctx: DecisionContext, preserved: frozenset[Stage] = frozenset()
 ) -> None:
     """Take stages out of the run, with all that is under them, and give back the signals that they took.
 
@@ -74,7 +74,7 @@ def remove(
 
         _clear(run, member, ctx)
         member.removed = True
-        if member in standing:
+        if member in preserved:
             member.completions -= completed
             member.resets -= 1
             if completed and is_single:
@@ -89,7 +89,7 @@ def reset(run: Run, to_reset: Iterable[Stage], ctx: DecisionContext) -> None:
             _clear(run, stage, ctx)
 
 
-def rework(run: Run, ctx: DecisionContext) -> None:
+def rebuild(run: Run, ctx: DecisionContext) -> None:
     """Reopen the run, and derive its graph anew."""
     ctx.spend(len(run.stages) * VISIT_COST)
     _bypass_removed(run, list(run.stages.values()), ctx)
@@ -103,15 +103,15 @@ def rework(run: Run, ctx: DecisionContext) -> None:
     run.failed_position = min(failed, key=lambda stage: stage.ended_at or 0).position if failed else None
     run.stage_count = len(all_stages)
     run.open_count = sum(not stage.status.is_terminal for stage in all_stages)
-    _derive_anew(run, all_stages, ctx)
+    _recompute(run, all_stages, ctx)
 
 
-def rework_below(run: Run, workflow: Stage, former: Sequence[Stage], ctx: DecisionContext) -> None:
+def rebuild_below(run: Run, workflow: Stage, former: Sequence[Stage], ctx: DecisionContext) -> None:
     """Like `rework`, after changes to an open workflow whose stages had all ended. `former` are those stages."""
     # Usually no edge leads out of it, and then the rest of the run need not be looked at.
     inside = {stage.position for stage in former}
     if not all(inside.issuperset([*stage.dependents, *stage.waits_for]) for stage in former):
-        rework(run, ctx)
+        rebuild(run, ctx)
         return
 
     _bypass_removed(run, former, ctx)
@@ -119,29 +119,29 @@ def rework_below(run: Run, workflow: Stage, former: Sequence[Stage], ctx: Decisi
     kept = [stage for stage in former if not stage.removed]
     run.stage_count -= len(former) - len(kept)
     run.open_count += sum(not stage.status.is_terminal for stage in kept)
-    _derive_anew(run, [*kept, workflow], ctx, failure_stays=workflow)
+    _recompute(run, [*kept, workflow], ctx, failure_stays=workflow)
 
 
-def _derive_anew(
+def _recompute(
     run: Run, to_derive: list[Stage], ctx: DecisionContext, failure_stays: Stage | None = None
 ) -> None:
     """Only the stages that come out different are written."""
     run.graph_version += 1
     ctx.touch(run)
-    unchanged = {stage: _standing(stage) for stage in to_derive if stage not in ctx.changes.stages}
+    unchanged = {stage: _derived_state(stage) for stage in to_derive if stage not in ctx.changes.stages}
     for stage in to_derive:
         if stage is not failure_stays:
             stage.settled = stage.failing = stage.follows_failure = False
     progress.advance(run, to_derive, ctx)
 
     for stage, before in unchanged.items():
-        if _standing(stage) == before:
+        if _derived_state(stage) == before:
             ctx.changes.stages.pop(stage, None)
         else:
             ctx.touch(run, stage)
 
 
-def _standing(stage: Stage) -> tuple[object, ...]:
+def _derived_state(stage: Stage) -> tuple[object, ...]:
     return (
         stage.status,
         stage.settled,

@@ -38,7 +38,7 @@ class Plan:
     rewinds: dict[Stage, int] = field(default_factory=dict)
     removals: list[Stage] = field(default_factory=list)
     # The removed stages whose effects stand. See `reworking.remove`.
-    standing: set[Stage] = field(default_factory=set)
+    preserved: set[Stage] = field(default_factory=set)
     # Steps whose outcome is no longer known.
     reopened: set[Stage] = field(default_factory=set)
     # Child workflows that start afresh with the input that their parent gave them.
@@ -49,7 +49,7 @@ class Plan:
     def retry(self, stage: Stage) -> None:
         """Run again what failed or was cancelled."""
         workflow = stage.workflow
-        was_cancelled = stage.status is StageStatus.CANCELLED or (stage.in_workflow and _heard_cancel(stage))
+        was_cancelled = stage.status is StageStatus.CANCELLED or (stage.in_workflow and _saw_cancel(stage))
         if workflow is None:
             self.resets.append(stage)
         elif was_cancelled and not stage.in_workflow:
@@ -61,9 +61,9 @@ class Plan:
             self.resets.append(stage)
         elif _failed_to_compensate(stage):
             self.still_cancelled.add(stage)
-            self._rewind(stage, workflow.failed_at, effects_stand=True)
+            self._rewind(stage, workflow.failed_at, preserve_effects=True)
         elif not compensation(self.run, stage):
-            self._rewind(stage, _resume_point(self.run, stage), effects_stand=True)
+            self._rewind(stage, _resume_point(self.run, stage), preserve_effects=True)
         elif was_cancelled or self.restarts_compensated:
             self.resets.append(stage)
             if stage in self.reopened:
@@ -77,21 +77,21 @@ class Plan:
             raise Conflict(f"step {stage.name!r} started a separate run; rerun that one")
         self.resets.append(stage)
 
-        below, owner = stage, self.run.parent_of(stage)
-        while owner is not None and below.in_workflow:
-            if below.step is not None and (workflow := owner.workflow) is not None:
-                self.reopened.add(below)
-                if entry := _first_entry_without(owner, workflow, below.step):
+        child, owner = stage, self.run.parent_of(stage)
+        while owner is not None and child.in_workflow:
+            if child.step is not None and (workflow := owner.workflow) is not None:
+                self.reopened.add(child)
+                if entry := _first_entry_without(owner, workflow, child.step):
                     self._rewind(owner, entry)
-            below, owner = owner, self.run.parent_of(owner)
+            child, owner = owner, self.run.parent_of(owner)
 
-    def _rewind(self, owner: Stage, entry: int, *, effects_stand: bool = False) -> None:
+    def _rewind(self, owner: Stage, entry: int, *, preserve_effects: bool = False) -> None:
         self.rewinds[owner] = entry
         steps = list(self.run.steps_of(owner))
 
         later = [child for child, step in steps if step.asked_at >= entry]
-        if effects_stand:
-            self._let_stand(later)
+        if preserve_effects:
+            self._preserve_effects(later)
         elif later and not self.force:
             raise Conflict(
                 f"workflow {owner.name!r} went on to start step {later[0].name!r}, perhaps to compensate; "
@@ -108,22 +108,22 @@ class Plan:
                 step.asked_at < entry
                 and child not in self.reopened
                 and not _was_ended_by_cancellation(owner, step, entry)
-                and (_is_void(child, step, entry) or _is_timeout(owner, step, entry))
+                and (_lacks_result(child, step, entry) or _is_timeout(owner, step, entry))
             ):
                 self._redo(child, step)
 
-    def _let_stand(self, removed: list[Stage]) -> None:
+    def _preserve_effects(self, removed: list[Stage]) -> None:
         unvisited = list(removed)
         while unvisited:
             stage = unvisited.pop()
             # An alert about one failure does not stand for the next.
             if stage.step is not None and stage.step.undoes_nothing:
                 continue
-            has_ended_well = stage.status is StageStatus.COMPLETED and not _heard_cancel(stage)
+            has_ended_well = stage.status is StageStatus.COMPLETED and not _saw_cancel(stage)
             if stage.workflow is None or has_ended_well:
-                self.standing.update(self.run.subtree(stage))
+                self.preserved.update(self.run.subtree(stage))
             elif not compensation(self.run, stage):
-                self.standing.add(stage)
+                self.preserved.add(stage)
                 unvisited += self.run.at(stage.children)
 
     def _redo(self, child: Stage, step: Step) -> None:
@@ -153,7 +153,7 @@ def _first_entry_without(owner: Stage, workflow: Workflow, step: Step) -> int | 
     return min(filter(None, entries), default=None)
 
 
-def _heard_cancel(stage: Stage) -> bool:
+def _saw_cancel(stage: Stage) -> bool:
     """Whether the workflow's code got `CancelledError` because its parent or its run was cancelled."""
     workflow = stage.workflow
     return (
@@ -191,7 +191,7 @@ def _resume_point(run: Run, stage: Stage) -> int:
     unstarted = (
         step.asked_at
         for child, step in run.steps_of(stage)
-        if step.kind == STEP_KIND_START and _is_void(child, step, entry)
+        if step.kind == STEP_KIND_START and _lacks_result(child, step, entry)
     )
     return min(entry, min(unstarted, default=entry))
 
@@ -216,7 +216,7 @@ def compensation(run: Run, stage: Stage) -> Stage | None:
     return next(reactions, None)
 
 
-def _is_void(child: Stage, step: Step, entry: int) -> bool:
+def _lacks_result(child: Stage, step: Step, entry: int) -> bool:
     """Whether a step that the code is still awaiting at `entry` has been left without a result."""
     was_over = bool(step.entry and step.entry < entry) or (
         step.given_up_at is not None and step.given_up_at < entry
@@ -228,7 +228,7 @@ def _is_void(child: Stage, step: Step, entry: int) -> bool:
         isinstance(child.kind, SignalWaitKind) and child.status.is_terminal and child.kind.taken is None
     )
     is_stopping = child.stop_reason is not None and not child.status.is_terminal
-    return child.failing or is_stopping or _heard_cancel(child) or gave_back_its_signal
+    return child.failing or is_stopping or _saw_cancel(child) or gave_back_its_signal
 
 
 def _was_ended_by_cancellation(owner: Stage, step: Step, entry: int) -> bool:
@@ -251,7 +251,9 @@ def apply(plan: Plan, ctx: DecisionContext) -> None:
     signal_entries = {
         stage: _first_removed_signal(run, stage, entry) for stage, entry in plan.rewinds.items()
     }
-    resetting.remove(run, [each for each in plan.removals if not each.removed], ctx, frozenset(plan.standing))
+    resetting.remove(
+        run, [each for each in plan.removals if not each.removed], ctx, frozenset(plan.preserved)
+    )
     for stage in plan.reopened:
         if stage.step is not None:
             stage.step.await_entry()
@@ -265,7 +267,7 @@ def apply(plan: Plan, ctx: DecisionContext) -> None:
         if stage.workflow is not None:
             _hold_outcomes_after(run, stage, signal_entries[stage])
             _renumber(run, stage, stage.workflow, entry, stage in plan.still_cancelled)
-            compensations.list_anew(run, stage, stage.workflow)
+            compensations.rebuild_unstopped(run, stage, stage.workflow)
             transitions.supersede(run, stage, AttemptOutcome.RESET, ctx)
             stage.error = stage.ended_at = stage.deadline = None
             stage.output_size = WorkflowKind.of(stage).loss_count = 0
@@ -315,12 +317,12 @@ def _restore_first_input(run: Run, stage: Stage, ctx: DecisionContext) -> None:
             ctx.copy((*place, Payload.FIRST_INPUT.value), (*place, Payload.INPUT.value), stage.input_size)
 
 
-def _renumber(run: Run, owner: Stage, workflow: Workflow, first_unseen: int, keeps_it: bool) -> None:
+def _renumber(run: Run, owner: Stage, workflow: Workflow, first_unseen: int, keeps_cancel: bool) -> None:
     """Close the gaps in the history. Outcomes that still stand keep their order, as yet unseen.
 
     With `keeps_it`, the first unseen entry is the cancellation, which stays in the history.
     """
-    first_forgotten = first_unseen + keeps_it
+    first_forgotten = first_unseen + keeps_cancel
     kept = [step for child, step in run.steps_of(owner) if not child.removed]
     stays_cancelled = 0 < workflow.cancel_entry < first_forgotten
 

@@ -11,7 +11,7 @@ from perdure_server.core.model.stage import Stage, StopReason
 from perdure_server.core.rerun import resetting
 from perdure_server.core.rerun.reruns import (
     can_be_stopped,
-    left_undone,
+    failed_or_cancelled,
     refuse_while_rerun_is_pending,
 )
 
@@ -32,8 +32,8 @@ def skip(run: Run, stage_name: str, ctx: DecisionContext) -> None:
     had_ended, run.has_skipped = stage.status.is_terminal, True
     changed = _skip_with_its_appends(run, stage, ctx)
     if had_ended:
-        resetting.reset(run, _revived_by_skipping(run, stage), ctx)
-        resetting.rework(run, ctx)
+        resetting.reset(run, _unblocked_by_skipping(run, stage), ctx)
+        resetting.rebuild(run, ctx)
     else:
         progress.advance(
             run, [*changed, *(later for each in changed for later in run.at(each.dependents))], ctx
@@ -55,13 +55,13 @@ def _skip_with_its_appends(run: Run, stage: Stage, ctx: DecisionContext) -> list
     return changed
 
 
-def _revived_by_skipping(run: Run, skipped: Stage) -> Iterator[Stage]:
+def _unblocked_by_skipping(run: Run, skipped: Stage) -> Iterator[Stage]:
     """The stages that it had doomed, and the clean-up after those, which must come after them again."""
-    doomed = [
-        each for each in resetting.followers(run, [skipped]) if each.status is StageStatus.UPSTREAM_FAILED
+    blocked = [
+        each for each in resetting.downstream(run, [skipped]) if each.status is StageStatus.UPSTREAM_FAILED
     ]
-    still_failed = (each for each in left_undone(run, failed_too=True) if each.failing)
-    still_doomed = resetting.followers(run, [], after=still_failed)
+    still_failed = (each for each in failed_or_cancelled(run, failed_too=True) if each.failing)
+    still_blocked = resetting.downstream(run, [], after=still_failed)
 
-    revived = resetting.followers(run, [each for each in doomed if each not in still_doomed])
-    return (each for each in {*doomed, *revived} if each.status is not StageStatus.SKIPPED)
+    unblocked = resetting.downstream(run, [each for each in blocked if each not in still_blocked])
+    return (each for each in {*blocked, *unblocked} if each.status is not StageStatus.SKIPPED)

@@ -47,7 +47,7 @@ def apply(run: Run, patch: ContextPatch | None, ctx: DecisionContext) -> None:
     context, writes = run.context, _writes(patch)
     run.context_size = _size_after(run, writes)
     mask_patch(run, patch, ctx)
-    snapshots.note_change(run, writes)
+    snapshots.record_changed_keys(run, writes)
 
     for key, text in writes.items():
         if key in patch.secrets_json or key in context.secrets:

@@ -17,7 +17,7 @@ from perdure_server.core.rerun import reruns
 
 
 @contextmanager
-def noting_restart(run: Run) -> Iterator[None]:
+def recording_restart(run: Run) -> Iterator[None]:
     """Around an action that may reopen the run, or lift its pause."""
     had_ended, was_paused = run.status.is_terminal, run.paused
     yield

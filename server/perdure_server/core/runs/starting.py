@@ -25,7 +25,7 @@ def start(
     if not pipeline.stages:
         raise InvalidRequest("stages: a pipeline needs at least one")
 
-    traceparent, tracestate = trace_context.kept(traceparent, tracestate)
+    traceparent, tracestate = trace_context.sanitize(traceparent, tracestate)
     run = Run(
         id=ctx.ids.make(ctx.now),
         app=app,

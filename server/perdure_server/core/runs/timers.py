@@ -57,11 +57,11 @@ def wake(run: Run, stage: Stage, ctx: DecisionContext) -> None:
 
 def _stop_waiting_for_handler(run: Run, stage: Stage, ctx: DecisionContext) -> None:
     """The lease of a cancelled step has expired before its worker reported that the handler had stopped."""
-    if stage.lease and (grace_ends := leases.grace_ends(run, stage.lease, ctx)) > ctx.now:
-        stage.due_at = grace_ends
+    if stage.lease and (grace_ends_at := leases.grace_ends_at(run, stage.lease, ctx)) > ctx.now:
+        stage.due_at = grace_ends_at
         ctx.touch(run, stage)
     else:
-        transitions.note_stopped(run, stage, ctx)
+        transitions.mark_handler_stopped(run, stage, ctx)
         progress.advance(run, [stage], ctx)
 
 

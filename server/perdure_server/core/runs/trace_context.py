@@ -5,10 +5,10 @@ import re
 _TRACEPARENT = re.compile("[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
 _PRINTABLE = re.compile("[\t -~]*")
 # These three are the standard's own figures.
-_STATE_LENGTH, _LONG_ENTRY_LENGTH, _MOST_ENTRIES = 512, 128, 32
+_STATE_LENGTH, _LONG_ENTRY_LENGTH, _MAX_ENTRIES = 512, 128, 32
 
 
-def kept(traceparent: str, tracestate: str) -> tuple[str, str]:
+def sanitize(traceparent: str, tracestate: str) -> tuple[str, str]:
     """What a run keeps of these two headers. The second means nothing without the first."""
     if not _TRACEPARENT.fullmatch(traceparent):
         return "", ""
@@ -17,7 +17,7 @@ def kept(traceparent: str, tracestate: str) -> tuple[str, str]:
 
 def _shortened(tracestate: str) -> str:
     """Drop whole entries until the rest fit: first the long ones and then the others, each from the end."""
-    entries = tracestate.split(",", _MOST_ENTRIES)[:_MOST_ENTRIES]
+    entries = tracestate.split(",", _MAX_ENTRIES)[:_MAX_ENTRIES]
     entries = [each for each in entries if len(each) <= _STATE_LENGTH and _PRINTABLE.fullmatch(each)]
     while len(",".join(entries)) > _STATE_LENGTH:
         long = [index for index, entry in enumerate(entries) if len(entry) > _LONG_ENTRY_LENGTH]

@@ -20,10 +20,10 @@ from perdure_server.core.model.run import Run
 from perdure_server.core.runs import control, starting
 from perdure_server.core.schedules import timing
 
-_TICKS_PER_STEP = 100
-MOST_BACKFILLED = 10_000
+_TICKS_PER_TRANSACTION = 100
+MAX_BACKFILLED_TICKS = 10_000
 # Only a backfill is refused for it.
-_MOST_QUEUED = 100_000
+_MAX_QUEUED_TICKS = 100_000
 # A tick that is less late than this was not missed, even if the server has only just woken.
 _LATE_SECONDS = 1
 # Times lose their last digits on the way to a caller and back.
@@ -65,14 +65,14 @@ class Tick:
     reason: str | None = None
 
 
-class Ledger(Protocol):
+class TickStore(Protocol):
     """What one schedule has made so far, as of this transaction."""
 
     def pipeline(self) -> bytes: ...
     def open_run_ids(self) -> Sequence[str]: ...
     def uncancelled_runs(self) -> Sequence[Run | None]: ...
     def queued(self, limit: int, *, only_backfilled: bool) -> Sequence[Tick]: ...
-    def times_taken(self, start: float, end: float) -> set[float]: ...
+    def recorded_times(self, start: float, end: float) -> set[float]: ...
     def record(self, tick: Tick) -> None: ...
 
 
@@ -84,8 +84,8 @@ def put(
         request.pipeline.ByteSize(), limits.SCHEDULED_PIPELINE_BYTES, "a schedule's pipeline"
     )
     # A rehearsal, whose changes go nowhere.
-    rehearsal = replace(ctx, changes=Changes(), most_cost=ctx.most_cost - ctx.changes.cost)
-    starting.start(app, request.pipeline, "", rehearsal)
+    dry_run = replace(ctx, changes=Changes(), max_cost=ctx.max_cost - ctx.changes.cost)
+    starting.start(app, request.pipeline, "", dry_run)
 
     schedule = Schedule(
         app=app,
@@ -96,7 +96,7 @@ def put(
         paused=existing is not None and existing.paused,
         next_at=None,
         queued_count=existing.queued_count if existing else 0,
-        pipeline_cost=rehearsal.changes.cost,
+        pipeline_cost=dry_run.changes.cost,
         # A schedule that was deleted and made again must not come back to a version that it had.
         version=existing.version if existing else round(ctx.now * 1e6),
     )
@@ -113,15 +113,15 @@ def set_paused(schedule: Schedule, paused: bool, ctx: DecisionContext) -> None:
         schedule.next_at = None if paused else schedule.time_after(ctx.now)
 
 
-def trigger(schedule: Schedule, ledger: Ledger, ctx: DecisionContext) -> str:
+def trigger(schedule: Schedule, store: TickStore, ctx: DecisionContext) -> str:
     tick = Tick(ctx.now, trigger_id=ctx.ids.make(ctx.now))
-    _start(schedule, tick, ledger, ctx)
+    _start(schedule, tick, store, ctx)
     if tick.run_id is None:
         raise Conflict(f"schedule {schedule.name!r} cannot start its run: {tick.reason}")
     return tick.run_id
 
 
-def backfill(schedule: Schedule, start: float, end: float, ledger: Ledger, ctx: DecisionContext) -> int:
+def backfill(schedule: Schedule, start: float, end: float, store: TickStore, ctx: DecisionContext) -> int:
     if end < start:
         raise InvalidRequest("end must not be before start")
 
@@ -131,15 +131,17 @@ def backfill(schedule: Schedule, start: float, end: float, ledger: Ledger, ctx: 
         )
 
     times = timing.times_after(schedule.timing, schedule.anchor, start - _TOLERANCE)
-    in_range = list(islice(takewhile(is_in_range, times), MOST_BACKFILLED + 1))
-    if len(in_range) > MOST_BACKFILLED:
-        raise InvalidRequest(f"the range holds more ticks than the limit of {MOST_BACKFILLED}")
+    in_range = list(islice(takewhile(is_in_range, times), MAX_BACKFILLED_TICKS + 1))
+    if len(in_range) > MAX_BACKFILLED_TICKS:
+        raise InvalidRequest(f"the range holds more ticks than the limit of {MAX_BACKFILLED_TICKS}")
 
-    taken = ledger.times_taken(start - _TOLERANCE, end + _TOLERANCE)
+    taken = store.recorded_times(start - _TOLERANCE, end + _TOLERANCE)
     fresh = [time for time in in_range if time not in taken]
-    validation.check_count(schedule.queued_count + len(fresh), _MOST_QUEUED, "the schedule's queued ticks")
+    validation.check_count(
+        schedule.queued_count + len(fresh), _MAX_QUEUED_TICKS, "the schedule's queued ticks"
+    )
     for time in fresh:
-        _queue(schedule, Tick(time, backfilled=True), ledger)
+        _queue(schedule, Tick(time, backfilled=True), store)
     return len(fresh)
 
 
@@ -152,38 +154,40 @@ def replaces(schedule: Schedule, ctx: DecisionContext) -> bool:
     return is_due(schedule, ctx) and schedule.timing.overlap == wire.OVERLAP_REPLACE
 
 
-def startable(schedule: Schedule, ledger: Ledger, most: int) -> Sequence[Tick]:
+def startable(schedule: Schedule, store: TickStore, limit: int) -> Sequence[Tick]:
     """The first queued ticks that can start now."""
     together = schedule.timing.overlap == wire.OVERLAP_ALLOW
-    if not schedule.queued_count or (not together and ledger.open_run_ids()):
+    if not schedule.queued_count or (not together and store.open_run_ids()):
         return ()
-    return ledger.queued(min(most, _TICKS_PER_STEP) if together else 1, only_backfilled=schedule.paused)
+    return store.queued(
+        min(limit, _TICKS_PER_TRANSACTION) if together else 1, only_backfilled=schedule.paused
+    )
 
 
-def advance(schedule: Schedule, ledger: Ledger, most_starts: int, ctx: DecisionContext) -> bool:
+def advance(schedule: Schedule, store: TickStore, max_starts: int, ctx: DecisionContext) -> bool:
     """Act on the ticks that are due, and start queued ones. Return whether more could start at once."""
     if schedule.next_at is not None and schedule.next_at <= ctx.now:
         try:
-            _tick(schedule, schedule.next_at, ledger, ctx)
+            _tick(schedule, schedule.next_at, store, ctx)
         except InvalidRequest as error:
             # Its times can no longer be worked out, as when a machine lacks its zone.
-            ledger.record(Tick(schedule.next_at, outcome=TickOutcome.FAILED, reason=str(error)))
+            store.record(Tick(schedule.next_at, outcome=TickOutcome.FAILED, reason=str(error)))
             schedule.next_at = ctx.now + _BROKEN_RETRY_SECONDS
 
-    ticks = startable(schedule, ledger, most_starts)
+    ticks = startable(schedule, store, max_starts)
     for tick in ticks:
         schedule.queued_count -= 1
-        _start(schedule, tick, ledger, ctx)
+        _start(schedule, tick, store, ctx)
     return bool(ticks) and schedule.queued_count > 0
 
 
-def _tick(schedule: Schedule, first: float, ledger: Ledger, ctx: DecisionContext) -> None:
+def _tick(schedule: Schedule, first: float, store: TickStore, ctx: DecisionContext) -> None:
     rules = schedule.timing
     last = timing.latest(rules, schedule.anchor, first, ctx.now)
     later = takewhile(lambda time: time <= last, timing.times_after(rules, schedule.anchor, first))
-    due = [first, *islice(later, _TICKS_PER_STEP - 1)]
+    due = [first, *islice(later, _TICKS_PER_TRANSACTION - 1)]
     # A time comes again if a single time is put again, or if the schedule is resumed after the clock went back.
-    taken = ledger.times_taken(first, last)
+    taken = store.recorded_times(first, last)
     fresh = [time for time in due if time not in taken]
 
     def was_missed(time: float) -> bool:
@@ -194,49 +198,49 @@ def _tick(schedule: Schedule, first: float, ledger: Ledger, ctx: DecisionContext
     if rules.catch_up == wire.CATCH_UP_ALL and was_missed(first):
         schedule.next_at = schedule.time_after(due[-1])
         for time in fresh:
-            _queue(schedule, Tick(time), ledger)
+            _queue(schedule, Tick(time), store)
         return
 
     schedule.next_at = schedule.time_after(last)
     for time in fresh:
         if time < last:
             more = f", as were all until {_iso(last)}" if time == due[-1] else ""
-            _skip(time, f"it was missed while the server was away{more}", ledger)
+            _skip(time, f"it was missed while the server was away{more}", store)
 
     if last in taken:
         return
     if rules.catch_up == wire.CATCH_UP_NONE and was_missed(last):
-        _skip(last, "it was missed, and catch_up is none", ledger)
+        _skip(last, "it was missed, and catch_up is none", store)
     else:
-        _apply_overlap(schedule, Tick(last), ledger, ctx)
+        _apply_overlap(schedule, Tick(last), store, ctx)
 
 
-def _apply_overlap(schedule: Schedule, tick: Tick, ledger: Ledger, ctx: DecisionContext) -> None:
+def _apply_overlap(schedule: Schedule, tick: Tick, store: TickStore, ctx: DecisionContext) -> None:
     overlap = schedule.timing.overlap
     if overlap == wire.OVERLAP_QUEUE:
-        _queue(schedule, tick, ledger)
+        _queue(schedule, tick, store)
         return
 
-    earlier = [] if overlap == wire.OVERLAP_ALLOW else ledger.open_run_ids()
+    earlier = [] if overlap == wire.OVERLAP_ALLOW else store.open_run_ids()
     if earlier and overlap != wire.OVERLAP_REPLACE:
-        _skip(tick.scheduled_for, f"run {earlier[0]} was still open", ledger)
+        _skip(tick.scheduled_for, f"run {earlier[0]} was still open", store)
     elif schedule.queued_count and not earlier and overlap != wire.OVERLAP_ALLOW:
-        _queue(schedule, tick, ledger)
+        _queue(schedule, tick, store)
     else:
-        uncancelled = ledger.uncancelled_runs() if earlier else []
+        uncancelled = store.uncancelled_runs() if earlier else []
         for run in filter(None, uncancelled):
             control.cancel(run, ctx)
         if None in uncancelled:
             # Not all of them are at hand, so the tick comes again for the rest.
             schedule.next_at = tick.scheduled_for
         else:
-            _start(schedule, tick, ledger, ctx)
+            _start(schedule, tick, store, ctx)
 
 
-def _start(schedule: Schedule, tick: Tick, ledger: Ledger, ctx: DecisionContext) -> None:
+def _start(schedule: Schedule, tick: Tick, store: TickStore, ctx: DecisionContext) -> None:
     cost_before = ctx.changes.cost
     try:
-        run = starting.start(schedule.app, pipeline_pb2.Pipeline.FromString(ledger.pipeline()), "", ctx)
+        run = starting.start(schedule.app, pipeline_pb2.Pipeline.FromString(store.pipeline()), "", ctx)
     except (InvalidRequest, DecodeError) as error:
         tick.outcome, tick.reason = TickOutcome.FAILED, truncation.cut(str(error), limits.KIB)
     else:
@@ -244,16 +248,16 @@ def _start(schedule: Schedule, tick: Tick, ledger: Ledger, ctx: DecisionContext)
         schedule.pipeline_cost = ctx.changes.cost - cost_before
         run.schedule, run.scheduled_for = schedule.name, tick.scheduled_for
         tick.outcome, tick.run_id = TickOutcome.STARTED, run.id
-    ledger.record(tick)
+    store.record(tick)
 
 
-def _queue(schedule: Schedule, tick: Tick, ledger: Ledger) -> None:
+def _queue(schedule: Schedule, tick: Tick, store: TickStore) -> None:
     schedule.queued_count += 1
-    ledger.record(tick)
+    store.record(tick)
 
 
-def _skip(time: float, reason: str, ledger: Ledger) -> None:
-    ledger.record(Tick(time, outcome=TickOutcome.SKIPPED, reason=reason))
+def _skip(time: float, reason: str, store: TickStore) -> None:
+    store.record(Tick(time, outcome=TickOutcome.SKIPPED, reason=reason))
 
 
 def _iso(time: float) -> str:

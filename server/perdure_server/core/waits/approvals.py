@@ -51,14 +51,14 @@ def decide(run: Run, stage_name: str, by: str, comment: str, ctx: DecisionContex
         progress.fail(run, stage, failures.stored(rejection), ctx)
 
 
-def refuse_if_asked_anew(run: Run, stage_name: str, began_at_micros: int) -> None:
+def refuse_if_rerun_since(run: Run, stage_name: str, began_at_micros: int) -> None:
     if round((run.stage_named(stage_name).began_at or 0) * 1e6) != began_at_micros:
         raise Conflict(f"stage {stage_name!r} has been rerun since you looked, so look at it again")
 
 
 def _refuse_if_repeated(run: Run, name: str) -> None:
     """A decision that was meant for the gate now waiting must not pass as a repeat of an old one."""
-    gate = name.partition("#")[0]
+    base_name = name.partition("#")[0]
     for stage in run.stages.values():
-        if stage.status is StageStatus.WAITING_FOR_APPROVAL and stage.name.partition("#")[0] == gate:
+        if stage.status is StageStatus.WAITING_FOR_APPROVAL and stage.name.partition("#")[0] == base_name:
             raise Conflict(f"stage {name!r} is over; the workflow is now waiting at {stage.name!r}")

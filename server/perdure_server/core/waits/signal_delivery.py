@@ -14,7 +14,7 @@ from perdure_server.core.payloads import Payload
 from perdure_server.core.runs import timers
 
 
-def signal(run: Run, name: str, payload_json: str, signal_id: str, ctx: DecisionContext) -> SignalResult:
+def deliver(run: Run, name: str, payload_json: str, signal_id: str, ctx: DecisionContext) -> SignalResult:
     """Take a signal whose id, if it has one, is new."""
     payload_json = payload_json or "null"
     size = hints.check(payload_json, "payload")

@@ -77,7 +77,7 @@ def set_aside(run: Run, stage: Stage, reason: str, ctx: DecisionContext) -> None
     failures.set_error(run, stage, failures.stored(failure), ctx)
 
 
-def spend(run: Run, stage: Stage, ctx: DecisionContext) -> None:
+def discard(run: Run, stage: Stage, ctx: DecisionContext) -> None:
     """The wait is to be deleted, so the signal that it took will never be given back."""
     if not isinstance(stage.kind, SignalWaitKind) or not (signal := stage.kind.release(stage)):
         return

@@ -16,7 +16,7 @@ from perdure_server.core.model.workflow import Workflow
 _FEW_EDGES = 10
 
 
-def hold_back(run: Run, workflow: Workflow, turn: TurnResult, planned: Sequence[Planned]) -> None:
+def add_dependencies(run: Run, workflow: Workflow, turn: TurnResult, planned: Sequence[Planned]) -> None:
     if not workflow.unstopped and workflow.held_compensation is None:
         return
 
@@ -25,9 +25,9 @@ def hold_back(run: Run, workflow: Workflow, turn: TurnResult, planned: Sequence[
     if held is None or held.settled or held.began_at is not None:
         workflow.held_compensation = None
 
-    for new, place in zip(turn.steps, planned, strict=True):
-        if new.may_compensate and place.kind.runs_handler:
-            _add_edges(workflow, place)
+    for new, planned_step in zip(turn.steps, planned, strict=True):
+        if new.may_compensate and planned_step.kind.runs_handler:
+            _add_edges(workflow, planned_step)
 
 
 def may_follow(stage: Stage, earlier: Stage) -> bool:
@@ -37,7 +37,7 @@ def may_follow(stage: Stage, earlier: Stage) -> bool:
     )
 
 
-def list_anew(run: Run, stage: Stage, workflow: Workflow) -> None:
+def rebuild_unstopped(run: Run, stage: Stage, workflow: Workflow) -> None:
     """A rerun may have removed the compensation that stood for the unstopped steps."""
     if workflow.held_compensation is not None:
         workflow.held_compensation = None
@@ -48,16 +48,16 @@ def list_anew(run: Run, stage: Stage, workflow: Workflow) -> None:
         ]
 
 
-def _add_edges(workflow: Workflow, place: Planned) -> None:
-    assert place.step is not None
+def _add_edges(workflow: Workflow, planned_step: Planned) -> None:
+    assert planned_step.step is not None
     edges = list(workflow.unstopped)
     if workflow.held_compensation is not None:
-        place.step.begins_with = workflow.held_compensation
+        planned_step.step.begins_with = workflow.held_compensation
         edges.append(workflow.held_compensation)
     if edges:
-        place.waits_for, place.run_if_failed = edges, True
+        planned_step.waits_for, planned_step.run_if_failed = edges, True
     if len(workflow.unstopped) > _FEW_EDGES:
-        workflow.unstopped, workflow.held_compensation = [], place.position
+        workflow.unstopped, workflow.held_compensation = [], planned_step.position
 
 
 def _is_unstopped(child: Stage | None) -> bool:

@@ -17,7 +17,7 @@ from perdure_server.core.payloads import Payload
 from perdure_server.core.rerun import resetting, rewinding
 from perdure_server.core.workflows import continue_as_new, history
 
-_AFRESH = (
+_RESTART_WARNING = (
     "the retry starts afresh and repeats the finished steps, since the code ran step {!r} after the failure; "
     "if that step undoes nothing, give it .options(compensates=False)"
 )
@@ -35,10 +35,10 @@ def end(run: Run, stage: Stage, turn: TurnResult, changed: list[Stage], ctx: Dec
         stage.step.arrival = last.step.arrival
 
     # Code that continues as new before it has heard of its cancellation is cancelled after it has continued.
-    has_heard = 0 < workflow.cancel_entry <= workflow.consumed
+    saw_cancel = 0 < workflow.cancel_entry <= workflow.consumed
     if turn.HasField("failure"):
-        _note_failure(run, stage, workflow, turn, ctx)
-    elif turn.HasField("continue_input_json") and not has_heard:
+        _record_failure(run, stage, workflow, turn, ctx)
+    elif turn.HasField("continue_input_json") and not saw_cancel:
         transitions.record_attempt(run, stage, AttemptOutcome.SUCCEEDED, ctx)
         workflow.restart = Restart.CONTINUE
     else:
@@ -58,11 +58,11 @@ def end(run: Run, stage: Stage, turn: TurnResult, changed: list[Stage], ctx: Dec
         next_input = hints.attach(turn.continue_input_json, turn.continue_input_hints)
         if run.children_have_settled(stage):
             transitions.prepare_new_input(run, stage, ctx)
-            transitions.keep_input(run, stage, next_input, ctx)
-            continue_as_new.continue_as_new(run, stage, ctx)
+            transitions.save_input(run, stage, next_input, ctx)
+            continue_as_new.apply(run, stage, ctx)
         else:
             workflow.next_input_size = hints.size_with(next_input)
-            ctx.keep(run, stage, Payload.NEXT_INPUT, next_input or "null")
+            ctx.store_for_stage(run, stage, Payload.NEXT_INPUT, next_input or "null")
 
 
 def run_again(run: Run, stage: Stage, ctx: DecisionContext) -> None:
@@ -76,10 +76,12 @@ def run_again(run: Run, stage: Stage, ctx: DecisionContext) -> None:
     transitions.prepare_new_input(run, stage, ctx)
     stage.input_size = workflow.next_input_size
     ctx.copy((*place, Payload.NEXT_INPUT.value), (*place, Payload.INPUT.value), stage.input_size)
-    continue_as_new.continue_as_new(run, stage, ctx)
+    continue_as_new.apply(run, stage, ctx)
 
 
-def _note_failure(run: Run, stage: Stage, workflow: Workflow, turn: TurnResult, ctx: DecisionContext) -> None:
+def _record_failure(
+    run: Run, stage: Stage, workflow: Workflow, turn: TurnResult, ctx: DecisionContext
+) -> None:
     met_at = min(max(turn.failed_at, 1), workflow.consumed) if turn.failed_at else workflow.consumed
     workflow.failed_at = min(workflow.failed_at or met_at, met_at)
     workflow.uncompensated = turn.uncompensated
@@ -104,7 +106,7 @@ def _end_stage(run: Run, stage: Stage, turn: TurnResult, ctx: DecisionContext) -
             failures.set_error(run, stage, stage.stop_error, ctx)
         transitions.end(run, stage, StageStatus.FAILED, ctx)
     elif turn.HasField("output_json"):
-        transitions.keep_output(run, stage, hints.attach(turn.output_json, turn.output_hints) or "null", ctx)
+        transitions.save_output(run, stage, hints.attach(turn.output_json, turn.output_hints) or "null", ctx)
         transitions.end(run, stage, StageStatus.COMPLETED, ctx)
     else:
         transitions.end(run, stage, StageStatus.CANCELLED, ctx)
@@ -116,7 +118,7 @@ def _retry(run: Run, stage: Stage, ctx: DecisionContext) -> None:
     plan = rewinding.Plan(run, force=True, restarts_compensated=True)
     plan.retry(stage)
     reason, error, deadline = stage.stop_reason, stage.stop_error, stage.deadline
-    below = resetting.below(run, stage)
+    descendants = resetting.descendants(run, stage)
 
     if stage in plan.resets:
         # Code that has compensated has nothing left to do if it has been asked to stop since.
@@ -124,16 +126,16 @@ def _retry(run: Run, stage: Stage, ctx: DecisionContext) -> None:
             _stop_without_code(run, stage, ctx)
             return
         if undo := rewinding.compensation(run, stage):
-            heartbeat_data.warn(run, stage, _AFRESH.format(undo.name), ctx)
+            heartbeat_data.warn(run, stage, _RESTART_WARNING.format(undo.name), ctx)
         resetting.forget_history(run, stage, ctx)
         stage.resets += 1
     else:
-        resetting.reset(run, resetting.followers(run, plan.resets, within=stage), ctx)
+        resetting.reset(run, resetting.downstream(run, plan.resets, within=stage), ctx)
         rewinding.apply(plan, ctx)
 
     stage.deadline = deadline
     transitions.move(run, stage, StageStatus.READY, ctx)
-    resetting.rework_below(run, stage, below, ctx)
+    resetting.rebuild_below(run, stage, descendants, ctx)
     if reason is not None:
         progress.advance(run, cancelling.stop(run, stage, reason, ctx, error), ctx)
 

@@ -2,7 +2,7 @@
 
 from perdure._shared import limits
 from perdure._shared.enums import StageStatus
-from perdure_server.core.changes import Trim
+from perdure_server.core.changes import LogTrim
 from perdure_server.core.decision import DecisionContext
 from perdure_server.core.graph import transitions
 from perdure_server.core.kinds.workflow import WorkflowKind
@@ -17,16 +17,16 @@ _CONTINUATIONS_LOGGED = 10
 _DELETION_SHARE = 4
 
 
-def continue_as_new(run: Run, stage: Stage, ctx: DecisionContext) -> None:
-    below = resetting.below(run, stage)
-    output_sizes = {each: each.output_size + each.progress_size + each.error_size for each in below}
-    for each in below:
-        taken_signals.spend(run, each, ctx)
+def apply(run: Run, stage: Stage, ctx: DecisionContext) -> None:
+    descendants = resetting.descendants(run, stage)
+    output_sizes = {each: each.output_size + each.progress_size + each.error_size for each in descendants}
+    for each in descendants:
+        taken_signals.discard(run, each, ctx)
     resetting.forget_history(run, stage, ctx)
     kind = WorkflowKind.of(stage)
     kind.is_continuing = True
     transitions.move(run, stage, StageStatus.READY, ctx)
-    resetting.rework_below(run, stage, below, ctx)
+    resetting.rebuild_below(run, stage, descendants, ctx)
 
     changes = ctx.changes
     for each in run.keys.forget_continuation(stage, kind.continuations):
@@ -46,7 +46,7 @@ def _trim_logs(run: Run, stage: Stage, ctx: DecisionContext) -> None:
     kind = WorkflowKind.of(stage)
     if kind.log_checkpoint is not None:
         position, log_id = kind.log_checkpoint
-        trim = Trim(run.id, stage.position, kind.logs_trimmed_to, position, log_id, run.lineage(stage))
+        trim = LogTrim(run.id, stage.position, kind.logs_trimmed_to, position, log_id, run.lineage(stage))
         ctx.changes.trims[run.id, stage.position] = trim
         kind.logs_trimmed_to = position
     kind.log_checkpoint = (run.next_position, ctx.ids.make(ctx.now))

@@ -41,7 +41,7 @@ def begin(run: Run, stage: Stage, rules: int, ctx: DecisionContext) -> None:
         snapshots.take(run, stage, stage.workflow, ctx)
 
 
-def note_outcome(run: Run, stage: Stage, ctx: DecisionContext) -> None:
+def queue_outcome(run: Run, stage: Stage, ctx: DecisionContext) -> None:
     """A step has settled. Its outcome enters the history when its workflow is next reviewed."""
     owner, step = run.parent_of(stage), stage.step
     assert owner is not None and owner.workflow is not None and step is not None
@@ -51,11 +51,11 @@ def note_outcome(run: Run, stage: Stage, ctx: DecisionContext) -> None:
     # The code needs no word of a wait that it gave up, nor of how the steps ended that its own
     # cancellation stopped: it would begin to compensate, only to be cancelled in that.
     if stage.kind.runs_handler:
-        is_untold = owner.workflow.cancel_state is CancelState.REQUESTED and not step.is_protected
+        is_omitted = owner.workflow.cancel_state is CancelState.REQUESTED and not step.is_protected
     else:
-        is_untold = stage.status is StageStatus.CANCELLED
-    if is_untold or owner.status.is_terminal or owner.workflow.restart:
-        leave_out(run, stage, ctx)
+        is_omitted = stage.status is StageStatus.CANCELLED
+    if is_omitted or owner.status.is_terminal or owner.workflow.restart:
+        omit_outcome(run, stage, ctx)
         return
 
     if step.given_up_at is not None:
@@ -65,7 +65,7 @@ def note_outcome(run: Run, stage: Stage, ctx: DecisionContext) -> None:
         heappush(owner.workflow.held_outcomes, (step.arrival, stage.position))
 
 
-def leave_out(run: Run, stage: Stage, ctx: DecisionContext) -> None:
+def omit_outcome(run: Run, stage: Stage, ctx: DecisionContext) -> None:
     """The code will never be told of this step's outcome."""
     assert stage.step is not None
     stage.step.omit_entry()
@@ -77,7 +77,7 @@ def give_back_unseen_signals(run: Run, stage: Stage, workflow: Workflow, ctx: De
     """The code will see no more entries."""
     for child, step in run.steps_of(stage):
         if child.settled and step.is_awaited:
-            leave_out(run, child, ctx)
+            omit_outcome(run, child, ctx)
         elif step.entry > workflow.consumed:
             taken_signals.give_back_unused(run, child, ctx)
 
@@ -87,9 +87,9 @@ def review(run: Run, stage: Stage, ctx: DecisionContext) -> None:
     workflow = stage.workflow
     assert workflow is not None
     if not workflow.restart:
-        _enter_outcomes(run, stage, workflow, ctx)
+        _write_outcomes(run, stage, workflow, ctx)
         if workflow.cancel_state is CancelState.REQUESTED and stage.status is StageStatus.SUSPENDED:
-            _enter_cancellation(run, stage, workflow, ctx)
+            _write_cancellation(run, stage, workflow, ctx)
     elif workflow.restart != Restart.RERUN and run.children_have_settled(stage):
         # A workflow that is asked to stop does not sit out the delay of its retry.
         due_at = ctx.now if stage.stop_reason else max(workflow.restart_at, ctx.now)
@@ -109,7 +109,7 @@ def retract(run: Run, stage: Stage, number: int, ctx: DecisionContext) -> bool:
     for each in later:
         assert each.step is not None
         if each.step.is_ended_by_stop:
-            leave_out(run, each, ctx)
+            omit_outcome(run, each, ctx)
         else:
             workflow.entries.append(each.position)
             each.step.set_entry(len(workflow.entries))
@@ -117,11 +117,11 @@ def retract(run: Run, stage: Stage, number: int, ctx: DecisionContext) -> bool:
     workflow.entry_count, workflow.entry_times = len(workflow.entries), None
     workflow.history_version += 1
     run.graph_version += 1
-    leave_out(run, child, ctx)
+    omit_outcome(run, child, ctx)
     return True
 
 
-def bring_up_to_date(run: Run, stage: Stage, ctx: DecisionContext) -> None:
+def refresh_entry_times(run: Run, stage: Stage, ctx: DecisionContext) -> None:
     """After a pause or an outage, the entries that the code has yet to see take the present time.
 
     Its timers count from now, so `now()` must not be far behind. Only the first of those entries is changed,
@@ -146,7 +146,7 @@ def bring_up_to_date(run: Run, stage: Stage, ctx: DecisionContext) -> None:
         workflow.cancel_entry_at = now
 
 
-def _enter_outcomes(run: Run, stage: Stage, workflow: Workflow, ctx: DecisionContext) -> None:
+def _write_outcomes(run: Run, stage: Stage, workflow: Workflow, ctx: DecisionContext) -> None:
     if workflow.held_outcomes is None:
         workflow.held_outcomes = [
             (step.arrival, child.position)
@@ -166,7 +166,7 @@ def _enter_outcomes(run: Run, stage: Stage, workflow: Workflow, ctx: DecisionCon
         # A workflow that is being stopped gets no more signals, so what came after one must not overtake it.
         is_cut_off = is_stopping and child.step.is_ended_by_stop and run.unread.has_before(arrival)
         if child.step.is_awaited and is_cut_off:
-            leave_out(run, child, ctx)
+            omit_outcome(run, child, ctx)
         elif child.step.is_awaited:
             is_behind = stage.status is not StageStatus.SUSPENDED
             if (
@@ -175,9 +175,9 @@ def _enter_outcomes(run: Run, stage: Stage, workflow: Workflow, ctx: DecisionCon
                 and run.unread.has_before(arrival)
             ):
                 return
-            if run.taken_below and _is_child_behind(run, stage, arrival):
+            if run.descendant_signal_waits and _is_child_behind(run, stage, arrival):
                 return
-            number, child.step.entry_at = _enter(run, stage, position, ctx)
+            number, child.step.entry_at = _append_entry(run, stage, position, ctx)
             child.step.set_entry(number)
             ctx.touch(run, child)
             batch = arrival if child.kind.runs_handler else None
@@ -186,7 +186,7 @@ def _enter_outcomes(run: Run, stage: Stage, workflow: Workflow, ctx: DecisionCon
 
 def _is_child_behind(run: Run, stage: Stage, arrival: float) -> bool:
     """Whether a workflow under this one, whose code can run, has yet to see a signal that came before."""
-    waits, seen = run.taken_below.get(stage.position, {}), []
+    waits, seen = run.descendant_signal_waits.get(stage.position, {}), []
     is_behind = False
     for position in waits:
         wait = run.stages.get(position)
@@ -200,7 +200,7 @@ def _is_child_behind(run: Run, stage: Stage, arrival: float) -> bool:
     for position in seen:
         del waits[position]
     if not waits:
-        run.taken_below.pop(stage.position, None)
+        run.descendant_signal_waits.pop(stage.position, None)
     return is_behind
 
 
@@ -211,7 +211,7 @@ def _has_yet_to_see(reader: Stage, wait: Stage) -> bool:
     return step.is_awaited or step.entry > workflow.consumed
 
 
-def _enter_cancellation(run: Run, stage: Stage, workflow: Workflow, ctx: DecisionContext) -> None:
+def _write_cancellation(run: Run, stage: Stage, workflow: Workflow, ctx: DecisionContext) -> None:
     """The code has seen every entry, so no clean-up is still to be asked for. Cancel it once its steps allow."""
     if workflow.stopping_steps is None:
         workflow.stopping_steps = list(stage.children)
@@ -225,7 +225,7 @@ def _enter_cancellation(run: Run, stage: Stage, workflow: Workflow, ctx: Decisio
     workflow.spared = [step.number for _, step in spared]
     workflow.unstopped += [child.position for child, _ in spared if child.kind.runs_handler]
     workflow.cancel_state = CancelState.WRITTEN
-    workflow.cancel_entry, workflow.cancel_entry_at = _enter(run, stage, None, ctx)
+    workflow.cancel_entry, workflow.cancel_entry_at = _append_entry(run, stage, None, ctx)
 
 
 def _delays_cancellation(workflow: Workflow, child: Stage, step: Step) -> bool:
@@ -234,7 +234,7 @@ def _delays_cancellation(workflow: Workflow, child: Stage, step: Step) -> bool:
     return step.is_cleanup or (child.kind.runs_handler and not step.is_shielded)
 
 
-def _enter(run: Run, owner: Stage, position: int | None, ctx: DecisionContext) -> tuple[int, float]:
+def _append_entry(run: Run, owner: Stage, position: int | None, ctx: DecisionContext) -> tuple[int, float]:
     workflow = owner.workflow
     assert workflow is not None
     workflow.entry_count += 1

@@ -65,11 +65,11 @@ class Page:
         return [draft.finish(payloads) for draft in self.drafts]
 
 
-def page(run: Run, stage: Stage, entries: int, steps: int, room: int, *, at_least_one: bool) -> Page:
+def page(run: Run, stage: Stage, entries: int, steps: int, max_bytes: int, *, at_least_one: bool) -> Page:
     """The records that come after this many entries and steps, as far as they fit."""
     found = Page([], 0)
     for draft in islice(_drafts(run, stage, max(entries, 0), max(steps, 0)), _RECORDS_PER_PAGE):
-        if found.size + draft.size > room and (found.drafts or not at_least_one):
+        if found.size + draft.size > max_bytes and (found.drafts or not at_least_one):
             break
         found.drafts.append(draft)
         found.size += draft.size

@@ -23,7 +23,7 @@ _CHANGED_KEYS_LENGTH = 2 * limits.KIB
 
 def take(run: Run, stage: Stage, workflow: Workflow, ctx: DecisionContext) -> None:
     if run.context_size <= _SMALL_BYTES:
-        ctx.keep(run, stage, Payload.CONTEXT, _encode(run))
+        ctx.store_for_stage(run, stage, Payload.CONTEXT, _encode(run))
         return
 
     changes = _encode(run, run.changed_keys or [])
@@ -32,10 +32,10 @@ def take(run: Run, stage: Stage, workflow: Workflow, ctx: DecisionContext) -> No
         _make_snapshot(run, ctx)
         changes = _encode(run, [])
     workflow.snapshot = run.snapshots[-1]
-    ctx.keep(run, stage, Payload.CONTEXT, changes)
+    ctx.store_for_stage(run, stage, Payload.CONTEXT, changes)
 
 
-def note_change(run: Run, keys: Iterable[str]) -> None:
+def record_changed_keys(run: Run, keys: Iterable[str]) -> None:
     if run.changed_keys is not None:
         changed = list(dict.fromkeys([*run.changed_keys, *keys]))
         run.changed_keys = changed if sum(map(len, changed)) <= _CHANGED_KEYS_LENGTH else None

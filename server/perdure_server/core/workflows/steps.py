@@ -26,19 +26,19 @@ from perdure_server.core.runs import starting
 from perdure_server.core.waits import taken_signals
 from perdure_server.core.workflows import compensations, history
 
-_SUFFIX_ROOM = len("#1000000")
+_SUFFIX_LENGTH = len("#1000000")
 # A workflow that reaches its run's limit in bytes is stopped, and may use this much more to compensate.
 _CLEANUP_BYTES = 8 * limits.MIB
 _PLACE_LENGTH = 64
 _DIGEST_LENGTH = 12
 
-_NOTHING = ListValue()
+_NO_DEPENDENCIES = ListValue()
 
 
 def plan(run: Run, stage: Stage, turn: TurnResult) -> list[planning.Planned]:
     """Check the steps that a turn asks for. It changes nothing."""
     if run.stage_count + len(turn.steps) > limits.STAGES + limits.CLEANUP_STAGES:
-        raise too_many(run, turn)
+        raise too_many_stages(run, turn)
 
     if len(turn.steps) > 1:
         # A run that is over the limit by itself is refused when it starts, which the code can catch.
@@ -56,8 +56,8 @@ def plan(run: Run, stage: Stage, turn: TurnResult) -> list[planning.Planned]:
         spec.CopyFrom(new.stage)
         input_json = hints.attach(spec.input_json, spec.input_hints)
         spec.input_json = spec.input_hints = ""
-        spec.name = _free_name(run, spec.name[: limits.NAME_LENGTH - _SUFFIX_ROOM], taken)
-        spec.depends_on.CopyFrom(_NOTHING)
+        spec.name = _free_name(run, spec.name[: limits.NAME_LENGTH - _SUFFIX_LENGTH], taken)
+        spec.depends_on.CopyFrom(_NO_DEPENDENCIES)
         spec.continue_on_failure = False
         if new.HasField("start_run"):
             # It ends as it is added. The name only gets it past the checks, and is then taken away.
@@ -82,11 +82,11 @@ def plan(run: Run, stage: Stage, turn: TurnResult) -> list[planning.Planned]:
             undoes_nothing=new.undoes_nothing,
         )
     if planned:
-        planning.check_room(run, planned, spare=_CLEANUP_BYTES)
+        planning.check_run_size(run, planned, spare=_CLEANUP_BYTES)
     return planned
 
 
-def too_many(run: Run, turn: TurnResult) -> InvalidRequest:
+def too_many_stages(run: Run, turn: TurnResult) -> InvalidRequest:
     return InvalidRequest(
         f"the run would have {run.stage_count + len(turn.steps)} stages, over the limit of {limits.STAGES}; "
         "a workflow that goes on for long should call continue_as_new"
@@ -118,7 +118,7 @@ def apply(
         of_recorded = [each for each in cancels if each.step <= recorded]
         progress.advance(run, cancel(run, stage, of_recorded, ctx), ctx)
 
-    compensations.hold_back(run, workflow, turn, planned)
+    compensations.add_dependencies(run, workflow, turn, planned)
     added = progress.add(run, planned, stage, ctx)
     for number in turn.shielded:
         child, step = numbered(run, stage, number)
@@ -188,7 +188,7 @@ def _start_run(run: Run, child: Stage, pipeline: pipeline_pb2.Pipeline, ctx: Dec
         transitions.end(run, child, StageStatus.FAILED, ctx)
     else:
         ctx.changes.inherited_masks.append((started.id, run.id))
-        transitions.keep_output(run, child, json.dumps(started.id), ctx)
+        transitions.save_output(run, child, json.dumps(started.id), ctx)
         transitions.end(run, child, StageStatus.COMPLETED, ctx)
 
 
@@ -207,7 +207,7 @@ def cancel(run: Run, stage: Stage, cancels: Sequence[wire.CancelStep], ctx: Deci
             if stage.workflow is not None and child.kind.runs_handler:
                 stage.workflow.unstopped.append(child.position)
         elif step.is_awaited and not child.kind.runs_handler:
-            history.leave_out(run, child, ctx)
+            history.omit_outcome(run, child, ctx)
         else:
             taken_signals.give_back_unused(run, child, ctx)
     return cancelling.cancel(run, unwanted, ctx)

@@ -17,16 +17,16 @@ from perdure_server.core.runs import run_context
 from perdure_server.core.waits import taken_signals
 from perdure_server.core.workflows import completion, history, steps
 
-_MOST_CHECKSUMS = 64
+_MAX_CHECKSUMS = 64
 _BACKGROUND_ERROR_BYTES = limits.KIB
 
 
 def apply(run: Run, stage: Stage, turn: TurnResult, patch: ContextPatch | None, ctx: DecisionContext) -> None:
     _apply(run, stage, turn, patch, ctx)
     # The workflows above may have been holding outcomes back until this one had seen a signal.
-    if run.taken_below:
+    if run.descendant_signal_waits:
         progress.advance(
-            run, [each for each in run.ancestors(stage) if each.position in run.taken_below], ctx
+            run, [each for each in run.ancestors(stage) if each.position in run.descendant_signal_waits], ctx
         )
 
 
@@ -50,19 +50,19 @@ def _apply(
         _stop_at_limit(run, stage, workflow, error, ctx)
         patch, workflow.published_at = None, turn.consumed
     if planned and run.stage_count + len(planned) > limits.STAGES:
-        _stop_at_limit(run, stage, workflow, steps.too_many(run, turn), ctx)
+        _stop_at_limit(run, stage, workflow, steps.too_many_stages(run, turn), ctx)
     elif planned:
         try:
-            planning.check_room(run, planned)
+            planning.check_run_size(run, planned)
         except TooLarge as error:
             _stop_at_limit(run, stage, workflow, error, ctx)
 
     workflow.stalls = WorkflowKind.of(stage).loss_count = 0
     stage.error = None
-    if ending == "output_json" and _take_back_result(run, stage, workflow, turn, ctx):
+    if ending == "output_json" and _retract_result(run, stage, workflow, turn, ctx):
         return
 
-    _note_progress(run, stage, workflow, turn, patch, ctx)
+    _record_turn(run, stage, workflow, turn, patch, ctx)
     if ending:
         changed = steps.cancel(run, stage, turn.cancels, ctx)
         completion.end(run, stage, turn, changed, ctx)
@@ -90,7 +90,7 @@ def _check(stage: Stage, workflow: Workflow, turn: TurnResult, new_steps: int) -
     validation.check_count(len(turn.unmatched_names), limits.UNMATCHED_NAMES, "unmatched_names")
     if turn.patches or turn.published:
         validation.check_count(len({*workflow.patches, *turn.patches}), limits.PATCHES, "patches")
-        validation.check_count(len(turn.published), _MOST_CHECKSUMS, "published")
+        validation.check_count(len(turn.published), _MAX_CHECKSUMS, "published")
         for patch_id in turn.patches:
             validation.check_name(patch_id, "a patch's id")
         for name in turn.published:
@@ -119,7 +119,7 @@ def _stop_at_limit(
     progress.advance(run, cancelling.stop(run, stage, StopReason.FAIL, ctx, stored), ctx)
 
 
-def _take_back_result(
+def _retract_result(
     run: Run, stage: Stage, workflow: Workflow, turn: TurnResult, ctx: DecisionContext
 ) -> bool:
     """The code returned before it had heard that it is to stop. Return whether this turn is void for that.
@@ -138,7 +138,7 @@ def _take_back_result(
     return True
 
 
-def _note_progress(
+def _record_turn(
     run: Run,
     stage: Stage,
     workflow: Workflow,
@@ -170,9 +170,9 @@ def _replace_payload(run: Run, stage: Stage, filled: FilledPayload, ctx: Decisio
     text = hints.attach(filled.value_json, filled.value_hints)
     if filled.entry == 1:
         transitions.prepare_new_input(run, stage, ctx)
-        transitions.keep_input(run, stage, text, ctx)
+        transitions.save_input(run, stage, text, ctx)
     elif (child := history.step_of(run, stage, filled.entry)) and child.status is StageStatus.COMPLETED:
-        transitions.keep_output(run, child, text, ctx)
+        transitions.save_output(run, child, text, ctx)
         ctx.touch(run, child)
 
 

@@ -46,9 +46,10 @@ def of_transaction(txn: Transaction) -> Iterator[Item]:
     for limiter in txn.limiters.taken.values():
         if limiter.due_at == HAS_CAPACITY:
             yield from (
-                (LIMITER_HAS_CAPACITY, limiter.app, limiter.name, handler) for handler in limiter.held
+                (LIMITER_HAS_CAPACITY, limiter.app, limiter.name, handler)
+                for handler in limiter.held_handlers
             )
-        elif limiter.held:
+        elif limiter.held_handlers:
             times.append(limiter.due_at)
     if times:
         yield (DUE, min(times))

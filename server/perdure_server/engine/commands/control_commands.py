@@ -81,7 +81,7 @@ class Signal(RunMutation[wire.SignalRunResponse]):
             result = SignalResult.DUPLICATE
         else:
             payload = hints.attach(request.payload_json, request.payload_hints)
-            result = signal_delivery.signal(run, request.name, payload, request.id, txn.ctx)
+            result = signal_delivery.deliver(run, request.name, payload, request.id, txn.ctx)
             txn.note_signal(run, request.name, request.id)
         return self.reply_type(result=f"SIGNAL_RESULT_{result}")
 
@@ -96,7 +96,7 @@ class ApprovalDecision(RunMutation[Reply]):
         run, request = self.run_with_stages(txn), self.request
         if request.HasField("began_at"):
             seen = request.began_at.seconds * 1_000_000 + request.began_at.nanos // 1000
-            approvals.refuse_if_asked_anew(run, request.stage, seen)
+            approvals.refuse_if_rerun_since(run, request.stage, seen)
         approvals.decide(run, request.stage, request.by, comment, txn.ctx, approved=approved)
 
 
@@ -125,7 +125,7 @@ class Resume(ChangesOpenStages[wire.ResumeRunResponse]):
     reply_type = wire.ResumeRunResponse
 
     def apply(self, txn: Transaction) -> None:
-        with staleness.noting_restart(run := self.run_unless_stale(txn)):
+        with staleness.recording_restart(run := self.run_unless_stale(txn)):
             control.resume(run, txn.ctx)
 
 
@@ -136,7 +136,7 @@ class Rerun(RewindsRun[wire.RerunStageResponse]):
         run, request = self.run_with_stages(txn), self.request
         if request.HasField("seen_version"):
             staleness.check_rerun(run, request.stage, request.seen_version, force=request.force)
-        with staleness.noting_restart(run):
+        with staleness.recording_restart(run):
             reruns.rerun(run, request.stage, txn.ctx, force=request.force)
 
 
@@ -147,7 +147,7 @@ class Skip(RewindsRun[wire.SkipStageResponse]):
         run, request = self.run_with_stages(txn), self.request
         if request.HasField("seen_version"):
             staleness.check_stage(run, request.stage, request.seen_version)
-        with staleness.noting_restart(run):
+        with staleness.recording_restart(run):
             skipping.skip(run, request.stage, txn.ctx)
 
 

@@ -55,7 +55,7 @@ class CountRunningAttempts(Command[bool]):
         for limiter_name, attempt_name in _live_leases(txn, self._name, self._stage_keys):
             running.setdefault(limiter_name, []).append(attempt_name)
         for limiter in _take(txn, self.app, list(running)):
-            limiter.fit(
+            limiter.reconcile(
                 txn.ctx.policies.of_limiter(self.app, limiter.name), [*limiter.leases, *running[limiter.name]]
             )
 
@@ -77,12 +77,12 @@ class PruneLimiters(Command[str]):
         names = policies.limiter_names(txn.connection, self.app, self._name, self._after, _PAGE)
         limiters = _take(txn, self.app, names)
         stage_keys = {
-            tokens.place_of(attempt_name) for limiter in limiters for attempt_name in limiter.leases
+            tokens.stage_key_of(attempt_name) for limiter in limiters for attempt_name in limiter.leases
         }
         live = set(_live_leases(txn, self._name, sorted(stage_keys)))
         for limiter in limiters:
             kept = [attempt_name for attempt_name in limiter.leases if (limiter.name, attempt_name) in live]
-            limiter.fit(txn.ctx.policies.of_limiter(self.app, limiter.name), kept)
+            limiter.reconcile(txn.ctx.policies.of_limiter(self.app, limiter.name), kept)
         self._next = names[-1] if len(names) == _PAGE else ""
 
     def answer(self, txn: Transaction) -> str:
@@ -102,8 +102,8 @@ class _ReleaseInRun(Part):
             return
         for stage in run.stages.values():
             is_held = stage.limiter and split_limiter(stage.limiter)[0] == self._name
-            if is_held and stage.limiter not in txn.ctx.policies.ruling(run, stage).limiters:
-                fair_queue.hold(run, stage, "", txn.ctx)
+            if is_held and stage.limiter not in txn.ctx.policies.effective(run, stage).limiters:
+                fair_queue.move_to_limiter(run, stage, "", txn.ctx)
 
 
 class ReleaseHeldStages(Command[bool]):
@@ -139,6 +139,6 @@ def _live_leases(
     for row in bulk.select(txn.connection, tables.stages, stage_keys):
         run, stage = runs.get(row[0]), row_format.to_stage(row)
         if run is not None and stage.status is StageStatus.RUNNING:
-            for limiter_name, policy in txn.ctx.policies.ruling(run, stage).limiters.items():
+            for limiter_name, policy in txn.ctx.policies.effective(run, stage).limiters.items():
                 if policy.name == policy_name:
                     yield limiter_name, tokens.attempt_name(run.id, stage.position, stage.attempt_count)

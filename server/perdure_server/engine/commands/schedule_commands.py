@@ -77,7 +77,7 @@ class Backfill(ScheduleMutation[wire.BackfillScheduleResponse]):
 
     def cost(self, txn: Transaction) -> int:
         """Assume the largest allowed backfill, because counting the ticks is itself the expensive work."""
-        return ticking.MOST_BACKFILLED * STAGE_COST
+        return ticking.MAX_BACKFILLED_TICKS * STAGE_COST
 
     def apply(self, txn: Transaction) -> wire.BackfillScheduleResponse:
         start = timing.seconds_of(self.request.start, "start")

@@ -96,7 +96,7 @@ class _Renewal(_AttemptPart):
             return wire.LeaseState(held=stage.status is StageStatus.RUNNING, lease_seconds=seconds)
         if attempt := concurrency_slots.find(run, token, txn.ctx):
             return wire.LeaseState(
-                lease_seconds=(concurrency_slots.ends_at(run, attempt, txn.ctx) or now) - now
+                lease_seconds=(concurrency_slots.expires_at(run, attempt, txn.ctx) or now) - now
             )
         return wire.LeaseState()
 

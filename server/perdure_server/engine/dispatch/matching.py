@@ -65,9 +65,9 @@ class Matcher:
         left = []
         changes = self._txn.ctx.changes
         # A byte that is sent in a task counts as a quarter of a byte that is stored.
-        most_cost = changes.cost + self._txn.bounds.transaction
+        max_cost = changes.cost + self._txn.bounds.transaction
 
-        while self._candidates and changes.cost + self._size // 4 < most_cost:
+        while self._candidates and changes.cost + self._size // 4 < max_cost:
             _, queued, queue = candidate = heappop(self._candidates)
             if queue in self._full or not self._lease_or_hold(queued, queue):
                 left.append(candidate)
@@ -119,7 +119,7 @@ class Matcher:
         if not txn.ctx.policies:
             return {}
 
-        found = txn.ctx.policies.ruling(
+        found = txn.ctx.policies.effective(
             run, stage, is_workflow=task_request.handler_set.offers[queue].workflow
         ).limiters
         if untried := [(run.app, name) for name in found if not txn.limiters.has_tried((run.app, name))]:

@@ -149,7 +149,7 @@ class Operation:
         self._timeline = txn.timeline
 
         random, ids = self._random, Ids(self._random)
-        ctx = replace(txn.ctx, now=self.decided_at, random=random, ids=ids, changes=Changes(), most_cost=inf)
+        ctx = replace(txn.ctx, now=self.decided_at, random=random, ids=ids, changes=Changes(), max_cost=inf)
         busy_until, piece_cost = {run.id: run.busy_until for run in runs}, txn.bounds.piece
 
         def prepare() -> PreparedOperation:

@@ -114,13 +114,15 @@ class Admission:
             else:
                 limiter.leave(end.policy, end.attempt_name, end.is_healthy, ctx.now)
                 if end.stopping:
-                    limiter.keep_place(end.attempt_name, *end.stopping)
+                    limiter.retain_slot(end.attempt_name, *end.stopping)
 
         self._uncommitted.audited = txn.limiters.taken.keys() & due
         _audit(txn, [txn.limiters.taken[key] for key in self._uncommitted.audited])
         for limiter in txn.limiters.taken.values():
-            if limiter.held and limiter.room(ctx.policies.of_limiter(limiter.app, limiter.name), ctx.now):
-                self.note_capacity(limiter.app, limiter.name, limiter.held)
+            if limiter.held_handlers and limiter.capacity(
+                ctx.policies.of_limiter(limiter.app, limiter.name), ctx.now
+            ):
+                self.note_capacity(limiter.app, limiter.name, limiter.held_handlers)
 
     def note_capacity(self, app: str, limiter: str, handlers: Iterable[str]) -> None:
         for handler in handlers:
@@ -140,10 +142,10 @@ class Admission:
         for name in names:
             with_capacity[name] = with_capacity.pop(name)
             limiter = txn.limiters.taken.get((queue.app, name))
-            if limiter and (capacity := limiter.room(ctx.policies.of_limiter(queue.app, name), ctx.now)):
+            if limiter and (capacity := limiter.capacity(ctx.policies.of_limiter(queue.app, name), ctx.now)):
                 found = work_reads.queued(txn.connection, *queue, name, int(min(capacity, limit)), excluded)
-                if not found and not excluded and queue.handler in limiter.held:
-                    limiter.held.remove(queue.handler)
+                if not found and not excluded and queue.handler in limiter.held_handlers:
+                    limiter.held_handlers.remove(queue.handler)
                 yield from found
 
     def limiters_for(self, txn: Transaction, candidates: Iterable[QueuedStage]) -> set[LimiterKey]:
@@ -151,7 +153,7 @@ class Admission:
         keys = set()
         for queued in candidates:
             if (run := txn.runs.get(queued.run_id)) and (stage := run.stages.get(queued.position)):
-                keys.update([(run.app, name) for name in txn.ctx.policies.ruling(run, stage).limiters])
+                keys.update([(run.app, name) for name in txn.ctx.policies.effective(run, stage).limiters])
         return keys
 
     def admits(self, txn: Transaction, run: Run, stage: Stage, stage_limiters: Mapping[str, Policy]) -> bool:
@@ -167,7 +169,9 @@ class Admission:
             return False
 
         full = [
-            name for name, policy in stage_limiters.items() if not taken[run.app, name].room(policy, ctx.now)
+            name
+            for name, policy in stage_limiters.items()
+            if not taken[run.app, name].capacity(policy, ctx.now)
         ]
         if not full or stage.limiter in full:
             return not full
@@ -178,7 +182,7 @@ class Admission:
         present = stage_limiters.get(stage.limiter)
         if present is not None and stage_limiters[full[0]].covers(present):
             self._uncommitted.blocked.add(((run.app, stage.limiter), stage.handler))
-        fair_queue.hold(run, stage, full[0], ctx)
+        fair_queue.move_to_limiter(run, stage, full[0], ctx)
         return False
 
     def note_lease(
@@ -199,17 +203,17 @@ class Admission:
 
         for stage, run in txn.ctx.changes.stages.items():
             limiter = txn.limiters.taken.get((run.app, stage.limiter)) if stage.limiter else None
-            if limiter is not None and stage.handler not in limiter.held:
-                limiter.held.append(stage.handler)
+            if limiter is not None and stage.handler not in limiter.held_handlers:
+                limiter.held_handlers.append(stage.handler)
 
         now = txn.ctx.now
         for key, limiter in txn.limiters.taken.items():
-            due_at = limiter.next_look(txn.ctx.policies.of_limiter(*key), now)
+            due_at = limiter.next_check_at(txn.ctx.policies.of_limiter(*key), now)
             if due_at == HAS_CAPACITY:
                 self._uncommitted.with_capacity[key] = [
-                    each for each in limiter.held if (key, each) not in self._uncommitted.blocked
+                    each for each in limiter.held_handlers if (key, each) not in self._uncommitted.blocked
                 ]
-                if self._uncommitted.with_capacity[key] != limiter.held:
+                if self._uncommitted.with_capacity[key] != limiter.held_handlers:
                     due_at = now + _RECHECK_SECONDS
             if due_at is None and key in self._uncommitted.audited:
                 txn.limiters.to_delete.add(key)
@@ -242,7 +246,7 @@ class Admission:
             txn.connection, self._scan_after or ("", ""), _SCANNED_PER_TRANSACTION
         )
         for limiter in found:
-            self.note_capacity(limiter.app, limiter.name, limiter.held)
+            self.note_capacity(limiter.app, limiter.name, limiter.held_handlers)
         self._scan_after = (found[-1].app, found[-1].name) if len(found) == _SCANNED_PER_TRANSACTION else None
 
     def _due_limiters(self, txn: Transaction) -> list[LimiterKey]:
@@ -263,9 +267,9 @@ def _attempt_ends(txn: Transaction) -> Iterator[_AttemptEnd]:
         return
 
     for run, stage, attempt in ctx.changes.ended:
-        if stage_limiters := ctx.policies.ruling(run, stage).limiters:
+        if stage_limiters := ctx.policies.effective(run, stage).limiters:
             attempt_name = tokens.attempt_name(run.id, stage.position, attempt.number)
-            is_healthy, until = health_of(attempt), concurrency_slots.ends_at(run, attempt_name, ctx)
+            is_healthy, until = health_of(attempt), concurrency_slots.expires_at(run, attempt_name, ctx)
             for name, policy in stage_limiters.items():
                 still_stopping = (stage.handler, until) if until and policy.concurrency is not None else None
                 yield _AttemptEnd((run.app, name), policy, attempt_name, is_healthy, still_stopping)
@@ -278,7 +282,7 @@ def _attempt_ends(txn: Transaction) -> Iterator[_AttemptEnd]:
 
 def _audit(txn: Transaction, due: Collection[Limiter]) -> None:
     """Remove from these limiters every lease whose attempt is neither running nor still stopping."""
-    stage_keys = {tokens.place_of(attempt_name) for limiter in due for attempt_name in limiter.leases}
+    stage_keys = {tokens.stage_key_of(attempt_name) for limiter in due for attempt_name in limiter.leases}
     stored = {
         (row[0], row[1]): row_format.to_stage(row)
         for row in bulk.select(txn.connection, tables.stages, sorted(stage_keys))
@@ -294,14 +298,16 @@ def _audit(txn: Transaction, due: Collection[Limiter]) -> None:
         for run, stage, attempt in txn.ctx.changes.ended
     }
 
-    ended = {each: tokens.place_of(each) for limiter in due for each in limiter.leases if each not in live}
+    ended = {
+        each: tokens.stage_key_of(each) for limiter in due for each in limiter.leases if each not in live
+    }
     runs = {run.id: run for run in run_reads.runs(txn.connection, {run_id for run_id, _ in ended.values()})}
     runs |= txn.runs
     for limiter in due:
         leases, limiter.leases, limiter.stopping = limiter.leases, {}, {}
         for each, is_probe in leases.items():
             run = runs.get(ended[each][0]) if each in ended else None
-            if run is not None and (until := concurrency_slots.ends_at(run, each, txn.ctx)):
-                limiter.keep_place(each, stored[ended[each]].handler if ended[each] in stored else "", until)
+            if run is not None and (until := concurrency_slots.expires_at(run, each, txn.ctx)):
+                limiter.retain_slot(each, stored[ended[each]].handler if ended[each] in stored else "", until)
             elif each in live:
                 limiter.leases[each] = is_probe

@@ -78,12 +78,12 @@ class TickStore:
         waiting = (ticks[key] for key in sorted(ticks) if ticks[key].outcome is TickOutcome.QUEUED)
         return [tick for tick in waiting if tick.backfilled or not only_backfilled][:limit]
 
-    def times_taken(self, start: float, end: float) -> set[float]:
+    def recorded_times(self, start: float, end: float) -> set[float]:
         """Return the times in this range whose ticks have started or are queued.
 
         Only stored ticks are considered, so call this before `record`.
         """
-        return stored.times_taken(self._txn.connection, *self._key, start, end)
+        return stored.recorded_times(self._txn.connection, *self._key, start, end)
 
     def record(self, tick: Tick) -> None:
         self.unwritten[tick.scheduled_for, tick.trigger_id] = tick

@@ -48,7 +48,7 @@ STEP = (
     "is_shielded", "undoes_nothing", "begins_with",
 )  # fmt: skip
 APPROVAL = ("message", "decision")
-LIMITER = ("held", "leases", "starts", "start_count", "failures", "failed_at", "stopping")
+LIMITER = ("held_handlers", "leases", "starts", "start_count", "failures", "failed_at", "stopping")
 
 
 def run_fields(state: list[Any]) -> Fields:

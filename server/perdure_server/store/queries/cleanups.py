@@ -11,7 +11,7 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy import Connection
 
-from perdure_server.core.changes import Trim
+from perdure_server.core.changes import LogTrim
 from perdure_server.store import bulk, tables
 
 # A mark with this position stands for all the contents of a deleted run.
@@ -32,10 +32,10 @@ _CONTENTS = {
 
 
 def of_deleted_runs(run_ids: Iterable[str], now: float) -> bulk.Write:
-    return of_trims((Trim(run_id, _WHOLE_RUN, 0, 0, "", "") for run_id in run_ids), now)
+    return of_trims((LogTrim(run_id, _WHOLE_RUN, 0, 0, "", "") for run_id in run_ids), now)
 
 
-def of_trims(trims: Iterable[Trim], now: float) -> bulk.Write:
+def of_trims(trims: Iterable[LogTrim], now: float) -> bulk.Write:
     return bulk.upsert(tables.cleanups, [(*trim, now) for trim in trims])
 
 
@@ -43,7 +43,7 @@ def clean(connection: Connection, budget: int, now: float) -> bool:
     """Delete rows up to a total cost of about `budget`. Return whether there may be more to delete."""
     # Take the newest marks first, so that a small run is removed at once even while a large one is being deleted.
     query = sa.select(tables.cleanups).order_by(tables.cleanups.c.marked_at.desc()).limit(_MARKS_AT_ONCE)
-    marks = [Trim(*row[:-1]) for row in connection.execute(query.with_for_update(skip_locked=True))]
+    marks = [LogTrim(*row[:-1]) for row in connection.execute(query.with_for_update(skip_locked=True))]
     deleted = [mark for mark in marks if mark.position == _WHOLE_RUN]
     cleanup, done = _Cleanup(connection, budget), []
 
@@ -71,7 +71,7 @@ class _Cleanup:
                 return False
         return self._delete_masks(run_ids)
 
-    def trim(self, trim: Trim) -> bool:
+    def trim(self, trim: LogTrim) -> bool:
         log, stage = tables.logs.c, tables.stages.c
         own = sa.and_(log.position == trim.position, log.id < trim.before_id)
         of_deleted_stages = sa.and_(

@@ -81,7 +81,7 @@ def queued(connection: Connection, app: str, name: str, limit: int, only_backfil
     return [to_tick(row) for row in connection.execute(query.order_by(_tick.scheduled_for).limit(limit))]
 
 
-def times_taken(connection: Connection, app: str, name: str, start: float, end: float) -> set[float]:
+def recorded_times(connection: Connection, app: str, name: str, start: float, end: float) -> set[float]:
     """Return the schedule's own times in this range whose ticks have started or are queued.
 
     Manual triggers don't count.

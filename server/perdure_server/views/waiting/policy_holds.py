@@ -20,7 +20,7 @@ def why_held(reader: ViewReader, limiter_name: str, show_time: Callable[[float],
     )
     limiters = stored.limiters(reader.connection, [(reader.app, limiter_name)])
     policy = Policy(wire.Policy.FromString(definitions[0][2])) if definitions else None
-    if policy is None or not limiters or limiters[0].room(policy, reader.now):
+    if policy is None or not limiters or limiters[0].capacity(policy, reader.now):
         return None
 
     limiter = limiters[0]
@@ -28,12 +28,12 @@ def why_held(reader: ViewReader, limiter_name: str, show_time: Callable[[float],
         probe = (
             "a probe is running"
             if any(limiter.leases.values())
-            else f"a probe goes at {show_time(limiter.cools_at(policy))}"
+            else f"a probe goes at {show_time(limiter.cooldown_ends_at(policy))}"
         )
         return f"its breaker is open after {limiter.failures} failures in a row; {probe}"
-    if policy.rate is not None and limiter.start_count >= policy.rate.most:
+    if policy.rate is not None and limiter.start_count >= policy.rate.max_starts:
         until = show_time(limiter.starts[0][0] + policy.rate.per)
-        return f"its rate of {policy.rate.most} in {policy.rate.per:g} s is used up until {until}"
+        return f"its rate of {policy.rate.max_starts} in {policy.rate.per:g} s is used up until {until}"
     full = f"{len(limiter.leases)} running, and its concurrency is {policy.concurrency}"
     for handler, _ in limiter.stopping.values():
         return f"{full}; an attempt of handler {handler!r} was told to stop, and has not yet"

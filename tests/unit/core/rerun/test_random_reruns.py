@@ -37,7 +37,7 @@ class Life:
             *[lambda: skipping.skip(run, name, ctx)] * 2,
             *[lambda: approvals.decide(run, name, "", "because", ctx, approved=self.random.random() < 0.7)]
             * 3,
-            *[lambda: signal_delivery.signal(run, "s", "1", "", ctx)] * 2,
+            *[lambda: signal_delivery.deliver(run, "s", "1", "", ctx)] * 2,
             lambda: self.rerun(name),
             lambda: self.rerun(""),
             lambda: control.extend(run, [Stage(name=f"x{ctx.now}", handler="h", depends_on=depends_on)], ctx),
