@@ -88,7 +88,9 @@ def test_the_readme_lists_every_page():
 
 def test_the_architecture_names_files_that_exist():
     named = re.findall(r"`([\w/]+\.py)`", (DOCS / "architecture.md").read_text())
-    files = [str(path) for folder in ("sdk/perdure", "server") for path in (ROOT / folder).rglob("*.py")]
+    files = [
+        str(path) for folder in ("sdk/perdure", "server", "tests") for path in (ROOT / folder).rglob("*.py")
+    ]
     assert [name for name in named if not any(file.endswith(f"/{name}") for file in files)] == []
 
 
