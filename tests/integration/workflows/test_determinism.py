@@ -102,7 +102,7 @@ class InMemory:
             self.finished[task.input_json] += token.stage_in(run) is not None
             results.report(run, token, wire.Result(**outcome), "", ctx)
         elif choice < 0.85:
-            signal_delivery.signal(run, "s", str(run.signal_count), "", ctx)
+            signal_delivery.deliver(run, "s", str(run.signal_count), "", ctx)
         elif choice < 0.855:
             control.cancel(run, ctx)
         else:
