@@ -5,6 +5,7 @@ request by itself, so the server can refuse a caller before spending memory on w
 """
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 from typing import Any
@@ -58,6 +59,7 @@ class Router:
 
     def register(self, server: grpc.aio.Server) -> None:
         """Add the services, with health and reflection."""
+        logging.getLogger("grpc._cython.cygrpc").addFilter(_is_worth_logging)
         handlers = {
             service.full_name: {
                 method.name: self._with_one_reply(partial(self._serve_unary, method.name))
@@ -161,6 +163,11 @@ class Router:
         except (Unauthorized, Unavailable):
             return self._keyless_reflections.take_now(source.peer, 1)
         return self._reflections.take_now(caller.fairness_key, 1)
+
+
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """Drop the traceback that gRPC logs when a caller disconnects while its reply is being sent."""
+    return not (record.exc_info and isinstance(record.exc_info[1], grpc.aio.InternalError))
 
 
 def _parse_public(kind: type[parsing.Parsed], data: bytes) -> parsing.Parsed:
