@@ -1,4 +1,4 @@
-"""API keys. A key is 256 random bits, so a plain hash keeps it as safe as a slow one would."""
+"""API keys. A key is 256 random bits and cannot be guessed, so the server stores a fast hash of it, unsalted."""
 
 import hashlib
 import re
@@ -9,7 +9,7 @@ from perdure._shared.enums import Role
 from perdure._shared.errors import InvalidRequest
 from perdure.v1.key_service_pb2 import KeyView
 
-# With no keys, every caller is this application.
+# The application of every caller, on a server that has no keys.
 DEFAULT_APP = "default"
 
 _FORM = re.compile("pdk_[0-9a-f]{64}")
@@ -18,6 +18,8 @@ _ID_LENGTH = 16
 
 @dataclass(frozen=True, slots=True)
 class Key:
+    """A stored API key. It has the key's digest, and never the key's text."""
+
     id: str
     digest: str
     app: str
@@ -28,7 +30,10 @@ class Key:
 
 
 def ticket_of(text: str) -> str:
-    """What a browser keeps in place of a key. It opens the dashboard, but is no key, and is not stored."""
+    """Return the value that a browser keeps in place of a key.
+
+    A ticket opens the dashboard, but the API does not accept it. The server stores only the ticket's hash.
+    """
     return _hash(text)
 
 
@@ -49,6 +54,7 @@ def id_of(text: str) -> str:
 
 
 def make(text: str, app: str, role: str, name: str, now: float) -> Key:
+    """Validate a new key's text and attributes, and return the record to store."""
     validation.check_name(app, "app")
     validation.check_count(len(app), limits.APP_NAME_LENGTH, "the characters in app")
     validation.check_text(name, "name")

@@ -1,4 +1,8 @@
-"""The write set: everything that the decisions of one transaction have changed."""
+"""The write set: everything that the decisions of one transaction have changed.
+
+The core changes runs in memory and records here what it has changed. The engine then writes all of it in one
+database transaction, so a crash keeps either all of a decision's effects or none.
+"""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -9,28 +13,37 @@ from perdure_server.core.model.stage import Stage
 from perdure_server.core.model.unread_signals import Signal
 from perdure_server.core.payloads import PayloadKey
 
+# A run's id, a stage's position and an attempt's number.
 AttemptKey = tuple[str, int, int]
 
 
 class Copy(NamedTuple):
+    """The source of a payload that is to be copied in the database, and its size in bytes."""
+
     original: PayloadKey
     size: int
 
 
 class LogTrim(NamedTuple):
-    """Names the log lines that a workflow has outlived: its own up to an id, and those of its deleted steps."""
+    """The log lines to delete for a workflow that has continued as new many times.
+
+    They are the lines of the workflow's own stage, at `position`, whose ids are below `before_id`, and the lines of
+    its deleted steps between `from_position` and `to_position`.
+    """
 
     run_id: str
     position: int
     from_position: int
     to_position: int
     before_id: str
-    # What the lineages of its steps begin with.
+    # The prefix of `LogLine.lineage` that marks the lines of this workflow's steps.
     lineage: str
 
 
 @dataclass(slots=True)
 class EndedAttempt:
+    """The stored record of an attempt that has ended."""
+
     run_id: str
     position: int
     number: int
@@ -40,10 +53,11 @@ class EndedAttempt:
     ended_at: float
     outcome: AttemptOutcome
     error: bytes | None = None
-    # If its worker reported it: enough to give the same result the same answer again.
+    # Set if a worker's result ended the attempt, so that a resent copy of that result gets the same answer.
+    # `complaint` is the validation error, if the result was invalid.
     result_digest: str | None = None
     complaint: str | None = None
-    # The end of its execution id.
+    # The last part of the attempt's execution id.
     tag: str | None = None
 
 
@@ -55,48 +69,58 @@ class LogLine:
     level: int
     message: str
     labels: dict[str, str]
-    # Empty, and zeros, for a line that belongs to no run.
+    # These three keep their defaults for a line that belongs to no run.
     run_id: str = ""
     position: int = 0
     attempt: int = 0
-    # Says which workflows its stage is under, even after the stage is deleted. See `Run.lineage`.
+    # The workflows that the line's stage is under, which stay known after the stage is deleted. See `Run.lineage`.
     lineage: str = ""
 
 
 @dataclass(slots=True)
 class Changes:
-    """All that one transaction has to write."""
+    """Everything that one transaction has to write."""
 
     runs: dict[str, Run] = field(default_factory=dict)
+    # The changed stages, each with its run. `new_stages` are the changed stages that have no row yet.
     stages: dict[Stage, Run] = field(default_factory=dict)
     new_stages: set[Stage] = field(default_factory=set)
     payloads: dict[PayloadKey, str] = field(default_factory=dict)
-    # Payloads that are to be copies of ones stored before this transaction, which the core never reads.
+    # Payloads to copy from rows of earlier transactions. The core asks for a copy because it cannot read payloads.
     copies: dict[PayloadKey, Copy] = field(default_factory=dict)
+    # By run id and signal number.
     signals: dict[tuple[str, int], Signal] = field(default_factory=dict)
     attempts: dict[AttemptKey, EndedAttempt] = field(default_factory=dict)
+    # The context entries that were written or deleted, each as a run's id and a key.
     context_keys: set[tuple[str, str]] = field(default_factory=set)
-    # Each is a run's id and the JSON of a secret.
+    # The secrets that views must mask, each as a run's id and the secret's JSON.
     masks: set[tuple[str, str]] = field(default_factory=set)
-    # Each is a new run's id, and the id of the run whose secrets it may have been given.
+    # Pairs of a new run's id and the id of the run that started it. The new run masks the other's secrets too,
+    # since it may have been given them.
     inherited_masks: list[tuple[str, str]] = field(default_factory=list)
     logs: list[LogLine] = field(default_factory=list)
-    # By run id, and position or number: the bytes of the payloads that go with each.
+    # The rows to delete, by run id and position or number. Each value is the size in bytes of the row's payloads.
     dropped_stages: dict[tuple[str, int], int] = field(default_factory=dict)
     dropped_signals: dict[tuple[str, int], int] = field(default_factory=dict)
     dropped_snapshots: dict[tuple[str, int], int] = field(default_factory=dict)
+    # By run id and the workflow's position.
     trims: dict[tuple[str, int], LogTrim] = field(default_factory=dict)
-    # Each stands for its stage's attempts up to that number.
+    # For each key, the stage's attempts up to that number are deleted.
     dropped_attempts: list[AttemptKey] = field(default_factory=list)
     deleted_runs: dict[str, Run] = field(default_factory=dict)
+    # The work that the transaction has taken on so far. See `costs.py`.
     cost: int = 0
 
-    # The rest is not written, but told to limiters and metrics. First, the attempts with their stages.
+    # The remaining fields are not written. The engine passes them to limiters and metrics.
+
+    # The attempts that have ended, each with its run and stage.
     ended: list[tuple[Run, Stage, EndedAttempt]] = field(default_factory=list)
-    # Attempts that had ended earlier, and whose handlers have now stopped: the application, attempt name and limiters.
+    # The attempts whose handlers have stopped after the server had ended them. Each is an application, an attempt
+    # name, and the limiters whose slots are now free.
     stopped: list[tuple[str, str, list[str]]] = field(default_factory=list)
-    # The waits that have ended, with their application and length, and by how much each timer was late.
+    # The waits for a signal or an approval that have ended: the application, the status and the seconds waited.
     waits: list[tuple[str, StageStatus, float]] = field(default_factory=list)
+    # For each timer that fired, how many seconds late it was.
     lateness: list[float] = field(default_factory=list)
-    # The ticks that were recorded, each with its application and schedule.
+    # The ticks that were recorded: the application, the schedule's name and the outcome.
     ticks: list[tuple[str, str, TickOutcome]] = field(default_factory=list)

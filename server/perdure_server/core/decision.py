@@ -1,4 +1,8 @@
-"""What a decision is given (time, chance, settings), and where it writes down what it changed."""
+"""The context of a decision: the time, the randomness and the settings that it uses, and the changes it makes.
+
+Everything that could differ between two calls comes in through this object. So the same run, request and context
+always lead to the same changes, which lets tests and the simulator replay any decision.
+"""
 
 from dataclasses import dataclass, field
 from math import inf
@@ -15,30 +19,34 @@ from perdure_server.core.payloads import Payload, PayloadKey
 if TYPE_CHECKING:
     from perdure_server.core.policies.rules import Policies
 
-# Only its edges make a stage larger, and those take far less in its row than in memory.
+# The cap on the cost of a stage's size. Only its dependencies can make a stage larger than this, and they take far
+# less space in its row than in memory.
 _LARGEST_ROW_COST = 512 * 1024
 
 
 @dataclass(slots=True)
 class DecisionContext:
+    # In seconds since the epoch. Time does not pass during a decision.
     now: float
     random: Random
     ids: Ids
+    # How long a lease lasts unless it is renewed.
     lease_seconds: float
-    # When this server started, or last regained its database.
+    # When this server started, or last regained its database. Workers may have been unable to reach it before then.
     awake_since: float
     policies: "Policies"
     changes: Changes = field(default_factory=Changes)
-    # The cost of the changes at which the present decision is broken off.
+    # `spend` interrupts the decision once `changes.cost` exceeds this.
     max_cost: float = inf
 
     def spend(self, cost: int) -> None:
+        """Add to the transaction's cost. Raise `CostLimitExceeded` if the total is over `max_cost`."""
         self.changes.cost += cost
         if self.changes.cost > self.max_cost:
             raise CostLimitExceeded
 
     def touch(self, run: Run, stage: Stage | None = None) -> None:
-        """Note that the run, and perhaps one of its stages, must be written."""
+        """Mark the run as changed, and the stage too if one is given, so that their rows are written."""
         changes = self.changes
         if run.id not in changes.runs:
             changes.runs[run.id] = run
@@ -48,7 +56,7 @@ class DecisionContext:
             self.spend(STAGE_COST + min(stage.size, _LARGEST_ROW_COST))
 
     def copy(self, original: PayloadKey, key: PayloadKey, size: int) -> None:
-        """Copy a payload as it is now."""
+        """Store under `key` a copy of the payload `original`, including this transaction's changes to it."""
         if original in self.changes.payloads:
             self.store(key, self.changes.payloads[original])
         else:
@@ -57,9 +65,11 @@ class DecisionContext:
             self.spend(size)
 
     def store_for_stage(self, run: Run, stage: Stage, kind: Payload, text: str) -> None:
+        """Store one of a stage's payloads, such as its input or its output."""
         self.store((run.id, stage.position, kind.value), text)
 
     def store(self, key: PayloadKey, text: str) -> None:
+        """Store a payload, replacing any earlier payload with the same key."""
         self.changes.copies.pop(key, None)
         self.changes.payloads[key] = text
         self.spend(len(text))

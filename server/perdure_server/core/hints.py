@@ -1,4 +1,7 @@
-"""The hints that an SDK sends beside a payload. They are stored and handed back with it, and never read."""
+"""Type hints that an SDK sends beside a JSON payload, so that it can restore values that JSON cannot express.
+
+The server stores the hints and returns them with the payload, but never interprets them.
+"""
 
 from collections.abc import Mapping
 
@@ -7,12 +10,13 @@ from perdure._shared.errors import InvalidRequest
 
 
 class _HintedJson(str):
-    """JSON text that carries its hints, so that they go wherever the text is kept or copied."""
+    """JSON text with its hints attached, so that code which passes the text along also passes the hints."""
 
     hints: str
 
 
 def attach(text: str, hints: str | None) -> str:
+    """Return the text with the hints attached. The result can be used as an ordinary string."""
     if not text or not hints:
         return text
     hinted = _HintedJson(text)
@@ -21,18 +25,19 @@ def attach(text: str, hints: str | None) -> str:
 
 
 def of(text: str | None) -> str:
+    """Return the hints that are attached to the text, or an empty string."""
     return text.hints if isinstance(text, _HintedJson) else ""
 
 
 def by_key(*entries: Mapping[str, str | None]) -> dict[str, str]:
-    """The hints of those entries of a context that have any."""
+    """Return the hints of a context's entries, by key. Entries without hints are left out."""
     return {
         key: text.hints for each in entries for key, text in each.items() if isinstance(text, _HintedJson)
     }
 
 
 def size_with(text: str) -> int:
-    """The bytes of a payload and its hints together."""
+    """Return the size in bytes of a payload together with its hints."""
     return truncation.size_of(text) + len(of(text))
 
 

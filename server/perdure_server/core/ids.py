@@ -4,7 +4,7 @@ from random import Random
 
 
 class Ids:
-    """Makes ids that sort in the order of their making, which keeps index writes together."""
+    """Makes ids that sort in order of creation, so that new rows land next to each other in an index."""
 
     def __init__(self, random: Random) -> None:
         self._random = random
@@ -12,7 +12,7 @@ class Ids:
 
     @staticmethod
     def first_at(time: float) -> str:
-        """It sorts before every id that was made from then on."""
+        """Return a string that sorts before every id that is made at or after this time."""
         return f"{round(time * 1e6):014x}"
 
     def make(self, now: float) -> str:

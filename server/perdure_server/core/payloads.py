@@ -1,4 +1,4 @@
-"""The kinds of payload. A payload is JSON text that is stored by itself, and that the core never reads."""
+"""The kinds of payload. A payload is JSON text that has a row of its own, and that the core never reads back."""
 
 from enum import IntEnum
 
@@ -8,15 +8,17 @@ class Payload(IntEnum):
     OUTPUT = 2
     PROGRESS = 3
     SIGNAL = 4
-    # For a workflow: the context at its start, and the input that it had before it continued as new.
+    # The run's context as it was when a workflow's history began.
     CONTEXT = 5
+    # The input that a parent gave its child workflow, kept when the child's INPUT is replaced.
     FIRST_INPUT = 6
-    # The input with which it will continue as new, once its open steps have stopped.
+    # The input with which a workflow will continue as new, once its open steps have stopped.
     NEXT_INPUT = 7
-    # A large context that workflows share, with the snapshot's number in place of a position.
+    # A large context that several workflows share. Its key has the snapshot's number in place of a position.
     SNAPSHOT = 8
     # The whole error of a stage that keeps only a summary in memory.
     ERROR = 9
 
 
+# A run's id, a stage's position (or the number of a signal or a snapshot), and a `Payload` value.
 PayloadKey = tuple[str, int, int]

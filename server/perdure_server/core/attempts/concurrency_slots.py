@@ -1,7 +1,8 @@
-"""Attempts that the server has ended while their handlers were still at work, as by a timeout or a cancel.
+"""Keeps the concurrency slot of an attempt that the server has ended while its handler is still running.
 
-Such an attempt changes nothing more in its run. But its handler is still using whatever a concurrency policy
-protects, so it keeps its place until its worker reports that it has stopped, or stops renewing its lease.
+After a timeout or a cancel, the attempt can change nothing in its run. But its handler may still be using the
+resource that a concurrency policy protects. So the attempt stays in `Run.stopping`, and keeps its slot, until its
+worker reports that the handler has stopped, or no longer renews the lease.
 """
 
 from perdure_server.core.attempts.tokens import Token, attempt_name
@@ -11,13 +12,14 @@ from perdure_server.core.model.stage import Stage
 
 
 def retain(run: Run, stage: Stage, ctx: DecisionContext) -> None:
-    """The server is ending the stage's leased attempt."""
+    """Keep the slots of the stage's leased attempt, which the server is about to end."""
     if not ctx.policies or stage.lease is None or stage.workflow is not None:
         return
 
     effective = ctx.policies.effective(run, stage)
     if limiters := [name for name, policy in effective.limiters.items() if policy.concurrency is not None]:
-        # The entries of workers that died are dropped now and then, so that each costs a bounded time.
+        # Drop the expired entries only when the count is a power of two, so that the scans take constant time on
+        # average.
         if len(run.stopping).bit_count() == 1:
             run.stopping = {each: entry for each, entry in run.stopping.items() if expires_at(run, each, ctx)}
         attempt = attempt_name(run.id, stage.position, stage.attempt_count)
@@ -26,6 +28,7 @@ def retain(run: Run, stage: Stage, ctx: DecisionContext) -> None:
 
 
 def renew(run: Run, token: Token, ctx: DecisionContext) -> None:
+    """Extend the time for which the token's attempt keeps its slots, if it has any."""
     if attempt := find(run, token, ctx):
         nonce, _, limiters = run.stopping[attempt]
         run.stopping[attempt] = (nonce, ctx.now + ctx.lease_seconds, limiters)
@@ -33,14 +36,14 @@ def renew(run: Run, token: Token, ctx: DecisionContext) -> None:
 
 
 def release(run: Run, token: Token, ctx: DecisionContext) -> None:
-    """The worker has reported on the attempt, so its handler has stopped."""
+    """Free the slots of the token's attempt, whose worker has reported that the handler has stopped."""
     if attempt := find(run, token, ctx):
         ctx.changes.stopped.append((run.app, attempt, run.stopping.pop(attempt)[2]))
         ctx.touch(run)
 
 
 def find(run: Run, token: Token, ctx: DecisionContext) -> str | None:
-    """The name of the token's attempt, if that is stopping and its lease has not expired."""
+    """Return the name of the token's attempt if it still keeps a slot, or else None."""
     if not run.stopping:
         return None
     attempt = attempt_name(*token.key)
@@ -48,14 +51,14 @@ def find(run: Run, token: Token, ctx: DecisionContext) -> str | None:
 
 
 def has_any(run: Run, ctx: DecisionContext) -> bool:
-    """A run can't be deleted while this holds, since its row keeps those attempts' leases."""
+    """Return whether any attempt still keeps a slot. The run's row records the slots, so it cannot be deleted then."""
     return any(expires_at(run, attempt, ctx) for attempt in run.stopping)
 
 
 def expires_at(run: Run, attempt: str, ctx: DecisionContext) -> float | None:
-    """When a stopping attempt loses its place unless it is renewed. None if it has none."""
+    """Return when the attempt loses its slots unless it is renewed, or None if it has no slots now."""
     if attempt not in run.stopping:
         return None
-    # A worker could not reach a server that was away or a run that was busy, so it gets one more lease period.
+    # A worker cannot renew during an outage or a large operation, so it gets one lease period after either.
     until = max(run.stopping[attempt][1], max(ctx.awake_since, run.busy_until) + ctx.lease_seconds)
     return until if until > ctx.now else None

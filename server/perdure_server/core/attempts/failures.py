@@ -1,4 +1,4 @@
-"""What a failure is recorded as, and whether and when its stage runs again."""
+"""Turns a failure into a stored error, and decides whether and when its stage runs again."""
 
 from random import Random
 
@@ -14,9 +14,11 @@ from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import STAGE_BYTES, Stage
 from perdure_server.core.payloads import Payload
 
+# A stage that loses this many leases fails with LEASE_LOST.
 MAX_LEASE_LOSSES = 10
 _MAX_EXCEPTION_TYPES = 16
-# Once a run's stages hold this much in memory, they keep only summaries of their errors.
+# Once a run's stages take this much memory beyond their fixed size, new errors are kept in memory only as
+# summaries.
 _FULL_ERRORS_BYTES = 32 * limits.MIB
 _SUMMARY_BYTES = 200
 
@@ -32,12 +34,13 @@ _NEVER_RETRIED = frozenset(
 
 
 def from_refusal(error: InvalidRequest) -> Failure:
+    """Return the failure for an attempt whose result or request the server found invalid."""
     code = ErrorCode.PAYLOAD_TOO_LARGE if isinstance(error, TooLarge) else ErrorCode.VALIDATION_ERROR
     return Failure(code=code, message=str(error))
 
 
 def describe(failure: Failure) -> run_pb2.Error:
-    """Whatever a worker sent becomes an error of bounded size. Nothing in it is refused."""
+    """Convert a worker's failure to an error of bounded size. Invalid parts are cut or dropped, never refused."""
     code = (
         truncation.cut_name(validation.CONTROL_CHARACTERS.sub("?", failure.code)) or ErrorCode.HANDLER_FAILED
     )
@@ -63,12 +66,12 @@ def describe(failure: Failure) -> run_pb2.Error:
 
 
 def stored(failure: Failure) -> bytes:
-    """The error as a stage or an attempt keeps it."""
+    """Return the failure as a serialized `Error`, which is how a stage or an attempt keeps it."""
     return describe(failure).SerializeToString()
 
 
 def set_error(run: Run, stage: Stage, stored_error: bytes, ctx: DecisionContext) -> None:
-    """Give a stage its error. If its run holds too much in memory, the error becomes a payload."""
+    """Set a stage's error. In a run that takes much memory, keep a summary and store the whole as a payload."""
     if run.stage_bytes - run.stage_count * STAGE_BYTES < _FULL_ERRORS_BYTES:
         stage.error, stage.error_size = stored_error, 0
         return
@@ -91,6 +94,7 @@ def max_retries(retry: pipeline_pb2.Retry) -> int:
 
 
 def allows(retry: pipeline_pb2.Retry, error: run_pb2.Error, retries_used: int) -> bool:
+    """Return whether this retry option permits another attempt after this error."""
     return (
         error.disposition == run_pb2.DISPOSITION_RETRYABLE
         and retries_used < max_retries(retry)
@@ -99,12 +103,12 @@ def allows(retry: pipeline_pb2.Retry, error: run_pb2.Error, retries_used: int) -
 
 
 def _names_of(error: run_pb2.Error) -> set[str]:
-    """Its code, and the names of its exception's classes, with and without their modules."""
+    """Return the names that `Retry.on` can match: the error's code, and its classes with and without modules."""
     return {error.code, *error.exception_types, *(name.rpartition(".")[2] for name in error.exception_types)}
 
 
 def retry_delay(retry: pipeline_pb2.Retry, number: int, failure: Failure, random: Random) -> float:
-    """The wait before retry `number`, which counts from 1."""
+    """Return the seconds to wait before the retry with this number, which counts from 1."""
     # NaN fails the comparison, and so counts as not given.
     if failure.HasField("retry_after_seconds") and failure.retry_after_seconds >= -limits.LONGEST_SECONDS:
         return min(max(failure.retry_after_seconds, 0), limits.LONGEST_SECONDS)
@@ -118,7 +122,8 @@ def retry_delay(retry: pipeline_pb2.Retry, number: int, failure: Failure, random
     else:
         delay = base * 2.0 ** min(number - 1, 100)
 
-    # Capping before the jitter too keeps retries at the cap from falling into step.
+    # The cap also applies before the jitter. Otherwise all long delays would equal the cap, and retries would bunch
+    # up.
     delay = min(delay, cap)
     if retry.jitter or not retry.HasField("jitter"):
         delay *= random.uniform(0.8, 1.2)
@@ -126,6 +131,9 @@ def retry_delay(retry: pipeline_pb2.Retry, number: int, failure: Failure, random
 
 
 def loss_delay(losses: int, lease_seconds: float, random: Random) -> float:
-    """No wait after a first loss. After more, a wide random one, which parts a stage that kills its
-    worker from the stages that died beside it."""
+    """Return the seconds to wait after a stage has lost this many leases.
+
+    There is no wait after the first loss. Later waits are random over a wide range, so that a stage that crashes
+    its worker stops running together with the innocent stages that lost their leases in the same crash.
+    """
     return random.uniform(0, lease_seconds * min(losses - 1, 4))

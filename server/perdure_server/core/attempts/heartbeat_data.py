@@ -1,4 +1,4 @@
-"""What is told along the way: log lines, progress, and secrets to mask."""
+"""Stores what a worker sends while an attempt runs: log lines, progress, and secrets to mask."""
 
 from collections.abc import Mapping
 
@@ -17,12 +17,13 @@ _YEAR_10000 = 253_402_300_800
 
 
 def check(notes: worker_service_pb2.Notes) -> None:
+    """Raise `InvalidRequest` if the progress is invalid. Log lines and secrets are never refused."""
     if notes.progress_json:
         validation.check_json(notes.progress_json, "progress", limits.PROGRESS_BYTES)
 
 
 def save_logs(run: Run, stage: Stage, notes: worker_service_pb2.Notes, ctx: DecisionContext) -> None:
-    """Keep the lines and the secrets. These can't be invalid."""
+    """Store the attempt's new log lines, up to its limit, and the secrets to mask."""
     lease = stage.lease
     assert lease is not None
     run_context.mask(run, notes.secrets_json, ctx)
@@ -31,6 +32,7 @@ def save_logs(run: Run, stage: Stage, notes: worker_service_pb2.Notes, ctx: Deci
     for line in notes.logs:
         if lease.log_count > limits.LOG_LINES:
             break
+        # The worker has sent this line before.
         if 0 < line.number <= lease.log_count:
             continue
 
@@ -48,7 +50,7 @@ def save_logs(run: Run, stage: Stage, notes: worker_service_pb2.Notes, ctx: Deci
 
 
 def save_progress(run: Run, stage: Stage, notes: worker_service_pb2.Notes, ctx: DecisionContext) -> None:
-    """Keep progress that has passed `check`."""
+    """Store progress that has passed `check`, and restart the attempt's progress timeout."""
     assert stage.lease is not None
     if text := notes.progress_json:
         stage.lease.progress_at = ctx.now
@@ -58,7 +60,7 @@ def save_progress(run: Run, stage: Stage, notes: worker_service_pb2.Notes, ctx: 
 
 
 def warn(run: Run, stage: Stage, message: str, ctx: DecisionContext) -> None:
-    """Put a line of the server's own in the stage's log."""
+    """Add a warning from the server to the stage's log."""
     line = _log(run.app, message, run_pb2.LOG_LEVEL_WARNING, {}, ctx)
     line.run_id, line.position, line.attempt = run.id, stage.position, stage.attempt_count
     line.lineage = run.lineage(stage)
@@ -67,6 +69,7 @@ def warn(run: Run, stage: Stage, message: str, ctx: DecisionContext) -> None:
 def log_outside_runs(
     app: str, message: str, level: int, labels: Mapping[str, str], ctx: DecisionContext
 ) -> None:
+    """Store a log line that belongs to an application but to no run."""
     validation.check_labels(labels)
     _log(app, message, level, dict(labels), ctx)
 

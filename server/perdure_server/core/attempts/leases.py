@@ -1,4 +1,12 @@
-"""The life of a lease: granted, renewed, and ended by failure, timeout or expiry."""
+"""Grants and renews leases, and ends them by failure, timeout or expiry.
+
+A stage has at most one lease, and only a result that carries that lease's token is accepted. So a handler may run
+more than once, but only one attempt decides the stage's outcome.
+
+Expiry and timeout differ. A lease *expires* when its worker stops renewing it: the stage is offered again at no
+cost in retries, and a late result still counts until a new lease is granted. An attempt *times out* when it runs
+for too long: that is a failure, and a late result is refused.
+"""
 
 from collections.abc import Mapping
 from math import inf
@@ -20,7 +28,7 @@ from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage
 from perdure_server.core.workflows import history
 
-# A renewal that would add less than this share of a lease period is not worth a write.
+# A renewal that would extend the lease by less than this fraction of a lease period is not written.
 _MIN_EXTENSION = 0.1
 _SHORTEST_TIMEOUT = 0.001
 _LONGEST_STALL_SECONDS = 60
@@ -28,11 +36,13 @@ _LONGEST_BUSY_GRACE_SECONDS = 120
 
 
 class Offer(NamedTuple):
-    """A handler as a worker serves it."""
+    """What a worker declares about one handler that it serves."""
 
+    # The handler's default retry, poll and timeout options.
     defaults: Mapping[str, Any] = {}
     workflow: bool = False
     input_only: bool = False
+    # The newest version of the workflow rules that both the worker and this server know.
     workflow_rules: int = 1
 
     @classmethod
@@ -42,8 +52,8 @@ class Offer(NamedTuple):
 
 
 def grant(run: Run, stage: Stage, worker_id: str, offer: Offer, ctx: DecisionContext) -> Token:
-    """Begin an attempt at a READY stage."""
-    # The stage's own options beat the handler's defaults.
+    """Lease a READY stage to a worker, which begins a new attempt, and return the lease's token."""
+    # The stage's own options override the handler's defaults.
     options = {**offer.defaults, **specs.read(stage.spec).options}
     retry, poll, timeout = options.get("retry"), options.get("poll"), options.get("timeout_seconds")
 
@@ -55,6 +65,7 @@ def grant(run: Run, stage: Stage, worker_id: str, offer: Offer, ctx: DecisionCon
         if stage.workflow is None:
             history.begin(run, stage, offer.workflow_rules, ctx)
         history.refresh_entry_times(run, stage, ctx)
+        # A workflow's timeout covers all its turns, so it becomes the stage's deadline.
         if stage.deadline is None and timeout is not None and stage.stop_reason is None:
             stage.deadline = ctx.now + timeout
         timeout = None
@@ -83,7 +94,7 @@ def grant(run: Run, stage: Stage, worker_id: str, offer: Offer, ctx: DecisionCon
 
 
 def needs_newer_worker(run: Run, stage: Stage, offer: Offer, ctx: DecisionContext) -> bool:
-    """Stall a READY workflow whose history this worker would misread. Return whether it was one."""
+    """Stall a READY workflow if this worker is too old to replay its history. Return whether it stalled."""
     if stage.workflow is None or not offer.workflow or stage.workflow.rules <= offer.workflow_rules:
         return False
 
@@ -94,10 +105,10 @@ def needs_newer_worker(run: Run, stage: Stage, offer: Offer, ctx: DecisionContex
 
 
 def back_off_again(run: Run, stage: Stage, ctx: DecisionContext) -> bool:
-    """Put off a READY stage, once, if its backoff after repeated losses ran out with no worker there.
+    """Delay a READY stage once more if its backoff after lost leases ended while no worker was asking for tasks.
 
-    Otherwise a worker that is slow to restart would get the stage that kills it together with its
-    neighbours, every time. Return whether it was put off.
+    Otherwise all such stages would be waiting when a crashed worker restarts, and it would get the stage that
+    crashes it together with the innocent stages again. Return whether the stage was delayed.
     """
     lease = stage.lease
     if lease is None or lease.backed_off_again or stage.queued_at == ctx.now:
@@ -111,7 +122,7 @@ def back_off_again(run: Run, stage: Stage, ctx: DecisionContext) -> bool:
 
 
 def stage_for_token(run: Run, token: Token, ctx: DecisionContext) -> Stage | None:
-    """A worker names an attempt. Return its stage, unless the attempt is superseded, or is so now."""
+    """Return the token's stage, or None if the token is stale. Time the attempt out if its deadline has passed."""
     stage = token.stage_in(run)
     if stage is None:
         return None
@@ -126,7 +137,7 @@ def stage_for_token(run: Run, token: Token, ctx: DecisionContext) -> Stage | Non
 
 
 def renew(run: Run, token: Token, notes: Notes, ctx: DecisionContext) -> None:
-    """Keep the notes, and extend the lease if it has not expired."""
+    """Apply a heartbeat: store its logs and progress, and extend the lease unless it has expired."""
     if (cancelled := token.stopping_in(run)) and cancelled.lease is not None:
         cancelled.due_at = cancelled.lease.expires_at = ctx.now + ctx.lease_seconds
         ctx.touch(run, cancelled)
@@ -149,6 +160,7 @@ def renew(run: Run, token: Token, notes: Notes, ctx: DecisionContext) -> None:
 
 
 def extend(run: Run, stage: Stage, ctx: DecisionContext) -> None:
+    """Extend the lease of a RUNNING stage to one lease period from now."""
     lease = stage.lease
     if lease is None or stage.status is not StageStatus.RUNNING:
         return
@@ -165,7 +177,7 @@ def extend(run: Run, stage: Stage, ctx: DecisionContext) -> None:
 
 
 def expire(run: Run, stage: Stage, ctx: DecisionContext) -> None:
-    """The timer of a RUNNING stage has come."""
+    """Handle the timer of a RUNNING stage: allow a grace period, time the attempt out, or record a lost lease."""
     lease = stage.lease
     assert lease is not None
 
@@ -178,7 +190,7 @@ def expire(run: Run, stage: Stage, ctx: DecisionContext) -> None:
 
 
 def release(run: Run, stage: Stage, ctx: DecisionContext) -> None:
-    """The worker hands the stage back, at no cost. A lease that has been lost stays lost."""
+    """Requeue a stage that its worker has handed back, without using a retry. Do nothing if the lease has expired."""
     if stage.status is StageStatus.RUNNING:
         transitions.record_attempt(run, stage, AttemptOutcome.RELEASED, ctx)
         stage.lease = None
@@ -186,7 +198,7 @@ def release(run: Run, stage: Stage, ctx: DecisionContext) -> None:
 
 
 def stall(run: Run, stage: Stage, why: str, ctx: DecisionContext) -> None:
-    """Put off a workflow that a worker could not take further, until a worker that can is there."""
+    """Mark a workflow STALLED because a worker could not run its code, and offer it again after a growing delay."""
     workflow = stage.workflow
     assert workflow is not None
     error = failures.stored(Failure(code=ErrorCode.WORKFLOW_STALLED, message=why))
@@ -230,7 +242,7 @@ def use_retry(stage: Stage, retry: pipeline_pb2.Retry, failure: Failure, ctx: De
 
 
 def retry_for(run: Run, stage: Stage, failure: Failure, ctx: DecisionContext) -> pipeline_pb2.Retry | None:
-    """The rule under which the leased stage would run again after this failure, if any."""
+    """Return the retry option under which the leased stage runs again after this failure, or None if it does not."""
     assert stage.lease is not None
     if stage.stop_reason is not None:
         return None
@@ -244,10 +256,15 @@ def retry_for(run: Run, stage: Stage, failure: Failure, ctx: DecisionContext) ->
 
 
 def grace_ends_at(run: Run, lease: Lease, ctx: DecisionContext) -> float:
-    """A worker could not be heard while its server was away or its run was busy, so it gets one more lease period."""
+    """Return the time before which the lease can neither expire nor time out, or 0 if there is no grace period.
+
+    A worker cannot renew a lease while the server is down or the run is reserved for a large operation. It
+    therefore gets one whole lease period afterwards.
+    """
     ends_at = ctx.awake_since + ctx.lease_seconds if lease.started_at < ctx.awake_since else 0
     if lease.started_at < run.busy_until:
-        # A run that is busy again and again must still lose the leases of a worker that has died.
+        # The grace is capped, so that a run that is reserved again and again still loses the leases of a dead
+        # worker.
         latest = lease.expires_at + _LONGEST_BUSY_GRACE_SECONDS
         ends_at = max(ends_at, min(min(run.busy_until, ctx.now) + ctx.lease_seconds, latest))
     return ends_at
@@ -255,13 +272,15 @@ def grace_ends_at(run: Run, lease: Lease, ctx: DecisionContext) -> float:
 
 def _time_out(run: Run, stage: Stage, lease: Lease, ctx: DecisionContext) -> None:
     if stage.workflow is not None:
-        # Only the turn is given up. The workflow's own timer then stops it, so that its code can compensate.
+        # Only the turn ends here. The stage's deadline then fires and stops the workflow, so that its code can
+        # compensate.
         transitions.record_attempt(run, stage, AttemptOutcome.TIMED_OUT, ctx)
         stage.lease = None
         transitions.requeue(run, stage, 0, ctx)
         return
 
     concurrency_slots.retain(run, stage, ctx)
+    # The timeout of the whole poll has come, which no retry can extend.
     if stage.deadline is not None and stage.deadline <= ctx.now + _SHORTEST_TIMEOUT:
         error = failures.stored(HandlerKind.of(stage).wake(stage))
         transitions.record_attempt(run, stage, AttemptOutcome.TIMED_OUT, ctx, error)
@@ -277,6 +296,7 @@ def _time_out(run: Run, stage: Stage, lease: Lease, ctx: DecisionContext) -> Non
 
 
 def _lose(run: Run, stage: Stage, lease: Lease, ctx: DecisionContext) -> None:
+    """Record that the lease has expired. Requeue the stage, or fail the attempt if it has lost too many leases."""
     state = HandlerKind.of(stage)
     state.loss_count += 1
     message = f"worker {lease.worker_id!r} stopped renewing the lease (loss {state.loss_count})"
@@ -286,7 +306,7 @@ def _lose(run: Run, stage: Stage, lease: Lease, ctx: DecisionContext) -> None:
         fail(run, stage, failure, ctx, AttemptOutcome.LEASE_LOST)
         return
 
-    # The stage keeps its lease: expiry alone supersedes nothing, so a late result still counts.
+    # The stage keeps the expired lease, so that a late result still counts until a new lease replaces it.
     error = failures.stored(failure)
     transitions.record_attempt(run, stage, AttemptOutcome.LEASE_LOST, ctx, error)
     delay = failures.loss_delay(state.loss_count, ctx.lease_seconds, ctx.random)

@@ -1,4 +1,4 @@
-"""Whether a polled handler's output is the one that was waited for."""
+"""The `Poll` option: checks each fetch's output against the condition, and schedules the next fetch."""
 
 import json
 import re
@@ -25,6 +25,7 @@ _LITERALS = {None: "null", True: "true", False: "false"}
 
 
 def condition_is_met(poll: pipeline_pb2.Poll, fetches: int, output_json: str) -> bool:
+    """Return whether this output ends the poll. `fetches` counts the successful fetches, including this one."""
     if fetches < poll.min_attempts:
         return False
 
@@ -42,6 +43,7 @@ def condition_is_met(poll: pipeline_pb2.Poll, fetches: int, output_json: str) ->
 def sleep_until_next(
     run: Run, stage: Stage, poll: pipeline_pb2.Poll, output_json: str, ctx: DecisionContext
 ) -> None:
+    """Store a fetch's output, and let the stage sleep until its next fetch, which has all its retries again."""
     transitions.save_output(run, stage, output_json, ctx)
     state = HandlerKind.of(stage)
     state.retries_in_a_row = state.loss_count = 0

@@ -1,4 +1,8 @@
-"""What a worker's result, or its spawn, does to a run. Each is checked whole before any of it applies."""
+"""Applies a worker's result, or its request to spawn stages.
+
+The outcome is validated in full before any of it is applied. An invalid result fails its attempt, while an invalid
+spawn is only refused.
+"""
 
 from collections.abc import Sequence
 
@@ -27,7 +31,10 @@ _VALIDATION_ERROR_BYTES = 300
 
 
 def report(run: Run, token: Token, result: Result, digest: str, ctx: DecisionContext) -> None:
-    """Apply a result, unless its attempt is superseded. The attempt's record says which happened."""
+    """Apply a result, unless its attempt is superseded.
+
+    If the result was applied, the attempt's record has `digest`, from which the caller can tell the worker so.
+    """
     _report(run, token, result, digest, ctx)
     concurrency_slots.release(run, token, ctx)
     reruns.finish_pending_rerun(run, ctx)
@@ -62,7 +69,7 @@ def _report(run: Run, token: Token, result: Result, digest: str, ctx: DecisionCo
 def spawn(
     run: Run, token: Token, given: Sequence[pipeline_pb2.Stage], notes: Notes, ctx: DecisionContext
 ) -> int:
-    """Add stages under one that is still running, and return how many were new."""
+    """Add children to a stage that is still running, and return how many of them were new."""
     stage = leases.stage_for_token(run, token, ctx)
     if stage is None:
         raise Conflict(SUPERSEDED)
@@ -136,11 +143,12 @@ def _succeed(
 
 
 def _fail(run: Run, stage: Stage, failure: Failure, patch: ContextPatch | None, ctx: DecisionContext) -> None:
+    """Apply a failed result. Its changes to the context apply only if the stage will not be retried."""
     if leases.retry_for(run, stage, failure, ctx) is None:
         try:
             run_context.check(run, patch)
         except InvalidRequest as error:
-            # The handler's own failure matters more than its bad patch.
+            # Report the handler's own failure, and mention the invalid changes only in its message.
             original, failure = failure, Failure()
             failure.CopyFrom(original)
             failure.message += f" (its context changes were dropped: {error})"
@@ -153,6 +161,7 @@ def _fail(run: Run, stage: Stage, failure: Failure, patch: ContextPatch | None, 
 def _not_yet_spawned(
     run: Run, parent: Stage, given: Sequence[pipeline_pb2.Stage]
 ) -> list[pipeline_pb2.Stage]:
+    """Return the definitions that the parent has not spawned yet, so that a repeated spawn adds no duplicates."""
     fresh: list[pipeline_pb2.Stage] = []
     in_this_call: dict[str, pipeline_pb2.Stage] = {}
     for spec in given:

@@ -1,4 +1,4 @@
-"""The names of an attempt. A lease token says where its attempt is, so finding it needs no lookup."""
+"""The identifiers of an attempt: its lease token, its name and its execution id."""
 
 import hashlib
 import re
@@ -12,6 +12,8 @@ _FORM = re.compile(r"([0-9a-f]{26})\.([0-9]{1,9})\.([0-9]{1,9})\.([0-9a-f]{16})"
 
 
 class Token(NamedTuple):
+    """A lease token. It contains the run's id and the stage's position, so the attempt is found without a query."""
+
     run_id: str
     position: int
     attempt: int
@@ -19,7 +21,7 @@ class Token(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> "Token":
-        """Text that is no token becomes one that names no run."""
+        """Parse a token. Malformed text gives a token that matches no run."""
         if found := _FORM.fullmatch(text):
             return cls(found[1], int(found[2]), int(found[3]), found[4])
         return cls("", 0, 0, "")
@@ -32,12 +34,12 @@ class Token(NamedTuple):
         return f"{attempt_name(*self.key)}.{self.nonce}"
 
     def stage_in(self, run: Run) -> Stage | None:
-        """The attempt's stage, unless the attempt is superseded."""
+        """Return the attempt's stage, or None if the attempt is superseded or the stage has ended."""
         stage = self._leased_in(run)
         return None if stage is None or stage.status.is_terminal else stage
 
     def stopping_in(self, run: Run) -> Stage | None:
-        """The attempt's stage, if that is a cancelled step whose workflow waits for the attempt to stop."""
+        """Return the attempt's stage if it is a cancelled step whose handler has yet to stop, or else None."""
         stage = self._leased_in(run)
         return stage if stage is not None and stage.status.is_terminal else None
 
@@ -49,21 +51,21 @@ class Token(NamedTuple):
 
 
 def attempt_name(run_id: str, position: int, attempt: int) -> str:
-    """It is unique within the database. A database that has gone back gives the same name out again."""
+    """Return a name that is unique in the database. After a restore from a backup, a name can be used again."""
     return f"{run_id}.{position}.{attempt}"
 
 
 def tag_of(nonce: str) -> str:
-    """It tells apart attempts that have the same name. Views show it, so the nonce can't be worked out from it."""
+    """Return a tag that distinguishes attempts with the same name. It is a hash, so views can show it safely."""
     return hashlib.blake2s(nonce.encode(), digest_size=6).hexdigest()
 
 
 def execution_id(key: AttemptKey, tag: str | None) -> str:
-    """The id that handlers and views get. An attempt that the first release began has no tag."""
+    """Return the id that handlers and views get. An attempt that the first release began has no tag."""
     return f"{attempt_name(*key)}.{tag}" if tag else attempt_name(*key)
 
 
 def stage_key_of(attempt_name: str) -> tuple[str, int]:
-    """The run's id and the stage's position."""
+    """Return the run's id and the stage's position from an attempt's name."""
     run_id, position, _ = attempt_name.split(".")
     return run_id, int(position)

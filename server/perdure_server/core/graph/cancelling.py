@@ -1,8 +1,8 @@
-"""The one way in which a stage is stopped early, with all that is under it.
+"""Stops a stage early, together with its descendants.
 
-A cancel, a timeout, a skip, a rerun and the end of a parent all come here. A stage that is not a live
-workflow ends at once. A live workflow is asked to stop, so that its code gets `CancelledError` and can
-compensate; `completion.py` then ends its stage in the way that the reason calls for.
+A cancel, a timeout, a skip, a rerun and the end of a parent all use this module. Most stages end at once. A
+workflow whose code has begun is only asked to stop, so that its code gets `CancelledError` and can compensate. When
+the code has ended, `workflows/completion.py` ends the stage according to its `StopReason`.
 """
 
 from collections.abc import Iterable
@@ -15,12 +15,15 @@ from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage, StopReason
 from perdure_server.core.model.workflow import Restart
 
-# When a workflow is asked to stop for several reasons, the last of them in this list decides how it ends.
+# If a workflow is asked to stop for several reasons, the reason that is latest in this list decides how it ends.
 _PRECEDENCE = [None, StopReason.RERUN, StopReason.CANCEL, StopReason.FAIL, StopReason.SKIP]
 
 
 def cancel(run: Run, roots: Iterable[Stage], ctx: DecisionContext, *, force: bool = False) -> list[Stage]:
-    """Return the stages that changed. The caller then advances the graph."""
+    """Cancel these stages and their descendants, and return the stages that changed.
+
+    With `force`, workflows end at once and do not compensate. The caller then advances the graph.
+    """
     changed = []
     unvisited = [stage for stage in roots if not stage.settled]
 
@@ -48,7 +51,11 @@ def stop(
 
 
 def can_compensate(stage: Stage) -> bool:
-    """A workflow that waits for a rerun has compensated already or, if it is PENDING, was stalled."""
+    """Return whether the stage is an open workflow whose code must be told when the stage is stopped.
+
+    That excludes a workflow that is waiting for a rerun. Its code has either compensated already, or was stalled,
+    in which case the rerun has made the stage PENDING.
+    """
     awaits_rerun = stage.status is StageStatus.PENDING or (
         stage.workflow and stage.workflow.restart == Restart.RERUN
     )
@@ -56,20 +63,21 @@ def can_compensate(stage: Stage) -> bool:
 
 
 def _request_stop(run: Run, stage: Stage, reason: StopReason, ctx: DecisionContext) -> list[Stage]:
-    """Return the steps that are to be cancelled."""
+    """Record why the workflow is to stop, and return the steps that the caller must cancel."""
     was_asked = stage.stop_reason is not None
-    # A rerun is to clear a failure, so a workflow that is about to fail waits for the rerun instead.
+    # A rerun is meant to clear failures, so a workflow that was about to fail waits for the rerun instead.
     if (stage.stop_reason, reason) == (StopReason.FAIL, StopReason.RERUN):
         stage.stop_reason = reason
     stage.stop_reason = max(stage.stop_reason, reason, key=_PRECEDENCE.index)
     ctx.touch(run, stage)
-    # Its timeout must not cut the compensation short. Only a stall and a lease keep a timer of their own.
+    # The workflow's timeout must not cut its compensation short. In these two statuses, the timer was only for that
+    # timeout.
     stage.deadline = None
     if stage.status in (StageStatus.READY, StageStatus.SUSPENDED):
         stage.due_at = None
 
-    # It is asked once, and from then on its steps are its compensation. If it is about to run again, it is
-    # cancelled when it does.
+    # Only the first request cancels steps, since later steps are compensation. A workflow that is between two
+    # histories, or is about to restart, is cancelled once it has restarted.
     if was_asked or stage.workflow is None or stage.workflow.restart:
         return []
     stage.workflow.request_cancel(ctx.now)

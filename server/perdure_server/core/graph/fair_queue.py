@@ -1,7 +1,9 @@
-"""Fairness. A run's ready stages stand in line, and only the first of each line is in a queue.
+"""Serves runs round-robin, so that a run with many ready stages does not hold up a run with few.
 
-When that one leaves, the next joins the queue at the back. So runs take turns, whatever their size. The
-queue is their handler's or, for stages that a policy holds, their limiter's.
+There are two levels of queue. Workers are served from a *shared queue* for each handler, or for each limiter if a
+policy holds the stage. A stage is in a shared queue while its `queued_at` is set, and is ordered by that time. Each
+run also has a `RunQueue` of its READY stages for each handler, priority and limiter, and only the first of those
+stages is in the shared queue. When that stage leaves, the run's next stage joins at the back.
 """
 
 from perdure._shared.enums import StageStatus
@@ -11,8 +13,9 @@ from perdure_server.core.model.stage import RunQueueKey, Stage
 
 
 def join(run: Run, stage: Stage, queued_at: float) -> None:
-    """The stage is READY in a run that is not paused."""
-    # One that lost its lease has had its turn, and must not lose the spacing of its backoff.
+    """Add a READY stage to its run's queue, and to the shared queue if it is first. The run must not be paused."""
+    # A stage whose lease expired goes straight to the shared queue. It has already waited once, and waiting behind
+    # other stages would undo the random spacing of its backoff.
     if stage.lease is not None:
         stage.queued_at = queued_at
     elif first(run, key := stage.run_queue_key) is None:
@@ -32,7 +35,7 @@ def index(run: Run, stage: Stage) -> None:
 
 
 def leave(run: Run, stage: Stage, ctx: DecisionContext) -> None:
-    """Take the stage out of its queue, and let the next in its line have a place there."""
+    """Take the stage out of the shared queue. If it was first in its run's queue, the next stage joins instead."""
     stage.queued_at = None
     queue = run.run_queues.get(key := stage.run_queue_key)
     if queue is None or queue.first != stage.position:
@@ -48,7 +51,7 @@ def leave(run: Run, stage: Stage, ctx: DecisionContext) -> None:
 
 
 def move_to_limiter(run: Run, stage: Stage, limiter: str, ctx: DecisionContext) -> None:
-    """Move a queued stage to a limiter."""
+    """Move a queued stage to a limiter's queue, or back to its handler's queue if `limiter` is empty."""
     queued_at = stage.queued_at or ctx.now
     leave(run, stage, ctx)
     stage.limiter = limiter
@@ -57,6 +60,7 @@ def move_to_limiter(run: Run, stage: Stage, limiter: str, ctx: DecisionContext) 
 
 
 def first(run: Run, key: RunQueueKey) -> Stage | None:
+    """Return the stage that represents this queue of the run in the shared queue, if any."""
     queue = run.run_queues.get(key)
     found = None if queue is None else run.stages.get(queue.first)
     is_first = found is not None and found.queued_at is not None and found.lease is None
@@ -64,4 +68,5 @@ def first(run: Run, key: RunQueueKey) -> Stage | None:
 
 
 def _is_behind(stage: Stage, key: RunQueueKey) -> bool:
+    """Return whether the stage is still waiting in its run's queue with this key."""
     return stage.status is StageStatus.READY and stage.queued_at is None and stage.run_queue_key == key

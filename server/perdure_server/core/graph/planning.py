@@ -1,4 +1,7 @@
-"""Works out what each new stage waits for. Nothing here changes a run."""
+"""Validates new stages and works out what each of them waits for.
+
+Nothing here changes a run, so a request that is refused leaves no trace. `progress.add` adds the planned stages.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -28,11 +31,11 @@ class Planned:
     position: int
     run_if_failed: bool
     waits_for: Sequence[int] = ()
-    # Of a stage that is spawned.
+    # Set only for a spawned stage.
     fingerprint: str | None = None
-    # Of a workflow's step.
+    # Set only for a workflow's step.
     step: Step | None = None
-    # Once it is added: the removed stage whose idempotency key it took over.
+    # Set by `progress.add`: the removed stage whose idempotency key the new stage took over, if any.
     former: Stage | None = None
 
 
@@ -43,7 +46,10 @@ def plan(
     *,
     parent_ends: bool = False,
 ) -> list[Planned]:
-    """Place stages after those that `parent` has appended so far, or else at the run's end."""
+    """Plan stages that follow the existing children of `parent`, or the run's top-level stages if it is None.
+
+    `parent_ends` says that the parent ends in this same decision, so that the new stages may depend on it.
+    """
     validation.check_count(run.stage_count + len(messages), limits.STAGES, "stages in the run")
 
     planned: dict[str, Planned] = {}
@@ -53,8 +59,9 @@ def plan(
             raise InvalidRequest(f"stage {quoted(new.spec.name)}: the name is already taken in this run")
         planned[new.spec.name] = new
 
-    # A stage in sequence waits for all before it, but the previous one in sequence stands for all
-    # before *that*. So the edges of a whole run are no more than its stages.
+    # A stage with no `depends_on` waits for all its earlier siblings. It needs edges only to the previous such
+    # stage and the siblings after it, since that stage already waits for the rest. This keeps the number of edges
+    # linear.
     ordered = list(planned.values())
     uncovered = (
         _uncovered_siblings(run, parent) if any(new.spec.depends_on is None for new in ordered) else []
@@ -75,7 +82,7 @@ def plan(
 
 
 def checked(spec: Spec, input_json: str, run: Run, index: int) -> Planned:
-    """The stage at this index among some new ones, waiting for nothing as yet."""
+    """Validate the new stage at this index in a request, and return its plan, with no dependencies yet."""
     try:
         spec.check(input_json)
     except InvalidRequest as error:
@@ -87,11 +94,13 @@ def checked(spec: Spec, input_json: str, run: Run, index: int) -> Planned:
 
 
 def check_run_size(run: Run, planned: Sequence[Planned], spare: int = 0) -> None:
+    """Raise `TooLarge` if these stages would take the run more than `spare` bytes over its size limit."""
     size = run.stage_bytes + sum([STAGE_BYTES + len(new.spec.data) for new in planned])
     validation.check_size(size, limits.RUN_BYTES + spare, "the run, with its stages' definitions and errors,")
 
 
 def _uncovered_siblings(run: Run, parent: Stage | None) -> list[int]:
+    """Return the positions of the parent's last child in sequence and of all its later children."""
     positions = []
     for sibling in run.at(reversed(run.children_of(parent))):
         positions.append(sibling.position)
@@ -103,6 +112,7 @@ def _uncovered_siblings(run: Run, parent: Stage | None) -> list[int]:
 def _resolve(
     run: Run, spec: Spec, planned: dict[str, Planned], parent: Stage | None, parent_ends: bool
 ) -> list[int]:
+    """Return the positions of the stages that a definition names in `depends_on`."""
     positions = []
     for name in spec.depends_on or ():
         if name in planned:
@@ -119,7 +129,8 @@ def _resolve(
                     f"stage {quoted(spec.name)}: depends_on names {quoted(name)}, which has not ended; "
                     "appended stages may depend only on each other and on ended stages"
                 )
-            # An ancestor settles only after this stage, and its own end is all that can be asked of it.
+            # An ancestor settles only after the new stage does, so an edge to it would deadlock. The ancestor has
+            # ended or is about to, which is enough.
             if not other.settled and run.descends_from(parent, other):
                 continue
         positions.append(other.position)
@@ -145,9 +156,10 @@ def _refuse_cycle_among(planned: list[Planned]) -> None:
 
 
 def _refuse_cycle_through(run: Run, parent: Stage, planned: list[Planned]) -> None:
-    """An ended stage can still be waiting for its appends, and those for `parent`.
+    """Refuse a dependency on a stage that is itself waiting for `parent`, directly or not.
 
-    After a skip even a settled stage can come after `parent`, and a rerun would make it wait again.
+    A stage that has ended can still be waiting for its children, and they may depend on `parent`. After a skip,
+    even a settled stage can depend on `parent`, and a rerun would make it wait again.
     """
     seen: set[int] = set()
     for new in planned:

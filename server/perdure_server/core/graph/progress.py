@@ -1,9 +1,10 @@
-"""Grows a run's graph, and carries the consequences of each stage's end through it.
+"""Adds stages to a run's graph, and propagates the consequences of each stage's end through it.
 
-Two things travel. Failure travels at once, so a doomed stage is shown as such without delay. Settling
-travels only when all is over, so a clean-up stage never overtakes work that is still going on.
+Two facts propagate. *Failure* propagates at once, so a stage that can no longer run becomes UPSTREAM_FAILED without
+delay. *Settling* propagates only when a stage, its dependencies and its descendants have all ended. A stage begins
+once its dependencies have settled, so a `run_if_failed` stage never overtakes work that is still running.
 
-Both only ever go one way, and each edge is looked at a bounded number of times in a run's life.
+Only `core/rerun/` ever takes either fact back, so each edge is visited a bounded number of times between reruns.
 """
 
 from collections import deque
@@ -30,7 +31,7 @@ _UPSTREAM_ERROR = failures.stored(
 
 
 def add(run: Run, planned: Sequence[Planned], parent: Stage | None, ctx: DecisionContext) -> list[Stage]:
-    """Add the stages, as PENDING. The caller then advances them."""
+    """Add the planned stages as PENDING, and return them. The caller then advances the graph."""
     added = [_create(run, new, parent, ctx) for new in planned]
     run.index(added)
     run.next_position += len(added)
@@ -44,13 +45,18 @@ def add(run: Run, planned: Sequence[Planned], parent: Stage | None, ctx: Decisio
 
 
 def advance(run: Run, changed: Iterable[Stage], ctx: DecisionContext) -> None:
-    """Do all that follows from these stages being added or ended, up to the end of the run."""
+    """Apply everything that follows from these stages having been added, changed or ended.
+
+    This begins the stages that are no longer blocked, propagates failure and settling, writes entries in workflows'
+    histories, and ends the run if no stage is still open.
+    """
     unreviewed = deque([*changed, *taken_signals.deliver_returned(run, ctx)])
     while unreviewed:
         stage = unreviewed.popleft()
-        # A stage that has a reason to stop while it is PENDING is about to be rerun.
+        # A PENDING stage with a stop reason is waiting for a pending rerun, and must not begin.
         if stage.status is StageStatus.PENDING and stage.stop_reason is None:
             _begin_if_unblocked(run, stage, ctx)
+            # Other compensations may have been waiting only for this step to begin. See `compensations.py`.
             if stage.step is not None and stage.dependents and stage.began_at is not None:
                 unreviewed += run.at(stage.dependents)
         if stage.status.is_terminal:
@@ -81,27 +87,27 @@ def begin(run: Run, stage: Stage, ctx: DecisionContext) -> None:
 
 
 def complete(run: Run, stage: Stage, output_json: str, ctx: DecisionContext) -> None:
-    """End an open stage as COMPLETED, and go on with what it appended and what waits for it."""
+    """End an open stage as COMPLETED, and advance its children and the stages that wait for it."""
     transitions.save_output(run, stage, output_json, ctx)
     transitions.end(run, stage, StageStatus.COMPLETED, ctx)
     advance(run, [stage, *run.at(stage.children)], ctx)
 
 
 def fail(run: Run, stage: Stage, error: bytes, ctx: DecisionContext) -> None:
-    """End an open stage as FAILED, and cancel what it spawned."""
+    """End an open stage as FAILED, cancel its open children, and advance the graph."""
     failures.set_error(run, stage, error, ctx)
     transitions.end(run, stage, StageStatus.FAILED, ctx)
     advance(run, [stage, *cancelling.cancel(run, run.at(stage.children), ctx)], ctx)
 
 
 def sources(run: Run, stage: Stage) -> list[int]:
-    """The positions of the stages whose outputs `stage` reads."""
+    """Return the positions of the stages whose outputs `stage` reads."""
     parent = run.parent_of(stage)
     if stage.step is not None and parent is not None:
         return _steps_read(run, parent, specs.read(stage.spec).reads, stage.step.asked_at)
 
     if not stage.in_sequence:
-        # A rerun can have removed one.
+        # A rerun may have removed a stage that `depends_on` names.
         direct = [
             run.by_name[name] for name in specs.read(stage.spec).depends_on or () if name in run.by_name
         ]
@@ -112,7 +118,8 @@ def sources(run: Run, stage: Stage) -> list[int]:
 
     found: dict[int, Stage] = {}
     for source in direct:
-        # The only unsettled source is an ancestor, whose appends are this stage's own company.
+        # A source contributes its descendants' outputs too, unless it is unsettled. It is then an ancestor of this
+        # stage, and its other descendants may still be running.
         if not source.settled or not source.children:
             found[source.position] = source
         elif source.position not in found:
@@ -121,14 +128,17 @@ def sources(run: Run, stage: Stage) -> list[int]:
 
 
 def _branch_ends(run: Run, stage: Stage) -> list[Stage]:
-    """Of the stages that a stage in sequence waits for, those that none of the others waits for."""
+    """Return the dependencies of a stage in sequence that none of its other dependencies waits for."""
     joined = list(run.at(stage.waits_for))
     passed_on = {position for earlier in joined for position in earlier.waits_for}
     return [earlier for earlier in joined if earlier.position not in passed_on or earlier is joined[-1]]
 
 
 def _steps_read(run: Run, workflow: Stage, handler: str, asked_at: int) -> list[int]:
-    """Only outcomes that the code had seen count, so every attempt and every page gets the same."""
+    """Return the positions of the workflow's completed calls of `handler`, for a step's `reads` option.
+
+    Only outcomes up to the entry `asked_at` count, so the list is the same for every attempt and every page.
+    """
     return [
         earlier.position
         for earlier in run.at(workflow.children if handler else ())
@@ -170,8 +180,10 @@ def _create(run: Run, new: Planned, parent: Stage | None, ctx: DecisionContext) 
 
 
 def _end_run(run: Run, ctx: DecisionContext) -> None:
+    """Give a run whose stages have all ended its final status."""
     for stage in run.stages.values():
-        # Only a stage that names a workflow's step can be doomed with no failure of the run's own to show.
+        # A stage can depend on a workflow's step, whose failure does not fail the run. If that left the stage
+        # UPSTREAM_FAILED and nothing else has failed, the stage itself becomes the run's failure.
         if (
             stage.status is StageStatus.UPSTREAM_FAILED
             and not stage.in_workflow
@@ -181,7 +193,7 @@ def _end_run(run: Run, ctx: DecisionContext) -> None:
             failures.set_error(run, stage, _UPSTREAM_ERROR, ctx)
             ctx.touch(run, stage)
 
-    # A rerun of a workflow's compensation reopens the run, but the workflow is still being cancelled.
+    # Rerunning a failed compensation reopens a cancelled run as RUNNING, but the run must still end CANCELLED.
     was_cancelled = any(stage.status is StageStatus.CANCELLED for stage in run.at(run.top_level))
     if run.status is RunStatus.CANCELLING or was_cancelled:
         run.status = RunStatus.CANCELLED
@@ -195,6 +207,7 @@ def _end_run(run: Run, ctx: DecisionContext) -> None:
 
 
 def _begin_if_unblocked(run: Run, stage: Stage, ctx: DecisionContext) -> None:
+    """Begin a PENDING stage if nothing blocks it, or end it as UPSTREAM_FAILED if it can never run."""
     if stage.follows_failure and not stage.run_if_failed:
         transitions.end(run, stage, StageStatus.UPSTREAM_FAILED, ctx)
     elif _prerequisites_settled(run, stage) and not _waits_for_parent(run, stage):
@@ -202,17 +215,21 @@ def _begin_if_unblocked(run: Run, stage: Stage, ctx: DecisionContext) -> None:
 
 
 def _waits_for_parent(run: Run, stage: Stage) -> bool:
-    """A handler can append, and then await approval."""
+    """Return whether an appended stage's parent is still open, as it is while the parent awaits approval."""
     return stage.parent is not None and not stage.spawned and not run.stages[stage.parent].status.is_terminal
 
 
 def _passes_failure(earlier: Stage, later: Stage) -> bool:
-    """Whether failure passes along this edge. Between two stages in sequence it stands for many edges."""
+    """Return whether failure passes along the edge from `earlier` to `later`.
+
+    A stage in sequence also depends on everything before the previous stage in sequence. So a failure passes
+    through that previous stage even if it has `run_if_failed` and succeeds.
+    """
     return earlier.failing or (earlier.follows_failure and earlier.in_sequence and later.in_sequence)
 
 
 def _spread_failure(run: Run, ended: Stage, ctx: DecisionContext) -> list[Stage]:
-    """Mark what fails with this stage, and return the stages that now follow a failure."""
+    """If the stage ended badly, mark it and its ancestors as failing, and return the dependents newly affected."""
     if ended.status in _SATISFYING or (ended.continue_on_failure and ended.status is StageStatus.FAILED):
         return []
 
@@ -223,10 +240,11 @@ def _spread_failure(run: Run, ended: Stage, ctx: DecisionContext) -> list[Stage]
         ctx.touch(run, stage)
         spreading.append(stage)
 
+        # A step's failure goes to its workflow's code, and does not make the workflow fail.
         if stage.step is not None:
             break
 
-        # What was cancelled because its appender failed adds nothing to that failure.
+        # A child that was cancelled because its parent failed must not override the parent's `continue_on_failure`.
         stage = run.parent_of(stage)
         if ended.status is StageStatus.CANCELLED and stage and stage.status is StageStatus.FAILED:
             break
@@ -244,7 +262,7 @@ def _spread_failure(run: Run, ended: Stage, ctx: DecisionContext) -> list[Stage]
 
 
 def _settle(run: Run, ended: Stage, ctx: DecisionContext) -> list[Stage]:
-    """Settle the stage if it can be, and return the stages that were waiting for that."""
+    """Mark an ended stage as settled if it now is, and return its dependents and its parent, to be advanced."""
     if ended.settled or ended.lease is not None or not _prerequisites_settled(run, ended):
         return []
     if not run.children_have_settled(ended):
@@ -252,7 +270,7 @@ def _settle(run: Run, ended: Stage, ctx: DecisionContext) -> list[Stage]:
 
     ended.settled = True
     ctx.touch(run, ended)
-    # A forced cancel, for one, ends a workflow with no last turn.
+    # A workflow can end without a last turn, as in a forced cancel, so its unseen signals are given back here too.
     if ended.workflow is not None:
         history.give_back_unseen_signals(run, ended, ended.workflow, ctx)
     if ended.step is not None:
@@ -261,9 +279,11 @@ def _settle(run: Run, ended: Stage, ctx: DecisionContext) -> list[Stage]:
 
 
 def _prerequisites_settled(run: Run, stage: Stage) -> bool:
+    """Return whether none of the stage's dependencies blocks it any longer."""
     while stage.settled_prerequisites < len(stage.waits_for):
         earlier = run.stages[stage.waits_for[stage.settled_prerequisites]]
-        # A stage that was skipped before its turn frees those that name it, but holds its place in a sequence.
+        # A stage that was skipped before its own dependencies had ended is not settled. It stops blocking the
+        # stages that name it in `depends_on`, but a stage in sequence must still wait for everything earlier.
         skipped_early = (
             earlier.status is StageStatus.SKIPPED and not earlier.children and not stage.in_sequence
         )

@@ -1,4 +1,4 @@
-"""A stage's definition, less its input. The same few come again and again, so each is read and checked once."""
+"""Parses and validates a stage's definition, without its input. The results are cached, since most repeat."""
 
 import sys
 from functools import lru_cache
@@ -14,6 +14,7 @@ from perdure_server.core.kinds import registry
 _SMALL_BYTES = limits.KIB
 _NO_LABELS: dict[str, str] = {}
 _ATTEMPT_OPTIONS = ("retry", "poll", "timeout_seconds", "progress_timeout_seconds")
+# The fields that only a handler's stage may set, each with its name in the error message.
 _FOR_HANDLERS = {
     "handler": "handler",
     "timeout_seconds": "a stage's timeout (the wait has its own)",
@@ -26,7 +27,7 @@ _FOR_HANDLERS = {
 
 
 class Spec:
-    """Many stages share one, so nothing may change it."""
+    """A parsed definition. Many stages share one instance, so it must not be changed."""
 
     def __init__(self, data: bytes) -> None:
         self.data = data
@@ -40,7 +41,7 @@ class Spec:
         self.kind = registry.kind_of(message)
         self.initial_state = self.kind.initial_state(message)
 
-        # None for a stage in sequence.
+        # None if the definition has no `depends_on`, so that the stage runs in sequence.
         self.depends_on: tuple[str, ...] | None = None
         if message.HasField("depends_on"):
             self.depends_on = tuple(
@@ -57,6 +58,7 @@ class Spec:
         return pipeline_pb2.Stage.FromString(self.data)
 
     def check(self, input_json: str) -> None:
+        """Raise `InvalidRequest` if the definition is invalid, or if this input is invalid for it."""
         if self._problem is not None:
             raise InvalidRequest(self._problem)
 
@@ -72,11 +74,12 @@ _small, _large = lru_cache(maxsize=2_000)(Spec), lru_cache(maxsize=1)(Spec)
 
 
 def read(data: bytes) -> Spec:
+    """Return the spec of a serialized definition. Only the latest large definition is cached, to bound memory."""
     return _small(data) if len(data) <= _SMALL_BYTES else _large(data)
 
 
 def split(message: pipeline_pb2.Stage) -> tuple[Spec, str]:
-    """A definition's spec, and its input."""
+    """Return a definition's spec and its input."""
     input_json = hints.attach(message.input_json, message.input_hints)
     if input_json or message.input_hints:
         given, message = message, pipeline_pb2.Stage()
@@ -86,6 +89,7 @@ def split(message: pipeline_pb2.Stage) -> tuple[Spec, str]:
 
 
 def attempt_options(message: pipeline_pb2.Stage | HandlerOffer) -> dict[str, Any]:
+    """Return the retry, poll and timeout options that the message sets, by field name."""
     return {name: getattr(message, name) for name in _ATTEMPT_OPTIONS if message.HasField(name)}
 
 

@@ -1,4 +1,7 @@
-"""The stage state machine. Every change of a stage's status goes through here."""
+"""Changes a stage's status, and keeps its timer, its queue and its attempt consistent with the new status.
+
+No other module sets `Stage.status`. The legal changes are listed in `state_machine.py`.
+"""
 
 from perdure._shared.enums import AttemptOutcome, StageStatus
 from perdure_server.core import hints
@@ -14,8 +17,9 @@ from perdure_server.core.payloads import Payload
 def move(
     run: Run, stage: Stage, status: StageStatus, ctx: DecisionContext, due_at: float | None = None
 ) -> None:
-    """Give an open stage another open status."""
-    # A lease's own timeout already ends by the deadline.
+    """Set the stage's status and its timer, and make it leave or join the queue. To end a stage, call `end`."""
+    # The timer fires no later than the deadline. A RUNNING stage is exempt, because `leases.grant` has already cut
+    # its lease's timeout to the deadline.
     if stage.deadline is not None and status is not StageStatus.RUNNING:
         due_at = stage.deadline if due_at is None else min(due_at, stage.deadline)
 
@@ -54,8 +58,9 @@ def requeue(run: Run, stage: Stage, delay: float, ctx: DecisionContext) -> None:
 
 
 def end(run: Run, stage: Stage, status: StageStatus, ctx: DecisionContext) -> None:
-    """End an open stage, which supersedes its attempt. The caller then advances the graph."""
-    # A workflow must not compensate while the step that it cancelled is still at work.
+    """End an open stage with this status, and supersede its attempt. The caller then advances the graph."""
+    # A workflow must not compensate while a step that it cancelled is still running. So such a step keeps its
+    # lease, and does not settle until its handler has stopped or the lease has expired.
     is_running_step = stage.status is StageStatus.RUNNING and stage.in_workflow and stage.workflow is None
     kept_lease = stage.lease if is_running_step and status is StageStatus.CANCELLED else None
 
@@ -67,7 +72,7 @@ def end(run: Run, stage: Stage, status: StageStatus, ctx: DecisionContext) -> No
     supersede(run, stage, AttemptOutcome.SKIPPED if skipped else AttemptOutcome.CANCELLED, ctx)
 
     stage.deadline, stage.lease = None, kept_lease
-    # After an outage its timer is later than its lease's end, and its worker keeps that grace.
+    # After an outage, the timer includes a grace period beyond the lease's expiry, and the worker keeps that grace.
     expires_at = max(kept_lease.expires_at, stage.due_at or 0, ctx.now) if kept_lease else None
     move(run, stage, status, ctx, due_at=expires_at)
     stage.ended_at = ctx.now
@@ -80,19 +85,20 @@ def end(run: Run, stage: Stage, status: StageStatus, ctx: DecisionContext) -> No
 
 
 def mark_handler_stopped(run: Run, stage: Stage, ctx: DecisionContext) -> None:
-    """The attempt of a cancelled step has stopped, or lost its lease. The caller then advances the graph."""
+    """Drop the lease of a cancelled step, so that it can settle. The caller then advances the graph."""
     stage.lease = stage.due_at = None
     ctx.touch(run, stage)
 
 
 def end_skipped(run: Run, stage: Stage, ctx: DecisionContext) -> None:
+    """End the stage as SKIPPED, with null as its output."""
     end(run, stage, StageStatus.SKIPPED, ctx)
     stage.output_size = 0
     ctx.store_for_stage(run, stage, Payload.OUTPUT, "null")
 
 
 def prepare_new_input(run: Run, stage: Stage, ctx: DecisionContext) -> None:
-    """A child workflow's input is about to be replaced, but its parent's history needs the one that it asked with."""
+    """Before a child workflow's input is replaced, save the original, which its parent's history shows."""
     if stage.step is not None and stage.step.input_size and not stage.step.input_replaced:
         stage.step.input_replaced = True
         place = (run.id, stage.position)
@@ -111,7 +117,10 @@ def save_output(run: Run, stage: Stage, output_json: str, ctx: DecisionContext) 
 
 
 def supersede(run: Run, stage: Stage, outcome: AttemptOutcome, ctx: DecisionContext) -> None:
-    """From now on the stage's attempt, if it has one, changes nothing."""
+    """Drop the stage's lease, so that no later result of that attempt is accepted.
+
+    If the attempt was still running, it is recorded with this outcome.
+    """
     if stage.lease is not None and stage.status is StageStatus.RUNNING:
         record_attempt(run, stage, outcome, ctx)
         concurrency_slots.retain(run, stage, ctx)
@@ -121,7 +130,7 @@ def supersede(run: Run, stage: Stage, outcome: AttemptOutcome, ctx: DecisionCont
 def record_attempt(
     run: Run, stage: Stage, outcome: AttemptOutcome, ctx: DecisionContext, error: bytes | None = None
 ) -> None:
-    """Write down how the leased attempt ended. A late result replaces the record of a lost lease."""
+    """Record how the leased attempt ended. The record of a late result replaces that of the lost lease."""
     lease = stage.lease
     assert lease is not None
 

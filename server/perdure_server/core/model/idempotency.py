@@ -1,12 +1,12 @@
 """Gives each stage its idempotency key.
 
-A pipeline's stage is known by its name. A workflow's step is known by its parent, its target and its place
-in the parent's code, which the worker reports. No key depends on the order in which the server saw things,
-so a run that is restored from a backup gives its stages the same keys again.
+A pipeline's stage is identified by its name. A workflow's step is identified by its parent, its target and its
+place in the parent's code, which the worker reports. No key depends on the order in which events reached the
+server, so a run that is restored from a backup gives its stages the same keys again.
 
-A retry or a rerun removes stages, and the code may then add them again. A removed stage therefore stays as a
-hidden row, and the stage that replaces it takes over its key. The key changes only if the removed stage had
-completed, because its effect is then meant to happen again.
+A retry or a rerun removes stages, and the code may then add them again. A removed stage therefore stays as a hidden
+row, and the stage that replaces it takes over its key. The key changes only if the removed stage had completed,
+because its effect is then meant to happen again.
 """
 
 from __future__ import annotations
@@ -23,6 +23,7 @@ _Lookup = tuple[object, ...]
 
 
 def key_of(run: Run, stage: Stage) -> str:
+    """Return the key that the stage's handler gets as `ctx.idempotency_key`."""
     return f"{run.id}-{stage.key}-{stage.completions}"
 
 
@@ -34,17 +35,17 @@ class Keys:
     """The keys of one run's stages, and the removed stages whose keys are still to be taken over."""
 
     def __init__(self) -> None:
-        # Of every stage that has a row, hidden ones too.
+        # The key of every stage that has a row, including the removed stages.
         self._by_position: dict[int, str] = {}
         self._in_use: set[str] = set()
-        # The removed stages that nothing has replaced: by key, and by each way in which they are looked up.
+        # The removed stages that no new stage has replaced yet: by key, and by each of their `_lookups`.
         self._replaceable: dict[str, Stage] = {}
         self._by_lookup: dict[_Lookup, dict[str, Stage]] = {}
-        # By the key of their parent: all removed stages, replaced or not.
+        # All removed stages, whether replaced or not, by their `_scope`.
         self._hidden: dict[str, list[Stage]] = {}
 
     def index(self, stage: Stage, released_continuations: int) -> None:
-        """Take in a stage that is new, was read from its row, or has just been removed. Parents come first."""
+        """Index a stage that is new, was read from its row, or has just been removed. Index its parent first."""
         if not stage.key:
             _adopt_released(stage, released_continuations)
         self._by_position[stage.position] = stage.key
@@ -68,7 +69,7 @@ class Keys:
         else:
             resets = parent.resets if parent is not None and stage.in_workflow else 0
             stage.key = digest(repr((*self._lookups(stage)[0], resets)))
-            # Changed code can give a new step the place that a recorded step has.
+            # After a deploy, a new step can have the same place in the code as a step that is already recorded.
             while stage.key in self._in_use:
                 stage.key = digest(stage.key)
 
@@ -76,11 +77,12 @@ class Keys:
         return former
 
     def forget_continuation(self, workflow: Stage, continuation: int) -> Iterator[Stage]:
-        """Forget the removed steps of a workflow's present continuation, and all under them, and yield them."""
+        """Drop and yield a workflow's removed steps up to this continuation, with all their descendants."""
         hidden = self._hidden.pop(workflow.key, [])
         unvisited = []
         for stage in hidden:
-            # A workflow that replaces another may have yet to reach the continuation that the other was in.
+            # A restarted workflow counts its continuations from 0 again. It will need the removed steps of later
+            # continuations when it reaches them.
             if stage.step is not None and (stage.step.continuation or 0) > continuation:
                 self._hidden.setdefault(workflow.key, []).append(stage)
             else:
@@ -96,19 +98,26 @@ class Keys:
             yield stage
 
     def _find_former(self, stage: Stage) -> Stage | None:
-        """The input counts for more than the place, since tasks that share a queue trade places."""
+        """Return the removed stage that a new stage replaces, if any.
+
+        A match on the input is preferred to a match on the place alone, because tasks that read from a shared queue
+        may each get a different item when the code runs again.
+        """
         if not self._replaceable:
             return None
 
         by_place, *others = self._lookups(stage)
-        # A step that the first release stored has no place, so those of one target are taken in order.
+        # Steps that the first release stored have no place. The last lookup matches them by target, oldest first.
         for lookup in (*others, by_place, (*by_place[:-1], "")) if stage.step else (by_place,):
             if found := self._by_lookup.get(lookup):
                 return next(iter(found.values()))
         return None
 
     def _lookups(self, stage: Stage) -> list[_Lookup]:
-        """By its place, which also makes its key; then by place and input; then by input alone."""
+        """Return the tuples that identify a stage: by place, by place and input, and by input alone.
+
+        A new key is made from the first tuple. A stage that is not a step has only one tuple, with its name.
+        """
         step = stage.step
         if step is None:
             return [(self._scope(stage), stage.name)]
@@ -121,12 +130,16 @@ class Keys:
         ]
 
     def _scope(self, stage: Stage) -> str:
-        """Outside workflows, a name is enough, whichever stage appends it."""
+        """Return the key of the stage's parent if the stage is in a workflow, or else an empty string.
+
+        Outside workflows a stage's name identifies it, whichever stage appends it.
+        """
         return (
             self._by_position.get(stage.parent, "") if stage.in_workflow and stage.parent is not None else ""
         )
 
     def _withdraw(self, key: str) -> None:
+        """Stop offering this key to new stages."""
         if (former := self._replaceable.pop(key, None)) is not None:
             for lookup in self._lookups(former):
                 found = self._by_lookup.get(lookup, {})
@@ -136,10 +149,13 @@ class Keys:
 
 
 def _adopt_released(stage: Stage, released_continuations: int) -> None:
-    """The first release made a key from the stage's name, and from how often any workflow had continued as new."""
+    """Give a stage that the first release stored the key that it had in that release.
+
+    That key came from the stage's name, and from how often any workflow in the run had continued as new.
+    """
     stage.key = f"{digest(stage.name)}-{stage.released_continuations}"
     if stage.step is not None:
-        # A step that was removed before the last continuation is over, and no new step replaces it.
+        # No new step may replace a step that was removed before the last continuation, and -1 matches none.
         stage.step.continuation = (
             -1 if stage.removed and stage.released_continuations != released_continuations else 0
         )

@@ -1,4 +1,8 @@
-"""A run and its stages as the rules see them: everything but the payloads."""
+"""A run as the core sees it: its own state, its stages and its indexes, but none of its payloads.
+
+The stages form two structures. Parents and children form a tree: a stage's children are the stages that it appended
+or spawned, or its steps if it is a workflow. Dependencies (`Stage.waits_for`) form an acyclic graph.
+"""
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -21,9 +25,11 @@ _SIGNAL_BYTES = 512
 
 @dataclass(slots=True)
 class RunQueue:
-    """The positions of a run's READY stages of one handler, priority and limiter. Some may have left since."""
+    """A run's READY stages that have the same handler, priority and limiter. See `graph/fair_queue.py`."""
 
+    # The position of the only stage in this queue that workers can be given.
     first: int
+    # The positions of the other stages, in order. A stage that is no longer READY is skipped when it is reached.
     behind: deque[int] = field(default_factory=deque)
 
 
@@ -32,105 +38,156 @@ class Context:
     """A run's shared values, as JSON text by key."""
 
     values: dict[str, str] = field(default_factory=dict)
-    # A deleted secret stays as None, so that its key stays secret.
+    # A deleted secret stays as None, so that a later value under the same key is a secret too.
     secrets: dict[str, str | None] = field(default_factory=dict)
 
 
 @dataclass(slots=True, eq=False)
 class Run:
+    # What the run is. These fields are set when it starts.
+
     id: str
     app: str
+    # The name of its pipeline.
     name: str
     labels: dict[str, str]
+    # The priority of each stage that sets none of its own.
     priority: int
+    # If the caller gave a key, the pipeline's fingerprint tells a repeat of the start from a conflicting start.
     idempotency_key: str | None
     fingerprint: str | None
+    # The position of the stage whose output is the run's result.
     result_position: int
     created_at: float
+    # No stage begins before this time. It equals `created_at` unless the start was delayed.
     starts_at: float
+    # The name of the schedule that started the run, if any, and the time of that tick.
     schedule: str | None = None
     scheduled_for: float | None = None
-    # The W3C trace context of whoever started it.
+    # The W3C trace context of the caller that started the run.
     traceparent: str = ""
     tracestate: str = ""
 
+    # Its progress.
+
     status: RunStatus = RunStatus.RUNNING
-    # Goes up with every transaction that changes the run.
-    version: int = 0
-    # Its versions when a stage last ended or was reset, and when the run was last reopened or resumed.
-    outcomes_changed_in: int = 0
-    restarted_in: int = 0
-    # Goes up when the graph is reworked, after which another server's copy can't be patched up.
-    graph_version: int = 0
-    # The first release counted continuations here. See `idempotency.py`.
-    released_continuations: int = 0
-    # It outlasts the run's end, so that a rerun lifts no pause.
+    # It stays set after the run has ended, so a rerun reopens the run as PAUSED.
     paused: bool = False
+    # Whether any stage has ever been skipped, after which the check for cycles must search settled stages too.
     has_skipped: bool = False
+    # Set exactly while the status is terminal.
     ended_at: float | None = None
+    # The position of the first stage that failed outside any workflow. Its error becomes the run's error.
     failed_position: int | None = None
-    # Those of that stage and its error, while the run is FAILED.
+    # That stage's handler and error code, by which runs are searched. They are set only while the run is FAILED.
     failed_handler: str | None = None
     failed_code: str | None = None
+    # The positions of the last few workflows that were asked to stop or reported a background error. A view
+    # reads these stages to explain why the run is waiting.
+    noted_workflows: Sequence[int] = ()
+
+    # Its versions.
+
+    # It goes up by one with every transaction that changes the run.
+    version: int = 0
+    # The version at which a stage last ended or was reset, and the version at which the run was last reopened
+    # or resumed. See `runs/staleness.py`.
+    outcomes_changed_in: int = 0
+    restarted_in: int = 0
+    # The version at which the context last changed, so that a server reloads the context only when it must.
+    context_changed_in: int = 0
+    # It goes up when stages are removed or reset, or a history loses an entry. Another server must then reload
+    # the whole run, since reading only the changed stages would not update its cached copy correctly.
+    graph_version: int = 0
+
+    # Its counters.
+
+    # The position that the next new stage gets. It never goes down.
     next_position: int = 0
+    # How many stages the run has, without the removed stages, and how many of them have not ended. The run ends
+    # when `open_count` reaches 0.
     stage_count: int = 0
     open_count: int = 0
+    # About how many bytes of memory the stages take, including the removed stages. The first release did not
+    # store this.
+    stage_bytes: int = 0
+    # The size in bytes of the context, as one JSON object with its hints.
     context_size: int = 0
+    # How many signals the run has ever accepted, which is also the number of the latest signal.
     signal_count: int = 0
+    # How many signals are unread. Unlike `len(unread)`, this includes the signals that were set aside.
     unread_count: int = 0
-    # A rerun that waits for workflows to compensate: the stage that it names, if any, and their positions.
+    # The first release counted the continuations of all the run's workflows here. See `idempotency.py`.
+    released_continuations: int = 0
+
+    # Work that is waiting for workflows or handlers to stop.
+
+    # Set while a rerun waits for workflows to compensate. It is the name of the stage to rerun, or an empty
+    # string for a rerun of whatever failed. `rerun_awaits` has the positions of those workflows.
     pending_rerun: str | None = None
     rerun_awaits: list[int] = field(default_factory=list)
-    # The positions of the last few workflows that were stopped or had a task fail, for `waiting_on` to look at.
-    noted_workflows: Sequence[int] = ()
-    # By attempt name: attempts that the server has ended, and whose handlers may still be at work. Each is its
-    # lease's nonce and expiry, and the names of the concurrency limiters at which it still holds a place.
+    # The attempts that the server has ended while their handlers may still be running, by attempt name. Each
+    # value is the lease's nonce, its expiry, and the limiters at which the attempt still has a slot.
+    # See `attempts/concurrency_slots.py`.
     stopping: dict[str, tuple[str, float, list[str]]] = field(default_factory=dict)
-    # What its stages take in memory, the hidden ones too. The first release did not store it.
-    stage_bytes: int = 0
-    # Its version when its context last changed.
-    context_changed_in: int = 0
-    # The numbers of its stored snapshots of the context, the keys that have changed since the last of those if
-    # they are few, and the bytes of such changes that workflows have stored. See `snapshots.py`.
+
+    # The snapshots of its context that workflows replay from. See `workflows/snapshots.py`.
+
+    # The numbers of the stored snapshots, oldest first.
     snapshots: Sequence[int] = ()
+    # The keys that have changed since the latest snapshot. None if there are too many, or there is no snapshot.
     changed_keys: list[str] | None = None
+    # How many bytes of differences from the latest snapshot workflows have stored.
     change_bytes: int = 0
-    # The large operation whose rows are still being written. Until that is done, nobody may read its stages.
+
+    # The state of its rows. The engine and the store set these fields.
+
+    # The id of a large operation that is still writing the run's rows. Nobody may read the stages meanwhile.
     operation: str | None = None
-    # Until when a server keeps it for a large operation, or when one last ended. No lease is renewed meanwhile.
+    # Until when a server has reserved the run for a large operation, or else when the last reservation ended.
+    # No lease can be renewed during a reservation, so leases get a grace period after it.
     busy_until: float = 0.0
-    # The status that its row has.
+    # The status in the run's row, or None if the run has no row yet.
     stored_status: RunStatus | None = None
 
+    # Its contents, which have rows of their own.
+
     context: Context = field(default_factory=Context)
+    # By position, in order of position. Removed stages are not here.
     stages: dict[int, Stage] = field(default_factory=dict)
+    unread: UnreadSignals = field(default_factory=UnreadSignals, repr=False)
+
+    # The remaining fields are indexes and working state, and are not stored.
+
     by_name: dict[str, Stage] = field(default_factory=dict)
+    # The positions of the stages that have no parent.
     top_level: list[int] = field(default_factory=list)
     keys: Keys = field(default_factory=Keys, repr=False)
-    # By name: the last number that a workflow's step got for repeating it.
+    # For each step name, the last suffix that was given out: 3 means that `name#3` was the latest.
     name_counts: dict[str, int] = field(default_factory=dict)
-    unread: UnreadSignals = field(default_factory=UnreadSignals, repr=False)
-    # By signal name, as a heap: the stages that may be waiting for one.
+    # For each signal name, a heap of the positions of its waits. Waits that have ended are dropped lazily.
     signal_waits: dict[str, list[int]] = field(default_factory=dict)
-    # The names of signals that were just given back, for which other stages may be waiting.
+    # The names of the signals that waits have just given back. `progress.advance` offers them to other waits.
     returned_signals: list[str] = field(default_factory=list)
-    # By a workflow's position: the waits of its child workflows, at any depth, whose signals may be unseen.
+    # For a workflow's position, an ordered set of the positions of the waits in its child workflows, at any
+    # depth, that have taken a signal which the child's code may not have seen yet. See `workflows/history.py`.
     descendant_signal_waits: dict[int, dict[int, None]] = field(default_factory=dict)
+    # See `graph/fair_queue.py`.
     run_queues: dict[RunQueueKey, RunQueue] = field(default_factory=dict)
 
     @property
     def next_version(self) -> int:
-        """The version that it gets when the present transaction commits."""
+        """The version that the run gets when the current transaction commits."""
         return self.version + 1
 
     @property
     def size(self) -> int:
-        """About how many bytes it takes in memory, with its stages, unread signals and context."""
+        """About how many bytes of memory the run takes, with its stages, unread signals and context."""
         stage_bytes = max(self.stage_bytes, self.stage_count * STAGE_BYTES)
         return STAGE_BYTES + stage_bytes + self.unread_count * _SIGNAL_BYTES + self.context_size
 
     def index(self, stages: Sequence[Stage]) -> None:
-        """Take in new stages, given in order of position."""
+        """Add stages to the run and to its indexes. They must be given in order of position."""
         kept = []
         for stage in stages:
             self.keys.index(stage, self.released_continuations)
@@ -143,7 +200,7 @@ class Run:
             self._link(stage)
 
     def reindex(self) -> None:
-        """Derive everything anew, after stages were removed or reset."""
+        """Rebuild the run's indexes and its stages' edges, after stages were removed or reset."""
         stages = list(self.stages.values())
         self.stages, self.by_name, self.top_level, self.signal_waits = {}, {}, [], {}
         self.name_counts, self.run_queues = {}, {}
@@ -152,7 +209,7 @@ class Run:
         self.index(stages)
 
     def reindex_below(self, workflow: Stage, descendants: Sequence[Stage]) -> None:
-        """Like `reindex`, for all the stages under a workflow, provided that no edge leads to or from the rest."""
+        """Like `reindex`, but only for a workflow's descendants. No dependency may link them to other stages."""
         workflow.children, workflow.settled_children = [], 0
         workflow.clear_caches()
         for stage in descendants:
@@ -165,7 +222,8 @@ class Run:
             else:
                 self._link(stage)
 
-        # Numbering starts again, unless so many names remain that finding the free ones would be slow.
+        # Let new steps use the freed names, unless so many stages remain that searching for a free suffix would be
+        # slow.
         if len(descendants) * 10 >= len(self.stages):
             self.name_counts = {}
 
@@ -175,6 +233,7 @@ class Run:
             self.stages[position].dependents.append(stage.position)
 
     def first_waiting_for(self, signal: str) -> Stage | None:
+        """Return the stage with the lowest position that is waiting for a signal of this name, if any."""
         candidates = self.signal_waits.get(signal, [])
         while candidates:
             stage = self.stages.get(candidates[0])
@@ -184,6 +243,7 @@ class Run:
         return None
 
     def note_workflow(self, stage: Stage) -> None:
+        """Add the stage to `noted_workflows`, dropping the oldest entry if the list is full."""
         if stage.position not in self.noted_workflows:
             self.noted_workflows = [stage.position, *self.noted_workflows][:_WORKFLOWS_NOTED]
 
@@ -193,6 +253,7 @@ class Run:
         return self.by_name[name]
 
     def require_open(self, consequence: str) -> None:
+        """Raise `Conflict` if the run has ended. `consequence` completes the error's sentence."""
         if self.status.is_terminal:
             raise Conflict(f"run {self.id} has already ended as {self.status}, so {consequence}")
 
@@ -201,6 +262,7 @@ class Run:
             raise Conflict(f"run {self.id} is being cancelled")
 
     def at(self, positions: Iterable[int]) -> Iterator[Stage]:
+        """Return the stages at these positions."""
         return map(self.stages.__getitem__, positions)
 
     def parent_of(self, stage: Stage) -> Stage | None:
@@ -211,7 +273,7 @@ class Run:
             yield (stage := self.stages[stage.parent])
 
     def lineage(self, stage: Stage) -> str:
-        """The positions of the outermost workflows among a stage and its ancestors, such as `0.17.`."""
+        """Return the positions of the workflows among a stage's ancestors and itself, outermost first: `0.17.`."""
         workflows = [each.position for each in (stage, *self.ancestors(stage)) if each.is_workflow]
         return "".join(f"{position}." for position in workflows[::-1][:_LINEAGE_DEPTH])
 
@@ -229,17 +291,17 @@ class Run:
         return True
 
     def descends_from(self, stage: Stage, ancestor: Stage) -> bool:
-        """Whether `stage` is `ancestor`, or was appended under it."""
+        """Return whether `stage` is `ancestor` or one of its descendants."""
         while stage.position > ancestor.position and stage.parent is not None:
             stage = self.stages[stage.parent]
         return stage is ancestor
 
     def own_subtree(self, root: Stage) -> Iterator[Stage]:
-        """Without the steps of workflows, which are their own affair."""
+        """Like `subtree`, but without the steps of workflows, whose outcomes matter only to their workflow's code."""
         return self.subtree(root, with_steps=False)
 
     def subtree(self, root: Stage, *, with_steps: bool = True) -> Iterator[Stage]:
-        """`root` and all that was appended under it, each stage before its children."""
+        """Yield `root` and all its descendants, each stage before its children."""
         unvisited = [root]
         while unvisited:
             stage = unvisited.pop()

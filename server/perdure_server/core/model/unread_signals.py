@@ -6,30 +6,34 @@ from heapq import heapify, heappop, heappush
 
 @dataclass(slots=True)
 class Signal:
-    """Its payload is stored under its number, which counts the run's signals."""
+    """A signal that a run has accepted, without its payload."""
 
+    # It counts the run's signals from 1, in order of arrival. The payload is stored under this number.
     number: int
     name: str
     size: int
+    # The sender's id for the signal, by which a duplicate is recognised.
     id: str | None = None
     sent_at: float = 0.0
     unread: bool = True
-    # Why a workflow set it aside, as UTF-8. It then stays unread, and goes to no wait.
+    # Set if the payload did not fit a workflow's wait: the reason, as UTF-8. The signal then stays unread, and no
+    # wait gets it.
     refusal: bytes | None = None
-    # When the wait that had taken it was deleted, and its payload with that. Only its id is still of use.
+    # When `continue_as_new` deleted the wait that had taken the signal, and the payload with it. The row then
+    # serves only to recognise duplicates.
     spent_at: float | None = None
-    # Its run's version when its row last changed.
+    # The run's version when the signal's row last changed.
     version: int = 0
 
 
 class UnreadSignals:
-    """It finds the oldest signal of a name, and the oldest of all, without going through the others."""
+    """The signals that waits can take. It finds the oldest of a name, or of all, without a scan."""
 
     __slots__ = ("_by_name", "_by_number", "_numbers")
 
     def __init__(self) -> None:
         self._by_number: dict[int, Signal] = {}
-        # Heaps of numbers. A signal that has been removed stays in them until it comes to the top.
+        # Heaps of signal numbers. The number of a taken signal stays in a heap until it reaches the top.
         self._by_name: dict[str, list[int]] = {}
         self._numbers: list[int] = []
 
@@ -40,6 +44,7 @@ class UnreadSignals:
         return name in self._by_name
 
     def has_before(self, arrival: float) -> bool:
+        """Return whether an unread signal arrived before this point. See `Step.arrival`."""
         return bool(self._numbers) and self._numbers[0] < arrival
 
     def add(self, signal: Signal) -> None:
@@ -53,6 +58,7 @@ class UnreadSignals:
         return signal
 
     def take(self, number: int) -> Signal | None:
+        """Remove and return the signal with this number, or return None if it is not here."""
         signal = self._by_number.pop(number, None)
         if signal is not None:
             self._drop_removed(self._numbers)
@@ -62,7 +68,7 @@ class UnreadSignals:
         return signal
 
     def _drop_removed(self, heap: list[int]) -> None:
-        # Behind a signal that nobody ever reads, the removed ones would pile up.
+        # If the oldest signal is never read, the numbers of taken signals never reach the top, so compact the heap.
         if len(heap) > 2 * len(self._by_number) + 16:
             heap[:] = set(filter(self._by_number.__contains__, heap))
             heapify(heap)

@@ -1,4 +1,8 @@
-"""A limiter is a policy's limits at work, for one value of its label: who is inside, and whether more may enter."""
+"""A limiter: the live state of one policy's concurrency limit, rate limit and circuit breaker.
+
+A policy with `per_label` has a limiter for each value of that label. A stage is leased only if all its limiters
+have capacity. Otherwise the stage is *held*, and waits in the queue of a limiter that is full.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -9,12 +13,13 @@ from perdure.v1 import run_pb2
 from perdure_server.core.changes import EndedAttempt
 from perdure_server.core.policies.rules import Policy
 
-# In place of a time: it has room, and stages are waiting at it.
+# A value of `Limiter.due_at` that is always due. It means that the limiter has capacity, and may hold stages.
 HAS_CAPACITY = 0.0
 
-# Starts are remembered in this many groups to a period, each as if all had come with its last.
+# To bound a limiter's size, the starts in one rate period are kept in this many groups. Each start counts as if it
+# had happened at the time of the last start in its group.
 _RATE_GROUPS = 50
-# Its list of leases is checked against the stages this often, in case a server died with news for it.
+# How often a limiter's leases are checked against the stages, in case a server died before it had freed a slot.
 _AUDIT_SECONDS = 30
 _MIN_CHECK_SECONDS = 0.01
 _FAILURES_KEPT_SECONDS = 86400
@@ -24,22 +29,25 @@ _FAILURES_KEPT_SECONDS = 86400
 class Limiter:
     app: str
     name: str
-    # When it is next to be looked at.
+    # When the engine must next check the limiter. See `next_check_at`.
     due_at: float = HAS_CAPACITY
 
-    # The handlers whose stages may be waiting at it.
+    # The handlers that may have stages in this limiter's queue.
     held_handlers: list[str] = field(default_factory=list)
-    # By attempt name: whether it is the breaker's probe.
+    # The attempts that have a slot, by name. The value says whether the attempt is the breaker's probe.
     leases: dict[str, bool] = field(default_factory=dict)
-    # Each is a time and a count, oldest first.
+    # The recent starts, as groups of a time and a count, oldest first. `start_count` is the sum of the counts.
     starts: list[tuple[float, int]] = field(default_factory=list)
     start_count: int = 0
+    # How many attempts in a row have failed, and when the last of them did. The breaker uses both.
     failures: int = 0
     failed_at: float = 0.0
-    # Those of `leases` whose attempts have ended but not yet stopped: the handler, and when its lease expires.
+    # The attempts in `leases` that have ended while their handlers still run, each with its handler and its lease's
+    # expiry.
     stopping: dict[str, tuple[str, float]] = field(default_factory=dict)
 
     def capacity(self, policy: Policy | None, now: float) -> float:
+        """Return how many more attempts may start now. This also drops the starts that the rate no longer counts."""
         if policy is None:
             return inf
 
@@ -54,7 +62,7 @@ class Limiter:
         return max(capacity, 0)
 
     def reconcile(self, policy: Policy | None, live_leases: Iterable[str]) -> None:
-        """Keep what its policy, as it now is, has a use for."""
+        """Replace the leases with the attempts that are really running, and drop state that the policy does not use."""
         counts_all = policy is not None and policy.concurrency is not None
         known = self.leases
         self.stopping = self.stopping if counts_all else {}
@@ -67,6 +75,7 @@ class Limiter:
             self.starts, self.start_count = [], 0
 
     def is_tripped(self, policy: Policy) -> bool:
+        """Return whether the circuit breaker is open."""
         return policy.breaker is not None and self.failures >= policy.breaker.failures
 
     def cooldown_ends_at(self, policy: Policy) -> float:
@@ -74,6 +83,7 @@ class Limiter:
         return self.failed_at + policy.breaker.cooldown
 
     def enter(self, policy: Policy, attempt_name: str, now: float) -> None:
+        """Count an attempt that is starting."""
         is_probe = self.failures > 0 and self.is_tripped(policy)
         if policy.concurrency is not None or is_probe:
             self.leases[attempt_name] = is_probe
@@ -87,22 +97,24 @@ class Limiter:
             self.start_count += 1
 
     def leave(self, policy: Policy, attempt_name: str, is_healthy: bool | None, now: float) -> None:
+        """Free an attempt's slot, and update the breaker. `is_healthy` is the result of `health_of`."""
         was_probe = self.leases.pop(attempt_name, False)
         self.stopping.pop(attempt_name, None)
         if policy.breaker is None or is_healthy is None or (is_healthy and not self.failures):
             return
 
-        # Once it is open, attempts from before that tell nothing new.
+        # While the breaker is open, only the probe counts. Other attempts began before it opened, so they say
+        # nothing new.
         if was_probe or not self.is_tripped(policy):
             self.failures, self.failed_at = (0, 0.0) if is_healthy else (self.failures + 1, now)
 
     def retain_slot(self, attempt_name: str, handler: str, until: float) -> None:
-        """For an attempt that has ended, and whose handler has yet to stop."""
+        """Keep a slot for an attempt that has ended, but whose handler has yet to stop."""
         self.leases[attempt_name] = False
         self.stopping[attempt_name] = (handler, until)
 
     def next_check_at(self, policy: Policy | None, now: float) -> float | None:
-        """When it should next be looked at, if nothing happens meanwhile. None if it holds nothing worth keeping."""
+        """Return when the engine must next check the limiter, or None if its state is no longer worth storing."""
         if self.capacity(policy, now) and self.held_handlers:
             return HAS_CAPACITY
         if policy is None:
@@ -120,7 +132,10 @@ class Limiter:
 
 
 def health_of(attempt: EndedAttempt) -> bool | None:
-    """What an attempt tells a breaker. A final failure is an answer, so what it calls is up."""
+    """Return whether an attempt shows the service that it calls to be healthy, or None if it shows nothing.
+
+    A failure that is not retryable counts as healthy, because the service did answer.
+    """
     if attempt.error is None:
         return True if attempt.outcome in (AttemptOutcome.SUCCEEDED, AttemptOutcome.SUSPENDED) else None
     if attempt.outcome not in (AttemptOutcome.FAILED, AttemptOutcome.TIMED_OUT):

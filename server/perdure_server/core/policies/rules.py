@@ -1,4 +1,4 @@
-"""Which policies apply to a stage, and what they come to."""
+"""Validates policies, finds the policies that match a stage, and combines their settings."""
 
 import hashlib
 from collections import defaultdict
@@ -14,14 +14,16 @@ from perdure_server.core.graph import specs
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage
 
-# No name or label has a control character, so this parts a policy's name from a label's value.
+# Separates the policy's name from the label's value in a limiter's name. Neither can contain a control character.
 _SEPARATOR = "\n"
-# With the longest names beside it, this fits in an entry of a PostgreSQL index.
+# A longer label value is replaced by its hash, so that a limiter's key fits in an entry of a PostgreSQL index.
 _LONGEST_VALUE_BYTES = 200
 _CACHE_SIZE = 10_000
 
 
 class Rate(NamedTuple):
+    """At most `max_starts` attempts may start in any `per` seconds."""
+
     max_starts: int
     per: float
 
@@ -32,6 +34,8 @@ class Breaker(NamedTuple):
 
 
 class Policy:
+    """A parsed policy: the conditions under which it matches a stage, and the settings that it applies."""
+
     def __init__(self, message: wire.Policy) -> None:
         self.name, self.per_label = message.name, message.per_label
         self.handler, self.pipeline, self.labels = message.handler, message.pipeline, dict(message.labels)
@@ -45,18 +49,22 @@ class Policy:
 
     @property
     def specificity(self) -> tuple[int, bool, bool]:
+        """A sort key. Of the matching policies that set `retry`, the policy with the highest key wins."""
         conditions = bool(self.handler) + bool(self.pipeline) + len(self.labels)
         return (conditions, bool(self.handler), bool(self.pipeline))
 
     def limiter_for(self, labels: Mapping[str, str]) -> str:
+        """Return the name of this policy's limiter for a stage with these labels."""
         value = labels.get(self.per_label, "") if self.per_label else ""
         if truncation.size_of(value) > _LONGEST_VALUE_BYTES:
             value = f"the value with SHA-256 {hashlib.sha256(value.encode()).hexdigest()}"
         return self.name + _SEPARATOR + value
 
     def covers(self, other: "Policy") -> bool:
-        """Whether a limiter of this policy that stops one of a handler's
-        stages at a limiter of `other` stops them all."""
+        """Return whether a limiter of this policy treats alike all of a handler's stages at one limiter of `other`.
+
+        If so, once it blocks one of those stages, it is known to block them all.
+        """
         return (
             self.pipeline in ("", other.pipeline)
             and self.per_label in ("", other.per_label)
@@ -65,27 +73,27 @@ class Policy:
 
 
 def split_limiter(limiter: str) -> tuple[str, str]:
-    """Its policy's name, and its label's value."""
+    """Return the policy's name and the label's value from a limiter's name."""
     name, _, value = limiter.partition(_SEPARATOR)
     return name, value
 
 
 def limiters_of(policy_name: str) -> tuple[str, str]:
-    """All its limiters' names are from the first of these, and before the second."""
+    """Return the half-open range that contains the names of all of a policy's limiters."""
     return policy_name + _SEPARATOR, policy_name + chr(ord(_SEPARATOR) + 1)
 
 
 class EffectivePolicy(NamedTuple):
-    """What the policies that apply to a stage come to."""
+    """The combined settings of all the policies that match a stage."""
 
     retry: pipeline_pb2.Retry | None
     timeout: float | None
-    # By name, those that it must pass.
+    # The limiters that must all have capacity before the stage is leased, by name, each with its policy.
     limiters: Mapping[str, Policy]
 
 
 class Policies:
-    """Those of every application."""
+    """The policies of all applications. An instance never changes, so it can cache its answers."""
 
     def __init__(self, stored: Iterable[tuple[str, str, bytes]] = ()) -> None:
         self._by_name = {(app, name): Policy(wire.Policy.FromString(data)) for app, name, data in stored}
@@ -104,7 +112,7 @@ class Policies:
         return self._by_name.get((app, split_limiter(limiter)[0]))
 
     def effective(self, run: Run, stage: Stage, *, is_workflow: bool = False) -> EffectivePolicy:
-        """`is_workflow` is for a stage that has yet to start as one."""
+        """Return the stage's effective policy. Pass `is_workflow` for a workflow that has not had its first turn."""
         labels: tuple[tuple[str, str], ...] = ()
         if (own := specs.read(stage.spec).labels) or run.labels:
             relevant_keys = self._label_keys.get(run.app, ())
@@ -119,6 +127,7 @@ class Policies:
         is_workflow: bool,
         label_pairs: tuple[tuple[str, str], ...],
     ) -> EffectivePolicy:
+        # A policy that names no handler does not match workflows.
         labels, handlers = dict(label_pairs), (handler,) if is_workflow else (handler, "")
         matching = [
             each
@@ -137,6 +146,7 @@ class Policies:
 
 
 def check(message: wire.Policy) -> None:
+    """Raise `InvalidRequest` if the policy is invalid."""
     validation.check_name(message.name, "name")
     try:
         _check(message, Policy(message))

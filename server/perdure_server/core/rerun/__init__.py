@@ -1,1 +1,1 @@
-"""Rerun, skip and a workflow's retry, which are the only things that take a run's graph backwards."""
+"""Rerun, skip and a workflow's retry: the operations that reset or remove stages of a run."""

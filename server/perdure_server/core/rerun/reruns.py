@@ -1,4 +1,4 @@
-"""Rerun and skip: which stages each one reaches, and when it is refused."""
+"""Reruns: which stages a rerun affects, when it is refused, and when it must wait for workflows to compensate."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -20,12 +20,16 @@ class Effect(NamedTuple):
 
     reset: list[Stage]
     removed: list[Stage]
-    # Workflows that go on from a point in their history.
+    # The workflows that resume from a point in their history.
     resumed: list[Stage]
 
 
 def rerun(run: Run, stage_name: str, ctx: DecisionContext, *, force: bool) -> None:
-    """Without `force`, the live workflows that this would discard are stopped first, and the rerun follows them."""
+    """Rerun the named stage, or whatever failed if the name is empty, along with everything downstream.
+
+    Without `force`, running workflows that the rerun would discard are first stopped, so that they can compensate.
+    The rerun is then pending, and `finish_pending_rerun` completes it.
+    """
     if not force:
         refuse_while_rerun_is_pending(run)
     ctx.spend(len(run.stages) * VISIT_COST)
@@ -41,7 +45,7 @@ def rerun(run: Run, stage_name: str, ctx: DecisionContext, *, force: bool) -> No
         return
 
     if stage_name and isinstance(kind := run.stage_named(stage_name).kind, SignalWaitKind):
-        # Rerunning a wait by name asks for another signal than the one it had.
+        # A wait that is rerun by name does not give its signal back, so it waits for a new signal.
         kind.taken = None
     resetting.reset(run, downstream, ctx)
     rewinding.apply(plan, ctx)
@@ -49,7 +53,7 @@ def rerun(run: Run, stage_name: str, ctx: DecisionContext, *, force: bool) -> No
 
 
 def finish_pending_rerun(run: Run, ctx: DecisionContext) -> None:
-    """Do the rerun that has been waiting, if its workflows have now compensated."""
+    """Carry out the run's pending rerun, if it has one and its workflows have finished compensating."""
     if run.pending_rerun is None:
         return
     while run.rerun_awaits:
@@ -63,7 +67,8 @@ def finish_pending_rerun(run: Run, ctx: DecisionContext) -> None:
     try:
         rerun(run, stage_name, ctx, force=False)
     except (Conflict, NotFound):
-        # The run has changed so much that the rerun is refused, but the workflows that it stopped must go on.
+        # The run has changed so much that the rerun is now refused. The stages that were stopped for it must still
+        # restart.
         if any(map(_awaits_rerun, run.stages.values())):
             _restart_stopped(run, ctx)
 
@@ -74,7 +79,7 @@ def refuse_while_rerun_is_pending(run: Run) -> None:
 
 
 def _halt(run: Run, discarded: set[Stage], ctx: DecisionContext) -> None:
-    """Keep the other open stages that a pending rerun will discard from doing anything meanwhile."""
+    """Make the open stages that a pending rerun will discard PENDING, so that they do nothing in the meantime."""
     for stage in sorted(discarded, key=lambda stage: stage.position):
         if not stage.status.is_terminal:
             transitions.supersede(run, stage, AttemptOutcome.RESET, ctx)
@@ -83,13 +88,18 @@ def _halt(run: Run, discarded: set[Stage], ctx: DecisionContext) -> None:
 
 
 def _outermost_live_workflows(run: Run, discarded: set[Stage]) -> list[Stage]:
-    """The code of a stalled workflow cannot run, and a rerun is the way out of a stall, so it is not waited for."""
+    """Return the discarded workflows that must compensate, except those that are inside another of them."""
     live = {stage for stage in discarded if can_be_stopped(stage)}
     inner = {member for stage in live for member in resetting.descendants(run, stage)}
     return sorted(live - inner, key=lambda stage: stage.position)
 
 
 def can_be_stopped(stage: Stage) -> bool:
+    """Return whether a rerun or a skip must let this stage's code compensate first.
+
+    A workflow that has asked for no steps has nothing to undo. A stalled workflow's code cannot run, and a rerun is
+    the way out of a stall, so it is not waited for either.
+    """
     is_stalled = stage.workflow is not None and stage.workflow.stalls > 0
     if not cancelling.can_compensate(stage) or is_stalled:
         return False
@@ -97,6 +107,7 @@ def can_be_stopped(stage: Stage) -> bool:
 
 
 def _is_compensating(run: Run, stage: Stage) -> bool:
+    """Return whether a pending rerun must still wait for this workflow's code or its steps."""
     if cancelling.can_compensate(stage):
         return can_be_stopped(stage)
     return not run.children_have_settled(stage)
@@ -107,14 +118,14 @@ def _awaits_rerun(stage: Stage) -> bool:
 
 
 def _restart_stopped(run: Run, ctx: DecisionContext) -> None:
-    """Start afresh any stage that was stopped for a rerun which then left it out, and rework the run."""
+    """Reset the stages that are still stopped for a rerun, and rebuild the run's graph."""
     resetting.reset(run, filter(_awaits_rerun, run.stages.values()), ctx)
     run.rerun_awaits = []
     resetting.rebuild(run, ctx)
 
 
 def preview_rerun(run: Run, stage_name: str, *, force: bool) -> Effect:
-    """It changes nothing, and refuses what `rerun` would."""
+    """Return what `rerun` would do, without changing anything. Raise if its plan would be refused."""
     plan = _plan(run, stage_name, force)
     downstream = resetting.downstream(run, plan.resets, after=plan.rewinds)
 
@@ -142,7 +153,9 @@ def _plan(run: Run, stage_name: str, force: bool) -> rewinding.Plan:
 
 
 def _refuse_if_cut_off(run: Run, stage: Stage) -> None:
-    # What a cancel ended comes back with any rerun, so in a cancelled run only real failures count.
+    """Raise `Conflict` if the stage could not run even after a reset, because of a dependency or an ancestor."""
+    # Any rerun of a cancelled run also resets the cancelled stages, so there only a dependency that really failed
+    # blocks this stage.
     only_cancelled = run.status is RunStatus.CANCELLED and stage.status is not StageStatus.UPSTREAM_FAILED
     if stage.follows_failure and not stage.run_if_failed and not only_cancelled:
         raise Conflict(f"stage {stage.name!r} depends on a stage that failed; rerun or skip that one")
@@ -159,7 +172,10 @@ def _refuse_if_cut_off(run: Run, stage: Stage) -> None:
 
 
 def failed_or_cancelled(run: Run, *, failed_too: bool) -> Iterator[Stage]:
-    """What made the run fail, and what a cancelled run needs back if it is ever to end well."""
+    """Yield the cancelled stages of a cancelled run and, with `failed_too`, the failed stages of any run.
+
+    The descendants of those stages, and the steps of workflows, are left out.
+    """
     unvisited = list(run.at(run.top_level))
     while unvisited:
         stage = unvisited.pop()

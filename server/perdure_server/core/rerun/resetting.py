@@ -1,6 +1,7 @@
-"""Takes a run's graph backwards, for a rerun, a skip, or a workflow that starts again.
+"""Resets and removes stages, for a rerun, a skip, or a workflow that starts again.
 
-Everywhere else failure and settling only spread, so this ends by working both out again from the statuses.
+`graph/progress.py` only ever sets the flags for failure and settling, and cannot take them back. So after any
+change here, `rebuild` clears those flags and computes them again from the stages' statuses.
 """
 
 from collections.abc import Iterable, Sequence
@@ -22,9 +23,10 @@ def descendants(run: Run, workflow: Stage) -> list[Stage]:
 def downstream(
     run: Run, roots: Iterable[Stage], after: Iterable[Stage] = (), within: Stage | None = None
 ) -> set[Stage]:
-    """The roots, what they appended, and all that waits for any of that or for `after`, however indirectly.
+    """Return the roots, their descendants, and every stage that waits for any of them, directly or not.
 
-    With `within`, an open workflow that the roots are under, what waits for that workflow is left out.
+    The stages that wait for a stage in `after` are included too, but not that stage itself. If `within` is an open
+    workflow that contains the roots, the stages that wait for that workflow are left out.
     """
     found: set[Stage] = set()
     awaited = {within}
@@ -34,7 +36,8 @@ def downstream(
         # Rerunning a child does not rerun its parent, but it does reset the parent's dependents.
         while stage is not None and stage not in awaited:
             awaited.add(stage)
-            # A step waits for another only so as not to overtake it, and does not follow from it.
+            # A dependency between steps only orders a compensation. The later step does not use the earlier step's
+            # result.
             unvisited.extend(later for later in run.at(stage.dependents) if later.step is None)
             stage = run.parent_of(stage)
 
@@ -50,7 +53,7 @@ def downstream(
 
 
 def forget_history(run: Run, workflow: Stage, ctx: DecisionContext) -> None:
-    """Remove an open workflow's steps and history, so that its code starts afresh. The caller then reworks it."""
+    """Remove an open workflow's steps and history, so that its code starts afresh. The caller then rebuilds."""
     remove(run, run.at(workflow.children), ctx)
     workflow.workflow = None
 
@@ -58,10 +61,11 @@ def forget_history(run: Run, workflow: Stage, ctx: DecisionContext) -> None:
 def remove(
     run: Run, roots: Iterable[Stage], ctx: DecisionContext, preserved: frozenset[Stage] = frozenset()
 ) -> None:
-    """Take stages out of the run, with all that is under them, and give back the signals that they took.
+    """Remove stages and their descendants from the run, and give back the signals that they took.
 
-    The effects of the `standing` stages are not to happen again. The stage that replaces one of those gets
-    the same idempotency key and, if it is a single step with the same input, the same output without running.
+    The effects of the `preserved` stages must not happen again, so a stage that replaces one of them gets the same
+    idempotency key. If it replaces a completed step that has no children and the same input, it also gets that
+    step's output, without running.
     """
     for member in [member for root in roots for member in run.subtree(root)]:
         completed = member.status is StageStatus.COMPLETED
@@ -82,7 +86,7 @@ def remove(
 
 
 def reset(run: Run, to_reset: Iterable[Stage], ctx: DecisionContext) -> None:
-    """Make stages PENDING again, and remove what they appended. The caller then reworks the run."""
+    """Make stages PENDING again, and remove their descendants. The caller then rebuilds the run."""
     for stage in sorted(to_reset, key=lambda stage: stage.position):
         if not stage.removed:
             remove(run, run.at(stage.children), ctx)
@@ -90,7 +94,7 @@ def reset(run: Run, to_reset: Iterable[Stage], ctx: DecisionContext) -> None:
 
 
 def rebuild(run: Run, ctx: DecisionContext) -> None:
-    """Reopen the run, and derive its graph anew."""
+    """Reopen the run if it has ended, and recompute its indexes, its counts and its stages' flags."""
     ctx.spend(len(run.stages) * VISIT_COST)
     _bypass_removed(run, list(run.stages.values()), ctx)
     run.reindex()
@@ -107,8 +111,11 @@ def rebuild(run: Run, ctx: DecisionContext) -> None:
 
 
 def rebuild_below(run: Run, workflow: Stage, former: Sequence[Stage], ctx: DecisionContext) -> None:
-    """Like `rework`, after changes to an open workflow whose stages had all ended. `former` are those stages."""
-    # Usually no edge leads out of it, and then the rest of the run need not be looked at.
+    """Like `rebuild`, after changes only under an open workflow whose steps had all ended.
+
+    `former` are the workflow's descendants from before those changes.
+    """
+    # Usually no dependency links these stages to the rest of the run, which then need not be visited.
     inside = {stage.position for stage in former}
     if not all(inside.issuperset([*stage.dependents, *stage.waits_for]) for stage in former):
         rebuild(run, ctx)
@@ -125,7 +132,10 @@ def rebuild_below(run: Run, workflow: Stage, former: Sequence[Stage], ctx: Decis
 def _recompute(
     run: Run, to_derive: list[Stage], ctx: DecisionContext, failure_stays: Stage | None = None
 ) -> None:
-    """Only the stages that come out different are written."""
+    """Clear the stages' flags for failure and settling, except on `failure_stays`, and advance the graph again.
+
+    Only the stages whose state comes out different are written.
+    """
     run.graph_version += 1
     ctx.touch(run)
     unchanged = {stage: _derived_state(stage) for stage in to_derive if stage not in ctx.changes.stages}
@@ -142,6 +152,7 @@ def _recompute(
 
 
 def _derived_state(stage: Stage) -> tuple[object, ...]:
+    """Return the parts of a stage's state that `_recompute` can change."""
     return (
         stage.status,
         stage.settled,
@@ -156,6 +167,7 @@ def _derived_state(stage: Stage) -> tuple[object, ...]:
 
 
 def _clear(run: Run, stage: Stage, ctx: DecisionContext) -> None:
+    """Make one stage PENDING, and drop its attempt, its outcome and its workflow's history."""
     transitions.supersede(run, stage, AttemptOutcome.RESET, ctx)
     stage.kind.reset(run, stage, ctx)
 
@@ -170,7 +182,7 @@ def _clear(run: Run, stage: Stage, ctx: DecisionContext) -> None:
 
 
 def _bypass_removed(run: Run, candidates: Sequence[Stage], ctx: DecisionContext) -> None:
-    """What waited for a removed stage now waits for the stage that may append it again."""
+    """Redirect each dependency on a removed stage to its nearest remaining ancestor, which may add it again."""
     survivor: dict[int, int] = {}
     for stage in candidates:
         if stage.removed and stage.parent is not None:

@@ -1,7 +1,8 @@
-"""Takes workflows back for a retry or a rerun: which go back to an entry, and which stages run again.
+"""Plans and applies a retry or a rerun of workflows: how far each history is rewound, and which steps run again.
 
-A workflow goes on from where it failed or was cancelled, and keeps the steps that had finished. Only a
-workflow that has compensated since then starts afresh, because what its finished steps did has been undone.
+A workflow resumes from the entry at which it failed or was cancelled, and keeps the steps that had finished. If its
+code has compensated since that entry, the work of those steps has been undone, so a retry starts the workflow
+afresh, and a rerun is refused unless it is forced or names the workflow.
 """
 
 from dataclasses import dataclass, field
@@ -27,27 +28,30 @@ from perdure_server.core.workflows import compensations
 
 @dataclass
 class Plan:
-    """Making one changes nothing, so a rerun that is refused leaves no trace."""
+    """The changes that a retry or a rerun will make. Planning changes no run, so a refusal leaves no trace."""
 
     run: Run
     force: bool
-    # For a retry, which has nobody to ask: a workflow that failed and compensated starts afresh.
+    # Whether a workflow that failed and then compensated starts afresh. An automatic retry sets this, since it
+    # cannot ask an operator.
     restarts_compensated: bool = False
+    # The stages that become PENDING and start afresh.
     resets: list[Stage] = field(default_factory=list)
-    # Each workflow forgets this entry and those after it, and so the steps that it asked for on seeing them.
+    # For each workflow to rewind, the first entry that its code will no longer have seen.
     rewinds: dict[Stage, int] = field(default_factory=dict)
+    # The steps to remove, because the code asked for them on or after that entry.
     removals: list[Stage] = field(default_factory=list)
-    # The removed stages whose effects stand. See `reworking.remove`.
+    # The removed stages whose effects must not happen again. See `resetting.remove`.
     preserved: set[Stage] = field(default_factory=set)
-    # Steps whose outcome is no longer known.
+    # The steps that lose their entries, so that their workflows await them again.
     reopened: set[Stage] = field(default_factory=set)
     # Child workflows that start afresh with the input that their parent gave them.
     restarted_children: list[Stage] = field(default_factory=list)
-    # Workflows whose code failed on the very entry that cancelled it. They are to be cancelled again.
+    # Workflows whose code failed on its cancel entry. They keep that entry, so their code is cancelled again.
     still_cancelled: set[Stage] = field(default_factory=set)
 
     def retry(self, stage: Stage) -> None:
-        """Run again what failed or was cancelled."""
+        """Plan to run a failed or cancelled stage again. A workflow resumes from its history where it can."""
         workflow = stage.workflow
         was_cancelled = stage.status is StageStatus.CANCELLED or (stage.in_workflow and _saw_cancel(stage))
         if workflow is None:
@@ -72,7 +76,9 @@ class Plan:
             self._rewind(stage, _resume_point(self.run, stage))
 
     def name(self, stage: Stage) -> None:
-        """Run a stage afresh, and take back its outcome from every workflow above that has seen it."""
+        """Plan to run the stage that an operator named afresh, and to rewind each ancestor workflow that has moved
+        past it.
+        """
         if isinstance(stage.kind, RunStartKind):
             raise Conflict(f"step {stage.name!r} started a separate run; rerun that one")
         self.resets.append(stage)
@@ -86,6 +92,7 @@ class Plan:
             child, owner = owner, self.run.parent_of(owner)
 
     def _rewind(self, owner: Stage, entry: int, *, preserve_effects: bool = False) -> None:
+        """Plan to rewind a workflow to just before `entry`, and to redo the awaited steps that have no result."""
         self.rewinds[owner] = entry
         steps = list(self.run.steps_of(owner))
 
@@ -113,10 +120,12 @@ class Plan:
                 self._redo(child, step)
 
     def _preserve_effects(self, removed: list[Stage]) -> None:
+        """Add removed steps and their descendants to `preserved`, except workflows that have compensated."""
         unvisited = list(removed)
         while unvisited:
             stage = unvisited.pop()
-            # An alert about one failure does not stand for the next.
+            # A step with `compensates=False`, such as an alert about the failure, should run again if the failure
+            # repeats.
             if stage.step is not None and stage.step.undoes_nothing:
                 continue
             has_ended_well = stage.status is StageStatus.COMPLETED and not _saw_cancel(stage)
@@ -127,6 +136,7 @@ class Plan:
                 unvisited += self.run.at(stage.children)
 
     def _redo(self, child: Stage, step: Step) -> None:
+        """Plan to run a step again or, if the step itself completed, those of its descendants that did not."""
         if step.kind == STEP_KIND_START:
             raise Conflict(
                 f"step {child.name!r} could not start its run; name the workflow's stage to start afresh"
@@ -142,9 +152,9 @@ class Plan:
 
 
 def _first_entry_without(owner: Stage, workflow: Workflow, step: Step) -> int | None:
-    """The entry from which the code no longer awaited this step, or None if it still does.
+    """Return the first entry at which the code no longer awaited this step, or None if it still does.
 
-    The code may have got the step's outcome, given the step up, or ended.
+    The code stops awaiting a step when it gets the outcome, cancels the step, or ends.
     """
     entries = [step.entry, step.given_up_at]
     has_ended = owner.status.is_terminal or workflow.restart
@@ -154,7 +164,7 @@ def _first_entry_without(owner: Stage, workflow: Workflow, step: Step) -> int | 
 
 
 def _saw_cancel(stage: Stage) -> bool:
-    """Whether the workflow's code got `CancelledError` because its parent or its run was cancelled."""
+    """Return whether the workflow's code got `CancelledError`, for any reason but its own timeout or a limit."""
     workflow = stage.workflow
     return (
         workflow is not None
@@ -164,7 +174,7 @@ def _saw_cancel(stage: Stage) -> bool:
 
 
 def _failed_to_compensate(stage: Stage) -> bool:
-    """Whether a cancelled run's workflow raised as soon as it was cancelled. A rerun must not undo the cancel."""
+    """Return whether a cancelled run's workflow failed on its cancel entry. A rerun must keep that entry."""
     is_own_stage = not stage.in_workflow and stage.stop_reason == StopReason.CANCEL
     return (
         is_own_stage
@@ -175,18 +185,23 @@ def _failed_to_compensate(stage: Stage) -> bool:
 
 
 def _stopped_at(stage: Stage) -> int:
-    """The entry on which the code met the failure or the cancellation that ended it."""
+    """Return the entry on which the code met the failure or the cancellation that ended it."""
     workflow = stage.workflow
     assert workflow is not None
     entry = workflow.failed_at or workflow.consumed + 1
-    # A cancelled run's workflow whose compensation failed goes on with that compensation.
+    # A child workflow, or a workflow that timed out, resumes from before its cancel entry. A cancelled run's own
+    # workflow does not: it resumes the compensation that failed.
     if workflow.cancel_entry and (stage.in_workflow or stage.stop_reason == StopReason.FAIL):
         return min(entry, workflow.cancel_entry)
     return entry
 
 
 def _resume_point(run: Run, stage: Stage) -> int:
-    """A run can be started only by the turn that asks for it, so a start that did not happen is asked for again."""
+    """Return the entry from which the workflow resumes.
+
+    That is where it stopped, or earlier if a step failed to start its run. Only the turn that asks for such a step
+    has the pipeline, so the code must ask again.
+    """
     entry = _stopped_at(stage)
     unstarted = (
         step.asked_at
@@ -197,7 +212,7 @@ def _resume_point(run: Run, stage: Stage) -> int:
 
 
 def compensation(run: Run, stage: Stage) -> Stage | None:
-    """The first step with an effect that the code ran in reaction to the failure or cancellation that ended it."""
+    """Return the first step with an effect that the code ran in reaction to its failure or cancellation, if any."""
     workflow = stage.workflow
     assert workflow is not None
     entry = _stopped_at(stage)
@@ -217,7 +232,7 @@ def compensation(run: Run, stage: Stage) -> Stage | None:
 
 
 def _lacks_result(child: Stage, step: Step, entry: int) -> bool:
-    """Whether a step that the code is still awaiting at `entry` has been left without a result."""
+    """Return whether the code still awaits this step at `entry`, and the step has no result to give it."""
     was_over = bool(step.entry and step.entry < entry) or (
         step.given_up_at is not None and step.given_up_at < entry
     )
@@ -232,7 +247,7 @@ def _lacks_result(child: Stage, step: Step, entry: int) -> bool:
 
 
 def _was_ended_by_cancellation(owner: Stage, step: Step, entry: int) -> bool:
-    """Whether the workflow's cancellation, which came before `entry` and so stands, ended the await of this step."""
+    """Return whether a cancel entry before `entry`, which the rewind keeps, ended the code's await of this step."""
     workflow = owner.workflow
     assert workflow is not None
     is_spared = step.kind == STEP_KIND_SLEEP or step.number in workflow.spared
@@ -240,13 +255,13 @@ def _was_ended_by_cancellation(owner: Stage, step: Step, entry: int) -> bool:
 
 
 def _is_timeout(owner: Stage, step: Step, entry: int) -> bool:
-    """Whether this is the timer of a timeout that failed the workflow. It is to count anew."""
+    """Return whether this step is the timer of a timeout that failed the workflow, and so must start again."""
     is_the_timer = step.kind == STEP_KIND_SLEEP and step.entry == entry and owner.error is not None
     return is_the_timer and Error.FromString(owner.error or b"").code == ErrorCode.TIMEOUT
 
 
 def apply(plan: Plan, ctx: DecisionContext) -> None:
-    """Carry out a plan whose resets have been made. The caller then reworks the run."""
+    """Carry out a plan. The caller has already reset `plan.resets`, and rebuilds the run afterwards."""
     run = plan.run
     signal_entries = {
         stage: _first_removed_signal(run, stage, entry) for stage, entry in plan.rewinds.items()
@@ -263,7 +278,7 @@ def apply(plan: Plan, ctx: DecisionContext) -> None:
         _restore_first_input(run, stage, ctx)
 
     for stage, entry in plan.rewinds.items():
-        # One that follows from another reset has lost its history already.
+        # A workflow that is downstream of a reset stage has been reset too, and has no history left to rewind.
         if stage.workflow is not None:
             _hold_outcomes_after(run, stage, signal_entries[stage])
             _renumber(run, stage, stage.workflow, entry, stage in plan.still_cancelled)
@@ -284,7 +299,7 @@ def apply(plan: Plan, ctx: DecisionContext) -> None:
 
 
 def _first_removed_signal(run: Run, owner: Stage, first_forgotten: int) -> float:
-    """The first entry that tells of a signal whose wait is to be removed."""
+    """Return the first entry that delivers a signal to a wait that will be removed, or infinity if none does."""
     entries = (
         step.entry
         for child, step in run.steps_of(owner)
@@ -294,7 +309,10 @@ def _first_removed_signal(run: Run, owner: Stage, first_forgotten: int) -> float
 
 
 def _hold_outcomes_after(run: Run, owner: Stage, signal_entry: float) -> None:
-    """The code has to ask for that signal again, so later outcomes leave the history until it has. See `history.py`."""
+    """Take the outcomes after `signal_entry` out of the history, until the code has asked for that signal again.
+
+    `workflows/history.py` explains why outcomes are held back.
+    """
     later = [
         (child, step)
         for child, step in run.steps_of(owner)
@@ -309,6 +327,7 @@ def _hold_outcomes_after(run: Run, owner: Stage, signal_entry: float) -> None:
 
 
 def _restore_first_input(run: Run, stage: Stage, ctx: DecisionContext) -> None:
+    """Give a child workflow that has continued as new the input that its parent first gave it."""
     kind = WorkflowKind.of(stage)
     if stage.step is not None and kind.continuations:
         kind.continuations, stage.input_size = 0, stage.step.input_size
@@ -318,9 +337,9 @@ def _restore_first_input(run: Run, stage: Stage, ctx: DecisionContext) -> None:
 
 
 def _renumber(run: Run, owner: Stage, workflow: Workflow, first_unseen: int, keeps_cancel: bool) -> None:
-    """Close the gaps in the history. Outcomes that still stand keep their order, as yet unseen.
+    """Rewind the history to before `first_unseen`, and renumber the later outcomes that remain, in the same order.
 
-    With `keeps_it`, the first unseen entry is the cancellation, which stays in the history.
+    With `keeps_cancel`, the entry `first_unseen` is the cancel entry, and stays in the history.
     """
     first_forgotten = first_unseen + keeps_cancel
     kept = [step for child, step in run.steps_of(owner) if not child.removed]

@@ -1,4 +1,4 @@
-"""Skips a stage."""
+"""Skips a stage, so that the stages that depend on it can run without its result."""
 
 from collections.abc import Iterator
 
@@ -17,6 +17,7 @@ from perdure_server.core.rerun.reruns import (
 
 
 def skip(run: Run, stage_name: str, ctx: DecisionContext) -> None:
+    """End a stage as SKIPPED. If it had already failed, reopen the run and reset the stages that it had blocked."""
     run.refuse_while_cancelling()
     stage = run.stage_named(stage_name)
     if stage.status is StageStatus.SKIPPED:
@@ -41,7 +42,10 @@ def skip(run: Run, stage_name: str, ctx: DecisionContext) -> None:
 
 
 def _skip_with_its_appends(run: Run, stage: Stage, ctx: DecisionContext) -> list[Stage]:
-    """What it spawned, or appended pending approval, is not left to run without it."""
+    """Skip the stage and its open or cancelled descendants, and return the stages that changed.
+
+    A workflow that has work to undo is asked to stop, and becomes SKIPPED once its code has compensated.
+    """
     changed = []
     for member in run.own_subtree(stage):
         if can_be_stopped(member):
@@ -56,7 +60,11 @@ def _skip_with_its_appends(run: Run, stage: Stage, ctx: DecisionContext) -> list
 
 
 def _unblocked_by_skipping(run: Run, skipped: Stage) -> Iterator[Stage]:
-    """The stages that it had doomed, and the clean-up after those, which must come after them again."""
+    """Return the stages to reset after a failed stage is skipped.
+
+    They are the UPSTREAM_FAILED stages downstream of it. Unless another failure still blocks such a stage, the
+    stages after it are reset too, so that a `run_if_failed` stage runs after it again.
+    """
     blocked = [
         each for each in resetting.downstream(run, [skipped]) if each.status is StageStatus.UPSTREAM_FAILED
     ]

@@ -1,4 +1,4 @@
-"""What an operator does to a whole run."""
+"""An operator's actions on a whole run: cancel, pause, resume, append and delete."""
 
 from collections.abc import Sequence
 
@@ -12,6 +12,7 @@ from perdure_server.core.model.run import Run
 
 
 def cancel(run: Run, ctx: DecisionContext, *, force: bool = False) -> None:
+    """Cancel the run. It stays CANCELLING while workflows compensate, which `force` does not let them do."""
     if run.status is RunStatus.CANCELLED:
         return
     run.require_open("it cannot be cancelled")
@@ -29,13 +30,14 @@ def pause(run: Run, ctx: DecisionContext) -> None:
 
 
 def resume(run: Run, ctx: DecisionContext) -> None:
-    """Fine for a run whose last stages ended during its pause."""
+    """End a pause. This is allowed even if the run ended while it was paused."""
     if not run.paused:
         run.require_open("it cannot be resumed")
     _set_paused(run, False, ctx)
 
 
 def extend(run: Run, specs: Sequence[pipeline_pb2.Stage], ctx: DecisionContext) -> None:
+    """Append stages at the top level of an open run."""
     run.require_open("nothing can be appended to it")
     run.refuse_while_cancelling()
     progress.advance(run, progress.add(run, planning.plan(run, specs), None, ctx), ctx)
@@ -60,6 +62,7 @@ def _set_paused(run: Run, paused: bool, ctx: DecisionContext) -> None:
         run.status = RunStatus.PAUSED if paused else RunStatus.RUNNING
     ctx.touch(run)
 
+    # Moving a stage to READY again takes it out of the queue in a paused run, and puts it back in a resumed run.
     for stage in run.stages.values():
         if stage.status is StageStatus.READY:
             transitions.move(run, stage, StageStatus.READY, ctx)

@@ -1,4 +1,4 @@
-"""Tells whether two requests say the same thing, without keeping either."""
+"""Hashes requests, so that a repeated request can be recognised without storing the original."""
 
 import hashlib
 import json
@@ -7,10 +7,10 @@ from typing import Any
 
 from google.protobuf.message import Message
 
-# A request that needs a fingerprint can take this many times as long as its size would suggest.
+# Computing a fingerprint makes a request cost about this many times its size in bytes.
 FINGERPRINT_FACTOR = 6
 
-# Numbers stay as they were spelled, and as bytes so that none equals a string.
+# Numbers keep their spelling. They are parsed as bytes, so that the number 1 differs from the string "1".
 _CANONICAL_JSON = json.JSONDecoder(
     parse_int=str.encode,
     parse_float=str.encode,
@@ -19,15 +19,15 @@ _CANONICAL_JSON = json.JSONDecoder(
 
 
 def fingerprint(message: Message) -> str:
-    """Equal for messages that differ only in the order of map entries, or the layout of their JSON.
+    """Return a hash that ignores the order of map entries, and the key order and spacing of JSON fields.
 
-    These are stored for as long as their runs, so they depend on no library's serialization.
+    A fingerprint is stored for as long as its run, so it must not depend on how a library serializes messages.
     """
     return _hash(ascii(_canonical(message)).encode())
 
 
 def digest(message: Message) -> str:
-    """Equal for a message and a resent copy of it. Much cheaper than a fingerprint."""
+    """Return a hash that is equal for a message and a resent copy of it. It is much cheaper than a fingerprint."""
     return _hash(message.SerializeToString(deterministic=True))
 
 
@@ -61,5 +61,5 @@ def _item(value: Any, is_json: bool) -> Any:
         canonical = _CANONICAL_JSON.decode(value)
         return ascii(canonical)
     except (ValueError, RecursionError):
-        # Validation refuses it, with a better message than could be given here.
+        # Validation will refuse this malformed JSON later, with a better message than could be given here.
         return [value]

@@ -17,6 +17,7 @@ _ENTRY_OVERHEAD = 4
 
 
 def check(run: Run, patch: ContextPatch | None) -> None:
+    """Raise `InvalidRequest` if the patch is invalid, or `TooLarge` if the context would exceed its limit."""
     if patch is None:
         return
 
@@ -64,7 +65,7 @@ def apply(run: Run, patch: ContextPatch | None, ctx: DecisionContext) -> None:
 
 
 def mask_patch(run: Run, patch: ContextPatch | None, ctx: DecisionContext) -> None:
-    """Mask a patch's secrets, which is due whether or not it applies."""
+    """Mask the secrets in a patch. Even a patch that is not applied needs this, since logs may contain its secrets."""
     if patch is None:
         return
 
@@ -73,12 +74,14 @@ def mask_patch(run: Run, patch: ContextPatch | None, ctx: DecisionContext) -> No
 
 
 def mask(run: Run, secrets_json: Iterable[str], ctx: DecisionContext) -> None:
+    """Record secrets that views of this run must hide."""
     for text in secrets_json:
         ctx.changes.masks.add((run.id, text))
         ctx.spend(LINE_COST + len(text))
 
 
 def _writes(patch: ContextPatch) -> dict[str, str | None]:
+    """Return the patch's new values by key, with None for each deleted key."""
     writes = {**dict.fromkeys(patch.deleted), **patch.values_json, **patch.secrets_json}
     for key, hinted in patch.values_hints.items():
         if text := writes.get(key):

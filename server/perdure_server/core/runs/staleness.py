@@ -1,8 +1,8 @@
-"""Refuses a control action if what it would act on has changed since the caller looked at the run.
+"""Refuses a control action if the things that it would act on have changed since the caller viewed the run.
 
-The caller names the run's version that it saw. Every heartbeat raises that version, so it is not compared with
-the present one. Instead, a stage records the version at which it last ended or was reset, and a run records the
-version at which it last went back to work.
+The caller sends the run's version that it saw, `seen`. Heartbeats raise the version too, so a comparison with the
+current version would refuse too often. Instead, a stage records the version at which it last ended or was reset,
+and a run records the version at which it was last reopened or resumed.
 """
 
 from collections.abc import Iterable, Iterator
@@ -18,7 +18,7 @@ from perdure_server.core.rerun import reruns
 
 @contextmanager
 def recording_restart(run: Run) -> Iterator[None]:
-    """Around an action that may reopen the run, or lift its pause."""
+    """Wrap an action, and set `run.restarted_in` if the action reopens or resumes the run."""
     had_ended, was_paused = run.status.is_terminal, run.paused
     yield
     if (had_ended and not run.status.is_terminal) or (was_paused and not run.paused):
@@ -26,7 +26,7 @@ def recording_restart(run: Run) -> Iterator[None]:
 
 
 def check_run(run: Run, seen: int) -> None:
-    """For a cancel, a resume or a delete. The progress of an open run does not matter to those."""
+    """Refuse a cancel, a resume or a delete if the run has ended, been reopened or been resumed since `seen`."""
     _refuse_unknown_version(run, seen)
     if run.status.is_terminal and run.outcomes_changed_in > seen:
         raise _stale(f"run {run.id} has ended as {run.status}")
@@ -34,6 +34,7 @@ def check_run(run: Run, seen: int) -> None:
 
 
 def check_rerun(run: Run, stage_name: str, seen: int, *, force: bool) -> None:
+    """Refuse a rerun as `check_stage` does, and also if any stage that it would affect has ended since `seen`."""
     check_stage(run, stage_name, seen)
     if not stage_name:
         _refuse_if_restarted(run, seen)
@@ -41,7 +42,7 @@ def check_rerun(run: Run, stage_name: str, seen: int, *, force: bool) -> None:
 
 
 def check_stage(run: Run, stage_name: str, seen: int) -> None:
-    """For a skip or a rerun. Other branches do not matter to those."""
+    """Refuse a skip or a rerun if, since `seen`, the run was cancelled or the named stage ended or was rerun."""
     _refuse_unknown_version(run, seen)
     if run.status is RunStatus.CANCELLED and run.outcomes_changed_in > seen:
         raise _stale(f"run {run.id} has been cancelled")
@@ -54,7 +55,7 @@ def check_stage(run: Run, stage_name: str, seen: int) -> None:
 
 
 def _refuse_new_outcomes(stages: Iterable[Stage], seen: int) -> None:
-    # A stage that a failure has doomed never ran, and may be marked so only when another branch ends.
+    # UPSTREAM_FAILED does not count: such a stage never ran, and may get that status only when another branch ends.
     for stage in stages:
         has_outcome = stage.status.is_terminal and stage.status is not StageStatus.UPSTREAM_FAILED
         if has_outcome and stage.outcome_changed_in > seen:

@@ -1,4 +1,4 @@
-"""The life of a run: its start, and its timers."""
+"""Starts a run."""
 
 from perdure._shared import truncation, validation
 from perdure._shared.errors import InvalidRequest
@@ -19,6 +19,7 @@ def start(
     traceparent: str = "",
     tracestate: str = "",
 ) -> Run:
+    """Validate a pipeline, create its run, and begin the stages that have no dependencies."""
     validation.check_name(pipeline.name, "the pipeline's name")
     validation.check_labels(pipeline.labels)
     validation.check_seconds(pipeline.delay_seconds, "delay", zero_allowed=True)
@@ -57,6 +58,7 @@ def start(
 
 
 def _result_position(name: str, planned: list[planning.Planned]) -> int:
+    """Return the position of the stage whose output is the run's result. By default that is the last stage."""
     if not name:
         return planned[-1].position
 

@@ -1,15 +1,15 @@
-"""The W3C trace context that a run is started with. A fault in it never refuses the run."""
+"""The W3C trace context that a run is started with. An invalid header is dropped, and never refuses the run."""
 
 import re
 
 _TRACEPARENT = re.compile("[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
 _PRINTABLE = re.compile("[\t -~]*")
-# These three are the standard's own figures.
+# The W3C standard sets these three limits.
 _STATE_LENGTH, _LONG_ENTRY_LENGTH, _MAX_ENTRIES = 512, 128, 32
 
 
 def sanitize(traceparent: str, tracestate: str) -> tuple[str, str]:
-    """What a run keeps of these two headers. The second means nothing without the first."""
+    """Return the two headers as a run stores them. Both are dropped if `traceparent` is invalid."""
     if not _TRACEPARENT.fullmatch(traceparent):
         return "", ""
     return traceparent, _shortened(tracestate)

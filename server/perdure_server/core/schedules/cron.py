@@ -1,4 +1,8 @@
-"""Reads cron lines. `cronsim` works out the times; this adds shorthands, ranges that wrap and a check of steps."""
+"""Parses cron lines.
+
+The `cronsim` library computes the times. This module adds shorthands such as `@daily`, ranges that wrap around such
+as `FRI-MON`, and a check of step values such as the 5 in `*/5`.
+"""
 
 from collections.abc import Iterator
 from datetime import datetime
@@ -65,9 +69,10 @@ def times_after(line: str, start: datetime) -> Iterator[datetime]:
 
 
 def check_steps(line: str) -> None:
-    """Refuse a step that is never taken, such as `*/90` among minutes, which would tick every hour.
+    """Refuse a step value that is longer than its range, such as `*/90` for minutes, which would tick every hour.
 
-    This is apart from `times_after`, so that a stored schedule with such a step goes on ticking.
+    `times_after` does not make this check, so that a schedule that is already stored with such a value goes on
+    ticking.
     """
     for field, terms in _terms(line):
         for term in terms:
@@ -103,7 +108,7 @@ def _unwrapped(field: _Field, term: str) -> str:
 
 
 def _range(field: _Field, term: str) -> _Range | None:
-    """None for a term of another kind, or one that `cronsim` will refuse."""
+    """Parse a term that has a range or a step value. Return None for any other term, and for an invalid term."""
     span, has_step, step_text = term.partition("/")
     first, has_end, last = span.partition("-")
     if not has_step and not has_end:

@@ -1,4 +1,8 @@
-"""What a schedule's ticks do: start a run, queue, or be skipped."""
+"""Decides what each tick of a schedule does: start a run, wait in the schedule's queue, or be skipped.
+
+A tick is recorded in the same transaction that starts its run, and each scheduled time has at most one record. So
+no time starts two runs, even after a crash or a change of the clock.
+"""
 
 import math
 from collections.abc import Sequence
@@ -22,11 +26,11 @@ from perdure_server.core.schedules import timing
 
 _TICKS_PER_TRANSACTION = 100
 MAX_BACKFILLED_TICKS = 10_000
-# Only a backfill is refused for it.
+# A backfill is refused if it would queue more ticks than this. The schedule's regular ticks are never refused.
 _MAX_QUEUED_TICKS = 100_000
-# A tick that is less late than this was not missed, even if the server has only just woken.
+# A tick that is late by less than this does not count as missed, even if the server has only just started.
 _LATE_SECONDS = 1
-# Times lose their last digits on the way to a caller and back.
+# The slack, in seconds, for comparing times that were rounded on their way to a caller and back.
 _TOLERANCE = 1e-5
 _BROKEN_RETRY_SECONDS = 3600
 
@@ -37,13 +41,15 @@ class Schedule:
     name: str
     pipeline_name: str
     timing_bytes: bytes
+    # When the schedule got its current times. An `every` interval counts from here.
     anchor: float
     paused: bool
+    # The time of the next tick, or None if the schedule is paused or has no more times.
     next_at: float | None
     queued_count: int
-    # What it costs to start its pipeline, as `Changes.cost` counts.
+    # The cost of starting the schedule's pipeline once. See `costs.py`.
     pipeline_cost: int
-    # Goes up with every transaction that changes it.
+    # It goes up with every transaction that changes the schedule.
     version: int
 
     @property
@@ -57,7 +63,8 @@ class Schedule:
 @dataclass(slots=True)
 class Tick:
     scheduled_for: float
-    # Empty for a time of the schedule's own, so that each of those has one record.
+    # A unique id if the tick was triggered by hand. It is empty otherwise, so that each scheduled time has one
+    # record.
     trigger_id: str = ""
     outcome: TickOutcome = TickOutcome.QUEUED
     backfilled: bool = False
@@ -66,7 +73,7 @@ class Tick:
 
 
 class TickStore(Protocol):
-    """What one schedule has made so far, as of this transaction."""
+    """One schedule's stored pipeline, ticks and runs, including this transaction's changes. The engine supplies it."""
 
     def pipeline(self) -> bytes: ...
     def open_run_ids(self) -> Sequence[str]: ...
@@ -79,11 +86,12 @@ class TickStore(Protocol):
 def put(
     app: str, request: wire.PutScheduleRequest, existing: Schedule | None, ctx: DecisionContext
 ) -> Schedule:
+    """Validate a request to create or replace a schedule, and return the new schedule."""
     timing.check(request.timing, ctx.now)
     validation.check_size(
         request.pipeline.ByteSize(), limits.SCHEDULED_PIPELINE_BYTES, "a schedule's pipeline"
     )
-    # A rehearsal, whose changes go nowhere.
+    # Start the pipeline and throw the changes away, to validate the pipeline and measure its cost.
     dry_run = replace(ctx, changes=Changes(), max_cost=ctx.max_cost - ctx.changes.cost)
     starting.start(app, request.pipeline, "", dry_run)
 
@@ -97,7 +105,8 @@ def put(
         next_at=None,
         queued_count=existing.queued_count if existing else 0,
         pipeline_cost=dry_run.changes.cost,
-        # A schedule that was deleted and made again must not come back to a version that it had.
+        # Versions start from the clock, so that a schedule that is deleted and created again never repeats a
+        # version.
         version=existing.version if existing else round(ctx.now * 1e6),
     )
     if existing is not None and timing.same_times(existing.timing, request.timing):
@@ -114,6 +123,7 @@ def set_paused(schedule: Schedule, paused: bool, ctx: DecisionContext) -> None:
 
 
 def trigger(schedule: Schedule, store: TickStore, ctx: DecisionContext) -> str:
+    """Start a run now, whatever the schedule's times and overlap rule, and return the run's id."""
     tick = Tick(ctx.now, trigger_id=ctx.ids.make(ctx.now))
     _start(schedule, tick, store, ctx)
     if tick.run_id is None:
@@ -122,6 +132,7 @@ def trigger(schedule: Schedule, store: TickStore, ctx: DecisionContext) -> str:
 
 
 def backfill(schedule: Schedule, start: float, end: float, store: TickStore, ctx: DecisionContext) -> int:
+    """Queue a tick for each past time in the range that has no record yet, and return how many were queued."""
     if end < start:
         raise InvalidRequest("end must not be before start")
 
@@ -150,12 +161,12 @@ def is_due(schedule: Schedule, ctx: DecisionContext) -> bool:
 
 
 def replaces(schedule: Schedule, ctx: DecisionContext) -> bool:
-    """Whether `advance` may cancel the schedule's open runs, and so needs them at hand."""
+    """Return whether `advance` may cancel the schedule's open runs, so that the caller must load them first."""
     return is_due(schedule, ctx) and schedule.timing.overlap == wire.OVERLAP_REPLACE
 
 
 def startable(schedule: Schedule, store: TickStore, limit: int) -> Sequence[Tick]:
-    """The first queued ticks that can start now."""
+    """Return the oldest queued ticks that can start now, at most `limit` of them."""
     together = schedule.timing.overlap == wire.OVERLAP_ALLOW
     if not schedule.queued_count or (not together and store.open_run_ids()):
         return ()
@@ -165,12 +176,12 @@ def startable(schedule: Schedule, store: TickStore, limit: int) -> Sequence[Tick
 
 
 def advance(schedule: Schedule, store: TickStore, max_starts: int, ctx: DecisionContext) -> bool:
-    """Act on the ticks that are due, and start queued ones. Return whether more could start at once."""
+    """Act on the ticks that are due, and start queued ticks. Return whether the caller should call again at once."""
     if schedule.next_at is not None and schedule.next_at <= ctx.now:
         try:
             _tick(schedule, schedule.next_at, store, ctx)
         except InvalidRequest as error:
-            # Its times can no longer be worked out, as when a machine lacks its zone.
+            # The schedule's times can no longer be computed, as when this machine lacks its time zone.
             store.record(Tick(schedule.next_at, outcome=TickOutcome.FAILED, reason=str(error)))
             schedule.next_at = ctx.now + _BROKEN_RETRY_SECONDS
 
@@ -182,11 +193,13 @@ def advance(schedule: Schedule, store: TickStore, max_starts: int, ctx: Decision
 
 
 def _tick(schedule: Schedule, first: float, store: TickStore, ctx: DecisionContext) -> None:
+    """Handle the scheduled times from `first` until now, following the schedule's `catch_up` rule."""
     rules = schedule.timing
     last = timing.latest(rules, schedule.anchor, first, ctx.now)
     later = takewhile(lambda time: time <= last, timing.times_after(rules, schedule.anchor, first))
     due = [first, *islice(later, _TICKS_PER_TRANSACTION - 1)]
-    # A time comes again if a single time is put again, or if the schedule is resumed after the clock went back.
+    # A time can have a record already, if an `at` schedule was put again, or a schedule was resumed after the clock
+    # went back.
     taken = store.recorded_times(first, last)
     fresh = [time for time in due if time not in taken]
 
@@ -216,6 +229,7 @@ def _tick(schedule: Schedule, first: float, store: TickStore, ctx: DecisionConte
 
 
 def _apply_overlap(schedule: Schedule, tick: Tick, store: TickStore, ctx: DecisionContext) -> None:
+    """Start, queue or skip a tick, following the schedule's `overlap` rule."""
     overlap = schedule.timing.overlap
     if overlap == wire.OVERLAP_QUEUE:
         _queue(schedule, tick, store)
@@ -231,7 +245,8 @@ def _apply_overlap(schedule: Schedule, tick: Tick, store: TickStore, ctx: Decisi
         for run in filter(None, uncancelled):
             control.cancel(run, ctx)
         if None in uncancelled:
-            # Not all of them are at hand, so the tick comes again for the rest.
+            # Some open runs are not loaded in this transaction. The tick stays due, so that a later transaction
+            # cancels them.
             schedule.next_at = tick.scheduled_for
         else:
             _start(schedule, tick, store, ctx)
@@ -244,7 +259,7 @@ def _start(schedule: Schedule, tick: Tick, store: TickStore, ctx: DecisionContex
     except (InvalidRequest, DecodeError) as error:
         tick.outcome, tick.reason = TickOutcome.FAILED, truncation.cut(str(error), limits.KIB)
     else:
-        # A schedule of the first release has only an estimate until now.
+        # A schedule that the first release stored has only an estimate of this cost until its first start.
         schedule.pipeline_cost = ctx.changes.cost - cost_before
         run.schedule, run.scheduled_for = schedule.name, tick.scheduled_for
         tick.outcome, tick.run_id = TickOutcome.STARTED, run.id

@@ -45,6 +45,8 @@ def seconds_of(timestamp: Timestamp, field: str) -> float:
 
 
 def same_times(one: wire.Timing, other: wire.Timing) -> bool:
+    """Return whether two timings tick at the same times, whatever their overlap and catch-up rules."""
+
     def times(timing: wire.Timing) -> tuple[object, ...]:
         return (timing.cron, timing.cron and (timing.timezone or "UTC"), timing.every_seconds, timing.at)
 
@@ -52,7 +54,7 @@ def same_times(one: wire.Timing, other: wire.Timing) -> bool:
 
 
 def times_after(timing: wire.Timing, anchor: float, after: float) -> Iterator[float]:
-    """In order. An interval counts from `anchor`, both ways."""
+    """Return the schedule's times after `after`, in order. An interval extends both ways from `anchor`."""
     times: Iterator[float]
     if timing.HasField("at"):
         times = iter([seconds_of(timing.at, "at")])
@@ -63,12 +65,16 @@ def times_after(timing: wire.Timing, anchor: float, after: float) -> Iterator[fl
         start = datetime.fromtimestamp(after, zone(timing.timezone))
         times = (time.timestamp() for time in cron.times_after(timing.cron, start))
 
-    # In the second pass of a repeated hour, cron's next time of day can be one from the first.
+    # When daylight saving time ends and an hour repeats, cron can give a time from the first pass of that hour,
+    # which is already over.
     return (time for time in takewhile(lambda time: time < _YEAR_9000, times) if time > after)
 
 
 def latest(timing: wire.Timing, anchor: float, first: float, now: float) -> float:
-    """The last time up to `now`, given that `first` is one. It costs little however many lie between."""
+    """Return the schedule's last time up to `now`, given that `first` is one of its times.
+
+    It searches backwards in windows that double, so it is fast however many times lie in between.
+    """
     window = 1.0
     while now - window >= first:
         if recent := list(takewhile(lambda time: time <= now, times_after(timing, anchor, now - window))):

@@ -1,7 +1,4 @@
-"""What ends a wait from outside: a signal, or a person's decision.
-
-A deadline that has passed wins, even if its timer has not had its turn yet.
-"""
+"""Applies a person's decision to a stage that is waiting for approval."""
 
 import json
 from datetime import UTC, datetime
@@ -19,6 +16,7 @@ from perdure_server.core.runs import timers
 
 
 def decide(run: Run, stage_name: str, by: str, comment: str, ctx: DecisionContext, *, approved: bool) -> None:
+    """Approve or reject a stage. Repeating a decision does nothing, and the opposite decision is a `Conflict`."""
     validation.check_text(by, "by")
     validation.check_size(
         truncation.size_of(comment), limits.COMMENT_BYTES, "comment" if approved else "reason"
@@ -34,6 +32,7 @@ def decide(run: Run, stage_name: str, by: str, comment: str, ctx: DecisionContex
             raise Conflict(f"stage {stage.name!r} was already {'rejected' if approved else 'approved'}")
         return
 
+    # A timeout that has passed wins over the decision, even if its timer has not fired yet.
     timers.wake(run, stage, ctx)
     if stage.status is not StageStatus.WAITING_FOR_APPROVAL:
         raise Conflict(f"stage {stage.name!r} is not waiting for approval: it is {stage.status}")
@@ -52,12 +51,16 @@ def decide(run: Run, stage_name: str, by: str, comment: str, ctx: DecisionContex
 
 
 def refuse_if_rerun_since(run: Run, stage_name: str, began_at_micros: int) -> None:
+    """Raise `Conflict` unless the stage began at the time that the caller saw, as it has not after a rerun."""
     if round((run.stage_named(stage_name).began_at or 0) * 1e6) != began_at_micros:
         raise Conflict(f"stage {stage_name!r} has been rerun since you looked, so look at it again")
 
 
 def _refuse_if_repeated(run: Run, name: str) -> None:
-    """A decision that was meant for the gate now waiting must not pass as a repeat of an old one."""
+    """Raise `Conflict` if an approval with the same base name is waiting, such as `review#2` for `review`.
+
+    The caller probably means the waiting approval, so the decision must not be ignored as a repeat of the old one.
+    """
     base_name = name.partition("#")[0]
     for stage in run.stages.values():
         if stage.status is StageStatus.WAITING_FOR_APPROVAL and stage.name.partition("#")[0] == base_name:

@@ -1,4 +1,4 @@
-"""Takes a signal that was sent to a run."""
+"""Accepts a signal that was sent to a run, and gives it to a waiting stage or buffers it."""
 
 from perdure._shared import limits
 from perdure._shared.enums import SignalResult
@@ -15,14 +15,16 @@ from perdure_server.core.runs import timers
 
 
 def deliver(run: Run, name: str, payload_json: str, signal_id: str, ctx: DecisionContext) -> SignalResult:
-    """Take a signal whose id, if it has one, is new."""
+    """Give a signal to the first stage that waits for it, or keep it unread. The caller has ruled out duplicates."""
     payload_json = payload_json or "null"
     size = hints.check(payload_json, "payload")
 
+    # A timeout that has passed wins over the signal, even if its timer has not fired yet.
     while (stage := run.first_waiting_for(name)) and stage.due_at is not None and stage.due_at <= ctx.now:
         timers.wake(run, stage, ctx)
     run.require_open("it takes no more signals")
-    # Signals that were set aside don't count, or a faulty sender could shut out the others for good.
+    # Signals that were set aside don't count toward the limit, or one faulty sender could block all others for
+    # ever.
     if stage is None and len(run.unread) >= limits.UNREAD_SIGNALS:
         raise Conflict(f"run {run.id} already holds {run.unread_count} unread signals, which is the limit")
 

@@ -1,7 +1,7 @@
-"""Where a run's signals are: unread, taken by a wait, given back, or set aside.
+"""What happens to a signal after a wait has taken it: it may be given back, set aside or discarded.
 
-A wait takes a signal before any workflow code has read it, so the signal is given back whenever the code
-turns out not to use it. It then goes to the next wait, or stays listed as unread.
+A wait takes a signal before any workflow code has read it. If the code turns out not to use the signal, the wait
+gives it back, and it goes to the next wait or stays unread. So each signal is either read once or listed as unread.
 """
 
 from perdure._shared import limits, truncation
@@ -20,7 +20,7 @@ _REASON_BYTES = limits.KIB
 
 
 def deliver_returned(run: Run, ctx: DecisionContext) -> list[Stage]:
-    """Give the signals that came back to the stages that are waiting, and return those stages."""
+    """Offer the signals that were given back to the waiting stages, and return the stages that completed."""
     completed = []
     while run.returned_signals:
         name = run.returned_signals.pop()
@@ -31,9 +31,9 @@ def deliver_returned(run: Run, ctx: DecisionContext) -> list[Stage]:
 
 
 def give_back_unused(run: Run, discarded: Stage, ctx: DecisionContext) -> None:
-    """The outcome of this step will reach no code, so give back the signals whose only trace it was.
+    """Give back the signals that a step consumed to no effect, because no code will use the step's outcome.
 
-    For a child workflow, those are the signals that it has read since it last had an effect.
+    If the step is a child workflow, these are the signals that it has read since it last had an effect.
     """
     if not run.signal_count:
         return
@@ -48,7 +48,7 @@ def give_back_unused(run: Run, discarded: Stage, ctx: DecisionContext) -> None:
 
 
 def take_again(run: Run, step: Stage, ctx: DecisionContext) -> None:
-    """Undo `give_back_unused`, for a step whose outcome counts again because its workflow is resumed."""
+    """Undo `give_back_unused` for a step whose outcome counts again, because its workflow is being resumed."""
     unvisited = [step] if run.unread else []
     while unvisited:
         stage = unvisited.pop()
@@ -66,7 +66,7 @@ def take_again(run: Run, step: Stage, ctx: DecisionContext) -> None:
 
 
 def set_aside(run: Run, stage: Stage, reason: str, ctx: DecisionContext) -> None:
-    """The payload does not fit the wait that took it. List the signal as unread, and record the wait as failed."""
+    """Fail a wait whose signal's payload the code could not read. The signal stays unread, and no wait gets it."""
     if not isinstance(stage.kind, SignalWaitKind) or not (signal := stage.kind.release(stage)):
         return
 
@@ -78,7 +78,7 @@ def set_aside(run: Run, stage: Stage, reason: str, ctx: DecisionContext) -> None
 
 
 def discard(run: Run, stage: Stage, ctx: DecisionContext) -> None:
-    """The wait is to be deleted, so the signal that it took will never be given back."""
+    """Delete the payload of the signal that a wait has taken, because the wait itself is about to be deleted."""
     if not isinstance(stage.kind, SignalWaitKind) or not (signal := stage.kind.release(stage)):
         return
 
@@ -88,11 +88,15 @@ def discard(run: Run, stage: Stage, ctx: DecisionContext) -> None:
 
 
 def _last_effects(run: Run, root: Stage) -> dict[Stage, int]:
-    """By workflow: the last entry on which it published values, or asked for a step that went on to do something."""
+    """Return, for each workflow in the subtree, the last entry on which its code had an effect.
+
+    An effect is a write to the context, or a request for a step that went on to run a handler or start a run.
+    """
     acted_at: dict[Stage, int] = {}
     for stage in reversed(list(run.subtree(root))):
         if stage.workflow is not None:
-            # Clean-up on the way out of a function that returns has no part in what the function returns.
+            # In a workflow that returned, clean-up steps don't count, since they did not act on the result that is
+            # being discarded.
             counts_cleanup = stage.status is not StageStatus.COMPLETED
             effects = (
                 step.asked_at

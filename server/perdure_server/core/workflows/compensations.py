@@ -1,8 +1,9 @@
-"""Keeps a workflow's compensations from overtaking the steps that it has cancelled, and that have yet to stop.
+"""Keeps a workflow's compensations from starting while steps that it has cancelled are still running.
 
-`gather` raises when its first step has stopped, so the await alone would not keep that order. A compensation
-therefore has an edge to each of those steps. When they are many, only the first compensation has those edges,
-and the others wait for that one to begin. So the edges grow with the sum of the two counts, not their product.
+The code's own awaits do not ensure this, since `gather` raises as soon as the first of its steps has stopped. So
+each compensation gets a dependency on each cancelled step that has yet to stop. If there are many such steps, only
+the first compensation gets those dependencies, and later compensations wait for that first one to begin. The number
+of edges then grows with the sum of the two counts, and not with their product.
 """
 
 from collections.abc import Sequence
@@ -17,6 +18,7 @@ _FEW_EDGES = 10
 
 
 def add_dependencies(run: Run, workflow: Workflow, turn: TurnResult, planned: Sequence[Planned]) -> None:
+    """Make each planned step that may be a compensation wait for the workflow's unstopped steps."""
     if not workflow.unstopped and workflow.held_compensation is None:
         return
 
@@ -31,14 +33,14 @@ def add_dependencies(run: Run, workflow: Workflow, turn: TurnResult, planned: Se
 
 
 def may_follow(stage: Stage, earlier: Stage) -> bool:
-    """Whether the stage waits only for the earlier one to begin, and that has."""
+    """Return whether `stage` needs `earlier` only to have begun, and `earlier` has begun."""
     return (
         stage.step is not None and stage.step.begins_with == earlier.position and earlier.began_at is not None
     )
 
 
 def rebuild_unstopped(run: Run, stage: Stage, workflow: Workflow) -> None:
-    """A rerun may have removed the compensation that stood for the unstopped steps."""
+    """Rebuild `workflow.unstopped` after a rerun, which may have removed the compensation that waited for them."""
     if workflow.held_compensation is not None:
         workflow.held_compensation = None
         workflow.unstopped = [

@@ -1,7 +1,7 @@
-"""What becomes of a workflow's stage when its code has ended.
+"""Decides what becomes of a workflow's stage when its code has ended.
 
-Whichever way the code ends, the steps that are still open are cancelled, so child workflows can compensate.
-A workflow that is to run again, for a retry or to continue as new, first waits for those steps to stop.
+However the code ends, the steps that are still open are cancelled, so that child workflows can compensate. A
+workflow that is to run again, for a retry or to continue as new, first waits for those steps to stop.
 """
 
 from perdure._shared.enums import AttemptOutcome, StageStatus
@@ -29,12 +29,13 @@ def end(run: Run, stage: Stage, turn: TurnResult, changed: list[Stage], ctx: Dec
     assert workflow is not None
     history.give_back_unseen_signals(run, stage, workflow, ctx)
 
-    # A child that ends on a signal would have ended when that came, had its worker kept up.
+    # A child workflow's result is ordered among the run's signals by the last outcome that the child saw. So its
+    # parent sees the same order however late the child's worker was.
     last = history.step_of(run, stage, workflow.consumed)
     if stage.step and last and last.step and turn.HasField("output_json"):
         stage.step.arrival = last.step.arrival
 
-    # Code that continues as new before it has heard of its cancellation is cancelled after it has continued.
+    # If the code continues as new before it has seen its cancel entry, the restarted code is cancelled instead.
     saw_cancel = 0 < workflow.cancel_entry <= workflow.consumed
     if turn.HasField("failure"):
         _record_failure(run, stage, workflow, turn, ctx)
@@ -66,7 +67,7 @@ def end(run: Run, stage: Stage, turn: TurnResult, changed: list[Stage], ctx: Dec
 
 
 def run_again(run: Run, stage: Stage, ctx: DecisionContext) -> None:
-    """The steps of a workflow that is to be retried or to continue as new have stopped, and its time has come."""
+    """Retry a workflow or continue it as new, now that its steps have stopped and any retry delay has passed."""
     workflow, place = stage.workflow, (run.id, stage.position)
     assert workflow is not None
     if workflow.restart == Restart.RETRY:
@@ -82,6 +83,7 @@ def run_again(run: Run, stage: Stage, ctx: DecisionContext) -> None:
 def _record_failure(
     run: Run, stage: Stage, workflow: Workflow, turn: TurnResult, ctx: DecisionContext
 ) -> None:
+    """Record the error that ended the code, and schedule a retry if the workflow has one left."""
     met_at = min(max(turn.failed_at, 1), workflow.consumed) if turn.failed_at else workflow.consumed
     workflow.failed_at = min(workflow.failed_at or met_at, met_at)
     workflow.uncompensated = turn.uncompensated
@@ -96,7 +98,7 @@ def _record_failure(
 
 
 def _end_stage(run: Run, stage: Stage, turn: TurnResult, ctx: DecisionContext) -> list[Stage]:
-    """Return the other stages that this may let begin."""
+    """End the workflow's stage according to its stop reason and its last turn. Return other stages to advance."""
     if stage.stop_reason == StopReason.SKIP:
         transitions.end_skipped(run, stage, ctx)
         return list(run.at(stage.dependents))
@@ -114,14 +116,15 @@ def _end_stage(run: Run, stage: Stage, turn: TurnResult, ctx: DecisionContext) -
 
 
 def _retry(run: Run, stage: Stage, ctx: DecisionContext) -> None:
-    """Go on from the failure, as a rerun does, or start afresh if the code has compensated."""
+    """Resume the workflow from its failure, as a rerun does, or start it afresh if its code has compensated."""
     plan = rewinding.Plan(run, force=True, restarts_compensated=True)
     plan.retry(stage)
     reason, error, deadline = stage.stop_reason, stage.stop_error, stage.deadline
     descendants = resetting.descendants(run, stage)
 
     if stage in plan.resets:
-        # Code that has compensated has nothing left to do if it has been asked to stop since.
+        # The workflow was asked to stop during its retry delay. It has compensated already, so its code need not
+        # run again.
         if reason is not None:
             _stop_without_code(run, stage, ctx)
             return
@@ -141,6 +144,7 @@ def _retry(run: Run, stage: Stage, ctx: DecisionContext) -> None:
 
 
 def _stop_without_code(run: Run, stage: Stage, ctx: DecisionContext) -> None:
+    """Finish stopping a workflow without giving its code another turn."""
     assert stage.workflow is not None
     if stage.stop_reason == StopReason.RERUN:
         stage.workflow.restart = Restart.RERUN

@@ -1,4 +1,6 @@
-"""A workflow continues as new. What it leaves behind is deleted, so that it can go on for years in bounded space."""
+"""Restarts a workflow with an empty history, and deletes its old steps, so that it can run for years in bounded
+space.
+"""
 
 from perdure._shared import limits
 from perdure._shared.enums import StageStatus
@@ -13,11 +15,15 @@ from perdure_server.core.waits import taken_signals
 
 # The log lines of at least this many continuations are kept, and those of at most twice as many.
 _CONTINUATIONS_LOGGED = 10
-# Deleting a payload costs about a quarter of what writing it does.
+# Deleting a payload costs about a quarter as much as writing it.
 _DELETION_SHARE = 4
 
 
 def apply(run: Run, stage: Stage, ctx: DecisionContext) -> None:
+    """Delete the workflow's history and steps, and make it READY.
+
+    Its steps must have settled, and its new input be set.
+    """
     descendants = resetting.descendants(run, stage)
     output_sizes = {each: each.output_size + each.progress_size + each.error_size for each in descendants}
     for each in descendants:
@@ -42,7 +48,7 @@ def apply(run: Run, stage: Stage, ctx: DecisionContext) -> None:
 
 
 def _trim_logs(run: Run, stage: Stage, ctx: DecisionContext) -> None:
-    """Let go of the lines from before the previous checkpoint, and set the next."""
+    """Delete the log lines from before the previous checkpoint, and set a new checkpoint."""
     kind = WorkflowKind.of(stage)
     if kind.log_checkpoint is not None:
         position, log_id = kind.log_checkpoint

@@ -1,9 +1,12 @@
-"""A workflow's history. It has no table: it is the workflow's steps, and the order in which they ended.
+"""Decides which entries a workflow's history gets, and in which order.
 
-The code must see the same order whether or not its worker keeps up. A signal can enter the history only
-once the code has asked for it, so while the code is behind and a signal is unread, every outcome that
-arrived after that signal is held back. Held outcomes enter one at a time, each time the code has caught up.
-They are also held back while a child workflow has yet to see an older signal, since the parent might cancel it.
+A history has no table of its own. Each step records the number of the entry that gives its outcome.
+
+The code must see events in their order of arrival, even if its worker has fallen behind. But a signal can enter the
+history only after the code has asked for it. So while the code has entries left to process and a signal is unread,
+every outcome that arrived after that signal is *held back*. Held outcomes are written one at a time, whenever the
+code has caught up, which gives it the chance to ask for the signal first. Outcomes are also held back while a child
+workflow has yet to see an older signal, since the parent might react to them by cancelling that child.
 """
 
 from collections.abc import Iterable
@@ -27,12 +30,12 @@ _STALE_SECONDS = 1
 
 
 def begin(run: Run, stage: Stage, rules: int, ctx: DecisionContext) -> None:
-    """Write the first entry, which holds the context as it is now."""
+    """Start a new history for the stage. Its first entry holds the run's context as it is now."""
     seed = f"{ctx.random.getrandbits(128):032x}"
     stage.workflow = Workflow(
         seed, ctx.now, last_entry_at=ctx.now, context_size=run.context_size, rules=rules
     )
-    # It was asked to stop while it was continuing as new.
+    # The workflow was asked to stop while it was continuing as new, so the new history inherits the request.
     if stage.stop_reason is not None:
         stage.workflow.request_cancel(ctx.now)
     WorkflowKind.adopt(stage).is_continuing = False
@@ -42,14 +45,14 @@ def begin(run: Run, stage: Stage, rules: int, ctx: DecisionContext) -> None:
 
 
 def queue_outcome(run: Run, stage: Stage, ctx: DecisionContext) -> None:
-    """A step has settled. Its outcome enters the history when its workflow is next reviewed."""
+    """Queue the outcome of a step that has settled, for `review` to write, or omit it if no code will read it."""
     owner, step = run.parent_of(stage), stage.step
     assert owner is not None and owner.workflow is not None and step is not None
     if not step.is_awaited:
         return
 
-    # The code needs no word of a wait that it gave up, nor of how the steps ended that its own
-    # cancellation stopped: it would begin to compensate, only to be cancelled in that.
+    # The code is not told of a wait that was cancelled. Nor is it told how the steps ended that the workflow's own
+    # cancellation stopped: it would begin to compensate for them, and then be cancelled in the middle of that.
     if stage.kind.runs_handler:
         is_omitted = owner.workflow.cancel_state is CancelState.REQUESTED and not step.is_protected
     else:
@@ -66,7 +69,7 @@ def queue_outcome(run: Run, stage: Stage, ctx: DecisionContext) -> None:
 
 
 def omit_outcome(run: Run, stage: Stage, ctx: DecisionContext) -> None:
-    """The code will never be told of this step's outcome."""
+    """Leave the step's outcome out of the history, and give back any signals that the step consumed."""
     assert stage.step is not None
     stage.step.omit_entry()
     taken_signals.give_back_unused(run, stage, ctx)
@@ -74,7 +77,7 @@ def omit_outcome(run: Run, stage: Stage, ctx: DecisionContext) -> None:
 
 
 def give_back_unseen_signals(run: Run, stage: Stage, workflow: Workflow, ctx: DecisionContext) -> None:
-    """The code will see no more entries."""
+    """Give back the signals of the outcomes that the code has not seen, because it will get no more turns."""
     for child, step in run.steps_of(stage):
         if child.settled and step.is_awaited:
             omit_outcome(run, child, ctx)
@@ -83,7 +86,10 @@ def give_back_unseen_signals(run: Run, stage: Stage, workflow: Workflow, ctx: De
 
 
 def review(run: Run, stage: Stage, ctx: DecisionContext) -> None:
-    """Do what an open workflow has been waiting for, now that it or one of its steps has changed."""
+    """Advance an open workflow after it or one of its steps has changed.
+
+    This writes the outcomes and the cancel entry that are due, or schedules a restart once the steps have stopped.
+    """
     workflow = stage.workflow
     assert workflow is not None
     if not workflow.restart:
@@ -91,19 +97,20 @@ def review(run: Run, stage: Stage, ctx: DecisionContext) -> None:
         if workflow.cancel_state is CancelState.REQUESTED and stage.status is StageStatus.SUSPENDED:
             _write_cancellation(run, stage, workflow, ctx)
     elif workflow.restart != Restart.RERUN and run.children_have_settled(stage):
-        # A workflow that is asked to stop does not sit out the delay of its retry.
+        # A workflow that has been asked to stop does not wait for its retry delay.
         due_at = ctx.now if stage.stop_reason else max(workflow.restart_at, ctx.now)
         transitions.move(run, stage, StageStatus.RETRY_SCHEDULED, ctx, due_at=due_at)
 
 
 def retract(run: Run, stage: Stage, number: int, ctx: DecisionContext) -> bool:
-    """Take out an entry that no accepted turn has seen, unless its step is protected. Return whether it went."""
+    """Remove an entry that no accepted turn has seen, unless its step is protected. Return whether it was removed."""
     workflow, child = stage.workflow, step_of(run, stage, number)
     assert workflow is not None and workflow.entries is not None
     if child is None or child.step is None or child.step.is_protected or number <= workflow.consumed:
         return False
 
-    # Later outcomes go too, or they would overtake this one.
+    # Later outcomes are removed too, so that they don't overtake this one. Only sleeps and protected steps keep
+    # their entries.
     later = list(run.at(position for position in workflow.entries[number:] if position is not None))
     del workflow.entries[number - 1 :]
     for each in later:
@@ -122,10 +129,11 @@ def retract(run: Run, stage: Stage, number: int, ctx: DecisionContext) -> bool:
 
 
 def refresh_entry_times(run: Run, stage: Stage, ctx: DecisionContext) -> None:
-    """After a pause or an outage, the entries that the code has yet to see take the present time.
+    """Give the entries that the code has yet to see the current time, if they are old, as after a pause or outage.
 
-    Its timers count from now, so `now()` must not be far behind. Only the first of those entries is changed,
-    since no entry is earlier than the one before it.
+    The code's new timers count from the current time, so `workflow.now()` must not lag far behind it. Only the
+    first unseen entry's stored time changes, since an entry's time is never earlier than that of the entry before
+    it.
     """
     workflow = stage.workflow
     assert workflow is not None
@@ -147,6 +155,7 @@ def refresh_entry_times(run: Run, stage: Stage, ctx: DecisionContext) -> None:
 
 
 def _write_outcomes(run: Run, stage: Stage, workflow: Workflow, ctx: DecisionContext) -> None:
+    """Write the queued outcomes to the history in order of arrival, until one of them must be held back."""
     if workflow.held_outcomes is None:
         workflow.held_outcomes = [
             (step.arrival, child.position)
@@ -157,13 +166,15 @@ def _write_outcomes(run: Run, stage: Stage, workflow: Workflow, ctx: DecisionCon
 
     is_stopping = workflow.cancel_state is CancelState.REQUESTED
 
-    # The results of a wide fan-out enter together, or each of them would take a turn of its own.
+    # Handlers' results with no signal between them are written together. Otherwise each result of a wide fan-out
+    # would take a turn.
     batch = None
     while workflow.held_outcomes:
         arrival, position = workflow.held_outcomes[0]
         child = run.stages[position]
         assert child.step is not None
-        # A workflow that is being stopped gets no more signals, so what came after one must not overtake it.
+        # A workflow that is being stopped gets no more signals. An outcome that arrived after an unread signal
+        # would overtake that signal, so it is omitted.
         is_cut_off = is_stopping and child.step.is_ended_by_stop and run.unread.has_before(arrival)
         if child.step.is_awaited and is_cut_off:
             omit_outcome(run, child, ctx)
@@ -185,7 +196,7 @@ def _write_outcomes(run: Run, stage: Stage, workflow: Workflow, ctx: DecisionCon
 
 
 def _is_child_behind(run: Run, stage: Stage, arrival: float) -> bool:
-    """Whether a workflow under this one, whose code can run, has yet to see a signal that came before."""
+    """Return whether a descendant workflow that is not stalled has yet to see a signal from before `arrival`."""
     waits, seen = run.descendant_signal_waits.get(stage.position, {}), []
     is_behind = False
     for position in waits:
@@ -205,6 +216,7 @@ def _is_child_behind(run: Run, stage: Stage, arrival: float) -> bool:
 
 
 def _has_yet_to_see(reader: Stage, wait: Stage) -> bool:
+    """Return whether the workflow `reader` is still running, and has not yet seen the outcome of its step `wait`."""
     workflow, step = reader.workflow, wait.step
     if workflow is None or step is None or workflow.restart or reader.status.is_terminal:
         return False
@@ -212,7 +224,10 @@ def _has_yet_to_see(reader: Stage, wait: Stage) -> bool:
 
 
 def _write_cancellation(run: Run, stage: Stage, workflow: Workflow, ctx: DecisionContext) -> None:
-    """The code has seen every entry, so no clean-up is still to be asked for. Cancel it once its steps allow."""
+    """Write the cancel entry, unless a step that must end first is still open.
+
+    The workflow must be SUSPENDED. Its code has then seen every entry, so it has asked for all its clean-up steps.
+    """
     if workflow.stopping_steps is None:
         workflow.stopping_steps = list(stage.children)
     while workflow.stopping_steps:
@@ -229,12 +244,17 @@ def _write_cancellation(run: Run, stage: Stage, workflow: Workflow, ctx: Decisio
 
 
 def _delays_cancellation(workflow: Workflow, child: Stage, step: Step) -> bool:
+    """Return whether the cancel entry must wait for this step to settle."""
     if step.kind == STEP_KIND_SLEEP:
         return step.is_cleanup and (child.deadline or 0) <= workflow.asked_to_stop_at + CLEANUP_SLEEP_SECONDS
     return step.is_cleanup or (child.kind.runs_handler and not step.is_shielded)
 
 
 def _append_entry(run: Run, owner: Stage, position: int | None, ctx: DecisionContext) -> tuple[int, float]:
+    """Add an entry for the step at `position`, or the cancel entry if that is None, and wake the workflow.
+
+    Return the entry's number and time.
+    """
     workflow = owner.workflow
     assert workflow is not None
     workflow.entry_count += 1
@@ -251,7 +271,7 @@ def _append_entry(run: Run, owner: Stage, position: int | None, ctx: DecisionCon
 
 
 def time_of(run: Run, stage: Stage, number: int) -> float:
-    """The time of the entry with this number."""
+    """Return the time of the entry with this number."""
     workflow = stage.workflow
     assert workflow is not None
     if workflow.entry_times is None:
@@ -261,7 +281,7 @@ def time_of(run: Run, stage: Stage, number: int) -> float:
 
 
 def step_of(run: Run, stage: Stage, number: int) -> Stage | None:
-    """The step that this entry is about, if any."""
+    """Return the step whose outcome this entry gives, or None for the first entry and the cancel entry."""
     workflow = stage.workflow
     assert workflow is not None
     if workflow.entries is None:
@@ -272,7 +292,7 @@ def step_of(run: Run, stage: Stage, number: int) -> Stage | None:
 
 
 def index(stage: Stage, children: Iterable[Stage]) -> None:
-    """Work out a workflow's entries from its steps. An entry's time is the latest of its own and the earlier ones."""
+    """Build a workflow's cached lists of entries and times from its steps. The times are made never to decrease."""
     workflow = stage.workflow
     assert workflow is not None
     entries: list[int | None] = [None] * workflow.entry_count

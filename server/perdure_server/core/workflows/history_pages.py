@@ -1,4 +1,8 @@
-"""A workflow's history as the records that a worker replays, a page at a time."""
+"""Turns a workflow's history into the records that a worker replays, a page at a time.
+
+The core cannot read payloads, so it builds drafts that name the payloads they need. The caller reads those payloads
+and finishes the drafts.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,15 +18,15 @@ from perdure_server.core.model.stage import Stage
 from perdure_server.core.payloads import Payload, PayloadKey
 from perdure_server.core.workflows import history, snapshots
 
-# Room for a record's numbers, names and framing.
+# The bytes allowed for a record's numbers, names and framing.
 _RECORD_OVERHEAD = 48
-# Few enough that a long history holds up the commit loop only briefly at a time.
+# A page is kept small so that a long history blocks the commit loop only briefly at a time.
 _RECORDS_PER_PAGE = 2_000
 
 
 @dataclass(slots=True)
 class Draft:
-    """A record, but for the payloads that are still to be read."""
+    """A history record whose payloads have yet to be read and filled in."""
 
     record: wire.HistoryRecord
     size: int
@@ -33,6 +37,7 @@ class Draft:
     sends_hints: bool = True
 
     def finish(self, payloads: Mapping[PayloadKey, str]) -> wire.HistoryRecord:
+        """Fill the payloads into the record, and return it."""
         record, entry = self.record, self.record.entry
         if self.context:
             snapshots.restore(entry, self.context, payloads)
@@ -66,7 +71,7 @@ class Page:
 
 
 def page(run: Run, stage: Stage, entries: int, steps: int, max_bytes: int, *, at_least_one: bool) -> Page:
-    """The records that come after this many entries and steps, as far as they fit."""
+    """Return the records that follow the first `entries` entries and `steps` steps, as many as fit in `max_bytes`."""
     found = Page([], 0)
     for draft in islice(_drafts(run, stage, max(entries, 0), max(steps, 0)), _RECORDS_PER_PAGE):
         if found.size + draft.size > max_bytes and (found.drafts or not at_least_one):
@@ -77,11 +82,16 @@ def page(run: Run, stage: Stage, entries: int, steps: int, max_bytes: int, *, at
 
 
 def first_drafts(run: Run, stage: Stage, entries: int, steps: int, count: int) -> list[Draft]:
-    """Of the run's stages, this looks only at the next `count` steps and at those of the next `count` entries."""
+    """Return the next `count` records, whatever their size.
+
+    The run needs to have only some stages loaded: the next `count` steps, and the steps of the next `count`
+    entries.
+    """
     return [draft for _, draft in zip(range(count), _drafts(run, stage, entries, steps), strict=False)]
 
 
 def _drafts(run: Run, stage: Stage, entries: int, steps: int) -> Iterator[Draft]:
+    """Yield the records in replay order: each entry, followed by the steps that the code asked for on that entry."""
     assert stage.workflow is not None
     sends_hints = stage.workflow.rules > 1
     while True:
@@ -105,7 +115,7 @@ def _step_draft(run: Run, child: Stage) -> Draft:
     record = wire.HistoryRecord(
         step={"number": step.number, "kind": step.kind, "target": step.target, "stage": child.name}
     )
-    # A child workflow that has continued as new no longer has the input that it was asked with.
+    # A child workflow that has continued as new has another input by now, but the record needs the original.
     kind = Payload.FIRST_INPUT if step.input_replaced else Payload.INPUT
     key = (run.id, child.position, kind.value) if step.input_size else None
     return Draft(record, record.ByteSize() + step.input_size + _RECORD_OVERHEAD, key)
@@ -137,6 +147,7 @@ def _entry_draft(run: Run, stage: Stage, number: int) -> Draft:
 
 
 def _describe_outcome(run: Run, child: Stage, draft: Draft) -> None:
+    """Fill in a step's outcome: its output, or else the first error of the step or of a stage that it appended."""
     assert child.step is not None
     ended = draft.record.entry.step_ended
     ended.step = child.step.number

@@ -1,4 +1,4 @@
-"""A workflow's steps: named, added and cancelled as its turns ask."""
+"""Names, adds and cancels a workflow's steps, as the result of a turn asks."""
 
 import json
 from collections.abc import Sequence
@@ -36,12 +36,13 @@ _NO_DEPENDENCIES = ListValue()
 
 
 def plan(run: Run, stage: Stage, turn: TurnResult) -> list[planning.Planned]:
-    """Check the steps that a turn asks for. It changes nothing."""
+    """Validate and name the steps that a turn asks for, without adding them to the run."""
     if run.stage_count + len(turn.steps) > limits.STAGES + limits.CLEANUP_STAGES:
         raise too_many_stages(run, turn)
 
     if len(turn.steps) > 1:
-        # A run that is over the limit by itself is refused when it starts, which the code can catch.
+        # A single pipeline that is over the limit is not counted here. Its own step fails, which the code can
+        # catch.
         counts = (len(new.start_run.stages) for new in turn.steps)
         started = sum(count for count in counts if count <= limits.STAGES)
         validation.check_count(
@@ -60,7 +61,8 @@ def plan(run: Run, stage: Stage, turn: TurnResult) -> list[planning.Planned]:
         spec.depends_on.CopyFrom(_NO_DEPENDENCIES)
         spec.continue_on_failure = False
         if new.HasField("start_run"):
-            # It ends as it is added. The name only gets it past the checks, and is then taken away.
+            # A step that starts a run has no handler. This placeholder only passes validation, and the stage does
+            # not keep it as its handler.
             spec.handler = "start"
         planned.append(planning.checked(specs.read(spec.SerializeToString()), input_json, run, index))
         if new.HasField("start_run"):
@@ -94,6 +96,7 @@ def too_many_stages(run: Run, turn: TurnResult) -> InvalidRequest:
 
 
 def _free_name(run: Run, wanted: str, taken: set[str]) -> str:
+    """Return `wanted`, with a suffix such as `#2` if the name is in use, and add the result to `taken`."""
     name, count = wanted, run.name_counts.get(wanted, 1)
     while name in run.by_name or name in taken:
         count += 1
@@ -112,7 +115,7 @@ def apply(
     planned: list[planning.Planned],
     ctx: DecisionContext,
 ) -> None:
-    """Cancel the steps that the code gave up, and add those that it asked for."""
+    """Cancel the steps that the code has cancelled, and add the steps that it has asked for."""
     recorded, cancels = len(stage.children), turn.cancels
     if cancels:
         of_recorded = [each for each in cancels if each.step <= recorded]
@@ -135,6 +138,7 @@ def apply(
 
 
 def numbered(run: Run, stage: Stage, number: int) -> tuple[Stage, Step]:
+    """Return the workflow's step with this number, as its stage and its `Step` record."""
     child = run.stages[stage.children[number - 1]]
     assert child.step is not None
     return child, child.step
@@ -143,16 +147,17 @@ def numbered(run: Run, stage: Stage, number: int) -> tuple[Stage, Step]:
 def _end_if_decided(
     run: Run, workflow: Workflow, child: Stage, new: wire.NewStep, former: Stage | None, ctx: DecisionContext
 ) -> None:
-    """End a new step at once if it is not to run, or needs no worker."""
+    """End a new step at once if its result is known already, if it comes too late to run, or if it starts a run."""
     step = child.step
     assert step is not None
 
-    # The code asked for it before it had heard of its cancellation.
+    # The workflow is being cancelled, and the code asked for this step before it had seen the cancel entry.
     too_late = (
         workflow.cancel_state is not CancelState.NONE and not 0 < workflow.cancel_entry <= step.asked_at
     )
     if former is not None and former.output_size and former.step and _is_same(former.step, step):
-        # It had completed when a retry or a rerun took back an earlier failure. See `reworking.remove`.
+        # The step had completed before a retry or a rerun removed it, so its result is reused. See
+        # `resetting.remove`.
         output = Payload.OUTPUT.value
         ctx.copy((run.id, former.position, output), (run.id, child.position, output), former.output_size)
         child.output_size, child.approval = former.output_size, former.approval
@@ -165,12 +170,17 @@ def _end_if_decided(
 
 
 def _is_same(former: Step, step: Step) -> bool:
-    """A started run has no idempotency key to stop a second, so a start is the same whatever its input."""
+    """Return whether a new step may reuse the result of the removed step that it replaces.
+
+    The inputs must be equal, except for a step that starts a run. No idempotency key would prevent a second run
+    there.
+    """
     return step.kind == wire.STEP_KIND_START or former.input_digest == step.input_digest
 
 
 def _start_run(run: Run, child: Stage, pipeline: pipeline_pb2.Pipeline, ctx: DecisionContext) -> None:
-    # The new run works for the same customer or tenant, so the limits that go by labels must apply to it.
+    """Start the step's separate run, and end the step with that run's id, or with the reason for a refusal."""
+    # The new run inherits labels, so that limits for each customer or tenant apply to it too.
     owner, given = run.parent_of(child), pipeline
     assert owner is not None
     inherited = [
@@ -193,7 +203,7 @@ def _start_run(run: Run, child: Stage, pipeline: pipeline_pb2.Pipeline, ctx: Dec
 
 
 def cancel(run: Run, stage: Stage, cancels: Sequence[wire.CancelStep], ctx: DecisionContext) -> list[Stage]:
-    """Return the stages that changed. The caller then advances the graph."""
+    """Cancel the steps that a turn names, and return the stages that changed. The caller then advances the graph."""
     unwanted = []
     for each in cancels:
         child, step = numbered(run, stage, each.step)

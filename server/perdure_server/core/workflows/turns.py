@@ -1,4 +1,8 @@
-"""What the result of a workflow's turn does to its run."""
+"""Applies the result of a workflow's turn to its run.
+
+In a turn, a worker feeds new history entries to the workflow's code, and runs the code until it blocks or ends. The
+result says how many entries the code has seen, which steps it asked for or cancelled, and how it ended, if it did.
+"""
 
 from perdure._shared import limits, truncation, validation
 from perdure._shared.enums import AttemptOutcome, StageStatus
@@ -22,8 +26,9 @@ _BACKGROUND_ERROR_BYTES = limits.KIB
 
 
 def apply(run: Run, stage: Stage, turn: TurnResult, patch: ContextPatch | None, ctx: DecisionContext) -> None:
+    """Apply a turn's result, or raise `InvalidRequest` if it does not fit the workflow's history."""
     _apply(run, stage, turn, patch, ctx)
-    # The workflows above may have been holding outcomes back until this one had seen a signal.
+    # Ancestor workflows may have been holding outcomes back until this workflow had seen a signal.
     if run.descendant_signal_waits:
         progress.advance(
             run, [each for each in run.ancestors(stage) if each.position in run.descendant_signal_waits], ctx
@@ -112,8 +117,11 @@ def _check_number(number: int, count: int, field: str, noun: str) -> None:
 def _stop_at_limit(
     run: Run, stage: Stage, workflow: Workflow, error: InvalidRequest, ctx: DecisionContext
 ) -> None:
-    """The code could not know what other stages had added to the run, so it is stopped as by a timeout."""
-    # A rerun goes on from before this turn.
+    """Stop a workflow whose turn takes the run over a limit, in the same way as a timeout does.
+
+    The code cannot know what other stages have added to the run, so it gets the chance to compensate.
+    """
+    # A rerun will resume from the first entry that this turn saw.
     workflow.failed_at = workflow.failed_at or workflow.consumed + 1
     stored = failures.stored(failures.from_refusal(error))
     progress.advance(run, cancelling.stop(run, stage, StopReason.FAIL, ctx, stored), ctx)
@@ -122,10 +130,11 @@ def _stop_at_limit(
 def _retract_result(
     run: Run, stage: Stage, workflow: Workflow, turn: TurnResult, ctx: DecisionContext
 ) -> bool:
-    """The code returned before it had heard that it is to stop. Return whether this turn is void for that.
+    """Discard a turn in which the code returned before it had seen its cancellation. Return whether it was
+    discarded.
 
-    The stage would end as cancelled with all its effects in place. So the outcome on which the code
-    returned is taken out of the history, and the code is replayed and cancelled at that await instead.
+    Otherwise the workflow would be stopped without compensating. So the entry on which the code returned is removed
+    from the history, and the code is replayed and cancelled at that await instead.
     """
     if workflow.cancel_state is not CancelState.REQUESTED or not history.retract(
         run, stage, turn.consumed, ctx
@@ -146,6 +155,7 @@ def _record_turn(
     patch: ContextPatch | None,
     ctx: DecisionContext,
 ) -> None:
+    """Store what an accepted turn reports, apart from its steps and its ending."""
     workflow.consumed, workflow.last_turn = turn.consumed, stage.attempt_count
     if patch is not None:
         run_context.apply(run, patch, ctx)
@@ -167,6 +177,7 @@ def _record_turn(
 
 
 def _replace_payload(run: Run, stage: Stage, filled: FilledPayload, ctx: DecisionContext) -> None:
+    """Replace the input or output in an entry with the value that the code read, so that replays read the same."""
     text = hints.attach(filled.value_json, filled.value_hints)
     if filled.entry == 1:
         transitions.prepare_new_input(run, stage, ctx)
@@ -184,9 +195,11 @@ def _suspend(
     planned: list[planning.Planned],
     ctx: DecisionContext,
 ) -> None:
+    """Apply a turn in which the code blocked without ending."""
     transitions.record_attempt(run, stage, AttemptOutcome.SUSPENDED, ctx)
     stage.lease = None
-    # It is suspended only afterwards, so that no outcome is entered before the new waits have taken their signals.
+    # The stage is suspended only after its steps are added, so that the new waits take their signals before any
+    # held outcome is written.
     steps.apply(run, stage, workflow, turn, planned, ctx)
     _await_entries(run, stage, workflow, ctx, wants_turn=turn.more)
 
@@ -194,6 +207,7 @@ def _suspend(
 def _await_entries(
     run: Run, stage: Stage, workflow: Workflow, ctx: DecisionContext, *, wants_turn: bool
 ) -> None:
+    """Suspend the workflow, or make it READY again if it has unseen entries or its worker wants another turn."""
     is_behind = wants_turn or workflow.consumed < workflow.entry_count
     transitions.move(run, stage, StageStatus.READY if is_behind else StageStatus.SUSPENDED, ctx)
     progress.advance(run, [stage], ctx)
