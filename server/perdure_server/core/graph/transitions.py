@@ -101,8 +101,10 @@ def prepare_new_input(run: Run, stage: Stage, ctx: DecisionContext) -> None:
     """Before a child workflow's input is replaced, save the original, which its parent's history shows."""
     if stage.step is not None and stage.step.input_size and not stage.step.input_replaced:
         stage.step.input_replaced = True
-        place = (run.id, stage.position)
-        ctx.copy((*place, Payload.INPUT.value), (*place, Payload.FIRST_INPUT.value), stage.step.input_size)
+        stage_key = (run.id, stage.position)
+        ctx.copy(
+            (*stage_key, Payload.INPUT.value), (*stage_key, Payload.FIRST_INPUT.value), stage.step.input_size
+        )
 
 
 def save_input(run: Run, stage: Stage, input_json: str, ctx: DecisionContext) -> None:

@@ -1,4 +1,4 @@
-"""A stage that completes with the payload of a signal. `waits/signals.py` decides when a signal is given back."""
+"""A stage that completes with a signal's payload. `waits/taken_signals.py` says when it gives a signal back."""
 
 from dataclasses import dataclass
 from heapq import heappush

@@ -332,8 +332,10 @@ def _restore_first_input(run: Run, stage: Stage, ctx: DecisionContext) -> None:
     if stage.step is not None and kind.continuations:
         kind.continuations, stage.input_size = 0, stage.step.input_size
         if stage.step.input_replaced:
-            place = (run.id, stage.position)
-            ctx.copy((*place, Payload.FIRST_INPUT.value), (*place, Payload.INPUT.value), stage.input_size)
+            stage_key = (run.id, stage.position)
+            ctx.copy(
+                (*stage_key, Payload.FIRST_INPUT.value), (*stage_key, Payload.INPUT.value), stage.input_size
+            )
 
 
 def _renumber(run: Run, owner: Stage, workflow: Workflow, first_unseen: int, keeps_cancel: bool) -> None:

@@ -68,7 +68,7 @@ def end(run: Run, stage: Stage, turn: TurnResult, changed: list[Stage], ctx: Dec
 
 def run_again(run: Run, stage: Stage, ctx: DecisionContext) -> None:
     """Retry a workflow or continue it as new, now that its steps have stopped and any retry delay has passed."""
-    workflow, place = stage.workflow, (run.id, stage.position)
+    workflow, stage_key = stage.workflow, (run.id, stage.position)
     assert workflow is not None
     if workflow.restart == Restart.RETRY:
         _retry(run, stage, ctx)
@@ -76,7 +76,7 @@ def run_again(run: Run, stage: Stage, ctx: DecisionContext) -> None:
 
     transitions.prepare_new_input(run, stage, ctx)
     stage.input_size = workflow.next_input_size
-    ctx.copy((*place, Payload.NEXT_INPUT.value), (*place, Payload.INPUT.value), stage.input_size)
+    ctx.copy((*stage_key, Payload.NEXT_INPUT.value), (*stage_key, Payload.INPUT.value), stage.input_size)
     continue_as_new.apply(run, stage, ctx)
 
 
