@@ -27,6 +27,9 @@ QUICK_ON_POSTGRESQL = [
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the slow suites")
+    parser.addoption(
+        "--rewrite-scenarios", action="store_true", help="rewrite the traces in unit/core/scenarios"
+    )
 
 
 def pytest_configure(config):
