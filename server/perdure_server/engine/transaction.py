@@ -85,7 +85,7 @@ class Transaction:
         self.decided: list[Part] = []
         # The parts that become large operations after the commit, each with its expected cost.
         self.large_parts: dict[Part, int] = {}
-        # The part whose `decide` was called last. If `Overrun` is raised, this part caused it.
+        # The part whose `decide` was called last. If `CostLimitExceeded` is raised, this part caused it.
         self.deciding: Part | None = None
         # The tasks that the dispatcher has leased in this transaction, for each task request.
         self.tasks: dict[TaskRequest, list[Task]] = {}
@@ -145,7 +145,7 @@ class Transaction:
         return Outcome.DECIDED
 
     def _decide_within_bounds(self, part: Part, expected_cost: int) -> None:
-        """Call the part's `decide`, and charge the budget. Raises `Overrun` if the part costs too much."""
+        """Call the part's `decide`, and charge the budget. Raises `CostLimitExceeded` if the part costs too much."""
         ctx = self.ctx
         before = ctx.changes.cost
         self.deciding, ctx.max_cost = part, before + self.bounds.overrun
