@@ -74,7 +74,7 @@ class InMemory:
 
             def read(request, stage=stage):
                 cursor = (request.history.entries, request.history.steps)
-                page = history_pages.page(self.run, stage, *cursor, room=300, at_least_one=True)
+                page = history_pages.page(self.run, stage, *cursor, max_bytes=300, at_least_one=True)
                 return wire.ReadTaskResponse(records=page.records(self.payloads))
 
             result = self.chance.choice(self.workers).take(programs.interpret, attempt, read)
