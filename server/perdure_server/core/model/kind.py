@@ -35,8 +35,8 @@ class Kind:
     # stored format: see `store/row_format.py`.
     tag: ClassVar[str]
     stored_fields: ClassVar[tuple[str, ...]] = ()
-    # The `StepKind` that a workflow's history gives a step of this kind.
-    step_kind: ClassVar[int]
+    # The `StepKind` that a workflow's history gives a step of this kind, or 0 if workflows cannot await one.
+    step_kind: ClassVar[int] = 0
     # Whether workers lease the stage. The server ends a stage of any other kind by itself.
     runs_handler: ClassVar[bool] = False
     is_workflow: ClassVar[bool] = False

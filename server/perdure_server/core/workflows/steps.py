@@ -57,6 +57,9 @@ def plan(run: Run, stage: Stage, turn: TurnResult) -> list[planning.Planned]:
         spec.CopyFrom(new.stage)
         input_json = hints.attach(spec.input_json, spec.input_hints)
         spec.input_json = spec.input_hints = ""
+        if spec.HasField("wait_for_signal"):
+            # The signal's name defaults to the name that the code gave, without the suffix that makes it unique.
+            spec.wait_for_signal.signal = spec.wait_for_signal.signal or spec.name
         spec.name = _free_name(run, spec.name[: limits.NAME_LENGTH - _SUFFIX_LENGTH], taken)
         spec.depends_on.CopyFrom(_NO_DEPENDENCIES)
         spec.continue_on_failure = False
@@ -69,6 +72,8 @@ def plan(run: Run, stage: Stage, turn: TurnResult) -> list[planning.Planned]:
             planned[-1].kind, target = RunStartKind(), new.start_run.name[: limits.NAME_LENGTH]
         else:
             target = planned[-1].kind.step_target(new.stage)
+        if not planned[-1].kind.step_kind:
+            raise InvalidRequest(f"step {spec.name!r}: a workflow cannot await this kind of stage")
 
         number, asked_at = number + 1, min(max(asked_at, new.entry), turn.consumed)
         planned[-1].step = Step(
