@@ -10,7 +10,7 @@ from math import inf
 from perdure_server.engine.cluster.notifications import RemoteChanges
 from perdure_server.engine.dispatch.dispatcher import Dispatcher
 from perdure_server.engine.dispatch.task_requests import TaskRequest
-from perdure_server.engine.policies.admission import Admission
+from perdure_server.engine.policies.enforcement import PolicyEnforcer
 from perdure_server.engine.schedules.scheduler import Scheduler
 from perdure_server.engine.timers import Timers
 from perdure_server.engine.transaction import Transaction
@@ -24,17 +24,17 @@ class BackgroundWork:
     """
 
     def __init__(self) -> None:
-        self._admission = Admission()
+        self._enforcer = PolicyEnforcer()
         self._timers = Timers()
         self._scheduler = Scheduler()
-        self.dispatcher = Dispatcher(self._admission)
+        self.dispatcher = Dispatcher(self._enforcer)
         self._needs_cleanup = True
 
     @property
     def next_due(self) -> float:
         if self.dispatcher.has_work or self._needs_cleanup:
             return -inf
-        return min(self._timers.next_due, self._scheduler.next_due, self._admission.next_due)
+        return min(self._timers.next_due, self._scheduler.next_due, self._enforcer.next_due)
 
     def run(self, txn: Transaction, from_reports: Sequence[TaskRequest], excluded: list[str]) -> None:
         """Fire timers and schedules, update the limiters, and then lease stages.
@@ -46,7 +46,7 @@ class BackgroundWork:
         self._timers.fire(txn, excluded)
         txn.reset_budget()
         self._scheduler.tick(txn)
-        self._admission.begin(txn, with_due=True)
+        self._enforcer.begin(txn, with_due=True)
         txn.reset_budget()
         self.dispatcher.dispatch(txn, from_reports, excluded)
 
@@ -57,8 +57,8 @@ class BackgroundWork:
         ended attempts.
         """
         if not has_run:
-            self._admission.begin(txn, with_due=False)
-        self._admission.finish(txn)
+            self._enforcer.begin(txn, with_due=False)
+        self._enforcer.finish(txn)
         txn.write()
         self._timers.note_set(txn)
         self._scheduler.note_changes(txn, ticked=has_run)
@@ -70,22 +70,22 @@ class BackgroundWork:
             self._needs_cleanup = cleanups.clean(txn.connection, txn.bounds.transaction, txn.ctx.now)
 
     def note_commit(self, txn: Transaction) -> None:
-        self._admission.note_commit(txn)
+        self._enforcer.note_commit(txn)
 
     def note_remote_changes(self, remote: RemoteChanges) -> None:
         """Remember the work that another server has announced."""
         self.dispatcher.note_backlog(remote.queues)
         for app, limiter, handler in remote.limiters_with_capacity:
-            self._admission.note_capacity(app, limiter, [handler])
+            self._enforcer.note_capacity(app, limiter, [handler])
 
         self._timers.next_due = min(self._timers.next_due, remote.due)
-        self._admission.note_due(remote.due)
+        self._enforcer.note_due(remote.due)
         if remote.schedules_changed:
             self._scheduler.invalidate()
 
     def note_new_timeline(self) -> None:
         """Stop trusting anything that was learnt earlier, because the database may have lost commits."""
-        self._admission.note_new_timeline()
+        self._enforcer.note_new_timeline()
         self.invalidate()
 
     def invalidate(self) -> None:
@@ -94,4 +94,4 @@ class BackgroundWork:
         self.dispatcher.invalidate()
         self._timers.invalidate()
         self._scheduler.invalidate()
-        self._admission.invalidate()
+        self._enforcer.invalidate()

@@ -9,8 +9,8 @@ from typing import Any
 
 from perdure._definitions.handler import Handler
 from perdure._shared.errors import HistoryMismatch
-from perdure._workflow.determinism import stack, watched
-from perdure._workflow.determinism.watched import Hazard
+from perdure._workflow.determinism import interception, stack
+from perdure._workflow.determinism.interception import Hazard
 
 # A library that makes this many forbidden calls is stopped after all. It is probably waiting for the clock in a loop.
 _CALLS_BEFORE_STOP = 1_000
@@ -121,7 +121,7 @@ class Guard:
             function = stack.function_name(inside[-1])
         if len(own) > 1:
             place += f" (reached from {stack.place(own[-1])})"
-        hazard = watched.refine(hazard, stack.packages(inside))
+        hazard = interception.refine(hazard, stack.packages(inside))
         advice = hazard.advice
         if stack.has_library(inside) and not hazard.is_effect:
             advice += _LIBRARY_ADVICE
@@ -142,4 +142,4 @@ def _note_collection(phase: str, _details: dict[str, int]) -> None:
 
 
 _thread = _Thread()
-_watcher = watched.Watcher(_thread)
+_watcher = interception.Watcher(_thread)

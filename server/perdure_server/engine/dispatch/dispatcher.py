@@ -18,7 +18,7 @@ from perdure_server.engine.dispatch.matching import (
     as_queued,
 )
 from perdure_server.engine.dispatch.task_requests import Queue, TaskRequest
-from perdure_server.engine.policies.admission import Admission
+from perdure_server.engine.policies.enforcement import PolicyEnforcer
 from perdure_server.engine.transaction import Transaction
 from perdure_server.store.queries import work_reads
 from perdure_server.store.queries.work_reads import QueuedStage
@@ -30,8 +30,8 @@ _MAX_CANDIDATES = 3 * STAGES_PER_TRANSACTION
 
 
 class Dispatcher:
-    def __init__(self, admission: Admission) -> None:
-        self._admission = admission
+    def __init__(self, enforcer: PolicyEnforcer) -> None:
+        self._enforcer = enforcer
         self._affinity = Affinity()
         # The waiting task requests of each queue. A queue without any has no entry.
         self._task_requests: RequestsByQueue = {}
@@ -46,7 +46,7 @@ class Dispatcher:
     @property
     def has_work(self) -> bool:
         """Whether there may be a stage for one of the waiting task requests."""
-        return bool(self._backlogged) or not self._admission.with_capacity.keys().isdisjoint(
+        return bool(self._backlogged) or not self._enforcer.with_capacity.keys().isdisjoint(
             self._task_requests.keys()
         )
 
@@ -82,7 +82,7 @@ class Dispatcher:
             self.add(task_request)
         try:
             candidates, exhausted = self._candidates(txn, excluded)
-            matcher = Matcher(txn, self._task_requests, from_reports, self._affinity, self._admission)
+            matcher = Matcher(txn, self._task_requests, from_reports, self._affinity, self._enforcer)
             left = matcher.match(candidates)
         finally:
             for task_request in from_reports:
@@ -135,8 +135,8 @@ class Dispatcher:
             if len(candidates) > _MAX_CANDIDATES:
                 break
 
-        for queue in sorted(self._admission.with_capacity.keys() & self._task_requests.keys()):
-            held = self._admission.candidates(txn, queue, self._read_limit(queue), excluded)
+        for queue in sorted(self._enforcer.with_capacity.keys() & self._task_requests.keys()):
+            held = self._enforcer.candidates(txn, queue, self._read_limit(queue), excluded)
             candidates.update(dict.fromkeys(held, queue))
 
         for stage, run in txn.ctx.changes.stages.items():

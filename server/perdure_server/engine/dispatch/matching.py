@@ -17,7 +17,7 @@ from perdure_server.core.policies.rules import Policy
 from perdure_server.engine.dispatch.affinity import Affinity
 from perdure_server.engine.dispatch.task_requests import Queue, TaskRequest
 from perdure_server.engine.dispatch.tasks import TaskBatch
-from perdure_server.engine.policies.admission import Admission
+from perdure_server.engine.policies.enforcement import PolicyEnforcer
 from perdure_server.engine.transaction import Transaction
 from perdure_server.store.queries.work_reads import QueuedStage
 
@@ -38,7 +38,7 @@ class Matcher:
         task_requests: RequestsByQueue,
         from_reports: Sequence[TaskRequest],
         affinity: Affinity,
-        admission: Admission,
+        enforcer: PolicyEnforcer,
     ) -> None:
         self.batches: dict[TaskRequest, TaskBatch] = {}
         # How many stages were skipped because their run or their limiter was not available to this transaction.
@@ -48,7 +48,7 @@ class Matcher:
         self._task_requests = task_requests
         self._from_reports = from_reports
         self._affinity = affinity
-        self._admission = admission
+        self._enforcer = enforcer
         # A heap, ordered by negated priority, queueing time and a sequence number. The number puts the next stage of
         # a run that was just served behind the other stages that were queued at the same time.
         self._candidates: list[tuple[tuple[int, float, int], QueuedStage, Queue]] = []
@@ -97,14 +97,14 @@ class Matcher:
                 stage.run_queue_key,
                 self._limiters_of(run, stage, task_request, queue),
             )
-            if stage_limiters and not self._admission.admits(self._txn, run, stage, stage_limiters):
+            if stage_limiters and not self._enforcer.admits(self._txn, run, stage, stage_limiters):
                 if stage.limiter == queued.limiter:
                     self.locked_count += not stage.limiter
                     return False
             elif not self._lease(run, stage, task_request, queue):
                 continue
             elif stage_limiters:
-                self._admission.note_lease(self._txn, run, stage, stage_limiters)
+                self._enforcer.note_lease(self._txn, run, stage, stage_limiters)
 
             self._count += 1
             self._consider_next(run, run_queue, queue)
@@ -123,7 +123,7 @@ class Matcher:
             run, stage, is_workflow=task_request.handler_set.offers[queue].workflow
         ).limiters
         if untried := [(run.app, name) for name in found if not txn.limiters.has_tried((run.app, name))]:
-            txn.limiters.take([*untried, *self._admission.limiters_for(txn, self._next_candidates())])
+            txn.limiters.take([*untried, *self._enforcer.limiters_for(txn, self._next_candidates())])
         return found
 
     def _lease(self, run: Run, stage: Stage, task_request: TaskRequest, queue: Queue) -> bool:

@@ -65,7 +65,7 @@ class _Uncommitted:
     with_capacity: dict[LimiterKey, list[str]] = field(default_factory=dict)
 
 
-class Admission:
+class PolicyEnforcer:
     """Each transaction calls `begin`, then any of the methods for dispatch, then `finish` and `note_commit`."""
 
     def __init__(self) -> None:
