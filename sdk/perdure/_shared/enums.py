@@ -2,6 +2,7 @@
 
 import re
 from enum import StrEnum
+from functools import cached_property
 from typing import Self
 
 
@@ -36,7 +37,7 @@ class RunStatus(OpenEnum):
     FAILED = "FAILED"
     CANCELLED = "CANCELLED"
 
-    @property
+    @cached_property
     def is_terminal(self) -> bool:
         """Whether the run has ended."""
         return self in _ENDED
@@ -60,7 +61,7 @@ class StageStatus(OpenEnum):
     UPSTREAM_FAILED = "UPSTREAM_FAILED"
     CANCELLED = "CANCELLED"
 
-    @property
+    @cached_property
     def is_terminal(self) -> bool:
         """Whether the stage has ended."""
         return self in _ENDED

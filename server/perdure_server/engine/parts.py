@@ -7,7 +7,7 @@ one or more parts, which may be committed in different transactions. Timers and 
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence, Sized
-from enum import Enum, auto
+from enum import IntEnum, auto
 from typing import TYPE_CHECKING
 
 from perdure._shared.errors import PerdureError
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from perdure_server.engine.transaction import Transaction
 
 
-class Outcome(Enum):
+class Outcome(IntEnum):
     """What a transaction did with a part."""
 
     DECIDED = auto()

@@ -5,6 +5,7 @@ A definition does not say whether its handler is a workflow. Only the worker kno
 """
 
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import ClassVar
 
 from perdure._shared.enums import ErrorCode, StageStatus
@@ -15,6 +16,8 @@ from perdure_server.core.model.kind import Formatter
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage
 from perdure_server.core.model.workflow import Restart
+
+_handler_state = attrgetter(*HandlerKind.stored_fields)
 
 
 @dataclass(slots=True)
@@ -44,7 +47,7 @@ class WorkflowKind(HandlerKind):
     def adopt(cls, stage: Stage) -> "WorkflowKind":
         """Make a handler's stage a workflow, unless it is one already, and return its state."""
         if not isinstance(stage.kind, cls):
-            stage.kind = cls(*(getattr(stage.kind, name) for name in HandlerKind.stored_fields))
+            stage.kind = cls(*_handler_state(stage.kind))
         return cls.of(stage)
 
     def wake(self, stage: Stage) -> Failure:
