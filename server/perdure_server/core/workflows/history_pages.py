@@ -142,7 +142,8 @@ def _entry_draft(run: Run, stage: Stage, number: int) -> Draft:
         entry.cancelled.spared.extend(workflow.spared)
         draft.size += entry.ByteSize()
 
-    entry.time.FromMicroseconds(round(history.time_of(run, stage, number) * 1e6))
+    time = entry.time
+    time.seconds, time.nanos = divmod(round(history.time_of(run, stage, number) * 1e6) * 1000, 10**9)
     return draft
 
 

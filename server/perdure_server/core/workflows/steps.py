@@ -51,46 +51,52 @@ def plan(run: Run, stage: Stage, turn: TurnResult) -> list[planning.Planned]:
 
     last = run.stages[stage.children[-1]].step if stage.children else None
     number, asked_at = (last.number, last.asked_at) if last else (0, 1)
+    continuation = WorkflowKind.of(stage).continuations
     planned, taken = [], set[str]()
     for index, new in enumerate(turn.steps):
-        spec = pipeline_pb2.Stage()
-        spec.CopyFrom(new.stage)
-        input_json = hints.attach(spec.input_json, spec.input_hints)
-        spec.input_json = spec.input_hints = ""
-        if spec.HasField("wait_for_signal"):
-            # The signal's name defaults to the name that the code gave, without the suffix that makes it unique.
-            spec.wait_for_signal.signal = spec.wait_for_signal.signal or spec.name
-        spec.name = _free_name(run, spec.name[: limits.NAME_LENGTH - _SUFFIX_LENGTH], taken)
-        spec.depends_on.CopyFrom(_NO_DEPENDENCIES)
-        spec.continue_on_failure = False
-        if new.HasField("start_run"):
-            # A step that starts a run has no handler. This placeholder only passes validation, and the stage does
-            # not keep it as its handler.
-            spec.handler = "start"
-        planned.append(planning.checked(specs.read(spec.SerializeToString()), input_json, run, index))
-        if new.HasField("start_run"):
-            planned[-1].kind, target = RunStartKind(), new.start_run.name[: limits.NAME_LENGTH]
-        else:
-            target = planned[-1].kind.step_target(new.stage)
-        if not planned[-1].kind.step_kind:
-            raise InvalidRequest(f"step {spec.name!r}: a workflow cannot await this kind of stage")
-
+        child, target = _plan_stage(run, new, index, taken)
         number, asked_at = number + 1, min(max(asked_at, new.entry), turn.consumed)
-        planned[-1].step = Step(
+        child.step = Step(
             number,
-            planned[-1].kind.step_kind,
+            child.kind.step_kind,
             target,
             asked_at,
-            hints.size_with(input_json),
+            hints.size_with(child.input_json),
             place=new.place[:_PLACE_LENGTH] or str(number),
-            input_digest=idempotency.digest(input_json)[:_DIGEST_LENGTH],
-            continuation=WorkflowKind.of(stage).continuations,
+            input_digest=idempotency.digest(child.input_json)[:_DIGEST_LENGTH],
+            continuation=continuation,
             is_cleanup=new.cleanup,
             undoes_nothing=new.undoes_nothing,
         )
+        planned.append(child)
     if planned:
         planning.check_run_size(run, planned, spare=_CLEANUP_BYTES)
     return planned
+
+
+def _plan_stage(run: Run, new: wire.NewStep, index: int, taken: set[str]) -> tuple[planning.Planned, str]:
+    """Return the stage for one new step, and the step's target. `taken` has the names of the turn's other steps."""
+    given, definition = new.stage, pipeline_pb2.Stage()
+    definition.CopyFrom(given)
+    definition.input_json = definition.input_hints = ""
+    definition.name = _free_name(run, given.name[: limits.NAME_LENGTH - _SUFFIX_LENGTH], taken)
+    definition.depends_on.CopyFrom(_NO_DEPENDENCIES)
+    definition.continue_on_failure = False
+    if given.HasField("wait_for_signal"):
+        # The signal's name defaults to the name that the code gave, without the suffix that makes that unique.
+        definition.wait_for_signal.signal = given.wait_for_signal.signal or given.name
+    if starts_a_run := new.HasField("start_run"):
+        # Such a step has no handler. This placeholder only passes validation, and is not kept as its handler.
+        definition.handler = "start"
+
+    input_json = hints.attach(given.input_json, given.input_hints)
+    child = planning.checked(specs.read(definition.SerializeToString()), input_json, run, index)
+    if starts_a_run:
+        child.kind = RunStartKind()
+        return child, new.start_run.name[: limits.NAME_LENGTH]
+    if not child.kind.step_kind:
+        raise InvalidRequest(f"step {definition.name!r}: a workflow cannot await this kind of stage")
+    return child, child.kind.step_target(given)
 
 
 def too_many_stages(run: Run, turn: TurnResult) -> InvalidRequest:
