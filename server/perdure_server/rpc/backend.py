@@ -1,4 +1,4 @@
-"""What the gRPC and HTTP edges use to serve a call: the API keys, the commit loop, and the threads that read views."""
+"""What serves a gRPC or HTTP call: the API keys, the commit loop, and the threads that read views."""
 
 import asyncio
 import copy
@@ -34,7 +34,7 @@ class Backend:
         self._readers = ThreadPoolExecutor(READERS, thread_name_prefix="perdure-reader")
         # One caller may use only half of the reader threads, so that its slow views cannot block other callers.
         self._reader_threads = Budget("views in progress", share=READERS // 2, total=READERS)
-        # Held while the starts of one StartRuns call are being submitted to the commit loop.
+        # A StartRuns call holds this lock while its starts are being submitted to the commit loop.
         self.starting = asyncio.Lock()
 
     @property
@@ -53,8 +53,8 @@ class Backend:
     ) -> View:
         """Run `read` on a reader thread, and return its result.
 
-        If a large operation on the run is only partly stored, the read is retried, so that a view sees all of the
-        operation or none of it.
+        A large change to a run is stored in several transactions. If the read finds such a change only partly
+        stored, it is retried, so that a view sees all of the change or none of it.
         """
         for _ in range(_HALF_WRITTEN_TRIES):
             with suppress(HalfWritten):
@@ -65,7 +65,7 @@ class Backend:
     async def _view(
         self, caller: Caller, read: Callable[[ViewReader, Request], View], request: Request
     ) -> View:
-        claim = await self._reader_threads.take(caller.fairness_key)
+        reservation = await self._reader_threads.take(caller.fairness_key)
         local = self.workers.local(caller.app)
 
         def run_read() -> View:
@@ -73,8 +73,8 @@ class Backend:
                 return read(ViewReader(connection, caller.app, self.writer.now(), local), request)
 
         reading = detached(asyncio.get_running_loop().run_in_executor(self._readers, run_read))
-        # The thread keeps running if the call is cancelled, so its claim is released only when the thread is done.
-        reading.add_done_callback(lambda _: claim.release())
+        # The thread keeps running if the call is cancelled, so it stays reserved until it is done.
+        reading.add_done_callback(lambda _: reservation.release())
         return await _outcome(asyncio.shield(reading))
 
     def close(self) -> None:
@@ -85,7 +85,7 @@ class Backend:
 async def _outcome(work: Awaitable[Answer]) -> Answer:
     """Await work that another thread does. If it raises a `PerdureError`, raise a copy that has no traceback.
 
-    The original error is in a reference cycle with the frames of its traceback. Those frames hold the request,
+    The original error is in a reference cycle with the frames of its traceback. Those frames refer to the request,
     which would stay in memory until the garbage collector next runs.
     """
     try:

@@ -1,4 +1,4 @@
-"""Serves BatchService, which carries many calls on one stream. Each is handled as if it had come on its own."""
+"""Serves BatchService, which carries many calls on one stream. Each call is handled like a unary call."""
 
 import asyncio
 from collections import deque
@@ -15,12 +15,13 @@ from perdure_server.rpc import parsing
 from perdure_server.rpc.auth.access import Caller, Keyring
 from perdure_server.rpc.calls import LARGE_REQUEST_BYTES, Call, Calls, CallSource
 from perdure_server.rpc.detached import detached
-from perdure_server.rpc.overload.budget import Claim
+from perdure_server.rpc.overload.budget import Reservation
 
 _CALLS_PER_MESSAGE = 10_000
-# Parsing a message with that many calls takes far less memory than this, apart from the data itself.
+# The most memory that parsing a message may take beyond the message's own length. A message with
+# `_CALLS_PER_MESSAGE` calls takes far less, so a message that takes more has too many calls.
 _MOST_OVERHEAD_BYTES = 4 * limits.MIB
-# A message this short cannot take much memory, whatever it holds, so it is not scanned.
+# A message this short cannot take much memory to parse, so its cost is not estimated with `parsing.scan`.
 _SHORT_MESSAGE_BYTES = 64 * limits.KIB
 # After starting this many bytes of calls, a stream yields to the event loop so that other streams are served. A
 # small call counts as `_LEAST_CALL_BYTES`.
@@ -35,8 +36,8 @@ class _Answer(NamedTuple):
     response: bytes
     code: int
     message: str
-    # What to release once the answer has been sent.
-    held: tuple[Claim | Call, ...]
+    # The reserved memory to release once the answer has been sent.
+    to_release: tuple[Reservation | Call, ...]
 
 
 class BatchStream:
@@ -89,8 +90,8 @@ class BatchStream:
             raise self._refusal from None
         finally:
             self._has_ended = True
-            # A read in progress is not cancelled, because gRPC would then leak its message. It ends with the
-            # stream.
+            # A read in progress is not cancelled, because gRPC would then leak its message. The read ends by itself
+            # when the stream does.
             if not self._is_receiving:
                 self._reading.cancel()
             for call_id in list(self._running):
@@ -102,7 +103,7 @@ class BatchStream:
             if (size := len(data)) > _SHORT_MESSAGE_BYTES:
                 self._calls.stream_memory.check(self._source.peer)
             try:
-                with self._claim_message(size):
+                with self._reserve_for_message(size):
                     calls, cancelled = await self._unpack(data)
                     del data
                     while calls:
@@ -120,10 +121,11 @@ class BatchStream:
         self._is_receiving = False
         return None if data is grpc.aio.EOF or self._has_ended else data
 
-    def _claim_message(self, size: int) -> AbstractContextManager[object]:
-        """Claim room to unpack a large message, which takes two more copies of it.
+    def _reserve_for_message(self, size: int) -> AbstractContextManager[object]:
+        """Take the caller's one slot for a large message, since unpacking a message makes two more copies of it.
 
-        Raises `Overloaded` if there is none.
+        A small message needs no slot. Raises `Overloaded` if the caller is already using its slot, or if the stream
+        has been aborted.
         """
         if self._refusal is not None:
             raise self._refusal
@@ -134,10 +136,12 @@ class BatchStream:
     async def _unpack(self, data: bytes) -> tuple[deque[tuple[int, str, bytes]], list[int]]:
         """Return a message's calls and cancellations.
 
-        They are copies, so that each call's memory is freed separately.
+        Each call's request is copied out of the message, so that its memory is freed without waiting for the other
+        calls.
         """
         self._bytes_since_yield = 0
-        # A revoked key ends the stream. If the database is unavailable, each call gets that error separately.
+        # Check the API key again, so that a revoked key ends the stream. If the database is unavailable, the stream
+        # stays open, and each call fails separately when its own check does.
         with suppress(Unavailable):
             await self._keyring.identify(self._source.digest, self._source.peer)
 
@@ -191,9 +195,9 @@ class BatchStream:
     def _refuse(self, call_id: int, error: PerdureError) -> None:
         self._queue(call_id, b"", status_of(error).value[0], details_of(error))
 
-    def _queue(self, call_id: int, response: bytes, code: int, message: str, *held: Call) -> None:
-        claim = self._calls.unsent.charge(self._caller.fairness_key, _ANSWER_BYTES + len(message))
-        self._answers.append(_Answer(call_id, response, code, message, (claim, *held)))
+    def _queue(self, call_id: int, response: bytes, code: int, message: str, *to_release: Call) -> None:
+        reservation = self._calls.unsent.charge(self._caller.fairness_key, _ANSWER_BYTES + len(message))
+        self._answers.append(_Answer(call_id, response, code, message, (reservation, *to_release)))
         self._changed.set()
 
     async def _send(self) -> None:
@@ -214,5 +218,5 @@ class BatchStream:
 
     def _forget(self, count: int) -> None:
         for _ in range(count):
-            for held in self._answers.popleft().held:
-                held.release()
+            for to_release in self._answers.popleft().to_release:
+                to_release.release()

@@ -1,8 +1,8 @@
 """Serves calls, whether unary or on a batch stream, and bounds the memory that they take.
 
 A call counts against one budget at a time: as a request while the server works on it, as a wait while it is a long
-poll, and as a reply until that has been sent. Requests finish soon, so a caller that has too many is made to wait.
-Waits and unread replies can last indefinitely, so a caller that has too many of those is refused.
+poll, and as a reply until the reply has been sent. Requests finish soon, so a caller that has too many is made to
+wait. Waits and unread replies can last indefinitely, so a caller that has too many of those is refused.
 """
 
 import logging
@@ -23,7 +23,7 @@ from perdure_server.engine.commands.worker_commands import release_tasks
 from perdure_server.rpc import parsing, services
 from perdure_server.rpc.auth.access import Caller
 from perdure_server.rpc.backend import Backend
-from perdure_server.rpc.overload.budget import Budget, Claim
+from perdure_server.rpc.overload.budget import Budget, Reservation
 from perdure_server.rpc.overload.stream_memory import StreamMemory
 from perdure_server.rpc.versioning import unknown_fields
 from perdure_server.rpc.versioning.caller_version import CallerVersion
@@ -34,7 +34,8 @@ log = logging.getLogger("perdure.server")
 _CALL_BYTES = 4 * KIB
 # The memory that gRPC uses for each unary call and each stream.
 GRPC_CALL_BYTES = 24 * KIB
-# A waiting request is counted at this many times its size, since it has also been converted to Python objects.
+# While a call waits, as a long poll does, its request is counted at this many times its size, since the request has
+# also been converted to Python objects.
 _WAITING_FACTOR = 4
 _MOST_OVERHEAD_BYTES = 96 * MIB
 LARGE_REQUEST_BYTES = 8 * MIB
@@ -58,22 +59,25 @@ class Call:
     source: CallSource
     method: str
     request: Any
-    # See `parsing.Scan.unknown`. Empty unless the caller is newer than this server.
+    # An error message for each part of the request that has a field or an enum value that this server does not
+    # know. It is empty unless the caller is newer than this server.
     unknown: dict[parsing.Item, str]
+    # The memory to count against the budget of waits, if the call has to wait.
     waiting_bytes: int
-    claim: Claim
-    # For a read: the room that is reserved for its reply, until the reply has been sent.
-    reservation: Claim | None = None
+    # The call's memory, in whichever budget it counts against now: requests, waits or unsent replies.
+    reservation: Reservation
+    # The memory that is reserved for the reply of a read-only call, until the reply has been sent.
+    reply_reservation: Reservation | None = None
 
-    def move_to(self, claim: Claim) -> None:
-        self.claim.release()
-        self.claim = claim
+    def move_to(self, reservation: Reservation) -> None:
+        self.reservation.release()
+        self.reservation = reservation
 
     def release(self) -> None:
         self.request = None
-        self.claim.release()
-        if self.reservation:
-            self.reservation.release()
+        self.reservation.release()
+        if self.reply_reservation:
+            self.reply_reservation.release()
 
 
 class Calls:
@@ -93,13 +97,15 @@ class Calls:
         self._large_requests = Budget(
             "large requests in progress", share=32 * MIB, total=32 * MIB, backlog=48 * MIB
         )
-        # Each is counted from its arrival until its calls have been admitted.
+        # A caller may have one large stream message at a time, from its arrival until all the calls in it have been
+        # admitted.
         self.large_messages = Budget(
             f"messages of over {LARGE_REQUEST_BYTES // MIB} MiB from this caller; send one at a time", share=1
         )
         self.waits = Budget("calls that are waiting", share=60 * MIB, total=72 * MIB, floor=MIB)
-        # Each stream may have two replies of the largest size being built or waiting to be sent.
-        self._reservations = Budget("replies being read", share=2 * REPLY_BYTES + MIB)
+        # Limits the replies of read-only calls that are being built or waiting to be sent. Each stream may have two
+        # of the largest size, and so may the unary calls of each connection.
+        self._replies_being_read = Budget("replies being read", share=2 * REPLY_BYTES + MIB)
         self.unsent = Budget("replies that their callers have not read", share=16 * MIB, total=32 * MIB)
 
     def request_type(self, caller: Caller, method: str) -> type[Message]:
@@ -126,15 +132,15 @@ class Calls:
 
         size = len(data) + overhead
         budget = self._large_requests if size > LARGE_REQUEST_BYTES else self._requests
-        claim = await budget.take(caller.fairness_key, size + _CALL_BYTES)
+        reservation = await budget.take(caller.fairness_key, size + _CALL_BYTES)
         try:
             request = parsing.parse(kind, data)
         except InvalidRequest:
-            claim.release()
+            reservation.release()
             raise
 
         own_bytes = _CALL_BYTES + (GRPC_CALL_BYTES if source.stream is None else 0)
-        return Call(source, method, request, unknown, own_bytes + _WAITING_FACTOR * size, claim)
+        return Call(source, method, request, unknown, own_bytes + _WAITING_FACTOR * size, reservation)
 
     async def serve(self, call: Call) -> bytes:
         """Serve an admitted call, and return its serialized response."""
@@ -146,10 +152,11 @@ class Calls:
             log.exception("%s failed", call.method)
             raise PerdureError("the server failed at this request; its log says why") from None
 
-        call.request, fairness_key = None, call.claim.fairness_key
-        if call.reservation:
-            call.reservation.resize(len(reply))
-            # Only reads have a reservation. A read changes nothing, so it is safe to refuse even now.
+        call.request, fairness_key = None, call.reservation.fairness_key
+        if call.reply_reservation:
+            call.reply_reservation.resize(len(reply))
+            # Only a read-only call has a `reply_reservation`. It has changed nothing, so it is safe to refuse even
+            # after it has been served.
             if len(reply) > _SMALL_REPLY_BYTES and not self.unsent.has_room(fairness_key, len(reply)):
                 raise self.unsent.refusal()
         call.move_to(self.unsent.charge(fairness_key, len(reply)))
@@ -170,7 +177,7 @@ class Calls:
             serving = method.serve(self._backend, caller, call.request)
         response = await serving
         if not isinstance(response, Message):
-            waits |= await self._reserve(call)
+            waits |= await self._reserve_for_reply(call)
             response = await response()
 
         try:
@@ -188,18 +195,22 @@ class Calls:
         return await self._backend.keyring.identify(call.source.digest, call.source.peer, call.source.version)
 
     def _count_as_waiting(self, call: Call) -> None:
-        if call.claim.budget is not self.waits:
-            call.move_to(self.waits.take_now(call.claim.fairness_key, call.waiting_bytes))
+        if call.reservation.budget is not self.waits:
+            call.move_to(self.waits.take_now(call.reservation.fairness_key, call.waiting_bytes))
 
-    async def _reserve(self, call: Call) -> bool:
+    async def _reserve_for_reply(self, call: Call) -> bool:
         """Reserve room for a reply of the largest size. Return whether the call had to wait for that room."""
-        if must_wait := not self._reservations.has_room(call.source, REPLY_BYTES):
+        if must_wait := not self._replies_being_read.has_room(call.source, REPLY_BYTES):
             self._count_as_waiting(call)
-        call.reservation = await self._reservations.take(call.source, REPLY_BYTES)
+        call.reply_reservation = await self._replies_being_read.take(call.source, REPLY_BYTES)
         return must_wait
 
     def _release_tasks(self, caller: Caller, response: Message) -> None:
-        """Release the tasks in a response that will not be delivered, so that other workers can lease them at once."""
+        """Take any tasks out of a response and give up their leases, so that other workers can lease them at once.
+
+        This is for a caller that will not get the response soon: its key has been revoked, or it is not reading its
+        replies.
+        """
         if isinstance(response, LeaseResponse | ReportResultsResponse) and (
             release := release_tasks(caller.app, response.tasks)
         ):

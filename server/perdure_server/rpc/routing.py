@@ -25,14 +25,14 @@ from perdure_server.rpc.backend import Backend
 from perdure_server.rpc.batch_stream import BatchStream
 from perdure_server.rpc.calls import GRPC_CALL_BYTES, Calls, CallSource
 from perdure_server.rpc.health import Health
-from perdure_server.rpc.overload.budget import Budget, Claim
+from perdure_server.rpc.overload.budget import Budget, Reservation
 from perdure_server.rpc.overload.uploads import Uploads
 from perdure_server.rpc.versioning import caller_version
 
 Serve = Callable[[CallSource, Any], Awaitable[bytes | None]]
 
 _HEALTH_SERVICE = health_pb2.DESCRIPTOR.services_by_name["Health"]
-# The size limit of a health or reflection request. Those need no API key.
+# The size limit of a health or reflection request. It is small because these requests need no API key.
 _PUBLIC_REQUEST_BYTES = 4 * limits.KIB
 
 
@@ -101,7 +101,7 @@ class Router:
             # A write has failed because the caller has gone, which gRPC would log as a crash.
             raise asyncio.CancelledError from None
         # `abort` raises. Doing that outside the `except` block keeps the refused request out of the new error's
-        # traceback, which would hold it in memory.
+        # traceback, which would keep the request in memory.
         return await context.abort(status, details)
 
     async def _identify(self, source: CallSource) -> Caller:
@@ -149,12 +149,12 @@ class Router:
             while (data := await context.read()) is not grpc.aio.EOF:
                 yield _parse_public(ServerReflectionRequest, data)
 
-        with await self._claim_reflection(source):
+        with await self._reserve_for_reflection(source):
             async for response in self._reflection.ServerReflectionInfo(requests(), context):
                 await context.write(response.SerializeToString())
 
-    async def _claim_reflection(self, source: CallSource) -> Claim:
-        """Claim room for a reflection stream.
+    async def _reserve_for_reflection(self, source: CallSource) -> Reservation:
+        """Reserve a slot for a reflection stream, or raise `Overloaded` if too many are open.
 
         Any open stream can be sent a message of the largest size, so callers without a key may open only a few.
         """

@@ -11,7 +11,7 @@ from perdure.v1 import worker_service_pb2
 from perdure_server.engine.commands.worker_commands import Lease
 from perdure_server.engine.dispatch.task_requests import HandlerSet, TaskRequest
 from perdure_server.rpc.auth.access import Caller
-from perdure_server.rpc.overload.budget import Budget, Claim
+from perdure_server.rpc.overload.budget import Budget, Reservation
 from perdure_server.store.queries.live_workers import LiveWorker, LocalWorkers
 
 # A worker is remembered for a lease period after its last call, but for at least this long. With a very short lease
@@ -30,12 +30,12 @@ class _RegisteredWorker:
     last_seen: float
     # The worker's waiting Lease call. None between calls.
     call: Lease | None
-    # The memory that this entry takes between Lease calls. During a call, that memory is counted with the call.
-    claim: Claim | None = None
+    # The memory reserved for this entry between Lease calls. During a call, it is counted with the call.
+    reservation: Reservation | None = None
 
     def release(self) -> None:
-        if self.claim:
-            self.claim.release()
+        if self.reservation:
+            self.reservation.release()
 
 
 class WorkerRegistry:
@@ -46,7 +46,8 @@ class WorkerRegistry:
         self._prune_at = 0.0
         # This server's id among the servers that share the database.
         self.server = server
-        # Set when a worker appears, disappears or changes its handlers.
+        # Set when a worker appears or changes its handlers, and when it is dropped at the end of a Lease call. It
+        # is not set when a worker expires.
         self.changed = asyncio.Event()
 
     def task_request(self, app: str, request: worker_service_pb2.LeaseRequest) -> TaskRequest:
@@ -87,9 +88,9 @@ class WorkerRegistry:
             size = _WORKER_BYTES + request.ByteSize() + _HANDLER_BYTES * len(worker.handler_set.handlers)
             if self._workers.get(key) is worker and self._memory.has_room(caller.fairness_key, size):
                 worker.call, worker.last_seen = None, time.time()
-                worker.claim = self._memory.charge(caller.fairness_key, size)
+                worker.reservation = self._memory.charge(caller.fairness_key, size)
         finally:
-            if self._workers.get(key) is worker and worker.claim is None:
+            if self._workers.get(key) is worker and worker.reservation is None:
                 del self._workers[key]
                 self.changed.set()
 

@@ -11,15 +11,15 @@ from perdure._shared.errors import Overloaded
 
 
 @dataclass(slots=True, eq=False)
-class Claim:
-    """The part of a budget that one caller holds. As a context manager, it is released when the block ends."""
+class Reservation:
+    """An amount that a caller has taken from a budget. As a context manager, it is released when the block ends."""
 
     budget: "Budget"
     fairness_key: Hashable
     amount: int
 
     def resize(self, amount: int) -> None:
-        """Change the amount that is held, even if the new amount exceeds the budget."""
+        """Change the reserved amount, even if the new amount exceeds the budget."""
         change, self.amount = amount - self.amount, amount
         if change:
             self.budget.adjust(self.fairness_key, change)
@@ -37,11 +37,13 @@ class Claim:
 class Budget:
     """A weighted semaphore that is shared fairly among callers, which are told apart by their fairness keys.
 
-    All callers together hold at most `total`, and each holds at most `share`. Callers that must wait are served
-    round-robin. A claim that is larger than either limit is granted once nothing else counts against that limit.
+    All callers together may reserve at most `total`, and each at most `share`. Callers that must wait are served
+    round-robin. A reservation that is larger than either limit is granted once nothing else counts against that
+    limit.
 
-    A caller may always hold up to `floor`, so that its small calls get through however busy the others are. Once
-    the waiting claims add up to `backlog`, further claims are refused. `what` names the resource in that refusal.
+    A caller may always reserve up to `floor`, so that its small calls get through however busy the others are. Once
+    the amounts being waited for add up to `backlog`, a caller that would have to wait is refused instead. `what`
+    names the resource in that refusal.
     """
 
     def __init__(
@@ -49,42 +51,42 @@ class Budget:
     ) -> None:
         self._what = what
         self._share, self._total, self._floor, self._backlog = share, total, floor, backlog
-        self._held: dict[Hashable, int] = {}
+        self._reserved: dict[Hashable, int] = {}
         self._used = self._wanted = 0
-        self._queues: OrderedDict[Hashable, deque[tuple[int, asyncio.Future[Claim]]]] = OrderedDict()
+        self._queues: OrderedDict[Hashable, deque[tuple[int, asyncio.Future[Reservation]]]] = OrderedDict()
 
     def has_room(self, fairness_key: Hashable, amount: int) -> bool:
-        """Whether a claim would be granted at once."""
+        """Whether the caller could reserve this amount without waiting."""
         if self._is_within_floor(fairness_key, amount):
             return True
-        # A caller that is already waiting for the total goes first. Otherwise its large claim might never be
-        # granted.
+        # Do not overtake this caller's own waiting reservations, or a caller that is waiting only for room in
+        # `total`. Otherwise a stream of small reservations could keep a large one waiting for ever.
         is_next = fairness_key not in self._queues and self._next_caller() is None
         return is_next and self._fits_share(fairness_key, amount) and self._fits_total(amount)
 
     def is_over_share(self, fairness_key: Hashable) -> bool:
-        return self._held.get(fairness_key, 0) > self._share
+        return self._reserved.get(fairness_key, 0) > self._share
 
-    def charge(self, fairness_key: Hashable, amount: int) -> Claim:
-        """Make a claim for something that is already in use, even if that exceeds the budget."""
-        claim = Claim(self, fairness_key, 0)
-        claim.resize(amount)
-        return claim
+    def charge(self, fairness_key: Hashable, amount: int) -> Reservation:
+        """Reserve an amount at once, even beyond the budget. This is for a resource that is already in use."""
+        reservation = Reservation(self, fairness_key, 0)
+        reservation.resize(amount)
+        return reservation
 
-    def take_now(self, fairness_key: Hashable, amount: int) -> Claim:
-        """Make a claim without waiting. Raises `Overloaded` if there is no room for it."""
+    def take_now(self, fairness_key: Hashable, amount: int) -> Reservation:
+        """Reserve an amount without waiting. Raises `Overloaded` if there is no room for it."""
         if not self.has_room(fairness_key, amount):
             raise self.refusal()
         return self.charge(fairness_key, amount)
 
-    async def take(self, fairness_key: Hashable, amount: int = 1) -> Claim:
-        """Make a claim, waiting until there is room for it. Raises `Overloaded` if too much is already waiting."""
+    async def take(self, fairness_key: Hashable, amount: int = 1) -> Reservation:
+        """Reserve an amount, waiting until there is room. Raises `Overloaded` if too much is already waiting."""
         if self.has_room(fairness_key, amount):
             return self.charge(fairness_key, amount)
         if self._wanted >= self._backlog:
             raise self.refusal()
 
-        granted: asyncio.Future[Claim] = asyncio.get_running_loop().create_future()
+        granted: asyncio.Future[Reservation] = asyncio.get_running_loop().create_future()
         self._queues.setdefault(fairness_key, deque()).append((amount, granted))
         self._wanted += amount
         try:
@@ -103,13 +105,13 @@ class Budget:
         return Overloaded(f"the server is overloaded: it has too many {self._what}")
 
     def adjust(self, fairness_key: Hashable, change: int) -> None:
-        """Change how much a caller holds, and grant the waiting claims that then fit.
+        """Change how much a caller has reserved, and grant the waiting reservations that then fit.
 
-        Only `Claim.resize` calls this.
+        Only `Reservation.resize` calls this.
         """
         self._used += change
-        if held := self._held.pop(fairness_key, 0) + change:
-            self._held[fairness_key] = held
+        if reserved := self._reserved.pop(fairness_key, 0) + change:
+            self._reserved[fairness_key] = reserved
         if change < 0 and self._queues:
             self._grant()
 
@@ -122,7 +124,7 @@ class Budget:
             self._dequeue(fairness_key, amount, granted)
             granted.set_result(self.charge(fairness_key, amount))
 
-    def _dequeue(self, fairness_key: Hashable, amount: int, granted: asyncio.Future[Claim]) -> None:
+    def _dequeue(self, fairness_key: Hashable, amount: int, granted: asyncio.Future[Reservation]) -> None:
         self._wanted -= amount
         self._queues[fairness_key].remove((amount, granted))
         if not self._queues[fairness_key]:
@@ -136,10 +138,10 @@ class Budget:
         return None
 
     def _is_within_floor(self, fairness_key: Hashable, amount: int) -> bool:
-        return self._held.get(fairness_key, 0) + amount <= self._floor
+        return self._reserved.get(fairness_key, 0) + amount <= self._floor
 
     def _fits_share(self, fairness_key: Hashable, amount: int) -> bool:
-        return fairness_key not in self._held or self._held[fairness_key] + amount <= self._share
+        return fairness_key not in self._reserved or self._reserved[fairness_key] + amount <= self._share
 
     def _fits_total(self, amount: int) -> bool:
         return not self._used or self._used + amount <= self._total
