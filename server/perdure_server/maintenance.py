@@ -13,15 +13,16 @@ from perdure_server.store.database import STALE_SECONDS
 log = logging.getLogger("perdure.server")
 
 _LONGEST_BETWEEN_PURGES = 60
-# After each batch, a purge sleeps this many times as long as the batch took. That limits its share of the commit loop.
+# After each batch, a purge sleeps this many times as long as the batch took, but at most 1 s. That leaves most of
+# the commit loop's time to other work.
 _REST_FACTOR = 2
 
 _WORKERS_RENEWAL_SECONDS = 5
 # Changes of the worker list within this time are published together.
 _WORKERS_DEBOUNCE_SECONDS = 0.1
 
-# RevokeKey waits `STALE_SECONDS` before it answers. Reading the keys more often than that ensures that even an
-# idle server has seen the revocation by then.
+# RevokeKey waits `STALE_SECONDS` before it answers. The keys are read more often than that, so that even an idle
+# server has seen the revocation by then.
 _KEY_READING_SECONDS = STALE_SECONDS * 2 / 3
 _KEYLESS_READING_SECONDS = 2
 
@@ -55,7 +56,7 @@ async def publish_workers(backend: Backend) -> None:
 
 
 async def keep_keys_revoked(backend: Backend) -> None:
-    """Keep reading the API keys while idle, and revoke again any key whose revocation the database has lost."""
+    """Reload the API keys periodically, even with no calls. If a restore has undone a revocation, revoke again."""
     keyring = backend.keyring
     while True:
         with suppress(PerdureError):

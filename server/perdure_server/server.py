@@ -34,7 +34,7 @@ _WRITER_GRACE_SECONDS = 2
 
 @dataclass(frozen=True)
 class Settings:
-    # The database's URL. It is left out of the repr, since it may hold a password.
+    # The database's URL. It is left out of the repr, since it may contain a password.
     db: str = field(repr=False)
     listen: str
     lease_seconds: float
@@ -56,7 +56,7 @@ class Settings:
 
 
 class Addresses(NamedTuple):
-    """Where a server listens. A port that was given as 0 is the one that the system chose."""
+    """Where a server listens. If a port was given as 0, the address has the port that the system chose."""
 
     grpc: str
     http: str | None
@@ -66,7 +66,7 @@ class Addresses(NamedTuple):
 async def serving(
     settings: Settings, *, scratch: bool = False, make_writer: Callable[[Engine, Database], Writer] = Writer
 ) -> AsyncIterator[Addresses]:
-    """Run a server for the length of the block, and yield its addresses. See `Database` for `scratch`."""
+    """Run a server for the length of the block, and yield its addresses. `scratch` is passed on to `Database`."""
     async with AsyncExitStack() as stack:
         database = Database(settings.db, scratch=scratch)
         stack.callback(database.close)

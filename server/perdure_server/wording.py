@@ -29,7 +29,7 @@ def shortened(text: str, length: int = 80) -> str:
 
 
 def duration(seconds: float, units: int = 2) -> str:
-    """Write a measured time in its largest `units` units, as in "2 min 5 s"."""
+    """Write a measured duration in at most `units` units, the largest first, as in "2 min 5 s"."""
     if seconds < 0.9995:
         return f"{max(seconds, 0) * 1000:.0f} ms"
     if seconds < 10 and units > 1:
@@ -38,7 +38,7 @@ def duration(seconds: float, units: int = 2) -> str:
 
 
 def compact_duration(seconds: float) -> str:
-    """Write a measured time as one word, as in "2m05s", for the columns of the command line."""
+    """Write a measured duration as one word, as in "2m05s", for the columns of the command line."""
     if seconds < 10:
         return f"{max(seconds, 0):.1f}s"
     return "".join(
@@ -48,12 +48,12 @@ def compact_duration(seconds: float) -> str:
 
 
 def exact_duration(seconds: float) -> str:
-    """Write a time that a user has set, without rounding it to larger units."""
+    """Write a duration that a user has configured, in full, so that 3,661 s is "1 h 1 min 1 s" and not "1 h 1 min"."""
     return duration(seconds, len(_TIME_UNITS)) if seconds >= 1 and seconds % 1 == 0 else f"{seconds:g} s"
 
 
 def _in_units(seconds: int) -> list[tuple[int, str]]:
-    """Split a time into days, hours, minutes and seconds, beginning with the largest unit that fits."""
+    """Split a duration into days, hours, minutes and seconds, beginning with the largest unit that fits."""
     counts: list[tuple[int, str]] = []
     for unit, size in _TIME_UNITS:
         count, seconds = divmod(seconds, size)

@@ -7,7 +7,7 @@ import traceback
 
 from perdure import App, InvalidRequest
 
-# For each optional module: the extra of Perdure that installs it, and the feature that needs it.
+# Maps each optional module to the extra of Perdure that installs it, and to the feature that needs it.
 _EXTRAS = {"opentelemetry": ("otel", "Tracing"), "pydantic_ai": ("agents", "An agent")}
 
 

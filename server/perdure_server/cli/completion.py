@@ -14,7 +14,7 @@ _SHELL_SAFE = re.compile(r"\w[\w.-]*", re.ASCII)
 
 
 def runs(ctx: typer.Context, incomplete: str) -> list[str]:
-    """Return the ids and idempotency keys of the newest runs that start with `incomplete`."""
+    """Among the ids and idempotency keys of the newest runs, return those that start with `incomplete`."""
     try:
         with Client(ctx.params.get("address"), timeout=_TIMEOUT_SECONDS) as client:
             newest = client.runs(limit=_NEWEST_RUNS)

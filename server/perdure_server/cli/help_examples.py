@@ -2,7 +2,7 @@
 
 import typer
 
-# The examples of each command, by the words that follow `perdure` to name it. A test checks that each one parses.
+# Each command's examples, by the command's name without `perdure`. A test checks that every example parses.
 _EXAMPLES = {
     "": ["runs --status running", "show order-42", "approve order-42 review", "show --help"],
     "dev": ["dev", "dev shop:app"],

@@ -1,1 +1,1 @@
-"""The gRPC edge: it turns requests into commands and views, and errors into status codes."""
+"""The server's gRPC layer. It turns requests into commands and views, and errors into status codes."""

@@ -10,7 +10,7 @@ Outcome = TypeVar("Outcome")
 def detached(work: Awaitable[Outcome]) -> asyncio.Future[Outcome]:
     """Start the work, and return a future to await through `asyncio.shield`.
 
-    An error that nobody awaits is not logged.
+    If the work fails and nobody awaits the future, asyncio's "exception was never retrieved" is not logged.
     """
     future = asyncio.ensure_future(work)
     future.add_done_callback(lambda done: done.cancelled() or done.exception())

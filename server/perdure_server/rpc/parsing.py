@@ -53,7 +53,8 @@ class Item(NamedTuple):
 class Scan(NamedTuple):
     # The memory that parsing takes beyond the length of the data.
     overhead: int
-    # For each item that has an unknown field or enum value at any depth: a message that names the first.
+    # An error message for each item that contains an unknown field or enum value, at any depth. The message names
+    # the first such field.
     unknown: dict[Item, str]
 
 
@@ -61,9 +62,9 @@ class _Field(NamedTuple):
     name: str
     cost: int
     cost_per_byte: int = 0
-    # For a message whose own fields must be scanned too: its descriptor.
+    # The descriptor of the field's message type, if the fields of that message must be scanned too.
     inner: Any = None
-    # For an enum: its values. Each is below 128, and so is a single byte on the wire.
+    # The known values, if the field is an enum. Each value is below 128, and so is a single byte on the wire.
     enum_values: bytes = b""
 
 
@@ -90,10 +91,14 @@ def _invalid(kind: type[Message]) -> InvalidRequest:
 
 
 async def _walk(message: Any, data: bytes, max_overhead: int) -> Scan:
-    """Visit every field in the wire format, without building any. This runs for every request, so it is one loop."""
+    """Visit every field of the serialized message, without building any objects for them.
+
+    This runs for every request, so for speed it is a single loop with no recursion.
+    """
     fields, end = _fields_by_tag(message), len(data)
     enclosing: list[tuple[Any, dict[int, _Field], int]] = []
-    # The field of each message directly inside the request so far. The scan is inside the last, if inside any.
+    # The field name of each message found so far directly inside the request, such as "results". Whenever the scan
+    # is in a nested message, it is within the last of these.
     items: list[str] = []
     unknown = _UnknownFields(items)
     at = overhead = 0
@@ -151,7 +156,8 @@ class _UnknownFields:
 
     def add(self, what: str, *, is_nested: bool) -> None:
         item = _WHOLE_REQUEST
-        # No valid request has more items than this, so beyond that the whole request is refused.
+        # A valid request has at most `LEASES_PER_CALL` items. Once more than that have unknown fields, blame the
+        # request as a whole, which keeps `by_item` small.
         if is_nested and len(self.by_item) <= limits.LEASES_PER_CALL:
             self._counts = self._counts or Counter()
             self._counts.update(self._items[self._counted :])
@@ -190,7 +196,10 @@ def _varint(data: bytes, at: int) -> tuple[int, int]:
 
 @cache
 def _fields_by_tag(message: Descriptor) -> dict[int, _Field]:
-    """A tag is a field's number and wire type. The library treats a field with the wrong wire type as unknown too."""
+    """Return the message's fields by tag, which combines a field's number and its wire type.
+
+    A known number with the wrong wire type is therefore not found. The protobuf library treats it as unknown too.
+    """
     return {
         field.number << 3 | wire_type: _describe(field)
         for field in message.fields

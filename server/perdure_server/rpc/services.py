@@ -43,7 +43,8 @@ from perdure_server.views.logs import log_lines
 from perdure_server.views.reader import ViewReader
 from perdure_server.views.runs import listing, outlines, rerun_preview, results, run_views, stage_views
 
-# A read-only RPC returns this in place of its response. It is called once there is room for a large response.
+# A read-only RPC returns this function in place of its response. The function does the reading, and is called only
+# once memory has been reserved for a large response.
 Read = Callable[[], Awaitable[Message]]
 Serve = Callable[[Backend, Caller, Any], Awaitable[Message | Read]]
 
@@ -129,7 +130,8 @@ async def _start_runs(backend: Backend, caller: Caller, request: run_wire.StartR
     async def start(each: run_wire.StartRunRequest) -> run_wire.StartRunResponse:
         return await backend.ask(caller, run_commands.Start(caller.app, each))
 
-    # Batches are submitted one at a time, so that the check for overload counts each before it admits the next.
+    # Submit one call's starts at a time. `admit` then sees the starts of every earlier call in the commit loop's
+    # queue when it checks for overload.
     async with backend.starting:
         backend.writer.admit(caller.fairness_key)
         outcomes = asyncio.gather(*map(start, request.requests), return_exceptions=True)

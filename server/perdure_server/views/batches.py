@@ -57,7 +57,7 @@ class WideTable:
         self.query: sa.Select[Any] = sa.select(*columns, size)
 
     def batches(self, connection: sa.Connection, found: Sequence[Row]) -> Iterator[list[Row]]:
-        """Yield the whole rows, in order. `found` holds the rows that `query` returned."""
+        """Yield the whole rows, in order. `found` is the rows that `query` returned."""
         key_width = len(self._table.primary_key)
         for batch in batched(found, lambda row: row[-1]):
             large = [row[:key_width] for row in batch if row[-1] > _SMALL_ROW_BYTES]

@@ -16,7 +16,7 @@ from perdure_server.store.queries.live_workers import LiveWorker, LocalWorkers
 
 @dataclass(frozen=True)
 class ViewReader:
-    """What a view reads through: one snapshot of the database, on behalf of one application."""
+    """What a view reads through: one read transaction, on behalf of one application."""
 
     connection: sa.Connection
     app: str
@@ -42,7 +42,7 @@ class ViewReader:
         """Read runs without their stages or context, leaving out those of other applications.
 
         Every view gets its runs here, so no view can show another application's run. Raises `HalfWritten` if a
-        large operation is still writing one of the runs.
+        large change to one of the runs, which takes several transactions, is only partly stored.
         """
         found = [run for run in run_reads.runs(self.connection, run_ids) if run.app == self.app]
         if any(run.operation is not None for run in found):

@@ -30,7 +30,8 @@ def json_lines(connection: sa.Connection, run_id: str) -> Iterator[str]:
         return json.dumps({"row": table, "format": row.format, **_masked(fields, masker)})
 
     run = row_format.run_fields(row)
-    # Each of these entries begins with a lease's nonce.
+    # `stopping` lists the ended attempts whose handlers may still be running. Drop the first item of each entry,
+    # which is the secret nonce of the attempt's lease.
     run["stopping"] = {attempt: entry[1:] for attempt, entry in run.get("stopping", {}).items()}
     yield line("run", row, run)
 
@@ -48,7 +49,7 @@ def _readable(fields: dict[str, Any]) -> dict[str, Any]:
         fields[name] = _decoded(run_pb2.Error, fields[name])
     if lease := fields["lease"]:
         lease["options"] = _decoded(HandlerOffer, lease["options"])
-        # With the nonce, a reader could report a result for the attempt.
+        # The nonce is secret: anyone who saw it could report a result for the attempt.
         del lease["nonce"]
     if approval := fields["approval"]:
         approval["message"] = urlsafe_b64decode(approval["message"]).decode()
@@ -65,7 +66,7 @@ def _to_dict(message: Message) -> dict[str, Any]:
 
 
 def _masked(value: Any, masker: Masker) -> Any:
-    """Mask every string. The only keys that a user chooses, and that may hold a secret, are those of labels."""
+    """Mask every string value. Keys, including those of labels, are not masked."""
     if isinstance(value, dict):
         return {
             key: dict(masker.labels(each.items())) if key == "labels" else _masked(each, masker)

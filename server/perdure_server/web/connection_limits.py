@@ -16,7 +16,7 @@ def bounded_protocol() -> type[asyncio.Protocol]:
     uvicorn's own limit refuses the newest connection instead, so idle connections could lock out the health
     checks.
     """
-    # An ordered set. The connection that last sent data is at the end.
+    # An ordered set. The connection whose client sent data most recently is at the end.
     transports: dict[asyncio.Transport, None] = {}
 
     def drop(transport: asyncio.Transport) -> None:

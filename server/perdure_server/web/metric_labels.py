@@ -9,15 +9,16 @@ from prometheus_client.metrics import MetricWrapperBase
 MOST_NAMED = 200
 OTHER = "(other)"
 
-# A metric whose first label is the name, followed by the values of its other labels.
+# One series to create for each name: a metric whose first label is the name, and the values of its other labels.
 Series = tuple[MetricWrapperBase, *tuple[str, ...]]
 
 
 class NameLabel:
     """Keeps the number of one label's values bounded, and creates each value's series before its first event.
 
-    A name that has had an event keeps its series for good. A name that is only expected loses its series when
-    the room is needed for a name with an event. Names beyond the limit are counted as `OTHER`.
+    A name that has had an event keeps its series for good. A name that was passed to `expect` and has had no event
+    loses its series when the room is needed for a name with an event. Names beyond the limit are counted as
+    `OTHER`.
     """
 
     def __init__(self, series: Sequence[Series]) -> None:
@@ -39,7 +40,10 @@ class NameLabel:
         return value
 
     def expect(self, names: Iterable[str]) -> None:
-        """Create series at 0 for these names, as far as there is room, and drop unused series of earlier calls."""
+        """Create series at 0 for these names, as far as there is room.
+
+        A name from an earlier call loses its series if it is not among the names kept now and has had no event.
+        """
         with self._lock:
             room = max(MOST_NAMED - len(self._used), 0)
             unused = list(islice((name for name in names if name not in self._used), room + 1))

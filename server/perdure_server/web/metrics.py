@@ -1,4 +1,4 @@
-"""Prometheus metrics. Each application has its own, and a scrape sees only those of its key's application."""
+"""Prometheus metrics. Each application has its own, and a scrape sees only the metrics of its API key's application."""
 
 from collections.abc import Iterator
 from functools import cache
@@ -17,7 +17,7 @@ from perdure_server.web.metric_labels import MOST_NAMED, OTHER, NameLabel
 _SHORT = (0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30, 120, 600, 3600)
 _LONG = (0.1, 1, 10, 60, 600, 3600, 6 * 3600, 86400, 7 * 86400)
 _WAITS = {StageStatus.WAITING_FOR_SIGNAL: "signal", StageStatus.WAITING_FOR_APPROVAL: "approval"}
-# QUEUED is not among these, since a queued tick is counted by its outcome when it leaves the queue.
+# The tick outcomes that are counted. QUEUED is left out, since a queued tick is counted when it leaves the queue.
 _FINAL_TICK_OUTCOMES = (TickOutcome.STARTED, TickOutcome.SKIPPED, TickOutcome.FAILED)
 
 

@@ -1,1 +1,1 @@
-"""The commands of `perdure`. Each module holds one command, or a group of related commands."""
+"""The commands of `perdure`. Each module has one command, or a group of related commands."""

@@ -71,8 +71,8 @@ def _report(checked: int, mismatches: dict[str, str], unknown_workflows: set[str
 def _check_run(app: App, client: Client, run_id: str, unknown_workflows: set[str]) -> bool:
     """Replay the run's open workflows, and return whether the app defines any of them.
 
-    The names of those that the app does not define are added to `unknown_workflows`. Raises `HistoryMismatch` if a
-    workflow's code does not match its history.
+    The names of the workflows that the app does not define are added to `unknown_workflows`. Raises
+    `HistoryMismatch` if a workflow's code does not match its history.
     """
     try:
         return _replay_open_workflows(app, client, run_id, unknown_workflows, unmasked=True)

@@ -155,7 +155,7 @@ def workers(
 
 
 def _run_table(found: list[RunSummary], width: int | None) -> list[Text]:
-    """On a terminal the table shows each run's age, which is shorter. In a pipe it shows the start time."""
+    """Return the table of runs. A terminal gets each run's age, which is short, and a pipe gets its start time."""
     if width is None:
         heading, times = "STARTED", [local_time(run.created_at) for run in found]
     else:

@@ -1,8 +1,8 @@
-"""Reads pipelines, and lists of stages, from YAML or JSON files that use the Python names.
+"""Reads pipelines, and lists of stages, from YAML or JSON files whose keys are the Python API's names.
 
 A file goes through three phases: `json_parser` or `yaml_parser` turns its text into plain values, `schema_check`
-checks those against the models in `schema`, and `building` makes the SDK's objects. Each phase raises
-`ParseError`, which this module reports with a line and a column.
+checks those against the models in `schema`, and `building` makes the SDK's objects. Each phase raises `ParseError`,
+which this module reports with a line and a column.
 
 The YAML library, pydantic and the engine's core are imported only where they are used, so that the commands that
 read no file start without them.

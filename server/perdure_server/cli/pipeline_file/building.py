@@ -36,7 +36,8 @@ def build_stages(stages: Any, path: ValuePath = ()) -> list[Stage]:
 
 def _build_stage(stage: Any, path: ValuePath) -> Stage:
     validate(StageModel, stage, path)
-    # The key alone decides the kind: a bare `approval:` has the value null, and still makes an approval.
+    # A stage is a wait if it has a wait's key, whatever the value: a bare `approval:` is null, and still makes an
+    # approval.
     kind = next((key for key in stage if key in WAITS), None)
     try:
         return _build_handler_stage(stage, path) if kind is None else _build_wait(kind, stage, path)
@@ -74,5 +75,5 @@ def _build_wait(kind: str, stage: dict[str, Any], path: ValuePath) -> Stage:
 
 
 def _without_nulls(mapping: dict[str, Any]) -> dict[str, Any]:
-    """A key whose value is null is treated as left out, so the SDK's default applies."""
+    """Drop the keys whose value is null, so that the SDK's defaults apply to them."""
     return {key: value for key, value in mapping.items() if value is not None}

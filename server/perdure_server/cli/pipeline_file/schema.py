@@ -21,7 +21,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SkipValidati
 from perdure import Pipeline, Stage
 from perdure._definitions.stage_options import WaitOptions
 
-# This is not plain `float`, which would refuse an integer that is too large to convert.
+# A number in a file. With plain `float`, pydantic would refuse an integer too large to convert to a float.
 _Number = int | float
 _Scalar = str | int | float | bool
 
@@ -37,7 +37,7 @@ _TYPE_OVERRIDES: dict[str, Any] = {
     ],
 }
 
-# What errors and editors say that a key takes. A key that is not listed is described by its type.
+# Describes the value that each key takes, for error messages and editors. Other keys are described by their type.
 _KEY_DESCRIPTIONS = {
     "stages": "a list of stages",
     "depends_on": "a list of names, such as [load, check]",
@@ -75,7 +75,10 @@ class Wait(NamedTuple):
 
     @property
     def sole_setting(self) -> str | None:
-        """The name of the only setting, if it is required. A file gives its value directly, as in `sleep: 60`."""
+        """The setting's name, if the wait has only one setting and it is required. Otherwise None.
+
+        A file gives the value of such a setting directly, as in `sleep: 60`.
+        """
         required = [name for name, key in self.settings.items() if key.default is ...]
         return required[0] if len(required) == len(self.settings) == 1 else None
 
@@ -111,7 +114,7 @@ def _parameters(function: Callable[..., Any]) -> dict[str, _Key]:
 
 
 def _file_type(annotation: Any) -> Any:
-    """Return the type that stands in a file for an annotation of the SDK.
+    """Return the type that a value must have in a file, given its annotation in the SDK.
 
     The members of a union that only Python can express, such as `timedelta` and `Handler`, are dropped.
     """
@@ -204,8 +207,8 @@ _HANDLER_STAGE_KEYS = _file_keys(
 )
 _KEYS_BY_KIND = {"handler": list(_HANDLER_STAGE_KEYS)} | {name: [*COMMON_KEYS, name] for name in WAITS}
 
-# One model has the keys of every kind of stage, so that a misspelt kind gets a suggestion too. Which keys go
-# together is checked by `building.py`, and by `oneOf` in the JSON Schema.
+# One model has the keys of every kind of stage, so that a misspelt kind, such as `aproval`, gets a "did you mean".
+# Which keys go together is checked by `building.py`, and by `oneOf` in the JSON Schema.
 StageModel = _model(
     "Stage",
     Stage,

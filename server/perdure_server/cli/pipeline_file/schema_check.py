@@ -58,7 +58,10 @@ def _first_in_file(errors: list[ErrorDetails], value: Any, depth: int = 0) -> Er
 
 
 def _reworded(error: ErrorDetails, model: type[BaseModel], path: ValuePath) -> ParseError:
-    """Follow the error's location down through the models, to learn what was expected there."""
+    """Turn pydantic's error into a `ParseError`.
+
+    Its location is followed through the models to learn what was expected.
+    """
     annotation: Any = model
     expected, value, location = "", error["input"], error["loc"]
     if error["type"] == "string_unicode":

@@ -20,7 +20,8 @@ Event = Any
 
 # A stage's input is already three levels deep in the file: the pipeline, the list of stages, and the stage.
 _MAX_DEPTH = limits.PAYLOAD_DEPTH + 3
-# The parser only estimates sizes, so it allows three times a payload's limit. The exact limit is checked later.
+# The most bytes that aliases may add to one stage, value or secret. The parser only estimates sizes, so it allows
+# three times a payload's limit. The exact limit is checked later.
 _MAX_ALIASED_BYTES = 3 * limits.PAYLOAD_BYTES
 # The characters that YAML forbids, plus U+0085, U+2028 and U+2029, which libyaml would treat as line breaks.
 _NEEDS_ESCAPE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u2028\u2029\ufffe\uffff]")

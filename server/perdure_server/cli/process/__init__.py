@@ -1,1 +1,1 @@
-"""Logging and signal handling for the commands that keep running: `server`, `worker` and `dev`."""
+"""Logging, signal handling and allocator settings for the commands that keep running: `server`, `worker` and `dev`."""

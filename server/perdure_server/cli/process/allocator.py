@@ -17,6 +17,7 @@ def configure_allocator() -> None:
     mallopt = ctypes.CDLL(None).mallopt
     # Use one arena. Otherwise each of the threads that a request passes through would keep the memory that it freed.
     mallopt(_M_ARENA_MAX, 1)
-    # Fix both thresholds. Otherwise glibc raises them to 32 and 64 MiB, and freed large requests stay in the heap.
+    # Set both thresholds explicitly. Otherwise glibc raises them by itself, up to 32 and 64 MiB, and freed large
+    # requests stay in the heap.
     mallopt(_M_MMAP_THRESHOLD, 4 * MIB)
     mallopt(_M_TRIM_THRESHOLD, 16 * MIB)

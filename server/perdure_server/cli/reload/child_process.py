@@ -28,7 +28,7 @@ def main() -> None:
 def _die_with_parent(control_pipe: int) -> None:
     """Kill this process group as soon as the parent exits, which closes the pipe even after a SIGKILL.
 
-    There is no graceful stop, because the server ran in the parent and so can't take the leases back.
+    The worker does not drain: the server died with the parent, so there is nobody to return the leases to.
     """
     os.read(control_pipe, 1)
     os.killpg(os.getpid(), signal.SIGKILL)

@@ -56,7 +56,7 @@ def next_steps(outline: Outline, commands: Commands) -> list[Suggestion]:
 
 
 def _suggestions(action: wire.SuggestedAction, commands: Commands) -> Iterator[Suggestion]:
-    """Yield the commands that carry out an action. A kind that only a newer server knows yields nothing."""
+    """Yield the commands that carry out an action. An unknown action, from a newer server, yields nothing."""
     on_run, on_server, stage = commands.on_run, commands.on_server, action.stage
     match action.kind:
         case wire.ACTION_KIND_RESUME:

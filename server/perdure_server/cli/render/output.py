@@ -62,7 +62,7 @@ def screen_width() -> int | None:
 
 
 def print_lines(lines: Iterable[Text], *, err: bool = False) -> None:
-    """Print each line as soon as `lines` yields it, so that a followed log is not held in a buffer."""
+    """Print each line as soon as `lines` yields it, so that a followed log is not delayed in a buffer."""
     console = Console(soft_wrap=True, highlight=False, stderr=err)
     is_styled = console.is_terminal
     for line in lines:

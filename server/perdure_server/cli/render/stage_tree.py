@@ -13,7 +13,7 @@ from perdure_server.cli.outline_reader import Counts, Outline, status_of
 from perdure_server.cli.render.output import coloured, escaped, table
 from perdure_server.wording import compact_duration, shortened
 
-# A handler that keeps appending itself can nest to any depth. Stages below this depth are not indented further.
+# A handler that keeps appending itself can nest to any depth. Stages deeper than this are not indented further.
 _MAX_DEPTH = 8
 
 

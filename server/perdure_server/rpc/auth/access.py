@@ -1,4 +1,4 @@
-"""Authenticates callers by their API keys, and checks their roles. Both the gRPC and the HTTP edge use this."""
+"""Authenticates callers by their API keys, and checks their roles. The gRPC and HTTP ports both use this."""
 
 import asyncio
 import time
@@ -28,7 +28,8 @@ EVERYONE = VIEWERS | WORKERS
 class Caller(NamedTuple):
     app: str
     role: Role
-    # The caller's API key and connection. Shared resources are divided round-robin among fairness keys.
+    # Identifies the caller by its API key's id and its connection. When callers compete for memory, threads or the
+    # commit loop, they are served round-robin by this value.
     fairness_key: Hashable
     version: CallerVersion = OWN_VERSION
 
@@ -63,7 +64,8 @@ class Keyring:
         self._by_digest: dict[str, Key] = {}
         self._revocations = Revocations()
         self._fingerprint: object = None
-        # Once True, this stays True. Otherwise restoring a backup from before the first key would let anyone in.
+        # Whether this server has ever seen an API key in the database, and so requires one. It never goes back to
+        # False, or restoring a backup from before the first key would let anyone in.
         self.has_had_keys = False
         self._read_at = -inf
         self._reading: asyncio.Future[None] | None = None
@@ -108,7 +110,7 @@ class Keyring:
     async def _refresh(self) -> None:
         """Start a reload, and wait for it only if the cached keys are too old to trust.
 
-        Under steady load they never are.
+        Under steady load no call waits, because a reload starts when the keys are only half that old.
         """
         oldest_trusted = time.monotonic() - STALE_SECONDS
         self._ensure_reading()

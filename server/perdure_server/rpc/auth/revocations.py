@@ -17,13 +17,15 @@ class Revocations:
         self.lost: list[Key] = []
 
     def correct(self, stored: Mapping[str, Key]) -> dict[str, Key]:
-        """Remember the revocations among all the stored keys, and return those keys with any lost revocations
-        restored.
+        """Remember which of the stored keys are revoked, and return all the stored keys by digest.
+
+        A key that is remembered as revoked is returned as revoked, even if the database now shows it as valid.
         """
         times = self._times
         times |= {digest: key.revoked_at for digest, key in stored.items() if key.revoked_at is not None}
 
-        # Revocations of absent keys are kept, since a restore empties the table before it puts the keys back.
+        # A revocation is remembered even if its key is gone from the database, since a restore empties the table
+        # before it puts the keys back.
         absent = sorted(times.keys() - stored.keys(), key=times.__getitem__)
         for digest in absent[:-_MOST_ABSENT]:
             del times[digest]

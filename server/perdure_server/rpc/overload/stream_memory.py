@@ -1,9 +1,9 @@
 """Bounds the memory that messages take while they arrive on the streams of one connection.
 
-An open stream is always being read, and gRPC takes in a whole message before it tells the server anything. So
-each stream can hold a message of the largest size. A limit on the number of streams would shut out a proxy that
-puts the streams of many workers on one connection. Instead, the server asks the kernel how many bytes a connection
-with several streams has received, and subtracts the bytes of the requests that it has admitted.
+An open stream is always being read, and gRPC takes in a whole message before it tells the server anything. So gRPC
+may buffer, for each stream, a message of the largest size. A limit on the number of streams would shut out a proxy
+that puts the streams of many workers on one connection. Instead, the server asks the kernel how many bytes a
+connection with several streams has received, and subtracts the bytes of the requests that it has admitted.
 """
 
 import asyncio
@@ -18,11 +18,13 @@ from perdure_server.rpc.overload.uploads import PER_CONNECTION
 
 Refuse = Callable[[Overloaded], None]
 
-# A connection with this many streams or fewer is not measured. That is usual, and so few cannot hold much memory.
+# A connection with this many streams or fewer is not measured. Most connections have so few, and their messages
+# cannot take much memory.
 _UNMEASURED_STREAMS = 2
+# The most bytes that may be arriving on one connection. Beyond this, all its streams are refused.
 _MOST_BYTES = 40 * MIB
-# A refusal takes a few iterations of the event loop, and large messages that arrive meanwhile slow those down. If
-# the caller exceeds the limit by this much in that time, its connection is closed, which takes effect at once.
+# A connection that is this far over `_MOST_BYTES` is closed, which takes effect at once. Refusing its streams takes
+# a few iterations of the event loop, during which more large messages can arrive.
 _MOST_EXCESS_BYTES = 64 * MIB
 _CHECK_SECONDS = 0.02
 # The kernel also counts headers and the framing of HTTP/2 and TLS. These allowances are well above what they take.
@@ -37,7 +39,7 @@ class StreamMemory:
     def stream(self, peer: str, refuse: Refuse) -> Iterator[None]:
         """Track an open stream for the length of the block.
 
-        `refuse` is called to end it if its connection holds too much.
+        `refuse` is called to end the stream if too many bytes are arriving on its connection.
         """
         meter = self._meters.setdefault(peer, _Meter(peer))
         meter.add(refuse)
@@ -50,7 +52,7 @@ class StreamMemory:
 
     @contextmanager
     def unary_request(self, peer: str) -> Iterator[None]:
-        """Raise the connection's limit while a unary request arrives on it, since `Uploads` limits those separately."""
+        """Allow the connection more bytes while a unary request arrives on it. `Uploads` limits unary requests."""
         meter = self._meters.get(peer) or _Meter(peer)
         meter.unary_requests += 1
         try:
@@ -70,13 +72,13 @@ class StreamMemory:
 
 
 class _Meter:
-    """Measures how many received bytes gRPC is still holding for one connection."""
+    """Measures how many received bytes of one connection belong to messages not yet admitted or refused."""
 
     def __init__(self, peer: str) -> None:
         self.streams: set[Refuse] = set()
         self.unary_requests = 0
-        # How many of the bytes that the connection has received are no longer held. Infinity makes the next check
-        # take everything received so far as settled.
+        # How many of the connection's received bytes belong to messages that have been admitted or refused.
+        # Infinity resets the meter: the next check then counts everything received so far among these bytes.
         self.settled_bytes = inf
         self._peer = peer
         self._refused: set[Refuse] = set()

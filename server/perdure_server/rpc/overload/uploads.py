@@ -22,9 +22,9 @@ _WAITS, _WAIT_SECONDS = 5, 0.005
 class Uploads:
     def __init__(self, most_large: int) -> None:
         self._in_progress = Budget("requests arriving", share=PER_CONNECTION)
-        # gRPC delivers the calls of all connections in one queue, in order of arrival. Starting to read only one
-        # request of each connection at a time makes a flood of calls wait here instead, where it delays no other
-        # caller.
+        # Lets each caller begin to read only one request at a time. gRPC delivers the calls of all connections
+        # through one queue, in order of arrival, so a flood of calls would delay every other caller there. With
+        # this limit, the flood waits here instead.
         self._beginnings = Budget("requests arriving", share=1)
         self._large = Budget("large requests arriving", share=PER_CONNECTION, total=most_large)
 

@@ -17,7 +17,7 @@ class CallerVersion(NamedTuple):
 
     @property
     def workflow_rules(self) -> int:
-        """The newest workflow rules under which the caller can replay a history that it reads."""
+        """The newest version of the rules for replaying workflows that the caller's SDK implements."""
         return 1 if self.protocol == 1 else limits.WORKFLOW_RULES
 
 

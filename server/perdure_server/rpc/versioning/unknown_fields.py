@@ -1,7 +1,7 @@
 """Refuses what a newer caller has asked for and this server would otherwise ignore.
 
-`parsing.scan` finds the unknown fields and enum values in a request. Usually the whole request is then refused.
-But three RPCs carry a batch of independent items, and a worker retries a batch until it is answered. There only
+`parsing.scan` finds the unknown fields and enum values in a request. Usually the whole request is then refused. But
+three RPCs carry a batch of independent items, and a worker retries a batch until it is answered. In those RPCs only
 the affected items are refused, so that they cannot block the others.
 """
 
@@ -29,7 +29,8 @@ async def serve_the_rest(call: Call, method: str, request: Any, unknown: Mapping
     reasons = {}
     for item, reason in unknown.items():
         if (method, item.field) == ("ReportResults", "lease"):
-            # The results still count. The worker gets this refusal from its next Lease call.
+            # Only the request for more tasks has an unknown field. Drop that request and store the results. The
+            # worker gets the refusal from its next Lease call.
             request.ClearField("lease")
         elif item.field == field:
             reasons[item.position] = reason
@@ -47,14 +48,18 @@ async def _report(call: Call, request: worker_wire.ReportResultsRequest, reasons
 
     response: worker_wire.ReportResultsResponse = await call("ReportResults", request)
     for index, reason in reasons.items():
-        # What was accepted is the replacement. The worker must not take its own result for stored.
+        # The server accepted the substitute from `_refused`, not the worker's own result. Tell the worker that its
+        # result was invalid.
         if (answer := response.answers[index]).verdict == worker_wire.VERDICT_ACCEPTED:
             answer.verdict, answer.message = worker_wire.VERDICT_INVALID, reason
     return response
 
 
 async def _heartbeat(call: Call, request: worker_wire.HeartbeatRequest, reasons: Reasons) -> Message:
-    """Fail the affected attempts first. The heartbeat's answer then tells the worker to stop their handlers."""
+    """Fail the attempts whose renewals have unknown fields, and then serve the heartbeat.
+
+    In that order, the heartbeat's answer tells the worker to stop the handlers of those attempts.
+    """
     report = worker_wire.ReportResultsRequest()
     for index, reason in reasons.items():
         renewal = request.leases[index]
@@ -67,7 +72,10 @@ async def _heartbeat(call: Call, request: worker_wire.HeartbeatRequest, reasons:
 
 
 def _refused(lease_token: str, notes: worker_wire.Notes, reason: str, *, is_turn: bool) -> worker_wire.Result:
-    """Make the result that ends a refused attempt. A workflow only stalls, so it goes on after an upgrade."""
+    """Return the result to store for an attempt whose worker sent an unknown field.
+
+    A handler's attempt fails. A workflow's turn only stalls, so the workflow goes on once the server is upgraded.
+    """
     result = worker_wire.Result(
         lease_token=lease_token, notes={"logs": notes.logs, "secrets_json": notes.secrets_json}
     )
@@ -94,7 +102,8 @@ async def _start_runs(call: Call, request: run_wire.StartRunsRequest, reasons: R
     return response
 
 
-# For each RPC that carries a batch: the repeated field of its items, and what serves a batch with some refused.
+# Maps each RPC that carries a batch to the name of the repeated field that has its items, and to the function that
+# refuses some of those items and serves the rest.
 _BATCHES: dict[str, tuple[str, Callable[[Call, Any, Reasons], Awaitable[Message]]]] = {
     "ReportResults": ("results", _report),
     "Heartbeat": ("leases", _heartbeat),

@@ -115,7 +115,7 @@ def _failures(reader: ViewReader) -> list[FailureGroup]:
         .group_by(_run.failed_handler, _run.failed_code)
         .order_by(latest.desc())
     )
-    # The code is masked with the secrets of one run of the group. If that leaves the code readable, then that
+    # The error code is masked with the secrets of one run of the group. If that leaves the code readable, then that
     # run's own page shows the code too, so nothing more is revealed.
     return [
         FailureGroup(handler, Masker.of_run(reader.connection, run_id).text(code), count, latest_at)

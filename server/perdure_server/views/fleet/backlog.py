@@ -10,7 +10,8 @@ from perdure_server.store import tables
 from perdure_server.views.reader import ViewReader
 
 MOST_UNSERVED = 1_000
-# The handler name under which the unlisted queues are summed. No real handler has an empty name.
+# Of the handlers that no worker offers, only the `MOST_UNSERVED` with the deepest queues are listed. The other
+# queues are summed under this name, which no real handler has.
 _OTHER_HANDLERS = ""
 _stage = tables.stages.c
 
@@ -58,7 +59,7 @@ class QueueView(NamedTuple):
 class Backlog(NamedTuple):
     # The deepest queue comes first. A handler that a worker offers is listed even if its queue is empty.
     queues: list[QueueView]
-    # The sum of the unlisted queues. It is None unless more than `MOST_UNSERVED` handlers have no worker.
+    # The sum of the queues left out of `queues`. None unless over `MOST_UNSERVED` handlers have no worker.
     others: QueueView | None
     stalled: int
     approvals: int

@@ -15,7 +15,7 @@ _stage = tables.stages.c
 
 
 class HeldQueue(NamedTuple):
-    """The stages of one handler that wait at one limiter."""
+    """The READY stages of one handler that wait at one limiter, which is the live state of a policy's limits."""
 
     handler: str
     depth: int

@@ -34,14 +34,18 @@ class _Cursor(NamedTuple):
     entries: int = 0
     steps: int = 0
     offset: int = 0
-    # What `history_records.cache_index` returned for the workflow, or 0.
+    # The id under which the previous page cached the order of this workflow's history, or 0 if it did not.
     cache_id: int = 0
 
 
 def get_history(
     reader: ViewReader, request: wire.GetHistoryRequest, known_rules: int = limits.WORKFLOW_RULES
 ) -> wire.GetHistoryResponse:
-    """Return one page. A history under newer workflow rules than `known_rules` is refused, as it would be misread."""
+    """Return one page of the run's histories.
+
+    `known_rules` is the newest version of the replay rules that the caller implements. A history that was recorded
+    under a newer version is refused, since the caller would misread it.
+    """
     run = reader.run(request.run_id)
     start = _parse(request.page_token) if request.page_token else _Cursor(run.graph_version)
     if start.graph_version != run.graph_version:
@@ -82,7 +86,11 @@ def _parse(page_token: str) -> _Cursor:
 def _fragments(
     reader: ViewReader, run: Run, start: _Cursor, masker: Masker | None
 ) -> Iterator[tuple[Stage, _Cursor, bytes]]:
-    """Yield serialized messages from `start` on. Those of one workflow, once joined, parse as its history."""
+    """Yield each fragment of the histories from `start` on, with its workflow and the cursor that points to it.
+
+    A fragment is a serialized `WorkflowHistory`. The fragments of one workflow, once joined, parse as its whole
+    history.
+    """
     for stage in stage_rows.each(reader, run, first=start.position):
         if stage.workflow is not None:
             first = (
@@ -97,8 +105,8 @@ def _fragments_of(
     reader: ViewReader, run: Run, stage: Stage, cursor: _Cursor, masker: Masker | None
 ) -> Iterator[tuple[_Cursor, bytes]]:
     assert stage.workflow is not None
-    # Code that is replayed with placeholders for secrets may write other values than it first did, so its
-    # checksums would not match.
+    # Leave out the checksums of the context values that the workflow wrote, if secrets are masked. Code that is
+    # replayed with placeholders may write other values than it first did, so the checksums would not match.
     shows_checksums = masker is None or not masker.has_secrets
     # The summary is sent last, so that it is as recent as the records, which may grow between pages.
     summary = wire.WorkflowHistory(

@@ -1,7 +1,7 @@
 """Reads a workflow's history a few records at a time, without loading its run.
 
-A history is derived from the workflow's steps and the order in which they ended. Finding that order takes a
-pass over all the steps, so the resulting index is cached for the next page of a long history.
+A history is derived from the workflow's steps and the order in which they ended. Finding that order takes a pass
+over all the steps, so the result, called the history's index, is cached for the next page of a long history.
 """
 
 import secrets
@@ -36,10 +36,10 @@ _index_cache_lock = Lock()
 
 
 def indexed(reader: ViewReader, run: Run, workflow: Stage, cache_id: int = 0) -> Stage:
-    """Return the workflow with its steps and the entries of its history indexed.
+    """Return the workflow with its history's index: the positions of its steps, and the order in which they ended.
 
-    If the cache holds the workflow under `cache_id`, return that copy. The copy may be out of date, but it is
-    still correct, since the history can only have grown.
+    If the cache has the workflow under `cache_id`, return that copy. The copy may be out of date, but it is still
+    correct, since the history can only have grown.
     """
     assert workflow.workflow is not None
     with _index_cache_lock:
@@ -57,7 +57,7 @@ def indexed(reader: ViewReader, run: Run, workflow: Stage, cache_id: int = 0) ->
 
 
 def cache_index(run: Run, workflow: Stage) -> int:
-    """Cache an indexed workflow for one later call of `indexed`, and return its `cache_id`."""
+    """Keep the workflow's history index for the next page. Return the id to pass to `indexed`, which works once."""
     number = 1 + secrets.randbelow(10**9 - 1)
     workflow.waits_for = ()
     with _index_cache_lock:
@@ -74,7 +74,10 @@ def _history_identity(stage: Stage) -> object:
 def records(
     reader: ViewReader, run: Run, workflow: Stage, entries: int, steps: int
 ) -> Iterator[HistoryRecord]:
-    """Yield the records of an indexed workflow, after skipping this many entries and steps."""
+    """Yield a workflow's history records, after skipping this many entries and steps.
+
+    `workflow` must come from `indexed`.
+    """
     positions = workflow.workflow.entries if workflow.workflow else None
     assert positions is not None
     while True:
@@ -93,15 +96,15 @@ def records(
 
 
 def _load(reader: ViewReader, run: Run, asked: list[int], ended: list[int]) -> None:
-    """Make `run.stages` hold only the steps that the next records start (`asked`) or end (`ended`)."""
+    """Make `run.stages` contain only the steps that the next records start (`asked`) or end (`ended`)."""
     run.stages = {}
     for found in stage_rows.at_positions(reader, run, {*asked, *ended}):
         for step in found:
             step.spec, step.waits_for = b"", ()
             run.stages[step.position] = step
 
-    # If a step failed through a stage that it appended, its record holds the first such failure. Load that
-    # stage too.
+    # A step can fail because a stage that it appended failed. Its record then has the error of the first such
+    # stage, so load that stage too.
     unexplained = [step.position for step in run.at(ended) if _may_have_failed_through_appended_stages(step)]
     if unexplained:
         conditions = (_column.position.in_(unexplained), _HAS_CHILDREN)
@@ -116,7 +119,7 @@ def _may_have_failed_through_appended_stages(step: Stage) -> bool:
 
 
 def _failures_below(reader: ViewReader, run: Run, root: Stage) -> Iterator[Stage]:
-    """Yield the failed stages under `root`, in the order of `Run.own_subtree`."""
+    """Yield the failed stages under `root`, depth first as `Run.own_subtree` does, without entering workflows."""
 
     def children(parent: Stage) -> Iterator[Stage]:
         may_matter = (_column.status == "FAILED") | _HAS_CHILDREN

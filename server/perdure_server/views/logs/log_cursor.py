@@ -3,8 +3,9 @@
 A caller follows a log by passing back the cursor of its last reply. The protocol calls a cursor a `mark`.
 
 On SQLite, one writer commits lines in the order of their ids, so the last id is enough. Servers that share
-PostgreSQL make ids concurrently, and a lower id can commit later. There, a cursor also holds the MVCC snapshot
-that it was read in, and a recent line counts as new if its transaction was not visible in that snapshot.
+PostgreSQL make ids concurrently, and a lower id can commit later. There, a cursor also contains the database
+snapshot that it was read in, and a recent line counts as new if its transaction was not visible in that database
+snapshot.
 """
 
 import re
@@ -25,7 +26,7 @@ _COMMIT_SECONDS = 60
 _CURSOR_TEXT = re.compile(r"after:([0-9a-f]{0,26})((?::[0-9]{1,10})*)")
 _log = tables.logs.c
 
-# A row's `xmin` holds only the low 32 bits of its transaction's id, so ids are compared modulo 2**32.
+# A row's `xmin` has only the low 32 bits of its transaction's id, so ids are compared modulo 2**32.
 _XID_MODULUS = 2**32
 _WRITTEN_BY = sa.literal_column(f"{tables.logs.name}.xmin::text::bigint", sa.BigInteger)
 
@@ -34,8 +35,8 @@ _WRITTEN_BY = sa.literal_column(f"{tables.logs.name}.xmin::text::bigint", sa.Big
 class LogCursor:
     # Every line up to this id had been committed when the cursor was made.
     committed_id: str
-    # PostgreSQL only: the first transaction id that the snapshot could not see, and the lower ids that were
-    # still uncommitted.
+    # The database snapshot, on PostgreSQL only. It could not see any transaction from `next_transaction` on, nor
+    # the earlier `open_transactions`, which had not yet committed.
     next_transaction: int | None = None
     open_transactions: tuple[int, ...] = ()
 

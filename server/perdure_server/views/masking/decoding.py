@@ -12,7 +12,8 @@ from base64 import b64decode
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
 
-# A value may be escaped several times over, as when a URL is put in JSON and the JSON is printed by `repr`.
+# The most layers of escaping to undo. A value may have several, as when a URL is put in JSON and the JSON is
+# printed by `repr`.
 _MOST_ROUNDS = 3
 
 

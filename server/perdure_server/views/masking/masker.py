@@ -41,7 +41,7 @@ REDACTED_JSON = json.dumps(REDACTED)
 WITHHELD = "[REDACTED: the run has too many secrets to mask]"
 
 
-# Preparing a secret has a fixed cost, about equal to that of this many more bytes of secret.
+# When estimating the cost of building a masker, each secret counts as this many bytes longer than it is.
 _BYTES_PER_SECRET = 200
 # A masker whose secrets cost at least this much to prepare is cached, and shared among views.
 _SHARED_FROM_BYTES = 20_000
@@ -65,7 +65,7 @@ class Masker:
         """
         self._numbered = numbered
         self.has_secrets = bool(secrets_json)
-        # These map each form of a secret to the number of that secret.
+        # Each of these three maps a form of a secret (one way to write it) to the secret's number, counted from 1.
         self._strings: dict[str, int] = {}
         self._numbers: dict[str, int] = {}
         self._short_forms: dict[str, list[tuple[ShortForm, int]]] = {}
@@ -193,7 +193,7 @@ class Masker:
 
 
 class _RedactEverything(Masker):
-    """Replaces a masker that would take too much memory. It hides every text long enough to hold a secret."""
+    """Replaces a masker that would take too much memory. It hides every text long enough to contain a secret."""
 
     def __init__(self) -> None:
         super().__init__([])
@@ -226,7 +226,10 @@ def _shared_masker(secrets_json: tuple[str, ...], numbered: bool) -> Masker | No
 
 
 def _replaced(text: str, replacements: Iterable[tuple[int, int, str]]) -> str:
-    """Each replacement is a start, an end and a new text, from the left. One that overlaps the last extends it."""
+    """Return the text with the replacements made. Each is a start, an end and a new text, in order of start.
+
+    If a replacement overlaps the previous one, its span is removed too, but its new text is not inserted.
+    """
     result, shown_from = StringIO(), 0
     for start, end, new in replacements:
         if start >= shown_from:

@@ -10,7 +10,8 @@ from perdure_server.views.masking.decoding import decodings
 from perdure_server.views.masking.secret_search import SHORTEST_SECRET
 from perdure_server.views.masking.short_base64 import ShortForm
 
-# A shorter line of a secret, or shorter base64, could be ordinary text. `ShortForm` handles short base64.
+# One line of a multi-line secret, or a secret's base64, is masked only if it is at least this long, since a shorter
+# one could be ordinary text. `ShortForm` finds shorter base64 with a stricter check.
 _SHORTEST_LINE = 16
 _SHORTEST_BASE64 = 8
 # A shorter number is not masked next to a letter, since it would turn up by chance inside ids.
@@ -64,7 +65,7 @@ def number_forms(number: str) -> set[str]:
 
 
 def stands_alone(text: str, start: int, end: int) -> bool:
-    """Return whether these digits are a whole number, and not a part of a longer number, a date or an id."""
+    """Return whether these digits are a number on their own, and not a part of a longer number, a date or an id."""
     neighbours = text[max(start - 1, 0) : start] + text[end : end + 1]
     if end - start < _SHORTEST_NUMBER_IN_A_WORD and any(
         each.isascii() and each.isalpha() for each in neighbours
@@ -76,7 +77,7 @@ def stands_alone(text: str, start: int, end: int) -> bool:
 def string_forms(value: str) -> Iterator[str]:
     """Yield the texts to search for on behalf of a string secret.
 
-    The secret is decoded as the searched text will be, since it may itself hold what looks like an escape.
+    The secret is decoded as the searched text will be, since it may itself contain what looks like an escape.
     """
     for decoded in decodings(value, collapse_whitespace=any(map(str.isspace, value))):
         yield from (decoded.text, decoded.text.strip())

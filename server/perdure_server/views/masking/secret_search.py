@@ -14,8 +14,9 @@ from perdure._shared.truncation import CUT_MARKER
 # A secret with fewer characters is not masked.
 SHORTEST_SECRET = 4
 
-# Other libraries mark a truncation with an ellipsis. Ordinary text has ellipses too, so a match before an
-# ellipsis must be longer than a match before Perdure's own marker.
+# The beginning of a secret, followed by an ellipsis, is masked only if it is at least this long. Other libraries
+# mark a truncation that way, but ordinary text has ellipses too. Before Perdure's own truncation marker,
+# `SHORTEST_SECRET` characters are enough.
 _SHORTEST_BEFORE_ELLIPSIS = 8
 _ELLIPSIS = re.compile(r"\.\.\.|…")
 _ANY_MARKER = re.compile(rf"{re.escape(CUT_MARKER)}|{_ELLIPSIS.pattern}")
@@ -44,8 +45,8 @@ class SecretSearch:
         has_marker = _ANY_MARKER.search(text) is not None
         yield from self._match_from_start(text, has_marker)
 
-        # Text that was shortened in its middle can hold a secret's end after the ellipsis. Search for that end
-        # in the reversed text, where it is the beginning of the reversed secret.
+        # Text that was shortened in its middle can have a secret's end after the ellipsis. Search for that end in
+        # the reversed text, where it is the beginning of the reversed secret.
         if has_marker and _ELLIPSIS.search(text):
             for start, end, secret in self._reversed._match_from_start(text[::-1], has_marker):
                 if text[len(text) - end : len(text) - start] not in self._secrets:
@@ -69,7 +70,7 @@ class SecretSearch:
             found = self._prefix_pattern.search(text, start + 1)
 
     def _window(self, text: str, start: int, longest: int) -> str:
-        """Return enough of the text from `start` to hold any secret that begins there.
+        """Return enough of the text from `start` to contain any secret that begins there.
 
         The window grows only while it matches a secret, so a long secret costs nothing where it does not occur.
         """
@@ -100,7 +101,10 @@ class SecretSearch:
                 return
 
     def _sorted_neighbours(self, text: str) -> list[str]:
-        """Return the secrets on either side of `text` in sorted order. One has the longest common prefix with it."""
+        """Return the secrets just before and after `text` in sorted order.
+
+        No other secret shares a longer prefix with `text` than the better of these two.
+        """
         at = bisect_left(self._sorted, text)
         return self._sorted[max(at - 1, 0) : at + 1]
 

@@ -1,7 +1,7 @@
 """Finds a short secret inside base64.
 
-Only a few base64 characters depend on a short secret alone, and ordinary text could hold those by chance. So a
-match counts only if, together with the character on either side, it decodes to the whole secret.
+Only a few base64 characters depend on a short secret alone, and ordinary text could contain those characters by
+chance. So a match counts only if, together with the character on either side, it decodes to the whole secret.
 """
 
 import re
@@ -19,7 +19,7 @@ class ShortForm(NamedTuple):
     offset: int
 
     def span(self, text: str, start: int, end: int) -> tuple[int, int] | None:
-        """Widen a match to all the characters that hold the secret. Return None if they decode to other bytes."""
+        """Widen a match to all the characters that encode the secret. Return None if they decode to other bytes."""
         start -= self.offset > 0
         end += (self.offset + len(self.secret)) % 3 > 0
         if start < 0 or end > len(text) or not _DIGITS.fullmatch(text, start, end):

@@ -100,10 +100,10 @@ def _prerequisites(stages: Sequence[Stage]) -> dict[Vertex, list[Vertex]]:
 
 
 def _step_batches(stages: Sequence[Stage]) -> Iterator[tuple[list[int], list[int]]]:
-    """Yield, for each batch of steps that a workflow started together, the steps that came just before it.
+    """Yield two lists of positions for each batch of steps that a workflow started together.
 
-    Each pair holds positions: the steps whose outcomes the code had seen since its previous batch, and the
-    steps of the batch.
+    The first list has the steps whose outcomes the code had seen since its previous batch. The second has the steps
+    of the batch. A batch that follows no new outcome is left out.
     """
     steps = defaultdict(list)
     for stage in stages:
@@ -173,7 +173,7 @@ def _merged(columns: Iterable[Column]) -> Column:
 
 
 def _connect(columns: list[Column], order: list[Vertex], prerequisites: dict[Vertex, list[Vertex]]) -> None:
-    """Fill in each node's `after`, leaving out implied edges. Sets of nodes are held as bit masks."""
+    """Fill in each node's `after`, leaving out implied edges. Sets of nodes are represented as bit masks."""
     nodes = [node for column in columns for node in column]
     index_of = {member.position: index for index, node in enumerate(nodes) for member in node.members}
 

@@ -49,11 +49,12 @@ class _IdRange(NamedTuple):
 class _Filter(NamedTuple):
     """One condition on runs."""
 
-    # The column that holds the run id, in the table that the filter reads.
+    # The column that has the run id, in the table that the filter reads.
     id: sa.ColumnElement[str]
-    # A run matches if it meets any of these. There is usually one for each status.
+    # A run matches if it meets any of these conditions. Each is usually one range of an index, for one run status.
     index_ranges: Sequence[SqlCondition]
-    # Whether an index returns each range in order of id, so that this filter can drive a scan.
+    # Whether an index returns each range in order of id. Only then can this filter drive a scan, which means
+    # supplying the candidate runs that the other filters check.
     can_drive: bool = True
 
     def newest(self, id_range: _IdRange, count: int) -> sa.Subquery:
@@ -80,7 +81,10 @@ def list_runs(reader: ViewReader, request: wire.ListRunsRequest) -> wire.ListRun
 
 
 def _summaries(reader: ViewReader, ids: list[str]) -> Iterator[run_pb2.RunSummary]:
-    """Yield summaries, but stop early after scanning many stages, which the summary of an open run does."""
+    """Yield the runs' summaries, but stop early once `_MOST_STAGES_SCANNED` stages have been scanned.
+
+    The summary of an open run scans its stages, to find what the run is waiting on.
+    """
     scanned = 0
     for run in _runs(reader, ids):
         yield run_views.summary(reader, run)
@@ -112,14 +116,18 @@ def matching_versions(reader: ViewReader, request: wire.ListRunsRequest) -> dict
 def _matching(
     reader: ViewReader, filters: list[_Filter], id_range: _IdRange, count: int
 ) -> tuple[list[str], str]:
-    """Return up to `count` matching ids, and the id to continue before if the scan had a limit, or else ""."""
+    """Return up to `count` matching ids, newest first, and the oldest id that the scan was allowed to reach.
+
+    The search continues with the ids below that one. It is "" if the scan could reach the end of the range.
+    """
     if len(filters) == 1:
         newest = filters[0].newest(id_range, count)
         return list(
             reader.connection.scalars(sa.select(newest).order_by(newest.c.id.desc()).limit(count))
         ), ""
 
-    # The filter whose scan reaches the oldest run is the most selective, so it drives the query.
+    # Scan by the most selective filter. Given the same number of rows, that is the filter whose scan gets furthest
+    # back in time.
     scan_limits = [
         _scan_limit(reader, each, id_range) if each.can_drive else _AFTER_EVERY_ID for each in filters
     ]

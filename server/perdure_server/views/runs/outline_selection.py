@@ -74,7 +74,10 @@ def _candidates(
 
 
 def _of_status(reader: ViewReader, run: Run, count: StatusCount) -> list[_Candidate]:
-    """Return the oldest stages of a status, but the newest if it is COMPLETED, and unserved ones first if READY."""
+    """Return a few stages of one status, usually the oldest.
+
+    For COMPLETED they are the newest. For READY, the stages whose handler no worker offers come first.
+    """
     quota = _QUOTAS.get(count.status, _DEFAULT_QUOTA)
     if count.status is StageStatus.COMPLETED:
         return _find(reader, run, count.matches, quota, _stage.position.desc())

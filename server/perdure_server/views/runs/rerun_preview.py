@@ -1,6 +1,6 @@
 """Serves PreviewRerun: what a rerun would reset, remove and resume.
 
-This is the only view that holds all the stages of a run in memory at once.
+This is the only view that keeps all the stages of a run in memory at once.
 """
 
 import sys
@@ -17,8 +17,8 @@ from perdure_server.views.reader import ViewReader
 
 _NAMES_PREVIEWED = 500
 _LARGE_RUN_STAGES = 1_000
-# Large runs are previewed one at a time, all on this thread. A lock would not be enough: the allocator keeps
-# freed memory for each thread, so every reader thread would come to hold a large run's worth.
+# Large runs are previewed one at a time, all on this thread. A lock would not be enough: the allocator keeps freed
+# memory for each thread, so every reader thread would end up keeping as much memory as a large run takes.
 _large_runs = ThreadPoolExecutor(1, thread_name_prefix="perdure-preview")
 
 

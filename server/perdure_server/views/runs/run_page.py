@@ -1,7 +1,7 @@
-"""Reads what the dashboard's page for one run shows: what holds the run up, its graph, and a page of its stages.
+"""Reads what the dashboard's page for one run shows: what blocks the run, its graph, and a page of its stages.
 
-The work is bounded however many stages the run has: the graph and the tree are computed only for the window of
-stages that contains the page.
+The work is bounded however many stages the run has. The stages are divided into windows of `STAGES_PER_WINDOW`, and
+the graph and the tree are computed only for the window that contains the page.
 """
 
 from collections import defaultdict

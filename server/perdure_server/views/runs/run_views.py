@@ -37,8 +37,8 @@ def get_run(reader: ViewReader, request: wire.GetRunRequest) -> wire.GetRunRespo
             break
         response.stages.append(view)
 
-    # Computing `waiting_on` scans the run's stages, so only the first and the last page have it. On every page,
-    # it would make reading a run quadratic.
+    # Computing `waiting_on` scans the run's stages, so only the first and the last page have it. Computing it for
+    # every page would make reading a run quadratic.
     if request.page_token and not response.next_page_token:
         response.run.waiting_on = waiting_on.of_run(reader, run)
     return response

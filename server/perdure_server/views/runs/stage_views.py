@@ -1,6 +1,6 @@
 """Builds the views of stages, and serves ReadStage.
 
-A stage's row holds the sizes of its payloads, so a payload that is too large to show is never read.
+A stage's row has the sizes of its payloads, so a payload that is too large to show is never read.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -164,7 +164,8 @@ def _views(
 def _first_attempt_shown(stage: Stage) -> int:
     """Return the number of the oldest attempt that views show.
 
-    Only a workflow's latest turns are shown: its steps say more, and continuing as new deletes older turns.
+    A workflow's attempts are its turns, and only the latest are shown. Its steps are more informative than its old
+    turns, which are deleted anyway if the workflow continues as new.
     """
     return max(stage.attempt_count - limits.TURNS_SHOWN, 0) + 1 if stage.is_workflow else 1
 

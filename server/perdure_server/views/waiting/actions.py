@@ -29,7 +29,7 @@ def for_run(run: Run, unserved_handlers: Sequence[str]) -> Iterator[SuggestedAct
 
 
 def for_stage(run: Run, stage: Stage, condition: Condition) -> Iterator[SuggestedAction]:
-    """Yield the actions for a stage that is in this condition, the likeliest first."""
+    """Yield the actions for a stage that is in this condition. The action most likely to be wanted comes first."""
 
     def on_stage(kind: wire.ActionKind) -> SuggestedAction:
         return SuggestedAction(kind=kind, stage=stage.name)

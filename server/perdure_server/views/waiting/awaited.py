@@ -33,7 +33,11 @@ class Awaited(NamedTuple):
 
 
 def awaited_by(reader: ViewReader, run: Run, stages: Sequence[Stage]) -> dict[int, Awaited]:
-    """Return, by position, the unsettled prerequisites of each PENDING stage and steps of each SUSPENDED one."""
+    """Return what each PENDING stage and each SUSPENDED workflow is waiting for, by the waiter's position.
+
+    A PENDING stage waits for its prerequisites, and a workflow for its steps. Each is awaited until it is settled:
+    it has ended, and so have the stages that it waited for and the stages under it.
+    """
     pending = [each for each in stages if each.status is StageStatus.PENDING and each.stop_reason is None]
     statuses = _unsettled_statuses(reader, run, pending)
     awaited = {stage.position: _prerequisites(stage, statuses) for stage in pending}
@@ -68,8 +72,10 @@ def _unsettled_statuses(reader: ViewReader, run: Run, pending: Sequence[Stage]) 
 def _prerequisites(stage: Stage, unsettled: Mapping[int, StageStatus]) -> list[int]:
     """Return the positions of the stages that keep this stage PENDING.
 
-    An appended stage first waits for its parent. Skipping a stage frees the stages that name it in
-    `depends_on`, so a skipped stage is listed for those only if nothing else is.
+    An appended stage first waits for its parent to end, unless it is a spawned stage or a step. A stage without
+    `depends_on` (`in_sequence`) waits for every earlier sibling to settle, even a skipped one. A stage with
+    `depends_on` is usually not blocked by a skipped stage, so skipped stages are listed for it only if nothing else
+    is.
     """
     if stage.parent is not None and not stage.spawned and not unsettled[stage.parent].is_terminal:
         return [stage.parent]

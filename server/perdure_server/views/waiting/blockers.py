@@ -39,7 +39,7 @@ class Blockers(NamedTuple):
 
 
 def find(reader: ViewReader, run: Run, counts: Counts) -> Blockers:
-    """Return the stages that hold the run up or made it fail, and the actions that would move the run on."""
+    """Return the stages that block the run or made it fail, and the actions that would move the run on."""
     conditions = {
         position: condition
         for condition in urgency.NEEDS_ATTENTION
@@ -58,9 +58,9 @@ def find(reader: ViewReader, run: Run, counts: Counts) -> Blockers:
 
 
 def _positions_in(reader: ViewReader, run: Run, condition: Condition, counts: Counts) -> Sequence[int]:
-    """Return the positions of the stages that are listed for one condition."""
+    """Return the positions of the first few stages that are in this condition, to be shown as blockers."""
     if condition is Obstacle.UNSERVED:
-        # One action for the whole run covers all of these stages.
+        # These stages are not listed one by one, since the run's "start a worker" action covers them all.
         return []
     if condition is Obstacle.HELD:
         return _first_held(reader, run, counts)

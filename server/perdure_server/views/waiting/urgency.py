@@ -23,20 +23,20 @@ Condition = StageStatus | Obstacle
 
 # The most urgent tier comes first, and so does the most urgent condition within a tier.
 _TIERS: list[list[Condition]] = [
-    # These never pass until someone starts a worker or deploys code.
+    # These conditions last until someone starts a worker or deploys code.
     [Obstacle.UNSERVED, StageStatus.STALLED],
     [StageStatus.WAITING_FOR_APPROVAL],
     [
         StageStatus.RETRY_SCHEDULED,
         StageStatus.WAITING_FOR_SIGNAL,
         Obstacle.HELD,
-        # A failure comes after the waits, since a run with a failed stage stays open until those have ended.
+        # A failure comes after the waits, since a run with a failed stage stays open until its waits have ended.
         StageStatus.FAILED,
         StageStatus.RUNNING,
         StageStatus.READY,
     ],
     [StageStatus.SLEEPING],
-    # A suspended workflow only waits for its steps, which say more than the workflow does.
+    # A suspended workflow only waits for its steps, and they explain the wait better than the workflow does.
     [StageStatus.SUSPENDED],
     [
         StageStatus.CANCELLED,
@@ -53,5 +53,6 @@ MOST_URGENT_FIRST = [condition for tier in _TIERS for condition in tier]
 STATUSES_MOST_URGENT_FIRST = [each for each in MOST_URGENT_FIRST if isinstance(each, StageStatus)]
 # The conditions that a person can do something about.
 NEEDS_ATTENTION = MOST_URGENT_FIRST[: MOST_URGENT_FIRST.index(StageStatus.FAILED) + 1]
-# A run's `waiting_on` names the oldest stage of the lowest tier, so that it does not jump between similar waits.
+# The number of each condition's tier, where 0 is the most urgent. A run's `waiting_on` names the oldest stage in
+# the most urgent tier. It ignores the order within a tier, so that it does not jump between similar waits.
 TIER = {condition: number for number, tier in enumerate(_TIERS) for condition in tier}

@@ -54,7 +54,10 @@ _MOST_URGENT_STAGE = (
 
 
 class WaitExplainer:
-    """Writes the sentences for a batch of one run's stages. It is also the `Formatter` that their kinds are given."""
+    """Writes `waiting_on` for a batch of one run's stages.
+
+    It also serves as the `Formatter` with which a stage's kind writes times and user text in its own sentence.
+    """
 
     def __init__(
         self, reader: ViewReader, run: Run, stages: Sequence[Stage], masker: Masker | None = None
@@ -67,7 +70,7 @@ class WaitExplainer:
 
     @cached_property
     def _masker(self) -> Masker:
-        """Most sentences quote nothing that a user wrote, so the run's secrets are read only when one does."""
+        """The run's masker. It is built on first use, since most sentences quote nothing that a user wrote."""
         return self._given_masker or Masker.of_run(self._reader.connection, self._run.id)
 
     def of(self, stage: Stage) -> str:
@@ -99,7 +102,7 @@ class WaitExplainer:
             case StageStatus.RUNNING if lease := stage.lease:
                 return f"running on worker {lease.worker_id!r}, leased until {self.time(lease.expires_at)}"
             case StageStatus.SLEEPING if stage.due_at == self._run.starts_at != stage.deadline:
-                # The timer is the run's, and not one that the stage's kind has set.
+                # The stage is sleeping because the run was started with a delay, and not because of its own timer.
                 return f"the run's start is delayed until {self.time(stage.due_at)}"
             case StageStatus.SUSPENDED if stage.position in self._awaited:
                 return _waiting_for(self._awaited[stage.position], "its step")
@@ -206,7 +209,8 @@ def of_run(reader: ViewReader, run: Run) -> str:
 def _workflow_to_mention(reader: ViewReader, run: Run) -> Stage | None:
     """Return an open workflow that is being stopped or has a failed asyncio task, if the run has one.
 
-    The run's sentence usually names a step and not its workflow, so it would otherwise leave this out.
+    The run's sentence usually names a step and not its workflow, so it would otherwise not mention the stop or the
+    error.
     """
     keys = [(run.id, position) for position in run.noted_workflows]
     for stage in map(row_format.to_stage, bulk.select(reader.connection, tables.stages, keys)):

@@ -83,7 +83,7 @@ def settings(message: policy_service_pb2.Policy) -> list[str]:
 
 
 def pretty_json(text: str, length: int) -> Pretty:
-    """Indent JSON, and cut it at about `length`. It is not parsed, so every number stays as it was written."""
+    """Indent JSON, and cut it at about `length`. The JSON is not parsed, so every number stays as it was written."""
     pretty, depth = "", 0
     for token in (found[0] for found in _JSON_TOKEN.finditer(text[:length])):
         if len(pretty) > length:

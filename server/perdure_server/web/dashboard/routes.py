@@ -117,8 +117,7 @@ class Dashboard:
             cross_site.require_own_origin(request)
 
         if not is_public:
-            # Ignore the cookie if no key is needed. It can be left from another database that was served at
-            # this address.
+            # Ignore the cookie if no key is needed. It may be left over from when this address served another database.
             digest = sign_in.credential_of(request) if needs_key else None
             req.caller = await keyring.identify(digest, cross_site.peer_of(request))
             req.is_signed_in = needs_key
@@ -139,7 +138,7 @@ class Dashboard:
 
 
 def _stated_size(request: Request, most_bytes: int) -> int:
-    """Return the most bytes that the body can hold. Refuse a form that is too large before it is read."""
+    """Return the body's stated length, or `most_bytes` if it is chunked. Raises if the stated length is too large."""
     if "transfer-encoding" in request.headers:
         return most_bytes
     size = int(request.headers.get("content-length", 0))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from perdure_server.views.fleet.activity import BucketCounts
 
-# A bar is never lower than this, so that one failure among thousands of runs is still visible.
+# A bar is never shorter than this, so that one failure among thousands of runs is still visible.
 _LEAST_HEIGHT = 3
 _BAR_SHARE = 0.76
 
@@ -28,7 +28,7 @@ class Chart:
         self.bar_width = self.bar_pitch * _BAR_SHARE
 
     def bars(self, bucket: BucketCounts) -> Iterator[Bar]:
-        """Yield a bucket's bars from the bottom up. Failures are lowest, so that they are easy to compare."""
+        """Yield a bucket's bars from the bottom up. Failures are at the bottom, so that they are easy to compare."""
         top = 100.0
         for kind in ("failed", "cancelled", "completed"):
             if count := getattr(bucket, kind):

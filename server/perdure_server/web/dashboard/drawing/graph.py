@@ -52,7 +52,7 @@ class Box:
 
     @property
     def counts(self) -> list[tuple[StageStatus, int]]:
-        """The number of the node's stages in each status, the most urgent status first. The box shows the first."""
+        """The number of the node's stages in each status, the most urgent status first. The caption names the first."""
         counts = self.node.counts.items() if self.node else ()
         return sorted(counts, key=lambda count: urgency.MOST_URGENT_FIRST.index(count[0]))
 
@@ -132,7 +132,10 @@ def _joined(earlier: Box, later: Box) -> Box:
 
 
 def _reduce_crossings(columns: list[list[Box]]) -> None:
-    """Sweep over the columns in both directions, moving each box towards its neighbours in the previous column."""
+    """Pass over the columns several times in each direction, to untangle the edges.
+
+    Each pass moves every box towards the boxes that it is joined to in the column just visited.
+    """
     for column in columns:
         _place(column, {box: fmean(each.y for each in box.before) if box.before else 0 for box in column})
 

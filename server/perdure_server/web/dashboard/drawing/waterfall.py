@@ -37,8 +37,8 @@ def spans_of(stage: run_pb2.StageView, now: float) -> list[Span]:
     spans = []
     began_at = seconds(stage.began_at)
 
-    # The time between attempts is drawn only since the stage last began, since a rerun resets that. The time
-    # before the first listed attempt is not drawn if earlier attempts were left out.
+    # The idle time between attempts is drawn only from `began_at` on, which a rerun resets. The idle time before
+    # the first listed attempt is not drawn if earlier attempts were left out of the list, except for a workflow.
     is_whole = not stage.attempts or stage.attempts[0].number == 1 or stage.workflow
     idle_since, idle_kind = began_at if is_whole else 0, "waiting"
 

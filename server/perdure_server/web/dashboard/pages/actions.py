@@ -88,7 +88,7 @@ async def act(req: PageRequest) -> Response:
 async def _read(
     req: PageRequest, position: int | None
 ) -> tuple[run_pb2.RunSummary, run_pb2.StageView | None]:
-    """Read the run and the stage in one snapshot, so that the form's `seen_version` matches what the page shows."""
+    """Read the run and the stage in one transaction, so that the form's `seen_version` matches what it shows."""
     if position is None:
         return await req.view(run_views.get_summary, req.run_id), None
     found = await req.view(read_stage_page, StageAddress(req.run_id, position))

@@ -1,7 +1,7 @@
 """Cancels or reruns all the runs of a filtered list.
 
-The confirmation form lists each run that it counted, as ID@VERSION. So a run that starts to match later is left
-alone, and so is a run that has ended, been cancelled or been rerun since the count.
+The confirmation form lists each run that it counted, as ID@VERSION. So a run that comes to match the filter only
+later is left alone, and so is a run that has ended, been cancelled or been rerun since the count.
 """
 
 import asyncio

@@ -14,7 +14,8 @@ from perdure_server.web.dashboard.drawing.chart import Chart
 from perdure_server.web.dashboard.page_request import PageRequest
 
 _PAGE = 25
-# A search that no index answers can return empty pages. After this many, the user gets a link to search on.
+# The most ListRuns calls to make for one page. A search that no index answers can return short or empty pages.
+# After this many calls, the user gets a link that continues the search.
 _MOST_READS = 20
 _CHARTS = {
     "15m": TimeBuckets(30, 30),
