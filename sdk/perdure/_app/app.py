@@ -83,8 +83,7 @@ class App:
         return found
 
     def middleware(self, fn: M) -> M:
-        """Wrap every attempt of a handler in `fn(ctx, call_next)`. The first middleware registered is the
-        outermost.
+        """Wrap every attempt of a handler in `fn(ctx, call_next)`. The first one registered is outermost.
 
         An async `fn` runs on the worker's event loop, and returns `await call_next()`. A plain `fn` runs on the
         attempt's thread, and returns `call_next()`, which blocks.
@@ -107,8 +106,7 @@ class App:
         return fn
 
     def include(self, other: "App") -> None:
-        """Serve the handlers of `other` too. They run inside this app's middleware, and then inside that of
-        `other`.
+        """Serve the handlers of `other` too, inside this app's middleware and then inside their own.
 
         Their `ctx.state` comes from the lifespan of `other` if it has one, and otherwise from this app's.
         """

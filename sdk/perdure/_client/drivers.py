@@ -99,9 +99,7 @@ class AsyncDriver(Connected):
 
 
 class operation(Generic[P, T]):
-    """Decorates a generator method, which becomes a plain method in a `BlockingDriver` and async in an
-    `AsyncDriver`.
-    """
+    """Makes a generator method a plain method in a `BlockingDriver`, and an async one in an `AsyncDriver`."""
 
     def __init__(self, calls: Callable[Concatenate[Any, P], CallSequence[T]]) -> None:
         @wraps(calls)

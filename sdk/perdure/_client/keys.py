@@ -46,8 +46,9 @@ class BaseKeys(SubClient):
 
     @operation
     def create(self, role: str, *, name: str = "", app: str | None = None) -> CallSequence[NewKey]:
-        """Create a key with the role viewer, worker, operator or admin. Once any key exists, every call needs a
-        key.
+        """Create a key with the role viewer, worker, operator or admin.
+
+        Once any key exists, every call needs a key.
 
         The key is for this client's application. Only the server's very first key may be for another `app`.
         """

@@ -15,10 +15,11 @@ _FOLLOW_INTERVAL_SECONDS = 0.25
 
 
 class LogReader:
-    """Reads in rounds, each of one or more pages.
+    """Reads log lines in rounds, each of one or more pages.
 
-    A round covers the lines that were stored between the start of the previous round and its own start. The server
-    identifies those two moments with marks, so no line is missed or read twice.
+    A round covers the lines that were stored between the start of the previous round and its own start. The
+    server gives an opaque cursor, called a mark, for each of those moments, so no line is missed or read
+    twice.
     """
 
     def __init__(

@@ -198,5 +198,8 @@ def _retry(retry: pipeline_pb2.Retry) -> Retry:
 
 
 def _given(message: Any, **fields: str) -> dict[str, Any]:
-    """Return the fields that are set, under their Python names. Unset fields have the same default in Python."""
+    """Return the message's set fields as keyword arguments. `fields` maps each keyword to its field's name.
+
+    An unset field is left out, because the Python class has the same default as the server.
+    """
     return {name: getattr(message, field) for name, field in fields.items() if message.HasField(field)}

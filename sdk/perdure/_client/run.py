@@ -34,7 +34,7 @@ from perdure.v1 import run_service_pb2 as wire
 Result = TypeVar("Result", covariant=True)
 
 _LONG_POLL_SECONDS = 30
-# Time for the answer to come back, once the server's wait has run out.
+# A long poll's deadline is this much later than the end of the server's wait, so that the reply can arrive.
 _REPLY_SECONDS = 1
 # A page token that is past the last stage, so that GetRun returns only the run's summary.
 _PAGE_WITHOUT_STAGES = "999999999"
@@ -119,8 +119,8 @@ class BaseRun(Connected):
     def cancel(self, force: bool = False, *, seen_version: int | None = None) -> CallSequence[None]:
         """Cancel the run's open stages. A workflow may compensate before it ends, unless `force` is given.
 
-        This raises `Conflict` if the run has completed or failed. `seen_version` takes the `version` of a view.
-        This then also raises `Conflict` if the run has ended, been reopened or been resumed since that view.
+        This raises `Conflict` if the run has completed or failed. If `seen_version` is the `version` of a
+        view, it also raises `Conflict` if the run has ended, been reopened or been resumed since that view.
         """
         yield from self._change("CancelRun", force=force, seen_version=seen_version)
 
@@ -168,7 +168,7 @@ class BaseRun(Connected):
         Without `stage`, this resets whatever made the run fail. A workflow goes on from the point at which it
         failed. If it has compensated since then, `force` is needed.
 
-        `seen_version` takes the `version` of a preview or a view. This then raises `Conflict` if, since that
+        If `seen_version` is the `version` of a preview or a view, this raises `Conflict` if, since that
         version, the run has been cancelled or a stage that would be reset has ended.
         """
         yield from self._change("RerunStage", stage=stage, force=force, seen_version=seen_version)
@@ -186,7 +186,7 @@ class BaseRun(Connected):
     def skip(self, stage: str, *, seen_version: int | None = None) -> CallSequence[None]:
         """End an open or failed stage as SKIPPED, and let its dependents run.
 
-        `seen_version` takes the `version` of a view. This then raises `Conflict` if the stage has ended or been
+        If `seen_version` is the `version` of a view, this raises `Conflict` if the stage has ended or been
         rerun since that view.
         """
         yield from self._change("SkipStage", stage=stage, seen_version=seen_version)
@@ -231,7 +231,7 @@ class BaseRun(Connected):
     def _await_change(self, last: _LastView) -> CallSequence[None]:
         """Wait for a new version of the run.
 
-        A large run gets a pause first, so that watching costs the server little.
+        If the last view was slow to read, as that of a large run is, pause first to limit the server's load.
         """
         if (pause := last.read_seconds * _PAUSE_FACTOR) > _SHORTEST_PAUSE:
             yield Pause(pause)
@@ -298,7 +298,9 @@ class BaseRun(Connected):
         return run.status == status and run.is_terminal
 
     def _waiting_on(self) -> CallSequence[str]:
-        """Return what the run is waiting on, to end a timeout's message.
+        """Return ": " and what the run is waiting on, to append to a `TimeoutError`'s message.
+
+        Return "" if the run gives no reason, or if the server does not answer at once.
 
         Empty if the server does not answer at once.
         """
@@ -337,8 +339,7 @@ class Run(BaseRun, BlockingDriver, Generic[Result]):
     """
 
     def result(self, timeout: Duration | None = None) -> Result:
-        """Wait until the run ends, and return its result. Raise `RunFailed` or `RunCancelled` if it did not
-        complete.
+        """Wait until the run ends, and return its result, or raise `RunFailed` or `RunCancelled`.
 
         If `timeout` passes first, this raises `TimeoutError`, and the run goes on.
         """

@@ -87,7 +87,7 @@ def start_many(
 
 
 def _batches(requests: Sequence[wire.StartRunRequest]) -> Iterator[list[wire.StartRunRequest]]:
-    """Split requests into batches. A large request gets its own, so that others are not refused for its size."""
+    """Split requests into batches. A large request goes alone, so that no other is refused for its size."""
     batch: list[wire.StartRunRequest] = []
     room = limits.BATCH_BYTES
     for request in requests:

@@ -135,14 +135,14 @@ class RunView(RunSummary):
 
 @dataclass(frozen=True)
 class RerunPreview:
-    """What a rerun would do. Each list holds at most 500 stage names, and its count gives the full number.
+    """What a rerun would do. Each list contains at most 500 stage names, and its count gives the full number.
 
     - `reset` stages run again.
     - `removed` stages are deleted, because the stage that appended them runs again.
     - `resumed` workflows go on from a point in their history, and keep the steps before that point.
     - `completed` lists the reset and removed stages that have completed, whose effects may happen again.
 
-    Pass `version` to `Run.rerun` as `seen_version`, to be sure that the preview still holds.
+    Pass `version` to `Run.rerun` as `seen_version`, to be sure that the preview is still accurate.
     """
 
     reset: list[str]

@@ -59,7 +59,8 @@ class CancellationToken:
     def on_cancel(self, callback: Callable[[], object]) -> None:
         """Call `callback` once when the token fires, or at once if it has already fired.
 
-        A callback that is registered on an event loop runs on that loop. Any other runs on a thread of its own.
+        If this is called from an event loop, the callback runs on that loop. Otherwise it gets its own
+        thread.
         """
         if self.cancelled:
             _guarded(callback)

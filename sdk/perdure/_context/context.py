@@ -70,14 +70,14 @@ class Context:
 
         Changes are stored when the handler returns, or when it raises a `Failure` that is not retried.
         """
-        return self._snapshot()
+        return self._context_values()
 
     @property
     def outputs(self) -> Mapping[str, Any]:
         """The outputs of this stage's dependencies, by stage name.
 
-        These are the stages in `depends_on` or, without that option, the last stage of each branch that this stage
-        joins. The stages that they appended are included.
+        The dependencies are the stages in `depends_on` or, without that option, the last stage of each branch
+        that this stage joins. The stages that the dependencies appended are included.
         """
         return self._dependency_outputs()
 
@@ -106,11 +106,11 @@ class Context:
         As with an input, the result equals the value that was written. If the conversion would change the value,
         this raises `InvalidRequest`.
         """
-        return self.values.get(key) if type is Any else self._snapshot().convert(key, codec_for(type))
+        return self.values.get(key) if type is Any else self._context_values().convert(key, codec_for(type))
 
     def set_secret(self, key: str, value: Any) -> None:
         """Put a value in the context, and have every view mask it from now on."""
-        self._snapshot().set_secret(key, value)
+        self._context_values().set_secret(key, value)
 
     def append(self, *stages: Stage | Iterable[Stage]) -> None:
         """Add stages to run right after this one, if this attempt succeeds."""
@@ -137,7 +137,7 @@ class Context:
         self._mask_secrets()
         self._outbox.save_progress(text)
 
-    def _snapshot(self) -> Values:
+    def _context_values(self) -> Values:
         if self._values is None:
             self._values = Values(self._context_source, self._outbox.add_secret)
         return self._values

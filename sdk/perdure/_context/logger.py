@@ -8,7 +8,10 @@ _FORMATTER = logging.Formatter()
 
 
 class AttemptLogger(logging.Logger):
-    """Passes each line to `write`, for the server, which masks secrets. No line reaches this process's logging."""
+    """Passes each line to `write`, which sends it to the server.
+
+    No line reaches this process's own logging, because only the server masks secrets.
+    """
 
     def __init__(self, name: str, write: Callable[[str, int, float], None]) -> None:
         super().__init__(name, logging.DEBUG)

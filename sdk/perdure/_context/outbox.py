@@ -21,7 +21,7 @@ RESULT_BYTES = 28 * limits.MIB
 
 
 class Outbox:
-    """Holds an attempt's secrets, log lines, spawned stages, progress and result. Any thread may use it.
+    """Queues an attempt's secrets, log lines, spawned stages, progress and result. Any thread may use it.
 
     Messages leave in an order that is safe whenever the worker crashes. A secret goes no later than any text that
     may contain it, so that the server can mask it. Progress goes no earlier than the spawns before it, so that a
@@ -92,7 +92,11 @@ class Outbox:
         return True
 
     def close(self, result: wire.Result) -> bool:
-        """Seal the outbox, and allow its result to be sent. Return whether `result` became that result."""
+        """Seal the outbox, and allow its result to be sent.
+
+        Return False if the outbox was already sealed, in which case the earlier result is sent instead of
+        `result`.
+        """
         was_taken = self.seal(result)
         if not self._closed:
             self._closed = True
@@ -135,14 +139,15 @@ class Outbox:
             return result
 
     def detach(self) -> None:
-        """Drop the callback, which refers back to the attempt, so that the attempt's payloads are freed at once."""
+        """Drop `notify`, which refers back to the attempt, so that no reference cycle keeps its payloads alive."""
         self._notify = lambda: None
 
     def _take_spawns(self) -> list[pipeline_pb2.Stage]:
         """Remove and return the stages of as many `ctx.spawn` calls as can go in one request.
 
-        A call is held back if an earlier call depends on one of its stages. The server must refuse that dependency
-        whether or not the two calls happen to be batched.
+        A call is left for the next request if an earlier call in this request depends on one of its stages. A
+        dependency on a stage that is spawned later is invalid, and batching the two calls would hide that
+        from the server.
         """
         stages: list[pipeline_pb2.Stage] = []
         named: set[str] = set()

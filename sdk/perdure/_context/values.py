@@ -1,4 +1,4 @@
-"""`ctx.values`: an attempt's snapshot of the run's context, and the patch that sends its changes to the server."""
+"""`ctx.values`: an attempt's copy of the run's context, and the patch that sends its changes to the server."""
 
 import json
 from collections.abc import Callable, Iterator, MutableMapping
@@ -22,7 +22,7 @@ class Values(MutableMapping[str, Any]):
 
     def __init__(self, task: Task, mask: Callable[[str], None]) -> None:
         self._task = task
-        # By key: the JSON that has replaced the task's as the unchanged value. See `rebase`.
+        # The JSON that `rebase` recorded for each key. Changes are measured against this JSON instead of the task's.
         self._rebased: dict[str, str] = {}
         self._hint_tracker: HintTracker | None = None
         self._keys = dict.fromkeys(sorted([*task.values_json, *task.secrets_json]))
@@ -87,13 +87,13 @@ class Values(MutableMapping[str, Any]):
         self[key] = revealed(value)
 
     def mask_secrets(self) -> None:
-        """Report the secrets that were changed in place. Call this before any text leaves the attempt."""
+        """Pass each secret that was mutated in place to `mask`. Call this before any text leaves the attempt."""
         for key in self._secret_keys & self._decoded.keys():
             if not isinstance(self._decoded[key], str):
                 self._mask_one(key)
 
     def patch(self) -> ContextPatch | None:
-        """Return the changes since the snapshot, or None if there are none."""
+        """Return the changes since the attempt began or since the last `rebase`, or None if there are none."""
         deleted = sorted(self._deleted - self._keys.keys())
         changed = [key for key in self._decoded if self._is_changed(key)]
         if not deleted and not changed:
@@ -110,7 +110,7 @@ class Values(MutableMapping[str, Any]):
         return patch
 
     def rebase(self) -> list[str]:
-        """Make the present values the snapshot, so that the next patch holds only later changes.
+        """Treat the present values as unchanged, so that the next patch contains only later changes.
 
         Return the keys that had changed.
         """

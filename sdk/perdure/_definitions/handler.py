@@ -96,7 +96,8 @@ class Handler(Generic[Input, Output]):
 
         self._signature = Signature(fn, self.name)
         self._step_options: StepOptions = {}
-        # The stage that a workflow sends when it calls this handler, without an input. Set at the first such call.
+        # A cached template of the stage that a workflow creates when it calls this handler. It has no input,
+        # and is built at the first such call.
         self._step: Stage | None = None
         if is_workflow and not self._signature.is_async:
             raise TypeError(

@@ -52,8 +52,8 @@ def _retried_names(on: Any) -> tuple[str, ...]:
             listed.append(each)
             continue
 
-        # A script is `__main__` when it is run, but has another module name in a worker that imports it. So its
-        # classes are sent without a module.
+        # A class that is defined in a script is sent without its module, because the module is `__main__`
+        # here but has another name in a worker that imports the script.
         listed.append(each.__name__ if each.__module__ == "__main__" else type_name(each))
         # A timeout that the server enforces has no exception class, so it is matched by its code.
         if issubclass(TimeoutError, each):

@@ -31,8 +31,8 @@ class _Decision(TypedDict):
 class Signature:
     """Calls a handler's function with an input, a `Context`, both or neither, and converts its payloads.
 
-    `stands_in_for` is the signature of the handler that `fn` replaces in a test. It supplies what `fn` leaves
-    unsaid.
+    `stands_in_for` is the signature of the handler that `fn` replaces in a test. It supplies the input's type
+    if `fn` has no annotation for it, and all the parameters if `fn` takes `*args`, as a mock does.
     """
 
     def __init__(self, fn: Callable[..., Any], name: str, stands_in_for: "Signature | None" = None) -> None:
@@ -89,7 +89,8 @@ class Signature:
         if value is None:
             return Packed("")
         try:
-            # Under rules 1, inputs were not checked against the annotation. A replay must accept the same inputs.
+            # A workflow that began in the first release (workflow rules version 1) did not check inputs
+            # against the annotation, and its replay must accept the same inputs.
             codec = self.input if running_workflow.rules_in_force() > 1 else PLAIN
         except InvalidRequest:
             # The annotation may name a class that is not defined yet. If it is really wrong, the worker says so when
@@ -137,7 +138,7 @@ class Signature:
 
 
 def _payload_type(annotation: Any) -> Any:
-    """Return the type of the stored payload. Where a handler may return `AwaitApproval`, that is the decision."""
+    """Return the type of the stored payload. `AwaitApproval` is replaced by the type of the approval's decision."""
     if annotation in (typing.NoReturn, typing.Never, AwaitApproval):
         return Any
 
@@ -149,7 +150,7 @@ def _payload_type(annotation: Any) -> Any:
 
 
 def _is_context(parameter: inspect.Parameter) -> bool:
-    """Return whether a parameter takes the `Context`. That class is in a higher layer, so it is known by name."""
+    """Return whether a parameter takes the `Context`. This layer may not import that class, so names are compared."""
     annotation = parameter.annotation
     if isinstance(annotation, str):
         return parameter.name == "ctx" or annotation.strip("'\"") in ("Context", "perdure.Context")

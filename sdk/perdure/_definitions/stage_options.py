@@ -20,7 +20,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 class SentAs(NamedTuple):
     """How an option is sent to the server."""
 
-    # The field of the `Stage` message. For an attempt option, `HandlerOffer` has a field of the same name.
+    # The name of the field in the `Stage` message. For `AttemptOptions`, `HandlerOffer` has the same field.
     field: str
     # Takes the user's value and the option's keyword, and returns the field's value or raises `InvalidRequest`.
     convert: Callable[[Any, str], Any]

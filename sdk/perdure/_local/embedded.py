@@ -15,7 +15,8 @@ from perdure._shared.errors import InvalidRequest
 from perdure._util.background import in_background
 from perdure._worker.worker import Worker
 
-# A clock that is further behind than this is sure to be a mock, since no call has so long a deadline.
+# If Python's clock is further than this behind the system's, every gRPC call would time out at once, since no
+# call has a longer deadline.
 _LONGEST_CALL_SECONDS = 3600
 
 
@@ -43,7 +44,7 @@ class embedded:
         drain_seconds: Duration = 30,
     ) -> None:
         self._app = app
-        # PERDURE_API_KEY and PERDURE_TLS are meant for some other server, so they are overridden.
+        # Pass explicit values, because PERDURE_API_KEY and PERDURE_TLS describe some other server.
         self._access: dict[str, Any] = {"api_key": api_key or "", "tls": False}
         self._server_options: dict[str, Any] = {
             "db": db,

@@ -20,7 +20,7 @@ from perdure.v1.run_service_pb2 import WorkflowHistory
 def replay(app: App, history: Mapping[str, Any] | str | os.PathLike[str]) -> None:
     """Replay a recorded run, and raise `HistoryMismatch` unless the app's workflows still fit it.
 
-    `history` is the result of `Run.history()`, or the path of a JSON file that holds that result.
+    `history` is the result of `Run.history()`, or the path of a JSON file that contains that result.
     """
     try:
         recorded = history if isinstance(history, Mapping) else json.loads(Path(history).read_bytes())

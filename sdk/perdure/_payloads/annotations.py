@@ -36,7 +36,7 @@ _CONSTANT_FACTORIES = (
     Counter,
     OrderedDict,
 )
-# The keys of a core schema under which there is no further schema for reading JSON.
+# The keys of a core schema that `parts` does not descend into, since nothing under them is used to read JSON.
 _NOT_SCHEMAS = {
     "metadata",
     "default",
@@ -139,14 +139,14 @@ class Annotation:
     def has_serializers(self) -> bool:
         """Whether the annotation has a serializer.
 
-        Those inside a pydantic class do not count, since they always apply.
+        A serializer inside a pydantic class does not count, since it applies even when no annotation is used.
         """
         parts = self.parts(self.root.schema, lambda cls: hasattr(cls, "__pydantic_serializer__"))
         return any(map(_has_serializer, parts))
 
     @cached_property
     def has_any(self) -> bool:
-        """Whether one of its classes has a field of type `Any`, or allows extra fields."""
+        """Whether the annotation names a class, and also contains `Any` or a class that allows extra fields."""
         return bool(self.classes) and any(
             part["type"] == "any" or part.get("config", {}).get("extra_fields_behavior") == "allow"
             for part in self._all_parts
@@ -164,7 +164,7 @@ class Annotation:
 
 @lru_cache(maxsize=1024)
 def annotation_of(cls: type) -> Annotation | None:
-    """Return the annotation for a class, or None if pydantic can't read the class, so that no reader can name it."""
+    """Return the `Annotation` for a class, or None if pydantic can't read the class."""
     try:
         annotation = Annotation(cls)
         _ = annotation.root
@@ -186,8 +186,9 @@ class Node:
         while (inner := self._unwrapped(layers[-1])) is not None:
             layers.append(inner)
         bare = layers[-1]
-        # A class's own validators are inside the layer that has its `ref`. Validators outside that layer belong to
-        # this position, as in `Annotated[Order, AfterValidator(...)]`.
+        # `layers` goes from the outermost wrapper to the bare type. A class's own validators are inside the
+        # layer that has the `ref` key. Validators outside that layer belong to this position, as in
+        # `Annotated[Order, AfterValidator(...)]`.
         own = next((each for each in reversed(layers) if "ref" in each), bare) if _class_of(bare) else bare
         self._own_schema = own
         self.has_validators = any(each["type"] in _VALIDATORS for each in layers[: layers.index(own)])
@@ -221,7 +222,7 @@ class Node:
         return self._validate(self._own_schema, data)
 
     def validate_in_reverse(self, data: Any) -> Any:
-        """Read parsed JSON by a union with its members in reverse order, which only matters in a tie."""
+        """Read parsed JSON with this union's members reversed. The result differs only if two members fit equally."""
         return self._validate(self._reversed, data)
 
     @cached_property
@@ -251,7 +252,7 @@ class Node:
 
     @property
     def record_name(self) -> str:
-        """The name of a record's class, which the schema of a `TypedDict` has too."""
+        """The name of a record's class. Unlike `cls`, this works for a `TypedDict` too."""
         return str(getattr(self._bare.get("cls"), "__name__", ""))
 
     @cached_property
@@ -278,7 +279,7 @@ class Node:
 
     @property
     def can_tie(self) -> bool:
-        """Whether this union leaves it to pydantic to find the member that fits best."""
+        """Whether two members can fit equally well: this union is in pydantic's "smart" mode, with no discriminator."""
         return (self._bare["type"], self._bare.get("mode", "smart")) == ("union", "smart")
 
     @cached_property
@@ -374,7 +375,7 @@ def _is_record_class(cls: type | None) -> bool:
 
 def _has_serializer(schema: Schema) -> bool:
     if schema["type"] == "decimal" and schema.get("allow_inf_nan"):
-        # Pydantic writes such a decimal's infinity as a string, which is a serializer in effect.
+        # With `allow_inf_nan`, pydantic writes an infinite decimal as a string, which is a serializer in effect.
         return True
     settings = schema.get("config", ())
     return (

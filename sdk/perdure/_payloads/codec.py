@@ -60,7 +60,8 @@ class Codec:
     def decode(self, text: str, field: str, hints: str = "", *, rules: int = limits.WORKFLOW_RULES) -> Any:
         """Read a payload.
 
-        With `rules=1`, a payload with no hints is left as pydantic reads it, as old histories need.
+        `rules` is the version of the workflow rules. Under version 1, a payload with no hints is returned
+        just as pydantic reads it, so that histories from the first release replay unchanged.
         """
         return _packing().read(text, self._annotation, field, None if rules == 1 and not hints else hints)
 
@@ -95,7 +96,7 @@ codec_for = lru_cache(maxsize=256)(Codec)
 
 
 def pack_entry(value: Any, field: str, tracker: "HintTracker | None" = None) -> Packed:
-    """Write a context value. The parts of it that `tracker` knows keep the hints that they were read with."""
+    """Write a context value. Any part that was read earlier, and that `tracker` noted, keeps its stored hints."""
     return Packed(*_packing().pack_entry(value, field, tracker))
 
 

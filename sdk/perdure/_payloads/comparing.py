@@ -21,7 +21,7 @@ class Difference(NamedTuple):
     """Where two values differ. `keys` is the path from the whole value."""
 
     keys: tuple[object, ...]
-    # The class of the innermost record around the difference, and the record's attribute that holds the difference.
+    # The class of the innermost model or dataclass around the difference, and its attribute that differs.
     owner: type | None
     attribute: str
 
@@ -69,7 +69,11 @@ class Comparison:
         return list(self._compare(sent, got, Difference((), None, ""), is_converted=False))
 
     def _compare(self, sent: Any, got: Any, at: Difference, *, is_converted: bool) -> Iterator[Difference]:
-        """Yield the differences at or below `at`. With `is_converted`, only differences inside records count."""
+        """Yield the differences at or below `at`.
+
+        `is_converted` means that the annotation converted an enclosing value to or from a record, as from a
+        dict to a model. Differences are then ignored, except inside nested records that kept their class.
+        """
         if sent is got or len(at.keys) > _DEEPEST:
             return
         kind, got_kind = shape_of(sent).kind, shape_of(got).kind
@@ -88,7 +92,8 @@ class Comparison:
                 is_converted, read = True, _by_name(got)
                 parts = [(name, each, read[name]) for name, each in _by_name(sent).items() if name in read]
         elif kind == got_kind == "mapping":
-            # A TypedDict puts its keys in its own order, and a mapping may convert them.
+            # Match items by key if possible, since a TypedDict reorders its keys. Otherwise the annotation
+            # has converted the keys, so match by position.
             if sent.keys() == got.keys():
                 parts = ((key, sent[key], got[key]) for key in sent)
             elif is_same := len(sent) == len(got):
@@ -166,7 +171,10 @@ def _by_name(value: Any) -> Mapping[Any, Any]:
 
 
 def _attributes(sent: Any, got: Any) -> Iterator[tuple[str, Any, Any]]:
-    """Yield the name and both values of each field of two instances, and of each attribute that their class sets."""
+    """Yield (name, sent value, read value) for each field of two instances of one class.
+
+    A model's private attributes, and those that a dataclass's `__post_init__` sets, are included.
+    """
     first, second = dict(_by_name(sent)), dict(_by_name(got))
     if isinstance(sent, pydantic.BaseModel):
         first |= sent.__pydantic_private__ or {}

@@ -14,7 +14,7 @@ from perdure._payloads.shapes import JSON, Shape, Table
 
 
 class _TrackedPart(NamedTuple):
-    # Holding the part keeps its id from being used again.
+    # This reference keeps the part alive, so that Python does not reuse its id.
     part: Any
     # A separate copy of the part as it was read, which shows whether the handler has changed it.
     as_read: Any
@@ -58,7 +58,7 @@ class HintTracker:
 
 
 class _Merger:
-    """Builds one table from the shapes of several. Each method returns indexes in the new table."""
+    """Merges the shapes from several tables into one new table. The indexes that it returns are in the new table."""
 
     def __init__(self, tracker: dict[int, _TrackedPart]) -> None:
         self._parts = tracker
@@ -98,7 +98,8 @@ class _Merger:
         }
         fields = {name: self._copy(table[index], table) for name, index in shape.fields}
         fields |= {key: index for key, index in edited.items() if index or key in fields}
-        # A field stays unset only if it is surely unedited. One that is stored under an alias can't be found by name.
+        # A field stays unset only if its name is a key of the dict and was not edited. A field that is stored
+        # under an alias can't be checked, so it counts as set.
         unset = tuple(name for name in shape.unset if name in part and name not in edited)
         extras = self._copy_runs(shape.items, table)
         return self._index(shape._replace(fields=tuple(fields.items()), unset=unset, items=extras))

@@ -1,8 +1,8 @@
-"""Shapes, which say what a value is beyond its JSON. The text of a payload's shapes is its hints.
+"""Shapes, which record what a value's JSON leaves out, such as its class. Hints are serialized shapes.
 
-A payload's shapes form a table without duplicates. A shape refers to others by their index in the table, and the
-last shape is that of the whole value. Shapes name types, fields and time zones. They hold no value and no mapping
-key, so they can't leak a secret. Hints are stored, so the fields of `Shape` must keep their names.
+A payload's shapes form a table without duplicates. A shape refers to others by their index in the table, and
+the last shape is that of the whole value. Shapes name types, fields and time zones. They contain no value and
+no mapping key, so they can't leak a secret. Hints are stored, so the fields of `Shape` must keep their names.
 """
 
 from collections import deque
@@ -67,7 +67,8 @@ class Shape(NamedTuple):
     # The shapes of a sequence's items, a mapping's values, or a model's extra fields. Empty if all are plain JSON.
     items: Runs = ()
     keys: Runs = ()
-    # The names and shape indexes of a record's fields that are not plain JSON. A subclass of a record lists them all.
+    # The names and shape indexes of a record's fields that are not plain JSON. If the class has `bases`, all
+    # its fields are listed, so that a reader who expects a base class can tell which fields would be lost.
     fields: tuple[tuple[str, int], ...] = ()
     # The fields of a model that were not set explicitly.
     unset: tuple[str, ...] = ()
@@ -86,15 +87,15 @@ EXACT = "exact"
 
 Table = tuple[Shape, ...]
 
-# The table of a payload that has no hints. It is tested with `is`, since a plain value from this SDK has an equal
-# table.
+# The table of a payload that has no hints. Compare it with `is`, because the table of `PLAIN_HINTS` is equal
+# to it but means that this SDK sent a plain value.
 NO_HINTS: Table = (JSON,)
 
 
 def cached_if_short(function: Callable[..., T]) -> Callable[..., T]:
     """Cache a function whose first argument is a table or hints.
 
-    Only short ones are cached, since those repeat often.
+    A call is cached only if that argument is short, since long ones seldom repeat.
     """
     cached = lru_cache(maxsize=256)(function)
 

@@ -31,7 +31,8 @@ _IDLE_SECONDS = 1
 _STREAM_BYTES = 1000 * 1024
 # Streams are replaced after this long, because a reloaded proxy keeps its old process alive while any stream lasts.
 _STREAM_SECONDS = 20
-# A stream with open calls is probed once it has been silent for this long, or sooner if it has never answered.
+# A stream that has open calls is sent `_PROBE` once it has received nothing for `_QUIET_SECONDS`, or for
+# `_FIRST_QUIET_SECONDS` if it has never received anything.
 _QUIET_SECONDS, _FIRST_QUIET_SECONDS = 5, 0.5
 _PROBE_SECONDS = 0.5
 
@@ -43,14 +44,15 @@ class _Call(NamedTuple):
     request: bytes = b""
 
 
-# There is no such method, so a server refuses this call at once, however far behind it is with its work.
+# A call that tests whether the server is alive. No method has this name, so a server refuses the call at
+# once, however far behind it is with its work.
 _PROBE = _Call(-1, "Probe")
 
 
 class BatchStream:
     """One batch stream. It ends by itself when it is idle, full, old or broken, and the next call opens another.
 
-    Answers are set from `loop` or, if there is no loop, from the thread that receives them.
+    The calls' futures are resolved on `loop` or, if there is no loop, on the thread that reads the stream.
     """
 
     def __init__(
@@ -85,6 +87,8 @@ class BatchStream:
 
     def send(self, method: str, request: bytes, answer: Answer) -> int | None:
         """Send a call and return its id, or return None if the stream is closed or full.
+
+        A stream's first call is always accepted, whatever its size.
 
         A new stream takes any call.
         """
@@ -134,6 +138,9 @@ class BatchStream:
     def _has_room_for(self, size: int) -> bool:
         """Whether the stream can take a call of this size.
 
+        A stream with no open call refuses early, when it is half full or old. Replacing a stream while it is
+        idle means that concurrent calls are seldom split over two streams.
+
         A stream with no open call is replaced early, when half full or old, so that overlapping calls seldom end up
         on two streams.
         """
@@ -181,7 +188,10 @@ class BatchStream:
     def _messages(self) -> Iterator[ExchangeRequest]:
         """Yield the stream's messages.
 
-        Each holds the calls that were queued while the previous was being sent, if they fit.
+        Yield the stream's messages.
+
+        The calls that were queued while the previous message was being sent share a message, as far as they
+        fit.
         """
         message, room = ExchangeRequest(), _MESSAGE_BYTES
         while calls := self._next_calls():

@@ -20,7 +20,7 @@ _ALWAYS_THE_SERVERS = {
     StatusCode.ALREADY_EXISTS,
     StatusCode.FAILED_PRECONDITION,
 }
-# gRPC also gives these for the HTTP statuses 401 and 403.
+# These statuses come from the server, unless gRPC made them from a proxy's HTTP status 401 or 403.
 _THE_SERVERS_UNLESS_HTTP = {
     StatusCode.UNAUTHENTICATED,
     StatusCode.PERMISSION_DENIED,

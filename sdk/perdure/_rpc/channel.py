@@ -26,8 +26,9 @@ GiveUp = Callable[[str], None]
 # A larger request is sent as a unary call. It gains nothing from a batch stream, and if a proxy refuses it as too
 # large, no other call fails with it.
 _MOST_STREAMED_BYTES = 128 * limits.KIB
-# Long polls have a batch stream to themselves, so that they do not keep a full stream open. A Lease call that is
-# sent to end another then also reaches the same server, even through a proxy that balances streams.
+# Long polls use a separate batch stream, so that a full stream of short calls can close without waiting for
+# them. Also, a worker ends a waiting Lease call by sending another, and sharing a stream takes both to the
+# same server even through a load balancer.
 _LONG_POLLS = {"Lease", "GetResult", "WaitRun"}
 # How many health checks to send at once. A round-robin proxy with at most this many servers sends one to each.
 _CHECKS_AT_ONCE = 8
@@ -63,7 +64,8 @@ class Channel:
     ) -> bytes:
         """Make a blocking unary call, which counts as overdue after `overdue_after` seconds.
 
-        Only closing the channel can end a blocking call early, so `leave` must do that if the server seems frozen.
+        `leave` is called if the call is overdue and the server seems frozen. It must close the channel, since
+        nothing else can end a blocking call early.
         """
         self._watch.add(watched := UnaryCall(time.monotonic() + overdue_after, leave))
         try:
@@ -108,7 +110,10 @@ class Channel:
     def check(self, seconds: float) -> Checks:
         """Send several health checks at once, and count the outcomes.
 
-        A server answers them even when it is overloaded.
+        Send several health checks at once, and count the outcomes.
+
+        A server answers health checks even when it is overloaded, so silence means that it is frozen or
+        unreachable.
         """
         try:
             check: Any = self._channel.unary_unary("/grpc.health.v1.Health/Check")

@@ -83,7 +83,8 @@ class OverdueWatch:
             return
 
         for each in overdue:
-            # A unary call can't be probed, so it may be overdue for long at a server that is only slow.
+            # `_LONGEST_OVERDUE_SECONDS` applies only to streams. A stream is overdue when a trivial probe
+            # gets no answer, whereas an overdue unary call may just be slow.
             is_given_up = (
                 not isinstance(each, UnaryCall) and each.overdue_seconds() > _LONGEST_OVERDUE_SECONDS
             )

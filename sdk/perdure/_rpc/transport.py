@@ -155,8 +155,8 @@ class Connection:
         answer: Future[bytes] = Future()
         try:
             channel, data = self._channel(), _serialize(request)
-            # This cannot allow more time on each retry, as `call` does, so a request gets a second more for each
-            # MiB.
+            # Allow one more second for each MiB, so that a large request can finish uploading. Unlike `call`,
+            # this method does not count tries, so it can't allow more time on each.
             overdue_after = _wait_of(request) + _WORKER_OVERDUE_SECONDS + len(data) / limits.MIB
             give_up = channel.begin(method, data, answer, None, overdue_after)
         except PerdureError as error:
@@ -215,8 +215,9 @@ class Connection:
                 _in_the_background(self._leave_if_dead, channel, overdue_after)
             return
 
-        # gRPC reconnects a broken connection by itself, but it stays with a server that answers UNAVAILABLE. Even a
-        # single address may belong to a load balancer, where a new connection can reach another server.
+        # With only one address, a broken connection is left to gRPC, which reconnects by itself. But if the
+        # server itself answered UNAVAILABLE, open a new channel: the address may be a load balancer's, and a
+        # new connection may reach another server.
         is_worth_leaving = self.has_spares or is_in_the_servers_words(str(error))
         if is_worth_leaving and time.monotonic() > channel.opened_at + _LEAST_STAY_SECONDS:
             self._leave(channel, _GRACE_SECONDS)
@@ -227,7 +228,9 @@ class Connection:
         channel.is_being_checked = False
 
     def _leave(self, channel: Channel, grace: float) -> None:
-        """Move on to the next address.
+        """Move on to the next address, and close the old channel after `grace` seconds.
+
+        The calls that still wait on the old channel then fail, and are retried at the new address.
 
         Closing the old channel makes the calls that still wait on it retry there too.
         """
@@ -281,7 +284,9 @@ def _retrying_until(deadline: float) -> dict[str, Any]:
 def _raising_first_error(first_error: Unavailable) -> Any:
     """When the retries run out, raise the first error.
 
-    It gives the cause, while the last is often just the deadline.
+    When the retries run out, raise the first error.
+
+    The first error names the cause, whereas the last is often just that the deadline has passed.
     """
     try:
         yield

@@ -70,7 +70,7 @@ class Unanswered(Unavailable):
 
 
 class Overloaded(Unavailable):
-    """The server is well, but it or the run is too busy for this request. The request was not applied."""
+    """The server is running, but it or the run is too busy for this request. The request was not applied."""
 
 
 class RunFailed(PerdureError):

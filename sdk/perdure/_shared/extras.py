@@ -57,7 +57,7 @@ def _from_the_same_source(installed: Distribution, extra: str) -> list[str] | No
 
 
 def _may_hold_credentials(url: SplitResult) -> bool:
-    """Return whether the URL may hold credentials. Those must not be shown, and the URL would fail without them."""
+    """Return whether the URL may contain credentials. Such a URL can't be shown, and would fail without them."""
     user = url.netloc.rpartition("@")[0]
     return user not in ("", "git") or bool(url.query or url.fragment)
 

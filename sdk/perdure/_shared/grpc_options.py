@@ -33,7 +33,7 @@ _KEEPALIVE = [
 
 CHANNEL_OPTIONS: list[tuple[str, int | str]] = [
     *_KEEPALIVE,
-    # With these, a client reconnects to a restarted server within half a second.
+    # With the next three options, a client reconnects to a restarted server within half a second.
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 500),
     ("grpc.dns_min_time_between_resolutions_ms", 1_000),
@@ -53,9 +53,10 @@ SERVER_OPTIONS = [
     ("grpc.max_receive_message_length", limits.REQUEST_BYTES + limits.KIB),
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
     ("grpc.keepalive_permit_without_calls", 1),
-    # A connection's calls beyond this number wait in the client, where they hold up no other client.
+    # A connection's calls beyond this number wait in the client, where they delay no other client.
     ("grpc.max_concurrent_streams", 1_024),
-    # Otherwise calls that have ended count against that limit until they are freed, and valid calls are refused.
+    # Otherwise calls that have ended count against `max_concurrent_streams` until they are freed, and valid
+    # calls are refused.
     ("grpc.http.overload_protection", 0),
     # Otherwise gRPC takes in megabytes of each call before the server has asked for them.
     ("grpc.http2.bdp_probe", 0),

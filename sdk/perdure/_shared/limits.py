@@ -23,29 +23,31 @@ WORKFLOW_RULES = 2
 STAGES = 100_000
 # A workflow that reaches STAGES is stopped, and may use this many more stages to compensate.
 CLEANUP_STAGES = 1_000
-# When a workflow's code ends, a clean-up's sleep that is already under way is waited for only if it ends within this
-# time. A longer sleep is taken for the back-off of a retry loop, and is cancelled.
+# When a workflow's main function ends while another of its tasks is sleeping in clean-up code, the sleep is
+# waited for only if it ends within this time. A longer sleep is assumed to be the back-off of a retry loop,
+# and is cancelled.
 CLEANUP_SLEEP_SECONDS = 3600
 # The total number of stages in all the runs that one turn of a workflow starts.
 STAGES_STARTED_BY_TURN = 110_000
-# The server memory that one run's stages may take. Each counts as 1 KiB, plus its definition and errors.
+# The server memory that one run's stages may take. A stage counts as 1 KiB, plus its definition and errors.
 RUN_BYTES = 192 * MIB
 SCHEDULED_PIPELINE_BYTES = 8 * MIB
 UNREAD_SIGNALS = 100_000
 PATCHES = 250
-# The checksums that a workflow may store in order to detect renamed fields.
+# How many checksums of field names a workflow may store, in order to detect renamed fields on replay.
 UNMATCHED_NAMES = 4096
 # How many of a workflow's turns are kept as its attempts, for views.
 TURNS_SHOWN = 12
 NAME_LENGTH = 255
-# An application's name is shorter, because every database index holds it beside other names.
+# An application's name has a lower limit, because it is part of every database index, beside other names.
 APP_NAME_LENGTH = 64
 LABELS = 64
 LONGEST_SECONDS = 100 * 365.25 * 86400
 
 STARTS_PER_CALL = 1_000
 LEASES_PER_CALL = 10_000
-# The results in a report that also asks for tasks. Their verdicts must fit in a reply beside the largest task.
+# How many results a worker may send in a call that also asks for tasks. The server's answers to the results
+# must fit in one reply beside the largest task.
 RESULTS_WITH_LEASE = 1_000
 HANDLERS_PER_WORKER = 1_000
 POLICIES = 200

@@ -19,8 +19,8 @@ _STATUSES: dict[type[errors.PerdureError], StatusCode] = {
     errors.Unavailable: StatusCode.UNAVAILABLE,
 }
 
-# gRPC gives these statuses for a broken connection too. The server begins its own messages with fixed words, so that
-# callers can tell the two apart.
+# gRPC itself gives these statuses for a broken connection. When the server gives one, its message begins with
+# `_FIRST_WORDS`, so that callers can tell the two cases apart.
 _AMBIGUOUS = {StatusCode.INTERNAL, StatusCode.UNAVAILABLE}
 _FIRST_WORDS = "the server"
 

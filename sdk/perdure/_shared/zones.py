@@ -12,7 +12,7 @@ import tzdata  # type: ignore[import-untyped]
 from perdure._shared.errors import InvalidRequest
 from perdure._shared.validation import check_text
 
-# Linux names the release in the first line of the first of these files, and macOS in the second.
+# The files whose first line gives the tzdata release: "tzdata.zi" on Linux, and "+VERSION" on macOS.
 _VERSION_FILES = ("tzdata.zi", "+VERSION")
 _VERSION = re.compile(rb"(?:# version )?([0-9]{4}[a-z]+)")
 

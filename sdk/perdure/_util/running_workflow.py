@@ -20,7 +20,7 @@ class RunningWorkflow(Protocol):
 
     @property
     def rules(self) -> int:
-        """The version of the workflow rules that its history began with."""
+        """The version of the SDK's workflow behaviour that the history began with. See `limits.WORKFLOW_RULES`."""
 
     @property
     def log(self) -> Logger:

@@ -33,7 +33,7 @@ def attempt_span(task: Task) -> AbstractContextManager[Any]:
 
 
 def note_result(span: Any, result: Result) -> None:
-    """Mark the span as failed if the result is a failure. The message is left out, since it may hold a secret."""
+    """Mark the span as failed if the result is a failure. The message is left out, as it may contain a secret."""
     if span is None:
         return
 

@@ -22,11 +22,12 @@ class Receipt:
 
 
 class Attempt:
-    """One lease that the worker holds. Its times are on the monotonic clock, so they hold without the server."""
+    """One lease that the worker holds. Its deadlines are on the local monotonic clock, so they need no server."""
 
     def __init__(self, task: wire.Task, on_outbox_change: Callable[["Attempt"], None]) -> None:
         self.task = task
-        # The task that carries the run's context. Tasks in one reply can share the context of one of them.
+        # The task from which to read the run's context. If several tasks in one reply have the same context,
+        # the server sends it with only one of them.
         self.context_source = task
         self.handler: str = task.handler
         self.received_at = time.monotonic()
@@ -40,9 +41,10 @@ class Attempt:
         self.receipt = Receipt()
         # Whether the renewer should still renew the lease.
         self.renewing = True
-        # This turns false once the server has said that it ended the attempt.
+        # Whether the worker still holds the lease. It turns false once the server says that it ended the attempt.
         self.is_held = True
-        # The server has ended the attempt, and keeps its lease until the handler has stopped.
+        # The server has ended the attempt, but keeps renewing its lease, because a workflow or a concurrency
+        # limit is waiting for the handler to stop.
         self.is_awaited = False
         # When the handler was first asked to stop, or None.
         self.interrupted_at: float | None = None
@@ -65,7 +67,8 @@ class Attempt:
         if self.token.cancelled:
             self.finish(released())
         else:
-            # This is not the handler's failure. But a released stage uses no retry, so it could repeat for ever.
+            # Report nothing, and let the lease expire. A failure would blame the handler unfairly, and a
+            # release uses no retry, so the stage could be released and leased again for ever.
             log.warning(
                 "the task of handler %r was ended from outside, so its lease will expire", self.handler
             )
@@ -85,7 +88,8 @@ class Attempt:
     def hand_back(self) -> None:
         """Report the attempt now, without waiting for its handler.
 
-        Unless it has a result, it is reported as released.
+        If the attempt has no result yet, it is reported as released, so that another worker can take the
+        stage.
         """
         self.outbox.close(released())
 

@@ -1,4 +1,4 @@
-"""Converts what a handler returned or raised into a result. No exception can be too strange to be reported."""
+"""Converts what a handler returned or raised into a result. Even a malformed exception can be reported."""
 
 import signal
 import subprocess
@@ -107,7 +107,11 @@ def _main_error(error: BaseException) -> BaseException:
 
 
 def _type_names(error: BaseException) -> Sequence[str]:
-    """Return the error's class names. A step's failure that ends a workflow keeps those that its handler raised."""
+    """Return the names of the error's class and its bases.
+
+    If the error is a step's failure that a workflow did not catch, return the names of the exception that the
+    step's handler raised.
+    """
     if isinstance(error, Failure) and error._exception_types is not None:
         # `UnfitInput` is left out, because it was the step's input that was invalid, and not the workflow's.
         return [name for name in error._exception_types if name != type_name(UnfitInput)]

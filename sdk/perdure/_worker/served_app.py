@@ -14,7 +14,7 @@ from perdure.v1 import worker_service_pb2 as wire
 
 @dataclass(frozen=True)
 class ServedHandler:
-    """A handler, with the middleware and the `ctx.state` that it gets from its app and the apps that include that."""
+    """A handler, with the middleware and `ctx.state` that it gets from its own app and from the enclosing apps."""
 
     handler: Handler[Any, Any]
     middleware: Sequence[Middleware]

@@ -1,8 +1,9 @@
 """Counts the worker's free slots, so that it never asks for more tasks than it can run.
 
-An attempt takes a slot until its handler has stopped and its result is acknowledged. An attempt whose handler is
-stuck gives its slot up early. It still counts against that handler's own cap (`@app.handler(slots=)`), because the
-cap may stand for a resource that the handler is still using.
+An attempt takes a slot until its handler has stopped and its result is acknowledged. A handler is stuck if it
+does not stop soon after its token fires. Its attempt then gives its slot up early, but still counts against
+that handler's own cap (`@app.handler(slots=)`), because the cap may stand for a resource that is still in
+use.
 """
 
 import os
@@ -21,10 +22,10 @@ _MAX_STUCK = 100
 
 
 class Reservation(NamedTuple):
-    """A request for tasks. `held` is the room that is reserved for them, by handler, under each handler's cap."""
+    """A request for tasks. `reserved` is how many slots are set aside for each handler that has a cap."""
 
     request: wire.LeaseRequest
-    held: Mapping[str, int]
+    reserved: Mapping[str, int]
 
 
 class Slots:
@@ -33,7 +34,7 @@ class Slots:
         self._lock = threading.Lock()
         self._attempts: set[Attempt] = set()
         self._stuck: set[Attempt] = set()
-        # The slots and the stuck attempts together must fit in one heartbeat.
+        # One heartbeat must be able to list every lease: those that have slots, and the stuck ones that do not.
         self._max_stuck = min(_MAX_STUCK, limits.LEASES_PER_CALL - size)
         # For each handler that has a cap: how much of the cap is neither in use nor reserved.
         self._room: dict[str, int] = {}
@@ -43,9 +44,10 @@ class Slots:
 
         # The worker is draining, and asks for no more tasks.
         self.is_closed = False
-        # Counts the changes to the handlers' offers, so that the leaser can tell the server of each change.
+        # Goes up whenever a `HandlerOffer` in the task request changes, so that the leaser sends a new request.
         self.offers_version = 0
-        # Wakes the leaser. `settle` sets it only if `wants_room` is true, which spares needless wake-ups.
+        # Wakes the leaser. `settle` sets it only if `wants_room` is true, which means that the leaser is
+        # waiting for a free slot.
         self.freed = AutoResetEvent()
         self.wants_room = True
         # Wakes the renewer when there are new attempts.
@@ -119,7 +121,7 @@ class Slots:
                 self._update_blocked_by()
 
             if self._room:
-                change = Counter(reservation.held if reservation else {})
+                change = Counter(reservation.reserved if reservation else {})
                 change.update(each.handler for each in freed)
                 change.subtract(each.handler for each in granted)
                 for handler in change.keys() & self._room.keys():
@@ -137,7 +139,11 @@ class Slots:
         return min(len(stuck), self._max_stuck)
 
     def _update_blocked_by(self) -> None:
-        """Set each offer's `blocked_by` to the stuck handler, if any, that takes room which the offer could use."""
+        """Set each offer's `blocked_by`, which tells the server that a stuck handler is using slots that it needs.
+
+        A handler with a cap is blocked by its own stuck attempts. Every handler is blocked once so many
+        attempts are stuck that they keep their slots.
+        """
         stuck = Counter(attempt.handler for attempt in self._stuck)
         blocks_all = stuck.most_common(1)[0][0] if len(self._stuck) > self._max_stuck else ""
         for offer in self._request.handlers:
@@ -148,7 +154,7 @@ class Slots:
                 self.freed.set()
 
     def _reserve(self, count: int, leaving: Collection[Attempt]) -> Reservation:
-        request, held = self.request(0 if self.is_closed else count), {}
+        request, reserved = self.request(0 if self.is_closed else count), {}
         request.held_tasks = max(len(self._attempts) - len(self._stuck) - len(leaving), 0)
         if self._room:
             given_up = Counter(each.handler for each in leaving)
@@ -156,6 +162,6 @@ class Slots:
                 for offer in request.handlers:
                     if (name := offer.name) in self._room:
                         offer.max_tasks = min(self._room[name] + given_up[name], request.max_tasks)
-                        held[name] = max(offer.max_tasks - given_up[name], 0)
-                        self._room[name] -= held[name]
-        return Reservation(request, held)
+                        reserved[name] = max(offer.max_tasks - given_up[name], 0)
+                        self._room[name] -= reserved[name]
+        return Reservation(request, reserved)

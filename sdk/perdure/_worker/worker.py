@@ -33,8 +33,8 @@ from perdure._worker.workflows.runner import TurnRunner
 from perdure._worker.workflows.turns import Turns
 from perdure.v1.worker_service_pb2 import Task
 
-# After the drain's deadline: the time for handlers to obey their tokens, and then for the server to acknowledge the
-# stages that are handed back.
+# Once the drain's deadline has passed, the worker waits `_STOP_SECONDS` for its cancelled handlers to stop.
+# It then waits `_HAND_BACK_SECONDS` for the server to acknowledge the stages that it hands back.
 _STOP_SECONDS = 1
 _HAND_BACK_SECONDS = 2
 _CHECK_INTERVAL_SECONDS = 0.005
@@ -167,7 +167,7 @@ class Worker:
         return begun
 
     def _check_health(self) -> None:
-        """Look for code that holds the worker up. The renewer's thread calls this several times a second."""
+        """Look for blocking, stuck or deadlocked code. The renewer's thread calls this several times a second."""
         self._turn_runner.check()
         self._watchdog.check()
 
@@ -181,7 +181,7 @@ class Worker:
             self._backup_renewer.update()
 
     def _on_stuck(self, attempt: Attempt) -> None:
-        """A hook for a handler that does not stop. By default nothing is reported, and the server ends the attempt."""
+        """Called when a cancelled handler has not stopped in time. It does nothing, but `Environment` overrides it."""
 
     def _running_handlers(self) -> list[str]:
         """Return the names of the handlers that a drain would wait for."""
@@ -218,8 +218,8 @@ class Worker:
         stop_by = time.monotonic() + _STOP_SECONDS
         self._wait_for(lambda each: each.stopped, lambda: stop_by)
 
-        # If the server waits for a handler that is still running, a report would wrongly say that it has stopped. So
-        # that lease is left to expire.
+        # Hand the remaining stages back. The exception is a running handler that the server is waiting for: a
+        # report would wrongly say that it has stopped, so its lease is left to expire.
         for attempt in self._slots.attempts():
             if attempt.is_awaited and not attempt.stopped:
                 attempt.acknowledged = True

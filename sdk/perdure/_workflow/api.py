@@ -178,7 +178,7 @@ def _approval(name: str, message: str | None, timeout: Duration | None) -> Step[
 
 
 async def _approval_on_await(name: str, message: str | None, timeout: Duration | None) -> DecisionView:
-    """Make the approval's step only when it is awaited, as rules 1 did.
+    """Make the approval's step only when it is awaited, as the first release (workflow rules version 1) did.
 
     A step gets a number when it is made, and the order of tasks follows those numbers, so old histories need this.
     """

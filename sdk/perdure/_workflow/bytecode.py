@@ -12,7 +12,7 @@ _MAX_CACHED = 10_000
 def cached_for_code(analyse: Callable[[CodeType], T]) -> Callable[[CodeType], T]:
     """Cache `analyse` by the id of the code object, since hashing a code object is slow.
 
-    The cache holds a reference to each code object, so that its id is not reused.
+    The cache keeps a reference to each code object, so that its id is not reused.
     """
     cache: dict[int, tuple[CodeType, T]] = {}
 

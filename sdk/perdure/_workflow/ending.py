@@ -1,8 +1,9 @@
 """Decides when a workflow's code has ended, and with which outcome.
 
-The outcome is decided when the main function returns or raises, or when any task continues as new. The tasks that
-are still running are then cancelled, as `asyncio.run` does, except for those at protected work: steps that are
-shielded or are part of a clean-up. The ending is complete once no protected work is left.
+The outcome is decided when the main function returns or raises, or when any task continues as new. The tasks
+that are still running are then cancelled, as `asyncio.run` does, except for those that await a protected
+step. A step is protected if it is under `asyncio.shield`, or is clean-up, such as in an `except` or `finally`
+block. The ending is complete once no protected step is open.
 """
 
 import asyncio
@@ -43,8 +44,8 @@ class Ending:
         self.is_complete = False
         # The exception that ended the code, which may be a `ContinueAsNew`. None if the code returned.
         self.error: BaseException | None = None
-        # A time on the loop's clock. A clean-up's sleep that began before the ending is waited for only if it ends by
-        # then.
+        # A deadline on the loop's clock. If a task was already sleeping in clean-up code when the outcome was
+        # decided, the workflow waits for that sleep only if it ends by this deadline.
         self._sleeps_until = 0.0
 
     @property
@@ -56,7 +57,7 @@ class Ending:
         return self.error is not None and not errors.continuation(self.error) and not self.is_by_cancellation
 
     def update(self, main: WorkflowTask) -> None:
-        """Move the ending forward. Call this after each entry, once the code is idle."""
+        """Check whether the code has ended and, if so, stop its other tasks. Call this once each entry is processed."""
         state = self._state
         if state.rules == 1:
             self.is_complete = main.done()
@@ -132,7 +133,7 @@ class Ending:
             )
 
     def _stop_tasks(self) -> bool:
-        """Cancel each task once, except for tasks at protected work. Return whether no protected work is left."""
+        """Cancel each task once, unless it is shielded or cleaning up. Return whether no protected step is open."""
         state = self._state
         while True:
             self._open_steps.end_cancelled_awaits()
@@ -151,7 +152,7 @@ class Ending:
                 return True
 
     def _close_generators(self) -> bool:
-        """Close unfinished async generators, which may hold something that a step acquired.
+        """Close unfinished async generators, whose `finally` blocks may still have to release something with a step.
 
         Return whether any existed.
         """
@@ -184,16 +185,17 @@ class Ending:
     def _refuse_unawaited(self) -> None:
         """Fail the workflow if the code forgot to await a step.
 
-        The workflow fails at once, so that no later step starts and a rerun can go on from that very line.
+        The workflow fails at once, so that no later step starts and a rerun can go on from that very line. If
+        a failed step or a cancel may have kept the code from reaching the `await`, only a warning is logged.
         """
         state, unawaited = self._state, self._unawaited
         call: CallSite | None = unawaited.discarded
         if call is None and (self.is_complete or unawaited.has_dropped):
-            forgotten, excused = unawaited.take_dropped(code_has_ended=self.is_complete)
+            forgotten, unreached = unawaited.take_dropped(code_has_ended=self.is_complete)
             if self.is_failure or self.is_by_cancellation:
                 return
             call = next(iter(forgotten), None)
-            for each in excused:
+            for each in unreached:
                 state.log.warning("%s, so it did not run", each)
 
         if call is not None:
@@ -203,7 +205,7 @@ class Ending:
 
 
 class _BusyScopes:
-    """The scopes that have a protected step open, in themselves or in a task that they started."""
+    """The scopes of the tasks that await a shielded or clean-up step, and of the tasks that started those tasks."""
 
     def __init__(self, steps: OpenSteps, sleeps_until: float) -> None:
         self._steps, self._sleeps_until = steps, sleeps_until

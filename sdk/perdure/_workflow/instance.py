@@ -5,8 +5,9 @@ record at a time. An entry (the start, the end of a step, or a cancellation) is 
 until every task is waiting. A recorded step is compared with the next step that the code has started. A first run
 and a replay go through exactly the same calls, so they reach the same state.
 
-If the code does not fit the history, or the history holds something that this release does not know, `read` raises
-`HistoryMismatch`. The workflow then stalls: nothing is recorded, and other code can take it up later.
+If the code does not fit the history, or the history contains something that this release does not know,
+`read` raises `HistoryMismatch`. The workflow then stalls: the turn records no steps, and a worker with
+corrected or newer code can continue the workflow later.
 """
 
 import asyncio
@@ -158,12 +159,12 @@ class WorkflowInstance:
             self._finish_replay()
 
     def _finish_replay(self) -> None:
-        """Check the patches and context values, now that the code has come as far as it did before."""
+        """At the end of a replay, check that the code gave the same `patched` calls and context values as before."""
         state = self.state
         # Earlier turns have already sent what the code wrote to the context up to here.
         if state.values_in_use is not None:
             state.values_in_use.rebase()
-        # If the code has failed, its error explains the change of code better than these two checks would.
+        # Skip these checks if the code failed during the replay, since its own error is the more useful message.
         if state.rules > 1 and not self.ending.is_failure:
             state.patches.check_replay(state.handler.name, state.handler._retired_patches)
             if state.published and isinstance(state.values, WorkflowValues):

@@ -1,4 +1,4 @@
-"""Checks, when a worker starts, that the private details of asyncio on which workflows rely hold in this Python."""
+"""Checks, when a worker starts, that this Python's asyncio has the private behaviour on which workflows rely."""
 
 import asyncio
 import sys
@@ -46,7 +46,7 @@ async def _finally() -> None:
 
 
 _STEP: Handler[Any, Any] = Handler(lambda number: number, name="step")
-# By name: a workflow that must start its steps in order, and a further condition on its instance.
+# Maps each check's name to a workflow that must start its steps in order, and to a further test of its instance.
 _CHECKS: dict[str, tuple[Callable[[], Any], Callable[[WorkflowInstance], bool]]] = {
     "the order of asyncio.as_completed": (_as_completed, lambda _: True),
     "the order of asyncio.wait": (_wait_over_gather, lambda _: True),

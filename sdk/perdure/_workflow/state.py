@@ -58,7 +58,8 @@ class WorkflowState:
         # The task that runs the workflow's function. None until the history's first entry has been read.
         self.main: WorkflowTask | None = None
 
-        # The version of the workflow rules that the history began with. An open run keeps its behaviour.
+        # The version of the SDK's workflow behaviour that the history began with, and under which it is
+        # always replayed. Version 1 is that of the first release.
         self.rules = 1
         # The number of the latest entry that the code has been given.
         self.entries = 0
@@ -79,7 +80,7 @@ class WorkflowState:
         self.output = TurnOutput()
         # Why the workflow must stall, or None. The first reason is kept.
         self.stall_reason: str | None = None
-        # The history has cancelled the workflow.
+        # The code has been given a history entry that cancels the workflow.
         self.was_cancelled = False
         # The instance is being discarded, so nothing that its code still does is recorded.
         self.is_evicted = False
@@ -142,11 +143,10 @@ class WorkflowState:
         return answer
 
     def check_values(self, *, only_if_used: bool = False) -> None:
-        """Raise `InvalidRequest` if the code has changed a context value in place to something that can't be
-        stored.
+        """Raise `InvalidRequest` if the code has mutated a context value so that it can't be stored.
 
-        With `only_if_used`, the values are checked once for each entry, and again if the code has fetched a mutable
-        value since.
+        With `only_if_used`, the check is skipped if it has already run for this history entry and the code
+        has not fetched or set a mutable value since.
         """
         values = self.values_in_use
         if isinstance(values, WorkflowValues) and (
@@ -170,7 +170,7 @@ class WorkflowState:
         try:
             filled = generated_defaults.filled(codec, payload, value) if codec.has_default_factories else None
         except InvalidRequest as error:
-            # Under rules 1 this was no error, so such a run goes on.
+            # The first release (workflow rules version 1) ignored this error, so a run that began then goes on.
             if self.rules > 1:
                 self.stall(
                     f"made up a default that can't be stored for its replays ({error}); send that field"

@@ -15,8 +15,8 @@ from perdure._shared.errors import HistoryMismatch, InvalidRequest
 from perdure.v1.worker_service_pb2 import Task
 
 _MAX_CHECKSUMS = 32
-# The codec's checks are slow. When a value larger than this changes, it gets them only if its JSON contains one of
-# the signs below.
+# The codec's check that a value can be stored is slow. A changed value whose JSON is larger than this gets
+# the check only if that JSON contains one of `_SIGNS_OF_REFUSAL`: a NaN, an infinity, a masked secret or deep nesting.
 _INSPECTED_BYTES = 4 * limits.KIB
 _SIGNS_OF_REFUSAL = (b"NaN", b"Infinity", b'"**********"', b"]" * 50, b"}" * 50, b"]}" * 25)
 # The bytes that the server counts for each key besides its text: two quotes, a colon and a comma.
@@ -31,11 +31,11 @@ class WorkflowValues(Values):
         # The JSON of each value as it was when it was last checked.
         self._checked = {key: self._original(key).encode() for key in self}
         self._size = sum(map(self._size_of, self._checked))
-        # By key: what the value's hints add to the context's size. It is 0 for a value that skipped the codec's
-        # checks.
+        # The bytes that each key's hints add to the context's size. This is 0 for a large value that skipped
+        # the codec's check, since its hints were not computed.
         self._hint_sizes = {key: _size_of_hints(key, hints) for key, hints in snapshot.values_hints.items()}
         self._size_of_hints = sum(self._hint_sizes.values())
-        # The keys whose values the code holds and could change in place.
+        # The keys of the mutable values that the code has fetched or set, and so could change in place.
         self._mutable: dict[str, None] = {}
         # The code has fetched or set a mutable value since the last `check`.
         self.is_touched = False
@@ -58,9 +58,7 @@ class WorkflowValues(Values):
         self._mutable.pop(key, None)
 
     def check(self) -> None:
-        """If a value was changed in place to something that can't be stored, undo the change and raise
-        `InvalidRequest`.
-        """
+        """If a value was mutated so that it can't be stored, undo the change and raise `InvalidRequest`."""
         self.is_touched = False
         for key in self._mutable:
             try:

@@ -29,8 +29,8 @@ from perdure.agents._records import (
 
 Output = TypeVar("Output")
 
-# The most that one model call's tool results may total. The next model call's output holds them beside the model's
-# response, and must fit in a payload.
+# The largest total size of the tool results that answer one model call. The next model call's output contains
+# them beside the model's response, and must fit in a payload.
 _RESULTS_BYTES = limits.PAYLOAD_BYTES * 3 // 4
 # The messages of these failures are an exception's text, which was not written for a model's provider to see.
 _CODES_WITH_PRIVATE_MESSAGES = (
@@ -68,7 +68,9 @@ class Conversation(Generic[Output]):
         self._unsent_parts: list[Part] = []
         self._say_lock = asyncio.Lock()
         self._retries_used: Counter[str] = Counter()
-        # Under workflow rules 1, every failure of a tool goes back to the model, and no retries are counted.
+        # If true, an unexpected failure of a tool fails the agent, and tools' retries are counted. It is
+        # false for a run that began in the first release (workflow rules version 1), which sends every
+        # failure back to the model.
         self._is_strict = running_workflow.require("a conversation").rules >= 2
 
     async def say(self, prompt: str) -> Output:
@@ -122,7 +124,8 @@ class Conversation(Generic[Output]):
 
         self.turns += 1
         self.tokens += reply.usage.input_tokens + reply.usage.output_tokens
-        # Providers need a result for every tool call. These placeholders are sent if this prompt is abandoned.
+        # Providers need a result for every tool call. Start with "Interrupted" placeholders, which are sent
+        # with the next prompt if this one fails or is cancelled before the real results arrive.
         self._unsent_parts = [part for call in reply.calls for part in _interrupted(call).parts]
         return reply
 
@@ -189,8 +192,8 @@ class Conversation(Generic[Output]):
         if call.problem is not None:
             return _tool_result(call, call.problem, "retried")
         if call.gives_answer:
-            # The handler returns the model's mistakes in an answer as outcomes. So a failure here is a bug in the
-            # program, and asking the model again would not help.
+            # Let any failure propagate. If the model's answer is invalid, the handler returns that as an
+            # outcome, so a failure is a bug in the program, and asking the model again would not help.
             return await self._use_tool(call)
 
         try:

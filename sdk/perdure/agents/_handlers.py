@@ -1,4 +1,7 @@
-"""An agent's two handlers. Each rebuilds the agent's run from the transcript, and advances it by exactly one node."""
+"""An agent's two handlers, which call the model and the tools.
+
+Each handler rebuilds the Pydantic AI run from the transcript, and executes exactly one node of its graph.
+"""
 
 import inspect
 import json
@@ -146,15 +149,17 @@ class AgentHandlers:
             run.ctx.deps.prompt, run.ctx.state.run_step = transcript.prompt, transcript.turns
             first: Any = run.next_node
             following = await run.next(first)
-            # The first node takes any user part of the last request for the prompt, even one that a tool added, so
-            # the prompt is set again.
+            # Set the prompt again, because Pydantic AI's first node overwrites it with any user part of the
+            # last request, even a part that a tool added.
             run.ctx.deps.prompt = transcript.prompt
             yield run, following
 
     def _outcome(self, run: AgentRun[Any, Any], following: Any) -> Outcome:
         """Build a tool call's outcome.
 
-        Call this after leaving the run, when the agent's hooks have processed the answer.
+        Build a tool call's outcome.
+
+        Call this after the `_resumed` block has exited, when the agent's hooks have processed the answer.
         """
         if run.result is not None:
             last = run.all_messages()[-1]

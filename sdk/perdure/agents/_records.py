@@ -88,6 +88,7 @@ class ToolInput(BaseModel):
     call_id: str = ""
     needs_approval: bool = False
     is_approved: bool = False
-    # How many of the tool's `retries` are used. Zero is left out, since replay compares this input with the stored one.
+    # How many of the tool's `retries` have been used. Zero is left out of the JSON, so that the input still
+    # matches histories that were recorded without this field.
     retries_used: int = Field(default=0, exclude_if=lambda count: count == 0)
     conversation: str

@@ -65,7 +65,7 @@ class Toolbox:
             key = definition.outer_typed_dict_key
             call.handler, call.input = call.tool, call.arguments.get(key) if key else call.arguments
             call.needs_approval = call.tool in self._approve
-            # Nobody should be asked to approve what the handler would then refuse.
+            # Validate the input now, so that nobody is asked to approve a call that the handler would refuse.
             if call.needs_approval and isinstance(tool, Handler) and not call.problem:
                 call.problem = _input_error(tool, call.input)
         return call

@@ -1,6 +1,8 @@
 """Reads and writes a conversation's messages.
 
-Each is stored once, in the output of the model call that it belongs to.
+Reads and writes a conversation's messages.
+
+Each message is stored once, in the output of the model call that it belongs to.
 """
 
 import asyncio

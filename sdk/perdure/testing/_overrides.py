@@ -17,7 +17,7 @@ def with_overrides(app: App, overrides: Overrides) -> App:
     }
     changed = _copy(app, fakes, {})
 
-    # An override whose name the app lacks replaces a handler that another worker would serve.
+    # If the app has no handler with an override's name, add one. It stands in for another worker's handler.
     for name in fakes.keys() - changed.handlers.keys():
         changed.handler(name=name)(fakes[name])
     return changed

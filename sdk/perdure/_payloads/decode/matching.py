@@ -38,8 +38,9 @@ def is_as_sent(value: Any, shape: Shape, data: Any) -> bool:
 
 
 def has_name_of(shape: Shape, cls: type) -> bool:
-    """Compare a class with a shape by name only, since a script is `__main__` to the sender but a module to the
-    worker.
+    """Return whether `cls` has the class name that was sent.
+
+    Modules are not compared, since a script is `__main__` to the sender but has another name in the worker.
     """
     return shape.name in (cls.__name__, shapes.generic_origin(cls).__name__)
 

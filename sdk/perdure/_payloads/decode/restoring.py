@@ -36,13 +36,13 @@ class Sent(IntEnum):
     EXACTLY = 3
     # The part is in a field of a model or dataclass instance.
     AS_FIELD = 4
-    # The part is in such a field, and the class's validators must not change it.
+    # The part is in a field that is listed in `Shape.kept`, so any change that a validator made to it is undone.
     AS_KEPT_FIELD = 5
 
 
 @shapes.cached_if_short
 def may_refuse(table: Table, annotation: Annotation) -> bool:
-    """Return whether restoring could fail. If not, it only puts back time zones and unset fields."""
+    """Return whether restoring could fail. If it can't, it changes only details such as zones and unset fields."""
     return (
         annotation.root.has_unions
         or (len(table) > 1 and (annotation.runs_code or annotation.has_any))
@@ -63,8 +63,8 @@ def _may_be_subclass(shape: Shape, annotation: Annotation) -> bool:
 class Restoration:
     """Applies a table of shapes to a validated value.
 
-    With `lenient`, a part that would be refused stays as pydantic read it. With `hints_dropped`, the sender may
-    have had types that the shapes do not show.
+    With `lenient`, a part that would be refused stays as pydantic read it. `hints_dropped` means that the
+    payload is a context value with no shapes, so a JSON string or list may have been sent as some other type.
     """
 
     def __init__(self, table: Table, *, lenient: bool = False, hints_dropped: bool = False) -> None:
@@ -122,7 +122,7 @@ class Restoration:
     ) -> tuple[Any, Node | None]:
         """Return the value as the union member that was sent, and that member.
 
-        If no hint says which, pydantic chooses.
+        If no hint says which member was sent, pydantic's choice is kept, unless two members fit equally well.
         """
         holders = [member for member in union.members if matching.may_hold(member, value)]
         chosen = holders[0] if holders else None
@@ -237,7 +237,7 @@ class Restoration:
             if node.is_root_model:
                 part, part_shape = data, by_name.get(name, JSON) if shape.kind == "record" else shape
             elif key is None and not (field.is_required and is_instance):
-                # The field holds its default, which other instances may share, so it must not be changed.
+                # The field has its default value, which other instances may share, so it must not be changed.
                 continue
 
             part_sent = Sent.AS_KEPT_FIELD if is_instance and name in shape.kept else sent
@@ -249,7 +249,8 @@ class Restoration:
             self._extras(value, data, node, shape, sent)
             given = value.model_fields_set
             if is_instance:
-                # A field that `exclude_if` leaves out of the JSON was set all the same.
+                # Count a field as set even if `exclude_if` left it out of the JSON. `shape.unset` lists the
+                # really unset fields.
                 given = given | {name for name, field in node.fields.items() if field.may_be_left_out}
             object.__setattr__(value, "__pydantic_fields_set__", given.difference(shape.unset))
         return value
@@ -307,7 +308,7 @@ class Restoration:
         if node.kind == "any":
             items = list(data) if isinstance(data, list) else items
         elif is_set:
-            # A set has no order, and may have merged members, so they are read again one by one.
+            # Read the members again one by one, to pair each with its JSON: a set loses order and merges equal members.
             items = [try_read(node.item(0).validate, each) for each in data] if isinstance(data, list) else []
             if not items or ABSENT in items or (sent < Sent.EXACTLY and len(set(items)) != len(value)):
                 return value

@@ -21,9 +21,10 @@ class Unmatched(NamedTuple):
     ignored: dict[str, Any]
     # The fields that have no key, with their defaults as plain JSON. A field with no default has `...`.
     defaulted: dict[str, Any]
-    # The record was written by a version of the class that has read it, so each of its keys was a field.
+    # Whether the writer's class has the same qualified name as the reader's, and no serializer of its own. If
+    # so, each key in the JSON was a field of some version of that class.
     is_same_class: bool
-    # The name of the class that has read it, and all the keys that the class reads.
+    # The name of the reader's class, and all the JSON keys that belong to its fields.
     class_name: str
     own_keys: Collection[str]
 

@@ -70,17 +70,17 @@ def record_class(cls: Any) -> RecordClass:
 class Description:
     """The shapes of a value. The constructor raises `PayloadError` for a value that can't be written.
 
-    A part that pydantic would alter is an error too, unless a serializer might handle it: that of a class around
-    the part or, with `has_serializers`, that of the annotation. The part is then noted in `possible_loss`, for a
-    round trip to decide.
+    A part that pydantic would alter is an error too, unless a serializer might handle it. That may be a
+    serializer of a class around the part or, with `has_serializers`, one in the annotation. The part is then
+    noted in `possible_loss`, and `RoundTrip` reads the payload back to see whether the part survives.
     """
 
     def __init__(self, value: Any, *, has_serializers: bool = False) -> None:
         self.aliases_read_back = True
         self.has_sets = False
         self.possible_loss: PayloadError | None = None
-        # By class: the instances whose class has validators or serializers. An instance inside another of the same
-        # class is left out.
+        # The instances of each class that has validators or serializers. An instance inside another of the
+        # same class is left out.
         self.with_code: dict[type, list[Any]] = {}
 
         self._has_serializers = has_serializers
@@ -266,5 +266,5 @@ def _in_written_order(members: Iterable[Any]) -> Iterable[Any]:
     try:
         return sorted(members, key=lambda each: json.dumps(json.loads(writing.write(each, has_sets=True))))
     except writing.SerializationError:
-        # Leave the error to the walk, which will reach the member that has no JSON form and give its path.
+        # Ignore the error here. `Description` will reach the member that has no JSON form, and report its path.
         return members

@@ -18,7 +18,7 @@ class _Unreadable(Exception):
 
 
 class RoundTrip:
-    """The check of one payload.
+    """Checks one payload by reading it back and comparing the result with `value`.
 
     `annotation` is the reader's, if it is known, and `writer` is the one that wrote `text`.
     """
@@ -44,7 +44,9 @@ class RoundTrip:
         self._lost: dict[str, set[str]] = {}
 
     def run(self) -> shapes.Table:
-        """Return the shapes to send, marked with the fields that the reader must keep.
+        """Return the shapes to send, with their `kept` and `lost` fields filled in.
+
+        Raise `PayloadError` if the reader would not get the value that was sent.
 
         Raise `PayloadError` to refuse.
         """
@@ -126,8 +128,8 @@ class RoundTrip:
     def _try_class(self, cls: type, instances: list[Any]) -> None:
         """Round-trip the instances of one class, when the reader's annotation is unknown.
 
-        That reader may want only plain JSON, so a field that the class would lose is marked in the hints, and not
-        refused.
+        A field that the class would lose is marked as `lost` in the hints instead of being refused here,
+        because the reader may want only plain JSON.
         """
         annotation, possible_loss = annotation_of(list[cls]), self._possible_loss  # type: ignore[valid-type]
         assert annotation is not None
@@ -153,7 +155,11 @@ class RoundTrip:
                 )
 
     def _differences(self, sent: Any, read_back: Callable[[], Any], *, strict: bool) -> list[Difference]:
-        """Mark the fields that reading changes as `kept`, and return the differences that remain after that."""
+        """Return the differences that remain once the reader keeps every changed field as it was sent.
+
+        Each field that reading changes is added to `_kept`, and the payload is read again until no more are
+        found.
+        """
         comparison = Comparison(strict=strict)
         while True:
             differences = comparison.differences(sent, read_back())

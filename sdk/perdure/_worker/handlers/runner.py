@@ -23,7 +23,8 @@ from perdure._worker.slots import Slots
 from perdure._worker.thread_pool import ThreadPool
 from perdure.v1 import worker_service_pb2 as wire
 
-# After a signal has ended a handler's subprocess: how long to wait for the same signal to start the drain.
+# If SIGINT or SIGTERM killed a handler's subprocess, the worker waits this long to see whether it got the
+# same signal and is draining. If so, the stage is handed back instead of failing.
 _SIGNAL_SECONDS = 1
 
 
@@ -46,7 +47,8 @@ class HandlerRunner:
         self._threads = threads
         self._backup_renewer = backup_renewer
         self._on_stopped = on_stopped
-        # Only the event loop changes this. The watchdog reads it from the renewer's thread.
+        # The attempt of each running asyncio task. Only the event loop changes this dict, but the watchdog
+        # reads it from the renewer's thread.
         self.running: dict[asyncio.Task[None], Attempt] = {}
 
     def start(self, attempts: Sequence[Attempt]) -> AutoResetEvent:
@@ -77,7 +79,7 @@ class HandlerRunner:
         with tracing.attempt_span(attempt.task) as span:
             result = await self._result_of(attempt)
             tracing.note_result(span, result)
-        # If the worker was paused, the attempt may end before the renewer's next tick could notice the pause.
+        # Check for a pause of the worker here too, since the attempt may end before the renewer's next check.
         allow_for_pause(attempt, time.monotonic())
         attempt.finish(result)
 
@@ -120,7 +122,7 @@ class HandlerRunner:
             result, what = outcomes.failure(error, context), "failed with"
 
         if not context.cancellation.cancelled:
-            # The error's message may hold a secret, so it goes only to the server, and not to this log.
+            # The error's message may contain a secret, so it goes only to the server, and not to this log.
             log.info("stage %r of run %s %s %s", context.stage, context.run_id, what, type(error).__name__)
         return result
 

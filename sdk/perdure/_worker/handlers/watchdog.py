@@ -1,4 +1,4 @@
-"""Warns of handlers that hold the worker up, by blocking the event loop or by not stopping when they are asked to."""
+"""Warns of handlers that block the event loop, or that do not stop when they are asked to."""
 
 import asyncio
 import sys

@@ -1,8 +1,9 @@
 """Renews leases from a second process, for stages that have lost a lease before.
 
-A C call that holds the GIL stops every thread of the worker, including the renewer, and the server can't tell that
-from a dead worker. Such a stage would lose its lease on every attempt. A second process is not held up by the GIL.
-It renews only while the worker is alive, so the server still notices a real death just as soon.
+A C call that holds the GIL stops every thread of the worker, including the renewer, and the server can't tell
+that from a dead worker. A stage that makes such a call would lose its lease on every attempt. A second
+process is not blocked by the worker's GIL. It renews only while the worker is alive, so the server still
+notices a real death just as soon.
 """
 
 import contextlib
@@ -68,8 +69,9 @@ class BackupRenewer:
                 self._stop()
 
     def check(self, attempt: Attempt) -> None:
-        """Fire the attempt's token if its lease is already lost, as when its task arrived while this worker was
-        paused.
+        """Send one heartbeat now, and fire the attempt's token if its lease is already lost.
+
+        The lease can be lost before the handler starts if the task arrived while this worker was paused.
         """
         request = wire.HeartbeatRequest(leases=[wire.Renewal(lease_token=attempt.task.lease_token)])
         sent_at = time.monotonic()

@@ -14,8 +14,9 @@ from perdure._worker.slots import Reservation, Slots
 from perdure.v1 import worker_service_pb2 as wire
 from perdure.v1.run_service_pb2 import GetServerInfoRequest
 
-# The type of `Worker._accept`. It takes a reservation, the tasks that were granted for it, and the attempts whose
-# results were acknowledged. It returns an event that is set once the event loop has begun the tasks.
+# The type of `Worker._accept`. It takes the slots that were reserved for a request, the tasks that the server
+# sent for it, and the attempts whose results were acknowledged. It returns an event that is set once the
+# event loop has begun the tasks.
 Accept = Callable[[Reservation, Sequence[wire.Task], Sequence[Attempt]], AutoResetEvent]
 
 _WAIT_SECONDS = 30
@@ -97,7 +98,11 @@ class Leaser:
         self._is_server_checked = True
 
     def _await(self, call: Sent, left_out: list[str]) -> None:
-        """Wait for a task request. End it early if the worker stops, an offer changes, or a full handler gets room.
+        """Wait for the answer to a task request.
+
+        End the request early if the worker stops, if what it tells the server about its handlers changes, or
+        if a handler in `left_out` gets room. Those are the handlers that had no free slot when the request
+        was made.
 
         `left_out` names the handlers that were at their caps when the request was made.
         """

@@ -32,9 +32,9 @@ _REASONS = {
 class Renewer:
     """Sends two kinds of heartbeat, and never blocks on either.
 
-    The server answers a renewal at once, so the worker knows how long its leases last. A watch is a long poll,
-    which the server answers when it ends one of the attempts, so a handler learns of a cancel at once. The watch is
-    replaced whenever there are new attempts.
+    The first kind is a renewal. The server answers it at once, so the worker knows how long its leases last.
+    The second kind is a watch: a long poll that the server answers when it ends one of the attempts, so that
+    a handler learns of a cancel at once. The watch is replaced whenever there are new attempts.
     """
 
     def __init__(self, connection: Connection, slots: Slots, each_tick: Callable[[], None]) -> None:
@@ -80,8 +80,8 @@ class Renewer:
             self._renewal = self._send(lasting, wait=0)
             self._renewal_overdue_at = now + lasting[0].task.lease_seconds / 4
 
-        # An attempt that timed out in this worker is watched too. The server enforces a timeout only on a lease for
-        # which it has had a heartbeat.
+        # Watch an attempt even if it has already timed out in this worker, because the server enforces a
+        # timeout only on a lease for which it has had a heartbeat.
         wanted = [attempt for attempt in lasting if attempt.is_held]
         if self._watch is None or self._watch.done() or not self._watched.issuperset(wanted):
             self._replace_watch(wanted)
@@ -115,8 +115,8 @@ def apply_lease_states(
     for attempt, state in zip(attempts, states, strict=True):
         attempt.expires_at = max(attempt.expires_at, sent_at + state.lease_seconds)
         if not state.held:
-            # The server has ended the attempt. If it still grants time, a workflow or a policy is waiting for this
-            # handler to stop, so the lease is renewed until the handler does.
+            # The server has ended the attempt. If `lease_seconds > 0`, a workflow or a concurrency limit is
+            # waiting for the handler to stop, so keep renewing the lease until it does.
             attempt.is_held = False
             attempt.renewing = attempt.is_awaited = state.lease_seconds > 0
             attempt.interrupt(_REASONS.get(state.outcome, CancelReason.LEASE_LOST))

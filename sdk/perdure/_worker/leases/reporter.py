@@ -31,8 +31,8 @@ _REPORTS_AT_ONCE = 2
 # A call that keeps failing is logged at about five seconds, and then about every half minute.
 _TRIES_BEFORE_WARNING = 50
 _TRIES_BETWEEN_WARNINGS = 300
-# A result that is too large for a proxy is offered again after a pause, which doubles up to this.
-_LONGEST_HOLD_SECONDS = 30
+# A result that a proxy refused as too large is sent again after a delay, which doubles up to this limit.
+_LONGEST_RESEND_DELAY = 30
 
 
 @dataclass
@@ -42,13 +42,14 @@ class _Report:
     results: dict[Attempt, wire.Result]
     reservation: Reservation
     request: wire.ReportResultsRequest
-    # If a proxy has refused this report's one result as too large: the pause that came before this report.
-    held_seconds: float
+    # How long the worker waited before it resent a result that a proxy had refused as too large. The delay
+    # doubles on each refusal, up to a limit, and is 0 on the first send.
+    resend_delay: float
     tries: int = 0
 
 
 class Reporter:
-    """Batches without a timer: each report takes whatever arrived while the earlier reports were in flight."""
+    """Sends what the attempts have queued. Each report batches whatever arrived while earlier ones were in flight."""
 
     def __init__(self, connection: Connection, slots: Slots, accept: Accept) -> None:
         self._accept = accept
@@ -100,13 +101,13 @@ class Reporter:
         self._retries.enter(seconds, 0, job, arguments)
         self._arrived.set()
 
-    def _send_results(self, results: dict[Attempt, wire.Result], held_seconds: float = 0) -> None:
-        """Report results. The same call asks for tasks for the slots that they free, often for the very next stages."""
+    def _send_results(self, results: dict[Attempt, wire.Result], resend_delay: float = 0) -> None:
+        """Report results, and in the same call ask for new tasks to fill the slots that these results free."""
         reservation = self._slots.reserve_in_place_of([attempt for attempt in results if attempt.stopped])
         request = wire.ReportResultsRequest(results=results.values(), lease=reservation.request)
         with self._lock:
             self._reports_in_flight += 1
-        self._try_report(_Report(results, reservation, request, held_seconds))
+        self._try_report(_Report(results, reservation, request, resend_delay))
 
     def _try_report(self, report: _Report) -> None:
         report.tries += 1
@@ -127,7 +128,7 @@ class Reporter:
         self._end_report(report, response.tasks, acknowledged=list(report.results))
 
     def _on_error(self, report: _Report, error: PerdureError) -> None:
-        """Retry a failed report, or split it.
+        """Retry a failed report or, if the server refused it, send each of its results alone.
 
         A result is dropped only if the server refuses it when it is sent alone.
         """
@@ -145,19 +146,19 @@ class Reporter:
                 self._later(0, self._send_results, {attempt: result})
         elif isinstance(error, TooLargeForProxy):
             log.error("%s is held until it can be delivered: %s", _describe(attempt), error)
-            pause = min(2 * report.held_seconds or 1, _LONGEST_HOLD_SECONDS)
-            self._later(pause, self._send_held_result, attempt, result, pause)
+            pause = min(2 * report.resend_delay or 1, _LONGEST_RESEND_DELAY)
+            self._later(pause, self._resend_result, attempt, result, pause)
         else:
             self._log_loss(_describe(attempt), error)
             acknowledged = [attempt]
         self._end_report(report, (), acknowledged)
 
-    def _send_held_result(self, attempt: Attempt, result: wire.Result, held_seconds: float) -> None:
+    def _resend_result(self, attempt: Attempt, result: wire.Result, resend_delay: float) -> None:
         """Try again to send a result that a proxy refused. If the server has ended the attempt, release it instead."""
         if not attempt.is_held:
             result = released()
             result.lease_token = attempt.task.lease_token
-        self._send_results({attempt: result}, held_seconds)
+        self._send_results({attempt: result}, resend_delay)
 
     def _end_report(self, report: _Report, tasks: Sequence[wire.Task], acknowledged: list[Attempt]) -> None:
         self._accept(report.reservation, tasks, acknowledged)

@@ -11,8 +11,8 @@ from perdure._workflow.values import WorkflowValues
 from perdure.v1 import worker_service_pb2 as wire
 
 _STEPS_BYTES = 16 * limits.MIB
-# A turn sends no more steps once the runs that it starts have this many stages. The last run may have up to STAGES
-# more, so the total stays within the server's limit.
+# A turn sends no more steps once its `workflow.start` steps have this many stages in all. The step that
+# crosses this threshold may add up to STAGES more, so the total stays within STAGES_STARTED_BY_TURN.
 _STARTED_STAGES = limits.STAGES_STARTED_BY_TURN - limits.STAGES
 _LOGS_BYTES = 4 * limits.MIB
 _NO_OUTPUT = TurnOutput()
@@ -55,7 +55,7 @@ def turn_result(instance: WorkflowInstance) -> wire.Result:
 def _add_output(instance: WorkflowInstance, result: wire.Result) -> None:
     """Move the instance's output into the result.
 
-    Anything about a step that is still pending stays for a later turn.
+    A cancel or a shield of a step that has not been sent yet is kept for a later turn.
     """
     output, turn, recorded = instance.state.output, result.turn, instance.state.recorded_steps
     instance.state.output = TurnOutput(
@@ -103,7 +103,7 @@ def _add_ending(instance: WorkflowInstance, turn: wire.TurnResult) -> None:
 
 
 def _add_logs_and_secrets(output: TurnOutput, notes: wire.Notes) -> None:
-    """Log lines go with the result, so a turn that is lost and taken again stores its lines only once."""
+    """Add the turn's secrets and log lines to its result, so that a repeated turn stores its lines only once."""
     notes.secrets_json.extend(output.secrets)
     room = _LOGS_BYTES
     for message, level in output.logs:

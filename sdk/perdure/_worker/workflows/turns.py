@@ -36,7 +36,7 @@ class _Cached:
     """A workflow instance, and how its last turn went."""
 
     instance: WorkflowInstance
-    # The server's name for the history that the instance has read. A rerun or continue-as-new changes the name.
+    # The server's id for the history that the instance has read. A rerun or continue-as-new changes the id.
     name: str
     attempt: int = 0
     receipt: Receipt | None = None
@@ -169,8 +169,8 @@ def _catch_up(
             has_seen_steps and (instance.has_ended or instance.state.entries >= turn.entry_count)
         )
 
-    # The task carries only the records since the last accepted turn. An instance that is further behind fetches its
-    # own.
+    # The task carries only the records since the last accepted turn. They are usable only if the instance is
+    # exactly at that point. Otherwise it fetches the history from where it is.
     is_warm = (instance.state.entries, instance.state.recorded_steps) == (turn.replay_until, turn.step_count)
     records, skipped = turn.records if is_warm else (), 0
     while True:

@@ -1,7 +1,7 @@
 """Stalls a workflow whose code reads the clock, draws a random number or has a side effect.
 
-`watched` lists the functions that workflow code must not call, `cpython` redirects them, `stack` works out who
-made a call, and `guard` decides what happens to it.
+`interception` lists the functions that workflow code must not call, `cpython` redirects them, `stack` works
+out who made a call, and `guard` decides what happens to it.
 
 The functions are redirected because the other ways to see a call cost too much or see too little. A profile hook
 makes workflow code several times slower, and misses a call that C code makes, as pydantic does to a

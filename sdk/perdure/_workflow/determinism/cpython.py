@@ -31,8 +31,9 @@ _FUNCTION_POINTERS = 5
 # The functions of the C API that this module calls.
 _HELPERS = "PyDescr_NewMethod PyType_Modified PyCFunction_GetFunction PyCFunction_NewEx Py_IncRef"
 
-# For each calling convention: the function of the C API that has that signature and calls its first argument. A
-# redirected function gets this as its code, and the wrapper as its `__self__`.
+# Maps each calling convention to a C API function that has that signature and calls its first argument. To
+# redirect a built-in function, its code is set to that C function and its `__self__` to a callable that runs
+# the wrapper.
 _CALLS_SELF = {
     _METH_NOARGS: "PyObject_CallObject",
     _METH_O: "PyObject_CallOneArg",
@@ -40,8 +41,9 @@ _CALLS_SELF = {
     _METH_VARARGS | _METH_KEYWORDS: "PyObject_Call",
     _METH_FASTCALL | _METH_KEYWORDS: "PyObject_Vectorcall",
 }
-# A method's first argument is the instance, so it can't be the wrapper. For each calling convention: the function of
-# the C API that applies an operator which the class does not use, and under which the wrapper is installed.
+# A method can't be redirected through `__self__`, which must stay the instance. Instead, the wrapper is
+# installed as an operator that the class does not use, and the method's code is set to the C API function
+# that applies that operator. This maps each calling convention to that C function and the operator's name.
 _APPLIES_OPERATOR = {
     _METH_NOARGS: ("PyNumber_Invert", "__invert__"),
     _METH_O: ("PyNumber_Lshift", "__lshift__"),
@@ -105,7 +107,10 @@ class Redirects:
                 _write(self._off)
 
     def suspended_for(self, function: Function) -> Function:
-        """Wrap a function that changes the same structs, so that it finds them as the interpreter made them."""
+        """Wrap `function` so that the redirects are off while it runs.
+
+        This is for a function that patches the same C structs, as time-machine's does.
+        """
 
         def suspending(*args: Any) -> Any:
             with self._lock:
@@ -123,7 +128,7 @@ class Redirects:
             return id(function) in self._functions or self._redirect(function, wrap)
 
     def add_method(self, instance: Any, name: str, wrap: Wrap) -> Function | None:
-        """Redirect a built-in method for all instances of this one's class, and for methods already bound.
+        """Redirect a built-in method for every instance of `type(instance)`, even where it is already bound.
 
         Returns a copy of the method that is never redirected, or None if that can't be done.
         """
@@ -149,8 +154,8 @@ class Redirects:
     def add_class_method(self, cls: type, name: str, wrap: Wrap) -> None:
         """Redirect a built-in class method, such as `datetime.now`, for the class and its subclasses.
 
-        Each lookup of such a method makes a new function. So the ones that exist are redirected, and from here on
-        a lookup gives the same one each time.
+        Each lookup of such a method normally makes a new function object. So the objects that already exist
+        are redirected, and `_BoundOnce` makes every later lookup return one redirected object for each class.
         """
         redirect = partial(self.add_function, wrap=wrap)
         set_class_attribute(cls, name, _BoundOnce(vars(cls)[name], redirect))
@@ -169,13 +174,17 @@ class Redirects:
         owner = _callable_owner(function.__self__, wrap(original))
         redirected = _MethodDef.from_buffer_copy(definition)
         redirected.function = _address_of(api_name)
-        # The extra reference to the owner is the one that the function holds while it is redirected.
+        # The function's struct will point to `redirected` and `owner` without counting a reference, so
+        # neither may ever be freed.
         _keep_forever(function, redirected, owner)
         self._add(fields, _FunctionFields(ctypes.pointer(redirected), id(owner)))
         return True
 
     def _add(self, target: Any, redirected: Any) -> None:
-        """Register the two contents of a struct. Each switch is one assignment, during which no other thread runs."""
+        """Record a struct's original and redirected bytes, for `begin` and `end` to switch between.
+
+        Each switch is one assignment, during which no other thread runs.
+        """
         memory = (ctypes.c_char * ctypes.sizeof(target)).from_buffer(target)
         with self._lock:
             self._off.append((memory, bytes(target)))
@@ -200,7 +209,7 @@ def set_class_attribute(cls: type, name: str, value: object) -> None:
     # The interpreter's caches may still point to the old value.
     _keep_forever(vars(cls).get(name))
     if cls.__flags__ & _TPFLAGS_HEAPTYPE:
-        # Only `setattr` makes an operator take effect.
+        # Make the class mutable for a moment, because only `setattr` updates the C slots that operators use.
         flags = _flags_of(cls)
         flags.value &= ~_TPFLAGS_IMMUTABLETYPE
         setattr(cls, name, value)
@@ -221,7 +230,7 @@ def _flags_of(cls: type) -> ctypes.c_ulong:
 
 
 def _fields_of(function: Any) -> _FunctionFields | None:
-    """Return the struct of a built-in function, or None if it does not hold what this module expects.
+    """Return the struct of a built-in function, or None if it does not contain what this module expects.
 
     The result points into the function, so the caller must keep the function alive.
     """

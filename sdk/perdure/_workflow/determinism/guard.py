@@ -12,7 +12,8 @@ from perdure._shared.errors import HistoryMismatch
 from perdure._workflow.determinism import interception, stack
 from perdure._workflow.determinism.interception import Hazard
 
-# A library that makes this many forbidden calls is stopped after all. It is probably waiting for the clock in a loop.
+# A library's read of the clock or of a random number is normally recorded but allowed. After this many such
+# calls it is stopped, because it is probably waiting for the clock in a loop.
 _CALLS_BEFORE_STOP = 1_000
 _LIBRARY_ADVICE = (
     " If you cannot change the library, use it in an @app.handler. To retry a step, give it a Retry."
@@ -89,8 +90,8 @@ class Guard:
         if stack.is_in_collector_callback(frames):
             return
 
-        # The code may have imported a library in this turn, which is not watched yet. Libraries tend to read the
-        # clock before they do I/O, so this is the chance to start watching it.
+        # Start watching any library that the code has imported in this turn. Libraries tend to read the clock
+        # before they do I/O, so doing it here usually catches their first side effect.
         _watcher.install()
         own = stack.own_frames(frames, getattr(self._handler.fn, "__module__", ""))
         inside = frames[: frames.index(own[0])] if own else []
@@ -104,8 +105,9 @@ class Guard:
             raise _Stopped(self._violation)
 
     def _note(self, function: str, hazard: Hazard, own: list[FrameType], inside: list[FrameType]) -> None:
-        """Record the violation's message. The first violation is kept, unless the same line goes on to a side
-        effect.
+        """Record the violation's message.
+
+        The first violation is kept, unless the same line of code goes on to cause a side effect.
 
         For example, an HTTP client reads the clock before it connects, and the network is the better thing to
         report.

@@ -23,7 +23,7 @@ from perdure._workflow.determinism.cpython import Function
 
 @dataclass(frozen=True)
 class Hazard:
-    """What is wrong with calling a watched function, and what to do instead, as the stall's message says them."""
+    """What is wrong with calling a watched function, and what to do instead. Both go into the stall's message."""
 
     what: str
     advice: str
@@ -104,13 +104,14 @@ _WATCHED: dict[str, list[tuple[str, str, Hazard | None]]] = {
     "threading": [("Thread", "start", _THREAD)],
     "concurrent.futures.thread": [("ThreadPoolExecutor", "submit", _THREAD)],
     "dateutil.parser": [("parser", "parse", _TODAY)],
-    # These are no hazard. time-machine patches the same C functions as this package, so the redirects are suspended
-    # while it does.
+    # A hazard of None means that the redirects are turned off during the call. time-machine's `patch` and
+    # `unpatch` need that, because they change the same C functions as this package does.
     "_time_machine": [("", "patch unpatch", None)],
 }
-# These are watched only if the program imports them.
+# The modules in `_WATCHED` that Perdure does not import itself. Each is watched once the program imports it.
 _THIRD_PARTY = {"psycopg", "dateutil.parser", "_time_machine"}
-# The real functions, in case a test has replaced one with a mock when the first workflow runs.
+# The contents of these modules when Perdure was imported. They give the real function if a test has replaced
+# it with a mock by the time that the first workflow runs.
 _AT_IMPORT = {module: dict(vars(module)) for module in (builtins, os, time)}
 # The real date classes. A test may have replaced them with mocks in `datetime`, or with subclasses in every module.
 _DATE_CLASSES: dict[str, Any] = {cls.__name__: cls for cls in import_module("_datetime").datetime.__mro__}
@@ -137,15 +138,16 @@ def _is_whole_date(parser: Any, timestr: object, default: object = None, *args: 
     """Return whether dateutil can parse the text without today's date, which fills in the parts that a text lacks."""
     if default is not None or not isinstance(timestr, str | bytes):
         return True
-    # The text is parsed with two default days that differ in every part. If the results agree, it uses neither.
+    # Parse the text with two default dates that differ in year, month and day. If the results agree, the text
+    # needs no default.
     first, second = (
         parser.parse(timestr, _DATETIME(*day), *args, **kwargs) for day in [(2000, 1, 1), (2004, 3, 15)]
     )
     return bool(first == second)
 
 
-# By function: a test of whether the call's arguments make it harmless. `open` is here because `ZoneInfo` opens its
-# files from C, where no frame shows who is calling.
+# Maps a function's name to a test of whether a call's arguments make it harmless. `open` is tested by its
+# path because `ZoneInfo` opens its files from C, so the stack does not show that `zoneinfo` is the caller.
 _IS_HARMLESS: dict[str, Callable[..., bool]] = {
     **dict.fromkeys(["time.localtime", "time.gmtime", "time.ctime", "time.asctime"], _has_time),
     "time.strftime": lambda *args, **_: _has_time(*args[1:]),
@@ -195,7 +197,7 @@ class Watcher:
                 module = sys.modules[name]
                 if not getattr(getattr(module, "__spec__", None), "_initializing", False):
                     left = [each for each in self._unwatched[name] if not self._watch(name, module, *each)]
-                    # Other threads read this without the lock, so it is replaced and not changed.
+                    # Other threads read `_unwatched` without the lock, so it is replaced, not mutated.
                     self._unwatched = {
                         key: each for key, each in {**self._unwatched, name: left}.items() if each
                     }
@@ -234,14 +236,14 @@ class Watcher:
         if not self.redirects.add_function(function, wrap) and cpython.IS_SUPPORTED:
             if getattr(module, name) is not function:
                 return False
-            # `os.kill` and `os.write` can't be redirected, so they are replaced. That misses references taken
-            # earlier.
+            # Some functions, such as `os.kill` and `os.write`, can't be redirected. Replace the module's
+            # attribute instead, although that misses references that were taken earlier.
             function = wrap(function)
             function.__module__ = module.__name__
             setattr(module, name, function)
 
-        # A function has another hash while it is redirected. It is added to sets such as `os.supports_fd` under that
-        # hash too, so that it is found at all times.
+        # A built-in function's hash changes while it is redirected. Add it to sets such as `os.supports_fd`
+        # under that second hash too, so that membership tests work at all times.
         self.redirects.begin()
         for feature in features:
             feature.add(function)
@@ -280,8 +282,8 @@ class Watcher:
     def _wrap_seeding(self, function: Function, unwatched: dict[str, Function]) -> Function:
         """Wrap `seed` or `setstate`, so that a generator which workflow code has seeded is not watched.
 
-        Such a generator is deterministic. Any other has a seed from the operating system, or is shared with other
-        runs.
+        Such a generator is deterministic. Any other generator is seeded by the operating system, or is shared
+        with other runs.
         """
         thread = self._thread
 

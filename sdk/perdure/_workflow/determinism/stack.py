@@ -25,8 +25,8 @@ _EXEMPT = [
 ]
 # These packages may read the clock and draw random numbers for themselves. The code that they call is checked.
 _TELEMETRY = {"perdure", "opentelemetry", "prometheus_client", "sentry_sdk", "ddtrace", "logfire", "loguru"}
-# Calls under these functions are exempt. dateutil reads the clock whether or not it needs to, so `watched` looks at
-# the parsed text instead. Finalizers run at any time, and belong to other code.
+# Any call that these functions make, directly or not, is exempt. dateutil reads the clock whether or not it
+# needs to, so `interception` checks the parsed text instead. Finalizers run at any time, and belong to other code.
 _EXEMPT_FUNCTIONS = {
     "dateutil.parser._parser.parser.parse",
     "dateutil.parser._parser.parserinfo.__init__",
@@ -56,20 +56,23 @@ def is_exempt(frames: Iterator[FrameType], *, is_effect: bool) -> bool:
         package = module.partition(".")[0]
         if is_nearest and package not in sys.stdlib_module_names:
             is_nearest = False
-            # The workflow's loop is not exempt, since it calls whatever function the code has scheduled.
+            # `_TELEMETRY` includes Perdure, but its event loop is not exempt: that runs the user's callbacks.
             if package in _TELEMETRY and module != _LOOP and not is_effect:
                 return True
     return False
 
 
 def is_in_collector_callback(frames: list[FrameType]) -> bool:
-    """Return whether a frame is one of `gc.callbacks`. A profiler's callback may run before the guard's own."""
+    """Return whether any frame runs one of `gc.callbacks`.
+
+    Another callback, such as a profiler's, may run before the guard's own has suspended the checks.
+    """
     codes = {getattr(callables.innermost(each), "__code__", None) for each in gc.callbacks.copy()}
     return any(frame.f_code in codes for frame in frames)
 
 
 def own_frames(frames: list[FrameType], workflow_module: str) -> list[FrameType]:
-    """Return the frames of the user's own code, which is the workflow's package and whatever is not installed."""
+    """Return the frames of the user's own code: the workflow's package, and code outside Python and its packages."""
     own_package = workflow_module.partition(".")[0]
     own = [
         frame

@@ -1,7 +1,8 @@
 """Makes `asyncio.as_completed` start its coroutines in a repeatable order.
 
-That function puts the coroutines in a set, so it makes their tasks in order of memory address. A coroutine's hash
-can't be changed. So the loop gets a sort key here for each such task, and reorders the tasks before they run.
+`as_completed` puts the coroutines in a set, so it makes their tasks in order of memory address. A coroutine's
+hash can't be changed. So the loop gets a sort key here for each such task, and reorders the tasks before they
+run.
 """
 
 import asyncio
@@ -13,8 +14,8 @@ from typing import Any
 from perdure._payloads.codec import PLAIN
 from perdure._shared.errors import InvalidRequest
 
-# The function that makes the tasks, before and since Python 3.13, and the index of its argument that holds the
-# coroutines.
+# The asyncio function that makes the tasks (its name changed in Python 3.13), and the index of its argument
+# that contains the coroutines.
 _ARGUMENT_IN = {"as_completed": 0, "_AsCompletedIterator.__init__": 1}
 _FRAMES_BETWEEN = 4
 _DEPTH = 4

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, Protocol
 from perdure._workflow.event_loop.scopes import Scope
 
 _AsyncioGatherFuture: Any = asyncio.tasks._GatheringFuture  # type: ignore[attr-defined]
-# The prefixes of the done-callbacks that do not count as observing a task's result. Those of `gather` and `shield`
-# drop the result if they are cancelled first, and the loop's own never reads it.
+# The name prefixes of the done-callbacks that may never use a task's result. The callbacks of `gather` and
+# `shield` drop the result if they are cancelled first, and the loop's own callback never reads it.
 _MAY_DROP_RESULTS = ("gather.", "shield.", "WorkflowLoop.")
 
 
@@ -21,7 +21,10 @@ class TaskListener(Protocol):
     """What a workflow's tasks report to its workflow instance."""
 
     def on_task_cancel(self, *, is_late: bool) -> None:
-        """The code has cancelled a task. With `is_late`, the task had already ended with a step's result."""
+        """The code has cancelled a task.
+
+        `is_late` means that the task had already ended, with a result that may be a signal.
+        """
 
     def on_error_retrieved(self, future: "asyncio.Future[Any]") -> None:
         """The code is about to read the error of a failed task or gather for the first time."""
@@ -91,14 +94,16 @@ class Timer(asyncio.TimerHandle):
 
 
 class WorkflowTask(asyncio.Task[Any]):
-    """A task that records whether any code has seen its result, because a signal in an unseen result must not be
-    lost.
+    """A task that records whether any code has seen its result.
+
+    If the result is a signal that no code sees, the signal is returned to the server. See
+    `unobserved_signals`.
     """
 
-    # The number of the last step that the task awaited, if its output may hold a signal and the task has started
-    # nothing since. The task's result may then just forward that signal.
+    # The number of a step whose output may contain a signal, and which the task may be returning as its own
+    # result. It is set when such a step ends, and cleared when the task makes another step or starts a task.
     forwarded_step: int | None = None
-    # Some code has read the result, or is sure to.
+    # Code has read the result, has seen that the task is done, or has a callback that will use the result.
     is_observed = False
     # The code cancelled the task after it had ended.
     was_cancelled_late = False
@@ -164,7 +169,8 @@ class WorkflowTask(asyncio.Task[Any]):
 class GatherFuture(_AsyncioGatherFuture):  # type: ignore[misc]
     """The future that `asyncio.gather` returns in a workflow.
 
-    It uses its first child's hash, because taking a number of its own would change the order of old histories.
+    Its hash is that of its first child. Taking a number of its own would shift the numbers of later futures,
+    and old histories would then replay in another order.
     """
 
     def __hash__(self) -> int:
@@ -176,7 +182,10 @@ class GatherFuture(_AsyncioGatherFuture):  # type: ignore[misc]
 
 
 def _note_retrieved(future: Any) -> None:
-    """Tell the listener if the future has an error that no code has retrieved, which `_log_traceback` shows."""
+    """Tell the listener if this is the first time that code retrieves the future's error.
+
+    asyncio keeps `_log_traceback` true for as long as a future has an error that nobody has retrieved.
+    """
     if future._log_traceback:
         future.get_loop().workflow_instance.on_error_retrieved(future)
 

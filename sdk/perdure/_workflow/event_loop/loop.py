@@ -70,10 +70,10 @@ class WorkflowLoop(NumberingLoop):
         # Set when the workflow stalls. No more callbacks then run.
         self.is_halted = False
         self.numbers = itertools.count(1)
-        # The unfinished tasks. They are held strongly, because a task that was garbage collected would run its
-        # `finally` blocks in the middle of other code.
+        # The unfinished tasks. These references keep them alive, because a task that was garbage collected
+        # would run its `finally` blocks in the middle of other code.
         self.tasks: dict[WorkflowTask, None] = {}
-        # The unfinished tasks that the ending of the workflow has not cancelled yet.
+        # The unfinished tasks that `Ending` has not cancelled yet. It cancels them when the workflow's code ends.
         self.unstopped_tasks: dict[WorkflowTask, None] = {}
         # The scope of callbacks, which run in no task.
         self._root = Scope()
@@ -93,7 +93,8 @@ class WorkflowLoop(NumberingLoop):
             while self._ready and not self.is_halted and not self.is_deadlocked:
                 handle = self._ready.popleft()
                 if not handle.cancelled():
-                    # A task re-raises these two exceptions, but it has also stored them, as it does any other.
+                    # asyncio lets these two exceptions escape from a task. They can be ignored here, because
+                    # the task has also stored them as its error.
                     with suppress(SystemExit, KeyboardInterrupt):
                         handle._run()
                 if self._misordered:
@@ -159,7 +160,8 @@ class WorkflowLoop(NumberingLoop):
             timer.on_cancel()
 
     def create_future(self) -> "asyncio.Future[Any]":
-        # `asyncio.shield` has no hook, but it calls this method after making its task, so its frame gives it away.
+        # `asyncio.shield` has no hook. But it calls this method after making its task, so the caller's frame
+        # reveals both the shield and the task.
         if (caller := sys._getframe(1)).f_code is _SHIELD_CODE:
             self._shield([each for each in caller.f_locals.values() if asyncio.isfuture(each)])
         return NumberedFuture(self)
@@ -173,7 +175,8 @@ class WorkflowLoop(NumberingLoop):
 
     def create_task(self, coro: Any, **options: Any) -> WorkflowTask:
         parent = self.scope
-        # A step has the attribute `is_wait`. It got its place, and was classed as clean-up or not, when it was made.
+        # Only a `Step` has `is_wait`. A step got its place (its id across reruns) and its clean-up flags when
+        # it was made, so the task that runs it needs neither.
         if (is_wait := getattr(coro, "is_wait", None)) is not None:
             scope = Scope(parent)
         else:
@@ -207,7 +210,7 @@ class WorkflowLoop(NumberingLoop):
         self.workflow_instance.on_future_done(gather, scope)
 
     def _restore_order(self) -> None:
-        """Sort the tasks that `as_completed` has just made, and their places, into the order of its argument."""
+        """Reorder the tasks that `as_completed` has just made, and their `Scope.place`s, to match its argument."""
         in_order = sorted(self._misordered, key=lambda each: each[0])
         places = iter([task.scope.place for _, _, task in self._misordered if task.scope.place])
         for _, _, task in in_order:

@@ -16,11 +16,12 @@ _LONGEST_PLACE = 40
 class _Cleanup:
     """One period in which a task is cleaning up.
 
-    The tasks that it starts meanwhile are cleaning up too, until it ends.
+    A task is cleaning up while it is in an `except` or `finally` block, or in an `__aexit__`. The tasks that
+    it starts meanwhile count as cleaning up too, until the period is over.
     """
 
     is_over: bool = False
-    # The period is a `finally` block that shielded work reached with no error, so it is no reaction to a cancel.
+    # The clean-up is not a reaction to an error or a cancel: shielded code reached a `finally` block normally.
     is_routine: bool = False
 
 
@@ -48,15 +49,17 @@ class Scope:
         self.parent = parent
         self.place = place
         self.is_shielded = False
-        # The ending of the workflow has cancelled the task.
+        # `Ending` has cancelled the task, because the workflow's code has ended.
         self.was_stopped = False
         # The task does nothing but wait for one signal, approval or sleep, so a shield has no work to protect.
         self.is_bare_wait = False
-        # The number of the task's last action, counted across the workflow. See `CompensationTracker`.
+        # The workflow-wide sequence number of the last step with an effect, or task, that this task made. See
+        # `CompensationTracker`.
         self.last_action = 0
         # This task, or a task that it started, has started a step.
         self.has_steps = False
-        # How many steps the task has made for each target, and under None how many tasks. Clean-up is counted apart.
+        # The counters from which places are made, by (target, series). The target is a step's handler or
+        # signal name, or None for child tasks. The series is "c" during clean-up, and otherwise "".
         self._counts: dict[tuple[str | None, str], int] = {}
         self._own_cleanup: _Cleanup | None = None
         self._inherited_cleanup: _Cleanup | None = None
@@ -75,14 +78,20 @@ class Scope:
         return place if len(place) <= _LONGEST_PLACE else hashlib.sha256(place.encode()).hexdigest()[:20]
 
     def next_step_place(self, target: str) -> str:
-        """Return the next step's place.
+        """Return the next step's place, which is the id that matches it with an earlier step after a rerun.
+
+        Each target, such as a handler, has its own count. Adding a call of one handler therefore does not
+        change the places of other handlers' steps.
 
         Each target has its own count, so a new call of another handler moves no step.
         """
         return f"{self.place}/{self._count(target)}"
 
     def _count(self, target: str | None) -> str:
-        """Count one more step or task.
+        """Count one more step or task, and return the count as a part of a place.
+
+        Clean-up has its own count. Otherwise a clean-up step would get the same place as the ordinary step
+        that an error kept the code from reaching.
 
         Clean-up has its own count. Otherwise it would take the place of a step that an error kept the code from
         reaching.
@@ -112,7 +121,10 @@ class Scope:
 
     @property
     def may_be_reacting(self) -> bool:
-        """Whether the task is cleaning up, other than as a routine part of shielded work."""
+        """Whether the task is cleaning up, perhaps because of an error or a cancel.
+
+        A `finally` block that shielded code reached normally does not count.
+        """
         return _is_reaction(self._own_cleanup or self._inherited_cleanup)
 
     @property

@@ -27,7 +27,8 @@ class ErrorOrigin:
 
     entry: int
     scope: Scope
-    # The number of actions that the workflow had taken when its code could first react to the error.
+    # How many actions (steps with an effect, and new tasks) the workflow had taken when its code could first
+    # react to the error.
     actions_before: int
     # The code made a step with an effect while it handled the error.
     was_compensated: bool = False
@@ -36,7 +37,9 @@ class ErrorOrigin:
         vars(error).setdefault(_ORIGIN, self)
 
     def note_end_of(self, ended: Scope) -> None:
-        """The error has ended the task `ended`.
+        """Record that the error has propagated as far as the task `ended`, and has ended that task.
+
+        If a task that the error passed through took an action after the error, that counts as compensation.
 
         Count later actions of the tasks that it passed through as compensation.
         """
@@ -51,9 +54,9 @@ class CompensationTracker:
         self._state = state
         # How many actions the code has taken.
         self._action_count = 0
-        # The entry of the last timer that fired, which a `TimeoutError` is taken to come from.
+        # The number of the history entry at which a timer last fired. A `TimeoutError` is assumed to come from there.
         self.last_timer_entry = 0
-        # The last entry on which a task that was being cancelled made a step with an effect.
+        # The number of the last history entry at which a task took an action while it handled a `CancelledError`.
         self._last_cancelled_task_entry = 0
 
     def note_action(self, *, has_effect: bool) -> bool:
@@ -83,7 +86,7 @@ class CompensationTracker:
         return ErrorOrigin(self._state.entries, scope or self._state.loop.scope, self._action_count)
 
     def origin_of(self, error: BaseException, scope: Scope | None = None) -> ErrorOrigin:
-        """Return the origin of this error, or of the error that caused it. If neither has one, the origin is here."""
+        """Return the origin of this error or of its cause. If neither has one, the code is meeting the error now."""
         origin = self._inherited(error, self.here(scope), set())
         origin.attach(error)
         return origin
@@ -112,7 +115,7 @@ class CompensationTracker:
 def _replaced_by(error: BaseException) -> BaseException | None:
     """Return the error that an `except` block was handling when it deliberately raised this one.
 
-    An error that comes from a bug in the block, and not from a `raise` statement there, replaces nothing.
+    Return None if the error came from a bug in the block, and not from a `raise` statement there.
     """
     handled, innermost = error.__context__, error.__traceback__
     while innermost is not None and innermost.tb_next is not None:

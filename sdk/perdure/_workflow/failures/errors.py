@@ -52,7 +52,7 @@ def is_step_failure(error: BaseException) -> bool:
 
 
 def continuation(error: BaseException | None) -> ContinueAsNew | None:
-    """Return the `ContinueAsNew` that the error is, or that it holds as an exception group. Otherwise return None."""
+    """Return the error if it is a `ContinueAsNew`, or the first one inside it if it is a group. Otherwise None."""
     while isinstance(error, BaseExceptionGroup):
         found = error.subgroup(ContinueAsNew)
         error = found.exceptions[0] if found else None

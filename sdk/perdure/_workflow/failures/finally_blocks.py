@@ -26,7 +26,7 @@ _AWAITS_AENTER = 1
 
 
 def is_in_finally(frame: FrameType | None) -> bool:
-    """Return whether this frame, or any frame that called or awaits it in the same task, is in such a block."""
+    """Return whether this frame, or one of its callers in the same task, is in a `finally` block or `__aexit__`."""
     while frame is not None and (code := frame.f_code) is not _LOOP_CODE:
         if frame.f_lasti in _finally_offsets(code):
             return True

@@ -65,5 +65,5 @@ def _errors_of(futures: Iterable["asyncio.Future[Any]"]) -> Iterator[BaseExcepti
 
 
 def _is_unretrieved(future: "asyncio.Future[Any]") -> bool:
-    """Return whether no code has seen the future's error. asyncio clears this flag on an await or `exception()`."""
+    """Return whether no code has seen the future's error. asyncio clears `_log_traceback` when the error is read."""
     return future._log_traceback

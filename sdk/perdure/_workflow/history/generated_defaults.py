@@ -1,7 +1,8 @@
 """Makes generated defaults, such as a random id from a `default_factory`, the same on every replay.
 
-A sender that passes a dict, or that is not this SDK, may leave out such a field. The workflow then sends the
-payload back with the generated value added, and the server stores that in place of the original.
+A sender that passes a dict, or that is not this SDK, may leave out a field that has such a default. The
+workflow then sends the payload back with the generated value added, and the server stores that in place of
+the original.
 """
 
 import json

@@ -17,7 +17,7 @@ class Patches:
     def answer(self, patch_id: str, entry: int, *, may_record: bool) -> tuple[bool, bool]:
         """Return whether to take the patch's new path at this entry, and whether a new marker must be recorded."""
         first = self._answers.get(patch_id)
-        # The count includes the ids that were answered False, so that a replay reaches the limit at the same call.
+        # The limit counts every id, even one that was answered False, so that a replay hits it at the same call.
         if first is None:
             validation.check_count(len(self._answers) + 1, limits.PATCHES, "the ids of workflow.patched")
         is_new = may_record and first is None and patch_id not in self.markers

@@ -1,9 +1,9 @@
 """Detects that a field was renamed, which would silently replace its stored value with the new field's default.
 
-After a rename, a stored record has a key that no field reads, and lacks a key for some field. But a sender may have
-written the record that way from the start. So the workflow stores a checksum of each such key and field that its
-code has met. A replay has found a rename if one record has both a key and a field that are not among those
-checksums.
+After a rename, a stored record (a model or dataclass) has a key that no field reads, and lacks a key for some
+field. But a sender may have written the record that way from the start. So each turn stores a checksum of the
+name of every unread key and every defaulted field that the code has met. A replay has found a rename if one
+record has both an unread key and a defaulted field whose checksums were not stored.
 
 Payloads can have any number of different keys. So after a few hundred names, the workflow stores what each class
 declares instead, which grows only with the code. An ignored key then counts as new if its class used to read it.
@@ -20,7 +20,8 @@ from perdure._shared import limits, truncation
 if TYPE_CHECKING:
     from perdure._payloads.decode.unmatched import Unmatched
 
-# How many checksums may be those of names. Names have even checksums, and classes have odd ones.
+# The most checksums of individual key and field names to store. Beyond this, classes are described instead. A
+# name's checksum is made even, and a class's is made odd, so that the two kinds can be told apart.
 _MAX_NAMES = 256
 
 
@@ -28,9 +29,10 @@ class RenamedFields:
     def __init__(self) -> None:
         # The checksums that the last accepted turn stored.
         self._accepted: frozenset[int] = frozenset()
-        # The checksums of the names that accepted turns have met, and that the code has met since.
+        # The checksums of unread keys and defaulted fields: those that earlier turns stored, and those met since.
         self._names: set[int] = set()
-        # The checksums of classes. They describe only the present code, so none is copied from an accepted turn.
+        # The checksums of the keys and fields that classes declare. These must describe the present code, so
+        # they are not copied from `_accepted`.
         self._classes: set[int] = set()
 
     @property
@@ -52,8 +54,8 @@ class RenamedFields:
             ignored = self._new(source, record, "key", record.ignored)
             defaulted = self._new(source, record, "field", record.defaulted)
             if not is_replaying:
-                # A first reading has no earlier checksums to compare with. It shows a rename only if a version of the
-                # same class wrote the record, so that every key was once a field.
+                # A payload that is read for the first time has no stored checksums to compare with. It shows
+                # a rename only if a version of the same class wrote the record, so that every key was once a field.
                 ignored, defaulted = (record.ignored, record.defaulted) if record.is_same_class else ({}, {})
             if defaulted and (lost := _lost(ignored, defaulted)):
                 return _describe(record, lost, list(defaulted))
@@ -73,7 +75,11 @@ class RenamedFields:
         return new | self._new_to_class(record, kind, unlisted) if unlisted else new
 
     def _new_to_class(self, record: "Unmatched", kind: str, values: dict[str, Any]) -> dict[str, Any]:
-        """Do what `_new` does by what the record's class declares, for names that there is no room to store."""
+        """Return which of these keys or fields are new, for names that there is no room to store one by one.
+
+        This compares with what the record's class declared in the last accepted turn. A key is new if the
+        class used to read it, and a field is new if it was not defaulted then.
+        """
 
         def checksum(*parts: str) -> int:
             return _checksum(record.class_name, *parts) | 1

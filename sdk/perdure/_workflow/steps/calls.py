@@ -25,7 +25,7 @@ from perdure.v1 import workflow_pb2 as wire
 
 @dataclass(slots=True)
 class StepFactory:
-    """Makes the steps of one workflow instance, and holds the parts of the instance that they need."""
+    """Makes the steps of one workflow instance, and gives them access to the parts of the instance that they need."""
 
     state: WorkflowState
     open_steps: OpenSteps
@@ -156,7 +156,7 @@ class Step(Coroutine[Any, Any, Any]):
         return self._coroutine
 
     async def _run(self) -> Any:
-        """Start the step and return its output. If a signal is set aside, wait again for the rest of the timeout."""
+        """Start the step and return its output. After an invalid signal, wait again for the rest of the timeout."""
         state, new = self._state, self._new
         began_at = state.loop.elapsed
         while True:
@@ -196,8 +196,9 @@ class Step(Coroutine[Any, Any, Any]):
     async def _refuse(self, number: int, reason: str) -> None:
         """Handle an output that does not fit its annotation.
 
-        A new signal is set aside. Any other output is already a part of the history, so the workflow stalls until
-        its code is corrected.
+        A signal that has just arrived is set aside, so that no wait receives it. Any other output, including
+        a signal that is being replayed, is already a part of the history, so the workflow stalls until its
+        code is corrected.
         """
         state = self._state
         if self._kind == wire.STEP_KIND_SIGNAL and not state.is_replaying:
@@ -224,7 +225,7 @@ def handler_stage(
     compensates: bool = True,
     **options: Any,
 ) -> Stage:
-    """Make the stage for a step from its `StepOptions`. `compensates` is dropped, because the step carries it."""
+    """Make a step's stage from its `StepOptions`. `compensates` is ignored here, since it is a field of `NewStep`."""
     stage = Stage(name or handler, handler, input, **options)
     if reads is not None:
         stage._message.reads = handler_name(reads)

@@ -35,9 +35,7 @@ class _OpenStep:
 
 
 class OpenSteps:
-    """Numbers each step as it starts, and keeps the step until the history ends it or the code no longer waits for
-    it.
-    """
+    """Numbers each step as it starts, and keeps it until the history ends it or the code stops waiting."""
 
     def __init__(
         self, state: WorkflowState, compensation: CompensationTracker, unhandled_errors: UnhandledErrors
@@ -56,7 +54,9 @@ class OpenSteps:
     # Called by the workflow's code, through the loop and through `Step`.
 
     def prepare(self, new: wire.NewStep, kind: int, target: str) -> None:
-        """Give a new step its place and clean-up flags.
+        """Give a new step its place (its id across reruns), and mark whether it is clean-up or may be compensation.
+
+        Both depend on the task that makes the step, not on the task that awaits it.
 
         These depend on the task that makes it, not the one that awaits it.
         """
@@ -65,8 +65,8 @@ class OpenSteps:
 
     def start(self, kind: int, target: str, new: wire.NewStep, input_codec: Codec) -> StepFuture:
         """Start a step, and return a future whose result will be the history's `StepEnded`."""
-        # The code is handling an error, and the step may have been made before that error, so classify the step
-        # again.
+        # A step that was made before an error, but is awaited while the code handles that error, may be
+        # compensation. So work out its clean-up flags again.
         if sys.exception() is not None and not new.may_compensate:
             self._note_cleanup(new, kind)
 
@@ -110,8 +110,8 @@ class OpenSteps:
     def _note_cleanup(self, new: wire.NewStep, kind: int) -> None:
         is_wait = kind in EXTERNAL_WAITS
         new.may_compensate = self._compensation.note_action(has_effect=not (is_wait or new.undoes_nothing))
-        # A signal or an approval never counts as clean-up. It has no work to finish, and could hold up a cancel for
-        # ever.
+        # A wait for a signal or an approval never counts as clean-up, which a cancel would let finish. The
+        # wait has no work to finish, and could delay the cancel for ever.
         new.cleanup = self._loop.scope.may_be_reacting and not is_wait
 
     def _add(self, step: _OpenStep, target: str, new: wire.NewStep, input_codec: Codec) -> None:
@@ -172,14 +172,17 @@ class OpenSteps:
     # Called by `Ending`.
 
     def protected_scopes(self, sleeps_until: float, after: int = 0) -> Iterator[Scope]:
-        """Yield the scopes of the steps, with numbers above `after`, that must finish before the workflow ends."""
+        """Yield the scope of each shielded or clean-up step that must finish before the workflow ends.
+
+        Only steps with numbers above `after` are considered. See `Ending` for `sleeps_until`.
+        """
         numbers = range(after + 1, self.count + 1) if after else self._open
         for step in map(self._open.get, numbers):
             if step is not None and not step.is_cancel_requested and self._is_protected(step, sleeps_until):
                 yield step.scope
 
     def unfinished_handlers(self, sleeps_until: float) -> int:
-        """Return how many steps of handlers the ending is about to cancel."""
+        """Return how many open handler steps will be cancelled because the workflow's code has ended."""
         return sum(
             step.kind == wire.STEP_KIND_HANDLER
             and not step.is_cancel_requested
@@ -190,7 +193,10 @@ class OpenSteps:
     def cancel_task(self, task: WorkflowTask) -> None:
         """Cancel a task, and end its awaits at once.
 
-        They need not wait for their attempts to stop, because the server holds compensation back until then.
+        Cancel a task, and end its awaits at once.
+
+        The task need not wait for its steps' attempts to stop, because the server delays any compensating
+        step until they have stopped.
         """
         self._loop.call_soon(task.cancel)
         self._loop.run_until_idle()
@@ -206,7 +212,8 @@ class OpenSteps:
         self._end_awaits(list(self._open))
 
     def _is_protected(self, step: _OpenStep, sleeps_until: float) -> bool:
-        # Code that ends by itself does not wait for a signal or an approval that a shielded task awaits.
+        # A shielded step is waited for. The exception is a wait for a signal or an approval, which is waited
+        # for only if the workflow was cancelled, and not if its code ended by itself.
         if step.is_shielded:
             return self._state.was_cancelled or step.kind not in EXTERNAL_WAITS
         if step.is_cleanup and isinstance(step.awaited, Timer) and step.awaited.when() > sleeps_until:

@@ -26,7 +26,7 @@ class CallSite:
     filename: str
     line: int
     entry: int
-    # How many interruptions the workflow had had by then.
+    # How many failed steps and cancels the workflow had seen when this call was made.
     interruptions: int = 0
 
     def __str__(self) -> str:
@@ -41,7 +41,7 @@ class UnawaitedSteps:
     """Tells a forgotten `await` from a step that the code meant to await later.
 
     An interruption, which is a failed step or a cancel, may keep the code from reaching the steps that it has
-    collected. So a step is excused if there was an interruption after it was made.
+    collected. So an unawaited step does not fail the workflow if there was an interruption after it was made.
     """
 
     def __init__(self, state: WorkflowState) -> None:
@@ -66,7 +66,9 @@ class UnawaitedSteps:
     def note_gather(self, gather: "asyncio.Future[Any]", caller: FrameType) -> None:
         """Remember a `gather` whose result is unused.
 
-        Its steps run without an await, but only until the code returns.
+        Remember a `gather` whose result is unused.
+
+        Its steps run even with no await, so it is an error only if they are unfinished when the code returns.
         """
         if _use_of_result(caller.f_code, caller.f_lasti):
             self._gathers = {each: call for each, call in self._gathers.items() if not each.done()}
@@ -105,7 +107,11 @@ class UnawaitedSteps:
             self._dropped.append(call)
 
     def take_dropped(self, *, code_has_ended: bool) -> tuple[list[CallSite], list[CallSite]]:
-        """Remove and return the steps that can no longer be awaited: first the forgotten, and then the excused."""
+        """Remove the steps that can no longer be awaited, and return two lists.
+
+        The first has the steps whose `await` was forgotten. The second has those that a later failure or
+        cancel may have kept the code from reaching.
+        """
         dropped, self._dropped = self._dropped, []
         if code_has_ended:
             dropped += self.calls.values()

@@ -14,12 +14,12 @@ from perdure._workflow.steps.open_steps import OpenSteps
 class UnobservedSignals:
     def __init__(self, open_steps: OpenSteps) -> None:
         self._open_steps = open_steps
-        # The ended tasks whose result may hold a signal. The code may have observed some of them since.
+        # The ended tasks whose result may contain a signal. The code may have read some of those results since.
         self._tasks: list[WorkflowTask] = []
         self._was_any_cancelled_late = False
 
     def note_end(self, task: WorkflowTask) -> None:
-        """Remember a task that has ended without an error, if its result may hold a signal that nobody has seen."""
+        """Remember a task that has ended without an error, if its result may contain a signal that no code has seen."""
         if task.forwarded_step is not None and not task.is_observed:
             is_step = hasattr(task.get_coro(), "call_number")
             if not task.cancelled() and (is_step or asyncio.Future.result(task) is not None):
