@@ -27,11 +27,11 @@ type Role int32
 
 const (
 	Role_ROLE_UNSPECIFIED Role = 0
-	// May read views, in which secrets are masked.
+	// May make the read-only calls whose replies mask secrets, such as GetRun and ListRuns.
 	Role_ROLE_VIEWER Role = 1
 	// May call WorkerService and LogService.
 	Role_ROLE_WORKER Role = 2
-	// May read views, and call all of RunService, ScheduleService and LogService.
+	// May do what a viewer may, and call all of RunService, ScheduleService and LogService.
 	Role_ROLE_OPERATOR Role = 3
 	// May make every call, including those that change policies and keys.
 	Role_ROLE_ADMIN Role = 4
@@ -178,7 +178,8 @@ type CreateKeyRequest struct {
 	// application.
 	App string `protobuf:"bytes,3,opt,name=app,proto3" json:"app,omitempty"`
 	// The secret key: "pdk_" and 64 random hexadecimal digits. If this is empty, the server generates the
-	// key. It cannot return a generated key again if the call is repeated, since it stores only the hash.
+	// key. A repeated call cannot return that generated key again, because the server stores only its
+	// hash.
 	Key           string `protobuf:"bytes,4,opt,name=key,proto3" json:"key,omitempty"`
 	RequestId     string `protobuf:"bytes,5,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
 	unknownFields protoimpl.UnknownFields

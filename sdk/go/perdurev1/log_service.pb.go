@@ -140,13 +140,13 @@ type ListLogsRequest struct {
 	Labels map[string]string `protobuf:"bytes,3,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// Only lines of this level or a higher one.
 	Level LogLevel `protobuf:"varint,4,opt,name=level,proto3,enum=perdure.v1.LogLevel" json:"level,omitempty"`
-	// Default 1,000, which is also the maximum. A page may hold fewer lines and still not be the last.
+	// Default 1,000, which is also the maximum. A page may contain fewer lines and still not be the last.
 	PageSize  int32  `protobuf:"varint,5,opt,name=page_size,json=pageSize,proto3" json:"page_size,omitempty"`
 	PageToken string `protobuf:"bytes,6,opt,name=page_token,json=pageToken,proto3" json:"page_token,omitempty"`
 	// Begin at the newest line, and page backwards.
 	NewestFirst bool `protobuf:"varint,7,opt,name=newest_first,json=newestFirst,proto3" json:"newest_first,omitempty"`
-	// Only lines that were stored after `after_mark` was issued, and no later than `until_mark` was
-	// issued. See `ListLogsResponse.mark`.
+	// Both fields take the `ListLogsResponse.mark` of an earlier reply. List only the lines that were
+	// stored after the reply with `after_mark` was read, and before the reply with `until_mark` was read.
 	AfterMark     string `protobuf:"bytes,8,opt,name=after_mark,json=afterMark,proto3" json:"after_mark,omitempty"`
 	UntilMark     string `protobuf:"bytes,9,opt,name=until_mark,json=untilMark,proto3" json:"until_mark,omitempty"`
 	unknownFields protoimpl.UnknownFields

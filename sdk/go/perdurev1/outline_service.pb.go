@@ -129,7 +129,8 @@ type GetOutlineRequest struct {
 	// The most stages to describe. Default 50, at most 500. If the run has no more stages than this, all
 	// are described.
 	MaxStages int32 `protobuf:"varint,2,opt,name=max_stages,json=maxStages,proto3" json:"max_stages,omitempty"`
-	// Describe every stage, page by page, instead of a selection. Pages after the first hold only stages.
+	// Describe every stage, page by page, instead of a selection. Pages after the first contain only
+	// stages.
 	EveryStage    bool   `protobuf:"varint,3,opt,name=every_stage,json=everyStage,proto3" json:"every_stage,omitempty"`
 	PageToken     string `protobuf:"bytes,4,opt,name=page_token,json=pageToken,proto3" json:"page_token,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -207,8 +208,8 @@ type GetOutlineResponse struct {
 	Stages []*StageOutline `protobuf:"bytes,5,rep,name=stages,proto3" json:"stages,omitempty"`
 	// The counts of all the run's stages, by status.
 	Totals []*StageCount `protobuf:"bytes,6,rep,name=totals,proto3" json:"totals,omitempty"`
-	// The counts of the stages that are not in `stages`, and that are either at the top level or directly
-	// under a stage that is in `stages`.
+	// Counts of the stages that `stages` leaves out, by parent stage and status. A left-out stage is
+	// counted only if it has no parent, or if its parent is in `stages`.
 	LeftOut       []*StageCount `protobuf:"bytes,7,rep,name=left_out,json=leftOut,proto3" json:"left_out,omitempty"`
 	NextPageToken string        `protobuf:"bytes,8,opt,name=next_page_token,json=nextPageToken,proto3" json:"next_page_token,omitempty"`
 	// What a person could do to move the run on, the most urgent first. The dashboard shows the same actions.
@@ -330,9 +331,10 @@ type StageOutline struct {
 	EndedAt         *timestamppb.Timestamp `protobuf:"bytes,11,opt,name=ended_at,json=endedAt,proto3" json:"ended_at,omitempty"`
 	// If the stage is a wait for a signal: the signal's name.
 	Signal string `protobuf:"bytes,12,opt,name=signal,proto3" json:"signal,omitempty"`
-	// The stage is a workflow, and has had its first turn.
+	// The stage is a workflow. This is false until a worker has leased the stage for the first time.
 	Workflow bool `protobuf:"varint,13,opt,name=workflow,proto3" json:"workflow,omitempty"`
-	// The stage is under a workflow, so the workflow's code handles the stage's failure.
+	// The stage is a workflow's step, or descends from one, so the workflow's code handles the stage's
+	// failure.
 	InWorkflow bool `protobuf:"varint,14,opt,name=in_workflow,json=inWorkflow,proto3" json:"in_workflow,omitempty"`
 	// The stage is READY, but no worker offers its handler.
 	Unserved bool `protobuf:"varint,15,opt,name=unserved,proto3" json:"unserved,omitempty"`
@@ -570,7 +572,8 @@ type StageCount struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	Status StageStatus            `protobuf:"varint,1,opt,name=status,proto3,enum=perdure.v1.StageStatus" json:"status,omitempty"`
 	Count  int32                  `protobuf:"varint,2,opt,name=count,proto3" json:"count,omitempty"`
-	// In `left_out`: the name of the stage that the counted stages are under. Empty for the top level.
+	// In `left_out`: the name of the counted stages' parent, which appended or spawned them. Empty if they
+	// have no parent.
 	AppendedBy    string `protobuf:"bytes,3,opt,name=appended_by,json=appendedBy,proto3" json:"appended_by,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

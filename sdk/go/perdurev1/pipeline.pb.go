@@ -103,7 +103,7 @@ func (Backoff) EnumDescriptor() ([]byte, []int) {
 type Pipeline struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
-	// At least one stage. A run holds at most 100,000 stages, including those that are appended later.
+	// At least one stage. A run may have at most 100,000 stages, including those that are appended later.
 	Stages []*Stage `protobuf:"bytes,2,rep,name=stages,proto3" json:"stages,omitempty"`
 	// At most 64 labels, by which filters and policies select the run. Handlers do not see them.
 	Labels map[string]string `protobuf:"bytes,3,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
@@ -244,7 +244,7 @@ type Stage struct {
 	ProgressTimeoutSeconds *float64 `protobuf:"fixed64,8,opt,name=progress_timeout_seconds,json=progressTimeoutSeconds,proto3,oneof" json:"progress_timeout_seconds,omitempty"`
 	// Unset: the handler's default. If the handler has none either, a failure is final.
 	Retry *Retry `protobuf:"bytes,9,opt,name=retry,proto3" json:"retry,omitempty"`
-	// Among ready stages, a higher priority is leased first. Unset: the pipeline's priority.
+	// Among ready stages, those with a higher priority are leased first. Unset: the pipeline's priority.
 	Priority *int32 `protobuf:"varint,10,opt,name=priority,proto3,oneof" json:"priority,omitempty"`
 	// At most 64 labels.
 	Labels map[string]string `protobuf:"bytes,11,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
@@ -261,9 +261,10 @@ type Stage struct {
 	//	*Stage_WaitForSignal
 	//	*Stage_SleepSeconds
 	Wait isStage_Wait `protobuf_oneof:"wait"`
-	// For a workflow's step only: the name of a handler. The step's task then carries, in order, the
-	// outputs of that handler's completed steps which the workflow's code had seen when it asked for this
-	// step. A growing list, such as a conversation, then need not be passed as the input of every step.
+	// The name of a handler whose earlier outputs this stage reads. Only a workflow's step may set it. The
+	// step's task then carries, in order, the outputs of the workflow's steps that called that handler, as
+	// far as the workflow's code had seen them complete when it asked for this step. A growing list, such
+	// as a conversation, then need not be passed as the input of every step.
 	Reads         string `protobuf:"bytes,17,opt,name=reads,proto3" json:"reads,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -579,9 +580,9 @@ type Poll struct {
 	// The value to check within the output, as a dotted path in which numbers index arrays. Unset: the
 	// whole output. If the output has no such value, the condition is not met.
 	Path *string `protobuf:"bytes,1,opt,name=path,proto3,oneof" json:"path,omitempty"`
-	// The condition is met when the value equals this. Numbers are compared by value, and anything else
-	// as text, ignoring case. Unset: any value meets the condition, except null, false, a blank string,
-	// [] and {}.
+	// The condition is met when the value at `path` equals this. Numbers are compared by value, and
+	// anything else as text, ignoring case. Unset: any value meets the condition, except null, false, a
+	// blank string, [] and {}.
 	Equals *string `protobuf:"bytes,2,opt,name=equals,proto3,oneof" json:"equals,omitempty"`
 	// The time from the end of one fetch to the start of the next. Default 10; a value below 1 counts as
 	// 1.

@@ -21,8 +21,9 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
-// A policy applies to the stages that match each of `handler`, `pipeline` and `labels` that is set. It
-// applies to a workflow's own stage only if `handler` names that workflow.
+// A policy applies to a stage that matches all of its conditions: `handler`, `pipeline` and `labels`,
+// where they are set. A workflow's steps match like any stage, but the stage that runs the workflow's
+// code matches only if `handler` names that workflow.
 //
 // `concurrency`, `rate` and `breaker` hold stages back. A stage that is held back stays READY, uses no
 // retry, and does not delay other stages.
@@ -36,7 +37,7 @@ type Policy struct {
 	// value counts.
 	Labels map[string]string `protobuf:"bytes,4,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// Replaces the stage's own `retry`. If several matching policies set this, the policy with the most
-	// conditions wins.
+	// conditions wins. `handler`, `pipeline` and each label count as one condition.
 	Retry *Retry `protobuf:"bytes,5,opt,name=retry,proto3" json:"retry,omitempty"`
 	// A time limit for each attempt. The shortest of the stage's own timeout and those of all matching
 	// policies applies.

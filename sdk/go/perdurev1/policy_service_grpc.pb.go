@@ -37,7 +37,7 @@ type PolicyServiceClient interface {
 	PutPolicy(ctx context.Context, in *PutPolicyRequest, opts ...grpc.CallOption) (*PutPolicyResponse, error)
 	// Lists the policies in order of name, each with its current state.
 	ListPolicies(ctx context.Context, in *ListPoliciesRequest, opts ...grpc.CallOption) (*ListPoliciesResponse, error)
-	// Deletes a policy, and releases the stages that it was holding back.
+	// Deletes a policy, and lets the stages that it was holding back run.
 	//
 	// NOT_FOUND: there is no such policy.
 	DeletePolicy(ctx context.Context, in *DeletePolicyRequest, opts ...grpc.CallOption) (*DeletePolicyResponse, error)
@@ -94,7 +94,7 @@ type PolicyServiceServer interface {
 	PutPolicy(context.Context, *PutPolicyRequest) (*PutPolicyResponse, error)
 	// Lists the policies in order of name, each with its current state.
 	ListPolicies(context.Context, *ListPoliciesRequest) (*ListPoliciesResponse, error)
-	// Deletes a policy, and releases the stages that it was holding back.
+	// Deletes a policy, and lets the stages that it was holding back run.
 	//
 	// NOT_FOUND: there is no such policy.
 	DeletePolicy(context.Context, *DeletePolicyRequest) (*DeletePolicyResponse, error)

@@ -105,10 +105,10 @@ const (
 	StageStatus_STAGE_STATUS_SLEEPING             StageStatus = 5
 	StageStatus_STAGE_STATUS_WAITING_FOR_APPROVAL StageStatus = 6
 	StageStatus_STAGE_STATUS_WAITING_FOR_SIGNAL   StageStatus = 7
-	// A workflow that waits for its steps.
+	// The stage is a workflow that waits for its steps. No worker holds its lease meanwhile.
 	StageStatus_STAGE_STATUS_SUSPENDED StageStatus = 8
-	// A workflow whose code does not match its history. It is offered to workers again until the code
-	// matches.
+	// The stage is a workflow whose code does not match its history. It is offered to workers again until
+	// the code matches.
 	StageStatus_STAGE_STATUS_STALLED   StageStatus = 9
 	StageStatus_STAGE_STATUS_COMPLETED StageStatus = 10
 	StageStatus_STAGE_STATUS_FAILED    StageStatus = 11
@@ -200,9 +200,9 @@ const (
 	AttemptOutcome_ATTEMPT_OUTCOME_SKIPPED   AttemptOutcome = 7
 	// A rerun reset the attempt's stage.
 	AttemptOutcome_ATTEMPT_OUTCOME_RESET AttemptOutcome = 8
-	// A workflow's turn, after which the workflow waits for its steps.
+	// The attempt was a workflow's turn, and ended with the code waiting for its steps.
 	AttemptOutcome_ATTEMPT_OUTCOME_SUSPENDED AttemptOutcome = 9
-	// A workflow's turn in which the code did not match the history.
+	// The attempt was a workflow's turn, in which the code did not match the history.
 	AttemptOutcome_ATTEMPT_OUTCOME_STALLED AttemptOutcome = 10
 )
 
@@ -538,7 +538,7 @@ type RunSummary struct {
 	// If a schedule started the run: the schedule's name, and the time of its tick.
 	Schedule     string                 `protobuf:"bytes,14,opt,name=schedule,proto3" json:"schedule,omitempty"`
 	ScheduledFor *timestamppb.Timestamp `protobuf:"bytes,15,opt,name=scheduled_for,json=scheduledFor,proto3" json:"scheduled_for,omitempty"`
-	// How many signals no wait has taken.
+	// How many of the run's signals are unread, which means that no waiting stage has received them.
 	UnreadSignalCount int32 `protobuf:"varint,16,opt,name=unread_signal_count,json=unreadSignalCount,proto3" json:"unread_signal_count,omitempty"`
 	unknownFields     protoimpl.UnknownFields
 	sizeCache         protoimpl.SizeCache
@@ -686,7 +686,7 @@ func (x *RunSummary) GetUnreadSignalCount() int32 {
 	return 0
 }
 
-// A signal that no wait has taken.
+// An unread signal: one that was sent to a run, and that no waiting stage has received.
 type SignalView struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	Name   string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
@@ -694,7 +694,8 @@ type SignalView struct {
 	SentAt *timestamppb.Timestamp `protobuf:"bytes,3,opt,name=sent_at,json=sentAt,proto3" json:"sent_at,omitempty"`
 	// Empty if the payload is over 1 KiB.
 	PayloadJson string `protobuf:"bytes,4,opt,name=payload_json,json=payloadJson,proto3" json:"payload_json,omitempty"`
-	// If a workflow refused the signal's payload: the reason. No other wait gets a refused signal.
+	// Why a workflow refused the signal's payload, or empty if none did. A refused signal is never
+	// delivered to another waiting stage.
 	Reason        string `protobuf:"bytes,5,opt,name=reason,proto3" json:"reason,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -874,9 +875,9 @@ type StageView struct {
 	PollStartedAt *timestamppb.Timestamp `protobuf:"bytes,22,opt,name=poll_started_at,json=pollStartedAt,proto3" json:"poll_started_at,omitempty"`
 	// When the stage's sleep ends, or when its wait or poll times out.
 	Deadline *timestamppb.Timestamp `protobuf:"bytes,23,opt,name=deadline,proto3" json:"deadline,omitempty"`
-	// The stage is a workflow, and has had its first turn.
+	// The stage is a workflow. This is false until a worker has leased the stage for the first time.
 	Workflow bool `protobuf:"varint,24,opt,name=workflow,proto3" json:"workflow,omitempty"`
-	// When the stage began, which is when all of its dependencies had ended.
+	// When the stage began: the time at which it no longer waited for its dependencies.
 	BeganAt *timestamppb.Timestamp `protobuf:"bytes,25,opt,name=began_at,json=beganAt,proto3" json:"began_at,omitempty"`
 	// When the stage became READY. Unset while its run is paused.
 	ReadyAt *timestamppb.Timestamp `protobuf:"bytes,26,opt,name=ready_at,json=readyAt,proto3" json:"ready_at,omitempty"`
@@ -1116,7 +1117,8 @@ type Attempt struct {
 	EndedAt     *timestamppb.Timestamp `protobuf:"bytes,5,opt,name=ended_at,json=endedAt,proto3" json:"ended_at,omitempty"`
 	Outcome     AttemptOutcome         `protobuf:"varint,6,opt,name=outcome,proto3,enum=perdure.v1.AttemptOutcome" json:"outcome,omitempty"`
 	Error       *Error                 `protobuf:"bytes,7,opt,name=error,proto3" json:"error,omitempty"`
-	// When the stage became ready for this attempt. It waited for a worker from then until `started_at`.
+	// When the stage became ready for this attempt. The stage waited for a worker from then until
+	// `started_at`.
 	ReadyAt       *timestamppb.Timestamp `protobuf:"bytes,8,opt,name=ready_at,json=readyAt,proto3" json:"ready_at,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

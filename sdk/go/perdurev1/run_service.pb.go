@@ -372,7 +372,7 @@ type GetRunResponse struct {
 	// In order of creation.
 	Stages        []*StageView `protobuf:"bytes,3,rep,name=stages,proto3" json:"stages,omitempty"`
 	NextPageToken string       `protobuf:"bytes,4,opt,name=next_page_token,json=nextPageToken,proto3" json:"next_page_token,omitempty"`
-	// The 100 oldest signals that no wait has taken. Set only on the first page.
+	// The 100 oldest signals that no waiting stage has received. Set only on the first page.
 	UnreadSignals []*SignalView `protobuf:"bytes,5,rep,name=unread_signals,json=unreadSignals,proto3" json:"unread_signals,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -827,8 +827,8 @@ type ListRunsRequest struct {
 	// Only runs that were started at or after `created_after`, and before `created_before`.
 	CreatedAfter  *timestamppb.Timestamp `protobuf:"bytes,10,opt,name=created_after,json=createdAfter,proto3" json:"created_after,omitempty"`
 	CreatedBefore *timestamppb.Timestamp `protobuf:"bytes,11,opt,name=created_before,json=createdBefore,proto3" json:"created_before,omitempty"`
-	// Only FAILED runs whose failed stage has this handler, and whose error has this code. An empty
-	// `failed_handler` that is set matches a built-in wait.
+	// Only FAILED runs whose failed stage has this handler, and whose error has this code. To match a
+	// failed built-in wait, which has no handler, set `failed_handler` to the empty string.
 	FailedHandler *string `protobuf:"bytes,12,opt,name=failed_handler,json=failedHandler,proto3,oneof" json:"failed_handler,omitempty"`
 	FailedCode    string  `protobuf:"bytes,13,opt,name=failed_code,json=failedCode,proto3" json:"failed_code,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -1013,7 +1013,7 @@ func (x *ListRunsResponse) GetNextPageToken() string {
 type GetResultRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	RunId string                 `protobuf:"bytes,1,opt,name=run_id,json=runId,proto3" json:"run_id,omitempty"`
-	// How long to wait for an open run to end. The server waits at most 60.
+	// How long to wait for an open run to end. The server waits at most 60 seconds.
 	WaitSeconds   float64 `protobuf:"fixed64,2,opt,name=wait_seconds,json=waitSeconds,proto3" json:"wait_seconds,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1072,7 +1072,8 @@ type GetResultResponse struct {
 	OutputJson string `protobuf:"bytes,2,opt,name=output_json,json=outputJson,proto3" json:"output_json,omitempty"`
 	// The hints that go with `output_json`.
 	OutputHints string `protobuf:"bytes,5,opt,name=output_hints,json=outputHints,proto3" json:"output_hints,omitempty"`
-	// If the run is FAILED: see `RunSummary.failed_stage`.
+	// If the run is FAILED, these two give the first stage whose failure was final, and that stage's
+	// error.
 	FailedStage   string `protobuf:"bytes,3,opt,name=failed_stage,json=failedStage,proto3" json:"failed_stage,omitempty"`
 	Error         *Error `protobuf:"bytes,4,opt,name=error,proto3" json:"error,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -1148,7 +1149,7 @@ func (x *GetResultResponse) GetError() *Error {
 type WaitRunRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	RunId string                 `protobuf:"bytes,1,opt,name=run_id,json=runId,proto3" json:"run_id,omitempty"`
-	// How long to wait. The server waits at most 60.
+	// How long to wait. The server waits at most 60 seconds.
 	WaitSeconds float64 `protobuf:"fixed64,2,opt,name=wait_seconds,json=waitSeconds,proto3" json:"wait_seconds,omitempty"`
 	// Also return as soon as `RunSummary.version` is greater than this.
 	AfterVersion  *int64 `protobuf:"varint,3,opt,name=after_version,json=afterVersion,proto3,oneof" json:"after_version,omitempty"`
@@ -1958,8 +1959,9 @@ type RerunStageRequest struct {
 	// The name of the stage to rerun. Empty: every stage that failed, or that the run's cancellation
 	// ended.
 	Stage string `protobuf:"bytes,2,opt,name=stage,proto3" json:"stage,omitempty"`
-	// Resume a workflow from its point of failure even if its code went on to start other steps, such as
-	// compensation.
+	// Resume a failed workflow from its point of failure even if its code ran further steps after the
+	// failure. Such steps may be compensation, which has undone the steps that the resumed workflow relies
+	// on.
 	Force     bool   `protobuf:"varint,3,opt,name=force,proto3" json:"force,omitempty"`
 	RequestId string `protobuf:"bytes,4,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
 	// Guards against acting on a stale view. Pass the `PreviewRerunResponse.version` or
@@ -2135,8 +2137,8 @@ func (x *PreviewRerunRequest) GetForce() bool {
 	return false
 }
 
-// See RunService.PreviewRerun. Each list holds at most 500 stage names, and the count after it is the
-// full number.
+// See RunService.PreviewRerun. Each list contains at most 500 stage names, and the matching `*_count`
+// field counts all such stages.
 type PreviewRerunResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Stages that would run again.

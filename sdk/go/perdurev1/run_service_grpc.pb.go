@@ -63,7 +63,7 @@ type RunServiceClient interface {
 	StartRun(ctx context.Context, in *StartRunRequest, opts ...grpc.CallOption) (*StartRunResponse, error)
 	// Starts several runs in one call. Each start succeeds or is refused independently of the others.
 	StartRuns(ctx context.Context, in *StartRunsRequest, opts ...grpc.CallOption) (*StartRunsResponse, error)
-	// Returns a run with its context and a page of its stages. Each page is a consistent snapshot, but
+	// Returns a run with its context and a page of its stages. Each page shows the run at one instant, but
 	// the run may change between pages.
 	GetRun(ctx context.Context, in *GetRunRequest, opts ...grpc.CallOption) (*GetRunResponse, error)
 	// Returns, page by page, a part of a stage that `StageView.omitted` lists.
@@ -73,7 +73,8 @@ type RunServiceClient interface {
 	//
 	// FAILED_PRECONDITION: a rerun or continue-as-new rewrote a history between two pages. Start again
 	// from the first page.
-	// INVALID_ARGUMENT: a history began under newer workflow rules than the caller's protocol version has.
+	// INVALID_ARGUMENT: the caller's protocol version is too old to replay one of the histories. See
+	// `HistoryEntry.Started.rules`.
 	GetHistory(ctx context.Context, in *GetHistoryRequest, opts ...grpc.CallOption) (*GetHistoryResponse, error)
 	// Lists the runs that match every filter that is set, newest first.
 	ListRuns(ctx context.Context, in *ListRunsRequest, opts ...grpc.CallOption) (*ListRunsResponse, error)
@@ -88,10 +89,10 @@ type RunServiceClient interface {
 	// FAILED_PRECONDITION: the run has completed or failed.
 	CancelRun(ctx context.Context, in *CancelRunRequest, opts ...grpc.CallOption) (*CancelRunResponse, error)
 	// Delivers a signal to the first stage that is waiting for its name. If no stage is waiting, the
-	// signal is stored for the next stage that does. Signals of one name are delivered in the order in
-	// which they were sent.
+	// signal is stored until a stage waits for that name. Signals of one name are delivered in the order
+	// in which they were sent.
 	//
-	// FAILED_PRECONDITION: the run has ended, or holds 100,000 unread signals.
+	// FAILED_PRECONDITION: the run has ended, or already has 100,000 unread signals.
 	SignalRun(ctx context.Context, in *SignalRunRequest, opts ...grpc.CallOption) (*SignalRunResponse, error)
 	// Completes a stage that waits for approval. Approving the stage again changes nothing.
 	//
@@ -131,7 +132,8 @@ type RunServiceClient interface {
 	//
 	// FAILED_PRECONDITION: the run is open.
 	DeleteRun(ctx context.Context, in *DeleteRunRequest, opts ...grpc.CallOption) (*DeleteRunResponse, error)
-	// Lists the workers that are asking any of the database's servers for tasks.
+	// Lists the workers that are asking for tasks, at this server or at any other that shares its
+	// database.
 	ListWorkers(ctx context.Context, in *ListWorkersRequest, opts ...grpc.CallOption) (*ListWorkersResponse, error)
 	// Returns the server's version. Any key may call it. The first release's server lacks this RPC.
 	GetServerInfo(ctx context.Context, in *GetServerInfoRequest, opts ...grpc.CallOption) (*GetServerInfoResponse, error)
@@ -376,7 +378,7 @@ type RunServiceServer interface {
 	StartRun(context.Context, *StartRunRequest) (*StartRunResponse, error)
 	// Starts several runs in one call. Each start succeeds or is refused independently of the others.
 	StartRuns(context.Context, *StartRunsRequest) (*StartRunsResponse, error)
-	// Returns a run with its context and a page of its stages. Each page is a consistent snapshot, but
+	// Returns a run with its context and a page of its stages. Each page shows the run at one instant, but
 	// the run may change between pages.
 	GetRun(context.Context, *GetRunRequest) (*GetRunResponse, error)
 	// Returns, page by page, a part of a stage that `StageView.omitted` lists.
@@ -386,7 +388,8 @@ type RunServiceServer interface {
 	//
 	// FAILED_PRECONDITION: a rerun or continue-as-new rewrote a history between two pages. Start again
 	// from the first page.
-	// INVALID_ARGUMENT: a history began under newer workflow rules than the caller's protocol version has.
+	// INVALID_ARGUMENT: the caller's protocol version is too old to replay one of the histories. See
+	// `HistoryEntry.Started.rules`.
 	GetHistory(context.Context, *GetHistoryRequest) (*GetHistoryResponse, error)
 	// Lists the runs that match every filter that is set, newest first.
 	ListRuns(context.Context, *ListRunsRequest) (*ListRunsResponse, error)
@@ -401,10 +404,10 @@ type RunServiceServer interface {
 	// FAILED_PRECONDITION: the run has completed or failed.
 	CancelRun(context.Context, *CancelRunRequest) (*CancelRunResponse, error)
 	// Delivers a signal to the first stage that is waiting for its name. If no stage is waiting, the
-	// signal is stored for the next stage that does. Signals of one name are delivered in the order in
-	// which they were sent.
+	// signal is stored until a stage waits for that name. Signals of one name are delivered in the order
+	// in which they were sent.
 	//
-	// FAILED_PRECONDITION: the run has ended, or holds 100,000 unread signals.
+	// FAILED_PRECONDITION: the run has ended, or already has 100,000 unread signals.
 	SignalRun(context.Context, *SignalRunRequest) (*SignalRunResponse, error)
 	// Completes a stage that waits for approval. Approving the stage again changes nothing.
 	//
@@ -444,7 +447,8 @@ type RunServiceServer interface {
 	//
 	// FAILED_PRECONDITION: the run is open.
 	DeleteRun(context.Context, *DeleteRunRequest) (*DeleteRunResponse, error)
-	// Lists the workers that are asking any of the database's servers for tasks.
+	// Lists the workers that are asking for tasks, at this server or at any other that shares its
+	// database.
 	ListWorkers(context.Context, *ListWorkersRequest) (*ListWorkersResponse, error)
 	// Returns the server's version. Any key may call it. The first release's server lacks this RPC.
 	GetServerInfo(context.Context, *GetServerInfoRequest) (*GetServerInfoResponse, error)

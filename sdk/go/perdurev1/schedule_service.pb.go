@@ -83,7 +83,7 @@ func (Overlap) EnumDescriptor() ([]byte, []int) {
 	return file_perdure_v1_schedule_service_proto_rawDescGZIP(), []int{0}
 }
 
-// Which of the ticks that were missed while no server was running still start runs.
+// Which missed ticks still start runs. A tick is missed if no server was running at its time.
 type CatchUp int32
 
 const (
@@ -93,8 +93,8 @@ const (
 	CatchUp_CATCH_UP_LATEST CatchUp = 1
 	// None of the missed ticks.
 	CatchUp_CATCH_UP_NONE CatchUp = 2
-	// Every missed tick. The ticks are queued like backfilled ticks, so they do not skip or replace each
-	// other.
+	// Every missed tick. The ticks are queued as by BackfillSchedule, so OVERLAP_SKIP and OVERLAP_REPLACE
+	// do not drop any of them.
 	CatchUp_CATCH_UP_ALL CatchUp = 3
 )
 
@@ -327,7 +327,7 @@ func (*Timing_EverySeconds) isTiming_Kind() {}
 
 func (*Timing_At) isTiming_Kind() {}
 
-// A schedule. Its pipeline is left out, because a pipeline can hold secrets.
+// A schedule. Its pipeline is left out, because a pipeline can contain secrets.
 type ScheduleView struct {
 	state        protoimpl.MessageState `protogen:"open.v1"`
 	Name         string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
@@ -1202,7 +1202,7 @@ func (x *TriggerScheduleResponse) GetRunId() string {
 type BackfillScheduleRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
-	// The range includes both `start` and `end`, and may hold at most 10,000 ticks.
+	// The range includes both `start` and `end`, and may contain at most 10,000 ticks.
 	Start         *timestamppb.Timestamp `protobuf:"bytes,2,opt,name=start,proto3" json:"start,omitempty"`
 	End           *timestamppb.Timestamp `protobuf:"bytes,3,opt,name=end,proto3" json:"end,omitempty"`
 	RequestId     string                 `protobuf:"bytes,4,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`

@@ -29,7 +29,8 @@ const (
 	Verdict_VERDICT_UNSPECIFIED Verdict = 0
 	// The result was stored.
 	Verdict_VERDICT_ACCEPTED Verdict = 1
-	// The attempt is superseded, or the token is unknown. Nothing changed.
+	// The result came too late, or its token is unknown, so nothing changed. A result is too late once its
+	// stage has been leased again, has ended or has been rerun, or once its attempt has timed out.
 	Verdict_VERDICT_FENCED Verdict = 2
 	// The result was invalid, so the stage failed with VALIDATION_ERROR or PAYLOAD_TOO_LARGE instead.
 	// A workflow's turn that has a field unknown to the server stalls the workflow, and does not fail it.
@@ -90,11 +91,11 @@ type LeaseRequest struct {
 	// the call only tells the server that the worker is alive; a worker with no free slot sends such a
 	// call about every third of a lease period.
 	MaxTasks *int32 `protobuf:"varint,3,opt,name=max_tasks,json=maxTasks,proto3,oneof" json:"max_tasks,omitempty"`
-	// How long to wait for a task. Default 20; the server waits at most 60.
+	// How long to wait for a task. Default 20; the server waits at most 60 seconds.
 	WaitSeconds *float64 `protobuf:"fixed64,4,opt,name=wait_seconds,json=waitSeconds,proto3,oneof" json:"wait_seconds,omitempty"`
-	// A random string that stays the same for the life of the worker. A new Lease call makes the server
-	// answer at once the waiting call that has the same session id. End a long poll that way rather than
-	// by cancelling the call, which could lose tasks that the server has already sent.
+	// A random string that stays the same for the life of the worker. When a new Lease call arrives, the
+	// server at once answers any waiting Lease call with the same session id. End a long poll that way
+	// rather than by cancelling the call, which could lose tasks that the server has already sent.
 	SessionId string `protobuf:"bytes,5,opt,name=session_id,json=sessionId,proto3" json:"session_id,omitempty"`
 	// Set this if the worker understands `Task.same_context`. A reply with many tasks of one run then
 	// carries the run's context only once.
@@ -208,9 +209,9 @@ type HandlerOffer struct {
 	// worker implements. Unset means 1. A history that begins on this worker records the version, and the
 	// worker is never sent a history with a newer version.
 	WorkflowRules int32 `protobuf:"varint,9,opt,name=workflow_rules,json=workflowRules,proto3" json:"workflow_rules,omitempty"`
-	// The name of another handler whose attempts were told to stop, but are still running and occupy
-	// slots that this handler could use. Views show it as the reason why this handler's stages are
-	// waiting.
+	// Set this if the worker has no slot for this handler because attempts of another handler were told to
+	// stop, but are still running. It is that other handler's name. Views show it as the reason why this
+	// handler's stages are waiting.
 	BlockedBy     string `protobuf:"bytes,10,opt,name=blocked_by,json=blockedBy,proto3" json:"blocked_by,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -384,14 +385,14 @@ type Task struct {
 	// unless the stage had completed. Pass the key to other systems, so that a repeated attempt does not
 	// repeat an effect.
 	IdempotencyKey string `protobuf:"bytes,9,opt,name=idempotency_key,json=idempotencyKey,proto3" json:"idempotency_key,omitempty"`
-	// A snapshot of the run's context, by key. No key is in both maps.
+	// The run's context as it was when the lease was granted, by key. No key is in both maps.
 	ValuesJson  map[string]string `protobuf:"bytes,10,rep,name=values_json,json=valuesJson,proto3" json:"values_json,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	SecretsJson map[string]string `protobuf:"bytes,11,rep,name=secrets_json,json=secretsJson,proto3" json:"secrets_json,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// The hints that go with `values_json` and `secrets_json`, by key.
 	ValuesHints map[string]string `protobuf:"bytes,24,rep,name=values_hints,json=valuesHints,proto3" json:"values_hints,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
-	// The outputs of the stages that this stage depends on, and of all the stages that they appended. For
-	// a stage without `depends_on`, those are the last stage of each branch that it joins. A stage that
-	// did not complete has no output.
+	// The outputs of the stages that this stage depends on, and of all the stages that they appended. A
+	// stage without `depends_on` gets the output of the last stage of each branch before it, which in a
+	// simple chain is just the previous stage. A stage that did not complete has no output.
 	Outputs []*StageOutput `protobuf:"bytes,12,rep,name=outputs,proto3" json:"outputs,omitempty"`
 	// Set if more outputs remain. Pass it to ReadTask to get them.
 	NextPageToken string `protobuf:"bytes,13,opt,name=next_page_token,json=nextPageToken,proto3" json:"next_page_token,omitempty"`
@@ -415,9 +416,9 @@ type Task struct {
 	Traceparent string `protobuf:"bytes,21,opt,name=traceparent,proto3" json:"traceparent,omitempty"`
 	// The W3C `tracestate` that goes with `traceparent`.
 	Tracestate string `protobuf:"bytes,25,opt,name=tracestate,proto3" json:"tracestate,omitempty"`
-	// How many of this stage's leases have expired without a result. If the handler may have kept its
-	// worker from renewing them, as by blocking the process, the worker can renew this lease by safer
-	// means.
+	// How many of this stage's leases have expired without a result. Above 0, the handler may be blocking
+	// its worker's whole process, so the worker may choose to renew this lease in a way that the handler
+	// cannot block.
 	LostLeases    int32 `protobuf:"varint,23,opt,name=lost_leases,json=lostLeases,proto3" json:"lost_leases,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -826,8 +827,8 @@ type HeartbeatRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The leases to renew. At most 10,000.
 	Leases []*Renewal `protobuf:"bytes,1,rep,name=leases,proto3" json:"leases,omitempty"`
-	// After renewing, the server delays its reply for this long (at most 60), or until it ends one of
-	// these attempts. That is how a worker learns of a cancel or a timeout at once. Send notes in
+	// After renewing, the server delays its reply for this long (at most 60 seconds), or until it ends one
+	// of these attempts. That is how a worker learns of a cancel or a timeout at once. Send `Notes` in
 	// separate Heartbeat calls that do not wait, one call at a time, so that the notes are acknowledged
 	// promptly and stay in order.
 	WaitSeconds   float64 `protobuf:"fixed64,2,opt,name=wait_seconds,json=waitSeconds,proto3" json:"wait_seconds,omitempty"`
@@ -987,9 +988,9 @@ type LeaseState struct {
 	// that is not held, a workflow or a concurrency policy is waiting for the handler to stop. Keep
 	// renewing the lease until the handler has stopped, and report the attempt only then.
 	LeaseSeconds float64 `protobuf:"fixed64,2,opt,name=lease_seconds,json=leaseSeconds,proto3" json:"lease_seconds,omitempty"`
-	// Why the lease is not held. CANCELLED, SKIPPED and TIMED_OUT mean what they say, RESET means that
-	// the stage was rerun, and FAILED means that the server refused the attempt's notes. Treat any other
-	// value as a lost lease, including UNSPECIFIED, which an unknown token gets.
+	// Why the lease is not held. CANCELLED, SKIPPED and TIMED_OUT mean what they say, RESET means that the
+	// stage was rerun, and FAILED means that the server refused the attempt's `Notes`, such as malformed
+	// progress. Treat any other value as a lost lease, including UNSPECIFIED, which an unknown token gets.
 	Outcome       AttemptOutcome `protobuf:"varint,3,opt,name=outcome,proto3,enum=perdure.v1.AttemptOutcome" json:"outcome,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1118,7 +1119,7 @@ type Result struct {
 	// with a failure that will be retried. Leave the patch out if the handler crashed rather than chose
 	// to fail.
 	Patch *ContextPatch `protobuf:"bytes,5,opt,name=patch,proto3" json:"patch,omitempty"`
-	// The notes that no Heartbeat has carried yet.
+	// The log lines, progress and new secrets that no Heartbeat has delivered yet.
 	Notes         *Notes `protobuf:"bytes,6,opt,name=notes,proto3" json:"notes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1253,9 +1254,10 @@ type Success struct {
 	OutputJson string `protobuf:"bytes,1,opt,name=output_json,json=outputJson,proto3" json:"output_json,omitempty"`
 	// The hints that go with `output_json`.
 	OutputHints string `protobuf:"bytes,4,opt,name=output_hints,json=outputHints,proto3" json:"output_hints,omitempty"`
-	// Stages to run right after this stage. They run in sequence unless they set `depends_on`, and may
-	// depend only on each other and on stages that have ended. A stage that depends on this stage also
-	// waits for the appended stages, and is affected by their failure as by this stage's.
+	// Stages to run right after this stage. They run one after another unless they set `depends_on`, and
+	// may depend only on each other and on stages that have ended. A stage that depends on this stage also
+	// waits for the appended stages, and if one of them fails, the dependent stage is treated as if this
+	// stage had failed.
 	Append []*Stage `protobuf:"bytes,2,rep,name=append,proto3" json:"append,omitempty"`
 	// Set this in place of an output to make the stage wait for an approval. Its appended stages wait
 	// too. The handler does not run again.
@@ -1440,8 +1442,8 @@ type TurnResult struct {
 	// The code asked for more steps than fit in one request, so the worker wants another turn at once.
 	More    bool          `protobuf:"varint,3,opt,name=more,proto3" json:"more,omitempty"`
 	Cancels []*CancelStep `protobuf:"bytes,4,rep,name=cancels,proto3" json:"cancels,omitempty"`
-	// The patches that came into force in this turn, in the form of `Turn.patches`. A workflow may have
-	// 250 in all.
+	// The patch markers that came into force in this turn. See `Turn.patches`; they have nothing to do
+	// with `ContextPatch`. A workflow may have 250 in all.
 	Patches map[string]int32 `protobuf:"bytes,5,rep,name=patches,proto3" json:"patches,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
 	// How the code ended. If it ended, the server cancels its open steps. If unset, the workflow is
 	// SUSPENDED until its history gets another entry.
@@ -1454,19 +1456,19 @@ type TurnResult struct {
 	//	*TurnResult_ContinueInputJson
 	//	*TurnResult_Stalled
 	End isTurnResult_End `protobuf_oneof:"end"`
-	// With `failure`: the number of the entry on which the code first met the error. A rerun resumes from
-	// that entry. Default: `consumed`.
+	// Set with `failure`. It is the number of the history entry on which the code first met the error. A
+	// rerun resumes from that entry. Default: `consumed`.
 	FailedAt int32 `protobuf:"varint,11,opt,name=failed_at,json=failedAt,proto3" json:"failed_at,omitempty"`
 	// The hints that go with `output_json`.
 	OutputHints string `protobuf:"bytes,12,opt,name=output_hints,json=outputHints,proto3" json:"output_hints,omitempty"`
 	// The hints that go with `continue_input_json`.
 	ContinueInputHints string `protobuf:"bytes,13,opt,name=continue_input_hints,json=continueInputHints,proto3" json:"continue_input_hints,omitempty"`
-	// With `failure`: none of the steps that the code asked for after `failed_at` was compensation for
-	// the failure. A retry or a rerun can then resume from the failure, and keeps the outcomes of those
-	// steps.
+	// Set this with `failure` if none of the steps that the code asked for after `failed_at` was
+	// compensation for the failure. A retry or a rerun can then resume from the failure, and keeps the
+	// outcomes of those steps.
 	Uncompensated bool `protobuf:"varint,14,opt,name=uncompensated,proto3" json:"uncompensated,omitempty"`
-	// The numbers of the steps that the code has shielded in this turn. A cancel or a timeout of the
-	// workflow leaves them running.
+	// The numbers of the steps that the code has shielded from cancellation in this turn, as with Python's
+	// `asyncio.shield`. A cancel or a timeout of the workflow leaves them running.
 	Shielded       []int32          `protobuf:"varint,15,rep,packed,name=shielded,proto3" json:"shielded,omitempty"`
 	RefusedSignals []*RefusedSignal `protobuf:"bytes,16,rep,name=refused_signals,json=refusedSignals,proto3" json:"refused_signals,omitempty"`
 	Filled         []*FilledPayload `protobuf:"bytes,17,rep,name=filled,proto3" json:"filled,omitempty"`
@@ -1477,8 +1479,8 @@ type TurnResult struct {
 	// until the next turn.
 	BackgroundError string `protobuf:"bytes,19,opt,name=background_error,json=backgroundError,proto3" json:"background_error,omitempty"`
 	// Checksums, computed by the worker, of the names that did not match when the code read its payloads:
-	// JSON keys that had no field, and fields that had no key. If a replay meets other unmatched names
-	// than these, a field has been renamed since. At most 4,096.
+	// JSON keys that had no field, and fields that had no key. If a replay finds different unmatched
+	// names, the worker can tell that a field has been renamed since this turn. At most 4,096.
 	UnmatchedNames []uint32 `protobuf:"fixed32,20,rep,packed,name=unmatched_names,json=unmatchedNames,proto3" json:"unmatched_names,omitempty"`
 	unknownFields  protoimpl.UnknownFields
 	sizeCache      protoimpl.SizeCache
@@ -1938,8 +1940,9 @@ type AppendStagesRequest struct {
 	state      protoimpl.MessageState `protogen:"open.v1"`
 	LeaseToken string                 `protobuf:"bytes,1,opt,name=lease_token,json=leaseToken,proto3" json:"lease_token,omitempty"`
 	Stages     []*Stage               `protobuf:"bytes,2,rep,name=stages,proto3" json:"stages,omitempty"`
-	// Stored in the same transaction as the stages. Saved progress therefore never claims stages that
-	// were not added, and a secret is masked before any stage that contains it can be seen.
+	// Heartbeat data to store in the same transaction as the stages. Saved progress therefore never gets
+	// ahead of the stages that were really added, and a secret is masked before any stage that contains it
+	// can be seen.
 	Notes         *Notes `protobuf:"bytes,3,opt,name=notes,proto3" json:"notes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

@@ -120,7 +120,7 @@ type Turn struct {
 	EntryCount int32 `protobuf:"varint,4,opt,name=entry_count,json=entryCount,proto3" json:"entry_count,omitempty"`
 	// How many steps the history has.
 	StepCount int32 `protobuf:"varint,5,opt,name=step_count,json=stepCount,proto3" json:"step_count,omitempty"`
-	// The entries after `replay_until`, as many as fit in the reply.
+	// The history's entries after `replay_until`, as many as fit in the reply.
 	Records []*HistoryRecord `protobuf:"bytes,6,rep,name=records,proto3" json:"records,omitempty"`
 	// For each patch id: the number of the entry from which the patch is in force. A patch is a marker
 	// that lets changed code tell old histories from new ones.
@@ -369,8 +369,8 @@ type HistoryEntry struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The entry's number, from 1.
 	Number int32 `protobuf:"varint,1,opt,name=number,proto3" json:"number,omitempty"`
-	// The time that the code sees as the present. It is when the event happened or, if no worker took a
-	// turn soon after the event, when the next turn began.
+	// The time that the code sees as the present. It is normally the time of the event. If no worker
+	// leased the workflow soon after the event, it is the time at which one did.
 	Time *timestamppb.Timestamp `protobuf:"bytes,2,opt,name=time,proto3" json:"time,omitempty"`
 	// Types that are valid to be assigned to Event:
 	//
@@ -585,16 +585,16 @@ type NewStep struct {
 	// The code asked for the step while it was handling an error. If the step calls a handler, it then
 	// begins only after the steps that the code has cancelled have stopped.
 	MayCompensate bool `protobuf:"varint,4,opt,name=may_compensate,json=mayCompensate,proto3" json:"may_compensate,omitempty"`
-	// Distinguishes this step from the workflow's other steps with the same target, in a way that does
-	// not depend on the order of the history's entries. The step's idempotency key is derived from it.
-	// Default: the step's number.
+	// An id that distinguishes this step from the workflow's other steps with the same target (see
+	// `RecordedStep.target`). The step's idempotency key is derived from the id, so the id must not depend
+	// on the order in which concurrent steps happen to end. Default: the step's number.
 	Place string `protobuf:"bytes,5,opt,name=place,proto3" json:"place,omitempty"`
 	// The step is part of the code's clean-up, as in a `finally` block. A cancel or a timeout of the
-	// workflow leaves the step running, and cancels the code only after the step has ended. A sleep is
-	// waited for in that way only if it ends within an hour.
+	// workflow leaves the step running, and cancels the code only after the step has ended. If the step is
+	// a sleep, it delays the cancellation only if it ends within an hour of the cancel or timeout.
 	Cleanup bool `protobuf:"varint,6,opt,name=cleanup,proto3" json:"cleanup,omitempty"`
-	// The step is not compensation, even if it follows a failure. It therefore does not make a retry
-	// start the workflow afresh.
+	// The step is not compensation, even if it follows a failure; an alert is an example. A retry starts a
+	// workflow afresh if compensation has run, and this step does not count as such.
 	UndoesNothing bool `protobuf:"varint,7,opt,name=undoes_nothing,json=undoesNothing,proto3" json:"undoes_nothing,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -679,9 +679,9 @@ func (x *NewStep) GetUndoesNothing() bool {
 	return false
 }
 
-// A signal whose payload does not match the type that its wait expects. Views list the signal as
-// unread, with the reason, and no other wait gets it. From then on, the history says that the wait
-// failed with VALIDATION_ERROR.
+// A signal whose payload does not match the type that its wait expects. Views list the signal as unread,
+// with the reason, and no other wait gets it. The server changes the wait's entry in the history to a
+// failure with VALIDATION_ERROR.
 type RefusedSignal struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The step number of the wait that took the signal.
@@ -799,10 +799,10 @@ func (x *FilledPayload) GetValueHints() string {
 	return ""
 }
 
-// The code has cancelled a step, or has dropped the step without reading its outcome. If the step had
-// taken a signal, the signal goes to the next wait for that name. So does a signal that a child
-// workflow had read but not acted on. After cancelling a handler's step, keep awaiting the step until
-// its `StepEnded` entry comes.
+// The code has cancelled a step, or has dropped the step without reading its outcome. If the step is a
+// wait that had received a signal, that signal goes to the next wait for the same name. If the step is a
+// child workflow, the same happens to any signal that the child had read but not acted on. After
+// cancelling a handler's step, keep awaiting the step until its `StepEnded` entry comes.
 type CancelStep struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Step  int32                  `protobuf:"varint,1,opt,name=step,proto3" json:"step,omitempty"`
@@ -1058,12 +1058,14 @@ func (*HistoryEntry_StepEnded_OutputJson) isHistoryEntry_StepEnded_Outcome() {}
 
 func (*HistoryEntry_StepEnded_Error) isHistoryEntry_StepEnded_Outcome() {}
 
-// The worker must cancel the code. The server has already cancelled and stopped every step that the
-// code is awaiting, and those steps get no entries of their own. The exceptions are sleeps and the
-// steps in `spared`, which go on. A history has at most one such entry.
+// The workflow was cancelled or has timed out, so the worker must cancel the code. The server has
+// already cancelled and stopped every step that the code is awaiting, and those steps get no entries
+// of their own. The exceptions are sleeps and the steps in `spared`, which go on. A history has at
+// most one such entry.
 type HistoryEntry_Cancelled struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The numbers of the shielded steps that are still open.
+	// The numbers of the open steps that the code has shielded from cancellation. See
+	// `TurnResult.shielded`.
 	Spared        []int32 `protobuf:"varint,1,rep,packed,name=spared,proto3" json:"spared,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

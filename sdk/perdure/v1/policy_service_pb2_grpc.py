@@ -76,7 +76,7 @@ class PolicyServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def DeletePolicy(self, request, context):
-        """Deletes a policy, and releases the stages that it was holding back.
+        """Deletes a policy, and lets the stages that it was holding back run.
 
         NOT_FOUND: there is no such policy.
         """

@@ -179,7 +179,7 @@ class RunServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def GetRun(self, request, context):
-        """Returns a run with its context and a page of its stages. Each page is a consistent snapshot, but
+        """Returns a run with its context and a page of its stages. Each page shows the run at one instant, but
         the run may change between pages.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -199,7 +199,8 @@ class RunServiceServicer:
 
         FAILED_PRECONDITION: a rerun or continue-as-new rewrote a history between two pages. Start again
         from the first page.
-        INVALID_ARGUMENT: a history began under newer workflow rules than the caller's protocol version has.
+        INVALID_ARGUMENT: the caller's protocol version is too old to replay one of the histories. See
+        `HistoryEntry.Started.rules`.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -239,10 +240,10 @@ class RunServiceServicer:
 
     def SignalRun(self, request, context):
         """Delivers a signal to the first stage that is waiting for its name. If no stage is waiting, the
-        signal is stored for the next stage that does. Signals of one name are delivered in the order in
-        which they were sent.
+        signal is stored until a stage waits for that name. Signals of one name are delivered in the order
+        in which they were sent.
 
-        FAILED_PRECONDITION: the run has ended, or holds 100,000 unread signals.
+        FAILED_PRECONDITION: the run has ended, or already has 100,000 unread signals.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -332,7 +333,8 @@ class RunServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ListWorkers(self, request, context):
-        """Lists the workers that are asking any of the database's servers for tasks.
+        """Lists the workers that are asking for tasks, at this server or at any other that shares its
+        database.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -166,9 +166,10 @@ class WorkerServiceServicer:
 
     def AppendStages(self, request, context):
         """Adds stages that start while the handler is still running. They follow the rules of
-        `Success.append`, and are cancelled if the handler's stage fails for good. A stage that the same
-        stage has already added with the same definition is ignored, so a retry adds no duplicates. Stages
-        without `depends_on` form one sequence across all the calls.
+        `Success.append`, and are cancelled if the handler's stage fails for good. If the handler's stage
+        has already added a stage with the same definition, that stage is not added again, so a retry adds
+        no duplicates. Stages without `depends_on` run one after another, in the order in which they were
+        added, even across calls.
 
         FAILED_PRECONDITION: the attempt is superseded. Stop the handler; a Heartbeat gives the reason.
         INVALID_ARGUMENT: no stage was added. Report a failure with the code VALIDATION_ERROR.
