@@ -19,7 +19,7 @@ type attempt struct {
 
 	mu      sync.Mutex
 	state   attemptState
-	failure error // Replaces whatever the handler returns.
+	failure error // If set, this is reported in place of whatever the handler returns.
 
 	// These timers fire when the lease expires and when either timeout passes. The server enforces the
 	// timeouts too, but it may be unreachable. A timeout's timer is nil if the task has no such
@@ -52,9 +52,9 @@ func newAttempt(parent context.Context, task *pb.Task) *attempt {
 	period := fromSeconds(task.LeaseSeconds)
 	a.state = attemptState{renewed: a.began, renewAt: a.began.Add(period / 3)}
 
-	// The server times out an attempt only after a heartbeat has named its lease. The cancellation
-	// watch does that soon enough, unless a timeout is under a second; then the first renewal is sent
-	// at once.
+	// The server times out an attempt only once a heartbeat has included its lease. The first heartbeat
+	// of watchLoop normally comes soon enough. If a timeout is under a second it may not, so the first
+	// renewal is then sent at once.
 	for _, limit := range []*float64{task.TimeoutSeconds, task.ProgressTimeoutSeconds} {
 		if limit != nil && *limit < 1 {
 			a.state.renewAt = a.began
@@ -68,6 +68,7 @@ func newAttempt(parent context.Context, task *pb.Task) *attempt {
 	return a
 }
 
+// limit starts a timer that fails the attempt with a timeout. It returns nil if seconds is nil.
 func (a *attempt) limit(seconds *float64, format string) *time.Timer {
 	if seconds == nil {
 		return nil
@@ -125,8 +126,7 @@ func (a *attempt) applyLeaseState(answer *pb.LeaseState, sent time.Time) {
 		a.state.lease = leaseAwaited
 	}
 
-	// A heartbeat that waited may have been sent before the latest renewal, and must not shorten the
-	// lease.
+	// A late reply to an older heartbeat must not undo a newer renewal.
 	if sent.After(a.state.renewed) {
 		period := fromSeconds(answer.LeaseSeconds)
 
@@ -160,8 +160,8 @@ func (a *attempt) setResult(result *pb.Result) bool {
 	case a.failure != nil:
 		result = failed(a.failure)
 	case a.ctx.Err() != nil:
-		// A stopped attempt is still reported. The report carries its last notes, and tells a workflow
-		// or a concurrency policy that is waiting for the handler that it has stopped.
+		// A stopped attempt is still reported. The report carries its last log lines and progress, and
+		// tells a workflow or a concurrency policy that is waiting for the handler that it has stopped.
 		result = released()
 	}
 

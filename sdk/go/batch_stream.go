@@ -18,12 +18,13 @@ import (
 )
 
 const (
-	// A larger request is sent as a unary call. It gains nothing from a batch stream, and if a proxy
-	// refuses it as too large, no other call fails with it.
+	// maxStreamedBytes is the largest request that goes on a batch stream. A larger one is sent as a
+	// unary call: a stream would save it little, and if a proxy refuses it as too large, no other call
+	// fails with it.
 	maxStreamedBytes = 128 * kib
 
-	// A proxy treats a stream as one request, and nginx by default resets a request once it has carried 1
-	// MiB.
+	// streamBytes is the most that one stream carries before it is replaced. A proxy treats a stream as
+	// one request, and nginx by default resets a request once it has carried 1 MiB.
 	streamBytes  = 1000 * kib
 	callOverhead = 64
 
@@ -33,7 +34,7 @@ const (
 )
 
 // batchChannel carries unary calls over one BatchService.Exchange stream, which costs the server much
-// less. The next call replaces a stream that is full, old or broken.
+// less than separate calls. The next call replaces a stream that is full, old or broken.
 type batchChannel struct {
 	*servers
 
@@ -46,14 +47,14 @@ type batchChannel struct {
 
 type batchStream struct {
 	channel  *grpc.ClientConn
-	ctx      context.Context // Its cause is the status of every unanswered call.
+	ctx      context.Context // When it ends, every unanswered call fails with its cause.
 	end      context.CancelCauseFunc
 	outgoing chan *pb.ExchangeRequest
 	waiting  sync.Map     // From a call's id to the channel for its answer.
 	received atomic.Int64 // How many messages the server has sent.
 
-	// The batchChannel's mutex guards the fields below. A retired stream takes no new calls, and ends as
-	// soon as it has no open call.
+	// The batchChannel's mutex guards the fields below. A retired stream ends as soon as it has no
+	// unanswered call.
 	openCalls, sentBytes int
 	retired              bool
 }
@@ -101,8 +102,9 @@ func (e *batchChannel) streamFor(size int) *batchStream {
 	stream.openCalls++
 	stream.sentBytes += size
 
-	// A stream with no open call is replaced early, so that overlapping calls seldom end up on two
-	// streams.
+	// Once the stream is half full, end it at the next moment when it has no unanswered call. If it
+	// were replaced only when full, calls that overlap would often end up on two streams, which a proxy
+	// may send to different servers.
 	stream.retired = stream.retired || stream.sentBytes > streamBytes/2
 	return stream
 }
@@ -158,7 +160,8 @@ func (s *batchStream) ask(ctx context.Context, call *pb.ExchangeRequest_Call) (*
 			return nil, context.Cause(s.ctx)
 
 		case <-ctx.Done():
-			// If the stream is too busy to take the cancellation, skip it: the server ends every call in time.
+			// If the stream is too busy to take the cancellation, skip it. The server answers every
+			// call sooner or later anyway.
 			select {
 			case s.outgoing <- &pb.ExchangeRequest{Cancelled: []int64{call.Id}}:
 			default:

@@ -53,7 +53,8 @@ func translate(err error, onStream bool) error {
 		return status.Error(codes.Unavailable, message)
 	}
 
-	// The details of the server's own INTERNAL always begin with these words.
+	// An INTERNAL error from the server itself always begins with these words. Any other comes from
+	// gRPC, as when a proxy resets the stream.
 	isServers := strings.HasPrefix(message, "the server")
 	if code == codes.Unknown || code == codes.Canceled || code == codes.Internal && !isServers {
 		return status.Error(codes.Unavailable, message)

@@ -14,11 +14,11 @@ import (
 	pb "perdure/perdurev1"
 )
 
-// Client starts and follows runs. Goroutines may share one.
+// Client starts and follows runs. It is safe for concurrent use.
 //
-// A call is repeated through transient errors until its context's deadline, or for 30 seconds if
-// there is none, and takes effect once. [status.Code] gives the code of a server's refusal. A payload
-// that can't be encoded or decoded gives a [*Failure].
+// After a transient error, a call is retried until its context's deadline, or for 30 seconds if there
+// is none. A retried call takes effect only once. [status.Code] gives the code of a server's refusal. A
+// payload that can't be encoded or decoded gives a [*Failure].
 type Client struct {
 	channel *servers
 	service pb.RunServiceClient
@@ -73,7 +73,7 @@ type StartOptions struct {
 	// Priority applies to the stages that do not set their own.
 	Priority int32
 
-	// Delay holds every stage back for this long.
+	// Delay is how long the run waits before any stage begins.
 	Delay time.Duration
 
 	// Traceparent is a W3C trace context, which every task of the run gets.
@@ -151,7 +151,7 @@ func encodeContext(values map[string]any) (encoded map[string]string, err error)
 	return encoded, nil
 }
 
-// send makes a call that has a deadline, whether or not the caller gave one.
+// send makes a call with retries. If ctx has no deadline, it gives up after callTimeout.
 func send[Request proto.Message, Response any](ctx context.Context, c *Client, method unary[Request, Response], request Request) (Response, error) {
 	if _, limited := ctx.Deadline(); !limited {
 		var cancel context.CancelFunc

@@ -21,17 +21,17 @@ import (
 
 // Connection says how to reach a server. An empty field is read from its environment variable.
 type Connection struct {
-	// Address is HOST:PORT, or several with commas between, to spread over and fail over.
-	// A name with several addresses counts as several servers.
-	// The default is PERDURE_ADDRESS, and then 127.0.0.1:7420.
+	// Address is HOST:PORT, or a comma-separated list of them. A connection begins at a random server,
+	// and fails over to the next. A name with several addresses counts as several servers. The default
+	// is PERDURE_ADDRESS, and then 127.0.0.1:7420.
 	Address string
 
 	// APIKey defaults to PERDURE_API_KEY.
 	APIKey string
 
-	// TLS is "true" for a public certificate authority, the path of your own authority's PEM file,
-	// or "false". The default is PERDURE_TLS, and then "true" if there is a key and an address is
-	// not loopback.
+	// TLS is "true" for a public certificate authority, the path of your own authority's PEM file, or
+	// "false". The default is PERDURE_TLS, and then "true" if there is a key and any address is not
+	// loopback.
 	TLS string
 }
 

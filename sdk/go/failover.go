@@ -14,8 +14,8 @@ import (
 )
 
 const (
-	// leastStay is the least time that a connection is kept, so that an outage of all servers does not
-	// open a connection for each call.
+	// leastStay is the shortest time between two failovers. Without it, every failed call would open a
+	// new connection while all the servers are down.
 	leastStay = 100 * time.Millisecond
 
 	// graceTime is how long the old server gets to answer its open calls after a failover, since an answer
@@ -100,7 +100,8 @@ func (s *servers) Close() error {
 }
 
 // noteFailure returns a call's error unchanged, and fails over if the error shows that the server is
-// down. A server that is only slow is kept.
+// down. After a missed deadline it fails over only if the server also answers no health check, so a
+// server that is merely slow is kept.
 func (s *servers) noteFailure(channel *grpc.ClientConn, err error) error {
 	switch code := status.Code(err); {
 	case code == codes.Unavailable:

@@ -38,8 +38,8 @@ const (
 )
 
 // Failure is a classified error. A handler returns a Failure, wrapped or not, to say how it failed. If
-// no retry follows, the handler's writes to the run's context apply. After any other error they are
-// discarded.
+// a handler returns a Failure and no retry follows, its writes to the run's context apply. If it
+// returns any other kind of error, the writes are discarded.
 type Failure struct {
 	// Code defaults to CodeHandlerFailed.
 	Code    Code

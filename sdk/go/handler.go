@@ -41,7 +41,7 @@ func WithPoll(poll Poll) HandlerOption {
 	return func(h *handler) { h.offer.Poll = poll.encode() }
 }
 
-// WithSlots caps how many attempts of the handler one worker holds at once.
+// WithSlots caps how many attempts of the handler one worker runs at once.
 func WithSlots(slots int) HandlerOption {
 	return func(h *handler) { h.slots = slots }
 }
@@ -50,9 +50,10 @@ func WithSlots(slots int) HandlerOption {
 // worker has been run.
 //
 // The stage's input is decoded into In, and then checked by In's method Validate() error, if it has
-// one. An input that does not fit fails with [CodeValidation] before the function is called. So does
-// a missing or null one, unless In can be nil, and one that lacks a field which is neither a pointer
-// nor tagged omitempty or omitzero. With struct{} for In, the input is ignored.
+// one. An input that does not fit fails with [CodeValidation] before the function is called. A missing
+// or null input fails in the same way, unless In can be nil. So does an input that lacks a required
+// field; a field is optional only if it is a pointer, or is tagged omitempty or omitzero. With struct{}
+// for In, the input is ignored.
 //
 // Out is encoded as the stage's output, unless it is an [Approval].
 func Handle[In, Out any](worker *Worker, name string, function func(context.Context, *Task, In) (Out, error), options ...HandlerOption) {
@@ -123,8 +124,8 @@ func (h *handler) execute(ctx context.Context, task *Task, done func(result *pb.
 	output, err := h.run(ctx, task)
 	isUnexpected = err != nil && !isFailure(err)
 
-	// Encoding the output calls the user's own methods, which may panic, so it too runs before the
-	// recover.
+	// Encoding the output calls the user's own methods, which may panic, so the deferred recover above
+	// must cover it too.
 	result = task.resultOf(output, err)
 }
 

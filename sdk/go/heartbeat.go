@@ -10,29 +10,30 @@ import (
 	pb "perdure/perdurev1"
 )
 
-// Two loops send heartbeats. renewLoop renews leases and delivers notes, and the server answers it at
-// once. watchLoop keeps a heartbeat waiting at the server, to learn of cancellations. That call is
-// cancelled whenever there is a new attempt to watch, so it cannot be relied on to confirm a renewal or
-// to deliver notes.
+// Two loops send heartbeats. renewLoop renews leases and delivers notes (log lines, progress and new
+// secrets), and the server answers it at once. watchLoop keeps a heartbeat waiting at the server, to
+// learn of cancellations. That call is cancelled whenever there is a new attempt to watch, so it cannot
+// be relied on to confirm a renewal or to deliver notes.
 const (
 	tick = 50 * time.Millisecond
 
-	// quietTime is how long an attempt runs before any heartbeat names it, so that a short attempt
-	// costs none. It is also the least time between two deliveries of an attempt's notes.
+	// quietTime is how long an attempt runs before heartbeats include it, so that a short attempt costs
+	// no heartbeat. It is also how long after an attempt's last renewal its new log lines or progress
+	// make another heartbeat due.
 	quietTime = 150 * time.Millisecond
 
 	// leastRenewalTime is the shortest timeout of a renewal call, however short the leases are.
 	leastRenewalTime = time.Second
 
-	// watchSpacing is the least time between two long polls.
+	// watchSpacing is the least time between two of watchLoop's heartbeats.
 	watchSpacing = 200 * time.Millisecond
 )
 
 func (s *session) renewLoop() {
 	for pause(s.lifetime, tick) {
 		if due := s.dueForRenewal(); len(due) > 0 {
-			// If this server has stopped answering, there must still be time to renew at another
-			// server.
+			// Give up after a quarter of the lease period, so that there is still time to renew at
+			// another server if this one has stopped answering.
 			ctx, cancel := context.WithTimeout(s.lifetime, max(fromSeconds(due[0].task.LeaseSeconds)/4, leastRenewalTime))
 			_ = s.logConnectivity(s.renew(ctx, due)) // If this fails, the next tick tries again.
 			cancel()
@@ -67,7 +68,7 @@ func (s *session) dueForRenewal() []*attempt {
 	return append(due, early...)
 }
 
-// renew sends one heartbeat, with as many of the attempts' notes as fit.
+// renew sends one heartbeat, with as many of the attempts' log lines, progress and secrets as fit.
 func (s *session) renew(ctx context.Context, attempts []*attempt) error {
 	request := heartbeatFor(attempts)
 	batches := make([]notesBatch, len(attempts))
@@ -99,8 +100,8 @@ func (s *session) sendLogBacklog(a *attempt) {
 	}
 }
 
-// learnWhyStopped stops an attempt that the server has refused as superseded. It first sends a
-// heartbeat, because only a heartbeat's answer gives the reason.
+// learnWhyStopped stops an attempt after the server has refused one of its calls because the attempt
+// has ended. It first sends a heartbeat, because only a heartbeat's answer gives the reason.
 func (s *session) learnWhyStopped(a *attempt) {
 	attempts := []*attempt{a}
 
@@ -116,9 +117,9 @@ func (s *session) watchLoop() {
 	}
 }
 
-// worthWatching returns the running attempts whose leases are held. That includes an attempt that has
-// timed out locally, because the server times out an attempt only after a heartbeat has named its
-// lease.
+// worthWatching returns the attempts that have run for at least quietTime, have no result, and have not
+// been ended by the server. That includes an attempt that has timed out locally, because the server
+// times out an attempt only once a heartbeat has included its lease.
 func (s *session) worthWatching() []*attempt {
 	return slices.DeleteFunc(s.held(), func(a *attempt) bool {
 		state := a.currentState()

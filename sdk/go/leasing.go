@@ -92,8 +92,8 @@ func (s *session) interruptWhenStale(ctx context.Context, claimed slotCount) {
 		}
 	}
 
-	// This is repeated, because the interrupting call may reach the server before the call that it is
-	// meant to end.
+	// Keep interrupting until the waiting call returns, because an interrupting call may reach the
+	// server before the call that it is meant to end.
 	for ctx.Err() == nil {
 		_ = s.announce(ctx) // The waiting call gets the same error, and reports it.
 		pause(ctx, 100*time.Millisecond)
@@ -110,7 +110,8 @@ func (s *session) announce(ctx context.Context) error {
 	return err
 }
 
-// leaseRequest makes a request that asks for tasks to fill the claimed slots, without waiting.
+// leaseRequest makes a request that asks for tasks to fill the slots that were reserved for it, without
+// waiting.
 func (s *session) leaseRequest(claimed slotCount) *pb.LeaseRequest {
 	request := &pb.LeaseRequest{
 		WorkerId:       s.options.ID,

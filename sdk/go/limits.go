@@ -22,7 +22,8 @@ const (
 )
 
 // The server accepts requests of up to 32 MiB, but nginx by default accepts only 1 MiB. Batches stay
-// below 1 MiB, so a larger request always holds a single result or spawn, with its notes.
+// below 1 MiB, so a larger request always contains a single result or spawn, with that attempt's log
+// lines, progress and secrets.
 const (
 	maxMessageBytes = 22 * mib
 	batchBytes      = 512 * kib
@@ -30,8 +31,9 @@ const (
 	maxSecretBytes  = 4 * mib
 )
 
-// maxTextBytes is at least twice what the server keeps of any text. The server should make the cut that
-// people see, because it masks secrets before it cuts, and adds a marker.
+// maxTextBytes is the length at which the worker truncates a log line or an error's text. It is at
+// least twice what the server keeps, so that the visible cut is the server's. The server masks secrets
+// before it truncates, and marks the cut.
 const maxTextBytes = 32 * kib
 
 // sendable makes text short enough for a request, and valid UTF-8, which protobuf insists on.

@@ -10,8 +10,8 @@ import (
 )
 
 // logHandler formats an attempt's log lines as the message followed by key=value pairs. It quotes
-// nothing, because the server would not recognise, and so not mask, a secret that has Go's escapes in
-// it.
+// nothing, because quoting could add Go's escapes to a secret, and the server would then fail to
+// recognise and mask it.
 type logHandler struct {
 	notes *notesBuffer
 	group string // The prefix of keys: each open group's name, followed by a dot.

@@ -175,8 +175,9 @@ func fieldsOf(target reflect.Type) []field {
 	return visible
 }
 
-// declaredFields lists a struct's own fields and those of the structs that it embeds. Each inherits the
-// embedders and the group of outer.
+// declaredFields lists a struct's own fields and those of the structs that it embeds. outer carries the
+// embedders and the group through which the struct itself was reached, and every listed field inherits
+// those.
 func declaredFields(target reflect.Type, outer field) (fields []field) {
 	for declared := range target.Fields() {
 		tag := declared.Tag.Get("json")

@@ -30,7 +30,7 @@ type otherCharge struct{ Cents, Tip int }
 
 type thirdCharge struct{ Tip int }
 
-// maybe is a type of the kind that has a value for null.
+// maybe is a struct that can represent null, as an optional type does.
 type maybe struct{ Text *string }
 
 func (m maybe) MarshalJSON() ([]byte, error) { return json.Marshal(m.Text) }

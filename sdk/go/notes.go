@@ -8,7 +8,7 @@ import (
 	pb "perdure/perdurev1"
 )
 
-// notesBuffer holds an attempt's log lines, progress and new secrets until the server has acknowledged
+// notesBuffer keeps an attempt's log lines, progress and new secrets until the server has acknowledged
 // them. All of these are safe to send twice.
 type notesBuffer struct {
 	mu sync.Mutex

@@ -18,7 +18,8 @@ import (
 // A proxy such as nginx chooses a server for each stream and each unary call, and answers keepalive
 // pings itself. So the connection looks healthy while the calls at a frozen server get no answer. A
 // late answer alone proves nothing, since the server or the network may just be slow. An overdue call
-// is therefore abandoned only if the address answers some health checks and leaves others unanswered.
+// is therefore abandoned only if the address answers some health checks and leaves others unanswered,
+// which shows that one server behind it is frozen and another works.
 const (
 	// checksAtOnce is how many health checks are sent together. A round-robin proxy with at most this many
 	// servers sends one to each.
@@ -39,7 +40,8 @@ var errSilentServer = status.Error(codes.DeadlineExceeded, "a server behind the 
 // checks is the outcome of several health checks that were sent at once.
 type checks struct{ answered, unanswered bool }
 
-// checkHealth sends several health checks at once. A server answers them even when it is overloaded.
+// checkHealth sends several health checks at once. A working server answers them even when it is
+// overloaded.
 func checkHealth(channel *grpc.ClientConn) checks {
 	ctx, cancel := context.WithTimeout(context.Background(), checkTime)
 	defer cancel()
@@ -65,15 +67,15 @@ func checkHealth(channel *grpc.ClientConn) checks {
 	return checks{answered.Load(), unanswered.Load()}
 }
 
-// checkRound is one run of checkHealth, whose result all the calls that are overdue at the time share.
+// checkRound is one run of checkHealth, shared by all the calls that are overdue at the time.
 type checkRound struct {
 	channel *grpc.ClientConn
 	endsAt  time.Time
 	result  func() checks
 }
 
-// hasSilentServer tells whether some health checks were answered and others were not. It blocks for up
-// to checkTime.
+// hasSilentServer sends health checks, and tells whether some were answered and others were not. It
+// blocks for up to checkTime.
 func (s *servers) hasSilentServer(channel *grpc.ClientConn) bool {
 	s.mu.Lock()
 	if s.round.channel != channel || time.Now().After(s.round.endsAt) {
@@ -86,8 +88,8 @@ func (s *servers) hasSilentServer(channel *grpc.ClientConn) bool {
 	return result.answered && result.unanswered
 }
 
-// awaitSilentServer returns true once the channel has a silent server, or false once the call or
-// stream is no longer overdue.
+// awaitSilentServer repeats the health checks. It returns true once they show a frozen server beside a
+// working one, or false once the call or stream is no longer overdue.
 func (s *servers) awaitSilentServer(ctx context.Context, channel *grpc.ClientConn, isOverdue func() bool) bool {
 	for isOverdue() {
 		if s.hasSilentServer(channel) {
@@ -101,8 +103,8 @@ func (s *servers) awaitSilentServer(ctx context.Context, channel *grpc.ClientCon
 	return false
 }
 
-// overdueTimeFor returns the time after which a unary call is overdue. It allows a second more for each
-// MiB of the request.
+// overdueTimeFor returns the time after which a unary call is overdue. It adds the time that the
+// request asks the server to wait, and a second for each MiB of the request.
 func overdueTimeFor(request any) time.Duration {
 	allowed := overdueTime
 	switch request.(type) {

@@ -11,7 +11,8 @@ import (
 	"unicode/utf8"
 )
 
-// encode returns a value's JSON. Its error is a *Failure, whose message refers to the value as what.
+// encode returns a value's JSON. Its error is a *Failure, whose message uses the parameter what, such
+// as "the input", to name the value.
 func encode(what string, value any, limit int) (string, error) {
 	var buffer strings.Builder
 
@@ -64,8 +65,8 @@ func encodeOptional(what string, value any) (string, error) {
 	return encode(what, value, maxPayloadBytes)
 }
 
-// decode reads JSON, treating empty text as null. Its error is a *Failure, whose message refers to the
-// value as what.
+// decode reads JSON, treating empty text as null. Its error is a *Failure, whose message uses the
+// parameter what, such as "the input", to name the value.
 func decode(what, text string, into any) error {
 	if text == "" {
 		text = "null"

@@ -17,8 +17,8 @@ const (
 	// together share one call.
 	lingerTime = time.Millisecond
 
-	// A result that is too large for a proxy is sent again after a pause, which doubles up to
-	// longestHold.
+	// A result that is too large for a proxy is sent again after a delay, which starts at firstHold and
+	// doubles up to longestHold.
 	firstHold   = time.Second
 	longestHold = 30 * time.Second
 )
@@ -64,8 +64,9 @@ func (s *session) nextBatch() (batch []*attempt) {
 	return batch
 }
 
-// nextFinished waits for the next finished attempt. It returns nil once the session has ended. For a
-// batch that has begun, it also returns nil when the linger time is over or no handler is running.
+// nextFinished waits for the next finished attempt. It returns nil once the session has ended. If the
+// batch already has a result (hasBegun), it also returns nil when the linger time is over or no handler
+// is running.
 func (s *session) nextFinished(hasBegun bool, lingered <-chan time.Time) (a *attempt) {
 	if a, s.leftOver = s.leftOver, nil; a != nil {
 		return a
@@ -89,8 +90,9 @@ func (s *session) nextFinished(hasBegun bool, lingered <-chan time.Time) (a *att
 	return a
 }
 
-// report sends a batch of results until the server answers, and starts the tasks that come back. A
-// result is dropped only if the server itself refuses a report that holds no other result.
+// report sends a batch of results until the server answers, and starts the tasks that come back. If a
+// batch is refused, its results are sent separately, and a result is dropped only if the server itself
+// refuses it on its own. hold is the delay before resending a result that a proxy refuses as too large.
 func (s *session) report(batch []*attempt, hold time.Duration) {
 	claimed := s.slots.claim(batch)
 	response, err := s.deliver(batch, claimed)
@@ -136,7 +138,7 @@ func (s *session) deliver(batch []*attempt, claimed slotCount) (response *pb.Rep
 }
 
 // reportSeparately sends each result of a refused batch in a report of its own, in the background, so
-// that other results are not held up. Meanwhile the attempts keep their slots, and their leases are
+// that other results are not delayed. Meanwhile the attempts keep their slots, and their leases are
 // renewed.
 func (s *session) reportSeparately(batch []*attempt, claimed slotCount, hold time.Duration, refusal error) {
 	var tasks []*pb.Task
@@ -161,8 +163,8 @@ func (s *session) reportLater(a *attempt, hold time.Duration, refusal error) {
 		return
 	}
 
-	// If the server has ended the attempt, it would not accept the result, so a small report replaces
-	// it.
+	// If the server has ended the attempt, it would not accept the result, so report "released"
+	// instead, which is small enough for the proxy.
 	if a.currentState().lease != leaseHeld {
 		a.result = released()
 		a.result.LeaseToken = a.task.LeaseToken

@@ -15,8 +15,8 @@ const (
 	firstPause   = 50 * time.Millisecond
 	longestPause = 500 * time.Millisecond
 
-	// longPoll is how long the server is asked to hold a waiting call. callTimeout limits one try of
-	// any call.
+	// longPoll is how long a long poll asks the server to wait before it answers. callTimeout limits
+	// one try of any call.
 	longPoll    = 20 * time.Second
 	callTimeout = 30 * time.Second
 )

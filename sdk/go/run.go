@@ -100,8 +100,8 @@ type Signal struct {
 	ID string
 }
 
-// Signal delivers a signal to the first stage that is waiting for its name, or stores it for the next
-// stage that does.
+// Signal delivers a signal to the first stage that is waiting for its name, or stores it until a stage
+// waits for that name.
 func (r *Run) Signal(ctx context.Context, signal Signal) (pb.SignalResult, error) {
 	payload, err := encodeOptional("the payload", signal.Payload)
 	if err != nil {

@@ -20,7 +20,8 @@ import (
 // patience bounds every wait. Only a failing test uses it up.
 const patience = 60 * time.Second
 
-// shared serves the tests that leave their server alone. They keep apart by their handlers' names.
+// shared is the server of all tests that do not need their own. Such tests use distinct handler names,
+// so that none gets another's tasks.
 var shared *server
 
 func TestMain(m *testing.M) {
@@ -173,7 +174,7 @@ func (r *rig) view(run *perdure.Run) *perdure.RunView {
 	return view
 }
 
-// failure expects a run to fail with this code, and with a message that holds this text.
+// failure expects a run to fail with this code, and with a message that contains this text.
 func (r *rig) failure(run *perdure.Run, code perdure.Code, text string) *perdure.RunFailedError {
 	r.Helper()
 

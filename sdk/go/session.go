@@ -31,8 +31,9 @@ type session struct {
 	slots    *slots
 
 	// There are three clients. service makes unary calls, so that a heartbeat never queues behind a
-	// report. leases has a batch stream to itself, so that a Lease call which is sent to end another
-	// reaches the same server, even through a proxy. reports has a second batch stream.
+	// report. leases has a batch stream to itself, because the worker ends its waiting Lease call by
+	// sending another, and both must reach the same server, even through a proxy. reports has a second
+	// batch stream.
 	service pb.WorkerServiceClient
 	leases  pb.WorkerServiceClient
 	reports pb.WorkerServiceClient
@@ -40,7 +41,7 @@ type session struct {
 	accepting context.Context // Ends when the drain begins.
 	lifetime  context.Context // Ends when the drain is over.
 
-	finished    chan *attempt // Its buffer holds one attempt for each slot.
+	finished    chan *attempt // Attempts to report. Its buffer has room for one for each slot.
 	batching    sync.Mutex
 	leftOver    *attempt // An attempt that did not fit in the last batch. Guarded by batching.
 	running     atomic.Int32
@@ -51,8 +52,8 @@ type session struct {
 	attempts map[*attempt]bool
 }
 
-// serve runs tasks until the context serving ends, and then drains. The drain ends after options.Drain,
-// or sooner if the context drainAllowed ends.
+// serve runs tasks until the context named serving ends, and then drains. The drain ends after
+// options.Drain, or sooner if the context drainAllowed ends.
 func serve(serving, drainAllowed context.Context, options WorkerOptions, handlers map[string]*handler, channel *servers) error {
 	accepting, stopAccepting := context.WithCancel(serving)
 	lifetime, end := context.WithCancel(context.WithoutCancel(serving))
@@ -100,6 +101,7 @@ func serve(serving, drainAllowed context.Context, options WorkerOptions, handler
 	return refusal
 }
 
+// held returns every attempt whose result the server has yet to answer, even if its lease is lost.
 func (s *session) held() []*attempt {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -107,8 +109,8 @@ func (s *session) held() []*attempt {
 	return slices.Collect(maps.Keys(s.attempts))
 }
 
-// admit starts the tasks of one reply. If the drain began while the reply was on its way, it hands them
-// back instead.
+// admit starts the tasks of one reply, and frees the reserved slots that they do not fill. If the drain
+// began while the reply was on its way, it hands them back instead.
 func (s *session) admit(claimed slotCount, tasks []*pb.Task) {
 	s.slots.unclaim(claimed, tasks)
 	s.running.Add(int32(len(tasks)))
@@ -153,8 +155,8 @@ func (s *session) finish(a *attempt, result *pb.Result) {
 	s.running.Add(-1)
 	s.sendLogBacklog(a)
 
-	// During a drain, wait for this worker's own Lease call to end. Otherwise the server could lease a
-	// stage that is handed back to this same worker again.
+	// During a drain, wait for this worker's own Lease call to end. Otherwise the server could answer
+	// that call with the very stage that this worker is handing back.
 	if s.accepting.Err() != nil {
 		waitUntil(s.lifetime, lastReportTime, func() bool { return !s.leasing.Load() })
 	}
@@ -194,8 +196,8 @@ func (s *session) drain(drainAllowed context.Context) {
 
 	for _, a := range s.held() {
 		if a.isAwaited() {
-			// The handler is still running, and a report would tell the server that it has stopped. The
-			// lease is left to expire instead.
+			// The server is waiting for this handler to stop, and a report would wrongly say that it
+			// has. Let the lease expire instead.
 			a.loseLease()
 		} else {
 			go s.finish(a, released())

@@ -13,8 +13,8 @@ type slotCount struct {
 	of    map[string]int
 }
 
-// slots divides a worker's free slots among the calls that ask for tasks. A call claims slots before it
-// is sent, so the calls in flight can never together bring more tasks than the worker may run.
+// slots divides a worker's free slots among the calls that ask for tasks. A call reserves slots before
+// it is sent, so the calls in flight can never together bring more tasks than the worker may run.
 type slots struct {
 	handlerCount int
 	freed        chan struct{} // Wakes the lease loop.
@@ -43,7 +43,7 @@ func (r *slotCount) add(handler string, count int) {
 	}
 }
 
-// claim takes all the free slots for one call, including the slots of the attempts that this call
+// claim reserves all the free slots for one call, including the slots of the attempts that this call
 // reports.
 func (s *slots) claim(reported []*attempt) slotCount {
 	s.mu.Lock()
@@ -70,7 +70,7 @@ func (s *slots) claim(reported []*attempt) slotCount {
 	return claimed
 }
 
-// unclaim frees the claimed slots that the tasks do not fill.
+// unclaim frees the reserved slots that the tasks do not fill.
 func (s *slots) unclaim(claimed slotCount, tasks []*pb.Task) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -90,8 +90,8 @@ func (s *slots) unclaim(claimed slotCount, tasks []*pb.Task) {
 	}
 }
 
-// hasUnrequestedSlot tells whether some handler now has a free slot, although the waiting call that
-// holds this claim asked for none of that handler's tasks.
+// hasUnrequestedSlot tells whether some handler now has a free slot, although the waiting Lease call
+// asked for none of that handler's tasks. claimed is the slots that were reserved for that call.
 func (s *slots) hasUnrequestedSlot(claimed slotCount) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()

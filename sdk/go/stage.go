@@ -47,8 +47,8 @@ type Stage struct {
 	Sleep         time.Duration
 }
 
-// Approval is a wait for a person's decision, which becomes the stage's output. It is a kind of
-// [Stage], and a handler may return one in place of its output.
+// Approval is a wait for a person's decision, which becomes the stage's output. Set it in a [Stage], or
+// return it from a handler in place of an output.
 type Approval struct {
 	Message string
 

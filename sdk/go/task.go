@@ -22,7 +22,7 @@ type Task struct {
 	RunID string
 	Stage string
 
-	// Attempt counts from 1, and ExecutionID is unique to it.
+	// Attempt is the attempt's number, from 1. ExecutionID is unique to this attempt.
 	Attempt     int
 	ExecutionID string
 
@@ -30,7 +30,7 @@ type Task struct {
 	// it to other systems, so that a repeated attempt does not repeat an effect.
 	IdempotencyKey string
 
-	// ScheduledFor is the tick that started the run, or zero if no schedule did.
+	// ScheduledFor is the time for which a schedule started the run, or zero if no schedule did.
 	ScheduledFor time.Time
 
 	// Traceparent is the W3C trace context that the run was started with, if any.
@@ -45,7 +45,7 @@ type Task struct {
 	attempt *attempt
 	session *session
 
-	// spawning is held for the length of a Spawn call, so that progress cannot be saved ahead of the
+	// spawning is locked for the length of a Spawn call, so that progress cannot be saved ahead of the
 	// stages that were spawned before it.
 	spawning sync.Mutex
 	spawnErr error
@@ -135,8 +135,8 @@ func (t *Task) Output(stage string, into any) (found bool, err error) {
 	return false, nil
 }
 
-// Append adds stages that run right after this stage, if it succeeds. They run in sequence, unless they
-// set DependsOn. A stage that depends on this stage also waits for the appended stages.
+// Append adds stages that run right after this stage, if it succeeds. They run one after another,
+// unless they set DependsOn. A stage that depends on this stage also waits for the appended stages.
 func (t *Task) Append(stages ...Stage) error {
 	encoded, err := encodeStages(stages)
 	if err != nil {
@@ -155,8 +155,9 @@ func (t *Task) Append(stages ...Stage) error {
 	return nil
 }
 
-// Spawn is like [Task.Append], but the stages start now. It returns once the server has stored them, so
-// pass many at a time. Stages that an earlier attempt has already spawned are ignored.
+// Spawn is like [Task.Append], but the stages start now. Each call waits for the server to store its
+// stages, so one call with many stages is faster than many calls. Stages that an earlier attempt has
+// already spawned are ignored.
 //
 // If Spawn returns an error, the attempt has been stopped. An invalid stage fails the attempt, with
 // [StopRefused].

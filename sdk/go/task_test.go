@@ -54,7 +54,8 @@ func TestLogsCarryAttributesAndHideAnOverwrittenSecret(t *testing.T) {
 		err := task.Set("token", secret)
 		task.Log.With("a", 1).WithGroup("g").Error("bad \xff", "token", secret, slog.Group("h", "b", true))
 
-		// The patch is dropped, so only the notes can tell the server of the secret.
+		// A plain error discards the writes to the context, so the server can learn of the secret only
+		// from the heartbeat data.
 		return nil, errors.Join(err, errors.New("leaked "+secret))
 	})
 	r.serve()

@@ -88,7 +88,7 @@ func (t *Task) lookUp(key string) contextWrite {
 	return contextWrite{text: snapshot.ValuesJson[key], secret: slices.Contains(snapshot.DeletedSecrets, key)}
 }
 
-// patch returns the handler's writes to the context. It holds only the keys that were written, since
+// patch returns the handler's writes to the context. It contains only the keys that were written, since
 // any other key could overwrite a parallel stage's write.
 func (t *Task) patch() *pb.ContextPatch {
 	t.mu.Lock()

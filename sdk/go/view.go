@@ -17,7 +17,7 @@ type RunView struct {
 	// Stages are in order of creation, and complete: View has read the parts that the server omitted.
 	Stages []*pb.StageView
 
-	// UnreadSignals are the oldest 100 that no wait has taken.
+	// UnreadSignals are the oldest 100 signals that no waiting stage has received.
 	UnreadSignals []*pb.SignalView
 }
 

@@ -21,7 +21,7 @@ type WorkerOptions struct {
 	// ID is shown to people, and need not be unique. The default is PERDURE_WORKER_ID, and then HOST:PID.
 	ID string
 
-	// Slots is the most attempts to hold at once. The default is PERDURE_SLOTS, and then 100.
+	// Slots is the most attempts to run at once. The default is PERDURE_SLOTS, and then 100.
 	Slots int
 
 	// Drain is how long handlers may keep running once the worker is told to stop. A negative duration

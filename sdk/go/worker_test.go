@@ -13,7 +13,7 @@ import (
 	pb "perdure/perdurev1"
 )
 
-// gate is a handler that waits to be let through, whatever its context says.
+// gate is a handler that blocks until the test lets it go on, even if its context is cancelled.
 type gate struct {
 	entered chan context.Context
 	open    chan struct{}
@@ -52,7 +52,8 @@ func TestAFullHandlerBlocksNoOtherAndIsOfferedAgainWhenItHasRoom(t *testing.T) {
 	g.open <- struct{}{}
 	must(t, first.Result(r.ctx, nil))
 
-	// The Lease call that was waiting left this handler out, and would have lasted 20 seconds.
+	// The waiting Lease call did not ask for this handler's tasks. Unless the worker interrupts that
+	// call, the next task comes only after 20 seconds.
 	began := time.Now()
 	r.start("narrow", nil)
 	receive(r, g.entered)
@@ -209,7 +210,7 @@ func TestATimeoutStopsAHandlerWhileTheServerIsAway(t *testing.T) {
 func TestAWorkerFailsOverToTheNextAddress(t *testing.T) {
 	t.Parallel()
 
-	// Each has a database of its own, so the run that ends first shows where the worker began.
+	// Each server has a database of its own, so the run that ends first shows where the worker began.
 	servers := []*server{ownServer(t), ownServer(t)}
 	r := rigWith(t, at(servers[0].address+", "+strings.Replace(servers[1].address, "127.0.0.1", "localhost", 1)))
 

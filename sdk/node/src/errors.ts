@@ -52,7 +52,7 @@ export class RunCancelled extends PerdureError {
   }
 }
 
-/** The first five are never retried. Any string of your own will do, and is retryable. */
+/** A failure's code. The first five codes are never retried. You may use your own, which are retryable. */
 export type ErrorCode =
   | "VALIDATION_ERROR"
   | "MISSING_REQUIRED_DATA"
@@ -80,7 +80,9 @@ export interface FailureOptions extends ErrorOptions {
   details?: unknown;
 }
 
-/** Throw this to fail an attempt on purpose. If it is final, the handler's writes to the context apply. */
+/**
+ * Throw this to fail an attempt on purpose. If no retry follows, the handler's writes to the context apply.
+ */
 export class Failure extends PerdureError {
   readonly code: ErrorCode;
   readonly retryable: boolean | undefined;

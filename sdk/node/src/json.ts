@@ -23,13 +23,14 @@ export function decode(text: string): unknown {
   );
 }
 
-/** Reads a field that is empty when it has no value. */
+/** Like `decode`, but returns undefined for empty text, which is how the server sends "no value". */
 export function decodeOptional(text: string): unknown {
   return text === "" ? undefined : decode(text);
 }
 
 /**
- * Returns a value's JSON text, or throws a Failure that names the part of `subject` that JSON cannot hold.
+ * Returns a value's JSON text, or throws a Failure that names the part of `subject` that JSON cannot
+ * represent.
  */
 export function encode(value: unknown, subject: string, maxBytes = MAX_PAYLOAD_BYTES): string {
   const text = value === undefined ? "null" : new Encoder(subject).write(value);

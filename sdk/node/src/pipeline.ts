@@ -66,7 +66,7 @@ export interface Stage extends AttemptOptions {
   runIfFailed?: boolean;
   /** Let the stages that depend on this stage run even if it fails. */
   continueOnFailure?: boolean;
-  /** Among ready stages, higher goes first. */
+  /** Among ready stages, those with a higher priority run first. */
   priority?: number;
   labels?: Record<string, string>;
   /** Marks the stage as an event, which takes no input. */
@@ -90,7 +90,7 @@ export function handlerName(handler: string | { readonly name: string }): string
   return typeof handler === "string" ? handler : handler.name;
 }
 
-/** Converts the options that a stage and a handler's offer have in common. */
+/** Converts the options that can be set both on a stage and as a handler's defaults. */
 export function attemptOptionsToWire({
   timeoutSeconds,
   progressTimeoutSeconds,

@@ -15,8 +15,8 @@ export interface ConnectionOptions {
   /** Default: PERDURE_API_KEY. */
   apiKey?: string | undefined;
   /**
-   * True for a public certificate authority, the path of your own authority's PEM file, or false.
-   * Default: PERDURE_TLS, or true if there is a key and an address is not loopback.
+   * True for a public certificate authority, the path of your own authority's PEM file, or false. Default:
+   * PERDURE_TLS, or true if there is a key and any address is not loopback.
    */
   tls?: boolean | string | undefined;
 }
@@ -58,7 +58,7 @@ export function isLoopback(address: string): boolean {
   return host === "localhost" || host === "[::1]" || (isIPv4(host) && host.startsWith("127."));
 }
 
-/** An environment variable. One that is blank counts as unset. */
+/** Returns an environment variable's value, or undefined if it is unset or blank. */
 export function variable(name: string): string | undefined {
   return process.env[name]?.trim() || undefined;
 }

@@ -16,8 +16,8 @@ type holdInput struct {
 	Deaf   bool   `json:"deaf,omitzero"`
 }
 
-// wait blocks until the suite lets the handler go on. Unless the hold is marked deaf, it also returns
-// when the attempt is stopped.
+// wait blocks until the suite lets the handler go on. It also returns when the attempt is stopped,
+// unless h.Deaf is set, which imitates a handler that ignores cancellation.
 func (h holdInput) wait(ctx context.Context, task *perdure.Task) error {
 	file := func(name string) string {
 		return filepath.Join(h.Folder, fmt.Sprintf("%s-%d", name, task.Attempt))
@@ -121,7 +121,8 @@ type stageInput struct {
 }
 
 func grow(ctx context.Context, task *perdure.Task, input growInput) (any, error) {
-	// The error is not returned yet: a failed spawn stops the attempt, and the wait below must record that.
+	// The error is not returned yet: a failed spawn stops the attempt, and the wait below must first
+	// record the reason for the suite.
 	spawnErr := task.Spawn(stagesOf(input.Spawn)...)
 
 	if input.Folder != "" {

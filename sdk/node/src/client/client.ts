@@ -25,7 +25,8 @@ export interface ClientOptions extends ConnectionOptions {
 /** What a run starts with. */
 export interface StartOptions {
   /**
-   * At most one run has this key. The same key and request return that run; another request is a Conflict.
+   * At most one run has this key. Repeating a start with the same key returns that run, or throws a Conflict
+   * if the request differs.
    */
   idempotencyKey?: string;
   labels?: Record<string, string>;
@@ -74,14 +75,14 @@ export class Client {
     input: NoInfer<Input>,
     options?: StartOptions,
   ): Promise<Run<Received<Output>>>;
-  /** Starts a handler or a workflow by name, in any language. Nothing checks `Output`. */
+  /** Starts a handler or a workflow by name, in any language. The result is not checked against `Output`. */
   start<Output = unknown>(handler: string, input?: unknown, options?: StartOptions): Promise<Run<Output>>;
   start(handler: string | Handler, input?: unknown, options?: StartOptions): Promise<Run> {
     const name = handlerName(handler);
     return this.startPipeline({ name, stages: [{ name, handler, input }] }, options);
   }
 
-  /** Starts a run of several stages. Nothing checks `Output`. */
+  /** Starts a run of several stages. The result is not checked against `Output`. */
   async startPipeline<Output = unknown>(
     pipeline: Pipeline,
     options: StartOptions = {},
@@ -96,7 +97,7 @@ export class Client {
     return new Run(this.#service, runId, existed);
   }
 
-  /** A handle on a run that was started before. It makes no call. */
+  /** Returns a handle on an existing run, without asking the server. */
   run<Output = unknown>(id: string): Run<Output> {
     return new Run(this.#service, id, true);
   }

@@ -13,9 +13,13 @@ const SIGNAL_RUN = ["SignalRun", wire.SignalRunRequest, wire.SignalRunResponse] 
 const CANCEL_RUN = ["CancelRun", wire.CancelRunRequest, wire.CancelRunResponse] as const;
 
 const MAX_WAIT_MS = 20_000;
+/** How long past the caller's timeout the server's last answer may take to arrive. */
 const ANSWER_MS = 1000;
 
-/** DELIVERED to a waiting stage, BUFFERED for the next, or dropped as a DUPLICATE. */
+/**
+ * What became of a signal: it was DELIVERED to a waiting stage, BUFFERED until a stage waits for it, or
+ * dropped as a DUPLICATE.
+ */
 export type SignalResult = "DELIVERED" | "BUFFERED" | "DUPLICATE" | Unknown;
 
 /** When to stop waiting for a result. Neither option affects the run. */
@@ -25,7 +29,7 @@ export interface ResultOptions {
   signal?: AbortSignal;
 }
 
-/** Calls `build`, and converts its Failure for a payload that JSON can't hold to an InvalidRequest. */
+/** Calls `build`. If that throws a Failure, as for a payload that can't be encoded, throws InvalidRequest. */
 export function checked<Part>(build: () => Part): Part {
   try {
     return build();
@@ -41,7 +45,9 @@ export class Run<Output = unknown> {
   constructor(
     service: RunService,
     readonly id: string,
-    /** An earlier start with the same idempotency key made this run. */
+    /**
+     * True if an earlier start with the same idempotency key made this run. Always true from `client.run`.
+     */
     readonly existed: boolean,
   ) {
     this.#service = service;

@@ -24,7 +24,7 @@ export type Method<Request, Response> = readonly [string, MessageFns<Request>, M
 /** Overrides the client's settings for one call. */
 export interface CallOptions {
   timeoutMs?: number;
-  /** How long the server may hold its answer. */
+  /** How long the request asks the server to wait before answering. Each try is allowed that much longer. */
   waitMs?: number;
   signal?: AbortSignal | undefined;
 }

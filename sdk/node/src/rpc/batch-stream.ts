@@ -6,12 +6,13 @@ import { awaitSilentServer, OVERDUE_MS, SHORT_OVERDUE_MS, silentServer } from ".
 import { RpcError, translate } from "./status.js";
 
 /**
- * A larger request is sent as a unary call. It gains nothing from a batch stream, and if a proxy refuses it
- * as too large, no other call fails with it.
+ * The largest request that goes on a batch stream. A larger one is sent as a unary call: a stream would save
+ * it little, and if a proxy refuses it as too large, no other call fails with it.
  */
 const MAX_STREAMED_BYTES = 128 * 1024;
 /**
- * A proxy treats a stream as one request, and nginx by default resets a request once it has carried 1 MiB.
+ * The most that one stream carries before it is replaced. A proxy treats a stream as one request, and nginx
+ * by default resets a request once it has carried 1 MiB.
  */
 const STREAM_BYTES = 1000 * 1024;
 const CALL_OVERHEAD_BYTES = 64;
@@ -31,7 +32,7 @@ interface OpenCall {
   deadline: NodeJS.Timeout;
 }
 
-/** Carries unary calls over BatchService.Exchange, which costs both ends much less. */
+/** Carries unary calls over BatchService.Exchange, which costs both ends much less than separate calls. */
 export class BatchChannel {
   readonly #connection: Connection;
   #stream: BatchStream | undefined;
@@ -98,8 +99,9 @@ class BatchStream {
   call(method: string, request: Uint8Array, timeoutMs: number): Promise<Uint8Array> {
     const id = ++this.#lastId;
     this.#sentBytes += request.length + CALL_OVERHEAD_BYTES;
-    // A stream with no open call is replaced early, so that overlapping calls seldom end up on two
-    // streams.
+    // Once the stream is half full, end it at the next moment when it has no unanswered call. If it were
+    // replaced only when full, calls that overlap would often end up on two streams, which a proxy may send
+    // to different servers.
     if (this.#sentBytes > STREAM_BYTES / 2) this.#retired = true;
 
     return new Promise((resolve, reject) => {
@@ -118,7 +120,8 @@ class BatchStream {
   }
 
   /**
-   * Ends the stream if its server is frozen. An ordinary call may take long, so a silent stream is probed.
+   * Ends the stream if its server is frozen. Silence alone does not show that, since an ordinary call may
+   * take long, so a silent stream is sent PROBE, which a working server answers at once.
    */
   async #watch(): Promise<void> {
     for (let quietMs = SHORT_OVERDUE_MS; !this.#ended; quietMs = OVERDUE_MS) {

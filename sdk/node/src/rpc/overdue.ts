@@ -2,7 +2,8 @@
  * A proxy such as nginx chooses a server for each stream and each unary call, and answers keepalive pings
  * itself. So the connection looks healthy while the calls at a frozen server get no answer. A late answer
  * alone proves nothing, since the server or the network may just be slow. An overdue call is therefore
- * abandoned only if the address answers some health checks and leaves others unanswered.
+ * abandoned only if the address answers some health checks and leaves others unanswered, which shows that one
+ * server behind it is frozen and another works.
  */
 
 import { setTimeout as sleep } from "node:timers/promises";
@@ -11,7 +12,10 @@ import { RpcError } from "./status.js";
 
 /** How long a stream may be silent before it is probed. */
 export const OVERDUE_MS = 5000;
-/** The shorter limit for a probe, a heartbeat, a report, and a stream that has never answered. */
+/**
+ * How long an answer may take before it is overdue, for a probe, a heartbeat, a report, and a stream that has
+ * never answered.
+ */
 export const SHORT_OVERDUE_MS = 500;
 
 /**
@@ -25,7 +29,10 @@ export function silentServer(): RpcError {
   return new RpcError(status.DEADLINE_EXCEEDED, "A server behind the address has stopped answering.");
 }
 
-/** Resolves to true once the address has a silent server, or to false once the call is no longer overdue. */
+/**
+ * Repeats the health checks. Resolves to true once they show a frozen server beside a working one, or to
+ * false once the call is no longer overdue.
+ */
 export async function awaitSilentServer(channel: () => Client, isOverdue: () => boolean): Promise<boolean> {
   while (isOverdue()) {
     const codes = await Promise.all(Array.from({ length: CHECKS_AT_ONCE }, () => checkHealth(channel())));
@@ -35,7 +42,7 @@ export async function awaitSilentServer(channel: () => Client, isOverdue: () => 
   return false;
 }
 
-/** Sends one health check, which a server answers even when it is overloaded. */
+/** Sends one health check, which a working server answers even when it is overloaded. */
 function checkHealth(channel: Client): Promise<status> {
   const asIs = (bytes: Buffer) => bytes;
   const options = { deadline: Date.now() + CHECK_MS };

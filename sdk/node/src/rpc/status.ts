@@ -67,14 +67,15 @@ export function translate({ code, details }: StatusObject, kind: "unary" | "stre
     return isToBlame ? new TooLargeForProxy(text) : new RpcError(status.UNAVAILABLE, text);
   }
 
-  // The details of the server's own INTERNAL always begin with these words.
+  // An INTERNAL error from the server itself always begins with "the server". Any other comes from gRPC, as
+  // when a proxy resets the stream.
   const isBroken = code === status.UNKNOWN || (code === status.INTERNAL && !details.startsWith("the server"));
   return new RpcError(isBroken ? status.UNAVAILABLE : code, details);
 }
 
 /**
- * Counts one request's INTERNAL errors. These get only three tries, because the server may never be able to
- * handle that request.
+ * Counts one request's INTERNAL errors. A request is given up after three of them, because the server may
+ * never be able to handle that request.
  */
 export class InternalErrorCounter {
   #triesLeft = 3;

@@ -40,8 +40,8 @@ export class AttemptRequests {
   }
 
   async #append(lease: Lease, { id, stages }: Spawn): Promise<void> {
-    // Progress is left to the renewals. They are sent one at a time, so an older value never overwrites a
-    // newer.
+    // Send only the secrets with the spawn. Progress goes with the heartbeats that renew the lease, which are
+    // sent one at a time, so that older progress never overwrites newer.
     const notes = { ...lease.notes.peek(0), progressJson: "" };
     const request = { leaseToken: lease.token, stages, notes };
     const bytes = AppendStagesRequest.encode(request).finish().length;
@@ -66,8 +66,8 @@ export class AttemptRequests {
         }
         if (lease.active && internalErrors.isExhaustedBy(error)) return this.#table.giveUp(lease);
 
-        // The attempt is superseded. Only a heartbeat's answer gives the reason, so one is made due; its
-        // answer stops the handler.
+        // FAILED_PRECONDITION means that the server has ended the attempt. Only a heartbeat's answer gives
+        // the reason, so make a heartbeat due now; its answer stops the handler.
         if (error.code === status.FAILED_PRECONDITION) lease.renewAt = 0;
         else this.#service.warnOfFailure(error);
         await sleep(retryDelayMs(failures));

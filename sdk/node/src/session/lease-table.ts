@@ -12,7 +12,7 @@ export class LeaseTable {
   readonly #settings: SessionSettings;
   readonly #send: (message: FromSession) => void;
   readonly #sessionId = randomUUID();
-  /** The requests for tasks that are in flight. Each reserves the slots that it asked to fill. */
+  /** The requests for tasks that are in flight. Each request reserves the slots that it asked to fill. */
   readonly #reservations = new Set<LeaseRequest>();
 
   constructor(settings: SessionSettings, send: (message: FromSession) => void) {
@@ -85,8 +85,8 @@ export class LeaseTable {
   }
 
   /**
-   * Stops the handler and the lease's renewals, so that a handler that ignores its signal cannot keep the
-   * stage.
+   * Tells the handler to stop, and stops renewing its lease, so that a handler that ignores its signal cannot
+   * keep the stage.
    */
   lose(lease: Lease): void {
     lease.renewable = false;

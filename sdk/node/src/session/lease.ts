@@ -4,7 +4,7 @@ import type { Failure, Result, Task } from "../generated/perdure/v1/worker_servi
 import { InternalErrorCounter } from "../rpc/status.js";
 import { PendingNotes } from "./notes.js";
 
-/** An attempt that ends sooner than this costs no heartbeat. */
+/** How long an attempt runs before heartbeats include it, so that a short attempt costs no heartbeat. */
 const QUIET_MS = 150;
 
 /** Spawned stages that the server has yet to store, and any progress that was saved after them. */
@@ -24,7 +24,7 @@ export class Lease {
   readonly notes = new PendingNotes();
   readonly spawns: Spawn[] = [];
 
-  /** No heartbeat names this lease before this time. */
+  /** Heartbeats leave this lease out until this time. */
   readonly quietUntil: number;
   renewAt: number;
   expiresAt: number;
@@ -38,7 +38,8 @@ export class Lease {
   refusal: Failure | undefined;
 
   /**
-   * Set once the handler has ended. Notes are added only when it is sent, as heartbeats may carry them first.
+   * Set once the handler has ended, or its stage is to be handed back. Log lines, progress and secrets are
+   * added only when the result is sent, since a heartbeat may deliver them before then.
    */
   result: Result | undefined;
   resultBytes = 0;
@@ -46,13 +47,17 @@ export class Lease {
   /** A report that included this result was refused, so the result now goes in a report of its own. */
   reportsAlone = false;
   /**
-   * While a proxy refuses the result as too large: the length of the last pause, and when to send it again.
+   * If a proxy refuses the result as too large, `holdMs` is the current delay before it is sent again, and
+   * `reportAt` is when that delay ends. Both are 0 until the first refusal.
    */
   holdMs = 0;
   reportAt = 0;
   readonly reportErrors = new InternalErrorCounter();
 
-  /** The server enforces the timeout and the progress timeout too, but it may be unreachable. */
+  /**
+   * When the attempt times out. The worker enforces both timeouts itself, since the server may be
+   * unreachable.
+   */
   readonly #timeoutAt: number;
   readonly #progressLimitMs: number;
   #progressedAt: number;
@@ -81,7 +86,10 @@ export class Lease {
     return this.result === undefined && this.stopReason === undefined;
   }
 
-  /** Whether the server is waiting for the handler to stop, or will be once it has recorded the timeout. */
+  /**
+   * Whether the server may be waiting for the handler to stop: the handler is still running, and either the
+   * server has ended the attempt but still renews its lease, or the attempt has timed out locally.
+   */
   get awaited(): boolean {
     return this.result === undefined && this.renewable && (!this.held || this.stopReason === "TIMEOUT");
   }
@@ -99,8 +107,8 @@ export class Lease {
   }
 
   /**
-   * Queues progress behind earlier spawns. If it were stored first, a retry that resumed from it would skip
-   * those spawns.
+   * Queues progress, to be sent once the server has stored all earlier spawns. If the progress were stored
+   * first, a retry that resumed from it would skip those spawns.
    */
   saveProgress(json: string): void {
     this.#progressedAt = performance.now();

@@ -30,7 +30,7 @@ export type AttemptEvent =
   | { kind: "progress" | "secret"; json: string }
   | { kind: "outcome"; outcome: Outcome };
 
-/** A request from an attempt to the session. Each gets an answer, unless the attempt is stopped first. */
+/** A request from an attempt, which the session answers unless the attempt is stopped first. */
 export type AttemptRequest = { kind: "spawn"; stages: Stage[] } | { kind: "page"; pageToken: string };
 
 /** A message from the handlers' thread to the session's thread. */

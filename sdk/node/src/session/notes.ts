@@ -19,8 +19,8 @@ function lineBytes(line: LogLine): number {
 }
 
 /**
- * An attempt's log lines, progress and new secrets that the server has not yet acknowledged. The attempt
- * itself limits how many there can be. Every batch carries all the pending secrets, so no text reaches the
+ * An attempt's log lines, progress and new secrets that the server has not yet acknowledged. The handlers'
+ * thread limits their number and size. Every batch carries all the pending secrets, so no text reaches the
  * server before a secret that it contains.
  */
 export class PendingNotes {

@@ -21,9 +21,9 @@ const REASONS: Partial<Record<AttemptOutcome, CancelReason>> = {
 };
 
 /**
- * Keeps leases alive, with two kinds of Heartbeat. A renewal carries notes and is answered at once, so it
- * confirms that the lease is held. A watch carries no notes and waits at the server to learn of a
- * cancellation, so it can be replaced by a new watch at any time.
+ * Keeps leases alive, with two kinds of Heartbeat. A renewal carries notes (log lines, progress and new
+ * secrets) and is answered at once, so it confirms that the lease is held. A watch carries no notes and waits
+ * at the server to learn of a cancellation, so it can be replaced by a new watch at any time.
  */
 export class Renewer {
   readonly #table: LeaseTable;
@@ -54,8 +54,8 @@ export class Renewer {
     const isDue = (lease: Lease) => now >= lease.renewAt || !(lease.notes.empty || lease.reporting);
     if (!this.#renewing && leases.some(isDue)) void this.#renew(leases);
 
-    // An attempt that has timed out locally is watched too, because the server times out an attempt only
-    // after a heartbeat has named its lease.
+    // An attempt that has timed out locally is watched too, because the server times out an attempt only once
+    // a heartbeat has included its lease.
     const watched = leases.filter((lease) => lease.held && !lease.result);
     const isUnwatched = (lease: Lease) => !this.#watch?.leases.has(lease);
     if (now - this.#watchedAt >= MIN_WATCH_INTERVAL_MS && watched.some(isUnwatched)) {
@@ -80,7 +80,8 @@ export class Renewer {
       return { leaseToken: lease.token, notes };
     });
 
-    // If this server has stopped answering, there must still be time to renew at another server.
+    // Give up after a third of the lease period, so that there is still time to renew at another server if
+    // this one has stopped answering.
     const timeoutMs = Math.max((leases[0]?.periodMs ?? 0) / 3, MIN_RENEWAL_TIMEOUT_MS);
     const sentAt = performance.now();
     this.#renewing = true;
@@ -125,7 +126,8 @@ export class Renewer {
   #apply(lease: Lease, state: LeaseState | undefined, sentAt: number): void {
     if (!state) return;
 
-    // A lease that is not held may still last, while a workflow or a policy waits for its handler to stop.
+    // If `held` is false, the server has ended the attempt. If `leaseSeconds` is still above 0, a workflow or
+    // a concurrency policy is waiting for the handler to stop, so keep renewing until it does.
     lease.held &&= state.held;
     if (state.leaseSeconds > 0) lease.extend(sentAt, state.leaseSeconds);
     else lease.renewable = false;

@@ -15,7 +15,10 @@ const MAX_BATCH_RESULTS = 1000;
 const FIRST_HOLD_MS = 1000;
 const LONGEST_HOLD_MS = 30_000;
 
-/** A result or a spawn of this size still fits in a request, with its notes. */
+/**
+ * A result or a spawn of this size still fits in a request, with the attempt's log lines, progress and
+ * secrets.
+ */
 export const MAX_RESULT_BYTES = 26 * 1024 * 1024;
 
 /** The failure for a result or a spawn that is over {@link MAX_RESULT_BYTES}. */
@@ -53,7 +56,10 @@ export class Reporter {
     else this.#store(lease, outcome);
   }
 
-  /** Sends the results that are ready. Stages are handed back only if `mayHandBack` is true. */
+  /**
+   * Sends the results that are ready. Results that hand a stage back unfinished wait until `mayHandBack` is
+   * true.
+   */
   advance(mayHandBack: boolean): void {
     while (this.#inFlight < MAX_REPORTS_IN_FLIGHT) {
       const batch = this.#takeBatch(mayHandBack);
@@ -106,7 +112,8 @@ export class Reporter {
   async #send(batch: Map<Lease, Result>): Promise<void> {
     const leases = [...batch.keys()];
     const request = this.#table.request(0);
-    // After a failed report, the next asks for no tasks, in case that request was what the server refused.
+    // After a failed report, the next report asks for no tasks, in case the request for tasks was the part
+    // that the server refused.
     const asks = !!request.maxTasks && this.#failures === 0;
     // The slots are reserved even if no tasks are asked for, as they are not free until the report is
     // answered.
@@ -141,7 +148,7 @@ export class Reporter {
 
   /**
    * Handles a failed report. A result is dropped only if the server itself keeps failing on a report that
-   * holds no other result.
+   * contains no other result.
    */
   #noteFailure(leases: Lease[], error: unknown): void {
     if (!(error instanceof TooLargeForProxy)) {

@@ -13,7 +13,10 @@ const pathOf = (method: string) => `/perdure.v1.WorkerService/${method}`;
 /** Calls WorkerService. Each call is tried once, and rejects with an RpcError. */
 export class WorkerService {
   readonly #connection: Connection;
-  /** Lease calls have a stream to themselves, so that a call which ends another reaches the same server. */
+  /**
+   * Lease calls have a stream to themselves, because the worker ends its waiting Lease call by sending
+   * another, and both must reach the same server, even through a proxy.
+   */
   readonly #leases: BatchChannel;
   readonly #reports: BatchChannel;
   readonly #warn: (text: string) => void;

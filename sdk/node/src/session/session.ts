@@ -10,8 +10,8 @@ import { WorkerService } from "./service.js";
 const TICK_MS = 40;
 const GATHER_MS = 1;
 
-// Once the drain time is over, handlers get this long to stop, then the server to accept their results, and
-// then the process to exit. Together these stay under 5 s.
+// Once the drain time is over, handlers get STOPPING_MS to stop, the server gets LAST_REPORT_MS to accept
+// their results, and the process gets EXIT_MS to exit. Together these stay under 5 s.
 const STOPPING_MS = 1000;
 const LAST_REPORT_MS = 1500;
 const EXIT_MS = 2000;
@@ -49,8 +49,8 @@ export class Session {
   advance(): void {
     clearTimeout(this.#gathering);
     this.#gathering = undefined;
-    // During a drain, wait for this worker's own Lease call to end. Otherwise the server could lease a stage
-    // that is handed back to this same worker again.
+    // During a drain, wait for this worker's own Lease call to end. Otherwise the server could answer that
+    // call with the very stage that this worker is handing back.
     const mayHandBack = !(this.#table.draining && this.#leaser.isWaiting);
     this.#reporter.advance(mayHandBack);
     this.#leaser.advance();
@@ -117,8 +117,8 @@ export class Session {
     for (const lease of table.leases.values()) table.stop(lease, "SHUTDOWN");
     await this.#until(() => this.#noneRunning(), STOPPING_MS);
 
-    // If the server is waiting for a handler that is still running, a report would say that it has stopped.
-    // Such a lease is left to expire instead.
+    // If the server is waiting for a handler that is still running, a report would wrongly say that the
+    // handler has stopped. Such a lease is left to expire instead.
     for (const lease of table.leases.values()) {
       if (lease.awaited) table.leases.delete(lease.token);
       else table.release(lease);

@@ -64,7 +64,7 @@ export class Attempt {
 
     if (outcome.isUnexpected) {
       // If a drain is about to begin, the session must learn of it before this outcome. Node handles signals
-      // after timers, so this also waits for the next turn of the event loop.
+      // after timers, so this also waits for the next iteration of the event loop.
       await sleep(SIGNAL_MS);
       await setImmediate();
     }
@@ -113,8 +113,8 @@ export class Attempt {
       outcome = this.#failure(thrown);
     }
 
-    // The handler may not have awaited its spawns. They are answered in order, so awaiting the last is
-    // enough.
+    // The handler may not have awaited its spawns. Spawns are answered in order, so awaiting the last one
+    // waits for them all.
     if (this.#lastSpawn) await this.#lastSpawn;
     return outcome;
   }

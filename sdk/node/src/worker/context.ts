@@ -34,7 +34,7 @@ export interface Context {
   readonly executionId: string;
   /** The same on every attempt of this stage. Give it to other systems, so that an effect is not repeated. */
   readonly idempotencyKey: string;
-  /** The tick that started the run, if a schedule did. */
+  /** The time for which a schedule started the run, or undefined if no schedule did. */
   readonly scheduledFor: Date | undefined;
   /** The W3C trace context that the run was started with. */
   readonly traceparent: string | undefined;

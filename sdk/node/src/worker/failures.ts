@@ -4,7 +4,8 @@ import * as wire from "../generated/perdure/v1/worker_service.js";
 import { encode } from "../json.js";
 import { maskableText } from "./text.js";
 
-// More than the server keeps, so that the server makes the visible cut, after it has masked secrets.
+// Error text is truncated to this length. That is more than the server keeps, so that the visible cut is the
+// server's, which it makes after masking secrets.
 const MAX_TEXT_LENGTH = 64 * 1024;
 const MAX_CAUSES = 8;
 
@@ -75,7 +76,8 @@ function crash(thrown: unknown): wire.Failure {
 }
 
 /**
- * Returns an error's code. It looks at the causes too, since `fetch` wraps a network error in a TypeError.
+ * Chooses the failure code for an error that is not a Failure. It looks at the causes too, since `fetch`
+ * wraps a network error in a TypeError.
  */
 function codeOf(error: Error): string {
   for (const each of withCauses(error)) {

@@ -5,16 +5,19 @@ import type { SessionSettings } from "../session/messages.js";
 import { type ConnectionOptions, connectionSettings, variable } from "../settings.js";
 import type { Handler } from "./handler.js";
 
-/** The most leases that one Heartbeat can renew. */
+/** A worker has at most this many slots, because one Heartbeat can renew no more leases than this. */
 const MAX_SLOTS = 10_000;
 const MAX_HANDLERS = 1000;
 
 /** What a worker serves, and how. */
 export interface WorkerOptions extends ConnectionOptions {
   handlers: readonly Handler[];
-  /** The most attempts to hold at once. Default: PERDURE_SLOTS, or 100. */
+  /** The most attempts to run at once. Default: PERDURE_SLOTS, or 100. */
   slots?: number | undefined;
-  /** How long handlers may go on after a stop. Default: PERDURE_DRAIN_SECONDS, or 30. */
+  /**
+   * How long handlers may keep running once the worker is told to stop. Default: PERDURE_DRAIN_SECONDS, or
+   * 30.
+   */
   drainSeconds?: number | undefined;
   /** The worker's name in views. Default: PERDURE_WORKER_ID, or the host's name and the process id. */
   workerId?: string | undefined;

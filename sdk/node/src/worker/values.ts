@@ -14,11 +14,12 @@ const MAX_ANNOUNCED_BYTES = 4 * 1024 * 1024;
 export class TrackedValues implements Values {
   readonly #task: Task;
   readonly #announce: (json: string) => void;
-  /** JSON by key, or undefined for a deleted key. */
+  /** The handler's writes: the JSON of each written key, or undefined for a deleted key. */
   readonly #written = new Map<string, string | undefined>();
   /** The objects that the handler has read or set, which it may still edit in place. */
   readonly #shared = new Map<string, object>();
   readonly #madeSecret = new Set<string>();
+  /** The JSON of the secrets that the server has been told to mask. */
   readonly #announced = new Set<string>();
   #announcedBytes = 0;
 
@@ -75,7 +76,10 @@ export class TrackedValues implements Values {
     }
   }
 
-  /** The writes and edits, if there were any. It throws a Failure for an edit that JSON can't hold. */
+  /**
+   * Returns the handler's writes and in-place edits, or undefined if there were none. Throws a Failure if an
+   * edited value can't be encoded.
+   */
   patch(): ContextPatch | undefined {
     for (const key of this.#shared.keys()) this.#keepEdit(key);
     if (this.#written.size === 0) return undefined;
@@ -94,8 +98,8 @@ export class TrackedValues implements Values {
   }
 
   /**
-   * Records an edit in place, if there was one. It compares values rather than text, so that a `1.0` that was
-   * only read is not written back as `1`.
+   * Records the key as written if the handler has edited its object in place. It compares values rather than
+   * text, so that a `1.0` that was only read is not written back as `1`.
    */
   #keepEdit(key: string): void {
     const value = this.#shared.get(key);

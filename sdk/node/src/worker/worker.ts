@@ -121,7 +121,8 @@ export class Worker {
   }
 
   /**
-   * Logs the error's stack frames but not its message, which could hold a secret that nothing here can mask.
+   * Logs the error's stack frames but not its message, which could contain a secret. Only the server masks
+   * secrets, and this warning does not pass through it.
    */
   #warnOfLateError(attempt: Attempt, thrown: unknown): void {
     const frames = failureOf(thrown).traceback.match(/^ {4}at .*/gm) ?? [];
