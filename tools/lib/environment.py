@@ -17,7 +17,7 @@ PINS = ROOT / "tools" / "requirements"
 
 
 def enter(*groups: str) -> None:
-    """Install the project with the pinned `groups`, then run the calling script again inside."""
+    """Install the project with the pinned `groups`, and restart the calling script in .venv if needed."""
     if sys.version_info < (3, 11):  # noqa: UP036 (this file is what an older Python meets first)
         sys.exit(f"Perdure needs Python 3.11 or newer, and {sys.executable} is {sys.version.split()[0]}.")
 

@@ -57,7 +57,10 @@ class Nginx(Process):
         self.wait_for_output("start worker process ")
 
     def reload(self) -> None:
-        """Replace its worker process, as `nginx -s reload` does. The old one sends GOAWAY on each connection."""
+        """Replace nginx's worker process, as `nginx -s reload` does.
+
+        The old process sends GOAWAY on each connection.
+        """
         before = self.output.count("gracefully shutting down")
         self.send(signal.SIGHUP)
         wait_until(lambda: self.output.count("gracefully shutting down") > before, "nginx to reload")

@@ -14,12 +14,13 @@ from lib.processes import Process, free_port, wait_until
 
 # PostgreSQL and PgBouncer refuse to run as root.
 _USER = "nobody" if os.geteuid() == 0 else None
-# Popen's own `user=` forks this process, and gRPC's handlers for a fork sometimes abort the child.
+# A command prefix that runs a program as `_USER`. Popen's own `user=` would fork this process, and gRPC's fork
+# handlers sometimes abort the child.
 _AS_USER = ("setpriv", f"--reuid={_USER}") if _USER else ()
 
 
 def postgres_programs() -> Path | None:
-    """The folder that holds PostgreSQL's server programs. Debian keeps them off the PATH."""
+    """The folder that contains PostgreSQL's server programs. Debian keeps them off the PATH."""
     found = shutil.which("initdb") or max(Path("/usr/lib/postgresql").glob("*/bin/initdb"), default=None)
     return None if found is None else Path(found).resolve().parent
 

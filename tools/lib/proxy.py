@@ -14,7 +14,8 @@ from typing import Self
 class BreakRule:
     """Makes the proxy break each connection on which a request contains `marker`.
 
-    With `delivered`, the request reaches the target and only the reply is lost. `matches` counts such requests.
+    With `delivered`, the request reaches the target and only the reply is lost. `matches` counts the requests that
+    contained `marker`.
     """
 
     marker: bytes
@@ -70,7 +71,7 @@ class Proxy:
 
     @contextmanager
     def silence(self) -> Iterator[None]:
-        """Hold back all traffic, even the closing of a connection, for the length of the block.
+        """Delay all traffic, even the closing of a connection, for the length of the block.
 
         What was sent arrives afterwards, unless `cut` is called first.
         """

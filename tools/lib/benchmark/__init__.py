@@ -1,1 +1,5 @@
-"""The code of `tools/bench`. `cli` lists the scenarios, and `scenarios.steps` the other engines, or peers."""
+"""The code of `tools/bench`.
+
+`cli` lists the scenarios. `scenarios.steps` lists the peers, which are the other engines that Perdure is compared
+with.
+"""

@@ -35,7 +35,7 @@ async def count_in_text(size: int, ctx: Context) -> str:
 
 @cache
 def counted_text(counted: int, size: int) -> str:
-    """Return `size` characters that begin with the count. The rest is random, so a database can't compress it."""
+    """Return `size` characters that begin with `counted`. The rest is random, so a database can't compress it."""
     return f"{counted}{random.Random(0).randbytes(size).hex()}"[:size]
 
 
@@ -53,7 +53,7 @@ async def hold_lease() -> None:
 def split(width: int, ctx: Context) -> int:
     ctx.append(Stage(f"item-{number}", echo, number, depends_on=[]) for number in range(1, width + 1))
 
-    # `total` sums this output too, so it must be 0.
+    # The `total` stage adds this output to those of the appended stages, so return 0.
     return 0
 
 

@@ -81,9 +81,10 @@ def _conditions(settings: Settings) -> dict[str, object]:
 
 
 def _data_filesystem() -> str:
-    """Return the type of the filesystem that holds the databases.
+    """Return the type of the filesystem that contains the databases.
 
-    A commit costs nothing on tmpfs, which many systems mount at /tmp, so figures can't be compared without it.
+    A commit costs nothing on tmpfs, which many systems mount at /tmp, so a reader needs the filesystem's type to
+    compare figures.
     """
     folder = Path(tempfile.gettempdir()).resolve()
     kinds = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}

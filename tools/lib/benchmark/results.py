@@ -21,9 +21,9 @@ class Figure:
         return statistics.median(self.samples)
 
     def over(self, other: "Figure") -> "Figure":
-        """Return the ratio to `other`.
+        """Return this figure divided by `other`.
 
-        It is taken round by round, so that a drift in the machine's speed cancels out.
+        The ratio is taken round by round, so that a drift in the machine's speed cancels out.
         """
         ratios = [ours / theirs for ours, theirs in zip(self.samples, other.samples, strict=True)]
         return Figure(f"{self.subject} / {other.subject}", self.metric, ratios)

@@ -1,6 +1,6 @@
 """The workload that every engine is measured on: runs of no-op steps in sequence, each result checked.
 
-Peers import this from their own environments, so it uses nothing of Perdure.
+The other engines' clients import this module in their own virtual environments, so it must not import Perdure.
 """
 
 import asyncio

@@ -31,7 +31,7 @@ class _Listener:
     run: AsyncRun[Any]
     wanted: int
     last_signalled_at: float = 0
-    # The task that is sending this run its signals holds the lock.
+    # A task holds this lock while it sends signals to the run.
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
@@ -43,8 +43,8 @@ class Callers:
         self._random = Random(seed)
         self._calls: set[asyncio.Task[None]] = set()
         self._listeners: list[_Listener] = []
-        # Values for the signals that replace lost ones. They differ from those of all other signals, so the checks
-        # notice a result that was computed from a lost signal.
+        # Values for the signals that replace lost ones. The values differ from those of all other signals, so the
+        # checks notice a result that was computed from a lost signal.
         self._new_values = itertools.count(10**9)
 
     @property
@@ -56,10 +56,10 @@ class Callers:
         return self.offered - self.waiting
 
     async def offer(self, runs: int, seconds_left: Callable[[], float], deadline: float) -> None:
-        """Start `runs` runs, spread over the time that the faults still need, and more runs if the faults need
-        longer.
+        """Start `runs` runs, spread over the time that the faults are expected to go on, which `seconds_left` gives.
 
-        Stop early at `deadline`, or if the servers answer so little that no run could be started for a minute.
+        If the faults go on longer, keep starting more runs. Stop early at `deadline`, or if for a whole minute no run
+        could be started because `_MOST_WAITING` runs were still unanswered.
         """
         due = rate = 0.0
         last_tick = offered_at = time.monotonic()

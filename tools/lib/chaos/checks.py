@@ -29,8 +29,8 @@ def late_starts(evidence: Evidence) -> Iterator[Entry]:
 def peak_concurrency(evidence: Evidence) -> int:
     """Return the most calls of the handler `scarce` that ran at once.
 
-    A call counts only for as long as its lease cannot have expired, since the limit may give its place away after
-    that.
+    A call counts only for the first half of a lease period, during which its lease cannot have expired. Once a lease
+    expires, the concurrency limit rightly lets another attempt begin.
     """
     ends = {entry.key: entry.at for entry in evidence.entries(Event.RETURNED, Event.RAISED)}
     changes = []
@@ -109,10 +109,10 @@ def _finished_steps_stay_finished(evidence: Evidence) -> Iterator[str]:
 
 
 def _was_held_up(began: Entry, evidence: Evidence) -> bool:
-    """Return whether a fault explains a late start.
+    """Return whether a fault explains why a handler began after its stage had ended.
 
-    A task that was leased in time can be delayed on its way by a frozen process or a silent connection, and no
-    engine can call it back.
+    A task that was leased in time can be delayed on its way by a frozen process or a silent connection, and no engine
+    can call it back.
     """
     attempt = evidence.attempt(began)
     if attempt is None or attempt.outcome is not AttemptOutcome.LEASE_LOST:

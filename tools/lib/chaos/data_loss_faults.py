@@ -15,7 +15,7 @@ _SHORTEST_LOSS_SECONDS, _LONGEST_LOSS_SECONDS = 0.3, 1
 def promote_standby(injection: Injection) -> None:
     """Fail over to a standby that is behind.
 
-    In every second injection the old primary crashes; in the others it lives on for a moment as a read-only
+    The injections alternate: in one the old primary crashes, and in the next it lives on for a moment as a read-only
     server that accepts connections.
     """
     node, deployment = injection.node, injection.deployment

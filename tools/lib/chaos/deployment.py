@@ -19,6 +19,7 @@ LEASE_SECONDS = 3
 DATABASE = "perdure"
 
 _WORKERS = 3
+# A worker counts as talking to a server if it sent that server a request within this time.
 _RECENT_SECONDS = 1
 _RESTART_SECONDS = 60
 
@@ -62,7 +63,7 @@ class Node:
     def collect_output(self, *, may_have_ended: bool = False) -> None:
         """Append the process's output to its log file, and record a traceback or an unexpected exit in `crashes`.
 
-        Call this once between each start of the process and the next.
+        Call this exactly once before each restart, because a restart discards the output.
         """
         output = self.process.output
         with (self.folder / f"{self.name.replace(' ', '-')}.log").open("a") as log:

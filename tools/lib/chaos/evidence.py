@@ -23,7 +23,7 @@ class Evidence:
     lone_run_seconds: Mapping[str, float] = field(default_factory=dict)
     crashes: Sequence[str] = ()
     losses: Sequence[Loss] = ()
-    # The ledger entries that describe data which those losses removed. They are not in `ledger`.
+    # The ledger entries about data that a restore or failover in `losses` removed. These entries are not in `ledger`.
     lost: Sequence[Entry] = ()
 
     def entries(self, *events: Event) -> list[Entry]:

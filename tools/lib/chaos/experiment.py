@@ -1,4 +1,8 @@
-"""Runs one experiment: load under faults, time to recover, runs one at a time, and the gathering of evidence."""
+"""Runs one experiment.
+
+It applies load while faults are injected, waits for recovery, times a few runs on the idle system, and then gathers
+the evidence for the checks.
+"""
 
 import asyncio
 import time
@@ -15,7 +19,8 @@ from lib.chaos.wake_ups import time_lone_runs
 from lib.chaos.workload import POLICY
 from perdure import AsyncClient, RunStatus
 
-# Calls may take so long that the SDK's own retries outlast every fault, and the callers need no retry loop.
+# The client's timeout. It is long enough for the SDK's own retries to outlast every fault, so the callers need no
+# retry loop.
 _CALL_SECONDS = 300
 _RECOVERY_SECONDS = 90
 _READING_SECONDS = 300

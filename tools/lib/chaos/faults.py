@@ -15,9 +15,11 @@ from lib.proxy import BreakRule, Proxy
 
 FULL_DISK = "A full disk is RLIMIT_FSIZE, set on the running server with prlimit and lifted again."
 
-# This is longer than PostgreSQL lets a frozen server keep its locks.
+# Every tenth freeze of a server on PostgreSQL lasts this long. That exceeds the 20 s after which PostgreSQL ends an
+# idle transaction and frees its locks.
 _LONG_FREEZE_SECONDS = 23
-# The limit on file size also applies to the server's log, which needs this much room to go on.
+# A full disk is imitated by a limit on file size. That limit also applies to the server's log, so it leaves the log
+# this many bytes to grow.
 _ROOM_FOR_THE_LOG = 16 * 1024
 _OUTAGE = "database is unavailable"
 
@@ -128,8 +130,8 @@ def _silence_callers(injection: Injection) -> None:
 def _cut_database(injection: Injection) -> None:
     """Cut the connections to PostgreSQL at a COMMIT.
 
-    In every second injection the commit goes through and only its reply is lost; in the others the commit never
-    arrives.
+    The injections alternate: in one the commit never arrives, and in the next it goes through and only its reply is
+    lost.
     """
     link = injection.deployment.database_links[injection.node]
     link.set_break_rule(BreakRule(b"COMMIT\0", delivered=injection.number % 2 == 0))

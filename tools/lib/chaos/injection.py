@@ -37,7 +37,10 @@ class Injection:
         return self.ended_at < inf
 
     def mark_active(self) -> None:
-        """Record that the fault has taken effect, and count the handlers that the ledger shows running as hit."""
+        """Record that the fault has taken effect, and count the handlers that it hits.
+
+        Those are the handlers that the ledger shows as running, on the workers that depend on the faulty node.
+        """
         self.handlers_hit = self._ledger.in_flight(self._pids)
         self.is_active.set()
 

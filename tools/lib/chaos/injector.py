@@ -19,13 +19,14 @@ _ROUND_SECONDS = 11
 # The estimate of the time left is multiplied by this, since some faults hit nothing or wait for a target.
 _SLACK = 1.3
 _MOST_AT_ONCE = 4
+# The faults are paced by the progress of the runs, but may get this many hits ahead.
 _HEAD_START_HITS = 15
 
 
 class FaultInjector:
     """Injects faults from a thread for the length of an `async with` block.
 
-    The seed sets their order, targets and lengths, but which targets have work at a given moment depends on the
+    The seed sets the faults' order, targets and lengths, but which targets have work at a given moment depends on the
     machine's timing.
     """
 
@@ -59,8 +60,8 @@ class FaultInjector:
 
     def seconds_left(self) -> float:
         """Estimate how long it will take until every kind of fault has hit often enough."""
-        # Count only faults that are over. An active one may still turn out to be no hit, as a full disk does if it
-        # fails no write.
+        # Count only faults that are over. An active fault may still turn out to have had no effect, as when no write
+        # fails while the disk is full.
         counts = (sum(injection.is_over for injection in self.hits(kind)) for kind in self.kinds)
         missing = sum(max(self.least_hits - count, 0) for count in counts)
         return missing * self._gap * _SLACK
@@ -98,9 +99,10 @@ class FaultInjector:
                 pass
 
     def _inject_one_of(self, kinds: list[Kind], random: Random) -> bool:
-        """Inject the kind with the fewest hits that has a busy target, and return whether there was such a kind.
+        """Inject one fault if that is possible now, and return whether one was injected.
 
-        A kind that is more than two hits ahead of another is left out.
+        Among the kinds that have a target with running handlers, choose the kind with the fewest hits. Skip a kind
+        that is more than two hits ahead of another.
         """
         in_force = sum(not each.is_over for injections in self.injections.values() for each in injections)
         if in_force >= _MOST_AT_ONCE or self._is_ahead_of_the_work() or not self.shortfalls():
@@ -116,7 +118,7 @@ class FaultInjector:
         return False
 
     def _is_ahead_of_the_work(self) -> bool:
-        """Return whether the faults have made more progress than the runs.
+        """Return whether the share of the required hits that is done is ahead of the share of the runs that is done.
 
         On a slow machine, faults at full pace would leave no time for any run to finish.
         """

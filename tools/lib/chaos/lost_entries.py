@@ -16,7 +16,7 @@ _CLOCK_SECONDS = 0.05
 
 
 def separate_lost_entries(evidence: Evidence) -> Evidence:
-    """Move an entry from `ledger` to `lost` if the database lacks its data and it was written during a loss."""
+    """Move an entry from `ledger` to `lost` if a restore or failover explains why the database lacks its data."""
     lost_call_ids = _lost_call_ids(evidence)
     lost_runs = {
         started.run
@@ -50,7 +50,8 @@ def _losses_around(entry: Entry, evidence: Evidence) -> list[Loss]:
 def _last_arrival(loss: Loss, delays: Sequence[tuple[float, float]]) -> float:
     """Return the latest time at which a reply that was sent before the loss ended can arrive.
 
-    A fault that was delaying messages at that time moves it to the end of that fault.
+    A fault that was delaying messages at that time extends the limit to that fault's end. One lease period is added
+    as a margin.
     """
     latest = loss.until
     for start, end in sorted(delays):
@@ -60,7 +61,7 @@ def _last_arrival(loss: Loss, delays: Sequence[tuple[float, float]]) -> float:
 
 
 def _is_lost_answer(entry: Entry, evidence: Evidence) -> bool:
-    """Return whether the entry is a lost signal or a lost result of a run that the database still holds."""
+    """Return whether the entry is a lost signal or a lost result of a run that is still in the database."""
     run, losses = evidence.runs.get(entry.run), _losses_around(entry, evidence)
     if run is None or not losses:
         return False
@@ -89,10 +90,10 @@ def _lost_call_ids(evidence: Evidence) -> set[str]:
 
 
 def _was_granted_in_a_loss(began: Entry, evidence: Evidence) -> bool:
-    """Return whether the attempt may have been leased during a loss.
+    """Return whether the attempt may have been leased in a span of time whose commits the database lost.
 
-    An attempt that is stored with a start before the loss ended was not lost, so the loss does not excuse a
-    second call with its number.
+    If the database has an attempt with this number that started before that span ended, the attempt was not lost. A
+    second handler call with its number is then a real violation.
     """
     attempt = evidence.attempt(began)
     return any(

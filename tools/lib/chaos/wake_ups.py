@@ -1,6 +1,7 @@
 """Detects lost wake-ups, by timing runs one at a time after the faults have ended.
 
-Under load, a periodic sweep or another run's work would wake a forgotten stage and hide the bug.
+A wake-up is lost if a stage becomes ready and no waiting worker is told. Under load, another run's work or the
+server's periodic search of the database for due work would find that stage, and hide the bug.
 """
 
 import asyncio
@@ -13,8 +14,8 @@ from lib.chaos.ledger import Writer
 from lib.chaos.workload import SHAPES, job
 from perdure import AsyncClient
 
-# A run takes about a second at most. One that needs a sweep, which comes every five seconds, takes longer than
-# this.
+# A run that takes longer than this has lost a wake-up. A normal run takes about a second at most, while one with a
+# lost wake-up waits for the server's next search of the database, which comes every five seconds.
 PROMPT_SECONDS = 3
 
 # A busy machine can make a single run slow, so a slow run is tried again.
@@ -23,7 +24,7 @@ _RUN_TIMEOUT_SECONDS = 8
 
 
 async def time_lone_runs(deployment: Deployment, first_number: int) -> dict[str, float]:
-    """Run each shape of the workload alone, and return the seconds that its last try took, by the shape's name.
+    """Run each of the workload's pipelines alone, and return the seconds that its last try took, by its name.
 
     With two servers, the caller uses one and the workers the other, so that wake-ups must pass between servers.
     """

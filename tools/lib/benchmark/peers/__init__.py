@@ -1,1 +1,1 @@
-"""Other engines. Each has a `prepare` function that installs it and returns a `Peer`."""
+"""The peers: other engines to compare with. Each engine's `prepare` function installs it and returns a `Peer`."""

@@ -1,4 +1,7 @@
-"""Runs in a peer's environment: calls `drive` with the arguments from `peer.run_client`, and prints the speed."""
+"""The entry point of a peer's client, which runs in the peer's virtual environment.
+
+`main` calls `drive` with the arguments that `peer.run_client` put on the command line, and prints the speed.
+"""
 
 import asyncio
 import json

@@ -1,5 +1,5 @@
 # mypy: disable-error-code="import-not-found"
-"""Loads DBOS and prints its speed. It runs in the peer's environment, whose packages mypy cannot see."""
+"""Puts DBOS under load and prints its speed. It runs in DBOS's environment, whose packages mypy cannot see."""
 
 import asyncio
 from collections.abc import Callable

@@ -16,9 +16,9 @@ CONDA_FOLDER = "conda"
 
 
 def install(name: str, npm_packages: Sequence[str] = (), conda_packages: Sequence[str] = ()) -> Path:
-    """Return a virtual environment with the pins of `NAME.txt`.
+    """Install the packages pinned in `NAME.txt` into a virtual environment, unless done before. Return its folder.
 
-    `npm_packages` are in its node_modules, and `conda_packages` in its `CONDA_FOLDER`.
+    `npm_packages` are installed in that folder's node_modules, and `conda_packages` in its `CONDA_FOLDER`.
     """
     folder = PEERS_FOLDER / name
     pins = Path(__file__).with_name(f"{name}.txt")

@@ -18,13 +18,13 @@ class Measurement(NamedTuple):
     grown_bytes: int | None
 
 
-# A function that starts an engine on empty storage, loads it for the given seconds, and stops it.
+# A function that starts an engine on empty storage, puts it under load for the given seconds, and stops it.
 Contender = Callable[[float], Measurement]
 
 
 @dataclass(frozen=True)
 class Peer:
-    """Another engine, with a contender for each way of using it.
+    """Another engine. `modes` maps the name of each way of using the engine to a function that measures it.
 
     The description is printed beside the figures, and gives the versions and any setting that was changed.
     """

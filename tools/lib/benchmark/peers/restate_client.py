@@ -1,5 +1,5 @@
 # mypy: disable-error-code="import-not-found"
-"""Loads Restate and prints its speed. It runs in the peer's environment, whose packages mypy cannot see."""
+"""Puts Restate under load and prints its speed. It runs in Restate's environment, which mypy cannot see."""
 
 import asyncio
 import time

@@ -1,5 +1,5 @@
 # mypy: disable-error-code="import-not-found"
-"""Loads Temporal and prints its speed. It runs in the peer's environment, whose packages mypy cannot see."""
+"""Puts Temporal under load and prints its speed. It runs in Temporal's environment, which mypy cannot see."""
 
 import uuid
 
@@ -16,7 +16,8 @@ async def drive(seconds: float, pids: list[int], address: str, local: bool) -> S
     async def run_once() -> object:
         return await client.execute_workflow(Chain.run, local, id=uuid.uuid4().hex, task_queue=QUEUE)
 
-    # The first run waits for the queue to be loaded, which would use up the warm-up.
+    # The first run is slow, since Temporal has to load its task queue. Do it here, or it would take up the whole
+    # warm-up period of `measure`.
     await run_once()
     return await measure(run_once, seconds, pids)
 

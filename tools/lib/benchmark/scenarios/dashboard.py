@@ -48,8 +48,8 @@ def _round(settings: Settings, number: int) -> Samples:
 
         samples |= samples_for(side, **{metric: getattr(speed, metric) for metric in _METRICS})
         if updates:
-            # The machine's noise is larger than the page's cost, so the ratio can't show how small the cost is. The
-            # server's own timing can.
+            # The page costs less than the machine's noise, so the ratio of open to closed can't measure it. Use the
+            # time that the server reports for each fetch instead.
             share = sum(updates) / 1000 / elapsed
             samples |= samples_for(
                 side, percent_of_time_on_the_page=100 * share, slowest_page_ms=max(updates)
@@ -68,7 +68,10 @@ def _largest_run(settings: Settings) -> Samples:
 
 @contextmanager
 def _watching(server: Server) -> Iterator[list[float]]:
-    """Fetch the front page at the pace of its script. Yield a list of the server's milliseconds for each fetch."""
+    """Keep fetching the front page as often as live.js would.
+
+    Yield a list, to which the server's time for each fetch is appended, in milliseconds.
+    """
     pace = {name: int(value) for name, value in re.findall(r"const (\w+) = ([\d_]+);", _SCRIPT.read_text())}
     updates: list[float] = []
 

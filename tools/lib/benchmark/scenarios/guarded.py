@@ -80,7 +80,7 @@ def _guarded(settings: Settings) -> Speed:
 
 
 def _guard(server: Server, authority: Path) -> dict[str, str]:
-    """Put the policies, and return a key for each role."""
+    """Make the server require API keys, create the policies, and return a viewer, a worker and an operator key."""
     with Client(server.address, api_key="", tls=authority) as keyless:
         admin_key = keyless.keys.create("admin").key
 

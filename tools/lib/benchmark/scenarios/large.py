@@ -25,7 +25,7 @@ _TIMEOUT_SECONDS = 3600
 class _Shape(NamedTuple):
     pipeline: Pipeline
     result: int
-    # A small pipeline with the same handler as the large pipeline. Its result is STEPS.
+    # A small pipeline with the same handler as the large pipeline. The small pipeline's result is STEPS.
     small: Pipeline
 
 

@@ -15,9 +15,10 @@ from perdure import AsyncClient, AttemptOutcome, Client, Run, StageStatus
 
 _LOAD_FACTORS = (0.3, 3)
 _LEASE_SECONDS = 3
+# How many never-ending handlers run during the load, to show whether an overloaded server still renews leases.
 _HOLDERS = 5
 
-# With the default --seconds, the load then lasts for several lease periods.
+# The load lasts this many times --seconds, which by default makes it span several lease periods.
 _OFFER_FACTOR = 2.5
 
 _REFUSED = "RESOURCE_EXHAUSTED"

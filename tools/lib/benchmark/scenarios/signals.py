@@ -60,8 +60,8 @@ async def _median_delays(client: AsyncClient, seconds: float) -> _Delays:
 async def _timed_run(client: AsyncClient) -> _Delays:
     started = await client.start(_PIPELINE)
 
-    # Send the wait before the signal, so that the server's work on the wait falls in neither measured delay.
-    # Awaiting the view gives the wait time to arrive.
+    # Begin waiting for the run's end before sending the signal, so that the server's work on that call is in neither
+    # measured delay. The round trip of `view` gives the call time to reach the server.
     ending = asyncio.ensure_future(started.wait(_TIMEOUT_SECONDS))
     await started.view()
 

@@ -20,8 +20,8 @@ LATENCY = "latency_ms"
 
 _METRICS = (RATE, LATENCY, "p99_latency_ms", "cpu_ms_per_step", "bytes_per_step")
 
-# Each entry is a metric, a mode of Perdure, and modes of a peer. The ratio uses the peer's mode with the highest
-# median.
+# The ratios to report. Each entry is a metric, the Perdure contender to use as the numerator, and another engine's
+# contenders, of which the one with the highest median is the denominator.
 _RATIOS = [
     (RATE, "Perdure pipeline, SQLite", ["Restate inline"]),
     (RATE, "Perdure pipeline, SQLite", ["Temporal activities"]),
@@ -58,7 +58,7 @@ def run(settings: Settings) -> Result:
 
 
 def _contenders(settings: Settings) -> tuple[dict[str, Contender], list[str]]:
-    """Return the contenders by name, and notes for the report.
+    """Return a measuring function for each engine and way of using it, by name, and notes for the report.
 
     Restate and Temporal are compared with Perdure on SQLite, and DBOS with Perdure on PostgreSQL.
     """

@@ -51,7 +51,8 @@ _FILTERS = {
 
 
 def run(settings: Settings) -> Result:
-    # `least` makes even the smaller database hold the original runs and one copy of them.
+    # `least` ensures that even the smaller database, at a tenth of the size, contains the runs that `fill` really
+    # runs and at least one copy of them.
     sizes = {
         f"{size:,} runs": size for size in settings.sizes(_ENDED_RUNS, least=20 * large_database.ORIGINALS)
     }

@@ -14,14 +14,14 @@ _RUNS = 10_000
 # A sleep is given as a duration, so the duration until the common due time is computed again for each batch.
 _BATCH = 100
 
-# The common due time must come after the last start. It is this many times as far off as the ready runs took to
-# start, plus a margin.
+# The common due time must come after the last start. It is set this many times as far ahead as it took to start the
+# same number of runs without timers, plus a margin.
 _LEAD_FACTOR = 4
 _LEAD_MARGIN_SECONDS = 1
 
 _TIMEOUT_SECONDS = 600
 
-# The views keep times to the microsecond.
+# The tolerance when comparing times, since views round them to the microsecond.
 _ROUNDING_SECONDS = 1e-5
 
 

@@ -1,4 +1,4 @@
-"""Scenario: what a server costs while it holds many runs that wait."""
+"""Scenario: what a server costs while it has many waiting runs."""
 
 from datetime import timedelta
 from itertools import cycle, islice

@@ -10,7 +10,8 @@ from threading import Event
 def in_thread(work: Callable[[Event], None]) -> Iterator[None]:
     """Run `work` on a thread.
 
-    When the block ends, set the event that `work` was given, and raise any error of `work`.
+    When the block ends, set the event that `work` was given, and wait for `work` to return, and raise its error if it
+    failed.
     """
     done = Event()
     with ThreadPoolExecutor(1) as pool:

@@ -1,4 +1,7 @@
-"""Measures the CPU time that an engine has used. The peers import this module too, so each of them pins psutil."""
+"""Measures the CPU time that an engine has used.
+
+The other engines' clients import this module too, so psutil must be in each requirements file in peers/.
+"""
 
 import time
 from collections.abc import Iterable

@@ -23,7 +23,7 @@ def new_database(postgres: Postgres | None) -> Iterator[str]:
     url = postgres.new_database()
     yield url
 
-    # A database that was left would be vacuumed and checkpointed during the next measurement.
+    # Drop the database, or it would be vacuumed and checkpointed during the next measurement.
     postgres.drop_database(url)
 
 

@@ -30,8 +30,8 @@ _COMMON = [
     Kind("invoice", {"region": "us"}, RunStatus.FAILED, 10),
 ]
 
-# The first kind has a common name, label and status that no other kind combines, which is the hardest case for a
-# filtered list.
+# Runs of these kinds are not copied, so they stay rare. The first kind's name, label and status are each common, but
+# its failed status is rare together with either of the others, which is the hardest case for a filtered list.
 _RARE = [
     Kind("order", {"region": "eu"}, RunStatus.FAILED, 5),
     Kind("audit", {}, RunStatus.CANCELLED, 5),
@@ -44,9 +44,9 @@ OLDEST_KEY = f"{run_copies.prefix(0)}key-0"
 
 
 def fill(db: str, ended: int, unserved: int) -> list[Kind]:
-    """Fill the database, and return the kinds of run that it then holds.
+    """Fill the database, and return the kinds of run that it then contains.
 
-    `ended` is rounded down to a whole number of copies, and the rare runs come on top.
+    `ended` is rounded down to a multiple of `ORIGINALS`. The `_RARE` runs and the `unserved` runs are extra.
     """
     with Server(db) as server:
         with with_worker(server), Client(server.address) as client:

@@ -7,7 +7,7 @@ from perdure.testing import Environment
 
 START = datetime(2030, 1, 1)
 
-# A day for each sleep and one for the approval. The poll takes the rest.
+# The days not spent polling: two one-day sleeps, and one day waiting for approval.
 DAYS_WITHOUT_POLLING = 3
 
 _DAY = timedelta(days=1)

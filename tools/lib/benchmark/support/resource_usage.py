@@ -13,7 +13,8 @@ from lib.processes import Process
 
 _SETTLING_SECONDS = 1
 
-# CPU time is counted in ticks of about 10 ms, so an idle process must be watched for longer than a load lasts.
+# CPU time is counted in ticks of about 10 ms, which is coarse for an idle process, so such a process is watched for
+# this many times --seconds.
 _WATCH_FACTOR = 3
 
 

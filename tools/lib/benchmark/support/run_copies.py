@@ -1,6 +1,6 @@
 """Fills a database quickly, by copying its runs with SQL.
 
-It copies every table that has a column of ids, so a new table needs no change here.
+It copies every table that has a column of run, owner or request ids, so a new table needs no change here.
 """
 
 from typing import Any

@@ -32,7 +32,11 @@ _PIPELINE = pipeline_pb2.Pipeline(
 
 @dataclass
 class Tally:
-    """Counts starts, not calls. `seconds` is the time from the first call to the last answer."""
+    """What became of the starts. It counts starts, of which each call carries `BATCH`.
+
+    `withheld` counts the starts that were not sent because too many calls were unanswered. `seconds` is the time from
+    the first call to the last answer.
+    """
 
     offered: int = 0
     withheld: int = 0
@@ -56,7 +60,10 @@ async def steadily(address: str, seconds: float) -> Tally:
 
 
 async def at_rate(address: str, seconds: float, starts_per_second: float) -> Tally:
-    """Send starts at a fixed rate, without waiting for answers. Starts over `MOST_OUTSTANDING` calls are withheld."""
+    """Send starts at a fixed rate, without waiting for answers.
+
+    While `MOST_OUTSTANDING` calls are unanswered, the starts that fall due are not sent, and count as withheld.
+    """
     outstanding: set[asyncio.Task[None]] = set()
 
     async with _tallying(address) as (stub, tally), asyncio.TaskGroup() as calls:

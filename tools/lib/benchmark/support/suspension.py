@@ -10,7 +10,10 @@ _TIMEOUT_SECONDS = 1800
 
 
 def is_suspended(run: RunSummary, steps: int) -> bool:
-    """Return whether the workflow has taken its steps and waits. Then only its own stage and its wait are open."""
+    """Return whether the workflow has finished `steps` steps and is waiting for its signal.
+
+    The run then has two more stages than `steps`, and only those two are open: the workflow and its wait.
+    """
     return (run.stage_count, run.open_stage_count) == (steps + 2, 2)
 
 

@@ -11,7 +11,7 @@ from lib.conformance.assertions import eventually, expect, outcomes, result
 from lib.conformance.harness import HarnessPool
 from lib.proxy import Proxy
 
-# A worker with a limit on its retries would give up before this many calls.
+# How many failed calls the check waits for. A worker that limited its retries would give up before this many.
 _CALLS = 20
 
 

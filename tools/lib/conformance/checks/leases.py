@@ -7,7 +7,8 @@ from lib.conformance.cancelled_step import cancelled_step_still_running
 from lib.conformance.harness import SHORT_LEASE, HarnessPool
 from perdure import Policy
 
-# A worker that learned of a cancellation only at its next renewal would take 10 s, with leases of 30 s.
+# The time within which a handler must be told to stop. A worker that learned of a cancellation only at its next
+# renewal would miss it, since leases of 30 s are renewed every 10 s.
 _PROMPT_SECONDS = 5
 
 

@@ -12,7 +12,7 @@ from lib.processes import PERDURE, Process
 
 # The protocol gives a worker five seconds to exit. Five more are allowed for a slow machine.
 _EXIT_SECONDS = 10
-# Long enough for gRPC's default backoff to show.
+# How long the server stays down. In this time, gRPC's default backoff grows enough to delay a reconnection.
 _OUTAGE_SECONDS = 3
 # Long enough for a busy worker to notice a signal.
 _SIGNAL_SECONDS = 1
@@ -89,7 +89,7 @@ def crash_in_a_drain(pool: HarnessPool) -> None:
         hold.await_start()
 
     worker = _terminated(harness)
-    # Nothing outside a worker shows when its drain has begun.
+    # Sleep, because the start of the drain can't be observed from outside the worker.
     time.sleep(_SIGNAL_SECONDS)
     for hold in holds:
         hold.release()

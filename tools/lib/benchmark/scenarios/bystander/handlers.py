@@ -1,4 +1,7 @@
-"""The app that the loads' workers serve. SPARE_HANDLERS adds that many handlers which are never called."""
+"""The app that the loads' workers serve.
+
+The environment variable SPARE_HANDLERS is a number of extra handlers to register, which are never called.
+"""
 
 import asyncio
 import os

@@ -20,7 +20,8 @@ MEMORY_CAP_BYTES = 2 * 2**30
 TIMEOUT_SECONDS = 180
 
 _CHECK_INTERVAL_SECONDS = 0.25
-# The servers count as quiet below this share of a core. The bystander's own calls take less.
+# The servers count as quiet while they use less than this share of a CPU core. Serving only the bystander's calls
+# stays below it.
 _QUIET_SHARE = 0.35
 
 Metrics = dict[str, float]
@@ -29,7 +30,7 @@ Metrics = dict[str, float]
 class Harness:
     """Starts the servers and workers of one load.
 
-    They end when `stack` closes. `parts` holds the metrics of each measured part that has ended.
+    The processes end when `stack` closes. `parts` has the metrics of each finished `measuring` block, by its name.
     """
 
     def __init__(self, settings: Settings, db: str, stack: ExitStack) -> None:
@@ -51,7 +52,7 @@ class Harness:
         return self._client_of(server)
 
     def restart_server(self, db: str | None = None) -> None:
-        """Start the first server again with empty caches. `db` is another address of the same database."""
+        """Start the first server again with empty caches. If given, `db` is a new URL for the same database."""
         server = self.servers[0]
         server.kill()
         server.db = db or server.db
@@ -91,10 +92,10 @@ class Harness:
 
     @asynccontextmanager
     async def measuring(self, part: str = "") -> AsyncIterator[Metrics]:
-        """Measure the block while the bystander makes its calls. The load may add its own metrics to the yielded
-        dict.
+        """Measure the block while the bystander, an unrelated caller in `caller.py`, times small calls of its own.
 
-        The measurement lasts until the server is quiet, so work that goes on after a reply is counted too.
+        The load may add its own metrics to the yielded dict. The measurement lasts until the server is quiet, so work
+        that goes on after a reply is counted too.
         """
         await self._until_quiet()
         command = (sys.executable, "-m", "lib.benchmark.scenarios.bystander.caller", self.address)

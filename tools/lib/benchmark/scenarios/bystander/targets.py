@@ -5,15 +5,16 @@ from typing import NamedTuple
 
 from lib.benchmark.scenarios.bystander.harness import Metrics
 
-# The metrics of one part of a load on one database, at "tenth", at "full" or at both.
+# The metrics of one part of a load on one database, keyed by the load's size: "tenth" or "full".
 Row = dict[str, Metrics]
 
 _CEILINGS = {"worst_wait_seconds": 0.5, "server_peak_mb": 500}
 
 
 class _Growth(NamedTuple):
+    # The highest acceptable ratio of the metric at full size to the metric at a tenth of the size.
     most: float
-    # A smaller amount is rounded up to this value, since a ratio of two amounts near zero is only noise.
+    # A measurement below this value is rounded up to it, since a ratio of two amounts near zero is only noise.
     resolution: float
 
 
@@ -29,7 +30,7 @@ _COLUMNS = {"worst_wait_seconds": ".2f", "server_peak_mb": ",.0f", "cpu_seconds"
 
 
 def growth(row: Row) -> Metrics:
-    """Return the ratio of the figure at full size to that at a tenth, for each metric with a target for its growth."""
+    """For each metric in `_GROWTHS`, return its value at the load's full size divided by its value at a tenth."""
     tenth, full = row.get("tenth", {}), row.get("full", {})
     return {
         metric: max(full[metric], aim.resolution) / max(tenth[metric], aim.resolution)
@@ -58,7 +59,7 @@ def conclusion(rows: Mapping[str, Row]) -> list[str]:
 
 
 def table(rows: Mapping[str, Row]) -> list[str]:
-    """A line for each row. A cell has the figure at a tenth, the figure at full size, and any ratio."""
+    """Return the table's lines. A cell shows a metric at a tenth of the size, at full size, and any growth ratio."""
     lines = [["tenth / full", *_COLUMNS, ""]]
     for subject, row in rows.items():
         own = [metric for metric in next(iter(row.values())) if metric not in _COLUMNS]

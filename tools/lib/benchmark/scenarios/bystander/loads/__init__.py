@@ -17,7 +17,7 @@ from lib.benchmark.scenarios.bystander.loads import (
 class Load(NamedTuple):
     apply: Callable[[Harness, int], Awaitable[None]]
     full_size: int
-    # The only database that the load makes sense on, or None for both.
+    # The only database to run the load on, or None to run it on both SQLite and PostgreSQL.
     only_on: str | None = None
 
 

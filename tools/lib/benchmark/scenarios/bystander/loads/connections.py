@@ -21,7 +21,7 @@ _DATABASE_LATENCY_SECONDS = 0.002
 
 
 async def keyless_stream(harness: Harness, calls: int) -> None:
-    """One message of empty calls, from a caller with no key to a server that requires one."""
+    """Send one stream message with many empty calls, without an API key, to a server that requires a key."""
     await harness.require_keys()
     request = ExchangeRequest(calls=[ExchangeRequest.Call(id=number + 1) for number in range(calls)])
 
@@ -61,7 +61,7 @@ async def result_waiters(harness: Harness, waiters: int) -> None:
 
 
 async def many_handlers(harness: Harness, count: int) -> None:
-    """An idle worker with about that many handlers, and a database that is 2 ms away."""
+    """Connect an idle worker with about `count` handlers, while each round trip to the database takes 2 ms."""
     assert harness.settings.postgres
     near = harness.settings.postgres.address
     far = harness.stack.enter_context(Proxy(near))
@@ -69,7 +69,7 @@ async def many_handlers(harness: Harness, count: int) -> None:
     harness.restart_server(harness.db.replace(near, far.address))
 
     async with harness.measuring():
-        # A worker's limit of 1,000 handlers counts the app's own too.
+        # Add 2% fewer than `count`, since the app's real handlers also count against a worker's limit of 1,000.
         harness.add_worker(spare_handlers=count * 98 // 100)
         await (await harness.client.start(handlers.nothing)).result()
         await asyncio.sleep(resource_usage.watch_seconds(harness.settings))

@@ -34,7 +34,7 @@ async def overlapping_readers(harness: Harness, writes: int) -> None:
     wal = Path(harness.db.removeprefix(SQLITE) + "-wal")
 
     async def keep_viewing() -> None:
-        """View the run again and again. The replies are not decoded, since decoding would be slower than the server."""
+        """View the run again and again. The replies are not decoded, or this client would be the bottleneck."""
         async with grpc.aio.insecure_channel(harness.address, [("grpc.enable_http_proxy", 0)]) as channel:
             get_run: Any = channel.unary_unary("/perdure.v1.RunService/GetRun")
             while True:

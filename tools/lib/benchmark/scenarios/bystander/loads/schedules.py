@@ -29,7 +29,8 @@ async def catch_up(harness: Harness, ticks: int) -> None:
     async with harness.measuring():
         missed = ticks * _HOUR
         harness.sql(f"UPDATE perdure_schedules SET anchor = anchor - {missed}, next_at = next_at - {missed}")
-        # A tick of another schedule makes the server look for all that are due.
+        # The server does not know of that UPDATE. Add a schedule that ticks in a second, which makes the server query
+        # the database for all the schedules that are due.
         await harness.client.schedules.put("small", "unserved", every=1)
         await _until_started(harness, ticks)
 

@@ -1,7 +1,7 @@
 """Loads on a run with many unread signals. On PostgreSQL the calls go through two servers.
 
-The measured calls number a hundredth of the unread signals. If each call's cost depended on the unread signals,
-the total would grow with the square of the size.
+Each load makes one measured call for every hundred unread signals. If a call's cost grew with the number of unread
+signals, the total cost would grow with the square of the load's size.
 """
 
 import asyncio

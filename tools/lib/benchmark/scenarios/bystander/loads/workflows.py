@@ -32,7 +32,7 @@ async def large_context(harness: Harness, stages: int) -> None:
 
 
 async def context_copies(harness: Harness, children: int) -> None:
-    """A workflow with many children, and a context of 1,800 bytes for each child.
+    """A workflow with many child workflows, in a run whose context is 1,800 bytes times the number of children.
 
     If the server stored a copy of the context for each child, storage would grow with the square of the size.
     """
