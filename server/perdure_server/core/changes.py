@@ -73,7 +73,8 @@ class LogLine:
     run_id: str = ""
     position: int = 0
     attempt: int = 0
-    # The workflows that the line's stage is under, which stay known after the stage is deleted. See `Run.lineage`.
+    # The positions of the workflows that contain the line's stage, such as `0.17.`. They are stored with the line
+    # because `continue_as_new` deletes the stage. See `Run.lineage`.
     lineage: str = ""
 
 
@@ -103,9 +104,9 @@ class Changes:
     dropped_stages: dict[tuple[str, int], int] = field(default_factory=dict)
     dropped_signals: dict[tuple[str, int], int] = field(default_factory=dict)
     dropped_snapshots: dict[tuple[str, int], int] = field(default_factory=dict)
-    # By run id and the workflow's position.
+    # The old log lines to delete for workflows that have continued as new, by run id and the workflow's position.
     trims: dict[tuple[str, int], LogTrim] = field(default_factory=dict)
-    # For each key, the stage's attempts up to that number are deleted.
+    # The old attempt records to delete. Each key stands for all of its stage's attempts up to that number.
     dropped_attempts: list[AttemptKey] = field(default_factory=list)
     deleted_runs: dict[str, Run] = field(default_factory=dict)
     # The work that the transaction has taken on so far. See `costs.py`.

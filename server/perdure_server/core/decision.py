@@ -19,8 +19,8 @@ from perdure_server.core.payloads import Payload, PayloadKey
 if TYPE_CHECKING:
     from perdure_server.core.policies.rules import Policies
 
-# The cap on the cost of a stage's size. Only its dependencies can make a stage larger than this, and they take far
-# less space in its row than in memory.
+# The most that a stage's size in memory adds to the cost of writing it. Only a long list of dependencies can make a
+# stage larger than this, and dependencies take far less space in a row than in memory.
 _LARGEST_ROW_COST = 512 * 1024
 
 

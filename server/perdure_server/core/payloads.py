@@ -8,7 +8,8 @@ class Payload(IntEnum):
     OUTPUT = 2
     PROGRESS = 3
     SIGNAL = 4
-    # The run's context as it was when a workflow's history began.
+    # A workflow's starting context: all of it if it is small, and otherwise only the keys that differ from its
+    # SNAPSHOT.
     CONTEXT = 5
     # The input that a parent gave its child workflow, kept when the child's INPUT is replaced.
     FIRST_INPUT = 6

@@ -20,7 +20,8 @@ from perdure_server.store.queries import cleanups
 class BackgroundWork:
     """Runs each kind of background work in order, and remembers enough to know when none is due.
 
-    What is remembered only saves queries. After `invalidate`, everything is found again in the database.
+    What is remembered, such as the time of the next timer, only saves queries. After `invalidate`, everything is found
+    again in the database.
     """
 
     def __init__(self) -> None:
@@ -84,7 +85,7 @@ class BackgroundWork:
             self._scheduler.invalidate()
 
     def note_new_timeline(self) -> None:
-        """Stop trusting anything that was learnt earlier, because the database may have lost commits."""
+        """Stop trusting what was learnt of the database, because an outage or a failover may have lost commits."""
         self._enforcer.note_new_timeline()
         self.invalidate()
 

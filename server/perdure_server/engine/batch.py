@@ -26,7 +26,7 @@ class Batch:
         self.postponed: list[Command[Any]] = []
         # The commands that must wait for another server's lock or for a large operation.
         self.blocked: list[Command[Any]] = []
-        # The commands of which a part was decided or refused. Their callers go to the back of the queue.
+        # The commands that had a part decided, or were refused. Their callers go to the back of the round-robin.
         self.served: list[Command[Any]] = []
         # For each command, the parts that no earlier transaction has committed.
         self._uncommitted = [
@@ -36,8 +36,8 @@ class Batch:
     def lock(self, txn: Transaction, was_locked: Callable[[str], bool]) -> None:
         """Load and lock the schedules and runs that the commands need.
 
-        To avoid deadlocks, every server locks schedules first, then runs, then limiters. A run for which
-        `was_locked` returns True is skipped, and not waited for, if it is still locked.
+        To avoid deadlocks, every server locks schedules first, then runs, then limiters. `was_locked` says whether a
+        run was recently found locked. If such a run is still locked, it is skipped without waiting.
         """
         parts = [
             part
@@ -86,6 +86,6 @@ def _decide(txn: Transaction, command: Command[Any], part: Part) -> Outcome:
 
 
 def _refuse_if_lost(txn: Transaction, command: Command[Any]) -> None:
-    """Refuse a command of which a part was committed on an earlier timeline, since that commit may have been lost."""
+    """Refuse a command if one of its parts was committed before an outage or a failover, which may have lost it."""
     if any(part.committed_in not in (None, txn.timeline) for part in command.parts()):
         raise Unavailable("the server's database was away while this request was being stored")

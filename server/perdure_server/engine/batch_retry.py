@@ -24,7 +24,7 @@ log = logging.getLogger("perdure.server")
 class TryCommit(Protocol):
     """Commits the commands in one transaction and returns their answers, or rolls back and raises.
 
-    It may remove commands from the list. It has then queued those commands again, and they must not be retried here.
+    The call may remove commands from the list. It has then queued them again, and the caller must not retry them.
     """
 
     def __call__(

@@ -12,8 +12,8 @@ class Bounds:
     # A transaction decides no more commands once they have cost this much. Loading, timers, schedules, dispatch and
     # cleanup each have a separate budget of the same size.
     transaction: int = 2 * MIB
-    # A part that is expected to cost more than this becomes a large operation. So does the loading of a run that is
-    # larger than this.
+    # A part (one atomic change, such as a start or a result) that is expected to cost more than this becomes a large
+    # operation. So does the loading of a run that is larger than this.
     part: int = 3 * MIB
     # The cost of one piece, which is the share of a large operation's writes that one transaction applies.
     piece: int = 2 * MIB

@@ -22,7 +22,8 @@ _Queue = deque[Command[Any]]
 
 class CommandQueue:
     def __init__(self) -> None:
-        # The key is a fairness key and whether the commands are sheddable. The least recently served comes first.
+        # The queues, by caller and by whether their commands start runs (`is_sheddable`). The queue that was served
+        # least recently comes first.
         self._queues: dict[tuple[Hashable, bool], _Queue] = {}
         # Exactly the commands that are in `_queues`.
         self._waiting: set[Command[Any]] = set()

@@ -20,7 +20,8 @@ class DatabaseHealth:
         self._random = random
         # True from a transaction that found the database unavailable until the next successful commit.
         self.in_outage = False
-        # The random name of the current timeline. Whatever was learnt under another name can't be trusted.
+        # A random name for the period since the server's start or the last outage, failover or restore. Whatever was
+        # learnt of the database under another name can't be trusted.
         self.timeline = self._new_name()
         # The value that `Database.timeline` had when the current timeline began.
         self._database_timeline = database.timeline

@@ -51,7 +51,8 @@ from perdure_server.store.queries import live_workers
 
 log = logging.getLogger("perdure.server")
 
-# The seconds for which background work pauses after an outage, and after a lock conflict or another failure.
+# The seconds for which background work pauses: `_OUTAGE_PAUSE` after an outage, and `_LOCKED_PAUSE` after a lock
+# conflict or another failure.
 _OUTAGE_PAUSE = 0.5
 _LOCKED_PAUSE = 0.02
 
@@ -81,8 +82,8 @@ class Engine:
         self._queue = CommandQueue()
         self._lock_retries = LockRetries()
         self._waiters = Waiters()
-        # The commands whose wait must end, as an ordered set. A command that is still queued stays here until it has
-        # left the queue.
+        # The commands whose callers have timed out or gone, so that their waits must end, as an ordered set. A command
+        # that is still queued stays here until it has left the queue.
         self._withdrawn: dict[Command[Any], None] = {}
 
         self._cache = RunCache()
@@ -153,7 +154,7 @@ class Engine:
         return answers
 
     def _receive(self, command: Command[Any]) -> None:
-        """Queue a command, or act at once on one of the three kinds that need no transaction of their own."""
+        """Queue a command. Withdrawals, task requests and notifications skip the queue, and are noted at once."""
         if isinstance(command, Withdraw):
             self._withdrawn[command.command] = None
             return
@@ -202,7 +203,7 @@ class Engine:
         return answers | batch_retry.commit(self._try_commit, wanted, alone, self._lock_retries, now)
 
     def _advance_operation(self, answers: Answers, now: float) -> None:
-        """Advance the current large operation by at most one transaction, and release what waited for it if it ends."""
+        """Advance the current large operation by at most one transaction. If it ends, retry what it blocked."""
 
         def transact(transaction: Command[Any]) -> Any:
             answers.update(batch_retry.commit_alone(self._try_commit, transaction, now, wait_for_locks=True))
@@ -211,7 +212,8 @@ class Engine:
         if (ended := self.operations.advance(transact, now)) is not None:
             self._cache.reserve(0)
             self._lock_retries.retry_now(now)
-            # The queries for timers and for queued stages have been leaving out the operation's runs.
+            # The queries for timers and for queued stages have been leaving out the operation's runs, so search the
+            # database again.
             self._sweep.request()
             if not self._health.in_outage:
                 self._paused_until = -inf
@@ -271,8 +273,8 @@ class Engine:
     ) -> Answers:
         """Commit the commands that came before the part that cost too much, and queue the other commands again.
 
-        Otherwise a series of such parts would roll back every batch. The queued commands are removed from
-        `commands`, so that the caller does not retry them too if this commit fails.
+        If the batch were retried whole, a series of such costly parts would roll it back again and again. The queued
+        commands are removed from `commands`, so that the caller does not retry them too if this commit fails.
         """
         count = next((index for index, each in enumerate(commands) if overran in each.parts()), len(commands))
         commands[:], later = commands[:count], commands[count:]
@@ -395,7 +397,7 @@ class Engine:
         self._start_new_timeline()
 
     def _start_new_timeline(self) -> None:
-        """Drop everything that is remembered of the database. `database_health.py` says when that is needed."""
+        """Drop all that is remembered of the database, which may have lost commits in an outage or a failover."""
         self._health.start_new_timeline()
         self._cache = RunCache()
         self._background.note_new_timeline()
@@ -405,13 +407,13 @@ class Engine:
     def _quarantine(self, run_ids: set[str], now: float) -> None:
         """Exclude these runs from background work after an unexpected failure.
 
-        If no run is to blame, pause for longer.
+        Background work also pauses briefly, or for longer if `run_ids` is empty and so no run is to blame.
         """
         self._excluded.quarantine(run_ids, now)
         self._paused_until = now + (_LOCKED_PAUSE if run_ids else _OUTAGE_PAUSE)
 
     def _sweep_if_due(self, now: float) -> None:
-        """Make the next transaction search the database for work, in place of trusting what is remembered."""
+        """If it is time, make the next transaction search the database for all work, without trusting memory."""
         if now < self._sweep.next_due:
             return
 

@@ -1,7 +1,7 @@
 """The runs that timers and dispatch leave out for a while.
 
 The queries for due timers and for queued stages return the earliest rows. If the run at the front could not be
-processed, they would return it again and again, and hold up every run behind it. So such a run is excluded from those
+processed, they would return it again and again, and delay every run behind it. So such a run is excluded from those
 queries for a few seconds at most. Commands that name the run are not affected.
 """
 
@@ -22,7 +22,8 @@ class ExcludedRuns:
     def __init__(self, random: Random, sweep: SweepTimer) -> None:
         self._random = random
         self._sweep = sweep
-        # Maps each run's id to when its exclusion ends. A sweep, which calls `expire`, is always due by that time.
+        # Maps each run's id to when its exclusion ends. The sweep timer is always set to fire by that time, and the
+        # engine then calls `expire`.
         self._until: dict[str, float] = {}
 
     def run_ids(self) -> Iterator[str]:

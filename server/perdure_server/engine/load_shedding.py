@@ -13,7 +13,7 @@ _MAX_WAITING_BYTES = 64 * limits.MIB
 
 
 class LoadShedder:
-    """Counts the sheddable commands that have no answer yet. Only the event loop's thread may use it."""
+    """Counts the commands that start runs and have no answer yet. Only the event loop's thread may use this."""
 
     def __init__(self) -> None:
         self._by_fairness_key: Counter[Hashable] = Counter()

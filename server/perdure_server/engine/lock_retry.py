@@ -1,7 +1,7 @@
-"""Holds the commands that met a lock, until it is time to try them again.
+"""Keeps the commands that ran into a lock, until it is time to try them again.
 
-The commit loop is a single thread, so a long wait for one locked run would stall every caller. A command whose run
-is held by another server or by a large operation is therefore set aside, while the other commands go on.
+The commit loop is a single thread, so a long wait for one locked run would stall every caller. A command is therefore
+set aside if another server has locked its run or a large operation is changing it, while the other commands go on.
 """
 
 from collections.abc import Container
@@ -19,8 +19,8 @@ _REMEMBERED_SECONDS = 30
 class LockRetries:
     def __init__(self) -> None:
         self._retry_at: dict[Command[Any], float] = {}
-        # The commands that conflicted even in a transaction of their own. They would fail any batch, so each is
-        # retried alone. Every one of them is also in `_retry_at`.
+        # The commands that conflicted even in a transaction of their own. They would fail any batch, so each is retried
+        # alone. Every one of them is also in `_retry_at`.
         self._retry_alone: set[Command[Any]] = set()
         # The runs that were recently found locked, each with the time at which that is forgotten.
         self._locked_runs: dict[str, float] = {}

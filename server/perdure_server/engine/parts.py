@@ -23,13 +23,13 @@ class Outcome(IntEnum):
     DECIDED = auto()
     # The transaction's budget was used up. The next transaction may decide the part.
     POSTPONED = auto()
-    # Another server or a large operation holds the part's run or schedule, or the part is itself a large operation.
+    # Another server has locked the part's run, a large operation is changing its run or schedule, or the part is itself
+    # a large operation.
     BLOCKED = auto()
 
 
 class Part:
-    """A change that is made completely or not at all: a command, one result in a report, a timer or a schedule's
-    tick.
+    """An atomic change: a command, one result in a report, a timer or a schedule's tick.
 
     A transaction can be rolled back and tried again, so `decide` must be safe to call more than once.
     """
@@ -45,7 +45,8 @@ class Part:
     request_id = ""
     idempotency_key = ""
 
-    # The `Transaction.timeline` on which the part was committed, or None if it has not been committed.
+    # The value of `Transaction.timeline` when the part was committed, or None if it has not been committed. If that
+    # value has changed since, the database may have lost the commit.
     committed_in: str | None = None
     # True while a large operation is queued or running for the part. Ordinary transactions then leave it alone.
     is_large_operation = False
@@ -59,8 +60,8 @@ class Part:
     def cost(self, txn: Transaction) -> int:
         """Return the expected cost of `decide`.
 
-        A part that writes to the connection directly must return 0, because a large operation decides on a read-only
-        snapshot.
+        A part that writes to the connection directly must return 0. A high cost would make it a large operation, which
+        is decided on a read-only database snapshot.
         """
         return 0
 

@@ -1,8 +1,8 @@
 """Keeps open runs in memory between transactions, so that a result does not have to reload its whole run.
 
-The database remains the source of truth, and the cache holds only committed state. A transaction removes each run
-that it uses, and the engine puts the run back only after the commit. Eviction is least-recently-used, except that a
-run is protected for a while after each use.
+The database remains the source of truth, and the cache contains only committed state. A transaction removes each run
+that it uses, and the engine puts the run back only after the commit. Eviction is least-recently-used, except that a run
+is protected for a while after each use.
 """
 
 from collections import OrderedDict
@@ -12,7 +12,8 @@ from typing import NamedTuple
 from perdure._shared.limits import MIB
 from perdure_server.core.model.run import Run
 
-# The cache normally holds up to `_CAPACITY` bytes. Protected runs can make it grow to `_MAX_BYTES`.
+# The cache normally keeps up to `_CAPACITY` bytes. Runs that were used recently are protected from eviction, and can
+# make it grow to `_MAX_BYTES`.
 _CAPACITY, _MAX_BYTES = 50 * MIB, 210 * MIB
 _RUN_OVERHEAD = 1_024
 

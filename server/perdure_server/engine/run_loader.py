@@ -17,9 +17,10 @@ from perdure_server.engine.bounds import Bounds
 from perdure_server.engine.run_cache import RunCache
 from perdure_server.store.queries import run_reads
 
-# No large operation claims a run for longer than this. A claim that ends later means that the clock went back.
-MAX_CLAIM_SECONDS = 60
-# A stale run up to this size is read again in the same query as other runs. Catching up takes queries of its own.
+# No large operation marks a run busy for longer than this. A mark that ends later means that the clock went back.
+MAX_BUSY_SECONDS = 60
+# An out-of-date cached run up to this size is read again whole, in the same query as other runs. Reading only its
+# changed rows would take queries of its own.
 _SMALL_BYTES = 32 * KIB
 
 
@@ -44,11 +45,12 @@ class RunLoader:
         self.postponed: set[str] = set()
         # The runs that are too large for any ordinary transaction to read. A large operation will load them.
         self.too_large: set[str] = set()
-        # The runs whose rows show that a large operation holds them, other than an operation that this server began.
+        # The runs whose rows show that a large operation is changing them, other than an operation that this server
+        # began.
         self.busy: set[str] = set()
         self.budget = bounds.transaction
-        # The SQL locking clause. It is empty for a large operation, which reads a snapshot of runs that it has
-        # claimed.
+        # The SQL locking clause. It is empty for a large operation, which has marked its runs busy and reads them from
+        # a database snapshot.
         self.lock = "FOR UPDATE"
 
         self._connection = connection
@@ -91,9 +93,9 @@ class RunLoader:
             self.locked.update(run.id for run in run_reads.runs(self._connection, missing))
 
     def is_busy(self, stored: Run) -> bool:
-        """Whether the run's row shows that a large operation has claimed the run or is still writing it."""
-        is_claimed = 0 < stored.busy_until - self._ctx.now <= MAX_CLAIM_SECONDS
-        return stored.operation is not None or (is_claimed and self._shared and bool(self.lock))
+        """Whether the run's row shows that a large operation has marked the run busy or is still writing it."""
+        is_marked = 0 < stored.busy_until - self._ctx.now <= MAX_BUSY_SECONDS
+        return stored.operation is not None or (is_marked and self._shared and bool(self.lock))
 
     def _accept(self, stored: Run) -> bool:
         """Given a run's current row, add the run to `runs` or mark it unavailable.

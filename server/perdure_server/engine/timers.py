@@ -1,7 +1,7 @@
 """Fires the timers of stages, such as lease expiries, retry delays and sleeps.
 
-Each stage has at most one timer, stored in its indexed `due_at` column, so timers survive a restart and cost no
-memory. The engine remembers only the time of the earliest timer.
+Each stage has at most one timer, stored in its `due_at` column, which has a database index. So timers survive a restart
+and cost no memory. The engine remembers only the time of the earliest timer.
 """
 
 from math import inf

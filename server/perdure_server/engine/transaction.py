@@ -66,8 +66,8 @@ class Transaction:
         self.bounds = bounds
         # True if other servers may write to the same database.
         self.shared = shared
-        # A name that changes whenever the database may have lost commits. Workers then drop their workflow
-        # instances.
+        # A name that changes whenever the database may have lost commits. It is sent with each turn, so that workers
+        # drop their cached workflow instances when it changes.
         self.timeline = timeline
         self.loader = RunLoader(connection, cache, ctx, bounds, reserved, shared=shared)
         # The loaded runs, by id. An open run has its stages and context. An ended run has neither.
@@ -91,15 +91,16 @@ class Transaction:
         self.tasks: dict[TaskRequest, list[Task]] = {}
         # The small payloads that commands asked for in `Command.payload_keys`.
         self.answer_payloads: dict[PayloadKey, str] = {}
-        # The queues in which this transaction leaves stages that it has changed.
+        # The queues that have stages which this transaction changed and did not lease. Other servers are notified of
+        # them.
         self.left_queued: set[Queue] = set()
         self.limiters = LimiterSet(connection, shared=shared)
         self.has_changed_policies = False
         # The attempts that a heartbeat on this server is watching, and that another server may have ended.
         self.ended_elsewhere: set[AttemptKey] = set()
 
-        # The run ids and schedule keys that this server's large operations hold. This transaction must not change
-        # them.
+        # The ids of the runs, and the keys of the schedules, that this server's large operations will change. This
+        # transaction must leave them alone.
         self.reserved = reserved
         self._budget = bounds.transaction
         # True if the changes are those of a large operation, which has written them already.
@@ -120,7 +121,7 @@ class Transaction:
         self._budget -= cost
 
     def decide(self, part: Part) -> Outcome:
-        """Decide the part if the budget and the locks allow it. Its runs and schedule must have been requested."""
+        """Decide the part if the budget and the locks allow it. The caller has tried to load its runs and schedule."""
         if part.is_large_operation:
             return Outcome.BLOCKED
         if self._budget <= 0:
@@ -156,7 +157,7 @@ class Transaction:
             self._budget -= max(expected_cost, ctx.changes.cost - before)
 
     def load_records(self, parts: Collection[Part]) -> None:
-        """Read the receipts and the runs with idempotency keys that would show these parts to be repeats."""
+        """Read the stored receipts, and the runs with the same idempotency keys, to find which parts are repeats."""
         request_ids = {(part.app, part.request_id) for part in parts if part.request_id}
         keys = {(part.app, part.idempotency_key) for part in parts if part.idempotency_key}
         self._receipts |= receipt_reads.receipts(self.connection, request_ids)

@@ -11,7 +11,7 @@ from perdure_server.core.changes import AttemptKey
 from perdure_server.engine.commands.base import Command
 from perdure_server.engine.transaction import Transaction
 
-# A topic is a pair of one of these constants and a run's id, or an `AttemptKey`, or a `TaskRequest`.
+# A topic has one of three forms: a pair of one of these constants and a run's id, an `AttemptKey`, or a `TaskRequest`.
 RUN_ENDED, RUN_CHANGED = "ended", "changed"
 
 

@@ -46,7 +46,8 @@ class Writer:
         self._stopped = False
         # The monotonic time at which the current iteration counts as hung, or infinity between iterations.
         self._hung_at = inf
-        # The latest time at which the next iteration should begin. A much later start means downtime.
+        # The latest time at which the next iteration should begin. If it begins much later, the server counts as having
+        # been down.
         self._expected_at = self.now()
         self._thread = threading.Thread(target=self._run, name="perdure-writer", daemon=True)
         self._thread.start()
@@ -64,14 +65,14 @@ class Writer:
         return self.is_alive and not self._engine.in_outage and time.monotonic() < self._hung_at
 
     def admit(self, fairness_key: Hashable) -> None:
-        """Raise `Overloaded` if too much new work is already waiting to accept more from this caller."""
+        """Raise `Overloaded` if so many starts of runs are waiting that this caller's start must be refused."""
         self._load_shedder.admit(fairness_key)
 
     async def ask(self, command: Command[Answer], wait_seconds: float | None = None) -> Answer:
         """Send the command, and return its answer or raise its error.
 
-        A command that waits for an event gives up after `wait_seconds`. If the caller is cancelled, the command is
-        withdrawn, and an answer that nobody received is undone.
+        A command that waits for an event gives up after `wait_seconds`. If the caller is cancelled, the command's wait
+        is ended. If the command already had an answer, `Command.undo` reverses it, as by releasing leased tasks.
         """
         if self._closing:
             raise Unavailable("the server is shutting down")

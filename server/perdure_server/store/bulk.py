@@ -40,8 +40,8 @@ class Write(NamedTuple):
     rows: Sequence[Row]
     # The columns that an upsert does not update in an existing row.
     unchanged: tuple[str, ...] = ()
-    # The extra cost of each row in a large operation's piece, as when the row is the key of a large payload to
-    # delete.
+    # An extra cost for each row, used when a large operation splits its writes between transactions. For example, the
+    # key of a large payload is small, but deleting that payload is not cheap.
     weight: int = 0
 
     def sql(self, count: int | None) -> str:
@@ -54,7 +54,7 @@ class Write(NamedTuple):
 def upsert(table: Table, rows: Sequence[Row], *, unchanged: tuple[str, ...] = ()) -> Write:
     """Insert whole rows, or update those whose key exists.
 
-    An update skips the fixed columns and the `unchanged` ones.
+    An update leaves alone the `unchanged` columns, and the columns that `tables.py` declares as fixed.
     """
     return Write(Action.UPSERT, table, rows, unchanged)
 
@@ -233,9 +233,7 @@ def _wanted(key: Sequence[Column[Any]], count: int | None) -> str:
 
 
 def _lookups(table: Table, wanted: str, match: str, columns: str, count: int | None, lock: str = "") -> str:
-    """Return a query that forces one index lookup for each key, whatever the planner estimates the table's size to
-    be.
-    """
+    """Return a query that makes one index lookup for each key, however small the planner thinks the table is."""
     if count is not None:
         return f"SELECT {columns} FROM {wanted} CROSS JOIN {table.name} found ON {match}"
     lookup = f"SELECT {columns} FROM {table.name} found WHERE {match} OFFSET 0 {lock}"

@@ -15,10 +15,10 @@ from perdure_server.store.backends.wal import WriteAheadLog
 from perdure_server.store.errors import CannotOpen, Contended, reason
 
 READERS = 4
-# One more reading connection is kept for checking API keys, so that slow views delay no call.
+# The reading connections beyond `READERS`. They are for checking API keys, so that slow views cannot delay a call.
 _SPARE_READERS = 1
-# A server uses its cached policies and API keys for at most this long. A call that changes one waits this long
-# before it returns, so that every server has the change by then.
+# A server uses its cached policies and API keys for at most this long. A call that changes a policy or a key waits this
+# long before it returns, so that every server has the change by then.
 STALE_SECONDS = 0.3
 
 
@@ -81,7 +81,8 @@ class Database:
         """
         connection = None
         if self._writing is not None:
-            # The connection may have broken while it was idle. That is no outage, so a new connection gets a try.
+            # The connection may have broken while it was idle. That is not an outage, so if it fails, try once more
+            # with a new connection.
             with suppress(Unavailable):
                 connection = self._begin(wait_for_locks)
         connection = connection or self._begin(wait_for_locks)
@@ -93,14 +94,16 @@ class Database:
 
     @contextmanager
     def reading(self) -> Iterator[sa.Connection]:
-        """Read from a snapshot of the database. A reader and the writer never wait for each other."""
+        """Open a read transaction, which sees a database snapshot. Readers and the writer never wait for each other."""
         with self._outages(), self._reader.connect() as connection:
             yield connection
 
     @contextmanager
     def viewing(self) -> Iterator[sa.Connection]:
-        """Read from a snapshot that may be held for long. On SQLite, this may first wait for other views to end, so
-        that the write-ahead log can be truncated. See `backends/wal.py`.
+        """Open a read transaction that may last long, as a view's does.
+
+        On SQLite, this may first wait for other views to end, so that the write-ahead log can be truncated. See
+        `backends/wal.py`.
         """
         with self._log.in_use() if self._log else nullcontext(), self.reading() as connection:
             yield connection

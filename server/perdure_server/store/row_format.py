@@ -48,7 +48,8 @@ _STAGE_COLUMNS = (
     "due_at",
 )
 _STAGE_PARTS = ("kind", "lease", "workflow", "step", "approval")
-# The enums that are never None. Their plain strings are read, which a driver takes and which encode quickly.
+# The enum fields that are never None. `_getter` reads their plain string values, which the database driver accepts and
+# which encode quickly.
 _ENUMS = ("status", "outcome", "cancel_state", "entry_state")
 
 
@@ -159,7 +160,7 @@ def to_stage(row: Row) -> Stage:
     fields["kind"], fields["status"] = BY_TAG[tag](**of_kind), StageStatus(fields["status"])
     fields["stop_reason"] = fields["stop_reason"] and StopReason(fields["stop_reason"])
     fields["error"], fields["stop_error"] = _bytes(fields["error"]), _bytes(fields["stop_error"])
-    # The stages of a large run share these two objects, which saves a tenth of its memory.
+    # Interning the handler's name and sharing the empty tuple saves a tenth of a large run's memory.
     fields["handler"], fields["waits_for"] = sys.intern(fields["handler"]), fields["waits_for"] or ()
 
     if lease := fields["lease"]:

@@ -11,7 +11,8 @@ if TYPE_CHECKING:
     from alembic.config import Config
 
 VERSION_TABLE = "perdure_version"
-# The newest migration's revision. With it, a server whose database is up to date starts without importing Alembic.
+# The newest migration's revision. It is repeated here so that a server whose database is up to date can start without
+# importing Alembic.
 HEAD = "0002"
 
 
@@ -31,7 +32,8 @@ def upgrade(connection: sa.Connection) -> None:
     """Migrate within the connection's transaction."""
     if (stored := version(connection)) != HEAD:
         if stored is not None and connection.dialect.name == "postgresql":
-            # Each write of a running server reads this table first, so none can overlap with the migration.
+            # Every write transaction of a running server reads this table first, so the lock keeps writes from
+            # overlapping with the migration.
             connection.exec_driver_sql(f"LOCK TABLE {VERSION_TABLE}")
 
         from alembic import command

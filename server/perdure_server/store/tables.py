@@ -1,8 +1,8 @@
 """The schema. A change here needs the same change in a migration, and a test checks that the two agree.
 
-Times are seconds since 1970. Free text is stored as bytes, because PostgreSQL's `text` type refuses the NUL
-character. JSON cannot hold a raw NUL, so JSON is stored as text. A `state` column holds, as JSON, all the fields
-that no query looks at, because a column for each field would double the cost of a write. See `row_format.py`.
+Times are seconds since 1970. Free text is stored as bytes, because PostgreSQL's `text` type refuses the NUL character.
+JSON cannot contain a raw NUL, so JSON is stored as text. A `state` column contains, as JSON, all the fields that no
+query looks at, because a column for each field would double the cost of a write. See `row_format.py`.
 """
 
 from typing import Any
@@ -127,8 +127,8 @@ Index(
     **_where("queued_at IS NOT NULL"),
 )
 
-# Inputs, outputs and the other kinds of payload, each under its stage's position. For a signal's payload or a
-# snapshot of the context, `position` holds the number of that signal or snapshot.
+# Inputs, outputs and the other kinds of payload, each under its stage's position. For a signal's payload or a snapshot
+# of the context, `position` is the number of that signal or snapshot.
 payloads = Table(
     "perdure_payloads",
     metadata,
@@ -168,7 +168,7 @@ signals = Table(
     _fixed("id", Key, nullable=True),
     _fixed("sent_at", Double),
     _required("unread", Boolean),
-    # Why a workflow set the signal aside. Such a signal stays unread, and goes to no wait.
+    # Why a workflow could not read the signal's payload, if so. Such a signal stays unread, and goes to no wait.
     Column("refusal", LargeBinary),
     Column("spent_at", Double),
     Column("version", BigInteger, nullable=False, server_default="0"),
@@ -199,8 +199,8 @@ masks = Table(
     _key("digest", Key),
     # This is bytes, because a secret must be masked even if a worker sent text that is not valid JSON.
     _fixed("secret", LargeBinary),
-    # If this is set, the row holds no secret itself. It says that the run also masks all the secrets of the run
-    # with this id. See `queries/masks.py`.
+    # If this is set, the row contains no secret itself. It says that the run also masks all the secrets of the run with
+    # this id. See `queries/masks.py`.
     _fixed("source_id", Key, nullable=True),
     Index("perdure_masks_by_source", "source_id", **_where("source_id IS NOT NULL")),
 )
@@ -335,9 +335,9 @@ rosters = Table(
     _required("workers", Text),
 )
 
-# The large operations in progress. Their pieces are still being stored or, once `committed` is set, applied. A
-# piece holds rows in the order of their tables' columns, so a migration that changes a table must first apply the
-# pieces of committed operations and delete the rest. See `queries/operations.py`.
+# The large operations in progress. Their pieces (groups of writes) are still being stored or, once `committed` is set,
+# applied. A piece contains rows in the order of their tables' columns, so a migration that changes a table must first
+# apply the pieces of committed operations and delete the rest. See `queries/operations.py`.
 operations = Table(
     "perdure_operations",
     metadata,

@@ -12,7 +12,7 @@ from perdure_server.core.model.stage import Stage
 
 
 def retain(run: Run, stage: Stage, ctx: DecisionContext) -> None:
-    """Keep the slots of the stage's leased attempt, which the server is about to end."""
+    """Let the stage's attempt keep its concurrency slots after the server ends it, which it is about to do."""
     if not ctx.policies or stage.lease is None or stage.workflow is not None:
         return
 
@@ -59,6 +59,7 @@ def expires_at(run: Run, attempt: str, ctx: DecisionContext) -> float | None:
     """Return when the attempt loses its slots unless it is renewed, or None if it has no slots now."""
     if attempt not in run.stopping:
         return None
-    # A worker cannot renew during an outage or a large operation, so it gets one lease period after either.
+    # A worker cannot renew during an outage or a large operation, so the slots last for at least one lease period after
+    # either has ended.
     until = max(run.stopping[attempt][1], max(ctx.awake_since, run.busy_until) + ctx.lease_seconds)
     return until if until > ctx.now else None

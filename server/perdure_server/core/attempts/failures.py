@@ -14,10 +14,10 @@ from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import STAGE_BYTES, Stage
 from perdure_server.core.payloads import Payload
 
-# A stage that loses this many leases fails with LEASE_LOST.
+# When this many of a stage's leases have expired, the attempt fails with LEASE_LOST.
 MAX_LEASE_LOSSES = 10
 _MAX_EXCEPTION_TYPES = 16
-# Once a run's stages take this much memory beyond their fixed size, new errors are kept in memory only as
+# Once a run's stages take this many bytes of memory beyond `STAGE_BYTES` each, new errors are kept in memory only as
 # summaries.
 _FULL_ERRORS_BYTES = 32 * limits.MIB
 _SUMMARY_BYTES = 200
@@ -122,8 +122,8 @@ def retry_delay(retry: pipeline_pb2.Retry, number: int, failure: Failure, random
     else:
         delay = base * 2.0 ** min(number - 1, 100)
 
-    # The cap also applies before the jitter. Otherwise all long delays would equal the cap, and retries would bunch
-    # up.
+    # The cap is applied before the jitter as well as after it. Otherwise all long delays would equal the cap exactly,
+    # and those retries would happen together.
     delay = min(delay, cap)
     if retry.jitter or not retry.HasField("jitter"):
         delay *= random.uniform(0.8, 1.2)

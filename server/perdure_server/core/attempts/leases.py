@@ -105,7 +105,7 @@ def needs_newer_worker(run: Run, stage: Stage, offer: Offer, ctx: DecisionContex
 
 
 def back_off_again(run: Run, stage: Stage, ctx: DecisionContext) -> bool:
-    """Delay a READY stage once more if its backoff after lost leases ended while no worker was asking for tasks.
+    """Back off once more if a stage has lost two or more leases, and became READY when no worker was asking.
 
     Otherwise all such stages would be waiting when a crashed worker restarts, and it would get the stage that
     crashes it together with the innocent stages again. Return whether the stage was delayed.
@@ -256,15 +256,15 @@ def retry_for(run: Run, stage: Stage, failure: Failure, ctx: DecisionContext) ->
 
 
 def grace_ends_at(run: Run, lease: Lease, ctx: DecisionContext) -> float:
-    """Return the time before which the lease can neither expire nor time out, or 0 if there is no grace period.
+    """Return the end of the grace period in which the lease can neither expire nor time out, or 0 if it has none.
 
-    A worker cannot renew a lease while the server is down or the run is reserved for a large operation. It
-    therefore gets one whole lease period afterwards.
+    A worker cannot renew a lease while the server is down or a large operation has marked the run busy. It therefore
+    gets one whole lease period afterwards.
     """
     ends_at = ctx.awake_since + ctx.lease_seconds if lease.started_at < ctx.awake_since else 0
     if lease.started_at < run.busy_until:
-        # The grace is capped, so that a run that is reserved again and again still loses the leases of a dead
-        # worker.
+        # The grace period is capped, so that a dead worker's leases expire even in a run that is marked busy again and
+        # again.
         latest = lease.expires_at + _LONGEST_BUSY_GRACE_SECONDS
         ends_at = max(ends_at, min(min(run.busy_until, ctx.now) + ctx.lease_seconds, latest))
     return ends_at
@@ -280,7 +280,7 @@ def _time_out(run: Run, stage: Stage, lease: Lease, ctx: DecisionContext) -> Non
         return
 
     concurrency_slots.retain(run, stage, ctx)
-    # The timeout of the whole poll has come, which no retry can extend.
+    # The stage has the `Poll` option, and the timeout of the whole poll has passed. So the stage fails without a retry.
     if stage.deadline is not None and stage.deadline <= ctx.now + _SHORTEST_TIMEOUT:
         error = failures.stored(HandlerKind.of(stage).wake(stage))
         transitions.record_attempt(run, stage, AttemptOutcome.TIMED_OUT, ctx, error)

@@ -43,7 +43,7 @@ def condition_is_met(poll: pipeline_pb2.Poll, fetches: int, output_json: str) ->
 def sleep_until_next(
     run: Run, stage: Stage, poll: pipeline_pb2.Poll, output_json: str, ctx: DecisionContext
 ) -> None:
-    """Store a fetch's output, and let the stage sleep until its next fetch, which has all its retries again."""
+    """Store a fetch's output, reset the count of retries, and let the stage sleep until the poll's next fetch."""
     transitions.save_output(run, stage, output_json, ctx)
     state = HandlerKind.of(stage)
     state.retries_in_a_row = state.loss_count = 0

@@ -33,7 +33,8 @@ _VALIDATION_ERROR_BYTES = 300
 def report(run: Run, token: Token, result: Result, digest: str, ctx: DecisionContext) -> None:
     """Apply a result, unless its attempt is superseded.
 
-    If the result was applied, the attempt's record has `digest`, from which the caller can tell the worker so.
+    If the result was applied, `digest` is stored in the attempt's record. The caller compares the two to tell the
+    worker whether its result was accepted.
     """
     _report(run, token, result, digest, ctx)
     concurrency_slots.release(run, token, ctx)

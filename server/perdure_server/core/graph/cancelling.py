@@ -70,14 +70,14 @@ def _request_stop(run: Run, stage: Stage, reason: StopReason, ctx: DecisionConte
         stage.stop_reason = reason
     stage.stop_reason = max(stage.stop_reason, reason, key=_PRECEDENCE.index)
     ctx.touch(run, stage)
-    # The workflow's timeout must not cut its compensation short. In these two statuses, the timer was only for that
-    # timeout.
+    # Clear the workflow's timeout, which must not cut its compensation short. A READY or SUSPENDED stage has a timer
+    # only for that timeout, so the timer is cleared too.
     stage.deadline = None
     if stage.status in (StageStatus.READY, StageStatus.SUSPENDED):
         stage.due_at = None
 
-    # Only the first request cancels steps, since later steps are compensation. A workflow that is between two
-    # histories, or is about to restart, is cancelled once it has restarted.
+    # Only the first request to stop cancels steps, because any steps that were added since are compensation. A workflow
+    # that is continuing as new, or is about to restart, is cancelled once it has restarted.
     if was_asked or stage.workflow is None or stage.workflow.restart:
         return []
     stage.workflow.request_cancel(ctx.now)

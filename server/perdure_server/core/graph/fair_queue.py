@@ -1,4 +1,4 @@
-"""Serves runs round-robin, so that a run with many ready stages does not hold up a run with few.
+"""Serves runs round-robin, so that a run with many ready stages does not delay a run with few.
 
 There are two levels of queue. Workers are served from a *shared queue* for each handler, or for each limiter if a
 policy holds the stage. A stage is in a shared queue while its `queued_at` is set, and is ordered by that time. Each
@@ -60,7 +60,7 @@ def move_to_limiter(run: Run, stage: Stage, limiter: str, ctx: DecisionContext) 
 
 
 def first(run: Run, key: RunQueueKey) -> Stage | None:
-    """Return the stage that represents this queue of the run in the shared queue, if any."""
+    """Return the first stage of the run's queue with this key, if that stage is in the shared queue."""
     queue = run.run_queues.get(key)
     found = None if queue is None else run.stages.get(queue.first)
     is_first = found is not None and found.queued_at is not None and found.lease is None

@@ -59,9 +59,9 @@ def plan(
             raise InvalidRequest(f"stage {quoted(new.spec.name)}: the name is already taken in this run")
         planned[new.spec.name] = new
 
-    # A stage with no `depends_on` waits for all its earlier siblings. It needs edges only to the previous such
-    # stage and the siblings after it, since that stage already waits for the rest. This keeps the number of edges
-    # linear.
+    # A stage with no `depends_on` waits for all its earlier siblings. It needs edges only to the previous sibling
+    # without `depends_on` and to the siblings after that one, which already waits for the rest. This keeps the number
+    # of edges linear.
     ordered = list(planned.values())
     uncovered = (
         _uncovered_siblings(run, parent) if any(new.spec.depends_on is None for new in ordered) else []
@@ -100,7 +100,7 @@ def check_run_size(run: Run, planned: Sequence[Planned], spare: int = 0) -> None
 
 
 def _uncovered_siblings(run: Run, parent: Stage | None) -> list[int]:
-    """Return the positions of the parent's last child in sequence and of all its later children."""
+    """Return the positions of the parent's last child without `depends_on`, and of all its later children."""
     positions = []
     for sibling in run.at(reversed(run.children_of(parent))):
         positions.append(sibling.position)
@@ -129,8 +129,8 @@ def _resolve(
                     f"stage {quoted(spec.name)}: depends_on names {quoted(name)}, which has not ended; "
                     "appended stages may depend only on each other and on ended stages"
                 )
-            # An ancestor settles only after the new stage does, so an edge to it would deadlock. The ancestor has
-            # ended or is about to, which is enough.
+            # An ancestor counts as finished (`settled`) only once its descendants have ended, so an edge to it would
+            # deadlock. The edge is left out, since the ancestor itself has ended or is about to.
             if not other.settled and run.descends_from(parent, other):
                 continue
         positions.append(other.position)
@@ -158,8 +158,8 @@ def _refuse_cycle_among(planned: list[Planned]) -> None:
 def _refuse_cycle_through(run: Run, parent: Stage, planned: list[Planned]) -> None:
     """Refuse a dependency on a stage that is itself waiting for `parent`, directly or not.
 
-    A stage that has ended can still be waiting for its children, and they may depend on `parent`. After a skip,
-    even a settled stage can depend on `parent`, and a rerun would make it wait again.
+    A stage that has ended can still be waiting for its children, and they may depend on `parent`. After a skip, even a
+    stage that has wholly finished can depend on `parent`, and a rerun would make that stage wait again.
     """
     seen: set[int] = set()
     for new in planned:

@@ -56,7 +56,8 @@ def advance(run: Run, changed: Iterable[Stage], ctx: DecisionContext) -> None:
         # A PENDING stage with a stop reason is waiting for a pending rerun, and must not begin.
         if stage.status is StageStatus.PENDING and stage.stop_reason is None:
             _begin_if_unblocked(run, stage, ctx)
-            # Other compensations may have been waiting only for this step to begin. See `compensations.py`.
+            # A later compensation may have been waiting only for this step to begin, and not to end. See
+            # `compensations.py`.
             if stage.step is not None and stage.dependents and stage.began_at is not None:
                 unreviewed += run.at(stage.dependents)
         if stage.status.is_terminal:
@@ -118,8 +119,8 @@ def sources(run: Run, stage: Stage) -> list[int]:
 
     found: dict[int, Stage] = {}
     for source in direct:
-        # A source contributes its descendants' outputs too, unless it is unsettled. It is then an ancestor of this
-        # stage, and its other descendants may still be running.
+        # The outputs of a source's descendants are read too, but only if the source has settled. An unsettled source is
+        # usually an ancestor of this stage, whose other descendants may still be running.
         if not source.settled or not source.children:
             found[source.position] = source
         elif source.position not in found:
@@ -128,7 +129,10 @@ def sources(run: Run, stage: Stage) -> list[int]:
 
 
 def _branch_ends(run: Run, stage: Stage) -> list[Stage]:
-    """Return the dependencies of a stage in sequence that none of its other dependencies waits for."""
+    """Return the last stage of each branch that a stage without `depends_on` waits for.
+
+    These are the stage's dependencies that none of its other dependencies waits for.
+    """
     joined = list(run.at(stage.waits_for))
     passed_on = {position for earlier in joined for position in earlier.waits_for}
     return [earlier for earlier in joined if earlier.position not in passed_on or earlier is joined[-1]]
@@ -222,14 +226,17 @@ def _waits_for_parent(run: Run, stage: Stage) -> bool:
 def _passes_failure(earlier: Stage, later: Stage) -> bool:
     """Return whether failure passes along the edge from `earlier` to `later`.
 
-    A stage in sequence also depends on everything before the previous stage in sequence. So a failure passes
-    through that previous stage even if it has `run_if_failed` and succeeds.
+    A stage without `depends_on` depends on all its earlier siblings, but has edges only as far back as the previous
+    such stage. So a failure must pass through that previous stage, even if it has `run_if_failed` and succeeds.
     """
     return earlier.failing or (earlier.follows_failure and earlier.in_sequence and later.in_sequence)
 
 
 def _spread_failure(run: Run, ended: Stage, ctx: DecisionContext) -> list[Stage]:
-    """If the stage ended badly, mark it and its ancestors as failing, and return the dependents newly affected."""
+    """Propagate the stage's failure or cancellation, if any, and return the dependents that it newly reaches.
+
+    The stage and its ancestors become `failing`, and their dependents get `follows_failure`.
+    """
     if ended.status in _SATISFYING or (ended.continue_on_failure and ended.status is StageStatus.FAILED):
         return []
 
@@ -262,7 +269,10 @@ def _spread_failure(run: Run, ended: Stage, ctx: DecisionContext) -> list[Stage]
 
 
 def _settle(run: Run, ended: Stage, ctx: DecisionContext) -> list[Stage]:
-    """Mark an ended stage as settled if it now is, and return its dependents and its parent, to be advanced."""
+    """Mark an ended stage as settled if its handler has stopped and its dependencies and children have settled.
+
+    If so, return its dependents and its parent, for the caller to advance.
+    """
     if ended.settled or ended.lease is not None or not _prerequisites_settled(run, ended):
         return []
     if not run.children_have_settled(ended):
@@ -270,7 +280,8 @@ def _settle(run: Run, ended: Stage, ctx: DecisionContext) -> list[Stage]:
 
     ended.settled = True
     ctx.touch(run, ended)
-    # A workflow can end without a last turn, as in a forced cancel, so its unseen signals are given back here too.
+    # A workflow can end without a last turn, as in a forced cancel. So here too, the signals that its waits took but
+    # its code never saw become unread again.
     if ended.workflow is not None:
         history.give_back_unseen_signals(run, ended, ended.workflow, ctx)
     if ended.step is not None:
@@ -282,8 +293,8 @@ def _prerequisites_settled(run: Run, stage: Stage) -> bool:
     """Return whether none of the stage's dependencies blocks it any longer."""
     while stage.settled_prerequisites < len(stage.waits_for):
         earlier = run.stages[stage.waits_for[stage.settled_prerequisites]]
-        # A stage that was skipped before its own dependencies had ended is not settled. It stops blocking the
-        # stages that name it in `depends_on`, but a stage in sequence must still wait for everything earlier.
+        # A childless stage that was skipped early, before its own dependencies had ended, no longer blocks the stages
+        # that name it in `depends_on`. A stage without `depends_on` still waits for everything before it.
         skipped_early = (
             earlier.status is StageStatus.SKIPPED and not earlier.children and not stage.in_sequence
         )

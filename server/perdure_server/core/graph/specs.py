@@ -41,7 +41,7 @@ class Spec:
         self.kind = registry.kind_of(message)
         self.initial_state = self.kind.initial_state(message)
 
-        # None if the definition has no `depends_on`, so that the stage runs in sequence.
+        # None if the definition has no `depends_on`, so that the stage waits for all its earlier siblings.
         self.depends_on: tuple[str, ...] | None = None
         if message.HasField("depends_on"):
             self.depends_on = tuple(

@@ -6,8 +6,8 @@ from perdure._shared.enums import StageStatus as Status
 _ALWAYS = {Status.COMPLETED, Status.FAILED, Status.SKIPPED, Status.CANCELLED, Status.PENDING}
 # The first status of a stage whose dependencies have ended. Its kind decides which.
 _BEGUN = {Status.READY, Status.SLEEPING, Status.WAITING_FOR_APPROVAL, Status.WAITING_FOR_SIGNAL}
-# Where a result can leave a stage that it does not end. A result may also arrive after its lease has expired,
-# when the stage is READY or RETRY_SCHEDULED again.
+# The statuses that a worker's result can lead to without ending the stage. A result can also arrive after its lease has
+# expired, so these statuses can follow READY and RETRY_SCHEDULED as well as RUNNING.
 _AFTER_RESULT = {
     Status.READY,
     Status.RETRY_SCHEDULED,
@@ -21,7 +21,7 @@ _RERUN = {Status.PENDING, Status.READY}
 
 NEXT: dict[Status, set[Status]] = {
     Status.PENDING: _ALWAYS | _BEGUN | {Status.UPSTREAM_FAILED},
-    # A stage also sleeps until a delayed run starts, and begins only then.
+    # SLEEPING is also the status of a stage whose run has a delayed start. When the delay is over, the stage begins.
     Status.SLEEPING: _ALWAYS | _BEGUN,
     Status.WAITING_FOR_APPROVAL: _ALWAYS,
     Status.WAITING_FOR_SIGNAL: _ALWAYS,

@@ -37,7 +37,7 @@ def move(
 
 
 def fail_completed(run: Run, stage: Stage, ctx: DecisionContext) -> None:
-    """Turn a completed step into a failed one. It stays settled, so the rest of the graph is unaffected."""
+    """Turn a completed step into a failed one, without propagating the failure to the rest of the graph."""
     _set_status(stage, StageStatus.FAILED)
     stage.failing, stage.output_size = True, 0
     ctx.touch(run, stage)
@@ -59,8 +59,8 @@ def requeue(run: Run, stage: Stage, delay: float, ctx: DecisionContext) -> None:
 
 def end(run: Run, stage: Stage, status: StageStatus, ctx: DecisionContext) -> None:
     """End an open stage with this status, and supersede its attempt. The caller then advances the graph."""
-    # A workflow must not compensate while a step that it cancelled is still running. So such a step keeps its
-    # lease, and does not settle until its handler has stopped or the lease has expired.
+    # A workflow must not compensate while a step that it cancelled is still running. So such a step keeps its lease,
+    # and blocks the stages that wait for it, until its handler has stopped or the lease has expired.
     is_running_step = stage.status is StageStatus.RUNNING and stage.in_workflow and stage.workflow is None
     kept_lease = stage.lease if is_running_step and status is StageStatus.CANCELLED else None
 
@@ -72,7 +72,8 @@ def end(run: Run, stage: Stage, status: StageStatus, ctx: DecisionContext) -> No
     supersede(run, stage, AttemptOutcome.SKIPPED if skipped else AttemptOutcome.CANCELLED, ctx)
 
     stage.deadline, stage.lease = None, kept_lease
-    # After an outage, the timer includes a grace period beyond the lease's expiry, and the worker keeps that grace.
+    # A step that keeps its lease gets a timer for the lease's expiry. After an outage, its current timer may be later
+    # than that, because of a grace period, and the later time is used.
     expires_at = max(kept_lease.expires_at, stage.due_at or 0, ctx.now) if kept_lease else None
     move(run, stage, status, ctx, due_at=expires_at)
     stage.ended_at = ctx.now
@@ -85,7 +86,7 @@ def end(run: Run, stage: Stage, status: StageStatus, ctx: DecisionContext) -> No
 
 
 def mark_handler_stopped(run: Run, stage: Stage, ctx: DecisionContext) -> None:
-    """Drop the lease of a cancelled step, so that it can settle. The caller then advances the graph."""
+    """Drop the lease that a cancelled step kept while its handler ran. The caller then advances the graph."""
     stage.lease = stage.due_at = None
     ctx.touch(run, stage)
 
@@ -132,7 +133,7 @@ def supersede(run: Run, stage: Stage, outcome: AttemptOutcome, ctx: DecisionCont
 def record_attempt(
     run: Run, stage: Stage, outcome: AttemptOutcome, ctx: DecisionContext, error: bytes | None = None
 ) -> None:
-    """Record how the leased attempt ended. The record of a late result replaces that of the lost lease."""
+    """Record how the leased attempt ended. A result that comes after its lease expired replaces the loss's record."""
     lease = stage.lease
     assert lease is not None
 

@@ -50,7 +50,7 @@ def ask(run: Run, stage: Stage, request: pipeline_pb2.Approval, ctx: DecisionCon
 
 
 def timeout_failure() -> Failure:
-    """The details let callers tell this timeout from the timeout of the attempt that asked for the approval."""
+    """Return the failure of an approval that timed out. Its details distinguish it from an attempt's timeout."""
     return Failure(
         code=ErrorCode.TIMEOUT,
         message="nobody decided before the approval's timeout",

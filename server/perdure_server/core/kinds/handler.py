@@ -36,7 +36,8 @@ class HandlerKind(Kind):
     retries_in_a_row: int = 0
     # The limit that applied to the latest retry. Only views read it.
     max_retries: int = 0
-    # How many leases have expired since the stage last made progress. They don't count as retries.
+    # How many leases have expired since the stage's last accepted turn, fetch of a poll, or rerun. Expired leases don't
+    # count as retries.
     loss_count: int = 0
     # For a stage with the `Poll` option: how many fetches have succeeded, and when the first one began.
     poll_count: int = 0

@@ -12,9 +12,10 @@ from perdure_server.core.model.stage import Stage
 
 @dataclass(slots=True)
 class RunStartKind(Kind):
-    """Only the turn that asks for the step has the pipeline to start, since that is not stored.
+    """A step that starts a run. It ends in the same decision that adds it, and so never waits.
 
-    So `workflows/steps.py` ends the step in the same decision that adds it, and the step never waits.
+    The pipeline to start is not stored. It is only in the result of the turn that asks for the step, so
+    `workflows/steps.py` starts the run while it applies that result.
     """
 
     tag = "run_start"

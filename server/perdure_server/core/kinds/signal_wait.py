@@ -26,9 +26,10 @@ class SignalWaitKind(Kind):
 
     # The name of the signal that the stage waits for.
     signal: str
-    # The number of the signal that the stage has taken. No other stage holds that signal meanwhile.
+    # The number of the signal that the stage has taken. No other stage can take that signal meanwhile.
     taken: int | None = None
-    # The number of a signal that the stage took and gave back. It takes it again if its workflow is resumed.
+    # The number of a signal that the stage took and then made unread again. If a retry or a rerun resumes the workflow,
+    # and the signal is still unread, the stage takes it again.
     given_back: int | None = None
 
     @classmethod
@@ -110,13 +111,14 @@ class SignalWaitKind(Kind):
 
 
 def taken_by(stage: Stage) -> int | None:
-    """Return the number of the signal that a stage of any kind has taken, or None if it holds none."""
+    """Return the number of the signal that a stage of any kind has taken, or None if it has taken none."""
     return stage.kind.taken if isinstance(stage.kind, SignalWaitKind) else None
 
 
 def mark_unread(run: Run, signal: Signal, ctx: DecisionContext) -> Signal:
     """Count a signal as unread, and return the object from which its row will be written."""
-    # A signal that arrived in this transaction has no row yet. Only its first object has its id and time.
+    # If the signal arrived in this transaction, reuse the `Signal` that was recorded then. It has no row yet, and only
+    # that object has the sender's id and the time.
     signal = ctx.changes.signals.setdefault((run.id, signal.number), signal)
     signal.unread = True
     run.unread_count += 1

@@ -38,7 +38,8 @@ class WorkflowKind(HandlerKind):
     continuations: int = 0
     # The workflow has just continued as new, and has no history until its next turn begins one.
     is_continuing: bool = False
-    # The run's next stage position and next log id at the last checkpoint. See `workflows/continue_as_new.py`.
+    # The run's next stage position and next log id, noted every few continuations. The next time that they are noted,
+    # the log lines before this point are deleted. See `workflows/continue_as_new.py`.
     log_checkpoint: tuple[int, str] | None = None
     # The log lines of the workflow's deleted steps are gone up to this stage position.
     logs_trimmed_to: int = 0

@@ -1,1 +1,1 @@
-"""The records that the core's rules work on. They hold everything about a run except its payloads."""
+"""The records that the core's rules work on. They contain everything about a run except its payloads."""

@@ -38,14 +38,14 @@ class Keys:
         # The key of every stage that has a row, including the removed stages.
         self._by_position: dict[int, str] = {}
         self._in_use: set[str] = set()
-        # The removed stages that no new stage has replaced yet: by key, and by each of their `_lookups`.
+        # The removed stages that no new stage has replaced yet: by key, and by each tuple that `_lookups` gives them.
         self._replaceable: dict[str, Stage] = {}
         self._by_lookup: dict[_Lookup, dict[str, Stage]] = {}
-        # All removed stages, whether replaced or not, by their `_scope`.
+        # All removed stages, whether replaced or not, by their parent's key. Outside workflows that is an empty string.
         self._hidden: dict[str, list[Stage]] = {}
 
     def index(self, stage: Stage, released_continuations: int) -> None:
-        """Index a stage that is new, was read from its row, or has just been removed. Index its parent first."""
+        """Record the key of a stage that is new, was loaded, or was just removed. Call this for its parent first."""
         if not stage.key:
             _adopt_released(stage, released_continuations)
         self._by_position[stage.position] = stage.key
@@ -77,7 +77,10 @@ class Keys:
         return former
 
     def forget_continuation(self, workflow: Stage, continuation: int) -> Iterator[Stage]:
-        """Drop and yield a workflow's removed steps up to this continuation, with all their descendants."""
+        """Forget and yield the removed steps, and their descendants, of this continuation and earlier ones.
+
+        `continuation` is how often the workflow had continued as new when it asked for a step.
+        """
         hidden = self._hidden.pop(workflow.key, [])
         unvisited = []
         for stage in hidden:
@@ -114,7 +117,7 @@ class Keys:
         return None
 
     def _lookups(self, stage: Stage) -> list[_Lookup]:
-        """Return the tuples that identify a stage: by place, by place and input, and by input alone.
+        """Return the tuples that identify a stage: by its place in the code, by place and input, and by input alone.
 
         A new key is made from the first tuple. A stage that is not a step has only one tuple, with its name.
         """
@@ -155,7 +158,8 @@ def _adopt_released(stage: Stage, released_continuations: int) -> None:
     """
     stage.key = f"{digest(stage.name)}-{stage.released_continuations}"
     if stage.step is not None:
-        # No new step may replace a step that was removed before the last continuation, and -1 matches none.
+        # A step that was removed before the run last continued as new must never pass its key on. It gets the
+        # continuation -1, which no new step has.
         stage.step.continuation = (
             -1 if stage.removed and stage.released_continuations != released_continuations else 0
         )

@@ -67,7 +67,7 @@ class Kind:
 
     @abstractmethod
     def wake(self, stage: Stage) -> Failure | None:
-        """The stage's deadline has come. Return the failure that it ends with, or None if it completes."""
+        """Return the failure with which the stage ends at its deadline, or None if it completes then."""
 
     @abstractmethod
     def describe(self, run: Run, stage: Stage, formatter: Formatter) -> str:

@@ -23,7 +23,8 @@ class Lease:
     expires_at: float
     # When the attempt last saved progress, or else when it started.
     progress_at: float
-    # Like `options`, these are the stage's own settings, or else the defaults that the worker offered.
+    # The attempt's timeouts in seconds: the stage's own settings, or else the defaults that the worker offered. A
+    # policy or the stage's deadline can shorten `timeout`. A workflow's turn has no progress timeout.
     timeout: float | None
     progress_timeout: float | None
     # Whether the worker has renewed the lease. Until it has, the task may never have arrived, so the lease

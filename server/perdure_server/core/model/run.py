@@ -27,7 +27,7 @@ _SIGNAL_BYTES = 512
 class RunQueue:
     """A run's READY stages that have the same handler, priority and limiter. See `graph/fair_queue.py`."""
 
-    # The position of the only stage in this queue that workers can be given.
+    # The position of the one stage in this queue that is offered to workers. The other stages wait behind it.
     first: int
     # The positions of the other stages, in order. A stage that is no longer READY is skipped when it is reached.
     behind: deque[int] = field(default_factory=deque)
@@ -38,7 +38,8 @@ class Context:
     """A run's shared values, as JSON text by key."""
 
     values: dict[str, str] = field(default_factory=dict)
-    # A deleted secret stays as None, so that a later value under the same key is a secret too.
+    # The values that views must mask. A deleted secret stays as None, so that a later value under the same key is a
+    # secret too.
     secrets: dict[str, str | None] = field(default_factory=dict)
 
 
@@ -53,7 +54,8 @@ class Run:
     labels: dict[str, str]
     # The priority of each stage that sets none of its own.
     priority: int
-    # If the caller gave a key, the pipeline's fingerprint tells a repeat of the start from a conflicting start.
+    # The caller's key for the start, if it gave one, and a hash of the pipeline. The hash tells a repeat of the start
+    # from a different start with the same key.
     idempotency_key: str | None
     fingerprint: str | None
     # The position of the stage whose output is the run's result.
@@ -68,25 +70,28 @@ class Run:
     traceparent: str = ""
     tracestate: str = ""
 
-    # Its progress.
+    # The run's progress.
 
     status: RunStatus = RunStatus.RUNNING
-    # It stays set after the run has ended, so a rerun reopens the run as PAUSED.
+    # Whether an operator has paused the run. This stays set after the run has ended, so a rerun reopens the run as
+    # PAUSED.
     paused: bool = False
-    # Whether any stage has ever been skipped, after which the check for cycles must search settled stages too.
+    # Whether any stage has ever been skipped. If so, the check for dependency cycles cannot leave out finished stages,
+    # because a rerun could make them wait again.
     has_skipped: bool = False
     # Set exactly while the status is terminal.
     ended_at: float | None = None
     # The position of the first stage that failed outside any workflow. Its error becomes the run's error.
     failed_position: int | None = None
-    # That stage's handler and error code, by which runs are searched. They are set only while the run is FAILED.
+    # The handler and error code of the stage at `failed_position`, by which runs are searched. Both are set only while
+    # the run is FAILED.
     failed_handler: str | None = None
     failed_code: str | None = None
     # The positions of the last few workflows that were asked to stop or reported a background error. A view
     # reads these stages to explain why the run is waiting.
     noted_workflows: Sequence[int] = ()
 
-    # Its versions.
+    # The run's versions. `version` goes up by one with every transaction that changes the run.
 
     # It goes up by one with every transaction that changes the run.
     version: int = 0
@@ -96,11 +101,11 @@ class Run:
     restarted_in: int = 0
     # The version at which the context last changed, so that a server reloads the context only when it must.
     context_changed_in: int = 0
-    # It goes up when stages are removed or reset, or a history loses an entry. Another server must then reload
-    # the whole run, since reading only the changed stages would not update its cached copy correctly.
+    # This goes up when stages are removed or reset, or a history loses an entry. Another server must then reload the
+    # whole run, since reading only the changed stages would not update its cached copy correctly.
     graph_version: int = 0
 
-    # Its counters.
+    # The run's counters. `next_position` is the position that the next new stage gets, and never goes down.
 
     # The position that the next new stage gets. It never goes down.
     next_position: int = 0
@@ -115,9 +120,11 @@ class Run:
     context_size: int = 0
     # How many signals the run has ever accepted, which is also the number of the latest signal.
     signal_count: int = 0
-    # How many signals are unread. Unlike `len(unread)`, this includes the signals that were set aside.
+    # How many signals are unread. Unlike `len(unread)`, this includes the signals that no wait may take because a
+    # workflow could not read their payloads.
     unread_count: int = 0
-    # The first release counted the continuations of all the run's workflows here. See `idempotency.py`.
+    # How often any of the run's workflows continued as new under the first release, which made this count part of its
+    # idempotency keys. See `idempotency.py`.
     released_continuations: int = 0
 
     # Work that is waiting for workflows or handlers to stop.
@@ -131,29 +138,31 @@ class Run:
     # See `attempts/concurrency_slots.py`.
     stopping: dict[str, tuple[str, float, list[str]]] = field(default_factory=dict)
 
-    # The snapshots of its context that workflows replay from. See `workflows/snapshots.py`.
+    # The stored copies of the run's context that workflows replay from. See `workflows/snapshots.py`. `snapshots` lists
+    # their numbers, oldest first.
 
     # The numbers of the stored snapshots, oldest first.
     snapshots: Sequence[int] = ()
     # The keys that have changed since the latest snapshot. None if there are too many, or there is no snapshot.
     changed_keys: list[str] | None = None
-    # How many bytes of differences from the latest snapshot workflows have stored.
+    # The total size in bytes of the differences from the latest snapshot that workflows have stored.
     change_bytes: int = 0
 
-    # The state of its rows. The engine and the store set these fields.
+    # The state of the run's rows, which the engine and the store set. `operation` is the id of a large operation that
+    # is still writing those rows. Nobody may read the stages meanwhile.
 
     # The id of a large operation that is still writing the run's rows. Nobody may read the stages meanwhile.
     operation: str | None = None
-    # Until when a server has reserved the run for a large operation, or else when the last reservation ended.
-    # No lease can be renewed during a reservation, so leases get a grace period after it.
+    # When the run's busy mark expires, or else when the last mark ended. A server marks a run busy while it applies a
+    # large operation. No lease can be renewed meanwhile, so leases get a grace period afterwards.
     busy_until: float = 0.0
     # The status in the run's row, or None if the run has no row yet.
     stored_status: RunStatus | None = None
 
-    # Its contents, which have rows of their own.
+    # The run's context, stages and unread signals, which have rows of their own.
 
     context: Context = field(default_factory=Context)
-    # By position, in order of position. Removed stages are not here.
+    # The stages by position, in order of position. Removed stages are not here.
     stages: dict[int, Stage] = field(default_factory=dict)
     unread: UnreadSignals = field(default_factory=UnreadSignals, repr=False)
 
@@ -165,14 +174,15 @@ class Run:
     keys: Keys = field(default_factory=Keys, repr=False)
     # For each step name, the last suffix that was given out: 3 means that `name#3` was the latest.
     name_counts: dict[str, int] = field(default_factory=dict)
-    # For each signal name, a heap of the positions of its waits. Waits that have ended are dropped lazily.
+    # For each signal name, a heap of the positions of the stages that wait for it. A stage that has stopped waiting
+    # stays in the heap until it reaches the top.
     signal_waits: dict[str, list[int]] = field(default_factory=dict)
     # The names of the signals that waits have just given back. `progress.advance` offers them to other waits.
     returned_signals: list[str] = field(default_factory=list)
     # For a workflow's position, an ordered set of the positions of the waits in its child workflows, at any
     # depth, that have taken a signal which the child's code may not have seen yet. See `workflows/history.py`.
     descendant_signal_waits: dict[int, dict[int, None]] = field(default_factory=dict)
-    # See `graph/fair_queue.py`.
+    # The run's READY stages, in one queue for each handler, priority and limiter. See `graph/fair_queue.py`.
     run_queues: dict[RunQueueKey, RunQueue] = field(default_factory=dict)
 
     @property

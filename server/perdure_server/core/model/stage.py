@@ -1,4 +1,4 @@
-"""A stage: one node of a run's graph. It holds the sizes of its payloads, and never the payloads themselves."""
+"""A stage: one node of a run's graph. It records the sizes of its payloads, but does not contain them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -13,7 +13,8 @@ from perdure_server.core.model.workflow import Step, Workflow
 # About how many bytes of memory a stage takes, and how many more for a history and for each dependency.
 STAGE_BYTES, _WORKFLOW_BYTES, _EDGE_BYTES = 1024, 512, 48
 
-# A handler, a priority and a limiter. See `graph/fair_queue.py`.
+# What the stages in one of a run's queues have in common: a handler, a priority and a limiter's name. See
+# `graph/fair_queue.py`.
 RunQueueKey = tuple[str, int, str]
 
 
@@ -37,7 +38,8 @@ class Approval:
 
 @dataclass(slots=True, eq=False)
 class Stage:
-    # What the stage is.
+    # What the stage is. `position` is its number in its run, and is never used again. Stages refer to each other by
+    # position.
 
     # Its number in its run, which is never used again. Stages refer to each other by position.
     position: int
@@ -51,34 +53,38 @@ class Stage:
     created_at: float
     input_size: int
 
-    # Its place in the graph.
+    # The stage's place in the graph. `parent` is the position of the stage that appended or spawned it, or of the
+    # workflow whose step it is.
 
     # The stage that appended or spawned it, or the workflow whose step it is.
     parent: int | None
     waits_for: Sequence[int]
-    # Its definition has no `depends_on`, so it waits for every earlier stage under the same parent.
+    # Whether the definition has no `depends_on`, so that the stage waits for all earlier stages with the same parent.
     in_sequence: bool
     run_if_failed: bool
     continue_on_failure: bool
-    # It has a workflow among its ancestors. Its failure goes to that workflow's code, and does not fail the run.
+    # Whether the stage has a workflow among its ancestors. If so, its failure goes to that workflow's code, and does
+    # not fail the run.
     in_workflow: bool
     # Only a spawned stage has this digest of its definition, by which a repeat of the spawn is recognised.
     fingerprint: str | None
-    # Set if its parent is a workflow.
+    # Set only if the stage's parent is a workflow.
     step: Step | None = None
 
-    # Its progress. Only `graph/transitions.py` changes `status`.
+    # The stage's progress. Only `graph/transitions.py` changes `status`.
 
     status: StageStatus = StageStatus.PENDING
     # The stage has ended, and so have all the stages that it waited for and all the stages under it.
     settled: bool = False
-    # The stage, or a stage that it appended, ended in a way that satisfies no dependency.
+    # The stage or one of its descendants failed without `continue_on_failure`, was cancelled, or is UPSTREAM_FAILED. A
+    # step does not pass this flag on to its workflow.
     failing: bool = False
-    # A stage that it waits for is failing.
+    # A stage that this stage waits for is `failing`. This stage then runs only if it has `run_if_failed`.
     follows_failure: bool = False
-    # A rerun took the stage out of its run. Its row stays, so that a replacement can take over its key.
+    # A retry or a rerun took the stage out of its run. Its row stays, so that the stage that replaces it can take over
+    # its idempotency key.
     removed: bool = False
-    # When its dependencies had all ended, and when it ended itself.
+    # When the stage's dependencies had all ended, and when the stage itself ended.
     began_at: float | None = None
     ended_at: float | None = None
     # The run's version when the stage last ended or was reset. See `runs/staleness.py`.
@@ -89,37 +95,44 @@ class Stage:
     error: bytes | None = None
     error_size: int = 0
 
-    # Its timer and its waits.
+    # The stage's timer and waits. `due_at` is when its only timer fires. The status decides what happens then: see
+    # `runs/timers.py`.
 
     # When its only timer fires. The status decides what happens then: see `runs/timers.py`.
     due_at: float | None = None
-    # When its sleep ends, or its wait, poll or workflow times out. Unless it is RUNNING, `due_at` is no later.
+    # When the stage's sleep ends, or its wait, poll or workflow times out. Unless the stage is RUNNING, `due_at` is no
+    # later than this.
     deadline: float | None = None
-    # When it began to wait for a signal or a decision. Only metrics read this.
+    # When the stage began to wait for a signal or an approval. Only metrics read this.
     waiting_since: float | None = None
     approval: Approval | None = None
 
-    # Its attempts.
+    # The stage's attempts. `ready_at` is when it became READY, and is set exactly while it is READY and its run is not
+    # paused.
 
     # Set exactly while the stage is READY and its run is not paused.
     ready_at: float | None = None
-    # Set while it is also first in its run's queue, which is when a worker can be given it.
+    # The stage's time in the queue that workers are served from, or None if it is not in that queue. A READY stage may
+    # first have to wait behind other stages of its run. See `graph/fair_queue.py`.
     queued_at: float | None = None
-    # The name of the limiter that is holding it back, if any.
+    # The name of the limiter (a policy's concurrency limit, rate limit or breaker) that blocks the stage, if any.
     limiter: str = ""
-    # It never goes down, not even in a rerun, so an attempt's number is never used twice.
+    # How many leases the stage has had. Not even a rerun lowers this, so an attempt's number is never used twice.
     attempt_count: int = 0
     # An ended stage has a lease only if it is a cancelled step whose handler has yet to stop.
     lease: Lease | None = None
 
-    # Its idempotency key. See `idempotency.py`.
+    # The main part of the stage's idempotency key. See `idempotency.py`.
 
     key: str = ""
-    # How often the stage, and the stages that it replaced, have completed. It is part of the key.
+    # How often the stage, and the removed stages that it replaced, have completed. This count is the last part of the
+    # idempotency key.
     completions: int = 0
-    # How often a retry or a rerun has taken it back. This keeps the keys of its new steps apart from the old.
+    # How often a retry or a rerun has reset or rewound the stage. The count goes into the idempotency keys of a
+    # workflow's new steps, so that they differ from the keys of its earlier steps.
     resets: int = 0
-    # For a stage that the first release stored: the run's count of continuations, which was part of its key.
+    # For a stage that the first release stored: how often workflows in its run had continued as new, which was part of
+    # its idempotency key.
     released_continuations: int = 0
 
     # A workflow's current history, and why the stage has been asked to stop.

@@ -8,7 +8,7 @@ from heapq import heapify, heappop, heappush
 class Signal:
     """A signal that a run has accepted, without its payload."""
 
-    # It counts the run's signals from 1, in order of arrival. The payload is stored under this number.
+    # The signal's number in its run, from 1, in order of arrival. The payload is stored under this number.
     number: int
     name: str
     size: int
@@ -27,7 +27,7 @@ class Signal:
 
 
 class UnreadSignals:
-    """The signals that waits can take. It finds the oldest of a name, or of all, without a scan."""
+    """The signals that waits can take. The oldest signal, overall or of one name, is found without a scan."""
 
     __slots__ = ("_by_name", "_by_number", "_numbers")
 
@@ -44,7 +44,7 @@ class UnreadSignals:
         return name in self._by_name
 
     def has_before(self, arrival: float) -> bool:
-        """Return whether an unread signal arrived before this point. See `Step.arrival`."""
+        """Return whether any unread signal has a number below `arrival`, and so came first. See `Step.arrival`."""
         return bool(self._numbers) and self._numbers[0] < arrival
 
     def add(self, signal: Signal) -> None:

@@ -1,7 +1,7 @@
 """The records of a workflow's current history, and of each step in it.
 
-A history is a list of entries, numbered from 1. The first entry starts the workflow, each later one gives the
-outcome of a step, and at most one cancels the workflow. Where a field holds an entry's number, 0 means no entry.
+A history is a list of entries, numbered from 1. The first entry starts the workflow, each later one gives the outcome
+of a step, and at most one cancels the workflow. In a field that stores an entry's number, 0 means no entry.
 """
 
 from dataclasses import dataclass, field
@@ -31,7 +31,7 @@ class CancelState(StrEnum):
 class EntryState(StrEnum):
     """Whether a workflow's history has an entry for the outcome of a step."""
 
-    # The step is still open, or its outcome is held back so that outcomes enter in order of arrival.
+    # The step is still open, or its entry is delayed so that outcomes enter the history in order of arrival.
     AWAITED = "AWAITED"
     # The workflow's code will never be told the outcome, as when it has cancelled a wait.
     OMITTED = "OMITTED"
@@ -55,13 +55,14 @@ class Workflow:
     consumed: int = 0
     # The attempt number of the last accepted turn. A worker's cached instance is valid only if it took that turn.
     last_turn: int = 0
-    # It goes up whenever entries are removed or renumbered, so that workers drop their cached instances.
+    # This goes up whenever entries are removed or renumbered, so that workers drop their cached workflow instances.
     history_version: int = 0
     # The version of the workflow rules that the history began with. Every replay uses the same version.
     rules: int = 1
     # For each id that the code has passed to `workflow.patched`, the entry on which it first did.
     patches: dict[str, int] = field(default_factory=dict)
-    # The number of the snapshot that the starting context is stored against, if any. See `snapshots.py`.
+    # The number of the run's context snapshot, if the workflow stores its starting context only as the differences from
+    # that snapshot. See `snapshots.py`.
     snapshot: int | None = None
 
     cancel_state: CancelState = CancelState.NONE
@@ -72,13 +73,14 @@ class Workflow:
     spared: list[int] = field(default_factory=list)
     # The positions of the cancelled or shielded steps that a compensation must wait for. Some may have ended.
     unstopped: list[int] = field(default_factory=list)
-    # The position of a compensation that waits for steps which were dropped from `unstopped` to keep it short.
-    # See `compensations.py`.
+    # If `unstopped` grows long, one compensation takes over the wait for all those steps, and the list is emptied. This
+    # is that compensation's position. Later compensations wait for it to begin. See `compensations.py`.
     held_compensation: int | None = None
 
     # The entry on which the code met the error that failed it. A retry or a rerun goes on from there.
     failed_at: int = 0
-    # The worker reported that none of the steps after `failed_at` was a reaction to the error.
+    # Whether the worker reported that none of the steps after `failed_at` was a reaction to the error, so that the code
+    # has undone nothing.
     uncompensated: bool = False
     # How many turns in a row have stalled.
     stalls: int = 0
@@ -101,7 +103,7 @@ class Workflow:
     entry_times: list[float] | None = None
     # The positions of the steps that a requested cancellation may still be waiting for.
     stopping_steps: list[int] | None = None
-    # The steps that have settled but have no entry yet, as a heap of `(Step.arrival, position)`.
+    # The finished steps whose outcomes have no entry yet, as a heap of `(Step.arrival, position)`.
     held_outcomes: list[tuple[float, int]] | None = None
 
     def request_cancel(self, now: float) -> None:
@@ -113,9 +115,9 @@ class Workflow:
 
 @dataclass(slots=True)
 class Step:
-    """What a stage has when a workflow's code asked for it: its place in that workflow's history."""
+    """The extra record of a stage that a workflow's code asked for: its place in that workflow's history."""
 
-    # It counts the workflow's steps from 1, in the order in which the code asked for them.
+    # The step's number in its workflow, from 1, in the order in which the code asked for the steps.
     number: int
     # A replay must ask for a step of this `StepKind` and this target, such as a handler's name.
     kind: int
@@ -131,8 +133,8 @@ class Step:
     entry_at: float = 0.0
     # The last entry that the code had seen when it cancelled the step, if it did.
     given_up_at: int | None = None
-    # It orders the step's outcome among the run's signals. It is the number of the signal that the step took,
-    # or else a half more than the number of signals that had arrived when the step ended.
+    # Where the step's outcome falls among the run's signals, which are numbered in order of arrival. A wait for a
+    # signal has that signal's number. Another step has 3.5, say, if it ended after signal 3 and before signal 4.
     arrival: float = 0.0
 
     # These three identify the step when its workflow runs again: its place in the code, a digest of its input,

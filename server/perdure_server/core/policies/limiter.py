@@ -13,7 +13,8 @@ from perdure.v1 import run_pb2
 from perdure_server.core.changes import EndedAttempt
 from perdure_server.core.policies.rules import Policy
 
-# A value of `Limiter.due_at` that is always due. It means that the limiter has capacity, and may hold stages.
+# A value of `Limiter.due_at` that is always due. It means that the limiter has capacity, and that stages may be waiting
+# in its queue.
 HAS_CAPACITY = 0.0
 
 # To bound a limiter's size, the starts in one rate period are kept in this many groups. Each start counts as if it
@@ -47,7 +48,7 @@ class Limiter:
     stopping: dict[str, tuple[str, float]] = field(default_factory=dict)
 
     def capacity(self, policy: Policy | None, now: float) -> float:
-        """Return how many more attempts may start now. This also drops the starts that the rate no longer counts."""
+        """Return how many more attempts may start now. This also forgets the starts that are older than `rate.per`."""
         if policy is None:
             return inf
 
@@ -103,8 +104,8 @@ class Limiter:
         if policy.breaker is None or is_healthy is None or (is_healthy and not self.failures):
             return
 
-        # While the breaker is open, only the probe counts. Other attempts began before it opened, so they say
-        # nothing new.
+        # While the breaker is open, only the outcome of the probe (the one trial attempt after the cooldown) counts.
+        # Other attempts began before the breaker opened, so they say nothing new.
         if was_probe or not self.is_tripped(policy):
             self.failures, self.failed_at = (0, 0.0) if is_healthy else (self.failures + 1, now)
 

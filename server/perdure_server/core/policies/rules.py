@@ -61,9 +61,10 @@ class Policy:
         return self.name + _SEPARATOR + value
 
     def covers(self, other: "Policy") -> bool:
-        """Return whether a limiter of this policy treats alike all of a handler's stages at one limiter of `other`.
+        """Return whether this policy's conditions and `per_label`, ignoring the handler, are no finer than `other`'s.
 
-        If so, once it blocks one of those stages, it is known to block them all.
+        If so, the stages of one handler that wait at one limiter of `other` all share one limiter of this policy. When
+        that limiter blocks one of those stages, it is known to block them all.
         """
         return (
             self.pipeline in ("", other.pipeline)

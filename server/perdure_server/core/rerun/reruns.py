@@ -45,7 +45,8 @@ def rerun(run: Run, stage_name: str, ctx: DecisionContext, *, force: bool) -> No
         return
 
     if stage_name and isinstance(kind := run.stage_named(stage_name).kind, SignalWaitKind):
-        # A wait that is rerun by name does not give its signal back, so it waits for a new signal.
+        # Forget the signal that the named wait had taken, so that the reset does not make it unread again. The wait
+        # then needs a new signal.
         kind.taken = None
     resetting.reset(run, downstream, ctx)
     rewinding.apply(plan, ctx)
@@ -97,8 +98,8 @@ def _outermost_live_workflows(run: Run, discarded: set[Stage]) -> list[Stage]:
 def can_be_stopped(stage: Stage) -> bool:
     """Return whether a rerun or a skip must let this stage's code compensate first.
 
-    A workflow that has asked for no steps has nothing to undo. A stalled workflow's code cannot run, and a rerun is
-    the way out of a stall, so it is not waited for either.
+    A workflow that has asked for no steps has nothing to undo. Nor does a rerun or a skip wait for a stalled workflow,
+    whose code cannot run: they are the way out of a stall.
     """
     is_stalled = stage.workflow is not None and stage.workflow.stalls > 0
     if not cancelling.can_compensate(stage) or is_stalled:
@@ -154,8 +155,8 @@ def _plan(run: Run, stage_name: str, force: bool) -> rewinding.Plan:
 
 def _refuse_if_cut_off(run: Run, stage: Stage) -> None:
     """Raise `Conflict` if the stage could not run even after a reset, because of a dependency or an ancestor."""
-    # Any rerun of a cancelled run also resets the cancelled stages, so there only a dependency that really failed
-    # blocks this stage.
+    # Any rerun of a cancelled run also resets the cancelled stages. So in such a run, a cancelled dependency does not
+    # block this stage, and only a failed one does.
     only_cancelled = run.status is RunStatus.CANCELLED and stage.status is not StageStatus.UPSTREAM_FAILED
     if stage.follows_failure and not stage.run_if_failed and not only_cancelled:
         raise Conflict(f"stage {stage.name!r} depends on a stage that failed; rerun or skip that one")

@@ -1,7 +1,7 @@
 """Resets and removes stages, for a rerun, a skip, or a workflow that starts again.
 
-`graph/progress.py` only ever sets the flags for failure and settling, and cannot take them back. So after any
-change here, `rebuild` clears those flags and computes them again from the stages' statuses.
+`graph/progress.py` only ever sets a stage's `failing`, `follows_failure` and `settled` flags, and cannot clear them. So
+after any change here, `rebuild` clears those flags and computes them again from the stages' statuses.
 """
 
 from collections.abc import Iterable, Sequence
@@ -64,8 +64,8 @@ def remove(
     """Remove stages and their descendants from the run, and give back the signals that they took.
 
     The effects of the `preserved` stages must not happen again, so a stage that replaces one of them gets the same
-    idempotency key. If it replaces a completed step that has no children and the same input, it also gets that
-    step's output, without running.
+    idempotency key. If the preserved stage is a completed step with no children, and is neither a workflow nor a wait
+    for a signal, a replacement with the same input also gets its output, without running.
     """
     for member in [member for root in roots for member in run.subtree(root)]:
         completed = member.status is StageStatus.COMPLETED
@@ -132,7 +132,7 @@ def rebuild_below(run: Run, workflow: Stage, former: Sequence[Stage], ctx: Decis
 def _recompute(
     run: Run, to_derive: list[Stage], ctx: DecisionContext, failure_stays: Stage | None = None
 ) -> None:
-    """Clear the stages' flags for failure and settling, except on `failure_stays`, and advance the graph again.
+    """Clear `settled`, `failing` and `follows_failure`, except on `failure_stays`, and advance the graph again.
 
     Only the stages whose state comes out different are written.
     """
@@ -182,7 +182,10 @@ def _clear(run: Run, stage: Stage, ctx: DecisionContext) -> None:
 
 
 def _bypass_removed(run: Run, candidates: Sequence[Stage], ctx: DecisionContext) -> None:
-    """Redirect each dependency on a removed stage to its nearest remaining ancestor, which may add it again."""
+    """Redirect each dependency on a removed stage to that stage's nearest remaining ancestor.
+
+    The ancestor may add the removed stage again when it reruns.
+    """
     survivor: dict[int, int] = {}
     for stage in candidates:
         if stage.removed and stage.parent is not None:

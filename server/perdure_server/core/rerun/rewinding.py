@@ -39,7 +39,7 @@ class Plan:
     resets: list[Stage] = field(default_factory=list)
     # For each workflow to rewind, the first entry that its code will no longer have seen.
     rewinds: dict[Stage, int] = field(default_factory=dict)
-    # The steps to remove, because the code asked for them on or after that entry.
+    # The steps to remove, because the code asked for them on or after their workflow's entry in `rewinds`.
     removals: list[Stage] = field(default_factory=list)
     # The removed stages whose effects must not happen again. See `resetting.remove`.
     preserved: set[Stage] = field(default_factory=set)
@@ -76,8 +76,9 @@ class Plan:
             self._rewind(stage, _resume_point(self.run, stage))
 
     def name(self, stage: Stage) -> None:
-        """Plan to run the stage that an operator named afresh, and to rewind each ancestor workflow that has moved
-        past it.
+        """Plan to start afresh the stage that an operator named.
+
+        Each workflow above that stage is rewound to where its code was still awaiting it.
         """
         if isinstance(stage.kind, RunStartKind):
             raise Conflict(f"step {stage.name!r} started a separate run; rerun that one")
@@ -120,7 +121,7 @@ class Plan:
                 self._redo(child, step)
 
     def _preserve_effects(self, removed: list[Stage]) -> None:
-        """Add removed steps and their descendants to `preserved`, except workflows that have compensated."""
+        """Mark removed steps and their descendants as not to be repeated, except workflows that have compensated."""
         unvisited = list(removed)
         while unvisited:
             stage = unvisited.pop()
@@ -189,8 +190,8 @@ def _stopped_at(stage: Stage) -> int:
     workflow = stage.workflow
     assert workflow is not None
     entry = workflow.failed_at or workflow.consumed + 1
-    # A child workflow, or a workflow that timed out, resumes from before its cancel entry. A cancelled run's own
-    # workflow does not: it resumes the compensation that failed.
+    # A child workflow, or a workflow that timed out or reached a limit, resumes from before its cancel entry. The
+    # top-level workflow of a cancelled run keeps that entry, and resumes the compensation that failed.
     if workflow.cancel_entry and (stage.in_workflow or stage.stop_reason == StopReason.FAIL):
         return min(entry, workflow.cancel_entry)
     return entry
@@ -199,8 +200,8 @@ def _stopped_at(stage: Stage) -> int:
 def _resume_point(run: Run, stage: Stage) -> int:
     """Return the entry from which the workflow resumes.
 
-    That is where it stopped, or earlier if a step failed to start its run. Only the turn that asks for such a step
-    has the pipeline, so the code must ask again.
+    That is where the code failed or was cancelled, or earlier if a step failed to start its separate run. The pipeline
+    of such a step is not stored, so the code must ask for the step again.
     """
     entry = _stopped_at(stage)
     unstarted = (
@@ -247,7 +248,7 @@ def _lacks_result(child: Stage, step: Step, entry: int) -> bool:
 
 
 def _was_ended_by_cancellation(owner: Stage, step: Step, entry: int) -> bool:
-    """Return whether a cancel entry before `entry`, which the rewind keeps, ended the code's await of this step."""
+    """Return whether the code stopped awaiting this step because of a cancel entry that comes before `entry`."""
     workflow = owner.workflow
     assert workflow is not None
     is_spared = step.kind == STEP_KIND_SLEEP or step.number in workflow.spared
@@ -311,7 +312,7 @@ def _first_removed_signal(run: Run, owner: Stage, first_forgotten: int) -> float
 def _hold_outcomes_after(run: Run, owner: Stage, signal_entry: float) -> None:
     """Take the outcomes after `signal_entry` out of the history, until the code has asked for that signal again.
 
-    `workflows/history.py` explains why outcomes are held back.
+    Otherwise those outcomes would overtake the signal. See `workflows/history.py`.
     """
     later = [
         (child, step)
@@ -321,7 +322,8 @@ def _hold_outcomes_after(run: Run, owner: Stage, signal_entry: float) -> None:
     later.sort(key=lambda each: each[1].entry, reverse=True)
     for rank, (child, step) in enumerate(later, 1):
         step.await_entry()
-        # Outcomes that came between the same two signals keep their order, so races keep their winners.
+        # Give the outcomes that came between the same two signals distinct arrivals in their old order, so that a race
+        # between steps has the same winner as before.
         if taken_by(child) is None:
             step.arrival = int(step.arrival) + 0.5 / (rank + 1)
 

@@ -62,8 +62,8 @@ def _skip_with_its_appends(run: Run, stage: Stage, ctx: DecisionContext) -> list
 def _unblocked_by_skipping(run: Run, skipped: Stage) -> Iterator[Stage]:
     """Return the stages to reset after a failed stage is skipped.
 
-    They are the UPSTREAM_FAILED stages downstream of it. Unless another failure still blocks such a stage, the
-    stages after it are reset too, so that a `run_if_failed` stage runs after it again.
+    They are the UPSTREAM_FAILED stages downstream of the skipped stage. For each of them that no other failure still
+    blocks, the stages downstream of it are reset too. So a `run_if_failed` stage that has already run will run again.
     """
     blocked = [
         each for each in resetting.downstream(run, [skipped]) if each.status is StageStatus.UPSTREAM_FAILED

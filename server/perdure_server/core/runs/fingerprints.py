@@ -38,7 +38,8 @@ def _hash(data: bytes) -> str:
 def _canonical(message: Message) -> list[tuple[int, Any]]:
     fields: list[tuple[int, Any]] = []
     for field, value in message.ListFields():
-        # The first release sent no hints, and a request that it stored must still match.
+        # Hints are left out, so that a repeated request still matches a fingerprint from the first release, which had
+        # no hints.
         if field.name.endswith("_hints"):
             continue
         is_json = field.name.endswith("_json")

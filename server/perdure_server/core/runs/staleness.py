@@ -1,4 +1,4 @@
-"""Refuses a control action if the things that it would act on have changed since the caller viewed the run.
+"""Refuses an operator's action if what it would act on has changed since the operator viewed the run.
 
 The caller sends the run's version that it saw, `seen`. Heartbeats raise the version too, so a comparison with the
 current version would refuse too often. Instead, a stage records the version at which it last ended or was reset,

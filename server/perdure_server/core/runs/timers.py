@@ -1,4 +1,4 @@
-"""What happens when a stage's timer fires. A stage has one timer, `due_at`, and its status says what that is for."""
+"""What happens when a stage's timer fires. A stage has one timer, `due_at`, whose meaning depends on its status."""
 
 from typing import assert_never
 
@@ -47,7 +47,8 @@ def wake(run: Run, stage: Stage, ctx: DecisionContext) -> None:
             | StageStatus.WAITING_FOR_APPROVAL
             | StageStatus.WAITING_FOR_SIGNAL
         ):
-            # In these statuses the timer is only ever for the deadline, so it is set to that again.
+            # In these statuses the only purpose of the timer is the deadline, which has not come. So set the timer to
+            # the deadline.
             stage.due_at = stage.deadline
             ctx.touch(run, stage)
         case _:
@@ -56,7 +57,7 @@ def wake(run: Run, stage: Stage, ctx: DecisionContext) -> None:
 
 
 def _stop_waiting_for_handler(run: Run, stage: Stage, ctx: DecisionContext) -> None:
-    """The lease of a cancelled step has expired before its worker reported that the handler had stopped."""
+    """Stop waiting for a cancelled step's handler, whose lease has expired, unless a grace period still applies."""
     if stage.lease and (grace_ends_at := leases.grace_ends_at(run, stage.lease, ctx)) > ctx.now:
         stage.due_at = grace_ends_at
         ctx.touch(run, stage)

@@ -49,7 +49,7 @@ class Schedule:
     queued_count: int
     # The cost of starting the schedule's pipeline once. See `costs.py`.
     pipeline_cost: int
-    # It goes up with every transaction that changes the schedule.
+    # This goes up with every transaction that changes the schedule.
     version: int
 
     @property
@@ -63,8 +63,8 @@ class Schedule:
 @dataclass(slots=True)
 class Tick:
     scheduled_for: float
-    # A unique id if the tick was triggered by hand. It is empty otherwise, so that each scheduled time has one
-    # record.
+    # A unique id if the tick was triggered by hand. Otherwise the id is empty, so that the table's key allows only one
+    # record for each scheduled time.
     trigger_id: str = ""
     outcome: TickOutcome = TickOutcome.QUEUED
     backfilled: bool = False

@@ -51,7 +51,7 @@ def decide(run: Run, stage_name: str, by: str, comment: str, ctx: DecisionContex
 
 
 def refuse_if_rerun_since(run: Run, stage_name: str, began_at_micros: int) -> None:
-    """Raise `Conflict` unless the stage began at the time that the caller saw, as it has not after a rerun."""
+    """Raise `Conflict` if the stage's `began_at` is not the time that the caller saw, which means it was rerun."""
     if round((run.stage_named(stage_name).began_at or 0) * 1e6) != began_at_micros:
         raise Conflict(f"stage {stage_name!r} has been rerun since you looked, so look at it again")
 

@@ -23,8 +23,8 @@ def deliver(run: Run, name: str, payload_json: str, signal_id: str, ctx: Decisio
     while (stage := run.first_waiting_for(name)) and stage.due_at is not None and stage.due_at <= ctx.now:
         timers.wake(run, stage, ctx)
     run.require_open("it takes no more signals")
-    # Signals that were set aside don't count toward the limit, or one faulty sender could block all others for
-    # ever.
+    # Signals whose payloads a workflow could not read stay unread for ever. They don't count toward the limit, or one
+    # faulty sender could block all others.
     if stage is None and len(run.unread) >= limits.UNREAD_SIGNALS:
         raise Conflict(f"run {run.id} already holds {run.unread_count} unread signals, which is the limit")
 

@@ -31,9 +31,10 @@ def deliver_returned(run: Run, ctx: DecisionContext) -> list[Stage]:
 
 
 def give_back_unused(run: Run, discarded: Stage, ctx: DecisionContext) -> None:
-    """Give back the signals that a step consumed to no effect, because no code will use the step's outcome.
+    """Make the signals that a step consumed unread again, because no code will use the step's outcome.
 
-    If the step is a child workflow, these are the signals that it has read since it last had an effect.
+    If the step is a child workflow, only the signals that it has read since its last effect are given back. An effect
+    is a write to the context, or a step that ran a handler or started a run.
     """
     if not run.signal_count:
         return
@@ -95,8 +96,8 @@ def _last_effects(run: Run, root: Stage) -> dict[Stage, int]:
     acted_at: dict[Stage, int] = {}
     for stage in reversed(list(run.subtree(root))):
         if stage.workflow is not None:
-            # In a workflow that returned, clean-up steps don't count, since they did not act on the result that is
-            # being discarded.
+            # If the workflow returned normally, its clean-up steps (in `except` or `finally`) don't count as effects.
+            # They did not act on the result that is being discarded.
             counts_cleanup = stage.status is not StageStatus.COMPLETED
             effects = (
                 step.asked_at

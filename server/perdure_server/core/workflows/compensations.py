@@ -18,7 +18,7 @@ _FEW_EDGES = 10
 
 
 def add_dependencies(run: Run, workflow: Workflow, turn: TurnResult, planned: Sequence[Planned]) -> None:
-    """Make each planned step that may be a compensation wait for the workflow's unstopped steps."""
+    """Make each new step that may be a compensation wait for the cancelled or shielded steps that are still open."""
     if not workflow.unstopped and workflow.held_compensation is None:
         return
 
@@ -40,7 +40,7 @@ def may_follow(stage: Stage, earlier: Stage) -> bool:
 
 
 def rebuild_unstopped(run: Run, stage: Stage, workflow: Workflow) -> None:
-    """Rebuild `workflow.unstopped` after a rerun, which may have removed the compensation that waited for them."""
+    """Rebuild `workflow.unstopped` after a rewind, which may have removed the compensation that took the list over."""
     if workflow.held_compensation is not None:
         workflow.held_compensation = None
         workflow.unstopped = [

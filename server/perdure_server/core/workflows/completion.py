@@ -29,8 +29,8 @@ def end(run: Run, stage: Stage, turn: TurnResult, changed: list[Stage], ctx: Dec
     assert workflow is not None
     history.give_back_unseen_signals(run, stage, workflow, ctx)
 
-    # A child workflow's result is ordered among the run's signals by the last outcome that the child saw. So its
-    # parent sees the same order however late the child's worker was.
+    # When a child workflow returns, its result takes the `arrival` of the last outcome that its code saw. So the parent
+    # sees the result in the same order among the run's signals, however late the child's worker was.
     last = history.step_of(run, stage, workflow.consumed)
     if stage.step and last and last.step and turn.HasField("output_json"):
         stage.step.arrival = last.step.arrival

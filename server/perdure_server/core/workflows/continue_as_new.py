@@ -1,6 +1,4 @@
-"""Restarts a workflow with an empty history, and deletes its old steps, so that it can run for years in bounded
-space.
-"""
+"""Restarts a workflow with an empty history and deletes its old steps, so that it can run in bounded space."""
 
 from perdure._shared import limits
 from perdure._shared.enums import StageStatus
@@ -13,7 +11,8 @@ from perdure_server.core.model.stage import STAGE_BYTES, Stage
 from perdure_server.core.rerun import resetting
 from perdure_server.core.waits import taken_signals
 
-# The log lines of at least this many continuations are kept, and those of at most twice as many.
+# Old log lines are deleted each time the workflow has continued as new this many times. The lines of at least this many
+# continuations are kept, and of at most twice as many.
 _CONTINUATIONS_LOGGED = 10
 # Deleting a payload costs about a quarter as much as writing it.
 _DELETION_SHARE = 4
@@ -22,7 +21,7 @@ _DELETION_SHARE = 4
 def apply(run: Run, stage: Stage, ctx: DecisionContext) -> None:
     """Delete the workflow's history and steps, and make it READY.
 
-    Its steps must have settled, and its new input be set.
+    All the steps must have finished, and the caller must have stored the new input.
     """
     descendants = resetting.descendants(run, stage)
     output_sizes = {each: each.output_size + each.progress_size + each.error_size for each in descendants}

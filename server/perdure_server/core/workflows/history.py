@@ -4,9 +4,9 @@ A history has no table of its own. Each step records the number of the entry tha
 
 The code must see events in their order of arrival, even if its worker has fallen behind. But a signal can enter the
 history only after the code has asked for it. So while the code has entries left to process and a signal is unread,
-every outcome that arrived after that signal is *held back*. Held outcomes are written one at a time, whenever the
-code has caught up, which gives it the chance to ask for the signal first. Outcomes are also held back while a child
-workflow has yet to see an older signal, since the parent might react to them by cancelling that child.
+every outcome that arrived after that signal is delayed. Delayed outcomes are written one at a time, whenever the code
+has caught up, which gives it the chance to ask for the signal first. Outcomes are also delayed while a child workflow
+has yet to see an older signal, since the parent might react to them by cancelling that child.
 """
 
 from collections.abc import Iterable
@@ -30,7 +30,7 @@ _STALE_SECONDS = 1
 
 
 def begin(run: Run, stage: Stage, rules: int, ctx: DecisionContext) -> None:
-    """Start a new history for the stage. Its first entry holds the run's context as it is now."""
+    """Start a new history for the stage. Its first entry contains the run's context as it is now."""
     seed = f"{ctx.random.getrandbits(128):032x}"
     stage.workflow = Workflow(
         seed, ctx.now, last_entry_at=ctx.now, context_size=run.context_size, rules=rules
@@ -45,14 +45,15 @@ def begin(run: Run, stage: Stage, rules: int, ctx: DecisionContext) -> None:
 
 
 def queue_outcome(run: Run, stage: Stage, ctx: DecisionContext) -> None:
-    """Queue the outcome of a step that has settled, for `review` to write, or omit it if no code will read it."""
+    """Queue a finished step's outcome for `review` to write to the history, or omit it if no code will read it."""
     owner, step = run.parent_of(stage), stage.step
     assert owner is not None and owner.workflow is not None and step is not None
     if not step.is_awaited:
         return
 
-    # The code is not told of a wait that was cancelled. Nor is it told how the steps ended that the workflow's own
-    # cancellation stopped: it would begin to compensate for them, and then be cancelled in the middle of that.
+    # Two kinds of outcome are omitted. One is that of a cancelled wait. The other is that of a handler's step which
+    # ends while the workflow is being cancelled, unless it is a clean-up or shielded step. The code would begin to
+    # compensate for that step, and then be cancelled in the middle of doing so.
     if stage.kind.runs_handler:
         is_omitted = owner.workflow.cancel_state is CancelState.REQUESTED and not step.is_protected
     else:
@@ -103,14 +104,17 @@ def review(run: Run, stage: Stage, ctx: DecisionContext) -> None:
 
 
 def retract(run: Run, stage: Stage, number: int, ctx: DecisionContext) -> bool:
-    """Remove an entry that no accepted turn has seen, unless its step is protected. Return whether it was removed."""
+    """Remove an entry that no accepted turn has seen, and return whether it was removed.
+
+    The entry of a clean-up step or a shielded step is never removed.
+    """
     workflow, child = stage.workflow, step_of(run, stage, number)
     assert workflow is not None and workflow.entries is not None
     if child is None or child.step is None or child.step.is_protected or number <= workflow.consumed:
         return False
 
-    # Later outcomes are removed too, so that they don't overtake this one. Only sleeps and protected steps keep
-    # their entries.
+    # Later outcomes are removed too, so that they don't overtake this one. Only sleeps, clean-up steps and shielded
+    # steps keep their entries.
     later = list(run.at(position for position in workflow.entries[number:] if position is not None))
     del workflow.entries[number - 1 :]
     for each in later:
@@ -131,9 +135,8 @@ def retract(run: Run, stage: Stage, number: int, ctx: DecisionContext) -> bool:
 def refresh_entry_times(run: Run, stage: Stage, ctx: DecisionContext) -> None:
     """Give the entries that the code has yet to see the current time, if they are old, as after a pause or outage.
 
-    The code's new timers count from the current time, so `workflow.now()` must not lag far behind it. Only the
-    first unseen entry's stored time changes, since an entry's time is never earlier than that of the entry before
-    it.
+    The code's new timers count from the current time, so `workflow.now()` must not lag far behind. Only the first
+    unseen entry's stored time has to change, because each later entry is read as no earlier than the entry before it.
     """
     workflow = stage.workflow
     assert workflow is not None
@@ -155,7 +158,7 @@ def refresh_entry_times(run: Run, stage: Stage, ctx: DecisionContext) -> None:
 
 
 def _write_outcomes(run: Run, stage: Stage, workflow: Workflow, ctx: DecisionContext) -> None:
-    """Write the queued outcomes to the history in order of arrival, until one of them must be held back."""
+    """Write the queued outcomes to the history in order of arrival, stopping at one that would overtake a signal."""
     if workflow.held_outcomes is None:
         workflow.held_outcomes = [
             (step.arrival, child.position)
@@ -166,8 +169,9 @@ def _write_outcomes(run: Run, stage: Stage, workflow: Workflow, ctx: DecisionCon
 
     is_stopping = workflow.cancel_state is CancelState.REQUESTED
 
-    # Handlers' results with no signal between them are written together. Otherwise each result of a wide fan-out
-    # would take a turn.
+    # `batch` is the `arrival` of the handler's result that was just written. Other handlers' results with the same
+    # arrival have no signal between them, and are written with it. Otherwise each result of a wide fan-out would take a
+    # turn.
     batch = None
     while workflow.held_outcomes:
         arrival, position = workflow.held_outcomes[0]

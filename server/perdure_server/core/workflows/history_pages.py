@@ -32,8 +32,8 @@ class Draft:
     size: int
     payload: PayloadKey | None = None
     context: Sequence[PayloadKey] = ()
-    # False for a history under the first workflow rules. The first release's workers may replay such a history
-    # and ignore hints, so a worker that used the hints could read other values than they do.
+    # False if the history began under version 1 of the workflow rules. Workers of the first release may replay such a
+    # history, and they ignore hints. A newer worker that got the hints could read different values.
     sends_hints: bool = True
 
     def finish(self, payloads: Mapping[PayloadKey, str]) -> wire.HistoryRecord:
@@ -84,8 +84,8 @@ def page(run: Run, stage: Stage, entries: int, steps: int, max_bytes: int, *, at
 def first_drafts(run: Run, stage: Stage, entries: int, steps: int, count: int) -> list[Draft]:
     """Return the next `count` records, whatever their size.
 
-    The run needs to have only some stages loaded: the next `count` steps, and the steps of the next `count`
-    entries.
+    The run may be partly loaded. It needs only the next `count` steps, and the steps whose outcomes are in the next
+    `count` entries.
     """
     return [draft for _, draft in zip(range(count), _drafts(run, stage, entries, steps), strict=False)]
 

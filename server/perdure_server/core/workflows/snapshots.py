@@ -45,7 +45,7 @@ def record_changed_keys(run: Run, keys: Iterable[str]) -> None:
 
 
 def payload_keys(run: Run, stage: Stage, workflow: Workflow) -> list[PayloadKey]:
-    """Return the keys of the payloads that hold the workflow's starting context, in the order that `restore` needs."""
+    """Return the keys of the payloads that make up the workflow's starting context, in the order for `restore`."""
     own = [(run.id, stage.position, Payload.CONTEXT.value)] if workflow.context_size else []
     return own if workflow.snapshot is None else [(run.id, workflow.snapshot, Payload.SNAPSHOT.value), *own]
 

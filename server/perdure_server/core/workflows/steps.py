@@ -41,8 +41,8 @@ def plan(run: Run, stage: Stage, turn: TurnResult) -> list[planning.Planned]:
         raise too_many_stages(run, turn)
 
     if len(turn.steps) > 1:
-        # A single pipeline that is over the limit is not counted here. Its own step fails, which the code can
-        # catch.
+        # Limit the total stages of the runs that this turn starts. A pipeline that is too large by itself is left out
+        # of the total, because only its own step fails, and the code can catch that.
         counts = (len(new.start_run.stages) for new in turn.steps)
         started = sum(count for count in counts if count <= limits.STAGES)
         validation.check_count(
@@ -183,8 +183,8 @@ def _end_if_decided(
 def _is_same(former: Step, step: Step) -> bool:
     """Return whether a new step may reuse the result of the removed step that it replaces.
 
-    The inputs must be equal, except for a step that starts a run. No idempotency key would prevent a second run
-    there.
+    The inputs must be equal. A step that starts a run is reused even if they differ, because no idempotency key would
+    prevent it from starting a second run.
     """
     return step.kind == wire.STEP_KIND_START or former.input_digest == step.input_digest
 

@@ -28,7 +28,7 @@ _BACKGROUND_ERROR_BYTES = limits.KIB
 def apply(run: Run, stage: Stage, turn: TurnResult, patch: ContextPatch | None, ctx: DecisionContext) -> None:
     """Apply a turn's result, or raise `InvalidRequest` if it does not fit the workflow's history."""
     _apply(run, stage, turn, patch, ctx)
-    # Ancestor workflows may have been holding outcomes back until this workflow had seen a signal.
+    # Ancestor workflows may have been delaying their own entries until this workflow had seen an older signal.
     if run.descendant_signal_waits:
         progress.advance(
             run, [each for each in run.ancestors(stage) if each.position in run.descendant_signal_waits], ctx
@@ -130,8 +130,7 @@ def _stop_at_limit(
 def _retract_result(
     run: Run, stage: Stage, workflow: Workflow, turn: TurnResult, ctx: DecisionContext
 ) -> bool:
-    """Discard a turn in which the code returned before it had seen its cancellation. Return whether it was
-    discarded.
+    """Discard a turn in which the code returned before it had seen its cancellation, and return whether it did.
 
     Otherwise the workflow would be stopped without compensating. So the entry on which the code returned is removed
     from the history, and the code is replayed and cancelled at that await instead.
@@ -198,8 +197,8 @@ def _suspend(
     """Apply a turn in which the code blocked without ending."""
     transitions.record_attempt(run, stage, AttemptOutcome.SUSPENDED, ctx)
     stage.lease = None
-    # The stage is suspended only after its steps are added, so that the new waits take their signals before any
-    # held outcome is written.
+    # The stage is suspended only after its steps are added. Suspending it writes a delayed outcome to the history, and
+    # the new waits must first take the older signals.
     steps.apply(run, stage, workflow, turn, planned, ctx)
     _await_entries(run, stage, workflow, ctx, wants_turn=turn.more)
 

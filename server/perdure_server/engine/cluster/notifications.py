@@ -1,7 +1,7 @@
 """The notifications that servers on one database send each other after a commit.
 
 A notification only tells other servers to look sooner. Correctness never depends on one: it may be lost, late or
-repeated, and the next sweep finds the same work (`engine/sweep_timer.py`).
+repeated, because every server also searches the database for work regularly (`engine/sweep_timer.py`).
 """
 
 from collections.abc import Iterator
@@ -19,10 +19,11 @@ from perdure_server.engine.waiters import RUN_CHANGED, RUN_ENDED, Waiters
 # One notification: its kind, followed by plain JSON values that depend on the kind.
 Item = tuple[Any, ...]
 
-# The kinds of item, beside RUN_CHANGED and RUN_ENDED. Servers of other releases read these strings too.
-# A queue has stages that no worker has taken. The values are the application and the handler.
+# The kinds of item, beside RUN_CHANGED and RUN_ENDED. Servers of other releases read these strings too. QUEUED says
+# that a queue has stages that no worker has taken. Its values are the application and the handler.
 QUEUED = "queued"
-# A limiter has capacity for stages that it holds. The values are the application, the limiter and the handler.
+# A limiter has capacity again, and stages are waiting in its queue. The values are the application, the limiter and the
+# handler.
 LIMITER_HAS_CAPACITY = "ajar"
 # A timer or a limiter is due at the given time.
 DUE = "due"
@@ -30,7 +31,7 @@ DUE = "due"
 SCHEDULES = "schedules"
 # The server ended an attempt that a worker may still be running. The values are the attempt's key.
 STOPPED = "stopped"
-# Notifications may have been missed, so the receiver should sweep.
+# Notifications may have been missed, so the receiver should search the database for all kinds of work.
 SWEEP = "sweep"
 
 

@@ -1,8 +1,9 @@
 """Sends and receives notifications between the servers on one PostgreSQL database, with NOTIFY and LISTEN.
 
-Notifications are sent after the commit, on a separate connection, because a NOTIFY inside a transaction takes a
-global lock that serialises commits. Every server announces itself regularly with an empty message. A server that
-knows of no other server sends only those announcements, unless it is behind a pooler and so cannot listen.
+Notifications are sent after the commit, on a separate connection, because a NOTIFY inside a transaction takes a global
+lock that serialises commits. Every server announces itself regularly with an empty message. A server that knows of no
+other server sends only those announcements. A server behind a connection pooler cannot listen for announcements, so it
+always sends everything.
 """
 
 import json
@@ -133,9 +134,10 @@ class Notifier:
             self._writer.tell(ReceiveNotifications(items))
 
     def _resynchronize(self) -> None:
-        """Request a sweep and announce this server, after a new connection or on meeting a new server.
+        """Have the engine search the database for work, and announce this server.
 
-        Until then, notifications may have been missed or not sent at all.
+        This is called after connecting and on meeting a new server. Until then, notifications may have been missed or
+        not sent at all.
         """
         self._writer.tell(ReceiveNotifications([(notifications.SWEEP,)]))
         self._announce_at = -inf

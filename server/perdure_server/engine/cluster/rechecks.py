@@ -1,7 +1,8 @@
 """Wakes this server's waiting commands for changes that another server has committed.
 
-A local transaction wakes its waiters directly. For another server's transaction there is only a notification, or a
-sweep. Either one marks the waiters that may be affected, and the next transaction checks those against the database.
+A local transaction wakes its waiters directly. Another server's transaction is noticed only through a notification, or
+at the engine's regular search of the database. Either one marks the waiters that may be affected, and the next
+transaction checks those against the database.
 """
 
 from itertools import islice
@@ -22,7 +23,7 @@ class PendingRechecks:
         # Both are ordered sets. An entry is removed only after the transaction that checked it has committed.
         self.commands: dict[Command[Any], None] = {}
         self.attempts: dict[AttemptKey, None] = {}
-        # The ended attempts whose runs the current transaction could not load. They will be checked again.
+        # The ended attempts whose runs the current transaction could not load. A later transaction checks them again.
         self._locked_attempts: list[AttemptKey] = []
         # The commands and attempts that the current transaction is checking.
         self._in_progress: tuple[list[Command[Any]], list[AttemptKey]] = ([], [])
@@ -35,9 +36,10 @@ class PendingRechecks:
         self.attempts |= dict.fromkeys(waiters.watched_attempts())
 
     def recheck(self, txn: Transaction, waiters: Waiters) -> list[Command[Any]]:
-        """Check a limited number of entries.
+        """Check a limited number of the pending commands and attempts.
 
-        Set `txn.ended_elsewhere`, and return the commands to ask for an answer.
+        Put the attempts that were ended without a worker's result in `txn.ended_elsewhere`. Return the commands that
+        are still waiting, so that the caller asks them for an answer again.
         """
         commands, attempts = (
             list(islice(self.commands, _RECHECKS_PER_TRANSACTION)),

@@ -35,7 +35,7 @@ class Command(Part, Generic[Answer]):
     # The events that the command waits for if it has no answer yet. `answer` is called again in each transaction
     # that touches one of these topics. See `engine/waiters.py`.
     topics: Collection[Hashable] = ()
-    # The topics that are attempts. They are checked against the database, because another server may end them.
+    # The attempts among `topics`. They are also checked against the database, because another server may end them.
     watched_attempts: Collection[AttemptKey] = ()
     # The id of a run that `answer` reads without locking it, through `Transaction.find_read_only`.
     watched_run = ""
@@ -50,7 +50,7 @@ class Command(Part, Generic[Answer]):
     def parts(self) -> Sequence[Part]:
         """Return the parts, which may be committed in different transactions.
 
-        The command is answered after the last.
+        The command is answered once the last part has been decided.
         """
         return (self,)
 
@@ -77,9 +77,7 @@ class Command(Part, Generic[Answer]):
         raise NotImplementedError
 
     def undo(self, answer: Answer) -> "Command[Any] | None":
-        """Return a command that reverses this answer's effect, if one is needed when the caller never got the
-        answer.
-        """
+        """Return a command that reverses this answer's effect if the caller never gets it, or None if unneeded."""
         return None
 
 

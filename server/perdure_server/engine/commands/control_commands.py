@@ -54,7 +54,7 @@ class ChangesOpenStages(RunMutation[Reply]):
 
 
 class RewindsRun(RunMutation[Reply]):
-    """A mutation that derives the state of the run's whole graph again."""
+    """A mutation that can reset stages, after which the state of the run's whole graph is computed again."""
 
     def cost_in(self, run: Run) -> int:
         return run.size + run.stage_count * STAGE_COST // 2

@@ -1,7 +1,7 @@
-"""Brings limiters and held stages in line with a policy that was changed or deleted.
+"""Updates limiters, and the stages that wait at them, after a policy was changed or deleted.
 
-This runs once every server has read the new policy. There may be millions of limiters and held runs, so each command
-here handles only one page of them.
+This runs once every server has read the new policy. There may be millions of limiters and of runs with waiting stages,
+so each command here handles only one page of them.
 """
 
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -64,7 +64,7 @@ class CountRunningAttempts(Command[bool]):
 
 
 class PruneLimiters(Command[str]):
-    """Removes the state that the new policy has no use for from one page of its limiters.
+    """Updates one page of a policy's limiters, dropping the leases and counters that the new policy does not use.
 
     The answer is the `after` of the next page, or an empty string after the last page.
     """
@@ -133,7 +133,7 @@ def _take(txn: Transaction, app: str, names: Sequence[str]) -> list[Limiter]:
 def _live_leases(
     txn: Transaction, policy_name: str, stage_keys: Sequence[tuple[str, int]]
 ) -> Iterator[tuple[str, str]]:
-    """Yield a limiter's name and an attempt's name for each running stage and each limiter of the policy over it."""
+    """Yield a limiter's name and an attempt's name for each of these stages that runs under this policy's limits."""
     txn.spend(len(stage_keys) * STAGE_COST)
     runs = {run.id: run for run in run_reads.runs(txn.connection, {run_id for run_id, _ in stage_keys})}
     for row in bulk.select(txn.connection, tables.stages, stage_keys):

@@ -76,8 +76,8 @@ class AwaitRun(Command[RunState]):
         self.topics = [(RUN_ENDED if after_version is None else RUN_CHANGED, run_id)]
         self.watched_run = run_id
         self._with_output = with_output
-        # SQLite reads a whole output just to find its size. A nominal size limits how many such reads one batch
-        # makes.
+        # SQLite reads a whole output just to find its size. So the command is given a nominal size, which limits how
+        # many such commands go into one batch.
         self.size = 128 * limits.KIB if with_output else 0
         self._after_version = inf if after_version is None else after_version
 

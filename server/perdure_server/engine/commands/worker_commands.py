@@ -18,7 +18,7 @@ from perdure_server.engine.dispatch.task_requests import TaskRequest
 from perdure_server.engine.parts import Part, cost_of_stages
 from perdure_server.engine.transaction import Transaction
 
-# Pages are small, so that the replay of a long history holds up the commit loop only briefly at a time.
+# Pages are small, so that the replay of a long history delays the commit loop only briefly at a time.
 _HISTORY_PAGE_BYTES = 256 * limits.KIB
 _SMALL_RESULT_BYTES = 4 * limits.KIB
 
@@ -51,8 +51,8 @@ class _AttemptPart(Part):
         self.app = app
         self.token = Token.parse(lease_token)
         self.run_ids = (self.token.run_id,)
-        # True once the token's run has been found in the caller's application. Only then may the answer use its
-        # attempts.
+        # True once the token's run has been found in the caller's application. Until then the answer must not reveal
+        # the run's attempts, which could belong to another application.
         self.is_known = False
 
     def find_run(self, txn: Transaction) -> Run | None:
@@ -72,7 +72,7 @@ class _Renewal(_AttemptPart):
         return _cost_of_heartbeat_data(self._heartbeat_data) + self._size if self._size else 0
 
     def can_be_skipped(self) -> bool:
-        """Skip the renewal if its run is locked, unless it carries heartbeat data that would be lost.
+        """Allow the renewal to be skipped if its run is locked, unless it carries logs, progress or secrets.
 
         Otherwise one locked run would delay the whole heartbeat's answer, and the worker could lose its other
         leases.
@@ -85,7 +85,7 @@ class _Renewal(_AttemptPart):
         self.state = self.look_up(txn)
 
     def look_up(self, txn: Transaction) -> wire.LeaseState:
-        """Return the lease's current state. If the run is locked, the lease is reported as still held."""
+        """Return the lease's current state. If the run is locked, report that the worker still holds the lease."""
         run, token, now = txn.find(self.app, self.token.run_id), self.token, txn.ctx.now
         if run is None:
             return wire.LeaseState(held=token.run_id in txn.locked)
@@ -116,7 +116,7 @@ class Heartbeat(Command[wire.HeartbeatResponse]):
         return self._renewals
 
     def answer(self, txn: Transaction) -> wire.HeartbeatResponse | None:
-        """Return the state of every lease, or None if the heartbeat is waiting and all of its leases are still held.
+        """Return the state of every lease, or None to keep waiting if the worker still holds them all.
 
         The renewals are not modified here, because this transaction may be rolled back while the command goes on
         waiting.

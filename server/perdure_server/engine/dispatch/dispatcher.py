@@ -23,7 +23,7 @@ from perdure_server.engine.transaction import Transaction
 from perdure_server.store.queries import work_reads
 from perdure_server.store.queries.work_reads import QueuedStage
 
-# With more than `_FEW_QUEUES` queues to read, one query first finds those that have stages. Then up to
+# If more than `_FEW_QUEUES` queues need reading, one query first finds which of them have stages. Then up to
 # `_QUEUES_PER_TRANSACTION` of those are read, with one query each.
 _FEW_QUEUES, _QUEUES_PER_TRANSACTION = 3, 16
 _MAX_CANDIDATES = 3 * STAGES_PER_TRANSACTION
@@ -39,8 +39,8 @@ class Dispatcher:
         self._drained: set[Queue] = set()
         # The queues that have a waiting task request and are not in `_drained`.
         self._backlogged: set[Queue] = set()
-        # How many stages the last dispatch skipped because of locks. The next one reads that many more, to get past
-        # them.
+        # How many stages the last dispatch skipped because of locks. The next dispatch reads that many extra stages, to
+        # get past them.
         self._locked_count = 0
 
     @property
@@ -72,8 +72,8 @@ class Dispatcher:
     def dispatch(self, txn: Transaction, from_reports: Sequence[TaskRequest], excluded: list[str]) -> None:
         """Lease stages, and put their tasks in `txn.tasks`.
 
-        The waiting task requests take part, and so do `from_reports`, which came with results and do not wait beyond
-        this transaction.
+        Stages go to the waiting long polls, and to `from_reports`. Those are task requests that came with reports of
+        results, and they do not wait beyond this transaction.
         """
         if not (from_reports or txn.ctx.changes.stages or self.has_work):
             return

@@ -2,7 +2,7 @@
 
 Stages are taken in order of priority, and then of the time at which they were queued. Task requests are served
 round-robin, so that work spreads over the workers, but a workflow prefers the worker that ran its last turn. A stage
-that a policy does not admit is held at a limiter.
+that a policy's limit blocks is *held*: it moves to the queue of that limiter.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -22,10 +22,11 @@ from perdure_server.engine.transaction import Transaction
 from perdure_server.store.queries.work_reads import QueuedStage
 
 STAGES_PER_TRANSACTION = 1_000
-# When a candidate's run or limiter has to be locked, those of this many following candidates are locked with it.
+# When a candidate stage's run or limiter has to be locked, the runs or limiters of up to this many following candidates
+# are locked in the same query.
 _LOCKED_TOGETHER = 100
 
-# The inner dictionaries are ordered sets. The task request that is next in the round-robin comes first.
+# The waiting task requests of each queue, as an ordered set. The request that is next in the round-robin comes first.
 RequestsByQueue = dict[Queue, dict[TaskRequest, None]]
 
 
@@ -74,7 +75,7 @@ class Matcher:
         return {queue for _, queued, queue in (*left, *self._candidates) if not queued.limiter}
 
     def _lease_or_hold(self, queued: QueuedStage, queue: Queue) -> bool:
-        """Lease the stage, or hold it at a limiter. Return whether the stage has left its queue."""
+        """Lease the stage, or move it to a full limiter's queue. Return whether it has left its present queue."""
         ctx = self._txn.ctx
         while task_request := self._choose(queued, queue):
             if (run := self._run_of(queued)) is None:
@@ -141,7 +142,7 @@ class Matcher:
         return True
 
     def _consider_next(self, run: Run, run_queue: RunQueueKey, queue: Queue) -> None:
-        """Add the run's next ready stage as a candidate, since that stage has just joined the queue."""
+        """Add the run's next ready stage as a candidate. It joined the shared queue when the previous stage left."""
         if following := fair_queue.first(run, run_queue):
             queued = as_queued(run, following)
             heappush(self._candidates, ((*queued[:2], self._count), queued, queue))
@@ -167,8 +168,9 @@ class Matcher:
             if last_worker.is_worth_a_wait(self._txn.ctx.now - queued.queued_at):
                 return None
 
-        # Prefer a request that came with a report, unless its worker is busier. The report needs a reply anyway, so
-        # the task travels for free, and the waiting long poll need not be answered and renewed.
+        # Prefer a request that came with a report, unless its worker has more tasks than the next worker in the
+        # round-robin. The report needs a reply anyway, so the task travels for free, and no long poll has to be
+        # answered and sent again.
         for task_request in self._from_reports:
             is_same_worker = task_request.session == next_request.session
             is_no_busier = is_same_worker or self._load(task_request) <= self._load(next_request)
@@ -179,7 +181,7 @@ class Matcher:
         return next_request
 
     def _load(self, task_request: TaskRequest) -> int:
-        """Return how many tasks the worker holds, including those leased to it in this transaction."""
+        """Return how many tasks the worker has, including those leased to it in this transaction."""
         return task_request.held_tasks + len(self.batches.get(task_request, ()))
 
     def _has_free_slot(self, task_request: TaskRequest, queue: Queue) -> bool:
@@ -189,7 +191,8 @@ class Matcher:
     def _run_of(self, queued: QueuedStage) -> Run | None:
         """Return the stage's run, loading it if necessary.
 
-        Return None if another server or a large operation holds the run, or if the budget for loading is used up.
+        Return None if another server has locked the run, a large operation is changing it, or the budget for loading is
+        used up.
         """
         txn = self._txn
         if queued.run_id not in txn.runs and queued.run_id not in txn.loader.wanted:

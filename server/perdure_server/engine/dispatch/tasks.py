@@ -30,7 +30,7 @@ _INPUT, _OUTPUT, _PROGRESS = Payload.INPUT.value, Payload.OUTPUT.value, Payload.
 # The bytes to allow for a task's ids and names, and for the protobuf framing of one output.
 _TASK_OVERHEAD = 2_400
 _OUTPUT_OVERHEAD = 16
-# This limit keeps a stage that reads very many outputs from holding up the commit loop for long at a time.
+# This limit keeps a stage that reads very many outputs from delaying the commit loop for long at a time.
 _OUTPUTS_PER_PAGE = 5_000
 
 

@@ -1,15 +1,15 @@
-"""Carries out a large operation: a part that would hold up the commit loop, such as the start of 100,000 stages.
+"""Carries out a large operation: a change that would stall the commit loop, such as the start of 100,000 stages.
 
-The commit loop reserves the part's runs and keeps serving all other runs. The operation has five phases:
+The commit loop sets the affected runs aside and keeps serving all other runs. The operation has five phases:
 
-1. Claim: mark the runs as busy, so that other servers leave them alone.
-2. Prepare: decide the part on another thread, from a snapshot (`preparing.py`).
+1. Mark: set `busy_until` in the rows of the runs, so that other servers leave them alone.
+2. Prepare: decide the part on another thread, from a database snapshot (`preparing.py`).
 3. Store: save the resulting writes as *pieces*, which change nothing yet (`store/queries/operations.py`).
-4. Commit: in one transaction, check that the snapshot is still current and write the runs' own rows.
+4. Commit: in one transaction, check that nothing which was read has changed, and write the runs' own rows.
 5. Apply: carry out the pieces, one in each transaction.
 
 A crash before the commit leaves the runs unchanged. After the commit, any server can apply the remaining pieces. The
-claim only avoids wasted work: it is the check in phase 4 that makes the operation safe.
+busy mark only avoids wasted work: it is the check in phase 4 that makes the operation safe.
 """
 
 from collections.abc import Callable, Generator, Hashable, Iterator
@@ -28,7 +28,7 @@ from perdure_server.engine.commands.base import Command
 from perdure_server.engine.operations.preparing import PreparedOperation
 from perdure_server.engine.parts import Part
 from perdure_server.engine.run_cache import RunCache
-from perdure_server.engine.run_loader import MAX_CLAIM_SECONDS
+from perdure_server.engine.run_loader import MAX_BUSY_SECONDS
 from perdure_server.engine.schedules.tick_store import OPEN
 from perdure_server.engine.transaction import Transaction
 from perdure_server.store import bulk
@@ -37,8 +37,9 @@ from perdure_server.store.queries import operations as stored
 from perdure_server.store.queries import receipt_reads, run_reads, schedules
 
 _STORED_AT_ONCE_BYTES = MIB
-# A claim lasts a base time plus a time for each byte. It doubles after each try that could not be committed.
-_CLAIM_SECONDS, _CLAIM_SECONDS_PER_BYTE = 5, 0.25 / MIB
+# A run's busy mark lasts a base time, plus a time for each byte of the work. The total doubles after each try that
+# could not be committed.
+_BUSY_SECONDS, _BUSY_SECONDS_PER_BYTE = 5, 0.25 / MIB
 
 
 class OperationTransaction(Command[tuple[Any]]):
@@ -80,12 +81,13 @@ class Operation:
         self._random = Random(random.getrandbits(64))
         self.id = Ids(self._random).make(now)
         self._cost = cost
-        # The part is decided as of this time, when its runs were reserved. This server has not changed them since,
-        # and has renewed none of their leases.
+        # The part is decided as of this time, when the operation was queued. This server has not changed the part's
+        # runs since, and has renewed none of their leases.
         self.decided_at = now
-        # The timeline on which the runs were claimed. The operation commits only on that same timeline.
+        # `Transaction.timeline` when the runs were marked busy. If it changes, the database may have lost commits, and
+        # the operation must not commit.
         self._timeline = ""
-        self._claimed_until: float | None = None
+        self._marked_until: float | None = None
         self._is_finished = False
 
     def script(self) -> Script:
@@ -94,7 +96,7 @@ class Operation:
         If the part ends up neither committed nor refused, the commit loop decides it again later.
         """
         try:
-            if not self.part.is_abandoned and (prepare := (yield OperationTransaction(self._claim))):
+            if not self.part.is_abandoned and (prepare := (yield OperationTransaction(self._mark_busy))):
                 yield from self._carry_out(prepare)
         except PerdureError as error:
             self.part.refusal = error
@@ -129,18 +131,18 @@ class Operation:
         self.part.committed_in = self._timeline if prepared.refusal is None else None
         self._is_finished = True
 
-    def _claim(self, txn: Transaction) -> Callable[[], PreparedOperation] | None:
-        """Claim the runs, and return the function that prepares the operation. Return None if a run is already busy."""
+    def _mark_busy(self, txn: Transaction) -> Callable[[], PreparedOperation] | None:
+        """Mark the runs busy, and return the function that prepares the operation, or None if a run is already busy."""
         runs = run_reads.runs(txn.connection, self.part.run_ids, "FOR UPDATE")
         if any(map(txn.loader.is_busy, runs)):
             return None
 
         size = sum(run.size for run in runs)
         if txn.shared and runs:
-            seconds = _CLAIM_SECONDS + max(size, self._cost // 2) * _CLAIM_SECONDS_PER_BYTE
-            seconds = min(seconds * 2 ** min(self.part.tries, 4), MAX_CLAIM_SECONDS)
-            self._claimed_until = txn.ctx.now + seconds
-            stored.set_busy_until(txn.connection, [run.id for run in runs], self._claimed_until)
+            seconds = _BUSY_SECONDS + max(size, self._cost // 2) * _BUSY_SECONDS_PER_BYTE
+            seconds = min(seconds * 2 ** min(self.part.tries, 4), MAX_BUSY_SECONDS)
+            self._marked_until = txn.ctx.now + seconds
+            stored.set_busy_until(txn.connection, [run.id for run in runs], self._marked_until)
 
         cache = RunCache()
         cache.put_back(filter(None, map(txn.cache.take, self.part.run_ids)), txn.ctx.now)
@@ -210,7 +212,7 @@ class Operation:
         return False
 
     def _finish(self, prepared: PreparedOperation, txn: Transaction) -> None:
-        """End the claim, and pass the operation's changes to `txn`, which caches the runs and wakes their waiters."""
+        """Clear the runs' busy marks, and pass the changes to `txn`, which caches the runs and wakes their waiters."""
         decided, now = prepared.txn, txn.ctx.now
         stored.set_busy_until(txn.connection, prepared.run_versions, now)
         for run in decided.runs.values():
@@ -219,15 +221,13 @@ class Operation:
         txn.adopt_changes(decided)
 
     def _release(self, txn: Transaction) -> None:
-        """End the claim of an operation that did not complete, and have its uncommitted pieces discarded.
+        """Clear the busy marks of an operation that did not complete, and have its uncommitted pieces discarded.
 
-        No lease could be renewed while the runs were reserved. Setting `busy_until` to now gives their workers a
+        No lease could be renewed while the operation had the runs. Setting `busy_until` to now gives their workers a
         full lease period to renew, as `_finish` does.
         """
         runs, now = run_reads.runs(txn.connection, self.part.run_ids, "FOR UPDATE"), txn.ctx.now
-        ours = [
-            run.id for run in runs if run.busy_until == self._claimed_until or not txn.loader.is_busy(run)
-        ]
+        ours = [run.id for run in runs if run.busy_until == self._marked_until or not txn.loader.is_busy(run)]
         stored.set_busy_until(txn.connection, ours, now)
         stored.give_up(txn.connection, self.id)
         for cached in filter(None, map(txn.cache.peek, ours)):

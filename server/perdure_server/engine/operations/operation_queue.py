@@ -59,7 +59,8 @@ class OperationQueue:
         self._database = database
         self._random = random
         self._queue: deque[_Entry] = deque()
-        # Counts, for each run id and schedule key, the queued operations that have reserved it.
+        # For each run id and schedule key, how many queued operations will change it. Ordinary transactions leave those
+        # runs and schedules alone.
         self._reserved: Counter[Hashable] = Counter()
         # The transaction or the future that the first operation is waiting for. None until that operation has begun.
         self._awaited: OperationTransaction | Future[Any] | None = None
@@ -87,7 +88,7 @@ class OperationQueue:
         return self._try_at
 
     def run_ids(self) -> Iterator[str]:
-        """Return the ids of reserved runs, up to a limit, for the queries of timers and dispatch to leave out."""
+        """Return the ids of runs that operations will change, up to a limit, for timers and dispatch to leave out."""
         reserved = chain(self._reserved, self.current.reserved if self.current else ())
         return islice((each for each in reserved if isinstance(each, str)), _MAX_EXCLUDED)
 
@@ -100,9 +101,10 @@ class OperationQueue:
         )
 
     def abandon(self, parts: Collection[Part]) -> None:
-        """Drop the requests of those of these parts whose operations have not begun.
+        """Drop the request of each of these parts that is a large operation and has not begun.
 
-        Their calls have ended, so the server's memory limits no longer count those requests.
+        The parts' calls have ended, so the server's memory limits no longer count those requests, and their memory must
+        be freed.
         """
         large_parts = {part for part in parts if part.is_large_operation}
         waiting = islice(self._queue, self._awaited is not None, None) if large_parts else ()

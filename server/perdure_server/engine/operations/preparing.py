@@ -1,6 +1,6 @@
 """Decides a large operation and encodes its writes, on a separate thread, while the commit loop goes on.
 
-This module reads snapshots of the database and writes nothing. `operation.py` stores and commits the result.
+This module reads from database snapshots and writes nothing. `operation.py` stores and commits the result.
 """
 
 from collections.abc import Iterator
@@ -25,7 +25,7 @@ _UNBOUNDED = maxsize // 4
 
 
 class _SnapshotTransaction(Transaction):
-    """A transaction on a read-only snapshot. It saves for the commit what an ordinary transaction writes at once."""
+    """A transaction on a read-only database snapshot. `write_now` only saves its writes, for the later commit."""
 
     held_writes: list[tuple[bulk.Write, ...]]
 
@@ -44,7 +44,7 @@ class PreparedOperation:
         ctx: DecisionContext,
         busy_until: dict[str, float],
     ) -> None:
-        """Decide the part. `busy_until` maps each run's id to the value of that column before the run was claimed."""
+        """Decide the part. `busy_until` maps each run's id to that column's value before the run was marked busy."""
         self._database = database
         self.refusal: PerdureError | None = None
         # Set by `encode`: the writes of the committing transaction. Each tuple is one call of `bulk.write`.
@@ -97,8 +97,8 @@ class PreparedOperation:
     def _copies(self, max_bytes: int) -> Iterator[bulk.Write]:
         """Yield the writes of copied payloads, reading about `max_bytes` of the originals at a time.
 
-        These reads use later snapshots than the decision did. That is safe: a change to an original changes its
-        run's version, and the commit is then refused.
+        These reads use later database snapshots than the decision did. That is safe: a change to an original changes
+        its run's version, and the commit is then refused.
         """
         group: dict[PayloadKey, Copy] = {}
         bytes_left, wanted = max_bytes, self.txn.ctx.changes.copies

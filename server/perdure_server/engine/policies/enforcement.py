@@ -32,7 +32,7 @@ from perdure_server.store.queries.work_reads import QueuedStage
 _DUE_PER_TRANSACTION = 200
 _LIMITERS_PER_QUEUE = 20
 _SCANNED_PER_TRANSACTION = 2_000
-# How soon a limiter with capacity is checked again, when another limiter is blocking its held stages.
+# How soon a limiter with capacity is checked again, if the stages in its queue are blocked by another limiter.
 _RECHECK_SECONDS = 2
 # How long the row of an idle limiter is kept before it is deleted.
 _EMPTY_KEPT_SECONDS = 30
@@ -48,7 +48,8 @@ class _AttemptEnd(NamedTuple):
     is_healthy: bool | None
     # If the attempt's handler is still running: the handler's name, and the time at which its lease expires.
     stopping: tuple[str, float] | None = None
-    # True if the database may have lost the commit that ended the attempt. The limiter is then audited instead.
+    # True if the database may have lost the commit that ended the attempt. The end is then not applied, and the
+    # limiter's leases are checked against the stages' rows instead.
     may_be_lost: bool = False
 
 
@@ -56,24 +57,28 @@ class _AttemptEnd(NamedTuple):
 class _Uncommitted:
     """What the current transaction has found out about limiters. It is discarded if the transaction fails."""
 
-    # The ends of attempts whose limiters another server has locked.
+    # The ends of attempts that could not be applied, because another server has locked their limiters.
     unapplied: list[_AttemptEnd] = field(default_factory=list)
     audited: set[LimiterKey] = field(default_factory=set)
-    # Pairs of a limiter and a handler. Another limiter blocks all of that handler's stages that are held there.
+    # Pairs of a limiter and a handler, where all of the handler's stages in that limiter's queue are known to be
+    # blocked by some other limiter.
     blocked: set[tuple[LimiterKey, str]] = field(default_factory=set)
     # The limiters that are left with capacity, each with the handlers whose held stages could use it.
     with_capacity: dict[LimiterKey, list[str]] = field(default_factory=dict)
 
 
 class PolicyEnforcer:
-    """Each transaction calls `begin`, then any of the methods for dispatch, then `finish` and `note_commit`."""
+    """Keeps the limiters up to date, and tells dispatch which stages they allow.
+
+    Each transaction calls `begin`, then any of the methods for dispatch, then `finish` and `note_commit`.
+    """
 
     def __init__(self) -> None:
         # For each queue, an ordered set of the limiters that may have both capacity and held stages.
         self.with_capacity: dict[Queue, dict[str, None]] = {}
         self._next_due = -inf
-        # `with_capacity` is refilled by a scan that reads one page in each transaction. This flag requests a new
-        # scan.
+        # Whether a new scan of the stored limiters is needed, to refill `with_capacity`. A scan reads one page in each
+        # transaction.
         self._must_rescan = True
         # The last limiter that the current scan has read, or None if no scan is in progress.
         self._scan_after: LimiterKey | None = None
@@ -96,7 +101,10 @@ class PolicyEnforcer:
         self._next_due = min(self._next_due, time)
 
     def begin(self, txn: Transaction, *, with_due: bool) -> None:
-        """Apply the ends of attempts to their limiters. With `with_due`, also audit the limiters that are due."""
+        """Apply the ends of attempts to their limiters.
+
+        With `with_due`, also check the leases of the limiters that are due against the stages' rows.
+        """
         self._uncommitted = _Uncommitted()
         if with_due and (self._must_rescan or self._scan_after):
             self._scan_for_capacity(txn)
@@ -159,8 +167,9 @@ class PolicyEnforcer:
     def admits(self, txn: Transaction, run: Run, stage: Stage, stage_limiters: Mapping[str, Policy]) -> bool:
         """Return whether all of the stage's limiters have capacity.
 
-        If not, the stage is moved to a full limiter. It stays where it is if it is already held at a full limiter,
-        if one of its limiters is locked, or if its present limiter was found to be blocked by another.
+        If not, the stage is moved to a full limiter's queue. It stays where it is in three cases: it is already in a
+        full limiter's queue, another server has locked one of its limiters, or this transaction has found that another
+        limiter blocks all of its handler's stages in its present queue.
         """
         taken, ctx = txn.limiters.taken, txn.ctx
         if stage.limiter and ((run.app, stage.limiter), stage.handler) in self._uncommitted.blocked:
@@ -176,9 +185,9 @@ class PolicyEnforcer:
         if not full or stage.limiter in full:
             return not full
 
-        # If the full limiter also blocks all of this handler's other stages at the present limiter, move only this
-        # stage. The others stay at the narrower limiter, so that they do not all move back and forth between the
-        # two.
+        # The full limiter may also block all of this handler's other stages at the present limiter. If so, note that,
+        # so that only this stage moves. The others stay at the narrower limiter, and do not all move back and forth
+        # between the two.
         present = stage_limiters.get(stage.limiter)
         if present is not None and stage_limiters[full[0]].covers(present):
             self._uncommitted.blocked.add(((run.app, stage.limiter), stage.handler))
@@ -196,7 +205,7 @@ class PolicyEnforcer:
     def finish(self, txn: Transaction) -> None:
         """Record the newly held stages in their limiters, and set when each limiter is next due.
 
-        Call this before writing.
+        Call this before the transaction writes its changes.
         """
         if not txn.limiters.taken:
             return
@@ -281,7 +290,7 @@ def _attempt_ends(txn: Transaction) -> Iterator[_AttemptEnd]:
 
 
 def _audit(txn: Transaction, due: Collection[Limiter]) -> None:
-    """Remove from these limiters every lease whose attempt is neither running nor still stopping."""
+    """Remove from these limiters every lease whose attempt has ended, unless its handler has yet to stop."""
     stage_keys = {tokens.stage_key_of(attempt_name) for limiter in due for attempt_name in limiter.leases}
     stored = {
         (row[0], row[1]): row_format.to_stage(row)

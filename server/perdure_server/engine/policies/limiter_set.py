@@ -20,11 +20,11 @@ class LimiterSet:
         self.taken: dict[LimiterKey, Limiter] = {}
         # The limiters that another server has locked. None of them is in `taken`.
         self.locked: set[LimiterKey] = set()
-        # The taken limiters that have no state worth keeping.
+        # The limiters in `taken` that have no state worth keeping, and whose rows will be deleted.
         self.to_delete: set[LimiterKey] = set()
         self._connection = connection
         self._shared = shared
-        # The taken limiters that have no row yet.
+        # The limiters in `taken` that have no row yet.
         self._new: set[LimiterKey] = set()
 
     def has_tried(self, key: LimiterKey) -> bool:

@@ -35,8 +35,8 @@ class _Advance(Part):
     def cost(self, txn: Transaction) -> int:
         schedule = txn.schedules[self.schedule_key]
         to_cancel = sum(run.open_count for run in map(txn.runs.get, self.run_ids) if run)
-        # Finding out whether a tick can start takes queries. They are worthwhile only if the pipeline is so large
-        # that this part would otherwise become a large operation.
+        # The cost is 0 if no tick can start, but finding that out takes queries. So it is checked only if the pipeline
+        # is so large that this part would otherwise become a large operation.
         is_idle = schedule.pipeline_cost > txn.bounds.part and not (
             ticking.is_due(schedule, txn.ctx) or ticking.startable(schedule, TickStore(txn, schedule), 1)
         )
@@ -52,8 +52,8 @@ class Scheduler:
     def __init__(self) -> None:
         # No schedule that this server knows of has a tick due before this time.
         self._next_at = -inf
-        # An ordered set of the schedules that may be able to start a queued tick. None means that it must be read
-        # again.
+        # An ordered set of the schedules that may be able to start a queued tick, or None if the set must be read from
+        # the database again.
         self._to_check: dict[ScheduleKey, None] | None = None
 
     @property
@@ -98,8 +98,8 @@ class Scheduler:
     def _earliest(self, txn: Transaction, limit: int) -> list[tuple[float, str, str]]:
         """Return the next time, application and name of the schedules that are due first.
 
-        Schedules that large operations have reserved are left out. The sweep at the end of each operation finds them
-        again.
+        Schedules that large operations are changing are left out. When an operation ends, the engine searches the
+        database again, and finds its schedule then.
         """
         more = limit
         while True:

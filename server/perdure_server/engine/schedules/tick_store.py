@@ -51,7 +51,7 @@ class TickStore:
     def uncancelled_runs(self) -> Sequence[Run | None]:
         """Return the open runs that are not being cancelled.
 
-        None stands for a run that this transaction can't cancel.
+        The list has None in place of each run that this transaction has not loaded for cancelling.
         """
         loaded = self._loaded_runs()
         return [
@@ -60,9 +60,7 @@ class TickStore:
         ]
 
     def next_to_cancel(self) -> Sequence[str]:
-        """Return the ids of as many uncancelled runs as fit in one transaction's budget, and at least one if any
-        exist.
-        """
+        """Return the ids of the next runs to cancel: as many as fit in the budget, and at least one if any exist."""
         run_ids = self.open_run_ids(_UNCANCELLED)[:_CANCELLED_AT_ONCE]
         sizes = {run.id: run.size for run in run_reads.runs(self._txn.connection, run_ids)}
         totals = accumulate(sizes.get(each, 0) for each in run_ids)

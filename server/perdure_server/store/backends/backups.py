@@ -1,4 +1,4 @@
-"""Backs up and restores a SQLite database. Each copy is a consistent snapshot."""
+"""Backs up and restores a SQLite database. Each copy shows the database as it was at one moment."""
 
 import os
 import sqlite3

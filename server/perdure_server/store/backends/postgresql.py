@@ -50,8 +50,8 @@ _CONNECTION_DEFAULTS = {
     "target_session_attrs": "read-write",
 }
 
-# Every query has a suitable index, and these settings force its use. The planner's statistics lag behind a table
-# that has just grown, so it would otherwise scan all of a large run's rows for each page.
+# Every query has a suitable index, and these settings force its use. The planner's statistics lag behind a table that
+# has just grown, so the planner would otherwise scan all of a large run's rows for each page.
 _USE_INDEXES = "SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off; SET LOCAL jit = off"
 
 # These settings are made in each transaction, because behind a pooler the server has no session of its own.
@@ -60,15 +60,18 @@ _BEGIN = "; ".join(
         "BEGIN ISOLATION LEVEL READ COMMITTED",
         # A frozen server must not keep its locks.
         "SET LOCAL idle_in_transaction_session_timeout = '20s'",
-        # This tells the triggers of the second migration that the writer is not a server of the first release.
+        # Migration 0002 adds triggers that refuse writes from servers of the first release. This setting tells them
+        # that this server is newer.
         "SET LOCAL perdure.checks_schema = on",
         _USE_INDEXES,
-        # An acknowledged commit is on disk, whatever the database's default. A stricter setting stands.
+        # Turn `synchronous_commit` on if it is off, so that an acknowledged commit is on disk. Any other setting is
+        # kept.
         "SELECT set_config('synchronous_commit', 'on', true) WHERE current_setting('synchronous_commit') = 'off'",
     ]
 )
-# Behind a pooler, the database can be replaced while the connection stays open. The database's start time then
-# changes, and a restore into the same database gives the table of runs another file.
+# Reads whether the database is read-only, its schema version, and two values that identify it. Behind a pooler, the
+# database can be replaced while the connection stays open. Its start time then changes or, after a restore into the
+# same database, the file of the runs table does.
 _READ_STATUS = (
     f"SELECT current_setting('transaction_read_only'), (SELECT version_num FROM {schema.VERSION_TABLE}), "
     f"pg_postmaster_start_time()::text, pg_relation_filenode(to_regclass('{tables.runs.name}'))"
@@ -119,7 +122,7 @@ def prepare_for_migration(connection: sa.Connection) -> None:
 
 
 def begin(connection: sa.Connection, schema_version: str | None, *, wait_for_locks: bool) -> object:
-    """Begin a transaction that can write. Return a value that changes whenever the database may have gone back.
+    """Begin a transaction that can write. Return a value that changes whenever the database may have lost commits.
 
     Raise `Unavailable` if the schema is no longer at this version, because this server might misread its rows.
     """
@@ -140,7 +143,10 @@ def is_outage(error: DBAPIError) -> bool:
 
 
 def _begin(connection: sa.Connection) -> None:
-    """The first transaction, which opens the database, does not read its status: it may have no tables yet."""
+    """Send the SQL that begins a transaction, and keep its result for `begin` to check.
+
+    The first transaction, which opens the database, does not read the status, because there may be no tables yet.
+    """
     connection.info[_STATUS] = bulk.execute(connection, connection.info.get(_BEGIN_SQL, _BEGIN), fetch=True)
 
 

@@ -41,7 +41,8 @@ _PRAGMAS = (
     # A negative size is in KiB. This is enough for the upper levels of every index, even with millions of runs.
     "cache_size=-8192",
 )
-# It matches quoted text too, so that a question mark inside quotes is not taken for a variable.
+# Finds a statement's `?` variables. The pattern matches quoted text too, so that a question mark inside quotes is not
+# taken for a variable.
 _QUOTED_OR_VARIABLE = re.compile(r"""'[^']*'|"[^"]*"|\?""")
 
 
@@ -90,7 +91,7 @@ def locked(path: Path) -> Iterator[None]:
 
 
 def make_private(path: Path) -> None:
-    """Create the file, if it is missing, so that only its owner can read it. It will hold unencrypted secrets."""
+    """Create the file, if it is missing, readable only by its owner, because it will contain unencrypted secrets."""
     try:
         if not path.exists():
             path.touch(mode=0o600)

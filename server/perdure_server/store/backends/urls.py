@@ -60,10 +60,10 @@ def _sqlite(url: str) -> SqliteUrl:
 
 
 def _postgresql(after_scheme: str) -> PostgresqlUrl:
-    """Parse a PostgreSQL URL. Refuse it if libpq would take part of the password for a host, a port or a database
-    name.
+    """Parse a PostgreSQL URL, and refuse it if it is unclear where the password ends.
 
-    Those parts would be sent to a DNS server, and repeated in error messages.
+    libpq could otherwise take part of the password for a host, a port or a database name, which would be sent to a DNS
+    server and repeated in error messages.
     """
     parts = _PARTS.fullmatch(after_scheme)
     assert parts is not None

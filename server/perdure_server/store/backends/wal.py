@@ -1,4 +1,4 @@
-"""Keeps SQLite's write-ahead log short while the reads of views overlap.
+"""Keeps SQLite's write-ahead log short while views (long read transactions, as for the dashboard) overlap.
 
 SQLite restarts its log only at a moment when no reader is using it, and overlapping views leave no such moment. So
 once the log is too long, new views wait until the open views have ended and the log has been emptied. The commit
@@ -22,7 +22,7 @@ class WriteAheadLog:
     def __init__(self, database: Path) -> None:
         self._database = database
         self._file = Path(f"{database}-wal")
-        # The size above which the next view empties the log. It is raised after a try that failed.
+        # The size above which the next view empties the log. This is raised if the log could not be emptied.
         self._allowed_bytes = LIMIT_BYTES
         # A view holds this lock while it waits for the log to be emptied, which keeps new views from starting.
         self._entrance = Lock()

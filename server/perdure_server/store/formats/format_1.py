@@ -1,4 +1,4 @@
-"""Format 1, which the first release wrote. A row keeps it until the row is next written.
+"""Format 1, which the first release wrote. A row stays in this format until it is next written.
 
 The functions here return the same fields as those of `format_2.py`, except for fields that format 1 lacks. Those
 take their defaults. A stage's state is a list of four: its `STAGE` list, and its `LEASE`, `WORKFLOW` and `STEP`
@@ -71,7 +71,8 @@ def stage_fields(state: list[Any], handler: str, spec: bytes) -> Fields:
     message, decision = fields.pop("approval_message"), fields.pop("decision")
     fields["approval"] = None if message is None else {"message": message, "decision": decision}
 
-    # An entry's number was null for no entry yet, and 0 for an entry that was pending or would never come.
+    # Format 1 stored an entry's state in its number. Null meant that there was no entry yet. 0 meant an omitted entry
+    # for a step, and a requested but unwritten entry for a cancellation.
     if step := fields["step"]:
         step["entry_state"] = {None: "AWAITED", 0: "OMITTED"}.get(step["entry"], "WRITTEN")
         step["entry"] = step["entry"] or 0
@@ -85,7 +86,10 @@ def stage_fields(state: list[Any], handler: str, spec: bytes) -> Fields:
 
 
 def _take_kind(fields: Fields, handler: str, spec: bytes) -> tuple[str, Fields]:
-    """Format 1 stored no kind. Work it out, and remove the fields of all kinds from `fields`."""
+    """Return the stage's kind and that kind's fields, and remove the fields of all kinds from `fields`.
+
+    Format 1 stored no kind, so it is inferred from the other fields.
+    """
     of_handler = {name: fields.pop(name) for name in _OF_HANDLERS}
     is_workflow, signal, taken = fields.pop("is_workflow"), fields.pop("signal"), fields.pop("signal_number")
     if handler:

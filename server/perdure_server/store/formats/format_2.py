@@ -1,8 +1,8 @@
 """Format 2, which this release writes.
 
-A `state` is JSON made of lists, which cost a quarter as much to write as named fields do. The lists of names
-here give the meaning of each position, so they are the format. Once a format has been released, its lists never
-change: a change needs a new module, a new number and a migration. Golden rows in the tests hold this.
+A `state` is JSON made of lists, which cost a quarter as much to write as named fields do. The lists of names here give
+the meaning of each position, so they are the format. Once a format has been released, its lists never change: a change
+needs a new module, a new number and a migration. The tests check this against saved example rows.
 
 A run's state is `RUN`, and a limiter's is `LIMITER`. A stage's state is a list of seven: its `STAGE` list, its
 kind's tag, its kind's `stored_fields`, and its `LEASE`, `WORKFLOW`, `STEP` and `APPROVAL` lists, each of which

@@ -1,8 +1,8 @@
 """Deletes rows that are no longer visible, a bounded amount at a time.
 
-A run can hold too many rows to delete in one transaction. So deleting a run removes only the run's own row and
-labels, which hides it at once, and adds a *mark* to the `cleanups` table. Later transactions delete the contents of
-marked runs. A workflow that continues as new adds a mark too, for the log lines and signals that it no longer needs.
+A run can have too many rows to delete in one transaction. So deleting a run removes only the run's own row and labels,
+which hides it at once, and adds a *mark* to the `cleanups` table. Later transactions delete the contents of marked
+runs. A workflow that continues as new adds a mark too, for the log lines and signals that it no longer needs.
 """
 
 from collections.abc import Iterable
@@ -14,13 +14,13 @@ from sqlalchemy import Connection
 from perdure_server.core.changes import LogTrim
 from perdure_server.store import bulk, tables
 
-# A mark with this position stands for all the contents of a deleted run.
+# A row of `cleanups` with this position asks for all the contents of a deleted run to be deleted.
 _WHOLE_RUN = -1
 _MARKS_AT_ONCE = 100
 # Deleting a row costs `_ROW_COST` plus its bytes divided by `_BYTES_SHARE`, in the units of `Changes.cost`.
 _ROW_COST, _BYTES_SHARE = 768, 4
 
-# The tables that hold a run's contents, other than masks. Each is listed with its columns that can be large.
+# The tables of a run's contents, other than `masks`. Each table is listed with its columns that can be large.
 _CONTENTS = {
     tables.stages: ("state", "spec"),
     tables.payloads: ("json",),
@@ -81,8 +81,8 @@ class _Cleanup:
             log.lineage.startswith(trim.lineage) | (log.lineage == ""),
             ~sa.exists().where(stage.run_id == log.run_id, stage.position == log.position),
         )
-        # This matches the consumed signals of every run. A consumed signal needs its row only if it has an id, by
-        # which a repeat is recognised.
+        # Also delete, in every run, the signals whose waits `continue_as_new` has deleted. A signal with an id keeps
+        # its row, by which a repeat is recognised.
         spent = sa.and_(tables.signals.c.spent_at.is_not(None), tables.signals.c.id.is_(None))
         return self._delete(tables.signals, (), spent) and all(
             self._delete(tables.logs, ("message",), sa.and_(log.run_id == trim.run_id, lines))
@@ -90,7 +90,7 @@ class _Cleanup:
         )
 
     def _delete_masks(self, run_ids: list[str]) -> bool:
-        """Delete the masks of these runs, except for the runs whose masks another run still refers to."""
+        """Delete the stored secrets of these runs, except for a run whose secrets another run has inherited."""
         connection, mask = self._connection, tables.masks.c
         referenced = bulk.first_rows(
             connection, tables.masks, ("source_id",), [(each,) for each in run_ids], ("run_id",)

@@ -12,7 +12,7 @@ from perdure_server.core.api_keys import Key
 from perdure_server.store import bulk, tables
 
 _key = tables.keys.c
-# A count of the keys would not be enough: after a restore, the database can reach the same count with other keys.
+# The query sums the times too, because after a restore the database can reach the same count with other keys.
 _FINGERPRINT = sa.select(sa.func.count(), sa.func.sum(_key.created_at), sa.func.sum(_key.revoked_at))
 
 

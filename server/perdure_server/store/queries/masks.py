@@ -1,8 +1,8 @@
 """Stores every value that was ever a secret of a run, or of the run that started it, so that views can mask them.
 
-A run that a workflow starts gets a copy of its starter's rows if those are few. Otherwise it gets a single row that
-refers to the starter. The starter's rows are then kept, even after its deletion, for as long as any run refers to
-them.
+A run that a workflow starts gets a copy of the starting run's rows if those are few. Otherwise it gets a single row
+that refers to the starting run. That run's rows are then kept, even after its deletion, for as long as any run refers
+to them.
 """
 
 import hashlib

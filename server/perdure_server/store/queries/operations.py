@@ -63,7 +63,7 @@ def commit(connection: Connection, operation_id: str, piece_count: int, now: flo
 
 
 def apply_next(connection: Connection, operation_id: str, now: float) -> bool:
-    """Apply a committed operation's next piece or, after the last piece, unmark its runs.
+    """Apply a committed operation's next piece or, after the last piece, clear the `operation` column of its runs.
 
     Return whether more remains.
     """
@@ -85,7 +85,7 @@ def apply_next(connection: Connection, operation_id: str, now: float) -> bool:
 
 def committed(connection: Connection) -> list[str]:
     """Return the ids of the operations that are committed but not fully applied."""
-    # Reading the whole table is cheap, since it holds only the operations that are in progress.
+    # Reading the whole table is cheap, since it contains only the operations that are in progress.
     return [
         each for each, is_committed, _ in connection.execute(sa.select(tables.operations)) if is_committed
     ]
@@ -125,7 +125,7 @@ def _lock(connection: Connection, operation_id: str) -> bool:
 
 
 def _encode(writes: Sequence[Write]) -> bytes:
-    """Encode one piece. Its rows follow the column order of their tables, so no piece may be pending in a migration."""
+    """Encode one piece. Its rows follow their tables' column order, so a migration must leave no piece unapplied."""
     plain = [(write.action, write.table.name, write.unchanged, write.rows) for write in writes]
     return zlib.compress(to_json(plain, bytes_mode="hex"), level=1)
 

@@ -1,4 +1,4 @@
-"""Finds and deletes expired data. Each call handles a bounded number of rows, so that it holds up no other work."""
+"""Finds and deletes expired data. Each call handles a bounded number of rows, so that it delays no other work."""
 
 import json
 from typing import Any
@@ -33,8 +33,8 @@ def expired_workers(connection: Connection, before: float) -> int:
 def spent_signals(connection: Connection, before: float, now: float) -> int:
     """Delete old consumed signals, whose rows were kept only to recognise a repeated signal id.
 
-    A run keeps the ids of its latest signals however old they are. Such a row gets a new `spent_at`, so that the
-    next purges skip it. Return the number of rows that were deleted or updated.
+    A run keeps the ids of its latest `_SIGNAL_IDS_KEPT` signals however old they are. The row of such a signal gets a
+    new `spent_at`, so that the next purges skip it. Return the number of rows that were deleted or updated.
     """
     signal, later = tables.signals.c, tables.signals.alias().c
     is_among_latest = ~sa.exists().where(

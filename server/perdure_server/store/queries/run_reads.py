@@ -71,7 +71,8 @@ def fill(connection: Connection, runs_to_fill: Collection[Run]) -> None:
 def _stage_rows(connection: Connection, run_id: str) -> Iterator[row_format.Row]:
     """Yield a run's stage rows.
 
-    They are read a page at a time, since holding them all would double the memory needed.
+    The rows are read a page at a time, since having them all in memory beside their stages would double the memory
+    needed.
     """
     after = -1
     while page := connection.execute(_STAGES_AFTER, {"run_id": run_id, "after": after}).all():

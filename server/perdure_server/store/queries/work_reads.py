@@ -67,9 +67,7 @@ def queued(
 def queue_heads(
     connection: Connection, queues: Sequence[tuple[str, str]]
 ) -> dict[tuple[str, str], tuple[int, float]]:
-    """Return the negated priority and the queueing time of the first stage in each of these queues that is not
-    empty.
-    """
+    """Return the negated priority and the queueing time of each queue's first stage. Empty queues are left out."""
     rest = "AND limiter = '' AND queued_at IS NOT NULL ORDER BY priority DESC, queued_at"
     found = bulk.first_rows(
         connection, tables.stages, ("app", "handler"), queues, ("priority", "queued_at"), rest

@@ -58,9 +58,10 @@ def upgrade() -> None:
 
 
 def _refuse_while_a_released_server_listens() -> None:
-    """A server of the first release never notices a migration. On SQLite, its lock on the file prevents one.
+    """Refuse to migrate while a server of the first release is running, since it would not notice the migration.
 
-    On PostgreSQL it keeps a session that listens for notifications. That session outlives it by a moment.
+    Such a server is found by its PostgreSQL session that listens for notifications. That session can outlive the server
+    by a moment, so the check is repeated for two seconds. On SQLite, the server's file lock prevents a migration.
     """
     listeners = sa.text(
         "SELECT pid FROM pg_stat_activity WHERE datname = current_database() AND query = 'LISTEN perdure'"
@@ -77,10 +78,11 @@ def _refuse_while_a_released_server_listens() -> None:
 
 
 def _shut_out_released_servers() -> None:
-    """Make every write of the first release's servers fail, since one behind a pooler cannot be seen.
+    """Add triggers that refuse all writes from first-release servers, which cannot be detected behind a pooler.
 
-    Such a server sets this timeout in each transaction, and does not set `perdure.checks_schema`. It takes the
-    error's code for an outage, so it acknowledges nothing and its callers move on to another server.
+    The triggers recognise such a server because it sets `idle_in_transaction_session_timeout` to 20s in each
+    transaction, and does not set `perdure.checks_schema`. The server takes the error's code for an outage, so it
+    acknowledges nothing and its callers move on to another server.
     """
     op.execute(
         "CREATE OR REPLACE FUNCTION perdure_refuse_write() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN "
@@ -148,7 +150,7 @@ def _add_cleanups() -> None:
 
 
 def _split_schedules() -> None:
-    """The table is made anew, since an old SQLite can't drop a column."""
+    """Move the schedules' pipelines to their own table, and rebuild the old one: an old SQLite can't drop a column."""
     op.create_table(
         "perdure_schedule_pipelines",
         sa.Column("app", Key, primary_key=True),
@@ -157,7 +159,8 @@ def _split_schedules() -> None:
     )
     op.execute("INSERT INTO perdure_schedule_pipelines SELECT app, name, pipeline FROM perdure_schedules")
 
-    # A stage costs 2,048 to start, and its definition takes at least 8 bytes.
+    # Estimate the cost of starting each pipeline from its size. A stage costs 2,048 and its definition takes at least 8
+    # bytes, which gives 256 for each byte.
     op.execute(
         "CREATE TABLE perdure_former_schedules AS SELECT app, name, pipeline_name, timing, anchor, paused, "
         "next_at, queued_count, CAST(length(pipeline) AS BIGINT) * 256 AS pipeline_cost FROM perdure_schedules"
