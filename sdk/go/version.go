@@ -11,7 +11,7 @@ import (
 type versionHeaders struct{}
 
 func (versionHeaders) GetRequestMetadata(context.Context, ...string) (map[string]string, error) {
-	return map[string]string{"perdure-sdk": "go/0.1.0", "perdure-protocol": "2"}, nil
+	return map[string]string{"perdure-sdk": "go/0.2.0", "perdure-protocol": "2"}, nil
 }
 
 func (versionHeaders) RequireTransportSecurity() bool { return false }

@@ -1,6 +1,7 @@
 """No server writes to a database that a later release has migrated."""
 
 import json
+import signal
 import subprocess
 from urllib.request import urlopen
 
@@ -11,7 +12,7 @@ from lib.postgres import pgbouncer, pgbouncer_program
 from lib.processes import PERDURE, Server, wait_until
 from perdure import Pipeline
 from perdure.v1.log_service_pb2 import WriteLogRequest
-from perdure.v1.run_service_pb2 import DeleteRunRequest, SignalRunRequest
+from perdure.v1.run_service_pb2 import DeleteRunRequest, GetRunRequest, SignalRunRequest
 from perdure_server.store import tables
 from tests.compat import stored
 from tests.support.cluster import Cluster, execute
@@ -56,7 +57,7 @@ def test_a_migration_is_refused_until_the_released_server_has_stopped(release, d
     assert (refused.returncode != 0, "upgrade Perdure" in refused.stderr) == (True, True)
 
 
-def test_a_released_server_behind_a_pooler_changes_nothing_after_a_migration(release, postgres, tmp_path):
+def test_a_released_server_behind_a_pooler_is_noticed_and_if_frozen_is_shut_out(release, postgres, tmp_path):
     if pgbouncer_program() is None:
         pytest.skip("PgBouncer is not installed")
 
@@ -71,7 +72,13 @@ def test_a_released_server_behind_a_pooler_changes_nothing_after_a_migration(rel
         run_id = raw.start({"name": "work", "handler": "h"}).run_id
         task = raw.lease()
 
+        assert "is still using it" in perdure("db", "migrate", "--db", db).stderr
+        old.send(signal.SIGSTOP)
+        # If it froze in a transaction, its locks would keep the migration waiting.
+        frozen = "application_name = 'perdure' AND datname = current_database() AND state != 'idle'"
+        execute(db, f"SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE {frozen}")
         assert perdure("db", "migrate", "--db", db).returncode == 0
+        old.send(signal.SIGCONT)
         before = all_rows(db)
         for write in (
             lambda: raw.succeed(task, "from the old server"),
@@ -83,12 +90,45 @@ def test_a_released_server_behind_a_pooler_changes_nothing_after_a_migration(rel
             with pytest.raises(grpc.RpcError):
                 write()
         assert all_rows(db) == before
-        assert "a later release of Perdure has migrated this database" in old.output
         raw.close()
 
     with Server(db) as new, Cluster(new, tmp_path) as cluster:
         assert cluster.raw.succeed(task, "from the new server") == "ACCEPTED"
         assert cluster.client.get_run(run_id).result(60) == "from the new server"
+
+
+def test_a_migration_by_the_owner_notices_a_server_of_another_role_and_keeps_its_grants(
+    release, postgres, tmp_path
+):
+    db = postgres.new_database()
+    owner, role = (f"{name}_{db.rpartition('/')[2]}" for name in ("owner", "server"))
+    as_owner, as_role = (db.replace("postgres@", f"{name}@") for name in (owner, role))
+    execute(db, f"CREATE ROLE {owner} LOGIN; CREATE ROLE {role} LOGIN; GRANT ALL ON SCHEMA public TO {owner}")
+    assert release.cli("db", "migrate", "--db", as_owner).returncode == 0
+    execute(as_owner, f"GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA public TO {role}")
+
+    with release.server(as_role):
+        assert "is still using it" in perdure("db", "migrate", "--db", as_owner).stderr
+    assert perdure("db", "migrate", "--db", as_owner).returncode == 0
+
+    with Server(as_role) as server, Cluster(server, tmp_path) as cluster:
+        cluster.client.schedules.put("hourly", "h", cron="@hourly")
+        assert cluster.start(Pipeline("p").sleep("nap", 0)).result(60) is None
+
+
+def test_a_server_of_this_release_is_not_taken_for_a_released_one(release, postgres):
+    db = postgres.new_database()
+    execute(db, "CREATE SCHEMA other")
+    in_other_schema = f"{db}?options=-c%20search_path%3Dother"
+    assert release.cli("db", "migrate", "--db", in_other_schema).returncode == 0
+    with Server(db):
+        assert perdure("db", "migrate", "--db", in_other_schema).returncode == 0
+
+
+def test_a_backup_that_was_restored_over_a_migrated_database_is_refused(db):
+    stored.restore(db)
+    execute(db, "CREATE TABLE perdure_operations (id TEXT)")
+    assert "restore the backup into an empty database" in perdure("db", "migrate", "--db", db).stderr
 
 
 def test_a_running_server_stops_writing_when_its_database_is_migrated_and_says_why(postgres, tmp_path):
@@ -98,12 +138,14 @@ def test_a_running_server_stops_writing_when_its_database_is_migrated_and_says_w
         task = cluster.raw.lease()
         execute(db, "UPDATE perdure_version SET version_num = '0003'")
 
-        why = "its database has gone from schema version 0002 to 0003; upgrade this server"
+        why = "database has gone from schema version 0002 to 0003; upgrade this server"
         with pytest.raises(grpc.RpcError, match=why) as refused:
             cluster.raw.succeed(task, 1)
         assert refused.value.code() is grpc.StatusCode.UNAVAILABLE
         assert execute(db, "SELECT status FROM perdure_stages") == [("RUNNING",)]
         assert why in server.output
+        with pytest.raises(grpc.RpcError, match=why):
+            cluster.raw.runs.GetRun(GetRunRequest(run_id=run.id))
         with pytest.raises(OSError, match="503"):
             urlopen(f"{server.url}/readyz")
 

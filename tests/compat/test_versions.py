@@ -8,6 +8,7 @@ import pytest
 from lib.processes import wait_until
 from perdure import StageStatus
 from perdure._shared import versions
+from perdure.v1.worker_service_pb2 import ReportResultsRequest
 from tests.compat.release import ROOT
 from tests.support.calls import Caller, request_for
 
@@ -156,3 +157,15 @@ def test_every_sdk_states_the_same_versions():
         source = (ROOT / path).read_text()
         assert f'"{language}/{versions.RELEASE}"' in source
         assert f'"{versions.PROTOCOL}"' in source
+
+
+def test_the_secrets_of_a_refused_result_are_masked_in_its_log_lines(cluster, caller):
+    run, token = lease(cluster, caller, "logs_a_secret")
+    patch, notes = {"secrets_json": {"k": '"sk-live-1234"'}}, {"logs": [{"message": "got sk-live-1234"}]}
+    request = ReportResultsRequest(
+        results=[{"lease_token": token, "success": {}, "patch": patch, "notes": notes}]
+    )
+    request.results[0].success.MergeFromString(NEW_OPTION)
+
+    assert_names_the_option(cluster.raw.work.ReportResults(request).answers[0].message, of="Success")
+    assert [line.message for line in run.logs()] == ["got [REDACTED]"]

@@ -37,7 +37,8 @@ const (
 	ActionKind_ACTION_KIND_RERUN_FAILED ActionKind = 4
 	// Call RerunStage on a stage that is waiting for its next retry.
 	ActionKind_ACTION_KIND_RETRY_NOW ActionKind = 5
-	// Call RerunStage on a stalled workflow, which then starts from its beginning and repeats its steps.
+	// Call RerunStage on a workflow that is stalled or may have compensated. The workflow then starts from
+	// its beginning, and repeats its steps.
 	ActionKind_ACTION_KIND_RESTART_WORKFLOW ActionKind = 6
 	// Call SkipStage.
 	ActionKind_ACTION_KIND_SKIP ActionKind = 7

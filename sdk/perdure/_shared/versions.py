@@ -4,7 +4,7 @@ docs/protocol.md has the rules by which different releases work together.
 """
 
 # The release of this package. A test checks that it equals the versions in pyproject.toml and the other SDKs.
-RELEASE = "0.1.0"
+RELEASE = "0.2.0"
 
 # What this release understands of the protocol. Raise it when a reply gains something that an older caller would
 # misread, such as a new status, or when an existing request field gains a meaning that an older server would ignore.

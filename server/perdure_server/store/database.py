@@ -58,6 +58,7 @@ class Database:
             try:
                 with self._writer.begin() as connection:
                     backend.prepare_for_migration(connection)
+                    self.is_new = scratch or schema.version(connection) is None
                     if migrate:
                         (tables.metadata.create_all if scratch else schema.upgrade)(connection)
                     # Every transaction that writes first checks that the schema still has this version.
@@ -96,6 +97,8 @@ class Database:
     def reading(self) -> Iterator[sa.Connection]:
         """Open a read transaction, which sees a database snapshot. Readers and the writer never wait for each other."""
         with self._outages(), self._reader.connect() as connection:
+            if self.shared:
+                postgresql.begin_reading(connection, self.schema_version)
             yield connection
 
     @contextmanager

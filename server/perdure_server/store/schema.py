@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING
 
 import sqlalchemy as sa
 
+from perdure._shared.errors import Unavailable
+from perdure_server.store import first_release
 from perdure_server.store.errors import CannotOpen
 
 if TYPE_CHECKING:
@@ -31,6 +33,8 @@ def version(connection: sa.Connection) -> str | None:
 def upgrade(connection: sa.Connection) -> None:
     """Migrate within the connection's transaction."""
     if (stored := version(connection)) != HEAD:
+        if stored == first_release.SCHEMA_VERSION:
+            first_release.check_before_migration(connection)
         if stored is not None and connection.dialect.name == "postgresql":
             # Every write transaction of a running server reads this table first, so the lock keeps writes from
             # overlapping with the migration.
@@ -41,15 +45,17 @@ def upgrade(connection: sa.Connection) -> None:
         command.upgrade(_config(connection), "head")
 
 
-def describe_change(expected: str | None, stored: str | None) -> str:
-    """Say why a server has stopped writing, now that the schema's version is not the one that it opened."""
+def require_version(expected: str | None, stored: str | None) -> None:
+    """Raise `Unavailable` unless the schema still has the version that the server opened it with."""
     if stored is None:
-        return "the server's database is unavailable: it has no schema version, as during a restore"
-    advice = "upgrade this server" if stored > (expected or "") else "restart it to migrate the database"
-    return (
-        f"this server has stopped writing, because its database has gone from schema version {expected} "
-        f"to {stored}; {advice}"
-    )
+        raise Unavailable(
+            "the server's database is unavailable: it has no schema version, as during a restore"
+        )
+    if stored != expected:
+        advice = "upgrade this server" if stored > (expected or "") else "restart the server to migrate it"
+        raise Unavailable(
+            f"the server's database has gone from schema version {expected} to {stored}; {advice}"
+        )
 
 
 def _config(connection: sa.Connection | None) -> "Config":

@@ -66,12 +66,9 @@ def _to_dict(message: Message) -> dict[str, Any]:
 
 
 def _masked(value: Any, masker: Masker) -> Any:
-    """Mask every string value. Keys, including those of labels, are not masked."""
+    """Return a JSON value with the secrets in all its strings masked. The keys of objects are left as they are."""
     if isinstance(value, dict):
-        return {
-            key: dict(masker.labels(each.items())) if key == "labels" else _masked(each, masker)
-            for key, each in value.items()
-        }
+        return {key: _masked(each, masker) for key, each in value.items()}
     if isinstance(value, list):
         return [_masked(each, masker) for each in value]
     return masker.text(value) if isinstance(value, str) else value

@@ -109,3 +109,41 @@ def test_a_step_that_backs_off_and_a_cancel_that_waits_for_compensation(cluster,
     run.cancel()
     stage_when(run, "undo", "WAITING_FOR_APPROVAL")
     assert suggested(run) == ["cancel --force", "approve undo", "reject undo"]
+
+
+@pytest.mark.parametrize("ending", ["FAILED", "CANCELLED"])
+def test_a_workflow_that_has_compensated_is_offered_the_rerun_that_the_server_accepts(
+    cluster, suggested, ending
+):
+    @cluster.handler
+    def refund():
+        pass
+
+    @cluster.app.workflow
+    async def order():
+        try:
+            await workflow.approval("ship")
+        except BaseException:
+            await refund()
+            raise
+
+    run = cluster.start(order)
+    stage_when(run, "ship", "WAITING_FOR_APPROVAL")
+    run.cancel() if ending == "CANCELLED" else run.reject("ship", reason="no stock")
+    assert run.wait(60).status == ending
+
+    assert suggested(run)[0] == "rerun order"
+    link = re.search('href="([^"]*)">Start [a-z]+ afresh', get(cluster.server, f"/runs/{run.id}").html)[1]
+    assert "refund" in get(cluster.server, html.unescape(link)).html
+    run.rerun("order")
+    stage_when(run, "ship", "WAITING_FOR_APPROVAL")
+
+
+def test_a_workflow_that_waits_for_a_newer_worker_is_not_offered_a_restart(cluster, suggested, key):
+    run = cluster.start(key)
+    cluster.raw.report(
+        cluster.raw.lease(key, workflow=True, workflow_rules=2), turn={"consumed": 1, "more": True}
+    )
+    assert cluster.raw.lease_all(key, workflow=True) == []
+
+    assert suggested(run) == ["worker MODULE:APP", "workers"]

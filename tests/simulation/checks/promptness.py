@@ -22,8 +22,8 @@ def check(world, clock):
     if any(server.has_operations for server in world.servers):
         # A run's timers wait while a large operation holds the run, so they may be late just after one.
         world.checks.busy_at = now
-    elif "pieces" in world.features and world.faults.counts and world.database.has_claims(clock):
-        # A fault can leave a run claimed until the claim expires, and a clock that jumps back delays the expiry.
+    elif "pieces" in world.features and world.faults.counts and world.database.has_busy_runs(clock):
+        # A fault can leave a run marked busy until the mark expires, and a clock that jumps back delays the expiry.
         # Count that time as part of the fault.
         world.faults.choose_duration(0)
 

@@ -128,7 +128,7 @@ class FaultyDatabase:
             self.connection, f"SELECT {columns} FROM {table.name} ORDER BY {columns}", fetch=True
         )
 
-    def has_claims(self, clock):
+    def has_busy_runs(self, clock):
         return self.shared and bulk.execute(
             self.connection, f"SELECT 1 FROM {tables.runs.name} WHERE busy_until > ?", [clock], fetch=True
         )
@@ -188,7 +188,7 @@ def _shared_database():
 def _watch(driver, table, event):
     name, version = (DELETED + table.name, "OLD") if event == "DELETE" else (table.name, "NEW")
     row = ", ".join(f'{version}."{column.name}"' for column in table.columns)
-    # Claiming or releasing a run updates its row but not its version, and is no change that the checks should see.
+    # Setting or clearing a run's busy mark updates its row but not its version, so the checks should not see it.
     changes = "WHEN NEW.version != OLD.version" if (table, event) == (tables.runs, "UPDATE") else ""
     driver.execute(
         f"CREATE TRIGGER {table.name}_{event} AFTER {event} ON {table.name} {changes} "

@@ -35,11 +35,11 @@ def show(experiment: Experiment, violations: Mapping[str, Sequence[str]]) -> Non
 
 
 def _show_faults(injector: FaultInjector) -> None:
-    print(f"\n{'fault':<36}{'injections':>8}{'hits':>6}{'handlers in flight':>20}")
+    print(f"\n{'fault':<36}{'injections':>10}{'hits':>6}{'handlers in flight':>20}")
     for kind in injector.kinds:
         hits = injector.hits(kind)
         handlers = sum(injection.handlers_hit for injection in hits)
-        print(f"{kind.name:<36}{len(injector.injections[kind.name]):>8}{len(hits):>6}{handlers:>20,}")
+        print(f"{kind.name:<36}{len(injector.injections[kind.name]):>10}{len(hits):>6}{handlers:>20,}")
 
     injections = [injection for injections in injector.injections.values() for injection in injections]
     overlapping = sum(

@@ -2,4 +2,4 @@
  * Tells the server with every call which library and protocol version are calling, so that the server sends
  * nothing that this library would misread.
  */
-export const VERSION_HEADERS = { "perdure-sdk": "node/0.1.0", "perdure-protocol": "2" };
+export const VERSION_HEADERS = { "perdure-sdk": "node/0.2.0", "perdure-protocol": "2" };

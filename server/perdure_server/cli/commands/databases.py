@@ -25,6 +25,9 @@ def migrate(db: Db = DEFAULT_DB) -> None:
 
     database = Database(db)
     database.close()
+    if database.is_new:
+        # If the URL was mistyped, the real database has not been migrated.
+        typer.echo(escaped(f"There was no database at {database.name}, so a new one was made."), err=True)
     typer.echo(escaped(f"{database.name} is at schema version {schema.HEAD}."))
 
 

@@ -148,8 +148,8 @@ def workers(
     if as_json:
         print_json(found)
     elif found:
-        rows = ([each.id, ", ".join(each.handlers)] for each in found)
-        print_lines(table(["ID", "HANDLERS"], rows, screen_width()))
+        rows = ([each.id, each.sdk or "-", ", ".join(each.handlers)] for each in found)
+        print_lines(table(["ID", "SDK", "HANDLERS"], rows, screen_width()))
     else:
         typer.echo("No workers. `perdure worker MODULE:APP` starts one.", err=True)
 

@@ -60,7 +60,7 @@ def _suggestions(action: wire.SuggestedAction, commands: Commands) -> Iterator[S
     on_run, on_server, stage = commands.on_run, commands.on_server, action.stage
     match action.kind:
         case wire.ACTION_KIND_RESUME:
-            yield Suggestion(on_run("resume"), "let it go on")
+            yield Suggestion(on_run("resume"), "lift the pause")
         case wire.ACTION_KIND_FORCE_CANCEL:
             yield Suggestion(on_run("cancel", flags="--force"), "end it now, without compensating")
         case wire.ACTION_KIND_RERUN_CANCELLED:
@@ -70,7 +70,7 @@ def _suggestions(action: wire.SuggestedAction, commands: Commands) -> Iterator[S
         case wire.ACTION_KIND_RETRY_NOW:
             yield Suggestion(on_run("rerun", stage), "try it again now")
         case wire.ACTION_KIND_RESTART_WORKFLOW:
-            yield Suggestion(on_run("rerun", stage), "or start it afresh, repeating its steps")
+            yield Suggestion(on_run("rerun", stage), "start it afresh, repeating its steps")
         case wire.ACTION_KIND_SKIP:
             yield Suggestion(on_run("skip", stage), "or go on without it")
         case wire.ACTION_KIND_APPROVE:

@@ -33,6 +33,8 @@ _MIN_EXTENSION = 0.1
 _SHORTEST_TIMEOUT = 0.001
 _LONGEST_STALL_SECONDS = 60
 _LONGEST_BUSY_GRACE_SECONDS = 120
+# The details of the error of a workflow that is stalled only because its worker is too old.
+NEEDS_NEWER_WORKER = '{"needs": "newer_worker"}'
 
 
 class Offer(NamedTuple):
@@ -100,7 +102,7 @@ def needs_newer_worker(run: Run, stage: Stage, offer: Offer, ctx: DecisionContex
 
     stage.lease = None
     why = "its history began on a worker with a newer release of Perdure than the one that asked for it"
-    stall(run, stage, f"{why}; upgrade every worker that serves {stage.handler!r}", ctx)
+    stall(run, stage, f"{why}; upgrade every worker that serves {stage.handler!r}", ctx, NEEDS_NEWER_WORKER)
     return True
 
 
@@ -197,11 +199,11 @@ def release(run: Run, stage: Stage, ctx: DecisionContext) -> None:
         transitions.requeue(run, stage, 0, ctx)
 
 
-def stall(run: Run, stage: Stage, why: str, ctx: DecisionContext) -> None:
+def stall(run: Run, stage: Stage, why: str, ctx: DecisionContext, details_json: str = "") -> None:
     """Mark a workflow STALLED because a worker could not run its code, and offer it again after a growing delay."""
     workflow = stage.workflow
     assert workflow is not None
-    error = failures.stored(Failure(code=ErrorCode.WORKFLOW_STALLED, message=why))
+    error = failures.stored(Failure(code=ErrorCode.WORKFLOW_STALLED, message=why, details_json=details_json))
     if stage.lease is not None:
         transitions.record_attempt(run, stage, AttemptOutcome.STALLED, ctx, error)
     stage.lease = None

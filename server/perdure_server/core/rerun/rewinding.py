@@ -5,6 +5,7 @@ code has compensated since that entry, the work of those steps has been undone, 
 afresh, and a rerun is refused unless it is forced or names the workflow.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from math import inf
 
@@ -66,7 +67,7 @@ class Plan:
         elif _failed_to_compensate(stage):
             self.still_cancelled.add(stage)
             self._rewind(stage, workflow.failed_at, preserve_effects=True)
-        elif not compensation(self.run, stage):
+        elif not compensation(stage, self.run.at(stage.children)):
             self._rewind(stage, _resume_point(self.run, stage), preserve_effects=True)
         elif was_cancelled or self.restarts_compensated:
             self.resets.append(stage)
@@ -132,7 +133,7 @@ class Plan:
             has_ended_well = stage.status is StageStatus.COMPLETED and not _saw_cancel(stage)
             if stage.workflow is None or has_ended_well:
                 self.preserved.update(self.run.subtree(stage))
-            elif not compensation(self.run, stage):
+            elif not compensation(stage, self.run.at(stage.children)):
                 self.preserved.add(stage)
                 unvisited += self.run.at(stage.children)
 
@@ -212,7 +213,7 @@ def _resume_point(run: Run, stage: Stage) -> int:
     return min(entry, min(unstarted, default=entry))
 
 
-def compensation(run: Run, stage: Stage) -> Stage | None:
+def compensation(stage: Stage, steps: Iterable[Stage]) -> Stage | None:
     """Return the first step with an effect that the code ran in reaction to its failure or cancellation, if any."""
     workflow = stage.workflow
     assert workflow is not None
@@ -222,8 +223,9 @@ def compensation(run: Run, stage: Stage) -> Stage | None:
 
     reactions = (
         child
-        for child, step in run.steps_of(stage)
-        if step.asked_at >= entry
+        for child in steps
+        if (step := child.step) is not None
+        and step.asked_at >= entry
         and step.kind in (STEP_KIND_HANDLER, STEP_KIND_START)
         and not step.undoes_nothing
         and (step.is_cleanup or not step.is_shielded)

@@ -128,7 +128,7 @@ def _retry(run: Run, stage: Stage, ctx: DecisionContext) -> None:
         if reason is not None:
             _stop_without_code(run, stage, ctx)
             return
-        if undo := rewinding.compensation(run, stage):
+        if undo := rewinding.compensation(stage, run.at(stage.children)):
             heartbeat_data.warn(run, stage, _RESTART_WARNING.format(undo.name), ctx)
         resetting.forget_history(run, stage, ctx)
         stage.resets += 1

@@ -97,6 +97,9 @@ def review(run: Run, stage: Stage, ctx: DecisionContext) -> None:
         _write_outcomes(run, stage, workflow, ctx)
         if workflow.cancel_state is CancelState.REQUESTED and stage.status is StageStatus.SUSPENDED:
             _write_cancellation(run, stage, workflow, ctx)
+    elif stage.status is StageStatus.PENDING:
+        # A pending rerun has halted the workflow, and will reset it. The workflow's own restart must not come first.
+        return
     elif workflow.restart != Restart.RERUN and run.children_have_settled(stage):
         # A workflow that has been asked to stop does not wait for its retry delay.
         due_at = ctx.now if stage.stop_reason else max(workflow.restart_at, ctx.now)

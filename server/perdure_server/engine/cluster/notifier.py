@@ -110,7 +110,8 @@ class Notifier:
             yield ",".join(texts)
 
     def _listen(self, connection: sa.Connection) -> None:
-        connection.exec_driver_sql(f"LISTEN {_CHANNEL}")
+        # The quotes tell this session from one of the first release. See `store/first_release.py`.
+        connection.exec_driver_sql(f'LISTEN "{_CHANNEL}"')
         self._resynchronize()
 
         driver: Any = connection.connection.driver_connection

@@ -39,7 +39,8 @@ _MIGRATION_LOCK = int.from_bytes(b"perdure")
 
 # These make a dead network link fail within seconds. Parameters in the URL override them.
 _CONNECTION_DEFAULTS = {
-    "application_name": "perdure",
+    # The first release used "perdure", by which `store/first_release.py` recognises its servers.
+    "application_name": "perdure-server",
     "client_encoding": "utf8",
     "connect_timeout": "5",
     "keepalives_idle": "5",
@@ -82,6 +83,7 @@ _BEGIN_WRITING = {
     waits: f"{_BEGIN}; SET LOCAL lock_timeout = '{timeout}'; {_READ_STATUS}"
     for waits, timeout in ((True, "200ms"), (False, "5ms"))
 }
+_BEGIN_READING = f"{_USE_INDEXES}; SELECT (SELECT version_num FROM {schema.VERSION_TABLE})"
 
 
 @contextmanager
@@ -89,7 +91,6 @@ def engines(url: PostgresqlUrl, readers: int) -> Iterator[tuple[sa.Engine, sa.En
     writer = engine(url, pool_size=1, isolation_level="AUTOCOMMIT")
     reader = engine(url, pool_size=readers, pool_pre_ping=True, isolation_level="REPEATABLE READ")
     sa.event.listen(writer, "begin", _begin)
-    sa.event.listen(reader, "begin", lambda connection: bulk.execute(connection, _USE_INDEXES))
 
     try:
         yield writer, reader
@@ -131,9 +132,15 @@ def begin(connection: sa.Connection, schema_version: str | None, *, wait_for_loc
     ((read_only, stored_version, *identity),) = connection.info[_STATUS]
     if read_only == "on":
         raise Unavailable("the server's database is unavailable: it is read-only, as a standby is")
-    if stored_version != schema_version:
-        raise Unavailable(schema.describe_change(schema_version, stored_version))
+    schema.require_version(schema_version, stored_version)
     return (connection.info.setdefault(_SESSION, object()), *identity)
+
+
+def begin_reading(connection: sa.Connection, schema_version: str | None) -> None:
+    """Begin a transaction that only reads. Like `begin`, raise `Unavailable` if the schema has changed."""
+    connection.begin()
+    ((stored_version,),) = bulk.execute(connection, _BEGIN_READING, fetch=True)
+    schema.require_version(schema_version, stored_version)
 
 
 def is_outage(error: DBAPIError) -> bool:

@@ -86,7 +86,9 @@ def locked(path: Path) -> Iterator[None]:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError:
-            raise CannotOpen(f"the database {path} is locked: another Perdure server is using it") from None
+            raise CannotOpen(
+                f"the database {path} is locked: another Perdure server is using it; stop that one first"
+            ) from None
         yield
 
 

@@ -49,5 +49,5 @@ def read_stage_page(reader: ViewReader, address: StageAddress) -> StagePage:
         stage.in_workflow,
         prerequisites,
         len(stage.waits_for),
-        list(actions.for_stage(run, stage, stage.status)),
+        list(actions.for_stage(reader, run, stage, stage.status)),
     )

@@ -4,31 +4,48 @@ The dashboard shows these actions as buttons, and `perdure show` as commands. Ne
 """
 
 from collections.abc import Iterator, Sequence
+from itertools import chain, islice
+
+import sqlalchemy as sa
 
 from perdure._shared.enums import RunStatus, StageStatus
 from perdure.v1 import outline_service_pb2 as wire
 from perdure.v1.outline_service_pb2 import SuggestedAction
+from perdure.v1.run_pb2 import Error
+from perdure_server.core.attempts.leases import NEEDS_NEWER_WORKER
 from perdure_server.core.kinds.signal_wait import SignalWaitKind
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage
+from perdure_server.core.rerun import rewinding
+from perdure_server.store import tables
+from perdure_server.views import stage_rows
+from perdure_server.views.reader import ViewReader
 from perdure_server.views.waiting.urgency import Condition, Obstacle
+
+# The most stages that are read to choose one action.
+_MOST_READ = 50
+_column, _child = tables.stages.c, tables.stages.alias().c
 
 _BY_RUN_STATUS = {
     RunStatus.PAUSED: wire.ACTION_KIND_RESUME,
     RunStatus.CANCELLING: wire.ACTION_KIND_FORCE_CANCEL,
-    RunStatus.CANCELLED: wire.ACTION_KIND_RERUN_CANCELLED,
 }
 
 
-def for_run(run: Run, unserved_handlers: Sequence[str]) -> Iterator[SuggestedAction]:
-    """Yield the actions that concern the whole run, and not one of its stages."""
+def for_run(run: Run, unserved_handlers: Sequence[str], *, needs_restart: bool) -> Iterator[SuggestedAction]:
+    """Yield the actions that concern the whole run, and not one of its stages.
+
+    `needs_restart` says that `cancelled_workflow` found a stage, whose own action replaces a plain rerun.
+    """
     if run.status in _BY_RUN_STATUS:
         yield SuggestedAction(kind=_BY_RUN_STATUS[run.status])
+    elif run.status is RunStatus.CANCELLED and not needs_restart:
+        yield SuggestedAction(kind=wire.ACTION_KIND_RERUN_CANCELLED)
     if unserved_handlers:
         yield SuggestedAction(kind=wire.ACTION_KIND_START_WORKER, handlers=unserved_handlers)
 
 
-def for_stage(run: Run, stage: Stage, condition: Condition) -> Iterator[SuggestedAction]:
+def for_stage(reader: ViewReader, run: Run, stage: Stage, condition: Condition) -> Iterator[SuggestedAction]:
     """Yield the actions for a stage that is in this condition. The action most likely to be wanted comes first."""
 
     def on_stage(kind: wire.ActionKind) -> SuggestedAction:
@@ -40,6 +57,8 @@ def for_stage(run: Run, stage: Stage, condition: Condition) -> Iterator[Suggeste
     is_worth_skipping = not stage.in_workflow and not stage.is_workflow
 
     match condition:
+        case StageStatus.STALLED if Error.FromString(stage.error or b"").details_json == NEEDS_NEWER_WORKER:
+            yield SuggestedAction(kind=wire.ACTION_KIND_START_WORKER, handlers=[stage.handler])
         case StageStatus.STALLED:
             yield on_stage(wire.ACTION_KIND_DEPLOY_MATCHING_CODE)
             if may_rerun:
@@ -51,6 +70,8 @@ def for_stage(run: Run, stage: Stage, condition: Condition) -> Iterator[Suggeste
             yield SuggestedAction(
                 kind=wire.ACTION_KIND_SEND_SIGNAL, stage=stage.name, signal=stage.kind.signal
             )
+        case StageStatus.CANCELLED if run.status is RunStatus.CANCELLED and stage.is_workflow:
+            yield on_stage(wire.ACTION_KIND_RESTART_WORKFLOW)
         case Obstacle.HELD:
             yield on_stage(wire.ACTION_KIND_INSPECT_POLICY)
         case StageStatus.RETRY_SCHEDULED:
@@ -61,8 +82,30 @@ def for_stage(run: Run, stage: Stage, condition: Condition) -> Iterator[Suggeste
             if may_rerun and is_worth_skipping:
                 yield on_stage(wire.ACTION_KIND_SKIP)
         case StageStatus.FAILED if may_rerun and stage.position == run.failed_position:
-            yield SuggestedAction(kind=wire.ACTION_KIND_RERUN_FAILED)
+            if _has_compensated(reader, run, stage):
+                yield on_stage(wire.ACTION_KIND_RESTART_WORKFLOW)
+            else:
+                yield SuggestedAction(kind=wire.ACTION_KIND_RERUN_FAILED)
             if is_worth_skipping:
                 yield on_stage(wire.ACTION_KIND_SKIP)
             if stage.kind.runs_handler:
                 yield SuggestedAction(kind=wire.ACTION_KIND_READ_LOGS)
+
+
+def cancelled_workflow(reader: ViewReader, run: Run) -> Stage | None:
+    """Return a cancelled workflow that has steps. It may have compensated, so a plain rerun would be refused."""
+    has_children = sa.exists().where(_child.run_id == _column.run_id, _child.parent == _column.position)
+    parents = islice(stage_rows.each(reader, run, _column.status == "CANCELLED", has_children), _MOST_READ)
+    return next((stage for stage in parents if stage.workflow is not None and not stage.in_workflow), None)
+
+
+def _has_compensated(reader: ViewReader, run: Run, stage: Stage) -> bool:
+    """Return whether a failed workflow's last steps include a compensation, so a plain rerun would be refused."""
+    if stage.workflow is None:
+        return False
+    steps = sa.select(_column.position).where(
+        stage_rows.present_in(run), stage_rows.children_of(stage.position)
+    )
+    last = reader.connection.scalars(steps.order_by(_column.position.desc()).limit(_MOST_READ)).all()
+    last_steps = chain.from_iterable(stage_rows.at_positions(reader, run, last))
+    return rewinding.compensation(stage, last_steps) is not None

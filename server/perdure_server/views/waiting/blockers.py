@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from perdure._shared.enums import StageStatus
+from perdure._shared.enums import RunStatus, StageStatus
 from perdure.v1.outline_service_pb2 import SuggestedAction
 from perdure_server.core.model.run import Run
 from perdure_server.store import tables
@@ -45,14 +45,17 @@ def find(reader: ViewReader, run: Run, counts: Counts) -> Blockers:
         for condition in urgency.NEEDS_ATTENTION
         for position in _positions_in(reader, run, condition, counts)
     }
+    cancelled = actions.cancelled_workflow(reader, run) if run.status is RunStatus.CANCELLED else None
+    if cancelled is not None:
+        conditions = {cancelled.position: StageStatus.CANCELLED, **conditions}
     actions_at = {
-        stage.position: list(actions.for_stage(run, stage, conditions[stage.position]))
+        stage.position: list(actions.for_stage(reader, run, stage, conditions[stage.position]))
         for batch in stage_rows.at_positions(reader, run, conditions)
         for stage in batch
     }
     unserved = _unserved_handlers(reader, run, counts)
     return Blockers(
-        list(actions.for_run(run, unserved)),
+        list(actions.for_run(run, unserved, needs_restart=cancelled is not None)),
         [Blocker(position, actions_at[position]) for position in conditions],
     )
 

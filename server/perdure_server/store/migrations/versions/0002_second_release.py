@@ -5,8 +5,6 @@ from typing import Any
 import sqlalchemy as sa
 from alembic import op
 
-from perdure_server.store.errors import CannotOpen
-
 revision = "0002"
 down_revision = "0001.2"
 
@@ -23,10 +21,6 @@ def _where(condition: str) -> dict[str, Any]:
 
 
 def upgrade() -> None:
-    is_postgresql = op.get_bind().dialect.name == "postgresql"
-    if is_postgresql:
-        _refuse_while_a_released_server_listens()
-
     op.add_column("perdure_signals", sa.Column("refusal", sa.LargeBinary))
     op.add_column("perdure_payloads", sa.Column("hints", sa.Text))
     op.add_column("perdure_context", sa.Column("hints", sa.Text))
@@ -53,36 +47,33 @@ def upgrade() -> None:
     _split_schedules()
     for table in ("perdure_runs", "perdure_stages", "perdure_limiters"):
         op.add_column(table, sa.Column("format", sa.Integer, nullable=False, server_default="1"))
-    if is_postgresql:
+    if op.get_bind().dialect.name == "postgresql":
+        _copy_privileges()
         _shut_out_released_servers()
 
 
-def _refuse_while_a_released_server_listens() -> None:
-    """Refuse to migrate while a server of the first release is running, since it would not notice the migration.
-
-    Such a server is found by its PostgreSQL session that listens for notifications. That session can outlive the server
-    by a moment, so the check is repeated for two seconds. On SQLite, the server's file lock prevents a migration.
-    """
-    listeners = sa.text(
-        "SELECT pid FROM pg_stat_activity WHERE datname = current_database() AND query = 'LISTEN perdure'"
-    )
+def _copy_privileges() -> None:
+    """Give the new tables the owner and the grants of the table of runs, since servers may use another role."""
+    runs = "FROM pg_class WHERE oid = 'perdure_runs'::regclass"
     connection = op.get_bind()
-    for _ in range(20):
-        if not (process_ids := connection.scalars(listeners).all()):
-            return
-        connection.exec_driver_sql("SELECT pg_sleep(0.1), pg_stat_clear_snapshot()")
-    raise CannotOpen(
-        "the database needs a migration, but a server of the first release is still using it; stop every such "
-        f"server first. If they are all gone, end its session with SELECT pg_terminate_backend({process_ids[0]})"
-    )
+    owner = connection.scalar(sa.text(f"SELECT relowner::regrole::text {runs}"))
+    grants = connection.execute(
+        sa.text(
+            "SELECT privilege_type, CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END "
+            f"FROM aclexplode((SELECT relacl {runs}))"
+        )
+    ).all()
+    for table in ("schedules", "schedule_pipelines", "operations", "pieces", "cleanups"):
+        connection.exec_driver_sql(f"ALTER TABLE perdure_{table} OWNER TO {owner}")
+        for privilege, role in grants:
+            connection.exec_driver_sql(f"GRANT {privilege} ON perdure_{table} TO {role}")
 
 
 def _shut_out_released_servers() -> None:
-    """Add triggers that refuse all writes from first-release servers, which cannot be detected behind a pooler.
+    """Add triggers that refuse all writes from first-release servers, in case the check for those missed one.
 
     The triggers recognise such a server because it sets `idle_in_transaction_session_timeout` to 20s in each
-    transaction, and does not set `perdure.checks_schema`. The server takes the error's code for an outage, so it
-    acknowledges nothing and its callers move on to another server.
+    transaction, and does not set `perdure.checks_schema`.
     """
     op.execute(
         "CREATE OR REPLACE FUNCTION perdure_refuse_write() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN "
