@@ -54,7 +54,7 @@ SERVER_OPTIONS = [
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
     ("grpc.keepalive_permit_without_calls", 1),
     # A connection's calls beyond this number wait in the client, where they delay no other client.
-    ("grpc.max_concurrent_streams", 1_024),
+    ("grpc.max_concurrent_streams", 512),
     # Otherwise calls that have ended count against `max_concurrent_streams` until they are freed, and valid
     # calls are refused.
     ("grpc.http.overload_protection", 0),
