@@ -176,12 +176,15 @@ def test_a_worker_stays_with_a_server_that_is_only_slow(pair):
 
         # While the table is locked the server can answer no renewal, so each renewal times out.
         outside.execute("LOCK TABLE perdure_runs")
-        probes, is_alive = [], channel.is_alive
-        channel.is_alive = lambda seconds: probes.append(is_alive(seconds)) or probes[-1]
+        probes, check = [], channel.check
+        channel.check = lambda seconds: probes.append(check(seconds)) or probes[-1]
         wait_until(lambda: probes or worker._connection._channel() is not channel)
-        wait_until(lambda: not channel.is_doubted)
+        wait_until(lambda: not channel.is_being_checked)
 
-        assert (probes[:1], worker._connection._channel()) == ([True], channel)
+        assert ([probe.answered > 0 for probe in probes[:1]], worker._connection._channel()) == (
+            [True],
+            channel,
+        )
         finished.append(True)
 
 

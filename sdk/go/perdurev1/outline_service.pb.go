@@ -56,6 +56,9 @@ const (
 	ActionKind_ACTION_KIND_DEPLOY_MATCHING_CODE ActionKind = 13
 	// Look at the policy that holds the stage back.
 	ActionKind_ACTION_KIND_INSPECT_POLICY ActionKind = 14
+	// Call RerunStage with `force` and no stage. A workflow that has compensated then goes on from its
+	// failure, as if its earlier steps had not been undone.
+	ActionKind_ACTION_KIND_FORCE_RERUN ActionKind = 15
 )
 
 // Enum value maps for ActionKind.
@@ -76,6 +79,7 @@ var (
 		12: "ACTION_KIND_START_WORKER",
 		13: "ACTION_KIND_DEPLOY_MATCHING_CODE",
 		14: "ACTION_KIND_INSPECT_POLICY",
+		15: "ACTION_KIND_FORCE_RERUN",
 	}
 	ActionKind_value = map[string]int32{
 		"ACTION_KIND_UNSPECIFIED":          0,
@@ -93,6 +97,7 @@ var (
 		"ACTION_KIND_START_WORKER":         12,
 		"ACTION_KIND_DEPLOY_MATCHING_CODE": 13,
 		"ACTION_KIND_INSPECT_POLICY":       14,
+		"ACTION_KIND_FORCE_RERUN":          15,
 	}
 )
 
@@ -691,7 +696,7 @@ const file_perdure_v1_outline_service_proto_rawDesc = "" +
 	"\x06status\x18\x01 \x01(\x0e2\x17.perdure.v1.StageStatusR\x06status\x12\x14\n" +
 	"\x05count\x18\x02 \x01(\x05R\x05count\x12\x1f\n" +
 	"\vappended_by\x18\x03 \x01(\tR\n" +
-	"appendedBy*\xbe\x03\n" +
+	"appendedBy*\xdb\x03\n" +
 	"\n" +
 	"ActionKind\x12\x1b\n" +
 	"\x17ACTION_KIND_UNSPECIFIED\x10\x00\x12\x16\n" +
@@ -709,7 +714,8 @@ const file_perdure_v1_outline_service_proto_rawDesc = "" +
 	"\x15ACTION_KIND_READ_LOGS\x10\v\x12\x1c\n" +
 	"\x18ACTION_KIND_START_WORKER\x10\f\x12$\n" +
 	" ACTION_KIND_DEPLOY_MATCHING_CODE\x10\r\x12\x1e\n" +
-	"\x1aACTION_KIND_INSPECT_POLICY\x10\x0e2]\n" +
+	"\x1aACTION_KIND_INSPECT_POLICY\x10\x0e\x12\x1b\n" +
+	"\x17ACTION_KIND_FORCE_RERUN\x10\x0f2]\n" +
 	"\x0eOutlineService\x12K\n" +
 	"\n" +
 	"GetOutline\x12\x1d.perdure.v1.GetOutlineRequest\x1a\x1e.perdure.v1.GetOutlineResponseB\x81\x01\n" +

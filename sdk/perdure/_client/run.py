@@ -301,8 +301,6 @@ class BaseRun(Connected):
         """Return ": " and what the run is waiting on, to append to a `TimeoutError`'s message.
 
         Return "" if the run gives no reason, or if the server does not answer at once.
-
-        Empty if the server does not answer at once.
         """
         request = wire.GetRunRequest(run_id=self.id, page_token=_PAGE_WITHOUT_STAGES)
         try:

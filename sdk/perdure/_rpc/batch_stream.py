@@ -89,8 +89,6 @@ class BatchStream:
         """Send a call and return its id, or return None if the stream is closed or full.
 
         A stream's first call is always accepted, whatever its size.
-
-        A new stream takes any call.
         """
         size = len(request) + _CALL_OVERHEAD
         with self._lock:
@@ -140,9 +138,6 @@ class BatchStream:
 
         A stream with no open call refuses early, when it is half full or old. Replacing a stream while it is
         idle means that concurrent calls are seldom split over two streams.
-
-        A stream with no open call is replaced early, when half full or old, so that overlapping calls seldom end up
-        on two streams.
         """
         if self._waiting:
             return self._sent_bytes + size <= _STREAM_BYTES
@@ -187,8 +182,6 @@ class BatchStream:
 
     def _messages(self) -> Iterator[ExchangeRequest]:
         """Yield the stream's messages.
-
-        Yield the stream's messages.
 
         The calls that were queued while the previous message was being sent share a message, as far as they
         fit.

@@ -110,8 +110,6 @@ class Channel:
     def check(self, seconds: float) -> Checks:
         """Send several health checks at once, and count the outcomes.
 
-        Send several health checks at once, and count the outcomes.
-
         A server answers health checks even when it is overloaded, so silence means that it is frozen or
         unreachable.
         """

@@ -231,8 +231,6 @@ class Connection:
         """Move on to the next address, and close the old channel after `grace` seconds.
 
         The calls that still wait on the old channel then fail, and are retried at the new address.
-
-        Closing the old channel makes the calls that still wait on it retry there too.
         """
         with self._lock:
             if self._channels.get(os.getpid()) is not channel:
@@ -283,8 +281,6 @@ def _retrying_until(deadline: float) -> dict[str, Any]:
 @contextlib.contextmanager
 def _raising_first_error(first_error: Unavailable) -> Any:
     """When the retries run out, raise the first error.
-
-    When the retries run out, raise the first error.
 
     The first error names the cause, whereas the last is often just that the deadline has passed.
     """

@@ -157,8 +157,6 @@ class AgentHandlers:
     def _outcome(self, run: AgentRun[Any, Any], following: Any) -> Outcome:
         """Build a tool call's outcome.
 
-        Build a tool call's outcome.
-
         Call this after the `_resumed` block has exited, when the agent's hooks have processed the answer.
         """
         if run.result is not None:

@@ -1,7 +1,5 @@
 """Reads and writes a conversation's messages.
 
-Reads and writes a conversation's messages.
-
 Each message is stored once, in the output of the model call that it belongs to.
 """
 

@@ -28,6 +28,7 @@ class ActionKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     ACTION_KIND_START_WORKER: _ClassVar[ActionKind]
     ACTION_KIND_DEPLOY_MATCHING_CODE: _ClassVar[ActionKind]
     ACTION_KIND_INSPECT_POLICY: _ClassVar[ActionKind]
+    ACTION_KIND_FORCE_RERUN: _ClassVar[ActionKind]
 ACTION_KIND_UNSPECIFIED: ActionKind
 ACTION_KIND_RESUME: ActionKind
 ACTION_KIND_FORCE_CANCEL: ActionKind
@@ -43,6 +44,7 @@ ACTION_KIND_READ_LOGS: ActionKind
 ACTION_KIND_START_WORKER: ActionKind
 ACTION_KIND_DEPLOY_MATCHING_CODE: ActionKind
 ACTION_KIND_INSPECT_POLICY: ActionKind
+ACTION_KIND_FORCE_RERUN: ActionKind
 
 class GetOutlineRequest(_message.Message):
     __slots__ = ("run_id", "max_stages", "every_stage", "page_token")

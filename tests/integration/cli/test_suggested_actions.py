@@ -132,7 +132,7 @@ def test_a_workflow_that_has_compensated_is_offered_the_rerun_that_the_server_ac
     run.cancel() if ending == "CANCELLED" else run.reject("ship", reason="no stock")
     assert run.wait(60).status == ending
 
-    assert suggested(run)[0] == "rerun order"
+    assert suggested(run) == ["rerun order", *(["rerun --force", "logs"] if ending == "FAILED" else [])]
     link = re.search('href="([^"]*)">Start [a-z]+ afresh', get(cluster.server, f"/runs/{run.id}").html)[1]
     assert "refund" in get(cluster.server, html.unescape(link)).html
     run.rerun("order")

@@ -225,7 +225,9 @@ def examples(count):
 
 
 def spoilt_requests(method):
-    spoilings = st.lists(edits(METHODS[method].input_type), min_size=1, max_size=3)
+    request_type = METHODS[method].input_type
+    # A request with no fields can't be spoilt, and is sent as it is.
+    spoilings = st.lists(edits(request_type), min_size=1, max_size=3) if request_type.fields else st.just([])
     return st.tuples(st.just(method), spoilings, st.sampled_from([Caller.unary, Caller.streamed]))
 
 

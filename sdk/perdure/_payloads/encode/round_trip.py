@@ -47,8 +47,6 @@ class RoundTrip:
         """Return the shapes to send, with their `kept` and `lost` fields filled in.
 
         Raise `PayloadError` if the reader would not get the value that was sent.
-
-        Raise `PayloadError` to refuse.
         """
         annotation = self._annotation
         if annotation is not None and self._needs_round_trip(annotation):

@@ -103,8 +103,6 @@ class Leaser:
         End the request early if the worker stops, if what it tells the server about its handlers changes, or
         if a handler in `left_out` gets room. Those are the handlers that had no free slot when the request
         was made.
-
-        `left_out` names the handlers that were at their caps when the request was made.
         """
         while not call.answer.done():
             is_outdated = self._offers_version != self._slots.offers_version

@@ -82,8 +82,6 @@ class Scope:
 
         Each target, such as a handler, has its own count. Adding a call of one handler therefore does not
         change the places of other handlers' steps.
-
-        Each target has its own count, so a new call of another handler moves no step.
         """
         return f"{self.place}/{self._count(target)}"
 
@@ -92,9 +90,6 @@ class Scope:
 
         Clean-up has its own count. Otherwise a clean-up step would get the same place as the ordinary step
         that an error kept the code from reaching.
-
-        Clean-up has its own count. Otherwise it would take the place of a step that an error kept the code from
-        reaching.
         """
         series = (target, "c" if self._own_cleanup else "")
         self._counts[series] = self._counts.get(series, 0) + 1

@@ -40,8 +40,6 @@ class ErrorOrigin:
         """Record that the error has propagated as far as the task `ended`, and has ended that task.
 
         If a task that the error passed through took an action after the error, that counts as compensation.
-
-        Count later actions of the tasks that it passed through as compensation.
         """
         for scope in self.scope.lineage():
             self.was_compensated |= scope.last_action > self.actions_before

@@ -57,8 +57,6 @@ class OpenSteps:
         """Give a new step its place (its id across reruns), and mark whether it is clean-up or may be compensation.
 
         Both depend on the task that makes the step, not on the task that awaits it.
-
-        These depend on the task that makes it, not the one that awaits it.
         """
         self._note_cleanup(new, kind)
         new.place = self._loop.scope.next_step_place(target)
@@ -192,8 +190,6 @@ class OpenSteps:
 
     def cancel_task(self, task: WorkflowTask) -> None:
         """Cancel a task, and end its awaits at once.
-
-        Cancel a task, and end its awaits at once.
 
         The task need not wait for its steps' attempts to stop, because the server delays any compensating
         step until they have stopped.

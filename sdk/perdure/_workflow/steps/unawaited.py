@@ -66,8 +66,6 @@ class UnawaitedSteps:
     def note_gather(self, gather: "asyncio.Future[Any]", caller: FrameType) -> None:
         """Remember a `gather` whose result is unused.
 
-        Remember a `gather` whose result is unused.
-
         Its steps run even with no await, so it is an error only if they are unfinished when the code returns.
         """
         if _use_of_result(caller.f_code, caller.f_lasti):

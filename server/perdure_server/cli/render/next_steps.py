@@ -67,6 +67,10 @@ def _suggestions(action: wire.SuggestedAction, commands: Commands) -> Iterator[S
             yield Suggestion(on_run("rerun"), "take it up where it was cancelled")
         case wire.ACTION_KIND_RERUN_FAILED:
             yield Suggestion(on_run("rerun"), "try what failed again (--dry-run previews)")
+        case wire.ACTION_KIND_FORCE_RERUN:
+            yield Suggestion(
+                on_run("rerun", flags="--force"), "or go on from the failure, if nothing was undone"
+            )
         case wire.ACTION_KIND_RETRY_NOW:
             yield Suggestion(on_run("rerun", stage), "try it again now")
         case wire.ACTION_KIND_RESTART_WORKFLOW:

@@ -24,7 +24,7 @@ Item = tuple[Any, ...]
 QUEUED = "queued"
 # A limiter has capacity again, and stages are waiting in its queue. The values are the application, the limiter and the
 # handler.
-LIMITER_HAS_CAPACITY = "ajar"
+LIMITER_HAS_CAPACITY = "has_capacity"
 # A timer or a limiter is due at the given time.
 DUE = "due"
 # A schedule may have changed.

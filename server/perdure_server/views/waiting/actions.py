@@ -84,6 +84,7 @@ def for_stage(reader: ViewReader, run: Run, stage: Stage, condition: Condition) 
         case StageStatus.FAILED if may_rerun and stage.position == run.failed_position:
             if _has_compensated(reader, run, stage):
                 yield on_stage(wire.ACTION_KIND_RESTART_WORKFLOW)
+                yield SuggestedAction(kind=wire.ACTION_KIND_FORCE_RERUN)
             else:
                 yield SuggestedAction(kind=wire.ACTION_KIND_RERUN_FAILED)
             if is_worth_skipping:
