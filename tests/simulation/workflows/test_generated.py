@@ -58,3 +58,10 @@ def test_generated_workflows_come_out_right(seeds, events):
         batch.play(seed)
 
     assert [event for event in events if not batch.tally[event]] == []
+
+
+@pytest.mark.parametrize("seed", [7344, 8750, 9829, 9852])
+def test_an_outcome_that_was_delayed_on_one_server_enters_the_history_on_another(seed):
+    batch = Batch()
+    batch.play(seed)
+    assert batch.tally["seeds"] == 1

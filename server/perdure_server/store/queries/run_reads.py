@@ -116,6 +116,10 @@ def catch_up(connection: Connection, run: Run, fresh: Run, max_rows: int) -> int
         if stage.position in run.stages:
             row_format.refresh_stage(run.stages[stage.position], stage)
             stage.kind.index(run, stage)
+            # A step can settle without changing its workflow's row, if its outcome has to wait for its entry. The
+            # workflow's cached list of such outcomes would then lack it.
+            if stage.step is not None and (workflow := run.parent_of(stage)) is not None:
+                workflow.clear_caches()
         else:
             added.append(stage)
     run.index(added)
