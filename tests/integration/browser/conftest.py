@@ -31,7 +31,8 @@ def site(tmp_path):
 def open_page(browser, site):
     """Gives a function that opens the front page.
 
-    A console error fails the test, unless it reports an expected status.
+    A console error fails the test, unless it reports an expected status. A test that submits a form must wait for the
+    page that answers it, because closing a browser context in the middle of a navigation can hang for ever.
     """
     errors = []
     with ExitStack() as stack:

@@ -138,6 +138,7 @@ def test_rerunning_a_workflow_that_compensated_takes_force(site, page):
     page.get_by_label("Force").check()
     press(page, "Rerun")
     stage_when(run, "done", "WAITING_FOR_APPROVAL")
+    expect(page.get_by_role("button", name="Approve")).to_be_visible()
 
 
 def test_a_group_of_failures_is_rerun_and_a_filtered_list_is_cancelled(site, page):

@@ -67,6 +67,7 @@ def test_an_approval_takes_only_the_keyboard(site, page):
     tab_to("p awaits approval")
     page.wait_for_url(f"**/runs/{run.id}")
     tab_to("Approve")
+    expect(page.get_by_role("status")).to_have_text("Approved.")
     assert run.wait(60).status == "COMPLETED"
 
 
