@@ -18,7 +18,7 @@ from perdure_server.views.reader import ViewReader
 _FIRST_ROWS, _MOST_ROWS = 64, 512
 _POSITIONS_PER_QUERY = 5_000
 
-_column = tables.stages.c
+_column, _child = tables.stages.c, tables.stages.alias().c
 _STAGES = WideTable(tables.stages, "state", "spec")
 
 # These statements are built once, since building a statement takes longer than running it on a few rows.
@@ -30,6 +30,10 @@ _NEXT = _OF_RUN.where(_column.position >= sa.bindparam("first")).limit(sa.bindpa
 _NEXT_CHILDREN = _NEXT.where(_column.parent == sa.bindparam("parent"))
 
 SqlCondition = sa.ColumnElement[bool]
+
+HAS_CHILDREN = sa.exists(_child.position).where(
+    _child.run_id == _column.run_id, _child.parent == _column.position
+)
 
 
 class StatusCount(NamedTuple):
@@ -108,6 +112,14 @@ def positions(
 ) -> list[int]:
     query = sa.select(_column.position).where(present_in(run), *conditions).order_by(_column.position)
     return list(reader.connection.scalars(query.offset(offset).limit(count)))
+
+
+def last_children(
+    reader: ViewReader, run: Run, parent: int, count: int, *conditions: SqlCondition
+) -> list[int]:
+    """Return the positions of the last matching children of the stage at position `parent`, the latest first."""
+    query = sa.select(_column.position).where(present_in(run), children_of(parent), *conditions)
+    return list(reader.connection.scalars(query.order_by(_column.position.desc()).limit(count)))
 
 
 def among(wanted: Collection[int]) -> Iterator[SqlCondition]:

@@ -9,8 +9,6 @@ from collections.abc import Iterator
 from itertools import islice
 from threading import Lock
 
-import sqlalchemy as sa
-
 from perdure._shared.enums import StageStatus
 from perdure.v1.workflow_pb2 import HistoryRecord
 from perdure_server.core.model.run import Run
@@ -26,10 +24,7 @@ _RECORDS_PER_READ = 100
 # A cached index takes up to 5 MB.
 _MOST_CACHED = 4
 
-_column, _child = tables.stages.c, tables.stages.alias().c
-_HAS_CHILDREN = sa.exists(_child.position).where(
-    _child.run_id == _column.run_id, _child.parent == _column.position
-)
+_column = tables.stages.c
 
 _index_cache: dict[tuple[str, int], Stage] = {}
 _index_cache_lock = Lock()
@@ -107,7 +102,7 @@ def _load(reader: ViewReader, run: Run, asked: list[int], ended: list[int]) -> N
     # stage, so load that stage too.
     unexplained = [step.position for step in run.at(ended) if _may_have_failed_through_appended_stages(step)]
     if unexplained:
-        conditions = (_column.position.in_(unexplained), _HAS_CHILDREN)
+        conditions = (_column.position.in_(unexplained), stage_rows.HAS_CHILDREN)
         for step in run.at(stage_rows.positions(reader, run, len(unexplained), *conditions)):
             for failed in islice(_failures_below(reader, run, step), 1):
                 step.children, run.stages[failed.position] = [failed.position], failed
@@ -122,7 +117,7 @@ def _failures_below(reader: ViewReader, run: Run, root: Stage) -> Iterator[Stage
     """Yield the failed stages under `root`, depth first as `Run.own_subtree` does, without entering workflows."""
 
     def children(parent: Stage) -> Iterator[Stage]:
-        may_matter = (_column.status == "FAILED") | _HAS_CHILDREN
+        may_matter = (_column.status == "FAILED") | stage_rows.HAS_CHILDREN
         return stage_rows.each(reader, run, stage_rows.children_of(parent.position), may_matter)
 
     unvisited = [children(root)]

@@ -6,8 +6,6 @@ The dashboard shows these actions as buttons, and `perdure show` as commands. Ne
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 
-import sqlalchemy as sa
-
 from perdure._shared.enums import RunStatus, StageStatus
 from perdure.v1 import outline_service_pb2 as wire
 from perdure.v1.outline_service_pb2 import SuggestedAction
@@ -24,7 +22,7 @@ from perdure_server.views.waiting.urgency import Condition, Obstacle
 
 # The most stages that are read to choose one action.
 _MOST_READ = 50
-_column, _child = tables.stages.c, tables.stages.alias().c
+_column = tables.stages.c
 
 _BY_RUN_STATUS = {
     RunStatus.PAUSED: wire.ACTION_KIND_RESUME,
@@ -95,8 +93,9 @@ def for_stage(reader: ViewReader, run: Run, stage: Stage, condition: Condition) 
 
 def cancelled_workflow(reader: ViewReader, run: Run) -> Stage | None:
     """Return a cancelled workflow that has steps. It may have compensated, so a plain rerun would be refused."""
-    has_children = sa.exists().where(_child.run_id == _column.run_id, _child.parent == _column.position)
-    parents = islice(stage_rows.each(reader, run, _column.status == "CANCELLED", has_children), _MOST_READ)
+    parents = islice(
+        stage_rows.each(reader, run, _column.status == "CANCELLED", stage_rows.HAS_CHILDREN), _MOST_READ
+    )
     return next((stage for stage in parents if stage.workflow is not None and not stage.in_workflow), None)
 
 
@@ -104,9 +103,6 @@ def _has_compensated(reader: ViewReader, run: Run, stage: Stage) -> bool:
     """Return whether a failed workflow's last steps include a compensation, so a plain rerun would be refused."""
     if stage.workflow is None:
         return False
-    steps = sa.select(_column.position).where(
-        stage_rows.present_in(run), stage_rows.children_of(stage.position)
-    )
-    last = reader.connection.scalars(steps.order_by(_column.position.desc()).limit(_MOST_READ)).all()
+    last = stage_rows.last_children(reader, run, stage.position, _MOST_READ)
     last_steps = chain.from_iterable(stage_rows.at_positions(reader, run, last))
     return rewinding.compensation(stage, last_steps) is not None

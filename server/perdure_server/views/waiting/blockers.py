@@ -111,7 +111,5 @@ def _cause_of_failure(reader: ViewReader, run: Run) -> Sequence[int]:
     if not stage_rows.at_position(reader, run, run.failed_position).is_workflow:
         return [run.failed_position]
 
-    steps = sa.select(_column.position).where(
-        stage_rows.present_in(run), stage_rows.children_of(run.failed_position), _column.status == "FAILED"
-    )
-    return [run.failed_position, *reader.connection.scalars(steps.order_by(_column.position.desc()).limit(1))]
+    last_failed = stage_rows.last_children(reader, run, run.failed_position, 1, _column.status == "FAILED")
+    return [run.failed_position, *last_failed]
