@@ -1,8 +1,9 @@
 import asyncio
+from contextlib import suppress
 
 import pytest
 
-from perdure import Conflict, Pipeline, Retry, workflow
+from perdure import Conflict, Failure, Pipeline, Retry, workflow
 from tests.support.cluster import execute, statuses
 from tests.support.timed import HOUR
 
@@ -250,3 +251,62 @@ def test_rerunning_a_compensation_does_not_revive_the_steps_that_the_cancel_ende
     work.broken.clear()
     run.rerun("release")
     assert (run.wait(10).status, work.calls) == ("CANCELLED", ["hold", "release", "release"])
+
+
+def test_a_retry_still_tells_the_code_that_a_step_which_it_had_cancelled_has_stopped(timed, work):
+    @timed.app.workflow
+    async def child():
+        try:
+            await workflow.wait_for_signal("never")
+        finally:
+            await asyncio.sleep(60)
+
+    async def give_up_on_the_child():
+        with suppress(TimeoutError):
+            await asyncio.wait_for(child(), 10)
+
+    async def fail_while_the_child_stops():
+        await asyncio.sleep(20)
+        return await work("flaky")
+
+    @timed.app.workflow(retry=Retry(max_retries=1))
+    async def main():
+        return await asyncio.gather(give_up_on_the_child(), fail_while_the_child_stops())
+
+    work.broken_once.add("flaky")
+    assert timed.start(main).result(10) == [None, "flaky"]
+
+
+@pytest.mark.parametrize("asked", ["before the first failure", "after it"])
+def test_a_step_whose_failure_another_task_has_cleaned_up_after_does_not_run_again(timed, work, asked):
+    @timed.app.workflow
+    async def acquire():
+        await asyncio.sleep(20)
+        await work("acquire")
+
+    async def hold():
+        await asyncio.sleep(0 if asked == "before the first failure" else 20)
+        with suppress(Failure):
+            try:
+                await acquire()
+            finally:
+                await work("release")
+
+    async def fail_first():
+        await asyncio.sleep(10)
+        return await work("first")
+
+    @timed.app.workflow
+    async def main():
+        holding = asyncio.create_task(hold())
+        first = asyncio.create_task(fail_first())
+        await asyncio.wait([holding, first])
+        return first.result()
+
+    work.broken.update(["first", "acquire"])
+    run = timed.start(main)
+    assert run.wait(10).error.message == "first is broken"
+
+    work.broken.clear()
+    run.rerun()
+    assert (run.result(10), work.calls) == ("first", ["first", "acquire", "release", "first"])

@@ -322,3 +322,27 @@ def test_a_deep_chain_of_children_with_a_signal_can_be_cancelled(timed):
     run.signal("other")
     run.cancel(force=True)
     assert run.view().status == "CANCELLED"
+
+
+def test_a_signal_that_clean_up_has_acted_on_stays_read_when_the_result_is_discarded(timed, work):
+    @timed.app.workflow
+    async def slowly(name: str):
+        await work(name)
+        await asyncio.sleep(HOUR)
+
+    @timed.app.workflow
+    async def child():
+        try:
+            pass
+        finally:
+            await slowly(await workflow.wait_for_signal("s"))
+
+    @timed.app.workflow
+    async def main():
+        await child()
+
+    run = timed.start(main)
+    run.signal("s", "used")
+    timed.advance(60)
+    run.cancel()
+    assert (run.wait(10).status, work.calls, unread(run)) == ("CANCELLED", ["used"], [])

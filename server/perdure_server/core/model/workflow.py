@@ -145,6 +145,8 @@ class Step:
 
     # The code asked for the step in an `except` or `finally` block. A cancel of the workflow waits for it.
     is_cleanup: bool = False
+    # The step belongs to clean-up code. Unlike `is_cleanup`, this is also set for a wait that a cancel would end.
+    may_compensate: bool = False
     # The code awaits the step under `asyncio.shield`. A cancel of the workflow leaves it running.
     is_shielded: bool = False
     # The code declared with `compensates=False` that the step is no compensation.

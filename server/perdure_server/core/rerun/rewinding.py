@@ -44,6 +44,8 @@ class Plan:
     removals: list[Stage] = field(default_factory=list)
     # The removed stages whose effects must not happen again. See `resetting.remove`.
     preserved: set[Stage] = field(default_factory=set)
+    # The steps whose failures stand, because the code has cleaned up after them. See `_cleaned_up_after`.
+    standing_failures: set[Stage] = field(default_factory=set)
     # The steps that lose their entries, so that their workflows await them again.
     reopened: set[Stage] = field(default_factory=set)
     # Child workflows that start afresh with the input that their parent gave them.
@@ -101,6 +103,7 @@ class Plan:
         later = [child for child, step in steps if step.asked_at >= entry]
         if preserve_effects:
             self._preserve_effects(later)
+            self.standing_failures.update(_cleaned_up_after(steps, entry))
         elif later and not self.force:
             raise Conflict(
                 f"workflow {owner.name!r} went on to start step {later[0].name!r}, perhaps to compensate; "
@@ -116,6 +119,7 @@ class Plan:
             if (
                 step.asked_at < entry
                 and child not in self.reopened
+                and child not in self.standing_failures
                 and not _was_ended_by_cancellation(owner, step, entry)
                 and (_lacks_result(child, step, entry) or _is_timeout(owner, step, entry))
             ):
@@ -226,12 +230,41 @@ def compensation(stage: Stage, steps: Iterable[Stage]) -> Stage | None:
         for child in steps
         if (step := child.step) is not None
         and step.asked_at >= entry
-        and step.kind in (STEP_KIND_HANDLER, STEP_KIND_START)
-        and not step.undoes_nothing
         and (step.is_cleanup or not step.is_shielded)
-        and (child.attempt_count > 0 or child.status is StageStatus.COMPLETED)
+        and _may_have_undone(child, step)
     )
     return next(reactions, None)
+
+
+def _may_have_undone(child: Stage, step: Step) -> bool:
+    """Return whether the step has had an effect, which may have undone that of an earlier step."""
+    return (
+        step.kind in (STEP_KIND_HANDLER, STEP_KIND_START)
+        and not step.undoes_nothing
+        and (child.attempt_count > 0 or child.status is StageStatus.COMPLETED)
+    )
+
+
+def _cleaned_up_after(steps: list[tuple[Stage, Step]], entry: int) -> list[Stage]:
+    """Return the steps that failed after `entry`, and whose failures led the code to run clean-up steps.
+
+    Another task can meet such a failure while the workflow is already failing. Its clean-up is not repeated, so the
+    step must not run again either. It could acquire something that nothing would then release.
+    """
+    led_to_cleanup = {
+        step.asked_at for child, step in steps if step.is_cleanup and _may_have_undone(child, step)
+    }
+    failed = []
+    for child, step in sorted(steps, key=lambda each: each[1].entry, reverse=True):
+        if step.entry <= entry or step.entry not in led_to_cleanup:
+            continue
+        if step.may_compensate:
+            led_to_cleanup.add(step.asked_at)
+        if step.given_up_at is not None:
+            led_to_cleanup.add(step.given_up_at)
+        elif child.status is StageStatus.FAILED:
+            failed.append(child)
+    return failed
 
 
 def _lacks_result(child: Stage, step: Step, entry: int) -> bool:
@@ -269,9 +302,14 @@ def apply(plan: Plan, ctx: DecisionContext) -> None:
     signal_entries = {
         stage: _first_removed_signal(run, stage, entry) for stage, entry in plan.rewinds.items()
     }
+    errors = {stage: stage.error for stage in plan.standing_failures}
     resetting.remove(
         run, [each for each in plan.removals if not each.removed], ctx, frozenset(plan.preserved)
     )
+    # A step that replaces one of these fails with the same error, without running.
+    for stage, error in errors.items():
+        if stage.removed:
+            stage.error = error
     for stage in plan.reopened:
         if stage.step is not None:
             stage.step.await_entry()
@@ -354,7 +392,10 @@ def _renumber(run: Run, owner: Stage, workflow: Workflow, first_unseen: int, kee
     for step in kept:
         if (step.given_up_at or 0) >= first_forgotten:
             step.given_up_at = None
-        if step.entry_state is EntryState.OMITTED and step.given_up_at is None and not stays_cancelled:
+        # Code that has cancelled a handler's step still waits to be told that the handler has stopped.
+        is_awaited = step.given_up_at is None or step.kind == STEP_KIND_HANDLER
+        was_cut_off = stays_cancelled and step.asked_at < workflow.cancel_entry
+        if step.entry_state is EntryState.OMITTED and is_awaited and not was_cut_off:
             step.await_entry()
 
     workflow.entry_count = max(first_forgotten - 1, 1)

@@ -4,6 +4,8 @@ A wait takes a signal before any workflow code has read it. If the code turns ou
 gives it back, and it goes to the next wait or stays unread. So each signal is either read once or listed as unread.
 """
 
+from math import inf
+
 from perdure._shared import limits, truncation
 from perdure._shared.enums import ErrorCode, StageStatus
 from perdure.v1.worker_service_pb2 import Failure
@@ -11,7 +13,7 @@ from perdure_server.core.attempts import failures
 from perdure_server.core.decision import DecisionContext
 from perdure_server.core.graph import transitions
 from perdure_server.core.kinds.run_start import RunStartKind
-from perdure_server.core.kinds.signal_wait import SignalWaitKind, mark_unread
+from perdure_server.core.kinds.signal_wait import SignalWaitKind, mark_unread, taken_by
 from perdure_server.core.kinds.workflow import WorkflowKind
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage
@@ -96,16 +98,29 @@ def _last_effects(run: Run, root: Stage) -> dict[Stage, int]:
     acted_at: dict[Stage, int] = {}
     for stage in reversed(list(run.subtree(root))):
         if stage.workflow is not None:
-            # If the workflow returned normally, its clean-up steps (in `except` or `finally`) don't count as effects.
-            # They did not act on the result that is being discarded.
-            counts_cleanup = stage.status is not StageStatus.COMPLETED
+            # If the workflow returned normally, its clean-up steps (in `except` or `finally`) did not act on the result
+            # that is being discarded. They count as effects only once the clean-up code has itself read a signal.
+            cleanup_counts_from = (
+                _first_signal_in_cleanup(run, stage) if stage.status is StageStatus.COMPLETED else 0
+            )
             effects = (
                 step.asked_at
                 for child, step in run.steps_of(stage)
-                if (counts_cleanup or not step.is_cleanup) and _had_effect(child, acted_at)
+                if (not step.is_cleanup or step.asked_at >= cleanup_counts_from)
+                and _had_effect(child, acted_at)
             )
             acted_at[stage] = max(stage.workflow.published_at, max(effects, default=0))
     return acted_at
+
+
+def _first_signal_in_cleanup(run: Run, workflow: Stage) -> float:
+    """Return the first entry that gave a signal to the workflow's clean-up code, or infinity if none did."""
+    entries = (
+        step.entry
+        for child, step in run.steps_of(workflow)
+        if step.may_compensate and step.entry and any(map(taken_by, run.subtree(child)))
+    )
+    return min(entries, default=inf)
 
 
 def _had_effect(stage: Stage, acted_at: dict[Stage, int]) -> bool:

@@ -66,6 +66,7 @@ def plan(run: Run, stage: Stage, turn: TurnResult) -> list[planning.Planned]:
             input_digest=idempotency.digest(child.input_json)[:_DIGEST_LENGTH],
             continuation=continuation,
             is_cleanup=new.cleanup,
+            may_compensate=new.may_compensate,
             undoes_nothing=new.undoes_nothing,
         )
         planned.append(child)
@@ -166,13 +167,22 @@ def _end_if_decided(
     too_late = (
         workflow.cancel_state is not CancelState.NONE and not 0 < workflow.cancel_entry <= step.asked_at
     )
-    if former is not None and former.output_size and former.step and _is_same(former.step, step):
+    if former is None or former.step is None or not _is_same(former.step, step):
+        former = None
+    if former is not None and former.output_size:
         # The step had completed before a retry or a rerun removed it, so its result is reused. See
         # `resetting.remove`.
         output = Payload.OUTPUT.value
         ctx.copy((run.id, former.position, output), (run.id, child.position, output), former.output_size)
         child.output_size, child.approval = former.output_size, former.approval
         transitions.end(run, child, StageStatus.COMPLETED, ctx)
+    elif former is not None and former.error:
+        # The step had failed, and the code had cleaned up after it. See `rewinding._cleaned_up_after`.
+        child.error, child.error_size = former.error, former.error_size
+        if former.error_size:
+            error = Payload.ERROR.value
+            ctx.copy((run.id, former.position, error), (run.id, child.position, error), former.error_size)
+        transitions.end(run, child, StageStatus.FAILED, ctx)
     elif too_late and step.is_ended_by_stop:
         step.omit_entry()
         transitions.end(run, child, StageStatus.CANCELLED, ctx)

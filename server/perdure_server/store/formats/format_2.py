@@ -45,7 +45,7 @@ WORKFLOW = (
 STEP = (
     "number", "kind", "target", "asked_at", "input_size", "input_replaced", "entry_state", "entry",
     "entry_at", "given_up_at", "arrival", "place", "input_digest", "continuation", "is_cleanup",
-    "is_shielded", "undoes_nothing", "begins_with",
+    "is_shielded", "undoes_nothing", "begins_with", "may_compensate",
 )  # fmt: skip
 APPROVAL = ("message", "decision")
 LIMITER = ("held_handlers", "leases", "starts", "start_count", "failures", "failed_at", "stopping")
