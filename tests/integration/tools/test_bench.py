@@ -42,7 +42,7 @@ LISTS = (
 
 FIGURES = {
     "steps": grid(
-        (f"Perdure {kind}, SQLite" for kind in ("pipeline", "workflow")),
+        (f"Perdure {kind}, SQLite, {steps} steps" for kind in ("pipeline", "workflow") for steps in (3, 30)),
         *(RATE, LATENCY, "p99_latency_ms", "cpu_ms_per_step", "bytes_per_step"),
     ),
     "idle": grid(["server", "worker"], *FOOTPRINT),

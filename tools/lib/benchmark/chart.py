@@ -1,12 +1,12 @@
-"""The `steps` result as an SVG chart."""
+"""The longer runs of the `steps` result, as an SVG chart."""
 
 from collections.abc import Iterator
 from html import escape
 
-from lib.benchmark.peers import temporal
 from lib.benchmark.report import rounded
 from lib.benchmark.results import Figure, Result
-from lib.benchmark.scenarios.steps import LATENCY, RATE
+from lib.benchmark.scenarios.steps import LATENCY, RATE, subject_of
+from lib.benchmark.workload import MANY_STEPS
 
 # The chart has no background, so each colour must be readable on a white page and on a dark page.
 _ACCENT = "#2f81f7"
@@ -24,12 +24,17 @@ _NOTE_HEIGHT = 16
 
 
 def svg(result: Result) -> str:
-    figures = {(figure.subject, figure.metric): figure for figure in result.figures}
+    suffix = subject_of("", MANY_STEPS)
+    figures = {
+        (figure.subject.removesuffix(suffix), figure.metric): figure
+        for figure in result.figures
+        if figure.subject.endswith(suffix)
+    }
     names = sorted({name for name, _ in figures}, key=lambda name: -figures[name, RATE].median)
 
-    notes = ["Bars are medians, and whiskers go from the lowest round to the highest."]
-    if any(name.startswith("Temporal") for name in names):
-        notes.append(temporal.CAVEAT)
+    note = (
+        f"Runs of {MANY_STEPS} steps. Bars are medians, and whiskers go from the lowest round to the highest."
+    )
 
     parts = [
         _text(_LABELS_WIDTH - 10, _middle(row), name, f'text-anchor="end" {_emphasis(name)}')
@@ -39,13 +44,10 @@ def svg(result: Result) -> str:
         left = _LABELS_WIDTH + number * _PANEL_WIDTH
         parts += _panel(left, title, hint, [figures[name, metric] for name in names])
 
-    notes_top = _middle(len(names)) + 8
-    parts += [
-        _text(_LABELS_WIDTH, notes_top + number * _NOTE_HEIGHT, note, 'font-size="11"')
-        for number, note in enumerate(notes)
-    ]
+    note_top = _middle(len(names)) + 8
+    parts.append(_text(_LABELS_WIDTH, note_top, note, 'font-size="11"'))
 
-    width, height = _LABELS_WIDTH + len(_PANELS) * _PANEL_WIDTH, notes_top + len(notes) * _NOTE_HEIGHT
+    width, height = _LABELS_WIDTH + len(_PANELS) * _PANEL_WIDTH, note_top + _NOTE_HEIGHT
     opening = (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="0 0 {width} {height}" '
         f'role="img" font-family="Helvetica, Arial, sans-serif" font-size="13" fill="{_GREY}">'

@@ -41,12 +41,18 @@ def running(work: Pipeline | Handler[Any, Any], input: object = None) -> RunOnce
 
 
 PIPELINE = running(chain())
-WORKFLOW = running(handlers.count_to, STEPS)
 
 
-def drive(address: str, run_once: RunOnce, seconds: float, pids: Sequence[int] = (), **access: Any) -> Speed:
+def drive(
+    address: str,
+    run_once: RunOnce,
+    seconds: float,
+    pids: Sequence[int] = (),
+    steps: int = STEPS,
+    **access: Any,
+) -> Speed:
     async def connected() -> Speed:
         async with AsyncClient(address, **access) as client:
-            return await measure(lambda: run_once(client), seconds, pids)
+            return await measure(lambda: run_once(client), seconds, pids, steps=steps)
 
     return asyncio.run(connected())

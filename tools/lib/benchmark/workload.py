@@ -12,7 +12,8 @@ from dataclasses import dataclass
 
 from lib.benchmark.support.cpu import cpu_seconds
 
-STEPS = 3
+# The length of the usual run, and of a run as long as workflows tend to be.
+STEPS, MANY_STEPS = 3, 30
 IN_FLIGHT = 64
 
 _WARM_UP_SECONDS = 0.5
@@ -34,6 +35,8 @@ async def measure(
     seconds: float,
     pids: Sequence[int] = (),
     in_flight: int = IN_FLIGHT,
+    *,
+    steps: int = STEPS,
 ) -> Speed:
     """Measure latency with one run at a time for half of `seconds`, then throughput with `in_flight` runs for
     `seconds`.
@@ -43,8 +46,8 @@ async def measure(
 
     async def timed_run() -> float:
         start = time.perf_counter()
-        if (count := await run_once()) != STEPS:
-            raise RuntimeError(f"a run of {STEPS} steps counted {count!r}")
+        if (count := await run_once()) != steps:
+            raise RuntimeError(f"a run of {steps} steps counted {count!r}")
         return time.perf_counter() - start
 
     async def timed_runs(duration: float) -> list[float]:
@@ -64,12 +67,12 @@ async def measure(
     elapsed = time.perf_counter() - start
     cpu_used = cpu_seconds(pids) - cpu_before
 
-    loaded_steps = STEPS * sum(map(len, callers))
+    loaded_steps = steps * sum(map(len, callers))
     return Speed(
         steps_per_second=loaded_steps / elapsed,
         latency_ms=statistics.median(lone) * 1000,
         p99_latency_ms=lone[math.ceil(len(lone) * 0.99) - 1] * 1000,
         cpu_ms_per_step=cpu_used / loaded_steps * 1000,
         lone_runs=len(lone),
-        steps_done=loaded_steps + STEPS * (len(warm_up) + len(lone)),
+        steps_done=loaded_steps + steps * (len(warm_up) + len(lone)),
     )

@@ -28,7 +28,7 @@ def prepare(postgres: Postgres) -> Peer:
 
 
 def _measure(
-    home: Path, postgres: Postgres, polling_seconds: float | None, in_flight: int, seconds: float
+    home: Path, postgres: Postgres, polling_seconds: float | None, in_flight: int, seconds: float, steps: int
 ) -> Measurement:
     with new_database(postgres) as db:
         # Create DBOS's tables first, so that their empty size is not counted as what the steps store.
@@ -36,6 +36,6 @@ def _measure(
             migration.wait_for_output("migrated")
         empty = stored_bytes(db)
 
-        options = {"db": db, "polling_seconds": polling_seconds, "in_flight": in_flight}
+        options = {"db": db, "polling_seconds": polling_seconds, "in_flight": in_flight, "steps": steps}
         speed = run_client(home, "lib.benchmark.peers.dbos_client", seconds, [postgres], **options)
         return Measurement(speed, stored_bytes(db) - empty)

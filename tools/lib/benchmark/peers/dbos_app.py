@@ -7,8 +7,6 @@ from contextlib import contextmanager
 
 from dbos import DBOS
 
-from lib.benchmark.workload import STEPS
-
 
 @DBOS.step()
 def increment(count: int) -> int:
@@ -16,9 +14,9 @@ def increment(count: int) -> int:
 
 
 @DBOS.workflow()
-def chain() -> int:
+def chain(steps: int) -> int:
     count = 0
-    for _ in range(STEPS):
+    for _ in range(steps):
         count = increment(count)
     return count
 

@@ -18,8 +18,9 @@ class Measurement(NamedTuple):
     grown_bytes: int | None
 
 
-# A function that starts an engine on empty storage, puts it under load for the given seconds, and stops it.
-Contender = Callable[[float], Measurement]
+# A function that starts an engine on empty storage, puts it under load for the given seconds with runs of the given
+# number of steps, and stops it.
+Contender = Callable[[float, int], Measurement]
 
 
 @dataclass(frozen=True)

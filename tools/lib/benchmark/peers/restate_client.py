@@ -12,7 +12,9 @@ from lib.benchmark.workload import Speed, measure
 _STARTUP_SECONDS = 60
 
 
-async def drive(seconds: float, pids: list[int], ingress: int, admin: int, endpoint: int, mode: str) -> Speed:
+async def drive(
+    seconds: float, pids: list[int], ingress: int, admin: int, endpoint: int, mode: str, steps: int
+) -> Speed:
     async with aiohttp.ClientSession(raise_for_status=True) as http:
 
         async def post(port: int, path: str, body: object) -> object:
@@ -31,7 +33,7 @@ async def drive(seconds: float, pids: list[int], ingress: int, admin: int, endpo
 
         await post_once_ready(admin, "deployments", {"uri": f"http://127.0.0.1:{endpoint}"})
         await post_once_ready(ingress, "bench/step", 0)
-        return await measure(lambda: post(ingress, f"bench/{mode}", 0), seconds, pids)
+        return await measure(lambda: post(ingress, f"bench/{mode}", steps), seconds, pids, steps=steps)
 
 
 if __name__ == "__main__":

@@ -3,8 +3,6 @@
 
 import restate
 
-from lib.benchmark.workload import STEPS
-
 service = restate.Service("bench")
 
 
@@ -18,15 +16,17 @@ async def step(ctx: restate.Context, count: int) -> int:
 
 
 @service.handler()
-async def inline(ctx: restate.Context, count: int) -> int:
-    for number in range(STEPS):
+async def inline(ctx: restate.Context, steps: int) -> int:
+    count = 0
+    for number in range(steps):
         count = await ctx.run_typed(f"step-{number}", increment, count=count)
     return count
 
 
 @service.handler()
-async def dispatched(ctx: restate.Context, count: int) -> int:
-    for _ in range(STEPS):
+async def dispatched(ctx: restate.Context, steps: int) -> int:
+    count = 0
+    for _ in range(steps):
         count = await ctx.service_call(step, count)
     return count
 

@@ -10,7 +10,7 @@ from lib.benchmark.peers.peer import Measurement, Peer, run_client, start_module
 from lib.benchmark.support.database import SQLITE, new_database, stored_bytes
 from lib.processes import Process, free_port
 
-CAVEAT = "Temporal is on its development server, which is not what it runs in production."
+_CAVEAT = "Temporal is on its development server, which is not what it runs in production."
 
 _CLI_VERSION = "1.7.0"
 
@@ -31,7 +31,7 @@ def prepare() -> Peer:
 
     [server] = re.findall(r"Server ([\d.]+)", subprocess.check_output([program, "--version"], text=True))
     return Peer(
-        f"{CAVEAT}\nIt is {server}, on SQLite with a synced log and one partition a queue. "
+        f"{_CAVEAT}\nIt is {server}, on SQLite with a synced log and one partition a queue. "
         f"Its Python SDK {installed_version(home, 'temporalio')} has more pollers and no sandbox.\n"
         "An activity is sent by the server. A local one runs in its workflow's worker.",
         modes={
@@ -41,7 +41,7 @@ def prepare() -> Peer:
     )
 
 
-def _measure(home: Path, program: Path, local: bool, seconds: float) -> Measurement:
+def _measure(home: Path, program: Path, local: bool, seconds: float, steps: int) -> Measurement:
     port = free_port()
     address = f"127.0.0.1:{port}"
     command = [program, "server", "start-dev", "--headless", "--ip", "127.0.0.1", "--port", port, *_TUNING]
@@ -59,6 +59,7 @@ def _measure(home: Path, program: Path, local: bool, seconds: float) -> Measurem
                 [server, worker],
                 address=address,
                 local=local,
+                steps=steps,
             )
 
         server.stop()

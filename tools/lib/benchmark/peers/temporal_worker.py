@@ -9,8 +9,6 @@ from temporalio import activity, workflow
 from temporalio.client import Client
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
-from lib.benchmark.workload import STEPS
-
 QUEUE = "bench"
 
 _POLLERS = 16
@@ -24,10 +22,10 @@ async def increment(count: int) -> int:
 @workflow.defn
 class Chain:
     @workflow.run
-    async def run(self, local: bool) -> int:
+    async def run(self, local: bool, steps: int) -> int:
         execute = workflow.execute_local_activity if local else workflow.execute_activity
         count = 0
-        for _ in range(STEPS):
+        for _ in range(steps):
             count = await execute(increment, count, start_to_close_timeout=timedelta(minutes=2))
         return count
 

@@ -1,18 +1,19 @@
-"""Scenario: throughput, latency and cost of short runs, beside the peers."""
+"""Scenario: throughput, latency and cost of runs of a few and of many steps, beside the peers."""
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from itertools import product
 
-from lib.benchmark import load
+from lib.benchmark import handlers, load
 from lib.benchmark.peers import dbos, restate, temporal
 from lib.benchmark.peers.peer import Contender, Measurement, Peer, PeerUnavailable
 from lib.benchmark.results import Figure, Result, Samples, figures_of
 from lib.benchmark.settings import Settings, rotated
 from lib.benchmark.support.database import stored_bytes
 from lib.benchmark.support.deployment import deploy
-from lib.benchmark.workload import IN_FLIGHT, STEPS
+from lib.benchmark.workload import IN_FLIGHT, MANY_STEPS, STEPS
 from lib.postgres import postgres_programs, throwaway_postgres
 
 RATE = "steps_per_second"
@@ -23,14 +24,21 @@ _METRICS = (RATE, LATENCY, "p99_latency_ms", "cpu_ms_per_step", "bytes_per_step"
 # The ratios to report. Each entry is a metric, the Perdure contender to use as the numerator, and another engine's
 # contenders, of which the one with the highest median is the denominator.
 _RATIOS = [
+    (RATE, "Perdure workflow, SQLite", ["Restate inline"]),
+    (RATE, "Perdure workflow, SQLite", ["Restate inline on Node"]),
+    (RATE, "Perdure workflow, SQLite", ["Temporal activities", "Temporal local activities"]),
     (RATE, "Perdure pipeline, SQLite", ["Restate inline"]),
-    (RATE, "Perdure pipeline, SQLite", ["Temporal activities"]),
-    (RATE, "Perdure workflow, SQLite", ["Restate dispatched"]),
+    (LATENCY, "Perdure workflow, SQLite", ["Restate inline"]),
     (LATENCY, "Perdure pipeline, SQLite", ["Restate inline"]),
-    (RATE, "Perdure pipeline, PostgreSQL", ["DBOS in-process", "DBOS queued"]),
     (RATE, "Perdure workflow, PostgreSQL", ["DBOS in-process", "DBOS queued"]),
-    (LATENCY, "Perdure pipeline, PostgreSQL", ["DBOS queued"]),
+    (RATE, "Perdure pipeline, PostgreSQL", ["DBOS in-process", "DBOS queued"]),
 ]
+# These are measured only with the shorter runs, since a round of the longer ones would take them half a minute.
+_SLOW = ("Temporal activities", "Temporal local activities")
+
+
+def subject_of(contender: str, steps: int) -> str:
+    return f"{contender}, {steps} steps"
 
 
 def run(settings: Settings) -> Result:
@@ -45,7 +53,8 @@ def run(settings: Settings) -> Result:
     figures = figures_of([_samples(each) for each in rounds])
     fewest = min(measurement.speed.lone_runs for each in rounds for measurement in each.values())
     return Result(
-        f"runs of {STEPS} no-op steps; throughput and CPU with {IN_FLIGHT} in flight, latency of a lone run",
+        f"runs of {STEPS} and of {MANY_STEPS} no-op steps; "
+        f"throughput and CPU with {IN_FLIGHT} in flight, latency of a lone run",
         figures=sorted(figures, key=lambda figure: _METRICS.index(figure.metric)),
         ratios=_ratios(figures),
         notes=[
@@ -90,24 +99,35 @@ def _contenders(settings: Settings) -> tuple[dict[str, Contender], list[str]]:
 
 def _perdure(db: str, settings: Settings) -> dict[str, Contender]:
     return {
-        f"Perdure pipeline, {db}": partial(_measure_perdure, settings, load.PIPELINE),
-        f"Perdure workflow, {db}": partial(_measure_perdure, settings, load.WORKFLOW),
+        f"Perdure pipeline, {db}": partial(
+            _measure_perdure, settings, lambda steps: load.running(load.chain(length=steps))
+        ),
+        f"Perdure workflow, {db}": partial(
+            _measure_perdure, settings, partial(load.running, handlers.count_to)
+        ),
     }
 
 
-def _measure_perdure(settings: Settings, run_once: load.RunOnce, seconds: float) -> Measurement:
+def _measure_perdure(
+    settings: Settings, run_of: Callable[[int], load.RunOnce], seconds: float, steps: int
+) -> Measurement:
     with deploy(settings) as deployment:
         server = deployment.server
         pids = [each.pid for each in (server, deployment.worker, settings.postgres) if each]
 
         empty = stored_bytes(server.db)
-        speed = load.drive(server.address, run_once, seconds, pids)
+        speed = load.drive(server.address, run_of(steps), seconds, pids, steps)
         server.stop()
         return Measurement(speed, stored_bytes(server.db) - empty)
 
 
 def _round(contenders: Mapping[str, Contender], number: int, seconds: float) -> dict[str, Measurement]:
-    return {name: contenders[name](seconds) for name in rotated(contenders, number)}
+    return {
+        subject_of(name, steps): contenders[name](seconds, steps)
+        for steps in (STEPS, MANY_STEPS)
+        for name in rotated(contenders, number)
+        if steps == STEPS or name not in _SLOW
+    }
 
 
 def _samples(measurements: Mapping[str, Measurement]) -> Samples:
@@ -124,8 +144,10 @@ def _samples(measurements: Mapping[str, Measurement]) -> Samples:
 
 def _ratios(figures: list[Figure]) -> list[Figure]:
     found = {(figure.subject, figure.metric): figure for figure in figures}
-    return [
-        found[ours, metric].over(max((found[name, metric] for name in theirs), key=lambda each: each.median))
-        for metric, ours, theirs in _RATIOS
-        if all((name, metric) in found for name in (ours, *theirs))
-    ]
+    ratios = []
+    for (metric, ours, theirs), steps in product(_RATIOS, (STEPS, MANY_STEPS)):
+        keys = [(subject_of(name, steps), metric) for name in (ours, *theirs)]
+        if all(key in found for key in keys):
+            numerator, *others = (found[key] for key in keys)
+            ratios.append(numerator.over(max(others, key=lambda each: each.median)))
+    return ratios
