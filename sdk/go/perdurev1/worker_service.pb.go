@@ -212,7 +212,9 @@ type HandlerOffer struct {
 	// Set this if the worker has no slot for this handler because attempts of another handler were told to
 	// stop, but are still running. It is that other handler's name. Views show it as the reason why this
 	// handler's stages are waiting.
-	BlockedBy     string `protobuf:"bytes,10,opt,name=blocked_by,json=blockedBy,proto3" json:"blocked_by,omitempty"`
+	BlockedBy string `protobuf:"bytes,10,opt,name=blocked_by,json=blockedBy,proto3" json:"blocked_by,omitempty"`
+	// For a workflow: the worker can run local steps. See `LocalStepTerms`.
+	LocalSteps    bool `protobuf:"varint,11,opt,name=local_steps,json=localSteps,proto3" json:"local_steps,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -317,6 +319,13 @@ func (x *HandlerOffer) GetBlockedBy() string {
 	return ""
 }
 
+func (x *HandlerOffer) GetLocalSteps() bool {
+	if x != nil {
+		return x.LocalSteps
+	}
+	return false
+}
+
 // See WorkerService.Lease.
 type LeaseResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -406,7 +415,7 @@ type Task struct {
 	// The keys of secrets that were deleted from the context. A value that is set under one of these keys
 	// becomes a secret again.
 	DeletedSecrets []string `protobuf:"bytes,18,rep,name=deleted_secrets,json=deletedSecrets,proto3" json:"deleted_secrets,omitempty"`
-	// Set for a workflow, whose task then has no input, context or outputs.
+	// Set for a workflow, whose task then has no input or outputs. It has the context only for local steps.
 	Turn *Turn `protobuf:"bytes,19,opt,name=turn,proto3" json:"turn,omitempty"`
 	// The index of another task in the same reply. If set, this task's `values_json`, `secrets_json`,
 	// `values_hints` and `deleted_secrets` are left out, and are the same as that task's. Sent only to a
@@ -1120,7 +1129,12 @@ type Result struct {
 	// to fail.
 	Patch *ContextPatch `protobuf:"bytes,5,opt,name=patch,proto3" json:"patch,omitempty"`
 	// The log lines, progress and new secrets that no Heartbeat has delivered yet.
-	Notes         *Notes `protobuf:"bytes,6,opt,name=notes,proto3" json:"notes,omitempty"`
+	Notes *Notes `protobuf:"bytes,6,opt,name=notes,proto3" json:"notes,omitempty"`
+	// A step that the worker began in this turn. The server stores it first, as a stage with one attempt.
+	// With no `outcome`, the turn then ends. With `turn`, the worker has fed the step's output to the code
+	// as the next entry, and `turn` is what the code did. The server discards that, with `patch` and
+	// `notes`, if the history's next entry turns out to be another.
+	LocalStep     *LocalStep `protobuf:"bytes,8,opt,name=local_step,json=localStep,proto3" json:"local_step,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1219,6 +1233,13 @@ func (x *Result) GetNotes() *Notes {
 	return nil
 }
 
+func (x *Result) GetLocalStep() *LocalStep {
+	if x != nil {
+		return x.LocalStep
+	}
+	return nil
+}
+
 type isResult_Outcome interface {
 	isResult_Outcome()
 }
@@ -1247,6 +1268,126 @@ func (*Result_Released) isResult_Outcome() {}
 
 func (*Result_Turn) isResult_Outcome() {}
 
+// A step that a worker ran, or is running, under its workflow's lease. See `LocalStepTerms`.
+type LocalStep struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Step  *NewStep               `protobuf:"bytes,1,opt,name=step,proto3" json:"step,omitempty"`
+	// The step's number in its workflow, so that a step which is sent twice is stored once.
+	Number int32 `protobuf:"varint,2,opt,name=number,proto3" json:"number,omitempty"`
+	// The number of the last entry that the code had been fed when the step began.
+	Consumed int32 `protobuf:"varint,3,opt,name=consumed,proto3" json:"consumed,omitempty"`
+	// The stage's name, if the handler was told one.
+	Name string `protobuf:"bytes,4,opt,name=name,proto3" json:"name,omitempty"`
+	// The worker's offer of the step's handler, if that has default options.
+	Offer *HandlerOffer `protobuf:"bytes,5,opt,name=offer,proto3" json:"offer,omitempty"`
+	// How long the attempt has taken.
+	Seconds float64 `protobuf:"fixed64,6,opt,name=seconds,proto3" json:"seconds,omitempty"`
+	// How the attempt ended, without a lease token. If unset, the handler is still running, and the step
+	// gets a lease of its own: see `ResultAnswer.step_lease_token`.
+	Result *Result `protobuf:"bytes,7,opt,name=result,proto3" json:"result,omitempty"`
+	// With `Result.turn`: the time of the entry that the worker made for the step's output, in microseconds
+	// since 1970. It is `LocalStepTerms.time_micros` plus the time since the task arrived.
+	EntryMicros int64 `protobuf:"varint,8,opt,name=entry_micros,json=entryMicros,proto3" json:"entry_micros,omitempty"`
+	// With a `Result.turn` that neither ends the code nor has steps: the turn goes on, because the worker
+	// wants to run the next step too. See `ResultAnswer.keeps_lease`.
+	KeepsLease    bool `protobuf:"varint,9,opt,name=keeps_lease,json=keepsLease,proto3" json:"keeps_lease,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *LocalStep) Reset() {
+	*x = LocalStep{}
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[13]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *LocalStep) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*LocalStep) ProtoMessage() {}
+
+func (x *LocalStep) ProtoReflect() protoreflect.Message {
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[13]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use LocalStep.ProtoReflect.Descriptor instead.
+func (*LocalStep) Descriptor() ([]byte, []int) {
+	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{13}
+}
+
+func (x *LocalStep) GetStep() *NewStep {
+	if x != nil {
+		return x.Step
+	}
+	return nil
+}
+
+func (x *LocalStep) GetNumber() int32 {
+	if x != nil {
+		return x.Number
+	}
+	return 0
+}
+
+func (x *LocalStep) GetConsumed() int32 {
+	if x != nil {
+		return x.Consumed
+	}
+	return 0
+}
+
+func (x *LocalStep) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *LocalStep) GetOffer() *HandlerOffer {
+	if x != nil {
+		return x.Offer
+	}
+	return nil
+}
+
+func (x *LocalStep) GetSeconds() float64 {
+	if x != nil {
+		return x.Seconds
+	}
+	return 0
+}
+
+func (x *LocalStep) GetResult() *Result {
+	if x != nil {
+		return x.Result
+	}
+	return nil
+}
+
+func (x *LocalStep) GetEntryMicros() int64 {
+	if x != nil {
+		return x.EntryMicros
+	}
+	return 0
+}
+
+func (x *LocalStep) GetKeepsLease() bool {
+	if x != nil {
+		return x.KeepsLease
+	}
+	return false
+}
+
 // The handler returned.
 type Success struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1268,7 +1409,7 @@ type Success struct {
 
 func (x *Success) Reset() {
 	*x = Success{}
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[13]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1280,7 +1421,7 @@ func (x *Success) String() string {
 func (*Success) ProtoMessage() {}
 
 func (x *Success) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[13]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1293,7 +1434,7 @@ func (x *Success) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Success.ProtoReflect.Descriptor instead.
 func (*Success) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{13}
+	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Success) GetOutputJson() string {
@@ -1354,7 +1495,7 @@ type Failure struct {
 
 func (x *Failure) Reset() {
 	*x = Failure{}
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[14]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1366,7 +1507,7 @@ func (x *Failure) String() string {
 func (*Failure) ProtoMessage() {}
 
 func (x *Failure) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[14]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1379,7 +1520,7 @@ func (x *Failure) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Failure.ProtoReflect.Descriptor instead.
 func (*Failure) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{14}
+	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *Failure) GetCode() string {
@@ -1488,7 +1629,7 @@ type TurnResult struct {
 
 func (x *TurnResult) Reset() {
 	*x = TurnResult{}
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[15]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1500,7 +1641,7 @@ func (x *TurnResult) String() string {
 func (*TurnResult) ProtoMessage() {}
 
 func (x *TurnResult) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[15]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1513,7 +1654,7 @@ func (x *TurnResult) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TurnResult.ProtoReflect.Descriptor instead.
 func (*TurnResult) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{15}
+	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *TurnResult) GetConsumed() int32 {
@@ -1722,7 +1863,7 @@ type Released struct {
 
 func (x *Released) Reset() {
 	*x = Released{}
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[16]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1734,7 +1875,7 @@ func (x *Released) String() string {
 func (*Released) ProtoMessage() {}
 
 func (x *Released) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[16]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1747,7 +1888,7 @@ func (x *Released) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Released.ProtoReflect.Descriptor instead.
 func (*Released) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{16}
+	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{17}
 }
 
 // Changes to a run's context. Send only the keys that the handler changed, because an unchanged key
@@ -1769,7 +1910,7 @@ type ContextPatch struct {
 
 func (x *ContextPatch) Reset() {
 	*x = ContextPatch{}
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[17]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1781,7 +1922,7 @@ func (x *ContextPatch) String() string {
 func (*ContextPatch) ProtoMessage() {}
 
 func (x *ContextPatch) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[17]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1794,7 +1935,7 @@ func (x *ContextPatch) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ContextPatch.ProtoReflect.Descriptor instead.
 func (*ContextPatch) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{17}
+	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *ContextPatch) GetValuesJson() map[string]string {
@@ -1839,7 +1980,7 @@ type ReportResultsResponse struct {
 
 func (x *ReportResultsResponse) Reset() {
 	*x = ReportResultsResponse{}
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[18]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1851,7 +1992,7 @@ func (x *ReportResultsResponse) String() string {
 func (*ReportResultsResponse) ProtoMessage() {}
 
 func (x *ReportResultsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[18]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1864,7 +2005,7 @@ func (x *ReportResultsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReportResultsResponse.ProtoReflect.Descriptor instead.
 func (*ReportResultsResponse) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{18}
+	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *ReportResultsResponse) GetAnswers() []*ResultAnswer {
@@ -1886,14 +2027,24 @@ type ResultAnswer struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Verdict Verdict                `protobuf:"varint,1,opt,name=verdict,proto3,enum=perdure.v1.Verdict" json:"verdict,omitempty"`
 	// The reason, if the result was not accepted.
-	Message       string `protobuf:"bytes,2,opt,name=message,proto3" json:"message,omitempty"`
+	Message string `protobuf:"bytes,2,opt,name=message,proto3" json:"message,omitempty"`
+	// The step is stored, but `Result.turn` may not be, so the workflow instance must not be used again.
+	DiscardsTurn bool `protobuf:"varint,3,opt,name=discards_turn,json=discardsTurn,proto3" json:"discards_turn,omitempty"`
+	// The turn goes on, and the worker must send another result for it.
+	KeepsLease bool `protobuf:"varint,4,opt,name=keeps_lease,json=keepsLease,proto3" json:"keeps_lease,omitempty"`
+	// Set if the worker may run another local step. It has only `limited_handlers`, and the other terms stay.
+	LocalSteps *LocalStepTerms `protobuf:"bytes,5,opt,name=local_steps,json=localSteps,proto3" json:"local_steps,omitempty"`
+	// The lease of a step that was reported as still running. If this is empty, stop the handler.
+	StepLeaseToken string `protobuf:"bytes,6,opt,name=step_lease_token,json=stepLeaseToken,proto3" json:"step_lease_token,omitempty"`
+	// With FENCED: how the turn's attempt had ended, as in `LeaseState.outcome`.
+	Outcome       AttemptOutcome `protobuf:"varint,7,opt,name=outcome,proto3,enum=perdure.v1.AttemptOutcome" json:"outcome,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ResultAnswer) Reset() {
 	*x = ResultAnswer{}
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[19]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1905,7 +2056,7 @@ func (x *ResultAnswer) String() string {
 func (*ResultAnswer) ProtoMessage() {}
 
 func (x *ResultAnswer) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[19]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1918,7 +2069,7 @@ func (x *ResultAnswer) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResultAnswer.ProtoReflect.Descriptor instead.
 func (*ResultAnswer) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{19}
+	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *ResultAnswer) GetVerdict() Verdict {
@@ -1933,6 +2084,41 @@ func (x *ResultAnswer) GetMessage() string {
 		return x.Message
 	}
 	return ""
+}
+
+func (x *ResultAnswer) GetDiscardsTurn() bool {
+	if x != nil {
+		return x.DiscardsTurn
+	}
+	return false
+}
+
+func (x *ResultAnswer) GetKeepsLease() bool {
+	if x != nil {
+		return x.KeepsLease
+	}
+	return false
+}
+
+func (x *ResultAnswer) GetLocalSteps() *LocalStepTerms {
+	if x != nil {
+		return x.LocalSteps
+	}
+	return nil
+}
+
+func (x *ResultAnswer) GetStepLeaseToken() string {
+	if x != nil {
+		return x.StepLeaseToken
+	}
+	return ""
+}
+
+func (x *ResultAnswer) GetOutcome() AttemptOutcome {
+	if x != nil {
+		return x.Outcome
+	}
+	return AttemptOutcome_ATTEMPT_OUTCOME_UNSPECIFIED
 }
 
 // See WorkerService.AppendStages.
@@ -1950,7 +2136,7 @@ type AppendStagesRequest struct {
 
 func (x *AppendStagesRequest) Reset() {
 	*x = AppendStagesRequest{}
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[20]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1962,7 +2148,7 @@ func (x *AppendStagesRequest) String() string {
 func (*AppendStagesRequest) ProtoMessage() {}
 
 func (x *AppendStagesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[20]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1975,7 +2161,7 @@ func (x *AppendStagesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AppendStagesRequest.ProtoReflect.Descriptor instead.
 func (*AppendStagesRequest) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{20}
+	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *AppendStagesRequest) GetLeaseToken() string {
@@ -2010,7 +2196,7 @@ type AppendStagesResponse struct {
 
 func (x *AppendStagesResponse) Reset() {
 	*x = AppendStagesResponse{}
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[21]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2022,7 +2208,7 @@ func (x *AppendStagesResponse) String() string {
 func (*AppendStagesResponse) ProtoMessage() {}
 
 func (x *AppendStagesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[21]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2035,7 +2221,7 @@ func (x *AppendStagesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AppendStagesResponse.ProtoReflect.Descriptor instead.
 func (*AppendStagesResponse) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{21}
+	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *AppendStagesResponse) GetAdded() int32 {
@@ -2059,7 +2245,7 @@ type ReadTaskRequest struct {
 
 func (x *ReadTaskRequest) Reset() {
 	*x = ReadTaskRequest{}
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[22]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2071,7 +2257,7 @@ func (x *ReadTaskRequest) String() string {
 func (*ReadTaskRequest) ProtoMessage() {}
 
 func (x *ReadTaskRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[22]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2084,7 +2270,7 @@ func (x *ReadTaskRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReadTaskRequest.ProtoReflect.Descriptor instead.
 func (*ReadTaskRequest) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{22}
+	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *ReadTaskRequest) GetLeaseToken() string {
@@ -2122,7 +2308,7 @@ type ReadTaskResponse struct {
 
 func (x *ReadTaskResponse) Reset() {
 	*x = ReadTaskResponse{}
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[23]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2134,7 +2320,7 @@ func (x *ReadTaskResponse) String() string {
 func (*ReadTaskResponse) ProtoMessage() {}
 
 func (x *ReadTaskResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[23]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2147,7 +2333,7 @@ func (x *ReadTaskResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReadTaskResponse.ProtoReflect.Descriptor instead.
 func (*ReadTaskResponse) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{23}
+	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *ReadTaskResponse) GetOutputs() []*StageOutput {
@@ -2189,7 +2375,7 @@ const file_perdure_v1_worker_service_proto_rawDesc = "" +
 	"held_tasks\x18\a \x01(\x05R\theldTasksB\f\n" +
 	"\n" +
 	"_max_tasksB\x0f\n" +
-	"\r_wait_seconds\"\xc0\x03\n" +
+	"\r_wait_seconds\"\xe1\x03\n" +
 	"\fHandlerOffer\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12 \n" +
 	"\tmax_tasks\x18\x02 \x01(\x05H\x00R\bmaxTasks\x88\x01\x01\x12,\n" +
@@ -2203,7 +2389,9 @@ const file_perdure_v1_worker_service_proto_rawDesc = "" +
 	"\x0eworkflow_rules\x18\t \x01(\x05R\rworkflowRules\x12\x1d\n" +
 	"\n" +
 	"blocked_by\x18\n" +
-	" \x01(\tR\tblockedByB\f\n" +
+	" \x01(\tR\tblockedBy\x12\x1f\n" +
+	"\vlocal_steps\x18\v \x01(\bR\n" +
+	"localStepsB\f\n" +
 	"\n" +
 	"_max_tasksB\x12\n" +
 	"\x10_timeout_secondsB\x1b\n" +
@@ -2286,7 +2474,7 @@ const file_perdure_v1_worker_service_proto_rawDesc = "" +
 	"\aoutcome\x18\x03 \x01(\x0e2\x1a.perdure.v1.AttemptOutcomeR\aoutcome\"t\n" +
 	"\x14ReportResultsRequest\x12,\n" +
 	"\aresults\x18\x01 \x03(\v2\x12.perdure.v1.ResultR\aresults\x12.\n" +
-	"\x05lease\x18\x02 \x01(\v2\x18.perdure.v1.LeaseRequestR\x05lease\"\xd1\x02\n" +
+	"\x05lease\x18\x02 \x01(\v2\x18.perdure.v1.LeaseRequestR\x05lease\"\x87\x03\n" +
 	"\x06Result\x12\x1f\n" +
 	"\vlease_token\x18\x01 \x01(\tR\n" +
 	"leaseToken\x12/\n" +
@@ -2295,8 +2483,21 @@ const file_perdure_v1_worker_service_proto_rawDesc = "" +
 	"\breleased\x18\x04 \x01(\v2\x14.perdure.v1.ReleasedH\x00R\breleased\x12,\n" +
 	"\x04turn\x18\a \x01(\v2\x16.perdure.v1.TurnResultH\x00R\x04turn\x12.\n" +
 	"\x05patch\x18\x05 \x01(\v2\x18.perdure.v1.ContextPatchR\x05patch\x12'\n" +
-	"\x05notes\x18\x06 \x01(\v2\x11.perdure.v1.NotesR\x05notesB\t\n" +
-	"\aoutcome\"\xb5\x01\n" +
+	"\x05notes\x18\x06 \x01(\v2\x11.perdure.v1.NotesR\x05notes\x124\n" +
+	"\n" +
+	"local_step\x18\b \x01(\v2\x15.perdure.v1.LocalStepR\tlocalStepB\t\n" +
+	"\aoutcome\"\xb6\x02\n" +
+	"\tLocalStep\x12'\n" +
+	"\x04step\x18\x01 \x01(\v2\x13.perdure.v1.NewStepR\x04step\x12\x16\n" +
+	"\x06number\x18\x02 \x01(\x05R\x06number\x12\x1a\n" +
+	"\bconsumed\x18\x03 \x01(\x05R\bconsumed\x12\x12\n" +
+	"\x04name\x18\x04 \x01(\tR\x04name\x12.\n" +
+	"\x05offer\x18\x05 \x01(\v2\x18.perdure.v1.HandlerOfferR\x05offer\x12\x18\n" +
+	"\aseconds\x18\x06 \x01(\x01R\aseconds\x12*\n" +
+	"\x06result\x18\a \x01(\v2\x12.perdure.v1.ResultR\x06result\x12!\n" +
+	"\fentry_micros\x18\b \x01(\x03R\ventryMicros\x12\x1f\n" +
+	"\vkeeps_lease\x18\t \x01(\bR\n" +
+	"keepsLease\"\xb5\x01\n" +
 	"\aSuccess\x12\x1f\n" +
 	"\voutput_json\x18\x01 \x01(\tR\n" +
 	"outputJson\x12!\n" +
@@ -2364,10 +2565,17 @@ const file_perdure_v1_worker_service_proto_rawDesc = "" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"s\n" +
 	"\x15ReportResultsResponse\x122\n" +
 	"\aanswers\x18\x01 \x03(\v2\x18.perdure.v1.ResultAnswerR\aanswers\x12&\n" +
-	"\x05tasks\x18\x02 \x03(\v2\x10.perdure.v1.TaskR\x05tasks\"W\n" +
+	"\x05tasks\x18\x02 \x03(\v2\x10.perdure.v1.TaskR\x05tasks\"\xba\x02\n" +
 	"\fResultAnswer\x12-\n" +
 	"\averdict\x18\x01 \x01(\x0e2\x13.perdure.v1.VerdictR\averdict\x12\x18\n" +
-	"\amessage\x18\x02 \x01(\tR\amessage\"\x8a\x01\n" +
+	"\amessage\x18\x02 \x01(\tR\amessage\x12#\n" +
+	"\rdiscards_turn\x18\x03 \x01(\bR\fdiscardsTurn\x12\x1f\n" +
+	"\vkeeps_lease\x18\x04 \x01(\bR\n" +
+	"keepsLease\x12;\n" +
+	"\vlocal_steps\x18\x05 \x01(\v2\x1a.perdure.v1.LocalStepTermsR\n" +
+	"localSteps\x12(\n" +
+	"\x10step_lease_token\x18\x06 \x01(\tR\x0estepLeaseToken\x124\n" +
+	"\aoutcome\x18\a \x01(\x0e2\x1a.perdure.v1.AttemptOutcomeR\aoutcome\"\x8a\x01\n" +
 	"\x13AppendStagesRequest\x12\x1f\n" +
 	"\vlease_token\x18\x01 \x01(\tR\n" +
 	"leaseToken\x12)\n" +
@@ -2413,7 +2621,7 @@ func file_perdure_v1_worker_service_proto_rawDescGZIP() []byte {
 }
 
 var file_perdure_v1_worker_service_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_perdure_v1_worker_service_proto_msgTypes = make([]protoimpl.MessageInfo, 32)
+var file_perdure_v1_worker_service_proto_msgTypes = make([]protoimpl.MessageInfo, 33)
 var file_perdure_v1_worker_service_proto_goTypes = []any{
 	(Verdict)(0),                   // 0: perdure.v1.Verdict
 	(*LeaseRequest)(nil),           // 1: perdure.v1.LeaseRequest
@@ -2429,103 +2637,111 @@ var file_perdure_v1_worker_service_proto_goTypes = []any{
 	(*LeaseState)(nil),             // 11: perdure.v1.LeaseState
 	(*ReportResultsRequest)(nil),   // 12: perdure.v1.ReportResultsRequest
 	(*Result)(nil),                 // 13: perdure.v1.Result
-	(*Success)(nil),                // 14: perdure.v1.Success
-	(*Failure)(nil),                // 15: perdure.v1.Failure
-	(*TurnResult)(nil),             // 16: perdure.v1.TurnResult
-	(*Released)(nil),               // 17: perdure.v1.Released
-	(*ContextPatch)(nil),           // 18: perdure.v1.ContextPatch
-	(*ReportResultsResponse)(nil),  // 19: perdure.v1.ReportResultsResponse
-	(*ResultAnswer)(nil),           // 20: perdure.v1.ResultAnswer
-	(*AppendStagesRequest)(nil),    // 21: perdure.v1.AppendStagesRequest
-	(*AppendStagesResponse)(nil),   // 22: perdure.v1.AppendStagesResponse
-	(*ReadTaskRequest)(nil),        // 23: perdure.v1.ReadTaskRequest
-	(*ReadTaskResponse)(nil),       // 24: perdure.v1.ReadTaskResponse
-	nil,                            // 25: perdure.v1.Task.ValuesJsonEntry
-	nil,                            // 26: perdure.v1.Task.SecretsJsonEntry
-	nil,                            // 27: perdure.v1.Task.ValuesHintsEntry
-	nil,                            // 28: perdure.v1.TurnResult.PatchesEntry
-	nil,                            // 29: perdure.v1.TurnResult.PublishedEntry
-	nil,                            // 30: perdure.v1.ContextPatch.ValuesJsonEntry
-	nil,                            // 31: perdure.v1.ContextPatch.SecretsJsonEntry
-	nil,                            // 32: perdure.v1.ContextPatch.ValuesHintsEntry
-	(*Retry)(nil),                  // 33: perdure.v1.Retry
-	(*Poll)(nil),                   // 34: perdure.v1.Poll
-	(*timestamppb.Timestamp)(nil),  // 35: google.protobuf.Timestamp
-	(*Turn)(nil),                   // 36: perdure.v1.Turn
-	(LogLevel)(0),                  // 37: perdure.v1.LogLevel
-	(AttemptOutcome)(0),            // 38: perdure.v1.AttemptOutcome
-	(*Stage)(nil),                  // 39: perdure.v1.Stage
-	(*Approval)(nil),               // 40: perdure.v1.Approval
-	(*NewStep)(nil),                // 41: perdure.v1.NewStep
-	(*CancelStep)(nil),             // 42: perdure.v1.CancelStep
-	(*HistoryEntry_Cancelled)(nil), // 43: perdure.v1.HistoryEntry.Cancelled
-	(*RefusedSignal)(nil),          // 44: perdure.v1.RefusedSignal
-	(*FilledPayload)(nil),          // 45: perdure.v1.FilledPayload
-	(*HistoryCursor)(nil),          // 46: perdure.v1.HistoryCursor
-	(*HistoryRecord)(nil),          // 47: perdure.v1.HistoryRecord
+	(*LocalStep)(nil),              // 14: perdure.v1.LocalStep
+	(*Success)(nil),                // 15: perdure.v1.Success
+	(*Failure)(nil),                // 16: perdure.v1.Failure
+	(*TurnResult)(nil),             // 17: perdure.v1.TurnResult
+	(*Released)(nil),               // 18: perdure.v1.Released
+	(*ContextPatch)(nil),           // 19: perdure.v1.ContextPatch
+	(*ReportResultsResponse)(nil),  // 20: perdure.v1.ReportResultsResponse
+	(*ResultAnswer)(nil),           // 21: perdure.v1.ResultAnswer
+	(*AppendStagesRequest)(nil),    // 22: perdure.v1.AppendStagesRequest
+	(*AppendStagesResponse)(nil),   // 23: perdure.v1.AppendStagesResponse
+	(*ReadTaskRequest)(nil),        // 24: perdure.v1.ReadTaskRequest
+	(*ReadTaskResponse)(nil),       // 25: perdure.v1.ReadTaskResponse
+	nil,                            // 26: perdure.v1.Task.ValuesJsonEntry
+	nil,                            // 27: perdure.v1.Task.SecretsJsonEntry
+	nil,                            // 28: perdure.v1.Task.ValuesHintsEntry
+	nil,                            // 29: perdure.v1.TurnResult.PatchesEntry
+	nil,                            // 30: perdure.v1.TurnResult.PublishedEntry
+	nil,                            // 31: perdure.v1.ContextPatch.ValuesJsonEntry
+	nil,                            // 32: perdure.v1.ContextPatch.SecretsJsonEntry
+	nil,                            // 33: perdure.v1.ContextPatch.ValuesHintsEntry
+	(*Retry)(nil),                  // 34: perdure.v1.Retry
+	(*Poll)(nil),                   // 35: perdure.v1.Poll
+	(*timestamppb.Timestamp)(nil),  // 36: google.protobuf.Timestamp
+	(*Turn)(nil),                   // 37: perdure.v1.Turn
+	(LogLevel)(0),                  // 38: perdure.v1.LogLevel
+	(AttemptOutcome)(0),            // 39: perdure.v1.AttemptOutcome
+	(*NewStep)(nil),                // 40: perdure.v1.NewStep
+	(*Stage)(nil),                  // 41: perdure.v1.Stage
+	(*Approval)(nil),               // 42: perdure.v1.Approval
+	(*CancelStep)(nil),             // 43: perdure.v1.CancelStep
+	(*HistoryEntry_Cancelled)(nil), // 44: perdure.v1.HistoryEntry.Cancelled
+	(*RefusedSignal)(nil),          // 45: perdure.v1.RefusedSignal
+	(*FilledPayload)(nil),          // 46: perdure.v1.FilledPayload
+	(*LocalStepTerms)(nil),         // 47: perdure.v1.LocalStepTerms
+	(*HistoryCursor)(nil),          // 48: perdure.v1.HistoryCursor
+	(*HistoryRecord)(nil),          // 49: perdure.v1.HistoryRecord
 }
 var file_perdure_v1_worker_service_proto_depIdxs = []int32{
 	2,  // 0: perdure.v1.LeaseRequest.handlers:type_name -> perdure.v1.HandlerOffer
-	33, // 1: perdure.v1.HandlerOffer.retry:type_name -> perdure.v1.Retry
-	34, // 2: perdure.v1.HandlerOffer.poll:type_name -> perdure.v1.Poll
+	34, // 1: perdure.v1.HandlerOffer.retry:type_name -> perdure.v1.Retry
+	35, // 2: perdure.v1.HandlerOffer.poll:type_name -> perdure.v1.Poll
 	4,  // 3: perdure.v1.LeaseResponse.tasks:type_name -> perdure.v1.Task
-	25, // 4: perdure.v1.Task.values_json:type_name -> perdure.v1.Task.ValuesJsonEntry
-	26, // 5: perdure.v1.Task.secrets_json:type_name -> perdure.v1.Task.SecretsJsonEntry
-	27, // 6: perdure.v1.Task.values_hints:type_name -> perdure.v1.Task.ValuesHintsEntry
+	26, // 4: perdure.v1.Task.values_json:type_name -> perdure.v1.Task.ValuesJsonEntry
+	27, // 5: perdure.v1.Task.secrets_json:type_name -> perdure.v1.Task.SecretsJsonEntry
+	28, // 6: perdure.v1.Task.values_hints:type_name -> perdure.v1.Task.ValuesHintsEntry
 	5,  // 7: perdure.v1.Task.outputs:type_name -> perdure.v1.StageOutput
-	35, // 8: perdure.v1.Task.scheduled_for:type_name -> google.protobuf.Timestamp
-	36, // 9: perdure.v1.Task.turn:type_name -> perdure.v1.Turn
+	36, // 8: perdure.v1.Task.scheduled_for:type_name -> google.protobuf.Timestamp
+	37, // 9: perdure.v1.Task.turn:type_name -> perdure.v1.Turn
 	7,  // 10: perdure.v1.Notes.logs:type_name -> perdure.v1.LogLine
-	37, // 11: perdure.v1.LogLine.level:type_name -> perdure.v1.LogLevel
-	35, // 12: perdure.v1.LogLine.time:type_name -> google.protobuf.Timestamp
+	38, // 11: perdure.v1.LogLine.level:type_name -> perdure.v1.LogLevel
+	36, // 12: perdure.v1.LogLine.time:type_name -> google.protobuf.Timestamp
 	9,  // 13: perdure.v1.HeartbeatRequest.leases:type_name -> perdure.v1.Renewal
 	6,  // 14: perdure.v1.Renewal.notes:type_name -> perdure.v1.Notes
 	11, // 15: perdure.v1.HeartbeatResponse.leases:type_name -> perdure.v1.LeaseState
-	38, // 16: perdure.v1.LeaseState.outcome:type_name -> perdure.v1.AttemptOutcome
+	39, // 16: perdure.v1.LeaseState.outcome:type_name -> perdure.v1.AttemptOutcome
 	13, // 17: perdure.v1.ReportResultsRequest.results:type_name -> perdure.v1.Result
 	1,  // 18: perdure.v1.ReportResultsRequest.lease:type_name -> perdure.v1.LeaseRequest
-	14, // 19: perdure.v1.Result.success:type_name -> perdure.v1.Success
-	15, // 20: perdure.v1.Result.failure:type_name -> perdure.v1.Failure
-	17, // 21: perdure.v1.Result.released:type_name -> perdure.v1.Released
-	16, // 22: perdure.v1.Result.turn:type_name -> perdure.v1.TurnResult
-	18, // 23: perdure.v1.Result.patch:type_name -> perdure.v1.ContextPatch
+	15, // 19: perdure.v1.Result.success:type_name -> perdure.v1.Success
+	16, // 20: perdure.v1.Result.failure:type_name -> perdure.v1.Failure
+	18, // 21: perdure.v1.Result.released:type_name -> perdure.v1.Released
+	17, // 22: perdure.v1.Result.turn:type_name -> perdure.v1.TurnResult
+	19, // 23: perdure.v1.Result.patch:type_name -> perdure.v1.ContextPatch
 	6,  // 24: perdure.v1.Result.notes:type_name -> perdure.v1.Notes
-	39, // 25: perdure.v1.Success.append:type_name -> perdure.v1.Stage
-	40, // 26: perdure.v1.Success.await_approval:type_name -> perdure.v1.Approval
-	41, // 27: perdure.v1.TurnResult.steps:type_name -> perdure.v1.NewStep
-	42, // 28: perdure.v1.TurnResult.cancels:type_name -> perdure.v1.CancelStep
-	28, // 29: perdure.v1.TurnResult.patches:type_name -> perdure.v1.TurnResult.PatchesEntry
-	15, // 30: perdure.v1.TurnResult.failure:type_name -> perdure.v1.Failure
-	43, // 31: perdure.v1.TurnResult.cancelled:type_name -> perdure.v1.HistoryEntry.Cancelled
-	44, // 32: perdure.v1.TurnResult.refused_signals:type_name -> perdure.v1.RefusedSignal
-	45, // 33: perdure.v1.TurnResult.filled:type_name -> perdure.v1.FilledPayload
-	29, // 34: perdure.v1.TurnResult.published:type_name -> perdure.v1.TurnResult.PublishedEntry
-	30, // 35: perdure.v1.ContextPatch.values_json:type_name -> perdure.v1.ContextPatch.ValuesJsonEntry
-	31, // 36: perdure.v1.ContextPatch.secrets_json:type_name -> perdure.v1.ContextPatch.SecretsJsonEntry
-	32, // 37: perdure.v1.ContextPatch.values_hints:type_name -> perdure.v1.ContextPatch.ValuesHintsEntry
-	20, // 38: perdure.v1.ReportResultsResponse.answers:type_name -> perdure.v1.ResultAnswer
-	4,  // 39: perdure.v1.ReportResultsResponse.tasks:type_name -> perdure.v1.Task
-	0,  // 40: perdure.v1.ResultAnswer.verdict:type_name -> perdure.v1.Verdict
-	39, // 41: perdure.v1.AppendStagesRequest.stages:type_name -> perdure.v1.Stage
-	6,  // 42: perdure.v1.AppendStagesRequest.notes:type_name -> perdure.v1.Notes
-	46, // 43: perdure.v1.ReadTaskRequest.history:type_name -> perdure.v1.HistoryCursor
-	5,  // 44: perdure.v1.ReadTaskResponse.outputs:type_name -> perdure.v1.StageOutput
-	47, // 45: perdure.v1.ReadTaskResponse.records:type_name -> perdure.v1.HistoryRecord
-	1,  // 46: perdure.v1.WorkerService.Lease:input_type -> perdure.v1.LeaseRequest
-	8,  // 47: perdure.v1.WorkerService.Heartbeat:input_type -> perdure.v1.HeartbeatRequest
-	12, // 48: perdure.v1.WorkerService.ReportResults:input_type -> perdure.v1.ReportResultsRequest
-	21, // 49: perdure.v1.WorkerService.AppendStages:input_type -> perdure.v1.AppendStagesRequest
-	23, // 50: perdure.v1.WorkerService.ReadTask:input_type -> perdure.v1.ReadTaskRequest
-	3,  // 51: perdure.v1.WorkerService.Lease:output_type -> perdure.v1.LeaseResponse
-	10, // 52: perdure.v1.WorkerService.Heartbeat:output_type -> perdure.v1.HeartbeatResponse
-	19, // 53: perdure.v1.WorkerService.ReportResults:output_type -> perdure.v1.ReportResultsResponse
-	22, // 54: perdure.v1.WorkerService.AppendStages:output_type -> perdure.v1.AppendStagesResponse
-	24, // 55: perdure.v1.WorkerService.ReadTask:output_type -> perdure.v1.ReadTaskResponse
-	51, // [51:56] is the sub-list for method output_type
-	46, // [46:51] is the sub-list for method input_type
-	46, // [46:46] is the sub-list for extension type_name
-	46, // [46:46] is the sub-list for extension extendee
-	0,  // [0:46] is the sub-list for field type_name
+	14, // 25: perdure.v1.Result.local_step:type_name -> perdure.v1.LocalStep
+	40, // 26: perdure.v1.LocalStep.step:type_name -> perdure.v1.NewStep
+	2,  // 27: perdure.v1.LocalStep.offer:type_name -> perdure.v1.HandlerOffer
+	13, // 28: perdure.v1.LocalStep.result:type_name -> perdure.v1.Result
+	41, // 29: perdure.v1.Success.append:type_name -> perdure.v1.Stage
+	42, // 30: perdure.v1.Success.await_approval:type_name -> perdure.v1.Approval
+	40, // 31: perdure.v1.TurnResult.steps:type_name -> perdure.v1.NewStep
+	43, // 32: perdure.v1.TurnResult.cancels:type_name -> perdure.v1.CancelStep
+	29, // 33: perdure.v1.TurnResult.patches:type_name -> perdure.v1.TurnResult.PatchesEntry
+	16, // 34: perdure.v1.TurnResult.failure:type_name -> perdure.v1.Failure
+	44, // 35: perdure.v1.TurnResult.cancelled:type_name -> perdure.v1.HistoryEntry.Cancelled
+	45, // 36: perdure.v1.TurnResult.refused_signals:type_name -> perdure.v1.RefusedSignal
+	46, // 37: perdure.v1.TurnResult.filled:type_name -> perdure.v1.FilledPayload
+	30, // 38: perdure.v1.TurnResult.published:type_name -> perdure.v1.TurnResult.PublishedEntry
+	31, // 39: perdure.v1.ContextPatch.values_json:type_name -> perdure.v1.ContextPatch.ValuesJsonEntry
+	32, // 40: perdure.v1.ContextPatch.secrets_json:type_name -> perdure.v1.ContextPatch.SecretsJsonEntry
+	33, // 41: perdure.v1.ContextPatch.values_hints:type_name -> perdure.v1.ContextPatch.ValuesHintsEntry
+	21, // 42: perdure.v1.ReportResultsResponse.answers:type_name -> perdure.v1.ResultAnswer
+	4,  // 43: perdure.v1.ReportResultsResponse.tasks:type_name -> perdure.v1.Task
+	0,  // 44: perdure.v1.ResultAnswer.verdict:type_name -> perdure.v1.Verdict
+	47, // 45: perdure.v1.ResultAnswer.local_steps:type_name -> perdure.v1.LocalStepTerms
+	39, // 46: perdure.v1.ResultAnswer.outcome:type_name -> perdure.v1.AttemptOutcome
+	41, // 47: perdure.v1.AppendStagesRequest.stages:type_name -> perdure.v1.Stage
+	6,  // 48: perdure.v1.AppendStagesRequest.notes:type_name -> perdure.v1.Notes
+	48, // 49: perdure.v1.ReadTaskRequest.history:type_name -> perdure.v1.HistoryCursor
+	5,  // 50: perdure.v1.ReadTaskResponse.outputs:type_name -> perdure.v1.StageOutput
+	49, // 51: perdure.v1.ReadTaskResponse.records:type_name -> perdure.v1.HistoryRecord
+	1,  // 52: perdure.v1.WorkerService.Lease:input_type -> perdure.v1.LeaseRequest
+	8,  // 53: perdure.v1.WorkerService.Heartbeat:input_type -> perdure.v1.HeartbeatRequest
+	12, // 54: perdure.v1.WorkerService.ReportResults:input_type -> perdure.v1.ReportResultsRequest
+	22, // 55: perdure.v1.WorkerService.AppendStages:input_type -> perdure.v1.AppendStagesRequest
+	24, // 56: perdure.v1.WorkerService.ReadTask:input_type -> perdure.v1.ReadTaskRequest
+	3,  // 57: perdure.v1.WorkerService.Lease:output_type -> perdure.v1.LeaseResponse
+	10, // 58: perdure.v1.WorkerService.Heartbeat:output_type -> perdure.v1.HeartbeatResponse
+	20, // 59: perdure.v1.WorkerService.ReportResults:output_type -> perdure.v1.ReportResultsResponse
+	23, // 60: perdure.v1.WorkerService.AppendStages:output_type -> perdure.v1.AppendStagesResponse
+	25, // 61: perdure.v1.WorkerService.ReadTask:output_type -> perdure.v1.ReadTaskResponse
+	57, // [57:62] is the sub-list for method output_type
+	52, // [52:57] is the sub-list for method input_type
+	52, // [52:52] is the sub-list for extension type_name
+	52, // [52:52] is the sub-list for extension extendee
+	0,  // [0:52] is the sub-list for field type_name
 }
 
 func init() { file_perdure_v1_worker_service_proto_init() }
@@ -2545,8 +2761,8 @@ func file_perdure_v1_worker_service_proto_init() {
 		(*Result_Released)(nil),
 		(*Result_Turn)(nil),
 	}
-	file_perdure_v1_worker_service_proto_msgTypes[14].OneofWrappers = []any{}
-	file_perdure_v1_worker_service_proto_msgTypes[15].OneofWrappers = []any{
+	file_perdure_v1_worker_service_proto_msgTypes[15].OneofWrappers = []any{}
+	file_perdure_v1_worker_service_proto_msgTypes[16].OneofWrappers = []any{
 		(*TurnResult_OutputJson)(nil),
 		(*TurnResult_Failure)(nil),
 		(*TurnResult_Cancelled)(nil),
@@ -2559,7 +2775,7 @@ func file_perdure_v1_worker_service_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_perdure_v1_worker_service_proto_rawDesc), len(file_perdure_v1_worker_service_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   32,
+			NumMessages:   33,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -15,6 +15,7 @@ Outgoing = wire.Renewal | wire.AppendStagesRequest | wire.Result
 Item = TypeVar("Item")
 
 _HEARTBEAT_DATA_BYTES = limits.BATCH_BYTES // 2
+_WHOLE_BYTES, _WHOLE_ITEMS = limits.BATCH_BYTES // 4, 200
 _SPAWNS_BYTES = 24 * limits.MIB
 # The largest size of a result, which leaves room in the request for its heartbeat data.
 RESULT_BYTES = 28 * limits.MIB
@@ -29,7 +30,7 @@ class Outbox:
     """
 
     def __init__(self, lease_token: str, notify: Callable[[], None]) -> None:
-        self._lease_token = lease_token
+        self.lease_token = lease_token
         self._notify = notify
         self._lock = threading.Lock()
 
@@ -120,7 +121,7 @@ class Outbox:
         with self._lock:
             notes = self._take_heartbeat_data()
             if self._secrets or self._logs:
-                return wire.Renewal(lease_token=self._lease_token, notes=notes)
+                return wire.Renewal(lease_token=self.lease_token, notes=notes)
 
             stages = self._take_spawns()
             if self._progress and not self._spawns:
@@ -128,15 +129,40 @@ class Outbox:
                 notes.progress_json, self._progress = self._progress, ""
 
             if stages:
-                return wire.AppendStagesRequest(lease_token=self._lease_token, stages=stages, notes=notes)
+                return wire.AppendStagesRequest(lease_token=self.lease_token, stages=stages, notes=notes)
             if self._result is None or not self._closed:
-                return wire.Renewal(lease_token=self._lease_token, notes=notes) if notes else None
+                return wire.Renewal(lease_token=self.lease_token, notes=notes) if notes else None
 
             result, self._result = self._result, None
-            result.lease_token = self._lease_token
+            result.lease_token = self.lease_token
             if notes:
                 result.notes.CopyFrom(notes)
             return result
+
+    def take_whole(self) -> wire.Result | None:
+        """Remove and return the result, with all that goes before it, if the outbox is closed and all that is small."""
+        with self._lock:
+            result = self._result
+            if result is None or not self._closed or self._spawns:
+                return None
+            if not (self._secrets or self._logs or self._progress):
+                notes = None
+            elif len(self._secrets) + len(self._logs) <= _WHOLE_ITEMS:
+                notes = wire.Notes(secrets_json=self._secrets, logs=self._logs, progress_json=self._progress)
+            else:
+                return None
+            if result.ByteSize() + (notes.ByteSize() if notes else 0) > _WHOLE_BYTES:
+                return None
+
+            self._result = None
+            if notes:
+                result.notes.CopyFrom(notes)
+            return result
+
+    def reopen(self) -> None:
+        """Accept another result, because the server has answered the last one and the attempt goes on."""
+        with self._lock:
+            self._sealed = self._closed = False
 
     def detach(self) -> None:
         """Drop `notify`, which refers back to the attempt, so that no reference cycle keeps its payloads alive."""

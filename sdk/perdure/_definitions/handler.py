@@ -85,6 +85,7 @@ class Handler(Generic[Input, Output]):
                 name=self.name,
                 workflow=is_workflow,
                 workflow_rules=limits.WORKFLOW_RULES if is_workflow else None,
+                local_steps=is_workflow,
                 **message_fields(options),
             )
             validation.check_attempt_options(self._offer)

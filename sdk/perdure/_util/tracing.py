@@ -10,13 +10,13 @@ from perdure.v1.worker_service_pb2 import Result, Task
 _NO_SPAN = nullcontext()
 
 
-def _is_loaded() -> bool:
+def is_loaded() -> bool:
     return "opentelemetry.trace" in sys.modules
 
 
 def start_span(name: str) -> tuple[str, str]:
     """Mark the start of a run in the caller's trace, and return its `traceparent` and `tracestate`."""
-    if not _is_loaded():
+    if not is_loaded():
         return "", ""
 
     from opentelemetry import trace
@@ -29,7 +29,7 @@ def start_span(name: str) -> tuple[str, str]:
 
 
 def attempt_span(task: Task) -> AbstractContextManager[Any]:
-    return _attempt_span(task) if _is_loaded() else _NO_SPAN
+    return _attempt_span(task) if is_loaded() else _NO_SPAN
 
 
 def note_result(span: Any, result: Result) -> None:

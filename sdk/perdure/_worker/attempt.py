@@ -19,6 +19,12 @@ class Receipt:
     """Whether the server accepted a turn's result. A cached workflow instance keeps this after the attempt is freed."""
 
     accepted: bool = False
+    # The instance has got further than the result that was sent, so an acceptance says nothing about it.
+    is_void: bool = False
+
+    @property
+    def is_valid(self) -> bool:
+        return self.accepted and not self.is_void
 
 
 class Attempt:
@@ -39,6 +45,8 @@ class Attempt:
         self.token = CancellationToken(self.timeout_at if task.timeout_seconds else None)
         self.outbox = Outbox(task.lease_token, lambda: on_outbox_change(self))
         self.receipt = Receipt()
+        # False for a local step, until the server has given it a lease of its own.
+        self.has_lease = True
         # Whether the renewer should still renew the lease.
         self.renewing = True
         # Whether the worker still holds the lease. It turns false once the server says that it ended the attempt.
@@ -56,6 +64,10 @@ class Attempt:
         self.stopped = False
         # The server has answered the result, or no result will be sent. With `stopped`, this frees the slot.
         self.acknowledged = False
+
+    def give_lease(self, lease_token: str) -> None:
+        self.task.lease_token = self.outbox.lease_token = lease_token
+        self.has_lease = True
 
     def finish(self, result: wire.Result) -> None:
         """Report the result of a handler that has ended. If its token has fired, hand the stage back instead."""

@@ -75,7 +75,7 @@ class Slots:
         """Make a request for as many tasks as there are free slots."""
         with self._lock:
             free = self._size - len(self._attempts) + self._without_slots(self._stuck)
-        return self._reserve(free, ())
+        return self._reserve(max(free, 0), ())
 
     def reserve_in_place_of(self, leaving: Collection[Attempt]) -> Reservation:
         """Make a request for tasks to take the slots of `leaving`, whose results are about to be reported."""

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import AsyncExitStack
+from functools import partial
 from typing import Self
 
 from perdure._app.app import App
@@ -29,6 +30,7 @@ from perdure._worker.leases.reporter import Reporter
 from perdure._worker.served_app import open_app
 from perdure._worker.slots import Reservation, Slots
 from perdure._worker.thread_pool import ThreadPool
+from perdure._worker.workflows.local_runner import LocalRunner
 from perdure._worker.workflows.runner import TurnRunner
 from perdure._worker.workflows.turns import Turns
 from perdure.v1.worker_service_pb2 import Task
@@ -51,6 +53,9 @@ class Worker:
     - `worker_id` is the name that views show. The default is the host's name and the process id.
     - `cached_workflows` is how many workflows stay in memory between their turns. Any other is replayed.
     """
+
+    # Whether the server's clock stands still during an attempt, as it does in an `Environment`.
+    _is_clock_stopped = False
 
     def __init__(
         self,
@@ -105,13 +110,29 @@ class Worker:
         self._handler_runner = HandlerRunner(
             served, self._connection, self._slots, self._threads, self._backup_renewer, self._on_stopped
         )
-        self._turn_runner = TurnRunner(served, self._connection, self._turns, self._threads, self._on_stopped)
+        self._turn_runner = TurnRunner(
+            served,
+            self._connection,
+            self._turns,
+            self._threads,
+            self._on_stopped,
+            lambda *turn: self._local_runner.take_over(*turn),
+        )
         self._watchdog = Watchdog(self._slots, self._handler_runner.running, self._on_stuck)
 
         self._reporter = Reporter(self._connection, self._slots, self._accept)
+        self._local_runner: LocalRunner = LocalRunner(
+            served,
+            self._turns,
+            self._slots,
+            self._handler_runner.start,
+            self._turn_runner.submit,
+            self._reporter.on_outbox_change,
+            is_clock_stopped=self._is_clock_stopped,
+        )
         self._renewer = Renewer(self._connection, self._slots, self._check_health)
         self._leaser = Leaser(self._connection, self._slots, self._accept)
-        self._reporting = _start_thread("reporter", self._reporter.run)
+        self._reporting = _start_thread("reporter", partial(self._reporter.run, self._local_runner))
         self._renewing = _start_thread("renewer", self._renewer.run)
         self._leasing = _start_thread("leaser", self._leaser.run)
         _start_thread("drain", self._drain_when_asked)
@@ -144,7 +165,7 @@ class Worker:
             self._stop_asked.set()
 
     def _accept(
-        self, reservation: Reservation, tasks: Sequence[Task], acknowledged: Sequence[Attempt]
+        self, reservation: Reservation | None, tasks: Sequence[Task], acknowledged: Sequence[Attempt]
     ) -> AutoResetEvent:
         """Start the tasks that the server has sent, and free the slots of the attempts that it has acknowledged.
 
@@ -176,6 +197,7 @@ class Worker:
 
         Usually the acknowledgement comes later, and the slot is freed then, in `_accept`.
         """
+        self._local_runner.note_stopped(attempt)
         if attempt.acknowledged:
             self._slots.settle(stopped=[attempt])
             self._backup_renewer.update()
@@ -206,6 +228,7 @@ class Worker:
             self._drained.set_result(None)
 
     def _drain(self) -> None:
+        self._local_runner.report_overdue(everything=True)
         self._leaser.stop()
         self._leasing.join()
 

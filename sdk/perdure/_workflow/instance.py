@@ -21,6 +21,7 @@ from typing import Any, cast
 
 from perdure._definitions.handler import Handler
 from perdure._payloads.codec import Packed
+from perdure._shared import step_identity
 from perdure._shared.errors import HistoryMismatch
 from perdure._util import running_workflow
 from perdure._workflow.determinism import Guard
@@ -61,12 +62,12 @@ class WorkflowInstance:
         self.compensation = CompensationTracker(state)
         self.unhandled_errors = UnhandledErrors(state, self.compensation)
         self.unawaited = UnawaitedSteps(state)
-        self._open_steps = OpenSteps(state, self.compensation, self.unhandled_errors)
-        self._unobserved_signals = UnobservedSignals(self._open_steps)
-        self.steps = StepFactory(state, self._open_steps, self.unawaited, self.compensation)
+        self.open_steps = OpenSteps(state, self.compensation, self.unhandled_errors)
+        self._unobserved_signals = UnobservedSignals(self.open_steps)
+        self.steps = StepFactory(state, self.open_steps, self.unawaited, self.compensation)
         self.ending = Ending(
             state,
-            self._open_steps,
+            self.open_steps,
             self.unawaited,
             self._unobserved_signals,
             self.compensation,
@@ -114,7 +115,7 @@ class WorkflowInstance:
                 return
             for task in list(self.loop.tasks):
                 task.cancel()
-            self._open_steps.end_all_awaits()
+            self.open_steps.end_all_awaits()
             self.loop.run_until_idle()
         _unstoppable.append(self)
 
@@ -122,7 +123,9 @@ class WorkflowInstance:
         """Check that the oldest of the code's pending steps is the one that the history recorded."""
         state = self.state
         if state.pending_steps:
-            difference = state.pending_steps.popleft().difference(recorded)
+            pending = state.pending_steps.popleft()
+            difference = pending.difference(recorded)
+            state.has_moved_steps |= recorded.place != step_identity.stored_place(pending.new.place)
         else:
             difference = "the code now ends before it" if self.has_ended else "the code no longer asks for it"
 
@@ -142,11 +145,11 @@ class WorkflowInstance:
         assert state.main is not None
 
         if event == "step_ended":
-            self._open_steps.end(entry.step_ended)
+            self.open_steps.end(entry.step_ended)
         elif event == "cancelled":
             state.was_cancelled = True
             self.unawaited.note_interruption()
-            self._open_steps.cancel_code(state.main, set(entry.cancelled.spared))
+            self.open_steps.cancel_code(state.main, set(entry.cancelled.spared))
         self.loop.run_until_idle()
 
         if state.stall_reason is None:
@@ -161,6 +164,7 @@ class WorkflowInstance:
     def _finish_replay(self) -> None:
         """At the end of a replay, check that the code gave the same `patched` calls and context values as before."""
         state = self.state
+        state.loop.was_clock_read = False
         # Earlier turns have already sent what the code wrote to the context up to here.
         if state.values_in_use is not None:
             state.values_in_use.rebase()
@@ -204,10 +208,10 @@ class WorkflowInstance:
     # The `LoopListener` protocol, through which the event loop reports what the code does.
 
     def on_timer(self, timer: Timer, delay: float, *, is_sleep: bool) -> None:
-        self._open_steps.start_timer(timer, delay, is_sleep=is_sleep)
+        self.open_steps.start_timer(timer, delay, is_sleep=is_sleep)
 
     def on_shield(self, scope: Scope) -> None:
-        self._open_steps.shield(scope)
+        self.open_steps.shield(scope)
 
     def on_new_task(self, *, is_sleep: bool) -> None:
         self.compensation.note_action(has_effect=not is_sleep)

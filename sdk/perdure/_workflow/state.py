@@ -63,6 +63,8 @@ class WorkflowState:
         self.rules = 1
         # The number of the latest entry that the code has been given.
         self.entries = 0
+        # That entry's time, in microseconds since 1970.
+        self.now_micros = 0
         # How many of the code's steps have been matched with the history, or sent in a turn's result.
         self.recorded_steps = 0
         # The number of the last entry that an accepted turn had seen. Up to this entry, the code is replaying.
@@ -84,6 +86,9 @@ class WorkflowState:
         self.was_cancelled = False
         # The instance is being discarded, so nothing that its code still does is recorded.
         self.is_evicted = False
+
+        # A recorded step has another place than the code gives it now, so a new step's place may be taken.
+        self.has_moved_steps = False
 
         self._values_checked_at = 0
         self._snapshot: Task | None = None
@@ -111,7 +116,8 @@ class WorkflowState:
 
     @property
     def now(self) -> datetime:
-        return _EPOCH + timedelta(microseconds=self._now_micros)
+        self.loop.was_clock_read = True
+        return _EPOCH + timedelta(microseconds=self.now_micros)
 
     @property
     def is_replaying(self) -> bool:
@@ -132,8 +138,8 @@ class WorkflowState:
     def advance_to(self, entry: wire.HistoryEntry) -> None:
         """Make this entry the latest, and move the workflow's clock to its time."""
         self.entries = entry.number
-        self._now_micros = entry.time.ToMicroseconds()
-        self.loop.elapsed = (self._now_micros - self._started_micros) / 1e6
+        self.now_micros = entry.time.ToMicroseconds()
+        self.loop.elapsed = (self.now_micros - self._started_micros) / 1e6
 
     def patched(self, patch_id: str) -> bool:
         may_record = not self.is_replaying and not self.is_evicted

@@ -26,6 +26,8 @@ _LEASE_SECONDS = 30
 
 
 class _TimekeepingWorker(Worker):
+    _is_clock_stopped = True
+
     def _on_stuck(self, attempt: Attempt) -> None:
         """Report a timeout without waiting for the handler to stop.
 

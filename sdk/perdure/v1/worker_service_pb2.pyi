@@ -43,7 +43,7 @@ class LeaseRequest(_message.Message):
     def __init__(self, worker_id: _Optional[str] = ..., handlers: _Optional[_Iterable[_Union[HandlerOffer, _Mapping]]] = ..., max_tasks: _Optional[int] = ..., wait_seconds: _Optional[float] = ..., session_id: _Optional[str] = ..., shares_contexts: _Optional[bool] = ..., held_tasks: _Optional[int] = ...) -> None: ...
 
 class HandlerOffer(_message.Message):
-    __slots__ = ("name", "max_tasks", "timeout_seconds", "progress_timeout_seconds", "retry", "poll", "workflow", "input_only", "workflow_rules", "blocked_by")
+    __slots__ = ("name", "max_tasks", "timeout_seconds", "progress_timeout_seconds", "retry", "poll", "workflow", "input_only", "workflow_rules", "blocked_by", "local_steps")
     NAME_FIELD_NUMBER: _ClassVar[int]
     MAX_TASKS_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
@@ -54,6 +54,7 @@ class HandlerOffer(_message.Message):
     INPUT_ONLY_FIELD_NUMBER: _ClassVar[int]
     WORKFLOW_RULES_FIELD_NUMBER: _ClassVar[int]
     BLOCKED_BY_FIELD_NUMBER: _ClassVar[int]
+    LOCAL_STEPS_FIELD_NUMBER: _ClassVar[int]
     name: str
     max_tasks: int
     timeout_seconds: float
@@ -64,7 +65,8 @@ class HandlerOffer(_message.Message):
     input_only: bool
     workflow_rules: int
     blocked_by: str
-    def __init__(self, name: _Optional[str] = ..., max_tasks: _Optional[int] = ..., timeout_seconds: _Optional[float] = ..., progress_timeout_seconds: _Optional[float] = ..., retry: _Optional[_Union[_pipeline_pb2.Retry, _Mapping]] = ..., poll: _Optional[_Union[_pipeline_pb2.Poll, _Mapping]] = ..., workflow: _Optional[bool] = ..., input_only: _Optional[bool] = ..., workflow_rules: _Optional[int] = ..., blocked_by: _Optional[str] = ...) -> None: ...
+    local_steps: bool
+    def __init__(self, name: _Optional[str] = ..., max_tasks: _Optional[int] = ..., timeout_seconds: _Optional[float] = ..., progress_timeout_seconds: _Optional[float] = ..., retry: _Optional[_Union[_pipeline_pb2.Retry, _Mapping]] = ..., poll: _Optional[_Union[_pipeline_pb2.Poll, _Mapping]] = ..., workflow: _Optional[bool] = ..., input_only: _Optional[bool] = ..., workflow_rules: _Optional[int] = ..., blocked_by: _Optional[str] = ..., local_steps: _Optional[bool] = ...) -> None: ...
 
 class LeaseResponse(_message.Message):
     __slots__ = ("tasks",)
@@ -218,7 +220,7 @@ class ReportResultsRequest(_message.Message):
     def __init__(self, results: _Optional[_Iterable[_Union[Result, _Mapping]]] = ..., lease: _Optional[_Union[LeaseRequest, _Mapping]] = ...) -> None: ...
 
 class Result(_message.Message):
-    __slots__ = ("lease_token", "success", "failure", "released", "turn", "patch", "notes")
+    __slots__ = ("lease_token", "success", "failure", "released", "turn", "patch", "notes", "local_step")
     LEASE_TOKEN_FIELD_NUMBER: _ClassVar[int]
     SUCCESS_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
@@ -226,6 +228,7 @@ class Result(_message.Message):
     TURN_FIELD_NUMBER: _ClassVar[int]
     PATCH_FIELD_NUMBER: _ClassVar[int]
     NOTES_FIELD_NUMBER: _ClassVar[int]
+    LOCAL_STEP_FIELD_NUMBER: _ClassVar[int]
     lease_token: str
     success: Success
     failure: Failure
@@ -233,7 +236,30 @@ class Result(_message.Message):
     turn: TurnResult
     patch: ContextPatch
     notes: Notes
-    def __init__(self, lease_token: _Optional[str] = ..., success: _Optional[_Union[Success, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., released: _Optional[_Union[Released, _Mapping]] = ..., turn: _Optional[_Union[TurnResult, _Mapping]] = ..., patch: _Optional[_Union[ContextPatch, _Mapping]] = ..., notes: _Optional[_Union[Notes, _Mapping]] = ...) -> None: ...
+    local_step: LocalStep
+    def __init__(self, lease_token: _Optional[str] = ..., success: _Optional[_Union[Success, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., released: _Optional[_Union[Released, _Mapping]] = ..., turn: _Optional[_Union[TurnResult, _Mapping]] = ..., patch: _Optional[_Union[ContextPatch, _Mapping]] = ..., notes: _Optional[_Union[Notes, _Mapping]] = ..., local_step: _Optional[_Union[LocalStep, _Mapping]] = ...) -> None: ...
+
+class LocalStep(_message.Message):
+    __slots__ = ("step", "number", "consumed", "name", "offer", "seconds", "result", "entry_micros", "keeps_lease")
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    CONSUMED_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    OFFER_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    RESULT_FIELD_NUMBER: _ClassVar[int]
+    ENTRY_MICROS_FIELD_NUMBER: _ClassVar[int]
+    KEEPS_LEASE_FIELD_NUMBER: _ClassVar[int]
+    step: _workflow_pb2.NewStep
+    number: int
+    consumed: int
+    name: str
+    offer: HandlerOffer
+    seconds: float
+    result: Result
+    entry_micros: int
+    keeps_lease: bool
+    def __init__(self, step: _Optional[_Union[_workflow_pb2.NewStep, _Mapping]] = ..., number: _Optional[int] = ..., consumed: _Optional[int] = ..., name: _Optional[str] = ..., offer: _Optional[_Union[HandlerOffer, _Mapping]] = ..., seconds: _Optional[float] = ..., result: _Optional[_Union[Result, _Mapping]] = ..., entry_micros: _Optional[int] = ..., keeps_lease: _Optional[bool] = ...) -> None: ...
 
 class Success(_message.Message):
     __slots__ = ("output_json", "output_hints", "append", "await_approval")
@@ -369,12 +395,22 @@ class ReportResultsResponse(_message.Message):
     def __init__(self, answers: _Optional[_Iterable[_Union[ResultAnswer, _Mapping]]] = ..., tasks: _Optional[_Iterable[_Union[Task, _Mapping]]] = ...) -> None: ...
 
 class ResultAnswer(_message.Message):
-    __slots__ = ("verdict", "message")
+    __slots__ = ("verdict", "message", "discards_turn", "keeps_lease", "local_steps", "step_lease_token", "outcome")
     VERDICT_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    DISCARDS_TURN_FIELD_NUMBER: _ClassVar[int]
+    KEEPS_LEASE_FIELD_NUMBER: _ClassVar[int]
+    LOCAL_STEPS_FIELD_NUMBER: _ClassVar[int]
+    STEP_LEASE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    OUTCOME_FIELD_NUMBER: _ClassVar[int]
     verdict: Verdict
     message: str
-    def __init__(self, verdict: _Optional[_Union[Verdict, str]] = ..., message: _Optional[str] = ...) -> None: ...
+    discards_turn: bool
+    keeps_lease: bool
+    local_steps: _workflow_pb2.LocalStepTerms
+    step_lease_token: str
+    outcome: _run_pb2.AttemptOutcome
+    def __init__(self, verdict: _Optional[_Union[Verdict, str]] = ..., message: _Optional[str] = ..., discards_turn: _Optional[bool] = ..., keeps_lease: _Optional[bool] = ..., local_steps: _Optional[_Union[_workflow_pb2.LocalStepTerms, _Mapping]] = ..., step_lease_token: _Optional[str] = ..., outcome: _Optional[_Union[_run_pb2.AttemptOutcome, str]] = ...) -> None: ...
 
 class AppendStagesRequest(_message.Message):
     __slots__ = ("lease_token", "stages", "notes")

@@ -28,7 +28,7 @@ STEP_KIND_APPROVAL: StepKind
 STEP_KIND_START: StepKind
 
 class Turn(_message.Message):
-    __slots__ = ("execution", "last_turn", "replay_until", "entry_count", "step_count", "records", "patches", "published", "unmatched_names")
+    __slots__ = ("execution", "last_turn", "replay_until", "entry_count", "step_count", "records", "patches", "published", "unmatched_names", "local_steps")
     class PatchesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -52,6 +52,7 @@ class Turn(_message.Message):
     PATCHES_FIELD_NUMBER: _ClassVar[int]
     PUBLISHED_FIELD_NUMBER: _ClassVar[int]
     UNMATCHED_NAMES_FIELD_NUMBER: _ClassVar[int]
+    LOCAL_STEPS_FIELD_NUMBER: _ClassVar[int]
     execution: str
     last_turn: int
     replay_until: int
@@ -61,7 +62,36 @@ class Turn(_message.Message):
     patches: _containers.ScalarMap[str, int]
     published: _containers.ScalarMap[str, int]
     unmatched_names: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, execution: _Optional[str] = ..., last_turn: _Optional[int] = ..., replay_until: _Optional[int] = ..., entry_count: _Optional[int] = ..., step_count: _Optional[int] = ..., records: _Optional[_Iterable[_Union[HistoryRecord, _Mapping]]] = ..., patches: _Optional[_Mapping[str, int]] = ..., published: _Optional[_Mapping[str, int]] = ..., unmatched_names: _Optional[_Iterable[int]] = ...) -> None: ...
+    local_steps: LocalStepTerms
+    def __init__(self, execution: _Optional[str] = ..., last_turn: _Optional[int] = ..., replay_until: _Optional[int] = ..., entry_count: _Optional[int] = ..., step_count: _Optional[int] = ..., records: _Optional[_Iterable[_Union[HistoryRecord, _Mapping]]] = ..., patches: _Optional[_Mapping[str, int]] = ..., published: _Optional[_Mapping[str, int]] = ..., unmatched_names: _Optional[_Iterable[int]] = ..., local_steps: _Optional[_Union[LocalStepTerms, _Mapping]] = ...) -> None: ...
+
+class LocalStepTerms(_message.Message):
+    __slots__ = ("time_micros", "key_prefix", "limited_handlers", "naming")
+    class Naming(_message.Message):
+        __slots__ = ("position", "tag", "suffixes")
+        class SuffixesEntry(_message.Message):
+            __slots__ = ("key", "value")
+            KEY_FIELD_NUMBER: _ClassVar[int]
+            VALUE_FIELD_NUMBER: _ClassVar[int]
+            key: str
+            value: int
+            def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+        POSITION_FIELD_NUMBER: _ClassVar[int]
+        TAG_FIELD_NUMBER: _ClassVar[int]
+        SUFFIXES_FIELD_NUMBER: _ClassVar[int]
+        position: int
+        tag: str
+        suffixes: _containers.ScalarMap[str, int]
+        def __init__(self, position: _Optional[int] = ..., tag: _Optional[str] = ..., suffixes: _Optional[_Mapping[str, int]] = ...) -> None: ...
+    TIME_MICROS_FIELD_NUMBER: _ClassVar[int]
+    KEY_PREFIX_FIELD_NUMBER: _ClassVar[int]
+    LIMITED_HANDLERS_FIELD_NUMBER: _ClassVar[int]
+    NAMING_FIELD_NUMBER: _ClassVar[int]
+    time_micros: int
+    key_prefix: str
+    limited_handlers: _containers.RepeatedScalarFieldContainer[str]
+    naming: LocalStepTerms.Naming
+    def __init__(self, time_micros: _Optional[int] = ..., key_prefix: _Optional[str] = ..., limited_handlers: _Optional[_Iterable[str]] = ..., naming: _Optional[_Union[LocalStepTerms.Naming, _Mapping]] = ...) -> None: ...
 
 class HistoryCursor(_message.Message):
     __slots__ = ("entries", "steps")
@@ -148,20 +178,22 @@ class HistoryEntry(_message.Message):
     def __init__(self, number: _Optional[int] = ..., time: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., started: _Optional[_Union[HistoryEntry.Started, _Mapping]] = ..., step_ended: _Optional[_Union[HistoryEntry.StepEnded, _Mapping]] = ..., cancelled: _Optional[_Union[HistoryEntry.Cancelled, _Mapping]] = ...) -> None: ...
 
 class RecordedStep(_message.Message):
-    __slots__ = ("number", "kind", "target", "input_json", "input_hints", "stage")
+    __slots__ = ("number", "kind", "target", "input_json", "input_hints", "stage", "place")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     TARGET_FIELD_NUMBER: _ClassVar[int]
     INPUT_JSON_FIELD_NUMBER: _ClassVar[int]
     INPUT_HINTS_FIELD_NUMBER: _ClassVar[int]
     STAGE_FIELD_NUMBER: _ClassVar[int]
+    PLACE_FIELD_NUMBER: _ClassVar[int]
     number: int
     kind: StepKind
     target: str
     input_json: str
     input_hints: str
     stage: str
-    def __init__(self, number: _Optional[int] = ..., kind: _Optional[_Union[StepKind, str]] = ..., target: _Optional[str] = ..., input_json: _Optional[str] = ..., input_hints: _Optional[str] = ..., stage: _Optional[str] = ...) -> None: ...
+    place: str
+    def __init__(self, number: _Optional[int] = ..., kind: _Optional[_Union[StepKind, str]] = ..., target: _Optional[str] = ..., input_json: _Optional[str] = ..., input_hints: _Optional[str] = ..., stage: _Optional[str] = ..., place: _Optional[str] = ...) -> None: ...
 
 class NewStep(_message.Message):
     __slots__ = ("entry", "stage", "start_run", "may_compensate", "place", "cleanup", "undoes_nothing")

@@ -116,6 +116,8 @@ class Changes:
 
     # The attempts that have ended, each with its run and stage.
     ended: list[tuple[Run, Stage, EndedAttempt]] = field(default_factory=list)
+    # The local steps that were reported while they were still running, each with its run.
+    begun_locally: list[tuple[Run, Stage]] = field(default_factory=list)
     # The attempts whose handlers have stopped after the server had ended them. Each is an application, an attempt
     # name, and the limiters whose slots are now free.
     stopped: list[tuple[str, str, list[str]]] = field(default_factory=list)

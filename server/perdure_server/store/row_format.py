@@ -22,7 +22,7 @@ from perdure_server.core.model.lease import Lease
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Approval, Stage, StopReason
 from perdure_server.core.model.unread_signals import Signal
-from perdure_server.core.model.workflow import CancelState, EntryState, Restart, Step, Workflow
+from perdure_server.core.model.workflow import CancelState, EntryState, LostTurn, Restart, Step, Workflow
 from perdure_server.core.policies.limiter import Limiter
 from perdure_server.store import tables
 from perdure_server.store.formats import format_1
@@ -162,6 +162,7 @@ def to_stage(row: Row) -> Stage:
     fields["error"], fields["stop_error"] = _bytes(fields["error"]), _bytes(fields["stop_error"])
     # Interning the handler's name and sharing the empty tuple saves a tenth of a large run's memory.
     fields["handler"], fields["waits_for"] = sys.intern(fields["handler"]), fields["waits_for"] or ()
+    fields["restarted_from"] = fields.get("restarted_from") or ()
 
     if lease := fields["lease"]:
         lease["options"] = _bytes(lease["options"])
@@ -169,6 +170,7 @@ def to_stage(row: Row) -> Stage:
     if workflow := fields["workflow"]:
         workflow["cancel_state"] = CancelState(workflow["cancel_state"])
         workflow["restart"] = workflow["restart"] and Restart(workflow["restart"])
+        workflow["lost_turn"] = (lost := workflow.get("lost_turn")) and LostTurn(*lost)
         fields["workflow"] = Workflow(**workflow)
     if step := fields["step"]:
         step["entry_state"] = EntryState(step["entry_state"])

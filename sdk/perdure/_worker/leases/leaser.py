@@ -17,7 +17,7 @@ from perdure.v1.run_service_pb2 import GetServerInfoRequest
 # The type of `Worker._accept`. It takes the slots that were reserved for a request, the tasks that the server
 # sent for it, and the attempts whose results were acknowledged. It returns an event that is set once the
 # event loop has begun the tasks.
-Accept = Callable[[Reservation, Sequence[wire.Task], Sequence[Attempt]], AutoResetEvent]
+Accept = Callable[[Reservation | None, Sequence[wire.Task], Sequence[Attempt]], AutoResetEvent]
 
 _WAIT_SECONDS = 30
 # A worker with no free slot still calls this often, so that the server knows that it is alive.

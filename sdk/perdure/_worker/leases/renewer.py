@@ -72,7 +72,11 @@ class Renewer:
         attempts = [attempt for attempt in attempts if attempt.renewing and not attempt.acknowledged]
         for attempt in attempts:
             _enforce_limits(attempt, now)
-        lasting = [attempt for attempt in attempts if attempt.renewing and now - attempt.received_at >= tick]
+        lasting = [
+            attempt
+            for attempt in attempts
+            if attempt.renewing and attempt.has_lease and now - attempt.received_at >= tick
+        ]
 
         is_due = any(attempt.expires_at - now <= attempt.task.lease_seconds * 2 / 3 for attempt in lasting)
         # If the last renewal is overdue, send another anyway. Behind a proxy, it may reach a different server.
@@ -119,7 +123,12 @@ def apply_lease_states(
             # waiting for the handler to stop, so keep renewing the lease until it does.
             attempt.is_held = False
             attempt.renewing = attempt.is_awaited = state.lease_seconds > 0
-            attempt.interrupt(_REASONS.get(state.outcome, CancelReason.LEASE_LOST))
+            attempt.interrupt(reason_for(state.outcome))
+
+
+def reason_for(outcome: run_pb2.AttemptOutcome) -> CancelReason:
+    """Return why a handler must stop whose attempt the server has ended with this outcome."""
+    return _REASONS.get(outcome, CancelReason.LEASE_LOST)
 
 
 def allow_for_pause(attempt: Attempt, now: float) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 from google.protobuf.message import Message
 
@@ -40,12 +40,20 @@ class _Report:
     """One ReportResults call, which may be tried several times."""
 
     results: dict[Attempt, wire.Result]
-    reservation: Reservation
+    reservation: Reservation | None
     request: wire.ReportResultsRequest
     # How long the worker waited before it resent a result that a proxy had refused as too large. The delay
     # doubles on each refusal, up to a limit, and is 0 on the first send.
     resend_delay: float
     tries: int = 0
+
+
+class LocalSteps(Protocol):
+    """What the reporter needs of `LocalRunner`."""
+
+    def report_overdue(self) -> float | None: ...
+
+    def on_answers(self, answers: Sequence[tuple[Attempt, wire.ResultAnswer]]) -> set[Attempt]: ...
 
 
 class Reporter:
@@ -71,9 +79,11 @@ class Reporter:
         self._stopped = True
         self._arrived.set()
 
-    def run(self) -> None:
+    def run(self, local_steps: LocalSteps) -> None:
+        self._local_steps = local_steps
         while not self._stopped:
-            self._arrived.wait(self._retries.run(blocking=False))
+            pauses = (self._retries.run(blocking=False), local_steps.report_overdue())
+            self._arrived.wait(min((each for each in pauses if each is not None), default=None))
             if self._reports_in_flight >= _REPORTS_AT_ONCE:
                 continue
 
@@ -103,8 +113,11 @@ class Reporter:
 
     def _send_results(self, results: dict[Attempt, wire.Result], resend_delay: float = 0) -> None:
         """Report results, and in the same call ask for new tasks to fill the slots that these results free."""
-        reservation = self._slots.reserve_in_place_of([attempt for attempt in results if attempt.stopped])
-        request = wire.ReportResultsRequest(results=results.values(), lease=reservation.request)
+        leaving = [attempt for attempt in results if attempt.stopped]
+        reservation = self._slots.reserve_in_place_of(leaving) if leaving else None
+        request = wire.ReportResultsRequest(
+            results=results.values(), lease=reservation and reservation.request
+        )
         with self._lock:
             self._reports_in_flight += 1
         self._try_report(_Report(results, reservation, request, resend_delay))
@@ -121,11 +134,17 @@ class Reporter:
             self._on_error(report, error)
             return
 
-        for (attempt, result), each in zip(report.results.items(), response.answers, strict=False):
-            attempt.receipt.accepted = each.verdict == wire.VERDICT_ACCEPTED and result.HasField("turn")
+        answers = list(zip(report.results, response.answers, strict=False))
+        for attempt, each in answers:
+            is_whole = (
+                not each.discards_turn
+                and not each.keeps_lease
+                and not report.results[attempt].HasField("released")
+            )
+            attempt.receipt.accepted = each.verdict == wire.VERDICT_ACCEPTED and is_whole
             if each.verdict == wire.VERDICT_FENCED and not attempt.token.cancelled:
                 log.info("stage %r of run %s was superseded", attempt.task.stage, attempt.task.run_id)
-        self._end_report(report, response.tasks, acknowledged=list(report.results))
+        self._end_report(report, response.tasks, answers)
 
     def _on_error(self, report: _Report, error: PerdureError) -> None:
         """Retry a failed report or, if the server refused it, send each of its results alone.
@@ -151,7 +170,7 @@ class Reporter:
         else:
             self._log_loss(_describe(attempt), error)
             acknowledged = [attempt]
-        self._end_report(report, (), acknowledged)
+        self._end_report(report, (), [(attempt, wire.ResultAnswer()) for attempt in acknowledged])
 
     def _resend_result(self, attempt: Attempt, result: wire.Result, resend_delay: float) -> None:
         """Try again to send a result that a proxy refused. If the server has ended the attempt, release it instead."""
@@ -160,8 +179,18 @@ class Reporter:
             result.lease_token = attempt.task.lease_token
         self._send_results({attempt: result}, resend_delay)
 
-    def _end_report(self, report: _Report, tasks: Sequence[wire.Task], acknowledged: list[Attempt]) -> None:
-        self._accept(report.reservation, tasks, acknowledged)
+    def _end_report(
+        self,
+        report: _Report,
+        tasks: Sequence[wire.Task],
+        answers: Sequence[tuple[Attempt, wire.ResultAnswer]],
+    ) -> None:
+        local = [each for each in answers if report.results[each[0]].HasField("local_step")]
+        going_on = self._local_steps.on_answers(local) if local else set()
+        if report.reservation or len(going_on) < len(answers):
+            self._accept(
+                report.reservation, tasks, [attempt for attempt, _ in answers if attempt not in going_on]
+            )
         with self._lock:
             self._reports_in_flight -= 1
         if self._attempts_to_flush:

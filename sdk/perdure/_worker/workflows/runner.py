@@ -9,6 +9,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from math import inf
 
 from perdure._rpc.transport import Connection
 from perdure._util import tracing
@@ -20,6 +21,8 @@ from perdure._worker.workflows.turns import Turns
 from perdure.v1 import worker_service_pb2 as wire
 
 _LONGEST_QUEUE_SECONDS = 0.1
+# A new job counts on a thread that took its present job less than this long ago.
+_LONGEST_JOB_SECONDS = 0.01
 
 
 class TurnRunner:
@@ -30,47 +33,69 @@ class TurnRunner:
         turns: Turns,
         threads: ThreadPool,
         on_stopped: Callable[[Attempt], None],
+        run_locally: Callable[[Attempt, wire.Result], bool],
     ) -> None:
         self._served = served
         self._connection = connection
         self._turns = turns
         self._threads = threads
         self._on_stopped = on_stopped
-        self._queue: deque[Attempt] = deque()
+        self._run_locally = run_locally
+        # Each job runs workflow code, and is queued with the time at which it was.
+        self._queue: deque[tuple[Callable[[], None], float]] = deque()
+        # When a thread last took a job, if it will come back for more.
+        self._served_at = -inf
 
     def start(self, attempts: Sequence[Attempt]) -> None:
         """Queue the turns, from any thread."""
-        self._queue.extend(attempts)
-        self._add_thread()
+        for attempt in attempts:
+            self.submit(partial(self._take_turn, attempt))
+
+    def submit(self, job: Callable[[], None]) -> None:
+        """Queue a job that runs workflow code, from any thread."""
+        self._queue.append((job, now := time.monotonic()))
+        if now > self._served_at + _LONGEST_JOB_SECONDS:
+            self._add_thread()
 
     def check(self) -> None:
-        """Look for deadlocked code and for turns that have waited too long. Call this several times a second."""
+        """Look for deadlocked code and for jobs that have waited too long. Call this several times a second."""
         self._turns.check_for_deadlocks()
-        for attempt in self._queue.copy():
-            if time.monotonic() > attempt.received_at + _LONGEST_QUEUE_SECONDS:
+        for _, queued_at in self._queue.copy():
+            if time.monotonic() > queued_at + _LONGEST_QUEUE_SECONDS:
                 self._add_thread()
 
     def _add_thread(self) -> None:
         if self._queue:
-            self._threads.start(self._take_turns)
+            self._served_at = time.monotonic()
+            self._threads.start(self._run_jobs)
 
-    def _take_turns(self) -> None:
+    def _run_jobs(self) -> None:
         while True:
             try:
-                attempt = self._queue.popleft()
+                job, _ = self._queue.popleft()
             except IndexError:
-                return
+                self._served_at = -inf
+                # A job that was queued just now has counted on this thread.
+                if not self._queue:
+                    return
+            else:
+                self._served_at = time.monotonic()
+                job()
 
-            handler, attempt.thread = self._served[attempt.handler].handler, threading.get_ident()
-            try:
-                with tracing.attempt_span(attempt.task) as span:
-                    result = self._turns.take(handler, attempt, partial(self._read_history, attempt))
-                    tracing.note_result(span, result)
-                attempt.finish(result)
-            except BaseException:
-                attempt.finish_without_result()
-            self._on_stopped(attempt)
+    def _take_turn(self, attempt: Attempt) -> None:
+        handler, attempt.thread = self._served[attempt.handler].handler, threading.get_ident()
+        try:
+            with tracing.attempt_span(attempt.task) as span:
+                result = self._turns.take(handler, attempt, partial(self._read_history, attempt))
+                tracing.note_result(span, result)
+            if self._run_locally(attempt, result):
+                return
+            attempt.finish(result)
+        except BaseException:
+            attempt.finish_without_result()
+        self._on_stopped(attempt)
 
     def _read_history(self, attempt: Attempt, request: wire.ReadTaskRequest) -> wire.ReadTaskResponse:
+        self._served_at = -inf
         self._add_thread()
         return read_task_page(self._connection, attempt, request)

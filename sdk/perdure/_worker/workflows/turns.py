@@ -22,6 +22,7 @@ from perdure._worker.attempt import Attempt, Receipt
 from perdure._worker.workflows.turn_results import stalled, turn_result
 from perdure._workflow.instance import WorkflowInstance
 from perdure.v1 import worker_service_pb2 as wire
+from perdure.v1.workflow_pb2 import HistoryRecord
 
 _WARN_SECONDS = 2
 _GIVE_UP_SECONDS = 10
@@ -38,7 +39,8 @@ class _Cached:
     instance: WorkflowInstance
     # The server's id for the history that the instance has read. A rerun or continue-as-new changes the id.
     name: str
-    attempt: int = 0
+    # The number of the attempt that was its last turn, or None if the server may accept only a part of that turn.
+    attempt: int | None = None
     receipt: Receipt | None = None
 
     def can_go_on_to(self, turn: Any) -> bool:
@@ -47,7 +49,7 @@ class _Cached:
         The instance may be behind, if other workers have taken turns since. It then reads the entries that it
         missed.
         """
-        accepted = self.attempt == turn.last_turn or (self.receipt is not None and self.receipt.accepted)
+        accepted = self.attempt == turn.last_turn or (self.receipt is not None and self.receipt.is_valid)
         return bool(self.name == turn.execution and accepted)
 
 
@@ -75,24 +77,45 @@ class Turns:
             return stalled(f"{handler.name!r} was a workflow when this run began, and is now a plain handler")
 
         cached = self._find(handler, task)
-        instance, keep = cached.instance, False
+        cached.attempt, cached.instance.loop.was_clock_read = task.attempt, False
+        return self._run(cached, attempt, lambda: _catch_up(cached.instance, task, read))
+
+    def instance_of(self, attempt: Attempt) -> WorkflowInstance | None:
+        """Return the instance that this turn has left in the cache, if any."""
+        cached = self._cache.get((attempt.task.run_id, attempt.task.stage))
+        return cached.instance if cached is not None and cached.receipt is attempt.receipt else None
+
+    def go_on(self, attempt: Attempt, record: HistoryRecord) -> wire.Result | None:
+        """Feed one more entry to the turn's instance, and return the result. Return None if it has been evicted."""
+        key = (attempt.task.run_id, attempt.task.stage)
+        with self._lock:
+            cached = self._cache.get(key)
+            if cached is None or cached.receipt is not attempt.receipt:
+                return None
+            del self._cache[key]
+        cached.attempt = None
+        return self._run(cached, attempt, lambda: cached.instance.read(record))
+
+    def _run(self, cached: _Cached, attempt: Attempt, feed: Callable[[], None]) -> wire.Result:
+        """Call `feed`, which runs the code, and return what the code did."""
+        instance, task, keep = cached.instance, attempt.task, False
         with self._lock:
             self._active[attempt] = (instance, threading.get_ident())
 
         try:
-            _catch_up(instance, task, read)
+            feed()
             result = turn_result(instance)
             keep = not result.turn.HasField("end") and not instance.loop.is_deadlocked
         except (HistoryMismatch, _Interrupted) as mismatch:
             if not instance.loop.is_deadlocked:
                 log.warning(
-                    "workflow %r of run %s is stalled; the run's view says why", handler.name, task.run_id
+                    "workflow %r of run %s is stalled; the run's view says why", task.handler, task.run_id
                 )
             result = stalled(str(mismatch))
         finally:
             with self._lock:
                 del self._active[attempt]
-            cached.attempt, cached.receipt = task.attempt, attempt.receipt
+            cached.receipt = attempt.receipt
             self._put_back((task.run_id, task.stage), cached, keep)
         return result
 

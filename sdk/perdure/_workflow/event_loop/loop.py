@@ -65,6 +65,8 @@ class WorkflowLoop(NumberingLoop):
         self.workflow_instance = workflow_instance
         # The loop's clock: the seconds from the history's first entry to the latest entry that the code has seen.
         self.elapsed = 0.0
+        # Set whenever the code reads the time. The worker clears it.
+        self.was_clock_read = False
         # Set from another thread when the code has run for too long without awaiting. No more callbacks then run.
         self.is_deadlocked = False
         # Set when the workflow stalls. No more callbacks then run.
@@ -132,6 +134,7 @@ class WorkflowLoop(NumberingLoop):
         self._ready.append(timer)
 
     def time(self) -> float:
+        self.was_clock_read = True
         return self.elapsed
 
     def call_soon(

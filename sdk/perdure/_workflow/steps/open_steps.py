@@ -50,6 +50,15 @@ class OpenSteps:
         # The numbers of the open steps that the code has cancelled, and whose attempts have yet to stop.
         self._stopping: dict[int, None] = {}
         self._has_shields = False
+        # The number of the last entry that ended a sleep, or a wait for a signal or an approval.
+        self.last_wait_entry = 0
+
+    def kinds(self) -> Iterator[int]:
+        """Yield the kind of each open step."""
+        return (step.kind for step in self._open.values())
+
+    def __len__(self) -> int:
+        return len(self._open)
 
     # Called by the workflow's code, through the loop and through `Step`.
 
@@ -143,6 +152,8 @@ class OpenSteps:
 
         if step is None:
             return
+        if step.kind != wire.STEP_KIND_HANDLER:
+            self.last_wait_entry = state.entries
         if isinstance(step.awaited, Timer):
             self._compensation.last_timer_entry = state.entries
             self._loop.fire(step.awaited)

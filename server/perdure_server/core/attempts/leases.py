@@ -20,12 +20,14 @@ from perdure.v1 import pipeline_pb2
 from perdure.v1.worker_service_pb2 import Failure, HandlerOffer, Notes
 from perdure_server.core.attempts import concurrency_slots, failures, heartbeat_data
 from perdure_server.core.attempts.tokens import Token, tag_of
+from perdure_server.core.changes import EndedAttempt
 from perdure_server.core.decision import DecisionContext
 from perdure_server.core.graph import progress, specs, transitions
 from perdure_server.core.kinds.handler import HandlerKind
 from perdure_server.core.model.lease import Lease
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage
+from perdure_server.core.model.workflow import LostTurn
 from perdure_server.core.workflows import history
 
 # A renewal that would extend the lease by less than this fraction of a lease period is not written.
@@ -46,15 +48,33 @@ class Offer(NamedTuple):
     input_only: bool = False
     # The newest version of the workflow rules that both the worker and this server know.
     workflow_rules: int = 1
+    local_steps: bool = False
 
     @classmethod
     def of(cls, message: HandlerOffer) -> "Offer":
         rules = min(max(message.workflow_rules, 1), WORKFLOW_RULES)
-        return cls(specs.attempt_options(message), message.workflow, message.input_only, rules)
+        return cls(
+            specs.attempt_options(message), message.workflow, message.input_only, rules, message.local_steps
+        )
 
 
 def grant(run: Run, stage: Stage, worker_id: str, offer: Offer, ctx: DecisionContext) -> Token:
     """Lease a READY stage to a worker, which begins a new attempt, and return the lease's token."""
+    nonce = f"{ctx.random.getrandbits(64):016x}"
+    return _grant(run, stage, worker_id, offer, nonce, ctx.now, ctx)
+
+
+def grant_to_local_step(
+    run: Run, stage: Stage, turn: Lease, offer: Offer, started_at: float, ctx: DecisionContext
+) -> Token:
+    """Lease a new step to the worker that began it at `started_at`, under the lease `turn` of its workflow."""
+    stage.created_at = stage.began_at = started_at
+    return _grant(run, stage, turn.worker_id, offer, turn.nonce, started_at, ctx)
+
+
+def _grant(
+    run: Run, stage: Stage, worker_id: str, offer: Offer, nonce: str, started_at: float, ctx: DecisionContext
+) -> Token:
     # The stage's own options override the handler's defaults.
     options = {**offer.defaults, **specs.read(stage.spec).options}
     retry, poll, timeout = options.get("retry"), options.get("poll"), options.get("timeout_seconds")
@@ -78,15 +98,14 @@ def grant(run: Run, stage: Stage, worker_id: str, offer: Offer, ctx: DecisionCon
         timeout = min(timeout or inf, max(stage.deadline - ctx.now, _SHORTEST_TIMEOUT))
 
     stage.attempt_count += 1
-    nonce = f"{ctx.random.getrandbits(64):016x}"
     stage.lease = lease = Lease(
         nonce=nonce,
         tag=tag_of(nonce),
         worker_id=worker_id,
-        ready_at=stage.ready_at or ctx.now,
-        started_at=ctx.now,
+        ready_at=stage.ready_at or started_at,
+        started_at=started_at,
         expires_at=ctx.now + ctx.lease_seconds,
-        progress_at=ctx.now,
+        progress_at=started_at,
         timeout=timeout,
         progress_timeout=None if is_workflow else options.get("progress_timeout_seconds"),
         options=HandlerOffer(retry=retry, poll=poll).SerializeToString() if retry or poll else b"",
@@ -199,6 +218,24 @@ def release(run: Run, stage: Stage, ctx: DecisionContext) -> None:
         transitions.requeue(run, stage, 0, ctx)
 
 
+def record_lost_attempt(
+    run: Run, stage: Stage, worker_id: str, started_at: float, ctx: DecisionContext
+) -> None:
+    """Give a new step a first attempt that was lost, with no lease."""
+    stage.attempt_count = HandlerKind.of(stage).loss_count = 1
+    key, error = (run.id, stage.position, 1), failures.stored(_loss(worker_id, 1))
+    attempt = EndedAttempt(*key, worker_id, started_at, started_at, ctx.now, AttemptOutcome.LEASE_LOST, error)
+    ctx.changes.attempts[key] = attempt
+    ctx.changes.ended.append((run, stage, attempt))
+
+
+def time_out_turn(run: Run, stage: Stage, ctx: DecisionContext) -> None:
+    """End only the turn. The stage's deadline then fires and stops the workflow, so that its code can compensate."""
+    transitions.record_attempt(run, stage, AttemptOutcome.TIMED_OUT, ctx)
+    stage.lease = None
+    transitions.requeue(run, stage, 0, ctx)
+
+
 def stall(run: Run, stage: Stage, why: str, ctx: DecisionContext, details_json: str = "") -> None:
     """Mark a workflow STALLED because a worker could not run its code, and offer it again after a growing delay."""
     workflow = stage.workflow
@@ -274,11 +311,7 @@ def grace_ends_at(run: Run, lease: Lease, ctx: DecisionContext) -> float:
 
 def _time_out(run: Run, stage: Stage, lease: Lease, ctx: DecisionContext) -> None:
     if stage.workflow is not None:
-        # Only the turn ends here. The stage's deadline then fires and stops the workflow, so that its code can
-        # compensate.
-        transitions.record_attempt(run, stage, AttemptOutcome.TIMED_OUT, ctx)
-        stage.lease = None
-        transitions.requeue(run, stage, 0, ctx)
+        time_out_turn(run, stage, ctx)
         return
 
     concurrency_slots.retain(run, stage, ctx)
@@ -301,8 +334,10 @@ def _lose(run: Run, stage: Stage, lease: Lease, ctx: DecisionContext) -> None:
     """Record that the lease has expired. Requeue the stage, or fail the attempt if it has lost too many leases."""
     state = HandlerKind.of(stage)
     state.loss_count += 1
-    message = f"worker {lease.worker_id!r} stopped renewing the lease (loss {state.loss_count})"
-    failure = Failure(code=ErrorCode.LEASE_LOST, message=message)
+    failure = _loss(lease.worker_id, state.loss_count)
+    if (workflow := stage.workflow) is not None and lease.allows_local_steps:
+        entry_count = max(lease.local_steps_from, workflow.consumed)
+        workflow.lost_turn = LostTurn(stage.attempt_count, lease.worker_id, entry_count)
 
     if state.loss_count >= failures.MAX_LEASE_LOSSES:
         fail(run, stage, failure, ctx, AttemptOutcome.LEASE_LOST)
@@ -313,3 +348,9 @@ def _lose(run: Run, stage: Stage, lease: Lease, ctx: DecisionContext) -> None:
     transitions.record_attempt(run, stage, AttemptOutcome.LEASE_LOST, ctx, error)
     delay = failures.loss_delay(state.loss_count, ctx.lease_seconds, ctx.random)
     transitions.requeue(run, stage, delay, ctx)
+
+
+def _loss(worker_id: str, count: int) -> Failure:
+    return Failure(
+        code=ErrorCode.LEASE_LOST, message=f"worker {worker_id!r} stopped renewing the lease (loss {count})"
+    )

@@ -7,7 +7,7 @@ spawn is only refused.
 from collections.abc import Sequence
 
 from perdure._shared import truncation
-from perdure._shared.enums import AttemptOutcome
+from perdure._shared.enums import AttemptOutcome, StageStatus
 from perdure._shared.errors import Conflict, InvalidRequest
 from perdure.v1 import pipeline_pb2
 from perdure.v1.worker_service_pb2 import ContextPatch, Failure, Notes, Result, Success
@@ -23,41 +23,46 @@ from perdure_server.core.model.stage import Stage
 from perdure_server.core.rerun import reruns
 from perdure_server.core.runs import run_context
 from perdure_server.core.runs.fingerprints import fingerprint
-from perdure_server.core.workflows import turns
+from perdure_server.core.workflows import local_steps, local_terms, turns
 
 SUPERSEDED = "the attempt is superseded, or the lease token is unknown"
 
 _VALIDATION_ERROR_BYTES = 300
 
 
-def report(run: Run, token: Token, result: Result, digest: str, ctx: DecisionContext) -> None:
-    """Apply a result, unless its attempt is superseded.
+def report(run: Run, token: Token, result: Result, digest: str, ctx: DecisionContext) -> bool:
+    """Apply a result, unless its attempt is superseded. Return whether its outcome was applied.
 
-    If the result was applied, `digest` is stored in the attempt's record. The caller compares the two to tell the
-    worker whether its result was accepted.
+    If the result ended the attempt, `digest` is stored in the attempt's record. The caller compares the two to tell
+    the worker whether its result was accepted, also if the same result is sent again.
     """
-    _report(run, token, result, digest, ctx)
+    is_applied = _report(run, token, result, digest, ctx)
     concurrency_slots.release(run, token, ctx)
     reruns.finish_pending_rerun(run, ctx)
+    return is_applied
 
 
-def _report(run: Run, token: Token, result: Result, digest: str, ctx: DecisionContext) -> None:
+def _report(run: Run, token: Token, result: Result, digest: str | None, ctx: DecisionContext) -> bool:
     if stopped := token.stopping_in(run):
         transitions.mark_handler_stopped(run, stopped, ctx)
         progress.advance(run, [stopped], ctx)
 
     stage = leases.stage_for_token(run, token, ctx)
     if stage is None:
-        return
+        return False
 
-    if result.HasField("notes"):
-        heartbeat_data.save_logs(run, stage, result.notes, ctx)
-    patch = result.patch if result.HasField("patch") else None
-    run_context.mask_patch(run, patch, ctx)
+    has_local_step = result.HasField("local_step")
+    if has_local_step and local_steps.is_stored(stage, result.local_step):
+        return True
+    if not has_local_step and stage.status is StageStatus.RUNNING and local_terms.is_overdue(stage, ctx):
+        leases.time_out_turn(run, stage, ctx)
+        return False
 
-    complaint = None
+    is_applied, complaint = False, None
     try:
-        _apply(run, stage, result, patch, ctx)
+        if not has_local_step or _apply_local_step(run, stage, result, ctx):
+            _apply(run, stage, result, ctx)
+            is_applied = True
     except InvalidRequest as error:
         complaint = truncation.cut(str(error), _VALIDATION_ERROR_BYTES)
         leases.fail(run, stage, failures.from_refusal(error), ctx)
@@ -65,6 +70,27 @@ def _report(run: Run, token: Token, result: Result, digest: str, ctx: DecisionCo
     if stage.lease is None:
         attempt = ctx.changes.attempts[token.key]
         attempt.result_digest, attempt.complaint = digest, complaint
+    return is_applied
+
+
+def _apply_local_step(run: Run, stage: Stage, result: Result, ctx: DecisionContext) -> bool:
+    """Store a turn's local step. Return whether the rest of the result counts, and end the turn if it does not."""
+    local, workflow = result.local_step, stage.workflow
+    if local.result.HasField("local_step"):
+        raise InvalidRequest("a local step can have no step of its own")
+
+    token = local_steps.add(run, stage, local, ctx)
+    assert workflow is not None
+    if token is not None and local.HasField("result"):
+        _report(run, token, local.result, None, ctx)
+    elif token is not None:
+        ctx.changes.begun_locally.append((run, run.stages[token.position]))
+    workflow.is_idle = False
+
+    if result.HasField("turn") and local_steps.confirm_entry(run, stage, local, ctx):
+        return True
+    turns.end(run, stage, workflow, ctx)
+    return False
 
 
 def spawn(
@@ -90,14 +116,17 @@ def spawn(
     return len(planned)
 
 
-def _apply(run: Run, stage: Stage, result: Result, patch: ContextPatch | None, ctx: DecisionContext) -> None:
+def _apply(run: Run, stage: Stage, result: Result, ctx: DecisionContext) -> None:
+    patch = result.patch if result.HasField("patch") else None
+    run_context.mask_patch(run, patch, ctx)
     if result.HasField("notes"):
+        heartbeat_data.save_logs(run, stage, result.notes, ctx)
         heartbeat_data.check(result.notes)
         heartbeat_data.save_progress(run, stage, result.notes, ctx)
 
     match result.WhichOneof("outcome"):
         case "turn":
-            turns.apply(run, stage, result.turn, patch, ctx)
+            turns.apply(run, stage, result.turn, patch, ctx, keeps_lease=result.local_step.keeps_lease)
         case "success" if stage.workflow is not None:
             raise InvalidRequest("the stage is a workflow, so its result must be a turn")
         case "success":

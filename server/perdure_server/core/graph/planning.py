@@ -26,6 +26,8 @@ class Planned:
     """A valid definition, and the place that it will take in its run."""
 
     spec: Spec
+    # For a step, this is the definition's name with a suffix that makes it unique.
+    name: str
     kind: Kind
     input_json: str
     position: int
@@ -89,7 +91,12 @@ def checked(spec: Spec, input_json: str, run: Run, index: int) -> Planned:
         which = quoted(spec.name) if spec.name else f"at index {index}"
         raise InvalidRequest(f"stage {which}: {error}") from None
     return Planned(
-        spec, spec.kind(*spec.initial_state), input_json, run.next_position + index, spec.run_if_failed
+        spec,
+        spec.name,
+        spec.kind(*spec.initial_state),
+        input_json,
+        run.next_position + index,
+        spec.run_if_failed,
     )
 
 

@@ -157,7 +157,7 @@ def _create(run: Run, new: Planned, parent: Stage | None, ctx: DecisionContext) 
     spec, input_json = new.spec, new.input_json
     stage = Stage(
         position=new.position,
-        name=spec.name,
+        name=new.name,
         parent=None if parent is None else parent.position,
         waits_for=new.waits_for,
         kind=new.kind,

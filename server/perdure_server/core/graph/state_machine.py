@@ -20,7 +20,8 @@ _AFTER_RESULT = {
 _RERUN = {Status.PENDING, Status.READY}
 
 NEXT: dict[Status, set[Status]] = {
-    Status.PENDING: _ALWAYS | _BEGUN | {Status.UPSTREAM_FAILED},
+    # A local step is RUNNING as soon as it is added, since its worker has begun it already.
+    Status.PENDING: _ALWAYS | _BEGUN | {Status.UPSTREAM_FAILED, Status.RUNNING},
     # SLEEPING is also the status of a stage whose run has a delayed start. When the delay is over, the stage begins.
     Status.SLEEPING: _ALWAYS | _BEGUN,
     Status.WAITING_FOR_APPROVAL: _ALWAYS,

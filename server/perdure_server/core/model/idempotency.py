@@ -11,9 +11,11 @@ because its effect is then meant to happen again.
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
+
+from perdure._shared import step_identity
+from perdure._shared.step_identity import digest
 
 if TYPE_CHECKING:
     from perdure_server.core.model.run import Run
@@ -24,11 +26,17 @@ _Lookup = tuple[object, ...]
 
 def key_of(run: Run, stage: Stage) -> str:
     """Return the key that the stage's handler gets as `ctx.idempotency_key`."""
-    return f"{run.id}-{stage.key}-{stage.completions}"
+    return step_identity.idempotency_key(run.id, stage.key, stage.completions)
 
 
-def digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:20]
+def key_prefix(workflow: Stage, continuation: int, kind: int) -> str:
+    """Return the text from which the keys of a workflow's new steps of this kind are made.
+
+    A workflow that starts again after it has continued as new repeats continuations whose rows are gone. Those
+    steps have completed before, so they need other keys, and no removed stage is left to say so.
+    """
+    repeats = sum([continuation < reached for reached in workflow.restarted_from])
+    return f"{workflow.key}.{continuation}.{repeats}.{kind}"
 
 
 class Keys:
@@ -65,16 +73,24 @@ class Keys:
         former = self._find_former(stage)
         if former is not None:
             self._withdraw(former.key)
-            stage.key, stage.completions, stage.resets = former.key, former.completions, former.resets
+            stage.key, stage.completions = former.key, former.completions
+            stage.resets, stage.restarted_from = former.resets, former.restarted_from
         else:
-            resets = parent.resets if parent is not None and stage.in_workflow else 0
-            stage.key = digest(repr((*self._lookups(stage)[0], resets)))
+            if (step := stage.step) is not None and parent is not None:
+                prefix = key_prefix(parent, step.continuation or 0, step.kind)
+                stage.key = step_identity.stage_key(prefix, step.target, step.place)
+            else:
+                stage.key = digest(repr((self._scope(stage), stage.name, 0)))
             # After a deploy, a new step can have the same place in the code as a step that is already recorded.
-            while stage.key in self._in_use:
+            while stage.key in self._in_use or stage.key in self._replaceable:
                 stage.key = digest(stage.key)
 
         self._in_use.add(stage.key)
         return former
+
+    def has_removed_steps(self, workflow: Stage) -> bool:
+        """Return whether a new step of this workflow might take over a key, or find its own key taken."""
+        return workflow.key in self._hidden
 
     def forget_continuation(self, workflow: Stage, continuation: int) -> Iterator[Stage]:
         """Forget and yield the removed steps, and their descendants, of this continuation and earlier ones.
@@ -119,7 +135,7 @@ class Keys:
     def _lookups(self, stage: Stage) -> list[_Lookup]:
         """Return the tuples that identify a stage: by its place in the code, by place and input, and by input alone.
 
-        A new key is made from the first tuple. A stage that is not a step has only one tuple, with its name.
+        A stage that is not a step has only one tuple, with its name.
         """
         step = stage.step
         if step is None:

@@ -37,6 +37,12 @@ class Lease:
     ready_at: float = 0.0
     # The last part of the attempt's execution id. A lease that the first release granted has none.
     tag: str | None = None
+    # For a turn in which the worker may run local steps: how many entries the history had when the turn began.
+    local_steps_from: int = 0
+
+    @property
+    def allows_local_steps(self) -> bool:
+        return self.local_steps_from > 0
 
     @property
     def retry(self) -> pipeline_pb2.Retry | None:

@@ -93,7 +93,6 @@ class Run:
 
     # The run's versions. `version` goes up by one with every transaction that changes the run.
 
-    # It goes up by one with every transaction that changes the run.
     version: int = 0
     # The version at which a stage last ended or was reset, and the version at which the run was last reopened
     # or resumed. See `runs/staleness.py`.
@@ -107,7 +106,6 @@ class Run:
 
     # The run's counters. `next_position` is the position that the next new stage gets, and never goes down.
 
-    # The position that the next new stage gets. It never goes down.
     next_position: int = 0
     # How many stages the run has, without the removed stages, and how many of them have not ended. The run ends
     # when `open_count` reaches 0.
@@ -141,7 +139,6 @@ class Run:
     # The stored copies of the run's context that workflows replay from. See `workflows/snapshots.py`. `snapshots` lists
     # their numbers, oldest first.
 
-    # The numbers of the stored snapshots, oldest first.
     snapshots: Sequence[int] = ()
     # The keys that have changed since the latest snapshot. None if there are too many, or there is no snapshot.
     changed_keys: list[str] | None = None
@@ -151,7 +148,6 @@ class Run:
     # The state of the run's rows, which the engine and the store set. `operation` is the id of a large operation that
     # is still writing those rows. Nobody may read the stages meanwhile.
 
-    # The id of a large operation that is still writing the run's rows. Nobody may read the stages meanwhile.
     operation: str | None = None
     # When the run's busy mark expires, or else when the last mark ended. A server marks a run busy while it applies a
     # large operation. No lease can be renewed meanwhile, so leases get a grace period afterwards.
@@ -174,6 +170,9 @@ class Run:
     keys: Keys = field(default_factory=Keys, repr=False)
     # For each step name, the last suffix that was given out: 3 means that `name#3` was the latest.
     name_counts: dict[str, int] = field(default_factory=dict)
+    # For each name without its suffix, the highest suffix among the stages before position `suffixes_known_to`.
+    highest_suffixes: dict[str, int] = field(default_factory=dict)
+    suffixes_known_to: int = 0
     # For each signal name, a heap of the positions of the stages that wait for it. A stage that has stopped waiting
     # stays in the heap until it reaches the top.
     signal_waits: dict[str, list[int]] = field(default_factory=dict)
@@ -213,7 +212,8 @@ class Run:
         """Rebuild the run's indexes and its stages' edges, after stages were removed or reset."""
         stages = list(self.stages.values())
         self.stages, self.by_name, self.top_level, self.signal_waits = {}, {}, [], {}
-        self.name_counts, self.run_queues = {}, {}
+        self.run_queues = {}
+        self._forget_suffixes()
         for stage in stages:
             stage.clear_edges()
         self.index(stages)
@@ -235,7 +235,10 @@ class Run:
         # Let new steps use the freed names, unless so many stages remain that searching for a free suffix would be
         # slow.
         if len(descendants) * 10 >= len(self.stages):
-            self.name_counts = {}
+            self._forget_suffixes()
+
+    def _forget_suffixes(self) -> None:
+        self.name_counts, self.highest_suffixes, self.suffixes_known_to = {}, {}, 0
 
     def _link(self, stage: Stage) -> None:
         self.children_of(self.parent_of(stage)).append(stage.position)

@@ -41,7 +41,6 @@ class Stage:
     # What the stage is. `position` is its number in its run, and is never used again. Stages refer to each other by
     # position.
 
-    # Its number in its run, which is never used again. Stages refer to each other by position.
     position: int
     name: str
     kind: Kind
@@ -56,7 +55,6 @@ class Stage:
     # The stage's place in the graph. `parent` is the position of the stage that appended or spawned it, or of the
     # workflow whose step it is.
 
-    # The stage that appended or spawned it, or the workflow whose step it is.
     parent: int | None
     waits_for: Sequence[int]
     # Whether the definition has no `depends_on`, so that the stage waits for all earlier stages with the same parent.
@@ -98,7 +96,6 @@ class Stage:
     # The stage's timer and waits. `due_at` is when its only timer fires. The status decides what happens then: see
     # `runs/timers.py`.
 
-    # When its only timer fires. The status decides what happens then: see `runs/timers.py`.
     due_at: float | None = None
     # When the stage's sleep ends, or its wait, poll or workflow times out. Unless the stage is RUNNING, `due_at` is no
     # later than this.
@@ -110,7 +107,6 @@ class Stage:
     # The stage's attempts. `ready_at` is when it became READY, and is set exactly while it is READY and its run is not
     # paused.
 
-    # Set exactly while the stage is READY and its run is not paused.
     ready_at: float | None = None
     # The stage's time in the queue that workers are served from, or None if it is not in that queue. A READY stage may
     # first have to wait behind other stages of its run. See `graph/fair_queue.py`.
@@ -128,9 +124,10 @@ class Stage:
     # How often the stage, and the removed stages that it replaced, have completed. This count is the last part of the
     # idempotency key.
     completions: int = 0
-    # How often a retry or a rerun has reset or rewound the stage. The count goes into the idempotency keys of a
-    # workflow's new steps, so that they differ from the keys of its earlier steps.
+    # How often a retry or a rerun has reset or rewound the stage.
     resets: int = 0
+    # For each time that a child workflow went back to its first input: how often it had continued as new by then.
+    restarted_from: Sequence[int] = ()
     # For a stage that the first release stored: how often workflows in its run had continued as new, which was part of
     # its idempotency key.
     released_continuations: int = 0
@@ -161,6 +158,15 @@ class Stage:
     def spawned(self) -> bool:
         """Whether the stage may begin before its parent has ended, as a spawned stage or a step does."""
         return self.fingerprint is not None or self.step is not None
+
+    @property
+    def may_have_local_step(self) -> bool:
+        """Whether a worker may have begun a step of this open workflow that it has not reported."""
+        if self.workflow is None or self.status.is_terminal:
+            return False
+        return self.workflow.lost_turn is not None or (
+            self.lease is not None and self.lease.allows_local_steps
+        )
 
     @property
     def run_queue_key(self) -> RunQueueKey:

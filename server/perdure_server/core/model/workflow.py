@@ -6,6 +6,7 @@ of a step, and at most one cancels the workflow. In a field that stores an entry
 
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import NamedTuple
 
 from perdure.v1.workflow_pb2 import STEP_KIND_SLEEP
 
@@ -37,6 +38,15 @@ class EntryState(StrEnum):
     OMITTED = "OMITTED"
     # The outcome is in the history, at `Step.entry`.
     WRITTEN = "WRITTEN"
+
+
+class LostTurn(NamedTuple):
+    """A turn whose lease expired while its worker may have been running a local step."""
+
+    attempt: int
+    worker_id: str
+    # The last entry that the code can have seen in that turn.
+    entry_count: int
 
 
 @dataclass(slots=True)
@@ -96,6 +106,12 @@ class Workflow:
     published_at: int = 0
     # The worker's checksums of field names, by which a replay notices that a field was renamed.
     unmatched_names: list[int] = field(default_factory=list)
+
+    # Set until a later turn has said which step that was. See `local_steps.py`.
+    lost_turn: LostTurn | None = None
+
+    # True only during a decision: the code has seen every entry and is idle, although its turn has not ended.
+    is_idle: bool = False
 
     # The remaining fields are caches. They are not stored, and `history.py` builds each when it is needed.
     # For each entry, the position of the step that it is about, and the entry's time.

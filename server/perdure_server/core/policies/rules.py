@@ -53,6 +53,10 @@ class Policy:
         conditions = bool(self.handler) + bool(self.pipeline) + len(self.labels)
         return (conditions, bool(self.handler), bool(self.pipeline))
 
+    def matches(self, pipeline: str, labels: Mapping[str, str]) -> bool:
+        """Return whether the policy's conditions hold, apart from the one on the handler."""
+        return self.pipeline in ("", pipeline) and self.labels.items() <= labels.items()
+
     def limiter_for(self, labels: Mapping[str, str]) -> str:
         """Return the name of this policy's limiter for a stage with these labels."""
         value = labels.get(self.per_label, "") if self.per_label else ""
@@ -120,6 +124,17 @@ class Policies:
             labels = tuple(label for label in (run.labels | own).items() if label[0] in relevant_keys)
         return self._effective(run.app, run.name, stage.handler, is_workflow or stage.is_workflow, labels)
 
+    def limited_handlers(self, run: Run) -> list[str]:
+        """Return the handlers whose stages in this run get a limit or a timeout, if they have no labels of their own.
+
+        An empty name stands for every plain handler.
+        """
+        return [
+            each.handler
+            for each in self._by_app.get(run.app, ())
+            if (each.has_limiters or each.timeout) and each.matches(run.name, run.labels)
+        ]
+
     def _combine(
         self,
         app: str,
@@ -133,9 +148,7 @@ class Policies:
         matching = [
             each
             for each in self._by_app.get(app, [])
-            if each.handler in handlers
-            and each.pipeline in ("", pipeline)
-            and each.labels.items() <= labels.items()
+            if each.handler in handlers and each.matches(pipeline, labels)
         ]
 
         with_retry = [each for each in matching if each.retry]

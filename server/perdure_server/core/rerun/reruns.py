@@ -104,7 +104,7 @@ def can_be_stopped(stage: Stage) -> bool:
     is_stalled = stage.workflow is not None and stage.workflow.stalls > 0
     if not cancelling.can_compensate(stage) or is_stalled:
         return False
-    return bool(stage.children or WorkflowKind.of(stage).continuations)
+    return bool(stage.children or stage.may_have_local_step or WorkflowKind.of(stage).continuations)
 
 
 def _is_compensating(run: Run, stage: Stage) -> bool:

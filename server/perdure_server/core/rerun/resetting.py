@@ -80,9 +80,10 @@ def remove(
         member.removed = True
         if member in preserved:
             member.completions -= completed
-            member.resets -= 1
             if completed and is_single:
                 member.output_size, member.approval = outcome
+        elif isinstance(member.kind, WorkflowKind) and member.kind.continuations:
+            member.restarted_from = [*member.restarted_from, member.kind.continuations]
 
 
 def reset(run: Run, to_reset: Iterable[Stage], ctx: DecisionContext) -> None:

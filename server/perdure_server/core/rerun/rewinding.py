@@ -110,6 +110,11 @@ class Plan:
                 "name its own stage to start it afresh, or use force to go on from there as if the earlier "
                 "steps had not been undone"
             )
+        elif owner.may_have_local_step and not self.force:
+            raise Conflict(
+                f"workflow {owner.name!r} may have started another step, which its worker has yet to report; "
+                "try again, or use force to go on as if it had not"
+            )
         self.removals += later
 
         if owner in self.still_cancelled:
@@ -372,6 +377,7 @@ def _restore_first_input(run: Run, stage: Stage, ctx: DecisionContext) -> None:
     """Give a child workflow that has continued as new the input that its parent first gave it."""
     kind = WorkflowKind.of(stage)
     if stage.step is not None and kind.continuations:
+        stage.restarted_from = [*stage.restarted_from, kind.continuations]
         kind.continuations, stage.input_size = 0, stage.step.input_size
         if stage.step.input_replaced:
             stage_key = (run.id, stage.position)
@@ -411,4 +417,5 @@ def _renumber(run: Run, owner: Stage, workflow: Workflow, first_unseen: int, kee
     workflow.consumed = min(workflow.consumed, first_unseen - 1)
     workflow.history_version += 1
     workflow.failed_at = workflow.last_turn = workflow.stalls = 0
+    workflow.lost_turn = None
     workflow.restart, workflow.uncompensated, workflow.background_error = None, False, ""

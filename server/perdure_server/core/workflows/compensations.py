@@ -32,6 +32,13 @@ def add_dependencies(run: Run, workflow: Workflow, turn: TurnResult, planned: Se
             _add_edges(workflow, planned_step)
 
 
+def would_wait(run: Run, workflow: Workflow) -> bool:
+    """Return whether a compensation that the code asked for now might have to wait."""
+    return workflow.held_compensation is not None or any(
+        _is_unstopped(run.stages.get(each)) for each in workflow.unstopped
+    )
+
+
 def may_follow(stage: Stage, earlier: Stage) -> bool:
     """Return whether `stage` needs `earlier` only to have begun, and `earlier` has begun."""
     return (

@@ -160,6 +160,13 @@ def refresh_entry_times(run: Run, stage: Stage, ctx: DecisionContext) -> None:
         workflow.cancel_entry_at = now
 
 
+def set_time_of_last(workflow: Workflow, step: Step, time: float) -> None:
+    """Change the time of the last entry, which is this step's. It must not come before the previous entry's."""
+    step.entry_at = workflow.last_entry_at = time
+    if workflow.entry_times is not None:
+        workflow.entry_times[-1] = time
+
+
 def _write_outcomes(run: Run, stage: Stage, workflow: Workflow, ctx: DecisionContext) -> None:
     """Write the queued outcomes to the history in order of arrival, stopping at one that would overtake a signal."""
     if workflow.held_outcomes is None:
@@ -186,7 +193,7 @@ def _write_outcomes(run: Run, stage: Stage, workflow: Workflow, ctx: DecisionCon
         if child.step.is_awaited and is_cut_off:
             omit_outcome(run, child, ctx)
         elif child.step.is_awaited:
-            is_behind = stage.status is not StageStatus.SUSPENDED
+            is_behind = stage.status is not StageStatus.SUSPENDED and not workflow.is_idle
             if (
                 is_behind
                 and not (child.kind.runs_handler and arrival == batch)
@@ -265,6 +272,7 @@ def _append_entry(run: Run, owner: Stage, position: int | None, ctx: DecisionCon
     workflow = owner.workflow
     assert workflow is not None
     workflow.entry_count += 1
+    workflow.is_idle = False
     workflow.last_entry_at = max(workflow.last_entry_at, ctx.now)
     if workflow.entries is not None:
         workflow.entries.append(position)

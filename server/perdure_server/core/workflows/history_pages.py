@@ -113,7 +113,13 @@ def _step_draft(run: Run, child: Stage) -> Draft:
     assert step is not None
 
     record = wire.HistoryRecord(
-        step={"number": step.number, "kind": step.kind, "target": step.target, "stage": child.name}
+        step={
+            "number": step.number,
+            "kind": step.kind,
+            "target": step.target,
+            "stage": child.name,
+            "place": step.place,
+        }
     )
     # A child workflow that has continued as new has another input by now, but the record needs the original.
     kind = Payload.FIRST_INPUT if step.input_replaced else Payload.INPUT

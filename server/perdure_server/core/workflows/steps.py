@@ -5,45 +5,42 @@ from collections.abc import Sequence
 
 from google.protobuf.struct_pb2 import ListValue
 
-from perdure._shared import limits, validation
+from perdure._shared import limits, step_identity, validation
 from perdure._shared.enums import StageStatus
 from perdure._shared.errors import InvalidRequest
 from perdure.v1 import pipeline_pb2
 from perdure.v1 import workflow_pb2 as wire
 from perdure.v1.worker_service_pb2 import TurnResult
 from perdure_server.core import hints
-from perdure_server.core.attempts import failures
+from perdure_server.core.attempts import failures, leases
 from perdure_server.core.decision import DecisionContext
 from perdure_server.core.graph import cancelling, planning, progress, specs, transitions
 from perdure_server.core.kinds.run_start import RunStartKind
 from perdure_server.core.kinds.workflow import WorkflowKind
-from perdure_server.core.model import idempotency
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage
-from perdure_server.core.model.workflow import CancelState, Step, Workflow
+from perdure_server.core.model.workflow import CancelState, LostTurn, Step, Workflow
 from perdure_server.core.payloads import Payload
 from perdure_server.core.runs import starting
 from perdure_server.core.waits import taken_signals
 from perdure_server.core.workflows import compensations, history
 
-_SUFFIX_LENGTH = len("#1000000")
 # A workflow that reaches its run's limit in bytes is stopped, and may use this much more to compensate.
 _CLEANUP_BYTES = 8 * limits.MIB
-_PLACE_LENGTH = 64
 _DIGEST_LENGTH = 12
 
 _NO_DEPENDENCIES = ListValue()
 
 
-def plan(run: Run, stage: Stage, turn: TurnResult) -> list[planning.Planned]:
-    """Validate and name the steps that a turn asks for, without adding them to the run."""
-    if run.stage_count + len(turn.steps) > limits.STAGES + limits.CLEANUP_STAGES:
-        raise too_many_stages(run, turn)
+def plan(run: Run, stage: Stage, asked: Sequence[wire.NewStep], consumed: int) -> list[planning.Planned]:
+    """Validate and name the steps that code which has seen `consumed` entries asks for, without adding them."""
+    if run.stage_count + len(asked) > limits.STAGES + limits.CLEANUP_STAGES:
+        raise too_many_stages(run, len(asked))
 
-    if len(turn.steps) > 1:
+    if len(asked) > 1:
         # Limit the total stages of the runs that this turn starts. A pipeline that is too large by itself is left out
         # of the total, because only its own step fails, and the code can catch that.
-        counts = (len(new.start_run.stages) for new in turn.steps)
+        counts = (len(new.start_run.stages) for new in asked)
         started = sum(count for count in counts if count <= limits.STAGES)
         validation.check_count(
             started, limits.STAGES_STARTED_BY_TURN, "the stages of the runs that one turn starts"
@@ -53,17 +50,18 @@ def plan(run: Run, stage: Stage, turn: TurnResult) -> list[planning.Planned]:
     number, asked_at = (last.number, last.asked_at) if last else (0, 1)
     continuation = WorkflowKind.of(stage).continuations
     planned, taken = [], set[str]()
-    for index, new in enumerate(turn.steps):
-        child, target = _plan_stage(run, new, index, taken)
-        number, asked_at = number + 1, min(max(asked_at, new.entry), turn.consumed)
+    for index, new in enumerate(asked):
+        child, target = _plan_stage(run, new, index)
+        child.name = _free_name(run, child.name, taken)
+        number, asked_at = number + 1, min(max(asked_at, new.entry), consumed)
         child.step = Step(
             number,
             child.kind.step_kind,
             target,
             asked_at,
             hints.size_with(child.input_json),
-            place=new.place[:_PLACE_LENGTH] or str(number),
-            input_digest=idempotency.digest(child.input_json)[:_DIGEST_LENGTH],
+            place=step_identity.stored_place(new.place) or str(number),
+            input_digest=step_identity.digest(child.input_json)[:_DIGEST_LENGTH],
             continuation=continuation,
             is_cleanup=new.cleanup,
             may_compensate=new.may_compensate,
@@ -75,12 +73,12 @@ def plan(run: Run, stage: Stage, turn: TurnResult) -> list[planning.Planned]:
     return planned
 
 
-def _plan_stage(run: Run, new: wire.NewStep, index: int, taken: set[str]) -> tuple[planning.Planned, str]:
-    """Return the stage for one new step, and the step's target. `taken` has the names of the turn's other steps."""
+def _plan_stage(run: Run, new: wire.NewStep, index: int) -> tuple[planning.Planned, str]:
+    """Return the stage for one new step, and the step's target."""
     given, definition = new.stage, pipeline_pb2.Stage()
     definition.CopyFrom(given)
     definition.input_json = definition.input_hints = ""
-    definition.name = _free_name(run, given.name[: limits.NAME_LENGTH - _SUFFIX_LENGTH], taken)
+    definition.name = step_identity.stem_of(given.name)
     definition.depends_on.CopyFrom(_NO_DEPENDENCIES)
     definition.continue_on_failure = False
     if given.HasField("wait_for_signal"):
@@ -100,9 +98,9 @@ def _plan_stage(run: Run, new: wire.NewStep, index: int, taken: set[str]) -> tup
     return child, child.kind.step_target(given)
 
 
-def too_many_stages(run: Run, turn: TurnResult) -> InvalidRequest:
+def too_many_stages(run: Run, new_steps: int) -> InvalidRequest:
     return InvalidRequest(
-        f"the run would have {run.stage_count + len(turn.steps)} stages, over the limit of {limits.STAGES}; "
+        f"the run would have {run.stage_count + new_steps} stages, over the limit of {limits.STAGES}; "
         "a workflow that goes on for long should call continue_as_new"
     )
 
@@ -112,7 +110,7 @@ def _free_name(run: Run, wanted: str, taken: set[str]) -> str:
     name, count = wanted, run.name_counts.get(wanted, 1)
     while name in run.by_name or name in taken:
         count += 1
-        name = f"{wanted}#{count}"
+        name = step_identity.name_of(wanted, count)
 
     run.name_counts[wanted] = count
     taken.add(name)
@@ -135,6 +133,8 @@ def apply(
 
     compensations.add_dependencies(run, workflow, turn, planned)
     added = progress.add(run, planned, stage, ctx)
+    if workflow.lost_turn is not None and len(added) == 1:
+        _record_lost_attempt(run, stage, workflow.lost_turn, added[0], ctx)
     for number in turn.shielded:
         child, step = numbered(run, stage, number)
         step.is_shielded = True
@@ -154,6 +154,14 @@ def numbered(run: Run, stage: Stage, number: int) -> tuple[Stage, Step]:
     child = run.stages[stage.children[number - 1]]
     assert child.step is not None
     return child, child.step
+
+
+def _record_lost_attempt(run: Run, stage: Stage, lost: LostTurn, child: Stage, ctx: DecisionContext) -> None:
+    """Count a lost turn as the first attempt of the step that its worker may have been running as a local step."""
+    if child.kind.runs_handler and lost.attempt != stage.attempt_count:
+        leases.record_lost_attempt(
+            run, child, lost.worker_id, history.time_of(run, stage, lost.entry_count), ctx
+        )
 
 
 def _end_if_decided(

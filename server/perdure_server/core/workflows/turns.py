@@ -25,9 +25,20 @@ _MAX_CHECKSUMS = 64
 _BACKGROUND_ERROR_BYTES = limits.KIB
 
 
-def apply(run: Run, stage: Stage, turn: TurnResult, patch: ContextPatch | None, ctx: DecisionContext) -> None:
-    """Apply a turn's result, or raise `InvalidRequest` if it does not fit the workflow's history."""
-    _apply(run, stage, turn, patch, ctx)
+def apply(
+    run: Run,
+    stage: Stage,
+    turn: TurnResult,
+    patch: ContextPatch | None,
+    ctx: DecisionContext,
+    *,
+    keeps_lease: bool,
+) -> None:
+    """Apply a turn's result, or raise `InvalidRequest` if it does not fit the workflow's history.
+
+    With `keeps_lease`, the turn goes on, unless the result has steps or ends the code.
+    """
+    _apply(run, stage, turn, patch, keeps_lease, ctx)
     # Ancestor workflows may have been delaying their own entries until this workflow had seen an older signal.
     if run.descendant_signal_waits:
         progress.advance(
@@ -36,7 +47,12 @@ def apply(run: Run, stage: Stage, turn: TurnResult, patch: ContextPatch | None, 
 
 
 def _apply(
-    run: Run, stage: Stage, turn: TurnResult, patch: ContextPatch | None, ctx: DecisionContext
+    run: Run,
+    stage: Stage,
+    turn: TurnResult,
+    patch: ContextPatch | None,
+    keeps_lease: bool,
+    ctx: DecisionContext,
 ) -> None:
     workflow = stage.workflow
     if workflow is None:
@@ -47,23 +63,23 @@ def _apply(
         leases.stall(run, stage, turn.stalled, ctx)
         return
 
-    _check(stage, workflow, turn, 0 if ending else len(turn.steps))
-    planned = [] if ending else steps.plan(run, stage, turn)
+    asked = () if ending else turn.steps
+    _check(stage, workflow, turn, len(asked))
+    planned = steps.plan(run, stage, asked, turn.consumed) if asked else []
     try:
         run_context.check(run, patch)
     except TooLarge as error:
         _stop_at_limit(run, stage, workflow, error, ctx)
         patch, workflow.published_at = None, turn.consumed
     if planned and run.stage_count + len(planned) > limits.STAGES:
-        _stop_at_limit(run, stage, workflow, steps.too_many_stages(run, turn), ctx)
+        _stop_at_limit(run, stage, workflow, steps.too_many_stages(run, len(planned)), ctx)
     elif planned:
         try:
             planning.check_run_size(run, planned)
         except TooLarge as error:
             _stop_at_limit(run, stage, workflow, error, ctx)
 
-    workflow.stalls = WorkflowKind.of(stage).loss_count = 0
-    stage.error = None
+    note_progress(stage, workflow)
     if ending == "output_json" and _retract_result(run, stage, workflow, turn, ctx):
         return
 
@@ -71,8 +87,23 @@ def _apply(
     if ending:
         changed = steps.cancel(run, stage, turn.cancels, ctx)
         completion.end(run, stage, turn, changed, ctx)
+    elif keeps_lease and not planned:
+        if turn.cancels or turn.shielded:
+            steps.apply(run, stage, workflow, turn, [], ctx)
     else:
         _suspend(run, stage, workflow, turn, planned, ctx)
+    workflow.lost_turn = None
+
+
+def note_progress(stage: Stage, workflow: Workflow) -> None:
+    """Forget the workflow's stalls and lost leases, now that a worker has got its code further."""
+    workflow.stalls = WorkflowKind.of(stage).loss_count = 0
+    stage.error = None
+
+
+def end(run: Run, stage: Stage, workflow: Workflow, ctx: DecisionContext) -> None:
+    """End the turn with nothing more to store."""
+    _suspend(run, stage, workflow, TurnResult(), [], ctx)
 
 
 def _check(stage: Stage, workflow: Workflow, turn: TurnResult, new_steps: int) -> None:
@@ -140,9 +171,8 @@ def _retract_result(
     ):
         return False
 
-    transitions.record_attempt(run, stage, AttemptOutcome.SUSPENDED, ctx)
-    stage.lease = None
-    _await_entries(run, stage, workflow, ctx, wants_turn=False)
+    workflow.lost_turn = None
+    end(run, stage, workflow, ctx)
     return True
 
 

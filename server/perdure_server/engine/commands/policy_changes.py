@@ -19,7 +19,6 @@ from perdure_server.engine.commands.base import Command
 from perdure_server.engine.parts import Part
 from perdure_server.engine.transaction import Transaction
 from perdure_server.store import bulk, row_format, tables
-from perdure_server.store.errors import Contended
 from perdure_server.store.queries import policies, run_reads
 
 _PAGE = 500
@@ -121,13 +120,8 @@ class ReleaseHeldStages(Command[bool]):
 
 
 def _take(txn: Transaction, app: str, names: Sequence[str]) -> list[Limiter]:
-    """Lock and return these limiters. Raise `Contended` if another server has locked any of them."""
-    keys = [(app, name) for name in names]
-    txn.limiters.take(keys)
-    txn.spend(len(keys) * LINE_COST)
-    if not txn.limiters.locked.isdisjoint(keys):
-        raise Contended
-    return [txn.limiters.taken[key] for key in keys]
+    txn.spend(len(names) * LINE_COST)
+    return txn.limiters.take_all([(app, name) for name in names])
 
 
 def _live_leases(

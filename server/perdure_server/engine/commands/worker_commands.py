@@ -8,10 +8,12 @@ from perdure._shared.errors import Conflict
 from perdure.v1 import worker_service_pb2 as wire
 from perdure_server.core.attempts import concurrency_slots, leases, results
 from perdure_server.core.attempts.tokens import Token
+from perdure_server.core.changes import EndedAttempt
 from perdure_server.core.costs import LINE_COST
 from perdure_server.core.model.run import Run
+from perdure_server.core.model.stage import Stage
 from perdure_server.core.runs.fingerprints import FINGERPRINT_FACTOR, digest
-from perdure_server.core.workflows import history_pages
+from perdure_server.core.workflows import history_pages, local_steps, local_terms
 from perdure_server.engine.commands.base import Command
 from perdure_server.engine.dispatch import tasks
 from perdure_server.engine.dispatch.task_requests import TaskRequest
@@ -148,19 +150,48 @@ class _Result(_AttemptPart):
         super().__init__(app, result.lease_token)
         self.digest = digest(result)
         self.message = result
+        self._is_applied = False
 
     def cost(self, txn: Transaction) -> int:
         result = self.message
         if (size := result.ByteSize()) < _SMALL_RESULT_BYTES:
             return size
-
-        started = sum(cost_of_stages(new.start_run.stages) for new in result.turn.steps)
-        added = cost_of_stages(result.success.append) + cost_of_stages(result.turn.steps) + started
-        return size + added + _cost_of_heartbeat_data(result.notes)
+        return size + _cost_of_contents(result) + _cost_of_contents(result.local_step.result)
 
     def decide(self, txn: Transaction) -> None:
-        if run := self.find_run(txn):
-            results.report(run, self.token, self.message, self.digest, txn.ctx)
+        run = self.find_run(txn)
+        self._is_applied = run is not None and results.report(
+            run, self.token, self.message, self.digest, txn.ctx
+        )
+
+    def turn_that_goes_on(self, txn: Transaction) -> tuple[Run, Stage] | None:
+        """Return the workflow's run and stage, if this result has stored a local step and kept the lease."""
+        run = (
+            txn.find(self.app, self.token.run_id)
+            if self._is_applied and self.message.local_step.keeps_lease
+            else None
+        )
+        stage = run and self.token.stage_in(run)
+        return (run, stage) if run and stage else None
+
+    def add_verdict(self, answer: wire.ResultAnswer, attempt: EndedAttempt | None, txn: Transaction) -> None:
+        """Fill in the answer to a result that has not kept its lease, given the record of the attempt."""
+        has_local_step = self.message.HasField("local_step")
+        if attempt is None or attempt.result_digest != self.digest:
+            answer.verdict, answer.message = wire.VERDICT_FENCED, results.SUPERSEDED
+            if attempt is not None and has_local_step:
+                answer.MergeFrom(wire.ResultAnswer(outcome=f"ATTEMPT_OUTCOME_{attempt.outcome}"))
+        elif attempt.complaint is not None:
+            answer.verdict, answer.message = wire.VERDICT_INVALID, attempt.complaint
+        else:
+            answer.verdict = wire.VERDICT_ACCEPTED
+            if has_local_step:
+                answer.discards_turn = self.message.HasField("turn") and not self._is_applied
+                run = txn.find(self.app, self.token.run_id)
+                if run and not self.message.local_step.HasField("result"):
+                    answer.step_lease_token = str(
+                        local_steps.leased_step(run, self.token, self.message.local_step.number) or ""
+                    )
 
 
 class Report(Command[wire.ReportResultsResponse]):
@@ -190,19 +221,20 @@ class Report(Command[wire.ReportResultsResponse]):
 
         Verdicts come from the record of the ended attempt, so a repeated report gets the same verdicts as the first.
         """
-        ended = txn.attempts([result.token.key for result in self.results if result.is_known])
-
         response = wire.ReportResultsResponse(
             tasks=txn.tasks.get(self.task_request) if self.task_request else None
         )
+        over = []
         for result in self.results:
-            attempt = ended.get(result.token.key)
-            if attempt is None or attempt.result_digest != result.digest:
-                response.answers.add(verdict=wire.VERDICT_FENCED, message=results.SUPERSEDED)
-            elif attempt.complaint is not None:
-                response.answers.add(verdict=wire.VERDICT_INVALID, message=attempt.complaint)
+            if going_on := result.turn_that_goes_on(txn):
+                terms = local_terms.renew(*going_on, txn.ctx)
+                response.answers.add(verdict=wire.VERDICT_ACCEPTED, keeps_lease=True, local_steps=terms)
             else:
-                response.answers.add(verdict=wire.VERDICT_ACCEPTED)
+                over.append((result, response.answers.add()))
+
+        ended = txn.attempts([result.token.key for result, _ in over if result.is_known])
+        for result, answer in over:
+            result.add_verdict(answer, ended.get(result.token.key), txn)
         return response
 
     def undo(self, answer: wire.ReportResultsResponse) -> "Report | None":
@@ -269,6 +301,12 @@ def release_tasks(app: str, unsent: Iterable[wire.Task]) -> Report | None:
     """Return a report that gives up the leases of tasks which never reached their worker, or None if there are none."""
     released = [wire.Result(lease_token=task.lease_token, released={}) for task in unsent]
     return Report(app, wire.ReportResultsRequest(results=released)) if released else None
+
+
+def _cost_of_contents(result: wire.Result) -> int:
+    started = sum(cost_of_stages(new.start_run.stages) for new in result.turn.steps)
+    added = cost_of_stages(result.success.append) + cost_of_stages(result.turn.steps) + started
+    return added + _cost_of_heartbeat_data(result.notes)
 
 
 def _cost_of_heartbeat_data(notes: wire.Notes) -> int:

@@ -11,7 +11,7 @@ from datetime import UTC, datetime
 from perdure._shared.limits import REPLY_BYTES
 from perdure._shared.truncation import size_of
 from perdure.v1 import worker_service_pb2 as wire
-from perdure.v1.workflow_pb2 import Turn
+from perdure.v1.workflow_pb2 import LocalStepTerms, Turn
 from perdure_server.core import hints
 from perdure_server.core.attempts import leases, tokens
 from perdure_server.core.costs import LINE_COST
@@ -22,7 +22,7 @@ from perdure_server.core.model import idempotency
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage
 from perdure_server.core.payloads import Payload, PayloadKey
-from perdure_server.core.workflows import history_pages
+from perdure_server.core.workflows import history_pages, local_terms
 from perdure_server.engine.dispatch.task_requests import Queue, TaskRequest
 
 _INPUT, _OUTPUT, _PROGRESS = Payload.INPUT.value, Payload.OUTPUT.value, Payload.PROGRESS.value
@@ -110,7 +110,12 @@ class TaskBatch:
 
         token = leases.grant(run, stage, self.task_request.worker_id, offer, ctx)
         page: OutputsPage | history_pages.Page | None = None
+        terms = None
         if stage.workflow is not None:
+            if offer.local_steps and size + local_terms.MOST_BYTES < REPLY_BYTES:
+                terms = local_terms.offer(run, stage, ctx)
+            if terms is not None:
+                size += terms.ByteSize() + terms.HasField("naming") * run.context_size * 4 // 3
             seen = (stage.workflow.consumed, len(stage.children))
             page = history_pages.page(run, stage, *seen, REPLY_BYTES - size, at_least_one=False)
             ctx.spend(len(page.drafts) * LINE_COST)
@@ -120,7 +125,7 @@ class TaskBatch:
             if run.context_size and self.task_request.shares_contexts:
                 self._contexts.setdefault(run.id, len(self._grants))
 
-        self._grants.append(_Grant(run, stage, token, page, same_context))
+        self._grants.append(_Grant(run, stage, token, page, same_context, terms))
         self.size = size + (page.size if page else 0)
         self._free_slots -= 1
         if queue in self._caps:
@@ -145,6 +150,7 @@ class _Grant:
     page: OutputsPage | history_pages.Page | None
     # The index of an earlier task in the same reply that carries this run's context, if there is one.
     same_context: int | None
+    local_steps: LocalStepTerms | None
 
     def payload_keys(self) -> list[PayloadKey]:
         keys, stage = self.page.payload_keys() if self.page else [], self.stage
@@ -180,16 +186,21 @@ class _Grant:
 
         if isinstance(self.page, history_pages.Page):
             self._add_turn(task.turn, self.page, payloads, timeline)
+            if self.local_steps is not None:
+                task.turn.local_steps.CopyFrom(self.local_steps)
+                if self.local_steps.HasField("naming"):
+                    self._add_context(task)
             return task
 
         if stage.input_size:
             task.input_json = text = payloads[run.id, stage.position, _INPUT]
             task.input_hints = hints.of(text)
         if self.page is not None:
-            self._add_outputs_and_context(task, self.page, payloads)
+            self._add_outputs_and_progress(task, self.page, payloads)
+            self._add_context(task)
         return task
 
-    def _add_outputs_and_context(
+    def _add_outputs_and_progress(
         self, task: wire.Task, page: OutputsPage, payloads: Mapping[PayloadKey, str]
     ) -> None:
         run = self.run
@@ -198,6 +209,8 @@ class _Grant:
         if self.stage.progress_size:
             task.progress_json = payloads[run.id, self.stage.position, _PROGRESS]
 
+    def _add_context(self, task: wire.Task) -> None:
+        run = self.run
         if self.same_context is not None:
             task.same_context = self.same_context
         elif run.context_size:
@@ -215,7 +228,7 @@ class _Grant:
         turn.execution = f"{workflow.seed}.{workflow.history_version}.{timeline}"
         turn.last_turn = workflow.last_turn
         turn.replay_until = workflow.consumed
-        turn.entry_count = workflow.entry_count
+        turn.entry_count = (workflow.lost_turn or workflow).entry_count
         turn.step_count = len(self.stage.children)
         turn.records.extend(page.records(payloads))
         if workflow.patches:

@@ -108,6 +108,7 @@ class PolicyEnforcer:
         self._uncommitted = _Uncommitted()
         if with_due and (self._must_rescan or self._scan_after):
             self._scan_for_capacity(txn)
+        self._count_local_steps(txn)
         ctx, ends = txn.ctx, [*self._unapplied, *_attempt_ends(txn)]
         due = self._due_limiters(txn) if with_due and ctx.now >= self._next_due else []
         if not ends and not due:
@@ -246,6 +247,14 @@ class PolicyEnforcer:
         for key, limiter in txn.limiters.taken.items():
             if limiter.due_at != HAS_CAPACITY and key not in txn.limiters.to_delete:
                 self.note_due(limiter.due_at)
+
+    def _count_local_steps(self, txn: Transaction) -> None:
+        """Count the running local steps in their limiters. They have any only if a policy was set after they began."""
+        for run, stage in txn.ctx.changes.begun_locally if txn.ctx.policies else ():
+            if stage.status is StageStatus.RUNNING:
+                stage_limiters = txn.ctx.policies.effective(run, stage).limiters
+                txn.limiters.take_all([(run.app, name) for name in stage_limiters])
+                self.note_lease(txn, run, stage, stage_limiters)
 
     def _scan_for_capacity(self, txn: Transaction) -> None:
         """Read the next page of the stored limiters that have both capacity and held stages."""

@@ -4,12 +4,13 @@ On a shared database each limiter's row is locked until the commit. A row that a
 and not waited for.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from sqlalchemy import Connection
 
 from perdure_server.core.policies.limiter import Limiter
 from perdure_server.store import bulk, row_format, tables
+from perdure_server.store.errors import Contended
 from perdure_server.store.queries import policies
 from perdure_server.store.queries.policies import LimiterKey
 
@@ -47,6 +48,13 @@ class LimiterSet:
         for key in missing - self.locked:
             self.taken[key] = Limiter(*key)
             self._new.add(key)
+
+    def take_all(self, keys: Sequence[LimiterKey]) -> list[Limiter]:
+        """Lock and return these limiters. Raise `Contended` if another server has locked any of them."""
+        self.take(keys)
+        if not self.locked.isdisjoint(keys):
+            raise Contended
+        return [self.taken[key] for key in keys]
 
     def writes(self) -> list[bulk.Write]:
         kept = {

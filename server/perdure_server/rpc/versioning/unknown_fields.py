@@ -44,7 +44,8 @@ async def serve_the_rest(call: Call, method: str, request: Any, unknown: Mapping
 async def _report(call: Call, request: worker_wire.ReportResultsRequest, reasons: Reasons) -> Message:
     for index, reason in reasons.items():
         result = request.results[index]
-        replacement = _refused(result.lease_token, result.notes, reason, is_turn=result.HasField("turn"))
+        is_turn = result.HasField("turn") or result.HasField("local_step")
+        replacement = _refused(result.lease_token, result.notes, reason, is_turn=is_turn)
         if result.HasField("patch"):
             # The log lines are kept, so the secrets in the patch must still be masked.
             replacement.patch.CopyFrom(result.patch)

@@ -29,18 +29,18 @@ STAGE = (
     "created_at", "input_size", "waits_for", "in_sequence", "run_if_failed", "continue_on_failure",
     "in_workflow", "fingerprint", "failing", "follows_failure", "began_at", "ended_at", "outcome_changed_in",
     "output_size", "progress_size", "error", "error_size", "deadline", "waiting_since", "attempt_count",
-    "key", "completions", "resets", "released_continuations", "stop_reason", "stop_error",
+    "key", "completions", "resets", "released_continuations", "stop_reason", "stop_error", "restarted_from",
 )  # fmt: skip
 LEASE = (
     "options", "nonce", "worker_id", "started_at", "expires_at", "progress_at", "timeout",
-    "progress_timeout", "confirmed", "log_count", "backed_off_again", "ready_at", "tag",
+    "progress_timeout", "confirmed", "log_count", "backed_off_again", "ready_at", "tag", "local_steps_from",
 )  # fmt: skip
 WORKFLOW = (
     "seed", "started_at", "last_entry_at", "context_size", "entry_count", "consumed", "last_turn",
     "history_version", "rules", "patches", "snapshot", "cancel_state", "cancel_entry", "cancel_entry_at",
     "asked_to_stop_at", "spared", "unstopped", "held_compensation", "failed_at", "uncompensated", "stalls",
     "background_error", "restart", "restart_at", "next_input_size", "published", "published_at",
-    "unmatched_names",
+    "unmatched_names", "lost_turn",
 )  # fmt: skip
 STEP = (
     "number", "kind", "target", "asked_at", "input_size", "input_replaced", "entry_state", "entry",

@@ -1,0 +1,223 @@
+"""A turn in which the worker runs the workflow's steps itself, one after another. Those are local steps.
+
+This module decides which steps may be local, and builds their tasks and the messages that report them. It has no
+threads and no clock: see `local_runner.py`. `LocalStepTerms` in workflow.proto gives the reason for each condition.
+"""
+
+from collections.abc import Container, Mapping
+
+from perdure._shared import limits, step_identity
+from perdure._util import tracing
+from perdure._worker.attempt import Attempt
+from perdure._worker.workflows.turns import Turns
+from perdure._workflow.instance import WorkflowInstance
+from perdure.v1 import worker_service_pb2 as wire
+from perdure.v1.pipeline_pb2 import Stage
+from perdure.v1.workflow_pb2 import STEP_KIND_HANDLER, HistoryRecord, LocalStepTerms, NewStep
+
+# The input goes with the step's result, and both must pass a proxy's limit together.
+_MOST_INPUT_BYTES = limits.BATCH_BYTES // 4
+_SHORTEST_TIMEOUT_SECONDS = 1
+_MOST_OPEN_STEPS = 32
+_TIMEOUTS = ("timeout_seconds", "progress_timeout_seconds")
+_DEFAULTS = (*_TIMEOUTS, "retry")
+# The fields that a step's definition may have. Any other option needs the server.
+_PLAIN_FIELDS = {"name", "handler", "input_json", "input_hints", *_DEFAULTS}
+
+
+class LocalHandler:
+    """A handler whose steps can be local."""
+
+    def __init__(self, offer: wire.HandlerOffer) -> None:
+        self.offer = offer
+        self.defaults = offer if any(map(offer.HasField, _DEFAULTS)) else None
+
+    @staticmethod
+    def can_be(offer: wire.HandlerOffer) -> bool:
+        return not offer.workflow and not offer.HasField("poll") and not _has_short_timeout(offer)
+
+
+class LocalTurn:
+    def __init__(
+        self, attempt: Attempt, instance: WorkflowInstance, turns: Turns, handlers: Mapping[str, LocalHandler]
+    ) -> None:
+        self.attempt = attempt
+        self._instance = instance
+        self._turns = turns
+        self._handlers = handlers
+        self._terms = terms = attempt.task.turn.local_steps
+        self._limited: Container[str] = terms.limited_handlers
+        # None if only handlers that read nothing but their input may run.
+        self._suffixes = dict(terms.naming.suffixes) if terms.HasField("naming") else None
+        self._position = terms.naming.position
+        # The step that has begun, or is to begin next.
+        self._step = wire.LocalStep()
+        # The ordinary result that asks the server for that step instead.
+        self.asking = wire.Result()
+
+    @classmethod
+    def of(
+        cls, attempt: Attempt, result: wire.Result, turns: Turns, handlers: Mapping[str, LocalHandler]
+    ) -> "LocalTurn | None":
+        """Return a turn that goes on with a local step instead of ending with `result`, if it may."""
+        given, turn = attempt.task.turn, result.turn
+        if not given.HasField("local_steps") or len(turn.steps) != 1:
+            return None
+
+        instance = turns.instance_of(attempt)
+        is_all_stored = (
+            instance is not None
+            and not (instance.loop.was_clock_read or instance.state.has_moved_steps)
+            and len(result.ListFields()) == 1
+            and {field.name for field, _ in turn.ListFields()}
+            <= {"consumed", "steps", "published", "unmatched_names"}
+            and turn.published == given.published
+            and turn.unmatched_names == given.unmatched_names
+        )
+        if instance is None or not is_all_stored:
+            return None
+
+        local = cls(attempt, instance, turns, handlers)
+        if not local._may_run(turn.steps[0]):
+            return None
+        local.asking = result
+        return local
+
+    @property
+    def handler(self) -> str:
+        """The name of the next step's handler."""
+        return self.asking.turn.steps[0].stage.handler
+
+    def renew(self, terms: LocalStepTerms) -> bool:
+        """Take the terms from the server's answer, and return whether the next step may still be local."""
+        self._limited = terms.limited_handlers
+        return self.handler not in self._limited
+
+    def begin_step(self) -> wire.Task:
+        """Return the task for the next step, which the turn must report from now on."""
+        new, given = self.asking.turn.steps[0], self.attempt.task
+        stage, handler = new.stage, self._handlers[new.stage.handler]
+        state = self._instance.state
+        self._step = step = wire.LocalStep(
+            step=new, number=state.recorded_steps, consumed=state.entries, offer=handler.defaults
+        )
+        task = wire.Task(
+            lease_seconds=given.lease_seconds,
+            run_id=given.run_id,
+            stage=stage.name,
+            handler=stage.handler,
+            input_json=stage.input_json,
+            input_hints=stage.input_hints,
+            attempt=1,
+        )
+        for name in _TIMEOUTS:
+            if seconds := getattr(stage, name) or getattr(handler.offer, name):
+                setattr(task, name, seconds)
+
+        if self._suffixes is not None:
+            stem = step_identity.stem_of(stage.name)
+            self._suffixes[stem] = suffix = self._suffixes.get(stem, 0) + 1
+            if _needs_naming(handler):
+                task.stage = step.name = step_identity.name_of(stem, suffix)
+                self._add_identity(task, new)
+            self._position += 1
+        return task
+
+    def report(self, result: wire.Result | None, seconds: float) -> wire.Result:
+        """Return the message that ends the turn with its step, which is still running if it has no result."""
+        message = wire.Result(local_step=self._step)
+        message.local_step.seconds = seconds
+        if result is not None:
+            message.local_step.result.CopyFrom(result)
+        return message
+
+    def can_predict(self, result: wire.Result) -> bool:
+        """Return whether the step's output is likely to be the history's next entry.
+
+        A wrong prediction costs a replay. So while a wait is open, which could end first, the history must have
+        grown by a fixed share since a wait last ended. Replays then take a bounded share of the time.
+        """
+        success, open_steps, entries = result.success, self._instance.open_steps, self._instance.state.entries
+        if not result.HasField("success") or success.append or success.HasField("await_approval"):
+            return False
+        return len(open_steps) == 1 or (entries - open_steps.last_wait_entry) * 4 >= entries
+
+    def go_on(self, result: wire.Result, seconds: float, turn_seconds: float) -> wire.Result:
+        """Feed the step's output to the code, and return the message that reports the step and what the code did.
+
+        If the next step may be local too, the message leaves it out, and asks to keep the lease.
+        """
+        micros = max(self._terms.time_micros + int(turn_seconds * 1e6), self._instance.state.now_micros)
+        record = HistoryRecord()
+        entry, success = record.entry, result.success
+        entry.number = self._step.consumed + 1
+        entry.time.seconds, entry.time.nanos = divmod(micros * 1000, 10**9)
+        ended = entry.step_ended
+        ended.step, ended.output_json, ended.output_hints = (
+            self._step.number,
+            success.output_json or "null",
+            success.output_hints,
+        )
+
+        message = self._turns.go_on(self.attempt, record)
+        if message is None or message.turn.HasField("stalled"):
+            return self.report(result, seconds)
+
+        local, turn = message.local_step, message.turn
+        local.CopyFrom(self._step)
+        local.result.CopyFrom(result)
+        local.seconds, local.entry_micros = seconds, micros
+        if result.HasField("patch") or message.HasField("patch"):
+            self._suffixes = None
+
+        # A cancel or a shield can name the new step, which must then be in the same result.
+        names_step = turn.shielded or (
+            turn.cancels and any(each.step > local.number for each in turn.cancels)
+        )
+        if len(turn.steps) == 1 and not turn.more and not names_step and self._may_run(turn.steps[0]):
+            self.asking = wire.Result()
+            asking = self.asking.turn
+            asking.consumed, asking.background_error = turn.consumed, turn.background_error
+            asking.steps.append(turn.steps.pop())
+            if turn.published:
+                asking.published.update(turn.published)
+            local.keeps_lease = True
+        return message
+
+    def _may_run(self, new: NewStep) -> bool:
+        stage, open_steps = new.stage, self._instance.open_steps
+        handler = self._handlers.get(stage.handler)
+        if handler is None or stage.handler in self._limited or new.HasField("start_run"):
+            return False
+        if _needs_naming(handler) and (self._suffixes is None or "#" in stage.name):
+            return False
+        if len(open_steps) > 1 and (
+            len(open_steps) > _MOST_OPEN_STEPS or list(open_steps.kinds()).count(STEP_KIND_HANDLER) > 1
+        ):
+            return False
+        return (
+            all(field.name in _PLAIN_FIELDS for field, _ in stage.ListFields())
+            and not _has_short_timeout(stage)
+            and stage.ByteSize() <= _MOST_INPUT_BYTES
+        )
+
+    def _add_identity(self, task: wire.Task, new: NewStep) -> None:
+        given, terms = self.attempt.task, self._terms
+        key = step_identity.stage_key(terms.key_prefix, task.handler, step_identity.stored_place(new.place))
+        task.idempotency_key = step_identity.idempotency_key(given.run_id, key, 0)
+        task.execution_id = f"{given.run_id}.{self._position}.1.{terms.naming.tag}"
+        task.traceparent, task.tracestate = given.traceparent, given.tracestate
+        if given.HasField("scheduled_for"):
+            task.scheduled_for.CopyFrom(given.scheduled_for)
+
+
+def _needs_naming(handler: LocalHandler) -> bool:
+    """Return whether the handler, its middleware or its span would show the stage's name, key or context."""
+    return not handler.offer.input_only or tracing.is_loaded()
+
+
+def _has_short_timeout(options: Stage | wire.HandlerOffer) -> bool:
+    return (
+        0 < options.timeout_seconds < _SHORTEST_TIMEOUT_SECONDS
+        or 0 < options.progress_timeout_seconds < _SHORTEST_TIMEOUT_SECONDS
+    )

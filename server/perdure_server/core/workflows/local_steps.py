@@ -1,0 +1,122 @@
+"""Stores a local step: one that a workflow's worker began itself, during a turn, and reports afterwards.
+
+A dispatched step takes two exchanges and two commits, one for the turn that asks for it and one for its result. A local
+step takes one of each, and the worker keeps the workflow's lease. It has no rules of its own: it is added as any step
+is, leased to the worker that has begun it, and its result is applied as any result is. So a step that is slow, fails or
+appends stages simply stays open when the turn ends.
+
+The worker also feeds the step's output to the code without waiting for the server, and sends what the code did next.
+That counts only if the server puts the same entry next in the history.
+
+If the turn's lease is lost, a step may have begun that nobody has reported. The next turn therefore gets no later
+entries and no local steps, so that the code asks for that same step, which is then stored with one lost attempt.
+"""
+
+from perdure._shared import step_identity, validation
+from perdure._shared.enums import StageStatus
+from perdure._shared.errors import InvalidRequest
+from perdure.v1.worker_service_pb2 import LocalStep
+from perdure.v1.workflow_pb2 import STEP_KIND_HANDLER
+from perdure_server.core.attempts import leases
+from perdure_server.core.attempts.tokens import Token
+from perdure_server.core.decision import DecisionContext
+from perdure_server.core.graph import cancelling, progress
+from perdure_server.core.model.run import Run
+from perdure_server.core.model.stage import Stage
+from perdure_server.core.model.workflow import CancelState
+from perdure_server.core.workflows import history, local_terms, steps, turns
+
+_NO_DEFAULTS = leases.Offer()
+# How far a worker's time for an entry may be ahead of this server's clock, since another server may have set it.
+_CLOCK_SLACK_SECONDS = 1
+
+
+def is_stored(stage: Stage, local: LocalStep) -> bool:
+    """Return whether the step was stored when the same result was sent before."""
+    return stage.workflow is not None and 0 < local.number <= len(stage.children)
+
+
+def add(run: Run, stage: Stage, local: LocalStep, ctx: DecisionContext) -> Token | None:
+    """Add the step, and return the lease of its attempt, or None if that attempt can't count."""
+    workflow, turn = stage.workflow, stage.lease
+    if workflow is None or turn is None or not turn.allows_local_steps:
+        raise InvalidRequest("the lease allows no local step")
+    if local.number != len(stage.children) + 1:
+        raise InvalidRequest(
+            f"the local step must have the number {len(stage.children) + 1}, not {local.number}"
+        )
+    if not max(workflow.consumed, 1) <= local.consumed <= workflow.entry_count:
+        raise InvalidRequest(
+            f"consumed must be from {workflow.consumed} to {workflow.entry_count}, not {local.consumed}"
+        )
+
+    offer = _offer_of(local)
+    (planned,) = steps.plan(run, stage, [local.step], local.consumed)
+    if planned.kind.step_kind != STEP_KIND_HANDLER:
+        raise InvalidRequest("only a call of a handler can be a local step")
+    # An operator's rerun can let another stage take the name that the handler was told.
+    is_misnamed = (name := local.name) in run.by_name
+    if name and not is_misnamed:
+        validation.check_name(name, "name")
+        if name.partition("#")[0] != step_identity.stem_of(local.step.stage.name):
+            raise InvalidRequest(
+                "a local step's name must be the name in its definition, with or without a suffix"
+            )
+        planned.name = name
+
+    turns.note_progress(stage, workflow)
+    workflow.consumed, workflow.lost_turn = local.consumed, None
+    workflow.is_idle = local.consumed == workflow.entry_count
+    (child,) = progress.add(run, [planned], stage, ctx)
+    ctx.touch(run, stage)
+    if workflow.stopping_steps is not None:
+        workflow.stopping_steps.append(child.position)
+
+    # The comparison is false for NaN.
+    started_at = max(ctx.now - local.seconds, turn.started_at) if local.seconds > 0 else ctx.now
+    token = None
+    if is_misnamed:
+        leases.record_lost_attempt(run, child, turn.worker_id, started_at, ctx)
+        progress.advance(run, [child], ctx)
+    else:
+        token = leases.grant_to_local_step(run, child, turn, offer, started_at, ctx)
+
+    # A request to stop that came while the step was running would have cancelled it.
+    if workflow.cancel_state is CancelState.REQUESTED and child.step and child.step.is_ended_by_stop:
+        progress.advance(run, cancelling.cancel(run, [child], ctx), ctx)
+    return token
+
+
+def confirm_entry(run: Run, stage: Stage, local: LocalStep, ctx: DecisionContext) -> bool:
+    """Return whether the history's one new entry is the step's output. If so, give that entry the worker's time."""
+    workflow, child = stage.workflow, run.stages[stage.children[-1]]
+    assert workflow is not None and child.step is not None
+    time = local.entry_micros / 1e6
+    is_confirmed = (
+        child.step.entry == workflow.entry_count == local.consumed + 1
+        and child.status is StageStatus.COMPLETED
+        and not child.children
+        and stage.stop_reason is None
+        and not local_terms.is_overdue(stage, ctx)
+        and round(history.time_of(run, stage, local.consumed) * 1e6) <= local.entry_micros
+        and time <= ctx.now + _CLOCK_SLACK_SECONDS
+    )
+    if is_confirmed:
+        history.set_time_of_last(workflow, child.step, time)
+    return is_confirmed
+
+
+def leased_step(run: Run, turn: Token, number: int) -> Token | None:
+    """Return the lease that a local step of this turn still has, if any."""
+    stage = run.stages.get(turn.position)
+    if stage is None or not 0 < number <= len(stage.children):
+        return None
+    token = Token(run.id, stage.children[number - 1], 1, turn.nonce)
+    return token if token.stage_in(run) or token.stopping_in(run) else None
+
+
+def _offer_of(local: LocalStep) -> leases.Offer:
+    if not local.HasField("offer"):
+        return _NO_DEFAULTS
+    validation.check_attempt_options(local.offer)
+    return leases.Offer(leases.Offer.of(local.offer).defaults)
