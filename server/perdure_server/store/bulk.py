@@ -97,8 +97,9 @@ def select(
     *,
     by: tuple[str, ...] = (),
     only: str = "",
+    columns: tuple[str, ...] = (),
 ) -> list[Row]:
-    """Return the whole rows whose primary key, or whose columns `by`, begin with one of `keys`.
+    """Return the rows, or some of their `columns`, whose primary key, or whose columns `by`, begin with one of `keys`.
 
     `lock` is a locking clause, which PostgreSQL applies in the order of `keys` and SQLite ignores. `only` is a
     further SQL condition, in which the row has the alias `found`.
@@ -108,7 +109,7 @@ def select(
         for count, parameters in _chunks(connection, keys):
             found += execute(
                 connection,
-                _select_sql(table, by or len(keys[0]), count, lock, only),
+                _select_sql(table, by or len(keys[0]), count, lock, only, columns),
                 parameters,
                 fetch=True,
             )
@@ -209,10 +210,19 @@ def _write_sql(table: Table, update: bool, unchanged: tuple[str, ...], count: in
         return statement
 
     mutable = (each for each in table.columns if not each.primary_key and "fixed" not in each.info)
-    changing = [each.name for each in mutable if each.name not in unchanged]
-    assignments = ", ".join(f'"{name}" = excluded."{name}"' for name in changing)
-    action = f"UPDATE SET {assignments}" if changing else "NOTHING"
+    assignments = ", ".join(_assignment(each) for each in mutable if each.name not in unchanged)
+    action = f"UPDATE SET {assignments}" if assignments else "NOTHING"
     return f"{statement} ON CONFLICT ({_names(table.primary_key)}) DO {action}"
+
+
+def _assignment(column: Column[Any]) -> str:
+    name = f'"{column.name}"'
+    value = (
+        f"coalesce(excluded.{name}, {column.table.name}.{name})"
+        if "inline" in column.info
+        else f"excluded.{name}"
+    )
+    return f"{name} = {value}"
 
 
 def _match(key: Sequence[Column[Any]], last: str = "=") -> str:
@@ -245,10 +255,14 @@ def _found(columns: Iterable[Column[Any]]) -> str:
 
 
 @lru_cache(maxsize=2048)
-def _select_sql(table: Table, by: int | tuple[str, ...], count: int | None, lock: str, only: str) -> str:
+def _select_sql(
+    table: Table, by: int | tuple[str, ...], count: int | None, lock: str, only: str, columns: tuple[str, ...]
+) -> str:
     key = list(table.primary_key)[:by] if isinstance(by, int) else [table.c[name] for name in by]
     match = _match(key) + (f" AND {only}" if only else "")
-    return _lookups(table, _wanted(key, count), match, _found(table.columns), count, lock)
+    return _lookups(
+        table, _wanted(key, count), match, _found(table.c[columns] if columns else table.columns), count, lock
+    )
 
 
 @lru_cache(maxsize=256)

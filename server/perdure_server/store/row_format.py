@@ -77,7 +77,7 @@ def run_row(run: Run, is_new: bool) -> Row:
     return (*_run_columns(run), to_json(_run_state(run)).decode(), labels, current.NUMBER)
 
 
-def stage_row(run: Run, stage: Stage, is_new: bool) -> Row:
+def stage_row(run: Run, stage: Stage, is_new: bool, inline: Row = (None, None, None)) -> Row:
     kind, lease, workflow, step, approval = (
         stage.kind,
         stage.lease,
@@ -107,6 +107,7 @@ def stage_row(run: Run, stage: Stage, is_new: bool) -> Row:
         to_json(state, bytes_mode="base64").decode(),
         bytearray(stage.spec if is_new else b""),
         current.NUMBER,
+        *inline,
     )
 
 
@@ -139,8 +140,11 @@ def run_fields(row: Row) -> current.Fields:
 
 
 def stage_fields(row: Row) -> current.Fields:
-    """Return what a stage's row stores, by field name. Only `spec` is not a plain JSON value."""
-    _, position, _, _, *columns, settled, removed, state_json, spec, number = row
+    """Return what a stage's row stores, by field name. Only `spec` is not a plain JSON value.
+
+    The inline columns are left out, since they are not part of a `Stage`.
+    """
+    _, position, _, _, *columns, settled, removed, state_json, spec, number, _, _, _ = row
     fields = dict(zip(_STAGE_COLUMNS, columns, strict=True), position=position, spec=spec)
     fields["settled"], fields["removed"] = bool(settled), bool(removed)
     fields.update(_format(number).stage_fields(from_json(state_json), fields["handler"], spec))

@@ -38,6 +38,11 @@ def _format() -> Column[Any]:
     return Column("format", Integer, nullable=False, server_default="1")
 
 
+def _inline(name: str) -> Column[Any]:
+    """Return a column for an inline value: see `inline.py`. An upsert that has NULL for it leaves it as it is."""
+    return Column(name, Text, info={"inline": True})
+
+
 def _where(condition: str) -> dict[str, Any]:
     return {"sqlite_where": sa.text(condition), "postgresql_where": sa.text(condition)}
 
@@ -105,6 +110,9 @@ stages = Table(
     _required("state", Text),
     _fixed("spec", LargeBinary),
     _format(),
+    _inline("input"),
+    _inline("output"),
+    _inline("first_attempt"),
     Index("perdure_stages_by_parent", "run_id", "parent", "position", **_where("parent IS NOT NULL")),
     Index("perdure_stages_due", "due_at", **_where("due_at IS NOT NULL")),
     Index("perdure_stages_ready", "app", "limiter", "handler", "ready_at", **_where("ready_at IS NOT NULL")),
@@ -128,7 +136,8 @@ Index(
 )
 
 # Inputs, outputs and the other kinds of payload, each under its stage's position. For a signal's payload or a snapshot
-# of the context, `position` is the number of that signal or snapshot.
+# of the context, `position` is the number of that signal or snapshot. A small input or output is in its stage's row
+# instead.
 payloads = Table(
     "perdure_payloads",
     metadata,
@@ -139,7 +148,8 @@ payloads = Table(
     Column("hints", Text),
 )
 
-# The attempts that have ended. The attempt in progress is the lease in its stage's row.
+# The attempts that have ended. The attempt in progress is the lease in its stage's row, and a first attempt that had no
+# error is in that row too.
 attempts = Table(
     "perdure_attempts",
     metadata,

@@ -6,7 +6,7 @@ needs a new module, a new number and a migration. The tests check this against s
 
 A run's state is `RUN`, and a limiter's is `LIMITER`. A stage's state is a list of seven: its `STAGE` list, its
 kind's tag, its kind's `stored_fields`, and its `LEASE`, `WORKFLOW`, `STEP` and `APPROVAL` lists, each of which
-may be null. Bytes are URL-safe base64.
+may be null. Its inline first attempt is `FIRST_ATTEMPT`. Bytes are URL-safe base64.
 """
 
 from typing import Any
@@ -47,6 +47,7 @@ STEP = (
     "entry_at", "given_up_at", "arrival", "place", "input_digest", "continuation", "is_cleanup",
     "is_shielded", "undoes_nothing", "begins_with", "may_compensate",
 )  # fmt: skip
+FIRST_ATTEMPT = ("worker_id", "ready_at", "started_at", "ended_at", "outcome", "result_digest", "tag")
 APPROVAL = ("message", "decision")
 LIMITER = ("held_handlers", "leases", "starts", "start_count", "failures", "failed_at", "stopping")
 

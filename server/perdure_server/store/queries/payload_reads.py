@@ -1,4 +1,4 @@
-"""Reads payloads: the inputs, outputs and other JSON values that are stored apart from their stages."""
+"""Reads payloads: the inputs, outputs and other JSON values that belong to stages, signals and snapshots."""
 
 from collections.abc import Collection, Mapping
 
@@ -7,17 +7,21 @@ from sqlalchemy import Connection
 from perdure_server.core import hints
 from perdure_server.core.changes import Copy
 from perdure_server.core.payloads import PayloadKey
-from perdure_server.store import bulk, tables
+from perdure_server.store import bulk, inline, tables
 
 SMALL_PAYLOAD_BYTES = 4096
 
 
 def payloads(connection: Connection, keys: Collection[PayloadKey], only: str = "") -> dict[PayloadKey, str]:
-    """Return the stored payloads, with their hints attached. `only` is a further SQL condition, as in `bulk.select`."""
-    found = bulk.select(connection, tables.payloads, list(keys), only=only)
-    return {
-        (run_id, position, kind): hints.attach(text, hinted) for run_id, position, kind, text, hinted in found
-    }
+    """Return the stored payloads, with their hints attached.
+
+    `only` is a further SQL condition, as in `bulk.select`, which every inline payload must be small enough to meet.
+    """
+    found = dict(inline.payloads(connection, keys))
+    rows = bulk.select(connection, tables.payloads, [key for key in keys if key not in found], only=only)
+    for run_id, position, kind, text, hinted in rows:
+        found[run_id, position, kind] = hints.attach(text, hinted)
+    return found
 
 
 def small_payloads(connection: Connection, keys: Collection[PayloadKey]) -> dict[PayloadKey, str]:

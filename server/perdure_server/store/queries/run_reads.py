@@ -13,7 +13,7 @@ from perdure_server.core.changes import AttemptKey, EndedAttempt
 from perdure_server.core.model.run import Context, Run
 from perdure_server.core.model.stage import STAGE_BYTES, Stage
 from perdure_server.core.model.unread_signals import Signal
-from perdure_server.store import bulk, row_format, tables
+from perdure_server.store import bulk, inline, row_format, tables
 
 _stage, _signal = tables.stages.c, tables.signals.c
 _STAGES_PER_PAGE = 5_000
@@ -137,5 +137,7 @@ def catch_up(connection: Connection, run: Run, fresh: Run, max_rows: int) -> int
 
 
 def attempts(connection: Connection, keys: Collection[AttemptKey]) -> dict[AttemptKey, EndedAttempt]:
-    found = map(row_format.to_attempt, bulk.select(connection, tables.attempts, list(keys)))
-    return {(attempt.run_id, attempt.position, attempt.number): attempt for attempt in found}
+    found = dict(inline.attempts(connection, keys))
+    for row in bulk.select(connection, tables.attempts, [key for key in keys if key not in found]):
+        found[row[0], row[1], row[2]] = row_format.to_attempt(row)
+    return found

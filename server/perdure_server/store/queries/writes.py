@@ -15,6 +15,7 @@ from perdure_server.core.changes import Changes
 from perdure_server.core.model.run import Run
 from perdure_server.core.payloads import Payload, PayloadKey
 from perdure_server.store import bulk, row_format, tables
+from perdure_server.store.inline import Inliner
 from perdure_server.store.queries import cleanups
 
 Item = TypeVar("Item")
@@ -36,13 +37,17 @@ def finalize(changes: Changes) -> None:
 
 def of_contents(changes: Changes) -> Iterator[bulk.Write]:
     """Yield the writes for everything inside the runs, except masks and copied payloads, which need database reads."""
-    new = changes.new_stages
+    new, inliner = changes.new_stages, Inliner(changes)
     for some in in_groups(changes.stages.items()):
-        yield bulk.upsert(
-            tables.stages, [row_format.stage_row(run, stage, stage in new) for stage, run in some]
-        )
-    yield of_payloads(changes.payloads)
-    yield bulk.upsert(tables.attempts, list(map(row_format.attempt_row, changes.attempts.values())))
+        rows = [
+            row_format.stage_row(run, stage, stage in new, inliner.take(run.id, stage.position))
+            for stage, run in some
+        ]
+        yield bulk.upsert(tables.stages, rows)
+    if inliner.payloads:
+        yield of_payloads(inliner.payloads)
+    if inliner.attempts:
+        yield bulk.upsert(tables.attempts, list(map(row_format.attempt_row, inliner.attempts.values())))
 
     if changes.signals:
         signals = changes.signals.items()

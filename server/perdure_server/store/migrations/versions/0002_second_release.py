@@ -47,6 +47,8 @@ def upgrade() -> None:
     _split_schedules()
     for table in ("perdure_runs", "perdure_stages", "perdure_limiters"):
         op.add_column(table, sa.Column("format", sa.Integer, nullable=False, server_default="1"))
+    for column in ("input", "output", "first_attempt"):
+        op.add_column("perdure_stages", sa.Column(column, sa.Text))
     if op.get_bind().dialect.name == "postgresql":
         _copy_privileges()
         _shut_out_released_servers()
