@@ -67,6 +67,8 @@ class Annotation:
         except pydantic.PydanticUserError as error:
             raise TypeError(str(error)) from None
         self._nodes: dict[int, Node] = {}
+        # The annotation, if it is just one of the classes whose values are written as they are.
+        self.scalar_type = next((each for each in (int, str, bool) if annotation is each), None)
 
     def node(self, schema: Schema | None, config: Any) -> "Node":
         schema = schema or _ANY_SCHEMA

@@ -5,13 +5,14 @@ import sys
 from typing import Any
 
 import pydantic
+import pydantic_core
 
 from perdure._payloads import shapes
 from perdure._payloads.annotations import Annotation, annotation_of
 from perdure._payloads.decode import restoring
 from perdure._payloads.decode.restoring import Restoration
 from perdure._payloads.encode import writing
-from perdure._payloads.encode.describing import SECRETS, Description, PossibleLoss
+from perdure._payloads.encode.describing import SECRETS, Description, PossibleLoss, is_plain_scalar
 from perdure._payloads.encode.round_trip import RoundTrip
 from perdure._payloads.errors import PayloadError, path
 from perdure._payloads.hint_tracking import HintTracker
@@ -25,6 +26,9 @@ def pack(
     value: Any, annotation: Annotation | None, field: str, *, is_input: bool = False, with_hints: bool = True
 ) -> tuple[str, str]:
     """Return the JSON and the hints. An input need not have the annotation's type, since the reader converts it."""
+    if annotation is not None and type(value) is annotation.scalar_type and is_plain_scalar(value):
+        return pydantic_core.to_json(value).decode(), ""
+
     for writer in _writers(value, annotation, is_input):
         try:
             return _pack_by(writer, value, annotation or writer, is_input, with_hints)

@@ -137,7 +137,7 @@ def check_json(text: str, field: str, limit: int = limits.PAYLOAD_BYTES) -> int:
             f"{field} is nested far deeper than the limit of {limits.PAYLOAD_DEPTH}"
         ) from None
 
-    if text.count("[") + text.count("{") > limits.PAYLOAD_DEPTH:
+    if size > limits.PAYLOAD_DEPTH and text.count("[") + text.count("{") > limits.PAYLOAD_DEPTH:
         brackets = _NOT_A_BRACKET.sub("", text)
         depth = max(accumulate(map(_DEPTH_CHANGE.__getitem__, brackets)), default=0)
         if depth > limits.PAYLOAD_DEPTH:

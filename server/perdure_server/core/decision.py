@@ -9,7 +9,7 @@ from math import inf
 from random import Random
 from typing import TYPE_CHECKING
 
-from perdure_server.core.changes import Changes, Copy
+from perdure_server.core.changes import Changes, Copy, EndedAttempt
 from perdure_server.core.costs import LINE_COST, STAGE_COST, CostLimitExceeded
 from perdure_server.core.ids import Ids
 from perdure_server.core.model.run import Run
@@ -48,12 +48,20 @@ class DecisionContext:
     def touch(self, run: Run, stage: Stage | None = None) -> None:
         """Mark the run as changed, and the stage too if one is given, so that their rows are written."""
         changes = self.changes
+        if stage in changes.stages:
+            return
         if run.id not in changes.runs:
             changes.runs[run.id] = run
             changes.cost += LINE_COST * (1 + len(run.labels))
-        if stage is not None and stage not in changes.stages:
+        if stage is not None:
             changes.stages[stage] = run
             self.spend(STAGE_COST + min(stage.size, _LARGEST_ROW_COST))
+
+    def end_attempt(self, run: Run, stage: Stage, attempt: EndedAttempt) -> None:
+        """Store the record of an attempt, replacing any earlier record of it. The stage's row may be what holds it."""
+        self.touch(run, stage)
+        self.changes.attempts[attempt.run_id, attempt.position, attempt.number] = attempt
+        self.changes.ended.append((run, stage, attempt))
 
     def copy(self, original: PayloadKey, key: PayloadKey, size: int) -> None:
         """Store under `key` a copy of the payload `original`, including this transaction's changes to it."""
@@ -65,8 +73,9 @@ class DecisionContext:
             self.spend(size)
 
     def store_for_stage(self, run: Run, stage: Stage, kind: Payload, text: str) -> None:
-        """Store one of a stage's payloads, such as its input or its output."""
-        self.store((run.id, stage.position, kind.value), text)
+        """Store one of a stage's payloads, such as its input or its output. The stage's row may be what holds it."""
+        self.touch(run, stage)
+        self.store((run.id, stage.position, int(kind)), text)
 
     def store(self, key: PayloadKey, text: str) -> None:
         """Store a payload, replacing any earlier payload with the same key."""

@@ -38,15 +38,15 @@ def by_key(*entries: Mapping[str, str | None]) -> dict[str, str]:
 
 def size_with(text: str) -> int:
     """Return the size in bytes of a payload together with its hints."""
-    return truncation.size_of(text) + len(of(text))
+    return truncation.size_of(text) + (len(text.hints) if isinstance(text, _HintedJson) else 0)
 
 
 def check(text: str, field: str) -> int:
     """Check a payload and its hints, and return their size in bytes."""
     size = validation.check_json(text, field)
-    if hints := of(text):
-        check_characters(hints, field)
-        size += len(hints)
+    if isinstance(text, _HintedJson):
+        check_characters(text.hints, field)
+        size += len(text.hints)
         validation.check_size(size, limits.HINTED_PAYLOAD_BYTES, f"{field}, with its hints,")
     return size
 

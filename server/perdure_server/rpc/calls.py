@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 
+from perdure._shared import versions
 from perdure._shared.errors import InvalidRequest, PerdureError, TooLarge
 from perdure._shared.grpc_options import SERVICES
 from perdure._shared.limits import KIB, MIB, REPLY_BYTES
@@ -39,6 +40,7 @@ GRPC_CALL_BYTES = 24 * KIB
 _WAITING_FACTOR = 4
 _MOST_OVERHEAD_BYTES = 96 * MIB
 LARGE_REQUEST_BYTES = 8 * MIB
+_MOST_UNSCANNED_BYTES = 2 * MIB
 _SMALL_REPLY_BYTES = 32 * KIB
 
 
@@ -123,6 +125,9 @@ class Calls:
     async def admit(self, caller: Caller, source: CallSource, method: str, data: bytes) -> Call:
         """Wait until there is room for the request, and parse it."""
         kind = self.request_type(caller, method)
+        if method == "ReportResults" and (call := self._admit_without_scan(caller, source, method, data)):
+            return call
+
         overhead, unknown = await parsing.scan(kind, data, _MOST_OVERHEAD_BYTES)
         if overhead > _MOST_OVERHEAD_BYTES:
             raise TooLarge(
@@ -141,6 +146,24 @@ class Calls:
 
         own_bytes = _CALL_BYTES + (GRPC_CALL_BYTES if source.stream is None else 0)
         return Call(source, method, request, unknown, own_bytes + _WAITING_FACTOR * size, reservation)
+
+    def _admit_without_scan(
+        self, caller: Caller, source: CallSource, method: str, data: bytes
+    ) -> Call | None:
+        """Admit a request that never waits, if there is room for the most memory that it could take.
+
+        Scanning the reports of a busy worker would take a tenth of the server's time. The caller must speak this
+        server's protocol, so that it has no newer enum values.
+        """
+        most = len(data) * parsing.MOST_OVERHEAD_PER_BYTE + _CALL_BYTES
+        if (
+            most > _MOST_UNSCANNED_BYTES
+            or source.version.protocol != versions.PROTOCOL
+            or not self._requests.has_room(caller.fairness_key, most)
+            or (request := parsing.parse_if_known(self._request_types[method], data)) is None
+        ):
+            return None
+        return Call(source, method, request, {}, most, self._requests.charge(caller.fairness_key, most))
 
     async def serve(self, call: Call) -> bytes:
         """Serve an admitted call, and return its serialized response."""

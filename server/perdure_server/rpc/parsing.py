@@ -29,6 +29,9 @@ _LOG_LINE_LEVEL = "perdure.v1.LogLine.level"
 # How many bytes the library allocates for each kind of thing, rounded up a little.
 _FIELD, _MAP_ENTRY, _MESSAGE, _MESSAGE_PER_FIELD, _PACKED_BYTE = 24, 200, 32, 9, 16
 
+# The most memory that a byte of a message can take, as when the message is a list of empty stages.
+MOST_OVERHEAD_PER_BYTE = 128
+
 # Scanning this many fields blocks the event loop for about a millisecond.
 _FIELDS_BETWEEN_YIELDS = 3_000
 
@@ -84,6 +87,14 @@ def parse(kind: type[Parsed], data: bytes) -> Parsed:
         return kind.FromString(data)
     except DecodeError:
         raise _invalid(kind) from None
+
+
+def parse_if_known(kind: type[Parsed], data: bytes) -> Parsed | None:
+    """Parse a message without a scan. Return None if it has an unknown field. Unknown enum values go unnoticed."""
+    message = parse(kind, data)
+    size = message.ByteSize()
+    message.DiscardUnknownFields()
+    return message if message.ByteSize() == size else None
 
 
 def _invalid(kind: type[Message]) -> InvalidRequest:

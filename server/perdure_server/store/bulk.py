@@ -8,7 +8,7 @@ because SQLAlchemy would spend longer on each than the database does.
 from collections.abc import Iterable, Iterator, Sequence
 from enum import StrEnum
 from functools import lru_cache
-from itertools import chain
+from math import nan
 from sqlite3 import SQLITE_LIMIT_VARIABLE_NUMBER
 from typing import Any, NamedTuple
 
@@ -177,7 +177,8 @@ def _chunks(connection: Connection, rows: Sequence[Row]) -> Iterator[tuple[int |
         while left := len(rows) - start:
             count = most if left >= most else min(left, _SQLITE_ROWS_SMALL)
             chunk, start = rows[start : start + count], start + count
-            yield count, list(chain.from_iterable(chunk))
+            # SQLite stores NaN as NULL, and its driver binds NaN ten times as fast as None.
+            yield count, [nan if value is None else value for row in chunk for value in row]
     else:
         # JSON is faster than array parameters, which the driver would convert value by value in Python.
         for start in range(0, len(rows), _POSTGRESQL_ROWS):

@@ -76,9 +76,11 @@ def attempts(
             yield (run_id, position, 1), to_attempt(run_id, position, text)
 
 
+def attempt_fields(text: str) -> current.Fields:
+    return dict(zip(current.FIRST_ATTEMPT, from_json(text), strict=True))
+
+
 def to_attempt(run_id: str, position: int, text: str) -> EndedAttempt:
-    attempt = EndedAttempt(
-        run_id, position, 1, **dict(zip(current.FIRST_ATTEMPT, from_json(text), strict=True))
-    )
+    attempt = EndedAttempt(run_id, position, 1, **attempt_fields(text))
     attempt.outcome = AttemptOutcome(attempt.outcome)
     return attempt

@@ -12,7 +12,7 @@ from google.protobuf.message import Message
 from perdure._shared.errors import NotFound
 from perdure.v1 import pipeline_pb2, run_pb2
 from perdure.v1.worker_service_pb2 import HandlerOffer
-from perdure_server.store import row_format, tables
+from perdure_server.store import inline, row_format, tables
 from perdure_server.views.masking.masker import Masker
 
 _run, _stage = tables.runs.c, tables.stages.c
@@ -37,7 +37,10 @@ def json_lines(connection: sa.Connection, run_id: str) -> Iterator[str]:
 
     stages = sa.select(tables.stages).where(_stage.run_id == run_id).order_by(_stage.position)
     for row in connection.execution_options(yield_per=500).execute(stages):
-        yield line("stage", row, _readable(row_format.stage_fields(row)))
+        first_attempt = row.first_attempt and inline.attempt_fields(row.first_attempt)
+        yield line(
+            "stage", row, _readable(row_format.stage_fields(row)) | {"first_attempt": first_attempt or None}
+        )
 
 
 def _readable(fields: dict[str, Any]) -> dict[str, Any]:

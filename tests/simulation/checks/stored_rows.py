@@ -7,7 +7,7 @@ from perdure._shared.enums import TickOutcome
 from perdure_server.core.model.unread_signals import Signal
 from perdure_server.core.payloads import Payload
 from perdure_server.core.schedules.ticking import Schedule, Tick
-from perdure_server.store import row_format, tables
+from perdure_server.store import inline, row_format, tables
 from tests.simulation.faults.database import DELETED
 
 
@@ -47,6 +47,7 @@ class Stored:
         self.runs = {}
         self.attempts = {}
         self.payloads = {}
+        self._inline = {}
         self.schedules = {}
         self.receipts = set()
         # By run id, and then by position or number. `stages` includes removed stages. `signals` holds whether each
@@ -104,9 +105,12 @@ class Stored:
                 commit.runs[row[0]] = row_format.to_run(row)
             case tables.stages.name:
                 commit.stages[row[0], row[1]] = row_format.to_stage(row)
+                self._read_inline(commit, *row[:2], row[-3:])
             case tables.attempts.name:
+                assert not (row[2] == 1 and self._inline.get((*row[:2], "attempt"))), f"{row} is overridden"
                 commit.attempts[tuple(row[:3])] = row_format.to_attempt(row)
             case tables.payloads.name:
+                assert not self._inline.get(tuple(row[:3])), f"{row} is overridden by an inline value"
                 commit.payloads[tuple(row[:3])] = row[3]
             case tables.context.name:
                 commit.context[row[0], row[1]] = row[3]
@@ -125,12 +129,21 @@ class Stored:
                     schedules.pop(row[1], None)
                 _drop(row[1], commit.ticks, self.ticks)
 
+    def _read_inline(self, commit, run_id, position, texts):
+        """Note the inline values that have changed. A written row also shows those that have not."""
+        for kind, text in zip((Payload.INPUT.value, Payload.OUTPUT.value, "attempt"), texts, strict=True):
+            former, self._inline[run_id, position, kind] = self._inline.get((run_id, position, kind)), text
+            if text and text != former and kind == "attempt":
+                commit.attempts[run_id, position, 1] = inline.to_attempt(run_id, position, text)
+            elif text and (text != former or (run_id, position, kind) not in self.payloads):
+                commit.payloads[run_id, position, kind] = text
+
     def _forget_deleted_runs(self, commit):
         for run_id in commit.deleted_runs:
             for by_run in (commit.runs, self.runs, self.stages, self.signals):
                 by_run.pop(run_id, None)
             _drop(run_id, commit.stages, commit.attempts, commit.payloads, commit.context, commit.signals)
-            _drop(run_id, self.attempts, self.payloads)
+            _drop(run_id, self.attempts, self.payloads, self._inline)
 
 
 def _replace(held, written):

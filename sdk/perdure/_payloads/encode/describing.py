@@ -67,6 +67,14 @@ def record_class(cls: Any) -> RecordClass:
     )
 
 
+def is_plain_scalar(value: Any) -> bool:
+    """Return True for the common values that JSON describes fully, and that need no check."""
+    cls = type(value)
+    if cls is int:
+        return bool(value.bit_length() <= _LONGEST_INTEGER_BITS)
+    return (cls is str and value.isascii()) or value is None or cls is bool
+
+
 class Description:
     """The shapes of a value. The constructor raises `PayloadError` for a value that can't be written.
 
@@ -107,12 +115,10 @@ class Description:
 
     def _visit(self, value: Any, depth: int) -> int:
         """Return the index of the value's shape."""
-        cls: type = type(value)
-        if (cls is str and value.isascii()) or value is None or cls is bool:
-            return 0
-        if cls is int and value.bit_length() <= _LONGEST_INTEGER_BITS:
+        if is_plain_scalar(value):
             return 0
 
+        cls: type = type(value)
         shape = shapes.shape_of_type(cls)
         kind = shape.kind
         if kind in _PLAIN_SCALARS:

@@ -89,8 +89,7 @@ class HandlerRunner:
         context = Context(
             attempt.task, attempt.outbox, attempt.token, served.state, read_outputs, attempt.context_source
         )
-
-        bridge = ThreadBridge(attempt, self._threads)
+        bridge = ThreadBridge(attempt, self._threads, self._loop)
 
         try:
             if attempt.task.lost_leases:

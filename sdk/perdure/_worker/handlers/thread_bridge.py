@@ -35,10 +35,10 @@ class _Request(NamedTuple):
 class ThreadBridge:
     """Gives an attempt a single thread: while that thread waits for the loop, it runs any nested plain calls."""
 
-    def __init__(self, attempt: Attempt, threads: ThreadPool) -> None:
+    def __init__(self, attempt: Attempt, threads: ThreadPool, loop: asyncio.AbstractEventLoop) -> None:
         self._attempt = attempt
         self._threads = threads
-        self._loop = asyncio.get_running_loop()
+        self._loop = loop
         self._open_requests: list[_Request] = []
 
     async def run_on_thread(self, function: Callable[[RunOnLoop], T]) -> T:

@@ -136,11 +136,9 @@ class Reporter:
 
         answers = list(zip(report.results, response.answers, strict=False))
         for attempt, each in answers:
-            is_whole = (
-                not each.discards_turn
-                and not each.keeps_lease
-                and not report.results[attempt].HasField("released")
-            )
+            if each.keeps_lease:
+                continue
+            is_whole = not each.discards_turn and not report.results[attempt].HasField("released")
             attempt.receipt.accepted = each.verdict == wire.VERDICT_ACCEPTED and is_whole
             if each.verdict == wire.VERDICT_FENCED and not attempt.token.cancelled:
                 log.info("stage %r of run %s was superseded", attempt.task.stage, attempt.task.run_id)

@@ -98,7 +98,7 @@ class LocalRunner:
                 if step := is_allowed and self._begin(waiting, now):
                     begun.append(step)
                 else:
-                    attempt.finish(waiting.asking)
+                    attempt.finish(waiting.ask_instead())
                 continue
 
             attempt.stopped = True

@@ -4,7 +4,7 @@ This module decides which steps may be local, and builds their tasks and the mes
 threads and no clock: see `local_runner.py`. `LocalStepTerms` in workflow.proto gives the reason for each condition.
 """
 
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 
 from perdure._shared import limits, step_identity
 from perdure._util import tracing
@@ -21,8 +21,10 @@ _SHORTEST_TIMEOUT_SECONDS = 1
 _MOST_OPEN_STEPS = 32
 _TIMEOUTS = ("timeout_seconds", "progress_timeout_seconds")
 _DEFAULTS = (*_TIMEOUTS, "retry")
+_FIELDS = Stage.DESCRIPTOR.fields_by_name
+_BASIC_FIELDS = {_FIELDS[name] for name in ("name", "handler", "input_json", "input_hints")}
 # The fields that a step's definition may have. Any other option needs the server.
-_PLAIN_FIELDS = {"name", "handler", "input_json", "input_hints", *_DEFAULTS}
+_PLAIN_FIELDS = _BASIC_FIELDS | {_FIELDS[name] for name in _DEFAULTS}
 
 
 class LocalHandler:
@@ -30,7 +32,16 @@ class LocalHandler:
 
     def __init__(self, offer: wire.HandlerOffer) -> None:
         self.offer = offer
-        self.defaults = offer if any(map(offer.HasField, _DEFAULTS)) else None
+        self.has_defaults = any(map(offer.HasField, _DEFAULTS))
+        self._reads_only_input = offer.input_only
+        # What the tasks of all its local steps have in common.
+        timeouts = {name: getattr(offer, name) for name in _TIMEOUTS if offer.HasField(name)}
+        self.task = wire.Task(handler=offer.name, attempt=1, **timeouts)
+
+    @property
+    def needs_naming(self) -> bool:
+        """Whether the handler, its middleware or its span would show the stage's name, key or context."""
+        return not self._reads_only_input or tracing.is_loaded()
 
     @staticmethod
     def can_be(offer: wire.HandlerOffer) -> bool:
@@ -46,14 +57,16 @@ class LocalTurn:
         self._turns = turns
         self._handlers = handlers
         self._terms = terms = attempt.task.turn.local_steps
-        self._limited: Container[str] = terms.limited_handlers
+        self._limited = list(terms.limited_handlers)
         # None if only handlers that read nothing but their input may run.
         self._suffixes = dict(terms.naming.suffixes) if terms.HasField("naming") else None
         self._position = terms.naming.position
-        # The step that has begun, or is to begin next.
+        # The step that is to begin next, and its handler's name.
+        self._next, self.handler = NewStep(), ""
+        # The result that ended with that step, which is left out of it if it has been sent.
+        self._asked_in = wire.Result()
+        # The step that has begun.
         self._step = wire.LocalStep()
-        # The ordinary result that asks the server for that step instead.
-        self.asking = wire.Result()
 
     @classmethod
     def of(
@@ -78,46 +91,42 @@ class LocalTurn:
             return None
 
         local = cls(attempt, instance, turns, handlers)
-        if not local._may_run(turn.steps[0]):
-            return None
-        local.asking = result
-        return local
+        return local if local._take_next(result) else None
 
-    @property
-    def handler(self) -> str:
-        """The name of the next step's handler."""
-        return self.asking.turn.steps[0].stage.handler
+    def ask_instead(self) -> wire.Result:
+        """Return the ordinary result that asks the server for the next step, after the turn has kept its lease."""
+        result, sent = wire.Result(), self._asked_in.turn
+        result.turn.consumed, result.turn.background_error = sent.consumed, sent.background_error
+        result.turn.published.update(sent.published)
+        result.turn.steps.append(self._next)
+        return result
 
     def renew(self, terms: LocalStepTerms) -> bool:
         """Take the terms from the server's answer, and return whether the next step may still be local."""
-        self._limited = terms.limited_handlers
+        self._limited = list(terms.limited_handlers) if terms.ByteSize() else []
         return self.handler not in self._limited
 
     def begin_step(self) -> wire.Task:
         """Return the task for the next step, which the turn must report from now on."""
-        new, given = self.asking.turn.steps[0], self.attempt.task
-        stage, handler = new.stage, self._handlers[new.stage.handler]
-        state = self._instance.state
-        self._step = step = wire.LocalStep(
-            step=new, number=state.recorded_steps, consumed=state.entries, offer=handler.defaults
-        )
-        task = wire.Task(
-            lease_seconds=given.lease_seconds,
-            run_id=given.run_id,
-            stage=stage.name,
-            handler=stage.handler,
-            input_json=stage.input_json,
-            input_hints=stage.input_hints,
-            attempt=1,
-        )
-        for name in _TIMEOUTS:
-            if seconds := getattr(stage, name) or getattr(handler.offer, name):
-                setattr(task, name, seconds)
+        new, given, state = self._next, self.attempt.task, self._instance.state
+        stage, handler = new.stage, self._handlers[self.handler]
+        self._step = step = wire.LocalStep(step=new, number=state.recorded_steps, consumed=state.entries)
+        if handler.has_defaults:
+            step.offer.CopyFrom(handler.offer)
+
+        task = wire.Task()
+        task.CopyFrom(handler.task)
+        task.run_id, task.lease_seconds = given.run_id, given.lease_seconds
+        task.stage, task.input_json, task.input_hints = stage.name, stage.input_json, stage.input_hints
+        if seconds := stage.timeout_seconds:
+            task.timeout_seconds = seconds
+        if seconds := stage.progress_timeout_seconds:
+            task.progress_timeout_seconds = seconds
 
         if self._suffixes is not None:
             stem = step_identity.stem_of(stage.name)
             self._suffixes[stem] = suffix = self._suffixes.get(stem, 0) + 1
-            if _needs_naming(handler):
+            if handler.needs_naming:
                 task.stage = step.name = step_identity.name_of(stem, suffix)
                 self._add_identity(task, new)
             self._position += 1
@@ -147,59 +156,58 @@ class LocalTurn:
 
         If the next step may be local too, the message leaves it out, and asks to keep the lease.
         """
+        step, success = self._step, result.success
         micros = max(self._terms.time_micros + int(turn_seconds * 1e6), self._instance.state.now_micros)
         record = HistoryRecord()
-        entry, success = record.entry, result.success
-        entry.number = self._step.consumed + 1
-        entry.time.seconds, entry.time.nanos = divmod(micros * 1000, 10**9)
-        ended = entry.step_ended
-        ended.step, ended.output_json, ended.output_hints = (
-            self._step.number,
-            success.output_json or "null",
-            success.output_hints,
-        )
+        entry = record.entry
+        entry.number, ended, time = step.consumed + 1, entry.step_ended, entry.time
+        time.seconds, time.nanos = divmod(micros * 1000, 10**9)
+        ended.step, ended.output_json = step.number, success.output_json or "null"
+        ended.output_hints = success.output_hints
 
         message = self._turns.go_on(self.attempt, record)
-        if message is None or message.turn.HasField("stalled"):
+        if message is None or (turn := message.turn).HasField("stalled"):
             return self.report(result, seconds)
 
-        local, turn = message.local_step, message.turn
-        local.CopyFrom(self._step)
+        local = message.local_step
+        local.CopyFrom(step)
         local.result.CopyFrom(result)
         local.seconds, local.entry_micros = seconds, micros
         if result.HasField("patch") or message.HasField("patch"):
             self._suffixes = None
 
         # A cancel or a shield can name the new step, which must then be in the same result.
-        names_step = turn.shielded or (
-            turn.cancels and any(each.step > local.number for each in turn.cancels)
-        )
-        if len(turn.steps) == 1 and not turn.more and not names_step and self._may_run(turn.steps[0]):
-            self.asking = wire.Result()
-            asking = self.asking.turn
-            asking.consumed, asking.background_error = turn.consumed, turn.background_error
-            asking.steps.append(turn.steps.pop())
-            if turn.published:
-                asking.published.update(turn.published)
+        names_step = turn.shielded or (turn.cancels and any(each.step > step.number for each in turn.cancels))
+        if not turn.more and not names_step and self._take_next(message):
+            turn.ClearField("steps")
             local.keeps_lease = True
         return message
 
+    def _take_next(self, result: wire.Result) -> bool:
+        """If the result asks for one step, which may be local, make that the next step and return True."""
+        asked = result.turn.steps
+        if len(asked) != 1 or not self._may_run(new := asked[0]):
+            return False
+        self._next, self.handler, self._asked_in = new, new.stage.handler, result
+        return True
+
     def _may_run(self, new: NewStep) -> bool:
         stage, open_steps = new.stage, self._instance.open_steps
-        handler = self._handlers.get(stage.handler)
-        if handler is None or stage.handler in self._limited or new.HasField("start_run"):
+        handler = self._handlers.get(name := stage.handler)
+        if handler is None or name in self._limited or new.HasField("start_run"):
             return False
-        if _needs_naming(handler) and (self._suffixes is None or "#" in stage.name):
+        if handler.needs_naming and (self._suffixes is None or "#" in stage.name):
             return False
         if len(open_steps) > 1 and (
             len(open_steps) > _MOST_OPEN_STEPS or list(open_steps.kinds()).count(STEP_KIND_HANDLER) > 1
         ):
             return False
-        return (
-            all(field.name in _PLAIN_FIELDS for field, _ in stage.ListFields())
-            and not _has_short_timeout(stage)
-            and stage.ByteSize() <= _MOST_INPUT_BYTES
+
+        fields = {field for field, _ in stage.ListFields()}
+        has_plain_options = fields <= _BASIC_FIELDS or (
+            fields <= _PLAIN_FIELDS and not _has_short_timeout(stage)
         )
+        return has_plain_options and stage.ByteSize() <= _MOST_INPUT_BYTES
 
     def _add_identity(self, task: wire.Task, new: NewStep) -> None:
         given, terms = self.attempt.task, self._terms
@@ -209,11 +217,6 @@ class LocalTurn:
         task.traceparent, task.tracestate = given.traceparent, given.tracestate
         if given.HasField("scheduled_for"):
             task.scheduled_for.CopyFrom(given.scheduled_for)
-
-
-def _needs_naming(handler: LocalHandler) -> bool:
-    """Return whether the handler, its middleware or its span would show the stage's name, key or context."""
-    return not handler.offer.input_only or tracing.is_loaded()
 
 
 def _has_short_timeout(options: Stage | wire.HandlerOffer) -> bool:

@@ -73,15 +73,16 @@ def _add_output(instance: WorkflowInstance, result: wire.Result) -> None:
 
 def _add_steps(instance: WorkflowInstance, turn: wire.TurnResult) -> None:
     """Move as many pending steps into the result as fit. `more` asks the server for another turn for the rest."""
+    state, steps = instance.state, turn.steps
     room, stage_room = _STEPS_BYTES, _STARTED_STAGES
-    while instance.state.pending_steps and room > 0 and stage_room > 0:
-        pending = instance.state.pending_steps.popleft()
-        turn.steps.append(pending.new)
-        room -= pending.new.ByteSize()
-        stage_room -= len(pending.new.start_run.stages)
+    while state.pending_steps and room > 0 and stage_room > 0:
+        steps.append(new := state.pending_steps.popleft().new)
+        if state.pending_steps:
+            room -= new.ByteSize()
+            stage_room -= len(new.start_run.stages)
 
-    instance.state.recorded_steps += len(turn.steps)
-    turn.more = bool(instance.state.pending_steps)
+    state.recorded_steps += len(steps)
+    turn.more = bool(state.pending_steps)
 
 
 def _add_ending(instance: WorkflowInstance, turn: wire.TurnResult) -> None:

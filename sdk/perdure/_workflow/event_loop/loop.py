@@ -23,6 +23,7 @@ from perdure._workflow.event_loop.queues import Queues
 from perdure._workflow.event_loop.scopes import Scope
 
 _SHIELD_CODE, _SLEEP_CODE = asyncio.shield.__code__, asyncio.sleep.__code__
+_IGNORING_EXITS = suppress(SystemExit, KeyboardInterrupt)
 
 # The methods of asyncio's loop that raise an error in a workflow, grouped by what they would use.
 _FORBIDDEN = {
@@ -97,7 +98,7 @@ class WorkflowLoop(NumberingLoop):
                 if not handle.cancelled():
                     # asyncio lets these two exceptions escape from a task. They can be ignored here, because
                     # the task has also stored them as its error.
-                    with suppress(SystemExit, KeyboardInterrupt):
+                    with _IGNORING_EXITS:
                         handle._run()
                 if self._misordered:
                     self._restore_order()

@@ -1,6 +1,7 @@
 """`perdure worker`, which runs an app's handlers until it is told to stop."""
 
 import asyncio
+import gc
 import os
 import threading
 from typing import Annotated
@@ -58,6 +59,9 @@ def worker(
         forced_exit.start()
 
     on_stop_signal(stop)
+    # The imported modules are never freed, so exclude them from garbage collection, and collect less often.
+    gc.freeze()
+    gc.set_threshold(5_000)
     try:
         asyncio.run(serving.run())
     except PerdureError:

@@ -68,7 +68,6 @@ def grant_to_local_step(
     run: Run, stage: Stage, turn: Lease, offer: Offer, started_at: float, ctx: DecisionContext
 ) -> Token:
     """Lease a new step to the worker that began it at `started_at`, under the lease `turn` of its workflow."""
-    stage.created_at = stage.began_at = started_at
     return _grant(run, stage, turn.worker_id, offer, turn.nonce, started_at, ctx)
 
 
@@ -223,10 +222,20 @@ def record_lost_attempt(
 ) -> None:
     """Give a new step a first attempt that was lost, with no lease."""
     stage.attempt_count = HandlerKind.of(stage).loss_count = 1
-    key, error = (run.id, stage.position, 1), failures.stored(_loss(worker_id, 1))
-    attempt = EndedAttempt(*key, worker_id, started_at, started_at, ctx.now, AttemptOutcome.LEASE_LOST, error)
-    ctx.changes.attempts[key] = attempt
-    ctx.changes.ended.append((run, stage, attempt))
+    times, outcome = (started_at, started_at, ctx.now), AttemptOutcome.LEASE_LOST
+    error = failures.stored(_loss(worker_id, 1))
+    ctx.end_attempt(run, stage, EndedAttempt(run.id, stage.position, 1, worker_id, *times, outcome, error))
+
+
+def record_success_under(
+    run: Run, stage: Stage, turn: Lease, started_at: float, ctx: DecisionContext
+) -> None:
+    """Give a new step a first attempt that succeeded under the lease `turn` of its workflow."""
+    stage.attempt_count = 1
+    times, outcome = (started_at, started_at, ctx.now), AttemptOutcome.SUCCEEDED
+    ctx.end_attempt(
+        run, stage, EndedAttempt(run.id, stage.position, 1, turn.worker_id, *times, outcome, tag=turn.tag)
+    )
 
 
 def time_out_turn(run: Run, stage: Stage, ctx: DecisionContext) -> None:

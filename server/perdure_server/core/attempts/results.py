@@ -10,7 +10,7 @@ from perdure._shared import truncation
 from perdure._shared.enums import AttemptOutcome, StageStatus
 from perdure._shared.errors import Conflict, InvalidRequest
 from perdure.v1 import pipeline_pb2
-from perdure.v1.worker_service_pb2 import ContextPatch, Failure, Notes, Result, Success
+from perdure.v1.worker_service_pb2 import ContextPatch, Failure, LocalStep, Notes, Result, Success
 from perdure_server.core import hints
 from perdure_server.core.attempts import concurrency_slots, failures, heartbeat_data, leases, polling
 from perdure_server.core.attempts.tokens import Token
@@ -51,17 +51,17 @@ def _report(run: Run, token: Token, result: Result, digest: str | None, ctx: Dec
     if stage is None:
         return False
 
-    has_local_step = result.HasField("local_step")
-    if has_local_step and local_steps.is_stored(stage, result.local_step):
+    local = result.local_step if result.HasField("local_step") else None
+    if local is not None and local_steps.is_stored(stage, local):
         return True
-    if not has_local_step and stage.status is StageStatus.RUNNING and local_terms.is_overdue(stage, ctx):
+    if local is None and stage.status is StageStatus.RUNNING and local_terms.is_overdue(stage, ctx):
         leases.time_out_turn(run, stage, ctx)
         return False
 
     is_applied, complaint = False, None
     try:
-        if not has_local_step or _apply_local_step(run, stage, result, ctx):
-            _apply(run, stage, result, ctx)
+        if local is None or _apply_local_step(run, stage, result, local, ctx):
+            _apply(run, stage, result, ctx, keeps_lease=local is not None and local.keeps_lease)
             is_applied = True
     except InvalidRequest as error:
         complaint = truncation.cut(str(error), _VALIDATION_ERROR_BYTES)
@@ -73,9 +73,9 @@ def _report(run: Run, token: Token, result: Result, digest: str | None, ctx: Dec
     return is_applied
 
 
-def _apply_local_step(run: Run, stage: Stage, result: Result, ctx: DecisionContext) -> bool:
+def _apply_local_step(run: Run, stage: Stage, result: Result, local: LocalStep, ctx: DecisionContext) -> bool:
     """Store a turn's local step. Return whether the rest of the result counts, and end the turn if it does not."""
-    local, workflow = result.local_step, stage.workflow
+    workflow = stage.workflow
     if local.result.HasField("local_step"):
         raise InvalidRequest("a local step can have no step of its own")
 
@@ -116,9 +116,9 @@ def spawn(
     return len(planned)
 
 
-def _apply(run: Run, stage: Stage, result: Result, ctx: DecisionContext) -> None:
-    patch = result.patch if result.HasField("patch") else None
-    run_context.mask_patch(run, patch, ctx)
+def _apply(run: Run, stage: Stage, result: Result, ctx: DecisionContext, *, keeps_lease: bool) -> None:
+    if patch := result.patch if result.HasField("patch") else None:
+        run_context.mask_patch(run, patch, ctx)
     if result.HasField("notes"):
         heartbeat_data.save_logs(run, stage, result.notes, ctx)
         heartbeat_data.check(result.notes)
@@ -126,7 +126,7 @@ def _apply(run: Run, stage: Stage, result: Result, ctx: DecisionContext) -> None
 
     match result.WhichOneof("outcome"):
         case "turn":
-            turns.apply(run, stage, result.turn, patch, ctx, keeps_lease=result.local_step.keeps_lease)
+            turns.apply(run, stage, result.turn, patch, ctx, keeps_lease=keeps_lease)
         case "success" if stage.workflow is not None:
             raise InvalidRequest("the stage is a workflow, so its result must be a turn")
         case "success":

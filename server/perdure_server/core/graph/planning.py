@@ -56,7 +56,8 @@ def plan(
 
     planned: dict[str, Planned] = {}
     for index, message in enumerate(messages):
-        new = checked(*specs.split(message), run, index)
+        data, input_json = specs.without_input(message)
+        new = checked(specs.read(data), input_json, run, index)
         if new.spec.name in planned or new.spec.name in run.by_name:
             raise InvalidRequest(f"stage {quoted(new.spec.name)}: the name is already taken in this run")
         planned[new.spec.name] = new

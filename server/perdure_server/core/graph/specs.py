@@ -11,7 +11,7 @@ from perdure.v1.worker_service_pb2 import HandlerOffer
 from perdure_server.core import hints
 from perdure_server.core.kinds import registry
 
-_SMALL_BYTES = limits.KIB
+SMALL_BYTES = limits.KIB
 _NO_LABELS: dict[str, str] = {}
 _ATTEMPT_OPTIONS = ("retry", "poll", "timeout_seconds", "progress_timeout_seconds")
 # The fields that only a handler's stage may set, each with its name in the error message.
@@ -75,17 +75,17 @@ _small, _large = lru_cache(maxsize=2_000)(Spec), lru_cache(maxsize=1)(Spec)
 
 def read(data: bytes) -> Spec:
     """Return the spec of a serialized definition. Only the latest large definition is cached, to bound memory."""
-    return _small(data) if len(data) <= _SMALL_BYTES else _large(data)
+    return _small(data) if len(data) <= SMALL_BYTES else _large(data)
 
 
-def split(message: pipeline_pb2.Stage) -> tuple[Spec, str]:
-    """Return a definition's spec and its input."""
-    input_json = hints.attach(message.input_json, message.input_hints)
-    if input_json or message.input_hints:
+def without_input(message: pipeline_pb2.Stage) -> tuple[bytes, str]:
+    """Return a definition, serialized without its input, and that input."""
+    input_json, input_hints = message.input_json, message.input_hints
+    if input_json or input_hints:
         given, message = message, pipeline_pb2.Stage()
         message.CopyFrom(given)
         message.input_json = message.input_hints = ""
-    return read(message.SerializeToString()), input_json
+    return message.SerializeToString(), hints.attach(input_json, input_hints)
 
 
 def attempt_options(message: pipeline_pb2.Stage | HandlerOffer) -> dict[str, Any]:

@@ -141,5 +141,4 @@ def record_attempt(
     attempt = EndedAttempt(
         *key, lease.worker_id, lease.ready_at, lease.started_at, ctx.now, outcome, error, tag=lease.tag
     )
-    ctx.changes.attempts[key] = attempt
-    ctx.changes.ended.append((run, stage, attempt))
+    ctx.end_attempt(run, stage, attempt)

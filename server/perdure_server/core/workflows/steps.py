@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from functools import lru_cache
 
 from google.protobuf.struct_pb2 import ListValue
 
@@ -29,8 +30,6 @@ from perdure_server.core.workflows import compensations, history
 _CLEANUP_BYTES = 8 * limits.MIB
 _DIGEST_LENGTH = 12
 
-_NO_DEPENDENCIES = ListValue()
-
 
 def plan(run: Run, stage: Stage, asked: Sequence[wire.NewStep], consumed: int) -> list[planning.Planned]:
     """Validate and name the steps that code which has seen `consumed` entries asks for, without adding them."""
@@ -48,54 +47,65 @@ def plan(run: Run, stage: Stage, asked: Sequence[wire.NewStep], consumed: int) -
 
     last = run.stages[stage.children[-1]].step if stage.children else None
     number, asked_at = (last.number, last.asked_at) if last else (0, 1)
-    continuation = WorkflowKind.of(stage).continuations
     planned, taken = [], set[str]()
     for index, new in enumerate(asked):
-        child, target = _plan_stage(run, new, index)
-        child.name = _free_name(run, child.name, taken)
         number, asked_at = number + 1, min(max(asked_at, new.entry), consumed)
-        child.step = Step(
-            number,
-            child.kind.step_kind,
-            target,
-            asked_at,
-            hints.size_with(child.input_json),
-            place=step_identity.stored_place(new.place) or str(number),
-            input_digest=step_identity.digest(child.input_json)[:_DIGEST_LENGTH],
-            continuation=continuation,
-            is_cleanup=new.cleanup,
-            may_compensate=new.may_compensate,
-            undoes_nothing=new.undoes_nothing,
-        )
-        planned.append(child)
+        planned.append(_plan_one(run, stage, new, number, asked_at, index, taken))
     if planned:
         planning.check_run_size(run, planned, spare=_CLEANUP_BYTES)
     return planned
 
 
-def _plan_stage(run: Run, new: wire.NewStep, index: int) -> tuple[planning.Planned, str]:
-    """Return the stage for one new step, and the step's target."""
-    given, definition = new.stage, pipeline_pb2.Stage()
-    definition.CopyFrom(given)
-    definition.input_json = definition.input_hints = ""
+def _plan_one(
+    run: Run, stage: Stage, new: wire.NewStep, number: int, asked_at: int, index: int, taken: set[str]
+) -> planning.Planned:
+    """Validate and name the step at this index in a turn. `taken` has the names of the turn's earlier steps."""
+    given, starts_a_run = new.stage, new.HasField("start_run")
+    data, input_json = specs.without_input(given)
+    read = _read_small if len(data) <= specs.SMALL_BYTES else _read
+    spec, target = read(data, starts_a_run)
+
+    child = planning.checked(spec, input_json, run, index)
+    if starts_a_run:
+        child.kind, target = RunStartKind(), new.start_run.name[: limits.NAME_LENGTH]
+    elif not child.kind.step_kind:
+        raise InvalidRequest(f"step {spec.name!r}: a workflow cannot await this kind of stage")
+
+    child.name = _free_name(run, spec.name, taken)
+    child.step = Step(
+        number,
+        child.kind.step_kind,
+        target,
+        asked_at,
+        hints.size_with(input_json),
+        place=step_identity.stored_place(new.place) or str(number),
+        input_digest=step_identity.digest(input_json)[:_DIGEST_LENGTH],
+        continuation=WorkflowKind.of(stage).continuations,
+        is_cleanup=new.cleanup,
+        may_compensate=new.may_compensate,
+        undoes_nothing=new.undoes_nothing,
+    )
+    return child
+
+
+def _read(data: bytes, starts_a_run: bool) -> tuple[specs.Spec, str]:
+    """Return the spec of the stage for a step with this serialized definition, and the step's target."""
+    given, definition = pipeline_pb2.Stage.FromString(data), pipeline_pb2.Stage.FromString(data)
     definition.name = step_identity.stem_of(given.name)
-    definition.depends_on.CopyFrom(_NO_DEPENDENCIES)
+    definition.depends_on.CopyFrom(ListValue())
     definition.continue_on_failure = False
     if given.HasField("wait_for_signal"):
         # The signal's name defaults to the name that the code gave, without the suffix that makes that unique.
         definition.wait_for_signal.signal = given.wait_for_signal.signal or given.name
-    if starts_a_run := new.HasField("start_run"):
+    if starts_a_run:
         # Such a step has no handler. This placeholder only passes validation, and is not kept as its handler.
         definition.handler = "start"
 
-    input_json = hints.attach(given.input_json, given.input_hints)
-    child = planning.checked(specs.read(definition.SerializeToString()), input_json, run, index)
-    if starts_a_run:
-        child.kind = RunStartKind()
-        return child, new.start_run.name[: limits.NAME_LENGTH]
-    if not child.kind.step_kind:
-        raise InvalidRequest(f"step {definition.name!r}: a workflow cannot await this kind of stage")
-    return child, child.kind.step_target(given)
+    spec = specs.read(definition.SerializeToString())
+    return spec, spec.kind.step_target(given)
+
+
+_read_small = lru_cache(maxsize=2_000)(_read)
 
 
 def too_many_stages(run: Run, new_steps: int) -> InvalidRequest:

@@ -58,6 +58,11 @@ def _apply(
     if workflow is None:
         raise InvalidRequest("only a workflow's turn can have a turn result")
 
+    # Between two local steps, a turn usually says only how far the code has come.
+    if keeps_lease and patch is None and _says_only_consumed(turn, workflow):
+        workflow.consumed, workflow.last_turn = workflow.entry_count, stage.attempt_count
+        return
+
     ending = turn.WhichOneof("end")
     if ending == "stalled":
         leases.stall(run, stage, turn.stalled, ctx)
@@ -93,6 +98,14 @@ def _apply(
     else:
         _suspend(run, stage, workflow, turn, planned, ctx)
     workflow.lost_turn = None
+
+
+def _says_only_consumed(turn: TurnResult, workflow: Workflow) -> bool:
+    return (
+        turn.consumed == workflow.entry_count
+        and len(turn.ListFields()) == 1
+        and not (workflow.published or workflow.background_error)
+    )
 
 
 def note_progress(stage: Stage, workflow: Workflow) -> None:

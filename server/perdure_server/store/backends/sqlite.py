@@ -34,6 +34,8 @@ _PRAGMAS = (
     "journal_mode=WAL",
     "synchronous=FULL",
     "fullfsync=ON",
+    # In pages, which makes 16 MB. A page that changes many times between two checkpoints is copied only once.
+    "wal_autocheckpoint=4000",
     f"journal_size_limit={wal.LIMIT_BYTES}",
     # A statement that writes many rows keeps its own rollback journal, which would otherwise go to a temporary
     # file.
