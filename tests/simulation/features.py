@@ -14,6 +14,7 @@ FEATURES = [
     "restores",
     "failovers",
     "pieces",
+    "local_steps",
 ]
 
 
@@ -25,4 +26,4 @@ def choose(seed):
     """
     random = Random(f"features of {seed}")
     share = random.choice([0.15, 0.35, 0.35, 0.7])
-    return [feature for feature in FEATURES if random.random() < share]
+    return [feature for feature in FEATURES if random.random() < (0.6 if feature == "local_steps" else share)]

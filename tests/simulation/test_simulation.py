@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from tests.simulation import features
 from tests.simulation.batch import Batch
 from tests.simulation.faults.injector import KINDS
 from tests.support.cluster import ROOT
@@ -42,6 +43,10 @@ REQUIRED_EVENTS = [
     "crashes between pieces",
     "runs set back",
     "runs lost with the data",
+    "local steps",
+    "local steps promoted",
+    "predictions discarded",
+    "lost turns counted as a step's attempt",
 ]
 # These seeds reach a wait that times out after a rollback, and a step that is cancelled during the grace period
 # after an outage.
@@ -70,12 +75,16 @@ def test_the_promises_hold_on_rare_paths():
         batch.play(seed)
 
 
+def play_without_local_steps(seed):
+    Batch(features=[each for each in features.choose(seed) if each != "local_steps"]).play(seed)
+
+
 def test_a_limiter_that_is_audited_in_the_transaction_that_ends_an_attempt_frees_its_place():
-    Batch().play(6697)
+    play_without_local_steps(6697)
 
 
 def test_an_operation_that_a_failover_loses_before_its_answer_is_not_acknowledged():
-    Batch().play(3648)
+    play_without_local_steps(3648)
 
 
 def digests(hash_seed, first, count):

@@ -29,8 +29,11 @@ def pipeline(name, random, features):
     """Return a random pipeline, and how many signals its run needs in order to end."""
     made = Pipeline(name=name, labels={"tenant": random.choice("xy")}, priority=random.choice([0, 0, 1]))
     loses_data = "restores" in features or "failovers" in features
-    if random.random() < (0.45 if loses_data else 0.3):
+    if random.random() < (0.45 if loses_data or "local_steps" in features else 0.3):
         program = _shortened(programs.random_program(random, random.choice([1, 1, 1, 2])))
+        if "local_steps" in features:
+            before, after = (["chain", label, random.randint(1, 4)] for label in ("before", "after"))
+            program = ["sequence", "whole", before, program, after]
         made.stages.add(name="w", handler="interpret", input_json=json.dumps(program))
         return made, made.stages[0].input_json.count('"signal"')
 
@@ -145,6 +148,9 @@ def result(task, random):
         return wire.Result(failure={"code": "UPSTREAM_ERROR", "retryable": random.random() < 0.9})
 
     made = wire.Result(success={"output_json": json.dumps(its_mark)}, patch={"values_json": {its_mark: "1"}})
+    # A change to the context ends a turn's local steps, so most steps of a chain make none.
+    if task.input_json.startswith(('"before', '"after')) and random.random() < 0.8:
+        made.ClearField("patch")
     if task.input_json == '"ask"':
         made.success.await_approval.CopyFrom(_approval(random))
     if task.input_json == '"poll"' and random.random() < 0.5:

@@ -97,3 +97,16 @@ def runs_a_program(ctx: Context) -> int:
             note("began", ctx)
         raise RuntimeError(f"the program ended with {program.returncode}")
     return ctx.attempt
+
+
+@app.handler
+def crashes_once(crashes: bool, ctx: Context) -> str:
+    note(ctx.idempotency_key, ctx)
+    if crashes and ctx.attempt == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return ctx.stage
+
+
+@app.workflow
+async def crashes_midway() -> list[str]:
+    return [await crashes_once(number == 2) for number in range(4)]

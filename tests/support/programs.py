@@ -61,6 +61,9 @@ class Interpreter:
     async def step(self, label, *_):
         return await workflow.call("h", label)
 
+    async def chain(self, label, length):
+        return [await self.step(f"{label}.{number}") for number in range(length)]
+
     async def sleep(self, label, seconds):
         await asyncio.sleep(seconds)
 

@@ -1271,7 +1271,9 @@ func (*Result_Turn) isResult_Outcome() {}
 // A step that a worker ran, or is running, under its workflow's lease. See `LocalStepTerms`.
 type LocalStep struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	Step  *NewStep               `protobuf:"bytes,1,opt,name=step,proto3" json:"step,omitempty"`
+	// If this is unset, only `keeps_lease` is set. The turn has done something that must be stored before
+	// its first local step begins, such as logging a line.
+	Step *NewStep `protobuf:"bytes,1,opt,name=step,proto3" json:"step,omitempty"`
 	// The step's number in its workflow, so that a step which is sent twice is stored once.
 	Number int32 `protobuf:"varint,2,opt,name=number,proto3" json:"number,omitempty"`
 	// The number of the last entry that the code had been fed when the step began.

@@ -1,5 +1,6 @@
 """What a stage or a step costs in RPCs, commits, statements and rows. Unlike times, counts suit any machine."""
 
+import re
 import sqlite3
 from collections import Counter
 from contextlib import closing
@@ -9,6 +10,7 @@ import pytest
 
 import perdure
 from perdure import App, Pipeline, Stage
+from perdure._worker.workflows import local_runner
 from perdure_server.rpc.calls import Calls
 from tests.support.raw import Raw
 
@@ -16,6 +18,7 @@ STEPS = 20
 # Background work and the client's wait for the result can add a few transactions at any time. A cost of each
 # step would add at least STEPS - 1.
 FEWER_THAN_ONE_PER_STEP = STEPS // 2
+_OUTCOME = re.compile(r"""SUCCEEDED|SUSPENDED["'],""")
 app = App()
 
 
@@ -46,7 +49,8 @@ class Transaction:
 
     @property
     def ends_an_attempt(self):
-        return any(sql.startswith("INSERT INTO perdure_attempts") for sql in self.statements)
+        """SQLite's trace shows each statement with its values, so an attempt's outcome shows wherever it is stored."""
+        return any(sql.startswith("INSERT") and _OUTCOME.search(sql) for sql in self.statements)
 
     @property
     def only_reads_keys(self):
@@ -115,22 +119,39 @@ def client(costs, tmp_path):
         yield made
 
 
-def test_a_pipelines_stage_is_one_call_and_one_commit_of_five_rows(client, costs):
+def test_a_pipelines_stage_is_one_call_and_one_commit_of_three_rows(client, costs):
     assert client.start(chain(STEPS)).result() == 1
 
     assert costs.calls["ReportResults"] == len(costs.of_results()) == STEPS
     assert costs.calls["Lease"] <= 3
-    assert set(costs.of_results()[1:-1]) == {(4, 5)}
+    # The rows are the run's, the ended stage's and the next stage's.
+    assert set(costs.of_results()[1:-1]) == {(2, 3)}
     assert len(costs.others_between_results()) < FEWER_THAN_ONE_PER_STEP
 
 
-def test_a_workflows_step_is_two_calls_and_two_commits_of_five_rows(client, costs):
+def test_a_local_step_is_one_call_and_one_commit_of_three_rows(client, costs, monkeypatch):
+    # On a slow machine these limits would have some of the steps dispatched.
+    for limit in ("_PROMOTE_SECONDS", "_TERMS_SECONDS", "_TURN_SECONDS", "_CODE_SECONDS"):
+        monkeypatch.setattr(local_runner, limit, 60)
+    assert client.start(count_to, STEPS).result() == STEPS
+
+    assert costs.calls["ReportResults"] == len(costs.of_results()) == STEPS
+    assert costs.calls["Lease"] <= 3
+    assert costs.calls["ReadTask"] == 0
+    # The step's row is new. The run's row and the workflow's row are updated.
+    assert set(costs.of_results()) == {(2, 3)}
+    assert len(costs.others_between_results()) < FEWER_THAN_ONE_PER_STEP
+
+
+def test_a_dispatched_step_is_two_calls_and_two_commits(client, costs, monkeypatch):
+    monkeypatch.setattr(local_runner, "_TERMS_SECONDS", -1)
     assert client.start(count_to, STEPS).result() == STEPS
 
     assert costs.calls["ReportResults"] == len(costs.of_results()) == 2 * STEPS + 1
     assert costs.calls["Lease"] <= 3
     assert costs.calls["ReadTask"] == 0
-    assert set(costs.of_results()[1:-1]) == {(4, 5)}
+    # The turn's commit also has a row for its attempt.
+    assert set(costs.of_results()[1:-1]) == {(2, 3), (3, 4)}
     assert len(costs.others_between_results()) < FEWER_THAN_ONE_PER_STEP
 
 
@@ -139,4 +160,4 @@ def test_results_that_come_together_share_their_commit_and_its_statements(client
     with closing(Raw(client.address)) as raw:
         assert len(raw.succeed_and_lease(raw.lease_all())) == 10
 
-    assert costs.of_results() == [(4, 50)]
+    assert costs.of_results() == [(2, 30)]

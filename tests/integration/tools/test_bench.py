@@ -39,12 +39,19 @@ LISTS = (
     *("no filter", "common status", "rare status", "several statuses", "open runs", "common name"),
     *("rare name", "label", "label and status", "name and status", "idempotency key"),
 )
+INTERFACES = (
+    *("plain handlers", "a log line before each step", "models of 2 KB", "steps of 20 ms"),
+    *("a signal before each step", "a gather of 2", "Client on threads", "embedded", "Environment"),
+)
+LAYOUTS = ("2 servers", "4 servers", "1 server, 2 ms away")
 
 FIGURES = {
     "steps": grid(
         (f"Perdure {kind}, SQLite, {steps} steps" for kind in ("pipeline", "workflow") for steps in (3, 30)),
         *(RATE, LATENCY, "p99_latency_ms", "cpu_ms_per_step", "bytes_per_step"),
     ),
+    "interfaces": grid(["async handlers", *INTERFACES], RATE, LATENCY),
+    "servers": grid(["1 server", *LAYOUTS], RATE, LATENCY, "cpu_ms_per_step", "postgresql_cpu_ms_per_step"),
     "idle": grid(["server", "worker"], *FOOTPRINT),
     "signal": grid(["after a signal", "after a handler"], LATENCY),
     "waiting": grid(["server"], *FOOTPRINT),
@@ -83,6 +90,8 @@ FIGURES = {
 }
 
 RATIOS = {
+    "interfaces": grid((f"{name} / async handlers" for name in INTERFACES), RATE),
+    "servers": grid((f"{name} / 1 server" for name in LAYOUTS), "cpu_ms_per_step"),
     "signal": {("after a signal / after a handler", LATENCY)},
     "timers": {("after timers / ready", "stages_per_second")},
     "history": {("20 steps / 2 steps", "ms_per_step")},

@@ -27,6 +27,9 @@ class Clients:
     def start(self):
         random = self._random
         for name in workload.POLICY_NAMES:
+            # Most policies rule out local steps, so the seeds with that feature have fewer.
+            if "local_steps" in self._world.features and random.random() < 0.75:
+                continue
             if random.random() < 0.3:
                 self._put_policy(0, name, partial(self._perhaps_change_policy, name))
             elif random.random() < 0.1:

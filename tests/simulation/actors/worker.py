@@ -1,10 +1,11 @@
 """A simulated worker. It speaks the real protocol, and runs workflow turns with the real SDK."""
 
 import json
-from functools import partial
+from functools import cache, partial
 
 from perdure._shared.errors import PerdureError
 from perdure._worker.attempt import Attempt, released
+from perdure._worker.workflows.local_turn import LocalHandler, LocalTurn
 from perdure._worker.workflows.turns import Turns
 from perdure.v1 import worker_service_pb2 as wire
 from perdure_server.engine.commands.worker_commands import Heartbeat, Lease, ReadTask, Report, Spawn
@@ -16,7 +17,14 @@ from tests.simulation.workload import APP
 from tests.support.programs import interpret
 
 _OFFERS = [interpret._offer, *(wire.HandlerOffer(name=name) for name in workload.HANDLERS)]
-_HANDLER_SET = HandlerSet(APP, wire.LeaseRequest(handlers=_OFFERS).handlers)
+_LOCAL_HANDLERS = {"h": LocalHandler(wire.HandlerOffer(name="h"))}
+
+
+@cache
+def _handler_set(with_local_steps):
+    offers = wire.LeaseRequest(handlers=_OFFERS).handlers
+    offers[0].local_steps = with_local_steps
+    return HandlerSet(APP, offers)
 
 
 class Worker:
@@ -60,10 +68,11 @@ class Worker:
         ).send()
 
     def _asking_for(self, room):
+        offers = _handler_set("local_steps" in self._world.features)
         request = wire.LeaseRequest(
-            worker_id=self.name, handlers=_OFFERS, max_tasks=room, held_tasks=len(self.attempts)
+            worker_id=self.name, handlers=offers.messages, max_tasks=room, held_tasks=len(self.attempts)
         )
-        return lambda: TaskRequest(APP, request, _HANDLER_SET)
+        return lambda: TaskRequest(APP, request, offers)
 
     def _request_tasks(self):
         room = self._capacity - len(self.attempts)
@@ -79,6 +88,7 @@ class Worker:
         for task in tasks:
             attempt = self.attempts[task.lease_token] = Attempt(task, lambda _: None)
             if task.HasField("turn"):
+                attempt.received_at = self._world.timeline.now
                 self._after(0.01, self._take_turn, attempt)
             elif '"spawn"' in task.input_json:
                 request = wire.AppendStagesRequest(
@@ -110,7 +120,34 @@ class Worker:
         except PerdureError:
             result = released()
         require(not result.turn.stalled, "a workflow's history does not replay:", result.turn.stalled)
-        self._report(attempt, result)
+
+        if (turn := LocalTurn.of(attempt, result, self._turns, _LOCAL_HANDLERS)) is None:
+            self._report(attempt, result)
+        elif (message := turn.store_first()) is not None:
+            self._report(attempt, message, turn)
+        else:
+            self._begin_local_step(turn)
+
+    def _begin_local_step(self, turn):
+        task = turn.begin_step()
+        if self._random.random() < 0.15:
+            self._after(0.05, self._report, turn.attempt, turn.report(None, 0.05), turn, task)
+        else:
+            self._after(
+                seconds := self._random.uniform(0.001, 0.05), self._end_local_step, turn, task, seconds
+            )
+
+    def _end_local_step(self, turn, task, seconds):
+        result, turn_seconds = (
+            workload.result(task, self._random),
+            self._world.timeline.now - turn.attempt.received_at,
+        )
+        message = (
+            turn.go_on(result, seconds, turn_seconds)
+            if turn.can_predict(result)
+            else turn.report(result, seconds)
+        )
+        self._report(turn.attempt, message, turn)
 
     def _renew(self):
         self._is_renewing = bool(self.attempts)
@@ -134,17 +171,39 @@ class Worker:
                 self._report(attempt, released())
         self._after(0 if all(state.held for state in states) else 0.5, self._renew)
 
-    def _report(self, attempt, result):
+    def _report(self, attempt, result, turn=None, promoted=None):
+        """Report a result. `turn` is its `LocalTurn`, and `promoted` the task of a local step that is still running."""
         if attempt.stopped:
             return
 
         attempt.stopped, result.lease_token = True, attempt.task.lease_token
         request = wire.ReportResultsRequest(results=[result])
-        wants_more = len(self.attempts) <= self._capacity and self._random.random() < 0.6
+        is_leaving = not (result.local_step.keeps_lease or promoted)
+        wants_more = is_leaving and len(self.attempts) <= self._capacity and self._random.random() < 0.6
         task_request = self._asking_for(1) if wants_more else lambda: None
-        self._call(lambda: Report(APP, request, task_request()), partial(self._on_verdict, attempt))
+        on_verdict = partial(self._on_verdict, attempt, result, turn, promoted)
+        self._call(lambda: Report(APP, request, task_request()), on_verdict)
 
-    def _on_verdict(self, attempt, answer):
-        attempt.receipt.accepted = answer.answers[0].verdict == wire.VERDICT_ACCEPTED
+    def _on_verdict(self, attempt, result, turn, promoted, response):
+        (answer,), tasks = response.answers, list(response.tasks)
+        if answer.keeps_lease:
+            attempt.stopped = False
+            if (
+                answer.HasField("local_steps")
+                and turn.renew(answer.local_steps)
+                and self._random.random() < 0.9
+            ):
+                self._begin_local_step(turn)
+            else:
+                self._report(attempt, turn.ask_instead())
+            return
+
+        is_whole = not (answer.discards_turn or result.local_step.keeps_lease)
+        attempt.receipt.accepted = answer.verdict == wire.VERDICT_ACCEPTED and is_whole
         del self.attempts[attempt.task.lease_token]
-        self._begin(answer.tasks)
+        if answer.step_lease_token:
+            promoted.lease_token = answer.step_lease_token
+            tasks.append(promoted)
+            self._world.tally["local steps promoted"] += 1
+        self._world.tally["predictions discarded"] += answer.discards_turn
+        self._begin(tasks)

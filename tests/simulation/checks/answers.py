@@ -8,11 +8,13 @@ from perdure_server.engine.commands.control_commands import Signal
 from perdure_server.engine.commands.run_commands import AwaitRun, Start
 from perdure_server.engine.commands.schedule_commands import Trigger
 from perdure_server.engine.commands.worker_commands import Report
+from tests.simulation.checks import local_steps
 from tests.simulation.timeline import require
 
 
 class Answers:
-    def __init__(self, timeline, stored, tally):
+    def __init__(self, timeline, stored, local_steps, tally):
+        self._local_steps = local_steps
         self._timeline = timeline
         self._stored = stored
         self._tally = tally
@@ -46,6 +48,7 @@ class Answers:
 
         for task in getattr(answer, "tasks", ()):
             self._task(Token.parse(task.lease_token))
+        self._local_steps.check_answer(command, answer)
         if command.request_id:
             self._same_as_before(command.request_id, answer)
 
@@ -88,6 +91,9 @@ class Answers:
             case Signal() if command.request.run_id not in self.deleted_runs:
                 self._signal(command.request)
             case Report():
+                for result, each in zip(command.results, answer.answers, strict=True):
+                    if result.token.run_id not in self.deleted_runs:
+                        local_steps.check_is_stored(stored, result, each)
                 for token, digest, verdict in self._verdicts(command, answer):
                     attempt = stored.attempts.get(token.key)
                     is_stored = attempt is not None and attempt.result_digest == digest
@@ -130,10 +136,10 @@ class Answers:
     def _verdicts(self, command, answer):
         """Yield the token, digest and verdict of each result.
 
-        Skip those of deleted runs, whose attempts are deleted too.
+        Skip those of deleted runs, whose attempts are deleted too, and those that did not ask to end their attempts.
         """
         for result, each in zip(command.results, answer.answers, strict=True):
-            if result.token.run_id not in self.deleted_runs:
+            if result.token.run_id not in self.deleted_runs and not result.message.local_step.keeps_lease:
                 yield result.token, result.digest, each.verdict
 
     def _awaited_state(self, command, standing):

@@ -12,8 +12,7 @@ def check(commit, applied, tally):
             tally["resumes"] += former.paused and any(isinstance(each, Resume) for each in applied[run_id])
 
     for (run_id, position), stage in commit.stages.items():
-        has_begun = stage.attempt_count > getattr(commit.former_stages[run_id, position], "attempt_count", 0)
-        is_paused = commit.runs[run_id].paused
+        has_begun, is_paused = commit.has_leased((run_id, position)), commit.runs[run_id].paused
         require(not (has_begun and is_paused), "an attempt began in a paused run:", run_id, stage.name)
 
     asked = {run_id for run_id, commands in applied.items() if any(isinstance(c, Delete) for c in commands)}

@@ -56,6 +56,9 @@ class Limits:
         self._has_lost_data, self._follows_breakers = True, False
         self._starts.clear()
 
+    def has_limit_for(self, handler):
+        return any(policy.handler in ("", handler) for policy in self._policies.values())
+
     def note_clock_jump(self):
         self._starts.clear()
 
@@ -64,9 +67,7 @@ class Limits:
         # outcome.
         self._follows_breakers &= not commit.deleted_runs
         begun = [
-            (*key, stage.attempt_count)
-            for key, stage in commit.stages.items()
-            if stage.attempt_count > getattr(commit.former_stages[key], "attempt_count", 0)
+            (*key, stage.attempt_count) for key, stage in commit.stages.items() if commit.has_leased(key)
         ]
         for policy in self._policies.values():
             follows_breaker = policy.HasField("breaker") and self._follows_breakers

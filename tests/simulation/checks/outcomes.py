@@ -28,6 +28,11 @@ class Outcomes:
             for key, attempt in commit.attempts.items()
             if (result := self._result_of(commit, key, attempt)) and result.HasField("success")
         }
+        successes |= {
+            (*key, 1): local.result
+            for key, local in commit.local_steps.items()
+            if getattr(commit.attempts.get((*key, 1)), "outcome", None) == "SUCCEEDED"
+        }
         self._successes_are_whole(commit, successes)
         self._progress_and_spawns_are_fenced(commit)
 
@@ -78,7 +83,7 @@ class Outcomes:
         for (run_id, position, _), result in successes.items():
             former, success = self._before(commit, run_id, position), result.success
             patched |= {(run_id, key) for key in result.patch.values_json}
-            if not polls.is_met(former, former.kind.poll_count + 1, success.output_json):
+            if former and not polls.is_met(former, former.kind.poll_count + 1, success.output_json):
                 continue
 
             appended |= {(run_id, stage.name) for stage in success.append}

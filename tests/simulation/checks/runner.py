@@ -6,6 +6,7 @@ from math import inf
 from tests.simulation.checks import approvals, controls, polls, promptness, reruns, results, ticks, waits
 from tests.simulation.checks.answers import Answers
 from tests.simulation.checks.limits import Limits
+from tests.simulation.checks.local_steps import LocalSteps
 from tests.simulation.checks.outcomes import Outcomes
 from tests.simulation.timeline import require
 
@@ -23,7 +24,8 @@ class Checks:
         # after a crash.
         self.limiters_update_at_once = {"contended", "locked limiter"}.isdisjoint(world.faults.kinds)
         self.limits = Limits(world.stored, world.tally, follows_breakers=self.limiters_update_at_once)
-        self.answers = Answers(world.timeline, world.stored, world.tally)
+        self._local_steps = LocalSteps(world.stored, self.limits, world.tally)
+        self.answers = Answers(world.timeline, world.stored, self._local_steps, world.tally)
 
         self._world = world
         self._outcomes = Outcomes(world.stored)
@@ -39,6 +41,7 @@ class Checks:
         promptness.check(self._world, clock)
         for command in commands:
             self._outcomes.note_command(command)
+            self._local_steps.note_command(command)
             self._commands[command.request_id] = command
 
     def after_commit(self, written):
@@ -49,6 +52,7 @@ class Checks:
         """
         world, stored, tally, clock = self._world, self._world.stored, self._world.tally, self.clock
         commit = stored.apply_commit(written)
+        commit.local_steps = self._local_steps.find_in(commit)
         for (run_id, _), stage in sorted(commit.stages.items()):
             world.timeline.note(
                 "stage", run_id, stage.name, stage.status.value, stage.attempt_count, stage.limiter

@@ -37,6 +37,16 @@ class Commit:
     deleted_runs: dict = field(default_factory=dict)
     # The keys of the stages that were reset or removed.
     taken_back: set = field(default_factory=set)
+    # The local steps that were added, as they were reported, by their stages' keys. See local_steps.py.
+    local_steps: dict = field(default_factory=dict)
+
+    def has_leased(self, key):
+        """Return whether the server began an attempt at the stage. A local step's attempt had begun before."""
+        stage = self.stages[key]
+        if key in self.local_steps and stage.attempt_count == 1:
+            return False
+        is_only_loss = stage.attempt_count == 1 and stage.lease is None and self.former_stages[key] is None
+        return stage.attempt_count > getattr(self.former_stages[key], "attempt_count", 0) and not is_only_loss
 
 
 class Stored:

@@ -7,7 +7,8 @@ from itertools import zip_longest
 from tests.simulation.timeline import InvariantViolation, require
 from tests.simulation.workflows.world import World
 
-# Running a seed again without interruptions nearly doubles its cost, so only every second seed is compared.
+# Running a seed again without interruptions nearly doubles its cost, so only every second seed is compared. The other
+# seeds have local steps, since which steps are local depends on the workers' caches.
 _COMPARED_EVERY = 2
 
 
@@ -16,11 +17,12 @@ class Batch:
     tally: Counter = field(default_factory=Counter)
     failed: list = field(default_factory=list)
 
-    def play(self, seed, on_trace=None):
-        world = World(seed, is_interrupted=True)
+    def play(self, seed, on_trace=None, *, allows_local_steps=True):
+        is_compared = seed % _COMPARED_EVERY == 0
+        world = World(seed, is_interrupted=True, has_local_steps=allows_local_steps and not is_compared)
         try:
             world.play()
-            if seed % _COMPARED_EVERY == 0:
+            if is_compared:
                 _compare(world, World(seed, is_interrupted=False))
         except (InvariantViolation, Exception) as error:
             self.failed.append(seed)

@@ -28,6 +28,10 @@ REQUIRED_EVENTS = [
     "pauses",
     "reruns from the failure, ended",
     "reruns of a workflow, open",
+    "local steps",
+    "local steps promoted",
+    "predictions discarded",
+    "turns stored before their first local step",
 ]
 RARER_EVENTS = [
     "continuations of the top workflow from a task",
@@ -63,5 +67,5 @@ def test_generated_workflows_come_out_right(seeds, events):
 @pytest.mark.parametrize("seed", [7344, 8750, 9829, 9852])
 def test_an_outcome_that_was_delayed_on_one_server_enters_the_history_on_another(seed):
     batch = Batch()
-    batch.play(seed)
+    batch.play(seed, allows_local_steps=False)
     assert batch.tally["seeds"] == 1

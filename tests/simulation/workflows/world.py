@@ -15,13 +15,13 @@ from google.protobuf.json_format import MessageToDict
 from perdure._definitions.pipeline import Pipeline, pipeline_message
 from perdure._definitions.stage import Stage
 from perdure._shared.errors import Conflict, HistoryMismatch, PerdureError
+from perdure._shared.step_identity import idempotency_key
 from perdure._worker.attempt import Attempt, released
 from perdure._worker.workflows.turns import Turns
 from perdure.testing import replay
 from perdure.v1 import run_service_pb2 as run_wire
 from perdure.v1 import worker_service_pb2 as wire
 from perdure_server.core.attempts.tokens import Token
-from perdure_server.core.model.idempotency import key_of
 from perdure_server.core.payloads import Payload
 from perdure_server.engine.commands.run_commands import Start
 from perdure_server.engine.commands.worker_commands import Lease, ReadTask, Report
@@ -35,6 +35,7 @@ from perdure_server.views.waiting.waiting_on import WaitExplainer
 from tests.simulation.timeline import require
 from tests.simulation.workflows import interpreter, programs
 from tests.simulation.workflows.event_logs import EventLogs
+from tests.simulation.workflows.local_steps import LocalSteps
 from tests.simulation.workflows.operator import Operator, name_of
 from tests.simulation.workflows.provider import Provider
 from tests.simulation.workflows.servers import Servers
@@ -50,7 +51,7 @@ _MOST_EVENTS = 1500
 
 
 class World:
-    def __init__(self, seed, *, is_interrupted):
+    def __init__(self, seed, *, is_interrupted, has_local_steps=False):
         self.event_random, self.interruption_random = event_random, interruption_random = (
             Random(seed),
             Random(f"luck {seed}"),
@@ -67,21 +68,30 @@ class World:
             self._on_commit,
         )
         self._is_interrupted = is_interrupted
-        self._workers = [
-            Turns(each)
-            for each in (interruption_random.choice([[0], [9, 9, 1], [9]]) if is_interrupted else [99])
-        ]
+        # A worker that caches no workflow runs no local step.
+        caches = (
+            interruption_random.choice([[1 if has_local_steps else 0], [9, 9, 1], [9]])
+            if is_interrupted
+            else [99]
+        )
+        self._workers = [Turns(each) for each in caches]
         self._crash_rate = event_random.choice([0, 0.05, 0.3])
         self._failure_rate = event_random.choice([0, 0.15, 0.15, 0.4])
         # The chance that the workflows take all their turns before the next event. Otherwise events pile up between
         # turns.
         self._promptness = event_random.choice([0.2, 0.5, 0.9])
 
-        self._turns, self._attempts = [], []
+        self._turns, self.attempts = [], []
         # `_started` holds the ids of all runs that workflows have started, and `_new_runs` those not checked yet.
         self._started, self._new_runs = set(), []
         # The trace shows a number for each idempotency key, since the keys differ with and without interruptions.
         self._key_names = {}
+        # The idempotency key that each stored step has until it first completes.
+        self.first_keys = set()
+        self._workflows = wire.LeaseRequest(handlers=_WORKFLOWS).handlers
+        for offer in self._workflows:
+            offer.local_steps = has_local_steps
+        self._local_steps = LocalSteps(self)
         self.operator = Operator(self)
 
     def play(self):
@@ -144,7 +154,12 @@ class World:
                 self.run = run if run.stages else self.run
                 for stage in txn.ctx.changes.new_stages:
                     if stage.step is not None:
-                        self.provider.note_step(key_of(run, stage), stage.step.input_digest)
+                        key = _key_before(run, stage, txn.ctx.changes)
+                        self.provider.note_step(key, stage.step.input_digest)
+                        self.first_keys.add(key)
+                for _, stage, attempt in txn.ctx.changes.ended:
+                    if stage.handler == "provide" and attempt.outcome == "SUCCEEDED":
+                        self.provider.note_finished(_key_before(run, stage, txn.ctx.changes))
             elif run.id not in self._started:
                 self._started.add(run.id)
                 self._new_runs.append(run)
@@ -171,7 +186,9 @@ class World:
             if not self.operator.acts():
                 self._do_something()
 
-        while self._attempts:
+        while self._local_steps.running:
+            self._local_steps.end_one()
+        while self.attempts:
             self._end_attempt()
         self._check_end()
 
@@ -181,7 +198,8 @@ class World:
             (3, self._turns, self._take_turn),
             (3, self._has_ready(_WORKFLOWS), self._lease_turns),
             (8, self._has_ready(_HANDLERS), self._lease_attempts),
-            (4, self._attempts, self._end_attempt),
+            (4, self.attempts, self._end_attempt),
+            (4, self._local_steps.running, self._local_steps.end_one),
             (0.7, due_at, lambda: self._move_to(due_at)),
         ]
         possible = [(weight, action) for weight, is_possible, action in choices if is_possible]
@@ -232,23 +250,30 @@ class World:
         return sorted(self.ask(Lease(TaskRequest(APP, request))).tasks, key=_position)
 
     def _lease_turns(self):
-        for task in self._lease(_WORKFLOWS):
+        for task in self._lease(self._workflows):
             self.note("a turn is leased of", _name(task))
             self._turns.append((task, self.event_logs.begin(self.run, task)))
 
     def _lease_attempts(self):
         for task in self._lease(_HANDLERS):
-            intent = json.loads(task.input_json)
-            self.note(_name(task), "begins:", intent, "under key", self._key_name(task.idempotency_key))
-            self.provider.note_attempt(intent, task.idempotency_key)
-            self._attempts.append(task)
+            self.note_attempt(task)
+            self.attempts.append(task)
+
+    def note_attempt(self, task):
+        intent = json.loads(task.input_json)
+        self.note(_name(task), "begins:", intent, "under key", self._key_name(task.idempotency_key))
+        self.provider.note_attempt(intent, task.idempotency_key)
 
     def _key_name(self, key):
         return self._key_names.setdefault(key, len(self._key_names) + 1)
 
     def _end_attempt(self):
+        task = self.attempts.pop(self.event_random.randrange(len(self.attempts)))
+        self._report(task, self.outcome_of(task))
+
+    def outcome_of(self, task):
+        """Choose how a step's attempt ends, apply its effect if it has one, and return its result."""
         event_random = self.event_random
-        task = self._attempts.pop(event_random.randrange(len(self._attempts)))
         intent, roll = json.loads(task.input_json), event_random.random()
         if roll < 0.05:
             outcome, result = "is handed back", released()
@@ -263,39 +288,40 @@ class World:
         if has_effect:
             self.provider.apply(intent, task.idempotency_key)
             self.tally["steps that failed after their effect"] += outcome == "fails"
-        if self._report(task, result) and outcome == "succeeds":
-            self.provider.note_finished(task.idempotency_key)
+        return result
 
     def _take_turn(self):
         self._fire_timers()
         task, event_log = self._turns.pop(self.event_random.randrange(len(self._turns)))
         is_lost, attempt = self.event_random.random() < 0.07, Attempt(task, lambda _: None)
-        result = self._run_code(attempt) if self._is_interrupted or not is_lost else None
+        worker = (
+            self.interruption_random.choice(self._workers) if self._is_interrupted or not is_lost else None
+        )
+        result = worker and self._run_code(worker, attempt)
         if is_lost:
             self.tally["turns lost"] += 1
             self._report(task, released())
-            return
+        elif not self._local_steps.take_over(worker, attempt, result, event_log):
+            self.report_turn(attempt, result, event_log)
 
+    def report_turn(self, attempt, result, event_log):
         require(not result.turn.stalled, "a workflow stalls:", result.turn.stalled)
         events = [json.loads(line.message) for line in result.notes.logs if line.message.startswith("[")]
 
         def on_accepted():
-            attempt.receipt.accepted = True
+            attempt.receipt.accepted = not result.local_step.keeps_lease
             event_log.events += events
-            self.note("turn of", _name(task), *events, *_summary(result.turn))
+            self.note("turn of", _name(attempt.task), *events, *_summary(result.turn))
             # Another task's error won over `continue_as_new`, so no next continuation will release the resources
             # that were handed on to it.
             if result.turn.HasField("failure"):
                 for (resource,) in event_log.details_of("hands on"):
                     self.provider.exempt(resource)
 
-        self._report(task, result, on_accepted)
+        return self._report(attempt.task, result, on_accepted)
 
-    def _run_code(self, attempt):
-        """Run the turn on a random worker.
-
-        If the turn was superseded, the worker notices only when it reads the history.
-        """
+    def _run_code(self, worker, attempt):
+        """Run the turn. If it was superseded, the worker notices only when it reads the history."""
 
         def read(request):
             self.tally["histories read again"] += 1
@@ -306,7 +332,7 @@ class World:
 
         handler = interpreter.app.handlers[attempt.task.handler]
         try:
-            return self.interruption_random.choice(self._workers).take(handler, attempt, read)
+            return worker.take(handler, attempt, read)
         except Conflict:
             return released()
 
@@ -314,12 +340,12 @@ class World:
         def on_answer(response):
             (answer,) = response.answers
             require(answer.verdict != wire.VERDICT_INVALID, "a result is refused:", answer.message)
-            if answer.verdict == wire.VERDICT_ACCEPTED:
+            if answer.verdict == wire.VERDICT_ACCEPTED and not answer.discards_turn:
                 on_accepted()
 
         result.lease_token = task.lease_token
         response = self.ask(Report(APP, wire.ReportResultsRequest(results=[result])), on_answer)
-        return response.answers[0].verdict == wire.VERDICT_ACCEPTED
+        return response.answers[0]
 
     # What must hold whenever the run has ended.
 
@@ -354,12 +380,19 @@ class World:
             require(False, "the exported history does not replay:", str(mismatch))
 
 
+def _key_before(run, stage, changes):
+    """Return the stage's key as it was before the attempt that has completed it in this transaction, if one has."""
+    attempt = changes.attempts.get((run.id, stage.position, stage.attempt_count))
+    has_completed = attempt is not None and attempt.outcome == "SUCCEEDED"
+    return idempotency_key(run.id, stage.key, stage.completions - has_completed)
+
+
 def _position(task):
     return Token.parse(task.lease_token).position
 
 
 def _name(task):
-    return f"{task.handler}:{_position(task)}"
+    return f"{task.handler}:{_position(task) if task.lease_token else task.stage}"
 
 
 def _summary(turn):

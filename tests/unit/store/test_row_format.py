@@ -10,22 +10,27 @@ from pathlib import Path
 import pytest
 
 from perdure import Unavailable
+from perdure_server.core.changes import EndedAttempt
 from perdure_server.core.kinds.registry import BY_TAG
 from perdure_server.core.model.lease import Lease
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Approval, Stage
 from perdure_server.core.model.workflow import Step, Workflow
 from perdure_server.core.policies.limiter import Limiter
-from perdure_server.store import row_format, tables
+from perdure_server.store import inline, row_format, tables
 from perdure_server.store.formats import format_2
 
 GOLDEN = json.loads(Path(__file__).with_name("golden_rows.json").read_text())
 DECODERS = {"runs": row_format.to_run, "stages": row_format.to_stage, "limiters": row_format.to_limiter}
 
 STAGE_CACHES = {"size", "dependents", "children", "settled_prerequisites", "settled_children", "sources"}
-WORKFLOW_CACHES = {"entries", "entry_times", "stopping_steps", "held_outcomes"}
+WORKFLOW_CACHES = {"entries", "entry_times", "stopping_steps", "held_outcomes", "is_idle"}
 RUN_INDEXES = {each.name for each in fields(Run) if each.default_factory is not MISSING} - set(format_2.RUN)
-NOT_STORED = {Stage: STAGE_CACHES, Workflow: WORKFLOW_CACHES, Run: {*RUN_INDEXES, "stored_status"}}
+NOT_STORED = {
+    Stage: STAGE_CACHES,
+    Workflow: WORKFLOW_CACHES,
+    Run: {*RUN_INDEXES, "stored_status", "suffixes_known_to"},
+}
 
 
 def stored_names(record):
@@ -62,12 +67,20 @@ def test_a_golden_row_of_the_current_format_is_written_as_it_was_read(golden):
     decoded = DECODERS[golden["table"]](row)
     if isinstance(decoded, Stage):
         run = Run(row[0], row[2], "", {}, 0, None, None, 0, 0, 0, version=row[3])
-        written = row_format.stage_row(run, decoded, is_new=True)
+        written = row_format.stage_row(run, decoded, is_new=True, inline=row[-3:])
     elif isinstance(decoded, Run):
         written = row_format.run_row(decoded, is_new=True)
     else:
         written = row_format.limiter_row(decoded)
     assert list(written) == row
+
+
+def test_an_inline_attempt_decodes_to_the_same_fields():
+    text = '["worker",1.5,2.5,3.5,"SUCCEEDED","digest","tag"]'
+    expected = EndedAttempt(
+        "run", 4, 1, "worker", 1.5, 2.5, 3.5, "SUCCEEDED", result_digest="digest", tag="tag"
+    )
+    assert inline.to_attempt("run", 4, text) == expected
 
 
 def test_the_golden_rows_cover_every_kind():

@@ -16,9 +16,11 @@ from lib.benchmark.scenarios import (
     handler_costs,
     history,
     idle,
+    interfaces,
     languages,
     large,
     overload,
+    servers,
     signals,
     startup,
     steps,
@@ -36,6 +38,8 @@ from lib.processes import interruptible
 
 SCENARIOS: dict[str, Callable[[Settings], Result]] = {
     "steps": steps.run,
+    "interfaces": interfaces.run,
+    "servers": servers.run,
     "idle": idle.run,
     "signal": signals.run,
     "waiting": waiting.run,

@@ -6,7 +6,11 @@ import time
 from dataclasses import dataclass
 from functools import cache
 
+from pydantic import BaseModel
+
 from perdure import App, Context, Stage, workflow
+
+SLOW_STEP_SECONDS = 0.02
 
 app = App()
 
@@ -81,6 +85,64 @@ async def increment(number: int) -> int:
 @app.workflow
 async def count_to(steps: int) -> int:
     return await _count_in_steps(steps)
+
+
+@app.handler
+def increment_on_a_thread(number: int) -> int:
+    return number + 1
+
+
+@app.handler
+async def increment_slowly(number: int) -> int:
+    await asyncio.sleep(SLOW_STEP_SECONDS)
+    return number + 1
+
+
+@app.workflow
+async def count_with(request: tuple[str, int]) -> int:
+    """Take this many steps with the handler of this name, logging a line before each if the name is empty."""
+    (name, steps), counted = request, 0
+    for _ in range(steps):
+        if not name:
+            workflow.log.info("counted %d", counted)
+        counted = await app.handlers[name or increment.name](counted)
+    return counted
+
+
+class Line(BaseModel):
+    product: str
+    quantity: int
+    price: float
+
+
+class Order(BaseModel):
+    """About 2 KB of JSON."""
+
+    revision: int
+    lines: list[Line]
+
+
+@app.handler
+async def revise(order: Order) -> Order:
+    return Order(revision=order.revision + 1, lines=order.lines)
+
+
+@app.workflow
+async def count_in_models(steps: int) -> int:
+    lines = [Line(product=f"product-{number}", quantity=number, price=9.5) for number in range(40)]
+    order = Order(revision=0, lines=lines)
+    for _ in range(steps):
+        order = await revise(order)
+    return order.revision
+
+
+@app.workflow
+async def answer_pings(steps: int) -> int:
+    counted = 0
+    for _ in range(steps):
+        counted = await increment(await workflow.wait_for_signal("ping", int))
+        workflow.values["pong"] = counted
+    return counted
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,7 @@ class Speed:
     p99_latency_ms: float
     cpu_ms_per_step: float
     lone_runs: int
+    loaded_steps: int
     steps_done: int
 
 
@@ -37,11 +38,13 @@ async def measure(
     in_flight: int = IN_FLIGHT,
     *,
     steps: int = STEPS,
+    around_load: Callable[[], None] = lambda: None,
 ) -> Speed:
     """Measure latency with one run at a time for half of `seconds`, then throughput with `in_flight` runs for
     `seconds`.
 
-    The CPU time is that of this process and of `pids` during the second part.
+    The CPU time is that of this process and of `pids` during the second part, and `around_load` is called before
+    and after that part.
     """
 
     async def timed_run() -> float:
@@ -61,11 +64,13 @@ async def measure(
     warm_up = await timed_runs(_WARM_UP_SECONDS)
     lone = sorted(await timed_runs(seconds / 2))
 
+    around_load()
     cpu_before = cpu_seconds(pids)
     start = time.perf_counter()
     callers = await asyncio.gather(*(timed_runs(seconds) for _ in range(in_flight)))
     elapsed = time.perf_counter() - start
     cpu_used = cpu_seconds(pids) - cpu_before
+    around_load()
 
     loaded_steps = steps * sum(map(len, callers))
     return Speed(
@@ -74,5 +79,6 @@ async def measure(
         p99_latency_ms=lone[math.ceil(len(lone) * 0.99) - 1] * 1000,
         cpu_ms_per_step=cpu_used / loaded_steps * 1000,
         lone_runs=len(lone),
+        loaded_steps=loaded_steps,
         steps_done=loaded_steps + steps * (len(warm_up) + len(lone)),
     )

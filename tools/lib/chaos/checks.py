@@ -6,11 +6,11 @@ from itertools import accumulate
 
 from lib.chaos.deployment import LEASE_SECONDS
 from lib.chaos.evidence import Evidence, stored_result, stored_signals
-from lib.chaos.handlers import scarce
+from lib.chaos.handlers import quick, scarce
 from lib.chaos.ledger import Entry, Event
 from lib.chaos.wake_ups import PROMPT_SECONDS
 from lib.chaos.workload import CONCURRENCY, job
-from perdure import AttemptOutcome, RunStatus, StageStatus
+from perdure import AttemptOutcome, RunStatus, RunView, StageStatus, StageView
 
 
 def violations(evidence: Evidence) -> dict[str, list[str]]:
@@ -81,7 +81,7 @@ def _stages_have_one_outcome(evidence: Evidence) -> Iterator[str]:
             yield f"{where} has the outcomes {[str(each.outcome) for each in stage.attempts]}"
         elif stage.is_workflow:
             continue
-        elif (authors := [stage.output["attempt"], run.values.get(stage.name)]) != winners * 2:
+        elif (authors := _authors(run, stage)) != set(winners):
             yield f"{where} was completed by attempt {winners[0]}, with the output and context of {authors}"
         elif stage.output["call_id"] not in returned:
             yield f"{where} was completed by attempt {winners[0]}, whose handler never returned that output"
@@ -91,6 +91,12 @@ def _stages_have_one_outcome(evidence: Evidence) -> Iterator[str]:
             source = evidence.stage(began.run, seen["stage"])
             if source is None or source.output != seen:
                 yield f"{_place(began.run, began.stage)} was given {seen}, which is not on record"
+
+
+def _authors(run: RunView, stage: StageView) -> set[int | None]:
+    """Return the attempts that wrote the stage's output and, if its handler writes one, its context value."""
+    attempt = stage.output["attempt"]
+    return {attempt} if stage.handler == quick.name else {attempt, run.values.get(stage.name)}
 
 
 def _finished_steps_stay_finished(evidence: Evidence) -> Iterator[str]:

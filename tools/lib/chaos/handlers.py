@@ -20,6 +20,7 @@ Output = dict[str, Any]
 # An attempt after the first takes this long, so that the late result of the attempt that lost its lease arrives
 # while the new attempt is running.
 _LINGER_SECONDS = 2.5
+COUNTED_STEPS = 6
 
 app = App()
 
@@ -46,6 +47,19 @@ async def fan_out(given: list[Output], ctx: Context) -> Output:
     return output
 
 
+@app.handler
+async def quick(given: list[Output], ctx: Context) -> Output:
+    """Usually short enough to be a local step, and sometimes so slow that it gets a lease of its own."""
+    return await _sum_up(given, ctx, seconds=0.08 if random.random() < 0.05 else 0.01)
+
+
+@app.workflow
+async def counting(given: list[Output]) -> Output:
+    for _ in range(COUNTED_STEPS):
+        given = [await quick(given)]
+    return given[0]
+
+
 @app.workflow
 async def gathering(given: list[Output]) -> Output:
     parts = await asyncio.gather(add(given), flaky(given))
@@ -59,7 +73,14 @@ async def listening(given: list[Output]) -> Output:
     return await add([first, first, await workflow.wait_for_signal("go")])
 
 
-async def _sum_up(given: list[Output], ctx: Context, *, lingers: bool = False, fails: bool = False) -> Output:
+async def _sum_up(
+    given: list[Output],
+    ctx: Context,
+    *,
+    lingers: bool = False,
+    fails: bool = False,
+    seconds: float | None = None,
+) -> Output:
     call_id = secrets.token_hex(8)
     note = partial(Writer(Path(os.environ[PATH_VARIABLE])).note, call_id=call_id)
     key = (ctx.run_id, ctx.stage, ctx.attempt)
@@ -67,8 +88,10 @@ async def _sum_up(given: list[Output], ctx: Context, *, lingers: bool = False, f
 
     note(Event.BEGAN, *key, seen, idempotency_key=ctx.idempotency_key)
     try:
-        await asyncio.sleep(_LINGER_SECONDS if lingers else random.uniform(0.01, 0.2))
-        ctx.values[ctx.stage] = ctx.attempt
+        await asyncio.sleep(seconds or (_LINGER_SECONDS if lingers else random.uniform(0.01, 0.2)))
+        # A change to the context would end the turn's local steps.
+        if ctx.handler != quick.name:
+            ctx.values[ctx.stage] = ctx.attempt
         if fails:
             raise Failure("on purpose")
     except BaseException:

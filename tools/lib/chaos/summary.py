@@ -9,6 +9,7 @@ from lib.chaos.experiment import Experiment
 from lib.chaos.injector import FaultInjector
 from lib.chaos.ledger import Event
 from lib.chaos.workload import CONCURRENCY
+from perdure import RunView
 
 _EXAMPLES = 3
 _WHAT_A_HIT_IS = """\
@@ -59,6 +60,7 @@ def _show_work(evidence: Evidence) -> None:
         "runs alone, after the faults": sum(each.detail >= evidence.offered for each in started),
         "signals acknowledged": len(evidence.entries(Event.SIGNALLED)),
         "stages": len(stages),
+        "steps that were local": sum(map(_count_local_steps, evidence.runs.values())),
         "handlers begun": len(evidence.entries(Event.BEGAN)),
         **{f"attempts {outcome}": count for outcome, count in outcomes.most_common()},
         "results of superseded attempts": returned.total() - len(returned),
@@ -76,3 +78,11 @@ def _show_work(evidence: Evidence) -> None:
     for name, figure in figures.items():
         print(f"{name:<44}{figure:>8,}")
     print(f"\nThe slowest run after the faults took {max(evidence.lone_run_seconds.values()):.1f} s.")
+
+
+def _count_local_steps(run: RunView) -> int:
+    """Count the attempts whose execution ids have the tag of one of their workflow's turns."""
+    tags = Counter(
+        each.execution_id.rpartition(".")[2] for stage in run.stages.values() for each in stage.attempts
+    )
+    return tags.total() - len(tags)

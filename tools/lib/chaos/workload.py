@@ -7,7 +7,17 @@ received.
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from lib.chaos.handlers import Output, add, fan_out, flaky, gathering, listening, scarce
+from lib.chaos.handlers import (
+    COUNTED_STEPS,
+    Output,
+    add,
+    counting,
+    fan_out,
+    flaky,
+    gathering,
+    listening,
+    scarce,
+)
 from perdure import Pipeline, Policy
 
 CONCURRENCY = 4
@@ -63,6 +73,10 @@ def _gathering(n: int) -> Job:
     return Job(Pipeline("gathering").stage("flow", gathering, _given(n)), 2 * n + 3)
 
 
+def _counting(n: int) -> Job:
+    return Job(Pipeline("counting").stage("flow", counting, _given(n)), n + COUNTED_STEPS)
+
+
 def _listening(n: int) -> Job:
     return Job(Pipeline("listening").stage("flow", listening, _given(n)), 2 * n + 3, _given(n, n + 1), [2, 1])
 
@@ -80,4 +94,5 @@ SHAPES: list[Callable[[int], Job]] = [
     _signalled,
     _gathering,
     _listening,
+    _counting,
 ]

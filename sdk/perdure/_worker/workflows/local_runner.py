@@ -82,9 +82,17 @@ class LocalRunner:
     def take_over(self, attempt: Attempt, result: wire.Result) -> bool:
         """Begin the step that a turn's result asks for, if it can be local. If so, the caller must not send that."""
         turn = LocalTurn.of(attempt, result, self._turns, self._possible)
-        if step := turn and self._begin(turn, attempt.received_at):
+        if turn is None or not self._may_begin(turn, attempt.received_at):
+            return False
+
+        if (message := turn.store_first()) is not None:
+            self._unanswered[attempt] = turn
+            attempt.outbox.close(message)
+        elif step := self._begin(turn, attempt.received_at):
             self._start_handlers([step])
-        return step is not None
+        else:
+            return False
+        return True
 
     def on_answers(self, answers: Sequence[tuple[Attempt, wire.ResultAnswer]]) -> set[Attempt]:
         """Act on the server's answers to local steps, and return the turns that go on."""
@@ -132,11 +140,15 @@ class LocalRunner:
                     self._report_alone(step)
             return _PROMOTE_SECONDS if self._unreported or self._unanswered else None
 
-    def _begin(self, turn: LocalTurn, allowed_at: float) -> Attempt | None:
+    def _may_begin(self, turn: LocalTurn, allowed_at: float) -> bool:
         attempt, now = turn.attempt, time.monotonic()
         is_late = now > allowed_at + _TERMS_SECONDS or now > attempt.received_at + _TURN_SECONDS
+        return not (is_late or turn.handler in self._slow or attempt.token.cancelled or self._slots.is_closed)
+
+    def _begin(self, turn: LocalTurn, allowed_at: float) -> Attempt | None:
+        attempt = turn.attempt
         with self._lock:
-            if is_late or turn.handler in self._slow or attempt.token.cancelled or self._slots.is_closed:
+            if not self._may_begin(turn, allowed_at):
                 return None
             step = Attempt(turn.begin_step(), self._on_step_change)
             step.context_source, step.expires_at, step.has_lease = attempt.task, attempt.expires_at, False

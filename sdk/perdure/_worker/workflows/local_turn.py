@@ -21,6 +21,7 @@ _SHORTEST_TIMEOUT_SECONDS = 1
 _MOST_OPEN_STEPS = 32
 _TIMEOUTS = ("timeout_seconds", "progress_timeout_seconds")
 _DEFAULTS = (*_TIMEOUTS, "retry")
+_ASKING_FIELDS = {"consumed", "steps", "published", "unmatched_names"}
 _FIELDS = Stage.DESCRIPTOR.fields_by_name
 _BASIC_FIELDS = {_FIELDS[name] for name in ("name", "handler", "input_json", "input_hints")}
 # The fields that a step's definition may have. Any other option needs the server.
@@ -73,25 +74,33 @@ class LocalTurn:
         cls, attempt: Attempt, result: wire.Result, turns: Turns, handlers: Mapping[str, LocalHandler]
     ) -> "LocalTurn | None":
         """Return a turn that goes on with a local step instead of ending with `result`, if it may."""
-        given, turn = attempt.task.turn, result.turn
-        if not given.HasField("local_steps") or len(turn.steps) != 1:
+        if not attempt.task.turn.HasField("local_steps") or len(result.turn.steps) != 1:
             return None
-
         instance = turns.instance_of(attempt)
-        is_all_stored = (
-            instance is not None
-            and not (instance.loop.was_clock_read or instance.state.has_moved_steps)
-            and len(result.ListFields()) == 1
-            and {field.name for field, _ in turn.ListFields()}
-            <= {"consumed", "steps", "published", "unmatched_names"}
-            and turn.published == given.published
-            and turn.unmatched_names == given.unmatched_names
-        )
-        if instance is None or not is_all_stored:
+        if instance is None or instance.state.has_moved_steps:
             return None
 
         local = cls(attempt, instance, turns, handlers)
         return local if local._take_next(result) else None
+
+    def store_first(self) -> wire.Result | None:
+        """Return the message that the server must accept before the first step begins, if one is needed.
+
+        None is needed if a replay of the stored history would lead to the same step, with nothing else to report.
+        """
+        result, given = self._asked_in, self.attempt.task.turn
+        turn = result.turn
+        if (
+            not self._instance.loop.was_clock_read
+            and len(result.ListFields()) == 1
+            and _ASKING_FIELDS.issuperset(field.name for field, _ in turn.ListFields())
+            and turn.published == given.published
+            and turn.unmatched_names == given.unmatched_names
+        ):
+            return None
+
+        self._turns.note_partial_report(self.attempt)
+        return _keeping_lease(result)
 
     def ask_instead(self) -> wire.Result:
         """Return the ordinary result that asks the server for the next step, after the turn has kept its lease."""
@@ -166,27 +175,28 @@ class LocalTurn:
         ended.output_hints = success.output_hints
 
         message = self._turns.go_on(self.attempt, record)
-        if message is None or (turn := message.turn).HasField("stalled"):
+        if message is None or message.turn.HasField("stalled"):
             return self.report(result, seconds)
 
         local = message.local_step
         local.CopyFrom(step)
         local.result.CopyFrom(result)
         local.seconds, local.entry_micros = seconds, micros
-        if result.HasField("patch") or message.HasField("patch"):
+        if result.HasField("patch"):
             self._suffixes = None
-
-        # A cancel or a shield can name the new step, which must then be in the same result.
-        names_step = turn.shielded or (turn.cancels and any(each.step > step.number for each in turn.cancels))
-        if not turn.more and not names_step and self._take_next(message):
-            turn.ClearField("steps")
-            local.keeps_lease = True
-        return message
+        return _keeping_lease(message) if self._take_next(message) else message
 
     def _take_next(self, result: wire.Result) -> bool:
         """If the result asks for one step, which may be local, make that the next step and return True."""
-        asked = result.turn.steps
-        if len(asked) != 1 or not self._may_run(new := asked[0]):
+        turn = result.turn
+        if result.HasField("patch"):
+            self._suffixes = None
+        if len(asked := turn.steps) != 1 or turn.more or not self._may_run(new := asked[0]):
+            return False
+
+        # A cancel or a shield can name the new step, which must then be in the same result.
+        number = self._instance.state.recorded_steps
+        if turn.shielded or (turn.cancels and any(each.step == number for each in turn.cancels)):
             return False
         self._next, self.handler, self._asked_in = new, new.stage.handler, result
         return True
@@ -217,6 +227,12 @@ class LocalTurn:
         task.traceparent, task.tracestate = given.traceparent, given.tracestate
         if given.HasField("scheduled_for"):
             task.scheduled_for.CopyFrom(given.scheduled_for)
+
+
+def _keeping_lease(result: wire.Result) -> wire.Result:
+    result.turn.ClearField("steps")
+    result.local_step.keeps_lease = True
+    return result
 
 
 def _has_short_timeout(options: Stage | wire.HandlerOffer) -> bool:

@@ -85,6 +85,13 @@ class Turns:
         cached = self._cache.get((attempt.task.run_id, attempt.task.stage))
         return cached.instance if cached is not None and cached.receipt is attempt.receipt else None
 
+    def note_partial_report(self, attempt: Attempt) -> None:
+        """Record that the server is sent only a part of what the turn's instance has done."""
+        with self._lock:
+            cached = self._cache.get((attempt.task.run_id, attempt.task.stage))
+            if cached is not None and cached.receipt is attempt.receipt:
+                cached.attempt = None
+
     def go_on(self, attempt: Attempt, record: HistoryRecord) -> wire.Result | None:
         """Feed one more entry to the turn's instance, and return the result. Return None if it has been evicted."""
         key = (attempt.task.run_id, attempt.task.stage)

@@ -54,7 +54,8 @@ def _report(run: Run, token: Token, result: Result, digest: str | None, ctx: Dec
     local = result.local_step if result.HasField("local_step") else None
     if local is not None and local_steps.is_stored(stage, local):
         return True
-    if local is None and stage.status is StageStatus.RUNNING and local_terms.is_overdue(stage, ctx):
+    has_step = local is not None and local.HasField("step")
+    if not has_step and stage.status is StageStatus.RUNNING and local_terms.is_overdue(stage, ctx):
         leases.time_out_turn(run, stage, ctx)
         return False
 
@@ -75,12 +76,14 @@ def _report(run: Run, token: Token, result: Result, digest: str | None, ctx: Dec
 
 def _apply_local_step(run: Run, stage: Stage, result: Result, local: LocalStep, ctx: DecisionContext) -> bool:
     """Store a turn's local step. Return whether the rest of the result counts, and end the turn if it does not."""
-    workflow = stage.workflow
+    workflow, _ = local_steps.turn_of(stage)
+    if not local.HasField("step"):
+        ctx.touch(run, stage)
+        return True
     if local.result.HasField("local_step"):
         raise InvalidRequest("a local step can have no step of its own")
 
     token = local_steps.add(run, stage, local, ctx)
-    assert workflow is not None
     if token is not None and local.HasField("result"):
         _report(run, token, local.result, None, ctx)
     elif token is not None:

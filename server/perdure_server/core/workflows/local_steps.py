@@ -22,9 +22,10 @@ from perdure_server.core.attempts import leases
 from perdure_server.core.attempts.tokens import Token
 from perdure_server.core.decision import DecisionContext
 from perdure_server.core.graph import cancelling, progress, specs
+from perdure_server.core.model.lease import Lease
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage
-from perdure_server.core.model.workflow import CancelState
+from perdure_server.core.model.workflow import CancelState, Workflow
 from perdure_server.core.workflows import history, local_terms, steps, turns
 
 _NO_DEFAULTS = leases.Offer()
@@ -34,15 +35,24 @@ _CLOCK_SLACK_SECONDS = 1
 
 
 def is_stored(stage: Stage, local: LocalStep) -> bool:
-    """Return whether the step was stored when the same result was sent before."""
-    return stage.workflow is not None and 0 < local.number <= len(stage.children)
+    """Return whether the result was stored when it was sent before."""
+    if stage.workflow is None:
+        return False
+    if local.HasField("step"):
+        return 0 < local.number <= len(stage.children)
+    return stage.workflow.last_turn == stage.attempt_count
+
+
+def turn_of(stage: Stage) -> tuple[Workflow, Lease]:
+    """Return the stage's history and lease, or raise `InvalidRequest` if that lease allows no local steps."""
+    if stage.workflow is None or stage.lease is None or not stage.lease.allows_local_steps:
+        raise InvalidRequest("the lease allows no local step")
+    return stage.workflow, stage.lease
 
 
 def add(run: Run, stage: Stage, local: LocalStep, ctx: DecisionContext) -> Token | None:
     """Add the step. Return the lease of its attempt, unless that attempt has succeeded already or can't count."""
-    workflow, turn, consumed = stage.workflow, stage.lease, local.consumed
-    if workflow is None or turn is None or not turn.allows_local_steps:
-        raise InvalidRequest("the lease allows no local step")
+    (workflow, turn), consumed = turn_of(stage), local.consumed
     if (number := len(stage.children) + 1) != local.number:
         raise InvalidRequest(f"the local step must have the number {number}, not {local.number}")
     if not (consumed and workflow.consumed <= consumed <= workflow.entry_count):
