@@ -60,6 +60,11 @@ class EndedAttempt:
     # The last part of the attempt's execution id.
     tag: str | None = None
 
+    @property
+    def was_reported(self) -> bool:
+        """Whether the attempt's own worker ended it, and so need not be told. A local step has no digest."""
+        return self.result_digest is not None or self.outcome is AttemptOutcome.SUCCEEDED
+
 
 @dataclass(slots=True)
 class LogLine:

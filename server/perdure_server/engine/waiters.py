@@ -68,6 +68,5 @@ class Waiters:
         for key in txn.ended_elsewhere:
             yield from self.waiting_for(key)
         for key, attempt in changes.attempts.items():
-            # An attempt with a result digest was ended by its own worker's report, so that worker needs no wake-up.
-            if attempt.result_digest is None:
+            if not attempt.was_reported:
                 yield from self.waiting_for(key)

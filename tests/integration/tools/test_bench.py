@@ -41,7 +41,7 @@ LISTS = (
 )
 INTERFACES = (
     *("plain handlers", "a log line before each step", "models of 2 KB", "steps of 20 ms"),
-    *("a signal before each step", "a gather of 2", "Client on threads", "embedded", "Environment"),
+    *("signal ping-pong", "a gather of 2", "Client on threads", "embedded", "Environment"),
 )
 LAYOUTS = ("2 servers", "4 servers", "1 server, 2 ms away")
 

@@ -182,12 +182,12 @@ def test_no_step_begins_after_a_pause_that_came_during_a_local_step(gated, unhur
 
 def test_a_policy_that_was_set_during_a_local_step_applies_to_the_next(cluster, gated, unhurried):
     run = gated.start()
-    cluster.client.put_policy(Policy("local", handler="do", concurrency=1))
+    cluster.client.policies.put(Policy("local", handler="do", concurrency=1))
     try:
         gated.release.set()
         assert run.result(60) == ["first", "second", "third"]
     finally:
-        cluster.client.delete_policy("local")
+        cluster.client.policies.delete("local")
 
     assert turns(run.view(), "three") == 2
 
@@ -227,7 +227,7 @@ def test_a_gather_spreads_over_the_workers(cluster, unhurried):
         cluster.serve(app, slots=1, worker_id=name)
     view = cluster.finish(spreading)
 
-    assert {view.stages[name].attempts[0].worker_id for name in ("meet", "meet#2")} == {"one", "other"}
+    assert {view.stages[name].attempts[0].worker for name in ("meet", "meet#2")} == {"one", "other"}
 
 
 def test_a_crash_repeats_only_the_step_in_flight_under_the_same_key(own_cluster):

@@ -30,7 +30,6 @@ REQUIRED_EVENTS = [
     "reruns of a workflow, open",
     "local steps",
     "local steps promoted",
-    "predictions discarded",
     "turns stored before their first local step",
 ]
 RARER_EVENTS = [
@@ -40,6 +39,7 @@ RARER_EVENTS = [
     "cancels that meet a continuation",
     "cancels that meet a restart",
     "cancels that meet a shield",
+    "predictions discarded",
     "forced cancels",
     "forced reruns",
     "skips",

@@ -8,7 +8,7 @@ from functools import cache
 
 from pydantic import BaseModel
 
-from perdure import App, Context, Stage, workflow
+from perdure import App, AsyncClient, Context, Stage, workflow
 
 SLOW_STEP_SECONDS = 0.02
 
@@ -136,12 +136,25 @@ async def count_in_models(steps: int) -> int:
     return order.revision
 
 
+@cache
+def _client(address: str) -> AsyncClient:
+    return AsyncClient(address)
+
+
+@app.handler
+async def ping(request: tuple[str, int], ctx: Context) -> None:
+    """Send the next number to this run as a signal, through the server at this address."""
+    address, counted = request
+    run = await _client(address).get_run(ctx.run_id)
+    await run.signal("pong", counted + 1)
+
+
 @app.workflow
-async def answer_pings(steps: int) -> int:
-    counted = 0
+async def ping_pong(request: tuple[str, int]) -> int:
+    (address, steps), counted = request, 0
     for _ in range(steps):
-        counted = await increment(await workflow.wait_for_signal("ping", int))
-        workflow.values["pong"] = counted
+        await ping((address, counted))
+        counted = await workflow.wait_for_signal("pong", int)
     return counted
 
 

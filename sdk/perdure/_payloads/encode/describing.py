@@ -72,6 +72,8 @@ def is_plain_scalar(value: Any) -> bool:
     cls = type(value)
     if cls is int:
         return bool(value.bit_length() <= _LONGEST_INTEGER_BITS)
+    if cls is float:
+        return math.isfinite(value)
     return (cls is str and value.isascii()) or value is None or cls is bool
 
 
@@ -165,7 +167,7 @@ class Description:
         unset: tuple[str, ...] = ()
         extras: shapes.Runs = ()
         if known.is_model:
-            given = value.model_fields_set
+            given = value.__pydantic_fields_set__
             if not given.issuperset(names):
                 unset = tuple([name for name in names if name not in given])
             for name in known.excluded:
@@ -175,10 +177,14 @@ class Description:
                     )
                 else:
                     unset += (name,)
-            if value.model_extra:
-                extras = shapes.to_runs(self._members(value.model_extra.items(), depth))
+            if value.__pydantic_extra__:
+                extras = shapes.to_runs(self._members(value.__pydantic_extra__.items(), depth))
 
-        indexes = self._members([(name, getattr(value, name, None)) for name in names], depth)
+        members = [getattr(value, name, None) for name in names]
+        if all(map(is_plain_scalar, members)):
+            indexes = [0] * len(names)
+        else:
+            indexes = self._members(zip(names, members, strict=True), depth)
         if known.runs_code:
             self._classes_around.pop()
         if not (unset or extras or shape.bases or any(indexes)):

@@ -41,7 +41,7 @@ def of_transaction(txn: Transaction) -> Iterator[Item]:
     yield from ((QUEUED, *queue) for queue in txn.left_queued)
     for run in changes.runs.values():
         yield (RUN_ENDED if run.status.is_terminal else RUN_CHANGED, run.id)
-    yield from ((STOPPED, *key) for key, attempt in changes.attempts.items() if attempt.result_digest is None)
+    yield from ((STOPPED, *key) for key, attempt in changes.attempts.items() if not attempt.was_reported)
 
     times = [stage.due_at for stage in changes.stages if stage.due_at is not None]
     for limiter in txn.limiters.taken.values():

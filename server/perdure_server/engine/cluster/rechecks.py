@@ -46,7 +46,7 @@ class PendingRechecks:
             list(islice(self.attempts, _RECHECKS_PER_TRANSACTION)),
         )
         self._in_progress = (commands, attempts)
-        ended = [key for key, attempt in txn.attempts(attempts).items() if not attempt.result_digest]
+        ended = [key for key, attempt in txn.attempts(attempts).items() if not attempt.was_reported]
         txn.loader.load_if_free(dict.fromkeys(run_id for run_id, _, _ in ended))
         txn.ended_elsewhere = {key for key in ended if key[0] not in txn.locked}
         self._locked_attempts = [key for key in ended if key[0] in txn.locked]

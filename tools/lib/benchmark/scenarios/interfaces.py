@@ -29,7 +29,7 @@ def run(settings: Settings) -> Result:
         "a log line before each step": partial(on_server, _counting_with("")),
         "models of 2 KB": partial(on_server, load.running(handlers.count_in_models, _STEPS)),
         "steps of 20 ms": partial(on_server, _counting_with(handlers.increment_slowly.name)),
-        "a signal before each step": partial(on_server, _ping_pong),
+        "signal ping-pong": partial(on_server, _ping_pong),
         f"a gather of {width:,}": partial(on_server, partial(_gather, width), steps=width, in_flight=2),
         "Client on threads": partial(blocking, _separate),
         "embedded": partial(blocking, _embedded),
@@ -56,12 +56,7 @@ def _counting_with(handler: str) -> load.RunOnce:
 
 
 async def _ping_pong(client: AsyncClient) -> int:
-    """Send each signal only once the workflow has published its answer to the one before."""
-    started = await client.start(handlers.answer_pings, _STEPS)
-    await started.signal("ping", sent := 0)
-    async for view in started.watch():
-        if sent < (pong := view.values.get("pong", 0)) < _STEPS:
-            await started.signal("ping", sent := pong)
+    started = await client.start(handlers.ping_pong, (client.address, _STEPS))
     return await started.result()
 
 
